@@ -1,0 +1,37 @@
+"""Train Kimi K3 on a Slurm cluster and keep the run alive.
+
+Names load on first use, so that commands for a login node never import torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from k3train.config import load_config
+    from k3train.launch.api import Run, submit, train
+    from k3train.model.release.api import load_model, save_model
+
+__all__ = ["Run", "load_config", "load_model", "save_model", "submit", "train"]
+
+_HOMES = {
+    "Run": "k3train.launch.api",
+    "load_config": "k3train.config",
+    "load_model": "k3train.model.release.api",
+    "save_model": "k3train.model.release.api",
+    "submit": "k3train.launch.api",
+    "train": "k3train.launch.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "kernels":
+        return importlib.import_module("k3train.kernels")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'k3train' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

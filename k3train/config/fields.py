@@ -1,0 +1,62 @@
+"""Field types of the schema. Values arrive as the text that was typed; the field decides what it means."""
+
+from __future__ import annotations
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from k3train.storage import locate
+
+BUILTIN_PREFIX = "builtin:"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+def _whole(value: Any) -> Any:
+    """Lets a whole number be written as 1e5."""
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value):
+        return Decimal(value)
+    return value
+
+
+def listed(value: Any) -> Any:
+    """Lets a list of one item be written without brackets, and an empty one as nothing."""
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _one_line(value: str) -> str:
+    if not value.strip() or not value.isprintable():
+        raise ValueError("must be one line of printable text")
+    return value
+
+
+def _absolute(value: str) -> str:
+    if value.startswith(BUILTIN_PREFIX):
+        return value
+    if "://" in value and not value.startswith("s3://"):
+        raise ValueError("must be a local path or an s3:// URL")
+    return str(locate(value))
+
+
+def _local(value: str) -> str:
+    if "://" in value:
+        raise ValueError("must be on a file system that all nodes share, not a URL")
+    return str(locate(value))
+
+
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**63)]
+Positive = Annotated[int, BeforeValidator(_whole), Field(gt=0, lt=2**63)]
+PositiveReal = Annotated[float, Field(gt=0)]
+Real = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Line = Annotated[str, AfterValidator(_one_line)]
+AnyPath = Annotated[Line, AfterValidator(_absolute)]
+LocalPath = Annotated[Line, AfterValidator(_local)]

@@ -1,0 +1,203 @@
+"""Builds a `Config` from a recipe or file, what it extends, and overrides."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from k3train.config import released
+from k3train.config.explain import check_known, explain
+from k3train.config.schema import Config
+from k3train.config.secrets import TRACKING_VARIABLE, redact
+from k3train.config.text import Setting, parse_file, parse_override
+from k3train.errors import InputError, did_you_mean
+from k3train.storage import Location, locate
+
+_HERE = Path(__file__).parent
+_MODEL_ORIGINS = ("model.preset", "model.pretrained")
+# Shell text, in which ${NAME} belongs to the shell.
+LITERAL_KEYS = ("slurm.setup", "slurm.options")
+
+
+def recipes() -> dict[str, str]:
+    """The built-in recipes, each with the comment on its first line."""
+    paths = sorted((_HERE / "recipes").glob("*.yaml"), key=lambda path: path.stem)
+    return {path.stem: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ") for path in paths}
+
+
+def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
+    """Reads a built-in recipe or a YAML file, applies ``key=value`` overrides in order, and checks the result.
+
+    Raises `ValueError` with the key and its place if a setting is unknown, repeated or out of range.
+    """
+    name = os.fspath(source)
+    layers = _layers(name, None, ())
+    return _resolve(layers, overrides, name if name in recipes() else Path(name).stem)
+
+
+def load_saved(path: Path, overrides: Iterable[str] = ()) -> Config:
+    """The config that a run directory holds. The directory may have moved since."""
+    saved = [s for s in parse_file(path.read_bytes(), str(path)) if s.key != "run.dir"]
+    saved.append(Setting("run.dir", escape(str(path.parent)), str(path)))
+    return _resolve([(saved, False)], overrides, path.parent.name)
+
+
+def from_dict(values: dict[str, Any]) -> Config:
+    """The config whose `saving.as_dict` gave `values`."""
+    return Config.model_validate(values)
+
+
+def escape(value: Any) -> Any:
+    """Protects text from interpolation."""
+    if isinstance(value, dict):
+        return {key: escape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escape(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def _layers(name: str, parent: Location | None, seen: tuple[str, ...]) -> list[tuple[list[Setting], bool]]:
+    """The settings of `name` after those of what it extends, each with whether the user wrote them."""
+    builtin = name in recipes()
+    if builtin:
+        file = locate(_HERE / "recipes" / f"{name}.yaml")
+    elif parent and not name.startswith(("/", "~", "s3://")):
+        file = locate(str(parent / name))
+    else:
+        file = locate(name)
+    if str(file) in seen:
+        raise InputError(f"extends: goes in a circle: {' -> '.join((*seen, str(file)))}")
+    if not file.is_file():
+        place = f"{seen[-1]}: extends: " if seen else ""
+        raise InputError(
+            f"{place}{name} is neither a file nor a recipe ({', '.join(recipes())}).{did_you_mean(name, recipes())}"
+        )
+    settings = parse_file(file.read_bytes(), f"recipe {name}" if builtin else str(file) if parent else name)
+    below = []
+    for setting in settings:
+        if setting.key == "extends" and setting.value is not None:
+            if not isinstance(setting.value, str):
+                raise InputError(f"{setting.origin}: extends takes the name of one recipe or file")
+            below = _layers(setting.value, file.parent, (*seen, str(file)))
+    return [*below, ([setting for setting in settings if setting.key != "extends"], not builtin)]
+
+
+def _resolve(layers: list[tuple[list[Setting], bool]], overrides: Iterable[str], default_name: str) -> Config:
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    layers = [*layers, ([setting for text in overrides for setting in parse_override(text)], True)]
+    settings: list[Setting] = []
+    for layer, _ in layers:
+        for setting in layer:
+            check_known(setting)
+        # A layer that names another model starts the architecture afresh.
+        current = {s.key: s.value for s in settings if s.key in _MODEL_ORIGINS}
+        if any(s.key in _MODEL_ORIGINS and s.value not in (None, current.get(s.key)) for s in layer):
+            settings = [s for s in settings if not s.key.startswith("model.")]
+        settings += layer
+
+    tree: dict[str, Any] = {"run": {}, "model": {}, "data": {}, "train": {}, "mlflow": {}}
+    for setting in settings:
+        _put(tree, setting)
+    _interpolate(tree)
+    _fill_defaults(tree, default_name, settings)
+    try:
+        config = Config.model_validate(tree)
+    except ValidationError as error:
+        raise InputError(explain(error, settings)) from None
+    config._typed = frozenset(setting.key for layer, typed in layers if typed for setting in layer)
+    return config
+
+
+def _put(tree: dict[str, Any], setting: Setting) -> None:
+    *path, leaf = setting.key.split(".")
+    if not path and leaf != "stages":
+        if setting.value:
+            raise InputError(f"{setting.origin}: {leaf} is a section; set its keys, as in {leaf}.KEY=VALUE")
+        return
+    node: Any = tree
+    for name, following in zip(path, [*path[1:], leaf], strict=False):
+        slot = _slot(node, name, setting)
+        child = node[slot] if isinstance(node, list) else node.get(slot)
+        if isinstance(node, list) and isinstance(child, str):
+            child = {"path": child}
+        elif not isinstance(child, dict | list) or (isinstance(child, list) and name == "options"):
+            child = [] if following.isdigit() else {}
+        node[slot] = child
+        node = child
+    node[_slot(node, leaf, setting)] = setting.value
+
+
+def _slot(node: Any, name: str, setting: Setting) -> Any:
+    if not isinstance(node, list):
+        return name
+    if not name.isdigit() or int(name) >= len(node):
+        raise InputError(f"{setting.origin}: {setting.key}: the list has {len(node)} items, counted from 0")
+    return int(name)
+
+
+def _interpolate(tree: dict[str, Any]) -> None:
+    """Resolves ``${section.key}`` and ``${oc.env:NAME}`` in place."""
+    slurm = tree.get("slurm", {})
+    literal = {name: slurm.pop(name) for key in LITERAL_KEYS if (name := key.removeprefix("slurm.")) in slurm}
+    if "${" in repr(tree):
+        from omegaconf import OmegaConf
+        from omegaconf.errors import OmegaConfBaseException
+
+        try:
+            resolved = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+        except OmegaConfBaseException as error:
+            raise InputError(
+                f"{error.full_key}: {redact(str(error).splitlines()[0])}. Write ${{section.key}} for another "
+                "setting, ${oc.env:NAME} for an environment variable, or \\${ for the characters themselves."
+            ) from None
+        tree.update(resolved)  # type: ignore[arg-type]
+    if literal:
+        tree["slurm"].update(literal)
+
+
+def _fill_defaults(tree: dict[str, Any], default_name: str, settings: list[Setting]) -> None:
+    run = tree["run"]
+    if run.get("name") is None:
+        run["name"] = Path(os.path.abspath(str(run["dir"]))).name if run.get("dir") else default_name
+    if run.get("dir") is None:
+        run["dir"] = f"runs/{run['name']}"
+    if tree["mlflow"].get("uri") is None:
+        tree["mlflow"]["uri"] = os.environ.get(TRACKING_VARIABLE) or None
+    tree["model"] = _with_base(tree["model"])
+
+    # Stages set the run's length, unless train.steps is given beside or after them.
+    last = [s.key for s in settings if s.key == "train.steps" or s.key.split(".")[0] == "stages"][-1:]
+    stages = tree.get("stages")
+    if stages and isinstance(stages, list) and last != ["train.steps"]:
+        try:
+            tree["train"]["steps"] = sum(int(float(stage["steps"])) for stage in stages)
+        except (KeyError, TypeError, ValueError, OverflowError):
+            return  # The schema names the fault.
+
+
+def _with_base(model: dict[str, Any]) -> dict[str, Any]:
+    """The model section on top of the sizes of its pretrained folder or its preset."""
+    pretrained, preset = model.get("pretrained"), model.get("preset")
+    base: dict[str, Any] = {}
+    if set(model) >= released.REQUIRED_FIELDS | {"preset", "vision"}:
+        return model  # A saved config is complete, and outlives the folder that it began from.
+    if isinstance(pretrained, str):
+        base = released.read_config(locate(pretrained)).model_dump(mode="json")
+    elif preset is not None:
+        presets: dict[str, Any] = {}
+        for setting in parse_file((_HERE / "presets.yaml").read_bytes(), "presets"):
+            _put(presets, setting)
+        if not isinstance(preset, str) or preset not in presets:
+            hint = did_you_mean(str(preset), presets)
+            raise InputError(f"model.preset={preset} is not one of {', '.join(presets)}.{hint}")
+        base = presets[preset]
+    elif not model:
+        raise InputError("model.preset is not set. Choose one, or begin the file with a recipe, as in 'extends: tiny'.")
+    if isinstance(base.get("vision"), dict) and isinstance(model.get("vision"), dict):
+        model = model | {"vision": base["vision"] | model["vision"]}
+    return base | model

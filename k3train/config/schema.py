@@ -1,0 +1,166 @@
+"""Every setting, with its type, default and range. docs/config.md says what each one does."""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
+
+from k3train.config.architecture import ModelConfig
+from k3train.config.fields import (
+    AnyPath,
+    Count,
+    Decay,
+    Line,
+    LocalPath,
+    Positive,
+    PositiveReal,
+    Real,
+    Section,
+    Share,
+    listed,
+)
+from k3train.config.slurm import SlurmConfig
+
+
+class RunConfig(Section):
+    name: Line
+    dir: LocalPath
+    seed: Count = 0
+
+
+class Source(Section):
+    path: AnyPath
+    weight: Real | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+Sources = Annotated[tuple[Source, ...], BeforeValidator(listed)]
+
+
+def _check_mixture(sources: tuple[Source, ...] | None) -> tuple[Source, ...] | None:
+    if sources is not None and all(source.weight == 0 for source in sources):
+        raise ValueError("needs at least one dataset with a weight above 0; k3 data prepare makes one")
+    return sources
+
+
+class DataConfig(Section):
+    sources: Sources = Field(default=(), validate_default=True)
+    seq_len: Annotated[Positive, Field(ge=2)] = 8192
+    validation: Sources = ()
+    holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.01
+    cache_mb: Positive = 256
+
+    _mixture = field_validator("sources")(_check_mixture)
+
+
+class Stage(Section):
+    """A stretch of steps. What it leaves out comes from ``data`` and ``train``."""
+
+    steps: Positive
+    seq_len: Annotated[Positive, Field(ge=2)] | None = None
+    global_batch: Positive | None = None
+    micro_batch: Positive | None = None
+    sources: Sources | None = None
+
+    _mixture = field_validator("sources")(_check_mixture)
+
+
+class TrainConfig(Section):
+    steps: Positive = 1000
+    global_batch: Positive = 8
+    micro_batch: Positive = 1
+    dtype: Literal["float32", "bfloat16"] = "bfloat16"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    deterministic: bool = False
+    balancing: Literal["quantile", "off"] = "quantile"
+    mtp_loss_weight: Real = 0.1
+    eval_every_steps: Positive | None = 1000
+    eval_sequences: Count = 64
+    peak_tflops: PositiveReal | None = None
+
+
+class OptimConfig(Section):
+    lr: Real = 2e-4
+    weight_decay: Real = 0.1
+    clip_grad_norm: Real | None = 1.0
+    schedule: Literal["cosine", "wsd", "constant"] = "cosine"
+    warmup_steps: Count | None = None
+    decay_fraction: Annotated[Share, Field(gt=0)] = 0.2
+    min_lr_ratio: Share = 0.1
+    momentum: Decay = 0.95
+    nesterov: bool = True
+    newton_schulz_steps: Positive = 5
+    adam_betas: tuple[Decay, Decay] = (0.9, 0.95)
+    adam_eps: PositiveReal = 1e-8
+    qk_clip: Real | None = 100.0
+    max_skipped_steps: Count = 3
+
+
+class ParallelConfig(Section):
+    dp: Positive | None = None
+    tp: Positive = 1
+    cp: Positive = 1
+    pp: Positive = 1
+    ep: Positive = 1
+    virtual_stages: Positive = 1
+    sharding: Literal["zero2", "zero3"] = "zero2"
+    timeout_seconds: PositiveReal = 1800.0
+
+
+class CheckpointConfig(Section):
+    every_steps: Count | None = None
+    every_minutes: Real | None = 30.0
+    keep: Positive = 3
+
+
+class MlflowConfig(Section):
+    enabled: bool = True
+    uri: Line | None = None
+    experiment: Line = "k3train"
+
+    @field_validator("uri")
+    @classmethod
+    def _usable(cls, uri: str | None) -> str | None:
+        if uri is None:
+            return None
+        if uri.startswith("sqlite:///"):
+            return "sqlite:///" + os.path.abspath(os.path.expanduser(uri.removeprefix("sqlite:///")))
+        if "://" not in uri and uri != "databricks":
+            raise ValueError("must be a URL such as http://host:5000 or sqlite:///mlflow.db")
+        return uri
+
+
+class Config(Section):
+    """A resolved, read-only config. `load_config` makes one."""
+
+    run: RunConfig
+    model: ModelConfig
+    data: DataConfig
+    stages: Annotated[tuple[Stage, ...], BeforeValidator(listed)] = ()
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    optim: OptimConfig = Field(default_factory=OptimConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    slurm: SlurmConfig = Field(default_factory=SlurmConfig)
+    mlflow: MlflowConfig = Field(default_factory=MlflowConfig)
+
+    _typed: frozenset[str] = PrivateAttr(default=frozenset())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and self.__dict__ == other.__dict__
+
+    def was_typed(self, key: str) -> bool:
+        """Whether the user gave this key, as opposed to a built-in recipe, a saved run or a default."""
+        return key in self._typed
+
+    def replace(self, **sections: dict[str, Any]) -> Self:
+        """A copy with some fields of some sections replaced."""
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=fields) for name, fields in sections.items()}
+        )

@@ -1,0 +1,111 @@
+"""The ``slurm`` section: what is asked of the scheduler."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, field_validator, model_validator
+
+from k3train.config.fields import Count, Line, Positive, Section, listed
+from k3train.config.secrets import assigned_secret
+
+# sbatch options that k3train has to control, and the setting to use in their place.
+_RESERVED = {
+    "nodes": "slurm.nodes",
+    "ntasks": "slurm.ranks_per_node",
+    "ntasks-per-node": "slurm.ranks_per_node",
+    "gpus-per-node": "slurm.gpus_per_node",
+    "time": "slurm.time",
+    "signal": "slurm.signal_seconds",
+    "partition": "slurm.partition",
+    "account": "slurm.account",
+    "qos": "slurm.qos",
+    "array": "one k3 submit for each run",
+    "no-requeue": "k3 stop to end a run",
+}
+
+
+def time_limit_minutes(text: str) -> int:
+    """Reads a time as sbatch does: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. Seconds round up."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text.strip(), re.ASCII)
+    if match:
+        parts = [int(part) for part in match[2].split(":")]
+        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+        seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+        if seconds:
+            return -(-seconds // 60)
+    raise ValueError("must be a time above zero in one of Slurm's forms, such as 90 (minutes), 12:00:00 or 2-00:00:00")
+
+
+def _time_limit(text: str) -> str:
+    time_limit_minutes(text)
+    return text.strip()
+
+
+def _options(value: Any) -> Any:
+    """Accepts ``{mem: 4G}`` and ``[--mem=4G]`` alike."""
+    if not isinstance(value, dict):
+        pairs: list[list[str]] = []
+        for word in (word for item in listed(value) for word in shlex.split(str(item))):
+            if pairs and len(pairs[-1]) == 1 and not word.startswith("-"):
+                pairs[-1].append(word)
+            else:
+                pairs.append(word.split("=", 1))
+        value = {pair[0]: pair[1] if len(pair) == 2 else "true" for pair in pairs}
+    return {name.lstrip("-").replace("_", "-"): "true" if item is None else item for name, item in value.items()}
+
+
+class SlurmConfig(Section):
+    nodes: Positive = 1
+    gpus_per_node: Count | None = None
+    ranks_per_node: Positive | None = None
+    cpus_per_rank: Positive | None = None
+    partition: Line | None = None
+    account: Line | None = None
+    qos: Line | None = None
+    time: Annotated[str, AfterValidator(_time_limit)] = "04:00:00"
+    signal_seconds: Positive | None = None
+    setup: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    options: Annotated[dict[str, Line], BeforeValidator(_options)] = {}  # noqa: RUF012
+
+    @field_validator("setup")
+    @classmethod
+    def _no_secrets(cls, lines: tuple[str, ...]) -> tuple[str, ...]:
+        if name := assigned_secret("\n".join(lines)):
+            raise ValueError(
+                f"sets {name}, and these lines are saved with the run. Export it in your shell, "
+                "which the job inherits, or read it from a file with $(cat FILE)"
+            )
+        return lines
+
+    @field_validator("options")
+    @classmethod
+    def _known_options(cls, options: dict[str, str]) -> dict[str, str]:
+        for name, value in options.items():
+            if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+                raise ValueError(f"takes sbatch's long option names, such as mem or constraint, not {name!r}")
+            if name in _RESERVED:
+                raise ValueError(f"cannot set {name}: use {_RESERVED[name]}")
+            if secret := assigned_secret(value):
+                raise ValueError(f"sets {secret}, and options are saved with the run. Export it in your shell")
+        return options
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.warning_seconds >= min(60 * time_limit_minutes(self.time), 65536):
+            raise ValueError(
+                f"slurm.signal_seconds={self.signal_seconds} must be less than slurm.time={self.time} and than 65536"
+            )
+        if self.gpus_per_node and self.ranks_per_node and self.ranks_per_node > self.gpus_per_node:
+            raise ValueError(
+                f"slurm.ranks_per_node={self.ranks_per_node} is more than slurm.gpus_per_node={self.gpus_per_node}: "
+                "each rank needs a GPU of its own"
+            )
+        return self
+
+    @property
+    def warning_seconds(self) -> int:
+        """How long before its time limit a job starts its last save."""
+        return self.signal_seconds or min(600, 60 * time_limit_minutes(self.time) // 3)

@@ -1,0 +1,46 @@
+"""What each stretch of a run trains on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from k3train.config.schema import Config, Source, Stage
+
+
+@dataclass(frozen=True)
+class StageSettings:
+    index: int
+    first_step: int
+    seq_len: int
+    global_batch: int
+    micro_batch: int
+    sources: tuple[Source, ...]
+
+
+def stages_of(config: Config) -> list[StageSettings]:
+    """The run's stages with every setting filled in. A run without ``stages`` has one; the last has no end."""
+    filled, first_step = [], 1
+    for index, stage in enumerate(config.stages or (Stage(steps=config.train.steps),)):
+        filled.append(
+            StageSettings(
+                index,
+                first_step,
+                stage.seq_len or config.data.seq_len,
+                stage.global_batch or config.train.global_batch,
+                stage.micro_batch or config.train.micro_batch,
+                stage.sources or config.data.sources,
+            )
+        )
+        first_step += stage.steps
+    return filled
+
+
+def stage_at(config: Config, step: int) -> StageSettings:
+    return [stage for stage in stages_of(config) if stage.first_step <= max(step, 1)][-1]
+
+
+def key_of(config: Config, stage: StageSettings, field: str) -> str:
+    """The config key from which a stage has one of its settings."""
+    if config.stages and getattr(config.stages[stage.index], field) is not None:
+        return f"stages.{stage.index}.{field}"
+    return f"{'data' if field in ('seq_len', 'sources') else 'train'}.{field}"

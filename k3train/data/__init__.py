@@ -1,0 +1,1 @@
+"""Tokenizers, datasets, and the order in which a run reads them."""

@@ -1,0 +1,96 @@
+"""A prepared dataset, read as one long array of tokens."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from k3train.data.arrays import ArrayReader, BlockCache
+from k3train.data.manifest import MANIFEST, MEDIA_FIELDS, Manifest
+from k3train.errors import InputError, some
+from k3train.storage import LocalLocation, Location
+
+PATCH = 14
+PATCH_SHAPE = (3, PATCH, PATCH)
+PATCHES_PER_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class Item:
+    """A picture, or up to four frames of a clip."""
+
+    grid: tuple[int, int, int]  # Frames, and rows and columns of patches.
+    patches: np.ndarray  # uint8 [t·h·w, 3, 14, 14]
+
+    @property
+    def tokens(self) -> int:
+        return self.grid[1] * self.grid[2] // PATCHES_PER_TOKEN
+
+
+class Dataset:
+    def __init__(self, folder: Location, cache: BlockCache | None = None) -> None:
+        self.folder = folder
+        self.manifest = Manifest.read(folder)
+        self._cache = None if isinstance(folder, LocalLocation) else cache
+        self._starts = [0, *itertools.accumulate(part.arrays["tokens"].length for part in self.manifest.parts)]
+        self._array = functools.lru_cache(maxsize=1024)(self._open)
+
+    def _open(self, index: int, name: str) -> ArrayReader:
+        part = self.manifest.parts[index]
+        return ArrayReader(self.folder / part.name / name, part.arrays[name], self._cache)
+
+    def _by_part(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        index = bisect.bisect_right(self._starts, start) - 1
+        while start < stop:
+            base, end = self._starts[index], min(stop, self._starts[index + 1])
+            yield index, start - base, end - base
+            index, start = index + 1, end
+
+    def tokens(self, start: int, stop: int) -> np.ndarray:
+        runs = [self._array(index, "tokens").read(first, last) for index, first, last in self._by_part(start, stop)]
+        return runs[0] if len(runs) == 1 else np.concatenate(runs)
+
+    def items(self, start: int, stop: int) -> Iterator[tuple[int, Item]]:
+        """The items with a token in the range, each with the position of its first token."""
+        for index, first, last in self._by_part(start, stop):
+            table = self._array(index, "media")
+
+            def row(number: int, table: ArrayReader = table) -> list[int]:
+                return table.read(number * MEDIA_FIELDS, (number + 1) * MEDIA_FIELDS).tolist()
+
+            rows = range(len(table) // MEDIA_FIELDS)
+            for number in rows[max(0, bisect.bisect_right(rows, first, key=lambda n: row(n)[0]) - 1) :]:
+                position, frames, height, width, offset = row(number)
+                if position >= last:
+                    break
+                if position + height * width // PATCHES_PER_TOKEN > first:
+                    size = frames * height * width * 3 * PATCH * PATCH
+                    patches = self._array(index, "pixels").read(offset, offset + size).reshape(-1, *PATCH_SHAPE)
+                    yield self._starts[index] + position, Item((frames, height, width), patches)
+
+    def verify(self) -> None:
+        """Reads every shard and compares it with its checksum."""
+        self.manifest.check_shards(self.folder)
+        faults = []
+        for part in self.manifest.parts:
+            listed = (self.folder / part.name / MANIFEST).read_json().get("checksums", {})
+            if digest(listed) != part.checksum:
+                faults.append(f"{part.name}/{MANIFEST}")
+                continue
+            faults += [
+                f"{part.name}/{n}" for n in part.shards() if (self.folder / part.name / n).checksum() != listed[n]
+            ]
+        if faults:
+            raise InputError(f"the dataset {self.folder} is damaged: wrong checksum of {some(faults)}")
+
+
+def digest(value: object) -> str:
+    """A checksum of plain values."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())

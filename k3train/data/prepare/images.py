@@ -1,0 +1,95 @@
+"""K3's preprocessing: a picture or a clip, as a viewer would show it, cut into patches."""
+
+from __future__ import annotations
+
+import io
+import math
+import warnings
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from k3train.data.dataset import PATCH, PATCH_SHAPE, Item
+from k3train.data.prepare.records import BrokenRecord, Frame, Media
+
+MAX_PIXELS = 1 << 27
+CLIP_FRAME_PATCHES = 16384
+_FRAMES_PER_ITEM = 4
+_LONGEST_SIDE = 512 * PATCH
+_CHESS_SQUARE, _CHESS_LIGHT, _CHESS_DARK = 8, 255, 180
+# Formats that Pillow decodes itself. Others, such as PostScript, would start a program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+# MAX_PIXELS is the limit, and is checked from the header.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def preprocess(media: Media, max_patches: int) -> tuple[tuple[int, int], list[Item]]:
+    """The original width and height, and one item for a picture or for each four frames of a clip."""
+    budget = min(max_patches, CLIP_FRAME_PATCHES) if media.is_clip else max_patches
+    sizes, frames = [], []
+    for frame in media.frames:
+        image = _decode(frame)
+        sizes.append(image.size)
+        if image.size != sizes[0]:
+            raise BrokenRecord(f"{frame.name} is {image.width}x{image.height}, unlike the first frame of its clip")
+        frames.append(_fit(image, budget))
+    groups = [frames[start : start + _FRAMES_PER_ITEM] for start in range(0, len(frames), _FRAMES_PER_ITEM)]
+    return sizes[0], [_patches(np.stack(group)) for group in groups]
+
+
+def _decode(frame: Frame) -> Image.Image:
+    too_large = BrokenRecord(f"{frame.name} has more than the limit of {MAX_PIXELS:,} pixels")
+    try:
+        Image.init()
+        image = Image.open(io.BytesIO(frame.read()), formats=[name for name in _FORMATS if name in Image.OPEN])
+        if image.width * image.height > MAX_PIXELS:
+            raise too_large
+        return _as_shown(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except FileNotFoundError as error:
+        raise BrokenRecord(f"the picture {frame.name} does not exist ({error.filename or error})") from None
+    except Image.UnidentifiedImageError:
+        raise BrokenRecord(f"{frame.name} is not a picture in one of the formats {', '.join(_FORMATS)}") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise BrokenRecord(f"the picture {frame.name} cannot be read: {error}") from None
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    """RGB, or RGBA where anything is transparent."""
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow would clip these at 255, where a viewer scales their full range.
+        full = 1.0 if image.mode == "F" else 65535
+        return Image.fromarray((np.asarray(image) / full * 255).round().clip(0, 255).astype(np.uint8)).convert("RGB")
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        from PIL import ImageCms
+
+        try:
+            converted = ImageCms.profileToProfile(
+                image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            )
+        except ImageCms.PyCMSError:
+            converted = None  # A viewer ignores a bad profile too.
+        image = converted or image
+    return image.convert("RGBA" if image.has_transparency_data else "RGB")
+
+
+def _fit(image: Image.Image, max_patches: int) -> np.ndarray:
+    """[height, width, 3], shrunk to the budget and padded with black to whole groups of 2 × 2 patches."""
+    width, height = image.size
+    patches = max(1, width // PATCH) * max(1, height // PATCH)
+    scale = min(1.0, math.sqrt(max_patches / patches), _LONGEST_SIDE / width, _LONGEST_SIDE / height)
+    width, height = max(1, int(width * scale)), max(1, int(height * scale))
+    pixels = np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
+    if image.mode == "RGBA":
+        squares = np.add.outer(np.arange(height) // _CHESS_SQUARE, np.arange(width) // _CHESS_SQUARE)
+        board = np.where(squares % 2, _CHESS_DARK, _CHESS_LIGHT).astype(np.float32)[..., None]
+        alpha = pixels[..., 3:] / np.float32(255)
+        pixels = (alpha * pixels[..., :3] + (1 - alpha) * board).round().astype(np.uint8)
+    return np.pad(pixels, ((0, -height % (2 * PATCH)), (0, -width % (2 * PATCH)), (0, 0)))
+
+
+def _patches(frames: np.ndarray) -> Item:
+    count, rows, columns = len(frames), frames.shape[1] // PATCH, frames.shape[2] // PATCH
+    patches = frames.reshape(count, rows, PATCH, columns, PATCH, 3).transpose(0, 1, 3, 5, 2, 4)
+    return Item((count, rows, columns), patches.reshape(-1, *PATCH_SHAPE))

@@ -1,0 +1,195 @@
+"""Prepares a dataset, or one share of it, on all cores, in the inputs' order, resuming where a killed job stopped."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from k3train.data.arrays import write_group
+from k3train.data.dataset import digest
+from k3train.data.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest, Part
+from k3train.data.prepare.encode import Encoded, Encoder
+from k3train.data.prepare.inputs import Input, share_of
+from k3train.data.prepare.parts import PartWriter
+from k3train.data.prepare.readers import Reader, Record
+from k3train.data.tokenizer import Tokenizer
+from k3train.errors import InputError, some
+from k3train.storage import Location
+
+BATCH_BYTES = 1 << 20
+# A record of a few bytes can name a large picture, so a batch that may hold pictures is kept short.
+_BATCH_RECORDS, _BATCH_RECORDS_WITH_PICTURES = 4096, 16
+# A part closes at a quarter of the work so far: a kill loses at most that, and a large corpus has few parts.
+SMALLEST_PART, _LARGEST_PART = 1 << 24, 1 << 32
+_OURS = re.compile(rf"part-\d+-\d+|share-\d+-of-\d+\.json|zarr\.json|{TOKENIZER_FOLDER}|{MANIFEST}|\..*")
+
+
+@dataclass(frozen=True)
+class Options:
+    text_field: str = "text"
+    images: bool = True
+    max_patches: int = 65536
+    skip_bad: bool = False
+    share: tuple[int, int] = (0, 1)
+    workers: int | None = None
+
+
+@dataclass(frozen=True)
+class _Batch:
+    file: int
+    records_read: int  # In that file, with this batch.
+    bytes_read: int  # In the share.
+    encoded: Future[Encoded]
+
+
+class Preparation:
+    """`on_progress` gets the bytes of input that are done; `on_skip` gets a message for each skipped record."""
+
+    def __init__(self, inputs: Sequence[Input], out: Location, tokenizer: Tokenizer, options: Options) -> None:
+        self._out, self._tokenizer, self._options = out, tokenizer, options
+        self._encoder = Encoder(tokenizer, options.max_patches)
+        self._files = share_of(inputs, *options.share)
+        self.total_bytes = sum(file.size for file in self._files)
+        self.on_progress: Callable[[int], None] = lambda _: None
+        self.on_skip: Callable[[str], None] = lambda _: None
+
+        settings = digest([tokenizer.info.fingerprint, options.text_field, options.images, options.max_patches])
+        self._inputs_digest = digest([settings, [file.identity() for file in inputs]])
+        # A part stays valid for as long as the files up to its last one are unchanged.
+        self._digests = list(
+            itertools.accumulate(self._files, lambda before, file: digest([before, file.identity()]), initial=settings)
+        )[1:]
+
+    def run(self) -> Manifest | None:
+        """The dataset's manifest, or nothing while other shares are unfinished."""
+        out, (index, count) = self._out, self._options.share
+        if (out / MANIFEST).is_file():
+            return self._existing()
+        if out.is_file() or (foreign := [name for name in out.names() if not _OURS.fullmatch(name)]):
+            found = "is a file" if out.is_file() else f"already holds other files ({some(foreign, 3)})"
+            raise InputError(f"--out {out} {found}. Choose a new or empty folder.")
+        parts = self._finished_parts()
+        with ThreadPoolExecutor(self._workers, "k3-prepare") as pool, ExitStack() as cleanup:
+            cleanup.callback(pool.shutdown, cancel_futures=True)
+            self._write_parts(parts, pool, cleanup)
+        (out / f"share-{index}-of-{count}.json").write_json({"inputs_digest": self._inputs_digest, "parts": parts})
+        return self._commit()
+
+    @property
+    def _workers(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self._options.workers or cores or 1
+
+    def _existing(self) -> Manifest:
+        manifest = Manifest.read(self._out)
+        if manifest.inputs_digest != self._inputs_digest:
+            raise InputError(
+                f"--out {self._out} already holds a dataset of other inputs. Remove it, or choose another."
+            )
+        manifest.check_shards(self._out)
+        return manifest
+
+    def _part_folder(self, number: int) -> Location:
+        return self._out / f"part-{self._options.share[0]:05d}-{number:05d}"
+
+    def _finished_parts(self) -> list[dict[str, Any]]:
+        """The parts of an earlier try that still hold. What follows them is removed."""
+        parts: list[dict[str, Any]] = []
+        while (file := self._part_folder(len(parts)) / MANIFEST).is_file():
+            summary = file.read_json()
+            resume, sizes = summary["resume"], dict(file.parent.walk())
+            whole = Part.from_json(summary["part"]).shards().items() <= sizes.items()
+            same = self._digests[resume["file"] : resume["file"] + 1] == [resume["digest"]]
+            if not whole or not same or (summary["skipped"] and not self._options.skip_bad):
+                break
+            parts.append({key: value for key, value in summary.items() if key != "checksums"})
+        first_stale = self._part_folder(len(parts)).name
+        for name in self._out.names():
+            if name.startswith(first_stale.rpartition("-")[0]) and name >= first_stale:
+                (self._out / name / MANIFEST).remove()
+                (self._out / name).remove_tree()
+        return parts
+
+    def _batches(self, first_file: int, skip: int, pool: ThreadPoolExecutor) -> Iterator[_Batch]:
+        done = sum(file.size for file in self._files[:first_file])
+        for index, file in enumerate(self._files[first_file:], first_file):
+            reader = Reader(file, self._options.text_field, self._options.images)
+            records: list[Record] = []
+            size = number = 0
+            for number, record in itertools.islice(enumerate(reader, 1), skip if index == first_file else 0, None):
+                records.append(record)
+                size += max(
+                    record.size, BATCH_BYTES // (_BATCH_RECORDS_WITH_PICTURES if record.pictures else _BATCH_RECORDS)
+                )
+                if size >= BATCH_BYTES:
+                    yield _Batch(index, number, done + reader.position(), pool.submit(self._encoder, records))
+                    records, size = [], 0
+            done += file.size
+            if records:
+                yield _Batch(index, number, done, pool.submit(self._encoder, records))
+
+    def _write_parts(self, parts: list[dict[str, Any]], pool: ThreadPoolExecutor, cleanup: ExitStack) -> None:
+        resume = parts[-1]["resume"] if parts else {"file": 0, "records": 0}
+        writer, written = None, sum(part["volume"] for part in parts)
+        for batch in _ahead(self._batches(resume["file"], resume["records"], pool), 2 * self._workers):
+            encoded = batch.encoded.result()
+            for fault in encoded.broken:
+                message = f"{self._files[batch.file].location}{fault}"
+                if not self._options.skip_bad:
+                    raise InputError(f"{message}. Correct it, or pass --skip-bad to leave such records out.")
+                self.on_skip(message)
+            writer = writer or PartWriter(self._part_folder(len(parts)), self._encoder.dtype.name, cleanup)
+            writer.append(encoded)
+            resume = {"file": batch.file, "records": batch.records_read, "digest": self._digests[batch.file]}
+            if writer.volume >= min(max(written // 4, SMALLEST_PART), _LARGEST_PART):
+                parts.append(writer.close(resume))
+                writer, written = None, written + writer.volume
+            self.on_progress(batch.bytes_read)
+        if writer:
+            parts.append(writer.close(resume))
+        self.on_progress(self.total_bytes)
+
+    def _commit(self) -> Manifest | None:
+        """Whichever share finishes last sees all the others, and writes the manifest."""
+        out, count = self._out, self._options.share[1]
+        files = [f"share-{index}-of-{count}.json" for index in range(count)]
+        if not set(files) <= set(out.names()):
+            return None
+        shares = [(out / file).read_json() for file in files]
+        if any(share["inputs_digest"] != self._inputs_digest for share in shares):
+            return None
+        summaries = [summary for share in shares for summary in share["parts"]]
+        totals = {
+            key: sum(summary[key] for summary in summaries) for key in ("documents", "tokens", "media", "skipped")
+        }
+        if not totals["documents"]:
+            raise InputError(f"the inputs hold no documents ({totals['skipped']} broken records were skipped)")
+        parts = tuple(Part.from_json(summary["part"]) for summary in summaries if summary["tokens"])
+        for name, content in self._tokenizer.files.items():
+            (out / TOKENIZER_FOLDER / name).write_bytes(content)
+        write_group(out)
+        manifest = Manifest(
+            fingerprint=digest([self._tokenizer.info.fingerprint, [part.checksum for part in parts]]),
+            max_token_id=max(summary["max_token_id"] for summary in summaries),
+            tokenizer=self._tokenizer.info,
+            inputs_digest=self._inputs_digest,
+            parts=parts,
+            **totals,
+        )
+        manifest.write(out)
+        return manifest
+
+
+def _ahead(batches: Iterator[_Batch], count: int) -> Iterator[_Batch]:
+    """Keeps `count` batches at work behind the one that is given."""
+    waiting = deque(itertools.islice(batches, count))
+    while waiting:
+        yield waiting.popleft()
+        waiting.extend(itertools.islice(batches, 1))

@@ -1,0 +1,239 @@
+"""Streams the records of each kind of file. Parsing is left to the record, so that a skipped one costs little."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import gzip
+import io
+import itertools
+import lzma
+import re
+import tarfile
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+
+from k3train.data.prepare.inputs import Input, megatron_pair
+from k3train.data.prepare.records import (
+    MAX_IMAGE_BYTES,
+    MAX_RECORD_BYTES,
+    BrokenRecord,
+    Fields,
+    Frame,
+    Media,
+    Segment,
+    check_encoding,
+    parse_json,
+    segments,
+)
+from k3train.errors import InputError
+from k3train.storage import LocalLocation
+
+TEXT_DOCUMENT_CHARACTERS = 4 << 20
+_TOO_LONG = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB"
+_PICTURE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|ppm|avif)$", re.IGNORECASE)
+_PARQUET_ROWS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    place: str  # What follows the file's name in a message: a line, a row or a member.
+    size: int
+    parse: Callable[[], list[Segment]]
+    pictures: bool = False  # Whether it may name any.
+
+
+def _refuse(reason: str) -> list[Segment]:
+    raise BrokenRecord(reason)
+
+
+class Reader:
+    def __init__(self, file: Input, text_field: str, images: bool) -> None:
+        self.file = file
+        self._fields = Fields(text_field, images, file.location.parent)
+        self._position: Callable[[], int] = lambda: 0
+
+    def position(self) -> int:
+        """About how many of the file's bytes have been read."""
+        return self._position()
+
+    def __iter__(self) -> Iterator[Record]:
+        place = ""
+        try:
+            with self.file.location.open() as stream:
+                self._position = stream.tell
+                for record in getattr(self, f"_{self.file.kind}")(stream):
+                    place = record.place
+                    yield record
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, UnicodeError) as error:
+            raise InputError(f"{self.file.location}{place}: cannot read on; is the file cut short? ({error})") from None
+        finally:
+            self._position = lambda: self.file.size
+
+    def _jsonl(self, stream: IO[bytes]) -> Iterator[Record]:
+        text, fields = _decoded(_decompressed(stream)), self._fields
+
+        def parse(line: str) -> list[Segment]:
+            return segments(parse_json(line), fields)
+
+        for number, line in enumerate(iter(partial(text.readline, MAX_RECORD_BYTES + 1), ""), 1):
+            if len(line) > MAX_RECORD_BYTES:
+                yield Record(f":{number}", len(line), partial(_refuse, _TOO_LONG))
+                while line and not line.endswith("\n"):
+                    line = text.readline(MAX_RECORD_BYTES)
+            elif not line.isspace():
+                yield Record(f":{number}", len(line), partial(parse, line), '"image' in line or '"video' in line)
+
+    def _text(self, stream: IO[bytes]) -> Iterator[Record]:
+        """A file is one document. A very long one is cut at the ends of lines."""
+        text, line = _decoded(_decompressed(stream)), 1
+        while document := text.read(TEXT_DOCUMENT_CHARACTERS):
+            document += text.readline(TEXT_DOCUMENT_CHARACTERS)
+            fault = re.search("[\0\ud800-\udfff]", document)
+            at = line + (document.count("\n", 0, fault.start()) if fault else 0)
+            yield Record(f":{at}", len(document), partial(_plain_text, document))
+            line += document.count("\n")
+
+    def _parquet(self, stream: IO[bytes]) -> Iterator[Record]:
+        import pyarrow
+        import pyarrow.parquet
+
+        try:
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            names = table.schema_arrow.names
+            media = ("image", "images", "video", "videos") if self._fields.images else ()
+            useful = [name for name in names if name in (self._fields.text, "texts", "content", *media)]
+            batches = table.iter_batches(_PARQUET_ROWS, columns=useful or names, use_threads=False)
+            numbers = itertools.count(1)
+            pictures = useful != [self._fields.text]
+            for batch in batches:
+                row_bytes = batch.nbytes // max(1, len(batch))
+                for row in batch.to_pylist():
+                    text = row.get(self._fields.text)
+                    too_long = isinstance(text, str) and len(text) > MAX_RECORD_BYTES
+                    parse = partial(_refuse, _TOO_LONG) if too_long else partial(segments, row, self._fields)
+                    yield Record(f", row {next(numbers)}", row_bytes, parse, pictures)
+        except pyarrow.ArrowException as error:
+            raise InputError(f"{self.file.location} is not a readable Parquet file: {error}") from None
+
+    def _tar(self, stream: IO[bytes]) -> Iterator[Record]:
+        """WebDataset: neighbouring members whose names agree up to the first dot are one sample."""
+
+        def key(member: tarfile.TarInfo) -> str:
+            folder, slash, name = member.name.rpartition("/")
+            return folder + slash + name.partition(".")[0]
+
+        with tarfile.open(fileobj=_decompressed(stream), mode="r|", tarinfo=_StrictMember) as archive:
+            files = (
+                m for m in iter(archive.next, None) if m.isfile() and not m.name.rpartition("/")[2].startswith(".")
+            )
+            for name, group in itertools.groupby(files, key):
+                members, size = {}, 0
+                for member in group:
+                    size += member.size
+                    if size <= MAX_IMAGE_BYTES and (content := archive.extractfile(member)):
+                        members[member.name.rpartition("/")[2]] = content.read()
+                too_large = partial(_refuse, f"the sample is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
+                parse = partial(_sample, replace(self._fields, members=members))
+                yield Record(f", sample {name}", size, too_large if size > MAX_IMAGE_BYTES else parse, True)
+                archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+
+    def _megatron(self, _: IO[bytes]) -> Iterator[Record]:
+        data, index = megatron_pair(self.file.location)
+        if not isinstance(data, LocalLocation) or not data.path.endswith(".bin") or not index.path.endswith(".idx"):
+            raise InputError(f"{data}: megatron-core reads only local files that end in lower-case .bin and .idx")
+        with warnings.catch_warnings(action="ignore"):
+            from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+        try:
+            # Without a mapping, memory stays flat and no item can outlive its file.
+            dataset = IndexedDataset(data.path.removesuffix(".bin"), mmap=False)
+            item_bytes = np.dtype(dataset.index.dtype).itemsize
+            expected = int(dataset.sequence_lengths.sum(dtype=np.int64)) * item_bytes
+        except Exception as error:  # It checks the format with assert and struct.
+            raise InputError(f"{index} is not a readable Megatron index: {error!r}") from None
+        if expected != self.file.size:
+            raise InputError(f"{data} has {self.file.size} bytes, but {index.name} describes {expected}")
+
+        def parse(first: int, last: int) -> list[Segment]:
+            return [np.concatenate(dataset[first:last]).astype(np.int64)] if last > first else []
+
+        read = 0
+        self._position = lambda: read
+        for number, (first, last) in enumerate(itertools.pairwise(map(int, dataset.document_indices)), 1):
+            size = int(dataset.sequence_lengths[first:last].sum(dtype=np.int64)) * item_bytes
+            read += size
+            yield Record(f", document {number}", size, partial(parse, first, last))
+
+
+class _StrictMember(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        """`tarfile` takes a cut or damaged header for the end of the archive."""
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if "end of file" in str(error):
+                raise
+            raise tarfile.ReadError(str(error)) from None
+
+
+def _decompressed(stream: IO[bytes]) -> Any:
+    """Goes by the first bytes, not by the name."""
+    magic = stream.read(10)
+    stream.seek(0)
+    if magic.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=stream)
+    if magic.startswith(b"\xfd7zXZ\x00"):
+        return lzma.LZMAFile(stream)
+    if magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
+        return bz2.BZ2File(stream)
+    # The second is zstd's skippable frame, with which pzstd begins.
+    if magic.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
+        import pyarrow
+
+        return io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"), 1 << 20)
+    return stream
+
+
+def _decoded(stream: Any) -> IO[str]:
+    """UTF-8 or, with its mark, UTF-16; any line ending."""
+    if stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return io.TextIOWrapper(stream, "utf-16")
+    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+
+
+def _plain_text(document: str) -> list[Segment]:
+    """Blank lines at either end are dropped, and the last line is ended, so that an editor's habits do not show."""
+    if "\0" in document:
+        raise BrokenRecord("this is binary data, not text")
+    check_encoding(document)
+    return [document.strip("\n") + "\n"]
+
+
+def _sample(fields: Fields) -> list[Segment]:
+    members = fields.members or {}
+    by_suffix = {name.rpartition(".")[2].lower(): data for name, data in members.items()}
+    record = parse_json(by_suffix["json"]) if "json" in by_suffix else {}
+    record = record if isinstance(record, dict) else {}
+    if "txt" in by_suffix:
+        text = _decoded(io.BufferedReader(io.BytesIO(by_suffix["txt"]))).read()
+        check_encoding(text)
+        record[fields.text] = text.strip("\n")
+    elif "caption" in record:
+        record.setdefault(fields.text, record["caption"])
+    # Numbers in names order by value: 2.jpg comes before 10.jpg.
+    pictures = sorted(filter(_PICTURE.search, members), key=lambda name: re.sub(r"\d+", lambda m: m[0].zfill(12), name))
+    if record.keys().isdisjoint({fields.text, "texts", "content"}):
+        if not pictures:
+            raise BrokenRecord(f"the sample has neither text nor a picture, only {', '.join(members)}")
+        return [Media([Frame(name, partial(members.__getitem__, name))], False) for name in pictures if fields.images]
+    if pictures and record.keys().isdisjoint({"image", "images", "video", "videos"}):
+        record["images"] = pictures
+    return segments(record, fields)

@@ -1,0 +1,86 @@
+"""Finds the datasets that a config names, and checks that the model can train on them."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Iterator
+
+from k3train.config import Config
+from k3train.config.fields import BUILTIN_PREFIX
+from k3train.config.stages import key_of, stages_of
+from k3train.data.manifest import MANIFEST, VERSION, Manifest, TokenizerInfo
+from k3train.errors import InputError, did_you_mean
+from k3train.storage import Location, locate
+
+BYTES = TokenizerInfo("bytes", "bytes", vocab_size=256, eos_id=253, media_id=254)
+# The built-in datasets, each with whether it has pictures. All use the byte tokenizer.
+_BUILTIN = {"python-stdlib": False, "colours": True}
+
+
+def _builtin_name(path: str) -> str | None:
+    if not path.startswith(BUILTIN_PREFIX):
+        return None
+    name = path.removeprefix(BUILTIN_PREFIX)
+    if name not in _BUILTIN:
+        choices = [BUILTIN_PREFIX + known for known in _BUILTIN]
+        raise InputError(f"{path} is not one of {', '.join(choices)}.{did_you_mean(path, choices)}")
+    return name
+
+
+def prepared(path: str) -> Location:
+    """The folder of a dataset. A built-in one is prepared on first use, in the user's cache."""
+    name = _builtin_name(path)
+    if name is None:
+        return locate(path)
+    cache = locate(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "k3train"
+    folder = cache / f"{name}-{platform.python_version()}-v{VERSION}"
+    if not (folder / MANIFEST).is_file():
+        from k3train.data.prepare.builtin import build
+
+        build(name, folder)
+    return folder
+
+
+def named_sources(config: Config) -> Iterator[tuple[str, str]]:
+    """The config key and the path of each dataset that the run reads."""
+    keys = {s.path: key_of(config, stage, "sources") for stage in stages_of(config) for s in stage.sources}
+    keys = keys | {s.path: "data.validation" for s in config.data.validation if s.path not in keys}
+    return ((key, path) for path, key in keys.items())
+
+
+def check_sources(config: Config) -> None:
+    """Refuses a missing or damaged dataset, a blend of tokenizers, and ids or pictures that the model cannot take."""
+    model, tokenizers = config.model, {}
+    for key, path in named_sources(config):
+        try:
+            if name := _builtin_name(path):
+                tokenizer, pictures = BYTES, _BUILTIN[name]
+                largest = BYTES.vocab_size - 1
+            else:
+                manifest = Manifest.read(locate(path))
+                manifest.check_shards(locate(path))
+                tokenizer, pictures, largest = manifest.tokenizer, manifest.media > 0, manifest.max_token_id
+        except (InputError, OSError) as error:
+            raise InputError(f"{key}: {error}") from None
+        if largest >= model.vocab_size:
+            raise InputError(
+                f"{key}: {path} holds token id {largest}, outside the vocabulary of model.vocab_size={model.vocab_size}. "
+                f"Its tokenizer, {tokenizer.name}, needs model.vocab_size={tokenizer.vocab_size} or more."
+            )
+        if pictures and model.vision is None:
+            raise InputError(
+                f"{key}: {path} holds pictures, but the model has no vision tower. Use a preset with one, such as "
+                "tiny-vision or k3-vision, or prepare the dataset with --no-images."
+            )
+        if pictures and tokenizer.media_id != model.media_placeholder_token_id:
+            raise InputError(
+                f"{key}: {path} marks pictures with id {tokenizer.media_id}, but "
+                f"model.media_placeholder_token_id={model.media_placeholder_token_id}. Set it to {tokenizer.media_id}."
+            )
+        tokenizers.setdefault(tokenizer.fingerprint, f"{path} has {tokenizer.name} ({tokenizer.fingerprint[:8]})")
+        if len(tokenizers) > 1:
+            raise InputError(
+                f"{key}: one run cannot blend different tokenizers: {', and '.join(tokenizers.values())}. "
+                "Prepare every dataset with the same --tokenizer."
+            )

@@ -1,0 +1,94 @@
+"""Where the documents of a packed batch begin, and the indices that operators derive from that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from k3train.errors import InputError
+
+_SHORTEST_BUCKET = 16
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """Documents grouped by length and padded at their ends, so that each group is a plain batch."""
+
+    gather: list[Tensor]  # For each group, [documents, longest]: indices into the B·T tokens.
+    real: list[Tensor]  # For each group, [documents, longest]: false on padding.
+    scatter: Tensor  # [B·T]: each token's place in the groups, flattened and joined.
+
+
+class Documents:
+    """`offsets` [B, T] gives each token's distance from the start of its document, and stays on the host.
+
+    A row whose first offset is above 0 continues a document from tokens that are elsewhere.
+    Built once for a micro-batch and shared by all layers, so no layer waits for the device.
+    """
+
+    def __init__(self, offsets: Tensor, device: torch.device) -> None:
+        self.offsets = offsets
+        self.device = device
+
+    @classmethod
+    def from_starts(cls, starts: Tensor, device: torch.device) -> Self:
+        """`starts` [B, T] is true on the first token of a document. Every row starts one."""
+        positions = torch.arange(starts.shape[1])
+        return cls(positions - torch.where(starts, positions, 0).cummax(1).values, device)
+
+    @classmethod
+    def from_cu_seqlens(
+        cls, cu_seqlens: Tensor | Sequence[int] | None, rows: int, length: int, device: torch.device
+    ) -> Self:
+        starts = torch.zeros(rows * length + 1, dtype=torch.bool)
+        if cu_seqlens is not None:
+            edges = torch.as_tensor(cu_seqlens).to("cpu", torch.long)
+            if (
+                edges.ndim != 1
+                or len(edges) < 2
+                or edges[0] != 0
+                or edges[-1] != rows * length
+                or (edges.diff() < 0).any()
+            ):
+                raise InputError(
+                    f"cu_seqlens must rise from 0 to the {rows * length} tokens of the batch, row after row; "
+                    f"got {edges.flatten()[:8].tolist()}{'...' if edges.numel() > 8 else ''}"
+                )
+            starts[edges] = True
+        return cls.from_starts(starts[:-1].view(rows, length), device)
+
+    @cached_property
+    def packed(self) -> bool:
+        """Whether any document starts inside a row."""
+        return bool((self.offsets[:, 1:] == 0).any())
+
+    @cached_property
+    def device_offsets(self) -> Tensor:
+        return self.offsets.to(self.device, non_blocking=True)
+
+    @cached_property
+    def buckets(self) -> Buckets:
+        """Lengths in a group differ by at most a factor of two: few groups, and at most twice the tokens."""
+        starts = self.offsets == 0
+        starts[:, 0] = True
+        first = starts.flatten().nonzero()[:, 0]
+        lengths = first.diff(append=torch.tensor([starts.numel()]))
+        groups = lengths.clamp(min=_SHORTEST_BUCKET).double().log2().ceil()
+        gather, real, filled = [], [], 0
+        scatter = torch.empty(starts.numel(), dtype=torch.long)
+        for group in groups.unique():
+            members = groups == group
+            steps = torch.arange(int(lengths[members].max()))
+            inside = steps < lengths[members, None]
+            # Padding repeats the document's own first token, so that no other document's values come near it.
+            index = first[members, None] + steps * inside
+            scatter[index[inside]] = filled + inside.flatten().nonzero()[:, 0]
+            filled += index.numel()
+            gather.append(index.to(self.device, non_blocking=True))
+            real.append(inside.to(self.device, non_blocking=True))
+        return Buckets(gather, real, scatter.to(self.device, non_blocking=True))

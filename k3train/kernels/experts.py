@@ -1,0 +1,69 @@
+"""Moving tokens into expert order, multiplying each group by its expert's matrix, and moving them back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from k3train.kernels.precision import widen
+
+_ALIGNMENT_BYTES = 16
+
+
+def count(ids: Tensor, bins: int) -> Tensor:
+    """How often each of 0 to `bins` − 1 occurs. Unlike `bincount`, it does not wait for the device."""
+    ids = ids.flatten()
+    return ids.new_zeros(bins).scatter_add_(0, ids, torch.ones_like(ids))
+
+
+def inverse_permutation(order: Tensor) -> Tensor:
+    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+
+
+def permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    """Rows `order` of `x` with each row repeated to make ``len(order)`` in all. `inverse` undoes `order`.
+
+    The backward pass gathers too, where indexing would scatter with atomics, in no fixed order.
+    """
+    return _Permute.apply(x, order, inverse)
+
+
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        ctx.copies = len(order) // len(x) if len(x) else 1
+        return x.index_select(0, order // ctx.copies if ctx.copies > 1 else order)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        d_x = d_y.index_select(0, *ctx.saved_tensors)
+        return (d_x.unflatten(0, (-1, ctx.copies)).sum(1) if ctx.copies > 1 else d_x), None, None
+
+
+def combine(outputs: Tensor, weights: Tensor) -> Tensor:
+    """The sum of `outputs` [tokens·k, width], in token order, weighted by `weights` [tokens, k], in float32."""
+    return (widen(outputs).unflatten(0, weights.shape) * weights[..., None]).sum(1).to(outputs.dtype)
+
+
+def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """`x` [pairs, in], sorted by expert with `counts` [E] rows each, times `weight` [E, out, in]."""
+    if x.dtype == torch.float64:
+        return _padded_linear(x, weight, counts)
+    out_width, in_width = weight.shape[1:]
+    multiple = _ALIGNMENT_BYTES // x.element_size()
+    if in_width % multiple or out_width % multiple:
+        x = F.pad(x, (0, -in_width % multiple))
+        weight = F.pad(weight, (0, -in_width % multiple, 0, -out_width % multiple))
+    y = F.grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+    return y if y.shape[1] == out_width else y[:, :out_width]
+
+
+def _padded_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """`grouped_mm` has no float64, which only checks use: pad every group to the longest."""
+    real = torch.arange(int(counts.max()), device=x.device) < counts[:, None]
+    padded = x.new_zeros(*real.shape, x.shape[1]).index_put((real,), x)
+    return (padded @ weight.mT)[real]

@@ -1,0 +1,9 @@
+"""The precision of statistics, decays and sums."""
+
+import torch
+from torch import Tensor
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in float32, unless it is wider already."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,109 @@
+"""A layer under Block Attention Residuals, and the layers that read the result.
+
+There is no residual stream. A token carries its finished blocks and the running sum of the open one, and each
+sublayer reads a learned softmax mix of those. Here they are one tuple, `sources`, with the running sum last.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from k3train.config import ModelConfig
+from k3train.kernels.documents import Documents
+from k3train.kernels.loss import VocabularyShare, linear_cross_entropy
+from k3train.kernels.precision import widen
+from k3train.kernels.residuals import mix
+from k3train.model.kda import KDA
+from k3train.model.layers import FeedForward, Linear, RMSNorm, Weight
+from k3train.model.mla import MLA
+from k3train.model.moe import LatentMoE
+
+Sources = tuple[Tensor, ...]
+
+
+def _read(sources: Sources, norm: RMSNorm, query: Weight) -> Tensor:
+    if len(sources) == 1:
+        return sources[0]
+    return mix(sources, widen(norm.weight) * widen(query.weight[0]), norm.eps)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: ModelConfig, *, mla: bool, dense: bool, opens_block: bool) -> None:
+        super().__init__()
+        width, eps = config.hidden_size, config.rms_norm_eps
+        self.dense, self.opens_block = dense, opens_block
+        self.self_attention_res_norm = RMSNorm(width, eps)
+        self.self_attention_res_proj = Weight(1, width)
+        self.input_layernorm = RMSNorm(width, eps)
+        self.self_attn = MLA(config) if mla else KDA(config)
+        self.mlp_res_norm = RMSNorm(width, eps)
+        self.mlp_res_proj = Weight(1, width)
+        self.post_attention_layernorm = RMSNorm(width, eps)
+        if dense:
+            self.mlp = FeedForward(config, config.intermediate_size)
+        else:
+            self.block_sparse_moe = LatentMoE(config)
+
+    def blocks(self, sources: Sources) -> Sources:
+        """The blocks that are finished once this layer has begun."""
+        return sources if self.opens_block else sources[:-1]
+
+    def forward(self, sources: Sources, documents: Documents) -> Tensor:
+        """The new running sum."""
+        x = self.input_layernorm(_read(sources, self.self_attention_res_norm, self.self_attention_res_proj))
+        running = self.self_attn(x, documents)
+        if not self.opens_block:
+            running = sources[-1] + running
+        x = self.post_attention_layernorm(_read((*self.blocks(sources), running), self.mlp_res_norm, self.mlp_res_proj))
+        return running + (self.mlp(x) if self.dense else self.block_sparse_moe(x))
+
+
+class Readout(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.output_attn_res_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.output_attn_res_proj = Weight(1, config.hidden_size)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, sources: Sources) -> tuple[Tensor, Tensor]:
+        """The last mix, and the same normalised for the head."""
+        feature = _read(sources, self.output_attn_res_norm, self.output_attn_res_proj)
+        return feature, self.norm(feature)
+
+
+class NextTokenLayer(nn.Module):
+    """Multi-token prediction. Its wiring is unpublished; this is DeepSeek-V3's, around one MLA and MoE layer.
+
+    The backbone's last mix at token t and the embedding of token t + 1 predict token t + 2, through the same head.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.feature_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.embedding_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_proj = Linear(2 * config.hidden_size, config.hidden_size)
+        self.layer = Layer(config, mla=True, dense=False, opens_block=True)
+        self.readout = Readout(config)
+
+    def forward(self, feature: Tensor, next_embedding: Tensor, documents: Documents) -> Tensor:
+        x = self.input_proj(torch.cat([self.feature_norm(feature), self.embedding_norm(next_embedding)], -1))
+        return self.readout((x, self.layer((x,), documents)))[1]
+
+
+class Head(Weight):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config.vocab_size, config.hidden_size)
+        self.share = VocabularyShare()
+
+    def forward(
+        self, hidden: Tensor, targets: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The logits; or, given targets and their weights, the weighted loss and each token's own."""
+        if targets is None or weights is None:
+            return F.linear(hidden, self.weight)
+        total, losses = linear_cross_entropy(
+            hidden.flatten(0, -2), self.weight, targets.flatten(), weights.flatten(), self.share
+        )
+        return total, losses.view_as(targets)

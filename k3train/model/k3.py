@@ -1,0 +1,103 @@
+"""The whole model, or one range of its layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from k3train.config import ModelConfig
+from k3train.errors import InputError
+from k3train.kernels.documents import Documents
+from k3train.model.backbone import Head, Layer, NextTokenLayer, Readout, Sources
+from k3train.model.layers import Embedding
+from k3train.model.vision import MERGE, PATCH, Grid, Vision
+
+
+class K3(nn.Module):
+    """With `layers`, only that range: the first range has the embeddings too, and the last has the head.
+
+    Every tensor has the same name in a range as in the whole.
+    """
+
+    def __init__(self, config: ModelConfig, layers: range | None = None) -> None:
+        super().__init__()
+        self.config = config
+        layers = range(config.num_hidden_layers) if layers is None else layers
+        self.is_first, self.is_last = layers.start == 0, layers.stop == config.num_hidden_layers
+        if self.is_first:
+            self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.vision = Vision(config.vision, config.hidden_size) if config.vision and self.is_first else None
+        mla_layers = config.mla_layers
+        self.layers = nn.ModuleDict(
+            {
+                str(index): Layer(
+                    config,
+                    mla=index in mla_layers,
+                    dense=index < config.first_k_dense_replace,
+                    opens_block=index % config.attn_res_block_size == 0,
+                )
+                for index in layers
+            }
+        )
+        if self.is_last:
+            self.readout = Readout(config)
+            self.lm_head = Head(config)
+        self.mtp = NextTokenLayer(config) if config.num_nextn_predict_layers and self.is_last else None
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        *,
+        cu_seqlens: Tensor | Sequence[int] | None = None,
+        pixel_values: Tensor | None = None,
+        grid_thws: Tensor | Sequence[Sequence[int]] | None = None,
+    ) -> Tensor:
+        """Logits [B, T, V] for `input_ids` [B, T].
+
+        `cu_seqlens` gives document edges in the B·T tokens; nothing crosses an edge or a row's end.
+        `pixel_values` [Σ t·h·w, 3, 14, 14] and `grid_thws` [items, 3] fill the media ids, of which an item has h·w/4.
+        """
+        self._check_ids(input_ids)
+        documents = Documents.from_cu_seqlens(cu_seqlens, input_ids.shape[0], input_ids.shape[1], input_ids.device)
+        x = self.embed_tokens(input_ids.long())
+        if pixel_values is not None or grid_thws is not None:
+            x = self._with_media(x, input_ids, pixel_values, grid_thws)
+        return self.lm_head(self.readout(self.run_layers((x,), documents))[1])
+
+    def run_layers(self, sources: Sources, documents: Documents) -> Sources:
+        for layer in self.layers.values():
+            assert isinstance(layer, Layer)
+            sources = (*layer.blocks(sources), layer(sources, documents))
+        return sources
+
+    def _check_ids(self, input_ids: Tensor) -> None:
+        if input_ids.ndim != 2 or input_ids.is_floating_point() or not input_ids.numel():
+            raise InputError(f"input_ids must be integers [B, T]; got {input_ids.dtype} {list(input_ids.shape)}")
+        for token in map(int, input_ids.aminmax()):
+            if not 0 <= token < self.config.vocab_size:
+                raise InputError(f"input_ids holds {token}, outside the vocabulary of {self.config.vocab_size}")
+
+    def _with_media(
+        self, x: Tensor, input_ids: Tensor, pixels: Tensor | None, grid_thws: Tensor | Sequence[Sequence[int]] | None
+    ) -> Tensor:
+        if pixels is None or grid_thws is None:
+            raise InputError("pixel_values and grid_thws go together")
+        grids: list[Grid] = [(t, h, w) for t, h, w in torch.as_tensor(grid_thws).reshape(-1, 3).tolist()]
+        if not grids:
+            return x
+        if self.vision is None:
+            raise InputError("this model has no vision tower, so it cannot take pixel_values")
+        if any(min(grid) < 1 or grid[1] % MERGE or grid[2] % MERGE for grid in grids):
+            raise InputError(f"grid_thws must hold positive (t, h, w) with even h and w; got {grids}")
+        expected = [sum(t * h * w for t, h, w in grids), 3, PATCH, PATCH]
+        if list(pixels.shape) != expected:
+            raise InputError(f"grid_thws needs pixel_values of shape {expected}; got {list(pixels.shape)}")
+        places = input_ids == self.config.media_placeholder_token_id
+        tokens = sum(h * w for _, h, w in grids) // MERGE**2
+        if int(places.sum()) != tokens:
+            raise InputError(
+                f"input_ids holds the media id {int(places.sum())} times, but grid_thws makes {tokens} media tokens"
+            )
+        return x.masked_scatter(places[..., None], self.vision(pixels, grids))

@@ -1,0 +1,73 @@
+"""Kimi Delta Attention: a linear-time token mixer with a decay for each key channel."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from k3train.config import ModelConfig
+from k3train.kernels.convolution import short_convolution
+from k3train.kernels.delta import chunked_kda
+from k3train.kernels.documents import Documents
+from k3train.kernels.elementwise import l2_normalise
+from k3train.kernels.precision import widen
+from k3train.model.layers import Linear, RMSNorm, Weight
+
+_L2_EPS = 1e-6
+
+
+class Recurrence:
+    """The two steps of KDA that look back along the sequence."""
+
+    def convolve(self, inputs: list[Tensor], weights: list[Tensor], documents: Documents) -> list[Tensor]:
+        return [short_convolution(x, weight, documents) for x, weight in zip(inputs, weights, strict=True)]
+
+    def scan(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
+        return chunked_kda(q, k, v, log_decay, beta, documents)[0]
+
+
+class KDACore(nn.Module):
+    """All of KDA between its projections. Its weights and its arithmetic stay in float32."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_dim, self.lower_bound = config.kda_head_dim, config.gate_lower_bound
+        channels = config.kda_num_heads * config.kda_head_dim
+        self.q_conv1d = Weight(channels, 1, config.short_conv_kernel_size)
+        self.k_conv1d = Weight(channels, 1, config.short_conv_kernel_size)
+        self.v_conv1d = Weight(channels, 1, config.short_conv_kernel_size)
+        self.A_log = nn.Parameter(torch.empty(config.kda_num_heads))
+        self.dt_bias = nn.Parameter(torch.empty(channels))
+        self.o_norm = RMSNorm(config.kda_head_dim, config.rms_norm_eps)
+        self.recurrence = Recurrence()
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, gate: Tensor, documents: Documents
+    ) -> Tensor:
+        taps = [conv.weight[:, 0] for conv in (self.q_conv1d, self.k_conv1d, self.v_conv1d)]
+        q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in self.recurrence.convolve([q, k, v], taps, documents))
+        q, k = l2_normalise(q, _L2_EPS, self.head_dim**-0.5), l2_normalise(k, _L2_EPS)
+        z = (widen(forget) + self.dt_bias).view_as(k)
+        log_decay = self.lower_bound * torch.sigmoid(widen(self.A_log).exp()[:, None] * z)
+        output = self.recurrence.scan(q, k, v, log_decay, widen(write).sigmoid(), documents)
+        return (self.o_norm(output).flatten(-2) * widen(gate).sigmoid()).to(gate.dtype)
+
+
+class KDA(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        width, channels = config.hidden_size, config.kda_num_heads * config.kda_head_dim
+        self.q_proj = Linear(width, channels)
+        self.k_proj = Linear(width, channels)
+        self.v_proj = Linear(width, channels)
+        self.f_a_proj = Linear(width, config.kda_head_dim)
+        self.f_b_proj = Linear(config.kda_head_dim, channels)
+        self.b_proj = Linear(width, config.kda_num_heads)
+        self.g_proj = Linear(width, channels)
+        self.core = KDACore(config)
+        self.o_proj = Linear(channels, width)
+
+    def forward(self, x: Tensor, documents: Documents) -> Tensor:
+        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        forget = self.f_b_proj(self.f_a_proj(x))
+        return self.o_proj(self.core(q, k, v, forget, self.b_proj(x), self.g_proj(x), documents))

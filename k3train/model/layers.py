@@ -1,0 +1,55 @@
+"""The small layers that the rest is made of. Their weights start empty: `init.py` or a checkpoint fills them."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from k3train.config import ModelConfig
+from k3train.kernels.elementwise import rms_normalise, situ_glu
+
+
+class Weight(nn.Module):
+    """One tensor, under the name that the release gives it."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape))
+
+    def extra_repr(self) -> str:
+        return " × ".join(map(str, self.weight.shape))
+
+
+class Linear(Weight):
+    def __init__(self, in_width: int, out_width: int) -> None:
+        super().__init__(out_width, in_width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight)
+
+
+class Embedding(Weight):
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.weight)
+
+
+class RMSNorm(Weight):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__(width)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.weight * rms_normalise(x, self.eps)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: ModelConfig, width: int) -> None:
+        super().__init__()
+        self.caps = config.activation_situ_beta, config.activation_situ_linear_beta
+        self.gate_proj = Linear(config.hidden_size, width)
+        self.up_proj = Linear(config.hidden_size, width)
+        self.down_proj = Linear(width, config.hidden_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(situ_glu(self.gate_proj(x), self.up_proj(x), *self.caps))

@@ -1,0 +1,67 @@
+"""Gated multi-head latent attention, with no position encoding."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from k3train.config import ModelConfig
+from k3train.kernels.attention import document_attention, largest_scores
+from k3train.kernels.documents import Documents
+from k3train.model.layers import Linear, RMSNorm, Weight
+
+# The released code gives these two norms their own ε, whatever the config says.
+_LATENT_EPS = 1e-6
+
+
+class Attend:
+    """Attention over keys and values that are expanded from the latent."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.latent_widths = config.kv_lora_rank, config.qk_rope_head_dim
+        self.head_widths = config.qk_nope_head_dim, config.v_head_dim
+
+    def expand(self, latent: Tensor, expansion: Tensor) -> tuple[Tensor, Tensor]:
+        """`latent` [..., rank + shared key] to keys and values [..., H, D]."""
+        compressed, shared_key = latent.split(self.latent_widths, -1)
+        by_head = F.linear(compressed, expansion).unflatten(-1, (-1, sum(self.head_widths)))
+        own_key, value = by_head.split(self.head_widths, -1)
+        return torch.cat([own_key, shared_key[..., None, :].expand(*own_key.shape[:-1], -1)], -1), value
+
+    def __call__(
+        self, q: Tensor, latent: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None
+    ) -> Tensor:
+        """The heads' outputs [B, T, H, Dv]. Raises `peak` [H], if given, to each head's largest score."""
+        return self.attend(q, *self.expand(latent, expansion), documents, peak)
+
+    @staticmethod
+    def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents, peak: Tensor | None) -> Tensor:
+        if peak is not None:
+            peak.clamp_(min=largest_scores(q, k, documents))
+        return document_attention(q, k, v, documents)
+
+
+class MLA(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        width, heads = config.hidden_size, config.num_attention_heads
+        self.query_width = config.qk_nope_head_dim + config.qk_rope_head_dim
+        self.q_a_proj = Linear(width, config.q_lora_rank)
+        self.q_a_layernorm = RMSNorm(config.q_lora_rank, _LATENT_EPS)
+        self.q_b_proj = Linear(config.q_lora_rank, heads * self.query_width)
+        self.kv_a_proj_with_mqa = Linear(width, config.kv_lora_rank + config.qk_rope_head_dim)
+        self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, _LATENT_EPS)
+        self.kv_b_proj = Weight(heads * (config.qk_nope_head_dim + config.v_head_dim), config.kv_lora_rank)
+        self.g_proj = Linear(width, heads * config.v_head_dim)
+        self.o_proj = Linear(heads * config.v_head_dim, width)
+        self.attend = Attend(config)
+        # QK-Clip puts a tensor [H] here, to learn each head's largest score in training.
+        self.peak_scores: Tensor | None = None
+
+    def forward(self, x: Tensor, documents: Documents) -> Tensor:
+        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))).unflatten(-1, (-1, self.query_width))
+        compressed, shared_key = self.kv_a_proj_with_mqa(x).split(self.attend.latent_widths, -1)
+        latent = torch.cat([self.kv_a_layernorm(compressed), shared_key], -1)
+        heads = self.attend(q, latent, self.kv_b_proj.weight, documents, self.peak_scores if self.training else None)
+        return self.o_proj(heads.flatten(-2) * self.g_proj(x).sigmoid())

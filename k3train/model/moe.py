@@ -1,0 +1,99 @@
+"""Stable LatentMoE: routed experts in a narrow latent space, beside shared experts at full width."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from k3train.config import ModelConfig
+from k3train.kernels.elementwise import situ_glu
+from k3train.kernels.experts import combine, count, grouped_linear, inverse_permutation, permute
+from k3train.kernels.precision import widen
+from k3train.model.balancing import RoutingTally
+from k3train.model.layers import FeedForward, Linear, RMSNorm, Weight
+
+
+class Router(Weight):
+    e_score_correction_bias: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config.num_experts, config.hidden_size)
+        self.chosen, self.scale = config.num_experts_per_token, config.routed_scaling_factor
+        self.register_buffer("e_score_correction_bias", torch.empty(config.num_experts, dtype=torch.float32))
+        # The trainer puts a tally here, to balance and to report the load.
+        self.tally: RoutingTally | None = None
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights, both [tokens, k]."""
+        bias = self.e_score_correction_bias
+        with torch.autocast(x.device.type, enabled=False):
+            scores = F.linear(widen(x), widen(self.weight)).sigmoid()
+        best, ids = (scores.detach() + bias).topk(self.chosen + 1)
+        ids = ids[:, :-1].contiguous()
+        if self.training and self.tally is not None:
+            self.tally.add(scores, best[:, -1:], ids, bias)
+        weights = scores.gather(1, ids)
+        if self.chosen > 1:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return ids, weights * self.scale
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        """Casting a model must not round the bias: its differences decide near ties."""
+        bias = self.e_score_correction_bias
+        super()._apply(fn, *args, **kwargs)
+        if self.e_score_correction_bias.dtype != bias.dtype:
+            self.e_score_correction_bias = bias.to(self.e_score_correction_bias.device)
+        return self
+
+
+class Experts(nn.Module):
+    """The routed experts' matrices, stacked. As in the release, w1 is the gate, w3 goes up and w2 goes down."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        experts, latent, width = config.num_experts, config.routed_expert_hidden_size, config.moe_intermediate_size
+        self.caps = config.activation_situ_beta, config.activation_situ_linear_beta
+        self.w1 = nn.Parameter(torch.empty(experts, width, latent))
+        self.w2 = nn.Parameter(torch.empty(experts, latent, width))
+        self.w3 = nn.Parameter(torch.empty(experts, width, latent))
+
+    def forward(self, x: Tensor, counts: Tensor, lend: Callable[[Tensor], Tensor] = lambda w: w) -> Tensor:
+        """`x` [pairs, latent] is sorted by expert. `lend` may add copies of other ranks' experts to a stack."""
+        gate, up = grouped_linear(x, lend(self.w1), counts), grouped_linear(x, lend(self.w3), counts)
+        return grouped_linear(situ_glu(gate, up, *self.caps), lend(self.w2), counts)
+
+
+class Dispatch:
+    """Takes tokens to their experts and brings the results back."""
+
+    def start(self, latent: Tensor, ids: Tensor, experts: Experts) -> Callable[[], Tensor]:
+        """Sets the tokens on their way. The returned call waits, and gives [tokens·k, latent] in the order of `ids`."""
+        order = ids.flatten().argsort(stable=True)
+        inverse = inverse_permutation(order)
+        arrived, counts = permute(latent, order, inverse), count(ids, len(experts.w1))
+        return lambda: permute(experts(arrived, counts), inverse, order)
+
+
+class LatentMoE(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        latent = config.routed_expert_hidden_size
+        self.gate = Router(config)
+        self.routed_expert_down_proj = Linear(config.hidden_size, latent)
+        self.experts = Experts(config)
+        self.routed_expert_norm = RMSNorm(latent, config.rms_norm_eps)
+        self.routed_expert_up_proj = Linear(latent, config.hidden_size)
+        self.shared_experts = FeedForward(config, config.num_shared_experts * config.moe_intermediate_size)
+        self.dispatch = Dispatch()
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2)
+        ids, weights = self.gate(tokens)
+        wait = self.dispatch.start(self.routed_expert_down_proj(tokens), ids, self.experts)
+        shared = self.shared_experts(x)
+        routed = self.routed_expert_up_proj(self.routed_expert_norm(combine(wait(), weights)))
+        return shared + routed.view_as(x)

@@ -1,0 +1,123 @@
+"""Writes a model in the released layout, holding a few tensors at a time."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import IO
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from k3train.config import ModelConfig, released
+from k3train.errors import InputError
+from k3train.model.release import mxfp4
+from k3train.model.release.names import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    expert_name,
+    is_expert_stack,
+    model_shapes,
+    released_name,
+    stored_dtype,
+)
+from k3train.model.tensorfile import Spec, as_bytes, encode_header
+from k3train.storage import Location
+
+# Gives a range of the first dimension of one of our tensors.
+Fetch = Callable[[str, slice], Tensor]
+_FETCH_VALUES = 1 << 22
+_OUR_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+
+
+class ReleaseLayout:
+    """The files of a model: one for each layer, then the embeddings and head, the projector, and the tower.
+
+    With `packed`, it is the release's own form: MXFP4 experts, bfloat16, and `A_log` padded to the size of a head.
+    """
+
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, *, packed: bool, single_file_bytes: int = 0) -> None:
+        for field in ("routed_expert_hidden_size", "moe_intermediate_size"):
+            if packed and getattr(config, field) % mxfp4.GROUP:
+                raise InputError(
+                    f"MXFP4 needs model.{field}={getattr(config, field)} to be a multiple of {mxfp4.GROUP}"
+                )
+        self.config, self.dtype, self.packed = config, torch.bfloat16 if packed else dtype, packed
+        self._shapes = model_shapes(config)
+        self.total_bytes = sum(spec.nbytes for name in self._shapes for spec in self.specs(name).values())
+        groups: dict[int, list[str]] = {}
+        for name in self._shapes:
+            groups.setdefault(self._group(name), []).append(name)
+        self.files = {
+            f"model-{number:05d}-of-{len(groups):06d}.safetensors": groups[group]
+            for number, group in enumerate(sorted(groups), 1)
+        }
+        if self.total_bytes <= single_file_bytes:
+            self.files = {SINGLE_FILE: list(self._shapes)}
+
+    def _group(self, name: str) -> int:
+        if name.startswith("layers."):
+            return int(name.split(".")[1])
+        later = ("language_model.", "mm_projector.", "vision_tower.")
+        place = len(later) if name.startswith("mtp.") else later.index(released_name(name).partition(".")[0] + ".")
+        return self.config.num_hidden_layers + place
+
+    def specs(self, name: str) -> dict[str, Spec]:
+        """What one of our tensors becomes, in the order of its bytes."""
+        shape, theirs, dtype = self._shapes[name], released_name(name), stored_dtype(name, self.dtype)
+        if not is_expert_stack(name):
+            padded = self.packed and name.endswith("A_log")
+            return {theirs: Spec((max(shape[0], self.config.kda_head_dim),) if padded else shape, dtype)}
+        experts, rows, columns = shape
+        parts = {"": Spec((rows, columns), dtype)}
+        if self.packed:
+            parts = {
+                "_packed": Spec((rows, columns // 2), torch.uint8),
+                "_scale": Spec((rows, columns // mxfp4.GROUP), torch.uint8),
+            }
+        return {expert_name(theirs, e) + suffix: spec for e in range(experts) for suffix, spec in parts.items()}
+
+    def write(self, folder: Location, fetch: Fetch, progress: Callable[[int], None] = lambda _: None) -> None:
+        """``config.json`` goes last, so an interrupted folder is never taken for a model."""
+        (folder / "config.json").remove()
+        weight_map: dict[str, str] = {}
+        for file, names in self.files.items():
+            with (folder / file).create() as stream:
+                weight_map |= dict.fromkeys(self._write_file(stream, names, fetch, progress), file)
+        for file in folder.names():
+            if _OUR_FILES.fullmatch(file) and file not in self.files:
+                (folder / file).remove()
+        (folder / INDEX_FILE).write_json({"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map})
+        dtype_name = str(self.dtype).removeprefix("torch.")
+        (folder / "config.json").write_json(released.config_json(self.config, dtype_name, mxfp4=self.packed))
+
+    def _write_file(
+        self, stream: IO[bytes], names: list[str], fetch: Fetch, progress: Callable[[int], None]
+    ) -> list[str]:
+        # Wider dtypes go first, which keeps every tensor aligned.
+        names = sorted(names, key=lambda name: -next(iter(self.specs(name).values())).dtype.itemsize)
+        specs = {key: spec for name in names for key, spec in self.specs(name).items()}
+        stream.write(encode_header(specs, {}))
+        for name in names:
+            for block in self._blocks(name, fetch):
+                progress(stream.write(as_bytes(block)))
+        return list(specs)
+
+    def _blocks(self, name: str, fetch: Fetch) -> Iterator[Tensor]:
+        shape = self._shapes[name]
+        step = max(1, _FETCH_VALUES // math.prod(shape[1:]))
+        for start in range(0, shape[0], step):
+            values = fetch(name, slice(start, min(start + step, shape[0])))
+            if self.packed and is_expert_stack(name):
+                if not values.isfinite().all():
+                    raise InputError(
+                        f"{released_name(name)} holds values that are not finite, which MXFP4 cannot store"
+                    )
+                for matrix in values:
+                    yield from mxfp4.encode(matrix)
+            elif self.packed and name.endswith("A_log"):
+                yield F.pad(values.float(), (0, max(0, self.config.kda_head_dim - len(values))))
+            else:
+                yield values.to(stored_dtype(name, self.dtype))

@@ -1,0 +1,21 @@
+"""Files on a local disk or in S3, behind one small interface."""
+
+from __future__ import annotations
+
+import os
+
+from k3train.storage.base import Location
+from k3train.storage.local import LocalLocation
+from k3train.storage.s3 import S3Location
+
+__all__ = ["LocalLocation", "Location", "locate"]
+
+
+def locate(path: str | os.PathLike[str] | Location) -> Location:
+    """The location of a local path (made absolute) or of an ``s3://`` URL."""
+    if isinstance(path, Location):
+        return path
+    text = os.fspath(path)
+    if text.startswith("s3://"):
+        return S3Location(text.rstrip("/"))
+    return LocalLocation(os.path.abspath(os.path.expanduser(text)))

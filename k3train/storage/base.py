@@ -1,0 +1,107 @@
+"""What every kind of storage can do."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import IO, Any, Self
+
+import xxhash
+
+from k3train.errors import InputError
+
+_BLOCK = 16 << 20
+
+
+@dataclass(frozen=True)
+class Location(ABC):
+    """A file or a folder. A missing file raises `FileNotFoundError`, whatever the storage."""
+
+    path: str
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(f"{self.path.rstrip('/')}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Self:
+        return type(self)(self.path.rpartition("/")[0] or "/")
+
+    @abstractmethod
+    def is_file(self) -> bool: ...
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read_range(self, start: int, length: int) -> bytes:
+        """`length` bytes from `start`; fewer only where the file ends."""
+
+    @abstractmethod
+    def open(self) -> IO[bytes]:
+        """A buffered, seekable stream."""
+
+    @abstractmethod
+    def create(self) -> AbstractContextManager[IO[bytes]]:
+        """A seekable stream that replaces the file, durably and at once, if the block ends without an error."""
+
+    @abstractmethod
+    def walk(self) -> Iterator[tuple[str, int]]:
+        """The relative name and size of every file below this folder, in no fixed order."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The files and folders directly inside this folder, sorted; none if it is not a folder."""
+
+    @abstractmethod
+    def remove_tree(self) -> None:
+        """Deletes this folder and all in it."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Deletes the file, if it is there."""
+
+    def read_into(self, start: int, buffer: memoryview) -> int:
+        """Fills `buffer` from `start`, a block at a time, and says how many bytes there were."""
+        filled = 0
+        while filled < len(buffer) and (block := self.read_range(start + filled, min(len(buffer) - filled, _BLOCK))):
+            buffer[filled : filled + len(block)] = block
+            filled += len(block)
+        return filled
+
+    def read_bytes(self) -> bytes:
+        with self.open() as stream:
+            return stream.read()
+
+    def checksum(self) -> str:
+        """The XXH3-64 of the file."""
+        total = xxhash.xxh3_64()
+        with self.open() as stream:
+            while block := stream.read(_BLOCK):
+                total.update(block)
+        return total.hexdigest()
+
+    def write_bytes(self, data: bytes) -> None:
+        with self.create() as stream:
+            stream.write(data)
+
+    def read_json(self) -> dict[str, Any]:
+        try:
+            value = json.loads(self.read_bytes())
+        except ValueError as error:
+            raise InputError(f"{self} is not valid JSON: {error}") from None
+        if not isinstance(value, dict):
+            raise InputError(f"{self} should hold a JSON object, not a {type(value).__name__}")
+        return value
+
+    def write_json(self, value: dict[str, Any]) -> None:
+        self.write_bytes(json.dumps(value, indent=1).encode() + b"\n")

@@ -1,0 +1,81 @@
+"""Files on a local or a shared file system."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from k3train.storage.base import Location
+
+
+class LocalLocation(Location):
+    def __fspath__(self) -> str:
+        return self.path
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self.path)
+
+    def size(self) -> int:
+        return os.path.getsize(self.path)
+
+    def read_range(self, start: int, length: int) -> bytes:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            return os.pread(descriptor, length, start)
+        finally:
+            os.close(descriptor)
+
+    def open(self) -> IO[bytes]:
+        return open(self.path, "rb")
+
+    @contextmanager
+    def create(self) -> Iterator[IO[bytes]]:
+        folder = self.parent.path
+        os.makedirs(folder, exist_ok=True)
+        temporary = f"{folder}/.{self.name}.{uuid.uuid4().hex[:8]}.tmp"
+        try:
+            with open(temporary, "wb") as stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            os.replace(temporary, self.path)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(temporary)
+            raise
+        _sync_folder(folder)
+
+    def walk(self) -> Iterator[tuple[str, int]]:
+        for folder, _, names in os.walk(self.path, followlinks=True):
+            for name in names:
+                path = os.path.join(folder, name)
+                with suppress(FileNotFoundError):
+                    yield os.path.relpath(path, self.path), os.path.getsize(path)
+
+    def names(self) -> list[str]:
+        try:
+            return sorted(os.listdir(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def remove_tree(self) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.path)
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.path)
+
+
+def _sync_folder(folder: str) -> None:
+    """Makes a rename outlast a power cut. Some network file systems refuse this, and need none."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
