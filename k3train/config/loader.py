@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from k3train.config import released
 from k3train.config.explain import check_known, explain
+from k3train.config.saving import LITERAL_KEYS, as_yaml, escape
 from k3train.config.schema import Config
 from k3train.config.secrets import TRACKING_VARIABLE, redact
 from k3train.config.text import Setting, parse_file, parse_override
@@ -19,8 +20,6 @@ from k3train.storage import Location, locate
 
 _HERE = Path(__file__).parent
 _MODEL_ORIGINS = ("model.preset", "model.pretrained")
-# Shell text, in which ${NAME} belongs to the shell.
-LITERAL_KEYS = ("slurm.setup", "slurm.options")
 
 
 def recipes() -> dict[str, str]:
@@ -46,18 +45,14 @@ def load_saved(path: Path, overrides: Iterable[str] = ()) -> Config:
     return _resolve([(saved, False)], overrides, path.parent.name)
 
 
+def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
+    settings = parse_file(as_yaml(config).encode(), "the saved config")
+    return _resolve([(settings, False)], overrides, config.run.name)
+
+
 def from_dict(values: dict[str, Any]) -> Config:
     """The config whose `saving.as_dict` gave `values`."""
     return Config.model_validate(values)
-
-
-def escape(value: Any) -> Any:
-    """Protects text from interpolation."""
-    if isinstance(value, dict):
-        return {key: escape(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escape(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
 def _layers(name: str, parent: Location | None, seen: tuple[str, ...]) -> list[tuple[list[Setting], bool]]:

@@ -135,7 +135,8 @@ def read_config(folder: Location) -> ModelConfig:
         raise InputError(f"{file}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
 
 
-def config_json(model: ModelConfig, dtype: str, *, mxfp4: bool) -> dict[str, Any]:
+def config_json(model: ModelConfig, dtype: str, *, mxfp4: bool, origin: dict[str, Any]) -> dict[str, Any]:
+    """`origin`'s pointers to the modelling code beside it, and its picture placeholder, are kept."""
     ids = {name: getattr(model, name) for name in _TOKEN_IDS}
     mla_layers = model.mla_layers
     kda = {theirs: getattr(model, ours) for ours, theirs in _KDA_FIELDS.items()} | _FIXED_KDA
@@ -171,4 +172,6 @@ def config_json(model: ModelConfig, dtype: str, *, mxfp4: bool) -> dict[str, Any
             "mm_hidden_size": model.vision.hidden_size,
             "text_hidden_size": model.hidden_size,
         }
+    for ours, theirs in ((top, origin), (text, origin.get("text_config", {}))):
+        ours.update({key: theirs[key] for key in ("auto_map", "image_placeholder") if key in theirs})
     return top

@@ -6,9 +6,20 @@ from typing import Any
 
 import yaml
 
-from k3train.config.loader import LITERAL_KEYS, escape
 from k3train.config.schema import Config
 from k3train.config.secrets import redact
+
+# Shell text, in which ${NAME} belongs to the shell.
+LITERAL_KEYS = ("slurm.setup", "slurm.options")
+
+
+def escape(value: Any) -> Any:
+    """Protects text from interpolation."""
+    if isinstance(value, dict):
+        return {key: escape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escape(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
 def as_dict(config: Config) -> dict[str, Any]:

@@ -109,7 +109,12 @@ class ParallelConfig(Section):
     pp: Positive = 1
     ep: Positive = 1
     virtual_stages: Positive = 1
-    sharding: Literal["zero2", "zero3"] = "zero2"
+    sharding: Literal["zero1", "zero2", "zero3"] = "zero2"
+    replicas: Positive = 1
+    balanced_experts: bool = False
+    context_attention: Literal["auto", "ulysses", "latent"] = "auto"
+    schedule: Literal["1f1b", "zero_bubble"] = "1f1b"
+    stage_layers: Annotated[tuple[Positive, ...], BeforeValidator(listed)] = ()
     timeout_seconds: PositiveReal = 1800.0
 
 

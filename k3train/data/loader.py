@@ -43,6 +43,10 @@ class Loader:
         self._prefetcher.shutdown(cancel_futures=True)
         self._readers.shutdown(cancel_futures=True)
 
+    def any_dataset(self) -> Dataset:
+        """All have the same tokenizer."""
+        return next(iter(self._by_path.values()))
+
     def _open(self, path: str) -> Dataset:
         if path not in self._by_path:
             dataset = Dataset(prepared(path), self._cache)

@@ -49,9 +49,9 @@ def named_sources(config: Config) -> Iterator[tuple[str, str]]:
     return ((key, path) for path, key in keys.items())
 
 
-def check_sources(config: Config) -> None:
+def check_sources(config: Config) -> TokenizerInfo:
     """Refuses a missing or damaged dataset, a blend of tokenizers, and ids or pictures that the model cannot take."""
-    model, tokenizers = config.model, {}
+    model, tokenizers = config.model, dict[str, str]()
     for key, path in named_sources(config):
         try:
             if name := _builtin_name(path):
@@ -84,3 +84,4 @@ def check_sources(config: Config) -> None:
                 f"{key}: one run cannot blend different tokenizers: {', and '.join(tokenizers.values())}. "
                 "Prepare every dataset with the same --tokenizer."
             )
+    return tokenizer

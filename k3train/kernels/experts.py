@@ -51,15 +51,28 @@ def combine(outputs: Tensor, weights: Tensor) -> Tensor:
 
 def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """`x` [pairs, in], sorted by expert with `counts` [E] rows each, times `weight` [E, out, in]."""
+    if not len(x):
+        # Every input stays in the graph: other ranks wait for this one's gradients, even if they are zero.
+        return x @ weight.sum(0).T
     if x.dtype == torch.float64:
         return _padded_linear(x, weight, counts)
-    out_width, in_width = weight.shape[1:]
+    y = F.grouped_mm(_aligned(x), _aligned(weight, both=True).mT, offs=counts.cumsum(0, dtype=torch.int32))
+    return y if y.shape[1] == weight.shape[1] else y[:, : weight.shape[1]]
+
+
+def grouped_weight_gradient(x: Tensor, d_y: Tensor, counts: Tensor) -> Tensor:
+    """The gradient of `grouped_linear` with respect to its weight."""
+    if not len(x):
+        return x.new_zeros(len(counts), d_y.shape[1], x.shape[1])
+    d_weight = F.grouped_mm(_aligned(d_y).T, _aligned(x), offs=counts.cumsum(0, dtype=torch.int32))
+    return d_weight[:, : d_y.shape[1], : x.shape[1]]
+
+
+def _aligned(x: Tensor, both: bool = False) -> Tensor:
+    """`grouped_mm` wants rows of a multiple of 16 bytes, which K3's own sizes have."""
     multiple = _ALIGNMENT_BYTES // x.element_size()
-    if in_width % multiple or out_width % multiple:
-        x = F.pad(x, (0, -in_width % multiple))
-        weight = F.pad(weight, (0, -in_width % multiple, 0, -out_width % multiple))
-    y = F.grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
-    return y if y.shape[1] == out_width else y[:, :out_width]
+    padding = (0, -x.shape[-1] % multiple, 0, -x.shape[-2] % multiple if both else 0)
+    return F.pad(x, padding) if any(padding) else x.contiguous()
 
 
 def _padded_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:

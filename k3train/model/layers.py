@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -24,14 +26,19 @@ class Weight(nn.Module):
 class Linear(Weight):
     def __init__(self, in_width: int, out_width: int) -> None:
         super().__init__(out_width, in_width)
+        self.product: Callable[[Tensor, Tensor], Tensor] = F.linear
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight)
+        return self.product(x, self.weight)
 
 
 class Embedding(Weight):
+    def __init__(self, vocab_size: int, width: int) -> None:
+        super().__init__(vocab_size, width)
+        self.lookup: Callable[[Tensor, Tensor], Tensor] = F.embedding
+
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight)
+        return self.lookup(ids, self.weight)
 
 
 class RMSNorm(Weight):

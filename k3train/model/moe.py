@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 import torch.nn.functional as F
@@ -50,6 +50,14 @@ class Router(Weight):
         return self
 
 
+class Loan(Protocol):
+    """Trades a stack of this rank's experts for copies of other ranks' experts, which have `rows` rows in all."""
+
+    rows: int
+
+    def __call__(self, stack: Tensor) -> Tensor: ...
+
+
 class Experts(nn.Module):
     """The routed experts' matrices, stacked. As in the release, w1 is the gate, w3 goes up and w2 goes down."""
 
@@ -60,11 +68,25 @@ class Experts(nn.Module):
         self.w1 = nn.Parameter(torch.empty(experts, width, latent))
         self.w2 = nn.Parameter(torch.empty(experts, latent, width))
         self.w3 = nn.Parameter(torch.empty(experts, width, latent))
+        self.product: Callable[[Tensor, Tensor, Tensor], Tensor] = grouped_linear
 
-    def forward(self, x: Tensor, counts: Tensor, lend: Callable[[Tensor], Tensor] = lambda w: w) -> Tensor:
-        """`x` [pairs, latent] is sorted by expert. `lend` may add copies of other ranks' experts to a stack."""
-        gate, up = grouped_linear(x, lend(self.w1), counts), grouped_linear(x, lend(self.w3), counts)
-        return grouped_linear(situ_glu(gate, up, *self.caps), lend(self.w2), counts)
+    def forward(self, x: Tensor, counts: Tensor, loan: Loan | None = None) -> Tensor:
+        """`x` [pairs, latent] is sorted by expert, with `counts` rows each.
+
+        The experts of a `loan`, and their rows, follow those that are at home here.
+        """
+        stacks = self.w1, self.w2, self.w3
+        if loan is None:
+            return self._feed_forward(x, counts, *stacks)
+        own_counts, borrowed_counts = counts[: len(self.w1)], counts[len(self.w1) :]
+        own, guests = x.tensor_split([len(x) - loan.rows])
+        copies = [loan(stack) for stack in stacks]
+        return torch.cat(
+            [self._feed_forward(own, own_counts, *stacks), self._feed_forward(guests, borrowed_counts, *copies)]
+        )
+
+    def _feed_forward(self, x: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
+        return self.product(situ_glu(self.product(x, w1, counts), self.product(x, w3, counts), *self.caps), w2, counts)
 
 
 class Dispatch:

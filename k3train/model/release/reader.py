@@ -34,7 +34,8 @@ class ReleasedFolder:
         self._folder, self._config = folder, config
         self._open = functools.lru_cache(maxsize=4)(self._open_file)
         self._files = self._read_index()
-        expected = {key for name, shape in model_shapes(config).items() for key in self._stored_names(name, shape)}
+        self.shapes = model_shapes(config)
+        expected = {key for name, shape in self.shapes.items() for key in self._stored_names(name, shape)}
         if missing := sorted(expected - self._files.keys()):
             raise InputError(f"{folder} lacks tensors that the model needs: {some(missing)}")
         if extra := sorted(self._files.keys() - expected):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -79,31 +79,40 @@ class ReleaseLayout:
             }
         return {expert_name(theirs, e) + suffix: spec for e in range(experts) for suffix, spec in parts.items()}
 
-    def write(self, folder: Location, fetch: Fetch, progress: Callable[[int], None] = lambda _: None) -> None:
-        """``config.json`` goes last, so an interrupted folder is never taken for a model."""
+    def write(
+        self,
+        folder: Location,
+        fetch: Fetch,
+        progress: Callable[[int], None] = lambda _: None,
+        origin: dict[str, Any] | None = None,
+    ) -> None:
+        """``config.json`` goes last, so an interrupted folder is never taken for a model.
+
+        `progress` gets the bytes written so far. `origin` is the ``config.json`` that the weights began from.
+        """
         (folder / "config.json").remove()
         weight_map: dict[str, str] = {}
+        written = 0
         for file, names in self.files.items():
             with (folder / file).create() as stream:
-                weight_map |= dict.fromkeys(self._write_file(stream, names, fetch, progress), file)
+                # Wider dtypes go first, which keeps every tensor aligned.
+                by_name = sorted(
+                    ((n, self.specs(n)) for n in names), key=lambda n: -next(iter(n[1].values())).dtype.itemsize
+                )
+                specs = {key: spec for _, parts in by_name for key, spec in parts.items()}
+                stream.write(encode_header(specs, {}))
+                for block in (block for name, _ in by_name for block in self._blocks(name, fetch)):
+                    written += stream.write(as_bytes(block))
+                    progress(written)
+            weight_map |= dict.fromkeys(specs, file)
         for file in folder.names():
             if _OUR_FILES.fullmatch(file) and file not in self.files:
                 (folder / file).remove()
         (folder / INDEX_FILE).write_json({"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map})
         dtype_name = str(self.dtype).removeprefix("torch.")
-        (folder / "config.json").write_json(released.config_json(self.config, dtype_name, mxfp4=self.packed))
-
-    def _write_file(
-        self, stream: IO[bytes], names: list[str], fetch: Fetch, progress: Callable[[int], None]
-    ) -> list[str]:
-        # Wider dtypes go first, which keeps every tensor aligned.
-        names = sorted(names, key=lambda name: -next(iter(self.specs(name).values())).dtype.itemsize)
-        specs = {key: spec for name in names for key, spec in self.specs(name).items()}
-        stream.write(encode_header(specs, {}))
-        for name in names:
-            for block in self._blocks(name, fetch):
-                progress(stream.write(as_bytes(block)))
-        return list(specs)
+        (folder / "config.json").write_json(
+            released.config_json(self.config, dtype_name, mxfp4=self.packed, origin=origin or {})
+        )
 
     def _blocks(self, name: str, fetch: Fetch) -> Iterator[Tensor]:
         shape = self._shapes[name]

@@ -1,0 +1,3 @@
+from k3train.cli.main import main
+
+main()

@@ -1,0 +1,127 @@
+"""Fills any pieces from a checkpoint, whatever layout wrote it. `torch.distributed.checkpoint` plans the reads."""
+
+from __future__ import annotations
+
+import functools
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import StorageReader
+from torch.futures import Future
+
+from k3train.checkpoint.index import Index
+from k3train.checkpoint.plumbing import done, run_alone
+from k3train.checkpoint.shards import Shard, shard_name
+from k3train.model.pieces import Piece
+from k3train.rundir.checkpoints import INDEX, STATE, Checkpoint, DamagedCheckpoint
+
+
+class CheckpointReader:
+    """Every byte that it gives has been checked. Anything else raises `DamagedCheckpoint`."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self._manifest = checkpoint, checkpoint.manifest()
+        self.state = checkpoint.read(STATE, self._manifest)
+        self.index = Index(checkpoint.read(INDEX, self._manifest))
+        self.shard = functools.lru_cache(maxsize=64)(self._open)
+
+    def _open(self, name: str) -> Shard:
+        if name not in self._manifest["files"]:
+            raise DamagedCheckpoint(f"the manifest of {self.checkpoint.folder} does not list {name}")
+        return Shard(self.checkpoint.folder / name, self._manifest["files"][name])
+
+    @torch.no_grad()
+    def fill(self, pieces: Mapping[str, Piece]) -> None:
+        self.index.check(pieces, self.checkpoint.folder)
+        wanted = {name: piece for name, piece in pieces.items() if piece.data.numel()}
+        run_alone(dcp.load, storage_reader=_ShardReader(self, wanted), planner=_PieceLoader(wanted))
+
+    def verify(self) -> None:
+        for name in sorted(self._manifest["files"].keys() - {INDEX, STATE}):
+            self.shard(name).verify()
+
+
+def find_damage(checkpoint: Checkpoint) -> str | None:
+    try:
+        CheckpointReader(checkpoint).verify()
+    except DamagedCheckpoint as error:
+        return str(error)
+    return None
+
+
+class _PieceLoader(LoadPlanner):
+    def __init__(self, pieces: Mapping[str, Piece]) -> None:
+        self._pieces = pieces
+        self._saved: dict[str, Any] = {}
+
+    def set_up_planner(self, state_dict: Any, metadata: Metadata | None = None, is_coordinator: bool = False) -> None:
+        assert metadata is not None
+        self._saved = metadata.state_dict_metadata
+
+    def create_local_plan(self) -> LoadPlan:
+        items = []
+        for name, piece in self._pieces.items():
+            box = ChunkStorageMetadata(torch.Size(piece.offset), piece.data.shape)
+            items += create_read_items_for_chunk_list(name, self._saved[name], [box])
+        return LoadPlan(items)
+
+    def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
+        return global_plan
+
+    def finish_plan(self, central_plan: LoadPlan) -> LoadPlan:
+        return central_plan
+
+    def resolve_tensor(self, read_item: ReadItem) -> Tensor:
+        box = zip(read_item.dest_offsets, read_item.lengths, strict=True)
+        return self._pieces[read_item.dest_index.fqn].data[tuple(slice(start, start + size) for start, size in box)]
+
+    def commit_tensor(self, read_item: ReadItem, tensor: Tensor) -> None:
+        pass
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        raise TypeError("a checkpoint holds only tensors")
+
+
+class _ShardReader(StorageReader):
+    def __init__(self, source: CheckpointReader, pieces: Mapping[str, Piece]) -> None:
+        self._source = source
+        self._saved = {name: source.index.overlapping(name, piece) for name, piece in pieces.items()}
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return Metadata({name: boxes for name, (boxes, _) in self._saved.items()})
+
+    def _rank(self, item: ReadItem) -> int:
+        return self._saved[item.storage_index.fqn][1][item.storage_index.index or 0]
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        for item in sorted(plan.items, key=self._rank):
+            target = Piece(planner.resolve_tensor(item), (), tuple(item.storage_offsets))
+            start, shard = target.offset[0], self._source.shard(shard_name(self._rank(item)))
+            for first, block in shard.blocks(item.storage_index.fqn, start, start + item.lengths[0]):
+                overlap = target.overlap((first, *(0 for _ in block.shape[1:])), block.shape)
+                assert overlap is not None
+                overlap[0].copy_(block[overlap[1]])
+        return done(None)
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return plans
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        pass
+
+    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False

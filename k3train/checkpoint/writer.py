@@ -1,0 +1,86 @@
+"""Writes a rank's pieces through `torch.distributed.checkpoint`, by a plan that is made once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+from torch.futures import Future
+
+from k3train.checkpoint.plumbing import done, run_alone
+from k3train.checkpoint.shards import write_shard
+from k3train.model.pieces import Piece
+from k3train.storage import Location
+
+
+class PieceSaver(SavePlanner):
+    """Of the ranks with the same box only the primary writes it, so no rank needs another's plan."""
+
+    def __init__(self, pieces: Mapping[str, Piece]) -> None:
+        self.written = {name: piece for name, piece in pieces.items() if piece.primary and piece.data.numel()}
+        self._plan = SavePlan([_write_item(name, piece) for name, piece in self.written.items()])
+
+    def save(self, file: Location) -> dict[str, Any]:
+        """Writes the pieces as they are now, and gives the file's entry for the manifest."""
+        writer = _ShardWriter(file)
+        run_alone(dcp.save, storage_writer=writer, planner=self)
+        return writer.entry
+
+    def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
+        pass
+
+    def create_local_plan(self) -> SavePlan:
+        return self._plan
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        return all_plans, Metadata({})
+
+    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        return new_plan
+
+    def resolve_data(self, write_item: WriteItem) -> Tensor:
+        return self.written[write_item.index.fqn].data
+
+
+def _write_item(name: str, piece: Piece) -> WriteItem:
+    chunk = ChunkStorageMetadata(torch.Size(piece.offset), piece.data.shape)
+    data = TensorWriteData(chunk, TensorProperties(piece.data.dtype), torch.Size(piece.shape))
+    return WriteItem(MetadataIndex(name, piece.offset), WriteItemType.SHARD, tensor_data=data)
+
+
+class _ShardWriter(StorageWriter):
+    """In place of the stock writer, whose metadata is a pickle."""
+
+    def __init__(self, file: Location) -> None:
+        self._file = file
+        self.entry: dict[str, Any] = {}
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        assert isinstance(planner, PieceSaver)
+        self.entry = write_shard(self._file, {item.index.fqn: planner.resolve_data(item) for item in plan.items})
+        return done([])
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return plans
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        pass
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        pass
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False

@@ -1,0 +1,55 @@
+"""The entry point: the list of commands, and errors as one message and an exit status."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from k3train.cli import checkpoints, data, starting, watching
+from k3train.cli.common import group, warn
+from k3train.errors import EXIT_BAD_INPUT, EXIT_FAILED, K3Error
+
+app = group(
+    "Train Kimi K3, here or on Slurm. Try: k3 train tiny\n\n"
+    "Exit status: 0 done, 1 failed, 2 bad input, 75 stopped cleanly and resumable."
+)
+for command in (starting.train, starting.submit, starting.resume, watching.status, watching.logs, watching.save):
+    app.command()(command)
+for command in (watching.stop, watching.ui, watching.sync, starting.config):
+    app.command()(command)
+app.command("eval")(checkpoints.evaluate)
+app.add_typer(data.app, name="data")
+app.add_typer(checkpoints.app, name="checkpoint")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"k3train {version('k3train')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="k3")
+    except BrokenPipeError:
+        os._exit(EXIT_FAILED)
+    except (K3Error, OSError) as error:
+        from k3train.config.secrets import redact
+
+        warn(f"error: {redact(str(error))}")
+        if isinstance(error, K3Error):
+            sys.exit(error.exit_code)
+        mistyped = FileNotFoundError | NotADirectoryError | IsADirectoryError | PermissionError | FileExistsError
+        sys.exit(EXIT_BAD_INPUT if isinstance(error, mistyped) else EXIT_FAILED)

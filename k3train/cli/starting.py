@@ -1,0 +1,108 @@
+"""Commands that take a config."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from k3train.cli.common import ConfigName, Json, Overrides, RunPath, print_json, print_rows, say, typed
+from k3train.errors import EXIT_STOPPED, InputError
+
+if TYPE_CHECKING:
+    from k3train.config import Config
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check, print the batch script, and submit nothing.")]
+
+
+def train(config: ConfigName, overrides: Overrides = None) -> None:
+    """Train on this machine, resuming if run.dir has a checkpoint.
+
+    Under torchrun or srun, join that job as one rank.
+    """
+    from k3train.config import load_config
+
+    _train(load_config(config, overrides or ()))
+
+
+def submit(config: ConfigName, overrides: Overrides = None, dry_run: DryRun = False) -> None:
+    """Check a config, then submit it to Slurm."""
+    from k3train.config import load_config
+
+    _submit(load_config(config, overrides or ()), dry_run)
+
+
+def resume(
+    run: RunPath,
+    overrides: Overrides = None,
+    slurm: Annotated[bool | None, typer.Option("--slurm/--local", help="By default, where it last ran.")] = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Continue a run from its saved config and newest checkpoint."""
+    from k3train.rundir import RunDir
+    from k3train.rundir.checkpoints import newest_state
+    from k3train.rundir.jobs import current_job
+
+    folder = RunDir.open(run)
+    config = folder.config(overrides or ())
+    if config.run.dir != str(folder):
+        raise InputError(f"run.dir cannot be changed by a resume. Copy {folder} there, and resume the copy.")
+    state = newest_state(folder)
+    if state and state["step"] >= config.train.steps and not overrides:
+        say(
+            f"{config.run.name} finished at step {state['step']}. To go further: k3 resume {typed(folder.path)} train.steps=N"
+        )
+    elif dry_run or (current_job(folder) is not None if slurm is None else slurm):
+        _submit(config, dry_run)
+    else:
+        _train(config)
+
+
+def config(
+    config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="A YAML file, a recipe or a run.")] = None,
+    overrides: Overrides = None,
+    json: Json = False,
+) -> None:
+    """Print a config with every default filled in, or list the recipes."""
+    from k3train.config import load_config, recipes
+    from k3train.config.saving import as_dict, as_yaml
+    from k3train.planner.counts import parameters
+    from k3train.rundir import RunDir
+
+    if config is None:
+        (print_json if json else print_rows)(recipes())
+        return
+    is_run = config not in recipes() and RunDir(config).exists()
+    loaded = RunDir.open(config).config(overrides or ()) if is_run else load_config(config, overrides or ())
+    if json:
+        print_json(as_dict(loaded))
+    else:
+        counts = parameters(loaded.model)
+        mtp = f", and {counts.mtp:,} in the MTP layer" if counts.mtp else ""
+        say(f"# {counts.total:,} parameters, {counts.active:,} of them active{mtp}\n{as_yaml(loaded).rstrip()}")
+
+
+def _train(config: Config) -> None:
+    from k3train.launch.api import train_here
+    from k3train.launch.placement import Placement
+
+    outcome, run = train_here(config), typed(config.run.dir)
+    if (Placement.inherited() or Placement.local(1)).leads:
+        say(f"To go on: k3 resume {run}" if outcome == "stopped" else f"To see it in MLflow: k3 ui {run}")
+    if outcome == "stopped":
+        raise typer.Exit(EXIT_STOPPED)
+
+
+def _submit(config: Config, dry_run: bool) -> None:
+    from k3train.launch.slurm.submission import Submission
+
+    submission = Submission(config)
+    if dry_run:
+        print(submission.script(), end="")
+        return
+    job, slurm, run = submission.submit(), config.slurm, typed(config.run.dir)
+    hardware = f"{submission.gpus} GPUs a node" if submission.gpus else "CPUs"
+    say(
+        f"submitted job {job}: {slurm.nodes} x {submission.ranks_per_node} ranks on {hardware}, for {slurm.time} at a time"
+    )
+    say(f"To watch it: k3 status {run}; k3 logs {run}; k3 ui {run}")

@@ -1,0 +1,109 @@
+"""Commands on a run that exists. None of them loads torch."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from k3train.cli.common import Json, RunPath, print_json, print_rows, say, typed, warn
+
+Wait = Annotated[bool, typer.Option("--wait/--no-wait", help="Return once it is done, or at once.")]
+Timeout = Annotated[float, typer.Option(min=1, help="Seconds to wait.")]
+
+
+def status(run: RunPath, json: Json = False) -> None:
+    """Show whether a run is advancing, and how far it is."""
+    from k3train.launch.api import Run
+
+    (print_json if json else _print_status)(Run(run).status())
+
+
+def _print_status(now: dict[str, Any]) -> None:
+    from k3train.monitoring.wording import amount, duration, number
+
+    step, running = f"{now['step']} of {now['steps']}", now["state"] == "running"
+    if now["step_age_seconds"] is not None:
+        step += f", {duration(now['step_age_seconds'])} ago"
+    if running and now["step_seconds"]:
+        step += f"; about {duration((now['steps'] - now['step']) * now['step_seconds'])} to go"
+    print_rows(
+        {
+            "run": f"{now['name']} ({typed(now['dir'])})",
+            "state": now["state"] + (f" ({now['reason']})" if now["reason"] else ""),
+            "step": step,
+            "loss": number(now["loss"]) if now["step"] else None,
+            "speed": f"{amount(now['tokens_per_second'])} tokens/s" if running and now["tokens_per_second"] else None,
+            "checkpoint": "none yet" if now["checkpoint_step"] is None else f"step {now['checkpoint_step']}",
+            "attempt": f"{now['attempt']} on {now['host']}" if now["host"] else None,
+            "Slurm job": now["job_id"] and f"{now['job_id']} ({now['slurm_state'] or 'state unknown'})",
+        }
+    )
+
+
+def logs(
+    run: RunPath,
+    follow: Annotated[
+        bool | None, typer.Option("--follow/--no-follow", "-f", help="By default, on a terminal.")
+    ] = None,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="How many of the last lines to begin with.")] = 200,
+    attempt: Annotated[int | None, typer.Option(min=1, help="By default, the last.")] = None,
+    node: Annotated[str | None, typer.Option(help="A host name. By default, that of rank 0.")] = None,
+) -> None:
+    """Print a run's log, and follow it until the run ends."""
+    from k3train.launch.logs import read_log
+    from k3train.monitoring.wording import printable
+    from k3train.rundir import RunDir
+
+    printed = False
+    for text in read_log(RunDir.open(run), attempt, node, lines, sys.stdout.isatty() if follow is None else follow):
+        print(printable(text), end="", flush=True)
+        printed = True
+    if not printed:
+        warn(f"{run} has no log yet")
+
+
+def save(run: RunPath, wait: Wait = True, timeout: Timeout = 1800) -> None:
+    """Save a checkpoint at the end of this step, and go on."""
+    from k3train.launch import control
+    from k3train.rundir import RunDir
+
+    now = control.save(RunDir.open(run), timeout if wait else 0)
+    say(f"saved step {now['checkpoint_step']}" if wait else "it will save at the end of its step")
+
+
+def stop(run: RunPath, wait: Wait = True, timeout: Timeout = 1800) -> None:
+    """Save at the end of this step, and stay stopped until k3 resume."""
+    from k3train.launch import control
+    from k3train.launch.status import ACTIVE
+    from k3train.rundir import RunDir
+
+    now = control.stop(RunDir.open(run), timeout if wait else 0)
+    if now["state"] in ACTIVE:
+        say("it will save and stop at the end of its step")
+    else:
+        saved = "no checkpoint" if now["checkpoint_step"] is None else f"a checkpoint of step {now['checkpoint_step']}"
+        say(
+            f"{now['state']}, with {saved}."
+            + (f" To go on: k3 resume {typed(now['dir'])}" if now["state"] != "finished" else "")
+        )
+
+
+def ui(
+    run: RunPath,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default, 5000 or the next free.")] = None,
+) -> None:
+    """Open a run in MLflow, serving its database if it has no server."""
+    from k3train.launch.ui import show
+    from k3train.rundir import RunDir
+
+    show(RunDir.open(run), port, say)
+
+
+def sync(run: RunPath) -> None:
+    """Send MLflow whatever it lacks of a run."""
+    from k3train.launch import ui
+    from k3train.rundir import RunDir
+
+    say(f"MLflow run {ui.sync(RunDir.open(run)).run_id} is up to date")

@@ -1,0 +1,84 @@
+"""Starting a run from Python, and a handle on it."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from k3train.config import Config
+from k3train.errors import InputError
+from k3train.launch import control
+from k3train.launch.placement import Placement
+from k3train.launch.status import status
+from k3train.planner.layout import fit_to_ranks, world_size
+from k3train.rundir import RunDir
+
+
+class Run:
+    """A run directory, whoever started the run and wherever it runs."""
+
+    def __init__(self, dir: str | os.PathLike[str]) -> None:
+        self._run = RunDir(dir)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self._run)!r})"
+
+    @property
+    def dir(self) -> Path:
+        return self._run.path
+
+    def status(self) -> dict[str, Any]:
+        """What ``k3 status --json`` prints."""
+        return status(RunDir.open(self.dir))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """One line of ``metrics.jsonl`` for each step, in order. Of a replayed step, the last."""
+        lines: list[dict[str, Any]] = []
+        for line in RunDir.open(self.dir).metrics.entries():
+            while lines and lines[-1]["step"] >= line["step"]:
+                lines.pop()
+            lines.append(line)
+        return lines
+
+    def wait(self, timeout: float | None = None) -> dict[str, Any]:
+        """The status, once the run has finished, stopped or failed. Raises `TimeoutError` after `timeout` seconds."""
+        return control.wait(RunDir.open(self.dir), timeout)
+
+    def stop(self) -> dict[str, Any]:
+        """Makes the run save and stay stopped, and gives the status once it has."""
+        return control.stop(RunDir.open(self.dir), None)
+
+
+def place(config: Config) -> tuple[Config, Placement]:
+    """Joins the job of torchrun or srun if there is one; otherwise all ranks run here."""
+    if not isinstance(config, Config):
+        raise InputError(f"expected a config from k3train.load_config, not a {type(config).__name__}")
+    placement = Placement.inherited() or Placement.local(world_size(config))
+    return fit_to_ranks(
+        config, placement.world_size, "srun" if placement.kind == "slurm" else placement.kind
+    ), placement
+
+
+def train_here(config: Config) -> str:
+    """How the attempt ended: finished or stopped."""
+    from k3train.launch.attempt import Launcher
+
+    return Launcher(*place(config)).run()
+
+
+def train(config: Config) -> Run:
+    """Trains in new processes on this machine, from the newest checkpoint if there is one, until finished or stopped.
+
+    Raises `ValueError` for bad input, and another exception if the run fails.
+    """
+    train_here(config)
+    return Run(config.run.dir)
+
+
+def submit(config: Config) -> Run:
+    """Checks the config, submits it to Slurm and returns at once. Raises `ValueError` for bad input."""
+    from k3train.launch.slurm.submission import Submission
+
+    Submission(config).submit()
+    return Run(config.run.dir)

@@ -1,0 +1,80 @@
+"""Starting helper processes that outlive neither their parent nor a signal that was meant for it."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+# SIGUSR2 is Slurm's warning of the time limit; some sites send SIGUSR1 before they preempt.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """A child that starts in this block receives no stop signal until it is ready for one."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def on_stop_signal(handler: Callable[[int], None]) -> Iterator[None]:
+    """Outside the main thread, and for a hang-up under nohup, signals are left as they are."""
+    numbers = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    before = {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+
+def spawn(module: str, arguments: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Runs ``module.main(*arguments)`` in a new interpreter, with the stop signals blocked.
+
+    Unlike multiprocessing, this does not import the user's script again, so that needs no ``__main__`` guard.
+    """
+    with signals_held():
+        return subprocess.Popen([sys.executable, "-P", "-m", __name__, str(os.getpid()), module, *arguments], **options)
+
+
+def die_with(parent: int) -> None:
+    """So that a SIGKILL of the launcher leaves nothing behind that could still write to the run."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    else:
+        threading.Thread(target=watch, daemon=True).start()
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def leave(status: int) -> None:
+    """Exits without the interpreter's clean-up, which takes a second with torch and can hang on a dead peer."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    die_with(int(sys.argv[1]))
+    leave(importlib.import_module(sys.argv[2]).main(*sys.argv[3:]))

@@ -1,0 +1,57 @@
+"""Reads a run's logs, across its attempts."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from k3train.errors import InputError
+from k3train.launch.status import ACTIVE, status
+from k3train.rundir import RunDir
+from k3train.rundir.jobs import current_job
+from k3train.rundir.lease import latest_attempt
+
+_TAIL_BYTES = 1 << 20
+_POLL_SECONDS, _POLLS_PER_STATUS = 0.5, 10
+
+
+def log_path(run: RunDir, attempt: int | None, node: str | None) -> Path | None:
+    """By default the log of rank 0's node in the last attempt, or Slurm's own if the job never got that far."""
+    latest = latest_attempt(run)
+    job = current_job(run, latest)
+    if attempt is None and node is None and job and (latest is None or latest.job != job.id):
+        return next(iter(sorted((run.logs / "slurm").glob(f"{job.id}_0_log.out"))), None)
+    number = attempt or (latest.number if latest else 0)
+    logs = {file.stem: file for file in sorted(run.attempt_logs(number).glob("*.log"))}
+    if (node and node not in logs) or (attempt and not logs):
+        raise InputError(f"attempt {number} of {run} has logs of {', '.join(list(logs)[:8]) or 'no node'}")
+    starts = (event for event in run.events.backward() if event["kind"] == "start" and event["attempt"] == number)
+    return logs.get(node or next(starts, {}).get("host", "")) or next(iter(logs.values()), None)
+
+
+def read_log(run: RunDir, attempt: int | None, node: str | None, lines: int, follow: bool) -> Iterator[str]:
+    """The last `lines` lines; and with `follow`, all that comes until the run has ended."""
+    path, offset, polls = log_path(run, attempt, node), 0, 0
+    if path:
+        offset = max(0, path.stat().st_size - _TAIL_BYTES)
+        text, offset = _read_from(path, offset)
+        yield "".join(text.splitlines(keepends=True)[-lines:])
+    while follow:
+        newest = path
+        if polls % _POLLS_PER_STATUS == 0:
+            follow, newest = status(run)["state"] in ACTIVE, log_path(run, attempt, node)
+        time.sleep(_POLL_SECONDS)
+        polls += 1
+        if path:
+            text, offset = _read_from(path, offset)
+            yield text
+        if newest and newest != path:
+            path, (text, offset) = newest, _read_from(newest, 0)
+            yield text
+
+
+def _read_from(path: Path, offset: int) -> tuple[str, int]:
+    with open(path, "rb") as stream:
+        stream.seek(offset)
+        return stream.read().decode(errors="replace"), stream.tell()

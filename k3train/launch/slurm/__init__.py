@@ -1,0 +1,1 @@
+"""Slurm: the batch script, what runs inside the job, and asking the scheduler about it."""

@@ -1,0 +1,132 @@
+"""A config as a Slurm job, through submitit: one task a node, which starts that node's ranks.
+
+The one place that uses submitit's private script text.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from submitit import SlurmExecutor
+from submitit.core.utils import FailedJobError
+
+from k3train.config import Config
+from k3train.config.secrets import TRACKING_VARIABLE, redact
+from k3train.config.slurm import time_limit_minutes
+from k3train.data.sources import named_sources, prepared
+from k3train.errors import InputError
+from k3train.launch.checks import check_run
+from k3train.launch.slurm.scheduler import job_is_over
+from k3train.launch.slurm.task import run_task
+from k3train.launch.status import refuse_if_queued
+from k3train.planner.layout import fit_to_ranks
+from k3train.rundir import RunDir
+from k3train.rundir.jobs import record_job
+from k3train.rundir.lease import wait_until_free
+
+_USUAL_GPUS, _CPUS_PER_GPU = 8, 8
+
+
+class _Executor(SlurmExecutor):
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # A script can be printed where there is no Slurm.
+
+    def script(self) -> str:
+        return self._make_submission_file_text(self._submitit_command_str, "")
+
+
+class Submission:
+    """Checks all that can be checked without the queue, and changes nothing until `submit`."""
+
+    def __init__(self, config: Config) -> None:
+        slurm, device = config.slurm, config.train.device
+        self.gpus = slurm.gpus_per_node
+        if self.gpus is None:
+            self.gpus = 0 if device == "cpu" else slurm.ranks_per_node or _USUAL_GPUS
+        if device == "cuda" and not self.gpus:
+            raise InputError("train.device=cuda needs slurm.gpus_per_node above 0. For CPUs, set train.device=cpu.")
+        # A job that asks for GPUs uses them or fails, unless the user has said otherwise.
+        chose_cpu = device == "cpu" and (
+            config.was_typed("train.device") or not config.was_typed("slurm.gpus_per_node")
+        )
+        config = config.replace(train={"device": "cuda" if self.gpus and not chose_cpu else "cpu"})
+        self.ranks_per_node = slurm.ranks_per_node or self.gpus or 1
+        source = f"slurm.nodes={slurm.nodes} * slurm.ranks_per_node={self.ranks_per_node}"
+        self.config = fit_to_ranks(config, slurm.nodes * self.ranks_per_node, source)
+        self._run = RunDir(config.run.dir)
+        if {"%", "\\"} & set(config.run.dir):
+            raise InputError(f"run.dir={config.run.dir} has % or \\, which Slurm reads as a pattern in a log's path")
+        check_run(self.config)
+
+    def _executor(self) -> _Executor:
+        slurm = self.config.slurm
+        cpus = self.ranks_per_node * (slurm.cpus_per_rank or (_CPUS_PER_GPU if self.gpus else 1))
+        options = {name: True if value.lower() == "true" else value for name, value in slurm.options.items()}
+        options = {name: value for name, value in options.items() if str(value).lower() != "false"}
+        cpus_per_task = options.pop("cpus-per-task", cpus)
+        executor = _Executor(self._run.logs / "slurm")
+        executor.update_parameters(
+            nodes=slurm.nodes,
+            ntasks_per_node=1,
+            cpus_per_task=cpus_per_task,
+            gpus_per_node=None if "gres" in options else self.gpus or None,
+            partition=slurm.partition,
+            account=slurm.account,
+            qos=slurm.qos,
+            time=time_limit_minutes(slurm.time),
+            signal_delay_s=slurm.warning_seconds,
+            job_name=options.pop("job-name", self.config.run.name),
+            wckey=None,
+            setup=list(slurm.setup) or None,
+            stderr_to_stdout=True,
+            additional_parameters={"time": slurm.time, "requeue": True, **options},
+            # Without the first, one dead node leaves the job running. srun does not inherit the second.
+            srun_args=["--kill-on-bad-exit=1", f"--cpus-per-task={cpus_per_task}"],
+        )
+        return executor
+
+    def script(self) -> str:
+        return self._executor().script()
+
+    def submit(self) -> str:
+        """Gives the job's id."""
+        run = self._run
+        if not shutil.which("sbatch"):
+            raise InputError(
+                "sbatch is not on the PATH. Submit from a Slurm login node; or train on this machine with k3 train; "
+                "or print the batch script with --dry-run."
+            )
+        refuse_if_queued(run)
+        last_attempt = wait_until_free(run, job_is_over)
+        for _, path in named_sources(self.config):
+            prepared(path)
+        run.create()
+        before = run.config_file.read_bytes() if run.config_file.exists() else None
+        run.save_config(self.config)
+        run.withdraw("stop")
+        try:
+            with _credentials_exported(self.config.mlflow.uri):
+                job = self._executor().submit(run_task, str(run), self.ranks_per_node)
+        except FailedJobError as error:
+            if before is not None:
+                run.config_file.write_bytes(before)
+            raise InputError(f"Slurm refused the job: {str(error).strip()}") from None
+        record_job(run, job.job_id, last_attempt)
+        return job.job_id
+
+
+@contextmanager
+def _credentials_exported(uri: str | None) -> Iterator[None]:
+    """The job inherits the environment, which is the only way for a password in the URI to reach it."""
+    before = dict(os.environ)
+    if uri and uri != redact(uri):
+        os.environ[TRACKING_VARIABLE] = uri
+    try:
+        yield
+    finally:
+        os.environ.pop(TRACKING_VARIABLE, None)
+        os.environ.update(before)

@@ -1,0 +1,102 @@
+"""Serves a run's MLflow database on this machine, and keeps it filled from the journals."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from k3train.config.secrets import redact
+from k3train.errors import InputError, K3Error
+from k3train.launch.children import on_stop_signal
+from k3train.monitoring.feeder import follow, reason_for
+from k3train.monitoring.mirror import Mirror
+from k3train.monitoring.tracking import QUIET_ENVIRONMENT, is_server, tracking_uri
+from k3train.rundir import RunDir
+
+_HOST, _USUAL_PORT = "127.0.0.1", 5000
+_START_SECONDS = 180
+
+
+def sync(run: RunDir) -> Mirror:
+    uri = tracking_uri(run.config())
+    try:
+        mirror = Mirror(run, uri)
+        mirror.sync()
+    except Exception as error:  # MLflow passes on the errors of HTTP, SQL and artifact stores as they are.
+        raise K3Error(f"MLflow at {redact(uri)} cannot be filled: {reason_for(error)}") from None
+    return mirror
+
+
+def show(run: RunDir, port: int | None, say: Callable[[str], None]) -> None:
+    """Says where the run's page is. With a database and no server, serves it until a signal comes."""
+    uri, ended = tracking_uri(run.config()), threading.Event()
+    if is_server(uri):
+        say(f"The run is at {sync(run).page(redact(uri))}")
+        return
+    port = _free_port(port)
+    with ExitStack() as stack:
+        stack.enter_context(on_stop_signal(lambda _: ended.set()))
+        mirror = sync(run)
+        server = stack.enter_context(_serving(uri, port, ended))
+        if ended.is_set():
+            return
+        say(f"The run is at {mirror.page(f'http://{_HOST}:{port}')}")
+        say(f"From another machine, first: ssh -L {port}:{_HOST}:{port} {socket.gethostname()}")
+        say("Following the run. Ctrl-C ends this, and not the run.")
+        follow(
+            run,
+            uri,
+            lambda seconds: ended.wait(seconds) or server.poll() is not None,
+            lambda why: say(f"warning: {why}"),
+        )
+        if not ended.is_set():
+            raise K3Error(f"the MLflow server exited with status {server.returncode}")
+
+
+def _free_port(wanted: int | None) -> int:
+    for port in [wanted] if wanted else range(_USUAL_PORT, _USUAL_PORT + 100):
+        with suppress(OSError), socket.create_server((_HOST, port)):
+            return port
+    raise InputError(f"--port {wanted or _USUAL_PORT} is in use. Choose another.")
+
+
+@contextmanager
+def _serving(uri: str, port: int, ended: threading.Event) -> Iterator[subprocess.Popen[bytes]]:
+    command = [sys.executable, "-P", "-m", "mlflow", "server", f"--host={_HOST}", f"--port={port}", "--workers=1"]
+    # A database's password must not show in the list of processes.
+    environment = QUIET_ENVIRONMENT | dict(os.environ) | {"MLFLOW_BACKEND_STORE_URI": uri}
+    with tempfile.TemporaryFile() as log:
+        server = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not _is_healthy(port) and not ended.wait(0.2):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise K3Error(
+                        f"the MLflow server did not start: {redact(log.read().decode(errors='replace'))[-1000:]}"
+                    )
+            yield server
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)  # It has children, and its database needs no goodbye.
+            server.wait()
+
+
+def _is_healthy(port: int) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(f"http://{_HOST}:{port}/health", timeout=2):
+            return True
+    except OSError:
+        return False

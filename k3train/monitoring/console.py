@@ -1,0 +1,79 @@
+"""Follows a run's journals into its log and the terminal: a progress bar on a TTY, and plain lines otherwise."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from k3train.monitoring.wording import event_line, printable, step_line, step_summary
+from k3train.rundir import RunDir
+from k3train.rundir.journal import Entry
+
+_POLL_SECONDS = 0.2
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+class Console:
+    """Shows what the journals gain from now until `close`."""
+
+    def __init__(self, run: RunDir, steps: int, log: Path) -> None:
+        self._steps, self._log = steps, log
+        self._offsets = {run.metrics: run.metrics.size(), run.events: run.events.size()}
+        self._last_line = 0.0
+        self._bar: Any = _progress_bar(steps) if sys.stdout.isatty() else None
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="k3-console", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._show_new()
+        if self._bar:
+            self._bar.stop()
+
+    def _follow(self) -> None:
+        while not self._closed.wait(_POLL_SECONDS):
+            self._show_new()
+
+    def _show_new(self) -> None:
+        entries = []
+        # A closed pipe or a file system that is away costs lines here, and nothing else.
+        with suppress(OSError):
+            for journal, offset in self._offsets.items():
+                for entry, self._offsets[journal] in journal.read(offset):  # noqa: B020
+                    entries.append(entry)
+            for entry in sorted(entries, key=lambda entry: entry["time"]):
+                if "kind" not in entry:
+                    self._show_step(entry)
+                elif text := event_line(entry):
+                    self._say(text, to_terminal=entry["kind"] != "failed")
+
+    def _show_step(self, line: Entry) -> None:
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=line["step"], description=step_summary(line))
+        notable = "val_loss" in line or line["step"] == self._steps
+        if notable or line["time"] - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = line["time"]
+            self._say(step_line(line, self._steps), to_terminal=notable or not self._bar)
+
+    def _say(self, text: str, *, to_terminal: bool) -> None:
+        with open(self._log, "a", encoding="utf-8") as stream:
+            stream.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n")
+        if to_terminal:
+            print(printable(text), flush=True)
+
+
+def _progress_bar(steps: int) -> Any:
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    bar = Progress(
+        BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"), transient=True
+    )
+    bar.add_task("starting", total=steps)
+    bar.start()
+    return bar

@@ -1,0 +1,78 @@
+"""Journal entries and quantities in words."""
+
+from __future__ import annotations
+
+import re
+
+from k3train.config.saving import describe
+from k3train.rundir.journal import Entry
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_EVENTS = {
+    "start": "attempt {attempt} starts on {host}",
+    "resume": "resumed from the checkpoint of step {step}",
+    "checkpoint_skipped": "skipped the checkpoint of step {step}: {reason}",
+    "signal": "got {signal}: saving at the end of this step",
+    "stage": "stage {stage} begins at step {step}: {global_batch} sequences of {seq_len} tokens",
+    "step_skipped": "warning: step {step} had a gradient that was not finite, and changed nothing",
+    "expert_collapse": "warning: routing has collapsed by step {step}: one expert has {expert_load:.1f} times its share",
+    "mlflow_behind": "warning: MLflow is behind ({reason}). Nothing is lost: k3 sync fills it in",
+    "finished": "finished at step {step}",
+    "stopped": "stopped at step {step} ({reason})",
+    "requeued": "stopped at step {step} ({reason}); the job goes back into the queue",
+    "failed": "failed: {reason}",
+}
+
+
+def printable(text: str) -> str:
+    """Text from logs or data must not steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def amount(value: float, unit: str = "") -> str:
+    for prefix in ("", "k", "M", "G" if unit else "B", "T", "P"):
+        if value < 999.5 or prefix == "P":
+            break
+        value /= 1000
+    return f"{value:.3g}{' ' if unit else ''}{prefix}{unit}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(seconds, 0):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}"
+
+
+def event_line(event: Entry) -> str | None:
+    kind = event["kind"]
+    if kind == "ready":
+        sizes = f"{amount(event['parameters'])} parameters ({amount(event['active_parameters'])} active)"
+        return f"{sizes} on {event['ranks']} x {event['device']}"
+    if kind == "checkpoint":
+        return f"saved step {event['step']} ({amount(event['bytes'], 'B')} in {event['seconds']:.1f} s)"
+    if kind == "config_changed":
+        return f"settings changed: {describe(event['changes'])}"
+    return _EVENTS[kind].format_map(event) if kind in _EVENTS else None
+
+
+def step_summary(line: Entry) -> str:
+    parts = [f"loss {number(line['loss'])}", f"{amount(line['tokens_per_second'])} tokens/s"]
+    return "  ".join(parts + ([f"MFU {line['mfu']:.1%}"] if "mfu" in line else []))
+
+
+def step_line(line: Entry, steps: int) -> str:
+    parts = [
+        f"step {line['step']}/{steps}",
+        step_summary(line),
+        f"grad norm {number(line['grad_norm'])}",
+        f"lr {line['lr']:.2e}",
+    ]
+    if "expert_load" in line:
+        parts.append(f"busiest expert {line['expert_load']:.2f}x")
+    if "val_loss" in line:
+        parts.append(f"validation loss {number(line['val_loss'])}")
+    return "  ".join(parts)

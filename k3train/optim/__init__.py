@@ -1,0 +1,1 @@
+"""K3's recipe: Per-Head Muon, AdamW, QK-Clip, Quantile Balancing, gradient clipping and the schedule."""

@@ -1,0 +1,76 @@
+"""Everything that changes the model once the gradient is known."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from k3train.model.pieces import Piece
+from k3train.optim.adamw import AdamW
+from k3train.optim.muon import Muon
+from k3train.optim.qk_clip import QKClip
+from k3train.optim.routing import Balancer
+from k3train.optim.rules import muon_rows
+from k3train.parallel.sharded import ShardedModel
+
+
+@dataclass(frozen=True)
+class Update:
+    """The same on every rank."""
+
+    applied: bool
+    grad_norm: float
+    max_score: float | None
+    expert_load: float
+    idle_experts: float
+    rank_load: float
+
+
+class Optimizer:
+    def __init__(self, model: ShardedModel) -> None:
+        self._model, self._settings = model, model.config.optim
+        blocks = {name: muon_rows(name, piece.shape, model.config.model) for name, piece in model.weights.items()}
+        rows = {name: block for name, block in blocks.items() if block}
+        self.muon = Muon(model.weights, model.boxes, rows, model.mesh.stage, self._settings, model.dtype)
+        self._adamw = AdamW({name: model.weights[name] for name in blocks if name not in rows}, self._settings)
+        self._qk_clip = QKClip(model, self._settings.qk_clip) if self._settings.qk_clip else None
+        self._balancer = Balancer(model)
+        self._updates = torch.zeros(1, dtype=torch.long, device=model.mesh.device)
+
+    def state(self) -> dict[str, Piece]:
+        """The live tensors. All exist from the start, so a checkpoint can never lack one in silence."""
+        kinds = {"momentum": self.muon.momentum, "mean": self._adamw.mean, "square": self._adamw.square}
+        state = {f"{kind}/{name}": piece for kind, pieces in kinds.items() for name, piece in pieces.items()}
+        return state | {"updates": Piece.whole(self._updates, primary=self._model.mesh.world.rank == 0)}
+
+    def gradient_norm(self) -> float:
+        """Over the whole model, with each value counted once however many ranks hold it."""
+        total = torch.zeros((), dtype=torch.float64, device=self._model.mesh.device)
+        counted = [g for name, g in self._model.gradients().items() if self._model.weights[name].primary and g.numel()]
+        if counted:
+            # Row by row, because a float32 norm of many millions of values drifts on a CPU.
+            norms = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in counted]
+            total += torch.cat(norms).double().square().sum()
+        return math.sqrt(self._model.mesh.world.all_reduce(total).item())
+
+    @torch.no_grad()
+    def step(self, lr: float) -> Update:
+        """A gradient that is not finite changes nothing, on any rank."""
+        gradients, norm, limit = self._model.gradients(), self.gradient_norm(), self._settings.clip_grad_norm
+        applied, loads = math.isfinite(norm), self._balancer.loads()
+        peaks = self._qk_clip.collect() if self._qk_clip else loads[:0]
+        if applied:
+            if limit and norm > limit:
+                torch._foreach_mul_(list(gradients.values()), limit / norm)
+            self.muon.step(gradients, lr)
+            self._adamw.step(gradients, lr, self._updates)
+            self._updates += 1
+            if self._qk_clip:
+                self._qk_clip.apply(peaks)
+        self._balancer.finish_step(update=applied)
+
+        score = peaks.max()[None] if peaks.numel() else loads.new_tensor([-math.inf])
+        max_score, *worst = self._model.mesh.world.all_max(torch.cat([score, loads])).tolist()
+        return Update(applied, norm, max_score if math.isfinite(max_score) else None, *worst)

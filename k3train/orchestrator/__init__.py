@@ -1,0 +1,1 @@
+"""One rank's run: its state, a step, the loop around it, and evaluation."""

@@ -1,0 +1,29 @@
+"""The loss of a checkpoint, or of a released folder, on any dataset."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from k3train.checkpoint.reader import CheckpointReader
+from k3train.config import Config
+from k3train.config.stages import stage_at
+from k3train.data.history import History
+from k3train.data.loader import Loader
+from k3train.orchestrator.trainer import model_pieces
+from k3train.orchestrator.validation import validation_loss
+from k3train.orchestrator.weights import fill_first_weights
+from k3train.parallel.mesh import Mesh
+from k3train.parallel.sharded import ShardedModel
+from k3train.rundir.checkpoints import Checkpoint
+
+
+def evaluate(config: Config, mesh: Mesh, checkpoint: Checkpoint | None, sequences: int | None) -> dict[str, Any]:
+    model = ShardedModel(config, mesh)
+    if checkpoint:
+        CheckpointReader(checkpoint).fill(model_pieces(model))
+    else:
+        fill_first_weights(model)
+    loader = Loader(config, History(), 0, mesh.dp.rank, mesh.dp.size)
+    loss, tokens = validation_loss(model, loader, stage_at(config, 1), sequences)
+    loader.close()
+    return {"step": checkpoint.step if checkpoint else None, "loss": loss, "tokens": tokens}

@@ -1,0 +1,43 @@
+"""Gives a process its device and joins it to the other ranks."""
+
+from __future__ import annotations
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from k3train.config import Config
+from k3train.errors import InputError
+
+
+def choose_device(config: Config, local_rank: int) -> torch.device:
+    wanted = config.train.device
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    # Under srun --gpus-per-task, each task sees its own GPU only.
+    index = 0 if visible == 1 and os.environ.get("SLURM_GPUS_PER_TASK") else local_rank
+    if index >= visible:
+        raise InputError(
+            f"train.device={wanted} needs GPU {index} of this node, but torch {torch.__version__} sees {visible} CUDA "
+            "GPUs. Install a CUDA build of torch, use fewer ranks a node, or set train.device=cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def join(config: Config, device: torch.device, store: dist.Store | None, rank: int, world_size: int) -> None:
+    """Without a `store`, torchrun's environment says where the others are."""
+    if config.train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=store,
+        rank=rank,
+        world_size=world_size,
+        timeout=timedelta(seconds=config.parallel.timeout_seconds),
+    )

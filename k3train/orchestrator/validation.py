@@ -1,0 +1,30 @@
+"""The loss on data that is not trained on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from k3train.config.stages import StageSettings
+from k3train.data.batch import Batch
+from k3train.data.loader import Loader
+from k3train.parallel.sharded import ShardedModel
+
+
+def validation_loss(
+    model: ShardedModel, loader: Loader, stage: StageSettings, sequences: int | None
+) -> tuple[float | None, int]:
+    """The mean next-token loss, if there is any target, and the number of targets."""
+    counted = 0
+
+    def counting(batches: Iterator[Batch]) -> Iterator[Batch]:
+        nonlocal counted
+        for batch in batches:
+            counted += int((batch.targets >= 0).sum())
+            yield batch
+
+    mesh = model.mesh
+    total = mesh.world.all_reduce(model.evaluate(counting(loader.validation(stage, sequences, stage.micro_batch))))
+    count = int(mesh.dp.all_reduce(torch.tensor(counted, device=mesh.device)))
+    return total[0].item() / count if count else None, count

@@ -1,0 +1,51 @@
+"""A row's segments under context parallelism, and its documents as one rank sees them."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from k3train.kernels.documents import Documents
+from k3train.parallel.group import Group
+from k3train.parallel.tokens import segments_by_rank
+
+
+def own_segments(group: Group) -> tuple[int, int]:
+    return group.rank, 2 * group.size - 1 - group.rank
+
+
+def in_sequence_order(x: Tensor, ranks: int) -> Tensor:
+    """`x` [B, 2·ranks, ...], with segments as gathered by rank, in the order of the text."""
+    return torch.cat([x[:, 0::2], x[:, 1::2].flip(1)], 1) if ranks > 1 else x
+
+
+def in_rank_order(x: Tensor, ranks: int) -> Tensor:
+    return x[:, segments_by_rank(ranks)]
+
+
+def gather_segments(x: Tensor, group: Group) -> Tensor:
+    """`x` [B, 2, ...] of this rank's segments to [B, 2·cp, ...] of all, in the order of the text."""
+    return in_sequence_order(group.stack(x).movedim(0, 1).flatten(1, 2), group.size)
+
+
+class SplitDocuments(Documents):
+    """The documents of whole rows, which every rank knows, and views of them for this rank's segments."""
+
+    def __init__(self, whole: Documents, group: Group) -> None:
+        super().__init__(whole.offsets, whole.device)
+        self._group = group
+        self._haloed: dict[int, Documents] = {}
+
+    @cached_property
+    def segments(self) -> Documents:
+        """Each of this rank's segments as a row: [2·B, T / (2·cp)]."""
+        by_segment = self.offsets.unflatten(1, (2 * self._group.size, -1))
+        return Documents(by_segment[:, own_segments(self._group)].flatten(0, 1), self.device)
+
+    def haloed(self, halo: int) -> Documents:
+        """`segments`, each behind `halo` places for the tokens before it."""
+        if halo not in self._haloed:
+            self._haloed[halo] = Documents(torch.nn.functional.pad(self.segments.offsets, (halo, 0)), self.device)
+        return self._haloed[halo]

@@ -1,0 +1,84 @@
+"""Sends each token-expert pair to the rank that computes it, and brings the result back. No pair is dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from k3train.kernels.experts import count, inverse_permutation, permute
+from k3train.model.moe import Dispatch, Experts
+from k3train.parallel.exchange import Transport, start_exchange
+from k3train.parallel.expert.plan import balanced_quota, home_quota, overlap
+from k3train.parallel.group import Group
+
+
+def _sorted_by(keys: Tensor, sizes: Tensor, total: int) -> Tensor:
+    """For `total` rows in runs of `sizes` [a, b]: the stable permutation that orders them by `keys` [b]."""
+    return keys.repeat(len(sizes)).repeat_interleave(sizes.flatten(), output_size=total).argsort(stable=True)
+
+
+class ExpertParallel(Dispatch):
+    def __init__(self, group: Group, experts: int, *, balanced: bool, transport: Transport | None = None) -> None:
+        self._group, self._experts, self._balanced = group, experts, balanced
+        self._transport = transport or group
+        self._computed = self._routed = 0
+
+    def take_load(self) -> float:
+        """The pairs computed here in training since the last call, over the mean of the ranks."""
+        load, self._computed, self._routed = self._computed / max(self._routed, 1), 0, 0
+        return load
+
+    def start(self, latent: Tensor, ids: Tensor, experts: Experts) -> Callable[[], Tensor]:
+        ranks, me = self._group.size, self._group.rank
+        wanted = self._group.stack(count(ids, self._experts))  # [source rank, expert]
+        quota = (balanced_quota if self._balanced else home_quota)(wanted.sum(0), ranks)  # [computing rank, expert]
+        # An expert's pairs stand in line by source rank, and the computing ranks take them from the line in turn.
+        wanted_ends, quota_ends = wanted.cumsum(0), quota.cumsum(0)
+        leaving = overlap(wanted_ends[me], wanted[me], quota_ends, quota)
+        arriving = overlap(wanted_ends, wanted, quota_ends[me], quota[me])
+        # The layer's one wait for the device: NCCL takes the sizes of an exchange from the host.
+        plan = torch.cat([leaving.sum(1, keepdim=True), arriving.sum(1, keepdim=True), quota], 1).cpu()
+        send, receive = plan[:, 0].tolist(), plan[:, 1].tolist()
+        if experts.training:
+            self._computed, self._routed = self._computed + sum(receive), self._routed + ids.numel()
+
+        order = ids.flatten().argsort(stable=True)
+        if self._balanced:
+            order = order[_sorted_by(torch.arange(ranks, device=order.device), leaving.T, len(order))]
+        inverse = inverse_permutation(order)
+        wait = start_exchange(self._transport, permute(latent, order, inverse), send, receive)
+
+        each = self._experts // ranks
+        own, loan = torch.arange(me * each, (me + 1) * each), None
+        if self._balanced:
+            loan = _Loan(plan[:, 2:], me, self._transport, latent.device)
+            own = torch.cat([own, loan.borrowed])
+        slots = own.to(latent.device, non_blocking=True)
+        slot_of = torch.zeros_like(wanted[0]).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
+        by_slot = _sorted_by(slot_of, arriving, sum(receive))
+        by_source = inverse_permutation(by_slot)
+
+        def finish() -> Tensor:
+            outputs = experts(permute(wait(), by_slot, by_source), quota[me, slots], loan)
+            returned = start_exchange(self._transport, permute(outputs, by_source, by_slot), receive, send)()
+            return permute(returned, inverse, order)
+
+        return finish
+
+
+class _Loan:
+    """Copies hot experts to the ranks that help with them. A copy's gradient returns home by the same exchange."""
+
+    def __init__(self, quota: Tensor, me: int, transport: Transport, device: torch.device) -> None:
+        ranks = len(quota)
+        copies = quota.view(ranks, ranks, -1) * (1 - torch.eye(ranks, dtype=quota.dtype))[..., None]  # [taker, home, e]
+        self.borrowed = copies[me].flatten().nonzero()[:, 0]
+        self.rows = int(copies[me].sum())
+        self._lent = copies[:, me].nonzero()[:, 1].to(device, non_blocking=True)
+        self._sizes = copies[:, me].count_nonzero(1).tolist(), copies[me].count_nonzero(1).tolist()
+        self._transport = transport
+
+    def __call__(self, stack: Tensor) -> Tensor:
+        return start_exchange(self._transport, stack.index_select(0, self._lent), *self._sizes)()

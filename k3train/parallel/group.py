@@ -1,0 +1,73 @@
+"""Some ranks, and the collectives among them. A group of one does nothing, so callers need no special case."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Newer torch renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class Group:
+    def __init__(self, ranks: Sequence[int], process_group: Any) -> None:
+        self.ranks, self.process_group = list(ranks), process_group
+        self.size, self.rank = len(ranks), self.ranks.index(dist.get_rank())
+        self.sent_bytes = 0  # What this rank has contributed for other ranks.
+
+    def all_reduce(self, x: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            self.sent_bytes += x.nbytes
+            dist.all_reduce(x, op, self.process_group)
+        return x
+
+    def all_max(self, x: Tensor) -> Tensor:
+        return self.all_reduce(x, dist.ReduceOp.MAX)
+
+    def stack(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, as [size, ...]. Each rank's gradient is the sum of what all ranks send back for it."""
+        return _Dual.apply(x, self._gather, self._scatter) if self.size > 1 else x[None]
+
+    def sum_and_split(self, x: Tensor) -> Tensor:
+        """The sum over ranks of ``x[self.rank]``: the transpose of `stack`."""
+        return _Dual.apply(x, self._scatter, self._gather) if self.size > 1 else x[0]
+
+    def _gather(self, x: Tensor) -> Tensor:
+        self.sent_bytes += x.nbytes
+        stacked = x.new_empty(self.size, *x.shape)
+        _all_gather(stacked.view(-1), x.contiguous().view(-1), self.process_group)
+        return stacked
+
+    def _scatter(self, x: Tensor) -> Tensor:
+        self.sent_bytes += x.nbytes - x[0].nbytes
+        total = x.new_empty(x.shape[1:])
+        _reduce_scatter(total.view(-1), x.contiguous().view(-1), group=self.process_group)
+        return total
+
+    def begin_all_to_all(self, x: Tensor, send: list[int], receive: list[int]) -> tuple[Tensor, Callable[[], Any]]:
+        """Starts sending `send[r]` rows of `x` to each rank r. Gives the buffer for the rows that come, and a wait."""
+        if self.size == 1:
+            return x.clone(), lambda: None
+        self.sent_bytes += x.nbytes - x[: send[self.rank]].nbytes
+        arriving = x.new_empty(sum(receive), *x.shape[1:])
+        work = dist.all_to_all_single(arriving, x.contiguous(), receive, send, self.process_group, async_op=True)
+        return arriving, work.wait
+
+
+class _Dual(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, operation: Callable[[Tensor], Tensor], transpose: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        ctx.transpose = transpose
+        return operation(x)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transpose(d_y), None, None

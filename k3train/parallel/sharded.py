@@ -1,0 +1,171 @@
+"""One rank's part of the model under a layout: built on the meta device, cut, wrapped, and given empty storage."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from k3train.config import Config
+from k3train.data.batch import Batch
+from k3train.model.k3 import K3
+from k3train.model.kda import KDACore
+from k3train.model.mla import MLA
+from k3train.model.moe import LatentMoE
+from k3train.model.pieces import Piece
+from k3train.parallel.context.kda import StateScan
+from k3train.parallel.context.latent import LatentExchange
+from k3train.parallel.context.ulysses import Ulysses
+from k3train.parallel.cuts import boxes_of, cuts_of
+from k3train.parallel.data import DataSharding
+from k3train.parallel.expert.dispatch import ExpertParallel
+from k3train.parallel.mesh import Mesh
+from k3train.parallel.pipeline.deferred import DeferredWeights
+from k3train.parallel.pipeline.runner import LocalStage, PipelineRun
+from k3train.parallel.pipeline.schedule import Action, evaluation_order, training_order
+from k3train.parallel.stage import MicroBatch, Stage
+from k3train.parallel.tensor import apply_tensor_parallel
+from k3train.parallel.tokens import TokenLayout
+from k3train.planner.layout import uses_ulysses
+from k3train.planner.stages import incoming, stage_layers
+
+M = TypeVar("M", bound=nn.Module)
+_REDUCE_BUCKET = 1 << 26
+
+
+class ShardedModel:
+    """`weights` and `biases` are this rank's float32 pieces, by their names in the whole model.
+
+    `boxes[name]` is every stage rank's box of a weight.
+    """
+
+    def __init__(self, config: Config, mesh: Mesh) -> None:
+        self.config, self.mesh = config, mesh
+        self.dtype: torch.dtype = getattr(torch, config.train.dtype)
+        self.boxes: dict[str, np.ndarray] = {}
+        self._partial_over_tp: list[str] = []
+        ranges = stage_layers(config)
+        self._incoming = [range(0)] + [
+            incoming(ranges, stage, mesh.pp.size, config.model.attn_res_block_size) for stage in range(1, len(ranges))
+        ]
+        self._stages = {index: self._build(ranges[index]) for index in range(mesh.pp.rank, len(ranges), mesh.pp.size)}
+        self._models = [stage.module.model for stage in self._stages.values()]
+        self._parameters = {name: p for model in self._models for name, p in model.named_parameters()}
+        self.weights = {name: self._piece(name, parameter) for name, parameter in self._parameters.items()}
+        self.biases = {
+            name: Piece.whole(bias, primary=mesh.stage.rank == 0)
+            for m in self._models
+            for name, bias in m.named_buffers()
+        }
+        self._layout = functools.lru_cache(maxsize=2)(functools.partial(TokenLayout, mesh))
+
+    def _build(self, layers: range) -> LocalStage:
+        config, mesh = self.config, self.mesh
+        with torch.device("meta"):
+            model = K3(config.model, layers)
+        shard_dims = {}
+        for name, whole in list(model.named_parameters()):
+            cut, shard = cuts_of(name, tuple(whole.shape), mesh)
+            self.boxes[name] = boxes_of(tuple(whole.shape), (cut, shard), mesh)
+            if cut.axis == "tp" and cut.parts < mesh.tp.size:
+                self._partial_over_tp.append(name)
+            owner, _, attribute = name.rpartition(".")
+            parameter = nn.Parameter(whole.detach().chunk(cut.parts, cut.dim)[0].contiguous())
+            setattr(model.get_submodule(owner), attribute, parameter)
+            shard_dims[parameter] = shard.dim
+        self._replace_seams(model)
+        deferred = DeferredWeights(model) if config.parallel.schedule == "zero_bubble" else None
+        stage = Stage(model)
+        sharding = DataSharding(stage, mesh, shard_dims, config.parallel.sharding, self.dtype)
+        stage.to_empty(device=mesh.device)
+        return LocalStage(stage, sharding, deferred)
+
+    def _replace_seams(self, model: K3) -> None:
+        config, mesh = self.config, self.mesh
+        if mesh.tp.size > 1:
+            apply_tensor_parallel(model, mesh.tp, config.model.vocab_size)
+        for module in model.modules():
+            if mesh.cp.size > 1 and isinstance(module, KDACore):
+                module.recurrence = StateScan(mesh.cp)
+            elif mesh.cp.size > 1 and isinstance(module, MLA):
+                module.attend = (Ulysses if uses_ulysses(config) else LatentExchange)(config.model, mesh.cp)
+            elif mesh.ep.size > 1 and isinstance(module, LatentMoE):
+                balanced = config.parallel.balanced_experts
+                module.dispatch = ExpertParallel(mesh.ep, config.model.num_experts, balanced=balanced)
+
+    def _piece(self, name: str, parameter: Tensor) -> Piece:
+        boxes, me = self.boxes[name], self.mesh.stage.rank
+        data = _local(parameter)
+        assert list(data.shape) == np.diff(boxes[me])[:, 0].tolist(), f"FSDP cut {name} in another way than cuts.py"
+        copies = np.flatnonzero((boxes == boxes[me]).all((1, 2)))
+        return Piece(data, tuple(boxes[..., 1].max(0).tolist()), tuple(boxes[me, :, 0].tolist()), copies[0] == me)
+
+    def modules(self, kind: type[M]) -> Iterator[tuple[str, M]]:
+        return ((name, m) for model in self._models for name, m in model.named_modules() if isinstance(m, kind))
+
+    def forward_backward(self, batch: Batch, micro_batch: int, weights: tuple[float, float]) -> Tensor:
+        """Accumulates the gradient of the global objective. Gives this rank's terms of the two sums of losses."""
+        for parameter in self._parameters.values():
+            parameter.grad = None
+        parallel, pp, count = self.config.parallel, self.mesh.pp, len(batch.ids) // micro_batch
+        parts = [batch.rows(index * micro_batch, (index + 1) * micro_batch) for index in range(count)]
+        sums = self._run(
+            parts, weights, training_order(parallel.schedule, pp.rank, pp.size, parallel.virtual_stages, count)
+        )
+        self._free_weights()
+        self._sum_over_tp()
+        return sums
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Batch]) -> Tensor:
+        """This rank's terms of the two sums of losses, over micro-batches."""
+        order = evaluation_order(self.mesh.pp.rank, self.mesh.pp.size, self.config.parallel.virtual_stages)
+        sums = torch.zeros(2, dtype=torch.float64, device=self.mesh.device)
+        for model in self._models:
+            model.eval()
+        for batch in batches:
+            sums += self._run([batch], (0.0, 0.0), order)
+        for model in self._models:
+            model.train()
+        self._free_weights()
+        return sums
+
+    def gradients(self) -> dict[str, Tensor]:
+        """By weight, in the shape of its piece. The few weights that have no effect have none."""
+        return {name: _local(p.grad) for name, p in self._parameters.items() if p.grad is not None}
+
+    def _run(self, batches: list[Batch], weights: tuple[float, float], order: list[Action]) -> Tensor:
+        layout = self._layout(*batches[0].ids.shape)
+        micros = [MicroBatch(batch, layout, weights) for batch in batches]
+        shape = layout.rows, layout.local_length, self.config.model.hidden_size
+        empty = functools.partial(torch.empty, shape, dtype=self.dtype, device=self.mesh.device)
+        PipelineRun(self._stages, self._incoming, self.mesh.pp, micros, empty).run(order)
+        # Tensor ranks all compute the same losses.
+        return torch.stack([micro.loss_sums for micro in micros]).sum(0) * (self.mesh.tp.rank == 0)
+
+    def _free_weights(self) -> None:
+        """A gathered copy must not outlive a change to the master weights."""
+        for stage in self._stages.values():
+            stage.sharding.free_weights()
+
+    def _sum_over_tp(self) -> None:
+        """A weight that every tensor rank holds whole has seen only that rank's tokens or heads."""
+        gradients = self.gradients()
+        pending = [gradients[name] for name in self._partial_over_tp if name in gradients]
+        while pending:
+            fitting = int(np.searchsorted(np.cumsum([gradient.numel() for gradient in pending]), _REDUCE_BUCKET)) + 1
+            bucket, pending = pending[:fitting], pending[fitting:]
+            totals = self.mesh.tp.all_reduce(torch.cat([gradient.flatten() for gradient in bucket]))
+            for gradient, total in zip(bucket, totals.split([gradient.numel() for gradient in bucket]), strict=True):
+                gradient.copy_(total.view_as(gradient))
+
+
+def _local(tensor: Tensor) -> Tensor:
+    assert isinstance(tensor, DTensor)
+    with torch.no_grad():
+        return tensor.to_local().detach()

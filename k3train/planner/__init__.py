@@ -1,0 +1,1 @@
+"""Arithmetic on a config: parameters, FLOPs, and which layouts can work. Free of torch."""

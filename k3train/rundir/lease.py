@@ -1,0 +1,154 @@
+"""Keeps a second trainer out of a run.
+
+Each start is an attempt, claimed by making the next folder under ``attempts/``, which is atomic on any file system.
+The highest attempt holds the lease. So a trainer that was taken for dead, and is not, finds out before it commits.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from k3train.errors import InputError, K3Error
+from k3train.rundir.layout import RunDir
+from k3train.storage import locate
+
+HEARTBEAT_SECONDS = 2.0
+EXPIRY_SECONDS = 30.0
+_RECORD = "lease.json"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    started: float
+    heartbeat: float
+    state: str = "running"  # Or how it ended: finished, stopped, requeued, failed.
+    reason: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    machine: str | None = None  # Where that pid means something: one boot of one pid namespace.
+    process: str | None = None  # Tells the process from a later one with its pid.
+    job: str | None = None
+    restarts: int = 0  # Of that Slurm job.
+
+    def process_exists(self) -> bool | None:
+        """Nothing, if it cannot be told from this machine."""
+        if self.pid is None or self.machine != _machine():
+            return None
+        return _process(self.pid) == self.process
+
+    def is_silent(self) -> bool:
+        return time.time() - self.heartbeat > EXPIRY_SECONDS
+
+    def is_live(self) -> bool:
+        exists = self.process_exists()
+        return self.state == "running" and (not self.is_silent() if exists is None else exists)
+
+
+def _machine() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return socket.gethostname()
+
+
+def _process(pid: int) -> str | None:
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        if psutil.LINUX:  # Ticks since boot: unlike a date, they do not move when the clock is set.
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+        return str(process.create_time())
+    except (psutil.Error, OSError):
+        return None
+
+
+def attempt_folder(run: RunDir, number: int) -> Path:
+    return run.path / "attempts" / f"{number:04d}"
+
+
+def _latest_number(run: RunDir) -> int:
+    return max((int(name) for name in locate(run.path / "attempts").names() if name.isdigit()), default=0)
+
+
+def latest_attempt(run: RunDir) -> Attempt | None:
+    if not (number := _latest_number(run)):
+        return None
+    folder = attempt_folder(run, number)
+    try:
+        record = locate(folder / _RECORD).read_json()
+        return Attempt(**{field.name: record[field.name] for field in fields(Attempt)})
+    except (OSError, InputError, KeyError):
+        # Claimed a moment ago, or killed in that moment.
+        claimed = folder.stat().st_mtime
+        return Attempt(number, claimed, claimed + HEARTBEAT_SECONDS - EXPIRY_SECONDS)
+
+
+def confirm_lease(run: RunDir, number: int) -> None:
+    if (latest := _latest_number(run)) != number:
+        raise K3Error(f"attempt {number} no longer holds {run}: attempt {latest} has taken it over")
+
+
+def wait_until_free(run: RunDir, job_is_over: Callable[[Attempt], bool]) -> int:
+    """The last attempt's number, once it is known to be over. Refuses as soon as it is known to be alive."""
+    first, deadline = latest_attempt(run), time.monotonic() + EXPIRY_SECONDS
+    if first is None:
+        return 0
+    if first.is_live() and first.job and first.process_exists() is None and job_is_over(first):
+        return first.number
+    holder = first
+    # The deadline is by this machine's clock, so a holder whose clock was ahead does not hold the run for longer.
+    while holder.is_live() and time.monotonic() < deadline:
+        if holder.process_exists() or (holder.number, holder.heartbeat) != (first.number, first.heartbeat):
+            where = f"Slurm job {holder.job}" if holder.job else f"process {holder.pid}"
+            raise InputError(
+                f"run.dir={run} is in use: attempt {holder.number} is running as {where} on {holder.host} and holds "
+                f"its lease. Stop it with 'k3 stop {run}', or choose another run.dir."
+            )
+        time.sleep(0.2)
+        holder = latest_attempt(run) or holder
+    return holder.number
+
+
+class Lease:
+    """Claims the next attempt, and beats for it until `release`."""
+
+    def __init__(self, run: RunDir, job_is_over: Callable[[Attempt], bool], job: str | None, restarts: int) -> None:
+        while True:
+            self.number = wait_until_free(run, job_is_over) + 1
+            self.folder = attempt_folder(run, self.number)
+            with suppress(FileExistsError):
+                self.folder.mkdir(parents=True)
+                break
+        now, pid = time.time(), os.getpid()
+        place = {"host": socket.gethostname(), "pid": pid, "machine": _machine(), "process": _process(pid)}
+        self._attempt = Attempt(self.number, now, now, job=job, restarts=restarts, **place)  # type: ignore[arg-type]
+        self._write()
+        self._released = threading.Event()
+        self._heart = threading.Thread(target=self._beat, name="k3-lease", daemon=True)
+        self._heart.start()
+
+    def _write(self, **changes: Any) -> None:
+        self._attempt = replace(self._attempt, heartbeat=time.time(), **changes)
+        locate(self.folder / _RECORD).write_json(asdict(self._attempt))
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            with suppress(OSError):  # A file system that is away for a moment must not end the run.
+                self._write()
+
+    def release(self, state: str, reason: str | None) -> None:
+        self._released.set()
+        self._heart.join()
+        self._write(state=state, reason=reason)
