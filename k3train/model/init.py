@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
+import re
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -35,7 +36,7 @@ def initialise(pieces: Mapping[str, Piece], config: ModelConfig, seed: int) -> N
 def _rule(name: str, piece: Piece, config: ModelConfig) -> float | Draw:
     if name.endswith(("A_log", "e_score_correction_bias", "res_proj.weight")):
         return 0.0
-    if name.endswith("norm.weight"):
+    if re.search(r"norm\d?\.weight$", name):
         return 1.0
     if name.endswith("dt_bias"):
         return _step_bias

@@ -19,7 +19,8 @@ def test_logits_loss_and_every_gradient(case):
     expected, model, routes = golden(case), load_model(GOLDEN / case), {}
     for name, module in model.named_modules():
         if isinstance(module, Router):
-            module.register_forward_hook(lambda _, __, out, layer=name.split(".")[1]: routes.update({layer: out[0]}))
+            layer = name.split(".")[1]
+            module.register_forward_hook(lambda _, __, out, layer=layer: routes.update({layer: out[0]}))
     logits = forward(model, expected)
     loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), expected["labels"][:, 1:].flatten())
     loss.backward()

@@ -4,7 +4,6 @@ model:
   preset: tiny-vision
 data:
   sources: [builtin:colours]
-  seq_len: 64
 train:
   steps: 100
 checkpoint:

@@ -3,7 +3,7 @@ model:
   preset: tiny
 data:
   sources: [builtin:python-stdlib]
-  seq_len: 128
+  seq_len: 64
 train:
   steps: 20
   global_batch: 8

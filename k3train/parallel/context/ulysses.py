@@ -6,7 +6,6 @@ The one place that uses DeepSpeed's private `_SeqAllToAll`.
 from __future__ import annotations
 
 import functools
-import logging
 from typing import Any
 
 from torch import Tensor
@@ -20,16 +19,21 @@ from k3train.parallel.group import Group
 _TOKENS, _HEADS = 1, 2
 
 
+def import_deepspeed() -> Any:
+    """It takes seconds, so it waits until a layout needs it."""
+    import deepspeed
+    import deepspeed.sequence.layer
+
+    return deepspeed
+
+
 @functools.cache
 def _all_to_all() -> Any:
-    logging.getLogger("DeepSpeed").disabled = True
-    import deepspeed
-    from deepspeed.sequence.layer import _SeqAllToAll
-
+    deepspeed = import_deepspeed()
     # On a CPU it would otherwise spend a minute compiling an all-reduce that is not used.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(dist_init_required=False, verbose=False)
-    return _SeqAllToAll.apply
+    return deepspeed.sequence.layer._SeqAllToAll.apply
 
 
 class Ulysses(Attend):

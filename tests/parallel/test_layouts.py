@@ -1,0 +1,216 @@
+"""Every layout is the same run as one process, with packed documents, pictures and the MTP layer."""
+
+import random
+import shutil
+
+import pytest
+import torch
+
+from k3train import load_config
+from k3train.checkpoint.reader import CheckpointReader
+from k3train.checkpoint.store import CheckpointStore
+from k3train.errors import InputError
+from k3train.model.balancing import BINS
+from k3train.model.moe import Router
+from k3train.planner.layout import check_layout, world_size
+from k3train.rundir import RunDir
+from k3train.rundir.checkpoints import Checkpoint
+from k3train.rundir.lease import attempt_folder
+from tests.support.numerics import error
+from tests.support.ranks import assemble, new_trainer, on_ranks, snapshot
+
+START = 2
+# Wide initial weights and a few large steps leave no term of the model too small to show a mistake.
+# Both kinds of clipping are active.
+SETTINGS = [
+    "model.num_hidden_layers=5",
+    "model.attn_res_block_size=2",
+    "model.num_nextn_predict_layers=1",
+    "model.initializer_range=0.1",
+    "data.seq_len=32",
+    "train.global_batch=4",
+    "optim.lr=0.01",
+    "optim.schedule=constant",
+    "optim.qk_clip=0.8",
+    "optim.clip_grad_norm=0.5",
+]
+PAIRS = [
+    "dp=2 tp=2",
+    "dp=2 cp=2",
+    "dp=2 pp=2",
+    "dp=2 ep=2",
+    "tp=2 cp=2",
+    "tp=2 pp=2",
+    "tp=2 ep=2",
+    "cp=2 pp=2",
+    "cp=2 ep=2",
+]
+LAYOUTS = [
+    *(f"{axis}={degree}" for axis in ("dp", "tp", "cp", "pp") for degree in (2, 4)),
+    "dp=4 ep=4",
+    *PAIRS,
+    "dp=2 pp=2 ep=2 sharding=zero3",
+    "tp=2 cp=2 pp=2 dp=2 ep=4",
+]
+VARIANTS = [
+    "dp=4 replicas=2 ep=2 sharding=zero1",
+    "dp=4 ep=4 balanced_experts=true",
+    "cp=2 context_attention=latent",
+    "cp=4 tp=2 ep=2",
+    "pp=2 virtual_stages=2",
+    "pp=2 stage_layers=[1,4] schedule=zero_bubble",
+    "pp=2 virtual_stages=2 schedule=zero_bubble dp=2 ep=2 balanced_experts=true sharding=zero3",
+]
+
+
+def random_layout(seed):
+    generator = random.Random(seed)
+    choices = {
+        **{axis: [1, 2, 4] for axis in ("dp", "tp", "cp", "ep")},
+        "pp": [1, 2, 3],
+        "virtual_stages": [1, 2],
+        "replicas": [1, 2],
+        "sharding": ["zero1", "zero2", "zero3"],
+        "schedule": ["1f1b", "zero_bubble"],
+        "context_attention": ["auto", "latent"],
+        "balanced_experts": ["true", "false"],
+    }
+    while True:
+        layout = " ".join(f"{key}={generator.choice(values)}" for key, values in choices.items())
+        try:
+            check_layout(config := configured("builtin:colours", layout))
+        except InputError:
+            continue
+        if 2 < world_size(config) <= 8:
+            return layout
+
+
+def configured(data, layout="", *more):
+    parallel = [f"parallel.{setting}" for setting in layout.split()]
+    return load_config("tiny-vision", [*SETTINGS, f"data.sources=[{data}]", *parallel, *more])
+
+
+def save(trainer, folder):
+    run = RunDir(folder)
+    attempt_folder(run, 1).mkdir(parents=True, exist_ok=True)
+    CheckpointStore(run, 1, 9, trainer.pieces).save(trainer.step, trainer.capture())
+
+
+def train(config, source, step, steps, target):
+    trainer = new_trainer(config)
+    trainer.load(CheckpointReader(Checkpoint.of(RunDir(source), step))) if source else trainer.start()
+    lines = [trainer.train_step() for _ in range(steps)]
+    if target:
+        save(trainer, target)
+    return lines
+
+
+def observe(config, folder):
+    """The first weights; then, from the one-process checkpoint, a gradient, an update and two more steps."""
+    trainer = new_trainer(config)
+    model, seen = trainer.model, {}
+    for piece in (model.weights | model.biases).values():
+        piece.data.fill_(torch.nan)
+    trainer.start()
+    seen["initial"] = snapshot(model.weights | model.biases)
+    trainer.load(CheckpointReader(Checkpoint.of(RunDir(folder), START)))
+    seen["validation"] = trainer.validate()
+
+    step = trainer.optimizer.step
+
+    def look_first(lr):
+        if "gradients" not in seen:
+            seen["gradients"] = snapshot(model.weights, model.gradients())
+            seen["routing"] = {
+                n: model.mesh.stage.all_reduce(r.tally.load.clone()).tolist() for n, r in model.modules(Router)
+            }
+        return step(lr)
+
+    trainer.optimizer.step = look_first
+    seen["lines"] = [trainer.train_step()]
+    seen["weights"], seen["biases"] = snapshot(model.weights), snapshot(model.biases)
+    seen["optimizer"] = snapshot(trainer.optimizer.state())
+    seen["lines"] += [trainer.train_step() for _ in range(2)]
+    return seen
+
+
+def observed(config, folder):
+    ranks = on_ranks(world_size(config), observe, config, folder)
+    whole = {
+        key: assemble(rank[key] for rank in ranks) for key in ("initial", "gradients", "weights", "biases", "optimizer")
+    }
+    for rank in ranks:
+        assert [line["grad_norm"] for line in rank["lines"]] == [line["grad_norm"] for line in ranks[0]["lines"]]
+    return ranks[0] | whole | {"routing": {name: load for rank in ranks for name, load in rank["routing"].items()}}
+
+
+@pytest.fixture(scope="module")
+def start(mixed_data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("start")
+    on_ranks(1, train, configured(mixed_data), None, 0, START, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def reference(mixed_data, start):
+    seen = observed(configured(mixed_data), start)
+    assert seen["lines"][0]["grad_norm"] > 0.5 and seen["lines"][0]["max_attention_score"] > 0.8
+    assert seen["gradients"]["vision.patch_proj.weight"].any() and seen["gradients"]["mtp.input_proj.weight"].any()
+    return seen
+
+
+def beyond(actual, expected, limit):
+    assert actual.keys() == expected.keys()
+    errors = {name: error(actual[name], tensor) for name, tensor in expected.items()}
+    return {name: value for name, value in errors.items() if not value <= limit}
+
+
+def assert_same_run(seen, reference):
+    assert beyond(seen["initial"], reference["initial"], 0) == {}
+    assert seen["validation"] == pytest.approx(reference["validation"], rel=1e-5)
+    assert seen["routing"] == reference["routing"]
+    for key in ("gradients", "optimizer", "weights"):
+        assert beyond(seen[key], reference[key], 1e-4) == {}, key
+    for name, bias in reference["biases"].items():
+        assert (seen["biases"][name] - bias).abs().max() <= 2 / BINS
+    first, expected = seen["lines"][0], reference["lines"][0]
+    for key in ("loss", "mtp_loss", "grad_norm", "max_attention_score", "expert_load"):
+        assert first[key] == pytest.approx(expected[key], rel=1e-4), key
+    assert_same_curve(seen["lines"], reference["lines"])
+
+
+def assert_same_curve(lines, expected, tolerance=1e-4):
+    assert [(x["step"], x["batch_hash"], x["tokens"]) for x in lines] == [
+        (x["step"], x["batch_hash"], x["tokens"]) for x in expected
+    ]
+    assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], rel=tolerance)
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, *VARIANTS, *map(random_layout, range(3))])
+def test_float32_matches_one_process(layout, mixed_data, start, reference):
+    seen = observed(configured(mixed_data, layout), start)
+    assert_same_run(seen, reference)
+    if "balanced_experts=true" in layout and "ep=1" not in layout:
+        assert [line["expert_rank_load"] for line in seen["lines"]] == [1.0] * 3
+
+
+def test_the_micro_batch_does_not_matter(mixed_data, start, reference):
+    assert_same_run(observed(configured(mixed_data, "cp=2 tp=2", "train.micro_batch=2"), start), reference)
+    assert_same_run(observed(configured(mixed_data, "", "train.micro_batch=4"), start), reference)
+
+
+@pytest.mark.parametrize("layout", ["", *LAYOUTS, *VARIANTS])
+def test_bfloat16_stays_near_float32(layout, mixed_data, start, reference):
+    config = configured(mixed_data, layout, "train.dtype=bfloat16")
+    lines = on_ranks(world_size(config), train, config, start, START, 2, None)[0]
+    assert_same_curve(lines, reference["lines"][:2], tolerance=0.02)
+    assert lines[0]["grad_norm"] == pytest.approx(reference["lines"][0]["grad_norm"], rel=0.1)
+    assert lines[0]["loss"] != reference["lines"][0]["loss"]
+
+
+def test_a_run_moves_from_layout_to_layout(mixed_data, start, reference, tmp_path):
+    folder, lines = shutil.copytree(start, tmp_path / "run"), []
+    for step, layout in enumerate(["tp=2 ep=2", "cp=2 pp=2", ""], START):
+        config = configured(mixed_data, layout)
+        lines += on_ranks(world_size(config), train, config, folder, step, 1, folder)[0]
+    assert_same_curve(lines, reference["lines"])
