@@ -42,7 +42,8 @@ def gather_index(written: Mapping[str, Piece]) -> bytes | None:
     rows = rows[np.argsort(rows[:, 0], kind="stable")]
     numbers, firsts = np.unique(rows[:, 0], return_index=True)
     by_number = dict(zip(numbers.tolist(), np.split(rows[:, 1:], firsts[1:]), strict=True))
-    tensors, layouts, known = {}, [], dict[tuple[int, bytes], int]()
+    layouts: list[list[list[int]]] = []
+    tensors, known = {}, dict[tuple[int, bytes], int]()
     for name, (shape, dtype) in sorted(item for _, named in everyone for item in named.items()):
         boxes = by_number.pop(_number(name))[:, : 1 + 2 * len(shape)]
         assert boxes[:, 1 + len(shape) :].prod(1).sum() == math.prod(shape), f"the ranks' pieces do not tile {name}"

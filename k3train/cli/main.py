@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -16,9 +17,19 @@ app = group(
     "Train Kimi K3, here or on Slurm. Try: k3 train tiny\n\n"
     "Exit status: 0 done, 1 failed, 2 bad input, 75 stopped cleanly and resumable."
 )
-for command in (starting.train, starting.submit, starting.resume, watching.status, watching.logs, watching.save):
-    app.command()(command)
-for command in (watching.stop, watching.ui, watching.sync, starting.config):
+_COMMANDS: list[Callable[..., None]] = [
+    starting.train,
+    starting.submit,
+    starting.resume,
+    watching.status,
+    watching.logs,
+    watching.save,
+    watching.stop,
+    watching.ui,
+    watching.sync,
+    starting.config,
+]
+for command in _COMMANDS:
     app.command()(command)
 app.command("eval")(checkpoints.evaluate)
 app.add_typer(data.app, name="data")

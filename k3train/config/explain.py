@@ -45,7 +45,7 @@ def _unknown(key: str) -> str:
     siblings = {known.rpartition(".")[2]: known for known in keys if known.rpartition(".")[0] == section}
     nearest = (
         [siblings[name] for name in difflib.get_close_matches(leaf, siblings, n=1, cutoff=0.75)]
-        or [known for known in keys if known.rpartition(".")[2] == leaf and known != key]
+        or difflib.get_close_matches(key, [known for known in keys if known.endswith(f".{leaf}")], n=1, cutoff=0)
         or [known for name, known in siblings.items() if name == "".join(word[:1] for word in leaf.split("_"))]
         or difflib.get_close_matches(key, keys, n=1, cutoff=0.5)
     )

@@ -66,7 +66,7 @@ _FIXED_VISION = {
     "pos_emb_type": "divided_fixed",
     "projector_hidden_act": "gelu",
 }
-_MXFP4 = {
+_MXFP4: dict[str, Any] = {
     "quant_method": "compressed-tensors",
     "format": "mxfp4-pack-quantized",
     "quantization_status": "compressed",

@@ -56,6 +56,7 @@ def parse_override(text: str) -> list[Setting]:
     except yaml.YAMLError as error:
         problem = getattr(error, "problem", "unreadable text")
         raise InputError(f"{key}: cannot read the value as YAML: {problem}. Write a list as {key}=[a,b].") from None
+    assert node is not None
     return _Reader(None).entry(key, node, node)
 
 

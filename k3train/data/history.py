@@ -74,7 +74,7 @@ class History:
 
     @classmethod
     def from_json(cls, periods: list[dict[str, Any]]) -> History:
-        return cls([Period(**p | {"shares": tuple(Share(**share) for share in p["shares"])}) for p in periods])
+        return cls([replace(Period(**p), shares=tuple(Share(**share) for share in p["shares"])) for p in periods])
 
     def to_json(self, step: int) -> list[dict[str, Any]]:
         """The periods that had begun by `step`."""

@@ -116,7 +116,7 @@ class Manifest:
         if (version := value.pop("version", None)) != VERSION:
             raise InputError(f"{file} has format version {version}, and this k3train reads {VERSION}. Upgrade k3train.")
         try:
-            nested = {
+            nested: dict[str, Any] = {
                 "tokenizer": TokenizerInfo(**value["tokenizer"]),
                 "parts": tuple(map(Part.from_json, value["parts"])),
             }

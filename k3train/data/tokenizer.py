@@ -140,7 +140,7 @@ class _HuggingFace(Tokenizer):
         import tokenizers
 
         self.files = files
-        definition = _json(name, files, "tokenizer.json") | {"truncation": None, "padding": None}
+        definition: dict[str, Any] = _json(name, files, "tokenizer.json") | {"truncation": None, "padding": None}
         try:
             self._library: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
             # From version 1.0, the library encodes with a compiled form.

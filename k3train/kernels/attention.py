@@ -26,8 +26,8 @@ def document_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents) ->
     q, k, v = (F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x for x in (q, k, v))
 
     def attend(*qkv: Tensor) -> Tensor:
-        by_head = (x.transpose(1, 2) for x in qkv)
-        return F.scaled_dot_product_attention(*by_head, is_causal=True, scale=scale).transpose(1, 2)[..., :value_width]
+        q, k, v = (x.transpose(1, 2) for x in qkv)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale).transpose(1, 2)[..., :value_width]
 
     if not documents.packed:
         return attend(q, k, v)

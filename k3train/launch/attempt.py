@@ -101,7 +101,8 @@ class Launcher:
             refuse_if_queued(run)
         run.create()
         lease = self._lease = Lease(run, job_is_over, placement.job, placement.restarts)
-        state, reason, feeder = "failed", "the launcher was interrupted", None
+        reason: str | None = "the launcher was interrupted"
+        state, feeder = "failed", None
         try:
             stack.enter_context(on_stop_signal(self._on_signal))
             for journal in (run.metrics, run.events):

@@ -51,7 +51,8 @@ def _rule(name: str, piece: Piece, config: ModelConfig) -> float | Draw:
 
 def _step_bias(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     """As in Mamba-2: the inverse softplus of a log-uniform step."""
-    return np.log(np.expm1(np.exp(generator.uniform(*map(math.log, _STEP_RANGE), shape))))
+    low, high = map(math.log, _STEP_RANGE)
+    return np.log(np.expm1(np.exp(generator.uniform(low, high, shape))))
 
 
 def _draw_tiles(piece: Piece, draw: Draw, key: str) -> None:

@@ -94,6 +94,7 @@ class K3(nn.Module):
         expected = [sum(t * h * w for t, h, w in grids), 3, PATCH, PATCH]
         if list(pixels.shape) != expected:
             raise InputError(f"grid_thws needs pixel_values of shape {expected}; got {list(pixels.shape)}")
+        assert self.config.media_placeholder_token_id is not None
         places = input_ids == self.config.media_placeholder_token_id
         tokens = sum(h * w for _, h, w in grids) // MERGE**2
         if int(places.sum()) != tokens:

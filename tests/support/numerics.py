@@ -45,7 +45,7 @@ def assert_golden_gradients(gradients, expected):
 
 
 def read_folder(folder):
-    return {name: t for file in Path(folder).glob("*.safetensors") for name, t in load_file(file).items()}
+    return {name: t for file in Path(folder).glob("model*.safetensors") for name, t in load_file(file).items()}
 
 
 def new_model(*overrides, seed=0):

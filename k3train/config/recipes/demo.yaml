@@ -5,7 +5,7 @@ data:
   sources: [builtin:python-stdlib]
   seq_len: 128
 train:
-  steps: 160
+  steps: 120
   global_batch: 16
   micro_batch: 4
   dtype: float32

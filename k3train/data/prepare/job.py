@@ -137,7 +137,8 @@ class Preparation:
 
     def _write_parts(self, parts: list[dict[str, Any]], pool: ThreadPoolExecutor, cleanup: ExitStack) -> None:
         resume = parts[-1]["resume"] if parts else {"file": 0, "records": 0}
-        writer, written = None, sum(part["volume"] for part in parts)
+        writer: PartWriter | None = None
+        written = sum(part["volume"] for part in parts)
         for batch in _ahead(self._batches(resume["file"], resume["records"], pool), 2 * self._workers):
             encoded = batch.encoded.result()
             for fault in encoded.broken:
@@ -150,7 +151,8 @@ class Preparation:
             resume = {"file": batch.file, "records": batch.records_read, "digest": self._digests[batch.file]}
             if writer.volume >= min(max(written // 4, SMALLEST_PART), _LARGEST_PART):
                 parts.append(writer.close(resume))
-                writer, written = None, written + writer.volume
+                written += writer.volume
+                writer = None
             self.on_progress(batch.bytes_read)
         if writer:
             parts.append(writer.close(resume))

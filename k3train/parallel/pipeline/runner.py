@@ -88,7 +88,7 @@ class PipelineRun:
                 gradients[index] = kept if sent is None else kept + sent
         last = not weights_follow and self._is_last(stage)
         self._stages[stage].sharding.before_backward(last=last, weights_follow=weights_follow)
-        torch.autograd.backward([outputs[index] for index in gradients], list(gradients.values()))  # type: ignore[arg-type]
+        torch.autograd.backward([outputs[index] for index in gradients], list(gradients.values()))
 
         d_inputs, first_sent = (
             [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs],

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+# The release that CI tests. Any from 2.11 on should work: make install TORCH=torch
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test test-peers lint services benchmarks
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "k3train needs Python 3.11 or later: make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "$(TORCH)"
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: install
+	$(BIN)/k3 train demo
+	@echo "To open the run in MLflow: $(BIN)/k3 ui runs/demo"
+
+test: install
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup
+
+# Someone else's implementation of K3 reads our export. It needs packages of its own.
+test-peers: install
+	test -x .venv/peers/bin/python || $(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/python -m pip install --quiet "mlx[cpu]>=0.32.2" "mlx-lm>=0.32.2,<0.33"
+	$(BIN)/python -m pytest -m peers
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+services:
+	scripts/install-services
+
+benchmarks: install
+	$(BIN)/python -m benchmarks

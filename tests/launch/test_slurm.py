@@ -1,0 +1,145 @@
+"""Jobs on a real two-node Slurm cluster."""
+
+import os
+import subprocess
+
+import pytest
+
+import k3train
+from k3train.launch.slurm.submission import Submission
+from k3train.monitoring.tracking import connect
+from k3train.rundir import RunDir
+from tests.support.commands import K3, QUICK, events, exact, k3, k3_json, refusal, wait_for_step
+from tests.support.services import wait_for
+from tests.support.training import quick, run_loop
+
+pytestmark = pytest.mark.xdist_group("slurm")
+TWO_NODES = ["slurm.nodes=2", "slurm.gpus_per_node=0", "slurm.ranks_per_node=1"]
+
+
+@pytest.fixture
+def cluster(slurm, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", slurm["SLURM_CONF"])
+    yield
+    subprocess.run(["scancel", "--partition=train"], check=True)
+
+
+def submission(run, data, *more):
+    return ["submit", "tiny", *QUICK, *TWO_NODES, f"run.dir={run}", f"data.sources=[{data}]", *more]
+
+
+def state(run):
+    return k3train.Run(run).status()["state"]
+
+
+def queue():
+    return subprocess.run(["squeue", "--noheader"], capture_output=True, text=True, check=True).stdout
+
+
+def test_a_signalled_job_requeues_and_finishes_as_one_mlflow_run(cluster, mlflow_server, text_data, tmp_path):
+    """The first signal is Slurm's own warning of the time limit."""
+    run, uri = tmp_path / "it's a $(run)", mlflow_server.replace("://", "://me:hunter2@")
+    settings = ["train.steps=100000", "optim.schedule=constant", "optim.warmup_steps=0", "checkpoint.every_steps=null"]
+    k3(*submission(run, text_data, *settings, "slurm.time=1", "slurm.signal_seconds=55", f"mlflow.uri={uri}"))
+    wait_for(lambda: events(run, "requeued"), "the time limit")
+    first = events(run, "requeued")[0]
+    assert first["reason"] == "SIGUSR2" and state(run) in ("queued", "running")
+
+    # A requeued job reads the config afresh. It now has an end that it reaches after one more signal.
+    folder = RunDir(run)
+    job = k3_json("status", run)["job_id"]
+    wait_for(lambda: " PD " in queue(), "the requeue")
+    subprocess.run(["scontrol", "update", f"JobId={job}", "TimeLimit=30"], check=True)
+    folder.save_config(folder.config([f"train.steps={first['step'] + 60}"]))
+    wait_for_step(run, 1, attempt=2)
+    subprocess.run(["scancel", "--signal=USR2", job], check=True)
+    assert k3train.Run(run).wait(200)["state"] == "finished"
+    wait_for(lambda: not queue(), "the job to end")
+
+    lines, now = folder.metrics.entries(), k3_json("status", run)
+    assert (now["attempt"], now["job_id"], now["step"]) == (3, job, first["step"] + 60)
+    assert sorted(file.name for file in folder.attempt_logs(3).iterdir()) == ["node1.log", "node2.log"]
+    run_loop(quick(tmp_path / "unbroken", text_data, *settings, "parallel.dp=2", f"train.steps={len(lines)}"))
+    assert exact(lines) == exact(k3train.Run(tmp_path / "unbroken").metrics())
+
+    client = connect(mlflow_server)
+    (tracked,) = client.search_runs([client.get_experiment_by_name("k3train").experiment_id])
+    points = sorted((point.step, point.value) for point in client.get_metric_history(tracked.info.run_id, "loss/train"))
+    assert points == [(line["step"], line["loss"]) for line in lines] and tracked.info.status == "FINISHED"
+    assert "hunter2" not in str(tracked.data) and not [
+        f for f in run.rglob("*") if f.is_file() and b"hunter2" in f.read_bytes()
+    ]
+
+
+def test_stop_resume_and_scancel(cluster, text_data, tmp_path):
+    run = tmp_path / "run"
+    k3(*submission(run, text_data, "train.steps=100000", "slurm.options.hold=true"))
+    assert state(run) == "queued" and "is in use" in refusal(*submission(run, text_data))
+    assert "stopped, with no checkpoint" in k3("stop", run).stdout and not queue()
+
+    k3("resume", run, "slurm.options.hold=false")
+    wait_for_step(run, 2)
+    assert state(run) == "running" and "is in use" in refusal("resume", run, "--local")
+    k3("stop", run)
+    assert k3_json("status", run)["checkpoint_step"] == k3_json("status", run)["step"]
+
+    k3("resume", run, "slurm.nodes=1")
+    wait_for_step(run, 1, attempt=2)
+    subprocess.run(["scancel", k3_json("status", run)["job_id"]], check=True)
+    wait_for(lambda: not queue(), "the job to end")
+    now = k3_json("status", run)
+    assert (now["state"], now["attempt"], now["checkpoint_step"]) == ("stopped", 2, now["step"])
+    assert [event["ranks"] for event in events(run, "ready")] == [2, 1] and "resumed from" in k3("logs", run).stdout
+    assert not (tmp_path / "mlflow.db").exists()
+
+
+def test_what_slurm_refuses_and_what_fails_in_the_job_is_explained(cluster, text_data, tmp_path):
+    assert "invalid partition" in refusal(*submission(tmp_path / "a", text_data, "slurm.partition=none")).lower()
+    k3(*submission(tmp_path / "b", text_data, "slurm.setup=[echo no such module, exit 3]"))
+    assert (
+        k3train.Run(tmp_path / "b").wait(100)["state"] == "failed"
+        and "no such module" in k3("logs", tmp_path / "b").stdout
+    )
+
+
+def test_k3_train_joins_an_srun(cluster, text_data, tmp_path):
+    command = [*K3, "train", "tiny", *QUICK, f"run.dir={tmp_path}", f"data.sources=[{text_data}]", "train.steps=2"]
+    subprocess.run(["srun", "--nodes=2", "--ntasks=2", *command], check=True, timeout=200)
+    assert events(tmp_path, "ready")[0]["ranks"] == 2 and state(tmp_path) == "finished"
+
+
+def test_the_batch_script(tmp_path):
+    def script(*overrides):
+        return k3("submit", "tiny", *overrides, "--dry-run", cwd=tmp_path, env={"PATH": ""}).stdout.splitlines()
+
+    lines = script(
+        "slurm.time=12:00:00",
+        "slurm.gpus_per_node=4",
+        "run.name=a; rm $x",
+        "slurm.setup=module load a",
+        "slurm.options=--exclusive",
+    )
+    wanted = [
+        "time=12:00:00",
+        "gpus-per-node=4",
+        "ntasks-per-node=1",
+        "requeue",
+        "exclusive",
+        "signal=USR2@600",
+        "job-name='a; rm $x'",
+    ]
+    assert {f"#SBATCH --{option}" for option in wanted} | {"module load a"} <= set(lines)
+    assert not [line for line in script() if "gpu" in line] and not os.listdir(tmp_path)
+
+
+def test_a_job_with_gpus_uses_them():
+    def device(*overrides):
+        return Submission(k3train.load_config("tiny", overrides)).config.train.device
+
+    assert [device("slurm.gpus_per_node=2"), device("slurm.gpus_per_node=2", "train.device=cpu"), device()] == [
+        "cuda",
+        "cpu",
+        "cpu",
+    ]
+    with pytest.raises(ValueError, match="needs slurm.gpus_per_node above 0"):
+        device("train.device=cuda", "slurm.gpus_per_node=0")

@@ -1,0 +1,158 @@
+"""One optimizer step of the real trainer against the published formulas, block by block."""
+
+import math
+
+import pytest
+import torch
+
+from k3train import load_config
+from k3train.model.mla import MLA
+from k3train.optim.muon import newton_schulz
+from k3train.optim.ownership import plan_rounds
+from k3train.optim.rules import muon_rows
+from k3train.optim.schedule import learning_rate
+from tests.support.numerics import error
+from tests.support.ranks import new_trainer, on_ranks
+from tests.support.training import quick
+
+LR, DECAY = 0.01, 0.1
+
+
+def orthogonalised(matrix):
+    """By the singular values, in float64."""
+    u, s, v = torch.linalg.svd(matrix.double() / matrix.double().norm(), full_matrices=False)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    return (u * s) @ v
+
+
+def blocks_of(name, tensor):
+    """For tiny: heads of 16, a shared key of 8 and a latent of 16."""
+    if ".experts." in name:
+        return list(tensor)
+    rows = {"q_b_proj": [16, 8] * 4, "kv_b_proj": [16] * 8, "kv_a_proj_with_mqa": [16, 8]}
+    rows |= dict.fromkeys(["q_proj", "k_proj", "v_proj", "g_proj", "f_b_proj"], [16] * 4)
+    return list(tensor.split(rows.get(name.split(".")[-2], len(tensor))))
+
+
+def two_steps_against_references(config):
+    trainer = new_trainer(config)
+    trainer.start()
+    weights = {name: piece.data for name, piece in trainer.model.weights.items()}
+    copies = {name: torch.nn.Parameter(tensor.clone()) for name, tensor in weights.items()}
+    plain = {n for n, t in weights.items() if t.ndim == 1 or "conv1d" in n or "res_proj" in n}
+    decayed = {n for n in weights if n.startswith(("embed_tokens", "lm_head")) or n.endswith(".b_proj.weight")}
+    groups = [{"params": [copies[n] for n in names], "weight_decay": d} for names, d in ((plain, 0), (decayed, DECAY))]
+    adam, momentum = torch.optim.AdamW(groups, LR, (0.9, 0.95), 1e-8), {}
+    for _ in range(2):
+        trainer.compute_gradients()
+        generator, before = torch.Generator().manual_seed(len(momentum)), {n: t.clone() for n, t in weights.items()}
+        for name, gradient in trainer.model.gradients().items():
+            copies[name].grad = gradient.normal_(generator=generator).clone()
+        norm = torch.nn.utils.clip_grad_norm_(copies.values(), 1.0)
+        assert trainer.optimizer.step(LR).grad_norm == pytest.approx(norm.item(), rel=1e-5)
+        adam.step()
+        for name in weights.keys() - plain - decayed:
+            momentum[name] = 0.95 * momentum.get(name, 0) + copies[name].grad
+            ahead = copies[name].grad + 0.95 * momentum[name]
+            for weight, block in zip(blocks_of(name, copies[name].data), blocks_of(name, ahead), strict=True):
+                weight -= LR * (0.2 * math.sqrt(max(block.shape)) * orthogonalised(block) + DECAY * weight)
+        for name, tensor in weights.items():
+            assert error(tensor - before[name], copies[name] - before[name]) < 1e-3, name
+
+
+def test_muon_adamw_and_clipping(text_data, tmp_path):
+    on_ranks(1, two_steps_against_references, quick(tmp_path, text_data, "optim.qk_clip=null"))
+
+
+def deepspeeds_updates(gradients):
+    from deepspeed.runtime.zero.muon.original_muon import muon_update
+
+    momentum = torch.zeros_like(gradients[0])
+    return [muon_update(g.clone(), momentum, ns_method="standard", num_heads=4) for g in gradients]
+
+
+def muon_against_deepspeed(config):
+    trainer, name = new_trainer(config), "layers.0.self_attn.q_proj.weight"
+    trainer.start()
+    torch.manual_seed(0)
+    weight, gradients = trainer.model.weights[name].data, list(torch.randn(3, 64, 64))
+    for gradient, theirs in zip(gradients, deepspeeds_updates(gradients), strict=True):
+        before = weight.clone()
+        others = {key: torch.randn_like(piece.data) for key, piece in trainer.model.weights.items()}
+        trainer.optimizer.muon.step(others | {name: gradient.clone()}, 1.0)
+        # DeepSpeed works in bfloat16 and scales in another way, so only the direction of each head is compared.
+        assert torch.cosine_similarity((before - weight).view(4, -1), theirs.view(4, -1)).min() > 0.999
+        assert torch.cosine_similarity(newton_schulz(gradient[None], 5).view(4, -1), theirs.view(4, -1)).max() < 0.97
+
+
+def test_per_head_muon_agrees_with_deepspeed(text_data, tmp_path):
+    on_ranks(1, muon_against_deepspeed, quick(tmp_path, text_data, "optim.weight_decay=0"))
+
+
+def peaks_before_and_after(config):
+    trainer, peaks = new_trainer(config), []
+    trainer.start()
+    ((name, layer),) = trainer.model.modules(MLA)
+    shared_key = trainer.model.weights[f"{name}.kv_a_proj_with_mqa.weight"].data
+    before = shared_key.clone()
+    for _ in range(2):
+        trainer.compute_gradients()
+        peaks.append(layer.peak_scores.tolist())
+        trainer.optimizer.step(0.0)
+    assert torch.equal(before, shared_key)
+    return peaks
+
+
+def test_qk_clip_brings_exactly_the_heads_above_the_threshold_down_to_it(text_data, tmp_path):
+    def peaks(threshold):
+        settings = ["model.initializer_range=0.3", "train.balancing=off", f"optim.qk_clip={threshold}"]
+        return on_ranks(1, peaks_before_and_after, quick(tmp_path, text_data, *settings))[0]
+
+    unclipped = peaks(1e9)[0]
+    threshold = sum(sorted(unclipped)[1:3]) / 2
+    assert peaks(threshold)[1] == pytest.approx([min(peak, threshold) for peak in unclipped], rel=1e-5)
+
+
+def test_schedules():
+    def rates(*overrides):
+        settings = load_config("tiny", ["optim.lr=1", *overrides]).optim
+        return [learning_rate(settings, 1000, step) for step in (1, 10, 505, 800, 900, 1000)]
+
+    cosine = rates()
+    assert [*cosine[:3], cosine[-1]] == pytest.approx([0.1, 1, 0.55, 0.1])
+    assert rates("optim.schedule=wsd", "optim.min_lr_ratio=0") == pytest.approx([0.1, 1, 1, 1, 0.5, 0])
+    assert rates("optim.schedule=constant", "optim.warmup_steps=0") == [1] * 6
+    assert rates("optim.warmup_steps=2000")[-1] == 0.5
+
+
+def test_each_block_has_one_owner_and_the_work_is_even(monkeypatch):
+    import numpy as np
+
+    from k3train.model.release.names import model_shapes
+    from k3train.optim import ownership
+
+    monkeypatch.setattr(ownership, "ROUND_VALUES", 1 << 18)
+    model, ranks = load_config("small").model, 16
+    shapes = model_shapes(model)
+    rows = {name: blocks for name, shape in shapes.items() if (blocks := muon_rows(name, shape, model))}
+    boxes = {name: np.array([[[0, size] for size in shapes[name]]] * ranks) for name in rows}
+    for name, box in boxes.items():  # Two replicas of eight shards.
+        edges = np.linspace(0, shapes[name][0], 9).astype(int)
+        box[:, 0] = np.tile(np.stack([edges[:-1], edges[1:]], 1), (2, 1))
+    plans = [plan_rounds(boxes, rows, rank) for rank in range(ranks)]
+    tasks = [task for rounds, _ in plans for current in rounds for task in current.owned]
+    for name in rows:
+        assert sorted(row for t in tasks if t.name == name for row in range(t.start, t.stop)) == list(
+            range(shapes[name][0])
+        )
+    assert plans[0][1].max() < 1.1 * plans[0][1].mean()
+    for rank, (rounds, _) in enumerate(plans):
+        for number, current in enumerate(rounds):
+            sizes = [(task.stop - task.start) * math.prod(shapes[task.name][1:]) for task in current.owned]
+            assert sum(sizes[:-1]) <= 1 << 18
+            assert sum(math.prod(move.size) for move in current.fetches) == sum(sizes)
+            for move in current.fetches:
+                assert (move.task, rank, move.offset) in [
+                    (m.task, m.peer, m.offset) for m in plans[move.peer][0][number].supplies
+                ]

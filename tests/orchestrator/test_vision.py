@@ -1,0 +1,64 @@
+import dataclasses
+import random
+
+import pytest
+import torch
+
+import k3train
+from k3train.checkpoint.export import Export
+from k3train.data.prepare.builtin import COLOURS, colour_records
+from k3train.rundir.checkpoints import choose
+from k3train.storage import locate
+from tests.support.corpora import all_tokens, prepare, write_jsonl
+from tests.support.ranks import new_trainer, on_ranks
+from tests.support.training import quick, run_loop
+
+
+def colour_accuracy(run, folder):
+    """Of the exported model, on new pictures: the first letter of the answer."""
+    Export(*choose(str(run), None), packed=False).write(locate(folder / "export"))
+    dataset = prepare(write_jsonl(folder / "new.jsonl", colour_records(folder, 100, seed=1)), folder / "new")
+    tokens, (starts, items) = all_tokens(dataset), zip(*dataset.items(0, dataset.manifest.tokens), strict=True)
+    pixels = torch.cat([torch.from_numpy(item.patches.copy()) for item in items]) / 127.5 - 1
+    prompts = torch.tensor([tokens[start - 13 : start + 2] for start in starts])
+    logits = k3train.load_model(folder / "export")(
+        prompts, pixel_values=pixels, grid_thws=[item.grid for item in items]
+    )
+    return (logits[:, -1].argmax(1) == torch.tensor([tokens[start + 2] for start in starts])).float().mean()
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_tiny_vision_learns_what_only_the_picture_tells(shuffled, tmp_path):
+    data = "builtin:colours"
+    if shuffled:
+        records = list(colour_records(tmp_path, 2000))
+        pictures = random.Random(0).sample([record["image"] for record in records], len(records))
+        mixed = [record | {"image": picture} for record, picture in zip(records, pictures, strict=True)]
+        data = prepare(write_jsonl(tmp_path / "a.jsonl", mixed), tmp_path / "data").folder
+    # The micro-batch changes only how long this takes.
+    overrides = [f"run.dir={tmp_path}/run", f"data.sources=[{data}]", "train.micro_batch=8"]
+    assert run_loop(k3train.load_config("tiny-vision", overrides)) == 0
+    (tmp_path / "test").mkdir()
+    accuracy = colour_accuracy(tmp_path / "run", tmp_path / "test")
+    assert accuracy < 2 / len(COLOURS) if shuffled else accuracy > 0.95
+
+
+def tower_gradients(config):
+    """With pictures on every rank, then on one only, then on none."""
+    trainer, norms = new_trainer(config), []
+    trainer.start()
+    batch = trainer.loader.batch(1)
+    assert batch.media
+    for ranks_with_pictures in (2, 1, 0):
+        media = batch.media if trainer.mesh.dp.rank < ranks_with_pictures else []
+        trainer.model.forward_backward(dataclasses.replace(batch, media=media), 1, (1.0, 0.0))
+        norms.append(
+            sum(g.abs().sum().item() for name, g in trainer.model.gradients().items() if name.startswith("vision."))
+        )
+    return norms
+
+
+def test_batches_without_pictures_neither_hang_nor_keep_an_old_gradient(tmp_path):
+    config = quick(tmp_path, "builtin:colours", "parallel.dp=2", "parallel.sharding=zero3", recipe="tiny-vision")
+    for both, one, none in on_ranks(2, tower_gradients, config):
+        assert both != one > 0 and none == 0

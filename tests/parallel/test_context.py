@@ -1,0 +1,89 @@
+"""The token mixers across context ranks, at the edges that have broken other trainers."""
+
+import pytest
+import torch
+
+from k3train import load_config
+from k3train.kernels import attention
+from k3train.kernels.documents import Documents
+from k3train.model.mla import MLA
+from k3train.parallel.context.kda import StateScan
+from k3train.parallel.context.latent import LatentExchange
+from k3train.parallel.context.segments import SplitDocuments
+from k3train.parallel.context.ulysses import Ulysses
+from k3train.parallel.mesh import Mesh
+from k3train.parallel.tokens import TokenLayout
+from tests.support.numerics import error, new_model
+from tests.support.ranks import on_ranks
+
+CPU = torch.device("cpu")
+
+
+def mixer(kind, group=None):
+    """With slow decay, so that a leak does not fade before it shows."""
+    model = new_model("model.num_hidden_layers=2", "model.initializer_range=0.2")
+    layer = model.layers["0" if kind == "kda" else "1"].self_attn
+    if kind == "kda":
+        layer.core.dt_bias.data.fill_(-8.0)
+        layer.core.recurrence = StateScan(group) if group else layer.core.recurrence
+    else:
+        layer.peak_scores = torch.full((4,), -torch.inf)
+        layer.attend = (
+            {"ulysses": Ulysses, "latent": LatentExchange}[kind](model.config, group) if group else layer.attend
+        )
+    return layer
+
+
+def context_mesh():
+    return Mesh(load_config("tiny", [f"parallel.cp={torch.distributed.get_world_size()}"]).parallel, CPU)
+
+
+def compare(kind):
+    attention._TILE_SCORES[True] = 1
+    mesh = context_mesh()
+    for segment in (1, 2, 19):
+        length = 2 * mesh.cp.size * segment
+        torch.manual_seed(segment)
+        x, d_y = torch.randn(3, length, 64, requires_grad=True), torch.randn(64, length, 3).permute(2, 1, 0)
+        # Row 0 is one document. Row 1 has edges on and beside those of segments. Row 2 has many.
+        starts = torch.rand(3, length) < torch.tensor([[0], [0], [0.3]])
+        starts[1, [segment, 3 * segment - 1, 3 * segment + 1, length - 1]] = True
+        documents, mine = Documents.from_starts(starts, CPU), TokenLayout(mesh, 3, length).context
+        whole, split = mixer(kind), mixer(kind, mesh.cp)
+        expected, local = whole(x, documents), x.detach()[:, mine].requires_grad_()
+        output = split(local, SplitDocuments(documents, mesh.cp))
+        expected.backward(d_y)
+        output.backward(d_y[:, mine].mT.contiguous().mT)
+        assert error(output, expected[:, mine]) < 1e-4 and error(local.grad, x.grad[:, mine]) < 1e-4
+        for (name, ours), theirs in zip(split.named_parameters(), whole.parameters(), strict=True):
+            assert error(mesh.cp.all_reduce(ours.grad), theirs.grad) < 1e-4, name
+        if isinstance(split, MLA):
+            assert error(mesh.cp.all_max(split.peak_scores), whole.peak_scores) < 1e-5
+
+        changed = (starts.cumsum(1) == 1)[:, mine]
+        other = split(local + changed[..., None], SplitDocuments(documents, mesh.cp))
+        assert torch.equal(other[~changed], output[~changed])
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("kda", 3), ("ulysses", 4), ("latent", 3)])
+def test_every_gradient_on_every_rank_and_no_leak_between_documents(kind, ranks):
+    on_ranks(ranks, compare, kind)
+
+
+def bytes_sent(kind, lengths):
+    mesh, sent = context_mesh(), []
+    for length in lengths:
+        mesh.cp.sent_bytes, documents = 0, SplitDocuments(Documents.from_cu_seqlens(None, 1, length, CPU), mesh.cp)
+        mixer(kind, mesh.cp)(torch.randn(1, length // 2, 64), documents).sum().backward()
+        sent.append(mesh.cp.sent_bytes)
+    return sent
+
+
+def test_kda_sends_the_same_at_any_length():
+    short, long = on_ranks(2, bytes_sent, "kda", [4096, 65536])[0]
+    state, halo = 4 * 16 * (16 + 16), 3 * 3 * 64
+    assert short == long == 2 * 2 * (state + halo) * 4  # Two segments, forward and backward, in float32.
+
+
+def test_the_latent_exchange_sends_only_the_latent():
+    assert on_ranks(2, bytes_sent, "latent", [256])[0] == [2 * 128 * (16 + 8) * 4]

@@ -1,0 +1,58 @@
+"""The released code's loss and gradients, from sharded ranks that each read only their part of the folder."""
+
+import numpy as np
+import pytest
+import torch
+
+from k3train import load_config
+from k3train.data.batch import Batch, Placed
+from k3train.data.dataset import Item
+from k3train.orchestrator.weights import fill_first_weights
+from k3train.parallel import media
+from k3train.parallel.mesh import Mesh
+from k3train.parallel.sharded import ShardedModel
+from tests.support.numerics import GOLDEN, assert_golden_gradients, golden
+from tests.support.ranks import assemble, on_ranks, snapshot
+
+
+def golden_batch(case, config):
+    """Two rows, padded to a length that the layouts divide. The pixels are on the scale of bytes, but not rounded."""
+    expected = golden(case)
+    rows, length = expected["input_ids"].shape
+    batch = Batch.empty(2, length + -length % 4)
+    batch.ids[:rows, :length], batch.targets[:rows, : length - 1] = expected["input_ids"], expected["labels"][:, 1:]
+    if "grid_thws" in expected:
+        places, pixels = (
+            np.flatnonzero(batch.ids[0] == config.model.media_placeholder_token_id),
+            expected["pixel_values"],
+        )
+        for grid in map(tuple, expected["grid_thws"].tolist()):
+            item = Item(grid, ((pixels[: np.prod(grid)] * 0.5 + 0.5) * 255).numpy())
+            batch.media.append(Placed(item, 0, places[0], 0, item.tokens))
+            places, pixels = places[item.tokens :], pixels[np.prod(grid) :]
+    return batch
+
+
+def gradients(case, config):
+    mesh, batch = Mesh(config.parallel, torch.device("cpu")), golden_batch(case, config)
+    model, weight, each = ShardedModel(config, mesh), 1 / int((batch.targets >= 0).sum()), 2 // mesh.dp.size
+    fill_first_weights(model)
+    sums = model.forward_backward(batch.rows(each * mesh.dp.rank, each * (mesh.dp.rank + 1)), 1, (weight, 0.0))
+    return mesh.world.all_reduce(sums)[0].item() * weight, snapshot(model.weights, model.gradients())
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "dp=2 ep=2", "cp=2", "pp=2"])
+@pytest.mark.parametrize("case", ["a", "b", "c"])
+def test_golden_loss_and_gradients(case, layout):
+    """In case c the second row is all padding: one data rank has no target and no picture."""
+    folder = GOLDEN / ("b/packed" if case == "b" else case)
+    config = load_config("tiny", [f"model.pretrained={folder}", *(f"parallel.{s}" for s in layout.split())])
+    losses, snapshots = zip(*on_ranks(2, gradients, case, config), strict=True)
+    assert abs(losses[0] - golden(case)["loss"]) < 1e-5
+    assert_golden_gradients(assemble(snapshots), golden(case))
+
+
+def test_pictures_are_spread_by_cost():
+    costs = [9, 1, 1, 5, 4, 1, 3, 3]
+    owners = media.spread(costs, 3)
+    assert [sum(c for c, owner in zip(costs, owners, strict=True) if owner == rank) for rank in range(3)] == [9, 9, 9]

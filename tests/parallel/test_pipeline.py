@@ -1,0 +1,85 @@
+import itertools
+
+import pytest
+import torch
+
+from k3train.parallel.pipeline.runner import PipelineRun
+from k3train.parallel.pipeline.schedule import training_order
+from k3train.planner.layout import world_size
+from tests.support.ranks import new_trainer, on_ranks
+from tests.support.training import quick
+
+
+@pytest.mark.parametrize("name", ["1f1b", "zero_bubble"])
+@pytest.mark.parametrize(("ranks", "virtual", "micros"), list(itertools.product([2, 4], [1, 2], [1, 2, 8])))
+def test_torchs_schedules_do_all_the_work_and_both_sides_post_transfers_in_one_order(name, ranks, virtual, micros):
+    orders = [training_order(name, rank, ranks, virtual, micros) for rank in range(ranks)]
+    kinds = ["forward", "backward"] if name == "1f1b" else ["forward", "backward_inputs", "backward_weights"]
+    done = sorted(action for order in orders for action in order if action.kind in kinds)
+    assert done == sorted(itertools.product(kinds, range(ranks * virtual), range(micros)))
+
+    def transfers(rank, peer):
+        steps = {"send_forward": 1, "receive_backward": 1, "receive_forward": -1, "send_backward": -1}
+        moves = [(a, a.stage + steps[a.kind]) for a in orders[rank] if a.kind in steps]
+        return [(a.kind.split("_")[1], {a.stage, other}, a.micro) for a, other in moves if other % ranks == peer]
+
+    for rank in range(ranks):
+        assert transfers(rank, (rank + 1) % ranks) == transfers((rank + 1) % ranks, rank)
+
+
+def test_one_f_one_b_holds_no_more_micro_batches_than_there_are_later_ranks():
+    for rank in range(4):
+        changes = (
+            {"forward": 1, "backward": -1}.get(action.kind, 0) for action in training_order("1f1b", rank, 4, 1, 16)
+        )
+        assert max(itertools.accumulate(changes)) == 4 - rank
+
+
+def pipeline_bytes(config):
+    trainer = new_trainer(config)
+    trainer.start()
+    trainer.compute_gradients()
+    return trainer.mesh.pp.sent_bytes
+
+
+@pytest.mark.parametrize(("ranks", "virtual"), [(4, 1), (4, 2), (2, 4)])
+def test_block_traffic_follows_the_cached_formula(ranks, virtual, text_data, tmp_path):
+    """Each stage makes one block. The embedding is one more, which each later rank gets once."""
+    stages = ranks * virtual
+    layout = [f"model.num_hidden_layers={stages}", f"parallel.pp={ranks}", f"parallel.virtual_stages={virtual}"]
+    sent = sum(on_ranks(ranks, pipeline_bytes, quick(tmp_path, text_data, *layout)))
+    blocks = ranks * (ranks - 1) // 2 + (virtual - 1) * ranks**2 + ranks - 1
+    assert sent == blocks * 2 * (2 * 32) * 64 * 4  # Both ways, for two rows of 32 tokens, 64 wide, in float32.
+
+
+def after_each_backward(config):
+    """The most bytes of gradients that a rank holds between micro-batches, and how often it gathers weights."""
+    trainer, held = new_trainer(config), []
+    trainer.start()
+    (stage,) = trainer.model._stages.values()
+    groups = [g for unit in stage.sharding._units for g in unit._get_fsdp_state()._fsdp_param_groups]
+    backward = PipelineRun._backward
+
+    def measuring(*arguments):
+        backward(*arguments)
+        whole = [p.unsharded_accumulated_grad or p.unsharded_param.grad for group in groups for p in group.fsdp_params]
+        held.append(sum(g.nbytes for g in [*whole, *trainer.model.gradients().values()] if g is not None))
+
+    PipelineRun._backward = measuring
+    with torch.profiler.profile() as profile:
+        trainer.compute_gradients()
+    gathers = sum(event.count for event in profile.key_averages() if event.key == "c10d::_allgather_base_")
+    return max(held), gathers / len(groups)
+
+
+def test_gradient_memory_falls_with_dp_under_pp_and_weights_are_gathered_once(text_data, tmp_path):
+    def measured(dp, sharding):
+        layout = ["parallel.pp=2", f"parallel.dp={dp}", f"parallel.sharding={sharding}", f"train.global_batch={3 * dp}"]
+        config = quick(tmp_path, text_data, *layout)
+        return on_ranks(world_size(config), after_each_backward, config)[0]
+
+    whole, gathers = measured(2, "zero1")
+    assert gathers == 1
+    assert measured(2, "zero2") == (pytest.approx(whole / 2, rel=0.02), 1)
+    assert measured(4, "zero2") == (pytest.approx(whole / 4, rel=0.02), 1)
+    assert measured(2, "zero3")[1] > 3

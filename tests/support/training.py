@@ -1,0 +1,69 @@
+"""The real step loop on forked ranks, without the seconds that a launcher needs to load torch."""
+
+import torch
+import torch.distributed as dist
+
+from k3train import load_config
+from k3train.checkpoint.export import MODEL_PREFIX
+from k3train.checkpoint.reader import CheckpointReader
+from k3train.errors import K3Error
+from k3train.model.pieces import Piece
+from k3train.model.tensorfile import DTYPES
+from k3train.orchestrator.loop import Loop
+from k3train.parallel.mesh import Mesh
+from k3train.planner.layout import world_size
+from k3train.rundir import RunDir
+from k3train.rundir.checkpoints import committed
+from k3train.rundir.lease import Lease
+from tests.support.commands import QUICK
+from tests.support.ranks import on_ranks
+
+
+def quick(run, data, *overrides, recipe="tiny"):
+    return load_config(recipe, [*QUICK, f"run.dir={run}", f"data.sources=[{data}]", "mlflow.enabled=false", *overrides])
+
+
+def _loop(config, attempt, stop_after, prepare):
+    def signalled():
+        """Only the last rank gets the signal."""
+        return dist.get_rank() == dist.get_world_size() - 1 and loop._trainer.step == stop_after
+
+    try:
+        loop = Loop(config, Mesh(config.parallel, torch.device("cpu")), attempt, signalled)
+        if prepare:
+            prepare(loop._trainer)
+        return loop.run()
+    except K3Error as error:
+        return str(error)
+
+
+def run_loop(config, stop_after=None, prepare=None):
+    """One attempt. Gives the exit status, or the error's message."""
+    run = RunDir(config.run.dir)
+    run.create()
+    run.save_config(config)
+    lease = Lease(run, lambda _: True, None, 0)
+    try:
+        return on_ranks(world_size(config), _loop, config, lease.number, stop_after, prepare)[0]
+    finally:
+        lease.release("stopped", None)
+
+
+def saved_tensors(run, prefix=""):
+    """Every tensor of the newest checkpoint, whole."""
+    reader = CheckpointReader(committed(RunDir(run))[-1])
+    entries = {name: entry for name, entry in reader.index.tensors.items() if name.startswith(prefix)}
+    tensors = {name: torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]]) for name, entry in entries.items()}
+    reader.fill({name: Piece.whole(tensor) for name, tensor in tensors.items()})
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+
+
+def saved_weights(run):
+    return saved_tensors(run, MODEL_PREFIX)
+
+
+def differing(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    return [
+        name for name in ours if ours[name].dtype != theirs[name].dtype or not torch.equal(ours[name], theirs[name])
+    ]
