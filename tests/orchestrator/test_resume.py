@@ -40,10 +40,9 @@ def test_a_run_of_two_ranks_goes_on_in_one(text_data, tmp_path):
     run_loop(quick(tmp_path / "a", text_data, "train.steps=5"))
     assert run_loop(quick(tmp_path / "b", text_data, "train.steps=5", "parallel.dp=2"), stop_after=2) == 75
     run_loop(quick(tmp_path / "b", text_data, "train.steps=5"))
-    for key in ("batch_hash", "loss"):
-        assert [x[key] for x in lines(tmp_path / "b")] == pytest.approx(
-            [x[key] for x in lines(tmp_path / "a")], rel=1e-4
-        )
+    ours, theirs = lines(tmp_path / "b"), lines(tmp_path / "a")
+    assert [line["batch_hash"] for line in ours] == [line["batch_hash"] for line in theirs]
+    assert [line["loss"] for line in ours] == pytest.approx([line["loss"] for line in theirs], rel=1e-4)
 
 
 def test_stages_resume_inside_and_between(text_data, tmp_path):

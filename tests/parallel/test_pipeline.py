@@ -48,7 +48,9 @@ def test_block_traffic_follows_the_cached_formula(ranks, virtual, text_data, tmp
     stages = ranks * virtual
     layout = [f"model.num_hidden_layers={stages}", f"parallel.pp={ranks}", f"parallel.virtual_stages={virtual}"]
     sent = sum(on_ranks(ranks, pipeline_bytes, quick(tmp_path, text_data, *layout)))
-    blocks = ranks * (ranks - 1) // 2 + (virtual - 1) * ranks**2 + ranks - 1
+    published = ranks * (ranks - 1) // 2 + (virtual - 1) * ranks**2
+    # The published count also sends a rank, on each later visit, the block that it made itself on the visit before.
+    blocks = published - (virtual - 1) * ranks + (ranks - 1)
     assert sent == blocks * 2 * (2 * 32) * 64 * 4  # Both ways, for two rows of 32 tokens, 64 wide, in float32.
 
 
