@@ -82,9 +82,8 @@ def export(
     job = Export(folder, checkpoint, packed=format == Format.mxfp4)
     with byte_progress("exporting", job.layout.total_bytes) as progress:
         job.write(locate(out), progress)
-    say(
-        f"exported step {checkpoint.step} to {out}: {amount(job.layout.total_bytes, 'B')} in {len(job.layout.files)} files"
-    )
+    size = amount(job.layout.total_bytes, "B")
+    say(f"exported step {checkpoint.step} to {out}: {size} in {len(job.layout.files)} files")
 
 
 def evaluate(

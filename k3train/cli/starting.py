@@ -49,9 +49,7 @@ def resume(
         raise InputError(f"run.dir cannot be changed by a resume. Copy {folder} there, and resume the copy.")
     state = newest_state(folder)
     if state and state["step"] >= config.train.steps and not overrides:
-        say(
-            f"{config.run.name} finished at step {state['step']}. To go further: k3 resume {typed(folder.path)} train.steps=N"
-        )
+        say(f"it finished at step {state['step']}. To go further: k3 resume {typed(folder.path)} train.steps=N")
     elif dry_run or (current_job(folder) is not None if slurm is None else slurm):
         _submit(config, dry_run)
     else:
@@ -102,7 +100,5 @@ def _submit(config: Config, dry_run: bool) -> None:
         return
     job, slurm, run = submission.submit(), config.slurm, typed(config.run.dir)
     hardware = f"{submission.gpus} GPUs a node" if submission.gpus else "CPUs"
-    say(
-        f"submitted job {job}: {slurm.nodes} x {submission.ranks_per_node} ranks on {hardware}, for {slurm.time} at a time"
-    )
+    say(f"submitted job {job}: {slurm.nodes} x {submission.ranks_per_node} ranks on {hardware}, limit {slurm.time}")
     say(f"To watch it: k3 status {run}; k3 logs {run}; k3 ui {run}")

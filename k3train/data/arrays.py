@@ -165,7 +165,8 @@ class ArrayReader:
                 payload, crc = data[at : at + size - CRC_BYTES], data[at + size - CRC_BYTES : at + size]
                 if len(crc) < CRC_BYTES or google_crc32c.value(payload) != int.from_bytes(crc, "little"):
                     raise InputError(
-                        f"the dataset shard {file} is damaged in chunk {first + at // size}. Restore it or prepare it again."
+                        f"the dataset shard {file} is damaged in chunk {first + at // size}. "
+                        "Restore it or prepare it again."
                     )
                 payloads.append(payload)
             chunk += count

@@ -65,7 +65,8 @@ def check_sources(config: Config) -> TokenizerInfo:
             raise InputError(f"{key}: {error}") from None
         if largest >= model.vocab_size:
             raise InputError(
-                f"{key}: {path} holds token id {largest}, outside the vocabulary of model.vocab_size={model.vocab_size}. "
+                f"{key}: {path} holds token id {largest}, outside the vocabulary of "
+                f"model.vocab_size={model.vocab_size}. "
                 f"Its tokenizer, {tokenizer.name}, needs model.vocab_size={tokenizer.vocab_size} or more."
             )
         if pictures and model.vision is None:

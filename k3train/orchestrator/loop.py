@@ -108,8 +108,9 @@ class Loop:
                 or trainer.step == config.train.steps == trainer.skipped_in_a_row
             ):
                 raise K3Error(
-                    f"the loss or its gradient was not finite in {trainer.skipped_in_a_row} steps in a row, up to step "
-                    f"{trainer.step}. No such step changed the weights. Resume with a lower optim.lr, or check the data."
+                    f"the loss or its gradient was not finite in {trainer.skipped_in_a_row} steps in a row, "
+                    f"up to step {trainer.step}. No such step changed the weights. "
+                    "Resume with a lower optim.lr, or check the data."
                 )
 
     def _agree(self) -> tuple[bool, bool]:

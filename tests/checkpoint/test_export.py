@@ -48,7 +48,7 @@ def test_an_export_holds_the_runs_weights_and_tokenizer(trained, tmp_path):
         and len(set(index["weight_map"].values())) == 5
     )
     assert (tmp_path / "out/tokenizer.json").is_file()
-    with pytest.raises(ValueError, match="already holds"):
+    with pytest.raises(ValueError, match=r"already holds"):
         export(trained, tmp_path / "out")
     assert "no checkpoint of step 9, only of 3" in refusal("checkpoint", "export", trained, "--out", "x", "--step", 9)
 
@@ -78,7 +78,7 @@ def test_a_run_starts_from_a_release_and_outlives_its_folder(tmp_path):
     (release / "tiktoken.model").write_text("theirs")
     data = prepare(write_jsonl(tmp_path / "a.jsonl", ["abc" * 99]), tmp_path / "data").folder
     settings = [f"run.dir={tmp_path}/run", f"data.sources=[{data}]", f"model.pretrained={release}", "train.steps=2"]
-    with pytest.raises(ValueError, match="changes the model of model.pretrained.*model.hidden_size: 44 -> 64"):
+    with pytest.raises(ValueError, match=r"changes the model of model.pretrained.*model.hidden_size: 44 -> 64"):
         check_run(load_config("tiny", [*settings, "model.hidden_size=64"]))
     # The byte tokenizer's end id is outside this model's vocabulary, so the only one is among the held-out tokens.
     frozen = ["optim.lr=0", "train.balancing=off", "train.eval_sequences=0", "model.num_nextn_predict_layers=1"]

@@ -102,10 +102,10 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_over(unbroken, text_
 
 def test_missing_state_and_newer_formats_are_errors(unbroken, tmp_path):
     checkpoint = Checkpoint.of(RunDir(shutil.copytree(unbroken, tmp_path / "run")), 4)
-    with pytest.raises(ValueError, match="lacks optimizer/momentum/new"):
+    with pytest.raises(ValueError, match=r"lacks optimizer/momentum/new"):
         CheckpointReader(checkpoint).fill({"optimizer/momentum/new": Piece.whole(torch.empty(2))})
     (checkpoint.folder / "manifest.json").write_json(checkpoint.manifest() | {"version": 2})
-    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
         CheckpointReader(checkpoint)
 
 

@@ -10,7 +10,10 @@ from k3train.config.saving import as_yaml
 from k3train.config.slurm import time_limit_minutes
 from tests.support.numerics import GOLDEN
 
-TEXT = "extends: tiny\nslurm:\n  time: 12:00:00\n  account: 0123\noptim:\n  lr: 1e-4\ntrain:\n  steps: 2e3\n  balancing: off\n"
+TEXT = (
+    "extends: tiny\nslurm:\n  time: 12:00:00\n  account: 0123\n"
+    "optim:\n  lr: 1e-4\ntrain:\n  steps: 2e3\n  balancing: off\n"
+)
 TYPED = ["slurm.time=12:00:00", "slurm.account=0123", "optim.lr=1e-4", "train.steps=2e3", "train.balancing=off"]
 
 

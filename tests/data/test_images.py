@@ -97,7 +97,7 @@ def test_webdataset_shards(tmp_path):
             info = tarfile.TarInfo(name)
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
-    with pytest.raises(ValueError, match="a.tar, sample 3: 3.png is not a picture"):
+    with pytest.raises(ValueError, match=r"a.tar, sample 3: 3.png is not a picture"):
         prepare(tmp_path / "a.tar", tmp_path / "out")
     image = piece("image 28x28", 1)
     assert all_tokens(prepare(tmp_path / "a.tar", tmp_path / "out", skip_bad=True)) == [
@@ -111,7 +111,7 @@ def test_webdataset_shards(tmp_path):
     with tarfile.open(tmp_path / "a.tar") as archive:
         cut = archive.getmember("2.a.png").offset
     (tmp_path / "cut.tar").write_bytes((tmp_path / "a.tar").read_bytes()[:cut])
-    with pytest.raises(ValueError, match="cut short"):
+    with pytest.raises(ValueError, match=r"cut short"):
         prepare(tmp_path / "cut.tar", tmp_path / "cut")
 
 

@@ -63,7 +63,7 @@ def test_folders_globs_parquet_and_a_choice_of_field(tmp_path):
             == TEXTS
         )
         (tmp_path / f"in/out{index}").rename(tmp_path / f"out{index}")
-    with pytest.raises(ValueError, match="b.PARQUET, row 1: no field 'text'; the record has n, body.*--text-field"):
+    with pytest.raises(ValueError, match=r"b.PARQUET, row 1: no field 'text'; the record has n, body.*--text-field"):
         prepare(tmp_path / "in/deep", tmp_path / "out")
 
 
@@ -82,7 +82,7 @@ def test_megatron_files_keep_their_ids(tmp_path):
         dataset = prepare([tmp_path / name for name in inputs], tmp_path / f"out{index}")
         assert (all_tokens(dataset), dataset.manifest.documents) == ([1, 2, 3, 253, 4, 253, 5, 6, 253], 3)
     build("bad", [1, 2], [3, 256])
-    with pytest.raises(ValueError, match="bad.bin, document 2: token id 256 is outside"):
+    with pytest.raises(ValueError, match=r"bad.bin, document 2: token id 256 is outside"):
         prepare(tmp_path / "bad.idx", tmp_path / "out")
 
 
@@ -112,7 +112,7 @@ def test_a_broken_record_is_named_or_skipped_and_counted(line, message, tmp_path
 def test_a_cut_archive_is_an_error(compress, tmp_path):
     data = compress(write_jsonl(tmp_path / "a.jsonl", sentences(9000)).read_bytes())
     (tmp_path / "a.jsonl").write_bytes(data[: len(data) // 2])
-    with pytest.raises(ValueError, match="cut short"):
+    with pytest.raises(ValueError, match=r"cut short"):
         prepare(tmp_path / "a.jsonl", tmp_path / "out", skip_bad=True)
 
 
@@ -144,7 +144,7 @@ def test_an_interrupted_job_resumes_without_repeating_its_work(corpus, tmp_path,
 
 def test_a_corrected_file_is_read_afresh(corpus, tmp_path):
     corpus[1].write_text(corpus[1].read_text() + "oops\n")
-    with pytest.raises(ValueError, match="1.jsonl:301"):
+    with pytest.raises(ValueError, match=r"1.jsonl:301"):
         prepare(corpus, tmp_path / "out")
     write_jsonl(corpus[1], ["mended"])
     assert documents(prepare(corpus, tmp_path / "out")) == [*sentences(300, 0), "mended", *sentences(300, 2)]
@@ -160,9 +160,9 @@ def test_shares_in_any_order_make_one_dataset(count, corpus, tmp_path):
 def test_nothing_of_the_users_is_overwritten(corpus, tmp_path):
     first = prepare(corpus, tmp_path / "out")
     assert prepare(corpus, tmp_path / "out").manifest == first.manifest
-    with pytest.raises(ValueError, match="already holds a dataset of other inputs"):
+    with pytest.raises(ValueError, match=r"already holds a dataset of other inputs"):
         prepare(corpus[:1], tmp_path / "out")
-    with pytest.raises(ValueError, match="already holds other files"):
+    with pytest.raises(ValueError, match=r"already holds other files"):
         prepare(corpus, tmp_path)
 
 

@@ -42,11 +42,11 @@ def test_large_ids_survive_and_ids_outside_the_vocabulary_are_refused(release, t
     corpus = write_jsonl(tmp_path / "a.jsonl", ["qx", "qy", {"text": [163839, 0]}])
     dataset = prepare(corpus, tmp_path / "out", release)
     assert all_tokens(dataset) == [65535, 163585, 65536, 163585, 163839, 0, 163585]
-    with pytest.raises(ValueError, match="token id 163839, outside .*model.vocab_size=256"):
+    with pytest.raises(ValueError, match=r"token id 163839, outside .*model.vocab_size=256"):
         check_sources(load_config("tiny", [f"data.sources=[{dataset.folder}]"]))
-    with pytest.raises(ValueError, match="b.jsonl:1: token id 163840 is outside"):
+    with pytest.raises(ValueError, match=r"b.jsonl:1: token id 163840 is outside"):
         prepare(write_jsonl(tmp_path / "b.jsonl", [{"text": [163840]}]), tmp_path / "bad", release)
-    with pytest.raises(ValueError, match="cannot blend different tokenizers"):
+    with pytest.raises(ValueError, match=r"cannot blend different tokenizers"):
         check_sources(
             load_config("tiny", ["model.preset=k3", f"data.sources=[{dataset.folder},builtin:python-stdlib]"])
         )

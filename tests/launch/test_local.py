@@ -114,9 +114,17 @@ def test_every_way_to_stop_saves_one_step_and_a_crash_is_named(text_data, tmp_pa
 
 
 def test_torchrun(text_data, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    # torchrun would listen on every interface, but it shares a store that its process already has on the port.
+    port = free_ports(0)
+    torchrun = (
+        "import socket, torch.distributed as dist, torch.distributed.run\n"
+        f"fd = socket.create_server(('127.0.0.1', {port})).detach()\n"
+        f"store = dist.TCPStore('127.0.0.1', {port}, None, True, multi_tenant=True, master_listen_fd=fd)\n"
+        "dist.run.main()"
+    )
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     with running(
-        [*torchrun, f"--master-port={free_ports(0)}", *K3[1:], *training(tmp_path, text_data, "train.steps=2")]
+        [sys.executable, "-c", torchrun, *options, *K3[1:], *training(tmp_path, text_data, "train.steps=2")]
     ) as job:
         assert job.wait(200) == 0
     assert events(tmp_path, "ready")[0]["ranks"] == 2 and k3_json("status", tmp_path)["state"] == "finished"
@@ -138,5 +146,5 @@ def test_python_gets_a_run_or_the_ranks_own_error(text_data, tmp_path):
     run = k3train.train(quick(tmp_path / "a", text_data, "train.steps=2"))
     assert (run.dir, run.wait()["state"], len(run.metrics())) == (tmp_path / "a", "finished", 2)
     if not torch.cuda.is_available():
-        with pytest.raises(ValueError, match="train.device=cuda needs GPU 0"):
+        with pytest.raises(ValueError, match=r"train.device=cuda needs GPU 0"):
             k3train.train(quick(tmp_path / "b", text_data, "train.device=cuda"))

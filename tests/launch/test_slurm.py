@@ -141,5 +141,5 @@ def test_a_job_with_gpus_uses_them():
         "cpu",
         "cpu",
     ]
-    with pytest.raises(ValueError, match="needs slurm.gpus_per_node above 0"):
+    with pytest.raises(ValueError, match=r"needs slurm.gpus_per_node above 0"):
         device("train.device=cuda", "slurm.gpus_per_node=0")

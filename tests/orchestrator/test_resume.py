@@ -48,7 +48,8 @@ def test_a_run_of_two_ranks_goes_on_in_one(text_data, tmp_path):
 def test_stages_resume_inside_and_between(text_data, tmp_path):
     other = prepare(write_jsonl(tmp_path / "b.jsonl", sentences(200, seed=9)), tmp_path / "other").folder
     stages = (
-        f"stages=[{{steps: 2}}, {{steps: 3, seq_len: 128, global_batch: 4, micro_batch: 2, sources: [{other}, {text_data}]}},"
+        "stages=[{steps: 2},"
+        f"{{steps: 3, seq_len: 128, global_batch: 4, micro_batch: 2, sources: [{other}, {text_data}]}},"
         "{steps: 2, seq_len: 256, global_batch: 1}]"
     )
     run_loop(quick(tmp_path / "a", text_data, stages))

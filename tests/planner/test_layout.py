@@ -32,7 +32,7 @@ def test_a_layout_that_cannot_work_is_refused_with_the_nearest_that_can(override
 
 def test_dp_follows_from_the_ranks():
     assert fit_to_ranks(load_config("tiny", ["parallel.tp=2"]), 8, "srun").parallel.dp == 4
-    with pytest.raises(ValueError, match="parallel.dp=2 needs 2 ranks, but srun gives 8"):
+    with pytest.raises(ValueError, match=r"parallel.dp=2 needs 2 ranks, but srun gives 8"):
         fit_to_ranks(load_config("tiny", ["parallel.dp=2"]), 8, "srun")
 
 

@@ -58,7 +58,10 @@ def test_a_live_holder_keeps_others_out_until_it_lets_go(run):
 
 
 def test_a_killed_holder_is_failed_and_holds_nothing_up(run, monkeypatch):
-    code = "import os, sys; from k3train.rundir import RunDir, lease; lease.Lease(RunDir(sys.argv[1]), None, None, 0); os._exit(9)"
+    code = (
+        "import os, sys; from k3train.rundir import RunDir, lease\n"
+        "lease.Lease(RunDir(sys.argv[1]), None, None, 0); os._exit(9)"
+    )
     subprocess.run([sys.executable, "-c", code, str(run)])
     assert (status(run)["state"], status(run)["attempt"]) == ("failed", 1)
     monkeypatch.setattr(lease.time, "sleep", None)

@@ -82,16 +82,18 @@ def s3_server():
     port = free_ports(*range(4), *range(10000, 10004))
     with tempfile.TemporaryDirectory(prefix="k3-s3-", dir="/tmp") as folder:
         options = {
-
-                "dir": folder,
-                "ip": "127.0.0.1",
-                "ip.bind": "127.0.0.1",
-                "master.telemetry": "false",
-                "master.peers": "none"
-            ,
+            "dir": folder,
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "master.telemetry": "false",
+            "master.peers": "none",
             **{f"{name}.port": port + offset for offset, name in enumerate(["s3", "master", "volume", "filer"])},
-            "s3": "true", "s3.port.iceberg": 0, "master.volumeSizeLimitMB": 256, "volume.max": 200,
-            "filer.localSocket": f"{folder}/f.sock", "s3.localSocket": f"{folder}/s.sock",
+            "s3": "true",
+            "s3.port.iceberg": 0,
+            "master.volumeSizeLimitMB": 256,
+            "volume.max": 200,
+            "filer.localSocket": f"{folder}/f.sock",
+            "s3.localSocket": f"{folder}/s.sock",
         }
         command = [weed, "server", *(f"-{name}={value}" for name, value in options.items())]
         with running(

@@ -3,7 +3,7 @@ model:
   preset: small
 data:
   sources: [builtin:python-stdlib]
-  seq_len: 2048
+  seq_len: 1024
 train:
   steps: 100
   global_batch: 8
