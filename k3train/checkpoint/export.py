@@ -19,6 +19,8 @@ from k3train.rundir.checkpoints import Checkpoint
 from k3train.storage import Location, locate
 
 MODEL_PREFIX = "model/"
+# Marks a folder as an export that may be written again.
+_UNFINISHED = ".unfinished-export"
 
 
 class Export:
@@ -33,10 +35,11 @@ class Export:
         self.layout = ReleaseLayout(model, getattr(torch, state["config"]["train"]["dtype"]), packed=packed)
 
     def write(self, out: Location, progress: Callable[[int], None] = lambda _: None) -> None:
-        if out.is_file() or (out / "config.json").is_file():
-            raise InputError(
-                f"--out {out} already holds {some(out.names()) or 'a file'}. Remove it, or choose another."
-            )
+        marker = out / _UNFINISHED
+        if out.is_file() or (out.names() and not marker.is_file()):
+            found = some(out.names(), 3) or "a file"
+            raise InputError(f"--out {out} already holds {found}. Choose a new or empty folder.")
+        marker.write_bytes(b"")
         extra = {}
         for name in self._files.names():
             data = (self._files / name).read_bytes()
@@ -45,6 +48,7 @@ class Export:
             else:
                 (out / name).write_bytes(data)
         self.layout.write(out, self._fetch, progress, origin=extra)
+        marker.remove()
 
     def _fetch(self, name: str, rows: slice) -> Tensor:
         name = MODEL_PREFIX + name

@@ -47,9 +47,10 @@ def verify(
     """Read every byte of a run's checkpoints. Exit 1 if any is damaged."""
     from k3train.checkpoint.reader import find_damage
     from k3train.rundir.checkpoints import choose, committed
+    from k3train.storage import locate
 
     folder, chosen = choose(run, step)
-    whole_run = step is None and chosen.folder.name not in run
+    whole_run = step is None and chosen.folder != locate(run)
     results: list[dict[str, Any]] = []
     for checkpoint in committed(folder) if whole_run else [chosen]:
         results.append({"step": checkpoint.step, "damage": find_damage(checkpoint)})
@@ -100,9 +101,10 @@ def evaluate(
 ) -> None:
     """Give a checkpoint's loss on any dataset."""
     from k3train.launch import evaluation
+    from k3train.storage import locate
 
-    overrides = [word for word in rest or () if "=" in word]
-    datasets = [*(data or ()), *(word for word in rest or () if "=" not in word)]
+    overrides = [word for word in rest or () if "=" in word and not locate(word).names()]
+    datasets = [*(data or ()), *(word for word in rest or () if word not in overrides)]
     if (result := evaluation.evaluate(source, step, datasets, overrides, sequences)) is None:
         return
     if not math.isfinite(result["loss"]):

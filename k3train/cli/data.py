@@ -59,9 +59,9 @@ def prepare(
     if manifest:
         _print(manifest, json)
     elif json:
-        print_json({"share": share, "complete": False})
+        print_json({"share": share, "unfinished": job.unfinished})
     else:
-        say(f"share {share} is done. The last share to finish completes {out}.")
+        say(f"share {share} is done. {out} is complete once these have run: {some(job.unfinished)}")
 
 
 @app.command()

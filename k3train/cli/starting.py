@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from k3train.cli.common import ConfigName, Json, Overrides, RunPath, print_json, print_rows, say, typed
+from k3train.cli.common import ConfigName, Json, Overrides, RunPath, print_json, print_rows, say, typed, warn
 from k3train.errors import EXIT_STOPPED, InputError
 
 if TYPE_CHECKING:
@@ -39,18 +39,18 @@ def resume(
     dry_run: DryRun = False,
 ) -> None:
     """Continue a run from its saved config and newest checkpoint."""
+    from k3train.launch.status import status
     from k3train.rundir import RunDir
-    from k3train.rundir.checkpoints import newest_state
     from k3train.rundir.jobs import current_job
 
     folder = RunDir.open(run)
     config = folder.config(overrides or ())
     if config.run.dir != str(folder):
         raise InputError(f"run.dir cannot be changed by a resume. Copy {folder} there, and resume the copy.")
-    state = newest_state(folder)
-    if state and state["step"] >= config.train.steps and not overrides:
-        say(f"it finished at step {state['step']}. To go further: k3 resume {typed(folder.path)} train.steps=N")
-    elif dry_run or (current_job(folder) is not None if slurm is None else slurm):
+    on_slurm = dry_run or (current_job(folder) is not None if slurm is None else slurm)
+    if on_slurm and not overrides and (now := status(folder))["state"] == "finished":
+        say(f"it finished at step {now['step']}. To go further: k3 resume {typed(folder.path)} train.steps=N")
+    elif on_slurm:
         _submit(config, dry_run)
     else:
         _train(config)
@@ -80,12 +80,21 @@ def config(
         say(f"# {counts.total:,} parameters, {counts.active:,} of them active{mtp}\n{as_yaml(loaded).rstrip()}")
 
 
+def _warn_of_idle_settings(config: Config) -> None:
+    from k3train.launch.checks import idle_settings
+
+    for message in idle_settings(config):
+        warn(f"warning: {message}")
+
+
 def _train(config: Config) -> None:
     from k3train.launch.api import train_here
     from k3train.launch.placement import Placement
 
+    if leads := (Placement.inherited() or Placement.local(1)).leads:
+        _warn_of_idle_settings(config)
     outcome, run = train_here(config), typed(config.run.dir)
-    if (Placement.inherited() or Placement.local(1)).leads:
+    if leads:
         say(f"To go on: k3 resume {run}" if outcome == "stopped" else f"To see it in MLflow: k3 ui {run}")
     if outcome == "stopped":
         raise typer.Exit(EXIT_STOPPED)
@@ -94,6 +103,7 @@ def _train(config: Config) -> None:
 def _submit(config: Config, dry_run: bool) -> None:
     from k3train.launch.slurm.submission import Submission
 
+    _warn_of_idle_settings(config)
     submission = Submission(config)
     if dry_run:
         print(submission.script(), end="")

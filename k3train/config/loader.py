@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -166,7 +167,7 @@ def _fill_defaults(tree: dict[str, Any], default_name: str, settings: list[Setti
     tree["model"] = _with_base(tree["model"])
 
     # Stages set the run's length, unless train.steps is given beside or after them.
-    last = [s.key for s in settings if s.key == "train.steps" or s.key.split(".")[0] == "stages"][-1:]
+    last = [s.key for s in settings if re.fullmatch(r"train\.steps|stages(\.\d+(\.steps)?)?", s.key)][-1:]
     stages = tree.get("stages")
     if stages and isinstance(stages, list) and last != ["train.steps"]:
         try:

@@ -1,4 +1,4 @@
-"""The released ``config.json``, read into a `ModelConfig` and written from one."""
+"""The released ``config.json``, read into a `ModelConfig` and written from one, and the index beside it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from k3train.config.architecture import ModelConfig
 from k3train.errors import InputError
 from k3train.storage import Location
 
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 _KDA_FIELDS = {
     "kda_num_heads": "num_heads",
     "kda_head_dim": "head_dim",
@@ -103,6 +105,19 @@ _MXFP4: dict[str, Any] = {
         }
     },
 }
+
+
+def weight_files(folder: Location) -> dict[str, str]:
+    """The file of each tensor, by the index. It is empty for a model in a single file without one."""
+    index = folder / INDEX_FILE
+    if not index.is_file():
+        if not (folder / SINGLE_FILE).is_file():
+            raise InputError(f"{folder} has neither {INDEX_FILE} nor {SINGLE_FILE}")
+        return {}
+    files = index.read_json().get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(file, str) and "/" not in file for file in files.values()):
+        raise InputError(f"{index} needs a weight_map from tensor names to files in the same folder")
+    return files
 
 
 def read_config(folder: Location) -> ModelConfig:

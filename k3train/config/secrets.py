@@ -8,6 +8,7 @@ import re
 TRACKING_VARIABLE = "MLFLOW_TRACKING_URI"
 _SECRET_WORD = r"(?:SECRET|PASSWORD|PASSWD|TOKEN|API_?KEY|ACCESS_KEY)"
 _ASSIGNMENT = re.compile(rf"\b((?:\w+_)?{_SECRET_WORD}(?:_KEY|_ACCESS_KEY)?)=[\"']?(?![$`\"'\s]|$)", re.IGNORECASE)
+_URL_ASSIGNMENT = re.compile(r"(\w+)=\S*://[^/\s:@]*:(?![$`])[^/\s]+@")
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY_SECRET = re.compile(rf"(?<=[?&])\w*{_SECRET_WORD}\w*=[^&\s]*&?", re.IGNORECASE)
 
@@ -19,7 +20,7 @@ def redact(text: str) -> str:
 
 def assigned_secret(shell_text: str) -> str | None:
     """The name of a variable to which the text gives a literal credential, if there is one."""
-    match = _ASSIGNMENT.search(shell_text)
+    match = _ASSIGNMENT.search(shell_text) or _URL_ASSIGNMENT.search(shell_text)
     return match[1] if match else None
 
 

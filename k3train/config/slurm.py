@@ -17,6 +17,8 @@ _RESERVED = {
     "ntasks": "slurm.ranks_per_node",
     "ntasks-per-node": "slurm.ranks_per_node",
     "gpus-per-node": "slurm.gpus_per_node",
+    "gpus": "slurm.gpus_per_node",
+    "gpus-per-task": "slurm.gpus_per_node",
     "time": "slurm.time",
     "signal": "slurm.signal_seconds",
     "partition": "slurm.partition",
@@ -98,12 +100,22 @@ class SlurmConfig(Section):
             raise ValueError(
                 f"slurm.signal_seconds={self.signal_seconds} must be less than slurm.time={self.time} and than 65536"
             )
+        if self.gres_gpus and self.gpus_per_node not in (None, self.gres_gpus):
+            raise ValueError(
+                f"slurm.gpus_per_node={self.gpus_per_node} is not the {self.gres_gpus} of slurm.options.gres"
+            )
         if self.gpus_per_node and self.ranks_per_node and self.ranks_per_node > self.gpus_per_node:
             raise ValueError(
                 f"slurm.ranks_per_node={self.ranks_per_node} is more than slurm.gpus_per_node={self.gpus_per_node}: "
                 "each rank needs a GPU of its own"
             )
         return self
+
+    @property
+    def gres_gpus(self) -> int | None:
+        """The GPUs of a node, for sites that have them asked for as ``gres: gpu:h100:8``."""
+        match = re.search(r"(?:^|,)gpu(?::(?!\d+(?:,|$))[^:,]+)?(?::(\d+))?(?:,|$)", self.options.get("gres", ""))
+        return int(match[1] or 1) if match else None
 
     @property
     def warning_seconds(self) -> int:

@@ -160,8 +160,11 @@ class _HuggingFace(Tokenizer):
         eos_id = next((self.special[end] for end in ends if end in self.special), size)
         fingerprint = _fingerprint(vocabulary, definition["model"].get("merges"), definition.get("normalizer"), eos_id)
         self.info = TokenizerInfo(name, fingerprint, max(size, eos_id + 1), eos_id, self.special.get(MEDIA_PAD))
+        unknown = definition["model"].get("unk_id", vocabulary.get(definition["model"].get("unk_token")))
         self._reserved = np.zeros(self.info.vocab_size, bool)
-        self._reserved[[eos_id, *(self.special[t] for t in (MEDIA_PAD,) if t in self.special)]] = True
+        self._reserved[[number for number in self.special.values() if number != unknown] + [eos_id]] = True
+        # After the first character of a special token's spelling.
+        self._inside_special = "|".join(f"(?<={re.escape(t[:1])})(?={re.escape(t[1:])})" for t in self.special)
 
     def _ids(self, texts: Sequence[str]) -> list[np.ndarray]:
         if self._compiled is None:
@@ -172,8 +175,13 @@ class _HuggingFace(Tokenizer):
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encoded = self._ids(texts)
         # A word-level or unigram vocabulary can match a special token's spelling as an ordinary word.
-        return [ids[~reserved] if (reserved := self._reserved[ids]).any() else ids for ids in self._ids(texts)]
+        if encoded and self._reserved.take(np.concatenate(encoded)).any():
+            for index in (index for index, ids in enumerate(encoded) if self._reserved[ids].any()):
+                ids = np.concatenate(self._ids(re.split(self._inside_special, texts[index])))
+                encoded[index] = ids[~self._reserved[ids]]
+        return encoded
 
 
 K3_PATTERN = "|".join(

@@ -51,13 +51,7 @@ def combine(outputs: Tensor, weights: Tensor) -> Tensor:
 
 def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """`x` [pairs, in], sorted by expert with `counts` [E] rows each, times `weight` [E, out, in]."""
-    if not len(x):
-        # Every input stays in the graph: other ranks wait for this one's gradients, even if they are zero.
-        return x @ weight.sum(0).T
-    if x.dtype == torch.float64:
-        return _padded_linear(x, weight, counts)
-    y = F.grouped_mm(_aligned(x), _aligned(weight, both=True).mT, offs=counts.cumsum(0, dtype=torch.int32))
-    return y if y.shape[1] == weight.shape[1] else y[:, : weight.shape[1]]
+    return _padded_linear(x, weight, counts) if x.dtype == torch.float64 else _GroupedLinear.apply(x, weight, counts)
 
 
 def grouped_weight_gradient(x: Tensor, d_y: Tensor, counts: Tensor) -> Tensor:
@@ -65,7 +59,33 @@ def grouped_weight_gradient(x: Tensor, d_y: Tensor, counts: Tensor) -> Tensor:
     if not len(x):
         return x.new_zeros(len(counts), d_y.shape[1], x.shape[1])
     d_weight = F.grouped_mm(_aligned(d_y).T, _aligned(x), offs=counts.cumsum(0, dtype=torch.int32))
+    if not x.is_cpu:  # Some GPU kernels leave the result of an empty group unwritten.
+        d_weight.masked_fill_((counts == 0)[:, None, None], 0)
     return d_weight[:, : d_y.shape[1], : x.shape[1]]
+
+
+def _grouped_product(x: Tensor, weight: Tensor, counts: Tensor, *, transposed: bool) -> Tensor:
+    width = weight.shape[1 if transposed else 2]
+    if not len(x):
+        return x.new_empty(0, width)
+    weight = _aligned(weight, both=True)
+    y = F.grouped_mm(_aligned(x), weight.mT if transposed else weight, offs=counts.cumsum(0, dtype=torch.int32))
+    return y if y.shape[1] == width else y[:, :width].contiguous()
+
+
+class _GroupedLinear(torch.autograd.Function):
+    """With no rows at all it still gives gradients, of zero, because other ranks wait for them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight, counts)
+        return _grouped_product(x, weight, counts, transposed=True)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, counts = ctx.saved_tensors
+        d_weight = grouped_weight_gradient(x, d_y, counts) if ctx.needs_input_grad[1] else None
+        return _grouped_product(d_y, weight, counts, transposed=False), d_weight, None
 
 
 def _aligned(x: Tensor, both: bool = False) -> Tensor:

@@ -14,7 +14,7 @@ from pathlib import Path
 from k3train.config import Config
 from k3train.config.saving import as_dict, differences
 from k3train.config.secrets import TRACKING_VARIABLE
-from k3train.errors import EXIT_STOPPED, K3Error
+from k3train.errors import EXIT_STOPPED, InputError, K3Error
 from k3train.launch.checks import check_run
 from k3train.launch.children import on_stop_signal, spawn
 from k3train.launch.placement import Placement, Rendezvous
@@ -103,6 +103,7 @@ class Launcher:
         lease = self._lease = Lease(run, job_is_over, placement.job, placement.restarts)
         reason: str | None = "the launcher was interrupted"
         state, feeder = "failed", None
+        earlier_config = run.config_file.read_bytes() if run.config_file.exists() else None
         try:
             stack.enter_context(on_stop_signal(self._on_signal))
             for journal in (run.metrics, run.events):
@@ -118,6 +119,8 @@ class Launcher:
             state, reason = self._outcome(self._work(rendezvous, rendezvous.open(lease.number), logs))
         except (K3Error, OSError) as error:
             reason = str(error)
+            if isinstance(error, InputError) and earlier_config:  # The next resume must not inherit the mistake.
+                locate(run.config_file).write_bytes(earlier_config)
             raise
         finally:
             checkpoints = committed(run)

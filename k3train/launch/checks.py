@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from k3train.config import Config, released
 from k3train.config.saving import describe, differences
+from k3train.data.manifest import TokenizerInfo
 from k3train.data.sources import check_sources
-from k3train.errors import InputError
+from k3train.errors import InputError, some
 from k3train.planner.layout import check_layout
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import newest_state
@@ -19,15 +20,38 @@ def check_run(config: Config) -> None:
     state = newest_state(run)
     if state:
         check_continues(config, state)
-    elif config.model.pretrained:
-        check_pretrained(config)
+        if state["step"] > config.train.steps:
+            raise InputError(
+                f"train.steps={config.train.steps} is before the checkpoint of step {state['step']} in {run}"
+            )
     check_layout(config)
     tokenizer = check_sources(config)
     if state:
         check_same_tokenizer(state, tokenizer.name, tokenizer.fingerprint)
+    elif config.model.pretrained:
+        check_pretrained(config, tokenizer)
 
 
-def check_pretrained(config: Config) -> None:
+def idle_settings(config: Config) -> list[str]:
+    """A warning for each setting that the user gave and that this config does not use."""
+    parallel, stages = config.parallel, config.stages
+    unused = {
+        "optim.decay_fraction": config.optim.schedule != "wsd" and "without optim.schedule=wsd",
+        "optim.min_lr_ratio": config.optim.schedule == "constant" and "under optim.schedule=constant",
+        "train.mtp_loss_weight": not config.model.num_nextn_predict_layers
+        and "without model.num_nextn_predict_layers=1",
+        "parallel.balanced_experts": parallel.balanced_experts and parallel.ep == 1 and "without parallel.ep",
+        "parallel.context_attention": parallel.context_attention != "auto"
+        and parallel.cp == 1
+        and "without parallel.cp",
+    }
+    for key in ("data.seq_len", "data.sources", "train.global_batch", "train.micro_batch"):
+        overridden = bool(stages) and all(getattr(stage, key.partition(".")[2]) for stage in stages)
+        unused[key] = overridden and "while every stage sets its own"
+    return [f"{key} has no effect {why}" for key, why in unused.items() if why and config.was_typed(key)]
+
+
+def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
     """The MTP layer and the whole vision tower may be added or left out. The rest must be the folder's."""
     assert config.model.pretrained is not None
     ours, theirs = config.model.architecture, released.read_config(locate(config.model.pretrained)).architecture
@@ -38,3 +62,19 @@ def check_pretrained(config: Config) -> None:
         raise InputError(
             f"the config changes the model of model.pretrained={config.model.pretrained}: {describe(changes)}"
         )
+    folder = locate(config.model.pretrained)
+    names = set(folder.names())
+    if missing := sorted(set(released.weight_files(folder).values()) - names):
+        raise InputError(f"model.pretrained={folder} lacks {some(missing)}, which its index lists")
+    if names & {"tokenizer.json", "tiktoken.model"}:
+        from k3train.data.tokenizer import load_tokenizer
+
+        try:
+            own = load_tokenizer(str(folder)).info
+        except InputError:
+            return  # A tokenizer that cannot be read says nothing about the data.
+        if own.fingerprint != tokenizer.fingerprint and own.vocab_size <= config.model.vocab_size:
+            raise InputError(
+                f"the data was prepared with the tokenizer {tokenizer.name}, which is not that of "
+                f"model.pretrained={folder}. Prepare it with --tokenizer {folder}."
+            )

@@ -14,7 +14,8 @@ from k3train.config import Config, load_config
 from k3train.config.loader import from_dict, with_overrides
 from k3train.config.saving import escape
 from k3train.config.stages import stage_at
-from k3train.data.sources import check_sources
+from k3train.data.manifest import Manifest
+from k3train.data.sources import check_sources, prepared
 from k3train.errors import InputError
 from k3train.launch.api import place
 from k3train.launch.checks import check_pretrained
@@ -41,6 +42,8 @@ def evaluate(
         state = checkpoint.state()
         config = _alone(from_dict(state["config"]), checkpoint.step)
         task |= {"folder": str(checkpoint.folder), "step": checkpoint.step}
+    for path in datasets:
+        Manifest.read(prepared(path))
     if datasets:
         overrides = [f"data.sources={json.dumps(escape(list(datasets)))}", *overrides]
     config = with_overrides(config, overrides)
@@ -59,7 +62,7 @@ def evaluate(
         check_continues(config, state)
         check_same_tokenizer(state, tokenizer.name, tokenizer.fingerprint)
     else:
-        check_pretrained(config)
+        check_pretrained(config, tokenizer)
 
     logs = Path(tempfile.mkdtemp(prefix="k3-eval-"))
     with closing(Rendezvous(placement, Path.cwd())) as rendezvous:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
 import torch
@@ -51,11 +51,15 @@ class Router(Weight):
 
 
 class Loan(Protocol):
-    """Trades a stack of this rank's experts for copies of other ranks' experts, which have `rows` rows in all."""
+    """Copies of other ranks' experts, which have `rows` rows to compute here."""
 
     rows: int
 
-    def __call__(self, stack: Tensor) -> Tensor: ...
+    def start(self, stacks: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        """Lends from this rank's `stacks`. The returned call waits for the copies that it borrows."""
+
+    def finish(self, output: Tensor) -> Tensor:
+        """Takes what was computed with the copies, and frees them."""
 
 
 class Experts(nn.Module):
@@ -80,10 +84,9 @@ class Experts(nn.Module):
             return self._feed_forward(x, counts, *stacks)
         own_counts, borrowed_counts = counts[: len(self.w1)], counts[len(self.w1) :]
         own, guests = x.tensor_split([len(x) - loan.rows])
-        copies = [loan(stack) for stack in stacks]
-        return torch.cat(
-            [self._feed_forward(own, own_counts, *stacks), self._feed_forward(guests, borrowed_counts, *copies)]
-        )
+        copies = loan.start(stacks)
+        at_home = self._feed_forward(own, own_counts, *stacks)
+        return torch.cat([at_home, loan.finish(self._feed_forward(guests, borrowed_counts, *copies()))])
 
     def _feed_forward(self, x: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
         return self.product(situ_glu(self.product(x, w1, counts), self.product(x, w3, counts), *self.caps), w2, counts)

@@ -41,9 +41,8 @@ class Loop:
         # A stop is looked for only after a step, so that even the shortest Slurm job moves the run forward.
         while trainer.step < steps and not stopping:
             self._step()
-            stopping, asked_to_save = self._agree()
-            every = self._config.checkpoint.every_steps
-            if stopping or asked_to_save or trainer.step == steps or (every and trainer.step % every == 0):
+            stopping, saving = self._agree()
+            if saving or stopping or trainer.step == steps:
                 self._store.save(trainer.step, trainer.capture())
                 self._saved_at = time.monotonic()
                 if self._leads:
@@ -103,10 +102,9 @@ class Loop:
             self._record("expert_collapse", step=trainer.step, expert_load=line["expert_load"])
         if trainer.skipped_in_a_row:
             self._record("step_skipped", step=trainer.step)
-            if (
-                trainer.skipped_in_a_row > config.optim.max_skipped_steps
-                or trainer.step == config.train.steps == trainer.skipped_in_a_row
-            ):
+            # A run must not end as a success in the middle of a divergence.
+            ending = trainer.step == config.train.steps and trainer.skipped_in_a_row >= min(2, trainer.step)
+            if ending or trainer.skipped_in_a_row > config.optim.max_skipped_steps:
                 raise K3Error(
                     f"the loss or its gradient was not finite in {trainer.skipped_in_a_row} steps in a row, "
                     f"up to step {trainer.step}. No such step changed the weights. "
@@ -115,9 +113,12 @@ class Loop:
 
     def _agree(self) -> tuple[bool, bool]:
         """Whether to stop, and whether to save. A signal to any one rank counts; only rank 0 reads files and clocks."""
-        stop, save, minutes = self._signalled(), False, self._config.checkpoint.every_minutes
+        stop, save, settings, trainer = self._signalled(), False, self._config.checkpoint, self._trainer
         if self._leads:
-            stop = stop or self._run.requested("stop")
-            save = self._run.requested("save") or bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes)
+            by_steps = settings.every_steps and trainer.step % settings.every_steps == 0
+            by_time = settings.every_minutes and time.monotonic() - self._saved_at >= 60 * settings.every_minutes
+            # Checkpoints of a run that may be diverging would push out the good ones.
+            due = bool(by_steps or by_time) and not trainer.skipped_in_a_row
+            stop, save = stop or self._run.requested("stop"), due or self._run.requested("save")
         votes = self._mesh.world.all_max(torch.tensor([int(stop), int(save)], device=self._mesh.device)).tolist()
         return bool(votes[0]), bool(votes[1])

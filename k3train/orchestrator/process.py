@@ -25,6 +25,8 @@ def choose_device(config: Config, local_rank: int) -> torch.device:
             "GPUs. Install a CUDA build of torch, use fewer ranks a node, or set train.device=cpu."
         )
     torch.cuda.set_device(index)
+    # Packed documents give attention new shapes all the time, and cuDNN would compile a plan for each.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +17,16 @@ from k3train.model.layers import Embedding
 from k3train.model.moe import Experts
 from k3train.model.vision import Vision
 from k3train.parallel.mesh import Mesh
+
+# It warns against changing such an output in place, which nothing here does.
+warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+
+
+def parameter_groups(unit: Any) -> list[Any]:
+    """FSDP has no public way to end a backward pass by hand. torch's own pipelining goes through these too."""
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
 
 
 class DataSharding:
@@ -30,7 +42,7 @@ class DataSharding:
         self._frees_weights = sharding == "zero3"
         self._reduces_each = sharding != "zero1" and mesh.stage.size > mesh.tp.size
         units = (Layer, Experts, Embedding, Vision, Readout, Head, *((KDACore,) if dtype != torch.float32 else ()))
-        self._units: list[FSDPModule] = []
+        self._units: list[Any] = []
         for module in [*(m for m in reversed(list(stage.modules())) if isinstance(m, units)), stage]:
             # Master weights and the sum of gradients are float32 under any compute precision.
             compute = torch.float32 if isinstance(module, KDACore) else dtype
@@ -45,27 +57,39 @@ class DataSharding:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             self._units.append(unit)
+        self._unit_of = {inner: unit for unit in reversed(self._units) for inner in unit.modules()}
+        # FSDP prefetches by itself only while the host runs ahead, and an expert exchange makes the host wait.
+        layers: list[Any] = [module for module in stage.modules() if isinstance(module, Layer)]
+        for index, layer in enumerate(layers):
+            inner = [module for module in layer.modules() if isinstance(module, FSDPModule) and module is not layer]
+            layer.set_modules_to_forward_prefetch([*inner, *layers[index + 1 : index + 2]])
 
-    def _set(self, *, reduce: bool, last: bool) -> None:
+    def _set(self, *, reduce: bool, last: bool, across_replicas: bool) -> None:
         self._units[-1].set_is_last_backward(last)
         for unit in self._units:
             unit.set_requires_gradient_sync(reduce, recurse=False)
+            unit.set_requires_all_reduce(reduce and across_replicas, recurse=False)
             unit.set_reshard_after_backward(last or self._frees_weights, recurse=False)
 
     def before_backward(self, *, last: bool, weights_follow: bool) -> None:
-        """With `weights_follow`, most weight gradients come later, and `after_weight_gradients` reduces."""
-        self._set(reduce=not weights_follow and (last or self._reduces_each), last=last and not weights_follow)
+        """With `weights_follow`, most weight gradients come later, and `add_weight_gradients` reduces."""
+        self._set(reduce=not weights_follow and (last or self._reduces_each), last=last, across_replicas=last)
 
-    def after_weight_gradients(self, *, last: bool) -> None:
-        """Takes in gradients that were added outside a backward pass: first into float32, then across ranks."""
-        self._set(reduce=False, last=False)
-        self._end_backward()
-        if last or self._reduces_each:
-            self._set(reduce=True, last=last)
-            self._end_backward()
-
-    def _end_backward(self) -> None:
-        """What FSDP runs when a backward pass ends. It has no public name; torch's own pipelining calls it too."""
+    def add_weight_gradients(self, work: dict[nn.Module, list[Callable[[], None]]], *, last: bool) -> None:
+        """Does the modules' deferred `work` a unit at a time, so that only one unit's gradients are ever whole."""
+        by_unit: dict[Any, list[Callable[[], None]]] = {}
+        for module in list(work):
+            by_unit.setdefault(self._unit_of[module], []).extend(work.pop(module))
+        reduce = last or self._reduces_each
+        # Which weights have a gradient varies from call to call here, so replicas cannot wait for the last.
+        self._set(reduce=reduce, last=last, across_replicas=True)
+        for unit, queue in by_unit.items():
+            while queue:
+                queue.pop()()
+            for group in parameter_groups(unit):
+                for reducing in (False, True)[: 1 + reduce]:  # First into float32, then across ranks.
+                    unit.set_requires_gradient_sync(reducing, recurse=False)
+                    group.post_backward()
         self._units[-1]._get_fsdp_state()._root_post_backward_final_callback()
 
     def free_weights(self) -> None:

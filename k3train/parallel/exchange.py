@@ -10,7 +10,10 @@ from torch import Tensor
 
 
 class Transport(Protocol):
-    """What moves the rows. A `Group` is one, and a faster one needs only this method."""
+    """What moves the rows. A `Group` is one, and a faster one needs only this method.
+
+    It gives a new tensor, with storage of its own, that holds the arriving rows once the returned call is over.
+    """
 
     def begin_all_to_all(self, x: Tensor, send: list[int], receive: list[int]) -> tuple[Tensor, Callable[[], Any]]: ...
 

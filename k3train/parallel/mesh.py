@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import warnings
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ class Mesh:
         folded = RankGenerator(tp=1, ep=ep, dp=dp * tp * cp // ep, pp=pp, cp=1, order=_ORDER)
 
         self.world = Group(range(dist.get_world_size()), dist.group.WORLD)
+        self._known: dict[tuple[int, ...], Any] = {tuple(self.world.ranks): dist.group.WORLD}
         self.tp, self.cp, self.dp, self.pp = (self._group(dense, axis) for axis in ("tp", "cp", "dp", "pp"))
         self.ep = self._group(folded, "ep")
         self.sequence = self._group(dense, "tp-cp")  # The ranks that share a row's tokens.
@@ -55,8 +57,11 @@ class Mesh:
         return dist.new_group(ranks, self._timeout, use_local_synchronization=True)
 
     def _group(self, generator: RankGenerator, axes: str) -> Group:
+        """Axes with the same ranks share a communicator. FSDP has its own, so that its transfers overlap these."""
         ranks = _mine(generator, axes)
-        return Group(ranks, self._process_group(ranks) if len(ranks) > 1 else None)
+        if len(ranks) > 1 and tuple(ranks) not in self._known:
+            self._known[tuple(ranks)] = self._process_group(ranks)
+        return Group(ranks, self._known.get(tuple(ranks)))
 
     def _shard_mesh(self, ranks: list[int], replicas: int) -> DeviceMesh:
         """For FSDP: `ranks` as `replicas` copies, each sharded over neighbours."""

@@ -101,12 +101,14 @@ def newest_state(run: RunDir) -> dict[str, Any] | None:
 
 
 def choose(path: str, step: int | None) -> tuple[RunDir, Checkpoint]:
-    """From a run directory, its newest checkpoint or that of `step`; or the checkpoint whose folder `path` is."""
+    """From a run directory, its newest checkpoint or that of `step`; or the checkpoint whose folder `path` is.
+
+    A folder that was copied out of its run comes with a run directory that does not exist.
+    """
     place = locate(path)
-    if (match := _NAME.fullmatch(place.name)) and place.parent.name == "checkpoints":
-        run, step = RunDir(place.parent.parent.path), int(match[1])
-    else:
-        run = RunDir.open(path)
+    if (place / MANIFEST).is_file() and (manifest := (place / MANIFEST).read_json()).get("format") == FORMAT:
+        return RunDir(place.parent.parent.path), Checkpoint(place, manifest.get("step", 0))
+    run = RunDir.open(path)
     available = committed(run)
     if not (wanted := [checkpoint for checkpoint in available if step in (None, checkpoint.step)]):
         steps = ", ".join(str(checkpoint.step) for checkpoint in available)

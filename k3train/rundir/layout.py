@@ -49,10 +49,11 @@ class RunDir:
 
     def check_usable(self) -> None:
         """A run's folder is its own: retention deletes inside it, and ``config.yaml`` is rewritten."""
+        nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"run.dir={self} cannot be written: {nearest} is not a folder that you can write in")
         if self.exists():
             self.identity()
-        elif self.path.exists() and not self.path.is_dir():
-            raise InputError(f"run.dir={self} is a file")
         elif self.config_file.exists() and not (self.checkpoints.exists() or self.metrics.path.exists()):
             raise InputError(f"run.dir={self} is not a run, and has a config.yaml that a run would overwrite")
 
@@ -60,10 +61,13 @@ class RunDir:
         self.check_usable()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            if not self.exists():
-                self._identity.write_json(
-                    {"format": FORMAT, "version": VERSION, "id": uuid.uuid4().hex, "time": time.time()}
-                )
+            identity = self.identity() if self.exists() else {"format": FORMAT, "version": VERSION, "time": time.time()}
+            if identity.get("dir") != str(self):
+                # A run that has moved keeps its id. A copy gets its own, and with it an MLflow run of its own.
+                origin = RunDir(str(identity.get("dir", self.path)))
+                copied = origin.exists() and not origin.path.samefile(self.path)
+                fresh = "id" not in identity or (copied and origin.identity()["id"] == identity["id"])
+                self._identity.write_json(identity | {"dir": str(self)} | ({"id": uuid.uuid4().hex} if fresh else {}))
         except OSError as error:
             raise InputError(f"run.dir={self} cannot be written: {error.strerror}") from None
 

@@ -53,8 +53,13 @@ class LocalLocation(Location):
         for folder, _, names in os.walk(self.path, followlinks=True):
             for name in names:
                 path = os.path.join(folder, name)
-                with suppress(FileNotFoundError):
-                    yield os.path.relpath(path, self.path), os.path.getsize(path)
+                try:
+                    size = os.path.getsize(path)
+                except FileNotFoundError:
+                    if not os.path.islink(path):
+                        continue  # It was deleted just now.
+                    size = 0  # A broken link is listed, so that reading it is an error.
+                yield os.path.relpath(path, self.path), size
 
     def names(self) -> list[str]:
         try:

@@ -48,6 +48,9 @@ def test_an_export_holds_the_runs_weights_and_tokenizer(trained, tmp_path):
         and len(set(index["weight_map"].values())) == 5
     )
     assert (tmp_path / "out/tokenizer.json").is_file()
+    alone = shutil.copytree(trained / "checkpoints/step-00000003", tmp_path / "best")
+    assert differing(read_folder(export(alone, tmp_path / "again")), read_folder(tmp_path / "out")) == []
+    (tmp_path / "out/config.json").unlink()
     with pytest.raises(ValueError, match=r"already holds"):
         export(trained, tmp_path / "out")
     assert "no checkpoint of step 9, only of 3" in refusal("checkpoint", "export", trained, "--out", "x", "--step", 9)
@@ -78,8 +81,6 @@ def test_a_run_starts_from_a_release_and_outlives_its_folder(tmp_path):
     (release / "tiktoken.model").write_text("theirs")
     data = prepare(write_jsonl(tmp_path / "a.jsonl", ["abc" * 99]), tmp_path / "data").folder
     settings = [f"run.dir={tmp_path}/run", f"data.sources=[{data}]", f"model.pretrained={release}", "train.steps=2"]
-    with pytest.raises(ValueError, match=r"changes the model of model.pretrained.*model.hidden_size: 44 -> 64"):
-        check_run(load_config("tiny", [*settings, "model.hidden_size=64"]))
     # The byte tokenizer's end id is outside this model's vocabulary, so the only one is among the held-out tokens.
     frozen = ["optim.lr=0", "train.balancing=off", "train.eval_sequences=0", "model.num_nextn_predict_layers=1"]
     config = load_config("tiny", [*settings, *frozen, "parallel.dp=2", "train.global_batch=2"])
@@ -89,6 +90,20 @@ def test_a_run_starts_from_a_release_and_outlives_its_folder(tmp_path):
     out = export(tmp_path / "run", tmp_path / "out")
     assert differing(read_folder(out), read_folder(GOLDEN / "b")) == []
     assert (out / "tiktoken.model").read_text() == "theirs" and not (out / "tokenizer.json").exists()
+
+
+def test_a_pretrained_folder_is_checked_before_the_queue(trained, tmp_path):
+    folder = export(trained, tmp_path / "out")
+    config = load_config("tiny", [f"model.pretrained={folder}", f"run.dir={tmp_path}/run"])
+    check_run(config)
+    with pytest.raises(ValueError, match=r"changes the model of model.pretrained.*model.hidden_size: 64 -> 32"):
+        check_run(config.replace(model={"hidden_size": 32}))
+    (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace('"a": 97', '"aa": 97'))
+    with pytest.raises(ValueError, match="tokenizer bytes, which is not that of"):
+        check_run(config)
+    (folder / "model-00002-of-000005.safetensors").unlink()
+    with pytest.raises(ValueError, match="lacks model-00002"):
+        check_run(config)
 
 
 @pytest.mark.peers

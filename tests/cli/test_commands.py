@@ -79,3 +79,8 @@ def test_config(run):
 def test_the_public_names_exist_and_are_documented():
     for module in (k3train, k3train.kernels):
         assert all(getattr(module, name).__doc__ for name in module.__all__)
+
+
+def test_a_setting_without_effect_is_pointed_out(tmp_path):
+    done = k3("submit", "tiny", "optim.decay_fraction=0.5", "--dry-run", cwd=tmp_path)
+    assert done.stderr == "warning: optim.decay_fraction has no effect without optim.schedule=wsd\n"

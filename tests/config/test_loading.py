@@ -124,7 +124,7 @@ def test_another_model_replaces_the_saved_sizes(from_text):
 def test_stages_set_the_length_unless_it_is_given():
     stages = "stages=[{steps: 3}, {steps: 4, seq_len: 256}]"
     assert load_config("tiny", [stages]).train.steps == 7
-    assert load_config("tiny", [stages, "train.steps=5"]).train.steps == 5
+    assert load_config("tiny", [stages, "train.steps=5", "stages.0.seq_len=16"]).train.steps == 5
 
 
 def test_secrets_are_not_saved_or_repeated():
@@ -132,6 +132,8 @@ def test_secrets_are_not_saved_or_repeated():
     with pytest.raises(ValueError, match="sets AWS_SECRET_ACCESS_KEY") as refusal:
         load_config("tiny", ["slurm.setup=export AWS_SECRET_ACCESS_KEY=hunter2"])
     assert "hunter2" not in str(refusal.value)
+    with pytest.raises(ValueError, match="sets URI"):
+        load_config("tiny", ["slurm.setup=export URI=http://me:hunter2@host"])
     assert load_config("tiny", ["slurm.setup=export TOKENIZERS_PARALLELISM=0 HF_TOKEN=$(cat ~/t)"]).slurm.setup
 
 

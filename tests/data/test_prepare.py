@@ -2,6 +2,7 @@ import bz2
 import gzip
 import json
 import lzma
+import tarfile
 import warnings
 
 import numpy as np
@@ -78,7 +79,9 @@ def test_megatron_files_keep_their_ids(tmp_path):
         builder.finalize(f"{tmp_path}/{name}.idx")
 
     build("good", [1, 2, 3], [4, 253], [5, 6])
-    for index, inputs in enumerate([["good"], ["good.bin", "good.idx"]]):
+    for ending in ("bin", "idx"):
+        (tmp_path / f"LOUD.{ending.upper()}").write_bytes((tmp_path / f"good.{ending}").read_bytes())
+    for index, inputs in enumerate([["good"], ["good.bin", "good.idx"], ["LOUD.BIN"]]):
         dataset = prepare([tmp_path / name for name in inputs], tmp_path / f"out{index}")
         assert (all_tokens(dataset), dataset.manifest.documents) == ([1, 2, 3, 253, 4, 253, 5, 6, 253], 3)
     build("bad", [1, 2], [3, 256])
@@ -174,3 +177,33 @@ def test_the_commands(tmp_path):
     assert "skipped" in k3(*command, "--skip-bad", cwd=tmp_path).stderr
     described = k3_json("data", "inspect", tmp_path / "out", "--verify")
     assert (described["documents"], described["tokens"], described["skipped"]) == (1, 4, 1)
+
+
+def test_a_file_without_a_known_ending_is_known_by_its_content(tmp_path):
+    (tmp_path / "shard_00").write_bytes(gzip.compress(b'{"meta": {"body": "one"}}\n'))
+    pyarrow.parquet.write_table(pyarrow.table({"meta": [{"body": b"two"}]}), tmp_path / "shard_01")
+    (tmp_path / "notes").write_text("three\n")
+    (tmp_path / "SHA256SUMS").write_text("not part of it")
+    assert documents(prepare(tmp_path / "*", tmp_path / "out", text_field="meta.body")) == ["three\n", "one", "two"]
+
+
+def test_what_would_be_lost_or_misread_is_refused(tmp_path):
+    (tmp_path / "in").mkdir()
+    with tarfile.open(tmp_path / "days.tgz", "w:gz") as archive:
+        for name in ("2024.01.txt", "2024.02.txt"):
+            archive.add(write_jsonl(tmp_path / "in/a.jsonl", [{"body": "a", "texts": ["b"]}]), name)
+    (tmp_path / "a.csv").write_text("text\na\n")
+    for name, message in [("days.tgz", "Unpack it"), ("a.csv", "is a table"), ("in", "no field 'bdy'")]:
+        with pytest.raises(ValueError, match=message):
+            prepare(tmp_path / name, tmp_path / "out", text_field="bdy")
+    (tmp_path / "in/b.jsonl").symlink_to("unmounted")
+    assert "b.jsonl" in refusal("data", "prepare", tmp_path / "in", "--out", tmp_path / "out", "--tokenizer", "bytes")
+
+
+def test_only_a_share_whose_own_files_changed_has_to_run_again(tmp_path):
+    files = [write_jsonl(tmp_path / f"{name}.jsonl", [name]) for name in "ab"]
+    command = ["data", "prepare", *files, "--out", tmp_path / "out", "--tokenizer", "bytes", "--share"]
+    assert k3_json(*command, "0/2")["unfinished"] == ["1/2"]
+    write_jsonl(files[0], ["c"])
+    assert "0/2 (its files or options have changed)" in k3(*command, "1/2").stdout
+    assert documents(prepare(files, tmp_path / "out", share=(0, 2))) == ["c", "b"]

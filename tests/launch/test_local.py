@@ -147,4 +147,7 @@ def test_python_gets_a_run_or_the_ranks_own_error(text_data, tmp_path):
     assert (run.dir, run.wait()["state"], len(run.metrics())) == (tmp_path / "a", "finished", 2)
     if not torch.cuda.is_available():
         with pytest.raises(ValueError, match=r"train.device=cuda needs GPU 0"):
-            k3train.train(quick(tmp_path / "b", text_data, "train.device=cuda"))
+            k3train.train(quick(tmp_path / "a", text_data, "train.device=cuda"))
+        assert RunDir(run.dir).config().train.device == "cpu"
+    with pytest.raises(ValueError, match="is before the checkpoint of step 2"):
+        k3train.train(quick(tmp_path / "a", text_data, "train.steps=1"))

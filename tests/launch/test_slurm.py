@@ -141,5 +141,7 @@ def test_a_job_with_gpus_uses_them():
         "cpu",
         "cpu",
     ]
+    by_gres = Submission(k3train.load_config("tiny", ["slurm.options.gres=gpu:h100:4"]))
+    assert (by_gres.config.train.device, by_gres.config.parallel.dp) == ("cuda", 4)
     with pytest.raises(ValueError, match=r"needs slurm.gpus_per_node above 0"):
         device("train.device=cuda", "slurm.gpus_per_node=0")

@@ -88,6 +88,9 @@ def test_a_gradient_that_is_not_finite_reaches_no_weight(text_data, tmp_path):
     assert differing(saved_tensors(tmp_path), before) == []
     assert (lines(tmp_path)[-1]["skipped"], lines(tmp_path)[-1]["grad_norm"]) == (True, None)
     assert "not finite in 4 steps in a row" in run_loop(config, prepare=poison_all)
+    ending = quick(tmp_path, text_data, "parallel.dp=2", "train.steps=4", "checkpoint.every_steps=1")
+    assert "not finite in 3 steps in a row" in run_loop(ending, prepare=poison_all)
+    assert committed(RunDir(tmp_path))[-1].step == 2
 
 
 def favour_two_experts(trainer):

@@ -82,7 +82,9 @@ def bytes_sent(kind, lengths):
 def test_kda_sends_the_same_at_any_length():
     short, long = on_ranks(2, bytes_sent, "kda", [4096, 65536])[0]
     state, halo = 4 * 16 * (16 + 16), 3 * 3 * 64
-    assert short == long == 2 * 2 * (state + halo) * 4  # Two segments, forward and backward, in float32.
+    assert (
+        short == long == 2 * (3 * state + 2 * halo) * 4
+    )  # Two segments, in float32. Backward gathers the state again.
 
 
 def test_the_latent_exchange_sends_only_the_latent():

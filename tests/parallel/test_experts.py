@@ -57,9 +57,14 @@ def all_to_one_rank(balanced):
     split.shared_experts.register_forward_hook(lambda *_: log.append("shared"))
     split.shared_experts.up_proj.weight.register_hook(lambda _: log.append("shared"))
 
+    loans = []
+    split.experts.register_forward_pre_hook(lambda _, arguments: loans.extend(filter(None, arguments[2:])))
+
     torch.manual_seed(0)
     x, d_y = torch.randn(2, RANKS, 9, 64)
     expected, output = whole(x), split(x[mesh.ep.rank])
+    assert all(copy.untyped_storage().nbytes() == 0 for loan in loans for copy in loan._copies)
+    assert len(loans) == balanced
     expected.backward(d_y)
     output.backward(d_y[mesh.ep.rank])
     assert error(output, expected[mesh.ep.rank]) < 1e-5

@@ -53,11 +53,10 @@ LAYOUTS = [
     "tp=2 cp=2 pp=2 dp=2 ep=4",
 ]
 VARIANTS = [
-    "dp=4 replicas=2 ep=2 sharding=zero1",
-    "dp=4 ep=4 balanced_experts=true",
+    "dp=4 replicas=2 ep=2",
+    "dp=2 tp=2 ep=4 balanced_experts=true",
     "cp=2 context_attention=latent",
-    "cp=4 tp=2 ep=2",
-    "pp=2 virtual_stages=2",
+    "pp=2 virtual_stages=2 dp=2 sharding=zero1",
     "pp=2 stage_layers=[1,4] schedule=zero_bubble",
     "pp=2 virtual_stages=2 schedule=zero_bubble dp=2 ep=2 balanced_experts=true sharding=zero3",
 ]
@@ -186,7 +185,7 @@ def assert_same_curve(lines, expected, tolerance=1e-4):
     assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], rel=tolerance)
 
 
-@pytest.mark.parametrize("layout", [*LAYOUTS, *VARIANTS, *map(random_layout, range(3))])
+@pytest.mark.parametrize("layout", [*LAYOUTS, *VARIANTS, *map(random_layout, range(3))], ids=str)
 def test_float32_matches_one_process(layout, mixed_data, start, reference):
     seen = observed(configured(mixed_data, layout), start)
     assert_same_run(seen, reference)

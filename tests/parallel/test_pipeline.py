@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from k3train.parallel.pipeline.runner import PipelineRun
+from k3train.parallel.data import parameter_groups
 from k3train.parallel.pipeline.schedule import training_order
 from k3train.planner.layout import world_size
 from tests.support.ranks import new_trainer, on_ranks
@@ -54,34 +54,37 @@ def test_block_traffic_follows_the_cached_formula(ranks, virtual, text_data, tmp
     assert sent == blocks * 2 * (2 * 32) * 64 * 4  # Both ways, for two rows of 32 tokens, 64 wide, in float32.
 
 
-def after_each_backward(config):
-    """The most bytes of gradients that a rank holds between micro-batches, and how often it gathers weights."""
+def gradient_memory(config):
+    """In bytes: the gradients' shards, and the most that is ever unsharded. Also how often weights are gathered."""
     trainer, held = new_trainer(config), []
     trainer.start()
     (stage,) = trainer.model._stages.values()
-    groups = [g for unit in stage.sharding._units for g in unit._get_fsdp_state()._fsdp_param_groups]
-    backward = PipelineRun._backward
+    groups = [group for unit in stage.sharding._units for group in parameter_groups(unit)]
+    post_backward = type(groups[0]).post_backward
 
     def measuring(*arguments):
-        backward(*arguments)
-        whole = [p.unsharded_accumulated_grad or p.unsharded_param.grad for group in groups for p in group.fsdp_params]
-        held.append(sum(g.nbytes for g in [*whole, *trainer.model.gradients().values()] if g is not None))
+        used = [p for group in groups for p in group.fsdp_params if hasattr(p, "_unsharded_param")]
+        whole = [g for p in used for g in (p.unsharded_accumulated_grad, p.unsharded_param.grad) if g is not None]
+        held.append(sum(gradient.nbytes for gradient in whole))
+        post_backward(*arguments)
 
-    PipelineRun._backward = measuring
+    type(groups[0]).post_backward = measuring
     with torch.profiler.profile() as profile:
         trainer.compute_gradients()
     gathers = sum(event.count for event in profile.key_averages() if event.key == "c10d::_allgather_base_")
-    return max(held), gathers / len(groups)
+    return sum(g.nbytes for g in trainer.model.gradients().values()), max(held), gathers / len(groups)
 
 
 def test_gradient_memory_falls_with_dp_under_pp_and_weights_are_gathered_once(text_data, tmp_path):
-    def measured(dp, sharding):
-        layout = ["parallel.pp=2", f"parallel.dp={dp}", f"parallel.sharding={sharding}", f"train.global_batch={3 * dp}"]
-        config = quick(tmp_path, text_data, *layout)
-        return on_ranks(world_size(config), after_each_backward, config)[0]
+    def measured(dp, *more):
+        layout = ["model.num_hidden_layers=10", "parallel.pp=2", f"parallel.dp={dp}", f"train.global_batch={2 * dp}"]
+        config = quick(tmp_path, text_data, *layout, *(f"parallel.{setting}" for setting in more))
+        return on_ranks(world_size(config), gradient_memory, config)[0]
 
-    whole, gathers = measured(2, "zero1")
-    assert gathers == 1
-    assert measured(2, "zero2") == (pytest.approx(whole / 2, rel=0.02), 1)
-    assert measured(4, "zero2") == (pytest.approx(whole / 4, rel=0.02), 1)
-    assert measured(2, "zero3")[1] > 3
+    half, whole, gathers = measured(2, "sharding=zero1")
+    assert (half, gathers) == (pytest.approx(whole / 2, rel=0.02), 1)
+    for dp, schedule in ((2, "zero_bubble"), (4, "1f1b")):
+        shards, unsharded, gathers = measured(dp, f"schedule={schedule}")
+        assert (shards, gathers) == (pytest.approx(whole / dp, rel=0.02), 1)
+        assert unsharded < whole / 4  # One of the stage's five layers.
+    assert measured(2, "sharding=zero3")[2] > 2

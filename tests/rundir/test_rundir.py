@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -117,3 +118,13 @@ def test_a_folder_of_the_users_is_not_taken_for_a_run(tmp_path):
         RunDir(tmp_path).create()
     with pytest.raises(ValueError, match="not a run directory"):
         RunDir.open(tmp_path)
+
+
+def test_a_copy_gets_an_id_of_its_own_and_a_moved_run_keeps_its(tmp_path):
+    def identity(path):
+        RunDir(path).create()
+        return RunDir(path).identity()["id"]
+
+    first = identity(tmp_path / "a")
+    assert identity(shutil.copytree(tmp_path / "a", tmp_path / "copy")) != first
+    assert identity((tmp_path / "a").rename(tmp_path / "moved")) == first

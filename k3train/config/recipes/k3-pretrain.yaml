@@ -18,6 +18,8 @@ optim:
   weight_decay: 0.1
   schedule: cosine
 parallel:
+  pp: 8
+  ep: 64
   sharding: zero3
 slurm:
   nodes: 512

@@ -8,8 +8,10 @@ import itertools
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
+from k3train.data.prepare.streams import READ_ERRORS, decompressed
 from k3train.errors import InputError
 from k3train.storage import LocalLocation, Location, locate
 
@@ -22,7 +24,7 @@ _KINDS = {
     **dict.fromkeys(("bin", "idx"), "megatron"),
 }
 # What lies beside a corpus without being part of it.
-_NOT_CORPUS = re.compile(r"(^|/)(\.|__macosx/|(readme|licen[cs]e|dataset_infos?)(\.\w+)?$)", re.IGNORECASE)
+_NOT_CORPUS = re.compile(r"(^|/)(\.|__macosx/|(readme|licen[cs]e|dataset_infos?|\w+sums)(\.\w+)?$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,32 @@ def _kind(name: str) -> str | None:
     return _KINDS.get(_COMPRESSED.sub("", name.lower()).rpartition(".")[2])
 
 
+def _kind_by_content(file: Location) -> str:
+    if re.search(r"\.[ct]sv$", _COMPRESSED.sub("", file.name.lower())):
+        raise InputError(
+            f"{file} is a table. Convert it to JSON Lines or Parquet, or rename it to .txt to take it as text."
+        )
+    with file.open() as stream, suppress(*READ_ERRORS):  # The reader will name the fault.
+        head = decompressed(stream).read(512)
+        if head.startswith(b"PAR1"):
+            return "parquet"
+        if head[257:262] == b"ustar":
+            return "tar"
+        if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', head):
+            return "jsonl"
+    return "text"
+
+
 def find_inputs(arguments: Sequence[str], out: Location) -> tuple[list[Input], list[str]]:
     """The files in the order given, each once, and those that were passed over inside folders."""
     found: dict[str, Input] = {}
     passed_over: list[str] = []
     for argument in arguments:
-        files = [file for place in _matches(argument) for file in _files(place, out, passed_over)]
+        places = _matches(argument)
+        if places != [locate(argument)]:  # A pattern also matches what lies beside a corpus.
+            passed_over += [str(place) for place in places if _NOT_CORPUS.search(place.name)]
+            places = [place for place in places if not _NOT_CORPUS.search(place.name) and place != out]
+        files = [file for place in places for file in _files(place, out, passed_over)]
         if not files:
             kinds = ", ".join(f".{suffix}" for suffix in _KINDS)
             raise InputError(f"{argument}: no such file, and no corpus file ({kinds}) in such a folder or pattern")
@@ -68,7 +90,9 @@ def _matches(argument: str) -> list[Location]:
 
 def _files(place: Location, out: Location, passed_over: list[str]) -> list[Input]:
     if place.is_file():
-        return [_input(place, _kind(place.name) or "text", place.size())]
+        return [_input(place, _kind(place.name) or _kind_by_content(place), place.size())]
+    if isinstance(place, LocalLocation) and os.path.lexists(place) and not os.path.isdir(place):
+        raise InputError(f"{place} is a pipe or a broken link, not a file that can be read again to resume")
     if _sibling(place, "idx"):
         return [_input(place, "megatron", 0)]
     files = []
@@ -103,7 +127,10 @@ def _input(file: Location, kind: str, size: int) -> Input:
     return Input(file, kind, size)
 
 
-def share_of(inputs: Sequence[Input], index: int, count: int) -> list[Input]:
+def shares_of(inputs: Sequence[Input], count: int) -> list[list[Input]]:
     """Neighbouring files of about equal total size, so that the shares in order are the corpus in order."""
+    shares: list[list[Input]] = [[] for _ in range(count)]
     ends = list(itertools.accumulate(file.size + 1 for file in inputs))
-    return [f for f, end in zip(inputs, ends, strict=True) if (2 * end - f.size - 1) * count // (2 * ends[-1]) == index]
+    for file, end in zip(inputs, ends, strict=True):
+        shares[(2 * end - file.size - 1) * count // (2 * ends[-1])].append(file)
+    return shares

@@ -16,7 +16,7 @@ from k3train.data.arrays import write_group
 from k3train.data.dataset import digest
 from k3train.data.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest, Part
 from k3train.data.prepare.encode import Encoded, Encoder
-from k3train.data.prepare.inputs import Input, share_of
+from k3train.data.prepare.inputs import Input, shares_of
 from k3train.data.prepare.parts import PartWriter
 from k3train.data.prepare.readers import Reader, Record
 from k3train.data.tokenizer import Tokenizer
@@ -55,20 +55,26 @@ class Preparation:
     def __init__(self, inputs: Sequence[Input], out: Location, tokenizer: Tokenizer, options: Options) -> None:
         self._out, self._tokenizer, self._options = out, tokenizer, options
         self._encoder = Encoder(tokenizer, options.max_patches)
-        self._files = share_of(inputs, *options.share)
+        self._shares = shares_of(inputs, options.share[1])
+        self._files = self._shares[options.share[0]]
         self.total_bytes = sum(file.size for file in self._files)
         self.on_progress: Callable[[int], None] = lambda _: None
         self.on_skip: Callable[[str], None] = lambda _: None
 
         settings = digest([tokenizer.info.fingerprint, options.text_field, options.images, options.max_patches])
-        self._inputs_digest = digest([settings, [file.identity() for file in inputs]])
+        self._settings = settings
+        self._identities = {file: file.identity() for file in inputs}
+        self._inputs_digest = digest([settings, list(self._identities.values())])
+        self.unfinished: list[str] = []
         # A part stays valid for as long as the files up to its last one are unchanged.
         self._digests = list(
-            itertools.accumulate(self._files, lambda before, file: digest([before, file.identity()]), initial=settings)
+            itertools.accumulate(
+                self._files, lambda before, file: digest([before, self._identities[file]]), initial=settings
+            )
         )[1:]
 
     def run(self) -> Manifest | None:
-        """The dataset's manifest, or nothing while other shares are unfinished."""
+        """The dataset's manifest, or nothing while other shares are `unfinished`."""
         out, (index, count) = self._out, self._options.share
         if (out / MANIFEST).is_file():
             return self._existing()
@@ -79,13 +85,18 @@ class Preparation:
         with ThreadPoolExecutor(self._workers, "k3-prepare") as pool, ExitStack() as cleanup:
             cleanup.callback(pool.shutdown, cancel_futures=True)
             self._write_parts(parts, pool, cleanup)
-        (out / f"share-{index}-of-{count}.json").write_json({"inputs_digest": self._inputs_digest, "parts": parts})
+        (out / f"share-{index}-of-{count}.json").write_json(
+            {"inputs_digest": self._share_digest(index), "parts": parts}
+        )
         return self._commit()
 
     @property
     def _workers(self) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return self._options.workers or cores or 1
+
+    def _share_digest(self, index: int) -> str:
+        return digest([self._settings, [self._identities[file] for file in self._shares[index]]])
 
     def _existing(self) -> Manifest:
         manifest = Manifest.read(self._out)
@@ -161,11 +172,13 @@ class Preparation:
     def _commit(self) -> Manifest | None:
         """Whichever share finishes last sees all the others, and writes the manifest."""
         out, count = self._out, self._options.share[1]
-        files = [f"share-{index}-of-{count}.json" for index in range(count)]
-        if not set(files) <= set(out.names()):
-            return None
-        shares = [(out / file).read_json() for file in files]
-        if any(share["inputs_digest"] != self._inputs_digest for share in shares):
+        names, shares = set(out.names()), []
+        for index in range(count):
+            share = (out / name).read_json() if (name := f"share-{index}-of-{count}.json") in names else None
+            if share is None or share["inputs_digest"] != self._share_digest(index):
+                self.unfinished.append(f"{index}/{count}" + (" (its files or options have changed)" if share else ""))
+            shares += [share] if share else []
+        if self.unfinished:
             return None
         summaries = [summary for share in shares for summary in share["parts"]]
         totals = {

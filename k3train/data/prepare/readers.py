@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import bz2
-import codecs
-import gzip
 import io
 import itertools
-import lzma
+import os
 import re
 import tarfile
+import tempfile
 import warnings
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,7 +29,8 @@ from k3train.data.prepare.records import (
     parse_json,
     segments,
 )
-from k3train.errors import InputError
+from k3train.data.prepare.streams import READ_ERRORS, decoded, decompressed
+from k3train.errors import InputError, some
 from k3train.storage import LocalLocation
 
 TEXT_DOCUMENT_CHARACTERS = 4 << 20
@@ -71,13 +69,15 @@ class Reader:
                 for record in getattr(self, f"_{self.file.kind}")(stream):
                     place = record.place
                     yield record
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, UnicodeError) as error:
-            raise InputError(f"{self.file.location}{place}: cannot read on; is the file cut short? ({error})") from None
+        except (*READ_ERRORS, tarfile.TarError) as error:
+            raise InputError(
+                f"{self.file.location}{place}: cannot be read; is it cut short or a broken link? ({error})"
+            ) from None
         finally:
             self._position = lambda: self.file.size
 
     def _jsonl(self, stream: IO[bytes]) -> Iterator[Record]:
-        text, fields = _decoded(_decompressed(stream)), self._fields
+        text, fields = decoded(decompressed(stream)), self._fields
 
         def parse(line: str) -> list[Segment]:
             return segments(parse_json(line), fields)
@@ -92,7 +92,7 @@ class Reader:
 
     def _text(self, stream: IO[bytes]) -> Iterator[Record]:
         """A file is one document. A very long one is cut at the ends of lines."""
-        text, line = _decoded(_decompressed(stream)), 1
+        text, line = decoded(decompressed(stream)), 1
         while document := text.read(TEXT_DOCUMENT_CHARACTERS):
             document += text.readline(TEXT_DOCUMENT_CHARACTERS)
             fault = re.search("[\0\ud800-\udfff]", document)
@@ -108,7 +108,11 @@ class Reader:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             names = table.schema_arrow.names
             media = ("image", "images", "video", "videos") if self._fields.images else ()
-            useful = [name for name in names if name in (self._fields.text, "texts", "content", *media)]
+            useful = [
+                name
+                for name in names
+                if name in (self._fields.text, self._fields.text.partition(".")[0], "texts", "content", *media)
+            ]
             batches = table.iter_batches(_PARQUET_ROWS, columns=useful or names, use_threads=False)
             numbers = itertools.count(1)
             pictures = useful != [self._fields.text]
@@ -129,7 +133,7 @@ class Reader:
             folder, slash, name = member.name.rpartition("/")
             return folder + slash + name.partition(".")[0]
 
-        with tarfile.open(fileobj=_decompressed(stream), mode="r|", tarinfo=_StrictMember) as archive:
+        with tarfile.open(fileobj=decompressed(stream), mode="r|", tarinfo=_StrictMember) as archive:
             files = (
                 m for m in iter(archive.next, None) if m.isfile() and not m.name.rpartition("/")[2].startswith(".")
             )
@@ -139,6 +143,12 @@ class Reader:
                     size += member.size
                     if size <= MAX_IMAGE_BYTES and (content := archive.extractfile(member)):
                         members[member.name.rpartition("/")[2]] = content.read()
+                kinds = [member.rpartition(".")[2].lower() for member in members]
+                if kinds.count("txt") > 1 or kinds.count("json") > 1 or any(".jsonl" in m.lower() for m in members):
+                    raise InputError(
+                        f"{self.file.location} is not a WebDataset shard: {some(members, 3)} cannot be one sample. "
+                        "Unpack it, and prepare the folder."
+                    )
                 too_large = partial(_refuse, f"the sample is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
                 parse = partial(_sample, replace(self._fields, members=members))
                 yield Record(f", sample {name}", size, too_large if size > MAX_IMAGE_BYTES else parse, True)
@@ -146,14 +156,20 @@ class Reader:
 
     def _megatron(self, _: IO[bytes]) -> Iterator[Record]:
         data, index = megatron_pair(self.file.location)
-        if not isinstance(data, LocalLocation) or not data.path.endswith(".bin") or not index.path.endswith(".idx"):
-            raise InputError(f"{data}: megatron-core reads only local files that end in lower-case .bin and .idx")
+        if not isinstance(data, LocalLocation):
+            raise InputError(f"{data}: Megatron's files are read from a file system only. Copy them there first.")
         with warnings.catch_warnings(action="ignore"):
             from megatron.core.datasets.indexed_dataset import IndexedDataset
 
+        prefix, links = data.path.removesuffix(".bin"), None
+        if f"{prefix}.idx" != index.path:  # megatron-core knows only the lower-case endings.
+            links = tempfile.TemporaryDirectory()
+            prefix = f"{links.name}/data"
+            os.symlink(data.path, f"{prefix}.bin")
+            os.symlink(index.path, f"{prefix}.idx")
         try:
             # Without a mapping, memory stays flat and no item can outlive its file.
-            dataset = IndexedDataset(data.path.removesuffix(".bin"), mmap=False)
+            dataset = IndexedDataset(prefix, mmap=False)
             item_bytes = np.dtype(dataset.index.dtype).itemsize
             expected = int(dataset.sequence_lengths.sum(dtype=np.int64)) * item_bytes
         except Exception as error:  # It checks the format with assert and struct.
@@ -161,15 +177,17 @@ class Reader:
         if expected != self.file.size:
             raise InputError(f"{data} has {self.file.size} bytes, but {index.name} describes {expected}")
 
-        def parse(first: int, last: int) -> list[Segment]:
-            return [np.concatenate(dataset[first:last]).astype(np.int64)] if last > first else []
-
         read = 0
         self._position = lambda: read
         for number, (first, last) in enumerate(itertools.pairwise(map(int, dataset.document_indices)), 1):
             size = int(dataset.sequence_lengths[first:last].sum(dtype=np.int64)) * item_bytes
             read += size
-            yield Record(f", document {number}", size, partial(parse, first, last))
+            yield Record(f", document {number}", size, partial(_ids, dataset, first, last, links))
+
+
+def _ids(dataset: Any, first: int, last: int, _links: object) -> list[Segment]:
+    """It holds the folder of links, if there is one, until the last record has been read."""
+    return [np.concatenate(dataset[first:last]).astype(np.int64)] if last > first else []
 
 
 class _StrictMember(tarfile.TarInfo):
@@ -182,31 +200,6 @@ class _StrictMember(tarfile.TarInfo):
             if "end of file" in str(error):
                 raise
             raise tarfile.ReadError(str(error)) from None
-
-
-def _decompressed(stream: IO[bytes]) -> Any:
-    """Goes by the first bytes, not by the name."""
-    magic = stream.read(10)
-    stream.seek(0)
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=stream)
-    if magic.startswith(b"\xfd7zXZ\x00"):
-        return lzma.LZMAFile(stream)
-    if magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
-        return bz2.BZ2File(stream)
-    # The second is zstd's skippable frame, with which pzstd begins.
-    if magic.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
-        import pyarrow
-
-        return io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"), 1 << 20)
-    return stream
-
-
-def _decoded(stream: Any) -> IO[str]:
-    """UTF-8 or, with its mark, UTF-16; any line ending."""
-    if stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return io.TextIOWrapper(stream, "utf-16")
-    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
 
 
 def _plain_text(document: str) -> list[Segment]:
@@ -223,7 +216,7 @@ def _sample(fields: Fields) -> list[Segment]:
     record = parse_json(by_suffix["json"]) if "json" in by_suffix else {}
     record = record if isinstance(record, dict) else {}
     if "txt" in by_suffix:
-        text = _decoded(io.BufferedReader(io.BytesIO(by_suffix["txt"]))).read()
+        text = decoded(io.BufferedReader(io.BytesIO(by_suffix["txt"]))).read()
         check_encoding(text)
         record[fields.text] = text.strip("\n")
     elif "caption" in record:

@@ -89,12 +89,13 @@ def segments(record: Any, fields: Fields) -> list[Segment]:
     if not isinstance(record, dict):
         hint = " (jq -c '.[]' converts an array to JSON Lines)" if isinstance(record, list) else ""
         raise BrokenRecord(f'a record must be an object such as {{"text": "..."}}, not a {type(record).__name__}{hint}')
-    body = record.get(fields.text)
+    body = _field(record, fields.text)
     if isinstance(body, str) and _MEDIA_KEYS.isdisjoint(record):
         return [body]
-    if body is None and isinstance(record.get("texts"), list):
+    implied = body is None and fields.text == "text"
+    if implied and isinstance(record.get("texts"), list):
         return _alternating(record["texts"], record.get("images"), fields)
-    if body is None and isinstance(record.get("content"), list):
+    if implied and isinstance(record.get("content"), list):
         body = record["content"]
     if isinstance(body, list):
         if all(type(item) is int for item in body):
@@ -109,6 +110,16 @@ def segments(record: Any, fields: Fields) -> list[Segment]:
         f"no field {fields.text!r}; the record has {', '.join(names[:12]) or 'no fields'}."
         f"{did_you_mean(fields.text, names)} Choose the field with --text-field"
     )
+
+
+def _field(record: dict[str, Any], name: str) -> Any:
+    """A dotted name reaches into objects. Parquet may hold text as bytes."""
+    outer, _, inner = name.partition(".")
+    if name not in record and isinstance(record.get(outer), dict):
+        return _field(record[outer], inner)
+    if isinstance(value := record.get(name), bytes):
+        check_encoding(value := value.decode("utf-8-sig", "surrogateescape"))
+    return value
 
 
 def _alternating(texts: list[Any], images: Any, fields: Fields) -> list[Segment]:
@@ -172,11 +183,11 @@ def _frame(value: Any, fields: Fields) -> Frame:
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, bytes):
-        return Frame("the embedded picture", lambda: value)
+        return Frame("(embedded)", lambda: value)
     if not isinstance(value, str):
         raise BrokenRecord(f"a picture must be given by its path, not by {json.dumps(value, default=str)[:40]}")
     if value.startswith("data:"):
-        return Frame("the embedded picture", lambda: base64.b64decode(value.partition(",")[2]))
+        return Frame("(embedded)", lambda: base64.b64decode(value.partition(",")[2]))
     if fields.members is not None:
         matches = [data for name, data in fields.members.items() if f".{name}".endswith(f".{value}")]
         if not matches:

@@ -44,15 +44,14 @@ class Submission:
 
     def __init__(self, config: Config) -> None:
         slurm, device = config.slurm, config.train.device
-        self.gpus = slurm.gpus_per_node
+        self.gpus = slurm.gres_gpus or slurm.gpus_per_node
         if self.gpus is None:
             self.gpus = 0 if device == "cpu" else slurm.ranks_per_node or _USUAL_GPUS
         if device == "cuda" and not self.gpus:
             raise InputError("train.device=cuda needs slurm.gpus_per_node above 0. For CPUs, set train.device=cpu.")
         # A job that asks for GPUs uses them or fails, unless the user has said otherwise.
-        chose_cpu = device == "cpu" and (
-            config.was_typed("train.device") or not config.was_typed("slurm.gpus_per_node")
-        )
+        asked = any(map(config.was_typed, ("slurm.gpus_per_node", "slurm.options", "slurm.options.gres")))
+        chose_cpu = device == "cpu" and (config.was_typed("train.device") or not asked)
         config = config.replace(train={"device": "cuda" if self.gpus and not chose_cpu else "cpu"})
         self.ranks_per_node = slurm.ranks_per_node or self.gpus or 1
         source = f"slurm.nodes={slurm.nodes} * slurm.ranks_per_node={self.ranks_per_node}"
@@ -73,7 +72,7 @@ class Submission:
             nodes=slurm.nodes,
             ntasks_per_node=1,
             cpus_per_task=cpus_per_task,
-            gpus_per_node=None if "gres" in options else self.gpus or None,
+            gpus_per_node=None if slurm.gres_gpus else self.gpus or None,
             partition=slurm.partition,
             account=slurm.account,
             qos=slurm.qos,

@@ -23,8 +23,6 @@ _RENAMES = [
     (r"^vision\.text_proj\.", "mm_projector.proj.2."),
     (r"^vision\.post_norm\.", "mm_projector.post_norm."),
 ]
-INDEX_FILE = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
 
 
 def released_name(name: str, expert: int | None = None) -> str:

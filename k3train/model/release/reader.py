@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from k3train.config import ModelConfig
+from k3train.config.released import SINGLE_FILE, weight_files
 from k3train.errors import InputError, some
 from k3train.model.pieces import Piece
 from k3train.model.release import mxfp4
 from k3train.model.release.names import (
-    INDEX_FILE,
-    SINGLE_FILE,
     expert_name,
     is_expert_stack,
     model_shapes,
@@ -33,7 +32,8 @@ class ReleasedFolder:
     def __init__(self, folder: Location, config: ModelConfig) -> None:
         self._folder, self._config = folder, config
         self._open = functools.lru_cache(maxsize=4)(self._open_file)
-        self._files = self._read_index()
+        self._files: dict[str, str] = {}
+        self._files = weight_files(folder) or dict.fromkeys(self._open(SINGLE_FILE).specs, SINGLE_FILE)
         self.shapes = model_shapes(config)
         expected = {key for name, shape in self.shapes.items() for key in self._stored_names(name, shape)}
         if missing := sorted(expected - self._files.keys()):
@@ -50,17 +50,6 @@ class ReleasedFolder:
                     self._fill_one(expert_name(theirs, expert), Piece(matrix, piece.shape[1:], piece.offset[1:]))
             else:
                 self._fill_one(theirs, piece)
-
-    def _read_index(self) -> dict[str, str]:
-        index = self._folder / INDEX_FILE
-        if index.is_file():
-            files = index.read_json().get("weight_map")
-            if not isinstance(files, dict) or any("/" in str(file) for file in set(map(str, files.values()))):
-                raise InputError(f"{index} needs a weight_map from tensor names to files in the same folder")
-            return files
-        if not (self._folder / SINGLE_FILE).is_file():
-            raise InputError(f"{self._folder} has neither {INDEX_FILE} nor {SINGLE_FILE}")
-        return dict.fromkeys(self._open(SINGLE_FILE).specs, SINGLE_FILE)
 
     def _open_file(self, name: str) -> TensorFile:
         try:

@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from k3train.config import ModelConfig, released
+from k3train.config.released import INDEX_FILE, SINGLE_FILE
 from k3train.errors import InputError
 from k3train.model.release import mxfp4
 from k3train.model.release.names import (
-    INDEX_FILE,
-    SINGLE_FILE,
     expert_name,
     is_expert_stack,
     model_shapes,

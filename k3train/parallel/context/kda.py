@@ -11,6 +11,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from k3train.kernels.delta import chunked_kda
 from k3train.kernels.documents import Documents
@@ -52,11 +53,16 @@ class StateScan(Recurrence):
         inputs = map(_as_rows, (q, k, F.pad(v, (0, keys)), log_decay, beta))
         output, summary = chunked_kda(*inputs, documents.segments, start)  # type: ignore[call-arg,arg-type]
 
-        early, late = own_segments(self._group)
-        summaries = gather_segments(summary.unflatten(0, (rows, 2)), self._group).unbind(1)
-        states = [summary.new_zeros(rows, heads, keys, widths[0])]
-        for from_zero, transition in (earlier.split(widths, -1) for earlier in summaries[:late]):
-            states.append(from_zero + transition @ states[-1])
-        entering = torch.stack([states[early], states[late]], 1).flatten(0, 1)
+        # Gathering again in the backward pass keeps a layer's memory from growing with the number of ranks.
+        entering = checkpoint(self._entering, summary, widths, use_reentrant=False, preserve_rng_state=False)
         from_zero, response = output.split(widths, -1)
         return (from_zero + torch.einsum("bthk,bhkv->bthv", response, entering)).reshape(v.shape)
+
+    def _entering(self, summary: Tensor, widths: list[int]) -> Tensor:
+        """From [S̃ | M] of this rank's segments, [2·B, H, D, Dv + D], their entering states."""
+        early, late = own_segments(self._group)
+        summaries = gather_segments(summary.unflatten(0, (-1, 2)), self._group).unbind(1)
+        states = [torch.zeros_like(summaries[0][..., : widths[0]])]
+        for from_zero, transition in (earlier.split(widths, -1) for earlier in summaries[:late]):
+            states.append(from_zero + transition @ states[-1])
+        return torch.stack([states[early], states[late]], 1).flatten(0, 1)

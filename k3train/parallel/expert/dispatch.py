@@ -10,6 +10,7 @@ from torch import Tensor
 from k3train.kernels.experts import count, inverse_permutation, permute
 from k3train.model.moe import Dispatch, Experts
 from k3train.parallel.exchange import Transport, start_exchange
+from k3train.parallel.expert.loan import ExpertLoan
 from k3train.parallel.expert.plan import balanced_quota, home_quota, overlap
 from k3train.parallel.group import Group
 
@@ -53,7 +54,7 @@ class ExpertParallel(Dispatch):
         each = self._experts // ranks
         own, loan = torch.arange(me * each, (me + 1) * each), None
         if self._balanced:
-            loan = _Loan(plan[:, 2:], me, self._transport, latent.device)
+            loan = ExpertLoan(plan[:, 2:], me, self._transport, latent.device)
             own = torch.cat([own, loan.borrowed])
         slots = own.to(latent.device, non_blocking=True)
         slot_of = torch.zeros_like(wanted[0]).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
@@ -66,19 +67,3 @@ class ExpertParallel(Dispatch):
             return permute(returned, inverse, order)
 
         return finish
-
-
-class _Loan:
-    """Copies hot experts to the ranks that help with them. A copy's gradient returns home by the same exchange."""
-
-    def __init__(self, quota: Tensor, me: int, transport: Transport, device: torch.device) -> None:
-        ranks = len(quota)
-        copies = quota.view(ranks, ranks, -1) * (1 - torch.eye(ranks, dtype=quota.dtype))[..., None]  # [taker, home, e]
-        self.borrowed = copies[me].flatten().nonzero()[:, 0]
-        self.rows = int(copies[me].sum())
-        self._lent = copies[:, me].nonzero()[:, 1].to(device, non_blocking=True)
-        self._sizes = copies[:, me].count_nonzero(1).tolist(), copies[me].count_nonzero(1).tolist()
-        self._transport = transport
-
-    def __call__(self, stack: Tensor) -> Tensor:
-        return start_exchange(self._transport, stack.index_select(0, self._lent), *self._sizes)()

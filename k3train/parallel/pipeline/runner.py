@@ -63,7 +63,7 @@ class PipelineRun:
         self._outputs: dict[_Key, Sequence[Tensor]] = {}
         self._to_return: dict[_Key, list[Tensor]] = {}
         self._kept_gradients: dict[_Key, list[Tensor]] = {}
-        self._weight_work: dict[_Key, list[Work]] = {}
+        self._weight_work: dict[_Key, Work] = {}
         self._finished: Counter[int] = Counter()
 
     def run(self, order: Sequence[Action]) -> None:
@@ -106,11 +106,9 @@ class PipelineRun:
         self._weight_work[stage, micro] = deferred.take()
 
     def _backward_weights(self, stage: int, micro: int) -> None:
-        queue = self._weight_work.pop((stage, micro))
         with torch.no_grad():
-            while queue:
-                queue.pop()()
-        self._stages[stage].sharding.after_weight_gradients(last=self._is_last(stage))
+            work = self._weight_work.pop((stage, micro))
+            self._stages[stage].sharding.add_weight_gradients(work, last=self._is_last(stage))
 
     def _is_last(self, stage: int) -> bool:
         self._finished[stage] += 1
