@@ -21,18 +21,23 @@ from tests.support.training import run_loop
 
 
 def exporting(run: str, out: Path, packed: bool) -> int:
+    """After a tiny export, so that the libraries' code is in memory already."""
+    Export(*choose(f"{out.parent}/tiny", None), packed=packed).write(locate(f"{out}-tiny"))
     return added_memory(lambda: Export(*choose(run, None), packed=packed).write(locate(out)))
 
 
-def importing(config: Config) -> int:
+def importing(config: Config, tiny: Config) -> int:
     """Beyond the rank's own share."""
-    model = ShardedModel(config, Mesh(config.parallel, torch.device("cpu")))
+    mesh = Mesh(config.parallel, torch.device("cpu"))
+    fill_first_weights(ShardedModel(tiny, mesh))
+    model = ShardedModel(config, mesh)
     for piece in model.weights.values():
         piece.data.zero_()
     return added_memory(lambda: fill_first_weights(model))
 
 
 def main(folder: Path) -> None:
+    run_loop(load_config("tiny", ["train.steps=1", f"run.dir={folder}/tiny"]))
     for layers in (2, 17):
         sizes = ["model.preset=small", f"model.num_hidden_layers={layers}", "model.num_experts=128"]
         brief = [
@@ -47,7 +52,8 @@ def main(folder: Path) -> None:
         for packed in (False, True):
             out = folder / f"{layers}-{packed}"
             written = on_ranks(1, exporting, config.run.dir, out, packed)[0]
-            read = max(on_ranks(2, importing, load_config("tiny", [f"model.pretrained={out}", "parallel.dp=2"])))
+            sources = (load_config("tiny", [f"model.pretrained={f}", "parallel.dp=2"]) for f in (out, f"{out}-tiny"))
+            read = max(on_ranks(2, importing, *sources))
             largest = max(file.stat().st_size for file in out.iterdir())
             what = f"{parameters(config.model).total / 1e6:.0f}M parameters, {'MXFP4' if packed else 'float32'}"
             report(

@@ -16,7 +16,7 @@ from k3train.model.tensorfile import Spec, TensorFile, as_bytes, encode_header, 
 from k3train.rundir.checkpoints import DamagedCheckpoint, file_entry
 from k3train.storage import Location
 
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES = 1 << 20
 _DIGEST = 16
 
 

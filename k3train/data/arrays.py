@@ -1,7 +1,7 @@
 """The shards of a zarr array, written as a stream and read a window at a time.
 
 zarr writes the metadata and can read every array. The shards are handled here because their fixed layout lets a
-window be one read with no index, a hundred times faster than zarr, and because a missing shard must be an error.
+window be one read with no index, which is many times faster than zarr, and because a missing shard must be an error.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ from k3train.model.release.names import (
 from k3train.model.tensorfile import TensorFile
 from k3train.storage import Location
 
-_READ_VALUES = 1 << 22
+_READ_VALUES = 1 << 21
 
 
 class ReleasedFolder:

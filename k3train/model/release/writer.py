@@ -27,7 +27,7 @@ from k3train.storage import Location
 
 # Gives a range of the first dimension of one of our tensors.
 Fetch = Callable[[str, slice], Tensor]
-_FETCH_VALUES = 1 << 22
+_FETCH_VALUES = 1 << 18
 _OUR_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 
