@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 from datetime import timedelta
 
 import torch
@@ -10,6 +12,9 @@ import torch.distributed as dist
 
 from k3train.config import Config
 from k3train.errors import InputError
+
+# M_TRIM_THRESHOLD and M_MMAP_MAX: never shrink the heap, and take everything from it.
+_MALLOC_OPTIONS = {-1: -1, -4: 0}
 
 
 def choose_device(config: Config, local_rank: int) -> torch.device:
@@ -30,8 +35,17 @@ def choose_device(config: Config, local_rank: int) -> torch.device:
     return torch.device("cuda", index)
 
 
+def keep_freed_memory() -> None:
+    """For training on a CPU. glibc would give each large tensor's pages back, and fault them in again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
+
+
 def join(config: Config, device: torch.device, store: dist.Store | None, rank: int, world_size: int) -> None:
     """Without a `store`, torchrun's environment says where the others are."""
+    if device.type == "cpu":
+        keep_freed_memory()
     if config.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

@@ -40,15 +40,18 @@ class DataSharding:
         self, stage: nn.Module, mesh: Mesh, dims: dict[nn.Parameter, int], sharding: str, dtype: torch.dtype
     ) -> None:
         self._frees_weights = sharding == "zero3"
-        self._reduces_each = sharding != "zero1" and mesh.stage.size > mesh.tp.size
+        self._eager: set[nn.Module] = set()  # The units that reduce after every micro-batch.
         units = (Layer, Experts, Embedding, Vision, Readout, Head, *((KDACore,) if dtype != torch.float32 else ()))
         self._units: list[Any] = []
         for module in [*(m for m in reversed(list(stage.modules())) if isinstance(m, units)), stage]:
             # Master weights and the sum of gradients are float32 under any compute precision.
             compute = torch.float32 if isinstance(module, KDACore) else dtype
+            shards = mesh.expert_shards if isinstance(module, Experts) else mesh.dense_shards
+            if sharding != "zero1" and shards.size(shards.ndim - 1) > 1:
+                self._eager.add(module)
             unit: Any = fully_shard(
                 module,
-                mesh=mesh.expert_shards if isinstance(module, Experts) else mesh.dense_shards,
+                mesh=shards,
                 reshard_after_forward=self._frees_weights,
                 shard_placement_fn=lambda parameter: Shard(dims[parameter]),
                 mp_policy=MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False),
@@ -67,27 +70,27 @@ class DataSharding:
     def _set(self, *, reduce: bool, last: bool, across_replicas: bool) -> None:
         self._units[-1].set_is_last_backward(last)
         for unit in self._units:
-            unit.set_requires_gradient_sync(reduce, recurse=False)
-            unit.set_requires_all_reduce(reduce and across_replicas, recurse=False)
+            reducing = reduce and (last or unit in self._eager)
+            unit.set_requires_gradient_sync(reducing, recurse=False)
+            unit.set_requires_all_reduce(reducing and across_replicas, recurse=False)
             unit.set_reshard_after_backward(last or self._frees_weights, recurse=False)
 
     def before_backward(self, *, last: bool, weights_follow: bool) -> None:
         """With `weights_follow`, most weight gradients come later, and `add_weight_gradients` reduces."""
-        self._set(reduce=not weights_follow and (last or self._reduces_each), last=last, across_replicas=last)
+        self._set(reduce=not weights_follow, last=last, across_replicas=last)
 
     def add_weight_gradients(self, work: dict[nn.Module, list[Callable[[], None]]], *, last: bool) -> None:
         """Does the modules' deferred `work` a unit at a time, so that only one unit's gradients are ever whole."""
         by_unit: dict[Any, list[Callable[[], None]]] = {}
         for module in list(work):
             by_unit.setdefault(self._unit_of[module], []).extend(work.pop(module))
-        reduce = last or self._reduces_each
         # Which weights have a gradient varies from call to call here, so replicas cannot wait for the last.
-        self._set(reduce=reduce, last=last, across_replicas=True)
+        self._set(reduce=True, last=last, across_replicas=True)
         for unit, queue in by_unit.items():
             while queue:
                 queue.pop()()
             for group in parameter_groups(unit):
-                for reducing in (False, True)[: 1 + reduce]:  # First into float32, then across ranks.
+                for reducing in (False, last or unit in self._eager):  # First into float32, then across ranks.
                     unit.set_requires_gradient_sync(reducing, recurse=False)
                     group.post_backward()
         self._units[-1]._get_fsdp_state()._root_post_backward_final_callback()

@@ -12,3 +12,5 @@ train:
   eval_sequences: 8
 optim:
   lr: 2e-3
+parallel:
+  sharding: zero1
