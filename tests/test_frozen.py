@@ -1,0 +1,37 @@
+"""What a release has stored must open in every later one. These samples are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import k3train
+from k3train.checkpoint.reader import find_damage
+from k3train.data.dataset import Dataset
+from k3train.launch.checks import check_run
+from k3train.rundir import RunDir
+from k3train.rundir.checkpoints import committed
+from k3train.storage import locate
+from tests.support.training import run_loop
+
+SAMPLE = Path(__file__).parent / "frozen" / "v1"
+
+
+def test_a_version_1_dataset():
+    dataset = Dataset(locate(SAMPLE / "dataset"))
+    dataset.verify()
+    assert dataset.manifest.documents == 40
+    assert [item.grid for _, item in dataset.items(0, dataset.manifest.tokens)] == [(1, 2, 2)] * 4
+
+
+def test_a_version_1_run_goes_on_as_it_did_then(tmp_path):
+    """Two ranks saved it, after two stages. Its next steps cross the end of an epoch."""
+    run = RunDir.open(shutil.copytree(SAMPLE / "run", tmp_path / "run"))
+    assert k3train.Run(run.path).status()["state"] == "finished" and find_damage(committed(run)[-1]) is None
+    config = run.config([f"data.sources=[{SAMPLE / 'dataset'}]", "train.steps=8", "parallel.dp=1"])
+    check_run(config)
+    assert run_loop(config) == 0
+    lines, expected = k3train.Run(run.path).metrics(), json.loads((SAMPLE / "continued.json").read_text())
+    assert [line["batch_hash"] for line in lines] == [line["batch_hash"] for line in expected]
+    assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], rel=1e-5)
