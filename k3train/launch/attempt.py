@@ -28,7 +28,8 @@ from k3train.rundir.checkpoints import committed
 from k3train.rundir.lease import Lease, attempt_folder
 from k3train.storage import locate
 
-_MLFLOW_PATIENCE_SECONDS = 30
+# How long MLflow may take to catch up after each kind of end. A requeue must come before the time limit does.
+_MLFLOW_PATIENCE_SECONDS = {"finished": 120, "failed": 30, "stopped": 20, "requeued": 3}
 _DOUBLE_PRESS_SECONDS = 1.0
 
 
@@ -129,7 +130,7 @@ class Launcher:
             lease.release(state, reason)
             self._ranks = self._lease = None
             if feeder:
-                self._finish_feeder(feeder, lease.number)
+                self._finish_feeder(feeder, lease.number, _MLFLOW_PATIENCE_SECONDS[state])
         return state
 
     def _outcome(self, status: int) -> tuple[str, str | None]:
@@ -166,11 +167,10 @@ class Launcher:
                 "k3train.monitoring.feeder", arguments, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
             )
 
-    def _finish_feeder(self, feeder: subprocess.Popen[bytes], attempt: int) -> None:
-        patience = _MLFLOW_PATIENCE_SECONDS / (3 if self._signal else 1)
+    def _finish_feeder(self, feeder: subprocess.Popen[bytes], attempt: int, patience: int) -> None:
         try:
             feeder.communicate(timeout=patience)
         except subprocess.TimeoutExpired:
             feeder.kill()
             feeder.wait()
-            self._run.record(attempt, "mlflow_behind", reason=f"it had not caught up {patience:.0f} s after the end")
+            self._run.record(attempt, "mlflow_behind", reason=f"it had not caught up {patience} s after the end")

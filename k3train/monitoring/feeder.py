@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import select
 import sys
 from collections.abc import Callable
@@ -43,7 +42,6 @@ def follow(run: RunDir, uri: str, wait: Callable[[float], bool], report: Callabl
 
 
 def main(path: str, attempt: str) -> int:
-    os.nice(10)  # Loading MLflow takes seconds of a core that a rank may want.
     run = RunDir(path)
 
     def closed(seconds: float) -> bool:

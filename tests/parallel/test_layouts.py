@@ -198,7 +198,7 @@ def test_the_micro_batch_does_not_matter(mixed_data, start, reference):
     assert_same_run(observed(configured(mixed_data, "", "train.micro_batch=4"), start), reference)
 
 
-@pytest.mark.parametrize("layout", ["", *LAYOUTS, *VARIANTS])
+@pytest.mark.parametrize("layout", ["", *LAYOUTS, *VARIANTS, *map(random_layout, range(3))], ids=str)
 def test_bfloat16_stays_near_float32(layout, mixed_data, start, reference):
     config = configured(mixed_data, layout, "train.dtype=bfloat16")
     lines = on_ranks(world_size(config), train, config, start, START, 2, None)[0]
