@@ -83,12 +83,9 @@ class Launcher:
         meeting = rendezvous.wait(self._config.parallel.timeout_seconds)
         if meeting.get("cancelled"):
             return "stopped"
-        # torchrun's other ranks do not learn the attempt's number.
-        logs = self._run.attempt_logs(meeting["attempt"]) if meeting["attempt"] else self._run.logs / "torchrun"
-        if not meeting["attempt"]:
-            logs = (
-                logs / os.environ.get("TORCHELASTIC_RUN_ID", "job") / f"rank-{self._placement.first_rank}-{os.getpid()}"
-            )
+        logs = self._run.attempt_logs(meeting["attempt"])
+        if self._placement.kind == "torchrun":  # Only its rank 0 learns the attempt's number.
+            logs = self._run.logs / "torchrun" / f"rank-{self._placement.first_rank}-{os.getpid()}"
         return "stopped" if self._work(rendezvous, meeting, logs) == EXIT_STOPPED else "finished"
 
     def _lead(self, rendezvous: Rendezvous, stack: ExitStack) -> str:
@@ -107,6 +104,8 @@ class Launcher:
         earlier_config = run.config_file.read_bytes() if run.config_file.exists() else None
         try:
             stack.enter_context(on_stop_signal(self._on_signal))
+            if not submitted:
+                run.withdraw("stop")
             for journal in (run.metrics, run.events):
                 journal.drop_torn_line()
             logs = run.attempt_logs(lease.number)
@@ -114,13 +113,13 @@ class Launcher:
             self._record_start(lease)
             if submitted:
                 check_run(config)  # Much can change while a job waits.
-            else:
-                run.withdraw("stop")
             feeder = self._start_feeder(lease.number, logs)
             state, reason = self._outcome(self._work(rendezvous, rendezvous.open(lease.number), logs))
         except (K3Error, OSError) as error:
             reason = str(error)
-            if isinstance(error, InputError) and earlier_config:  # The next resume must not inherit the mistake.
+            trained = next(run.metrics.backward(), {}).get("attempt") == lease.number
+            if isinstance(error, InputError) and earlier_config and not trained:
+                # The next resume must not inherit the mistake.
                 locate(run.config_file).write_bytes(earlier_config)
             raise
         finally:
