@@ -1,4 +1,4 @@
-# Learns to write Python in about two minutes on two CPU cores.
+# Learns to write Python in a minute or two on two CPU cores.
 model:
   preset: demo
 data:
