@@ -22,6 +22,14 @@ class InputError(K3Error, ValueError):
     exit_code = EXIT_BAD_INPUT
 
 
+class NotFinite(K3Error):
+    """Training has diverged."""
+
+
+class StorageOutage(K3Error):
+    """Checkpoints have failed for longer than the run may go without one."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence naming the nearest choice, with a leading space, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)

@@ -14,9 +14,8 @@ from k3train.config import ModelConfig
 from k3train.errors import InputError, some
 from k3train.model.pieces import Piece
 from k3train.model.release.writer import ReleaseLayout
-from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import Checkpoint
-from k3train.storage import Location, locate
+from k3train.storage import Location
 
 MODEL_PREFIX = "model/"
 # Marks a folder as an export that may be written again.
@@ -26,8 +25,8 @@ _UNFINISHED = ".unfinished-export"
 class Export:
     """In the training precision, or `packed` as the release is. The released layout has no MTP layer."""
 
-    def __init__(self, run: RunDir, checkpoint: Checkpoint, *, packed: bool) -> None:
-        self._files, self._reader = locate(run.model_files), CheckpointReader(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, *, packed: bool) -> None:
+        self._files, self._reader = checkpoint.model_files, CheckpointReader(checkpoint)
         state = self._reader.state
         model = ModelConfig.model_validate(
             state["config"]["model"] | _token_ids(state) | {"num_nextn_predict_layers": 0}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,22 +20,43 @@ from k3train.checkpoint.index import Index
 from k3train.checkpoint.plumbing import done, run_alone
 from k3train.checkpoint.shards import Shard, shard_name
 from k3train.model.pieces import Piece
-from k3train.rundir.checkpoints import INDEX, STATE, Checkpoint, DamagedCheckpoint
+from k3train.rundir.checkpoints import INDEX, LOCAL, STATE, Checkpoint, DamagedCheckpoint
+from k3train.storage import Location, Readable
+
+Copies = Callable[[str], Sequence[Readable]]
 
 
 class CheckpointReader:
-    """Every byte that it gives has been checked. Anything else raises `DamagedCheckpoint`."""
+    """Every byte that it gives has been checked. Anything else raises `DamagedCheckpoint`.
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    `copies` gives the places of a shard that is not in the checkpoint's folder, in the order to try them.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, copies: Copies | None = None) -> None:
         self.checkpoint, self._manifest = checkpoint, checkpoint.manifest()
         self.state = checkpoint.read(STATE, self._manifest)
         self.index = Index(checkpoint.read(INDEX, self._manifest))
-        self.shard = functools.lru_cache(maxsize=64)(self._open)
+        self._copies = copies or (lambda name: [checkpoint.folder / name])
+        self._shard = functools.lru_cache(maxsize=64)(self._open)
+        self.bad_copies: dict[Readable, str] = {}
 
-    def _open(self, name: str) -> Shard:
+    def _open(self, name: str, file: Readable) -> Shard:
         if name not in self._manifest["files"]:
             raise DamagedCheckpoint(f"the manifest of {self.checkpoint.folder} does not list {name}")
-        return Shard(self.checkpoint.folder / name, self._manifest["files"][name])
+        return Shard(file, self._manifest["files"][name])
+
+    def with_shard(self, name: str, use: Callable[[Shard], None]) -> None:
+        """Calls `use` on each copy until one serves."""
+        files = self._copies(name)
+        for file in files:
+            if file not in self.bad_copies:
+                try:
+                    return use(self._shard(name, file))
+                except (DamagedCheckpoint, OSError) as error:
+                    if isinstance(error, OSError) and self.checkpoint.tier != LOCAL:
+                        raise
+                    self.bad_copies[file] = str(error)
+        raise DamagedCheckpoint("; ".join(self.bad_copies[file] for file in files) or f"no node has {name}")
 
     @torch.no_grad()
     def fill(self, pieces: Mapping[str, Piece]) -> None:
@@ -44,13 +65,14 @@ class CheckpointReader:
         run_alone(dcp.load, storage_reader=_ShardReader(self, wanted), planner=_PieceLoader(wanted))
 
     def verify(self) -> None:
-        for name in sorted(self._manifest["files"].keys() - {INDEX, STATE}):
-            self.shard(name).verify()
+        for name in self.checkpoint.shard_names():
+            self.with_shard(name, Shard.verify)
 
 
-def find_damage(checkpoint: Checkpoint) -> str | None:
+def find_damage(checkpoint: Checkpoint, shards: Location | None = None) -> str | None:
+    """`shards` is their folder, if it is not the checkpoint's own."""
     try:
-        CheckpointReader(checkpoint).verify()
+        CheckpointReader(checkpoint, lambda name: [(shards or checkpoint.folder) / name]).verify()
     except DamagedCheckpoint as error:
         return str(error)
     return None
@@ -89,6 +111,14 @@ class _PieceLoader(LoadPlanner):
         raise TypeError("a checkpoint holds only tensors")
 
 
+def _copy_box(name: str, target: Piece, shard: Shard) -> None:
+    """The offset of `target` is within the shard's own box of the tensor."""
+    for first, rows in shard.blocks(name, target.offset[0], target.offset[0] + len(target.data)):
+        overlap = target.overlap((first, *(0 for _ in rows.shape[1:])), rows.shape)
+        assert overlap is not None
+        overlap[0].copy_(rows[overlap[1]])
+
+
 class _ShardReader(StorageReader):
     def __init__(self, source: CheckpointReader, pieces: Mapping[str, Piece]) -> None:
         self._source = source
@@ -103,11 +133,8 @@ class _ShardReader(StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         for item in sorted(plan.items, key=self._rank):
             target = Piece(planner.resolve_tensor(item), (), tuple(item.storage_offsets))
-            start, shard = target.offset[0], self._source.shard(shard_name(self._rank(item)))
-            for first, block in shard.blocks(item.storage_index.fqn, start, start + item.lengths[0]):
-                overlap = target.overlap((first, *(0 for _ in block.shape[1:])), block.shape)
-                assert overlap is not None
-                overlap[0].copy_(block[overlap[1]])
+            copy = functools.partial(_copy_box, item.storage_index.fqn, target)
+            self._source.with_shard(shard_name(self._rank(item)), copy)
         return done(None)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:

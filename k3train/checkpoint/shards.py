@@ -5,18 +5,22 @@ The manifest has the checksum of the header. So every byte is covered, and yet a
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 import xxhash
 from torch import Tensor
 
 from k3train.errors import InputError
 from k3train.model.tensorfile import Spec, TensorFile, as_bytes, encode_header, widest_first
 from k3train.rundir.checkpoints import DamagedCheckpoint, file_entry
-from k3train.storage import Location
+from k3train.storage import Readable
+from k3train.storage.deadline import in_background
 
 _BLOCK_BYTES = 1 << 20
+_BLOCKS_A_READ = 8  # Fewer round trips to S3 or to another node.
 _DIGEST = 16
 
 
@@ -29,26 +33,53 @@ def _blocks(spec: Spec) -> range:
     return range(0, spec.shape[0], max(1, _BLOCK_BYTES * spec.shape[0] // spec.nbytes))
 
 
-def write_shard(file: Location, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Gives the file's entry for the manifest. A GPU's tensors pass through the host a block at a time."""
-    specs = widest_first({name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()})
-    checksums = {name: "0" * _DIGEST * len(_blocks(spec)) for name, spec in specs.items()}
-    with file.create() as stream:
-        stream.write(encode_header(specs, checksums))
-        for name, spec in specs.items():
-            digests = []
-            for block in map(as_bytes, tensors[name].split(_blocks(spec).step)):
-                digests.append(xxhash.xxh3_64_hexdigest(block))
-                stream.write(block)
-            checksums[name] = "".join(digests)
-        size, header = stream.tell(), encode_header(specs, checksums)
-        stream.seek(0)
-        stream.write(header)
-    return file_entry(size, header)
+class Snapshot:
+    """A rank's file as it will be stored, in host memory that is set aside once. Taking it is one plain copy."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._specs = widest_first({name: Spec(tuple(t.shape), t.dtype) for name, t in tensors.items()})
+        blank = {name: "0" * _DIGEST * len(_blocks(spec)) for name, spec in self._specs.items()}
+        sizes = [len(encode_header(self._specs, blank)), *(spec.nbytes for spec in self._specs.values())]
+        self._memory = torch.empty(sum(sizes), dtype=torch.uint8)
+        self._copies = {
+            name: part.view(spec.dtype).view(spec.shape)
+            for (name, spec), part in zip(self._specs.items(), self._memory.split(sizes)[1:], strict=True)
+        }
+        self.bytes = as_bytes(self._memory)
+        self._on_gpu = any(tensor.is_cuda for tensor in tensors.values())
+        self._arrived: torch.cuda.Event | None = None
+        # The first touch of a page costs more than the copy, so that is done beside the start-up.
+        self._touched = in_background(lambda: self._memory.numpy()[:: mmap.PAGESIZE].fill(0))
+
+    @torch.no_grad()
+    def take(self, tensors: Mapping[str, Tensor]) -> None:
+        """On a GPU the copies only join the stream, ahead of whatever changes the tensors next."""
+        self._touched.result()
+        if self._on_gpu and self._arrived is None:
+            # In place: torch's own pinned allocator would round the size up to a power of two.
+            torch.cuda.cudart().cudaHostRegister(self._memory.data_ptr(), self._memory.nbytes, 0)
+        for name, copy in self._copies.items():
+            copy.copy_(tensors[name], non_blocking=True)
+        if self._on_gpu:
+            self._arrived = torch.cuda.current_stream().record_event()
+
+    def seal(self) -> dict[str, Any]:
+        """Completes `bytes`, and gives the file's entry for the manifest."""
+        if self._arrived:
+            self._arrived.synchronize()
+        checksums = {}
+        for name, spec in self._specs.items():
+            data, size = as_bytes(self._copies[name]), _blocks(spec).step * spec.nbytes // spec.shape[0]
+            checksums[name] = "".join(
+                xxhash.xxh3_64_hexdigest(data[at : at + size]) for at in range(0, len(data), size)
+            )
+        header = encode_header(self._specs, checksums)
+        self.bytes[: len(header)] = header
+        return file_entry(len(self.bytes), header)
 
 
 class Shard:
-    def __init__(self, file: Location, entry: dict[str, Any]) -> None:
+    def __init__(self, file: Readable, entry: dict[str, Any]) -> None:
         try:
             if (size := file.size()) != entry["size"]:
                 raise DamagedCheckpoint(f"{file} has {size} bytes, not {entry['size']}")
@@ -61,13 +92,15 @@ class Shard:
             raise DamagedCheckpoint(f"the header of {file} does not match its checksum")
 
     def blocks(self, name: str, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
-        """The checked blocks that hold rows `start` to `stop`, each with its first row."""
+        """The checked runs of blocks that hold rows `start` to `stop`, each with its first row."""
         firsts = _blocks(self._file.specs[name])
-        for index in range(start // firsts.step, -(-stop // firsts.step)):
-            block = self._file.read(name, slice(firsts[index], firsts[index] + firsts.step))
-            if xxhash.xxh3_64_hexdigest(as_bytes(block)) != self._file.metadata[name][index * _DIGEST :][:_DIGEST]:
-                raise DamagedCheckpoint(f"{self._file.location} does not match its checksum, in {name}")
-            yield firsts[index], block
+        wanted = range(start // firsts.step, -(-stop // firsts.step))
+        for run in (wanted[at : at + _BLOCKS_A_READ] for at in range(0, len(wanted), _BLOCKS_A_READ)):
+            rows = self._file.read(name, slice(firsts[run[0]], firsts[run[-1]] + firsts.step))
+            for index, block in zip(run, rows.split(firsts.step), strict=True):
+                if xxhash.xxh3_64_hexdigest(as_bytes(block)) != self._file.metadata[name][index * _DIGEST :][:_DIGEST]:
+                    raise DamagedCheckpoint(f"{self._file.location} does not match its checksum, in {name}")
+            yield firsts[run[0]], rows
 
     def verify(self) -> None:
         for name, spec in self._file.specs.items():

@@ -1,115 +1,115 @@
-"""The ranks' agreement on a run's checkpoints: committing one, and choosing the one to resume from."""
+"""A run's checkpoints as the step loop sees them. A step waits for a copy of the state in memory, and for no more."""
 
 from __future__ import annotations
 
-import json
+import functools
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from concurrent.futures import Future, wait
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from k3train.checkpoint.agreement import from_first_rank
+from k3train.checkpoint.courier import Courier
 from k3train.checkpoint.index import gather_index
+from k3train.checkpoint.nodes import NodeTier
 from k3train.checkpoint.reader import CheckpointReader
-from k3train.checkpoint.retention import Retention
-from k3train.checkpoint.shards import shard_name
+from k3train.checkpoint.resume import Resume
+from k3train.checkpoint.schedule import Orders, Schedule
 from k3train.checkpoint.writer import PieceSaver
-from k3train.errors import K3Error
+from k3train.config import Config
+from k3train.errors import StorageOutage
 from k3train.model.pieces import Piece
-from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import INDEX, STATE, Checkpoint, DamagedCheckpoint, file_entry, folders
-from k3train.rundir.lease import confirm_lease
+from k3train.rundir.checkpoints import Checkpoint
+from k3train.rundir.link import Link
+from k3train.storage.deadline import in_background
 
-T = TypeVar("T")
-
-
-def _from_first_rank(compute: Callable[[], T]) -> T:
-    box: list[Any] = [compute() if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(box)
-    return box[0]
-
-
-def _to_first_rank(value: T) -> list[T]:
-    values: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-    dist.gather_object(value, values)
-    return values or []
+_TIDYING_SECONDS = 10.0
 
 
 class CheckpointStore:
-    """All ranks call every method together. `pieces` are the live tensors; only rank 0 needs to know `attempt`."""
+    """All ranks call every method together.
 
-    def __init__(self, run: RunDir, attempt: int, keep: int, pieces: Mapping[str, Piece]) -> None:
-        self._run, self._attempt = run, attempt
-        self._saver = PieceSaver(pieces)
-        self._index = gather_index(self._saver.written)
-        self._retention = Retention(run, keep)
+    `pieces` are the live tensors. `capture` brings them up to date, and gives the rest of the state.
+    """
 
-    def close(self) -> None:
-        self._retention.close()
+    def __init__(
+        self,
+        config: Config,
+        link: Link,
+        device: torch.device,
+        pieces: Mapping[str, Piece],
+        capture: Callable[[], dict[str, Any]],
+    ) -> None:
+        self._config, self._link, self._device, self._capture = config, link, device, capture
+        settings, self._saver = config.checkpoint, PieceSaver(pieces)
+        index = gather_index(self._saver.written)
+        self._nodes = NodeTier(link, settings.local_dir) if settings.local_dir else None
+        self._courier = Courier(config, link, self._saver.snapshot, self._nodes)
+        self._schedule = Schedule(link, settings, index) if index else None
+        self._saves = self._uploads = self._local_step = 0
+        self._background: list[Future[None]] = []
+        self._tidying: list[Future[None]] = []
 
-    def save(self, step: int, state: dict[str, Any]) -> None:
-        checkpoint, began = Checkpoint.of(self._run, step), time.monotonic()
-        _from_first_rank(lambda: self._begin(checkpoint))
-        name = shard_name(dist.get_rank())
-        try:
-            entry = self._saver.save(checkpoint.folder / name)
-        except OSError as error:
-            raise K3Error(f"cannot write {checkpoint.folder / name}: {error.strerror or error}") from None
-        files = dict(_to_first_rank((name, entry)))
-        _from_first_rank(lambda: self._commit(checkpoint, files, state, began))
+    def resume(self, load: Callable[[CheckpointReader], None]) -> Checkpoint | None:
+        return Resume(self._link, self._config.checkpoint, self._nodes).run(load)
 
-    def _begin(self, checkpoint: Checkpoint) -> None:
-        confirm_lease(self._run, self._attempt)
-        self._run.record(self._attempt, "saving", step=checkpoint.step)
-        (self._run.checkpoints / checkpoint.folder.name).mkdir(parents=True)
+    def begin(self, step: int) -> None:
+        """Once the state is that of `step`, by a resume or afresh."""
+        self._obey(step, self._schedule.resumed(step) if self._schedule else Orders())
 
-    def _commit(self, checkpoint: Checkpoint, files: dict[str, Any], state: dict[str, Any], began: float) -> None:
-        assert self._index is not None
-        for name, data in ((INDEX, self._index), (STATE, json.dumps(state, indent=1).encode())):
-            (checkpoint.folder / name).write_bytes(data)
-            files[name] = file_entry(len(data), data)
-        self._run.metrics.sync()  # No step before a checkpoint is ever replayed, so its line must not be lost.
-        confirm_lease(self._run, self._attempt)
-        checkpoint.commit(files, self._attempt)
-        size = sum(entry["size"] for entry in files.values())
-        self._run.record(
-            self._attempt, "checkpoint", step=checkpoint.step, bytes=size, seconds=time.monotonic() - began
-        )
-        self._retention.prune()
+    def after_step(self, step: int, *, steady: bool) -> bool:
+        """Begins whatever is due, and gives whether to stop. A signal to any one rank counts."""
+        orders = self._schedule.after_step(step, steady) if self._schedule else Orders()
+        return bool(self._obey(step, orders._replace(stop=orders.stop or int(self._link.signalled()))).stop)
 
-    def resume(self, load: Callable[[CheckpointReader], None]) -> int:
-        """Calls `load` on each checkpoint, newest first, until one is whole on every rank. Gives its step, or 0."""
-        found = _from_first_rank(lambda: [(c.step, c.is_committed()) for c in reversed(folders(self._run))])
-        resumed, skipped = 0, dict[int, str | None]()
-        for step, is_committed in found:
-            damage = self._try(step, load) if is_committed else None
-            if is_committed and damage is None:
-                resumed = step
-                break
-            skipped[step] = damage
-        if not resumed and any(skipped.values()):
-            raise K3Error(
-                f"every checkpoint of {self._run} is damaged: {'; '.join(filter(None, skipped.values()))}. "
-                f"Restore one, or move {self._run.checkpoints} away to start from step 1."
+    def finish(self, step: int) -> None:
+        """Returns once `step` is on the shared file system. If the job will start again, uploads are left for then."""
+        link, orders = self._link, Orders()
+        while not orders.done:
+            link.expect("main", "its last save", self._config.resilience.hang_timeout_seconds)
+            hurry = link.requeues and link.signalled() and step < self._config.train.steps
+            orders = self._obey(step, self._schedule.at_end(step, hurry=hurry) if self._schedule else Orders())
+        link.expect("main", "its last save", self._config.resilience.save_timeout_seconds)
+        wait(self._tidying, _TIDYING_SECONDS)
+        self._raise_outage()
+
+    def _raise_outage(self) -> None:
+        if outage := from_first_rank(lambda: self._schedule and self._schedule.outage):
+            raise StorageOutage(outage)
+
+    def _obey(self, step: int, own: Orders) -> Orders:
+        for ended in [future for future in self._background if future.done()]:
+            self._background.remove(ended)
+            ended.result()
+        votes = torch.tensor(own, device=self._device)
+        dist.all_reduce(votes, dist.ReduceOp.MAX)
+        orders = Orders(*votes.tolist())
+        if orders.give_up:
+            self._raise_outage()
+        if self._nodes and orders.local_step > self._local_step:
+            self._local_step = orders.local_step
+            self._tidying = [in_background(functools.partial(self._nodes.drop_before, orders.local_step))]
+        if orders.tiers:
+            self._save(step, orders.tiers)
+        if orders.upload:
+            self._uploads += 1
+            self._start(self._courier.upload, orders.upload, self._uploads)
+        return orders
+
+    def _save(self, step: int, tiers: list[str]) -> None:
+        began = time.perf_counter()
+        self._link.expect("main", f"its snapshot of step {step}", self._config.resilience.save_timeout_seconds)
+        state = self._capture()
+        self._saver.take_snapshot()
+        self._saves += 1
+        if self._schedule:
+            self._start(
+                self._schedule.commits.see_through, step, self._saves, tiers, state, time.perf_counter() - began
             )
-        _from_first_rank(lambda: self._clear(skipped))
-        return resumed
+        self._start(self._courier.save, step, self._saves, tiers)
 
-    def _try(self, step: int, load: Callable[[CheckpointReader], None]) -> str | None:
-        damage = None
-        try:
-            load(CheckpointReader(Checkpoint.of(self._run, step)))
-        except DamagedCheckpoint as error:
-            damage = str(error)
-        reports = _to_first_rank(damage)
-        return _from_first_rank(lambda: next(filter(None, reports), None))
-
-    def _clear(self, skipped: Mapping[int, str | None]) -> None:
-        confirm_lease(self._run, self._attempt)
-        for step, damage in skipped.items():
-            reason = damage or "it has no manifest, so its save never finished"
-            self._run.record(self._attempt, "checkpoint_skipped", step=step, reason=reason)
-            if damage:
-                self._retention.set_aside(Checkpoint.of(self._run, step), self._attempt)
-            else:
-                self._retention.discard(Checkpoint.of(self._run, step))
+    def _start(self, work: Callable[..., None], *arguments: Any) -> None:
+        self._background.append(in_background(functools.partial(work, *arguments)))

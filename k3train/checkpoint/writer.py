@@ -1,4 +1,4 @@
-"""Writes a rank's pieces through `torch.distributed.checkpoint`, by a plan that is made once."""
+"""Copies a rank's pieces into its snapshot through `torch.distributed.checkpoint`, by a plan that is made once."""
 
 from __future__ import annotations
 
@@ -14,9 +14,8 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from k3train.checkpoint.plumbing import done, run_alone
-from k3train.checkpoint.shards import write_shard
+from k3train.checkpoint.shards import Snapshot
 from k3train.model.pieces import Piece
-from k3train.storage import Location
 
 
 class PieceSaver(SavePlanner):
@@ -25,12 +24,10 @@ class PieceSaver(SavePlanner):
     def __init__(self, pieces: Mapping[str, Piece]) -> None:
         self.written = {name: piece for name, piece in pieces.items() if piece.primary and piece.data.numel()}
         self._plan = SavePlan([_write_item(name, piece) for name, piece in self.written.items()])
+        self.snapshot = Snapshot({name: piece.data for name, piece in self.written.items()})
 
-    def save(self, file: Location) -> dict[str, Any]:
-        """Writes the pieces as they are now, and gives the file's entry for the manifest."""
-        writer = _ShardWriter(file)
-        run_alone(dcp.save, storage_writer=writer, planner=self)
-        return writer.entry
+    def take_snapshot(self) -> None:
+        run_alone(dcp.save, storage_writer=_SnapshotWriter(), planner=self)
 
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
         pass
@@ -54,16 +51,12 @@ def _write_item(name: str, piece: Piece) -> WriteItem:
     return WriteItem(MetadataIndex(name, piece.offset), WriteItemType.SHARD, tensor_data=data)
 
 
-class _ShardWriter(StorageWriter):
+class _SnapshotWriter(StorageWriter):
     """In place of the stock writer, whose metadata is a pickle."""
-
-    def __init__(self, file: Location) -> None:
-        self._file = file
-        self.entry: dict[str, Any] = {}
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         assert isinstance(planner, PieceSaver)
-        self.entry = write_shard(self._file, {item.index.fqn: planner.resolve_data(item) for item in plan.items})
+        planner.snapshot.take({item.index.fqn: planner.resolve_data(item) for item in plan.items})
         return done([])
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:

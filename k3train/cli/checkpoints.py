@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from k3train.cli.common import Json, RunPath, Step, byte_progress, group, print_json, print_rows, say
+from k3train.cli.common import Json, Step, byte_progress, group, print_json, print_rows, say, warn
 from k3train.errors import EXIT_FAILED, InputError
 
-app = group("List, verify and export checkpoints.")
+app = group("List, verify, pin, prune and export checkpoints.")
 
 
 class Format(enum.StrEnum):
@@ -20,14 +20,16 @@ class Format(enum.StrEnum):
     mxfp4 = "mxfp4"
 
 
-@app.command("list")
-def list_(run: RunPath, json: Json = False) -> None:
-    """List a run's committed checkpoints, oldest first."""
-    from k3train.monitoring.wording import amount
-    from k3train.rundir import RunDir
-    from k3train.rundir.checkpoints import committed
+Store = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or its checkpoint.remote.")]
 
-    rows = [checkpoint.summary() for checkpoint in committed(RunDir.open(run))]
+
+@app.command("list")
+def list_(run: Store, json: Json = False) -> None:
+    """List a run's committed checkpoints in all tiers, oldest first."""
+    from k3train.monitoring.wording import amount
+    from k3train.rundir.catalog import Catalog
+
+    rows = Catalog(run, warn).rows()
     if json:
         print_json(rows)
         return
@@ -35,27 +37,37 @@ def list_(run: RunPath, json: Json = False) -> None:
         details = (
             row["damage"] or f"{amount(row['bytes'], 'B'):>8}  {time.strftime('%F %T', time.localtime(row['time']))}"
         )
-        say(f"step {row['step']:<8}  {details}")
+        say(f"step {row['step']:<8}  {details}  {', '.join(row['tiers'])}{'  pinned' if row['pinned'] else ''}")
     if not rows:
         say("no checkpoint yet")
 
 
 @app.command()
 def verify(
-    run: RunPath, step: Annotated[int | None, typer.Option(help="By default, all.")] = None, json: Json = False
+    run: Store, step: Annotated[int | None, typer.Option(help="By default, all.")] = None, json: Json = False
 ) -> None:
-    """Read every byte of a run's checkpoints. Exit 1 if any is damaged."""
-    from k3train.checkpoint.reader import find_damage
-    from k3train.rundir.checkpoints import choose, committed
-    from k3train.storage import locate
+    """Read every byte of a run's checkpoints, in each tier that this machine can see. Exit 1 if any is damaged."""
+    from k3train.rundir.catalog import Catalog, folder_checkpoint
 
-    folder, chosen = choose(run, step)
-    whole_run = step is None and chosen.folder != locate(run)
+    catalog = None if (alone := folder_checkpoint(run)) else Catalog(run, warn)
+    checkpoints = catalog.copies(step) if catalog else [alone] if alone else []
+    if not checkpoints:
+        raise InputError(f"{run} has no checkpoint yet")
+
+    from k3train.checkpoint.reader import find_damage
+
     results: list[dict[str, Any]] = []
-    for checkpoint in committed(folder) if whole_run else [chosen]:
-        results.append({"step": checkpoint.step, "damage": find_damage(checkpoint)})
-        if not json:
-            say(f"step {checkpoint.step}: " + (f"damaged: {results[-1]['damage']}" if results[-1]["damage"] else "ok"))
+    for checkpoint in checkpoints:
+        name = f"step {checkpoint.step}" + ("" if checkpoint.tier == "shared" else f" ({checkpoint.tier})")
+        shards = catalog.shards_here(checkpoint) if catalog else checkpoint.folder
+        if shards is None:
+            warn(f"{name}: not read, since its shards are on other nodes. A resume checks them")
+            continue
+        damage = find_damage(checkpoint, shards)
+        if damage is None or checkpoint.is_committed():  # A live run may have pruned it meanwhile.
+            results.append({"step": checkpoint.step, "tier": checkpoint.tier, "damage": damage})
+            if not json:
+                say(f"{name}: " + (f"damaged: {damage}" if damage else "ok"))
     if json:
         print_json(results)
     if any(result["damage"] for result in results):
@@ -63,8 +75,47 @@ def verify(
 
 
 @app.command()
+def pin(
+    run: Store,
+    number: Annotated[int | None, typer.Argument(metavar="[STEP]", help="By default, the newest.")] = None,
+    step: Annotated[int | None, typer.Option(hidden=True)] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Let retention have it again.")] = False,
+) -> None:
+    """Keep a checkpoint for good, on the shared file system and in S3."""
+    from k3train.rundir.catalog import Catalog
+
+    catalog = Catalog(run, warn)
+    chosen = next((given for given in (number, step) if given is not None), None)
+    chosen = catalog.newest_step() if chosen is None else chosen
+    tiers = catalog.pin(chosen, not remove)
+    say(f"{'unpinned' if remove else 'pinned'} step {chosen} ({', '.join(tiers)})")
+
+
+@app.command()
+def prune(
+    run: Store,
+    keep: Annotated[int | None, typer.Option(min=1, help="By default, checkpoint.keep.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")] = False,
+    json: Json = False,
+) -> None:
+    """Remove all but the newest checkpoints, those of checkpoint.keep_every_steps, and the pinned."""
+    from k3train.rundir.catalog import Catalog
+
+    catalog = Catalog(run, warn)
+    settings = catalog.config().checkpoint
+    removed = catalog.prune(settings.model_copy(update={"keep": keep or settings.keep}), dry_run=dry_run)
+    if json:
+        print_json([{"step": checkpoint.step, "tier": checkpoint.tier} for checkpoint in removed])
+        return
+    for checkpoint in removed:
+        say(f"{'would remove' if dry_run else 'removed'} step {checkpoint.step} ({checkpoint.tier})")
+    if not removed:
+        say("nothing to remove")
+
+
+@app.command()
 def export(
-    run: RunPath,
+    run: Store,
     out: Annotated[str, typer.Option(help="A new folder, local or s3://.")],
     format: Annotated[
         Format, typer.Option(help="The training precision, or the release's MXFP4 experts.")
@@ -72,15 +123,15 @@ def export(
     step: Step = None,
 ) -> None:
     """Write a checkpoint in the released Hugging Face layout."""
-    from k3train.rundir.checkpoints import choose
+    from k3train.rundir.catalog import choose
 
-    folder, checkpoint = choose(run, step)
+    checkpoint = choose(run, step)
 
     from k3train.checkpoint.export import Export
     from k3train.monitoring.wording import amount
     from k3train.storage import locate
 
-    job = Export(folder, checkpoint, packed=format == Format.mxfp4)
+    job = Export(checkpoint, packed=format == Format.mxfp4)
     with byte_progress("exporting", job.layout.total_bytes) as progress:
         job.write(locate(out), progress)
     size = amount(job.layout.total_bytes, "B")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from k3train.cli.common import ConfigName, Json, Overrides, RunPath, print_json, print_rows, say, typed, warn
+from k3train.cli.common import ConfigName, Json, Overrides, print_json, print_rows, say, typed, warn
 from k3train.errors import EXIT_STOPPED, InputError
 
 if TYPE_CHECKING:
@@ -33,7 +33,9 @@ def submit(config: ConfigName, overrides: Overrides = None, dry_run: DryRun = Fa
 
 
 def resume(
-    run: RunPath,
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run directory, or on a new cluster its checkpoint.remote.")
+    ],
     overrides: Overrides = None,
     slurm: Annotated[bool | None, typer.Option("--slurm/--local", help="By default, where it last ran.")] = None,
     dry_run: DryRun = False,
@@ -43,6 +45,9 @@ def resume(
     from k3train.rundir import RunDir
     from k3train.rundir.jobs import current_job
 
+    if run.startswith("s3://"):
+        _resume_remote(run, overrides or [], bool(slurm or dry_run), dry_run)
+        return
     folder = RunDir.open(run)
     config = folder.config(overrides or ())
     if config.run.dir != str(folder):
@@ -54,6 +59,16 @@ def resume(
         _submit(config, dry_run)
     else:
         _train(config)
+
+
+def _resume_remote(url: str, overrides: list[str], on_slurm: bool, dry_run: bool) -> None:
+    from k3train.config.loader import with_overrides
+    from k3train.rundir.catalog import Catalog
+
+    config = with_overrides(Catalog(url, warn).config(), overrides).replace(checkpoint={"remote": url.rstrip("/")})
+    if not config.was_typed("run.dir"):
+        raise InputError(f"the run needs a directory on this cluster: k3 resume {url} run.dir=runs/{config.run.name}")
+    _submit(config, dry_run) if on_slurm else _train(config)
 
 
 def config(
@@ -110,5 +125,7 @@ def _submit(config: Config, dry_run: bool) -> None:
         return
     job, slurm, run = submission.submit(), config.slurm, typed(config.run.dir)
     hardware = f"{submission.gpus} GPUs a node" if submission.gpus else "CPUs"
-    say(f"submitted job {job}: {slurm.nodes} x {submission.ranks_per_node} ranks on {hardware}, limit {slurm.time}")
+    size = f"{slurm.nodes} x {submission.ranks_per_node}"
+    spares = f", with {slurm.spare_nodes} to spare" if slurm.spare_nodes else ""
+    say(f"submitted job {job}: {size} ranks on {hardware}{spares}, limit {slurm.time}")
     say(f"To watch it: k3 status {run}; k3 logs {run}; k3 ui {run}")

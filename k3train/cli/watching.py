@@ -28,6 +28,9 @@ def _print_status(now: dict[str, Any]) -> None:
         step += f", {duration(now['step_age_seconds'])} ago"
     if running and now["step_seconds"]:
         step += f"; about {duration((now['steps'] - now['step']) * now['step_seconds'])} to go"
+    saved = "none yet" if now["checkpoint_step"] is None else f"step {now['checkpoint_step']}"
+    if now["checkpoint_step"] != now["shared_checkpoint_step"]:
+        saved += f" on the nodes; {now['shared_checkpoint_step'] or 'none yet'} on the shared file system"
     print_rows(
         {
             "run": f"{now['name']} ({typed(now['dir'])})",
@@ -35,7 +38,8 @@ def _print_status(now: dict[str, Any]) -> None:
             "step": step,
             "loss": number(now["loss"]) if now["step"] else None,
             "speed": f"{amount(now['tokens_per_second'])} tokens/s" if running and now["tokens_per_second"] else None,
-            "checkpoint": "none yet" if now["checkpoint_step"] is None else f"step {now['checkpoint_step']}",
+            "checkpoint": saved,
+            "bad nodes": ", ".join(now["bad_nodes"]) or None,
             "attempt": f"{now['attempt']} on {now['host']}" if now["host"] else None,
             "Slurm job": now["job_id"] and f"{now['job_id']} ({now['slurm_state'] or 'state unknown'})",
         }
@@ -49,7 +53,7 @@ def logs(
     ] = None,
     lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="How many of the last lines to begin with.")] = 200,
     attempt: Annotated[int | None, typer.Option(min=1, help="By default, the last.")] = None,
-    node: Annotated[str | None, typer.Option(help="A host name. By default, that of rank 0.")] = None,
+    node: Annotated[str | None, typer.Option(help="A host name. By default, that of the supervisor.")] = None,
 ) -> None:
     """Print a run's log, and follow it until the run ends."""
     from k3train.launch.logs import read_log
@@ -70,7 +74,7 @@ def save(run: RunPath, wait: Wait = True, timeout: Timeout = 1800) -> None:
     from k3train.rundir import RunDir
 
     now = control.save(RunDir.open(run), timeout if wait else 0)
-    say(f"saved step {now['checkpoint_step']}" if wait else "it will save at the end of its step")
+    say(f"saved step {now['shared_checkpoint_step']}" if wait else "it will save at the end of its step")
 
 
 def stop(run: RunPath, wait: Wait = True, timeout: Timeout = 1800) -> None:
@@ -102,8 +106,13 @@ def ui(
 
 
 def sync(run: RunPath) -> None:
-    """Send MLflow whatever it lacks of a run."""
-    from k3train.launch import ui
+    """Send MLflow and checkpoint.remote whatever they lack of a run."""
+    from k3train.launch import control, ui
     from k3train.rundir import RunDir
 
-    say(f"MLflow run {ui.sync(RunDir.open(run)).run_id} is up to date")
+    folder = RunDir.open(run)
+    try:
+        if (steps := control.upload(folder)) is not None:
+            say("checkpoint.remote is up to date" + (f", with steps {', '.join(map(str, steps))}" if steps else ""))
+    finally:
+        say(f"MLflow run {ui.sync(folder).run_id} is up to date")

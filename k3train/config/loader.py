@@ -121,7 +121,7 @@ def _put(tree: dict[str, Any], setting: Setting) -> None:
         child = node[slot] if isinstance(node, list) else node.get(slot)
         if isinstance(node, list) and isinstance(child, str):
             child = {"path": child}
-        elif not isinstance(child, dict | list) or (isinstance(child, list) and name == "options"):
+        elif not isinstance(child, dict | list) or (isinstance(child, list) and name in ("options", "srun_options")):
             child = [] if following.isdigit() else {}
         node[slot] = child
         node = child

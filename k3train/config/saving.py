@@ -10,7 +10,7 @@ from k3train.config.schema import Config
 from k3train.config.secrets import redact
 
 # Shell text, in which ${NAME} belongs to the shell.
-LITERAL_KEYS = ("slurm.setup", "slurm.options")
+LITERAL_KEYS = ("slurm.setup", "slurm.options", "slurm.srun_options")
 
 
 def escape(value: Any) -> Any:

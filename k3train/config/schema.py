@@ -21,6 +21,7 @@ from k3train.config.fields import (
     Share,
     listed,
 )
+from k3train.config.resilience import CheckpointConfig, ResilienceConfig
 from k3train.config.slurm import SlurmConfig
 
 
@@ -118,12 +119,6 @@ class ParallelConfig(Section):
     timeout_seconds: PositiveReal = 1800.0
 
 
-class CheckpointConfig(Section):
-    every_steps: Count | None = None
-    every_minutes: Real | None = 30.0
-    keep: Positive = 3
-
-
 class MlflowConfig(Section):
     enabled: bool = True
     uri: Line | None = None
@@ -152,6 +147,7 @@ class Config(Section):
     optim: OptimConfig = Field(default_factory=OptimConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    resilience: ResilienceConfig = Field(default_factory=ResilienceConfig)
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)
     mlflow: MlflowConfig = Field(default_factory=MlflowConfig)
 

@@ -25,8 +25,10 @@ _RESERVED = {
     "account": "slurm.account",
     "qos": "slurm.qos",
     "array": "one k3 submit for each run",
+    "no-kill": "slurm.spare_nodes",
     "no-requeue": "k3 stop to end a run",
 }
+_CONTAINER = ("container", "no-container")
 
 
 def time_limit_minutes(text: str) -> int:
@@ -59,8 +61,13 @@ def _options(value: Any) -> Any:
     return {name.lstrip("-").replace("_", "-"): "true" if item is None else item for name, item in value.items()}
 
 
+def _flags(options: dict[str, str]) -> dict[str, str | bool]:
+    return {name: value.lower() == "true" or value for name, value in options.items() if value.lower() != "false"}
+
+
 class SlurmConfig(Section):
     nodes: Positive = 1
+    spare_nodes: Count = 0
     gpus_per_node: Count | None = None
     ranks_per_node: Positive | None = None
     cpus_per_rank: Positive | None = None
@@ -71,6 +78,8 @@ class SlurmConfig(Section):
     signal_seconds: Positive | None = None
     setup: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     options: Annotated[dict[str, Line], BeforeValidator(_options)] = {}  # noqa: RUF012
+    srun_options: Annotated[dict[str, Line], BeforeValidator(_options)] = {}  # noqa: RUF012
+    python: Line | None = None
 
     @field_validator("setup")
     @classmethod
@@ -82,12 +91,12 @@ class SlurmConfig(Section):
             )
         return lines
 
-    @field_validator("options")
+    @field_validator("options", "srun_options")
     @classmethod
     def _known_options(cls, options: dict[str, str]) -> dict[str, str]:
         for name, value in options.items():
             if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
-                raise ValueError(f"takes sbatch's long option names, such as mem or constraint, not {name!r}")
+                raise ValueError(f"takes Slurm's long option names, such as mem or constraint, not {name!r}")
             if name in _RESERVED:
                 raise ValueError(f"cannot set {name}: use {_RESERVED[name]}")
             if secret := assigned_secret(value):
@@ -116,6 +125,16 @@ class SlurmConfig(Section):
         """The GPUs of a node, for sites that have them asked for as ``gres: gpu:h100:8``."""
         match = re.search(r"(?:^|,)gpu(?::(?!\d+(?:,|$))[^:,]+)?(?::(\d+))?(?:,|$)", self.options.get("gres", ""))
         return int(match[1] or 1) if match else None
+
+    @property
+    def sbatch_flags(self) -> dict[str, str | bool]:
+        return {name: value for name, value in _flags(self.options).items() if not name.startswith(_CONTAINER)}
+
+    @property
+    def srun_flags(self) -> dict[str, str | bool]:
+        """A container is for the agents. The batch script stays outside, where Slurm's commands are."""
+        container = {name: value for name, value in self.options.items() if name.startswith(_CONTAINER)}
+        return _flags(container | self.srun_options)
 
     @property
     def warning_seconds(self) -> int:

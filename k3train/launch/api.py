@@ -62,9 +62,14 @@ def place(config: Config) -> tuple[Config, Placement]:
 
 def train_here(config: Config) -> str:
     """How the attempt ended: finished or stopped."""
-    from k3train.launch.attempt import Launcher
+    from k3train.launch.follower import follow
+    from k3train.launch.hosts import Hosts
+    from k3train.launch.supervisor import Supervisor
 
-    return Launcher(*place(config)).run()
+    config, placement = place(config)
+    if placement.leads:
+        return Supervisor(config, Hosts(placement)).run()
+    return follow(placement, Path(config.run.dir), config.parallel.timeout_seconds)
 
 
 def train(config: Config) -> Run:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from k3train.config import Config, released
 from k3train.config.saving import describe, differences
 from k3train.data.manifest import TokenizerInfo
@@ -9,15 +11,21 @@ from k3train.data.sources import check_sources
 from k3train.errors import InputError, some
 from k3train.planner.layout import check_layout
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import newest_state
+from k3train.rundir.checkpoints import Tier, newest_state
 from k3train.rundir.continuity import check_continues, check_same_tokenizer
+from k3train.rundir.remote import Remote
 from k3train.storage import locate
+from k3train.storage.deadline import within
+
+_ANSWER_SECONDS = 10
 
 
-def check_run(config: Config) -> None:
+def check_run(config: Config, *, remote: bool = True) -> None:
     run = RunDir(config.run.dir)
     run.check_usable()
-    state = newest_state(run)
+    state = newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
+    if remote and config.checkpoint.remote:
+        state = _check_remote(Remote(run, config.checkpoint.remote), state)
     if state:
         check_continues(config, state)
         if state["step"] > config.train.steps:
@@ -32,6 +40,25 @@ def check_run(config: Config) -> None:
         check_pretrained(config, tokenizer)
 
 
+def _check_remote(remote: Remote, own: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Gives the state that the run would resume from. A refusal is a mistake, but silence may pass."""
+
+    def ask() -> dict[str, Any] | None:
+        remote.tier.folders()  # Unlike a missing object, a missing bucket is an error here.
+        if own:
+            remote.check_not_foreign()
+        return own or newest_state(remote.tier.committed())
+
+    try:
+        return within(_ANSWER_SECONDS, remote, ask)
+    except (FileNotFoundError, PermissionError) as error:
+        raise InputError(
+            f"checkpoint.remote={remote} cannot be used. Check the bucket and the credentials: {error}"
+        ) from None
+    except OSError:
+        return own
+
+
 def idle_settings(config: Config) -> list[str]:
     """A warning for each setting that the user gave and that this config does not use."""
     parallel, stages = config.parallel, config.stages
@@ -40,6 +67,9 @@ def idle_settings(config: Config) -> list[str]:
         "optim.min_lr_ratio": config.optim.schedule == "constant" and "under optim.schedule=constant",
         "train.mtp_loss_weight": not config.model.num_nextn_predict_layers
         and "without model.num_nextn_predict_layers=1",
+        "checkpoint.local_every_steps": not config.checkpoint.local_dir and "without checkpoint.local_dir",
+        "checkpoint.remote_timeout_seconds": not config.checkpoint.remote and "without checkpoint.remote",
+        "checkpoint.remote_outage_minutes": not config.checkpoint.remote and "without checkpoint.remote",
         "parallel.balanced_experts": parallel.balanced_experts and parallel.ep == 1 and "without parallel.ep",
         "parallel.context_attention": parallel.context_attention != "auto"
         and parallel.cp == 1

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ctypes
 import importlib
 import os
+import resource
 import signal
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 # SIGUSR2 is Slurm's warning of the time limit; some sites send SIGUSR1 before they preempt.
@@ -29,13 +30,17 @@ def signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-@contextmanager
-def on_stop_signal(handler: Callable[[int], None]) -> Iterator[None]:
-    """Outside the main thread, and for a hang-up under nohup, signals are left as they are."""
+def handle_stop_signals(handler: Callable[[int], None]) -> dict[signal.Signals, Any]:
+    """Gives the earlier handlers. Outside the main thread, and for a hang-up under nohup, they are left in place."""
     numbers = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
     if threading.current_thread() is not threading.main_thread():
         numbers = []
-    before = {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
+    return {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
+
+
+@contextmanager
+def on_stop_signal(handler: Callable[[int], None]) -> Iterator[None]:
+    before = handle_stop_signals(handler)
     try:
         yield
     finally:
@@ -70,11 +75,23 @@ def die_with(parent: int) -> None:
 
 def leave(status: int) -> None:
     """Exits without the interpreter's clean-up, which takes a second with torch and can hang on a dead peer."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
     os._exit(status)
+
+
+def allow_many_files() -> None:
+    """Rank 0 has a connection to every rank, and a supervisor to every node. The usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**63, 1 << 16)), hard))
+
+
+def call(module: str, *arguments: str) -> None:
+    leave(importlib.import_module(module).main(*arguments))
 
 
 if __name__ == "__main__":
     die_with(int(sys.argv[1]))
-    leave(importlib.import_module(sys.argv[2]).main(*sys.argv[3:]))
+    call(*sys.argv[2:])

@@ -10,6 +10,7 @@ from k3train.errors import InputError, K3Error
 from k3train.launch.slurm.scheduler import cancel
 from k3train.launch.status import ACTIVE, status
 from k3train.rundir import RunDir
+from k3train.rundir.remote import Remote
 
 
 def _pauses(seconds: float | None) -> Iterator[None]:
@@ -59,3 +60,11 @@ def save(run: RunDir, timeout: float | None) -> dict[str, Any]:
             run.withdraw("save")
             raise K3Error(f"{run} {now['state']} before it could save")
     raise K3Error(f"{run} has not saved after {timeout:g} s. It will at the end of its step.")
+
+
+def upload(run: RunDir) -> list[int] | None:
+    """Gives the steps that it sent to ``checkpoint.remote``. Nothing if there is none, or while the run does so."""
+    settings = run.config().checkpoint
+    if not settings.remote or status(run)["state"] in ("running", "stalled"):
+        return None
+    return sorted(Remote(run, settings.remote).catch_up(settings))

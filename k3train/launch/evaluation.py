@@ -6,7 +6,6 @@ import json
 import shutil
 import tempfile
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,17 @@ from k3train.config.saving import escape
 from k3train.config.stages import stage_at
 from k3train.data.manifest import Manifest
 from k3train.data.sources import check_sources, prepared
-from k3train.errors import InputError
+from k3train.errors import EXIT_FAILED, InputError, K3Error
 from k3train.launch.api import place
+from k3train.launch.channel import Message
 from k3train.launch.checks import check_pretrained
-from k3train.launch.placement import Rendezvous
-from k3train.launch.ranks import Ranks
+from k3train.launch.fleet import Fleet
+from k3train.launch.follower import follow
+from k3train.launch.hosts import Hosts
+from k3train.launch.placement import Noticeboard, Placement
+from k3train.launch.policy import root_cause
 from k3train.planner.layout import check_layout
-from k3train.rundir.checkpoints import choose
+from k3train.rundir.catalog import choose
 from k3train.rundir.continuity import check_continues, check_same_tokenizer
 from k3train.storage import locate
 
@@ -38,7 +41,7 @@ def evaluate(
             "tiny", [f"model.pretrained={json.dumps(escape(source))}", "data.seq_len=2048", "train.device=auto"]
         )
     else:
-        _, checkpoint = choose(source, step)
+        checkpoint = choose(source, step)
         state = checkpoint.state()
         config = _alone(from_dict(state["config"]), checkpoint.step)
         task |= {"folder": str(checkpoint.folder), "step": checkpoint.step}
@@ -64,15 +67,39 @@ def evaluate(
     else:
         check_pretrained(config, tokenizer)
 
-    logs = Path(tempfile.mkdtemp(prefix="k3-eval-"))
-    with closing(Rendezvous(placement, Path.cwd())) as rendezvous:
-        meeting = rendezvous.open(0) if placement.leads else rendezvous.wait(config.parallel.timeout_seconds)
-        Ranks(config, placement, meeting, rendezvous.listener, logs, task).wait()
-    result = locate(logs / "result.json").read_json() if placement.leads else None
-    shutil.rmtree(logs)
-    if result and result["loss"] is None:
+    if not placement.leads:
+        follow(placement, Path.cwd(), config.parallel.timeout_seconds)
+        return None
+    result = _lead(config.replace(resilience={"preflight": False}), placement, task)
+    if result["loss"] is None:
         raise InputError(f"{source} held no tokens out, so name a dataset: k3 eval {source} --data DIR")
     return result
+
+
+def _lead(config: Config, placement: Placement, task: dict[str, Any]) -> dict[str, Any]:
+    """One start of the ranks, and no restart."""
+    logs, board = Path(tempfile.mkdtemp(prefix="k3-eval-")), Noticeboard(placement, Path.cwd())
+    heard: dict[str | None, Message] = {}
+    fleet, status = Fleet(config, Hosts(placement), logs, lambda news: heard.update({news.get("type"): news})), None
+
+    def signalled() -> bool:
+        return "signal" in heard
+
+    try:
+        board.post(fleet.invitation)
+        if not (faults := fleet.gather(signalled)) and not signalled():
+            status = fleet.run(0, logs, signalled, task)
+            faults = [] if status is not None else fleet.gather(signalled)
+    finally:
+        board.remove()
+        fleet.close(EXIT_FAILED if status is None else status)
+    if status is None:
+        cause = root_cause(faults) if faults else None
+        if cause and "K3Error" in cause.types:
+            raise (InputError if "InputError" in cause.types else K3Error)(str(cause))
+        raise K3Error(f"{cause or 'it was stopped by a signal'}. The logs are in {logs}")
+    shutil.rmtree(logs)
+    return {key: heard["event"]["event"][key] for key in ("step", "loss", "tokens")}
 
 
 def _alone(config: Config, step: int) -> Config:

@@ -17,7 +17,7 @@ _POLL_SECONDS, _POLLS_PER_STATUS = 0.5, 10
 
 
 def log_path(run: RunDir, attempt: int | None, node: str | None) -> Path | None:
-    """By default the log of rank 0's node in the last attempt, or Slurm's own if the job never got that far."""
+    """By default the log of the supervisor's node in the last attempt, or Slurm's own if the job never got that far."""
     latest = latest_attempt(run)
     job = current_job(run, latest)
     if attempt is None and node is None and job and (latest is None or latest.job != job.id):

@@ -8,8 +8,8 @@ from typing import Any
 from k3train.errors import InputError
 from k3train.launch.slurm.scheduler import JobState, job_is_over, job_state
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import committed
-from k3train.rundir.failures import first_failure
+from k3train.rundir.bad_nodes import bad_nodes
+from k3train.rundir.checkpoints import Tier
 from k3train.rundir.jobs import Job, current_job
 from k3train.rundir.lease import Attempt, latest_attempt
 
@@ -25,7 +25,7 @@ def status(run: RunDir) -> dict[str, Any]:
     if attempt and attempt.state == "running":
         attempt = latest_attempt(run)  # It may have ended while Slurm was asked.
     line = next(run.metrics.backward(), {})
-    checkpoints = committed(run)
+    saved = {tier.name: tier.newest_step() for tier in (Tier.local(run), Tier.shared(run))}
     state, reason = _state(run, attempt, job, slurm)
     if state == "running" and attempt and attempt.state == "running":
         last_sign = max(attempt.started, line.get("time", 0), next(run.events.backward(), {}).get("time", 0))
@@ -46,7 +46,9 @@ def status(run: RunDir) -> dict[str, Any]:
         "step_age_seconds": time.time() - line["time"] if "time" in line else None,
         "attempt": attempt.number if attempt else 0,
         "host": attempt and attempt.host,
-        "checkpoint_step": checkpoints[-1].step if checkpoints else None,
+        "checkpoint_step": max(filter(None, saved.values()), default=None),
+        "shared_checkpoint_step": saved["shared"],
+        "bad_nodes": bad_nodes(run),
         "job_id": job.id if job else attempt and attempt.job,
         "slurm_state": slurm and slurm.state,
     }
@@ -71,7 +73,7 @@ def _state(run: RunDir, attempt: Attempt | None, job: Job | None, slurm: JobStat
         return "failed", f"job {job.id} ended before the trainer started; see k3 logs"
     if attempt is None:
         return "stopped", "it has not started"
-    if attempt.state != "running":
+    if attempt.state not in ("running", "restarted"):
         return attempt.state.replace("requeued", "stopped"), attempt.reason
     if attempt.is_live() and not (
         slurm.is_over if slurm else attempt.process_exists() is None and job_is_over(attempt)
@@ -81,10 +83,7 @@ def _state(run: RunDir, attempt: Attempt | None, job: Job | None, slurm: JobStat
         return "running", None
     if slurm and slurm.state == "CANCELLED":
         return "stopped", "scancel"
-    failure = first_failure(run.attempt_logs(attempt.number))
-    return "failed", str(
-        failure
-    ) if failure else f"it was killed{f' ({slurm.state})' if slurm else ''}, and can be resumed"
+    return "failed", f"it was killed{f' ({slurm.state})' if slurm else ''}, and can be resumed"
 
 
 def refuse_if_queued(run: RunDir) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from k3train.errors import InputError
-from k3train.storage import Location
+from k3train.storage import Readable
 
 DTYPES = {
     "F64": torch.float64,
@@ -63,7 +63,7 @@ def as_bytes(tensor: Tensor) -> memoryview:
 
 
 class TensorFile:
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Readable) -> None:
         self.location = location
         prefix = location.read_range(0, _LENGTH_BYTES)
         length = int.from_bytes(prefix, "little")

@@ -25,9 +25,13 @@ class Console:
         self._offsets = {run.metrics: run.metrics.size(), run.events: run.events.size()}
         self._last_line = 0.0
         self._bar: Any = _progress_bar(steps) if sys.stdout.isatty() else None
-        self._closed = threading.Event()
+        self._closed, self._showing = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._follow, name="k3-console", daemon=True)
         self._thread.start()
+
+    def go_on_in(self, log: Path) -> None:
+        self._show_new()
+        self._log = log
 
     def close(self) -> None:
         self._closed.set()
@@ -43,7 +47,7 @@ class Console:
     def _show_new(self) -> None:
         entries = []
         # A closed pipe or a file system that is away costs lines here, and nothing else.
-        with suppress(OSError):
+        with self._showing, suppress(OSError):
             for journal, offset in self._offsets.items():
                 for entry, self._offsets[journal] in journal.read(offset):  # noqa: B020
                     entries.append(entry)
@@ -62,7 +66,7 @@ class Console:
             self._say(step_line(line, self._steps), to_terminal=notable or not self._bar)
 
     def _say(self, text: str, *, to_terminal: bool) -> None:
-        with open(self._log, "a", encoding="utf-8") as stream:
+        with suppress(OSError), open(self._log, "a", encoding="utf-8") as stream:
             stream.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n")
         if to_terminal:
             print(printable(text), flush=True)

@@ -10,6 +10,7 @@ from k3train.config.secrets import redact
 from k3train.monitoring.mirror import Mirror
 from k3train.monitoring.tracking import tracking_uri
 from k3train.rundir import RunDir
+from k3train.rundir.lease import latest_attempt
 
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 60.0
 
@@ -41,13 +42,13 @@ def follow(run: RunDir, uri: str, wait: Callable[[float], bool], report: Callabl
         over = wait(pause)
 
 
-def main(path: str, attempt: str) -> int:
+def main(path: str) -> int:
     run = RunDir(path)
 
     def closed(seconds: float) -> bool:
         return bool(select.select([sys.stdin], [], [], seconds)[0])
 
     def report(reason: str) -> None:
-        run.record(int(attempt), "mlflow_behind", reason=reason)
+        run.record(attempt.number if (attempt := latest_attempt(run)) else 0, "mlflow_behind", reason=reason)
 
     return 0 if follow(run, tracking_uri(run.config()), closed, report) else 1

@@ -41,6 +41,7 @@ METRIC_NAMES = {
 }
 _STATUS = {
     "running": "RUNNING",
+    "restarted": "RUNNING",
     "finished": "FINISHED",
     "stopped": "KILLED",
     "requeued": "SCHEDULED",

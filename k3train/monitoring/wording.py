@@ -10,8 +10,17 @@ from k3train.rundir.journal import Entry
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _EVENTS = {
     "start": "attempt {attempt} starts on {host}",
-    "resume": "resumed from the checkpoint of step {step}",
-    "checkpoint_skipped": "skipped the checkpoint of step {step}: {reason}",
+    "resume": "resumed from the checkpoint of step {step}{where}",
+    "checkpoint_skipped": "skipped the checkpoint of step {step}{where}: {reason}",
+    "copy_skipped": "warning: a shard of step {step} came from its other copy: {reason}",
+    "checkpoint_failed": "warning: a save{where} failed, and will be tried again: {reason}",
+    "checkpoint_put_off": "warning: the save of step {step} is put off until the last one has been written",
+    "checkpoint_unmirrored": "warning: from step {step}, some shards on the nodes have one copy only: {reason}",
+    "checkpoint_damaged": "warning: the checkpoint of step {step} is damaged, and is not uploaded: {reason}",
+    "upload_abandoned": "warning: checkpoint.remote is behind ({reason}). Nothing is lost: k3 sync fills it in",
+    "remote_unread": "warning: checkpoint.remote cannot be read, so the run does not resume from it: {reason}",
+    "node_excluded": "excluded {node}: {reason}",
+    "stacks": "the stacks of {ranks} ranks are in {file}",
     "signal": "got {signal}: saving at the end of this step",
     "stage": "stage {stage} begins at step {step}: {global_batch} sequences of {seq_len} tokens",
     "step_skipped": "warning: step {step} had a gradient that was not finite, and changed nothing",
@@ -22,6 +31,8 @@ _EVENTS = {
     "requeued": "stopped at step {step} ({reason}); the job goes back into the queue",
     "failed": "failed: {reason}",
 }
+_PLACES = {"local": " on the nodes", "remote": " in checkpoint.remote"}
+_ACTIONS = {"restart": "Going on", "requeue": "The job needs other nodes"}
 
 
 def printable(text: str) -> str:
@@ -48,15 +59,20 @@ def number(value: float | None) -> str:
 
 
 def event_line(event: Entry) -> str | None:
-    kind = event["kind"]
+    kind, where = event["kind"], _PLACES.get(event.get("tier", ""), "")
+    if kind == "fault":
+        kind_of_fault, action = event["class"].replace("_", " "), _ACTIONS.get(event["action"])
+        return action and f"fault ({kind_of_fault}): {event['reason'].rstrip('.')}. {action}"
+    if kind == "checkpoint" and event.get("tier") == "local":
+        return None  # Every few steps.
     if kind == "ready":
         sizes = f"{amount(event['parameters'])} parameters ({amount(event['active_parameters'])} active)"
         return f"{sizes} on {event['ranks']} x {event['device']}"
     if kind == "checkpoint":
-        return f"saved step {event['step']} ({amount(event['bytes'], 'B')} in {event['seconds']:.1f} s)"
+        return f"saved step {event['step']}{where} ({amount(event['bytes'], 'B')} in {event['seconds']:.1f} s)"
     if kind == "config_changed":
         return f"settings changed: {describe(event['changes'])}"
-    return _EVENTS[kind].format_map(event) if kind in _EVENTS else None
+    return _EVENTS[kind].format_map(event | {"where": where}) if kind in _EVENTS else None
 
 
 def step_summary(line: Entry) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from k3train.checkpoint.reader import CheckpointReader
@@ -17,13 +18,15 @@ from k3train.parallel.sharded import ShardedModel
 from k3train.rundir.checkpoints import Checkpoint
 
 
-def evaluate(config: Config, mesh: Mesh, checkpoint: Checkpoint | None, sequences: int | None) -> dict[str, Any]:
+def evaluate(
+    config: Config, mesh: Mesh, checkpoint: Checkpoint | None, sequences: int | None, on_batch: Callable[[], None]
+) -> dict[str, Any]:
     model = ShardedModel(config, mesh)
     if checkpoint:
         CheckpointReader(checkpoint).fill(model_pieces(model))
     else:
         fill_first_weights(model)
     loader = Loader(config, History(), 0, mesh.dp.rank, mesh.dp.size)
-    loss, tokens = validation_loss(model, loader, stage_at(config, 1), sequences)
+    loss, tokens = validation_loss(model, loader, stage_at(config, 1), sequences, on_batch)
     loader.close()
     return {"step": checkpoint.step if checkpoint else None, "loss": loss, "tokens": tokens}

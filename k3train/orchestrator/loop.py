@@ -3,36 +3,36 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from k3train.checkpoint.reader import CheckpointReader
+from k3train.checkpoint.schedule import WAIT_SECONDS
 from k3train.checkpoint.store import CheckpointStore
 from k3train.config import Config
 from k3train.config.stages import stage_at
-from k3train.errors import EXIT_STOPPED, K3Error
+from k3train.errors import EXIT_STOPPED, NotFinite
 from k3train.monitoring.collapse import CollapseWatch
 from k3train.orchestrator.model_files import keep_model_files
 from k3train.orchestrator.trainer import Trainer
 from k3train.parallel.mesh import Mesh
 from k3train.planner.counts import parameters
-from k3train.rundir import RunDir
 from k3train.rundir.continuity import check_continues
 from k3train.rundir.lease import confirm_lease
+from k3train.rundir.link import Link
 
 
 class Loop:
-    """`signalled` says whether this process has been told to stop. Only rank 0 writes the journals."""
+    """Only rank 0 writes to the journals."""
 
-    def __init__(self, config: Config, mesh: Mesh, attempt: int, signalled: Callable[[], bool]) -> None:
-        self._config, self._mesh, self._attempt, self._signalled = config, mesh, attempt, signalled
-        self._run, self._leads = RunDir(config.run.dir), mesh.world.rank == 0
-        self._trainer = Trainer(config, mesh)
-        self._store = CheckpointStore(self._run, attempt, config.checkpoint.keep, self._trainer.pieces)
+    def __init__(self, config: Config, mesh: Mesh, link: Link) -> None:
+        self._config, self._mesh, self._link = config, mesh, link
+        self._run, self._leads = link.run, mesh.world.rank == 0
+        self._trainer = trainer = Trainer(config, mesh)
+        self._store = CheckpointStore(config, link, mesh.device, trainer.pieces, trainer.capture)
         self._collapse = CollapseWatch(config.model)
-        self._saved_at = time.monotonic()
+        self._stage: int | None = None
 
     def run(self) -> int:
         """Gives the exit status."""
@@ -41,19 +41,19 @@ class Loop:
         # A stop is looked for only after a step, so that even the shortest Slurm job moves the run forward.
         while trainer.step < steps and not stopping:
             self._step()
-            stopping, saving = self._agree()
-            if saving or stopping or trainer.step == steps:
-                self._store.save(trainer.step, trainer.capture())
-                self._saved_at = time.monotonic()
-                if self._leads:
-                    self._run.withdraw("save")
-        trainer.loader.close()
-        self._store.close()
+            self._link.expect("main", f"the end of step {trainer.step}", self._between_steps)
+            stopping = self._store.after_step(trainer.step, steady=not trainer.skipped_in_a_row)
+        self._store.finish(trainer.step)
+        trainer.close()
         return 0 if trainer.step >= steps else EXIT_STOPPED
+
+    @property
+    def _between_steps(self) -> float:
+        return self._config.resilience.hang_timeout_seconds + WAIT_SECONDS
 
     def _record(self, kind: str, **details: Any) -> None:
         if self._leads:
-            self._run.record(self._attempt, kind, **details)
+            self._link.record(kind, **details)
 
     def _begin(self) -> None:
         config, trainer = self._config, self._trainer
@@ -62,26 +62,30 @@ class Loop:
             check_continues(config, reader.state)
             trainer.load(reader)
 
-        if step := self._store.resume(load):
-            self._record("resume", step=step)
+        if resumed := self._store.resume(load):
+            self._record("resume", step=resumed.step, tier=resumed.tier)
         else:
             trainer.start()
         if self._leads:
-            keep_model_files(self._run, config, trainer.loader.any_dataset())
+            keep_model_files(self._run, config, trainer.loader.any_dataset(), resumed)
         counts, device = parameters(config.model), self._mesh.device
         self._record(
             "ready",
-            step=step,
+            step=trainer.step,
             parameters=counts.total + counts.mtp,
             active_parameters=counts.active,
             ranks=self._mesh.world.size,
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         )
-        self._saved_at = time.monotonic()
+        self._store.begin(trainer.step)
 
     def _step(self) -> None:
-        config, trainer = self._config, self._trainer
+        config, trainer, allowed = self._config, self._trainer, self._config.resilience
         stage = stage_at(config, trainer.step + 1)
+        # The first step at new shapes also connects, compiles and allocates.
+        warming, self._stage = stage.index != self._stage, stage.index
+        seconds = max(allowed.hang_timeout_seconds, warming * allowed.start_timeout_seconds)
+        self._link.expect("main", f"step {trainer.step + 1}", seconds)
         if config.stages and stage.first_step == trainer.step + 1:
             self._record(
                 "stage",
@@ -93,11 +97,12 @@ class Loop:
         line = trainer.train_step()
         every = config.train.eval_every_steps
         due = trainer.step == config.train.steps or (every and trainer.step % every == 0)
-        if config.train.eval_sequences and due and (loss := trainer.validate()) is not None:
-            line["val_loss"] = loss
+        if config.train.eval_sequences and due:
+            loss = trainer.validate(lambda: self._link.expect("main", f"validation at step {trainer.step}", seconds))
+            line |= {} if loss is None else {"val_loss": loss}
         if self._leads:
-            confirm_lease(self._run, self._attempt)
-            self._run.metrics.append({"attempt": self._attempt, **line, "time": time.time()})
+            confirm_lease(self._run, self._link.attempt)
+            self._run.metrics.append({"attempt": self._link.attempt, **line, "time": time.time()})
         if self._collapse.begins(line.get("expert_load")):
             self._record("expert_collapse", step=trainer.step, expert_load=line["expert_load"])
         if trainer.skipped_in_a_row:
@@ -105,20 +110,8 @@ class Loop:
             # A run must not end as a success in the middle of a divergence.
             ending = trainer.step == config.train.steps and trainer.skipped_in_a_row >= min(2, trainer.step)
             if ending or trainer.skipped_in_a_row > config.optim.max_skipped_steps:
-                raise K3Error(
+                raise NotFinite(
                     f"the loss or its gradient was not finite in {trainer.skipped_in_a_row} steps in a row, "
                     f"up to step {trainer.step}. No such step changed the weights. "
                     "Resume with a lower optim.lr, or check the data."
                 )
-
-    def _agree(self) -> tuple[bool, bool]:
-        """Whether to stop, and whether to save. A signal to any one rank counts; only rank 0 reads files and clocks."""
-        stop, save, settings, trainer = self._signalled(), False, self._config.checkpoint, self._trainer
-        if self._leads:
-            by_steps = settings.every_steps and trainer.step % settings.every_steps == 0
-            by_time = settings.every_minutes and time.monotonic() - self._saved_at >= 60 * settings.every_minutes
-            # Checkpoints of a run that may be diverging would push out the good ones.
-            due = bool(by_steps or by_time) and not trainer.skipped_in_a_row
-            stop, save = stop or self._run.requested("stop"), due or self._run.requested("save")
-        votes = self._mesh.world.all_max(torch.tensor([int(stop), int(save)], device=self._mesh.device)).tolist()
-        return bool(votes[0]), bool(votes[1])

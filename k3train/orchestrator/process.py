@@ -42,8 +42,7 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def join(config: Config, device: torch.device, store: dist.Store | None, rank: int, world_size: int) -> None:
-    """Without a `store`, torchrun's environment says where the others are."""
+def join(config: Config, device: torch.device, store: dist.Store, rank: int, world_size: int) -> None:
     if device.type == "cpu":
         keep_freed_memory()
     if config.train.deterministic:

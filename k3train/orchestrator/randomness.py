@@ -16,11 +16,11 @@ class RandomState:
         if mesh.device.type == "cuda":
             torch.cuda.init()
             self._generators["random/cuda"] = torch.cuda.default_generators[mesh.device.index]
-        self._reseed(0)
+        self.reseed(0)
         states = {name: generator.get_state()[None] for name, generator in self._generators.items()}
         self.pieces = {name: Piece(s, (mesh.world.size, s.shape[1]), (self._rank, 0)) for name, s in states.items()}
 
-    def _reseed(self, step: int) -> None:
+    def reseed(self, step: int) -> None:
         for generator in self._generators.values():
             generator.manual_seed(hash((self._seed, self._rank, step)))
 
@@ -30,7 +30,7 @@ class RandomState:
 
     def restore(self, reader: CheckpointReader) -> None:
         """Under another number of ranks or kind of device there is no state to continue, and a fresh one begins."""
-        self._reseed(reader.checkpoint.step)
+        self.reseed(reader.checkpoint.step)
         for name, piece in self.pieces.items():
             if tuple(reader.index.tensors.get(name, {}).get("shape", ())) == piece.shape:
                 reader.fill({name: piece})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -49,7 +50,12 @@ class Trainer:
         self._peak_tflops = config.train.peak_tflops or peak_tflops(name, config.train.dtype)
 
     def start(self) -> None:
+        """Also after a `load` that failed half-way."""
         fill_first_weights(self.model)
+        for piece in self.optimizer.state().values():
+            piece.data.zero_()
+        self._random.reseed(0)
+        self.step = self._tokens_seen = self.skipped_in_a_row = 0
         self._open_data(History())
 
     def load(self, reader: CheckpointReader) -> None:
@@ -64,7 +70,12 @@ class Trainer:
         self._open_data(History.from_json(state["data"]))
 
     def _open_data(self, history: History) -> None:
+        self.close()
         self.loader = Loader(self.config, history, self.step, self.mesh.dp.rank, self.mesh.dp.size)
+
+    def close(self) -> None:
+        if hasattr(self, "loader"):
+            self.loader.close()
 
     def capture(self) -> dict[str, Any]:
         """Brings `pieces` up to date, and gives the rest of the state. The schedule follows from the step."""
@@ -125,9 +136,9 @@ class Trainer:
         }
         return line | {key: value for key, value in where_known.items() if value is not None}
 
-    def validate(self) -> float | None:
+    def validate(self, on_batch: Callable[[], None] = lambda: None) -> float | None:
         stage = stage_at(self.config, self.step)
-        return validation_loss(self.model, self.loader, stage, self.config.train.eval_sequences)[0]
+        return validation_loss(self.model, self.loader, stage, self.config.train.eval_sequences, on_batch)[0]
 
 
 def _totals(batch: Batch, config: Config) -> list[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -13,7 +13,7 @@ from k3train.parallel.sharded import ShardedModel
 
 
 def validation_loss(
-    model: ShardedModel, loader: Loader, stage: StageSettings, sequences: int | None
+    model: ShardedModel, loader: Loader, stage: StageSettings, sequences: int | None, on_batch: Callable[[], None]
 ) -> tuple[float | None, int]:
     """The mean next-token loss, if there is any target, and the number of targets."""
     counted = 0
@@ -21,6 +21,7 @@ def validation_loss(
     def counting(batches: Iterator[Batch]) -> Iterator[Batch]:
         nonlocal counted
         for batch in batches:
+            on_batch()
             counted += int((batch.targets >= 0).sum())
             yield batch
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,8 @@ from k3train.storage import Location, locate
 FORMAT = "k3train-checkpoint"
 VERSION = 1
 MANIFEST, INDEX, STATE = "manifest.json", "index.json", "state.json"
+PIN = "pinned"
+LOCAL, SHARED, REMOTE = "local", "shared", "remote"
 _NAME = re.compile(r"step-(\d{8,})")
 
 
@@ -33,10 +37,14 @@ def file_entry(size: int, checked: bytes) -> dict[str, Any]:
 class Checkpoint:
     folder: Location
     step: int
+    tier: str = SHARED
 
-    @classmethod
-    def of(cls, run: RunDir, step: int) -> Checkpoint:
-        return cls(locate(run.checkpoints) / f"step-{step:08d}", step)
+    @property
+    def model_files(self) -> Location:
+        return self.folder.parent.parent / "model-files"
+
+    def is_pinned(self) -> bool:
+        return (self.folder / PIN).is_file()
 
     def is_committed(self) -> bool:
         return (self.folder / MANIFEST).is_file()
@@ -71,6 +79,17 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         return self.read(STATE, self.manifest())
 
+    def shard_names(self) -> list[str]:
+        return sorted(self.manifest()["files"].keys() - {INDEX, STATE})
+
+    def has_all_files(self) -> bool:
+        """By their sizes alone."""
+        try:
+            wanted = {name: entry["size"] for name, entry in self.manifest()["files"].items()}
+        except DamagedCheckpoint:
+            return False
+        return wanted.items() <= dict(self.folder.walk()).items()
+
     def summary(self) -> dict[str, Any]:
         """From the manifest alone."""
         row: dict[str, Any] = {"step": self.step, "path": str(self.folder), "bytes": None, "time": None, "damage": None}
@@ -81,36 +100,59 @@ class Checkpoint:
         return row | {"bytes": sum(entry["size"] for entry in manifest["files"].values()), "time": manifest.get("time")}
 
 
-def folders(run: RunDir) -> list[Checkpoint]:
-    """Committed or not, oldest first."""
-    matches = filter(None, map(_NAME.fullmatch, locate(run.checkpoints).names()))
-    return [Checkpoint.of(run, step) for step in sorted(int(match[1]) for match in matches)]
+@dataclass(frozen=True)
+class Tier:
+    """A folder of checkpoint folders."""
+
+    name: str
+    root: Location
+
+    @classmethod
+    def shared(cls, run: RunDir) -> Tier:
+        return cls(SHARED, locate(run.checkpoints))
+
+    @classmethod
+    def local(cls, run: RunDir) -> Tier:
+        """All of a node-local checkpoint but its shards, so that it has one commit, which a login node can see."""
+        return cls(LOCAL, locate(run.path / "local-checkpoints"))
+
+    @classmethod
+    def on_this_node(cls, run: RunDir, local_dir: str) -> Tier:
+        """The shards of those. Runs may share a `local_dir`."""
+        path = os.path.expandvars(local_dir)
+        if unset := re.search(r"\$\{?\w+\}?", path):
+            raise InputError(f"checkpoint.local_dir={local_dir} needs {unset[0]}, which is not set on this node")
+        return cls(LOCAL, locate(path) / f"run-{run.identity()['id']}")
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.root / f"step-{step:08d}", step, self.name)
+
+    def folders(self) -> list[Checkpoint]:
+        """Committed or not, oldest first."""
+        matches = filter(None, map(_NAME.fullmatch, self.root.names()))
+        return [self.at(step) for step in sorted(int(match[1]) for match in matches)]
+
+    def committed(self) -> list[Checkpoint]:
+        return [checkpoint for checkpoint in self.folders() if checkpoint.is_committed()]
+
+    def newest_step(self) -> int | None:
+        return next((c.step for c in reversed(self.folders()) if c.is_committed()), None)
 
 
 def committed(run: RunDir) -> list[Checkpoint]:
-    return [checkpoint for checkpoint in folders(run) if checkpoint.is_committed()]
+    """On the shared file system."""
+    return Tier.shared(run).committed()
 
 
-def newest_state(run: RunDir) -> dict[str, Any] | None:
-    for checkpoint in reversed(committed(run)):
+def newest_step(run: RunDir) -> int | None:
+    """On the nodes or on the shared file system."""
+    return max(filter(None, (Tier.local(run).newest_step(), Tier.shared(run).newest_step())), default=None)
+
+
+def newest_state(checkpoints: Sequence[Checkpoint]) -> dict[str, Any] | None:
+    for checkpoint in sorted(checkpoints, key=lambda checkpoint: -checkpoint.step):
         try:
             return checkpoint.state()
         except DamagedCheckpoint:
             continue
     return None
-
-
-def choose(path: str, step: int | None) -> tuple[RunDir, Checkpoint]:
-    """From a run directory, its newest checkpoint or that of `step`; or the checkpoint whose folder `path` is.
-
-    A folder that was copied out of its run comes with a run directory that does not exist.
-    """
-    place = locate(path)
-    if (place / MANIFEST).is_file() and (manifest := (place / MANIFEST).read_json()).get("format") == FORMAT:
-        return RunDir(place.parent.parent.path), Checkpoint(place, manifest.get("step", 0))
-    run = RunDir.open(path)
-    available = committed(run)
-    if not (wanted := [checkpoint for checkpoint in available if step in (None, checkpoint.step)]):
-        steps = ", ".join(str(checkpoint.step) for checkpoint in available)
-        raise InputError(f"{run} has no checkpoint" + (f" of step {step}, only of {steps}" if available else " yet"))
-    return run, wanted[-1]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import math
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,14 +18,38 @@ Entry = dict[str, Any]
 class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._backlog, self._lock = b"", threading.Lock()
 
-    def append(self, entry: Entry) -> None:
-        """One write, so that lines from two processes of a host cannot mix. JSON has no NaN, so null stands for it."""
+    def append(self, entry: Entry) -> bool:
+        """Gives whether it was written. On a full disk, lines wait in memory for the next call.
+
+        JSON has no NaN, so null stands for it.
+        """
         plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in entry.items()}
-        with open(self.path, "ab") as stream:
-            stream.write(json.dumps(plain).encode() + b"\n")
+        with self._lock:
+            self._backlog += json.dumps(plain).encode() + b"\n"
+        return self.catch_up()
+
+    def catch_up(self) -> bool:
+        try:
+            self._flush()
+        except OSError:
+            return False
+        return True
+
+    def _flush(self) -> None:
+        """One write, so that lines from two processes of a host cannot mix; and all of it or none."""
+        with self._lock:
+            if self._backlog:
+                with open(self.path, "ab", buffering=0) as stream:
+                    if (written := stream.write(self._backlog)) < len(self._backlog):
+                        stream.truncate(stream.tell() - written)
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path))
+                self._backlog = b""
 
     def sync(self) -> None:
+        """Raises unless every line so far would outlast a power cut."""
+        self._flush()
         with open(self.path, "ab") as stream:
             os.fsync(stream.fileno())
 

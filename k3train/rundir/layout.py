@@ -13,7 +13,7 @@ from k3train.config import Config
 from k3train.config.loader import load_saved
 from k3train.config.saving import as_yaml
 from k3train.errors import InputError
-from k3train.rundir.journal import Journal
+from k3train.rundir.journal import Entry, Journal
 from k3train.storage import locate
 
 FORMAT = "k3train-run"
@@ -90,8 +90,12 @@ class RunDir:
     def attempt_logs(self, attempt: int) -> Path:
         return self.logs / f"attempt-{attempt:04d}"
 
+    @staticmethod
+    def event(attempt: int, kind: str, **details: Any) -> Entry:
+        return {"time": time.time(), "attempt": attempt, "kind": kind, **details}
+
     def record(self, attempt: int, kind: str, **details: Any) -> None:
-        self.events.append({"time": time.time(), "attempt": attempt, "kind": kind, **details})
+        self.events.append(self.event(attempt, kind, **details))
 
     def request(self, name: str) -> None:
         """Asks the trainer for something. Rank 0 looks after each step."""

@@ -32,7 +32,7 @@ class Attempt:
     number: int
     started: float
     heartbeat: float
-    state: str = "running"  # Or how it ended: finished, stopped, requeued, failed.
+    state: str = "running"  # Or how it ended: finished, stopped, requeued, restarted, failed.
     reason: str | None = None
     host: str | None = None
     pid: int | None = None
@@ -134,14 +134,31 @@ class Lease:
         now, pid = time.time(), os.getpid()
         place = {"host": socket.gethostname(), "pid": pid, "machine": _machine(), "process": _process(pid)}
         self._attempt = Attempt(self.number, now, now, job=job, restarts=restarts, **place)  # type: ignore[arg-type]
+        self._run, self._lock = run, threading.RLock()
         self._write()
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="k3-lease", daemon=True)
         self._heart.start()
 
     def _write(self, **changes: Any) -> None:
-        self._attempt = replace(self._attempt, heartbeat=time.time(), **changes)
-        locate(self.folder / _RECORD).write_json(asdict(self._attempt))
+        with self._lock:
+            self._attempt = replace(self._attempt, heartbeat=time.time(), **changes)
+            locate(self.folder / _RECORD).write_json(asdict(self._attempt))
+
+    def renew(self, reason: str) -> None:
+        """Claims the next attempt. Its folder appears with the record in it, so the run is never seen to be free."""
+        with self._lock:
+            confirm_lease(self._run, self.number)
+            now, folder = time.time(), attempt_folder(self._run, self.number + 1)
+            attempt, draft = (
+                replace(self._attempt, number=self.number + 1, started=now, heartbeat=now),
+                self.folder / "next",
+            )
+            locate(draft / _RECORD).write_json(asdict(attempt))
+            os.rename(draft, folder)
+            with suppress(OSError):
+                self._write(state="restarted", reason=reason)
+            self._attempt, self.number, self.folder = attempt, attempt.number, folder
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):

@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import json
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import IO, Any, Self
+from typing import IO, Any, Protocol, Self
 
 import xxhash
 
 from k3train.errors import InputError
 
 _BLOCK = 16 << 20
+
+
+class Readable(Protocol):
+    """As much of a file as it takes to read tensors from it."""
+
+    def __hash__(self) -> int: ...
+
+    def size(self) -> int: ...
+
+    def read_range(self, start: int, length: int) -> bytes: ...
+
+    def read_into(self, start: int, buffer: memoryview) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -70,6 +83,15 @@ class Location(ABC):
     def remove(self) -> None:
         """Deletes the file, if it is there."""
 
+    @abstractmethod
+    def drop_partial_writes(self) -> None:
+        """Frees what writers that were killed have left in this folder."""
+
+    def copy_from(self, path: str, deadline: float) -> None:
+        """Becomes a copy of a local file. Storage that can give up does so at `deadline`, by `time.monotonic`."""
+        with open(path, "rb") as source, self.create() as stream:
+            shutil.copyfileobj(source, stream, _BLOCK)
+
     def read_into(self, start: int, buffer: memoryview) -> int:
         """Fills `buffer` from `start`, a block at a time, and says how many bytes there were."""
         filled = 0
@@ -90,7 +112,7 @@ class Location(ABC):
                 total.update(block)
         return total.hexdigest()
 
-    def write_bytes(self, data: bytes) -> None:
+    def write_bytes(self, data: bytes | memoryview) -> None:
         with self.create() as stream:
             stream.write(data)
 

@@ -29,6 +29,11 @@ class LocalLocation(Location):
         finally:
             os.close(descriptor)
 
+    def read_into(self, start: int, buffer: memoryview) -> int:
+        with open(self.path, "rb") as stream:
+            stream.seek(start)
+            return stream.readinto(buffer)
+
     def open(self) -> IO[bytes]:
         return open(self.path, "rb")
 
@@ -70,6 +75,11 @@ class LocalLocation(Location):
     def remove_tree(self) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(self.path)
+
+    def drop_partial_writes(self) -> None:
+        for name in self.names():
+            if name.startswith(".") and name.endswith(".tmp"):
+                (self / name).remove()
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):

@@ -6,14 +6,17 @@ import functools
 import io
 import os
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from k3train.storage.base import Location
 
 _READ_AHEAD = 8 << 20
 _BODY_TRIES = 3
+_PART_BYTES, _PARTS_AT_ONCE = 16 << 20, 4
+_DELETES_AT_ONCE = 1000
 
 
 @functools.cache
@@ -23,7 +26,10 @@ def _client(pid: int) -> Any:
     from botocore.config import Config
 
     settings = Config(
-        connect_timeout=10, read_timeout=60, retries={"mode": "standard", "max_attempts": 5}, max_pool_connections=32
+        connect_timeout=10,
+        read_timeout=30,
+        retries={"mode": "standard", "total_max_attempts": 4},
+        max_pool_connections=32,
     )
     return boto3.session.Session().client("s3", config=settings)
 
@@ -91,6 +97,25 @@ class S3Location(Location):
             with self._request() as (client, bucket, key):
                 client.upload_fileobj(stream, bucket, key)
 
+    def copy_from(self, path: str, deadline: float) -> None:
+        """In parts, several at once. An upload that fails or runs out of time is aborted."""
+        from boto3.s3.transfer import TransferConfig
+
+        def check_time(_: int) -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{self}: the upload ran out of time")
+
+        settings = TransferConfig(_PART_BYTES, _PARTS_AT_ONCE, _PART_BYTES, preferred_transfer_client="classic")
+        with self._request() as (client, bucket, key):
+            client.upload_file(path, bucket, key, Callback=check_time, Config=settings)
+
+    def drop_partial_writes(self) -> None:
+        """Unfinished uploads are billed and appear in no listing. Without the right to list them, they are left."""
+        with suppress(PermissionError, FileNotFoundError), self._request() as (client, bucket, key):
+            for page in client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=f"{key}/"):
+                for upload in page.get("Uploads", []):
+                    client.abort_multipart_upload(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+
     def _list(self, **options: str) -> Iterator[tuple[str, int]]:
         with self._request() as (client, bucket, key):
             prefix = f"{key}/" if key else ""
@@ -108,8 +133,13 @@ class S3Location(Location):
         return sorted(name for name, _ in self._list(Delimiter="/"))
 
     def remove_tree(self) -> None:
-        for name, _ in list(self.walk()):
-            (self / name).remove()
+        names = [name for name, _ in self.walk()]
+        with self._request() as (client, bucket, key):
+            for start in range(0, len(names), _DELETES_AT_ONCE):
+                objects = [{"Key": f"{key}/{name}".lstrip("/")} for name in names[start : start + _DELETES_AT_ONCE]]
+                for error in client.delete_objects(Bucket=bucket, Delete={"Objects": objects}).get("Errors", []):
+                    raise OSError(f"s3://{bucket}/{error['Key']} cannot be deleted: {error.get('Message')}")
+        self.drop_partial_writes()
 
     def remove(self) -> None:
         with self._request() as (client, bucket, key):

@@ -12,10 +12,11 @@ from k3train.checkpoint import shards, store
 from k3train.checkpoint.reader import CheckpointReader, find_damage
 from k3train.model.pieces import Piece
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import Checkpoint, DamagedCheckpoint, committed, folders
+from k3train.rundir.checkpoints import DamagedCheckpoint, Tier, committed
 from k3train.rundir.lease import attempt_folder
 from k3train.storage import LocalLocation, locate
 from tests.support.commands import events, exact, k3, k3_json
+from tests.support.faults import flip
 from tests.support.training import differing, quick, run_loop, saved_tensors
 
 SETTINGS = ["train.steps=4", "checkpoint.every_steps=1", "parallel.dp=2"]
@@ -52,21 +53,12 @@ def test_a_kill_at_each_phase_of_a_save(name, rank, unbroken, text_data, tmp_pat
     config = quick(tmp_path, text_data, *SETTINGS, "checkpoint.keep=1")
     with pytest.raises(AssertionError):
         run_loop(config, prepare=partial(die_at, name, rank))
-    assert steps(tmp_path) == [2] and folders(RunDir(tmp_path))[-1].step == 3
+    assert steps(tmp_path)[-1] == 2 and Tier.shared(RunDir(tmp_path)).folders()[-1].step == 3
     assert run_loop(config) == 0
     assert [(e["step"], "never finished" in e["reason"]) for e in events(tmp_path, "checkpoint_skipped")] == [(3, True)]
     assert exact(k3train.Run(tmp_path).metrics()) == exact(k3train.Run(unbroken).metrics())
     assert differing(saved_tensors(tmp_path), saved_tensors(unbroken)) == []
     assert os.listdir(tmp_path / "checkpoints") == ["step-00000004"]
-
-
-def flip(position):
-    def damage(file):
-        data = bytearray(file.read_bytes())
-        data[position] ^= 1
-        file.write_bytes(data)
-
-    return damage
 
 
 DAMAGE = {
@@ -84,7 +76,7 @@ DAMAGE = {
 def test_damage_is_found_and_never_loaded(kind, unbroken, text_data, tmp_path):
     run, (name, damage) = shutil.copytree(unbroken, tmp_path / "run"), DAMAGE[kind]
     damage(run / "checkpoints/step-00000004" / name)
-    assert name in find_damage(Checkpoint.of(RunDir(run), 4))
+    assert name in find_damage(Tier.shared(RunDir(run)).at(4))
     assert run_loop(quick(run, text_data, *SETTINGS)) == 0
     assert name in events(run, "checkpoint_skipped")[0]["reason"] and events(run, "resume")[0]["step"] == 3
     assert differing(saved_tensors(run), saved_tensors(unbroken)) == []
@@ -101,7 +93,7 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_over(unbroken, text_
 
 
 def test_missing_state_and_newer_formats_are_errors(unbroken, tmp_path):
-    checkpoint = Checkpoint.of(RunDir(shutil.copytree(unbroken, tmp_path / "run")), 4)
+    checkpoint = Tier.shared(RunDir(shutil.copytree(unbroken, tmp_path / "run"))).at(4)
     with pytest.raises(ValueError, match=r"lacks optimizer/momentum/new"):
         CheckpointReader(checkpoint).fill({"optimizer/momentum/new": Piece.whole(torch.empty(2))})
     (checkpoint.folder / "manifest.json").write_json(checkpoint.manifest() | {"version": 2})
@@ -131,11 +123,13 @@ def test_the_files_are_plain_safetensors_and_json(unbroken):
 def test_a_reader_checks_only_the_blocks_that_it_needs(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "_BLOCK_BYTES", 3 * 16)
     tensor, file = torch.randn(10, 4), tmp_path / "shard"
-    shard = shards.Shard(locate(file), shards.write_shard(locate(file), {"x": tensor}))
+    snapshot = shards.Snapshot({"x": tensor})
+    snapshot.take({"x": tensor})
+    entry = snapshot.seal()
+    file.write_bytes(snapshot.bytes)
+    shard = shards.Shard(locate(file), entry)
     flip(-1)(file)
-    assert [(first, block.tolist()) for first, block in shard.blocks("x", 4, 7)] == [
-        (n, tensor[n : n + 3].tolist()) for n in (3, 6)
-    ]
+    assert [(first, rows.tolist()) for first, rows in shard.blocks("x", 4, 7)] == [(3, tensor[3:9].tolist())]
     with pytest.raises(DamagedCheckpoint):
         shard.verify()
 

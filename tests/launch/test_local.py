@@ -11,33 +11,16 @@ import torch
 
 import k3train
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import committed, folders
-from tests.support.commands import K3, QUICK, events, exact, k3, k3_json, refusal, started, wait_for_step
+from k3train.rundir.checkpoints import Tier, committed
+from tests.support.commands import K3, events, exact, k3, k3_json, refusal, started, training, wait_for_step
+from tests.support.faults import all_gone, ranks_of
 from tests.support.services import free_ports, running, wait_for
 from tests.support.training import differing, quick, run_loop, saved_tensors
 
 
-def training(run, data, *more):
-    return ["train", "tiny", *QUICK, f"run.dir={run}", f"data.sources=[{data}]", "mlflow.enabled=false", *more]
-
-
-def ranks_of(launcher):
-    return psutil.Process(launcher.pid).children()[0].children()
-
-
-def all_gone(processes):
-    def gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_for(lambda: all(map(gone, processes)), "the processes to end", seconds=20)
-
-
 def freeze_in_a_save(launcher, run):
     def is_saving():
-        return not folders(RunDir(run))[-1].is_committed()
+        return not Tier.shared(RunDir(run)).folders()[-1].is_committed()
 
     while True:
         wait_for(is_saving, "a save", pause=0.001)
@@ -75,9 +58,9 @@ def test_every_way_to_stop_saves_one_step_and_a_crash_is_named(text_data, tmp_pa
         now = k3_json("status", run)
         assert now["state"] == "stopped" and now["checkpoint_step"] == now["step"]
 
-    with started(*first, "checkpoint.every_steps=null") as launcher:
+    with started(*first, "checkpoint.every_steps=null", f"checkpoint.local_dir={tmp_path}/local") as launcher:
         wait_for_step(run, 1)
-        family = psutil.Process(launcher.pid).children(recursive=True)
+        family = [psutil.Process(launcher.pid), *psutil.Process(launcher.pid).children(recursive=True)]
         listening = [c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"]
         assert set(listening) == {"127.0.0.1"}
         assert "is in use" in refusal(*first) and "is in use" in refusal("resume", run)
@@ -98,10 +81,10 @@ def test_every_way_to_stop_saves_one_step_and_a_crash_is_named(text_data, tmp_pa
         launcher.terminate()  # While torch is still loading.
         stopped(launcher)
 
-    with started("resume", run) as launcher:
+    with started("resume", run, "resilience.max_restarts_without_progress=0") as launcher:
         wait_for_step(run, 1, attempt=4)
-        ranks = ranks_of(launcher)
-        max(ranks, key=lambda process: process.pid).kill()
+        ranks = ranks_of(launcher.pid)
+        ranks[1].kill()
         assert launcher.wait(60) == 1 and "rank 1 on" in launcher.stdout.read()
         all_gone(ranks)
     assert "killed by SIGKILL" in k3_json("status", run)["reason"]

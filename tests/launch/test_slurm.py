@@ -1,4 +1,4 @@
-"""Jobs on a real two-node Slurm cluster."""
+"""Jobs on a real Slurm cluster."""
 
 import os
 import subprocess
@@ -9,31 +9,15 @@ import k3train
 from k3train.launch.slurm.submission import Submission
 from k3train.monitoring.tracking import connect
 from k3train.rundir import RunDir
-from tests.support.commands import K3, QUICK, events, exact, k3, k3_json, refusal, wait_for_step
+from tests.support.commands import K3, QUICK, events, exact, k3, k3_json, refusal, submission, wait_for_step
 from tests.support.services import wait_for
 from tests.support.training import quick, run_loop
 
 pytestmark = pytest.mark.xdist_group("slurm")
-TWO_NODES = ["slurm.nodes=2", "slurm.gpus_per_node=0", "slurm.ranks_per_node=1"]
-
-
-@pytest.fixture
-def cluster(slurm, monkeypatch):
-    monkeypatch.setenv("SLURM_CONF", slurm["SLURM_CONF"])
-    yield
-    subprocess.run(["scancel", "--partition=train"], check=True)
-
-
-def submission(run, data, *more):
-    return ["submit", "tiny", *QUICK, *TWO_NODES, f"run.dir={run}", f"data.sources=[{data}]", *more]
 
 
 def state(run):
     return k3train.Run(run).status()["state"]
-
-
-def queue():
-    return subprocess.run(["squeue", "--noheader"], capture_output=True, text=True, check=True).stdout
 
 
 def test_a_signalled_job_requeues_and_finishes_as_one_mlflow_run(cluster, mlflow_server, text_data, tmp_path):
@@ -48,13 +32,13 @@ def test_a_signalled_job_requeues_and_finishes_as_one_mlflow_run(cluster, mlflow
     # A requeued job reads the config afresh. It now has an end that it reaches after one more signal.
     folder = RunDir(run)
     job = k3_json("status", run)["job_id"]
-    wait_for(lambda: " PD " in queue(), "the requeue")
+    wait_for(lambda: " PD " in cluster("squeue"), "the requeue")
     subprocess.run(["scontrol", "update", f"JobId={job}", "TimeLimit=30"], check=True)
     folder.save_config(folder.config([f"train.steps={first['step'] + 60}"]))
     wait_for_step(run, 1, attempt=2)
     subprocess.run(["scancel", "--signal=USR2", job], check=True)
     assert k3train.Run(run).wait(200)["state"] == "finished"
-    wait_for(lambda: not queue(), "the job to end")
+    wait_for(cluster.is_empty, "the job to end")
 
     lines, now = folder.metrics.entries(), k3_json("status", run)
     assert (now["attempt"], now["job_id"], now["step"]) == (3, job, first["step"] + 60)
@@ -75,7 +59,7 @@ def test_stop_resume_and_scancel(cluster, text_data, tmp_path):
     run = tmp_path / "run"
     k3(*submission(run, text_data, "train.steps=100000", "slurm.options.hold=true"))
     assert state(run) == "queued" and "is in use" in refusal(*submission(run, text_data))
-    assert "stopped, with no checkpoint" in k3("stop", run).stdout and not queue()
+    assert "stopped, with no checkpoint" in k3("stop", run).stdout and cluster.is_empty()
 
     k3("resume", run, "slurm.options.hold=false")
     wait_for_step(run, 2)
@@ -86,7 +70,7 @@ def test_stop_resume_and_scancel(cluster, text_data, tmp_path):
     k3("resume", run, "slurm.nodes=1")
     wait_for_step(run, 1, attempt=2)
     subprocess.run(["scancel", k3_json("status", run)["job_id"]], check=True)
-    wait_for(lambda: not queue(), "the job to end")
+    wait_for(cluster.is_empty, "the job to end")
     now = k3_json("status", run)
     assert (now["state"], now["attempt"], now["checkpoint_step"]) == ("stopped", 2, now["step"])
     assert [event["ranks"] for event in events(run, "ready")] == [2, 1] and "resumed from" in k3("logs", run).stdout
@@ -95,11 +79,14 @@ def test_stop_resume_and_scancel(cluster, text_data, tmp_path):
 
 def test_what_slurm_refuses_and_what_fails_in_the_job_is_explained(cluster, text_data, tmp_path):
     assert "invalid partition" in refusal(*submission(tmp_path / "a", text_data, "slurm.partition=none")).lower()
+    k3(*submission(tmp_path / "c", text_data, "slurm.python=/no/python"))
     k3(*submission(tmp_path / "b", text_data, "slurm.setup=[echo no such module, exit 3]"))
     assert (
         k3train.Run(tmp_path / "b").wait(100)["state"] == "failed"
         and "no such module" in k3("logs", tmp_path / "b").stdout
     )
+    now = k3train.Run(tmp_path / "c").wait(100)
+    assert (now["state"], now["bad_nodes"]) == ("failed", []) and "cannot be started" in now["reason"]
 
 
 def test_k3_train_joins_an_srun(cluster, text_data, tmp_path):
@@ -129,6 +116,9 @@ def test_the_batch_script(tmp_path):
         "job-name='a; rm $x'",
     ]
     assert {f"#SBATCH --{option}" for option in wanted} | {"module load a"} <= set(lines)
+    contained = script("slurm.spare_nodes=1", "slurm.options.container-image=a.sqsh", "slurm.srun_options=--mpi=none")
+    assert {"#SBATCH --nodes=2", "#SBATCH --no-kill"} <= set(contained)
+    assert ["srun" in line and "--mpi=none" in line for line in contained if "a.sqsh" in line] == [True]
     assert not [line for line in script() if "gpu" in line] and not os.listdir(tmp_path)
 
 

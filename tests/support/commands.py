@@ -49,8 +49,17 @@ def wait_for_step(run, step, attempt=1):
     wait_for(lambda: last_step(run, attempt) >= step, f"step {step} of attempt {attempt}", pause=0.01)
 
 
-def events(run, kind):
-    return [event for event in RunDir(run).events.entries() if event["kind"] == kind]
+def training(run, data, *more):
+    return ["train", "tiny", *QUICK, f"run.dir={run}", f"data.sources=[{data}]", "mlflow.enabled=false", *more]
+
+
+def submission(run, data, *more):
+    nodes = ["slurm.nodes=2", "slurm.gpus_per_node=0", "slurm.ranks_per_node=1"]
+    return ["submit", "tiny", *QUICK, *nodes, f"run.dir={run}", f"data.sources=[{data}]", *more]
+
+
+def events(run, kind, **details):
+    return [event for event in RunDir(run).events.entries() if (details | {"kind": kind}).items() <= event.items()]
 
 
 def exact(lines):

@@ -56,19 +56,95 @@ def running(command, **options):
         process.wait()
 
 
+class Cluster:
+    """Four nodes, each with a disk of its own at `local`."""
+
+    def __init__(self, folder):
+        self.folder, self.local = Path(folder), f"{folder}/local"
+        self._settings = {"SLURM_SANDBOX_DIR": folder, "SLURM_SANDBOX_PORT": str(free_ports(*range(7)))}
+
+    def sandbox(self, *arguments):
+        subprocess.run([SANDBOX, *arguments], env=os.environ | self._settings, check=True)
+
+    def __call__(self, *command):
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    def disk_of(self, node):
+        return self.folder / "nodes" / node / "local"
+
+    def is_empty(self):
+        return not self("squeue", "--noheader")
+
+    def cut_power(self, node):
+        self.sandbox("kill-node", node)
+
+    def declare_down(self, node):
+        """As Slurm does by itself after half a minute."""
+        self("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+
+
 @pytest.fixture(scope="session")
-def slurm():
-    """Two nodes. Gives the environment that points Slurm's commands at them."""
+def slurm_cluster():
     if not shutil.which("slurmctld", path=os.environ["PATH"] + ":/usr/sbin") or os.geteuid() != 0:
         unavailable("this needs Slurm, and root to start it")
     with tempfile.TemporaryDirectory(prefix="k3-slurm-", dir="/tmp") as folder:
         os.chmod(folder, 0o755)
-        settings = {"SLURM_SANDBOX_DIR": folder, "SLURM_SANDBOX_PORT": str(free_ports(*range(6)))}
-        subprocess.run([SANDBOX, "up", "2"], env=os.environ | settings, check=True)
+        cluster = Cluster(folder)
+        cluster.sandbox("up", "4")
         try:
-            yield {"SLURM_CONF": f"{folder}/etc/client.conf"}
+            yield cluster
         finally:
-            subprocess.run([SANDBOX, "down"], env=os.environ | settings, check=True)
+            cluster.sandbox("down")
+
+
+@pytest.fixture
+def cluster(slurm_cluster, monkeypatch):
+    """With all nodes in service, and no job."""
+    monkeypatch.setenv("SLURM_CONF", f"{slurm_cluster.folder}/etc/client.conf")
+    for number in range(1, 5):
+        slurm_cluster.sandbox("revive-node", f"node{number}")
+    wait_for(slurm_cluster.is_empty, "the last test's jobs to end")
+    yield slurm_cluster
+    slurm_cluster("scancel", "--user=root")
+
+
+@contextlib.contextmanager
+def small_disk(folder, megabytes):
+    """A real file system at `folder`. Gives a context in which it is full."""
+    folder.mkdir(exist_ok=True)
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "k3-test", folder]).returncode:
+        unavailable("this needs root, to mount a small disk")
+
+    @contextlib.contextmanager
+    def full(leaving=0):
+        with open(folder / "ballast", "wb", buffering=0) as ballast:
+            with contextlib.suppress(OSError):
+                while True:
+                    ballast.write(bytes(1 << 20))
+            ballast.truncate(max(0, ballast.tell() - leaving))
+        try:
+            yield
+        finally:
+            (folder / "ballast").unlink()
+
+    try:
+        yield full
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+class S3Server:
+    def __init__(self, endpoint, process):
+        self.endpoint, self._process = endpoint, process
+
+    @contextlib.contextmanager
+    def stalled(self):
+        """It takes connections and answers nothing."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
 
 
 @pytest.fixture(scope="session")
@@ -98,7 +174,7 @@ def s3_server():
         command = [weed, "server", *(f"-{name}={value}" for name, value in options.items())]
         with running(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=os.environ | {"TMPDIR": folder}
-        ):
+        ) as process:
             endpoint = f"http://127.0.0.1:{port}"
             client = boto3.client("s3", endpoint_url=endpoint)
 
@@ -109,7 +185,7 @@ def s3_server():
                     return client.put_object(Bucket="tests", Key="ready", Body=b"1")
 
             wait_for(ready, "the S3 server")
-            yield endpoint
+            yield S3Server(endpoint, process)
 
 
 @pytest.fixture
@@ -117,7 +193,7 @@ def s3(s3_server, monkeypatch):
     """An empty s3:// folder."""
     from k3train.storage.s3 import _client
 
-    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.endpoint)
     _client.cache_clear()
     return f"s3://tests/{uuid.uuid4().hex}"
 

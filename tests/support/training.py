@@ -1,5 +1,7 @@
 """The real step loop on forked ranks, without the seconds that a launcher needs to load torch."""
 
+import os
+
 import torch
 import torch.distributed as dist
 
@@ -15,6 +17,7 @@ from k3train.planner.layout import world_size
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
 from k3train.rundir.lease import Lease
+from k3train.rundir.link import Link
 from tests.support.commands import QUICK
 from tests.support.ranks import on_ranks
 
@@ -23,28 +26,35 @@ def quick(run, data, *overrides, recipe="tiny"):
     return load_config(recipe, [*QUICK, f"run.dir={run}", f"data.sources=[{data}]", "mlflow.enabled=false", *overrides])
 
 
-def _loop(config, attempt, stop_after, prepare):
-    def signalled():
-        """Only the last rank gets the signal."""
-        return dist.get_rank() == dist.get_world_size() - 1 and loop._trainer.step == stop_after
+class StoppingLink(Link):
+    loop = stop_after = None
 
+    def signalled(self):
+        """Only the last rank gets the signal."""
+        return dist.get_rank() == dist.get_world_size() - 1 and self.loop._trainer.step == self.stop_after
+
+
+def _loop(config, attempt, stop_after, prepare, nodes):
+    link = StoppingLink(RunDir(config.run.dir), attempt)
+    if nodes:
+        link.node = os.environ["NODE"] = nodes[dist.get_rank()]
     try:
-        loop = Loop(config, Mesh(config.parallel, torch.device("cpu")), attempt, signalled)
+        link.loop, link.stop_after = Loop(config, Mesh(config.parallel, torch.device("cpu")), link), stop_after
         if prepare:
-            prepare(loop._trainer)
-        return loop.run()
+            prepare(link.loop._trainer)
+        return link.loop.run()
     except K3Error as error:
         return str(error)
 
 
-def run_loop(config, stop_after=None, prepare=None):
-    """One attempt. Gives the exit status, or the error's message."""
+def run_loop(config, stop_after=None, prepare=None, nodes=None):
+    """One attempt. Gives the exit status, or the error's message. `nodes` names each rank's, as $NODE."""
     run = RunDir(config.run.dir)
     run.create()
     run.save_config(config)
     lease = Lease(run, lambda _: True, None, 0)
     try:
-        return on_ranks(world_size(config), _loop, config, lease.number, stop_after, prepare)[0]
+        return on_ranks(world_size(config), _loop, config, lease.number, stop_after, prepare, nodes)[0]
     finally:
         lease.release("stopped", None)
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
+import time
 from dataclasses import dataclass
 
 from k3train.errors import K3Error
 from k3train.launch.children import signals_held
+from k3train.launch.policy import Job
 from k3train.rundir.lease import Attempt
 
-_TIMEOUT_SECONDS = 20
+_TIMEOUT_SECONDS, _RETRY_SECONDS = 20, 60
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"}
 _ENDING = {"COMPLETING", "STAGE_OUT"}
+_FIELDS = ("State", "RestartCnt", "StartTime", "PreemptTime", "Partition", "NodeList", "Reason")
+_OUT_OF_SERVICE = ("down", "drain", "fail", "inval", "maint")
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,9 @@ class JobState:
     state: str
     reason: str | None = None
     restarts: int = 0
+    preempted: bool = False
+    partition: str = ""
+    nodes: str = ""  # In Slurm's short form.
 
     @property
     def is_waiting(self) -> bool:
@@ -37,25 +45,44 @@ class JobState:
     def is_over(self) -> bool:
         return not (self.is_waiting or self.is_running or self.is_ending)
 
+    def fate(self, restarts: int) -> Job:
+        """Of the start that `restarts` others came before. A job that ends for no given reason was cancelled."""
+        if self.is_waiting or self.restarts > restarts:
+            return Job.REQUEUED
+        if self.is_running:
+            return Job.RUNNING
+        return Job.TIMED_OUT if self.reason == "TimeLimit" else Job.PREEMPTED if self.preempted else Job.CANCELLED
+
 
 def _call(*command: str) -> subprocess.CompletedProcess[str]:
+    # A user's own defaults for these commands could hide the job or change the columns.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))}
     try:
-        return subprocess.run(
-            command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, stdin=subprocess.DEVNULL
-        )
+        with signals_held():  # Slurm signals all of a job's processes at once, and that includes this command.
+            return subprocess.run(
+                command,
+                capture_output=True,
+                text=True,
+                timeout=_TIMEOUT_SECONDS,
+                stdin=subprocess.DEVNULL,
+                env=environment | {"SLURM_TIME_FORMAT": "%s"},
+            )
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(command, 1, "", str(error))
 
 
 def job_state(job: str) -> JobState | None:
     """Nothing, if Slurm cannot be asked. A job that it has forgotten is over."""
-    answer = _call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--Format=State:|,RestartCnt:|,Reason:")
+    columns = ",".join(f"{field}:|" for field in _FIELDS)
+    answer = _call("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={columns}")
     if answer.returncode and "Invalid job id" not in answer.stderr:
         return None
-    if answer.stdout.count("|") < 2:
+    if answer.stdout.count("|") < len(_FIELDS):
         return JobState("GONE")
-    state, restarts, reason = (field.strip() for field in answer.stdout.splitlines()[0].split("|", 2))
-    return JobState(state, None if reason == "None" else reason, int(restarts) if restarts.isdigit() else 0)
+    state, restarts, start, preempt, partition, nodes, reason, *_ = map(str.strip, answer.stdout.split("|"))
+    preempted = start.isdigit() and preempt.isdigit() and int(preempt) >= int(start)
+    count = int(restarts) if restarts.isdigit() else 0
+    return JobState(state, None if reason == "None" else reason, count, preempted, partition, nodes)
 
 
 def job_is_over(attempt: Attempt) -> bool:
@@ -64,15 +91,55 @@ def job_is_over(attempt: Attempt) -> bool:
     return now is not None and (now.is_over or now.is_waiting or now.restarts > attempt.restarts)
 
 
+def expand(nodes: str) -> list[str]:
+    return _call("scontrol", "show", "hostnames", nodes).stdout.split() if nodes else []
+
+
+def nodes_in_service(partition: str | None) -> dict[str, bool] | None:
+    """Whether each node of the partition, or of the default one, takes jobs. Nothing, if Slurm cannot be asked."""
+    answer = _call(
+        "sinfo", "--noheader", "--Node", "--format=%N %T %P", *([f"--partition={partition}"] if partition else [])
+    )
+    rows = [row for row in map(str.split, answer.stdout.splitlines()) if len(row) == 3]
+    rows = [row for row in rows if partition or row[2].endswith("*")] or rows
+    return {name: not (state.startswith(_OUT_OF_SERVICE) or state.endswith("*")) for name, state, _ in rows} or None
+
+
 def _order(*command: str) -> None:
     if (answer := _call(*command)).returncode:
         raise K3Error(f"{' '.join(command)} failed: {answer.stderr.strip()}")
 
 
-def requeue(job: str) -> None:
-    # Slurm signals all of the job's processes at once, and that includes this command.
-    with signals_held():
-        _order("scontrol", "requeue", job)
+def requeue(job: str, restarts: int, *, even_if_failed: bool = False) -> bool:
+    """Gives whether the job will start again. Slurm would revive a cancelled one too, so each try looks first."""
+    deadline = time.monotonic() + _RETRY_SECONDS
+    while True:
+        now = job_state(job)
+        failed = now is not None and now.reason in ("NonZeroExitCode", "JobLaunchFailure", "RaisedSignal")
+        fate = Job.RUNNING if now is None else now.fate(restarts)
+        if fate == Job.REQUEUED or (fate == Job.CANCELLED and not (failed and even_if_failed)):
+            return fate == Job.REQUEUED
+        try:
+            _order("scontrol", "requeue", job)
+            return True
+        except K3Error:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(1)
+
+
+def update(job: str, **fields: object) -> None:
+    """Just after a requeue, Slurm refuses for a moment."""
+    deadline = time.monotonic() + _RETRY_SECONDS
+    while True:
+        try:
+            return _order("scontrol", "update", f"JobId={job}", *(f"{name}={value}" for name, value in fields.items()))
+        except K3Error as error:
+            if time.monotonic() > deadline or not any(
+                word in str(error) for word in ("try again", "Unable to contact")
+            ):
+                raise
+        time.sleep(0.2)
 
 
 def cancel(job: str) -> None:

@@ -1,4 +1,4 @@
-"""A config as a Slurm job, through submitit: one task a node, which starts that node's ranks.
+"""A config as a Slurm job, through submitit: the batch script runs the supervisor, which starts the nodes' agents.
 
 The one place that uses submitit's private script text.
 """
@@ -6,7 +6,9 @@ The one place that uses submitit's private script text.
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,8 +21,11 @@ from k3train.config.slurm import time_limit_minutes
 from k3train.data.sources import named_sources, prepared
 from k3train.errors import InputError
 from k3train.launch.checks import check_run
+from k3train.launch.slurm import exclusion
+from k3train.launch.slurm.allocation import agent_step
+from k3train.launch.slurm.code import CodeCopy
 from k3train.launch.slurm.scheduler import job_is_over
-from k3train.launch.slurm.task import run_task
+from k3train.launch.slurm.task import run_job
 from k3train.launch.status import refuse_if_queued
 from k3train.planner.layout import fit_to_ranks
 from k3train.rundir import RunDir
@@ -28,12 +33,25 @@ from k3train.rundir.jobs import record_job
 from k3train.rundir.lease import wait_until_free
 
 _USUAL_GPUS, _CPUS_PER_GPU = 8, 8
+_GUARD = """\
+{command} &
+supervisor=$!
+for name in TERM USR1 USR2 HUP; do trap "kill -$name $supervisor" $name; done
+while kill -0 $supervisor 2>/dev/null; do wait $supervisor; done
+wait $supervisor; status=$?
+# Only a supervisor that was killed has not arranged what comes next.
+if ((status > 128)) && [[ $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]]; then scontrol requeue "$SLURM_JOB_ID"; fi
+exit $status"""
 
 
 class _Executor(SlurmExecutor):
     @classmethod
     def affinity(cls) -> int:
         return 2  # A script can be printed where there is no Slurm.
+
+    @property
+    def _submitit_command_str(self) -> str:
+        return _GUARD.format(command=super()._submitit_command_str)
 
     def script(self) -> str:
         return self._make_submission_file_text(self._submitit_command_str, "")
@@ -57,19 +75,27 @@ class Submission:
         source = f"slurm.nodes={slurm.nodes} * slurm.ranks_per_node={self.ranks_per_node}"
         self.config = fit_to_ranks(config, slurm.nodes * self.ranks_per_node, source)
         self._run = RunDir(config.run.dir)
-        if {"%", "\\"} & set(config.run.dir):
-            raise InputError(f"run.dir={config.run.dir} has % or \\, which Slurm reads as a pattern in a log's path")
+        if {"%", "\\", ":"} & set(config.run.dir):
+            raise InputError(f"run.dir={config.run.dir} has %, \\ or :, which a log's path or PYTHONPATH cannot hold")
         check_run(self.config)
+        self._code = CodeCopy(self._run)
 
     def _executor(self) -> _Executor:
         slurm = self.config.slurm
         cpus = self.ranks_per_node * (slurm.cpus_per_rank or (_CPUS_PER_GPU if self.gpus else 1))
-        options = {name: True if value.lower() == "true" else value for name, value in slurm.options.items()}
-        options = {name: value for name, value in options.items() if str(value).lower() != "false"}
+        options = slurm.sbatch_flags
         cpus_per_task = options.pop("cpus-per-task", cpus)
-        executor = _Executor(self._run.logs / "slurm")
+        if not str(cpus_per_task).isdigit():
+            raise InputError(f"slurm.options.cpus-per-task={cpus_per_task} must be a whole number")
+        wanted = exclusion.request(self._run, slurm, slurm.partition)
+        options |= ({"exclude": wanted.exclude} if wanted.exclude else {}) | (
+            {"no-kill": True} if slurm.spare_nodes else {}
+        )
+        step = shlex.join(agent_step(slurm, int(cpus_per_task)))
+        code = f"export PYTHONPATH={shlex.quote(str(self._code.folder))}${{PYTHONPATH:+:$PYTHONPATH}}"
+        executor = _Executor(self._run.logs / "slurm", python=f"{shlex.quote(sys.executable)} -P")
         executor.update_parameters(
-            nodes=slurm.nodes,
+            nodes=wanted.nodes,
             ntasks_per_node=1,
             cpus_per_task=cpus_per_task,
             gpus_per_node=None if slurm.gres_gpus else self.gpus or None,
@@ -80,11 +106,10 @@ class Submission:
             signal_delay_s=slurm.warning_seconds,
             job_name=options.pop("job-name", self.config.run.name),
             wckey=None,
-            setup=list(slurm.setup) or None,
+            setup=[*slurm.setup, code, f"# The supervisor starts the agent of each node by: {step} ..."],
             stderr_to_stdout=True,
             additional_parameters={"time": slurm.time, "requeue": True, **options},
-            # Without the first, one dead node leaves the job running. srun does not inherit the second.
-            srun_args=["--kill-on-bad-exit=1", f"--cpus-per-task={cpus_per_task}"],
+            use_srun=False,
         )
         return executor
 
@@ -104,12 +129,13 @@ class Submission:
         for _, path in named_sources(self.config):
             prepared(path)
         run.create()
+        self._code.write()
         before = run.config_file.read_bytes() if run.config_file.exists() else None
         run.save_config(self.config)
         run.withdraw("stop")
         try:
             with _credentials_exported(self.config.mlflow.uri):
-                job = self._executor().submit(run_task, str(run), self.ranks_per_node)
+                job = self._executor().submit(run_job, str(run), self.ranks_per_node)
         except FailedJobError as error:
             if before is not None:
                 run.config_file.write_bytes(before)

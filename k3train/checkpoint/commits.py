@@ -1,0 +1,95 @@
+"""Rank 0's end of a save: it hears from all ranks, commits, and prunes. None of it is in the main thread."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from k3train.checkpoint.agreement import Receipt, Receipts, first_of
+from k3train.checkpoint.lane import Lane
+from k3train.checkpoint.shards import shard_name
+from k3train.config.resilience import CheckpointConfig
+from k3train.errors import K3Error
+from k3train.rundir import retention
+from k3train.rundir.checkpoints import INDEX, LOCAL, SHARED, STATE, Checkpoint, Tier, file_entry
+from k3train.rundir.lease import confirm_lease
+from k3train.rundir.link import Link
+from k3train.storage.deadline import in_background
+
+
+class Commits:
+    """`on_shared` is called after each commit on the shared file system. `spared` steps are not pruned."""
+
+    def __init__(self, link: Link, settings: CheckpointConfig, index: bytes, on_shared: Callable[[], None]) -> None:
+        self._link, self._settings, self._index, self._on_shared = link, settings, index, on_shared
+        self._tiers = {LOCAL: Tier.local(link.run), SHARED: Tier.shared(link.run)}
+        self.lanes = {LOCAL: Lane(), SHARED: Lane()}
+        self.spared: set[int] = set()
+        self.snapshot_is_free = threading.Event()
+        self.snapshot_is_free.set()
+        self._warning: str | None = None
+        self._tidying = {name: threading.Lock() for name in self._tiers}
+        self._chores: list[Any] = []
+
+    def see_through(self, step: int, serial: int, tiers: list[str], state: dict[str, Any], stall: float) -> None:
+        held = True
+        for name in tiers:
+            receipts = Receipts(name, serial).collect()
+            if held and (name == tiers[-1] or all(receipt.get("frees_snapshot") for receipt in receipts.values())):
+                held = False
+                self.snapshot_is_free.set()
+            checkpoint, lane = self._tiers[name].at(step), self.lanes[name]
+            if error := first_of(receipts, "error") or self._commit(checkpoint, receipts, state):
+                with suppress(OSError):
+                    retention.discard(checkpoint)
+                self._link.record("checkpoint_failed", tier=name, step=step, reason=error)
+                self._tidy(name)
+                lane.fail(error)
+                continue
+            size, seconds = sum(r["entry"]["size"] for r in receipts.values()), time.monotonic() - lane.began
+            self._link.record("checkpoint", tier=name, step=step, bytes=size, seconds=seconds, stall_seconds=stall)
+            if name == SHARED:
+                self._on_shared()
+            else:
+                self._warn_once(step, first_of(receipts, "warning"))
+            self._tidy(name)
+            lane.succeed(step)
+
+    def _commit(self, checkpoint: Checkpoint, receipts: Mapping[int, Receipt], state: dict[str, Any]) -> str | None:
+        """Gives the reason if it fails."""
+        files = {shard_name(rank): receipt["entry"] for rank, receipt in receipts.items()}
+        try:
+            for name, data in ((INDEX, self._index), (STATE, json.dumps(state, indent=1).encode())):
+                (checkpoint.folder / name).write_bytes(data)
+                files[name] = file_entry(len(data), data)
+            self._link.run.metrics.sync()  # No step before a checkpoint is ever replayed, so its line must not be lost.
+            confirm_lease(self._link.run, self._link.attempt)
+            checkpoint.commit(files, self._link.attempt)
+        except OSError as error:
+            return f"rank 0 cannot commit {checkpoint.folder}: {error.strerror or error}"
+        return None
+
+    def _warn_once(self, step: int, warning: str | None) -> None:
+        if warning and not self._warning:
+            self._link.record("checkpoint_unmirrored", step=step, reason=warning)
+        self._warning = warning
+
+    def _tidy(self, name: str) -> None:
+        def tidy() -> None:
+            tier = self._tiers[name]
+            with self._tidying[name], suppress(OSError, K3Error):
+                if name == SHARED:
+                    retention.prune(tier, self._settings, self.spared)
+                    return
+                for checkpoint in tier.committed()[:-1]:
+                    retention.discard(checkpoint)
+                retention.empty_trash(tier)
+
+        self._chores = [*(chore for chore in self._chores if not chore.done()), in_background(tidy)]
+
+    def is_tidy(self) -> bool:
+        return all(chore.done() for chore in self._chores)

@@ -1,0 +1,153 @@
+"""Finds the newest checkpoint that is whole on every rank, in any tier."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from k3train.checkpoint.agreement import from_first_rank, to_first_rank
+from k3train.checkpoint.nodes import NodeTier
+from k3train.checkpoint.reader import CheckpointReader
+from k3train.config.resilience import CheckpointConfig
+from k3train.errors import InputError, K3Error, some
+from k3train.rundir import retention
+from k3train.rundir.checkpoints import LOCAL, REMOTE, SHARED, Checkpoint, DamagedCheckpoint, Tier
+from k3train.rundir.lease import confirm_lease
+from k3train.rundir.link import Link
+from k3train.rundir.remote import Remote
+from k3train.storage.deadline import in_background, within
+
+# How long S3 may take to say what it has: if there is something else to resume from, and if there is not.
+_GLANCE_SECONDS, _ANSWER_SECONDS = 3.0, 15.0
+_ORDER = (LOCAL, SHARED, REMOTE)
+Holdings = list[tuple[str, dict[int, list[str]]]]
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    checkpoint: Checkpoint
+    holders: dict[str, list[str]] = field(default_factory=dict)  # In the local tier, the nodes with each shard.
+
+
+@dataclass(frozen=True)
+class _Flaw:
+    reason: str
+    is_damage: bool = True  # As opposed to a save that never finished, or storage that does not answer.
+
+
+class Resume:
+    """All ranks call `run` together. Rank 0 chooses what to try, and tidies up."""
+
+    def __init__(self, link: Link, settings: CheckpointConfig, nodes: NodeTier | None) -> None:
+        self._link, self._nodes = link, nodes
+        self._remote = Remote(link.run, settings.remote) if settings.remote else None
+        self._flaws: dict[Checkpoint, _Flaw] = {}
+
+    def run(self, load: Callable[[CheckpointReader], None]) -> Checkpoint | None:
+        """Calls `load` on each checkpoint, newest first, until one succeeds on every rank."""
+        holdings = to_first_rank((self._link.node, self._nodes.holdings())) if self._nodes else []
+        resumed = None
+        for candidate in from_first_rank(lambda: self._candidates(holdings)):
+            if (flaw := self._try(candidate, load)) is None:
+                resumed = candidate.checkpoint
+                break
+            self._flaws[candidate.checkpoint] = flaw
+        if self._nodes:
+            self._nodes.keep_only(resumed.step if resumed else None)
+        to_first_rank(None)  # No rank may save to its peer before that has tidied up.
+        if error := from_first_rank(lambda: self._conclude(resumed)):
+            raise K3Error(error)
+        return resumed
+
+    def _candidates(self, holdings: Holdings) -> list[_Candidate]:
+        run, found = self._link.run, []
+        for checkpoint in (*Tier.local(run).folders(), *Tier.shared(run).folders()):
+            if not checkpoint.is_committed():
+                self._flaws[checkpoint] = _Flaw("it has no manifest, so its save never finished", is_damage=False)
+            elif checkpoint.tier == SHARED:
+                found.append(_Candidate(checkpoint))
+            elif candidate := self._on_nodes(checkpoint, holdings):
+                found.append(candidate)
+        found += map(_Candidate, self._remote_folders(alone=not found))
+        return sorted(found, key=lambda c: (-c.checkpoint.step, _ORDER.index(c.checkpoint.tier)))
+
+    def _on_nodes(self, checkpoint: Checkpoint, holdings: Holdings) -> _Candidate | None:
+        holders = defaultdict(list)
+        for node, steps in holdings:
+            for name in steps.get(checkpoint.step, ()):
+                holders[name].append(node)
+        try:
+            if not (missing := [name for name in checkpoint.shard_names() if name not in holders]):
+                return _Candidate(checkpoint, dict(holders))
+            self._flaws[checkpoint] = _Flaw(f"no node of this attempt has {some(missing, 3)}")
+        except DamagedCheckpoint as error:
+            self._flaws[checkpoint] = _Flaw(str(error))
+        return None
+
+    def _remote_folders(self, *, alone: bool) -> list[Checkpoint]:
+        """A run that has had checkpoints never starts over because S3 is away."""
+        if (remote := self._remote) is None:
+            return []
+
+        def ask() -> list[Checkpoint]:
+            if not alone:
+                remote.check_not_foreign()
+            return remote.tier.folders()
+
+        try:
+            return within(_ANSWER_SECONDS if alone else _GLANCE_SECONDS, remote, ask)
+        except (OSError, InputError) as error:
+            events = self._link.run.events.backward()
+            if alone and any(
+                event.get("tier") == REMOTE and event["kind"] in ("checkpoint", "resume") for event in events
+            ):
+                raise OSError(f"the run's only checkpoints are out of reach: {error}") from None
+            self._link.record("remote_unread", reason=str(error))
+            return []
+
+    def _try(self, candidate: _Candidate, load: Callable[[CheckpointReader], None]) -> _Flaw | None:
+        checkpoint, flaw, mended = candidate.checkpoint, None, None
+        if checkpoint.tier == REMOTE and not from_first_rank(checkpoint.is_committed):
+            return _Flaw("", is_damage=False)
+        try:
+            copies = (
+                self._nodes.copies(checkpoint.step, candidate.holders) if self._nodes and candidate.holders else None
+            )
+            load(reader := CheckpointReader(checkpoint, copies))
+            mended = next(iter(reader.bad_copies.values()), None)
+        except (DamagedCheckpoint, OSError) as error:
+            flaw = _Flaw(str(error), is_damage=isinstance(error, DamagedCheckpoint) or checkpoint.tier != REMOTE)
+        reports = to_first_rank((flaw, mended))
+        if mended := next((mended for _, mended in reports if mended), None):
+            self._link.record("copy_skipped", step=checkpoint.step, reason=mended)
+        return from_first_rank(lambda: next((flaw for flaw, _ in reports if flaw), None))
+
+    def _conclude(self, resumed: Checkpoint | None) -> str | None:
+        """Gives the reason if the run cannot go on. What was only on the nodes is not worth stopping for."""
+        link = self._link
+        flaws = {c: flaw for c, flaw in self._flaws.items() if flaw.reason and (not resumed or c.step >= resumed.step)}
+        lost = [flaw for c, flaw in flaws.items() if c.tier == REMOTE or (c.tier == SHARED and flaw.is_damage)]
+        if lost and not resumed:
+            if not all(flaw.is_damage for flaw in lost):
+                raise OSError(f"the run's only checkpoints are out of reach: {lost[-1].reason}")
+            places = [str(link.run.checkpoints), *([str(self._remote)] if self._remote else [])]
+            return (
+                f"every checkpoint of {link.run} is damaged: {'; '.join(flaw.reason for flaw in lost)}. "
+                f"Restore one, or move {' and '.join(places)} away to start from step 1."
+            )
+        confirm_lease(link.run, link.attempt)
+        if resumed and resumed.tier == REMOTE and self._remote:
+            self._remote.claim(take_over=True)
+        for checkpoint, flaw in sorted(flaws.items(), key=lambda item: -item[0].step):
+            link.record("checkpoint_skipped", tier=checkpoint.tier, step=checkpoint.step, reason=flaw.reason)
+            if flaw.is_damage and checkpoint.tier != LOCAL:
+                retention.set_aside(checkpoint, link.attempt)
+            elif checkpoint.tier != REMOTE:
+                retention.discard(checkpoint)
+        for checkpoint in Tier.local(link.run).folders():
+            if not resumed or checkpoint.step != resumed.step:
+                retention.discard(checkpoint)
+        # Half a checkpoint can be what fills the disk.
+        in_background(lambda: retention.empty_trash(Tier.shared(link.run)))
+        return None

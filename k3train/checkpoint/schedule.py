@@ -1,0 +1,162 @@
+"""Rank 0 decides what is saved when. It alone reads clocks and requests, and its orders go to all ranks."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+from k3train.checkpoint.commits import Commits
+from k3train.checkpoint.uploads import Uploads
+from k3train.config.resilience import CheckpointConfig
+from k3train.rundir.checkpoints import LOCAL, REMOTE, SHARED, Tier
+from k3train.rundir.link import Link
+
+# A save that is due waits for the last one only until that has taken this long. After that, it is put off.
+WAIT_SECONDS = 10.0
+# At the end: how long a failing remote tier is tried, and how long deletes may take.
+_LAST_TRIES_SECONDS, _TIDYING_SECONDS = 30.0, 10.0
+_POLL_SECONDS = 0.01
+
+
+class Orders(NamedTuple):
+    """Whole numbers that are 0 on all other ranks, so that a maximum over the ranks delivers them."""
+
+    stop: int = 0
+    local: int = 0
+    shared: int = 0
+    upload: int = 0  # A step.
+    local_step: int = 0  # The nodes need nothing older.
+    done: int = 0
+    give_up: int = 0
+
+    @property
+    def tiers(self) -> list[str]:
+        return [name for name, ordered in ((LOCAL, self.local), (SHARED, self.shared)) if ordered]
+
+
+class Schedule:
+    def __init__(self, link: Link, settings: CheckpointConfig, index: bytes) -> None:
+        self._link, self._settings = link, settings
+        self.commits = Commits(link, settings, index, self._committed)
+        self._local, self._shared = self.commits.lanes[LOCAL], self.commits.lanes[SHARED]
+        self._uploads = Uploads(link, settings, self.commits.spared) if settings.remote else None
+        self._saved_at = time.time()
+        self._asked = self._answering = self._put_off = False
+        self._closing: dict[str, float] = {}
+        self.outage: str | None = None
+
+    def resumed(self, step: int) -> Orders:
+        """A resume from another tier does not wipe out what the shared file system was owed."""
+        tier, settings = Tier.shared(self._link.run), self._settings
+        last = self._shared.step = tier.newest_step()
+        self._local.step = Tier.local(self._link.run).newest_step()
+        if step > (last or 0):
+            self._saved_at = (tier.at(last).summary()["time"] if last else None) or 0.0
+            intervals = filter(None, (settings.every_steps, settings.keep_every_steps))
+            self._shared.wanted = any(step // every > (last or 0) // every for every in intervals) or self._is_time()
+        if self._uploads:
+            self._uploads.wake()
+        return self._begin(step)
+
+    def _is_time(self) -> bool:
+        minutes = self._settings.every_minutes
+        return bool(minutes and time.time() - self._saved_at >= 60 * minutes)
+
+    def after_step(self, step: int, steady: bool) -> Orders:
+        """Unless it is `steady`, a run may be diverging, and its checkpoints would push out the good ones."""
+        settings, run = self._settings, self._link.run
+        intervals = filter(None, (settings.every_steps, settings.keep_every_steps))
+        self._asked = self._asked or (not self._answering and run.requested("save"))
+        self._shared.wanted |= any(step % every == 0 for every in intervals) or self._is_time() or self._asked
+        self._local.wanted |= bool(settings.local_dir) and step % settings.local_every_steps == 0
+        orders = self._begin(step) if steady or self._asked else Orders()
+        if self._uploads and self._uploads.lane.has_failed_for(settings.remote_outage_minutes):
+            self.outage = self._describe_outage("remote_outage_minutes", self._uploads.lane.error)
+        return self._completed(orders._replace(stop=int(run.requested("stop") or self.outage is not None)))
+
+    def _begin(self, step: int) -> Orders:
+        local, shared, free = self._local, self._shared, self.commits.snapshot_is_free
+        if not (local.is_due() or shared.is_due()):
+            return Orders()
+        deadline = max(local.began, shared.began) + WAIT_SECONDS
+        for event in (free, local.idle):
+            event.wait(max(0, deadline - time.monotonic()))
+        if shared.is_due():
+            shared.idle.wait(max(0, shared.began + WAIT_SECONDS - time.monotonic()))
+        possible = free.is_set() and local.idle.is_set()
+        to_shared = possible and shared.is_due() and shared.idle.is_set()
+        healthy = bool(self._settings.local_dir) and local.error is None
+        to_local = possible and local.step != step and (local.is_due() or (to_shared and healthy))
+        if shared.is_due() and not to_shared and not self._put_off:
+            self._put_off = True
+            self._link.record("checkpoint_put_off", step=step)
+        if to_local or to_shared:
+            free.clear()
+        if to_local:
+            local.begin()
+        if to_shared:
+            shared.begin()
+            self._saved_at, self._answering, self._asked, self._put_off = (
+                time.time(),
+                self._asked or self._answering,
+                False,
+                False,
+            )
+        return Orders(local=int(to_local), shared=int(to_shared))
+
+    def _completed(self, orders: Orders) -> Orders:
+        if failed := self._shared.has_failed_for(self._settings.outage_minutes):
+            self.outage = self._describe_outage("outage_minutes", self._shared.error)
+        upload = self._uploads.take_order() if self._uploads else 0
+        return orders._replace(upload=upload, local_step=self._local.step or 0, give_up=int(failed))
+
+    def _describe_outage(self, key: str, error: str | None) -> str:
+        return (
+            f"checkpoints have failed for longer than checkpoint.{key}={getattr(self._settings, key):g}: {error}. "
+            "Mend the storage, then resume."
+        )
+
+    def _committed(self) -> None:
+        if self._answering:
+            self._link.run.withdraw("save")
+            self._answering = False
+        if self._uploads:
+            self._uploads.wake()
+
+    def at_end(self, step: int, *, hurry: bool) -> Orders:
+        """Called again and again, until `step` is on the shared file system and, unless in a `hurry`, in S3."""
+        shared = self._shared
+        self._local.wanted = False
+        if not (shared.idle.wait(_POLL_SECONDS) and self._local.idle.wait(_POLL_SECONDS)):
+            return self._completed(Orders())
+        if shared.step != step:
+            shared.wanted = True
+            if not shared.is_due():
+                time.sleep(_POLL_SECONDS)
+            return self._completed(self._begin(step))
+        if self._link.run.requested("save"):
+            self._link.run.withdraw("save")
+        done = (hurry or self.outage or self._remote_has_settled(step)) and (
+            self.commits.is_tidy() or self._since("tidying") > _TIDYING_SECONDS
+        )
+        if not done:
+            time.sleep(_POLL_SECONDS)
+        return Orders(done=1, local_step=self._local.step or 0) if done else self._completed(Orders())
+
+    def _since(self, name: str) -> float:
+        """Seconds since the first call with this name."""
+        return time.monotonic() - self._closing.setdefault(name, time.monotonic())
+
+    def _remote_has_settled(self, step: int) -> bool:
+        uploads = self._uploads
+        if uploads is None or uploads.is_level() or "given up" in self._closing:
+            return True
+        waited, lane = self._since("uploading"), uploads.lane
+        between_tries = lane.error is not None and lane.idle.is_set()
+        if waited > self._settings.remote_timeout_seconds + _LAST_TRIES_SECONDS or (
+            between_tries and waited > min(_LAST_TRIES_SECONDS, self._settings.remote_timeout_seconds)
+        ):
+            details: dict[str, Any] = {"tier": REMOTE, "step": step, "reason": lane.error or "it ran out of time"}
+            self._link.record("upload_abandoned", **details)
+            self._since("given up")
+        return "given up" in self._closing

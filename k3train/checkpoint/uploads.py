@@ -1,0 +1,107 @@
+"""Rank 0's thread that keeps ``checkpoint.remote`` like the shared file system. All ranks do the sending."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+import torch.distributed as dist
+
+from k3train.checkpoint.agreement import Receipts, first_of
+from k3train.checkpoint.lane import Lane
+from k3train.checkpoint.shards import shard_name
+from k3train.config.resilience import CheckpointConfig
+from k3train.errors import K3Error
+from k3train.rundir import retention
+from k3train.rundir.checkpoints import REMOTE, Checkpoint, committed
+from k3train.rundir.lease import confirm_lease
+from k3train.rundir.link import Link
+from k3train.rundir.remote import Remote
+from k3train.storage.deadline import within
+
+_ANSWER_SECONDS = 20.0
+
+
+class Uploads:
+    """The step of an upload under way is put in `spared`."""
+
+    def __init__(self, link: Link, settings: CheckpointConfig, spared: set[int]) -> None:
+        assert settings.remote is not None
+        self._link, self._settings, self._spared = link, settings, spared
+        self._remote, self.lane = Remote(link.run, settings.remote), Lane()
+        self._order, self._serial = 0, 0
+        self._ordered, self._woken = threading.Event(), threading.Event()
+        self._hopeless: set[int] = set()
+        self._asked = self._answered = 0
+        self._step: int | None = None
+        threading.Thread(target=self._work, name="k3-uploads", daemon=True).start()
+
+    def wake(self) -> None:
+        self._asked += 1
+        self._woken.set()
+
+    def is_level(self) -> bool:
+        """Whether all that was committed before the last `wake` is there."""
+        return self._answered == self._asked
+
+    def take_order(self) -> int:
+        """For the main thread: the step that all ranks are to upload now, or 0."""
+        step = self._order
+        if step:
+            self._order = 0
+            self._ordered.set()
+        return step
+
+    def _work(self) -> None:
+        lane = self.lane
+        while True:
+            self._woken.wait(max(0, lane.retry_at - time.monotonic()) if lane.error else None)
+            self._woken.clear()
+            asked, self._step = self._asked, None
+            lane.begin()
+            try:
+                self._level()
+                lane.succeed(self._step)
+                self._answered = asked
+            except (OSError, K3Error) as error:
+                self._link.record("checkpoint_failed", tier=REMOTE, step=self._step, reason=str(error))
+                lane.fail(str(error))
+            finally:
+                self._spared.clear()
+
+    def _level(self) -> None:
+        """The newest and those that are kept for good take turns, so that a slow link starves neither."""
+        remote, settings, turn = self._remote, self._settings, 0
+        while True:
+            within(min(_ANSWER_SECONDS, settings.remote_timeout_seconds), remote, remote.claim)
+            backlog, for_good = remote.backlog(settings)
+            if not (backlog := [checkpoint for checkpoint in backlog if checkpoint.step not in self._hopeless]):
+                return
+            self._upload(next((c for c in backlog if turn % 2 and c.step in for_good), backlog[0]))
+            turn += 1
+            retention.prune(remote.tier, settings, retention.lasting(committed(self._link.run), settings))
+
+    def _upload(self, checkpoint: Checkpoint) -> None:
+        step = self._step = checkpoint.step
+        self._spared.add(step)
+        self._ordered.clear()
+        self._order, self._serial = step, self._serial + 1
+        self._ordered.wait()
+        began, seconds = time.monotonic(), self._settings.remote_timeout_seconds
+        receipts = Receipts(REMOTE, self._serial).collect(seconds)
+        if damage := first_of(receipts, "damage"):
+            self._hopeless.add(step)
+            if checkpoint.is_committed():  # Otherwise it was pruned before the upload began.
+                self._link.record("checkpoint_damaged", step=step, reason=damage)
+            return
+        if late := [rank for rank in range(dist.get_world_size()) if rank not in receipts]:
+            target = self._remote.tier.at(step).folder / shard_name(late[0])
+            raise TimeoutError(f"rank {late[0]} has not uploaded {target} after {seconds:g} s")
+        if error := first_of(receipts, "error"):
+            raise OSError(error)
+        confirm_lease(self._link.run, self._link.attempt)
+        within(seconds, self._remote, lambda: self._remote.publish(checkpoint))
+        self._spared.discard(step)
+        self.lane.error = None  # A long backlog is no outage.
+        size = checkpoint.summary()["bytes"] or 0
+        self._link.record("checkpoint", tier=REMOTE, step=step, bytes=size, seconds=time.monotonic() - began)

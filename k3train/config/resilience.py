@@ -1,0 +1,45 @@
+"""The ``checkpoint`` and ``resilience`` sections: how a run outlives its hardware."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from k3train.config.fields import AnyPath, Count, Line, Positive, PositiveReal, Real, Section
+from k3train.storage import locate
+
+
+def _on_each_node(value: str) -> str:
+    """A path that begins with a variable, such as $SLURM_TMPDIR, is for each node to expand."""
+    if "://" in value:
+        raise ValueError("must be a folder on each node, such as /dev/shm/k3, not a URL. For S3, set checkpoint.remote")
+    return value if value.startswith("$") else str(locate(value))
+
+
+def _has_bucket(value: str) -> str:
+    if value.startswith("s3:") and not re.match(r"s3://[\w.-]+(/|$)", value):
+        raise ValueError("must name a bucket and a folder for this run, such as s3://bucket/runs/first")
+    return value
+
+
+class CheckpointConfig(Section):
+    every_steps: Count | None = None
+    every_minutes: Real | None = 30.0
+    keep: Positive = 3
+    keep_every_steps: Count | None = None
+    outage_minutes: PositiveReal = 120.0
+    local_dir: Annotated[Line, AfterValidator(_on_each_node)] | None = None
+    local_every_steps: Positive = 5
+    remote: Annotated[AnyPath, AfterValidator(_has_bucket)] | None = None
+    remote_timeout_seconds: PositiveReal = 3600.0
+    remote_outage_minutes: PositiveReal | None = 1440.0
+
+
+class ResilienceConfig(Section):
+    hang_timeout_seconds: PositiveReal = 600.0
+    start_timeout_seconds: PositiveReal = 1800.0
+    save_timeout_seconds: PositiveReal = 1800.0
+    max_restarts_without_progress: Count = 5
+    preflight: bool = True

@@ -1,0 +1,102 @@
+"""Messages between a supervisor, its agents and their ranks: lines of JSON on a socket."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from multiprocessing.connection import wait
+from typing import Any
+
+Message = dict[str, Any]
+# How an agent finds its supervisor. It is in the environment because a command line is there for all to see.
+INVITATION = "K3_SUPERVISOR"
+HEARTBEAT_SECONDS = 1.0
+_DEAD_PEER_SECONDS = 60
+_BLOCK = 1 << 20
+
+
+class Channel:
+    """It raises nothing: one whose other end has gone is `closed`."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket, self._lock, self.unread = connection, threading.Lock(), b""
+        self.closed = False
+        self._sent_at = 0.0
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if hasattr(socket, "TCP_USER_TIMEOUT"):  # A host without power sends no reset.
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _DEAD_PEER_SECONDS)
+
+    @classmethod
+    def to_supervisor(cls, name: str, invitation: Message) -> Channel:
+        connection = socket.create_connection((invitation["host"], invitation["port"]), _DEAD_PEER_SECONDS)
+        connection.settimeout(None)
+        channel = cls(connection)
+        channel.send("hello", name=name, token=invitation["token"])
+        return channel
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, type: str, **fields: Any) -> None:
+        with self._lock:
+            try:
+                self._socket.sendall(json.dumps({"type": type, **fields}).encode() + b"\n")
+            except OSError:
+                self._stop_sending()
+            self._sent_at = time.monotonic()
+
+    def _stop_sending(self) -> None:
+        """What has already arrived can still be read, and then `receive` finds the end."""
+        try:
+            self._socket.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            return
+
+    def beat(self) -> None:
+        if time.monotonic() - self._sent_at >= HEARTBEAT_SECONDS:
+            self.send("beat")
+
+    def receive(self, seconds: float = 0) -> list[Message]:
+        """What has come, or comes within `seconds`."""
+        if self.closed or not readable([self], seconds):
+            return []
+        try:
+            data = self._socket.recv(_BLOCK)
+            *lines, self.unread = (self.unread + data).split(b"\n")
+            messages = [json.loads(line) for line in lines]
+        except (OSError, ValueError):
+            data, messages = b"", []
+        if not data:
+            self.close()
+        return messages
+
+    def close(self) -> None:
+        self.closed = True
+        self._socket.close()
+
+
+def readable(sources: Iterable[Any], seconds: float) -> list[Any]:
+    return wait([source for source in sources if not getattr(source, "closed", False)], seconds)
+
+
+def invitation() -> Message:
+    return json.loads(os.environ.pop(INVITATION))
+
+
+class AwakeClock:
+    """Stands still while this process does, so that no one looks hung after ``scontrol suspend`` or Ctrl-Z."""
+
+    _LONGEST_TICK = 2.0
+
+    def __init__(self) -> None:
+        self._last, self._now = time.monotonic(), 0.0
+
+    def __call__(self) -> float:
+        last, self._last = self._last, time.monotonic()
+        self._now += min(self._last - last, self._LONGEST_TICK)
+        return self._now

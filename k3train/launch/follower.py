@@ -1,0 +1,23 @@
+"""A task of torchrun or srun other than the first: it runs one agent for the first task's supervisor."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from k3train.errors import EXIT_STOPPED, K3Error
+from k3train.launch.children import on_stop_signal
+from k3train.launch.hosts import start_agent
+from k3train.launch.placement import Noticeboard, Placement
+
+
+def follow(placement: Placement, folder: Path, patience: float) -> str:
+    """How the job ended: finished or stopped."""
+    agent = start_agent(Noticeboard(placement, folder).read(patience), placement, None)
+    try:
+        with on_stop_signal(agent.send_signal):
+            status = agent.wait()
+    finally:
+        agent.kill()
+    if status not in (0, EXIT_STOPPED):
+        raise K3Error(f"rank {placement.rank} ends with the job. Rank 0 has the reason.")
+    return "stopped" if status else "finished"

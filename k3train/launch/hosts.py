@@ -1,0 +1,90 @@
+"""Where agents run, and how one is started there."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import subprocess
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from k3train.launch.channel import INVITATION, Message
+from k3train.launch.children import spawn
+from k3train.launch.placement import Placement
+from k3train.launch.policy import Job
+
+_GOODBYE_SECONDS = 5
+
+
+def start_agent(invitation: Message, placement: Placement, log: Path | None) -> subprocess.Popen[bytes]:
+    """On this machine."""
+    seat = {"name": placement.name, "local_rank": placement.local_rank, "ranks_on_node": placement.ranks_on_node}
+    environment = {"PYTHONUNBUFFERED": "1", **os.environ, INVITATION: json.dumps(invitation | seat)}
+    with ExitStack() as stack:
+        output = None
+        with suppress(OSError):
+            output = stack.enter_context(open(log, "ab")) if log else None
+        return spawn(
+            "k3train.launch.node.start", [], stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
+        )
+
+
+def log_file(logs: Path) -> Path:
+    """One for each node."""
+    with suppress(OSError):
+        logs.mkdir(parents=True, exist_ok=True)
+    return logs / f"{socket.gethostname()}.log"
+
+
+class Hosts:
+    """This machine. Under torchrun or srun, the other agents come by themselves or not at all."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.ranks, self.needed = placement.ranks, placement.world_size // placement.ranks
+        self.names = [placement.name_of(index) for index in range(self.needed)]  # In the order of their ranks.
+        self.private = placement.stays_on_this_machine()
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def job(self) -> Job | None:
+        """Nothing, unless k3train submitted the job."""
+        return None
+
+    def on_termination(self) -> Job | None:
+        """At SIGTERM. Gives what `job` said just before."""
+        return None
+
+    def out_of_service(self) -> frozenset[str]:
+        return frozenset()
+
+    def is_viable(self) -> bool:
+        return True
+
+    def shunned(self) -> dict[str, str]:
+        """The nodes that must not be used, each with the reason. Asked often."""
+        return {}
+
+    def start(self, names: Sequence[str], invitation: Message, logs: Path) -> None:
+        if (own := self.placement.name) in names:
+            self._processes[own] = start_agent(invitation, self.placement, log_file(logs))
+
+    def may_start_again(self, name: str, *, silent: bool) -> bool:
+        """After its agent has gone or fallen `silent`, and been ended if that is possible."""
+        if process := self._processes.get(name):
+            process.kill()
+            process.wait()
+        return process is not None
+
+    def exit_status(self, name: str) -> int | None:
+        """Of the process that started the agent, if that has ended."""
+        return self._processes[name].poll() if name in self._processes else None
+
+    def close(self, *, wait: bool) -> None:
+        """An agent that is still loading would not hear the goodbye for seconds."""
+        for process in self._processes.values():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_GOODBYE_SECONDS * wait)
+            process.kill()
+            process.wait()

@@ -1,0 +1,177 @@
+"""The ranks of one node, as their agent sees them: it forks them, hears of their progress, and ends them."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from k3train.config import Config
+from k3train.errors import EXIT_STOPPED
+from k3train.launch.channel import AwakeClock, Channel, readable
+from k3train.launch.children import signals_held
+from k3train.launch.node.rank import STACK_SIGNAL, RankLink, Task, live
+from k3train.launch.node.start import Seat
+from k3train.launch.policy import Fault, Seen
+
+_STACK_SECONDS, _QUIET_SECONDS, _DEATH_SECONDS = 3.0, 0.1, 120.0
+_LOG_TAIL = 1 << 16
+
+
+@dataclass
+class _Rank:
+    number: int
+    process: Any
+    channel: Channel
+    stack: int  # The pipe that its stack comes through.
+    awaited: dict[str, tuple[str, float, float]] = field(default_factory=dict)  # By thread: activity, allowance, since.
+    stopped_since: float | None = None
+    ended: bool = False
+    blamed: bool = False
+
+    def is_stopped(self) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    @property
+    def activity(self) -> str:
+        return self.awaited["main"][0]
+
+
+class Crew:
+    def __init__(self, config: Config, seat: Seat, task: Task, first_rank: int, attempt: int, logs: str | None) -> None:
+        self._settings, self._seat, self._clock, self._looked_at = config.resilience, seat, AwakeClock(), 0.0
+        self._log = None if logs is None else Path(logs, f"{socket.gethostname()}.log")
+        self._ranks: list[_Rank] = []
+        with signals_held():
+            for index in range(seat.ranks):
+                (ours, theirs), (stack, stack_end) = socket.socketpair(), os.pipe()
+                link = RankLink(config, seat, attempt, Channel(theirs), first_rank + index, index)
+                arguments = task, link, os.getpid(), stack_end, self._log
+                process = multiprocessing.get_context("fork").Process(target=live, args=arguments)
+                process.start()
+                theirs.close()
+                os.close(stack_end)
+                awaited = {"main": ("its start", self._settings.start_timeout_seconds, self._clock())}
+                self._ranks.append(_Rank(link.rank, process, Channel(ours), stack, awaited))
+
+    def pids(self) -> list[int]:
+        return [rank.process.pid for rank in self._ranks]
+
+    def _living(self) -> list[_Rank]:
+        return [rank for rank in self._ranks if not rank.ended]
+
+    def sources(self) -> list[Any]:
+        return [source for rank in self._living() for source in (rank.channel, rank.process.sentinel)]
+
+    def signal(self, number: int) -> None:
+        for rank in self._living():
+            os.kill(rank.process.pid, number)
+
+    def status(self) -> int | None:
+        """0 or 75, once all have left by themselves with that."""
+        statuses = {rank.process.exitcode if rank.ended else None for rank in self._ranks}
+        return statuses.pop() if statuses in ({0}, {EXIT_STOPPED}) else None
+
+    def _blame(self, rank: _Rank, seen: Seen, message: str) -> Fault:
+        rank.blamed = True
+        return Fault(seen, message, self._seat.node, rank.number, time.time())
+
+    def poll(self) -> list[Fault]:
+        """Passes events on to the supervisor, and gives the faults that are new."""
+        faults, now = [], self._clock()
+        look = now - self._looked_at > 0.5
+        self._looked_at = now if look else self._looked_at
+        for rank in self._living():
+            status = rank.process.exitcode
+            faults += self._listen(rank, now)
+            rank.ended = status is not None
+            if look:
+                rank.stopped_since = (rank.stopped_since or now) if rank.is_stopped() else None
+            if rank.blamed:
+                continue
+            if status is None:
+                faults += self._lateness(rank, now)
+            elif status not in (0, EXIT_STOPPED):
+                faults.append(self._blame(rank, Seen.KILLED, self._death(status)))
+        return faults
+
+    def _listen(self, rank: _Rank, now: float) -> list[Fault]:
+        faults = []
+        while messages := rank.channel.receive():
+            for message in messages:
+                if message["type"] == "fault":
+                    rank.blamed = True
+                    faults.append(Fault(**message["fault"]))
+                elif message["type"] != "expect":
+                    self._seat.supervisor.send(**message)
+                elif message["seconds"] is None:
+                    rank.awaited.pop(message["thread"], None)
+                else:
+                    rank.awaited[message["thread"]] = message["activity"], message["seconds"], now
+        return faults
+
+    def _lateness(self, rank: _Rank, now: float) -> list[Fault]:
+        if rank.stopped_since and now - rank.stopped_since > self._settings.hang_timeout_seconds:
+            return [self._blame(rank, Seen.FROZEN, f"was stopped by a signal, in {rank.activity}")]
+        for thread, (activity, seconds, since) in rank.awaited.items():
+            if now - since > seconds:
+                seen = Seen.OVERDUE if thread == "main" else Seen.FROZEN
+                return [self._blame(rank, seen, f"made no progress for {seconds:g} s, in {activity}")]
+        return []
+
+    def _death(self, status: int) -> str:
+        if status > 0:
+            return f"exited with status {status}"
+        name = signal.Signals(-status).name
+        if name == "SIGABRT" and self._log:
+            with suppress(OSError), open(self._log, "rb") as stream:
+                stream.seek(max(0, self._log.stat().st_size - _LOG_TAIL))
+                if b"ProcessGroupNCCL" in stream.read():
+                    return "was aborted by NCCL's watchdog"
+        return f"was killed by {name}" + (" (out of memory, or by hand)" if name == "SIGKILL" else "")
+
+    def stacks(self) -> tuple[list[tuple[int, str]], list[Fault]]:
+        """Each rank's stack, and a fault for each that was stopped or gave none. Python need not be running for it."""
+        ranks = {rank.stack: rank for rank in self._living()}
+        stopped = [rank.number for rank in ranks.values() if rank.is_stopped()]
+        self.signal(STACK_SIGNAL)
+        self.signal(signal.SIGCONT)
+        texts, open_pipes, deadline = dict.fromkeys(ranks, b""), set(ranks), time.monotonic() + _STACK_SECONDS
+        while (ready := readable(open_pipes, _QUIET_SECONDS)) or not all(texts[pipe] for pipe in open_pipes):
+            for pipe in ready:
+                texts[pipe] += (data := os.read(pipe, _LOG_TAIL))
+                open_pipes -= set() if data else {pipe}
+            if time.monotonic() > deadline:
+                break
+        stacks, faults = [], []
+        for pipe, rank in ranks.items():
+            state = "was stopped by a signal" if rank.number in stopped else "" if texts[pipe] else "does not answer"
+            heading = f"rank {rank.number} on {self._seat.node}{f' {state}' if state else ''}, in {rank.activity}"
+            stacks.append((rank.number, f"{heading}\n{texts[pipe].decode(errors='replace')}"))
+            faults += [self._blame(rank, Seen.FROZEN, f"{state}, in {rank.activity}")] if state else []
+        return stacks, faults
+
+    def stop(self) -> list[Fault]:
+        """A rank that SIGKILL does not end is stuck in a driver, and still holds its GPU."""
+        self.signal(signal.SIGKILL)
+        deadline = time.monotonic() + _DEATH_SECONDS
+        while (left := [r for r in self._ranks if r.process.exitcode is None]) and time.monotonic() < deadline:
+            left[0].process.join(0.5)
+            self._seat.supervisor.beat()
+        for rank in self._ranks:
+            self._listen(rank, 0)
+            rank.channel.close()
+            os.close(rank.stack)
+        return [Fault(Seen.UNFIT, "has a rank that SIGKILL does not end", self._seat.node, None, time.time())] * bool(
+            left
+        )

@@ -1,0 +1,75 @@
+"""Whether a node is fit to train. Each of its ranks runs this in a process that is then thrown away."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from k3train.config import Config
+from k3train.errors import InputError
+from k3train.launch.node.work import Meeting
+from k3train.orchestrator.process import choose_device, join
+from k3train.rundir.checkpoints import Tier
+
+if TYPE_CHECKING:
+    from k3train.launch.node.rank import RankLink
+
+_SIDE = {"cpu": 128, "cuda": 4096}
+_SECONDS = 300.0
+
+
+def run(config: Config, listener: socket.socket, port: int, first: bool, link: RankLink) -> int:
+    """Only the `first` looks at storage: later, an outage of that would make every node look bad."""
+    seat, seconds = link.seat, min(_SECONDS, config.resilience.start_timeout_seconds)
+    link.expect("main", "its look at the storage", seconds)
+    if first and link.index == 0:
+        _check_storage(config, link)
+    link.expect("main", "a matrix product", seconds)
+    device = choose_device(config, link.local_rank)
+    _check_product(device, link.local_rank)
+    link.expect("main", "an all-reduce", seconds)
+    join(
+        config,
+        device,
+        Meeting("127.0.0.1", port, seat.ranks, listener).store(link.index, seconds),
+        link.index,
+        seat.ranks,
+    )
+    values = torch.full((_SIDE[device.type] ** 2,), link.index + 1.0, device=device)
+    dist.all_reduce(values)
+    if not (values == seat.ranks * (seat.ranks + 1) / 2).all():
+        raise ArithmeticError("an all-reduce among the node's ranks gave a wrong sum")
+    dist.all_reduce(values[:1])  # Rank 0 serves the store until all have got this far.
+    values[0].item()
+    return 0
+
+
+def _check_product(device: torch.device, local_rank: int) -> None:
+    """Small whole numbers, whose products are exact in any order and on the matrix units; checked by row sums."""
+    side = _SIDE[device.type]
+    a, b = torch.randint(-1, 2, (2, side, side), generator=torch.Generator().manual_seed(0)).float()
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    sums = (a.to(device, dtype) @ b.to(device, dtype)).double().sum(1).cpu()
+    if not torch.equal(sums, a.double() @ b.double().sum(1)):
+        raise ArithmeticError(f"device {local_rank} gave a wrong matrix product")
+
+
+def _check_storage(config: Config, link: RankLink) -> None:
+    """A disk that is only full passes: that is the saves' to report, and it may not last."""
+    if not (link.run.exists() and os.access(link.run.path, os.W_OK)):
+        raise InputError(f"{link.node} cannot write in run.dir={link.run}. All nodes must share that folder.")
+    if folder := config.checkpoint.local_dir:
+        probe, data = Tier.on_this_node(link.run, folder).root / f"probe-{link.node}-{os.getpid()}", os.urandom(4096)
+        try:
+            probe.write_bytes(data)
+            if probe.read_bytes() != data:
+                raise OSError(errno.EIO, "it gave back other bytes")
+            probe.remove()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise InputError(f"{link.node} cannot use checkpoint.local_dir={folder}: {error.strerror}.") from None

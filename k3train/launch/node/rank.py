@@ -1,0 +1,87 @@
+"""The life of a forked rank: its log, its signals, its line to the agent, and its last words."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from k3train.config import Config
+from k3train.config.secrets import redact
+from k3train.errors import EXIT_FAILED, K3Error
+from k3train.launch.channel import Channel
+from k3train.launch.children import STOP_SIGNALS, die_with, leave
+from k3train.launch.node.start import Seat
+from k3train.launch.policy import Fault, Seen
+from k3train.rundir import RunDir
+from k3train.rundir.link import Link
+
+STACK_SIGNAL = signal.SIGURG  # Harmless to a rank that is not ready for it yet.
+_LONGEST_MESSAGE = 1000
+
+
+class RankLink(Link):
+    """Events go to the supervisor, so that the journal has one writing host."""
+
+    def __init__(self, config: Config, seat: Seat, attempt: int, agent: Channel, rank: int, index: int) -> None:
+        super().__init__(RunDir(config.run.dir), attempt)
+        self.seat, self.agent, self.rank, self.index = seat, agent, rank, index
+        self.node, self.address, self.requeues = seat.node, seat.address, seat.requeues
+
+    @property
+    def local_rank(self) -> int:
+        return self.seat.first_local_rank + self.index
+
+    def signalled(self) -> bool:
+        """The agent's handler came with the fork, and only notes a signal. The ranks agree on it after a step."""
+        return bool(self.seat.signals)
+
+    def record(self, kind: str, **details: Any) -> None:
+        self.agent.send("event", event=self.run.event(self.attempt, kind, **details))
+
+    def expect(self, thread: str, activity: str, seconds: float | None) -> None:
+        self.agent.send("expect", thread=thread, activity=activity, seconds=seconds)
+
+
+Task = Callable[[RankLink], int]
+
+
+def live(task: Task, link: RankLink, agent: int, stack: int, log: Path | None) -> None:
+    die_with(agent)
+    link.seat.supervisor.close()
+    faulthandler.register(STACK_SIGNAL, stack)
+    if log:
+        with suppress(OSError), open(log, "ab") as stream:  # On a full disk, it shares the agent's output.
+            for descriptor in (1, 2):
+                os.dup2(stream.fileno(), descriptor)
+    faulthandler.enable()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    try:
+        status = task(link)
+    except Exception as error:
+        status, explained = EXIT_FAILED, isinstance(error, K3Error)
+        message = (
+            str(error)
+            if explained
+            else f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.{_LONGEST_MESSAGE}}"
+        )
+        types = [kind.__name__ for kind in type(error).__mro__]
+        # The traceback first: the agent ends this process as soon as the supervisor has heard.
+        fault = Fault(Seen.RAISED, redact(message), link.node, link.rank, time.time(), types)
+        with suppress(OSError):
+            if log or not explained:
+                print(
+                    f"rank {link.rank}: {redact(message if explained else traceback.format_exc())}",
+                    file=sys.stderr,
+                    flush=True,
+                )
+        link.agent.send("fault", fault=asdict(fault))
+    leave(status)

@@ -1,0 +1,122 @@
+"""An agent's first moments: it takes signals, reports to its supervisor, and loads all that a rank will need."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import warnings
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from k3train.launch.channel import Channel, Message, invitation
+from k3train.launch.children import STOP_SIGNALS, allow_many_files, handle_stop_signals
+
+if TYPE_CHECKING:
+    from k3train.config import Config
+
+# Beyond our own, what torch imports only once a model is built or stepped.
+_TORCH = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "torch.distributed.pipelining"]
+_NOT_INITIALISED = 3  # The driver's answer until something has started it.
+
+
+@dataclass
+class Seat:
+    """This agent and its place in the job."""
+
+    supervisor: Channel
+    node: str
+    ranks: int
+    first_local_rank: int
+    private: bool  # Whether the whole job is on this machine, and listens on loopback only.
+    requeues: bool
+    signals: list[int] = field(default_factory=list)
+
+    @property
+    def address(self) -> str:
+        return "127.0.0.1" if self.private else socket.gethostname()
+
+
+def main() -> int:
+    signals: list[int] = []
+    handle_stop_signals(signals.append)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    allow_many_files()
+    invited = invitation()
+    node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    supervisor = Channel.to_supervisor(invited.get("name", node), invited)
+    messages: list[Message] = []
+    while not (messages or supervisor.closed):
+        messages = supervisor.receive(1)
+    if not messages or messages[0]["type"] != "setup":
+        return 1
+    setup = messages[0]
+    seat = Seat(
+        supervisor, node, setup["ranks"], invited.get("local_rank", 0), setup["private"], setup["requeues"], signals
+    )
+    _set_environment(seat, invited.get("ranks_on_node", seat.ranks))
+
+    from k3train.config.loader import from_dict
+
+    config = from_dict(setup["config"])
+    _preload(config)
+
+    from k3train.launch.node.agent import Agent
+
+    return Agent(config, seat, messages[1:]).serve()
+
+
+def _set_environment(seat: Seat, ranks_on_node: int) -> None:
+    import psutil
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores, psutil.cpu_count(logical=False) or cores) if cores > 2 else cores
+    threads = cores // ranks_on_node
+    if "SLURM_STEP_ID" in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:
+        threads = min(threads, int(os.environ["SLURM_CPUS_PER_TASK"]) // seat.ranks)
+    # By NVML, asking whether there is a GPU does not start CUDA.
+    defaults = {"OMP_NUM_THREADS": str(max(1, threads)), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    if seat.private:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    os.environ.update(defaults | dict(os.environ))
+
+
+def _preload(config: Config) -> None:
+    """CUDA does not survive a fork, and some libraries start it as they are imported. A child tries them first."""
+    import torch
+
+    with warnings.catch_warnings(action="ignore"):
+        for name in _TORCH:
+            importlib.import_module(name)
+    if config.train.device != "cpu" and torch.cuda.is_available():
+        if (child := os.fork()) == 0:
+            try:
+                _import_trainer(config)
+                os._exit(int(_cuda_has_started()))
+            finally:
+                os._exit(1)
+        if os.waitpid(child, 0)[1]:
+            print("a library starts CUDA as it is imported, so each restart has to import it again", file=sys.stderr)
+            return
+    _import_trainer(config)
+    gc.freeze()  # The collector would otherwise make each rank copy all of these pages.
+
+
+def _import_trainer(config: Config) -> None:
+    from k3train.orchestrator import evaluation, loop, process  # noqa: F401
+    from k3train.parallel.context.ulysses import import_deepspeed
+
+    if config.parallel.cp > 1 and config.parallel.context_attention != "latent":
+        import_deepspeed()
+    if "s3://" in repr(config):
+        importlib.import_module("boto3.s3.transfer")
+
+
+def _cuda_has_started() -> bool:
+    import ctypes
+
+    return ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALISED

@@ -1,0 +1,239 @@
+"""The restart policy: from what was seen to what is done. It reads no clock, file or process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Seen(StrEnum):
+    """How a fault showed itself."""
+
+    LOST = "lost"  # A node's agent went away.
+    DEAD = "dead"  # And it did not come back.
+    UNFIT = "unfit"  # A node failed its preflight, or never started.
+    KILLED = "killed"
+    FROZEN = "frozen"  # A rank that is stopped, does not answer, or is stuck in its own work.
+    OVERDUE = "overdue"  # A rank that may only be waiting for another.
+    RAISED = "raised"
+    TIMED_OUT = "timed_out"  # The job's last start was killed at its time limit.
+
+
+class Class(StrEnum):
+    """In the order of blame: one failure makes a thousand other ranks report the last."""
+
+    USER_STOP = "user_stop"
+    TIME_LIMIT = "time_limit"
+    PREEMPTED = "preempted"
+    BAD_INPUT = "bad_input"
+    NOT_FINITE = "not_finite"
+    STORAGE_OUTAGE = "storage_outage"
+    NODE = "node"
+    GPU = "gpu"
+    OUT_OF_MEMORY = "out_of_memory"
+    KILLED = "killed"
+    STORAGE = "storage"
+    CRASH = "crash"
+    HANG = "hang"
+    NETWORK = "network"
+
+
+class Action(StrEnum):
+    RESTART = "restart"  # On the nodes at hand.
+    REQUEUE = "requeue"
+    STOP = "stop"
+    FAIL = "fail"
+
+
+class Job(StrEnum):
+    """What Slurm is doing with the run's own job."""
+
+    RUNNING = "running"
+    TIMED_OUT = "timed_out"
+    PREEMPTED = "preempted"
+    REQUEUED = "requeued"
+    CANCELLED = "cancelled"
+
+
+@dataclass(frozen=True)
+class Fault:
+    seen: str
+    message: str
+    node: str | None = None
+    rank: int | None = None
+    time: float = 0.0
+    types: Sequence[str] = ()  # The names of the exception's class and its bases.
+
+    def __str__(self) -> str:
+        if "K3Error" in self.types or self.node is None:
+            return self.message
+        return f"{self.node if self.rank is None else f'rank {self.rank} on {self.node}'} {self.message}"
+
+
+@dataclass(frozen=True)
+class Strike:
+    """An earlier failure since the user last started the run, with how far the run had come."""
+
+    kind: str
+    message: str
+    node: str | None
+    step: int
+    checkpoint_step: int
+
+
+@dataclass(frozen=True)
+class Situation:
+    limit: int  # Of restarts without progress.
+    step: int = 0
+    checkpoint_step: int = 0
+    nodes: int = 1
+    spares: int = 0  # Fit nodes beyond those needed. Below 0, too few are left.
+    job: Job | None = None  # Nothing, unless k3train submitted it.
+    signal: str | None = None
+    stop_requested: bool = False
+    down: frozenset[str] = frozenset()  # The nodes that Slurm has out of service.
+    viable: bool = True  # Whether the job can go on at all, which it cannot without its batch host.
+
+
+@dataclass(frozen=True)
+class Decision:
+    kind: Class
+    action: Action
+    reason: str
+    cause: Fault | None = None
+    exclude: tuple[Fault, ...] = ()  # One for each node that is not to be used again.
+    counts: bool = False  # Whether it is a strike.
+    pause: float = 0.0
+
+    def strike(self, now: Situation) -> Strike:
+        assert self.cause is not None
+        return Strike(self.kind, self.cause.message, self.cause.node, now.step, now.checkpoint_step)
+
+
+_BROKEN_GPU = r"ECC|Xid|fallen off the bus|GPU is lost|NVLink|no CUDA-capable device|busy or unavailable"
+_BY_TEXT = {
+    Class.OUT_OF_MEMORY: r"(?i)out of memory|can't allocate memory|Cannot allocate memory|ALLOC_FAILED|bad_alloc",
+    Class.GPU: rf"{_BROKEN_GPU}|CUDA error|CUDA driver|CUBLAS_STATUS|CUDNN_STATUS|unhandled cuda error",
+    Class.NETWORK: r"(?i)nccl|gloo|TCPStore|connection (closed|reset|refused)|broken pipe|socket time ?out",
+}
+_BY_TYPE = {
+    "NotFinite": Class.NOT_FINITE,
+    "StorageOutage": Class.STORAGE_OUTAGE,
+    "K3Error": Class.BAD_INPUT,
+    "MemoryError": Class.OUT_OF_MEMORY,
+    "OutOfMemoryError": Class.OUT_OF_MEMORY,
+}
+_CERTAIN_TO_REPEAT = (Class.BAD_INPUT, Class.NOT_FINITE, Class.STORAGE_OUTAGE)
+_ADVICE = {
+    Class.OUT_OF_MEMORY: "Lower train.micro_batch, or spread the model over more ranks.",
+    Class.TIME_LIMIT: "Raise slurm.time, or slurm.signal_seconds.",
+    Class.HANG: "If a step takes that long, raise resilience.hang_timeout_seconds.",
+}
+# Storage and networks often come back by themselves, so restarts must not be used up in seconds.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = {Class.STORAGE: 15.0, Class.NETWORK: 2.0}, 300.0
+
+
+def classify(fault: Fault) -> Class:
+    if fault.seen in (Seen.LOST, Seen.DEAD, Seen.UNFIT):
+        return Class.NODE
+    if fault.seen == Seen.TIMED_OUT:
+        return Class.TIME_LIMIT
+    if fault.seen in (Seen.FROZEN, Seen.OVERDUE):
+        return Class.HANG
+    if fault.seen == Seen.KILLED:
+        # NCCL's watchdog aborts a rank whose peer has failed.
+        return Class.NETWORK if "NCCL" in fault.message else Class.KILLED
+    if by_type := next((kind for name, kind in _BY_TYPE.items() if name in fault.types), None):
+        return by_type
+    if "OSError" in fault.types and not {"ConnectionError", "FileNotFoundError", "PermissionError"} & {*fault.types}:
+        return Class.OUT_OF_MEMORY if "Cannot allocate memory" in fault.message else Class.STORAGE
+    by_text = next((kind for kind, pattern in _BY_TEXT.items() if re.search(pattern, fault.message)), None)
+    return by_text or (Class.NETWORK if "DistError" in fault.types else Class.CRASH)
+
+
+def root_cause(faults: Sequence[Fault]) -> Fault:
+    order = list(Class)
+    return min(faults, key=lambda fault: (order.index(classify(fault)), fault.seen == Seen.OVERDUE, fault.time))
+
+
+def decide(faults: Sequence[Fault], past: Sequence[Strike], now: Situation) -> Decision:
+    """`faults` are all that was seen since the ranks last started. There are none if they saved and left."""
+    unfit = [fault for fault in faults if fault.seen == Seen.UNFIT]
+    general = 2 * len(unfit) > now.nodes  # When most nodes fail their checks, the fault is not theirs.
+    exclude = _out_of_use([fault for fault in faults if not (general and fault in unfit)], now)
+    if now.signal or now.stop_requested or not faults or now.job not in (None, Job.RUNNING):
+        return _interrupted(faults, now, exclude)
+    if general:
+        others = f" {len(unfit) - 1} more of the {now.nodes} nodes failed too." if unfit[1:] else ""
+        return Decision(Class.BAD_INPUT, Action.FAIL, f"{str(unfit[0]).rstrip('.')}.{others}", unfit[0])
+
+    cause, fruitless = root_cause(faults), _since_progress(past, now)
+    kind, reason = classify(cause), str(cause)
+    alike = [strike for strike in fruitless if strike.kind == kind]
+    if kind in _CERTAIN_TO_REPEAT:
+        return Decision(kind, Action.FAIL, reason, cause, exclude)
+    if (kind == Class.OUT_OF_MEMORY and alike) or (kind == Class.CRASH and cause.message in (s.message for s in alike)):
+        return _give_up(cause, "It did so twice with no progress between, so it will again.", exclude)
+
+    suspect = _is_suspect(cause, alike, now) and all(fault.node != cause.node for fault in exclude)
+    exclude += (cause,) if suspect else ()
+    short = not now.viable or now.spares < suspect
+    if short and not now.job:
+        return _give_up(cause, "No node can take its place.", exclude)
+    # It costs nothing to lose a node that was not training.
+    counts = short or any(fault.seen not in (Seen.DEAD, Seen.UNFIT) for fault in faults)
+    if counts and len(fruitless) >= now.limit:
+        bound = f"The run has used the {now.limit} restarts of resilience.max_restarts_without_progress."
+        return _give_up(cause, bound, exclude)
+    pause = min(_FIRST_PAUSE_SECONDS.get(kind, 0) * (2 ** len(alike) - 1), _LONGEST_PAUSE_SECONDS)
+    return Decision(kind, Action.REQUEUE if short else Action.RESTART, reason, cause, exclude, counts, pause)
+
+
+def _out_of_use(faults: Sequence[Fault], now: Situation) -> tuple[Fault, ...]:
+    """In a job that Slurm is ending, nothing can be started on any node, and so that proves nothing."""
+    gone = (fault for fault in faults if now.job and fault.seen in (Seen.DEAD, Seen.UNFIT))
+    return tuple({f.node: f for f in gone if now.job == Job.RUNNING or f.node in now.down or f.types}.values())
+
+
+def _is_suspect(cause: Fault, alike: Sequence[Strike], now: Situation) -> bool:
+    """A node that passes its preflight and yet is at fault. Only a GPU is worth a return to the queue."""
+    again = any(strike.node == cause.node for strike in alike)
+    if now.job and classify(cause) == Class.GPU:
+        return again or re.search(_BROKEN_GPU, cause.message) is not None
+    return cause.seen == Seen.FROZEN and again and now.spares > 0
+
+
+def _give_up(cause: Fault, why: str, exclude: tuple[Fault, ...]) -> Decision:
+    kind = classify(cause)
+    return Decision(
+        kind, Action.FAIL, f"{str(cause).rstrip('.')}. {why} {_ADVICE.get(kind, '')}".strip(), cause, exclude
+    )
+
+
+def _interrupted(faults: Sequence[Fault], now: Situation, exclude: tuple[Fault, ...]) -> Decision:
+    """Someone wants the ranks gone, whether or not they managed to save."""
+    signal = now.signal or "a signal to one rank"
+    if now.stop_requested:
+        return Decision(Class.USER_STOP, Action.STOP, "k3 stop", exclude=exclude)
+    if now.job in (None, Job.CANCELLED):
+        return Decision(Class.USER_STOP, Action.STOP, "scancel" if now.job else signal, exclude=exclude)
+    lost = [fault for fault in faults if classify(fault) == Class.NODE]
+    if lost and now.job == Job.REQUEUED:  # NODE_FAIL
+        return Decision(Class.NODE, Action.REQUEUE, str(lost[0]), lost[0], exclude, counts=True)
+    if now.job == Job.TIMED_OUT or (now.signal == "SIGUSR2" and now.job == Job.RUNNING):
+        return Decision(Class.TIME_LIMIT, Action.REQUEUE, signal, exclude=exclude)
+    return Decision(Class.PREEMPTED, Action.REQUEUE, signal, exclude=exclude)
+
+
+def _since_progress(past: Sequence[Strike], now: Situation) -> list[Strike]:
+    """Progress is a step or a checkpoint beyond all before it. Replaying steps is none."""
+    strikes: list[Strike] = []
+    step = checkpoint_step = -1
+    for strike in (*past, Strike("", "", None, now.step, now.checkpoint_step)):
+        if strike.step > step or strike.checkpoint_step > checkpoint_step:
+            strikes = []
+        step, checkpoint_step = max(step, strike.step), max(checkpoint_step, strike.checkpoint_step)
+        strikes.append(strike)
+    return strikes[:-1]

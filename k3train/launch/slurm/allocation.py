@@ -1,0 +1,129 @@
+"""The nodes of a submitted job. Agents start in a step that outlives the loss of any of them."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+
+import k3train
+from k3train.config import Config
+from k3train.config.slurm import SlurmConfig
+from k3train.launch.channel import INVITATION, Message
+from k3train.launch.hosts import Hosts
+from k3train.launch.placement import Placement, are_this_machine, slurm_nodes
+from k3train.launch.policy import Job
+from k3train.launch.slurm import exclusion, scheduler
+from k3train.rundir import RunDir
+from k3train.storage.deadline import in_background
+
+_STEP = ("srun", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--overlap", "--export=ALL", "--ntasks-per-node=1")
+# The code comes from the job's own copy, also in a container that has a PYTHONPATH of its own.
+_CALL = "import sys; sys.path.insert(0, sys.argv[1]); from k3train.launch.children import call; call(*sys.argv[2:])"
+_LOOK_SECONDS, _GOODBYE_SECONDS = 10.0, 3.0
+_TAKEN_OUT = "was taken out of the job by Slurm"
+
+
+def agent_step(slurm: SlurmConfig, cpus: int) -> list[str]:
+    """srun does not inherit the job's CPUs for each task."""
+    options = (f"--{name}" if value is True else f"--{name}={value}" for name, value in slurm.srun_flags.items())
+    return [*_STEP, "--unbuffered", f"--cpus-per-task={cpus}", *options, slurm.python or sys.executable]
+
+
+class Allocation(Hosts):
+    def __init__(self, config: Config, ranks: int) -> None:
+        slurm, self._run = config.slurm, RunDir(config.run.dir)
+        self.id, self.restarts = os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self.placement = Placement("slurm", slurm.nodes * ranks, ranks, job=self.id, restarts=self.restarts)
+        self.ranks, self.needed, self.names = ranks, slurm.nodes, slurm_nodes()
+        self.private = are_this_machine(self.names)
+        self._slurm, self._cpus = slurm, int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
+        self._host = os.environ.get("SLURMD_NODENAME", self.names[0])
+        self._processes = {}
+        self._sentinel: tuple[str, subprocess.Popen[bytes]] | None = None
+        self._invitation: Message | None = None
+        bad = exclusion.request(self._run, slurm, os.environ.get("SLURM_JOB_PARTITION")).bad
+        self._shunned = dict.fromkeys(bad, "is one of the run's bad nodes")
+        self._looked_at = time.monotonic()
+        self._look: Future[None] | None = None
+        self._unwatched: list[str] = []  # Nodes on which a sentinel has ended.
+        self._ending = False
+
+    def job(self) -> Job:
+        now = scheduler.job_state(self.id)
+        return now.fate(self.restarts) if now else Job.RUNNING
+
+    def requeue(self) -> None:
+        exclusion.requeue(self._run, self._slurm, self.id, self.restarts, self._cpus)
+
+    def on_termination(self) -> Job:
+        """SIGKILL may come before the save ends, so the job's return is arranged first."""
+        if (job := self.job()) != Job.RUNNING:
+            self._ending = True
+            self.requeue()
+        return job
+
+    def shunned(self) -> dict[str, str]:
+        """With spares, Slurm takes a failed node out of the job and tells no one."""
+        if time.monotonic() - self._looked_at > _LOOK_SECONDS and (self._look is None or self._look.done()):
+            self._looked_at = time.monotonic()
+            self._post_sentinel()
+            self._look = in_background(self._look_for_losses) if self._slurm.spare_nodes else None
+        return self._shunned
+
+    def _look_for_losses(self) -> None:
+        now = scheduler.job_state(self.id)
+        if now and now.fate(self.restarts) == Job.RUNNING and (left := set(scheduler.expand(now.nodes))):
+            lost = dict.fromkeys(set(self.names) - left, _TAKEN_OUT)
+            self._shunned = lost | self._shunned
+
+    def out_of_service(self) -> frozenset[str]:
+        nodes = scheduler.nodes_in_service(os.environ.get("SLURM_JOB_PARTITION")) or {}
+        return frozenset(name for name, serves in nodes.items() if not serves)
+
+    def is_viable(self) -> bool:
+        return self._shunned.get(self._host) != _TAKEN_OUT
+
+    def _srun(self, command: Sequence[str], names: Sequence[str], *call: str) -> subprocess.Popen[bytes]:
+        where = f"--nodes={len(names)}", f"--ntasks={len(names)}", f"--nodelist={','.join(names)}"
+        code = str(Path(k3train.__file__).parents[1])
+        environment = {"PYTHONUNBUFFERED": "1", **os.environ, INVITATION: json.dumps(self._invitation)}
+        arguments = [command[0], *where, *command[1:], "-P", "-c", _CALL, code, *call]
+        return subprocess.Popen(arguments, stdin=subprocess.DEVNULL, env=environment)
+
+    def start(self, names: Sequence[str], invitation: Message, logs: Path) -> None:
+        self._invitation = invitation
+        if names:
+            step = self._srun(agent_step(self._slurm, self._cpus), names, "k3train.launch.node.start")
+            self._processes |= dict.fromkeys(names, step)
+        self._post_sentinel()
+
+    def _post_sentinel(self) -> None:
+        """As far from the batch host as may be, and outside any container, where it has Slurm's commands."""
+        if self._sentinel and (self._sentinel[1].poll() is not None or self._sentinel[0] in self._shunned):
+            self._unwatched, self._sentinel = [*self._unwatched, self._sentinel[0]], None
+        if self._sentinel is None and self._invitation and not self._ending:
+            usable = [name for name in self.names if name not in self._shunned] or [self._host]
+            name = min(reversed(usable), key=lambda name: self._unwatched.count(name) + 1.5 * (name == self._host))
+            call = "k3train.launch.slurm.sentinel", str(self._run), self._host, str(self._cpus)
+            self._sentinel = name, self._srun([*_STEP, "--cpus-per-task=1", sys.executable], [name], *call)
+
+    def may_start_again(self, name: str, *, silent: bool) -> bool:
+        """A silent agent may wake up, and its ranks still hold the GPUs."""
+        if self._sentinel and self._sentinel[0] == name:
+            self._unwatched, self._sentinel = [*self._unwatched, name], None
+            self._post_sentinel()
+        return not silent
+
+    def close(self, *, wait: bool) -> None:
+        """Slurm ends whatever is left when the job does."""
+        deadline = time.monotonic() + _GOODBYE_SECONDS * (wait and not self._ending)
+        for step in set(self._processes.values()):
+            with suppress(subprocess.TimeoutExpired):
+                step.wait(max(0, deadline - time.monotonic()))

@@ -1,0 +1,51 @@
+"""Keeps a run's jobs off its bad nodes, without ever asking for what the partition cannot give."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from k3train.config.slurm import SlurmConfig
+from k3train.launch.slurm import scheduler
+from k3train.rundir import RunDir
+from k3train.rundir.bad_nodes import bad_nodes
+
+
+@dataclass(frozen=True)
+class Request:
+    nodes: int  # Spares included.
+    bad: list[str]
+    own: str | None  # The user's own --exclude.
+
+    @property
+    def exclude(self) -> str | None:
+        return ",".join(filter(None, [self.own, *self.bad])) or None
+
+
+def fit(slurm: SlurmConfig, bad: Sequence[str], in_service: Mapping[str, bool]) -> tuple[int, list[str]]:
+    """Spares are given up first. If the job still cannot run, the nodes that failed longest ago get another chance."""
+    bad = [node for node in bad if node in in_service]
+    bad = bad[max(0, len(bad) + slurm.nodes - len(in_service)) :]
+    usable = sum(serves for node, serves in in_service.items() if node not in bad)
+    return min(max(usable, slurm.nodes), slurm.nodes + slurm.spare_nodes), bad
+
+
+def request(run: RunDir, slurm: SlurmConfig, partition: str | None) -> Request:
+    bad, own, nodes = bad_nodes(run), slurm.options.get("exclude"), slurm.nodes + slurm.spare_nodes
+    if bad and (in_service := scheduler.nodes_in_service(partition)):
+        ruled_out = set(scheduler.expand(own or ""))
+        nodes, bad = fit(slurm, bad, {node: serves for node, serves in in_service.items() if node not in ruled_out})
+    return Request(nodes, bad, own)
+
+
+def requeue(
+    run: RunDir, slurm: SlurmConfig, job: str, restarts: int, cpus: int, *, even_if_failed: bool = False
+) -> None:
+    """Slurm takes a list of nodes to exclude only from a job that waits. `cpus` are those of a node."""
+    now = scheduler.job_state(job)
+    wanted = request(run, slurm, now.partition if now else slurm.partition)
+    if scheduler.requeue(job, restarts, even_if_failed=even_if_failed) and bad_nodes(run):
+        if slurm.spare_nodes:
+            size = wanted.nodes
+            scheduler.update(job, NumNodes=f"{size}-{size}", NumTasks=size, NumCPUs=size * cpus)
+        scheduler.update(job, ExcNodeList=wanted.exclude or "")

@@ -1,0 +1,197 @@
+"""Sees a run through its failures. It holds the lease, hears from every node, and does what the policy says.
+
+It never loads torch. There is one for a job: the ``k3 train`` process, or the batch script's.
+"""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from k3train.config import Config
+from k3train.errors import EXIT_FAILED, EXIT_STOPPED, InputError, K3Error
+from k3train.launch.attempt import Attempts
+from k3train.launch.channel import Message
+from k3train.launch.checks import check_run
+from k3train.launch.children import on_stop_signal
+from k3train.launch.fleet import Fleet
+from k3train.launch.history import strikes, unexplained_end
+from k3train.launch.hosts import Hosts
+from k3train.launch.placement import Noticeboard
+from k3train.launch.policy import Action, Decision, Fault, Job, Situation, decide
+from k3train.launch.status import refuse_if_queued
+from k3train.rundir import RunDir
+from k3train.rundir.bad_nodes import record_bad_node
+from k3train.rundir.checkpoints import newest_step
+from k3train.storage import locate
+
+_DOUBLE_PRESS_SECONDS = 1.0
+_FULL_DISK_PAUSE_SECONDS = 2.0
+_STATUSES = {"finished": 0, "stopped": EXIT_STOPPED, "requeued": EXIT_STOPPED, "failed": EXIT_FAILED}
+
+
+class Supervisor:
+    """`signals` are those that the caller has caught so far."""
+
+    _attempts: Attempts
+    _fleet: Fleet
+
+    def __init__(self, config: Config, hosts: Hosts, signals: Sequence[int] = ()) -> None:
+        self._config, self._hosts, self._run = config, hosts, RunDir(config.run.dir)
+        self._submitted = hosts.job() is not None
+        self._early, self._caught = signals, list[tuple[int, float]]()
+        self._signal: tuple[str, float] | None = None
+        self._abandoned = self._terminated = self._has_run = False
+
+    def run(self) -> str:
+        """How it ended: finished, stopped or requeued. A failure is raised."""
+        config, run, placement = self._config, self._run, self._hosts.placement
+        if self._submitted and run.requested("stop"):
+            return "stopped"
+        if not self._submitted:
+            check_run(config)
+            refuse_if_queued(run)
+        inherited = unexplained_end(run, placement.job) if self._submitted else []
+        attempts = self._attempts = Attempts(config, placement)
+        self._past = strikes(run, placement.job) if self._submitted else []
+        ending: tuple[str, str | None] = ("failed", "the supervisor was interrupted")
+        with ExitStack() as stack:
+            stack.enter_context(on_stop_signal(lambda number: self._caught.append((number, time.monotonic()))))
+            self._caught += [(number, time.monotonic()) for number in self._early]
+            stack.callback(lambda: attempts.end(*ending))
+            try:
+                if not self._submitted:
+                    run.withdraw("stop")
+                attempts.begin()
+                if self._submitted:
+                    check_run(config, remote=False)  # Much can change while a job waits.
+                self._fleet = Fleet(config, self._hosts, run.attempt_logs(attempts.number), self._on_news)
+                stack.callback(lambda: self._fleet.close(_STATUSES[ending[0]]))
+                board = Noticeboard(placement, run.path)
+                stack.callback(board.remove)
+                board.post(self._fleet.invitation)
+                attempts.feed_mlflow()
+                ending = self._supervise(inherited)
+            except (K3Error, OSError) as error:
+                ending = "failed", str(error)
+                if isinstance(error, InputError):
+                    attempts.take_back_config()
+                raise
+        return ending[0]
+
+    def _supervise(self, faults: list[Fault]) -> tuple[str, str | None]:
+        fleet, attempts = self._fleet, self._attempts
+        while True:
+            faults += fleet.gather(lambda: self._abandoned or (self._has_run and self._terminated))
+            self._keep_stacks()
+            if self._abandoned:
+                return "stopped", "a second Ctrl-C, without saving"
+            if faults or fleet.spares < 0:
+                if (decision := self._decide(faults)).action != Action.RESTART:
+                    return self._end(decision)
+                if self._has_run:
+                    self._pause(decision.pause)
+                    self._renew(decision.reason)
+                    if self._is_unwanted():
+                        return self._end(self._decide([]))
+                if (faults := fleet.take_faults()) or fleet.spares < 0:  # A node was lost meanwhile.
+                    continue
+            self._has_run = True
+            status = fleet.run(attempts.number, self._run.attempt_logs(attempts.number), lambda: self._abandoned)
+            if status is not None:
+                return self._end(self._decide([])) if status else ("finished", None)
+
+    def _is_unwanted(self) -> bool:
+        return self._signal is not None or self._run.requested("stop")
+
+    def _on_news(self, message: Message) -> None:
+        if message.get("type") == "event":
+            self._attempts.append(message["event"])
+        elif message.get("type") == "signal":
+            self._take_signal(message["number"], None)
+        while self._caught:
+            self._take_signal(*self._caught.pop(0))
+        self._exclude(self._fleet.take_idle_losses())
+        self._attempts.catch_up()
+
+    def _take_signal(self, number: int, when: float | None) -> None:
+        """`when` is given for a signal to this very process."""
+        if self._signal is None:
+            self._signal = signal.Signals(number).name, time.monotonic()
+            self._attempts.record("signal", signal=self._signal[0])
+            self._fleet.signal(number)
+        elif number == signal.SIGINT and when and when - self._signal[1] > _DOUBLE_PRESS_SECONDS:
+            self._abandoned = True
+        if number == signal.SIGTERM and when and not self._terminated:
+            self._terminated = True
+            if missing := self._fleet.missing():  # Slurm may be ending the job for that very reason.
+                down = self._hosts.out_of_service()
+                self._exclude([fault for fault in missing if fault.node in down])
+            if self._hosts.on_termination() == Job.TIMED_OUT:
+                self._attempts.record("timed_out")
+
+    def _decide(self, faults: Sequence[Fault]) -> Decision:
+        """A signal that comes before the first start waits for a step, so that even the shortest job moves forward."""
+        run, fleet, job = self._run, self._fleet, self._hosts.job()
+        now = Situation(
+            self._config.resilience.max_restarts_without_progress,
+            next(run.metrics.backward(), {}).get("step", 0),
+            newest_step(run) or 0,
+            len(self._hosts.names),
+            fleet.spares,
+            job,
+            self._signal[0] if self._signal and self._has_run else None,
+            run.requested("stop"),
+            self._hosts.out_of_service() if faults and job != Job.RUNNING else frozenset(),
+            self._hosts.is_viable(),
+        )
+        decision = decide(faults, self._past, now)
+        if cause := decision.cause:
+            details: dict[str, object] = {"class": decision.kind, "action": decision.action, "reason": decision.reason}
+            details |= {"node": cause.node, "rank": cause.rank, "message": cause.message, "counts": decision.counts}
+            self._attempts.record("fault", **details, step=now.step, checkpoint_step=now.checkpoint_step)
+            self._past += [decision.strike(now)] if decision.counts else []
+        self._exclude(decision.exclude)
+        return decision
+
+    def _exclude(self, faults: Sequence[Fault]) -> None:
+        for fault in faults:
+            assert fault.node is not None
+            self._fleet.retire(fault.node)
+            with suppress(OSError):
+                if record_bad_node(self._run, fault.node, str(fault)):
+                    self._attempts.record("node_excluded", node=fault.node, reason=str(fault))
+
+    def _end(self, decision: Decision) -> tuple[str, str]:
+        if decision.action != Action.FAIL:
+            return "requeued" if decision.action == Action.REQUEUE else "stopped", decision.reason
+        types = decision.cause.types if decision.cause else ()
+        hint = "" if "K3Error" in types else f" The logs are in {self._run.attempt_logs(self._attempts.number)}"
+        raise (InputError if "InputError" in types else K3Error)(decision.reason + hint)
+
+    def _keep_stacks(self) -> None:
+        if stacks := sorted(self._fleet.stacks):
+            file = self._run.attempt_logs(self._attempts.number) / "stacks.txt"
+            with suppress(OSError):
+                locate(file).write_bytes("\n".join(text for _, text in stacks).encode())
+                self._attempts.record("stacks", file=str(file.relative_to(self._run.path)), ranks=len(stacks))
+            self._fleet.stacks = []
+
+    def _pause(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not self._is_unwanted():
+            self._fleet.poll()
+
+    def _renew(self, reason: str) -> None:
+        deadline = time.monotonic() + 60 * self._config.checkpoint.outage_minutes
+        while not self._is_unwanted():
+            try:
+                self._attempts.renew(reason)
+                self._attempts.feed_mlflow()
+                return
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise K3Error(f"{self._run} cannot be written, so the run cannot restart: {error}") from None
+            self._pause(_FULL_DISK_PAUSE_SECONDS)

@@ -1,0 +1,39 @@
+"""A rank's line to whatever watches over it."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from k3train.rundir.layout import RunDir
+
+
+class Link:
+    """As it stands here, nothing watches, and events go straight to the journal. Any thread may call it."""
+
+    address = "127.0.0.1"  # Where other nodes reach this one.
+    requeues = False  # Whether a signal is followed by another start.
+
+    def __init__(self, run: RunDir, attempt: int) -> None:
+        self.run, self.attempt, self.node = run, attempt, socket.gethostname()
+
+    def signalled(self) -> bool:
+        """Whether this process has been told to stop."""
+        return False
+
+    def record(self, kind: str, **details: Any) -> None:
+        self.run.record(self.attempt, kind, **details)
+
+    def expect(self, thread: str, activity: str, seconds: float | None) -> None:
+        """Unless `thread` calls again within `seconds`, it hangs in `activity`. With no `seconds`, it is at rest."""
+
+    @contextmanager
+    def expecting(self, activity: str, seconds: float) -> Iterator[None]:
+        """For work beside the main thread."""
+        self.expect(activity, activity, seconds)
+        try:
+            yield
+        finally:
+            self.expect(activity, activity, None)

@@ -1,0 +1,79 @@
+"""``checkpoint.remote``: a copy of a run's checkpoints, with all that another cluster needs to go on from them."""
+
+from __future__ import annotations
+
+import socket
+import time
+
+from k3train.config.resilience import CheckpointConfig
+from k3train.errors import InputError
+from k3train.rundir.checkpoints import INDEX, MANIFEST, PIN, REMOTE, STATE, Checkpoint, Tier, committed
+from k3train.rundir.layout import RunDir
+from k3train.rundir.retention import lasting
+from k3train.storage import LocalLocation, locate
+
+
+class Remote:
+    """One run owns it. A run with no checkpoint of its own takes it over by resuming from it."""
+
+    def __init__(self, run: RunDir, url: str) -> None:
+        self._run, self._root = run, locate(url)
+        self._owner, self._model_files = self._root / "owner.json", self._root / run.model_files.name
+        self.tier = Tier(REMOTE, self._root / run.checkpoints.name)
+
+    def __str__(self) -> str:
+        return str(self._root)
+
+    def _other_owner(self) -> dict[str, str] | None:
+        """Nothing if the owner is this run; empty if there is none."""
+        if not self._owner.is_file():
+            return {}
+        owner = self._owner.read_json()
+        return None if self._run.exists() and owner.get("id") == self._run.identity()["id"] else owner
+
+    def check_not_foreign(self) -> None:
+        if (owner := self._other_owner()) and self.tier.committed():
+            raise InputError(
+                f"checkpoint.remote={self} holds the checkpoints of another run, {owner.get('dir')} on "
+                f"{owner.get('host')}. Give each run a folder of its own, or go on from them in a new run.dir."
+            )
+
+    def claim(self, *, take_over: bool = False) -> None:
+        if self._other_owner() is not None:
+            if not take_over:
+                self.check_not_foreign()
+            self._owner.write_json(
+                {"id": self._run.identity()["id"], "dir": str(self._run), "host": socket.gethostname()}
+            )
+
+    def backlog(self, settings: CheckpointConfig) -> tuple[list[Checkpoint], set[int]]:
+        """What the run keeps and this lacks, newest first; and which of those steps are kept for good."""
+        ours = committed(self._run)
+        for_good = lasting(ours, settings)
+        kept = [c for c in ours if c.step in for_good or c in ours[-settings.keep :]]
+        return [c for c in reversed(kept) if not self.tier.at(c.step).is_committed()], for_good
+
+    def publish(self, checkpoint: Checkpoint) -> None:
+        """Once the shards are there. The manifest goes last, and is the commit."""
+        target = self.tier.at(checkpoint.step).folder
+        files = locate(self._run.model_files)
+        for name in set(files.names()) - set(self._model_files.names()):
+            (self._model_files / name).write_bytes((files / name).read_bytes())
+        for name in (INDEX, STATE, *([PIN] if checkpoint.is_pinned() else []), MANIFEST):
+            (target / name).write_bytes((checkpoint.folder / name).read_bytes())
+        target.drop_partial_writes()
+
+    def upload(self, checkpoint: Checkpoint, name: str, deadline: float) -> None:
+        source = checkpoint.folder / name
+        assert isinstance(source, LocalLocation)
+        (self.tier.at(checkpoint.step).folder / name).copy_from(source.path, deadline)
+
+    def catch_up(self, settings: CheckpointConfig) -> list[int]:
+        """Uploads the backlog from this one process, and gives its steps."""
+        self.claim()
+        backlog = self.backlog(settings)[0]
+        for checkpoint in backlog:
+            for name in checkpoint.shard_names():
+                self.upload(checkpoint, name, time.monotonic() + settings.remote_timeout_seconds)
+            self.publish(checkpoint)
+        return [checkpoint.step for checkpoint in backlog]

@@ -1,0 +1,31 @@
+"""A limit on how long a caller waits for storage, which can stall without an error."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's thread, one that is stuck holds up neither later work nor the exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="k3-storage", daemon=True).start()
+    return future
+
+
+def within(seconds: float, where: object, work: Callable[[], T]) -> T:
+    future = in_background(work)
+    if not wait([future], seconds).done:
+        raise TimeoutError(f"{where} has not answered in {seconds:g} s")
+    return future.result()

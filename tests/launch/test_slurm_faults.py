@@ -1,0 +1,163 @@
+"""All that Slurm and its nodes can do to a job, on a real cluster. Each test ends as the unbroken run does."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+
+import k3train
+from k3train.rundir import RunDir
+from k3train.rundir.lease import latest_attempt
+from tests.support.commands import events, k3, k3_json, submission, wait_for_step
+from tests.support.faults import ENDLESS, assert_as_if_unbroken, ranks_of
+from tests.support.services import wait_for
+
+SETTINGS = [*ENDLESS, "checkpoint.every_steps=20", "mlflow.enabled=false"]
+
+
+class Submitted:
+    def __init__(self, cluster, run, data, *more, **options):
+        self.cluster, self.run, self._data, self._attempt = cluster, run, data, 0
+        k3(*submission(run, data, *SETTINGS, *more), **options)
+        self.id = k3_json("status", run)["job_id"]
+
+    def field(self, name):
+        return self.cluster("scontrol", "show", "job", self.id).partition(f" {name}=")[2].split()[0]
+
+    def trains_again(self):
+        """In a new attempt, beyond every step so far."""
+        self._attempt += 1
+        steps = (line["step"] for line in RunDir(self.run).metrics.entries() if line["attempt"] < self._attempt)
+        wait_for_step(self.run, max(steps, default=0) + 6, self._attempt)
+
+    def nodes(self):
+        return sorted(file.stem for file in RunDir(self.run).attempt_logs(self._attempt).glob("*.log"))
+
+    def init_of(self, node):
+        return int((self.cluster.folder / "pid" / node).read_text().split()[0])
+
+    def processes_on(self, node):
+        """The job's own, without Slurm's daemons."""
+        family = psutil.Process(self.init_of(node)).children(recursive=True)
+        return [process for process in family if process.name() not in ("slurmd", "slurmstepd")]
+
+    def finishes_after_the_requeue(self):
+        """A requeued job reads its config afresh."""
+        wait_for(lambda: self.field("JobState") == "PENDING", "the requeue")
+        folder = RunDir(self.run)
+        folder.save_config(folder.config([f"train.steps={max(line['step'] for line in folder.metrics.entries()) + 3}"]))
+        return self
+
+    def as_if_unbroken(self, ranks=2):
+        assert k3train.Run(self.run).wait(200)["state"] == "finished"
+        wait_for(self.cluster.is_empty, "the job to end")
+        self._attempt = latest_attempt(RunDir(self.run)).number
+        assert_as_if_unbroken(self.run, self._data, *SETTINGS, f"parallel.dp={ranks}")
+
+
+@contextlib.contextmanager
+def configured(cluster, line):
+    file = cluster.folder / "etc/slurm.conf"
+    before = file.read_text()
+    try:
+        file.write_text(f"{before}{line}\n")
+        cluster("scontrol", "reconfigure")
+        yield
+    finally:
+        file.write_text(before)
+        cluster("scontrol", "reconfigure")
+
+
+def preempt(cluster):
+    cluster("sbatch", "--partition=urgent", "--nodes=4", "--exclusive", "--output=/dev/null", "--wrap=true")
+
+
+@pytest.mark.xdist_group("slurm")
+def test_preemption_and_a_requeue_by_hand_lose_no_step_and_keep_the_code(cluster, text_data, tmp_path):
+    checkout = tmp_path / "checkout"
+    shutil.copytree(Path(k3train.__file__).parent, checkout / "k3train")
+    job = Submitted(cluster, tmp_path / "run", text_data, cwd=checkout, env={"PYTHONPATH": str(checkout)})
+    (checkout / "k3train/errors.py").write_text("raise SystemExit('the checkout has changed')")
+    job.trains_again()
+    preempt(cluster)
+    job.trains_again()
+    with configured(cluster, "SlurmctldParameters=preempt_send_user_signal"):
+        preempt(cluster)
+        job.trains_again()
+    cluster("scontrol", "requeue", job.id)
+    job.finishes_after_the_requeue().as_if_unbroken()
+    assert [event["signal"] for event in events(job.run, "signal")] == ["SIGTERM", "SIGUSR2", "SIGTERM"]
+    steps = [line["step"] for line in RunDir(job.run).metrics.entries()]
+    assert steps == list(range(1, len(steps) + 1)) and job.field("Restarts") == "3" and not events(job.run, "fault")
+
+
+@pytest.mark.xdist_group("nodes")
+def test_sigkill_of_a_rank_of_the_step_of_the_supervisor_and_of_the_batch_script(cluster, text_data, tmp_path):
+    job = Submitted(cluster, tmp_path / "run", text_data)
+    job.trains_again()
+    ranks_of(job.init_of("node2"))[0].kill()
+    job.trains_again()
+    cluster("scancel", "--signal=KILL", f"{job.id}.0", f"{job.id}.1")
+    job.trains_again()
+    assert job.field("Restarts") == "0"
+    for process in [*job.processes_on("node2"), *job.processes_on("node1")]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.name().startswith("python"):
+                process.kill()
+    job.trains_again()
+    cluster("scancel", "--batch", "--signal=KILL", job.id)
+    job.finishes_after_the_requeue().as_if_unbroken()
+    assert job.field("Restarts") == "2" and k3_json("status", job.run)["bad_nodes"] == []
+
+
+@pytest.mark.xdist_group("nodes")
+def test_a_spare_takes_a_dead_nodes_place_and_then_the_queue_does(cluster, text_data, tmp_path):
+    tiers = [f"checkpoint.local_dir={cluster.local}", "checkpoint.local_every_steps=2", "checkpoint.every_steps=null"]
+    job = Submitted(cluster, tmp_path / "run", text_data, "slurm.spare_nodes=1", *tiers)
+    job.trains_again()
+    assert job.nodes() == ["node1", "node2"] and job.field("NumNodes") == "3"
+    cluster.cut_power("node2")
+    job.trains_again()
+    (fault,), (resume,) = events(job.run, "fault"), events(job.run, "resume")
+    assert job.nodes() == ["node1", "node3"] and job.field("Restarts") == "0"
+    # Its shards came from their copies on the other node.
+    assert (fault["node"], resume["tier"]) == ("node2", "local") and fault["step"] - resume["step"] <= 4
+
+    cluster.cut_power("node3")
+    wait_for(lambda: events(job.run, "requeued"), "the end of the spares")
+    for node in ("node2", "node3"):
+        cluster.sandbox("revive-node", node)
+    job.finishes_after_the_requeue().as_if_unbroken()
+    assert job.nodes() == ["node1", "node4"] and job.field("ExcNodeList") == "node[2-3]"
+    assert "#SBATCH --exclude=node2,node3" in k3("resume", job.run, "--dry-run", "train.steps=1e6").stdout
+
+
+@pytest.mark.xdist_group("slurm")
+def test_a_bad_node_never_trains_and_a_dead_batch_host_requeues_the_job(cluster, text_data, tmp_path):
+    broken = cluster.disk_of("node2") / "broken"
+    broken.touch()
+    job = Submitted(
+        cluster, tmp_path / "run", text_data, "slurm.spare_nodes=1", f"checkpoint.local_dir={cluster.local}/broken"
+    )
+    job.trains_again()
+    assert job.nodes() == ["node1", "node3"] and "node2 cannot use" in events(job.run, "node_excluded")[0]["reason"]
+    cluster.cut_power("node1")
+    cluster.declare_down("node1")
+    job.finishes_after_the_requeue().as_if_unbroken()
+    assert job.nodes() == ["node3", "node4"] and k3_json("status", job.run)["bad_nodes"] == ["node2", "node1"]
+    os.remove(broken)
+
+
+@pytest.mark.xdist_group("nodes")
+def test_node_fail_with_no_spare(cluster, text_data, tmp_path):
+    job = Submitted(cluster, tmp_path / "run", text_data)
+    job.trains_again()
+    cluster.cut_power("node2")
+    cluster.declare_down("node2")
+    wait_for(lambda: events(job.run, "requeued"), "the requeue")
+    cluster.sandbox("revive-node", "node2")
+    job.finishes_after_the_requeue().as_if_unbroken()
+    assert job.nodes() == ["node1", "node3"] and job.field("ExcNodeList") == "node2"
