@@ -1,10 +1,12 @@
 PYTHON ?= python3
 # The release that CI tests. Any from 2.11 on should work: make install TORCH=torch
 TORCH ?= torch==2.13.0
+SEED ?= 1
+FAULTS ?= 200
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-peers lint services benchmarks
+.PHONY: install demo test test-peers soak lint services benchmarks
 
 install: $(INSTALLED)
 
@@ -27,6 +29,10 @@ test-peers: install
 	test -x .venv/peers/bin/python || $(PYTHON) -m venv .venv/peers
 	.venv/peers/bin/python -m pip install --quiet "mlx[cpu]>=0.32.2" "mlx-lm>=0.32.2,<0.33"
 	$(BIN)/python -m pytest -m peers
+
+# 200 faults in one run. make soak SEED=7 FAULTS=500 gives others.
+soak: install
+	SOAK_SEED=$(SEED) SOAK_FAULTS=$(FAULTS) $(BIN)/python -m pytest -m soak --capture=no
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ("commands", "loader", "prepare", "release", "demo", "context", "scaling")
+NAMES = ("commands", "loader", "prepare", "release", "demo", "context", "scaling", "saving", "restart")
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(NAMES):

@@ -14,7 +14,7 @@ from k3train.orchestrator.weights import fill_first_weights
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.sharded import ShardedModel
 from k3train.planner.counts import parameters
-from k3train.rundir.checkpoints import choose
+from k3train.rundir.catalog import choose
 from k3train.storage import locate
 from tests.support.ranks import on_ranks
 from tests.support.training import run_loop
@@ -22,8 +22,8 @@ from tests.support.training import run_loop
 
 def exporting(run: str, out: Path, packed: bool) -> int:
     """After a tiny export, so that the libraries' code is in memory already."""
-    Export(*choose(f"{out.parent}/tiny", None), packed=packed).write(locate(f"{out}-tiny"))
-    return added_memory(lambda: Export(*choose(run, None), packed=packed).write(locate(out)))
+    Export(choose(f"{out.parent}/tiny", None), packed=packed).write(locate(f"{out}-tiny"))
+    return added_memory(lambda: Export(choose(run, None), packed=packed).write(locate(out)))
 
 
 def importing(config: Config, tiny: Config) -> int:

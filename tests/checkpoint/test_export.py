@@ -14,7 +14,8 @@ from k3train.checkpoint.export import Export
 from k3train.launch.checks import check_run
 from k3train.model.release import mxfp4
 from k3train.model.release.names import is_expert_stack, stored_dtype
-from k3train.rundir.checkpoints import choose
+from k3train.rundir import RunDir
+from k3train.rundir.catalog import choose
 from k3train.storage import locate
 from tests.support.commands import k3, k3_json, refusal
 from tests.support.corpora import all_tokens, prepare, write_jsonl
@@ -23,7 +24,7 @@ from tests.support.training import differing, quick, run_loop, saved_weights
 
 
 def export(run, out, packed=False):
-    Export(*choose(str(run), None), packed=packed).write(locate(out))
+    Export(choose(str(run), None), packed=packed).write(locate(out))
     return out
 
 
@@ -86,7 +87,7 @@ def test_a_run_starts_from_a_release_and_outlives_its_folder(tmp_path):
     config = load_config("tiny", [*settings, *frozen, "parallel.dp=2", "train.global_batch=2"])
     assert run_loop(config, stop_after=1) == 75
     shutil.rmtree(release)
-    assert run_loop(choose(f"{tmp_path}/run", None)[0].config()) == 0
+    assert run_loop(RunDir(tmp_path / "run").config()) == 0
     out = export(tmp_path / "run", tmp_path / "out")
     assert differing(read_folder(out), read_folder(GOLDEN / "b")) == []
     assert (out / "tiktoken.model").read_text() == "theirs" and not (out / "tokenizer.json").exists()

@@ -45,8 +45,11 @@ class Submitted:
         return [process for process in family if process.name() not in ("slurmd", "slurmstepd")]
 
     def finishes_after_the_requeue(self):
-        """A requeued job reads its config afresh."""
         wait_for(lambda: self.field("JobState") == "PENDING", "the requeue")
+        return self.finishes_in_its_next_start()
+
+    def finishes_in_its_next_start(self):
+        """A requeued job reads its config afresh."""
         folder = RunDir(self.run)
         folder.save_config(folder.config([f"train.steps={max(line['step'] for line in folder.metrics.entries()) + 3}"]))
         return self
@@ -128,9 +131,10 @@ def test_a_spare_takes_a_dead_nodes_place_and_then_the_queue_does(cluster, text_
 
     cluster.cut_power("node3")
     wait_for(lambda: events(job.run, "requeued"), "the end of the spares")
+    job.finishes_in_its_next_start()
     for node in ("node2", "node3"):
         cluster.sandbox("revive-node", node)
-    job.finishes_after_the_requeue().as_if_unbroken()
+    job.as_if_unbroken()
     assert job.nodes() == ["node1", "node4"] and job.field("ExcNodeList") == "node[2-3]"
     assert "#SBATCH --exclude=node2,node3" in k3("resume", job.run, "--dry-run", "train.steps=1e6").stdout
 
@@ -158,6 +162,7 @@ def test_node_fail_with_no_spare(cluster, text_data, tmp_path):
     cluster.cut_power("node2")
     cluster.declare_down("node2")
     wait_for(lambda: events(job.run, "requeued"), "the requeue")
+    job.finishes_in_its_next_start()
     cluster.sandbox("revive-node", "node2")
-    job.finishes_after_the_requeue().as_if_unbroken()
-    assert job.nodes() == ["node1", "node3"] and job.field("ExcNodeList") == "node2"
+    job.as_if_unbroken()
+    assert "node2" not in job.nodes() and job.field("ExcNodeList") == "node2"

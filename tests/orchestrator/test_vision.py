@@ -7,7 +7,7 @@ import torch
 import k3train
 from k3train.checkpoint.export import Export
 from k3train.data.prepare.builtin import COLOURS, colour_records
-from k3train.rundir.checkpoints import choose
+from k3train.rundir.catalog import choose
 from k3train.storage import locate
 from tests.support.corpora import all_tokens, prepare, write_jsonl
 from tests.support.ranks import new_trainer, on_ranks
@@ -16,7 +16,7 @@ from tests.support.training import quick, run_loop
 
 def colour_accuracy(run, folder):
     """Of the exported model, on new pictures: the first letter of the answer."""
-    Export(*choose(str(run), None), packed=False).write(locate(folder / "export"))
+    Export(choose(str(run), None), packed=False).write(locate(folder / "export"))
     dataset = prepare(write_jsonl(folder / "new.jsonl", colour_records(folder, 100, seed=1)), folder / "new")
     tokens, (starts, items) = all_tokens(dataset), zip(*dataset.items(0, dataset.manifest.tokens), strict=True)
     pixels = torch.cat([torch.from_numpy(item.patches.copy()) for item in items]) / 127.5 - 1

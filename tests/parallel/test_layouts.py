@@ -14,8 +14,9 @@ from k3train.model.balancing import BINS
 from k3train.model.moe import Router
 from k3train.planner.layout import check_layout, world_size
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import Checkpoint
+from k3train.rundir.checkpoints import Tier
 from k3train.rundir.lease import attempt_folder
+from k3train.rundir.link import Link
 from tests.support.numerics import error
 from tests.support.ranks import assemble, new_trainer, on_ranks, snapshot
 
@@ -92,12 +93,13 @@ def configured(data, layout="", *more):
 def save(trainer, folder):
     run = RunDir(folder)
     attempt_folder(run, 1).mkdir(parents=True, exist_ok=True)
-    CheckpointStore(run, 1, 9, trainer.pieces).save(trainer.step, trainer.capture())
+    config = trainer.config.replace(checkpoint={"keep": 9})
+    CheckpointStore(config, Link(run, 1), trainer.mesh.device, trainer.pieces, trainer.capture).finish(trainer.step)
 
 
 def train(config, source, step, steps, target):
     trainer = new_trainer(config)
-    trainer.load(CheckpointReader(Checkpoint.of(RunDir(source), step))) if source else trainer.start()
+    trainer.load(CheckpointReader(Tier.shared(RunDir(source)).at(step))) if source else trainer.start()
     lines = [trainer.train_step() for _ in range(steps)]
     if target:
         save(trainer, target)
@@ -112,7 +114,7 @@ def observe(config, folder):
         piece.data.fill_(torch.nan)
     trainer.start()
     seen["initial"] = snapshot(model.weights | model.biases)
-    trainer.load(CheckpointReader(Checkpoint.of(RunDir(folder), START)))
+    trainer.load(CheckpointReader(Tier.shared(RunDir(folder)).at(START)))
     seen["validation"] = trainer.validate()
 
     step = trainer.optimizer.step

@@ -116,14 +116,18 @@ def small_disk(folder, megabytes):
         unavailable("this needs root, to mount a small disk")
 
     @contextlib.contextmanager
-    def full(leaving=0):
-        with open(folder / "ballast", "wb", buffering=0) as ballast:
+    def full():
+        """Gives a function that fills what has been freed since."""
+
+        def top_up():
             with contextlib.suppress(OSError):
                 while True:
                     ballast.write(bytes(1 << 20))
-            ballast.truncate(max(0, ballast.tell() - leaving))
+
         try:
-            yield
+            with open(folder / "ballast", "wb", buffering=0) as ballast:
+                top_up()
+                yield top_up
         finally:
             (folder / "ballast").unlink()
 

@@ -1,5 +1,6 @@
 """The real step loop on forked ranks, without the seconds that a launcher needs to load torch."""
 
+import contextlib
 import os
 
 import torch
@@ -34,7 +35,8 @@ class StoppingLink(Link):
         return dist.get_rank() == dist.get_world_size() - 1 and self.loop._trainer.step == self.stop_after
 
 
-def _loop(config, attempt, stop_after, prepare, nodes):
+def _loop(config, attempt, stop_after, prepare, nodes, environment):
+    os.environ.update(environment or {})
     link = StoppingLink(RunDir(config.run.dir), attempt)
     if nodes:
         link.node = os.environ["NODE"] = nodes[dist.get_rank()]
@@ -47,16 +49,17 @@ def _loop(config, attempt, stop_after, prepare, nodes):
         return str(error)
 
 
-def run_loop(config, stop_after=None, prepare=None, nodes=None):
+def run_loop(config, stop_after=None, prepare=None, nodes=None, environment=None):
     """One attempt. Gives the exit status, or the error's message. `nodes` names each rank's, as $NODE."""
     run = RunDir(config.run.dir)
     run.create()
     run.save_config(config)
     lease = Lease(run, lambda _: True, None, 0)
     try:
-        return on_ranks(world_size(config), _loop, config, lease.number, stop_after, prepare, nodes)[0]
+        return on_ranks(world_size(config), _loop, config, lease.number, stop_after, prepare, nodes, environment)[0]
     finally:
-        lease.release("stopped", None)
+        with contextlib.suppress(OSError):  # The disk may be full.
+            lease.release("stopped", None)
 
 
 def saved_tensors(run, prefix=""):

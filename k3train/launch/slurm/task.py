@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 
 from k3train.errors import K3Error
@@ -13,6 +14,7 @@ def run_job(path: str, ranks: int) -> None:
     """submitit's handlers ignore SIGTERM and requeue from inside a signal, before any save. Ours replace them."""
     signals: list[int] = []
     handle_stop_signals(signals.append)
+    signal.signal(signal.SIGCONT, signal.SIG_DFL)
     die_with(os.getppid())
 
     from k3train.launch.slurm.allocation import Allocation
