@@ -18,8 +18,14 @@ from k3train.launch.children import STOP_SIGNALS, allow_many_files, handle_stop_
 if TYPE_CHECKING:
     from k3train.config import Config
 
-# Beyond our own, what torch imports only once a model is built or stepped.
-_TORCH = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "torch.distributed.pipelining"]
+# What libraries import only once a model is built or stepped.
+_LATE = [
+    "numpy.ma",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.checkpoint",
+    "torch.distributed.pipelining",
+]
 _NOT_INITIALISED = 3  # The driver's answer until something has started it.
 
 
@@ -90,7 +96,7 @@ def _preload(config: Config) -> None:
     import torch
 
     with warnings.catch_warnings(action="ignore"):
-        for name in _TORCH:
+        for name in _LATE:
             importlib.import_module(name)
     if config.train.device != "cpu" and torch.cuda.is_available():
         if (child := os.fork()) == 0:
