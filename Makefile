@@ -6,7 +6,7 @@ FAULTS ?= 200
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-peers soak lint services benchmarks
+.PHONY: install demo test test-compile test-peers soak lint services benchmarks
 
 install: $(INSTALLED)
 
@@ -23,6 +23,10 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup
+
+# Every Triton kernel, built for sm_90 and sm_100 at K3's sizes. It needs no GPU.
+test-compile: install
+	TRITON_INTERPRET=0 $(BIN)/python -m pytest --numprocesses=2 -m compiles tests/kernels
 
 # Someone else's implementation of K3 reads our export. It needs packages of its own.
 test-peers: install

@@ -18,9 +18,19 @@ os.environ.update(
 )
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
+
+# Triton reads this as each kernel is defined. make test-compile sets it to 0.
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.services"]
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where Triton's kernels run: on a GPU, or else in its interpreter."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture(scope="session")

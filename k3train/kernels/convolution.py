@@ -15,11 +15,11 @@ from k3train.kernels.precision import widen
 def short_convolution(x: Tensor, weight: Tensor, documents: Documents) -> Tensor:
     """SiLU of a convolution of `x` [B, T, channels] by `weight` [channels, taps] that restarts at each document.
 
-    The last tap is the current token. The result is float32 or wider.
+    The last tap is the current token. It computes in float32, and gives `x`'s dtype.
     """
-    x = widen(x)
+    wide = widen(x)
     offsets = documents.device_offsets[..., None] if documents.packed else None
-    return F.silu(_Convolution.apply(x, weight.to(x.dtype).flip(1).T.contiguous(), offsets))
+    return F.silu(_Convolution.apply(wide, weight.to(wide.dtype).flip(1).T.contiguous(), offsets)).to(x.dtype)
 
 
 def _reaching(x: Tensor, offsets: Tensor | None, lag: int) -> Tensor:

@@ -18,9 +18,11 @@ from torch import Tensor
 
 from k3train.errors import InputError
 from k3train.kernels.documents import Documents
+from k3train.kernels.elementwise import l2_normalise
 from k3train.kernels.precision import widen
 
 CHUNK = 16
+L2_EPS = 1e-6
 # The largest −G of a chunk. K3 bounds g by −5, which is what makes a chunk 16 tokens long.
 _MAX_EXPONENT = 80.0
 # e^−80 times a small key is subnormal. This power of two moves e^G and e^−G to the middle of float32's range.
@@ -61,6 +63,30 @@ def kda(
     chunk = int(_MAX_EXPONENT / strongest) if strongest * CHUNK > _MAX_EXPONENT else CHUNK
     with torch.autocast(q.device.type, enabled=False):
         output, state = chunked_kda(q, k, v, log_decay, beta, documents, initial_state, chunk)
+    return output.to(v.dtype), state
+
+
+def gated_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    forget: Tensor,
+    write: Tensor,
+    dt_bias: Tensor,
+    A_log: Tensor,
+    lower_bound: float,
+    documents: Documents | None,
+    initial_state: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """KDA as K3 uses it. `q`, `k` and `forget` are [B, T, H, D], `write` [B, T, H], `dt_bias` [H, D] and `A_log` [H].
+
+    q and k are normalised, and q is scaled by D^−½;  g = lower_bound·σ(e^A_log·(forget + dt_bias));  β = σ(write).
+    Gives the output in `v`'s dtype, and the last state in float32 or wider. From the state [0 | I] and with the
+    values [V | 0], that state is a segment's summary: its state from zero, and its transition.
+    """
+    q, k = l2_normalise(widen(q), L2_EPS, q.shape[-1] ** -0.5), l2_normalise(widen(k), L2_EPS)
+    log_decay = lower_bound * torch.sigmoid(widen(A_log).exp()[:, None] * (widen(forget) + dt_bias))
+    output, state = chunked_kda(q, k, v, log_decay, widen(write).sigmoid(), documents, initial_state)
     return output.to(v.dtype), state
 
 

@@ -20,6 +20,11 @@ def l2_normalise(x: Tensor, eps: float, scale: float = 1.0) -> Tensor:
     return _Normalise.apply(x, 1.0, eps, scale)
 
 
+def gated_rms_norm(x: Tensor, weight: Tensor, gate: Tensor, eps: float) -> Tensor:
+    """weight · x/rms(x) · σ(gate), for `x` and `gate` [..., D] and `weight` [D], in `gate`'s dtype."""
+    return (weight * rms_normalise(widen(x), eps) * widen(gate).sigmoid()).to(gate.dtype)
+
+
 def situ_glu(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float) -> Tensor:
     """β₁·tanh(gate/β₁) · σ(gate) · β₂·tanh(up/β₂), with β₁ and β₂ the caps."""
     return _SituGlu.apply(gate, up, gate_cap, up_cap)

@@ -8,12 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3train.kernels.elementwise import rms_normalise
 from k3train.kernels.precision import widen
 
 
 def mix(sources: Sequence[Tensor], query: Tensor, eps: float) -> Tensor:
     """Σᵢ softmaxᵢ(query · vᵢ / rms(vᵢ))·vᵢ over `sources`, each [..., d], computed in float32."""
     return _Mix.apply(query, eps, *sources)
+
+
+def mix_and_norm(sources: Sequence[Tensor], query: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The RMSNorm of `mix`, by `weight` [d], in the last source's dtype."""
+    return weight * rms_normalise(mix(sources, query, eps), eps)
 
 
 class _Mix(torch.autograd.Function):

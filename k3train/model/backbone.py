@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
-from k3train.kernels.loss import VocabularyShare, linear_cross_entropy
+from k3train.kernels.loss import VocabularyShare
+from k3train.kernels.operators import ops
 from k3train.kernels.precision import widen
 from k3train.kernels.residuals import mix
 from k3train.model.kda import KDA
@@ -23,10 +24,15 @@ from k3train.model.moe import LatentMoE
 Sources = tuple[Tensor, ...]
 
 
-def _read(sources: Sources, norm: RMSNorm, query: Weight) -> Tensor:
-    if len(sources) == 1:
-        return sources[0]
-    return mix(sources, widen(norm.weight) * widen(query.weight[0]), norm.eps)
+def _query(norm: RMSNorm, query: Weight) -> Tensor:
+    return widen(norm.weight) * widen(query.weight[0])
+
+
+def _read(sources: Sources, norm: RMSNorm, query: Weight, then: RMSNorm) -> Tensor:
+    """A single source is its own mix, and the query gets no gradient from it."""
+    return (
+        ops.mix_and_norm(sources, _query(norm, query), then.weight, norm.eps) if len(sources) > 1 else then(sources[0])
+    )
 
 
 class Layer(nn.Module):
@@ -52,11 +58,11 @@ class Layer(nn.Module):
 
     def forward(self, sources: Sources, documents: Documents) -> Tensor:
         """The new running sum."""
-        x = self.input_layernorm(_read(sources, self.self_attention_res_norm, self.self_attention_res_proj))
+        x = _read(sources, self.self_attention_res_norm, self.self_attention_res_proj, self.input_layernorm)
         running = self.self_attn(x, documents)
         if not self.opens_block:
             running = sources[-1] + running
-        x = self.post_attention_layernorm(_read((*self.blocks(sources), running), self.mlp_res_norm, self.mlp_res_proj))
+        x = _read((*self.blocks(sources), running), self.mlp_res_norm, self.mlp_res_proj, self.post_attention_layernorm)
         return running + (self.mlp(x) if self.dense else self.block_sparse_moe(x))
 
 
@@ -69,7 +75,7 @@ class Readout(nn.Module):
 
     def forward(self, sources: Sources) -> tuple[Tensor, Tensor]:
         """The last mix, and the same normalised for the head."""
-        feature = _read(sources, self.output_attn_res_norm, self.output_attn_res_proj)
+        feature = mix(sources, _query(self.output_attn_res_norm, self.output_attn_res_proj), self.norm.eps)
         return feature, self.norm(feature)
 
 
@@ -103,7 +109,7 @@ class Head(Weight):
         """The logits; or, given targets and their weights, the weighted loss and each token's own."""
         if targets is None or weights is None:
             return F.linear(hidden, self.weight)
-        total, losses = linear_cross_entropy(
+        total, losses = ops.linear_cross_entropy(
             hidden.flatten(0, -2), self.weight, targets.flatten(), weights.flatten(), self.share
         )
         return total, losses.view_as(targets)

@@ -6,24 +6,23 @@ import torch
 from torch import Tensor, nn
 
 from k3train.config import ModelConfig
-from k3train.kernels.convolution import short_convolution
-from k3train.kernels.delta import chunked_kda
 from k3train.kernels.documents import Documents
-from k3train.kernels.elementwise import l2_normalise
-from k3train.kernels.precision import widen
+from k3train.kernels.operators import ops
 from k3train.model.layers import Linear, RMSNorm, Weight
 
-_L2_EPS = 1e-6
+Gate = tuple[Tensor, Tensor, float]  # dt_bias, A_log and the lower bound.
 
 
 class Recurrence:
     """The two steps of KDA that look back along the sequence."""
 
     def convolve(self, inputs: list[Tensor], weights: list[Tensor], documents: Documents) -> list[Tensor]:
-        return [short_convolution(x, weight, documents) for x, weight in zip(inputs, weights, strict=True)]
+        return [ops.short_convolution(x, weight, documents) for x, weight in zip(inputs, weights, strict=True)]
 
-    def scan(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
-        return chunked_kda(q, k, v, log_decay, beta, documents)[0]
+    def scan(
+        self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, gate: Gate, documents: Documents
+    ) -> Tensor:
+        return ops.gated_kda(q, k, v, forget, write, *gate, documents)[0]
 
 
 class KDACore(nn.Module):
@@ -46,11 +45,9 @@ class KDACore(nn.Module):
     ) -> Tensor:
         taps = [conv.weight[:, 0] for conv in (self.q_conv1d, self.k_conv1d, self.v_conv1d)]
         q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in self.recurrence.convolve([q, k, v], taps, documents))
-        q, k = l2_normalise(q, _L2_EPS, self.head_dim**-0.5), l2_normalise(k, _L2_EPS)
-        z = (widen(forget) + self.dt_bias).view_as(k)
-        log_decay = self.lower_bound * torch.sigmoid(widen(self.A_log).exp()[:, None] * z)
-        output = self.recurrence.scan(q, k, v, log_decay, widen(write).sigmoid(), documents)
-        return (self.o_norm(output).flatten(-2) * widen(gate).sigmoid()).to(gate.dtype)
+        decay = self.dt_bias.view(-1, self.head_dim), self.A_log, self.lower_bound
+        output = self.recurrence.scan(q, k, v, forget.view_as(k), write, decay, documents)
+        return ops.gated_rms_norm(output, self.o_norm.weight, gate.view_as(output), self.o_norm.eps).flatten(-2)
 
 
 class KDA(nn.Module):

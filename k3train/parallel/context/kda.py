@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from k3train.kernels.delta import chunked_kda
 from k3train.kernels.documents import Documents
-from k3train.model.kda import Recurrence
+from k3train.kernels.operators import ops
+from k3train.kernels.precision import widen
+from k3train.model.kda import Gate, Recurrence
 from k3train.parallel.context.segments import SplitDocuments, gather_segments, own_segments
 from k3train.parallel.group import Group
 
@@ -45,18 +46,22 @@ class StateScan(Recurrence):
         outputs = super().convolve(extended, weights, documents.haloed(halo))
         return [y[:, halo:].reshape(x.shape) for x, y in zip(inputs, outputs, strict=True)]
 
-    def scan(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
+    def scan(
+        self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, gate: Gate, documents: Documents
+    ) -> Tensor:
         assert isinstance(documents, SplitDocuments)
         rows, _, heads, keys = k.shape
         widths = [v.shape[-1], keys]
-        start = F.pad(torch.eye(keys, dtype=k.dtype, device=k.device), (widths[0], 0)).expand(2 * rows, heads, -1, -1)
-        inputs = map(_as_rows, (q, k, F.pad(v, (0, keys)), log_decay, beta))
-        output, summary = chunked_kda(*inputs, documents.segments, start)  # type: ignore[call-arg,arg-type]
+        start = F.pad(widen(torch.eye(keys, dtype=k.dtype, device=k.device)), (widths[0], 0)).expand(
+            2 * rows, heads, -1, -1
+        )
+        q, k, padded, forget, write = map(_as_rows, (q, k, F.pad(v, (0, keys)), forget, write))
+        output, summary = ops.gated_kda(q, k, padded, forget, write, *gate, documents.segments, start)
 
         # Gathering again in the backward pass keeps a layer's memory from growing with the number of ranks.
         entering = checkpoint(self._entering, summary, widths, use_reentrant=False, preserve_rng_state=False)
         from_zero, response = output.split(widths, -1)
-        return (from_zero + torch.einsum("bthk,bhkv->bthv", response, entering)).reshape(v.shape)
+        return (from_zero + torch.einsum("bthk,bhkv->bthv", response, entering.to(v.dtype))).reshape(v.shape)
 
     def _entering(self, summary: Tensor, widths: list[int]) -> Tensor:
         """From [S̃ | M] of this rank's segments, [2·B, H, D, Dv + D], their entering states."""
