@@ -1,7 +1,8 @@
-"""Moving tokens into expert order, multiplying each group by its expert's matrix, and moving them back."""
+"""Moving tokens into expert order, the experts' products and activation, and moving the results back."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,29 +25,79 @@ def inverse_permutation(order: Tensor) -> Tensor:
 
 
 def permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    """Rows `order` of `x` with each row repeated to make ``len(order)`` in all. `inverse` undoes `order`.
-
-    The backward pass gathers too, where indexing would scatter with atomics, in no fixed order.
-    """
-    return _Permute.apply(x, order, inverse)
+    """Rows `order` of `x` with each row repeated to make ``len(order)`` in all. `inverse` undoes `order`."""
+    return Moved.apply(x, order, inverse, len(order) // len(x) if len(x) else 1, _spread, _collect)
 
 
-class _Permute(torch.autograd.Function):
+def combine(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+    """The transpose of `permute`: the sum of each token's `copies` rows, taken in float32 and given in `x`'s dtype."""
+    return Moved.apply(x, inverse, order, copies, _collect, _spread)
+
+
+Move = Callable[[Tensor, Tensor, int], Tensor]
+
+
+class Moved(torch.autograd.Function):
+    """The backward pass gathers too, where indexing would scatter with atomics, in no fixed order."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        ctx.copies = len(order) // len(x) if len(x) else 1
-        return x.index_select(0, order // ctx.copies if ctx.copies > 1 else order)
+    def forward(ctx: Any, x: Tensor, index: Tensor, back_index: Tensor, copies: int, move: Move, back: Move) -> Tensor:
+        ctx.save_for_backward(back_index)
+        ctx.copies, ctx.back = copies, back
+        return move(x, index, copies)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        d_x = d_y.index_select(0, *ctx.saved_tensors)
-        return (d_x.unflatten(0, (-1, ctx.copies)).sum(1) if ctx.copies > 1 else d_x), None, None
+        return ctx.back(d_y, *ctx.saved_tensors, ctx.copies), None, None, None, None, None
 
 
-def combine(outputs: Tensor, weights: Tensor) -> Tensor:
-    """The sum of `outputs` [tokens·k, width], in token order, weighted by `weights` [tokens, k], in float32."""
-    return (widen(outputs).unflatten(0, weights.shape) * weights[..., None]).sum(1).to(outputs.dtype)
+def _spread(x: Tensor, order: Tensor, copies: int) -> Tensor:
+    return x.index_select(0, order // copies if copies > 1 else order)
+
+
+def _collect(x: Tensor, inverse: Tensor, copies: int) -> Tensor:
+    if copies == 1:
+        return x.index_select(0, inverse)
+    if x.is_cpu and x.dtype == torch.float32:  # One pass. Narrower sums are not kept in float32 by every build.
+        return F.embedding_bag(inverse.view(-1, copies), x.detach().contiguous(), mode="sum")
+    return x.index_select(0, inverse).unflatten(0, (-1, copies)).sum(1)
+
+
+def situ_glu(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float, weights: Tensor | None = None) -> Tensor:
+    """β₁·tanh(gate/β₁) · σ(gate) · β₂·tanh(up/β₂), with β₁ and β₂ the caps, times each row's weight.
+
+    With the routing `weights` [rows] applied here, their gradient needs no copy of the experts' output.
+    """
+    return _SituGlu.apply(gate, up, gate_cap, up_cap, weights)
+
+
+def _factors(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float) -> tuple[Tensor, Tensor, Tensor]:
+    gate = widen(gate)
+    return (gate / gate_cap).tanh_(), gate.sigmoid(), (widen(up) / up_cap).tanh_()
+
+
+class _SituGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, gate_cap: float, up_cap: float, weights: Tensor | None) -> Tensor:
+        ctx.save_for_backward(gate, up, weights)
+        ctx.caps = gate_cap, up_cap
+        capped_gate, sigmoid, capped_up = _factors(gate, up, gate_cap, up_cap)
+        scale = gate_cap * up_cap * (1.0 if weights is None else weights[..., None])
+        return capped_gate.mul_(sigmoid).mul_(capped_up).mul_(scale).to(gate.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, weights = ctx.saved_tensors
+        gate_cap, up_cap = ctx.caps
+        scale = 1.0 if weights is None else weights[..., None]
+        capped_gate, sigmoid, capped_up = _factors(gate, up, gate_cap, up_cap)
+        shared = sigmoid * d_y
+        d_up = shared * capped_gate
+        torch.ops.aten.tanh_backward(d_up, capped_up, grad_input=d_up).mul_(gate_cap * scale)
+        d_gate = torch.ops.aten.tanh_backward(shared.mul_(capped_up), capped_gate, grad_input=capped_up)
+        d_gate.addcmul_(shared.mul_(capped_gate), sigmoid.sub_(1), value=-gate_cap).mul_(up_cap * scale)
+        d_weights = None if weights is None else shared.sum(-1).mul_(gate_cap * up_cap)
+        return d_gate.to(gate.dtype), d_up.to(up.dtype), None, None, d_weights
 
 
 def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:

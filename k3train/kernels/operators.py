@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from k3train.kernels import convolution, delta, elementwise, loss, residuals
+from k3train.kernels import attention, convolution, delta, elementwise, experts, loss, residuals, router
 
 # Each operator's module, which has the same name in every back end, and its functions.
 OPERATORS = {
@@ -37,9 +37,13 @@ class Operators:
         self.short_convolution = convolution.short_convolution
         self.gated_rms_norm = elementwise.gated_rms_norm
         self.linear_cross_entropy = loss.linear_cross_entropy
-        # attention
+        self.causal_attention = attention.causal_attention
+        self.block_attention = attention.block_attention
+        self.block_attention_backward = attention.block_attention_backward
 
-        # experts
+        self.situ_glu = experts.situ_glu
+        self.permute, self.combine = experts.permute, experts.combine
+        self.choose_experts = router.choose_experts
 
     def use(self, choice: Mapping[str, str]) -> None:
         """`choice` gives a back end for some of the operators."""

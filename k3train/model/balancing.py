@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from k3train.kernels.experts import count
+from k3train.kernels.router import bin_edges
 
 BINS = 1000
 
@@ -17,26 +17,10 @@ class RoutingTally:
         self.load = torch.zeros(experts, dtype=torch.long, device=device)
         self.histogram = torch.zeros(experts, BINS, dtype=torch.int32, device=device) if histogram else None
 
-    @torch.no_grad()
-    def add(self, scores: Tensor, cutoffs: Tensor, chosen: Tensor, bias: Tensor) -> None:
-        """`scores` [tokens, E] are raw; `cutoffs` [tokens, 1] are the best biased scores that were not chosen."""
-        self.load += count(chosen, len(bias))
-        if self.histogram is not None:
-            low, width = _bins(bias)
-            # The clamp comes last so that even a NaN lands in some bin.
-            bins = (cutoffs - scores).sub_(low).div_(width).long().clamp_(0, BINS - 1).T
-            self.histogram.scatter_add_(1, bins, self.histogram.new_ones(()).expand(bins.shape))
-
     def clear(self) -> None:
         self.load.zero_()
         if self.histogram is not None:
             self.histogram.zero_()
-
-
-def _bins(bias: Tensor) -> tuple[Tensor, Tensor]:
-    """The first edge and the width. Scores lie in (0, 1), so cutoff − score is within 1 of the biases."""
-    lowest, highest = bias.aminmax()
-    return lowest - 1, (highest - lowest + 2) / BINS
 
 
 def balanced_bias(histogram: Tensor, bias: Tensor, chosen_per_token: int) -> Tensor:
@@ -49,6 +33,6 @@ def balanced_bias(histogram: Tensor, bias: Tensor, chosen_per_token: int) -> Ten
     index = (cumulative < target.ceil()).sum(1, keepdim=True)
     inside = histogram.gather(1, index)
     fraction = ((target - (cumulative.gather(1, index) - inside)) / inside.clamp(min=1)).clamp(0, 1)
-    low, width = _bins(bias)
+    low, width = bin_edges(bias, BINS)
     quantiles = low + (index + fraction)[:, 0] * width
     return (quantiles - quantiles.mean()).to(bias.dtype)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from k3train.config import ModelConfig
-from k3train.kernels.elementwise import rms_normalise, situ_glu
+from k3train.kernels.elementwise import rms_normalise
+from k3train.kernels.operators import ops
 
 
 class Weight(nn.Module):
@@ -59,4 +60,4 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(width, config.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(situ_glu(self.gate_proj(x), self.up_proj(x), *self.caps))
+        return self.down_proj(ops.situ_glu(self.gate_proj(x), self.up_proj(x), *self.caps))

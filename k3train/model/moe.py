@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from k3train.config import ModelConfig
-from k3train.kernels.elementwise import situ_glu
-from k3train.kernels.experts import combine, count, grouped_linear, inverse_permutation, permute
+from k3train.kernels.experts import count, grouped_linear, inverse_permutation, permute
+from k3train.kernels.operators import ops
 from k3train.kernels.precision import widen
 from k3train.model.balancing import RoutingTally
 from k3train.model.layers import FeedForward, Linear, RMSNorm, Weight
@@ -29,13 +29,10 @@ class Router(Weight):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, k]."""
-        bias = self.e_score_correction_bias
         with torch.autocast(x.device.type, enabled=False):
             scores = F.linear(widen(x), widen(self.weight)).sigmoid()
-        best, ids = (scores.detach() + bias).topk(self.chosen + 1)
-        ids = ids[:, :-1].contiguous()
-        if self.training and self.tally is not None:
-            self.tally.add(scores, best[:, -1:], ids, bias)
+        tables = (self.tally.load, self.tally.histogram) if self.training and self.tally else (None, None)
+        ids = ops.choose_experts(scores.detach(), self.e_score_correction_bias, self.chosen, *tables)
         weights = scores.gather(1, ids)
         if self.chosen > 1:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -74,33 +71,35 @@ class Experts(nn.Module):
         self.w3 = nn.Parameter(torch.empty(experts, width, latent))
         self.product: Callable[[Tensor, Tensor, Tensor], Tensor] = grouped_linear
 
-    def forward(self, x: Tensor, counts: Tensor, loan: Loan | None = None) -> Tensor:
-        """`x` [pairs, latent] is sorted by expert, with `counts` rows each.
+    def forward(self, x: Tensor, weights: Tensor, counts: Tensor, loan: Loan | None = None) -> Tensor:
+        """`x` [pairs, latent] and its routing `weights` [pairs] are sorted by expert, with `counts` rows each.
 
         The experts of a `loan`, and their rows, follow those that are at home here.
         """
         stacks = self.w1, self.w2, self.w3
         if loan is None:
-            return self._feed_forward(x, counts, *stacks)
+            return self._feed_forward(x, weights, counts, *stacks)
         own_counts, borrowed_counts = counts[: len(self.w1)], counts[len(self.w1) :]
         own, guests = x.tensor_split([len(x) - loan.rows])
+        own_weights, guest_weights = weights.tensor_split([len(own)])
         copies = loan.start(stacks)
-        at_home = self._feed_forward(own, own_counts, *stacks)
-        return torch.cat([at_home, loan.finish(self._feed_forward(guests, borrowed_counts, *copies()))])
+        at_home = self._feed_forward(own, own_weights, own_counts, *stacks)
+        return torch.cat([at_home, loan.finish(self._feed_forward(guests, guest_weights, borrowed_counts, *copies()))])
 
-    def _feed_forward(self, x: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
-        return self.product(situ_glu(self.product(x, w1, counts), self.product(x, w3, counts), *self.caps), w2, counts)
+    def _feed_forward(self, x: Tensor, weights: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
+        hidden = ops.situ_glu(self.product(x, w1, counts), self.product(x, w3, counts), *self.caps, weights)
+        return self.product(hidden, w2, counts)
 
 
 class Dispatch:
     """Takes tokens to their experts and brings the results back."""
 
-    def start(self, latent: Tensor, ids: Tensor, experts: Experts) -> Callable[[], Tensor]:
-        """Sets the tokens on their way. The returned call waits, and gives [tokens·k, latent] in the order of `ids`."""
+    def start(self, latent: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Callable[[], Tensor]:
+        """Sets the tokens on their way. The returned call waits, and gives the weighted sums [tokens, latent]."""
         order = ids.flatten().argsort(stable=True)
         inverse = inverse_permutation(order)
-        arrived, counts = permute(latent, order, inverse), count(ids, len(experts.w1))
-        return lambda: permute(experts(arrived, counts), inverse, order)
+        arrived = ops.permute(latent, order, inverse), permute(weights.flatten(), order, inverse)
+        return lambda: ops.combine(experts(*arrived, count(ids, len(experts.w1))), order, inverse, ids.shape[1])
 
 
 class LatentMoE(nn.Module):
@@ -118,7 +117,7 @@ class LatentMoE(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, -2)
         ids, weights = self.gate(tokens)
-        wait = self.dispatch.start(self.routed_expert_down_proj(tokens), ids, self.experts)
+        wait = self.dispatch.start(self.routed_expert_down_proj(tokens), ids, weights, self.experts)
         shared = self.shared_experts(x)
-        routed = self.routed_expert_up_proj(self.routed_expert_norm(combine(wait(), weights)))
+        routed = self.routed_expert_up_proj(self.routed_expert_norm(wait()))
         return shared + routed.view_as(x)

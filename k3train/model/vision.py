@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from k3train.config import VisionConfig
-from k3train.kernels.experts import inverse_permutation, permute
+from k3train.kernels.experts import inverse_permutation
+from k3train.kernels.operators import ops
 from k3train.kernels.precision import widen
 from k3train.model.layers import Linear, RMSNorm, Weight
 
@@ -86,7 +87,7 @@ class Vision(nn.Module):
         for index, grid in enumerate(grids):
             members.setdefault(grid, []).append(index)
         order = [index for indices in members.values() for index in indices]
-        x = permute(x, *_rows_in_order(order, [t * h * w for t, h, w in grids], x.device))
+        x = ops.permute(x, *_rows_in_order(order, [t * h * w for t, h, w in grids], x.device))
         batches = [(len(indices), t * h * w) for (t, h, w), indices in members.items()]
 
         x = x + torch.cat([self._positions(grid).repeat(len(items), 1) for grid, items in members.items()]).to(x.dtype)
@@ -99,7 +100,7 @@ class Vision(nn.Module):
         merged = torch.cat([_merge(run, grid) for run, grid in zip(runs, members, strict=True)])
         features = self.post_norm(self.text_proj(F.gelu(self.merge_proj(merged))))
         sorting, unsorting = _rows_in_order(order, [h * w // MERGE**2 for _, h, w in grids], x.device)
-        return permute(features, unsorting, sorting)
+        return ops.permute(features, unsorting, sorting)
 
     def _positions(self, grid: Grid) -> Tensor:
         frames, height, width = grid

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from k3train.kernels import attention, loss
 from k3train.kernels.convolution import short_convolution
 from k3train.kernels.documents import Documents
-from k3train.kernels.elementwise import l2_normalise, rms_normalise, situ_glu
-from k3train.kernels.experts import grouped_linear, grouped_weight_gradient
+from k3train.kernels.elementwise import l2_normalise, rms_normalise
+from k3train.kernels.experts import grouped_linear, grouped_weight_gradient, situ_glu
 from k3train.kernels.residuals import mix
 from tests.support.numerics import error
 
@@ -64,8 +64,10 @@ def test_attention_and_its_largest_scores(edges, value_width, monkeypatch):
     visible = (distance >= 0) & (distance <= documents.offsets[:, None, :, None])
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k).div(12**0.5).masked_fill(~visible, -torch.inf)
     expected = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v)
-    assert_same(attention.document_attention(q, k, v, documents), expected, inputs)
-    assert error(attention.largest_scores(q, k, documents), scores.amax((0, 2, 3))) < 1e-6
+    peak = torch.tensor([-torch.inf, 0, 100])
+    highest = scores.amax((0, 2, 3)).maximum(peak)
+    assert_same(attention.causal_attention(q, k, v, documents, peak), expected, inputs)
+    torch.testing.assert_close(peak, highest)
 
 
 @pytest.mark.parametrize("widths", [(8, 16), (7, 5)], ids=["aligned", "odd"])

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import k3train.model
 from k3train import load_model
+from k3train.kernels.router import choose_experts
 from k3train.model.balancing import BINS, RoutingTally, balanced_bias
 from k3train.model.init import initialise
 from k3train.model.pieces import Piece, whole_pieces
@@ -95,10 +96,10 @@ def test_the_histogram_gives_the_exact_quantile_within_a_bin():
     )
     loads = []
     for _ in range(6):
-        best, ids = (scores + bias).topk(k + 1)
+        best = (scores + bias).topk(k + 1).values
         tally = RoutingTally(experts, scores.device, histogram=True)
         for part in torch.arange(tokens).tensor_split([7, 3000]):
-            tally.add(scores[part], best[part, -1:], ids[part, :k], bias)
+            choose_experts(scores[part], bias, k, tally.load, tally.histogram)
         exact = (best[:, -1:] - scores).kthvalue(tokens * k // experts + 1, 0).values
         width = (bias.max() - bias.min() + 2) / BINS
         bias = balanced_bias(tally.histogram, bias, k)

@@ -58,7 +58,7 @@ def all_to_one_rank(balanced):
     split.shared_experts.up_proj.weight.register_hook(lambda _: log.append("shared"))
 
     loans = []
-    split.experts.register_forward_pre_hook(lambda _, arguments: loans.extend(filter(None, arguments[2:])))
+    split.experts.register_forward_pre_hook(lambda _, arguments: loans.extend(filter(None, arguments[3:])))
 
     torch.manual_seed(0)
     x, d_y = torch.randn(2, RANKS, 9, 64)
@@ -73,7 +73,7 @@ def all_to_one_rank(balanced):
             assert error(mesh.ep.stack(ours.grad).flatten(0, 1), theirs.grad) < 1e-5, name
         else:
             assert error(mesh.ep.all_reduce(ours.grad), theirs.grad) < 1e-5, name
-    assert log[:3] == log[-3:] == ["start", "shared", "wait"]
+    assert log[:5] == log[-5:] == ["start", "start", "shared", "wait", "wait"]
     return split.dispatch.take_load()
 
 

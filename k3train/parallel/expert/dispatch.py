@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from k3train.kernels.experts import count, inverse_permutation, permute
+from k3train.kernels.operators import ops
 from k3train.model.moe import Dispatch, Experts
 from k3train.parallel.exchange import Transport, start_exchange
 from k3train.parallel.expert.loan import ExpertLoan
@@ -31,7 +32,7 @@ class ExpertParallel(Dispatch):
         load, self._computed, self._routed = self._computed / max(self._routed, 1), 0, 0
         return load
 
-    def start(self, latent: Tensor, ids: Tensor, experts: Experts) -> Callable[[], Tensor]:
+    def start(self, latent: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Callable[[], Tensor]:
         ranks, me = self._group.size, self._group.rank
         wanted = self._group.stack(count(ids, self._experts))  # [source rank, expert]
         quota = (balanced_quota if self._balanced else home_quota)(wanted.sum(0), ranks)  # [computing rank, expert]
@@ -49,7 +50,9 @@ class ExpertParallel(Dispatch):
         if self._balanced:
             order = order[_sorted_by(torch.arange(ranks, device=order.device), leaving.T, len(order))]
         inverse = inverse_permutation(order)
-        wait = start_exchange(self._transport, permute(latent, order, inverse), send, receive)
+        wait = start_exchange(self._transport, ops.permute(latent, order, inverse), send, receive)
+        # Apart from the rows: joining the two and parting them again would copy every row twice more.
+        wait_for_weights = start_exchange(self._transport, permute(weights.flatten(), order, inverse), send, receive)
 
         each = self._experts // ranks
         own, loan = torch.arange(me * each, (me + 1) * each), None
@@ -62,8 +65,9 @@ class ExpertParallel(Dispatch):
         by_source = inverse_permutation(by_slot)
 
         def finish() -> Tensor:
-            outputs = experts(permute(wait(), by_slot, by_source), quota[me, slots], loan)
-            returned = start_exchange(self._transport, permute(outputs, by_source, by_slot), receive, send)()
-            return permute(returned, inverse, order)
+            arrived = ops.permute(wait(), by_slot, by_source), permute(wait_for_weights(), by_slot, by_source)
+            outputs = experts(*arrived, quota[me, slots], loan)
+            returned = start_exchange(self._transport, ops.permute(outputs, by_source, by_slot), receive, send)()
+            return ops.combine(returned, order, inverse, ids.shape[1])
 
         return finish
