@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,8 +20,13 @@ def tile_size(x: Tensor, batch: int) -> int:
     return max(16, int((_TILE_SCORES[x.is_cpu] / batch) ** 0.5) // 16 * 16)
 
 
-def document_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
-    """`q`, `k` [B, T, H, D] and `v` [B, T, H, Dv] to [B, T, H, Dv], with scores scaled by D^−½."""
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, peak: Tensor | None = None) -> Tensor:
+    """`q`, `k` [B, T, H, D] and `v` [B, T, H, Dv] to [B, T, H, Dv], with scores scaled by D^−½.
+
+    Raises `peak` [H], if given, to each head's largest score.
+    """
+    if peak is not None:
+        peak.clamp_(min=_largest_scores(q, k, documents))
     scale, value_width = q.shape[-1] ** -0.5, v.shape[-1]
     # The fused kernels want one width for all three; otherwise PyTorch falls back to whole score matrices.
     width = max(q.shape[-1], value_width)
@@ -45,8 +52,7 @@ def _by_bucket(x: Tensor, documents: Documents) -> list[Tensor]:
 
 
 @torch.no_grad()
-def largest_scores(q: Tensor, k: Tensor, documents: Documents) -> Tensor:
-    """Each head's largest scaled score [H] among the pairs that `document_attention` attends to."""
+def _largest_scores(q: Tensor, k: Tensor, documents: Documents) -> Tensor:
     if not documents.packed:
         return _largest(q, k, None)
     groups = zip(_by_bucket(q, documents), _by_bucket(k, documents), documents.buckets.real, strict=True)
@@ -69,3 +75,70 @@ def _largest(q: Tensor, k: Tensor, real: Tensor | None) -> Tensor:
     if real is not None:
         by_query.masked_fill_(~real[:, None], -torch.inf)
     return widen(by_query.amax((0, 2))) * width**-0.5
+
+
+@torch.no_grad()
+def block_attention(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, shift: int) -> tuple[Tensor, Tensor, Tensor]:
+    """One row's queries [Tq, H, D] against a block of its keys [Tk, H, D] and values [Tk, H, Dv].
+
+    Query i sees the keys from i + shift − reach[i] to i + shift, where `reach` [Tq] holds offsets within documents.
+    Returns the output [Tq, H, Dv], the scores' log-sum-exp [H, Tq] and each head's largest score [H].
+    A query that sees no key has the output 0 and the log-sum-exp −∞.
+    """
+    scaled, keys, values = _by_head(q) * q.shape[-1] ** -0.5, _by_head(k), _by_head(v)
+    output = scaled.new_zeros(*scaled.shape[:2], v.shape[-1])
+    largest, total = torch.full_like(output[..., :1], -torch.inf), torch.zeros_like(output[..., :1])
+    for rows, columns, scores in _score_tiles(scaled, keys, reach, shift):
+        new_largest = torch.maximum(largest[:, rows], scores.amax(-1, keepdim=True))
+        base = new_largest.nan_to_num(neginf=0)
+        shrink, weights = (largest[:, rows] - base).exp_(), scores.sub_(base).exp_()
+        largest[:, rows] = new_largest
+        total[:, rows].mul_(shrink).add_(weights.sum(-1, keepdim=True))
+        output[:, rows].mul_(shrink).add_(weights @ values[:, columns])
+    output /= total.clamp(min=1)  # The largest score alone adds 1.
+    return output.transpose(0, 1).to(q.dtype), (largest + total.log())[..., 0], largest.amax((1, 2))
+
+
+@torch.no_grad()
+def block_attention_backward(
+    q: Tensor, k: Tensor, v: Tensor, reach: Tensor, shift: int, d_output: Tensor, log_sum_exp: Tensor, along: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """This block's share of the gradients of `q`, `k` and `v`.
+
+    `log_sum_exp` [H, Tq] and `along` [H, Tq], which is Σ d_output·output, are those of all blocks merged.
+    """
+    scale = q.shape[-1] ** -0.5
+    scaled, keys, values, d_output = _by_head(q) * scale, _by_head(k), _by_head(v), _by_head(d_output)
+    d_q, d_k, d_v = map(torch.zeros_like, (scaled, keys, values))
+    base = log_sum_exp.nan_to_num(neginf=0)
+    for rows, columns, scores in _score_tiles(scaled, keys, reach, shift):
+        weights = scores.sub_(base[:, rows, None]).exp_()
+        d_scores = (d_output[:, rows] @ values[:, columns].mT).sub_(along[:, rows, None]).mul_(weights)
+        d_q[:, rows] += d_scores @ keys[:, columns]
+        d_k[:, columns] += d_scores.mT @ scaled[:, rows]
+        d_v[:, columns] += weights.mT @ d_output[:, rows]
+    d_q, d_k, d_v = (x.transpose(0, 1).to(q.dtype) for x in (d_q.mul_(scale), d_k, d_v))
+    return d_q, d_k, d_v
+
+
+def _by_head(x: Tensor) -> Tensor:
+    return widen(x).transpose(0, 1).contiguous()
+
+
+def _score_tiles(q: Tensor, k: Tensor, reach: Tensor, shift: int) -> Iterator[tuple[slice, slice, Tensor]]:
+    """For `q` and `k` [H, T, D]: each tile's queries, keys and scores, which are −∞ where hidden."""
+    side, positions = tile_size(q, len(q)), torch.arange(k.shape[1], device=q.device)
+    last_keys = torch.arange(shift, shift + len(reach), device=q.device)[:, None]
+    first_keys = last_keys - reach[:, None]
+    for start in range(0, len(reach), side):
+        rows = slice(start, min(start + side, len(reach)))
+        stop = min(rows.stop + shift, k.shape[1])
+        # On an accelerator, reading where the documents start would wait for it.
+        earliest, latest = (int(first_keys[start]), int(first_keys[rows.stop - 1])) if q.is_cpu else (0, stop)
+        for key_start in range(max(earliest, 0), stop, side):
+            columns = slice(key_start, min(key_start + side, stop))
+            scores = q[:, rows] @ k[:, columns].mT
+            if key_start < latest or columns.stop > start + shift + 1:
+                hidden = (positions[columns] < first_keys[rows]) | (positions[columns] > last_keys[rows])
+                scores.masked_fill_(hidden, -torch.inf)
+            yield rows, columns, scores

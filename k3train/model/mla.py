@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from k3train.config import ModelConfig
-from k3train.kernels.attention import document_attention, largest_scores
 from k3train.kernels.documents import Documents
+from k3train.kernels.operators import ops
 from k3train.model.layers import Linear, RMSNorm, Weight
 
 # The released code gives these two norms their own ε, whatever the config says.
@@ -37,9 +37,7 @@ class Attend:
 
     @staticmethod
     def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents, peak: Tensor | None) -> Tensor:
-        if peak is not None:
-            peak.clamp_(min=largest_scores(q, k, documents))
-        return document_attention(q, k, v, documents)
+        return ops.causal_attention(q, k, v, documents, peak)
 
 
 class MLA(nn.Module):

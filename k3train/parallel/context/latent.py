@@ -16,21 +16,23 @@ from torch import Tensor
 from k3train.config import ModelConfig
 from k3train.kernels.attention import tile_size
 from k3train.kernels.documents import Documents
+from k3train.kernels.operators import ops
 from k3train.kernels.precision import widen
 from k3train.model.mla import Attend
 from k3train.parallel.context.segments import gather_segments, own_segments
 from k3train.parallel.group import Group
 
+# On an accelerator: enough that merging costs little beside attending. For K3 they expand to 0.5 GB in bf16.
+_BLOCK_KEYS = 8192
+
 
 @dataclass(frozen=True)
 class _Queries:
-    """A tile of one row's queries, with the positions that they have and that they may look back to."""
+    """The queries of one segment that see a block of keys, with `reach` and `shift` as `block_attention` takes them."""
 
     local: slice
-    first: int
-    stop: int
-    earliest_key: int
-    latest_start: int
+    reach: Tensor
+    shift: int
 
 
 class LatentExchange(Attend):
@@ -44,34 +46,24 @@ class LatentExchange(Attend):
         everything = gather_segments(latent.unflatten(1, (2, -1)), self._group).flatten(1, 2)
         return _BlockAttention.apply(q, everything, expansion, self, documents, peak)
 
-    def tiles(self, q: Tensor, documents: Documents) -> Iterator[tuple[int, slice, list[_Queries]]]:
-        """For `q` [B, H, T, D]: each row and block of keys that a query here can see, with the tiles that do."""
-        segment, side = q.shape[2] // 2, tile_size(q, q.shape[1])
+    def blocks(self, q: Tensor, documents: Documents) -> Iterator[tuple[int, slice, list[_Queries]]]:
+        """For `q` [B, T, H, D]: each row and block of keys that a query here can see, with the queries that do."""
+        segment, size = q.shape[1] // 2, tile_size(q, q.shape[2]) if q.is_cpu else _BLOCK_KEYS
+        firsts = [number * segment for number in own_segments(self._group)]
+        end = firsts[-1] + segment
         for row, offsets in enumerate(documents.offsets):
-            tiles = []
-            for half, number in enumerate(own_segments(self._group)):
-                for start in range(0, segment, side):
-                    size, first = min(side, segment - start), number * segment + start
-                    starts = (position - int(offsets[position]) for position in (first, first + size - 1))
-                    local = half * segment + start
-                    tiles.append(_Queries(slice(local, local + size), first, first + size, *starts))
-            for start in range(tiles[0].earliest_key // side * side, tiles[-1].stop, side):
-                if seeing := [tile for tile in tiles if tile.earliest_key < start + side and start < tile.stop]:
-                    yield row, slice(start, min(start + side, len(offsets))), seeing
-
-
-def _scores(q: Tensor, k: Tensor, row: int, block: slice, tile: _Queries, documents: Documents) -> Tensor:
-    scores = q[row, :, tile.local] @ k.mT
-    if block.stop > tile.first + 1 or block.start < tile.latest_start:
-        positions = torch.arange(tile.first, tile.stop, device=q.device)[:, None]
-        distance = positions - torch.arange(block.start, block.stop, device=q.device)
-        hidden = (distance < 0) | (distance > documents.device_offsets[row, tile.first : tile.stop, None])
-        scores.masked_fill_(hidden, -torch.inf)
-    return scores
-
-
-def _by_head(x: Tensor) -> Tensor:
-    return widen(x).transpose(-3, -2).contiguous()
+            starts = [torch.arange(first, first + segment) - offsets[first : first + segment] for first in firsts]
+            for start in range(max(int(starts[0][0]), 0), end, size):
+                block, seeing = slice(start, min(start + size, end)), []
+                for half, first in enumerate(firsts):
+                    # From the block's first key, until a document starts beyond its last.
+                    low, high = max(start - first, 0), int(torch.searchsorted(starts[half], block.stop))
+                    if low < high:
+                        local = slice(half * segment + low, half * segment + high)
+                        reach = documents.device_offsets[row, first + low : first + high]
+                        seeing.append(_Queries(local, reach, first + low - start))
+                if seeing:
+                    yield row, block, seeing
 
 
 class _BlockAttention(torch.autograd.Function):
@@ -85,50 +77,41 @@ class _BlockAttention(torch.autograd.Function):
         documents: Documents,
         peak: Tensor | None,
     ) -> Tensor:
-        scaled = _by_head(q) * q.shape[-1] ** -0.5
-        output = scaled.new_zeros(*scaled.shape[:3], plan.head_widths[1])
-        # A finite floor, because a tile can hide every key from some of its queries.
-        largest = torch.full_like(output[..., :1], torch.finfo(output.dtype).min)
-        total = torch.zeros_like(largest)
-        for row, block, tiles in plan.tiles(scaled, documents):
-            k, v = map(_by_head, plan.expand(latent[row, block], expansion))
-            for tile in tiles:
-                here = row, slice(None), tile.local
-                scores = _scores(scaled, k, row, block, tile, documents)
-                new_largest = torch.maximum(largest[here], scores.amax(-1, keepdim=True))
-                shrink, weights = (largest[here] - new_largest).exp_(), scores.sub_(new_largest).exp_()
-                largest[here] = new_largest
-                total[here].mul_(shrink).add_(weights.sum(-1, keepdim=True))
-                output[here].mul_(shrink).add_(weights @ v)
-        if peak is not None:
-            peak.clamp_(min=largest.amax((0, 2, 3)))
-        output /= total
-        ctx.save_for_backward(q, latent, expansion, output, largest + total.log())
+        output = widen(q.new_zeros(*q.shape[:3], plan.head_widths[1]))
+        log_total = torch.full_like(output[..., 0], -torch.inf)
+        for row, block, seeing in plan.blocks(q, documents):
+            k, v = plan.expand(latent[row, block], expansion)
+            for queries in seeing:
+                here = row, queries.local
+                part, log_part, largest = ops.block_attention(q[here], k, v, queries.reach, queries.shift)
+                share = (log_part.T - log_total[here]).sigmoid_()
+                output[here].lerp_(widen(part), share[..., None])
+                log_total[here] = torch.logaddexp(log_total[here], log_part.T)
+                if peak is not None:
+                    peak.clamp_(min=largest)
+        output = output.to(q.dtype)
+        ctx.save_for_backward(q, latent, expansion, output, log_total)
         ctx.plan, ctx.documents = plan, documents
-        return output.transpose(1, 2).to(q.dtype)
+        return output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         q, latent, expansion, output, log_total = ctx.saved_tensors
-        scale, d_output = q.shape[-1] ** -0.5, _by_head(d_output)
-        scaled, along = _by_head(q) * scale, (d_output * output).sum(-1, keepdim=True)
-        d_q, d_latent, d_expansion = (
-            torch.zeros_like(scaled),
-            torch.zeros_like(latent),
-            torch.zeros_like(widen(expansion)),
-        )
-        for row, block, tiles in ctx.plan.tiles(scaled, ctx.documents):
+        along = (widen(d_output) * output).sum(-1)
+        d_q, d_expansion = (torch.zeros_like(x, dtype=log_total.dtype) for x in (q, expansion))
+        d_latent = torch.zeros_like(latent)
+        for row, block, seeing in ctx.plan.blocks(q, ctx.documents):
             inputs = latent[row, block].detach().requires_grad_(), expansion.detach().requires_grad_()
             with torch.enable_grad():
-                k, v = map(_by_head, ctx.plan.expand(*inputs))
-            d_k, d_v = torch.zeros_like(k), torch.zeros_like(v)
-            for tile in tiles:
-                here = row, slice(None), tile.local
-                weights = _scores(scaled, k, row, block, tile, ctx.documents).sub_(log_total[here]).exp_()
-                d_v.baddbmm_(weights.mT, d_output[here])
-                d_scores = (d_output[here] @ v.mT).sub_(along[here]).mul_(weights)
-                d_k.baddbmm_(d_scores.mT, scaled[here])
-                d_q[here] += d_scores @ k
-            d_latent[row, block], d_weight = torch.autograd.grad((k, v), inputs, (d_k, d_v))
+                k, v = ctx.plan.expand(*inputs)
+            d_expanded: list[Tensor] = []
+            for queries in seeing:
+                here = row, queries.local
+                d_part, *d_block = ops.block_attention_backward(
+                    q[here], k, v, queries.reach, queries.shift, d_output[here], log_total[here].T, along[here].T
+                )
+                d_q[here] += d_part
+                d_expanded = list(map(torch.add, d_expanded, d_block)) or d_block
+            d_latent[row, block], d_weight = torch.autograd.grad((k, v), inputs, d_expanded)
             d_expansion += d_weight
-        return (d_q * scale).transpose(1, 2).to(q.dtype), d_latent, d_expansion.to(expansion.dtype), None, None, None
+        return d_q.to(q.dtype), d_latent, d_expansion.to(expansion.dtype), None, None, None
