@@ -1,7 +1,8 @@
-"""How the ranks tell each other about checkpoints: by collectives in the main thread, and by the store beside it."""
+"""How the ranks tell each other about checkpoints: by a broadcast from rank 0, and by the store on the way to it."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import time
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 Receipt = dict[str, Any]
+_GATHERS = itertools.count()
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.2
 
 
@@ -21,18 +23,29 @@ def from_first_rank(compute: Callable[[], T]) -> T:
     return box[0]
 
 
-def to_first_rank(value: T) -> list[T]:
-    values: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-    dist.gather_object(value, values)
-    return values or []
+def _store() -> Any:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD.get_group_store()
+
+
+def to_first_rank(value: object) -> list[Any]:
+    """As JSON, and by the store: a gather by NCCL would leave rank 0 with GPU buffers for every other rank."""
+    store, prefix = _store(), f"k3/gathered/{next(_GATHERS)}"
+    if dist.get_rank():
+        store.set(f"{prefix}/{dist.get_rank()}", json.dumps(value))
+        return []
+    values = [json.loads(json.dumps(value))]
+    for rank in range(1, dist.get_world_size()):
+        values.append(json.loads(store.get(f"{prefix}/{rank}")))
+        store.delete_key(f"{prefix}/{rank}")
+    return values
 
 
 class Receipts:
     """Each rank's word on its part of one background task. Only rank 0 polls, and no call holds the store for long."""
 
     def __init__(self, tier: str, serial: int) -> None:
-        assert dist.group.WORLD is not None
-        self._store: Any = dist.group.WORLD.get_group_store()
+        self._store = _store()
         self._lines, self._count = f"k3/{tier}/{serial}/lines", f"k3/{tier}/{serial}/count"
 
     def post(self, receipt: Receipt) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from k3train.checkpoint.agreement import Receipt, Receipts, first_of
 from k3train.checkpoint.lane import Lane
 from k3train.checkpoint.shards import shard_name
-from k3train.config.resilience import CheckpointConfig
+from k3train.config import Config
 from k3train.errors import K3Error
 from k3train.rundir import retention
 from k3train.rundir.checkpoints import INDEX, LOCAL, SHARED, STATE, Checkpoint, Tier, file_entry
@@ -24,8 +24,9 @@ from k3train.storage.deadline import in_background
 class Commits:
     """`on_shared` is called after each commit on the shared file system. `spared` steps are not pruned."""
 
-    def __init__(self, link: Link, settings: CheckpointConfig, index: bytes, on_shared: Callable[[], None]) -> None:
-        self._link, self._settings, self._index, self._on_shared = link, settings, index, on_shared
+    def __init__(self, link: Link, config: Config, index: bytes, on_shared: Callable[[], None]) -> None:
+        self._link, self._settings, self._index, self._on_shared = link, config.checkpoint, index, on_shared
+        self._allowance = config.resilience.save_timeout_seconds
         self._tiers = {LOCAL: Tier.local(link.run), SHARED: Tier.shared(link.run)}
         self.lanes = {LOCAL: Lane(), SHARED: Lane()}
         self.spared: set[int] = set()
@@ -42,22 +43,28 @@ class Commits:
             if held and (name == tiers[-1] or all(receipt.get("frees_snapshot") for receipt in receipts.values())):
                 held = False
                 self.snapshot_is_free.set()
-            checkpoint, lane = self._tiers[name].at(step), self.lanes[name]
-            if error := first_of(receipts, "error") or self._commit(checkpoint, receipts, state):
-                with suppress(OSError):
-                    retention.discard(checkpoint)
-                self._link.record("checkpoint_failed", tier=name, step=step, reason=error)
-                self._tidy(name)
-                lane.fail(error)
-                continue
-            size, seconds = sum(r["entry"]["size"] for r in receipts.values()), time.monotonic() - lane.began
-            self._link.record("checkpoint", tier=name, step=step, bytes=size, seconds=seconds, stall_seconds=stall)
-            if name == SHARED:
-                self._on_shared()
-            else:
-                self._warn_once(step, first_of(receipts, "warning"))
+            with self._link.expecting(f"its {name} commit of step {step}", self._allowance):
+                self._conclude(self._tiers[name].at(step), receipts, state, stall)
+
+    def _conclude(
+        self, checkpoint: Checkpoint, receipts: dict[int, Receipt], state: dict[str, Any], stall: float
+    ) -> None:
+        name, step, lane = checkpoint.tier, checkpoint.step, self.lanes[checkpoint.tier]
+        if error := first_of(receipts, "error") or self._commit(checkpoint, receipts, state):
+            with suppress(OSError):
+                retention.discard(checkpoint)
+            self._link.record("checkpoint_failed", tier=name, step=step, reason=error)
             self._tidy(name)
-            lane.succeed(step)
+            lane.fail(error)
+            return
+        size, seconds = sum(r["entry"]["size"] for r in receipts.values()), time.monotonic() - lane.began
+        self._link.record("checkpoint", tier=name, step=step, bytes=size, seconds=seconds, stall_seconds=stall)
+        if name == SHARED:
+            self._on_shared()
+        else:
+            self._warn_once(step, first_of(receipts, "warning"))
+        self._tidy(name)
+        lane.succeed(step)
 
     def _commit(self, checkpoint: Checkpoint, receipts: Mapping[int, Receipt], state: dict[str, Any]) -> str | None:
         """Gives the reason if it fails."""

@@ -5,8 +5,10 @@ Tensors that are cut alike share one list of boxes, so the index grows with tens
 
 from __future__ import annotations
 
+import base64
 import json
 import math
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +18,7 @@ import torch.distributed as dist
 import xxhash
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 
+from k3train.checkpoint.agreement import to_first_rank
 from k3train.errors import InputError, some
 from k3train.model.pieces import Piece
 from k3train.model.tensorfile import DTYPE_NAMES, DTYPES
@@ -33,12 +36,11 @@ def gather_index(written: Mapping[str, Piece]) -> bytes | None:
     for row, (name, piece) in zip(table, written.items(), strict=True):
         row[: 2 + 2 * len(piece.shape)] = _number(name), dist.get_rank(), *piece.offset, *piece.data.shape
     named = {name: (p.shape, DTYPE_NAMES[p.data.dtype]) for name, p in written.items() if not any(p.offset)}
-    everyone: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-    dist.gather_object((table, named), everyone)
-    if everyone is None:
+    if not (everyone := to_first_rank([base64.b64encode(zlib.compress(table.tobytes(), 1)).decode(), named])):
         return None
 
-    rows = np.concatenate([table for table, _ in everyone])
+    packed = b"".join(zlib.decompress(base64.b64decode(text)) for text, _ in everyone)
+    rows = np.frombuffer(packed, np.int64).reshape(-1, table.shape[1])
     rows = rows[np.argsort(rows[:, 0], kind="stable")]
     numbers, firsts = np.unique(rows[:, 0], return_index=True)
     by_number = dict(zip(numbers.tolist(), np.split(rows[:, 1:], firsts[1:]), strict=True))

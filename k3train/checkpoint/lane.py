@@ -11,7 +11,8 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
 class Lane:
     """The main thread wants and begins saves. The thread that sees one through ends it."""
 
-    def __init__(self) -> None:
+    def __init__(self, failing_before: float = 0.0) -> None:
+        self._failing_before = failing_before  # Seconds, in earlier attempts.
         self.step: int | None = None  # The newest that is committed.
         self.wanted = False
         self.idle = threading.Event()
@@ -28,12 +29,16 @@ class Lane:
         self.idle.clear()
 
     def succeed(self, step: int | None) -> None:
-        self.step, self.error, self.retry_at = step, None, 0.0
+        self.step = step
+        self.forget_failures()
         self.idle.set()
+
+    def forget_failures(self) -> None:
+        self.error, self.retry_at, self._failing_before = None, 0.0, 0.0
 
     def fail(self, error: str) -> None:
         if self.error is None:
-            self._failing_since, self._pause = self.began, _FIRST_PAUSE_SECONDS
+            self._failing_since, self._pause = self.began - self._failing_before, _FIRST_PAUSE_SECONDS
         self.error, self.wanted, self.retry_at = error, True, time.monotonic() + self._pause
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         self.idle.set()

@@ -45,10 +45,10 @@ class NodeTier:
     def peers(self, step: int, name: str) -> list[PeerFile]:
         return [] if self._peer == self._node else [self._on(self._peer, step, name)]
 
-    def holdings(self) -> dict[int, list[str]]:
-        """The shards of each step on this node. One rank answers for the node."""
+    def holdings(self) -> dict[str, list[str]]:
+        """The shards in each folder on this node. One rank answers for the node."""
         with suppress(OSError):
-            return {} if self._seat else {c.step: c.folder.names() for c in self._folder.folders()}
+            return {} if self._seat else {c.folder.name: c.folder.names() for c in self._folder.folders()}
         return {}
 
     def copies(self, step: int, holders: dict[str, list[str]]) -> Copies:
@@ -60,9 +60,9 @@ class NodeTier:
 
         return of
 
-    def drop_before(self, step: int) -> None:
+    def drop_before(self, step: int, kept: int) -> None:
         for checkpoint in [] if self._seat else self._folder.folders():
-            if checkpoint.step < step:
+            if kept != checkpoint.step < step:
                 with suppress(OSError):
                     checkpoint.folder.remove_tree()
 

@@ -26,6 +26,10 @@ from k3train.storage import Location, Readable
 Copies = Callable[[str], Sequence[Readable]]
 
 
+class UnreadableCheckpoint(OSError):
+    """The storage has failed, which says nothing of the checkpoint."""
+
+
 class CheckpointReader:
     """Every byte that it gives has been checked. Anything else raises `DamagedCheckpoint`.
 
@@ -33,9 +37,12 @@ class CheckpointReader:
     """
 
     def __init__(self, checkpoint: Checkpoint, copies: Copies | None = None) -> None:
-        self.checkpoint, self._manifest = checkpoint, checkpoint.manifest()
-        self.state = checkpoint.read(STATE, self._manifest)
-        self.index = Index(checkpoint.read(INDEX, self._manifest))
+        try:
+            self.checkpoint, self._manifest = checkpoint, checkpoint.manifest()
+            self.state = checkpoint.read(STATE, self._manifest)
+            self.index = Index(checkpoint.read(INDEX, self._manifest))
+        except OSError as error:
+            raise UnreadableCheckpoint(f"{checkpoint.folder} cannot be read: {error}") from None
         self._copies = copies or (lambda name: [checkpoint.folder / name])
         self._shard = functools.lru_cache(maxsize=64)(self._open)
         self.bad_copies: dict[Readable, str] = {}
@@ -54,7 +61,7 @@ class CheckpointReader:
                     return use(self._shard(name, file))
                 except (DamagedCheckpoint, OSError) as error:
                     if isinstance(error, OSError) and self.checkpoint.tier != LOCAL:
-                        raise
+                        raise UnreadableCheckpoint(f"{file} cannot be read: {error}") from None
                     self.bad_copies[file] = str(error)
         raise DamagedCheckpoint("; ".join(self.bad_copies[file] for file in files) or f"no node has {name}")
 

@@ -8,20 +8,21 @@ from dataclasses import dataclass, field
 
 from k3train.checkpoint.agreement import from_first_rank, to_first_rank
 from k3train.checkpoint.nodes import NodeTier
-from k3train.checkpoint.reader import CheckpointReader
+from k3train.checkpoint.reader import CheckpointReader, UnreadableCheckpoint
 from k3train.config.resilience import CheckpointConfig
 from k3train.errors import InputError, K3Error, some
 from k3train.rundir import retention
 from k3train.rundir.checkpoints import LOCAL, REMOTE, SHARED, Checkpoint, DamagedCheckpoint, Tier
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
-from k3train.rundir.remote import Remote
+from k3train.rundir.remote import ADOPT, Remote
 from k3train.storage.deadline import in_background, within
 
 # How long S3 may take to say what it has: if there is something else to resume from, and if there is not.
 _GLANCE_SECONDS, _ANSWER_SECONDS = 3.0, 15.0
+_TRIES_TO_READ = 3
 _ORDER = (LOCAL, SHARED, REMOTE)
-Holdings = list[tuple[str, dict[int, list[str]]]]
+Holdings = list[tuple[str, dict[str, list[str]]]]
 
 
 @dataclass(frozen=True)
@@ -46,18 +47,17 @@ class Resume:
 
     def run(self, load: Callable[[CheckpointReader], None]) -> Checkpoint | None:
         """Calls `load` on each checkpoint, newest first, until one succeeds on every rank."""
-        holdings = to_first_rank((self._link.node, self._nodes.holdings())) if self._nodes else []
+        holdings = to_first_rank([self._link.node, self._nodes.holdings()]) if self._nodes else []
         resumed = None
         for candidate in from_first_rank(lambda: self._candidates(holdings)):
             if (flaw := self._try(candidate, load)) is None:
                 resumed = candidate.checkpoint
                 break
             self._flaws[candidate.checkpoint] = flaw
-        if self._nodes:
-            self._nodes.keep_only(resumed.step if resumed else None)
-        to_first_rank(None)  # No rank may save to its peer before that has tidied up.
         if error := from_first_rank(lambda: self._conclude(resumed)):
             raise K3Error(error)
+        if self._nodes:  # The vote before the first save keeps any rank from writing to a peer that is still at this.
+            self._nodes.keep_only(resumed.step if resumed else None)
         return resumed
 
     def _candidates(self, holdings: Holdings) -> list[_Candidate]:
@@ -75,7 +75,7 @@ class Resume:
     def _on_nodes(self, checkpoint: Checkpoint, holdings: Holdings) -> _Candidate | None:
         holders = defaultdict(list)
         for node, steps in holdings:
-            for name in steps.get(checkpoint.step, ()):
+            for name in steps.get(checkpoint.folder.name, ()):
                 holders[name].append(node)
         try:
             if not (missing := [name for name in checkpoint.shard_names() if name not in holders]):
@@ -98,10 +98,9 @@ class Resume:
         try:
             return within(_ANSWER_SECONDS if alone else _GLANCE_SECONDS, remote, ask)
         except (OSError, InputError) as error:
-            events = self._link.run.events.backward()
-            if alone and any(
-                event.get("tier") == REMOTE and event["kind"] in ("checkpoint", "resume") for event in events
-            ):
+            run = self._link.run
+            known = (e.get("tier") == REMOTE and e["kind"] in ("checkpoint", "resume") for e in run.events.backward())
+            if alone and (run.requested(ADOPT) or any(known)):
                 raise OSError(f"the run's only checkpoints are out of reach: {error}") from None
             self._link.record("remote_unread", reason=str(error))
             return []
@@ -116,12 +115,23 @@ class Resume:
             )
             load(reader := CheckpointReader(checkpoint, copies))
             mended = next(iter(reader.bad_copies.values()), None)
-        except (DamagedCheckpoint, OSError) as error:
-            flaw = _Flaw(str(error), is_damage=isinstance(error, DamagedCheckpoint) or checkpoint.tier != REMOTE)
-        reports = to_first_rank((flaw, mended))
+        except (DamagedCheckpoint, UnreadableCheckpoint) as error:
+            flaw = [str(error), isinstance(error, DamagedCheckpoint)]
+        reports = to_first_rank([flaw, mended])
         if mended := next((mended for _, mended in reports if mended), None):
             self._link.record("copy_skipped", step=checkpoint.step, reason=mended)
-        return from_first_rank(lambda: next((flaw for flaw, _ in reports if flaw), None))
+        return from_first_rank(lambda: self._judge(checkpoint, [_Flaw(*flaw) for flaw, _ in reports if flaw]))
+
+    def _judge(self, checkpoint: Checkpoint, flaws: list[_Flaw]) -> _Flaw | None:
+        """A failing file system gets a few restarts to come back before a checkpoint on it is given up."""
+        if not flaws or flaws[0].is_damage or checkpoint.tier == REMOTE:
+            return next(iter(flaws), None)
+        details = {"tier": checkpoint.tier, "step": checkpoint.step}
+        same = (details | {"kind": "checkpoint_unread"}).items()
+        if sum(same <= event.items() for event in self._link.run.events.backward()) >= _TRIES_TO_READ:
+            return _Flaw(flaws[0].reason)
+        self._link.record("checkpoint_unread", **details, reason=flaws[0].reason)
+        raise OSError(flaws[0].reason)
 
     def _conclude(self, resumed: Checkpoint | None) -> str | None:
         """Gives the reason if the run cannot go on. What was only on the nodes is not worth stopping for."""
@@ -148,6 +158,8 @@ class Resume:
         for checkpoint in Tier.local(link.run).folders():
             if not resumed or checkpoint.step != resumed.step:
                 retention.discard(checkpoint)
+        if resumed:
+            link.run.withdraw(ADOPT)
         # Half a checkpoint can be what fills the disk.
         in_background(lambda: retention.empty_trash(Tier.shared(link.run)))
         return None

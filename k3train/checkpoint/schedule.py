@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from k3train.checkpoint.commits import Commits
 from k3train.checkpoint.uploads import Uploads
-from k3train.config.resilience import CheckpointConfig
+from k3train.config import Config
 from k3train.rundir.checkpoints import LOCAL, REMOTE, SHARED, Tier
 from k3train.rundir.link import Link
 
@@ -35,9 +35,9 @@ class Orders(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, link: Link, settings: CheckpointConfig, index: bytes) -> None:
-        self._link, self._settings = link, settings
-        self.commits = Commits(link, settings, index, self._committed)
+    def __init__(self, link: Link, config: Config, index: bytes) -> None:
+        self._link, self._settings = link, (settings := config.checkpoint)
+        self.commits = Commits(link, config, index, self._committed)
         self._local, self._shared = self.commits.lanes[LOCAL], self.commits.lanes[SHARED]
         self._uploads = Uploads(link, settings, self.commits.spared) if settings.remote else None
         self._saved_at = time.time()
@@ -56,7 +56,7 @@ class Schedule:
             self._shared.wanted = any(step // every > (last or 0) // every for every in intervals) or self._is_time()
         if self._uploads:
             self._uploads.wake()
-        return self._begin(step)
+        return self._completed(self._begin(step))
 
     def _is_time(self) -> bool:
         minutes = self._settings.every_minutes

@@ -57,7 +57,7 @@ class Snapshot:
         self._touched.result()
         if self._on_gpu and self._arrived is None:
             # In place: torch's own pinned allocator would round the size up to a power of two.
-            torch.cuda.cudart().cudaHostRegister(self._memory.data_ptr(), self._memory.nbytes, 0)
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._memory.data_ptr(), len(self.bytes), 0))
         for name, copy in self._copies.items():
             copy.copy_(tensors[name], non_blocking=True)
         if self._on_gpu:
@@ -66,7 +66,8 @@ class Snapshot:
     def seal(self) -> dict[str, Any]:
         """Completes `bytes`, and gives the file's entry for the manifest."""
         if self._arrived:
-            self._arrived.synchronize()
+            with torch.cuda.device(self._arrived.device):  # A new thread would begin on GPU 0.
+                self._arrived.synchronize()
         checksums = {}
         for name, spec in self._specs.items():
             data, size = as_bytes(self._copies[name]), _blocks(spec).step * spec.nbytes // spec.shape[0]

@@ -48,7 +48,7 @@ class CheckpointStore:
         index = gather_index(self._saver.written)
         self._nodes = NodeTier(link, settings.local_dir) if settings.local_dir else None
         self._courier = Courier(config, link, self._saver.snapshot, self._nodes)
-        self._schedule = Schedule(link, settings, index) if index else None
+        self._schedule = Schedule(link, config, index) if index else None
         self._saves = self._uploads = self._local_step = 0
         self._background: list[Future[None]] = []
         self._tidying: list[Future[None]] = []
@@ -89,9 +89,10 @@ class CheckpointStore:
         orders = Orders(*votes.tolist())
         if orders.give_up:
             self._raise_outage()
-        if self._nodes and orders.local_step > self._local_step:
-            self._local_step = orders.local_step
-            self._tidying = [in_background(functools.partial(self._nodes.drop_before, orders.local_step))]
+        if self._nodes and (orders.local or orders.local_step > self._local_step):
+            # What a newer commit has displaced, and before a save also what failed ones have left.
+            self._local_step, before = orders.local_step, step if orders.local else orders.local_step
+            self._tidying = [in_background(functools.partial(self._nodes.drop_before, before, orders.local_step))]
         if orders.tiers:
             self._save(step, orders.tiers)
         if orders.upload:

@@ -12,8 +12,8 @@ from k3train.checkpoint.lane import Lane
 from k3train.checkpoint.shards import shard_name
 from k3train.config.resilience import CheckpointConfig
 from k3train.errors import K3Error
-from k3train.rundir import retention
-from k3train.rundir.checkpoints import REMOTE, Checkpoint, committed
+from k3train.rundir import RunDir, retention
+from k3train.rundir.checkpoints import REMOTE, Checkpoint
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
 from k3train.rundir.remote import Remote
@@ -22,13 +22,27 @@ from k3train.storage.deadline import within
 _ANSWER_SECONDS = 20.0
 
 
+def _seconds_failing(run: RunDir) -> float:
+    """An outage outlasts restarts and requeues, but not a person's decision to go on."""
+    now = since = time.time()
+    for event in run.events.backward():
+        if event["kind"] in ("stopped", "failed", "finished") or (event["kind"], event.get("tier")) == (
+            "checkpoint",
+            REMOTE,
+        ):
+            break
+        if (event["kind"], event.get("tier")) == ("checkpoint_failed", REMOTE):
+            since = event["time"]
+    return now - since
+
+
 class Uploads:
     """The step of an upload under way is put in `spared`."""
 
     def __init__(self, link: Link, settings: CheckpointConfig, spared: set[int]) -> None:
         assert settings.remote is not None
         self._link, self._settings, self._spared = link, settings, spared
-        self._remote, self.lane = Remote(link.run, settings.remote), Lane()
+        self._remote, self.lane = Remote(link.run, settings.remote), Lane(_seconds_failing(link.run))
         self._order, self._serial = 0, 0
         self._ordered, self._woken = threading.Event(), threading.Event()
         self._hopeless: set[int] = set()
@@ -74,12 +88,13 @@ class Uploads:
         remote, settings, turn = self._remote, self._settings, 0
         while True:
             within(min(_ANSWER_SECONDS, settings.remote_timeout_seconds), remote, remote.claim)
-            backlog, for_good = remote.backlog(settings)
-            if not (backlog := [checkpoint for checkpoint in backlog if checkpoint.step not in self._hopeless]):
+            wanted, for_good = remote.wanted(settings)
+            if turn:
+                retention.prune(remote.tier, settings, [checkpoint.step for checkpoint in wanted])
+            if not (backlog := [c for c in wanted if c.step not in self._hopeless and remote.lacks(c)]):
                 return
             self._upload(next((c for c in backlog if turn % 2 and c.step in for_good), backlog[0]))
             turn += 1
-            retention.prune(remote.tier, settings, retention.lasting(committed(self._link.run), settings))
 
     def _upload(self, checkpoint: Checkpoint) -> None:
         step = self._step = checkpoint.step
@@ -102,6 +117,6 @@ class Uploads:
         confirm_lease(self._link.run, self._link.attempt)
         within(seconds, self._remote, lambda: self._remote.publish(checkpoint))
         self._spared.discard(step)
-        self.lane.error = None  # A long backlog is no outage.
+        self.lane.forget_failures()  # A long backlog is no outage.
         size = checkpoint.summary()["bytes"] or 0
         self._link.record("checkpoint", tier=REMOTE, step=step, bytes=size, seconds=time.monotonic() - began)

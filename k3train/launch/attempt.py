@@ -45,11 +45,12 @@ class Attempts:
     def number(self) -> int:
         return self._lease.number
 
-    def begin(self) -> None:
+    def begin(self, *, saves_config: bool) -> None:
         run, values = self._run, as_dict(self._config)
         run.events.drop_torn_line()
         self._console = Console(run, self._config.train.steps, log_file(run.attempt_logs(self.number)))
-        run.save_config(self._config)
+        if saves_config:
+            run.save_config(self._config)
         self._announce()
         earlier = (locate(attempt_folder(run, number) / "config.json") for number in range(self.number - 1, 0, -1))
         if (file := next((f for f in earlier if f.is_file()), None)) and (
@@ -107,6 +108,7 @@ class Attempts:
     def end(self, state: str, reason: str | None) -> None:
         with suppress(OSError):
             self.record(state, step=newest_step(self._run) or 0, reason=reason)
+        with suppress(OSError):
             self._lease.release(state, reason)
         if self._feeder:
             self.feed_mlflow()

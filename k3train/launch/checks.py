@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from k3train.config import Config, released
+from k3train.config.backends import check_backend
 from k3train.config.saving import describe, differences
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.sources import check_sources
@@ -13,6 +14,7 @@ from k3train.planner.layout import check_layout
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import Tier, newest_state
 from k3train.rundir.continuity import check_continues, check_same_tokenizer
+from k3train.rundir.kernels import read_kernels
 from k3train.rundir.remote import Remote
 from k3train.storage import locate
 from k3train.storage.deadline import within
@@ -20,10 +22,11 @@ from k3train.storage.deadline import within
 _ANSWER_SECONDS = 10
 
 
-def check_run(config: Config, *, remote: bool = True) -> None:
+def check_run(config: Config, *, remote: bool = True) -> bool:
+    """Gives whether the run has nothing but ``checkpoint.remote`` to resume from."""
     run = RunDir(config.run.dir)
     run.check_usable()
-    state = newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
+    state = own = newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
     if remote and config.checkpoint.remote:
         state = _check_remote(Remote(run, config.checkpoint.remote), state)
     if state:
@@ -33,11 +36,14 @@ def check_run(config: Config, *, remote: bool = True) -> None:
                 f"train.steps={config.train.steps} is before the checkpoint of step {state['step']} in {run}"
             )
     check_layout(config)
+    check_backend(config, on_cpu=config.train.device == "cpu")
+    read_kernels(run)
     tokenizer = check_sources(config)
     if state:
         check_same_tokenizer(state, tokenizer.name, tokenizer.fingerprint)
     elif config.model.pretrained:
         check_pretrained(config, tokenizer)
+    return state is not own
 
 
 def _check_remote(remote: Remote, own: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ from k3train.launch.follower import follow
 from k3train.launch.hosts import Hosts
 from k3train.launch.placement import Noticeboard, Placement
 from k3train.launch.policy import root_cause
+from k3train.monitoring.wording import event_line, printable
 from k3train.planner.layout import check_layout
 from k3train.rundir.catalog import choose
 from k3train.rundir.continuity import check_continues, check_same_tokenizer
@@ -80,7 +82,13 @@ def _lead(config: Config, placement: Placement, task: dict[str, Any]) -> dict[st
     """One start of the ranks, and no restart."""
     logs, board = Path(tempfile.mkdtemp(prefix="k3-eval-")), Noticeboard(placement, Path.cwd())
     heard: dict[str | None, Message] = {}
-    fleet, status = Fleet(config, Hosts(placement), logs, lambda news: heard.update({news.get("type"): news})), None
+
+    def hear(news: Message) -> None:
+        heard[news.get("type")] = news
+        if news.get("type") == "event" and news["event"]["kind"] == "kernel_failed":
+            print(printable(str(event_line(news["event"]))), file=sys.stderr, flush=True)
+
+    fleet, status = Fleet(config, Hosts(placement), logs, hear), None
 
     def signalled() -> bool:
         return "signal" in heard

@@ -52,9 +52,8 @@ class Hosts:
         """Nothing, unless k3train submitted the job."""
         return None
 
-    def on_termination(self) -> Job | None:
-        """At SIGTERM. Gives what `job` said just before."""
-        return None
+    def on_termination(self, job: Job | None) -> None:
+        """At SIGTERM."""
 
     def out_of_service(self) -> frozenset[str]:
         return frozenset()

@@ -114,6 +114,7 @@ class Decision:
 
 _BROKEN_GPU = r"ECC|Xid|fallen off the bus|GPU is lost|NVLink|no CUDA-capable device|busy or unavailable"
 _BY_TEXT = {
+    Class.CRASH: r"device-side assert",
     Class.OUT_OF_MEMORY: r"(?i)out of memory|can't allocate memory|Cannot allocate memory|ALLOC_FAILED|bad_alloc",
     Class.GPU: rf"{_BROKEN_GPU}|CUDA error|CUDA driver|CUBLAS_STATUS|CUDNN_STATUS|unhandled cuda error",
     Class.NETWORK: r"(?i)nccl|gloo|TCPStore|connection (closed|reset|refused)|broken pipe|socket time ?out",
@@ -161,7 +162,9 @@ def root_cause(faults: Sequence[Fault]) -> Fault:
 def decide(faults: Sequence[Fault], past: Sequence[Strike], now: Situation) -> Decision:
     """`faults` are all that was seen since the ranks last started. There are none if they saved and left."""
     unfit = [fault for fault in faults if fault.seen == Seen.UNFIT]
-    general = 2 * len(unfit) > now.nodes  # When most nodes fail their checks, the fault is not theirs.
+    # When most nodes fail their checks, the fault is not theirs. A job's only node may still be broken.
+    broken = now.job and len(unfit) == 1 and (len(faults) > 1 or (unfit[0].types and "K3Error" not in unfit[0].types))
+    general = 2 * len(unfit) > now.nodes and not broken
     exclude = _out_of_use([fault for fault in faults if not (general and fault in unfit)], now)
     if now.signal or now.stop_requested or not faults or now.job not in (None, Job.RUNNING):
         return _interrupted(faults, now, exclude)
@@ -192,14 +195,15 @@ def decide(faults: Sequence[Fault], past: Sequence[Strike], now: Situation) -> D
 
 
 def _out_of_use(faults: Sequence[Fault], now: Situation) -> tuple[Fault, ...]:
-    """In a job that Slurm is ending, nothing can be started on any node, and so that proves nothing."""
-    gone = (fault for fault in faults if now.job and fault.seen in (Seen.DEAD, Seen.UNFIT))
-    return tuple({f.node: f for f in gone if now.job == Job.RUNNING or f.node in now.down or f.types}.values())
+    """Silence proves nothing in a job that Slurm is ending, or if most nodes fall silent: the supervisor is cut off."""
+    gone = {fault.node: fault for fault in faults if now.job and fault.seen in (Seen.DEAD, Seen.UNFIT)}
+    proves = now.job == Job.RUNNING and len(gone) <= max(2, now.nodes // 2)
+    return tuple(fault for fault in gone.values() if proves or fault.node in now.down or fault.types)
 
 
 def _is_suspect(cause: Fault, alike: Sequence[Strike], now: Situation) -> bool:
     """A node that passes its preflight and yet is at fault. Only a GPU is worth a return to the queue."""
-    again = any(strike.node == cause.node for strike in alike)
+    again = {strike.node for strike in alike} == {cause.node}  # What moves from node to node is not theirs.
     if now.job and classify(cause) == Class.GPU:
         return again or re.search(_BROKEN_GPU, cause.message) is not None
     return cause.seen == Seen.FROZEN and again and now.spares > 0

@@ -20,11 +20,12 @@ from k3train.launch.fleet import Fleet
 from k3train.launch.history import strikes, unexplained_end
 from k3train.launch.hosts import Hosts
 from k3train.launch.placement import Noticeboard
-from k3train.launch.policy import Action, Decision, Fault, Job, Situation, decide
+from k3train.launch.policy import Action, Decision, Fault, Job, Seen, Situation, decide
 from k3train.launch.status import refuse_if_queued
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import record_bad_node
 from k3train.rundir.checkpoints import newest_step
+from k3train.rundir.remote import ADOPT
 from k3train.storage import locate
 
 _DOUBLE_PRESS_SECONDS = 1.0
@@ -43,6 +44,7 @@ class Supervisor:
         self._submitted = hosts.job() is not None
         self._early, self._caught = signals, list[tuple[int, float]]()
         self._signal: tuple[str, float] | None = None
+        self._progress = 0, 0
         self._abandoned = self._terminated = self._has_run = False
 
     def run(self) -> str:
@@ -50,11 +52,11 @@ class Supervisor:
         config, run, placement = self._config, self._run, self._hosts.placement
         if self._submitted and run.requested("stop"):
             return "stopped"
+        adopts = not self._submitted and check_run(config)
         if not self._submitted:
-            check_run(config)
             refuse_if_queued(run)
         inherited = unexplained_end(run, placement.job) if self._submitted else []
-        attempts = self._attempts = Attempts(config, placement)
+        attempts = self._attempts = self._first_attempt()
         self._past = strikes(run, placement.job) if self._submitted else []
         ending: tuple[str, str | None] = ("failed", "the supervisor was interrupted")
         with ExitStack() as stack:
@@ -64,7 +66,9 @@ class Supervisor:
             try:
                 if not self._submitted:
                     run.withdraw("stop")
-                attempts.begin()
+                if adopts:
+                    run.request(ADOPT)
+                attempts.begin(saves_config=not self._submitted)
                 if self._submitted:
                     check_run(config, remote=False)  # Much can change while a job waits.
                 self._fleet = Fleet(config, self._hosts, run.attempt_logs(attempts.number), self._on_news)
@@ -80,6 +84,17 @@ class Supervisor:
                     attempts.take_back_config()
                 raise
         return ending[0]
+
+    def _first_attempt(self) -> Attempts:
+        """A job that has waited in the queue also waits for a full disk. A person at a terminal is told."""
+        deadline = time.monotonic() + 60 * self._config.checkpoint.outage_minutes
+        while True:
+            try:
+                return Attempts(self._config, self._hosts.placement)
+            except OSError as error:
+                if not self._submitted or self._early or time.monotonic() > deadline:
+                    raise K3Error(f"{self._run} cannot be written: {error}") from None
+            time.sleep(_FULL_DISK_PAUSE_SECONDS)
 
     def _supervise(self, faults: list[Fault]) -> tuple[str, str | None]:
         fleet, attempts = self._fleet, self._attempts
@@ -104,7 +119,12 @@ class Supervisor:
                 return self._end(self._decide([])) if status else ("finished", None)
 
     def _is_unwanted(self) -> bool:
-        return self._signal is not None or self._run.requested("stop")
+        return self._signal is not None or self._stop_is_requested()
+
+    def _stop_is_requested(self) -> bool:
+        with suppress(OSError):
+            return self._run.requested("stop")
+        return False
 
     def _on_news(self, message: Message) -> None:
         if message.get("type") == "event":
@@ -129,22 +149,27 @@ class Supervisor:
             if missing := self._fleet.missing():  # Slurm may be ending the job for that very reason.
                 down = self._hosts.out_of_service()
                 self._exclude([fault for fault in missing if fault.node in down])
-            if self._hosts.on_termination() == Job.TIMED_OUT:
+            if (job := self._hosts.job()) == Job.TIMED_OUT:
                 self._attempts.record("timed_out")
+            try:
+                self._hosts.on_termination(job)
+            except K3Error as error:  # The save matters more.
+                self._attempts.record("requeue_failed", reason=str(error))
 
     def _decide(self, faults: Sequence[Fault]) -> Decision:
         """A signal that comes before the first start waits for a step, so that even the shortest job moves forward."""
         run, fleet, job = self._run, self._fleet, self._hosts.job()
+        with suppress(OSError):  # The fault may be this very file system's.
+            self._progress = next(run.metrics.backward(), {}).get("step", 0), newest_step(run) or 0
         now = Situation(
             self._config.resilience.max_restarts_without_progress,
-            next(run.metrics.backward(), {}).get("step", 0),
-            newest_step(run) or 0,
+            *self._progress,
             len(self._hosts.names),
             fleet.spares,
             job,
             self._signal[0] if self._signal and self._has_run else None,
-            run.requested("stop"),
-            self._hosts.out_of_service() if faults and job != Job.RUNNING else frozenset(),
+            self._stop_is_requested(),
+            self._hosts.out_of_service() if any(fault.seen == Seen.DEAD for fault in faults) else frozenset(),
             self._hosts.is_viable(),
         )
         decision = decide(faults, self._past, now)

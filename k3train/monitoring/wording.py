@@ -17,8 +17,10 @@ _EVENTS = {
     "checkpoint_put_off": "warning: the save of step {step} is put off until the last one has been written",
     "checkpoint_unmirrored": "warning: from step {step}, some shards on the nodes have one copy only: {reason}",
     "checkpoint_damaged": "warning: the checkpoint of step {step} is damaged, and is not uploaded: {reason}",
-    "upload_abandoned": "warning: checkpoint.remote is behind ({reason}). Nothing is lost: k3 sync fills it in",
+    "upload_abandoned": "warning: checkpoint.remote is behind ({reason}). k3 sync tries again",
+    "requeue_failed": "warning: {reason}",
     "remote_unread": "warning: checkpoint.remote cannot be read, so the run does not resume from it: {reason}",
+    "kernel_failed": "warning: the {backend} form of {operator} FAILED its check, and is not used: {reason}",
     "node_excluded": "excluded {node}: {reason}",
     "stacks": "the stacks of {ranks} ranks are in {file}",
     "signal": "got {signal}: saving at the end of this step",
@@ -70,6 +72,11 @@ def event_line(event: Entry) -> str | None:
         return f"{sizes} on {event['ranks']} x {event['device']}"
     if kind == "checkpoint":
         return f"saved step {event['step']}{where} ({amount(event['bytes'], 'B')} in {event['seconds']:.1f} s)"
+    if kind == "kernels":
+        choice = event["choice"]
+        users = {backend: [name for name in choice if choice[name] == backend] for backend in choice.values()}
+        listed = "; ".join(f"{backend} for {', '.join(names)}" for backend, names in users.items())
+        return f"kernels{'' if event['tried'] else ', as recorded'}: {listed}"
     if kind == "config_changed":
         return f"settings changed: {describe(event['changes'])}"
     return _EVENTS[kind].format_map(event | {"where": where}) if kind in _EVENTS else None

@@ -12,6 +12,9 @@ from k3train.rundir.layout import RunDir
 from k3train.rundir.retention import lasting
 from k3train.storage import LocalLocation, locate
 
+# The request by which a new run directory knows that it is meant to go on from the remote tier.
+ADOPT = "adopt"
+
 
 class Remote:
     """One run owns it. A run with no checkpoint of its own takes it over by resuming from it."""
@@ -46,12 +49,14 @@ class Remote:
                 {"id": self._run.identity()["id"], "dir": str(self._run), "host": socket.gethostname()}
             )
 
-    def backlog(self, settings: CheckpointConfig) -> tuple[list[Checkpoint], set[int]]:
-        """What the run keeps and this lacks, newest first; and which of those steps are kept for good."""
+    def wanted(self, settings: CheckpointConfig) -> tuple[list[Checkpoint], set[int]]:
+        """What the run keeps, newest first; and which of those steps it keeps for good."""
         ours = committed(self._run)
         for_good = lasting(ours, settings)
-        kept = [c for c in ours if c.step in for_good or c in ours[-settings.keep :]]
-        return [c for c in reversed(kept) if not self.tier.at(c.step).is_committed()], for_good
+        return [c for c in reversed(ours) if c.step in for_good or c in ours[-settings.keep :]], for_good
+
+    def lacks(self, checkpoint: Checkpoint) -> bool:
+        return not self.tier.at(checkpoint.step).is_committed()
 
     def publish(self, checkpoint: Checkpoint) -> None:
         """Once the shards are there. The manifest goes last, and is the commit."""
@@ -71,7 +76,7 @@ class Remote:
     def catch_up(self, settings: CheckpointConfig) -> list[int]:
         """Uploads the backlog from this one process, and gives its steps."""
         self.claim()
-        backlog = self.backlog(settings)[0]
+        backlog = list(filter(self.lacks, self.wanted(settings)[0]))
         for checkpoint in backlog:
             for name in checkpoint.shard_names():
                 self.upload(checkpoint, name, time.monotonic() + settings.remote_timeout_seconds)

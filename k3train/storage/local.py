@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +19,15 @@ class LocalLocation(Location):
         return self.path
 
     def is_file(self) -> bool:
-        return os.path.isfile(self.path)
+        """Unlike `os.path.isfile`, it does not take a failing file system for a missing file."""
+        try:
+            return stat.S_ISREG(os.stat(self.path).st_mode)
+        except ValueError:
+            return False
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
+                return False
+            raise
 
     def size(self) -> int:
         return os.path.getsize(self.path)

@@ -1,12 +1,15 @@
 """Saves beside the steps: what a slow, full or stuck disk can and cannot do to a run."""
 
 import contextlib
+import errno
 import os
 import shutil
 import threading
 import time
 from functools import partial
 from types import SimpleNamespace
+
+import pytest
 
 import k3train
 from k3train.checkpoint import lane, schedule
@@ -133,3 +136,27 @@ def test_retention_keeps_the_last_every_nth_and_the_pinned(text_data, tmp_path):
 
 def test_a_milestone_whose_save_came_late_is_kept():
     assert retention.milestones([4, 11, 13, 20, 45], 10) == {11, 20, 45}
+
+
+def failing(call, name, trainer):
+    """A file system that gives EIO when `call` is asked about a file of that name in step 4."""
+    owner = os if call == "stat" else LocalLocation
+    real = getattr(owner, call)
+
+    def fail(path, *arguments, **keywords):
+        if str(path).endswith(f"step-00000004/{name}"):
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path, *arguments, **keywords)
+
+    setattr(owner, call, fail)
+
+
+def test_a_failing_file_system_is_not_taken_for_a_missing_or_damaged_checkpoint(text_data, tmp_path):
+    config = quick(tmp_path, text_data, "train.steps=4", "checkpoint.every_steps=2")
+    run_loop(config)
+    unreadable = partial(failing, "read_into", "rank-00000.safetensors")
+    for fault in (partial(failing, "stat", "manifest.json"), *[unreadable] * 3):
+        with pytest.raises(AssertionError, match="Input/output error"):
+            run_loop(config, prepare=fault)
+        assert steps(tmp_path) == [2, 4]
+    assert run_loop(config, prepare=unreadable) == 0 and events(tmp_path, "resume")[0]["step"] == 2

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from k3train.checkpoint import lane
 from k3train.checkpoint.depot import Address, Depot, PeerFile
 from k3train.rundir import RunDir
 from k3train.storage import locate
@@ -88,6 +89,24 @@ def test_a_save_that_a_restart_cut_short_is_made_up_for_and_one_bad_disk_is_born
     assert [event["step"] for event in events(stopped / "run", "checkpoint", attempt=2, tier="shared")] == [5, 6, 7]
     assert len(events(stopped / "run", "checkpoint_unmirrored")) == 1
     assert RunDir(stopped / "run").path.joinpath("local-checkpoints/step-00000007/manifest.json").exists()
+
+
+def test_saves_that_cannot_be_committed_do_not_pile_up_on_the_nodes(text_data, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/local-checkpoints").touch()
+    config = quick(
+        tmp_path / "run",
+        text_data,
+        "train.steps=9",
+        f"checkpoint.local_dir={tmp_path}/a",
+        "checkpoint.local_every_steps=1",
+    )
+    assert run_loop(config, prepare=retry_at_once) == 0
+    assert len(events(tmp_path / "run", "checkpoint_failed")) > 5 and len(list(tmp_path.glob("a/*/*"))) == 1
+
+
+def retry_at_once(_):
+    lane._FIRST_PAUSE_SECONDS = 0
 
 
 def test_a_depot_serves_only_shards_and_only_to_its_own_job(tmp_path):

@@ -36,6 +36,8 @@ def actions(faults, steps, **situation):
         (raised("wait timeout after 1800000ms", "DistStoreError", "DistError"), "network"),
         (Fault("killed", "was aborted by NCCL's watchdog"), "network"),
         (ECHO, "network"),
+        (raised("CUDA error: device-side assert triggered"), "crash"),
+        (raised("a GPU is lost: train.device=cuda needs GPU 7"), "gpu"),
         (OUT_OF_MEMORY, "out_of_memory"),
         (raised("DefaultCPUAllocator: can't allocate memory"), "out_of_memory"),
         (raised("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), "out_of_memory"),
@@ -118,6 +120,10 @@ def test_a_job_that_slurm_is_ending_blames_only_what_slurm_has_down():
     faults = [Fault("dead", "cannot be started", node) for node in "abcd"]
     now = Situation(1, nodes=4, spares=-4, job=Job.REQUEUED, signal="SIGTERM", down=frozenset("c"))
     assert excluded(decide(faults, [], now)) == ("requeue", ["c"])
+    assert excluded(decide(faults[1:], [], Situation(1, spares=-3, down=frozenset("c"), **ON_SLURM))) == (
+        "requeue",
+        ["c"],
+    )
 
 
 def test_a_preflight_that_most_nodes_fail_is_not_their_fault():
@@ -125,6 +131,8 @@ def test_a_preflight_that_most_nodes_fail_is_not_their_fault():
     assert excluded(decide(faults[:1], [], Situation(0, spares=0, **ON_SLURM))) == ("restart", ["a"])
     decision = decide(faults, [], Situation(5, spares=-2, **ON_SLURM))
     assert excluded(decision) == ("fail", []) and "2 more of the 4 nodes" in decision.reason
+    alone, wrong = Situation(5, spares=-1, job=Job.RUNNING), Fault("unfit", "", "a", types=["ArithmeticError"])
+    assert [excluded(decide([fault], [], alone)) for fault in (faults[0], wrong)] == [("fail", []), ("requeue", ["a"])]
 
 
 def test_a_node_that_keeps_failing_is_left_out():
@@ -141,4 +149,5 @@ def test_exclusion_never_asks_for_more_than_the_partition_has():
     slurm, five = SlurmConfig(nodes=2, spare_nodes=2), dict.fromkeys("abcde", True)
     assert fit(slurm, ["a", "elsewhere"], five) == (4, ["a"])
     assert fit(slurm, ["a"], five | {"b": False}) == (3, ["a"])
+    assert fit(slurm, list("cba"), five | {"c": False, "e": False}) == (2, list("ca"))
     assert fit(slurm, list("dcba"), five) == (2, list("cba"))

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from k3train.config import Config
+from k3train.errors import InputError
 from k3train.rundir.checkpoints import Checkpoint
 from k3train.storage import locate
 
@@ -42,15 +43,17 @@ def run(config: Config, meeting: Meeting, evaluation: dict[str, Any] | None, lin
     from k3train.orchestrator.process import choose_device, join
     from k3train.parallel.mesh import Mesh
 
-    device, status = choose_device(config, link.local_rank), 0
+    try:
+        device, status = choose_device(config, link.local_rank), 0
+    except InputError as error:
+        if config.resilience.preflight:  # It was there then, so the config is not to blame.
+            raise RuntimeError(f"a GPU is lost: {error}") from None
+        raise
     join(config, device, meeting.store(link.rank, config.parallel.timeout_seconds), link.rank, meeting.ranks)
     mesh = Mesh(config.parallel, device)
     if evaluation:
         checkpoint = evaluation["folder"] and Checkpoint(locate(evaluation["folder"]), evaluation["step"])
-        allowance = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
-        result = evaluate(
-            config, mesh, checkpoint, evaluation["sequences"], lambda: link.expect("main", "a batch", allowance)
-        )
+        result = evaluate(config, mesh, link, checkpoint, evaluation["sequences"])
         if link.rank == 0:
             link.record("result", **result)
     else:

@@ -62,12 +62,11 @@ class Allocation(Hosts):
     def requeue(self) -> None:
         exclusion.requeue(self._run, self._slurm, self.id, self.restarts, self._cpus)
 
-    def on_termination(self) -> Job:
+    def on_termination(self, job: Job | None) -> None:
         """SIGKILL may come before the save ends, so the job's return is arranged first."""
-        if (job := self.job()) != Job.RUNNING:
+        if job != Job.RUNNING:
             self._ending = True
             self.requeue()
-        return job
 
     def shunned(self) -> dict[str, str]:
         """With spares, Slurm takes a failed node out of the job and tells no one."""

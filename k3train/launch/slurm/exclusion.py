@@ -26,6 +26,9 @@ def fit(slurm: SlurmConfig, bad: Sequence[str], in_service: Mapping[str, bool]) 
     """Spares are given up first. If the job still cannot run, the nodes that failed longest ago get another chance."""
     bad = [node for node in bad if node in in_service]
     bad = bad[max(0, len(bad) + slurm.nodes - len(in_service)) :]
+    offered = [node for node in bad if in_service[node]]
+    if 0 < (lacking := slurm.nodes + len(offered) - sum(in_service.values())) <= len(offered):
+        bad = [node for node in bad if node not in offered[:lacking]]
     usable = sum(serves for node, serves in in_service.items() if node not in bad)
     return min(max(usable, slurm.nodes), slurm.nodes + slurm.spare_nodes), bad
 

@@ -1,4 +1,4 @@
-"""Questions and orders to Slurm. They go to `squeue`, which is current, and not to `sacct`, which can lag or be off."""
+"""Questions and orders to Slurm. `squeue` is current, where `sacct` can lag or be off."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from k3train.launch.policy import Job
 from k3train.rundir.lease import Attempt
 
 _TIMEOUT_SECONDS, _RETRY_SECONDS = 20, 60
+_ACCOUNTING_TRIES = 6
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"}
 _ENDING = {"COMPLETING", "STAGE_OUT"}
@@ -81,8 +82,19 @@ def job_state(job: str) -> JobState | None:
         return JobState("GONE")
     state, restarts, start, preempt, partition, nodes, reason, *_ = map(str.strip, answer.stdout.split("|"))
     preempted = start.isdigit() and preempt.isdigit() and int(preempt) >= int(start)
+    preempted = preempted and state in {*_ENDING, "PREEMPTED"} and _was_not_cancelled(job)
     count = int(restarts) if restarts.isdigit() else 0
     return JobState(state, None if reason == "None" else reason, count, preempted, partition, nodes)
+
+
+def _was_not_cancelled(job: str) -> bool:
+    """While a preempted job ends, only accounting tells whether someone has cancelled it in its grace time."""
+    for _ in range(_ACCOUNTING_TRIES):
+        state = _call("sacct", "--noheader", "--allocations", "--parsable2", f"--jobs={job}", "--format=State").stdout
+        if not state.startswith("RUNNING"):
+            break
+        time.sleep(0.5)
+    return state.startswith("PREEMPTED")
 
 
 def job_is_over(attempt: Attempt) -> bool:
@@ -115,11 +127,12 @@ def requeue(job: str, restarts: int, *, even_if_failed: bool = False) -> bool:
     deadline = time.monotonic() + _RETRY_SECONDS
     while True:
         now = job_state(job)
-        failed = now is not None and now.reason in ("NonZeroExitCode", "JobLaunchFailure", "RaisedSignal")
-        fate = Job.RUNNING if now is None else now.fate(restarts)
-        if fate == Job.REQUEUED or (fate == Job.CANCELLED and not (failed and even_if_failed)):
-            return fate == Job.REQUEUED
         try:
+            if now is None:
+                raise K3Error(f"Slurm does not answer, so job {job} has not been requeued")
+            failed = even_if_failed and now.reason in ("NonZeroExitCode", "JobLaunchFailure", "RaisedSignal")
+            if (fate := now.fate(restarts)) == Job.REQUEUED or (fate == Job.CANCELLED and not failed):
+                return fate == Job.REQUEUED
             _order("scontrol", "requeue", job)
             return True
         except K3Error:

@@ -31,6 +31,7 @@ from k3train.planner.layout import fit_to_ranks
 from k3train.rundir import RunDir
 from k3train.rundir.jobs import record_job
 from k3train.rundir.lease import wait_until_free
+from k3train.rundir.remote import ADOPT
 
 _USUAL_GPUS, _CPUS_PER_GPU = 8, 8
 _GUARD = """\
@@ -77,7 +78,7 @@ class Submission:
         self._run = RunDir(config.run.dir)
         if {"%", "\\", ":"} & set(config.run.dir):
             raise InputError(f"run.dir={config.run.dir} has %, \\ or :, which a log's path or PYTHONPATH cannot hold")
-        check_run(self.config)
+        self._adopts = check_run(self.config)
         self._code = CodeCopy(self._run)
 
     def _executor(self) -> _Executor:
@@ -133,6 +134,8 @@ class Submission:
         before = run.config_file.read_bytes() if run.config_file.exists() else None
         run.save_config(self.config)
         run.withdraw("stop")
+        if self._adopts:
+            run.request(ADOPT)
         try:
             with _credentials_exported(self.config.mlflow.uri):
                 job = self._executor().submit(run_job, str(run), self.ranks_per_node)
