@@ -30,7 +30,7 @@ def assert_matches(actual, expected, leaves, scale=1.0):
         assert error(ours, theirs) < 1e-4
 
 
-@pytest.mark.parametrize("length", [1, 16, 37])
+@pytest.mark.parametrize("length", [1, 16, 37, 290])
 @pytest.mark.parametrize(
     "decay", [(-5, -5), (-5, 0), (-1e-3, 0), (-30, 0)], ids=["strongest", "any", "slow", "unbounded"]
 )
@@ -52,6 +52,15 @@ def test_documents_restart_the_state(decay):
     starts[[edge for edge in edges if edge % 50]] = True
     actual = kda(*tensors, initial_state=state, cu_seqlens=torch.tensor(edges))
     assert_matches(actual, recurrent_kda(*tensors, starts=starts.view(2, 50), state=state), leaves)
+
+
+@pytest.mark.parametrize("decay", [(-5, -5), (-1e-2, 0)])
+def test_documents_that_span_blocks_and_end_on_their_edges(decay):
+    *tensors, state = leaves = inputs(530, decay, heads=1)
+    starts = torch.zeros(1060, dtype=torch.bool)
+    starts[edges := [100, 256, 257, 530 + 300, 530 + 511, 530 + 512]] = True
+    actual = kda(*tensors, initial_state=state, cu_seqlens=[0, *edges, 1060])
+    assert_matches(actual, recurrent_kda(*tensors, starts=starts.view(2, 530), state=state), leaves)
 
 
 def test_strided_and_bfloat16_inputs():
