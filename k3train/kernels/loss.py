@@ -29,34 +29,64 @@ def linear_cross_entropy(
 
     `hidden` is [tokens, d], `head` is [vocabulary, d], and `targets` and `weights` are [tokens].
     """
-    return _LinearCrossEntropy.apply(hidden, head, targets, weights, share, torch.is_grad_enabled())
+    return LinearCrossEntropy.apply(hidden, head, targets, weights, share, Logits, torch.is_grad_enabled())
 
 
-class _LinearCrossEntropy(torch.autograd.Function):
+class Logits:
+    """A chunk's `values` [rows, vocabulary here], with `targets` counted from the first column. Some lie outside."""
+
+    @staticmethod
+    def rows(vocabulary: int) -> int:
+        return max(1, _CHUNK_LOGITS // vocabulary)
+
+    def __init__(self, values: Tensor, targets: Tensor) -> None:
+        self._values = widen(values)
+        self._here = (targets[:, None] >= 0) & (targets[:, None] < values.shape[1])
+        self._targets = targets[:, None] * self._here
+
+    def summary(self) -> Tensor:
+        """[rows, 2]: the log-sum-exp, and the target's logit or else 0."""
+        picked = self._values.gather(1, self._targets) * self._here
+        return torch.cat([self._values.logsumexp(1, keepdim=True), picked], 1)
+
+    def into_gradient(self, log_total: Tensor, weights: Tensor) -> Tensor:
+        """weight·(softmax − one-hot), written over the logits."""
+        probabilities = self._values.sub_(log_total[:, None]).exp_()
+        return probabilities.scatter_add_(1, self._targets, -self._here.to(probabilities.dtype)).mul_(weights[:, None])
+
+
+class LinearCrossEntropy(torch.autograd.Function):
     """The weights are known in advance, so each chunk's gradient is taken while its logits exist."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, share: VocabularyShare, train: bool
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        share: VocabularyShare,
+        form: type[Logits],
+        train: bool,
     ) -> tuple[Tensor, Tensor]:
-        losses = torch.empty_like(weights)
+        losses, rows = torch.empty_like(weights), form.rows(len(head))
         if train:
             d_hidden, d_head = torch.empty_like(hidden), torch.zeros_like(head, dtype=weights.dtype)
-        rows = max(1, _CHUNK_LOGITS // len(head))
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
-            logits = widen(hidden[chunk] @ head.T)
-            local = targets[chunk, None] - share.first
-            here = (local >= 0) & (local < len(head))
-            local = local * here
-            partial = share.gather(torch.cat([logits.logsumexp(1, keepdim=True), logits.gather(1, local) * here], 1))
+            logits = form(hidden[chunk] @ head.T, targets[chunk] - share.first)
+            partial = share.gather(logits.summary())
             log_total = partial[..., 0].logsumexp(0)
             losses[chunk] = (log_total - partial[..., 1].sum(0)) * (targets[chunk] >= 0)
             if train:
-                d_logits = logits.sub_(log_total[:, None]).exp_().scatter_add_(1, local, -here.to(logits.dtype))
-                d_logits = d_logits.mul_(weights[chunk, None]).to(hidden.dtype)
+                d_logits = logits.into_gradient(log_total, weights[chunk]).to(hidden.dtype)
                 d_hidden[chunk] = d_logits @ head
-                d_head += d_logits.T @ hidden[chunk]
+                if d_head.dtype == hidden.dtype:
+                    d_head.addmm_(d_logits.T, hidden[chunk])
+                else:
+                    d_head += d_logits.T @ hidden[chunk]
+                del d_logits
+            del logits  # Before the next chunk's are made.
         if train:
             ctx.save_for_backward(d_hidden, d_head.to(head.dtype))
         ctx.mark_non_differentiable(losses)
@@ -65,4 +95,4 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_head = ctx.saved_tensors
-        return d_hidden * d_total, d_head * d_total, None, None, None, None
+        return d_hidden * d_total, d_head * d_total, None, None, None, None, None
