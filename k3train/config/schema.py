@@ -119,6 +119,11 @@ class ParallelConfig(Section):
     timeout_seconds: PositiveReal = 1800.0
 
 
+class KernelsConfig(Section):
+    backend: Literal["auto", "triton", "fla", "torch"] = "auto"
+    compile: bool = False
+
+
 class MlflowConfig(Section):
     enabled: bool = True
     uri: Line | None = None
@@ -146,6 +151,7 @@ class Config(Section):
     train: TrainConfig = Field(default_factory=TrainConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    kernels: KernelsConfig = Field(default_factory=KernelsConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     resilience: ResilienceConfig = Field(default_factory=ResilienceConfig)
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)

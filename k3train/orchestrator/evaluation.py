@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from k3train.checkpoint.reader import CheckpointReader
@@ -10,23 +9,30 @@ from k3train.config import Config
 from k3train.config.stages import stage_at
 from k3train.data.history import History
 from k3train.data.loader import Loader
+from k3train.orchestrator.backends import Backends
 from k3train.orchestrator.trainer import model_pieces
 from k3train.orchestrator.validation import validation_loss
 from k3train.orchestrator.weights import fill_first_weights
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.sharded import ShardedModel
 from k3train.rundir.checkpoints import Checkpoint
+from k3train.rundir.link import Link
 
 
 def evaluate(
-    config: Config, mesh: Mesh, checkpoint: Checkpoint | None, sequences: int | None, on_batch: Callable[[], None]
+    config: Config, mesh: Mesh, link: Link, checkpoint: Checkpoint | None, sequences: int | None
 ) -> dict[str, Any]:
+    reader = CheckpointReader(checkpoint) if checkpoint else None
+    Backends(config, mesh, link, in_run=False).settle(reader.state if reader else None)
     model = ShardedModel(config, mesh)
-    if checkpoint:
-        CheckpointReader(checkpoint).fill(model_pieces(model))
+    if reader:
+        reader.fill(model_pieces(model))
     else:
         fill_first_weights(model)
     loader = Loader(config, History(), 0, mesh.dp.rank, mesh.dp.size)
-    loss, tokens = validation_loss(model, loader, stage_at(config, 1), sequences, on_batch)
+    allowance = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
+    loss, tokens = validation_loss(
+        model, loader, stage_at(config, 1), sequences, lambda: link.expect("main", "a batch", allowance)
+    )
     loader.close()
     return {"step": checkpoint.step if checkpoint else None, "loss": loss, "tokens": tokens}

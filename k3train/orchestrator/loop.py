@@ -5,8 +5,6 @@ from __future__ import annotations
 import time
 from typing import Any
 
-import torch
-
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.checkpoint.schedule import WAIT_SECONDS
 from k3train.checkpoint.store import CheckpointStore
@@ -14,6 +12,8 @@ from k3train.config import Config
 from k3train.config.stages import stage_at
 from k3train.errors import EXIT_STOPPED, NotFinite
 from k3train.monitoring.collapse import CollapseWatch
+from k3train.orchestrator.backends import Backends
+from k3train.orchestrator.candidates import device_name
 from k3train.orchestrator.model_files import keep_model_files
 from k3train.orchestrator.trainer import Trainer
 from k3train.parallel.mesh import Mesh
@@ -29,8 +29,11 @@ class Loop:
     def __init__(self, config: Config, mesh: Mesh, link: Link) -> None:
         self._config, self._mesh, self._link = config, mesh, link
         self._run, self._leads = link.run, mesh.world.rank == 0
+        self._backends = backends = Backends(config, mesh, link)
         self._trainer = trainer = Trainer(config, mesh)
-        self._store = CheckpointStore(config, link, mesh.device, trainer.pieces, trainer.capture)
+        self._store = CheckpointStore(
+            config, link, mesh.device, trainer.pieces, lambda: trainer.capture() | backends.state()
+        )
         self._collapse = CollapseWatch(config.model)
         self._stage: int | None = None
 
@@ -57,25 +60,28 @@ class Loop:
 
     def _begin(self) -> None:
         config, trainer = self._config, self._trainer
+        states = []
 
         def load(reader: CheckpointReader) -> None:
             check_continues(config, reader.state)
             trainer.load(reader)
+            states.append(reader.state)
 
         if resumed := self._store.resume(load):
             self._record("resume", step=resumed.step, tier=resumed.tier)
         else:
             trainer.start()
+        self._backends.settle(states[-1] if resumed else None)
         if self._leads:
             keep_model_files(self._run, config, trainer.loader.any_dataset(), resumed)
-        counts, device = parameters(config.model), self._mesh.device
+        counts = parameters(config.model)
         self._record(
             "ready",
             step=trainer.step,
             parameters=counts.total + counts.mtp,
             active_parameters=counts.active,
             ranks=self._mesh.world.size,
-            device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            device=device_name(self._mesh.device),
         )
         self._store.begin(trainer.step)
 

@@ -21,6 +21,8 @@ from k3train.data.loader import Loader
 from k3train.model.pieces import Piece
 from k3train.optim.recipe import Optimizer
 from k3train.optim.schedule import learning_rate
+from k3train.orchestrator.candidates import device_name
+from k3train.orchestrator.compiling import compile_norms
 from k3train.orchestrator.randomness import RandomState
 from k3train.orchestrator.validation import validation_loss
 from k3train.orchestrator.weights import fill_first_weights
@@ -41,13 +43,14 @@ class Trainer:
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config, self.mesh = config, mesh
         self.model = ShardedModel(config, mesh)
+        if config.kernels.compile:
+            compile_norms(self.model)
         self.optimizer = Optimizer(self.model)
         self._random = RandomState(mesh, config.run.seed)
         self._tensors = model_pieces(self.model) | {f"optimizer/{k}": p for k, p in self.optimizer.state().items()}
         self.pieces = self._tensors | self._random.pieces
         self.step = self._tokens_seen = self.skipped_in_a_row = 0
-        name = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "cpu"
-        self._peak_tflops = config.train.peak_tflops or peak_tflops(name, config.train.dtype)
+        self._peak_tflops = config.train.peak_tflops or peak_tflops(device_name(mesh.device), config.train.dtype)
 
     def start(self) -> None:
         """Also after a `load` that failed half-way."""

@@ -1,0 +1,70 @@
+"""each operator forward and backward in every back end that runs here, beside its floor"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.measure import report
+from k3train import load_config
+from k3train.config.backends import obstacle
+from k3train.kernels.cases import Sizes, make_case
+from k3train.kernels.operators import OPERATORS
+from k3train.kernels.trials import best_seconds, try_forms
+from k3train.orchestrator.candidates import backends_of, device_name, rank_sizes
+from k3train.orchestrator.process import choose_device, keep_freed_memory
+
+_ROUNDS = 10
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second."""
+    side = 8192 if device.type == "cuda" else 1024
+    a, b, out = torch.randn(3, side, side, dtype=dtype, device=device)
+    return 2 * side**3 / best_seconds(partial(torch.mm, a, b, out=out), device, _ROUNDS)
+
+
+def bandwidth(device: torch.device) -> float:
+    """Bytes read and written a second, by a pass over more than any cache holds."""
+    source, target = torch.ones(2, 1 << (28 if device.type == "cuda" else 26), device=device)
+    return 2 * source.nbytes / best_seconds(partial(torch.neg, source, out=target), device, _ROUNDS)
+
+
+def _measure(operator: str, sizes: Sizes, device: torch.device, rate: float, bytes_per_second: float) -> bool:
+    """Gives whether every form was right."""
+    on_gpu, case = device.type == "cuda", make_case(operator, sizes, device)
+    floor, bound = max((case.operations / rate, "operations"), (case.bytes / bytes_per_second, "bytes"))
+    del case
+    report(f"{operator}: the floor, by {bound}", f"{1000 * floor:9.3f} ms")
+    # The interpreter's times say nothing.
+    backends = [b for b in backends_of(operator) if b == "torch" or (on_gpu and not obstacle(b, on_cpu=False))]
+    trials = try_forms(operator, backends, sizes, device, lambda _: None)
+    seconds = {trial.backend: trial.seconds for trial in trials if trial.seconds}
+    for trial in trials:
+        if trial.seconds is None:
+            report(f"  {trial.backend}", f"FAILED: {trial.problem}")
+            continue
+        figure = f"{1000 * trial.seconds:9.3f} ms, {floor / trial.seconds:4.0%} of the floor's speed"
+        streams = trial.backend == "triton" and bound == "bytes" and operator != "kda"
+        report(f"  {trial.backend}", figure, "80%" if streams else "")
+    if {"triton", "fla"} <= seconds.keys():
+        target = "1 or more, with a goal of 1.3" if operator == "kda" else ""
+        report("  triton's speed over fla's", f"{seconds['fla'] / seconds['triton']:9.2f}", target)
+    return not any(trial.failed for trial in trials)
+
+
+def main(folder: Path) -> None:
+    recipe = "k3-pretrain" if torch.cuda.is_available() else "small"
+    config = load_config(recipe, ["data.sources=[builtin:python-stdlib]"])
+    device, sizes = choose_device(config, 0), replace(rank_sizes(config), packed=False)
+    if device.type == "cpu":
+        keep_freed_memory()
+    rate, bytes_per_second = matmul_rate(device, getattr(torch, sizes.dtype)), bandwidth(device)
+    report(f"{config.model.preset} on {device_name(device)}", f"{sizes.length} tokens in {sizes.dtype}")
+    report("matrix products", f"{rate / 1e9:,.0f} GFLOP/s")
+    report("memory", f"{bytes_per_second / 1e9:,.1f} GB/s")
+    if wrong := [name for name in OPERATORS if not _measure(name, sizes, device, rate, bytes_per_second)]:
+        raise SystemExit(f"a form of {', '.join(wrong)} failed its check")

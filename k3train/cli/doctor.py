@@ -1,0 +1,138 @@
+"""What this machine has, and which kernels a run would use on it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from k3train.cli.common import Json, Overrides, print_json, print_rows, say, warn
+from k3train.errors import EXIT_FAILED, K3Error
+
+if TYPE_CHECKING:
+    import torch
+
+    from k3train.config import Config
+
+_DEFAULT_RECIPE = "small"
+_SLURM_COMMANDS = ("sbatch", "srun", "squeue", "scontrol", "scancel")
+
+
+def doctor(
+    config: Annotated[
+        str, typer.Argument(metavar="[CONFIG]", help="A YAML file, a recipe or a run, for its sizes.")
+    ] = _DEFAULT_RECIPE,
+    overrides: Overrides = None,
+    json: Json = False,
+) -> None:
+    """Describe this machine, and check and time the kernels on it.
+
+    The exit status is 1 if a kernel is wrong or raises.
+    """
+    loaded = _load(config, overrides or [])
+    machine = _machine()
+    if not json:
+        print_rows({name: _in_words(name, value) for name, value in machine.items()})
+
+    from k3train.config.backends import check_backend
+    from k3train.kernels.trials import affordable
+    from k3train.orchestrator.candidates import device_name, rank_sizes
+    from k3train.orchestrator.process import choose_device
+
+    device = choose_device(loaded, 0)
+    check_backend(loaded, on_cpu=device.type == "cpu")
+    sizes, rows = affordable(rank_sizes(loaded), device), _trials(loaded, device)
+    if json:
+        print_json({"machine": machine, "device": device_name(device), "sizes": asdict(sizes), "kernels": rows})
+    else:
+        say(f"\nForward and backward on {device_name(device)}, {sizes.rows} x {sizes.length} tokens in {sizes.dtype}:")
+        _print_table(rows)
+    if failed := [f"{row['backend']} {row['operator']}" for row in rows if row["failed"]]:
+        warn(f"error: these kernels failed their check: {', '.join(failed)}")
+        raise typer.Exit(EXIT_FAILED)
+
+
+def _load(name: str, overrides: list[str]) -> Config:
+    import os
+
+    from k3train.config import load_config, recipes
+    from k3train.planner.layout import check_layout
+    from k3train.rundir import RunDir
+
+    if "=" in name and not os.path.exists(name):
+        name, overrides = _DEFAULT_RECIPE, [name, *overrides]
+    if name not in recipes() and RunDir(name).exists():
+        config = RunDir.open(name).config(overrides)
+    else:  # No data is read, so a config need not name any.
+        config = load_config(name, ["data.sources=[builtin:python-stdlib]", *overrides])
+    if config.parallel.dp or config.parallel.ep == config.parallel.replicas == 1:
+        check_layout(config)
+    else:  # Their fit depends on the ranks of a job, and the sizes do not depend on them.
+        check_layout(config.replace(parallel={"ep": 1, "replicas": 1}))
+    return config
+
+
+def _machine() -> dict[str, Any]:
+    import platform
+    import shutil
+
+    import torch
+
+    from k3train.orchestrator.candidates import versions
+
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    return {
+        "python": platform.python_version(),
+        **versions(),
+        "gpus": [{"name": g.name, "capability": f"sm_{g.major}{g.minor}", "bytes": g.total_memory} for g in gpus],
+        "slurm": {command: shutil.which(command) for command in _SLURM_COMMANDS},
+    }
+
+
+def _in_words(name: str, value: Any) -> str:
+    from collections import Counter
+
+    from k3train.monitoring.wording import amount
+
+    if name == "gpus":
+        kinds = Counter(f"{gpu['name']} ({gpu['capability']}, {amount(gpu['bytes'], 'B')})" for gpu in value)
+        return ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "none"
+    if name == "slurm":
+        missing = [command for command, path in value.items() if not path]
+        return f"not on PATH: {', '.join(missing)}" if missing else ", ".join(value)
+    return value or "not installed"
+
+
+def _trials(config: Config, device: torch.device) -> list[dict[str, Any]]:
+    import torch
+
+    from k3train.kernels.operators import OPERATORS
+    from k3train.orchestrator.candidates import demanded, try_candidates, winner
+
+    rows = []
+    for operator in OPERATORS:
+        try:
+            trials = try_candidates(config, operator, device, lambda _: None)
+        except torch.OutOfMemoryError:
+            raise K3Error(f"the GPU has no room to try {operator}. Free it, or lower data.seq_len.") from None
+        best, why = winner(config, trials).backend, "slower"
+        if wanted := demanded(config, operator):
+            why = f"kernels.backend={wanted}"
+        elif device.type == "cpu":
+            best, why = "torch", "a CPU uses torch"
+        for trial in trials:
+            chosen = trial.backend == best and not trial.problem
+            row = asdict(trial) | {"chosen": chosen, "why_not": None if chosen else trial.problem or why}
+            rows.append({name: value for name, value in row.items() if name != "problem"})
+    return rows
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    lines = [("operator", "candidate", "error", "time", "")]
+    for row in rows:
+        error = "reference" if row["backend"] == "torch" else "-" if row["error"] is None else f"{row['error']:.1e}"
+        time = "-" if row["seconds"] is None else f"{1000 * row['seconds']:.3f} ms"
+        verdict = "chosen" if row["chosen"] else f"{'FAILED: ' * row['failed']}{row['why_not']}"
+        lines.append((row["operator"], row["backend"], error, time, verdict))
+    say("\n".join(f"{a:<12} {b:<10} {c:<9} {d:>12}  {e}".rstrip() for a, b, c, d, e in lines))

@@ -1,0 +1,35 @@
+"""``kernels.compile``: torch.compile on what is bound by memory and has no kernel of its own in use.
+
+Those parts take tensors alone. They hold no collective, no hook of a layout and no document edges, which would break
+the graph or compile it again for every batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from k3train.kernels.operators import form, ops
+from k3train.model.layers import RMSNorm
+from k3train.parallel.sharded import ShardedModel
+
+# Whether its shapes vary. An expert rank gets another number of rows in every layer.
+_DYNAMIC = {"residuals": False, "gated_norm": False, "situ_glu": True}
+# Each width, number of sources and stage has a graph, with and without gradients.
+_GRAPHS = 256
+
+
+def compile_operators(choice: Mapping[str, str]) -> None:
+    torch._dynamo.config.recompile_limit = _GRAPHS
+    for operator, dynamic in _DYNAMIC.items():
+        if choice[operator] == "torch":
+            for name, function in form(operator, "torch").items():
+                setattr(ops, name, torch.compile(function, dynamic=dynamic))
+
+
+def compile_norms(model: ShardedModel) -> None:
+    """In place, so that parameters keep their names. The vision tower's shapes change with every picture."""
+    for name, norm in model.modules(RMSNorm):
+        if not name.startswith("vision."):
+            norm.compile(dynamic=False)

@@ -1,0 +1,87 @@
+"""The calls into fla. Without a GPU, its two functions are replaced by slow ones that do what it documents."""
+
+import importlib
+import sys
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from k3train import load_config
+from k3train.errors import InputError
+from k3train.kernels import delta
+from k3train.kernels.documents import Documents
+from k3train.kernels.trials import try_forms
+from k3train.orchestrator.candidates import rank_sizes
+from tests.support.numerics import error, recurrent_kda
+
+ADAPTERS = ("k3train.kernels.fla.delta", "k3train.kernels.fla.residuals")
+
+
+def chunk_kda(q, k, v, g, beta, *, A_log, dt_bias, lower_bound, initial_state, cu_seqlens=None, **options):
+    flags = "safe_gate use_gate_in_kernel use_qk_l2norm_in_kernel use_beta_sigmoid_in_kernel output_final_state"
+    assert all(options.pop(flag) for flag in flags.split()) and options.keys() <= {"cu_seqlens_cpu"}
+    assert dt_bias.ndim == 1 and (initial_state is None or initial_state.dtype == torch.float32)
+    q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q.double(), k.double()))
+    decay = lower_bound * (A_log.exp()[:, None] * (g + dt_bias.view(g.shape[2:]))).sigmoid()
+    inputs = q * q.shape[-1] ** -0.5, k, v, decay, beta.sigmoid()
+    if cu_seqlens is None:
+        output, state = recurrent_kda(*inputs, state=initial_state)
+        return output.to(v.dtype), state.float()
+    states = [None] * (len(cu_seqlens) - 1) if initial_state is None else initial_state.split(1)
+    assert len(q) == 1 and torch.equal(cu_seqlens, options["cu_seqlens_cpu"])
+    parts = zip(pairwise(cu_seqlens.tolist()), states, strict=True)
+    outputs, states = zip(*(recurrent_kda(*(x[:, a:b] for x in inputs), state=s) for (a, b), s in parts), strict=True)
+    return torch.cat(outputs, 1).to(v.dtype), torch.cat(states).float()
+
+
+def fused_attnres(query, residuals, rms_weight, output_rms_weight, rms_eps=1e-6):
+    def norm(x, weight):
+        return x * (x.square().mean(-1, keepdim=True) + rms_eps).rsqrt() * weight
+
+    stacked = torch.stack(residuals).double()
+    shares = (norm(stacked, rms_weight) * query).sum(-1, keepdim=True).softmax(0)
+    return norm((shares * stacked).sum(0), output_rms_weight).to(residuals[0].dtype)
+
+
+@pytest.fixture
+def adapters(device, monkeypatch):
+    if device.type == "cuda":
+        pytest.importorskip("fla")
+    else:
+        functions = SimpleNamespace(chunk_kda=chunk_kda, fused_attnres=fused_attnres)
+        for name in ("fla", "fla.ops", "fla.ops.kda", "fla.ops.attnres"):
+            monkeypatch.setitem(sys.modules, name, functions)
+    yield [importlib.import_module(name) for name in ADAPTERS]
+    for name in ADAPTERS:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize(("operator", "cp"), [("kda", 1), ("kda", 2), ("residuals", 1)])
+def test_it_passes_its_trial(adapters, device, operator, cp):
+    dtype = "bfloat16" if device.type == "cuda" else "float32"
+    config = load_config(
+        "tiny", [f"parallel.cp={cp}", f"train.dtype={dtype}", "data.seq_len=40", "train.micro_batch=2"]
+    )
+    (trial,) = try_forms(operator, ["fla"], rank_sizes(config), device, lambda _: None)
+    assert trial.problem is None and (device.type == "cuda" or trial.error < 1e-4)
+
+
+@pytest.mark.parametrize("offsets", [[[3, 4, 0, 0, 1], [0, 1, 2, 3, 0], [7, 8, 9, 10, 11]], [[0, 1], [5, 6], [0, 1]]])
+def test_a_state_enters_only_a_document_that_continues(adapters, device, offsets):
+    torch.manual_seed(0)
+    documents = Documents(torch.tensor(offsets), device)
+    tokens = *documents.offsets.shape, 2
+    shapes = (*tokens, 16), (*tokens, 16), (*tokens, 32), (*tokens, 16), tokens, (2, 16), (2,), (3, 2, 16, 32)
+    *inputs, state = (torch.randn(shape, device=device) for shape in shapes)
+    ours, theirs = (module.gated_kda(*inputs, -0.1, documents, state) for module in (adapters[0], delta))
+    assert max(map(error, ours, theirs)) < (5e-3 if device.type == "cuda" else 1e-4)
+
+
+def test_sizes_that_it_cannot_take_are_refused(adapters):
+    wide, narrow = torch.zeros(1, 1, 1, 272), torch.zeros(6)
+    with pytest.raises(InputError, match="at most 256 channels"):
+        adapters[0].gated_kda(wide, wide, wide, wide, wide[..., 0], wide[0, 0], torch.zeros(1), -5.0, None)
+    with pytest.raises(InputError, match="multiple of 16 bytes"):
+        adapters[1].mix_and_norm([narrow[None]] * 2, narrow, narrow, 1e-5)

@@ -1,0 +1,234 @@
+"""The choice of kernels, on real ranks."""
+
+import json
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import k3train
+from k3train.errors import InputError
+from k3train.kernels.operators import OPERATORS, ops
+from k3train.launch.checks import check_run
+from k3train.monitoring.wording import event_line
+from k3train.orchestrator.backends import Backends
+from k3train.orchestrator.candidates import rank_sizes, try_candidates
+from k3train.orchestrator.evaluation import evaluate
+from k3train.parallel.mesh import Mesh
+from k3train.rundir import RunDir
+from k3train.rundir.checkpoints import committed
+from k3train.rundir.kernels import read_kernels
+from k3train.rundir.link import Link
+from tests.support.backends import Machine, attempt
+from tests.support.commands import events, exact
+from tests.support.ranks import new_trainer, on_ranks
+from tests.support.training import differing, quick, run_loop, saved_tensors
+
+CPU = torch.device("cpu")
+# Its kernels round differently, so that a change of form shows in the loss.
+FAST = Machine(
+    seconds={"fla kda": 1, "triton kda": 1.5, "triton convolution": 1},
+    flaws={"fla kda": "rounding", "triton convolution": "rounding"},
+)
+FAST_CHOICE = {"kda": "fla", "convolution": "triton"}
+SLOW = replace(FAST, seconds={"triton loss": 1})
+
+
+@pytest.fixture
+def config(tmp_path, text_data):
+    return lambda *overrides, run="run": quick(tmp_path / run, text_data, "train.steps=2", *overrides)
+
+
+def failures(config):
+    return {f"{e['backend']} {e['operator']}": e["reason"] for e in events(config.run.dir, "kernel_failed")}
+
+
+def test_the_fastest_form_that_passes_on_every_rank_is_chosen(config):
+    flaws = {
+        "fla kda": "gradient",
+        "fla residuals": "shape",
+        "triton attention": "raises",
+        "triton convolution on 1": "output",
+        "triton situ_glu": "nan",
+        "triton router": "other ids",
+    }
+    fast = {key.partition(" on ")[0]: 0.5 for key in flaws}
+    times = {"triton kda": 1, "triton gated_norm": 1, "triton gated_norm on 1": 2.5, "triton loss": 1.9}
+    two = config("parallel.dp=2")
+    result = attempt(two, Machine(fast | times, flaws))
+    assert result.status == 0 and result.own == {"kda": "triton", "loss": "triton"}
+    failed = failures(two)
+    assert failed.keys() == fast.keys()
+    assert failed["fla kda"].startswith("the gradient of q differs from PyTorch's by 0.1 ")
+    assert failed["triton attention"] == "it raised RuntimeError: out of shared memory"
+    assert failed["triton situ_glu"] == "the output is not finite"
+    assert failed["triton convolution"].startswith("on rank 1 on ") and "the choice differs" in failed["triton router"]
+    assert all(event_line(event).startswith("warning: ") for event in events(two.run.dir, "kernel_failed"))
+    assert event_line(*events(two.run.dir, "kernels")).startswith("kernels: triton for kda, loss; torch for residuals")
+    assert result.expected["the triton form of loss"] == two.resilience.start_timeout_seconds
+    timed = {(t["backend"], t["operator"]): t["seconds"] for t in read_kernels(RunDir(two.run.dir))["trials"]}
+    assert timed["triton", "gated_norm"] == 2.5 and timed["fla", "kda"] is None
+
+
+def test_a_back_end_that_one_rank_lacks_is_out(config):
+    two = config("parallel.dp=2")
+    assert attempt(two, replace(FAST, missing=("fla on 1",))).own == {"kda": "triton", "convolution": "triton"}
+    assert failures(two).keys() == {"fla kda", "fla residuals"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "own"),
+    [
+        ("kernels.backend=triton", dict.fromkeys(OPERATORS, "triton")),
+        ("kernels.backend=fla", FAST_CHOICE | {"residuals": "fla"}),
+        ("kernels.backend=torch", {}),
+        ("train.deterministic=true", FAST_CHOICE | {"kda": "triton"}),
+    ],
+)
+def test_settings_overrule_speed(config, setting, own):
+    result = attempt(config(setting), FAST)
+    assert (result.status, result.own, result.tried) == (0, own, bool(own))
+
+
+def test_a_named_back_end_that_fails_is_an_error_on_every_rank(config):
+    named = config("kernels.backend=triton", "parallel.dp=2")
+    status = attempt(named, Machine(flaws={"triton gated_norm on 1": "gradient"})).status
+    assert "kernels.backend=triton, but its form of gated_norm failed the check: on rank 1" in status
+    assert read_kernels(RunDir(named.run.dir)) is None
+
+
+def test_a_resume_keeps_the_choice_bit_for_bit_even_without_its_run_directory(config, tmp_path):
+    whole, stopped, moved, plain = (config(run=name) for name in ("whole", "stopped", "moved", "plain"))
+    attempt(whole, FAST)
+    attempt(stopped, FAST, stop_after=1)
+    shutil.copytree(RunDir(stopped.run.dir).checkpoints, RunDir(moved.run.dir).checkpoints)
+    for resumed, tried in ((stopped, False), (moved, True)):
+        result = attempt(resumed, SLOW)
+        assert (result.own, result.tried) == (FAST_CHOICE, tried)
+        assert differing(saved_tensors(resumed.run.dir), saved_tensors(whole.run.dir)) == []
+        assert read_kernels(RunDir(resumed.run.dir))["choice"]["kda"] == "fla"
+
+    assert run_loop(plain) == 0
+    assert exact(k3train.Run(plain.run.dir).metrics()) != exact(k3train.Run(whole.run.dir).metrics())
+    assert read_kernels(RunDir(plain.run.dir)) is None and not events(plain.run.dir, "kernels")
+
+
+@pytest.mark.parametrize(
+    ("machine", "overrides", "own"),
+    [
+        (replace(SLOW, name="Other GPU"), [], {"loss": "triton"}),
+        (SLOW, ["kernels.backend=fla"], {"kda": "fla", "residuals": "fla", "loss": "triton"}),
+        (replace(SLOW, missing=("fla",)), [], {"convolution": "triton"}),
+        (replace(SLOW, flaws={"triton convolution": "output"}), ["parallel.cp=2"], {"kda": "fla"}),
+    ],
+    ids=["device", "setting", "uninstalled", "sizes"],
+)
+def test_what_makes_a_resume_try_again(config, machine, overrides, own):
+    attempt(config(), FAST, stop_after=1)
+    result = attempt(config(*overrides), machine)
+    assert (result.status, result.tried, result.own) == (0, True, own)
+
+
+def test_a_version_1_record_keeps_its_choice(config):
+    run = RunDir(config().run.dir)
+    run.create()
+    shutil.copy(Path(__file__).parents[1] / "frozen" / "v1" / "kernels.json", run.path)
+    assert attempt(config(), SLOW).own == FAST_CHOICE
+
+
+@pytest.mark.parametrize(("change", "said"), [({"version": 2}, "Upgrade it"), ({"choice": 1}, "Delete it")])
+def test_a_record_that_cannot_be_read_is_refused_at_once(config, change, said):
+    run = RunDir(config().run.dir)
+    run.create()
+    sample = json.loads((Path(__file__).parents[1] / "frozen" / "v1" / "kernels.json").read_text())
+    (run.path / "kernels.json").write_text(json.dumps(sample | change))
+    with pytest.raises(InputError, match=said):
+        check_run(config())
+
+
+def _evaluate(config, machine):
+    machine.install()
+    run = RunDir(config.run.dir)
+    return evaluate(config, Mesh(config.parallel, CPU), Link(run, 0), committed(run)[-1], 2)["loss"]
+
+
+def test_an_evaluation_uses_the_forms_of_its_checkpoint(config):
+    attempt(config(), FAST)
+    record = read_kernels(RunDir(config().run.dir))
+    assert on_ranks(1, _evaluate, config(), SLOW) == [k3train.Run(config().run.dir).metrics()[-1]["val_loss"]]
+    assert read_kernels(RunDir(config().run.dir)) == record
+
+
+def _disturbs_random_state(config):
+    Machine(flaws={"triton kda": "random"}).install()
+    before = torch.get_rng_state()
+    Backends(config, Mesh(config.parallel, CPU), Link(RunDir(config.run.dir), 1))
+    return not torch.equal(before, torch.get_rng_state())
+
+
+def test_trials_leave_the_random_state_alone(config):
+    RunDir(config().run.dir).create()
+    assert on_ranks(1, _disturbs_random_state, config()) == [False]
+
+
+def _shapes(config):
+    """The first argument of each operator, in a step and in the trials."""
+    seen = {"step": set(), "trial": set()}
+
+    def note(where, name, function):
+        def call(first, *rest):
+            seen[where].add((name, *((len(first), first[0].numel()) if name == "mix_and_norm" else first.shape)))
+            return function(first, *rest)
+
+        return call
+
+    for module, names in OPERATORS.values():
+        for name in names:
+            setattr(sys.modules[f"k3train.kernels.{module}"], name, note("trial", name, getattr(ops, name)))
+            setattr(ops, name, note("step", name, getattr(ops, name)))
+    for operator in OPERATORS:
+        try_candidates(config, operator, CPU, lambda _: None)
+    trainer = new_trainer(config)
+    trainer.start()
+    trainer.compute_gradients()
+    return seen
+
+
+@pytest.mark.parametrize("layout", [["parallel.tp=2"], ["parallel.cp=2"]])
+def test_trials_have_the_shapes_of_a_step(config, layout):
+    sized = config("kernels.backend=torch", "data.seq_len=16", "model.first_k_dense_replace=0", *layout)
+    seen = on_ranks(2, _shapes, sized)[0]
+    assert seen["step"] - seen["trial"] == set()
+    assert {shape[0] for shape in seen["step"]} == {shape[0] for shape in seen["trial"]}
+
+
+def test_k3_is_tried_on_a_bounded_number_of_tokens():
+    overrides = ["data.sources=[builtin:python-stdlib]", "data.seq_len=1048576", "parallel.cp=8", "parallel.tp=4"]
+    sizes = rank_sizes(k3train.load_config("k3-pretrain", overrides)).within(8192)
+    assert (sizes.rows, sizes.length, sizes.attended, sizes.tokens) == (1, 8192, 8192, 8192)
+    assert (sizes.kda_heads, sizes.heads, sizes.sources, sizes.vocabulary) == (24, 3, 9, 40960)
+
+
+@pytest.mark.parametrize(
+    ("backend", "installed", "said"),
+    [
+        ("triton", True, "triton needs a GPU, or TRITON_INTERPRET=1"),
+        ("triton", False, "triton is not installed"),
+        ("fla", True, "fla needs a GPU"),
+        ("fla", False, r"fla is not installed \(pip install 'k3train\[fla\]'\)"),
+    ],
+)
+def test_a_back_end_that_cannot_run_is_refused_at_once(config, monkeypatch, backend, installed, said):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setattr("k3train.config.backends.find_spec", lambda name: installed or None)
+    with pytest.raises(InputError, match=said):
+        check_run(config(f"kernels.backend={backend}"))
+
+
+def test_a_rank_that_finds_no_gpu_refuses_triton(config):
+    pytest.importorskip("triton")
+    status = run_loop(config("kernels.backend=triton", "train.device=auto"), environment={"TRITON_INTERPRET": "0"})
+    assert "triton needs a GPU" in status
