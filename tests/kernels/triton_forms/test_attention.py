@@ -153,7 +153,7 @@ def test_compiles_for_a_million_tokens_and_for_the_latent_exchange(monkeypatch):
         documents, peak = Documents.from_cu_seqlens(None, 1, length, meta), torch.empty(96, device=meta)
         output = fused.causal_attention(q, k, v, documents, peak)
         output.backward(torch.empty_like(output))
-        exchange = latent.LatentExchange(load_config("k3-pretrain").model, ALONE)
+        exchange = latent.LatentExchange(load_config("tiny", ["model.preset=k3"]).model, ALONE)
         compressed, expansion = q.new_empty(1, 4096, 576), q.new_empty(96 * 256, 512)
         exchange(
             q[:, :4096], compressed, expansion, Documents(documents.offsets[:, :4096], meta), peak
