@@ -31,31 +31,31 @@ def permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
 
 def combine(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
     """The transpose of `permute`: the sum of each token's `copies` rows, taken in float32 and given in `x`'s dtype."""
-    return Moved.apply(x, inverse, order, copies, _collect, _spread)
+    return Moved.apply(x, order, inverse, copies, _collect, _spread)
 
 
-Move = Callable[[Tensor, Tensor, int], Tensor]
+Move = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 class Moved(torch.autograd.Function):
-    """The backward pass gathers too, where indexing would scatter with atomics, in no fixed order."""
+    """`back` is the transpose of `move`. Indexing would instead add gradients with atomics, in no fixed order."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor, back_index: Tensor, copies: int, move: Move, back: Move) -> Tensor:
-        ctx.save_for_backward(back_index)
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, copies: int, move: Move, back: Move) -> Tensor:
+        ctx.save_for_backward(order, inverse)
         ctx.copies, ctx.back = copies, back
-        return move(x, index, copies)
+        return move(x, order, inverse, copies)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.back(d_y, *ctx.saved_tensors, ctx.copies), None, None, None, None, None
 
 
-def _spread(x: Tensor, order: Tensor, copies: int) -> Tensor:
+def _spread(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
     return x.index_select(0, order // copies if copies > 1 else order)
 
 
-def _collect(x: Tensor, inverse: Tensor, copies: int) -> Tensor:
+def _collect(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
     if copies == 1:
         return x.index_select(0, inverse)
     if x.is_cpu and x.dtype == torch.float32:  # One pass. Narrower sums are not kept in float32 by every build.

@@ -1,0 +1,169 @@
+"""KDA's short convolution with its SiLU.
+
+Each thread walks a span of tokens for a few channels and keeps the last taps in registers. So every value is read
+once, and the backward pass recomputes each activation once. Tuples are indexed by lag: 0 is the current token.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from k3train.kernels.documents import Documents
+from k3train.kernels.triton.rows import load_wide, logistic, rows_of, tile
+
+_TILE = 512
+# Short spans keep a GPU full. The backward pass writes partial sums for each span, so it wants longer ones.
+_SHORTEST, _LONGEST_FORWARD, _LONGEST_BACKWARD, _PROGRAMS = 8, 32, 128, 1024
+# Tokens that are on their way from memory while one is worked on.
+_STAGES = tl.constexpr(6)
+
+
+def short_convolution(x: Tensor, weight: Tensor, documents: Documents) -> Tensor:
+    offsets = documents.device_offsets.expand(x.shape[:2]).contiguous() if documents.packed else None
+    return _Convolution.apply(x.contiguous(), weight.T.contiguous(), offsets)
+
+
+def _launch(x: Tensor, taps: int, longest: int) -> tuple[tuple[int, int], tuple[int, ...]]:
+    batch, length, width = x.shape
+    rows, columns = tile(width, _TILE, _TILE)
+    span = min(longest, max(_SHORTEST, x.numel() // (_TILE * _PROGRAMS)))
+    grid = triton.cdiv(batch * triton.cdiv(length, span), rows), triton.cdiv(width, columns)
+    return grid, (batch, length, span, width, taps, rows, columns)
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, by_tap: Tensor, offsets: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, by_tap, offsets)
+        grid, settings = _launch(x, len(by_tap), _LONGEST_FORWARD)
+        y = torch.empty_like(x)
+        _convolution_forward[grid](x, by_tap, offsets, y, *settings, num_warps=2)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, by_tap, offsets = ctx.saved_tensors
+        grid, settings = _launch(x, len(by_tap), _LONGEST_BACKWARD)
+        d_x, partial = torch.empty_like(x), x.new_empty(grid[0], *by_tap.shape, dtype=torch.float32)
+        _convolution_backward[grid](x, by_tap, offsets, d_y.contiguous(), d_x, partial, *settings, num_warps=2)
+        return d_x, partial.sum(0).to(by_tap.dtype), None
+
+
+@triton.jit
+def _spans(batch: tl.tensor, length: tl.tensor, span: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """For each span [ROWS, 1]: its first token among all B·T, and the tokens of its row before that and from it on."""
+    index, in_row = rows_of(tl.program_id(0), ROWS), (length + span - 1) // span
+    row, before = index // in_row, (index % in_row * span).to(tl.int32)
+    return row * length + before, tl.where(row < batch, before, 0), tl.where(row < batch, length - before, 0)
+
+
+@triton.jit
+def _enter(
+    x: tl.tensor, by_tap: tl.tensor, before: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, TAPS: tl.constexpr
+) -> tuple[tl.tuple, tl.tuple]:
+    """The weights, and the window as it stood at the token before `x`."""
+    weights: tl.tuple = ()
+    window: tl.tuple = ()
+    for lag in tl.static_range(TAPS):
+        weights += (load_wide(by_tap + (TAPS - 1 - lag) * WIDTH + column, column < WIDTH),)
+        window += (load_wide(x - (lag + 1) * WIDTH, (lag < before) & (column < WIDTH)),)
+    return weights, window
+
+
+@triton.jit
+def _slide(window: tl.tuple, x: tl.tensor, inside: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
+    """A select costs what a move does, and Triton loads ahead only in loops that hand on no value untouched."""
+    slid: tl.tuple = (x,)
+    for lag in tl.static_range(TAPS - 1):
+        slid += (tl.where(inside, window[lag], 0.0),)
+    return slid
+
+
+@triton.jit
+def _reaching(x: tl.tensor, offset: tl.tensor, LAG: tl.constexpr) -> tl.tensor:
+    """`x`, or zero where the token `LAG` back is of another document."""
+    return x if LAG == 0 else tl.where(offset >= LAG, x, 0.0)
+
+
+@triton.jit
+def _offset(offsets: tl.tensor, token: tl.tensor, real: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
+    return TAPS if offsets is None else tl.load(offsets + token, real, other=0).to(tl.int32)
+
+
+@triton.jit
+def _convolve(window: tl.tuple, weights: tl.tuple, offset: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
+    total = window[0] * weights[0]
+    for lag in tl.static_range(1, TAPS):
+        total += _reaching(window[lag], offset, lag) * weights[lag]
+    return total
+
+
+@triton.jit
+def _convolution_forward(
+    x: tl.tensor,
+    by_tap: tl.tensor,
+    offsets: tl.tensor,
+    y: tl.tensor,
+    batch: tl.tensor,
+    length: tl.tensor,
+    span: tl.tensor,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    first, before, left = _spans(batch, length, span, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    weights, window = _enter(x + first * WIDTH + column, by_tap, before, column, WIDTH, TAPS)
+    for step in tl.range(span, num_stages=_STAGES):
+        at, inside = (first + step) * WIDTH + column, (step < left) & (column < WIDTH)
+        window = _slide(window, load_wide(x + at, inside), inside, TAPS)
+        total = _convolve(window, weights, _offset(offsets, first + step, step < left, TAPS), TAPS)
+        tl.store(y + at, total * logistic(total), inside)
+
+
+@triton.jit
+def _convolution_backward(
+    x: tl.tensor,
+    by_tap: tl.tensor,
+    offsets: tl.tensor,
+    d_y: tl.tensor,
+    d_x: tl.tensor,
+    d_by_tap: tl.tensor,
+    batch: tl.tensor,
+    length: tl.tensor,
+    span: tl.tensor,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A token's gradient is whole once it leaves the window, so the walk goes TAPS − 1 tokens past its span."""
+    first, before, left = _spans(batch, length, span, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    weights, window = _enter(x + first * WIDTH + column, by_tap, before, column, WIDTH, TAPS)
+    zero = tl.zeros((ROWS, COLUMNS), tl.float32)
+    d_weights, d_window = (zero,) * TAPS, (zero,) * TAPS
+    for step in tl.range(span + TAPS - 1, num_stages=_STAGES):
+        at, inside = (first + step) * WIDTH + column, (step < left) & (column < WIDTH)
+        window = _slide(window, load_wide(x + at, inside), inside, TAPS)
+        offset = _offset(offsets, first + step, step < left, TAPS)
+        total = _convolve(window, weights, offset, TAPS)
+        sigmoid = logistic(total)
+        d_total = load_wide(d_y + at, inside) * sigmoid * (1 + total * (1 - sigmoid))
+        own = tl.where(step < span, d_total, 0.0)
+        next_d_weights: tl.tuple = ()
+        next_d_window: tl.tuple = ()
+        for lag in tl.static_range(TAPS):
+            next_d_weights += (d_weights[lag] + own * _reaching(window[lag], offset, lag),)
+            next_d_window += (_reaching(d_total, offset, lag) * weights[lag] + (d_window[lag - 1] if lag else zero),)
+        d_weights, d_window = next_d_weights, next_d_window
+        leaving = tl.full((ROWS, 1), step - (TAPS - 1), tl.int32)
+        whole = (leaving >= 0) & (leaving < left) & (column < WIDTH)
+        tl.store(d_x + at - (TAPS - 1) * WIDTH, d_window[TAPS - 1], whole)
+    for lag in tl.static_range(TAPS):
+        row = tl.program_id(0).to(tl.int64) * TAPS + TAPS - 1 - lag
+        tl.store(d_by_tap + row * WIDTH + column, tl.sum(d_weights[lag], 0, keep_dims=True), column < WIDTH)

@@ -1,0 +1,91 @@
+"""The gated RMSNorm of KDA's output. It saves only its inputs."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from k3train.kernels.triton.rows import load_wide, logistic, row_sums, rows_of, tile
+
+# The most tiles whose share of the weight's gradient one program sums, and the programs that fill a GPU.
+_STEPS, _PROGRAMS = 16, 2048
+
+
+def gated_rms_norm(x: Tensor, weight: Tensor, gate: Tensor, eps: float) -> Tensor:
+    return _GatedNorm.apply(x.contiguous(), weight.contiguous(), gate.contiguous(), eps)
+
+
+class _GatedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, gate: Tensor, eps: float) -> Tensor:
+        count, width = x.shape[:-1].numel(), x.shape[-1]
+        rows, columns = tile(width, 2048)
+        ctx.save_for_backward(x, weight, gate)
+        ctx.tiles, ctx.settings = triton.cdiv(count, rows), (count, eps, width, rows, columns)
+        y = torch.empty_like(gate)
+        _gated_norm_forward[(ctx.tiles,)](x, weight, gate, y, *ctx.settings)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, gate = ctx.saved_tensors
+        steps = min(_STEPS, ctx.tiles // _PROGRAMS + 1)
+        partial = weight.new_empty(triton.cdiv(ctx.tiles, steps), len(weight), dtype=torch.float32)
+        d_x, d_gate = torch.empty_like(x), torch.empty_like(gate)
+        tensors = x, weight, gate, d_y.contiguous(), d_x, partial, d_gate
+        _gated_norm_backward[(len(partial),)](*tensors, steps, *ctx.settings, num_warps=8)
+        return d_x, partial.sum(0).to(weight.dtype), d_gate, None
+
+
+@triton.jit
+def _gated_norm_forward(
+    xs: tl.tensor,
+    weights: tl.tensor,
+    gates: tl.tensor,
+    y: tl.tensor,
+    count: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column = rows_of(tl.program_id(0), ROWS), tl.arange(0, COLUMNS)[None, :]
+    at, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
+    x, gate = load_wide(xs + at, inside), load_wide(gates + at, inside)
+    weight = load_wide(weights + column, column < WIDTH)
+    tl.store(y + at, x * tl.rsqrt(row_sums(x * x) / WIDTH + eps) * weight * logistic(gate), inside)
+
+
+@triton.jit
+def _gated_norm_backward(
+    xs: tl.tensor,
+    weights: tl.tensor,
+    gates: tl.tensor,
+    d_y: tl.tensor,
+    d_x: tl.tensor,
+    d_weights: tl.tensor,
+    d_gates: tl.tensor,
+    steps: tl.tensor,
+    count: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    program, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
+    weight = load_wide(weights + column, column < WIDTH)
+    d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in range(steps):
+        row = rows_of(program * steps + step, ROWS)
+        at, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
+        x, gate, incoming = load_wide(xs + at, inside), load_wide(gates + at, inside), load_wide(d_y + at, inside)
+        inverse = tl.where(row < count, tl.rsqrt(row_sums(x * x) / WIDTH + eps), 0.0)
+        normal, sigmoid = x * inverse, logistic(gate)
+        d_weight += incoming * sigmoid * normal
+        d_normal = incoming * sigmoid * weight
+        along = d_normal * normal
+        tl.store(d_gates + at, along * (1 - sigmoid), inside)
+        tl.store(d_x + at, (d_normal - normal * (row_sums(along) / WIDTH)) * inverse, inside)
+    tl.store(d_weights + program * WIDTH + column, tl.sum(d_weight, 0, keep_dims=True), column < WIDTH)
