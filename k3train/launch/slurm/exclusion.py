@@ -33,21 +33,25 @@ def fit(slurm: SlurmConfig, bad: Sequence[str], in_service: Mapping[str, bool]) 
     return min(max(usable, slurm.nodes), slurm.nodes + slurm.spare_nodes), bad
 
 
-def request(run: RunDir, slurm: SlurmConfig, partition: str | None) -> Request:
-    bad, own, nodes = bad_nodes(run), slurm.options.get("exclude"), slurm.nodes + slurm.spare_nodes
+def request(run: RunDir, slurm: SlurmConfig, partition: str | None, doubted: str | None = None) -> Request:
+    """A `doubted` node is avoided, and not remembered."""
+    bad = list(dict.fromkeys(filter(None, [doubted, *bad_nodes(run)])))
+    own, nodes = slurm.options.get("exclude"), slurm.nodes + slurm.spare_nodes
     if bad and (in_service := scheduler.nodes_in_service(partition)):
         ruled_out = set(scheduler.expand(own or ""))
         nodes, bad = fit(slurm, bad, {node: serves for node, serves in in_service.items() if node not in ruled_out})
     return Request(nodes, bad, own)
 
 
-def requeue(
-    run: RunDir, slurm: SlurmConfig, job: str, restarts: int, cpus: int, *, even_if_failed: bool = False
-) -> None:
-    """Slurm takes a list of nodes to exclude only from a job that waits. `cpus` are those of a node."""
+def requeue(run: RunDir, slurm: SlurmConfig, job: str, restarts: int, cpus: int, lost_host: str | None = None) -> None:
+    """Slurm takes a list of nodes to exclude only from a job that waits. `cpus` are those of a node.
+
+    `lost_host` is the batch host of a supervisor that has vanished, and so may have left the job FAILED. If Slurm has
+    taken that host out of a job with spares, it still holds the job's remains, and would refuse the job's return.
+    """
     now = scheduler.job_state(job)
-    wanted = request(run, slurm, now.partition if now else slurm.partition)
-    if scheduler.requeue(job, restarts, even_if_failed=even_if_failed) and bad_nodes(run):
+    wanted = request(run, slurm, now.partition if now else slurm.partition, lost_host if slurm.spare_nodes else None)
+    if scheduler.requeue(job, restarts, even_if_failed=lost_host is not None) and (wanted.bad or bad_nodes(run)):
         if slurm.spare_nodes:
             size = wanted.nodes
             scheduler.update(job, NumNodes=f"{size}-{size}", NumTasks=size, NumCPUs=size * cpus)

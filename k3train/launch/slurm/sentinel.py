@@ -31,7 +31,7 @@ def main(path: str, batch_host: str, cpus: str) -> int:
         supervisor.beat()
     if _is_dead(batch_host, job, restarts):
         record_bad_node(run, batch_host, f"{batch_host} was lost while it was the batch host")
-    exclusion.requeue(run, slurm, job, restarts, int(cpus), even_if_failed=True)
+    exclusion.requeue(run, slurm, job, restarts, int(cpus), batch_host)
     return 0
 
 
