@@ -6,7 +6,7 @@ FAULTS ?= 200
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-compile test-peers soak lint services benchmarks
+.PHONY: install demo test test-compile test-peers soak lint services benchmarks gpu
 
 install: $(INSTALLED)
 
@@ -48,4 +48,11 @@ services:
 	scripts/install-services
 
 benchmarks: install
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
+	$(BIN)/python -m benchmarks $(NAMES)
+
+# On one GPU, with whichever Python has torch for it: make gpu PYTHON=.venv/bin/python. It needs no service.
+gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "this needs a GPU")'
+	$(PYTHON) -m pytest --numprocesses=4 tests/gpu tests/kernels; tested=$$?; \
+	$(PYTHON) -m benchmarks operators step && exit $$tested
