@@ -65,7 +65,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Case:
-    """`run` gives all outputs and gradients. `operations` and `bytes` are the least that any form multiplies and moves."""
+    """`run` gives all outputs and gradients. No form can multiply or move less than is counted here."""
 
     run: Callable[[Form], Tensors]
     operations: float

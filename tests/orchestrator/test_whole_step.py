@@ -1,0 +1,71 @@
+"""A step gives the same loss and gradients however its operators are computed."""
+
+import os
+
+import pytest
+import torch
+
+from k3train.kernels.operators import OPERATORS, ops
+from k3train.orchestrator.backends import Backends
+from k3train.orchestrator.trainer import Trainer
+from k3train.parallel.mesh import Mesh
+from k3train.rundir import RunDir
+from k3train.rundir.link import Link
+from tests.support.numerics import error
+from tests.support.ranks import on_ranks
+from tests.support.training import quick
+
+
+def _step(config):
+    os.environ["TORCHDYNAMO_DISABLE"] = "0"
+    # The graphs are traced and differentiated as ever. Turning them into C++ would take a minute.
+    torch.compiler.set_stance(force_backend="aot_eager")
+    mesh = Mesh(config.parallel, torch.device("cpu"))
+    Backends(config, mesh, Link(RunDir(config.run.dir), 1)).settle(None)
+    trainer = Trainer(config, mesh)
+    trainer.start()
+    assert trainer.loader.batch(1).starts[:, 1:].any(), "no documents are packed"
+    with torch.profiler.profile() as profile:
+        loss = trainer.compute_gradients()["loss"]
+    return {
+        "loss": loss,
+        "gradients": {name: gradient.numpy() for name, gradient in trainer.model.gradients().items()},
+        "modules": {getattr(ops, name).__module__ for _, names in OPERATORS.values() for name in names},
+        "compiled": sum(event.count for event in profile.key_averages() if event.key == "CompiledFunction"),
+    }
+
+
+def assert_same(ours, theirs):
+    assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-5)
+    assert ours["gradients"].keys() == theirs["gradients"].keys()
+    errors = {
+        name: error(*map(torch.from_numpy, (d, theirs["gradients"][name]))) for name, d in ours["gradients"].items()
+    }
+    assert {name: value for name, value in errors.items() if not value < 1e-4} == {}
+
+
+@pytest.fixture
+def step(tmp_path, text_data):
+    """A KDA layer with a dense MLP, and an MLA layer with experts."""
+
+    def run(*overrides):
+        config = quick(tmp_path, text_data, "data.seq_len=80", "train.global_batch=1", *overrides)
+        return on_ranks(1, _step, config)[0]
+
+    return run
+
+
+def test_on_the_triton_back_end(step):
+    pytest.importorskip("triton")
+    if os.environ["TRITON_INTERPRET"] != "1":
+        pytest.skip("these ranks are on a CPU")
+    ours = step("kernels.backend=triton")
+    assert all(module.startswith("k3train.kernels.triton.") for module in ours["modules"])
+    assert_same(ours, step())
+
+
+def test_compiled(step):
+    ours, plain = step("kernels.compile=true"), step()
+    # Five norms, three mixes, the gated norm and three activations.
+    assert (ours["compiled"], plain["compiled"]) == (12, 0)
+    assert_same(ours, plain)
