@@ -21,7 +21,7 @@ from k3train.kernels.documents import Documents
 from k3train.kernels.triton.delta.gradients import chunk_gradients
 from k3train.kernels.triton.delta.prepare import prepare_chunks
 from k3train.kernels.triton.delta.scan import scan_backward, scan_forward
-from k3train.kernels.triton.delta.tiles import CHUNK
+from k3train.kernels.triton.delta.tiles import CHUNK, LEVELS, MASKS, describe_chunks
 
 
 def gated_kda(
@@ -37,7 +37,7 @@ def gated_kda(
     initial_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     offsets = None if documents is None else documents.device_offsets
-    return _KDA.apply(float(lower_bound), v.dtype, q, k, forget, write, dt_bias, A_log, offsets, v, initial_state)
+    return _KDA.apply(float(lower_bound), v.dtype, q, k, forget, dt_bias, A_log, offsets, write, v, initial_state)
 
 
 def chunked_kda(
@@ -51,7 +51,7 @@ def chunked_kda(
 ) -> tuple[Tensor, Tensor]:
     """The same kernels without the norm and the gates. `log_decay` is within [−5, 0]. Both results are float32."""
     offsets = None if documents is None else documents.device_offsets
-    return _KDA.apply(0.0, torch.float32, q, k, log_decay, beta, None, None, offsets, v, initial_state)
+    return _KDA.apply(0.0, torch.float32, q, k, log_decay, None, None, offsets, beta, v, initial_state)
 
 
 class _Terms(NamedTuple):
@@ -77,7 +77,8 @@ class _Plan:
         values = v.shape[-1]
         self.lower_bound, self.device = lower_bound, q.device
         self.work = torch.bfloat16 if q.dtype == k.dtype == v.dtype == torch.bfloat16 else torch.float32
-        self.tiles = rows * triton.cdiv(length, CHUNK.value) * heads
+        self.length, self.chunks = length, rows * triton.cdiv(length, CHUNK.value)
+        self.tiles = self.chunks * heads
         self.state_shape = rows, heads, width, values
         self.width = _padded(width)
         # At K3's sizes, a program takes a whole head: 96 of them fit an H100 at once, and each term is read once.
@@ -90,18 +91,26 @@ class _Plan:
         both = keys | {"V": values, "VP": self.values}
         self.scan = both | {"BV": scanned, "num_warps": 8 if scanned == 128 else 4, "num_stages": 2 if roomy else 1}
         self.prepare = keys | {"BD": min(self.width, 32), "num_warps": 4, "num_stages": 1}
-        self.gradients = both | {"BD": min(self.width, 32), "BV": min(scanned, 64), "num_warps": 4, "num_stages": 1}
+        self.gradients = both | {"BD": min(self.width, 32), "BV": min(scanned, 32), "num_warps": 4, "num_stages": 1}
 
     def for_each_tile(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(self.tiles, *shape, dtype=dtype or self.work, device=self.device)
 
-    def terms(self, inputs: list[Any]) -> _Terms:
+    def describe(self, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
+        chunk, fine = CHUNK.value, torch.float16 if self.work == torch.bfloat16 else self.work
+        firsts = torch.empty(self.chunks, chunk, dtype=torch.int32, device=self.device)
+        masks = torch.empty(self.chunks, MASKS.value, chunk, chunk, dtype=fine, device=self.device)
+        describe_chunks[(self.chunks,)](offsets, firsts, masks, self.length)
+        return firsts, masks
+
+    def terms(self, inputs: list[Any], write: Tensor) -> tuple[Tensor, _Terms]:
         chunk = CHUNK.value
         q_entry, k_entry, k_exit = (self.for_each_tile(chunk, self.width) for _ in range(3))
         scores, inverse = (self.for_each_tile(chunk, chunk) for _ in range(2))
         terms = _Terms(q_entry, k_entry, k_exit, scores, inverse, self.for_each_tile(self.width, dtype=torch.float32))
-        prepare_chunks[(self.tiles,)](*inputs, *terms, self.lower_bound, **self.prepare)
-        return terms
+        scales = self.for_each_tile(3, chunk, dtype=torch.float32)
+        prepare_chunks[(self.tiles,)](*inputs, write, scales, *terms, self.lower_bound, **self.prepare)
+        return scales, terms
 
 
 def _contiguous(tensors: tuple[Tensor | None, ...]) -> list[Any]:
@@ -109,26 +118,29 @@ def _contiguous(tensors: tuple[Tensor | None, ...]) -> list[Any]:
 
 
 class _KDA(torch.autograd.Function):
-    """`tensors` are q, k, forget, write, dt_bias, A_log, the offsets, v and the entering state.
+    """`tensors` are q, k, forget, dt_bias, A_log, the offsets, write, v and the entering state.
 
     Without dt_bias and A_log, q and k are used as given, and forget and write are g and β themselves.
     """
 
     @staticmethod
     def forward(ctx: Any, lower_bound: float, dtype: torch.dtype, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
-        *inputs, v, initial = _contiguous(tensors)
+        *inputs, offsets, write, v, initial = _contiguous(tensors)
         plan = ctx.plan = _Plan(inputs[0], inputs[1], v, lower_bound)
         ctx.save_for_backward(*tensors)
+        inputs += plan.describe(offsets)
         output, final = torch.empty_like(v, dtype=dtype), v.new_empty(plan.state_shape, dtype=torch.float32)
-        scan_forward[plan.scan_grid](*plan.terms(inputs), v, initial, output, final, None, None, **plan.scan)
+        _, terms = plan.terms(inputs, write)
+        scan_forward[plan.scan_grid](*terms, v, initial, output, final, None, None, **plan.scan)
         return output, final
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, v, initial = _contiguous(ctx.saved_tensors)
+        *inputs, offsets, write, v, initial = _contiguous(ctx.saved_tensors)
         plan: _Plan = ctx.plan
         _, heads, width, _ = plan.state_shape
-        terms = plan.terms(inputs)
+        inputs += plan.describe(offsets)
+        scales, terms = plan.terms(inputs, write)
         states, d_states = (plan.for_each_tile(plan.values, plan.width) for _ in range(2))
         surprises = plan.for_each_tile(plan.values, CHUNK.value)
         scan_forward[plan.scan_grid](*terms, v, initial, None, None, states, surprises, **plan.scan)
@@ -138,13 +150,17 @@ class _KDA(torch.autograd.Function):
         d_initial = torch.empty_like(initial) if ctx.needs_input_grad[-1] else None
         scan_backward[plan.scan_grid](*terms, d_output, d_final.contiguous(), d_v, d_initial, d_states, **plan.scan)
 
-        scanned = terms.decay, states, d_states, surprises, d_output, d_v
+        inputs += scales, terms.decay, states, d_states, surprises, d_output, d_v
         del terms
-        gradients = [torch.empty_like(x) for x in inputs[:4]]
-        d_gate = None if inputs[4] is None else plan.for_each_tile(2, width, dtype=torch.float32)
-        chunk_gradients[(plan.tiles,)](*inputs, *scanned, *gradients, d_gate, plan.lower_bound, **plan.gradients)
+        d_pairs = plan.for_each_tile(2, LEVELS.value, CHUNK.value, CHUNK.value)
+        d_own = plan.for_each_tile(CHUNK.value, dtype=torch.float32)
+        d_q, d_k, d_forget, d_write = (torch.empty_like(x) for x in (*inputs[:3], write))
+        d_gate = None if inputs[3] is None else plan.for_each_tile(2, width, dtype=torch.float32)
+        chunk_gradients[(plan.tiles,)](
+            *inputs, d_pairs, d_own, d_q, d_k, d_forget, d_write, d_gate, plan.lower_bound, **plan.gradients
+        )
         d_dt_bias = d_A_log = None
         if d_gate is not None:
-            d_dt_bias, by_channel = d_gate.view(plan.tiles // heads, heads, 2, width).sum(0).unbind(1)
+            d_dt_bias, by_channel = d_gate.view(plan.chunks, heads, 2, width).sum(0).unbind(1)
             d_A_log = by_channel.sum(1)
-        return None, None, *gradients, d_dt_bias, d_A_log, None, d_v, d_initial
+        return None, None, d_q, d_k, d_forget, d_dt_bias, d_A_log, None, d_write, d_v, d_initial

@@ -2,6 +2,8 @@
 
 A key plays two parts: k reads the state as q does, with −dV in the place of dO, and k̃ = β·k is written to it.
 g at token t gets the gradient of every path from a write before t to a read at or after t.
+
+The kernel has three phases, which hand over through the cache since the registers can hold only one of them.
 """
 
 import triton
@@ -10,48 +12,55 @@ import triton.language as tl
 from k3train.kernels.triton.delta.tiles import (
     CHUNK,
     LEVELS,
+    MASKS,
     block,
     document_starts,
     dot,
     fine,
     from_entry,
     gate_logits,
-    inverse_norms,
     level_factors,
     level_pairs,
-    span,
+    sum_to_the_end,
     to_exit,
+    token_scales,
     tokens_of,
 )
 
-
-@triton.jit
-def _masked_sum(mask: tl.tensor, x: tl.tensor, total: tl.tensor, WORK: tl.constexpr) -> tl.tensor:
-    """total + mask·x. The terms cancel, so what rounding takes from x is multiplied as well."""
-    ones = tl.where(mask, 1.0, 0.0).to(WORK)
-    rounded = x.to(WORK)
-    if tl.bfloat16 == WORK:
-        total = dot(ones, (x - rounded).to(WORK), total)
-    return dot(ones, rounded, total)
+_ROWS = tl.constexpr(16)
 
 
 @triton.jit
-def _through_norm(
-    x: tl.tensor,
-    d_x: tl.tensor,
+def _by_pair(
+    d_read: tl.tensor,
+    surprises: tl.tensor,
+    d_pairs: tl.tensor,
     real: tl.tensor,
-    scale: tl.tensor,
-    along: tl.tensor,
+    first: tl.tensor,
     H: tl.constexpr,
-    D: tl.constexpr,
-    BD: tl.constexpr,
-) -> None:
-    """d_x ← scale·d_x − along·x, in place."""
-    at = block(CHUNK, BD, H * D)
-    for start in range(0, D, BD):
-        inside = real[:, None] & (start + tl.arange(0, BD) < D)[None, :]
-        gradient = tl.load(d_x + start + at, inside, 0) * scale[:, None]
-        tl.store(d_x + start + at, gradient - tl.load(x + start + at, inside, 0) * along[:, None], inside)
+    V: tl.constexpr,
+    VP: tl.constexpr,
+    BV: tl.constexpr,
+) -> tl.tensor:
+    """Stores d_read·Eᵀ level by level, and gives its diagonal."""
+    total = tl.zeros([CHUNK, CHUNK], tl.float32)
+    for part in range(0, VP, BV):
+        present = real[:, None] & (part + tl.arange(0, BV) < V)[None, :]
+        surprise = tl.load(surprises + part * CHUNK + block(BV, CHUNK, CHUNK))
+        total = dot(tl.load(d_read + part + block(CHUNK, BV, H * V), present, 0), surprise, total)
+    rounded = total.to(d_pairs.dtype.element_ty)
+    for level in range(LEVELS):
+        kept = tl.where(level_pairs(first, level), rounded, 0.0)
+        tl.store(d_pairs + level * CHUNK * CHUNK + block(CHUNK, CHUNK, CHUNK), kept)
+    return tl.sum(tl.where(tl.arange(0, CHUNK)[:, None] == tl.arange(0, CHUNK)[None, :], total, 0.0), 1)
+
+
+@triton.jit
+def _through_norm(x: tl.tensor, d_x: tl.tensor, inside: tl.tensor, scale: tl.tensor, RADIUS: tl.constexpr) -> None:
+    """Turns the gradient of scale·x, whose length is RADIUS, into that of x."""
+    unit = tl.load(x, inside, 0) * (scale / RADIUS)[:, None]
+    gradient = tl.load(d_x, inside, 0) * scale[:, None]
+    tl.store(d_x, gradient - unit * tl.sum(gradient * unit, 1)[:, None], inside)
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -59,16 +68,19 @@ def chunk_gradients(
     q: tl.tensor,
     k: tl.tensor,
     forget: tl.tensor,
-    write: tl.tensor,
     dt_bias: tl.tensor,
     A_log: tl.tensor,
-    offsets: tl.tensor,
+    firsts: tl.tensor,
+    masks: tl.tensor,
+    scales: tl.tensor,
     decay: tl.tensor,
     states: tl.tensor,
     d_states: tl.tensor,
     surprises: tl.tensor,
     d_output: tl.tensor,
     d_v: tl.tensor,
+    d_pairs: tl.tensor,
+    d_own: tl.tensor,
     d_q: tl.tensor,
     d_k: tl.tensor,
     d_forget: tl.tensor,
@@ -84,12 +96,13 @@ def chunk_gradients(
     VP: tl.constexpr,
     BV: tl.constexpr,
 ) -> None:
-    """`d_gate` [tiles, 2, D] gets each tile's share of the gradients of dt_bias and A_log."""
+    """`d_pairs` and `d_own` are scratch. `d_gate` [tiles, 2, D] gets each tile's share for dt_bias and A_log."""
     WORK: tl.constexpr = states.dtype.element_ty
     tile = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(0) % H
-    token, real = tokens_of(tl.program_id(0) // H, length)
-    first, last = document_starts(offsets, token, real)
+    row_chunk, head = tile // H, tile % H
+    token, real = tokens_of(row_chunk, length)
+    first = document_starts(firsts, row_chunk)[0]
+    masks += row_chunk * MASKS * CHUNK * CHUNK
     i = tl.arange(0, CHUNK)
     origin = (token * H + head) * D
     d_output += (token * H + head) * V
@@ -97,31 +110,19 @@ def chunk_gradients(
     surprises += tile * VP * CHUNK
     states += tile * VP * DP
     d_states += tile * VP * DP
-
-    beta = tl.load(write + token * H + head + i * H, real, 0).to(tl.float32)
-    q_scale = tl.full([CHUNK], 1.0, tl.float32)
-    k_scale = q_scale
+    scales += tile * 3 * CHUNK
+    by_queries = d_pairs + tile * 2 * LEVELS * CHUNK * CHUNK
+    by_keys = by_queries + LEVELS * CHUNK * CHUNK
     if A_log is not None:
         rate = tl.exp(tl.load(A_log + head).to(tl.float32))
-        beta = tl.sigmoid(beta)
-        q_scale = inverse_norms(q + origin, real, H, D, DP) * D**-0.5
-        k_scale = inverse_norms(k + origin, real, H, D, DP)
 
-    d_qk = tl.zeros([CHUNK, CHUNK], tl.float32)
-    d_kk = tl.zeros([CHUNK, CHUNK], tl.float32)
-    for part in range(0, VP, BV):
-        present = real[:, None] & (part + tl.arange(0, BV) < V)[None, :]
-        surprise = tl.load(surprises + part * CHUNK + block(BV, CHUNK, CHUNK))
-        d_qk = dot(tl.load(d_output + part + block(CHUNK, BV, H * V), present, 0), surprise, d_qk)
-        d_kk = dot(tl.load(d_v + part + block(CHUNK, BV, H * V), present, 0), surprise, d_kk)
     # A token's score with itself has no decay. It is kept apart, or its rounding would drown a strong decay's gradient.
-    d_own = tl.sum(tl.where(i[:, None] == i[None, :], d_qk, 0.0), 1)
-    d_scores, d_overlaps = d_qk.to(WORK), (-d_kk).to(WORK)
+    tl.store(d_own + tile * CHUNK + i, _by_pair(d_output, surprises, by_queries, real, first, H, V, VP, BV))
+    _by_pair(d_v, surprises, by_keys, real, first, H, V, VP, BV)
+    tl.debug_barrier()
 
-    q_along = tl.zeros([CHUNK], tl.float32)
-    k_along = tl.zeros([CHUNK], tl.float32)
     d_beta = tl.zeros([CHUNK], tl.float32)
-    for start in range(0, DP, BD):
+    for start in tl.range(0, DP, BD, disable_licm=True):
         d_query = tl.zeros([CHUNK, BD], tl.float32)
         d_key = tl.zeros([CHUNK, BD], tl.float32)
         d_written = tl.zeros([CHUNK, BD], tl.float32)
@@ -139,65 +140,79 @@ def chunk_gradients(
         channels = start + tl.arange(0, BD)
         inside = real[:, None] & (channels < D)[None, :]
         at = block(CHUNK, BD, H * D)
-        d_whole = tl.sum(d_decay, 0) * tl.load(decay + tile * DP + channels)
+        d_last = tl.sum(d_decay, 0) * tl.load(decay + tile * DP + channels)
         g = tl.load(forget + origin + start + at, inside, 0).to(tl.float32)
         if A_log is not None:
             g = tl.where(inside, lower_bound * tl.sigmoid(gate_logits(g, dt_bias + head * D, rate, channels, D)), 0.0)
         g = fine(g, WORK)
+        q_scale, k_scale, beta = token_scales(scales)
         queries = tl.load(q + origin + start + at, inside, 0) * q_scale[:, None]
         keys = tl.load(k + origin + start + at, inside, 0) * k_scale[:, None]
 
-        entering = from_entry(g, first)
+        first, last = document_starts(firsts, row_chunk)
+        own = tl.load(d_own + tile * CHUNK + i)[:, None]
+        d_written *= to_exit(g, masks, last)
+        to_leaving = d_written * beta[:, None] * keys
+        d_last += tl.sum(to_leaving, 0)
+        entering = from_entry(g, masks, first)
         d_query *= entering
         d_key *= -entering
-        d_written *= to_exit(g, last)
-        to_leaving = d_written * keys * beta[:, None]
-        # The gradient of G: what a token reads, less what it writes for later tokens of the chunk.
-        d_sum = d_query * queries + d_key * keys
+        # The gradient of G: what a token reads, less what it writes. The leaving state counts as the last reader.
+        d_sum = d_query * queries + d_key * keys - to_leaving + tl.where(i[:, None] == CHUNK - 1, d_last[None, :], 0.0)
+        d_written += own * queries
+        d_beta += tl.sum(d_written * keys, 1)
+        d_query += own * beta[:, None] * keys
+        d_key += d_written * beta[:, None]
+
+        # d_sum takes the operands as they were rounded, so that a pair's two shares cancel outside the pair.
         for level in range(LEVELS):
-            later, earlier = level_factors(g, first, level)
-            pairs = level_pairs(first, level)
-            by_query = tl.where(pairs, d_scores, tl.zeros_like(d_scores))
-            by_key = tl.where(pairs, d_overlaps, tl.zeros_like(d_overlaps))
-            # d_sum takes the operands as they were rounded, so that a pair's two shares cancel outside the pair.
-            written = (keys * beta[:, None] * earlier).to(WORK)
-            asking, checking = (queries * later).to(WORK), (keys * later).to(WORK)
+            square = level * CHUNK * CHUNK + block(CHUNK, CHUNK, CHUNK)
+            later, earlier = level_factors(g, masks, level)
+            written = (earlier * beta[:, None] * keys).to(WORK)
+
+            by_query, asking = tl.load(by_queries + square), (queries * later).to(WORK)
             share = dot(by_query, written)
             d_query += share * later
             d_sum += share * asking
-            share = dot(by_key, written)
-            d_key += share * later
-            d_sum += share * checking
-            share = dot(tl.trans(by_key), checking, dot(tl.trans(by_query), asking))
-            d_written += share * earlier
-            d_sum -= share * written
+            column = dot(tl.trans(by_query), asking)
 
-        d_query += keys * (d_own * beta)[:, None]
-        d_written += queries * d_own[:, None]
-        d_key += d_written * beta[:, None]
-        d_beta += tl.sum(d_written * keys, 1)
+            by_key, checking = tl.load(by_keys + square), (keys * -later).to(WORK)
+            share = dot(by_key, written)
+            d_key -= share * later
+            d_sum += share * checking
+            column = dot(tl.trans(by_key), checking, column)
+
+            d_sum -= column * written
+            column *= earlier
+            d_beta += tl.sum(column * keys, 1)
+            d_key += column * beta[:, None]
+
         tl.store(d_q + origin + start + at, d_query, inside)
         tl.store(d_k + origin + start + at, d_key, inside)
-
-        d_g = _masked_sum(i[None, :] < i[:, None], to_leaving, tl.broadcast_to(d_whole[None, :], CHUNK, BD), WORK)
-        d_g = _masked_sum(tl.trans(span(first, i + 1)), d_sum, d_g, WORK)
-        if A_log is not None:
-            q_along += tl.sum(d_query * queries, 1)
-            k_along += tl.sum(d_key * keys, 1)
-            logits = tl.load(forget + origin + start + at, inside, 0).to(tl.float32)
-            logits = gate_logits(logits, dt_bias + head * D, rate, channels, D)
-            # σ′ from the small side, where it does not round to zero.
-            small = tl.sigmoid(-tl.abs(logits))
-            d_logits = tl.where(inside, d_g * lower_bound * small * (1 - small), 0.0)
-            d_g = d_logits * rate
-            tl.store(d_gate + tile * 2 * D + channels, tl.sum(d_g, 0), channels < D)
-            tl.store(d_gate + tile * 2 * D + D + channels, tl.sum(d_logits * logits, 0), channels < D)
-        tl.store(d_forget + origin + start + at, d_g, inside)
+        tl.store(d_forget + origin + start + at, sum_to_the_end(d_sum, masks, WORK), inside)
 
     if A_log is not None:
+        beta = token_scales(scales)[2]
         d_beta *= beta * (1 - beta)
-        # The norm's gradient needs a sum over all channels, so it amends what other threads have just stored.
-        tl.debug_barrier()
-        _through_norm(q + origin, d_q + origin, real, q_scale, q_along * q_scale * q_scale * D, H, D, BD)
-        _through_norm(k + origin, d_k + origin, real, k_scale, k_along * k_scale * k_scale, H, D, BD)
     tl.store(d_write + token * H + head + i * H, d_beta, real)
+
+    if A_log is not None:
+        tl.debug_barrier()
+        every = tl.arange(0, DP)
+        d_bias = tl.zeros([_ROWS, DP], tl.float32)
+        d_rate = tl.zeros([_ROWS, DP], tl.float32)
+        for row in range(0, tl.minimum(length - token % length, CHUNK).to(tl.int32), _ROWS):
+            rows = row + tl.arange(0, _ROWS)
+            exists = (rows < length - token % length)[:, None] & (every < D)[None, :]
+            place = origin + row * H * D + block(_ROWS, DP, H * D)
+            _through_norm(q + place, d_q + place, exists, tl.load(scales + rows), D**-0.5)
+            _through_norm(k + place, d_k + place, exists, tl.load(scales + CHUNK + rows), 1.0)
+            logits = gate_logits(tl.load(forget + place, exists, 0).to(tl.float32), dt_bias + head * D, rate, every, D)
+            # σ′ from the small side, where it does not round to zero.
+            small = tl.sigmoid(-tl.abs(logits))
+            d_logits = tl.load(d_forget + place, exists, 0) * (lower_bound * small * (1 - small))
+            tl.store(d_forget + place, d_logits * rate, exists)
+            d_bias += d_logits * rate
+            d_rate += d_logits * logits
+        tl.store(d_gate + tile * 2 * D + every, tl.sum(d_bias, 0), every < D)
+        tl.store(d_gate + tile * 2 * D + D + every, tl.sum(d_rate, 0), every < D)

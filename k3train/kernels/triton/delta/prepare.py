@@ -3,21 +3,31 @@
 import triton
 import triton.language as tl
 
+from k3train.kernels.delta import L2_EPS
 from k3train.kernels.triton.delta.tiles import (
     CHUNK,
     LEVELS,
+    MASKS,
     block,
     document_starts,
     dot,
     fine,
     from_entry,
     gate_logits,
-    inverse_norms,
     level_factors,
     level_pairs,
     to_exit,
+    token_scales,
     tokens_of,
 )
+
+_L2_EPS = tl.constexpr(L2_EPS)
+
+
+@triton.jit
+def _inverse_norms(x: tl.tensor, real: tl.tensor, H: tl.constexpr, D: tl.constexpr, DP: tl.constexpr) -> tl.tensor:
+    rows = tl.load(x + block(CHUNK, DP, H * D), real[:, None] & (tl.arange(0, DP) < D)[None, :], 0).to(tl.float32)
+    return tl.rsqrt(tl.sum(rows * rows, 1) + _L2_EPS)
 
 
 @triton.jit
@@ -41,10 +51,12 @@ def prepare_chunks(
     q: tl.tensor,
     k: tl.tensor,
     forget: tl.tensor,
-    write: tl.tensor,
     dt_bias: tl.tensor,
     A_log: tl.tensor,
-    offsets: tl.tensor,
+    firsts: tl.tensor,
+    masks: tl.tensor,
+    write: tl.tensor,
+    scales: tl.tensor,
     q_entry: tl.tensor,
     k_entry: tl.tensor,
     k_exit: tl.tensor,
@@ -60,9 +72,10 @@ def prepare_chunks(
 ) -> None:
     WORK: tl.constexpr = scores.dtype.element_ty
     tile = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(0) % H
-    token, real = tokens_of(tl.program_id(0) // H, length)
-    first, last = document_starts(offsets, token, real)
+    row_chunk, head = tile // H, tile % H
+    token, real = tokens_of(row_chunk, length)
+    first, last = document_starts(firsts, row_chunk)
+    masks += row_chunk * MASKS * CHUNK * CHUNK
     i = tl.arange(0, CHUNK)
     origin = (token * H + head) * D
 
@@ -72,8 +85,14 @@ def prepare_chunks(
     if A_log is not None:
         rate = tl.exp(tl.load(A_log + head).to(tl.float32))
         beta = tl.sigmoid(beta)
-        q_scale = inverse_norms(q + origin, real, H, D, DP) * D**-0.5
-        k_scale = inverse_norms(k + origin, real, H, D, DP)
+        q_scale = _inverse_norms(q + origin, real, H, D, DP) * D**-0.5
+        k_scale = _inverse_norms(k + origin, real, H, D, DP)
+    scales += tile * 3 * CHUNK
+    tl.store(scales + i, q_scale)
+    tl.store(scales + CHUNK + i, k_scale)
+    tl.store(scales + 2 * CHUNK + i, beta)
+    # Loaded again, they come in the layout that each use needs, and take no registers in between.
+    tl.debug_barrier()
 
     # q and k stay as they were loaded, which takes half the registers. Their scales are applied to the results.
     qk = tl.zeros([CHUNK, CHUNK], tl.float32)
@@ -94,18 +113,20 @@ def prepare_chunks(
 
         out = tile * CHUNK * DP + start
         at = block(CHUNK, BD, DP)
-        entering = from_entry(g, first)
+        q_scale, k_scale, beta = token_scales(scales)
+        entering = from_entry(g, masks, first)
         tl.store(q_entry + out + at, queries * entering * q_scale[:, None])
         tl.store(k_entry + out + at, keys * entering * -k_scale[:, None])
-        tl.store(k_exit + out + at, keys * to_exit(g, last) * (k_scale * beta)[:, None])
+        tl.store(k_exit + out + at, keys * to_exit(g, masks, last) * (k_scale * beta)[:, None])
         own += tl.sum(queries.to(tl.float32) * keys, 1)
         for level in range(LEVELS):
-            later, earlier = level_factors(g, first, level)
+            later, earlier = level_factors(g, masks, level)
             pairs = level_pairs(first, level)
             written = tl.trans((keys * earlier).to(WORK))
             qk += tl.where(pairs, dot((queries * later).to(WORK), written), 0.0)
             kk += tl.where(pairs, dot((keys * later).to(WORK), written), 0.0)
 
+    q_scale, k_scale, beta = token_scales(scales)
     columns = (k_scale * beta)[None, :]
     qk = tl.where(i[:, None] == i[None, :], own[:, None], qk)
     square = block(CHUNK, CHUNK, CHUNK)

@@ -117,13 +117,13 @@ def scan_backward(
         leaving = d_state.to(WORK)
         tl.store(d_states + (tile * VP + tl.program_id(1) * BV) * DP + block(BV, DP, DP), leaving)
         d_read = tl.trans(tl.load(d_output + origin + at, inside, 0))
-        d_surprise = dot(leaving, tl.trans(_term(k_exit, tile, DP)))
-        d_surprise = dot(d_read, _term(scores, tile, CHUNK), d_surprise)
+        d_surprise = dot(d_read, _term(scores, tile, CHUNK))
+        d_surprise = dot(leaving, tl.trans(_term(k_exit, tile, DP)), d_surprise)
         d_values = dot(d_surprise.to(WORK), _term(inverse, tile, CHUNK)).to(WORK)
         tl.store(d_v + origin + at, tl.trans(d_values), inside)
         d_state *= tl.load(decay + tile * DP + tl.arange(0, DP))[None, :]
-        d_state = dot(d_read, _term(q_entry, tile, DP), d_state)
         d_state = dot(d_values, _term(k_entry, tile, DP), d_state)
+        d_state = dot(d_read, _term(q_entry, tile, DP), d_state)
     if d_initial is not None:
         place, exists = _state_block(D, DP, V, BV)
         tl.store(d_initial + place, d_state, exists)

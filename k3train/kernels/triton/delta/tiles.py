@@ -15,15 +15,14 @@ token's output does not depend on later tokens or on other documents even in its
 import triton
 import triton.language as tl
 
-from k3train.kernels import delta
-
 CHUNK = tl.constexpr(64)
 LEVELS = tl.constexpr(3)
+# After one for each level, a chunk has masks that sum from the start, to the end, and to the document's end.
+MASKS = tl.constexpr(6)
 _RUN = tl.constexpr(16)
 # Moves the factors of level 0 from [e^−80, e^80] to [e^−40, e^40], far from both ends of the floats' range.
 _CENTRE = tl.constexpr(40.0)
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_L2_EPS = tl.constexpr(delta.L2_EPS)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -50,7 +49,7 @@ def tokens_of(row_chunk: tl.tensor, length: int) -> tuple[tl.tensor, tl.tensor]:
     """The chunk's first token among the B·T, and which of its tokens exist."""
     chunks = (length + CHUNK - 1) // CHUNK
     start = row_chunk % chunks * CHUNK
-    return (row_chunk // chunks).to(tl.int64) * length + start, tl.arange(0, CHUNK) < length - start
+    return row_chunk // chunks * length + start, tl.arange(0, CHUNK) < length - start
 
 
 @triton.jit
@@ -59,20 +58,17 @@ def block(ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: tl.constexpr) -> tl
 
 
 @triton.jit
-def document_starts(offsets: tl.tensor, token: tl.tensor, real: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def document_starts(firsts: tl.tensor, row_chunk: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Where in the chunk each token's document starts, and where the last one does; −1 if before the chunk."""
-    i = tl.arange(0, CHUNK)
-    if offsets is None:
-        starts = tl.full([CHUNK], -1, tl.int32)
-    else:
-        starts = tl.where(tl.load(offsets + token + i, real, 1) == 0, i, -1)
-    return tl.max(tl.where(i[None, :] <= i[:, None], starts[None, :], -1), 1), tl.max(starts)
+    firsts += row_chunk * CHUNK
+    return tl.load(firsts + tl.arange(0, CHUNK)), tl.load(firsts + CHUNK - 1)
 
 
 @triton.jit
-def inverse_norms(x: tl.tensor, real: tl.tensor, H: tl.constexpr, D: tl.constexpr, DP: tl.constexpr) -> tl.tensor:
-    rows = tl.load(x + block(CHUNK, DP, H * D), real[:, None] & (tl.arange(0, DP) < D)[None, :], 0).to(tl.float32)
-    return tl.rsqrt(tl.sum(rows * rows, 1) + _L2_EPS)
+def token_scales(scales: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """From a tile's [3, C]: the factors that normalise q and k, and β."""
+    i = tl.arange(0, CHUNK)
+    return tl.load(scales + i), tl.load(scales + CHUNK + i), tl.load(scales + 2 * CHUNK + i)
 
 
 @triton.jit
@@ -83,38 +79,43 @@ def gate_logits(
 
 
 @triton.jit
-def span(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+def _span(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """[C, C]: whether low[i] ≤ j < high[i]."""
     j = tl.arange(0, CHUNK)[None, :]
     return (low[:, None] <= j) & (j < high[:, None])
 
 
 @triton.jit
-def log2_decay(g: tl.tensor, summed: tl.tensor) -> tl.tensor:
-    return dot(tl.where(summed, 1.0, 0.0).to(g.dtype), g) * _LOG2_E
+def _mask(masks: tl.tensor, which: tl.tensor) -> tl.tensor:
+    return tl.load(masks + which * CHUNK * CHUNK + block(CHUNK, CHUNK, CHUNK))
 
 
 @triton.jit
-def from_entry(g: tl.tensor, first: tl.tensor) -> tl.tensor:
+def from_entry(g: tl.tensor, masks: tl.tensor, first: tl.tensor) -> tl.tensor:
     """The decay from the entering state to each token; 0 once a document has started."""
-    i = tl.arange(0, CHUNK)
-    return tl.where(first[:, None] < 0, tl.exp2(log2_decay(g, i[None, :] <= i[:, None])), 0.0)
+    return tl.where(first[:, None] < 0, tl.exp2(dot(_mask(masks, LEVELS), g) * _LOG2_E), 0.0)
 
 
 @triton.jit
-def to_exit(g: tl.tensor, last: tl.tensor) -> tl.tensor:
+def to_exit(g: tl.tensor, masks: tl.tensor, last: tl.tensor) -> tl.tensor:
     """The decay from each token to the leaving state; 0 before the last document."""
-    i = tl.arange(0, CHUNK)
-    return tl.where(i[:, None] >= last, tl.exp2(log2_decay(g, i[None, :] > i[:, None])), 0.0)
+    return tl.where(tl.arange(0, CHUNK)[:, None] >= last, tl.exp2(dot(_mask(masks, LEVELS + 1), g) * _LOG2_E), 0.0)
 
 
 @triton.jit
-def level_factors(g: tl.tensor, first: tl.tensor, level: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def sum_to_the_end(x: tl.tensor, masks: tl.tensor, WORK: tl.constexpr) -> tl.tensor:
+    """From each token to its document's last in the chunk. The terms cancel, so their rounding is summed as well."""
+    ones, rounded = _mask(masks, LEVELS + 2).to(WORK), x.to(WORK)
+    total = dot(ones, rounded)
+    if tl.bfloat16 == WORK:
+        total = dot(ones, (x - rounded).to(WORK), total)
+    return total
+
+
+@triton.jit
+def level_factors(g: tl.tensor, masks: tl.tensor, level: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """For the level's pairs, the decay from j to i is later[i]·earlier[j]."""
-    i = tl.arange(0, CHUNK)
-    run = _RUN << level
-    reference = tl.where(level == 0, tl.maximum(i & -run, first), (i & -run) + run // 2)
-    exponent = log2_decay(g, span(tl.minimum(reference, i + 1), tl.maximum(reference, i + 1)))
+    exponent = dot(_mask(masks, level), g) * _LOG2_E
     exponent += tl.where(level == 0, _CENTRE * _LOG2_E, 0.0)
     return tl.exp2(exponent), tl.exp2(exponent * tl.where(level == 0, -1.0, 1.0))
 
@@ -124,4 +125,26 @@ def level_pairs(first: tl.tensor, level: tl.tensor) -> tl.tensor:
     """[C, C]: the level's pairs j < i within one document."""
     i = tl.arange(0, CHUNK)
     run = _RUN << level
-    return span(tl.maximum(i & -run, first), tl.where(level == 0, i, i & -(run // 2)))
+    return _span(tl.maximum(i & -run, first), tl.where(level == 0, i, i & -(run // 2)))
+
+
+@triton.jit(do_not_specialize=["length"])
+def describe_chunks(offsets: tl.tensor, firsts: tl.tensor, masks: tl.tensor, length: int) -> None:
+    """What all heads share. A level's mask marks the tokens between each token and its reference."""
+    row_chunk = tl.program_id(0).to(tl.int64)
+    i = tl.arange(0, CHUNK)
+    first = tl.full([CHUNK], -1, tl.int32)
+    if offsets is not None:
+        token, real = tokens_of(row_chunk, length)
+        starts = tl.load(offsets + token + i, real, 1) == 0
+        first = tl.max(tl.where(starts[None, :] & (i[None, :] <= i[:, None]), i[None, :], -1), 1)
+    tl.store(firsts + row_chunk * CHUNK + i, first)
+    masks += row_chunk * MASKS * CHUNK * CHUNK + block(CHUNK, CHUNK, CHUNK)
+    for level in range(LEVELS):
+        run = _RUN << level
+        reference = tl.where(level == 0, tl.maximum(i & -run, first), (i & -run) + run // 2)
+        between = _span(tl.minimum(reference, i + 1), tl.maximum(reference, i + 1))
+        tl.store(masks + level * CHUNK * CHUNK, tl.where(between, 1.0, 0.0))
+    tl.store(masks + LEVELS * CHUNK * CHUNK, tl.where(i[None, :] <= i[:, None], 1.0, 0.0))
+    tl.store(masks + (LEVELS + 1) * CHUNK * CHUNK, tl.where(i[None, :] > i[:, None], 1.0, 0.0))
+    tl.store(masks + (LEVELS + 2) * CHUNK * CHUNK, tl.where(tl.trans(_span(first, i + 1)), 1.0, 0.0))
