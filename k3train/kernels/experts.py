@@ -58,7 +58,7 @@ def _spread(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
 def _collect(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
     if copies == 1:
         return x.index_select(0, inverse)
-    if x.is_cpu and x.dtype == torch.float32:  # One pass. Narrower sums are not kept in float32 by every build.
+    if x.is_cpu and x.dtype == torch.float32:  # In one pass, with no gathered copy.
         return F.embedding_bag(inverse.view(-1, copies), x.detach().contiguous(), mode="sum")
     return x.index_select(0, inverse).unflatten(0, (-1, copies)).sum(1)
 

@@ -68,6 +68,12 @@ def _last_read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _noted(note: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Loaded as a vector: Triton 3.6 would hold a column in eight registers."""
+    return tl.load(note + index)[:, None]
+
+
+@triton.jit
 def _mix_forward(
     sources: tl.tuple,
     queries: tl.tensor,
@@ -124,19 +130,24 @@ def _mix_backward(
     """Reads a token's sources to rebuild m, and then again, from the cache, for their gradients."""
     column = tl.arange(0, COLUMNS)[None, :]
     d_query, d_weight = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for index in range(tl.program_id(0), (count + ROWS - 1) // ROWS, tl.num_programs(0)):
+    sums, tiles = partial + tl.program_id(0).to(tl.int64) * 2 * WIDTH + column, (count + ROWS - 1) // ROWS
+    for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
         row = rows_of(index, ROWS)
-        at, real = row * WIDTH + column, row < count
-        inside, note = real & (column < WIDTH), notes + row * (2 * depth + 3)
-        top, scale = load_wide(note + 2 * depth, real), 1 / tl.load(note + 2 * depth + 1, real, other=1.0)
+        at, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
+        # Rows past the end borrow the last token's notes. They add nothing, as their values are zero.
+        note = notes + tl.minimum(tl.cast(index, tl.int64) * ROWS + tl.arange(0, ROWS), count - 1) * (2 * depth + 3)
+        top, scale = _noted(note, 2 * depth), 1 / _noted(note, 2 * depth + 1)
         mixed = tl.zeros((ROWS, COLUMNS), tl.float32)
         incoming = tl.load(d_y + at, inside, other=0.0)  # It waits in its own dtype, in fewer registers.
         for i in tl.range(depth, num_stages=4):
             source = load_wide(_pick(sources, i) + at, inside)
-            mixed += source * tl.exp(load_wide(note + 2 * i, real) - top)
-        inverse = load_wide(note + 2 * depth + 2, real)
+            mixed += source * tl.exp(_noted(note, 2 * i) - top)
+        inverse = _noted(note, 2 * depth + 2)
         normal = mixed * (scale * inverse)
         d_weight += incoming.to(tl.float32) * normal
+        # Without this use, the compiler puts the sum off until after the next loop, and spills its operands.
+        if index + tl.num_programs(0) >= tiles:
+            tl.store(sums + WIDTH, tl.sum(d_weight, 0, keep_dims=True), column < WIDTH)
         d_normal = incoming.to(tl.float32) * load_wide(weights + column, column < WIDTH)
         along = row_sums(d_normal * normal)
         d_mixed = (d_normal - normal * (along / WIDTH)) * inverse
@@ -145,12 +156,10 @@ def _mix_backward(
         query = load_wide(queries + column, column < WIDTH)
         for i in tl.range(depth, num_stages=3):
             source = _last_read(_pick(sources, i) + at, inside)
-            score, inverse = load_wide(note + 2 * i, real), load_wide(note + 2 * i + 1, real)
+            score, inverse = _noted(note, 2 * i), _noted(note, 2 * i + 1)
             share = tl.exp(score - top) * scale
             d_dot = share * (row_sums(d_mixed * source) - expected) * inverse
             d_query += d_dot * source
             d_source = share * d_mixed + d_dot * query - (d_dot * score * inverse / WIDTH) * source
             tl.store(_pick(d_sources, i) + at, d_source, inside)
-    sums = partial + tl.program_id(0).to(tl.int64) * 2 * WIDTH + column
     tl.store(sums, tl.sum(d_query, 0, keep_dims=True), column < WIDTH)
-    tl.store(sums + WIDTH, tl.sum(d_weight, 0, keep_dims=True), column < WIDTH)
