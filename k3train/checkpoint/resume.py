@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from k3train.checkpoint.agreement import from_first_rank, to_first_rank
@@ -49,7 +50,8 @@ class Resume:
         """Calls `load` on each checkpoint, newest first, until one succeeds on every rank."""
         holdings = to_first_rank([self._link.node, self._nodes.holdings()]) if self._nodes else []
         resumed = None
-        for candidate in from_first_rank(lambda: self._candidates(holdings)):
+        candidates = self._candidates(holdings)  # It runs on rank 0 alone.
+        while candidate := from_first_rank(lambda: next(candidates, None)):
             if (flaw := self._try(candidate, load)) is None:
                 resumed = candidate.checkpoint
                 break
@@ -60,7 +62,8 @@ class Resume:
             self._nodes.keep_only(resumed.step if resumed else None)
         return resumed
 
-    def _candidates(self, holdings: Holdings) -> list[_Candidate]:
+    def _candidates(self, holdings: Holdings) -> Iterator[_Candidate]:
+        """Best first. S3 gets only a glance until something else has failed."""
         run, found = self._link.run, []
         for checkpoint in (*Tier.local(run).folders(), *Tier.shared(run).folders()):
             if not checkpoint.is_committed():
@@ -69,8 +72,14 @@ class Resume:
                 found.append(_Candidate(checkpoint))
             elif candidate := self._on_nodes(checkpoint, holdings):
                 found.append(candidate)
-        found += map(_Candidate, self._remote_folders(alone=not found))
-        return sorted(found, key=lambda c: (-c.checkpoint.step, _ORDER.index(c.checkpoint.tier)))
+        alone, unheard = not found, self._remote
+        for seconds in itertools.chain([_GLANCE_SECONDS] * bool(found), itertools.repeat(_ANSWER_SECONDS)):
+            if unheard and (folders := self._ask(unheard, seconds, alone=alone, last=not found)) is not None:
+                found, unheard = found + list(map(_Candidate, folders)), None
+            if not found:
+                return
+            found.sort(key=lambda c: (-c.checkpoint.step, _ORDER.index(c.checkpoint.tier)))
+            yield found.pop(0)
 
     def _on_nodes(self, checkpoint: Checkpoint, holdings: Holdings) -> _Candidate | None:
         holders = defaultdict(list)
@@ -85,10 +94,8 @@ class Resume:
             self._flaws[checkpoint] = _Flaw(str(error))
         return None
 
-    def _remote_folders(self, *, alone: bool) -> list[Checkpoint]:
-        """A run that has had checkpoints never starts over because S3 is away."""
-        if (remote := self._remote) is None:
-            return []
+    def _ask(self, remote: Remote, seconds: float, *, alone: bool, last: bool) -> list[Checkpoint] | None:
+        """Nothing, if it does not answer. A run that has had checkpoints there never starts over for that."""
 
         def ask() -> list[Checkpoint]:
             if not alone:
@@ -96,14 +103,14 @@ class Resume:
             return remote.tier.folders()
 
         try:
-            return within(_ANSWER_SECONDS if alone else _GLANCE_SECONDS, remote, ask)
+            return within(seconds, remote, ask)
         except (OSError, InputError) as error:
             run = self._link.run
             known = (e.get("tier") == REMOTE and e["kind"] in ("checkpoint", "resume") for e in run.events.backward())
-            if alone and (run.requested(ADOPT) or any(known)):
+            if last and isinstance(error, OSError) and (run.requested(ADOPT) or any(known)):
                 raise OSError(f"the run's only checkpoints are out of reach: {error}") from None
             self._link.record("remote_unread", reason=str(error))
-            return []
+            return None if isinstance(error, OSError) else []
 
     def _try(self, candidate: _Candidate, load: Callable[[CheckpointReader], None]) -> _Flaw | None:
         checkpoint, flaw, mended = candidate.checkpoint, None, None

@@ -19,7 +19,7 @@ _EVENTS = {
     "checkpoint_damaged": "warning: the checkpoint of step {step} is damaged, and is not uploaded: {reason}",
     "upload_abandoned": "warning: checkpoint.remote is behind ({reason}). k3 sync tries again",
     "requeue_failed": "warning: {reason}",
-    "remote_unread": "warning: checkpoint.remote cannot be read, so the run does not resume from it: {reason}",
+    "remote_unread": "warning: checkpoint.remote cannot be read: {reason}",
     "kernel_failed": "warning: the {backend} form of {operator} FAILED its check, and is not used: {reason}",
     "node_excluded": "excluded {node}: {reason}",
     "stacks": "the stacks of {ranks} ranks are in {file}",
