@@ -37,7 +37,7 @@ class Trial:
 
 
 def affordable(sizes: Sizes, device: torch.device) -> Sizes:
-    """With few enough tokens for the PyTorch forms. KDA's needs most: some 30 tensors, and two states for 16 tokens."""
+    """With few enough tokens for the PyTorch forms. KDA's needs most: up to 30 tensors, and 2 states a chunk."""
     if device.type == "cpu":
         sizes = replace(sizes, vocabulary=min(sizes.vocabulary, _CPU_HEAD // sizes.hidden))
         return sizes.within(_INTERPRETED_TOKENS if os.environ.get("TRITON_INTERPRET") == "1" else _CPU_TOKENS)

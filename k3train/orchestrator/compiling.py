@@ -6,7 +6,8 @@ the graph or compile it again for every batch.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ from k3train.parallel.sharded import ShardedModel
 
 # Whether its shapes vary. An expert rank gets another number of rows in every layer.
 _DYNAMIC = {"residuals": False, "gated_norm": False, "situ_glu": True}
-# Each width, number of sources and stage has a graph, with and without gradients.
+# Each width, number of sources and stage has a graph of its own.
 _GRAPHS = 256
 
 
@@ -25,7 +26,13 @@ def compile_operators(choice: Mapping[str, str]) -> None:
     for operator, dynamic in _DYNAMIC.items():
         if choice[operator] == "torch":
             for name, function in form(operator, "torch").items():
-                setattr(ops, name, torch.compile(function, dynamic=dynamic))
+                setattr(ops, name, _compiled_for_training(function, dynamic))
+
+
+def _compiled_for_training(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
+    """Without gradients, Dynamo shifts the arguments of an autograd function that takes any number of them."""
+    compiled = torch.compile(function, dynamic=dynamic)
+    return lambda *arguments: (compiled if torch.is_grad_enabled() else function)(*arguments)
 
 
 def compile_norms(model: ShardedModel) -> None:

@@ -29,6 +29,7 @@ def _step(config):
         loss = trainer.compute_gradients()["loss"]
     return {
         "loss": loss,
+        "validation loss": trainer.validate(),
         "gradients": {name: gradient.numpy() for name, gradient in trainer.model.gradients().items()},
         "modules": {getattr(ops, name).__module__ for _, names in OPERATORS.values() for name in names},
         "compiled": sum(event.count for event in profile.key_averages() if event.key == "CompiledFunction"),
@@ -36,7 +37,8 @@ def _step(config):
 
 
 def assert_same(ours, theirs):
-    assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-5)
+    for name in ("loss", "validation loss"):
+        assert ours[name] == pytest.approx(theirs[name], rel=1e-5)
     assert ours["gradients"].keys() == theirs["gradients"].keys()
     errors = {
         name: error(*map(torch.from_numpy, (d, theirs["gradients"][name]))) for name, d in ours["gradients"].items()
@@ -49,7 +51,9 @@ def step(tmp_path, text_data):
     """A KDA layer with a dense MLP, and an MLA layer with experts."""
 
     def run(*overrides):
-        config = quick(tmp_path, text_data, "data.seq_len=80", "train.global_batch=1", *overrides)
+        config = quick(
+            tmp_path, text_data, "data.seq_len=80", "train.global_batch=1", "train.eval_sequences=1", *overrides
+        )
         return on_ranks(1, _step, config)[0]
 
     return run
