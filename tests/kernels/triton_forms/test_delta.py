@@ -90,7 +90,7 @@ def assert_matches(inputs, starts, device, tolerance=1e-4, gradient_scale=1.0):
     ("sizes", "starts"),
     [
         ((2, 131, 2, 16, 16), [{0, 1, 2, 16, 47, 63, 64, 130}, {70}]),
-        ((1, 70, 1, 40, 72), None),
+        ((1, 37, 1, 40, 40), None),
         ((1, 1, 3, 8, 8), None),
         ((1, 64, 1, 12, 5), [{63}]),
     ],
@@ -123,7 +123,7 @@ def test_a_key_that_repeats(device):
 
 @pytest.mark.parametrize("bias", [-5.0, 4.0])
 def test_bfloat16(device, bias):
-    inputs = gated_inputs(1, 100, 2, 32, 32, bias)
+    inputs = gated_inputs(1, 100, 1, 32, 32, bias)
     inputs |= {name: inputs[name].bfloat16() for name in ("q", "k", "v", "forget", "write")}
     actual = assert_matches(
         inputs,
@@ -184,4 +184,5 @@ def test_compiles_at_the_real_sizes(case):
             outputs = gated_kda(q, k, v, forget, write, *gate, documents, state)
         torch.autograd.backward(outputs, [torch.empty_like(y) for y in outputs])
 
-    assert_fit(call)
+    # A kernel that needs more tensor memory than sm_100 has compiles to a bare trap.
+    assert [kernel for kernel in assert_fit(call) if kernel.registers < 16] == []

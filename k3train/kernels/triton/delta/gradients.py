@@ -105,11 +105,8 @@ def chunk_gradients(
     masks += row_chunk * MASKS * CHUNK * CHUNK
     i = tl.arange(0, CHUNK)
     origin = (token * H + head) * D
-    d_output += (token * H + head) * V
-    d_v += (token * H + head) * V
+    v_origin = (token * H + head) * V
     surprises += tile * VP * CHUNK
-    states += tile * VP * DP
-    d_states += tile * VP * DP
     scales += tile * 3 * CHUNK
     by_queries = d_pairs + tile * 2 * LEVELS * CHUNK * CHUNK
     by_keys = by_queries + LEVELS * CHUNK * CHUNK
@@ -117,37 +114,39 @@ def chunk_gradients(
         rate = tl.exp(tl.load(A_log + head).to(tl.float32))
 
     # A token's score with itself has no decay. It is kept apart, or its rounding would drown a strong decay's gradient.
-    tl.store(d_own + tile * CHUNK + i, _by_pair(d_output, surprises, by_queries, real, first, H, V, VP, BV))
-    _by_pair(d_v, surprises, by_keys, real, first, H, V, VP, BV)
+    tl.store(d_own + tile * CHUNK + i, _by_pair(d_output + v_origin, surprises, by_queries, real, first, H, V, VP, BV))
+    _by_pair(d_v + v_origin, surprises, by_keys, real, first, H, V, VP, BV)
     tl.debug_barrier()
 
     d_beta = tl.zeros([CHUNK], tl.float32)
+    # What the compiler would hoist out of this loop costs more registers than it saves time.
     for start in tl.range(0, DP, BD, disable_licm=True):
         d_query = tl.zeros([CHUNK, BD], tl.float32)
         d_key = tl.zeros([CHUNK, BD], tl.float32)
         d_written = tl.zeros([CHUNK, BD], tl.float32)
         d_decay = tl.zeros([BV, BD], tl.float32)
-        for part in range(0, VP, BV):
+        for part in tl.range(0, VP, BV, num_stages=2):
             present = real[:, None] & (part + tl.arange(0, BV) < V)[None, :]
-            state = tl.load(states + part * DP + start + block(BV, BD, DP))
-            d_state = tl.load(d_states + part * DP + start + block(BV, BD, DP))
+            in_state = tile * VP * DP + (part * DP + start + block(BV, BD, DP))
+            in_v = v_origin + (part + block(CHUNK, BV, H * V))
+            state, d_state = tl.load(states + in_state), tl.load(d_states + in_state)
             surprise = tl.load(surprises + part * CHUNK + block(BV, CHUNK, CHUNK))
-            d_query = dot(tl.load(d_output + part + block(CHUNK, BV, H * V), present, 0), state, d_query)
-            d_key = dot(tl.load(d_v + part + block(CHUNK, BV, H * V), present, 0), state, d_key)
+            d_query = dot(tl.load(d_output + in_v, present, 0), state, d_query)
+            d_key = dot(tl.load(d_v + in_v, present, 0), state, d_key)
             d_written = dot(tl.trans(surprise), d_state, d_written)
             d_decay += state.to(tl.float32) * d_state.to(tl.float32)
 
         channels = start + tl.arange(0, BD)
         inside = real[:, None] & (channels < D)[None, :]
-        at = block(CHUNK, BD, H * D)
+        at = origin + (start + block(CHUNK, BD, H * D))
         d_last = tl.sum(d_decay, 0) * tl.load(decay + tile * DP + channels)
-        g = tl.load(forget + origin + start + at, inside, 0).to(tl.float32)
+        g = tl.load(forget + at, inside, 0).to(tl.float32)
         if A_log is not None:
             g = tl.where(inside, lower_bound * tl.sigmoid(gate_logits(g, dt_bias + head * D, rate, channels, D)), 0.0)
         g = fine(g, WORK)
         q_scale, k_scale, beta = token_scales(scales)
-        queries = tl.load(q + origin + start + at, inside, 0) * q_scale[:, None]
-        keys = tl.load(k + origin + start + at, inside, 0) * k_scale[:, None]
+        queries = tl.load(q + at, inside, 0) * q_scale[:, None]
+        keys = tl.load(k + at, inside, 0) * k_scale[:, None]
 
         first, last = document_starts(firsts, row_chunk)
         own = tl.load(d_own + tile * CHUNK + i)[:, None]
@@ -187,9 +186,9 @@ def chunk_gradients(
             d_beta += tl.sum(column * keys, 1)
             d_key += column * beta[:, None]
 
-        tl.store(d_q + origin + start + at, d_query, inside)
-        tl.store(d_k + origin + start + at, d_key, inside)
-        tl.store(d_forget + origin + start + at, sum_to_the_end(d_sum, masks, WORK), inside)
+        tl.store(d_q + at, d_query, inside)
+        tl.store(d_k + at, d_key, inside)
+        tl.store(d_forget + at, sum_to_the_end(d_sum, masks, WORK), inside)
 
     if A_log is not None:
         beta = token_scales(scales)[2]
@@ -201,9 +200,10 @@ def chunk_gradients(
         every = tl.arange(0, DP)
         d_bias = tl.zeros([_ROWS, DP], tl.float32)
         d_rate = tl.zeros([_ROWS, DP], tl.float32)
-        for row in range(0, tl.minimum(length - token % length, CHUNK).to(tl.int32), _ROWS):
+        count = tl.minimum(length - token % length, CHUNK).to(tl.int32)
+        for row in range(0, count, _ROWS):
             rows = row + tl.arange(0, _ROWS)
-            exists = (rows < length - token % length)[:, None] & (every < D)[None, :]
+            exists = (rows < count)[:, None] & (every < D)[None, :]
             place = origin + row * H * D + block(_ROWS, DP, H * D)
             _through_norm(q + place, d_q + place, exists, tl.load(scales + rows), D**-0.5)
             _through_norm(k + place, d_k + place, exists, tl.load(scales + CHUNK + rows), 1.0)

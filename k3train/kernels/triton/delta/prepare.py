@@ -101,23 +101,22 @@ def prepare_chunks(
     for start in range(0, DP, BD):
         channels = start + tl.arange(0, BD)
         inside = real[:, None] & (channels < D)[None, :]
-        at = block(CHUNK, BD, H * D)
-        queries = tl.load(q + origin + start + at, inside, 0)
-        keys = tl.load(k + origin + start + at, inside, 0)
-        g = tl.load(forget + origin + start + at, inside, 0).to(tl.float32)
+        at = origin + (start + block(CHUNK, BD, H * D))
+        queries = tl.load(q + at, inside, 0)
+        keys = tl.load(k + at, inside, 0)
+        g = tl.load(forget + at, inside, 0).to(tl.float32)
         if A_log is not None:
             g = tl.where(inside, lower_bound * tl.sigmoid(gate_logits(g, dt_bias + head * D, rate, channels, D)), 0.0)
         # From the unrounded g, since this one compounds over the whole sequence.
         tl.store(decay + tile * DP + channels, tl.where(last < 0, tl.exp(tl.sum(g, 0)), 0.0))
         g = fine(g, WORK)
 
-        out = tile * CHUNK * DP + start
-        at = block(CHUNK, BD, DP)
+        out = tile * CHUNK * DP + (start + block(CHUNK, BD, DP))
         q_scale, k_scale, beta = token_scales(scales)
         entering = from_entry(g, masks, first)
-        tl.store(q_entry + out + at, queries * entering * q_scale[:, None])
-        tl.store(k_entry + out + at, keys * entering * -k_scale[:, None])
-        tl.store(k_exit + out + at, keys * to_exit(g, masks, last) * (k_scale * beta)[:, None])
+        tl.store(q_entry + out, queries * entering * q_scale[:, None])
+        tl.store(k_entry + out, keys * entering * -k_scale[:, None])
+        tl.store(k_exit + out, keys * to_exit(g, masks, last) * (k_scale * beta)[:, None])
         own += tl.sum(queries.to(tl.float32) * keys, 1)
         for level in range(LEVELS):
             later, earlier = level_factors(g, masks, level)
