@@ -38,7 +38,7 @@ def ours(config: Config, device: torch.device) -> tuple[float, float]:
     return best["seconds"], best["mfu"]
 
 
-def theirs(config: Config, device: torch.device) -> float:
+def theirs(config: Config) -> float:
     """Its experts have no latent space, so they are made narrower, to the same size. It steps with fused AdamW."""
     from transformers import KimiLinearConfig, KimiLinearForCausalLM
 
@@ -70,11 +70,12 @@ def main(_: Path) -> None:
     device, tokens = choose_device(config, 0), config.train.global_batch * config.data.seq_len
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    on_cpu = device.type == "cpu"
+    # Before `join` tunes the heap, which its users do not get.
+    peer = theirs(config) if on_cpu and find_spec("transformers") else None
     join(config, device, dist.HashStore(), 0, 1)
     took, share = ours(config, device)
     dist.destroy_process_group()
-    on_cpu = device.type == "cpu"
     report(f"{tokens / took:,.0f} tokens/s, in model FLOPs over that", f"{share:.0%}", "50%" if on_cpu else "")
-    if on_cpu and find_spec("transformers"):
-        peer = theirs(config, device)
+    if peer:
         report(f"speed over transformers' {tokens / peer:,.0f} tokens/s", f"{peer / took:.1f}", "3")

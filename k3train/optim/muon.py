@@ -20,6 +20,7 @@ from k3train.parallel.group import Group
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 # This makes an update's RMS about that of AdamW's, so that one learning rate serves both.
 _MATCHED_RMS = 0.2
+_CACHED_VALUES = 1 << 18  # A CPU thread takes no more at once, so that all the iterations stay in its cache.
 
 
 def newton_schulz(x: Tensor, steps: int) -> Tensor:
@@ -89,7 +90,12 @@ class Muon:
             for blocks in piece.data.view(-1, sum(task.rows), piece.shape[-1]).split(task.rows, 1):
                 batches.setdefault(blocks.shape[1:], []).append(blocks)
         for shape, members in batches.items():
-            updates = newton_schulz(torch.cat(members), self._settings.newton_schulz_steps)
+            updates = torch.cat(members)
+            at_once = (
+                max(1, _CACHED_VALUES * torch.get_num_threads() // math.prod(shape)) if updates.is_cpu else len(updates)
+            )
+            for part in updates.split(at_once):
+                part.copy_(newton_schulz(part, self._settings.newton_schulz_steps))
             for blocks, update in zip(members, updates.split([len(blocks) for blocks in members]), strict=True):
                 torch.mul(update, _MATCHED_RMS * math.sqrt(max(shape)), out=blocks)
 
