@@ -91,8 +91,8 @@ class _Plan:
         both = keys | {"V": values, "VP": self.values}
         self.scan = both | {"BV": scanned, "num_warps": 8 if scanned == 128 else 4, "num_stages": 2 if roomy else 1}
         self.prepare = keys | {"BD": min(self.width, 32), "num_warps": 4, "num_stages": 1}
-        # Blocks of 32 channels would just overflow the registers.
-        self.gradients = both | {"BD": 16, "BV": min(scanned, 32), "num_warps": 4, "num_stages": 1}
+        # Blocks of 32 channels just overflow the registers. Without maxnreg, ptxas may choose to spill even these.
+        self.gradients = both | {"BD": 16, "BV": min(scanned, 32), "num_warps": 4, "num_stages": 1, "maxnreg": 255}
 
     def for_each_tile(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(self.tiles, *shape, dtype=dtype or self.work, device=self.device)
