@@ -13,6 +13,7 @@ from k3train.launch.checks import check_run
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
 from k3train.storage import locate
+from tests.support.commands import events
 from tests.support.training import run_loop
 
 SAMPLE = Path(__file__).parent / "frozen" / "v1"
@@ -35,3 +36,19 @@ def test_a_version_1_run_goes_on_as_it_did_then(tmp_path):
     lines, expected = k3train.Run(run.path).metrics(), json.loads((SAMPLE / "continued.json").read_text())
     assert [line["batch_hash"] for line in lines] == [line["batch_hash"] for line in expected]
     assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], rel=1e-5)
+
+
+def test_a_version_1_remote_folder_is_resumed_from(tmp_path):
+    remote = shutil.copytree(SAMPLE / "remote", tmp_path / "remote")
+    for name in ("checkpoints", "model-files"):
+        shutil.copytree(SAMPLE / "run" / name, remote / name)
+    overrides = [
+        f"data.sources=[{SAMPLE / 'dataset'}]",
+        "train.steps=3",
+        "parallel.dp=1",
+        f"checkpoint.remote={remote}",
+    ]
+    config = RunDir(SAMPLE / "run").config(overrides).replace(run={"dir": str(tmp_path / "new")})
+    assert check_run(config) and run_loop(config) == 0
+    assert [(event["step"], event["tier"]) for event in events(tmp_path / "new", "resume")] == [(2, "remote")]
+    assert json.loads((remote / "owner.json").read_text())["dir"] == config.run.dir

@@ -14,6 +14,8 @@ from k3train.storage import LocalLocation, locate
 
 # The request by which a new run directory knows that it is meant to go on from the remote tier.
 ADOPT = "adopt"
+FORMAT = "k3train-remote"
+VERSION = 1
 
 
 class Remote:
@@ -32,6 +34,10 @@ class Remote:
         if not self._owner.is_file():
             return {}
         owner = self._owner.read_json()
+        if (owner.get("format"), owner.get("version")) != (FORMAT, VERSION):
+            raise InputError(
+                f"{self._owner} is not of {FORMAT} version {VERSION}. Upgrade k3train, or use another folder."
+            )
         return None if self._run.exists() and owner.get("id") == self._run.identity()["id"] else owner
 
     def check_not_foreign(self) -> None:
@@ -45,9 +51,8 @@ class Remote:
         if self._other_owner() is not None:
             if not take_over:
                 self.check_not_foreign()
-            self._owner.write_json(
-                {"id": self._run.identity()["id"], "dir": str(self._run), "host": socket.gethostname()}
-            )
+            run = {"id": self._run.identity()["id"], "dir": str(self._run), "host": socket.gethostname()}
+            self._owner.write_json({"format": FORMAT, "version": VERSION} | run)
 
     def wanted(self, settings: CheckpointConfig) -> tuple[list[Checkpoint], set[int]]:
         """What the run keeps, newest first; and which of those steps it keeps for good."""

@@ -70,6 +70,7 @@ def assert_fit(call, architectures=tuple(SHARED_MEMORY)):
         kernel
         for kernel in results
         if kernel.spilled_bytes
+        or (kernel.multiplies and kernel.registers < 16)  # One that overflows tensor memory is built as a bare trap.
         or kernel.shared_bytes > SHARED_MEMORY[kernel.architecture]
         or (kernel.multiplies and not kernel.tensor_core_instructions)
     ] == []
