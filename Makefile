@@ -6,7 +6,7 @@ FAULTS ?= 200
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-compile test-peers soak lint services benchmarks gpu
+.PHONY: install demo test test-slow test-compile test-peers soak lint services benchmarks gpu
 
 install: $(INSTALLED)
 
@@ -23,6 +23,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup
+
+test-slow: install
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup -m slow
 
 # Every Triton kernel, built for sm_90 and sm_100 at K3's sizes. It needs no GPU.
 test-compile: install

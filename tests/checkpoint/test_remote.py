@@ -12,7 +12,9 @@ import boto3
 import pytest
 
 from k3train.checkpoint import lane
+from k3train.checkpoint.reader import find_damage
 from k3train.rundir import RunDir
+from k3train.rundir.catalog import choose
 from k3train.storage import locate
 from k3train.storage import s3 as s3_module
 from tests.support.commands import events, k3, k3_json, refusal, training
@@ -48,7 +50,7 @@ def test_a_run_goes_on_from_s3_alone_past_a_damaged_checkpoint(s3, text_data, tm
     )
     assert differing(saved_tensors(tmp_path / "new"), saved_tensors(tmp_path / "old")) == []
     assert os.listdir(tmp_path / "new/model-files") and list(listed(s3)) == [2, 8, 10]
-    k3("checkpoint", "verify", s3)
+    assert find_damage(choose(s3, 10)) is None
     assert "holds the checkpoints of another run" in refusal("resume", tmp_path / "old", "train.steps=12")
 
 

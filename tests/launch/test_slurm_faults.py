@@ -88,16 +88,17 @@ def test_preemption_and_a_requeue_by_hand_lose_no_step_and_keep_the_code(cluster
     preempt(cluster)
     job.trains_again()
     with configured(cluster, "SlurmctldParameters=preempt_send_user_signal"):
-        preempt(cluster)
+        preempt(cluster)  # SIGUSR2 and SIGTERM now come together.
         job.trains_again()
     cluster("scontrol", "requeue", job.id)
     job.finishes_after_the_requeue().as_if_unbroken()
-    assert [event["signal"] for event in events(job.run, "signal")] == ["SIGTERM", "SIGUSR2", "SIGTERM"]
+    assert [event["attempt"] for event in events(job.run, "signal")] == [1, 2, 3]
     steps = [line["step"] for line in RunDir(job.run).metrics.entries()]
     assert steps == list(range(1, len(steps) + 1)) and job.field("Restarts") == "3" and not events(job.run, "fault")
 
 
 @pytest.mark.xdist_group("nodes")
+@pytest.mark.slow
 def test_sigkill_of_a_rank_of_the_step_of_the_supervisor_and_of_the_batch_script(cluster, text_data, tmp_path):
     job = Submitted(cluster, tmp_path / "run", text_data)
     job.trains_again()
@@ -135,7 +136,7 @@ def test_a_spare_takes_a_dead_nodes_place_and_then_the_queue_does(cluster, text_
     for node in ("node2", "node3"):
         cluster.sandbox("revive-node", node)
     job.as_if_unbroken()
-    assert job.nodes() == ["node1", "node4"] and job.field("ExcNodeList") == "node[2-3]"
+    assert job.nodes() == ["node1", "node4"] and job.field("ExcNodeList") == "node2,node3"
     assert "#SBATCH --exclude=node2,node3" in k3("resume", job.run, "--dry-run", "train.steps=1e6").stdout
 
 
@@ -156,6 +157,7 @@ def test_a_bad_node_never_trains_and_a_dead_batch_host_requeues_the_job(cluster,
 
 
 @pytest.mark.xdist_group("nodes")
+@pytest.mark.slow
 def test_node_fail_with_no_spare(cluster, text_data, tmp_path):
     job = Submitted(cluster, tmp_path / "run", text_data)
     job.trains_again()

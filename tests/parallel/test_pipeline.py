@@ -75,6 +75,7 @@ def gradient_memory(config):
     return sum(g.nbytes for g in trainer.model.gradients().values()), max(held), gathers / len(groups)
 
 
+@pytest.mark.slow
 def test_gradient_memory_falls_with_dp_under_pp_and_weights_are_gathered_once(text_data, tmp_path):
     def measured(dp, *more):
         layout = ["model.num_hidden_layers=10", "parallel.pp=2", f"parallel.dp={dp}", f"train.global_batch={2 * dp}"]
