@@ -67,8 +67,10 @@ class Schedule:
         settings, run = self._settings, self._link.run
         intervals = filter(None, (settings.every_steps, settings.keep_every_steps))
         self._asked = self._asked or (not self._answering and run.requested("save"))
-        self._shared.wanted |= any(step % every == 0 for every in intervals) or self._is_time() or self._asked
-        self._local.wanted |= bool(settings.local_dir) and step % settings.local_every_steps == 0
+        if any(step % every == 0 for every in intervals) or self._is_time() or self._asked:
+            self._shared.wanted = True
+        if settings.local_dir and step % settings.local_every_steps == 0:
+            self._local.wanted = True
         orders = self._begin(step) if steady or self._asked else Orders()
         if self._uploads and self._uploads.lane.has_failed_for(settings.remote_outage_minutes):
             self.outage = self._describe_outage("remote_outage_minutes", self._uploads.lane.error)

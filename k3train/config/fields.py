@@ -40,7 +40,7 @@ def _one_line(value: str) -> str:
 def _absolute(value: str) -> str:
     if value.startswith(BUILTIN_PREFIX):
         return value
-    if "://" in value and not value.startswith("s3://"):
+    if ("://" in value or value.startswith("s3:")) and not value.startswith("s3://"):
         raise ValueError("must be a local path or an s3:// URL")
     return str(locate(value))
 

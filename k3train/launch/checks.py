@@ -26,6 +26,8 @@ def check_run(config: Config, *, remote: bool = True) -> bool:
     """Gives whether the run has nothing but ``checkpoint.remote`` to resume from."""
     run = RunDir(config.run.dir)
     run.check_usable()
+    if config.checkpoint.remote == config.run.dir:
+        raise InputError(f"checkpoint.remote={run} is run.dir itself. Name a folder in S3, or on another file system.")
     state = own = newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
     if remote and config.checkpoint.remote:
         state = _check_remote(Remote(run, config.checkpoint.remote), state)

@@ -145,6 +145,7 @@ def test_a_dead_server_stops_the_run_only_at_its_limit_and_never_makes_it_start_
 
 def test_a_bucket_that_is_not_there_is_refused_before_the_start(s3, text_data, tmp_path):
     assert "Check the bucket" in refusal(*training(tmp_path, text_data, "checkpoint.remote=s3://no-such-bucket/a"))
+    assert "is run.dir itself" in refusal(*training(tmp_path, text_data, f"checkpoint.remote={tmp_path}"))
 
 
 def test_a_large_file_goes_in_parts_and_one_that_runs_out_of_time_leaves_none(s3, tmp_path, monkeypatch):

@@ -82,7 +82,9 @@ def preempt(cluster):
 def test_preemption_and_a_requeue_by_hand_lose_no_step_and_keep_the_code(cluster, text_data, tmp_path):
     checkout = tmp_path / "checkout"
     shutil.copytree(Path(k3train.__file__).parent, checkout / "k3train")
-    job = Submitted(cluster, tmp_path / "run", text_data, cwd=checkout, env={"PYTHONPATH": str(checkout)})
+    job = Submitted(
+        cluster, tmp_path / "run", text_data, "slurm.setup=set -eu", cwd=checkout, env={"PYTHONPATH": str(checkout)}
+    )
     (checkout / "k3train/errors.py").write_text("raise SystemExit('the checkout has changed')")
     job.trains_again()
     preempt(cluster)

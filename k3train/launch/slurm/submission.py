@@ -35,6 +35,7 @@ from k3train.rundir.remote import ADOPT
 
 _USUAL_GPUS, _CPUS_PER_GPU = 8, 8
 _GUARD = """\
+set +e # A signal interrupts wait, and that must not end the script.
 {command} &
 supervisor=$!
 for name in TERM USR1 USR2 HUP; do trap "kill -$name $supervisor" $name; done
