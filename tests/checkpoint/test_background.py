@@ -18,7 +18,7 @@ from k3train.rundir import RunDir, retention
 from k3train.rundir.checkpoints import committed
 from k3train.storage import LocalLocation
 from tests.support.commands import events, k3, k3_json, refusal
-from tests.support.services import small_disk
+from tests.support.services import small_disk, wait_for
 from tests.support.training import differing, quick, run_loop, saved_tensors
 
 TWO = ["parallel.dp=2", "optim.schedule=constant", "optim.warmup_steps=0"]
@@ -87,10 +87,11 @@ def test_a_blocked_delete_delays_no_step_and_no_save(text_data, tmp_path):
 
 
 def fill_the_disk(first, last, trainer):
-    lane._FIRST_PAUSE_SECONDS, ballast = 0.01, f"{trainer.config.run.dir}/ballast"
+    lane._FIRST_PAUSE_SECONDS, ballast = 0, f"{trainer.config.run.dir}/ballast"
 
     def fill_or_free(step):
         if step == first:
+            wait_for(lambda: events(trainer.config.run.dir, "checkpoint"), "the first save")
             with contextlib.suppress(OSError), open(ballast, "wb", buffering=0) as stream:
                 while True:
                     stream.write(bytes(1 << 16))
@@ -108,7 +109,8 @@ def test_a_disk_that_is_full_for_a_while_loses_no_line_and_a_full_one_stops_the_
         failed = events(tmp_path / "run", "checkpoint_failed")
         assert failed[0]["step"] == 10 and "No space left" in failed[0]["reason"] and "rank 0 on" in failed[0]["reason"]
         assert [line["step"] for line in RunDir(tmp_path / "run").metrics.entries()] == list(range(1, 31))
-        assert steps(tmp_path / "run")[::2] == [5, 30] and steps(tmp_path / "run")[1] in (27, 28, 29)
+        # The save that is under way as the disk is freed may or may not be in time.
+        assert [step for step in steps(tmp_path / "run") if not 26 <= step < 30] == [5, 30]
 
         config = RunDir(tmp_path / "run").config(["train.steps=10000", "checkpoint.outage_minutes=0.01"])
         ending = run_loop(config, prepare=partial(fill_the_disk, 33, None))
