@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from k3train.checkpoint.commits import Commits
 from k3train.checkpoint.uploads import Uploads
@@ -41,19 +41,20 @@ class Schedule:
         self._local, self._shared = self.commits.lanes[LOCAL], self.commits.lanes[SHARED]
         self._uploads = Uploads(link, settings, self.commits.spared) if settings.remote else None
         self._saved_at = time.time()
-        self._asked = self._answering = self._put_off = False
+        self._intervals = [every for every in (settings.every_steps, settings.keep_every_steps) if every]
+        self._asked = self._answering = self._put_off = self._upload_abandoned = False
         self._closing: dict[str, float] = {}
         self.outage: str | None = None
 
     def resumed(self, step: int) -> Orders:
         """A resume from another tier does not wipe out what the shared file system was owed."""
-        tier, settings = Tier.shared(self._link.run), self._settings
+        tier = Tier.shared(self._link.run)
         last = self._shared.step = tier.newest_step()
         self._local.step = Tier.local(self._link.run).newest_step()
         if step > (last or 0):
             self._saved_at = (tier.at(last).summary()["time"] if last else None) or 0.0
-            intervals = filter(None, (settings.every_steps, settings.keep_every_steps))
-            self._shared.wanted = any(step // every > (last or 0) // every for every in intervals) or self._is_time()
+            missed = any(step // every > (last or 0) // every for every in self._intervals)
+            self._shared.wanted = missed or self._is_time()
         if self._uploads:
             self._uploads.wake()
         return self._completed(self._begin(step))
@@ -65,9 +66,8 @@ class Schedule:
     def after_step(self, step: int, steady: bool) -> Orders:
         """Unless it is `steady`, a run may be diverging, and its checkpoints would push out the good ones."""
         settings, run = self._settings, self._link.run
-        intervals = filter(None, (settings.every_steps, settings.keep_every_steps))
         self._asked = self._asked or (not self._answering and run.requested("save"))
-        if any(step % every == 0 for every in intervals) or self._is_time() or self._asked:
+        if any(step % every == 0 for every in self._intervals) or self._is_time() or self._asked:
             self._shared.wanted = True
         if settings.local_dir and step % settings.local_every_steps == 0:
             self._local.wanted = True
@@ -98,12 +98,8 @@ class Schedule:
             local.begin()
         if to_shared:
             shared.begin()
-            self._saved_at, self._answering, self._asked, self._put_off = (
-                time.time(),
-                self._asked or self._answering,
-                False,
-                False,
-            )
+            self._saved_at, self._answering = time.time(), self._asked or self._answering
+            self._asked = self._put_off = False
         return Orders(local=int(to_local), shared=int(to_shared))
 
     def _completed(self, orders: Orders) -> Orders:
@@ -151,14 +147,13 @@ class Schedule:
 
     def _remote_has_settled(self, step: int) -> bool:
         uploads = self._uploads
-        if uploads is None or uploads.is_level() or "given up" in self._closing:
+        if uploads is None or uploads.is_level() or self._upload_abandoned:
             return True
         waited, lane = self._since("uploading"), uploads.lane
         between_tries = lane.error is not None and lane.idle.is_set()
         if waited > self._settings.remote_timeout_seconds + _LAST_TRIES_SECONDS or (
             between_tries and waited > min(_LAST_TRIES_SECONDS, self._settings.remote_timeout_seconds)
         ):
-            details: dict[str, Any] = {"tier": REMOTE, "step": step, "reason": lane.error or "it ran out of time"}
-            self._link.record("upload_abandoned", **details)
-            self._since("given up")
-        return "given up" in self._closing
+            self._link.record("upload_abandoned", tier=REMOTE, step=step, reason=lane.error or "it ran out of time")
+            self._upload_abandoned = True
+        return self._upload_abandoned

@@ -33,11 +33,7 @@ class Attend:
         self, q: Tensor, latent: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None
     ) -> Tensor:
         """The heads' outputs [B, T, H, Dv]. Raises `peak` [H], if given, to each head's largest score."""
-        return self.attend(q, *self.expand(latent, expansion), documents, peak)
-
-    @staticmethod
-    def attend(q: Tensor, k: Tensor, v: Tensor, documents: Documents, peak: Tensor | None) -> Tensor:
-        return ops.causal_attention(q, k, v, documents, peak)
+        return ops.causal_attention(q, *self.expand(latent, expansion), documents, peak)
 
 
 class MLA(nn.Module):

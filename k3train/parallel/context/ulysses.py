@@ -12,6 +12,7 @@ from torch import Tensor
 
 from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
+from k3train.kernels.operators import ops
 from k3train.model.mla import Attend
 from k3train.parallel.context.segments import in_rank_order, in_sequence_order
 from k3train.parallel.group import Group
@@ -53,5 +54,6 @@ class Ulysses(Attend):
             self._trade(x, _HEADS, _TOKENS).unflatten(1, (2 * ranks, -1)) for x in (q, *self.expand(latent, expansion))
         )
         q, k, v = (in_sequence_order(x, ranks).flatten(1, 2) for x in by_segment)
-        output = self.attend(q, k, v, documents, None if peak is None else peak.chunk(ranks)[self._group.rank])
+        own_peak = None if peak is None else peak.chunk(ranks)[self._group.rank]
+        output = ops.causal_attention(q, k, v, documents, own_peak)
         return self._trade(in_rank_order(output.unflatten(1, (2 * ranks, -1)), ranks).flatten(1, 2), _TOKENS, _HEADS)
