@@ -189,6 +189,15 @@ def s3_server():
                     return client.put_object(Bucket="tests", Key="ready", Body=b"1")
 
             wait_for(ready, "the S3 server")
+
+            def prompt():
+                began = time.monotonic()
+                for number in range(16):
+                    client.put_object(Bucket="tests", Key=f"warm/{number}", Body=bytes(1 << 16))
+                return time.monotonic() - began < 2
+
+            # Its first writes take seconds, which a test with a short deadline would take for a stall.
+            wait_for(prompt, "the S3 server to warm up")
             yield S3Server(endpoint, process)
 
 
