@@ -15,7 +15,7 @@ from k3train.config.secrets import redact
 from k3train.config.text import Setting
 from k3train.errors import InputError
 
-_OPEN_SECTION = ("slurm.options.", "slurm.srun_options.")
+_OPEN_SECTION = ("slurm.options.", "slurm.srun_options.", "rl.tasks.options.")
 
 
 def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
@@ -53,7 +53,8 @@ def _unknown(key: str) -> str:
 
 
 def check_known(setting: Setting) -> None:
-    if _without_indices(setting.key) not in known_keys() and not setting.key.startswith(_OPEN_SECTION):
+    key = _without_indices(setting.key)
+    if key not in known_keys() and not (key.startswith(_OPEN_SECTION) or setting.key.startswith(_OPEN_SECTION)):
         raise InputError(f"{setting.origin}: unknown key {setting.key}. {_unknown(setting.key)}")
 
 

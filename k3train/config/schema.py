@@ -24,6 +24,7 @@ from k3train.config.fields import (
 )
 from k3train.config.memory import MemoryConfig
 from k3train.config.names import frozen_names
+from k3train.config.posttrain import DistillConfig, JudgeConfig, RLConfig
 from k3train.config.resilience import CheckpointConfig, ResilienceConfig
 from k3train.config.slurm import SlurmConfig
 
@@ -47,20 +48,26 @@ class Source(Section):
 Sources = Annotated[tuple[Source, ...], BeforeValidator(listed)]
 
 
+_NO_DATA = "needs at least one dataset with a weight above 0; k3 data prepare makes one"
+
+
 def _check_mixture(sources: tuple[Source, ...] | None) -> tuple[Source, ...] | None:
     if sources is not None and all(source.weight == 0 for source in sources):
-        raise ValueError("needs at least one dataset with a weight above 0; k3 data prepare makes one")
+        raise ValueError(_NO_DATA)
     return sources
 
 
 class DataConfig(Section):
-    sources: Sources = Field(default=(), validate_default=True)
+    sources: Sources = ()
     seq_len: Annotated[Positive, Field(ge=2)] = 8192
     validation: Sources = ()
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.01
     cache_mb: Positive = 256
 
-    _mixture = field_validator("sources")(_check_mixture)
+    @field_validator("sources")
+    @classmethod
+    def _mixture(cls, sources: tuple[Source, ...]) -> tuple[Source, ...] | None:
+        return _check_mixture(sources) if sources else sources
 
 
 class Stage(Section):
@@ -157,6 +164,9 @@ class Config(Section):
     stages: Annotated[tuple[Stage, ...], BeforeValidator(listed)] = ()
     train: TrainConfig = Field(default_factory=TrainConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
+    rl: RLConfig = Field(default_factory=RLConfig)
+    judge: JudgeConfig = Field(default_factory=JudgeConfig)
+    distill: DistillConfig = Field(default_factory=DistillConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     memory: MemoryConfig = Field(default_factory=MemoryConfig)
     kernels: KernelsConfig = Field(default_factory=KernelsConfig)
@@ -167,6 +177,16 @@ class Config(Section):
     alerts: AlertsConfig = Field(default_factory=AlertsConfig)
 
     _typed: frozenset[str] = PrivateAttr(default=frozenset())
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if self.distill.teachers and not self.rl.tasks:
+            raise ValueError("distill.teachers needs rl.tasks, whose prompts the student answers")
+        if not self.data.sources and not self.rl.tasks:
+            raise ValueError(f"data.sources {_NO_DATA}")
+        if self.rl.tasks and self.stages:
+            raise ValueError("a run with rl.tasks has no stages. Resume it with other settings, or start a new one.")
+        return self
 
     @model_validator(mode="after")
     def _can_quantise(self) -> Self:

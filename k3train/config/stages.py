@@ -21,6 +21,11 @@ class StageSettings:
 def stages_of(config: Config) -> list[StageSettings]:
     """The run's stages with every setting filled in. A run without ``stages`` has one; the last has no end."""
     filled, first_step = [], 1
+    if config.rl.tasks:
+        # A step's rows follow from its rollouts. This is what it would have if each of them filled a row.
+        at_once = config.train.micro_batch * (config.parallel.dp or 1)
+        rows = -(-config.rl.prompts * config.rl.answers // at_once) * at_once
+        return [StageSettings(0, 1, config.data.seq_len, rows, config.train.micro_batch, (), config.train.qat)]
     for index, stage in enumerate(config.stages or (Stage(steps=config.train.steps),)):
         filled.append(
             StageSettings(

@@ -10,7 +10,7 @@ from k3train.config.stages import stage_at
 from k3train.data.history import History
 from k3train.data.loader import Loader
 from k3train.orchestrator.backends import Backends
-from k3train.orchestrator.trainer import model_pieces
+from k3train.orchestrator.learner import model_pieces
 from k3train.orchestrator.validation import validation_loss
 from k3train.orchestrator.weights import fill_first_weights
 from k3train.parallel.mesh import Mesh

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from k3train.checkpoint.agreement import from_first_rank
@@ -17,6 +18,7 @@ from k3train.monitoring.collapse import CollapseWatch
 from k3train.orchestrator.backends import Backends
 from k3train.orchestrator.candidates import device_name
 from k3train.orchestrator.gauges import Gauges
+from k3train.orchestrator.learner import Learner
 from k3train.orchestrator.model_files import keep_model_files
 from k3train.orchestrator.trainer import Trainer
 from k3train.orchestrator.watches.watches import Watches
@@ -34,11 +36,13 @@ class Loop:
 
     _watches: Watches
 
-    def __init__(self, config: Config, mesh: Mesh, link: Link) -> None:
+    def __init__(
+        self, config: Config, mesh: Mesh, link: Link, build: Callable[[Config, Mesh], Learner] = Trainer
+    ) -> None:
         self._config, self._mesh, self._link = config, mesh, link
         self._run, self._leads = link.run, mesh.world.rank == 0
         self._backends = backends = Backends(config, mesh, link)
-        self._trainer = trainer = Trainer(config, mesh)
+        self._trainer = trainer = build(config, mesh)
         self._store = CheckpointStore(
             config,
             link,
@@ -97,7 +101,7 @@ class Loop:
         saved = states[-1] if resumed else {}
         self._watches = Watches(trainer, self._link, lineage, self._backends.state(), resumed, saved)
         if self._leads:
-            keep_model_files(self._run, config, trainer.loader.any_dataset(), resumed)
+            keep_model_files(self._run, config, trainer.tokenizer_files, resumed)
             for warning in data_warnings(config):
                 self._record("data_warning", **warning)
         counts = parameters(config.model)
@@ -130,11 +134,8 @@ class Loop:
             )
         line = self._gauges.around(trainer.step + 1, lambda: self._watches.around(trainer.train_step, warming=warming))
         self._watches.check_weights()
-        every = config.train.eval_every_steps
-        due = trainer.step == config.train.steps or (every and trainer.step % every == 0)
-        if config.train.eval_sequences and due:
-            loss = trainer.validate(lambda: self._link.expect("main", f"validation at step {trainer.step}", seconds))
-            line |= {} if loss is None else {"val_loss": loss}
+        if trainer.validation_is_due():
+            line |= trainer.validation(lambda: self._link.expect("main", f"validation at step {trainer.step}", seconds))
         if self._leads:
             confirm_lease(self._run, self._link.attempt)
             self._run.metrics.append({"attempt": self._link.attempt, **self._on_branch, **line, "time": time.time()})

@@ -9,6 +9,7 @@ import torch
 from k3train.config.stages import StageSettings
 from k3train.data.batch import Batch
 from k3train.data.loader import Loader
+from k3train.parallel.next_token import NextToken
 from k3train.parallel.sharded import ShardedModel
 
 
@@ -27,7 +28,7 @@ def validation_loss(
 
     mesh = model.mesh
     with model.quantised(stage.qat):
-        sums = model.evaluate(counting(loader.validation(stage, sequences, stage.micro_batch)))
+        sums = model.evaluate(counting(loader.validation(stage, sequences, stage.micro_batch)), NextToken())
     total = mesh.world.all_reduce(sums)
     count = int(mesh.dp.all_reduce(torch.tensor(counted, device=mesh.device)))
     return total[0].item() / count if count else None, count

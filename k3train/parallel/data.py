@@ -110,6 +110,7 @@ class DataSharding:
             if shards.size() > 1:
                 _count_waits(unit)
             self._units.append(unit)
+        self._groups = [group for unit in self._units for group in parameter_groups(unit)]
         self._unit_of = {inner: unit for unit in reversed(self._units) for inner in unit.modules()}
         # FSDP prefetches by itself only while the host runs ahead, and an expert exchange makes the host wait.
         layers: list[Any] = [module for module in stage.modules() if isinstance(module, Layer)]
@@ -142,6 +143,12 @@ class DataSharding:
                     unit.set_requires_gradient_sync(reducing, recurse=False)
                     group.post_backward()
         self._units[-1]._get_fsdp_state()._root_post_backward_final_callback()
+
+    def forget_passes(self) -> None:
+        """FSDP notes the order of each forward pass for a backward pass, also when none will come."""
+        for group in self._groups:
+            group._post_forward_indices.clear()
+            group.comm_ctx.post_forward_order = []
 
     def free_weights(self) -> None:
         for unit in self._units:

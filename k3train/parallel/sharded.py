@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from k3train.config import Config
 from k3train.config.names import frozen_names
 from k3train.data.batch import Batch
+from k3train.model.backbone import Sources
 from k3train.model.k3 import K3
 from k3train.model.kda import KDACore
 from k3train.model.mla import MLA
@@ -34,7 +35,7 @@ from k3train.parallel.pipeline.deferred import DeferredWeights
 from k3train.parallel.pipeline.runner import LocalStage, PipelineRun
 from k3train.parallel.pipeline.schedule import Action, evaluation_order, training_order
 from k3train.parallel.quantised import quantised_experts
-from k3train.parallel.stage import MicroBatch, Stage
+from k3train.parallel.stage import MicroBatch, Objective, Stage
 from k3train.parallel.tensor import apply_tensor_parallel
 from k3train.parallel.tokens import TokenLayout
 from k3train.planner.layout import uses_ulysses
@@ -128,14 +129,12 @@ class ShardedModel:
                 stack.enter_context(quantised_experts(stage.module, self.dtype))
             yield
 
-    def forward_backward(self, batch: Batch, micro_batch: int, weights: tuple[float, float]) -> Tensor:
-        """Accumulates the gradient of the global objective. Gives this rank's terms of the two sums of losses."""
+    def forward_backward(self, batch: Batch, micro_batch: int, objective: Objective) -> Tensor:
+        """Accumulates the gradient of the global objective. Gives this rank's terms of its sums."""
         self._gradients.clear()
         parallel, pp, count = self.config.parallel, self.mesh.pp, len(batch.ids) // micro_batch
-        parts = [batch.rows(index * micro_batch, (index + 1) * micro_batch) for index in range(count)]
-        sums = self._run(
-            parts, weights, training_order(parallel.schedule, pp.rank, pp.size, parallel.virtual_stages, count)
-        )
+        order = training_order(parallel.schedule, pp.rank, pp.size, parallel.virtual_stages, count)
+        sums = self._run(batch, micro_batch, objective, order)
         self._free_weights()
         for experts, group in self._replicas.items():
             self._gradients.sum_over(group, (name for name in self.weights if is_expert_stack(name) == experts))
@@ -144,31 +143,57 @@ class ShardedModel:
         return sums
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch]) -> Tensor:
-        """This rank's terms of the two sums of losses, over micro-batches."""
+    def evaluate(self, batches: Iterable[Batch], objective: Objective) -> Tensor:
+        """This rank's terms of the objective's sums, over micro-batches."""
         order = evaluation_order(self.mesh.pp.rank, self.mesh.pp.size, self.config.parallel.virtual_stages)
-        sums = torch.zeros(2, dtype=torch.float64, device=self.mesh.device)
+        sums = torch.zeros(objective.terms, dtype=torch.float64, device=self.mesh.device)
+        with self._evaluating():
+            for batch in batches:
+                sums += self._run(batch, len(batch.ids), objective, order)
+        return sums
+
+    @property
+    def whole(self) -> K3:
+        """All the layers, in a layout without a pipeline. It can be called only within `inferring`."""
+        (model,) = self._models
+        return model
+
+    @contextmanager
+    def inferring(self) -> Iterator[Callable[[Callable[[K3], Sources]], Sources]]:
+        """Gives a call that does work on `whole`. All ranks must call the same modules, equally often."""
+        (stage,) = self._stages.values()
+
+        def call(work: Callable[[K3], Sources]) -> Sources:
+            stage.sharding.forget_passes()
+            return stage.module(work)
+
+        with torch.no_grad(), self._evaluating():
+            yield call
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         for model in self._models:
             model.eval()
-        for batch in batches:
-            sums += self._run([batch], (0.0, 0.0), order)
+        yield
         for model in self._models:
             model.train()
+        for stage in self._stages.values():
+            stage.sharding.forget_passes()
         self._free_weights()
-        return sums
 
     def gradients(self) -> dict[str, Tensor]:
         """By weight, in the shape of its piece, and perhaps on the host. A weight that has no effect has none."""
         return self._gradients.pieces()
 
-    def _run(self, batches: list[Batch], weights: tuple[float, float], order: list[Action]) -> Tensor:
-        layout = self._layout(*batches[0].ids.shape)
-        micros = [MicroBatch(batch, layout, weights) for batch in batches]
+    def _run(self, batch: Batch, micro_batch: int, objective: Objective, order: list[Action]) -> Tensor:
+        layout = self._layout(micro_batch, batch.ids.shape[1])
+        parts = [slice(first, first + micro_batch) for first in range(0, len(batch.ids), micro_batch)]
+        micros = [MicroBatch(batch.rows(rows.start, rows.stop), rows, layout, objective) for rows in parts]
         shape = layout.rows, layout.local_length, self.config.model.hidden_size
         empty = functools.partial(torch.empty, shape, dtype=self.dtype, device=self.mesh.device)
         PipelineRun(self._stages, self._incoming, self.mesh.pp, micros, empty).run(order)
         # Tensor ranks all compute the same losses.
-        return torch.stack([micro.loss_sums for micro in micros]).sum(0) * (self.mesh.tp.rank == 0)
+        return torch.stack([micro.sums for micro in micros]).sum(0) * (self.mesh.tp.rank == 0)
 
     def _free_weights(self) -> None:
         """A gathered copy must not outlive a change to the master weights."""

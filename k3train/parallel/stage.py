@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -17,12 +19,22 @@ from k3train.parallel.media import share_media
 from k3train.parallel.tokens import TokenLayout
 
 
-class MicroBatch:
-    """`weights` is what one target adds to the objective: for the next token, and for the MTP layer's."""
+class Objective(Protocol):
+    """What is minimised. It also adds to `terms` sums for the journal, in each micro-batch's `sums`."""
 
-    def __init__(self, batch: Batch, layout: TokenLayout, weights: tuple[float, float]) -> None:
-        self.batch, self.layout, self.weights = batch, layout, weights
-        self.loss_sums = torch.zeros(2, dtype=torch.float64, device=layout.mesh.device)
+    @property
+    def terms(self) -> int: ...
+
+    def __call__(self, model: K3, micro: MicroBatch, sources: Sources) -> Tensor:
+        """The micro-batch's term of the objective, from the last layer's `sources`."""
+
+
+class MicroBatch:
+    """`rows` says where it lies in this rank's batch."""
+
+    def __init__(self, batch: Batch, rows: slice, layout: TokenLayout, objective: Objective) -> None:
+        self.batch, self.rows, self.layout, self.objective = batch, rows, layout, objective
+        self.sums = torch.zeros(objective.terms, dtype=torch.float64, device=layout.mesh.device)
 
     def on_device(self, values: np.ndarray) -> Tensor:
         """This context rank's columns."""
@@ -40,10 +52,15 @@ class Stage(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, micro: MicroBatch, *sources: Tensor) -> Sources:
-        """The sources after this stage's layers; from the last stage, the micro-batch's term of the objective."""
+    def forward(self, micro: MicroBatch | Callable[[K3], Sources], *sources: Tensor) -> Sources:
+        """The sources after this stage's layers; from the last stage, the micro-batch's term of the objective.
+
+        Other work on the model comes through here too, since FSDP must see every pass begin at its root.
+        """
+        if not isinstance(micro, MicroBatch):
+            return micro(self.model)
         sources = self.model.run_layers((self._embed(micro),) if self.model.is_first else sources, micro.documents)
-        return (self._loss(micro, sources),) if self.model.is_last else sources
+        return (micro.objective(self.model, micro, sources),) if self.model.is_last else sources
 
     def _embed(self, micro: MicroBatch) -> Tensor:
         x = self.model.embed_tokens(micro.on_device(micro.batch.ids))
@@ -53,18 +70,3 @@ class Stage(nn.Module):
             return x
         share = share_media(micro.batch.media, micro.layout, self.model.config)
         return share.route.move(self.model.vision(share.pixel_values, share.grids), x)
-
-    def _loss(self, micro: MicroBatch, sources: Sources) -> Tensor:
-        feature, hidden = self.model.readout(sources)
-        targets = micro.on_device(micro.batch.targets)
-        weights = (targets >= 0) * micro.weights[0]
-        if self.model.mtp is not None:
-            # The embeddings are AttnRes block 0, so the last stage has them without a copy of the table.
-            further = self.model.mtp(feature, micro.layout.next_tokens(sources[0]), micro.documents)
-            second = micro.on_device(micro.batch.second_targets())
-            hidden, targets = torch.cat([hidden, further]), torch.cat([targets, second])
-            weights = torch.cat([weights, (second >= 0) * micro.weights[1]])
-        objective, losses = self.model.lm_head(hidden, targets, weights)
-        sums = losses.view(-1, *micro.batch.ids.shape[:1], losses.shape[1]).sum((1, 2), dtype=torch.float64)
-        micro.loss_sums[: len(sums)] = sums
-        return objective

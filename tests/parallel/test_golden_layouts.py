@@ -10,6 +10,7 @@ from k3train.data.dataset import Item
 from k3train.orchestrator.weights import fill_first_weights
 from k3train.parallel import media
 from k3train.parallel.mesh import Mesh
+from k3train.parallel.next_token import NextToken
 from k3train.parallel.sharded import ShardedModel
 from tests.support.numerics import GOLDEN, assert_golden_gradients, golden
 from tests.support.ranks import assemble, on_ranks, snapshot
@@ -37,7 +38,7 @@ def gradients(case, config):
     mesh, batch = Mesh(config.parallel, torch.device("cpu")), golden_batch(case, config)
     model, weight, each = ShardedModel(config, mesh), 1 / int((batch.targets >= 0).sum()), 2 // mesh.dp.size
     fill_first_weights(model)
-    sums = model.forward_backward(batch.rows(each * mesh.dp.rank, each * (mesh.dp.rank + 1)), 1, (weight, 0.0))
+    sums = model.forward_backward(batch.rows(each * mesh.dp.rank, each * (mesh.dp.rank + 1)), 1, NextToken(weight))
     return mesh.world.all_reduce(sums)[0].item() * weight, snapshot(model.weights, model.gradients())
 
 

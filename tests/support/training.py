@@ -15,6 +15,7 @@ from k3train.model.tensorfile import DTYPES
 from k3train.orchestrator.loop import Loop
 from k3train.parallel.mesh import Mesh
 from k3train.planner.layout import world_size
+from k3train.posttrain.methods import method_of
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
 from k3train.rundir.lease import Lease
@@ -41,7 +42,8 @@ def _loop(config, attempt, stop_after, prepare, nodes, environment):
     if nodes:
         link.node = os.environ["NODE"] = nodes[dist.get_rank()]
     try:
-        link.loop, link.stop_after = Loop(config, Mesh(config.parallel, torch.device("cpu")), link), stop_after
+        link.loop = Loop(config, Mesh(config.parallel, torch.device("cpu")), link, method_of(config, link))
+        link.stop_after = stop_after
         if prepare:
             prepare(link.loop._trainer)
         return link.loop.run()

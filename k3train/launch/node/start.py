@@ -121,6 +121,7 @@ def _preload(config: Config) -> None:
 def _import_trainer(config: Config) -> None:
     from k3train.orchestrator import evaluation, loop, process  # noqa: F401
     from k3train.parallel.context.ulysses import import_deepspeed
+    from k3train.posttrain import methods  # noqa: F401
 
     if config.parallel.cp > 1 and config.parallel.context_attention != "latent":
         import_deepspeed()

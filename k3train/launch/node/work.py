@@ -46,6 +46,7 @@ def run(config: Config, meeting: Meeting, evaluation: dict[str, Any] | None, lin
     from k3train.orchestrator.loop import Loop
     from k3train.orchestrator.process import choose_device, join
     from k3train.parallel.mesh import Mesh
+    from k3train.posttrain.methods import method_of
 
     try:
         device, status = choose_device(config, link.local_rank), 0
@@ -66,7 +67,7 @@ def run(config: Config, meeting: Meeting, evaluation: dict[str, Any] | None, lin
         if link.rank == 0:
             link.record("result", **result)
     else:
-        status = Loop(config, mesh, link).run()
+        status = Loop(config, mesh, link, method_of(config, link)).run()
     # No rank may leave while another still needs it, or rank 0's store.
     mesh.world.all_reduce(torch.zeros(1, device=device)).item()
     return status

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from k3train.errors import InputError
-from k3train.model.generation.cache import Cache, Place, Rows
-from k3train.model.generation.mixers import CachedMixers, Continuations
+from k3train.model.generation.cache import Cache, Place
+from k3train.model.generation.reader import Reader
 from k3train.model.generation.sampling import Sampling, choose_tokens
 from k3train.model.generation.sequence import Generation
 from k3train.model.k3 import K3
@@ -28,7 +28,7 @@ class Generator:
             raise InputError(f"max_batch={max_batch} and chunk={chunk} must be at least 1")
         self._model, self._max_batch, self._chunk = model, max_batch, chunk
         self._cache = Cache(model.config, model.lm_head.weight.dtype, model.lm_head.weight.device)
-        self._mixers = CachedMixers(model)
+        self._reader = Reader(model, self._cache)
         self._waiting: dict[Generation, None] = {}
         self._running: dict[Generation, Place] = {}
 
@@ -117,20 +117,11 @@ class Generator:
         return dict(sorted(chunks.items(), key=lambda item: len(item[1])))
 
     def _forward(self, chunks: dict[Generation, list[int]]) -> tuple[Tensor, ...]:
-        cache, batches = self._cache, []
-        for length, alike in itertools.groupby(chunks, lambda sequence: len(chunks[sequence])):
-            places = [self._running[sequence] for sequence in alike]
-            for place in places:
-                cache.make_room(place, length)
-            batches.append(Rows(places, length, cache.device))
-        x = self._model.embed_tokens(torch.tensor([list(itertools.chain(*chunks.values()))], device=cache.device))
+        by_place = {self._running[sequence]: ids for sequence, ids in chunks.items()}
+        x = self._reader.embed(by_place)
         for (sequence, ids), part in zip(chunks.items(), x[0].split(list(map(len, chunks.values()))), strict=True):
             self._put_media(sequence, ids, part)
-        with self._mixers.in_place():
-            sources = self._model.run_layers((x,), Continuations(cache, batches))
-        for sequence, ids in chunks.items():
-            self._running[sequence].length += len(ids)
-        return sources
+        return self._reader.read(by_place, x)
 
     def _put_media(self, sequence: Generation, ids: list[int], embeddings: Tensor) -> None:
         media_id, seen = self._model.config.media_placeholder_token_id, self._running[sequence].length

@@ -8,6 +8,7 @@ import signal
 import torch
 
 from k3train.orchestrator.checkup.team import Team
+from k3train.orchestrator.learner import Learner
 from k3train.orchestrator.loop import Loop
 from k3train.orchestrator.trainer import Trainer
 from k3train.parallel.mesh import Mesh
@@ -16,7 +17,7 @@ from k3train.rundir.checkup import Finding
 
 class _OpenLoop(Loop):
     @property
-    def trainer(self) -> Trainer:
+    def trainer(self) -> Learner:
         return self._trainer
 
 

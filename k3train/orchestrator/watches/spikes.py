@@ -6,9 +6,8 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from k3train.config.stages import stage_at
 from k3train.monitoring.spikes import SpikeWatch
-from k3train.orchestrator.trainer import Trainer
+from k3train.orchestrator.learner import Learner
 from k3train.rundir.branches import REQUEST, Lineage, ask_for
 from k3train.rundir.checkpoints import REMOTE, Checkpoint, Tier
 from k3train.rundir.link import Link
@@ -19,7 +18,7 @@ class Spikes:
     """`saved` is what `state` gave when the checkpoint `resumed` was made."""
 
     def __init__(
-        self, trainer: Trainer, link: Link, lineage: Lineage, resumed: Checkpoint | None, saved: dict[str, Any] | None
+        self, trainer: Learner, link: Link, lineage: Lineage, resumed: Checkpoint | None, saved: dict[str, Any] | None
     ) -> None:
         self._trainer, self._link, self._settings = trainer, link, trainer.config.resilience
         self._branch = lineage.branch
@@ -38,9 +37,9 @@ class Spikes:
         return first - 1 - self._settings.rollback_margin_steps if self._left > 0 else None
 
     def after_step(self, line: dict[str, Any]) -> None:
-        step, loss, trainer = line["step"], line["loss"], self._trainer
-        # Other data, or quantised experts, have a loss of their own.
-        regime = [trainer.loader.history.period(step).first_step, stage_at(trainer.config, step).qat]
+        step, loss = line["step"], line["loss"]
+        if (regime := self._trainer.loss_regime()) is None:
+            return
         if regime != self._regime:
             self._regime, self._watch = regime, SpikeWatch()
         if not (line["tokens"] and math.isfinite(loss)):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from k3train.model.moe import Experts
 from k3train.monitoring.slowness import Sample, Slowness
-from k3train.orchestrator.trainer import Trainer
+from k3train.orchestrator.learner import Learner
 from k3train.parallel.waiting import waits
 from k3train.rundir.link import Link
 from k3train.rundir.timing import write_timing
@@ -27,7 +27,7 @@ _SECONDS_BETWEEN_WRITES, _LAST_WRITE_SECONDS = 5.0, 1.0
 class Timing:
     """All ranks call it together. `nodes` names each rank's on rank 0."""
 
-    def __init__(self, trainer: Trainer, link: Link, nodes: Sequence[str]) -> None:
+    def __init__(self, trainer: Learner, link: Link, nodes: Sequence[str]) -> None:
         self._trainer, self._link, self._settings = trainer, link, trainer.config.resilience
         self._experts = [module for _, module in trainer.model.modules(Experts)]
         self._slowness = Slowness(nodes, trainer.mesh.pp.size, self._settings.slow_host_ratio)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from k3train.checkpoint.agreement import to_first_rank
-from k3train.orchestrator.trainer import Trainer
+from k3train.orchestrator.learner import Learner
 from k3train.orchestrator.watches.replay import Replay
 from k3train.orchestrator.watches.spikes import Spikes
 from k3train.orchestrator.watches.timing import Timing
@@ -24,7 +24,7 @@ class Watches:
 
     def __init__(
         self,
-        trainer: Trainer,
+        trainer: Learner,
         link: Link,
         lineage: Lineage,
         kernels: object,

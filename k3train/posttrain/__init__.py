@@ -1,0 +1,1 @@
+"""What follows supervised tuning: reinforcement learning, distillation and the draft model."""
