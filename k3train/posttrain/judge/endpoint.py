@@ -1,0 +1,138 @@
+"""One request to an OpenAI-compatible server. Nothing that it raises has the key."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import re
+import time
+import urllib.request
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from k3train.config.judge import JudgeConfig
+from k3train.config.secrets import redact
+from k3train.posttrain.environments.calls import Message
+from k3train.posttrain.judge.verdict import Malformed
+
+GREETING: list[Message] = [{"role": "user", "content": "Reply with the word OK and nothing else."}]
+_PATH = "/chat/completions"
+_MAX_BYTES = 4 * 2**20
+
+
+class Unanswered(Exception):
+    """No completion came. `status` is none if no HTTP reply did, and `pause` is what the server asked for."""
+
+    def __init__(self, reason: str, status: int | None = None, pause: float = 0.0) -> None:
+        super().__init__(reason)
+        self.status, self.pause = status, pause
+
+    @property
+    def passing(self) -> bool:
+        return self.status is None or self.status >= 500 or self.status in (200, 408, 409, 425, 429)
+
+    @property
+    def of_this_request(self) -> bool:
+        """As when the answers do not fit the judge's context."""
+        return self.status in (400, 413, 422)
+
+
+def key_of(settings: JudgeConfig) -> str:
+    return os.environ.get(settings.key_variable, "").strip()
+
+
+class Endpoint:
+    """It belongs to the event loop that first asks through it."""
+
+    def __init__(self, settings: JudgeConfig) -> None:
+        parts = urlsplit(settings.url or "")
+        self._url = parts._replace(path=parts.path.rstrip("/").removesuffix(_PATH) + _PATH).geturl()
+        self._body = {**_typed(settings.options), "model": settings.model}
+        self._key = key_of(settings)
+        scheme = "" if self._key.startswith(("Basic ", "Bearer ")) else "Bearer "
+        self._headers = {"Authorization": scheme + self._key} if self._key else {}
+        # aiohttp's own reading of the environment also takes credentials from ~/.netrc, which clash with the key.
+        direct = parts.hostname in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(parts.netloc)
+        self.proxy = None if direct else urllib.request.getproxies().get(parts.scheme)
+        self._session: aiohttp.ClientSession | None = None
+
+    async def complete(self, messages: list[Message], seconds: float) -> str:
+        """The reply's text. `seconds` bound the whole exchange, however slowly its bytes come."""
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2), timeout=aiohttp.ClientTimeout()
+        )
+        body, data = self._body | {"messages": messages}, bytearray()
+        try:
+            async with (
+                asyncio.timeout(seconds),
+                self._session.post(
+                    self._url, json=body, headers=self._headers, proxy=self.proxy, allow_redirects=False
+                ) as response,
+            ):
+                while len(data) <= _MAX_BYTES and (chunk := await response.content.readany()):
+                    data += chunk
+        except TimeoutError:
+            raise Unanswered(f"no whole reply within {seconds:g} s") from None
+        except (aiohttp.ClientError, OSError, ValueError) as error:  # Some quote the request, with its headers.
+            cause = getattr(getattr(error, "os_error", None), "errno", None)
+            words = os.strerror(cause) if type(error) is aiohttp.ClientConnectorError and cause else ""
+            raise Unanswered(f"the connection failed ({words or type(error).__name__})") from None
+        if response.status != 200:
+            pause = _seconds(response.headers.get("Retry-After", ""))
+            raise Unanswered(f"status {response.status}{self._complaint(data)}", response.status, pause)
+        try:
+            choice = json.loads(data)["choices"][0]
+            content, finish = choice["message"].get("content"), choice.get("finish_reason")
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise Unanswered(f"the reply is not a chat completion{self._complaint(data)}", 200) from None
+        if finish in ("length", "content_filter"):
+            raise Malformed(f"it was cut short (finish_reason: {finish})")
+        if isinstance(content, list):
+            return "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+        return content if isinstance(content, str) else ""
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def _complaint(self, data: bytearray) -> str:
+        """What the server says is wrong. Some repeat the key, whole or in part."""
+        try:
+            value = json.loads(data)
+        except (ValueError, RecursionError):
+            return ""
+        for name in ("error", "detail", "message"):
+            value = (value.get(name) or value) if isinstance(value, dict) else value
+        if not isinstance(value, str):
+            return ""
+        secret = self._key.rpartition(" ")[2]
+        words = value.replace(secret, "[key]").split() if secret else value.split()
+        text = redact(" ".join("[key]" if re.search(r"\w(\*{3}|\.{3}\w)", word) else word for word in words[:60]))
+        return ": " + "".join(filter(str.isprintable, text))[:300]
+
+
+def _typed(value: Any) -> Any:
+    """A config keeps each value as the text that was typed."""
+    if isinstance(value, dict):
+        return {name: _typed(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if isinstance(value, str) and re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", value):
+        return int(value) if value.lstrip("-").isdecimal() else float(value)
+    return value
+
+
+def _seconds(retry_after: str) -> float:
+    """The header is a number or a date."""
+    if re.fullmatch(r"\d+(\.\d+)?", retry_after):
+        return float(retry_after)
+    with suppress(ValueError, OverflowError):
+        return max(parsedate_to_datetime(retry_after).timestamp() - time.time(), 0.0)
+    return 0.0

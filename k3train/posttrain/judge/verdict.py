@@ -1,0 +1,118 @@
+"""Finds the verdict in a judge's reply, and accepts only a whole one."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+TOP_SCORE = 10
+_START = re.compile(r'\{\s*"|</think(?:ing)?>')
+_THINKING = re.compile(r"\s*<think(?:ing)?>")
+_LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*")|,(?=\s*[]}])', re.DOTALL)
+_TWICE = object()
+
+
+class Malformed(Exception):
+    """Its words go back to the judge and into events, so they never quote the reply."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    criteria: list[str]
+    weights: list[float]
+    scores: tuple[list[float], list[float]]  # Of A and of B.
+
+    @property
+    def totals(self) -> list[float]:
+        """Weighted means, rounded so that the order of a sum breaks no tie."""
+        shares = [weight / sum(self.weights) for weight in self.weights]
+        return [round(sum(s * w for s, w in zip(side, shares, strict=True)), 9) for side in self.scores]
+
+
+def read_verdict(reply: str, code: str) -> Verdict:
+    """The last object after the judge's thinking that has `code`. Any other may be a quotation from an answer."""
+    found, position, thinking = None, 0, bool(_THINKING.match(reply))
+    while start := _START.search(reply, position):
+        position = start.end()
+        if start[0].startswith("<"):
+            found, thinking = None, False
+        elif (value := _object_at(reply, start.start(), code)) is not None:
+            found, position = value
+    if thinking or found is None:
+        raise Malformed("it does not end in a valid JSON object with the id that was given")
+    rubric, scores = found.get("rubric"), found.get("scores")
+    if isinstance(rubric, dict) and all(isinstance(weight, int | float) for weight in rubric.values()):
+        rubric = [{"criterion": name, "weight": weight} for name, weight in rubric.items()]
+    if not isinstance(rubric, list) or not rubric:
+        raise Malformed("it has no rubric, as one list of criteria")
+    criteria, weights = (list(column) for column in zip(*map(_criterion, rubric), strict=True))
+    if not isinstance(scores, dict):
+        raise Malformed("it has no scores, as one object with A and B")
+    sides = _unique([(name.removeprefix("answer").strip(" _"), side) for name, side in scores.items()])
+    return Verdict(criteria, weights, (_scores(sides, "A", criteria), _scores(sides, "B", criteria)))
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key that is given twice has no value that any check accepts."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        found[_plain(key)] = _TWICE if _plain(key) in found else value
+    return found
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower()
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
+
+
+def _object_at(reply: str, start: int, code: str) -> tuple[dict[str, Any], int] | None:
+    """With its end. One that has the code and breaks off still replaces an earlier draft."""
+    try:
+        value, end = _DECODER.raw_decode(reply, start)
+    except (ValueError, RecursionError):
+        if not re.compile(rf'\{{\s*"id"\s*:\s*"{code}"(?!, "rubric": \[\{{"criterion": <)').match(reply, start):
+            return None
+        try:
+            value, length = _DECODER.raw_decode(_LAST_COMMA.sub(lambda match: match[1] or " ", reply[start:]))
+        except (ValueError, RecursionError):
+            return {}, start + 1
+        end = start + length
+    return (value, end) if value.get("id") == code else None
+
+
+def _criterion(item: Any) -> tuple[str, float]:
+    item = item if isinstance(item, dict) else {"criterion": item}
+    name = next((item[key] for key in ("criterion", "name", "criteria", "description") if key in item), None)
+    if not isinstance(name, str) or not name.strip():
+        raise Malformed("a criterion of its rubric has no text")
+    weight = _number(item.get("weight", 1))
+    if not 0 < weight <= 100:  # Models also give shares, and percentages.
+        raise Malformed("a criterion's weight is not a number from 1 to 5")
+    return name.strip(), weight
+
+
+def _scores(sides: dict[str, Any], side: str, criteria: list[str]) -> list[float]:
+    given, names = sides.get(side.lower()), [_plain(name) for name in criteria]
+    if isinstance(given, list) and given and all(isinstance(item, dict) and "criterion" in item for item in given):
+        given = _unique([(str(item["criterion"]), item) for item in given])
+    if isinstance(given, dict) and sorted(given) == sorted(names):
+        given = [given[name] for name in names]
+    if not isinstance(given, list) or len(given) != len(criteria):
+        raise Malformed(f"answer {side} does not have exactly one score for each criterion of the rubric")
+    scores = [_number(item.get("score") if isinstance(item, dict) else item) for item in given]
+    if not all(0 <= score <= TOP_SCORE for score in scores):
+        raise Malformed(f"a score of answer {side} is not a number from 0 to {TOP_SCORE}")
+    return scores
+
+
+def _number(value: Any) -> float:
+    if not isinstance(value, bool):
+        with suppress(TypeError, ValueError, OverflowError):
+            return float(value)
+    return math.nan

@@ -1,0 +1,77 @@
+"""``samples/``: a few whole rollouts of some steps, for people to read. Rank 0 writes them."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from k3train.rundir.layout import RunDir
+from k3train.storage import locate
+
+VERSION = 1
+MAX_BYTES = 2**20  # Of a file.
+_NAME = re.compile(r"step-(\d+)\.json")
+# The characters of a text and the items of a list that a sample keeps, until it fits its share of the file.
+_LIMITS = ((2**20, 1000), (32_000, 200), (8000, 100), (2000, 40), (500, 16), (120, 6), (60, 2))
+_MAX_SAMPLES = 256
+
+Sample = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Samples:
+    step: int
+    attempt: int
+    samples: list[Sample]
+
+
+def write_samples(run: RunDir, step: int, attempt: int, samples: list[Sample]) -> None:
+    """A step that is done again replaces its file. A full disk costs the samples only."""
+    samples = samples[:_MAX_SAMPLES]
+    fitting = (_fitted(sample, MAX_BYTES // len(samples) - 100) for sample in samples)
+    value = {"version": VERSION, "step": step, "attempt": attempt, "samples": [sample for sample in fitting if sample]}
+    with suppress(OSError):
+        locate(run.path / "samples" / f"step-{step:08d}.json").write_bytes(_encoded(value))
+
+
+def sampled_steps(run: RunDir) -> list[int]:
+    try:
+        return sorted(int(match[1]) for name in locate(run.path / "samples").names() if (match := _NAME.fullmatch(name)))
+    except OSError:
+        return []
+
+
+def read_samples(run: RunDir, step: int) -> Samples | None:
+    """Nothing if there are none that this version can read."""
+    try:
+        value = json.loads((run.path / "samples" / f"step-{step:08d}.json").read_bytes())
+        whole = value["version"] == VERSION and all(isinstance(sample, dict) for sample in value["samples"])
+        return Samples(step, int(value["attempt"]), list(value["samples"])) if whole else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _encoded(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace")
+
+
+def _fitted(sample: Sample, room: int) -> Sample | None:
+    shorter = (_shortened(sample, *limits) for limits in _LIMITS)
+    return next((candidate for candidate in shorter if len(_encoded(candidate)) <= room), None)
+
+
+def _shortened(value: Any, characters: int, items: int) -> Any:
+    """Without the middle of what is long: the ends of a rollout say most. A text stands for what a list has lost."""
+    if isinstance(value, dict):
+        return {str(key): _shortened(item, characters, items) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        if len(value) > items + 1:
+            value = [*value[: items // 2], f"[{len(value) - items:,} left out]", *value[-items // 2 :]]
+        return [_shortened(item, characters, items) for item in value]
+    if isinstance(value, str) and len(value) > characters + 40:
+        return f"{value[: characters // 2]}[{len(value) - characters:,} characters left out]{value[-characters // 2 :]}"
+    return None if isinstance(value, float) and not math.isfinite(value) else value
