@@ -15,7 +15,7 @@ from k3train.config.secrets import redact
 from k3train.config.text import Setting
 from k3train.errors import InputError
 
-_OPEN_SECTION = ("slurm.options.", "slurm.srun_options.", "rl.tasks.options.")
+_OPEN_SECTION = ("slurm.options.", "slurm.srun_options.", "rl.tasks.options.", "judge.options.")
 
 
 def _sections(annotation: Any) -> Iterator[type[BaseModel]]:

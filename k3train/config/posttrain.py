@@ -1,4 +1,4 @@
-"""The settings of reinforcement learning, of its judge, and of distillation. docs/config.md says what each does."""
+"""The settings of reinforcement learning and of distillation. docs/config.md says what each does."""
 
 from __future__ import annotations
 
@@ -56,17 +56,6 @@ class RLConfig(Section):
 
     def budget_of(self, task: Task) -> float | None:
         return task.effort_budget or self.effort_budget
-
-
-class JudgeConfig(Section):
-    url: Line | None = None
-    model: Line | None = None
-    key_variable: Line = "OPENAI_API_KEY"
-    instructions: str | None = None
-    length_limit: PositiveReal | None = None
-    timeout_seconds: PositiveReal = 120.0
-    retries: Count = 2
-    concurrency: Positive = 8
 
 
 class Teacher(Section):

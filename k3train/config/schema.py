@@ -22,9 +22,10 @@ from k3train.config.fields import (
     Share,
     listed,
 )
+from k3train.config.judge import JudgeConfig
 from k3train.config.memory import MemoryConfig
 from k3train.config.names import frozen_names
-from k3train.config.posttrain import DistillConfig, JudgeConfig, RLConfig
+from k3train.config.posttrain import DistillConfig, RLConfig
 from k3train.config.resilience import CheckpointConfig, ResilienceConfig
 from k3train.config.slurm import SlurmConfig
 

@@ -40,7 +40,9 @@ def write_samples(run: RunDir, step: int, attempt: int, samples: list[Sample]) -
 
 def sampled_steps(run: RunDir) -> list[int]:
     try:
-        return sorted(int(match[1]) for name in locate(run.path / "samples").names() if (match := _NAME.fullmatch(name)))
+        return sorted(
+            int(match[1]) for name in locate(run.path / "samples").names() if (match := _NAME.fullmatch(name))
+        )
     except OSError:
         return []
 
