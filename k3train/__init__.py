@@ -9,12 +9,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from k3train.config import load_config
     from k3train.launch.api import Run, submit, train
     from k3train.model.generation.api import generate
     from k3train.model.generation.generator import Generator
     from k3train.model.generation.sequence import Generation
     from k3train.model.release.api import load_model, save_model
+    from k3train.rundir.pretrained import load_config
 
 __all__ = ["Generation", "Generator", "Run", "generate", "load_config", "load_model", "save_model", "submit", "train"]
 
@@ -23,7 +23,7 @@ _HOMES = {
     "Generator": "k3train.model.generation.generator",
     "Run": "k3train.launch.api",
     "generate": "k3train.model.generation.api",
-    "load_config": "k3train.config",
+    "load_config": "k3train.rundir.pretrained",
     "load_model": "k3train.model.release.api",
     "save_model": "k3train.model.release.api",
     "submit": "k3train.launch.api",

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from k3train.checkpoint.reader import CheckpointReader
-from k3train.config import ModelConfig
-from k3train.data.chat.wording import write_style
+from k3train.data.chat.wording import STYLE_FILE, style_bytes
+from k3train.data.manifest import TokenizerInfo
 from k3train.errors import InputError, some
 from k3train.model.pieces import Piece
 from k3train.model.release.writer import ReleaseLayout
 from k3train.rundir.checkpoints import Checkpoint
+from k3train.rundir.pretrained import model_of
 from k3train.storage import Location
 
 MODEL_PREFIX = "model/"
@@ -29,9 +29,7 @@ class Export:
     def __init__(self, checkpoint: Checkpoint, *, packed: bool) -> None:
         self._files, self._reader = checkpoint.model_files, CheckpointReader(checkpoint)
         state = self._reader.state
-        model = ModelConfig.model_validate(
-            state["config"]["model"] | _token_ids(state) | {"num_nextn_predict_layers": 0}
-        )
+        model = model_of(state).model_copy(update={"num_nextn_predict_layers": 0})
         self.layout = ReleaseLayout(model, getattr(torch, state["config"]["train"]["dtype"]), packed=packed)
 
     def write(self, out: Location, progress: Callable[[int], None] = lambda _: None) -> None:
@@ -47,7 +45,8 @@ class Export:
                 extra = json.loads(data)
             else:
                 (out / name).write_bytes(data)
-        write_style(out, self._reader.state["tokenizer"])
+        if style := TokenizerInfo.from_json(self._reader.state["tokenizer"]).chat:
+            (out / STYLE_FILE).write_bytes(style_bytes(style))
         self.layout.write(out, self._fetch, progress, origin=extra)
         marker.remove()
 
@@ -59,11 +58,3 @@ class Export:
         values = torch.empty(rows.stop - rows.start, *shape[1:], dtype=torch.float32)
         self._reader.fill({name: Piece(values, shape, (rows.start, *(0 for _ in shape[1:])))})
         return values
-
-
-def _token_ids(state: dict[str, Any]) -> dict[str, Any]:
-    """A preset's special ids mean nothing under another tokenizer. K3 ends a message with the id after its [EOS]."""
-    model, eos_id = state["config"]["model"], state["tokenizer"]["eos_id"]
-    if model["pretrained"] or model["eos_token_id"] in (eos_id, eos_id + 1):
-        return {}
-    return {"bos_token_id": None, "eos_token_id": eos_id, "pad_token_id": None}

@@ -90,9 +90,10 @@ def _check_cluster(user: Config, keep_time: bool, json: bool) -> None:
 def _load(name: str, overrides: list[str]) -> Config:
     import os
 
-    from k3train.config import load_config, recipes
+    from k3train.config import recipes
     from k3train.planner.layout import check_layout
     from k3train.rundir import RunDir
+    from k3train.rundir.pretrained import load_config
 
     if "=" in name and not os.path.exists(name):
         name, overrides = _DEFAULT_RECIPE, [name, *overrides]

@@ -129,9 +129,10 @@ def _given(**values: Any) -> dict[str, Any]:
 
 def _load(name: str, overrides: list[str]) -> tuple[Config, frozenset[str]]:
     """The config, which needs no data here, and the keys that the command line sets."""
-    from k3train.config import load_config, recipes
+    from k3train.config import recipes
     from k3train.config.text import parse_override
     from k3train.rundir import RunDir
+    from k3train.rundir.pretrained import load_config
 
     settings = [setting for text in overrides for setting in parse_override(text)]
     fixed = {s.key for s in settings} - {s.key for s in settings if s.key == "parallel.dp" and s.value is None}

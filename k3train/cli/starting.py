@@ -27,7 +27,7 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
 
     Under torchrun or srun, join that job as one rank.
     """
-    from k3train.config import load_config
+    from k3train.rundir.pretrained import load_config
 
     _train(load_config(config, overrides or ()))
 
@@ -36,7 +36,7 @@ def submit(
     config: ConfigName, overrides: Overrides = None, dry_run: DryRun = False, gpu: Gpu = None, force: Force = False
 ) -> None:
     """Check a config, and that the job fits its GPUs, then submit it to Slurm."""
-    from k3train.config import load_config
+    from k3train.rundir.pretrained import load_config
 
     _submit(load_config(config, overrides or ()), dry_run, gpu, force)
 
@@ -89,10 +89,11 @@ def config(
     json: Json = False,
 ) -> None:
     """Print a config with every default filled in, or list the recipes."""
-    from k3train.config import load_config, recipes
+    from k3train.config import recipes
     from k3train.config.saving import as_dict, as_yaml
     from k3train.planner.counts import parameters
     from k3train.rundir import RunDir
+    from k3train.rundir.pretrained import load_config
 
     if config is None:
         (print_json if json else print_rows)(recipes())

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from k3train.config import released
+from k3train.config.architecture import ModelConfig
 from k3train.config.explain import check_known, explain
 from k3train.config.saving import LITERAL_KEYS, as_yaml, escape
 from k3train.config.schema import Config
@@ -21,6 +22,12 @@ from k3train.storage import Location, locate
 
 _HERE = Path(__file__).parent
 _MODEL_ORIGINS = ("model.preset", "model.pretrained")
+# Gives the model of ``model.pretrained``, from that path and ``run.dir``.
+Sizes = Callable[[str, str], ModelConfig]
+
+
+def _released(path: str, run_dir: str) -> ModelConfig:
+    return released.read_config(locate(path))
 
 
 def recipes() -> dict[str, str]:
@@ -29,26 +36,23 @@ def recipes() -> dict[str, str]:
     return {path.stem: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ") for path in paths}
 
 
-def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
-    """Reads a built-in recipe or a YAML file, applies ``key=value`` overrides in order, and checks the result.
-
-    Raises `ValueError` with the key and its place if a setting is unknown, repeated or out of range.
-    """
+def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = (), sizes: Sizes = _released) -> Config:
+    """`k3train.load_config` is this with `sizes` that also know runs."""
     name = os.fspath(source)
     layers = _layers(name, None, ())
-    return _resolve(layers, overrides, name if name in recipes() else Path(name).stem)
+    return _resolve(layers, overrides, name if name in recipes() else Path(name).stem, sizes)
 
 
-def load_saved(path: Path, overrides: Iterable[str] = ()) -> Config:
+def load_saved(path: Path, overrides: Iterable[str] = (), sizes: Sizes = _released) -> Config:
     """The config that a run directory holds. The directory may have moved since."""
     saved = [s for s in parse_file(path.read_bytes(), str(path)) if s.key != "run.dir"]
     saved.append(Setting("run.dir", escape(str(path.parent)), str(path)))
-    return _resolve([(saved, False)], overrides, path.parent.name)
+    return _resolve([(saved, False)], overrides, path.parent.name, sizes)
 
 
 def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
     settings = parse_file(as_yaml(config).encode(), "the saved config")
-    return _resolve([(settings, False)], overrides, config.run.name)
+    return _resolve([(settings, False)], overrides, config.run.name, _released)
 
 
 def from_dict(values: dict[str, Any]) -> Config:
@@ -82,7 +86,9 @@ def _layers(name: str, parent: Location | None, seen: tuple[str, ...]) -> list[t
     return [*below, ([setting for setting in settings if setting.key != "extends"], not builtin)]
 
 
-def _resolve(layers: list[tuple[list[Setting], bool]], overrides: Iterable[str], default_name: str) -> Config:
+def _resolve(
+    layers: list[tuple[list[Setting], bool]], overrides: Iterable[str], default_name: str, sizes: Sizes
+) -> Config:
     if isinstance(overrides, str):
         overrides = [overrides]
     layers = [*layers, ([setting for text in overrides for setting in parse_override(text)], True)]
@@ -102,7 +108,9 @@ def _resolve(layers: list[tuple[list[Setting], bool]], overrides: Iterable[str],
     _interpolate(tree)
     typed = frozenset(setting.key for layer, by_user in layers if by_user for setting in layer)
     _fill_defaults(tree, default_name, settings)
-    tree["model"] = _with_base(tree["model"], from_recipe=typed.isdisjoint(_MODEL_ORIGINS))
+    tree["model"] = _with_base(
+        tree["model"], str(tree["run"]["dir"]), sizes, from_recipe=typed.isdisjoint(_MODEL_ORIGINS)
+    )
     try:
         config = Config.model_validate(tree)
     except ValidationError as error:
@@ -177,7 +185,7 @@ def _fill_defaults(tree: dict[str, Any], default_name: str, settings: list[Setti
             return  # The schema names the fault.
 
 
-def _with_base(model: dict[str, Any], *, from_recipe: bool) -> dict[str, Any]:
+def _with_base(model: dict[str, Any], run_dir: str, sizes: Sizes, *, from_recipe: bool) -> dict[str, Any]:
     """The model section on top of the sizes of its pretrained folder or its preset.
 
     A recipe that names both can be read, and planned, before the folder is there.
@@ -187,7 +195,7 @@ def _with_base(model: dict[str, Any], *, from_recipe: bool) -> dict[str, Any]:
     if set(model) >= released.REQUIRED_FIELDS | {"preset", "vision"}:
         return model  # A saved config is complete, and outlives the folder that it began from.
     if isinstance(pretrained, str) and not (from_recipe and preset):
-        base = released.read_config(locate(pretrained)).model_dump(mode="json")
+        base = sizes(pretrained, run_dir).model_dump(mode="json")
     elif preset is not None:
         presets: dict[str, Any] = {}
         for setting in parse_file((_HERE / "presets.yaml").read_bytes(), "presets"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import platform
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from k3train.config import Config
 from k3train.config.fields import BUILTIN_PREFIX
@@ -14,6 +14,9 @@ from k3train.data.chat.wording import own_wording_warning, style_beside
 from k3train.data.manifest import MANIFEST, VERSION, Manifest, TokenizerInfo
 from k3train.errors import InputError, did_you_mean
 from k3train.storage import Location, locate
+
+if TYPE_CHECKING:
+    from k3train.orchestrator.origin import Origin
 
 BYTES = TokenizerInfo("bytes", "bytes", vocab_size=256, eos_id=253, media_id=254)
 # The built-in datasets, each with whether it has pictures. All use the byte tokenizer.
@@ -94,8 +97,11 @@ def check_sources(config: Config) -> TokenizerInfo:
     return tokenizer
 
 
-def data_warnings(config: Config) -> list[dict[str, Any]]:
-    """What a user should know about the run's conversations, each as the details of an event with its `reason`."""
+def data_warnings(config: Config, origin: Origin | None = None) -> list[dict[str, Any]]:
+    """What a user should know about the run's conversations, each as the details of an event with its `reason`.
+
+    `origin` is that of ``model.pretrained``, and is needed if that is a run.
+    """
     warnings, wordings = list[dict[str, Any]](), list[tuple[str, dict[str, str], list[str]]]()
     for _, path in named_sources(config):
         if _builtin_name(path) not in (None, *_BUILTIN_CHAT):
@@ -116,6 +122,9 @@ def data_warnings(config: Config) -> list[dict[str, Any]]:
             warnings.append({"dataset": path, "reason": reason})
         wordings.append((path, wording, used))
         if config.model.pretrained and (own := own_wording_warning(wording, used)):
-            tuned = style_beside(locate(config.model.pretrained))
-            warnings += [] if tuned and tuned.wording == wording else [{"dataset": path, "reason": f"in {path}, {own}"}]
+            files = origin.files if origin else locate(config.model.pretrained)
+            tuned = origin.style if origin else style_beside(files)
+            # A run that began from the seed has no config.json, and has never seen the release's wording.
+            if (files / "config.json").is_file() and not (tuned and tuned.wording == wording):
+                warnings.append({"dataset": path, "reason": f"in {path}, {own}"})
     return warnings

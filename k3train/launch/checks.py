@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
-from k3train.config import Config, released
+from k3train.config import Config
 from k3train.config.backends import check_backend
 from k3train.config.saving import describe, differences
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.sources import check_sources
-from k3train.errors import InputError, some
+from k3train.errors import InputError
+from k3train.orchestrator.origin import read_origin
 from k3train.planner.layout import check_layout
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import Tier, newest_state
 from k3train.rundir.continuity import check_continues, check_same_tokenizer
 from k3train.rundir.kernels import read_kernels
+from k3train.rundir.pretrained import lies_in
 from k3train.rundir.remote import Remote
-from k3train.storage import locate
 from k3train.storage.deadline import within
 
 _ANSWER_SECONDS = 10
@@ -28,6 +30,15 @@ def check_run(config: Config, *, remote: bool = True) -> bool:
     run.check_usable()
     if config.checkpoint.remote == config.run.dir:
         raise InputError(f"checkpoint.remote={run} is run.dir itself. Name a folder in S3, or on another file system.")
+    if (
+        config.checkpoint.remote
+        and config.model.pretrained
+        and lies_in(config.model.pretrained, config.checkpoint.remote)
+    ):
+        raise InputError(
+            f"a run cannot start from itself: model.pretrained={config.model.pretrained} is in checkpoint.remote. "
+            "Give the new run a checkpoint.remote of its own."
+        )
     state = own = newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
     if remote and config.checkpoint.remote:
         state = _check_remote(Remote(run, config.checkpoint.remote), state)
@@ -104,7 +115,12 @@ def idle_settings(config: Config) -> list[str]:
 def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
     """The MTP layer and the whole vision tower may be added or left out. The rest must be the folder's."""
     assert config.model.pretrained is not None
-    ours, theirs = config.model.architecture, released.read_config(locate(config.model.pretrained)).architecture
+    try:
+        origin = read_origin(config.model.pretrained)
+        origin.check_files()
+    except InputError as error:
+        raise InputError(f"model.pretrained: {error}") from None
+    ours, theirs = config.model.architecture, origin.model.architecture
     free = {"num_nextn_predict_layers", "initializer_range", "media_placeholder_token_id"}
     if not (ours["vision"] and theirs["vision"]):
         free.add("vision")
@@ -112,19 +128,18 @@ def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
         raise InputError(
             f"the config changes the model of model.pretrained={config.model.pretrained}: {describe(changes)}"
         )
-    folder = locate(config.model.pretrained)
-    names = set(folder.names())
-    if missing := sorted(set(released.weight_files(folder).values()) - names):
-        raise InputError(f"model.pretrained={folder} lacks {some(missing)}, which its index lists")
-    if names & {"tokenizer.json", "tiktoken.model"}:
+    own, name = origin.trained_with, origin.tokenizer_name()
+    if own is None and name:
         from k3train.data.tokenizer import load_tokenizer
 
-        try:
-            own = load_tokenizer(str(folder)).info
-        except InputError:
-            return  # A tokenizer that cannot be read says nothing about the data.
-        if own.fingerprint != tokenizer.fingerprint and own.vocab_size <= config.model.vocab_size:
-            raise InputError(
-                f"the data was prepared with the tokenizer {tokenizer.name}, which is not that of "
-                f"model.pretrained={folder}. Prepare it with --tokenizer {folder}."
-            )
+        with suppress(InputError):  # A tokenizer that cannot be read says nothing about the data.
+            own = load_tokenizer(name).info
+    if (
+        own
+        and own.fingerprint != tokenizer.fingerprint
+        and (origin.checkpoint or own.vocab_size <= config.model.vocab_size)
+    ):
+        raise InputError(
+            f"the data was prepared with the tokenizer {tokenizer.name}, which is not that of "
+            f"model.pretrained={origin.path}. Prepare it with --tokenizer {name or own.name}."
+        )

@@ -20,6 +20,7 @@ from k3train.orchestrator.candidates import device_name
 from k3train.orchestrator.gauges import Gauges
 from k3train.orchestrator.learner import Learner
 from k3train.orchestrator.model_files import keep_model_files
+from k3train.orchestrator.origin import origin_if_there
 from k3train.orchestrator.trainer import Trainer
 from k3train.orchestrator.watches.watches import Watches
 from k3train.parallel.mesh import Mesh
@@ -102,7 +103,7 @@ class Loop:
         self._watches = Watches(trainer, self._link, lineage, self._backends.state(), resumed, saved)
         if self._leads:
             keep_model_files(self._run, config, trainer.tokenizer_files, resumed)
-            for warning in data_warnings(config):
+            for warning in data_warnings(config, origin_if_there(config)):
                 self._record("data_warning", **warning)
         counts = parameters(config.model)
         self._record(

@@ -6,7 +6,9 @@ import os
 from collections.abc import Callable
 
 from k3train.config import Config
+from k3train.data.chat.wording import STYLE_FILE, style_bytes
 from k3train.data.tokenizer import TOKENIZER_FILES
+from k3train.orchestrator.origin import read_origin
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import Checkpoint
 from k3train.storage import locate
@@ -31,10 +33,12 @@ def keep_model_files(
 
 
 def _first_files(config: Config, tokenizer: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
-    """The pretrained folder's own files, and those of the run's `tokenizer` unless that folder has one."""
+    """The files and the chat style of ``model.pretrained``, and those of the run's `tokenizer` unless that has one."""
     files = {}
     if config.model.pretrained:
-        folder = locate(config.model.pretrained)
+        origin = read_origin(config.model.pretrained)
+        folder = origin.files
         names = [name for name in folder.names() if TOKENIZER_FILES.fullmatch(name) or name.endswith(_BESIDE_WEIGHTS)]
         files = {name: (folder / name).read_bytes() for name in names}
+        files |= {STYLE_FILE: style_bytes(origin.style)} if origin.style else {}
     return files if files.keys() & {"tokenizer.json", "tiktoken.model"} else files | tokenizer()

@@ -1,20 +1,65 @@
-"""A model's first weights: from the seed, or from a released folder."""
+"""A model's first weights: from the seed, a released folder or another run's checkpoint."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch.distributed as dist
+
+from k3train.checkpoint.agreement import from_first_rank
+from k3train.checkpoint.export import MODEL_PREFIX
+from k3train.checkpoint.reader import CheckpointReader, Records
 from k3train.config import released
+from k3train.errors import InputError
 from k3train.model.init import initialise
+from k3train.model.pieces import Piece
 from k3train.model.release.reader import ReleasedFolder
 from k3train.parallel.sharded import ShardedModel
+from k3train.rundir.checkpoints import Checkpoint, DamagedCheckpoint
+from k3train.rundir.pretrained import checkpoint_at, unusable
 from k3train.storage import locate
+
+# The parts that a model may have and its origin lack.
+_ADDABLE = ("mtp.", "draft.", "vision.")
 
 
 def fill_first_weights(model: ShardedModel) -> None:
-    """A pretrained folder may lack the MTP layer or the vision tower, which then start from the seed."""
-    config, fresh = model.config, model.weights | model.biases
-    if config.model.pretrained:
-        folder = locate(config.model.pretrained)
-        source = ReleasedFolder(folder, released.read_config(folder))
-        source.fill({name: piece for name, piece in fresh.items() if name in source.shapes})
-        fresh = {name: piece for name, piece in fresh.items() if name not in source.shapes}
-    initialise(fresh, config.model, config.run.seed)
+    config, pieces = model.config, model.weights | model.biases
+    filled = fill_from(config.model.pretrained, pieces) if config.model.pretrained else set()
+    initialise({name: piece for name, piece in pieces.items() if name not in filled}, config.model, config.run.seed)
+
+
+def fill_from(path: str, pieces: Mapping[str, Piece]) -> set[str]:
+    """Gives the names that it has filled: all, but for those of an added part. In a job, all ranks call it together."""
+    found = from_first_rank(lambda: _open(path)) if dist.is_initialized() else _open(path)
+    if isinstance(found, Exception):
+        raise found
+    if found is None:
+        folder = ReleasedFolder(locate(path), released.read_config(locate(path)))
+        wanted = {name: p for name, p in pieces.items() if name in folder.shapes or not name.startswith(_ADDABLE)}
+        if strange := wanted.keys() - folder.shapes.keys():
+            raise InputError(f"{path} lacks {min(strange)}")
+        folder.fill(wanted)
+        return set(wanted)
+    checkpoint, records = found
+    held = {name.removeprefix(MODEL_PREFIX) for name in records.index.tensors}
+    wanted = {name: piece for name, piece in pieces.items() if name in held or not name.startswith(_ADDABLE)}
+    try:
+        CheckpointReader(checkpoint, records=records).fill({MODEL_PREFIX + name: p for name, p in wanted.items()})
+    except DamagedCheckpoint as error:
+        raise unusable(checkpoint, error) from None
+    return set(wanted)
+
+
+def _open(path: str) -> tuple[Checkpoint, Records] | Exception | None:
+    """An error is given and not raised, so that every rank ends with it."""
+    try:
+        if (checkpoint := checkpoint_at(path)) is None:
+            return None
+        try:
+            return checkpoint, replace(Records.read(checkpoint), state={})
+        except DamagedCheckpoint as error:
+            return unusable(checkpoint, error)
+    except (InputError, OSError) as error:
+        return error

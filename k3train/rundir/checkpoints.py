@@ -22,7 +22,7 @@ VERSION = 1
 MANIFEST, INDEX, STATE = "manifest.json", "index.json", "state.json"
 PIN = "pinned"
 LOCAL, SHARED, REMOTE = "local", "shared", "remote"
-_NAME = re.compile(r"step-(\d{8,})")
+FOLDER_NAME = re.compile(r"step-(\d{8,})")
 
 
 class DamagedCheckpoint(K3Error):
@@ -84,12 +84,15 @@ class Checkpoint:
         return sorted(self.manifest()["files"].keys() - {INDEX, STATE})
 
     def has_all_files(self) -> bool:
-        """By their sizes alone."""
         try:
-            wanted = {name: entry["size"] for name, entry in self.manifest()["files"].items()}
+            return not self.faulty_files()
         except DamagedCheckpoint:
             return False
-        return wanted.items() <= dict(self.folder.walk()).items()
+
+    def faulty_files(self) -> list[str]:
+        """By their sizes alone."""
+        files, sizes = self.manifest()["files"], dict(self.folder.walk())
+        return sorted(name for name, entry in files.items() if sizes.get(name) != entry["size"])
 
     def summary(self) -> dict[str, Any]:
         """From the manifest alone."""
@@ -130,7 +133,7 @@ class Tier:
 
     def folders(self) -> list[Checkpoint]:
         """Committed or not, oldest first."""
-        matches = filter(None, map(_NAME.fullmatch, self.root.names()))
+        matches = filter(None, map(FOLDER_NAME.fullmatch, self.root.names()))
         return [self.at(step) for step in sorted(int(match[1]) for match in matches)]
 
     def committed(self) -> list[Checkpoint]:

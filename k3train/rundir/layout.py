@@ -82,7 +82,11 @@ class RunDir:
         return value
 
     def config(self, overrides: Iterable[str] = ()) -> Config:
-        return load_saved(self.config_file, overrides)
+        if not overrides:
+            return load_saved(self.config_file)
+        from k3train.rundir.pretrained import load_changed  # It opens other runs.
+
+        return load_changed(self.config_file, overrides)
 
     def save_config(self, config: Config) -> None:
         locate(self.config_file).write_bytes(as_yaml(config).encode())

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from k3train.data.manifest import ChatStyle
 from k3train.errors import InputError, did_you_mean, some
@@ -48,11 +48,10 @@ def style_beside(folder: Location) -> ChatStyle | None:
     return read_style(folder / STYLE_FILE) if (folder / STYLE_FILE).is_file() else None
 
 
-def write_style(folder: Location, tokenizer: Mapping[str, Any]) -> None:
-    """`tokenizer` is a checkpoint's record of it. Nothing is written for a model that has seen no conversation."""
-    if style := tokenizer.get("chat"):
-        content = {"chat_style_version": _VERSION, "thinking": style["thinking"], _BODIES: style["wording"]}
-        (folder / STYLE_FILE).write_json(content)
+def style_bytes(style: ChatStyle) -> bytes:
+    """The file that `read_style` reads."""
+    content = {"chat_style_version": _VERSION, "thinking": style.thinking, _BODIES: style.wording}
+    return json.dumps(content, indent=1).encode() + b"\n"
 
 
 def own_wording_warning(wording: Mapping[str, str], used: Iterable[str]) -> str | None:

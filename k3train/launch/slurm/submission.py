@@ -28,6 +28,7 @@ from k3train.launch.slurm.code import CodeCopy
 from k3train.launch.slurm.scheduler import job_is_over
 from k3train.launch.slurm.task import run_job
 from k3train.launch.status import refuse_if_queued
+from k3train.orchestrator.origin import origin_if_there
 from k3train.planner.layout import fit_to_ranks
 from k3train.rundir import RunDir
 from k3train.rundir.jobs import record_job
@@ -82,7 +83,7 @@ class Submission:
             raise InputError(f"run.dir={config.run.dir} has %, \\ or :, which a log's path or PYTHONPATH cannot hold")
         self._adopts = check_run(self.config)
         self.warnings = split_groups(self.config.parallel, slurm.nodes, self.ranks_per_node)
-        self.warnings += [warning["reason"] for warning in data_warnings(self.config)]
+        self.warnings += [warning["reason"] for warning in data_warnings(self.config, origin_if_there(self.config))]
         self._code = CodeCopy(self._run)
 
     def _executor(self) -> _Executor:

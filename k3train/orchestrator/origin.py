@@ -1,0 +1,69 @@
+"""Weights that a run starts or learns from: a released folder, or another run's checkpoint. It needs no torch."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from k3train.config import Config, ModelConfig, released
+from k3train.config.loader import from_dict
+from k3train.config.stages import stage_at
+from k3train.data.chat.wording import style_beside
+from k3train.data.manifest import ChatStyle, TokenizerInfo
+from k3train.errors import InputError, some
+from k3train.rundir.checkpoints import Checkpoint
+from k3train.rundir.pretrained import checkpoint_at, model_of, state_of, unusable
+from k3train.storage import Location, locate
+
+
+@dataclass(frozen=True)
+class Origin:
+    path: str  # For a run, the folder of one checkpoint.
+    model: ModelConfig
+    files: Location  # The tokenizer's, and whatever else an export has beside its weights.
+    style: ChatStyle | None
+    dtype: str
+    qat: bool = False  # A released folder does not say.
+    checkpoint: Checkpoint | None = None
+    trained_with: TokenizerInfo | None = None
+
+    @classmethod
+    def of_release(cls, folder: Location) -> Origin:
+        model, narrow = released.read_config(folder), (folder / "config.json").read_json().get("dtype") == "bfloat16"
+        return cls(str(folder), model, folder, style_beside(folder), "bfloat16" if narrow else "float32")
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Checkpoint) -> Origin:
+        state, files = state_of(checkpoint), checkpoint.model_files
+        config, tokenizer = from_dict(state["config"]), TokenizerInfo.from_json(state["tokenizer"])
+        style, qat = tokenizer.chat or style_beside(files), stage_at(config, checkpoint.step).qat
+        return cls(
+            str(checkpoint.folder), model_of(state), files, style, config.train.dtype, qat, checkpoint, tokenizer
+        )
+
+    def tokenizer_name(self) -> str | None:
+        """What `load_tokenizer` takes."""
+        if {"tokenizer.json", "tiktoken.model"} & set(self.files.names()):
+            return str(self.files)
+        return "bytes" if self.trained_with and self.trained_with.name == "bytes" else None
+
+    def check_files(self) -> None:
+        """By their names or sizes, for a login node. Whoever reads a checkpoint checks its bytes."""
+        if self.checkpoint:
+            if faulty := self.checkpoint.faulty_files():
+                raise unusable(self.checkpoint, f"it lacks all or part of {some(faulty)}")
+        elif missing := sorted(set(released.weight_files(self.files).values()) - set(self.files.names())):
+            raise InputError(f"{self.path} lacks {some(missing)}, which its index lists")
+
+
+def read_origin(path: str) -> Origin:
+    """`path` is a run directory, its ``checkpoint.remote``, the folder of one checkpoint, or a released folder."""
+    checkpoint = checkpoint_at(path)
+    return Origin.of_checkpoint(checkpoint) if checkpoint else Origin.of_release(locate(path))
+
+
+def origin_if_there(config: Config) -> Origin | None:
+    """That of ``model.pretrained``, which a run that has a checkpoint of its own can do without."""
+    with suppress(InputError, OSError):
+        return read_origin(config.model.pretrained) if config.model.pretrained else None
+    return None
