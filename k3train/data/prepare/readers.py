@@ -53,10 +53,26 @@ def _refuse(reason: str) -> list[Segment]:
 
 
 class Reader:
+    _exact = False
+
     def __init__(self, file: Input, text_field: str, images: bool) -> None:
         self.file = file
         self._fields = Fields(text_field, images, file.location.parent)
         self._position: Callable[[], int] = lambda: 0
+
+    def _document(self, record: Any) -> Any:
+        return document(record, self._fields)
+
+    def _columns(self, schema: Any) -> tuple[list[str], bool]:
+        """Those of a table that are worth reading, if it is known, and whether they hold conversations."""
+        names = schema.names
+        media = ("image", "images", "video", "videos") if self._fields.images else ()
+        chosen = (self._fields.text, self._fields.text.partition(".")[0], "texts", "content")
+        bodies = [name for name in names if name in chosen] or [name for name in names if name in MESSAGE_FIELDS]
+        chat = any(
+            name in MESSAGE_FIELDS or re.search(r"\b(role|from):", str(schema.field(name).type)) for name in bodies
+        )
+        return bodies and [name for name in names if name in (*bodies, *media, *(OPTION_FIELDS if chat else ()))], chat
 
     def position(self) -> int:
         """About how many of the file's bytes have been read."""
@@ -80,11 +96,13 @@ class Reader:
             self._position = lambda: self.file.size
 
     def _jsonl(self, stream: IO[bytes]) -> Iterator[Record]:
-        text, fields = decoded(decompressed(stream)), self._fields
+        text = decoded(decompressed(stream))
 
         def record(number: int, line: str) -> Record:
             pictures = '"image' in line or '"video' in line
-            return Record(f":{number}", len(line), lambda: document(parse_json(line), fields), pictures)
+            return Record(
+                f":{number}", len(line), lambda: self._document(parse_json(line, exact=self._exact)), pictures
+            )
 
         with self.file.location.open() as again:
             found = layout(decoded(decompressed(again)).read(HEAD))
@@ -115,14 +133,8 @@ class Reader:
 
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            names = table.schema_arrow.names
-            media = ("image", "images", "video", "videos") if self._fields.images else ()
-            chosen = (self._fields.text, self._fields.text.partition(".")[0], "texts", "content")
-            bodies = [name for name in names if name in chosen] or [name for name in names if name in MESSAGE_FIELDS]
-            types = {name: str(table.schema_arrow.field(name).type) for name in bodies}
-            chat = any(name in MESSAGE_FIELDS or re.search(r"\b(role|from):", types[name]) for name in bodies)
-            useful = bodies and [name for name in names if name in (*bodies, *media, *(OPTION_FIELDS if chat else ()))]
-            batches = table.iter_batches(_PARQUET_ROWS, columns=useful or names, use_threads=False)
+            useful, chat = self._columns(table.schema_arrow)
+            batches = table.iter_batches(_PARQUET_ROWS, columns=useful or None, use_threads=False)
             numbers = itertools.count(1)
             pictures = chat or useful != [self._fields.text]
             for batch in batches:
@@ -131,7 +143,7 @@ class Reader:
                     row = _without_nulls(row) if chat else row
                     text = row.get(self._fields.text)
                     too_long = isinstance(text, str) and len(text) > MAX_RECORD_BYTES
-                    parse = partial(_refuse, _TOO_LONG) if too_long else partial(document, row, self._fields)
+                    parse = partial(_refuse, _TOO_LONG) if too_long else partial(self._document, row)
                     yield Record(f", row {next(numbers)}", row_bytes, parse, pictures)
         except pyarrow.ArrowException as error:
             raise InputError(f"{self.file.location} is not a readable Parquet file: {error}") from None
@@ -193,6 +205,21 @@ class Reader:
             size = int(dataset.sequence_lengths[first:last].sum(dtype=np.int64)) * item_bytes
             read += size
             yield Record(f", document {number}", size, partial(_ids, dataset, first, last, links))
+
+
+class RawReader(Reader):
+    """Gives the records of JSON and Parquet files as they stand."""
+
+    _exact = True
+
+    def __init__(self, file: Input) -> None:
+        super().__init__(file, "text", images=False)
+
+    def _document(self, record: Any) -> Any:
+        return record
+
+    def _columns(self, schema: Any) -> tuple[list[str], bool]:
+        return [], True
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,0 +1,60 @@
+"""Problems with one turn, whose response is compared with the accepted answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from k3train.posttrain.environments.calls import Message
+from k3train.posttrain.environments.checking import CHECKS, Check
+from k3train.posttrain.environments.interface import Environment, Problem
+from k3train.posttrain.environments.play import id_of
+from k3train.posttrain.environments.store import Store
+
+
+class Row(NamedTuple):
+    prompt: str | list[Message]
+    answers: list[str]
+    name: str | None = None
+    reference_length: float | None = None
+
+
+class Checked(Environment):
+    def __init__(self, rows: Sequence[Any] | Store, check: Callable[[str, Sequence[str]], bool]) -> None:
+        self._rows, self._check = rows, check
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def start(self, index: int) -> Problem:
+        row = Row(*self._rows[index])
+        self.state = {"answers": row.answers, "right": False}
+        # Many files number their problems from 0, so a name alone would not tell them apart.
+        name = None if row.name is None else f"{row.name}-{id_of(row.prompt)}"
+        return Problem(row.prompt, max_turns=1, reference_length=row.reference_length, id=name)
+
+    def step(self, reply: Message) -> None:
+        self.state["right"] = self._check(reply.get("content") or "", self.state["answers"])
+
+    def verify(self) -> float:
+        return float(self.state["right"])
+
+
+class Answers(Checked):
+    def __init__(
+        self,
+        path: str,
+        check: Check = "auto",
+        chat: bool = True,
+        prompt_field: str | None = None,
+        answer_field: str | None = None,
+        system: str | None = None,
+        suffix: str = "",
+        _store: int | None = None,
+    ) -> None:
+        def rows() -> Iterator[tuple[Any, ...]]:
+            from k3train.posttrain.environments.records import Reading  # Slow to import, and one worker needs it.
+
+            return Reading(check, chat, prompt_field, answer_field, system, suffix).rows(path)
+
+        super().__init__(Store(rows, _store), CHECKS[check])
