@@ -14,14 +14,31 @@ if TYPE_CHECKING:
     from k3train.model.generation.generator import Generator
     from k3train.model.generation.sequence import Generation
     from k3train.model.release.api import load_model, save_model
+    from k3train.posttrain.environments.interface import Environment, Problem, ToolError
     from k3train.rundir.pretrained import load_config
 
-__all__ = ["Generation", "Generator", "Run", "generate", "load_config", "load_model", "save_model", "submit", "train"]
+__all__ = [
+    "Environment",
+    "Generation",
+    "Generator",
+    "Problem",
+    "Run",
+    "ToolError",
+    "generate",
+    "load_config",
+    "load_model",
+    "save_model",
+    "submit",
+    "train",
+]
 
 _HOMES = {
+    "Environment": "k3train.posttrain.environments.interface",
     "Generation": "k3train.model.generation.sequence",
     "Generator": "k3train.model.generation.generator",
+    "Problem": "k3train.posttrain.environments.interface",
     "Run": "k3train.launch.api",
+    "ToolError": "k3train.posttrain.environments.interface",
     "generate": "k3train.model.generation.api",
     "load_config": "k3train.rundir.pretrained",
     "load_model": "k3train.model.release.api",
