@@ -175,6 +175,9 @@ def _fill_defaults(tree: dict[str, Any], default_name: str, settings: list[Setti
     if tree["mlflow"].get("uri") is None:
         tree["mlflow"]["uri"] = os.environ.get(TRACKING_VARIABLE) or None
 
+    if tree.get("rl", {}).get("tasks"):  # A step's padding depends on the layout, and would move the biases.
+        tree["train"].setdefault("balancing", "off")
+
     # Stages set the run's length, unless train.steps is given beside or after them.
     last = [s.key for s in settings if re.fullmatch(r"train\.steps|stages(\.\d+(\.steps)?)?", s.key)][-1:]
     stages = tree.get("stages")

@@ -54,6 +54,10 @@ class RLConfig(Section):
             raise ValueError("needs at least one task with a weight above 0")
         return tasks
 
+    def table_shape(self, seq_len: int) -> tuple[int, int]:
+        """The rollouts that can be begun and not yet trained on, and the bytes that a checkpoint has for each."""
+        return self.backlog * self.prompts * self.answers, 16 * seq_len + (self.snapshot_kb + 1 << 10)
+
     def budget_of(self, task: Task) -> float | None:
         return task.effort_budget or self.effort_budget
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from k3train.config import Config
 from k3train.config.backends import check_backend
+from k3train.config.explain import known_keys
 from k3train.config.saving import describe, differences
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.sources import check_sources
@@ -53,7 +54,12 @@ def check_run(config: Config, *, remote: bool = True) -> bool:
     check_layout(config)
     check_backend(config, on_cpu=config.train.device == "cpu")
     read_kernels(run)
-    tokenizer = check_sources(config)
+    if config.rl.tasks:
+        from k3train.posttrain.checks import check_tasks
+
+        tokenizer = check_tasks(config, state)
+    else:
+        tokenizer = check_sources(config)
     if state:
         check_same_tokenizer(state, tokenizer.name, tokenizer.fingerprint)
     elif config.model.pretrained:
@@ -109,7 +115,28 @@ def idle_settings(config: Config) -> list[str]:
     for kind in ("kda", "mla", "feed_forward", "experts", "dispatch"):
         unused[f"memory.{kind}"] = replays and "while memory.residuals=recompute replays whole layers"
     unused["memory.vision"] = not config.model.vision and "without a vision tower"
+    unused |= _idle_in_rl(config)
     return [f"{key} has no effect {why}" for key, why in unused.items() if why and config.was_typed(key)]
+
+
+def _idle_in_rl(config: Config) -> dict[str, str | bool]:
+    settings, teachers = config.rl, config.distill.teachers
+    judged = any(task.judge_weight for task in settings.tasks)
+    sections = {
+        "rl": not settings.tasks and "without rl.tasks",
+        "judge": not judged and "without a task that has a judge_weight",
+        "distill": not teachers and "without distill.teachers",
+    }
+    unused = {key: why for key in known_keys() if (why := sections.get(key.partition(".")[0])) and key.count(".") == 1}
+    for key in ("rl.tasks", "distill.teachers"):
+        unused.pop(key, None)
+    if settings.tasks:
+        keys = ("data.sources", "data.validation", "data.cache_mb", "train.global_batch", "train.mtp_loss_weight")
+        keys += ("resilience.spike_threshold", "resilience.max_rollbacks")
+        unused |= dict.fromkeys(keys, "with rl.tasks")
+        if not any(map(settings.budget_of, settings.tasks)) and not (judged and config.judge.length_limit):
+            unused["rl.reference_lengths"] = "without an effort_budget or judge.length_limit"
+    return unused
 
 
 def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:

@@ -49,6 +49,15 @@ class Waits:
         return counted
 
     @contextmanager
+    def ignored(self) -> Iterator[None]:
+        """Around work whose whole time is booked elsewhere."""
+        marks, self._marks = self._marks, None
+        try:
+            yield
+        finally:
+            self._marks = marks
+
+    @contextmanager
     def measured(self, device: torch.device) -> Iterator[None]:
         """Around work that ends by waiting for the device, so that all the events have passed."""
         marks: list[Any] = []

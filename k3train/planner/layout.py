@@ -70,11 +70,22 @@ def is_valid(config: Config) -> bool:
 
 
 def _check(config: Config, require: Require) -> None:
+    _check_rollouts(config)
     _check_tensor(config, require)
     _check_experts_and_data(config, require)
     _check_pipeline(config, require)
     for stage in stages_of(config):
         _check_batch(config, stage, require)
+
+
+def _check_rollouts(config: Config) -> None:
+    degrees = {axis: getattr(config.parallel, axis) for axis in ("tp", "cp", "pp")}
+    if config.rl.tasks and (used := [f"parallel.{axis}={degree}" for axis, degree in degrees.items() if degree > 1]):
+        raise InputError(
+            f"rollouts run under data and expert parallelism only, so rl.tasks cannot have {' or '.join(used)}. "
+            f"Give those ranks to parallel.dp={world_size(config)}; parallel.ep and parallel.sharding=zero3 then "
+            "divide the weights among them."
+        )
 
 
 def _check_tensor(config: Config, require: Require) -> None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from k3train.config import Config
 from k3train.orchestrator.learner import Learner
 from k3train.orchestrator.trainer import Trainer
 from k3train.parallel.mesh import Mesh
+from k3train.posttrain.rl.learner import PolicyLearner
 from k3train.rundir.link import Link
 
 
 def method_of(config: Config, link: Link) -> Callable[[Config, Mesh], Learner]:
-    return Trainer
+    return functools.partial(PolicyLearner, link=link) if config.rl.tasks else Trainer

@@ -17,6 +17,11 @@ def check_continues(config: Config, state: dict[str, Any]) -> None:
     fix = "Restore the setting, or start a new run.dir."
     if changes := differences(before, {"model": config.model.architecture}):
         raise InputError(f"{place}, and a resume cannot change the model: {describe(changes)}. {fix}")
+    if ("rl" in state) != bool(config.rl.tasks):
+        raise InputError(
+            f"{place}, and a resume cannot add rl.tasks or remove them. "
+            f"Start a new run.dir from its weights, with model.pretrained={config.run.dir}."
+        )
     if saved["data"]["holdout"] != config.data.holdout:
         change = f"data.holdout: {saved['data']['holdout']} -> {config.data.holdout}"
         raise InputError(f"{place}, and a resume cannot change which tokens are held out: {change}. {fix}")

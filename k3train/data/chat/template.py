@@ -43,6 +43,7 @@ class Conversation:
     tool_choice: str | None = None  # required or none
     response_format: str | None = None  # json_object or json_schema
     schema: Any = None
+    declares_options: bool = True  # Not if it goes on from tokens that have them.
 
     @property
     def thinks(self) -> bool:
@@ -72,7 +73,7 @@ class Rendering:
         self._thinks, messages = conversation.thinks, conversation.messages
         if conversation.tools:
             self._option("tool-declare", _sorted_json(conversation.tools))
-        if self._thinks:
+        if self._thinks and conversation.declares_options:
             self._option("thinking-effort", conversation.effort)
         reply = len(messages) if prompt else _reply_to_options(conversation)
         self._messages(messages[:reply])

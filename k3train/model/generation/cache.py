@@ -65,9 +65,20 @@ class Cache:
     def open(self) -> Place:
         return Place(self._slots.take())
 
-    def close(self, place: Place) -> None:
-        self._slots.give_back([place.slot])
-        self._pages.give_back(place.pages)
+    def close(self, *places: Place) -> None:
+        self._slots.give_back([place.slot for place in places])
+        self._pages.give_back([page for place in places for page in place.pages])
+
+    def copies(self, place: Place, count: int) -> list[Place]:
+        """More sequences that have seen the same tokens."""
+        made = [
+            Place(self._slots.take(), [self._pages.take() for _ in place.pages], place.length) for _ in range(count)
+        ]
+        for tensor in self._slots.tensors.values():
+            tensor[[copy.slot for copy in made]] = tensor[place.slot].clone()
+        for tensor in self._pages.tensors.values():
+            tensor[torch.tensor([copy.pages for copy in made])] = tensor[place.pages]
+        return made
 
     def make_room(self, place: Place, tokens: int) -> None:
         while len(place.pages) * PAGE < place.length + tokens:

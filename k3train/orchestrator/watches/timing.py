@@ -47,8 +47,8 @@ class Timing:
             return train_step()
         rows, world = list[int](), trainer.mesh.world
 
-        def count(_: Experts, arguments: tuple[Tensor, ...]) -> None:
-            rows.append(len(arguments[0]))
+        def count(experts: Experts, arguments: tuple[Tensor, ...]) -> None:
+            rows.append(len(arguments[0]) * experts.training)
 
         with ExitStack() as stack:
             for experts in self._experts:

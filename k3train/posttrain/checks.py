@@ -1,0 +1,110 @@
+"""What can be refused of a run with ``rl.tasks`` before a process starts or a job queues. It needs no torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from k3train.config import Config, ModelConfig
+from k3train.config.memory import MemoryConfig
+from k3train.data.manifest import TokenizerInfo
+from k3train.data.tokenizer import load_tokenizer
+from k3train.errors import InputError
+from k3train.orchestrator.origin import read_origin
+from k3train.planner.layout import check_layout
+from k3train.posttrain.environments.calls import EnvironmentFault, Opening
+from k3train.posttrain.environments.pool import inspect_tasks
+from k3train.posttrain.rl.episodes import begin
+from k3train.posttrain.rl.references import References
+from k3train.posttrain.rl.rollout import Rollout
+from k3train.posttrain.rl.syllabus import Draw
+from k3train.posttrain.rl.transcript import Transcript
+from k3train.rundir import RunDir
+from k3train.storage import locate
+
+
+def check_tasks(config: Config, state: dict[str, Any] | None) -> TokenizerInfo:
+    """`state` is that of the checkpoint from which the run would resume. Gives the run's tokenizer."""
+    _check_groups(config)
+    files = locate(RunDir(config.run.dir).model_files)
+    if state and not files.names():  # They come with the checkpoint, from checkpoint.remote.
+        return TokenizerInfo.from_json(state["tokenizer"])
+    transcript = Transcript.resumed(config, state, files) if state else Transcript.at_first(config)
+    tokenizer = transcript.tokenizer.info
+    if tokenizer.vocab_size > config.model.vocab_size:
+        raise InputError(
+            f"the tokenizer {tokenizer.name} has {tokenizer.vocab_size} ids, more than "
+            f"model.vocab_size={config.model.vocab_size}. Name the model's own in rl.tokenizer."
+        )
+    _check_teachers(config, tokenizer)
+    references = References(config)
+    for index, (_, opening) in enumerate(inspect_tasks(config.rl.tasks, config.rl.call_timeout_seconds)):
+        _check_opening(config, index, opening, transcript, references)
+    if any(task.judge_weight for task in config.rl.tasks):
+        from k3train.posttrain.judge.tournament import check_judge
+
+        check_judge(config.judge)
+    return tokenizer
+
+
+def _check_groups(config: Config) -> None:
+    settings = config.rl
+    if settings.answers < 2 and not config.distill.teachers:
+        raise InputError("rl.answers=1 leaves an answer nothing to be compared with. Set 2 or more.")
+    for index, task in enumerate(settings.tasks if config.distill.teachers else ()):
+        if task.judge_weight or settings.budget_of(task):
+            raise InputError(
+                f"rl.tasks.{index} has a judge_weight or an effort_budget, but under distill.teachers the teachers "
+                "alone give the advantage. Leave those out."
+            )
+
+
+def _check_opening(
+    config: Config, index: int, opening: Opening, transcript: Transcript, references: References
+) -> None:
+    task = config.rl.tasks[index]
+    for effort in task.effort or [None]:
+        rollout = Rollout(Draw(0, index, 0, effort), 0)
+        try:
+            begin(rollout, opening, transcript, config)
+        except (EnvironmentFault, InputError) as fault:
+            raise InputError(f"rl.tasks.{index}, in its first problem: {fault}") from None
+    rules = {
+        "effort_budget": config.rl.budget_of(task),
+        "judge.length_limit": task.judge_weight and config.judge.length_limit,
+    }
+    if task.weight and (rule := next(filter(rules.get, rules), None)) and references.of(rollout) is None:
+        raise InputError(
+            f"rl.tasks.{index} has no reference lengths for {rule} to multiply. Estimate them with "
+            "k3 lengths CONFIG --out FILE, and set rl.reference_lengths=FILE."
+        )
+
+
+def as_teacher(config: Config, model: ModelConfig) -> Config:
+    """For the forward pass of a model of those sizes, in the run's layout."""
+    model = model.model_copy(update={"num_nextn_predict_layers": 0, "vision": None, "pretrained": None})
+    config = config.model_copy(update={"model": model, "memory": MemoryConfig()})
+    return config.replace(train={"freeze": (), "unfreeze": ()})
+
+
+def _check_teachers(config: Config, tokenizer: TokenizerInfo) -> None:
+    for index, task in enumerate(config.rl.tasks if config.distill.teachers else ()):
+        for effort in (task.effort or [None]) if task.weight else ():
+            if config.distill.teacher_of(task.domain, effort) is None:
+                raise InputError(
+                    f"rl.tasks.{index} has the domain {task.domain}{f' and the effort {effort}' * bool(effort)}, "
+                    "for which distill.teachers has no teacher"
+                )
+    for index, teacher in enumerate(config.distill.teachers):
+        try:
+            origin = read_origin(teacher.path)
+            origin.check_files()
+            check_layout(as_teacher(config, origin.model))
+            name = origin.tokenizer_name()
+            theirs = origin.trained_with or (load_tokenizer(name).info if name else tokenizer)
+            if (theirs.fingerprint, origin.model.vocab_size) != (tokenizer.fingerprint, config.model.vocab_size):
+                raise InputError(
+                    f"{origin.path} has the tokenizer {theirs.name} and {origin.model.vocab_size} ids, but the student "
+                    f"has {tokenizer.name} and {config.model.vocab_size}. They must be the same."
+                )
+        except InputError as error:
+            raise InputError(f"distill.teachers.{index}: {error}") from None

@@ -1,0 +1,115 @@
+"""Takes a rank's rollouts through their turns: the model writes, the environment answers, the verifier scores."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
+
+from k3train.config import Config
+from k3train.posttrain.environments.calls import EnvironmentFault, Opening, Outcome
+from k3train.posttrain.environments.pool import EnvironmentPool
+from k3train.posttrain.rl.rollout import Phase, Rollout
+from k3train.posttrain.rl.transcript import Transcript
+
+
+def begin(rollout: Rollout, opening: Opening, transcript: Transcript, config: Config) -> None:
+    """Raises `EnvironmentFault` for a problem that the run cannot pose."""
+    rollout.id, rollout.prompt, rollout.reference_length = opening.id, opening.prompt, opening.reference_length
+    ids, room = transcript.opening(opening, rollout.draw.effort), config.data.seq_len
+    if not 0 < len(ids) < room:
+        raise EnvironmentFault(f"the prompt has {len(ids)} tokens, and needs from 1 to below data.seq_len={room}")
+    _keep_state(rollout, opening.state, config)
+    rollout.counts_thinking = rollout.draw.effort is not None and not opening.tools
+    rollout.turns_left = opening.max_turns
+    rollout.tokens_left = min(limit for limit in (opening.max_tokens, config.rl.max_new_tokens, room) if limit)
+    rollout.read(ids)
+
+
+def _keep_state(rollout: Rollout, state: Any, config: Config) -> None:
+    if (size := len(json.dumps(state))) > config.rl.snapshot_kb << 10:
+        raise EnvironmentFault(f"its snapshot has {size:,} bytes, more than rl.snapshot_kb={config.rl.snapshot_kb}")
+    rollout.state = state
+
+
+class Episodes:
+    """Calls run beside the model. Their results count only in `settle`, so a run does not depend on their timing."""
+
+    def __init__(self, config: Config, pool: EnvironmentPool, transcript: Transcript) -> None:
+        self._config, self._pool, self._transcript = config, pool, transcript
+        self._calls: dict[Rollout, Future[Any]] = {}
+
+    def calling(self, rollouts: Iterable[Rollout]) -> list[Rollout]:
+        """Those that wait for their environment. Each has a call under way afterwards."""
+        waiting = [rollout for rollout in rollouts if rollout.is_open and rollout.phase is not Phase.WRITING]
+        for rollout in waiting:
+            if rollout not in self._calls:
+                self._calls[rollout] = self._call(rollout)
+        return waiting
+
+    def _call(self, rollout: Rollout) -> Future[Any]:
+        task = rollout.draw.task
+        if rollout.phase is Phase.STARTING:
+            return self._pool.start(task, rollout.draw.problem)
+        if rollout.phase is Phase.VERIFYING:
+            return self._pool.verify(task, rollout.state)
+        reply, last = rollout.messages[-1], not (rollout.turns_left and self._has_room(rollout, 0))
+        return self._pool.act(task, rollout.state, reply, last=last, verify=self._is_verified(rollout))
+
+    def _is_verified(self, rollout: Rollout) -> bool:
+        return self._config.rl.tasks[rollout.draw.task].judge_weight < 1
+
+    def _has_room(self, rollout: Rollout, more: int) -> bool:
+        return rollout.tokens_left > 0 and len(rollout.tokens) + more < self._config.data.seq_len
+
+    def write(self, rollout: Rollout, token: int, log_prob: float, step: int) -> None:
+        rollout.write(token, log_prob, step)
+        chat, effort = not isinstance(rollout.prompt, str), rollout.draw.effort
+        ended = self._transcript.ends_turn(token, chat=chat)
+        if not ended and self._has_room(rollout, 0):
+            return
+        turn = rollout.tokens[rollout.turn_start :]
+        reply = self._transcript.reply(turn, chat=chat, effort=effort)
+        if chat and not ended:
+            reply["tool_calls"] = []  # Half a call could do what the whole would not.
+        rollout.thought += self._transcript.thinking_tokens(turn, reply) if effort else 0
+        rollout.messages.append(reply)
+        rollout.phase, rollout.turns_left, rollout.truncated = Phase.ACTING, rollout.turns_left - 1, not ended
+
+    def wait(self, rollouts: Collection[Rollout], seconds: float, *, for_all: bool) -> list[Rollout]:
+        """Gives those whose calls are still under way."""
+        if calls := [call for rollout in rollouts if not (call := self._calls[rollout]).done()]:
+            wait(calls, seconds) if for_all else wait(calls, seconds, FIRST_COMPLETED)
+        return [rollout for rollout in rollouts if not self._calls[rollout].done()]
+
+    def settle(self, rollouts: Iterable[Rollout]) -> None:
+        """Takes the results that have come."""
+        for rollout in rollouts:
+            if self._calls[rollout].done():
+                try:
+                    self._take(rollout, self._calls.pop(rollout).result())
+                except EnvironmentFault as fault:
+                    problem = rollout.id or rollout.draw.problem
+                    rollout.phase, rollout.fault = Phase.FAILED, f"problem {problem}: {fault}"
+                if not rollout.is_open:
+                    rollout.state = None
+
+    def forget(self, rollouts: Iterable[Rollout]) -> None:
+        for rollout in rollouts:
+            self._calls.pop(rollout, None)
+
+    def _take(self, rollout: Rollout, result: Opening | Outcome | float) -> None:
+        if isinstance(result, Opening):
+            return begin(rollout, result, self._transcript, self._config)
+        if not isinstance(result, Outcome) or not result.messages:
+            rollout.phase, rollout.score = Phase.DONE, result.score if isinstance(result, Outcome) else result
+            return
+        _keep_state(rollout, result.state, self._config)
+        chat, effort = not isinstance(rollout.prompt, str), rollout.draw.effort
+        ids = self._transcript.between_turns(rollout.messages[-1], result.messages, chat=chat, effort=effort)
+        if self._has_room(rollout, len(ids)):
+            rollout.messages += result.messages
+            rollout.read(ids)
+        else:
+            rollout.phase, rollout.truncated = Phase.VERIFYING if self._is_verified(rollout) else Phase.DONE, True

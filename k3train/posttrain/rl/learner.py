@@ -1,0 +1,187 @@
+"""A step of RL or of distillation: sample until the pause, reward the finished prompts, and train on those."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from k3train.checkpoint.reader import CheckpointReader
+from k3train.config import Config
+from k3train.data.batch import batch_hash
+from k3train.data.manifest import TokenizerInfo
+from k3train.errors import K3Error
+from k3train.orchestrator.learner import Learner
+from k3train.orchestrator.trainer import totals
+from k3train.parallel.mesh import Mesh
+from k3train.parallel.waiting import waits
+from k3train.posttrain.environments.pool import EnvironmentPool
+from k3train.posttrain.rl.backlog import TABLE, Backlog
+from k3train.posttrain.rl.figures import figures, first_fault, first_said, samples
+from k3train.posttrain.rl.harvest import Harvest
+from k3train.posttrain.rl.objective import PolicyObjective
+from k3train.posttrain.rl.packing import Packed, hash_terms, pack
+from k3train.posttrain.rl.references import References
+from k3train.posttrain.rl.rewards import Rewards, judge_for, judge_harvest, rewards_of
+from k3train.posttrain.rl.sampler import Sampler
+from k3train.posttrain.rl.syllabus import Syllabus
+from k3train.posttrain.rl.teachers import Teachers
+from k3train.posttrain.rl.transcript import Transcript
+from k3train.posttrain.rl.validation import held_out_figures
+from k3train.rundir.branches import Gap
+from k3train.rundir.gauges import interval
+from k3train.rundir.link import Link
+from k3train.rundir.samples import write_samples
+from k3train.storage.deadline import in_background
+
+_ROUNDS = 5  # Of sampling in one step, none of which gave a reward, before the attempt fails.
+_LAST_WRITE_SECONDS = 2.0
+
+
+class PolicyLearner(Learner):
+    _transcript: Transcript
+    _sampler: Sampler
+
+    def __init__(self, config: Config, mesh: Mesh, link: Link) -> None:
+        super().__init__(config, mesh)
+        self._link, self._references = link, References(config)
+        self._pool = EnvironmentPool(config.rl.tasks, config.rl.workers, config.rl.call_timeout_seconds)
+        self._syllabus = Syllabus(config, self._pool.sizes)
+        self.backlog = Backlog(config, mesh, self._syllabus)
+        self.pieces[TABLE] = self.backlog.table
+        self._judge = judge_for(config)
+        reading = functools.partial(self._expect, slow=True)
+        self._teachers = Teachers(config, mesh, reading) if config.distill.teachers else None
+        self._gaps: dict[int, int] = {}
+        self._first_step = 1
+        self._writing: list[Future[None]] = []
+
+    def _open(self, reader: CheckpointReader | None) -> None:
+        config, self._first_step = self.config, self.step + 1
+        if reader:
+            self._transcript = Transcript.resumed(config, reader.state, reader.checkpoint.model_files)
+        else:
+            self._transcript = Transcript.at_first(config)
+        self._sampler = Sampler(self.model, self._pool, self._transcript, lambda: self._expect("the rollouts"))
+        if restarted := self.backlog.restore(reader):
+            self._record("rollouts_restarted", prompts=restarted[0], reason=restarted[1])
+
+    def _position(self) -> dict[str, Any]:
+        return {"rl": self.backlog.capture()}
+
+    def pass_over(self, gaps: Sequence[Gap]) -> None:
+        self._gaps = {}
+        for step, count in gaps:
+            self._gaps[step] = self._gaps.get(step, 0) + count
+
+    def close(self) -> None:
+        wait(self._writing, _LAST_WRITE_SECONDS)
+        self._pool.close()
+        if self._judge:
+            self._judge.close()
+
+    def tokenizer_info(self) -> TokenizerInfo:
+        return replace(self._transcript.tokenizer.info, chat=self._transcript.style)
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return self._transcript.tokenizer.files
+
+    def loss_regime(self) -> None:
+        return None
+
+    def validation_is_due(self) -> bool:
+        """Also after step 1, so that the curve has its baseline."""
+        return super().validation_is_due() or (self.step == 1 and self.config.train.eval_sequences > 0)
+
+    def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
+        return held_out_figures(self.config, self.mesh, self._sampler, self._syllabus, self.config.train.eval_sequences)
+
+    def _expect(self, activity: str, *, slow: bool = False) -> None:
+        allowed = self.config.resilience
+        slow = slow or self.step + 1 == self._first_step
+        seconds = max(allowed.hang_timeout_seconds, slow * allowed.start_timeout_seconds)
+        self._link.expect("main", f"{activity} of step {self.step + 1}", seconds)
+
+    def _record(self, kind: str, **details: Any) -> None:
+        if self.mesh.world.rank == 0:
+            self._link.record(kind, step=self.step + 1, **details)
+
+    def compute_gradients(self) -> dict[str, Any]:
+        config, step, began = self.config, self.step + 1, time.perf_counter()
+        if skipped := self._gaps.get(step):
+            # No step begins more than N prompts, so none of those that the undone steps had comes again.
+            self._sampler.episodes.forget(self.backlog.drop())
+            for _ in range(skipped * config.rl.prompts):
+                self._syllabus.next()
+        with waits.ignored():
+            harvest, rewards, counts = self._collect(step)
+            rollout_seconds = time.perf_counter() - began
+            self._keep_samples(harvest, rewards, step)
+            teacher_of = config.distill.teacher_of
+            parts = [teacher_of(config.rl.tasks[draw.task].domain, draw.effort) or 0 for draw in harvest.draws]
+            packed = pack(harvest, rewards, parts, config, self.mesh, step)
+            taught = self._teachers.log_probs(packed) if self._teachers else None
+        self.data_seconds = time.perf_counter() - began
+        self._expect("the update")
+        objective = PolicyObjective(config, packed, taught, self.mesh.device)
+        with self.model.quantised(config.train.qat):
+            sums = self.model.forward_backward(packed.batch, packed.micro_batch, objective)
+        line = self._measure(harvest, packed, objective, sums, counts.pop("generated_tokens"))
+        return line | figures(harvest, rewards, config) | counts | {"rollout_seconds": rollout_seconds}
+
+    def _collect(self, step: int) -> tuple[Harvest, Rewards, dict[str, int]]:
+        """Samples until some answer has a reward. Of the counts, only the generated tokens are this rank's alone."""
+        config, mesh, backlog, counts = self.config, self.mesh, self.backlog, Counter[str]()
+        for _ in range(_ROUNDS):
+            backlog.admit()
+            under_way = [rollout for rollout in backlog.rollouts if rollout.is_open]
+            counts["generated_tokens"] += self._sampler.sample(under_way, step, backlog.is_enough)
+            draws, own, counts["paused"] = backlog.take_finished()
+            harvest = Harvest(mesh, draws, config.rl.answers, own, self._references.of)
+            judged = judge_harvest(harvest, config, mesh, self._judge, self._sampler.beat)
+            rewards, reason = rewards_of(harvest, config, judged), "the judge had no two answers to compare"
+            counts["failed"] += (failed := int((~harvest.done).sum()))
+            if failed:
+                fault = first_fault(mesh, config, own)
+                self._record("environment_failed", count=failed, **fault)
+                reason = f"in the domain {fault['domain']}, {fault['reason']}"
+            if self._judge:
+                counts.update(dict(zip(("judge_asked", "judge_retried", "judge_lost"), judged.counts, strict=True)))
+            if judged.counts[2]:
+                self._record("verdicts_lost", count=judged.counts[2], reason=(lost := first_said(mesh, judged.reason)))
+                reason = f"the judge failed: {lost}"
+            if rewards.known.any():
+                return harvest, rewards, dict(counts)
+        raise K3Error(f"no answer got a reward in {_ROUNDS} rounds of sampling for step {step}: {reason}")
+
+    def _measure(
+        self, harvest: Harvest, packed: Packed, objective: PolicyObjective, sums: torch.Tensor, generated: int
+    ) -> dict[str, Any]:
+        ranks, (tokens, _, self.own_megaflops) = self.mesh.dp, totals(packed.batch, self.config)
+        own = [tokens, self.own_megaflops, generated, *hash_terms(harvest.own)]
+        own += [float(values.sum(dtype="float64")) for values in (packed.staleness, packed.log_probs)]
+        every = ranks.all_reduce(torch.cat([sums, sums.new_tensor(own)])).tolist()
+        loss, clipped, behind, tokens, megaflops, generated, high, low, staleness, log_probs = every
+        gap = objective.largest_gap
+        largest_gap, stalest = ranks.all_max(torch.stack([gap, gap.new_tensor(packed.staleness.max())])).tolist()
+        line = {"loss": loss, "tokens": int(tokens), "batch_hash": batch_hash(int(high), int(low))}
+        line |= {"flops": megaflops * 1e6, "positions": tokens, "generated_tokens": int(generated)}
+        line |= {"staleness": staleness / tokens, "max_staleness": int(stalest), "clipped": clipped / tokens}
+        line |= {"entropy": -log_probs / tokens, "log_prob_gap": largest_gap}
+        return line | ({"teacher_gap": behind / tokens} if self._teachers else {})
+
+    def _keep_samples(self, harvest: Harvest, rewards: Rewards, step: int) -> None:
+        """A file system that is slow or full costs the samples, and no step."""
+        steps = self.config.train.steps
+        if self.config.rl.samples and (step in (1, steps) or step % interval(steps) == 0):
+            kept = samples(harvest, rewards, self.config, self.mesh, step)
+            self._writing = [write for write in self._writing if not write.done()]
+            if kept and len(self._writing) < 2:
+                link = self._link
+                self._writing.append(in_background(lambda: write_samples(link.run, step, link.attempt, kept)))

@@ -1,0 +1,82 @@
+"""Packs a step's rollouts into rows, and deals the rows evenly to the ranks, wherever the rollouts were made."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from k3train.config import Config
+from k3train.data.batch import NO_TARGET, Batch
+from k3train.parallel.mesh import Mesh
+from k3train.posttrain.rl.harvest import Harvest
+from k3train.posttrain.rl.moving import send_rollouts
+from k3train.posttrain.rl.rewards import Rewards
+from k3train.posttrain.rl.rollout import Rollout
+
+
+def best_fit(lengths: Sequence[int], seq_len: int) -> list[tuple[int, int]]:
+    """A row and a column for each. From the longest on, each goes into the fullest row that has room."""
+    places, rooms, rows = [(0, 0)] * len(lengths), list[tuple[int, int]](), 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if (at := bisect.bisect_left(rooms, (lengths[index], 0))) < len(rooms):
+            room, row = rooms.pop(at)
+        else:
+            room, row, rows = seq_len, rows, rows + 1
+        places[index] = row, seq_len - room
+        bisect.insort(rooms, (room - lengths[index], row))
+    return places
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A rank's rows. Each array is like ``batch.targets``, and says something of the token that is the target."""
+
+    batch: Batch
+    micro_batch: int
+    parts: dict[int, range]  # The rows of each part. All ranks have the same.
+    log_probs: np.ndarray  # Of the policy that made it.
+    staleness: np.ndarray  # The updates since then.
+    advantages: np.ndarray
+    weights: np.ndarray  # One over its group's tokens and the number of groups; 0 unless the model made it.
+
+
+def pack(harvest: Harvest, rewards: Rewards, parts: Sequence[int], config: Config, mesh: Mesh, step: int) -> Packed:
+    """Prompts with different numbers in `parts` share no row."""
+    ranks, seq_len, known = mesh.dp, config.data.seq_len, rewards.known
+    places, spans, rows = dict[tuple[int, ...], tuple[int, int, int]](), dict[int, range](), 0
+    for part in sorted(set(parts)):
+        chosen = known & (np.array(parts) == part)[:, None]
+        if fitted := best_fit((harvest.tokens[chosen] - 1).tolist(), seq_len):
+            for answer, (row, column) in zip(np.argwhere(chosen).tolist(), fitted, strict=True):
+                places[tuple(answer)] = row % ranks.size, rows + row // ranks.size, column
+            spans[part] = range(rows, rows := rows + max(fitted)[0] // ranks.size + 1)
+    micro_batches = -(-rows // config.train.micro_batch)
+    micro_batch = -(-rows // micro_batches)
+
+    shape = micro_batches * micro_batch, seq_len
+    batch = Batch.empty(*shape)
+    batch.ids[:] = np.arange(seq_len) % config.model.vocab_size  # One id throughout would load a few experts.
+    batch.starts[:, 0] = True
+    packed = Packed(batch, micro_batch, spans, *np.zeros((4, *shape), np.float32))
+    advantages, group_tokens = rewards.advantages(), (harvest.generated * known).sum(1)
+    groups = np.count_nonzero(group_tokens)
+    trained = [rollout for rollout in harvest.own if known[harvest.place(rollout)]]
+    for rollout in send_rollouts(mesh, ((places[harvest.place(rollout)][0], rollout) for rollout in trained)):
+        _, row, column = places[place := harvest.place(rollout)]
+        tokens, steps = np.array(rollout.tokens), np.array(rollout.steps)[1:]
+        made, box = steps > 0, (row, slice(column, column + len(steps)))
+        batch.ids[box], batch.targets[box] = tokens[:-1], np.where(made, tokens[1:], NO_TARGET)
+        batch.starts[row, column : column + len(tokens) : len(steps)] = True
+        packed.log_probs[box], packed.staleness[box] = rollout.log_probs[1:], (step - steps) * made
+        packed.advantages[box], packed.weights[box] = advantages[place], made / (group_tokens[place[0]] * groups)
+    return packed
+
+
+def hash_terms(rollouts: Sequence[Rollout]) -> list[int]:
+    """Two sums. Added over all ranks, they identify a step's rollouts in any layout."""
+    values = [xxhash.xxh3_64_intdigest(r.tokens.tobytes(), seed=r.draw.serial << 16 ^ r.answer) for r in rollouts]
+    return [sum(value >> 32 for value in values), sum(value & 0xFFFFFFFF for value in values)]

@@ -1,0 +1,100 @@
+"""From the verifier's scores to rewards: the judge's share, and then the effort budget."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import wait
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from k3train.config import Config
+from k3train.data.order import salted
+from k3train.parallel.mesh import Mesh
+from k3train.posttrain.rl.harvest import Harvest, summed
+from k3train.posttrain.rl.moving import send_rollouts
+from k3train.posttrain.rl.rollout import Rollout
+
+if TYPE_CHECKING:
+    from k3train.posttrain.judge.tournament import Judge
+
+_POLL_SECONDS = 0.2
+
+
+@dataclass
+class Judged:
+    """`counts` are of all ranks: the verdicts asked for, retried and lost. The rest is of this rank's prompts."""
+
+    scores: np.ndarray
+    counts: list[int] = field(default_factory=lambda: [0, 0, 0])
+    rollouts: list[Rollout] = field(default_factory=list)
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Rewards:
+    """[prompts, answers]. An answer whose environment or judge failed has NaN, and is left out of its group."""
+
+    values: np.ndarray
+    over_budget: np.ndarray
+    judged: Judged
+
+    @property
+    def known(self) -> np.ndarray:
+        return ~np.isnan(self.values)
+
+    def advantages(self) -> np.ndarray:
+        counts = np.maximum(self.known.sum(1, keepdims=True), 1)
+        return self.values - np.nansum(self.values, 1, keepdims=True) / counts
+
+
+def rewards_of(harvest: Harvest, config: Config, judged: Judged) -> Rewards:
+    tasks = [config.rl.tasks[draw.task] for draw in harvest.draws]
+    share = np.array([task.judge_weight for task in tasks])[:, None]
+    values = np.where(share < 1, (1 - share) * harvest.score, 0) + np.where(share > 0, share * judged.scores, 0)
+    budgets = np.array([config.rl.budget_of(task) or np.nan for task in tasks])[:, None]
+    over = harvest.done & (harvest.length > budgets * harvest.reference)
+    return Rewards(np.where(over, -1.0, np.where(harvest.done, values, np.nan)), over, judged)
+
+
+def judge_for(config: Config) -> Judge | None:
+    if not any(task.judge_weight for task in config.rl.tasks):
+        return None
+    from k3train.posttrain.judge.tournament import Judge  # Its HTTP client would slow every restart.
+
+    return Judge(config.judge)
+
+
+def judge_harvest(
+    harvest: Harvest, config: Config, mesh: Mesh, judge: Judge | None, beat: Callable[[], None]
+) -> Judged:
+    """The ranks take turns to hold a prompt's tournament."""
+    result = Judged(np.zeros(harvest.done.shape))
+    if judge is None:
+        return result
+    from k3train.posttrain.judge.tournament import Entry
+
+    wanted = [r for r in harvest.own if config.rl.tasks[r.draw.task].judge_weight and harvest.done[harvest.place(r)]]
+    result.rollouts = send_rollouts(mesh, ((harvest.place(r)[0] % mesh.dp.size, r) for r in wanted))
+    groups = [list(group) for _, group in itertools.groupby(result.rollouts, lambda rollout: rollout.draw.serial)]
+    tournaments = []
+    for group in groups:
+        reference = float(harvest.reference[harvest.place(group[0])])
+        entries = [Entry(rollout.messages, rollout.length) for rollout in group]
+        seed = salted(config.run.seed, group[0].draw.serial)
+        tournaments.append(judge.rank(group[0].prompt, entries, None if np.isnan(reference) else reference, seed))
+    while mesh.dp.all_max(torch.tensor(len(wait(tournaments, _POLL_SECONDS).not_done), device=mesh.device)):
+        beat()
+    counts = np.zeros(3, np.int64)
+    for group, tournament in zip(groups, tournaments, strict=True):
+        standings = tournament.result()
+        for entry, (rollout, score) in enumerate(zip(group, standings.scores, strict=True)):
+            rollout.review = {"entry": entry, "verdicts": [v for v in standings.verdicts if entry in (v["a"], v["b"])]}
+            result.scores[harvest.place(rollout)] = np.nan if score is None else score
+        counts += standings.asked, standings.retried, standings.lost
+        result.reason = result.reason or standings.reason
+    result.scores, result.counts = summed(mesh, result.scores), summed(mesh, counts).tolist()
+    return result

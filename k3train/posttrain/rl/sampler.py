@@ -1,0 +1,93 @@
+"""Rollouts on all ranks in lockstep: in one tick, each that is writing gets one token."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from k3train.orchestrator.watches.replay import is_exact
+from k3train.parallel.sharded import ShardedModel
+from k3train.posttrain.environments.pool import EnvironmentPool
+from k3train.posttrain.rl.decoder import Decoder
+from k3train.posttrain.rl.episodes import Episodes
+from k3train.posttrain.rl.rollout import Phase, Rollout
+from k3train.posttrain.rl.syllabus import Draw
+from k3train.posttrain.rl.transcript import Transcript
+
+_EXACT_PATIENCE_SECONDS, _BEAT_SECONDS, _POLL_SECONDS = 10.0, 0.5, 0.1
+
+
+class Sampler:
+    """All ranks call it together. `beat` is called often while they make progress or wait for an environment."""
+
+    def __init__(
+        self, model: ShardedModel, pool: EnvironmentPool, transcript: Transcript, beat: Callable[[], None]
+    ) -> None:
+        self._model, self._config, self._ranks = model, model.config, model.mesh.dp
+        self.episodes = Episodes(model.config, pool, transcript)
+        usual = _EXACT_PATIENCE_SECONDS * is_exact(model.config, model.mesh.device)
+        self._patience = usual if (given := model.config.rl.patience_seconds) is None else given
+        self._beat, self._last_beat = beat, 0.0
+
+    def sample(
+        self, rollouts: Sequence[Rollout], step: int, enough: Callable[[int, int], bool] = lambda *_: False
+    ) -> int:
+        """Goes on with this rank's open `rollouts`, and gives the number of tokens that it made for them.
+
+        It ends once no rank has an open one, or by `enough` of all ranks' counts of those done and still open.
+        """
+        episodes, writing, made = self.episodes, list[Rollout](), 0
+        done, still_open = 0, list(rollouts)
+        with self._model.quantised(self._config.train.qat), self._model.inferring() as call:
+            decoder = Decoder(self._model, call)
+            due, slow = episodes.calling(still_open), set[Rollout]()
+            while True:
+                slow = self._settle(due, slow)
+                if closed := [rollout for rollout in due if not rollout.is_open]:
+                    decoder.release(closed)
+                    done += sum(rollout.phase is Phase.DONE for rollout in closed)
+                    still_open = [rollout for rollout in still_open if rollout.is_open]
+                # A call has the time of one tick, which it shares with the model.
+                due = episodes.calling(still_open)
+                writing = [rollout for rollout in still_open if rollout.phase is Phase.WRITING]
+                plan = decoder.plan(writing)
+                own = torch.tensor([len(plan), done, len(still_open)], device=self._model.mesh.device)
+                counts = self._ranks.stack(own).cpu()
+                all_done, all_open = counts[:, 1:].sum(0).tolist()
+                if not all_open or enough(all_done, all_open):
+                    return made
+                if not (passes := int(counts[:, 0].max())):
+                    episodes.wait(due, _POLL_SECONDS, for_all=False)
+                for index in range(passes):
+                    for rollout, token, log_prob in decoder.run(plan[index] if index < len(plan) else {}):
+                        episodes.write(rollout, token, log_prob, step)
+                    self.beat()
+                made += len(writing)
+                episodes.calling(writing)
+                self.beat()
+
+    def _settle(self, due: list[Rollout], slow: set[Rollout]) -> set[Rollout]:
+        """Waits once for each call, and gives the rollouts whose calls have outlasted that."""
+        deadline, awaited = time.monotonic() + self._patience, [rollout for rollout in due if rollout not in slow]
+        while awaited and (left := deadline - time.monotonic()) > 0:
+            awaited = self.episodes.wait(awaited, min(left, _BEAT_SECONDS), for_all=True)
+            self.beat()
+        self.episodes.settle(due)
+        return slow.union(awaited).intersection(due)
+
+    def beat(self) -> None:
+        if (now := time.monotonic()) - self._last_beat >= _BEAT_SECONDS:
+            self._last_beat = now
+            self._beat()
+
+    def complete(self, draws: Sequence[Draw], answers: int = 1) -> Iterator[list[Rollout]]:
+        """Whole answers that are not for training: this rank's share, of as many at a time as a step has."""
+        at_once, ranks = max(1, self._config.rl.prompts * self._config.rl.answers // answers), self._ranks
+        for first in range(0, len(draws), at_once):
+            wanted = [(draw, answer) for draw in draws[first : first + at_once] for answer in range(answers)]
+            share = wanted[ranks.rank * len(wanted) // ranks.size : (ranks.rank + 1) * len(wanted) // ranks.size]
+            rollouts = [Rollout(*pair) for pair in share]
+            self.sample(rollouts, 1)
+            yield rollouts

@@ -1,0 +1,123 @@
+"""Between an episode's messages and its tokens. What the model wrote is never tokenized again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from k3train.config import Config
+from k3train.data.chat.reply import Reply
+from k3train.data.chat.template import Conversation
+from k3train.data.chat.wording import OUR_WORDING
+from k3train.data.manifest import ChatStyle, TokenizerInfo
+from k3train.data.prepare.conversations import read_conversation
+from k3train.data.prepare.encode import Encoder
+from k3train.data.prepare.records import BrokenRecord, Fields, check_encoding
+from k3train.data.tokenizer import CLOSE, END_OF_MESSAGE, Tokenizer, load_tokenizer
+from k3train.errors import InputError
+from k3train.orchestrator.origin import read_origin
+from k3train.posttrain.environments.calls import EnvironmentFault, Message, Opening
+from k3train.storage import Location, locate
+
+
+class Transcript:
+    """A fault in what an environment gave raises `EnvironmentFault`."""
+
+    def __init__(self, tokenizer: Tokenizer, style: ChatStyle | None) -> None:
+        self.tokenizer, self.style = tokenizer, style
+        self._fields = Fields("text", True, locate("."))
+        self._stops = {False: {tokenizer.info.eos_id}}
+        self._stops[True] = self._stops[False] | {tokenizer.special.get(END_OF_MESSAGE, tokenizer.info.eos_id)}
+
+    @classmethod
+    def at_first(cls, config: Config) -> Transcript:
+        """For a run with no checkpoint yet: as ``model.pretrained`` was tuned."""
+        try:
+            origin = read_origin(config.model.pretrained) if config.model.pretrained else None
+        except InputError as error:
+            raise InputError(f"model.pretrained: {error}") from None
+        name = config.rl.tokenizer
+        if name is None and origin and (name := origin.tokenizer_name()) is None:
+            raise InputError(f"model.pretrained={origin.path} has no tokenizer beside it. Name one in rl.tokenizer.")
+        try:
+            tokenizer = load_tokenizer(name or "bytes")
+        except InputError as error:
+            raise InputError(str(error).replace("--tokenizer ", "rl.tokenizer=")) from None
+        if origin and origin.trained_with and origin.trained_with.fingerprint == tokenizer.info.fingerprint:
+            tokenizer.info = replace(tokenizer.info, name=origin.trained_with.name)
+        return cls(tokenizer, origin.style if origin else None)
+
+    @classmethod
+    def resumed(cls, config: Config, state: dict[str, Any], files: Location) -> Transcript:
+        """From a checkpoint's `state` and the `files` that go with it, so that ``model.pretrained`` may be gone."""
+        before = TokenizerInfo.from_json(state["tokenizer"])
+        changed = config.rl.tokenizer and config.rl.tokenizer != state["config"]["rl"]["tokenizer"]
+        tokenizer = load_tokenizer(str(config.rl.tokenizer if changed else files))
+        if tokenizer.info.fingerprint != before.fingerprint:
+            raise InputError(
+                f"the checkpoint of step {state['step']} was trained with the tokenizer {before.name}, and "
+                f"{tokenizer.info.name} is another. Leave rl.tokenizer as it was."
+            )
+        tokenizer.info = replace(tokenizer.info, name=before.name)
+        return cls(tokenizer, before.chat)
+
+    def ends_turn(self, token: int, *, chat: bool) -> bool:
+        return token in self._stops[chat]
+
+    def opening(self, opening: Opening, effort: str | None) -> list[int]:
+        if not isinstance(opening.prompt, str):
+            return self._chat(self._conversation(opening.prompt, opening.tools), effort)
+        if effort or opening.tools:
+            raise EnvironmentFault("a prompt of plain text has no effort and no tools: those need messages")
+        return self._plain(opening.prompt)
+
+    def reply(self, tokens: Sequence[int], *, chat: bool, effort: str | None) -> Message:
+        if not chat:
+            text = tokens[:-1] if self.ends_turn(tokens[-1], chat=False) else tokens
+            return {"role": "assistant", "content": self.tokenizer.decode(text)}
+        reply = Reply(self.tokenizer, lambda *_: None, thinking=effort is not None)
+        for token in tokens:
+            reply.add(token)
+        return reply.message()
+
+    def thinking_tokens(self, tokens: Sequence[int], reply: Message) -> int:
+        """All but the response's text. A model cannot hide thinking from its budget by breaking the format."""
+        close = self.tokenizer.special[CLOSE]
+        first = next((index for index, token in enumerate(tokens) if token == close), len(tokens))
+        return min(len(tokens), max(first, len(self.tokenizer.encode([reply["reasoning_content"] or ""])[0])))
+
+    def between_turns(self, reply: Message, messages: list[Message], *, chat: bool, effort: str | None) -> list[int]:
+        """From the end of `reply` to where the next one starts."""
+        if not chat:
+            return self._plain("".join(message["content"] for message in messages))
+        # The results find their calls in the reply, of which nothing else is needed.
+        calls = [call | {"function": {"name": call["function"]["name"] or "?"}} for call in reply["tool_calls"]]
+        conversation = self._conversation([{"role": "assistant", "content": ".", "tool_calls": calls}, *messages], [])
+        del conversation.messages[0]
+        return self._chat(conversation, effort, options=False)
+
+    def _plain(self, text: str) -> list[int]:
+        try:
+            check_encoding(text)
+        except BrokenRecord as error:
+            raise EnvironmentFault(str(error)) from None
+        return self.tokenizer.encode([text])[0].tolist()
+
+    def _conversation(self, messages: list[Message], tools: list[Message]) -> Conversation:
+        try:
+            conversation = read_conversation(messages, {"tools": tools}, self._fields)
+        except BrokenRecord as error:
+            raise EnvironmentFault(str(error)) from None
+        if any(not isinstance(part, str) for message in conversation.messages for part in message.content):
+            raise EnvironmentFault("a message has a picture, and rollouts take text only")
+        return conversation
+
+    def _chat(self, conversation: Conversation, effort: str | None, *, options: bool = True) -> list[int]:
+        conversation.thinking, conversation.effort = effort is not None, effort or "max"
+        conversation.declares_options = options
+        encoder = Encoder(self.tokenizer, 0, self.style.wording if self.style else OUR_WORDING)
+        try:
+            return encoder.prompt(conversation).tokens.tolist()
+        except UnicodeError as error:
+            raise EnvironmentFault(f"a message is not valid text: {error}") from None
