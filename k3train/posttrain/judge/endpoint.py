@@ -112,7 +112,7 @@ class Endpoint:
             return ""
         secret = self._key.rpartition(" ")[2]
         words = value.replace(secret, "[key]").split() if secret else value.split()
-        text = redact(" ".join("[key]" if re.search(r"\w(\*{3}|\.{3}\w)", word) else word for word in words[:60]))
+        text = redact(" ".join("[key]" if re.search(r"\*{3}|\w\.{3}\w", word) else word for word in words[:60]))
         return ": " + "".join(filter(str.isprintable, text))[:300]
 
 
