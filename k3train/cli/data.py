@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json as json_text
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from k3train.errors import InputError, some
 
 if TYPE_CHECKING:
     from k3train.data.manifest import Manifest
+    from k3train.rundir import RunDir
 
 app = group("Prepare and inspect datasets.")
 _MOST_SKIPS_SHOWN = 100
@@ -105,16 +107,28 @@ def show(
     attempt: Annotated[int | None, typer.Option(help="By default, the last that ran the step.")] = None,
     json: Json = False,
 ) -> None:
-    """Print a step's batch: its sources, documents and text, and what is trained on."""
+    """Print a step's batch: its sources, documents and text, and what is trained on.
+
+    Of reinforcement learning, the sample rollouts that were kept nearest to the step.
+    """
     from k3train.launch.batches import PastBatch
+    from k3train.rundir import RunDir
 
     if not (match := re.fullmatch(r"(\d*)(?:(:)(\d*))?", rows or ":")):
         raise InputError(f"--rows {rows} must be a row, or A:B for rows A to B - 1, as in --rows 0:4")
-    batch, first = PastBatch(run, step, attempt), int(match[1] or 0)
+    first = int(match[1] or 0)
+
+    def chosen(count: int, of_step: int) -> range:
+        if numbers := range(count)[first : (int(match[3]) if match[3] else None) if match[2] else first + 1]:
+            return numbers
+        raise InputError(f"--rows {rows}: step {of_step} has rows 0 to {count - 1}")
+
+    if (folder := RunDir.open(run)).config().rl.tasks:
+        _show_rollouts(folder, step, attempt, chosen, json)
+        return
+    batch = PastBatch(run, step, attempt)
     summary = batch.summary
-    numbers = range(summary["global_batch"])[first : (int(match[3]) if match[3] else None) if match[2] else first + 1]
-    if not numbers:
-        raise InputError(f"--rows {rows}: step {step} has rows 0 to {summary['global_batch'] - 1}")
+    numbers = chosen(summary["global_batch"], step)
     if json:
         print(json_text.dumps(summary)[:-1] + ', "rows": [')
         for row in batch.rows(numbers):
@@ -139,6 +153,34 @@ def show(
             for segment in document["segments"]:
                 margin = "    + " if segment["trained"] else "    . "
                 say(margin + segment["text"].replace("\n", "\n" + margin))
+
+
+def _show_rollouts(
+    run: RunDir, step: int, attempt: int | None, chosen: Callable[[int, int], range], json: bool
+) -> None:
+    from k3train.monitoring.incidents import one_line
+    from k3train.monitoring.rollouts import facts, passages
+    from k3train.rundir.gauges import interval
+    from k3train.rundir.samples import nearest_samples
+
+    config = run.config()
+    if step > config.train.steps:
+        raise InputError(f"--step {step} is beyond the last step of {run}, {config.train.steps}")
+    if not (found := nearest_samples(run, step, attempt)):
+        when = f"some at one step in {interval(config.train.steps)}" if config.rl.samples else "none, with rl.samples=0"
+        raise InputError(f"{f'attempt {attempt} of ' * bool(attempt)}{run} has kept no rollouts. It keeps {when}.")
+    rows = [{"row": number} | found.samples[number] for number in chosen(len(found.samples), found.step)]
+    if json:
+        print_json({"step": found.step, "attempt": found.attempt, "rows": rows})
+        return
+    nearest = "" if found.step == step else f", the nearest to {step} that has any"
+    say(f"step {found.step}{nearest}, as attempt {found.attempt} had it: {len(found.samples)} sample rollouts")
+    say("Lines with + are the model's own, and lines with . are not trained on.")
+    for row in rows:
+        say(f"\nrow {row['row']}: {one_line(facts(row))}")
+        for passage in passages(row):
+            margin = "    + " if passage.trained else "    . "
+            say(f"  {one_line(passage.speaker)}\n{margin}" + passage.text.replace("\n", "\n" + margin))
 
 
 def _print(manifest: Manifest, json: bool) -> None:

@@ -10,6 +10,7 @@ from k3train.cli.common import typed
 from k3train.errors import some
 from k3train.launch.oncall.advice import is_read_only
 from k3train.launch.stacks import spell_ranks
+from k3train.monitoring.headline import beside_headline, of_validation, reward_words
 from k3train.monitoring.wording import amount, duration, number
 from k3train.rundir import RunDir
 
@@ -84,6 +85,14 @@ def _job(now: Answer) -> str | None:
     return now["job_id"] and f"{now['job_id']} ({', '.join(filter(None, parts))})"
 
 
+def _headline(now: Answer) -> str:
+    return (reward_words if now["headline"] == "reward" else number)(now[now["headline"]]) if now["step"] else ""
+
+
+def _figures(now: Answer) -> tuple[str, str]:
+    return now["headline"], ", ".join([_headline(now), *beside_headline(now), *of_validation(now)])
+
+
 def status_lines(now: Answer) -> list[str]:
     step, running, backlog = f"{now['step']} of {now['steps']}", now["state"] == "running", now["upload_backlog"]
     if now["step_age_seconds"] is not None:
@@ -99,7 +108,7 @@ def status_lines(now: Answer) -> list[str]:
         ("run", f"{now['name']} ({typed(now['dir'])})"),
         ("state", _state(now)),
         ("step", step),
-        ("loss", number(now["loss"]) if now["step"] else None),
+        _figures(now),
         ("speed", speed),
         ("ranks", now["timing"] and now["timing"]["summary"]),
         ("rollback", None if (to := now["pending_rollback_step"]) is None else f"to step {to}, still to be done"),
@@ -115,13 +124,15 @@ def status_lines(now: Answer) -> list[str]:
 
 
 def list_lines(runs: Sequence[Answer]) -> list[str]:
-    table = [["RUN", "STATE", "STEP", "LAST STEP", "LOSS", "TOKENS/S", "JOB", "NOTE"]]
+    names = [name for name in ("reward", "loss") if any(now.get("headline", "loss") == name for now in runs)]
+    table = [["RUN", "STATE", "STEP", "LAST STEP", *map(str.upper, names), "TOKENS/S", "JOB", "NOTE"]]
     for now in runs:
-        figures = [""] * 5
+        figures = [""] * (4 + len(names))
         if now["state"] != "unreadable":
             age, speed = now["step_age_seconds"], now["state"] == "running" and now["tokens_per_second"]
             figures = [f"{now['step']}/{now['steps']}", "" if age is None else f"{_span(age)} ago"]
-            figures += [number(now["loss"]) if now["step"] else "", amount(speed) if speed else "", now["job_id"] or ""]
+            figures += [_headline(now) if now["headline"] == name else "" for name in names]
+            figures += [amount(speed) if speed else "", now["job_id"] or ""]
         note = now["reason"] or next((finding["text"] for finding in now["findings"]), "")
         table.append([typed(now["dir"]), now["state"], *figures, note if len(note) <= 70 else f"{note[:67]}..."])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -150,6 +161,7 @@ def why_lines(answer: Answer) -> list[str]:
     earlier = [f"{_ago(fault['time'])}: {_fault(fault):.200}" for fault in answer["earlier"][:_EARLIER]]
     earlier += [f"and {more} more"] if (more := answer["earlier_count"] - len(earlier)) else []
     rows = [
+        *([_figures(answer)] if answer["headline"] == "reward" else []),
         ("class", kind and kind.replace("_", " ")),
         ("when", when and f"{when} ({_ago(answer['time'])}), after step {answer['step']}, attempt {answer['attempt']}"),
         *_labelled("where", map(str.strip, _frames(answer["traceback"], everything=False))),

@@ -14,6 +14,7 @@ from k3train.errors import InputError
 from k3train.launch.oncall.advice import for_state
 from k3train.launch.oncall.findings import RECENT_EVENTS, findings, uploads
 from k3train.launch.slurm.scheduler import JobState, job_is_over, job_state
+from k3train.monitoring.headline import FIGURES, headline
 from k3train.monitoring.link import mlflow_link
 from k3train.monitoring.wording import duration
 from k3train.rundir import RunDir
@@ -68,7 +69,9 @@ def status(run: RunDir, ask_slurm: Callable[[str], JobState | None] | None = Non
         "reason": reason,
         "step": line.get("step", 0),
         "steps": config.train.steps,
+        "headline": headline(config),
         "loss": line.get("loss"),
+        **{name: _newest(lines if name.startswith("val_") else lines[:1], name) for name in FIGURES},
         "tokens_per_second": line.get("tokens_per_second"),
         "mfu": line.get("mfu"),
         "step_seconds": line.get("seconds"),
@@ -93,6 +96,10 @@ def status(run: RunDir, ask_slurm: Callable[[str], JobState | None] | None = Non
         "findings": [finding for finding in found if state != "failed" or finding["kind"] != "fault"],
     }
     return now | {"next": for_state(run, now)}
+
+
+def _newest(lines: Sequence[Entry], name: str) -> float | None:
+    return next((line[name] for line in lines if name in line and line.get("branch") == lines[0].get("branch")), None)
 
 
 def _timing(run: RunDir, attempt: Attempt | None) -> dict[str, Any] | None:
@@ -139,7 +146,8 @@ def _advance(
             return "stalled", f"{work}, with no sign of progress for {duration(idle)}"
         return "running", work
     validates = step + 1 == train.steps or (train.eval_every_steps and (step + 1) % train.eval_every_steps == 0)
-    steps = _STEPPING[1] * (1 + (train.eval_sequences / stage.global_batch if validates else 0))
+    batch = config.rl.prompts if config.rl.tasks else stage.global_batch
+    steps = _STEPPING[1] * (1 + (train.eval_sequences / batch if validates else 0))
     if (idle := time.time() - line["time"]) > max(_STEPPING[0], steps * usual):
         return "stalled", f"no step for {duration(idle)}, where one takes {usual:.3g} s"
     return "running", None

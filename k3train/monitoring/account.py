@@ -31,7 +31,7 @@ LOSSES = {
     "down": "failed, and waiting for a person",
     "rollback": "steps that a rollback undid",
     "slow_steps": "what steps took beyond the usual, if five times as long",
-    "validation": "computing the validation loss",
+    "validation": "validating on held-out data",
     "overhead": "between steps: the journal, checks and traces",
     "shutdown": "leaving, after the last save",
 }
@@ -212,7 +212,8 @@ class Account:
 
         gaps = ends - seconds - np.concatenate([[ready], ends[:-1]])
         stalls = {save.step + 1: save.stall for save in self._history.saves.get(life.number, ())}
-        after_save, validated = np.isin(step, list(stalls)), ~np.isnan(columns["val_loss"][rows])
+        after_save = np.isin(step, list(stalls))
+        validated = np.any([~np.isnan(column[rows]) for name, column in columns.items() if name.startswith("val_")], 0)
         stall = np.zeros(len(rows))
         both = np.flatnonzero(after_save & validated)
         stall[both] = np.minimum(gaps[both], [stalls[number] for number in step[both].tolist()])

@@ -9,13 +9,14 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 
 from k3train.errors import InputError
+from k3train.monitoring.headline import headline
 from k3train.monitoring.history import is_event
 from k3train.monitoring.incidents import in_words
 from k3train.monitoring.link import mlflow_link
 from k3train.monitoring.sidecar import Sidecar
 from k3train.monitoring.state import KILLED, state_of
 from k3train.monitoring.webhook import Undelivered, post
-from k3train.monitoring.wording import duration, number
+from k3train.monitoring.wording import duration, headline_words
 from k3train.rundir import RunDir
 from k3train.rundir.journal import Entry
 from k3train.rundir.lease import latest_attempt
@@ -82,7 +83,7 @@ class Alerts:
         if event["kind"] == "fault":
             return f"{'stalled' if topic == 'stall' else 'failure'} after step {event.get('step')}, {words}"
         if event["kind"] == "finished" and (line := next(self._run.metrics.backward(), None)):
-            return f"{words}, with a loss of {number(line.get('loss'))}"
+            return f"{words}, with a {headline_words(line, headline(self._config)).replace(' ', ' of ', 1)}"
         return words
 
     def _look(self, told: Told, news: list[tuple[str | None, str]]) -> Told:

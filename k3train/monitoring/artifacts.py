@@ -6,10 +6,12 @@ import tempfile
 from pathlib import Path
 
 from k3train.config.saving import as_yaml
+from k3train.monitoring import rollouts
 from k3train.monitoring.report import Report
 from k3train.monitoring.tracked import Tracked
 from k3train.rundir import RunDir
 from k3train.rundir.journal import Entry
+from k3train.rundir.samples import Samples
 
 ATTACHED = ("profile", "stacks")  # The events that name files.
 
@@ -29,6 +31,10 @@ def send_pictures(tracked: Tracked, report: Report) -> None:
             if content:
                 Path(folder, name).write_bytes(content)
         tracked.client.log_artifacts(tracked.id, folder)
+
+
+def send_samples(tracked: Tracked, samples: Samples, name: str) -> None:
+    tracked.client.log_text(tracked.id, rollouts.as_html(samples, name), f"rollouts/step-{samples.step:08d}.html")
 
 
 def send_attached(tracked: Tracked, run: RunDir, event: Entry) -> None:

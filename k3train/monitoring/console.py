@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from k3train.monitoring.wording import event_line, printable, step_line, step_summary
+from k3train.monitoring.wording import RECURRING, event_line, printable, step_line, step_summary
 from k3train.rundir import RunDir
 from k3train.rundir.journal import Entry
 
 _POLL_SECONDS = 0.2
-_SECONDS_BETWEEN_LINES = 5.0
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_REPEATS = 5.0, 60.0
 
 
 class Console:
@@ -23,7 +23,7 @@ class Console:
     def __init__(self, run: RunDir, steps: int, log: Path) -> None:
         self._steps, self._log = steps, log
         self._offsets = {run.metrics: run.metrics.size(), run.events: run.events.size()}
-        self._last_line = 0.0
+        self._last_line, self._last_told = 0.0, dict[tuple[str, str | None], float]()
         self._bar: Any = _progress_bar(steps) if sys.stdout.isatty() else None
         self._closed, self._showing = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._follow, name="k3-console", daemon=True)
@@ -54,13 +54,20 @@ class Console:
             for entry in sorted(entries, key=lambda entry: entry["time"]):
                 if "kind" not in entry:
                     self._show_step(entry)
-                elif text := event_line(entry):
+                elif (text := event_line(entry)) and not self._repeats(entry):
                     self._say(text, to_terminal=entry["kind"] != "failed")
+
+    def _repeats(self, event: Entry) -> bool:
+        topic = event["kind"], event.get("domain")
+        if event["kind"] in RECURRING and event["time"] - self._last_told.get(topic, 0) < _SECONDS_BETWEEN_REPEATS:
+            return True
+        self._last_told[topic] = event["time"]
+        return False
 
     def _show_step(self, line: Entry) -> None:
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=line["step"], description=step_summary(line))
-        notable = "val_loss" in line or line["step"] == self._steps
+        notable = any(key.startswith("val_") for key in line) or line["step"] == self._steps
         if notable or line["time"] - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = line["time"]
             self._say(step_line(line, self._steps), to_terminal=notable or not self._bar)

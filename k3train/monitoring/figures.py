@@ -34,6 +34,7 @@ COLOURS = {
     "stopped": "#e7e9ee",
 }
 _LINE, _SECOND, _INK, _FAINT = "#2563c9", "#e8833a", "#475063", "#c9ced8"
+_DOMAIN_COLOURS = ("#2f9e6e", "#9b6bd3", "#8c2a25", "#5cc3d1", "#b08968", "#44403c")
 _STYLE = {
     "font.size": 9,
     "axes.titlesize": 10,
@@ -50,6 +51,10 @@ _STYLE = {
 _POINTS, _MOST_NUMBERS, _BAND_PIXELS = 500, 40, 36
 _UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 _CURVES = {
+    "length": "Tokens an answer",
+    "staleness": "Staleness, in steps",
+    "teacher_gap": "Gap to the teacher",
+    "accepted_length": "Accepted length",
     "tokens_per_second": "Tokens a second",
     "grad_norm": "Gradient norm",
     "mfu": "MFU",
@@ -125,33 +130,38 @@ def timeline(report: Report, *, legend: bool = True) -> Figure | None:
 
 
 def curves(report: Report) -> Figure | None:
-    loss = report.curve("loss", _POINTS)
-    if loss is None:
+    first = report.headline
+    if (main := report.curve(first, _POINTS)) is None:
         return None
     others = [(name, curve) for name in _CURVES if (curve := report.curve(name, _POINTS // 2))][:4]
     figure = Figure((11, 3.9))
     grid = figure.add_gridspec(2, 4, left=0.06, right=0.985, top=0.92, bottom=0.12, hspace=0.5, wspace=0.3)
     places = [grid[:, :2], *(grid[index // 2, 2 + index % 2] for index in range(len(others)))]
-    for place, (name, curve) in zip(places, [("loss", loss), *others], strict=True):
-        axes = figure.add_subplot(place, title=_CURVES.get(name, "Loss"))
+    for place, (name, curve) in zip(places, [(first, main), *others], strict=True):
+        axes = figure.add_subplot(place, title=_CURVES.get(name, first.capitalize()))
         axes.fill_between(curve.steps, curve.low, curve.high, color=_LINE, alpha=0.3, linewidth=0.8)
         dot = "." if len(curve.steps) == 1 else None
         axes.plot(curve.steps, curve.mean, color=_LINE, linewidth=1.2, marker=dot, label="training")
         axes.xaxis.set(major_locator=MaxNLocator(4, integer=True), major_formatter=EngFormatter(sep=""))
-        axes.yaxis.set_major_locator(MaxNLocator(6 if name == "loss" else 3, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(6 if name == first else 3, steps=[1, 2, 5, 10]))
         plain = FuncFormatter(lambda value, _: f"{value:.4g}")
         axes.yaxis.set_major_formatter(
             {"tokens_per_second": EngFormatter(sep=""), "mfu": PercentFormatter(1)}.get(name, plain)
         )
-        axes.set_ylim(bottom=None if name == "loss" else 1 if name == "expert_load" else 0, auto=name == "loss")
+        if name not in (first, "teacher_gap"):
+            axes.set_ylim(bottom=1 if name in ("expert_load", "accepted_length") else 0)
+        if validation := report.curve(f"val_{name}", 60):
+            axes.plot(validation.steps, validation.mean, "o", color=_SECOND, markersize=4, label="validation")
         axes.grid(axis="y")
     axes = figure.axes[0]
-    for index, undone in enumerate(report.undone_losses(_POINTS // 5)):
+    for index, undone in enumerate(report.undone(_POINTS // 5)):
         axes.plot(undone.steps, undone.high, color=COLOURS["rollback"], linewidth=1, label=None if index else "undone")
-    if validation := report.curve("val_loss", 60):
-        axes.plot(validation.steps, validation.mean, "o", color=_SECOND, markersize=4, label="validation")
+    domains = dict.fromkeys(task.domain for task in report.config.rl.tasks)
+    for domain, colour in zip(domains, _DOMAIN_COLOURS, strict=False):
+        if own := report.curve(f"reward/{domain}", _POINTS // 10):
+            axes.plot(own.steps, own.mean, "--", color=colour, linewidth=1, label=domain[:24].lstrip("_"))
     axes.set_xlabel("step")
-    axes.legend(loc="upper right")
+    axes.legend(loc="upper right" if first == "loss" else "best")
     return figure
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
+from k3train.monitoring.headline import FIGURES, has_rollouts
 from k3train.rundir import RunDir
 from k3train.rundir.journal import Entry
 
@@ -28,7 +29,8 @@ class Save(NamedTuple):
 
 
 class History:
-    """A value that a line lacks is NaN, or 0 in a column of whole numbers."""
+    """A value that a line lacks is NaN, or 0 in a column of whole numbers. Only a run that has one of the
+    `FIGURES`, or a domain's reward, gets its column."""
 
     def __init__(self, run: RunDir) -> None:
         self.run = run
@@ -41,14 +43,17 @@ class History:
         """Reads what the journals have gained."""
         parts = {name: [column] for name, column in self.columns.items()}
         for lines, self._metrics_read in _blocks(self.run.metrics.path, self._metrics_read):  # noqa: B020
-            block = {name: _column(lines, name) for name in _TYPES}
+            for name in _figures_in(lines) - parts.keys():
+                self.columns[name] = np.full(sum(map(len, parts["step"])), np.nan, np.float32)
+                parts[name] = [self.columns[name]]
+            block = {name: _column(lines, name) for name in parts}
             usable = np.isfinite(block["time"]) & np.isfinite(block["step"])
             with np.errstate(over="ignore", invalid="ignore"):
                 for name, column in block.items():
                     parts[name].append(
-                        (np.nan_to_num(column) if name in _WHOLE else column)[usable].astype(_TYPES[name])
+                        (np.nan_to_num(column) if name in _WHOLE else column)[usable].astype(self.columns[name].dtype)
                     )
-        for name in _TYPES:
+        for name in self.columns:
             if len(pieces := parts.pop(name)) > 1:
                 self.columns[name] = np.concatenate(pieces)
         for events, self._events_read in _blocks(self.run.events.path, self._events_read):  # noqa: B020
@@ -84,6 +89,13 @@ class History:
 def is_event(entry: Entry) -> bool:
     kinds = {"time": int | float, "attempt": int, "kind": str}
     return all(isinstance(entry.get(key), kind) for key, kind in kinds.items())
+
+
+def _figures_in(lines: list[Entry]) -> set[str]:
+    """Pre-training has millions of lines, so the ends of a block say whether all its keys are worth a look."""
+    if not any(has_rollouts(line) or "accepted_length" in line for line in lines[:1] + lines[-1:]):
+        return set()
+    return {name for name in set[str]().union(*lines) if name in FIGURES or name.startswith("reward/")}
 
 
 def _blocks(path: Path, offset: int) -> Iterator[tuple[list[Entry], int]]:

@@ -8,7 +8,7 @@ from typing import Any
 from k3train.config.secrets import redact
 from k3train.monitoring.account import Account
 from k3train.monitoring.history import History
-from k3train.monitoring.wording import event_line
+from k3train.monitoring.wording import RECURRING, event_line
 from k3train.rundir.journal import Entry
 
 _ROUTINE = {
@@ -56,7 +56,7 @@ def incidents(history: History, account: Account) -> list[dict[str, Any]]:
             }
             found.append(_incident(killed, text, cost))
     fatal = {life.number: life.fault for life in account.lives}
-    for event in history.events:
+    for event in _merged(history.events):
         kind, fault = event["kind"], fatal.get(event["attempt"])
         told_otherwise = (fault and kind in ("failed", "requeued")) or event.get("class") == "spike"
         if kind in _ROUTINE or told_otherwise or not (words := in_words(event)):
@@ -64,6 +64,20 @@ def incidents(history: History, account: Account) -> list[dict[str, Any]]:
         ends_it = event is fault or kind in ("failed", "requeued")
         found.append(_incident(event, words, costs.get(event["attempt"]) if ends_it else None))
     return sorted(found, key=lambda incident: incident["time"])
+
+
+def _merged(events: list[Entry]) -> list[Entry]:
+    """What can come in every step is one incident for each attempt and domain, with its first reason."""
+    merged, firsts = [], dict[tuple[object, ...], Entry]()
+    for event in events:
+        topic = event["kind"], event["attempt"], str(event.get("domain"))
+        if event["kind"] not in RECURRING or not isinstance(event.get("count"), int):
+            merged.append(event)
+        elif first := firsts.get(topic):
+            first |= {"count": first["count"] + event["count"], "last_step": event.get("step")}
+        else:
+            merged.append(firsts.setdefault(topic, dict(event)))
+    return merged
 
 
 def _incident(event: Entry, text: str, cost: float | None) -> dict[str, Any]:

@@ -69,4 +69,11 @@ def dataset_inputs(config: Config) -> list[DatasetInput]:
         dataset = Dataset(name, digest[:16], kind, json.dumps({"uri": path}), profile=profile)
         use = InputTag("mlflow.data.context", "validation" if key == "data.validation" else "training")
         inputs.append(DatasetInput(dataset, [use]))
+    for task in config.rl.tasks:
+        source = json.dumps({"uri": task.path or task.environment})
+        name = (task.path or task.environment).rstrip("/").rpartition("/")[2][:200]
+        digest = hashlib.sha256(f"{source}{task.domain}{task.options}".encode()).hexdigest()
+        profile = json.dumps({"environment": task.environment, "domain": task.domain, "weight": task.weight})
+        dataset = Dataset(name, digest[:16], "s3" if "s3://" in source else "local", source, profile=profile)
+        inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", "rollouts")]))
     return inputs

@@ -33,6 +33,7 @@ from k3train.rundir.checkpoints import committed
 from k3train.rundir.gauges import interval
 from k3train.rundir.journal import Entry, Journal
 from k3train.rundir.lease import Attempt, attempt_folder, latest_attempt
+from k3train.rundir.samples import read_samples, sampled_steps
 from k3train.storage import locate
 
 _STATUS = {
@@ -45,8 +46,10 @@ _STATUS = {
 }
 _CURSOR_TAG = "k3.cursor"
 # Offsets in the two journals; the newest branch and its highest step; the last attempt whose config was sent, and whose
-# datasets were; and how many events have had their files sent.
-_NOTHING_SENT = dict.fromkeys(("offset", "events", "branch", "step", "attempt", "datasets", "attached"), 0)
+# datasets were; how many events have had their files sent; and the last step whose rollouts were, with its branch.
+_NOTHING_SENT = dict.fromkeys(
+    ("offset", "events", "branch", "step", "attempt", "datasets", "attached", "sampled", "sampled_on"), 0
+)
 _LINES_AT_ONCE = 500
 # While a run goes on, its pictures are drawn again after this long: with a new event, and without one.
 _REDRAW_SECONDS = 30.0, 300.0
@@ -112,6 +115,8 @@ class Mirror:
         self._send_goodput(state)
         self._send_state(newest, state, attempt)
         self._send_files(newest, state)
+        if self._config.rl.tasks:
+            self._send_samples(newest)
 
     def _advance(self, **cursor: int) -> None:
         self._root.tag({_CURSOR_TAG: json.dumps(self._cursor | cursor)})
@@ -229,6 +234,20 @@ class Mirror:
         for count, event in list(enumerate(attached, 1))[self._cursor["attached"] :]:
             artifacts.send_attached(self._branch_at(event["time"]), self._run, event)
             self._advance(attached=count)
+
+    def _send_samples(self, newest: Tracked) -> None:
+        """After a rollback, a step's file is the old branch's until the new one has written it again."""
+        forks, steps = self._history.forks(), self._history.columns["step"]
+        branch = max(forks, default=0)
+        sent = min(
+            [self._cursor["sampled"], *(to for number, to in forks.items() if number > self._cursor["sampled_on"])]
+        )
+        for step in sampled_steps(self._run) if len(steps) else ():
+            if sent < step <= steps[-1] and (samples := read_samples(self._run, step)):
+                owner = self._branch_at(samples.time)
+                artifacts.send_samples(owner, samples, self._config.run.name)
+                if owner is newest or step <= forks.get(branch, 0):
+                    self._advance(sampled=step, sampled_on=branch)
 
 
 def _batches(journal: Journal, offset: int) -> Iterator[tuple[list[Entry], int]]:

@@ -16,6 +16,22 @@ METRIC_NAMES = {
     "loss": "loss/train",
     "val_loss": "loss/validation",
     "mtp_loss": "loss/mtp",
+    "reward": "reward/train",
+    "val_reward": "reward/validation",
+    "score": "reward/verifier_score",
+    "length": "length/mean",
+    "max_length": "length/max",
+    "val_length": "length/validation",
+    "staleness": "staleness/mean",
+    "max_staleness": "staleness/max",
+    "rollouts": "rollouts/trained",
+    **{key: f"rollouts/{key}" for key in ("paused", "failed", "truncated", "over_budget")},
+    **{key: f"policy/{key}" for key in ("entropy", "clipped", "log_prob_gap", "teacher_gap")},
+    **{f"judge_{key}": f"judge/{key}" for key in ("asked", "retried", "lost")},
+    "accepted_length": "draft/accepted_length",
+    "val_accepted_length": "draft/validation_accepted_length",
+    "generated_tokens": "data/generated_tokens",
+    "rollout_seconds": "speed/rollout_seconds",
     "grad_norm": "optimizer/grad_norm",
     "lr": "optimizer/lr",
     "max_attention_score": "optimizer/max_attention_score",
@@ -31,9 +47,12 @@ METRIC_NAMES = {
     **{key: f"system/{key}" for key in ("rank_memory_gib", "host_memory_percent", "rank_cpu_percent")},
     **{key: f"system/{key}" for key in ("gpu_memory_gib", "gpu_reserved_gib", "gpu_busy_percent", "gpu_celsius")},
 }
+_BY_DOMAIN = {"reward": "reward/by_domain", "val_reward": "reward/validation_by_domain", "length": "length/by_domain"}
 GOODPUT = "goodput/share"
-# The page sorts its groups by name, and would open on checkpoints. So three charts are also in a first group.
+# The page sorts its groups by name, and would open on checkpoints. So a few charts are also in a first group.
 _FIRST = {"loss/train": "loss", "speed/tokens_per_second": "tokens_per_second", GOODPUT: "goodput"}
+_FIRST |= {METRIC_NAMES[key]: key for key in ("reward", "length", "staleness", "accepted_length")}
+FIRST_GROUP = "at_a_glance/"
 
 
 class Point(NamedTuple):
@@ -46,10 +65,20 @@ class Point(NamedTuple):
 
 
 def with_first_group(points: Sequence[Point]) -> list[Point]:
-    return [*(p._replace(key=f"at_a_glance/{_FIRST[p.key]}") for p in points if p.key in _FIRST), *points]
+    sampled = any(point.key == METRIC_NAMES["rollouts"] for point in points)
+    first = {key: name for key, name in _FIRST.items() if not (sampled and name == "loss")}
+    return [*(p._replace(key=FIRST_GROUP + first[p.key]) for p in points if p.key in first), *points]
 
 
-def of_step(line: Entry, names: dict[str, str] = METRIC_NAMES) -> list[Point]:
+def of_step(line: Entry) -> list[Point]:
+    parts = (key.partition("/") for key in line if "/" in key)
+    by_domain = {
+        f"{key}/{domain}": f"{_BY_DOMAIN[key]}/{domain[:200]}" for key, _, domain in parts if key in _BY_DOMAIN
+    }
+    return _named(line, METRIC_NAMES | by_domain if by_domain else METRIC_NAMES)
+
+
+def _named(line: Entry, names: dict[str, str]) -> list[Point]:
     values = {name: math.nan if line[key] is None else line[key] for key, name in names.items() if key in line}
     return [Point(name, value, int(1000 * line["time"]), line["step"]) for name, value in values.items()]
 
@@ -59,7 +88,7 @@ def of_replay(line: Entry, history: History) -> list[Point]:
     columns = history.columns
     earlier = columns["loss"][(columns["step"] == line["step"]) & (columns["branch"] == line.get("branch", 0))]
     same = len(earlier) and (earlier[0] == line["loss"] or (line["loss"] is None and math.isnan(earlier[0])))
-    return [] if same else of_step(line, {"loss": f"replay/attempt_{line['attempt']}/loss"})
+    return [] if same else _named(line, {key: f"replay/attempt_{line['attempt']}/{key}" for key in ("loss", "reward")})
 
 
 def of_save(event: Entry) -> list[Point]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from k3train.monitoring.account import LOSSES, Account
+from k3train.monitoring.headline import FIGURES, headline
 from k3train.monitoring.history import History
 from k3train.monitoring.incidents import incidents
 from k3train.monitoring.state import State
@@ -30,6 +31,7 @@ class Report:
         self.config, self.state, self.history = history.run.config(), state, history
         self.account = Account(history, state, self.config.train.steps)
         self.incidents = incidents(history, self.account)
+        self.headline = headline(self.config)
         self.reading = newest_reading(history.run)
         self._standing = np.flatnonzero(~self.account.replayed & ~self.account.undone)
 
@@ -45,7 +47,9 @@ class Report:
             "reason": self.state.reason,
             "step": int(self._last("step") or 0),
             "steps": self.config.train.steps,
+            "headline": self.headline,
             "loss": self._last("loss"),
+            **{name: self._newest(name) for name in FIGURES},
             "tokens_per_second": float(np.median(speeds)) if len(speeds) else None,
             "began": account.began,
             "ended": account.ended,
@@ -67,18 +71,25 @@ class Report:
         value = float(self.history.columns[name][self._standing[-1]]) if len(self._standing) else math.nan
         return value if math.isfinite(value) else None
 
+    def _newest(self, name: str) -> float | None:
+        """Of a figure that some steps lack, to the digits that its column has."""
+        curve = self.curve(name, len(self._standing))
+        return float(f"{curve.mean[-1]:.7g}") if curve else None
+
     def curve(self, name: str, points: int) -> Curve | None:
         """Of the steps that stand, each with its first value."""
         return self._curve(self._standing, name, points)
 
-    def undone_losses(self, points: int) -> list[Curve]:
-        """One for each branch that a rollback left."""
+    def undone(self, points: int) -> list[Curve]:
+        """The headline of each branch that a rollback left."""
         rows = np.flatnonzero(self.account.undone & ~self.account.replayed)
         branches = self.history.columns["branch"][rows]
-        curves = (self._curve(rows[branches == number], "loss", points) for number in np.unique(branches))
+        curves = (self._curve(rows[branches == number], self.headline, points) for number in np.unique(branches))
         return list(filter(None, curves))
 
     def _curve(self, rows: np.ndarray, name: str, points: int) -> Curve | None:
+        if name not in self.history.columns:
+            return None
         values = self.history.columns[name][rows]
         known = np.isfinite(values)
         values, steps = values[known].astype(np.float64), self.history.columns["step"][rows[known]]

@@ -7,12 +7,19 @@ import time
 
 import numpy as np
 
+from k3train.monitoring.headline import beside_headline, of_validation
 from k3train.monitoring.incidents import one_line
 from k3train.monitoring.report import Report, span, time_rows
-from k3train.monitoring.wording import amount, number
+from k3train.monitoring.wording import amount, headline_words
 
 _BAR, _MARGIN, _INCIDENTS = 20, 9, 20
-_PLOTS = {"loss": ("Loss", 8), "tokens_per_second": ("Tokens a second", 4)}
+_PLOTS = {
+    "length": "Tokens an answer",
+    "teacher_gap": "Gap to the teacher",
+    "accepted_length": "Accepted length",
+    "tokens_per_second": "Tokens a second",
+}
+_FROM_ZERO = ("length", "tokens_per_second")
 # The bit of each dot in a Braille cell, by row and column.
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
 
@@ -21,7 +28,8 @@ def as_text(report: Report, width: int, *, unicode: bool) -> str:
     summary, width = report.summary(), min(max(width, 60), 120)
     state = summary["state"] + (f" ({one_line(summary['reason'], 200)})" if summary["reason"] else "")
     facts = [f"step {summary['step']} of {summary['steps']}"]
-    facts += [f"loss {number(summary['loss'])}"] if summary["step"] else []
+    facts += [headline_words(summary, report.headline)] if summary["step"] else []
+    facts += [*beside_headline(summary), *of_validation(summary)]
     facts += [f"{amount(summary['tokens_per_second'])} tokens/s"] if summary["tokens_per_second"] else []
     attempts = len(summary["attempts"])
     lines = [f"{one_line(summary['name'])}: {state}", ", ".join(facts), ""]
@@ -34,8 +42,8 @@ def as_text(report: Report, width: int, *, unicode: bool) -> str:
         percent = "" if share is None else f"{share:.1%}"
         row = f"  {use.replace('_', ' '):<11} {span(seconds):>9} {percent:>6}  {bar:<{_BAR}}  "
         lines.append((row + words if width >= 110 or share is None else row).rstrip())
-    for name, (title, height) in _PLOTS.items():
-        lines += _plot(report, name, title, width - _MARGIN - 2, height, unicode)
+    for name, title in ({report.headline: report.headline.capitalize()} | _PLOTS).items():
+        lines += _plot(report, name, title, width - _MARGIN - 2, 8 if name == report.headline else 4, unicode)
     lines += ["", f"Incidents: {len(report.incidents) or 'none'}"]
     if (earlier := len(report.incidents) - _INCIDENTS) > 0:
         lines.append(f"  ({earlier} earlier ones are in --json)")
@@ -52,7 +60,7 @@ def _plot(report: Report, name: str, title: str, width: int, height: int, unicod
     curve = report.curve(name, 2 * width)
     if curve is None or len(curve.steps) < 2:
         return []
-    bottom, top = (curve.low.min() if name == "loss" else 0.0), curve.high.max()
+    bottom, top = (0.0 if name in _FROM_ZERO else curve.low.min()), curve.high.max()
     places = np.linspace(curve.steps[0], curve.steps[-1], 2 * width)
     sparse = len(curve.steps) < len(places)
     low, high = (np.interp(places, curve.steps, v) if sparse else v for v in (curve.low, curve.high))
@@ -64,7 +72,7 @@ def _plot(report: Report, name: str, title: str, width: int, height: int, unicod
     marks = {0: top, height - 1: bottom}
     lines = ["", title]
     for index, row in enumerate(cells.tolist()):
-        mark = "" if index not in marks else f"{marks[index]:.4g}" if name == "loss" else amount(marks[index])
+        mark = "" if index not in marks else amount(marks[index]) if name in _FROM_ZERO else f"{marks[index]:.4g}"
         drawn = "".join(" " if not cell else chr(0x2800 + cell) if unicode else "*" for cell in row)
         lines.append(f"{mark:>{_MARGIN}} {'│' if unicode else '|'}{drawn}".rstrip())
     left = f"step {curve.steps[0]}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from k3train.config.saving import flatten
 from k3train.errors import K3Error
-from k3train.monitoring.points import Point, with_first_group
+from k3train.monitoring.points import FIRST_GROUP, Point, with_first_group
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -55,7 +55,8 @@ class Tracked:
         self.tags: dict[str, str] = dict(found.data.tags)
         self._status, self._has_parameters = found.info.status, bool(found.data.params)
         # In a run that an earlier release began, the first group's charts would lack their beginning.
-        self._has_first_group = "at_a_glance/loss" in found.data.metrics or "loss/train" not in found.data.metrics
+        keys = found.data.metrics
+        self._has_first_group = "loss/train" not in keys or any(key.startswith(FIRST_GROUP) for key in keys)
         self._ended: int | None = found.info.end_time
 
     def refresh(self) -> None:

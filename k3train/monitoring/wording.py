@@ -6,6 +6,7 @@ import re
 
 from k3train.config.saving import describe
 from k3train.errors import some
+from k3train.monitoring.headline import beside_headline, has_rollouts, of_validation, reward_words
 from k3train.rundir.journal import Entry
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -31,6 +32,9 @@ _EVENTS = {
     "step_skipped": "warning: step {step} had a gradient that was not finite, and changed nothing",
     "expert_collapse": "warning: routing collapsed by step {step}: one expert has {expert_load:.1f} times its share",
     "spike": "warning: the loss spiked to {loss:.4f} at step {step}, from about {expected:.4f}",
+    "environment_failed": "warning: {count} rollout{s} of {domain} failed in {steps}: {reason}",
+    "verdicts_lost": "warning: {count} of the judge's verdicts went missing in {steps}: {reason}",
+    "rollouts_restarted": "the paused rollouts of {prompts} prompt{s} start again in step {step}: {reason}",
     "rollback_failed": "warning: the run is not rolled back: {reason}",
     "divergence": "warning: step {step} may have been miscomputed: {reason}",
     "replay_agrees": "the replay up to step {step} agrees with its first results",
@@ -42,6 +46,7 @@ _EVENTS = {
     "requeued": "stopped at step {step} ({reason}); the job goes back into the queue",
     "failed": "failed: {reason}",
 }
+RECURRING = ("environment_failed", "verdicts_lost")  # These can come in every step.
 _PLACES = {"local": " on the nodes", "remote": " in checkpoint.remote"}
 _ACTIONS = {"restart": "Going on", "requeue": "The job needs other nodes"}
 
@@ -105,11 +110,22 @@ def event_line(event: Entry) -> str | None:
         return f"traced {_steps(event['step'], last)} into {event['files'][0].rpartition('/')[0]}"
     if kind == "config_changed":
         return f"settings changed: {describe(event['changes'])}"
+    if kind in (*RECURRING, "rollouts_restarted"):
+        steps, count = (
+            _steps(event["step"], event.get("last_step", event["step"])),
+            event.get("count", event.get("prompts")),
+        )
+        return _EVENTS[kind].format_map(event | {"steps": steps, "s": "s" * (count != 1)})
     return _EVENTS[kind].format_map(event | {"where": where}) if kind in _EVENTS else None
 
 
+def headline_words(figures: Entry, name: str) -> str:
+    return f"{name} {(reward_words if name == 'reward' else number)(figures.get(name))}"
+
+
 def step_summary(line: Entry) -> str:
-    parts = [f"loss {number(line['loss'])}", f"{amount(line['tokens_per_second'])} tokens/s"]
+    first = headline_words(line, "reward" if has_rollouts(line) else "loss")
+    parts = [first, *beside_headline(line), f"{amount(line['tokens_per_second'])} tokens/s"]
     return "  ".join(parts + ([f"MFU {line['mfu']:.1%}"] if "mfu" in line else []))
 
 
@@ -124,4 +140,4 @@ def step_line(line: Entry, steps: int) -> str:
         parts.append(f"busiest expert {line['expert_load']:.2f}x")
     if "val_loss" in line:
         parts.append(f"validation loss {number(line['val_loss'])}")
-    return "  ".join(parts)
+    return "  ".join(parts + of_validation(line))

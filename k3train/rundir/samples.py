@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import math
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from k3train.rundir.branches import Lineage
 from k3train.rundir.layout import RunDir
 from k3train.storage import locate
 
@@ -26,6 +28,7 @@ Sample = dict[str, Any]
 class Samples:
     step: int
     attempt: int
+    time: float
     samples: list[Sample]
 
 
@@ -33,7 +36,7 @@ def write_samples(run: RunDir, step: int, attempt: int, samples: list[Sample]) -
     """A step that is done again replaces its file. A full disk costs the samples only."""
     samples = samples[:_MAX_SAMPLES]
     fitting = (_fitted(sample, MAX_BYTES // len(samples) - 100) for sample in samples)
-    value = {"version": VERSION, "step": step, "attempt": attempt, "samples": [sample for sample in fitting if sample]}
+    value = {"version": VERSION, **vars(Samples(step, attempt, time.time(), list(filter(None, fitting))))}
     with suppress(OSError):
         locate(run.path / "samples" / f"step-{step:08d}.json").write_bytes(_encoded(value))
 
@@ -52,9 +55,20 @@ def read_samples(run: RunDir, step: int) -> Samples | None:
     try:
         value = json.loads((run.path / "samples" / f"step-{step:08d}.json").read_bytes())
         whole = value["version"] == VERSION and all(isinstance(sample, dict) for sample in value["samples"])
-        return Samples(step, int(value["attempt"]), list(value["samples"])) if whole else None
+        return Samples(step, int(value["attempt"]), float(value["time"]), list(value["samples"])) if whole else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def nearest_samples(run: RunDir, step: int, attempt: int | None = None) -> Samples | None:
+    """Those of `attempt`, or else of the steps that no rollback has undone."""
+    rollbacks = Lineage.of(run).rollbacks
+    for near in sorted(sampled_steps(run), key=lambda other: abs(other - step)):
+        if (found := read_samples(run, near)) and found.samples:
+            undone = any(near > rollback.to and found.time < rollback.time for rollback in rollbacks)
+            if found.attempt == attempt or not (attempt or undone):
+                return found
+    return None
 
 
 def _encoded(value: Any) -> bytes:

@@ -72,7 +72,7 @@ def test_a_rollback_loses_the_steps_that_it_undid(tmp_path):
     assert spent(story) == {"training": 50, "rollback": 16 + 6 + 7, "startup": 20, "stopped": 100}
     found = report(story.run)
     assert found.curve("loss", 100).steps.tolist() == list(range(1, 26)) and found.summary()["loss"] == 2 + 1 / 25
-    assert [curve.steps.tolist() for curve in found.undone_losses(100)] == [list(range(13, 21)), [16, 17, 18]]
+    assert [curve.steps.tolist() for curve in found.undone(100)] == [list(range(13, 21)), [16, 17, 18]]
 
 
 def test_a_killed_launcher_ends_at_its_last_heartbeat(tmp_path):

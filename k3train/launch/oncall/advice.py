@@ -57,14 +57,18 @@ def for_failure(run: RunDir, config: Config, kind: str, node: str | None, attemp
     leave_out = [advise(run, f"If {node} is at fault, leave it out", "exclude", node)] if node else []
     resume = advise(run, "Go on", "resume")
     if kind == Class.OUT_OF_MEMORY:
+        half = config.rl.prompts // 2 if config.rl.tasks else 0
+        fewer = [advise(run, "Or, if it was sampling, with fewer rollouts", "resume", f"rl.prompts={half}")] * (
+            half > 0
+        )
         if (size := config.train.micro_batch) > 1:
             smaller = max(n for n in range(1, size) if size % n == 0)
-            return [advise(run, "Go on with smaller micro-batches", "resume", f"train.micro_batch={smaller}")]
+            return [advise(run, "Go on with smaller micro-batches", "resume", f"train.micro_batch={smaller}"), *fewer]
         plan = shlex.join(["k3", "plan", str(run.config_file)])
         steps = [{"purpose": "Find a layout that fits", "command": plan}]
         if config.memory.policy("residuals") != "recompute":
             steps.insert(0, advise(run, "Go on, keeping fewer activations", "resume", "memory.residuals=recompute"))
-        return steps
+        return steps + fewer
     if kind == Class.HANG:
         longer = f"resilience.hang_timeout_seconds={4 * config.resilience.hang_timeout_seconds:g}"
         stacks = advise(run, "See where it hung", "stacks", "--attempt", attempt)

@@ -9,7 +9,7 @@ from typing import Any
 
 from k3train.config import Config
 from k3train.launch.oncall.advice import Advice, advise
-from k3train.monitoring.wording import event_line
+from k3train.monitoring.wording import RECURRING, event_line
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import REMOTE, Tier
 from k3train.rundir.journal import Entry
@@ -57,9 +57,10 @@ def findings(run: RunDir, events: Sequence[Entry], bad: Collection[str], uploadi
         elif kind == "rollback":
             ceiling = min(ceiling, event["step"])
             mended.add("rollback_failed")
-        if kind not in _KINDS and kind not in _OF_STORAGE:
+        if kind not in (*_KINDS, *_OF_STORAGE, *RECURRING, "rollouts_restarted"):
             continue
         detail = {"checkpoint_failed": event.get("tier", "shared"), "slow_host": event.get("node")}.get(kind)
+        detail = event.get("domain", detail)
         is_over = {kind, (kind, detail)} & mended or (kind == "slow_host" and detail in bad)
         is_undone = kind in _UNDONE_BY_ROLLBACK and event.get("step", 0) > ceiling
         if is_over or is_undone or (kind == "fault" and event.get("class") == "spike"):

@@ -18,6 +18,7 @@ from k3train.launch.oncall.places import degrees_of, place_of
 from k3train.launch.policy import Class
 from k3train.launch.stacks import frames
 from k3train.launch.status import status
+from k3train.monitoring.headline import FIGURES
 from k3train.rundir import RunDir
 from k3train.rundir.journal import Entry
 
@@ -39,6 +40,7 @@ def why(run: RunDir) -> dict[str, Any]:
     last = [] if unstarted else list(takewhile(lambda event: event.get("attempt") == now["attempt"], events))
     final = next((fault for fault in faults if fault in last and fault["action"] != "restart"), None)
     answer = {key: now[key] for key in ("dir", "state", "reason", "step", "checkpoint_step", "job_id", "slurm_state")}
+    answer |= {key: now[key] for key in ("headline", *FIGURES)}
     answer |= _NO_FAULT | {"done": [], "traceback": [], "log_tail": [], "ended_it": state in ("failed", "stopped")}
     if final and state in ("failed", "queued"):
         answer |= _incident(run, final, events) | {"ended_it": True}
