@@ -18,6 +18,7 @@ class Task(Section):
     domain: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] = "general"
     effort: Annotated[tuple[Effort, ...], BeforeValidator(listed)] = ()
     weight: Real = 1.0
+    max_new_tokens: Positive | None = None
     effort_budget: PositiveReal | None = None
     judge_weight: Share = 0.0
 

@@ -23,7 +23,8 @@ def begin(rollout: Rollout, opening: Opening, transcript: Transcript, config: Co
     _keep_state(rollout, opening.state, config)
     rollout.counts_thinking = rollout.draw.effort is not None and not opening.tools
     rollout.turns_left = opening.max_turns
-    rollout.tokens_left = min(limit for limit in (opening.max_tokens, config.rl.max_new_tokens, room) if limit)
+    own_limit = config.rl.tasks[rollout.draw.task].max_new_tokens or config.rl.max_new_tokens
+    rollout.tokens_left = min(limit for limit in (opening.max_tokens, own_limit, room) if limit)
     rollout.read(ids)
 
 
