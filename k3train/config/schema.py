@@ -24,7 +24,7 @@ from k3train.config.fields import (
 )
 from k3train.config.judge import JudgeConfig
 from k3train.config.memory import MemoryConfig
-from k3train.config.names import frozen_names
+from k3train.config.names import frozen_names, tensor_names
 from k3train.config.posttrain import DistillConfig, RLConfig
 from k3train.config.resilience import CheckpointConfig, ResilienceConfig
 from k3train.config.slurm import SlurmConfig
@@ -199,6 +199,12 @@ class Config(Section):
     def _can_freeze(self) -> Self:
         frozen_names(self.model, self.train.freeze, self.train.unfreeze)
         return self
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        """The tensors that no step of the run changes. Rollouts do not use the MTP layer."""
+        unused = (name for name in tensor_names(self.model) if name.startswith("mtp.")) if self.rl.tasks else ()
+        return frozen_names(self.model, self.train.freeze, self.train.unfreeze).union(unused)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and self.__dict__ == other.__dict__

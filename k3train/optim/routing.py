@@ -33,7 +33,9 @@ class Balancer:
         load = self._group.all_reduce(torch.stack([tally.load for tally in self._tallies])).float()
         dispatches = [layer.dispatch for layer in self._layers if isinstance(layer.dispatch, ExpertParallel)]
         on_rank = max((dispatch.take_load() for dispatch in dispatches), default=1.0)
-        busiest, idle = (load.amax(1) / load.mean(1)).max(), (load == 0).float().mean(1).max()
+        used = load.any(1)  # Not every objective runs the MTP layer.
+        busiest = torch.where(used, load.amax(1) / load.mean(1), 0).max()
+        idle = ((load == 0).float().mean(1) * used).max()
         return torch.stack([busiest, idle, load.new_tensor(on_rank)])
 
     def finish_step(self, *, update: bool) -> None:

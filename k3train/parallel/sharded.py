@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from k3train.config import Config
-from k3train.config.names import frozen_names
 from k3train.data.batch import Batch
 from k3train.model.backbone import Sources
 from k3train.model.k3 import K3
@@ -56,7 +55,7 @@ class ShardedModel:
         self.boxes: dict[str, np.ndarray] = {}
         self._cuts: dict[str, tuple[tuple[int, ...], tuple[Cut, Cut]]] = {}
         self._partial_over_tp: list[str] = []
-        self.frozen = frozen_names(config.model, config.train.freeze, config.train.unfreeze)
+        self.frozen = config.frozen
         ranges = stage_layers(config)
         self._incoming = [range(0)] + [
             incoming(ranges, stage, mesh.pp.size, config.model.attn_res_block_size) for stage in range(1, len(ranges))

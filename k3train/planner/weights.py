@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from k3train.config import Config, ModelConfig, VisionConfig
-from k3train.config.names import frozen_names
 
 
 class Weight(NamedTuple):
@@ -215,7 +214,7 @@ def value_bytes(config: Config) -> int:
 
 
 def units_of(config: Config) -> Units:
-    p, train = config.parallel, config.train
+    p = config.parallel
     holders = (p.dp or 1) * p.cp
     expert_holders = holders * p.tp // p.ep
     expert_replicas = math.gcd(p.replicas, expert_holders)
@@ -223,5 +222,5 @@ def units_of(config: Config) -> Units:
         Sharding(holders // p.replicas, p.replicas),
         Sharding(expert_holders // expert_replicas, expert_replicas),
     )
-    frozen = frozen_names(config.model, train.freeze, train.unfreeze)
+    frozen = config.frozen
     return units_for(config.model, value_bytes(config), p.tp, p.ep, dense, expert, frozen)

@@ -10,7 +10,9 @@ from k3train.rundir import RunDir
 from k3train.rundir.link import Link
 from tests.support.numerics import new_model
 
-TALK = "{environment: 'tests.support.worlds:Talk'}"
+
+def talk(*settings):
+    return "{" + ", ".join(["environment: 'tests.support.worlds:Talk'", *settings]) + "}"
 
 
 def save_terse_model(folder, *overrides, seed=0):
@@ -24,8 +26,8 @@ def save_terse_model(folder, *overrides, seed=0):
 
 
 def talking(run, model, *overrides):
-    settings = [f"run.dir={run}", f"model.pretrained={model}", "rl.tokenizer=bytes", f"rl.tasks=[{TALK}]"]
-    settings += ["rl.prompts=3", "rl.answers=4", "rl.pause_share=0.5", "rl.max_new_tokens=40", "data.seq_len=384"]
+    settings = [f"run.dir={run}", f"model.pretrained={model}", "rl.tokenizer=bytes", f"rl.tasks=[{talk()}]"]
+    settings += ["rl.prompts=3", "rl.answers=4", "rl.pause_share=0.5", "rl.max_new_tokens=24", "data.seq_len=384"]
     settings += ["train.steps=4", "train.micro_batch=2", "train.eval_sequences=0", "optim.warmup_steps=0"]
     return load_config("tiny-rl", [*settings, "mlflow.enabled=false", *overrides])
 

@@ -8,7 +8,7 @@ import torch
 from k3train import load_model
 from k3train.posttrain.rl import learner as learning
 from tests.support.numerics import error
-from tests.support.policies import TALK, new_learner, save_terse_model, talking
+from tests.support.policies import new_learner, save_terse_model, talk, talking
 from tests.support.ranks import assemble, on_ranks, snapshot
 
 BOUNDS, PENALTY, TEMPERATURE, BOUND = (0.9, 1.1), 0.3, 0.8, 0.2
@@ -66,9 +66,17 @@ def test_the_gradient_is_that_of_the_objective(tmp_path, terse, layout):
 def test_each_token_learns_from_the_teacher_of_its_domain_and_effort(tmp_path, terse, more):
     folders = [save_terse_model(tmp_path / name, seed=seed) for seed, name in enumerate("ab", 1)]
     folders.append(save_terse_model(tmp_path / "c", "model.num_hidden_layers=3", seed=3))
-    tasks = f"[{TALK[:-1]}, domain: one}}, {TALK[:-1]}, domain: two, effort: [low, max], weight: 2}}]"
+    kinds = "domain: one", "domain: two, effort: low", "domain: two, effort: max"
+    tasks = f"[{', '.join(talk(kind) for kind in kinds)}]"
     teachers = "[{{path: {}}}, {{path: {}, domain: two}}, {{path: {}, domain: two, effort: low}}]".format(*folders)
-    settings = f"rl.tasks={tasks}", f"distill.teachers={teachers}", f"distill.max_advantage={BOUND}", "rl.prompts=8"
+    settings = (
+        f"rl.tasks={tasks}",
+        f"distill.teachers={teachers}",
+        f"distill.max_advantage={BOUND}",
+        "rl.prompts=9",
+        "rl.pause_share=0.7",
+        "rl.max_new_tokens=12",
+    )
     models, used = dict(zip([None, "max", "low"], map(load_model, folders), strict=True)), set()
 
     def advantage(rollout, _, student):

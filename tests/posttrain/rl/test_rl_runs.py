@@ -5,7 +5,7 @@ import pytest
 from k3train import Run
 from k3train.errors import EXIT_STOPPED
 from k3train.rundir import RunDir
-from tests.support.policies import TALK, talking
+from tests.support.policies import talking
 from tests.support.training import differing, run_loop, saved_tensors
 
 _TIMES = ("seconds", "time", "per_second", "attempt", "_gib", "_percent", "_ratio")
@@ -42,9 +42,10 @@ def test_a_share_of_one_waits_for_all(tmp_path, terse):
         assert line["tokens"] == line["generated_tokens"]
 
 
+BALANCED = "parallel.dp=2", "parallel.ep=2", "parallel.balanced_experts=true"
 LAYOUTS = [
-    ("parallel.dp=3", "parallel.sharding=zero3", "rl.prefill_tokens=50", "train.micro_batch=1"),
-    ("parallel.dp=2", "parallel.ep=2", "parallel.balanced_experts=true", "memory.activations=recompute"),
+    (*BALANCED, "memory.activations=recompute", "rl.prefill_tokens=50"),
+    pytest.param(("parallel.dp=3", "parallel.sharding=zero3", "train.micro_batch=1"), marks=pytest.mark.slow),
     pytest.param(("parallel.dp=8", "parallel.ep=4", "parallel.replicas=2"), marks=pytest.mark.slow),
 ]
 
@@ -90,7 +91,7 @@ def test_prompts_begin_anew_when_their_rollouts_no_longer_fit(tmp_path, terse):
 
 @pytest.mark.parametrize(("trouble", "said"), [("throw", "no such room"), ("exit", "3"), ("hang", "rl.call_timeout")])
 def test_a_failing_environment_costs_its_own_rollout_only(tmp_path, terse, trouble, said):
-    task = f"rl.tasks=[{TALK[:-1]}, options: {{trouble: {trouble}}}}}]"
+    task = f"rl.tasks.0.options.trouble={trouble}"
     settings = "rl.prompts=6", "rl.pause_share=1", "train.steps=1", "rl.call_timeout_seconds=2", "rl.patience_seconds=0"
     config = talking(tmp_path / "run", terse, task, *settings, "rl.workers=4")
     (line,), (event,) = trained(config), events(config, "environment_failed")
@@ -99,5 +100,5 @@ def test_a_failing_environment_costs_its_own_rollout_only(tmp_path, terse, troub
 
 
 def test_a_run_whose_every_rollout_fails_says_why(tmp_path, terse):
-    message = run_loop(talking(tmp_path / "run", terse, f"rl.tasks=[{TALK[:-1]}, options: {{trouble: always}}}}]"))
+    message = run_loop(talking(tmp_path / "run", terse, "rl.tasks.0.options.trouble=always", "rl.max_new_tokens=2"))
     assert "no answer got a reward" in message and "no such room" in message
