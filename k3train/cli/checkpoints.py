@@ -138,6 +138,15 @@ def export(
     say(f"exported step {checkpoint.step} to {out}: {size} in {len(job.layout.files)} files")
 
 
+def _print_rewards(result: dict[str, Any]) -> None:
+    several = result["domains"] if len(result["domains"]) > 1 else {}
+    rows = {"step": result["step"]}
+    for suffix, own in [("", result), *((f"/{domain}", own) for domain, own in several.items())]:
+        rows[f"reward{suffix}"] = "none: no verifier scored it" if own["reward"] is None else f"{own['reward']:.4f}"
+    counts = {name: f"{result[name]:,}" for name in ("answers", "truncated", "failed") if result[name]}
+    print_rows(rows | {"length": f"{result['length']:.1f}"} | counts)
+
+
 def evaluate(
     source: Annotated[str, typer.Argument(metavar="RUN", help="A run, one of its checkpoints, or a released folder.")],
     rest: Annotated[
@@ -150,7 +159,7 @@ def evaluate(
     sequences: Annotated[int | None, typer.Option(min=1, help="How many, evenly spaced. By default, all.")] = None,
     json: Json = False,
 ) -> None:
-    """Give a checkpoint's loss on any dataset."""
+    """Give a checkpoint's loss on any dataset, or its reward on the problems that RL held out."""
     from k3train.launch import evaluation
     from k3train.storage import locate
 
@@ -158,6 +167,8 @@ def evaluate(
     datasets = [*(data or ()), *(word for word in rest or () if word not in overrides)]
     if (result := evaluation.evaluate(source, step, datasets, overrides, sequences)) is None:
         return
+    if "reward" in result:
+        return print_json(result) if json else _print_rewards(result)
     if not math.isfinite(result["loss"]):
         raise InputError(f"the loss of {source} is not finite: its weights hold NaN or have diverged")
     if json:

@@ -10,7 +10,19 @@ from typing import Annotated
 
 import typer
 
-from k3train.cli import checkpoints, data, diagnosis, doctor, generate, oncall, plan, report, starting, watching
+from k3train.cli import (
+    checkpoints,
+    data,
+    diagnosis,
+    doctor,
+    generate,
+    lengths,
+    oncall,
+    plan,
+    report,
+    starting,
+    watching,
+)
 from k3train.cli.common import group, warn
 from k3train.errors import EXIT_BAD_INPUT, EXIT_FAILED, K3Error
 
@@ -36,6 +48,7 @@ _COMMANDS: list[Callable[..., None]] = [
     report.ui,
     report.sync,
     generate.generate,
+    lengths.lengths,
     starting.config,
     doctor.doctor,
 ]

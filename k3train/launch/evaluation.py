@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import json
-import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from k3train.config import Config, load_config
 from k3train.config.loader import from_dict, with_overrides
+from k3train.config.posttrain import Task
 from k3train.config.saving import escape
 from k3train.config.stages import stage_at
 from k3train.data.manifest import Manifest
 from k3train.data.sources import check_sources, data_warnings, prepared
-from k3train.errors import EXIT_FAILED, InputError, K3Error
+from k3train.errors import InputError
 from k3train.launch.api import place
-from k3train.launch.channel import Message
 from k3train.launch.checks import check_pretrained
-from k3train.launch.fleet import Fleet
 from k3train.launch.follower import follow
-from k3train.launch.hosts import Hosts
-from k3train.launch.placement import Noticeboard, Placement
-from k3train.launch.policy import root_cause
-from k3train.monitoring.wording import event_line, printable
+from k3train.launch.once import run_once
+from k3train.monitoring.wording import printable
 from k3train.planner.layout import check_layout
 from k3train.rundir.catalog import choose
 from k3train.rundir.continuity import check_continues, check_same_tokenizer
@@ -35,7 +30,10 @@ from k3train.storage import locate
 def evaluate(
     source: str, step: int | None, datasets: Sequence[str], overrides: Sequence[str], sequences: int | None
 ) -> dict[str, Any] | None:
-    """On `datasets`, or else on what the run validates on. Only the launcher of rank 0 gets the result."""
+    """On `datasets`, or else on what the run validates on: with ``rl.tasks``, that gives a reward and no loss.
+
+    Only the launcher of rank 0 gets the result.
+    """
     task: dict[str, Any] = {"folder": None, "step": None, "sequences": sequences}
     state = None
     if (locate(source) / "config.json").is_file():
@@ -53,7 +51,12 @@ def evaluate(
         Manifest.read(prepared(path))
     if datasets:
         overrides = [f"data.sources={json.dumps(escape(list(datasets)))}", *overrides]
-    config = with_overrides(config, overrides)
+    trained_on, config = config.rl.tasks, with_overrides(config, overrides)
+    if state and (trained_on or not config.rl.tasks):
+        check_continues(config.replace(rl={"tasks": trained_on}), state)
+    if config.rl.tasks and not (config.was_typed("data.sources") or config.was_typed("data.validation")):
+        return _rewards(config, trained_on, task)
+    config = config.replace(rl={"tasks": ()}, distill={"teachers": ()})
     if not config.was_typed("data.validation") and config.was_typed("data.sources"):
         config = config.replace(data={"validation": config.data.sources})
     elif state is None and not config.data.validation:
@@ -66,7 +69,6 @@ def evaluate(
     check_layout(config)
     tokenizer = check_sources(config)
     if state:
-        check_continues(config, state)
         check_same_tokenizer(state, tokenizer.name, tokenizer.fingerprint)
     else:
         check_pretrained(config, tokenizer)
@@ -77,42 +79,23 @@ def evaluate(
     for warning in data_warnings(config):
         if warning.get("use") != "training":
             print(printable(f"warning: {warning['reason']}"), file=sys.stderr, flush=True)
-    result = _lead(config.replace(resilience={"preflight": False}), placement, task)
+    result = run_once(config.replace(resilience={"preflight": False}), placement, task)
     if result["loss"] is None:
         raise InputError(f"{source} held no tokens out, so name a dataset: k3 eval {source} --data DIR")
-    return result
+    return {key: result[key] for key in ("step", "loss", "tokens")}
 
 
-def _lead(config: Config, placement: Placement, task: dict[str, Any]) -> dict[str, Any]:
-    """One start of the ranks, and no restart."""
-    logs, board = Path(tempfile.mkdtemp(prefix="k3-eval-")), Noticeboard(placement, Path.cwd())
-    heard: dict[str | None, Message] = {}
+def _rewards(config: Config, trained_on: Sequence[Task], task: dict[str, Any]) -> dict[str, Any] | None:
+    from k3train.launch.surveys import rewards
 
-    def hear(news: Message) -> None:
-        heard[news.get("type")] = news
-        if news.get("type") == "event" and news["event"]["kind"] == "kernel_failed":
-            print(printable(str(event_line(news["event"]))), file=sys.stderr, flush=True)
-
-    fleet, status = Fleet(config, Hosts(placement), logs, hear), None
-
-    def signalled() -> bool:
-        return "signal" in heard
-
-    try:
-        board.post(fleet.invitation)
-        if not (faults := fleet.gather(signalled)) and not signalled():
-            status = fleet.run(0, logs, signalled, task)
-            faults = [] if status is not None else fleet.gather(signalled)
-    finally:
-        board.remove()
-        fleet.close(EXIT_FAILED if status is None else status)
-    if status is None:
-        cause = root_cause(faults) if faults else None
-        if cause and "K3Error" in cause.types:
-            raise (InputError if "InputError" in cause.types else K3Error)(str(cause))
-        raise K3Error(f"{cause or 'it was stopped by a signal'}. The logs are in {logs}")
-    shutil.rmtree(logs)
-    return {key: heard["event"]["event"][key] for key in ("step", "loss", "tokens")}
+    if task["folder"]:
+        # The checkpoint has its tokenizer, and the place that it came from may be gone.
+        tokenizer = config.rl.tokenizer if config.was_typed("rl.tokenizer") else None
+        config = config.replace(model={"pretrained": task["folder"]}, rl={"tokenizer": tokenizer})
+    known = {(old.environment, old.path) for old in trained_on}
+    new = [index for index, one in enumerate(config.rl.tasks) if (one.environment, one.path) not in known]
+    result = rewards(config, new, task["sequences"])
+    return result and {"step": task["step"]} | result
 
 
 def _alone(config: Config, step: int) -> Config:

@@ -47,6 +47,7 @@ def run(config: Config, meeting: Meeting, evaluation: dict[str, Any] | None, lin
     from k3train.orchestrator.process import choose_device, join
     from k3train.parallel.mesh import Mesh
     from k3train.posttrain.methods import method_of
+    from k3train.posttrain.rl.survey import survey
 
     try:
         device, status = choose_device(config, link.local_rank), 0
@@ -62,8 +63,11 @@ def run(config: Config, meeting: Meeting, evaluation: dict[str, Any] | None, lin
     join(config, device, store, link.rank, meeting.ranks)
     mesh = Mesh(config.parallel, device)
     if evaluation:
-        checkpoint = evaluation["folder"] and Checkpoint(locate(evaluation["folder"]), evaluation["step"])
-        result = evaluate(config, mesh, link, checkpoint, evaluation["sequences"])
+        if "survey" in evaluation:
+            result = survey(config, mesh, link, **evaluation["survey"])
+        else:
+            checkpoint = evaluation["folder"] and Checkpoint(locate(evaluation["folder"]), evaluation["step"])
+            result = evaluate(config, mesh, link, checkpoint, evaluation["sequences"])
         if link.rank == 0:
             link.record("result", **result)
     else:

@@ -1,0 +1,58 @@
+"""One start of the ranks for something other than training: no lease, no run directory and no restart."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from k3train.config import Config
+from k3train.errors import EXIT_FAILED, InputError, K3Error
+from k3train.launch.channel import Message
+from k3train.launch.fleet import Fleet
+from k3train.launch.hosts import Hosts
+from k3train.launch.placement import Noticeboard, Placement
+from k3train.launch.policy import root_cause
+from k3train.monitoring.wording import event_line, printable
+
+
+def run_once(
+    config: Config,
+    placement: Placement,
+    task: dict[str, Any],
+    on_answers: Callable[[dict[str, Any]], None] = lambda _: None,
+) -> dict[str, Any]:
+    """Gives the last event, which is rank 0's result."""
+    logs, board = Path(tempfile.mkdtemp(prefix="k3-eval-")), Noticeboard(placement, Path.cwd())
+    heard: dict[str | None, Message] = {}
+
+    def hear(news: Message) -> None:
+        heard[news.get("type")] = news
+        if news.get("type") == "event" and news["event"]["kind"] == "kernel_failed":
+            print(printable(str(event_line(news["event"]))), file=sys.stderr, flush=True)
+        elif news.get("type") == "event" and news["event"]["kind"] == "answers":
+            on_answers(news["event"])
+
+    fleet, status = Fleet(config, Hosts(placement), logs, hear), None
+
+    def signalled() -> bool:
+        return "signal" in heard
+
+    try:
+        board.post(fleet.invitation)
+        if not (faults := fleet.gather(signalled)) and not signalled():
+            status = fleet.run(0, logs, signalled, task)
+            faults = [] if status is not None else fleet.gather(signalled)
+    finally:
+        board.remove()
+        fleet.close(EXIT_FAILED if status is None else status)
+    if status is None:
+        cause = root_cause(faults) if faults else None
+        if cause and "K3Error" in cause.types:
+            raise (InputError if "InputError" in cause.types else K3Error)(str(cause))
+        raise K3Error(f"{cause or 'it was stopped by a signal'}. The logs are in {logs}")
+    shutil.rmtree(logs)
+    return heard["event"]["event"]

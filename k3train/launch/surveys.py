@@ -1,0 +1,139 @@
+"""Starts the ranks that answer a config's problems, and sums up their answers: as rewards, or as reference lengths."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import sys
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+from k3train.config import Config
+from k3train.errors import InputError, K3Error
+from k3train.launch.api import place
+from k3train.launch.checks import check_pretrained
+from k3train.launch.follower import follow
+from k3train.launch.once import run_once
+from k3train.monitoring.wording import printable
+from k3train.planner.layout import check_layout
+from k3train.posttrain.checks import check_tasks
+from k3train.posttrain.rl.references import Group, read_lengths, write_lengths
+from k3train.storage import Location, locate
+
+_PROGRESS_SECONDS = 30.0
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+class _Answers:
+    def __init__(self, config: Config) -> None:
+        self._tasks, self._said, self.fault = config.rl.tasks, time.monotonic(), ""
+        self.sums: dict[str, Counter[str]] = defaultdict(Counter)  # By domain.
+        self.lengths: dict[Group, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+
+    @property
+    def total(self) -> Counter[str]:
+        total = Counter[str]()
+        for sums in self.sums.values():
+            total.update(sums)
+        return total
+
+    def hear(self, event: dict[str, Any]) -> None:
+        for row in event["rows"]:
+            domain = self._tasks[row["task"]].domain
+            if row["fault"]:
+                self.sums[domain]["failed"] += 1
+                self.fault = self.fault or f"in rl.tasks.{row['task']}, {row['fault']}"
+                continue
+            scored = {} if row["score"] is None else {"scored": 1, "score": row["score"]}
+            self.sums[domain].update(scored, answers=1, generated=row["generated"], truncated=row["truncated"])
+            self.lengths[domain, row["counts_thinking"]][row["id"]].append(row["length"])
+        if time.monotonic() - self._said > _PROGRESS_SECONDS:
+            self._said, total = time.monotonic(), self.total
+            _say(f"{total['answers'] + total['failed']:,} of {event['of']:,} answers")
+
+
+def _sample(config: Config, **survey: Any) -> _Answers | None:
+    """Only the launcher of rank 0 gets them."""
+    config, placement = place(config.replace(distill={"teachers": ()}, resilience={"preflight": False}))
+    check_layout(config)
+    # Nothing is trained, so no rule of training applies.
+    bare = [task.model_copy(update={"effort_budget": None, "judge_weight": 0.0}) for task in config.rl.tasks]
+    check_pretrained(config, check_tasks(config.replace(rl={"tasks": bare, "effort_budget": None, "answers": 2}), None))
+    if not placement.leads:
+        follow(placement, Path.cwd(), config.parallel.timeout_seconds)
+        return None
+    answers = _Answers(config)
+    run_once(config, placement, {"survey": survey}, answers.hear)
+    if not (total := answers.total)["answers"]:
+        raise K3Error(f"all {total['failed']} answers failed. The first: {answers.fault}")
+    if total["failed"]:
+        _say(f"warning: {total['failed']:,} answers failed, and are left out. The first: {answers.fault}")
+    return answers
+
+
+def _figures(sums: Counter[str]) -> dict[str, Any]:
+    count = sums["answers"]
+    return {
+        "reward": sums["score"] / sums["scored"] if sums["scored"] else None,
+        "length": sums["generated"] / count if count else None,
+        **{name: int(sums[name]) for name in ("answers", "truncated", "failed")},
+    }
+
+
+def rewards(config: Config, new: list[int], limit: int | None) -> dict[str, Any] | None:
+    """The verifier's mean score on the problems that are held out, and on all of the `new` tasks."""
+    if (answers := _sample(config, answers=1, limit=limit, new=new)) is None:
+        return None
+    return _figures(answers.total) | {"domains": {domain: _figures(sums) for domain, sums in answers.sums.items()}}
+
+
+def _check_writable(file: Location) -> None:
+    """Now, and not after hours of sampling."""
+    if file.names() or os.path.isdir(str(file)):
+        raise InputError(f"--out {file} is a folder. Name a file, such as lengths.json.")
+    try:
+        if file.is_file() and file.size():
+            read_lengths(file)
+    except InputError:
+        raise InputError(f"--out {file} exists and is not from k3 lengths. Name another, or remove it.") from None
+    probe = file.parent / f".{file.name}.{os.uname().nodename}.{os.getpid()}"
+    try:
+        probe.write_bytes(b"")
+        probe.remove()
+    except OSError as error:
+        raise InputError(f"--out {file} cannot be written: {error.strerror or error}") from None
+
+
+def lengths(config: Config, out: str, answers: int, limit: int | None) -> dict[str, Any] | None:
+    """A problem's reference is the median length of its `answers`."""
+    if not config.rl.tasks:
+        raise InputError("the config has no rl.tasks, whose problems would be answered. Add rl.tasks=[FILE].")
+    if not config.model.pretrained:
+        raise InputError("the lengths come from a trained model. Add model.pretrained=RUN, or a released folder.")
+    _check_writable(file := locate(out))
+    if (found := _sample(config, answers=answers, limit=limit, new=None)) is None:
+        return None
+    groups = {
+        group: {name: statistics.median(each) for name, each in problems.items()}
+        for group, problems in found.lengths.items()
+    }
+    write_lengths(file, config.model.pretrained, groups)
+    if (total := found.total)["truncated"]:
+        _say(
+            f"warning: {total['truncated']:,} of {total['answers']:,} answers were cut short, so their references may "
+            "be too low. Raise rl.max_new_tokens or data.seq_len."
+        )
+    listed = []
+    for (domain, thinking), medians in groups.items():
+        values = sorted(medians.values())
+        spread = {"least": values[0], "median": statistics.median(values), "most": values[-1]}
+        counts = "thinking" if thinking else "generated"
+        listed.append({"domain": domain, "counts": counts, "problems": len(values), **spread})
+        if not values[-1]:
+            _say(f"warning: the model hardly thinks in the domain {domain}, so that has no reference for a budget")
+    return {"out": str(file), **_figures(total), "groups": listed}
