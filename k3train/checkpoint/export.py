@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from k3train.checkpoint.reader import CheckpointReader
+from k3train.config.loader import from_dict
 from k3train.data.chat.wording import STYLE_FILE, style_bytes
 from k3train.data.manifest import TokenizerInfo
 from k3train.errors import InputError, some
@@ -24,13 +25,15 @@ _UNFINISHED = ".unfinished-export"
 
 
 class Export:
-    """In the training precision, or `packed` as the release is. The released layout has no MTP layer."""
+    """In the training precision, or `packed` as the release is. The MTP layer comes only as a tuned draft."""
 
     def __init__(self, checkpoint: Checkpoint, *, packed: bool) -> None:
         self._files, self._reader = checkpoint.model_files, CheckpointReader(checkpoint)
         state = self._reader.state
-        model = model_of(state).model_copy(update={"num_nextn_predict_layers": 0})
-        self.layout = ReleaseLayout(model, getattr(torch, state["config"]["train"]["dtype"]), packed=packed)
+        config = from_dict(state["config"])
+        unroll = config.drafts_at(checkpoint.step)
+        model = model_of(state) if unroll else model_of(state).without_mtp
+        self.layout = ReleaseLayout(model, getattr(torch, config.train.dtype), packed=packed, unroll=unroll)
 
     def write(self, out: Location, progress: Callable[[int], None] = lambda _: None) -> None:
         marker = out / _UNFINISHED

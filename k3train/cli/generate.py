@@ -58,6 +58,10 @@ def generate(
     qat: Annotated[
         bool | None, Option("--qat/--no-qat", help="Quantise the routed experts. By default, if the run did.")
     ] = None,
+    draft_tokens: Annotated[
+        int | None,
+        Option(min=0, max=64, help="Verify this many drafted tokens at a time. By default, as the draft was tuned."),
+    ] = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     dtype: Annotated[Precision | None, Option(help="By default, the run's or the folder's.")] = None,
     tokenizer: Annotated[str | None, Option(help="For a model that has none beside it.")] = None,
@@ -77,7 +81,7 @@ def generate(
         raise InputError("give the prompt once: as PROMPT or with --prompt")
     if effort and think is False:
         raise InputError("--effort says how much to think, so it cannot go with --no-think")
-    model = Source(source, step, warn)
+    model = Source(source, step, warn, draft_tokens)
     text = prompt_option if prompt is None else prompt
     if text == "-" or (text is None and not (messages or image)):
         text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
@@ -98,6 +102,8 @@ def generate(
         print_json(result)
         return
     print(flush=True)
+    if accepted := result["accepted_length"]:
+        warn(f"accepted length {accepted:.2f}: the tokens for each pass of the model")
     if chat and result["finish_reason"] == "length":
         warn(f"warning: the reply was cut at --max-new-tokens {max_new_tokens}")
 

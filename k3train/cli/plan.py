@@ -92,6 +92,10 @@ def plan(
         host_memory_gib=host_memory,
     )
     hardware = replace(_kind(loaded, gpu), **figures)
+    if loaded.draft.tune:
+        from k3train.cli.plan_draft import plan_draft
+
+        return plan_draft(loaded, hardware, gpus or _asked_for(loaded, hardware, fixed), media_share, rehearse, json)
     reliability = _given(mtbf_hours=mtbf_hours, restart_seconds=restart_seconds, storage_bandwidth=storage_bandwidth)
     planner = Planner(loaded, fixed, hardware, Conditions.of(loaded, media_share), Reliability(**reliability))
     values, configs = planner.plan(gpus or _asked_for(loaded, hardware, fixed), top)

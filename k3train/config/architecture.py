@@ -78,6 +78,7 @@ class ModelConfig(Section):
     activation_situ_linear_beta: PositiveReal = 25.0
 
     num_nextn_predict_layers: Annotated[Count, Field(le=1)] = 0
+    draft_blocks: Annotated[tuple[Positive, ...], BeforeValidator(listed)] = ()
     vision: VisionConfig | None = None
 
     bos_token_id: Count | None = None
@@ -106,13 +107,28 @@ class ModelConfig(Section):
             )
         if self.vision and self.media_placeholder_token_id is None:
             raise ValueError("model.vision needs model.media_placeholder_token_id, the id that stands for a picture")
+        blocks = list(self.draft_blocks)
+        if blocks and (blocks != sorted(set(blocks)) or blocks[-1] != self.blocks):
+            raise ValueError(
+                f"model.draft_blocks={blocks} must rise, and end with the last of the model's {self.blocks} "
+                "AttnRes blocks, which is what the MTP layer has learned to read"
+            )
         return self
+
+    @property
+    def blocks(self) -> int:
+        """The AttnRes blocks, without the embeddings."""
+        return -(-self.num_hidden_layers // self.attn_res_block_size)
 
     @property
     def mla_layers(self) -> tuple[int, ...]:
         """The MLA layers, counted from 0. The others are KDA."""
         numbers = self.full_attn_layers
         return tuple(n - 1 for n in (_usual_mla_layers(self.num_hidden_layers) if numbers is None else numbers))
+
+    @property
+    def without_mtp(self) -> Self:
+        return self.model_copy(update={"num_nextn_predict_layers": 0, "draft_blocks": ()})
 
     @property
     def unpackable(self) -> str | None:

@@ -9,6 +9,7 @@ import re
 
 from k3train.config.architecture import ModelConfig
 
+DRAFT_INPUT = "mtp.feature_proj.weight"
 _TEXT = "language_model.model."
 _RENAMES = [
     (r"^lm_head\.", "language_model.lm_head."),
@@ -60,7 +61,7 @@ def tensor_names(model: ModelConfig) -> list[str]:
         names += _layer(f"layers.{n}.", mla=n in mla, dense=n < model.first_k_dense_replace)
     if model.num_nextn_predict_layers:
         names += _weights("mtp.", "feature_norm embedding_norm input_proj") + _weights("mtp.readout.", _READOUT)
-        names += _layer("mtp.layer.", mla=True, dense=False)
+        names += _layer("mtp.layer.", mla=True, dense=False) + [DRAFT_INPUT] * bool(model.draft_blocks)
     if model.vision:
         names += _weights("vision.", "patch_proj pos_emb final_layernorm merge_proj text_proj post_norm")
         for n in range(model.vision.num_hidden_layers):
@@ -81,6 +82,12 @@ def _chosen(key: str, patterns: tuple[str, ...], among: dict[str, str], what: st
             raise ValueError(f"{key} has {pattern!r}, which fits none of the {what} tensors. {hint}")
         chosen |= found
     return chosen
+
+
+@functools.lru_cache(maxsize=8)
+def frozen_backbone(model: ModelConfig) -> frozenset[str]:
+    """What the tuning of a draft leaves alone."""
+    return frozenset(name for name in tensor_names(model) if not name.startswith("mtp."))
 
 
 @functools.lru_cache(maxsize=8)

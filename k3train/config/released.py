@@ -1,4 +1,4 @@
-"""The released ``config.json``, read into a `ModelConfig` and written from one, and the index beside it."""
+"""The released ``config.json``, read into a `ModelConfig` and written from one, and the files beside it."""
 
 from __future__ import annotations
 
@@ -7,11 +7,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from k3train.config.architecture import ModelConfig
+from k3train.config.draft import DraftConfig
 from k3train.errors import InputError
 from k3train.storage import Location
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+# In a folder of their own, since some readers take every safetensors file beside config.json for the model's.
+DRAFT_FILE, DRAFT_WEIGHTS = "draft/draft.json", "draft/weights.safetensors"
+_DRAFT_FORMAT, _DRAFT_VERSION = "k3train-draft", 1
 _KDA_FIELDS = {
     "kda_num_heads": "num_heads",
     "kda_head_dim": "head_dim",
@@ -34,7 +38,7 @@ _OPTIONAL = {"initializer_range", "max_position_embeddings", "num_nextn_predict_
 _TEXT_FIELDS = [
     name
     for name in ModelConfig.model_fields
-    if name not in {"preset", "pretrained", "vision", *_KDA_FIELDS, *_TOKEN_IDS}
+    if name not in {"preset", "pretrained", "vision", "draft_blocks", *_KDA_FIELDS, *_TOKEN_IDS}
 ]
 REQUIRED_FIELDS = {*_TEXT_FIELDS, *_KDA_FIELDS} - _OPTIONAL
 
@@ -148,6 +152,29 @@ def read_config(folder: Location) -> ModelConfig:
     except ValidationError as error:
         fault = error.errors()[0]
         raise InputError(f"{file}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+
+
+def with_draft(folder: Location, model: ModelConfig) -> tuple[ModelConfig, int]:
+    """The folder's `model` with the draft beside it, and the steps for which that was tuned; or as it is, and 0."""
+    if not (file := folder / DRAFT_FILE).is_file():
+        return model, 0
+    record = file.read_json()
+    if record.get("version") != _DRAFT_VERSION:
+        raise InputError(
+            f"{file} has format version {record.get('version')}, and this k3train reads {_DRAFT_VERSION}. Upgrade it."
+        )
+    if not (folder / DRAFT_WEIGHTS).is_file():
+        raise InputError(f"{folder / DRAFT_WEIGHTS} is missing. Copy it there, or remove {file} to do without a draft.")
+    try:
+        draft = DraftConfig(tune=True, unroll=record["unroll"])
+        return draft.fitted(ModelConfig(**model.model_dump() | {"draft_blocks": record["blocks"]})), draft.unroll
+    except (KeyError, ValidationError) as error:
+        fault = f"it lacks {error}" if isinstance(error, KeyError) else error.errors()[0]["msg"]
+        raise InputError(f"{file} is damaged, or is another model's: {fault}") from None
+
+
+def draft_json(model: ModelConfig, unroll: int) -> dict[str, Any]:
+    return {"format": _DRAFT_FORMAT, "version": _DRAFT_VERSION, "blocks": model.draft_blocks, "unroll": unroll}
 
 
 def config_json(model: ModelConfig, dtype: str, *, mxfp4: bool, origin: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model
 
 from k3train.config.alerts import AlertsConfig
 from k3train.config.architecture import MX_RUN, ModelConfig
+from k3train.config.draft import DraftConfig
 from k3train.config.fields import (
     AnyPath,
     Count,
@@ -24,7 +25,7 @@ from k3train.config.fields import (
 )
 from k3train.config.judge import JudgeConfig
 from k3train.config.memory import MemoryConfig
-from k3train.config.names import frozen_names, tensor_names
+from k3train.config.names import frozen_backbone, frozen_names, tensor_names
 from k3train.config.posttrain import DistillConfig, RLConfig
 from k3train.config.resilience import CheckpointConfig, ResilienceConfig
 from k3train.config.slurm import SlurmConfig
@@ -168,6 +169,7 @@ class Config(Section):
     rl: RLConfig = Field(default_factory=RLConfig)
     judge: JudgeConfig = Field(default_factory=JudgeConfig)
     distill: DistillConfig = Field(default_factory=DistillConfig)
+    draft: DraftConfig = Field(default_factory=DraftConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     memory: MemoryConfig = Field(default_factory=MemoryConfig)
     kernels: KernelsConfig = Field(default_factory=KernelsConfig)
@@ -196,15 +198,31 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _has_draft(self) -> Self:
+        if self.draft.tune and self.rl.tasks:
+            raise ValueError("draft.tune=true learns from data.sources, so it cannot go with rl.tasks")
+        vars(self)["model"] = self.draft.fitted(self.model)
+        return self
+
+    @model_validator(mode="after")
     def _can_freeze(self) -> Self:
         frozen_names(self.model, self.train.freeze, self.train.unfreeze)
         return self
 
     @property
+    def steps_before_draft(self) -> int:
+        return self.draft.pretrain_steps if self.draft.tune and not self.model.pretrained else 0
+
+    @property
     def frozen(self) -> frozenset[str]:
         """The tensors that no step of the run changes. Rollouts do not use the MTP layer."""
         unused = (name for name in tensor_names(self.model) if name.startswith("mtp.")) if self.rl.tasks else ()
-        return frozen_names(self.model, self.train.freeze, self.train.unfreeze).union(unused)
+        chosen = frozen_names(self.model, self.train.freeze, self.train.unfreeze).union(unused)
+        return chosen | frozen_backbone(self.model) if self.draft.tune and not self.steps_before_draft else chosen
+
+    def drafts_at(self, step: int) -> int:
+        """The tokens for which the draft in the checkpoint of `step` has been tuned."""
+        return self.draft.unroll if self.draft.tune and step > self.steps_before_draft else 0
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and self.__dict__ == other.__dict__

@@ -14,6 +14,7 @@ from k3train.data.sources import check_sources
 from k3train.errors import InputError
 from k3train.orchestrator.origin import read_origin
 from k3train.planner.layout import check_layout
+from k3train.posttrain.draft.checks import check_draft
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import Tier, newest_state
 from k3train.rundir.continuity import check_continues, check_same_tokenizer
@@ -54,6 +55,8 @@ def check_run(config: Config, *, remote: bool = True) -> bool:
     check_layout(config)
     check_backend(config, on_cpu=config.train.device == "cpu")
     read_kernels(run)
+    if config.draft.tune:
+        check_draft(config, state)
     if config.rl.tasks:
         from k3train.posttrain.checks import check_tasks
 
@@ -116,7 +119,14 @@ def idle_settings(config: Config) -> list[str]:
         unused[f"memory.{kind}"] = replays and "while memory.residuals=recompute replays whole layers"
     unused["memory.vision"] = not config.model.vision and "without a vision tower"
     unused |= _idle_in_rl(config)
-    return [f"{key} has no effect {why}" for key, why in unused.items() if why and config.was_typed(key)]
+    for key in ("draft.unroll", "draft.pretrain_steps", "model.draft_blocks"):
+        unused[key] = not config.draft.tune and "without draft.tune=true"
+    if config.draft.tune and config.model.pretrained:
+        unused["draft.pretrain_steps"] = unused["train.mtp_loss_weight"] = "while a pretrained model's draft is tuned"
+    idle = [f"{key} has no effect {why}" for key, why in unused.items() if why and config.was_typed(key)]
+    if config.draft.tune and not config.drafts_at(steps := config.train.steps):
+        idle.append(f"draft.tune has no effect: train.steps={steps} ends within the first draft.pretrain_steps")
+    return idle
 
 
 def _idle_in_rl(config: Config) -> dict[str, str | bool]:
@@ -140,17 +150,17 @@ def _idle_in_rl(config: Config) -> dict[str, str | bool]:
 
 
 def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
-    """The MTP layer and the whole vision tower may be added or left out. The rest must be the folder's."""
+    """The MTP layer, the draft and the whole vision tower may be added or left out. The rest must be the folder's."""
     assert config.model.pretrained is not None
     try:
         origin = read_origin(config.model.pretrained)
         origin.check_files()
+        source = origin.with_draft()[0] if config.model.num_nextn_predict_layers else origin.model
     except InputError as error:
         raise InputError(f"model.pretrained: {error}") from None
-    ours, theirs = config.model.architecture, origin.model.architecture
+    ours, theirs = config.model.architecture, source.architecture
     free = {"num_nextn_predict_layers", "initializer_range", "media_placeholder_token_id"}
-    if not (ours["vision"] and theirs["vision"]):
-        free.add("vision")
+    free |= {part for part in ("vision", "draft_blocks") if not (ours[part] and theirs[part])}
     if changes := differences(*({"model": {k: v for k, v in m.items() if k not in free}} for m in (theirs, ours))):
         raise InputError(
             f"the config changes the model of model.pretrained={config.model.pretrained}: {describe(changes)}"

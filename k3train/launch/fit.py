@@ -25,6 +25,8 @@ def check_fit(config: Config, ranks_per_node: int, gpu: str | None = None) -> li
         hardware_of(gpu)
     if config.train.device == "cpu":
         return []
+    if config.draft.tune:
+        return ["the memory of draft.tune=true is not checked here. k3 plan CONFIG --rehearse measures it"]
     nodes = node_descriptions(config.slurm.partition)
     offered = [kinds_named(text) for text, _ in nodes if "gpu" in text]
     kinds = (

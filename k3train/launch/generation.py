@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,23 +11,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import psutil
 
-from k3train.config import released
-from k3train.config.loader import from_dict
-from k3train.config.stages import stage_at
 from k3train.data.chat.prompts import Prompt, thinks
 from k3train.data.chat.reply import Reply
-from k3train.data.chat.wording import OUR_WORDING, own_wording_warning, read_style, style_beside
+from k3train.data.chat.wording import OUR_WORDING, own_wording_warning, read_style
 from k3train.data.decoding import TextStream
-from k3train.data.manifest import ChatStyle, TokenizerInfo
+from k3train.data.manifest import ChatStyle
 from k3train.data.prepare.encode import Encoded
 from k3train.data.tokenizer import END_OF_MESSAGE, Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.monitoring.wording import amount
+from k3train.orchestrator.origin import Origin
 from k3train.planner.counts import parameters
 from k3train.rundir.catalog import choose
 from k3train.storage import locate
 
 if TYPE_CHECKING:
+    from k3train.model.generation.sequence import Generation
     from k3train.model.k3 import K3
 
 _BYTES = {"float32": 4, "bfloat16": 2}
@@ -36,35 +35,35 @@ _BYTES = {"float32": 4, "bfloat16": 2}
 class Source:
     """`dtype`, `qat`, `style` and `device` start as the model was trained, and may be changed before `answer`."""
 
-    def __init__(self, path: str, step: int | None, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, path: str, step: int | None, warn: Callable[[str], None], draft_tokens: int | None = None
+    ) -> None:
         self._path, self._warn, self.device = path, warn, "auto"
-        self._checkpoint = self._trained_with = None
-        if (file := locate(path) / "config.json").is_file():
-            if step is not None:
-                raise InputError(f"--step {step} applies to a run, and {path} is a model in the released layout")
-            self._files, self._model = file.parent, released.read_config(file.parent)
-            self.dtype = "bfloat16" if file.read_json().get("dtype") == "bfloat16" else "float32"
-            self.qat, self.style = False, style_beside(file.parent)
-            return
-        self._checkpoint = choose(path, step)
-        state = self._checkpoint.state()
-        config, self._trained_with = from_dict(state["config"]), TokenizerInfo.from_json(state["tokenizer"])
-        self._files = self._checkpoint.model_files
-        self._model = config.model.model_copy(update={"num_nextn_predict_layers": 0})
-        self.dtype, self.qat = config.train.dtype, stage_at(config, self._checkpoint.step).qat
-        self.style = self._trained_with.chat
+        exported = (locate(path) / "config.json").is_file()
+        if exported and step is not None:
+            raise InputError(f"--step {step} applies to a run, and {path} is a model in the released layout")
+        self._origin = origin = (
+            Origin.of_release(locate(path)) if exported else Origin.of_checkpoint(choose(path, step))
+        )
+        self.dtype, self.qat, self.style = origin.dtype, origin.qat, origin.style
+        self._model, tuned = (origin.model, 0) if draft_tokens == 0 else origin.with_draft()
+        self._draft_tokens = tuned if draft_tokens is None else draft_tokens
+        if self._draft_tokens and not self._model.num_nextn_predict_layers:
+            raise InputError(
+                f"--draft-tokens {draft_tokens} needs a draft or an MTP layer, and {path} has neither. "
+                "A run with draft.tune=true makes one."
+            )
+        if not (self._draft_tokens or exported):
+            self._model = self._model.without_mtp
 
     def tokenizer(self, name: str | None, split_pattern: str | None) -> Tokenizer:
-        if name is None and {"tokenizer.json", "tiktoken.model"} & set(self._files.names()):
-            name = str(self._files)
-        elif name is None and self._trained_with and self._trained_with.name == "bytes":
-            name = "bytes"
+        name, trained_with = name or self._origin.tokenizer_name(), self._origin.trained_with
         if name is None:
             raise InputError(f"{self._path} has no tokenizer beside it. Name one with --tokenizer, such as bytes.")
         tokenizer = load_tokenizer(name, split_pattern)
-        if self._trained_with and self._trained_with.fingerprint != tokenizer.info.fingerprint:
+        if trained_with and trained_with.fingerprint != tokenizer.info.fingerprint:
             raise InputError(
-                f"{self._path} was trained with the tokenizer {self._trained_with.name}, and {name} is another. "
+                f"{self._path} was trained with the tokenizer {trained_with.name}, and {name} is another. "
                 "Give the --tokenizer and --split-pattern with which its data was prepared."
             )
         return tokenizer
@@ -90,22 +89,24 @@ class Source:
             if not self.style and (warning := own_wording_warning(style.wording, encoded.chat.keys() & style.wording)):
                 self._warn(f"warning: {warning}")
         reply, stream = Reply(tokenizer, show, thinking=thinks(encoded)), TextStream(tokenizer)
-        tokens, log_probs = list[int](), list[float]()
-        for token, log_prob in self._generate(encoded, sampling | {"stop_ids": stops}):
-            tokens.append(token)
-            log_probs.append(log_prob)
+
+        def take(token: int) -> None:
             if style:
                 reply.add(token)
             elif token not in stops:
                 show("text", stream.add(token))
+
+        sequence = self._generate(encoded, sampling | {"stop_ids": stops}, take)
+        tokens, checkpoint = sequence.tokens, self._origin.checkpoint
         stopped = bool(tokens) and tokens[-1] in stops
         result = {
-            "step": self._checkpoint.step if self._checkpoint else None,
+            "step": checkpoint.step if checkpoint else None,
             "text": tokenizer.decode(tokens[: len(tokens) - stopped]),
             "finish_reason": "stop" if stopped else "length",
             "prompt_tokens": encoded.tokens.tolist(),
             "tokens": tokens,
-            "log_probs": log_probs,
+            "log_probs": sequence.log_probs,
+            "accepted_length": sequence.accepted_length,
         }
         if style:
             return result | {"message": reply.message()}
@@ -126,7 +127,8 @@ class Source:
         self._check_fits(_free_memory(), "this machine")
 
     def _check_fits(self, free: int, where: str) -> None:
-        count = parameters(self._model).total
+        counts = parameters(self._model)
+        count = counts.total + counts.mtp
         if (needed := count * _BYTES[self.dtype]) > free:
             narrower = "--dtype bfloat16 would fit" if count * _BYTES["bfloat16"] <= free else None
             raise InputError(
@@ -135,23 +137,26 @@ class Source:
                 f"{narrower or 'give its export to a serving engine instead'}."
             )
 
-    def _generate(self, prompt: Encoded, sampling: dict[str, Any]) -> Iterator[tuple[int, float]]:
+    def _generate(self, prompt: Encoded, sampling: dict[str, Any], take: Callable[[int], None]) -> Generation:
         import torch
 
         from k3train.model.generation.generator import Generator
 
-        generator, pictures = Generator(self._load()), dict[str, Any]()
+        generator, pictures = Generator(self._load(), draft_tokens=self._draft_tokens), dict[str, Any]()
         if items := [item for _, item in prompt.items]:
             patches = torch.from_numpy(np.concatenate([item.patches for item in items]))
             pictures = {"pixel_values": (patches / 255 - 0.5) / 0.5, "grid_thws": [item.grid for item in items]}
         sequence = generator.add(prompt.tokens.tolist(), **sampling, **pictures)
         while len(generator):
-            if generator.step():
-                if math.isnan(sequence.log_probs[-1]):
+            shown = len(sequence.tokens)
+            generator.step()
+            for token, log_prob in zip(sequence.tokens[shown:], sequence.log_probs[shown:], strict=True):
+                if math.isnan(log_prob):
                     raise InputError(
                         f"the logits of {self._path} are not finite: its weights hold NaN or have diverged"
                     )
-                yield sequence.tokens[-1], sequence.log_probs[-1]
+                take(token)
+        return sequence
 
     def _load(self) -> K3:
         import torch
@@ -166,13 +171,13 @@ class Source:
             if (device.index or 0) >= (visible := torch.cuda.device_count()):
                 raise InputError(f"--device {name}: torch {torch.__version__} sees {visible} CUDA GPUs")
             self._check_fits(torch.cuda.mem_get_info(device)[0], name)
-        if self._checkpoint:
-            reader = CheckpointReader(self._checkpoint)
+        if checkpoint := self._origin.checkpoint:
+            reader = CheckpointReader(checkpoint)
 
             def fill(pieces: dict[str, Any]) -> None:
                 reader.fill({MODEL_PREFIX + key: piece for key, piece in pieces.items()})
 
-        read = fill if self._checkpoint else ReleasedFolder(self._files, self._model).fill
+        read = fill if checkpoint else ReleasedFolder(self._origin.files, self._model).fill
         return filled_model(self._model, read, getattr(torch, self.dtype), qat=self.qat).to(device)
 
 

@@ -6,6 +6,8 @@ sublayer reads a learned softmax mix of those. Here they are one tuple, `sources
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,6 +24,7 @@ from k3train.model.mla import MLA
 from k3train.model.moe import LatentMoE
 
 Sources = tuple[Tensor, ...]
+OtherLoss = Callable[[Tensor, Tensor, VocabularyShare], tuple[Tensor, Tensor]]
 
 
 def _query(norm: RMSNorm, query: Weight) -> Tensor:
@@ -83,6 +86,7 @@ class NextTokenLayer(nn.Module):
     """Multi-token prediction. Its wiring is unpublished; this is DeepSeek-V3's, around one MLA and MoE layer.
 
     The backbone's last mix at token t and the embedding of token t + 1 predict token t + 2, through the same head.
+    As a draft it also reads earlier blocks, and goes on from its own last mix.
     """
 
     def __init__(self, config: ModelConfig) -> None:
@@ -92,10 +96,28 @@ class NextTokenLayer(nn.Module):
         self.input_proj = Linear(2 * config.hidden_size, config.hidden_size)
         self.layer = Layer(config, mla=True, dense=False, opens_block=True)
         self.readout = Readout(config)
+        self.blocks, width = config.draft_blocks, config.hidden_size
+        self.feature_proj = Linear(len(self.blocks) * width, width) if self.blocks else None
 
-    def forward(self, feature: Tensor, next_embedding: Tensor, documents: Documents) -> Tensor:
-        x = self.input_proj(torch.cat([self.feature_norm(feature), self.embedding_norm(next_embedding)], -1))
-        return self.readout((x, self.layer((x,), documents)))[1]
+    def fuse(self, sources: Sources, last_mix: Tensor) -> Tensor:
+        """A draft's feature. An earlier block gives its sum, and the last one the mix that the head reads."""
+        if self.feature_proj is None:
+            return last_mix
+        return self.feature_proj(torch.cat([*(sources[block] for block in self.blocks[:-1]), last_mix], -1))
+
+    def _join(self, feature: Tensor, next_embedding: Tensor) -> Tensor:
+        return self.input_proj(torch.cat([self.feature_norm(feature), self.embedding_norm(next_embedding)], -1))
+
+    def latent(self, feature: Tensor, next_embedding: Tensor) -> Tensor:
+        """All that later tokens see of these, which takes neither attention nor experts."""
+        mixer = self.layer.self_attn
+        assert isinstance(mixer, MLA)
+        return mixer.latent(self.layer.input_layernorm(self._join(feature, next_embedding)))
+
+    def forward(self, feature: Tensor, next_embedding: Tensor, documents: Documents) -> tuple[Tensor, Tensor]:
+        """As `Readout` gives them."""
+        x = self._join(feature, next_embedding)
+        return self.readout((x, self.layer((x,), documents)))
 
 
 class Head(Weight):
@@ -104,9 +126,14 @@ class Head(Weight):
         self.share = VocabularyShare()
 
     def forward(
-        self, hidden: Tensor, targets: Tensor | None = None, weights: Tensor | None = None
+        self, hidden: Tensor, targets: Tensor | OtherLoss | None = None, weights: Tensor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """The logits; or, given targets and their weights, the weighted loss and each token's own."""
+        """The logits; or, given targets and their weights, the weighted loss and each token's own.
+
+        Another loss comes through here too, since only within this call is the weight gathered.
+        """
+        if callable(targets):
+            return targets(hidden, self.weight, self.share)
         if targets is None or weights is None:
             return F.linear(hidden, self.weight)
         total, losses = ops.linear_cross_entropy(

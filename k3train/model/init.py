@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from k3train.config import ModelConfig
+from k3train.config.names import DRAFT_INPUT
 from k3train.model.pieces import Piece
 
 _TILE = (32, 1024)
@@ -26,8 +27,9 @@ Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 @torch.no_grad()
 def initialise(pieces: Mapping[str, Piece], config: ModelConfig, seed: int) -> None:
     for name, piece in pieces.items():
-        rule = _rule(name, piece, config)
-        if isinstance(rule, float):
+        if name == DRAFT_INPUT:  # [0 0 I]
+            piece.data.zero_().diagonal(piece.shape[1] - piece.shape[0] + piece.offset[0] - piece.offset[1]).fill_(1)
+        elif isinstance(rule := _rule(name, piece, config), float):
             piece.data.fill_(rule)
         else:
             _draw_tiles(piece, rule, f"{seed}/{name}")

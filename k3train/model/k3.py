@@ -45,6 +45,8 @@ class K3(nn.Module):
             self.readout = Readout(config)
             self.lm_head = Head(config)
         self.mtp = NextTokenLayer(config) if config.num_nextn_predict_layers and self.is_last else None
+        # Whoever gives it a tuned draft sets this to the steps for which that was unrolled.
+        self.draft_tokens = 0
 
     def forward(
         self,

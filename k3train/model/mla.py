@@ -29,6 +29,12 @@ class Attend:
         own_key, value = by_head.split(self.head_widths, -1)
         return torch.cat([own_key, shared_key[..., None, :].expand(*own_key.shape[:-1], -1)], -1), value
 
+    def fold(self, q: Tensor, expansion: Tensor) -> tuple[Tensor, Tensor]:
+        """Queries [B, T, H, rank + shared key] for the latent itself, and what expands it to values [H, Dv, rank]."""
+        to_keys, to_values = expansion.unflatten(0, (q.shape[2], -1)).split(self.head_widths, 1)
+        own, shared = q.split([self.head_widths[0], self.latent_widths[1]], -1)
+        return torch.cat([torch.einsum("bthk,hkr->bthr", own, to_keys), shared], -1), to_values
+
     def __call__(
         self, q: Tensor, latent: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None
     ) -> Tensor:
@@ -53,9 +59,12 @@ class MLA(nn.Module):
         # QK-Clip puts a tensor [H] here, to learn each head's largest score in training.
         self.peak_scores: Tensor | None = None
 
+    def latent(self, x: Tensor) -> Tensor:
+        compressed, shared_key = self.kv_a_proj_with_mqa(x).split(self.attend.latent_widths, -1)
+        return torch.cat([self.kv_a_layernorm(compressed), shared_key], -1)
+
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))).unflatten(-1, (-1, self.query_width))
-        compressed, shared_key = self.kv_a_proj_with_mqa(x).split(self.attend.latent_widths, -1)
-        latent = torch.cat([self.kv_a_layernorm(compressed), shared_key], -1)
-        heads = self.attend(q, latent, self.kv_b_proj.weight, documents, self.peak_scores if self.training else None)
+        peak = self.peak_scores if self.training else None
+        heads = self.attend(q, self.latent(x), self.kv_b_proj.weight, documents, peak)
         return self.o_proj(heads.flatten(-2) * self.g_proj(x).sigmoid())

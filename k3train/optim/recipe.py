@@ -33,22 +33,29 @@ class Update:
 class Optimizer:
     def __init__(self, model: ShardedModel) -> None:
         self._model, self._settings = model, model.config.optim
+        memory, device = model.config.memory, model.mesh.device
+        self._homes = Homes(Home(memory.optimizer, device), Home(memory.gradients, device))
+        self._qk_clip = QKClip(model, self._settings.qk_clip) if self._settings.qk_clip else None
+        self._updates = torch.zeros(1, dtype=torch.long, device=model.mesh.device)
+        self._state: dict[str, Piece] = {}
+        self.follow_frozen()
+
+    def follow_frozen(self) -> None:
+        """Updates what is not in the model's `frozen`. A weight that joins those keeps its state."""
+        model, homes = self._model, self._homes
         trained = {name: piece for name, piece in model.weights.items() if name not in model.frozen}
         blocks = {name: muon_rows(name, piece.shape, model.config.model) for name, piece in trained.items()}
         rows = {name: block for name, block in blocks.items() if block}
-        memory, device = model.config.memory, model.mesh.device
-        self._homes = homes = Homes(Home(memory.optimizer, device), Home(memory.gradients, device))
         self.muon = Muon(model.weights, model.boxes, rows, model.mesh.stage, self._settings, model.dtype, homes)
         self._adamw = AdamW({name: model.weights[name] for name in blocks if name not in rows}, self._settings, homes)
-        self._qk_clip = QKClip(model, self._settings.qk_clip) if self._settings.qk_clip else None
         self._balancer = Balancer(model)
-        self._updates = torch.zeros(1, dtype=torch.long, device=model.mesh.device)
+        kinds = {"momentum": self.muon.momentum, "mean": self._adamw.mean, "square": self._adamw.square}
+        for kind, pieces in kinds.items():
+            pieces |= {name: self._state.setdefault(f"{kind}/{name}", piece) for name, piece in pieces.items()}
 
     def state(self) -> dict[str, Piece]:
         """The live tensors. All exist from the start, so a checkpoint can never lack one in silence."""
-        kinds = {"momentum": self.muon.momentum, "mean": self._adamw.mean, "square": self._adamw.square}
-        state = {f"{kind}/{name}": piece for kind, pieces in kinds.items() for name, piece in pieces.items()}
-        return state | {"updates": Piece.whole(self._updates, primary=self._model.mesh.world.rank == 0)}
+        return self._state | {"updates": Piece.whole(self._updates, primary=self._model.mesh.world.rank == 0)}
 
     def gradient_norm(self) -> float:
         """Over the whole model, with each value counted once however many ranks hold it."""

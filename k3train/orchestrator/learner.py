@@ -93,7 +93,7 @@ class Learner(ABC):
         began, config = time.perf_counter(), self.config
         measured = self.compute_gradients()
         self.step += 1
-        lr = learning_rate(config.optim, config.train.steps, self.step)
+        lr = self._learning_rate()
         self.before_update()
         update = self.optimizer.step(lr)
         self._tokens_seen += measured["tokens"]
@@ -120,6 +120,9 @@ class Learner(ABC):
             "skipped": not update.applied or None,
         }
         return line | {key: value for key, value in where_known.items() if value is not None}
+
+    def _learning_rate(self) -> float:
+        return learning_rate(self.config.optim, self.config.train.steps, self.step)
 
     def validation_is_due(self) -> bool:
         train = self.config.train

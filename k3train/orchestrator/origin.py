@@ -41,6 +41,12 @@ class Origin:
             str(checkpoint.folder), model_of(state), files, style, config.train.dtype, qat, checkpoint, tokenizer
         )
 
+    def with_draft(self) -> tuple[ModelConfig, int]:
+        """The model with any draft, and the steps for which that was tuned."""
+        if self.checkpoint is None:
+            return released.with_draft(self.files, self.model)
+        return self.model, from_dict(state_of(self.checkpoint)["config"]).drafts_at(self.checkpoint.step)
+
     def tokenizer_name(self) -> str | None:
         """What `load_tokenizer` takes."""
         if {"tokenizer.json", "tiktoken.model"} & set(self.files.names()):

@@ -66,20 +66,25 @@ class Trainer(Learner):
         began = time.perf_counter()
         batch = self.loader.batch(step)
         self.data_seconds = time.perf_counter() - began
-        local = [*totals(batch, config), *batch.hash_terms(self.loader.rows(step).start)]
-        self.own_megaflops = local[2]
-        targets, second_targets, megaflops, *hashed = self.mesh.dp.all_reduce(
-            torch.tensor(local, device=self.mesh.device)
-        ).tolist()
-        objective = NextToken(1 / max(targets, 1), config.train.mtp_loss_weight / max(second_targets, 1))
+        local = [*self._totals(batch), *batch.hash_terms(self.loader.rows(step).start)]
+        self.own_megaflops = local[-3]
+        *counts, megaflops, high, low = self.mesh.dp.all_reduce(torch.tensor(local, device=self.mesh.device)).tolist()
         stage = stage_at(config, step)
         with self.model.quantised(stage.qat):
-            sums = self.model.forward_backward(batch, stage.micro_batch, objective)
+            metrics = self._learn(batch, stage.micro_batch, counts)
+        return metrics | {"batch_hash": batch_hash(high, low), "flops": megaflops * 1e6}
+
+    def _totals(self, batch: Batch) -> list[int]:
+        """This rank's terms of the counts that `_learn` takes, and then its MFLOPs."""
+        return totals(batch, self.config)
+
+    def _learn(self, batch: Batch, micro_batch: int, counts: list[int]) -> dict[str, Any]:
+        targets, second_targets = (max(count, 1) for count in counts)
+        objective = NextToken(1 / targets, self.config.train.mtp_loss_weight / second_targets)
+        sums = self.model.forward_backward(batch, micro_batch, objective)
         loss_sum, second_sum = self.mesh.world.all_reduce(sums).tolist()
-        metrics = {"loss": loss_sum / max(targets, 1), "tokens": targets, "batch_hash": batch_hash(*hashed)}
-        if config.model.num_nextn_predict_layers:
-            metrics["mtp_loss"] = second_sum / max(second_targets, 1)
-        return metrics | {"flops": megaflops * 1e6}
+        second = {"mtp_loss": second_sum / second_targets} if self.config.model.num_nextn_predict_layers else {}
+        return {"loss": loss_sum / targets, "tokens": counts[0]} | second
 
     def validate(self, on_batch: Callable[[], None] = lambda: None) -> float | None:
         stage = stage_at(self.config, self.step)
@@ -89,12 +94,17 @@ class Trainer(Learner):
         return {} if (loss := self.validate(on_batch)) is None else {"val_loss": loss}
 
 
-def totals(batch: Batch, config: Config) -> list[int]:
-    """The targets, the MTP layer's targets, and the model's MFLOPs, with attention counted within documents."""
+def mean_keys(batch: Batch) -> float:
+    """The tokens to which a token attends, within its document."""
     starts = batch.starts.copy()
     starts[:, 0] = True
     lengths = np.diff(np.flatnonzero(starts), append=starts.size)
-    flops = starts.size * token_flops(config.model, float((lengths * (lengths + 1) / 2).sum()) / starts.size)
+    return float((lengths * (lengths + 1) / 2).sum()) / starts.size
+
+
+def totals(batch: Batch, config: Config) -> list[int]:
+    """The targets, the MTP layer's targets, and the model's MFLOPs."""
+    flops = batch.ids.size * token_flops(config.model, mean_keys(batch))
     flops += sum(item_flops(config.model, placed.item.grid) for placed in batch.media)
     second = (batch.second_targets() >= 0).sum() if config.model.num_nextn_predict_layers else 0
     return [int((batch.targets >= 0).sum()), int(second), round(flops / 1e6)]

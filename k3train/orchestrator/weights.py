@@ -21,7 +21,7 @@ from k3train.rundir.pretrained import checkpoint_at, unusable
 from k3train.storage import locate
 
 # The parts that a model may have and its origin lack.
-_ADDABLE = ("mtp.", "draft.", "vision.")
+_ADDABLE = ("mtp.", "vision.")
 
 
 def fill_first_weights(model: ShardedModel) -> None:
@@ -36,7 +36,10 @@ def fill_from(path: str, pieces: Mapping[str, Piece]) -> set[str]:
     if isinstance(found, Exception):
         raise found
     if found is None:
-        folder = ReleasedFolder(locate(path), released.read_config(locate(path)))
+        model = released.read_config(locate(path))
+        if any(name.startswith("mtp.") for name in pieces):
+            model = released.with_draft(locate(path), model)[0]
+        folder = ReleasedFolder(locate(path), model)
         wanted = {name: p for name, p in pieces.items() if name in folder.shapes or not name.startswith(_ADDABLE)}
         if strange := wanted.keys() - folder.shapes.keys():
             raise InputError(f"{path} lacks {min(strange)}")

@@ -27,7 +27,7 @@ class NextToken:
         weights = (targets >= 0) * self.weight
         if model.mtp is not None:
             # The embeddings are AttnRes block 0, so the last stage has them without a copy of the table.
-            further = model.mtp(feature, micro.layout.next_tokens(sources[0]), micro.documents)
+            further = model.mtp(feature, micro.layout.shifted(sources[0], 1), micro.documents)[1]
             second = micro.on_device(micro.batch.second_targets())
             hidden, targets = torch.cat([hidden, further]), torch.cat([targets, second])
             weights = torch.cat([weights, (second >= 0) * self.second_weight])

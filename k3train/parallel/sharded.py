@@ -128,6 +128,11 @@ class ShardedModel:
                 stack.enter_context(quantised_experts(stage.module, self.dtype))
             yield
 
+    def skip_layers_backward(self, wanted: bool) -> None:
+        """The layers then save nothing, and only what the objective calls gets a gradient."""
+        for stage in self._stages.values():
+            stage.module.layers_learn = not wanted
+
     def forward_backward(self, batch: Batch, micro_batch: int, objective: Objective) -> Tensor:
         """Accumulates the gradient of the global objective. Gives this rank's terms of its sums."""
         self._gradients.clear()

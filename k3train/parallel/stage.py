@@ -16,6 +16,7 @@ from k3train.model.backbone import Sources
 from k3train.model.k3 import K3
 from k3train.parallel.context.segments import SplitDocuments
 from k3train.parallel.media import share_media
+from k3train.parallel.memory.ledger import opened
 from k3train.parallel.tokens import TokenLayout
 
 
@@ -50,7 +51,7 @@ class MicroBatch:
 class Stage(nn.Module):
     def __init__(self, model: K3) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.layers_learn = model, True
 
     def forward(self, micro: MicroBatch | Callable[[K3], Sources], *sources: Tensor) -> Sources:
         """The sources after this stage's layers; from the last stage, the micro-batch's term of the objective.
@@ -59,8 +60,17 @@ class Stage(nn.Module):
         """
         if not isinstance(micro, MicroBatch):
             return micro(self.model)
-        sources = self.model.run_layers((self._embed(micro),) if self.model.is_first else sources, micro.documents)
+        if self.layers_learn:
+            sources = self._run_layers(micro, sources)
+        else:
+            with torch.no_grad(), opened(None):
+                sources = self._run_layers(micro, sources)
+            # A pipeline runs every stage's backward pass. This one's ends at once.
+            sources = tuple(x.detach().requires_grad_(not self.model.is_last) for x in sources)
         return (micro.objective(self.model, micro, sources),) if self.model.is_last else sources
+
+    def _run_layers(self, micro: MicroBatch, sources: Sources) -> Sources:
+        return self.model.run_layers((self._embed(micro),) if self.model.is_first else sources, micro.documents)
 
     def _embed(self, micro: MicroBatch) -> Tensor:
         x = self.model.embed_tokens(micro.on_device(micro.batch.ids))

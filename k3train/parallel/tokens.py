@@ -6,8 +6,6 @@ segment together have the same causal work on every rank. Sequence parallelism d
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -51,16 +49,16 @@ class TokenLayout:
         self.context = positions.reshape(mesh.cp.size, -1)[mesh.cp.rank]
         self.local_length = length // mesh.sequence.size
         self._holder, self._index = np.divmod(np.argsort(positions), self.local_length)
+        self._shifts: dict[int, Route] = {}
 
     def place(self, row: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For tokens of the micro-batch: their rank in the sequence group, and their index among its tokens."""
         return self._holder[column], row * self.local_length + self._index[column]
 
-    @cached_property
-    def _shift(self) -> Route:
-        row, column = np.divmod(np.arange(self.rows * (self.length - 1)), self.length - 1)
-        return Route(self.mesh.sequence, self.mesh.device, *self.place(row, column + 1), *self.place(row, column))
-
-    def next_tokens(self, x: Tensor) -> Tensor:
-        """At each position, `x` of the next one, wherever that is; zero at a row's end."""
-        return self._shift.move(x.flatten(0, 1), torch.zeros_like(x))
+    def shifted(self, x: Tensor, by: int) -> Tensor:
+        """At each position, `x` of the one `by` further on, wherever that is; zero beyond a row's ends."""
+        if by not in self._shifts:
+            row, column = np.divmod(np.arange(self.rows * (self.length - abs(by))), self.length - abs(by))
+            places = *self.place(row, column + max(by, 0)), *self.place(row, column + max(-by, 0))
+            self._shifts[by] = Route(self.mesh.sequence, self.mesh.device, *places)
+        return self._shifts[by].move(x.flatten(0, 1), torch.zeros_like(x))

@@ -65,7 +65,7 @@ def _layers(m: ModelConfig, experts: int) -> list[int]:
 
 def _mtp(m: ModelConfig, experts: int) -> int:
     layer = _layer(m, experts, mla=True, dense=False)
-    return m.num_nextn_predict_layers * (layer + m.hidden_size * (2 * m.hidden_size + 5))
+    return m.num_nextn_predict_layers * (layer + m.hidden_size * ((2 + len(m.draft_blocks)) * m.hidden_size + 5))
 
 
 def _vision(v: VisionConfig, text_width: int) -> tuple[int, int]:
@@ -112,6 +112,13 @@ def head_flops(m: ModelConfig, keys: float) -> float:
 
 def token_flops(m: ModelConfig, keys: float) -> float:
     return sum(layer_flops(m, keys)) + head_flops(m, keys)
+
+
+def draft_flops(m: ModelConfig, keys: float, unroll: int) -> float:
+    """For a token, in the tuning of a draft. The layers only go forward, and the head gets no gradient."""
+    head, fusing = 2 * m.vocab_size * m.hidden_size, len(m.draft_blocks) * m.hidden_size**2
+    step = 6 * (_mtp(m, m.num_experts_per_token) - fusing) + _attention_flops(m, keys) + 2 * head
+    return sum(layer_flops(m, keys)) / 3 + head + 4 * fusing + unroll * step
 
 
 def item_flops(m: ModelConfig, grid: tuple[int, int, int]) -> float:

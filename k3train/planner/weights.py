@@ -169,6 +169,7 @@ class Units:
         self.readout, self.mtp_readout = (self._unit("readout", at, readout) for at in ("readout.", "mtp.readout."))
         self.vision = self._unit("vision", "vision.", _vision(m.vision, d)) if m.vision else None
         joining = {"feature_norm": Weight(d), "embedding_norm": Weight(d), "input_proj": _whole(d, 2 * d)}
+        joining |= {"feature_proj": _whole(d, len(m.draft_blocks) * d)} if m.draft_blocks else {}
         self.mtp, self.mtp_layer = self._unit("mtp", "mtp.", joining), self._layer("mtp.layer.", True, False)
         self.everything = Counter(self.of_stage(range(m.num_hidden_layers)))
 
@@ -222,5 +223,4 @@ def units_of(config: Config) -> Units:
         Sharding(holders // p.replicas, p.replicas),
         Sharding(expert_holders // expert_replicas, expert_replicas),
     )
-    frozen = config.frozen
-    return units_for(config.model, value_bytes(config), p.tp, p.ep, dense, expert, frozen)
+    return units_for(config.model, value_bytes(config), p.tp, p.ep, dense, expert, config.frozen)

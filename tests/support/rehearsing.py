@@ -10,7 +10,7 @@ from k3train import load_config
 from k3train.kernels.operators import ops
 from k3train.orchestrator.rehearsal import measuring, standins
 from k3train.orchestrator.rehearsal.job import rehearse_job
-from k3train.orchestrator.rehearsal.options import Options
+from k3train.orchestrator.rehearsal.options import TRAINER, Options
 from k3train.orchestrator.trainer import Trainer
 
 SMALL = ["model.num_hidden_layers=4", "model.attn_res_block_size=2", "data.seq_len=32"]
@@ -40,7 +40,7 @@ def rehearsed(config, plant=None, **changes):
         return pool.submit(_rehearse, config, plant, changes).result()
 
 
-def measured_on_even_data(config):
+def measured_on_even_data(config, kind=TRAINER):
     """Real tensors and real transfers, with the rows and the routing that a rehearsal assumes."""
     choose = ops.choose_experts
 
@@ -55,4 +55,4 @@ def measured_on_even_data(config):
             standins.route_evenly(trainer.mesh.ep, config, options(config))
 
     ops.choose_experts, Trainer._open_data, Trainer.close = in_turn, open_rows, lambda _: None
-    return measuring.measure_step(config)
+    return measuring.measure_step(config, kind=kind)

@@ -23,6 +23,7 @@ def generate(
     top_p: float = 1.0,
     seed: int = 0,
     stop_ids: Iterable[int] = (),
+    draft_tokens: int | None = None,
     pixel_values: Tensor | None = None,
     grid_thws: Tensor | Sequence[Sequence[int]] | None = None,
 ) -> Any:
@@ -30,8 +31,9 @@ def generate(
 
     A row ends with its first new id in `stop_ids`, which then pads it in a tensor. Row r samples with `seed` + r.
     `pixel_values` and `grid_thws` hold the pictures of all rows in order, as the model takes them.
+    `draft_tokens` is as in `Generator`.
     """
-    generator, stops = Generator(model), tuple(stop_ids)
+    generator, stops = Generator(model, draft_tokens=draft_tokens), tuple(stop_ids)
     single = len(input_ids) > 0 and torch.as_tensor(input_ids[0]).ndim == 0
     prompts: Any = [input_ids] if single else input_ids
     if not len(prompts):

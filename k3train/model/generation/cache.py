@@ -1,11 +1,12 @@
 """What the token mixers remember of each sequence.
 
 A sequence has one slot, with every KDA layer's state and last inputs, and as many pages of MLA latents as it needs.
+A draft adds its own latents, which lag one token behind, and the model's feature of the last token.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 from k3train.config import ModelConfig
 
 PAGE = 64
+DRAFT = "mtp"
+DRAFT_LATENT, DRAFT_FEATURE = f"{DRAFT}.latent", f"{DRAFT}.feature"
 
 
 @dataclass(eq=False)
@@ -47,7 +50,7 @@ class _Pool:
 
 
 class Cache:
-    def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device, *, draft: bool = False) -> None:
         heads, width, mla = config.kda_num_heads, config.kda_head_dim, config.mla_layers
         history = 0, config.short_conv_kernel_size - 1, 3 * heads * width
         latent = 0, PAGE, config.kv_lora_rank + config.qk_rope_head_dim
@@ -55,8 +58,11 @@ class Cache:
         for layer in (layer for layer in range(config.num_hidden_layers) if layer not in mla):
             fixed[f"{layer}.state"] = torch.empty(0, heads, width, width, dtype=wide, device=device)
             fixed[f"{layer}.history"] = torch.empty(history, dtype=dtype, device=device)
+        paged = [f"{layer}.latent" for layer in mla] + [DRAFT_LATENT] * draft
+        if draft:
+            fixed[DRAFT_FEATURE] = torch.empty(0, config.hidden_size, dtype=dtype, device=device)
         self.device, self._slots = device, _Pool(fixed)
-        self._pages = _Pool({f"{layer}.latent": torch.empty(latent, dtype=dtype, device=device) for layer in mla})
+        self._pages = _Pool({name: torch.empty(latent, dtype=dtype, device=device) for name in paged})
         self._pages.take()  # Page 0 stays zero, and pads the shorter rows of a table.
 
     def __getitem__(self, name: str) -> Tensor:
@@ -108,10 +114,15 @@ class Cache:
 
 
 class Rows:
-    """Sequences that each go on by the same number of tokens, and so make a plain batch."""
+    """Sequences that each go on by the same number of tokens, and so make a plain batch.
 
-    def __init__(self, places: Sequence[Place], tokens: int, device: torch.device) -> None:
-        self.shape = len(places), tokens
+    Tokens `on_trial` leave KDA's part of the cache as it is. Each layer adds calls to `pending` instead, which take
+    the number of tokens that each row keeps.
+    """
+
+    def __init__(self, places: Sequence[Place], tokens: int, device: torch.device, *, on_trial: bool = False) -> None:
+        self.shape, self.places, self.on_trial = (len(places), tokens), places, on_trial
+        self.pending: list[Callable[[Tensor], None]] = []
         self.longest = max(place.length for place in places) + tokens
         pages = -(-self.longest // PAGE)
         table = torch.tensor([(place.pages + [0] * pages)[:pages] for place in places], dtype=torch.long)

@@ -14,7 +14,7 @@ from k3train.kernels.delta_step import gated_kda_step
 from k3train.kernels.documents import Documents
 from k3train.kernels.operators import ops
 from k3train.kernels.precision import widen
-from k3train.model.generation.cache import PAGE, Cache, Rows
+from k3train.model.generation.cache import DRAFT, PAGE, Cache, Rows
 from k3train.model.k3 import K3
 from k3train.model.kda import KDA, Gate, Recurrence
 from k3train.model.mla import Attend
@@ -43,6 +43,22 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return (flat[0] if len(flat) == 1 else torch.cat(flat))[None]
 
 
+def _keep_history(history: Tensor, slots: Tensor, window: Tensor, kept: Tensor) -> None:
+    last = kept[:, None] + torch.arange(history.shape[1], device=kept.device)
+    history[slots] = window.take_along_dim(last[..., None], 1)
+
+
+def _keep_state(states: Tensor, slots: Tensor, parts: list[Tensor], gate: Gate, kept: Tensor) -> None:
+    """From the state before the trial, and the inputs of its scan, which are far smaller than a state for each token.
+
+    With both gates at −∞, a rejected token neither decays the state nor writes to it.
+    """
+    q, k, v, forget, write = parts
+    rejected = (torch.arange(q.shape[1], device=kept.device) >= kept[:, None])[..., None]
+    forget, write = forget.masked_fill(rejected[..., None], -torch.inf), write.masked_fill(rejected, -torch.inf)
+    states[slots] = ops.gated_kda(q, k, v, forget, write, *gate, None, states[slots])[1]
+
+
 class _CachedRecurrence(Recurrence):
     def __init__(self, layer: str) -> None:
         self._layer = layer
@@ -52,7 +68,10 @@ class _CachedRecurrence(Recurrence):
         history, taps, outputs = documents.cache[f"{self._layer}.history"], torch.cat(weights), []
         for rows, (x,) in documents.apart(torch.cat(inputs, -1)):
             window = torch.cat([history[rows.slots], x], 1)
-            history[rows.slots] = window[:, x.shape[1] :]
+            if rows.on_trial:
+                rows.pending.append(partial(_keep_history, history, rows.slots, window))
+            else:
+                history[rows.slots] = window[:, x.shape[1] :]
             unbroken = Documents(torch.arange(window.shape[1]).repeat(len(window), 1), x.device)
             outputs.append(ops.short_convolution(window, taps, unbroken)[:, history.shape[1] :])
         return list(_joined(outputs).chunk(len(inputs), -1))
@@ -65,7 +84,11 @@ class _CachedRecurrence(Recurrence):
         for rows, parts in documents.apart(q, k, v, forget, write):
             one_token = rows.shape[1] == 1
             advance: Callable[..., Any] = gated_kda_step if one_token else partial(ops.gated_kda, documents=None)
-            output, states[rows.slots] = advance(*parts, *gate, initial_state=states[rows.slots])
+            output, state = advance(*parts, *gate, initial_state=states[rows.slots])
+            if rows.on_trial:
+                rows.pending.append(partial(_keep_state, states, rows.slots, parts, gate))
+            else:
+                states[rows.slots] = state
             outputs.append(output)
         return _joined(outputs)
 
@@ -82,9 +105,7 @@ class _CachedAttend(Attend):
     ) -> Tensor:
         assert isinstance(documents, Continuations)
         pages = documents.cache[f"{self._layer}.latent"]
-        to_keys, to_values = expansion.unflatten(0, (q.shape[2], -1)).split(self.head_widths, 1)
-        own, shared = q.split([self.head_widths[0], self.latent_widths[1]], -1)
-        folded = torch.cat([torch.einsum("bthk,hkr->bthr", own, to_keys), shared], -1)
+        folded, to_values = self.fold(q, expansion)
         attended = []
         for rows, (queries, new) in documents.apart(widen(folded) * q.shape[-1] ** -0.5, latent):
             pages.flatten(0, 1)[rows.writes] = new
@@ -117,6 +138,8 @@ class CachedMixers:
                 self._seams.append((mixer.core, "recurrence", _CachedRecurrence(name)))
             else:
                 self._seams.append((mixer, "attend", _CachedAttend(model, name)))
+        if model.mtp is not None:
+            self._seams.append((model.mtp.layer.self_attn, "attend", _CachedAttend(model, DRAFT)))
 
     def _swap(self) -> None:
         for index, (owner, name, other) in enumerate(self._seams):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -21,20 +21,32 @@ class Reader:
 
     def __init__(self, model: K3, cache: Cache) -> None:
         self._model, self._cache, self._mixers = model, cache, CachedMixers(model)
+        self._trials: list[Rows] = []
 
     def embed(self, chunks: Chunks) -> Tensor:
         ids = list(itertools.chain.from_iterable(chunks.values()))
         return self._model.embed_tokens(torch.tensor([ids], device=self._cache.device))
 
-    def read(self, chunks: Chunks, embeddings: Tensor) -> Sources:
+    def read(self, chunks: Chunks, embeddings: Tensor, on_trial: Container[Place] = ()) -> Sources:
+        """If any chunk is `on_trial`, `keep` must follow before the cache is used again."""
         cache, batches = self._cache, []
-        for length, alike in itertools.groupby(chunks, lambda place: len(chunks[place])):
+        for (length, trial), alike in itertools.groupby(chunks, lambda place: (len(chunks[place]), place in on_trial)):
             places = list(alike)
             for place in places:
                 cache.make_room(place, length)
-            batches.append(Rows(places, length, cache.device))
+            batches.append(Rows(places, length, cache.device, on_trial=trial))
+        self._trials = [rows for rows in batches if rows.on_trial]
         with self._mixers.in_place():
             sources = self._model.run_layers((embeddings,), Continuations(cache, batches))
         for place, ids in chunks.items():
             place.length += len(ids)
         return sources
+
+    def keep(self, counts: Mapping[Place, int]) -> None:
+        """Leaves the cache as if each chunk on trial had ended after that many tokens. Later latents are never read."""
+        for rows in self._trials:
+            kept = torch.tensor([counts[place] for place in rows.places], device=self._cache.device)
+            while rows.pending:
+                rows.pending.pop()(kept)
+            for place in rows.places:
+                place.length -= rows.shape[1] - counts[place]

@@ -31,6 +31,14 @@ class Generation:
     _media: Tensor | None = field(default=None, repr=False)
     _cache: dict[str, Tensor] = field(default_factory=dict, repr=False)
     _seen: int = field(default=0, repr=False)
+    # The passes that verified drafted tokens, and the tokens that they gave.
+    _verified: tuple[int, int] = field(default=(0, 0), repr=False)
+
+    @property
+    def accepted_length(self) -> float | None:
+        """With a draft: the mean of the tokens that a pass of the model gave, its own among them."""
+        passes, tokens = self._verified
+        return tokens / passes if passes else None
 
     @property
     def finished(self) -> str | None:
@@ -42,7 +50,12 @@ class Generation:
     def save(self, file: str | os.PathLike[str]) -> None:
         """With its cache if it is paused. Otherwise `Generator.resume` reads its tokens again."""
         record = {"version": VERSION, "sampling": asdict(self.sampling), "seen": self._seen}
-        record |= {"prompt": self.prompt, "tokens": self.tokens, "log_probs": self.log_probs}
+        record |= {
+            "prompt": self.prompt,
+            "tokens": self.tokens,
+            "log_probs": self.log_probs,
+            "verified": self._verified,
+        }
         tensors = self._cache | ({} if self._media is None else {_MEDIA: self._media.cpu()})
         locate(file).write_bytes(safetensors.torch.save(tensors, {FORMAT: json.dumps(record)}))
 
@@ -58,6 +71,8 @@ class Generation:
                 )
             sampling = Sampling(**record["sampling"] | {"stop_ids": tuple(record["sampling"]["stop_ids"])})
             lists = record["prompt"], sampling, record["tokens"], record["log_probs"]
-            return cls(*lists, tensors.pop(_MEDIA, None), tensors, record["seen"])
+            return cls(
+                *lists, tensors.pop(_MEDIA, None), tensors, record["seen"], tuple(record.get("verified", (0, 0)))
+            )
         except (safetensors.SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise InputError(f"{file} is not a saved sequence, or is damaged: {error}") from None

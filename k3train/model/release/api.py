@@ -22,15 +22,21 @@ from k3train.storage import locate
 _SINGLE_FILE_BYTES = 1 << 30
 
 
-def load_model(folder: str | os.PathLike[str], dtype: torch.dtype = torch.float32, *, qat: bool = False) -> nn.Module:
+def load_model(
+    folder: str | os.PathLike[str], dtype: torch.dtype = torch.float32, *, qat: bool = False, draft: bool = True
+) -> nn.Module:
     """Reads a local or ``s3://`` folder in the released layout, plain or MXFP4, into a model on the CPU.
 
     Router biases and KDA's decay, convolutions and output norm stay in float32 under a narrower `dtype`.
     With `qat`, the routed experts compute as under ``train.qat``: in MXFP4, on inputs in MXFP8.
+    With `draft`, it takes the folder's draft too, if there is one, and generation then uses that.
     """
     location = locate(folder)
     config = released.read_config(location)
-    return filled_model(config, ReleasedFolder(location, config).fill, dtype, qat=qat)
+    config, unroll = released.with_draft(location, config) if draft else (config, 0)
+    model = filled_model(config, ReleasedFolder(location, config).fill, dtype, qat=qat)
+    model.draft_tokens = unroll
+    return model
 
 
 def filled_model(config: ModelConfig, fill: Callable[[dict[str, Piece]], None], dtype: torch.dtype, *, qat: bool) -> K3:
@@ -57,6 +63,6 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes a model from `load_model` in the released layout, in its own precision, over any model that is there."""
     if not isinstance(model, K3):
         raise InputError(f"save_model takes a model from load_model, not a {type(model).__name__}")
-    state = model.state_dict()
-    layout = ReleaseLayout(model.config, model.lm_head.weight.dtype, packed=False, single_file_bytes=_SINGLE_FILE_BYTES)
+    state, dtype, unroll = model.state_dict(), model.lm_head.weight.dtype, max(1, model.draft_tokens)
+    layout = ReleaseLayout(model.config, dtype, packed=False, single_file_bytes=_SINGLE_FILE_BYTES, unroll=unroll)
     layout.write(locate(folder), lambda name, rows: state[name][rows])

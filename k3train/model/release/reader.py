@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from k3train.config import ModelConfig
-from k3train.config.released import SINGLE_FILE, weight_files
+from k3train.config.released import DRAFT_WEIGHTS, SINGLE_FILE, weight_files
 from k3train.errors import InputError, some
 from k3train.kernels.quantise import GROUP
 from k3train.model.pieces import Piece
@@ -35,6 +35,8 @@ class ReleasedFolder:
         self._open = functools.lru_cache(maxsize=4)(self._open_file)
         self._files: dict[str, str] = {}
         self._files = weight_files(folder) or dict.fromkeys(self._open(SINGLE_FILE).specs, SINGLE_FILE)
+        if config.draft_blocks:
+            self._files |= dict.fromkeys(self._open(DRAFT_WEIGHTS).specs, DRAFT_WEIGHTS)
         self.shapes = model_shapes(config)
         expected = {key for name, shape in self.shapes.items() for key in self._stored_names(name, shape)}
         if missing := sorted(expected - self._files.keys()):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from k3train.config import ModelConfig, released
-from k3train.config.released import INDEX_FILE, SINGLE_FILE
+from k3train.config.released import DRAFT_FILE, DRAFT_WEIGHTS, INDEX_FILE, SINGLE_FILE
 from k3train.errors import InputError
 from k3train.kernels.quantise import GROUP
 from k3train.model.release import mxfp4
@@ -36,23 +36,31 @@ class ReleaseLayout:
     """The files of a model: one for each layer, then the embeddings and head, the projector, and the tower.
 
     With `packed`, it is the release's own form: MXFP4 experts, bfloat16, and `A_log` padded to the size of a head.
+    A draft, tuned for `unroll` steps, has files of its own, of which the others say nothing.
     """
 
-    def __init__(self, config: ModelConfig, dtype: torch.dtype, *, packed: bool, single_file_bytes: int = 0) -> None:
+    def __init__(
+        self, config: ModelConfig, dtype: torch.dtype, *, packed: bool, single_file_bytes: int = 0, unroll: int = 1
+    ) -> None:
         if packed and config.unpackable:
             raise InputError(f"MXFP4 needs {config.unpackable} to be a multiple of {GROUP}")
         self.config, self.dtype, self.packed = config, torch.bfloat16 if packed else dtype, packed
-        self._shapes = model_shapes(config)
-        self.total_bytes = sum(spec.nbytes for name in self._shapes for spec in self.specs(name).values())
+        self._shapes, self._unroll = model_shapes(config), unroll
+        sizes = {name: sum(spec.nbytes for spec in self.specs(name).values()) for name in self._shapes}
+        self.total_bytes = sum(sizes.values())
+        draft = [name for name in sizes if config.draft_blocks and name.startswith("mtp.")]
+        self._indexed_bytes = self.total_bytes - sum(sizes.pop(name) for name in draft)
         groups: dict[int, list[str]] = {}
-        for name in self._shapes:
+        for name in sizes:
             groups.setdefault(self._group(name), []).append(name)
         self.files = {
             f"model-{number:05d}-of-{len(groups):06d}.safetensors": groups[group]
             for number, group in enumerate(sorted(groups), 1)
         }
         if self.total_bytes <= single_file_bytes:
-            self.files = {SINGLE_FILE: list(self._shapes)}
+            self.files = {SINGLE_FILE: list(sizes)}
+        if draft:
+            self.files[DRAFT_WEIGHTS] = draft
 
     def _group(self, name: str) -> int:
         if name.startswith("layers."):
@@ -87,7 +95,9 @@ class ReleaseLayout:
 
         `progress` gets the bytes written so far. `origin` is the ``config.json`` that the weights began from.
         """
-        (folder / "config.json").remove()
+        for stale in ("config.json", DRAFT_FILE, DRAFT_WEIGHTS):
+            if (folder / stale).is_file():
+                (folder / stale).remove()
         weight_map: dict[str, str] = {}
         written = 0
         for file, names in self.files.items():
@@ -101,14 +111,17 @@ class ReleaseLayout:
                 for block in (block for name, _ in by_name for block in self._blocks(name, fetch)):
                     written += stream.write(as_bytes(block))
                     progress(written)
-            weight_map |= dict.fromkeys(specs, file)
+            weight_map |= dict.fromkeys(specs, file) if file != DRAFT_WEIGHTS else {}
         for file in folder.names():
             if _OUR_FILES.fullmatch(file) and file not in self.files:
                 (folder / file).remove()
-        (folder / INDEX_FILE).write_json({"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map})
-        dtype_name = str(self.dtype).removeprefix("torch.")
+        (folder / INDEX_FILE).write_json({"metadata": {"total_size": self._indexed_bytes}, "weight_map": weight_map})
+        config, dtype_name = self.config, str(self.dtype).removeprefix("torch.")
+        if DRAFT_WEIGHTS in self.files:
+            (folder / DRAFT_FILE).write_json(released.draft_json(config, self._unroll))
+            config = config.model_copy(update={"num_nextn_predict_layers": 0})
         (folder / "config.json").write_json(
-            released.config_json(self.config, dtype_name, mxfp4=self.packed, origin=origin or {})
+            released.config_json(config, dtype_name, mxfp4=self.packed, origin=origin or {})
         )
 
     def _blocks(self, name: str, fetch: Fetch) -> Iterator[Tensor]:

@@ -18,7 +18,7 @@ from typing import Any
 from k3train.config import Config
 from k3train.config.backends import obstacle
 from k3train.errors import InputError, K3Error
-from k3train.orchestrator.rehearsal.options import PICTURE_PATCHES, Options
+from k3train.orchestrator.rehearsal.options import PICTURE_PATCHES, TRAINER, Options
 from k3train.planner.layout import check_layout, fit_to_ranks
 
 _MOST_PROCESSES = 8  # A login node is shared.
@@ -34,6 +34,7 @@ def rehearse(
     media_share: float = 0.25,
     pipeline_ranks: Iterable[int] | None = None,
     progress: Callable[[str], None] = lambda line: None,
+    trainer: str = TRAINER,
 ) -> dict[str, Any]:
     """Runs the step and a save of one rank of each pipeline stage on fake tensors. Raises `RehearsalFault`.
 
@@ -55,7 +56,7 @@ def rehearse(
             notes.append(f"It used the operators' PyTorch forms, which take more memory: {reason}.")
     ranks = tuple(range(config.parallel.pp) if pipeline_ranks is None else sorted(set(pipeline_ranks)))
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    options = Options(gpu, forms, imbalance, borrowed, media_share, ranks, min(cores, _MOST_PROCESSES))
+    options = Options(gpu, forms, imbalance, borrowed, media_share, ranks, min(cores, _MOST_PROCESSES), trainer)
     _check(config, options)
 
     found = _in_a_child(config.replace(kernels={"compile": False}), options, progress)
@@ -88,6 +89,8 @@ def _assumptions(config: Config, options: Options) -> list[str]:
     if config.model.vision:
         side = PICTURE_PATCHES
         notes.append(f"Pictures of {side} x {side} patches make up {options.media_share:.0%} of the tokens.")
+    if config.steps_before_draft:
+        notes.append("For the steps of draft.pretrain_steps, plan it with draft.tune=false.")
     if config.kernels.compile:
         notes.append("It ran without kernels.compile.")
     return notes

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import gc
+import pkgutil
 from typing import Any
 
 import torch
 
 from k3train.config import Config
 from k3train.orchestrator.rehearsal.meter import Meter
+from k3train.orchestrator.rehearsal.options import TRAINER
 from k3train.orchestrator.trainer import Trainer
 from k3train.parallel.mesh import Mesh
 
 
-def metered_trainer(config: Config, mesh: Mesh, meter: Meter) -> Trainer:
-    trainer = Trainer(config, mesh)
+def metered_trainer(config: Config, mesh: Mesh, meter: Meter, kind: str = TRAINER) -> Trainer:
+    trainer = pkgutil.resolve_name(kind)(config, mesh)
     gc.collect()
     for block in (*meter.device.live.values(), *meter.host.live.values()):
         block.use = "optimizer"
@@ -34,11 +36,11 @@ def metered_step(trainer: Trainer, meter: Meter) -> None:
     meter.claim("gradients", trainer.model.gradients().values())
 
 
-def measure_step(config: Config, device: torch.device | None = None) -> dict[str, Any]:
+def measure_step(config: Config, device: torch.device | None = None, kind: str = TRAINER) -> dict[str, Any]:
     """On every rank of a real job: the meter's reading of its second step, when all that lasts has been made."""
     mesh = Mesh(config.parallel, device or torch.device("cpu"))
     with Meter(mesh.device) as meter:
-        trainer = metered_trainer(config, mesh, meter)
+        trainer = metered_trainer(config, mesh, meter, kind)
         trainer.start()
         for _ in range(2):
             metered_step(trainer, meter)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from k3train.errors import K3Error
 
 PICTURE_PATCHES = 32  # Along each side.
+TRAINER = "k3train.orchestrator.trainer:Trainer"
 
 
 class RehearsalFault(K3Error):
@@ -22,3 +23,4 @@ class Options:
     media_share: float
     pipeline_ranks: tuple[int, ...]
     processes: int
+    trainer: str = TRAINER  # By name, since the caller has no torch, and the class may be of a higher floor.

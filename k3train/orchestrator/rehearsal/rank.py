@@ -74,7 +74,7 @@ class Rank:
         standins.route_evenly(mesh.ep, config, options)
         with self._meter:
             with self._doing("while its model is built"):
-                self._trainer = metered_trainer(config, mesh, self._meter)
+                self._trainer = metered_trainer(config, mesh, self._meter, options.trainer)
             readings = [self._rehearse_stage(stage) for stage in distinct_stages(config)]
         with self._doing("in the checkpoint"):
             checkpoint = plan_checkpoint(self._trainer, shapes)
@@ -97,7 +97,7 @@ class Rank:
     def _step(self, stage: StageSettings, micro_batches: int) -> Traffic:
         count, share = micro_batches * stage.micro_batch, self._options.media_share
         rows: Any = standins.Rows(self._config, count, stage.seq_len, share)
-        self._trainer.loader, self._trainer.step = rows, stage.first_step - 1
+        self._trainer.loader, self._trainer.step = rows, max(stage.first_step - 1, self._config.steps_before_draft)
         self._wire.transfers.clear()
         metered_step(self._trainer, self._meter)
         return self._meter.traffic

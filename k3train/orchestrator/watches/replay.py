@@ -24,7 +24,7 @@ from k3train.rundir.link import Link
 
 _SETTINGS = (
     *("run.seed", "model.", "data.", "stages", "train.", "optim.", "parallel.", "memory.", "kernels."),
-    *("rl.", "judge.", "distill."),
+    *("rl.", "judge.", "distill.", "draft."),
 )
 _HARMLESS = ("data.cache_mb", "data.validation", "train.eval_", "train.peak_", "train.steps", "parallel.timeout_")
 # A dataset may have been prepared again, and another train.steps may or may not have moved the schedule.

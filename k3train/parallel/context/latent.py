@@ -43,13 +43,25 @@ class LatentExchange(Attend):
     def __call__(
         self, q: Tensor, latent: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None
     ) -> Tensor:
-        everything = gather_segments(latent.unflatten(1, (2, -1)), self._group).flatten(1, 2)
+        return self.attend(q, self.gather(latent), expansion, documents, peak)[0]
+
+    def gather(self, latent: Tensor) -> Tensor:
+        """The latent of whole rows."""
+        if self._group.size == 1:
+            return latent
+        return gather_segments(latent.unflatten(1, (2, -1)), self._group).flatten(1, 2)
+
+    def attend(
+        self, q: Tensor, everything: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The output, and the scores' log-sum-exp [B, T, H], by which it can be merged with that of other keys."""
         return _BlockAttention.apply(q, everything, expansion, self, documents, peak)
 
     def blocks(self, q: Tensor, documents: Documents) -> Iterator[tuple[int, slice, list[_Queries]]]:
         """For `q` [B, T, H, D]: each row and block of keys that a query here can see, with the queries that do."""
-        segment, size = q.shape[1] // 2, tile_size(q, q.shape[2]) if q.is_cpu else _BLOCK_KEYS
-        firsts = [number * segment for number in own_segments(self._group)]
+        numbers = own_segments(self._group) if self._group.size > 1 else (0,)
+        segment, size = q.shape[1] // len(numbers), tile_size(q, q.shape[2]) if q.is_cpu else _BLOCK_KEYS
+        firsts = [number * segment for number in numbers]
         end = firsts[-1] + segment
         for row, offsets in enumerate(documents.offsets):
             starts = [torch.arange(first, first + segment) - offsets[first : first + segment] for first in firsts]
@@ -76,7 +88,7 @@ class _BlockAttention(torch.autograd.Function):
         plan: LatentExchange,
         documents: Documents,
         peak: Tensor | None,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         output = widen(q.new_zeros(*q.shape[:3], plan.head_widths[1]))
         log_total = torch.full_like(output[..., 0], -torch.inf)
         for row, block, seeing in plan.blocks(q, documents):
@@ -92,12 +104,12 @@ class _BlockAttention(torch.autograd.Function):
         output = output.to(q.dtype)
         ctx.save_for_backward(q, latent, expansion, output, log_total)
         ctx.plan, ctx.documents = plan, documents
-        return output
+        return output, log_total
 
     @staticmethod
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_output: Tensor, d_log_total: Tensor) -> tuple[Tensor | None, ...]:
         q, latent, expansion, output, log_total = ctx.saved_tensors
-        along = (widen(d_output) * output).sum(-1)
+        along = (widen(d_output) * output).sum(-1).sub_(d_log_total)
         d_q, d_expansion = (torch.zeros_like(x, dtype=log_total.dtype) for x in (q, expansion))
         d_latent = torch.zeros_like(latent)
         for row, block, seeing in ctx.plan.blocks(q, ctx.documents):

@@ -1,0 +1,67 @@
+"""tiny-draft's accepted length before and after tuning, and speculative decoding's speed beside plain decoding's"""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.measure import k3, report, side_by_side
+from k3train import Generation, Generator, load_config
+from k3train.config.stages import stage_at
+from k3train.data.history import History
+from k3train.data.loader import Loader
+from k3train.model.k3 import K3
+from k3train.model.release.api import filled_model
+from k3train.orchestrator.weights import fill_from
+from k3train.rundir import RunDir
+from k3train.rundir.catalog import choose
+
+_PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS, _TIMED_ALONE = 64, 24, 40, 4
+
+
+def _generate(
+    model: K3, prompts: list[list[int]], temperature: float, drafted: int, batch: int = _PROMPTS
+) -> list[Generation]:
+    generator = Generator(model, draft_tokens=drafted, max_batch=batch, chunk=batch * _PROMPT_TOKENS)
+    settings = {"max_new_tokens": _NEW_TOKENS, "temperature": temperature}
+    sequences = [generator.add(prompt, seed=seed, **settings) for seed, prompt in enumerate(prompts)]
+    while len(generator):
+        generator.step()
+    return sequences
+
+
+def _accepted(sequences: list[Generation]) -> float:
+    passes, tokens = map(sum, zip(*(sequence._verified for sequence in sequences), strict=True))
+    return tokens / passes
+
+
+def main(folder: Path) -> None:
+    run, config = folder / "run", load_config("tiny-draft")
+    k3("train", "tiny-draft", f"run.dir={run}", "mlflow.enabled=false", "checkpoint.keep=9")
+    steps, unroll = (config.draft.pretrain_steps, config.train.steps), config.draft.unroll
+    before, after = (
+        filled_model(config.model, partial(fill_from, str(choose(str(run), step).folder)), torch.float32, qat=True)
+        for step in steps
+    )
+    loader = Loader(config, History(), 0, 0, 1)
+    held_out = loader.validation(stage_at(config, 1), _PROMPTS, 1)
+    prompts = [batch.ids[0, :_PROMPT_TOKENS].tolist() for batch in held_out]
+    loader.close()
+
+    expected = [line["val_accepted_length"] for line in RunDir(run).metrics.entries() if line["step"] in steps]
+    report("val_accepted_length, before and after tuning", "{:.2f} and {:.2f}".format(*expected))
+    for temperature in (0.0, 1.0):
+        drafted = [_generate(model, prompts, temperature, unroll) for model in (before, after)]
+        lengths = "{:.2f} and {:.2f}".format(*map(_accepted, drafted))
+        report(f"accepted length at temperature {temperature:g}, before and after", lengths)
+        if not temperature:
+            plain = _generate(after, prompts, 0, 0)
+            same = [sum(a.tokens == b.tokens for a, b in zip(each, plain, strict=True)) for each in drafted]
+            report("prompts with plain decoding's tokens", f"{same[0]} and {same[1]} of {len(prompts)}", "all")
+        for batch, some in ((1, prompts[:: _PROMPTS // _TIMED_ALONE]), (_PROMPTS, prompts)):
+            times = side_by_side(*(partial(_generate, after, some, temperature, n, batch) for n in (0, unroll)))
+            plain_rate, rate = (len(some) * _NEW_TOKENS / took for took in times)
+            figure = f"{rate:,.0f} against {plain_rate:,.0f}: {rate / plain_rate:.2f} times"
+            report(f"tokens/s at temperature {temperature:g}, {batch} at a time", figure)

@@ -1,0 +1,41 @@
+"""Small models with a draft."""
+
+from pathlib import Path
+
+import torch
+
+from k3train import load_config
+from k3train.model.init import initialise
+from k3train.model.k3 import K3
+from k3train.model.pieces import whole_pieces
+from k3train.model.release.api import filled_model
+
+FROZEN_DRAFT = Path(__file__).parents[1] / "frozen" / "v1" / "draft"
+# Three blocks, with both mixers. Wide weights leave no term too small to show a mistake.
+SIZES = ["model.num_hidden_layers=3", "model.attn_res_block_size=1", "model.initializer_range=0.15"]
+
+
+def random_drafter(*overrides, qat=False) -> K3:
+    """Its draft reads all three blocks, and its AttnRes queries are not zero."""
+    config, random = (
+        load_config("tiny", [*SIZES, "draft.tune=true", *overrides]).model,
+        torch.Generator().manual_seed(0),
+    )
+    source = K3(config)
+    initialise(pieces := whole_pieces(source), config, 0)
+    for name, piece in pieces.items():
+        if name.endswith(("feature_proj.weight", "res_proj.weight")):
+            piece.data.add_(torch.randn(piece.shape, generator=random), alpha=0.1)
+
+    def fill(wanted):
+        for name, piece in wanted.items():
+            piece.data.copy_(pieces[name].data)
+
+    model = filled_model(config, fill, torch.float32, qat=qat)
+    model.draft_tokens = 3
+    return model
+
+
+def finish(generator):
+    while len(generator):
+        generator.step()
