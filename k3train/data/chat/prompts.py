@@ -34,7 +34,7 @@ class Prompt:
     def encode(self, tokenizer: Tokenizer, style: ChatStyle | None) -> Encoded:
         """As a conversation if there is a `style`."""
         encoder = Encoder(tokenizer, self.max_patches, style.wording if style else None)
-        pictures = [str(locate(path)) if ":" not in path else path for path in self.images]
+        pictures = [path if path.startswith("data:") or "://" in path else str(locate(path)) for path in self.images]
         try:
             check_encoding(f"{self.text}{self.system}")
             if style:

@@ -68,9 +68,9 @@ class Reply:
     def _open(self, header: str) -> None:
         tag = header.partition(" ")[0]
         attributes = {k: v.replace("&quot;", '"').replace("&amp;", "&") for k, v in _ATTRIBUTE.findall(header)}
+        self._close("call" if tag == "call" else "argument")  # Whatever was left open.
         self._inside = tag if tag == "think" or (self._call and tag in self._texts) else "response"
         if tag == "call":
-            self._close("call")
             self._call = attributes.get("tool", ""), {}
         elif tag == "argument":
             self._argument = attributes

@@ -75,8 +75,8 @@ def read_conversation(listed: Any, record: dict[str, Any], fields: Fields) -> Co
     if messages[0].tools and not tools:
         tools, messages[0].tools = messages[0].tools, []
         messages = messages if any(messages[0].content) else messages[1:]
-    if isinstance(system := record.get("system"), str) and system and messages and messages[0].role != "system":
-        messages.insert(0, Message("system", [system]))
+    if isinstance(system := record.get("system"), str | list) and system and messages and messages[0].role != "system":
+        messages.insert(0, read_message({"role": "system", "content": system}, Pictures({}, fields)))
     options = record | _object(record, "chat_template_kwargs")
     conversation = Conversation(messages, tools, tool_choice=_tool_choice(options.get("tool_choice")))
     _read_thinking(conversation, options)
@@ -88,9 +88,14 @@ def _append(messages: list[Message], message: Message, raw: dict[str, Any]) -> N
     if message.role == "tool":
         _answer(messages, message, first(raw, "tool_call_id", "call_id"))
     elif message.role == CALLING and messages and messages[-1].role == "assistant":
-        messages[-1].calls += message.calls
+        reply = messages[-1]
+        reply.calls += message.calls
+        reply.content += message.content
+        reply.reasoning = "\n\n".join(filter(None, (reply.reasoning, message.reasoning))) or None
+        reply.trained &= message.trained
     else:
-        message.role = "assistant" if message.role == CALLING else message.role
+        if message.role == CALLING:  # Its name is that of a function, and not the speaker's.
+            message.role, message.name = "assistant", None
         messages.append(message)
 
 

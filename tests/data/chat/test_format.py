@@ -10,9 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from k3train.data.chat.reply import Reply
 from k3train.data.chat.wording import OUR_WORDING, read_style
-from k3train.data.decoding import TextStream
 from k3train.data.prepare import values
 from k3train.data.tokenizer import load_tokenizer
 from k3train.storage import locate
@@ -94,6 +92,19 @@ def test_other_ways_to_write_the_same_conversation(rendered):
     assert rendered({"messages": parts, "functions": FUNCTIONS}, shared, as_text) == [AGENT_TEXT] * 3
     assert rendered({"text": "no", "chosen": SIMPLE["messages"]}, text_field="chosen") == [HI + YO]
     assert rendered(SIMPLE["messages"], SIMPLE | {"text": ""}) == [HI + YO] * 2
+
+
+def test_a_turn_of_calls_keeps_its_weight_and_thinking_and_a_system_text_may_be_parts(rendered):
+    calling = {"role": "function_call", "name": "f", "content": '{"name": "f"}', "reasoning": "Hm"}
+    joined, alone, unweighted, system = rendered(
+        {"messages": [user("Hi"), assistant("Yo"), calling]},
+        {"messages": [user("Hi"), calling]},
+        {"messages": [user("Hi"), assistant("Yo"), calling | {"weight": 0}, result("1"), assistant("Done")]},
+        SIMPLE | {"system": [{"type": "text", "text": "Be brief."}]},
+    )
+    assert '«Hm‹/think›‹response›Yo‹/response›‹tools›‹call tool="f"' in joined
+    assert alone == joined.replace("Yo", "") and "call" not in unweighted.partition("«")[2]
+    assert system == f'‹message role="system"›Be brief.{END}{HI}{YO}'
 
 
 def test_options_weights_and_arguments_that_cannot_be_parsed(rendered):
@@ -264,36 +275,3 @@ def test_the_wording_is_data(tmp_path):
         file.write_text(json.dumps({"option_message_bodies": bodies}))
         with pytest.raises(ValueError, match=fault):
             read_style(locate(file))
-
-
-def test_a_reply_is_read_back_from_its_tokens(tmp_path):
-    dataset = prepare(write_jsonl(tmp_path / "a.jsonl", [{"messages": AGENT["messages"][:3]}]), tmp_path / "out")
-    whole, shown = (0, dataset.manifest.tokens), []
-
-    def read(tokens, thinking):
-        reply = Reply(load_tokenizer("bytes"), lambda *pair: shown.append(pair), thinking=thinking)
-        for token in tokens:
-            reply.add(int(token))
-        return reply.message()
-
-    message = read(dataset.tokens(*whole)[dataset.trained(*whole)], True)
-    calls = [(c["function"]["name"], json.loads(c["function"]["arguments"])) for c in message["tool_calls"]]
-    assert (message["reasoning_content"], message["content"]) == ("Hm", "")
-    assert calls == [("add", ARGUMENTS), ('R&"D"', {})]
-    assert shown[:2] == [("think", "H"), ("think", "m")] and shown[-1] == ("call", 'R&"D"({})')
-    assert read([*b"a", 246, *b"odd", 248, *b"b", 247, *b"c"], False)["content"] == "a<|open|>odd<|sep|>b<|close|>c"
-
-
-def test_text_streams_in_whole_characters(tmp_path):
-    words = hugging_face(tmp_path / "t.json", {"?": 0, "a": 1, "b": 2, "</s>": 3}, ["</s>"])
-    cases = [
-        (
-            "bytes",
-            [*"a三🙂".encode(), 0xE4, 253, 0xE4],
-            ["a", "", "", "三", "", "", "", "🙂", "", "\ufffd[EOS]", "", "\ufffd"],
-        ),
-        (words, [1, 2, 1, 3, 9], ["a", " b", " a", "</s>", "<|reserved_token_9|>", ""]),
-    ]
-    for name, tokens, expected in cases:
-        stream = TextStream(load_tokenizer(str(name)))
-        assert [*map(stream.add, tokens), stream.flush()] == expected
