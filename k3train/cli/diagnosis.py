@@ -85,7 +85,9 @@ def profile(
             warn(f"warning: tracing failed on {error}")
         files = traced["files"]
         place = os.path.dirname(files[0]) if files[1:] else files[0]
-        say(f"traced {traced['steps']} from step {traced['step']} on, into {typed(place)}. Perfetto opens such a file.")
+        first, last = traced["step"], traced["step"] + traced["steps"] - 1
+        which = f"steps {first} to {last}" if last > first else f"step {first}"
+        say(f"traced {which} into {typed(place)}. Perfetto opens such a file.")
     elif steps:
         say(f"it will trace its next steps into {typed(folder.path / 'profiles')}")
     elif not timing:

@@ -144,5 +144,6 @@ def _submit(config: Config, dry_run: bool, gpu: str | None, force: bool) -> None
     hardware = f"{submission.gpus} GPUs a node" if submission.gpus else "CPUs"
     size = f"{slurm.nodes} x {submission.ranks_per_node}"
     spares = f", with {slurm.spare_nodes} to spare" if slurm.spare_nodes else ""
-    say(f"submitted job {job}: {size} ranks on {hardware}{spares}, limit {slurm.time}")
+    limit = f"{slurm.time} min" if slurm.time.isdigit() else slurm.time
+    say(f"submitted job {job}: {size} ranks on {hardware}{spares}, limit {limit}")
     say(f"To watch it: k3 status {run}; k3 logs {run}; k3 ui {run}")

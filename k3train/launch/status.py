@@ -13,7 +13,7 @@ from k3train.config.stages import stage_at
 from k3train.errors import InputError
 from k3train.launch.oncall.advice import for_state
 from k3train.launch.oncall.findings import RECENT_EVENTS, findings, uploads
-from k3train.launch.slurm.scheduler import JobState, job_is_over, job_state
+from k3train.launch.slurm.scheduler import JobState, job_is_over, job_state, recorded_end
 from k3train.monitoring.headline import FIGURES, headline
 from k3train.monitoring.link import mlflow_link
 from k3train.monitoring.wording import duration
@@ -50,6 +50,10 @@ def status(run: RunDir, ask_slurm: Callable[[str], JobState | None] | None = Non
     if slurm and slurm.state == "GONE" and attempt and _beats(attempt):
         # Slurm hides a colleague's job where it has PrivateData, and knows none of another cluster.
         state, reason, slurm = "running", None, None
+    elif job and slurm and slurm.state == "GONE" and state == "failed" and reason != (attempt and attempt.reason):
+        # Only where the run has left no word of its end, since accounting can be slow.
+        slurm = recorded_end(job.id, config.slurm.options.get("job-name") or config.run.name) or slurm
+        state, reason = _state(run, attempt, job, slurm)
     if state == "running" and reason == "starting":
         if slurm and slurm.start and (waited := time.time() - slurm.start) > config.resilience.start_timeout_seconds:
             state, reason = "stalled", f"its job has run for {duration(waited)}, and the trainer has not started"
@@ -182,7 +186,8 @@ def _state(run: RunDir, attempt: Attempt | None, job: Job | None, slurm: JobStat
         return "running", None
     if slurm and slurm.state == "CANCELLED":
         return "stopped", "scancel"
-    return "failed", f"it was killed{f' ({slurm.state})' if slurm else ''}, and can be resumed"
+    how = f" ({slurm.state})" if slurm and slurm.state != "GONE" else ""
+    return "failed", f"it was killed{how}, and can be resumed"
 
 
 def refuse_if_queued(run: RunDir) -> None:

@@ -6,7 +6,9 @@ import subprocess
 import pytest
 
 import k3train
+from k3train.launch.slurm.scheduler import JobState
 from k3train.launch.slurm.submission import Submission
+from k3train.launch.status import status
 from k3train.monitoring.tracking import connect
 from k3train.rundir import RunDir
 from tests.support.commands import K3, QUICK, events, exact, k3, k3_json, refusal, submission, wait_for_step
@@ -95,6 +97,21 @@ def test_stop_resume_exclude_and_scancel(cluster, text_data, tmp_path):
     assert [line["step"] for line in RunDir(run).metrics.entries()] == list(range(1, now["step"] + 1))
     assert [k3_json("why", run)[key] for key in ("class", "error")] == ["user_stop", "scancel"]
     assert not (tmp_path / "mlflow.db").exists()
+
+
+def test_a_job_that_squeue_has_forgotten_ends_as_accounting_says(cluster, text_data, tmp_path):
+    held = submission(tmp_path / "run", text_data, "slurm.options.hold=true", "slurm.time=5")
+    assert "limit 5 min" in k3(*held).stdout
+    run = RunDir(tmp_path / "run")
+    cluster("scancel", status(run)["job_id"])
+
+    def minutes_later():
+        now = status(run, lambda _: JobState("GONE"))
+        return now["state"], now["slurm_state"]
+
+    wait_for(lambda: minutes_later() == ("stopped", "CANCELLED"), "accounting to have the job", seconds=60, pause=0.5)
+    run.save_config(run.config(["run.name=another"]))
+    assert minutes_later() == ("failed", "GONE")
 
 
 def test_what_slurm_refuses_and_what_fails_in_the_job_is_explained(cluster, text_data, tmp_path):

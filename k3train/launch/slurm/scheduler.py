@@ -112,6 +112,13 @@ def _was_not_cancelled(job: str) -> bool:
     return state.startswith("PREEMPTED")
 
 
+def recorded_end(job: str, name: str) -> JobState | None:
+    """How a job ended that squeue has forgotten, as it does after five minutes. Ids recur, so the name must fit."""
+    asked = "--noheader", "--allocations", "--parsable2", f"--jobs={job}", f"--name={name}", "--format=State"
+    words = _call("sacct", *asked).stdout.split()
+    return JobState(words[0]) if words and JobState(words[0]).is_over else None
+
+
 def job_is_over(attempt: Attempt) -> bool:
     """Whether Slurm vouches that the attempt's processes are gone."""
     now = job_state(attempt.job) if attempt.job else None
