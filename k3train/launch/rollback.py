@@ -142,7 +142,8 @@ def _outcome(run: RunDir, wanted: Rollback, state: str) -> dict[str, Any]:
     is_over, rollbacks = _is_over(run, wanted), Lineage.of(run).rollbacks
     branch = next((number for number, rollback in enumerate(rollbacks, 1) if rollback.id == wanted.id), None)
     if is_over and branch is None:
-        failures = (e["reason"] for e in run.events.backward() if e["kind"] == "rollback_failed" and "id" in e)
+        failed = (event for event in run.events.backward() if event["kind"] == "rollback_failed")
+        failures = (e["reason"] for e in failed if e.get("id", "") in (wanted.id, None))  # None, if it was unreadable.
         raise K3Error(f"{run} was not rolled back: {next(failures, 'the request was withdrawn')}")
     kept = abandoned(run, branch).committed() if branch else []
     return {

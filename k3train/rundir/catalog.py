@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -12,7 +13,7 @@ from k3train.config.resilience import CheckpointConfig
 from k3train.errors import InputError, K3Error
 from k3train.rundir import retention
 from k3train.rundir.branches import awaited_steps
-from k3train.rundir.checkpoints import FORMAT, LOCAL, MANIFEST, PIN, Checkpoint, Tier, newest_state
+from k3train.rundir.checkpoints import FORMAT, LOCAL, MANIFEST, PIN, SHARED, Checkpoint, Tier, newest_state
 from k3train.rundir.layout import RunDir
 from k3train.rundir.remote import Remote, RemoteTier
 from k3train.storage import Location, locate
@@ -22,12 +23,14 @@ _ANSWER_SECONDS = 15
 
 
 class Catalog:
-    """`path` is a run directory or a ``checkpoint.remote``. `warn` hears of a remote tier that has to be left out."""
+    """Of a run, its ``checkpoint.remote`` or a ``rolled-back-N``. `warn` hears of a remote tier that is left out."""
 
     def __init__(self, path: str, warn: Callable[[str], None]) -> None:
         self._path, self._warn, self._run = path, warn, None
         if path.startswith("s3://") or (locate(path) / "owner.json").is_file():
             self._tiers: list[Tier] = [RemoteTier.published(locate(path))]
+        elif re.fullmatch(r"rolled-back-\d+", locate(path).name) and (locate(path).parent / "run.json").is_file():
+            self._tiers = [Tier(SHARED, locate(path))]
         else:
             self._run = RunDir.open(path)
             self._tiers = [Tier.local(self._run), Tier.shared(self._run)]

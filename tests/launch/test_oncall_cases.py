@@ -191,6 +191,14 @@ def test_the_way_back_leads_to_before_the_first_divergence_can_have_begun(tmp_pa
     assert (finding["step"], finding["count"]) == (40, 2) and finding["next"][-1]["command"].endswith("--to 20")
 
 
+@pytest.mark.parametrize("check", ["weights", "replay"])
+def test_the_checkpoint_just_before_a_divergence_may_hold_it(check, tmp_path):
+    run = made(tmp_path)
+    saved(run, 10, 20)
+    run.record(1, "divergence", step=21, check=check, rank=None, node=None, reason="it differs")
+    assert status(run)["next"][-1]["command"].endswith("--to 10")
+
+
 def test_one_who_cannot_ask_gets_the_stacks_of_this_stall_and_of_no_earlier_one(tmp_path):
     run = made(tmp_path)
     held_elsewhere(run)
@@ -206,9 +214,35 @@ def test_each_resume_that_is_advised_is_a_valid_one(size, tmp_path):
     run = made(tmp_path, f"train.micro_batch={size}")
     before = as_dict(run.config())
     for kind in Class:
-        commands = [shlex.split(step["command"]) for step in for_failure(run, run.config(), kind, "a", 1)]
+        commands = [shlex.split(step["command"]) for step in for_failure(run, run.config(), kind, "a", 1, "")]
         resumes = [words[3:] for words in commands if words[:2] == ["k3", "resume"]]
         assert resumes and all(as_dict(run.config(changes)) != before for changes in resumes if changes)
+
+
+def test_the_advice_changes_the_setting_that_was_at_fault(tmp_path):
+    run = made(tmp_path, "stages=[{steps: 10}, {steps: 990, micro_batch: 4}]")
+    stepped(run, 10, 1, 0)
+
+    def change(kind, error=""):
+        return for_failure(run, run.config(), kind, None, 1, error)[-1]["command"].split()[-1]
+
+    assert change(Class.OUT_OF_MEMORY) == "stages.1.micro_batch=2"
+    for late, setting in {
+        "600 s, in step 7": "hang_timeout_seconds=2400",
+        "1800 s, in step 11": "start_timeout_seconds=7200",
+        "1800 s, in its start": "start_timeout_seconds=7200",
+        "1800 s, in its shared save of step 10": "save_timeout_seconds=7200",
+    }.items():
+        assert change(Class.HANG, f"made no progress for {late}") == f"resilience.{setting}"
+
+
+def test_a_later_sync_does_not_move_the_time_of_a_kill(tmp_path):
+    run = made(tmp_path)
+    held_elsewhere(run, heartbeat=time.time() - 600)
+    run.events.append({"time": time.time() - 900, "attempt": 1, "kind": "start", "job": None})
+    stepped(run, 10, 1, 600)
+    run.record(1, "synced", steps=[10])
+    assert why(run)["class"] == "killed" and time.time() - why(run)["time"] == pytest.approx(600, abs=60)
 
 
 def test_status_and_why_read_only_the_ends_of_the_journals(tmp_path, monkeypatch):

@@ -98,6 +98,7 @@ def test_skipped_batches_stay_out_through_resumes_layouts_and_further_rollbacks(
     again = k3_json("rollback", run, "--to", 4, "--skip", "6:7")
     assert (again["branch"], again["done"], [c["step"] for c in again["kept"]]) == (1, True, [6, 8, 10, 12])
     assert choose(again["kept"][-1]["path"], None).model_files.names()
+    assert [choose(str(run / "rolled-back-1"), step).step for step in (None, 8)] == [12, 8]
     (event,) = events(run, "rollback", branch=1, step=4, from_step=12, skip=[6, 7], automatic=False)
     assert event["reason"].endswith(": bad shard")
 
@@ -196,6 +197,13 @@ def test_a_request_whose_checkpoint_has_gone_is_dropped_and_nothing_else(run):
     (run / "requests/rollback").touch()
     carry_out(RunDir(run), RunDir(run).config(), 2, functools.partial(RunDir(run).record, 2))
     assert newest_step(RunDir(run)) == 12 and len(hashes(run)) == 12 and not RunDir(run).requests()
+
+
+def test_a_request_that_is_called_off_is_not_blamed_on_an_earlier_failure(run, monkeypatch):
+    RunDir(run).record(1, "rollback_failed", id="earlier", step=2, reason="the checkpoint of step 2 is gone")
+    monkeypatch.setattr("k3train.launch.rollback.ask_for", lambda *_: None)  # As if its file were deleted at once.
+    with pytest.raises(K3Error, match="the request was withdrawn"):
+        back(run, 4, (5, 5))
 
 
 def test_a_copy_that_is_rolled_back_neither_takes_nor_changes_the_originals_remote(run, tmp_path):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from typing import Any
 
 from k3train.config import Config
+from k3train.config.stages import key_of, stage_at
 from k3train.launch.policy import Class
 from k3train.rundir import RunDir
 from k3train.rundir.branches import last_line
@@ -52,27 +54,37 @@ def _slurm(purpose: str, *words: str) -> Advice:
     return {"purpose": purpose, "command": shlex.join(["scontrol", *words])}
 
 
-def for_failure(run: RunDir, config: Config, kind: str, node: str | None, attempt: int) -> list[Advice]:
+def _allowance(config: Config, error: str) -> str:
+    """The setting that a hang has outlasted."""
+    if re.search(r"(save|commit|snapshot|trace) of step", error):
+        return "save_timeout_seconds"
+    start = config.resilience.start_timeout_seconds
+    is_first_step = start > config.resilience.hang_timeout_seconds and f" for {start:g} s" in error
+    return "start_timeout_seconds" if is_first_step or "in its start" in error else "hang_timeout_seconds"
+
+
+def for_failure(run: RunDir, config: Config, kind: str, node: str | None, attempt: int, error: str) -> list[Advice]:
     """For a run that has given up. `node` is the one at fault, if the run can do without it and still uses it."""
     leave_out = [advise(run, f"If {node} is at fault, leave it out", "exclude", node)] if node else []
     resume = advise(run, "Go on", "resume")
     if kind == Class.OUT_OF_MEMORY:
         half = config.rl.prompts // 2 if config.rl.tasks else 0
-        fewer = [advise(run, "Or, if it was sampling, with fewer rollouts", "resume", f"rl.prompts={half}")] * (
-            half > 0
-        )
-        if (size := config.train.micro_batch) > 1:
-            smaller = max(n for n in range(1, size) if size % n == 0)
-            return [advise(run, "Go on with smaller micro-batches", "resume", f"train.micro_batch={smaller}"), *fewer]
+        sampling = "Or, if it was sampling, with fewer rollouts"
+        fewer = [advise(run, sampling, "resume", f"rl.prompts={half}")] if half else []
+        stage = stage_at(config, last_line(run).get("step", 0) + 1)
+        if (size := stage.micro_batch) > 1:
+            smaller = f"{key_of(config, stage, 'micro_batch')}={max(n for n in range(1, size) if size % n == 0)}"
+            return [advise(run, "Go on with smaller micro-batches", "resume", smaller), *fewer]
         plan = shlex.join(["k3", "plan", str(run.config_file)])
         steps = [{"purpose": "Find a layout that fits", "command": plan}]
         if config.memory.policy("residuals") != "recompute":
             steps.insert(0, advise(run, "Go on, keeping fewer activations", "resume", "memory.residuals=recompute"))
         return steps + fewer
     if kind == Class.HANG:
-        longer = f"resilience.hang_timeout_seconds={4 * config.resilience.hang_timeout_seconds:g}"
+        key = _allowance(config, error)
+        longer = f"resilience.{key}={4 * getattr(config.resilience, key):g}"
         stacks = advise(run, "See where it hung", "stacks", "--attempt", attempt)
-        return [stacks, *leave_out, resume, advise(run, "Or, if a step may take that long", "resume", longer)]
+        return [stacks, *leave_out, resume, advise(run, "Or, if it may take that long", "resume", longer)]
     if kind == Class.NOT_FINITE:
         return [
             advise(run, "See the last batch", "data show", "--step", max(last_line(run).get("step", 1), 1)),

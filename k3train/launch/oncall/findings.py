@@ -89,8 +89,10 @@ def _advice(run: RunDir, event: Entry, bad: Collection[str]) -> list[Advice]:
         steps.append(advise(run, f"Leave {node} out", "exclude", node))
     if kind == "spike":
         steps.append(advise(run, f"See the batch of step {step}", "data show", "--step", step))
-    # Replicas may have differed at any step since they were last compared.
-    sound = step - (run.config().resilience.compare_every_steps if event.get("check") == "replicas" else 1)
+    # What a step finds may be in the checkpoint of the step before: a wrong update, or a bit flipped before the save.
+    sound = step - (2 if kind == "divergence" else 1)
+    if event.get("check") == "replicas":  # They may have differed at any step since they were last compared.
+        sound = step - run.config().resilience.compare_every_steps
     if kind in ("spike", "divergence") and (good := [c.step for c in Tier.shared(run).committed() if c.step <= sound]):
         skip = ["--skip", f"{step}:{step}"] if kind == "spike" else []
         purpose = "If the loss stays high, go back" if skip else "Go back to before it"

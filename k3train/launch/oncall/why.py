@@ -96,7 +96,8 @@ def _ending(run: RunDir, now: dict[str, Any], last: Sequence[Entry]) -> dict[str
     by_slurm = {"OUT_OF_MEMORY": Class.OUT_OF_MEMORY, "NODE_FAIL": Class.NODE, "TIMEOUT": Class.TIME_LIMIT}
     kind = Class.BAD_INPUT if end or not last else by_slurm.get(now["slurm_state"], Class.KILLED)
     if not end and last:
-        found |= {"host": now["host"], "time": max(last[0]["time"], next(run.metrics.backward(), {}).get("time", 0))}
+        signs = [event for event in last if event["kind"] != "synced"] + [next(run.metrics.backward(), {})]
+        found |= {"host": now["host"], "time": max(sign.get("time", 0) for sign in signs)}
     log = log_path(run, None, None)
     tail = [] if end else _tail(log).splitlines()[-_LOG_LINES:]
     return found | {"class": kind, "log": log and str(log), "log_tail": tail}
@@ -138,7 +139,7 @@ def _advice(run: RunDir, now: dict[str, Any], answer: dict[str, Any]) -> list[Ad
     usable = host if now["slurm_state"] and host not in now["bad_nodes"] else None
     steps = [step for step in now["next"] if not step["command"].startswith("k3 why")]
     if now["state"] == "failed":
-        return for_failure(run, run.config(), kind, usable, answer["attempt"]) + steps
+        return for_failure(run, run.config(), kind, usable, answer["attempt"], answer["error"] or "") + steps
     if now["state"] == "running" and not answer["ended_it"]:
         if kind == Class.HANG:
             steps.append(advise(run, "See where it hung", "stacks", "--attempt", answer["attempt"]))
