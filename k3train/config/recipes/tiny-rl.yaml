@@ -16,7 +16,7 @@ rl:
   workers: 1
   snapshot_kb: 1
 train:
-  steps: 120
+  steps: 100
   micro_batch: 64
   dtype: float32
   device: cpu

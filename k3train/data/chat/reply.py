@@ -27,6 +27,10 @@ class Reply:
         self._call: tuple[str, dict[str, Any]] | None = None
         self._argument: dict[str, str] = {}
 
+    @property
+    def is_thinking(self) -> bool:
+        return self._inside == "think"
+
     def add(self, token: int) -> None:
         name = self._tokenizer.name_of(token)
         if name in (OPEN, CLOSE):

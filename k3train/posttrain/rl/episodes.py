@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
@@ -12,6 +13,8 @@ from k3train.posttrain.environments.calls import EnvironmentFault, Opening, Outc
 from k3train.posttrain.environments.pool import EnvironmentPool
 from k3train.posttrain.rl.rollout import Phase, Rollout
 from k3train.posttrain.rl.transcript import Transcript
+
+_POLL_SECONDS = 0.1
 
 
 def begin(rollout: Rollout, opening: Opening, transcript: Transcript, config: Config) -> None:
@@ -40,6 +43,7 @@ class Episodes:
     def __init__(self, config: Config, pool: EnvironmentPool, transcript: Transcript) -> None:
         self._config, self._pool, self._transcript = config, pool, transcript
         self._calls: dict[Rollout, Future[Any]] = {}
+        self._slow: set[Future[Any]] = set()
 
     def calling(self, rollouts: Iterable[Rollout]) -> list[Rollout]:
         """Those that wait for their environment. Each has a call under way afterwards."""
@@ -70,22 +74,24 @@ class Episodes:
         ended = self._transcript.ends_turn(token, chat=chat)
         if not ended and self._has_room(rollout, 0):
             return
-        turn = rollout.tokens[rollout.turn_start :]
-        reply = self._transcript.reply(turn, chat=chat, effort=effort)
+        reply, thought = self._transcript.reply(rollout.tokens[rollout.turn_start :], chat=chat, effort=effort)
         if chat and not ended:
             reply["tool_calls"] = []  # Half a call could do what the whole would not.
-        rollout.thought += self._transcript.thinking_tokens(turn, reply) if effort else 0
+        rollout.thought += thought
         rollout.messages.append(reply)
         rollout.phase, rollout.turns_left, rollout.truncated = Phase.ACTING, rollout.turns_left - 1, not ended
 
-    def wait(self, rollouts: Collection[Rollout], seconds: float, *, for_all: bool) -> list[Rollout]:
-        """Gives those whose calls are still under way."""
-        if calls := [call for rollout in rollouts if not (call := self._calls[rollout]).done()]:
-            wait(calls, seconds) if for_all else wait(calls, seconds, FIRST_COMPLETED)
-        return [rollout for rollout in rollouts if not self._calls[rollout].done()]
+    def wait_for_any(self, rollouts: Iterable[Rollout]) -> None:
+        """For a moment at most."""
+        wait([self._calls[rollout] for rollout in rollouts], _POLL_SECONDS, FIRST_COMPLETED)
 
-    def settle(self, rollouts: Iterable[Rollout]) -> None:
-        """Takes the results that have come."""
+    def settle(self, rollouts: Sequence[Rollout], patience: float, beat: Callable[[], None]) -> None:
+        """Takes the results that come within `patience` seconds. No call is waited for twice."""
+        awaited, deadline = {self._calls[rollout] for rollout in rollouts} - self._slow, time.monotonic() + patience
+        while awaited and (left := deadline - time.monotonic()) > 0:
+            awaited = wait(awaited, min(left, _POLL_SECONDS)).not_done
+            beat()
+        self._slow = {call for call in self._slow | awaited if not call.done()}
         for rollout in rollouts:
             if self._calls[rollout].done():
                 try:

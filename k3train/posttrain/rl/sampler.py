@@ -16,7 +16,7 @@ from k3train.posttrain.rl.rollout import Phase, Rollout
 from k3train.posttrain.rl.syllabus import Draw
 from k3train.posttrain.rl.transcript import Transcript
 
-_EXACT_PATIENCE_SECONDS, _BEAT_SECONDS, _POLL_SECONDS = 10.0, 0.5, 0.1
+_EXACT_PATIENCE_SECONDS, _BEAT_SECONDS = 10.0, 0.5
 
 
 class Sampler:
@@ -38,13 +38,12 @@ class Sampler:
 
         It ends once no rank has an open one, or by `enough` of all ranks' counts of those done and still open.
         """
-        episodes, writing, made = self.episodes, list[Rollout](), 0
-        done, still_open = 0, list(rollouts)
+        episodes, still_open, done, made = self.episodes, list(rollouts), 0, 0
         with self._model.quantised(self._config.train.qat), self._model.inferring() as call:
             decoder = Decoder(self._model, call)
-            due, slow = episodes.calling(still_open), set[Rollout]()
+            due = episodes.calling(still_open)
             while True:
-                slow = self._settle(due, slow)
+                episodes.settle(due, self._patience, self.beat)
                 if closed := [rollout for rollout in due if not rollout.is_open]:
                     decoder.release(closed)
                     done += sum(rollout.phase is Phase.DONE for rollout in closed)
@@ -59,7 +58,7 @@ class Sampler:
                 if not all_open or enough(all_done, all_open):
                     return made
                 if not (passes := int(counts[:, 0].max())):
-                    episodes.wait(due, _POLL_SECONDS, for_all=False)
+                    episodes.wait_for_any(due)
                 for index in range(passes):
                     for rollout, token, log_prob in decoder.run(plan[index] if index < len(plan) else {}):
                         episodes.write(rollout, token, log_prob, step)
@@ -67,15 +66,6 @@ class Sampler:
                 made += len(writing)
                 episodes.calling(writing)
                 self.beat()
-
-    def _settle(self, due: list[Rollout], slow: set[Rollout]) -> set[Rollout]:
-        """Waits once for each call, and gives the rollouts whose calls have outlasted that."""
-        deadline, awaited = time.monotonic() + self._patience, [rollout for rollout in due if rollout not in slow]
-        while awaited and (left := deadline - time.monotonic()) > 0:
-            awaited = self.episodes.wait(awaited, min(left, _BEAT_SECONDS), for_all=True)
-            self.beat()
-        self.episodes.settle(due)
-        return slow.union(awaited).intersection(due)
 
     def beat(self) -> None:
         if (now := time.monotonic()) - self._last_beat >= _BEAT_SECONDS:

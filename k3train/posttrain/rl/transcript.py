@@ -14,7 +14,7 @@ from k3train.data.manifest import ChatStyle, TokenizerInfo
 from k3train.data.prepare.conversations import read_conversation
 from k3train.data.prepare.encode import Encoder
 from k3train.data.prepare.records import BrokenRecord, Fields, check_encoding
-from k3train.data.tokenizer import CLOSE, END_OF_MESSAGE, Tokenizer, load_tokenizer
+from k3train.data.tokenizer import END_OF_MESSAGE, Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.orchestrator.origin import read_origin
 from k3train.posttrain.environments.calls import EnvironmentFault, Message, Opening
@@ -72,20 +72,16 @@ class Transcript:
             raise EnvironmentFault("a prompt of plain text has no effort and no tools: those need messages")
         return self._plain(opening.prompt)
 
-    def reply(self, tokens: Sequence[int], *, chat: bool, effort: str | None) -> Message:
+    def reply(self, tokens: Sequence[int], *, chat: bool, effort: str | None) -> tuple[Message, int]:
+        """With the number of its tokens that it made while thinking."""
         if not chat:
             text = tokens[:-1] if self.ends_turn(tokens[-1], chat=False) else tokens
-            return {"role": "assistant", "content": self.tokenizer.decode(text)}
-        reply = Reply(self.tokenizer, lambda *_: None, thinking=effort is not None)
+            return {"role": "assistant", "content": self.tokenizer.decode(text)}, 0
+        reply, thought = Reply(self.tokenizer, lambda *_: None, thinking=effort is not None), 0
         for token in tokens:
+            thought += reply.is_thinking
             reply.add(token)
-        return reply.message()
-
-    def thinking_tokens(self, tokens: Sequence[int], reply: Message) -> int:
-        """All but the response's text. A model cannot hide thinking from its budget by breaking the format."""
-        close = self.tokenizer.special[CLOSE]
-        first = next((index for index, token in enumerate(tokens) if token == close), len(tokens))
-        return min(len(tokens), max(first, len(self.tokenizer.encode([reply["reasoning_content"] or ""])[0])))
+        return reply.message(), thought
 
     def between_turns(self, reply: Message, messages: list[Message], *, chat: bool, effort: str | None) -> list[int]:
         """From the end of `reply` to where the next one starts."""

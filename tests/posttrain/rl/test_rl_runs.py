@@ -4,7 +4,7 @@ import pytest
 
 from k3train import Run
 from k3train.errors import EXIT_STOPPED
-from k3train.rundir import RunDir
+from tests.support.commands import events
 from tests.support.policies import talking
 from tests.support.training import differing, run_loop, saved_tensors
 
@@ -18,10 +18,6 @@ def lines(config):
 def trained(config):
     assert run_loop(config) == 0
     return lines(config)
-
-
-def events(config, kind):
-    return [event for event in RunDir(config.run.dir).events.entries() if event["kind"] == kind]
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +80,7 @@ def test_prompts_begin_anew_when_their_rollouts_no_longer_fit(tmp_path, terse):
     assert run_loop(talking(tmp_path / "run", terse), stop_after=1) == EXIT_STOPPED
     config = talking(tmp_path / "run", terse, "rl.answers=2", "rl.pause_share=1", "train.steps=2")
     first, second = trained(config)
-    (event,) = events(config, "rollouts_restarted")
+    (event,) = events(config.run.dir, "rollouts_restarted")
     assert event["prompts"] == 3 - first["rollouts"] // 4 > 0
     assert (second["rollouts"], second["max_staleness"]) == (6, 0)
 
@@ -94,9 +90,15 @@ def test_a_failing_environment_costs_its_own_rollout_only(tmp_path, terse, troub
     task = f"rl.tasks.0.options.trouble={trouble}"
     settings = "rl.prompts=6", "rl.pause_share=1", "train.steps=1", "rl.call_timeout_seconds=2", "rl.patience_seconds=0"
     config = talking(tmp_path / "run", terse, task, *settings, "rl.workers=4")
-    (line,), (event,) = trained(config), events(config, "environment_failed")
+    (line,), (event,) = trained(config), events(config.run.dir, "environment_failed")
     assert 0 < line["failed"] == event["count"] == 24 - line["rollouts"] < 12
     assert said in event["reason"] and line["grad_norm"] > 0
+
+
+def test_steps_go_on_while_a_call_hangs(tmp_path, terse):
+    settings = "rl.tasks.0.options.trouble=hang", "rl.patience_seconds=0.2", "rl.call_timeout_seconds=200"
+    found = trained(talking(tmp_path / "run", terse, *settings, "rl.prompts=6", "rl.pause_share=0.3", "train.steps=2"))
+    assert found[-1]["paused"] and [line["failed"] for line in found] == [0, 0]
 
 
 def test_a_run_whose_every_rollout_fails_says_why(tmp_path, terse):

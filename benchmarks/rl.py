@@ -1,0 +1,83 @@
+"""tiny-rl for three seeds and under effort budgets; the gap between sampling and training; partial rollouts"""
+
+from __future__ import annotations
+
+import os
+import random
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import k3train
+from benchmarks.measure import report, seconds
+
+_WARM_STEPS, _LAST_STEPS = 3, 10
+
+
+class LongTail(k3train.Environment):
+    """A random model writes on until its budget ends. Those are log-normal, with a median of 16 tokens."""
+
+    def __len__(self) -> int:
+        return 100_000
+
+    def start(self, index: int) -> k3train.Problem:
+        self.state, budget = 0, random.Random(index).lognormvariate(np.log(16), 1.2)
+        return k3train.Problem(f"{index:05}>", max_tokens=min(1 + int(budget), 500))
+
+    def step(self, reply: dict[str, Any]) -> None:
+        self.state = len(reply["content"]) % 2
+
+    def verify(self) -> float:
+        return float(self.state)
+
+
+def _run(folder: Path, *overrides: str) -> tuple[float, list[dict[str, Any]]]:
+    config = k3train.load_config("tiny-rl", [f"run.dir={folder}", *overrides])
+    return seconds(partial(k3train.train, config)), k3train.Run(folder).metrics()
+
+
+def _mean(lines: list[dict[str, Any]], key: str) -> float:
+    return float(np.mean([line[key] for line in lines]))
+
+
+def learning(folder: Path) -> None:
+    for seed in range(3):
+        took, lines = _run(folder / f"seed-{seed}", f"run.seed={seed}")
+        trained = f"{_mean(lines[:_LAST_STEPS], 'reward'):.2f} to {_mean(lines[-_LAST_STEPS:], 'reward'):.2f}"
+        held_out = f"{lines[0]['val_reward']:.2f} to {lines[-1]['val_reward']:.2f}"
+        figure = f"{trained}, held out {held_out}, {lines[-1]['val_length']:.1f} tokens, in {took:.0f} s"
+        report(f"reward with seed {seed}", figure, "+0.3 in 300 s")
+    for budget in (2, 1):
+        last = _run(folder / f"budget-{budget}", f"rl.effort_budget={budget}")[1][-1]
+        report(f"held out, rl.effort_budget={budget}", f"{last['val_length']:.1f} tokens, {last['val_reward']:.2f}")
+
+
+def gaps(folder: Path) -> None:
+    """From weights that have learned, whose logits are far from uniform."""
+    for qat in ("false", "true"):
+        settings = f"model.pretrained={folder / 'seed-0'}", f"train.qat={qat}", "parallel.dp=2", "parallel.ep=2"
+        lines = _run(folder / f"qat-{qat}", *settings, "train.steps=10", "train.eval_sequences=0")[1]
+        largest, tokens = [line["log_prob_gap"] for line in lines], sum(line["tokens"] for line in lines)
+        figure = f"{largest[0]:.1e} in step 1, {max(largest):.1e} in 10 steps of {tokens:,} tokens"
+        report(f"largest gap in log-probability, train.qat={qat}", figure, "1e-4")
+
+
+def pausing(folder: Path) -> None:
+    settings = ["rl.tasks=[{environment: 'benchmarks.rl:LongTail'}]", "rl.prompts=32", "rl.answers=4"]
+    settings += ["data.seq_len=512", "train.micro_batch=8", "train.eval_sequences=0", "optim.lr=1e-5"]
+    rates = []
+    for share, steps in ((1, 13), (0.75, 43)):
+        lines = _run(folder / f"share-{share}", *settings, f"rl.pause_share={share}", f"train.steps={steps}")[1]
+        rates.append(_mean(lines[_WARM_STEPS:], "tokens") / _mean(lines[_WARM_STEPS:], "seconds"))
+        staleness = _mean(lines[_WARM_STEPS:], "staleness")
+        report(f"rl.pause_share={share}", f"{rates[-1]:,.0f} trained tokens/s, {staleness:.1f} steps stale")
+    report("partial rollouts over waiting for all", f"{rates[1] / rates[0]:.2f}x", "1.5x")
+
+
+def main(folder: Path) -> None:
+    threads = os.environ.pop("OMP_NUM_THREADS")  # As a user runs it.
+    for part in (learning, gaps, pausing):
+        part(folder)
+    os.environ["OMP_NUM_THREADS"] = threads

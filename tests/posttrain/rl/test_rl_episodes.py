@@ -1,0 +1,92 @@
+"""Episodes with a script in the model's place."""
+
+import json
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from k3train import load_config
+from k3train.data.chat.wording import OUR_WORDING
+from k3train.data.prepare.conversations import read_conversation
+from k3train.data.prepare.encode import Encoder
+from k3train.data.prepare.records import Fields
+from k3train.data.tokenizer import load_tokenizer
+from k3train.posttrain.environments.pool import EnvironmentPool
+from k3train.posttrain.rl.episodes import Episodes
+from k3train.posttrain.rl.rollout import Phase, Rollout
+from k3train.posttrain.rl.syllabus import Draw
+from k3train.posttrain.rl.transcript import Transcript
+from k3train.storage import locate
+
+CONFIG = load_config("tiny-rl", ["rl.tasks=[{environment: mailbox}, builtin:riddles]", "data.seq_len=8192"])
+TOKENIZER = load_tokenizer("bytes")
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with closing(EnvironmentPool(CONFIG.rl.tasks, 1, 60)) as pool:
+        yield pool
+
+
+def tuned_on(messages, tools=()):
+    """The tokens that supervised tuning would have, and which of them it would train on."""
+    record = {"tools": list(tools), "thinking_effort": "low"}
+    conversation = read_conversation(messages, record, Fields("text", True, locate(".")))
+    encoded = Encoder(TOKENIZER, 0, OUR_WORDING)([type("Record", (), {"parse": lambda _: conversation})()])
+    return encoded.tokens, encoded.trained
+
+
+def reply(thought, content="", **calls):
+    listed = [{"function": {"name": name, "arguments": json.dumps(given)}} for name, given in calls.items()]
+    return {"role": "assistant", "content": content, "reasoning_content": thought, "tool_calls": listed}
+
+
+def played(pool, task, replies, config=CONFIG):
+    """It goes through bytes at each turn, as a paused one would."""
+    episodes, rollout = Episodes(config, pool, Transcript(TOKENIZER, None)), Rollout(Draw(0, task, 3, "low"), 0)
+    for step, message in enumerate([*replies, None], 1):
+        while rollout.is_open and rollout.phase is not Phase.WRITING:
+            rollout = Rollout.from_bytes(rollout.to_bytes() + bytes(9))
+            episodes.settle(episodes.calling([rollout]), 60, lambda: None)
+        if message:
+            tokens, trained = tuned_on([{"role": "user", "content": "?"}, message])
+            for token in tokens[trained].tolist():
+                if rollout.phase is Phase.WRITING:
+                    episodes.write(rollout, token, -1.0, step)
+    return rollout
+
+
+REPLIES = [reply("Look.", search_mail={"query": "a"}, list_events={}), reply("Hm.", nothing={}), reply("So.", "Done.")]
+
+
+def test_a_rollout_has_the_tokens_of_tuning_and_trains_on_no_tool_output(pool):
+    rollout, opening = played(pool, 0, REPLIES), pool.start(0, 3).result()
+    assert [m["role"] for m in rollout.messages] == ["assistant", "tool", "tool", "assistant", "tool", "assistant"]
+    tokens, trained = tuned_on([*opening.prompt, *rollout.messages], opening.tools)
+    assert list(rollout.tokens) == tokens.tolist()
+    assert (np.array(rollout.steps) > 0).tolist() == trained.tolist()
+    assert (rollout.phase, rollout.score, rollout.truncated) == (Phase.DONE, 0, False)
+    assert rollout.length == trained.sum(), "an agent's budget counts all that it wrote"
+
+
+def test_without_tools_a_budget_counts_the_thinking(pool):
+    short, long = (played(pool, 1, [reply("a" * size, "b" * 50)]) for size in (10, 30))
+    assert long.length - short.length == 20 and 10 <= short.length < 20
+
+
+def test_half_a_call_is_not_run(pool):
+    rollout = played(pool, 0, REPLIES[:1], CONFIG.replace(rl={"max_new_tokens": 110}))
+    assert (rollout.phase, rollout.truncated, rollout.generated) == (Phase.DONE, True, 110)
+    assert [message["tool_calls"] for message in rollout.messages] == [[]]
+
+
+def test_tool_output_with_no_room_ends_the_episode_with_a_score(pool):
+    whole = played(pool, 0, REPLIES[:1])
+    rollout = played(pool, 0, REPLIES[:1], CONFIG.replace(data={"seq_len": len(whole.tokens)}))
+    assert (rollout.phase, rollout.truncated, rollout.score, len(rollout.messages)) == (Phase.DONE, True, 0, 1)
+
+
+def test_a_prompt_with_no_room_fails_its_rollout(pool):
+    rollout = played(pool, 0, [], CONFIG.replace(data={"seq_len": 100}))
+    assert rollout.phase is Phase.FAILED and "data.seq_len=100" in rollout.fault
