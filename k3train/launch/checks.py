@@ -24,6 +24,10 @@ from k3train.rundir.remote import Remote
 from k3train.storage.deadline import within
 
 _ANSWER_SECONDS = 10
+_OF_DATASETS = (
+    *("data.sources", "data.validation", "data.cache_mb", "train.global_batch", "train.mtp_loss_weight"),
+    *("resilience.spike_threshold", "resilience.max_rollbacks"),
+)
 
 
 def check_run(config: Config, *, remote: bool = True) -> bool:
@@ -129,7 +133,7 @@ def idle_settings(config: Config) -> list[str]:
     return idle
 
 
-def _idle_in_rl(config: Config) -> dict[str, str | bool]:
+def _idle_in_rl(config: Config) -> dict[str, str]:
     settings, teachers = config.rl, config.distill.teachers
     judged = any(task.judge_weight for task in settings.tasks)
     sections = {
@@ -137,13 +141,10 @@ def _idle_in_rl(config: Config) -> dict[str, str | bool]:
         "judge": not judged and "without a task that has a judge_weight",
         "distill": not teachers and "without distill.teachers",
     }
-    unused = {key: why for key in known_keys() if (why := sections.get(key.partition(".")[0])) and key.count(".") == 1}
-    for key in ("rl.tasks", "distill.teachers"):
-        unused.pop(key, None)
+    keys = [key for key in known_keys() if key.count(".") == 1 and key not in ("rl.tasks", "distill.teachers")]
+    unused = {key: why for key in keys if (why := sections.get(key.partition(".")[0]))}
     if settings.tasks:
-        keys = ("data.sources", "data.validation", "data.cache_mb", "train.global_batch", "train.mtp_loss_weight")
-        keys += ("resilience.spike_threshold", "resilience.max_rollbacks")
-        unused |= dict.fromkeys(keys, "with rl.tasks")
+        unused |= dict.fromkeys(_OF_DATASETS, "with rl.tasks")
         if not any(map(settings.budget_of, settings.tasks)) and not (judged and config.judge.length_limit):
             unused["rl.reference_lengths"] = "without an effort_budget or judge.length_limit"
     return unused

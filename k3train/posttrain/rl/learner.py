@@ -164,7 +164,7 @@ class PolicyLearner(Learner):
         self, harvest: Harvest, packed: Packed, objective: PolicyObjective, sums: torch.Tensor, generated: int
     ) -> dict[str, Any]:
         ranks, (tokens, _, self.own_megaflops) = self.mesh.dp, totals(packed.batch, self.config)
-        own = [tokens, self.own_megaflops, generated, *hash_terms(harvest.own)]
+        own: list[float] = [tokens, self.own_megaflops, generated, *hash_terms(harvest.own)]
         own += [float(values.sum(dtype="float64")) for values in (packed.staleness, packed.log_probs)]
         every = ranks.all_reduce(torch.cat([sums, sums.new_tensor(own)])).tolist()
         loss, clipped, behind, tokens, megaflops, generated, high, low, staleness, log_probs = every
