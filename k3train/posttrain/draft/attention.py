@@ -26,13 +26,17 @@ class Step(Documents):
     def __init__(self, documents: Documents, earlier: tuple[Tensor, ...] = ()) -> None:
         super().__init__(documents.offsets, documents.device)
         self.documents, self.earlier = documents, earlier
-        self.latent: Tensor | None = None
+        self._next: list[Step] | None = []
+
+    def give(self, latent: Tensor) -> None:
+        if self._next is not None:
+            self._next.append(Step(self.documents, (*self.earlier, latent)))
 
     def following(self) -> Step:
-        # A recomputation holds its arguments, so through this step's latent the graph would hold itself.
-        latent, self.latent = self.latent, None
-        assert latent is not None
-        return Step(self.documents, (*self.earlier, latent))
+        """From here on this one takes no latent. A recomputation holds it, so the graph would hold itself for ever."""
+        assert self._next is not None
+        (step,), self._next = self._next, None
+        return step
 
 
 class UnrolledAttend(Attend):
@@ -47,8 +51,8 @@ class UnrolledAttend(Attend):
     ) -> Tensor:
         if not isinstance(step := documents, Step):
             return self._usual(q, latent, expansion, documents, peak)
-        step.latent = latent if step.earlier else self._blocks.gather(latent)
-        first, *own = *step.earlier, step.latent
+        step.give(latent := latent if step.earlier else self._blocks.gather(latent))
+        first, *own = *step.earlier, latent
         past, log_total = self._blocks.attend(q, first, expansion, step.documents, peak)
         if not own:
             return past

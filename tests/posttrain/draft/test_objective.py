@@ -1,5 +1,7 @@
 """The unrolled draft against plain references and against generation, and in every layout."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -155,10 +157,12 @@ def one_step(config):
     for name, module in model.modules(torch.nn.Module):
         if name.startswith("layers."):
             module.register_forward_hook(lambda *_: recorded.append(torch.is_grad_enabled()))
-    seen = {}
+    seen, steps, attend = {}, weakref.WeakSet(), UnrolledAttend.__call__
+    UnrolledAttend.__call__ = lambda self, *arguments: steps.add(arguments[3]) or attend(self, *arguments)
     trainer.before_update = lambda: seen.update(gradients=snapshot(model.weights, model.gradients()))
     line = trainer.train_step()
     assert recorded and not any(recorded)
+    assert not steps, "the chains' latents outlive the step"
     assert all("/mtp." in name for name in trainer.optimizer.state() if name != "updates")
     return line, before, snapshot(model.weights | model.biases), seen["gradients"]
 
