@@ -30,15 +30,14 @@ def start(environment: Environment, index: int) -> dict[str, Any]:
 
         tools = [declaration(tool) for tool in listed]
     _check_prompt(problem.prompt)
-    if (plain := isinstance(problem.prompt, str)) and tools:
+    if isinstance(problem.prompt, str) and tools:
         raise EnvironmentFault('tools need a prompt of messages, such as [{"role": "user", "content": "..."}]')
-    turns = _positive(problem, "max_turns", int)
     return {
         "prompt": problem.prompt,
         "state": _snapshot(environment),
         "id": id_of(problem.prompt) if problem.id is None else str(problem.id),
         "tools": tools,
-        "max_turns": 1 if plain else turns,
+        "max_turns": _positive(problem, "max_turns", int),
         "max_tokens": None if problem.max_tokens is None else _positive(problem, "max_tokens", int),
         "reference_length": None if problem.reference_length is None else _positive(problem, "reference_length", float),
     }

@@ -18,7 +18,7 @@ from k3train.data.prepare.records import BrokenRecord, Fields, field_of
 from k3train.errors import InputError, did_you_mean
 from k3train.posttrain.environments.calls import Message
 from k3train.posttrain.environments.checking import Check, last_boxed, number_of
-from k3train.storage import locate
+from k3train.storage import Location, locate
 
 _PROMPTS = (*MESSAGE_FIELDS, "prompt", "question", "problem", "query", "instruction", "input")
 _ANSWERS = (
@@ -27,7 +27,8 @@ _ANSWERS = (
 )
 _FIELDS = Fields("text", True, locate("/"))
 _SHOWN_FAULTS = 20
-_ANSWER_CHARACTERS = 2000
+# Fields that often hold the working too. Taken whole, that would make every response wrong.
+_WORKED, _WORKED_CHARACTERS, _ANSWER_CHARACTERS = ("solution", "output", ""), 200, 2000
 
 
 def conversation_of(listed: Any, record: dict[str, Any]) -> list[template.Message]:
@@ -77,6 +78,17 @@ def _missing(record: dict[str, Any], what: str, chosen: str | None, usual: tuple
     return BrokenRecord(f"no {what}; {has} Name its field with options.{what}_field{judged}")
 
 
+def _input(file: Location) -> Input:
+    try:
+        if not file.is_file():
+            raise InputError(f"{file} is a folder: name a file in it" if file.names() else f"{file}: no such file")
+        if re.search(r"\.(csv|tsv|xlsx?)(\.\w+)?$", file.name.lower()):
+            raise InputError(f"{file} is a table. Convert it to JSON Lines or Parquet.")
+        return Input(file, "parquet" if file.read_range(0, 4) == b"PAR1" else "jsonl", file.size())
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error}") from None
+
+
 @dataclass(frozen=True)
 class Reading:
     check: Check
@@ -91,11 +103,7 @@ class Reading:
         if self.system and not self.chat:
             raise InputError("options.system needs options.chat=true")
         file, faults, bad, good = locate(path), [], 0, 0
-        if not file.is_file():
-            raise InputError(f"{file} is a folder: name a file in it" if file.names() else f"{file}: no such file")
-        if re.search(r"\.(csv|tsv|xlsx?)(\.\w+)?$", file.name.lower()):
-            raise InputError(f"{file} is a table. Convert it to JSON Lines or Parquet.")
-        for record in RawReader(Input(file, "parquet" if file.read_range(0, 4) == b"PAR1" else "jsonl", file.size())):
+        for record in RawReader(_input(file)):
             try:
                 yield self._row(record.parse())
                 good += 1
@@ -115,8 +123,8 @@ class Reading:
         record = {name.strip().lower(): value for name, value in record.items()} | record
         prompt, last_reply = self._prompt(record)
         answers = [] if self.check == "none" else self._answers(record, last_reply)
-        name, length = first(record, "id", "unique_id", "uuid"), record.get("reference_length")
-        return prompt, answers, None if name is None else str(name), None if length in (None, "") else _length(length)
+        name, length = _cell(first(record, "id", "unique_id", "uuid")), _cell(record.get("reference_length"))
+        return prompt, answers, None if name is None else str(name), None if length is None else _length(length)
 
     def _prompt(self, record: dict[str, Any]) -> tuple[str | list[Message], str | None]:
         """And the text of a last message that is the assistant's."""
@@ -164,11 +172,21 @@ class Reading:
         text = (final if mark and "\n" not in final else last_boxed(text) or text).strip()
         if not text:
             raise BrokenRecord("an answer is empty")
-        if len(text) > _ANSWER_CHARACTERS:
-            raise BrokenRecord(f"the answer has {len(text)} characters. Mark its result with #### or \\boxed{{}}")
+        if len(text) > (_WORKED_CHARACTERS if name in _WORKED and not self.answer_field else _ANSWER_CHARACTERS):
+            raise BrokenRecord(
+                f"the answer has {len(text)} characters. Mark its result with #### or \\boxed{{}}, or name a field "
+                "that has only the result with options.answer_field"
+            )
         if self.check == "number" and number_of(text) is None:
             raise BrokenRecord(f"the answer {shown(text)} is not a number, which options.check=number needs")
         return text
+
+
+def _cell(value: Any) -> Any:
+    """A table with a gap in a column of whole numbers writes NaN there, and floats in the rest."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return None if value == "" or value != value else value
 
 
 def _length(given: Any) -> float:

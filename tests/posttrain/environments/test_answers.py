@@ -85,6 +85,19 @@ def test_options(tmp_path):
     assert judged.start(0).prompt == [{"role": "system", "content": "Be brief."}, *ASKED] and score(judged, 0, "") == 0
 
 
+def test_gaps_as_a_table_writes_them(tmp_path):
+    gaps = [{"id": 1.0, "reference_length": float("nan")}, {"id": 1}]
+    environment = Answers(written(tmp_path, *({"prompt": "a", "answer": 1} | gap for gap in gaps)))
+    assert environment.start(0) == environment.start(1)
+
+
+def test_a_snapshot_keeps_its_answer_when_the_file_changes(tmp_path):
+    (before := Answers(written(tmp_path, {"prompt": "2+2?", "answer": 4}))).start(0)
+    (after := Answers(written(tmp_path, {"prompt": "2+3?", "answer": 5}))).restore(before.snapshot())
+    after.step({"content": "4"})
+    assert after.verify() == 1
+
+
 def test_a_file_reads_alike_however_it_was_saved(tmp_path):
     import pyarrow.parquet
 
@@ -118,10 +131,11 @@ def test_bad_lines_are_named_together_before_the_queue(tmp_path):
         '{"prompt": "a", "answer": 1, "reference_length": 0}': "reference_length must be",
         '{"messages": [{"role": "usr", "content": "a"}], "answer": 1}': 'message 1: the role "usr" is unknown',
         json.dumps({"messages": picture, "answer": 1}): "it has a picture",
+        json.dumps({"prompt": "a", "solution": "First, " * 40}): "the answer has 279 characters",
         "3": "it must be an object",
     }
     path = written(tmp_path, good, *bad, good)
-    with pytest.raises(InputError, match=r"rl.tasks.1: 10 of 12 problems") as caught:
+    with pytest.raises(InputError, match=r"rl.tasks.1: 11 of 13 problems") as caught:
         inspect_tasks([Task(path="builtin:digits"), Task(path=path, options={"check": "number"})], 60)
     for line, reason in enumerate(bad.values(), 2):
         assert f"{path}:{line}: {reason}" in str(caught.value)

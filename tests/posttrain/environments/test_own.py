@@ -1,0 +1,93 @@
+import json
+import re
+import shlex
+from contextlib import closing
+from typing import Literal
+
+import pytest
+
+from k3train.config.posttrain import Task
+from k3train.posttrain.environments.answers import Answers
+from k3train.posttrain.environments.pool import EnvironmentPool
+from k3train.posttrain.environments.tools import answer, declaration
+from tests.support.commands import events, k3
+from tests.support.services import ROOT
+
+PAGE = (ROOT / "docs/environments.md").read_text()
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+
+
+def call(name, arguments):
+    return {"id": "call_1", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "guessing.py").write_text(blocks("python")[0])
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_documented_environment_is_found_in_the_working_directory_and_can_be_won(folder):
+    with closing(EnvironmentPool([Task(environment="guessing:Guessing", options={"highest": "20"})], 1, 60)) as pool:
+
+        def play(state, *calls):
+            return pool.act(0, state, {"content": "", "tool_calls": calls}, last=False, verify=True).result()
+
+        opening = pool.start(0, 3).result()
+        parameters = {"properties": {"number": {"type": "integer"}}, "required": ["number"], "type": "object"}
+        function = {"name": "guess", "description": "Says how a number compares with mine.", "parameters": parameters}
+        assert opening.tools == [{"type": "function", "function": function}]
+        outcome = play(opening.state, call("guess", '{"number": 21}'))
+        assert outcome.messages == [{"role": "tool", "tool_call_id": "call_1", "content": "Error: it is from 1 to 20"}]
+        assert play(outcome.state).score == 0
+        low, high = 1, 20
+        while (said := outcome.messages[0]["content"]) != "right":
+            middle = (low + high) // 2
+            low, high = {"too low": (middle + 1, high), "too high": (low, middle - 1)}.get(said, (low, high))
+            outcome = play(outcome.state, call("guess", json.dumps({"number": (low + high) // 2})))
+        assert play(outcome.state).score == 1
+
+
+def test_the_documented_file(tmp_path):
+    (tmp_path / "a.jsonl").write_text(blocks("json")[0])
+    assert len(Answers(str(tmp_path / "a.jsonl"))) == 2
+
+
+@pytest.mark.slow
+def test_the_documented_command(folder):
+    assert "finished at step 2" in k3(*shlex.split(blocks("sh")[0])[1:], "mlflow.enabled=false").stdout
+    assert not events(folder / "runs/tiny-rl", "environment_failed")
+
+
+def order(copy: int, size: Literal["s", "l"] = "s", schema: list[str] = ()):
+    return {"copy": copy, "size": size, "schema": schema} if copy else 1 / copy
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "result"),
+    [
+        ("order", '{"copy": "2", "schema": ["é"]}', '{"copy": 2, "size": "s", "schema": ["é"]}'),
+        ("order", "", "Error: copy: Field required"),
+        ("order", '{"copy": 1, "size": "m"}', "Error: size: Input should be 's' or 'l'"),
+        ("order", '{"copy": 1, "of_copy": 1, "x": 2}', "Error: "),
+        ("order", '{"copy": 1', "Error: the arguments are not valid JSON"),
+        ("order", "[" * 5000, "Error: the arguments are not valid JSON"),
+        ("order", "[1]", "Error: the arguments must be a JSON object"),
+        ("verify", "{}", "Error: there is no tool 'verify'. The tools are order."),
+    ],
+    ids=range(8),
+)
+def test_what_the_model_gets_wrong_is_told_to_it(name, arguments, result):
+    assert answer(call(name, arguments), [order])["content"].startswith(result)
+
+
+def test_what_a_tool_gets_wrong_is_not():
+    with pytest.raises(ZeroDivisionError):
+        answer(call("order", '{"copy": 0}'), [order])
+    assert declaration({"name": "a"}) == declaration({"type": "function", "function": {"name": "a"}})
+    with pytest.raises(TypeError, match="step must answer"):
+        answer(call("a", "{}"), [{"name": "a"}])

@@ -1,0 +1,117 @@
+"""``k3 lengths``, its file, and ``k3 eval`` with tasks."""
+
+import json
+import re
+
+import pytest
+
+import k3train
+from k3train.errors import InputError
+from k3train.launch import surveys
+from k3train.posttrain.environments import play
+from k3train.posttrain.environments.builtin import riddles
+from k3train.posttrain.rl.references import References
+from k3train.posttrain.rl.rollout import Rollout
+from k3train.posttrain.rl.syllabus import Draw
+from tests.support.commands import k3, k3_json
+from tests.support.services import ROOT
+from tests.support.training import run_loop
+
+FROZEN = ROOT / "tests/frozen/v1/lengths.json"
+SMALL = ["model.num_hidden_layers=2", "model.attn_res_block_size=1", "rl.prompts=4", "rl.answers=4"]
+SMALL += ["mlflow.enabled=false", "train.steps=1", "train.eval_sequences=40"]
+# Problem n allows n + 1 tokens, and the verifier of the last one throws.
+UNEVEN = """
+import k3train
+
+class Uneven(k3train.Environment):
+    def __len__(self):
+        return 4
+
+    def start(self, index):
+        self.state = index
+        return k3train.Problem("go", max_tokens=index + 1, id=f"p{index}")
+
+    def verify(self):
+        return self.state / (self.state != 3)
+"""
+
+
+def references(file, *more):
+    tasks = "rl.tasks=[builtin:riddles, {path: builtin:riddles, domain: mute}]"
+    return References(k3train.load_config("tiny-rl", [tasks, f"rl.reference_lengths={file}", *more]))
+
+
+def test_a_version_1_file_gives_a_problem_its_length_or_its_own_or_the_median():
+    known = references(FROZEN, "rl.effort_budget=2")
+
+    def of(name, own=None, task=0, thinking=True):
+        return known.of(Rollout(Draw(0, task, 0, None), 0, id=name, reference_length=own, counts_thinking=thinking))
+
+    assert [of(play.start(riddles(), 0)["id"]), of("b", 7), of("new", 7), of("new"), of("silent")] == [
+        *(12.5, 100, 7, 30, 30)
+    ]
+    assert [of("a", task=1), of("a", thinking=False), of("a", 7, thinking=False)] == [None, None, 7]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "does not exist. Make it with k3 lengths"),
+        ('{"prompt": "a"}', "is not a file from k3 lengths"),
+        (FROZEN.read_text()[:90], "not valid JSON"),
+        (FROZEN.read_text().replace("30", "-1"), "the length of a must be"),
+        (FROZEN.read_text().replace('n": 1', 'n": 2'), "of version 2"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_file_is_refused_if_it_is_needed(tmp_path, text, message):
+    if text:
+        (tmp_path / "l.json").write_text(text)
+    references(tmp_path / "l.json")
+    with pytest.raises(InputError, match=f"rl.reference_lengths: .*{message}"):
+        references(tmp_path / "l.json", "rl.effort_budget=2")
+
+
+def test_what_is_refused_before_any_sampling(tmp_path):
+    (problems := tmp_path / "problems.jsonl").write_text('{"prompt": "a", "answer": 1}')
+    trained = [f"model.pretrained={ROOT / 'tests/golden/a'}"]
+    for recipe, overrides, out, message in [
+        ("tiny", trained, tmp_path / "l", "no rl.tasks"),
+        ("tiny-rl", [], tmp_path / "l", "model.pretrained=RUN"),
+        ("tiny-rl", trained, tmp_path, "is a folder"),
+        ("tiny-rl", trained, problems, "exists and is not from k3 lengths"),
+        ("tiny-rl", trained, problems / "l", "cannot be written"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            surveys.lengths(k3train.load_config(recipe, overrides), str(out), 1, None)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rl") / "run"
+    assert run_loop(k3train.load_config("tiny-rl", [*SMALL, f"run.dir={folder}"])) == 0
+    return folder
+
+
+def test_lengths_are_each_problems_own_and_a_fault_costs_one_problem(run, tmp_path):
+    (tmp_path / "uneven.py").write_text(UNEVEN)
+    overrides = [*SMALL, f"model.pretrained={run}", "rl.tasks=[{environment: uneven:Uneven}]", "rl.prompts=2"]
+    overrides += ["rl.effort_budget=1", f"rl.reference_lengths={tmp_path / 'l.json'}", "parallel.dp=2", "parallel.ep=2"]
+    done = k3("lengths", "tiny-rl", *overrides, "--out", "l.json", "--answers", 3, "--json", cwd=tmp_path)
+    assert re.search(r"3 answers failed.*ZeroDivisionError.*uneven.py:\d+", done.stderr) and "cut short" in done.stderr
+    assert {"answers": 9, "failed": 3, "reward": 1}.items() <= json.loads(done.stdout).items()
+    known = References(k3train.load_config("tiny-rl", overrides))
+    assert [known.of(Rollout(Draw(0, 0, n, None), 0, id=f"p{n}")) for n in range(4)] == [1, 2, 3, 2]
+
+
+@pytest.mark.slow
+def test_eval_repeats_a_runs_validation_and_takes_new_tasks_and_datasets(run, tmp_path, text_data):
+    line, result = k3train.Run(run).metrics()[-1], k3_json("eval", run, "--sequences", 40)
+    assert (result["step"], result["answers"], result["reward"]) == (1, 40, pytest.approx(line["val_reward"]))
+    assert result["length"] == pytest.approx(line["val_length"]) and result["reward"] > 0
+    (tmp_path / "uneven.py").write_text(UNEVEN)
+    tasks = "rl.tasks=[builtin:digits, {environment: uneven:Uneven, domain: new}]"
+    domains = k3_json("eval", run, tasks, "parallel.dp=2", cwd=tmp_path)["domains"]
+    assert [domains["general"]["answers"], domains["new"]["answers"], domains["new"]["reward"]] == [100, 3, 1]
+    assert k3_json("eval", run, "--data", text_data, "--sequences", 2)["loss"] > 0
