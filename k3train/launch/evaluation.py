@@ -44,8 +44,6 @@ def evaluate(
         checkpoint = choose(source, step)
         state = checkpoint.state()
         config = _alone(from_dict(state["config"]), checkpoint.step)
-        if not (config.data.sources or datasets or any(text.startswith("data.sources") for text in overrides)):
-            raise InputError(f"{source} learnt from rollouts, so name a dataset: k3 eval {source} --data DIR")
         task |= {"folder": str(checkpoint.folder), "step": checkpoint.step}
     for path in datasets:
         Manifest.read(prepared(path))
@@ -101,8 +99,7 @@ def _rewards(config: Config, trained_on: Sequence[Task], task: dict[str, Any]) -
 def _alone(config: Config, step: int) -> Config:
     """The run's settings at `step`, for one process on whatever device is here."""
     stage = stage_at(config, step)
-    defaults = {name: type(getattr(config, name))() for name in ("parallel", "rl", "judge", "distill")}
-    config = config.model_copy(update={"stages": (), **defaults})
+    config = config.model_copy(update={"stages": (), "parallel": type(config.parallel)()})
     device = "auto" if config.train.device == "cuda" else config.train.device
     return config.replace(
         data={"sources": stage.sources, "seq_len": stage.seq_len},

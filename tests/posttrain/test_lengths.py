@@ -19,7 +19,7 @@ from tests.support.training import run_loop
 
 FROZEN = ROOT / "tests/frozen/v1/lengths.json"
 SMALL = ["model.num_hidden_layers=2", "model.attn_res_block_size=1", "rl.prompts=4", "rl.answers=4"]
-SMALL += ["mlflow.enabled=false", "train.steps=1", "train.eval_sequences=40"]
+SMALL += ["mlflow.enabled=false", "train.steps=1", "train.eval_sequences=128"]
 # Problem n allows n + 1 tokens, and the verifier of the last one throws.
 UNEVEN = """
 import k3train
@@ -107,8 +107,8 @@ def test_lengths_are_each_problems_own_and_a_fault_costs_one_problem(run, tmp_pa
 
 @pytest.mark.slow
 def test_eval_repeats_a_runs_validation_and_takes_new_tasks_and_datasets(run, tmp_path, text_data):
-    line, result = k3train.Run(run).metrics()[-1], k3_json("eval", run, "--sequences", 40)
-    assert (result["step"], result["answers"], result["reward"]) == (1, 40, pytest.approx(line["val_reward"]))
+    line, result = k3train.Run(run).metrics()[-1], k3_json("eval", run, "--sequences", 128)
+    assert (result["step"], result["answers"], result["reward"]) == (1, 128, pytest.approx(line["val_reward"]))
     assert result["length"] == pytest.approx(line["val_length"]) and result["reward"] > 0
     (tmp_path / "uneven.py").write_text(UNEVEN)
     tasks = "rl.tasks=[builtin:digits, {environment: uneven:Uneven, domain: new}]"

@@ -58,7 +58,7 @@ def last_boxed(text: str) -> str | None:
 
 def _formula(text: str) -> Fraction | str:
     text = _LATEX_NOISE.sub("", _LATEX_TEXT.sub(r"\1", text)).replace("dfrac", "frac").replace("tfrac", "frac")
-    return number if (number := number_of(text)) is not None else normalised(text).replace(" ", "")
+    return value if (value := number_of(text)) is not None else normalised(text).replace(" ", "")
 
 
 def exact(response: str, answers: Sequence[str]) -> bool:

@@ -131,7 +131,8 @@ class EnvironmentPool:
                 self._dismiss(worker, reason)
             while self._queue:
                 self._queue.popleft().fail(reason)
-            for resource in (self._selector, self._bell, self._ear, *self._stores.values()):
+            resources: list[Any] = [self._selector, self._bell, self._ear, *self._stores.values()]
+            for resource in resources:
                 resource.close()
 
     def _turn(self) -> None:

@@ -82,7 +82,8 @@ class Process:
             strays = psutil.Process(self._worker.pid).children(recursive=True) if self._worker.poll() is None else []
         with suppress(OSError):
             os.killpg(self._guard.pid, signal.SIGKILL)
-        for process in (self._worker, *strays):
+        self._worker.kill()
+        for process in strays:
             with suppress(psutil.Error):
                 process.kill()
         self.link.close()

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 class Obedient(k3train.Environment):
     """It does what a reply's text says."""
 
-    def __init__(self, folder: Path = Path(), size: int = 3, rates: tuple[float, ...] = (), exact: Decimal = 0):
+    def __init__(
+        self, folder: Path = Path(), size: int = 3, rates: tuple[float, ...] = (), exact: Decimal | None = None
+    ):
         print("made")
         if (folder / "broken").exists():
             raise RuntimeError("the database is down")

@@ -10,6 +10,8 @@ from k3train.posttrain.environments import play
 from k3train.posttrain.environments.errands import DAYS, KINDS, TOPICS, clock
 from k3train.posttrain.environments.mailbox import Mailbox
 
+WORLDS = Mailbox(), Mailbox()
+
 
 def copied(value):
     return orjson.loads(orjson.dumps(value))
@@ -19,7 +21,7 @@ class Episode:
     """All that a model has. Two objects take turns, and one plays another problem in between."""
 
     def __init__(self, index):
-        self._worlds = [Mailbox(), Mailbox()]
+        self._worlds = list(WORLDS)
         self.opening = copied(play.start(self._worlds[0], index))
         self.state, self.request, self.turns = self.opening["state"], self.opening["prompt"][-1]["content"], 1
         self.who = self.request.split()[0]
@@ -46,7 +48,7 @@ class Episode:
         return sender, subject, self("read_mail", id=number)
 
     def score(self):
-        return play.act(Mailbox(), self.state, {"content": "Done.", "tool_calls": []}, False, True)["score"]
+        return play.act(WORLDS[0], self.state, {"content": "Done.", "tool_calls": []}, False, True)["score"]
 
 
 def minutes_of(time):

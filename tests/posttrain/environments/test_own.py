@@ -59,7 +59,9 @@ def test_the_documented_file(tmp_path):
 
 @pytest.mark.slow
 def test_the_documented_command(folder):
-    assert "finished at step 2" in k3(*shlex.split(blocks("sh")[0])[1:], "mlflow.enabled=false").stdout
+    assert (
+        "finished at step 2" in k3(*shlex.split(blocks("sh")[0].replace("\\\n", ""))[1:], "mlflow.enabled=false").stdout
+    )
     assert not events(folder / "runs/tiny-rl", "environment_failed")
 
 
