@@ -10,8 +10,8 @@ from k3train.config.posttrain import Task
 from k3train.posttrain.environments.answers import Answers
 from k3train.posttrain.environments.pool import EnvironmentPool
 from k3train.posttrain.environments.tools import answer, declaration
-from tests.support.commands import events, k3
-from tests.support.services import ROOT
+from tests.support.commands import K3, events, k3, k3_json, wait_for_step
+from tests.support.services import ROOT, wait_for
 
 PAGE = (ROOT / "docs/environments.md").read_text()
 
@@ -63,6 +63,23 @@ def test_the_documented_command(folder):
         "finished at step 2" in k3(*shlex.split(blocks("sh")[0].replace("\\\n", ""))[1:], "mlflow.enabled=false").stdout
     )
     assert not events(folder / "runs/tiny-rl", "environment_failed")
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
+def test_on_slurm_the_ranks_find_it_and_a_signal_to_the_job_fails_no_rollout(folder, cluster):
+    task = ["rl.tasks=[{environment: guessing:Guessing}]", "data.seq_len=1024", "rl.prompts=1", "rl.answers=4"]
+    task += ["model.num_hidden_layers=2", "model.attn_res_block_size=1", "train.micro_batch=1"]
+    nodes = ["slurm.nodes=2", "slurm.gpus_per_node=0", "slurm.ranks_per_node=1", "train.eval_sequences=0"]
+    k3("submit", "tiny-rl", *task, *nodes, "run.dir=run", "train.steps=10000", "mlflow.enabled=false")
+    wait_for_step(run := folder / "run", 1)
+    cluster("scancel", "--signal=USR2", k3_json("status", run)["job_id"])
+    wait_for(lambda: events(run, "requeued"), "the requeue")
+    cluster("scancel", "--user=root")
+    wait_for(cluster.is_empty, "the job to end")
+    assert not events(run, "environment_failed")
+    lengths = ["lengths", "tiny-rl", *task, "model.pretrained=run", "--out", "l.json", "--problems", "2", "--json"]
+    assert json.loads(cluster("srun", "--nodes=2", "--ntasks=2", *K3, *lengths))["answers"] == 8
 
 
 def order(copy: int, size: Literal["s", "l"] = "s", schema: list[str] = ()):
