@@ -71,9 +71,9 @@ def plan(
     from dataclasses import replace
 
     from k3train.cli import plan_text
+    from k3train.launch.fit import conditions_of
     from k3train.planner.plan import Planner
     from k3train.planner.saving import Reliability
-    from k3train.planner.trace.sizes import Conditions
 
     if math.isnan(media_share):
         raise InputError("--media-share must be a number from 0 to 1")
@@ -97,7 +97,7 @@ def plan(
 
         return plan_draft(loaded, hardware, gpus or _asked_for(loaded, hardware, fixed), media_share, rehearse, json)
     reliability = _given(mtbf_hours=mtbf_hours, restart_seconds=restart_seconds, storage_bandwidth=storage_bandwidth)
-    planner = Planner(loaded, fixed, hardware, Conditions.of(loaded, media_share), Reliability(**reliability))
+    planner = Planner(loaded, fixed, hardware, conditions_of(loaded, media_share), Reliability(**reliability))
     values, configs = planner.plan(gpus or _asked_for(loaded, hardware, fixed), top)
     if given and not values["given"]:
         raise InputError(values["given_fault"])
@@ -109,11 +109,14 @@ def plan(
         from k3train.orchestrator.rehearsal.api import rehearse as run
         from k3train.planner.counts import PICTURE_TOKENS, pictures
 
-        length = (values["given"] if own else values["layouts"][0])["seq_len"]
-        whole_pictures = pictures(length, media_share) * PICTURE_TOKENS / length
+        layout = values["given"] if own else values["layouts"][0]
+        length = layout["seq_len"]
+        whole_pictures = pictures(length, planner.conditions.media_share) * PICTURE_TOKENS / length
         rehearsal = run(chosen, media_share=whole_pictures, progress=warn)
         peak = max(stage["peak_bytes"] for stage in rehearsal["stages"])
-        passed = peak <= hardware.usable_bytes
+        planned = layout["rollouts"]["peak_memory_gib_by_phase"] if layout["rollouts"] else {}
+        unrehearsed = [gib * 2**30 for phase, gib in planned.items() if phase != "training"]
+        passed = max([peak, *unrehearsed]) <= hardware.usable_bytes
         values["rehearsal"] = {
             "layout": "given" if own else "best",
             "peak_memory_gib": peak / 2**30,

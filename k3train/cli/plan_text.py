@@ -16,6 +16,8 @@ _GIB, _WIDTH, _MOST_STAGES = 2**30, 116, 8
 _FORMS = {"triton": "Triton", "torch": "PyTorch"}
 _USES = {"gathered_weights": "gathered"}
 _HOST = {"checkpoint_snapshot": "the checkpoint's snapshot", "local_checkpoints": "checkpoints in /dev/shm"}
+_HOST |= {"paused_rollouts": "paused rollouts"}
+_PHASES = {"training": "in training", "sampling": "in sampling", "teacher": "under a teacher"}
 
 
 def _table(rows: Sequence[Sequence[object]], left: Iterable[int] = (0,)) -> str:
@@ -167,7 +169,23 @@ def _details(plan: Values, layout: Values) -> list[str]:
         del facts["Pipeline"]
     if layout["rounds_activations"]:
         facts["Gradients"] = "are not exact: activations wait in FP8"
+    if sampled := layout["rollouts"]:
+        facts["Step"] += ". That leaves sampling out, and has every rollout fill a row"
+        facts["Rollouts"] = _rollouts(sampled)
+        facts["Goodput"] = facts.pop("Goodput").replace(f" (checkpoint.every_steps={saving['best_every_steps']})", "")
     return [*parts, _facts(facts)]
+
+
+def _rollouts(sampled: Values) -> str:
+    peaks = ", ".join(f"{_size(gib)} {_PHASES[name]}" for name, gib in sampled["peak_memory_gib_by_phase"].items())
+    text = (
+        f"{sampled['sequences']:,} on a GPU, with a cache of up to {_size(sampled['cache_gib'])}. The peak is {peaks}"
+    )
+    if seconds := sampled["fetching_seconds"]:
+        count = sampled["max_new_tokens"]
+        text += f". Weights are fetched for every token, which alone takes {_time(seconds)}"
+        text += f", or {_time(count * seconds)} for {count:,}"
+    return text
 
 
 def _command(typed: list[str], layout: Values) -> str:
@@ -216,7 +234,9 @@ def report(plan: Values, typed: list[str], *, own: bool) -> str:
         parts.append(
             f"No layout fits {machine}, nor any number up to {MOST_GPUS:,}. {advice} shorter sequences or larger GPUs."
         )
-    pictures = f", {assumed['media_share']:.0%} of tokens from pictures" if assumed["media_share"] is not None else ""
+    if any(layout["rollouts"] for layout in (*layouts.values(), *filter(None, [plan["given"]]))):
+        parts.insert(2, "Rollouts need tp = cp = pp = 1. Step times leave out sampling, which usually takes longer.")
+    pictures = f", {assumed['media_share']:.0%} of tokens from pictures" if assumed["media_share"] else ""
     footnote = (
         f"Memory and traffic are worked out from the code, with the operators' {_FORMS[assumed['forms']]} forms, "
         f"even routing{pictures} and one document a row. Times are estimates that no GPU has checked: "
@@ -241,7 +261,8 @@ def rehearsal(plan: Values) -> str:
     rows: list[list[object]] = [["stage", "tokens", f"peak {unit}", "collectives", *axes]]
     for stage in measured["stages"]:
         planned, peak, sent = layout["stages"][stage["stage"]], stage["peak_bytes"] / _GIB, stage["traffic"]
-        cells = [(planned["peak_memory_gib"], peak, f"{peak * scale:.1f}")]
+        expected = (layout["rollouts"] or {}).get("peak_memory_gib_by_phase", {}).get("training")
+        cells = [(expected or planned["peak_memory_gib"], peak, f"{peak * scale:.1f}")]
         cells += [
             (planned["traffic"][axis]["bytes"], sent[axis]["bytes"], amount(sent[axis]["bytes"], "B")) for axis in axes
         ]
@@ -255,9 +276,10 @@ def rehearsal(plan: Values) -> str:
                 *shown[1:],
             ]
         )
+    sampling = f" of training, and {_size(layout['peak_memory_gib'])} planned in all" if layout["rollouts"] else ""
     verdict = "fits" if measured["fits"] else "DOES NOT FIT"
     summary = (
-        f"It {verdict}: {_size(measured['peak_memory_gib'])} at the peak, where tensors may take "
+        f"It {verdict}: {_size(measured['peak_memory_gib'])} at the peak{sampling}, where tensors may take "
         f"{_size(plan['hardware']['usable_memory_gib'])}. "
         f"Its checkpoint is {amount(measured['checkpoint_bytes'], 'B')}. "
         f"The rehearsal took {duration(measured['seconds'])}. {' '.join(measured['notes'])}"

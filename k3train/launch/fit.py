@@ -3,20 +3,38 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
+from dataclasses import replace
 
 from k3train.config import Config
 from k3train.errors import InputError
 from k3train.launch.slurm.scheduler import node_descriptions
+from k3train.orchestrator.origin import read_origin
+from k3train.planner.counts import MEDIA_SHARE
 from k3train.planner.fit import loads
 from k3train.planner.hardware import GIB, KINDS, hardware_of, kinds_named
 from k3train.planner.layout import world_size
 from k3train.planner.trace.sizes import Conditions
+
+_PHASES = {
+    "sampling": " while it samples (the cache grows with rl.prompts, rl.answers and data.seq_len)",
+    "teacher": " while a teacher's shards are beside the student's",
+}
 
 
 def kinds_asked_for(config: Config) -> set[str]:
     options = config.slurm.options
     asked = kinds_named(options.get("gres", "")) or kinds_named(options.get("constraint", ""))
     return asked or kinds_named(config.slurm.partition or "")
+
+
+def conditions_of(config: Config, media_share: float = MEDIA_SHARE) -> Conditions:
+    """A config can be planned before its teachers are there."""
+    sizes = []
+    for teacher in config.distill.teachers:
+        with suppress(InputError, OSError):
+            sizes.append(read_origin(teacher.path).model)
+    return replace(Conditions.of(config, media_share), teachers=tuple(sizes))
 
 
 def check_fit(config: Config, ranks_per_node: int, gpu: str | None = None) -> list[str]:
@@ -36,11 +54,13 @@ def check_fit(config: Config, ranks_per_node: int, gpu: str | None = None) -> li
     )
     kind = max(kinds or KINDS, key=lambda name: KINDS[name].memory_gib)
     hardware = KINDS[kind]
-    every = list(loads(config, Conditions.of(config)))
+    every = list(loads(config, conditions_of(config)))
     fullest = max(every, key=lambda load: load.usage.peak)
     host = max(sum(load.host().values()) for load in every) * ranks_per_node
 
     stage = f" on pipeline stage {fullest.rank.number}" * (config.parallel.pp > 1)
+    phase = next(name for name, usage in fullest.phases.items() if usage is fullest.usage)
+    stage += _PHASES.get(phase, "")
     needs = f"the job's tensors need {fullest.usage.peak / GIB:,.1f} GiB of a GPU{stage}"
     has = f"{'each' if kinds else 'even a'} {hardware.name} has {hardware.memory_gib:g} GiB"
     search = f"k3 plan CONFIG --gpus {world_size(config)} --gpu {kind if kinds else 'KIND'} lists the layouts that fit"

@@ -35,7 +35,7 @@ _POLICIES: list[dict[str, Any]] = [
     _LAYERS | {"activations": "offload"},
 ]
 _FEWEST_TOKENS, _MOST_TOKENS = 1024, 16384  # Of a micro-batch on a rank, where there is a choice.
-_MOST_TP, _RING = 8, 256
+_MOST_TP, _RING, _SAMPLING_RING = 8, 256, 64
 
 
 def divisors(n: int) -> list[int]:
@@ -71,8 +71,8 @@ class Choices:
         config, stages = self._vary(plain[0], "train", micro_batch=[1])[0], distinct_stages(self.config)
         batch, length = (math.gcd(*(getattr(stage, name) for stage in stages)) for name in ("global_batch", "seq_len"))
         tps = self._values("parallel.tp", [n for n in divisors(self.domain) if n <= _MOST_TP])
-        found = []
-        for tp, dp in itertools.product(tps, self._values("parallel.dp", divisors(batch))):
+        dps, found = [gpus] if config.rl.tasks else divisors(batch), []  # Rollouts are dealt to any number of ranks.
+        for tp, dp in itertools.product(tps, self._values("parallel.dp", dps)):
             rest, left = divmod(gpus, tp * dp)
             for cp in () if left else self._values("parallel.cp", divisors(math.gcd(rest, length))):
                 pp, left = divmod(rest, cp)
@@ -91,7 +91,8 @@ class Choices:
         degrees = sorted({*degrees[-3:], max(ep for ep in degrees if ep <= self.domain)})
         # One copy, or one for each NVLink domain, or as few as keep FSDP's rings short.
         holders, dp = (p.dp or 1) * p.cp, p.dp or 1
-        replicas = sorted({math.gcd(dp, max(1, holders // n)) for n in (holders, max(1, self.domain // p.tp), _RING)})
+        rings = holders, max(1, self.domain // p.tp), _SAMPLING_RING if shape.rl.tasks else _RING
+        replicas = sorted({math.gcd(dp, max(1, holders // n)) for n in rings})
         return [
             placed
             for config in self._vary(

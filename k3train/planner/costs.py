@@ -146,6 +146,7 @@ class State:
     updating: float  # Seconds for each step.
     dispatching: float  # Seconds for each byte.
     imbalance: float
+    fetching: float  # Seconds for each forward pass alone, to gather weights under zero3 and to borrow experts.
 
     @classmethod
     def of(cls, config: Config, hardware: Hardware) -> State:
@@ -155,6 +156,7 @@ class State:
         on_host = state * (memory.optimizer == "host") + gradients * (memory.gradients == "host")
         to_host, shares = 1 / (hardware.host_bandwidth * 1e9 * BANDWIDTH), network_shares(config, hardware)
         resident, handled, sharding, updating = weights + state * (memory.optimizer == "device"), 0.0, 0.0, 0.0
+        gathering = 0.0
         for unit, count in units.items():
             eager = reduces_each_time(config, unit)
             resident += count * unit.whole * unit.width * (p.sharding != "zero3")
@@ -169,6 +171,8 @@ class State:
             each_time, once, replicas = sharding_bytes(config, unit)
             hops = (unit.sharding.shards - 1) * (eager + 2 * (p.sharding == "zero3"))
             sharding += count * (_link_seconds(hardware, each_time, among_shards) + hops * HOP_SECONDS)
+            whole = _link_seconds(hardware, (unit.whole - unit.shard) * unit.width, among_shards)
+            gathering += count * (whole + (unit.sharding.shards - 1) * HOP_SECONDS) * (p.sharding == "zero3")
             updating += count * (
                 _link_seconds(hardware, once, among_shards) + _link_seconds(hardware, replicas, among_replicas)
             )
@@ -178,16 +182,18 @@ class State:
         balanced = p.balanced_experts and p.ep > 1
         borrowed = min(BORROWED, m.num_experts // p.ep) * 3 * m.routed_expert_hidden_size * m.moe_intermediate_size
         moe_layers = sum(count for unit, count in units.items() if unit.kind == "experts")
+        lending = _link_seconds(hardware, borrowed * width * moe_layers * balanced, float(shares["ep"] > 0))
         return cls(
             resident,
             max(unit.whole * (4 + unit.width * (2 if p.sharding == "zero3" else 1)) for unit in units),
             on_host,
             handled / _memory_rate(hardware),
             sharding,
-            _link_seconds(hardware, borrowed * width * moe_layers * balanced, float(shares["ep"] > 0)),
+            lending,
             updating,
             _link_seconds(hardware, 1 - 1 / p.ep, shares["ep"]),
             1 if balanced or p.ep == 1 else IMBALANCE,
+            gathering + lending,
         )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from k3train.config import Config
 from k3train.config.stages import StageSettings, stages_of
+from k3train.planner import rollouts
 from k3train.planner.hardware import GIB, Hardware
 from k3train.planner.memory import Rank, step_usage
 from k3train.planner.saving import LOCAL_COPIES, shard_bytes
@@ -22,23 +23,35 @@ class Load:
     """A pipeline rank's memory, in the stretch of the run that needs most."""
 
     rank: Rank
-    usage: Usage
+    phases: dict[str, Usage]  # Of a step: training, and before that perhaps sampling and a teacher's pass.
+
+    @classmethod
+    def of(cls, rank: Rank) -> Load:
+        phases: dict[str, Usage | None] = {"training": step_usage(rank)}
+        if rank.config.rl.tasks:
+            phases |= {"sampling": rollouts.sampling_usage(rank), "teacher": rollouts.teacher_usage(rank)}
+        return cls(rank, {name: usage for name, usage in phases.items() if usage})
+
+    @property
+    def usage(self) -> Usage:
+        return max(self.phases.values(), key=lambda usage: usage.peak)
 
     @property
     def shard(self) -> float:
-        return shard_bytes(self.rank.units)
+        return shard_bytes(self.rank.units) + rollouts.table_bytes(self.rank.config)
 
     def host(self) -> dict[str, float]:
         """The bytes of one rank, by use."""
-        config, usage = self.rank.config, self.usage
+        config, usage = self.rank.config, self.phases["training"]
         in_memory = (config.checkpoint.local_dir or "").startswith("/dev/shm")
+        more = {"paused_rollouts": rollouts.table_bytes(config), "teachers": rollouts.kept_teacher_bytes(self.rank)}
         return {
             "checkpoint_snapshot": self.shard,
             "local_checkpoints": LOCAL_COPIES * self.shard * in_memory,
             "state": usage.host,
             "activations": PINNED * (usage.host_peak - usage.host),
             "processes": PROCESS_BYTES + (config.data.cache_mb << 20),
-        }
+        } | (more if config.rl.tasks else {})
 
     def fits(self, hardware: Hardware) -> bool:
         on_node = sum(self.host().values()) * hardware.gpus_per_node
@@ -59,4 +72,4 @@ def loads(config: Config, conditions: Conditions) -> Iterator[Load]:
     ranks = config.parallel.pp
     for number in dict.fromkeys([0, ranks - 1, *range(ranks)]):
         traced = [Rank.of(config, stage, conditions, number) for stage in distinct_stages(config)]
-        yield max((Load(rank, step_usage(rank)) for rank in traced), key=lambda load: load.usage.peak)
+        yield max(map(Load.of, traced), key=lambda load: load.usage.peak)

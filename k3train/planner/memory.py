@@ -78,13 +78,19 @@ def tally_bytes(config: Config) -> int:
     return config.model.num_experts * (8 + 4 * _HISTOGRAM_BINS * (config.train.balancing == "quantile"))
 
 
-def step_usage(rank: Rank) -> Usage:
+def resting_usage(rank: Rank) -> Usage:
+    """What lasts from step to step."""
     config, usage = rank.config, Usage()
     weights, gradients, state = state_bytes(rank.units)
     routers = sum(count for unit, count in rank.units.items() if unit.kind == "experts")
     usage.add(WEIGHTS, weights + 4 * routers * config.model.num_experts)
     usage.add(OPTIMIZER, routers * tally_bytes(config) + state * (config.memory.optimizer == "device"))
     usage.add_on_host(state * (config.memory.optimizer == "host") + gradients * (config.memory.gradients == "host"))
+    return usage
+
+
+def step_usage(rank: Rank) -> Usage:
+    config, usage = rank.config, resting_usage(rank)
     usage.add(GATHERED, rounded := quantised_bytes(rank.units) * rank.stage.qat)
     _Pipeline(rank, usage).run()
     usage.add(GATHERED, -rounded)

@@ -9,7 +9,7 @@ from typing import Any
 from k3train.config import Config
 from k3train.config.memory import KINDS
 from k3train.errors import InputError
-from k3train.planner import costs, fit
+from k3train.planner import costs, fit, rollouts
 from k3train.planner.choices import SEARCHED, divisors, setting
 from k3train.planner.counts import parameters, token_flops, tower_flops
 from k3train.planner.hardware import GIB, Hardware
@@ -89,7 +89,8 @@ class Planner:
         loads = sorted(fit.loads(config, self.conditions), key=lambda load: load.rank.number)
         stage, stages = fit.distinct_stages(config)[0], [self._stage(load, hardware) for load in loads]
         work = costs.Work.of(config, stage, self.conditions, hardware)
-        spent = costs.step_seconds(work, costs.State.of(config, hardware), costs.Pipe.of(config, stage, hardware))
+        state = costs.State.of(config, hardware)
+        spent = costs.step_seconds(work, state, costs.Pipe.of(config, stage, hardware))
         seconds, tokens = sum(spent.values()), stage.global_batch * stage.seq_len
         flops = token_flops(config.model, stage.seq_len / 2) + tower_flops(
             config.model, stage.seq_len, self.conditions.media_share
@@ -109,6 +110,7 @@ class Planner:
             "fits": all(load.fits(hardware) for load in loads),
             "peak_memory_gib": max(entry["peak_memory_gib"] for entry in stages),
             "stages": stages,
+            "rollouts": _rollouts(loads[0], state) if config.rl.tasks else None,
             "host_memory_gib": sum(host.values()),
             "host_memory_gib_by_use": host,
             "local_disk_bytes": LOCAL_COPIES * shard * hardware.gpus_per_node,
@@ -170,8 +172,21 @@ class Planner:
         return [f"{key}={_written(value)}" for key, value in values.items()]
 
 
+def _rollouts(load: fit.Load, state: costs.State) -> Values:
+    config = load.rank.config
+    return {
+        "sequences": rollouts.sequences(config),
+        "cache_gib": rollouts.cache_bytes(config) / GIB,
+        "peak_memory_gib_by_phase": {name: usage.peak / GIB for name, usage in load.phases.items()},
+        "max_new_tokens": rollouts.ticks(config),
+        "fetching_seconds": state.fetching,
+    }
+
+
 def _score(layout: Values) -> float:
-    return layout["step_seconds"] * (1 + ROUNDING * layout["rounds_activations"])
+    sampled = layout["rollouts"]
+    fetching = sampled["max_new_tokens"] * sampled["fetching_seconds"] if sampled else 0
+    return (layout["step_seconds"] + fetching) * (1 + ROUNDING * layout["rounds_activations"])
 
 
 def _written(value: Any) -> str:

@@ -11,6 +11,7 @@ from k3train.planner.costs import BANDWIDTH
 from k3train.planner.hardware import Hardware
 from k3train.planner.layout import world_size
 from k3train.planner.memory import state_bytes
+from k3train.planner.rollouts import table_bytes
 from k3train.planner.weights import Unit, units_of
 
 # A node holds its own shards and its peer's, of the newest checkpoint and of the one being written.
@@ -28,7 +29,7 @@ class Reliability:
 
 def checkpoint_bytes(config: Config) -> float:
     alone = config.replace(parallel=dict.fromkeys(("dp", "tp", "cp", "ep", "replicas"), 1))
-    return shard_bytes(units_of(alone).everything)
+    return shard_bytes(units_of(alone).everything) + table_bytes(alone)
 
 
 def shard_bytes(units: Counter[Unit]) -> float:

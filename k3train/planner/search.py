@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from k3train.config import Config
 from k3train.config.memory import KINDS, MemoryConfig
+from k3train.planner import rollouts
 from k3train.planner.choices import Choices, setting
 from k3train.planner.costs import Pipe, State, Work, step_seconds
 from k3train.planner.counts import parameters
@@ -35,6 +36,10 @@ class _Candidate(NamedTuple):
     placed: Config
     ordered: Config
 
+    def samples_like(self, other: _Candidate) -> bool:
+        """No memory policy changes what sampling or a teacher's pass needs."""
+        return self.placed is other.placed and self.ordered is other.ordered
+
     def config(self) -> Config:
         p = self.ordered.parallel
         return self.placed.replace(
@@ -58,6 +63,7 @@ class Search:
         self.choices = Choices(config, fixed, hardware.nvlink_gpus or hardware.gpus_per_node)
         self._policies, self._checkpoint = self.choices.policies(), checkpoint_bytes(config)
         self._states: dict[tuple[object, ...], State] = {}
+        self._ticks = rollouts.ticks(config)
         self._turns = itertools.count()
 
     def best(self, gpus: int) -> Iterator[Config]:
@@ -76,7 +82,10 @@ class Search:
                 if full is None:
                     yield config
                     continue
-                errors[alike], tries = full.usage.peak - candidate.rough, tries - 1
+                if (peak := full.phases["training"].peak) <= self.hardware.usable_bytes < full.usage.peak:
+                    queue[:] = sorted(other for other in queue if not other.samples_like(candidate))
+                else:
+                    errors[alike], tries = peak - candidate.rough, tries - 1
             if queue and not tries:  # One last try: the one that takes least.
                 queue[:] = [min(queue, key=lambda other: other.rough)]
             if queue and tries >= 0:
@@ -139,6 +148,9 @@ class Search:
         host_limit = hardware.usable_host_bytes / hardware.gpus_per_node - self._checkpoint / gpus - PROCESS_BYTES
         states = [(config, self._state(config)) for config in self.choices.states(shape)]
         states = [(c, s) for c, s in states if s.resident / pp + s.passing < limit and s.host / pp < host_limit]
+        if shape.rl.tasks:
+            cache = rollouts.cache_bytes(shape)
+            states = [(c, s) for c, s in states if s.resident + cache < limit]
         for batched, spread in itertools.product(self.choices.batches(shape), {c.parallel.ep > 1 for c, _ in states}):
             stage, example = distinct_stages(batched)[0], batched.replace(parallel={"ep": 1 + spread})
             pipes = [(config, Pipe.of(config, stage, hardware)) for config in self.choices.orders(batched)]
@@ -151,7 +163,7 @@ class Search:
             # A deferred weight gradient holds its product's input and its output's gradient, under any policy.
             deferred = max(work.saved + work.offloaded for _, work in works)
             frontier = _frontier(
-                [(c, s) for c, s in states if (c.parallel.ep > 1) == spread], works[-1][1], pipes[0][1]
+                [(c, s) for c, s in states if (c.parallel.ep > 1) == spread], works[-1][1], pipes[0][1], self._ticks
             )
             for policy, work in works:
                 unusual = work.offloaded > 0, policy.dispatch == "keep"
@@ -165,14 +177,21 @@ class Search:
                     for placed, state, own_handicap in frontier:
                         rough = held + state.resident * pipe.fullest + state.passing * buffers
                         if rough <= limit and state.host * pipe.fullest <= host_room:
-                            score = sum(step_seconds(work, state, pipe).values()) * handicap * own_handicap
+                            score = _seconds(work, state, pipe, self._ticks) * handicap * own_handicap
                             score *= _handicap(pipe.layers_deferred > 0)
                             found.append(_Candidate(score, next(self._turns), rough, policy, placed, ordered))
         heapq.heapify(found)
         return found
 
 
-def _frontier(states: list[tuple[Config, State]], work: Work, pipe: Pipe) -> list[tuple[Config, State, float]]:
+def _seconds(work: Work, state: State, pipe: Pipe, ticks: int) -> float:
+    """A layout that moves weights in every pass does so for each token that is sampled."""
+    return sum(step_seconds(work, state, pipe).values()) + ticks * state.fetching
+
+
+def _frontier(
+    states: list[tuple[Config, State]], work: Work, pipe: Pipe, ticks: int
+) -> list[tuple[Config, State, float]]:
     """Those that take less memory than any that is faster, each with its handicap."""
     rated = []
     for config, state in states:
@@ -180,7 +199,7 @@ def _frontier(states: list[tuple[Config, State]], work: Work, pipe: Pipe) -> lis
         handicap = _handicap(
             memory.optimizer == "host", memory.gradients == "host", p.replicas > 1, p.sharding != "zero2"
         )
-        rated.append((sum(step_seconds(work, state, pipe).values()) * handicap, config, state, handicap))
+        rated.append((_seconds(work, state, pipe, ticks) * handicap, config, state, handicap))
     frontier, least = [], math.inf
     for _, config, state, handicap in sorted(rated, key=lambda entry: entry[0]):
         if (size := state.resident * pipe.fullest + state.passing) < least:

@@ -21,7 +21,7 @@ from k3train.rundir.continuity import check_continues
 from tests.support.commands import k3
 from tests.support.services import Cluster, unavailable
 
-GPUS = {"k3-1gpu": 1, "k3-8gpu": 8, "k3-64gpu": 64, "k3-sft": 512, "k3-pretrain-4096": 4096}
+GPUS = {"k3-1gpu": 1, "k3-8gpu": 8, "k3-64gpu": 64, "k3-sft": 512, "k3-rl": 896, "k3-pretrain-4096": 4096}
 GPUS |= dict.fromkeys(("k3-pretrain", "k3-64k", "k3-256k", "k3-1m", "k3-continue"), 1024)
 DATA = "data.sources=[builtin:python-stdlib]"
 
@@ -50,7 +50,8 @@ def phantoms():
 
 
 def submission(recipe, *overrides):
-    return Submission(load_config(recipe, [DATA, "model.pretrained=null", *overrides]))
+    data = "rl.tasks=[builtin:digits]" if recipe == "k3-rl" else DATA
+    return Submission(load_config(recipe, [data, "model.pretrained=null", *overrides]))
 
 
 def planned(config):

@@ -91,6 +91,8 @@ def _assumptions(config: Config, options: Options) -> list[str]:
         notes.append(f"Pictures of {side} x {side} patches make up {options.media_share:.0%} of the tokens.")
     if config.steps_before_draft:
         notes.append("For the steps of draft.pretrain_steps, plan it with draft.tune=false.")
+    if config.rl.tasks:
+        notes.append("It ran the update only, on full rows with the next-token loss: no sampling, and no teacher.")
     if config.kernels.compile:
         notes.append("It ran without kernels.compile.")
     return notes

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from k3train.planner.counts import PICTURE, pictures
 from k3train.planner.trace.mixers import Mixers
-from k3train.planner.trace.passes import Passes, play
+from k3train.planner.trace.passes import Passes, play, play_forward
 from k3train.planner.trace.sizes import Sizes
 from k3train.planner.trace.tape import Value
 from k3train.planner.weights import LayerUnits, Unit, Units
@@ -21,6 +21,12 @@ def sources_before(layer: int, block_size: int) -> int:
 def trace_stage(sizes: Sizes, units: Units, layers: range, *, deferring: bool) -> Passes:
     stage = _Stage(sizes, units)
     return play(stage.tape, stage.run(layers), deferring=deferring)
+
+
+def trace_inference(sizes: Sizes, units: Units) -> Passes:
+    stage = _Stage(sizes, units)
+    stage.run(range(sizes.model.num_hidden_layers))
+    return play_forward(stage.tape)
 
 
 def trace_layer(sizes: Sizes, units: Units, index: int) -> Passes:

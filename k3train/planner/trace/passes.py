@@ -40,6 +40,16 @@ def play(tape: Tape, outputs: Sequence[Value], *, deferring: bool) -> Passes:
     return player.passes
 
 
+def play_forward(tape: Tape) -> Passes:
+    """With nothing saved for a backward pass."""
+    for op in tape.ops:
+        for storage in op.made:
+            storage.claims = 0
+    player = _Player()
+    player.forward(tape.ops)
+    return player.passes
+
+
 def _last_uses(ops: Sequence[Op]) -> dict[int, list[Storage]]:
     """By operation, the storages that `ops` make and that no later one reads."""
     last: dict[Storage, int] = {}

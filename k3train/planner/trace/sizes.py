@@ -25,12 +25,13 @@ class Conditions:
     media_share: float = MEDIA_SHARE
     imbalance: float = 1.0
     borrowed: float | None = None
+    teachers: tuple[ModelConfig, ...] = ()  # The sizes of those that could be read.
 
     @classmethod
     def of(cls, config: Config, media_share: float = MEDIA_SHARE) -> Conditions:
         gpu = config.train.device != "cpu"
         backend = config.kernels.backend
-        return cls(gpu, backend != "torch" if gpu else backend == "triton", media_share)
+        return cls(gpu, backend != "torch" if gpu else backend == "triton", 0 if config.rl.tasks else media_share)
 
 
 @dataclass(frozen=True)
