@@ -146,7 +146,8 @@ def _advance(
         work = f"in the first step of stage {stage.index}"
     if work:
         sign = max(attempt.started, line.get("time", 0), *(event.get("time", 0) for event in own[:1]))
-        if (idle := time.time() - sign) > max(_AT_OTHER_WORK[0], _AT_OTHER_WORK[1] * usual):
+        sampling = 60 * config.alerts.stall_minutes if config.rl.tasks else 0  # A first step of RL can take hours.
+        if (idle := time.time() - sign) > max(_AT_OTHER_WORK[0], _AT_OTHER_WORK[1] * usual, sampling):
             return "stalled", f"{work}, with no sign of progress for {duration(idle)}"
         return "running", work
     validates = step + 1 == train.steps or (train.eval_every_steps and (step + 1) % train.eval_every_steps == 0)

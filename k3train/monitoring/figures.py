@@ -149,7 +149,9 @@ def curves(report: Report) -> Figure | None:
             {"tokens_per_second": EngFormatter(sep=""), "mfu": PercentFormatter(1)}.get(name, plain)
         )
         if name not in (first, "teacher_gap"):
-            axes.set_ylim(bottom=1 if name in ("expert_load", "accepted_length") else 0)
+            axes.update_datalim([(curve.steps[0], bottom := int(name in ("expert_load", "accepted_length")))])
+            axes.autoscale_view()
+            axes.set_ylim(bottom=bottom)
         if validation := report.curve(f"val_{name}", 60):
             axes.plot(validation.steps, validation.mean, "o", color=_SECOND, markersize=4, label="validation")
         axes.grid(axis="y")
@@ -158,8 +160,9 @@ def curves(report: Report) -> Figure | None:
         axes.plot(undone.steps, undone.high, color=COLOURS["rollback"], linewidth=1, label=None if index else "undone")
     domains = dict.fromkeys(task.domain for task in report.config.rl.tasks)
     for domain, colour in zip(domains, _DOMAIN_COLOURS, strict=False):
-        if own := report.curve(f"reward/{domain}", _POINTS // 10):
-            axes.plot(own.steps, own.mean, "--", color=colour, linewidth=1, label=domain[:24].lstrip("_"))
+        for key, mark, words in (("reward", "--", ""), ("val_reward", "x", ", validation")):
+            if own := report.curve(f"{key}/{domain}", _POINTS // 10):
+                axes.plot(own.steps, own.mean, mark, color=colour, linewidth=1, label=domain[:24].lstrip("_") + words)
     axes.set_xlabel("step")
     axes.legend(loc="upper right" if first == "loss" else "best")
     return figure

@@ -95,7 +95,7 @@ def _figures_in(lines: list[Entry]) -> set[str]:
     """Pre-training has millions of lines, so the ends of a block say whether all its keys are worth a look."""
     if not any(has_rollouts(line) or "accepted_length" in line for line in lines[:1] + lines[-1:]):
         return set()
-    return {name for name in set[str]().union(*lines) if name in FIGURES or name.startswith("reward/")}
+    return {name for name in set[str]().union(*lines) if name in FIGURES or name.startswith(("reward/", "val_reward/"))}
 
 
 def _blocks(path: Path, offset: int) -> Iterator[tuple[list[Entry], int]]:

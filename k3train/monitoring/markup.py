@@ -16,7 +16,7 @@ p { margin: 2px 0 0; overflow-wrap: anywhere } p, th, .faint { color: #667085 }
 section, .tiles div { background: white; border: 1px solid #e2e5ec; border-radius: 8px; padding: 12px 16px }
 section { margin-top: 12px; overflow-x: auto } .list { max-height: 480px; overflow-y: auto }
 .tiles { display: grid; grid-template-columns: repeat(auto-fit, minmax(110px, 1fr)); gap: 12px; margin-top: 14px }
-.tiles b { display: block; font-size: 22px }
+.tiles div { display: grid; align-content: space-between } .tiles b { font-size: 22px }
 .state { padding: 2px 10px; border-radius: 12px; color: white; background: #667085 }
 .state { font-size: 13px; vertical-align: 4px }
 .finished { background: #2f9e6e } .running { background: #2563c9 } .failed, .stalled { background: #d9453d }

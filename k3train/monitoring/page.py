@@ -59,7 +59,7 @@ def _tiles(summary: dict[str, Any]) -> Markup:
     learning, accepted = summary["headline"] == "reward", summary["val_accepted_length"] or summary["accepted_length"]
     tiles = {
         "Reward": reward_words(summary["reward"]) if learning and summary["step"] else None,
-        "Held-out reward": None if summary["val_reward"] is None else reward_words(summary["val_reward"]),
+        "In validation": None if summary["val_reward"] is None else reward_words(summary["val_reward"]),
         "Goodput": f"{summary['goodput']:.1%}",
         "Wall clock": span(summary["wall_seconds"]),
         "Lost": span(sum(summary["lost_seconds"].values())),

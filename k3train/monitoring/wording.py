@@ -111,10 +111,8 @@ def event_line(event: Entry) -> str | None:
     if kind == "config_changed":
         return f"settings changed: {describe(event['changes'])}"
     if kind in (*RECURRING, "rollouts_restarted"):
-        steps, count = (
-            _steps(event["step"], event.get("last_step", event["step"])),
-            event.get("count", event.get("prompts")),
-        )
+        steps = _steps(event["step"], event.get("last_step") or event["step"])
+        count = event.get("count", event.get("prompts"))
         return _EVENTS[kind].format_map(event | {"steps": steps, "s": "s" * (count != 1)})
     return _EVENTS[kind].format_map(event | {"where": where}) if kind in _EVENTS else None
 
