@@ -15,13 +15,11 @@ from k3train.data.manifest import TokenizerInfo
 from k3train.errors import InputError, some
 from k3train.model.pieces import Piece
 from k3train.model.release.writer import ReleaseLayout
-from k3train.rundir.checkpoints import Checkpoint
+from k3train.rundir.checkpoints import UNFINISHED_EXPORT, Checkpoint
 from k3train.rundir.pretrained import model_of
 from k3train.storage import Location
 
 MODEL_PREFIX = "model/"
-# Marks a folder as an export that may be written again.
-_UNFINISHED = ".unfinished-export"
 
 
 class Export:
@@ -36,7 +34,7 @@ class Export:
         self.layout = ReleaseLayout(model, getattr(torch, config.train.dtype), packed=packed, unroll=unroll)
 
     def write(self, out: Location, progress: Callable[[int], None] = lambda _: None) -> None:
-        marker = out / _UNFINISHED
+        marker = out / UNFINISHED_EXPORT
         if out.is_file() or (out.names() and not marker.is_file()):
             found = some(out.names(), 3) or "a file"
             raise InputError(f"--out {out} already holds {found}. Choose a new or empty folder.")

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from k3train.cli import (
+    chain,
     checkpoints,
     data,
     diagnosis,
@@ -35,6 +36,7 @@ _COMMANDS: list[Callable[..., None]] = [
     starting.train,
     starting.submit,
     starting.resume,
+    chain.chain,
     oncall.status,
     oncall.why,
     oncall.stacks,

@@ -38,7 +38,7 @@ def submit(
     """Check a config, and that the job fits its GPUs, then submit it to Slurm."""
     from k3train.rundir.pretrained import load_config
 
-    _submit(load_config(config, overrides or ()), dry_run, gpu, force)
+    submit_config(load_config(config, overrides or ()), dry_run, gpu, force)
 
 
 def resume(
@@ -68,7 +68,7 @@ def resume(
         say(f"it finished at step {now['step']}. To go further: k3 resume {typed(folder.path)} train.steps=N")
     elif on_slurm:
         # An unchanged job has been let through before.
-        _submit(config, dry_run, gpu, force or not (overrides or gpu or current_job(folder) is None))
+        submit_config(config, dry_run, gpu, force or not (overrides or gpu or current_job(folder) is None))
     else:
         _train(config)
 
@@ -80,7 +80,7 @@ def _resume_remote(url: str, overrides: list[str], on_slurm: bool, dry_run: bool
     config = with_overrides(Catalog(url, warn).config(), overrides).replace(checkpoint={"remote": url.rstrip("/")})
     if not config.was_typed("run.dir"):
         raise InputError(f"the run needs a directory on this cluster: k3 resume {url} run.dir=runs/{config.run.name}")
-    _submit(config, dry_run, gpu, force) if on_slurm else _train(config)
+    submit_config(config, dry_run, gpu, force) if on_slurm else _train(config)
 
 
 def config(
@@ -108,7 +108,7 @@ def config(
         say(f"# {counts.total:,} parameters, {counts.active:,} of them active{mtp}\n{as_yaml(loaded).rstrip()}")
 
 
-def _warn_of_idle_settings(config: Config) -> None:
+def warn_of_idle_settings(config: Config) -> None:
     from k3train.launch.checks import idle_settings
 
     for message in idle_settings(config):
@@ -120,7 +120,7 @@ def _train(config: Config) -> None:
     from k3train.launch.placement import Placement
 
     if leads := (Placement.inherited() or Placement.local(1)).leads:
-        _warn_of_idle_settings(config)
+        warn_of_idle_settings(config)
     outcome, run = train_here(config), typed(config.run.dir)
     if leads:
         say(f"To go on: k3 resume {run}" if outcome == "stopped" else f"To see it in MLflow: k3 ui {run}")
@@ -128,11 +128,11 @@ def _train(config: Config) -> None:
         raise typer.Exit(EXIT_STOPPED)
 
 
-def _submit(config: Config, dry_run: bool, gpu: str | None, force: bool) -> None:
+def submit_config(config: Config, dry_run: bool, gpu: str | None, force: bool) -> None:
     from k3train.launch.fit import check_fit
     from k3train.launch.slurm.submission import Submission
 
-    _warn_of_idle_settings(config)
+    warn_of_idle_settings(config)
     submission = Submission(config)
     tight = [] if force else check_fit(submission.config, submission.ranks_per_node, gpu)
     for message in (*submission.warnings, *tight):

@@ -36,7 +36,9 @@ def recipes() -> dict[str, str]:
     return {path.stem: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ") for path in paths}
 
 
-def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = (), sizes: Sizes = _released) -> Config:
+def load_config(
+    source: str | os.PathLike[str], overrides: Iterable[str | Setting] = (), sizes: Sizes = _released
+) -> Config:
     """`k3train.load_config` is this with `sizes` that also know runs."""
     name = os.fspath(source)
     layers = _layers(name, None, ())
@@ -87,11 +89,12 @@ def _layers(name: str, parent: Location | None, seen: tuple[str, ...]) -> list[t
 
 
 def _resolve(
-    layers: list[tuple[list[Setting], bool]], overrides: Iterable[str], default_name: str, sizes: Sizes
+    layers: list[tuple[list[Setting], bool]], overrides: Iterable[str | Setting], default_name: str, sizes: Sizes
 ) -> Config:
     if isinstance(overrides, str):
         overrides = [overrides]
-    layers = [*layers, ([setting for text in overrides for setting in parse_override(text)], True)]
+    parsed = (parse_override(each) if isinstance(each, str) else [each] for each in overrides)
+    layers = [*layers, ([setting for some in parsed for setting in some], True)]
     settings: list[Setting] = []
     for layer, _ in layers:
         for setting in layer:
@@ -105,6 +108,8 @@ def _resolve(
     tree: dict[str, Any] = {"run": {}, "model": {}, "data": {}, "train": {}, "mlflow": {}}
     for setting in settings:
         _put(tree, setting)
+    if "${" not in str(tree["run"].get("dir")):  # So that ${run.name} serves where the name is the default.
+        _name_run(tree["run"], default_name)
     _interpolate(tree)
     typed = frozenset(setting.key for layer, by_user in layers if by_user for setting in layer)
     _fill_defaults(tree, default_name, settings)
@@ -166,10 +171,13 @@ def _interpolate(tree: dict[str, Any]) -> None:
         tree["slurm"].update(literal)
 
 
-def _fill_defaults(tree: dict[str, Any], default_name: str, settings: list[Setting]) -> None:
-    run = tree["run"]
+def _name_run(run: dict[str, Any], default_name: str) -> None:
     if run.get("name") is None:
         run["name"] = Path(os.path.abspath(str(run["dir"]))).name if run.get("dir") else default_name
+
+
+def _fill_defaults(tree: dict[str, Any], default_name: str, settings: list[Setting]) -> None:
+    _name_run(run := tree["run"], default_name)
     if run.get("dir") is None:
         run["dir"] = f"runs/{run['name']}"
     if tree["mlflow"].get("uri") is None:

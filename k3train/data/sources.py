@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 BYTES = TokenizerInfo("bytes", "bytes", vocab_size=256, eos_id=253, media_id=254)
 # The built-in datasets, each with whether it has pictures. All use the byte tokenizer.
-_BUILTIN = {"python-stdlib": False, "colours": True, "riddles": False}
-_BUILTIN_CHAT = ("riddles",)
+_BUILTIN = {"python-stdlib": False, "colours": True, "riddles": False, "sorting": False}
+_BUILTIN_CHAT = ("riddles", "sorting")
 
 
 def _builtin_name(path: str) -> str | None:

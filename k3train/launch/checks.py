@@ -12,6 +12,7 @@ from k3train.config.saving import describe, differences
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.sources import check_sources
 from k3train.errors import InputError
+from k3train.launch.chain.stages import check_made
 from k3train.orchestrator.origin import read_origin
 from k3train.planner.layout import check_layout
 from k3train.posttrain.draft.checks import check_draft
@@ -54,6 +55,8 @@ def check_run(config: Config, *, remote: bool = True) -> bool:
             raise InputError(
                 f"train.steps={config.train.steps} is before the checkpoint of step {state['step']} in {run}"
             )
+    else:
+        check_made([*filter(None, [config.model.pretrained]), *(teacher.path for teacher in config.distill.teachers)])
     if config.alerts.webhook and config.was_typed("alerts.webhook"):
         config.alerts.url()
     check_layout(config)

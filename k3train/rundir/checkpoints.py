@@ -21,6 +21,8 @@ FORMAT = "k3train-checkpoint"
 VERSION = 1
 MANIFEST, INDEX, STATE = "manifest.json", "index.json", "state.json"
 PIN = "pinned"
+# Marks a folder as an export that may be written again.
+UNFINISHED_EXPORT = ".unfinished-export"
 LOCAL, SHARED, REMOTE = "local", "shared", "remote"
 FOLDER_NAME = re.compile(r"step-(\d{8,})")
 

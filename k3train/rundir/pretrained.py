@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from k3train.config import Config, ModelConfig, loader, released
+from k3train.config.text import Setting
 from k3train.errors import InputError
 from k3train.rundir.catalog import Catalog, folder_checkpoint
 from k3train.rundir.checkpoints import FOLDER_NAME, Checkpoint, DamagedCheckpoint, Tier, newest_state
@@ -16,18 +17,18 @@ from k3train.rundir.layout import RunDir
 from k3train.storage import locate
 
 
-def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
+def load_config(source: str | os.PathLike[str], overrides: Iterable[str | Setting] = ()) -> Config:
     """Reads a built-in recipe or a YAML file, applies ``key=value`` overrides in order, and checks the result.
 
     Raises `ValueError` with the key and its place if a setting is unknown, repeated or out of range.
     """
-    config = loader.load_config(source, overrides, _sizes)
+    config = loader.load_config(source, overrides, sizes_of)
     return _pinned(config, _own_config(config.run.dir) if config.model.pretrained or config.distill.teachers else None)
 
 
 def load_changed(saved: Path, overrides: Iterable[str]) -> Config:
     """A run's config under overrides, which may name other runs."""
-    return _pinned(loader.load_saved(saved, overrides, _sizes), None)
+    return _pinned(loader.load_saved(saved, overrides, sizes_of), None)
 
 
 def checkpoint_at(path: str) -> Checkpoint | None:
@@ -83,7 +84,8 @@ def _own_config(run_dir: str) -> Config | None:
     return loader.from_dict(state["config"]) if state else None
 
 
-def _sizes(path: str, run_dir: str) -> ModelConfig:
+def sizes_of(path: str, run_dir: str) -> ModelConfig:
+    """Of ``model.pretrained``. A run that has a checkpoint knows them without it."""
     path, run_dir = str(locate(path)), str(locate(run_dir))
     if (own := _own_config(run_dir)) and own.model.pretrained and _was(path, own.model.pretrained):
         return own.model

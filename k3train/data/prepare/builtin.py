@@ -16,6 +16,7 @@ from k3train.data.manifest import MANIFEST
 from k3train.data.prepare.inputs import find_inputs
 from k3train.data.prepare.job import Options, Preparation
 from k3train.data.prepare.riddles import riddle_records
+from k3train.data.prepare.sorting import sorting_records
 from k3train.data.tokenizer import load_tokenizer
 from k3train.storage import Location, locate
 
@@ -44,6 +45,7 @@ def build(name: str, folder: Location) -> None:
             "python-stdlib": _standard_library(),
             "colours": colour_records(Path(scratch), _PICTURES),
             "riddles": riddle_records(),
+            "sorting": sorting_records(),
         }[name]
         corpus.write_text("".join(json.dumps(record) + "\n" for record in records))
         Preparation(find_inputs([str(corpus)], out)[0], out, load_tokenizer("bytes"), Options()).run()

@@ -61,28 +61,33 @@ class _Executor(SlurmExecutor):
         return self._make_submission_file_text(self._submitit_command_str, "")
 
 
+def as_job(config: Config) -> tuple[Config, int, int]:
+    """The config with the job's device and ranks; and a node's GPUs and ranks."""
+    slurm, device = config.slurm, config.train.device
+    gpus = slurm.gres_gpus or slurm.gpus_per_node
+    if gpus is None:
+        gpus = 0 if device == "cpu" else slurm.ranks_per_node or _USUAL_GPUS
+    if device == "cuda" and not gpus:
+        raise InputError("train.device=cuda needs slurm.gpus_per_node above 0. For CPUs, set train.device=cpu.")
+    # A job that asks for GPUs uses them or fails, unless the user has said otherwise.
+    asked = any(map(config.was_typed, ("slurm.gpus_per_node", "slurm.options", "slurm.options.gres")))
+    chose_cpu = device == "cpu" and (config.was_typed("train.device") or not asked)
+    config = config.replace(train={"device": "cuda" if gpus and not chose_cpu else "cpu"})
+    ranks_per_node = slurm.ranks_per_node or gpus or 1
+    source = f"slurm.nodes={slurm.nodes} * slurm.ranks_per_node={ranks_per_node}"
+    return fit_to_ranks(config, slurm.nodes * ranks_per_node, source), gpus, ranks_per_node
+
+
 class Submission:
     """Checks all that can be checked without the queue, and changes nothing until `submit`."""
 
     def __init__(self, config: Config) -> None:
-        slurm, device = config.slurm, config.train.device
-        self.gpus = slurm.gres_gpus or slurm.gpus_per_node
-        if self.gpus is None:
-            self.gpus = 0 if device == "cpu" else slurm.ranks_per_node or _USUAL_GPUS
-        if device == "cuda" and not self.gpus:
-            raise InputError("train.device=cuda needs slurm.gpus_per_node above 0. For CPUs, set train.device=cpu.")
-        # A job that asks for GPUs uses them or fails, unless the user has said otherwise.
-        asked = any(map(config.was_typed, ("slurm.gpus_per_node", "slurm.options", "slurm.options.gres")))
-        chose_cpu = device == "cpu" and (config.was_typed("train.device") or not asked)
-        config = config.replace(train={"device": "cuda" if self.gpus and not chose_cpu else "cpu"})
-        self.ranks_per_node = slurm.ranks_per_node or self.gpus or 1
-        source = f"slurm.nodes={slurm.nodes} * slurm.ranks_per_node={self.ranks_per_node}"
-        self.config = fit_to_ranks(config, slurm.nodes * self.ranks_per_node, source)
+        self.config, self.gpus, self.ranks_per_node = as_job(config)
         self._run = RunDir(config.run.dir)
         if {"%", "\\", ":"} & set(config.run.dir):
             raise InputError(f"run.dir={config.run.dir} has %, \\ or :, which a log's path or PYTHONPATH cannot hold")
         self._adopts = check_run(self.config)
-        self.warnings = split_groups(self.config.parallel, slurm.nodes, self.ranks_per_node)
+        self.warnings = split_groups(self.config.parallel, config.slurm.nodes, self.ranks_per_node)
         self.warnings += [warning["reason"] for warning in data_warnings(self.config, origin_if_there(self.config))]
         self._code = CodeCopy(self._run)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+from k3train.data.prepare import sorting as sorts
 from k3train.data.prepare.riddles import facts
 from k3train.posttrain.environments.answers import Checked, Row
 from k3train.posttrain.environments.checking import CHECKS, Check
@@ -29,4 +30,10 @@ def riddles(ask: Literal["who", "colour", "both"] = "both", check: Check = "exac
     return Checked(rows, CHECKS[check])
 
 
-SETS: dict[str, Callable[..., Checked]] = {"digits": digits, "riddles": riddles}
+def sorting(way: sorts.Way = "up") -> Checked:
+    """``up 372`` asks for ``up 237``, and ``down 372`` for ``down 732``."""
+    rows = [Row([sorts.question(way, number)], [sorts.answer(way, number)]) for number in sorts.numbers()]
+    return Checked(rows, CHECKS["exact"])
+
+
+SETS: dict[str, Callable[..., Checked]] = {"digits": digits, "riddles": riddles, "sorting": sorting}

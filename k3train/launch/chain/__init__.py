@@ -1,0 +1,1 @@
+"""Runs that follow one another, each from the weights of earlier ones."""
