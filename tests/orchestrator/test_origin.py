@@ -1,5 +1,6 @@
 """A run that starts from another run."""
 
+import os
 import shutil
 
 import pytest
@@ -15,6 +16,7 @@ from k3train.orchestrator.origin import read_origin
 from k3train.orchestrator.weights import fill_from
 from k3train.rundir import RunDir
 from k3train.rundir.catalog import choose
+from k3train.rundir.remote import Remote
 from k3train.storage import locate
 from tests.support.training import differing, quick, run_loop, saved_weights
 
@@ -98,3 +100,15 @@ def test_what_cannot_be_started_from_is_refused(first, text_data, tmp_path):
         check_run(config)
     shutil.rmtree(first / "checkpoints")
     refused("first has no checkpoint yet")
+
+
+@pytest.mark.xdist_group("s3")
+def test_a_run_starts_from_the_remote_tier_of_another(s3, first, text_data, tmp_path):
+    run = RunDir(first)
+    Remote(run, s3).catch_up(run.config().checkpoint)
+    config = second(tmp_path / "second", s3, text_data, *STILL)
+    assert config.model.pretrained == f"{s3}/checkpoints/step-00000002"
+    check_run(config)
+    assert run_loop(config, environment={"AWS_ENDPOINT_URL": os.environ["AWS_ENDPOINT_URL"]}) == 0
+    assert differing(saved_weights(tmp_path / "second"), saved_weights(first)) == []
+    assert (tmp_path / "second/model-files/chat_style.json").is_file()
