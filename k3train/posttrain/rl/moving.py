@@ -1,38 +1,60 @@
-"""Sends rollouts to the ranks that judge them or train on them."""
+"""Sends rollouts to the ranks that judge them or train on them.
+
+A parcel goes in hops of 1, 2, 4, … ranks, by the bits of its distance. So a rank has two peers for each bit, where an
+all-to-all would have NCCL keep a connection and GPU buffers for every other rank of the job.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import struct
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
+from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
+from k3train.parallel.waiting import waits
 from k3train.posttrain.rl.rollout import Rollout
 
-_SIZE_BYTES = 4
+_LABEL = struct.Struct("<II")  # A parcel's distance and size.
 
 
 def send_rollouts(mesh: Mesh, leaving: Iterable[tuple[int, Rollout]]) -> list[Rollout]:
     """Each goes with the rank that gets it. Gives those for this rank, in the order of their prompts and answers."""
-    ranks, here = mesh.dp, list[Rollout]()
-    parcels = [bytearray() for _ in range(ranks.size)]
+    ranks, here, parcels = mesh.dp, list[Rollout](), list[tuple[int, bytes]]()
     for rank, rollout in leaving:
         if rank == ranks.rank:
             here.append(rollout)
         else:
-            data = rollout.to_bytes()
-            parcels[rank] += len(data).to_bytes(_SIZE_BYTES, "little") + data
-    if ranks.size > 1:
-        send, ones = list(map(len, parcels)), [1] * ranks.size
-        sizes, wait = ranks.begin_all_to_all(torch.tensor(send, device=mesh.device), ones, ones)
-        wait()
-        outgoing = torch.from_numpy(np.frombuffer(bytearray().join(parcels), np.uint8)).to(mesh.device)
-        incoming, wait = ranks.begin_all_to_all(outgoing, send, sizes.tolist())
-        wait()
-        data, start = incoming.cpu().numpy().tobytes(), _SIZE_BYTES
-        while start < len(data):
-            stop = start + int.from_bytes(data[start - _SIZE_BYTES : start], "little")
-            here.append(Rollout.from_bytes(data[start:stop]))
-            start = stop + _SIZE_BYTES
+            parcels.append(((rank - ranks.rank) % ranks.size, rollout.to_bytes()))
+    for hop in (1 << bit for bit in range((ranks.size - 1).bit_length())):
+        going = bytearray().join(_LABEL.pack(way, len(data)) + data for way, data in parcels if way & hop)
+        size = _pass_on(ranks, hop, torch.tensor([len(going)], device=mesh.device), 1)
+        come = _pass_on(ranks, hop, torch.from_numpy(np.frombuffer(going, np.uint8)).to(mesh.device), int(size))
+        parcels = [*(parcel for parcel in parcels if not parcel[0] & hop), *_parcels_in(come.cpu().numpy().tobytes())]
+    here += [Rollout.from_bytes(data) for _, data in parcels]
     return sorted(here, key=lambda rollout: (rollout.draw.serial, rollout.answer))
+
+
+def _pass_on(ranks: Group, hop: int, going: Tensor, size: int) -> Tensor:
+    """Gives the `size` values from the rank that is `hop` behind."""
+    coming = going.new_empty(size)
+    operations = [
+        dist.P2POp(operation, values, ranks.ranks[peer % ranks.size], ranks.process_group)
+        for operation, values, peer in ((dist.isend, going, ranks.rank + hop), (dist.irecv, coming, ranks.rank - hop))
+        if len(values)
+    ]
+    with waits:
+        for work in dist.batch_isend_irecv(operations) if operations else ():
+            work.wait()
+    return coming
+
+
+def _parcels_in(data: bytes) -> Iterator[tuple[int, bytes]]:
+    end = 0
+    while end < len(data):
+        (way, size), start = _LABEL.unpack_from(data, end), end + _LABEL.size
+        yield way, data[start : (end := start + size)]
