@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from k3train.data.tokenizer import Tokenizer
 
+_MOST_HELD, _MOST_KEPT = 3, 16  # The bytes of a character that is not whole; tokens that surely hold them.
+
 
 class TextStream:
     """A character whose bytes lie in several tokens is held back until it is whole."""
@@ -17,11 +19,14 @@ class TextStream:
     def add(self, token: int) -> str:
         self._ids.append(token)
         text = self._decode(self._ids)
-        new = text.rstrip("\ufffd")[self._given :]
+        new = text[self._given : max(len(text.rstrip("\ufffd")), len(text) - _MOST_HELD)]
         self._given += len(new)
         if self._given >= len(text):
             self._ids = self._ids[self._context :]
             self._context, self._given = len(self._ids), len(self._decode(self._ids))
+        elif len(self._ids) > 2 * _MOST_KEPT:  # A model can go on for ever with bytes that make no character.
+            self._ids, self._context, held = self._ids[-_MOST_KEPT:], 0, len(text) - self._given
+            self._given = max(len(self._decode(self._ids)) - held, 0)
         return new
 
     def flush(self) -> str:

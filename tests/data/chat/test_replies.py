@@ -1,6 +1,7 @@
 """Prompts, and replies as they are read from their tokens."""
 
 import json
+import random
 
 from k3train.data.chat.prompts import Prompt
 from k3train.data.chat.reply import Reply
@@ -56,3 +57,13 @@ def test_text_streams_in_whole_characters(tmp_path):
     for name, tokens, expected in cases:
         stream = TextStream(load_tokenizer(str(name)))
         assert [*map(stream.add, tokens), stream.flush()] == expected
+
+
+def test_bytes_that_make_no_character_do_not_pile_up(monkeypatch):
+    tokenizer, choose, decoded = load_tokenizer("bytes"), random.Random(0).choice, []
+    pieces = [b"\x80" * 50, b"\xf0\x9f\x99" * 20, "\ufffd".encode() * 30, "🙂".encode(), b"\xe4", b"a"]
+    tokens, decode = b"".join(choose(pieces) for _ in range(100)), tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.append(len(ids)) or decode(ids))
+    stream = TextStream(tokenizer)
+    assert "".join([*map(stream.add, tokens), stream.flush()]) == tokens.decode(errors="replace")
+    assert max(decoded) < 40
