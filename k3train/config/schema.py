@@ -215,8 +215,8 @@ class Config(Section):
 
     @property
     def frozen(self) -> frozenset[str]:
-        """The tensors that no step of the run changes. Rollouts do not use the MTP layer."""
-        unused = (name for name in tensor_names(self.model) if name.startswith("mtp.")) if self.rl.tasks else ()
+        """The tensors that no step of the run changes. Rollouts use neither the MTP layer nor the vision tower."""
+        unused = (n for n in tensor_names(self.model) if n.startswith(("mtp.", "vision."))) if self.rl.tasks else ()
         chosen = frozen_names(self.model, self.train.freeze, self.train.unfreeze).union(unused)
         return chosen | frozen_backbone(self.model) if self.draft.tune and not self.steps_before_draft else chosen
 

@@ -52,6 +52,8 @@ class _Answers:
             scored = {} if row["score"] is None else {"scored": 1, "score": row["score"]}
             self.sums[domain].update(scored, answers=1, generated=row["generated"], truncated=row["truncated"])
             self.lengths[domain, row["counts_thinking"]][row["id"]].append(row["length"])
+            if row["counts_thinking"] and self._tasks[row["task"]].judge_weight:
+                self.lengths[domain, False][row["id"]].append(row["generated"])
         if time.monotonic() - self._said > _PROGRESS_SECONDS:
             self._said, total = time.monotonic(), self.total
             _say(f"{total['answers'] + total['failed']:,} of {event['of']:,} answers")

@@ -37,10 +37,10 @@ def _lower_median(values: np.ndarray) -> np.ndarray:
 
 
 class Slowness:
-    """The ranks of a stage are consecutive."""
+    """The ranks of a stage are consecutive. Those that `sample` their data are meant to spend long on it."""
 
-    def __init__(self, nodes: Sequence[str], stages: int, threshold: float) -> None:
-        self._nodes, self._stages, self._threshold = nodes, stages, threshold
+    def __init__(self, nodes: Sequence[str], stages: int, threshold: float, *, sample: bool = False) -> None:
+        self._nodes, self._stages, self._threshold, self._loads = nodes, stages, threshold, not sample
         self._samples: deque[Sample] = deque(maxlen=SAMPLES)
         self._slow: deque[np.ndarray] = deque(maxlen=SAMPLES)
 
@@ -104,7 +104,7 @@ class Slowness:
                 f"{node} is slow: rank {ranks[0]} takes {times:.2f} times as long for the same work{others}",
             )
         rank = int(usual.data.argmax())
-        if usual.data[rank] >= 2 * _LEAST_SHARE * (usual.compute + usual.wait + usual.data)[rank]:
+        if self._loads and usual.data[rank] >= 2 * _LEAST_SHARE * (usual.compute + usual.wait + usual.data)[rank]:
             return "slow_data", f"rank {rank} on {nodes[rank]} waits {usual.data[rank]:.3g} s a step for its data"
         if ratio[rank := int(ratio.argmax())] >= threshold:
             fact, batch = f"rank {rank} on {nodes[rank]} computes {ratio[rank]:.2f} times as long", usual.flops

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -46,6 +47,7 @@ class Learner(ABC):
         self.pieces = self._tensors | self._random.pieces
         self.step = self._tokens_seen = self.skipped_in_a_row = 0
         self.before_update: Callable[[], None] = lambda: None
+        self.untraced: Callable[[], AbstractContextManager[None]] = nullcontext
         # Of the last step, on this rank.
         self.data_seconds, self.own_megaflops = 0.0, 0
         self._peak_tflops = config.train.peak_tflops or peak_tflops(device_name(mesh.device), config.train.dtype)

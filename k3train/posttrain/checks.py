@@ -68,15 +68,19 @@ def _check_opening(
             begin(rollout, opening, transcript, config)
         except (EnvironmentFault, InputError) as fault:
             raise InputError(f"rl.tasks.{index}, in its first problem: {fault}") from None
-    rules = {
-        "effort_budget": config.rl.budget_of(task),
-        "judge.length_limit": task.judge_weight and config.judge.length_limit,
-    }
-    if task.weight and (rule := next(filter(rules.get, rules), None)) and references.of(rollout) is None:
-        raise InputError(
-            f"rl.tasks.{index} has no reference lengths for {rule} to multiply. Estimate them with "
-            "k3 lengths CONFIG --out FILE, and set rl.reference_lengths=FILE."
-        )
+    if task.weight and config.rl.budget_of(task) and references.of(rollout) is None:
+        raise _no_lengths(config, index, "effort_budget", "thinking" if rollout.counts_thinking else "generated")
+    if task.weight and task.judge_weight and config.judge.length_limit and references.of_generated(rollout) is None:
+        raise _no_lengths(config, index, "judge.length_limit", "generated")
+
+
+def _no_lengths(config: Config, index: int, rule: str, counted: str) -> InputError:
+    file, domain = config.rl.reference_lengths, config.rl.tasks[index].domain
+    lacking = f": {file} has none of {counted} tokens in the domain {domain}" if file else ""
+    return InputError(
+        f"rl.tasks.{index} has no reference lengths for {rule} to multiply{lacking}. Estimate them with "
+        "k3 lengths CONFIG --out FILE, and set rl.reference_lengths=FILE."
+    )
 
 
 def as_teacher(config: Config, model: ModelConfig) -> Config:

@@ -9,8 +9,9 @@ from k3train import Environment, Problem
 class Talk(Environment):
     """Up to four turns, with a reward that depends on all of them. `trouble` strikes every third problem."""
 
-    def __init__(self, trouble: str = "", size: int = 60):
-        self._trouble, self._size = trouble, size
+    def __init__(self, trouble: str = "", size: int = 60, worth: float = 1, bonus: float = 0):
+        self._trouble, self._size, self._bonus = trouble, size, bonus
+        self._worth = float(os.environ.get("TALK_WORTH", worth))
 
     def __len__(self):
         return self._size
@@ -32,4 +33,4 @@ class Talk(Environment):
         return f"heard {self.state['heard']}" if self.state["left"] else None
 
     def verify(self):
-        return self.state["heard"] % 7 / 6
+        return self.state["heard"] % 7 / 6 * self._worth + self._bonus

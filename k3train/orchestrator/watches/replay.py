@@ -68,7 +68,8 @@ class Replay:
         self._circumstances = _circumstances(config, device, kernels)
         unchanged = saved is not None and saved["circumstances"] == self._circumstances
         self.course = saved["course"] if saved and unchanged else _digest(saved, step, self._circumstances)
-        self._first = self._first_results(lineage)
+        # RL's loss and gradient can be nothing but rounding, which no tolerance allows for.
+        self._first = self._first_results(lineage) if self._exact or not config.rl.tasks else {}
         self._compared = 0
         if not self._exact:
             self._part_ways()

@@ -30,7 +30,8 @@ class Timing:
     def __init__(self, trainer: Learner, link: Link, nodes: Sequence[str]) -> None:
         self._trainer, self._link, self._settings = trainer, link, trainer.config.resilience
         self._experts = [module for _, module in trainer.model.modules(Experts)]
-        self._slowness = Slowness(nodes, trainer.mesh.pp.size, self._settings.slow_host_ratio)
+        sample = bool(trainer.config.rl.tasks)
+        self._slowness = Slowness(nodes, trainer.mesh.pp.size, self._settings.slow_host_ratio, sample=sample)
         self._flagged: set[str] = set()
         self._unwritten: int | None = None  # A step.
         self._writing: Future[None] | None = None

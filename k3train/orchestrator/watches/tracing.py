@@ -67,6 +67,18 @@ class Tracing:
             yield
 
     @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around work that repeats what the trace has already."""
+        self._collect(wanted=False)
+        yield
+        self._collect(wanted=True)
+
+    def _collect(self, *, wanted: bool) -> None:
+        if self._profiler is not None:
+            with self._attempting():
+                self._profiler.toggle_collection_dynamic(wanted, self._profiler.activities)
+
+    @contextmanager
     def _attempting(self) -> Iterator[None]:
         try:
             with warnings.catch_warnings(action="ignore"):

@@ -34,7 +34,7 @@ class Watches:
         config, mesh, nodes = trainer.config, trainer.mesh, to_first_rank(link.node)
         self._trainer, self.tracing = trainer, Tracing(config, mesh, link)
         self._timing, self._weights = Timing(trainer, link, nodes), WeightWatch(trainer.model, link, nodes)
-        trainer.before_update = self._weights.before_update
+        trainer.before_update, trainer.untraced = self._weights.before_update, self.tracing.paused
         self._on_first_rank: tuple[Spikes, Replay] | None = None
         if mesh.world.rank == 0:
             self._on_first_rank = (

@@ -116,12 +116,12 @@ class Backlog:
         begun, again = ([Draw(*draw) for draw in state[key]] for key in ("begun", "again"))
         before, now = state["tasks"], self._syllabus.identities
         same_shape = tuple(reader.index.tensors[TABLE]["shape"]) == self.table.shape
-        if before == now and same_shape and state["answers"] == self._settings.answers:
+        same_tasks = before == now and all(map(self._syllabus.could_draw, (*begun, *again)))
+        if same_tasks and same_shape and state["answers"] == self._settings.answers:
             reader.fill({TABLE: self.table})
             self.draws, self._again = begun, again
             self.rollouts = [Rollout.from_bytes(row.tobytes()) for row in self.table.data.numpy() if row[0]]
             return None
-        kept = [draw for draw in (*begun, *again) if before[draw.task] in now]
-        self._again = [self._syllabus.draw(d.serial, now.index(before[d.task]), d.problem) for d in kept]
+        self._again = [new for draw in (*begun, *again) if (new := self._syllabus.anew(draw, before[draw.task]))]
         sizes = "data.seq_len, or rl.prompts, answers, backlog or snapshot_kb"
-        return (len(begun), f"{'rl.tasks' if before != now else sizes} has changed") if begun else None
+        return (len(begun), f"{sizes if same_tasks else 'rl.tasks'} has changed") if begun else None

@@ -12,7 +12,7 @@ from k3train.config import Config
 from k3train.posttrain.environments.calls import EnvironmentFault, Opening, Outcome
 from k3train.posttrain.environments.pool import EnvironmentPool
 from k3train.posttrain.rl.rollout import Phase, Rollout
-from k3train.posttrain.rl.transcript import Transcript
+from k3train.posttrain.rl.transcript import Transcript, Turn
 
 _POLL_SECONDS = 0.1
 
@@ -44,6 +44,7 @@ class Episodes:
         self._config, self._pool, self._transcript = config, pool, transcript
         self._calls: dict[Rollout, Future[Any]] = {}
         self._slow: set[Future[Any]] = set()
+        self._turns: dict[Rollout, Turn] = {}
 
     def calling(self, rollouts: Iterable[Rollout]) -> list[Rollout]:
         """Those that wait for their environment. Each has a call under way afterwards."""
@@ -70,14 +71,19 @@ class Episodes:
 
     def write(self, rollout: Rollout, token: int, log_prob: float, step: int) -> None:
         rollout.write(token, log_prob, step)
-        chat, effort = not isinstance(rollout.prompt, str), rollout.draw.effort
+        if chat := not isinstance(rollout.prompt, str):
+            if (turn := self._turns.get(rollout)) is None:
+                turn = self._turns[rollout] = Turn(self._transcript.tokenizer, rollout.draw.effort)
+            turn.extend(rollout.tokens[rollout.turn_start + turn.length :])
         ended = self._transcript.ends_turn(token, chat=chat)
         if not ended and self._has_room(rollout, 0):
             return
-        reply, thought = self._transcript.reply(rollout.tokens[rollout.turn_start :], chat=chat, effort=effort)
-        if chat and not ended:
-            reply["tool_calls"] = []  # Half a call could do what the whole would not.
-        rollout.thought += thought
+        if turn := self._turns.pop(rollout, None):
+            reply, rollout.thought = turn.reply.message(), rollout.thought + turn.thought
+            if not ended:
+                reply["tool_calls"] = []  # Half a call could do what the whole would not.
+        else:
+            reply = self._transcript.plain_reply(rollout.tokens[rollout.turn_start :])
         rollout.messages.append(reply)
         rollout.phase, rollout.turns_left, rollout.truncated = Phase.ACTING, rollout.turns_left - 1, not ended
 
@@ -97,14 +103,14 @@ class Episodes:
                 try:
                     self._take(rollout, self._calls.pop(rollout).result())
                 except EnvironmentFault as fault:
-                    problem = rollout.id or rollout.draw.problem
-                    rollout.phase, rollout.fault = Phase.FAILED, f"problem {problem}: {fault}"
+                    rollout.phase, rollout.fault = Phase.FAILED, f"problem {rollout.draw.problem}: {fault}"
                 if not rollout.is_open:
                     rollout.state = None
 
     def forget(self, rollouts: Iterable[Rollout]) -> None:
         for rollout in rollouts:
             self._calls.pop(rollout, None)
+            self._turns.pop(rollout, None)
 
     def _take(self, rollout: Rollout, result: Opening | Outcome | float) -> None:
         if isinstance(result, Opening):

@@ -68,7 +68,7 @@ class PolicyLearner(Learner):
             self._transcript = Transcript.resumed(config, reader.state, reader.checkpoint.model_files)
         else:
             self._transcript = Transcript.at_first(config)
-        self._sampler = Sampler(self.model, self._pool, self._transcript, lambda: self._expect("the rollouts"))
+        self._sampler = Sampler(self.model, self._pool, self._transcript, self._beat, lambda: self.untraced())
         if restarted := self.backlog.restore(reader):
             self._record("rollouts_restarted", prompts=restarted[0], reason=restarted[1])
 
@@ -102,11 +102,14 @@ class PolicyLearner(Learner):
     def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
         return held_out_figures(self.config, self.mesh, self._sampler, self._syllabus, self.config.train.eval_sequences)
 
-    def _expect(self, activity: str, *, slow: bool = False) -> None:
+    def _beat(self) -> None:
+        self._expect("the rollouts", more=self._sampler.patience)
+
+    def _expect(self, activity: str, *, slow: bool = False, more: float = 0) -> None:
         allowed = self.config.resilience
         slow = slow or self.step + 1 == self._first_step
         seconds = max(allowed.hang_timeout_seconds, slow * allowed.start_timeout_seconds)
-        self._link.expect("main", f"{activity} of step {self.step + 1}", seconds)
+        self._link.expect("main", f"{activity} of step {self.step + 1}", seconds + more)
 
     def _record(self, kind: str, **details: Any) -> None:
         if self.mesh.world.rank == 0:
@@ -132,7 +135,7 @@ class PolicyLearner(Learner):
         objective = PolicyObjective(config, packed, taught, self.mesh.device)
         with self.model.quantised(config.train.qat):
             sums = self.model.forward_backward(packed.batch, packed.micro_batch, objective)
-        line = self._measure(harvest, packed, objective, sums, counts.pop("generated_tokens"))
+        line = self._measure(hash_terms(harvest, rewards), packed, objective, sums, counts.pop("generated_tokens"))
         return line | figures(harvest, rewards, config) | counts | {"rollout_seconds": rollout_seconds}
 
     def _collect(self, step: int) -> tuple[Harvest, Rewards, dict[str, int]]:
@@ -144,7 +147,7 @@ class PolicyLearner(Learner):
             counts["generated_tokens"] += self._sampler.sample(under_way, step, backlog.is_enough)
             draws, own, counts["paused"] = backlog.take_finished()
             harvest = Harvest(mesh, draws, config.rl.answers, own, self._references.of)
-            judged = judge_harvest(harvest, config, mesh, self._judge, self._sampler.beat)
+            judged = judge_harvest(harvest, config, mesh, self._judge, self._references, self._sampler.beat)
             rewards, reason = rewards_of(harvest, config, judged), "the judge had no two answers to compare"
             counts["failed"] += (failed := int((~harvest.done).sum()))
             if failed:
@@ -161,10 +164,10 @@ class PolicyLearner(Learner):
         raise K3Error(f"no answer got a reward in {_ROUNDS} rounds of sampling for step {step}: {reason}")
 
     def _measure(
-        self, harvest: Harvest, packed: Packed, objective: PolicyObjective, sums: torch.Tensor, generated: int
+        self, hashes: list[int], packed: Packed, objective: PolicyObjective, sums: torch.Tensor, generated: int
     ) -> dict[str, Any]:
         ranks, (tokens, _, self.own_megaflops) = self.mesh.dp, totals(packed.batch, self.config)
-        own: list[float] = [tokens, self.own_megaflops, generated, *hash_terms(harvest.own)]
+        own: list[float] = [tokens, self.own_megaflops, generated, *hashes]
         own += [float(values.sum(dtype="float64")) for values in (packed.staleness, packed.log_probs)]
         every = ranks.all_reduce(torch.cat([sums, sums.new_tensor(own)])).tolist()
         loss, clipped, behind, tokens, megaflops, generated, high, low, staleness, log_probs = every

@@ -12,10 +12,11 @@ import xxhash
 from k3train.config import Config
 from k3train.data.batch import NO_TARGET, Batch
 from k3train.parallel.mesh import Mesh
-from k3train.posttrain.rl.harvest import Harvest
+from k3train.posttrain.rl.harvest import Harvest, summed
 from k3train.posttrain.rl.moving import send_rollouts
 from k3train.posttrain.rl.rewards import Rewards
-from k3train.posttrain.rl.rollout import Rollout
+
+_FILLER_TOKENS = 4096
 
 
 def best_fit(lengths: Sequence[int], seq_len: int) -> list[tuple[int, int]]:
@@ -59,24 +60,49 @@ def pack(harvest: Harvest, rewards: Rewards, parts: Sequence[int], config: Confi
 
     shape = micro_batches * micro_batch, seq_len
     batch = Batch.empty(*shape)
-    batch.ids[:] = np.arange(seq_len) % config.model.vocab_size  # One id throughout would load a few experts.
-    batch.starts[:, 0] = True
+    filled = np.zeros(shape[0], int)
     packed = Packed(batch, micro_batch, spans, *np.zeros((4, *shape), np.float32))
     advantages, group_tokens = rewards.advantages(), (harvest.generated * known).sum(1)
     groups = np.count_nonzero(group_tokens)
+    # The penalty alone would give a gradient of mere rounding, of which the optimizer makes a step of full size.
+    learns = bool(config.distill.teachers) or rewards.differ
     trained = [rollout for rollout in harvest.own if known[harvest.place(rollout)]]
     for rollout in send_rollouts(mesh, ((places[harvest.place(rollout)][0], rollout) for rollout in trained)):
         _, row, column = places[place := harvest.place(rollout)]
         tokens, steps = np.array(rollout.tokens), np.array(rollout.steps)[1:]
         made, box = steps > 0, (row, slice(column, column + len(steps)))
         batch.ids[box], batch.targets[box] = tokens[:-1], np.where(made, tokens[1:], NO_TARGET)
-        batch.starts[row, column : column + len(tokens) : len(steps)] = True
+        batch.starts[row, column], filled[row] = True, max(filled[row], column + len(steps))
         packed.log_probs[box], packed.staleness[box] = rollout.log_probs[1:], (step - steps) * made
-        packed.advantages[box], packed.weights[box] = advantages[place], made / (group_tokens[place[0]] * groups)
+        packed.advantages[box] = advantages[place]
+        packed.weights[box] = learns * made / (group_tokens[place[0]] * groups)
+    filler = _filler(harvest, known, mesh)
+    for row, column in enumerate(filled):
+        batch.ids[row, column:], batch.starts[row, column :: len(filler)] = np.resize(filler, seq_len - column), True
     return packed
 
 
-def hash_terms(rollouts: Sequence[Rollout]) -> list[int]:
-    """Two sums. Added over all ranks, they identify a step's rollouts in any layout."""
-    values = [xxhash.xxh3_64_intdigest(r.tokens.tobytes(), seed=r.draw.serial << 16 ^ r.answer) for r in rollouts]
+def _filler(harvest: Harvest, known: np.ndarray, mesh: Mesh) -> np.ndarray:
+    """Padding repeats the beginning of the longest rollout, as documents of their own.
+
+    How much there is depends on the layout. So it must show QK-Clip no score that the rollouts do not have, and no
+    rank may attend further in it than another does in those.
+    """
+    longest = np.unravel_index((harvest.tokens * known).argmax(), known.shape)
+    filler = np.zeros(min(harvest.tokens[longest] - 1, _FILLER_TOKENS), np.int64)
+    for rollout in (rollout for rollout in harvest.own if harvest.place(rollout) == longest):
+        filler[:] = rollout.tokens[: len(filler)]
+    return summed(mesh, filler)
+
+
+def hash_terms(harvest: Harvest, rewards: Rewards) -> list[int]:
+    """Two sums. Added over all ranks, they identify what a step learns from, in any layout.
+
+    A judge may answer otherwise in a replay, and an environment later. Neither must pass for a miscomputed step.
+    """
+    values = []
+    for rollout in harvest.own:
+        reward = str(rewards.values[harvest.place(rollout)].item() + 0.0).encode()
+        content = b"".join([rollout.tokens, rollout.steps, reward])
+        values.append(xxhash.xxh3_64_intdigest(content, seed=rollout.draw.serial << 16 ^ rollout.answer))
     return [sum(value >> 32 for value in values), sum(value & 0xFFFFFFFF for value in values)]

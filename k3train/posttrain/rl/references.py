@@ -76,6 +76,14 @@ class References:
                 self._tables[group] = _Table(usable)
 
     def of(self, rollout: Rollout) -> float | None:
-        if table := self._tables.get((self._tasks[rollout.draw.task].domain, rollout.counts_thinking)):
-            return table.get(rollout.id) or rollout.reference_length or table.median
-        return rollout.reference_length
+        """For an effort budget. A problem's own counts as that does."""
+        return self._find(rollout, rollout.counts_thinking, rollout.reference_length)
+
+    def of_generated(self, rollout: Rollout) -> float | None:
+        """For the judge's rule, which is against wordy replies: a count of the thinking alone would miss those."""
+        return self._find(rollout, False, None if rollout.counts_thinking else rollout.reference_length)
+
+    def _find(self, rollout: Rollout, thinking: bool, own: float | None) -> float | None:
+        if table := self._tables.get((self._tasks[rollout.draw.task].domain, thinking)):
+            return table.get(rollout.id) or own or table.median
+        return own

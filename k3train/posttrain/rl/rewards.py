@@ -16,6 +16,7 @@ from k3train.data.order import salted
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.rl.harvest import Harvest, summed
 from k3train.posttrain.rl.moving import send_rollouts
+from k3train.posttrain.rl.references import References
 from k3train.posttrain.rl.rollout import Rollout
 
 if TYPE_CHECKING:
@@ -46,6 +47,11 @@ class Rewards:
     def known(self) -> np.ndarray:
         return ~np.isnan(self.values)
 
+    @property
+    def differ(self) -> bool:
+        """Whether any answer has an advantage."""
+        return bool((np.fmax.reduce(self.values, 1) > np.fmin.reduce(self.values, 1)).any())
+
     def advantages(self) -> np.ndarray:
         counts = np.maximum(self.known.sum(1, keepdims=True), 1)
         return self.values - np.nansum(self.values, 1, keepdims=True) / counts
@@ -69,7 +75,7 @@ def judge_for(config: Config) -> Judge | None:
 
 
 def judge_harvest(
-    harvest: Harvest, config: Config, mesh: Mesh, judge: Judge | None, beat: Callable[[], None]
+    harvest: Harvest, config: Config, mesh: Mesh, judge: Judge | None, references: References, beat: Callable[[], None]
 ) -> Judged:
     """The ranks take turns to hold a prompt's tournament."""
     result = Judged(np.zeros(harvest.done.shape))
@@ -82,10 +88,9 @@ def judge_harvest(
     groups = [list(group) for _, group in itertools.groupby(result.rollouts, lambda rollout: rollout.draw.serial)]
     tournaments = []
     for group in groups:
-        reference = float(harvest.reference[harvest.place(group[0])])
-        entries = [Entry(rollout.messages, rollout.length) for rollout in group]
+        entries = [Entry(rollout.messages, rollout.generated) for rollout in group]
         seed = salted(config.run.seed, group[0].draw.serial)
-        tournaments.append(judge.rank(group[0].prompt, entries, None if np.isnan(reference) else reference, seed))
+        tournaments.append(judge.rank(group[0].prompt, entries, references.of_generated(group[0]), seed))
     while mesh.dp.all_max(torch.tensor(len(wait(tournaments, _POLL_SECONDS).not_done), device=mesh.device)):
         beat()
     counts = np.zeros(3, np.int64)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 
@@ -17,19 +18,28 @@ from k3train.posttrain.rl.syllabus import Draw
 from k3train.posttrain.rl.transcript import Transcript
 
 _EXACT_PATIENCE_SECONDS, _BEAT_SECONDS = 10.0, 0.5
+_TRACED_PASSES = 16  # A profiler keeps every operator in memory, and sampling may make 100,000 passes.
 
 
 class Sampler:
-    """All ranks call it together. `beat` is called often while they make progress or wait for an environment."""
+    """All ranks call it together. `beat` is called often while they make progress or wait for an environment.
+
+    While one rank waits for its environments, up to `patience` seconds, the others wait for it without a beat.
+    """
 
     def __init__(
-        self, model: ShardedModel, pool: EnvironmentPool, transcript: Transcript, beat: Callable[[], None]
+        self,
+        model: ShardedModel,
+        pool: EnvironmentPool,
+        transcript: Transcript,
+        beat: Callable[[], None],
+        untraced: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self._model, self._config, self._ranks = model, model.config, model.mesh.dp
         self.episodes = Episodes(model.config, pool, transcript)
         usual = _EXACT_PATIENCE_SECONDS * is_exact(model.config, model.mesh.device)
-        self._patience = usual if (given := model.config.rl.patience_seconds) is None else given
-        self._beat, self._last_beat = beat, 0.0
+        self.patience = usual if (given := model.config.rl.patience_seconds) is None else given
+        self._beat, self._last_beat, self._untraced = beat, 0.0, untraced
 
     def sample(
         self, rollouts: Sequence[Rollout], step: int, enough: Callable[[int, int], bool] = lambda *_: False
@@ -38,12 +48,13 @@ class Sampler:
 
         It ends once no rank has an open one, or by `enough` of all ranks' counts of those done and still open.
         """
-        episodes, still_open, done, made = self.episodes, list(rollouts), 0, 0
-        with self._model.quantised(self._config.train.qat), self._model.inferring() as call:
+        episodes, still_open, done, made, passed = self.episodes, list(rollouts), 0, 0, 0
+        with self._model.quantised(self._config.train.qat), self._model.inferring() as call, ExitStack() as stack:
+            self._beat()
             decoder = Decoder(self._model, call)
             due = episodes.calling(still_open)
             while True:
-                episodes.settle(due, self._patience, self.beat)
+                episodes.settle(due, self.patience, self.beat)
                 if closed := [rollout for rollout in due if not rollout.is_open]:
                     decoder.release(closed)
                     done += sum(rollout.phase is Phase.DONE for rollout in closed)
@@ -52,20 +63,26 @@ class Sampler:
                 due = episodes.calling(still_open)
                 writing = [rollout for rollout in still_open if rollout.phase is Phase.WRITING]
                 plan = decoder.plan(writing)
-                own = torch.tensor([len(plan), done, len(still_open)], device=self._model.mesh.device)
-                counts = self._ranks.stack(own).cpu()
-                all_done, all_open = counts[:, 1:].sum(0).tolist()
+                all_done, all_open, passes = self._agree(done, len(still_open), len(plan))
                 if not all_open or enough(all_done, all_open):
                     return made
-                if not (passes := int(counts[:, 0].max())):
+                if not passes:
                     episodes.wait_for_any(due)
                 for index in range(passes):
                     for rollout, token, log_prob in decoder.run(plan[index] if index < len(plan) else {}):
                         episodes.write(rollout, token, log_prob, step)
+                    if (passed := passed + 1) == _TRACED_PASSES:
+                        stack.enter_context(self._untraced())
                     self.beat()
                 made += len(writing)
                 episodes.calling(writing)
                 self.beat()
+
+    def _agree(self, done: int, still_open: int, passes: int) -> tuple[int, int, int]:
+        """The sums of the first two, and the most passes. For each token, a gather would go round all the ranks."""
+        own = torch.tensor([done, still_open, passes > 0, passes > 1], device=self._model.mesh.device)
+        done, still_open, some, several = self._ranks.all_reduce(own).tolist()
+        return done, still_open, int(self._ranks.all_max(own.new_tensor(passes))) if several else min(some, 1)
 
     def beat(self) -> None:
         if (now := time.monotonic()) - self._last_beat >= _BEAT_SECONDS:

@@ -93,6 +93,15 @@ class Syllabus:
         efforts = self._tasks[task].effort
         return Draw(serial, task, problem, efforts[salted(self._seed, serial) % len(efforts)] if efforts else None)
 
+    def could_draw(self, draw: Draw) -> bool:
+        """If not, it may have no teacher any more."""
+        return draw.task in self._trained and draw.effort in (self._tasks[draw.task].effort or [None])
+
+    def anew(self, draw: Draw, identity: str) -> Draw | None:
+        """A prompt from before a resume, if its problems are still trained on. Several tasks may have those."""
+        tasks = [task for task in self._trained if self.identities[task] == identity]
+        return self.draw(draw.serial, draw.task if draw.task in tasks else tasks[0], draw.problem) if tasks else None
+
     def validation(self, count: int) -> list[Draw]:
         """About `count` prompts, as many of each task that holds some out. A few problems come several times."""
         tasks, draws = [task for task, split in enumerate(self._splits) if split.held_out], list[Draw]()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,20 @@ from k3train.errors import InputError
 from k3train.orchestrator.origin import read_origin
 from k3train.posttrain.environments.calls import EnvironmentFault, Message, Opening
 from k3train.storage import Location, locate
+
+
+class Turn:
+    """Reads a reply as its tokens come. All ranks would wait for one that read a long reply at its end."""
+
+    def __init__(self, tokenizer: Tokenizer, effort: str | None) -> None:
+        self.reply = Reply(tokenizer, lambda *_: None, thinking=effort is not None)
+        self.length = self.thought = 0  # Its tokens, and those that it made while thinking.
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            self.thought += self.reply.is_thinking
+            self.reply.add(token)
+        self.length += len(tokens)
 
 
 class Transcript:
@@ -52,8 +67,12 @@ class Transcript:
     def resumed(cls, config: Config, state: dict[str, Any], files: Location) -> Transcript:
         """From a checkpoint's `state` and the `files` that go with it, so that ``model.pretrained`` may be gone."""
         before = TokenizerInfo.from_json(state["tokenizer"])
-        changed = config.rl.tokenizer and config.rl.tokenizer != state["config"]["rl"]["tokenizer"]
-        tokenizer = load_tokenizer(str(config.rl.tokenizer if changed else files))
+        named, tokenizer = config.rl.tokenizer, None
+        if named and named == state["config"]["rl"]["tokenizer"]:
+            with suppress(InputError):  # The files are those of model.pretrained, if that had any.
+                tokenizer = load_tokenizer(str(files))
+        if tokenizer is None or tokenizer.info.fingerprint != before.fingerprint:
+            tokenizer = load_tokenizer(named or str(files))
         if tokenizer.info.fingerprint != before.fingerprint:
             raise InputError(
                 f"the checkpoint of step {state['step']} was trained with the tokenizer {before.name}, and "
@@ -72,16 +91,9 @@ class Transcript:
             raise EnvironmentFault("a prompt of plain text has no effort and no tools: those need messages")
         return self._plain(opening.prompt)
 
-    def reply(self, tokens: Sequence[int], *, chat: bool, effort: str | None) -> tuple[Message, int]:
-        """With the number of its tokens that it made while thinking."""
-        if not chat:
-            text = tokens[:-1] if self.ends_turn(tokens[-1], chat=False) else tokens
-            return {"role": "assistant", "content": self.tokenizer.decode(text)}, 0
-        reply, thought = Reply(self.tokenizer, lambda *_: None, thinking=effort is not None), 0
-        for token in tokens:
-            thought += reply.is_thinking
-            reply.add(token)
-        return reply.message(), thought
+    def plain_reply(self, tokens: Sequence[int]) -> Message:
+        text = tokens[:-1] if self.ends_turn(tokens[-1], chat=False) else tokens
+        return {"role": "assistant", "content": self.tokenizer.decode(text)}
 
     def between_turns(self, reply: Message, messages: list[Message], *, chat: bool, effort: str | None) -> list[int]:
         """From the end of `reply` to where the next one starts."""

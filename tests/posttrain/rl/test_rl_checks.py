@@ -1,8 +1,16 @@
+from dataclasses import asdict
+
 import pytest
 
 from k3train import load_config
+from k3train.config.saving import as_dict
+from k3train.data.tokenizer import BYTES
 from k3train.errors import InputError
 from k3train.launch.checks import check_run, idle_settings
+from k3train.posttrain.rl.references import write_lengths
+from k3train.posttrain.rl.transcript import Transcript
+from k3train.storage import locate
+from tests.data.test_tokenizer import hugging_face
 from tests.support.policies import save_terse_model
 
 RIDDLES = "rl.tasks=[builtin:riddles]", "data.seq_len=256"
@@ -47,3 +55,19 @@ def test_settings_without_effect_get_a_warning():
     assert idle("tiny", "rl.answers=4", "judge.retries=1") == {"rl.answers", "judge.retries"}
     unused = "train.global_batch=4", "distill.max_advantage=1", "rl.reference_lengths=/a"
     assert idle("tiny-rl", "rl.answers=4", *unused) == {setting.partition("=")[0] for setting in unused}
+
+
+def test_a_resume_finds_the_named_tokenizer_when_the_first_folder_had_another(tmp_path):
+    config, other = load_config("tiny-rl", ["rl.tokenizer=bytes"]), tmp_path / "tokenizer.json"
+    state = {"step": 1, "tokenizer": asdict(BYTES), "config": as_dict(config)}
+    hugging_face(other, {"?": 0, "</s>": 1}, ["</s>"])
+    assert Transcript.resumed(config, state, locate(tmp_path)).tokenizer.info == BYTES
+    with pytest.raises(InputError, match="was trained with the tokenizer bytes"):
+        Transcript.resumed(config.replace(rl={"tokenizer": str(other)}), state, locate(tmp_path))
+
+
+def test_reference_lengths_of_another_kind_are_named(tmp_path):
+    write_lengths(locate(file := tmp_path / "lengths.json"), "sft", {("general", True): {"a": 5}})
+    overrides = [f"run.dir={tmp_path}/run", *RIDDLES, "rl.effort_budget=2", f"rl.reference_lengths={file}"]
+    with pytest.raises(InputError, match="has none of generated tokens in the domain general"):
+        check_run(load_config("tiny-rl", overrides))

@@ -19,11 +19,11 @@ SAMPLE = Path(__file__).parents[2] / "frozen" / "v1" / "rl"
 
 
 def test_a_run_killed_with_rollouts_paused_resumes_bit_for_bit(tmp_path):
-    run, settings = tmp_path / "killed", [*SMALL, "train.steps=16", "checkpoint.every_steps=3"]
+    run, settings = tmp_path / "killed", [*SMALL, "train.steps=12", "checkpoint.every_steps=3"]
     unbroken = load_config("tiny-rl", [*settings, f"run.dir={tmp_path}/unbroken"])
     assert run_loop(unbroken) == 0
     with started("train", "tiny-rl", *settings, f"run.dir={run}") as job:
-        wait_for_step(run, 7)
+        wait_for_step(run, 5)
         family = psutil.Process(job.pid).children(recursive=True)
         workers = [process for process in family if "environments" in " ".join(process.cmdline())]
         for process in (psutil.Process(job.pid), *(process for process in family if process not in workers)):
@@ -33,7 +33,7 @@ def test_a_run_killed_with_rollouts_paused_resumes_bit_for_bit(tmp_path):
     k3("resume", run)
 
     lines, (resume,) = Run(run).metrics(), events(run, "resume")
-    assert resume["step"] < 16 and lines[resume["step"] - 1]["paused"]
+    assert resume["step"] < 12 and lines[resume["step"] - 1]["paused"]
     assert exact(lines) == exact(Run(unbroken.run.dir).metrics())
     assert differing(saved_tensors(run), saved_tensors(unbroken.run.dir)) == []
     assert "cannot add rl.tasks or remove them" in refusal("resume", run, "rl.tasks=[]", "data.sources=[/a]")

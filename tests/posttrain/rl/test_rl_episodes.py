@@ -1,12 +1,14 @@
 """Episodes with a script in the model's place."""
 
 import json
+import random
 from contextlib import closing
 
 import numpy as np
 import pytest
 
 from k3train import load_config
+from k3train.data.chat.reply import Reply
 from k3train.data.chat.wording import OUR_WORDING
 from k3train.data.prepare.conversations import read_conversation
 from k3train.data.prepare.encode import Encoder
@@ -19,7 +21,8 @@ from k3train.posttrain.rl.syllabus import Draw
 from k3train.posttrain.rl.transcript import Transcript
 from k3train.storage import locate
 
-CONFIG = load_config("tiny-rl", ["rl.tasks=[{environment: mailbox}, builtin:riddles]", "data.seq_len=8192"])
+TASKS = "rl.tasks=[{environment: mailbox}, builtin:riddles]"
+CONFIG = load_config("tiny-rl", [TASKS, "data.seq_len=8192", "rl.snapshot_kb=16"])
 TOKENIZER = load_tokenizer("bytes")
 
 
@@ -43,7 +46,7 @@ def reply(thought, content="", **calls):
 
 
 def played(pool, task, replies, config=CONFIG):
-    """It goes through bytes at each turn, as a paused one would."""
+    """It goes through bytes at each turn and within one, as a paused one would."""
     episodes, rollout = Episodes(config, pool, Transcript(TOKENIZER, None)), Rollout(Draw(0, task, 3, "low"), 0)
     for step, message in enumerate([*replies, None], 1):
         while rollout.is_open and rollout.phase is not Phase.WRITING:
@@ -53,6 +56,7 @@ def played(pool, task, replies, config=CONFIG):
             tokens, trained = tuned_on([{"role": "user", "content": "?"}, message])
             for token in tokens[trained].tolist():
                 if rollout.phase is Phase.WRITING:
+                    rollout = rollout if rollout.generated % 23 else Rollout.from_bytes(rollout.to_bytes())
                     episodes.write(rollout, token, -1.0, step)
     return rollout
 
@@ -89,4 +93,33 @@ def test_tool_output_with_no_room_ends_the_episode_with_a_score(pool):
 
 def test_a_prompt_with_no_room_fails_its_rollout(pool):
     rollout = played(pool, 0, [], CONFIG.replace(data={"seq_len": 100}))
-    assert rollout.phase is Phase.FAILED and "data.seq_len=100" in rollout.fault
+    assert rollout.phase is Phase.FAILED and "data.seq_len=100" in rollout.fault and "problem 3:" in rollout.fault
+
+
+def test_the_last_token_of_a_reply_costs_no_more_than_another(pool, monkeypatch):
+    episodes, rollout, read = Episodes(CONFIG, pool, Transcript(TOKENIZER, None)), played(pool, 1, []), []
+    monkeypatch.setattr(Reply, "add", lambda _, token: read.append(token))
+    for token in [*b"Let me see.", TOKENIZER.info.eos_id]:
+        episodes.write(rollout, token, -1.0, 1)
+        assert read.pop() == token and not read
+    assert rollout.phase is Phase.ACTING
+
+
+def test_no_garbage_fails_a_rollout(pool):
+    """That would leave it out of its group, and so spare it its low reward."""
+    opens = ["tools", "json", "think", 'call tool=""', 'call tool="send_mail"', 'call tool="search_mail"', "call"]
+    opens += ['argument key="query" type="object"', 'argument key="to" type="array"', "argument"]
+    texts = ['"\\ud800"', "[1]", '{"query": "\\udc00"}', "1e999", "NaN", "<image>", "<think>", "[" * 1100, "\0", " "]
+    pieces = [[246, *tag.encode(), 248] for tag in opens] + [list(text.encode()) for text in texts]
+    pieces += [[247, *b"call", 248], [247, *b"argument", 248], [0x80], [246], [248], [254], [300], [245], [245], [245]]
+    episodes, choose = Episodes(CONFIG, pool, Transcript(TOKENIZER, None)), random.Random(0).choice
+    rollouts = [Rollout(Draw(n, 0, n, choose(["low", None])), 0) for n in range(60)]
+    while any(rollout.is_open for rollout in rollouts):
+        episodes.settle(episodes.calling(rollouts), 60, lambda: None)
+        for rollout in rollouts:
+            while rollout.phase is Phase.WRITING:
+                for token in choose(pieces):
+                    if rollout.phase is Phase.WRITING:
+                        episodes.write(rollout, token, -1.0, 1)
+    assert {rollout.fault for rollout in rollouts} == {None}
+    assert sum(message["role"] == "tool" for rollout in rollouts for message in rollout.messages) > 30

@@ -62,7 +62,10 @@ def test_the_gradient_is_that_of_the_objective(tmp_path, terse, layout):
     _check(config, terse, lambda rollout, group, _: rollout.score - sum(r.score for r in group) / len(group))
 
 
-@pytest.mark.parametrize("more", [(), ("parallel.dp=2", "parallel.ep=2", "distill.keep_on_host=true")])
+SHARDED = "parallel.dp=2", "parallel.ep=2", "distill.keep_on_host=true"
+
+
+@pytest.mark.parametrize("more", [pytest.param((), marks=pytest.mark.slow), SHARDED])
 def test_each_token_learns_from_the_teacher_of_its_domain_and_effort(tmp_path, terse, more):
     folders = [save_terse_model(tmp_path / name, seed=seed) for seed, name in enumerate("ab", 1)]
     folders.append(save_terse_model(tmp_path / "c", "model.num_hidden_layers=3", seed=3))

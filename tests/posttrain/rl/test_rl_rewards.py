@@ -1,11 +1,25 @@
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
+import torch
 from numpy import nan
 
 from k3train import load_config
-from k3train.posttrain.rl.rewards import Judged, rewards_of
+from k3train.errors import InputError
+from k3train.launch import surveys
+from k3train.launch.checks import check_run
+from k3train.parallel.mesh import Mesh
+from k3train.posttrain.judge.tournament import Judge
+from k3train.posttrain.rl.harvest import Harvest
+from k3train.posttrain.rl.references import References, write_lengths
+from k3train.posttrain.rl.rewards import Judged, judge_harvest, rewards_of
+from k3train.posttrain.rl.rollout import Phase, Rollout
 from k3train.posttrain.rl.syllabus import Draw
+from k3train.storage import locate
+from tests.support.ranks import on_ranks
+from tests.support.services import free_ports
 
 
 def test_rewards_mix_the_verifier_and_the_judge_and_then_meet_the_budget():
@@ -21,3 +35,31 @@ def test_rewards_mix_the_verifier_and_the_judge_and_then_meet_the_budget():
     rewards = rewards_of(harvest, config, Judged(np.array([[0] * 4, [0.5, 1, 1, nan], [nan, 1, 0, nan]])))
     np.testing.assert_array_equal(rewards.values, [[1, -1, 0.5, nan], [0.75, -1, 0.5, nan], [nan, 1, 0, nan]])
     np.testing.assert_allclose(rewards.advantages()[[0, 2]], [[5 / 6, -7 / 6, 1 / 3, nan], [nan, 0.5, -0.5, nan]])
+
+
+def _judged_lengths(config):
+    """Two answers that think alike, of which one is wordy."""
+    mesh, draw = Mesh(config.parallel, torch.device("cpu")), Draw(0, 0, 0, "low")
+    same = {"id": "a", "counts_thinking": True, "thought": 5, "reference_length": 6}
+    own = [Rollout(draw, answer, Phase.DONE, generated=size, **same) for answer, size in enumerate((20, 90))]
+    references = References(config)
+    with closing(Judge(config.judge)) as judge:
+        harvest = Harvest(mesh, [draw], 2, own, references.of)
+        judged = judge_harvest(harvest, config, mesh, judge, references, lambda: None)
+    return judged.scores.tolist(), harvest.reference.tolist()
+
+
+def test_the_judges_length_rule_counts_the_reply_too(tmp_path):
+    """The rule decides without a request, so nothing listens at the judge's address."""
+    task = "rl.tasks=[{path: builtin:riddles, effort: low, judge_weight: 1}]"
+    settings = [task, "judge.length_limit=2", "judge.model=m", "data.seq_len=512"]
+    settings += [f"judge.url=http://127.0.0.1:{free_ports(0)}/v1"]
+    config = load_config("tiny-rl", [*settings, f"rl.reference_lengths={tmp_path}/l.json", f"run.dir={tmp_path}/run"])
+    write_lengths(locate(tmp_path / "l.json"), "sft", {("general", True): {"a": 5}})
+    with pytest.raises(InputError, match=r"judge.length_limit to multiply: .* has none of generated tokens"):
+        check_run(config)
+
+    row = {"task": 0, "id": "a", "length": 5, "counts_thinking": True, "generated": 30, "truncated": False}
+    (answers := surveys._Answers(config)).hear({"rows": [row | {"score": None, "fault": None}]})
+    write_lengths(locate(tmp_path / "l.json"), "sft", {kind: {"a": x["a"][0]} for kind, x in answers.lengths.items()})
+    assert on_ranks(1, _judged_lengths, config) == [([[1, 0]], [[5, 5]])]

@@ -1,12 +1,20 @@
 """RL in the real loop: layouts, pauses, resumes and environments that fail."""
 
+import gzip
+import json
+from collections import Counter
+
 import pytest
 
-from k3train import Run
+from k3train import Run, load_config, load_model
 from k3train.errors import EXIT_STOPPED
+from k3train.orchestrator.watches import replay
+from k3train.rundir import RunDir
+from k3train.rundir.checkpoints import committed
+from k3train.rundir.profiles import Wish, wish_for
 from tests.support.commands import events
 from tests.support.policies import talking
-from tests.support.training import differing, run_loop, saved_tensors
+from tests.support.training import differing, run_loop, saved_tensors, saved_weights
 
 _TIMES = ("seconds", "time", "per_second", "attempt", "_gib", "_percent", "_ratio")
 
@@ -40,40 +48,99 @@ def test_a_share_of_one_waits_for_all(tmp_path, terse):
 
 BALANCED = "parallel.dp=2", "parallel.ep=2", "parallel.balanced_experts=true"
 LAYOUTS = [
-    (*BALANCED, "memory.activations=recompute", "rl.prefill_tokens=50"),
-    pytest.param(("parallel.dp=3", "parallel.sharding=zero3", "train.micro_batch=1"), marks=pytest.mark.slow),
-    pytest.param(("parallel.dp=8", "parallel.ep=4", "parallel.replicas=2"), marks=pytest.mark.slow),
+    ((*BALANCED, "memory.activations=recompute", "rl.prefill_tokens=50"), ()),
+    pytest.param((), ("parallel.dp=3", "parallel.sharding=zero3", "train.micro_batch=1"), marks=pytest.mark.slow),
+    pytest.param(("parallel.dp=8", "parallel.ep=4", "parallel.replicas=2"), BALANCED, marks=pytest.mark.slow),
 ]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_layout_does_not_change_the_rollouts(tmp_path, terse, alone, layout):
-    found = trained(talking(tmp_path / "run", terse, "train.eval_sequences=4", *layout))
+@pytest.mark.parametrize(("layout", "after"), LAYOUTS)
+def test_the_layout_does_not_change_the_rollouts(tmp_path, terse, alone, layout, after):
+    """Half-way, the paused rollouts go on in yet another."""
+    assert run_loop(talking(tmp_path / "run", terse, "train.eval_sequences=4", *layout), stop_after=2) == EXIT_STOPPED
+    found = trained(talking(tmp_path / "run", terse, "train.eval_sequences=4", *after))
     same = "batch_hash", "reward", "paused", "tokens", "generated_tokens", "staleness", "val_reward"
     assert [[line.get(key) for key in same] for line in found] == [[line.get(key) for key in same] for line in alone]
     assert found[0]["grad_norm"] == pytest.approx(alone[0]["grad_norm"], rel=1e-5)
+    assert found[0]["max_attention_score"] == pytest.approx(alone[0]["max_attention_score"], rel=1e-5)
     assert max(line["log_prob_gap"] for line in found) < 1e-4
 
 
-def test_sampling_and_training_quantise_alike(tmp_path, terse, alone):
-    layout = "parallel.dp=2", "parallel.ep=2", "train.steps=1"
-    (line,) = trained(talking(tmp_path / "run", terse, "train.qat=true", *layout))
-    assert line["log_prob_gap"] < 1e-4 < abs(line["grad_norm"] - alone[0]["grad_norm"])
+@pytest.fixture(scope="module")
+def quantised(tmp_path_factory, terse):
+    settings = "parallel.dp=2", "parallel.ep=2", "model.num_nextn_predict_layers=1", "train.qat=true", "train.steps=3"
+    config = talking(tmp_path_factory.mktemp("qat") / "run", terse, *settings, "checkpoint.every_steps=2")
+    return config, trained(config)
 
 
-def test_a_resume_with_paused_rollouts_is_invisible(tmp_path, terse):
-    settings = "parallel.dp=2", "parallel.ep=2", "model.num_nextn_predict_layers=1", "train.qat=true"
-    unbroken, broken = (talking(tmp_path / name, terse, *settings) for name in ("unbroken", "broken"))
-    assert run_loop(broken, stop_after=2) == EXIT_STOPPED
-    assert lines(broken)[-1]["paused"]
-    assert trained(broken) == trained(unbroken)
-    assert differing(saved_tensors(broken.run.dir), saved_tensors(unbroken.run.dir)) == []
+def test_sampling_and_training_quantise_alike(quantised, alone):
+    """Quantising moves this model's log-probabilities by less than 1e-4 on average, so the gap must be far smaller."""
+    line = quantised[1][0]
+    assert line["batch_hash"] == alone[0]["batch_hash"]
+    assert line["log_prob_gap"] < 5e-6 < abs(line["entropy"] - alone[0]["entropy"])
 
 
-def test_paused_rollouts_go_on_in_another_layout(tmp_path, terse, alone):
-    assert run_loop(talking(tmp_path / "run", terse), stop_after=2) == EXIT_STOPPED
-    found = trained(talking(tmp_path / "run", terse, "parallel.dp=2"))
-    assert [line["batch_hash"] for line in found] == [line["batch_hash"] for line in alone]
+def test_a_resume_with_paused_rollouts_is_invisible(quantised):
+    config, unbroken = quantised
+    tensors = saved_tensors(config.run.dir)
+    committed(RunDir(config.run.dir))[-1].folder.remove_tree()
+    assert unbroken[1]["paused"] and unbroken[2]["max_staleness"] and trained(config) == unbroken
+    assert [event["step"] for event in events(config.run.dir, "replay_agrees")] == [3]
+    assert differing(saved_tensors(config.run.dir), tensors) == []
+
+
+def test_rewards_that_are_all_alike_move_no_weight(tmp_path, terse):
+    settings = "rl.tasks.0.options.bonus=0.1", "rl.tasks.0.options.worth=0", "rl.answers=3", "rl.max_new_tokens=8"
+    config = talking(tmp_path / "run", terse, *settings, "train.steps=2")
+    assert [line["grad_norm"] for line in trained(config)] == [0, 0]
+    assert differing(saved_weights(config.run.dir), load_model(terse).state_dict()) == []
+
+
+def test_other_rewards_in_a_replay_are_no_sign_of_bad_hardware(tmp_path, terse):
+    config = talking(tmp_path / "run", terse, "train.steps=1")
+    for worth in ("1", "2"):
+        assert run_loop(config, environment={"TALK_WORTH": worth}) == 0
+        committed(RunDir(config.run.dir))[-1].folder.remove_tree()
+    first, second = RunDir(config.run.dir).metrics.entries()
+    assert second["reward"] == pytest.approx(2 * first["reward"]) and not events(config.run.dir, "divergence")
+
+
+def _as_on_a_gpu(_):
+    replay.is_exact = lambda *_: False
+
+
+@pytest.mark.slow
+def test_an_inexact_replay_is_not_compared(tmp_path, terse):
+    config = talking(tmp_path / "run", terse, "train.steps=2", "checkpoint.every_steps=1")
+    assert run_loop(config) == 0
+    committed(RunDir(config.run.dir))[-1].folder.remove_tree()
+    assert run_loop(config, prepare=_as_on_a_gpu) == 0
+    assert not events(config.run.dir, "replay_agrees") and not events(config.run.dir, "divergence")
+
+
+@pytest.mark.slow
+def test_the_vision_tower_is_carried_along_unchanged(tmp_path):
+    settings = ["model.preset=tiny-vision", "rl.prompts=6", "rl.answers=8", "optim.weight_decay=0.1"]
+    settings += ["train.eval_sequences=0", f"run.dir={tmp_path}/run", "mlflow.enabled=false", "train.steps=3"]
+    config = load_config("tiny-rl", settings)
+    assert run_loop(config, stop_after=1) == EXIT_STOPPED
+    before = saved_weights(config.run.dir)
+    trained(config)
+    changed = differing(saved_weights(config.run.dir), before)
+    assert changed and "vision.pos_emb.weight" in before and not [name for name in changed if "vision." in name]
+
+
+@pytest.mark.slow
+def test_a_profile_has_the_update_and_only_the_first_passes_of_sampling(tmp_path, terse):
+    settings = "train.steps=3", "resilience.timing_every_steps=1", "rl.pause_share=1"
+    (run := RunDir(tmp_path / "run")).create()
+    wish_for(run, Wish("a", 1, [0]))
+    trained(talking(run.path, terse, *settings))
+    (event,) = events(run.path, "profile")
+    traced = json.loads(gzip.decompress((run.path / event["files"][0]).read_bytes()))["traceEvents"]
+    names = Counter(each["name"] for each in traced)
+    assert not event["errors"] and names["aten::searchsorted"] == 16 and names["LinearCrossEntropyBackward"]
+    assert json.loads((run.path / "timing.json").read_text())["cause"] is None
 
 
 def test_prompts_begin_anew_when_their_rollouts_no_longer_fit(tmp_path, terse):

@@ -4,7 +4,7 @@ import pytest
 
 from k3train import load_config
 from k3train.posttrain.rl.packing import best_fit
-from k3train.posttrain.rl.syllabus import Split, Syllabus
+from k3train.posttrain.rl.syllabus import Draw, Split, Syllabus
 
 
 @pytest.mark.parametrize(("size", "holdout"), [(1, 0.5), (7, 0), (10, 0.5), (99, 0.01), (1000, 0.1), (1234, 0.037)])
@@ -30,6 +30,15 @@ def test_tasks_take_turns_by_weight_and_go_through_their_problems_in_epochs():
     assert first[:90] != first[90:] and len(set(first[:90])) == 90 and set(first[:90]) == set(first[90:])
     assert not {draw[1:3] for draw in draws} & {draw[1:3] for draw in held}
     assert {(draw.task, draw.effort) for draw in draws} == {(0, "low"), (0, "max"), (1, None)}
+
+
+def test_a_prompt_that_begins_anew_keeps_its_task_while_that_is_trained_on():
+    tasks = "[{path: /a, weight: 0}, {path: /a, effort: low}, {path: /a, effort: max}, {path: /b, weight: 0}]"
+    syllabus = Syllabus(load_config("tiny-rl", [f"rl.tasks={tasks}"]), [9] * 4)
+    draws = [Draw(7, task, 5, "low") for task in range(4)]
+    assert [syllabus.could_draw(draw) for draw in draws] == [False, True, False, False]
+    anew = [syllabus.anew(draw, syllabus.identities[draw.task]) for draw in draws]
+    assert anew == [(7, 1, 5, "low"), (7, 1, 5, "low"), (7, 2, 5, "max"), None]
 
 
 def test_packing_fills_rows_without_overlap():
