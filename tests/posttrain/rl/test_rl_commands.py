@@ -18,8 +18,10 @@ SMALL = "rl.prompts=6", "rl.answers=8", "train.eval_sequences=0", "mlflow.enable
 SAMPLE = Path(__file__).parents[2] / "frozen" / "v1" / "rl"
 
 
-def test_a_run_killed_with_rollouts_paused_resumes_bit_for_bit(tmp_path):
+@pytest.mark.parametrize("distilling", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_run_killed_with_rollouts_paused_resumes_bit_for_bit(tmp_path, terse, distilling):
     run, settings = tmp_path / "killed", [*SMALL, "train.steps=12", "checkpoint.every_steps=3"]
+    settings += [f"distill.teachers=[{terse}]", "parallel.dp=2", "parallel.ep=2"] * distilling
     unbroken = load_config("tiny-rl", [*settings, f"run.dir={tmp_path}/unbroken"])
     assert run_loop(unbroken) == 0
     with started("train", "tiny-rl", *settings, f"run.dir={run}") as job:
@@ -36,7 +38,8 @@ def test_a_run_killed_with_rollouts_paused_resumes_bit_for_bit(tmp_path):
     assert resume["step"] < 12 and lines[resume["step"] - 1]["paused"]
     assert exact(lines) == exact(Run(unbroken.run.dir).metrics())
     assert differing(saved_tensors(run), saved_tensors(unbroken.run.dir)) == []
-    assert "cannot add rl.tasks or remove them" in refusal("resume", run, "rl.tasks=[]", "data.sources=[/a]")
+    removed = "rl.tasks=[]", "distill.teachers=[]", "data.sources=[/a]"
+    assert "cannot add rl.tasks or remove them" in refusal("resume", run, *removed)
 
 
 def test_version_1_paused_rollouts_go_on_as_they_did_then(tmp_path):

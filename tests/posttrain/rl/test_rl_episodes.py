@@ -79,6 +79,12 @@ def test_without_tools_a_budget_counts_the_thinking(pool):
     assert long.length - short.length == 20 and 10 <= short.length < 20
 
 
+def test_an_episode_ends_after_its_last_turn(pool):
+    turns = pool.start(0, 3).result().max_turns
+    rollout = played(pool, 0, REPLIES[1:2] * (turns + 1), CONFIG.replace(data={"seq_len": 32768}))
+    assert rollout.phase is Phase.DONE and sum(m["role"] == "assistant" for m in rollout.messages) == turns
+
+
 def test_half_a_call_is_not_run(pool):
     rollout = played(pool, 0, REPLIES[:1], CONFIG.replace(rl={"max_new_tokens": 110}))
     assert (rollout.phase, rollout.truncated, rollout.generated) == (Phase.DONE, True, 110)
