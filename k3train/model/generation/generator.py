@@ -109,23 +109,22 @@ class Generator:
         for sequence, drafted in zip(trying, proposal.tokens.tolist() if proposal else (), strict=True):
             chunks[sequence] += drafted
         sources = self._forward(chunks, set(trying.values()))
-        spans = dict(
-            zip(chunks, itertools.pairwise([0, *itertools.accumulate(map(len, chunks.values()))]), strict=True)
-        )
+        edges = itertools.accumulate(map(len, chunks.values()), initial=0)
+        spans = dict(zip(chunks, itertools.starmap(range, itertools.pairwise(edges)), strict=True))
 
         if plain := [sequence for sequence in ready if sequence not in trying]:
-            logits = self._logits(sources, [spans[sequence][1] - 1 for sequence in plain])
+            logits = self._logits(sources, [spans[sequence][-1] for sequence in plain])
             chosen = choose_tokens(logits, [s.sampling for s in plain], [len(s.tokens) for s in plain])
             for sequence, token, log_prob in zip(plain, *(x.tolist() for x in chosen), strict=True):
                 sequence.tokens.append(token)
                 sequence.log_probs.append(log_prob)
         if proposal:
-            logits = self._logits(sources, [index for sequence in trying for index in range(*spans[sequence])])
+            logits = self._logits(sources, [index for sequence in trying for index in spans[sequence]])
             for sequence, given in zip(trying, proposal.verify(logits.unflatten(0, (len(trying), -1))), strict=True):
-                spans[sequence] = spans[sequence][0], spans[sequence][0] + _extend(sequence, given)
-            self._reader.keep({place: len(range(*spans[sequence])) for sequence, place in trying.items()})
+                spans[sequence] = spans[sequence][: _extend(sequence, given)]
+            self._reader.keep({place: len(spans[sequence]) for sequence, place in trying.items()})
         if self._drafter:
-            self._drafter.follow(sources, {places[sequence]: range(*span) for sequence, span in spans.items()})
+            self._drafter.follow(sources, {places[sequence]: span for sequence, span in spans.items()})
         for sequence in ready:
             if sequence.finished:
                 self._cache.close(self._running.pop(sequence))
