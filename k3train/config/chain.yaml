@@ -9,7 +9,8 @@ sft:
   config: tiny-sft
   model.pretrained: ${pretrain}
   data: {sources: builtin:sorting, seq_len: 104}
-  train: {steps: 400, global_batch: 16, micro_batch: 16, eval_every_steps: 40, eval_sequences: 48}
+  # It finds the digits suddenly, after a plateau that has ended anywhere from step 100 to step 220.
+  train: {steps: 600, global_batch: 16, micro_batch: 16, eval_every_steps: 40, eval_sequences: 48}
   optim.lr: 4e-3
 up:
   config: tiny-expert
