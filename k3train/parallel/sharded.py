@@ -164,8 +164,12 @@ class ShardedModel:
 
     @contextmanager
     def inferring(self) -> Iterator[Callable[[Callable[[K3], Sources]], Sources]]:
-        """Gives a call that does work on `whole`. All ranks must call the same modules, equally often."""
+        """Gives a call that does work on `whole`. All ranks must call the same modules, equally often.
+
+        The last step's gradients are dropped, to make room for caches.
+        """
         (stage,) = self._stages.values()
+        self._gradients.clear()
 
         def call(work: Callable[[K3], Sources]) -> Sources:
             stage.sharding.forget_passes()

@@ -1,6 +1,6 @@
 """What a rank holds while it samples and while a teacher reads, when it has no activations. It follows `posttrain/rl/`.
 
-Its last step's gradients are still there. All is at its worst: every rollout fills ``data.seq_len``.
+It has no gradients either. All is at its worst: every rollout fills ``data.seq_len``.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from k3train.config.memory import MemoryConfig
 from k3train.planner.fsdp import ShardedStage
 from k3train.planner.memory import Rank, quantised_bytes, resting_usage, state_bytes
 from k3train.planner.trace.layers import trace_inference
-from k3train.planner.usage import ACTIVATIONS, GATHERED, GRADIENTS, WEIGHTS, Usage
+from k3train.planner.usage import ACTIVATIONS, GATHERED, WEIGHTS, Usage
 from k3train.planner.weights import Unit, units_of, value_bytes
 
 _PAGE, _MOST_SCORES = 64, 1 << 24  # As in `model/generation/`.
@@ -54,12 +54,6 @@ def table_bytes(config: Config) -> int:
     return -(-rows // (config.parallel.dp or 1)) * width * bool(config.rl.tasks)
 
 
-def _between_steps(rank: Rank) -> Usage:
-    usage = resting_usage(rank)
-    usage.add(GRADIENTS, state_bytes(rank.units)[1] * (rank.config.memory.gradients == "device"))
-    return usage
-
-
 def _forward(rank: Rank, config: Config, rows: int, length: int) -> Usage:
     """Of the model of `config`, which leaves its weights gathered unless under zero3."""
     sizes = replace(rank.sizes, model=_bare(config.model), memory=MemoryConfig(), rows=rows, length=length)
@@ -72,7 +66,7 @@ def _bare(model: ModelConfig) -> ModelConfig:
 
 def sampling_usage(rank: Rank) -> Usage:
     """The cache counts as activations."""
-    config, m, usage, count = rank.config, rank.config.model, _between_steps(rank), sequences(rank.config)
+    config, m, usage, count = rank.config, rank.config.model, resting_usage(rank), sequences(rank.config)
     tokens = min(config.rl.prefill_tokens + count, count * config.data.seq_len)
     usage.add(GATHERED, quantised_bytes(rank.units) * rank.stage.qat)
     usage.add(ACTIVATIONS, cache_bytes(config))
@@ -97,7 +91,7 @@ def teacher_usage(rank: Rank) -> Usage | None:
     """Under the largest teacher."""
     found = []
     for config, units in _teachers(rank):
-        found.append(usage := _between_steps(rank))
+        found.append(usage := resting_usage(rank))
         usage.add(WEIGHTS, state_bytes(units)[0])
         usage.add(GATHERED, quantised_bytes(units) * rank.stage.qat)
         usage.follow(_forward(rank, config, rank.stage.micro_batch, rank.stage.seq_len))

@@ -87,7 +87,7 @@ def as_teacher(config: Config, model: ModelConfig) -> Config:
     """For the forward pass of a model of those sizes, in the run's layout."""
     model = model.model_copy(update={"num_nextn_predict_layers": 0, "vision": None, "pretrained": None})
     config = config.model_copy(update={"model": model, "memory": MemoryConfig()})
-    return config.replace(train={"freeze": (), "unfreeze": ()})
+    return config.replace(train={"freeze": (), "unfreeze": (), "qat": config.train.qat and not model.unpackable})
 
 
 def _check_teachers(config: Config, tokenizer: TokenizerInfo) -> None:

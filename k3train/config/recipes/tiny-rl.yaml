@@ -14,7 +14,6 @@ rl:
   prompts: 24
   answers: 16
   workers: 1
-  snapshot_kb: 1
 train:
   steps: 100
   micro_batch: 64

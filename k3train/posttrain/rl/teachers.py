@@ -81,7 +81,8 @@ class Teachers:
                 self._fill(teacher, shell)
                 self._expect(f"the pass of teacher {teacher}")
                 batches = (packed.batch.rows(first, min(first + size, rows.stop)) for first in rows[::size])
-                with shell.model.quantised(self._origins[teacher].qat):
+                origin = self._origins[teacher]  # A released folder does not say how it was trained.
+                with shell.model.quantised(origin.qat if origin.checkpoint else shell.model.config.train.qat):
                     shell.model.evaluate(batches, scoring)
                 found[rows] = torch.cat(scoring.log_probs).cpu().numpy()
         return found

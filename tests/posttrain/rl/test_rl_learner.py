@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 
+from k3train.parallel.data import parameter_groups
 from k3train.posttrain.rl import learner as learning
 from tests.support.policies import new_learner, talking
 from tests.support.ranks import on_ranks
@@ -34,3 +36,22 @@ def test_padding_has_nothing_that_the_rollouts_lack(first_step):
     real, padding = ([ids.tobytes() for ids, y in documents if (y >= 0).any() == wanted] for wanted in (True, False))
     assert batch.starts[:, 0].all() and padding
     assert all(any(ids.startswith(pad) for ids in real) for pad in padding)
+
+
+def _left_by_sampling(config):
+    learner = new_learner(config)
+    learner.train_step()
+    learner.validation(lambda: None)
+    (stage,) = learner.model._stages.values()
+    groups = parameter_groups(stage.module.model.lm_head)
+    with learner.model.inferring() as call:
+        for _ in range(3):
+            call(lambda model: (model.lm_head(torch.ones(1, config.model.hidden_size)),))
+        noted = len(groups[0]._post_forward_indices), len(groups[0].comm_ctx.post_forward_order)
+    learner.close()
+    return noted, len(learner.model.gradients())
+
+
+def test_sampling_holds_no_gradient_and_fsdp_notes_only_its_last_pass(tmp_path, terse):
+    config = talking(tmp_path / "run", terse, "rl.max_new_tokens=3", "train.eval_sequences=2")
+    assert on_ranks(1, _left_by_sampling, config) == [((1, 2), 0)]
