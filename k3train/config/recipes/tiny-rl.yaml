@@ -15,14 +15,14 @@ rl:
   answers: 16
   workers: 1
 train:
-  steps: 100
+  steps: 160
   micro_batch: 64
   dtype: float32
   device: cpu
   eval_every_steps: 20
   eval_sequences: 200
 optim:
-  lr: 4e-3
+  lr: 2e-3
   schedule: wsd
   warmup_steps: 5
   weight_decay: 0
