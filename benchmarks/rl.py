@@ -13,7 +13,7 @@ import numpy as np
 import k3train
 from benchmarks.measure import report, seconds
 
-_WARM_STEPS, _LAST_STEPS = 3, 10
+_PROMPTS, _LAST_STEPS = 640, 10
 
 
 class LongTail(k3train.Environment):
@@ -65,15 +65,18 @@ def gaps(folder: Path) -> None:
 
 
 def pausing(folder: Path) -> None:
-    settings = ["rl.tasks=[{environment: 'benchmarks.rl:LongTail'}]", "rl.prompts=32", "rl.answers=4"]
-    settings += ["data.seq_len=512", "train.micro_batch=8", "train.eval_sequences=0", "optim.lr=1e-5"]
-    rates = []
-    for share, steps in ((1, 13), (0.75, 43)):
-        lines = _run(folder / f"share-{share}", *settings, f"rl.pause_share={share}", f"train.steps={steps}")[1]
-        rates.append(_mean(lines[_WARM_STEPS:], "tokens") / _mean(lines[_WARM_STEPS:], "seconds"))
-        staleness = _mean(lines[_WARM_STEPS:], "staleness")
-        report(f"rl.pause_share={share}", f"{rates[-1]:,.0f} trained tokens/s, {staleness:.1f} steps stale")
-    report("partial rollouts over waiting for all", f"{rates[1] / rates[0]:.2f}x", "1.5x")
+    """A pass costs little more for a few sequences than for one. So the gain is larger, the fewer a rank has."""
+    settings = ["rl.tasks=[{environment: 'benchmarks.rl:LongTail'}]", "rl.answers=4", "data.seq_len=512"]
+    settings += ["train.micro_batch=8", "train.eval_sequences=0", "optim.lr=1e-5"]
+    for prompts in (8, 32):
+        rates, steps = [], _PROMPTS // prompts
+        for share in (1, 0.75):  # About the same prompts for both.
+            sizes = f"rl.prompts={prompts}", f"rl.pause_share={share}", f"train.steps={round(steps / share)}"
+            lines = _run(folder / f"share-{prompts}-{share}", *settings, *sizes)[1][1:]
+            rates.append(_mean(lines, "tokens") / _mean(lines, "seconds"))
+        figure = f"{rates[1]:,.0f} over {rates[0]:,.0f}: {rates[1] / rates[0]:.2f}x"
+        stale = f"{_mean(lines, 'staleness'):.1f} steps stale"
+        report(f"trained tokens/s, paused over waiting, {4 * prompts} rollouts", f"{figure}, {stale}", "1.5x")
 
 
 def main(folder: Path) -> None:

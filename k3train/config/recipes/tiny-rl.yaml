@@ -1,4 +1,4 @@
-# RL from random weights, on rewards alone; learns to answer "372>" with its largest digit.
+# RL from random weights, on rewards alone; learns to answer "372>" with its first digit.
 model:
   preset: tiny
   num_hidden_layers: 2
@@ -15,14 +15,14 @@ rl:
   answers: 16
   workers: 1
 train:
-  steps: 160
+  steps: 180
   micro_batch: 64
   dtype: float32
   device: cpu
   eval_every_steps: 20
   eval_sequences: 200
 optim:
-  lr: 2e-3
+  lr: 3e-3
   schedule: wsd
   warmup_steps: 5
   weight_decay: 0

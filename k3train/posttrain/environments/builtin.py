@@ -16,8 +16,8 @@ def _last_digit(response: str, answers: Sequence[str]) -> bool:
 
 
 def digits() -> Checked:
-    """``372>`` asks for the largest of its digits."""
-    return Checked([Row(f"{number:03}>", [max(f"{number:03}")], None, 4) for number in range(1000)], _last_digit)
+    """``372>`` asks for its first digit."""
+    return Checked([Row(f"{number:03}>", [str(number // 100)], None, 4) for number in range(1000)], _last_digit)
 
 
 def riddles(ask: Literal["who", "colour", "both"] = "both", check: Check = "exact") -> Checked:

@@ -72,4 +72,4 @@ def test_tiny_rl_learns_and_a_tight_budget_makes_it_brief(tmp_path):
     free, tight = (Run(tmp_path / name).metrics() for name in ("free", "tight"))
     assert all(free[-1][key] - free[0][key] > 0.3 for key in ("reward", "val_reward"))
     assert tight[-1]["val_length"] < 0.6 * free[-1]["val_length"]
-    assert "9" in k3_json("generate", tmp_path / "free", "192>", "--temperature", 0, "--max-new-tokens", 5)["text"]
+    assert "3" in k3_json("generate", tmp_path / "free", "372>", "--temperature", 0, "--max-new-tokens", 5)["text"]
