@@ -164,7 +164,7 @@ def test_a_pool_reads_a_file_once_and_an_id_follows_its_problem(tmp_path):
 def test_the_built_in_sets():
     numbers = digits()
     assert len({numbers.start(n).prompt for n in range(len(numbers))}) == 1000 and numbers.start(372).prompt == "372>"
-    assert [score(numbers, 372, text) for text in ("7", "3 x27.", "73", "")] == [1, 1, 0, 0]
+    assert [score(numbers, 372, text) for text in ("3", "7 x23.", "37", "")] == [1, 1, 0, 0]
     for ask, size, answer in [("who", 128, "Ann"), ("colour", 128, "blue"), ("both", 256, "Ann")]:
         environment = riddles(ask)
         assert len({str(environment.start(n).prompt) for n in range(len(environment))}) == size
