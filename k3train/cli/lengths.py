@@ -24,9 +24,9 @@ def lengths(
     Under torchrun or srun, join that job as one rank.
     """
     from k3train.launch import surveys
-    from k3train.rundir.pretrained import load_config
+    from k3train.rundir.pretrained import load_without_run
 
-    if (result := surveys.lengths(load_config(config, overrides or ()), out, answers, problems)) is None:
+    if (result := surveys.lengths(load_without_run(config, overrides or ()), out, answers, problems)) is None:
         return
     if json:
         return print_json(result)

@@ -26,6 +26,11 @@ def load_config(source: str | os.PathLike[str], overrides: Iterable[str | Settin
     return _pinned(config, _own_config(config.run.dir) if config.model.pretrained or config.distill.teachers else None)
 
 
+def load_without_run(source: str, overrides: Iterable[str]) -> Config:
+    """For a command that trains nothing, so that whatever is in ``run.dir`` has no say."""
+    return _pinned(loader.load_config(source, overrides, lambda path, _: _sizes_at(path)), None)
+
+
 def load_changed(saved: Path, overrides: Iterable[str]) -> Config:
     """A run's config under overrides, which may name other runs."""
     return _pinned(loader.load_saved(saved, overrides, sizes_of), None)
@@ -89,13 +94,17 @@ def sizes_of(path: str, run_dir: str) -> ModelConfig:
     path, run_dir = str(locate(path)), str(locate(run_dir))
     if (own := _own_config(run_dir)) and own.model.pretrained and _was(path, own.model.pretrained):
         return own.model
-    if (locate(path) / "config.json").is_file():
-        return released.read_config(locate(path))
-    if lies_in(path, run_dir):
+    if lies_in(path, run_dir) and not (locate(path) / "config.json").is_file():
         raise InputError(
             f"a run cannot start from itself: model.pretrained={path}, and run.dir={run_dir}. Give the new run a "
             "run.dir of its own, or go on with k3 resume."
         )
+    return _sizes_at(path)
+
+
+def _sizes_at(path: str) -> ModelConfig:
+    if (locate(path) / "config.json").is_file():
+        return released.read_config(locate(path))
     try:
         checkpoint = checkpoint_at(path)
         assert checkpoint

@@ -98,7 +98,9 @@ def test_lengths_are_each_problems_own_and_a_fault_costs_one_problem(run, tmp_pa
     (tmp_path / "uneven.py").write_text(UNEVEN)
     overrides = [*SMALL, f"model.pretrained={run}", "rl.tasks=[{environment: uneven:Uneven}]", "rl.prompts=2"]
     overrides += ["rl.effort_budget=1", f"rl.reference_lengths={tmp_path / 'l.json'}", "parallel.dp=2", "parallel.ep=2"]
-    done = k3("lengths", "tiny-rl", *overrides, "--out", "l.json", "--answers", 3, "--json", cwd=tmp_path)
+    done = k3(
+        "lengths", "tiny-rl", *overrides, f"run.dir={run}", "--out", "l.json", "--answers", 3, "--json", cwd=tmp_path
+    )
     assert re.search(r"3 answers failed.*ZeroDivisionError.*uneven.py:\d+", done.stderr) and "cut short" in done.stderr
     assert {"answers": 9, "failed": 3, "reward": 1}.items() <= json.loads(done.stdout).items()
     known = References(k3train.load_config("tiny-rl", overrides))
