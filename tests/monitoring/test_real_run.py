@@ -139,7 +139,7 @@ def test_a_killed_launcher_is_told_of_and_a_resume_finds_the_webhook(text_data, 
             job.kill()
             all_gone(family)
         assert tracked(mlflow_server, "killed")[1].info.status == "FAILED"
-        k3("resume", run, "train.steps=2", "mlflow.enabled=false")
+        k3("resume", run, f"train.steps={last_step(run, 1) + 1}", "mlflow.enabled=false")
     assert len(webhook.texts) == 2 and "was killed" in webhook.texts[0] and "finished" in webhook.texts[1]
 
 
