@@ -8,6 +8,8 @@ import pytest
 
 import k3train
 from k3train.checkpoint.reader import find_damage
+from k3train.config.loader import from_dict
+from k3train.config.saving import as_dict, changes_since
 from k3train.data.dataset import Dataset
 from k3train.launch.checks import check_run
 from k3train.rundir import RunDir
@@ -36,6 +38,12 @@ def test_a_version_1_run_goes_on_as_it_did_then(tmp_path):
     lines, expected = k3train.Run(run.path).metrics(), json.loads((SAMPLE / "continued.json").read_text())
     assert [line["batch_hash"] for line in lines] == [line["batch_hash"] for line in expected]
     assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], rel=1e-5)
+
+
+def test_keys_that_are_newer_than_a_run_do_not_count_as_changed():
+    saved = json.loads((SAMPLE / "run/attempts/0001/config.json").read_text())
+    now = as_dict(from_dict(saved).replace(rl={"answers": 3}))
+    assert "rl" not in saved and changes_since(saved, now) == {"rl.answers": [8, 3]}
 
 
 def test_a_version_1_remote_folder_is_resumed_from(tmp_path):

@@ -52,5 +52,10 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]
     return {key: [before.get(key), after.get(key)] for key in before | after if before.get(key) != after.get(key)}
 
 
+def changes_since(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, list[Any]]:
+    """Between two results of `as_dict`. A key that an earlier release lacked has not changed by getting its default."""
+    return differences(*(as_dict(Config.model_validate(values)) for values in (saved, now)))
+
+
 def describe(changes: dict[str, list[Any]]) -> str:
     return ", ".join(f"{key}: {old} -> {new}" for key, (old, new) in changes.items())

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from k3train.config import Config
-from k3train.config.saving import as_dict, differences
+from k3train.config.saving import as_dict, changes_since
 from k3train.launch.hosts import log_file
 from k3train.launch.observers import Observers
 from k3train.launch.placement import Placement
@@ -50,7 +50,7 @@ class Attempts:
         self._announce()
         earlier = (locate(attempt_folder(run, number) / "config.json") for number in range(self.number - 1, 0, -1))
         if (file := next((f for f in earlier if f.is_file()), None)) and (
-            changes := differences(file.read_json(), values)
+            changes := changes_since(file.read_json(), values)
         ):
             self.record("config_changed", changes=changes)
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from k3train.config import Config
-from k3train.config.saving import as_dict, describe, differences
+from k3train.config.saving import as_dict, changes_since, describe
 from k3train.errors import InputError, K3Error, some
 from k3train.launch.control import pauses
 from k3train.launch.slurm.scheduler import job_is_over
@@ -95,7 +95,7 @@ def _target(run: RunDir, to: int, warn: Callable[[str], None]) -> Checkpoint:
 
 
 def _warn_of_other_data(config: Config, target: Checkpoint, warn: Callable[[str], None]) -> None:
-    changes = differences(target.state()["config"], as_dict(config))
+    changes = changes_since(target.state()["config"], as_dict(config))
     if changes := {key: change for key, change in changes.items() if key in _DATA_KEYS}:
         warn(
             f"warning: the data's settings have changed since step {target.step} ({describe(changes)}). "

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from k3train.config.loader import from_dict
-from k3train.config.saving import as_dict, describe, differences
+from k3train.config.saving import as_dict, changes_since, describe
 from k3train.config.secrets import redact
 from k3train.monitoring import artifacts, labels, points
 from k3train.monitoring.account import Account
@@ -158,7 +158,7 @@ class Mirror:
             starts = [e["time"] for e in self._history.events if e["kind"] == "start" and e["attempt"] == number]
             tracked = self._branch(int(own[0])) if len(own) else self._branch_at(starts[0] if starts else math.inf)
             tracked.offer_parameters(values)
-            if before is not None and (changes := differences(before, values)):
+            if before is not None and (changes := changes_since(before, values)):
                 tracked.tag({f"k3.changes.attempt_{number}": describe(changes)})
             if number > first:
                 self._client.log_inputs(tracked.id, labels.dataset_inputs(from_dict(values)))
