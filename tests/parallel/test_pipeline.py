@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import pytest
@@ -60,15 +61,15 @@ def gradient_memory(config):
     trainer.start()
     (stage,) = trainer.model._stages.values()
     groups = [group for unit in stage.sharding._units for group in parameter_groups(unit)]
-    post_backward = type(groups[0]).post_backward
 
-    def measuring(*arguments):
+    def measuring(post_backward, *arguments):
         used = [p for group in groups for p in group.fsdp_params if hasattr(p, "_unsharded_param")]
         whole = [g for p in used for g in (p.unsharded_accumulated_grad, p.unsharded_param.grad) if g is not None]
         held.append(sum(gradient.nbytes for gradient in whole))
         post_backward(*arguments)
 
-    type(groups[0]).post_backward = measuring
+    for group in groups:
+        group.post_backward = functools.partial(measuring, group.post_backward)
     with torch.profiler.profile() as profile:
         trainer.compute_gradients()
     gathers = sum(event.count for event in profile.key_averages() if event.key == "c10d::_allgather_base_")
