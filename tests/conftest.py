@@ -49,9 +49,3 @@ def text_data(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("text")
     return str(prepare(write_jsonl(folder / "text.jsonl", sentences(400)), folder / "text").folder)
-
-
-@pytest.fixture(autouse=True)
-def _same_draws():
-    """A test's random numbers must not depend on the tests that its process ran before."""
-    torch.manual_seed(0)

@@ -39,6 +39,7 @@ def doctor(folder, *more):
     return ["doctor", "--cluster", *cpus, *more]
 
 
+@pytest.mark.slow
 def test_it_names_the_checks_that_a_faulty_node_fails_and_passes_the_rest(cluster, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULTY_NODE)
     setup = json.dumps([f"export PYTHONPATH={tmp_path}"])

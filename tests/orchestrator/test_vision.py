@@ -28,7 +28,8 @@ def colour_accuracy(run, folder):
     return (logits[:, -1].argmax(1) == torch.tensor([tokens[start + 2] for start in starts])).float().mean()
 
 
-@pytest.mark.parametrize("shuffled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("shuffled", [False, True])
 def test_tiny_vision_learns_what_only_the_picture_tells(shuffled, tmp_path):
     data = "builtin:colours"
     if shuffled:

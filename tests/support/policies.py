@@ -29,7 +29,7 @@ def talking(run, model, *overrides):
     settings = [f"run.dir={run}", f"model.pretrained={model}", "rl.tokenizer=bytes", f"rl.tasks=[{talk()}]"]
     settings += ["rl.prompts=3", "rl.answers=4", "rl.pause_share=0.5", "rl.max_new_tokens=24", "data.seq_len=384"]
     settings += ["train.steps=4", "train.micro_batch=2", "train.eval_sequences=0", "optim.warmup_steps=0"]
-    return load_config("tiny-rl", [*settings, "mlflow.enabled=false", *overrides])
+    return load_config("tiny-rl", [*settings, "optim.lr=4e-3", "mlflow.enabled=false", *overrides])
 
 
 def new_learner(config):

@@ -77,7 +77,8 @@ def test_bf16(device):
 def test_scores_whose_exponentials_leave_float32(sign, device):
     """The gradient is broadcast, and the row continues a document from elsewhere."""
     q, k, v = inputs(device, 1, 41, 1, 24, 16)
-    q[..., 0], k[..., 0] = 25 * sign, 25 + k[..., 0] / 5
+    # Scores near ±128. Keys with a large common part would magnify rounding in the queries' gradient, where it cancels.
+    q[..., 0], k[..., 0] = 125 * sign, 5 + k[..., 0] / 25
     d_output = torch.randn(16, device=device).expand_as(v)
     compare(q, k, v, Documents(torch.arange(9, 50)[None], device), d_output)
 

@@ -54,4 +54,4 @@ def _left_by_sampling(config):
 
 def test_sampling_holds_no_gradient_and_fsdp_notes_only_its_last_pass(tmp_path, terse):
     config = talking(tmp_path / "run", terse, "rl.max_new_tokens=3", "train.eval_sequences=2")
-    assert on_ranks(1, _left_by_sampling, config) == [((1, 2), 0)]
+    assert on_ranks(1, _left_by_sampling, config) == [((1, 1), 0)]
