@@ -24,6 +24,7 @@ class Effort(StrEnum):
 
 
 class Precision(StrEnum):
+    float64 = "float64"
     float32 = "float32"
     bfloat16 = "bfloat16"
 

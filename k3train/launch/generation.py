@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from k3train.model.generation.sequence import Generation
     from k3train.model.k3 import K3
 
-_BYTES = {"float32": 4, "bfloat16": 2}
+_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2}
 
 
 class Source:

@@ -15,7 +15,7 @@ FROZEN_DRAFT = Path(__file__).parents[1] / "frozen" / "v1" / "draft"
 SIZES = ["model.num_hidden_layers=3", "model.attn_res_block_size=1", "model.initializer_range=0.15"]
 
 
-def random_drafter(*overrides, qat=False) -> K3:
+def random_drafter(*overrides, qat=False, dtype=torch.float32) -> K3:
     """Its draft reads all three blocks, and its AttnRes queries are not zero."""
     config, random = (
         load_config("tiny", [*SIZES, "draft.tune=true", *overrides]).model,
@@ -31,7 +31,7 @@ def random_drafter(*overrides, qat=False) -> K3:
         for name, piece in wanted.items():
             piece.data.copy_(pieces[name].data)
 
-    model = filled_model(config, fill, torch.float32, qat=qat)
+    model = filled_model(config, fill, dtype, qat=qat)
     model.draft_tokens = 3
     return model
 

@@ -14,9 +14,14 @@ from k3train.model.generation.proposal import Proposal
 from tests.support.drafts import FROZEN_DRAFT, finish, random_drafter
 from tests.support.numerics import GOLDEN, error, golden, new_model
 
-model_of = functools.cache(random_drafter)
 # The second crosses a page's edge within a drafted run.
 PROMPTS = [[7], list(range(40, 99)), [5, 9, 2]]
+
+
+@functools.cache
+def model_of(*overrides, qat=False):
+    """A last bit of float32 differs between batch shapes, and under QAT it can tip an activation's rounding."""
+    return random_drafter(*overrides, qat=qat, dtype=torch.float64 if qat else torch.float32)
 
 
 @functools.cache
@@ -62,7 +67,7 @@ def test_greedy_tokens_are_plain_decodings_with_a_rejection_at_every_position(qa
     assert gains == set(range(9))
     for sequence, truth in zip(sequences, truths, strict=True):
         assert sequence.tokens == truth.tokens[:37] and sequence.accepted_length == 36 / 8
-        assert qat or sequence.log_probs == pytest.approx(truth.log_probs[:37], abs=1e-4)
+        assert sequence.log_probs == pytest.approx(truth.log_probs[:37], abs=1e-4)
 
 
 @pytest.mark.parametrize("mistake", range(4))
@@ -95,8 +100,8 @@ def test_a_stop_or_the_limit_ends_a_drafted_run(scripted):
 
 
 def test_real_drafts_give_the_same_tokens_and_a_tuned_one_in_fewer_passes():
-    tuned, prompts = k3train.load_model(FROZEN_DRAFT, qat=True), [list(b"Ann has "), list(b"import"), [10]]
-    lengths = []
+    tuned = k3train.load_model(FROZEN_DRAFT, torch.float64, qat=True)
+    prompts, lengths = [list(b"Ann has "), list(b"import"), [10]], []
     for model in (
         tuned,
         model_of(qat=False),
