@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -77,7 +79,14 @@ def _options(
     pass
 
 
+def _skip_the_last_collections() -> None:
+    """With torch or MLflow loaded they take over a second. Triton alone reports what they would have freed."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
+    atexit.register(_skip_the_last_collections)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

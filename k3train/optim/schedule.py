@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from types import SimpleNamespace
 
 from k3train.config.schema import OptimConfig
-
-with warnings.catch_warnings(action="ignore"):
-    from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from k3train.parallel.megatron import OptimizerParamScheduler
 
 _WARMUP_SHARE = 0.01
 _STYLES = {"cosine": "cosine", "wsd": "WSD", "constant": "constant"}

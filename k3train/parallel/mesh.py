@@ -6,7 +6,6 @@ Experts fold over the same ranks of a pipeline stage in an order of their own, w
 from __future__ import annotations
 
 import math
-import warnings
 from datetime import timedelta
 from typing import Any
 
@@ -17,9 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from k3train.config.schema import ParallelConfig
 from k3train.parallel.group import Group
-
-with warnings.catch_warnings(action="ignore"):  # It misses Transformer Engine and Apex, which are not used.
-    from megatron.core.parallel_state import RankGenerator
+from k3train.parallel.megatron import RankGenerator
 
 _ORDER = "tp-cp-ep-dp-pp"
 

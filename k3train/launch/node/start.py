@@ -74,7 +74,10 @@ def main() -> int:
     from k3train.config.loader import from_dict
 
     config = from_dict(setup["config"])
+    gc.disable()  # Imports leave little garbage, and searching for it is a sixth of their time.
     _preload(config)
+    gc.freeze()  # The collector would otherwise make each rank copy all of these pages.
+    gc.enable()
 
     from k3train.launch.node.agent import Agent
 
@@ -115,7 +118,6 @@ def _preload(config: Config) -> None:
             print("a library starts CUDA as it is imported, so each restart has to import it again", file=sys.stderr)
             return
     _import_trainer(config)
-    gc.freeze()  # The collector would otherwise make each rank copy all of these pages.
 
 
 def _import_trainer(config: Config) -> None:
