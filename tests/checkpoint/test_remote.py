@@ -87,6 +87,7 @@ def stalling_on(word, endpoint):
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_an_upload_that_stalls_ends_by_its_deadline_and_publishes_nothing(s3, s3_server, text_data, tmp_path):
     with stalling_on(b"rank-00001", s3_server.endpoint) as endpoint:
         settings = "train.steps=2", "checkpoint.remote_timeout_seconds=3"
@@ -131,6 +132,7 @@ def test_a_stalled_server_holds_up_no_step_and_gets_what_it_missed(s3, s3_server
     assert events(tmp_path / "run", "remote_unread") and list(listed(s3)) == [8, 10, 12]
 
 
+@pytest.mark.slow
 def test_a_dead_server_stops_the_run_only_at_its_limit_and_never_makes_it_start_over(s3, text_data, tmp_path):
     attempt(tmp_path, text_data, s3, "train.steps=2")
     with socket.create_server(("127.0.0.1", 0)) as silent:

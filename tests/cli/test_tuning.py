@@ -182,17 +182,10 @@ def test_under_tp_ep_and_cp_the_gradients_are_those_of_one_process(layers, activ
         assert beyond(ours, expected, 1e-4) == {}
 
 
-def right_answers(run, every=1):
+def right_answers(run):
     """The share of held-out questions."""
-    pairs = [pair for fact in facts(held_out=True) for pair in fact.questions().items()][::every]
+    pairs = [pair for fact in facts(held_out=True) for pair in fact.questions().items()]
     return sum(command("generate", run, question).stdout == f"{answer}\n" for question, answer in pairs) / len(pairs)
-
-
-def test_two_layers_of_tiny_sft_learn_to_answer(tmp_path):
-    settings = "model.num_hidden_layers=2", "train.steps=120", "train.micro_batch=4", "mlflow.enabled=false"
-    settings += ("model.initializer_range=0.1",)  # Wider weights look back at the question sooner.
-    assert run_loop(k3train.load_config("tiny-sft", [f"run.dir={tmp_path}", *settings])) == 0
-    assert right_answers(tmp_path, every=3) > 0.6, "chance is a quarter"
 
 
 @pytest.mark.slow

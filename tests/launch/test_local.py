@@ -3,6 +3,7 @@
 import os
 import pty
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -114,6 +115,7 @@ def test_torchrun(text_data, tmp_path):
     assert events(tmp_path, "ready")[0]["ranks"] == 2 and k3_json("status", tmp_path)["state"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(text_data, tmp_path):
     ours, theirs = pty.openpty()
     command, shown = [*K3, *training(tmp_path, text_data, "train.steps=30")], b""
@@ -135,3 +137,13 @@ def test_python_gets_a_run_or_the_ranks_own_error(text_data, tmp_path):
         assert RunDir(run.dir).config().train.device == "cpu"
     with pytest.raises(ValueError, match="is before the checkpoint of step 2"):
         k3train.train(quick(tmp_path / "a", text_data, "train.steps=1"))
+
+
+def test_an_agent_loads_no_compiler_and_leaves_compiling_on():
+    program = (
+        "import os, sys, k3train; from k3train.launch.node.start import _preload\n"
+        "_preload(k3train.load_config('tiny'))\n"
+        "assert 'torch._inductor.compile_fx' not in sys.modules and 'TORCHDYNAMO_DISABLE' not in os.environ"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "TORCHDYNAMO_DISABLE"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)

@@ -79,6 +79,7 @@ def preempt(cluster):
 
 
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.slow
 def test_preemption_and_a_requeue_by_hand_lose_no_step_and_keep_the_code(cluster, text_data, tmp_path):
     checkout = tmp_path / "checkout"
     shutil.copytree(Path(k3train.__file__).parent, checkout / "k3train")
@@ -144,6 +145,7 @@ def test_a_spare_takes_a_dead_nodes_place_and_then_the_queue_does(cluster, text_
 
 
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.slow
 def test_a_bad_node_never_trains_and_a_dead_batch_host_requeues_the_job(cluster, text_data, tmp_path):
     broken = cluster.disk_of("node2") / "broken"
     broken.touch()

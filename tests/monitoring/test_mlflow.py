@@ -81,6 +81,7 @@ def test_an_outage_is_reported_once_and_loses_nothing(mlflow_server, tmp_path, m
     assert len(tracked(mlflow_server, tmp_path.name)[2]("loss/train")) == 1199
 
 
+@pytest.mark.slow
 def test_a_server_that_never_answers_holds_up_no_step(text_data, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         uri = f"http://127.0.0.1:{silent.getsockname()[1]}"

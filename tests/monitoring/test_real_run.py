@@ -103,6 +103,7 @@ def test_mlflow_has_one_run_with_all_that_its_page_needs(troubled, mlflow_server
     assert {artifact.path for artifact in client.list_artifacts(found.info.run_id)} == files
 
 
+@pytest.mark.slow
 def test_chromium_opens_on_the_loss_chart_of_the_restarted_run(troubled, browser):
     with browser.new_page(viewport={"width": 1280, "height": 800}) as page:
         page.set_default_timeout(180_000)

@@ -19,7 +19,11 @@ def draws_random_numbers(trainer):
     trainer.train_step = lambda: step() | {"drawn": torch.rand(()).item()}
 
 
-@pytest.mark.parametrize("layout", [[], ["parallel.dp=2", "parallel.ep=2", "train.dtype=bfloat16"]], ids=["one", "two"])
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param([], marks=pytest.mark.slow), ["parallel.dp=2", "parallel.ep=2", "train.dtype=bfloat16"]],
+    ids=["one", "two"],
+)
 def test_stops_before_on_and_after_an_epochs_end_are_invisible(layout, tmp_path):
     data = prepare(write_jsonl(tmp_path / "a.jsonl", [f"{n:015d}" for n in range(12)]), tmp_path / "data").folder
     whole, broken = (quick(tmp_path / name, data, "train.steps=8", "data.holdout=0", *layout) for name in "ab")

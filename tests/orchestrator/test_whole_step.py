@@ -69,6 +69,7 @@ def test_on_the_triton_back_end(step):
     assert_same(ours, step())
 
 
+@pytest.mark.slow
 def test_compiled(step):
     ours, plain = step("kernels.compile=true"), step()
     # Five norms, three mixes, the gated norm and three activations.

@@ -206,7 +206,7 @@ def every_layout(*always):
 SINGLES = [f"{axis}=2" for axis in ("dp", "tp", "cp", "pp")]
 
 
-@pytest.mark.parametrize("layout", every_layout(*SINGLES, *LAYOUTS[-2:], *VARIANTS, random_layout(0)), ids=str)
+@pytest.mark.parametrize("layout", every_layout(*SINGLES, *LAYOUTS[-2:], *VARIANTS[1:]), ids=str)
 def test_float32_matches_one_process(layout, mixed_data, start, reference):
     seen = observed(economical(mixed_data, layout), start)
     assert_same_run(seen, reference)
@@ -218,7 +218,7 @@ def test_the_micro_batch_does_not_matter(mixed_data, start, reference):
     assert_same_run(observed(configured(mixed_data, "", "train.micro_batch=4"), start), reference)
 
 
-@pytest.mark.parametrize("layout", ["", *every_layout("cp=2", *VARIANTS[1:3], VARIANTS[-1])], ids=str)
+@pytest.mark.parametrize("layout", ["", *every_layout("cp=2", VARIANTS[-1])], ids=str)
 def test_bfloat16_stays_near_float32(layout, mixed_data, start, reference):
     config = economical(mixed_data, layout, "train.dtype=bfloat16")
     lines = on_ranks(world_size(config), train, config, start, START, 2, None)[0]

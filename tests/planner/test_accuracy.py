@@ -7,7 +7,7 @@ from tests.planner.measured import QUICK, SHORT, SLOW, errors
 
 @pytest.mark.parametrize(
     "overrides",
-    [*QUICK, *(pytest.param(layout, marks=pytest.mark.slow) for layout in SLOW)],
+    [*QUICK[::2], *(pytest.param(layout, marks=pytest.mark.slow) for layout in [*QUICK[1::2], *SLOW])],
     ids=lambda overrides: overrides.removeprefix(SHORT).strip(),
 )
 def test_the_plan_is_what_real_ranks_measure(overrides):

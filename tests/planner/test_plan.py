@@ -72,6 +72,7 @@ def test_what_is_typed_stays_and_less_memory_costs_time():
     assert tight[0]["step_seconds"] > roomy[0]["step_seconds"]
 
 
+@pytest.mark.slow
 def test_where_nothing_fits_it_gives_the_fewest_gpus_that_do():
     words = "small --gpu-memory 0.16"
     values = plan(f"{words} --gpus 1", 1)

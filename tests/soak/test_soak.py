@@ -36,6 +36,7 @@ def soak(folder, data, s3, s3_server, layout, seed, faults, names=None):
 
 
 @pytest.mark.xdist_group("s3")
+@pytest.mark.slow
 def test_short(tmp_path, text_data, s3, s3_server):
     names = ["kill_in_a_save", "truncate_shards", "kill_in_a_restart", "fill_the_disk", "freeze_in_a_load", "stall_s3"]
     soak(tmp_path, text_data, s3, s3_server, [], 1, len(names), names)

@@ -118,6 +118,7 @@ def test_skipped_batches_stay_out_through_resumes_layouts_and_further_rollbacks(
 
 
 @pytest.mark.xdist_group("s3")
+@pytest.mark.slow
 def test_no_tier_gives_back_the_old_branch_even_if_s3_was_away(s3, text_data, tmp_path, monkeypatch):
     run, new, endpoint = tmp_path / "run", tmp_path / "new", os.environ["AWS_ENDPOINT_URL"]
 

@@ -125,6 +125,7 @@ def test_a_hot_expert_is_not_taken_for_a_slow_host(text_data, tmp_path):
     assert (timing["cause"], timing["slowest"]["node"]) == ("hot_expert", "b") and not events(tmp_path, "slow_host")
 
 
+@pytest.mark.slow
 def test_a_heavy_stage_is_not_taken_for_a_slow_host(text_data, tmp_path):
     config = quick(tmp_path, text_data, *TIMED, "parallel.pp=2")
     assert run_loop(config, prepare=functools.partial(sleeps_in_a_layer, 1), nodes="ab") == 0

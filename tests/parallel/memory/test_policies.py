@@ -54,7 +54,7 @@ def check(config, exact, rounded):
 
 
 def test_each_kind_alone(mixed_data):
-    config = configured(mixed_data, "", "train.global_batch=2", "train.micro_batch=2")
+    config = configured(mixed_data, "", "train.global_batch=2", "train.micro_batch=2", "model.num_hidden_layers=3")
     exact = [f"{KEEP} {kind}={policy}" for kind in KINDS for policy in ("recompute", "offload")]
     check(config, exact, {f"{KEEP} {kind}=fp8": 0.1 for kind in KINDS})
 
@@ -63,7 +63,7 @@ def test_each_kind_alone(mixed_data):
     ("layout", "dtype"),
     [
         ("tp=2 ep=2 balanced_experts=true sharding=zero3", "bfloat16"),
-        ("cp=2 ep=2 context_attention=latent", "float32"),
+        pytest.param("cp=2 ep=2 context_attention=latent", "float32", marks=pytest.mark.slow),
         ("pp=2 virtual_stages=2 schedule=zero_bubble", "float32"),
         *(
             pytest.param(layout, dtype, marks=pytest.mark.slow)

@@ -14,6 +14,7 @@ def sizes(data, policies):
     return [saved_bytes(with_memory(config, f"dispatch=keep {policy}"))[:2] for policy in policies]
 
 
+@pytest.mark.slow
 def test_each_kind_leaves_the_device_and_together_they_cut_four_times():
     together = ["activations=recompute", "activations=offload dispatch=offload", "activations=fp8_offload"]
     policies = ["", "activations=fp8", *together, *(f"{kind}=recompute" for kind in KINDS)]

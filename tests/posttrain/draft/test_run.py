@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 
 import k3train
 from k3train.errors import EXIT_STOPPED, InputError
@@ -158,8 +159,8 @@ def test_a_rehearsal_reads_what_real_ranks_do_and_the_plan_refuses():
 
 
 def test_generate_reports_the_accepted_length(tuned):
-    answer = k3_json("generate", tuned, "the", "--max-new-tokens", 6)
-    generator = k3train.Generator(model := k3train.load_model(export(tuned, tuned / "out"), qat=True))
+    answer = k3_json("generate", tuned, "the", "--max-new-tokens", 6, "--dtype", "float64")
+    generator = k3train.Generator(model := k3train.load_model(export(tuned, tuned / "out"), torch.float64, qat=True))
     sequence = generator.add(list(b"the"), max_new_tokens=6)
     while len(generator):
         generator.step()
@@ -175,7 +176,7 @@ def test_the_recipe_tunes_a_better_draft_and_the_commands_use_it(tmp_path):
     )
     assert after > before + 1
     k3("checkpoint", "export", tmp_path / "run", "--out", tmp_path / "out", "--format", "mxfp4")
-    asking = "generate", tmp_path / "out", "def ", "--max-new-tokens", 40, "--dtype", "float32"
+    asking = "generate", tmp_path / "out", "def ", "--max-new-tokens", 40, "--dtype", "float64"
     drafted, plain = k3(*asking), k3(*asking, "--draft-tokens", 0)
     assert drafted.stdout == plain.stdout and "accepted length" in drafted.stderr and not plain.stderr
     shutil.rmtree(tmp_path / "out/draft")
