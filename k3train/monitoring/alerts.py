@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 import time
 from collections.abc import Callable
@@ -29,6 +30,9 @@ _MESSAGES, _WINDOW_SECONDS = 5, 600.0
 _MOST_LINES, _STALE_SECONDS = 6, 86400.0
 _TOPICS = {"failed": "failure", "divergence": "failure", "finished": "finish"}
 _TOPICS |= dict.fromkeys(("spike", "rollback", "rollback_failed"), "spike")
+# The shares of a step's rollouts or verdicts whose loss wakes someone, and under which that is over.
+_MANY_LOST, _FEW_LOST, _EVENTS_SEARCHED = 0.1, 0.02, 100
+_LOSSES = {"environment_failed": "rollouts", "verdicts_lost": "verdicts"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Told:
     stalled_at: float | None = None  # The last sign of life before a stall that has been told, and is not over.
     killed: int = 0  # The last attempt whose death has been told.
     times: list[float] = field(default_factory=list)  # Of the last few messages.
+    losing: list[str] = field(default_factory=list)  # The kinds of loss that have been told, and are not over.
 
 
 class Alerts:
@@ -66,7 +71,7 @@ class Alerts:
             told = replace(told, offset=offset)
             if is_event(event) and now - event["time"] < _STALE_SECONDS and (topic := _topic(event)):
                 news.append((topic, self._words(event, topic)))
-        told = self._look(told, news)
+        told = self._look(self._count_losses(told, news), news)
         if not (lines := [words for topic, words in news if topic in self._config.alerts.topics]):
             self._told = told
             return
@@ -85,6 +90,23 @@ class Alerts:
         if event["kind"] == "finished" and (line := next(self._run.metrics.backward(), None)):
             return f"{words}, with a {headline_words(line, headline(self._config)).replace(' ', ' of ', 1)}"
         return words
+
+    def _count_losses(self, told: Told, news: list[tuple[str | None, str]]) -> Told:
+        """A broken environment or judge ends no run while others still give rewards, so nothing else would tell."""
+        line, losing = next(self._run.metrics.backward(), {}), list(told.losing)
+        failed, current = line.get("failed", 0), time.time() - line.get("time", 0.0) < _STALE_SECONDS
+        counts = (failed, failed + line.get("rollouts", 0)), (line.get("judge_lost", 0), line.get("judge_asked", 0))
+        for (kind, name), (lost, count) in zip(_LOSSES.items(), counts, strict=True):
+            if current and lost and kind not in losing and lost >= _MANY_LOST * count:
+                recent = itertools.islice(self._run.events.backward(), _EVENTS_SEARCHED)
+                cause = next((in_words(event) for event in recent if event.get("kind") == kind), None)
+                words = f"step {line['step']} lost {lost} of its {count} {name}"
+                news.append(("failure", f"{words}. The latest: {cause}" if cause else words))
+                losing.append(kind)
+            elif kind in losing and lost < _FEW_LOST * count:
+                news.append(("failure", f"{name} are coming in again, at step {line['step']}"))
+                losing.remove(kind)
+        return replace(told, losing=losing)
 
     def _look(self, told: Told, news: list[tuple[str | None, str]]) -> Told:
         """For what no event tells: that nothing happens."""

@@ -77,6 +77,18 @@ def test_a_stall_is_told_once_and_so_is_its_end(tmp_path, webhook, monkeypatch):
     assert [text.split(":")[1].split(",")[0] for text in webhook.texts] == [" stalled", " advancing again"]
 
 
+def test_many_lost_rollouts_or_verdicts_are_told_once_and_so_is_their_return(tmp_path, webhook):
+    story = live(tmp_path, webhook).event("environment_failed", step=5, count=30, domain="mail", reason="no database")
+    for step, (failed, lost) in enumerate([(9, 0), (30, 0), (30, 0), (5, 40), (30, 40), (1, 0), (0, 0)], 4):
+        story.steps(step, step, 0, failed=failed, rollouts=100 - failed, judge_asked=40, judge_lost=lost)
+        Alerts(story.run, 0).send(last=False)
+    assert [text.split("\nk3 why")[0] for text in webhook.texts] == [
+        "run: step 5 lost 30 of its 100 rollouts. The latest: 30 rollouts of mail failed in step 5: no database",
+        "run: step 7 lost 40 of its 40 verdicts",
+        "run: rollouts are coming in again, at step 9\nverdicts are coming in again, at step 9",
+    ]
+
+
 def test_only_the_chosen_topics_are_sent_and_a_stop_wakes_no_one(tmp_path, webhook):
     story = live(tmp_path, webhook, "alerts.topics=[failure,finish]").event("spike", step=9, loss=8.0, expected=2.0)
     Alerts(story.fault("hang").start(ready=None).end("stopped", reason="k3 stop").run, 0).send(last=True)
