@@ -6,7 +6,9 @@ import os
 import statistics
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,11 @@ from k3train.launch.api import place
 from k3train.launch.checks import check_pretrained
 from k3train.launch.follower import follow
 from k3train.launch.once import run_once
+from k3train.launch.tally import KeptTally, Tally
 from k3train.monitoring.wording import printable
 from k3train.planner.layout import check_layout
 from k3train.posttrain.checks import check_tasks
-from k3train.posttrain.rl.references import Group, read_lengths, write_lengths
+from k3train.posttrain.rl.references import read_lengths, write_lengths
 from k3train.storage import Location, locate
 
 _PROGRESS_SECONDS = 30.0
@@ -29,38 +32,8 @@ def _say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-class _Answers:
-    def __init__(self, config: Config) -> None:
-        self._tasks, self._said, self.fault = config.rl.tasks, time.monotonic(), ""
-        self.sums: dict[str, Counter[str]] = defaultdict(Counter)  # By domain.
-        self.lengths: dict[Group, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-
-    @property
-    def total(self) -> Counter[str]:
-        total = Counter[str]()
-        for sums in self.sums.values():
-            total.update(sums)
-        return total
-
-    def hear(self, event: dict[str, Any]) -> None:
-        for row in event["rows"]:
-            domain = self._tasks[row["task"]].domain
-            if row["fault"]:
-                self.sums[domain]["failed"] += 1
-                self.fault = self.fault or f"in rl.tasks.{row['task']}, {row['fault']}"
-                continue
-            scored = {} if row["score"] is None else {"scored": 1, "score": row["score"]}
-            self.sums[domain].update(scored, answers=1, generated=row["generated"], truncated=row["truncated"])
-            self.lengths[domain, row["counts_thinking"]][row["id"]].append(row["length"])
-            if row["counts_thinking"] and self._tasks[row["task"]].judge_weight:
-                self.lengths[domain, False][row["id"]].append(row["generated"])
-        if time.monotonic() - self._said > _PROGRESS_SECONDS:
-            self._said, total = time.monotonic(), self.total
-            _say(f"{total['answers'] + total['failed']:,} of {event['of']:,} answers")
-
-
-def _sample(config: Config, **survey: Any) -> _Answers | None:
-    """Only the launcher of rank 0 gets them."""
+def _sample(config: Config, new_tally: Callable[[], Tally], **survey: Any) -> Tally | None:
+    """Only the launcher of rank 0 gets the answers."""
     config, placement = place(config.replace(distill={"teachers": ()}, resilience={"preflight": False}))
     check_layout(config)
     # Nothing is trained, so no rule of training applies.
@@ -69,8 +42,21 @@ def _sample(config: Config, **survey: Any) -> _Answers | None:
     if not placement.leads:
         follow(placement, Path.cwd(), config.parallel.timeout_seconds)
         return None
-    answers = _Answers(config)
-    run_once(config, placement, {"survey": survey}, answers.hear)
+    answers, said = new_tally(), time.monotonic()
+
+    def hear(event: dict[str, Any]) -> None:
+        nonlocal said
+        answers.hear(event)
+        if "done" in event and time.monotonic() - said > _PROGRESS_SECONDS:
+            said = time.monotonic()
+            _say(f"{answers.done:,} of {answers.problems:,} problems")
+
+    if answers.done:
+        _say(f"going on after {answers.done:,} of {answers.problems:,} problems")
+    try:
+        run_once(config, placement, {"survey": survey | {"done": answers.done}}, hear)
+    finally:
+        answers.keep()
     if not (total := answers.total)["answers"]:
         raise K3Error(f"all {total['failed']} answers failed. The first: {answers.fault}")
     if total["failed"]:
@@ -89,7 +75,7 @@ def _figures(sums: Counter[str]) -> dict[str, Any]:
 
 def rewards(config: Config, new: list[int], limit: int | None) -> dict[str, Any] | None:
     """The verifier's mean score on the problems that are held out, and on all of the `new` tasks."""
-    if (answers := _sample(config, answers=1, limit=limit, new=new)) is None:
+    if (answers := _sample(config, partial(Tally, config), answers=1, limit=limit, new=new)) is None:
         return None
     return _figures(answers.total) | {"domains": {domain: _figures(sums) for domain, sums in answers.sums.items()}}
 
@@ -118,13 +104,21 @@ def lengths(config: Config, out: str, answers: int, limit: int | None) -> dict[s
     if not config.model.pretrained:
         raise InputError("the lengths come from a trained model. Add model.pretrained=RUN, or a released folder.")
     _check_writable(file := locate(out))
-    if (found := _sample(config, answers=answers, limit=limit, new=None)) is None:
-        return None
+    unfinished = file.parent / f"{file.name}.unfinished"
+    new_tally = partial(KeptTally, config, answers, limit, unfinished)
+    try:
+        if (found := _sample(config, new_tally, answers=answers, limit=limit, new=None)) is None:
+            return None
+    except K3Error as error:
+        if isinstance(error, InputError) or not unfinished.is_file():
+            raise
+        raise K3Error(f"{error}. The answers so far are in {unfinished}, and the same command goes on") from None
     groups = {
         group: {name: statistics.median(each) for name, each in problems.items()}
         for group, problems in found.lengths.items()
     }
     write_lengths(file, config.model.pretrained, groups)
+    unfinished.remove()
     if (total := found.total)["truncated"]:
         _say(
             f"warning: {total['truncated']:,} of {total['answers']:,} answers were cut short, so their references may "

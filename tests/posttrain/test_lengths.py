@@ -1,34 +1,45 @@
 """``k3 lengths``, its file, and ``k3 eval`` with tasks."""
 
 import json
+import os
 import re
+import shutil
+import signal
+import subprocess
 
 import pytest
 
 import k3train
 from k3train.errors import InputError
 from k3train.launch import surveys
+from k3train.launch.tally import KeptTally
 from k3train.posttrain.environments import play
 from k3train.posttrain.environments.builtin import riddles
 from k3train.posttrain.rl.references import References
 from k3train.posttrain.rl.rollout import Rollout
 from k3train.posttrain.rl.syllabus import Draw
-from tests.support.commands import k3, k3_json
-from tests.support.services import ROOT
+from k3train.storage import locate
+from tests.support.commands import K3, k3, k3_json
+from tests.support.services import ROOT, running, wait_for
 from tests.support.training import run_loop
 
 FROZEN = ROOT / "tests/frozen/v1/lengths.json"
+UNFINISHED = ROOT / "tests/frozen/v1/lengths.json.unfinished"
 SMALL = ["model.num_hidden_layers=2", "model.attn_res_block_size=1", "rl.prompts=4", "rl.answers=4"]
 SMALL += ["mlflow.enabled=false", "train.steps=1", "train.eval_sequences=128"]
-# Problem n allows n + 1 tokens, and the verifier of the last one throws.
+# Problem n allows n + 1 tokens, the third can be made to hang, and the verifier of the last one throws.
 UNEVEN = """
-import k3train
+import os, time, k3train
 
 class Uneven(k3train.Environment):
     def __len__(self):
         return 4
 
     def start(self, index):
+        if index == 2 and os.path.exists("hang"):
+            time.sleep(1)  # For the first wave to reach the launcher.
+            open("hanging", "w").close()
+            time.sleep(100)
         self.state = index
         return k3train.Problem("go", max_tokens=index + 1, id=f"p{index}")
 
@@ -94,17 +105,51 @@ def run(tmp_path_factory):
     return folder
 
 
-def test_lengths_are_each_problems_own_and_a_fault_costs_one_problem(run, tmp_path):
+def test_lengths_are_each_problems_own_through_a_fault_and_a_signal(run, tmp_path):
     (tmp_path / "uneven.py").write_text(UNEVEN)
     overrides = [*SMALL, f"model.pretrained={run}", "rl.tasks=[{environment: uneven:Uneven}]", "rl.prompts=2"]
-    overrides += ["rl.effort_budget=1", f"rl.reference_lengths={tmp_path / 'l.json'}", "parallel.dp=2", "parallel.ep=2"]
-    done = k3(
-        "lengths", "tiny-rl", *overrides, f"run.dir={run}", "--out", "l.json", "--answers", 3, "--json", cwd=tmp_path
-    )
+    overrides += ["rl.effort_budget=1", f"rl.reference_lengths={tmp_path / 'l.json'}"]
+    command = ["lengths", "tiny-rl", *overrides, f"run.dir={run}", "--out", "l.json", "--answers", 3, "--json"]
+    (tmp_path / "hang").touch()
+    with running([*K3, *command], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as first:
+        wait_for((tmp_path / "hanging").exists, "the second wave")
+        os.killpg(first.pid, signal.SIGTERM)
+        assert first.wait(60) == 1 and "the same command goes on" in first.stderr.read()
+    (tmp_path / "hang").unlink()
+
+    done = k3(*command, "parallel.dp=2", "parallel.ep=2", cwd=tmp_path)
+    assert "going on after 2 of 4 problems" in done.stderr and not (tmp_path / "l.json.unfinished").exists()
     assert re.search(r"3 answers failed.*ZeroDivisionError.*uneven.py:\d+", done.stderr) and "cut short" in done.stderr
     assert {"answers": 9, "failed": 3, "reward": 1}.items() <= json.loads(done.stdout).items()
     known = References(k3train.load_config("tiny-rl", overrides))
     assert [known.of(Rollout(Draw(0, 0, n, None), 0, id=f"p{n}")) for n in range(4)] == [1, 2, 3, 2]
+
+
+def kept(file, *overrides, answers=2):
+    return KeptTally(k3train.load_config("tiny-rl", overrides), answers, None, locate(file))
+
+
+def test_a_version_1_unfinished_file_is_taken_up_and_keeps_whole_waves_only(tmp_path):
+    tally = kept(file := shutil.copy(UNFINISHED, tmp_path), "rl.prompts=1", "parallel.dp=2")
+    row = {"task": 0, "id": "c", "length": 5, "counts_thinking": False, "generated": 5, "truncated": False}
+    tally.hear({"rows": [row | {"score": 1, "fault": None}]})
+    tally.keep()
+    assert (kept(file).done, kept(file).lengths) == (2, {("general", False): {"a": [3, 4], "b": [7, 7]}})
+    tally.hear({"done": 3, "problems": 1000})
+    tally.keep()
+    assert (kept(file).done, kept(file).total["answers"], kept(file).lengths["general", False]["c"]) == (3, 5, [5])
+
+
+def test_an_unfinished_file_of_anything_else_is_refused_and_left(tmp_path):
+    with pytest.raises(InputError, match=r"--answers: 2 -> 3, rl.temperature: 1.0 -> 0.5\). To begin again"):
+        kept(UNFINISHED, "rl.temperature=0.5", answers=3)
+    with pytest.raises(InputError, match="begun with 1,000 problems, and there are now 999"):
+        kept(UNFINISHED).hear({"done": 2, "problems": 999})
+    text = UNFINISHED.read_text()
+    for wrong, message in [(text[:99], "damaged"), ("[]", "damaged"), (text.replace('n": 1', 'n": 2'), "version 2")]:
+        (tmp_path / "u").write_text(wrong)
+        with pytest.raises(InputError, match=message):
+            kept(tmp_path / "u")
 
 
 @pytest.mark.slow

@@ -59,9 +59,14 @@ def _row(rollout: Rollout) -> dict[str, Any]:
 
 
 def survey(
-    config: Config, mesh: Mesh, link: Link, answers: int, limit: int | None, new: list[int] | None
+    config: Config, mesh: Mesh, link: Link, answers: int, limit: int | None, new: list[int] | None, done: int
 ) -> dict[str, Any]:
-    """With ``model.pretrained``. Without `new` it is for lengths, of all problems."""
+    """With ``model.pretrained``. Without `new` it is for lengths, of all problems but the first `done`."""
+
+    def report(**details: Any) -> None:
+        if mesh.world.rank == 0:
+            link.record("answers", **details)
+
     settings = config.rl
     allowance = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
     with closing(EnvironmentPool(settings.tasks, settings.workers, settings.call_timeout_seconds)) as pool:
@@ -69,6 +74,8 @@ def survey(
             count, draws = _for_lengths(config, pool.sizes, limit)
         else:
             count, draws = _for_scores(config, pool.sizes, limit, new)
+        draws = itertools.islice(draws, done, None)
+        report(done=done, problems=count)
         Backends(config, mesh, link, in_run=False).settle(None)
         model = ShardedModel(config, mesh)
         fill_first_weights(model)
@@ -77,5 +84,7 @@ def survey(
             own = [rollout for rollouts in sampler.complete(wave, answers) for rollout in rollouts]
             rows = [_row(rollout) for rollout in send_rollouts(mesh, ((0, _bare(rollout)) for rollout in own))]
             for first in range(0, len(rows), _ANSWERS_IN_A_MESSAGE):
-                link.record("answers", of=count * answers, rows=rows[first : first + _ANSWERS_IN_A_MESSAGE])
+                report(rows=rows[first : first + _ANSWERS_IN_A_MESSAGE])
+            done += len(wave)
+            report(done=done, problems=count)
     return {}

@@ -8,8 +8,8 @@ from numpy import nan
 
 from k3train import load_config
 from k3train.errors import InputError
-from k3train.launch import surveys
 from k3train.launch.checks import check_run
+from k3train.launch.tally import Tally
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.judge.tournament import Judge
 from k3train.posttrain.rl.harvest import Harvest
@@ -60,6 +60,6 @@ def test_the_judges_length_rule_counts_the_reply_too(tmp_path):
         check_run(config)
 
     row = {"task": 0, "id": "a", "length": 5, "counts_thinking": True, "generated": 30, "truncated": False}
-    (answers := surveys._Answers(config)).hear({"rows": [row | {"score": None, "fault": None}]})
+    (answers := Tally(config)).hear({"rows": [row | {"score": None, "fault": None}], "done": 1, "problems": 1})
     write_lengths(locate(tmp_path / "l.json"), "sft", {kind: {"a": x["a"][0]} for kind, x in answers.lengths.items()})
     assert on_ranks(1, _judged_lengths, config) == [([[1, 0]], [[5, 5]])]
