@@ -12,6 +12,7 @@ from typing import Any
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED, InputError, K3Error
 from k3train.launch.channel import Message
+from k3train.launch.children import on_stop_signal
 from k3train.launch.fleet import Fleet
 from k3train.launch.hosts import Hosts
 from k3train.launch.placement import Noticeboard, Placement
@@ -43,9 +44,10 @@ def run_once(
 
     try:
         board.post(fleet.invitation)
-        if not (faults := fleet.gather(signalled)) and not signalled():
-            status = fleet.run(0, logs, signalled, task)
-            faults = [] if status is not None else fleet.gather(signalled)
+        with on_stop_signal(lambda _: heard.update(signal={})):
+            if not (faults := fleet.gather(signalled)) and not signalled():
+                status = fleet.run(0, logs, signalled, task)
+                faults = [] if status is not None else fleet.gather(signalled)
     finally:
         board.remove()
         fleet.close(EXIT_FAILED if status is None else status)

@@ -80,7 +80,7 @@ def test_a_stall_is_told_once_and_so_is_its_end(tmp_path, webhook, monkeypatch):
 def test_many_lost_rollouts_or_verdicts_are_told_once_and_so_is_their_return(tmp_path, webhook):
     story = live(tmp_path, webhook).event("environment_failed", step=5, count=30, domain="mail", reason="no database")
     for step, (failed, lost) in enumerate([(9, 0), (30, 0), (30, 0), (5, 40), (30, 40), (1, 0), (0, 0)], 4):
-        story.steps(step, step, 0, failed=failed, rollouts=100 - failed, judge_asked=40, judge_lost=lost)
+        story.steps(step, step, 1, failed=failed, rollouts=100 - failed, judge_asked=40, judge_lost=lost)
         Alerts(story.run, 0).send(last=False)
     assert [text.split("\nk3 why")[0] for text in webhook.texts] == [
         "run: step 5 lost 30 of its 100 rollouts. The latest: 30 rollouts of mail failed in step 5: no database",
