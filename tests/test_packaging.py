@@ -9,6 +9,7 @@ import sysconfig
 import pytest
 
 from k3train.monitoring.tracking import connect
+from tests.support.commands import QUICK
 from tests.support.services import ROOT
 
 
@@ -53,7 +54,7 @@ def test_an_installed_copy_trains(source, tmp_path, monkeypatch):
     assert str(packages) in call(environment / "bin/python", "-c", "import k3train; print(k3train.__file__)", cwd=work)
     tracking = "true" if source == "wheel" else "false"
     assert "finished at step 2" in call(
-        environment / "bin/k3", "train", "tiny", "train.steps=2", f"mlflow.enabled={tracking}", cwd=work
+        environment / "bin/k3", "train", "tiny", *QUICK, "train.steps=2", f"mlflow.enabled={tracking}", cwd=work
     )
     if source == "wheel":
         client = connect(f"sqlite:///{work}/runs/mlflow.db")

@@ -54,6 +54,7 @@ def test_a_run_goes_on_from_s3_alone_past_a_damaged_checkpoint(s3, text_data, tm
     assert "holds the checkpoints of another run" in refusal("resume", tmp_path / "old", "train.steps=12")
 
 
+@pytest.mark.slow
 def test_a_damaged_shared_checkpoint_comes_from_s3_and_is_never_sent_there(s3, text_data, tmp_path):
     attempt(tmp_path, text_data, s3, "train.steps=4")
     locate(s3 + "/checkpoints/step-00000002").remove_tree()
@@ -112,6 +113,7 @@ def until_s3_has_failed(thaw, trainer):
     trainer.train_step = train_step
 
 
+@pytest.mark.slow
 def test_a_stalled_server_holds_up_no_step_and_gets_what_it_missed(s3, s3_server, text_data, tmp_path):
     def stall():
         with s3_server.stalled():

@@ -85,6 +85,7 @@ def _watched_loop(config, attempt):
     return touched, posted
 
 
+@pytest.mark.slow
 def test_only_rank_0_polls_the_run_directory_or_reads_what_grows_with_the_ranks(text_data, tmp_path):
     run = RunDir(tmp_path / "run")
     settings = ["parallel.dp=4", "train.global_batch=4", f"checkpoint.remote={tmp_path}/remote"]

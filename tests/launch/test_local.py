@@ -31,6 +31,7 @@ def freeze_in_a_save(launcher, run):
         os.killpg(launcher.pid, signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_killed_twice_and_started_again_is_the_unbroken_run(text_data, tmp_path):
     run, settings = tmp_path / "killed", ["train.steps=40", "checkpoint.every_steps=3", "parallel.dp=2"]
     with started(*training(run, text_data, *settings)) as launcher:
@@ -98,6 +99,7 @@ def test_every_way_to_stop_saves_one_step_and_a_crash_is_named(text_data, tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_torchrun(text_data, tmp_path):
     # torchrun would listen on every interface, but it shares a store that its process already has on the port.
     port = free_ports(0)
@@ -139,6 +141,7 @@ def test_python_gets_a_run_or_the_ranks_own_error(text_data, tmp_path):
         k3train.train(quick(tmp_path / "a", text_data, "train.steps=1"))
 
 
+@pytest.mark.slow
 def test_an_agent_loads_no_compiler_and_leaves_compiling_on():
     program = (
         "import os, sys, k3train; from k3train.launch.node.start import _preload\n"

@@ -61,6 +61,7 @@ def nodes_of(run, attempt):
     return [line.split()[0] for line in (run / f"attempts/{attempt:04d}/nodes.txt").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_stop_resume_exclude_and_scancel(cluster, text_data, tmp_path):
     run = tmp_path / "run"
     k3(*submission(run, text_data, "train.steps=100000", "slurm.options.hold=true"))

@@ -91,6 +91,7 @@ def test_a_server_that_never_answers_holds_up_no_step(text_data, tmp_path):
     assert "cannot be filled" in k3("sync", tmp_path, status=1).stderr
 
 
+@pytest.mark.slow
 def test_k3_ui_fills_a_database_serves_it_and_follows(tmp_path):
     run, port = RunDir(tmp_path / "first"), free_ports(0)
     attempt(run, {1: 5.0})

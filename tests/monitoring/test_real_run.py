@@ -66,6 +66,7 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium, args=[only_here])
 
 
+@pytest.mark.slow
 def test_the_times_add_up_to_a_stopwatch_and_each_is_what_it_says(troubled):
     found, lines = k3_json("report", troubled.run), RunDir(troubled.run).metrics.entries()
     lost = found["lost_seconds"]
@@ -79,6 +80,7 @@ def test_the_times_add_up_to_a_stopwatch_and_each_is_what_it_says(troubled):
     assert [(i["class"], i["rank"]) for i in found["incidents"] if i["class"]] == [("killed", 0), ("hang", 0)]
 
 
+@pytest.mark.slow
 def test_the_webhook_hears_each_once_and_its_url_is_nowhere(troubled, mlflow_server):
     told = "\n".join(troubled.webhook.texts)
     assert [told.count(words) for words in ("fault (killed)", "stalled after", "finished at step 100")] == [1, 1, 1]
@@ -87,6 +89,7 @@ def test_the_webhook_hears_each_once_and_its_url_is_nowhere(troubled, mlflow_ser
     assert b"s3cr3t" not in b"".join(files) + f"{troubled.output}{tracked(mlflow_server, 'troubled')[1]}".encode()
 
 
+@pytest.mark.slow
 def test_mlflow_has_one_run_with_all_that_its_page_needs(troubled, mlflow_server, text_data):
     client, found, history = tracked(mlflow_server, "troubled")
     assert history("loss/train") == [(line["step"], line["loss"]) for line in k3train.Run(troubled.run).metrics()]

@@ -65,6 +65,7 @@ def assert_same_bits(config, folder, *ways):
     assert [differing(other, expected) for other in others] == [[]] * len(ways)
 
 
+@pytest.mark.slow
 def test_each_setting_alone_and_a_resume_that_changes_them(mixed_data, tmp_path):
     assert_same_bits(configured(mixed_data, "", *SMALLER), tmp_path, ({"optimizer": "host"}, {"gradients": "host"}))
 
@@ -111,6 +112,7 @@ def metered(config):
     return [measure_step(config.replace(memory=memory)) for memory in ({}, BOTH)]
 
 
+@pytest.mark.slow
 def test_the_device_holds_neither(text_data, tmp_path):
     config = quick(tmp_path, text_data, *SMALLER, "train.global_batch=2")
     ((default, hosted),) = on_ranks(1, metered, config)

@@ -103,6 +103,7 @@ def test_what_cannot_be_started_from_is_refused(first, text_data, tmp_path):
 
 
 @pytest.mark.xdist_group("s3")
+@pytest.mark.slow
 def test_a_run_starts_from_the_remote_tier_of_another(s3, first, text_data, tmp_path):
     run = RunDir(first)
     Remote(run, s3).catch_up(run.config().checkpoint)

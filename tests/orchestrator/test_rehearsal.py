@@ -60,8 +60,9 @@ def slow(*layouts):
 @pytest.mark.parametrize(
     "layout",
     [
-        "pp=2 tp=2 ep=2 train.global_batch=5 memory.kda=recompute memory.experts=offload",
+        "pp=2 train.global_batch=5 memory.kda=recompute memory.experts=offload",
         *slow(
+            "pp=2 tp=2 ep=2 train.global_batch=5 memory.kda=recompute memory.experts=offload",
             "dp=1",
             "dp=2 sharding=zero1 train.dtype=bfloat16",
             "dp=2 sharding=zero3 train.global_batch=10",
@@ -118,6 +119,7 @@ print(json.dumps([found, lines, "torch" in sys.modules]))
 """
 
 
+@pytest.mark.slow
 def test_a_stage_of_the_full_model_needs_no_data_no_gpu_and_no_torch_in_its_caller():
     layout = "pp=31 virtual_stages=1 schedule=1f1b stage_layers=[] dp=32 tp=4 cp=1 ep=128 replicas=1 sharding=zero2"
     overrides = ["data.sources=[/nowhere]", "memory.optimizer=device", *(f"parallel.{x}" for x in layout.split())]

@@ -60,6 +60,7 @@ def step(tmp_path, text_data):
     return run
 
 
+@pytest.mark.slow
 def test_on_the_triton_back_end(step):
     pytest.importorskip("triton")
     if os.environ["TRITON_INTERPRET"] != "1":

@@ -206,7 +206,7 @@ def every_layout(*always):
 SINGLES = [f"{axis}=2" for axis in ("dp", "tp", "cp", "pp")]
 
 
-@pytest.mark.parametrize("layout", every_layout(*SINGLES, *LAYOUTS[-2:], *VARIANTS[1:]), ids=str)
+@pytest.mark.parametrize("layout", every_layout(*SINGLES, "tp=2 cp=2", *VARIANTS[1:]), ids=str)
 def test_float32_matches_one_process(layout, mixed_data, start, reference):
     seen = observed(economical(mixed_data, layout), start)
     assert_same_run(seen, reference)

@@ -110,6 +110,7 @@ def lose_checkpoints_after(run, step):
             shutil.rmtree(folder)
 
 
+@pytest.mark.slow
 def test_a_replay_is_compared_with_its_first_results_only_where_they_should_be_equal(text_data, tmp_path):
     def attempt(*more, **options):
         lose_checkpoints_after(tmp_path, options.pop("start"))

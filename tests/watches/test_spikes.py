@@ -82,6 +82,7 @@ def test_a_stage_with_other_data_is_no_spike(poisoned, text_data, tmp_path):
     assert spikes([line["loss"] for line in k3train.Run(tmp_path).metrics()]) == [21] and not events(tmp_path, "spike")
 
 
+@pytest.mark.slow
 def test_a_live_run_rolls_back_by_itself_within_its_bound_and_by_hand_and_is_traced(poisoned, text_data, tmp_path):
     run = tmp_path / "run"
     saving = ["checkpoint.every_steps=4", "checkpoint.keep=1", "checkpoint.keep_every_steps=40"]

@@ -64,7 +64,7 @@ def test_each_kind_alone(mixed_data):
     [
         ("tp=2 ep=2 balanced_experts=true sharding=zero3", "bfloat16"),
         pytest.param("cp=2 ep=2 context_attention=latent", "float32", marks=pytest.mark.slow),
-        ("pp=2 virtual_stages=2 schedule=zero_bubble", "float32"),
+        pytest.param("pp=2 virtual_stages=2 schedule=zero_bubble", "float32", marks=pytest.mark.slow),
         *(
             pytest.param(layout, dtype, marks=pytest.mark.slow)
             for layout in ["", "cp=2 tp=2", "dp=2 ep=2 sharding=zero3", *VARIANTS]
