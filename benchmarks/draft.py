@@ -41,10 +41,11 @@ def main(folder: Path) -> None:
     run, config = folder / "run", load_config("tiny-draft")
     k3("train", "tiny-draft", f"run.dir={run}", "mlflow.enabled=false", "checkpoint.keep=9")
     steps, unroll = (config.draft.pretrain_steps, config.train.steps), config.draft.unroll
-    before, after = (
-        filled_model(config.model, partial(fill_from, str(choose(str(run), step).folder)), torch.float32, qat=True)
-        for step in steps
-    )
+
+    def model_at(step: int, dtype: torch.dtype = torch.float32) -> K3:
+        return filled_model(config.model, partial(fill_from, str(choose(str(run), step).folder)), dtype, qat=True)
+
+    before, after = map(model_at, steps)
     loader = Loader(config, History(), 0, 0, 1)
     held_out = loader.validation(stage_at(config, 1), _PROMPTS, 1)
     prompts = [batch.ids[0, :_PROMPT_TOKENS].tolist() for batch in held_out]
@@ -52,14 +53,15 @@ def main(folder: Path) -> None:
 
     expected = [line["val_accepted_length"] for line in RunDir(run).metrics.entries() if line["step"] in steps]
     report("val_accepted_length, before and after tuning", "{:.2f} and {:.2f}".format(*expected))
+    for dtype in (torch.float64, torch.float32):
+        for batch in (1, _PROMPTS):
+            ours, plain = (_generate(model_at(steps[1], dtype), prompts, 0, n, batch) for n in (unroll, 0))
+            same = sum(a.tokens == b.tokens for a, b in zip(ours, plain, strict=True))
+            report(f"prompts with plain decoding's tokens, {dtype}, {batch} at a time", f"{same} of {_PROMPTS}", "all")
     for temperature in (0.0, 1.0):
         drafted = [_generate(model, prompts, temperature, unroll) for model in (before, after)]
         lengths = "{:.2f} and {:.2f}".format(*map(_accepted, drafted))
         report(f"accepted length at temperature {temperature:g}, before and after", lengths)
-        if not temperature:
-            plain = _generate(after, prompts, 0, 0)
-            same = [sum(a.tokens == b.tokens for a, b in zip(each, plain, strict=True)) for each in drafted]
-            report("prompts with plain decoding's tokens", f"{same[0]} and {same[1]} of {len(prompts)}", "all")
         for batch, some in ((1, prompts[:: _PROMPTS // _TIMED_ALONE]), (_PROMPTS, prompts)):
             times = side_by_side(*(partial(_generate, after, some, temperature, n, batch) for n in (0, unroll)))
             plain_rate, rate = (len(some) * _NEW_TOKENS / took for took in times)
