@@ -57,8 +57,11 @@ class Alerts:
 
     def _keep(self, told: Told) -> None:
         self._told = told
+        stored = {"version": VERSION, **asdict(told)}
+        if not told.losing:  # The key is optional in this version of the format.
+            del stored["losing"]
         with suppress(OSError):  # A full disk is a reason to be woken, and no reason to be woken twice.
-            self._file.write_json({"version": VERSION, **asdict(told)})
+            self._file.write_json(stored)
 
     def send(self, *, last: bool) -> None:
         """One message with all that is new, if there is any. If that raises `Undelivered`, it all stays new."""
