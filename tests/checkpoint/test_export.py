@@ -67,6 +67,7 @@ def test_an_mxfp4_export_rounds_each_tensor_as_the_release_does(trained, tmp_pat
     assert differing(load_model(export(trained, tmp_path, packed=True)).state_dict(), expected) == []
 
 
+@pytest.mark.slow
 def test_eval_gives_the_loss_of_the_exported_model(trained, tmp_path):
     dataset = prepare(write_jsonl(tmp_path / "a.jsonl", ["the quick brown fox", "jumps over it"]), tmp_path / "data")
     ids, model = torch.tensor([all_tokens(dataset)]), load_model(export(trained, tmp_path / "out"))

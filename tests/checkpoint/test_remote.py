@@ -33,6 +33,7 @@ def listed(where):
     return {row["step"]: row["tiers"] for row in k3_json("checkpoint", "list", where)}
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_from_s3_alone_past_a_damaged_checkpoint(s3, text_data, tmp_path):
     assert attempt(tmp_path / "old", text_data, s3, "train.steps=4", "checkpoint.keep=2") == 0
     k3("checkpoint", "pin", tmp_path / "old", 2)

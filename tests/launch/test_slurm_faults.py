@@ -121,6 +121,7 @@ def test_sigkill_of_a_rank_of_the_step_of_the_supervisor_and_of_the_batch_script
 
 
 @pytest.mark.xdist_group("nodes")
+@pytest.mark.slow
 def test_a_spare_takes_a_dead_nodes_place_and_then_the_queue_does(cluster, text_data, tmp_path):
     tiers = [f"checkpoint.local_dir={cluster.local}", "checkpoint.local_every_steps=2", "checkpoint.every_steps=null"]
     job = Submitted(cluster, tmp_path / "run", text_data, "slurm.spare_nodes=1", *tiers)
