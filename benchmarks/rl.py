@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import k3train
-from benchmarks.measure import report, seconds
+from benchmarks.measure import k3, report, seconds
 
 _PROMPTS, _LAST_STEPS = 640, 10
 
@@ -34,8 +34,7 @@ class LongTail(k3train.Environment):
 
 
 def _run(folder: Path, *overrides: str) -> tuple[float, list[dict[str, Any]]]:
-    config = k3train.load_config("tiny-rl", [f"run.dir={folder}", *overrides])
-    return seconds(partial(k3train.train, config)), k3train.Run(folder).metrics()
+    return seconds(partial(k3, "train", "tiny-rl", f"run.dir={folder}", *overrides)), k3train.Run(folder).metrics()
 
 
 def _mean(lines: list[dict[str, Any]], key: str) -> float:
