@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
+import socket
 from datetime import timedelta
 
 import torch
@@ -17,6 +18,11 @@ from k3train.errors import InputError
 _MALLOC_OPTIONS = {-1: -1, -4: 0}
 
 
+def shares_gpu() -> bool:
+    """Whether several ranks may use one GPU. That is for testing a layout: they take turns, and talk over sockets."""
+    return os.environ.get("K3_SHARE_GPU") == "1"
+
+
 def choose_device(config: Config, local_rank: int) -> torch.device:
     wanted = config.train.device
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
@@ -24,6 +30,8 @@ def choose_device(config: Config, local_rank: int) -> torch.device:
     visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
     # Under srun --gpus-per-task, each task sees its own GPU only.
     index = 0 if visible == 1 and os.environ.get("SLURM_GPUS_PER_TASK") else local_rank
+    if shares_gpu() and visible:
+        index = local_rank % visible
     if index >= visible:
         raise InputError(
             f"train.device={wanted} needs GPU {index} of this node, but torch {torch.__version__} sees {visible} CUDA "
@@ -45,6 +53,9 @@ def keep_freed_memory() -> None:
 def join(config: Config, device: torch.device, store: dist.Store, rank: int, world_size: int) -> None:
     if device.type == "cpu":
         keep_freed_memory()
+    elif shares_gpu():
+        # NCCL refuses two ranks on one GPU of one host, so each process passes for a host of its own.
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
     if config.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
