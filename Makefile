@@ -6,7 +6,7 @@ FAULTS ?= 200
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow test-compile test-peers soak lint services benchmarks gpu
+.PHONY: install demo test test-slow test-compile test-peers soak lint services benchmarks gpu-kit gpu
 
 install: $(INSTALLED)
 
@@ -56,8 +56,10 @@ benchmarks: install
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
 	$(BIN)/python -m benchmarks $(NAMES)
 
-# On one GPU, with whichever Python has torch for it: make gpu PYTHON=.venv/bin/python. It needs no service.
+# The wheels that a GPU machine with no network lacks, in .gpu-kit/. See docs/gpu.md.
+gpu-kit:
+	$(PYTHON) -m scripts.gpu.kit
+
+# On one GPU, with whichever Python has torch for it: make gpu PYTHON=.venv/bin/python PARTS="kernels nccl"
 gpu:
-	$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "this needs a GPU")'
-	$(PYTHON) -m pytest --numprocesses=4 tests/gpu tests/kernels; tested=$$?; \
-	$(PYTHON) -m benchmarks operators step && exit $$tested
+	$(PYTHON) -m scripts.gpu $(PARTS) $(if $(RESULTS),--results "$(RESULTS)")
