@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from k3train.errors import InputError
-from k3train.launch.stacks import Stack, merged, read_ranks
+from k3train.launch.stacks import GpuState, Stack, merged, read_ranks
 from k3train.rundir import RunDir
 from k3train.storage import locate
 
@@ -42,7 +42,7 @@ class Census:
         progress: Mapping[int, dict[str, Any]],
         stuck: Collection[int] = (),
     ) -> Census:
-        """`progress` is from each rank's flight recorder. `stuck` ranks are known to be so in their own work."""
+        """`progress` is of each rank's collectives and GPU. `stuck` ranks are known to be so in their own work."""
         alike, collectives = merged(stacks), dict[str, list[int]]()
         for rank, own in sorted(progress.items()):
             if own["open"]:
@@ -74,7 +74,22 @@ def _suspects(stacks: Sequence[Stack], progress: Mapping[int, dict[str, Any]], s
     # On a GPU the main thread runs ahead of its collectives, and waits for them wherever it next needs a value.
     busy = {rank for stack in stacks if not stack.waits for rank in stack.ranks}
     free = busy - opened.keys()
-    return next((sorted(ranks) for ranks in (free & late, free, late - held_up, busy) if set() < ranks < everyone), [])
+    by_gpu: dict[str, set[int]] = {state: set() for state in GpuState}
+    for rank, own in progress.items():
+        by_gpu[own.get("gpu", GpuState.UNKNOWN)].add(rank)
+    # The strongest evidence first. A sound GPU's driver can block too, behind a call that waits for a collective.
+    candidates = (
+        by_gpu[GpuState.STUCK],
+        free & late,
+        by_gpu[GpuState.UNRESPONSIVE],
+        free,
+        late - held_up,
+        busy - by_gpu[GpuState.WAITING],
+    )
+    for candidate in candidates:
+        if candidate < everyone and (ranks := candidate - by_gpu[GpuState.BUSY]):
+            return sorted(ranks)
+    return []
 
 
 def read_census(file: Path) -> Census | None:

@@ -6,12 +6,24 @@ import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 
 STOPPED, SILENT = "was stopped by a signal", "does not answer"
+STUCK_GPU = "with a stuck GPU"
 _THREAD = re.compile(r"(?m)^(?:Current t|T)hread 0x.*")
 _FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+|\?+),? in (.*)$')
 # The innermost frame of a thread that has nothing to do.
 _IDLE = re.compile(r'/(threading|queue|selectors|futures/thread)\.py"|/socket\.py".* in accept$')
+
+
+class GpuState(StrEnum):
+    """What a rank's GPU is doing. Its stack cannot tell, because the host runs ahead of the GPU."""
+
+    UNKNOWN = "unknown"
+    WAITING = "waiting"  # For other ranks.
+    BUSY = "busy"
+    STUCK = "stuck"  # In its own work, or with an error.
+    UNRESPONSIVE = "unresponsive"  # The driver blocks when it is asked.
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from k3train.orchestrator.origin import origin_if_there
 from k3train.orchestrator.trainer import Trainer
 from k3train.orchestrator.watches.watches import Watches
 from k3train.parallel.mesh import Mesh
+from k3train.parallel.waiting import waits
 from k3train.planner.counts import parameters
 from k3train.rundir.branches import Lineage
 from k3train.rundir.continuity import check_continues
@@ -42,6 +43,7 @@ class Loop:
     ) -> None:
         self._config, self._mesh, self._link = config, mesh, link
         self._run, self._leads = link.run, mesh.world.rank == 0
+        waits.mark_streams(mesh.device)
         self._backends = backends = Backends(config, mesh, link)
         self._trainer = trainer = build(config, mesh)
         self._store = CheckpointStore(

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from k3train.parallel.stream_marks import StreamMarks
+
 T = TypeVar("T")
 
 
@@ -20,6 +22,11 @@ class Waits:
         self._marks: list[Any] | None = None
         self._on_gpu, self._depth = False, 0
         self.seconds = 0.0  # Within the last `measured`.
+        self.stream_marks: StreamMarks | None = None
+
+    def mark_streams(self, device: torch.device) -> None:
+        """From now on, marks every wait on a GPU, measured or not, so that a stuck GPU can be told from its peers."""
+        self.stream_marks = StreamMarks(device) if device.type == "cuda" else None
 
     def _mark(self) -> Any:
         if not self._on_gpu:
@@ -29,16 +36,20 @@ class Waits:
         return event
 
     def __enter__(self) -> None:
-        if self._marks is not None:
-            self._depth += 1
-            if self._depth == 1:
-                self._marks.append(self._mark())
+        self._depth += 1
+        if self._depth == 1:
+            self._note(begins_wait=True)
 
     def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._note(begins_wait=False)
+
+    def _note(self, *, begins_wait: bool) -> None:
+        if self.stream_marks is not None:
+            self.stream_marks.add(begins_wait=begins_wait)
         if self._marks is not None:
-            self._depth -= 1
-            if self._depth == 0:
-                self._marks.append(self._mark())
+            self._marks.append(self._mark())
 
     def counting(self, function: Callable[..., T]) -> Callable[..., T]:
         @functools.wraps(function)

@@ -22,7 +22,7 @@ from k3train.launch.node.echoes import Echoes
 from k3train.launch.node.rank import STACK_SIGNAL, RankLink, Task, live
 from k3train.launch.node.start import Seat
 from k3train.launch.policy import Fault, Seen
-from k3train.launch.stacks import SILENT, STOPPED, Stack, merged
+from k3train.launch.stacks import SILENT, STOPPED, STUCK_GPU, GpuState, Stack, merged
 
 _STACK_SECONDS, _RECORD_SECONDS, _QUIET_SECONDS, _DEATH_SECONDS = 3.0, 8.0, 0.1, 120.0
 _LOG_TAIL = 1 << 16
@@ -47,6 +47,15 @@ class _Rank:
 
     def has_said(self, type: str, serial: int) -> bool:
         return self.testimony.get(type, {}).get("serial") == serial
+
+    def answer(self, type: str, serial: int) -> Message:
+        """Its message of that type for the question `serial`, or an empty one."""
+        return self.testimony[type] if self.has_said(type, serial) else {}
+
+    def gpu_state(self, serial: int) -> GpuState:
+        if not self.answer("stack", serial).get("has_gpu"):
+            return GpuState.UNKNOWN
+        return GpuState(self.answer("gpu", serial).get("state", GpuState.UNRESPONSIVE))
 
     @property
     def activity(self) -> str:
@@ -121,7 +130,7 @@ class Crew:
                     faults.append(Fault(**message["fault"]))
                 elif message["type"] == "log":
                     self._echoes.hear(rank.number, message["text"])
-                elif message["type"] in ("stack", "stack_end"):
+                elif message["type"] in ("stack", "gpu", "progress", "stack_end"):
                     rank.testimony[message["type"]] = message
                 elif message["type"] != "expect":
                     self._seat.supervisor.send(**message)
@@ -152,7 +161,7 @@ class Crew:
         return f"was killed by {name}" + (" (out of memory, or by hand)" if name == "SIGKILL" else "")
 
     def stacks(self, serial: int, folder: str | None) -> tuple[list[Stack], dict[int, Any], list[Fault]]:
-        """Each rank's stack and its progress through the collectives, and the faults that came meanwhile.
+        """Each rank's stack and the progress of its collectives and its GPU, and the faults that came meanwhile.
 
         After a hang there is a `folder` for the flight recorders, and a rank that is stopped or silent is at fault.
         """
@@ -160,19 +169,27 @@ class Crew:
         stopped = [rank for rank in ranks if rank.is_stopped()]
         awake = [rank for rank in ranks if rank not in stopped]
         for rank in awake:
-            rank.channel.send("look", serial=serial, folder=folder)
+            rank.channel.send(
+                "look", serial=serial, folder=folder, hang_timeout_seconds=self._settings.hang_timeout_seconds
+            )
         faults = self._await(awake, "stack", serial, began + _STACK_SECONDS)
         mute = [rank for rank in awake if not (rank.has_said("stack", serial) or rank.channel.closed)]
         dumps = self._dump(mute, stopped if folder else [])
         faults += self._await([r for r in awake if r not in mute], "stack_end", serial, began + _RECORD_SECONDS)
         stacks, progress, node = [], dict[int, Any](), self._seat.node
         for rank in (rank for rank in ranks if not rank.channel.closed):
-            said = rank.testimony["stack"] if rank.has_said("stack", serial) else {"text": dumps.get(rank.stack, "")}
-            state = STOPPED if rank in stopped else "" if said["text"] else SILENT
-            where = f"{f' {state}' if state else ''}, in {rank.activity}"
+            said = rank.answer("stack", serial) or {"text": dumps.get(rank.stack, "")}
+            gpu = rank.gpu_state(serial)
+            frozen = STOPPED if rank in stopped else "" if said["text"] else SILENT
+            condition = frozen or (STUCK_GPU if gpu == GpuState.STUCK else "")
+            where = f"{f' {condition}' if condition else ''}, in {rank.activity}"
             stacks.append(Stack([rank.number], node, where, said["text"], [node], bool(said.get("waits"))))
-            progress |= {rank.number: said["progress"]} if "progress" in said else {}
-            faults += [self._blame(rank, Seen.FROZEN, where.strip())] if state and folder else []
+            collectives = rank.answer("progress", serial).get("progress", {"begun": {}, "open": None})
+            progress[rank.number] = collectives | {"gpu": gpu}
+            if folder and frozen:
+                faults.append(self._blame(rank, Seen.FROZEN, where.strip()))
+            if folder and (error := rank.answer("gpu", serial).get("error")):
+                faults.append(self._blame(rank, Seen.RAISED, f"hung in {rank.activity}, and its GPU reports {error}"))
         return merged(stacks), progress, faults
 
     def _await(self, ranks: list[_Rank], type: str, serial: int, deadline: float) -> list[Fault]:

@@ -94,6 +94,8 @@ def _set_environment(seat: Seat, ranks_on_node: int) -> None:
         threads = min(threads, int(os.environ["SLURM_CPUS_PER_TASK"]) // seat.ranks)
     # By NVML, asking whether there is a GPU does not start CUDA.
     defaults = {"OMP_NUM_THREADS": str(max(1, threads)), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:  # Its older name.
+        defaults["TORCH_FR_BUFFER_SIZE"] = "2000"  # Not every torch has the flight recorder on by itself.
     if seat.private:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}

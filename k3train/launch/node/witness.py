@@ -17,6 +17,9 @@ from types import FrameType
 from typing import Any
 
 from k3train.launch.channel import Channel
+from k3train.launch.node.gpu_state import ask_driver, gpu_state, has_gpu
+from k3train.launch.node.messages import summary_of
+from k3train.launch.stacks import GpuState
 
 _DEEPEST, _KEPT_COLLECTIVES = 100, 200
 
@@ -26,14 +29,22 @@ def post_witness(agent: Channel, rank: int) -> None:
 
 
 def _serve(agent: Channel, rank: int) -> None:
+    """Answers in parts, the safest first: the driver may be what hangs, with the GIL held, or the file system."""
     while not agent.closed:
         for question in agent.receive(3600):
-            (text, waits), record = _stacks(), _flight_record()
-            agent.send("stack", serial=question["serial"], text=text, waits=waits, progress=_progress(record))
-            if question["folder"]:  # Only now: the file system may be what hangs.
-                with suppress(OSError):
+            serial = question["serial"]
+            text, waits = _stacks()
+            agent.send("stack", serial=serial, text=text, waits=waits, has_gpu=has_gpu())
+            try:
+                agent.send("gpu", serial=serial, state=gpu_state(question["hang_timeout_seconds"]), error=None)
+            except RuntimeError as error:
+                agent.send("gpu", serial=serial, state=GpuState.STUCK, error=summary_of(str(error)))
+            with suppress(OSError, RuntimeError):
+                record = ask_driver(_flight_record) if has_gpu() else _flight_record()
+                agent.send("progress", serial=serial, progress=_progress(record))
+                if question["folder"]:
                     _save(record, Path(question["folder"], f"rank-{rank:05d}.json"))
-            agent.send("stack_end", serial=question["serial"])
+            agent.send("stack_end", serial=serial)
 
 
 def _stacks() -> tuple[str, bool]:

@@ -12,7 +12,7 @@ from k3train.launch.census import Census, newest_census, read_census
 from k3train.launch.control import pauses, takes_requests
 from k3train.launch.oncall.advice import Advice, advise
 from k3train.launch.oncall.places import Degrees, degrees_of, place_of, shared_place
-from k3train.launch.stacks import Stack, frames
+from k3train.launch.stacks import STUCK_GPU, Stack, frames
 from k3train.launch.status import status
 from k3train.monitoring.wording import duration
 from k3train.rundir import RunDir
@@ -109,7 +109,7 @@ def _group(stack: Stack, waiting: dict[int, str], suspects: set[int], degrees: D
         "suspect": not ranks.isdisjoint(suspects),
         "condition": condition.strip() or None,
         "activity": activity,
-        "waits": stack.waits or bool(collectives),
+        "waits": (stack.waits or bool(collectives)) and STUCK_GPU not in condition,
         "collectives": collectives,
         "stack": frames(main),
         "other_threads": [frames(thread) for thread in others],

@@ -1,0 +1,44 @@
+"""One node's real ranks, forked by a real crew, with the test in the place of the agent."""
+
+import socket
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from k3train import load_config
+from k3train.launch.channel import Channel, readable
+from k3train.launch.node.crew import Crew
+from k3train.launch.node.start import Seat
+
+
+@dataclass
+class Node:
+    crew: Crew
+    supervisor: Channel
+    faults: list = field(default_factory=list)
+    events: list = field(default_factory=list)
+
+
+@contextmanager
+def crew_of(task, ranks, folder, *settings, name="a"):
+    """Each rank runs ``task(link)``. The node's log is in `folder`."""
+    ours, theirs = socket.socketpair()
+    seat = Seat(Channel(theirs), name, ranks, first_local_rank=0, private=True, requeues=False)
+    config = load_config("tiny", [f"run.dir={folder}/run", *settings])
+    node = Node(Crew(config, seat, task, first_rank=0, attempt=1, logs=str(folder)), Channel(ours))
+    try:
+        yield node
+    finally:
+        node.crew.stop()
+        ours.close()
+        theirs.close()
+
+
+def wait_until(node, condition):
+    """Polls the crew as an agent does, and keeps its faults and events in `node`."""
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, node
+        readable(node.crew.sources(), 0.05)
+        node.faults += node.crew.poll()
+        node.events += [message["event"] for message in node.supervisor.receive() if message["type"] == "event"]
