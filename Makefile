@@ -6,7 +6,7 @@ FAULTS ?= 200
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow test-compile test-peers soak lint services benchmarks gpu-kit gpu
+.PHONY: install demo test test-cuda test-slow test-compile test-peers soak lint services benchmarks gpu-kit gpu
 
 install: $(INSTALLED)
 
@@ -25,6 +25,10 @@ demo: install
 test: install
 	$(BIN)/python -m compileall -q k3train tests
 	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup
+
+# The CUDA and NCCL path on a simulated device. It needs g++ and the CPU build of torch.
+test-cuda: install
+	$(BIN)/python -m tests.simulated_cuda $(BIN)/python -m pytest --numprocesses=2 tests/cuda
 
 test-slow: install
 	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup -m slow

@@ -20,23 +20,30 @@ _CONTEXT.set_forkserver_preload([__name__, "tests.support.preload"])
 _SECONDS = 240
 
 
-def _rank(function, arguments, rank, count, folder):
+def _join_by_gloo(store, rank, count):
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
+
+
+def _rank(function, arguments, join, rank, count, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     try:
-        dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", count), rank=rank, world_size=count)
+        join(dist.FileStore(f"{folder}/store", count), rank, count)
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function(*arguments)))
-        dist.barrier()
+        dist.barrier(device_ids=[torch.cuda.current_device()] if dist.get_backend() == "nccl" else None)
     except BaseException:
         Path(folder, f"{rank}.error").write_text(traceback.format_exc())
         leave(1)
     leave(0)
 
 
-def on_ranks(count, function, *arguments):
-    """Each rank's result."""
+def on_ranks(count, function, *arguments, join=_join_by_gloo):
+    """Each rank's result. `join` is given the store, the rank and their count, and makes the process group."""
     with tempfile.TemporaryDirectory() as folder:
-        processes = [_CONTEXT.Process(target=_rank, args=(function, arguments, r, count, folder)) for r in range(count)]
+        processes = [
+            _CONTEXT.Process(target=_rank, args=(function, arguments, join, rank, count, folder))
+            for rank in range(count)
+        ]
         for process in processes:
             process.start()
         try:

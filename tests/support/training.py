@@ -1,6 +1,7 @@
 """The real step loop on forked ranks, without the seconds that a launcher needs to load torch."""
 
 import contextlib
+import functools
 import os
 
 import torch
@@ -13,6 +14,7 @@ from k3train.errors import K3Error
 from k3train.model.pieces import Piece
 from k3train.model.tensorfile import DTYPES
 from k3train.orchestrator.loop import Loop
+from k3train.orchestrator.process import choose_device, join
 from k3train.parallel.mesh import Mesh
 from k3train.planner.layout import world_size
 from k3train.posttrain.methods import method_of
@@ -36,13 +38,18 @@ class StoppingLink(Link):
         return dist.get_rank() == dist.get_world_size() - 1 and self.loop._trainer.step == self.stop_after
 
 
+def _join(config, store, rank, count):
+    join(config, choose_device(config, rank), store, rank, count)
+
+
 def _loop(config, attempt, stop_after, prepare, nodes, environment):
     os.environ.update(environment or {})
     link = StoppingLink(RunDir(config.run.dir), attempt)
     if nodes:
         link.node = os.environ["NODE"] = nodes[dist.get_rank()]
+    device = choose_device(config, dist.get_rank())
     try:
-        link.loop = Loop(config, Mesh(config.parallel, torch.device("cpu")), link, method_of(config, link))
+        link.loop = Loop(config, Mesh(config.parallel, device), link, method_of(config, link))
         link.stop_after = stop_after
         if prepare:
             prepare(link.loop._trainer)
@@ -58,7 +65,8 @@ def run_loop(config, stop_after=None, prepare=None, nodes=None, environment=None
     run.save_config(config)
     lease = Lease(run, lambda _: True, None, 0)
     try:
-        return on_ranks(world_size(config), _loop, config, lease.number, stop_after, prepare, nodes, environment)[0]
+        arguments = config, lease.number, stop_after, prepare, nodes, environment
+        return on_ranks(world_size(config), _loop, *arguments, join=functools.partial(_join, config))[0]
     finally:
         with contextlib.suppress(OSError):  # The disk may be full.
             lease.release("stopped", None)

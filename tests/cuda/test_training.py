@@ -1,0 +1,78 @@
+"""Each axis, memory policy and method of training: on the device it saves, resumes and has the CPU's losses."""
+
+import pytest
+
+from k3train import Run
+from tests.cuda.comparing import AS_K3_PRETRAIN, SETTINGS, assert_trains_as_on_the_cpu
+from tests.support.chats import numbered_chats
+from tests.support.policies import save_terse_model, talking
+from tests.support.training import quick
+
+HOST = "memory.optimizer=host memory.gradients=host"
+EXPERTS = "parallel.dp=2 parallel.ep=2"
+FOUR_LAYERS = "model.num_hidden_layers=4 model.attn_res_block_size=2"
+LAYOUTS = {
+    "one": "model.num_nextn_predict_layers=1",
+    "dp": "parallel.dp=2 parallel.sharding=zero1 train.global_batch=4",
+    "replicas": f"parallel.dp=2 parallel.replicas=2 {HOST}",
+    "tp": f"parallel.tp=2 {HOST}",
+    "ep": f"{EXPERTS} memory.dispatch=keep",
+    "cp-latent": "parallel.cp=2 parallel.context_attention=latent memory.activations=offload",
+    "cp-ulysses": "parallel.cp=2 parallel.context_attention=ulysses",
+    "pp": "parallel.pp=2 memory.activations=offload",
+    "pp-zero-bubble": f"{FOUR_LAYERS} parallel.pp=2 parallel.virtual_stages=2 parallel.schedule=zero_bubble {HOST}",
+    "tp-cp-ep": "parallel.tp=2 parallel.cp=2 parallel.ep=4 parallel.balanced_experts=true",
+    "dp-pp-ep": f"{EXPERTS} parallel.pp=2 parallel.sharding=zero3 train.global_batch=4",
+}
+
+
+@pytest.fixture(scope="module")
+def terse(tmp_path_factory):
+    return save_terse_model(tmp_path_factory.mktemp("terse"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout(layout, text_data, tmp_path):
+    assert_trains_as_on_the_cpu(quick(tmp_path, text_data, *SETTINGS, *LAYOUTS[layout].split()))
+
+
+def test_the_settings_of_k3_pretrain_in_bfloat16(text_data, tmp_path):
+    """The GPU's branches add in another order, which in bfloat16 shows in the third digit."""
+    config = quick(tmp_path, text_data, *SETTINGS, *AS_K3_PRETRAIN.split(), "train.global_batch=4")
+    assert_trains_as_on_the_cpu(config, tolerance=2e-2)
+
+
+@pytest.mark.parametrize("policy", ["recompute", "fp8", "offload", "fp8_offload"])
+def test_a_memory_policy(policy, text_data, tmp_path):
+    settings = [*EXPERTS.split(), "parallel.balanced_experts=true", "parallel.sharding=zero3"]
+    settings += [f"memory.activations={policy}", f"memory.dispatch={policy}"]
+    assert_trains_as_on_the_cpu(quick(tmp_path, text_data, *SETTINGS, *settings))
+
+
+def test_vision(mixed_data, tmp_path):
+    settings = ["parallel.cp=2", "parallel.sharding=zero3", "memory.activations=offload"]
+    assert_trains_as_on_the_cpu(quick(tmp_path, mixed_data, *SETTINGS, *settings, recipe="tiny-vision"))
+
+
+def test_supervised_tuning_with_qat(tmp_path):
+    chats = numbered_chats(tmp_path, 200, longest=20).folder
+    settings = [*EXPERTS.split(), "data.seq_len=128", "train.micro_batch=1"]
+    assert_trains_as_on_the_cpu(quick(tmp_path, chats, *SETTINGS, *settings, recipe="tiny-sft"))
+
+
+def test_the_draft(text_data, tmp_path):
+    settings = ["parallel.dp=2", "train.micro_batch=1", "draft.pretrain_steps=1"]
+    run = assert_trains_as_on_the_cpu(quick(tmp_path, text_data, *SETTINGS, *settings, recipe="tiny-draft"))
+    assert Run(run).metrics()[-1]["val_accepted_length"] >= 1
+
+
+@pytest.mark.parametrize("method", ["rl", "distillation"])
+def test_learning_from_rollouts(method, terse, tmp_path):
+    settings = ["train.steps=2", "kernels.backend=torch", "rl.prompts=2", "rl.max_new_tokens=4", *EXPERTS.split()]
+    if method == "rl":
+        settings += ["parallel.sharding=zero3", *HOST.split()]
+    else:
+        teacher = save_terse_model(tmp_path / "teacher", seed=1)
+        settings += [f"distill.teachers=[{teacher}]", "distill.keep_on_host=true"]
+    first, second = Run(assert_trains_as_on_the_cpu(talking(tmp_path, terse, *settings))).metrics()
+    assert first["paused"] and first["grad_norm"] and second["grad_norm"]
