@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 
@@ -107,19 +108,41 @@ class Decision:
     exclude: tuple[Fault, ...] = ()  # One for each node that is not to be used again.
     counts: bool = False  # Whether it is a strike.
     pause: float = 0.0
+    cleared: tuple[Strike, ...] = ()  # Earlier faults that have turned out not to be their nodes'.
 
     def strike(self, now: Situation) -> Strike:
         assert self.cause is not None
         return Strike(self.kind, self.cause.message, self.cause.node, now.step, now.checkpoint_step)
 
 
-_BROKEN_GPU = r"ECC|Xid|fallen off the bus|GPU is lost|NVLink|no CUDA-capable device|busy or unavailable"
+_BROKEN_GPU = re.compile(
+    r"\bECC\b|ECC_UNCORRECTABLE|ECCUncorrectable|\bXid\b|fallen off the bus|GPU is lost|GPU requires reset"
+    r"|NVLink(?! SHARP)|NVLINK_UNCORRECTABLE|no CUDA-capable device|busy or unavailable"
+)
+# A kernel's bug and a bad GPU both give these, and which of them it is depends on the call that comes next.
+_KERNEL_OR_GPU = re.compile(
+    r"illegal memory access|misaligned address|illegal instruction|launch failure|invalid program counter"
+    r"|hardware stack error|global/shared address space|STATUS_EXECUTION_FAILED|CUBLAS_STATUS_INTERNAL_ERROR"
+)
+_DEVICE_ASSERT = "device-side assert"
+# The first that matches counts: NCCL calls its want of memory an "unhandled cuda error", and names itself in all.
 _BY_TEXT = {
-    Class.CRASH: r"device-side assert",
-    Class.OUT_OF_MEMORY: r"(?i)out of memory|can't allocate memory|Cannot allocate memory|ALLOC_FAILED|bad_alloc",
-    Class.GPU: rf"{_BROKEN_GPU}|CUDA error|CUDA driver|CUBLAS_STATUS|CUDNN_STATUS|unhandled cuda error",
+    Class.CRASH: (
+        rf"{_DEVICE_ASSERT}|no kernel image|kernel image is invalid|invalid configuration argument"
+        r"|too many resources requested|CUBLAS_STATUS_(NOT_SUPPORTED|INVALID_VALUE)"
+    ),
+    Class.OUT_OF_MEMORY: (
+        r"(?i)out.of.memory|can't allocate memory|Cannot allocate memory|ALLOC(ATION)?_FAILED|bad_alloc|MemoryError"
+        r"|Failed to (CUDA (host )?)?[cm]?alloc\b|shared memory segment.*No space left|failed to extend /dev/shm"
+    ),
+    Class.GPU: (
+        rf"{_BROKEN_GPU.pattern}|{_KERNEL_OR_GPU.pattern}|CUDA error|CUDA driver|Cuda failure|unhandled cuda error"
+        r"|Triton Error \[CUDA\]|CUBLAS_STATUS|CUDNN_STATUS"
+    ),
     Class.NETWORK: r"(?i)nccl|gloo|TCPStore|connection (closed|reset|refused)|broken pipe|socket time ?out",
 }
+# What differs between two reports of one error: pids, ports, times, addresses, ids and temporary files.
+_INCIDENTAL = re.compile(r"\w*\d\w*|\btmp\w+")
 _BY_TYPE = {
     "RollingBack": Class.SPIKE,
     "NotFinite": Class.NOT_FINITE,
@@ -134,6 +157,10 @@ _ADVICE = {
     Class.TIME_LIMIT: "Raise slurm.time, or slurm.signal_seconds.",
     Class.HANG: "If a step takes that long, raise resilience.hang_timeout_seconds.",
 }
+_KERNEL_BUG = (
+    "It has done so at the same step on more than one node, so a kernel is at fault and no GPU. "
+    "CUDA_LAUNCH_BLOCKING=1 shows which, and kernels.backend=torch may avoid it."
+)
 # Storage and networks often come back by themselves, so restarts must not be used up in seconds.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = {Class.STORAGE: 15.0, Class.NETWORK: 2.0}, 300.0
 
@@ -146,19 +173,43 @@ def classify(fault: Fault) -> Class:
     if fault.seen in (Seen.FROZEN, Seen.OVERDUE):
         return Class.HANG
     if fault.seen == Seen.KILLED:
-        # NCCL's watchdog aborts a rank whose peer has failed.
-        return Class.NETWORK if "NCCL" in fault.message else Class.KILLED
+        by_text = _class_by_text(fault.message) if fault.message.startswith("was aborted") else None
+        return by_text or Class.KILLED
     if by_type := next((kind for name, kind in _BY_TYPE.items() if name in fault.types), None):
         return by_type
     if "OSError" in fault.types and not {"ConnectionError", "FileNotFoundError", "PermissionError"} & {*fault.types}:
         return Class.OUT_OF_MEMORY if "Cannot allocate memory" in fault.message else Class.STORAGE
-    by_text = next((kind for kind, pattern in _BY_TEXT.items() if re.search(pattern, fault.message)), None)
-    return by_text or (Class.NETWORK if "DistError" in fault.types else Class.CRASH)
+    return _class_by_text(fault.message) or (Class.NETWORK if "DistError" in fault.types else Class.CRASH)
+
+
+def _class_by_text(message: str) -> Class | None:
+    return next((kind for kind, pattern in _BY_TEXT.items() if re.search(pattern, message)), None)
+
+
+def _is_broken_gpu(fault: Fault) -> bool:
+    return classify(fault) == Class.GPU and _BROKEN_GPU.search(fault.message) is not None
+
+
+def gravity(fault: Fault) -> tuple[int, ...]:
+    """A fault's place in the order of blame. Of two faults, the lower is more likely to have caused the other."""
+    return list(Class).index(classify(fault)), not _is_broken_gpu(fault), fault.seen == Seen.OVERDUE
 
 
 def root_cause(faults: Sequence[Fault]) -> Fault:
-    order = list(Class)
-    return min(faults, key=lambda fault: (order.index(classify(fault)), fault.seen == Seen.OVERDUE, fault.time))
+    """The gravest fault, and of several the first.
+
+    A rank that ends takes away memory that its node's other GPUs have mapped, so their errors after that do not count.
+    """
+    first_end: dict[str | None, float] = {}
+    for fault in faults:
+        if classify(fault) in (Class.OUT_OF_MEMORY, Class.KILLED, Class.CRASH):
+            first_end[fault.node] = min(fault.time, first_end.get(fault.node, math.inf))
+
+    def is_consequence(fault: Fault) -> bool:
+        comes_later = fault.time > first_end.get(fault.node, math.inf)
+        return comes_later and classify(fault) == Class.GPU and not _is_broken_gpu(fault)
+
+    return min(faults, key=lambda fault: (is_consequence(fault), gravity(fault), fault.time))
 
 
 def decide(faults: Sequence[Fault], past: Sequence[Strike], now: Situation) -> Decision:
@@ -182,10 +233,13 @@ def decide(faults: Sequence[Fault], past: Sequence[Strike], now: Situation) -> D
         return Decision(kind, action, reason, cause, exclude)
     if kind in _CERTAIN_TO_REPEAT:
         return Decision(kind, Action.FAIL, reason, cause, exclude)
-    if (kind == Class.OUT_OF_MEMORY and alike) or (kind == Class.CRASH and cause.message in (s.message for s in alike)):
+    crashed_again = kind == Class.CRASH and any(_same_error(cause.message, strike.message) for strike in alike)
+    if crashed_again or (kind == Class.OUT_OF_MEMORY and alike):
         return _give_up(cause, "It did so twice with no progress between, so it will again.", exclude)
+    if earlier := _same_bug_before(cause, faults, alike, now):
+        return replace(_give_up(cause, _KERNEL_BUG, exclude), kind=Class.CRASH, cleared=earlier)
 
-    suspect = _is_suspect(cause, alike, now) and all(fault.node != cause.node for fault in exclude)
+    suspect = _is_suspect(cause, alike, past, now) and all(fault.node != cause.node for fault in exclude)
     exclude += (cause,) if suspect else ()
     short = not now.viable or now.spares < suspect
     if short and not now.job:
@@ -206,12 +260,42 @@ def _out_of_use(faults: Sequence[Fault], now: Situation) -> tuple[Fault, ...]:
     return tuple(fault for fault in gone.values() if proves or fault.node in now.down or fault.types)
 
 
-def _is_suspect(cause: Fault, alike: Sequence[Strike], now: Situation) -> bool:
-    """A node that passes its preflight and yet is at fault. Only a GPU is worth a return to the queue."""
-    again = {strike.node for strike in alike} == {cause.node}  # What moves from node to node is not theirs.
+def _same_error(one: str, other: str) -> bool:
+    """A device-side assert has many wordings, since any thread and any library may be the first to meet it."""
+    if _DEVICE_ASSERT in one and _DEVICE_ASSERT in other:
+        return True
+    return _INCIDENTAL.sub("", one) == _INCIDENTAL.sub("", other)
+
+
+def _same_bug_before(
+    cause: Fault, faults: Sequence[Fault], alike: Sequence[Strike], now: Situation
+) -> tuple[Strike, ...]:
+    """The earlier strikes of a kernel's bug, if `cause` is one. A bug stays with its step, a bad GPU with its node."""
+    if classify(cause) != Class.GPU or _is_broken_gpu(cause) or not _KERNEL_OR_GPU.search(cause.message):
+        return ()
+    earlier = tuple(
+        strike
+        for strike in alike
+        if strike.step == now.step and _KERNEL_OR_GPU.search(strike.message) and not _BROKEN_GPU.search(strike.message)
+    )
+    nodes = {strike.node for strike in earlier}
+    nodes |= {fault.node for fault in faults if _KERNEL_OR_GPU.search(fault.message)}
+    return earlier if len(nodes) > 1 else ()
+
+
+def _is_suspect(cause: Fault, alike: Sequence[Strike], past: Sequence[Strike], now: Situation) -> bool:
+    """A node that passes its preflight and yet is at fault. Only a GPU is worth a return to the queue.
+
+    What moves from node to node is not theirs, so an error that proves nothing by itself must have come nowhere else.
+    """
     if now.job and classify(cause) == Class.GPU:
-        return again or re.search(_BROKEN_GPU, cause.message) is not None
-    return cause.seen == Seen.FROZEN and again and now.spares > 0
+        return _is_broken_gpu(cause) or {cause.node} in (_doubtful_nodes(alike), _doubtful_nodes(past))
+    return cause.seen == Seen.FROZEN and {strike.node for strike in alike} == {cause.node} and now.spares > 0
+
+
+def _doubtful_nodes(strikes: Sequence[Strike]) -> set[str | None]:
+    """Those that have had a GPU error which does not prove the GPU broken."""
+    return {strike.node for strike in strikes if strike.kind == Class.GPU and not _BROKEN_GPU.search(strike.message)}
 
 
 def _give_up(cause: Fault, why: str, exclude: tuple[Fault, ...]) -> Decision:

@@ -21,10 +21,10 @@ from k3train.launch.fleet import Fleet
 from k3train.launch.history import strikes, unexplained_end
 from k3train.launch.hosts import Hosts
 from k3train.launch.placement import Noticeboard
-from k3train.launch.policy import Action, Class, Decision, Fault, Job, Seen, Situation, decide
+from k3train.launch.policy import Action, Class, Decision, Fault, Job, Seen, Situation, Strike, decide
 from k3train.launch.status import refuse_if_queued
 from k3train.rundir import RunDir
-from k3train.rundir.bad_nodes import record_bad_node
+from k3train.rundir.bad_nodes import bad_node_records, forget_bad_node, record_bad_node
 from k3train.rundir.branches import last_line
 from k3train.rundir.checkpoints import newest_step
 from k3train.rundir.remote import ADOPT
@@ -191,7 +191,18 @@ class Supervisor:
             self._past += [decision.strike(now)] if decision.counts else []
             self._past = [] if decision.kind == Class.SPIKE else self._past
         self._exclude(decision.exclude)
+        self._readmit(decision.cleared)
         return decision
+
+    def _readmit(self, cleared: Sequence[Strike]) -> None:
+        """Lets the nodes back in that were excluded for one of these strikes, and for nothing else."""
+        with suppress(OSError):
+            records = bad_node_records(self._run) if cleared else {}
+            for node, record in records.items():
+                own = tuple(strike.message for strike in cleared if strike.node == node)
+                if not record["by_hand"] and (record["reason"] or "").endswith(own):
+                    forget_bad_node(self._run, node)
+                    self._attempts.record("node_readmitted", node=node)
 
     def _exclude(self, faults: Sequence[Fault]) -> None:
         for fault in faults:

@@ -38,7 +38,7 @@ from k3train.launch.channel import BACKLOG, Message, readable
 from k3train.launch.node import preflight, work
 from k3train.launch.node.crew import Crew
 from k3train.launch.node.start import Seat
-from k3train.launch.policy import Class, Fault, Seen, classify, root_cause
+from k3train.launch.policy import Class, Fault, Seen, classify, gravity, root_cause
 
 _POLL_SECONDS = 0.2
 _PREFLIGHT_TRIES = 3
@@ -154,7 +154,7 @@ class Agent(SimpleElasticAgent):
         self._config, self._seat, self._membership = config, seat, Membership(config, seat, early)
         self._crew: Crew | None = None
         self._reported = False
-        self._kinds: set[tuple[str, Class]] = set()  # Of the faults that the supervisor has been told.
+        self._kinds: set[tuple[str, tuple[int, ...]]] = set()  # Of the faults that the supervisor has been told.
         super().__init__(WorkerSpec("rank", seat.ranks, self._membership, entrypoint="k3train", monitor_interval=1e-4))
 
     def serve(self) -> int:
@@ -199,7 +199,7 @@ class Agent(SimpleElasticAgent):
     def _report(self, faults: Sequence[Fault]) -> None:
         """Of each kind only the first can be the root cause."""
         for fault in sorted(faults, key=lambda fault: fault.time):
-            if (kind := (fault.seen, classify(fault))) not in self._kinds:
+            if (kind := (fault.seen, gravity(fault))) not in self._kinds:
                 self._kinds.add(kind)
                 self._seat.supervisor.send("fault", fault=asdict(fault))
 

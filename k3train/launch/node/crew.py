@@ -8,24 +8,27 @@ import signal
 import socket
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from k3train.config import Config
+from k3train.config.secrets import redact
 from k3train.errors import EXIT_STOPPED
 from k3train.launch.channel import AwakeClock, Channel, Message, readable
 from k3train.launch.children import signals_held
 from k3train.launch.node.echoes import Echoes
+from k3train.launch.node.error_pipe import ErrorPipe
+from k3train.launch.node.messages import reasons_for_abort, with_failed_assertion
 from k3train.launch.node.rank import STACK_SIGNAL, RankLink, Task, live
 from k3train.launch.node.start import Seat
-from k3train.launch.policy import Fault, Seen
+from k3train.launch.policy import Fault, Seen, root_cause
 from k3train.launch.stacks import SILENT, STOPPED, STUCK_GPU, GpuState, Stack, merged
 
 _STACK_SECONDS, _RECORD_SECONDS, _QUIET_SECONDS, _DEATH_SECONDS = 3.0, 8.0, 0.1, 120.0
-_LOG_TAIL = 1 << 16
+_PIPE_BYTES = 1 << 16
 
 
 @dataclass(eq=False)
@@ -34,6 +37,7 @@ class _Rank:
     process: Any
     channel: Channel
     stack: int  # The pipe that its stack comes through.
+    errors: ErrorPipe
     awaited: dict[str, tuple[str, float, float]] = field(default_factory=dict)  # By thread: activity, allowance, since.
     testimony: dict[str, Message] = field(default_factory=dict)  # Its witness's last message of each type.
     stopped_since: float | None = None
@@ -72,13 +76,15 @@ class Crew:
             for index in range(seat.ranks):
                 (ours, theirs), (stack, stack_end) = socket.socketpair(), os.pipe()
                 link = RankLink(config, seat, attempt, Channel(theirs), first_rank + index, index)
-                arguments = task, link, os.getpid(), stack_end, self._log
+                errors = ErrorPipe(self._log)
+                arguments = task, link, os.getpid(), stack_end, errors.writing_end, self._log
                 process = multiprocessing.get_context("fork").Process(target=live, args=arguments)
                 process.start()
                 theirs.close()
                 os.close(stack_end)
+                os.close(errors.writing_end)
                 awaited = {"main": ("its start", self._settings.start_timeout_seconds, self._clock())}
-                self._ranks.append(_Rank(link.rank, process, Channel(ours), stack, awaited))
+                self._ranks.append(_Rank(link.rank, process, Channel(ours), stack, errors, awaited))
 
     def pids(self) -> list[int]:
         return [rank.process.pid for rank in self._ranks]
@@ -87,7 +93,7 @@ class Crew:
         return [rank for rank in self._ranks if not rank.ended]
 
     def sources(self) -> list[Any]:
-        return [source for rank in self._living() for source in (rank.channel, rank.process.sentinel)]
+        return [source for rank in self._living() for source in (rank.channel, rank.errors, rank.process.sentinel)]
 
     def signal(self, number: int) -> None:
         for rank in self._living():
@@ -118,16 +124,18 @@ class Crew:
             if status is None:
                 faults += self._lateness(rank, now)
             elif status not in (0, EXIT_STOPPED):
-                faults.append(self._blame(rank, Seen.KILLED, self._death(status)))
+                faults.append(self._blame(rank, Seen.KILLED, _death(rank, status)))
         return faults
 
     def _listen(self, rank: _Rank, now: float) -> list[Fault]:
         faults = []
+        rank.errors.forward()
         while messages := rank.channel.receive():
             for message in messages:
                 if message["type"] == "fault":
                     rank.blamed = True
-                    faults.append(Fault(**message["fault"]))
+                    fault = Fault(**message["fault"])
+                    faults.append(replace(fault, message=with_failed_assertion(fault.message, rank.errors.tail())))
                 elif message["type"] == "log":
                     self._echoes.hear(rank.number, message["text"])
                 elif message["type"] in ("stack", "gpu", "progress", "stack_end"):
@@ -148,17 +156,6 @@ class Crew:
                 seen = Seen.OVERDUE if thread == "main" else Seen.FROZEN
                 return [self._blame(rank, seen, f"made no progress for {seconds:g} s, in {activity}")]
         return []
-
-    def _death(self, status: int) -> str:
-        if status > 0:
-            return f"exited with status {status}"
-        name = signal.Signals(-status).name
-        if name == "SIGABRT" and self._log:
-            with suppress(OSError), open(self._log, "rb") as stream:
-                stream.seek(max(0, self._log.stat().st_size - _LOG_TAIL))
-                if b"ProcessGroupNCCL" in stream.read():
-                    return "was aborted by NCCL's watchdog"
-        return f"was killed by {name}" + (" (out of memory, or by hand)" if name == "SIGKILL" else "")
 
     def stacks(self, serial: int, folder: str | None) -> tuple[list[Stack], dict[int, Any], list[Fault]]:
         """Each rank's stack and the progress of its collectives and its GPU, and the faults that came meanwhile.
@@ -212,7 +209,7 @@ class Crew:
         pipes = set(texts)
         while pipes and ((ready := readable(pipes, _QUIET_SECONDS)) or not all(texts[pipe] for pipe in pipes)):
             for pipe in ready:
-                texts[pipe] += (data := os.read(pipe, _LOG_TAIL))
+                texts[pipe] += (data := os.read(pipe, _PIPE_BYTES))
                 pipes -= set() if data else {pipe}
             self._seat.supervisor.beat()
             if time.monotonic() > deadline:
@@ -231,8 +228,21 @@ class Crew:
         for rank in self._ranks:
             self._listen(rank, 0)
             rank.channel.close()
+            rank.errors.close()
             os.close(rank.stack)
         self._echoes.sum_up()
         return [Fault(Seen.UNFIT, "has a rank that SIGKILL does not end", self._seat.node, None, time.time())] * bool(
             left
         )
+
+
+def _death(rank: _Rank, status: int) -> str:
+    """How a rank ended that had no time to report it. Each process group has a watchdog, and the gravest one counts."""
+    errors = rank.errors.tail()
+    if status != -signal.SIGKILL and (reasons := reasons_for_abort(errors)):
+        gravest = root_cause([Fault(Seen.KILLED, reason) for reason in reasons])
+        return with_failed_assertion(redact(gravest.message), errors)
+    if status > 0:
+        return f"exited with status {status}"
+    name = signal.Signals(-status).name
+    return f"was killed by {name}" + (" (out of memory, or by hand)" if name == "SIGKILL" else "")

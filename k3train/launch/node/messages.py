@@ -6,6 +6,16 @@ import re
 
 _LONGEST_LINE = 1000
 _LAST_ERROR = re.compile(r"Last error:\s*(?!\s|Exception raised from|frame #|\[rank\d+\]|terminate called)(.+)")
+# What comes before the reason for an abort: by NCCL's watchdog, by its heartbeat monitor, and by C++ itself.
+_BY_WATCHDOG = re.compile(
+    r"watchdog thread terminated with exception: |(?=Watchdog caught collective operation timeout)"
+    r"|(?=Terminating the process after attempting to dump debug info)"
+)
+_UNCAUGHT = re.compile(r"what\(\): +(?!.*watchdog thread terminated with exception)")
+_END_OF_MESSAGE = re.compile(r"(?m)^(Exception raised from|Fatal Python error|terminate called|\[rank\d+\]:\[)")
+_LONGEST_MESSAGE = 8000
+_MOST_REASONS = 16
+_FAILED_ASSERTION = re.compile(r"block: \[[\d, ]+\], thread: \[[\d, ]+\] (Assertion `.{0,300}?` failed)")
 
 
 def summary_of(message: str) -> str:
@@ -15,3 +25,23 @@ def summary_of(message: str) -> str:
     if last_error := _LAST_ERROR.search(rest):
         return f"{summary.rstrip('.')}. Last error: {last_error[1][:_LONGEST_LINE].rstrip()}"
     return summary
+
+
+def reasons_for_abort(errors: str) -> list[str]:
+    """What a dead rank's standard error says of its end, each in words that can follow the rank's name."""
+    by_watchdog = [f"was aborted by NCCL's watchdog: {text}" for text in _messages_after(_BY_WATCHDOG, errors)]
+    uncaught = [f"was aborted by an exception in C++: {text}" for text in _messages_after(_UNCAUGHT, errors)]
+    return by_watchdog + uncaught
+
+
+def _messages_after(marker: re.Pattern[str], errors: str) -> list[str]:
+    starts = [match.end() for match in marker.finditer(errors)][:_MOST_REASONS]
+    messages = (errors[start : start + _LONGEST_MESSAGE] for start in starts)
+    return [summary_of(_END_OF_MESSAGE.split(message)[0]) for message in messages]
+
+
+def with_failed_assertion(message: str, errors: str) -> str:
+    """Adds the assertion that a kernel has printed. The call that fails next, cuBLAS's for one, may not mention it."""
+    if assertion := _FAILED_ASSERTION.search(errors):
+        return f"{message.rstrip('.')} (device-side assert: {assertion[1]})"
+    return message

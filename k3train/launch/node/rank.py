@@ -19,6 +19,7 @@ from k3train.config.secrets import redact
 from k3train.errors import EXIT_FAILED, K3Error
 from k3train.launch.channel import Channel
 from k3train.launch.children import STOP_SIGNALS, die_with, leave
+from k3train.launch.node.messages import summary_of
 from k3train.launch.node.start import Seat
 from k3train.launch.node.witness import post_witness
 from k3train.launch.policy import Fault, Seen
@@ -26,7 +27,6 @@ from k3train.rundir import RunDir
 from k3train.rundir.link import Link
 
 STACK_SIGNAL = signal.SIGURG  # Harmless to a rank that is not ready for it yet.
-_LONGEST_MESSAGE = 1000
 
 
 class RankLink(Link):
@@ -58,14 +58,15 @@ class RankLink(Link):
 Task = Callable[[RankLink], int]
 
 
-def live(task: Task, link: RankLink, agent: int, stack: int, log: Path | None) -> None:
+def live(task: Task, link: RankLink, agent: int, stack: int, errors: int, log: Path | None) -> None:
     die_with(agent)
     link.seat.supervisor.close()
     faulthandler.register(STACK_SIGNAL, stack)
     if log:
         with suppress(OSError), open(log, "ab") as stream:  # On a full disk, it shares the agent's output.
-            for descriptor in (1, 2):
-                os.dup2(stream.fileno(), descriptor)
+            os.dup2(stream.fileno(), 1)
+    os.dup2(errors, 2)
+    os.close(errors)
     faulthandler.enable()
     warnings.showwarning = lambda text, kind, file, line, *_: link.log(f"{file}:{line}: {kind.__name__}: {text}")
     post_witness(link.agent, link.rank)  # It keeps the stop signals blocked.
@@ -74,11 +75,7 @@ def live(task: Task, link: RankLink, agent: int, stack: int, log: Path | None) -
         status = task(link)
     except Exception as error:
         status, explained = EXIT_FAILED, isinstance(error, K3Error)
-        message = (
-            str(error)
-            if explained
-            else f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.{_LONGEST_MESSAGE}}"
-        )
+        message = str(error) if explained else f"raised {type(error).__name__}: {summary_of(str(error))}"
         types = [kind.__name__ for kind in type(error).__mro__]
         # The traceback first: the agent ends this process as soon as the supervisor has heard.
         fault = Fault(Seen.RAISED, redact(message), link.node, link.rank, time.time(), types)

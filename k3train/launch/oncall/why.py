@@ -123,7 +123,7 @@ def _trace(log: Path | None, rank: int | None, error: str) -> list[str]:
         alike = [match for match in re.finditer(_TRACEBACK, text) if raised[1] in match[0].rpartition("\n")[2]]
         match = next((match for match in alike if match[1] == str(rank)), next(iter(alike), None))
         return frames(match[0], is_traceback=True) if match else []
-    if "was killed by" in error and (match := re.search(_FATAL, text)):
+    if error.startswith(("was killed by", "was aborted by an")) and (match := re.search(_FATAL, text)):
         return frames(match[0].rpartition("Current thread")[2])
     return []
 
