@@ -145,10 +145,14 @@ class _GroupedLinear(torch.autograd.Function):
 
 
 def _aligned(x: Tensor, both: bool = False) -> Tensor:
-    """`grouped_mm` wants rows of a multiple of 16 bytes, which K3's own sizes have."""
+    """`grouped_mm` wants rows of a multiple of 16 bytes, as K3's are. On a GPU, each must also start at one."""
     multiple = _ALIGNMENT_BYTES // x.element_size()
     padding = (0, -x.shape[-1] % multiple, 0, -x.shape[-2] % multiple if both else 0)
-    return F.pad(x, padding) if any(padding) else x.contiguous()
+    if any(padding):
+        return F.pad(x, padding).contiguous()
+    # A view into a larger buffer may be contiguous, and still start anywhere.
+    misplaced = any(elements % multiple for elements in (x.storage_offset(), *x.stride()[:-1]))
+    return x.clone(memory_format=torch.contiguous_format) if misplaced else x.contiguous()
 
 
 def _padded_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:

@@ -81,6 +81,23 @@ def test_grouped_linear_with_an_idle_expert(widths):
     assert_same(grouped_linear(x, weight, counts), expected, inputs)
 
 
+def test_grouped_linear_gives_a_gpu_only_aligned_operands(monkeypatch):
+    """The CPU's `grouped_mm` takes any address, so this one has the GPU's rule added."""
+    grouped_mm = F.grouped_mm
+
+    def strict(a, b, **options):
+        assert a.data_ptr() % 16 == 0 and b.data_ptr() % 16 == 0
+        return grouped_mm(a, b, **options)
+
+    monkeypatch.setattr(F, "grouped_mm", strict)
+    counts = torch.tensor([1, 2])
+    (buffer,) = leaves((1 + 3 * 8 + 2 * 4 * 8,))
+    x = buffer[1:25].view(3, 8)
+    weight = buffer[25:].view(2, 4, 8)
+    expected = torch.einsum("pi,poi->po", x, weight.repeat_interleave(counts, 0))
+    assert_same(grouped_linear(x, weight, counts), expected, [x, weight])
+
+
 def test_loss_in_chunks(monkeypatch):
     monkeypatch.setattr(loss, "_CHUNK_LOGITS", 3 * 11)
     hidden, head = inputs = leaves((10, 6), (11, 6))
