@@ -46,6 +46,11 @@ def kda(
     if q.ndim != 4 or not q.shape == k.shape == log_decay.shape or not v.shape[:-1] == beta.shape == q.shape[:3]:
         shapes = ", ".join(str(list(x.shape)) for x in (q, k, v, log_decay, beta))
         raise InputError(f"kda takes q, k, v and log_decay as [B, T, H, D] and beta as [B, T, H]; got {shapes}")
+    state_shape = (q.shape[0], *q.shape[2:], v.shape[-1])
+    if initial_state is not None and initial_state.shape != state_shape:  # A kernel would read beyond its end.
+        raise InputError(
+            f"kda takes initial_state as [B, H, D, Dv], which is {list(state_shape)}; got {list(initial_state.shape)}"
+        )
     documents = None
     if cu_seqlens is not None:
         documents = Documents.from_cu_seqlens(cu_seqlens, q.shape[0], q.shape[1], q.device)
@@ -55,7 +60,8 @@ def kda(
     if backend == "triton" or (backend == "auto" and q.is_cuda and within_bound and _suits_triton(q, v)):
         if not within_bound:
             raise InputError(f"backend='triton' needs a log_decay of at least {-_MAX_EXPONENT / CHUNK:g}")
-        output, state = _triton_form(q)(q, k, v, log_decay, beta, documents, initial_state)
+        with torch.cuda.device_of(q):  # Triton launches on the current GPU, wherever the tensors are.
+            output, state = _triton_form(q)(q, k, v, log_decay, beta, documents, initial_state)
     elif within_bound:
         output, state = chunked_kda(q, k, v, log_decay, beta, documents, initial_state)
     else:  # That needs shorter chunks. Past e^−80 a decay is zero in any case.

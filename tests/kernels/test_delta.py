@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from k3train.errors import InputError
 from k3train.kernels import kda
 from tests.support.numerics import error, recurrent_kda
 
@@ -87,3 +88,10 @@ def test_wrong_arguments_are_named():
         kda(*tensors, backend="fast")
     with pytest.raises(ValueError, match=r"\[B, T, H\]"):
         kda(*tensors[:4], tensors[0])
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 8, 12), (2, 3, 12, 8), (3, 8, 12)])
+def test_a_state_of_another_shape_is_refused(shape):
+    q, k, v, log_decay = (torch.zeros(2, 5, 3, width) for width in (8, 8, 12, 8))
+    with pytest.raises(InputError, match=r"initial_state .* \[2, 3, 8, 12\]"):
+        kda(q, k, v, log_decay, torch.zeros(2, 5, 3), initial_state=torch.zeros(shape), backend="triton")
