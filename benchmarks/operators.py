@@ -62,9 +62,10 @@ def _measure(operator: str, sizes: Sizes, device: torch.device, rate: float, byt
         figure = f"{1000 * trial.seconds:9.3f} ms, {floor / trial.seconds:4.0%} of the floor's speed"
         streams = trial.backend == "triton" and bound == "bytes" and operator != "kda"
         report(f"  {trial.backend}", figure, "80%" if streams else "")
-    if {"triton", "fla"} <= seconds.keys():
-        target = "1 or more, with a goal of 1.3" if operator == "kda" else ""
-        report("  triton's speed over fla's", f"{seconds['fla'] / seconds['triton']:9.2f}", target)
+    # Not for the residuals, where our use of fla repeats its forward pass.
+    if operator == "kda" and {"triton", "fla"} <= seconds.keys():
+        ratio = seconds["fla"] / seconds["triton"]
+        report("  triton's speed over fla's", f"{ratio:9.2f}", "1 or more, with a goal of 1.3")
     return not any(trial.failed for trial in trials)
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import weakref
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -42,7 +43,10 @@ def fused_attnres(query, residuals, rms_weight, output_rms_weight, rms_eps=1e-6)
 
     stacked = torch.stack(residuals).double()
     shares = (norm(stacked, rms_weight) * query).sum(-1, keepdim=True).softmax(0)
-    return norm((shares * stacked).sum(0), output_rms_weight).to(residuals[0].dtype)
+    output = norm((shares * stacked).sum(0), output_rms_weight).to(residuals[0].dtype)
+    if output.grad_fn:  # Like fla's, its graph holds the sources where no hook for saved tensors sees them.
+        output.grad_fn.metadata["sources"] = tuple(residuals)
+    return output
 
 
 @pytest.fixture
@@ -77,6 +81,16 @@ def test_a_state_enters_only_a_document_that_continues(adapters, device, offsets
     *inputs, state = (torch.randn(shape, device=device) for shape in shapes)
     ours, theirs = (module.gated_kda(*inputs, -0.1, documents, state) for module in (adapters[0], delta))
     assert max(map(error, ours, theirs)) < (5e-3 if device.type == "cuda" else 1e-4)
+
+
+def test_sources_that_a_memory_policy_has_taken_are_freed(adapters, device):
+    leaf = torch.randn(3, 64, device=device, requires_grad=True)
+    sources = [leaf + 1, leaf + 2]
+    storages = [weakref.ref(source.untyped_storage()) for source in sources]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+        output = adapters[1].mix_and_norm(sources, *torch.randn(2, 64, device=device), 1e-5)
+    del sources
+    assert output.requires_grad and [storage() for storage in storages] == [None, None]
 
 
 def test_sizes_that_it_cannot_take_are_refused(adapters):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from fla.ops.attnres import fused_attnres
@@ -17,5 +18,31 @@ def mix_and_norm(sources: Sequence[Tensor], query: Tensor, weight: Tensor, eps: 
     dtype = sources[-1].dtype
     if len(query) * dtype.itemsize % _ALIGNMENT_BYTES:  # Its kernels assume this without checking.
         raise InputError(f"fla needs hidden states of a multiple of {_ALIGNMENT_BYTES} bytes, not {len(query)} {dtype}")
+    return _MixAndNorm.apply(eps, query, weight, *(x.to(dtype) for x in sources))
+
+
+def _fused(eps: float, query: Tensor, weight: Tensor, *sources: Tensor) -> Tensor:
     # The weight of the keys' norm is in `query` already.
-    return fused_attnres(query, [x.to(dtype) for x in sources], torch.ones_like(query), weight, rms_eps=eps)
+    return fused_attnres(query, sources, torch.ones_like(query), weight, rms_eps=eps)
+
+
+class _MixAndNorm(torch.autograd.Function):
+    """Saves the inputs itself, and runs fla's forward pass again for the backward pass.
+
+    fla keeps the sources in an attribute of its graph. There no memory policy finds them, so every sublayer's input
+    would stay on the GPU, however it was meant to be offloaded or rounded.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, eps: float, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.eps = eps
+        # fla's result is a view, which autograd would not let a caller change in place.
+        return _fused(eps, *inputs).detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = [x.detach().requires_grad_() for x in ctx.saved_tensors]
+        with torch.enable_grad():
+            y = _fused(ctx.eps, *inputs)
+        return None, *torch.autograd.grad(y, inputs, d_y)
