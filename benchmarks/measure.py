@@ -9,11 +9,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from scripts.gpu.records import send
+
 K3 = [sys.executable, "-m", "k3train"]
 
 
 def report(what: str, figure: str, target: str = "") -> None:
     print(f"  {what:<58} {figure}" + (f"   (target: {target})" if target else ""), flush=True)
+    send({"figure": what, "value": figure, "target": target})
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -1,11 +1,12 @@
-"""a whole step of small, optimizer included, beside the matmul rate and beside transformers' kimi_linear"""
+"""a whole step, optimizer included: of small beside transformers, or on a GPU of k3-1gpu beside SDPA and fla"""
 
 from __future__ import annotations
 
+import math
 import os
-import tempfile
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,28 +15,37 @@ from benchmarks.measure import report, seconds
 from benchmarks.operators import matmul_rate, report_over_onednn
 from k3train import load_config
 from k3train.config import Config
-from k3train.orchestrator.backends import Backends
+from k3train.config.backends import obstacle
+from k3train.kernels.operators import OPERATORS, ops
 from k3train.orchestrator.candidates import device_name
 from k3train.orchestrator.process import choose_device, join
 from k3train.orchestrator.trainer import Trainer
 from k3train.parallel.mesh import Mesh
-from k3train.rundir import RunDir
-from k3train.rundir.link import Link
 
-_ON_A_GPU = ["train.dtype=bfloat16", "data.seq_len=8192", "train.micro_batch=4"]
+# What each timing on a GPU takes in the place of the Triton forms. The PyTorch form of attention is SDPA.
+_REPLACED = {
+    "triton": {},
+    "attention by SDPA": {"attention": "torch"},
+    "KDA by fla": {"kda": "fla"},
+    "attention by SDPA and KDA by fla": {"attention": "torch", "kda": "fla"},
+}
 
 
-def ours(config: Config, device: torch.device) -> tuple[float, float, float]:
-    """Of the better of two steps, after one to warm up: its seconds, its share of the matmul rate, and that rate."""
-    mesh = Mesh(config.parallel, device)
-    Backends(config, mesh, Link(RunDir(tempfile.gettempdir()), 0), in_run=False).settle(None)
+def _start_trainer(config: Config, device: torch.device) -> tuple[Trainer, float]:
+    """A trainer of one rank, whose MFU is a share of the measured matmul rate; and that rate."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    join(config, device, dist.HashStore(), 0, 1)
     rate = matmul_rate(device, getattr(torch, config.train.dtype))
-    trainer = Trainer(config.replace(train={"peak_tflops": rate / 1e12}), mesh)
-    trainer.start()
-    best = min([trainer.train_step() for _ in range(3)][1:], key=lambda line: line["seconds"])
-    trainer.close()
     report(f"matrix products on {device_name(device)}", f"{rate / 1e9:,.0f} GFLOP/s")
-    return best["seconds"], best["mfu"], rate
+    trainer = Trainer(config.replace(train={"peak_tflops": rate / 1e12}), Mesh(config.parallel, device))
+    trainer.start()
+    return trainer, rate
+
+
+def _best_step(trainer: Trainer) -> dict[str, Any]:
+    """The metrics of the faster of two steps."""
+    return min((trainer.train_step() for _ in range(2)), key=lambda line: line["seconds"])
 
 
 def theirs(config: Config) -> float:
@@ -65,18 +75,43 @@ def theirs(config: Config) -> float:
     return micro * config.train.global_batch / config.train.micro_batch + min(seconds(optimizer.step) for _ in range(2))
 
 
-def main(_: Path) -> None:
-    config = load_config("small", _ON_A_GPU if torch.cuda.is_available() else [])
-    device, tokens = choose_device(config, 0), config.train.global_batch * config.data.seq_len
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    on_cpu = device.type == "cpu"
+def on_a_cpu(config: Config) -> None:
+    device = torch.device("cpu")
+    tokens = config.train.global_batch * config.data.seq_len
     # Before `join` tunes the heap, which its users do not get.
-    peer = theirs(config) if on_cpu and find_spec("transformers") else None
-    join(config, device, dist.HashStore(), 0, 1)
-    took, share, rate = ours(config, device)
-    dist.destroy_process_group()
-    report(f"{tokens / took:,.0f} tokens/s, in model FLOPs over that", f"{share:.0%}", "50%" if on_cpu else "")
-    report_over_onednn(share * rate, device, getattr(torch, config.train.dtype))
+    peer = theirs(config) if find_spec("transformers") else None
+    trainer, rate = _start_trainer(config, device)
+    trainer.train_step()  # To warm up.
+    step = _best_step(trainer)
+    trainer.close()
+    report(f"{step['tokens_per_second']:,.0f} tokens/s, in model FLOPs over that", f"{step['mfu']:.0%}", "50%")
+    report_over_onednn(step["mfu"] * rate, device, getattr(torch, config.train.dtype))
     if peer:
-        report(f"speed over transformers' {tokens / peer:,.0f} tokens/s", f"{peer / took:.1f}", "3")
+        report(f"speed over transformers' {tokens / peer:,.0f} tokens/s", f"{peer / step['seconds']:.1f}", "3")
+
+
+def on_a_gpu(config: Config) -> None:
+    """One run goes on through all the timings, since drawing its first weights takes longer than they do."""
+    trainer, _ = _start_trainer(config, choose_device(config, 0))
+    for name, replaced in _REPLACED.items():
+        if reasons := [reason for backend in replaced.values() if (reason := obstacle(backend, on_cpu=False))]:
+            report(name, f"not measured: {reasons[0]}")
+            continue
+        ops.use(dict.fromkeys(OPERATORS, "triton") | replaced)
+        torch.cuda.reset_peak_memory_stats()
+        trainer.train_step()  # It compiles the kernels.
+        step = _best_step(trainer)
+        speed = f"{step['seconds']:.2f} s, {step['tokens_per_second']:,.0f} tokens/s, {step['mfu']:.0%} of that rate"
+        memory = f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GiB"
+        report(name, f"{speed}, {memory}; loss {step['loss']:.3f} at step {step['step']}")
+        if not math.isfinite(step["grad_norm"]):
+            raise SystemExit(f"with {name}, the gradient is not finite")
+    trainer.close()
+
+
+def main(_: Path) -> None:
+    if torch.cuda.is_available():
+        on_a_gpu(load_config("k3-1gpu", ["data.sources=[builtin:python-stdlib]"]))
+    else:
+        on_a_cpu(load_config("small"))
+    dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""`make gpu` and `make gpu-kit`, which docs/gpu.md describes."""

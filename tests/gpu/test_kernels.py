@@ -1,0 +1,59 @@
+"""The compiled kernels at the recipes' sizes, and the operators that rest on CUDA's own libraries."""
+
+import pytest
+import torch
+
+from k3train.kernels.cases import make_case
+from k3train.kernels.experts import grouped_linear
+from k3train.kernels.operators import OPERATORS, form
+from tests.gpu.sizes import RECIPES, checked_error, sizes_of
+from tests.support.numerics import error
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="this needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def memory_goes_back_to_the_other_tests():
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_the_triton_form_matches_the_pytorch_form(operator, recipe, device, record_property):
+    record_property("error", checked_error(operator, "triton", sizes_of(recipe), device))
+
+
+@pytest.mark.parametrize("operator", ["kda", "attention", "residuals", "convolution"])
+def test_the_triton_form_repeats_bit_for_bit(operator, device):
+    """With every multiprocessor busy. A race shows here, also where its error is within the tolerance."""
+    case = make_case(operator, sizes_of("k3").within(4096), device)
+    first = case.run(form(operator, "triton"))
+    for _ in range(3):
+        again = case.run(form(operator, "triton"))
+        assert [name for name in first if not torch.equal(first[name], again[name])] == []
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2**-7), (torch.float32, 1e-5)], ids=str)
+@pytest.mark.parametrize(
+    ("counts", "inputs", "outputs"),
+    [([0, 3, 0, 130, 1, 0], 64, 32), ([3, 0, 6, 1], 7, 5), ([0, 1, 2, 5] * 224, 32, 16), ([0, 1], 16, 16)],
+    ids=["idle experts", "odd widths", "896 experts", "one row"],
+)
+def test_the_experts_products(counts, inputs, outputs, dtype, tolerance, device):
+    """In bfloat16 on Hopper and Blackwell they are CUTLASS's, which has rules of its own for alignment."""
+    torch.manual_seed(0)
+    counts = torch.tensor(counts)
+    x = torch.randn(int(counts.sum()), inputs).to(dtype)
+    weight = torch.randn(len(counts), outputs, inputs).to(dtype)
+    d_y = torch.randn(len(x), outputs).to(dtype)
+
+    exact = [leaf.double().requires_grad_() for leaf in (x, weight)]
+    expected = torch.einsum("pi,poi->po", exact[0], exact[1].repeat_interleave(counts, 0))
+    ours = [leaf.to(device).requires_grad_() for leaf in (x, weight)]
+    actual = grouped_linear(*ours, counts.to(device))
+
+    assert error(actual.cpu(), expected) < tolerance
+    expected_gradients = torch.autograd.grad(expected, exact, d_y.double())
+    for gradient, wanted in zip(torch.autograd.grad(actual, ours, d_y.to(device)), expected_gradients, strict=True):
+        assert error(gradient.cpu(), wanted) < tolerance
