@@ -30,7 +30,8 @@ def plan_draft(config: Config, hardware: Hardware, gpus: int, media_share: float
         say(
             f"The draft's tuning {'fits' if fits else 'DOES NOT FIT'} in the given layout: {peak / GIB:,.2f} GiB at "
             f"the peak, where tensors may take {hardware.usable_bytes / GIB:,.1f} GiB. "
-            f"Its checkpoint is {amount(found['checkpoint_bytes'], 'B')}. {' '.join(found['notes'])}"
+            f"Its checkpoint is {amount(found['checkpoint_bytes'], 'B')}. A rank exchanges with up to "
+            f"{found['peers']:,} peers by all-to-all or point to point. {' '.join(found['notes'])}"
         )
     if not fits:
         raise typer.Exit(EXIT_FAILED)

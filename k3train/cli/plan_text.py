@@ -282,6 +282,7 @@ def rehearsal(plan: Values) -> str:
         f"It {verdict}: {_size(measured['peak_memory_gib'])} at the peak{sampling}, where tensors may take "
         f"{_size(plan['hardware']['usable_memory_gib'])}. "
         f"Its checkpoint is {amount(measured['checkpoint_bytes'], 'B')}. "
+        f"A rank exchanges with up to {measured['peers']:,} peers by all-to-all or point to point. "
         f"The rehearsal took {duration(measured['seconds'])}. {' '.join(measured['notes'])}"
     )
     name = "the given layout" if measured["layout"] == "given" else "layout 1"

@@ -6,7 +6,7 @@ M ← μ·M + g;   W ← W − lr·(0.2·√max(a, b)·NS(M) + decay·W),   for 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from k3train.kernels import cpu
 from k3train.model.pieces import Piece
 from k3train.optim.homes import Homes
 from k3train.optim.ownership import Move, Round, Task, plan_rounds
+from k3train.optim.transfers import Transfers
 from k3train.parallel.group import Group
 
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
@@ -51,8 +52,11 @@ class Muon:
         homes: Homes,
     ) -> None:
         self._weights = {name: weights[name] for name in rows}
-        self._group, self._settings, self._dtype, self._homes = group, settings, dtype, homes
+        self._settings = settings
+        self._dtype = dtype
+        self._homes = homes
         self._device = homes.state.device
+        self._transfers = Transfers(group, dtype, self._device)
         self.momentum = homes.new_state(self._weights)
         self.rounds = plan_rounds(boxes, rows, group.rank)[0]
 
@@ -80,15 +84,19 @@ class Muon:
             if move.task not in supplied:  # A replica supplies it.
                 advance(move)
         tasks = {task: self._buffer(task) for task in current.owned}
-        self._exchange(
-            current, current.supplies, current.fetches, advance, lambda m, values: _box(tasks[m.task], m).copy_(values)
+        self._transfers.exchange(
+            current.supplies,
+            current.fetches,
+            current.relayed_supplies,
+            advance,
+            lambda m, values: _box(tasks[m.task], m).copy_(values),
         )
         self._orthogonalise(tasks)
         for wave in range(current.waves):
-            self._exchange(
-                current,
+            self._transfers.exchange(
                 [move for move in current.returns if move.copy % current.waves == wave],
                 [move for move in current.updates if move.copy % current.waves == wave],
+                [part for part in current.relayed_returns if part.copy % current.waves == wave],
                 lambda m: _box(tasks[m.task], m),
                 lambda m, update: _box(self._weights[m.task.name], m).add_(update, alpha=-lr),
             )
@@ -113,39 +121,6 @@ class Muon:
                 part.copy_(newton_schulz(part, self._settings.newton_schulz_steps))
             for blocks, update in zip(members, updates.split([len(blocks) for blocks in members]), strict=True):
                 torch.mul(update, _MATCHED_RMS * math.sqrt(max(shape)), out=blocks)
-
-    def _exchange(
-        self,
-        current: Round,
-        leaving: Sequence[Move],
-        arriving: Sequence[Move],
-        read: Callable[[Move], Tensor],
-        write: Callable[[Move, Tensor], object],
-    ) -> None:
-        """Reads each of the `leaving` moves once. Those that stay on this rank are written straight away."""
-        me = self._group.rank
-        for move in leaving:
-            if move.peer == me:
-                write(move, read(move))
-        if not current.travels:
-            return
-        leaving, arriving = ([move for move in moves if move.peer != me] for moves in (leaving, arriving))
-        sizes = [[0] * self._group.size, [0] * self._group.size]
-        for counts, moves in zip(sizes, (leaving, arriving), strict=True):
-            for move in moves:
-                counts[move.peer] += math.prod(move.size)
-        packed = torch.empty(sum(sizes[0]), dtype=self._dtype, device=self._device)
-        for move, slot in _slots(packed, leaving):
-            slot.copy_(read(move))
-        received, wait = self._group.begin_all_to_all(packed, *sizes)
-        wait()
-        for move, slot in _slots(received, arriving):
-            write(move, slot)
-
-
-def _slots(buffer: Tensor, moves: Sequence[Move]) -> Iterator[tuple[Move, Tensor]]:
-    for move, slot in zip(moves, buffer.split([math.prod(move.size) for move in moves]), strict=True):
-        yield move, slot.view(move.size)
 
 
 def _box(piece: Piece, move: Move) -> Tensor:

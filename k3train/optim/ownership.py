@@ -17,6 +17,8 @@ from functools import cached_property
 
 import numpy as np
 
+from k3train.planner.grid import Grid
+
 # The most values that a rank supplies, assembles or takes back in a round, unless one unit alone is larger.
 ROUND_VALUES = 1 << 26
 
@@ -38,18 +40,39 @@ class Move:
     offset: tuple[int, ...]
     size: tuple[int, ...]
     copy: int
+    relay: int | None  # The rank through which it travels, unless it goes directly.
+
+    @property
+    def neighbour(self) -> int:
+        """The rank that this one sends it to or receives it from."""
+        return self.peer if self.relay is None else self.relay
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.size)
+
+
+@dataclass(frozen=True)
+class Relayed:
+    """A move between two other ranks, as its relay sees it."""
+
+    source: int
+    target: int
+    values: int
+    copy: int
 
 
 @dataclass
 class Round:
-    """One rank's view. Moves are sorted by peer; those with the rank itself are copies."""
+    """One rank's view. All ranks list their moves in the order of the tasks. Those with the rank itself are copies."""
 
     owned: list[Task] = field(default_factory=list)
     supplies: list[Move] = field(default_factory=list)  # Momentum that this rank gives to owners.
     fetches: list[Move] = field(default_factory=list)  # Momentum that it takes, as an owner.
     returns: list[Move] = field(default_factory=list)  # Updates that it gives, as an owner, to every holder.
     updates: list[Move] = field(default_factory=list)  # Updates that it takes.
-    travels: bool = False  # Whether any rank has a move with another.
+    relayed_supplies: list[Relayed] = field(default_factory=list)
+    relayed_returns: list[Relayed] = field(default_factory=list)
     waves: int = 1  # A large update goes to a few of its replicas at a time.
 
 
@@ -121,6 +144,8 @@ def plan_rounds(
     # Tasks without a choice of owner go first, then the dearest.
     pools.sort(key=lambda pool: (len(pool.holders) > 1, (pool.edges[0] - pool.edges[1]) * pool.cost_of_a_row))
 
+    grid = Grid.of(ranks)
+    my_row = grid.row(me)
     work, as_owner, as_holder = [0] * ranks, [0] * ranks, np.zeros(ranks, np.int64)
     rounds: dict[int, Round] = defaultdict(Round)
     for pool in pools:
@@ -130,6 +155,11 @@ def plan_rounds(
         copies = int((pool.boxes == pool.boxes[0]).all((1, 2)).sum())
         longest, *others = np.diff(pool.boxes)[..., 0].max(0).tolist()
         mine = tuple(pool.boxes[pool.holders == me].flatten().tolist())
+        # The holders for which this rank is the relay, whenever another rank of its row is the owner.
+        in_my_column = (pool.holders - me) % grid.width == 0
+        relays_for = [
+            index for index in np.flatnonzero(in_my_column).tolist() if int(pool.holders[index]) not in my_row
+        ]
         tasks = [
             (start, stop, (stop - start) * width * copies, min(stop - start, longest) * math.prod(others))
             for start, stop in itertools.pairwise(pool.edges)
@@ -141,33 +171,53 @@ def plan_rounds(
             number = max(_room(as_owner[owner], returned), _room(held, share))
             as_owner[owner], held = _after(as_owner[owner], number, returned), _after(held, number, share)
             current = rounds[number]
-            current.travels |= len(idlest) > 1
             if returned > ROUND_VALUES:
                 current.waves = max(current.waves, -(-copies // max(1, ROUND_VALUES * copies // returned)))
             if mine:
-                _add_moves(current, Task(name, start, stop, pool.rows), pool, mine, owner, me)
+                _add_moves(current, Task(name, start, stop, pool.rows), pool, grid, mine, owner, me)
+            if relays_for and owner in my_row and grid.relay(int(pool.holders[relays_for[0]]), owner) == me:
+                _add_relayed(current, Task(name, start, stop, pool.rows), pool, grid, relays_for, owner)
         as_holder[pool.holders] = held
-    for current in rounds.values():
-        for moves in (current.supplies, current.fetches, current.returns, current.updates):
-            moves.sort(key=lambda move: move.peer)
     return [rounds[number] for number in sorted(rounds)], np.array(work, np.float64)
 
 
-def _add_moves(current: Round, task: Task, pool: _Pool, mine: tuple[int, ...], owner: int, me: int) -> None:
-    def move(box: tuple[int, ...], peer: int, copy: int) -> Move:
-        starts, stops = (max(box[0], task.start), *box[2::2]), (min(box[1], task.stop), *box[3::2])
-        return Move(task, peer, starts, tuple(stop - start for start, stop in zip(starts, stops, strict=True)), copy)
+def _part(box: tuple[int, ...], task: Task) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The offset and the size of the part of `box` that is in `task`."""
+    starts = (max(box[0], task.start), *box[2::2])
+    stops = (min(box[1], task.stop), *box[3::2])
+    return starts, tuple(stop - start for start, stop in zip(starts, stops, strict=True))
 
-    def supplier(box: tuple[int, ...]) -> int:
-        """Of the ranks with the same box, the nearest to the owner."""
-        return min(pool.replicas[box], key=lambda holder: abs(holder - owner))
 
-    current.updates.append(move(mine, owner, pool.replicas[mine].index(me)))
-    if supplier(mine) == me:
+def _supplier(holders: list[int], owner: int, grid: Grid) -> int:
+    """Of the ranks with the same box, one in the row nearest to the owner's.
+
+    Its column is the one most like the owner's, so that the owners of a row do not all use the same relay.
+    """
+    width = grid.width
+    return min(holders, key=lambda holder: (abs(holder // width - owner // width), (holder ^ owner) % width))
+
+
+def _add_moves(current: Round, task: Task, pool: _Pool, grid: Grid, mine: tuple[int, ...], owner: int, me: int) -> None:
+    copies = pool.replicas[mine]
+    current.updates.append(Move(task, owner, *_part(mine, task), copies.index(me), grid.relay(me, owner)))
+    if _supplier(copies, owner, grid) == me:
         current.supplies.append(current.updates[-1])
     if owner == me:
         current.owned.append(task)
         for box, holders in pool.replicas.items():
-            moves = [move(box, holder, copy) for copy, holder in enumerate(holders)]
+            part = _part(box, task)
+            moves = [Move(task, holder, *part, copy, grid.relay(holder, me)) for copy, holder in enumerate(holders)]
             current.returns += moves
-            current.fetches.append(moves[holders.index(supplier(box))])
+            current.fetches.append(moves[holders.index(_supplier(holders, owner, grid))])
+
+
+def _add_relayed(current: Round, task: Task, pool: _Pool, grid: Grid, indices: list[int], owner: int) -> None:
+    """Adds the moves between `owner` and the pool's holders at `indices`."""
+    boxes = pool.boxes[indices].reshape(len(indices), -1).tolist()
+    for holder, box in zip(pool.holders[indices].tolist(), map(tuple, boxes), strict=True):
+        copies = pool.replicas[box]
+        values = math.prod(_part(box, task)[1])
+        copy = copies.index(holder)
+        current.relayed_returns.append(Relayed(owner, holder, values, copy))
+        if _supplier(copies, owner, grid) == holder:
+            current.relayed_supplies.append(Relayed(holder, owner, values, copy))

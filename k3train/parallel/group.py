@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +63,23 @@ class Group:
         arriving = x.new_empty(sum(receive), *x.shape[1:])
         work = dist.all_to_all_single(arriving, x.contiguous(), receive, send, self.process_group, async_op=True)
         return arriving, waits.counting(work.wait)
+
+    def send_and_receive(self, leaving: Mapping[int, Tensor], arriving: Mapping[int, Tensor]) -> None:
+        """Sends to some ranks of the group and receives from some, in one batch. Empty tensors do not travel.
+
+        Ranks with nothing to exchange need not call it, unless it is the group's first operation.
+        """
+        self.sent_bytes += sum(x.nbytes for x in leaving.values())
+        operations = [
+            dist.P2POp(operation, x, self.ranks[peer], self.process_group)
+            for operation, tensors in ((dist.irecv, arriving), (dist.isend, leaving))
+            for peer, x in tensors.items()
+            if x.numel()
+        ]
+        if operations:
+            with waits:
+                for work in dist.batch_isend_irecv(operations):
+                    work.wait()
 
 
 class _Dual(torch.autograd.Function):

@@ -37,6 +37,9 @@ class Mesh:
         self.ep = self._group(folded, "ep")
         self.sequence = self._group(dense, "tp-cp", "sequence")  # The ranks that share a row's tokens.
         self.stage = self._group(dense, "tp-cp-dp", "stage")  # The ranks that share a range of layers.
+        if device.type == "cuda":
+            # All ranks must join the operation in which NCCL makes a communicator, and Muon's involve only some.
+            self.stage.all_reduce(torch.zeros(1, device=device))
 
         self.dense_shards = self._shard_mesh(_mine(dense, "cp-dp"), parallel.replicas)
         self.expert_shards = self._shard_mesh(_mine(folded, "dp"), math.gcd(parallel.replicas, folded.dp))

@@ -16,6 +16,7 @@ from k3train.config.stages import StageSettings
 from k3train.planner import muon, schedule
 from k3train.planner.counts import layer_flops
 from k3train.planner.fsdp import reduces_each_time
+from k3train.planner.grid import Grid
 from k3train.planner.hardware import Hardware
 from k3train.planner.memory import micro_batches, state_bytes
 from k3train.planner.stages import incoming, layer_costs, stage_layers
@@ -23,7 +24,7 @@ from k3train.planner.trace.layers import trace_layer
 from k3train.planner.trace.sizes import Conditions, Sizes
 from k3train.planner.traffic import optimizer_bytes, sharding_bytes
 from k3train.planner.usage import Usage
-from k3train.planner.weights import Sharding, units_for, units_of, value_bytes
+from k3train.planner.weights import Sharding, Unit, units_for, units_of, value_bytes
 
 # The shares of the peak rates that are assumed.
 ARITHMETIC, BANDWIDTH = 0.65, 0.8
@@ -47,8 +48,18 @@ def network_shares(config: Config, hardware: Hardware) -> dict[str, float]:
         "ep": share(p.ep, 1, all_to_all=True),
         "pp": share(p.pp, stage),
         "sequence": share(p.tp * p.cp, 1, all_to_all=True),
-        "optimizer": share(stage, 1, all_to_all=True),
     }
+
+
+def optimizer_share(config: Config, hardware: Hardware, units: Counter[Unit]) -> float:
+    """The part of `optimizer_bytes` that goes over the network. Muon's relays add a hop within a row of its grid."""
+    p = config.parallel
+    grid = Grid.of((p.dp or 1) * p.tp * p.cp)
+    between_rows = hardware.network_share(grid.ranks, 1, all_to_all=True)
+    if not (relayed := muon.relayed_bytes(config, units)):
+        return between_rows
+    within_rows = hardware.network_share(grid.width, 1, all_to_all=True)
+    return between_rows + (within_rows - between_rows) * relayed / optimizer_bytes(config, units)
 
 
 def sharding_shares(config: Config, hardware: Hardware, sharding: Sharding, *, experts: bool) -> tuple[float, float]:
@@ -177,7 +188,7 @@ class State:
                 _link_seconds(hardware, once, among_shards) + _link_seconds(hardware, replicas, among_replicas)
             )
         updating += muon.flops(config, units) / (flop_rate(hardware, width) * ARITHMETIC) + 2 * on_host * to_host
-        updating += _link_seconds(hardware, optimizer_bytes(config, units), shares["optimizer"])
+        updating += _link_seconds(hardware, optimizer_bytes(config, units), optimizer_share(config, hardware, units))
         updating += 4 * (weights + state) / _memory_rate(hardware)
         balanced = p.balanced_experts and p.ep > 1
         borrowed = min(BORROWED, m.num_experts // p.ep) * 3 * m.routed_expert_hidden_size * m.moe_intermediate_size

@@ -133,7 +133,8 @@ class Planner:
         rank, config = load.rank, load.rank.config
         sent, count = step_traffic(rank), micro_batches(config, rank.stage)
         network = {axis: sent[axis] * share for axis, share in costs.network_shares(config, hardware).items()} | {
-            "dp": 0.0
+            "optimizer": sent["optimizer"] * costs.optimizer_share(config, hardware, load.rank.units),
+            "dp": 0.0,
         }
         for unit, copies in rank.units.items():
             each_time, once, replicas = sharding_bytes(config, unit)

@@ -10,7 +10,7 @@ from collections import Counter
 from k3train.config import Config
 from k3train.planner.fsdp import reduces_each_time
 from k3train.planner.memory import Rank, micro_batches, tally_bytes
-from k3train.planner.muon import travelling_values
+from k3train.planner.muon import relayed_bytes, travelling_values
 from k3train.planner.weights import Unit, units_of
 
 AXES = ("dp", "tp", "cp", "ep", "pp", "sequence", "optimizer")
@@ -58,4 +58,4 @@ def optimizer_bytes(config: Config, units: Counter[Unit]) -> float:
         total += copies * unit.width * travelling_values(unit, parallel.tp, parallel.ep) / ranks
         if unit.kind == "experts":
             total += copies * all_reduced(tally_bytes(config), ranks)
-    return total + all_reduced(_SCALARS, ranks * parallel.pp)
+    return total + relayed_bytes(config, units) + all_reduced(_SCALARS, ranks * parallel.pp)

@@ -22,6 +22,7 @@ from k3train.orchestrator.rehearsal.options import PICTURE_PATCHES, TRAINER, Opt
 from k3train.planner.layout import check_layout, fit_to_ranks
 
 _MOST_PROCESSES = 8  # A login node is shared.
+_MANY_PEERS = 256
 
 
 def rehearse(
@@ -60,6 +61,11 @@ def rehearse(
     _check(config, options)
 
     found = _in_a_child(config.replace(kernels={"compile": False}), options, progress)
+    if found["peers"] > _MANY_PEERS:
+        notes.append(
+            f"Over {_MANY_PEERS} peers are many: NCCL connects each at every start, with its own sockets and queue "
+            "pairs. An all-to-all spans all ranks of parallel.ep, or of parallel.tp x parallel.cp."
+        )
     return found | {"forms": forms, "notes": notes + _assumptions(config, options), "seconds": time.monotonic() - began}
 
 

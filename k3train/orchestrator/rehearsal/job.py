@@ -85,6 +85,7 @@ def _compared(config: Config, by_rank: list[list[Reading]], shapes: Shapes) -> d
     complete = len(by_rank) == pp
     return {
         "stages": ordered,
+        "peers": max(reading["peers"] for reading in ordered),
         "checkpoint_bytes": sum(reading["checkpoint_bytes"] for reading in firsts) if complete else None,
         "index_bytes": len(index_of(firsts, shapes)) if complete else None,
     }

@@ -69,6 +69,7 @@ class Meter(TorchDispatchMode):
             if sent := traffic.sent(operator._opname, arguments):
                 key = callers.axis(), sent[0], traffic.group_of(arguments).size()
                 self.traffic.add(key, sent[1])
+            self.traffic.peers |= traffic.peers(operator._opname, arguments)
             return self._execute(operator, args, kwargs)
         result = self._execute(operator, args, kwargs)
         for x in result if isinstance(result, tuple | list) else (result,):
@@ -126,4 +127,5 @@ class Meter(TorchDispatchMode):
             "host_bytes": self.host.peak,
             "host_by_use": self.host.by_use(),
             "traffic": self.traffic.by_axis(),
+            "peers": len(self.traffic.peers),
         }

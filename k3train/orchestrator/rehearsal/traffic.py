@@ -42,8 +42,23 @@ def sent(operation: str, arguments: Mapping[str, Any]) -> tuple[str, int] | None
     return operation.strip("_"), size
 
 
+def peers(operation: str, arguments: Mapping[str, Any]) -> set[int]:
+    """The other ranks of the job that NCCL connects for a send, a receive or an all-to-all.
+
+    For an all-to-all that is its whole group, whatever the sizes. Other collectives use rings and trees, and give none.
+    """
+    if operation == "send":
+        return {dist.get_global_rank(group_of(arguments), arguments["dst"])}
+    if operation == "recv_":
+        return {dist.get_global_rank(group_of(arguments), arguments["src"])}
+    if operation in ("alltoall_", "alltoall_base_"):
+        return set(dist.get_process_group_ranks(group_of(arguments))) - {dist.get_rank()}
+    return set()
+
+
 class Traffic:
     def __init__(self) -> None:
+        self.peers: set[int] = set()
         self.counts: Counter[Key] = Counter()
         self.bytes: Counter[Key] = Counter()
 

@@ -50,7 +50,7 @@ def _check(name: str, arguments: Mapping[str, Any]) -> None:
     ranks = group_of(arguments).size()
     tensors = [x for x in (*arguments.values(), *arguments.get("tensors", ())) if isinstance(x, Tensor)]
     shapes = " and ".join(str(list(x.shape)) for x in tensors)
-    if name != "allreduce_" and not all(x.is_contiguous() for x in tensors):
+    if not all(x.is_contiguous() for x in tensors):
         raise RuntimeError(f"{name.strip('_')} takes only contiguous tensors, which {shapes} are not")
     if name in ("_allgather_base_", "_reduce_scatter_base_"):
         whole, part = tensors if name == "_allgather_base_" else reversed(tensors)
