@@ -14,6 +14,7 @@ import xxhash
 from torch import Tensor
 
 from k3train.errors import InputError
+from k3train.kernels.pinning import pin
 from k3train.model.tensorfile import Spec, TensorFile, as_bytes, encode_header, widest_first
 from k3train.rundir.checkpoints import DamagedCheckpoint, file_entry
 from k3train.storage import Readable
@@ -67,8 +68,7 @@ class Snapshot:
         """On a GPU the copies only join the stream, ahead of whatever changes the tensors next."""
         self._touched.result()
         if self._on_gpu and self._arrived is None:
-            # In place: torch's own pinned allocator would round the size up to a power of two.
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._memory.data_ptr(), len(self.bytes), 0))
+            pin(self._memory)
         for name, copy in self._copies.items():
             copy.copy_(tensors[name], non_blocking=True)
         if self._on_gpu:

@@ -7,13 +7,13 @@ read what was put back once that stream has been waited for, as the end of every
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from k3train.config.memory import Place
+from k3train.kernels.pinning import pin
 from k3train.parallel.memory.host import on_host
 
 CHUNK_VALUES = 1 << 25
@@ -33,7 +33,7 @@ class Home:
         with on_host():
             memory = torch.zeros(sum(sizes), dtype=torch.float32, device="cpu")
         if self.device.type == "cuda" and memory.numel():
-            _pin(memory)
+            pin(memory)
         return {name: part.view(x.shape) for (name, x), part in zip(tensors.items(), memory.split(sizes), strict=True)}
 
     def fetch(self, x: Tensor) -> Tensor:
@@ -43,13 +43,6 @@ class Home:
     def put_back(self, x: Tensor, fetched: Tensor) -> None:
         if self.is_host:
             x.copy_(fetched, non_blocking=True)
-
-
-def _pin(memory: Tensor) -> None:
-    """In place: torch's own pinned allocator would round the size up to a power of two."""
-    runtime = torch.cuda.cudart()
-    torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
-    weakref.finalize(memory.untyped_storage(), runtime.cudaHostUnregister, memory.data_ptr()).atexit = False
 
 
 def chunks(tensors: Mapping[str, Tensor]) -> Iterator[list[tuple[str, slice]]]:
