@@ -1,4 +1,4 @@
-"""Gives a process its device and joins it to the other ranks."""
+"""Gives a process its device joins it to the other ranks, and lets them all leave together."""
 
 from __future__ import annotations
 
@@ -13,14 +13,13 @@ import torch.distributed as dist
 
 from k3train.config import Config
 from k3train.errors import InputError
+from k3train.orchestrator.allocator import cap_allocator, default_to_expandable_segments
+from k3train.orchestrator.devices import gpu_index, shares_gpu
+from k3train.parallel.connections import connect
+from k3train.parallel.mesh import Mesh
 
 # M_TRIM_THRESHOLD and M_MMAP_MAX: never shrink the heap, and take everything from it.
 _MALLOC_OPTIONS = {-1: -1, -4: 0}
-
-
-def shares_gpu() -> bool:
-    """Whether several ranks may use one GPU. That is for testing a layout: they take turns, and talk over sockets."""
-    return os.environ.get("K3_SHARE_GPU") == "1"
 
 
 def choose_device(config: Config, local_rank: int) -> torch.device:
@@ -28,15 +27,13 @@ def choose_device(config: Config, local_rank: int) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    # Under srun --gpus-per-task, each task sees its own GPU only.
-    index = 0 if visible == 1 and os.environ.get("SLURM_GPUS_PER_TASK") else local_rank
-    if shares_gpu() and visible:
-        index = local_rank % visible
+    index = gpu_index(local_rank, visible)
     if index >= visible:
         raise InputError(
             f"train.device={wanted} needs GPU {index} of this node, but torch {torch.__version__} sees {visible} CUDA "
             "GPUs. Install a CUDA build of torch, use fewer ranks a node, or set train.device=cpu."
         )
+    default_to_expandable_segments()
     torch.cuda.set_device(index)
     # Packed documents give attention new shapes all the time, and cuDNN would compile a plan for each.
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -67,3 +64,28 @@ def join(config: Config, device: torch.device, store: dist.Store, rank: int, wor
         world_size=world_size,
         timeout=timedelta(seconds=config.parallel.timeout_seconds),
     )
+
+
+def connected_mesh(config: Config, device: torch.device) -> Mesh:
+    """The groups of a process that has joined. On a GPU, NCCL has taken its memory, and torch keeps to the rest."""
+    mesh = Mesh(config.parallel, device)
+    if device.type == "cuda":
+        connect(config, mesh)
+        cap_allocator(mesh)
+    return mesh
+
+
+def leave_together(device: torch.device, store: dist.Store, rank: int, world_size: int) -> None:
+    """Returns once every rank has finished its work. Rank 0, which serves the store, returns last.
+
+    A collective could not tell that: NCCL's kernel may end while its last bytes are still to be sent.
+    """
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    if store.add("leaving/finished", 1) == world_size:
+        store.set("leaving/all finished", "yes")
+    store.wait(["leaving/all finished"])
+    if store.add("leaving/left", 1) == world_size:
+        store.set("leaving/all left", "yes")
+    if rank == 0:
+        store.wait(["leaving/all left"])

@@ -51,6 +51,12 @@ def replicas_of(shards: DeviceMesh) -> Group:
     return Group(dist.get_process_group_ranks(shards.get_group(0)), shards.get_group(0), "replicas")
 
 
+def shards_of(shards: DeviceMesh) -> Group:
+    """The ranks among which FSDP gathers and reduces."""
+    group = shards.get_group(shards.ndim - 1)
+    return Group(dist.get_process_group_ranks(group), group, "dp")
+
+
 def _within_replica(shards: DeviceMesh) -> DeviceMesh:
     return shards if shards.ndim == 1 else DeviceMesh.from_group(shards.get_group(1), shards.device_type)
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-import torch
 import torch.distributed as dist
 
 from k3train.config import Config
@@ -19,6 +18,7 @@ from k3train.storage import locate
 
 if TYPE_CHECKING:
     from k3train.launch.node.rank import RankLink
+    from k3train.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -41,37 +41,44 @@ class Meeting:
 
 
 def run(config: Config, meeting: Meeting, evaluation: dict[str, Any] | None, link: RankLink) -> int:
-    # The agent has these loaded already, unless they would have started CUDA in it.
-    from k3train.orchestrator.evaluation import evaluate
-    from k3train.orchestrator.loop import Loop
-    from k3train.orchestrator.process import choose_device, join
-    from k3train.parallel.mesh import Mesh
-    from k3train.posttrain.methods import method_of
-    from k3train.posttrain.rl.survey import survey
+    from k3train.orchestrator.process import choose_device, connected_mesh, join, leave_together
 
     try:
-        device, status = choose_device(config, link.local_rank), 0
+        device = choose_device(config, link.local_rank)
     except InputError as error:
         if config.resilience.preflight:  # It was there then, so the config is not to blame.
             raise RuntimeError(f"a GPU is lost: {error}") from None
         raise
+
+    # The agent has these loaded already, unless they would have started CUDA in it. So they follow the device's choice.
+    from k3train.orchestrator.loop import Loop
+    from k3train.posttrain.methods import method_of
+
     store = meeting.store(link.rank, config.parallel.timeout_seconds)
     if not evaluation and is_checkup(config):
         from k3train.orchestrator.checkup.rank import check_up
 
-        return check_up(config, device, store, link, link.rank, meeting.ranks)
-    join(config, device, store, link.rank, meeting.ranks)
-    mesh = Mesh(config.parallel, device)
-    if evaluation:
-        if "survey" in evaluation:
-            result = survey(config, mesh, link, **evaluation["survey"])
-        else:
-            checkpoint = evaluation["folder"] and Checkpoint(locate(evaluation["folder"]), evaluation["step"])
-            result = evaluate(config, mesh, link, checkpoint, evaluation["sequences"])
-        if link.rank == 0:
-            link.record("result", **result)
+        status = check_up(config, device, store, link, link.rank, meeting.ranks)
     else:
-        status = Loop(config, mesh, link, method_of(config, link)).run()
-    # No rank may leave while another still needs it, or rank 0's store.
-    mesh.world.all_reduce(torch.zeros(1, device=device)).item()
+        join(config, device, store, link.rank, meeting.ranks)
+        mesh = connected_mesh(config, device)
+        if evaluation:
+            _evaluate(config, mesh, evaluation, link)
+            status = 0
+        else:
+            status = Loop(config, mesh, link, method_of(config, link)).run()
+    leave_together(device, store, link.rank, meeting.ranks)
     return status
+
+
+def _evaluate(config: Config, mesh: Mesh, evaluation: dict[str, Any], link: RankLink) -> None:
+    from k3train.orchestrator.evaluation import evaluate
+    from k3train.posttrain.rl.survey import survey
+
+    if "survey" in evaluation:
+        result = survey(config, mesh, link, **evaluation["survey"])
+    else:
+        checkpoint = evaluation["folder"] and Checkpoint(locate(evaluation["folder"]), evaluation["step"])
+        result = evaluate(config, mesh, link, checkpoint, evaluation["sequences"])
+    if link.rank == 0:
+        link.record("result", **result)

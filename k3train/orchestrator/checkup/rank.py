@@ -22,5 +22,4 @@ def check_up(config: Config, device: torch.device, store: dist.Store, link: Link
         check_links(team)
         check_layouts(team)
         train_and_die(team)
-    with team.together("the end of the checks"):  # Rank 0 serves the store until all have got this far.
-        return 0
+    return 0

@@ -10,8 +10,8 @@ import torch
 from k3train.orchestrator.checkup.team import Team
 from k3train.orchestrator.learner import Learner
 from k3train.orchestrator.loop import Loop
+from k3train.orchestrator.process import connected_mesh
 from k3train.orchestrator.trainer import Trainer
-from k3train.parallel.mesh import Mesh
 from k3train.rundir.checkup import Finding
 
 
@@ -25,7 +25,7 @@ def train_and_die(team: Team) -> None:
     """The last rank dies, and leaves the others waiting in a collective until their agents end them."""
     halfway = team.config.replace(train={"steps": team.config.train.steps // 2})
     with team.together("the run that is to be killed"):
-        Loop(halfway, Mesh(halfway.parallel, team.device), team.link).run()
+        Loop(halfway, connected_mesh(halfway, team.device), team.link).run()
         team.wait_for_all()
         if team.rank == team.size - 1:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -34,7 +34,7 @@ def train_and_die(team: Team) -> None:
 def check_resume(team: Team) -> None:
     config = team.config
     with team.together("the resumed run"):
-        mesh = Mesh(config.parallel, team.device)
+        mesh = connected_mesh(config, team.device)
         loop = _OpenLoop(config, mesh, team.link)
         loop.run()
         team.link.expect("main", "the unbroken run", config.resilience.hang_timeout_seconds)

@@ -11,12 +11,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from k3train.parallel.connections import doubling_hops
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
-from k3train.parallel.waiting import waits
 from k3train.posttrain.rl.rollout import Rollout
 
 _LABEL = struct.Struct("<II")  # A parcel's distance and size.
@@ -30,7 +29,7 @@ def send_rollouts(mesh: Mesh, leaving: Iterable[tuple[int, Rollout]]) -> list[Ro
             here.append(rollout)
         else:
             parcels.append(((rank - ranks.rank) % ranks.size, rollout.to_bytes()))
-    for hop in (1 << bit for bit in range((ranks.size - 1).bit_length())):
+    for hop in doubling_hops(ranks.size):
         going = bytearray().join(_LABEL.pack(way, len(data)) + data for way, data in parcels if way & hop)
         size = _pass_on(ranks, hop, torch.tensor([len(going)], device=mesh.device), 1)
         come = _pass_on(ranks, hop, torch.from_numpy(np.frombuffer(going, np.uint8)).to(mesh.device), int(size))
@@ -42,14 +41,7 @@ def send_rollouts(mesh: Mesh, leaving: Iterable[tuple[int, Rollout]]) -> list[Ro
 def _pass_on(ranks: Group, hop: int, going: Tensor, size: int) -> Tensor:
     """Gives the `size` values from the rank that is `hop` behind."""
     coming = going.new_empty(size)
-    operations = [
-        dist.P2POp(operation, values, ranks.ranks[peer % ranks.size], ranks.process_group)
-        for operation, values, peer in ((dist.isend, going, ranks.rank + hop), (dist.irecv, coming, ranks.rank - hop))
-        if len(values)
-    ]
-    with waits:
-        for work in dist.batch_isend_irecv(operations) if operations else ():
-            work.wait()
+    ranks.send_and_receive({(ranks.rank + hop) % ranks.size: going}, {(ranks.rank - hop) % ranks.size: coming})
     return coming
 
 
