@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from k3train import Run
 from k3train.errors import EXIT_STOPPED
@@ -35,18 +36,30 @@ def assert_same_figures(run, reference, tolerance=1e-4):
     assert [line["batch_hash"] for line in lines] == [line["batch_hash"] for line in expected]
     for line, wanted in zip(lines, expected, strict=True):
         figures = {name: wanted[name] for name in _FIGURES if name in wanted}
-        assert {name: line[name] for name in figures} == pytest.approx(figures, rel=tolerance, abs=1e-7), line["step"]
+        near = pytest.approx(figures, rel=tolerance, abs=tolerance / 100)  # RL's first loss is 0.
+        assert {name: line[name] for name in figures} == near, f"step {line['step']}"
 
 
-def assert_trains_as_on_the_cpu(config, tolerance=1e-4):
-    """On the device it saves and stops before its last step, and resumes. Gives that run's folder."""
+def _add_in_the_gpus_order(trainer):
+    """Makes a rank on the CPU take the branches of the PyTorch forms that are meant for a GPU."""
+    torch.Tensor.is_cpu = False
+    torch.backends.cuda.enable_flash_sdp(False)  # The CPU's own too, which the simulated device does not have.
+
+
+def assert_trains_as_on_the_cpu(config, *, rounds_coarsely=False):
+    """On the device it saves and stops before its last step, and resumes. Gives that run's folder.
+
+    In bfloat16, FP8 or MXFP8 a last bit can tip a rounding, and grow. So for a run that `rounds_coarsely`, the CPU adds
+    in the GPU's order, and the figures must be equal to the bit.
+    """
     folder = Path(config.run.dir)
-    assert run_loop(config.replace(run={"dir": str(folder / "cpu")}, kernels={"backend": "torch"})) == 0
+    on_cpu = config.replace(run={"dir": str(folder / "cpu")})
+    assert run_loop(on_cpu, prepare=_add_in_the_gpus_order if rounds_coarsely else None) == 0
     on_device = config.replace(run={"dir": str(folder / "cuda")}, train={"device": "cuda"})
     assert run_loop(on_device, stop_after=config.train.steps - 1) == EXIT_STOPPED
     assert run_loop(on_device) == 0
 
     assert [event["step"] for event in events(folder / "cuda", "resume")] == [config.train.steps - 1]
     assert {event["device"] for event in events(folder / "cuda", "ready")} == {"Simulated H100"}
-    assert_same_figures(folder / "cuda", folder / "cpu", tolerance)
+    assert_same_figures(folder / "cuda", folder / "cpu", tolerance=0 if rounds_coarsely else 1e-4)
     return folder / "cuda"

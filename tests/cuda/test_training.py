@@ -11,6 +11,8 @@ from tests.support.training import quick
 HOST = "memory.optimizer=host memory.gradients=host"
 EXPERTS = "parallel.dp=2 parallel.ep=2"
 FOUR_LAYERS = "model.num_hidden_layers=4 model.attn_res_block_size=2"
+# Without patience, a GPU would go on sampling past an environment that is slow, and two runs could differ.
+ROLLOUTS = f"{EXPERTS} kernels.backend=torch rl.prompts=2 rl.max_new_tokens=8 rl.patience_seconds=60"
 LAYOUTS = {
     "one": "model.num_nextn_predict_layers=1",
     "dp": "parallel.dp=2 parallel.sharding=zero1 train.global_batch=4",
@@ -37,16 +39,15 @@ def test_a_layout(layout, text_data, tmp_path):
 
 
 def test_the_settings_of_k3_pretrain_in_bfloat16(text_data, tmp_path):
-    """The GPU's branches add in another order, which in bfloat16 shows in the third digit."""
     config = quick(tmp_path, text_data, *SETTINGS, *AS_K3_PRETRAIN.split(), "train.global_batch=4")
-    assert_trains_as_on_the_cpu(config, tolerance=2e-2)
+    assert_trains_as_on_the_cpu(config, rounds_coarsely=True)
 
 
 @pytest.mark.parametrize("policy", ["recompute", "fp8", "offload", "fp8_offload"])
 def test_a_memory_policy(policy, text_data, tmp_path):
     settings = [*EXPERTS.split(), "parallel.balanced_experts=true", "parallel.sharding=zero3"]
     settings += [f"memory.activations={policy}", f"memory.dispatch={policy}"]
-    assert_trains_as_on_the_cpu(quick(tmp_path, text_data, *SETTINGS, *settings))
+    assert_trains_as_on_the_cpu(quick(tmp_path, text_data, *SETTINGS, *settings), rounds_coarsely="fp8" in policy)
 
 
 def test_vision(mixed_data, tmp_path):
@@ -57,22 +58,25 @@ def test_vision(mixed_data, tmp_path):
 def test_supervised_tuning_with_qat(tmp_path):
     chats = numbered_chats(tmp_path, 200, longest=20).folder
     settings = [*EXPERTS.split(), "data.seq_len=128", "train.micro_batch=1"]
-    assert_trains_as_on_the_cpu(quick(tmp_path, chats, *SETTINGS, *settings, recipe="tiny-sft"))
+    config = quick(tmp_path, chats, *SETTINGS, *settings, recipe="tiny-sft")
+    assert_trains_as_on_the_cpu(config, rounds_coarsely=True)
 
 
 def test_the_draft(text_data, tmp_path):
     settings = ["parallel.dp=2", "train.micro_batch=1", "draft.pretrain_steps=1"]
-    run = assert_trains_as_on_the_cpu(quick(tmp_path, text_data, *SETTINGS, *settings, recipe="tiny-draft"))
+    config = quick(tmp_path, text_data, *SETTINGS, *settings, recipe="tiny-draft")
+    run = assert_trains_as_on_the_cpu(config, rounds_coarsely=True)
     assert Run(run).metrics()[-1]["val_accepted_length"] >= 1
 
 
-@pytest.mark.parametrize("method", ["rl", "distillation"])
-def test_learning_from_rollouts(method, terse, tmp_path):
-    settings = ["train.steps=2", "kernels.backend=torch", "rl.prompts=2", "rl.max_new_tokens=4", *EXPERTS.split()]
-    if method == "rl":
-        settings += ["parallel.sharding=zero3", *HOST.split()]
-    else:
-        teacher = save_terse_model(tmp_path / "teacher", seed=1)
-        settings += [f"distill.teachers=[{teacher}]", "distill.keep_on_host=true"]
-    first, second = Run(assert_trains_as_on_the_cpu(talking(tmp_path, terse, *settings))).metrics()
-    assert first["paused"] and first["grad_norm"] and second["grad_norm"]
+def test_rl_with_rollouts_paused_at_the_save(terse, tmp_path):
+    settings = [*ROLLOUTS.split(), "train.steps=3", "parallel.sharding=zero3", *HOST.split()]
+    lines = Run(assert_trains_as_on_the_cpu(talking(tmp_path, terse, *settings))).metrics()
+    assert lines[1]["paused"] and all(line["grad_norm"] for line in lines)
+
+
+def test_distillation(terse, tmp_path):
+    teacher = save_terse_model(tmp_path / "teacher", seed=1)
+    settings = [*ROLLOUTS.split(), "train.steps=2", f"distill.teachers=[{teacher}]", "distill.keep_on_host=true"]
+    lines = Run(assert_trains_as_on_the_cpu(talking(tmp_path, terse, *settings))).metrics()
+    assert all(line["teacher_gap"] and line["grad_norm"] for line in lines)

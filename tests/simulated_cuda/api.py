@@ -60,6 +60,11 @@ def _free_and_total_bytes(device=None):
     return TOTAL_BYTES - allocator.allocated, TOTAL_BYTES
 
 
+def _properties(device=None):
+    uuid = f"GPU-{context.VISIBLE[_index_of(device)]}"
+    return SimpleNamespace(name=NAME, uuid=uuid, total_memory=TOTAL_BYTES, major=9, minor=0, multi_processor_count=132)
+
+
 def _reset_peak(device=None):
     allocator.peak = allocator.allocated
 
@@ -77,7 +82,6 @@ def install():
         cudaHostRegister=lambda address, size, flags: _SUCCESS if driver.pin(address, size) else _ALREADY_REGISTERED,
         cudaHostUnregister=lambda address: _SUCCESS if driver.unpin(address) else _NOT_REGISTERED,
     )
-    properties = SimpleNamespace(name=NAME, total_memory=TOTAL_BYTES, major=9, minor=0, multi_processor_count=132)
     vars(torch.cuda).update(
         is_available=lambda: True,
         device_count=lambda: devices,
@@ -88,8 +92,8 @@ def install():
         current_device=lambda: driver.get_device(),  # Dynamo hashes it, which ctypes does not allow.
         device=_on_device,
         get_device_name=lambda device=None: NAME,
-        get_device_capability=lambda device=None: (properties.major, properties.minor),
-        get_device_properties=lambda device=None: properties,
+        get_device_capability=lambda device=None: (9, 0),
+        get_device_properties=_properties,
         default_generators=tuple(torch.Generator() for _ in range(devices)),
         # Torch's generic streams and events go to the driver, and so do those of autograd's engine.
         Stream=torch.Stream,

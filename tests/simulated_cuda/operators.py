@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tests.simulated_cuda import copies, driver, streams
+from tests.simulated_cuda import context, copies, driver, streams
 from tests.simulated_cuda.findings import Kind, refuse
 from tests.simulated_cuda.memory import (
     HOST,
@@ -54,6 +54,7 @@ class Kernel:
         arguments = operator._schema.arguments
         self._names = [argument.name for argument in arguments]
         self._written = [argument.name for argument in arguments if argument.is_write]
+        self._tensor_positions = [index for index, x in enumerate(arguments) if x.type == torch.TensorType.get()]
         self._takes_numbers = torch.Tag.pointwise in operator.tags or self._name in _TAKES_NUMBERS
         self._reads_values = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(operator.tags)
 
@@ -81,6 +82,8 @@ class Kernel:
         if self._name.startswith("empty"):
             result.untyped_storage().fill_(POISON)
             return move_to_device(result, index)
+        if self._name in _PRODUCTS and context.hang_is_requested():
+            streams.current().hang()
         launch(on_device, written + [move_to_device(tensor, index) for tensor in made])
         if self._synchronises(named):
             streams.current().synchronize()
@@ -90,6 +93,11 @@ class Kernel:
     def _compute(self, args, kwargs):
         if self._name == "mm" and args[0].dtype == torch.float16 and not kwargs:
             return (args[0].float() @ args[1].float()).half()  # As tensor cores do. A CPU would take minutes.
+        # A number that torch had wrapped in a tensor reaches Python as a number, and few operators take it back so.
+        if not torch._C._should_allow_numbers_as_tensors(self._name):
+            for index in self._tensor_positions:
+                if index < len(args) and isinstance(args[index], int | float):
+                    args[index] = torch.tensor(args[index], dtype=torch.result_type(*args[:2]), device=HOST)
         return self._operator(*args, **kwargs)
 
     def _check_devices(self, named, given, written):

@@ -14,8 +14,7 @@ from k3train.errors import K3Error
 from k3train.model.pieces import Piece
 from k3train.model.tensorfile import DTYPES
 from k3train.orchestrator.loop import Loop
-from k3train.orchestrator.process import choose_device, join
-from k3train.parallel.mesh import Mesh
+from k3train.orchestrator.process import choose_device, connected_mesh, join
 from k3train.planner.layout import world_size
 from k3train.posttrain.methods import method_of
 from k3train.rundir import RunDir
@@ -49,7 +48,7 @@ def _loop(config, attempt, stop_after, prepare, nodes, environment):
         link.node = os.environ["NODE"] = nodes[dist.get_rank()]
     device = choose_device(config, dist.get_rank())
     try:
-        link.loop = Loop(config, Mesh(config.parallel, device), link, method_of(config, link))
+        link.loop = Loop(config, connected_mesh(config, device), link, method_of(config, link))
         link.stop_after = stop_after
         if prepare:
             prepare(link.loop._trainer)
