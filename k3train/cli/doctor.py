@@ -40,6 +40,10 @@ def doctor(
     if cluster:
         _check_cluster(loaded, any(word.startswith("slurm.time=") for word in (config, *(overrides or ()))), json)
         return
+
+    from k3train.launch.compile_caches import use_local_caches
+
+    use_local_caches()
     machine = _machine()
     if not json:
         print_rows({name: _in_words(name, value) for name, value in machine.items()})
@@ -143,6 +147,7 @@ def _trials(config: Config, device: torch.device) -> list[dict[str, Any]]:
     import torch
 
     from k3train.kernels.operators import OPERATORS
+    from k3train.kernels.verdicts import TrialError
     from k3train.orchestrator.candidates import demanded, try_candidates, winner
 
     rows = []
@@ -151,6 +156,8 @@ def _trials(config: Config, device: torch.device) -> list[dict[str, Any]]:
             trials = try_candidates(config, operator, device, lambda _: None)
         except torch.OutOfMemoryError:
             raise K3Error(f"the GPU has no room to try {operator}. Free it, or lower data.seq_len.") from None
+        except TrialError as error:
+            raise K3Error(f"{error}.") from None
         best, why = winner(config, trials).backend, "slower"
         if wanted := demanded(config, operator):
             why = f"kernels.backend={wanted}"

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from k3train.kernels.cases import Form, Sizes, Tensors, make_case
 from k3train.kernels.operators import form
+from k3train.kernels.verdicts import TrialError, in_one_line, is_verdict
 
 # Of the largest difference over the reference's largest magnitude. bfloat16 rounds by 2^−9 at every step, in both
 # forms, and a float32 product on tensor cores by 2^−11.
@@ -71,16 +72,22 @@ def try_forms(
 
 
 def _guarded(trial: Trial, device: torch.device, work: Callable[[], Trial]) -> Trial:
+    """The trial that `work` gives, or a failed one if it raises a verdict. Any other error ends the trials."""
     try:
         return work()
     except Exception as error:
-        # Triton's compiler quotes the source first, and gives the reason last.
-        said = str(error).strip().splitlines() or [""]
-        problem = f"it raised {type(error).__name__}: {said[-1 if 'Compil' in type(error).__name__ else 0]:.300}"
+        problem = f"it raised {in_one_line(error)}"
+        if not is_verdict(error):
+            # An error of storage stays one, because the restart policy waits for those to pass.
+            kind = OSError if isinstance(error, OSError) else TrialError
+            raise kind(
+                f"the {trial.backend} form of {trial.operator} could not be tried: {problem.rstrip('.')}. "
+                "If that lasts, kernels.backend=torch avoids it"
+            ) from error
     try:
         _wait(device)
     except RuntimeError:
-        raise RuntimeError(
+        raise TrialError(
             f"the {trial.backend} form of {trial.operator} left the GPU unusable, which kernels.backend=torch would "
             f"avoid: {problem}"
         ) from None

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import suppress
 from dataclasses import replace
 
 from k3train.config import Config
 from k3train.errors import InputError
+from k3train.launch.slurm.resources import memory_asked_for
 from k3train.launch.slurm.scheduler import node_descriptions
 from k3train.orchestrator.origin import read_origin
 from k3train.planner.counts import MEDIA_SHARE
@@ -67,10 +67,11 @@ def check_fit(config: Config, ranks_per_node: int, gpu: str | None = None) -> li
     insist = "To submit it anyway, add --force."
     if fullest.usage.peak > hardware.memory_gib * GIB:
         raise InputError(f"{needs}, but {has}. {search}. {insist}")
-    allowed = _memory_asked_for(config) or max((memory for _, memory in nodes), default=0)
+    gpus = config.slurm.gres_gpus or config.slurm.gpus_per_node or ranks_per_node
+    allowed = memory_asked_for(config.slurm, gpus, ranks_per_node, nodes)
     if GIB < allowed < host:  # A site that does not schedule memory declares 1 MiB.
         short = f"the job needs {host / GIB:,.0f} GiB of a node's memory, but has {allowed / GIB:,.0f} GiB"
-        raise InputError(f"{short}. {search}. {insist}")
+        raise InputError(f"{short}. If a node has more, ask for it with slurm.options.mem; or {search}. {insist}")
     if fullest.usage.peak > hardware.usable_bytes:
         return [f"{needs}, and {has}. That leaves little for CUDA, NCCL and fragmentation. {search}"]
     least = min((KINDS[name] for name in kinds or KINDS), key=lambda other: other.memory_gib)
@@ -79,9 +80,3 @@ def check_fit(config: Config, ranks_per_node: int, gpu: str | None = None) -> li
             f"{needs}, which is too much for {least.name}s. Say which kind it will get with --gpu, to have that checked"
         ]
     return []
-
-
-def _memory_asked_for(config: Config) -> int:
-    """In bytes. Slurm's 0 means all of a node's."""
-    match = re.fullmatch(r"(\d+)([KMGT]?)B?", config.slurm.options.get("mem", "0").upper())
-    return int(match[1]) << 10 * ("KMGT".index(match[2] or "M") + 1) if match else 0

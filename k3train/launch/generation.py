@@ -19,6 +19,7 @@ from k3train.data.manifest import ChatStyle
 from k3train.data.prepare.encode import Encoded
 from k3train.data.tokenizer import END_OF_MESSAGE, Tokenizer, load_tokenizer
 from k3train.errors import InputError
+from k3train.launch.compile_caches import use_local_caches
 from k3train.monitoring.wording import amount
 from k3train.orchestrator.origin import Origin
 from k3train.planner.counts import parameters
@@ -138,6 +139,8 @@ class Source:
             )
 
     def _generate(self, prompt: Encoded, sampling: dict[str, Any], take: Callable[[int], None]) -> Generation:
+        use_local_caches()  # torch has Triton kernels of its own.
+
         import torch
 
         from k3train.model.generation.generator import Generator

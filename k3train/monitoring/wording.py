@@ -39,6 +39,7 @@ _EVENTS = {
     "divergence": "warning: step {step} may have been miscomputed: {reason}",
     "replay_agrees": "the replay up to step {step} agrees with its first results",
     "profile_failed": "warning: tracing failed: {reason}",
+    "nvml_unread": "warning: NVML cannot be read, so the GPUs' load and temperature are not recorded: {reason}",
     "mlflow_behind": "warning: MLflow is behind ({reason}). Nothing is lost: k3 sync fills it in",
     "alert_failed": "warning: alerts are not getting through: {reason}",
     "finished": "finished at step {step}",

@@ -14,10 +14,19 @@ from k3train.config.backends import check_backend
 from k3train.errors import K3Error
 from k3train.kernels.operators import OPERATORS, form, ops
 from k3train.kernels.trials import Trial
-from k3train.orchestrator.candidates import device_name, over_ranks, rank_sizes, try_candidates, versions, winner
+from k3train.kernels.verdicts import TrialError
+from k3train.orchestrator.candidates import (
+    device_name,
+    over_ranks,
+    rank_sizes,
+    try_candidates,
+    uneven_installation,
+    versions,
+    winner,
+)
 from k3train.orchestrator.compiling import compile_operators
 from k3train.parallel.mesh import Mesh
-from k3train.rundir.kernels import read_kernels, write_kernels
+from k3train.rundir.kernels import provisional_operators, read_kernels, write_kernels
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
 
@@ -39,6 +48,7 @@ class Backends:
         self._leads, self._in_run = mesh.world.rank == 0, in_run
         self._choice = dict.fromkeys(OPERATORS, "triton" if config.kernels.backend == "triton" else "torch")
         self._trials: list[Trial] = []
+        self._provisional: list[str] = []  # The operators that have the PyTorch form for want of Triton.
         self._recorded: dict[str, Any] | None = None
         self._scope: dict[str, str] = {}  # What a choice holds for.
         if holds_trials(mesh.device) and config.kernels.backend != "torch":
@@ -51,10 +61,13 @@ class Backends:
             "setting": self._config.kernels.backend,
         }
         self._recorded = from_first_rank(lambda: read_kernels(self._link.run) if self._in_run else None)
-        recorded = self._choice_in(self._recorded)
+        record = self._in_scope(self._recorded)
+        # What this release leaves provisional waits for other libraries. What an earlier one left is tried at once.
+        recorded = record["choice"] if "provisional" in record else _binding_choice(record)
         usable = to_first_rank(all(_loads(operator, recorded.get(operator)) for operator in OPERATORS))
-        if from_first_rank(lambda: all(usable) and (self._recorded or {}).get("checked_with") == self._checked_with()):
+        if from_first_rank(lambda: all(usable) and record.get("checked_with") == self._checked_with()):
             self._choice = recorded
+            self._provisional = provisional_operators(record)
             return
         nodes = to_first_rank(self._link.node)
         for operator in OPERATORS:
@@ -63,8 +76,9 @@ class Backends:
             torch.cuda.empty_cache()
         self._expect("its start")
 
-    def _choice_in(self, record: dict[str, Any] | None) -> dict[str, str]:
-        return record["choice"] if record and self._scope.items() <= record.items() else {}
+    def _in_scope(self, record: dict[str, Any] | None) -> dict[str, Any]:
+        """The record if it is for this device and setting, or else an empty one."""
+        return record if record and self._scope.items() <= record.items() else {}
 
     def _checked_with(self) -> dict[str, Any]:
         """A form that passed under one of these has yet to pass under another."""
@@ -80,6 +94,8 @@ class Backends:
             self._config, operator, self._device, lambda backend: self._expect(f"the {backend} form of {operator}")
         )
         by_rank = [[Trial(**trial) for trial in each] for each in to_first_rank([asdict(trial) for trial in own])]
+        if message := from_first_rank(lambda: uneven_installation(by_rank, nodes)):
+            raise TrialError(message)
         trials = from_first_rank(lambda: over_ranks(by_rank, nodes))
         self._trials += trials
         for trial in trials:
@@ -92,13 +108,18 @@ class Backends:
                 "kernels.backend=auto uses only the forms that pass."
             )
         self._choice[operator] = best.backend
+        lacks_triton = any(trial.backend == "triton" and trial.problem and not trial.failed for trial in trials)
+        if best.backend == "torch" and lacks_triton:
+            self._provisional.append(operator)
 
     def settle(self, state: dict[str, Any] | None) -> None:
         """`state` is that of the checkpoint that was loaded. After new trials, an earlier form stays if it passed."""
         if self._trials:
             passed = {(trial.operator, trial.backend) for trial in self._trials if not trial.problem}
-            earlier = self._choice_in((state or {}).get("kernels")) or self._choice_in(self._recorded)
-            self._choice |= dict(pair for pair in earlier.items() if pair in passed)
+            saved = self._in_scope((state or {}).get("kernels"))
+            # An earlier release's checkpoint does not say which of its choices were fair, and its trials do.
+            earlier = saved if "provisional" in saved else self._in_scope(self._recorded) or saved
+            self._choice |= dict(pair for pair in _binding_choice(earlier).items() if pair in passed)
             if self._leads and self._in_run:
                 confirm_lease(self._link.run, self._link.attempt)
                 evidence = {"checked_with": self._checked_with(), "trials": [asdict(t) for t in self._trials]}
@@ -111,7 +132,17 @@ class Backends:
 
     def state(self) -> dict[str, Any]:
         """For a checkpoint, which may be resumed without its run directory."""
-        return {"kernels": self._scope | {"choice": self._choice}} if self._scope else {}
+        if not self._scope:
+            return {}
+        return {"kernels": self._scope | {"choice": self._choice, "provisional": self._provisional}}
+
+
+def _binding_choice(record: dict[str, Any]) -> dict[str, str]:
+    """The part of an earlier choice that a run keeps."""
+    if not record:
+        return {}
+    provisional = provisional_operators(record)
+    return {operator: backend for operator, backend in record["choice"].items() if operator not in provisional}
 
 
 def _loads(operator: str, backend: str | None) -> bool:

@@ -12,6 +12,7 @@ import torch
 from k3train.config import Config
 from k3train.config.backends import obstacle
 from k3train.config.stages import stages_of
+from k3train.errors import some
 from k3train.kernels.cases import Sizes
 from k3train.kernels.trials import Trial, affordable, try_forms
 from k3train.model.balancing import BINS
@@ -91,8 +92,22 @@ def _why_untried(config: Config, operator: str, backend: str, device: torch.devi
     return obstacle(backend, on_cpu=device.type == "cpu")
 
 
+def uneven_installation(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]) -> str | None:
+    """An error's message, if some ranks could not try a back end that others could."""
+    for backend in backends_of(by_rank[0][0].operator):
+        trials = [next(trial for trial in own if trial.backend == backend) for own in by_rank]
+        untried = [rank for rank, trial in enumerate(trials) if trial.problem and not trial.failed]
+        if 0 < len(untried) < len(trials):
+            return (
+                f"{backend} cannot be used on {some(dict.fromkeys(nodes[rank] for rank in untried))} "
+                f"(rank {untried[0]}: {trials[untried[0]].problem}), but can by other ranks. "
+                "Give all nodes the same packages, or set kernels.backend=torch"
+            )
+    return None
+
+
 def over_ranks(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]) -> list[Trial]:
-    """A form is as slow as on its slowest rank, and has failed if any rank could not use it while another could."""
+    """A form is as slow as on its slowest rank, and has failed if it has on any."""
     merged = []
     for backend in backends_of(by_rank[0][0].operator):
         trials = [next(trial for trial in own if trial.backend == backend) for own in by_rank]
@@ -101,11 +116,11 @@ def over_ranks(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]) -> list
             error, seconds = max(t.error or 0 for t in trials), max(t.seconds or 0 for t in trials)
             merged.append(replace(trials[0], error=error, seconds=seconds))
         elif len(out) == len(trials):
-            merged.append(max(trials, key=lambda trial: trial.failed))
+            merged.append(trials[0])
         else:
             first, more = trials[out[0]], f" (and {len(out) - 1} more)" if out[1:] else ""
             where = f"on rank {out[0]} on {nodes[out[0]]}{more}"
-            merged.append(replace(first, problem=f"{where}, {first.problem}", failed=True))
+            merged.append(replace(first, problem=f"{where}, {first.problem}"))
     return merged
 
 

@@ -31,6 +31,8 @@ class Gauges:
 
     def __init__(self, model: ShardedModel, link: Link) -> None:
         self._model, self._run, self._world = model, link.run, model.mesh.world
+        self._link = link
+        self._has_warned = False
         self._process = psutil.Process()
         self._process.cpu_percent()
         self._writing: Future[None] | None = None
@@ -70,17 +72,24 @@ class Gauges:
         if device.type == "cuda":
             own["gpu_memory_gib"] = torch.cuda.max_memory_allocated(device) / _GIB
             own["gpu_reserved_gib"] = torch.cuda.memory_reserved(device) / _GIB
-            own["gpu_busy_percent"] = _sensor(torch.cuda.utilization, device)
-            own["gpu_celsius"] = _sensor(torch.cuda.temperature, device)
+            own["gpu_busy_percent"] = self._sensor(torch.cuda.utilization, device)
+            own["gpu_celsius"] = self._sensor(torch.cuda.temperature, device)
         highest = self._world.all_max(torch.tensor(list(own.values()), device=device)).tolist()
         return {name: round(value, 3) for name, value in zip(own, highest, strict=True) if math.isfinite(value)}
 
-
-def _sensor(read: Callable[[torch.device], int], device: torch.device) -> float:
-    try:
-        return float(read(device))
-    except Exception:  # NVML may be missing, and has errors of its own.
-        return -math.inf
+    def _sensor(self, read: Callable[[torch.device], int], device: torch.device) -> float:
+        """A reading by NVML, or one that is never the highest. The first failure is reported."""
+        try:
+            return float(read(device))
+        except Exception as error:  # NVML may be missing, and has errors of its own.
+            if not self._has_warned:
+                self._has_warned = True
+                reason = f"{type(error).__name__}: {error}"
+                if self._world.rank == 0:
+                    self._link.record("nvml_unread", reason=reason)
+                else:  # Thousands of events would bury the journal.
+                    self._link.log(f"warning: NVML cannot be read: {reason}")
+            return -math.inf
 
 
 class _Probe:

@@ -12,15 +12,17 @@ import torch
 import k3train
 from k3train.errors import InputError
 from k3train.kernels.operators import OPERATORS, ops
+from k3train.kernels.verdicts import TrialError
 from k3train.launch.checks import check_run
 from k3train.monitoring.wording import event_line
+from k3train.orchestrator import backends
 from k3train.orchestrator.backends import Backends
 from k3train.orchestrator.candidates import rank_sizes, try_candidates
 from k3train.orchestrator.evaluation import evaluate
 from k3train.parallel.mesh import Mesh
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
-from k3train.rundir.kernels import read_kernels
+from k3train.rundir.kernels import provisional_operators, read_kernels
 from k3train.rundir.link import Link
 from tests.support.backends import Machine, attempt
 from tests.support.commands import events, exact
@@ -73,10 +75,94 @@ def test_the_fastest_form_that_passes_on_every_rank_is_chosen(config):
     assert timed["triton", "gated_norm"] == 2.5 and timed["fla", "kda"] is None
 
 
-def test_a_back_end_that_one_rank_lacks_is_out(config):
+def _error_of_trials(config, machine):
+    machine.install()
+    with pytest.raises(TrialError) as caught:
+        Backends(config, Mesh(config.parallel, CPU), Link(RunDir(config.run.dir), 1))
+    return str(caught.value)
+
+
+def test_a_back_end_that_one_rank_lacks_fails_the_attempt_and_no_form(config):
     two = config("parallel.dp=2")
-    assert attempt(two, replace(FAST, missing=("fla on 1",))).own == {"kda": "triton", "convolution": "triton"}
-    assert failures(two).keys() == {"fla kda", "fla residuals"}
+    RunDir(two.run.dir).create()
+    for said in on_ranks(2, _error_of_trials, two, replace(FAST, missing=("fla on 1",))):
+        assert "fla cannot be used on" in said and "rank 1: it is not installed" in said
+    assert not failures(two) and read_kernels(RunDir(two.run.dir)) is None
+
+
+class WithoutLibcuda(Machine):
+    def install(self):
+        super().install()
+
+        def launch(*arguments):
+            raise AssertionError("libcuda.so cannot found!\nPlease make sure GPU is set up")
+
+        sys.modules["k3train.kernels.triton.convolution"].short_convolution = launch
+
+
+def test_an_error_of_the_environment_fails_the_attempt_and_the_next_gets_the_fast_forms(config):
+    RunDir(config().run.dir).create()
+    (said,) = on_ranks(1, _error_of_trials, config(), WithoutLibcuda())
+    assert "triton form of convolution could not be tried: it raised AssertionError: libcuda.so cannot found" in said
+    assert attempt(config(), FAST).own == FAST_CHOICE and not failures(config())
+
+
+def _forget_provisional(state):
+    def without(self):
+        return {"kernels": {key: value for key, value in state(self)["kernels"].items() if key != "provisional"}}
+
+    return without
+
+
+class LastRelease(Machine):
+    """Its checkpoints and its record do not say which choices are provisional."""
+
+    def install(self):
+        super().install()
+        Backends.state = _forget_provisional(Backends.state)
+
+
+STALE = {"seconds": None, "failed": True, "problem": "on rank 1 on b, it raised OSError: [Errno 116] Stale file handle"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "own"),
+    [
+        ({"loss": STALE}, {"loss": "triton"}),
+        ({"loss": {"seconds": 1}}, {"loss": "triton"}),
+        (None, {"loss": "triton", "router": "triton"}),
+        ({}, {}),
+    ],
+    ids=["an error", "an error that later trials overwrote", "only the checkpoint is left", "fair trials"],
+)
+def test_what_the_last_release_pinned_without_a_verdict_is_chosen_afresh(config, changes, own):
+    run = RunDir(config().run.dir)
+    attempt(config(), LastRelease(), stop_after=1)
+    record = read_kernels(run)
+    assert "provisional" not in record and set(record["choice"].values()) == {"torch"}
+    for trial in record["trials"]:
+        if changes and trial["backend"] == "triton":
+            trial.update(changes.get(trial["operator"], {}))
+    (run.path / "kernels.json").write_text(json.dumps(record))
+    if changes is None:
+        (run.path / "kernels.json").unlink()
+    result = attempt(config(), Machine(seconds={"triton loss": 1, "triton router": 1}))
+    assert (result.own, result.tried) == (own, bool(own))
+    assert provisional_operators(read_kernels(run)) == []
+
+
+class WithTriton(Machine):
+    def install(self):
+        super().install()
+        backends.versions = lambda: {"triton": "just installed"}
+
+
+def test_a_run_that_began_without_triton_takes_it_up_once_it_is_there(config):
+    three = config("train.steps=3")
+    bare = Machine(missing=("triton", "fla"))
+    attempt(three, bare, stop_after=1)
+    assert not attempt(three, bare, stop_after=2).tried
+    assert attempt(three, WithTriton(seconds={"triton loss": 1})).own == {"loss": "triton"}
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,12 @@ class Node:
 
 
 @contextmanager
-def crew_of(task, ranks, folder, *settings, name="a"):
+def crew_of(task, ranks, folder, *settings, name="a", compile_caches=()):
     """Each rank runs ``task(link)``. The node's log is in `folder`."""
     ours, theirs = socket.socketpair()
-    seat = Seat(Channel(theirs), name, ranks, first_local_rank=0, private=True, requeues=False)
+    seat = Seat(
+        Channel(theirs), name, ranks, first_local_rank=0, private=True, requeues=False, compile_caches=compile_caches
+    )
     config = load_config("tiny", [f"run.dir={folder}/run", *settings])
     node = Node(Crew(config, seat, task, first_rank=0, attempt=1, logs=str(folder)), Channel(ours))
     try:

@@ -44,6 +44,12 @@ _POLL_SECONDS = 0.2
 _PREFLIGHT_TRIES = 3
 
 
+def _is_inconclusive(fault: Fault) -> bool:
+    """Whether a preflight has found nothing yet: it was only killed, or hung, or may have met a damaged cache."""
+    kind = classify(fault)
+    return kind in (Class.KILLED, Class.HANG, Class.NETWORK) or (fault.in_compiler and kind != Class.GPU)
+
+
 class Membership(RendezvousHandler):
     """The supervisor's word on who trains. A spare waits in `next_rendezvous` for as long as it is not needed."""
 
@@ -104,9 +110,8 @@ class Membership(RendezvousHandler):
         return root_cause(faults) if faults else None
 
     def _run_preflight(self) -> Fault | None:
-        """A check that was only killed, or that hung, has found nothing yet."""
         cause, tries = self._try_preflight(), 1
-        while cause and classify(cause) in (Class.KILLED, Class.HANG, Class.NETWORK) and tries < _PREFLIGHT_TRIES:
+        while cause and _is_inconclusive(cause) and tries < _PREFLIGHT_TRIES:
             cause, tries = self._try_preflight(), tries + 1
         if cause is None:
             return None

@@ -19,16 +19,18 @@ from k3train.config.secrets import redact
 from k3train.errors import EXIT_STOPPED
 from k3train.launch.channel import AwakeClock, Channel, Message, readable
 from k3train.launch.children import signals_held
+from k3train.launch.compile_caches import clear_caches
 from k3train.launch.node.echoes import Echoes
 from k3train.launch.node.error_pipe import ErrorPipe
 from k3train.launch.node.messages import reasons_for_abort, with_failed_assertion
 from k3train.launch.node.rank import STACK_SIGNAL, RankLink, Task, live
 from k3train.launch.node.start import Seat
-from k3train.launch.policy import Fault, Seen, root_cause
+from k3train.launch.policy import Class, Fault, Seen, classify, root_cause
 from k3train.launch.stacks import SILENT, STOPPED, STUCK_GPU, GpuState, Stack, merged
 
 _STACK_SECONDS, _RECORD_SECONDS, _QUIET_SECONDS, _DEATH_SECONDS = 3.0, 8.0, 0.1, 120.0
 _PIPE_BYTES = 1 << 16
+_NOT_OF_CACHES = (Class.GPU, Class.OUT_OF_MEMORY)  # Any other error in a compiler may come of a damaged file.
 
 
 @dataclass(eq=False)
@@ -72,6 +74,7 @@ class Crew:
         self._log = None if logs is None else Path(logs, f"{socket.gethostname()}.log")
         self._echoes = Echoes(self._log)
         self._ranks: list[_Rank] = []
+        self._doubts_caches = False
         with signals_held():
             for index in range(seat.ranks):
                 (ours, theirs), (stack, stack_end) = socket.socketpair(), os.pipe()
@@ -135,6 +138,7 @@ class Crew:
                 if message["type"] == "fault":
                     rank.blamed = True
                     fault = Fault(**message["fault"])
+                    self._doubts_caches |= fault.in_compiler and classify(fault) not in _NOT_OF_CACHES
                     faults.append(replace(fault, message=with_failed_assertion(fault.message, rank.errors.tail())))
                 elif message["type"] == "log":
                     self._echoes.hear(rank.number, message["text"])
@@ -231,6 +235,8 @@ class Crew:
             rank.errors.close()
             os.close(rank.stack)
         self._echoes.sum_up()
+        if self._doubts_caches:
+            clear_caches(self._seat.compile_caches)
         return [Fault(Seen.UNFIT, "has a rank that SIGKILL does not end", self._seat.node, None, time.time())] * bool(
             left
         )

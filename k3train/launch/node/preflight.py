@@ -11,8 +11,11 @@ import torch
 import torch.distributed as dist
 
 from k3train.config import Config
+from k3train.config.backends import obstacle
 from k3train.errors import InputError
+from k3train.kernels.verdicts import in_one_line, is_verdict
 from k3train.launch.node.work import Meeting
+from k3train.launch.policy import Class, Fault, Seen, classify
 from k3train.orchestrator.process import choose_device, join
 from k3train.rundir.checkpoints import Tier
 
@@ -32,6 +35,9 @@ def run(config: Config, listener: socket.socket, port: int, first: bool, link: R
     link.expect("main", "a matrix product", seconds)
     device = choose_device(config, link.local_rank)
     _check_product(device, link.local_rank)
+    if _may_use_triton(config, device):
+        link.expect("main", "a Triton kernel", seconds)
+        check_triton(device, link)
     link.expect("main", "an all-reduce", seconds)
     join(
         config,
@@ -57,6 +63,36 @@ def _check_product(device: torch.device, local_rank: int) -> None:
     sums = (a.to(device, dtype) @ b.to(device, dtype)).double().sum(1).cpu()
     if not torch.equal(sums, a.double() @ b.double().sum(1)):
         raise ArithmeticError(f"device {local_rank} gave a wrong matrix product")
+
+
+def _may_use_triton(config: Config, device: torch.device) -> bool:
+    kernels = config.kernels
+    if device.type != "cuda":
+        return False
+    if kernels.backend == "auto" and not kernels.compile:
+        return obstacle("triton", on_cpu=False) is None
+    return kernels.backend != "torch" or kernels.compile
+
+
+def check_triton(device: torch.device, link: RankLink) -> None:
+    """Compiles and launches one kernel. A GPU that Triton has no code for passes: the trials find that out."""
+    try:
+        from k3train.launch.node.triton_probe import gives_right_result
+
+        is_right = gives_right_result(device)
+    except Exception as error:
+        if is_verdict(error):
+            return
+        if classify(Fault(Seen.RAISED, str(error))) in (Class.GPU, Class.OUT_OF_MEMORY):
+            raise
+        cache = os.environ.get("TRITON_CACHE_DIR", "its cache")
+        raise InputError(
+            f"{link.node} cannot launch a Triton kernel ({in_one_line(error)}). Triton needs a C compiler (gcc, or CC),"
+            " Python.h (python3-dev), libcuda.so.1 (known to ldconfig, or in TRITON_LIBCUDA_PATH) and room in"
+            f" {cache}. Install what is missing, or set kernels.backend=torch and kernels.compile=false."
+        ) from error
+    if not is_right:
+        raise ArithmeticError(f"device {link.local_rank} gave a wrong result in a Triton kernel")
 
 
 def _check_storage(config: Config, link: RankLink) -> None:

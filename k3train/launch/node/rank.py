@@ -17,6 +17,7 @@ from typing import Any
 from k3train.config import Config
 from k3train.config.secrets import redact
 from k3train.errors import EXIT_FAILED, K3Error
+from k3train.kernels.verdicts import error_chain, modules_in
 from k3train.launch.channel import Channel
 from k3train.launch.children import STOP_SIGNALS, die_with, leave
 from k3train.launch.node.messages import summary_of
@@ -78,8 +79,13 @@ def live(task: Task, link: RankLink, agent: int, stack: int, errors: int, log: P
         message = str(error) if explained else f"raised {type(error).__name__}: {summary_of(str(error))}"
         types = [kind.__name__ for kind in type(error).__mro__]
         # The traceback first: the agent ends this process as soon as the supervisor has heard.
-        fault = Fault(Seen.RAISED, redact(message), link.node, link.rank, time.time(), types)
+        fault = Fault(Seen.RAISED, redact(message), link.node, link.rank, time.time(), types, _is_from_compiler(error))
         if log or not explained:
             link.log(message if explained else traceback.format_exc())
         link.agent.send("fault", fault=asdict(fault))
     leave(status)
+
+
+def _is_from_compiler(error: Exception) -> bool:
+    modules = (module for link in error_chain(error) for module in modules_in(link))
+    return any(module.startswith(("triton.", "torch._inductor.")) for module in modules)

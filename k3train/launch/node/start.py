@@ -10,10 +10,12 @@ import socket
 import sys
 import warnings
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from k3train.launch.channel import Channel, Message, invitation
 from k3train.launch.children import STOP_SIGNALS, allow_many_files, handle_stop_signals
+from k3train.launch.compile_caches import use_local_caches
 from k3train.launch.seating import Route, route_in
 
 if TYPE_CHECKING:
@@ -41,6 +43,7 @@ class Seat:
     private: bool  # Whether the whole job is on this machine, and listens on loopback only.
     requeues: bool
     signals: list[int] = field(default_factory=list)
+    compile_caches: list[Path] = field(default_factory=list)  # Those that the user has not placed.
 
     @property
     def address(self) -> str:
@@ -70,6 +73,7 @@ def main() -> int:
         supervisor, node, setup["ranks"], invited.get("local_rank", 0), setup["private"], setup["requeues"], signals
     )
     _set_environment(seat, invited.get("ranks_on_node", seat.ranks))
+    seat.compile_caches = use_local_caches()
 
     from k3train.config.loader import from_dict
 

@@ -82,9 +82,12 @@ def for_failure(run: RunDir, config: Config, kind: str, node: str | None, attemp
         return steps + fewer
     if kind == Class.HANG:
         key = _allowance(config, error)
-        longer = f"resilience.{key}={4 * getattr(config.resilience, key):g}"
+        seconds = 4 * getattr(config.resilience, key)
+        longer = [f"resilience.{key}={seconds:g}"]
+        if seconds > config.parallel.timeout_seconds:  # The ranks that wait would give up first.
+            longer.append(f"parallel.timeout_seconds={seconds:g}")
         stacks = advise(run, "See where it hung", "stacks", "--attempt", attempt)
-        return [stacks, *leave_out, resume, advise(run, "Or, if it may take that long", "resume", longer)]
+        return [stacks, *leave_out, resume, advise(run, "Or, if it may take that long", "resume", *longer)]
     if kind == Class.NOT_FINITE:
         return [
             advise(run, "See the last batch", "data show", "--step", max(last_line(run).get("step", 1), 1)),

@@ -25,7 +25,8 @@ from k3train.launch.seating import split_groups
 from k3train.launch.slurm import exclusion
 from k3train.launch.slurm.allocation import agent_step
 from k3train.launch.slurm.code import CodeCopy
-from k3train.launch.slurm.scheduler import job_is_over
+from k3train.launch.slurm.resources import cpus_asked_for, default_memory
+from k3train.launch.slurm.scheduler import job_is_over, node_descriptions
 from k3train.launch.slurm.task import run_job
 from k3train.launch.status import refuse_if_queued
 from k3train.orchestrator.origin import origin_if_there
@@ -35,7 +36,7 @@ from k3train.rundir.jobs import record_job
 from k3train.rundir.lease import wait_until_free
 from k3train.rundir.remote import ADOPT
 
-_USUAL_GPUS, _CPUS_PER_GPU = 8, 8
+_USUAL_GPUS = 8
 _GUARD = """\
 set +e # A signal interrupts wait, and that must not end the script.
 {command} &
@@ -93,16 +94,15 @@ class Submission:
 
     def _executor(self) -> _Executor:
         slurm = self.config.slurm
-        cpus = self.ranks_per_node * (slurm.cpus_per_rank or (_CPUS_PER_GPU if self.gpus else 1))
-        options = slurm.sbatch_flags
-        cpus_per_task = options.pop("cpus-per-task", cpus)
-        if not str(cpus_per_task).isdigit():
-            raise InputError(f"slurm.options.cpus-per-task={cpus_per_task} must be a whole number")
+        cpus_per_task = cpus_asked_for(slurm, self.gpus, self.ranks_per_node)
+        options = {name: value for name, value in slurm.sbatch_flags.items() if name != "cpus-per-task"}
+        if self.gpus:
+            options |= default_memory(slurm, self.gpus, node_descriptions(slurm.partition))
         wanted = exclusion.request(self._run, slurm, slurm.partition)
         options |= ({"exclude": wanted.exclude} if wanted.exclude else {}) | (
             {"no-kill": True} if slurm.spare_nodes else {}
         )
-        step = shlex.join(agent_step(slurm, int(cpus_per_task)))
+        step = shlex.join(agent_step(slurm, cpus_per_task))
         code = f"export PYTHONPATH={shlex.quote(str(self._code.folder))}${{PYTHONPATH:+:$PYTHONPATH}}"
         executor = _Executor(self._run.logs / "slurm", python=f"{shlex.quote(sys.executable)} -P")
         executor.update_parameters(

@@ -1,0 +1,23 @@
+import math
+from types import SimpleNamespace
+
+import torch
+
+from k3train.monitoring.wording import event_line
+from k3train.orchestrator.gauges import Gauges
+from k3train.rundir import RunDir
+from k3train.rundir.link import Link
+
+
+def test_a_run_says_once_that_nvml_cannot_be_read(tmp_path, capsys):
+    run = RunDir(tmp_path)
+    run.create()
+    absent = torch.device("cuda", 99)
+    for rank in (0, 1):
+        model = SimpleNamespace(mesh=SimpleNamespace(world=SimpleNamespace(rank=rank)))
+        gauges = Gauges(model, Link(run, 1))
+        for read in (torch.cuda.utilization, torch.cuda.temperature) * 2:
+            assert gauges._sensor(read, absent) == -math.inf
+    (event,) = run.events.entries()
+    assert event_line(event).startswith("warning: NVML cannot be read")
+    assert capsys.readouterr().err.count("NVML cannot be read") == 1
