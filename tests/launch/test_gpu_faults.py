@@ -3,12 +3,17 @@
 import os
 import resource
 import socket
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from k3train import load_config
+from k3train.launch.oncall.advice import for_failure
 from k3train.launch.policy import Fault, Job, Situation, decide
+from k3train.launch.supervisor import Supervisor
+from k3train.rundir import RunDir, bad_nodes
 from tests.support.crews import crew_of, wait_until
 from tests.support.gpu_errors import (
     FAILED_ASSERTION,
@@ -189,6 +194,26 @@ def test_an_illegal_access_that_follows_its_step_to_another_node_is_a_bug_and_cl
     assert last.kind == "crash" and {strike.node for strike in last.cleared} == {"a"}
     assert "a kernel is at fault" in last.reason
     assert outcomes([[error_on("a"), error_on("b")]] * 2) == [("restart",), ("fail",)]
+
+
+def test_only_the_node_that_was_excluded_for_the_bug_is_let_back_in(tmp_path):
+    run = RunDir(tmp_path)
+    run.create()
+    for fault in (error_on("a"), error_on("b", ECC), error_on("d")):
+        bad_nodes.record_bad_node(run, fault.node, str(fault))
+    bad_nodes.record_by_hand(run, "c", str(error_on("c")), now=False)
+    cleared = [strike for node in "abc" for strike in decisions([[error_on(node)], [error_on("spare")]])[-1].cleared]
+    told = []
+    attempts = SimpleNamespace(record=lambda kind, node: told.append((kind, node)))
+    Supervisor._readmit(SimpleNamespace(_run=run, _attempts=attempts), cleared)
+    assert sorted(bad_nodes.bad_nodes(run)) == ["b", "c", "d"] and told == [("node_readmitted", "a")]
+
+
+def test_a_longer_allowance_is_advised_with_a_timeout_that_lets_it_last(tmp_path):
+    advice = for_failure(
+        RunDir(tmp_path), load_config("tiny"), "hang", None, 1, "made no progress for 600 s, in step 3"
+    )
+    assert advice[-1]["command"].endswith("parallel.timeout_seconds=2400 resilience.hang_timeout_seconds=2400")
 
 
 def test_an_illegal_access_that_stays_with_its_node_is_the_gpus():

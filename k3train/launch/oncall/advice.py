@@ -85,7 +85,7 @@ def for_failure(run: RunDir, config: Config, kind: str, node: str | None, attemp
         seconds = 4 * getattr(config.resilience, key)
         longer = [f"resilience.{key}={seconds:g}"]
         if seconds > config.parallel.timeout_seconds:  # The ranks that wait would give up first.
-            longer.append(f"parallel.timeout_seconds={seconds:g}")
+            longer.insert(0, f"parallel.timeout_seconds={seconds:g}")
         stacks = advise(run, "See where it hung", "stacks", "--attempt", attempt)
         return [stacks, *leave_out, resume, advise(run, "Or, if it may take that long", "resume", *longer)]
     if kind == Class.NOT_FINITE:
