@@ -5,10 +5,16 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
+from k3train import load_config
+from k3train.kernels.cases import make_case
+from k3train.kernels.operators import OPERATORS, form
+from k3train.orchestrator.candidates import rank_sizes
 from tests.cuda.comparing import AS_K3_PRETRAIN
 from tests.simulated_cuda.streams import synchronisations
+from tests.support.ranks import on_ranks
 from tests.support.training import quick, run_loop
 
 # For one dense layer, one of experts, and two micro-batches. Lower a count when the step comes to need fewer.
@@ -35,11 +41,36 @@ def _count_the_second_step(folder, trainer):
     trainer.train_step = counted
 
 
-@pytest.mark.parametrize("settings", BUDGETS)
-def test_a_step_waits_as_often_as_its_budget_says(settings, text_data, tmp_path):
+def _waits_in_a_step(tmp_path, data, settings, recipe="tiny"):
+    """By line of code, on the rank that has the most."""
     plain = ["train.device=cuda", "kernels.backend=torch", "train.steps=3", "train.eval_sequences=0"]
-    config = quick(tmp_path / "run", text_data, *plain, *settings.split())
+    config = quick(tmp_path / "run", data, *plain, *settings, recipe=recipe)
     assert run_loop(config, prepare=partial(_count_the_second_step, tmp_path)) == 0
     by_rank = [json.loads(file.read_text()) for file in tmp_path.glob("*.json")]
-    by_line = max(by_rank, key=lambda counts: sum(counts.values()))
+    return max(by_rank, key=lambda counts: sum(counts.values()))
+
+
+@pytest.mark.parametrize("settings", BUDGETS)
+def test_a_step_waits_as_often_as_its_budget_says(settings, text_data, tmp_path):
+    by_line = _waits_in_a_step(tmp_path, text_data, settings.split())
     assert sum(by_line.values()) == BUDGETS[settings], json.dumps(by_line, indent=0)
+
+
+def test_a_step_with_pictures_and_the_mtp_layer_waits_as_often_as_its_budget_says(mixed_data, tmp_path):
+    settings = ["train.dtype=bfloat16", "model.num_nextn_predict_layers=1"]
+    by_line = _waits_in_a_step(tmp_path, mixed_data, settings, recipe="tiny-vision")
+    assert sum(by_line.values()) == 18, json.dumps(by_line, indent=0)  # Three more for each micro-batch.
+
+
+def _waits_of_the_triton_forms():
+    """At the sizes of context parallelism, which also calls the forms that take a state or a block of keys."""
+    sizes = rank_sizes(load_config("tiny", ["data.seq_len=16", "parallel.cp=2", "parallel.context_attention=latent"]))
+    cases = {operator: make_case(operator, sizes, torch.device("cuda")) for operator in OPERATORS}
+    synchronisations.clear()
+    for operator, case in cases.items():
+        case.run(form(operator, "triton"))
+    return dict(synchronisations)
+
+
+def test_no_triton_form_adds_a_wait():
+    assert on_ranks(1, _waits_of_the_triton_forms) == [{}]

@@ -1,7 +1,10 @@
 """Triton's interpreter on the device, with the rules of its real launcher."""
 
+import dataclasses
+
 import torch
 from triton.runtime.interpreter import GridExecutor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.simulated_cuda import driver
 from tests.simulated_cuda.findings import Kind, refuse
@@ -14,6 +17,8 @@ _interpret = GridExecutor.__call__
 def _on_host(value, views):
     if isinstance(value, tuple):
         return tuple(_on_host(member, views) for member in value)
+    if isinstance(value, TensorDescriptor):
+        return dataclasses.replace(value, base=views[id(value.base)])
     return views.get(id(value), value)
 
 
@@ -23,7 +28,7 @@ def _bytes_of(view):
 
 def _launch(executor, *args, **kwargs):
     """A kernel does not say what it writes, so the tensors that it changes are taken for that."""
-    tensors = tensors_in([*args, *kwargs.values()])
+    tensors = tensors_in([x.base if isinstance(x, TensorDescriptor) else x for x in (*args, *kwargs.values())])
     if not tensors or all(tensor.is_cpu for tensor in tensors):
         return _interpret(executor, *args, **kwargs)
     for tensor in tensors:
