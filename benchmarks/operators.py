@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from k3train.kernels.operators import OPERATORS
 from k3train.kernels.trials import best_seconds, try_forms
 from k3train.orchestrator.candidates import backends_of, device_name, rank_sizes
 from k3train.orchestrator.process import choose_device, keep_freed_memory
+from scripts.gpu.autotuning import candidates_compiled_in_parallel
 
 _ROUNDS = 10
 
@@ -53,7 +55,8 @@ def _measure(operator: str, sizes: Sizes, device: torch.device, rate: float, byt
     report(f"{operator}: the floor, by {bound}", f"{1000 * floor:9.3f} ms")
     # The interpreter's times say nothing.
     backends = [b for b in backends_of(operator) if b == "torch" or (on_gpu and not obstacle(b, on_cpu=False))]
-    trials = try_forms(operator, backends, sizes, device, lambda _: None)
+    with candidates_compiled_in_parallel() if "fla" in backends else nullcontext():
+        trials = try_forms(operator, backends, sizes, device, lambda _: None)
     seconds = {trial.backend: trial.seconds for trial in trials if trial.seconds}
     for trial in trials:
         if trial.seconds is None:
@@ -81,5 +84,7 @@ def main(folder: Path) -> None:
     if faster := onednn_rate(device, getattr(torch, sizes.dtype)):
         report("  through oneDNN, which the floors do not use", f"{faster / 1e9:,.0f} GFLOP/s")
     report("memory", f"{bytes_per_second / 1e9:,.1f} GB/s")
-    if wrong := [name for name in OPERATORS if not _measure(name, sizes, device, rate, bytes_per_second)]:
+    # fla may tune its residuals for minutes, which must not cost the other figures their place in a limited time.
+    operators = sorted(OPERATORS, key=lambda name: name == "residuals")
+    if wrong := [name for name in operators if not _measure(name, sizes, device, rate, bytes_per_second)]:
         raise SystemExit(f"a form of {', '.join(wrong)} failed its check")

@@ -21,6 +21,7 @@ from k3train.orchestrator.candidates import device_name
 from k3train.orchestrator.process import choose_device, join
 from k3train.orchestrator.trainer import Trainer
 from k3train.parallel.mesh import Mesh
+from scripts.gpu.autotuning import candidates_compiled_in_parallel
 
 # What each timing on a GPU takes in the place of the Triton forms. The PyTorch form of attention is SDPA.
 _REPLACED = {
@@ -99,8 +100,9 @@ def on_a_gpu(config: Config) -> None:
             continue
         ops.use(dict.fromkeys(OPERATORS, "triton") | replaced)
         torch.cuda.reset_peak_memory_stats()
-        trainer.train_step()  # It compiles the kernels.
-        step = _best_step(trainer)
+        with candidates_compiled_in_parallel():
+            trainer.train_step()  # It compiles the kernels.
+            step = _best_step(trainer)
         speed = f"{step['seconds']:.2f} s, {step['tokens_per_second']:,.0f} tokens/s, {step['mfu']:.0%} of that rate"
         memory = f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GiB"
         report(name, f"{speed}, {memory}; loss {step['loss']:.3f} at step {step['step']}")

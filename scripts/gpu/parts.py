@@ -63,7 +63,6 @@ PARTS = [
         "fla",
         "fla's kernels against the references",
         [pytest_command("tests/gpu/test_fla.py", "tests/kernels/test_fla.py", workers=16)],
-        environment={"FLA_CACHE_RESULTS": "0"},  # The timed parts must not inherit what it tuned on a busy GPU.
     ),
     Part(
         "operators",

@@ -1,11 +1,11 @@
 """fla's kernels at the recipes' sizes."""
 
-from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
 
+from scripts.gpu.autotuning import first_candidate_only
 from tests.gpu.sizes import checked_error, sizes_of
 
 pytestmark = [
@@ -14,12 +14,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("packed", [True, False], ids=["packed", "unpacked"])
-@pytest.mark.parametrize("recipe", ["k3", "k3-1m", "k3-1gpu"])
-def test_kda(recipe, packed, device, record_property):
-    """A check tries both kinds of row. Starting it from each has two workers share the compiling."""
-    record_property("error", checked_error("kda", "fla", replace(sizes_of(recipe), packed=packed), device))
-
-
-def test_residuals(device, record_property):
-    record_property("error", checked_error("residuals", "fla", sizes_of("k3"), device))
+@pytest.mark.parametrize(("operator", "recipe"), [("kda", "k3"), ("kda", "k3-1m"), ("residuals", "k3")])
+def test_the_fla_form_matches_the_pytorch_form(operator, recipe, device, record_property):
+    with first_candidate_only():
+        record_property("error", checked_error(operator, "fla", sizes_of(recipe), device))

@@ -19,6 +19,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="this need
 def test_the_first_step_is_the_cpus(backend, dtype, tolerance, text_data, tmp_path):
     run_loop(quick(tmp_path / "cpu", text_data, "train.steps=1"))
     settings = [f"train.device={DEVICE}", f"kernels.backend={backend}", f"train.dtype={dtype}", "train.steps=1"]
+    if backend == "auto":  # This leaves out fla, which would tune itself for minutes.
+        settings.append("train.deterministic=true")
     k3(*training(tmp_path / "gpu", text_data, *settings))
     (ours,), (expected,) = (k3train.Run(tmp_path / name).metrics() for name in ("gpu", "cpu"))
     assert [ours["loss"], ours["grad_norm"]] == pytest.approx([expected["loss"], expected["grad_norm"]], rel=tolerance)

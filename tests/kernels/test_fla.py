@@ -1,5 +1,6 @@
 """The calls into fla. Without a GPU, its two functions are replaced by slow ones that do what it documents."""
 
+import contextlib
 import importlib
 import sys
 import weakref
@@ -15,6 +16,7 @@ from k3train.kernels import delta
 from k3train.kernels.documents import Documents
 from k3train.kernels.trials import try_forms
 from k3train.orchestrator.candidates import rank_sizes
+from scripts.gpu.autotuning import first_candidate_only
 from tests.support.numerics import error, recurrent_kda
 
 ADAPTERS = ("k3train.kernels.fla.delta", "k3train.kernels.fla.residuals")
@@ -57,7 +59,8 @@ def adapters(device, monkeypatch):
         functions = SimpleNamespace(chunk_kda=chunk_kda, fused_attnres=fused_attnres)
         for name in ("fla", "fla.ops", "fla.ops.kda", "fla.ops.attnres"):
             monkeypatch.setitem(sys.modules, name, functions)
-    yield [importlib.import_module(name) for name in ADAPTERS]
+    with first_candidate_only() if device.type == "cuda" else contextlib.nullcontext():
+        yield [importlib.import_module(name) for name in ADAPTERS]
     for name in ADAPTERS:
         del sys.modules[name]
 
