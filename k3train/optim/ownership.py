@@ -193,6 +193,8 @@ def _supplier(holders: list[int], owner: int, grid: Grid) -> int:
 
     Its column is the one most like the owner's, so that the owners of a row do not all use the same relay.
     """
+    if len(holders) == 1:
+        return holders[0]
     width = grid.width
     return min(holders, key=lambda holder: (abs(holder // width - owner // width), (holder ^ owner) % width))
 

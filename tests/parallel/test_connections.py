@@ -10,6 +10,10 @@ from k3train.orchestrator.trainer import Trainer
 from k3train.parallel.connections import connect
 from k3train.parallel.mesh import Mesh
 from k3train.planner.layout import world_size
+from k3train.posttrain.rl.learner import PolicyLearner
+from k3train.rundir import RunDir
+from k3train.rundir.link import Link
+from tests.support.policies import save_terse_model, talking
 from tests.support.ranks import on_ranks
 from tests.support.rehearsing import configured
 
@@ -38,7 +42,10 @@ def connected_and_used(config):
     mesh = Mesh(config.parallel, CPU)
     with Uses() as connected:
         connect(config, mesh)
-    trainer = Trainer(config, mesh)
+    if config.rl.tasks:
+        trainer = PolicyLearner(config, mesh, Link(RunDir(config.run.dir), 1))
+    else:
+        trainer = Trainer(config, mesh)
     trainer.start()
     with Uses() as used:
         trainer.train_step()
@@ -59,4 +66,14 @@ def test_a_step_uses_only_what_was_connected(layout, text_data):
     config = configured(f"model.num_hidden_layers=2 train.global_batch=2 data.sources=[{text_data}] {layout}")
     for rank in on_ranks(world_size(config), connected_and_used, config):
         assert len(rank["used"]) > 3
+        assert rank["used"] - rank["connected"] == set()
+
+
+@pytest.mark.slow
+def test_a_step_of_rl_uses_only_what_was_connected(tmp_path):
+    (tmp_path / "model").mkdir()
+    config = talking(tmp_path / "run", save_terse_model(tmp_path / "model"), "parallel.dp=3", "rl.max_new_tokens=4")
+    RunDir(config.run.dir).create()
+    for rank in on_ranks(3, connected_and_used, config):
+        assert any(kind == "_allgather_base_" for _, kind, _ in rank["used"])
         assert rank["used"] - rank["connected"] == set()
