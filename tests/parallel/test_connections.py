@@ -42,10 +42,7 @@ def connected_and_used(config):
     mesh = Mesh(config.parallel, CPU)
     with Uses() as connected:
         connect(config, mesh)
-    if config.rl.tasks:
-        trainer = PolicyLearner(config, mesh, Link(RunDir(config.run.dir), 1))
-    else:
-        trainer = Trainer(config, mesh)
+    trainer = PolicyLearner(config, mesh, Link(RunDir(config.run.dir), 1)) if config.rl.tasks else Trainer(config, mesh)
     trainer.start()
     with Uses() as used:
         trainer.train_step()
