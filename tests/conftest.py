@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import tempfile
 
 # Before anything reads them: no test may see the user's servers or credentials, or report to anyone.
@@ -17,6 +18,9 @@ os.environ.update(
     TORCHDYNAMO_DISABLE="1",
     XDG_CACHE_HOME=os.path.join(tempfile.gettempdir(), f"k3train-tests-{os.getuid()}"),
 )
+# Without bytecode, each of the hundreds of interpreters that the tests start would compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # A shell's background job ignores Ctrl-C, and so would every command that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -27,7 +31,7 @@ import torch  # noqa: E402
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.services"]
+pytest_plugins = ["tests.support.services", "tests.support.selection.plugin"]
 
 
 @pytest.fixture(scope="session")
