@@ -12,12 +12,19 @@ from k3train.parallel.mesh import Mesh
 from k3train.planner.layout import world_size
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import Tier
-from tests.parallel.test_layouts import beyond, configured, random_layout, save
+from tests.parallel.test_layouts import TWO_LAYERS, beyond, configured, random_layout, save
 from tests.support.ranks import assemble, new_trainer, on_ranks, snapshot
 from tests.support.training import differing, quick
 
 BOTH = {"optimizer": "host", "gradients": "host"}
 SMALLER = ["model.num_hidden_layers=4", "data.seq_len=16"]
+
+
+def smallest(data, layout, *more):
+    """The config with two layers, or with one for each stage of a longer pipeline."""
+    parallel = configured(data, layout).parallel
+    layers = max(2, parallel.pp * parallel.virtual_stages)
+    return configured(data, layout, *TWO_LAYERS, f"model.num_hidden_layers={layers}", "data.seq_len=16", *more)
 
 
 def cut_small():
@@ -67,7 +74,7 @@ def assert_same_bits(config, folder, *ways):
 
 @pytest.mark.slow
 def test_each_setting_alone_and_a_resume_that_changes_them(mixed_data, tmp_path):
-    assert_same_bits(configured(mixed_data, "", *SMALLER), tmp_path, ({"optimizer": "host"}, {"gradients": "host"}))
+    assert_same_bits(smallest(mixed_data, ""), tmp_path, ({"optimizer": "host"}, {"gradients": "host"}))
 
 
 SLOW = [
@@ -86,8 +93,7 @@ SLOW = [
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("layout", ["dp=2 ep=2", *(pytest.param(layout, marks=pytest.mark.slow) for layout in SLOW)])
 def test_the_host_changes_no_bit(layout, dtype, mixed_data, tmp_path):
-    sizes = [] if "pp=3" in layout else SMALLER
-    assert_same_bits(configured(mixed_data, layout, *sizes, f"train.dtype={dtype}"), tmp_path, (BOTH, BOTH))
+    assert_same_bits(smallest(mixed_data, layout, f"train.dtype={dtype}"), tmp_path, (BOTH, BOTH))
 
 
 def one_step(config, small):

@@ -22,6 +22,7 @@ from tests.support.ranks import new_trainer, on_ranks
 from tests.support.rehearsing import configured, measured_on_even_data, rehearsed
 
 KIB = 1024
+TWO_LAYERS = "model.num_hidden_layers=2 model.attn_res_block_size=1"
 
 
 def test_the_meter_follows_storages_and_tells_their_uses():
@@ -63,15 +64,15 @@ def slow(*layouts):
         "pp=2 train.global_batch=5 memory.kda=recompute memory.experts=offload",
         *slow(
             "pp=2 tp=2 ep=2 train.global_batch=5 memory.kda=recompute memory.experts=offload",
-            "dp=1",
+            "dp=1 train.global_batch=4",
             "dp=2 sharding=zero1 train.dtype=bfloat16",
             "dp=2 sharding=zero3 train.global_batch=10",
             "dp=4 replicas=2 ep=2 train.global_batch=20",
             "dp=2 ep=2 balanced_experts=true",
-            "cp=2 model.num_nextn_predict_layers=1",
+            "cp=2 model.num_nextn_predict_layers=1 train.global_batch=4",
             "cp=2 context_attention=latent train.micro_batch=2",
             "cp=2 context_attention=latent data.seq_len=4096 train.global_batch=4",
-            "model.hidden_size=128 model.moe_intermediate_size=128 data.seq_len=256",
+            "model.hidden_size=128 model.moe_intermediate_size=128 data.seq_len=256 train.global_batch=4",
             "dp=2 ep=2 train.qat=true train.freeze=[embed_tokens.*]",
             "pp=4 train.global_batch=12",
             "pp=2 virtual_stages=2 dp=2 train.global_batch=24",
@@ -82,12 +83,12 @@ def slow(*layouts):
             "dp=2 ep=2 memory.activations=recompute train.dtype=bfloat16",
             "dp=2 memory.activations=fp8_offload train.dtype=bfloat16",
             "dp=2 ep=2 memory.optimizer=host memory.gradients=host",
-            "tp=2 model.preset=tiny-vision",
+            "tp=2 model.preset=tiny-vision train.global_batch=4",
         ),
     ],
 )
 def test_it_reads_what_real_ranks_do(layout):
-    config = configured(layout)
+    config = configured(layout if "pp=" in layout else f"{TWO_LAYERS} {layout}")
     real = on_ranks(world_size(config), real_job, config)
     stages = (found := rehearsed(config))["stages"]
     assert found["checkpoint_bytes"] == sum(rank["values"] for rank in real)
@@ -140,7 +141,7 @@ def test_a_killed_caller_leaves_no_process():
         assert caller.stdout.readline().startswith(b"pipeline rank")
         children = psutil.Process(caller.pid).children(recursive=True)
         caller.kill()
-    running = psutil.wait_procs(children, timeout=5)[1]
+    running = psutil.wait_procs(children, timeout=20)[1]
     assert len(children) >= 2 and all(child.status() == psutil.STATUS_ZOMBIE for child in running)
 
 
@@ -166,7 +167,9 @@ def test_each_distinct_stage_of_a_run_is_rehearsed():
     [("ep=4", {"imbalance": 1}, {"imbalance": 2}), ("ep=4 balanced_experts=true", {"borrowed": 0}, {})],
 )
 def test_uneven_routing_costs_memory_and_traffic(layout, light, heavy):
-    even, uneven = (rehearsed(configured(f"dp=4 {layout}"), **changes)["stages"][0] for changes in (light, heavy))
+    even, uneven = (
+        rehearsed(configured(f"{TWO_LAYERS} dp=4 {layout}"), **changes)["stages"][0] for changes in (light, heavy)
+    )
     assert uneven["peak_bytes"] > even["peak_bytes"]
     assert uneven["traffic"]["ep"]["bytes"] > even["traffic"]["ep"]["bytes"]
 

@@ -5,6 +5,8 @@ import functools
 import math
 import random
 import shutil
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -23,7 +25,7 @@ from k3train.rundir.link import Link
 from tests.support.numerics import error
 from tests.support.ranks import assemble, new_trainer, on_ranks, snapshot
 
-# On one worker, which makes the reference once.
+# On one worker, which makes each reference once.
 pytestmark = pytest.mark.xdist_group("layouts")
 START = 2
 # Wide initial weights and a few large steps leave no term of the model too small to show a mistake.
@@ -40,6 +42,14 @@ SETTINGS = [
     "optim.qk_clip=0.8",
     "optim.clip_grad_norm=0.5",
 ]
+# A KDA layer with a dense MLP and an MLA layer with experts, each an AttnRes block. The MTP layer has experts too.
+TWO_LAYERS = (
+    "model.num_hidden_layers=2",
+    "model.attn_res_block_size=1",
+    "model.vision.num_hidden_layers=1",
+    "run.seed=2",  # With so few heads, not every seed has one that QK-Clip acts on in the observed step.
+)
+FIVE_AXES = "tp=2 cp=2 pp=2 dp=2 ep=4"
 PAIRS = [
     "dp=2 tp=2",
     "dp=2 cp=2",
@@ -56,7 +66,7 @@ LAYOUTS = [
     "dp=4 ep=4",
     *PAIRS,
     "dp=2 pp=2 ep=2 sharding=zero3",
-    "tp=2 cp=2 pp=2 dp=2 ep=4",
+    FIVE_AXES,
 ]
 VARIANTS = [
     "dp=4 replicas=2 ep=2",
@@ -93,6 +103,15 @@ def random_layout(seed):
 def configured(data, layout="", *more):
     parallel = [f"parallel.{setting}" for setting in layout.split()]
     return load_config("tiny-vision", [*SETTINGS, f"data.sources=[{data}]", *parallel, *more])
+
+
+def has_pipeline(layout):
+    return configured("builtin:colours", layout).parallel.pp > 1
+
+
+def fewest_layers(layout):
+    """The overrides for a layout's smallest telling model. Only a pipeline's stages need to begin within a block."""
+    return () if has_pipeline(layout) else TWO_LAYERS
 
 
 def economical(data, layout, *more):
@@ -156,19 +175,28 @@ def observed(config, folder):
     return ranks[0] | whole | {"routing": {name: load for rank in ranks for name, load in rank["routing"].items()}}
 
 
-@pytest.fixture(scope="module")
-def start(mixed_data, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("start")
-    on_ranks(1, train, configured(mixed_data), None, 0, START, folder)
-    return folder
+class Reference(NamedTuple):
+    """One process's run: the folder with its checkpoint of step START, and what `observe` saw from there on."""
+
+    start: Path
+    seen: dict
 
 
 @pytest.fixture(scope="module")
-def reference(mixed_data, start):
-    seen = observed(configured(mixed_data), start)
-    assert seen["lines"][0]["grad_norm"] > 0.5 and seen["lines"][0]["max_attention_score"] > 0.8
-    assert seen["gradients"]["vision.patch_proj.weight"].any() and seen["gradients"]["mtp.input_proj.weight"].any()
-    return seen
+def reference_for(mixed_data, tmp_path_factory):
+    """Gives the reference for the model with some overrides, which it makes once."""
+
+    @functools.cache
+    def reference(*sizes):
+        config = configured(mixed_data, "", *sizes)
+        start = tmp_path_factory.mktemp("start")
+        on_ranks(1, train, config, None, 0, START, start)
+        seen = observed(config, start)
+        assert seen["lines"][0]["grad_norm"] > 0.5 and seen["lines"][0]["max_attention_score"] > 0.8
+        assert seen["gradients"]["vision.patch_proj.weight"].any() and seen["gradients"]["mtp.input_proj.weight"].any()
+        return Reference(start=start, seen=seen)
+
+    return reference
 
 
 def beyond(actual, expected, limit):
@@ -198,38 +226,52 @@ def assert_same_curve(lines, expected, tolerance=1e-4):
     assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], rel=tolerance)
 
 
-def every_layout(*always):
+def every_layout(*always, promise=None):
+    def marks(layout):
+        if layout == promise:
+            return [pytest.mark.slow, pytest.mark.promise]
+        return [] if layout in always else [pytest.mark.slow]
+
     layouts = [*LAYOUTS, *VARIANTS, *map(random_layout, range(3))]
-    return [pytest.param(layout, marks=() if layout in always else pytest.mark.slow) for layout in layouts]
+    return [pytest.param(layout, marks=marks(layout)) for layout in layouts]
 
 
 SINGLES = [f"{axis}=2" for axis in ("dp", "tp", "cp", "pp")]
 
 
-@pytest.mark.parametrize("layout", every_layout(*SINGLES, "tp=2 cp=2", *VARIANTS[1:]), ids=str)
-def test_float32_matches_one_process(layout, mixed_data, start, reference):
-    seen = observed(economical(mixed_data, layout), start)
-    assert_same_run(seen, reference)
+@pytest.mark.parametrize("layout", every_layout(*SINGLES, "tp=2 cp=2", *VARIANTS[1:], promise=FIVE_AXES), ids=str)
+def test_float32_matches_one_process(layout, mixed_data, reference_for):
+    sizes = fewest_layers(layout)
+    reference = reference_for(*sizes)
+    seen = observed(economical(mixed_data, layout, *sizes), reference.start)
+    assert_same_run(seen, reference.seen)
     if "balanced_experts=true" in layout and "ep=1" not in layout:
         assert [line["expert_rank_load"] for line in seen["lines"]] == [1.0] * 3
 
 
-def test_the_micro_batch_does_not_matter(mixed_data, start, reference):
-    assert_same_run(observed(configured(mixed_data, "", "train.micro_batch=4"), start), reference)
+def test_the_micro_batch_does_not_matter(mixed_data, reference_for):
+    reference = reference_for(*TWO_LAYERS)
+    config = configured(mixed_data, "", *TWO_LAYERS, "train.micro_batch=4")
+    assert_same_run(observed(config, reference.start), reference.seen)
 
 
 @pytest.mark.parametrize("layout", ["", *every_layout("cp=2", VARIANTS[-1])], ids=str)
-def test_bfloat16_stays_near_float32(layout, mixed_data, start, reference):
-    config = economical(mixed_data, layout, "train.dtype=bfloat16")
-    lines = on_ranks(world_size(config), train, config, start, START, 2, None)[0]
-    assert_same_curve(lines, reference["lines"][:2], tolerance=0.02)
-    assert lines[0]["grad_norm"] == pytest.approx(reference["lines"][0]["grad_norm"], rel=0.1)
-    assert lines[0]["loss"] != reference["lines"][0]["loss"]
+def test_bfloat16_stays_near_float32(layout, mixed_data, reference_for):
+    sizes = fewest_layers(layout)
+    reference = reference_for(*sizes)
+    config = economical(mixed_data, layout, *sizes, "train.dtype=bfloat16")
+    lines = on_ranks(world_size(config), train, config, reference.start, START, 2, None)[0]
+    expected = reference.seen["lines"]
+    assert_same_curve(lines, expected[:2], tolerance=0.02)
+    assert lines[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=0.1)
+    assert lines[0]["loss"] != expected[0]["loss"]
 
 
-def test_a_run_moves_from_layout_to_layout(mixed_data, start, reference, tmp_path):
-    folder, lines = shutil.copytree(start, tmp_path / "run"), []
+def test_a_run_moves_from_layout_to_layout(mixed_data, reference_for, tmp_path):
+    reference = reference_for(*TWO_LAYERS)
+    folder = shutil.copytree(reference.start, tmp_path / "run")
+    lines = []
     for step, layout in enumerate(["tp=2 ep=2", "cp=2 pp=2", ""], START):
-        config = economical(mixed_data, layout)
+        config = economical(mixed_data, layout, *TWO_LAYERS)
         lines += on_ranks(world_size(config), train, config, folder, step, 1, folder)[0]
-    assert_same_curve(lines, reference["lines"])
+    assert_same_curve(lines, reference.seen["lines"])

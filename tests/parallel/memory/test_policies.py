@@ -6,10 +6,12 @@ import torch
 from k3train.config.memory import KINDS
 from k3train.model.moe import Router
 from k3train.planner.layout import world_size
-from tests.parallel.test_layouts import VARIANTS, configured
+from tests.parallel.test_layouts import VARIANTS, configured, has_pipeline
 from tests.support.activations import with_memory
 from tests.support.ranks import new_trainer, on_ranks
 
+# They have every kind of activation, and one of them begins within an AttnRes block.
+THREE_LAYERS = ["model.num_hidden_layers=3", "model.vision.num_hidden_layers=1"]
 KEEP = "dispatch=keep"
 SUBLAYERS = "kda=recompute mla=recompute feed_forward=recompute experts=recompute vision=recompute"
 EXACT = [
@@ -54,7 +56,7 @@ def check(config, exact, rounded):
 
 
 def test_each_kind_alone(mixed_data):
-    config = configured(mixed_data, "", "train.global_batch=2", "train.micro_batch=2", "model.num_hidden_layers=3")
+    config = configured(mixed_data, "", "train.global_batch=2", "train.micro_batch=2", *THREE_LAYERS)
     exact = [f"{KEEP} {kind}={policy}" for kind in KINDS for policy in ("recompute", "offload")]
     check(config, exact, {f"{KEEP} {kind}=fp8": 0.1 for kind in KINDS})
 
@@ -74,4 +76,5 @@ def test_each_kind_alone(mixed_data):
 )
 def test_under_a_layout(layout, dtype, mixed_data):
     batch = "train.global_batch=2" if "dp" not in layout else "train.global_batch=4"
-    check(configured(mixed_data, layout, f"train.dtype={dtype}", batch), EXACT, ROUNDED)
+    sizes = [] if has_pipeline(layout) else THREE_LAYERS
+    check(configured(mixed_data, layout, f"train.dtype={dtype}", batch, *sizes), EXACT, ROUNDED)
