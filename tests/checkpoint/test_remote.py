@@ -34,6 +34,7 @@ def listed(where):
 
 
 @pytest.mark.slow
+@pytest.mark.promise
 def test_a_run_goes_on_from_s3_alone_past_a_damaged_checkpoint(s3, text_data, tmp_path):
     assert attempt(tmp_path / "old", text_data, s3, "train.steps=4", "checkpoint.keep=2") == 0
     k3("checkpoint", "pin", tmp_path / "old", 2)
@@ -92,10 +93,10 @@ def stalling_on(word, endpoint):
 @pytest.mark.slow
 def test_an_upload_that_stalls_ends_by_its_deadline_and_publishes_nothing(s3, s3_server, text_data, tmp_path):
     with stalling_on(b"rank-00001", s3_server.endpoint) as endpoint:
-        settings = "train.steps=2", "checkpoint.remote_timeout_seconds=3"
+        settings = "train.steps=2", "checkpoint.remote_timeout_seconds=10"
         assert attempt(tmp_path, text_data, s3, *settings, endpoint=endpoint) == 0
     reason = events(tmp_path, "checkpoint_failed")[0]["reason"]
-    assert f"rank 1 has not uploaded {s3}/checkpoints/step-00000002/rank-00001.safetensors after 3 s" in reason
+    assert f"rank 1 has not uploaded {s3}/checkpoints/step-00000002/rank-00001.safetensors after 10 s" in reason
     assert events(tmp_path, "upload_abandoned") and listed(s3) == {}
     assert "up to date, with steps 2" in k3("sync", tmp_path).stdout and listed(s3) == {2: ["remote"]}
 
@@ -124,7 +125,7 @@ def test_a_stalled_server_holds_up_no_step_and_gets_what_it_missed(s3, s3_server
     attempt(tmp_path / "run", text_data, s3, "train.steps=2")
     (thread := threading.Thread(target=stall, daemon=True)).start()
     try:
-        settings = "train.steps=12", "checkpoint.remote_timeout_seconds=4"
+        settings = "train.steps=12", "checkpoint.remote_timeout_seconds=10"
         assert (
             attempt(tmp_path / "run", text_data, s3, *settings, prepare=partial(until_s3_has_failed, tmp_path / "thaw"))
             == 0

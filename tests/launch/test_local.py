@@ -14,7 +14,7 @@ import k3train
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import Tier, committed
 from tests.support.commands import K3, events, exact, k3, k3_json, refusal, started, training, wait_for_step
-from tests.support.faults import all_gone, ranks_of
+from tests.support.faults import ENDLESS, all_gone, ranks_of
 from tests.support.services import free_ports, running, wait_for
 from tests.support.training import differing, quick, run_loop, saved_tensors
 
@@ -32,10 +32,14 @@ def freeze_in_a_save(launcher, run):
 
 
 @pytest.mark.slow
+@pytest.mark.promise
 def test_killed_twice_and_started_again_is_the_unbroken_run(text_data, tmp_path):
-    run, settings = tmp_path / "killed", ["train.steps=40", "checkpoint.every_steps=3", "parallel.dp=2"]
+    run = tmp_path / "killed"
+    # It has no end until both kills have found their moments. The rate is still rising at the first.
+    settings = [*ENDLESS, "optim.warmup_steps=9", "checkpoint.every_steps=3", "parallel.dp=2"]
     with started(*training(run, text_data, *settings)) as launcher:
         wait_for_step(run, 5)
+        wait_for(lambda: committed(RunDir(run)), "the first checkpoint", pause=0.01)
         family = psutil.Process(launcher.pid).children(recursive=True)
         launcher.kill()  # Only the launcher: its ranks must follow.
         all_gone(family)
@@ -44,13 +48,15 @@ def test_killed_twice_and_started_again_is_the_unbroken_run(text_data, tmp_path)
         wait_for_step(run, committed(RunDir(run))[-1].step + 4, attempt=2)
         freeze_in_a_save(launcher, run)
     assert [k3_json("why", run)[key] for key in ("state", "class")] == ["failed", "killed"]  # All were killed at once.
+    last = max(line["step"] for line in RunDir(run).metrics.entries()) + 4
+    settings.append(f"train.steps={last}")
     assert "skipped the checkpoint of step" in k3(*training(run, text_data, *settings)).stdout
 
     run_loop(quick(tmp_path / "unbroken", text_data, *settings))
     assert exact(k3train.Run(run).metrics()) == exact(k3train.Run(tmp_path / "unbroken").metrics())
     assert differing(saved_tensors(run), saved_tensors(tmp_path / "unbroken")) == []
     now = k3_json("status", run)
-    assert [now[key] for key in ("state", "step", "attempt", "checkpoint_step")] == ["finished", 40, 3, 40]
+    assert [now[key] for key in ("state", "step", "attempt", "checkpoint_step")] == ["finished", last, 3, last]
 
 
 def test_every_way_to_stop_saves_one_step_and_a_crash_is_named(text_data, tmp_path):

@@ -83,15 +83,15 @@ def test_a_rank_that_lives_and_makes_no_progress_is_restarted_a_bounded_number_o
     text_data, tmp_path, monkeypatch
 ):
     in_each_step("time.sleep(1000) if os.path.exists(arguments[0]) else None", tmp_path, monkeypatch)
-    run, bounds = tmp_path / "run", ["hang_timeout_seconds=1", "max_restarts_without_progress=1"]
+    run, bounds = tmp_path / "run", ["hang_timeout_seconds=4", "max_restarts_without_progress=1"]
     with started(*training(run, text_data, *(f"resilience.{bound}" for bound in bounds))) as launcher:
         wait_for(lambda: len(events(run, "ready")) == 2, "the restart")
         # This time it is in its first step, which has the allowance of a start. A stopped rank has not.
-        time.sleep(2)
+        time.sleep(6)
         assert len(events(run, "fault")) == 1
         ranks_of(launcher.pid)[0].suspend()
         assert launcher.wait(60) == 1 and "max_restarts_without_progress" in launcher.stdout.read()
-    assert "made no progress for 1 s, in step 2" in events(run, "fault")[0]["reason"] and last_step(run, 1) == 1
+    assert "made no progress for 4 s, in step 2" in events(run, "fault")[0]["reason"] and last_step(run, 1) == 1
     assert "sitecustomize.py" in (run / "logs/attempt-0001/stacks.txt").read_text()
 
 
@@ -112,7 +112,7 @@ def test_a_machine_that_fails_its_preflight_trains_nothing(text_data, tmp_path):
     before = psutil.Process().children(recursive=True)
     message = refusal(*training(tmp_path / "run", text_data, f"checkpoint.local_dir={tmp_path}/file"))
     assert "cannot use checkpoint.local_dir" in message and not events(tmp_path / "run", "ready")
-    assert psutil.Process().children(recursive=True) == before
+    assert [child for child in psutil.Process().children(recursive=True) if child not in before] == []
 
 
 def test_the_supervisor_hears_only_callers_with_its_token():

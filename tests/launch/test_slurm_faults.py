@@ -80,6 +80,7 @@ def preempt(cluster):
 
 @pytest.mark.xdist_group("slurm")
 @pytest.mark.slow
+@pytest.mark.promise
 def test_preemption_and_a_requeue_by_hand_lose_no_step_and_keep_the_code(cluster, text_data, tmp_path):
     checkout = tmp_path / "checkout"
     shutil.copytree(Path(k3train.__file__).parent, checkout / "k3train")
@@ -122,6 +123,7 @@ def test_sigkill_of_a_rank_of_the_step_of_the_supervisor_and_of_the_batch_script
 
 @pytest.mark.xdist_group("nodes")
 @pytest.mark.slow
+@pytest.mark.promise
 def test_a_spare_takes_a_dead_nodes_place_and_then_the_queue_does(cluster, text_data, tmp_path):
     tiers = [f"checkpoint.local_dir={cluster.local}", "checkpoint.local_every_steps=2", "checkpoint.every_steps=null"]
     job = Submitted(cluster, tmp_path / "run", text_data, "slurm.spare_nodes=1", *tiers)

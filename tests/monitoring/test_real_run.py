@@ -67,6 +67,7 @@ def browser():
 
 
 @pytest.mark.slow
+@pytest.mark.same_share("the troubled run")
 def test_the_times_add_up_to_a_stopwatch_and_each_is_what_it_says(troubled):
     found, lines = k3_json("report", troubled.run), RunDir(troubled.run).metrics.entries()
     lost = found["lost_seconds"]
@@ -81,6 +82,7 @@ def test_the_times_add_up_to_a_stopwatch_and_each_is_what_it_says(troubled):
 
 
 @pytest.mark.slow
+@pytest.mark.same_share("the troubled run")
 def test_the_webhook_hears_each_once_and_its_url_is_nowhere(troubled, mlflow_server):
     told = "\n".join(troubled.webhook.texts)
     assert [told.count(words) for words in ("fault (killed)", "stalled after", "finished at step 100")] == [1, 1, 1]
@@ -90,6 +92,7 @@ def test_the_webhook_hears_each_once_and_its_url_is_nowhere(troubled, mlflow_ser
 
 
 @pytest.mark.slow
+@pytest.mark.same_share("the troubled run")
 def test_mlflow_has_one_run_with_all_that_its_page_needs(troubled, mlflow_server, text_data):
     client, found, history = tracked(mlflow_server, "troubled")
     assert history("loss/train") == [(line["step"], line["loss"]) for line in k3train.Run(troubled.run).metrics()]
@@ -107,6 +110,7 @@ def test_mlflow_has_one_run_with_all_that_its_page_needs(troubled, mlflow_server
 
 
 @pytest.mark.slow
+@pytest.mark.same_share("the troubled run")
 def test_chromium_opens_on_the_loss_chart_of_the_restarted_run(troubled, browser):
     with browser.new_page(viewport={"width": 1280, "height": 800}) as page:
         page.set_default_timeout(180_000)
@@ -154,8 +158,8 @@ def test_on_slurm_the_queue_is_counted_and_the_webhook_outlives_a_requeue(cluste
     with listening() as webhook:
         k3(*submission(run, text_data, *ENDLESS, "train.steps=150", f"alerts.webhook={webhook.url}"))
         began = time.time()
-        wait_for_step(run, 3)
         job = k3_json("status", run)["job_id"]
+        wait_for_step(run, 3)
         cluster("scancel", "--batch", "--signal=USR2", job)
         wait_for(cluster.is_empty, "the job's end", seconds=300)
         wall = time.time() - began
@@ -172,7 +176,7 @@ def test_on_slurm_the_queue_is_counted_and_the_webhook_outlives_a_requeue(cluste
 @pytest.mark.slow
 def test_a_real_spike_rollback_and_trace_are_shown(poisoned, text_data, mlflow_server, tmp_path, monkeypatch):  # noqa: F811
     run = RunDir(tmp_path / "run")
-    settings = [*ENDLESS, *poisoned, "checkpoint.every_steps=4", "checkpoint.keep=20"]
+    settings = [*ENDLESS, *poisoned, "checkpoint.every_steps=4", "checkpoint.keep=1000"]
     settings += ["resilience.max_rollbacks=1", "resilience.rollback_margin_steps=5"]
     settings += ["mlflow.enabled=true", f"mlflow.uri={mlflow_server}", "mlflow.experiment=poisoned"]
     with listening() as webhook:

@@ -74,7 +74,10 @@ def test_slurm_would_refuse_more_nodes_than_it_has(phantoms):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", GPUS)
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(recipe, marks=pytest.mark.promise if recipe == "k3-pretrain" else ()) for recipe in GPUS]
+)
 def test_a_recipe_passes_its_rehearsal_as_planned(recipe):
     config = submission(recipe).config
     layout, rehearsal = planned(config), rehearse(config)

@@ -19,6 +19,7 @@ from tests.support.counting import lines_run
 from tests.support.training import quick, run_loop
 
 TIMED = ["train.steps=5", "train.eval_sequences=0", "resilience.timing_every_steps=1", "resilience.slow_host_ratio=2"]
+DELAY_SECONDS = 3.2  # In a step. It has to dwarf the step's own time, even on a slow and busy machine.
 
 
 def judged(change, ranks=4096, samples=SAMPLES):
@@ -68,9 +69,9 @@ def test_a_sample_costs_rank_0_no_python_for_each_rank_and_one_alone_proves_noth
     assert judged(scaled(0, compute=9), samples=SAMPLES - 1).slow_hosts() == []
 
 
-def sleeps_in_a_layer(rank, trainer):
+def sleeps_in_a_layer(rank, trainer, seconds=0.8):
     if dist.get_rank() == rank:
-        next(trainer.model.modules(Layer))[1].register_forward_hook(lambda *_: time.sleep(0.8))
+        next(trainer.model.modules(Layer))[1].register_forward_hook(lambda *_: time.sleep(seconds))
 
 
 def test_a_slow_rank_is_flagged_and_its_peers_are_seen_to_wait(text_data, tmp_path):
@@ -94,12 +95,12 @@ def test_on_every_axis_a_peers_delay_counts_as_waiting(layout, text_data, tmp_pa
     assert run_loop(config, prepare=sleeps_in_every_layer_both_ways, nodes="abcd") == 0
     times = read_timing(RunDir(tmp_path))["ranks"]
     assert [event["node"] for event in events(tmp_path, "slow_host")] == ["b"]
-    assert times["compute"][1] - times["compute"][0] > 0.8 * 1.6
+    assert times["compute"][1] - times["compute"][0] > 0.8 * DELAY_SECONDS
 
 
 def sleeps_in_every_layer_both_ways(trainer):
-    """For 1.6 s a step."""
-    seconds = 0.4 * trainer.mesh.dp.size / trainer.config.train.global_batch
+    """For DELAY_SECONDS a step, in two layers."""
+    seconds = DELAY_SECONDS / 4 * trainer.mesh.dp.size / trainer.config.train.global_batch
 
     def hook(_, __, output):
         time.sleep(seconds)
@@ -128,7 +129,8 @@ def test_a_hot_expert_is_not_taken_for_a_slow_host(text_data, tmp_path):
 @pytest.mark.slow
 def test_a_heavy_stage_is_not_taken_for_a_slow_host(text_data, tmp_path):
     config = quick(tmp_path, text_data, *TIMED, "parallel.pp=2")
-    assert run_loop(config, prepare=functools.partial(sleeps_in_a_layer, 1), nodes="ab") == 0
+    in_each_micro_batch = functools.partial(sleeps_in_a_layer, 1, seconds=DELAY_SECONDS / 2)
+    assert run_loop(config, prepare=in_each_micro_batch, nodes="ab") == 0
     timing = read_timing(RunDir(tmp_path))
     assert timing["cause"] == "heavy_stage" and "stage 1" in timing["summary"] and not events(tmp_path, "slow_host")
-    assert timing["ranks"]["wait"][0] > 1.2
+    assert timing["ranks"]["wait"][0] > 0.75 * DELAY_SECONDS

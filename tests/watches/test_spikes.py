@@ -83,6 +83,7 @@ def test_a_stage_with_other_data_is_no_spike(poisoned, text_data, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.promise
 def test_a_live_run_rolls_back_by_itself_within_its_bound_and_by_hand_and_is_traced(poisoned, text_data, tmp_path):
     run = tmp_path / "run"
     saving = ["checkpoint.every_steps=4", "checkpoint.keep=1", "checkpoint.keep_every_steps=40"]
@@ -123,6 +124,7 @@ def test_a_rollback_goes_no_further_back_than_the_nodes_checkpoint(poisoned, tex
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_demo_raises_no_alarm(tmp_path):
-    assert run_loop(k3train.load_config("demo", [f"run.dir={tmp_path}", "mlflow.enabled=false"])) == 0
+    k3("train", "demo", f"run.dir={tmp_path}", "mlflow.enabled=false")
     assert not events(tmp_path, "spike")

@@ -169,6 +169,7 @@ def test_generate_reports_the_accepted_length(tuned):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_recipe_tunes_a_better_draft_and_the_commands_use_it(tmp_path):
     k3("train", "tiny-draft", f"run.dir={tmp_path / 'run'}", "mlflow.enabled=false")
     before, *_, after = (

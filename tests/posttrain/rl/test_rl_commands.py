@@ -18,7 +18,7 @@ SMALL = "rl.prompts=6", "rl.answers=8", "train.eval_sequences=0", "mlflow.enable
 SAMPLE = Path(__file__).parents[2] / "frozen" / "v1" / "rl"
 
 
-@pytest.mark.parametrize("distilling", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("distilling", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.promise])])
 def test_a_run_killed_with_rollouts_paused_resumes_bit_for_bit(tmp_path, terse, distilling):
     run, settings = tmp_path / "killed", [*SMALL, "train.steps=12", "checkpoint.every_steps=3"]
     settings += [f"distill.teachers=[{terse}]", "parallel.dp=2", "parallel.ep=2"] * distilling
