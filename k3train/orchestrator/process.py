@@ -1,4 +1,4 @@
-"""Gives a process its device joins it to the other ranks, and lets them all leave together."""
+"""Gives a process its device, joins it to the other ranks, and lets them all leave together."""
 
 from __future__ import annotations
 

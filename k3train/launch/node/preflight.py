@@ -16,7 +16,7 @@ from k3train.errors import InputError
 from k3train.kernels.verdicts import in_one_line, is_verdict
 from k3train.launch.node.work import Meeting
 from k3train.launch.policy import Class, Fault, Seen, classify
-from k3train.orchestrator.process import choose_device, join
+from k3train.orchestrator.process import choose_device, join, leave_together
 from k3train.rundir.checkpoints import Tier
 
 if TYPE_CHECKING:
@@ -39,19 +39,13 @@ def run(config: Config, listener: socket.socket, port: int, first: bool, link: R
         link.expect("main", "a Triton kernel", seconds)
         check_triton(device, link)
     link.expect("main", "an all-reduce", seconds)
-    join(
-        config,
-        device,
-        Meeting("127.0.0.1", port, seat.ranks, listener).store(link.index, seconds),
-        link.index,
-        seat.ranks,
-    )
+    store = Meeting("127.0.0.1", port, seat.ranks, listener).store(link.index, seconds)
+    join(config, device, store, link.index, seat.ranks)
     values = torch.full((_SIDE[device.type] ** 2,), link.index + 1.0, device=device)
     dist.all_reduce(values)
     if not (values == seat.ranks * (seat.ranks + 1) / 2).all():
         raise ArithmeticError("an all-reduce among the node's ranks gave a wrong sum")
-    dist.all_reduce(values[:1])  # Rank 0 serves the store until all have got this far.
-    values[0].item()
+    leave_together(device, store, link.index, seat.ranks)
     return 0
 
 
