@@ -113,6 +113,7 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path):
         assert score(environment, 2, "2") == 1
 
 
+@pytest.mark.xdist_group("s3")
 def test_a_file_in_s3(s3):
     (file := locate(f"{s3}/problems.jsonl.gz")).write_bytes(gzip.compress(b'{"prompt": "2+2?", "answer": 4}'))
     assert Answers(str(file)).start(0).prompt == ASKED
