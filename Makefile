@@ -3,10 +3,11 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 SEED ?= 1
 FAULTS ?= 200
+SHARE ?= commit
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-cuda test-slow test-compile test-peers soak lint services benchmarks gpu-kit gpu
+.PHONY: install demo test test-cuda test-slow test-slow-all test-compile test-peers soak lint services benchmarks gpu-kit gpu
 
 install: $(INSTALLED)
 
@@ -30,8 +31,13 @@ test: install
 test-cuda: install
 	$(BIN)/python -m tests.simulated_cuda $(BIN)/python -m pytest --numprocesses=2 tests/cuda
 
+# The slow tests behind the README's promises, and a share of the others. SHARE=7 repeats the share that a run printed.
 test-slow: install
-	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup -m slow
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup -m slow --share=$(SHARE)
+
+# Every slow test. RECORD=1 also writes their times, by which the shares are made.
+test-slow-all: install
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup -m slow $(if $(RECORD),--record-seconds)
 
 # Every Triton kernel, built for sm_90 and sm_100 at K3's sizes. It needs no GPU.
 test-compile: install

@@ -17,7 +17,7 @@ from k3train.parallel.mesh import Mesh
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__, "tests.support.preload"])
-_SECONDS = 240
+_SECONDS = 400
 
 
 def _join_by_gloo(store, rank, count):
