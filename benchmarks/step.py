@@ -18,9 +18,8 @@ from k3train.config import Config
 from k3train.config.backends import obstacle
 from k3train.kernels.operators import OPERATORS, ops
 from k3train.orchestrator.candidates import device_name
-from k3train.orchestrator.process import choose_device, join
+from k3train.orchestrator.process import choose_device, connected_mesh, join
 from k3train.orchestrator.trainer import Trainer
-from k3train.parallel.mesh import Mesh
 from scripts.gpu.autotuning import candidates_compiled_in_parallel
 
 # What each timing on a GPU takes in the place of the Triton forms. The PyTorch form of attention is SDPA.
@@ -39,7 +38,7 @@ def _start_trainer(config: Config, device: torch.device) -> tuple[Trainer, float
     join(config, device, dist.HashStore(), 0, 1)
     rate = matmul_rate(device, getattr(torch, config.train.dtype))
     report(f"matrix products on {device_name(device)}", f"{rate / 1e9:,.0f} GFLOP/s")
-    trainer = Trainer(config.replace(train={"peak_tflops": rate / 1e12}), Mesh(config.parallel, device))
+    trainer = Trainer(config.replace(train={"peak_tflops": rate / 1e12}), connected_mesh(config, device))
     trainer.start()
     return trainer, rate
 
