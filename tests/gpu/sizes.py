@@ -3,6 +3,7 @@
 from k3train import load_config
 from k3train.kernels.trials import affordable, try_forms
 from k3train.orchestrator.candidates import rank_sizes
+from k3train.orchestrator.process import choose_device
 from tests.support.commands import QUICK
 
 RECIPES = {
@@ -21,8 +22,9 @@ def sizes_of(name):
     return rank_sizes(load_config(recipe, ["data.sources=[builtin:python-stdlib]", *settings]))
 
 
-def checked_error(operator, backend, sizes, device):
+def checked_error(operator, backend, sizes):
     """How far a form is from the PyTorch one, in the check that a run makes as it starts. It must pass that check."""
+    device = choose_device(load_config("tiny", ["train.device=cuda"]), 0)  # It also sets SDPA up as a run has it.
     sizes = affordable(sizes, device).within(_TOKENS)
     (trial,) = try_forms(operator, [backend], sizes, device, lambda _: None)
     assert trial.problem is None

@@ -15,6 +15,6 @@ pytestmark = [
 
 
 @pytest.mark.parametrize(("operator", "recipe"), [("kda", "k3"), ("kda", "k3-1m"), ("residuals", "k3")])
-def test_the_fla_form_matches_the_pytorch_form(operator, recipe, device, record_property):
+def test_the_fla_form_matches_the_pytorch_form(operator, recipe, record_property):
     with first_candidate_only():
-        record_property("error", checked_error(operator, "fla", sizes_of(recipe), device))
+        record_property("error", checked_error(operator, "fla", sizes_of(recipe)))

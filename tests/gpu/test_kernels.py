@@ -20,8 +20,8 @@ def memory_goes_back_to_the_other_tests():
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_the_triton_form_matches_the_pytorch_form(operator, recipe, device, record_property):
-    record_property("error", checked_error(operator, "triton", sizes_of(recipe), device))
+def test_the_triton_form_matches_the_pytorch_form(operator, recipe, record_property):
+    record_property("error", checked_error(operator, "triton", sizes_of(recipe)))
 
 
 @pytest.mark.parametrize("operator", ["kda", "attention", "residuals", "convolution"])
