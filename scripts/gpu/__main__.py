@@ -79,3 +79,5 @@ if __name__ == "__main__":
         sys.exit(main())
     except (KitError, ResultsError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("interrupted")
