@@ -11,11 +11,13 @@ import torch.distributed as dist
 import triton
 import triton.language as tl
 
+from k3train.checkpoint.shards import Snapshot
+from k3train.kernels.pinning import pin
 from k3train.parallel.memory import offload
 from tests.cuda.comparing import SETTINGS
 from tests.simulated_cuda.findings import Kind
 from tests.support.ranks import on_ranks
-from tests.support.training import quick, run_loop
+from tests.support.training import quick, run_loop, saved_weights
 
 
 def _join(store, rank, count):
@@ -145,6 +147,13 @@ def list_of_a_download(faulty):
     host.tolist()
 
 
+def operator_on_a_download_to_registered_memory(faulty):
+    values, host = ones(), torch.zeros(4)
+    pin(host)
+    host.copy_(values, non_blocking=faulty)
+    host.sum()
+
+
 def write_to_an_upload(faulty):
     host = torch.zeros(4, pin_memory=True)
     host.to("cuda", non_blocking=faulty)
@@ -224,6 +233,7 @@ FAULTS = [
     (freed_storage, 1, Kind.EARLY_REUSE),
     (operator_on_a_download, 1, Kind.COPY_IN_FLIGHT),
     (list_of_a_download, 1, Kind.COPY_IN_FLIGHT),
+    (operator_on_a_download_to_registered_memory, 1, Kind.COPY_IN_FLIGHT),
     (write_to_an_upload, 1, Kind.COPY_IN_FLIGHT),
     (host_tensor_in_a_collective, 2, Kind.NCCL_RULE),
     (strided_tensor_in_a_collective, 2, Kind.NCCL_RULE),
@@ -293,3 +303,22 @@ def test_a_wait_that_is_taken_out_of_the_product_is_missed(sabotage, kind, site,
     settings = ["train.device=cuda", "train.steps=1", "train.global_batch=1", "memory.activations=offload"]
     run_loop(quick(tmp_path, text_data, *SETTINGS, *settings, "train.eval_sequences=0"), prepare=sabotage)
     assert [finding for finding in take_findings() if finding.kind == kind and site in finding.message]
+
+
+def _read_snapshots_at_once(trainer):
+    """Through a memoryview, which no operator sees."""
+    take = Snapshot.take
+
+    def take_and_read(snapshot, tensors):
+        take(snapshot, tensors)
+        early = bytes(snapshot.bytes)
+        torch.cuda.synchronize()
+        snapshot.bytes[:] = early
+
+    Snapshot.take = take_and_read
+
+
+def test_a_snapshot_that_is_read_before_it_has_arrived_holds_no_weight(text_data, tmp_path):
+    config = quick(tmp_path, text_data, *SETTINGS, "train.device=cuda", "train.steps=1", "train.global_batch=1")
+    assert run_loop(config, prepare=_read_snapshots_at_once) == 0
+    assert all(weight.isnan().all() for weight in saved_weights(tmp_path).values())

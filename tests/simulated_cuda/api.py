@@ -112,5 +112,6 @@ def install():
         reset_peak_memory_stats=_reset_peak,
         set_per_process_memory_fraction=_set_memory_fraction,
     )
+    torch.cuda.random._lazy_init = context.start
     torch._C._nccl_version = lambda: (2 << 32) | (28 << 16) | 9
     torch._C._nccl_version_suffix = lambda: b""

@@ -1,6 +1,7 @@
 // The parts of a CUDA build that torch asks for from C++: a device guard, hooks and pinned memory.
 // They keep only the current device and stream, and which memory is pinned. All else is asked of Python.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/record_function.h>
 #include <c10/core/TensorImpl.h>
@@ -131,7 +132,9 @@ void configure(int devices, const Callbacks* callbacks) {
 
 void start() {
   started = true;
-  at::addGlobalCallback(at::RecordFunctionCallback(observe_operator).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+  at::globalContext().lazyInitDevice(kCUDA);  // Until then torch takes no memory for pinned.
+  auto observer = at::RecordFunctionCallback(observe_operator);
+  at::addGlobalCallback(observer.needsInputs(true).scopes({at::RecordScope::FUNCTION}));
 }
 
 // CUDA's own function, with its code for "not initialised".

@@ -23,7 +23,7 @@ def _on_host(value, views):
 
 
 def _bytes_of(view):
-    return view.contiguous().view(-1).view(torch.uint8).clone()
+    return view.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
 def _launch(executor, *args, **kwargs):
