@@ -24,14 +24,13 @@ def _set_device(device):
     torch.accelerator.set_device_index(_index_of(device))
 
 
-@contextlib.contextmanager
-def _on_device(device):
+def _exchange_device(index):
+    """What `torch.cuda.device` is made of. A negative index changes nothing."""
+    if index < 0:
+        return -1
     before = driver.get_device()
-    _set_device(device)
-    try:
-        yield
-    finally:
-        _set_device(before)
+    _set_device(index)
+    return before
 
 
 def _in_stream(stream):
@@ -90,7 +89,8 @@ def install():
         is_initialized=context.is_started,
         set_device=_set_device,
         current_device=lambda: driver.get_device(),  # Dynamo hashes it, which ctypes does not allow.
-        device=_on_device,
+        _exchange_device=_exchange_device,
+        _maybe_exchange_device=_exchange_device,
         get_device_name=lambda device=None: NAME,
         get_device_capability=lambda device=None: (9, 0),
         get_device_properties=_properties,
