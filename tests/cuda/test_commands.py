@@ -47,11 +47,14 @@ def test_a_killed_rank_restarts_from_the_nodes_copy_and_changes_nothing(text_dat
 
 
 def test_a_stuck_gpu_is_named_though_its_host_has_run_ahead(text_data, tmp_path):
+    """In bfloat16, where the experts' products do not make the host wait before it has queued a collective."""
     run = tmp_path / "run"
-    settings = [*TWO_GPUS, *ENDLESS, "kernels.backend=torch", "resilience.preflight=false"]
+    settings = [*TWO_GPUS, *ENDLESS, "train.dtype=bfloat16", "kernels.backend=torch", "resilience.preflight=false"]
     with started(*training(run, text_data, *settings, "resilience.hang_timeout_seconds=12")) as launcher:
+        wait_for(lambda: events(run, "ready"), "the ranks")
+        second_rank = ranks_of(launcher.pid)[1]
         wait_for_step(run, 1)
-        ranks_of(launcher.pid)[1].send_signal(HANG_SIGNAL)
+        second_rank.send_signal(HANG_SIGNAL)
         wait_for(lambda: events(run, "fault"), "the hang to be noticed")
         stacks = k3_json("stacks", run, "--attempt", 1)
     assert [suspect["rank"] for suspect in stacks["suspects"]] == [1]

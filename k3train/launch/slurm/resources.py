@@ -11,7 +11,8 @@ from k3train.errors import InputError
 
 Nodes = Sequence[tuple[str, int]]  # As `node_descriptions` gives them.
 _CPUS_PER_GPU = 8
-_MIB, _GIB = 1 << 20, 1 << 30
+_MIB = 1 << 20
+_GIB = 1 << 30
 # sbatch takes only one of these options, from the script or, before that, from the environment.
 _MEMORY_VARIABLES = {
     "mem": "SBATCH_MEM_PER_NODE",
