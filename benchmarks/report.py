@@ -27,7 +27,7 @@ def lengthen(run: Path) -> None:
         for attempt, first in enumerate(range(1, STEPS, RESTART_EVERY), 1):
             record("start", host="node1", job=None, ranks=1)
             now += 60
-            record("ready", step=first - 1)
+            record("ready", step=first - 1, parameters=1, active_parameters=1, ranks=1, device="cpu")
             for step in range(max(first - 3, 1), first + RESTART_EVERY):
                 now += 1.001
                 own = {"attempt": attempt, "step": step, "loss": 2 + 30 / step**0.5, "seconds": 1.0, "time": now}
@@ -35,8 +35,9 @@ def lengthen(run: Path) -> None:
                 if step % SAVE_EVERY == 0:
                     record("checkpoint", tier="local", step=step, bytes=1, seconds=0.5, stall_seconds=0.001)
             if step < STEPS:
-                record("fault", **{"class": "crash"}, action="restart", reason="rank 0 raised", step=step)
-        record("finished", step=STEPS)
+                cause = {"class": "crash", "node": "node1", "rank": 0, "message": "raised", "counts": True}
+                record("fault", **cause, action="restart", reason="rank 0 raised", step=step, checkpoint_step=step)
+        record("finished", step=STEPS, reason=None)
 
 
 def cost(*arguments: object) -> tuple[float, float]:

@@ -18,6 +18,7 @@ from k3train.orchestrator.process import join
 from k3train.orchestrator.trainer import Trainer
 from k3train.parallel.mesh import Mesh
 from k3train.rundir import RunDir
+from k3train.rundir.events import Saved
 from k3train.rundir.lease import Lease
 from k3train.rundir.link import Link
 
@@ -51,9 +52,9 @@ def main(folder: Path) -> None:
         copy = seconds(partial(target.copy_, source))
         write = seconds(partial(plain_write, folder / f"plain-{trainer.step}", source.numpy().data))
         stall = seconds(partial(store.after_step, trainer.step, steady=True))
-        while len(saves := [event for event in run.events.entries() if event["kind"] == "checkpoint"]) < trainer.step:
+        while len(saves := [event for event in run.events.entries() if isinstance(event, Saved)]) < trainer.step:
             time.sleep(0.05)
-        rounds.append((copy, stall, write, saves[-1]["seconds"] - stall))
+        rounds.append((copy, stall, write, saves[-1].seconds - stall))
     copy, stall, write, background = map(statistics.median, zip(*rounds, strict=True))
     report(f"state, in {len(trainer.pieces)} tensors", f"{size / 1e9:.2f} GB")
     report(f"the step's stall ({stall:.3f} s) over a plain copy", f"{stall / copy:.2f}", "at most 1.5")

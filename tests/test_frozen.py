@@ -11,12 +11,12 @@ from k3train.checkpoint.reader import find_damage
 from k3train.config.loader import from_dict
 from k3train.config.saving import as_dict, changes_since
 from k3train.data.dataset import Dataset
-from k3train.launch.checks import check_run
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
+from k3train.rundir.experiment import Intent
 from k3train.storage import locate
 from tests.support.commands import events
-from tests.support.training import run_loop
+from tests.support.training import adopt, start
 
 SAMPLE = Path(__file__).parent / "frozen" / "v1"
 
@@ -33,8 +33,7 @@ def test_a_version_1_run_goes_on_as_it_did_then(tmp_path):
     run = RunDir.open(shutil.copytree(SAMPLE / "run", tmp_path / "run"))
     assert k3train.Run(run.path).status()["state"] == "finished" and find_damage(committed(run)[-1]) is None
     config = run.config([f"data.sources=[{SAMPLE / 'dataset'}]", "train.steps=8", "parallel.dp=1"])
-    check_run(config)
-    assert run_loop(config) == 0
+    assert start(config, Intent.RESUME) == 0
     lines, expected = k3train.Run(run.path).metrics(), json.loads((SAMPLE / "continued.json").read_text())
     assert [line["batch_hash"] for line in lines] == [line["batch_hash"] for line in expected]
     assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], rel=1e-5)
@@ -50,13 +49,8 @@ def test_a_version_1_remote_folder_is_resumed_from(tmp_path):
     remote = shutil.copytree(SAMPLE / "remote", tmp_path / "remote")
     for name in ("checkpoints", "model-files"):
         shutil.copytree(SAMPLE / "run" / name, remote / name)
-    overrides = [
-        f"data.sources=[{SAMPLE / 'dataset'}]",
-        "train.steps=3",
-        "parallel.dp=1",
-        f"checkpoint.remote={remote}",
-    ]
-    config = RunDir(SAMPLE / "run").config(overrides).replace(run={"dir": str(tmp_path / "new")})
-    assert check_run(config) and run_loop(config) == 0
+    assert (
+        adopt(remote, tmp_path / "new", f"data.sources=[{SAMPLE / 'dataset'}]", "train.steps=3", "parallel.dp=1") == 0
+    )
     assert [(event["step"], event["tier"]) for event in events(tmp_path / "new", "resume")] == [(2, "remote")]
-    assert json.loads((remote / "owner.json").read_text())["dir"] == config.run.dir
+    assert json.loads((remote / "owner.json").read_text())["dir"] == str(tmp_path / "new")

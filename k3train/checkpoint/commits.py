@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from k3train.checkpoint.agreement import Receipt, Receipts, first_of
@@ -16,8 +17,11 @@ from k3train.checkpoint.shards import shard_name
 from k3train.config import Config
 from k3train.errors import K3Error
 from k3train.rundir import retention
+from k3train.rundir.anomalies import AnomalyLog, open_anomalies
 from k3train.rundir.branches import awaited_steps
 from k3train.rundir.checkpoints import INDEX, LOCAL, SHARED, STATE, Checkpoint, Tier, file_entry
+from k3train.rundir.events import Saved, SaveFailed, SaveUnmirrored
+from k3train.rundir.holds import let_go_of_unneeded
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
 from k3train.storage.deadline import in_background
@@ -28,6 +32,8 @@ class Commits:
 
     def __init__(self, link: Link, config: Config, index: bytes, on_shared: Callable[[], None]) -> None:
         self._link, self._settings, self._index, self._on_shared = link, config.checkpoint, index, on_shared
+        self._config = config
+        self.anomalies = AnomalyLog(link.run)
         self._allowance = config.resilience.save_timeout_seconds
         self._tiers = {LOCAL: Tier.local(link.run), SHARED: Tier.shared(link.run)}
         self.lanes = {LOCAL: Lane(), SHARED: Lane()}
@@ -56,12 +62,12 @@ class Commits:
         if error := first_of(receipts, "error") or self._commit(checkpoint, receipts, state):
             with suppress(OSError):
                 retention.discard(checkpoint)
-            self._link.record("checkpoint_failed", tier=name, step=step, reason=error)
+            self._link.record(SaveFailed(tier=name, step=step, reason=error))
             self._tidy(name)
             lane.fail(error)
             return
         size, seconds = sum(r["entry"]["size"] for r in receipts.values()), time.monotonic() - lane.began
-        self._link.record("checkpoint", tier=name, step=step, bytes=size, seconds=seconds, stall_seconds=stall)
+        self._link.record(Saved(tier=name, step=step, bytes=size, seconds=seconds, stall_seconds=stall))
         if name == SHARED:
             self._on_shared()
         else:
@@ -73,6 +79,8 @@ class Commits:
         """Gives the reason if it fails."""
         files = {shard_name(rank): receipt["entry"] for rank, receipt in receipts.items()}
         try:
+            self.anomalies.sync()  # Or this checkpoint could displace the way back.
+            state = state | {"anomalies": [asdict(anomaly) for anomaly in open_anomalies(self._link.run)]}
             for name, data in ((INDEX, self._index), (STATE, json.dumps(state, indent=1).encode())):
                 (checkpoint.folder / name).write_bytes(data)
                 files[name] = file_entry(len(data), data)
@@ -85,7 +93,7 @@ class Commits:
 
     def _warn_once(self, step: int, warning: str | None) -> None:
         if warning and not self._warning:
-            self._link.record("checkpoint_unmirrored", step=step, reason=warning)
+            self._link.record(SaveUnmirrored(step=step, reason=warning))
         self._warning = warning
 
     def _tidy(self, name: str) -> None:
@@ -93,7 +101,10 @@ class Commits:
             tier = self._tiers[name]
             with self._tidying[name], suppress(OSError, K3Error):
                 if name == SHARED:
-                    retention.prune(tier, self._settings, {*self.spared, *self._for_rollbacks(tier)})
+                    spared = {*self.spared, *self._for_rollbacks(tier)}
+                    retention.prune(tier, self._settings, open_anomalies(self._link.run), spared)
+                    if self._config.model.pretrained:
+                        let_go_of_unneeded(self._config)
                     return
                 for checkpoint in tier.committed()[:-1]:
                     retention.discard(checkpoint)

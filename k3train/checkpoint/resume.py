@@ -13,11 +13,11 @@ from k3train.checkpoint.reader import CheckpointReader, Records, UnreadableCheck
 from k3train.config.resilience import CheckpointConfig
 from k3train.errors import InputError, K3Error, some
 from k3train.rundir import retention
-from k3train.rundir.branches import Lineage
 from k3train.rundir.checkpoints import LOCAL, REMOTE, SHARED, Checkpoint, DamagedCheckpoint, Tier
+from k3train.rundir.events import CheckpointSkipped, CheckpointUnread, CopySkipped, RemoteUnread, Resumed, Saved, Synced
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
-from k3train.rundir.remote import ADOPT, Remote
+from k3train.rundir.remote import ADOPTED, Remote
 from k3train.storage.deadline import in_background, within
 
 # How long S3 may take to say what it has: if there is something else to resume from, and if there is not.
@@ -73,9 +73,9 @@ class Resume:
                 found.append(_Candidate(checkpoint))
             elif candidate := self._on_nodes(checkpoint, holdings):
                 found.append(candidate)
-        alone, unheard = not found, self._remote
+        unheard = self._remote
         for seconds in itertools.chain([_GLANCE_SECONDS] * bool(found), itertools.repeat(_ANSWER_SECONDS)):
-            if unheard and (folders := self._ask(unheard, seconds, alone=alone, last=not found)) is not None:
+            if unheard and (folders := self._ask(unheard, seconds, last=not found)) is not None:
                 found, unheard = found + list(map(_Candidate, folders)), None
             if not found:
                 return
@@ -95,26 +95,29 @@ class Resume:
             self._flaws[checkpoint] = _Flaw(str(error))
         return None
 
-    def _ask(self, remote: Remote, seconds: float, *, alone: bool, last: bool) -> list[Checkpoint] | None:
-        """Nothing, if it does not answer. A run that has had checkpoints there never starts over for that."""
+    def _ask(self, remote: Remote, seconds: float, *, last: bool) -> list[Checkpoint] | None:
+        """The remote tier's folders, or None if it does not answer. A run that has had some never starts over."""
 
-        def ask() -> tuple[Lineage, list[Checkpoint]]:
-            if not alone:
-                remote.check_not_foreign()
-            tier = remote.resumable() if alone else remote.tier
-            return tier.lineage, tier.folders()
+        def ask() -> list[Checkpoint]:
+            remote.check_owner()
+            return remote.tier.folders()
 
         try:
-            lineage, folders = within(seconds, remote, ask)
+            return within(seconds, remote, ask)
         except (OSError, InputError) as error:
-            run = self._link.run
-            known = (e.get("tier") == REMOTE and e["kind"] in ("checkpoint", "resume") for e in run.events.backward())
-            if last and isinstance(error, OSError) and (run.requested(ADOPT) or any(known)):
+            if last and self._has_had_remote_checkpoints():
+                if isinstance(error, InputError):
+                    raise
                 raise OSError(f"the run's only checkpoints are out of reach: {error}") from None
-            self._link.record("remote_unread", reason=str(error))
+            self._link.record(RemoteUnread(reason=str(error)))
             return None if isinstance(error, OSError) else []
-        remote.inherit(lineage)
-        return folders
+
+    def _has_had_remote_checkpoints(self) -> bool:
+        run = self._link.run
+        return run.requested(ADOPTED) or any(
+            isinstance(event, Synced) or (isinstance(event, Saved | Resumed) and event.tier == REMOTE)
+            for event in run.events.backward()
+        )
 
     def _try(self, candidate: _Candidate, load: Callable[[CheckpointReader], None]) -> _Flaw | None:
         checkpoint, flaw, mended = candidate.checkpoint, None, None
@@ -130,7 +133,7 @@ class Resume:
             flaw = [str(error), isinstance(error, DamagedCheckpoint)]
         reports = to_first_rank([flaw, mended])
         if mended := next((mended for _, mended in reports if mended), None):
-            self._link.record("copy_skipped", step=checkpoint.step, reason=mended)
+            self._link.record(CopySkipped(step=checkpoint.step, reason=mended))
         return from_first_rank(lambda: self._judge(checkpoint, [_Flaw(*flaw) for flaw, _ in reports if flaw]))
 
     def _open(self, checkpoint: Checkpoint) -> Records | _Flaw:
@@ -146,11 +149,10 @@ class Resume:
         """A failing file system gets a few restarts to come back before a checkpoint on it is given up."""
         if not flaws or flaws[0].is_damage or checkpoint.tier == REMOTE:
             return next(iter(flaws), None)
-        details = {"tier": checkpoint.tier, "step": checkpoint.step}
-        same = (details | {"kind": "checkpoint_unread"}).items()
-        if sum(same <= event.items() for event in self._link.run.events.backward()) >= _TRIES_TO_READ:
+        unread = [(event.tier, event.step) for event in self._link.run.events_of(CheckpointUnread)]
+        if unread.count((checkpoint.tier, checkpoint.step)) >= _TRIES_TO_READ:
             return _Flaw(flaws[0].reason)
-        self._link.record("checkpoint_unread", **details, reason=flaws[0].reason)
+        self._link.record(CheckpointUnread(tier=checkpoint.tier, step=checkpoint.step, reason=flaws[0].reason))
         raise OSError(flaws[0].reason)
 
     def _conclude(self, resumed: Checkpoint | None) -> str | None:
@@ -167,10 +169,8 @@ class Resume:
                 f"Restore one, or move {' and '.join(places)} away to start from step 1."
             )
         confirm_lease(link.run, link.attempt)
-        if resumed and resumed.tier == REMOTE and self._remote:
-            self._remote.claim(take_over=True)
         for checkpoint, flaw in sorted(flaws.items(), key=lambda item: -item[0].step):
-            link.record("checkpoint_skipped", tier=checkpoint.tier, step=checkpoint.step, reason=flaw.reason)
+            link.record(CheckpointSkipped(tier=checkpoint.tier, step=checkpoint.step, reason=flaw.reason))
             if flaw.is_damage and checkpoint.tier != LOCAL:
                 retention.set_aside(checkpoint, link.attempt)
             elif checkpoint.tier != REMOTE:
@@ -179,7 +179,7 @@ class Resume:
             if not resumed or checkpoint.step != resumed.step:
                 retention.discard(checkpoint)
         if resumed:
-            link.run.withdraw(ADOPT)
+            link.run.withdraw(ADOPTED)
         # Half a checkpoint can be what fills the disk.
         in_background(lambda: retention.empty_trash(Tier.shared(link.run)))
         return None

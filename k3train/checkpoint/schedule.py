@@ -10,6 +10,7 @@ from k3train.checkpoint.uploads import Uploads
 from k3train.config import Config
 from k3train.rundir import branches, profiles
 from k3train.rundir.checkpoints import LOCAL, REMOTE, SHARED, Tier
+from k3train.rundir.events import SavePutOff, UploadAbandoned
 from k3train.rundir.link import Link
 
 # A save that is due waits for the last one only until that has taken this long. After that, it is put off.
@@ -22,7 +23,7 @@ _POLL_SECONDS, _REQUEST_SECONDS = 0.01, 1.0
 class Orders(NamedTuple):
     """Whole numbers that are 0 on all other ranks, so that a maximum over the ranks delivers them.
 
-    Any rank may raise `stop` and `untidy`.
+    Any rank may raise `stop`, `untidy` and `corrupted`.
     """
 
     stop: int = 0
@@ -35,6 +36,7 @@ class Orders(NamedTuple):
     untidy: int = 0  # A node is still deleting.
     roll_back: int = 0
     trace: int = 0
+    corrupted: int = 0  # A rank has found its weights changed in this step.
 
     @property
     def tiers(self) -> list[str]:
@@ -103,7 +105,7 @@ class Schedule:
         to_local = possible and local.step != step and (local.is_due() or (to_shared and healthy))
         if shared.is_due() and not to_shared and not self._put_off:
             self._put_off = True
-            self._link.record("checkpoint_put_off", step=step)
+            self._link.record(SavePutOff(step=step))
         if to_local or to_shared:
             free.clear()
         if to_local:
@@ -170,6 +172,6 @@ class Schedule:
         if waited > self._settings.remote_timeout_seconds + _LAST_TRIES_SECONDS or (
             between_tries and waited > min(_LAST_TRIES_SECONDS, self._settings.remote_timeout_seconds)
         ):
-            self._link.record("upload_abandoned", tier=REMOTE, step=step, reason=lane.error or "it ran out of time")
+            self._link.record(UploadAbandoned(tier=REMOTE, step=step, reason=lane.error or "it ran out of time"))
             self._upload_abandoned = True
         return self._upload_abandoned

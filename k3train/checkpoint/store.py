@@ -22,6 +22,7 @@ from k3train.checkpoint.writer import PieceSaver
 from k3train.config import Config
 from k3train.errors import RollingBack, StorageOutage
 from k3train.model.pieces import Piece
+from k3train.rundir.anomalies import AnomalyLog
 from k3train.rundir.checkpoints import Checkpoint
 from k3train.rundir.link import Link
 from k3train.storage.deadline import in_background
@@ -50,7 +51,13 @@ class CheckpointStore:
         self._saves = self._uploads = self._local_step = 0
         self._background: list[Future[None]] = []
         self._tidying: Future[None] | None = None
+        self.on_corruption: Callable[[int], None] = lambda step: None
         self.trace_is_requested = False  # It comes with the orders, so that it needs no collective of its own.
+
+    @property
+    def anomalies(self) -> AnomalyLog | None:
+        """Only rank 0 has it."""
+        return self._schedule.commits.anomalies if self._schedule else None
 
     def resume(self, load: Callable[[CheckpointReader], None]) -> Checkpoint | None:
         return Resume(self._link, self._config.checkpoint, self._nodes).run(load)
@@ -64,10 +71,14 @@ class CheckpointStore:
         """Once the state is that of `step`, by a resume or afresh."""
         self._obey(step, self._schedule.resumed(step) if self._schedule else Orders())
 
-    def after_step(self, step: int, *, steady: bool) -> bool:
-        """Begins whatever is due, and gives whether to stop. A signal to any one rank counts."""
+    def after_step(self, step: int, *, steady: bool, corrupted: bool = False) -> bool:
+        """Begins whatever is due, and gives whether to stop.
+
+        A signal to any one rank counts, and so does any one that has found its weights `corrupted`.
+        """
         orders = self._schedule.after_step(step, steady) if self._schedule else Orders()
-        orders = self._obey(step, orders._replace(stop=orders.stop or int(self._link.signalled())))
+        stop = orders.stop or int(self._link.signalled())
+        orders = self._obey(step, orders._replace(stop=stop, corrupted=int(corrupted)))
         if orders.roll_back:
             raise RollingBack(f"the ranks leave step {step} for a rollback")
         self.trace_is_requested = bool(orders.trace)
@@ -95,6 +106,8 @@ class CheckpointStore:
         votes = torch.tensor(own, device=self._device)
         dist.all_reduce(votes, dist.ReduceOp.MAX)
         orders = Orders(*votes.tolist())
+        if orders.corrupted:
+            self.on_corruption(step)  # Before this step's save, which could displace the way back.
         if orders.give_up:
             self._raise_outage()
         if self._nodes and (orders.local or orders.local_step > self._local_step):

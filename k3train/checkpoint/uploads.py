@@ -14,8 +14,10 @@ from k3train.checkpoint.shards import shard_name
 from k3train.config.resilience import CheckpointConfig
 from k3train.errors import K3Error
 from k3train.rundir import RunDir, retention
+from k3train.rundir.anomalies import open_anomalies
 from k3train.rundir.branches import awaited_steps
 from k3train.rundir.checkpoints import REMOTE, Checkpoint, DamagedCheckpoint
+from k3train.rundir.events import CheckpointDamaged, Failed, Finished, Saved, SaveFailed, Stopped
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
 from k3train.rundir.remote import Remote
@@ -28,13 +30,10 @@ def _seconds_failing(run: RunDir) -> float:
     """An outage outlasts restarts and requeues, but not a person's decision to go on."""
     now = since = time.time()
     for event in run.events.backward():
-        if event["kind"] in ("stopped", "failed", "finished") or (event["kind"], event.get("tier")) == (
-            "checkpoint",
-            REMOTE,
-        ):
+        if isinstance(event, Stopped | Failed | Finished) or (isinstance(event, Saved) and event.tier == REMOTE):
             break
-        if (event["kind"], event.get("tier")) == ("checkpoint_failed", REMOTE):
-            since = event["time"]
+        if isinstance(event, SaveFailed) and event.tier == REMOTE:
+            since = event.time
     return now - since
 
 
@@ -80,7 +79,7 @@ class Uploads:
                 lane.succeed(self._step)
                 self._answered = asked
             except (OSError, K3Error) as error:
-                self._link.record("checkpoint_failed", tier=REMOTE, step=self._step, reason=str(error))
+                self._link.record(SaveFailed(tier=REMOTE, step=self._step, reason=str(error)))
                 lane.fail(str(error))
             finally:
                 self._spared.clear()
@@ -92,16 +91,24 @@ class Uploads:
             within(min(_ANSWER_SECONDS, settings.remote_timeout_seconds), remote, remote.claim)
             wanted, for_good = remote.wanted(settings)
             if turn:
-                retention.prune(remote.tier, settings, [*(c.step for c in wanted), *awaited_steps(self._link.run)])
+                self._prune(wanted, for_good)
             if not (backlog := [c for c in wanted if c.step not in self._hopeless and remote.lacks(c)]):
                 return
             self._upload(next((c for c in backlog if turn % 2 and c.step in for_good), backlog[0]))
             turn += 1
 
+    def _prune(self, wanted: list[Checkpoint], for_good: set[int]) -> None:
+        run = self._link.run
+        for checkpoint in wanted:
+            if checkpoint.step in for_good and not self._remote.lacks(checkpoint):
+                self._remote.copy_marks(checkpoint)
+        spared = [*(checkpoint.step for checkpoint in wanted), *awaited_steps(run)]
+        retention.prune(self._remote.tier, self._settings, open_anomalies(run), spared)
+
     def _give_up(self, checkpoint: Checkpoint, damage: str) -> None:
         self._hopeless.add(checkpoint.step)
         if checkpoint.is_committed():  # Otherwise it was pruned before the upload began.
-            self._link.record("checkpoint_damaged", step=checkpoint.step, reason=damage)
+            self._link.record(CheckpointDamaged(step=checkpoint.step, reason=damage))
 
     def _upload(self, checkpoint: Checkpoint) -> None:
         step = self._step = checkpoint.step
@@ -131,4 +138,4 @@ class Uploads:
         self._spared.discard(step)
         self.lane.forget_failures()  # A long backlog is no outage.
         size = checkpoint.summary()["bytes"] or 0
-        self._link.record("checkpoint", tier=REMOTE, step=step, bytes=size, seconds=time.monotonic() - began)
+        self._link.record(Saved(tier=REMOTE, step=step, bytes=size, seconds=time.monotonic() - began))

@@ -94,12 +94,13 @@ def _submit(stage: Training) -> bool:
     from k3train.launch.chain.progress import about, config_of
     from k3train.launch.status import ACTIVE
     from k3train.rundir import RunDir
+    from k3train.rundir.experiment import Intent
 
     run = Run(stage.folder.path)
     if not (RunDir(run.dir).config_file.is_file() and run.status()["state"] in ACTIVE):
         config = config_of(stage)
         with about(stage):
-            starting.submit_config(config, dry_run=False, gpu=None, force=False)
+            starting.submit_config(config, Intent.TRAIN, dry_run=False, gpu=None, force=False)
     try:
         now = run.wait()
     except KeyboardInterrupt:

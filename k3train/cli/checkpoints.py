@@ -12,7 +12,7 @@ import typer
 from k3train.cli.common import Json, Step, byte_progress, group, print_json, print_rows, say, warn
 from k3train.errors import EXIT_FAILED, InputError
 
-app = group("List, verify, pin, prune and export checkpoints.")
+app = group("List, verify, pin, release, prune and export checkpoints.")
 
 
 class Format(enum.StrEnum):
@@ -37,9 +37,18 @@ def list_(run: Store, json: Json = False) -> None:
         details = (
             row["damage"] or f"{amount(row['bytes'], 'B'):>8}  {time.strftime('%F %T', time.localtime(row['time']))}"
         )
-        say(f"step {row['step']:<8}  {details}  {', '.join(row['tiers'])}{'  pinned' if row['pinned'] else ''}")
+        say(f"step {row['step']:<8}  {details}  {', '.join(row['tiers'])}  {_notes(row)}".rstrip())
     if not rows:
         say("no checkpoint yet")
+
+
+def _notes(row: dict[str, Any]) -> str:
+    notes = [name for name in ("pinned", "milestone") if row[name]]
+    notes += [f"kept as the way back from step {step}" for step in row["way_back_from"]]
+    notes += [f"held for {holder}" for holder in row["held_for"]]
+    if row["suspect"]:
+        notes.append("SUSPECT")
+    return "; ".join(notes)
 
 
 @app.command()
@@ -92,13 +101,33 @@ def pin(
 
 
 @app.command()
+def release(
+    run: Store,
+    step: Annotated[int | None, typer.Option(help="Release this checkpoint only, from other runs' holds too.")] = None,
+    json: Json = False,
+) -> None:
+    """Accept a spike, a divergence or a corruption finding, so that retention may remove the way back."""
+    from k3train.launch.release import release as release_held
+
+    released = release_held(run, step, warn)
+    if json:
+        print_json(released)
+        return
+    lines = [f"accepted: {reason}" for reason in released["anomalies"]]
+    lines += [f"step {step} is no longer held for {holder}" for holder in released["holders"]]
+    if released["finished"]:
+        lines.append("the run now counts as finished")
+    say("\n".join(lines) or "nothing was held")
+
+
+@app.command()
 def prune(
     run: Store,
     keep: Annotated[int | None, typer.Option(min=1, help="By default, checkpoint.keep.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")] = False,
     json: Json = False,
 ) -> None:
-    """Remove all but the newest checkpoints, those of checkpoint.keep_every_steps, and the pinned."""
+    """Remove all but the newest checkpoints, the milestones, the pinned and the held."""
     from k3train.rundir.catalog import Catalog
 
     catalog = Catalog(run, warn)
@@ -123,9 +152,11 @@ def export(
     step: Step = None,
 ) -> None:
     """Write a checkpoint in the released Hugging Face layout."""
-    from k3train.rundir.catalog import choose
+    from k3train.rundir.catalog import choose, doubts_about
 
     checkpoint = choose(run, step)
+    for doubt in doubts_about(checkpoint):
+        warn(f"warning: {doubt}")
 
     from k3train.checkpoint.export import Export
     from k3train.monitoring.wording import amount

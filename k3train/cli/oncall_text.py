@@ -16,7 +16,7 @@ from k3train.rundir import RunDir
 
 Answer = Mapping[str, Any]
 _GROUPS, _FRAMES, _EARLIER, _RANK_PARTS, _LONGEST_LINE = 5, 8, 4, 6, 2000
-_WRITING = ("k3 resume", "k3 exclude", "k3 rollback", "k3 stop", "k3 sync")
+_WRITING = ("k3 resume", "k3 exclude", "k3 rollback", "k3 stop", "k3 sync", "k3 checkpoint release")
 _PLUMBING = ("torch/nn/modules/module.py", "torch/distributed/c10d_logger.py", "torch/utils/_contextlib.py")
 
 
@@ -51,7 +51,13 @@ def _findings(answer: Answer) -> list[tuple[str, str | None]]:
         count = f" (one of {finding['count']})" if finding["count"] > 1 else ""
         return f"{_ago(finding['time'])}{count}: {finding['text']}"
 
-    return _labelled("noticed", map(words, answer["findings"]))
+    def doubt(anomaly: Answer) -> str:
+        held = " and ".join(map(str, anomaly["held_steps"]))
+        return f"{anomaly['text'].rstrip('.')}. " + (
+            f"Kept from before it: step {held}" if held else "No checkpoint is from before it"
+        )
+
+    return _labelled("SUSPECT", map(doubt, answer["anomalies"])) + _labelled("noticed", map(words, answer["findings"]))
 
 
 def _next(answer: Answer) -> list[str]:
@@ -133,7 +139,7 @@ def list_lines(runs: Sequence[Answer]) -> list[str]:
             figures = [f"{now['step']}/{now['steps']}", "" if age is None else f"{_span(age)} ago"]
             figures += [_headline(now) if now["headline"] == name else "" for name in names]
             figures += [amount(speed) if speed else "", now["job_id"] or ""]
-        note = now["reason"] or next((finding["text"] for finding in now["findings"]), "")
+        note = now["reason"] or next((finding["text"] for finding in (*now["anomalies"], *now["findings"])), "")
         table.append([typed(now["dir"]), now["state"], *figures, note if len(note) <= 70 else f"{note[:67]}..."])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)) for row in table]

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from k3train.cli.common import ConfigName, Json, Overrides, print_json, print_rows, say, typed, warn
-from k3train.errors import EXIT_STOPPED, InputError
+from k3train.errors import EXIT_STOPPED
 
 if TYPE_CHECKING:
     from k3train.config import Config
+    from k3train.rundir.experiment import Intent
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check, print the batch script, and submit nothing.")]
 Force = Annotated[bool, typer.Option("--force", help="Submit even a job that does not fit its GPUs or nodes.")]
@@ -23,28 +24,28 @@ Gpu = Annotated[
 
 
 def train(config: ConfigName, overrides: Overrides = None) -> None:
-    """Train on this machine, resuming if run.dir has a checkpoint.
+    """Train on this machine, resuming if run.dir holds the same experiment.
 
     Under torchrun or srun, join that job as one rank.
     """
+    from k3train.rundir.experiment import Intent
     from k3train.rundir.pretrained import load_config
 
-    _train(load_config(config, overrides or ()))
+    _train(load_config(config, overrides or ()), Intent.TRAIN)
 
 
 def submit(
     config: ConfigName, overrides: Overrides = None, dry_run: DryRun = False, gpu: Gpu = None, force: Force = False
 ) -> None:
     """Check a config, and that the job fits its GPUs, then submit it to Slurm."""
+    from k3train.rundir.experiment import Intent
     from k3train.rundir.pretrained import load_config
 
-    submit_config(load_config(config, overrides or ()), dry_run, gpu, force)
+    submit_config(load_config(config, overrides or ()), Intent.TRAIN, dry_run, gpu, force)
 
 
 def resume(
-    run: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run directory, or on a new cluster its checkpoint.remote.")
-    ],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or a checkpoint.remote to take over.")],
     overrides: Overrides = None,
     slurm: Annotated[bool | None, typer.Option("--slurm/--local", help="By default, where it last ran.")] = None,
     dry_run: DryRun = False,
@@ -52,35 +53,37 @@ def resume(
     force: Force = False,
 ) -> None:
     """Continue a run from its saved config and newest checkpoint."""
+    from k3train.launch.api import resumed_config
     from k3train.launch.status import status
     from k3train.rundir import RunDir
-    from k3train.rundir.jobs import current_job
+    from k3train.rundir.catalog import is_remote_folder
+    from k3train.rundir.experiment import Intent
+    from k3train.rundir.jobs import last_job
 
-    if run.startswith("s3://"):
+    if is_remote_folder(run):
         _resume_remote(run, overrides or [], bool(slurm or dry_run), dry_run, gpu, force)
         return
     folder = RunDir.open(run)
-    config = folder.config(overrides or ())
-    if config.run.dir != str(folder):
-        raise InputError(f"run.dir cannot be changed by a resume. Copy {folder} there, and resume the copy.")
-    on_slurm = dry_run or (current_job(folder) is not None if slurm is None else slurm)
+    config = resumed_config(folder, overrides or ())
+    on_slurm = dry_run or (last_job(folder) is not None if slurm is None else slurm)
     if on_slurm and not overrides and (now := status(folder))["state"] == "finished":
         say(f"it finished at step {now['step']}. To go further: k3 resume {typed(folder.path)} train.steps=N")
     elif on_slurm:
         # An unchanged job has been let through before.
-        submit_config(config, dry_run, gpu, force or not (overrides or gpu or current_job(folder) is None))
+        submit_config(config, Intent.RESUME, dry_run, gpu, force or not (overrides or gpu or last_job(folder) is None))
     else:
-        _train(config)
+        _train(config, Intent.RESUME)
 
 
 def _resume_remote(url: str, overrides: list[str], on_slurm: bool, dry_run: bool, gpu: str | None, force: bool) -> None:
-    from k3train.config.loader import with_overrides
-    from k3train.rundir.catalog import Catalog
+    from k3train.launch.api import adopted_config
+    from k3train.rundir.experiment import Intent
 
-    config = with_overrides(Catalog(url, warn).config(), overrides).replace(checkpoint={"remote": url.rstrip("/")})
-    if not config.was_typed("run.dir"):
-        raise InputError(f"the run needs a directory on this cluster: k3 resume {url} run.dir=runs/{config.run.name}")
-    submit_config(config, dry_run, gpu, force) if on_slurm else _train(config)
+    config = adopted_config(url, overrides, warn)
+    if on_slurm:
+        submit_config(config, Intent.ADOPT, dry_run, gpu, force)
+    else:
+        _train(config, Intent.ADOPT)
 
 
 def config(
@@ -115,32 +118,34 @@ def warn_of_idle_settings(config: Config) -> None:
         warn(f"warning: {message}")
 
 
-def _train(config: Config) -> None:
+def _train(config: Config, intent: Intent) -> None:
     from k3train.launch.api import train_here
     from k3train.launch.placement import Placement
 
     if leads := (Placement.inherited() or Placement.local(1)).leads:
         warn_of_idle_settings(config)
-    outcome, run = train_here(config), typed(config.run.dir)
+    outcome, run = train_here(config, intent), typed(config.run.dir)
     if leads:
         say(f"To go on: k3 resume {run}" if outcome == "stopped" else f"To see it in MLflow: k3 ui {run}")
     if outcome == "stopped":
         raise typer.Exit(EXIT_STOPPED)
 
 
-def submit_config(config: Config, dry_run: bool, gpu: str | None, force: bool) -> None:
+def submit_config(config: Config, intent: Intent, dry_run: bool, gpu: str | None, force: bool) -> None:
     from k3train.launch.fit import check_fit
     from k3train.launch.slurm.submission import Submission
 
     warn_of_idle_settings(config)
-    submission = Submission(config)
+    submission = Submission(config, intent)
     tight = [] if force else check_fit(submission.config, submission.ranks_per_node, gpu)
     for message in (*submission.warnings, *tight):
         warn(f"warning: {message}")
     if dry_run:
         print(submission.script(), end="")
         return
-    job, slurm, run = submission.submit(), config.slurm, typed(config.run.dir)
+    job = submission.submit(lambda message: warn(f"warning: {message}"))
+    slurm = config.slurm
+    run = typed(config.run.dir)
     hardware = f"{submission.gpus} GPUs a node" if submission.gpus else "CPUs"
     size = f"{slurm.nodes} x {submission.ranks_per_node}"
     spares = f", with {slurm.spare_nodes} to spare" if slurm.spare_nodes else ""

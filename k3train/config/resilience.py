@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 from k3train.config.fields import AnyPath, Count, Line, Positive, PositiveReal, Real, Section
 from k3train.storage import locate
 
-SPIKE_WINDOW = 64  # The steps that a loss is judged by. One that stays high for longer is the new usual.
+SPIKE_WINDOW = 64  # The steps that a loss is judged by. A spike that lasts as long is a divergence.
 
 
 def _on_each_node(value: str) -> str:

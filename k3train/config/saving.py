@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -57,5 +58,5 @@ def changes_since(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, list[
     return differences(*(as_dict(Config.model_validate(values)) for values in (saved, now)))
 
 
-def describe(changes: dict[str, list[Any]]) -> str:
+def describe(changes: Mapping[str, Sequence[Any]]) -> str:
     return ", ".join(f"{key}: {old} -> {new}" for key, (old, new) in changes.items())

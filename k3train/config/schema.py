@@ -35,6 +35,7 @@ class RunConfig(Section):
     name: Line
     dir: LocalPath
     seed: Count = 0
+    next_stage: bool = False
 
 
 class Source(Section):

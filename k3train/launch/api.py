@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from k3train.config import Config
+from k3train.config.loader import with_overrides
 from k3train.errors import InputError
 from k3train.launch import control
 from k3train.launch.placement import Placement
@@ -15,6 +17,10 @@ from k3train.launch.status import status
 from k3train.planner.layout import fit_to_ranks, world_size
 from k3train.rundir import RunDir
 from k3train.rundir.branches import Lineage
+from k3train.rundir.catalog import Catalog
+from k3train.rundir.experiment import Intent
+from k3train.rundir.jobs import last_job
+from k3train.storage import locate
 
 
 class Run:
@@ -54,6 +60,42 @@ class Run:
         """Makes the run save and stay stopped, and gives the status once it has."""
         return control.stop(RunDir.open(self.dir), None)
 
+    def resume(
+        self, overrides: Iterable[str] = (), *, slurm: bool | None = None, gpu: str | None = None, force: bool = False
+    ) -> Run:
+        """Goes on from the saved config under ``key=value`` overrides, by default where the run last ran.
+
+        It returns as `train` does, or on Slurm as `submit` does.
+        """
+        run = RunDir.open(self.dir)
+        config = resumed_config(run, overrides)
+        if last_job(run) is not None if slurm is None else slurm:
+            _submit(config, Intent.RESUME, gpu, force)
+        else:
+            train_here(config, Intent.RESUME)
+        return self
+
+
+def resumed_config(run: RunDir, overrides: Iterable[str]) -> Config:
+    config = run.config(overrides)
+    if config.run.dir != str(run):
+        raise InputError(f"run.dir cannot be changed by a resume. Copy {run} there, and resume the copy.")
+    return config
+
+
+def adopted_config(url: str, overrides: Iterable[str], warn: Callable[[str], None]) -> Config:
+    """The config of the newest checkpoint in a remote folder, for a run that takes the folder over."""
+    remote = str(locate(url))
+    config = with_overrides(Catalog(url, warn).config(), overrides)
+    if not config.was_typed("run.dir"):
+        raise InputError(f"the run needs a directory on this cluster: k3 resume {url} run.dir=runs/{config.run.name}")
+    if config.was_typed("checkpoint.remote") and config.checkpoint.remote != remote:
+        raise InputError(
+            f"k3 resume {url} takes that folder over, so checkpoint.remote cannot name another. To start from its "
+            f"weights and leave it alone, give a new run model.pretrained={url}."
+        )
+    return config.replace(checkpoint={"remote": remote})
+
 
 def place(config: Config) -> tuple[Config, Placement]:
     """Joins the job of torchrun or srun if there is one; otherwise all ranks run here."""
@@ -65,7 +107,7 @@ def place(config: Config) -> tuple[Config, Placement]:
     ), placement
 
 
-def train_here(config: Config) -> str:
+def train_here(config: Config, intent: Intent = Intent.TRAIN) -> str:
     """How the attempt ended: finished or stopped."""
     from k3train.launch.follower import follow
     from k3train.launch.hosts import Hosts
@@ -73,13 +115,14 @@ def train_here(config: Config) -> str:
 
     config, placement = place(config)
     if placement.leads:
-        return Supervisor(config, Hosts(placement)).run()
+        return Supervisor(config, Hosts(placement), intent=intent).run()
     return follow(placement, Path(config.run.dir), config.parallel.timeout_seconds)
 
 
 def train(config: Config) -> Run:
     """Trains in new processes on this machine, from the newest checkpoint if there is one, until finished or stopped.
 
+    A ``run.dir`` that holds another experiment is refused: `Run.resume` changes a run on purpose.
     Raises `ValueError` for bad input, and another exception if the run fails.
     """
     train_here(config)
@@ -92,12 +135,16 @@ def submit(config: Config, *, gpu: str | None = None, force: bool = False) -> Ru
     Raises `ValueError` for bad input, and unless `force` for a job that its GPUs cannot hold. `gpu` names their kind
     where Slurm does not.
     """
+    _submit(config, Intent.TRAIN, gpu, force)
+    return Run(config.run.dir)
+
+
+def _submit(config: Config, intent: Intent, gpu: str | None, force: bool) -> None:
     from k3train.launch.fit import check_fit
     from k3train.launch.slurm.submission import Submission
 
-    submission = Submission(config)
+    submission = Submission(config, intent)
     tight = [] if force else check_fit(submission.config, submission.ranks_per_node, gpu)
     for message in (*submission.warnings, *tight):
-        warnings.warn(message, stacklevel=2)
-    submission.submit()
-    return Run(config.run.dir)
+        warnings.warn(message, stacklevel=3)
+    submission.submit(warnings.warn)

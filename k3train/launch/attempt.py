@@ -6,7 +6,7 @@ import socket
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
 from k3train.config import Config
 from k3train.config.saving import as_dict, changes_since
@@ -17,10 +17,11 @@ from k3train.launch.seating import Route
 from k3train.launch.slurm.scheduler import job_is_over
 from k3train.launch.stacks import spell_ranks
 from k3train.monitoring.console import Console
-from k3train.monitoring.wording import event_line, printable
+from k3train.monitoring.event_text import event_line
+from k3train.monitoring.wording import printable
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import newest_step
-from k3train.rundir.journal import Entry
+from k3train.rundir.events import ENDINGS, ConfigChanged, Event, Start
 from k3train.rundir.lease import Lease, attempt_folder
 from k3train.storage import locate
 
@@ -41,18 +42,16 @@ class Attempts:
     def number(self) -> int:
         return self._lease.number
 
-    def begin(self, *, saves_config: bool) -> None:
+    def begin(self) -> None:
         run, values = self._run, as_dict(self._config)
         run.events.drop_torn_line()
         self._console = Console(run, self._config.train.steps, log_file(run.attempt_logs(self.number)))
-        if saves_config:
-            run.save_config(self._config)
         self._announce()
         earlier = (locate(attempt_folder(run, number) / "config.json") for number in range(self.number - 1, 0, -1))
         if (file := next((f for f in earlier if f.is_file()), None)) and (
             changes := changes_since(file.read_json(), values)
         ):
-            self.record("config_changed", changes=changes)
+            self.record(ConfigChanged(changes={key: (old, new) for key, (old, new) in changes.items()}))
 
     def renew(self, reason: str) -> None:
         """Raises `OSError` while the disk is full, and may then be called again."""
@@ -66,8 +65,8 @@ class Attempts:
         with suppress(OSError):
             locate(self._lease.folder / "config.json").write_json(as_dict(self._config))
         self._observers.announce(self.number)
-        place = {"host": socket.gethostname(), "job": self._placement.job, "ranks": self._placement.world_size}
-        self.record("start", **place, answers=True)  # The first release's supervisor takes no requests.
+        placement = self._placement
+        self.record(Start(host=socket.gethostname(), job=placement.job, ranks=placement.world_size, answers=True))
 
     def record_nodes(self, routes: Mapping[str, Route], ranks: int) -> None:
         """For a person who has a rank's number from NCCL, and wants its node and switch."""
@@ -79,10 +78,10 @@ class Attempts:
             with suppress(OSError):
                 locate(self._lease.folder / "nodes.txt").write_bytes("".join(lines).encode())
 
-    def record(self, kind: str, **details: Any) -> None:
-        self.append(self._run.event(self.number, kind, **details))
+    def record(self, event: Event) -> None:
+        self.append(replace(event, attempt=self.number))
 
-    def append(self, event: Entry) -> None:
+    def append(self, event: Event) -> None:
         """A full disk is the one thing that the journal cannot tell."""
         if not self._run.events.append(event) and (text := event_line(event)):
             with suppress(OSError):
@@ -102,7 +101,7 @@ class Attempts:
 
     def end(self, state: str, reason: str | None) -> None:
         with suppress(OSError):
-            self.record(state, step=newest_step(self._run) or 0, reason=reason)
+            self.record(ENDINGS[state](step=newest_step(self._run) or 0, reason=reason))
         with suppress(OSError):
             self._lease.release(state, reason)
         self._observers.end(self.number, state, self.record)

@@ -23,6 +23,7 @@ from k3train.errors import InputError, K3Error
 from k3train.rundir import RunDir
 from k3train.rundir.branches import Gap, Lineage
 from k3train.rundir.checkpoints import Tier, newest_state
+from k3train.rundir.events import Ready
 from k3train.rundir.lease import attempt_folder
 from k3train.storage import locate
 
@@ -71,10 +72,10 @@ class PastBatch:
             yield lambda: saved
         else:
             yield lambda: continued(self._config, state["step"])
-        starts = (event for event in run.events.backward() if event["kind"] == "ready" and event["attempt"] == attempt)
+        starts = (ready for ready in run.events_of(Ready) if ready.attempt == attempt)
         if attempt and (file := locate(attempt_folder(run, attempt) / "config.json")).is_file():
             for start in starts:
-                yield functools.partial(continued, from_dict(file.read_json()), start["step"])
+                yield functools.partial(continued, from_dict(file.read_json()), start.step)
 
     def _summarise(self) -> dict[str, Any]:
         period = self._history.period(self._step)

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from multiprocessing.connection import wait
 from typing import Any
 
+from k3train.rundir.events import Event, from_entry
+
 Message = dict[str, Any]
 # How an agent finds its supervisor. It is in the environment because a command line is there for all to see.
 INVITATION = "K3_SUPERVISOR"
@@ -102,3 +104,8 @@ class AwakeClock:
         last, self._last = self._last, time.monotonic()
         self._now += min(self._last - last, self._LONGEST_TICK)
         return self._now
+
+
+def event_in(message: Message) -> Event | None:
+    """The event that a rank has sent in this message, if it is such a one."""
+    return from_entry(message["event"]) if message.get("type") == "event" else None

@@ -8,20 +8,25 @@ from typing import Any
 from k3train.config import Config
 from k3train.config.backends import check_backend
 from k3train.config.explain import known_keys
+from k3train.config.loader import from_dict
 from k3train.config.saving import describe, differences
-from k3train.data.manifest import TokenizerInfo
+from k3train.data.manifest import Manifest, TokenizerInfo
 from k3train.data.sources import check_sources
-from k3train.errors import InputError
+from k3train.errors import InputError, K3Error
 from k3train.launch.chain.stages import check_made
-from k3train.orchestrator.origin import read_origin
+from k3train.orchestrator.origin import read_held_origin
 from k3train.planner.layout import check_layout
 from k3train.posttrain.draft.checks import check_draft
 from k3train.rundir import RunDir
+from k3train.rundir.branches import last_line
 from k3train.rundir.checkpoints import Tier, newest_state
 from k3train.rundir.continuity import check_continues, check_same_tokenizer
+from k3train.rundir.experiment import Intent, check_same_experiment
+from k3train.rundir.holds import held_path
 from k3train.rundir.kernels import read_kernels
 from k3train.rundir.pretrained import lies_in
 from k3train.rundir.remote import Remote
+from k3train.storage import locate
 from k3train.storage.deadline import within
 
 _ANSWER_SECONDS = 10
@@ -31,8 +36,8 @@ _OF_DATASETS = (
 )
 
 
-def check_run(config: Config, *, remote: bool = True) -> bool:
-    """Gives whether the run has nothing but ``checkpoint.remote`` to resume from."""
+def check_run(config: Config, intent: Intent = Intent.TRAIN, *, remote: bool = True) -> None:
+    """Refuses what would fail later, or would harm a run's work. It changes nothing."""
     run = RunDir(config.run.dir)
     run.check_usable()
     if config.checkpoint.remote == config.run.dir:
@@ -46,9 +51,9 @@ def check_run(config: Config, *, remote: bool = True) -> bool:
             f"a run cannot start from itself: model.pretrained={config.model.pretrained} is in checkpoint.remote. "
             "Give the new run a checkpoint.remote of its own."
         )
-    state = own = newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
+    state = newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
     if remote and config.checkpoint.remote:
-        state = _check_remote(Remote(run, config.checkpoint.remote), state)
+        state = _check_remote(Remote(run, config.checkpoint.remote), state, intent)
     if state:
         check_continues(config, state)
         if state["step"] > config.train.steps:
@@ -56,7 +61,10 @@ def check_run(config: Config, *, remote: bool = True) -> bool:
                 f"train.steps={config.train.steps} is before the checkpoint of step {state['step']} in {run}"
             )
     else:
-        check_made([*filter(None, [config.model.pretrained]), *(teacher.path for teacher in config.distill.teachers)])
+        sources = [*filter(None, [config.model.pretrained]), *(teacher.path for teacher in config.distill.teachers)]
+        check_made([held_path(config, path) for path in sources])
+    if intent == Intent.TRAIN:
+        _check_experiment(run, config, state)
     if config.alerts.webhook and config.was_typed("alerts.webhook"):
         config.alerts.url()
     check_layout(config)
@@ -74,17 +82,17 @@ def check_run(config: Config, *, remote: bool = True) -> bool:
         check_same_tokenizer(state, tokenizer.name, tokenizer.fingerprint)
     elif config.model.pretrained:
         check_pretrained(config, tokenizer)
-    return state is not own
 
 
-def _check_remote(remote: Remote, own: dict[str, Any] | None) -> dict[str, Any] | None:
+def _check_remote(remote: Remote, own: dict[str, Any] | None, intent: Intent) -> dict[str, Any] | None:
     """Gives the state that the run would resume from. A refusal is a mistake, but silence may pass."""
 
     def ask() -> dict[str, Any] | None:
-        remote.tier.folders()  # Unlike a missing object, a missing bucket is an error here.
-        if own:
-            remote.check_not_foreign()
-        return own or newest_state(remote.resumable().committed())
+        if intent == Intent.ADOPT:
+            return newest_state(remote.check_adoptable().committed())
+        remote.check_owner()
+        folders = remote.tier.committed()  # Unlike a missing object, a missing bucket is an error here.
+        return own or newest_state(folders)
 
     try:
         return within(_ANSWER_SECONDS, remote, ask)
@@ -92,8 +100,27 @@ def _check_remote(remote: Remote, own: dict[str, Any] | None) -> dict[str, Any] 
         raise InputError(
             f"checkpoint.remote={remote} cannot be used. Check the bucket and the credentials: {error}"
         ) from None
-    except OSError:
+    except OSError as error:
+        if intent == Intent.ADOPT:
+            raise K3Error(f"{remote} cannot be read, so it is not taken over: {error}") from None
         return own
+
+
+def _check_experiment(run: RunDir, config: Config, state: dict[str, Any] | None) -> None:
+    """A directory in which no step has been made holds no experiment yet."""
+    step = state["step"] if state else last_line(run).get("step", 0)
+    saved = run.saved_config() or (from_dict(state["config"]) if state else None)
+    if not (step and saved):
+        return
+    periods = state.get("data", []) if state else []
+    trained_on = {share["path"]: share["dataset"] for period in periods for share in period["shares"]}
+
+    def fingerprint(path: str) -> str:
+        with suppress(InputError, OSError):
+            return Manifest.read(locate(path)).fingerprint
+        return trained_on.get(path, path)
+
+    check_same_experiment(saved, config, step, lambda path: trained_on.get(path) or fingerprint(path), fingerprint)
 
 
 def idle_settings(config: Config) -> list[str]:
@@ -157,7 +184,7 @@ def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
     """The MTP layer, the draft and the whole vision tower may be added or left out. The rest must be the folder's."""
     assert config.model.pretrained is not None
     try:
-        origin = read_origin(config.model.pretrained)
+        origin = read_held_origin(config, config.model.pretrained)
         origin.check_files()
         source = origin.with_draft()[0] if config.model.num_nextn_predict_layers else origin.model
     except InputError as error:

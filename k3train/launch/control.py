@@ -11,6 +11,7 @@ from k3train.errors import InputError, K3Error
 from k3train.launch.slurm.scheduler import cancel
 from k3train.launch.status import ACTIVE, status
 from k3train.rundir import RunDir
+from k3train.rundir.events import Start, Synced
 from k3train.rundir.remote import Remote
 
 
@@ -25,8 +26,8 @@ def pauses(seconds: float | None, longest: float = 5.0) -> Iterator[None]:
 
 def takes_requests(run: RunDir) -> bool:
     """Whether the newest supervisor answers requests for stacks and exclusions. One that is not up yet will."""
-    starts = (event for event in run.events.backward() if event.get("kind") == "start")
-    return bool(next(starts, {"answers": True}).get("answers"))
+    start = next(run.events_of(Start), None)
+    return start is None or start.answers
 
 
 def wait(run: RunDir, timeout: float | None) -> dict[str, Any]:
@@ -77,5 +78,5 @@ def upload(run: RunDir) -> list[int] | None:
     if steps := sorted(Remote(run, settings.remote).catch_up(settings)):
         with suppress(OSError):  # It may be a colleague's run.
             run.events.drop_torn_line()
-        run.record(now["attempt"], "synced", steps=steps)
+        run.record(now["attempt"], Synced(steps=steps))
     return steps

@@ -14,11 +14,12 @@ from k3train.config import Config
 from k3train.launch import census
 from k3train.launch.attempt import Attempts
 from k3train.launch.census import Census
-from k3train.launch.channel import Message
+from k3train.launch.channel import Message, event_in
 from k3train.launch.fleet import Fleet
 from k3train.launch.policy import Fault, Seen, root_cause
 from k3train.launch.stacks import Stack
 from k3train.rundir import RunDir, bad_nodes
+from k3train.rundir.events import NodeExcluded, NodeReadmitted, SlowHostFound, StacksSaved
 from k3train.storage.deadline import in_background
 
 _LOOK_SECONDS, _ANSWER_SECONDS = 0.5, 15.0
@@ -67,8 +68,8 @@ class Desk:
         if message.get("type") == "stacks" and message["serial"] == self._serial:
             self._awaited.discard(message["name"])
             self._answers.append(message)
-        elif message.get("type") == "event" and message["event"].get("swap"):
-            self._take_slow_host(message["event"])
+        elif isinstance(event := event_in(message), SlowHostFound) and event.swap:
+            self._take_slow_host(event)
         if self._files and census.HANG not in self._files and not self._is_waiting():
             self._conclude()
         if time.monotonic() - self._looked_at > _LOOK_SECONDS:
@@ -125,7 +126,7 @@ class Desk:
                 taken.save(logs, name)
             if taken.stacks and hang:
                 file, ranks = (logs / census.TEXT).relative_to(self._run.path), sum(len(s.ranks) for s in taken.stacks)
-                self._attempts.record("stacks", file=str(file), ranks=ranks)
+                self._attempts.record(StacksSaved(file=str(file), ranks=ranks))
         return taken
 
     def examine_hang(self, faults: Sequence[Fault]) -> list[Fault]:
@@ -151,13 +152,14 @@ class Desk:
         """Those that no node has been promised."""
         return self._fleet.idle - len(self._leaving)
 
-    def _take_slow_host(self, event: Message) -> None:
-        node, reason = event["node"], f"it computed {event['ratio']:.1f} times as long as the others"
+    def _take_slow_host(self, event: SlowHostFound) -> None:
+        node = event.node
+        reason = f"it computed {event.ratio:.1f} times as long as the others"
         if self._submitted and self._fleet.is_working(node) and node not in self._leaving and self._free_spares() > 0:
             self._leaving[node] = reason
             with suppress(OSError):
                 bad_nodes.record_bad_node(self._run, node, reason)
-            self._attempts.record("node_excluded", node=node, reason=reason, effect="swap")
+            self._attempts.record(NodeExcluded(node=node, reason=reason, effect="swap"))
 
     def _take_exclusions(self, records: Records) -> None:
         fleet, before, is_first = self._fleet, self._by_hand or {}, self._by_hand is None
@@ -167,12 +169,12 @@ class Desk:
             if node in self._sent_away:
                 self._sent_away.remove(node)
                 fleet.readmit(node)
-            self._attempts.record("node_readmitted", node=node)
+            self._attempts.record(NodeReadmitted(node=node))
         news = [node for node, record in records.items() if record != before.get(node)]
         for node in sorted(news, key=fleet.is_working):  # No node is promised a spare that is to go too.
             if fleet.has(node) or not is_first:
                 effect = self._act_on(node, records[node])
-                self._attempts.record("node_excluded", node=node, reason=records[node]["reason"], effect=effect)
+                self._attempts.record(NodeExcluded(node=node, reason=records[node]["reason"], effect=effect))
 
     def _act_on(self, node: str, record: dict[str, Any]) -> str:
         self._leaving.pop(node, None)

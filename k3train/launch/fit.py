@@ -9,7 +9,7 @@ from k3train.config import Config
 from k3train.errors import InputError
 from k3train.launch.slurm.resources import memory_asked_for
 from k3train.launch.slurm.scheduler import node_descriptions
-from k3train.orchestrator.origin import read_origin
+from k3train.orchestrator.origin import read_held_origin
 from k3train.planner.counts import MEDIA_SHARE
 from k3train.planner.fit import loads
 from k3train.planner.hardware import GIB, KINDS, hardware_of, kinds_named
@@ -33,7 +33,7 @@ def conditions_of(config: Config, media_share: float = MEDIA_SHARE) -> Condition
     sizes = []
     for teacher in config.distill.teachers:
         with suppress(InputError, OSError):
-            sizes.append(read_origin(teacher.path).model)
+            sizes.append(read_held_origin(config, teacher.path).model)
     return replace(Conditions.of(config, media_share), teachers=tuple(sizes))
 
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from k3train.launch.policy import Class, Fault, Seen, Strike
 from k3train.rundir import RunDir
-from k3train.rundir.journal import Entry
+from k3train.rundir.events import Event, Faulted, Signalled, Start, TimedOut
 from k3train.rundir.lease import latest_attempt
 
 
-def _events_of(run: RunDir, job: str | None) -> list[Entry]:
+def _events_of(run: RunDir, job: str | None) -> list[Event]:
     """Oldest first."""
-    events: list[Entry] = []
-    attempt: list[Entry] = []
+    events: list[Event] = []
+    attempt: list[Event] = []
     for event in run.events.backward():
         attempt.append(event)
-        if event["kind"] == "start":
-            if event["job"] != job:
+        if isinstance(event, Start):
+            if event.job != job:
                 break
             events += attempt
             attempt = []
@@ -25,11 +25,11 @@ def _events_of(run: RunDir, job: str | None) -> list[Entry]:
 def strikes(run: RunDir, job: str | None) -> list[Strike]:
     """A rollback wipes them out, since the steps after it would not count as progress."""
     found: list[Strike] = []
-    for e in (event for event in _events_of(run, job) if event["kind"] == "fault"):
-        if e["class"] == Class.SPIKE:
+    for fault in (event for event in _events_of(run, job) if isinstance(event, Faulted)):
+        if fault.fault_class == Class.SPIKE:
             found = []
-        elif e["counts"]:
-            found.append(Strike(e["class"], e["message"], e["node"], e["step"], e["checkpoint_step"]))
+        elif fault.counts:
+            found.append(Strike(fault.fault_class, fault.message, fault.node, fault.step, fault.checkpoint_step))
     return found
 
 
@@ -38,8 +38,9 @@ def unexplained_end(run: RunDir, job: str | None) -> list[Fault]:
     last = latest_attempt(run)
     if last is None or last.job != job or last.state != "running":
         return []
-    kinds = {event["kind"]: event for event in _events_of(run, job) if event["attempt"] == last.number}
-    if "signal" in kinds and "timed_out" not in kinds:
+    kinds = {type(event) for event in _events_of(run, job) if event.attempt == last.number}
+    if TimedOut in kinds:
+        return [Fault(Seen.TIMED_OUT, f"attempt {last.number} was killed at its time limit")]
+    if Signalled in kinds:
         return []
-    how = "was killed at its time limit" if "timed_out" in kinds else f"was killed, or lost its batch host {last.host}"
-    return [Fault(Seen.LOST if "timed_out" not in kinds else Seen.TIMED_OUT, f"attempt {last.number} {how}")]
+    return [Fault(Seen.LOST, f"attempt {last.number} was killed, or lost its batch host {last.host}")]

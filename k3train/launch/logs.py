@@ -9,6 +9,7 @@ from pathlib import Path
 from k3train.errors import InputError
 from k3train.launch.status import ACTIVE, status
 from k3train.rundir import RunDir
+from k3train.rundir.events import Start
 from k3train.rundir.jobs import current_job
 from k3train.rundir.lease import latest_attempt
 
@@ -26,8 +27,8 @@ def log_path(run: RunDir, attempt: int | None, node: str | None) -> Path | None:
     logs = {file.stem: file for file in sorted(run.attempt_logs(number).glob("*.log"))}
     if (node and node not in logs) or (attempt and not logs):
         raise InputError(f"attempt {number} of {run} has logs of {', '.join(list(logs)[:8]) or 'no node'}")
-    starts = (event for event in run.events.backward() if event["kind"] == "start" and event["attempt"] == number)
-    return logs.get(node or next(starts, {}).get("host", "")) or next(iter(logs.values()), None)
+    hosts = (start.host for start in run.events_of(Start) if start.attempt == number)
+    return logs.get(node or next(hosts, "")) or next(iter(logs.values()), None)
 
 
 def read_log(run: RunDir, attempt: int | None, node: str | None, lines: int, follow: bool) -> Iterator[str]:

@@ -16,6 +16,7 @@ from k3train.launch.hosts import log_file
 from k3train.monitoring.origin import add_to_origin, process_began, source_commit
 from k3train.monitoring.tracking import tracking_uri
 from k3train.rundir import RunDir
+from k3train.rundir.events import AlertFailed, Event, MlflowBehind
 
 _FEEDER, _ALERTS = "k3train.monitoring.feeder", "k3train.monitoring.alerts"
 # How long each may take to catch up after each kind of end. A requeue must come before the time limit does.
@@ -59,7 +60,7 @@ class Observers:
                 [*command, *arguments], stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
             )
 
-    def end(self, attempt: int, state: str, record: Callable[..., None]) -> None:
+    def end(self, attempt: int, state: str, record: Callable[[Event], None]) -> None:
         """Once the journal and the lease have the end. A job that fails before its ranks start is told of too."""
         self.start(attempt)
         began = time.monotonic()
@@ -73,6 +74,6 @@ class Observers:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-                kind = "mlflow_behind" if module == _FEEDER else "alert_failed"
-                record(kind, reason=f"it had not caught up {patience} s after the end")
+                reason = f"it had not caught up {patience} s after the end"
+                record(MlflowBehind(reason=reason) if module == _FEEDER else AlertFailed(reason=reason))
         add_to_origin(self._run, attempt, left=time.time())

@@ -11,31 +11,37 @@ from typing import Any
 
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED, InputError, K3Error
-from k3train.launch.channel import Message
+from k3train.launch.channel import Message, event_in
 from k3train.launch.children import on_stop_signal
 from k3train.launch.fleet import Fleet
 from k3train.launch.hosts import Hosts
 from k3train.launch.placement import Noticeboard, Placement
 from k3train.launch.policy import root_cause
-from k3train.monitoring.wording import event_line, printable
+from k3train.monitoring.event_text import event_line
+from k3train.monitoring.wording import printable
+from k3train.rundir.events import Answered, Evaluated, KernelFailed, Progressed
 
 
 def run_once(
     config: Config,
     placement: Placement,
     task: dict[str, Any],
-    on_answers: Callable[[dict[str, Any]], None] = lambda _: None,
+    on_answers: Callable[[Answered | Progressed], None] = lambda _: None,
 ) -> dict[str, Any]:
-    """Gives the last event, which is rank 0's result."""
+    """Gives rank 0's result."""
     logs, board = Path(tempfile.mkdtemp(prefix="k3-eval-")), Noticeboard(placement, Path.cwd())
-    heard: dict[str | None, Message] = {}
+    heard: set[str | None] = set()
+    result: dict[str, Any] = {}
 
     def hear(news: Message) -> None:
-        heard[news.get("type")] = news
-        if news.get("type") == "event" and news["event"]["kind"] == "kernel_failed":
-            print(printable(str(event_line(news["event"]))), file=sys.stderr, flush=True)
-        elif news.get("type") == "event" and news["event"]["kind"] == "answers":
-            on_answers(news["event"])
+        heard.add(news.get("type"))
+        event = event_in(news)
+        if isinstance(event, KernelFailed):
+            print(printable(str(event_line(event))), file=sys.stderr, flush=True)
+        elif isinstance(event, Answered | Progressed):
+            on_answers(event)
+        elif isinstance(event, Evaluated):
+            result.update(event.result)
 
     fleet, status = Fleet(config, Hosts(placement), logs, hear), None
 
@@ -44,7 +50,7 @@ def run_once(
 
     try:
         board.post(fleet.invitation)
-        with on_stop_signal(lambda _: heard.update(signal={})):
+        with on_stop_signal(lambda _: heard.add("signal")):
             if not (faults := fleet.gather(signalled)) and not signalled():
                 status = fleet.run(0, logs, signalled, task)
                 faults = [] if status is not None else fleet.gather(signalled)
@@ -57,4 +63,4 @@ def run_once(
             raise (InputError if "InputError" in cause.types else K3Error)(str(cause))
         raise K3Error(f"{cause or 'it was stopped by a signal'}. The logs are in {logs}")
     shutil.rmtree(logs)
-    return heard["event"]["event"]
+    return result

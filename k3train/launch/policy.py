@@ -40,6 +40,7 @@ class Class(StrEnum):
     CRASH = "crash"
     HANG = "hang"
     NETWORK = "network"
+    ANOMALY = "anomaly"  # No rank failed, but the last step was made with a spike, divergence or corruption open.
 
 
 class Action(StrEnum):

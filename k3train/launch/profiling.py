@@ -11,6 +11,7 @@ from k3train.launch.control import pauses
 from k3train.launch.status import status
 from k3train.planner.layout import world_size
 from k3train.rundir import RunDir
+from k3train.rundir.events import Profiled, ProfileFailed
 from k3train.rundir.profiles import REQUEST, Wish, wish_for
 from k3train.rundir.timing import read_timing
 
@@ -45,11 +46,11 @@ def trace(run: RunDir, steps: int, ranks: list[int], timeout: float) -> dict[str
     for _ in pauses(timeout):
         now, waiting = status(run), run.requested(REQUEST)
         for event, offset in run.events.read(offset):  # noqa: B020, B007
-            if event["kind"] == "profile" and event["id"] == wish.id:
-                files = [str(run.path / name) for name in event["files"]]
-                return {"step": event["step"], "steps": event["steps"], "files": files, "errors": event["errors"]}
-            if event["kind"] == "profile_failed" and event["id"] in (None, wish.id):
-                raise K3Error(f"tracing failed: {event['reason']}")
+            if isinstance(event, Profiled) and event.id == wish.id:
+                files = [str(run.path / name) for name in event.files]
+                return {"step": event.step, "steps": event.steps, "files": files, "errors": event.errors}
+            if isinstance(event, ProfileFailed) and event.id in (None, wish.id):
+                raise K3Error(f"tracing failed: {event.reason}")
         if now["state"] not in _LIVE:
             run.withdraw(REQUEST)
             raise K3Error(f"{run} is {now['state']}, and was not traced")

@@ -12,21 +12,18 @@ from k3train.config import Config
 from k3train.config.saving import as_dict, changes_since, describe
 from k3train.errors import InputError, K3Error, some
 from k3train.launch.control import pauses
-from k3train.launch.slurm.scheduler import job_is_over
+from k3train.launch.offline import offline_attempt, tell_remote
 from k3train.launch.status import ACTIVE, status
 from k3train.rundir import RunDir
 from k3train.rundir.branches import REQUEST, Lineage, Rollback, ask_for, asked_for, last_line
 from k3train.rundir.catalog import Catalog
-from k3train.rundir.checkpoints import REMOTE, SHARED, Checkpoint, committed
-from k3train.rundir.jobs import current_job
-from k3train.rundir.lease import Lease, latest_attempt
-from k3train.rundir.remote import Remote
+from k3train.rundir.checkpoints import FOLDER_NAME, REMOTE, SHARED, Checkpoint, committed
+from k3train.rundir.events import RollbackFailed
+from k3train.rundir.holds import hold
 from k3train.rundir.rollback import abandoned, carry_out, new_rollback
 from k3train.storage import locate
-from k3train.storage.deadline import within
 
 Skip = tuple[int, int] | None
-_ANSWER_SECONDS = 15
 _DATA_KEYS = ("data.sources", "data.seq_len", "train.global_batch", "run.seed", "stages")
 
 
@@ -40,6 +37,8 @@ def roll_back(
         target = _target(run, to, warn) if to else None
         if not skip and to == last_line(run).get("step", 0):
             raise InputError(f"{run} is at step {to}, and with no --skip there is nothing to roll back")
+        if to == 0:
+            _hold_first_weights(config, warn)
         if skip and target:
             _warn_of_other_data(config, target, warn)
         wanted = new_rollback(to, skip, reason, automatic=False, in_remote=bool(target and target.tier == REMOTE))
@@ -94,6 +93,13 @@ def _target(run: RunDir, to: int, warn: Callable[[str], None]) -> Checkpoint:
     return whole
 
 
+def _hold_first_weights(config: Config, warn: Callable[[str], None]) -> None:
+    """A run that goes back to its start needs ``model.pretrained`` again."""
+    path = config.model.pretrained
+    if path and FOLDER_NAME.fullmatch(locate(path).name) and (warning := hold(config, path)):
+        warn(f"warning: {warning}")
+
+
 def _warn_of_other_data(config: Config, target: Checkpoint, warn: Callable[[str], None]) -> None:
     changes = changes_since(target.state()["config"], as_dict(config))
     if changes := {key: change for key, change in changes.items() if key in _DATA_KEYS}:
@@ -109,16 +115,10 @@ def _is_over(run: RunDir, wanted: Rollback) -> bool:
 
 
 def _carry_out_here(run: RunDir, config: Config, warn: Callable[[str], None]) -> None:
-    """As an attempt of the last job, so that the run reads as stopped and resumes where it last ran."""
-    run.create()
-    last, job = latest_attempt(run), current_job(run)
-    try:
-        lease = Lease(run, job_is_over, job.id if job else None, last.restarts if last else 0)
-    except InputError:
+    if (lease := offline_attempt(run)) is None:
         return  # It has been started just now, and will do this itself.
     reason, before = "a rollback was cut short; its next start finishes it", Lineage.of(run)
     try:
-        run.events.drop_torn_line()
         carry_out(run, config, lease.number, functools.partial(run.record, lease.number))
         now = Lineage.of(run)
         reason = "its rollback failed" if now == before else f"rolled back to step {now.rollbacks[-1].to}"
@@ -127,23 +127,15 @@ def _carry_out_here(run: RunDir, config: Config, warn: Callable[[str], None]) ->
             log.write_bytes(f"{reason}. The log before that: k3 logs --attempt {lease.number - 1}\n".encode())
     finally:
         lease.release("stopped", reason)
-    if config.checkpoint.remote:
-        remote = Remote(run, config.checkpoint.remote)
-        try:
-            within(_ANSWER_SECONDS, remote, remote.claim)
-        except (OSError, InputError) as error:
-            warn(
-                f"warning: {remote} has not heard of the rollback: {error}. Until k3 sync or k3 resume of this "
-                "directory reaches it, a new cluster that resumes from it gets the old branch."
-            )
+    tell_remote(run, "the rollback", warn)
 
 
 def _outcome(run: RunDir, wanted: Rollback, state: str) -> dict[str, Any]:
     is_over, rollbacks = _is_over(run, wanted), Lineage.of(run).rollbacks
     branch = next((number for number, rollback in enumerate(rollbacks, 1) if rollback.id == wanted.id), None)
     if is_over and branch is None:
-        failed = (event for event in run.events.backward() if event["kind"] == "rollback_failed")
-        failures = (e["reason"] for e in failed if e.get("id", "") in (wanted.id, None))  # None, if it was unreadable.
+        # The failure of a request that could not be read has neither an id nor a step.
+        failures = (e.reason for e in run.events_of(RollbackFailed) if e.id == wanted.id or e.step is None)
         raise K3Error(f"{run} was not rolled back: {next(failures, 'the request was withdrawn')}")
     kept = abandoned(run, branch).committed() if branch else []
     return {

@@ -12,7 +12,7 @@ from k3train.config import Config
 from k3train.config.stages import stage_at
 from k3train.errors import InputError
 from k3train.launch.oncall.advice import for_state
-from k3train.launch.oncall.findings import RECENT_EVENTS, findings, uploads
+from k3train.launch.oncall.findings import RECENT_EVENTS, anomalies, findings, uploads
 from k3train.launch.slurm.scheduler import JobState, job_is_over, job_state, recorded_end
 from k3train.monitoring.headline import FIGURES, headline
 from k3train.monitoring.link import mlflow_link
@@ -21,6 +21,7 @@ from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import bad_nodes
 from k3train.rundir.branches import Lineage, asked_for, last_line
 from k3train.rundir.checkpoints import Tier
+from k3train.rundir.events import Event, Faulted, NodeExcluded, Ready, Signalled
 from k3train.rundir.jobs import Job, current_job
 from k3train.rundir.journal import Entry
 from k3train.rundir.lease import HEARTBEAT_SECONDS, Attempt, latest_attempt
@@ -98,6 +99,7 @@ def status(run: RunDir, ask_slurm: Callable[[str], JobState | None] | None = Non
         "pending_rollback_step": rollback.to if (rollback := asked_for(run)) else None,
         "mlflow_url": mlflow_link(run),
         "findings": [finding for finding in found if state != "failed" or finding["kind"] != "fault"],
+        "anomalies": anomalies(run, is_active=state in ACTIVE),
     }
     return now | {"next": for_state(run, now)}
 
@@ -126,18 +128,19 @@ def _pace(lines: Sequence[Entry]) -> float | None:
 
 
 def _advance(
-    run: RunDir, config: Config, attempt: Attempt, lines: Sequence[Entry], events: Sequence[Entry], uploading: bool
+    run: RunDir, config: Config, attempt: Attempt, lines: Sequence[Entry], events: Sequence[Event], uploading: bool
 ) -> tuple[str, str | None]:
     """Of an attempt that is alive."""
     line, usual, train = lines[0] if lines else {}, _pace(lines) or 0.0, config.train
-    step, own = line.get("step", 0), list(takewhile(lambda event: event.get("attempt") == attempt.number, events))
-    kinds, stage, folder = {event.get("kind") for event in own}, stage_at(config, step + 1), Tier.shared(run).at(step)
-    ending = step >= train.steps or "signal" in kinds or run.requested("stop") or any(e.get("effect") for e in own)
+    step, own = line.get("step", 0), list(takewhile(lambda event: event.attempt == attempt.number, events))
+    kinds, stage, folder = {type(event) for event in own}, stage_at(config, step + 1), Tier.shared(run).at(step)
+    swapping = any(isinstance(event, NodeExcluded) and event.effect for event in own)
+    ending = step >= train.steps or Signalled in kinds or run.requested("stop") or swapping
     work = None
-    if next((event["kind"] for event in own if event.get("kind") in ("fault", "ready")), None) == "fault":
+    if isinstance(next((event for event in own if isinstance(event, Faulted | Ready)), None), Faulted):
         work = "restarting"
     elif line.get("attempt") != attempt.number:
-        work = "in its first step" if "ready" in kinds else "starting"
+        work = "in its first step" if Ready in kinds else "starting"
     elif folder.folder.names() and not folder.is_committed():
         work = f"saving step {step}"
     elif ending and uploading and folder.is_committed():
@@ -145,7 +148,7 @@ def _advance(
     elif stage.first_step == step + 1:
         work = f"in the first step of stage {stage.index}"
     if work:
-        sign = max(attempt.started, line.get("time", 0), *(event.get("time", 0) for event in own[:1]))
+        sign = max(attempt.started, line.get("time", 0), *(event.time for event in own[:1]))
         sampling = 60 * config.alerts.stall_minutes if config.rl.tasks else 0  # A first step of RL can take hours.
         if (idle := time.time() - sign) > max(_AT_OTHER_WORK[0], _AT_OTHER_WORK[1] * usual, sampling):
             return "stalled", f"{work}, with no sign of progress for {duration(idle)}"

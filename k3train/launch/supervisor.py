@@ -6,6 +6,7 @@ It never loads torch. There is one for a job: the ``k3 train`` process, or the b
 from __future__ import annotations
 
 import signal
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -13,7 +14,7 @@ from contextlib import ExitStack, suppress
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED, EXIT_STOPPED, InputError, K3Error
 from k3train.launch.attempt import Attempts
-from k3train.launch.channel import Message
+from k3train.launch.channel import Message, event_in
 from k3train.launch.checks import check_run
 from k3train.launch.children import on_stop_signal
 from k3train.launch.desk import Desk
@@ -22,12 +23,17 @@ from k3train.launch.history import strikes, unexplained_end
 from k3train.launch.hosts import Hosts
 from k3train.launch.placement import Noticeboard
 from k3train.launch.policy import Action, Class, Decision, Fault, Job, Seen, Situation, Strike, decide
+from k3train.launch.release import check_resolved
+from k3train.launch.starting import preparing_start
 from k3train.launch.status import refuse_if_queued
+from k3train.monitoring.wording import printable
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import bad_node_records, forget_bad_node, record_bad_node
 from k3train.rundir.branches import last_line
 from k3train.rundir.checkpoints import newest_step
-from k3train.rundir.remote import ADOPT
+from k3train.rundir.events import Faulted, NodeExcluded, NodeReadmitted, RequeueFailed, Signalled, TimedOut
+from k3train.rundir.experiment import Intent
+from k3train.rundir.holds import let_go
 
 _DOUBLE_PRESS_SECONDS = 1.0
 _FULL_DISK_PAUSE_SECONDS, _REQUEST_SECONDS = 2.0, 0.5
@@ -35,13 +41,16 @@ _STATUSES = {"finished": 0, "stopped": EXIT_STOPPED, "requeued": EXIT_STOPPED, "
 
 
 class Supervisor:
-    """`signals` are those that the caller has caught so far."""
+    """`signals` are those that the caller has caught so far. Only a run that was not submitted has an `intent`."""
 
     _attempts: Attempts
     _fleet: Fleet
     _desk: Desk
 
-    def __init__(self, config: Config, hosts: Hosts, signals: Sequence[int] = ()) -> None:
+    def __init__(
+        self, config: Config, hosts: Hosts, signals: Sequence[int] = (), intent: Intent = Intent.TRAIN
+    ) -> None:
+        self._intent = intent
         self._config, self._hosts, self._run = config, hosts, RunDir(config.run.dir)
         self._submitted = hosts.job() is not None
         self._early, self._caught = signals, list[tuple[int, float]]()
@@ -54,8 +63,8 @@ class Supervisor:
         config, run, placement = self._config, self._run, self._hosts.placement
         if self._submitted and run.requested("stop"):
             return "stopped"
-        adopts = not self._submitted and check_run(config)
         if not self._submitted:
+            check_run(config, self._intent)
             refuse_if_queued(run)
         inherited = unexplained_end(run, placement.job) if self._submitted else []
         attempts = self._attempts = self._first_attempt()
@@ -67,12 +76,12 @@ class Supervisor:
             stack.callback(lambda: attempts.end(*ending))
             try:
                 if not self._submitted:
-                    run.withdraw("stop")
-                if adopts:
-                    run.request(ADOPT)
-                attempts.begin(saves_config=not self._submitted)
+                    with preparing_start(config, self._intent) as warnings:
+                        for warning in warnings:
+                            print(printable(f"warning: {warning}"), file=sys.stderr, flush=True)
+                attempts.begin()
                 if self._submitted:
-                    check_run(config, remote=False)  # Much can change while a job waits.
+                    check_run(config, Intent.RESUME, remote=False)  # Much can change while a job waits.
                 self._fleet = Fleet(config, self._hosts, run.attempt_logs(attempts.number), self._on_news)
                 stack.callback(lambda: self._fleet.close(_STATUSES[ending[0]]))
                 self._desk = Desk(config, self._fleet, attempts, submitted=self._submitted)
@@ -126,7 +135,13 @@ class Supervisor:
                 swap = Decision(Class.NODE, Action.RESTART, self._desk.swap)
                 fleet.halt(check=False)
             elif status is not None:
-                return self._end(self._decide([])) if status else ("finished", None)
+                return self._end(self._decide([])) if status else self._finish()
+
+    def _finish(self) -> tuple[str, None]:
+        check_resolved(self._run)
+        for teacher in self._config.distill.teachers:
+            let_go(self._config, teacher.path)
+        return "finished", None
 
     def _is_unwanted(self) -> bool:
         return self._signal is not None or self._stop_is_requested()
@@ -137,8 +152,8 @@ class Supervisor:
         return False
 
     def _on_news(self, message: Message) -> None:
-        if message.get("type") == "event":
-            self._attempts.append(message["event"])
+        if event := event_in(message):
+            self._attempts.append(event)
         elif message.get("type") == "signal":
             self._take_signal(message["number"], None)
         while self._caught:
@@ -151,7 +166,7 @@ class Supervisor:
         """`when` is given for a signal to this very process."""
         if self._signal is None:
             self._signal = signal.Signals(number).name, time.monotonic()
-            self._attempts.record("signal", signal=self._signal[0])
+            self._attempts.record(Signalled(signal=self._signal[0]))
             self._fleet.signal(number)
         elif number == signal.SIGINT and when and when - self._signal[1] > _DOUBLE_PRESS_SECONDS:
             self._abandoned = True
@@ -161,11 +176,11 @@ class Supervisor:
                 down = self._hosts.out_of_service()
                 self._exclude([fault for fault in missing if fault.node in down])
             if (job := self._hosts.job()) == Job.TIMED_OUT:
-                self._attempts.record("timed_out")
+                self._attempts.record(TimedOut())
             try:
                 self._hosts.on_termination(job)
             except K3Error as error:  # The save matters more.
-                self._attempts.record("requeue_failed", reason=str(error))
+                self._attempts.record(RequeueFailed(reason=str(error)))
 
     def _decide(self, faults: Sequence[Fault]) -> Decision:
         """A signal that comes before the first start waits for a step, so that even the shortest job moves forward."""
@@ -185,9 +200,19 @@ class Supervisor:
         )
         decision = decide(faults, self._past, now)
         if cause := decision.cause:
-            details: dict[str, object] = {"class": decision.kind, "action": decision.action, "reason": decision.reason}
-            details |= {"node": cause.node, "rank": cause.rank, "message": cause.message, "counts": decision.counts}
-            self._attempts.record("fault", **details, step=now.step, checkpoint_step=now.checkpoint_step)
+            self._attempts.record(
+                Faulted(
+                    fault_class=decision.kind,
+                    action=decision.action,
+                    reason=decision.reason,
+                    node=cause.node,
+                    rank=cause.rank,
+                    message=cause.message,
+                    counts=decision.counts,
+                    step=now.step,
+                    checkpoint_step=now.checkpoint_step,
+                )
+            )
             self._past += [decision.strike(now)] if decision.counts else []
             self._past = [] if decision.kind == Class.SPIKE else self._past
         self._exclude(decision.exclude)
@@ -202,7 +227,7 @@ class Supervisor:
                 own = tuple(strike.message for strike in cleared if strike.node == node)
                 if not record["by_hand"] and (record["reason"] or "").endswith(own):
                     forget_bad_node(self._run, node)
-                    self._attempts.record("node_readmitted", node=node)
+                    self._attempts.record(NodeReadmitted(node=node))
 
     def _exclude(self, faults: Sequence[Fault]) -> None:
         for fault in faults:
@@ -210,7 +235,7 @@ class Supervisor:
             self._fleet.retire(fault.node)
             with suppress(OSError):
                 if record_bad_node(self._run, fault.node, str(fault)):
-                    self._attempts.record("node_excluded", node=fault.node, reason=str(fault))
+                    self._attempts.record(NodeExcluded(node=fault.node, reason=str(fault)))
 
     def _end(self, decision: Decision) -> tuple[str, str]:
         if decision.action != Action.FAIL:

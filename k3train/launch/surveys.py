@@ -23,6 +23,7 @@ from k3train.monitoring.wording import printable
 from k3train.planner.layout import check_layout
 from k3train.posttrain.checks import check_tasks
 from k3train.posttrain.rl.references import read_lengths, write_lengths
+from k3train.rundir.events import Answered, Progressed
 from k3train.storage import Location, locate
 
 _PROGRESS_SECONDS = 30.0
@@ -44,10 +45,10 @@ def _sample(config: Config, new_tally: Callable[[], Tally], **survey: Any) -> Ta
         return None
     answers, said = new_tally(), time.monotonic()
 
-    def hear(event: dict[str, Any]) -> None:
+    def hear(event: Answered | Progressed) -> None:
         nonlocal said
         answers.hear(event)
-        if "done" in event and time.monotonic() - said > _PROGRESS_SECONDS:
+        if isinstance(event, Progressed) and time.monotonic() - said > _PROGRESS_SECONDS:
             said = time.monotonic()
             _say(f"{answers.done:,} of {answers.problems:,} problems")
 

@@ -10,6 +10,7 @@ from k3train.config import Config
 from k3train.config.saving import describe, differences
 from k3train.errors import InputError
 from k3train.posttrain.rl.references import Group
+from k3train.rundir.events import Answered, Progressed
 from k3train.storage import Location
 
 VERSION = 1
@@ -33,12 +34,16 @@ class Tally:
             total.update(sums)
         return total
 
-    def hear(self, event: dict[str, Any]) -> None:
-        self._wave += event.get("rows", ())
-        if "done" in event:
-            for row in self._wave:
-                self._add(row)
-            self._wave, self.done, self.problems = [], event["done"], event["problems"]
+    def hear(self, event: Answered | Progressed) -> None:
+        """Answers count once their whole wave has come."""
+        if isinstance(event, Answered):
+            self._wave += event.rows
+            return
+        for row in self._wave:
+            self._add(row)
+        self._wave = []
+        self.done = event.done
+        self.problems = event.problems
 
     def keep(self) -> None:
         """For a later start, if this kind has one."""
@@ -98,9 +103,9 @@ class KeptTally(Tally):
         if changes:
             raise self._unusable(f"has the answers so far of other settings ({describe(changes)})")
 
-    def hear(self, event: dict[str, Any]) -> None:
-        if self.done and event.get("problems", self.problems) != self.problems:
-            raise self._unusable(f"was begun with {self.problems:,} problems, and there are now {event['problems']:,}")
+    def hear(self, event: Answered | Progressed) -> None:
+        if self.done and isinstance(event, Progressed) and event.problems != self.problems:
+            raise self._unusable(f"was begun with {self.problems:,} problems, and there are now {event.problems:,}")
         super().hear(event)
         if time.monotonic() - self._kept > _KEEP_SECONDS:
             self.keep()

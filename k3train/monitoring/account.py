@@ -17,7 +17,7 @@ from k3train.errors import InputError
 from k3train.monitoring.history import History
 from k3train.monitoring.origin import read_origin
 from k3train.monitoring.state import State
-from k3train.rundir.journal import Entry
+from k3train.rundir.events import Ended, Event, Faulted, Profiled, Ready, Start
 from k3train.rundir.lease import attempt_folder, latest_attempt
 from k3train.storage import locate
 
@@ -37,7 +37,6 @@ LOSSES = {
 }
 USES = ("training", *LOSSES, "stopped")
 _CODE = {name: code for code, name in enumerate(USES)}
-_ENDS = ("finished", "stopped", "requeued", "failed")
 _FAULTS = {"hang": "hang", "spike": "rollback"}  # Any other class is a crash.
 # A step is slow at this many usual ones, and only if that is more than jitter.
 _SLOW_RATIO, _JITTER_SECONDS = 5, 2.0
@@ -54,7 +53,7 @@ class Life:
     ended: float
     end: str  # One of the four ends, or restarted, killed or running.
     steps: tuple[int, int] | None = None
-    fault: Entry | None = None
+    fault: Faulted | None = None
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # With the wait before it.
 
 
@@ -66,13 +65,13 @@ class Account:
         self._parts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.replayed, self.undone = history.fates()
         self.lives: list[Life] = []
-        by_attempt: dict[int, list[Entry]] = defaultdict(list)
+        by_attempt: dict[int, list[Event]] = defaultdict(list)
         for event in history.events:
-            by_attempt[event["attempt"]].append(event)
+            by_attempt[event.attempt].append(event)
         attempts, self._jobs = history.columns["attempt"], _submissions(history)
         order = np.argsort(attempts, kind="stable")
         ordered = attempts[order]
-        starts = {event["attempt"]: event["time"] for event in history.events if event["kind"] == "start"}
+        starts = {event.attempt: event.time for event in history.events if isinstance(event, Start)}
         holder = latest_attempt(history.run) if state.is_live else None
         live = holder.number if holder and (holder.is_live() or state.name == "stalled") else None
         for number in sorted({*starts, *np.unique(attempts).tolist()}):
@@ -141,23 +140,24 @@ class Account:
             self._add(life, "queue", submitted, life.began)
 
     def _add_attempt(
-        self, number: int, events: list[Entry], rows: np.ndarray, next_start: float | None, *, live: bool
+        self, number: int, events: list[Event], rows: np.ndarray, next_start: float | None, *, live: bool
     ) -> None:
         columns, origin = self._history.columns, read_origin(self._history.run, number)
-        first = {event["kind"]: event for event in reversed(events)}
         stepped = float(columns["time"][rows[0]] - np.nan_to_num(columns["seconds"][rows[0]])) if len(rows) else None
-        start: Entry = first.get("start", {"time": stepped})
-        ready = first["ready"]["time"] if "ready" in first else stepped
-        started = float(start["time"])
+        start = next((event for event in events if isinstance(event, Start)), None)
+        ready = next((event.time for event in events if isinstance(event, Ready)), stepped)
+        started = start.time if start else stepped
+        assert started is not None  # An attempt is known by its start or by its steps.
         began = min(float(origin.get("launched", started)), started)
         began = max(began, self.lives[-1].ended) if self.lives else began
         last = float(columns["time"][rows[-1]]) if len(rows) else ready or began
-        faults = [event for event in events if event["kind"] == "fault"]
+        faults = [event for event in events if isinstance(event, Faulted)]
         # A fault from before the last step was outlived, or is an earlier attempt's that this one found.
-        fault = faults[-1] if faults and faults[-1]["time"] >= last - (_JITTER_SECONDS if len(rows) else 0) else None
-        life = Life(number, start.get("job"), began, last, "running", fault=fault)
-        if end := next((first[kind] for kind in _ENDS if kind in first), None):
-            life.end, life.ended = end["kind"], max(end["time"], origin.get("left", 0))
+        fault = faults[-1] if faults and faults[-1].time >= last - (_JITTER_SECONDS if len(rows) else 0) else None
+        life = Life(number, start.job if start else None, began, last, "running", fault=fault)
+        if end := next((event for event in events if isinstance(event, Ended)), None):
+            life.end = end.kind
+            life.ended = max(end.time, origin.get("left", 0))
         elif live:
             life.ended = self._now
         else:
@@ -169,19 +169,19 @@ class Account:
             self._add(life, "startup", began, ready)
         if len(rows):
             assert ready is not None
-            usual = self._add_steps(life, rows, ready, [event for event in events if event["kind"] == "profile"])
+            usual = self._add_steps(life, rows, ready, [event for event in events if isinstance(event, Profiled)])
         self._add_tail(life, last, usual, ready is not None)
         self.lives.append(life)
 
-    def _lease_end(self, number: int, fault: Entry | None, last_step: float) -> tuple[str, float]:
+    def _lease_end(self, number: int, fault: Faulted | None, last_step: float) -> tuple[str, float]:
         """For an attempt whose end is not in the journal."""
-        last_sign = fault["time"] if fault else last_step
+        last_sign = fault.time if fault else last_step
         with suppress(OSError, InputError, KeyError):
             lease = locate(attempt_folder(self._history.run, number) / "lease.json").read_json()
             return "killed" if lease["state"] == "running" else lease["state"], max(lease["heartbeat"], last_sign)
-        return "restarted" if fault and fault.get("action") == "restart" else "killed", last_sign
+        return "restarted" if fault and fault.action == "restart" else "killed", last_sign
 
-    def _add_steps(self, life: Life, rows: np.ndarray, ready: float, profiles: list[Entry]) -> float:
+    def _add_steps(self, life: Life, rows: np.ndarray, ready: float, profiles: list[Profiled]) -> float:
         """Gives the time of a usual step at the attempt's end."""
         columns = self._history.columns
         step, ends, stage = (columns[name][rows] for name in ("step", "time", "stage"))
@@ -196,12 +196,12 @@ class Account:
                 usual[first:stop] = np.quantile(seconds[first + 1 : stop], 0.5, method="lower")
         traced = np.zeros(len(rows), bool)
         for profile in profiles:
-            traced |= (step >= profile.get("step", 0)) & (step <= profile.get("step", 0) + profile.get("steps", 1))
+            traced |= (step >= profile.step) & (step <= profile.step + profile.steps)
 
         beyond = seconds - usual
         beyond *= (beyond > _JITTER_SECONDS) & (warming | (seconds > _SLOW_RATIO * usual))
         # A frozen rank is woken for its stack, and may finish the very step in which it hung.
-        hung_at = life.fault["time"] if life.fault and life.fault.get("class") == "hang" else np.inf
+        hung_at = life.fault.time if life.fault and life.fault.fault_class == "hang" else np.inf
         caught = ends > hung_at - _CATCHING_SECONDS
         beyond = np.where(hung := caught & (beyond > 0) & ~warming, seconds, beyond)
         use = np.select([self.undone[rows], self.replayed[rows]], [_CODE["rollback"], _CODE["replay"]], 0)
@@ -234,7 +234,7 @@ class Account:
         saved = max((save.time for save in self._history.saves.get(life.number, ())), default=0.0)
         overdue = life.ended - last > max(_SLOW_RATIO * usual, 30.0)
         if life.fault:
-            use, until = _FAULTS.get(life.fault.get("class", ""), "crash"), life.fault["time"]
+            use, until = _FAULTS.get(life.fault.fault_class, "crash"), life.fault.time
             use = use if was_ready or use == "hang" else "startup"
         elif life.end == "running" and life.steps and not overdue:
             life.ended = last  # A step is under way, and counts once it is done.

@@ -11,7 +11,6 @@ from dataclasses import asdict, dataclass, field, replace
 
 from k3train.errors import InputError
 from k3train.monitoring.headline import headline
-from k3train.monitoring.history import is_event
 from k3train.monitoring.incidents import in_words
 from k3train.monitoring.link import mlflow_link
 from k3train.monitoring.sidecar import Sidecar
@@ -19,7 +18,19 @@ from k3train.monitoring.state import KILLED, state_of
 from k3train.monitoring.webhook import Undelivered, post
 from k3train.monitoring.wording import duration, headline_words
 from k3train.rundir import RunDir
-from k3train.rundir.journal import Entry
+from k3train.rundir.events import (
+    AlertFailed,
+    Divergence,
+    EnvironmentFailed,
+    Event,
+    Failed,
+    Faulted,
+    Finished,
+    RollbackFailed,
+    RolledBack,
+    Spike,
+    VerdictsLost,
+)
 from k3train.rundir.lease import latest_attempt
 from k3train.storage import locate
 
@@ -28,11 +39,9 @@ _POLL_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
 # At most this many messages in this long, apart from a run's last. What has to wait goes out together.
 _MESSAGES, _WINDOW_SECONDS = 5, 600.0
 _MOST_LINES, _STALE_SECONDS = 6, 86400.0
-_TOPICS = {"failed": "failure", "divergence": "failure", "finished": "finish"}
-_TOPICS |= dict.fromkeys(("spike", "rollback", "rollback_failed"), "spike")
 # The shares of a step's rollouts or verdicts whose loss wakes someone, and under which that is over.
 _MANY_LOST, _FEW_LOST, _EVENTS_SEARCHED = 0.1, 0.02, 100
-_LOSSES = {"environment_failed": "rollouts", "verdicts_lost": "verdicts"}
+_LOSSES = {EnvironmentFailed.kind: "rollouts", VerdictsLost.kind: "verdicts"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ class Alerts:
         news: list[tuple[str | None, str]] = []
         for event, offset in self._run.events.read(told.offset):
             told = replace(told, offset=offset)
-            if is_event(event) and now - event["time"] < _STALE_SECONDS and (topic := _topic(event)):
+            if now - event.time < _STALE_SECONDS and (topic := _topic(event)):
                 news.append((topic, self._words(event, topic)))
         told = self._look(self._count_losses(told, news), news)
         if not (lines := [words for topic, words in news if topic in self._config.alerts.topics]):
@@ -86,11 +95,11 @@ class Alerts:
         post(self._config.alerts.url(), [*lines, *filter(None, [mlflow_link(self._run)])])
         self._keep(replace(told, times=[*recent, now]))
 
-    def _words(self, event: Entry, topic: str) -> str:
-        words = in_words(event) or event["kind"]
-        if event["kind"] == "fault":
-            return f"{'stalled' if topic == 'stall' else 'failure'} after step {event.get('step')}, {words}"
-        if event["kind"] == "finished" and (line := next(self._run.metrics.backward(), None)):
+    def _words(self, event: Event, topic: str) -> str:
+        words = in_words(event) or event.kind
+        if isinstance(event, Faulted):
+            return f"{'stalled' if topic == 'stall' else 'failure'} after step {event.step}, {words}"
+        if isinstance(event, Finished) and (line := next(self._run.metrics.backward(), None)):
             return f"{words}, with a {headline_words(line, headline(self._config)).replace(' ', ' of ', 1)}"
         return words
 
@@ -102,7 +111,7 @@ class Alerts:
         for (kind, name), (lost, count) in zip(_LOSSES.items(), counts, strict=True):
             if current and lost and kind not in losing and lost >= _MANY_LOST * count:
                 recent = itertools.islice(self._run.events.backward(), _EVENTS_SEARCHED)
-                cause = next((in_words(event) for event in recent if event.get("kind") == kind), None)
+                cause = next((in_words(event) for event in recent if event.kind == kind), None)
                 words = f"step {line['step']} lost {lost} of its {count} {name}"
                 news.append(("failure", f"{words}. The latest: {cause}" if cause else words))
                 losing.append(kind)
@@ -139,13 +148,19 @@ class Alerts:
         return told
 
 
-def _topic(event: Entry) -> str | None:
-    if event["kind"] == "fault":  # One that ends the run is told by that end, and a spike's by the spike.
-        told_otherwise = event.get("action") not in ("restart", "requeue") or event.get("class") == "spike"
-        return None if told_otherwise else "stall" if event.get("class") == "hang" else "failure"
-    if event["kind"] == "rollback" and not event.get("automatic"):
-        return None
-    return _TOPICS.get(event["kind"])
+def _topic(event: Event) -> str | None:
+    """Which of ``alerts.topics`` the event belongs to, if any."""
+    match event:
+        # A fault that ends the run is told by that end, and a spike's by the spike.
+        case Faulted(action="restart" | "requeue") if event.fault_class != "spike":
+            return "stall" if event.fault_class == "hang" else "failure"
+        case Failed() | Divergence():
+            return "failure"
+        case Spike() | RolledBack(automatic=True) | RollbackFailed():
+            return "spike"
+        case Finished():
+            return "finish"
+    return None
 
 
 def follow(alerts: Alerts, wait: Callable[[float], bool], report: Callable[[str], None]) -> bool:
@@ -170,7 +185,7 @@ def follow(alerts: Alerts, wait: Callable[[float], bool], report: Callable[[str]
 
 def main(sidecar: Sidecar, offset: str) -> int:
     def report(reason: str) -> None:
-        sidecar.record("alert_failed", reason)
+        sidecar.record(AlertFailed(reason=reason))
 
     try:
         sidecar.run.config().alerts.url()

@@ -10,10 +10,8 @@ from k3train.monitoring import rollouts
 from k3train.monitoring.report import Report
 from k3train.monitoring.tracked import Tracked
 from k3train.rundir import RunDir
-from k3train.rundir.journal import Entry
+from k3train.rundir.events import Profiled, StacksSaved
 from k3train.rundir.samples import Samples
-
-ATTACHED = ("profile", "stacks")  # The events that name files.
 
 
 def send_pictures(tracked: Tracked, report: Report) -> None:
@@ -37,11 +35,11 @@ def send_samples(tracked: Tracked, samples: Samples, name: str) -> None:
     tracked.client.log_text(tracked.id, rollouts.as_html(samples, name), f"rollouts/step-{samples.step:08d}.html")
 
 
-def send_attached(tracked: Tracked, run: RunDir, event: Entry) -> None:
+def send_attached(tracked: Tracked, run: RunDir, event: Profiled | StacksSaved) -> None:
     """Only files of the run itself: the journal may be a colleague's, and the server is read by others."""
     root = run.path.resolve()
-    for name in event.get("files") or [event.get("file", "")]:
+    section = "profiles" if isinstance(event, Profiled) else "stacks"
+    for name in event.files if isinstance(event, Profiled) else [event.file]:
         file = (root / name).resolve()
         if file.is_relative_to(root) and file.is_file():
-            folder = f"{'profiles' if event['kind'] == 'profile' else 'stacks'}/{file.parent.name}"
-            tracked.client.log_artifact(tracked.id, str(file), folder)
+            tracked.client.log_artifact(tracked.id, str(file), f"{section}/{file.parent.name}")

@@ -9,8 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from k3train.monitoring.wording import RECURRING, event_line, printable, step_line, step_summary
+from k3train.monitoring.event_text import event_line, topic_of
+from k3train.monitoring.wording import printable, step_line, step_summary
 from k3train.rundir import RunDir
+from k3train.rundir.events import Event, Failed, Recurring
 from k3train.rundir.journal import Entry
 
 _POLL_SECONDS = 0.2
@@ -22,7 +24,9 @@ class Console:
 
     def __init__(self, run: RunDir, steps: int, log: Path) -> None:
         self._steps, self._log = steps, log
-        self._offsets = {run.metrics: run.metrics.size(), run.events: run.events.size()}
+        self._run = run
+        self._metrics_read = run.metrics.size()
+        self._events_read = run.events.size()
         self._last_line, self._last_told = 0.0, dict[tuple[str, str | None], float]()
         self._bar: Any = _progress_bar(steps) if sys.stdout.isatty() else None
         self._closed, self._showing = threading.Event(), threading.Lock()
@@ -45,23 +49,24 @@ class Console:
             self._show_new()
 
     def _show_new(self) -> None:
-        entries = []
+        news: list[tuple[float, Entry | Event]] = []
         # A closed pipe or a file system that is away costs lines here, and nothing else.
         with self._showing, suppress(OSError):
-            for journal, offset in self._offsets.items():
-                for entry, self._offsets[journal] in journal.read(offset):  # noqa: B020
-                    entries.append(entry)
-            for entry in sorted(entries, key=lambda entry: entry["time"]):
-                if "kind" not in entry:
-                    self._show_step(entry)
-                elif (text := event_line(entry)) and not self._repeats(entry):
-                    self._say(text, to_terminal=entry["kind"] != "failed")
+            for line, self._metrics_read in self._run.metrics.read(self._metrics_read):  # noqa: B020
+                news.append((line["time"], line))
+            for event, self._events_read in self._run.events.read(self._events_read):  # noqa: B020
+                news.append((event.time, event))
+            for _, item in sorted(news, key=lambda timed: timed[0]):
+                if not isinstance(item, Event):
+                    self._show_step(item)
+                elif (text := event_line(item)) and not self._repeats(item):
+                    self._say(text, to_terminal=not isinstance(item, Failed))
 
-    def _repeats(self, event: Entry) -> bool:
-        topic = event["kind"], event.get("domain")
-        if event["kind"] in RECURRING and event["time"] - self._last_told.get(topic, 0) < _SECONDS_BETWEEN_REPEATS:
+    def _repeats(self, event: Event) -> bool:
+        topic = topic_of(event)
+        if isinstance(event, Recurring) and event.time - self._last_told.get(topic, 0) < _SECONDS_BETWEEN_REPEATS:
             return True
-        self._last_told[topic] = event["time"]
+        self._last_told[topic] = event.time
         return False
 
     def _show_step(self, line: Entry) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable
 
@@ -12,6 +11,7 @@ from k3train.monitoring.sidecar import Sidecar
 from k3train.monitoring.state import State, state_of
 from k3train.monitoring.tracking import tracking_uri
 from k3train.rundir import RunDir
+from k3train.rundir.events import MlflowBehind
 
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 60.0
 _CREDENTIALS = "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
@@ -59,5 +59,7 @@ def follow(
 
 
 def main(sidecar: Sidecar) -> int:
-    run, behind = sidecar.run, functools.partial(sidecar.record, "mlflow_behind")
-    return 0 if follow(run, tracking_uri(run.config()), sidecar.wait, behind) else 1
+    def report(reason: str) -> None:
+        sidecar.record(MlflowBehind(reason=reason))
+
+    return 0 if follow(sidecar.run, tracking_uri(sidecar.run.config()), sidecar.wait, report) else 1

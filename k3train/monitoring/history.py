@@ -13,6 +13,7 @@ import orjson
 
 from k3train.monitoring.headline import FIGURES, has_rollouts
 from k3train.rundir import RunDir
+from k3train.rundir.events import Event, RolledBack, Saved
 from k3train.rundir.journal import Entry
 
 _BLOCK_BYTES = 1 << 18
@@ -35,7 +36,7 @@ class History:
     def __init__(self, run: RunDir) -> None:
         self.run = run
         self.columns = {name: np.empty(0, kind) for name, kind in _TYPES.items()}
-        self.events: list[Entry] = []  # All but saves, which can come every few steps.
+        self.events: list[Event] = []  # All but saves, which can come every few steps.
         self.saves: dict[int, list[Save]] = {}  # By attempt. An upload is none: no step waits for it.
         self._metrics_read = self._events_read = 0
 
@@ -56,13 +57,12 @@ class History:
         for name in self.columns:
             if len(pieces := parts.pop(name)) > 1:
                 self.columns[name] = np.concatenate(pieces)
-        for events, self._events_read in _blocks(self.run.events.path, self._events_read):  # noqa: B020
-            for event in filter(is_event, events):
-                if event["kind"] != "checkpoint":
-                    self.events.append(event)
-                elif event.get("tier") != "remote":
-                    save = Save(event.get("step", 0), event["time"], event.get("stall_seconds") or 0.0)
-                    self.saves.setdefault(event["attempt"], []).append(save)
+        for event, self._events_read in self.run.events.read(self._events_read):  # noqa: B020
+            if not isinstance(event, Saved):
+                self.events.append(event)
+            elif event.tier != "remote":
+                save = Save(event.step, event.time, event.stall_seconds or 0.0)
+                self.saves.setdefault(event.attempt, []).append(save)
         return self
 
     def forks(self) -> dict[int, int]:
@@ -70,9 +70,8 @@ class History:
         branch, step = self.columns["branch"], self.columns["step"]
         # A run that was taken over from S3 can begin on any branch.
         firsts = np.flatnonzero(np.diff(branch, prepend=branch[:1]) > 0)
-        recorded = [event for event in self.events if event["kind"] == "rollback"]
         seen = {int(branch[at]): int(step[at]) - 1 for at in firsts}
-        return seen | {event.get("branch", number): event["step"] for number, event in enumerate(recorded, 1)}
+        return seen | {event.branch: event.step for event in self.events if isinstance(event, RolledBack)}
 
     def fates(self) -> tuple[np.ndarray, np.ndarray]:
         """For each line: whether it repeats a step of its branch, and whether a rollback has undone it."""
@@ -84,11 +83,6 @@ class History:
             replayed[rows] = steps <= np.maximum.accumulate(np.concatenate([[forks.get(number, 0)], steps]))[:-1]
             undone[rows] = steps > min((to for later, to in forks.items() if later > number), default=np.inf)
         return replayed, undone
-
-
-def is_event(entry: Entry) -> bool:
-    kinds = {"time": int | float, "attempt": int, "kind": str}
-    return all(isinstance(entry.get(key), kind) for key, kind in kinds.items())
 
 
 def _figures_in(lines: list[Entry]) -> set[str]:

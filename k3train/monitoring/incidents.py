@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from k3train.config.secrets import redact
 from k3train.monitoring.account import Account
+from k3train.monitoring.event_text import event_line, fault_words, topic_of
 from k3train.monitoring.history import History
-from k3train.monitoring.wording import RECURRING, event_line
+from k3train.rundir import events
+from k3train.rundir.events import Event
 from k3train.rundir.journal import Entry
 
-_ROUTINE = {
-    *("start", "ready", "resume", "kernels", "stage", "saving", "signal"),
-    *("stacks", "profile", "synced", "replay_agrees", "finished"),
-}
-_WITHOUT_WORDS = {"fault", "spike", "rollback", "slow_host", "divergence"}  # Incidents even if a release has none.
+_ROUTINE = (
+    *(events.Start, events.Ready, events.Resumed, events.KernelsChosen, events.StageBegan, events.Signalled),
+    *(events.StacksSaved, events.Profiled, events.Synced, events.ReplayAgrees, events.Finished),
+)
 _LONGEST_TEXT = 600
 
 
@@ -26,16 +27,11 @@ def one_line(text: object, limit: int = _LONGEST_TEXT) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in words)
 
 
-def in_words(event: Entry) -> str | None:
-    with suppress(KeyError, TypeError, ValueError, AttributeError):  # Another release may record other details.
-        if text := event_line(event):
-            return one_line(text.removeprefix("warning: "))
-        if event["kind"] not in _WITHOUT_WORDS:
-            return None
-        if event["kind"] == "fault":
-            return one_line(f"fault ({event['class'].replace('_', ' ')}): {event['reason']}")
-    details = ", ".join(f"{key} {value}" for key, value in event.items() if key not in ("time", "attempt", "kind"))
-    return one_line(f"{event['kind'].replace('_', ' ')}: {details}")
+def in_words(event: Event) -> str | None:
+    """The event's line, safe to show anywhere. Unlike `event_line`, it has words for a fault that ended the run."""
+    if text := event_line(event):
+        return one_line(text.removeprefix("warning: "))
+    return one_line(fault_words(event)) if isinstance(event, events.Faulted) else None
 
 
 def incidents(history: History, account: Account) -> list[dict[str, Any]]:
@@ -57,31 +53,33 @@ def incidents(history: History, account: Account) -> list[dict[str, Any]]:
             found.append(_incident(killed, text, cost))
     fatal = {life.number: life.fault for life in account.lives}
     for event in _merged(history.events):
-        kind, fault = event["kind"], fatal.get(event["attempt"])
-        told_otherwise = (fault and kind in ("failed", "requeued")) or event.get("class") == "spike"
-        if kind in _ROUTINE or told_otherwise or not (words := in_words(event)):
+        fault = fatal.get(event.attempt)
+        is_failure = isinstance(event, events.Failed | events.Requeued)
+        is_rollback = isinstance(event, events.Faulted) and event.fault_class == "spike"
+        if isinstance(event, _ROUTINE) or (is_failure and fault) or is_rollback or not (words := in_words(event)):
             continue
-        ends_it = event is fault or kind in ("failed", "requeued")
-        found.append(_incident(event, words, costs.get(event["attempt"]) if ends_it else None))
+        lost = costs.get(event.attempt) if event is fault or is_failure else None
+        found.append(_incident(events.as_entry(event), words, lost))
     return sorted(found, key=lambda incident: incident["time"])
 
 
-def _merged(events: list[Entry]) -> list[Entry]:
+def _merged(journal: list[Event]) -> list[Event]:
     """What can come in every step is one incident for each attempt and domain, with its first reason."""
-    merged, firsts = [], dict[tuple[object, ...], Entry]()
-    for event in events:
-        topic = event["kind"], event["attempt"], str(event.get("domain"))
-        if event["kind"] not in RECURRING or not isinstance(event.get("count"), int):
-            merged.append(event)
-        elif first := firsts.get(topic):
-            first |= {"count": first["count"] + event["count"], "last_step": event.get("step")}
+    single: list[Event] = []
+    recurring: dict[tuple[object, int], events.Recurring] = {}
+    for event in journal:
+        topic = topic_of(event), event.attempt
+        if not isinstance(event, events.Recurring):
+            single.append(event)
+        elif first := recurring.get(topic):
+            recurring[topic] = replace(first, count=first.count + event.count, last_step=event.step)
         else:
-            merged.append(firsts.setdefault(topic, dict(event)))
-    return merged
+            recurring[topic] = event
+    return [*single, *recurring.values()]
 
 
-def _incident(event: Entry, text: str, cost: float | None) -> dict[str, Any]:
-    facts = {key: event.get(key) for key in ("time", "attempt", "kind", "class", "step", "node", "rank")}
+def _incident(entry: Entry, text: str, cost: float | None) -> dict[str, Any]:
+    facts = {key: entry.get(key) for key in ("time", "attempt", "kind", "class", "step", "node", "rank")}
     return facts | {"text": text, "lost_seconds": cost}
 
 

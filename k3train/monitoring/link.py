@@ -16,7 +16,7 @@ def mlflow_link(run: RunDir) -> str | None:
     """Nothing until the run has reached a server."""
     with suppress(OSError, InputError):
         value = locate(run.path / _FILE).read_json()
-        if value.get("version") == VERSION and value.get("id") == run.identity()["id"]:  # A copy has its own page.
+        if value.get("version") == VERSION and value.get("id") == run.identity().id:  # A copy has its own page.
             return str(value["url"]) if "url" in value else None
     return None
 
@@ -24,4 +24,4 @@ def mlflow_link(run: RunDir) -> str | None:
 def remember_link(run: RunDir, url: str) -> None:
     with suppress(OSError):  # It may be a colleague's run.
         if mlflow_link(run) != url:
-            locate(run.path / _FILE).write_json({"version": VERSION, "id": run.identity()["id"], "url": url})
+            locate(run.path / _FILE).write_json({"version": VERSION, "id": run.identity().id, "url": url})

@@ -13,6 +13,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from k3train.config.saving import as_dict, changes_since, describe
 from k3train.config.secrets import redact
 from k3train.monitoring import artifacts, labels, points
 from k3train.monitoring.account import Account
-from k3train.monitoring.history import History, is_event
+from k3train.monitoring.history import History
 from k3train.monitoring.incidents import one_line
 from k3train.monitoring.link import remember_link
 from k3train.monitoring.report import Report
@@ -30,8 +31,9 @@ from k3train.monitoring.tracked import Tracked, experiment_id
 from k3train.monitoring.tracking import artifact_root, connect
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
+from k3train.rundir.events import Profiled, RolledBack, Saved, StacksSaved, Start
 from k3train.rundir.gauges import interval
-from k3train.rundir.journal import Entry, Journal
+from k3train.rundir.journal import Journal, Record
 from k3train.rundir.lease import Attempt, attempt_folder, latest_attempt
 from k3train.rundir.samples import read_samples, sampled_steps
 from k3train.storage import locate
@@ -53,6 +55,16 @@ _NOTHING_SENT = dict.fromkeys(
 _LINES_AT_ONCE = 500
 # While a run goes on, its pictures are drawn again after this long: with a new event, and without one.
 _REDRAW_SECONDS = 30.0, 300.0
+
+
+@dataclass(frozen=True)
+class _Fork:
+    """A rollback, as MLflow shows it."""
+
+    step: int
+    time: float
+    skip: list[int] | None = None
+    reason: str | None = None
 
 
 class Mirror:
@@ -80,24 +92,25 @@ class Mirror:
             self._branches[number] = self._root  # The run began on it.
         if number not in self._branches:
             identity, name = self._run.identity(), self._config.run.name
-            began = self._rollbacks()[number]["time"] if number else identity["time"]
-            key, name = (
-                (f"{identity['id']}-{number}", f"{name} (rollback {number})") if number else (identity["id"], name)
-            )
+            began = self._rollbacks()[number].time if number else identity.time
+            key, name = (f"{identity.id}-{number}", f"{name} (rollback {number})") if number else (identity.id, name)
             self._branches[number] = Tracked(self._client, self.experiment_id, key, name, began)
         return self._branches[number]
 
-    def _rollbacks(self) -> dict[int, Entry]:
-        """By the branch that each began."""
-        events = {event.get("branch"): event for event in self._history.events if event["kind"] == "rollback"}
-        times, branches = self._history.columns["time"], self._history.columns["branch"]
-        return {
-            number: events.get(number) or {"step": step, "time": float(times[np.argmax(branches == number)])}
-            for number, step in sorted(self._history.forks().items())
-        }
+    def _rollbacks(self) -> dict[int, _Fork]:
+        """By the branch that each began. One whose event is lost is told by the first step of its branch."""
+        events = {event.branch: event for event in self._history.events if isinstance(event, RolledBack)}
+        columns = self._history.columns
+        forks = {}
+        for number, step in sorted(self._history.forks().items()):
+            if event := events.get(number):
+                forks[number] = _Fork(step, event.time, list(event.skip) if event.skip else None, event.reason)
+            else:
+                forks[number] = _Fork(step, float(columns["time"][np.argmax(columns["branch"] == number)]))
+        return forks
 
     def _branch_at(self, moment: float) -> Tracked:
-        return self._branch(max((n for n, event in self._rollbacks().items() if event["time"] <= moment), default=0))
+        return self._branch(max((n for n, fork in self._rollbacks().items() if fork.time <= moment), default=0))
 
     def sync(self) -> None:
         """Sends what is new. Files go last: an artifact store that fails must not hold up the charts."""
@@ -125,18 +138,18 @@ class Mirror:
     def _link_branches(self) -> Tracked:
         """Ends each branch that a rollback left, and gives the newest."""
         old = self._root
-        for number, event in self._rollbacks().items():
+        for number, fork in self._rollbacks().items():
             new = self._branch(number)
-            note = f"A rollback to step {event['step']:d} began this run, from [another]({self._address(old.id)})."
-            facts = {"step": event["step"], "skip": event.get("skip"), "reason": event.get("reason"), "of": old.id}
+            note = f"A rollback to step {fork.step} began this run, from [another]({self._address(old.id)})."
+            facts = {"step": fork.step, "skip": fork.skip, "reason": fork.reason, "of": old.id}
             new.tag({f"k3.rollback_{name}": one_line(value) for name, value in facts.items() if value is not None})
             new.tag({"mlflow.parentRunId": self._root.id, "k3.run_dir": self._run.path})
             if "k3.continued_in" not in old.tags:  # Once, because people write in these notes too.
-                onward = f"Rolled back to step {event['step']:d}. It goes on in [a new run]({self._address(new.id)})."
+                onward = f"Rolled back to step {fork.step}. It goes on in [a new run]({self._address(new.id)})."
                 new.tag({"mlflow.note.content": note})
                 old.tag({"mlflow.note.content": f"{old.tags.get('mlflow.note.content', '')}\n\n{onward}".strip()})
             old.tag({"k3.continued_in": new.id, "k3.state": "rolled back"})
-            old.set_status("KILLED", event["time"])
+            old.set_status("KILLED", fork.time)
             old = new
         if old is not self._root:
             old.refresh()
@@ -155,7 +168,7 @@ class Mirror:
                 continue
             values, branches = file.read_json(), self._history.columns["branch"]
             own = branches[self._history.columns["attempt"] == number]
-            starts = [e["time"] for e in self._history.events if e["kind"] == "start" and e["attempt"] == number]
+            starts = [e.time for e in self._history.events if isinstance(e, Start) and e.attempt == number]
             tracked = self._branch(int(own[0])) if len(own) else self._branch_at(starts[0] if starts else math.inf)
             tracked.offer_parameters(values)
             if before is not None and (changes := changes_since(before, values)):
@@ -186,10 +199,10 @@ class Mirror:
 
     def _send_saves(self) -> None:
         for events, offset in _batches(self._run.events, self._cursor["events"]):
-            began = {number: event["time"] for number, event in self._rollbacks().items()}
+            began = {number: fork.time for number, fork in self._rollbacks().items()}
             found: dict[int, list[points.Point]] = defaultdict(list)
-            for event in (event for event in filter(is_event, events) if event["kind"] == "checkpoint"):
-                found[max((n for n in began if began[n] <= event["time"]), default=0)] += points.of_save(event)
+            for event in (event for event in events if isinstance(event, Saved)):
+                found[max((n for n in began if began[n] <= event.time), default=0)] += points.of_save(event)
             for number, new in found.items():
                 self._branch(number).log(new)
             self._advance(events=offset)
@@ -218,7 +231,7 @@ class Mirror:
         tracked.tag({"k3.reason": one_line(state.reason)}) if state.reason else tracked.untag("k3.reason")
         self._labelled = attempt.number if attempt else 0
         unstarted = attempt is None and state.name == "stopped"
-        ended = attempt.heartbeat if attempt else self._run.identity()["time"]
+        ended = attempt.heartbeat if attempt else self._run.identity().time
         tracked.set_status("SCHEDULED" if unstarted else _STATUS[state.name], ended)
 
     def _send_files(self, tracked: Tracked, state: State) -> None:
@@ -230,9 +243,9 @@ class Mirror:
         if now != self._drawn and time.monotonic() - self._drawn_at >= pause:
             artifacts.send_pictures(tracked, Report(self._history, state))
             self._drawn, self._drawn_at = now, time.monotonic()
-        attached = [event for event in events if event["kind"] in artifacts.ATTACHED]
+        attached = [event for event in events if isinstance(event, Profiled | StacksSaved)]
         for count, event in list(enumerate(attached, 1))[self._cursor["attached"] :]:
-            artifacts.send_attached(self._branch_at(event["time"]), self._run, event)
+            artifacts.send_attached(self._branch_at(event.time), self._run, event)
             self._advance(attached=count)
 
     def _send_samples(self, newest: Tracked) -> None:
@@ -250,7 +263,7 @@ class Mirror:
                     self._advance(sampled=step, sampled_on=branch)
 
 
-def _batches(journal: Journal, offset: int) -> Iterator[tuple[list[Entry], int]]:
+def _batches(journal: Journal[Record], offset: int) -> Iterator[tuple[list[Record], int]]:
     """Up to where the journal ends now, so that a run that is faster than the server cannot keep a sync going."""
     end = journal.size()
     while offset < end and (lines := list(itertools.islice(journal.read(offset), _LINES_AT_ONCE))):

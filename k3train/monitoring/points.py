@@ -10,6 +10,7 @@ import numpy as np
 
 from k3train.monitoring.account import LOSSES, Account
 from k3train.monitoring.history import History
+from k3train.rundir.events import Saved
 from k3train.rundir.journal import Entry
 
 METRIC_NAMES = {
@@ -91,12 +92,11 @@ def of_replay(line: Entry, history: History) -> list[Point]:
     return [] if same else _named(line, {key: f"replay/attempt_{line['attempt']}/{key}" for key in ("loss", "reward")})
 
 
-def of_save(event: Entry) -> list[Point]:
-    tier = event.get("tier", "shared")
-    values = {f"{tier}_seconds": event.get("seconds")}
-    if tier == "shared":
-        values |= {"stall_seconds": event.get("stall_seconds"), "gigabytes": event.get("bytes", 0) / 1e9}
-    when = int(1000 * event["time"]), event["step"]
+def of_save(save: Saved) -> list[Point]:
+    values: dict[str, float | None] = {f"{save.tier}_seconds": save.seconds}
+    if save.tier == "shared":
+        values |= {"stall_seconds": save.stall_seconds, "gigabytes": save.bytes / 1e9}
+    when = int(1000 * save.time), save.step
     return [Point(f"checkpoints/{name}", value, *when) for name, value in values.items() if value is not None]
 
 

@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 
 from k3train.rundir import RunDir
+from k3train.rundir.events import Event
 from k3train.rundir.lease import latest_attempt
 
 _ORPHAN_SECONDS = 12.0
@@ -41,11 +42,11 @@ class Sidecar:
         """Gives whether it is over."""
         return self._over.wait(seconds)
 
-    def record(self, kind: str, reason: str) -> None:
+    def record(self, event: Event) -> None:
         """An orphan does not: the journal may have its next writer."""
         with suppress(OSError):
             if not self.is_orphan:
-                self.run.record(attempt.number if (attempt := latest_attempt(self.run)) else 0, kind, reason=reason)
+                self.run.record(attempt.number if (attempt := latest_attempt(self.run)) else 0, event)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from k3train.orchestrator.candidates import (
 )
 from k3train.orchestrator.compiling import compile_operators
 from k3train.parallel.mesh import Mesh
+from k3train.rundir.events import KernelFailed, KernelsChosen
 from k3train.rundir.kernels import provisional_operators, read_kernels, write_kernels
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
@@ -100,7 +101,7 @@ class Backends:
         self._trials += trials
         for trial in trials:
             if trial.failed and self._leads:
-                self._link.record("kernel_failed", operator=operator, backend=trial.backend, reason=trial.problem)
+                self._link.record(KernelFailed(operator=operator, backend=trial.backend, reason=trial.problem))
         best = winner(self._config, trials)
         if best.problem:
             raise K3Error(
@@ -125,7 +126,7 @@ class Backends:
                 evidence = {"checked_with": self._checked_with(), "trials": [asdict(t) for t in self._trials]}
                 write_kernels(self._link.run, self.state()["kernels"] | evidence)
         if self._scope and self._leads:
-            self._link.record("kernels", choice=self._choice, tried=bool(self._trials))
+            self._link.record(KernelsChosen(choice=self._choice, tried=bool(self._trials)))
         ops.use(self._choice)
         if self._config.kernels.compile:
             compile_operators(self._choice)

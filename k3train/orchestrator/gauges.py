@@ -18,6 +18,7 @@ from k3train.model.backbone import Layer, Readout, Sources
 from k3train.model.layers import RMSNorm, Weight
 from k3train.model.moe import Router
 from k3train.parallel.sharded import ShardedModel
+from k3train.rundir.events import NvmlUnread
 from k3train.rundir.gauges import Reading, interval, write_reading
 from k3train.rundir.link import Link
 from k3train.storage.deadline import in_background
@@ -86,7 +87,7 @@ class Gauges:
                 self._has_warned = True
                 reason = f"{type(error).__name__}: {error}"
                 if self._world.rank == 0:
-                    self._link.record("nvml_unread", reason=reason)
+                    self._link.record(NvmlUnread(reason=reason))
                 else:  # Thousands of events would bury the journal.
                     self._link.log(f"warning: NVML cannot be read: {reason}")
             return -math.inf

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 from k3train.checkpoint.agreement import from_first_rank
 from k3train.checkpoint.reader import CheckpointReader
@@ -28,6 +27,7 @@ from k3train.parallel.waiting import waits
 from k3train.planner.counts import parameters
 from k3train.rundir.branches import Lineage
 from k3train.rundir.continuity import check_continues
+from k3train.rundir.events import DataWarning, Event, ExpertCollapse, Ready, Resumed, StageBegan, StepSkipped
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
 from k3train.rundir.rollback import carry_out
@@ -67,7 +67,9 @@ class Loop:
             self._step()
             self._link.expect("main", f"the end of step {trainer.step}", self._between_steps)
             self._store.keep_way_back(self._watches.way_back)
-            stopping = self._store.after_step(trainer.step, steady=not trainer.skipped_in_a_row)
+            stopping = self._store.after_step(
+                trainer.step, steady=not trainer.skipped_in_a_row, corrupted=self._watches.found_corruption
+            )
             if self._store.trace_is_requested and trainer.step < steps and not stopping:
                 self._watches.tracing.accept()
         self._watches.close()
@@ -79,9 +81,9 @@ class Loop:
     def _between_steps(self) -> float:
         return self._config.resilience.hang_timeout_seconds + WAIT_SECONDS
 
-    def _record(self, kind: str, **details: Any) -> None:
+    def _record(self, event: Event) -> None:
         if self._leads:
-            self._link.record(kind, **details)
+            self._link.record(event)
 
     def _begin(self) -> None:
         config, trainer = self._config, self._trainer
@@ -94,7 +96,7 @@ class Loop:
             states.append(reader.state)
 
         if resumed := self._store.resume(load):
-            self._record("resume", step=resumed.step, tier=resumed.tier)
+            self._record(Resumed(step=resumed.step, tier=resumed.tier))
         else:
             trainer.start()
         lineage = from_first_rank(lambda: Lineage.of(self._run))  # Only now: it may have come from checkpoint.remote.
@@ -102,20 +104,24 @@ class Loop:
         self._backends.settle(states[-1] if resumed else None)
         self._on_branch = {"branch": lineage.branch} if lineage.branch else {}
         saved = states[-1] if resumed else {}
-        self._watches = Watches(trainer, self._link, lineage, self._backends.state(), resumed, saved)
+        self._watches = Watches(
+            trainer, self._link, lineage, self._backends.state(), resumed, saved, self._store.anomalies
+        )
+        self._store.on_corruption = self._watches.hear_of_corruption
         if self._leads:
             keep_model_files(self._run, config, trainer.tokenizer_files, resumed)
             for warning in data_warnings(config, origin_if_there(config)):
-                self._record("data_warning", **warning)
+                self._record(DataWarning(**warning))
         counts = parameters(config.model)
         self._record(
-            "ready",
-            step=trainer.step,
-            parameters=counts.total + counts.mtp,
-            active_parameters=counts.active,
-            ranks=self._mesh.world.size,
-            device=device_name(self._mesh.device),
-            course=self._watches.course,
+            Ready(
+                step=trainer.step,
+                parameters=counts.total + counts.mtp,
+                active_parameters=counts.active,
+                ranks=self._mesh.world.size,
+                device=device_name(self._mesh.device),
+                course=self._watches.course,
+            )
         )
         self._store.keep_way_back(self._watches.way_back)
         self._store.begin(trainer.step)
@@ -129,11 +135,12 @@ class Loop:
         self._link.expect("main", f"step {trainer.step + 1}", seconds)
         if config.stages and stage.first_step == trainer.step + 1:
             self._record(
-                "stage",
-                step=stage.first_step,
-                stage=stage.index,
-                seq_len=stage.seq_len,
-                global_batch=stage.global_batch,
+                StageBegan(
+                    step=stage.first_step,
+                    stage=stage.index,
+                    seq_len=stage.seq_len,
+                    global_batch=stage.global_batch,
+                )
             )
         line = self._gauges.around(trainer.step + 1, lambda: self._watches.around(trainer.train_step, warming=warming))
         self._watches.check_weights()
@@ -144,9 +151,9 @@ class Loop:
             self._run.metrics.append({"attempt": self._link.attempt, **self._on_branch, **line, "time": time.time()})
         self._watches.after_step(line)
         if self._collapse.begins(line.get("expert_load")):
-            self._record("expert_collapse", step=trainer.step, expert_load=line["expert_load"])
+            self._record(ExpertCollapse(step=trainer.step, expert_load=line["expert_load"]))
         if trainer.skipped_in_a_row:
-            self._record("step_skipped", step=trainer.step)
+            self._record(StepSkipped(step=trainer.step))
             # A run must not end as a success in the middle of a divergence.
             ending = trainer.step == config.train.steps and trainer.skipped_in_a_row >= min(2, trainer.step)
             if ending or trainer.skipped_in_a_row > config.optim.max_skipped_steps:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from k3train.config import Config
 from k3train.data.chat.wording import STYLE_FILE, style_bytes
 from k3train.data.tokenizer import TOKENIZER_FILES
-from k3train.orchestrator.origin import read_origin
+from k3train.orchestrator.origin import read_held_origin
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import Checkpoint
 from k3train.storage import locate
@@ -36,7 +36,7 @@ def _first_files(config: Config, tokenizer: Callable[[], dict[str, bytes]]) -> d
     """The files and the chat style of ``model.pretrained``, and those of the run's `tokenizer` unless that has one."""
     files = {}
     if config.model.pretrained:
-        origin = read_origin(config.model.pretrained)
+        origin = read_held_origin(config, config.model.pretrained)
         folder = origin.files
         names = [name for name in folder.names() if TOKENIZER_FILES.fullmatch(name) or name.endswith(_BESIDE_WEIGHTS)]
         files = {name: (folder / name).read_bytes() for name in names}

@@ -12,6 +12,7 @@ from k3train.data.chat.wording import style_beside
 from k3train.data.manifest import ChatStyle, TokenizerInfo
 from k3train.errors import InputError, some
 from k3train.rundir.checkpoints import Checkpoint
+from k3train.rundir.holds import held_path
 from k3train.rundir.pretrained import checkpoint_at, model_of, state_of, unusable
 from k3train.storage import Location, locate
 
@@ -68,8 +69,13 @@ def read_origin(path: str) -> Origin:
     return Origin.of_checkpoint(checkpoint) if checkpoint else Origin.of_release(locate(path))
 
 
+def read_held_origin(config: Config, path: str) -> Origin:
+    """The run's ``model.pretrained`` or one of its teachers, even if a rollback of its own run has moved it."""
+    return read_origin(held_path(config, path))
+
+
 def origin_if_there(config: Config) -> Origin | None:
     """That of ``model.pretrained``, which a run that has a checkpoint of its own can do without."""
     with suppress(InputError, OSError):
-        return read_origin(config.model.pretrained) if config.model.pretrained else None
+        return read_held_origin(config, config.model.pretrained) if config.model.pretrained else None
     return None

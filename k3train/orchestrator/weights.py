@@ -17,6 +17,7 @@ from k3train.model.pieces import Piece
 from k3train.model.release.reader import ReleasedFolder
 from k3train.parallel.sharded import ShardedModel
 from k3train.rundir.checkpoints import Checkpoint, DamagedCheckpoint
+from k3train.rundir.holds import held_path
 from k3train.rundir.pretrained import checkpoint_at, unusable
 from k3train.storage import locate
 
@@ -26,7 +27,10 @@ _ADDABLE = ("mtp.", "vision.")
 
 def fill_first_weights(model: ShardedModel) -> None:
     config, pieces = model.config, model.weights | model.biases
-    filled = fill_from(config.model.pretrained, pieces) if config.model.pretrained else set()
+    filled: set[str] = set()
+    if named := config.model.pretrained:
+        path = from_first_rank(lambda: held_path(config, named)) if dist.is_initialized() else named
+        filled = fill_from(path, pieces)
     initialise({name: piece for name, piece in pieces.items() if name not in filled}, config.model, config.run.seed)
 
 

@@ -9,7 +9,7 @@ from k3train.config.memory import MemoryConfig
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.tokenizer import load_tokenizer
 from k3train.errors import InputError
-from k3train.orchestrator.origin import read_origin
+from k3train.orchestrator.origin import read_held_origin
 from k3train.planner.layout import check_layout
 from k3train.posttrain.environments.calls import EnvironmentFault, Opening
 from k3train.posttrain.environments.pool import inspect_tasks
@@ -100,7 +100,7 @@ def _check_teachers(config: Config, tokenizer: TokenizerInfo) -> None:
                 )
     for index, teacher in enumerate(config.distill.teachers):
         try:
-            origin = read_origin(teacher.path)
+            origin = read_held_origin(config, teacher.path)
             origin.check_files()
             check_layout(as_teacher(config, origin.model))
             name = origin.tokenizer_name()

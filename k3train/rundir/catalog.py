@@ -12,8 +12,10 @@ from k3train.config.loader import from_dict
 from k3train.config.resilience import CheckpointConfig
 from k3train.errors import InputError, K3Error
 from k3train.rundir import retention
+from k3train.rundir.anomalies import Anomaly, open_anomalies, published_anomalies
 from k3train.rundir.branches import awaited_steps
-from k3train.rundir.checkpoints import FORMAT, LOCAL, MANIFEST, PIN, SHARED, Checkpoint, Tier, newest_state
+from k3train.rundir.checkpoints import FORMAT, LOCAL, MANIFEST, PIN, REMOTE, SHARED, Checkpoint, Tier, newest_state
+from k3train.rundir.holds import holders
 from k3train.rundir.layout import RunDir
 from k3train.rundir.remote import Remote, RemoteTier
 from k3train.storage import Location, locate
@@ -26,29 +28,31 @@ class Catalog:
     """Of a run, its ``checkpoint.remote`` or a ``rolled-back-N``. `warn` hears of a remote tier that is left out."""
 
     def __init__(self, path: str, warn: Callable[[str], None]) -> None:
-        self._path, self._warn, self._run = path, warn, None
-        if path.startswith("s3://") or (locate(path) / "owner.json").is_file():
+        self._path = path
+        self._warn = warn
+        self.run: RunDir | None = None
+        if is_remote_folder(path):
             self._tiers: list[Tier] = [RemoteTier.published(locate(path))]
         elif re.fullmatch(r"rolled-back-\d+", locate(path).name) and (locate(path).parent / "run.json").is_file():
             self._tiers = [Tier(SHARED, locate(path))]
         else:
-            self._run = RunDir.open(path)
-            self._tiers = [Tier.local(self._run), Tier.shared(self._run)]
-        self._complete = self._run is None
+            self.run = RunDir.open(path)
+            self._tiers = [Tier.local(self.run), Tier.shared(self.run)]
+        self._complete = self.run is None
 
     def config(self) -> Config:
-        if self._run:
-            return self._run.config()
+        if self.run:
+            return self.run.config()
         if (state := newest_state(self._tiers[0].committed())) is None:
             raise InputError(f"{self._path} has no whole checkpoint. Give the checkpoint.remote of a run.")
         return from_dict(state["config"])
 
     def tiers(self) -> list[Tier]:
         """Fastest first."""
-        if not self._complete and self._run and (url := self.config().checkpoint.remote):
-            remote = Remote(self._run, url)
+        if not self._complete and self.run and (url := self.config().checkpoint.remote):
+            remote = Remote(self.run, url)
             try:
-                within(_ANSWER_SECONDS, remote, remote.check_not_foreign)
+                within(_ANSWER_SECONDS, remote, remote.check_owner)
                 self._tiers.append(remote.tier)
             except (OSError, InputError) as error:
                 self._warn(f"warning: the remote tier is left out: {error}")
@@ -71,20 +75,49 @@ class Catalog:
         if checkpoint.tier != LOCAL:
             return checkpoint.folder
         with suppress(K3Error):
-            if self._run and (local_dir := self.config().checkpoint.local_dir):
-                folder = Tier.on_this_node(self._run, local_dir).at(checkpoint.step).folder
+            if self.run and (local_dir := self.config().checkpoint.local_dir):
+                folder = Tier.on_this_node(self.run, local_dir).at(checkpoint.step).folder
                 return folder if set(checkpoint.shard_names()) <= set(folder.names()) else None
         return None
 
+    def anomalies(self) -> list[Anomaly]:
+        """Those that are open."""
+        if self.run:
+            return open_anomalies(self.run)
+        return published_anomalies(locate(self._path)) if self._tiers[0].name == REMOTE else []
+
+    def anomalies_holding(self, step: int) -> list[Anomaly]:
+        """The open anomalies for which `step` is the way back, in any tier."""
+        return self._ways_back().get(step, [])
+
+    def _ways_back(self) -> dict[int, list[Anomaly]]:
+        found: dict[int, list[Anomaly]] = {}
+        anomalies = self.anomalies()
+        tiers = [tier for tier in self.tiers() if tier.name != LOCAL] if anomalies else []
+        saved = [[checkpoint.step for checkpoint in tier.committed()] for tier in tiers]
+        for anomaly in anomalies:
+            for step in {step for steps in saved for step in anomaly.way_back(steps)}:
+                found.setdefault(step, []).append(anomaly)
+        return found
+
     def rows(self) -> list[dict[str, Any]]:
-        """One for each step, from the manifests alone."""
+        """One for each step, with what keeps it and whether an anomaly casts doubt on it. No shard is read."""
         rows: dict[int, dict[str, Any]] = {}
+        anomalies = self.anomalies()
+        ways_back = self._ways_back()
         for checkpoint in self.copies():
-            row = rows.setdefault(checkpoint.step, {"step": checkpoint.step, "tiers": [], "pinned": False})
+            step = checkpoint.step
+            if step not in rows:
+                rows[step] = {"step": step, "tiers": [], "pinned": False, "milestone": False, "held_for": []}
+                rows[step]["way_back_from"] = [anomaly.step for anomaly in ways_back.get(step, [])]
+                rows[step]["suspect"] = any(step > anomaly.sound_step for anomaly in anomalies)
+            row = rows[step]
             if row["tiers"] in ([], [LOCAL]):
                 row |= checkpoint.summary()
             row["tiers"].append(checkpoint.tier)
             row["pinned"] |= checkpoint.is_pinned()
+            row["milestone"] |= checkpoint.is_milestone()
+            row["held_for"] += holders(checkpoint)
         return list(rows.values())
 
     def newest_step(self) -> int:
@@ -108,11 +141,41 @@ class Catalog:
         return held
 
     def prune(self, settings: CheckpointConfig, *, dry_run: bool) -> list[Checkpoint]:
-        """A pin in one tier holds in all."""
-        pinned = {checkpoint.step for checkpoint in self.copies(on_nodes=False) if checkpoint.is_pinned()}
-        pinned.update(awaited_steps(self._run) if self._run else ())
+        """A pin or a milestone in one tier holds in all."""
+        spared = {c.step for c in self.copies(on_nodes=False) if c.is_pinned() or c.is_milestone()}
+        spared.update(awaited_steps(self.run) if self.run else ())
+        anomalies = self.anomalies()
         act = retention.surplus if dry_run else retention.prune
-        return [c for tier in self.tiers() if tier.name != LOCAL for c in act(tier, settings, pinned)]
+        return [c for tier in self.tiers() if tier.name != LOCAL for c in act(tier, settings, anomalies, spared)]
+
+
+def is_remote_folder(path: str) -> bool:
+    """Whether `path` is a ``checkpoint.remote``, or a backup laid out like one, and not a run directory."""
+    if path.startswith("s3://"):
+        return True
+    names = locate(path).names()
+    return "owner.json" in names or ("checkpoints" in names and "run.json" not in names)
+
+
+def doubts_about(checkpoint: Checkpoint) -> list[str]:
+    """A warning for each open anomaly that may have reached a checkpoint.
+
+    One that is no longer in its run or remote folder is judged by what was open when it was saved.
+    """
+    root = checkpoint.folder.parent.parent
+    is_current = checkpoint.folder.parent.name.startswith("checkpoints")
+    if is_current and (root / "run.json").is_file():
+        anomalies = open_anomalies(RunDir(root.path))
+    elif is_current and (root / "owner.json").is_file():
+        anomalies = published_anomalies(root)
+    else:
+        anomalies = [Anomaly(**entry) for entry in checkpoint.state().get("anomalies", [])]
+    return [
+        f"the checkpoint of step {checkpoint.step} is suspect: {anomaly.reason.rstrip('.')}. "
+        f"The run was sound up to step {max(anomaly.sound_step, 0)}."
+        for anomaly in anomalies
+        if checkpoint.step > anomaly.sound_step
+    ]
 
 
 def folder_checkpoint(path: str) -> Checkpoint | None:

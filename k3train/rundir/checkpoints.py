@@ -20,7 +20,10 @@ from k3train.storage import Location, locate
 FORMAT = "k3train-checkpoint"
 VERSION = 1
 MANIFEST, INDEX, STATE = "manifest.json", "index.json", "state.json"
+# What keeps a checkpoint from being pruned, in its folder: two empty files, and a folder with a file for each hold.
 PIN = "pinned"
+MILESTONE = "milestone"
+HOLDS = "holds"
 # Marks a folder as an export that may be written again.
 UNFINISHED_EXPORT = ".unfinished-export"
 LOCAL, SHARED, REMOTE = "local", "shared", "remote"
@@ -48,6 +51,13 @@ class Checkpoint:
 
     def is_pinned(self) -> bool:
         return (self.folder / PIN).is_file()
+
+    def is_milestone(self) -> bool:
+        return (self.folder / MILESTONE).is_file()
+
+    def is_held(self) -> bool:
+        """Whether another run needs it."""
+        return bool((self.folder / HOLDS).names())
 
     def is_committed(self) -> bool:
         return (self.folder / MANIFEST).is_file()
@@ -128,7 +138,7 @@ class Tier:
         path = os.path.expandvars(local_dir)
         if unset := re.search(r"\$\{?\w+\}?", path):
             raise InputError(f"checkpoint.local_dir={local_dir} needs {unset[0]}, which is not set on this node")
-        return cls(LOCAL, locate(path) / f"run-{run.identity()['id']}")
+        return cls(LOCAL, locate(path) / f"run-{run.identity().id}")
 
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.root / f"step-{step:08d}", step, self.name)

@@ -9,7 +9,7 @@ from k3train.config import Config
 from k3train.rundir.layout import RunDir
 
 RUN_NAME = "k3-doctor"
-CHECKUP = "checkup"  # The request that makes a run a check of the cluster, and the kind of its events.
+CHECKUP = "checkup"  # The request that makes a run a check of the cluster.
 
 
 @dataclass(frozen=True)

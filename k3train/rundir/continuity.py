@@ -17,6 +17,12 @@ def check_continues(config: Config, state: dict[str, Any]) -> None:
     fix = "Restore the setting, or start a new run.dir."
     if changes := differences(before, {"model": config.model.architecture}):
         raise InputError(f"{place}, and a resume cannot change the model: {describe(changes)}. {fix}")
+    began_from = saved["model"].get("pretrained")
+    if config.was_typed("model.pretrained") and config.model.pretrained not in (None, began_from):
+        raise InputError(
+            f"{place}, which began from {began_from or 'random weights'}, so model.pretrained="
+            f"{config.model.pretrained} would never be read. Start from those weights in a new run.dir."
+        )
     if ("rl" in state) != bool(config.rl.tasks):
         raise InputError(
             f"{place}, and a resume cannot add rl.tasks or remove them. "

@@ -1,4 +1,4 @@
-"""An append-only file of JSON lines. A line that a kill left unfinished is never read."""
+"""An append-only file of JSON lines. A line that is unfinished or damaged is skipped, and costs no other."""
 
 from __future__ import annotations
 
@@ -7,24 +7,31 @@ import json
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 _BLOCK = 1 << 16
 Entry = dict[str, Any]
+Record = TypeVar("Record")
 
 
-class Journal:
-    def __init__(self, path: Path) -> None:
+class Journal(Generic[Record]):
+    """A journal of records. `decode` gives None for a line that is not one."""
+
+    def __init__(self, path: Path, encode: Callable[[Record], Entry], decode: Callable[[Entry], Record | None]) -> None:
         self.path = path
-        self._backlog, self._lock = b"", threading.Lock()
+        self._encode = encode
+        self._decode = decode
+        self._backlog = b""
+        self._lock = threading.Lock()
 
-    def append(self, entry: Entry) -> bool:
+    def append(self, record: Record) -> bool:
         """Gives whether it was written. On a full disk, lines wait in memory for the next call.
 
         JSON has no NaN, so null stands for it.
         """
+        entry = self._encode(record)
         plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in entry.items()}
         with self._lock:
             self._backlog += json.dumps(plain).encode() + b"\n"
@@ -61,8 +68,8 @@ class Journal:
         if torn := next(self._lines_backward(), b""):
             os.truncate(self.path, self.size() - len(torn))
 
-    def read(self, offset: int = 0) -> Iterator[tuple[Entry, int]]:
-        """The entries from byte `offset`, each with the offset after it."""
+    def read(self, offset: int = 0) -> Iterator[tuple[Record, int]]:
+        """The records from byte `offset`, each with the offset after it."""
         if self.path.exists():
             with open(self.path, "rb") as stream:
                 stream.seek(offset)
@@ -70,17 +77,21 @@ class Journal:
                     if not line.endswith(b"\n"):
                         return
                     offset += len(line)
-                    if entry := _parse(line):
-                        yield entry, offset
+                    if record := self._record(line):
+                        yield record, offset
 
-    def entries(self) -> list[Entry]:
-        return [entry for entry, _ in self.read()]
+    def entries(self) -> list[Record]:
+        return [record for record, _ in self.read()]
 
-    def backward(self) -> Iterator[Entry]:
-        """Newest first. It reads only as far as it is asked to."""
+    def backward(self, containing: bytes = b"") -> Iterator[Record]:
+        """The records, newest first. It reads as far as it is asked to, and only the lines `containing` a text."""
         lines = self._lines_backward()
         next(lines, None)
-        return filter(None, map(_parse, lines))
+        return filter(None, (self._record(line) for line in lines if containing in line))
+
+    def _record(self, line: bytes) -> Record | None:
+        entry = _parse(line)
+        return self._decode(entry) if entry else None
 
     def _lines_backward(self) -> Iterator[bytes]:
         """First what follows the last newline, then each line."""
@@ -98,6 +109,6 @@ class Journal:
 def _parse(line: bytes) -> Entry | None:
     try:
         entry = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return entry if isinstance(entry, dict) else None

@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import os
 import time
-import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from k3train.config import Config
 from k3train.config.loader import load_saved
 from k3train.config.saving import as_yaml
 from k3train.errors import InputError
+from k3train.rundir import identity
+from k3train.rundir.events import Event, as_entry, from_entry
+from k3train.rundir.identity import Identity
 from k3train.rundir.journal import Entry, Journal
 from k3train.storage import Location, locate
 
-FORMAT = "k3train-run"
-VERSION = 1
+Kind = TypeVar("Kind", bound=Event)
 
 
 class RunDir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.config_file = self.path / "config.yaml"
-        self.metrics = Journal(self.path / "metrics.jsonl")
-        self.events = Journal(self.path / "events.jsonl")
+        self.metrics = Journal[Entry](self.path / "metrics.jsonl", dict, dict)
+        self.events = Journal(self.path / "events.jsonl", as_entry, from_entry)
         self.checkpoints = self.path / "checkpoints"
         self.model_files = self.path / "model-files"
         self.logs = self.path / "logs"
-        self._identity = locate(self.path / "run.json")
 
     def __str__(self) -> str:
         return str(self.path)
@@ -45,7 +47,7 @@ class RunDir:
         return run
 
     def exists(self) -> bool:
-        return self._identity.is_file()
+        return locate(self.path / identity.FILE).is_file()
 
     def check_usable(self) -> None:
         """A run's folder is its own: retention deletes inside it, and ``config.yaml`` is rewritten."""
@@ -54,6 +56,10 @@ class RunDir:
             raise InputError(f"run.dir={self} cannot be written: {nearest} is not a folder that you can write in")
         if self.exists():
             self.identity()
+        elif (self.path / "owner.json").exists():
+            raise InputError(
+                f"run.dir={self} is the checkpoint.remote of a run. To go on from it: k3 resume {self} run.dir=NEW"
+            )
         elif self.config_file.exists() and not (self.checkpoints.exists() or self.metrics.path.exists()):
             raise InputError(f"run.dir={self} is not a run, and has a config.yaml that a run would overwrite")
 
@@ -61,25 +67,12 @@ class RunDir:
         self.check_usable()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            identity = self.identity() if self.exists() else {"format": FORMAT, "version": VERSION, "time": time.time()}
-            if identity.get("dir") != str(self):
-                # A run that has moved keeps its id. A copy gets its own, and with it an MLflow run of its own.
-                origin = RunDir(str(identity.get("dir", self.path)))
-                copied = origin.exists() and not origin.path.samefile(self.path)
-                fresh = "id" not in identity or (copied and origin.identity()["id"] == identity["id"])
-                self._identity.write_json(identity | {"dir": str(self)} | ({"id": uuid.uuid4().hex} if fresh else {}))
+            identity.establish_identity(self.path)
         except OSError as error:
             raise InputError(f"run.dir={self} cannot be written: {error.strerror}") from None
 
-    def identity(self) -> dict[str, Any]:
-        value = self._identity.read_json()
-        if value.get("format") != FORMAT:
-            raise InputError(f"{self._identity} does not belong to a k3train run")
-        if value.get("version") != VERSION:
-            raise InputError(
-                f"{self} has format version {value.get('version')}, and this k3train reads {VERSION}. Upgrade it."
-            )
-        return value
+    def identity(self) -> Identity:
+        return identity.read_identity(self.path)
 
     def config(self, overrides: Iterable[str] = ()) -> Config:
         if not overrides:
@@ -88,18 +81,24 @@ class RunDir:
 
         return load_changed(self.config_file, overrides)
 
+    def saved_config(self) -> Config | None:
+        """The config that the directory holds, if it has one that can be read."""
+        with suppress(InputError, FileNotFoundError):
+            return self.config()
+        return None
+
     def save_config(self, config: Config) -> None:
         locate(self.config_file).write_bytes(as_yaml(config).encode())
 
     def attempt_logs(self, attempt: int) -> Path:
         return self.logs / f"attempt-{attempt:04d}"
 
-    @staticmethod
-    def event(attempt: int, kind: str, **details: Any) -> Entry:
-        return {"time": time.time(), "attempt": attempt, "kind": kind, **details}
+    def record(self, attempt: int, event: Event) -> None:
+        self.events.append(replace(event, attempt=attempt))
 
-    def record(self, attempt: int, kind: str, **details: Any) -> None:
-        self.events.append(self.event(attempt, kind, **details))
+    def events_of(self, kind: type[Kind]) -> Iterator[Kind]:
+        """The events of one kind, newest first."""
+        return (event for event in self.events.backward(f'"{kind.kind}"'.encode()) if isinstance(event, kind))
 
     def request_file(self, name: str) -> Location:
         return locate(self.path / "requests" / name)

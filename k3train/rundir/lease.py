@@ -88,11 +88,24 @@ def latest_attempt(run: RunDir) -> Attempt | None:
     folder = attempt_folder(run, number)
     try:
         record = locate(folder / _RECORD).read_json()
-        return Attempt(**{field.name: record[field.name] for field in fields(Attempt)})
+        attempt = Attempt(**{field.name: record[field.name] for field in fields(Attempt)})
     except (OSError, InputError, KeyError):
         # Claimed a moment ago, or killed in that moment.
         claimed = folder.stat().st_mtime
         return Attempt(number, claimed, claimed + HEARTBEAT_SECONDS - EXPIRY_SECONDS)
+    if attempt.state in ("running", "restarted", "requeued"):
+        original = run.identity().copied_from
+        if original and number <= original.attempts:
+            return replace(attempt, state="stopped", reason=f"it is a copy of {original.dir}, made while that ran")
+    return attempt
+
+
+def attempt_started(run: RunDir, number: int) -> float | None:
+    """When that attempt began, if the run has a record of it."""
+    try:
+        return locate(attempt_folder(run, number) / _RECORD).read_json().get("started")
+    except (FileNotFoundError, InputError):
+        return None
 
 
 def confirm_lease(run: RunDir, number: int) -> None:

@@ -6,8 +6,8 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
+from k3train.rundir.events import Event
 from k3train.rundir.layout import RunDir
 
 
@@ -24,8 +24,8 @@ class Link:
         """Whether this process has been told to stop."""
         return False
 
-    def record(self, kind: str, **details: Any) -> None:
-        self.run.record(self.attempt, kind, **details)
+    def record(self, event: Event) -> None:
+        self.run.record(self.attempt, event)
 
     def log(self, text: str) -> None:
         """For what many ranks may say at once. A node's log has it only once."""

@@ -33,7 +33,7 @@ def load_without_run(source: str, overrides: Iterable[str]) -> Config:
 
 def load_changed(saved: Path, overrides: Iterable[str]) -> Config:
     """A run's config under overrides, which may name other runs."""
-    return _pinned(loader.load_saved(saved, overrides, sizes_of), None)
+    return _pinned(loader.load_saved(saved, overrides, sizes_of), _own_config(str(saved.parent)))
 
 
 def checkpoint_at(path: str) -> Checkpoint | None:
@@ -83,10 +83,11 @@ def lies_in(path: str, folder: str) -> bool:
 
 
 def _own_config(run_dir: str) -> Config | None:
-    """That of the run's newest checkpoint."""
+    """That of the run's newest checkpoint. A run that has only made steps has its saved one."""
     run = RunDir(run_dir)
-    state = newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
-    return loader.from_dict(state["config"]) if state else None
+    if state := newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()]):
+        return loader.from_dict(state["config"])
+    return run.saved_config() if run.metrics.size() else None
 
 
 def sizes_of(path: str, run_dir: str) -> ModelConfig:

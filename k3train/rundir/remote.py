@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
-import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from k3train.config.resilience import CheckpointConfig
 from k3train.errors import InputError
+from k3train.rundir import anomalies, ownership
 from k3train.rundir.branches import Lineage
-from k3train.rundir.checkpoints import INDEX, MANIFEST, PIN, REMOTE, STATE, Checkpoint, Tier, committed
+from k3train.rundir.checkpoints import (
+    INDEX,
+    MANIFEST,
+    MILESTONE,
+    PIN,
+    REMOTE,
+    STATE,
+    Checkpoint,
+    Tier,
+    committed,
+    newest_step,
+)
+from k3train.rundir.identity import forget_original_remote
 from k3train.rundir.layout import RunDir
+from k3train.rundir.ownership import Owner
 from k3train.rundir.retention import lasting
 from k3train.storage import Location, locate
 
-# The request by which a new run directory knows that it is meant to go on from the remote tier.
-ADOPT = "adopt"
-FORMAT = "k3train-remote"
-VERSION = 1
+# The request by which a run directory that has adopted a remote folder knows that it must not start from step 1.
+ADOPTED = "adopt"
 
 
 @dataclass(frozen=True)
@@ -43,11 +56,12 @@ class RemoteTier(Tier):
 
 
 class Remote:
-    """One run owns it. A run with no checkpoint of its own takes it over by resuming from it."""
+    """A remote folder, as one run sees it. Nothing is read from it or written to it without a check of its owner."""
 
     def __init__(self, run: RunDir, url: str) -> None:
-        self._run, self._root = run, locate(url)
-        self._owner, self._model_files = self._root / "owner.json", self._root / run.model_files.name
+        self._run = run
+        self._root = locate(url)
+        self._model_files = self._root / run.model_files.name
 
     def __str__(self) -> str:
         return str(self._root)
@@ -56,66 +70,87 @@ class Remote:
     def tier(self) -> RemoteTier:
         return RemoteTier(REMOTE, self._root / self._run.checkpoints.name, Lineage.of(self._run))
 
-    def resumable(self) -> RemoteTier:
-        """What a run with no checkpoint of its own goes on from, which may be another run's, with its rollbacks."""
-        own, theirs = self.tier, RemoteTier.published(self._root)
-        if own.lineage == theirs.lineage or self._other_owner() is None:
-            return own
-        if {r.id for r in own.lineage.rollbacks} - {r.id for r in theirs.lineage.rollbacks}:
-            self.check_not_foreign()  # A copy of a run that has been rolled back must not go on from the original.
-            return own
-        return theirs if theirs.committed() else own
+    def check_owner(self) -> None:
+        """Raises `InputError` unless the folder is the run's own, or is free."""
+        ownership.check_owner(self._run, self._root)
 
-    def inherit(self, lineage: Lineage) -> None:
-        """That of `resumable`. The journal does not come with it."""
-        if lineage != Lineage.of(self._run):
-            Lineage(tuple(replace(r, line={}, settled=True) for r in lineage.rollbacks)).write(locate(self._run.path))
-
-    def _other_owner(self) -> dict[str, str] | None:
-        """Nothing if the owner is this run; empty if there is none."""
-        if not self._owner.is_file():
-            return {}
-        owner = self._owner.read_json()
-        if (owner.get("format"), owner.get("version")) != (FORMAT, VERSION):
-            raise InputError(
-                f"{self._owner} is not of {FORMAT} version {VERSION}. Upgrade k3train, or use another folder."
-            )
-        return None if self._run.exists() and owner.get("id") == self._run.identity()["id"] else owner
-
-    def check_not_foreign(self) -> None:
-        if (owner := self._other_owner()) and (
-            (tier := RemoteTier.published(self._root)).lineage.branch or tier.committed()
-        ):
-            raise InputError(
-                f"checkpoint.remote={self} holds the checkpoints of another run, {owner.get('dir')} on "
-                f"{owner.get('host')}. Give each run a folder of its own, or go on from them in a new run.dir."
-            )
-
-    def claim(self, *, take_over: bool = False) -> None:
-        if self._other_owner() is not None:
-            if not take_over:
-                self.check_not_foreign()
-            run = {"id": self._run.identity()["id"], "dir": str(self._run), "host": socket.gethostname()}
-            self._owner.write_json({"format": FORMAT, "version": VERSION} | run)
+    def claim(self) -> None:
+        """Checks the owner, makes a free folder the run's own, and brings its records up to date."""
+        if ownership.check_owner(self._run, self._root) != (owner := Owner.of(self._run)):
+            owner.write(self._root)
         if (lineage := Lineage.of(self._run)).rollbacks and lineage != Lineage.read(self._root):
             lineage.write(self._root)
+        _copy_anomalies(locate(self._run.path), self._root)
+
+    def check_adoptable(self) -> RemoteTier:
+        """Gives the folder's checkpoints. A run that has its own must have uploaded these, or be a copy."""
+        theirs = RemoteTier.published(self._root)
+        if (own_step := newest_step(self._run)) is None:
+            return theirs
+        step = min(own_step, theirs.newest_step() or 0)
+        own = Tier.shared(self._run).at(step)
+        rollbacks = [rollback.id for rollback in theirs.lineage.rollbacks]
+        if not (
+            rollbacks == [rollback.id for rollback in Lineage.of(self._run).rollbacks]
+            and own.is_committed()
+            and theirs.at(step).is_committed()
+            and own.manifest() == theirs.at(step).manifest()
+        ):
+            raise InputError(
+                f"run.dir={self._run} has checkpoints of its own, which are not those in {self}. "
+                "Go on from that folder in a new run.dir."
+            )
+        return theirs
+
+    @contextmanager
+    def adopting(self) -> Iterator[None]:
+        """Makes the run the folder's owner, whoever was. An error in the block gives the folder back."""
+        lineage = self.check_adoptable().lineage
+        folder = locate(self._run.path)
+        if lineage.rollbacks and newest_step(self._run) is None:
+            # The journal does not come with it.
+            Lineage(tuple(replace(rollback, line={}, settled=True) for rollback in lineage.rollbacks)).write(folder)
+        if (newest_step(self._run) or 0) < (self.tier.newest_step() or 0):
+            _copy_anomalies(self._root, folder)
+        self._run.request(ADOPTED)
+        forget_original_remote(self._run.path)
+        before = Owner.read(self._root)
+        Owner.of(self._run).write(self._root)
+        try:
+            yield
+        except Exception:
+            with suppress(OSError):
+                if before:
+                    before.write(self._root)
+                else:
+                    (self._root / ownership.FILE).remove()
+            raise
 
     def wanted(self, settings: CheckpointConfig) -> tuple[list[Checkpoint], set[int]]:
-        """What the run keeps, newest first; and which of those steps it keeps for good."""
+        """What the run keeps, newest first; and which of those steps no newer one displaces."""
         ours = committed(self._run)
-        for_good = lasting(ours, settings)
+        for_good = lasting(ours, settings, anomalies.open_anomalies(self._run))
         return [c for c in reversed(ours) if c.step in for_good or c in ours[-settings.keep :]], for_good
+
+    def copy_marks(self, checkpoint: Checkpoint) -> None:
+        """Makes the remote copy a milestone, or pinned, if the shared one is."""
+        target = self.tier.at(checkpoint.step).folder
+        for name in (PIN, MILESTONE):
+            if (checkpoint.folder / name).is_file() and not (target / name).is_file():
+                (target / name).write_bytes(b"")
 
     def lacks(self, checkpoint: Checkpoint) -> bool:
         return not self.tier.at(checkpoint.step).is_committed()
 
     def publish(self, checkpoint: Checkpoint) -> None:
         """Once the shards are there. The manifest goes last, and is the commit."""
+        self.check_owner()  # An upload can take an hour, in which another run may have adopted the folder.
         target = self.tier.at(checkpoint.step).folder
         files = locate(self._run.model_files)
         for name in set(files.names()) - set(self._model_files.names()):
             (self._model_files / name).write_bytes((files / name).read_bytes())
-        for name in (INDEX, STATE, *([PIN] if checkpoint.is_pinned() else []), MANIFEST):
+        self.copy_marks(checkpoint)
+        for name in (INDEX, STATE, MANIFEST):
             (target / name).write_bytes((checkpoint.folder / name).read_bytes())
         target.drop_partial_writes()
 
@@ -130,3 +165,11 @@ class Remote:
                 (target / name).copy_from((checkpoint.folder / name).path, deadline)
             self.publish(checkpoint)
         return [checkpoint.step for checkpoint in backlog]
+
+
+def _copy_anomalies(source: Location, target: Location) -> None:
+    for name in anomalies.FILES:
+        if (source / name).is_file():
+            content = (source / name).read_bytes()
+            if not ((target / name).is_file() and (target / name).read_bytes() == content):
+                (target / name).write_bytes(content)

@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from k3train.config.resilience import CheckpointConfig
-from k3train.rundir.checkpoints import MANIFEST, PIN, Checkpoint, Tier
+from k3train.rundir.anomalies import Anomaly, held_steps
+from k3train.rundir.checkpoints import HOLDS, MANIFEST, MILESTONE, PIN, SHARED, Checkpoint, DamagedCheckpoint, Tier
 from k3train.storage import LocalLocation
 
 _TRASH = ".trash-"
@@ -23,33 +24,84 @@ def milestones(steps: Sequence[int], every: int | None) -> set[int]:
     )
 
 
-def lasting(checkpoints: Sequence[Checkpoint], settings: CheckpointConfig) -> set[int]:
-    """The steps that no newer checkpoint displaces."""
+def milestone_steps(checkpoints: Sequence[Checkpoint], settings: CheckpointConfig) -> set[int]:
+    """The milestones by these settings, and those that were milestones by earlier ones."""
     steps = [checkpoint.step for checkpoint in checkpoints]
-    return milestones(steps, settings.keep_every_steps) | {c.step for c in checkpoints if c.is_pinned()}
+    found = milestones(steps, settings.keep_every_steps)
+    for checkpoint in checkpoints:
+        if checkpoint.step not in found and (
+            checkpoint.is_milestone() or checkpoint.step in milestones(steps, _interval_when_saved(checkpoint))
+        ):
+            found.add(checkpoint.step)
+    return found
 
 
-def surplus(tier: Tier, settings: CheckpointConfig, spared: Collection[int] = ()) -> list[Checkpoint]:
-    """Only a checkpoint with all of its files displaces another. A later folder may be a save under way."""
+def _interval_when_saved(checkpoint: Checkpoint) -> int | None:
+    """Its own ``keep_every_steps``, for a checkpoint that no pruning has marked yet."""
+    try:
+        return checkpoint.state()["config"]["checkpoint"]["keep_every_steps"]
+    except (DamagedCheckpoint, FileNotFoundError, KeyError):
+        return None
+
+
+def lasting(checkpoints: Sequence[Checkpoint], settings: CheckpointConfig, anomalies: Sequence[Anomaly]) -> set[int]:
+    """The steps that no newer checkpoint displaces: milestones, pins, and the way back to before each anomaly."""
+    pinned = {checkpoint.step for checkpoint in checkpoints if checkpoint.is_pinned()}
+    return milestone_steps(checkpoints, settings) | pinned | _way_back(checkpoints, anomalies)
+
+
+def _way_back(checkpoints: Sequence[Checkpoint], anomalies: Sequence[Anomaly]) -> set[int]:
+    """A checkpoint that lacks a file is no way back, so the one before it is held."""
+    by_step = {checkpoint.step: checkpoint for checkpoint in checkpoints}
+    while damaged := [step for step in held_steps(anomalies, by_step) if not by_step[step].has_all_files()]:
+        for step in damaged:
+            del by_step[step]
+    return held_steps(anomalies, by_step)
+
+
+def surplus(
+    tier: Tier, settings: CheckpointConfig, anomalies: Sequence[Anomaly], spared: Collection[int] = ()
+) -> list[Checkpoint]:
+    """What pruning would remove.
+
+    Only a checkpoint with all of its files displaces another. A later folder may be a save under way.
+    """
     everything = tier.folders()
     committed = [checkpoint for checkpoint in everything if checkpoint.is_committed()]
     newest: list[int] = []
     for checkpoint in reversed(committed):
         if len(newest) < settings.keep and checkpoint.has_all_files():
             newest.append(checkpoint.step)
-    kept = {*newest, *spared, *lasting(committed, settings)}
-    return [c for c in everything if newest and c.step < newest[0] and c.step not in kept]
+    kept = {*newest, *spared, *lasting(committed, settings, anomalies)}
+    displaced = [c for c in everything if newest and c.step < newest[0] and c.step not in kept]
+    return [checkpoint for checkpoint in displaced if not (checkpoint.is_held() and checkpoint.is_committed())]
 
 
-def prune(tier: Tier, settings: CheckpointConfig, spared: Collection[int] = ()) -> list[Checkpoint]:
-    """Gives what it removed."""
-    removed = [checkpoint for checkpoint in surplus(tier, settings, spared) if discard(checkpoint)]
+def prune(
+    tier: Tier, settings: CheckpointConfig, anomalies: Sequence[Anomaly], spared: Collection[int] = ()
+) -> list[Checkpoint]:
+    """Removes the surplus, and gives what it removed."""
+    if tier.name == SHARED:  # Uploads come out of order, so the remote tier gets its marks from this one.
+        _mark_milestones(tier.committed(), settings)
+    removed = [checkpoint for checkpoint in surplus(tier, settings, anomalies, spared) if discard(checkpoint)]
     empty_trash(tier)
     return removed
 
 
+def _mark_milestones(checkpoints: Sequence[Checkpoint], settings: CheckpointConfig) -> None:
+    steps = milestone_steps(checkpoints, settings)
+    for checkpoint in checkpoints:
+        if checkpoint.step in steps and not checkpoint.is_milestone():
+            with suppress(OSError):  # On a full disk, pruning is what makes room.
+                Path(checkpoint.folder.path, MILESTONE).touch()
+
+
 def discard(checkpoint: Checkpoint) -> bool:
-    """On a file system this is a rename, and `empty_trash` does the slow part. A pin that came meanwhile undoes it."""
+    """Takes a checkpoint away, and gives whether it did.
+
+    On a file system this is a rename, and `empty_trash` does the slow part. A pin or a hold that came meanwhile
+    undoes it.
+    """
     folder = checkpoint.folder
     if not isinstance(folder, LocalLocation):
         (folder / MANIFEST).remove()
@@ -58,7 +110,8 @@ def discard(checkpoint: Checkpoint) -> bool:
     trash = Path(folder).with_name(f"{_TRASH}{uuid.uuid4().hex}")
     with suppress(FileNotFoundError):
         os.rename(folder, trash)
-    if (trash / PIN).exists() and (trash / MANIFEST).exists():
+    is_wanted = (trash / PIN).exists() or any(trash.glob(f"{HOLDS}/*"))
+    if is_wanted and (trash / MANIFEST).exists():
         os.rename(trash, folder)
         return False
     return True

@@ -15,6 +15,7 @@ from k3train.errors import InputError
 from k3train.rundir import retention
 from k3train.rundir.branches import REQUEST, Lineage, Rollback, asked_for, last_line, with_skip
 from k3train.rundir.checkpoints import LOCAL, SHARED, Tier
+from k3train.rundir.events import Event, RollbackFailed, RolledBack
 from k3train.rundir.layout import RunDir
 from k3train.rundir.lease import confirm_lease
 from k3train.storage import locate
@@ -32,13 +33,13 @@ def abandoned(run: RunDir, branch: int) -> Tier:
     return Tier(SHARED, locate(run.path / f"rolled-back-{branch}"))
 
 
-def carry_out(run: RunDir, config: Config, attempt: int, record: Callable[..., None]) -> None:
+def carry_out(run: RunDir, config: Config, attempt: int, record: Callable[[Event], None]) -> None:
     """Whatever was asked for or left half done. For the holder of the lease, while no rank trains."""
     _settle(run, attempt, record)
     try:
         wanted = asked_for(run)
     except InputError as error:
-        record("rollback_failed", id=None, reason=str(error))
+        record(RollbackFailed(reason=str(error)))
         return run.withdraw(REQUEST)
     if wanted is None:
         return
@@ -46,9 +47,7 @@ def carry_out(run: RunDir, config: Config, attempt: int, record: Callable[..., N
     if all(rollback.id != wanted.id for rollback in lineage.rollbacks):
         here = any(tier.at(wanted.to).is_committed() for tier in (Tier.shared(run), Tier.local(run)))
         if wanted.to and not (here or wanted.in_remote):
-            record(
-                "rollback_failed", id=wanted.id, step=wanted.to, reason=f"the checkpoint of step {wanted.to} is gone"
-            )
+            record(RollbackFailed(id=wanted.id, step=wanted.to, reason=f"the checkpoint of step {wanted.to} is gone"))
         else:
             begun = Lineage((*lineage.rollbacks, _filled_in(wanted, run, config, lineage)))
             confirm_lease(run, attempt)
@@ -76,7 +75,7 @@ def _filled_in(wanted: Rollback, run: RunDir, config: Config, lineage: Lineage) 
     )
 
 
-def _settle(run: RunDir, attempt: int, record: Callable[..., None]) -> None:
+def _settle(run: RunDir, attempt: int, record: Callable[[Event], None]) -> None:
     """``checkpoint.remote`` needs nothing: each branch has a folder of its own there."""
     lineage = Lineage.of(run)
     if not lineage.rollbacks or (rollback := lineage.rollbacks[-1]).settled:
@@ -91,9 +90,17 @@ def _settle(run: RunDir, attempt: int, record: Callable[..., None]) -> None:
                 os.makedirs(kept.root.path, exist_ok=True)
                 os.rename(checkpoint.folder.path, kept.at(checkpoint.step).folder.path)
         sync_folder(tier.root.path)
-    recent = itertools.takewhile(lambda e: e["time"] > rollback.time - _CLOCK_SKEW_SECONDS, run.events.backward())
-    if not any(event["kind"] == "rollback" and event["branch"] == lineage.branch for event in recent):
-        details = {key: getattr(rollback, key) for key in ("from_step", "skip", "automatic", "reason")}
-        record("rollback", branch=lineage.branch, step=rollback.to, **details)
+    recent = itertools.takewhile(lambda event: event.time > rollback.time - _CLOCK_SKEW_SECONDS, run.events.backward())
+    if not any(isinstance(event, RolledBack) and event.branch == lineage.branch for event in recent):
+        record(
+            RolledBack(
+                branch=lineage.branch,
+                step=rollback.to,
+                from_step=rollback.from_step,
+                skip=(rollback.skip[0], rollback.skip[1]) if rollback.skip else None,
+                automatic=rollback.automatic,
+                reason=rollback.reason,
+            )
+        )
     confirm_lease(run, attempt)
     Lineage((*lineage.rollbacks[:-1], replace(rollback, settled=True))).write(locate(run.path))

@@ -16,6 +16,7 @@ from k3train.checkpoint import lane, schedule
 from k3train.checkpoint.reader import find_damage
 from k3train.rundir import RunDir, retention
 from k3train.rundir.checkpoints import committed
+from k3train.rundir.events import Evaluated
 from k3train.storage import LocalLocation
 from tests.support.commands import events, k3, k3_json, refusal
 from tests.support.services import small_disk, wait_for
@@ -62,7 +63,8 @@ def slow_storage_under_watch(trainer):
     def watched(*paths):
         rename(*paths)
         if "checkpoints" in str(paths[0]):
-            run.record(1, "watched", whole=any(find_damage(checkpoint) is None for checkpoint in committed(run)))
+            whole = any(find_damage(checkpoint) is None for checkpoint in committed(run))
+            run.record(1, Evaluated(result={"whole": whole}))
 
     os.rename = watched
 
@@ -70,7 +72,8 @@ def slow_storage_under_watch(trainer):
 def test_with_keep_1_and_slow_storage_a_good_checkpoint_exists_at_every_moment(text_data, tmp_path):
     config = quick(tmp_path, text_data, *TWO, "train.steps=25", "checkpoint.every_steps=1", "checkpoint.keep=1")
     assert run_loop(config, prepare=slow_storage_under_watch) == 0
-    assert len(events(tmp_path, "watched", whole=True)) > 2 and not events(tmp_path, "watched", whole=False)
+    looks = [event["result"]["whole"] for event in events(tmp_path, "result")]
+    assert len(looks) > 2 and all(looks)
     assert steps(tmp_path) == [25]
 
 

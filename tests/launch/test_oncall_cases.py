@@ -29,6 +29,7 @@ from k3train.launch.status import status
 from k3train.parallel.mesh import _ORDER, RankGenerator
 from k3train.rundir import RunDir, journal
 from k3train.rundir.checkpoints import Tier
+from k3train.rundir.events import Divergence, RolledBack, Saved, SaveFailed, SlowHostFound, Spike, Start, Synced
 from k3train.rundir.jobs import record_job
 from k3train.rundir.lease import Lease
 
@@ -161,10 +162,10 @@ def test_findings_come_with_their_commands_and_go_once_put_right(tmp_path):
     held_elsewhere(run)
     stepped(run, 30, 1, 0)
     saved(run, 10, 20, 30)
-    run.record(1, "checkpoint", tier="remote", step=10)
-    run.record(1, "checkpoint_failed", tier="remote", step=20, reason="S3 is down")
-    run.record(1, "slow_host", step=22, node="a; rm x", ranks=[3], ratio=1.8)
-    run.record(1, "spike", step=25, loss=9.0, expected=2.0)
+    run.record(1, Saved(tier="remote", step=10, bytes=1, seconds=1))
+    run.record(1, SaveFailed(tier="remote", step=20, reason="S3 is down"))
+    run.record(1, SlowHostFound(step=22, node="a; rm x", ranks=[3], ratio=1.8, swap=False))
+    run.record(1, Spike(step=25, branch=0, loss=9.0, expected=2.0, grad_norm=1.0))
     now = status(run)
     assert (now["remote_checkpoint_step"], now["upload_backlog"]) == (10, [20, 30])
     assert [finding["kind"] for finding in now["findings"]] == ["spike", "slow_host", "checkpoint_failed"]
@@ -174,9 +175,9 @@ def test_findings_come_with_their_commands_and_go_once_put_right(tmp_path):
         "k3 exclude RUN 'a; rm x'",
     ]
     assert any("S3 is down" in line for line in status_lines(now)) and why(run)["findings"] == now["findings"]
-    run.record(1, "synced", steps=[20, 30])
+    run.record(1, Synced(steps=[20, 30]))
     assert status(run)["upload_backlog"] == []
-    run.record(1, "rollback", branch=1, step=20, from_step=30, skip=[25, 25], automatic=False, reason="k3 rollback")
+    run.record(1, RolledBack(branch=1, step=20, from_step=30, skip=(25, 25), automatic=False, reason="k3 rollback"))
     now = status(run)
     assert [finding["kind"] for finding in now["findings"]][:2] == ["rollback", "slow_host"]
     assert now["remote_checkpoint_step"] == 20
@@ -186,23 +187,25 @@ def test_the_way_back_leads_to_before_the_first_divergence_can_have_begun(tmp_pa
     run = made(tmp_path, "resilience.compare_every_steps=20")
     saved(run, 10, 20, 30, 50)
     for step in (40, 60):
-        run.record(1, "divergence", step=step, check="replicas", rank=3, node="a", reason="its copy differs")
-    (finding,) = status(run)["findings"]
-    assert (finding["step"], finding["count"]) == (40, 2) and finding["next"][-1]["command"].endswith("--to 20")
+        run.record(1, Divergence(step=step, check="replicas", rank=3, node="a", reason="its copy differs"))
+    now = status(run)
+    (finding,) = now["findings"]
+    assert (finding["step"], finding["count"]) == (40, 2)
+    assert [step["command"].split()[-1] for step in now["next"] if "rollback" in step["command"]] == ["20"]
 
 
 @pytest.mark.parametrize("check", ["weights", "replay"])
 def test_the_checkpoint_just_before_a_divergence_may_hold_it(check, tmp_path):
     run = made(tmp_path)
     saved(run, 10, 20)
-    run.record(1, "divergence", step=21, check=check, rank=None, node=None, reason="it differs")
-    assert status(run)["next"][-1]["command"].endswith("--to 10")
+    run.record(1, Divergence(step=21, check=check, reason="it differs"))
+    assert status(run)["anomalies"][0]["next"][0]["command"].endswith("--to 10")
 
 
 def test_one_who_cannot_ask_gets_the_stacks_of_this_stall_and_of_no_earlier_one(tmp_path):
     run = made(tmp_path)
     held_elsewhere(run)
-    run.record(1, "start", host="a", job=None, ranks=8)
+    run.record(1, Start(host="a", job=None, ranks=8))
     stepped(run, 10, 1, 100)
     for ago, suspects in ((50, [5]), (150, [])):
         replace(hang_of(8, culprit=5), hang=False, time=time.time() - ago).save(run.attempt_logs(1), STALL)
@@ -213,7 +216,7 @@ def test_one_who_cannot_ask_gets_the_stacks_of_this_stall_and_of_no_earlier_one(
 def test_each_resume_that_is_advised_is_a_valid_one(size, tmp_path):
     run = made(tmp_path, f"train.micro_batch={size}")
     before = as_dict(run.config())
-    for kind in Class:
+    for kind in set(Class) - {Class.ANOMALY}:
         commands = [shlex.split(step["command"]) for step in for_failure(run, run.config(), kind, "a", 1, "")]
         resumes = [words[3:] for words in commands if words[:2] == ["k3", "resume"]]
         assert resumes and all(as_dict(run.config(changes)) != before for changes in resumes if changes)
@@ -239,16 +242,16 @@ def test_the_advice_changes_the_setting_that_was_at_fault(tmp_path):
 def test_a_later_sync_does_not_move_the_time_of_a_kill(tmp_path):
     run = made(tmp_path)
     held_elsewhere(run, heartbeat=time.time() - 600)
-    run.events.append({"time": time.time() - 900, "attempt": 1, "kind": "start", "job": None})
+    run.events.append(Start(time=time.time() - 900, attempt=1, host="a", job=None, ranks=1))
     stepped(run, 10, 1, 600)
-    run.record(1, "synced", steps=[10])
+    run.record(1, Synced(steps=[10]))
     assert why(run)["class"] == "killed" and time.time() - why(run)["time"] == pytest.approx(600, abs=60)
 
 
 def test_status_and_why_read_only_the_ends_of_the_journals(tmp_path, monkeypatch):
     run, parsed = made(tmp_path), []
     stepped(run, 10, 1, 0)
-    run.record(1, "checkpoint", tier="local", step=5)
+    run.record(1, Saved(tier="local", step=5, bytes=1, seconds=1))
     for each in (run.metrics, run.events):
         each.path.write_text(each.path.read_text() * 100_000)
     monkeypatch.setattr(journal, "_parse", lambda line: parsed.append(1) or (json.loads(line) if line else None))

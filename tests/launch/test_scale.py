@@ -82,7 +82,7 @@ def test_a_pause_looks_for_a_request_by_the_clock_however_many_heartbeats_come(t
 
 def test_the_real_supervisor_replaces_dead_nodes_among_512(tmp_path):
     control.job(tmp_path / "run", 512, with_silence=False)
-    kinds = [event["kind"] for event in RunDir(tmp_path / "run").events.entries()]
+    kinds = [event.kind for event in RunDir(tmp_path / "run").events.entries()]
     assert kinds == ["start", *["fault", "node_excluded", "start"] * 3, "finished"]
     assert {(event["class"], event["action"]) for event in events(tmp_path / "run", "fault")} == {("node", "restart")}
 

@@ -13,6 +13,7 @@ from k3train.launch.node import crew, gpu_state
 from k3train.launch.policy import classify
 from k3train.parallel import stream_marks
 from k3train.parallel.waiting import Waits, waits
+from k3train.rundir.events import StepSkipped
 from tests.support.crews import crew_of, wait_until
 
 GPU = torch.device("cuda", 3)
@@ -90,7 +91,7 @@ def census_of(gpus, tmp_path, monkeypatch, hang_timeout=0.2):
                 pass
         time.sleep(0.1)
         link.expect("main", "step 3", 1000)
-        link.record("enqueued")
+        link.record(StepSkipped(step=1))  # Any event tells the test that the work is queued.
         time.sleep(1000)
 
     monkeypatch.setattr(gpu_state, "_SECOND_LOOK_SECONDS", 0.01)

@@ -10,12 +10,20 @@ from dataclasses import asdict
 from k3train import load_config
 from k3train.config.saving import as_dict
 from k3train.rundir import RunDir
+from k3train.rundir.journal import Journal
 from k3train.rundir.lease import Attempt, attempt_folder
 from k3train.storage import locate
 
 HOSTILE = (
     "<script>window.ran=1</script><img src=x onerror=window.ran=1> \x1b[2J\u202e <!channel> @here $\\x$ \udcff\nend"
 )
+# The fields that no story is about.
+_USUAL = {
+    "ready": {"step": 0, "parameters": 1, "active_parameters": 1, "ranks": 1, "device": "cpu"},
+    "fault": {"message": "broke", "counts": True, "checkpoint_step": 0},
+    "spike": {"branch": 0, "grad_norm": 1.0},
+    "profile": {"id": "1", "errors": []},
+}
 
 
 class Story:
@@ -30,7 +38,8 @@ class Story:
 
     def event(self, kind, after=0, **details):
         self.now += after
-        self.run.events.append({"time": self.now, "attempt": self.attempt, "kind": kind, **details})
+        line = {"time": self.now, "attempt": self.attempt, "kind": kind, **_USUAL.get(kind, {}), **details}
+        Journal(self.run.events.path, dict, dict).append(line)
         return self
 
     def submit(self, job, after=0):
@@ -63,7 +72,9 @@ class Story:
         return self
 
     def save(self, step, after=0, stall=0.5):
-        return self.event("checkpoint", after, tier="shared", step=step, bytes=2e9, seconds=3.0, stall_seconds=stall)
+        return self.event(
+            "checkpoint", after, tier="shared", step=step, bytes=2 * 10**9, seconds=3.0, stall_seconds=stall
+        )
 
     def fault(self, kind, after=0, action="restart", reason="rank 1 on node1 broke", step=1):
         details = {"class": kind, "action": action, "reason": reason, "node": "node1", "rank": 1, "step": step}

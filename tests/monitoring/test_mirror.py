@@ -141,7 +141,7 @@ def test_lost_answers_lose_and_double_nothing(mlflow_server, tmp_path, undrawn):
 def test_what_the_first_release_stored_is_carried_on(mlflow_server, tmp_path, undrawn):
     story, client = Story(tmp_path / "run").start().steps(1, 10).save(10).end("stopped"), connect(mlflow_server)
     cursor = json.dumps({"offset": story.run.metrics.size(), "step": 10, "attempt": 1})
-    tags = {"k3.id": story.run.identity()["id"], "k3.created": "1", "k3.cursor": cursor}
+    tags = {"k3.id": story.run.identity().id, "k3.created": "1", "k3.cursor": cursor}
     stored = client.create_run(client.create_experiment(story.config.mlflow.experiment), tags=tags).info.run_id
     client.log_param(stored, "optim.lr", "0.003")
     for step in range(1, 11):

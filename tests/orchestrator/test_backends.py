@@ -14,7 +14,6 @@ from k3train.errors import InputError
 from k3train.kernels.operators import OPERATORS, ops
 from k3train.kernels.verdicts import TrialError
 from k3train.launch.checks import check_run
-from k3train.monitoring.wording import event_line
 from k3train.orchestrator import backends
 from k3train.orchestrator.backends import Backends
 from k3train.orchestrator.candidates import rank_sizes, try_candidates
@@ -25,7 +24,7 @@ from k3train.rundir.checkpoints import committed
 from k3train.rundir.kernels import provisional_operators, read_kernels
 from k3train.rundir.link import Link
 from tests.support.backends import Machine, attempt
-from tests.support.commands import events, exact
+from tests.support.commands import events, exact, words_of
 from tests.support.ranks import new_trainer, on_ranks
 from tests.support.training import differing, quick, run_loop, saved_tensors
 
@@ -68,8 +67,8 @@ def test_the_fastest_form_that_passes_on_every_rank_is_chosen(config):
     assert failed["triton attention"] == "it raised RuntimeError: out of shared memory"
     assert failed["triton situ_glu"] == "the output is not finite"
     assert failed["triton convolution"].startswith("on rank 1 on ") and "the choice differs" in failed["triton router"]
-    assert all(event_line(event).startswith("warning: ") for event in events(two.run.dir, "kernel_failed"))
-    assert event_line(*events(two.run.dir, "kernels")).startswith("kernels: triton for kda, loss; torch for residuals")
+    assert all(words_of(event).startswith("warning: ") for event in events(two.run.dir, "kernel_failed"))
+    assert words_of(*events(two.run.dir, "kernels")).startswith("kernels: triton for kda, loss; torch for residuals")
     assert result.expected["the triton form of loss"] == two.resilience.start_timeout_seconds
     timed = {(t["backend"], t["operator"]): t["seconds"] for t in read_kernels(RunDir(two.run.dir))["trials"]}
     assert timed["triton", "gated_norm"] == 2.5 and timed["fla", "kda"] is None

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import torch
 
-from k3train.monitoring.wording import event_line
+from k3train.monitoring.event_text import event_line
 from k3train.orchestrator.gauges import Gauges
 from k3train.rundir import RunDir
 from k3train.rundir.link import Link

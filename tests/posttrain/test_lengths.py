@@ -18,6 +18,7 @@ from k3train.posttrain.environments.builtin import riddles
 from k3train.posttrain.rl.references import References
 from k3train.posttrain.rl.rollout import Rollout
 from k3train.posttrain.rl.syllabus import Draw
+from k3train.rundir.events import Answered, Progressed
 from k3train.storage import locate
 from tests.support.commands import K3, k3, k3_json
 from tests.support.services import ROOT, running, wait_for
@@ -132,10 +133,10 @@ def kept(file, *overrides, answers=2):
 def test_a_version_1_unfinished_file_is_taken_up_and_keeps_whole_waves_only(tmp_path):
     tally = kept(file := shutil.copy(UNFINISHED, tmp_path), "rl.prompts=1", "parallel.dp=2")
     row = {"task": 0, "id": "c", "length": 5, "counts_thinking": False, "generated": 5, "truncated": False}
-    tally.hear({"rows": [row | {"score": 1, "fault": None}]})
+    tally.hear(Answered(rows=[row | {"score": 1, "fault": None}]))
     tally.keep()
     assert (kept(file).done, kept(file).lengths) == (2, {("general", False): {"a": [3, 4], "b": [7, 7]}})
-    tally.hear({"done": 3, "problems": 1000})
+    tally.hear(Progressed(done=3, problems=1000))
     tally.keep()
     assert (kept(file).done, kept(file).total["answers"], kept(file).lengths["general", False]["c"]) == (3, 5, [5])
 
@@ -144,7 +145,7 @@ def test_an_unfinished_file_of_anything_else_is_refused_and_left(tmp_path):
     with pytest.raises(InputError, match=r"--answers: 2 -> 3, rl.temperature: 1.0 -> 0.5\). To begin again"):
         kept(UNFINISHED, "rl.temperature=0.5", answers=3)
     with pytest.raises(InputError, match="begun with 1,000 problems, and there are now 999"):
-        kept(UNFINISHED).hear({"done": 2, "problems": 999})
+        kept(UNFINISHED).hear(Progressed(done=2, problems=999))
     text = UNFINISHED.read_text()
     for wrong, message in [(text[:99], "damaged"), ("[]", "damaged"), (text.replace('n": 1', 'n": 2'), "version 2")]:
         (tmp_path / "u").write_text(wrong)

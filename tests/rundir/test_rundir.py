@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 import threading
@@ -35,7 +34,7 @@ def left_by_another_host(run, **changes):
 
 def test_a_torn_line_is_never_read_and_is_dropped_before_the_next(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "_BLOCK", 7)
-    lines, entries = journal.Journal(tmp_path / "j"), [{"step": n, "loss": 1 / (n + 2)} for n in range(5)]
+    lines, entries = journal.Journal(tmp_path / "j", dict, dict), [{"step": n, "loss": 1 / (n + 2)} for n in range(5)]
     assert (list(lines.backward()), lines.entries()) == ([], [])
     for entry in entries:
         lines.append(entry)
@@ -118,13 +117,3 @@ def test_a_folder_of_the_users_is_not_taken_for_a_run(tmp_path):
         RunDir(tmp_path).create()
     with pytest.raises(ValueError, match="not a run directory"):
         RunDir.open(tmp_path)
-
-
-def test_a_copy_gets_an_id_of_its_own_and_a_moved_run_keeps_its(tmp_path):
-    def identity(path):
-        RunDir(path).create()
-        return RunDir(path).identity()["id"]
-
-    first = identity(tmp_path / "a")
-    assert identity(shutil.copytree(tmp_path / "a", tmp_path / "copy")) != first
-    assert identity((tmp_path / "a").rename(tmp_path / "moved")) == first

@@ -11,6 +11,7 @@ import psutil
 
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
+from k3train.rundir.events import Start
 from k3train.storage import locate
 from tests.support.commands import K3, events
 from tests.support.faults import agents_of, is_alive, ranks_of
@@ -78,7 +79,7 @@ class Tormentor:
         return next(self._run.metrics.backward(), {}).get("step", 0)
 
     def _attempt(self):
-        return next((event["attempt"] for event in self._run.events.backward() if event["kind"] == "start"), 0)
+        return next((start.attempt for start in self._run.events_of(Start)), 0)
 
     def _advance(self):
         """Until the newest attempt has gone beyond all before it."""

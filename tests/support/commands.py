@@ -5,7 +5,10 @@ import os
 import subprocess
 import sys
 
+from k3train.monitoring.event_text import event_line
 from k3train.rundir import RunDir
+from k3train.rundir.events import from_entry
+from k3train.rundir.journal import Journal
 from tests.support.services import running, wait_for
 
 K3 = [sys.executable, "-m", "k3train"]
@@ -59,7 +62,14 @@ def submission(run, data, *more):
 
 
 def events(run, kind, **details):
-    return [event for event in RunDir(run).events.entries() if (details | {"kind": kind}).items() <= event.items()]
+    """The lines of the journal as they were written. Each must also read as its record."""
+    lines = Journal(RunDir(run).events.path, dict, dict).entries()
+    assert [line for line in lines if from_entry(line) is None] == []
+    return [line for line in lines if (details | {"kind": kind}).items() <= line.items()]
+
+
+def words_of(line):
+    return event_line(from_entry(line))
 
 
 def exact(lines):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,9 @@ from k3train import load_config
 from k3train.checkpoint.export import MODEL_PREFIX
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.errors import K3Error
+from k3train.launch.api import adopted_config
+from k3train.launch.checks import check_run
+from k3train.launch.starting import preparing_start
 from k3train.model.pieces import Piece
 from k3train.model.tensorfile import DTYPES
 from k3train.orchestrator.loop import Loop
@@ -19,8 +23,11 @@ from k3train.planner.layout import world_size
 from k3train.posttrain.methods import method_of
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
+from k3train.rundir.experiment import Intent
 from k3train.rundir.lease import Lease
 from k3train.rundir.link import Link
+from k3train.rundir.remote import RemoteTier
+from k3train.storage import locate
 from tests.support.commands import QUICK
 from tests.support.ranks import on_ranks
 
@@ -69,6 +76,34 @@ def run_loop(config, stop_after=None, prepare=None, nodes=None, environment=None
     finally:
         with contextlib.suppress(OSError):  # The disk may be full.
             lease.release("stopped", None)
+
+
+def start(config, intent=Intent.TRAIN, **options):
+    """All that k3 train or k3 resume does to a run, around `run_loop`. Raises what the command would refuse with."""
+    check_run(config, intent)
+    with preparing_start(config, intent):
+        pass
+    return run_loop(config, **options)
+
+
+def resume(run, *overrides, **options):
+    return start(RunDir(run).config(overrides), Intent.RESUME, **options)
+
+
+def adopt(url, run, *overrides, **options):
+    """k3 resume URL."""
+    return start(adopted_config(str(url), [f"run.dir={run}", *overrides], print), Intent.ADOPT, **options)
+
+
+def saved_steps(folder):
+    """The committed checkpoints of a run directory or a remote folder on this machine."""
+    if (Path(folder) / "run.json").exists():
+        return [checkpoint.step for checkpoint in committed(RunDir(folder))]
+    return [checkpoint.step for checkpoint in RemoteTier.published(locate(folder)).committed()]
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
 def saved_tensors(run, prefix=""):

@@ -7,11 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from k3train.monitoring.wording import event_line
 from k3train.orchestrator.watches import replay
 from k3train.orchestrator.watches.checksums import Checksums, digest
 from k3train.rundir import RunDir
-from tests.support.commands import events
+from tests.support.commands import events, words_of
 from tests.support.training import quick, run_loop
 
 MATRIX, EXPERTS = "self_attn.o_proj.weight", "experts.w2"
@@ -62,7 +61,7 @@ def test_replicas_outvote_a_rank_with_a_flipped_bit(text_data, tmp_path):
     config = quick(tmp_path, text_data, *layout, *checks)
     assert run_loop(config, prepare=flipping((3, 1, MATRIX, 10), (7, 0, EXPERTS, 10)), nodes="abc") == 0
     assert found(tmp_path) == [(4, "replicas", 1, "b"), (7, "replicas", 0, "a")]
-    assert "the experts of rank 0 on a differ" in event_line(events(tmp_path, "divergence")[1])
+    assert "the experts of rank 0 on a differ" in words_of(events(tmp_path, "divergence")[1])
 
 
 def test_a_rank_finds_the_lowest_bit_in_a_shard_that_has_no_copy_and_settles_a_tie(text_data, tmp_path):
@@ -123,7 +122,7 @@ def test_a_replay_is_compared_with_its_first_results_only_where_they_should_be_e
     assert attempt(start=0, prepare=flipping((6, 0, MATRIX, 22))) == []
     assert attempt(start=2, stop_after=4) == []
     assert attempt("checkpoint.keep=8", start=4) == [("divergence", 6)]
-    assert "in attempt 1" in event_line(events(tmp_path, "divergence")[0])
+    assert "in attempt 1" in words_of(events(tmp_path, "divergence")[0])
     # That attempt's checkpoint has left the first one's course, and is no witness against it a second time.
     assert attempt(start=6) == []
     # Another rounding changes the results, and so does going back to the first setting from its checkpoint.

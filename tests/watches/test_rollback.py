@@ -18,6 +18,7 @@ from k3train.rundir import RunDir
 from k3train.rundir.branches import Lineage, ask_for, last_line, with_skip
 from k3train.rundir.catalog import Catalog, choose
 from k3train.rundir.checkpoints import committed, newest_step
+from k3train.rundir.events import RollbackFailed
 from k3train.rundir.remote import Remote
 from k3train.rundir.rollback import abandoned, carry_out, new_rollback
 from k3train.rundir.timing import read_timing
@@ -201,7 +202,7 @@ def test_a_request_whose_checkpoint_has_gone_is_dropped_and_nothing_else(run):
 
 
 def test_a_request_that_is_called_off_is_not_blamed_on_an_earlier_failure(run, monkeypatch):
-    RunDir(run).record(1, "rollback_failed", id="earlier", step=2, reason="the checkpoint of step 2 is gone")
+    RunDir(run).record(1, RollbackFailed(id="earlier", step=2, reason="the checkpoint of step 2 is gone"))
     monkeypatch.setattr("k3train.launch.rollback.ask_for", lambda *_: None)  # As if its file were deleted at once.
     with pytest.raises(K3Error, match="the request was withdrawn"):
         back(run, 4, (5, 5))

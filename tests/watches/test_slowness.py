@@ -11,10 +11,9 @@ import torch.distributed as dist
 from k3train.model.backbone import Layer
 from k3train.model.moe import Experts, Router
 from k3train.monitoring.slowness import SAMPLES, Sample, Slowness
-from k3train.monitoring.wording import event_line
 from k3train.rundir import RunDir
 from k3train.rundir.timing import read_timing
-from tests.support.commands import events, k3, refusal
+from tests.support.commands import events, k3, refusal, words_of
 from tests.support.counting import lines_run
 from tests.support.training import quick, run_loop
 
@@ -79,7 +78,7 @@ def test_a_slow_rank_is_flagged_and_its_peers_are_seen_to_wait(text_data, tmp_pa
     assert run_loop(config, prepare=functools.partial(sleeps_in_a_layer, 1), nodes="ab") == 0
     (event,) = events(tmp_path, "slow_host")
     assert (event["step"], event["node"], event["ranks"], event["swap"]) == (5, "b", [1], True)
-    assert "b is slow: rank 1" in event_line(event)
+    assert "b is slow: rank 1" in words_of(event)
     times = read_timing(RunDir(tmp_path))["ranks"]
     assert times["compute"][1] > 0.8 and times["wait"][0] > 0.5
     assert RunDir(tmp_path).metrics.entries()[-1]["slowest_rank_ratio"] > 2

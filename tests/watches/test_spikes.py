@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import random
 from dataclasses import asdict
 from pathlib import Path
@@ -26,7 +27,7 @@ def spikes(losses):
     watch, found = SpikeWatch(), []
     for step, loss in enumerate(losses, 1):
         watch = SpikeWatch(**json.loads(json.dumps(asdict(watch)))) if step % 7 == 0 else watch
-        watch.add(step, float(loss), THRESHOLD)
+        watch.add(step, float(loss), THRESHOLD, math.log(256))
         found += [step] * (watch.length == 1)
     return found
 
@@ -42,7 +43,7 @@ def test_an_ordinary_curve_has_no_spike_and_each_planted_one_counts_once():
     losses = curve(0.02)
     losses[199] += 0.4
     losses[219:229] += np.linspace(3, 0.3, 10)
-    losses[299:] += 1  # For good: it becomes the usual loss, and the next is found above that.
+    losses[299:] += 1  # For good: it is a divergence, and the next spike is found above that.
     losses[389] += 0.5
     assert spikes(losses) == [200, 220, 300, 390]
 

@@ -3,6 +3,8 @@
 # Moonshot's: the length, and that it ends the cooldown.
 # Ours: 1,000 more steps of 64M tokens, in which the rate falls in a line to 0; the layout.
 extends: k3-pretrain
+run:
+  next_stage: true
 data:
   seq_len: 1048576
 train:

@@ -3,6 +3,8 @@
 # Moonshot's: the length, and that it begins the cooldown.
 # Ours: 5,000 more steps of 64M tokens, in which the rate falls in a line to 5e-6; the layout.
 extends: k3-pretrain
+run:
+  next_stage: true
 data:
   seq_len: 262144
 train:

@@ -3,6 +3,8 @@
 # Moonshot's: the length, and that it is the second stage of pre-training.
 # Ours: 15,000 more steps of the same 64M tokens, at the rate at which k3-pretrain ends; the layout.
 extends: k3-pretrain
+run:
+  next_stage: true
 data:
   seq_len: 65536
 train:

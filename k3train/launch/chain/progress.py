@@ -16,7 +16,9 @@ from k3train.launch.slurm.submission import as_job
 from k3train.planner.layout import check_layout
 from k3train.posttrain.environments.pool import inspect_tasks
 from k3train.rundir import RunDir
+from k3train.rundir.anomalies import open_anomalies
 from k3train.rundir.checkpoints import UNFINISHED_EXPORT, Tier, newest_step
+from k3train.rundir.events import Ready, Signalled
 from k3train.rundir.lease import latest_attempt
 from k3train.rundir.pretrained import lies_in, load_config, sizes_of
 from k3train.storage import locate
@@ -103,13 +105,14 @@ def was_signalled(stage: Training) -> bool:
     """A run finishes in spite of a signal in its last step, and the chain must not go on then."""
     run = RunDir(stage.folder.path)
     attempt = latest_attempt(run)
-    return any(e["kind"] == "signal" and attempt and e["attempt"] == attempt.number for e in run.events.backward())
+    return attempt is not None and any(event.attempt == attempt.number for event in run.events_of(Signalled))
 
 
 def _has_finished(stage: Stage, config: Config | None) -> bool:
     if config is None:
         return _began(stage) is not None
-    return (Tier.shared(RunDir(stage.folder.path)).newest_step() or 0) >= config.train.steps
+    run = RunDir(stage.folder.path)
+    return (Tier.shared(run).newest_step() or 0) >= config.train.steps and not open_anomalies(run)
 
 
 def _began(stage: Stage) -> float | None:
@@ -119,7 +122,7 @@ def _began(stage: Stage) -> float | None:
         return os.path.getmtime(file.path) if whole else None
     if newest_step(run := RunDir(stage.folder.path)) is None:
         return None
-    starts = (event["time"] for event in run.events.backward() if event["kind"] == "ready" and not event["step"])
+    starts = (ready.time for ready in run.events_of(Ready) if ready.step == 0)
     return next(starts, float("inf"))
 
 

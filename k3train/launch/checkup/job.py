@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -66,7 +67,7 @@ def check_cluster(config: Config, progress: Callable[[str], None]) -> tuple[str,
     run.create()
     run.request(CHECKUP)
     try:
-        job = submission.submit()
+        job = submission.submit(warnings.warn)
     except InputError:
         shutil.rmtree(run.path)
         raise

@@ -10,9 +10,8 @@ import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from k3train.config import Config
 from k3train.config.secrets import redact
@@ -25,6 +24,7 @@ from k3train.launch.node.start import Seat
 from k3train.launch.node.witness import post_witness
 from k3train.launch.policy import Fault, Seen
 from k3train.rundir import RunDir
+from k3train.rundir.events import Event, as_entry
 from k3train.rundir.link import Link
 
 STACK_SIGNAL = signal.SIGURG  # Harmless to a rank that is not ready for it yet.
@@ -46,8 +46,8 @@ class RankLink(Link):
         """The agent's handler came with the fork, and only notes a signal. The ranks agree on it after a step."""
         return bool(self.seat.signals)
 
-    def record(self, kind: str, **details: Any) -> None:
-        self.agent.send("event", event=self.run.event(self.attempt, kind, **details))
+    def record(self, event: Event) -> None:
+        self.agent.send("event", event=as_entry(replace(event, attempt=self.attempt)))
 
     def log(self, text: str) -> None:
         self.agent.send("log", text=redact(text))

@@ -14,6 +14,7 @@ from k3train.errors import InputError
 from k3train.launch.children import require_connections
 from k3train.rundir.checkpoints import Checkpoint
 from k3train.rundir.checkup import is_checkup
+from k3train.rundir.events import Evaluated
 from k3train.storage import locate
 
 if TYPE_CHECKING:
@@ -81,4 +82,4 @@ def _evaluate(config: Config, mesh: Mesh, evaluation: dict[str, Any], link: Rank
         checkpoint = evaluation["folder"] and Checkpoint(locate(evaluation["folder"]), evaluation["step"])
         result = evaluate(config, mesh, link, checkpoint, evaluation["sequences"])
     if link.rank == 0:
-        link.record("result", **result)
+        link.record(Evaluated(result=result))

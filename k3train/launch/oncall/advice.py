@@ -45,7 +45,7 @@ def for_state(run: RunDir, now: dict[str, Any]) -> list[Advice]:
         steps.append(advise(run, "See each rank's times", "profile", "--steps", 0))
     if now["upload_backlog"] and state not in ("running", "stalled", "queued"):
         steps.append(advise(run, "Upload the rest", "sync"))
-    for finding in now["findings"]:
+    for finding in (*now["findings"], *now["anomalies"]):
         steps += [step for step in finding["next"] if step not in steps]
     return steps
 
@@ -88,6 +88,8 @@ def for_failure(run: RunDir, config: Config, kind: str, node: str | None, attemp
             longer.insert(0, f"parallel.timeout_seconds={seconds:g}")
         stacks = advise(run, "See where it hung", "stacks", "--attempt", attempt)
         return [stacks, *leave_out, resume, advise(run, "Or, if it may take that long", "resume", *longer)]
+    if kind == Class.ANOMALY:
+        return []  # Each anomaly has its own advice.
     if kind == Class.NOT_FINITE:
         return [
             advise(run, "See the last batch", "data show", "--step", max(last_line(run).get("step", 1), 1)),

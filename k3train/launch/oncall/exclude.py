@@ -15,6 +15,7 @@ from k3train.launch.status import status
 from k3train.launch.user import user_name
 from k3train.rundir import RunDir, bad_nodes
 from k3train.rundir.bad_nodes import bad_node_records, excluded_by_hand, forget_bad_node, record_by_hand
+from k3train.rundir.events import NodeExcluded
 from k3train.rundir.jobs import current_job
 
 _NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
@@ -52,8 +53,8 @@ def exclude(run: RunDir, words: Sequence[str], reason: str | None, *, now: bool,
         raise _refusal(run, error) from None
     effects = dict.fromkeys(nodes, effect)
     for _ in pauses(timeout, longest=0.5) if effect == "unanswered" else ():
-        answers = (event for event, _ in run.events.read(offset) if event.get("effect"))
-        effects |= {event["node"]: event["effect"] for event in answers if event["node"] in effects}
+        answers = (event for event, _ in run.events.read(offset) if isinstance(event, NodeExcluded))
+        effects |= {event.node: event.effect for event in answers if event.effect and event.node in effects}
         if "unanswered" not in effects.values():
             break
     steps = []

@@ -20,7 +20,21 @@ from k3train.launch.stacks import frames
 from k3train.launch.status import status
 from k3train.monitoring.headline import FIGURES
 from k3train.rundir import RunDir
-from k3train.rundir.journal import Entry
+from k3train.rundir.events import (
+    Event,
+    Failed,
+    Faulted,
+    NodeExcluded,
+    Ready,
+    Requeued,
+    Resumed,
+    Signalled,
+    StacksSaved,
+    Start,
+    Stopped,
+    Synced,
+    TimedOut,
+)
 
 _LOG_TAIL, _LOG_LINES, _MOST_EARLIER = 1 << 22, 12, 20
 _DONE = {"restart": "restarted all ranks", "requeue": "put the job back into the queue", "fail": "gave up"}
@@ -33,12 +47,12 @@ def why(run: RunDir) -> dict[str, Any]:
     """Of a run that goes on or has finished, the newest fault that it has survived."""
     now = status(run)
     state, events = now["state"], list(islice(run.events.backward(), RECENT_EVENTS))
-    faults = [event for event in events if event.get("kind") == "fault"]
+    faults = [event for event in events if isinstance(event, Faulted)]
     # A job that has not got as far as the trainer has no attempt of its own.
-    start = next((event for event in events if event.get("kind") == "start"), {})
-    unstarted = now["slurm_state"] is not None and start.get("job") != now["job_id"]
-    last = [] if unstarted else list(takewhile(lambda event: event.get("attempt") == now["attempt"], events))
-    final = next((fault for fault in faults if fault in last and fault["action"] != "restart"), None)
+    last_job = next((event.job for event in events if isinstance(event, Start)), None)
+    unstarted = now["slurm_state"] is not None and last_job != now["job_id"]
+    last = [] if unstarted else list(takewhile(lambda event: event.attempt == now["attempt"], events))
+    final = next((fault for fault in faults if fault in last and fault.action != "restart"), None)
     answer = {key: now[key] for key in ("dir", "state", "reason", "step", "checkpoint_step", "job_id", "slurm_state")}
     answer |= {key: now[key] for key in ("headline", *FIGURES)}
     answer |= _NO_FAULT | {"done": [], "traceback": [], "log_tail": [], "ended_it": state in ("failed", "stopped")}
@@ -53,51 +67,66 @@ def why(run: RunDir) -> dict[str, Any]:
     answer["earlier"] = [_brief(fault) for fault in earlier[:_MOST_EARLIER]]
     answer["earlier_count"] = len(earlier)
     answer["findings"] = [finding for finding in now["findings"] if finding["kind"] != "fault"]
+    answer["anomalies"] = now["anomalies"]
     return answer | {"next": _advice(run, now, answer)}
 
 
-def _brief(fault: Entry) -> dict[str, Any]:
-    known = {key: fault.get(key) for key in ("time", "attempt", "step", "class", "rank", "action")}
-    return known | {"host": fault.get("node"), "error": fault.get("message") or fault.get("reason")}
+def _brief(fault: Faulted) -> dict[str, Any]:
+    return {
+        "time": fault.time,
+        "attempt": fault.attempt,
+        "step": fault.step,
+        "class": fault.fault_class,
+        "rank": fault.rank,
+        "action": fault.action,
+        "host": fault.node,
+        "error": fault.message or fault.reason,
+    }
 
 
-def _incident(run: RunDir, fault: Entry, events: Sequence[Entry]) -> dict[str, Any]:
+def _incident(run: RunDir, fault: Faulted, events: Sequence[Event]) -> dict[str, Any]:
     found = _brief(fault)
-    attempt, rank, log = fault["attempt"], found["rank"], _log_of(run, fault["attempt"], found["host"])
-    own = [event for event in reversed(events) if event.get("attempt") == attempt]
-    done = [f"excluded {e['node']}" for e in own if e["kind"] == "node_excluded" and e["time"] >= fault["time"]]
-    done += [f"saved the stacks of {event['ranks']} ranks" for event in own if event["kind"] == "stacks"]
+    attempt = fault.attempt
+    rank = fault.rank
+    log = _log_of(run, attempt, fault.node)
+    own = [event for event in reversed(events) if event.attempt == attempt]
+    done = [f"excluded {event.node}" for event in own if isinstance(event, NodeExcluded) and event.time >= fault.time]
+    done += [f"saved the stacks of {event.ranks} ranks" for event in own if isinstance(event, StacksSaved)]
     said = f"{found['error'].rstrip('.')}. "
-    verdict = fault["reason"].partition(said)[2] if fault["action"] == "fail" else ""
-    done.append(_DONE.get(fault["action"], "stopped") + (f": {verdict}" if verdict else ""))
-    if fault["action"] != "fail":
-        resumes = (e for e in reversed(events) if e.get("kind") in ("resume", "ready") and e["attempt"] > attempt)
+    verdict = fault.reason.partition(said)[2] if fault.action == "fail" else ""
+    done.append(_DONE.get(fault.action, "stopped") + (f": {verdict}" if verdict else ""))
+    if fault.action != "fail":
+        resumes = (e for e in reversed(events) if isinstance(e, Resumed | Ready) and e.attempt > attempt)
         if resumed := next(resumes, None):
-            again = max(fault.get("step", 0) - resumed["step"], 0)
-            done.append(f"went on from step {resumed['step']}" + (f", with {again} to replay" if again else ""))
+            again = max(fault.step - resumed.step, 0)
+            done.append(f"went on from step {resumed.step}" + (f", with {again} to replay" if again else ""))
     trace = _hung_at(run, attempt, rank) if found["class"] == Class.HANG else _trace(log, rank, found["error"])
     degrees = degrees_of(run, attempt)
     place = None if rank is None else {axis: at for axis, at in place_of(rank, degrees).items() if degrees[axis] > 1}
     return found | {"place": place, "done": done, "traceback": trace, "log": log and str(log)}
 
 
-def _ending(run: RunDir, now: dict[str, Any], last: Sequence[Entry]) -> dict[str, Any]:
+def _ending(run: RunDir, now: dict[str, Any], last: Sequence[Event]) -> dict[str, Any]:
     """With no fault to show for it. `last` are the events of its last attempt."""
-    end = next((event for event in last if event["kind"] in ("failed", "stopped", "requeued")), {})
-    error, kinds = end.get("reason") or now["reason"], {event["kind"] for event in last}
-    found = {"error": error, "time": end.get("time"), "attempt": now["attempt"] if last else None}
+    end = next((event for event in last if isinstance(event, Failed | Stopped | Requeued)), None)
+    error = (end and end.reason) or now["reason"]
+    kinds = {type(event) for event in last}
+    found = {"error": error, "time": end and end.time, "attempt": now["attempt"] if last else None}
     if now["state"] == "stopped":
         return found | {"class": Class.USER_STOP if now["attempt"] or now["job_id"] else None, "error": now["reason"]}
     if now["state"] == "queued":
-        timed = "timed_out" in kinds or error == "SIGUSR2"
-        kind = Class.TIME_LIMIT if timed else Class.PREEMPTED if end or "signal" in kinds else Class.KILLED
+        timed = TimedOut in kinds or error == "SIGUSR2"
+        kind = Class.TIME_LIMIT if timed else Class.PREEMPTED if end or Signalled in kinds else Class.KILLED
         found |= {} if end else {"error": "its processes were ended before they could say why"}
         return found | {"class": kind, "action": "requeue", "done": [_DONE["requeue"]]}
     by_slurm = {"OUT_OF_MEMORY": Class.OUT_OF_MEMORY, "NODE_FAIL": Class.NODE, "TIMEOUT": Class.TIME_LIMIT}
     kind = Class.BAD_INPUT if end or not last else by_slurm.get(now["slurm_state"], Class.KILLED)
+    if end and now["anomalies"] and (now["shared_checkpoint_step"] or 0) >= now["steps"]:
+        kind = Class.ANOMALY
     if not end and last:
-        signs = [event for event in last if event["kind"] != "synced"] + [next(run.metrics.backward(), {})]
-        found |= {"host": now["host"], "time": max(sign.get("time", 0) for sign in signs)}
+        signs = [event.time for event in last if not isinstance(event, Synced)]
+        signs.append(next(run.metrics.backward(), {}).get("time", 0))
+        found |= {"host": now["host"], "time": max(signs)}
     log = log_path(run, None, None)
     tail = [] if end else _tail(log).splitlines()[-_LOG_LINES:]
     return found | {"class": kind, "log": log and str(log), "log_tail": tail}

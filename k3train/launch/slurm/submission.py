@@ -9,7 +9,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from submitit import SlurmExecutor
@@ -28,13 +28,14 @@ from k3train.launch.slurm.code import CodeCopy
 from k3train.launch.slurm.resources import cpus_asked_for, default_memory
 from k3train.launch.slurm.scheduler import job_is_over, node_descriptions
 from k3train.launch.slurm.task import run_job
+from k3train.launch.starting import preparing_start
 from k3train.launch.status import refuse_if_queued
 from k3train.orchestrator.origin import origin_if_there
 from k3train.planner.layout import fit_to_ranks
 from k3train.rundir import RunDir
+from k3train.rundir.experiment import Intent
 from k3train.rundir.jobs import record_job
 from k3train.rundir.lease import wait_until_free
-from k3train.rundir.remote import ADOPT
 
 _USUAL_GPUS = 8
 _GUARD = """\
@@ -82,12 +83,13 @@ def as_job(config: Config) -> tuple[Config, int, int]:
 class Submission:
     """Checks all that can be checked without the queue, and changes nothing until `submit`."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, intent: Intent = Intent.TRAIN) -> None:
+        self._intent = intent
         self.config, self.gpus, self.ranks_per_node = as_job(config)
         self._run = RunDir(config.run.dir)
         if {"%", "\\", ":"} & set(config.run.dir):
             raise InputError(f"run.dir={config.run.dir} has %, \\ or :, which a log's path or PYTHONPATH cannot hold")
-        self._adopts = check_run(self.config)
+        check_run(self.config, intent)
         self.warnings = split_groups(self.config.parallel, config.slurm.nodes, self.ranks_per_node)
         self.warnings += [warning["reason"] for warning in data_warnings(self.config, origin_if_there(self.config))]
         self._code = CodeCopy(self._run)
@@ -127,7 +129,7 @@ class Submission:
     def script(self) -> str:
         return self._executor().script()
 
-    def submit(self) -> str:
+    def submit(self, warn: Callable[[str], None]) -> str:
         """Gives the job's id."""
         run = self._run
         if not shutil.which("sbatch"):
@@ -139,20 +141,15 @@ class Submission:
         last_attempt = wait_until_free(run, job_is_over)
         for _, path in named_sources(self.config):
             prepared(path)
-        run.create()
-        self._code.write()
-        before = run.config_file.read_bytes() if run.config_file.exists() else None
-        run.save_config(self.config)
-        run.withdraw("stop")
-        if self._adopts:
-            run.request(ADOPT)
-        try:
-            with _credentials_exported(self.config.mlflow.uri):
-                job = self._executor().submit(run_job, str(run), self.ranks_per_node)
-        except FailedJobError as error:
-            if before is not None:
-                run.config_file.write_bytes(before)
-            raise InputError(f"Slurm refused the job: {str(error).strip()}") from None
+        with preparing_start(self.config, self._intent) as warnings:
+            for warning in warnings:
+                warn(warning)
+            self._code.write()
+            try:
+                with _credentials_exported(self.config.mlflow.uri):
+                    job = self._executor().submit(run_job, str(run), self.ranks_per_node)
+            except FailedJobError as error:
+                raise InputError(f"Slurm refused the job: {str(error).strip()}") from None
         record_job(run, job.job_id, last_attempt)
         return job.job_id
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from k3train.config import Config
 from k3train.orchestrator.process import join
 from k3train.rundir.checkup import CHECKUP, Finding
+from k3train.rundir.events import Checked
 from k3train.rundir.link import Link
 
 
@@ -67,4 +68,4 @@ class Team:
 
     def report(self, finding: Finding) -> None:
         if self.rank == 0:
-            self.link.record(CHECKUP, **asdict(finding))
+            self.link.record(Checked(**asdict(finding)))

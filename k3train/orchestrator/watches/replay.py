@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ import k3train
 from k3train.config import Config
 from k3train.config.saving import as_dict, flatten
 from k3train.orchestrator.candidates import device_name
+from k3train.rundir.anomalies import last_sound_step
 from k3train.rundir.branches import Lineage
+from k3train.rundir.events import Divergence, Ready, ReplayAgrees
 from k3train.rundir.journal import Entry
 from k3train.rundir.link import Link
 
@@ -63,7 +66,10 @@ class Replay:
         lineage: Lineage,
         step: int,
         saved: dict[str, str] | None,
+        report: Callable[[Divergence], None],
     ) -> None:
+        self._report = report
+        self._compare_every_steps = config.resilience.compare_every_steps
         self._link, self._exact, self._start = link, is_exact(config, device), step
         self._circumstances = _circumstances(config, device, kernels)
         unchanged = saved is not None and saved["circumstances"] == self._circumstances
@@ -72,12 +78,13 @@ class Replay:
         self._first = self._first_results(lineage) if self._exact or not config.rl.tasks else {}
         self._compared = 0
         if not self._exact:
-            self._part_ways()
+            self.part_ways()
 
     def state(self) -> dict[str, str]:
         return {"circumstances": self._circumstances, "course": self.course}
 
-    def _part_ways(self) -> None:
+    def part_ways(self) -> None:
+        """From here on, the run's numbers may differ from those of any other attempt on its course."""
         self.course = _digest(self.course, self._link.attempt)
 
     def _first_results(self, lineage: Lineage) -> dict[int, Entry]:
@@ -89,13 +96,21 @@ class Replay:
             elif (behind := behind + (line["step"] <= self._start)) > _LINES_BEHIND:
                 break
         unknown, alike = {line["attempt"] for line in lines}, set()
-        for event in run.events.backward():
+        for ready in run.events_of(Ready) if unknown else ():
+            if ready.course == self.course:
+                alike.add(ready.attempt)
+            unknown.discard(ready.attempt)
             if not unknown:
                 break
-            if event["kind"] == "ready":
-                unknown.discard(event["attempt"])
-                alike |= {event["attempt"]} if event.get("course") == self.course else set()
-        return {line["step"]: line for line in lines if line["attempt"] in alike}
+        return {line["step"]: line for line in self._sound(lines) if line["attempt"] in alike}
+
+    def _sound(self, lines: list[Entry]) -> list[Entry]:
+        """Without the results that a finding has put in doubt. A sound replay would differ from those."""
+        for finding in self._link.run.events_of(Divergence) if lines else ():
+            if finding.check != "loss":
+                last = last_sound_step(finding, self._compare_every_steps)
+                lines = [line for line in lines if line["step"] <= last or line["attempt"] > finding.attempt]
+        return lines
 
     def after_step(self, line: Entry) -> None:
         step = line["step"]
@@ -105,16 +120,16 @@ class Replay:
             return self._give_up()
         if key := next((key for key in _TOLERANCES if self._differs(key, first[key], line.get(key))), None):
             reason = f"its {key} is {line.get(key)!r}, and was {first[key]!r} in attempt {first['attempt']}"
-            self._link.record("divergence", step=step, check="replay", rank=None, node=None, reason=reason)
+            self._report(Divergence(step=step, check="replay", reason=reason))
             return self._give_up()
         self._compared += 1
         if not self._first:
-            self._link.record("replay_agrees", step=step, steps=self._compared, exact=self._exact)
+            self._link.record(ReplayAgrees(step=step, steps=self._compared, exact=self._exact))
 
     def _give_up(self) -> None:
         """Every later step would differ too."""
         self._first = {}
-        self._part_ways()
+        self.part_ways()
 
     def _differs(self, key: str, first: float | None, now: Any) -> bool:
         """The journal has null for what was not finite."""

@@ -1,4 +1,4 @@
-"""Rank 0 reports a spike of the loss, and asks for a rollback where the config allows one."""
+"""Rank 0 reports a spike of the loss or a divergence, and asks for a rollback where the config allows one."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Any
 
 from k3train.monitoring.spikes import SpikeWatch
 from k3train.orchestrator.learner import Learner
+from k3train.rundir.anomalies import AnomalyLog, of_loss
 from k3train.rundir.branches import REQUEST, Lineage, ask_for
 from k3train.rundir.checkpoints import REMOTE, Checkpoint, Tier
+from k3train.rundir.events import Divergence, RollbackFailed, Spike
 from k3train.rundir.link import Link
 from k3train.rundir.rollback import new_rollback
 
@@ -18,8 +20,15 @@ class Spikes:
     """`saved` is what `state` gave when the checkpoint `resumed` was made."""
 
     def __init__(
-        self, trainer: Learner, link: Link, lineage: Lineage, resumed: Checkpoint | None, saved: dict[str, Any] | None
+        self,
+        trainer: Learner,
+        link: Link,
+        lineage: Lineage,
+        resumed: Checkpoint | None,
+        saved: dict[str, Any] | None,
+        anomalies: AnomalyLog,
     ) -> None:
+        self._anomalies = anomalies
         self._trainer, self._link, self._settings = trainer, link, trainer.config.resilience
         self._branch = lineage.branch
         self._left = self._settings.max_rollbacks - sum(rollback.automatic for rollback in lineage.rollbacks)
@@ -41,24 +50,42 @@ class Spikes:
         if (regime := self._trainer.loss_regime()) is None:
             return
         if regime != self._regime:
-            self._regime, self._watch = regime, SpikeWatch()
+            if self._watch.length and not self._watch.has_diverged:
+                self._report_divergence(f"had not come back when the data changed at step {step}")
+            self._regime = regime
+            self._watch = self._watch.for_other_data()
         if not (line["tokens"] and math.isfinite(loss)):
             return
         watch = self._watch
-        watch.add(step, loss, self._settings.spike_threshold)
+        watch.add(step, loss, self._settings.spike_threshold, math.log(self._trainer.config.model.vocab_size))
+        if watch.has_diverged:
+            self._report_divergence(f"is still {loss:.4f} at step {step}")
+        elif watch.length:
+            reason = f"the loss spiked at step {watch.first_step}, from about {watch.usual:.4f}, and has not come back"
+            self._anomalies.add(of_loss("spike", watch.first_step, self._branch, reason))
+        else:
+            self._anomalies.end_spikes(self._branch, step)
         if watch.length == 1 and not self._is_known(step):
-            details = {"loss": loss, "expected": watch.usual, "grad_norm": line["grad_norm"]}
-            self._link.record("spike", step=step, branch=self._branch, **details)
+            self._link.record(
+                Spike(step=step, branch=self._branch, loss=loss, expected=watch.usual, grad_norm=line["grad_norm"])
+            )
         if watch.length == self._settings.rollback_after_steps and self._settings.max_rollbacks:
             try:
                 self._ask(step)
             except OSError as error:
-                self._link.record("rollback_failed", step=step, reason=str(error))
+                self._link.record(RollbackFailed(step=step, reason=str(error)))
+
+    def _report_divergence(self, outcome: str) -> None:
+        """The spike becomes an anomaly that no later loss ends."""
+        first = self._watch.first_step
+        reason = f"the loss rose from about {self._watch.usual:.4f}, and {outcome}"
+        if self._anomalies.add(of_loss("divergence", first, self._branch, f"it diverged at step {first}: {reason}")):
+            self._link.record(Divergence(step=first, check="loss", reason=reason))
+        self._anomalies.end_spikes(self._branch, first)
 
     def _is_known(self, step: int) -> bool:
-        same = {"kind": "spike", "step": step, "branch": self._branch}.items()
         try:
-            return any(same <= event.items() for event in self._link.run.events.backward())
+            return any(spike.step == step and spike.branch == self._branch for spike in self._link.run.events_of(Spike))
         except OSError:
             return False
 
@@ -66,7 +93,7 @@ class Spikes:
         run, first, way_back = self._link.run, self._watch.first_step, self.way_back
         if way_back is None:
             reason = f"it has used the {self._settings.max_rollbacks} of resilience.max_rollbacks"
-            return self._link.record("rollback_failed", step=step, reason=reason)
+            return self._link.record(RollbackFailed(step=step, reason=reason))
         shared, local = ([c.step for c in tier.committed()] for tier in (Tier.shared(run), Tier.local(run)))
         steps = sorted({*shared, *filter(None, [self._in_remote])}) or [0]
         # Should the nodes lose theirs, the resume takes an older one and repeats the steps between.
@@ -74,7 +101,7 @@ class Spikes:
         # Where the margin reaches beyond the oldest checkpoint, that one has to do.
         to = max((kept for kept in steps if kept <= way_back), default=steps[0])
         if to >= first:
-            self._link.record("rollback_failed", step=step, reason=f"no checkpoint is from before step {first}")
+            self._link.record(RollbackFailed(step=step, reason=f"no checkpoint is from before step {first}"))
         elif not run.requested(REQUEST):
             skip, reason = (max(to, way_back) + 1, step), f"the loss spiked at step {first}"
             ask_for(run, new_rollback(to, skip, reason, automatic=True, in_remote=to not in (0, *shared, *local)))

@@ -17,6 +17,7 @@ from k3train.model.moe import Experts
 from k3train.monitoring.slowness import Sample, Slowness
 from k3train.orchestrator.learner import Learner
 from k3train.parallel.waiting import waits
+from k3train.rundir.events import SlowHostFound
 from k3train.rundir.link import Link
 from k3train.rundir.timing import write_timing
 from k3train.storage.deadline import in_background
@@ -68,7 +69,9 @@ class Timing:
         if host := next((host for host in self._slowness.slow_hosts() if host.node not in self._flagged), None):
             self._flagged.add(host.node)
             swap = self._settings.replace_slow_hosts
-            self._link.record("slow_host", step=self._trainer.step, **host._asdict(), swap=swap)
+            self._link.record(
+                SlowHostFound(step=self._trainer.step, node=host.node, ranks=host.ranks, ratio=host.ratio, swap=swap)
+            )
         if host or time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES:
             self._write()
         return figures

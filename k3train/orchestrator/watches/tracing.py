@@ -16,6 +16,7 @@ from k3train.checkpoint.agreement import from_first_rank, to_first_rank
 from k3train.config import Config
 from k3train.errors import InputError
 from k3train.parallel.mesh import Mesh
+from k3train.rundir.events import Profiled, ProfileFailed
 from k3train.rundir.link import Link
 from k3train.rundir.profiles import REQUEST, Wish, trace_file, wished_for
 from k3train.storage import locate
@@ -48,7 +49,7 @@ class Tracing:
             finally:
                 self._link.run.withdraw(REQUEST)
         except (OSError, InputError) as error:
-            self._link.record("profile_failed", id=None, reason=str(error))
+            self._link.record(ProfileFailed(id=None, reason=str(error)))
             return None
 
     @contextmanager
@@ -98,9 +99,9 @@ class Tracing:
         reports = to_first_rank([file, self._error])
         errors = [error for _, error in reports if error]
         if files := [file for file, _ in reports if file]:
-            link.record("profile", id=wish.id, step=steps[0], steps=len(steps), files=files, errors=errors[:8])
+            link.record(Profiled(id=wish.id, step=steps[0], steps=len(steps), files=files, errors=errors[:8]))
         elif reports:
-            link.record("profile_failed", id=wish.id, reason=next(iter(errors), "the run has none of those ranks"))
+            link.record(ProfileFailed(id=wish.id, reason=next(iter(errors), "the run has none of those ranks")))
         from_first_rank(lambda: None)  # The others must not begin a step, with its shorter allowance, meanwhile.
         self._wish, self._profiler, self._steps, self._error = None, None, [], None
 

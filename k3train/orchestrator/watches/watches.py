@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from k3train.checkpoint.agreement import to_first_rank
@@ -12,15 +13,20 @@ from k3train.orchestrator.watches.spikes import Spikes
 from k3train.orchestrator.watches.timing import Timing
 from k3train.orchestrator.watches.tracing import Tracing
 from k3train.orchestrator.watches.weights import WeightWatch
+from k3train.rundir.anomalies import AnomalyLog, of_corruption
 from k3train.rundir.branches import Lineage
 from k3train.rundir.checkpoints import Checkpoint
+from k3train.rundir.events import Divergence
 from k3train.rundir.link import Link
 
 Line = dict[str, Any]
 
 
 class Watches:
-    """All ranks make one once the trainer holds its state. `saved` is that of the checkpoint `resumed`."""
+    """All ranks make one once the trainer holds its state.
+
+    `saved` is the state of the checkpoint `resumed`. Only rank 0 has `anomalies`.
+    """
 
     def __init__(
         self,
@@ -30,17 +36,41 @@ class Watches:
         kernels: object,
         resumed: Checkpoint | None,
         saved: dict[str, Any],
+        anomalies: AnomalyLog | None,
     ) -> None:
         config, mesh, nodes = trainer.config, trainer.mesh, to_first_rank(link.node)
         self._trainer, self.tracing = trainer, Tracing(config, mesh, link)
-        self._timing, self._weights = Timing(trainer, link, nodes), WeightWatch(trainer.model, link, nodes)
+        self._link = link
+        self._branch = lineage.branch
+        self._anomalies = anomalies
+        self._timing = Timing(trainer, link, nodes)
+        self._weights = WeightWatch(trainer.model, link, nodes, self._report)
         trainer.before_update, trainer.untraced = self._weights.before_update, self.tracing.paused
         self._on_first_rank: tuple[Spikes, Replay] | None = None
-        if mesh.world.rank == 0:
+        if anomalies:
             self._on_first_rank = (
-                Spikes(trainer, link, lineage, resumed, saved.get("spikes")),
-                Replay(config, mesh.device, kernels, link, lineage, trainer.step, saved.get("replay")),
+                Spikes(trainer, link, lineage, resumed, saved.get("spikes"), anomalies),
+                Replay(config, mesh.device, kernels, link, lineage, trainer.step, saved.get("replay"), self._report),
             )
+
+    def _report(self, finding: Divergence) -> None:
+        self._link.record(finding)
+        self._add_corruption(finding)
+
+    def _add_corruption(self, finding: Divergence) -> None:
+        if self._anomalies and self._on_first_rank:
+            self._on_first_rank[1].part_ways()
+            every = self._trainer.config.resilience.compare_every_steps
+            self._anomalies.add(of_corruption(replace(finding, attempt=self._link.attempt), self._branch, every))
+
+    @property
+    def found_corruption(self) -> bool:
+        """Whether this rank has found its own weights changed in the last step."""
+        return self._weights.changed_at == self._trainer.step
+
+    def hear_of_corruption(self, step: int) -> None:
+        """Some rank's `found_corruption` was true. Its event, with the details, goes to the journal by itself."""
+        self._add_corruption(Divergence(step=step, check="weights", reason="a rank found its weights changed"))
 
     def state(self) -> dict[str, Any]:
         if self._on_first_rank is None:

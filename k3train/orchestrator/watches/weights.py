@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from k3train.errors import some
 from k3train.orchestrator.watches.checksums import Checksums, digest
 from k3train.parallel.cuts import cuts_of
 from k3train.parallel.sharded import ShardedModel
+from k3train.rundir.events import Divergence
 from k3train.rundir.link import Link
 
 # All weights of a kind have their copies on the same ranks.
@@ -36,14 +37,17 @@ def _by_kind(model: ShardedModel) -> tuple[dict[str, dict[str, Tensor]], dict[st
 class WeightWatch:
     """All ranks call it together. `nodes` names each rank's on rank 0."""
 
-    def __init__(self, model: ShardedModel, link: Link, nodes: Sequence[str]) -> None:
+    def __init__(
+        self, model: ShardedModel, link: Link, nodes: Sequence[str], report: Callable[[Divergence], None]
+    ) -> None:
+        self._on_finding = report
         self._config, self._mesh, self._link, self._nodes = model.config, model.mesh, link, nodes
         tensors, self._holders = _by_kind(model)
         self._checksums = [Checksums(tensors[kind], model.mesh.device) for kind in _KINDS]
         self._guards = model.config.resilience.guard_weights
         self._after_update = self._take() if self._guards else []
         self._before_update: list[Tensor] = []
-        self._has_changed = False
+        self.changed_at: int | None = None  # The first step in which this rank found its own weights changed.
         self._reported: set[tuple[int, int]] = set()
 
     def _take(self) -> list[Tensor]:
@@ -54,7 +58,7 @@ class WeightWatch:
 
     def after_step(self, step: int) -> None:
         """The step has ended by waiting for the device, so reading from it here holds nothing up."""
-        if self._before_update and not self._has_changed:
+        if self._before_update and self.changed_at is None:
             self._check_own(step)
         every = self._config.resilience.compare_every_steps
         compares = every and self._mesh.stage.size > 1 and (step % every == 0 or step == self._config.train.steps)
@@ -65,16 +69,20 @@ class WeightWatch:
     def _check_own(self, step: int) -> None:
         for checksums, then, now in zip(self._checksums, self._after_update, self._before_update, strict=True):
             if not torch.equal(then, now):
-                rank, node, self._has_changed = self._mesh.world.rank, self._link.node, True
+                self.changed_at = step
+                rank = self._mesh.world.rank
+                node = self._link.node
                 name, first = checksums.place(int((then != now).nonzero()[0]))
                 reason = f"rank {rank} on {node} found its part of {name} changed, near value {first}, with no update"
-                details = {"rank": rank, "node": node, "tensor": name, "reason": reason}
-                return self._link.record("divergence", step=step, check="weights", **details)
+                self._on_finding(
+                    Divergence(step=step, check="weights", rank=rank, node=node, tensor=name, reason=reason)
+                )
+                return
 
     def _compare(self, step: int) -> None:
         world, kinds = self._mesh.world, len(_KINDS)
         table = torch.zeros(world.size, 1 + 2 * kinds, dtype=torch.long, device=self._mesh.device)
-        table[world.rank, : 1 + kinds] = torch.tensor([self._has_changed, *self._holders.values()])
+        table[world.rank, : 1 + kinds] = torch.tensor([self.changed_at is not None, *self._holders.values()])
         table[world.rank, 1 + kinds :] = torch.stack([digest(sums) for sums in self._after_update])
         world.all_reduce(table)
         if world.rank == 0:
@@ -102,5 +110,5 @@ class WeightWatch:
             reason = f"the {kind} of {who} differ from their other copies"
         else:
             reason = f"the copies of the {kind} differ between {who}, with no majority"
-        details = {"rank": rank, "node": nodes.pop() if len(nodes) == 1 else None, "ranks": odd, "reason": reason}
-        self._link.record("divergence", step=step, check="replicas", **details)
+        node = nodes.pop() if len(nodes) == 1 else None
+        self._on_finding(Divergence(step=step, check="replicas", rank=rank, node=node, ranks=odd, reason=reason))

@@ -35,6 +35,7 @@ from k3train.posttrain.rl.teachers import Teachers
 from k3train.posttrain.rl.transcript import Transcript
 from k3train.posttrain.rl.validation import held_out_figures
 from k3train.rundir.branches import Gap
+from k3train.rundir.events import EnvironmentFailed, Event, RolloutsRestarted, VerdictsLost
 from k3train.rundir.gauges import interval
 from k3train.rundir.link import Link
 from k3train.rundir.samples import write_samples
@@ -70,7 +71,7 @@ class PolicyLearner(Learner):
             self._transcript = Transcript.at_first(config)
         self._sampler = Sampler(self.model, self._pool, self._transcript, self._beat, lambda: self.untraced())
         if restarted := self.backlog.restore(reader):
-            self._record("rollouts_restarted", prompts=restarted[0], reason=restarted[1])
+            self._record(RolloutsRestarted(step=self.step + 1, prompts=restarted[0], reason=restarted[1]))
 
     def _position(self) -> dict[str, Any]:
         return {"rl": self.backlog.capture()}
@@ -111,9 +112,9 @@ class PolicyLearner(Learner):
         seconds = max(allowed.hang_timeout_seconds, slow * allowed.start_timeout_seconds)
         self._link.expect("main", f"{activity} of step {self.step + 1}", seconds + more)
 
-    def _record(self, kind: str, **details: Any) -> None:
+    def _record(self, event: Event) -> None:
         if self.mesh.world.rank == 0:
-            self._link.record(kind, step=self.step + 1, **details)
+            self._link.record(event)
 
     def compute_gradients(self) -> dict[str, Any]:
         config, step, began = self.config, self.step + 1, time.perf_counter()
@@ -152,12 +153,15 @@ class PolicyLearner(Learner):
             counts["failed"] += (failed := int((~harvest.done).sum()))
             if failed:
                 fault = first_fault(mesh, config, own)
-                self._record("environment_failed", count=failed, **fault)
+                self._record(
+                    EnvironmentFailed(step=self.step + 1, count=failed, domain=fault["domain"], reason=fault["reason"])
+                )
                 reason = f"in the domain {fault['domain']}, {fault['reason']}"
             if self._judge:
                 counts.update(dict(zip(("judge_asked", "judge_retried", "judge_lost"), judged.counts, strict=True)))
             if judged.counts[2]:
-                self._record("verdicts_lost", count=judged.counts[2], reason=(lost := first_said(mesh, judged.reason)))
+                lost = first_said(mesh, judged.reason)
+                self._record(VerdictsLost(step=self.step + 1, count=judged.counts[2], reason=lost))
                 reason = f"the judge failed: {lost}"
             if rewards.known.any():
                 return harvest, rewards, dict(counts)

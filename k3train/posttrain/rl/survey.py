@@ -20,6 +20,7 @@ from k3train.posttrain.rl.rollout import Rollout
 from k3train.posttrain.rl.sampler import Sampler
 from k3train.posttrain.rl.syllabus import Draw, Split, Syllabus
 from k3train.posttrain.rl.transcript import Transcript
+from k3train.rundir.events import Answered, Progressed
 from k3train.rundir.link import Link
 
 _ANSWERS_IN_A_MESSAGE = 256
@@ -63,9 +64,9 @@ def survey(
 ) -> dict[str, Any]:
     """With ``model.pretrained``. Without `new` it is for lengths, of all problems but the first `done`."""
 
-    def report(**details: Any) -> None:
+    def report(event: Answered | Progressed) -> None:
         if mesh.world.rank == 0:
-            link.record("answers", **details)
+            link.record(event)
 
     settings = config.rl
     allowance = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
@@ -75,7 +76,7 @@ def survey(
         else:
             count, draws = _for_scores(config, pool.sizes, limit, new)
         draws = itertools.islice(draws, done, None)
-        report(done=done, problems=count)
+        report(Progressed(done=done, problems=count))
         Backends(config, mesh, link, in_run=False).settle(None)
         model = ShardedModel(config, mesh)
         fill_first_weights(model)
@@ -84,7 +85,7 @@ def survey(
             own = [rollout for rollouts in sampler.complete(wave, answers) for rollout in rollouts]
             rows = [_row(rollout) for rollout in send_rollouts(mesh, ((0, _bare(rollout)) for rollout in own))]
             for first in range(0, len(rows), _ANSWERS_IN_A_MESSAGE):
-                report(rows=rows[first : first + _ANSWERS_IN_A_MESSAGE])
+                report(Answered(rows=rows[first : first + _ANSWERS_IN_A_MESSAGE]))
             done += len(wave)
-            report(done=done, problems=count)
+            report(Progressed(done=done, problems=count))
     return {}

@@ -14,7 +14,7 @@ from k3train.config import Config
 from k3train.errors import InputError, some
 from k3train.model.backbone import Sources
 from k3train.model.k3 import K3
-from k3train.orchestrator.origin import read_origin
+from k3train.orchestrator.origin import read_held_origin
 from k3train.orchestrator.weights import fill_from
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.sharded import ShardedModel
@@ -65,7 +65,9 @@ class Teachers:
     def __init__(self, config: Config, mesh: Mesh, expect: Callable[[str], None]) -> None:
         self._config, self._expect = config, expect
         # A teacher that is still training must not change from step to step, or from rank to rank.
-        self._origins = from_first_rank(lambda: [read_origin(teacher.path) for teacher in config.distill.teachers])
+        self._origins = from_first_rank(
+            lambda: [read_held_origin(config, teacher.path) for teacher in config.distill.teachers]
+        )
         configs = [as_teacher(config, origin.model) for origin in self._origins]
         shells = {sizes: _Shell(each, mesh) for sizes, each in {each.model: each for each in configs}.items()}
         self._shells = [shells[each.model] for each in configs]

@@ -17,7 +17,7 @@ from k3train.data.prepare.encode import Encoder
 from k3train.data.prepare.records import BrokenRecord, Fields, check_encoding
 from k3train.data.tokenizer import END_OF_MESSAGE, Tokenizer, load_tokenizer
 from k3train.errors import InputError
-from k3train.orchestrator.origin import read_origin
+from k3train.orchestrator.origin import read_held_origin
 from k3train.posttrain.environments.calls import EnvironmentFault, Message, Opening
 from k3train.storage import Location, locate
 
@@ -49,7 +49,7 @@ class Transcript:
     def at_first(cls, config: Config) -> Transcript:
         """For a run with no checkpoint yet: as ``model.pretrained`` was tuned."""
         try:
-            origin = read_origin(config.model.pretrained) if config.model.pretrained else None
+            origin = read_held_origin(config, config.model.pretrained) if config.model.pretrained else None
         except InputError as error:
             raise InputError(f"model.pretrained: {error}") from None
         name = config.rl.tokenizer

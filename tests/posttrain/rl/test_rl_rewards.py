@@ -17,6 +17,7 @@ from k3train.posttrain.rl.references import References, write_lengths
 from k3train.posttrain.rl.rewards import Judged, judge_harvest, rewards_of
 from k3train.posttrain.rl.rollout import Phase, Rollout
 from k3train.posttrain.rl.syllabus import Draw
+from k3train.rundir.events import Answered, Progressed
 from k3train.storage import locate
 from tests.support.ranks import on_ranks
 from tests.support.services import free_ports
@@ -60,6 +61,8 @@ def test_the_judges_length_rule_counts_the_reply_too(tmp_path):
         check_run(config)
 
     row = {"task": 0, "id": "a", "length": 5, "counts_thinking": True, "generated": 30, "truncated": False}
-    (answers := Tally(config)).hear({"rows": [row | {"score": None, "fault": None}], "done": 1, "problems": 1})
+    answers = Tally(config)
+    answers.hear(Answered(rows=[row | {"score": None, "fault": None}]))
+    answers.hear(Progressed(done=1, problems=1))
     write_lengths(locate(tmp_path / "l.json"), "sft", {kind: {"a": x["a"][0]} for kind, x in answers.lengths.items()})
     assert on_ranks(1, _judged_lengths, config) == [([[1, 0]], [[5, 5]])]

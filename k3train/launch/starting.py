@@ -1,0 +1,56 @@
+"""What a start by a person changes on disk, once its checks have passed. A local run and a submitted one share it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from k3train.config import Config
+from k3train.errors import InputError
+from k3train.rundir import RunDir
+from k3train.rundir.catalog import doubts_about, folder_checkpoint
+from k3train.rundir.checkpoints import DamagedCheckpoint
+from k3train.rundir.experiment import Intent
+from k3train.rundir.holds import checkpoints_needed, held_path, update_holds
+from k3train.rundir.remote import Remote
+from k3train.storage import locate
+from k3train.storage.deadline import within
+
+_ANSWER_SECONDS = 5
+
+
+@contextmanager
+def preparing_start(config: Config, intent: Intent) -> Iterator[list[str]]:
+    """Claims the remote folder, holds the checkpoints that the run reads and saves its config. Yields warnings.
+
+    If the block fails, the run has its earlier config again, and an adopted folder its earlier owner.
+    """
+    run = RunDir(config.run.dir)
+    run.create()
+    earlier = run.config_file.read_bytes() if run.config_file.exists() else None
+    with ExitStack() as stack:
+        if config.checkpoint.remote:
+            remote = Remote(run, config.checkpoint.remote)
+            if intent == Intent.ADOPT:
+                stack.enter_context(remote.adopting())
+            else:
+                with suppress(OSError):  # If it does not answer, its owner is checked before the first upload.
+                    within(_ANSWER_SECONDS, remote, remote.claim)
+        warnings = update_holds(config, run.saved_config()) + _doubts_about_sources(config)
+        run.save_config(config)
+        run.withdraw("stop")
+        try:
+            yield warnings
+        except Exception:
+            if earlier is not None:
+                locate(run.config_file).write_bytes(earlier)
+            raise
+
+
+def _doubts_about_sources(config: Config) -> list[str]:
+    doubts = []
+    for path in checkpoints_needed(config):
+        with suppress(OSError, InputError, DamagedCheckpoint):  # Whoever reads the checkpoint reports that.
+            if checkpoint := folder_checkpoint(held_path(config, path)):
+                doubts += [f"{path}: {doubt}" for doubt in doubts_about(checkpoint)]
+    return doubts

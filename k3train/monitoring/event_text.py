@@ -1,0 +1,170 @@
+"""Events in words, for the terminal, the logs, the report and alerts."""
+
+from __future__ import annotations
+
+from k3train.config.saving import describe
+from k3train.errors import some
+from k3train.monitoring.wording import amount, batches, step_range
+from k3train.rundir import events
+from k3train.rundir.events import Event
+
+_PLACES = {"local": " on the nodes", "remote": " in checkpoint.remote"}
+_ACTIONS = {"restart": "Going on", "requeue": "The job needs other nodes"}
+
+
+def event_line(event: Event) -> str | None:
+    """One line for a person, or None for an event that is not worth one."""
+    return _of_attempts(event) or _of_nodes(event) or _of_checkpoints(event) or _of_training(event)
+
+
+def fault_words(fault: events.Faulted) -> str:
+    return f"fault ({fault.fault_class.replace('_', ' ')}): {fault.reason}"
+
+
+def _plural(count: int, noun: str) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
+def _of_attempts(event: Event) -> str | None:
+    match event:
+        case events.Start():
+            return f"attempt {event.attempt} starts on {event.host}"
+        case events.ConfigChanged():
+            return f"settings changed: {describe(event.changes)}"
+        case events.Ready():
+            sizes = f"{amount(event.parameters)} parameters ({amount(event.active_parameters)} active)"
+            return f"{sizes} on {event.ranks} x {event.device}"
+        case events.Signalled():
+            return f"got {event.signal}: saving at the end of this step"
+        case events.RequeueFailed():
+            return f"warning: {event.reason}"
+        case events.Faulted() if event.action in _ACTIONS:
+            return f"{fault_words(event).rstrip('.')}. {_ACTIONS[event.action]}"
+        case events.Finished():
+            return f"finished at step {event.step}"
+        case events.Stopped():
+            return f"stopped at step {event.step} ({event.reason})"
+        case events.Requeued():
+            return f"stopped at step {event.step} ({event.reason}); the job goes back into the queue"
+        case events.Failed():
+            return f"failed: {event.reason}"
+        case events.MlflowBehind():
+            return f"warning: MLflow is behind ({event.reason}). Nothing is lost: k3 sync fills it in"
+        case events.AlertFailed():
+            return f"warning: alerts are not getting through: {event.reason}"
+    return None
+
+
+def _of_nodes(event: Event) -> str | None:
+    match event:
+        case events.NodeExcluded():
+            return f"excluded {event.node}: {event.reason}"
+        case events.NodeReadmitted():
+            return f"{event.node} is no longer excluded"
+        case events.SlowHostFound():
+            ranks = f"{_plural(len(event.ranks), 'rank')} {some(map(str, event.ranks), 8)}"
+            return f"warning: {event.node} is slow: {ranks} took {event.ratio:.2f} times as long for the same work"
+        case events.StacksSaved():
+            return f"the stacks of {event.ranks} ranks are in {event.file}"
+        case events.NvmlUnread():
+            return f"warning: NVML cannot be read, so the GPUs' load and temperature are not recorded: {event.reason}"
+        case events.KernelsChosen():
+            return _kernels(event)
+        case events.KernelFailed():
+            form = f"the {event.backend} form of {event.operator}"
+            return f"warning: {form} FAILED its check, and is not used: {event.reason}"
+    return None
+
+
+def _kernels(event: events.KernelsChosen) -> str:
+    operators: dict[str, list[str]] = {}
+    for operator, backend in event.choice.items():
+        operators.setdefault(backend, []).append(operator)
+    listed = "; ".join(f"{backend} for {', '.join(names)}" for backend, names in operators.items())
+    return f"kernels: {listed}" if event.tried else f"kernels, as recorded: {listed}"
+
+
+def _of_checkpoints(event: Event) -> str | None:
+    match event:
+        case events.Resumed():
+            return f"resumed from the checkpoint of step {event.step}{_place(event.tier)}"
+        case events.Saved() if event.tier != "local":  # Those come every few steps.
+            return f"saved step {event.step}{_place(event.tier)} ({amount(event.bytes, 'B')} in {event.seconds:.1f} s)"
+        case events.SaveFailed():
+            return f"warning: a save{_place(event.tier)} failed, and will be tried again: {event.reason}"
+        case events.SavePutOff():
+            return f"warning: the save of step {event.step} is put off until the last one has been written"
+        case events.SaveUnmirrored():
+            return f"warning: from step {event.step}, some shards on the nodes have one copy only: {event.reason}"
+        case events.CheckpointDamaged():
+            return f"warning: the checkpoint of step {event.step} is damaged, and is not uploaded: {event.reason}"
+        case events.CheckpointSkipped():
+            return f"skipped the checkpoint of step {event.step}{_place(event.tier)}: {event.reason}"
+        case events.CopySkipped():
+            return f"warning: a shard of step {event.step} came from its other copy: {event.reason}"
+        case events.RemoteUnread():
+            return f"warning: checkpoint.remote cannot be read: {event.reason}"
+        case events.UploadAbandoned():
+            return f"warning: checkpoint.remote is behind ({event.reason}). k3 sync tries again"
+    return None
+
+
+def _place(tier: str) -> str:
+    return _PLACES.get(tier, "")
+
+
+def _of_training(event: Event) -> str | None:
+    match event:
+        case events.StageBegan():
+            batch = f"{event.global_batch} sequences of {event.seq_len} tokens"
+            return f"stage {event.stage} begins at step {event.step}: {batch}"
+        case events.DataWarning():
+            return f"warning: {event.reason}"
+        case events.StepSkipped():
+            return f"warning: step {event.step} had a gradient that was not finite, and changed nothing"
+        case events.ExpertCollapse():
+            load = f"one expert has {event.expert_load:.1f} times its share"
+            return f"warning: routing collapsed by step {event.step}: {load}"
+        case events.Spike():
+            return f"warning: the loss spiked to {event.loss:.4f} at step {event.step}, from about {event.expected:.4f}"
+        case events.Divergence(check="loss"):
+            return f"warning: the run has diverged at step {event.step}: {event.reason}"
+        case events.Divergence():
+            return f"warning: step {event.step} may have been miscomputed: {event.reason}"
+        case events.ReplayAgrees():
+            return f"the replay up to step {event.step} agrees with its first results"
+        case events.RolledBack():
+            skipped = f", skipping {batches(*event.skip)}" if event.skip else ""
+            return f"rolled back from step {event.from_step} to {event.step}{skipped} ({event.reason})"
+        case events.RollbackFailed():
+            return f"warning: the run is not rolled back: {event.reason}"
+        case events.Profiled():
+            steps = step_range(event.step, event.step + event.steps - 1)
+            return f"traced {steps} into {event.files[0].rpartition('/')[0]}"
+        case events.ProfileFailed():
+            return f"warning: tracing failed: {event.reason}"
+        case events.EnvironmentFailed():
+            rollouts = f"{event.count} {_plural(event.count, 'rollout')} of {event.domain}"
+            return f"warning: {rollouts} failed in {_steps_of(event)}: {event.reason}"
+        case events.VerdictsLost():
+            return f"warning: {event.count} of the judge's verdicts went missing in {_steps_of(event)}: {event.reason}"
+        case events.RolloutsRestarted():
+            prompts = f"{event.prompts} {_plural(event.prompts, 'prompt')}"
+            return f"the paused rollouts of {prompts} start again in step {event.step}: {event.reason}"
+    return None
+
+
+def _steps_of(event: events.Recurring) -> str:
+    return step_range(event.step, event.last_step or event.step)
+
+
+def topic_of(event: Event) -> tuple[str, str | None]:
+    """What two events share if one repeats the other: the kind, and the tier, node or domain where it matters."""
+    match event:
+        case events.SaveFailed():
+            return event.kind, event.tier
+        case events.SlowHostFound():
+            return event.kind, event.node
+        case events.EnvironmentFailed():
+            return event.kind, event.domain
+    return event.kind, None

@@ -1,0 +1,100 @@
+"""Whether a config describes the experiment that a run directory already holds."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+from k3train.config import Config
+from k3train.config.saving import as_dict, describe, differences
+from k3train.errors import InputError
+
+
+class Intent(Enum):
+    """What the user has asked of a run directory that may hold work already."""
+
+    TRAIN = auto()  # k3 train or k3 submit: it goes on only with the same experiment.
+    RESUME = auto()  # k3 resume RUN: the user has named each change.
+    ADOPT = auto()  # k3 resume URL: it also takes over checkpoint.remote.
+
+
+# A key that is in neither list decides what the run learns. So a setting that is added later is safe by default.
+_OPERATIONAL_SECTIONS = ("parallel", "memory", "kernels", "checkpoint", "resilience", "slurm", "mlflow", "alerts")
+_OPERATIONAL_KEYS = {
+    "run": {"name", "dir", "next_stage"},
+    "model": {"preset"},
+    "data": {"validation", "cache_mb"},
+    "train": {"steps", "micro_batch", "device", "deterministic", "eval_every_steps", "eval_sequences", "peak_tflops"},
+    "optim": {"max_skipped_steps"},
+    "rl": {"prefill_tokens", "workers", "call_timeout_seconds", "patience_seconds", "snapshot_kb", "samples"},
+    "judge": {"url", "key_variable", "timeout_seconds", "retries", "concurrency"},
+    "distill": {"keep_on_host"},
+}
+# What run.next_stage lets a config change.
+_OF_A_STAGE = ("data.sources", "data.seq_len", "train.global_batch", "stages", "optim.")
+# Gives a dataset's fingerprint from its path, or the path if it is not known.
+Fingerprints = Callable[[str], str]
+
+
+def check_same_experiment(saved: Config, config: Config, step: int, then: Fingerprints, now: Fingerprints) -> None:
+    """Refuses a config that would go on from the run's `step` as another experiment.
+
+    Datasets are compared by their contents, so that they may have moved.
+    """
+    stages = min(len(saved.stages), len(config.stages))
+    before = _defining(saved, step, stages, then)
+    after = _defining(config, step, stages, now)
+    keys = list(differences(before, after))
+    is_finished = saved.train.steps <= step < config.train.steps
+    if config.run.next_stage and is_finished:
+        keys = [key for key in keys if not key.startswith(_OF_A_STAGE)]
+    if not keys:
+        return
+    all_changes = differences(as_dict(saved), as_dict(config))
+    changes = {key: all_changes[key] for key in keys if key in all_changes}
+    if not changes:
+        return  # Only a dataset's contents differ, which the check of the data explains.
+    problem = f"run.dir={config.run.dir} holds another experiment, at step {step}: {describe(changes)}."
+    if config.run.next_stage and step < saved.train.steps:
+        problem += f" A next stage begins once the run has reached its train.steps={saved.train.steps}."
+    if any(key.startswith("model.") for key in changes):
+        raise InputError(f"{problem} It began from other weights, so give the new experiment a new run.dir.")
+    wanted = [_override(key, new) for key, (_, new) in all_changes.items() if key in changes or config.was_typed(key)]
+    command = shlex.join(["k3", "resume", config.run.dir, *wanted])
+    raise InputError(f"{problem} Give the new experiment a new run.dir, or change this run on purpose: {command}")
+
+
+def _defining(config: Config, step: int, stages: int, fingerprint: Fingerprints) -> dict[str, Any]:
+    """The settings that decide what the run has learnt by `step`, and what it learns next."""
+    values = {name: section for name, section in as_dict(config).items() if name not in _OPERATIONAL_SECTIONS}
+    for name, keys in _OPERATIONAL_KEYS.items():
+        values[name] = {key: value for key, value in values[name].items() if key not in keys}
+    values["stages"] = _defining_stages(values["stages"], step, stages)
+    for section in (values["data"], *values["stages"]):
+        if section["sources"]:
+            section["sources"] = [(fingerprint(source["path"]), source["weight"]) for source in section["sources"]]
+    return values
+
+
+def _defining_stages(stages: list[dict[str, Any]], step: int, count: int) -> list[dict[str, Any]]:
+    """The stages that have begun by `step`, and any others among the first `count`.
+
+    So stages may be added or dropped at the end, and any that is not over may change its length.
+    """
+    found = []
+    first_step = 1
+    for index, stage in enumerate(stages):
+        settings = {key: value for key, value in stage.items() if key not in ("steps", "micro_batch")}
+        if first_step <= step:
+            found.append(settings | {"first_step": first_step})
+        elif index < count:
+            found.append(settings)
+        first_step += stage["steps"]
+    return found
+
+
+def _override(key: str, value: Any) -> str:
+    return f"{key}={value if isinstance(value, str) else json.dumps(value)}"

@@ -1,0 +1,133 @@
+"""``run.json``: which run a directory is. A run that is moved keeps its id, and a copy gets its own.
+
+A rename keeps a folder's inode, and no way of copying does. That holds on NFS and Lustre from every client, so the
+inode tells the two apart whatever has become of the original. A move to another file system is a copy.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from k3train.config.text import parse_file
+from k3train.errors import InputError
+from k3train.storage import locate
+
+FILE = "run.json"
+FORMAT = "k3train-run"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Original:
+    """The run that a directory was copied from, and what in the copy is still that run's."""
+
+    dir: str
+    remote: str | None  # Its checkpoint.remote, unless the copy has adopted that since.
+    attempts: int  # The attempts and jobs up to these numbers.
+    jobs: int
+
+
+@dataclass(frozen=True)
+class Identity:
+    id: str
+    time: float
+    dir: str
+    inode: int
+    copied_from: Original | None = None
+
+
+def read_identity(folder: Path) -> Identity:
+    """The identity of a run directory. A copy that has not been started yet gets a provisional id."""
+    stored = _stored(folder)
+    if _is_copy(folder, stored):
+        return _of_copy(folder, stored, uuid.uuid5(uuid.NAMESPACE_URL, f"{stored['id']}:{folder.resolve()}").hex)
+    original = Original(**stored["copied_from"]) if stored.get("copied_from") else None
+    return Identity(stored["id"], stored["time"], str(folder), folder.stat().st_ino, original)
+
+
+def establish_identity(folder: Path) -> None:
+    """Writes ``run.json`` for a new run, a moved one or a copy."""
+    if not (folder / FILE).is_file():
+        _write(folder, Identity(uuid.uuid4().hex, time.time(), str(folder), folder.stat().st_ino))
+        return
+    stored = _stored(folder)
+    if _is_copy(folder, stored):
+        _write(folder, _of_copy(folder, stored, uuid.uuid4().hex))
+    elif stored.get("dir") != str(folder) or "inode" not in stored:
+        _write(folder, read_identity(folder))
+
+
+def forget_original_remote(folder: Path) -> None:
+    """For a copy that has adopted its original's remote folder."""
+    identity = read_identity(folder)
+    if identity.copied_from:
+        _write(folder, replace(identity, copied_from=replace(identity.copied_from, remote=None)))
+
+
+def _write(folder: Path, identity: Identity) -> None:
+    locate(folder / FILE).write_json({"format": FORMAT, "version": VERSION, **asdict(identity)})
+
+
+def _stored(folder: Path) -> dict[str, Any]:
+    file = locate(folder / FILE)
+    stored = file.read_json()
+    if stored.get("format") != FORMAT:
+        raise InputError(f"{file} does not belong to a k3train run")
+    if stored.get("version") != VERSION:
+        raise InputError(
+            f"{folder} has format version {stored.get('version')}, and this k3train reads {VERSION}. Upgrade it."
+        )
+    if not {"id", "time", "dir"} <= stored.keys():
+        raise InputError(f"{file} is damaged: it lacks the run's id, time or dir")
+    return stored
+
+
+def _is_copy(folder: Path, stored: dict[str, Any]) -> bool:
+    if "inode" in stored and stored["inode"] != folder.stat().st_ino:
+        return True
+    if stored["dir"] == str(folder):
+        return False
+    if "inode" not in stored:
+        return _was_written_after_last_attempt(folder)
+    # A snapshot or a clone of the file system has the same inodes.
+    with suppress(OSError, InputError):
+        first = Path(stored["dir"])
+        is_there = first.stat().st_ino == stored["inode"] and _stored(first)["id"] == stored["id"]
+        return is_there and not first.samefile(folder)
+    return False
+
+
+def _was_written_after_last_attempt(folder: Path) -> bool:
+    """Whether a ``run.json`` with no inode is newer than the run's last heartbeat, as only a copy's can be.
+
+    A move of the folder leaves the file's ctime alone, and a copy cannot keep it.
+    """
+    heartbeats = [0.0]
+    for lease in sorted(folder.glob("attempts/*/lease.json"))[-1:]:
+        with suppress(InputError, KeyError):
+            heartbeats.append(locate(lease).read_json()["heartbeat"])
+    return os.stat(folder / FILE).st_ctime > max(heartbeats)
+
+
+def _of_copy(folder: Path, stored: dict[str, Any], new_id: str) -> Identity:
+    original = Original(
+        stored["dir"], _saved_remote(folder), _highest_number(folder / "attempts"), _highest_number(folder / "jobs")
+    )
+    return Identity(new_id, stored["time"], str(folder), folder.stat().st_ino, original)
+
+
+def _saved_remote(folder: Path) -> str | None:
+    file = folder / "config.yaml"
+    settings = parse_file(file.read_bytes(), str(file)) if file.is_file() else []
+    return next((setting.value for setting in settings if setting.key == "checkpoint.remote"), None)
+
+
+def _highest_number(folder: Path) -> int:
+    stems = (name.removesuffix(".json") for name in locate(folder).names())
+    return max((int(stem) for stem in stems if stem.isdigit()), default=0)
