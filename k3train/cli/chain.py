@@ -100,7 +100,7 @@ def _submit(stage: Training) -> bool:
     if not (RunDir(run.dir).config_file.is_file() and run.status()["state"] in ACTIVE):
         config = config_of(stage)
         with about(stage):
-            starting.submit_config(config, Intent.TRAIN, dry_run=False, gpu=None, force=False)
+            starting.submit_config(config, Intent.TRAIN, dry_run=False, gpu=None, force=False, new_code=False)
     try:
         now = run.wait()
     except KeyboardInterrupt:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check, print the batch script, and submit nothing.")]
 Force = Annotated[bool, typer.Option("--force", help="Submit even a job that does not fit its GPUs or nodes.")]
+NewCode = Annotated[bool, typer.Option("--new-code", help="On Slurm, run this k3train instead of the run's own copy.")]
 Gpu = Annotated[
     str | None,
     typer.Option(
@@ -35,13 +36,18 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
 
 
 def submit(
-    config: ConfigName, overrides: Overrides = None, dry_run: DryRun = False, gpu: Gpu = None, force: Force = False
+    config: ConfigName,
+    overrides: Overrides = None,
+    dry_run: DryRun = False,
+    gpu: Gpu = None,
+    force: Force = False,
+    new_code: NewCode = False,
 ) -> None:
     """Check a config, and that the job fits its GPUs, then submit it to Slurm."""
     from k3train.rundir.experiment import Intent
     from k3train.rundir.pretrained import load_config
 
-    submit_config(load_config(config, overrides or ()), Intent.TRAIN, dry_run, gpu, force)
+    submit_config(load_config(config, overrides or ()), Intent.TRAIN, dry_run, gpu, force, new_code)
 
 
 def resume(
@@ -51,6 +57,7 @@ def resume(
     dry_run: DryRun = False,
     gpu: Gpu = None,
     force: Force = False,
+    new_code: NewCode = False,
 ) -> None:
     """Continue a run from its saved config and newest checkpoint."""
     from k3train.launch.api import resumed_config
@@ -61,7 +68,7 @@ def resume(
     from k3train.rundir.jobs import last_job
 
     if is_remote_folder(run):
-        _resume_remote(run, overrides or [], bool(slurm or dry_run), dry_run, gpu, force)
+        _resume_remote(run, overrides or [], bool(slurm or dry_run), dry_run, gpu, force, new_code)
         return
     folder = RunDir.open(run)
     config = resumed_config(folder, overrides or ())
@@ -70,18 +77,22 @@ def resume(
         say(f"it finished at step {now['step']}. To go further: k3 resume {typed(folder.path)} train.steps=N")
     elif on_slurm:
         # An unchanged job has been let through before.
-        submit_config(config, Intent.RESUME, dry_run, gpu, force or not (overrides or gpu or last_job(folder) is None))
+        submit_config(
+            config, Intent.RESUME, dry_run, gpu, force or not (overrides or gpu or last_job(folder) is None), new_code
+        )
     else:
         _train(config, Intent.RESUME)
 
 
-def _resume_remote(url: str, overrides: list[str], on_slurm: bool, dry_run: bool, gpu: str | None, force: bool) -> None:
+def _resume_remote(
+    url: str, overrides: list[str], on_slurm: bool, dry_run: bool, gpu: str | None, force: bool, new_code: bool
+) -> None:
     from k3train.launch.api import adopted_config
     from k3train.rundir.experiment import Intent
 
     config = adopted_config(url, overrides, warn)
     if on_slurm:
-        submit_config(config, Intent.ADOPT, dry_run, gpu, force)
+        submit_config(config, Intent.ADOPT, dry_run, gpu, force, new_code)
     else:
         _train(config, Intent.ADOPT)
 
@@ -115,7 +126,11 @@ def warn_of_idle_settings(config: Config) -> None:
     from k3train.launch.checks import idle_settings
 
     for message in idle_settings(config):
-        warn(f"warning: {message}")
+        _warn(message)
+
+
+def _warn(message: str) -> None:
+    warn(f"warning: {message}")
 
 
 def _train(config: Config, intent: Intent) -> None:
@@ -131,19 +146,22 @@ def _train(config: Config, intent: Intent) -> None:
         raise typer.Exit(EXIT_STOPPED)
 
 
-def submit_config(config: Config, intent: Intent, dry_run: bool, gpu: str | None, force: bool) -> None:
+def submit_config(config: Config, intent: Intent, dry_run: bool, gpu: str | None, force: bool, new_code: bool) -> None:
     from k3train.launch.fit import check_fit
     from k3train.launch.slurm.submission import Submission
 
     warn_of_idle_settings(config)
-    submission = Submission(config, intent)
+    submission = Submission(config, intent, new_code=new_code)
     tight = [] if force else check_fit(submission.config, submission.ranks_per_node, gpu)
     for message in (*submission.warnings, *tight):
-        warn(f"warning: {message}")
+        _warn(message)
+    if submission.own_code:
+        print(submission.hand_over(_warn, dry_run=dry_run), end="")
+        return
     if dry_run:
         print(submission.script(), end="")
         return
-    job = submission.submit(lambda message: warn(f"warning: {message}"))
+    job = submission.submit(_warn)
     slurm = config.slurm
     run = typed(config.run.dir)
     hardware = f"{submission.gpus} GPUs a node" if submission.gpus else "CPUs"

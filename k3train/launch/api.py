@@ -61,7 +61,13 @@ class Run:
         return control.stop(RunDir.open(self.dir), None)
 
     def resume(
-        self, overrides: Iterable[str] = (), *, slurm: bool | None = None, gpu: str | None = None, force: bool = False
+        self,
+        overrides: Iterable[str] = (),
+        *,
+        slurm: bool | None = None,
+        gpu: str | None = None,
+        force: bool = False,
+        new_code: bool = False,
     ) -> Run:
         """Goes on from the saved config under ``key=value`` overrides, by default where the run last ran.
 
@@ -70,7 +76,7 @@ class Run:
         run = RunDir.open(self.dir)
         config = resumed_config(run, overrides)
         if last_job(run) is not None if slurm is None else slurm:
-            _submit(config, Intent.RESUME, gpu, force)
+            _submit(config, Intent.RESUME, gpu, force, new_code)
         else:
             train_here(config, Intent.RESUME)
         return self
@@ -129,22 +135,25 @@ def train(config: Config) -> Run:
     return Run(config.run.dir)
 
 
-def submit(config: Config, *, gpu: str | None = None, force: bool = False) -> Run:
+def submit(config: Config, *, gpu: str | None = None, force: bool = False, new_code: bool = False) -> Run:
     """Checks the config, submits it to Slurm and returns at once.
 
     Raises `ValueError` for bad input, and unless `force` for a job that its GPUs cannot hold. `gpu` names their kind
-    where Slurm does not.
+    where Slurm does not. A run that has trained on Slurm keeps its copy of k3train, unless `new_code`.
     """
-    _submit(config, Intent.TRAIN, gpu, force)
+    _submit(config, Intent.TRAIN, gpu, force, new_code)
     return Run(config.run.dir)
 
 
-def _submit(config: Config, intent: Intent, gpu: str | None, force: bool) -> None:
+def _submit(config: Config, intent: Intent, gpu: str | None, force: bool, new_code: bool) -> None:
     from k3train.launch.fit import check_fit
     from k3train.launch.slurm.submission import Submission
 
-    submission = Submission(config, intent)
+    submission = Submission(config, intent, new_code=new_code)
     tight = [] if force else check_fit(submission.config, submission.ranks_per_node, gpu)
     for message in (*submission.warnings, *tight):
         warnings.warn(message, stacklevel=3)
-    submission.submit(warnings.warn)
+    if submission.own_code:
+        submission.hand_over(warnings.warn)
+    else:
+        submission.submit(warnings.warn)

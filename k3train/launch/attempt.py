@@ -18,6 +18,7 @@ from k3train.launch.slurm.scheduler import job_is_over
 from k3train.launch.stacks import spell_ranks
 from k3train.monitoring.console import Console
 from k3train.monitoring.event_text import event_line
+from k3train.monitoring.origin import code_change
 from k3train.monitoring.wording import printable
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import newest_step
@@ -47,6 +48,8 @@ class Attempts:
         run.events.drop_torn_line()
         self._console = Console(run, self._config.train.steps, log_file(run.attempt_logs(self.number)))
         self._announce()
+        if change := code_change(run, self.number):
+            self.record(change)
         earlier = (locate(attempt_folder(run, number) / "config.json") for number in range(self.number - 1, 0, -1))
         if (file := next((f for f in earlier if f.is_file()), None)) and (
             changes := changes_since(file.read_json(), values)

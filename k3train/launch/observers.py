@@ -13,7 +13,7 @@ from k3train.config import Config
 from k3train.config.secrets import TRACKING_VARIABLE
 from k3train.launch.children import signals_held
 from k3train.launch.hosts import log_file
-from k3train.monitoring.origin import add_to_origin, process_began, source_commit
+from k3train.monitoring.origin import add_to_origin, code_digest, process_began, source_commit
 from k3train.monitoring.tracking import tracking_uri
 from k3train.rundir import RunDir
 from k3train.rundir.events import AlertFailed, Event, MlflowBehind
@@ -39,7 +39,9 @@ class Observers:
 
     def announce(self, attempt: int) -> None:
         launched, self._launched = self._launched, None
-        add_to_origin(self._run, attempt, commit=self._commit, **({"launched": launched} if launched else {}))
+        add_to_origin(
+            self._run, attempt, code=code_digest(), commit=self._commit, **({"launched": launched} if launched else {})
+        )
 
     def start(self, attempt: int) -> None:
         """Those that are not running. Compute nodes leave the default SQLite file alone: a shared one is not safe."""

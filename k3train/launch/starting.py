@@ -20,14 +20,13 @@ _ANSWER_SECONDS = 5
 
 
 @contextmanager
-def preparing_start(config: Config, intent: Intent) -> Iterator[list[str]]:
-    """Claims the remote folder, holds the checkpoints that the run reads and saves its config. Yields warnings.
+def claiming(config: Config, intent: Intent) -> Iterator[list[str]]:
+    """Claims the remote folder, and holds the checkpoints of other runs that the run reads. Yields warnings.
 
-    If the block fails, the run has its earlier config again, and an adopted folder its earlier owner.
+    If the block fails, an adopted folder has its earlier owner again.
     """
     run = RunDir(config.run.dir)
     run.create()
-    earlier = run.config_file.read_bytes() if run.config_file.exists() else None
     with ExitStack() as stack:
         if config.checkpoint.remote:
             remote = Remote(run, config.checkpoint.remote)
@@ -36,7 +35,15 @@ def preparing_start(config: Config, intent: Intent) -> Iterator[list[str]]:
             else:
                 with suppress(OSError):  # If it does not answer, its owner is checked before the first upload.
                     within(_ANSWER_SECONDS, remote, remote.claim)
-        warnings = update_holds(config, run.saved_config()) + _doubts_about_sources(config)
+        yield update_holds(config, run.saved_config()) + _doubts_about_sources(config)
+
+
+@contextmanager
+def preparing_start(config: Config, intent: Intent) -> Iterator[list[str]]:
+    """Does `claiming`, and saves the config. If the block fails, the run has its earlier config again."""
+    run = RunDir(config.run.dir)
+    with claiming(config, intent) as warnings:
+        earlier = run.config_file.read_bytes() if run.config_file.exists() else None
         run.save_config(config)
         run.withdraw("stop")
         try:

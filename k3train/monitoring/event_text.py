@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from k3train.config.saving import describe
 from k3train.errors import some
+from k3train.monitoring.origin import code_name
 from k3train.monitoring.wording import amount, batches, step_range
 from k3train.rundir import events
 from k3train.rundir.events import Event
@@ -31,6 +32,9 @@ def _of_attempts(event: Event) -> str | None:
             return f"attempt {event.attempt} starts on {event.host}"
         case events.ConfigChanged():
             return f"settings changed: {describe(event.changes)}"
+        case events.CodeChanged():
+            earlier = code_name(event.earlier_code, event.earlier_commit)
+            return f"k3train changed: ({earlier}) -> ({code_name(event.code, event.commit)})"
         case events.Ready():
             sizes = f"{amount(event.parameters)} parameters ({amount(event.active_parameters)} active)"
             return f"{sizes} on {event.ranks} x {event.device}"

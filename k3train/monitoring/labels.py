@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from k3train.config import Config
 from k3train.config.fields import BUILTIN_PREFIX
@@ -38,7 +38,9 @@ def attempt_tags(run: RunDir, attempt: Attempt, config: Config) -> dict[str, obj
     owner = None
     with suppress(OSError, KeyError):  # Not whoever runs k3 sync.
         owner = attempt_folder(run, attempt.number).owner()
-    commit = read_origin(run, attempt.number).get("commit")
+    # An attempt that only rolled the run back has no record, and changed no code.
+    origin: dict[str, Any] = next(filter(None, (read_origin(run, n) for n in range(attempt.number, 0, -1))), {})
+    commit = origin.get("commit")
     return {
         "k3.attempt": attempt.number,
         "k3.slurm_job": attempt.job,
@@ -47,6 +49,7 @@ def attempt_tags(run: RunDir, attempt: Attempt, config: Config) -> dict[str, obj
         "k3.ranks": world_size(config),
         "k3.layout": layout(config),
         "k3.commit": commit,
+        "k3.code": origin.get("code"),
         "mlflow.user": owner,
         "mlflow.source.name": "k3train",
         "mlflow.source.git.commit": commit and commit.removesuffix("-dirty"),

@@ -23,7 +23,7 @@ from k3train.config.secrets import redact
 from k3train.monitoring import artifacts, labels, points
 from k3train.monitoring.account import Account
 from k3train.monitoring.history import History
-from k3train.monitoring.incidents import one_line
+from k3train.monitoring.incidents import in_words, one_line
 from k3train.monitoring.link import remember_link
 from k3train.monitoring.report import Report
 from k3train.monitoring.state import State, state_of
@@ -31,7 +31,7 @@ from k3train.monitoring.tracked import Tracked, experiment_id
 from k3train.monitoring.tracking import artifact_root, connect
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
-from k3train.rundir.events import Profiled, RolledBack, Saved, StacksSaved, Start
+from k3train.rundir.events import CodeChanged, Profiled, RolledBack, Saved, StacksSaved, Start
 from k3train.rundir.gauges import interval
 from k3train.rundir.journal import Journal, Record
 from k3train.rundir.lease import Attempt, attempt_folder, latest_attempt
@@ -123,6 +123,7 @@ class Mirror:
             self._config = self._run.config()
         newest = self._link_branches()
         self._send_configs(attempt.number if attempt else 0, newest)
+        self._send_code_changes()
         self._send_steps()
         self._send_saves()
         self._send_goodput(state)
@@ -180,6 +181,11 @@ class Mirror:
         if newest is not self._root and "k3.layout" not in newest.tags:  # It may have begun inside an attempt.
             newest.offer_parameters(as_dict(self._config))
             self._client.log_inputs(newest.id, labels.dataset_inputs(self._config))
+
+    def _send_code_changes(self) -> None:
+        for event in self._history.events:
+            if isinstance(event, CodeChanged):
+                self._branch_at(event.time).tag({f"k3.code_changes.attempt_{event.attempt}": in_words(event)})
 
     def _send_steps(self) -> None:
         for lines, offset in _batches(self._run.metrics, self._cursor["offset"]):

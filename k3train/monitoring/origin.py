@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import subprocess
@@ -10,18 +11,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from k3train.errors import InputError
 from k3train.rundir import RunDir
+from k3train.rundir.events import CodeChanged
 from k3train.rundir.lease import attempt_folder
 from k3train.storage import locate
 
 VERSION = 1
 COMMIT_FILE = "COMMIT"  # Beside a job's copy of the package.
 _FILE = "origin.json"
+PACKAGE = Path(__file__).parents[1]
 
 
 def read_origin(run: RunDir, attempt: int) -> dict[str, Any]:
-    """Any of `commit`, `launched` and `left`."""
+    """Any of `code`, `commit`, `launched` and `left`."""
     with suppress(OSError, InputError):
         value = locate(attempt_folder(run, attempt) / _FILE).read_json()
         return value if value.get("version") == VERSION else {}
@@ -43,11 +48,42 @@ def process_began() -> float:
     return time.time()
 
 
+@functools.cache
+def code_digest() -> str:
+    """A hash of this package's files. Unlike a commit, it tells one edited checkout from another."""
+    digest = xxhash.xxh3_64()
+    for file in sorted(PACKAGE.rglob("*")):
+        if "__pycache__" not in file.parts and file.is_file():
+            digest.update(f"{file.relative_to(PACKAGE)}\0".encode() + file.read_bytes())
+    return digest.hexdigest()
+
+
+def code_name(digest: str | None, commit: str | None) -> str:
+    """Names some code for a person, by whichever is known."""
+    parts = [f"code {digest}"] if digest else []
+    if commit:
+        parts.append(f"commit {commit[:12]}{', edited' if commit.endswith('-dirty') else ''}")
+    return ", ".join(parts) or "unknown code"
+
+
+def code_change(run: RunDir, attempt: int) -> CodeChanged | None:
+    """The event for an attempt that runs other code than the last one that is on record."""
+    earlier = (read_origin(run, number) for number in range(attempt - 1, 0, -1))
+    before = next(filter(None, earlier), None)
+    now = read_origin(run, attempt)
+    # A record with no digest is from a release that had none, and so from other code.
+    if not (before and now) or before.get("code") == now["code"]:
+        return None
+    return CodeChanged(
+        code=now["code"], commit=now["commit"], earlier_code=before.get("code"), earlier_commit=before.get("commit")
+    )
+
+
 def source_commit() -> str | None:
     """Of this package: in a job's copy, in a clone, or installed from a git URL."""
     from importlib.metadata import PackageNotFoundError, distribution
 
-    root = Path(__file__).parents[2]
+    root = PACKAGE.parent
     with suppress(OSError):
         return (root / COMMIT_FILE).read_text().strip() or None
     if (root / ".git").exists():

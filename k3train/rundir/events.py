@@ -74,6 +74,15 @@ class ConfigChanged(Event, kind="config_changed"):
     changes: dict[str, tuple[Any, Any]]  # The old and the new value of each key.
 
 
+class CodeChanged(Event, kind="code_changed"):
+    """The attempt runs another k3train than the last one did. Each is named by its digest and its commit."""
+
+    code: str
+    commit: str | None
+    earlier_code: str | None
+    earlier_commit: str | None
+
+
 class Resumed(Event, kind="resume"):
     step: int
     tier: str = "shared"

@@ -8,7 +8,14 @@ def config_of(text_data):
     """A run of a few hundredths of a second a step, which saves at every second one."""
 
     def config(run, *overrides):
-        settings = ["data.seq_len=16", "train.eval_sequences=0", "checkpoint.every_steps=2", "train.steps=4"]
+        settings = [
+            "model.num_hidden_layers=1",
+            "optim.newton_schulz_steps=1",
+            "data.seq_len=16",
+            "train.eval_sequences=0",
+            "checkpoint.every_steps=2",
+            "train.steps=4",
+        ]
         return quick(run, text_data, *settings, *overrides)
 
     return config

@@ -284,6 +284,8 @@ class Operators(RuleBasedStateMachine):
             assert set(self.uploaded) <= set(saved_steps(self.remote))
 
 
+@pytest.mark.slow
+@pytest.mark.promise
 def test_no_order_of_actions_loses_a_checkpoint_or_takes_anothers(config_of):
     """The examples are the same in every run. OPERATOR_EXAMPLES=300 tries that many new ones, and shrinks a failure."""
     more = int(os.environ.get("OPERATOR_EXAMPLES", 0))

@@ -10,7 +10,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from submitit import SlurmExecutor
 from submitit.core.utils import FailedJobError
@@ -28,8 +28,9 @@ from k3train.launch.slurm.code import CodeCopy
 from k3train.launch.slurm.resources import cpus_asked_for, default_memory
 from k3train.launch.slurm.scheduler import job_is_over, node_descriptions
 from k3train.launch.slurm.task import run_job
-from k3train.launch.starting import preparing_start
+from k3train.launch.starting import claiming, preparing_start
 from k3train.launch.status import refuse_if_queued
+from k3train.monitoring.origin import code_digest, code_name, source_commit
 from k3train.orchestrator.origin import origin_if_there
 from k3train.planner.layout import fit_to_ranks
 from k3train.rundir import RunDir
@@ -81,9 +82,13 @@ def as_job(config: Config) -> tuple[Config, int, int]:
 
 
 class Submission:
-    """Checks all that can be checked without the queue, and changes nothing until `submit`."""
+    """Checks all that can be checked without the queue, and changes nothing until `submit`.
 
-    def __init__(self, config: Config, intent: Intent = Intent.TRAIN) -> None:
+    A run that has trained on Slurm keeps its copy of the code, unless it is given `new_code`. If that copy is not this
+    package, it is `own_code`, and the job is submitted by `hand_over`.
+    """
+
+    def __init__(self, config: Config, intent: Intent = Intent.TRAIN, *, new_code: bool = False) -> None:
         self._intent = intent
         self.config, self.gpus, self.ranks_per_node = as_job(config)
         self._run = RunDir(config.run.dir)
@@ -92,7 +97,10 @@ class Submission:
         check_run(self.config, intent)
         self.warnings = split_groups(self.config.parallel, config.slurm.nodes, self.ranks_per_node)
         self.warnings += [warning["reason"] for warning in data_warnings(self.config, origin_if_there(self.config))]
-        self._code = CodeCopy(self._run)
+        self._code = CodeCopy.of_this_package(self._run)
+        self.own_code = None
+        if not new_code and self._run.metrics.size() and (last := CodeCopy.of_last_job(self._run)) != self._code:
+            self.own_code = last
 
     def _executor(self) -> _Executor:
         slurm = self.config.slurm
@@ -128,6 +136,21 @@ class Submission:
 
     def script(self) -> str:
         return self._executor().script()
+
+    def hand_over(self, warn: Callable[[str], None], *, dry_run: bool = False) -> str:
+        """Has `own_code` submit the job, or print its script. Gives what that printed."""
+        assert self.own_code
+        this = code_name(code_digest(), source_commit())
+        warn(f"the job runs the run's own k3train ({self.own_code}), not this one ({this}). --new-code changes that")
+        flags = ["--force", "--dry-run"] if dry_run else ["--force"]  # The caller has checked the fit.
+        with ExitStack() as stack:
+            if not dry_run:
+                refuse_if_queued(self._run)
+                wait_until_free(self._run, job_is_over)
+                for warning in stack.enter_context(claiming(self.config, self._intent)):
+                    warn(warning)
+            stack.enter_context(_credentials_exported(self.config.mlflow.uri))
+            return self.own_code.resume(self._run, self.config, flags)
 
     def submit(self, warn: Callable[[str], None]) -> str:
         """Gives the job's id."""
