@@ -65,17 +65,13 @@ def incidents(history: History, account: Account) -> list[dict[str, Any]]:
 
 def _merged(journal: list[Event]) -> list[Event]:
     """What can come in every step is one incident for each attempt and domain, with its first reason."""
-    single: list[Event] = []
-    recurring: dict[tuple[object, int], events.Recurring] = {}
-    for event in journal:
-        topic = topic_of(event), event.attempt
-        if not isinstance(event, events.Recurring):
-            single.append(event)
-        elif first := recurring.get(topic):
-            recurring[topic] = replace(first, count=first.count + event.count, last_step=event.step)
-        else:
-            recurring[topic] = event
-    return [*single, *recurring.values()]
+    merged: dict[object, Event] = {}
+    for place, event in enumerate(journal):
+        topic = (topic_of(event), event.attempt) if isinstance(event, events.Recurring) else place
+        first = merged.setdefault(topic, event)
+        if first is not event and isinstance(first, events.Recurring) and isinstance(event, events.Recurring):
+            merged[topic] = replace(first, count=first.count + event.count, last_step=event.step)
+    return list(merged.values())
 
 
 def _incident(entry: Entry, text: str, cost: float | None) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from k3train.rundir import RunDir
 from k3train.storage import locate
 from tests.support.commands import events, k3_json
 from tests.support.faults import flip
-from tests.support.training import differing, quick, run_loop, saved_tensors
+from tests.support.training import differing, pass_for_the_original, quick, run_loop, saved_tensors
 
 SETTINGS = ["parallel.dp=2", "parallel.tp=2", "train.steps=7", "checkpoint.every_steps=3"]
 
@@ -36,8 +36,7 @@ def unbroken(text_data, tmp_path_factory):
 @pytest.fixture
 def stopped(unbroken, tmp_path):
     folder = shutil.copytree(unbroken / "stopped", tmp_path / "copy")
-    identity = locate(folder / "run/run.json")
-    identity.write_json(identity.read_json() | {"dir": str(folder / "run")})
+    pass_for_the_original(folder / "run")
     return folder
 
 

@@ -204,7 +204,7 @@ def test_only_the_node_that_was_excluded_for_the_bug_is_let_back_in(tmp_path):
     bad_nodes.record_by_hand(run, "c", str(error_on("c")), now=False)
     cleared = [strike for node in "abc" for strike in decisions([[error_on(node)], [error_on("spare")]])[-1].cleared]
     told = []
-    attempts = SimpleNamespace(record=lambda kind, node: told.append((kind, node)))
+    attempts = SimpleNamespace(record=lambda event: told.append((event.kind, event.node)))
     Supervisor._readmit(SimpleNamespace(_run=run, _attempts=attempts), cleared)
     assert sorted(bad_nodes.bad_nodes(run)) == ["b", "c", "d"] and told == [("node_readmitted", "a")]
 

@@ -7,6 +7,7 @@ from k3train.monitoring.link import mlflow_link
 from k3train.monitoring.origin import read_origin
 from k3train.rundir import RunDir
 from k3train.rundir.gauges import newest_reading
+from tests.support.training import pass_for_the_original
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1"
 
@@ -14,6 +15,7 @@ FROZEN = Path(__file__).parents[1] / "frozen" / "v1"
 def test_the_files_of_version_1_are_read(tmp_path):
     for sample in ("run", "monitoring"):
         shutil.copytree(FROZEN / sample, tmp_path, dirs_exist_ok=True)
+    pass_for_the_original(tmp_path)
     run, reading = RunDir(tmp_path), newest_reading(RunDir(tmp_path))
     assert (reading.step, reading.expert_layers, sum(reading.expert_load[0]), len(reading.attn_res)) == (
         100,

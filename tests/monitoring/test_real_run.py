@@ -123,7 +123,7 @@ def test_chromium_opens_on_the_loss_chart_of_the_restarted_run(troubled, browser
 
 def test_chromium_shows_hostile_text_as_text_and_fetches_nothing(browser, tmp_path):
     story = Story(tmp_path / "run", "run.name=<b>x</b>").start(job=HOSTILE).steps(1, 5)
-    story.fault(HOSTILE, reason=HOSTILE, step=HOSTILE).start().end("failed", reason=HOSTILE)
+    story.fault(HOSTILE, reason=HOSTILE).start().end("failed", reason=HOSTILE)
     (tmp_path / "report.html").write_text(as_html(report(story.run)), encoding="utf-8")
     with browser.new_page() as page:
         fetched = []

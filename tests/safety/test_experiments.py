@@ -130,7 +130,9 @@ def submitted_child(config_of, parent):
         return parent.with_name("child")
 
 
-def test_other_first_weights_are_refused_by_train_and_by_resume(parent, trained, config_of):
+def test_other_first_weights_are_refused_by_train_and_by_resume(parent, config_of, tmp_path):
+    trained = tmp_path / "other"
+    start(config_of(trained, "train.steps=1"))
     child = submitted_child(config_of, parent)
     resume(child)
     with pytest.raises(ValueError, match="would never be read"):

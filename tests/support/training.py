@@ -102,6 +102,12 @@ def saved_steps(folder):
     return [checkpoint.step for checkpoint in RemoteTier.published(locate(folder)).committed()]
 
 
+def pass_for_the_original(copy):
+    """Makes a copy of a run directory that run itself, so that many tests can begin from one fixture."""
+    identity = locate(copy / "run.json")
+    identity.write_json(identity.read_json() | {"dir": str(copy), "inode": copy.stat().st_ino})
+
+
 def contents(folder):
     return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 

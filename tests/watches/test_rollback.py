@@ -214,8 +214,8 @@ def test_a_copy_that_is_rolled_back_neither_takes_nor_changes_the_originals_remo
     original.save_config(config := original.config([f"checkpoint.remote={url}", "checkpoint.keep=1"]))
     assert Remote(original, url).catch_up(config.checkpoint) == [12]
     copy = shutil.copytree(run, tmp_path / "copy")
-    assert "another run" in back(copy, 0, (1, 1))["warnings"][0] and choose(url, None).step == 12
-    with pytest.raises(InputError, match="another run"):
+    assert "is a copy of" in back(copy, 0, (1, 1))["warnings"][0] and choose(url, None).step == 12
+    with pytest.raises(InputError, match="is a copy of"):
         check_run(RunDir(copy).config())
 
 

@@ -12,6 +12,7 @@ from k3train.launch.checks import check_run, idle_settings
 from k3train.model.release import mxfp4
 from k3train.model.release.names import is_expert_stack
 from k3train.rundir import RunDir
+from k3train.rundir.experiment import Intent
 from tests.checkpoint.test_export import export
 from tests.support.commands import exact, k3, k3_json, refusal
 from tests.support.drafts import FROZEN_DRAFT
@@ -142,7 +143,7 @@ def test_what_cannot_work_is_refused(settings, message, text_data, tmp_path):
 
 def test_a_resume_cannot_thaw_the_model(tuned, text_data):
     with pytest.raises(InputError, match="with 2 steps before the draft's tuning"):
-        check_run(short(tuned, text_data, "draft.pretrain_steps=9"))
+        check_run(short(tuned, text_data, "draft.pretrain_steps=9"), Intent.RESUME)
     with pytest.raises(InputError, match="cannot change the model"):
         check_run(short(tuned, text_data, "draft.tune=false"))
     assert "ends within the first draft.pretrain_steps" in idle_settings(short(tuned, text_data, "train.steps=2"))[0]
