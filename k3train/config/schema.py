@@ -109,6 +109,7 @@ class OptimConfig(Section):
     clip_grad_norm: Real | None = 1.0
     schedule: Literal["cosine", "wsd", "constant"] = "cosine"
     warmup_steps: Count | None = None
+    rewarm_steps: Count | None = None
     decay_fraction: Annotated[Share, Field(gt=0)] = 0.2
     min_lr_ratio: Share = 0.1
     momentum: Decay = 0.95

@@ -18,6 +18,7 @@ from k3train.rundir import identity
 from k3train.rundir.events import Event, as_entry, from_entry
 from k3train.rundir.identity import Identity
 from k3train.rundir.journal import Entry, Journal
+from k3train.rundir.step_lines import step_line_of
 from k3train.storage import Location, locate
 
 Kind = TypeVar("Kind", bound=Event)
@@ -27,7 +28,7 @@ class RunDir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.config_file = self.path / "config.yaml"
-        self.metrics = Journal[Entry](self.path / "metrics.jsonl", dict, dict)
+        self.metrics = Journal[Entry](self.path / "metrics.jsonl", dict, step_line_of)
         self.events = Journal(self.path / "events.jsonl", as_entry, from_entry)
         self.checkpoints = self.path / "checkpoints"
         self.model_files = self.path / "model-files"
