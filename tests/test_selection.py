@@ -97,6 +97,10 @@ def test_workers_agree_without_a_history_and_the_printed_option_repeats_the_pick
     assert re.search(rf"\d+ s  ({re.escape(LONG_A)}|{re.escape(LONG_B)}|pair)\n", output)
 
 
+def test_the_promises_can_run_alone(project):
+    assert passed(run_pytest(project, "--share=none")) == {"test_promised"}
+
+
 def test_without_its_own_whole_history_a_tree_is_known_by_its_sources(project, tmp_path_factory):
     many = 1 << 40
     by_sources = share_of_commit(project, many)
@@ -136,7 +140,7 @@ def test_the_times_of_a_whole_run_are_recorded(project):
     ("arguments", "message"),
     [
         (["--share=4"], "nor a number from 1 to 3"),
-        (["--share=next"], "is neither 'commit'"),
+        (["--share=next"], "is not 'commit'"),
         (["--record-seconds", "-k", "long"], "needs every slow test"),
     ],
 )

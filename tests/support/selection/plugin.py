@@ -18,8 +18,8 @@ def pytest_addoption(parser):
     group = parser.getgroup("shares", "shares of the slow tests")
     group.addoption(
         "--share",
-        metavar="commit|NUMBER",
-        help="of the slow tests, run only the promises and one share: the commit's, or the one with this number",
+        metavar="commit|NUMBER|none",
+        help="of the slow tests, run only the promises and one share: the commit's, the one with this number, or none",
     )
     group.addoption(
         "--record-seconds",
@@ -82,8 +82,10 @@ class Selector:
         count = self._shares.count
         if asked == "commit":
             return share_of_commit(config.rootpath, count)
+        if asked == "none":
+            return None
         if not (asked.isdecimal() and 1 <= int(asked) <= count):
-            raise pytest.UsageError(f"--share={asked} is neither 'commit' nor a number from 1 to {count}")
+            raise pytest.UsageError(f"--share={asked} is not 'commit', 'none' or a number from 1 to {count}")
         return int(asked)
 
     @pytest.hookimpl(optionalhook=True)
@@ -92,6 +94,8 @@ class Selector:
 
     def pytest_report_header(self):
         number = self._number
+        if number is None:
+            return "slow tests: the promises alone"
         return f"slow tests: the promises, and share {number} of {self._shares.count}. To repeat it: --share={number}"
 
     def _is_picked(self, item):
@@ -115,6 +119,8 @@ class Selector:
             self._picked.add(name)
 
     def pytest_terminal_summary(self, terminalreporter):
+        if self._number is None:
+            return
         terminalreporter.section(f"share {self._number}, with its recorded times")
         for name in sorted(self._picked):
             recorded = f"{self._seconds[name]} s" if name in self._seconds else "none"
