@@ -12,11 +12,15 @@ from k3train.config.loader import from_dict
 from k3train.config.saving import as_dict, changes_since
 from k3train.data.dataset import Dataset
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import committed
+from k3train.rundir.anomalies import open_anomalies, published_anomalies
+from k3train.rundir.branches import asked_for
+from k3train.rundir.checkpoints import Tier, committed
 from k3train.rundir.experiment import Intent
+from k3train.rundir.holds import holders
+from k3train.rundir.ownership import Owner
 from k3train.storage import locate
 from tests.support.commands import events
-from tests.support.training import adopt, start
+from tests.support.training import adopt, pass_for_the_original, start
 
 SAMPLE = Path(__file__).parent / "frozen" / "v1"
 
@@ -54,3 +58,24 @@ def test_a_version_1_remote_folder_is_resumed_from(tmp_path):
     )
     assert [(event["step"], event["tier"]) for event in events(tmp_path / "new", "resume")] == [(2, "remote")]
     assert json.loads((remote / "owner.json").read_text())["dir"] == str(tmp_path / "new")
+
+
+def test_version_1_records_of_anomalies_holds_copies_and_owners(tmp_path):
+    run = RunDir(shutil.copytree(SAMPLE / "safety/run", tmp_path / "run"))
+    pass_for_the_original(run.path)
+    original = run.identity().copied_from
+    assert (original.dir, original.remote, original.attempts) == ("/srv/sample/original", "s3://sample/original", 2)
+    remote = locate(SAMPLE / "safety/remote")
+    for found in (open_anomalies(run), published_anomalies(remote)):
+        assert [(anomaly.cause, anomaly.step, anomaly.sound_step) for anomaly in found] == [("corruption", 7, 5)]
+    (run.path / "released.json").unlink()
+    assert [anomaly.cause for anomaly in open_anomalies(run)] == ["corruption", "divergence"]
+    assert holders(Tier.shared(run).at(4)) == ["/srv/sample/child"]
+    owner = Owner.read(remote)
+    assert owner.attempt == 3 and owner.is_run(run)
+    shutil.rmtree(run.path / "attempts/0003")
+    assert not owner.is_run(run)
+
+
+def test_a_version_1_request_for_a_rollback_waits_for_the_next_start():
+    assert asked_for(RunDir(SAMPLE / "safety/run")).to == 4

@@ -15,9 +15,9 @@ from k3train.checkpoint.agreement import Receipt, Receipts, first_of
 from k3train.checkpoint.lane import Lane
 from k3train.checkpoint.shards import shard_name
 from k3train.config import Config
-from k3train.errors import K3Error
+from k3train.errors import InputError, K3Error
 from k3train.rundir import retention
-from k3train.rundir.anomalies import AnomalyLog, open_anomalies
+from k3train.rundir.anomalies import Anomaly, AnomalyLog, open_anomalies
 from k3train.rundir.branches import awaited_steps
 from k3train.rundir.checkpoints import INDEX, LOCAL, SHARED, STATE, Checkpoint, Tier, file_entry
 from k3train.rundir.events import Saved, SaveFailed, SaveUnmirrored
@@ -79,8 +79,9 @@ class Commits:
         """Gives the reason if it fails."""
         files = {shard_name(rank): receipt["entry"] for rank, receipt in receipts.items()}
         try:
+            confirm_lease(self._link.run, self._link.attempt)  # The next holder's anomalies are not overwritten.
             self.anomalies.sync()  # Or this checkpoint could displace the way back.
-            state = state | {"anomalies": [asdict(anomaly) for anomaly in open_anomalies(self._link.run)]}
+            state = state | {"anomalies": [asdict(anomaly) for anomaly in self._open_anomalies()]}
             for name, data in ((INDEX, self._index), (STATE, json.dumps(state, indent=1).encode())):
                 (checkpoint.folder / name).write_bytes(data)
                 files[name] = file_entry(len(data), data)
@@ -90,6 +91,12 @@ class Commits:
         except OSError as error:
             return f"rank 0 cannot commit {checkpoint.folder}: {error.strerror or error}"
         return None
+
+    def _open_anomalies(self) -> list[Anomaly]:
+        try:
+            return open_anomalies(self._link.run)
+        except InputError:  # The list of rollbacks is damaged. That stops all pruning, and must stop no save.
+            return self.anomalies.found()
 
     def _warn_once(self, step: int, warning: str | None) -> None:
         if warning and not self._warning:

@@ -54,11 +54,13 @@ class Schedule:
         self._asked = self._answering = self._put_off = self._upload_abandoned = False
         self._closing: dict[str, float] = {}
         self._looked_at = 0.0
+        self._stop_is_requested = False
         self._told_step = 0  # The last `local_step` that went out.
         self.outage: str | None = None
 
     def resumed(self, step: int) -> Orders:
         """A resume from another tier does not wipe out what the shared file system was owed."""
+        self.commits.anomalies.begin(step)
         tier = Tier.shared(self._link.run)
         last = self._shared.step = tier.newest_step()
         self._local.step = Tier.local(self._link.run).newest_step()
@@ -153,7 +155,9 @@ class Schedule:
         )
         if done or time.monotonic() - self._looked_at > _REQUEST_SECONDS:  # An upload can take an hour.
             self._looked_at = time.monotonic()
-            if self._link.run.requested("save"):
+            requests = self._link.run.requests()
+            self._stop_is_requested = "stop" in requests
+            if "save" in requests:
                 self._link.run.withdraw("save")
         if not done:
             time.sleep(_POLL_SECONDS)
@@ -167,11 +171,17 @@ class Schedule:
         uploads = self._uploads
         if uploads is None or uploads.is_level() or self._upload_abandoned:
             return True
-        waited, lane = self._since("uploading"), uploads.lane
-        between_tries = lane.error is not None and lane.idle.is_set()
-        if waited > self._settings.remote_timeout_seconds + _LAST_TRIES_SECONDS or (
-            between_tries and waited > min(_LAST_TRIES_SECONDS, self._settings.remote_timeout_seconds)
-        ):
-            self._link.record(UploadAbandoned(tier=REMOTE, step=step, reason=lane.error or "it ran out of time"))
+        if reason := self._why_not_wait(uploads):
+            self._link.record(UploadAbandoned(tier=REMOTE, step=step, reason=reason))
             self._upload_abandoned = True
         return self._upload_abandoned
+
+    def _why_not_wait(self, uploads: Uploads) -> str | None:
+        waited = self._since("uploading")
+        lane = uploads.lane
+        timeout = self._settings.remote_timeout_seconds
+        between_tries = lane.error is not None and lane.idle.is_set()
+        if waited > timeout + _LAST_TRIES_SECONDS or (between_tries and waited > min(_LAST_TRIES_SECONDS, timeout)):
+            return lane.error or "it ran out of time"
+        is_stopping = self._stop_is_requested or (self._link.signalled() and not self._link.requeues)
+        return uploads.why_not_wait(waited) if is_stopping else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from concurrent.futures import Future
 
 import torch.distributed as dist
 
@@ -21,9 +22,14 @@ from k3train.rundir.events import CheckpointDamaged, Failed, Finished, Saved, Sa
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
 from k3train.rundir.remote import Remote
-from k3train.storage.deadline import within
+from k3train.storage.deadline import in_background, within
 
 _ANSWER_SECONDS = 20.0
+# Once a person has asked for a stop: how long the remote folder may take over a small question, and how many of the
+# run's last uploads, or seconds if that is longer, the rest may take.
+_PROBE_SECONDS = 5.0
+_STOP_UPLOADS = 3
+_STOP_SECONDS = 15.0
 
 
 def _seconds_failing(run: RunDir) -> float:
@@ -35,6 +41,10 @@ def _seconds_failing(run: RunDir) -> float:
         if isinstance(event, SaveFailed) and event.tier == REMOTE:
             since = event.time
     return now - since
+
+
+def _last_upload_seconds(run: RunDir) -> float:
+    return next((save.seconds for save in run.events_of(Saved) if save.tier == REMOTE), 0.0)
 
 
 class Uploads:
@@ -49,6 +59,9 @@ class Uploads:
         self._hopeless: set[int] = set()
         self._asked = self._answered = 0
         self._step: int | None = None
+        self._probe: Future[None] | None = None
+        self._probed_at = 0.0
+        self._last_upload_seconds = _last_upload_seconds(link.run)
         threading.Thread(target=self._work, name="k3-uploads", daemon=True).start()
 
     def wake(self) -> None:
@@ -58,6 +71,22 @@ class Uploads:
     def is_level(self) -> bool:
         """Whether all that was committed before the last `wake` is there."""
         return self._answered == self._asked
+
+    def why_not_wait(self, waited: float) -> str | None:
+        """Why a stop that has `waited` for the uploads should wait no longer. There is no reason while they go well."""
+        if self._probe is None or (self._probe.done() and time.monotonic() - self._probed_at > _PROBE_SECONDS):
+            self._probe = in_background(self._remote.check_owner)
+            self._probed_at = time.monotonic()
+        if not self._probe.done():
+            if time.monotonic() - self._probed_at > _PROBE_SECONDS:
+                return f"{self._remote} has not answered in {_PROBE_SECONDS:g} s"
+        elif error := self._probe.exception():
+            return str(error)
+        if self.lane.error and waited > _PROBE_SECONDS:
+            return self.lane.error
+        if waited > _STOP_SECONDS and waited > _STOP_UPLOADS * self._last_upload_seconds:
+            return f"the upload had not ended {waited:.0f} s after the save for a stop"
+        return None
 
     def take_order(self) -> int:
         """For the main thread: the step that all ranks are to upload now, or 0."""
@@ -138,4 +167,5 @@ class Uploads:
         self._spared.discard(step)
         self.lane.forget_failures()  # A long backlog is no outage.
         size = checkpoint.summary()["bytes"] or 0
-        self._link.record(Saved(tier=REMOTE, step=step, bytes=size, seconds=time.monotonic() - began))
+        self._last_upload_seconds = time.monotonic() - began
+        self._link.record(Saved(tier=REMOTE, step=step, bytes=size, seconds=self._last_upload_seconds))

@@ -37,8 +37,8 @@ def rollback(
     json: Json = False,
 ) -> None:
     """Go back to a checkpoint, and go on without some batches. The old branch is kept."""
+    from k3train.launch.activity import ACTIVE
     from k3train.launch.rollback import roll_back
-    from k3train.launch.status import ACTIVE
     from k3train.monitoring.wording import batches
     from k3train.rundir import RunDir
 
@@ -70,10 +70,10 @@ def profile(
 ) -> None:
     """Show each rank's time in compute, waiting and data, and trace the next steps."""
     from k3train.launch.profiling import choose_ranks, trace
-    from k3train.rundir import RunDir
+    from k3train.rundir.salvage import find_run
     from k3train.rundir.timing import read_timing
 
-    folder = RunDir.open(run)
+    folder = find_run(run)
     chosen, timing = choose_ranks(folder, ranks), read_timing(folder)
     if timing and not json:
         _print_times(timing, None if ranks is None else chosen)
@@ -100,7 +100,8 @@ def _print_times(timing: dict[str, Any], ranks: list[int] | None) -> None:
 
     table = timing["ranks"]
     everyone = range(len(table["node"]))
-    worst = sorted(everyone, key=lambda rank: -table["ratio"][rank] - table["data"][rank] / max(table["compute"]))
+    longest = max(table["compute"], default=0) or 1
+    worst = sorted(everyone, key=lambda rank: -table["ratio"][rank] - table["data"][rank] / longest)
     shown = worst[:_RANKS_SHOWN] if ranks is None else [rank for rank in ranks if rank in everyone]
     say(f"step {timing['step']}, {duration(time.time() - timing['time'])} ago: {timing['summary']}")
     rows = [["rank", "node", "stage", "compute", "waiting", "data", "compute/peers", "expert load"]]

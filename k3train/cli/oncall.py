@@ -33,9 +33,10 @@ def status(
     """Show whether a run is advancing, and how far it is."""
     from k3train.cli.oncall_text import status_lines
     from k3train.launch import status as states
-    from k3train.rundir import RunDir
+    from k3train.launch.activity import ACTIVE
+    from k3train.rundir.salvage import find_run
 
-    folder = RunDir.open(run)
+    folder = find_run(run)
     if not watch:
         now = states.status(folder)
         return print_json(now) if json else _show(status_lines(now))
@@ -45,7 +46,7 @@ def status(
                 now = states.status(folder)
             except OSError as error:  # A file system that is away for a moment.
                 if isinstance(error, FileNotFoundError):
-                    RunDir.open(run)
+                    find_run(run)
                 warn(f"warning: {error}")
             else:
                 if json:
@@ -53,7 +54,7 @@ def status(
                 else:
                     print((_CLEAR if sys.stdout.isatty() else "\n") + time.strftime("%Y-%m-%d %H:%M:%S %Z"))
                     _show(status_lines(now))
-                if now["state"] not in states.ACTIVE:
+                if now["state"] not in ACTIVE:
                     return None
             time.sleep(interval)
 
@@ -78,9 +79,9 @@ def why(run: RunPath, json: Json = False) -> None:
     """Say why a run stopped: the first failing rank, what was done, and what to do now."""
     from k3train.cli.oncall_text import why_lines
     from k3train.launch.oncall.why import why as explain
-    from k3train.rundir import RunDir
+    from k3train.rundir.salvage import find_run
 
-    answer = explain(RunDir.open(run))
+    answer = explain(find_run(run))
     print_json(answer) if json else _show(why_lines(answer))
 
 
@@ -98,9 +99,9 @@ def stacks(
     """
     from k3train.cli.oncall_text import stacks_lines
     from k3train.launch.oncall import hanging
-    from k3train.rundir import RunDir
+    from k3train.rundir.salvage import find_run
 
-    answer = hanging.stacks(RunDir.open(run), attempt, timeout)
+    answer = hanging.stacks(find_run(run), attempt, timeout)
     print_json(answer) if json else _show(stacks_lines(answer, everything))
 
 
@@ -119,9 +120,9 @@ def exclude(
     """
     from k3train.cli.oncall_text import exclude_lines
     from k3train.launch.oncall import exclude as exclusions
-    from k3train.rundir import RunDir
+    from k3train.rundir.salvage import find_run
 
-    folder = RunDir.open(run)
+    folder = find_run(run)
     if remove and (now or reason):
         raise InputError("--remove lets a node back in, so it takes neither --now nor --reason")
     if not nodes and (remove or now or reason):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from k3train.cli.common import typed
@@ -52,12 +52,17 @@ def _findings(answer: Answer) -> list[tuple[str, str | None]]:
         return f"{_ago(finding['time'])}{count}: {finding['text']}"
 
     def doubt(anomaly: Answer) -> str:
-        held = " and ".join(map(str, anomaly["held_steps"]))
+        steps = [str(step) for step in anomaly["held_steps"]]
+        held = " and ".join(steps) if len(steps) <= 2 else some(steps, 8)
         return f"{anomaly['text'].rstrip('.')}. " + (
             f"Kept from before it: step {held}" if held else "No checkpoint is from before it"
         )
 
-    return _labelled("SUSPECT", map(doubt, answer["anomalies"])) + _labelled("noticed", map(words, answer["findings"]))
+    return [
+        *_labelled("SUSPECT", map(doubt, answer["anomalies"])),
+        *_labelled("UNREADABLE", answer["unreadable"]),
+        *_labelled("noticed", map(words, answer["findings"])),
+    ]
 
 
 def _next(answer: Answer) -> list[str]:
@@ -107,7 +112,8 @@ def status_lines(now: Answer) -> list[str]:
         step += f"; about {_span(now['seconds_left'])} to go"
     speed = None
     if running and now["tokens_per_second"]:
-        speed = f"{amount(now['tokens_per_second'])} tokens/s, {now['step_seconds']:.3g} s a step"
+        speed = f"{amount(now['tokens_per_second'])} tokens/s"
+        speed += f", {now['step_seconds']:.3g} s a step" if now["step_seconds"] else ""
         speed += f", MFU {now['mfu']:.1%}" if now["mfu"] else ""
     waiting = f"{len(backlog)} waiting: step {some(map(str, backlog))}" if backlog else "none waiting"
     rows = [
@@ -129,6 +135,13 @@ def status_lines(now: Answer) -> list[str]:
     return _rows(rows) + _next(now)
 
 
+def _notes(now: Answer) -> Iterator[str]:
+    """The most pressing first."""
+    yield from (anomaly["text"] for anomaly in now["anomalies"])
+    yield from (note.replace(f"{now['dir']}/", "") for note in now["unreadable"])
+    yield from (finding["text"] for finding in now["findings"])
+
+
 def list_lines(runs: Sequence[Answer]) -> list[str]:
     names = [name for name in ("reward", "loss") if any(now.get("headline", "loss") == name for now in runs)]
     table = [["RUN", "STATE", "STEP", "LAST STEP", *map(str.upper, names), "TOKENS/S", "JOB", "NOTE"]]
@@ -139,7 +152,7 @@ def list_lines(runs: Sequence[Answer]) -> list[str]:
             figures = [f"{now['step']}/{now['steps']}", "" if age is None else f"{_span(age)} ago"]
             figures += [_headline(now) if now["headline"] == name else "" for name in names]
             figures += [amount(speed) if speed else "", now["job_id"] or ""]
-        note = now["reason"] or next((finding["text"] for finding in (*now["anomalies"], *now["findings"])), "")
+        note = now["reason"] or next(_notes(now), "")
         table.append([typed(now["dir"]), now["state"], *figures, note if len(note) <= 70 else f"{note[:67]}..."])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)) for row in table]
@@ -150,7 +163,7 @@ def list_lines(runs: Sequence[Answer]) -> list[str]:
 
 def _fault(fault: Answer) -> str:
     """An error of the trainer's own is a whole sentence. The others say what the rank did."""
-    rank, host, error = fault["rank"], fault["host"], fault["error"]
+    rank, host, error = fault["rank"], fault["host"], fault["error"] or "no reason is on record"
     who = host if rank is None else f"rank {rank} on {host}{_place(fault.get('place'))}"
     follows = error.startswith(("raised ", "was ", "has ", "made ", "does ", "exited ", "cannot ", "failed ", "is "))
     return f"{who}{' ' if follows else ': '}{error}" if host else error

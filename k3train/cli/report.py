@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from k3train.cli.common import Json, RunPath, print_json, say, typed
+from k3train.cli.common import Json, RunPath, print_json, say, typed, warn
 from k3train.errors import InputError
 
 Uri = Annotated[str | None, typer.Option(help="Another MLflow than the run's own, such as sqlite:///mine.db.")]
@@ -26,9 +26,9 @@ def report(
     from k3train.monitoring.report import Report
     from k3train.monitoring.state import State
     from k3train.monitoring.terminal import as_text
-    from k3train.rundir import RunDir
+    from k3train.rundir.salvage import find_run
 
-    folder = RunDir.open(run)
+    folder = find_run(run)
     if html and html.is_dir():
         raise InputError(f"--html {html} is a folder. Name a file, such as {html / 'report.html'}.")
     if (
@@ -39,6 +39,8 @@ def report(
     ):
         raise InputError(f"--html {html} would overwrite a file of the run. Name another, such as report.html.")
     now = status(folder)
+    for note in now["unreadable"]:
+        warn(f"warning: {note}")
     found = Report(History(folder).update(), State(now["state"], now["reason"]))
     if html:
         from k3train.monitoring.page import as_html

@@ -25,10 +25,10 @@ def logs(
     """Print a run's log, and follow it until the run ends."""
     from k3train.launch.logs import read_log
     from k3train.monitoring.wording import printable
-    from k3train.rundir import RunDir
+    from k3train.rundir.salvage import find_run
 
     printed = False
-    for text in read_log(RunDir.open(run), attempt, node, lines, sys.stdout.isatty() if follow is None else follow):
+    for text in read_log(find_run(run), attempt, node, lines, sys.stdout.isatty() if follow is None else follow):
         print(printable(text), end="", flush=True)
         printed = True
     if not printed:
@@ -38,20 +38,22 @@ def logs(
 def save(run: RunPath, wait: Wait = True, timeout: Timeout = 1800) -> None:
     """Save a checkpoint at the end of this step, and go on."""
     from k3train.launch import control
-    from k3train.rundir import RunDir
+    from k3train.rundir.salvage import find_run
 
-    now = control.save(RunDir.open(run), timeout if wait else 0)
+    now = control.save(find_run(run), timeout if wait else 0)
     say(f"saved step {now['shared_checkpoint_step']}" if wait else "it will save at the end of its step")
 
 
 def stop(run: RunPath, wait: Wait = True, timeout: Timeout = 1800) -> None:
     """Save at the end of this step, and stay stopped until k3 resume."""
     from k3train.launch import control
-    from k3train.launch.status import ACTIVE
-    from k3train.rundir import RunDir
+    from k3train.launch.activity import ACTIVE
+    from k3train.rundir.salvage import find_run
 
-    now = control.stop(RunDir.open(run), timeout if wait else 0)
-    if now["state"] in ACTIVE:
+    now = control.stop(find_run(run), timeout if wait else 0)
+    if now["state"] == "queued":
+        say(f"it will not train again. If job {now['job_id']} is still in the queue, it ends as soon as it starts")
+    elif now["state"] in ACTIVE:
         say("it will save and stop at the end of its step")
     else:
         saved = "no checkpoint" if now["checkpoint_step"] is None else f"a checkpoint of step {now['checkpoint_step']}"
@@ -59,3 +61,7 @@ def stop(run: RunPath, wait: Wait = True, timeout: Timeout = 1800) -> None:
             f"{now['state']}, with {saved}."
             + (f" To go on: k3 resume {typed(now['dir'])}" if now["state"] != "finished" else "")
         )
+        if now.get("upload_backlog"):
+            say(f"checkpoint.remote is behind. To upload the rest: k3 sync {typed(now['dir'])}")
+    for note in now["unreadable"]:
+        warn(f"warning: {note}")

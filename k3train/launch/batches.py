@@ -74,8 +74,12 @@ class PastBatch:
             yield lambda: continued(self._config, state["step"])
         starts = (ready for ready in run.events_of(Ready) if ready.attempt == attempt)
         if attempt and (file := locate(attempt_folder(run, attempt) / "config.json")).is_file():
+            try:
+                config = from_dict(file.read_json())
+            except ValueError:  # The attempt's copy of its config is damaged.
+                return
             for start in starts:
-                yield functools.partial(continued, from_dict(file.read_json()), start.step)
+                yield functools.partial(continued, config, start.step)
 
     def _summarise(self) -> dict[str, Any]:
         period = self._history.period(self._step)

@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from k3train.errors import InputError
 from k3train.launch.stacks import GpuState, Stack, merged, read_ranks
 from k3train.rundir import RunDir
+from k3train.rundir.records import UNREADABLE, Moment, as_record, read_versioned
 from k3train.storage import locate
 
 FORMAT, VERSION = "k3train-stacks", 1
@@ -24,7 +24,7 @@ _HEADING = re.compile(r"(?m)^rank (\d+) on ([^\s,]+)(.*)\n(?:The same in (.*)\.\
 
 @dataclass(frozen=True)
 class Census:
-    time: float
+    time: Moment
     attempt: int
     hang: bool  # Whether the ranks were ended for it.
     stacks: list[Stack]
@@ -93,10 +93,9 @@ def _suspects(stacks: Sequence[Stack], progress: Mapping[int, dict[str, Any]], s
 
 
 def read_census(file: Path) -> Census | None:
-    with suppress(OSError, InputError, KeyError, TypeError):
-        value = locate(file).read_json()
-        if (value.pop("format"), value.pop("version")) == (FORMAT, VERSION):
-            return Census(stacks=[Stack(**stack) for stack in value.pop("stacks")], **value)
+    with suppress(*UNREADABLE):
+        census = as_record(read_versioned(locate(file), FORMAT, VERSION), Census, file)
+        return census if all(stack.ranks for stack in census.stacks) else None
     return None
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from k3train.errors import InputError
-from k3train.launch.status import ACTIVE, status
+from k3train.launch.activity import quick_activity
 from k3train.rundir import RunDir
 from k3train.rundir.events import Start
-from k3train.rundir.jobs import current_job
+from k3train.rundir.jobs import likely_job
 from k3train.rundir.lease import latest_attempt
 
 _TAIL_BYTES = 1 << 20
@@ -20,7 +20,7 @@ _POLL_SECONDS, _POLLS_PER_STATUS = 0.5, 10
 def log_path(run: RunDir, attempt: int | None, node: str | None) -> Path | None:
     """By default the log of the supervisor's node in the last attempt, or Slurm's own if the job never got that far."""
     latest = latest_attempt(run)
-    job = current_job(run, latest)
+    job = likely_job(run, latest)
     if attempt is None and node is None and job and (latest is None or latest.job != job.id):
         return next(iter(sorted((run.logs / "slurm").glob(f"{job.id}_0_log.out"))), None)
     number = attempt or (latest.number if latest else 0)
@@ -41,7 +41,8 @@ def read_log(run: RunDir, attempt: int | None, node: str | None, lines: int, fol
     while follow:
         newest = path
         if polls % _POLLS_PER_STATUS == 0:
-            follow, newest = status(run)["state"] in ACTIVE, log_path(run, attempt, node)
+            follow = quick_activity(run).is_active
+            newest = log_path(run, attempt, node)
         time.sleep(_POLL_SECONDS)
         polls += 1
         if path:

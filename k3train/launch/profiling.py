@@ -13,6 +13,7 @@ from k3train.planner.layout import world_size
 from k3train.rundir import RunDir
 from k3train.rundir.events import Profiled, ProfileFailed
 from k3train.rundir.profiles import REQUEST, Wish, wish_for
+from k3train.rundir.salvage import last_known_config
 from k3train.rundir.timing import read_timing
 
 _LIVE = ("running", "stalled")
@@ -20,7 +21,7 @@ _LIVE = ("running", "stalled")
 
 def choose_ranks(run: RunDir, text: str | None) -> list[int]:
     """By default the first, and the slowest if one holds the others up."""
-    count = world_size(run.config())
+    count = world_size(last_known_config(run))
     if text is None:
         timing = read_timing(run)
         return sorted({0, timing["slowest"]["rank"] % count if timing and timing["cause"] else 0})

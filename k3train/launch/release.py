@@ -19,6 +19,11 @@ def check_resolved(run: RunDir) -> None:
     """Keeps a run that has reached its last step with an open anomaly from ending as a success."""
     if not (found := anomalies.open_anomalies(run)):
         return
+    if found[0].cause == "unknown":
+        raise K3Error(
+            f"the run has made and saved its last step, but {found[0].reason}. If 'k3 report {run}' shows no spike or "
+            f"finding, accept the result with 'k3 checkpoint release {run}'."
+        )
     held = found[0].way_back([checkpoint.step for checkpoint in Tier.shared(run).committed()])
     raise K3Error(
         f"the run has made and saved its last step, but {found[0].reason.rstrip('.')}. Go back with "

@@ -11,11 +11,11 @@ from typing import Any
 from k3train.config import Config
 from k3train.config.saving import as_dict, changes_since, describe
 from k3train.errors import InputError, K3Error, some
+from k3train.launch.activity import Activity, activity
 from k3train.launch.control import pauses
 from k3train.launch.offline import offline_attempt, tell_remote
-from k3train.launch.status import ACTIVE, status
 from k3train.rundir import RunDir
-from k3train.rundir.branches import REQUEST, Lineage, Rollback, ask_for, asked_for, last_line
+from k3train.rundir.branches import REQUEST, Lineage, Rollback, ask_for, asked_for, last_line, requested_rollback
 from k3train.rundir.catalog import Catalog
 from k3train.rundir.checkpoints import FOLDER_NAME, REMOTE, SHARED, Checkpoint, committed
 from k3train.rundir.events import RollbackFailed
@@ -30,31 +30,81 @@ _DATA_KEYS = ("data.sources", "data.seq_len", "train.global_batch", "run.seed", 
 def roll_back(
     run: RunDir, to: int, skip: Skip, reason: str, timeout: float, warn: Callable[[str], None]
 ) -> dict[str, Any]:
-    """A timeout of 0 only asks a live run. The same call again finishes one that was cut short, and begins no other."""
+    """A timeout of 0 only asks a live run. The same call again finishes one that was cut short, and begins no other.
+
+    A rollback that has begun is always finished. One that has not is called off if this call crashes or is interrupted.
+    If it is killed, only the supervisor that was running then may begin it. Only a request that this call has reported
+    as waiting is left for a later start.
+    """
     config = run.config()
-    if (wanted := _under_way(run, to, skip)) is None:
-        _check_skip(config, to, skip)
-        target = _target(run, to, warn) if to else None
-        if not skip and to == last_line(run).get("step", 0):
-            raise InputError(f"{run} is at step {to}, and with no --skip there is nothing to roll back")
-        if to == 0:
-            _hold_first_weights(config, warn)
-        if skip and target:
-            _warn_of_other_data(config, target, warn)
-        wanted = new_rollback(to, skip, reason, automatic=False, in_remote=bool(target and target.tier == REMOTE))
-        ask_for(run, wanted)
+    under_way = _under_way(run, to, skip)
+    wanted = under_way or _checked_rollback(run, config, to, skip, reason, warn)
+    try:
+        outcome = _see_through(run, config, wanted, timeout, warn, is_asked_for=under_way is not None)
+    except BaseException:
+        if under_way is None:
+            _call_off(run, wanted)
+        raise
+    if outcome is None:
+        raise K3Error(
+            f"{run} has not gone back after {timeout:g} s. It will at the end of its step. If the run ends before "
+            "that, give this command again."
+        )
+    return outcome
+
+
+def _checked_rollback(
+    run: RunDir, config: Config, to: int, skip: Skip, reason: str, warn: Callable[[str], None]
+) -> Rollback:
+    _check_skip(config, to, skip)
+    target = _target(run, to, warn) if to else None
+    if not skip and to == last_line(run).get("step", 0):
+        raise InputError(f"{run} is at step {to}, and with no --skip there is nothing to roll back")
+    if to == 0:
+        _hold_first_weights(config, warn)
+    if skip and target:
+        _warn_of_other_data(config, target, warn)
+    return new_rollback(to, skip, reason, automatic=False, in_remote=bool(target and target.tier == REMOTE))
+
+
+def _see_through(
+    run: RunDir, config: Config, wanted: Rollback, timeout: float, warn: Callable[[str], None], *, is_asked_for: bool
+) -> dict[str, Any] | None:
+    """The outcome, unless the time runs out."""
     for _ in pauses(timeout):
-        if (state := status(run)["state"]) not in ACTIVE and not _is_over(run, wanted):
-            _carry_out_here(run, config, warn)
-            state = status(run)["state"]
-        if _is_over(run, wanted) or state == "queued" or timeout == 0:
-            return _outcome(run, wanted, state)
-    raise K3Error(f"{run} has not gone back after {timeout:g} s. It will at the end of its step, or at its next start.")
+        now = activity(run)
+        if is_asked_for and _is_over(run, wanted):
+            return _outcome(run, wanted, now.state)
+        if not now.is_active and _carry_out_here(run, config, wanted, warn):
+            return _outcome(run, wanted, activity(run).state)
+        if now.state == "queued" or timeout == 0:
+            if now.state == "queued" or not is_asked_for:
+                ask_for(run, wanted)
+            return _outcome(run, wanted, now.state)
+        if not is_asked_for:
+            ask_for(run, wanted, _live_holder(now))
+            is_asked_for = True
+    return None
+
+
+def _live_holder(now: Activity) -> str | None:
+    """None for a job whose supervisor is yet to take the lease, and will find the request as it starts."""
+    return now.attempt.holder if now.attempt and now.attempt.pid and now.attempt.is_live() else None
+
+
+def _call_off(run: RunDir, wanted: Rollback) -> None:
+    with suppress(OSError):
+        if (pending := requested_rollback(run)) and pending.id == wanted.id:
+            run.withdraw(REQUEST)
 
 
 def _under_way(run: RunDir, to: int, skip: Skip) -> Rollback | None:
     """The very same rollback, if it has been asked for and no step has followed it."""
-    pending, lineage, same = asked_for(run), Lineage.of(run), (to, list(skip) if skip else None)
+    lineage = Lineage.of(run)
+    same = (to, list(skip) if skip else None)
+    pending = None
+    with suppress(InputError):  # A request that is damaged or has lapsed gives way.
+        pending = asked_for(run)
     if pending and (pending.to, pending.skip) != same:
         flags = f"--to {pending.to}" + (" --skip {}:{}".format(*pending.skip) if pending.skip else "")
         raise InputError(
@@ -110,24 +160,27 @@ def _warn_of_other_data(config: Config, target: Checkpoint, warn: Callable[[str]
 
 
 def _is_over(run: RunDir, wanted: Rollback) -> bool:
-    pending = asked_for(run)
+    pending = requested_rollback(run)
     return (pending is None or pending.id != wanted.id) and all(r.settled for r in Lineage.of(run).rollbacks)
 
 
-def _carry_out_here(run: RunDir, config: Config, warn: Callable[[str], None]) -> None:
+def _carry_out_here(run: RunDir, config: Config, wanted: Rollback, warn: Callable[[str], None]) -> bool:
+    """Gives False if the run has been started just now, and has to be asked."""
     if (lease := offline_attempt(run)) is None:
-        return  # It has been started just now, and will do this itself.
-    reason, before = "a rollback was cut short; its next start finishes it", Lineage.of(run)
+        return False
+    reason = "a rollback was cut short; if it had begun, the next start finishes it"
     try:
+        ask_for(run, wanted, lease.holder)
         carry_out(run, config, lease.number, functools.partial(run.record, lease.number))
-        now = Lineage.of(run)
-        reason = "its rollback failed" if now == before else f"rolled back to step {now.rollbacks[-1].to}"
+        is_made = any(rollback.id == wanted.id for rollback in Lineage.of(run).rollbacks)
+        reason = f"rolled back to step {wanted.to}" if is_made else "its rollback failed"
         with suppress(OSError):
             log = locate(run.attempt_logs(lease.number) / f"{socket.gethostname()}.log")
             log.write_bytes(f"{reason}. The log before that: k3 logs --attempt {lease.number - 1}\n".encode())
     finally:
         lease.release("stopped", reason)
     tell_remote(run, "the rollback", warn)
+    return True
 
 
 def _outcome(run: RunDir, wanted: Rollback, state: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice, pairwise, takewhile
 from statistics import median
 from typing import Any
@@ -11,9 +11,11 @@ from typing import Any
 from k3train.config import Config
 from k3train.config.stages import stage_at
 from k3train.errors import InputError
+from k3train.launch.activity import ACTIVE, Activity, AskSlurm, activity, judged
 from k3train.launch.oncall.advice import for_state
+from k3train.launch.oncall.damage import Damage
 from k3train.launch.oncall.findings import RECENT_EVENTS, anomalies, findings, uploads
-from k3train.launch.slurm.scheduler import JobState, job_is_over, job_state, recorded_end
+from k3train.launch.slurm.scheduler import recorded_end
 from k3train.monitoring.headline import FIGURES, headline
 from k3train.monitoring.link import mlflow_link
 from k3train.monitoring.wording import duration
@@ -22,51 +24,44 @@ from k3train.rundir.bad_nodes import bad_nodes
 from k3train.rundir.branches import Lineage, asked_for, last_line
 from k3train.rundir.checkpoints import Tier
 from k3train.rundir.events import Event, Faulted, NodeExcluded, Ready, Signalled
-from k3train.rundir.jobs import Job, current_job
+from k3train.rundir.jobs import current_job
 from k3train.rundir.journal import Entry
-from k3train.rundir.lease import HEARTBEAT_SECONDS, Attempt, latest_attempt
+from k3train.rundir.lease import Attempt
+from k3train.rundir.salvage import last_known_config
 from k3train.rundir.timing import read_timing
 
-ACTIVE = ("queued", "running", "stalled")
 # A run is stalled after so many seconds without a step, or so many usual steps if that is longer.
 _STEPPING = 30, 5
 _AT_OTHER_WORK = 1800, 20  # As it starts or saves. Any event then counts as a sign of life.
 _RECENT_STEPS = 50
 
 
-def status(run: RunDir, ask_slurm: Callable[[str], JobState | None] | None = None) -> dict[str, Any]:
-    config, attempt = run.config(), latest_attempt(run)
-    job = current_job(run, attempt)
-    slurm = (ask_slurm or job_state)(job.id) if job else None
-    if attempt and attempt.state == "running":
-        attempt = latest_attempt(run)  # It may have ended while Slurm was asked.
-    events = list(islice(run.events.backward(), RECENT_EVENTS))
-    lines = list(islice(run.metrics.backward(), _RECENT_STEPS))
-    if lines and lines[0].get("branch", 0) < Lineage.of(run).branch:
-        lines = [last_line(run)]  # It has been rolled back, and has made no step since.
+def status(run: RunDir, ask_slurm: AskSlurm | None = None) -> dict[str, Any]:
+    """A file that cannot be read costs only the parts that need it, and is named in `unreadable`."""
+    config = last_known_config(run)
+    damage = Damage(run)
+    seen = _with_recorded_end(run, config, activity(run, ask_slurm))
+    attempt = seen.attempt
+    job = seen.job
+    slurm = seen.slurm
+    events: list[Event] = damage.read("events.jsonl", lambda: list(islice(run.events.backward(), RECENT_EVENTS)), [])
+    lineage = damage.read("rollbacks.json", lambda: Lineage.of(run), None)
+    lines: list[Entry] = damage.read("metrics.jsonl", lambda: _recent_lines(run, lineage), [])
     line = lines[0] if lines else {}
-    saved = {tier.name: tier.newest_step() for tier in (Tier.local(run), Tier.shared(run))}
-    uploaded, backlog = uploads(run, config, events)
-    state, reason = _state(run, attempt, job, slurm)
-    if slurm and slurm.state == "GONE" and attempt and _beats(attempt):
-        # Slurm hides a colleague's job where it has PrivateData, and knows none of another cluster.
-        state, reason, slurm = "running", None, None
-    elif job and slurm and slurm.state == "GONE" and state == "failed" and reason != (attempt and attempt.reason):
-        # Only where the run has left no word of its end, since accounting can be slow.
-        slurm = recorded_end(job.id, config.slurm.options.get("job-name") or config.run.name) or slurm
-        state, reason = _state(run, attempt, job, slurm)
-    if state == "running" and reason == "starting":
-        if slurm and slurm.start and (waited := time.time() - slurm.start) > config.resilience.start_timeout_seconds:
-            state, reason = "stalled", f"its job has run for {duration(waited)}, and the trainer has not started"
-    elif state == "running" and attempt and attempt.state == "running":
-        if slurm and slurm.state in ("SUSPENDED", "STOPPED"):
-            state, reason = "stalled", "Slurm has suspended its job"
-        elif attempt.is_silent() or attempt.process_exists() is False:
-            state, reason = "stalled", "its launcher has stopped beating"
-        else:
-            state, reason = _advance(run, config, attempt, lines, events, bool(backlog))
-    pace, waits, bad = _pace(lines), slurm is not None and slurm.is_waiting, bad_nodes(run)
-    left, found = max(config.train.steps - line.get("step", 0), 0), findings(run, events, bad, bool(backlog))
+    tiers = [Tier.local(run), Tier.shared(run)]
+    if lineage is None:  # All that their folders hold counts.
+        tiers = [Tier(tier.name, tier.root) for tier in tiers]
+    saved = {tier.name: damage.read("the checkpoints", tier.newest_step, None) for tier in tiers}
+    uploaded, backlog = damage.read("the uploads", lambda: uploads(run, config, events), (None, None))
+    state, reason = damage.read(
+        "the progress", lambda: _health(run, config, seen, lines, events, bool(backlog)), (seen.state, seen.reason)
+    )
+    pace = _pace(lines)
+    waits = slurm is not None and slurm.is_waiting
+    left = max(config.train.steps - line.get("step", 0), 0)
+    bad: list[str] = damage.read("bad-nodes", lambda: bad_nodes(run), [])
+    found: list[dict[str, Any]] = damage.read("the findings", lambda: findings(run, events, bad, bool(backlog)), [])
+    rollback = damage.read("the request for a rollback", lambda: asked_for(run), None)
     now = {
         "name": config.run.name,
         "dir": str(run),
@@ -96,12 +91,48 @@ def status(run: RunDir, ask_slurm: Callable[[str], JobState | None] | None = Non
         "slurm_start_time": slurm.start if slurm and waits else None,
         "slurm_seconds_left": slurm.end - time.time() if slurm and slurm.end and slurm.is_running else None,
         "timing": _timing(run, attempt) if state == "running" else None,
-        "pending_rollback_step": rollback.to if (rollback := asked_for(run)) else None,
-        "mlflow_url": mlflow_link(run),
+        "pending_rollback_step": rollback.to if rollback else None,
+        "mlflow_url": damage.read("run.json", lambda: mlflow_link(run), None),
         "findings": [finding for finding in found if state != "failed" or finding["kind"] != "fault"],
-        "anomalies": anomalies(run, is_active=state in ACTIVE),
+        "anomalies": damage.read("the anomalies", lambda: anomalies(run, is_active=state in ACTIVE), []),
+        "unreadable": damage.notes,
     }
     return now | {"next": for_state(run, now)}
+
+
+def _with_recorded_end(run: RunDir, config: Config, seen: Activity) -> Activity:
+    """Asks Slurm's accounting, which can be slow, only where the run has left no word of its end."""
+    is_forgotten = seen.slurm is not None and seen.slurm.state == "GONE"
+    if seen.job and is_forgotten and seen.state == "failed" and seen.reason != (seen.attempt and seen.attempt.reason):
+        end = recorded_end(seen.job.id, config.slurm.options.get("job-name") or config.run.name)
+        return judged(run, seen.attempt, seen.job, end) if end else seen
+    return seen
+
+
+def _recent_lines(run: RunDir, lineage: Lineage | None) -> list[Entry]:
+    """Newest first."""
+    lines = list(islice(run.metrics.backward(), _RECENT_STEPS))
+    if lineage and lines and lines[0].get("branch", 0) < lineage.branch:
+        return [last_line(run)]  # It has been rolled back, and has made no step since.
+    return lines
+
+
+def _health(
+    run: RunDir, config: Config, seen: Activity, lines: Sequence[Entry], events: Sequence[Event], uploading: bool
+) -> tuple[str, str | None]:
+    """The state and its reason. A run that is running may turn out to be stalled."""
+    attempt = seen.attempt
+    slurm = seen.slurm
+    if seen.state == "running" and seen.reason == "starting":
+        if slurm and slurm.start and (waited := time.time() - slurm.start) > config.resilience.start_timeout_seconds:
+            return "stalled", f"its job has run for {duration(waited)}, and the trainer has not started"
+    elif seen.state == "running" and attempt and attempt.state == "running":
+        if slurm and slurm.state in ("SUSPENDED", "STOPPED"):
+            return "stalled", "Slurm has suspended its job"
+        if attempt.is_silent() or attempt.process_exists() is False:
+            return "stalled", "its launcher has stopped beating"
+        return _advance(run, config, attempt, lines, events, uploading)
+    return seen.state, seen.reason
 
 
 def _newest(lines: Sequence[Entry], name: str) -> float | None:
@@ -113,10 +144,6 @@ def _timing(run: RunDir, attempt: Attempt | None) -> dict[str, Any] | None:
     if timing and attempt and timing["attempt"] == attempt.number:
         return {key: timing[key] for key in ("step", "summary", "cause", "median", "slowest")}
     return None
-
-
-def _beats(attempt: Attempt) -> bool:
-    return attempt.is_live() and time.time() - attempt.heartbeat < 5 * HEARTBEAT_SECONDS
 
 
 def _pace(lines: Sequence[Entry]) -> float | None:
@@ -156,42 +183,9 @@ def _advance(
     validates = step + 1 == train.steps or (train.eval_every_steps and (step + 1) % train.eval_every_steps == 0)
     batch = config.rl.prompts if config.rl.tasks else stage.global_batch
     steps = _STEPPING[1] * (1 + (train.eval_sequences / batch if validates else 0))
-    if (idle := time.time() - line["time"]) > max(_STEPPING[0], steps * usual):
+    if (idle := time.time() - line.get("time", attempt.started)) > max(_STEPPING[0], steps * usual):
         return "stalled", f"no step for {duration(idle)}, where one takes {usual:.3g} s"
     return "running", None
-
-
-def _state(run: RunDir, attempt: Attempt | None, job: Job | None, slurm: JobState | None) -> tuple[str, str | None]:
-    if job and attempt and attempt.job != job.id:
-        attempt = None  # It was before this job.
-    if attempt and attempt.state == "finished":
-        return "finished", None
-    if job and slurm:
-        this_start = attempt is not None and attempt.restarts == slurm.restarts
-        if slurm.is_waiting or (slurm.is_ending and slurm.restarts > (attempt.restarts if attempt else 0)):
-            return "queued", slurm.reason
-        if slurm.is_running and not this_start:
-            return "running", "starting"
-    if job and (attempt is None or attempt.state == "requeued"):
-        if slurm is None or not slurm.is_over:
-            return "queued", None if slurm else "Slurm cannot be asked from here"
-        if attempt or run.requested("stop") or slurm.state == "CANCELLED":
-            return "stopped", "its job was cancelled in the queue"
-        return "failed", f"job {job.id} ended before the trainer started; see k3 logs"
-    if attempt is None:
-        return "stopped", "it has not started"
-    if attempt.state not in ("running", "restarted"):
-        return attempt.state.replace("requeued", "stopped"), attempt.reason
-    if attempt.is_live() and not (
-        slurm.is_over if slurm else attempt.process_exists() is None and job_is_over(attempt)
-    ):
-        return "running", None
-    if slurm and slurm.is_running:
-        return "running", None
-    if slurm and slurm.state == "CANCELLED":
-        return "stopped", "scancel"
-    how = f" ({slurm.state})" if slurm and slurm.state != "GONE" else ""
-    return "failed", f"it was killed{how}, and can be resumed"
 
 
 def refuse_if_queued(run: RunDir) -> None:

@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from k3train.errors import InputError
 from k3train.monitoring.history import History
 from k3train.monitoring.origin import read_origin
 from k3train.monitoring.state import State
 from k3train.rundir.events import Ended, Event, Faulted, Profiled, Ready, Start
-from k3train.rundir.lease import attempt_folder, latest_attempt
+from k3train.rundir.jobs import Job
+from k3train.rundir.lease import latest_attempt, read_attempt
+from k3train.rundir.records import UNREADABLE, Moment, as_record, read_record
 from k3train.storage import locate
 
 LOSSES = {
@@ -142,13 +143,14 @@ class Account:
     def _add_attempt(
         self, number: int, events: list[Event], rows: np.ndarray, next_start: float | None, *, live: bool
     ) -> None:
-        columns, origin = self._history.columns, read_origin(self._history.run, number)
+        columns = self._history.columns
+        launcher = _launcher(self._history, number)
         stepped = float(columns["time"][rows[0]] - np.nan_to_num(columns["seconds"][rows[0]])) if len(rows) else None
         start = next((event for event in events if isinstance(event, Start)), None)
         ready = next((event.time for event in events if isinstance(event, Ready)), stepped)
         started = start.time if start else stepped
         assert started is not None  # An attempt is known by its start or by its steps.
-        began = min(float(origin.get("launched", started)), started)
+        began = min(launcher.launched or started, started)
         began = max(began, self.lives[-1].ended) if self.lives else began
         last = float(columns["time"][rows[-1]]) if len(rows) else ready or began
         faults = [event for event in events if isinstance(event, Faulted)]
@@ -157,7 +159,7 @@ class Account:
         life = Life(number, start.job if start else None, began, last, "running", fault=fault)
         if end := next((event for event in events if isinstance(event, Ended)), None):
             life.end = end.kind
-            life.ended = max(end.time, origin.get("left", 0))
+            life.ended = max(end.time, launcher.left)
         elif live:
             life.ended = self._now
         else:
@@ -176,9 +178,9 @@ class Account:
     def _lease_end(self, number: int, fault: Faulted | None, last_step: float) -> tuple[str, float]:
         """For an attempt whose end is not in the journal."""
         last_sign = fault.time if fault else last_step
-        with suppress(OSError, InputError, KeyError):
-            lease = locate(attempt_folder(self._history.run, number) / "lease.json").read_json()
-            return "killed" if lease["state"] == "running" else lease["state"], max(lease["heartbeat"], last_sign)
+        with suppress(*UNREADABLE):
+            lease = read_attempt(self._history.run, number)
+            return "killed" if lease.state == "running" else lease.state, max(lease.heartbeat, last_sign)
         return "restarted" if fault and fault.action == "restart" else "killed", last_sign
 
     def _add_steps(self, life: Life, rows: np.ndarray, ready: float, profiles: list[Profiled]) -> float:
@@ -258,7 +260,21 @@ def _submissions(history: History) -> dict[str, float]:
     """When each job was submitted, in that order."""
     folder, times = locate(history.run.path / "jobs"), {}
     for name in folder.names():
-        with suppress(OSError, InputError, KeyError):
-            job = (folder / name).read_json()
-            times[job["id"]] = job["time"]
+        with suppress(*UNREADABLE):
+            job = read_record(folder / name, Job)
+            times[job.id] = job.time
     return times
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    """When an attempt's launcher began and left, as far as that is on record."""
+
+    launched: Moment | None = None
+    left: Moment = 0.0
+
+
+def _launcher(history: History, attempt: int) -> _Launcher:
+    with suppress(*UNREADABLE):
+        return as_record(read_origin(history.run, attempt), _Launcher, "origin.json")
+    return _Launcher()

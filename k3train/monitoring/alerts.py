@@ -32,6 +32,8 @@ from k3train.rundir.events import (
     VerdictsLost,
 )
 from k3train.rundir.lease import latest_attempt
+from k3train.rundir.records import UNREADABLE, Count, as_record
+from k3train.rundir.salvage import last_known_config
 from k3train.storage import locate
 
 VERSION = 1
@@ -46,7 +48,7 @@ _LOSSES = {EnvironmentFailed.kind: "rollouts", VerdictsLost.kind: "verdicts"}
 
 @dataclass(frozen=True)
 class Told:
-    offset: int  # In the journal of events.
+    offset: Count  # In the journal of events.
     stalled_at: float | None = None  # The last sign of life before a stall that has been told, and is not over.
     killed: int = 0  # The last attempt whose death has been told.
     times: list[float] = field(default_factory=list)  # Of the last few messages.
@@ -57,11 +59,11 @@ class Alerts:
     """A run that has never had a webhook is told from `offset` on."""
 
     def __init__(self, run: RunDir, offset: int) -> None:
-        self._run, self._config, self._file = run, run.config(), locate(run.path / "alerts.json")
+        self._run, self._config, self._file = run, last_known_config(run), locate(run.path / "alerts.json")
         self._told = Told(offset)
-        with suppress(OSError, InputError, TypeError):
+        with suppress(*UNREADABLE):
             if (stored := self._file.read_json()).pop("version", None) == VERSION:
-                self._told = Told(**stored)
+                self._told = as_record(stored, Told, self._file)
         self._keep(self._told)
 
     def _keep(self, told: Told) -> None:
@@ -106,8 +108,11 @@ class Alerts:
     def _count_losses(self, told: Told, news: list[tuple[str | None, str]]) -> Told:
         """A broken environment or judge ends no run while others still give rewards, so nothing else would tell."""
         line, losing = next(self._run.metrics.backward(), {}), list(told.losing)
-        failed, current = line.get("failed", 0), time.time() - line.get("time", 0.0) < _STALE_SECONDS
-        counts = (failed, failed + line.get("rollouts", 0)), (line.get("judge_lost", 0), line.get("judge_asked", 0))
+        current = time.time() - line.get("time", 0.0) < _STALE_SECONDS
+        failed, trained, unjudged, asked = (
+            line.get(name) or 0 for name in ("failed", "rollouts", "judge_lost", "judge_asked")
+        )
+        counts = (failed, failed + trained), (unjudged, asked)
         for (kind, name), (lost, count) in zip(_LOSSES.items(), counts, strict=True):
             if current and lost and kind not in losing and lost >= _MANY_LOST * count:
                 recent = itertools.islice(self._run.events.backward(), _EVENTS_SEARCHED)
@@ -188,7 +193,7 @@ def main(sidecar: Sidecar, offset: str) -> int:
         sidecar.record(AlertFailed(reason=reason))
 
     try:
-        sidecar.run.config().alerts.url()
+        last_known_config(sidecar.run).alerts.url()
     except InputError as error:  # Now, and not on the night that it is needed.
         report(str(error))
     return 0 if follow(Alerts(sidecar.run, int(offset)), sidecar.wait, report) else 1

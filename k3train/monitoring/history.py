@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
+import itertools
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +12,10 @@ import orjson
 from k3train.monitoring.headline import FIGURES, has_rollouts
 from k3train.rundir import RunDir
 from k3train.rundir.events import Event, RolledBack, Saved
-from k3train.rundir.journal import Entry
+from k3train.rundir.journal import Entry, Journal, parse_line
+from k3train.rundir.step_lines import is_step_line
 
-_BLOCK_BYTES = 1 << 18
+_LINES_AT_ONCE = 500
 _WHOLE = {"attempt": np.int32, "branch": np.int32, "stage": np.int32, "step": np.int64}
 _EXACT = ("time", "seconds", "loss")
 _ROUGH = ("val_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "expert_load")
@@ -43,17 +42,14 @@ class History:
     def update(self) -> History:
         """Reads what the journals have gained."""
         parts = {name: [column] for name, column in self.columns.items()}
-        for lines, self._metrics_read in _blocks(self.run.metrics.path, self._metrics_read):  # noqa: B020
+        for lines, self._metrics_read in _blocks(self.run.metrics, self._metrics_read):  # noqa: B020
             for name in _figures_in(lines) - parts.keys():
                 self.columns[name] = np.full(sum(map(len, parts["step"])), np.nan, np.float32)
                 parts[name] = [self.columns[name]]
-            block = {name: _column(lines, name) for name in parts}
-            usable = np.isfinite(block["time"]) & np.isfinite(block["step"])
-            with np.errstate(over="ignore", invalid="ignore"):
-                for name, column in block.items():
-                    parts[name].append(
-                        (np.nan_to_num(column) if name in _WHOLE else column)[usable].astype(self.columns[name].dtype)
-                    )
+            with np.errstate(over="ignore"):
+                for name, pieces in parts.items():
+                    column = np.nan_to_num(_column(lines, name)) if name in _WHOLE else _column(lines, name)
+                    pieces.append(column.astype(self.columns[name].dtype))
         for name in self.columns:
             if len(pieces := parts.pop(name)) > 1:
                 self.columns[name] = np.concatenate(pieces)
@@ -92,35 +88,26 @@ def _figures_in(lines: list[Entry]) -> set[str]:
     return {name for name in set[str]().union(*lines) if name in FIGURES or name.startswith(("reward/", "val_reward/"))}
 
 
-def _blocks(path: Path, offset: int) -> Iterator[tuple[list[Entry], int]]:
-    """Whole lines, a block at a time, each with the offset after it."""
-    with suppress(FileNotFoundError), open(path, "rb") as stream:
-        stream.seek(offset)
-        while lines := stream.readlines(_BLOCK_BYTES):
-            if torn := not lines[-1].endswith(b"\n"):
-                lines.pop()
-            try:
-                entries = list(map(orjson.loads, lines))
-            except ValueError:
-                entries = list(map(_leniently, lines))
-            offset += sum(map(len, lines))
-            yield [entry for entry in entries if type(entry) is dict], offset
-            if torn:
-                return
+def _blocks(journal: Journal[Entry], offset: int) -> Iterator[tuple[list[Entry], int]]:
+    """The lines of steps, a block at a time, each with the offset after it. orjson is several times as fast as json."""
+    lines = journal.lines(offset)
+    while block := list(itertools.islice(lines, _LINES_AT_ONCE)):
+        try:
+            entries = [orjson.loads(line) for line, _ in block]
+        except ValueError:
+            entries = [parse_line(line) for line, _ in block]
+        yield [entry for entry in entries if _has_a_place(entry)], block[-1][1]
 
 
-def _leniently(line: bytes) -> Any:
-    """orjson refuses NaN, and the half characters that a file name can put in a message."""
-    try:
-        return json.loads(line)
-    except ValueError:
-        return None
+def _has_a_place(entry: Any) -> bool:
+    """Whether a line tells of a step, and of the attempt whose time that took."""
+    return type(entry) is dict and "attempt" in entry and is_step_line(entry)
 
 
 def _column(lines: list[Entry], name: str) -> np.ndarray:
     values = [line.get(name) for line in lines]
     if values.count(None) == len(values):
         return np.full(len(values), np.nan)
-    with suppress(TypeError, ValueError):
-        return np.fromiter(values, np.float64, len(values))
-    return np.array([value if isinstance(value, int | float) else np.nan for value in values], np.float64)
+    if not set(map(type, values)) <= {int, float}:
+        values = [value if type(value) in (int, float) else np.nan for value in values]
+    return np.array(values, np.float64)

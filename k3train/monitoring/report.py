@@ -14,6 +14,7 @@ from k3train.monitoring.history import History
 from k3train.monitoring.incidents import incidents
 from k3train.monitoring.state import State
 from k3train.rundir.gauges import newest_reading
+from k3train.rundir.salvage import last_known_config
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Curve:
 
 class Report:
     def __init__(self, history: History, state: State) -> None:
-        self.config, self.state, self.history = history.run.config(), state, history
+        self.config, self.state, self.history = last_known_config(history.run), state, history
         self.account = Account(history, state, self.config.train.steps)
         self.incidents = incidents(history, self.account)
         self.headline = headline(self.config)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from k3train.rundir import RunDir
-from k3train.rundir.jobs import current_job
+from k3train.rundir.jobs import likely_job
 from k3train.rundir.lease import latest_attempt
 
 KILLED = "it was killed, and can be resumed"
@@ -22,7 +22,7 @@ class State(NamedTuple):
 
 def state_of(run: RunDir) -> State:
     attempt = latest_attempt(run)
-    job = current_job(run, attempt)
+    job = likely_job(run, attempt)
     if attempt is None or (job and attempt.number <= job.after_attempt):
         return State("queued") if job else State("stopped", "it has not started")
     if attempt.state == "requeued":

@@ -47,18 +47,21 @@ def headline_words(figures: Entry, name: str) -> str:
 
 def step_summary(line: Entry) -> str:
     first = headline_words(line, "reward" if has_rollouts(line) else "loss")
-    parts = [first, *beside_headline(line), f"{amount(line['tokens_per_second'])} tokens/s"]
-    return "  ".join(parts + ([f"MFU {line['mfu']:.1%}"] if "mfu" in line else []))
+    parts = [first, *beside_headline(line)]
+    if line.get("tokens_per_second") is not None:
+        parts.append(f"{amount(line['tokens_per_second'])} tokens/s")
+    if line.get("mfu") is not None:
+        parts.append(f"MFU {line['mfu']:.1%}")
+    return "  ".join(parts)
 
 
 def step_line(line: Entry, steps: int) -> str:
-    parts = [
-        f"step {line['step']}/{steps}",
-        step_summary(line),
-        f"grad norm {number(line['grad_norm'])}",
-        f"lr {line['lr']:.2e}",
-    ]
-    if "expert_load" in line:
+    parts = [f"step {line['step']}/{steps}", step_summary(line)]
+    if "grad_norm" in line:
+        parts.append(f"grad norm {number(line['grad_norm'])}")
+    if line.get("lr") is not None:
+        parts.append(f"lr {line['lr']:.2e}")
+    if line.get("expert_load") is not None:
         parts.append(f"busiest expert {line['expert_load']:.2f}x")
     if "val_loss" in line:
         parts.append(f"validation loss {number(line['val_loss'])}")

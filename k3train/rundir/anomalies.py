@@ -3,45 +3,55 @@
 While an anomaly is open, retention keeps the way back to before it. It is closed by a rollback to before it, by
 ``k3 checkpoint release``, or, for a spike, by the loss coming back. The trainer writes ``anomalies.json`` and a person
 writes ``released.json``, so each file has one writer. A remote folder has a copy of both.
+
+An ``anomalies.json`` that cannot be read is itself an anomaly, which keeps every checkpoint from before the damage.
 """
 
 from __future__ import annotations
 
+import re
 import threading
 import time
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+import xxhash
+
 from k3train.errors import InputError
-from k3train.rundir.branches import Lineage
+from k3train.rundir.branches import Lineage, last_line
 from k3train.rundir.events import Divergence, RolledBack
 from k3train.rundir.layout import RunDir
+from k3train.rundir.records import Count, Moment, as_record, read_versioned
+from k3train.rundir.salvage import last_known_config
 from k3train.storage import Location, locate
 
 FORMAT = "k3train-anomalies"
 VERSION = 1
 FILES = _FOUND, _RELEASED = "anomalies.json", "released.json"
-Cause = Literal["spike", "divergence", "corruption"]
+Cause = Literal["spike", "divergence", "corruption", "unknown"]
+_ALL_BRANCHES = 2**31  # No rollback is later than this branch.
 
 
 @dataclass(frozen=True)
 class Anomaly:
     id: str
     cause: Cause
-    step: int  # Where it was found.
+    step: Count  # Where it was found.
     sound_step: int  # The last step whose checkpoint it cannot have reached.
-    branch: int
-    time: float
+    branch: Count
+    time: Moment
     reason: str
 
     def way_back(self, steps: Collection[int]) -> set[int]:
         """Which of these checkpoints it holds: the newest that is surely sound, and the newest from before it.
 
-        If none is surely sound, the oldest has the best chance.
+        If none is surely sound, the oldest has the best chance. One of unknown cause holds all from before it.
         """
         before = [step for step in steps if step < self.step]
+        if self.cause == "unknown":
+            return set(before)
         sound = [step for step in before if step <= self.sound_step]
         return {max(before), max(sound, default=min(before))} if before else set()
 
@@ -71,13 +81,23 @@ def open_anomalies(run: RunDir) -> list[Anomaly]:
     """The run's open anomalies, earliest step first."""
     folder = locate(run.path)
     # Listing, unlike a look-up, is not answered from NFS's cache of missing names.
-    found = _found_in(folder) if _FOUND in folder.names() else _in_journal(run)
-    return _still_open(found, folder, Lineage.of(run))
+    if _FOUND not in folder.names():
+        found = _in_journal(run)
+    else:
+        try:
+            found = _found_in(folder)
+        except InputError as error:
+            found = [*_in_journal(run), _of_damage(folder, error, last_line(run).get("step", 0))]
+    return _still_open(found, folder, Lineage.of(run)) if found else []
 
 
 def published_anomalies(remote: Location) -> list[Anomaly]:
     """The open anomalies that a remote folder knows of."""
-    return _still_open(_found_in(remote), remote, Lineage.read(remote))
+    try:
+        found = _found_in(remote)
+    except InputError as error:
+        found = [_of_damage(remote, error, 0)]
+    return _still_open(found, remote, Lineage.read(remote))
 
 
 def release(folder: Location, anomalies: Iterable[Anomaly]) -> None:
@@ -91,11 +111,28 @@ class AnomalyLog:
     def __init__(self, run: RunDir) -> None:
         self._file = locate(run.path / _FOUND)
         self._lock = threading.RLock()
+        self._damage: Anomaly | None = None
+        try:
+            stored = _found_in(self._file.parent)
+        except InputError as error:
+            stored = []
+            self._damage = _of_damage(self._file.parent, error, last_line(run).get("step", 0))
         # The journal has what another rank found just before a crash.
-        self._found = {anomaly.id: anomaly for anomaly in (*_found_in(self._file.parent), *_in_journal(run))}
-        self._is_written = False
-        with suppress(OSError):
-            self.sync()
+        self._found = {anomaly.id: anomaly for anomaly in (*stored, *_in_journal(run))}
+
+    def begin(self, step: int) -> None:
+        """Writes the file, once the run stands at `step`. That may be of a checkpoint that only the remote tier has."""
+        with self._lock:
+            if damage := self._damage:
+                self._found[damage.id] = replace(damage, step=max(damage.step, step + 1))
+                with suppress(OSError):
+                    (self._file.parent / f"{_FOUND}.damaged").write_bytes(self._file.read_bytes())
+            self._replace(self._found)
+
+    def found(self) -> list[Anomaly]:
+        """All that the run has found, open or not."""
+        with self._lock:
+            return list(self._found.values())
 
     def add(self, anomaly: Anomaly) -> bool:
         """Gives whether it is new. A replayed step finds the same one again."""
@@ -114,16 +151,26 @@ class AnomalyLog:
 
     def _replace(self, found: dict[str, Anomaly]) -> None:
         self._found = found
-        self._is_written = False
         with suppress(OSError):  # A full disk stops no step, and no checkpoint is committed before a `sync`.
             self.sync()
 
     def sync(self) -> None:
-        """Raises `OSError` unless the file has all that was found."""
+        """Raises `OSError` unless the file has all that was found. It mends a file that has been damaged since."""
         with self._lock:
-            if not self._is_written:
-                _write(self._file, anomalies=[asdict(anomaly) for anomaly in self._found.values()])
-                self._is_written = True
+            with suppress(InputError):
+                if self._file.is_file() and _found_in(self._file.parent) == self.found():
+                    return
+            _write(self._file, anomalies=[asdict(anomaly) for anomaly in self.found()])
+
+
+def _of_damage(folder: Location, error: InputError, last_step: int) -> Anomaly:
+    """Stands for whatever a damaged file listed. No rollback closes it, since none is known to go back far enough."""
+    tiers = (folder / name for name in folder.names() if name.startswith("checkpoints"))
+    saved = [int(match[1]) for tier in tiers for name in tier.names() if (match := re.fullmatch(r"step-(\d+)", name))]
+    step = max([last_step, *saved]) + 1
+    name = f"unknown-{step}-{xxhash.xxh3_64_hexdigest((folder / _FOUND).read_bytes())}"
+    reason = f"the list of its anomalies could not be read, so one may be open ({str(error).rstrip('.')})"
+    return Anomaly(name, "unknown", step, 0, _ALL_BRANCHES, time.time(), reason)
 
 
 def _still_open(found: Sequence[Anomaly], folder: Location, lineage: Lineage) -> list[Anomaly]:
@@ -139,7 +186,7 @@ def _in_journal(run: RunDir) -> list[Anomaly]:
         return []
     rollbacks = list(run.events_of(RolledBack))
     newest = Lineage.of(run).branch
-    every = run.config().resilience.compare_every_steps
+    every = last_known_config(run).resilience.compare_every_steps
 
     def branch_at(moment: float) -> int:
         return min((later.branch - 1 for later in rollbacks if later.time > moment), default=newest)
@@ -149,23 +196,24 @@ def _in_journal(run: RunDir) -> list[Anomaly]:
 
 def _found_in(folder: Location) -> list[Anomaly]:
     file = folder / _FOUND
-    try:
-        return [Anomaly(**entry) for entry in _read(file).get("anomalies", [])]
-    except TypeError as error:
-        raise InputError(f"{file} does not describe anomalies: {error}") from None
+    if not file.is_file():
+        return []
+    return as_record(read_versioned(file, FORMAT, VERSION).get("anomalies"), list[Anomaly], file)
+
+
+def read_released(folder: Location) -> list[str]:
+    """The ids of the anomalies that a person has released. Raises `InputError` if the file is damaged."""
+    file = folder / _RELEASED
+    if _RELEASED not in folder.names():
+        return []
+    return as_record(read_versioned(file, FORMAT, VERSION).get("released"), list[str], file)
 
 
 def _released_in(folder: Location) -> list[str]:
-    return _read(folder / _RELEASED).get("released", []) if _RELEASED in folder.names() else []
-
-
-def _read(file: Location) -> dict[str, Any]:
-    if not file.is_file():
-        return {}
-    value = file.read_json()
-    if (value.get("format"), value.get("version")) != (FORMAT, VERSION):
-        raise InputError(f"{file} is not of {FORMAT} version {VERSION}. Upgrade k3train.")
-    return value
+    """A damaged file releases nothing."""
+    with suppress(InputError):
+        return read_released(folder)
+    return []
 
 
 def _write(file: Location, **content: Any) -> None:

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from k3train.errors import InputError
 from k3train.rundir.layout import RunDir
+from k3train.rundir.records import Moment, read_record
 from k3train.storage import Location, locate
 
 REQUEST = "exclude"  # Tells a live supervisor to read the folder again.
+
+
+@dataclass(frozen=True)
+class _Record:
+    time: Moment | None = None
+    reason: str | None = None
+    by_hand: bool = False
+    now: bool = False
 
 
 def _folder(run: RunDir) -> Location:
@@ -51,9 +61,9 @@ def bad_node_records(run: RunDir) -> dict[str, dict[str, Any]]:
     """Oldest first. A file that a person has made with touch is empty."""
     records: dict[str, dict[str, Any]] = {}
     for name in bad_nodes(run):
-        records[name] = {"time": None, "reason": None, "by_hand": False}
+        records[name] = asdict(_Record())
         with suppress(FileNotFoundError, IsADirectoryError, PermissionError, InputError):
-            records[name] |= (_folder(run) / name).read_json()
+            records[name] = asdict(read_record(_folder(run) / name, _Record))
     return records
 
 

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Annotated
+
+from pydantic import Field
 
 from k3train.errors import InputError
 from k3train.rundir.journal import Entry
 from k3train.rundir.layout import RunDir
+from k3train.rundir.lease import latest_attempt
+from k3train.rundir.records import Count, Moment, as_record, read_versioned
+from k3train.rundir.step_lines import step_line_of
 from k3train.storage import Location, locate
 
 FORMAT = "k3train-rollbacks"
@@ -16,20 +22,21 @@ VERSION = 1
 FILE = "rollbacks.json"
 REQUEST = "rollback"
 Gap = tuple[int, int]  # Before this step, so many batches are passed over.
+Pair = Annotated[list[Count], Field(min_length=2, max_length=2)]
 
 
 @dataclass(frozen=True)
 class Rollback:
     id: str
-    time: float
-    to: int
-    skip: list[int] | None  # The first and the last, by their steps on the branch that is left.
+    time: Moment
+    to: Count
+    skip: Pair | None  # The first and the last, by their steps on the branch that is left.
     automatic: bool
     reason: str
     in_remote: bool  # Whether only ``checkpoint.remote`` had that checkpoint.
     # The rest is filled in when it is carried out.
     from_step: int = 0
-    gaps: list[list[int]] = field(default_factory=list)  # Those of earlier rollbacks too.
+    gaps: list[Pair] = field(default_factory=list)  # Those of earlier rollbacks too.
     line: Entry = field(default_factory=dict)  # The journal's, for step `to`.
     settled: bool = False  # Whether the old branch's checkpoints are out of the way.
 
@@ -49,7 +56,13 @@ class Lineage:
         """`folder` is a run directory or a ``checkpoint.remote``."""
         if not (file := folder / FILE).is_file():
             return cls()
-        return cls(tuple(_rollback(entry, file) for entry in _checked(file).get("rollbacks", [None])))
+        try:
+            return cls(tuple(as_record(read_versioned(file, FORMAT, VERSION).get("rollbacks"), list[Rollback], file)))
+        except InputError as error:
+            raise InputError(
+                f"{str(error).rstrip('.')}. It says which checkpoints and batches are the run's. If it is damaged, "
+                "restore it: a run directory and its checkpoint.remote each have a copy."
+            ) from None
 
     def write(self, folder: Location) -> None:
         entries = [asdict(rollback) for rollback in self.rollbacks]
@@ -81,45 +94,70 @@ class Lineage:
         return any(not rollback.settled and step > rollback.to for rollback in self.rollbacks)
 
 
-def _checked(file: Location) -> dict[str, Any]:
-    value = file.read_json()
-    if (value.get("format"), value.get("version")) != (FORMAT, VERSION):
-        raise InputError(f"{file} is not of {FORMAT} version {VERSION}. Upgrade k3train.")
-    return value
-
-
-def _rollback(entry: Any, file: Location) -> Rollback:
-    try:
-        return Rollback(**entry)
-    except TypeError as error:
-        raise InputError(f"{file} does not describe a rollback: {error}") from None
-
-
 def last_line(run: RunDir) -> Entry:
-    """That of the step where the run stands, or an empty one. It reads one line of the journal."""
-    line, lineage = next(run.metrics.backward(), {}), Lineage.of(run)
-    return line if line.get("branch", 0) >= lineage.branch else lineage.rollbacks[-1].line
+    """That of the step where the run stands, or an empty one. It reads one line of the journal.
+
+    If the list of rollbacks cannot be read, it is the journal's last.
+    """
+    line = next(run.metrics.backward(), {})
+    with suppress(InputError):
+        lineage = Lineage.of(run)
+        if line.get("branch", 0) < lineage.branch:
+            rollback = lineage.rollbacks[-1]
+            return step_line_of(rollback.line) or ({"step": rollback.to} if rollback.line else {})
+    return line
 
 
-def ask_for(run: RunDir, rollback: Rollback) -> None:
-    run.request(REQUEST, format=FORMAT, version=VERSION, rollback=asdict(rollback))
+def ask_for(run: RunDir, rollback: Rollback, holder: str | None = None) -> None:
+    """With a `holder` of the lease, only that process may begin the rollback. Without one, any later start does."""
+    run.request(REQUEST, format=FORMAT, version=VERSION, rollback=asdict(rollback), holder=holder)
 
 
 def asked_for(run: RunDir) -> Rollback | None:
-    return _request(run) if run.requested(REQUEST) else None
+    """The rollback that is to be done. Raises `InputError` for a request that is damaged or has lapsed."""
+    if not run.requested(REQUEST) or (request := _request(run)) is None:
+        return None
+    rollback = request.rollback
+    if request.has_lapsed(run) and all(made.id != rollback.id for made in Lineage.of(run).rollbacks):
+        raise InputError(
+            f"a k3 rollback to step {rollback.to} was cut short before it had begun, and is called off. "
+            "Run it again if it is still wanted."
+        )
+    return rollback
 
 
-def _request(run: RunDir) -> Rollback | None:
+@dataclass(frozen=True)
+class _Request:
+    rollback: Rollback
+    holder: str | None = "unknown"  # A request that does not say may be what a crashed command has left.
+
+    def has_lapsed(self, run: RunDir) -> bool:
+        if self.holder is None or self.rollback.automatic:
+            return False
+        attempt = latest_attempt(run)
+        if attempt is None or attempt.holder != self.holder:
+            return True
+        return attempt.state not in ("running", "restarted") or attempt.process_exists() is False
+
+
+def _request(run: RunDir) -> _Request | None:
     try:
         file = run.request_file(REQUEST)
-        return _rollback(_checked(file).get("rollback"), file)
+        return as_record(read_versioned(file, FORMAT, VERSION), _Request, file)
     except FileNotFoundError:
         return None
 
 
+def requested_rollback(run: RunDir) -> Rollback | None:
+    """The rollback that the request names, even if that has lapsed. A damaged request names none."""
+    with suppress(InputError):
+        return request.rollback if (request := _request(run)) else None
+    return None
+
+
 def awaited_steps(run: RunDir) -> list[int]:
-    """The checkpoint that a rollback is about to go back to, which must not be pruned."""
-    return [rollback.to] if (rollback := _request(run)) else []
+    """The checkpoint that a rollback may be about to go back to, which must not be pruned."""
+    return [rollback.to] if (rollback := requested_rollback(run)) else []
 
 
 def with_skip(gaps: Sequence[Gap], first: int, last: int, changes: Collection[int]) -> list[Gap]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import orjson
 
 from k3train.rundir.layout import RunDir
+from k3train.rundir.records import as_record
 from k3train.storage import locate
 
 VERSION = 1
@@ -36,6 +37,6 @@ def newest_reading(run: RunDir) -> Reading | None:
     """Nothing if there is none that this version can read: no picture is worth an error."""
     try:
         value = orjson.loads((run.path / _FILE).read_bytes())
-        return Reading(*(value[field.name] for field in fields(Reading))) if value["version"] == VERSION else None
+        return as_record(value, Reading, _FILE) if value["version"] == VERSION else None
     except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from typing import Annotated
 
+from pydantic import Field
+
+from k3train.errors import InputError
 from k3train.rundir.layout import RunDir
 from k3train.rundir.lease import Attempt, latest_attempt
+from k3train.rundir.records import UNREADABLE, Count, Moment, read_record
 from k3train.storage import locate
 
 
 @dataclass(frozen=True)
 class Job:
-    id: str
-    time: float
-    after_attempt: int  # The last attempt before it.
+    id: Annotated[str, Field(pattern=r"^\w[\w+.-]*$")]
+    time: Moment
+    after_attempt: Count  # The last attempt before it.
 
 
 def record_job(run: RunDir, job_id: str, after_attempt: int) -> None:
@@ -22,13 +28,25 @@ def record_job(run: RunDir, job_id: str, after_attempt: int) -> None:
     (folder / f"{len(folder.names()) + 1:04d}.json").write_json(asdict(Job(job_id, time.time(), after_attempt)))
 
 
+def newest_record(run: RunDir) -> Job | None:
+    """The job that was submitted last. Raises `InputError` if its record is damaged."""
+    names = _record_names(run)
+    return read_record(locate(run.path / "jobs" / names[-1]), Job) if names else None
+
+
 def last_job(run: RunDir, attempt: Attempt | None = None) -> Job | None:
     """The last job, unless the run has since been started in another way. A copy's may be its original's."""
-    if not (names := _record_names(run)):
+    if not _record_names(run):
         return None
     attempt = attempt or latest_attempt(run)
-    job = Job(**locate(run.path / "jobs" / names[-1]).read_json())
-    return job if attempt is None or attempt.number <= job.after_attempt or attempt.job == job.id else None
+    try:
+        job = newest_record(run)
+    except InputError as error:
+        if not (attempt and attempt.job):
+            raise InputError(f"{error}. Cancel the run's job if squeue shows one, and delete that file.") from None
+        job = Job(attempt.job, attempt.started, attempt.number - 1)
+    is_current = job is None or attempt is None or attempt.number <= job.after_attempt or attempt.job == job.id
+    return job if is_current else None
 
 
 def current_job(run: RunDir, attempt: Attempt | None = None) -> Job | None:
@@ -36,6 +54,14 @@ def current_job(run: RunDir, attempt: Attempt | None = None) -> Job | None:
     job = last_job(run, attempt)
     original = run.identity().copied_from if job else None
     return None if original and len(_record_names(run)) <= original.jobs else job
+
+
+def likely_job(run: RunDir, attempt: Attempt | None = None) -> Job | None:
+    """`current_job` as far as damaged files tell it. It is for showing: only that one may be cancelled or changed."""
+    for find in (current_job, last_job):
+        with suppress(*UNREADABLE):
+            return find(run, attempt)
+    return None
 
 
 def _record_names(run: RunDir) -> list[str]:

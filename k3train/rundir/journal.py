@@ -8,10 +8,13 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import IO, Any, Generic, TypeVar
 
 _BLOCK = 1 << 16
+_LONGEST_LINE = 1 << 23  # Of a longer one, only the end is read.
+_MOST_DIGITS = 20
 Entry = dict[str, Any]
 Record = TypeVar("Record")
 
@@ -65,20 +68,32 @@ class Journal(Generic[Record]):
 
     def drop_torn_line(self) -> None:
         """For the holder of the lease, before it appends."""
-        if torn := next(self._lines_backward(), b""):
-            os.truncate(self.path, self.size() - len(torn))
+        size = end = self.size()
+        for block in self._blocks_backward(size):
+            after_newline = len(block) - block.rfind(b"\n") - 1
+            end -= after_newline
+            if after_newline < len(block):
+                break
+        if end < size:
+            os.truncate(self.path, end)
 
     def read(self, offset: int = 0) -> Iterator[tuple[Record, int]]:
         """The records from byte `offset`, each with the offset after it."""
+        for line, end in self.lines(offset):
+            if record := self._record(line):
+                yield record, end
+
+    def lines(self, offset: int = 0) -> Iterator[tuple[bytes, int]]:
+        """The finished lines from byte `offset`, each with the offset after it."""
         if self.path.exists():
             with open(self.path, "rb") as stream:
                 stream.seek(offset)
-                for line in stream:
+                while True:
+                    line, length = _next_line(stream)
                     if not line.endswith(b"\n"):
                         return
-                    offset += len(line)
-                    if record := self._record(line):
-                        yield record, offset
+                    offset += length
+                    yield line, offset
 
     def entries(self) -> list[Record]:
         return [record for record, _ in self.read()]
@@ -90,25 +105,60 @@ class Journal(Generic[Record]):
         return filter(None, (self._record(line) for line in lines if containing in line))
 
     def _record(self, line: bytes) -> Record | None:
-        entry = _parse(line)
+        entry = parse_line(line)
         return self._decode(entry) if entry else None
 
     def _lines_backward(self) -> Iterator[bytes]:
         """First what follows the last newline, then each line."""
-        position, rest = self.size(), b""
+        pieces: list[bytes] = []  # Of the line that the last block began in, its end first.
+        for block in self._blocks_backward(self.size()):
+            first, *lines = block.split(b"\n")
+            if lines:
+                lines[-1] += b"".join(reversed(pieces))
+                pieces = []
+                yield from reversed(lines)
+            if len(pieces) * _BLOCK < _LONGEST_LINE:
+                pieces.append(first)
+        yield b"".join(reversed(pieces))
+
+    def _blocks_backward(self, position: int) -> Iterator[bytes]:
         if position:
             with open(self.path, "rb") as stream:
                 while position:
                     length = min(_BLOCK, position)
                     position = stream.seek(position - length)
-                    rest, *lines = (stream.read(length) + rest).split(b"\n")
-                    yield from reversed(lines)
-            yield rest
+                    yield stream.read(length)
+
+
+def _next_line(stream: IO[bytes]) -> tuple[bytes, int]:
+    """A line, or the end of a very long one, and its whole length."""
+    line = more = stream.readline(_LONGEST_LINE)
+    length = len(line)
+    while len(more) == _LONGEST_LINE and not more.endswith(b"\n"):
+        more = stream.readline(_LONGEST_LINE)
+        line = line[-_LONGEST_LINE:] + more
+        length += len(more)
+    return line, length
+
+
+def parse_line(line: bytes) -> Entry | None:
+    """The object in a line. A crash can leave NUL bytes or half a line in front of one that is whole."""
+    line = line.rpartition(b"\0")[2]
+    return _parse(line) or _parse(line[max(line.rfind(b'{"'), 0) :])
 
 
 def _parse(line: bytes) -> Entry | None:
-    try:
-        entry = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return entry if isinstance(entry, dict) else None
+    with suppress(ValueError, RecursionError):
+        entry = _DECODER.decode(line.decode())
+        return entry if isinstance(entry, dict) else None
+    return None
+
+
+def _whole_number(digits: str) -> int:
+    """Refuses one that no writer makes, and that arithmetic on floats could not take."""
+    if len(digits) > _MOST_DIGITS:
+        raise ValueError(f"a number has {len(digits)} digits")
+    return int(digits)
+
+
+_DECODER = json.JSONDecoder(parse_int=_whole_number)

@@ -12,34 +12,42 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from k3train.errors import InputError, K3Error
+from k3train.rundir.events import ENDINGS, Ended, Start
 from k3train.rundir.layout import RunDir
+from k3train.rundir.records import UNREADABLE, Count, Moment, read_record
 from k3train.storage import locate
 
 HEARTBEAT_SECONDS = 2.0
 EXPIRY_SECONDS = 30.0
 _RECORD = "lease.json"
+_STATES = ("running", "restarted", *ENDINGS)
 
 
 @dataclass(frozen=True)
 class Attempt:
     number: int
-    started: float
-    heartbeat: float
+    started: Moment
+    heartbeat: Moment
     state: str = "running"  # Or how it ended: finished, stopped, requeued, restarted, failed.
     reason: str | None = None
     host: str | None = None
-    pid: int | None = None
+    pid: Count | None = None
     machine: str | None = None  # Where that pid means something: one boot of one pid namespace.
     process: str | None = None  # Tells the process from a later one with its pid.
     job: str | None = None
     restarts: int = 0  # Of that Slurm job.
+
+    @property
+    def holder(self) -> str:
+        """Names the process that holds the lease. It is the same in all attempts of one supervisor."""
+        return f"{self.machine}:{self.pid}:{self.process}"
 
     def process_exists(self) -> bool | None:
         """Nothing, if it cannot be told from this machine."""
@@ -70,7 +78,7 @@ def _process(pid: int) -> str | None:
         if psutil.LINUX:  # Ticks since boot: unlike a date, they do not move when the clock is set.
             return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
         return str(process.create_time())
-    except (psutil.Error, OSError):
+    except (psutil.Error, OSError, OverflowError):
         return None
 
 
@@ -78,25 +86,56 @@ def attempt_folder(run: RunDir, number: int) -> Path:
     return run.path / "attempts" / f"{number:04d}"
 
 
-def _latest_number(run: RunDir) -> int:
-    return max((int(name) for name in locate(run.path / "attempts").names() if name.isdigit()), default=0)
+def latest_number(run: RunDir) -> int:
+    return max((int(name) for name in locate(run.path / "attempts").names() if name.isdecimal()), default=0)
 
 
 def latest_attempt(run: RunDir) -> Attempt | None:
-    if not (number := _latest_number(run)):
+    if not (number := latest_number(run)):
         return None
-    folder = attempt_folder(run, number)
     try:
-        record = locate(folder / _RECORD).read_json()
-        attempt = Attempt(**{field.name: record[field.name] for field in fields(Attempt)})
-    except (OSError, InputError, KeyError):
+        attempt = read_attempt(run, number)
+    except FileNotFoundError:
         # Claimed a moment ago, or killed in that moment.
-        claimed = folder.stat().st_mtime
+        claimed = attempt_folder(run, number).stat().st_mtime
         return Attempt(number, claimed, claimed + HEARTBEAT_SECONDS - EXPIRY_SECONDS)
+    except UNREADABLE:
+        attempt = _by_the_journal(run, number)
     if attempt.state in ("running", "restarted", "requeued"):
-        original = run.identity().copied_from
-        if original and number <= original.attempts:
-            return replace(attempt, state="stopped", reason=f"it is a copy of {original.dir}, made while that ran")
+        with suppress(*UNREADABLE):  # A run that cannot be told from a copy may be alive.
+            original = run.identity().copied_from
+            if original and number <= original.attempts:
+                return replace(attempt, state="stopped", reason=f"it is a copy of {original.dir}, made while that ran")
+    return attempt
+
+
+def read_attempt(run: RunDir, number: int) -> Attempt:
+    """Raises `InputError` if the attempt's record is damaged."""
+    file = locate(attempt_folder(run, number) / _RECORD)
+    attempt = read_record(file, Attempt)
+    if attempt.number != number or attempt.state not in _STATES:
+        raise InputError(f"{file} is damaged, or from a later k3train: it is not a state of attempt {number}")
+    return attempt
+
+
+def check_record(run: RunDir) -> None:
+    """Raises `InputError` if the newest attempt has a record that is damaged."""
+    with suppress(FileNotFoundError):
+        read_attempt(run, latest_number(run))
+
+
+def _by_the_journal(run: RunDir, number: int) -> Attempt:
+    """An attempt whose record cannot be read. The time of the file is its heartbeat."""
+    written = (attempt_folder(run, number) / _RECORD).stat().st_mtime
+    attempt = Attempt(number, written, written)
+    with suppress(OSError):
+        for event in run.events.backward():
+            if event.attempt < number:
+                break
+            if event.attempt == number and isinstance(event, Ended):
+                attempt = replace(attempt, state=event.kind, reason=event.reason)
+            elif event.attempt == number and isinstance(event, Start):
+                return replace(attempt, started=event.time, host=event.host, job=event.job)
     return attempt
 
 
@@ -109,7 +148,7 @@ def attempt_started(run: RunDir, number: int) -> float | None:
 
 
 def confirm_lease(run: RunDir, number: int) -> None:
-    if (latest := _latest_number(run)) != number:
+    if (latest := latest_number(run)) != number:
         raise K3Error(f"attempt {number} no longer holds {run}: attempt {latest} has taken it over")
 
 
@@ -152,6 +191,10 @@ class Lease:
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="k3-lease", daemon=True)
         self._heart.start()
+
+    @property
+    def holder(self) -> str:
+        return self._attempt.holder
 
     def _write(self, **changes: Any) -> None:
         with self._lock:

@@ -2,25 +2,75 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import orjson
 
+from k3train.errors import InputError
 from k3train.rundir.layout import RunDir
+from k3train.rundir.records import UNREADABLE, Count, Moment, as_record
 from k3train.storage import locate
 
 VERSION = 1
 _FILE = "timing.json"
 
 
+@dataclass(frozen=True)
+class _Slowest:
+    rank: Count
+    node: str
+    ratio: float
+
+
+@dataclass(frozen=True)
+class _Ranks:
+    """A column for each figure, with a row for each rank."""
+
+    node: list[str]
+    stage: list[int]
+    compute: list[float]
+    wait: list[float]
+    data: list[float]
+    ratio: list[float]
+    expert_load: list[float]
+
+    def __post_init__(self) -> None:
+        if len({len(column) for column in vars(self).values()}) != 1:
+            raise ValueError("its columns differ in length")
+
+
+@dataclass(frozen=True)
+class _Timing:
+    step: Count
+    attempt: Count
+    time: Moment
+    cause: str | None
+    summary: str
+    samples: Count
+    median: dict[str, float]
+    slowest: _Slowest
+    ranks: _Ranks
+
+
 def write_timing(run: RunDir, timing: dict[str, Any]) -> None:
     locate(run.path / _FILE).write_bytes(orjson.dumps({"version": VERSION, **timing}))
 
 
+def stored_timing(run: RunDir) -> dict[str, Any] | None:
+    """The times, if any have been written. Raises `InputError` if they cannot be read."""
+    file = locate(run.path / _FILE)
+    if not file.is_file():
+        return None
+    value = file.read_json()
+    if value.get("version") != VERSION:
+        raise InputError(f"{file} is not of version {VERSION}: it is damaged, or from a later k3train")
+    return asdict(as_record(value, _Timing, file))
+
+
 def read_timing(run: RunDir) -> dict[str, Any] | None:
     """Nothing if there is none that this version can read."""
-    try:
-        value = orjson.loads((run.path / _FILE).read_bytes())
-        return value if value.pop("version") == VERSION else None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return None
+    with suppress(*UNREADABLE):
+        return stored_timing(run)
+    return None

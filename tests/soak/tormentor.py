@@ -9,12 +9,14 @@ import time
 
 import psutil
 
+from k3train.launch.control import upload
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
 from k3train.rundir.events import Start
 from k3train.storage import locate
 from tests.support.commands import K3, events
 from tests.support.faults import agents_of, is_alive, ranks_of
+from tests.support.oncall import ask_the_run_directory, ask_the_storage, invoke
 from tests.support.services import running, wait_for
 
 # Each fault, and how often it comes. Those that load torch afresh take the longest.
@@ -63,8 +65,24 @@ class Tormentor:
             began = time.monotonic()
             getattr(self, name)()
             self.done[name] += 1
+            self._look()
             self._advance()
+            self._act()
             print(f"{self.done.total():4} {name:20} {time.monotonic() - began:5.1f} s, step {self._step()}", flush=True)
+
+    def _look(self):
+        """What a person on call does first, while the run is still recovering."""
+        assert ask_the_run_directory(self._run.path)["state"] in ("running", "stalled")
+
+    def _act(self):
+        """The commands that leave the run's steps as they are."""
+        run = self._run.path
+        ask_the_storage(run)
+        assert "saved step" in invoke("save", run)
+        assert "Excluded" in invoke("exclude", run, "elsewhere")
+        assert "Let in" in invoke("exclude", run, "elsewhere", "--remove")
+        assert "has no checkpoint of step" in invoke("rollback", run, "--to", 10**9, may_refuse=True)
+        assert upload(self._run) is None  # A live run does its own.
 
     def _wait(self, condition, what, pause=0.02):
         def check():
@@ -182,6 +200,7 @@ class Tormentor:
         before, attempt, kills = failures(), self._attempt(), self._random.random() < 0.5
         with self._full_disk() as top_up:
             self._wait(lambda: top_up() or failures() > before, "a failed save")
+            ask_the_run_directory(self._run.path)
             if kills:
                 self._random.choice(ranks_of(self.launcher.pid)).kill()
                 time.sleep(1)
@@ -193,6 +212,7 @@ class Tormentor:
                 self.kill()
             for _ in range(4):
                 self._advance()
+            self._look()
 
     def _strike_agent(self, how):
         attempt, (agent,) = self._attempt(), agents_of(self.launcher.pid)
@@ -213,6 +233,7 @@ class Tormentor:
         os.kill(self.launcher.pid, 9)
         self.launcher.wait()
         wait_for(lambda: not self.left_behind(), "its processes to end", seconds=20)
+        assert ask_the_run_directory(self._run.path)["state"] == "failed"
         self._start()
         self._wait(lambda: self._attempt() > attempt, "the start")
 

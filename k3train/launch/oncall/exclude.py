@@ -16,7 +16,8 @@ from k3train.launch.user import user_name
 from k3train.rundir import RunDir, bad_nodes
 from k3train.rundir.bad_nodes import bad_node_records, excluded_by_hand, forget_bad_node, record_by_hand
 from k3train.rundir.events import NodeExcluded
-from k3train.rundir.jobs import current_job
+from k3train.rundir.jobs import current_job, likely_job
+from k3train.rundir.salvage import last_known_config
 
 _NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 _EFFECTS = {
@@ -100,7 +101,7 @@ def _names(words: Sequence[str]) -> list[str]:
 
 
 def _check_partition(run: RunDir, state: dict[str, Any], nodes: Sequence[str]) -> None:
-    slurm, job = run.config().slurm, scheduler.job_state(state["job_id"])
+    slurm, job = last_known_config(run).slurm, scheduler.job_state(state["job_id"])
     if not (known := scheduler.nodes_in_service((job and job.partition) or slurm.partition)):
         return
     for node in nodes:
@@ -116,12 +117,12 @@ def _check_partition(run: RunDir, state: dict[str, Any], nodes: Sequence[str]) -
 
 def _tell_job(run: RunDir, state: dict[str, Any]) -> str:
     """Gives the effect, as far as it is known yet."""
-    if current_job(run) is None:
+    if likely_job(run) is None:
         return "local"
     if state["state"] == "queued":
-        slurm = run.config().slurm
+        slurm = last_known_config(run).slurm
         with suppress(K3Error):  # A job that gets the node all the same does not train on it.
-            if (job := scheduler.job_state(state["job_id"])) and job.is_waiting:
+            if current_job(run) and (job := scheduler.job_state(state["job_id"])) and job.is_waiting:
                 exclusion.amend(state["job_id"], slurm, exclusion.request(run, slurm, job.partition), job.cpus)
                 return "queued"
     if state["state"] not in ("running", "stalled"):

@@ -110,7 +110,7 @@ def anomalies(run: RunDir, *, is_active: bool) -> list[dict[str, Any]]:
         held = sorted(anomaly.way_back(saved))
         steps = []
         if anomaly.cause != "spike" or not is_active:  # A spike may yet end by itself.
-            if held and anomaly is found[0]:
+            if held and anomaly is found[0] and anomaly.cause != "unknown":
                 steps.append(advise(run, "Go back to before it", "rollback", "--to", held[0]))
             steps.append(advise(run, "Or accept the later checkpoints", "checkpoint release"))
         facts = {"cause": anomaly.cause, "step": anomaly.step, "time": anomaly.time, "text": anomaly.reason}

@@ -17,6 +17,7 @@ from k3train.launch.status import status
 from k3train.monitoring.wording import duration
 from k3train.rundir import RunDir
 from k3train.rundir.lease import latest_attempt
+from k3train.rundir.salvage import last_known_config
 
 # A run advances if its last step is no older than this, in seconds or in steps.
 _FRESH_SECONDS, _FRESH_STEPS = 2, 2
@@ -123,7 +124,7 @@ def _advice(run: RunDir, now: dict[str, Any], answer: dict[str, Any]) -> list[Ad
     hosts = answer["unanswered"] or list({suspect["host"] for suspect in answer["suspects"]})
     if now["state"] != "stalled":
         return [] if answer["advancing"] else [advise(run, "It is not overdue yet. Look again", "stacks")]
-    left = run.config().resilience.hang_timeout_seconds - age
+    left = last_known_config(run).resilience.hang_timeout_seconds - age
     when = f" in about {duration(left)}" if left > 0 else ""
     steps = [advise(run, f"It restarts by itself{when}. Watch that", "status", "--watch")]
     if now["slurm_state"] and len(hosts) == 1:

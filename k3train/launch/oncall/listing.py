@@ -12,7 +12,9 @@ from k3train.errors import InputError, K3Error
 from k3train.launch.slurm.scheduler import job_states
 from k3train.launch.status import status
 from k3train.rundir import RunDir
-from k3train.rundir.jobs import current_job
+from k3train.rundir.jobs import likely_job
+from k3train.rundir.records import UNREADABLE
+from k3train.rundir.salvage import find_run
 
 _ORDER = ("stalled", "failed", "unreadable", "running", "queued", "stopped", "finished")
 
@@ -25,15 +27,21 @@ def list_runs(folder: str, depth: int) -> list[dict[str, Any]]:
     os.listdir(root)  # To be refused here is an error, and further down it is not.
     runs, jobs = [RunDir(path) for path in _find(root, depth)], set()
     for run in runs:
-        with suppress(K3Error, OSError, TypeError):
-            jobs |= {job.id} if (job := current_job(run)) else set()
+        with suppress(OSError):
+            jobs |= {job.id} if (job := likely_job(run)) else set()
     known, rows = job_states(sorted(jobs)) if jobs else {}, []
     for run in runs:
         try:
-            rows.append(status(RunDir.open(run.path), known.get))
-        except (K3Error, OSError, TypeError) as error:
+            rows.append(status(find_run(run.path), known.get))
+        except (K3Error, *UNREADABLE) as error:
             rows.append({"name": run.path.name, "dir": str(run), "state": "unreadable", "reason": str(error)})
     return sorted(rows, key=lambda row: (_ORDER.index(row["state"]), row.get("step_age_seconds") or 0))
+
+
+def _is_run(folder: Path) -> bool:
+    """Any two of a run's marks will do, since one may have been lost."""
+    marks = [name for name in ("run.json", "config.yaml", "attempts/0001/lease.json") if (folder / name).is_file()]
+    return len(marks) >= 2
 
 
 def _find(root: Path, depth: int) -> Iterator[Path]:
@@ -46,7 +54,7 @@ def _find(root: Path, depth: int) -> Iterator[Path]:
                 if (real := folder.resolve()) in seen:
                     continue
                 seen.add(real)
-                if (folder / "run.json").is_file() and (folder / "config.yaml").is_file():
+                if _is_run(folder):
                     yield folder
                 elif not (folder / "zarr.json").exists():
                     below += sorted(e.path for e in os.scandir(folder) if e.is_dir() and not e.name.startswith("."))

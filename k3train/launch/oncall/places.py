@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 
-from k3train.errors import InputError
 from k3train.rundir import RunDir
 from k3train.rundir.lease import attempt_folder
+from k3train.rundir.records import UNREADABLE, as_record
+from k3train.rundir.salvage import last_known_config
 from k3train.storage import locate
 
 Degrees = dict[str, int]
@@ -16,10 +17,11 @@ _AXES = ("pp", "dp", "cp", "tp", "ep")
 
 def degrees_of(run: RunDir, attempt: int) -> Degrees:
     """A later attempt may have had another layout."""
-    with suppress(OSError, InputError, KeyError):
-        parallel = locate(attempt_folder(run, attempt) / "config.json").read_json()["parallel"]
-        return {axis: parallel[axis] or 1 for axis in _AXES}
-    settings = run.config().parallel
+    file = locate(attempt_folder(run, attempt) / "config.json")
+    with suppress(KeyError, *UNREADABLE):
+        parallel = file.read_json()["parallel"]
+        return {axis: max(as_record(parallel[axis] or 1, int, file), 1) for axis in _AXES}
+    settings = last_known_config(run).parallel
     return {axis: getattr(settings, axis) or 1 for axis in _AXES}
 
 

@@ -35,6 +35,7 @@ from k3train.rundir.events import (
     Synced,
     TimedOut,
 )
+from k3train.rundir.salvage import last_known_config
 
 _LOG_TAIL, _LOG_LINES, _MOST_EARLIER = 1 << 22, 12, 20
 _DONE = {"restart": "restarted all ranks", "requeue": "put the job back into the queue", "fail": "gave up"}
@@ -68,6 +69,7 @@ def why(run: RunDir) -> dict[str, Any]:
     answer["earlier_count"] = len(earlier)
     answer["findings"] = [finding for finding in now["findings"] if finding["kind"] != "fault"]
     answer["anomalies"] = now["anomalies"]
+    answer["unreadable"] = now["unreadable"]
     return answer | {"next": _advice(run, now, answer)}
 
 
@@ -168,7 +170,7 @@ def _advice(run: RunDir, now: dict[str, Any], answer: dict[str, Any]) -> list[Ad
     usable = host if now["slurm_state"] and host not in now["bad_nodes"] else None
     steps = [step for step in now["next"] if not step["command"].startswith("k3 why")]
     if now["state"] == "failed":
-        return for_failure(run, run.config(), kind, usable, answer["attempt"], answer["error"] or "") + steps
+        return for_failure(run, last_known_config(run), kind, usable, answer["attempt"], answer["error"] or "") + steps
     if now["state"] == "running" and not answer["ended_it"]:
         if kind == Class.HANG:
             steps.append(advise(run, "See where it hung", "stacks", "--attempt", answer["attempt"]))

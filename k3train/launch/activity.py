@@ -1,0 +1,90 @@
+"""Whether a run is queued, running or over, from its lease, its job record and Slurm. No damaged file makes it fail."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from k3train.launch.slurm.scheduler import JobState, job_is_over, job_state
+from k3train.rundir import RunDir
+from k3train.rundir.jobs import Job, likely_job
+from k3train.rundir.lease import HEARTBEAT_SECONDS, Attempt, latest_attempt
+
+ACTIVE = ("queued", "running", "stalled")
+AskSlurm = Callable[[str], JobState | None]
+
+
+@dataclass(frozen=True)
+class Activity:
+    state: str  # As in ``k3 status``, where a run that is running may also be stalled.
+    reason: str | None
+    attempt: Attempt | None
+    job: Job | None
+    slurm: JobState | None  # None if there is no job, or Slurm has not said.
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ACTIVE
+
+
+def activity(run: RunDir, ask_slurm: AskSlurm | None = None) -> Activity:
+    attempt = latest_attempt(run)
+    job = likely_job(run, attempt)
+    slurm = (ask_slurm or job_state)(job.id) if job else None
+    if attempt and attempt.state == "running":
+        attempt = latest_attempt(run)  # It may have ended while Slurm was asked.
+    if slurm and slurm.state == "GONE" and attempt and _beats(attempt):
+        # Slurm hides a colleague's job where it has PrivateData, and knows none of another cluster.
+        return Activity("running", None, attempt, job, None)
+    return judged(run, attempt, job, slurm)
+
+
+def quick_activity(run: RunDir) -> Activity:
+    """As `activity`, but a fresh heartbeat spares the question to Slurm, which can take 20 seconds to fail."""
+    attempt = latest_attempt(run)
+    if attempt and _beats(attempt):
+        return Activity("running", None, attempt, likely_job(run, attempt), None)
+    return activity(run)
+
+
+def judged(run: RunDir, attempt: Attempt | None, job: Job | None, slurm: JobState | None) -> Activity:
+    """The activity that follows from these records and this answer of Slurm's."""
+    return Activity(*_state(run, attempt, job, slurm), attempt, job, slurm)
+
+
+def _beats(attempt: Attempt) -> bool:
+    return attempt.is_live() and time.time() - attempt.heartbeat < 5 * HEARTBEAT_SECONDS
+
+
+def _state(run: RunDir, attempt: Attempt | None, job: Job | None, slurm: JobState | None) -> tuple[str, str | None]:
+    if job and attempt and attempt.job != job.id:
+        attempt = None  # It was before this job.
+    if attempt and attempt.state == "finished":
+        return "finished", None
+    if job and slurm:
+        this_start = attempt is not None and attempt.restarts == slurm.restarts
+        if slurm.is_waiting or (slurm.is_ending and slurm.restarts > (attempt.restarts if attempt else 0)):
+            return "queued", slurm.reason
+        if slurm.is_running and not this_start:
+            return "running", "starting"
+    if job and (attempt is None or attempt.state == "requeued"):
+        if slurm is None or not slurm.is_over:
+            return "queued", None if slurm else "Slurm cannot be asked from here"
+        if attempt or run.requested("stop") or slurm.state == "CANCELLED":
+            return "stopped", "its job was cancelled in the queue"
+        return "failed", f"job {job.id} ended before the trainer started; see k3 logs"
+    if attempt is None:
+        return "stopped", "it has not started"
+    if attempt.state not in ("running", "restarted"):
+        return attempt.state.replace("requeued", "stopped"), attempt.reason
+    if attempt.is_live() and not (
+        slurm.is_over if slurm else job is None and attempt.process_exists() is None and job_is_over(attempt)
+    ):
+        return "running", None
+    if slurm and slurm.is_running:
+        return "running", None
+    if slurm and slurm.state == "CANCELLED":
+        return "stopped", "scancel"
+    how = f" ({slurm.state})" if slurm and slurm.state != "GONE" else ""
+    return "failed", f"it was killed{how}, and can be resumed"

@@ -1,0 +1,32 @@
+"""Opens a run for the commands that must work whatever state its files are in."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+from k3train.config import Config
+from k3train.config.loader import from_dict
+from k3train.rundir.layout import RunDir
+from k3train.rundir.lease import attempt_folder, latest_number
+from k3train.rundir.records import UNREADABLE
+from k3train.storage import locate
+
+
+def find_run(path: str | os.PathLike[str]) -> RunDir:
+    """The run at `path`. Unlike `RunDir.open`, it reads no file of a run that has been started or submitted."""
+    run = RunDir(path)
+    has_attempts = any(run.path.glob("attempts/*/lease.json"))
+    has_jobs = run.exists() and bool(locate(run.path / "jobs").names())
+    return run if has_attempts or has_jobs else RunDir.open(path)
+
+
+def last_known_config(run: RunDir) -> Config:
+    """The run's config; or, if ``config.yaml`` cannot be read, that of the newest attempt whose copy can."""
+    try:
+        return run.config()
+    except UNREADABLE:
+        for number in range(latest_number(run), 0, -1):
+            with suppress(*UNREADABLE):
+                return from_dict(locate(attempt_folder(run, number) / "config.json").read_json())
+        raise
