@@ -94,7 +94,7 @@ def status(run: RunDir, ask_slurm: AskSlurm | None = None) -> dict[str, Any]:
         "pending_rollback_step": rollback.to if rollback else None,
         "mlflow_url": damage.read("run.json", lambda: mlflow_link(run), None),
         "findings": [finding for finding in found if state != "failed" or finding["kind"] != "fault"],
-        "anomalies": damage.read("the anomalies", lambda: anomalies(run, is_active=state in ACTIVE), []),
+        "anomalies": damage.read("the anomalies", lambda: anomalies(run, is_active=state in ACTIVE), None) or [],
         "unreadable": damage.notes,
     }
     return now | {"next": for_state(run, now)}

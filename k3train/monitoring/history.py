@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from k3train.rundir.events import Event, RolledBack, Saved
 from k3train.rundir.journal import Entry, Journal, parse_line
 from k3train.rundir.step_lines import is_step_line
 
-_LINES_AT_ONCE = 500
+_BLOCK_BYTES = 1 << 18
 _WHOLE = {"attempt": np.int32, "branch": np.int32, "stage": np.int32, "step": np.int64}
 _EXACT = ("time", "seconds", "loss")
 _ROUGH = ("val_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "expert_load")
@@ -89,14 +88,26 @@ def _figures_in(lines: list[Entry]) -> set[str]:
 
 
 def _blocks(journal: Journal[Entry], offset: int) -> Iterator[tuple[list[Entry], int]]:
-    """The lines of steps, a block at a time, each with the offset after it. orjson is several times as fast as json."""
-    lines = journal.lines(offset)
-    while block := list(itertools.islice(lines, _LINES_AT_ONCE)):
-        try:
-            entries = [orjson.loads(line) for line, _ in block]
-        except ValueError:
-            entries = [parse_line(line) for line, _ in block]
-        yield [entry for entry in entries if _has_a_place(entry)], block[-1][1]
+    """The lines of steps, a block at a time, each with the offset after it."""
+    block = []
+    end = offset
+    for line, end in journal.lines(offset):
+        block.append(line)
+        if end - offset >= _BLOCK_BYTES:
+            yield _steps_in(block), end
+            block = []
+            offset = end
+    if block:
+        yield _steps_in(block), end
+
+
+def _steps_in(block: list[bytes]) -> list[Entry]:
+    """orjson is several times as fast as the journal's own reader, which is needed only where a line is damaged."""
+    try:
+        entries = list(map(orjson.loads, block))
+    except ValueError:
+        entries = list(map(parse_line, block))
+    return list(filter(_has_a_place, entries))
 
 
 def _has_a_place(entry: Any) -> bool:

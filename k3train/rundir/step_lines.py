@@ -13,12 +13,8 @@ from k3train.rundir.records import LATEST_TIME
 _LARGEST = 1e100  # No figure comes near it, and sums of such cannot overflow.
 # The range of each number that says where a line belongs.
 _COUNTS = {"step": 10**12, "attempt": 2**31, "branch": 2**31, "stage": 2**31}
-# The figures that decisions rest on, with their ranges. A line with another value in one of them is damaged.
-_FIGURES = {
-    "seconds": (0, LATEST_TIME),
-    "tokens_per_second": (0, _LARGEST),
-    **dict.fromkeys(("loss", "mtp_loss", "grad_norm", "lr"), (-_LARGEST, _LARGEST)),
-}
+# The range of each figure without which a line says nothing.
+_FIGURES = {"seconds": (0, LATEST_TIME), "loss": (-_LARGEST, _LARGEST)}
 _NUMBERS = (int, float)
 
 
@@ -32,7 +28,7 @@ def is_step_line(entry: Entry) -> bool:
         if type(count) is not int or not 0 <= count < limit:
             return False
     for name, (low, high) in _FIGURES.items():
-        value = entry.get(name)
+        value = entry.get(name, 0)
         if not ((type(value) in _NUMBERS and low <= value <= high) or _is_not_finite(value)):
             return False
     return True

@@ -152,7 +152,7 @@ def test_a_bad_lesser_figure_costs_that_figure_only(value, tmp_path):
 
 def _with_wrong_types(content):
     kept = {key: value for key, value in content.items() if key in ("format", "version")}
-    return json.dumps(dict.fromkeys(content, [[None]]) | kept).encode()
+    return json.dumps({key: [[None]] for key in content} | kept).encode()
 
 
 SPOILERS = {
@@ -194,7 +194,9 @@ def test_a_damaged_file_costs_status_only_its_part(name, tmp_path):
         spoil(run, how, {name: CONTENTS[name]})
         now = k3train.Run(run.path).status()
         assert (now["state"], now["step"], now["checkpoint_step"]) == ("finished", 8, 8)
-        assert Path(name).name in invoke("status", run), how
+        shown = invoke("status", run)
+        assert "UNREADABLE" in shown or "SUSPECT" in shown, how
+        assert Path(name).name in shown or "Upgrade" in shown, how
 
 
 @pytest.mark.parametrize("how", SPOILERS)

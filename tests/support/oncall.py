@@ -10,7 +10,7 @@ from k3train.errors import K3Error
 
 
 def invoke(*arguments, may_refuse=False):
-    """Gives the output. If the command `may_refuse`, it gives the message of an error that the user would see as one."""
+    """Gives the output; or, if the command `may_refuse`, the message of an error that has no traceback."""
     result = CliRunner().invoke(app, [str(word) for word in arguments])
     if may_refuse and isinstance(result.exception, K3Error | OSError):
         return str(result.exception)

@@ -11,6 +11,7 @@ from k3train.rundir import RunDir, anomalies, jobs, lease, timing
 from k3train.storage import locate
 
 Part = TypeVar("Part")
+Default = TypeVar("Default")
 
 
 class Damage:
@@ -27,7 +28,7 @@ class Damage:
         self.read("timing.json", lambda: timing.stored_timing(run), None)
         self.read("mlflow.json", self._check_link, None)
 
-    def read(self, name: str, reader: Callable[[], Part], default: Part) -> Part:
+    def read(self, name: str, reader: Callable[[], Part], default: Default) -> Part | Default:
         """What `reader` gives; or, if it fails in any way, `default`."""
         try:
             return reader()
