@@ -57,16 +57,16 @@ def test_a_stop_waits_only_for_an_upload_that_goes_well(remote, config_of, tmp_p
 def test_damaged_anomalies_keep_all_checkpoints_so_far_and_stop_no_save(config_of, tmp_path):
     run = tmp_path / "run"
     remote = tmp_path / "remote"
-    assert start(config_of(run, f"checkpoint.remote={remote}")) == 0
+    assert start(config_of(run, f"checkpoint.remote={remote}", "train.steps=6")) == 0
     (run / "anomalies.json").write_text('{"format": "k3train-anomalies", "version": 1, "anom')
     settings = RunDir(run).config(["checkpoint.keep=1"]).checkpoint
     assert Catalog(str(run), print).prune(settings, dry_run=False) == []
-    assert resume(run, "train.steps=8", "checkpoint.keep=1") == 0
-    assert saved_steps(run) == saved_steps(remote) == [2, 4, 8]
+    assert resume(run, "train.steps=10", "checkpoint.keep=1") == 0
+    assert saved_steps(run) == saved_steps(remote) == [2, 4, 6, 10]
     assert [anomaly.cause for anomaly in open_anomalies(RunDir(run))] == ["unknown"]
     release(str(run), None, print)
     Catalog(str(run), print).prune(settings, dry_run=False)
-    assert saved_steps(run) == saved_steps(remote) == [8]
+    assert saved_steps(run) == saved_steps(remote) == [10]
 
 
 def test_a_live_run_mends_its_anomalies_and_a_bad_line_is_no_finding(config_of, tmp_path):
