@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +11,8 @@ import orjson
 from k3train.monitoring.headline import FIGURES, has_rollouts
 from k3train.rundir import RunDir
 from k3train.rundir.events import Event, RolledBack, Saved
-from k3train.rundir.journal import Entry
+from k3train.rundir.journal import Entry, Journal, parse_line
+from k3train.rundir.step_lines import is_step_line
 
 _BLOCK_BYTES = 1 << 18
 _WHOLE = {"attempt": np.int32, "branch": np.int32, "stage": np.int32, "step": np.int64}
@@ -43,17 +41,14 @@ class History:
     def update(self) -> History:
         """Reads what the journals have gained."""
         parts = {name: [column] for name, column in self.columns.items()}
-        for lines, self._metrics_read in _blocks(self.run.metrics.path, self._metrics_read):  # noqa: B020
+        for lines, self._metrics_read in _blocks(self.run.metrics, self._metrics_read):  # noqa: B020
             for name in _figures_in(lines) - parts.keys():
                 self.columns[name] = np.full(sum(map(len, parts["step"])), np.nan, np.float32)
                 parts[name] = [self.columns[name]]
-            block = {name: _column(lines, name) for name in parts}
-            usable = np.isfinite(block["time"]) & np.isfinite(block["step"])
-            with np.errstate(over="ignore", invalid="ignore"):
-                for name, column in block.items():
-                    parts[name].append(
-                        (np.nan_to_num(column) if name in _WHOLE else column)[usable].astype(self.columns[name].dtype)
-                    )
+            with np.errstate(over="ignore"):
+                for name, pieces in parts.items():
+                    column = np.nan_to_num(_column(lines, name)) if name in _WHOLE else _column(lines, name)
+                    pieces.append(column.astype(self.columns[name].dtype))
         for name in self.columns:
             if len(pieces := parts.pop(name)) > 1:
                 self.columns[name] = np.concatenate(pieces)
@@ -92,35 +87,38 @@ def _figures_in(lines: list[Entry]) -> set[str]:
     return {name for name in set[str]().union(*lines) if name in FIGURES or name.startswith(("reward/", "val_reward/"))}
 
 
-def _blocks(path: Path, offset: int) -> Iterator[tuple[list[Entry], int]]:
-    """Whole lines, a block at a time, each with the offset after it."""
-    with suppress(FileNotFoundError), open(path, "rb") as stream:
-        stream.seek(offset)
-        while lines := stream.readlines(_BLOCK_BYTES):
-            if torn := not lines[-1].endswith(b"\n"):
-                lines.pop()
-            try:
-                entries = list(map(orjson.loads, lines))
-            except ValueError:
-                entries = list(map(_leniently, lines))
-            offset += sum(map(len, lines))
-            yield [entry for entry in entries if type(entry) is dict], offset
-            if torn:
-                return
+def _blocks(journal: Journal[Entry], offset: int) -> Iterator[tuple[list[Entry], int]]:
+    """The lines of steps, a block at a time, each with the offset after it."""
+    block = []
+    end = offset
+    for line, end in journal.lines(offset):
+        block.append(line)
+        if end - offset >= _BLOCK_BYTES:
+            yield _steps_in(block), end
+            block = []
+            offset = end
+    if block:
+        yield _steps_in(block), end
 
 
-def _leniently(line: bytes) -> Any:
-    """orjson refuses NaN, and the half characters that a file name can put in a message."""
+def _steps_in(block: list[bytes]) -> list[Entry]:
+    """orjson is several times as fast as the journal's own reader, which is needed only where a line is damaged."""
     try:
-        return json.loads(line)
+        entries = list(map(orjson.loads, block))
     except ValueError:
-        return None
+        entries = list(map(parse_line, block))
+    return list(filter(_has_a_place, entries))
+
+
+def _has_a_place(entry: Any) -> bool:
+    """Whether a line tells of a step, and of the attempt whose time that took."""
+    return type(entry) is dict and "attempt" in entry and is_step_line(entry)
 
 
 def _column(lines: list[Entry], name: str) -> np.ndarray:
     values = [line.get(name) for line in lines]
     if values.count(None) == len(values):
         return np.full(len(values), np.nan)
-    with suppress(TypeError, ValueError):
-        return np.fromiter(values, np.float64, len(values))
-    return np.array([value if isinstance(value, int | float) else np.nan for value in values], np.float64)
+    if not set(map(type, values)) <= {int, float}:
+        values = [value if type(value) in (int, float) else np.nan for value in values]
+    return np.array(values, np.float64)
