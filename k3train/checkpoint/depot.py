@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import hmac
 import http.client
 import re
-import secrets
-import socketserver
+import socket
 import threading
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
+from k3train.network.addresses import listen
+from k3train.network.handshake import Gate, connect
 from k3train.storage import Location
 
 _SHARD = re.compile(r"/(step-\d+/rank-\d+\.safetensors)")
@@ -26,30 +26,36 @@ class Address:
     node: str
     host: str
     port: int
-    token: str
 
 
-class Depot(socketserver.ThreadingTCPServer):
-    daemon_threads = True
-    request_queue_size = 65535  # At a resume, every rank may want a tensor that only one has written.
+class Depot:
+    """Serves the shards under `root`, as long as this process lives, to clients that prove the job's `token`."""
 
-    def __init__(self, root: Location, node: str, host: str) -> None:
-        super().__init__((host if host == "127.0.0.1" else "", 0), _Handler)
-        self.root, self.address = root, Address(node, host, self.server_address[1], secrets.token_hex(16))
-        threading.Thread(target=self.serve_forever, name="k3-depot", daemon=True).start()
+    def __init__(self, root: Location, node: str, host: str, token: str) -> None:
+        self.root = root
+        self._gate = Gate(listen(host), token)
+        self.address = Address(node, *self._gate.endpoint)
+        threading.Thread(target=self._accept_forever, name="k3-depot", daemon=True).start()
+
+    def _accept_forever(self) -> None:
+        while True:
+            for connection in self._gate.admit(None):
+                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, suppress(OSError):
+            _Handler(connection, connection.getpeername(), self)  # type: ignore[arg-type]
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Depot
+    server: Depot  # type: ignore[assignment]
     timeout = _SILENCE_SECONDS
-    disable_nagle_algorithm = True
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
 
     def _serve(self) -> None:
-        token, shard = self.headers.get("Authorization", ""), _SHARD.fullmatch(self.path)
-        if not (hmac.compare_digest(token.encode(), self.server.address.token.encode()) and shard):
+        if not (shard := _SHARD.fullmatch(self.path)):
             return self._answer(HTTPStatus.FORBIDDEN)
         file = self.server.root / shard[1]
         self._unread = int(self.headers.get("Content-Length", 0))
@@ -94,17 +100,19 @@ class PeerFile:
 
     address: Address
     path: str
+    token: str = field(repr=False)
 
     def __str__(self) -> str:
         return f"{self.path} on {self.address.node}"
 
     def _ask(self, method: str, body: memoryview | None = None, **headers: str) -> tuple[int, bytes]:
-        host, port = self.address.host, self.address.port
-        headers |= {"Authorization": self.address.token, "Content-Length": str(0 if body is None else len(body))}
+        server = self.address.host, self.address.port
+        headers["Content-Length"] = str(0 if body is None else len(body))
         # In blocks, since the socket's timeout is for a whole send.
         blocks = None if body is None else (body[at : at + _BLOCK] for at in range(0, len(body), _BLOCK))
         try:
-            with closing(http.client.HTTPConnection(host, port, timeout=_SILENCE_SECONDS)) as connection:
+            with closing(http.client.HTTPConnection(*server)) as connection:
+                connection.sock = connect(server, self.token, _SILENCE_SECONDS)
                 connection.request(method, f"/{self.path}", blocks, headers)
                 response = connection.getresponse()
                 data = response.read()

@@ -35,8 +35,9 @@ class NodeTier:
 
     def __init__(self, link: Link, local_dir: str) -> None:
         self._node, self._rank = link.node, dist.get_rank()
+        self._token = link.token
         self._folder = Tier.on_this_node(link.run, local_dir)
-        depot = Depot(self._folder.root, link.node, link.address)
+        depot = Depot(self._folder.root, link.node, link.address, link.token)
         directory = Pigeonholes(fresh_prefix())
         directory.fill(_directory(to_first_rank(astuple(depot.address))))
         self._entry = functools.cache(directory.read)
@@ -49,7 +50,7 @@ class NodeTier:
 
     def _on(self, node: str, step: int, name: str) -> PeerFile:
         depots = self._entry(node)["depots"]
-        return PeerFile(Address(*depots[self._rank % len(depots)]), self._relative(step, name))
+        return PeerFile(Address(*depots[self._rank % len(depots)]), self._relative(step, name), self._token)
 
     def own(self, step: int, name: str) -> Location:
         return self._folder.at(step).folder / name

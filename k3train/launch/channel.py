@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from multiprocessing.connection import wait
 from typing import Any
 
+from k3train.network.handshake import Call
 from k3train.rundir.events import Event, from_entry
 
 Message = dict[str, Any]
@@ -19,29 +20,42 @@ INVITATION = "K3_SUPERVISOR"
 HEARTBEAT_SECONDS = 1.0
 _DEAD_PEER_SECONDS = 60
 _BLOCK = 1 << 20
-# All nodes or ranks connect at once. The kernel caps this, whereas socket.SOMAXCONN is 128 in some builds of Python.
-BACKLOG = 65535
+
+
+def _line(type: str, **fields: Any) -> bytes:
+    return json.dumps({"type": type, **fields}).encode() + b"\n"
 
 
 class Channel:
-    """It raises nothing: one whose other end has gone is `closed`."""
+    """One end of a connection. It raises nothing: one whose other end has gone is `closed`."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self._socket, self._lock, self.unread = connection, threading.RLock(), b""
-        self.closed = False
+        self._lock = threading.RLock()
+        self._unread = b""
         self._sent_at = 0.0
-        if connection.family != socket.AF_UNIX:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if hasattr(socket, "TCP_USER_TIMEOUT"):  # A host without power sends no reset.
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _DEAD_PEER_SECONDS)
+        self._unconfirmed: Call | None = None
+        self.closed = False
+        self._use(connection)
+
+    def _use(self, connection: socket.socket) -> None:
+        self._socket = connection
+        # A host without power sends no reset.
+        if connection.family != socket.AF_UNIX and hasattr(socket, "TCP_USER_TIMEOUT"):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _DEAD_PEER_SECONDS)
 
     @classmethod
     def to_supervisor(cls, name: str, invitation: Message) -> Channel:
-        connection = socket.create_connection((invitation["host"], invitation["port"]), _DEAD_PEER_SECONDS)
-        connection.settimeout(None)
-        channel = cls(connection)
-        channel.send("hello", name=name, token=invitation["token"])
+        """Does not wait for the supervisor. Nothing is received until that has proved the token too."""
+        server = invitation["host"], invitation["port"]
+        call = Call(server, invitation["token"], _DEAD_PEER_SECONDS, _line("hello", name=name))
+        channel = cls(call.connection)
+        channel._unconfirmed = call
         return channel
+
+    @property
+    def own_address(self) -> str:
+        """This machine's address on its route to the other end."""
+        return self._socket.getsockname()[0]
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -49,7 +63,7 @@ class Channel:
     def send(self, type: str, **fields: Any) -> None:
         with self._lock:
             try:
-                self._socket.sendall(json.dumps({"type": type, **fields}).encode() + b"\n")
+                self._socket.sendall(_line(type, **fields))
             except OSError:
                 self._stop_sending()
             self._sent_at = time.monotonic()
@@ -69,15 +83,26 @@ class Channel:
         """What has come, or comes within `seconds`."""
         if self.closed or not readable([self], seconds):
             return []
+        if self._unconfirmed:
+            self._confirm(self._unconfirmed)
+            return self.receive()
         try:
             data = self._socket.recv(_BLOCK)
-            *lines, self.unread = (self.unread + data).split(b"\n")
+            *lines, self._unread = (self._unread + data).split(b"\n")
             messages = [json.loads(line) for line in lines]
-        except (OSError, ValueError):
+        except (OSError, ValueError, RecursionError):
             data, messages = b"", []
         if not data:
             self.close()
         return messages
+
+    def _confirm(self, call: Call) -> None:
+        self._unconfirmed = None
+        try:
+            self._use(call.confirm())
+            self._socket.settimeout(None)
+        except OSError:
+            self.close()
 
     def close(self) -> None:
         self.closed = True

@@ -58,7 +58,8 @@ class Fleet:
     def __init__(self, config: Config, hosts: Hosts, logs: Path, on_news: Callable[[Message], None]) -> None:
         require_connections(len(hosts.names), "the supervisor", "agents")
         self._settings, self._hosts, self._logs, self._on_news = config.resilience, hosts, logs, on_news
-        self._board, self._clock = Switchboard(private=hosts.private), AwakeClock()
+        self._board = Switchboard(private=hosts.private, hosts=hosts.known_hosts())
+        self._clock = AwakeClock()
         self.invitation = self._board.invitation
         requeues = hosts.job() is not None
         self._setup = {"config": as_dict(config), "ranks": hosts.ranks, "private": hosts.private, "requeues": requeues}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from k3train.launch.channel import INVITATION, Message
 from k3train.launch.children import spawn
-from k3train.launch.placement import Placement
+from k3train.launch.placement import Placement, slurm_nodes
 from k3train.launch.policy import Job
 
 _GOODBYE_SECONDS = 5
@@ -47,6 +47,12 @@ class Hosts:
         self.names = [placement.name_of(index) for index in range(self.needed)]  # In the order of their ranks.
         self.private = placement.stays_on_this_machine()
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def known_hosts(self) -> list[str]:
+        """Some of the job's machines, this one among them. The route to them gives the supervisor's address."""
+        if self.placement.kind == "slurm":
+            return [socket.gethostname(), *slurm_nodes()[:2]]
+        return [host for host in (self.placement.master, socket.gethostname()) if host]
 
     def job(self) -> Job | None:
         """Nothing, unless k3train submitted the job."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import http.client
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -14,6 +16,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from k3train.config.secrets import redact
 from k3train.errors import InputError, K3Error
@@ -23,9 +26,11 @@ from k3train.monitoring.feeder import follow, reason_for
 from k3train.monitoring.mirror import Mirror
 from k3train.monitoring.state import State, state_of
 from k3train.monitoring.tracking import QUIET_ENVIRONMENT, is_server, tracking_uri
+from k3train.network.addresses import LOOPBACK
+from k3train.network.owner_relay import OwnerRelay
 from k3train.rundir import RunDir
 
-_HOST, _USUAL_PORT = "127.0.0.1", 5000
+_USUAL_PORT = 5000
 _START_SECONDS = 180
 
 
@@ -61,15 +66,20 @@ def show(run: RunDir, port: int | None, say: Callable[[str], None], uri: str | N
     if is_server(uri):
         say(f"The run is at {sync(run, uri).page(redact(uri))}")
         return
-    port = _free_port(port)
     with ExitStack() as stack:
+        # In /tmp, since the path of a Unix socket has at most 107 bytes.
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="k3-ui-", dir="/tmp"))
+        relay = stack.enter_context(_relay_on_free_port(port, Path(folder, "mlflow.sock")))
+        port = relay.server_address[1]
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        stack.callback(relay.shutdown)
         stack.enter_context(on_stop_signal(lambda _: ended.set()))
         mirror = sync(run, uri)
-        server = stack.enter_context(_serving(uri, port, ended))
+        server = stack.enter_context(_serving(uri, port, relay.target, ended))
         if ended.is_set():
             return
-        say(f"The run is at {mirror.page(f'http://{_HOST}:{port}')}")
-        say(f"From another machine, first: ssh -L {port}:{_HOST}:{port} {socket.gethostname()}")
+        say(f"The run is at {mirror.page(f'http://{LOOPBACK}:{port}')}")
+        say(f"From another machine, first: ssh -L {port}:{LOOPBACK}:{port} {socket.gethostname()}")
         say("Following the run. Ctrl-C ends this, and not the run.")
         follow(
             run,
@@ -82,16 +92,18 @@ def show(run: RunDir, port: int | None, say: Callable[[str], None], uri: str | N
             raise K3Error(f"the MLflow server exited with status {server.returncode}")
 
 
-def _free_port(wanted: int | None) -> int:
+def _relay_on_free_port(wanted: int | None, target: Path) -> OwnerRelay:
     for port in [wanted] if wanted else range(_USUAL_PORT, _USUAL_PORT + 100):
-        with suppress(OSError), socket.create_server((_HOST, port)):
-            return port
+        with suppress(OSError):
+            return OwnerRelay(port, target)
     raise InputError(f"--port {wanted or _USUAL_PORT} is in use. Choose another.")
 
 
 @contextmanager
-def _serving(uri: str, port: int, ended: threading.Event) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-P", "-m", "mlflow", "server", f"--host={_HOST}", f"--port={port}", "--workers=1"]
+def _serving(uri: str, port: int, unix_socket: Path, ended: threading.Event) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs MLflow's server. It asks for no password, so it listens only on `unix_socket`, behind the relay's `port`."""
+    command = [sys.executable, "-P", "-m", "mlflow", "server", f"--host={LOOPBACK}", f"--port={port}", "--workers=1"]
+    command.append(f"--uvicorn-opts=--uds {shlex.quote(str(unix_socket))}")
     # A database's password must not show in the list of processes.
     environment = QUIET_ENVIRONMENT | dict(os.environ) | {"MLFLOW_BACKEND_STORE_URI": uri}
     with tempfile.TemporaryFile() as log:
@@ -116,7 +128,7 @@ def _serving(uri: str, port: int, ended: threading.Event) -> Iterator[subprocess
 def _is_healthy(port: int) -> bool:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(f"http://{_HOST}:{port}/health", timeout=2):
+        with direct.open(f"http://{LOOPBACK}:{port}/health", timeout=2):
             return True
-    except OSError:
+    except (OSError, http.client.HTTPException):
         return False

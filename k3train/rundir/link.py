@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import socket
 import sys
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ class Link:
 
     def __init__(self, run: RunDir, attempt: int) -> None:
         self.run, self.attempt, self.node = run, attempt, socket.gethostname()
+        # What the job's ports ask for. With no supervisor, it is the secret that one family of processes shares.
+        self.token = multiprocessing.current_process().authkey.hex()
 
     def signalled(self) -> bool:
         """Whether this process has been told to stop."""

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from k3train.checkpoint import lane
-from k3train.checkpoint.depot import Address, Depot, PeerFile
+from k3train.checkpoint.depot import Depot, PeerFile
 from k3train.rundir import RunDir
 from k3train.storage import locate
 from tests.support.commands import events, k3_json
@@ -109,12 +109,12 @@ def retry_at_once(_):
 
 
 def test_a_depot_serves_only_shards_and_only_to_its_own_job(tmp_path):
-    depot, name = Depot(locate(tmp_path / "depot"), "a", "127.0.0.1"), "step-00000001/rank-00000.safetensors"
-    PeerFile(depot.address, name).write_bytes(memoryview(b"0123456789"))
-    assert PeerFile(depot.address, name).read_range(8, 5) == b"89"
+    address = Depot(locate(tmp_path / "depot"), "a", "127.0.0.1", "token").address
+    name = "step-00000001/rank-00000.safetensors"
+    PeerFile(address, name, "token").write_bytes(memoryview(b"0123456789"))
+    with pytest.raises(OSError, match="does not have this job's token"):
+        PeerFile(address, name, "guess").write_bytes(memoryview(b"spoilt"))
+    assert PeerFile(address, name, "token").read_range(8, 5) == b"89"
     (tmp_path / "other").write_text("private")
-    stranger = Address("a", "127.0.0.1", depot.address.port, "guess")
-    for file in (PeerFile(stranger, name), PeerFile(depot.address, "../other")):
-        with pytest.raises(OSError, match="Forbidden"):
-            file.read_range(0, 5)
-    depot.shutdown()
+    with pytest.raises(OSError, match="Forbidden"):
+        PeerFile(address, "../other", "token").read_range(0, 5)

@@ -15,6 +15,7 @@ from k3train.rundir import RunDir
 from k3train.rundir.lease import Lease
 from k3train.storage import locate
 from tests.support.commands import QUICK, events, k3, started
+from tests.support.ports import listeners
 from tests.support.services import answers, free_ports, wait_for
 
 
@@ -101,6 +102,7 @@ def test_k3_ui_fills_a_database_serves_it_and_follows(tmp_path):
         attempt(run, {2: 4.0})
         wait_for(lambda: len(json.loads(answers(url))["metrics"]) == 2, "the second step")
         assert b"preset: tiny" in answers(f"http://127.0.0.1:{port}/get-artifact?run_id={run_id}&path=config.yaml")
+        assert listeners(ui.pid) == [("127.0.0.1", port)] == listeners(ui.pid, with_children=False)
         ui.send_signal(signal.SIGINT)
         assert ui.wait(60) == 0
     wait_for(lambda: not answers(f"http://127.0.0.1:{port}/health"), "the server to end", seconds=10)

@@ -34,11 +34,12 @@ from torch.distributed.elastic.rendezvous import (
 
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED
-from k3train.launch.channel import BACKLOG, Message, readable
+from k3train.launch.channel import Message, readable
 from k3train.launch.node import preflight, work
 from k3train.launch.node.crew import Crew
 from k3train.launch.node.start import Seat
 from k3train.launch.policy import Class, Fault, Seen, classify, gravity, root_cause
+from k3train.network.addresses import LOOPBACK, listen
 
 _POLL_SECONDS = 0.2
 _PREFLIGHT_TRIES = 3
@@ -94,11 +95,11 @@ class Membership(RendezvousHandler):
 
     def _listen(self, host: str) -> tuple[socket.socket, int]:
         """For rank 0's store. It is handed over open, so that no other job can take the port in between."""
-        listener = socket.create_server((host, 0), backlog=BACKLOG)
+        listener = listen(host)
         return listener, listener.getsockname()[1]
 
     def _try_preflight(self) -> Fault | None:
-        listener, port = self._listen("127.0.0.1")
+        listener, port = self._listen(LOOPBACK)
         task = partial(preflight.run, self._config, listener, port, self.listener is None)
         with listener:
             crew = Crew(self._config, self._seat, task, first_rank=0, attempt=0, logs=None)
@@ -124,7 +125,7 @@ class Membership(RendezvousHandler):
             self._check_due = False
             if fault := self._run_preflight():
                 supervisor.send("fault", fault=asdict(fault))
-        self.listener, port = self._listen("127.0.0.1" if self._seat.private else "")
+        self.listener, port = self._listen(self._seat.address)
         self.order = None
         supervisor.send("ready", host=self._seat.address, port=port, route=self._seat.route)
         while self.order is None and self.status is None:

@@ -16,6 +16,7 @@ from k3train.errors import InputError
 from k3train.kernels.verdicts import in_one_line, is_verdict
 from k3train.launch.node.work import Meeting
 from k3train.launch.policy import Class, Fault, Seen, classify
+from k3train.network.addresses import LOOPBACK
 from k3train.orchestrator.process import choose_device, join, leave_together
 from k3train.rundir.checkpoints import Tier
 
@@ -29,6 +30,7 @@ _SECONDS = 300.0
 def run(config: Config, listener: socket.socket, port: int, first: bool, link: RankLink) -> int:
     """Only the `first` looks at storage: later, an outage of that would make every node look bad."""
     seat, seconds = link.seat, min(_SECONDS, config.resilience.start_timeout_seconds)
+    store = Meeting(LOOPBACK, port, seat.ranks, listener).store(link.index, link.token, seconds)
     link.expect("main", "its look at the storage", seconds)
     if first and link.index == 0:
         _check_storage(config, link)
@@ -39,7 +41,6 @@ def run(config: Config, listener: socket.socket, port: int, first: bool, link: R
         link.expect("main", "a Triton kernel", seconds)
         check_triton(device, link)
     link.expect("main", "an all-reduce", seconds)
-    store = Meeting("127.0.0.1", port, seat.ranks, listener).store(link.index, seconds)
     join(config, device, store, link.index, seat.ranks)
     values = torch.full((_SIDE[device.type] ** 2,), link.index + 1.0, device=device)
     dist.all_reduce(values)

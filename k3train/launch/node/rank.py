@@ -36,7 +36,10 @@ class RankLink(Link):
     def __init__(self, config: Config, seat: Seat, attempt: int, agent: Channel, rank: int, index: int) -> None:
         super().__init__(RunDir(config.run.dir), attempt)
         self.seat, self.agent, self.rank, self.index = seat, agent, rank, index
-        self.node, self.address, self.requeues = seat.node, seat.address, seat.requeues
+        self.node = seat.node
+        self.address = seat.address
+        self.token = seat.token
+        self.requeues = seat.requeues
 
     @property
     def local_rank(self) -> int:

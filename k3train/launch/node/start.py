@@ -17,6 +17,8 @@ from k3train.launch.channel import Channel, Message, invitation
 from k3train.launch.children import STOP_SIGNALS, allow_many_files, handle_stop_signals
 from k3train.launch.compile_caches import use_local_caches
 from k3train.launch.seating import Route, route_in
+from k3train.network.addresses import LOOPBACK, interface_of
+from k3train.network.handshake import new_token
 
 if TYPE_CHECKING:
     from k3train.config import Config
@@ -44,10 +46,8 @@ class Seat:
     requeues: bool
     signals: list[int] = field(default_factory=list)
     compile_caches: list[Path] = field(default_factory=list)  # Those that the user has not placed.
-
-    @property
-    def address(self) -> str:
-        return "127.0.0.1" if self.private else socket.gethostname()
+    address: str = LOOPBACK  # Where the other nodes reach this one, and all that it listens on.
+    token: str = field(default_factory=new_token, repr=False)  # The job's.
 
     @property
     def route(self) -> Route:
@@ -70,7 +70,15 @@ def main() -> int:
         return 1
     setup = messages[0]
     seat = Seat(
-        supervisor, node, setup["ranks"], invited.get("local_rank", 0), setup["private"], setup["requeues"], signals
+        supervisor,
+        node,
+        setup["ranks"],
+        invited.get("local_rank", 0),
+        setup["private"],
+        setup["requeues"],
+        signals,
+        address=supervisor.own_address,
+        token=invited["token"],
     )
     _set_environment(seat, invited.get("ranks_on_node", seat.ranks))
     seat.compile_caches = use_local_caches()
@@ -100,10 +108,21 @@ def _set_environment(seat: Seat, ranks_on_node: int) -> None:
     defaults = {"OMP_NUM_THREADS": str(max(1, threads)), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:  # Its older name.
         defaults["TORCH_FR_BUFFER_SIZE"] = "2000"  # Not every torch has the flight recorder on by itself.
-    if seat.private:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    os.environ.update(defaults | dict(os.environ))
+    os.environ.update(defaults | _network_defaults(seat) | dict(os.environ))
+
+
+def _network_defaults(seat: Seat) -> dict[str, str]:
+    """Limits the sockets of gloo and NCCL, which ask for no token. Among several nodes, NCCL picks its interface."""
+    defaults = {
+        "NCCL_RAS_ENABLE": "0",  # It would tell the job's state to any user of the node.
+        # Each rank would ask the store every second whether to dump its flight recorder, which the witness does.
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    }
+    if interface := interface_of(seat.address):
+        defaults["GLOO_SOCKET_IFNAME"] = interface
+        if seat.private:
+            defaults["NCCL_SOCKET_IFNAME"] = interface
+    return defaults
 
 
 def _preload(config: Config) -> None:

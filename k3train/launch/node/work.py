@@ -12,6 +12,8 @@ import torch.distributed as dist
 from k3train.config import Config
 from k3train.errors import InputError
 from k3train.launch.children import require_connections
+from k3train.launch.node.store import JobStore
+from k3train.launch.node.store_server import fork_server
 from k3train.rundir.checkpoints import Checkpoint
 from k3train.rundir.checkup import is_checkup
 from k3train.rundir.events import Evaluated
@@ -24,26 +26,31 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Meeting:
-    """Rank 0 serves the store on its agent's `listener`."""
+    """Where the ranks find their store. Rank 0 serves it on its agent's `listener`."""
 
     host: str
     port: int
     ranks: int
     listener: socket.socket
 
-    def store(self, rank: int, seconds: float) -> dist.Store:
-        if rank:
-            self.listener.close()
-        else:
-            require_connections(self.ranks, "rank 0", "ranks")
-        listener = None if rank else self.listener.detach()
+    def store(self, rank: int, token: str, seconds: float) -> dist.Store:
+        """Rank 0 forks here, so this comes before CUDA has started."""
         timeout = timedelta(seconds=seconds)
-        return dist.TCPStore(self.host, self.port, None, rank == 0, timeout, False, master_listen_fd=listener)
+        with self.listener:
+            if self.ranks == 1:
+                alone = dist.HashStore()
+                alone.set_timeout(timeout)
+                return alone
+            if rank == 0:
+                require_connections(self.ranks, "rank 0", "ranks")
+                fork_server(self.listener, token)
+        return JobStore((self.host, self.port), token, timeout)
 
 
 def run(config: Config, meeting: Meeting, evaluation: dict[str, Any] | None, link: RankLink) -> int:
     from k3train.orchestrator.process import choose_device, connected_mesh, join, leave_together
 
+    store = meeting.store(link.rank, link.token, config.parallel.timeout_seconds)
     try:
         device = choose_device(config, link.local_rank)
     except InputError as error:
@@ -55,7 +62,6 @@ def run(config: Config, meeting: Meeting, evaluation: dict[str, Any] | None, lin
     from k3train.orchestrator.loop import Loop
     from k3train.posttrain.methods import method_of
 
-    store = meeting.store(link.rank, config.parallel.timeout_seconds)
     if not evaluation and is_checkup(config):
         from k3train.orchestrator.checkup.rank import check_up
 

@@ -59,8 +59,12 @@ class Team:
     def share(self, value: Any) -> list[Any]:
         """Every rank's `value`. They go through the store: a verdict must not travel by the link that it is about."""
         store = self._fresh_store()
-        store.set(str(self.rank), json.dumps(value))
-        return [json.loads(store.get(str(rank))) for rank in range(self.size)]
+        store.append("values", json.dumps([self.rank, value]) + "\n")
+        if store.add("count", 1) == self.size:
+            store.set("full", "yes")
+        store.wait(["full"])
+        values = dict(map(json.loads, store.get("values").splitlines()))
+        return [values[rank] for rank in range(self.size)]
 
     @property
     def me(self) -> str:

@@ -1,0 +1,266 @@
+"""No port of a job obeys a connection that lacks the job's token."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import stat
+import subprocess
+import sys
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from k3train.errors import InputError, K3Error
+from k3train.launch.channel import INVITATION, Channel
+from k3train.launch.placement import Noticeboard, Placement
+from k3train.launch.switchboard import Switchboard
+from k3train.network.addresses import INTERFACE, LOOPBACK, interface_of, listen, reachable_address
+from k3train.network.handshake import MOST_UNPROVEN, Call, Gate
+from k3train.network.owner_relay import OwnerRelay
+from k3train.rundir import RunDir
+from tests.support.commands import K3, events, k3, last_step, started, training, wait_for_step
+from tests.support.faults import ENDLESS, agents_of, assert_as_if_unbroken, ranks_of
+from tests.support.ports import BAD_INPUT, idle_connections, listeners, reply_to
+from tests.support.services import running, unavailable, wait_for
+
+TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+NOBODY = 65534
+
+
+@pytest.fixture
+def board():
+    with contextlib.closing(Switchboard(private=True)) as board:
+        yield board
+
+
+def endpoint_of(board):
+    return board.invitation["host"], board.invitation["port"]
+
+
+def polled_during(board, work):
+    """What `work` gives, and what the supervisor hears meanwhile."""
+    news = []
+    with ThreadPoolExecutor() as pool:
+        future = pool.submit(work)
+        while not future.done():
+            news += board.poll(0.01)
+    return future.result(), news
+
+
+def test_the_supervisor_neither_hears_nor_answers_bad_input(board):
+    replies, news = polled_during(board, lambda: [reply_to(endpoint_of(board), data) for data in BAD_INPUT])
+    assert set(replies) == {b""} and news == []
+
+
+def test_idle_connections_are_bounded_and_keep_no_agent_out(board):
+    process = psutil.Process()
+    before = process.num_fds()
+    with idle_connections(endpoint_of(board), 6 * MOST_UNPROVEN):
+        agents = [Channel.to_supervisor(f"node{number}", board.invitation) for number in range(128)]
+        news = [item for _ in range(8) for item in board.poll(0.01)]
+        assert sorted(name for name, _ in news) == sorted(f"node{number}" for number in range(128))
+        assert process.num_fds() - before <= 6 * MOST_UNPROVEN + 2 * len(agents) + MOST_UNPROVEN
+    for agent in agents:
+        agent.close()
+
+
+def test_an_agent_whose_connection_was_dropped_dials_again():
+    listener = listen(LOOPBACK)
+    host, port = listener.getsockname()
+    agent = Channel.to_supervisor("a", {"host": host, "port": port, "token": "token"})
+    listener.accept()[0].close()
+    with contextlib.closing(Gate(listener, "token")) as gate, ThreadPoolExecutor() as pool:
+        heard = pool.submit(wait_for, lambda: agent.receive(1), "the setup", 30, 0)
+        (connection,) = wait_for(lambda: gate.admit(0.1), "the second call", 30, 0)
+        supervisor = Channel(connection)
+        assert supervisor.receive(30) == [{"type": "hello", "name": "a"}]
+        supervisor.send("setup")
+        assert heard.result() == [{"type": "setup"}]
+    supervisor.close()
+    agent.close()
+
+
+def test_whoever_has_taken_over_a_port_gives_no_order_and_learns_no_token(board):
+    with listen(LOOPBACK) as listener:
+        agent = Channel.to_supervisor("a", board.invitation | {"port": listener.getsockname()[1]})
+        with listener.accept()[0] as impostor:
+            greeting = impostor.recv(4096)
+            impostor.sendall(b'{"type": "end", "status": 0}\n' * 10)
+            assert agent.receive(30) == [] and agent.closed
+    assert board.invitation["token"].encode() not in greeting
+    assert polled_during(board, lambda: reply_to(endpoint_of(board), greeting)) == (b"", [])
+
+
+def test_a_greeting_may_come_in_pieces(monkeypatch):
+    sent = []
+    with contextlib.closing(Gate(listen(LOOPBACK), "token")) as gate:
+        with monkeypatch.context() as patch:
+            patch.setattr(socket.socket, "sendall", lambda _, data: sent.append(data))
+            call = Call(gate.endpoint, "token", 30)
+        for piece in (sent[0][:3], sent[0][3:30]):
+            call.connection.sendall(piece)
+            assert gate.admit(30) == []
+        call.connection.sendall(sent[0][30:] + b"more")
+        (connection,) = gate.admit(30)
+        with connection, call.confirm():
+            assert connection.recv(10) == b"more"
+
+
+def test_the_invitation_is_private_and_one_that_is_not_is_ignored(board, tmp_path):
+    placement = Placement.inherited(TORCHRUN)
+    notices = Noticeboard(placement, tmp_path)
+    file = tmp_path / f".rendezvous-{placement.launch_id}.json"
+    for planted in (file, file.with_suffix(".tmp")):
+        planted.write_text(json.dumps(board.invitation))
+        planted.chmod(0o666)
+    with pytest.raises(K3Error, match="rank 0 has not appeared"):
+        polled_during(board, lambda: notices.read(0.1))
+    notices.post(board.invitation)
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+    assert polled_during(board, lambda: notices.read(30)) == (board.invitation, [])
+
+
+def test_a_job_whose_master_is_loopback_stays_on_loopback():
+    assert Placement.inherited(TORCHRUN).stays_on_this_machine()
+    assert not Placement.inherited(TORCHRUN | {"MASTER_ADDR": "node1"}).stays_on_this_machine()
+
+
+def test_the_interface_can_be_named(monkeypatch):
+    monkeypatch.setenv(INTERFACE, interface_of(LOOPBACK))
+    assert reachable_address([]) == LOOPBACK
+    monkeypatch.setenv(INTERFACE, "none0")
+    with pytest.raises(InputError, match=r"K3_SOCKET_IFNAME=none0 is no interface .* Choose from: .*lo"):
+        reachable_address([])
+
+
+def test_the_relay_of_k3_ui_serves_only_its_own_user(tmp_path, monkeypatch):
+    if sys.platform != "linux" or os.geteuid() != 0:
+        unavailable("this needs root, to connect as another user")
+    monkeypatch.chdir(tmp_path)
+
+    def connected_as(user):
+        os.seteuid(user)
+        try:
+            connection = socket.socket()
+        finally:
+            os.seteuid(0)
+        connection.settimeout(10)
+        connection.connect(relay.server_address)
+        return connection
+
+    with socket.create_server("page", family=socket.AF_UNIX) as server, OwnerRelay(0, "page") as relay:
+        server.settimeout(10)
+        with connected_as(NOBODY) as hasty:  # It has closed by the time that it is looked up.
+            hasty.sendall(b"delete")
+        threading.Thread(target=relay.serve_forever, args=(0.01,), daemon=True).start()
+        with connected_as(NOBODY) as other:
+            assert other.recv(10) == b""
+        monkeypatch.setattr(os, "geteuid", lambda: NOBODY)
+        with connected_as(NOBODY) as own, server.accept()[0] as page:
+            own.sendall(b"get")
+            assert page.recv(10) == b"get"
+            page.sendall(b"page")
+            assert own.recv(10) == b"page"
+        relay.shutdown()
+
+
+def ports_of_gloo(launcher):
+    """All of the ranks' but the shard servers', which close a connection that sends them a byte."""
+
+    def stays_open(endpoint):
+        with socket.create_connection(endpoint, 3) as connection:
+            connection.sendall(b"x")
+            try:
+                return connection.recv(1) != b""
+            except TimeoutError:
+                return True
+
+    own = [endpoint for rank in ranks_of(launcher) for endpoint in listeners(rank.pid, with_children=False)]
+    with ThreadPoolExecutor(len(own)) as pool:
+        return {endpoint for endpoint, is_open in zip(own, pool.map(stays_open, own), strict=True) if is_open}
+
+
+@pytest.mark.slow
+def test_a_live_run_that_gets_bad_input_on_every_port_has_the_same_losses(text_data, tmp_path):
+    run = tmp_path / "run"
+    settings = [*ENDLESS, "parallel.dp=2", "checkpoint.every_steps=5"]
+    local = [f"checkpoint.local_dir={tmp_path}/local", "checkpoint.local_every_steps=1"]
+    with started(*training(run, text_data, *settings, *local)) as launcher, contextlib.ExitStack() as stack:
+        wait_for_step(run, 1)
+        endpoints = listeners(launcher.pid)
+        assert {host for host, _ in endpoints} == {LOOPBACK}
+        ours = set(endpoints) - ports_of_gloo(launcher.pid)
+        assert len(ours) == 4  # The supervisor, the store, and two shard servers.
+        for endpoint in endpoints:
+            stack.enter_context(idle_connections(endpoint, 2 * MOST_UNPROVEN + 10 if endpoint in ours else 2))
+            for data in BAD_INPUT:
+                if endpoint in ours:
+                    assert reply_to(endpoint, data) == b""
+                else:
+                    with socket.create_connection(endpoint, 30) as connection:
+                        connection.sendall(data[:2048])
+        wait_for_step(run, last_step(run, 1) + 6)
+
+        (agent,) = agents_of(launcher.pid)
+        token = json.loads(agent.environ()[INVITATION])["token"]
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        assert not [process for process in family if token in " ".join(process.cmdline())]
+        k3("stop", run)
+        assert launcher.wait(60) == 75 and token not in launcher.stdout.read()
+    assert not events(run, "fault")
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and token.encode() in file.read_bytes()]
+    k3("resume", run, f"train.steps={last_step(run, 1) + 1}")
+    assert_as_if_unbroken(run, text_data, *settings)
+
+
+@pytest.fixture
+def two_hosts():
+    """Network namespaces on one link, by address. Each also has an address that the other cannot reach."""
+    names = [f"k3-{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    if not shutil.which("ip") or os.geteuid() != 0:
+        unavailable("this needs iproute2, and root to make network namespaces")
+
+    def ip(command):
+        subprocess.run(["ip", *command.split()], check=True)
+
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            ip(f"netns add {name}")
+            stack.callback(ip, f"netns delete {name}")
+        ip(f"link add link0 netns {names[0]} type veth peer name link0 netns {names[1]}")
+        for number, name in enumerate(names, 1):
+            ip(f"-n {name} address add 10.{number}.0.1/32 dev lo")
+            ip(f"-n {name} address add 10.0.0.{number}/24 dev link0")
+            ip(f"-n {name} link set lo up")
+            ip(f"-n {name} link set link0 up")
+        yield {f"10.0.0.{number}": ["ip", "netns", "exec", name] for number, name in enumerate(names, 1)}
+
+
+@pytest.mark.slow
+def test_on_two_hosts_a_job_listens_only_on_its_link_and_restarts(two_hosts, text_data, tmp_path):
+    run = tmp_path / "run"
+    local = [f"checkpoint.local_dir={tmp_path}/$SLURMD_NODENAME", "checkpoint.local_every_steps=1"]
+    command = [*K3, *training(run, text_data, *ENDLESS, *local, "checkpoint.every_steps=null")]
+    with contextlib.ExitStack() as stack:
+        launchers = []
+        for rank, on_host in enumerate(two_hosts.values()):
+            place = TORCHRUN | {"RANK": str(rank), "MASTER_ADDR": "10.0.0.1", "SLURMD_NODENAME": f"host{rank}"}
+            launchers.append(stack.enter_context(running([*on_host, *command], env=os.environ | place)))
+        wait_for_step(run, 3)
+        for address, on_host in two_hosts.items():
+            lines = subprocess.check_output([*on_host, "ss", "--listening", "-tnH"], text=True).splitlines()
+            assert {line.split()[3].rpartition(":")[0] for line in lines} == {address}
+
+        (first_rank,) = ranks_of(launchers[0].pid)
+        first_rank.kill()
+        shutil.rmtree(tmp_path / "host0", ignore_errors=True)  # Its shards must now come from the other host.
+        wait_for_step(run, 1, attempt=2)
+        k3("stop", run)
+        assert launchers[0].wait(60) == 75
+    assert [event["tier"] for event in events(run, "resume")] == ["local"]
+    assert not list(RunDir(run).path.glob(".rendezvous*"))
