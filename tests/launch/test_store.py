@@ -3,6 +3,8 @@
 import os
 import signal
 import socket
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
 
@@ -12,9 +14,11 @@ import torch.distributed as dist
 
 from k3train.launch.node.store import JobStore
 from k3train.launch.node.store_server import fork_server, frame
+from k3train.launch.node.witness import _waits
 from k3train.network.addresses import LOOPBACK, listen
 from k3train.network.handshake import MOST_UNPROVEN, connect
 from tests.support.ports import BAD_INPUT, idle_connections, reply_to
+from tests.support.services import wait_for
 
 TOKEN = "token"
 
@@ -78,6 +82,15 @@ def test_a_wait_ends_with_its_last_key_or_its_timeout(served):
         writer.wait(["late"], timedelta(seconds=0.05))
     served.client().set("late", "3")
     assert writer.get("a") == b"1"
+
+
+def test_a_rank_that_is_blocked_in_the_store_counts_as_waiting_for_others(served):
+    rank = threading.Thread(target=served.client().get, args=("id",), daemon=True)
+    rank.start()
+    wait_for(lambda: sys._current_frames()[rank.ident].f_code.co_name == "_exchange", "its request", 30, 0.01)
+    assert _waits(sys._current_frames()[rank.ident])
+    served.client().set("id", "1")
+    rank.join()
 
 
 def test_a_client_that_does_not_read_holds_up_no_other(served):

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+import k3train
 from k3train.errors import InputError, K3Error
 from k3train.launch.channel import INVITATION, Channel
 from k3train.launch.placement import Noticeboard, Placement
@@ -23,7 +24,7 @@ from k3train.network.addresses import INTERFACE, LOOPBACK, interface_of, listen,
 from k3train.network.handshake import MOST_UNPROVEN, Call, Gate
 from k3train.network.owner_relay import OwnerRelay
 from k3train.rundir import RunDir
-from tests.support.commands import K3, events, k3, last_step, started, training, wait_for_step
+from tests.support.commands import K3, events, k3, last_step, started, submission, training, wait_for_step
 from tests.support.faults import ENDLESS, agents_of, assert_as_if_unbroken, ranks_of
 from tests.support.ports import BAD_INPUT, idle_connections, listeners, reply_to
 from tests.support.services import running, unavailable, wait_for
@@ -216,6 +217,27 @@ def test_a_live_run_that_gets_bad_input_on_every_port_has_the_same_losses(text_d
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and token.encode() in file.read_bytes()]
     k3("resume", run, f"train.steps={last_step(run, 1) + 1}")
     assert_as_if_unbroken(run, text_data, *settings)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
+def test_a_submitted_job_keeps_its_token_out_of_command_lines_and_files(cluster, text_data, tmp_path):
+    run = tmp_path / "run"
+    local = [f"checkpoint.local_dir={cluster.local}", "checkpoint.local_every_steps=1"]
+    k3(*submission(run, text_data, *ENDLESS, *local, "mlflow.enabled=false"))
+    wait_for_step(run, 3)
+    nodes = [int(file.read_text().split()[0]) for file in (cluster.folder / "pid").glob("node*")]
+    assert {host for node in nodes for host, _ in listeners(node)} == {LOOPBACK}
+    agents = [agent for node in nodes for agent in agents_of(node)]
+    (token,) = {json.loads(agent.environ()[INVITATION])["token"] for agent in agents}
+    for node in nodes:
+        for process in psutil.Process(node).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                assert token not in " ".join(process.cmdline())
+    k3("stop", run)
+    assert k3train.Run(run).status()["state"] == "stopped" and not events(run, "fault")
+    files = [*run.rglob("*"), *(cluster.folder / "log").iterdir()]
+    assert not [file for file in files if file.is_file() and token.encode() in file.read_bytes()]
 
 
 @pytest.fixture

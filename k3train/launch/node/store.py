@@ -25,6 +25,8 @@ def _as_bytes(value: str | bytes) -> bytes:
 class JobStore(dist.Store):
     """It connects at its first use. Keep a reference to it: a process group holds only its C++ part."""
 
+    timeout: timedelta  # torch's stubs lack it.
+
     def __init__(self, server: tuple[str, int], token: str, timeout: timedelta) -> None:
         super().__init__()
         self.set_timeout(timeout)

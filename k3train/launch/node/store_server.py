@@ -26,7 +26,7 @@ _BLOCK = 1 << 16
 _WAITING_OPERATIONS = ("get", "wait")
 
 
-def frame(value: object) -> bytes:
+def frame(value: Any) -> bytes:
     """A request, which is an operation's name and its arguments, or the reply to one."""
     body = marshal.dumps(value)
     return _HEADER.pack(len(body)) + body

@@ -22,6 +22,7 @@ from k3train.launch.node.messages import summary_of
 from k3train.launch.stacks import GpuState
 
 _DEEPEST, _KEPT_COLLECTIVES = 100, 200
+_WAITING_FILES = ("distributed_c10d.py", "launch/node/store.py", "network/handshake.py")
 
 
 def post_witness(agent: Channel, rank: int) -> None:
@@ -62,7 +63,7 @@ def _waits(frame: FrameType) -> bool:
     """The flight recorder has none of gloo's sends and receives. This reads no source file, which could hang."""
     code = frame.f_code
     line = (op for op in dis.get_instructions(code) if op.positions and op.positions.lineno == frame.f_lineno)
-    return code.co_filename.endswith("distributed_c10d.py") or any(op.argval == "wait" for op in line)
+    return code.co_filename.endswith(_WAITING_FILES) or any(op.argval == "wait" for op in line)
 
 
 def _flight_record() -> dict[str, Any]:

@@ -58,7 +58,7 @@ class Team:
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's `value`. They go through the store: a verdict must not travel by the link that it is about."""
-        store = self._fresh_store()
+        store: Any = self._fresh_store()  # torch's stubs lack `append`.
         store.append("values", json.dumps([self.rank, value]) + "\n")
         if store.add("count", 1) == self.size:
             store.set("full", "yes")
