@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check, print the batch script, and submit nothing.")]
 Force = Annotated[bool, typer.Option("--force", help="Submit even a job that does not fit its GPUs or nodes.")]
 NewCode = Annotated[bool, typer.Option("--new-code", help="On Slurm, run this k3train instead of the run's own copy.")]
+NewData = Annotated[bool, typer.Option("--new-data", help="Accept data that has changed under its path.")]
 Gpu = Annotated[
     str | None,
     typer.Option(
@@ -58,9 +60,10 @@ def resume(
     gpu: Gpu = None,
     force: Force = False,
     new_code: NewCode = False,
+    new_data: NewData = False,
 ) -> None:
     """Continue a run from its saved config and newest checkpoint."""
-    from k3train.launch.api import resumed_config
+    from k3train.launch.api import accepting_new_data, adopted_config, resumed_config
     from k3train.launch.status import status
     from k3train.rundir import RunDir
     from k3train.rundir.catalog import is_remote_folder
@@ -68,33 +71,24 @@ def resume(
     from k3train.rundir.jobs import last_job
 
     if is_remote_folder(run):
-        _resume_remote(run, overrides or [], bool(slurm or dry_run), dry_run, gpu, force, new_code)
-        return
-    folder = RunDir.open(run)
-    config = resumed_config(folder, overrides or ())
-    on_slurm = dry_run or (last_job(folder) is not None if slurm is None else slurm)
-    if on_slurm and not overrides and (now := status(folder))["state"] == "finished":
-        say(f"it finished at step {now['step']}. To go further: k3 resume {typed(folder.path)} train.steps=N")
-    elif on_slurm:
+        intent = Intent.ADOPT
+        config = adopted_config(run, overrides or (), warn)
+        on_slurm = bool(slurm or dry_run)
+    else:
+        intent = Intent.RESUME
+        folder = RunDir.open(run)
+        config = resumed_config(folder, overrides or ())
+        on_slurm = dry_run or (last_job(folder) is not None if slurm is None else slurm)
+        if on_slurm and not overrides and (now := status(folder))["state"] == "finished":
+            say(f"it finished at step {now['step']}. To go further: k3 resume {typed(folder.path)} train.steps=N")
+            return
         # An unchanged job has been let through before.
-        submit_config(
-            config, Intent.RESUME, dry_run, gpu, force or not (overrides or gpu or last_job(folder) is None), new_code
-        )
-    else:
-        _train(config, Intent.RESUME)
-
-
-def _resume_remote(
-    url: str, overrides: list[str], on_slurm: bool, dry_run: bool, gpu: str | None, force: bool, new_code: bool
-) -> None:
-    from k3train.launch.api import adopted_config
-    from k3train.rundir.experiment import Intent
-
-    config = adopted_config(url, overrides, warn)
-    if on_slurm:
-        submit_config(config, Intent.ADOPT, dry_run, gpu, force, new_code)
-    else:
-        _train(config, Intent.ADOPT)
+        force = force or not (overrides or gpu or last_job(folder) is None)
+    with accepting_new_data(config, dry_run=dry_run) if new_data else nullcontext():
+        if on_slurm:
+            submit_config(config, intent, dry_run, gpu, force, new_code)
+        else:
+            _train(config, intent)
 
 
 def config(
@@ -122,10 +116,10 @@ def config(
         say(f"# {counts.total:,} parameters, {counts.active:,} of them active{mtp}\n{as_yaml(loaded).rstrip()}")
 
 
-def warn_of_idle_settings(config: Config) -> None:
-    from k3train.launch.checks import idle_settings
+def warn_of_idle_settings(config: Config, *, adopts: bool = False) -> None:
+    from k3train.launch.cautions import cautions
 
-    for message in idle_settings(config):
+    for message in cautions(config, adopts=adopts):
         _warn(message)
 
 
@@ -136,9 +130,10 @@ def _warn(message: str) -> None:
 def _train(config: Config, intent: Intent) -> None:
     from k3train.launch.api import train_here
     from k3train.launch.placement import Placement
+    from k3train.rundir.experiment import Intent
 
     if leads := (Placement.inherited() or Placement.local(1)).leads:
-        warn_of_idle_settings(config)
+        warn_of_idle_settings(config, adopts=intent == Intent.ADOPT)
     outcome, run = train_here(config, intent), typed(config.run.dir)
     if leads:
         say(f"To go on: k3 resume {run}" if outcome == "stopped" else f"To see it in MLflow: k3 ui {run}")
@@ -149,9 +144,10 @@ def _train(config: Config, intent: Intent) -> None:
 def submit_config(config: Config, intent: Intent, dry_run: bool, gpu: str | None, force: bool, new_code: bool) -> None:
     from k3train.launch.fit import check_fit
     from k3train.launch.slurm.submission import Submission
+    from k3train.rundir.experiment import Intent
 
-    warn_of_idle_settings(config)
     submission = Submission(config, intent, new_code=new_code)
+    warn_of_idle_settings(config, adopts=intent == Intent.ADOPT)
     tight = [] if force else check_fit(submission.config, submission.ranks_per_node, gpu)
     for message in (*submission.warnings, *tight):
         _warn(message)

@@ -6,6 +6,7 @@ window be one read with no index, which is many times faster than zarr, and beca
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from k3train.errors import InputError
 from k3train.storage import Location
 
 _CACHE_BLOCK_BYTES = 1 << 18
+# Reads a range of a file, as `Location.read_range` does.
+Fetch = Callable[[Location, int, int], bytes]
 
 
 def _with_crc(data: bytes) -> bytes:
@@ -116,20 +119,20 @@ class BlockCache:
         self._lock = threading.Lock()
         self.size = 0
 
-    def read(self, file: Location, start: int, length: int) -> bytes:
+    def read(self, fetch: Fetch, file: Location, start: int, length: int) -> bytes:
         first, last = start // _CACHE_BLOCK_BYTES, (start + length - 1) // _CACHE_BLOCK_BYTES
         if last > first + 1:
-            return file.read_range(start, length)
-        data = b"".join(self._block(file, index) for index in range(first, last + 1))
+            return fetch(file, start, length)
+        data = b"".join(self._block(fetch, file, index) for index in range(first, last + 1))
         return data[start % _CACHE_BLOCK_BYTES :][:length]
 
-    def _block(self, file: Location, index: int) -> bytes:
+    def _block(self, fetch: Fetch, file: Location, index: int) -> bytes:
         key = file.path, index
         with self._lock:
             if key in self._blocks:
                 self._blocks.move_to_end(key)
                 return self._blocks[key]
-        block = file.read_range(index * _CACHE_BLOCK_BYTES, _CACHE_BLOCK_BYTES)
+        block = fetch(file, index * _CACHE_BLOCK_BYTES, _CACHE_BLOCK_BYTES)
         with self._lock:
             if key not in self._blocks:
                 self._blocks[key] = block
@@ -140,10 +143,13 @@ class BlockCache:
 
 
 class ArrayReader:
-    def __init__(self, folder: Location, layout: ArrayLayout, cache: BlockCache | None) -> None:
+    def __init__(
+        self, folder: Location, layout: ArrayLayout, cache: BlockCache | None, fetch: Fetch | None = None
+    ) -> None:
         self._folder, self._layout = folder / "c", layout
         self._dtype = np.dtype(layout.dtype).newbyteorder("<")
-        self._read: Callable[[Location, int, int], bytes] = cache.read if cache else type(folder).read_range
+        fetch = fetch or type(folder).read_range
+        self._read: Fetch = functools.partial(cache.read, fetch) if cache else fetch
 
     def __len__(self) -> int:
         return self._layout.length

@@ -13,7 +13,8 @@ import numpy as np
 import xxhash
 
 from k3train.data.arrays import ArrayReader, BlockCache
-from k3train.data.manifest import MANIFEST, MEDIA_FIELDS, Manifest
+from k3train.data.guard import Guard
+from k3train.data.manifest import MANIFEST, MEDIA_FIELDS, Manifest, Part
 from k3train.errors import InputError, some
 from k3train.storage import LocalLocation, Location
 
@@ -35,16 +36,20 @@ class Item:
 
 
 class Dataset:
-    def __init__(self, folder: Location, cache: BlockCache | None = None) -> None:
+    """If it is `guarded`, a read raises once the folder holds other data."""
+
+    def __init__(self, folder: Location, cache: BlockCache | None = None, *, guarded: bool = False) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)
+        self.guard = Guard(folder, self.manifest.fingerprint, self._is_intact) if guarded else None
         self._cache = None if isinstance(folder, LocalLocation) else cache
         self._starts = [0, *itertools.accumulate(part.arrays["tokens"].length for part in self.manifest.parts)]
         self._array = functools.lru_cache(maxsize=1024)(self._open)
 
     def _open(self, index: int, name: str) -> ArrayReader:
         part = self.manifest.groups[index]
-        return ArrayReader(self.folder / part.name / name, part.arrays[name], self._cache)
+        fetch = self.guard.read_range if self.guard else None
+        return ArrayReader(self.folder / part.name / name, part.arrays[name], self._cache, fetch)
 
     def _by_part(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         index = bisect.bisect_right(self._starts, start) - 1
@@ -108,13 +113,22 @@ class Dataset:
                     patches = self._array(index, "pixels").read(offset, offset + size).reshape(-1, *PATCH_SHAPE)
                     yield self._starts[index] + position, Item((frames, height, width), patches)
 
+    def _checksums(self, part: Part) -> dict[str, str] | None:
+        """Those of a part's shards, unless its list of them is not the one that the dataset was made with."""
+        listed = (self.folder / part.name / MANIFEST).read_json().get("checksums", {})
+        return listed if digest(listed) == part.checksum else None
+
+    def _is_intact(self, shard: Location) -> bool:
+        part_name, _, name = shard.path.removeprefix((self.folder / "").path).partition("/")
+        listed = self._checksums(next(part for part in self.manifest.groups if part.name == part_name))
+        return listed is not None and listed[name] == shard.checksum()
+
     def verify(self) -> None:
         """Reads every shard and compares it with its checksum."""
         self.manifest.check_shards(self.folder)
         faults = []
         for part in self.manifest.groups:
-            listed = (self.folder / part.name / MANIFEST).read_json().get("checksums", {})
-            if digest(listed) != part.checksum:
+            if (listed := self._checksums(part)) is None:
                 faults.append(f"{part.name}/{MANIFEST}")
                 continue
             faults += [

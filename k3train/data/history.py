@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from k3train.data.order import Blend, Order, Phase, Span
 
 _WEIGHT_UNITS = 1 << 32
+_INHERITED = 0  # The first step of a period from the run that this one began from. It has no steps of its own.
 
 
 @dataclass(frozen=True)
@@ -65,14 +66,25 @@ class History:
 
     def continued(self, period: Period) -> History:
         """This history with `period` in force from its first step. Each source goes on from where it stood."""
-        if self.periods and self.periods[-1] == period:
+        if self.periods and self.periods[-1] == period and self.periods[-1].first_step != _INHERITED:
             return self
         read = self.tokens_read(period.first_step - 1)
         shares = tuple(replace(share, offset=read.get(share.dataset, 0)) for share in period.shares)
         return History([*self.periods, replace(period, shares=shares)], self.gaps)
 
+    def handed_down(self, step: int) -> History:
+        """The history of a new run that begins from this one's `step`. Each source goes on from where it stood."""
+        periods = [replace(period, first_step=_INHERITED) for period in self.periods if period.first_step <= step]
+        if not periods:
+            return History()
+        read = self.tokens_read(step)
+        shares = {s.dataset: replace(s, offset=read[s.dataset]) for period in periods for s in period.shares}
+        return History([*periods, replace(periods[-1], shares=tuple(shares.values()))])
+
     def _batches(self, period: Period, step: int) -> int:
         """How many of the period's batches are used or passed over by the end of `step`."""
+        if period.first_step == _INHERITED:
+            return 0
         passed_over = sum(count for at, count in self.gaps if period.first_step <= at <= step)
         return step - period.first_step + 1 + passed_over
 

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 
 from k3train.config import Config
 from k3train.config.schema import Source
-from k3train.config.stages import StageSettings, stage_at, stages_of
+from k3train.config.stages import StageSettings
 from k3train.data.arrays import BlockCache
 from k3train.data.batch import Batch
 from k3train.data.dataset import Dataset
-from k3train.data.history import History, Period, Share
-from k3train.data.manifest import training_tokens
+from k3train.data.history import History, Share
+from k3train.data.mixture import planned, shares_of
 from k3train.data.shelf import Row, Shelf
+from k3train.data.sources import named_sources
+from k3train.errors import InputError
 from k3train.storage import LocalLocation
+from k3train.storage.deadline import in_background
 
 _STEPS_AHEAD = 2
 _REMOTE_READERS = 16
@@ -27,14 +32,17 @@ class Loader:
         self._config, self._rank, self._ranks = config, rank, ranks
         self._cache = BlockCache(config.data.cache_mb << 20)
         self.shelf, self._step = Shelf(self._cache), step + 1
-        for stage in stages_of(config)[stage_at(config, step + 1).index :]:
-            first_step = max(stage.first_step, step + 1)
-            shares = self._shares(stage.sources)
-            history = history.continued(Period(first_step, stage.seq_len, stage.global_batch, config.run.seed, shares))
-        self.history = history
+        self.history = planned(config, history, step, self.shelf.find)
+        self.held_out = self.history.period(step + 1).shares  # The sources on whose held-out ends it validates.
         self._ahead: dict[int, Future[Batch]] = {}
+        self._look: Future[None] | None = None
+        self._looks = 0
         self._prefetcher = ThreadPoolExecutor(1, "k3-prefetch")
         self._readers = ThreadPoolExecutor(_REMOTE_READERS, "k3-read")
+
+    def follow(self, history: History, step: int) -> None:
+        """Continues another history from `step`, on the datasets that are open. It must come before any batch."""
+        self.history = planned(self._config, history, step, self.shelf.find)
 
     def close(self) -> None:
         self._prefetcher.shutdown(cancel_futures=True)
@@ -47,19 +55,21 @@ class Loader:
         return next((dataset for dataset in datasets if dataset.manifest.chat), datasets[0])
 
     def _shares(self, sources: Sequence[Source]) -> tuple[Share, ...]:
-        """Without any weights, sources mix by size. Copies of one dataset count as one source."""
-        by_size = all(source.weight is None for source in sources)
-        weights: dict[Dataset, float] = {}
-        for source in sources:
-            dataset = self.shelf.open(source.path)
-            default = dataset.manifest.tokens if by_size else 1.0
-            weights[dataset] = weights.get(dataset, 0.0) + (default if source.weight is None else source.weight)
-        holdout = self._config.data.holdout
-        return tuple(
-            Share(dataset.manifest.fingerprint, training_tokens(dataset.manifest, holdout), weight, str(dataset.folder))
-            for dataset, weight in weights.items()
-            if weight > 0
-        )
+        return shares_of(sources, self._config.data.holdout, self.shelf.find)
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of every dataset that the config names, by its path. From here on, none can change unnoticed."""
+        return {path: self.shelf.open(path).manifest.fingerprint for _, path in named_sources(self._config)}
+
+    def keep_held_out(self, shares: Sequence[Share]) -> None:
+        """Validates on the held-out ends of an earlier mixture, if all its datasets are still to be had."""
+        known = self.shelf.by_fingerprint
+        for share in shares:
+            if share.dataset not in known:
+                with suppress(InputError, FileNotFoundError, PermissionError):
+                    self.shelf.open(share.path)
+        if all(share.dataset in known for share in shares):
+            self.held_out = tuple(replace(share, path=str(known[share.dataset].folder)) for share in shares)
 
     def rows(self, step: int) -> range:
         """This rank's rows of the global batch."""
@@ -74,8 +84,22 @@ class Loader:
         return self._ahead.pop(step).result()
 
     def _read(self, step: int) -> Batch:
+        if self._rank == 0:
+            self._look_at_one_source(step)
         rows = [self.shelf.row(self.history, step, row) for row in self.rows(step)]
         return self._pack(rows, len(rows), self.history.period(step).seq_len)
+
+    def _look_at_one_source(self, step: int) -> None:
+        """Notices a changed dataset even while all its reads come from the cache. No outage holds up the step."""
+        if self._look and self._look.done():
+            with suppress(OSError):
+                self._look.result()
+            self._look = None
+        shares = self.history.period(step).shares
+        guard = self.shelf.by_fingerprint[shares[self._looks % len(shares)].dataset].guard
+        if guard and not self._look:
+            self._look = in_background(guard.check_manifest)
+            self._looks += 1
 
     def _pack(self, rows: Sequence[Row], count: int, seq_len: int) -> Batch:
         batch = Batch.empty(count, seq_len)
@@ -84,12 +108,12 @@ class Loader:
         return batch
 
     def validation(self, stage: StageSettings, sequences: int | None, rows_at_once: int) -> Iterator[Batch]:
-        """Up to `sequences` sequences, evenly spaced over ``data.validation`` or else over the sources' held-out ends.
+        """Up to `sequences` sequences, evenly spaced over ``data.validation`` or else over the ends of `held_out`.
 
         Every rank gets the same number of batches of `rows_at_once` rows, padded as needed.
         """
         held_out = not self._config.data.validation
-        shares = self._shares(self._config.data.validation or stage.sources)
+        shares = self.held_out if held_out else self._shares(self._config.data.validation)
         total_weight = sum(share.weight for share in shares)
         regions, total = [], 0
         for share in shares:

@@ -10,8 +10,10 @@ from k3train.data.arrays import BlockCache
 from k3train.data.chat.selection import PackedOrder, Selection
 from k3train.data.dataset import Dataset
 from k3train.data.history import History, Share
+from k3train.data.manifest import Manifest
 from k3train.data.order import Order, Phase, Span
 from k3train.data.sources import prepared
+from k3train.storage import Location
 
 
 class Row(NamedTuple):
@@ -29,9 +31,13 @@ class Shelf:
 
     def open(self, path: str) -> Dataset:
         if path not in self._by_path:
-            dataset = Dataset(prepared(path), self._cache)
+            dataset = Dataset(prepared(path), self._cache, guarded=True)
             self._by_path[path] = self.by_fingerprint.setdefault(dataset.manifest.fingerprint, dataset)
         return self._by_path[path]
+
+    def find(self, path: str) -> tuple[Location, Manifest]:
+        dataset = self.open(path)
+        return dataset.folder, dataset.manifest
 
     def row(self, history: History, step: int, row: int) -> Row:
         share, spans = history.sequence(step, row, self._order)

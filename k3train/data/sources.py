@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import platform
+import subprocess
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +24,12 @@ BYTES = TokenizerInfo("bytes", "bytes", vocab_size=256, eos_id=253, media_id=254
 # The built-in datasets, each with whether it has pictures. All use the byte tokenizer.
 _BUILTIN = {"python-stdlib": False, "colours": True, "riddles": False, "sorting": False}
 _BUILTIN_CHAT = ("riddles", "sorting")
+_BUILD = """
+import sys
+from k3train.data.prepare.builtin import build
+from k3train.storage import locate
+build(sys.argv[1], locate(sys.argv[2]))
+"""
 
 
 def _builtin_name(path: str) -> str | None:
@@ -42,10 +50,31 @@ def prepared(path: str) -> Location:
     cache = locate(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "k3train"
     folder = cache / f"{name}-{platform.python_version()}-v{VERSION}"
     if not (folder / MANIFEST).is_file():
-        from k3train.data.prepare.builtin import build
-
-        build(name, folder)
+        _build(name, folder)
     return folder
+
+
+def _build(name: str, folder: Location) -> None:
+    """Prepares a built-in dataset in another process, so that a command on a login node loads no array library."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-P", "-c", _BUILD, name, folder.path]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise InputError(f"{BUILTIN_PREFIX}{name} cannot be made in {folder} ({reason}). Check XDG_CACHE_HOME.")
+
+
+def find_dataset(path: str) -> tuple[Location, Manifest]:
+    folder = prepared(path)
+    return folder, Manifest.read(folder)
+
+
+def current_fingerprints(config: Config) -> dict[str, str]:
+    """The fingerprint of each dataset that the run reads, or the checksum of each file of problems, by its path."""
+    if not config.rl.tasks:
+        return {path: find_dataset(path)[1].fingerprint for _, path in named_sources(config)}
+    paths = {task.path for task in config.rl.tasks if task.path and not task.path.startswith(BUILTIN_PREFIX)}
+    return {path: locate(path).checksum() for path in sorted(paths) if locate(path).is_file()}
 
 
 def named_sources(config: Config) -> Iterator[tuple[str, str]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ from k3train.errors import InputError
 from k3train.launch import control
 from k3train.launch.placement import Placement
 from k3train.launch.status import status
+from k3train.optim.schedule import schedules_of
 from k3train.planner.layout import fit_to_ranks, world_size
 from k3train.rundir import RunDir
 from k3train.rundir.branches import Lineage
 from k3train.rundir.catalog import Catalog
 from k3train.rundir.experiment import Intent
+from k3train.rundir.fingerprints import accepting
 from k3train.rundir.jobs import last_job
 from k3train.storage import locate
 
@@ -68,17 +71,19 @@ class Run:
         gpu: str | None = None,
         force: bool = False,
         new_code: bool = False,
+        new_data: bool = False,
     ) -> Run:
         """Goes on from the saved config under ``key=value`` overrides, by default where the run last ran.
 
-        It returns as `train` does, or on Slurm as `submit` does.
+        It returns as `train` does, or on Slurm as `submit` does. `new_data` is ``k3 resume --new-data``.
         """
         run = RunDir.open(self.dir)
         config = resumed_config(run, overrides)
-        if last_job(run) is not None if slurm is None else slurm:
-            _submit(config, Intent.RESUME, gpu, force, new_code)
-        else:
-            train_here(config, Intent.RESUME)
+        with accepting_new_data(config) if new_data else nullcontext():
+            if last_job(run) is not None if slurm is None else slurm:
+                _submit(config, Intent.RESUME, gpu, force, new_code)
+            else:
+                _train(config, Intent.RESUME)
         return self
 
 
@@ -86,13 +91,30 @@ def resumed_config(run: RunDir, overrides: Iterable[str]) -> Config:
     config = run.config(overrides)
     if config.run.dir != str(run):
         raise InputError(f"run.dir cannot be changed by a resume. Copy {run} there, and resume the copy.")
-    return config
+    return _without_earlier_rewarm(config, run.saved_config())
+
+
+def _without_earlier_rewarm(config: Config, saved: Config | None) -> Config:
+    """A saved ``optim.rewarm_steps`` was asked for with the saved schedule, so a new schedule does not inherit it."""
+    if config.was_typed("optim.rewarm_steps") or (saved and schedules_of(saved) == schedules_of(config)):
+        return config
+    return config.replace(optim={"rewarm_steps": None})
+
+
+def accepting_new_data(config: Config, *, dry_run: bool = False) -> AbstractContextManager[None]:
+    """Lets the run take the data that its paths now hold. That lasts, unless the block is refused or a `dry_run`."""
+    from k3train.data.sources import current_fingerprints
+
+    if not (Placement.inherited() or Placement.local(1)).leads:
+        return nullcontext()
+    return accepting(RunDir(config.run.dir), current_fingerprints(config), keep=not dry_run)
 
 
 def adopted_config(url: str, overrides: Iterable[str], warn: Callable[[str], None]) -> Config:
     """The config of the newest checkpoint in a remote folder, for a run that takes the folder over."""
     remote = str(locate(url))
-    config = with_overrides(Catalog(url, warn).config(), overrides)
+    saved = Catalog(url, warn).config()
+    config = _without_earlier_rewarm(with_overrides(saved, overrides), saved)
     if not config.was_typed("run.dir"):
         raise InputError(f"the run needs a directory on this cluster: k3 resume {url} run.dir=runs/{config.run.name}")
     if config.was_typed("checkpoint.remote") and config.checkpoint.remote != remote:
@@ -131,8 +153,17 @@ def train(config: Config) -> Run:
     A ``run.dir`` that holds another experiment is refused: `Run.resume` changes a run on purpose.
     Raises `ValueError` for bad input, and another exception if the run fails.
     """
-    train_here(config)
+    _train(config, Intent.TRAIN)
     return Run(config.run.dir)
+
+
+def _train(config: Config, intent: Intent) -> None:
+    from k3train.launch.cautions import cautions
+
+    if place(config)[1].leads:
+        for message in cautions(config):
+            warnings.warn(message, stacklevel=3)
+    train_here(config, intent)
 
 
 def submit(config: Config, *, gpu: str | None = None, force: bool = False, new_code: bool = False) -> Run:
@@ -146,12 +177,13 @@ def submit(config: Config, *, gpu: str | None = None, force: bool = False, new_c
 
 
 def _submit(config: Config, intent: Intent, gpu: str | None, force: bool, new_code: bool) -> None:
+    from k3train.launch.cautions import cautions
     from k3train.launch.fit import check_fit
     from k3train.launch.slurm.submission import Submission
 
     submission = Submission(config, intent, new_code=new_code)
     tight = [] if force else check_fit(submission.config, submission.ranks_per_node, gpu)
-    for message in (*submission.warnings, *tight):
+    for message in (*cautions(config), *submission.warnings, *tight):
         warnings.warn(message, stacklevel=3)
     if submission.own_code:
         submission.hand_over(warnings.warn)

@@ -10,8 +10,8 @@ from k3train.config.backends import check_backend
 from k3train.config.explain import known_keys
 from k3train.config.loader import from_dict
 from k3train.config.saving import describe, differences
-from k3train.data.manifest import Manifest, TokenizerInfo
-from k3train.data.sources import check_sources
+from k3train.data.manifest import TokenizerInfo
+from k3train.data.sources import check_sources, current_fingerprints, find_dataset
 from k3train.errors import InputError, K3Error
 from k3train.launch.chain.stages import check_made
 from k3train.orchestrator.origin import read_held_origin
@@ -22,11 +22,11 @@ from k3train.rundir.branches import last_line
 from k3train.rundir.checkpoints import Tier, newest_state
 from k3train.rundir.continuity import check_continues, check_same_tokenizer
 from k3train.rundir.experiment import Intent, check_same_experiment
+from k3train.rundir.fingerprints import check_same_data, saved_fingerprints
 from k3train.rundir.holds import held_path
 from k3train.rundir.kernels import read_kernels
 from k3train.rundir.pretrained import lies_in
 from k3train.rundir.remote import Remote
-from k3train.storage import locate
 from k3train.storage.deadline import within
 
 _ANSWER_SECONDS = 10
@@ -80,6 +80,7 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, remote: bool = T
         tokenizer = check_sources(config)
     if state:
         check_same_tokenizer(state, tokenizer.name, tokenizer.fingerprint)
+        check_same_data(config, state, current_fingerprints(config))
     elif config.model.pretrained:
         check_pretrained(config, tokenizer)
 
@@ -112,12 +113,11 @@ def _check_experiment(run: RunDir, config: Config, state: dict[str, Any] | None)
     saved = run.saved_config() or (from_dict(state["config"]) if state else None)
     if not (step and saved):
         return
-    periods = state.get("data", []) if state else []
-    trained_on = {share["path"]: share["dataset"] for period in periods for share in period["shares"]}
+    trained_on = saved_fingerprints(state) if state else {}
 
     def fingerprint(path: str) -> str:
         with suppress(InputError, OSError):
-            return Manifest.read(locate(path)).fingerprint
+            return find_dataset(path)[1].fingerprint
         return trained_on.get(path, path)
 
     check_same_experiment(saved, config, step, lambda path: trained_on.get(path) or fingerprint(path), fingerprint)

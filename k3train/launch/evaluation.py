@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,21 @@ from k3train.config import Config, load_config
 from k3train.config.loader import from_dict, with_overrides
 from k3train.config.posttrain import Task
 from k3train.config.saving import escape
+from k3train.config.schema import Source
 from k3train.config.stages import stage_at
 from k3train.data.manifest import Manifest
-from k3train.data.sources import check_sources, data_warnings, prepared
+from k3train.data.sources import check_sources, current_fingerprints, data_warnings, find_dataset, prepared
 from k3train.errors import InputError
 from k3train.launch.api import place
 from k3train.launch.checks import check_pretrained
 from k3train.launch.follower import follow
 from k3train.launch.once import run_once
 from k3train.monitoring.wording import printable
+from k3train.orchestrator.validation_set import saved_held_out
 from k3train.planner.layout import check_layout
 from k3train.rundir.catalog import choose
 from k3train.rundir.continuity import check_continues, check_same_tokenizer
+from k3train.rundir.fingerprints import changed_paths
 from k3train.storage import locate
 
 
@@ -61,6 +65,8 @@ def evaluate(
         raise InputError(f"{source} is a model without a run, so name a dataset: k3 eval {source} --data DIR")
     if config.data.validation:
         config = config.replace(data={"sources": config.data.validation})
+    elif state and "data" in state:
+        config = _on_held_out(config, state)
 
     config, placement = place(config)
     config = config.replace(train={"global_batch": config.train.micro_batch * (config.parallel.dp or 1)})
@@ -76,11 +82,31 @@ def evaluate(
         return None
     for warning in data_warnings(config):
         if warning.get("use") != "training":
-            print(printable(f"warning: {warning['reason']}"), file=sys.stderr, flush=True)
+            _warn(warning["reason"])
+    for path in changed_paths(state, current_fingerprints(config)) if state else ():
+        _warn(f"{path} holds other data than when the checkpoint was saved")
     result = run_once(config.replace(resilience={"preflight": False}), placement, task)
     if result["loss"] is None:
         raise InputError(f"{source} held no tokens out, so name a dataset: k3 eval {source} --data DIR")
     return {key: result[key] for key in ("step", "loss", "tokens")}
+
+
+def _warn(message: str) -> None:
+    print(printable(f"warning: {message}"), file=sys.stderr, flush=True)
+
+
+def _on_held_out(config: Config, state: dict[str, Any]) -> Config:
+    """With the sources that the run validated on, which may be an earlier mixture's."""
+    shares = saved_held_out(state)
+    paths = {}
+    for path in [*(share.path for share in shares), *(source.path for source in config.data.sources)]:
+        with suppress(InputError, OSError):
+            paths[find_dataset(path)[1].fingerprint] = path
+    if lost := [share.path for share in shares if share.dataset not in paths]:
+        _warn(f"the run validated on {lost[0]}, which is gone or has changed, so this loss is on its last sources")
+        return config
+    sources = tuple(Source(path=paths[share.dataset], weight=share.weight) for share in shares)
+    return config.replace(data={"sources": sources})
 
 
 def _rewards(config: Config, trained_on: Sequence[Task], task: dict[str, Any]) -> dict[str, Any] | None:

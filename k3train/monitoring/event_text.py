@@ -124,6 +124,15 @@ def _of_training(event: Event) -> str | None:
             return f"stage {event.stage} begins at step {event.step}: {batch}"
         case events.DataWarning():
             return f"warning: {event.reason}"
+        case events.RateChanged():
+            return _rate_changed(event)
+        case events.DataChanged():
+            change = f"fingerprint {event.earlier_fingerprint[:8]} -> {event.fingerprint[:8]}"
+            return f"from step {event.step}, {event.path} holds other data, as accepted by --new-data ({change})"
+        case events.ValidationChanged():
+            return f"warning: from step {event.step}, val_loss is on another validation set: {event.reason}"
+        case events.ValidationSkipped():
+            return f"warning: step {event.step} has no validation: {event.reason}"
         case events.StepSkipped():
             return f"warning: step {event.step} had a gradient that was not finite, and changed nothing"
         case events.ExpertCollapse():
@@ -156,6 +165,13 @@ def _of_training(event: Event) -> str | None:
             prompts = f"{event.prompts} {_plural(event.prompts, 'prompt')}"
             return f"the paused rollouts of {prompts} start again in step {event.step}: {event.reason}"
     return None
+
+
+def _rate_changed(event: events.RateChanged) -> str:
+    points = {event.step: event.rate, event.top_step: event.top_rate, event.last_step: event.last_rate}
+    course = ", ".join(f"{rate:.3g} at step {step}" for step, rate in points.items())
+    hint = ". To warm up to the schedule, resume with optim.rewarm_steps=N" if event.below_schedule else ""
+    return f"the learning rate goes on from {event.earlier_rate:.3g}: {course}{hint}"
 
 
 def _steps_of(event: events.Recurring) -> str:

@@ -31,8 +31,8 @@ def evaluate(
         fill_first_weights(model)
     loader = Loader(config, History(), 0, mesh.dp.rank, mesh.dp.size)
     allowance = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
-    loss, tokens = validation_loss(
-        model, loader, stage_at(config, 1), sequences, lambda: link.expect("main", "a batch", allowance)
-    )
+    stage = stage_at(config, 1)
+    batches = loader.validation(stage, sequences, stage.micro_batch)
+    loss, tokens = validation_loss(model, batches, lambda: link.expect("main", "a batch", allowance), qat=stage.qat)
     loader.close()
     return {"step": checkpoint.step if checkpoint else None, "loss": loss, "tokens": tokens}

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
+import torch.distributed as dist
+
+from k3train.checkpoint.agreement import from_first_rank
 from k3train.checkpoint.export import MODEL_PREFIX
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.config import Config
+from k3train.config.loader import from_dict
 from k3train.config.names import frozen_names
 from k3train.config.saving import as_dict
 from k3train.config.stages import stage_at
 from k3train.data.manifest import TokenizerInfo
 from k3train.model.pieces import Piece
+from k3train.optim.course import Course, Detour, resumed_course
 from k3train.optim.recipe import Optimizer
-from k3train.optim.schedule import learning_rate
 from k3train.orchestrator.candidates import device_name
 from k3train.orchestrator.compiling import compile_norms
 from k3train.orchestrator.randomness import RandomState
@@ -27,6 +32,15 @@ from k3train.parallel.mesh import Mesh
 from k3train.parallel.sharded import ShardedModel
 from k3train.planner.counts import peak_tflops
 from k3train.rundir.branches import Gap
+from k3train.rundir.events import DataChanged, Event, RateChanged
+from k3train.rundir.fingerprints import changed_paths, saved_fingerprints
+
+T = TypeVar("T")
+
+
+def read_once(read: Callable[[], T]) -> T:
+    """Has rank 0 read something for all ranks."""
+    return from_first_rank(read) if dist.is_initialized() else read()
 
 
 def model_pieces(model: ShardedModel) -> dict[str, Piece]:
@@ -46,6 +60,9 @@ class Learner(ABC):
         self._tensors = model_pieces(self.model) | {f"optimizer/{k}": p for k, p in self.optimizer.state().items()}
         self.pieces = self._tensors | self._random.pieces
         self.step = self._tokens_seen = self.skipped_in_a_row = 0
+        self.fingerprints: dict[str, str] = {}  # Of the data that it has open, by the paths in the config.
+        self._detour: Detour | None = None
+        self._news: list[Event] = []
         self.before_update: Callable[[], None] = lambda: None
         self.untraced: Callable[[], AbstractContextManager[None]] = nullcontext
         # Of the last step, on this rank.
@@ -59,6 +76,8 @@ class Learner(ABC):
             piece.data.zero_()
         self._random.reseed(0)
         self.step = self._tokens_seen = self.skipped_in_a_row = 0
+        self._detour = None
+        self._news = []
         self._open(None)
 
     def load(self, reader: CheckpointReader) -> None:
@@ -76,15 +95,44 @@ class Learner(ABC):
             state["tokens_seen"],
             state["skipped_in_a_row"],
         )
+        self._news = []
+        self._resume_rate(state)
         self._open(reader)
+        earlier = saved_fingerprints(state)
+        self._news += [
+            DataChanged(
+                step=self.step + 1, path=path, fingerprint=self.fingerprints[path], earlier_fingerprint=earlier[path]
+            )
+            for path in changed_paths(state, self.fingerprints)
+        ]
+
+    def _resume_rate(self, state: dict[str, Any]) -> None:
+        saved = from_dict(state["config"])
+        earlier = Course.at(saved, self.step, Detour(**state["lr_detour"]) if state.get("lr_detour") else None)
+        course = resumed_course(earlier, saved.optim.rewarm_steps, self.config, self.step)
+        self._detour = course.detour
+        if course != earlier and course.schedule.start < self.step < course.schedule.last_step:
+            self._news += _rate_change(earlier, course, self.step)
+
+    def take_news(self) -> list[Event]:
+        """The events, not given before, about what has changed or gone wrong."""
+        news = self._news
+        self._news = []
+        return news
+
+    def data_in_use(self) -> object:
+        """What identifies the data that this rank has open. It must be equal on all."""
+        return self.fingerprints
 
     def capture(self) -> dict[str, Any]:
-        """Brings `pieces` up to date, and gives the rest of the state. The schedule follows from the step."""
+        """Brings `pieces` up to date, and gives the rest of the state."""
         self._random.capture()
         return {
             "step": self.step,
             "tokens_seen": self._tokens_seen,
             "skipped_in_a_row": self.skipped_in_a_row,
+            "lr_detour": asdict(self._detour) if self._detour else None,
+            "fingerprints": self.fingerprints,
             **self._position(),
             "tokenizer": asdict(self.tokenizer_info()),
             "config": as_dict(self.config),
@@ -95,7 +143,7 @@ class Learner(ABC):
         began, config = time.perf_counter(), self.config
         measured = self.compute_gradients()
         self.step += 1
-        lr = self._learning_rate()
+        lr = Course.at(config, self.step, self._detour).rate(self.step)
         self.before_update()
         update = self.optimizer.step(lr)
         self._tokens_seen += measured["tokens"]
@@ -123,9 +171,6 @@ class Learner(ABC):
         }
         return line | {key: value for key, value in where_known.items() if value is not None}
 
-    def _learning_rate(self) -> float:
-        return learning_rate(self.config.optim, self.config.train.steps, self.step)
-
     def validation_is_due(self) -> bool:
         train = self.config.train
         regular = train.eval_every_steps and self.step % train.eval_every_steps == 0
@@ -133,7 +178,10 @@ class Learner(ABC):
 
     @abstractmethod
     def _open(self, reader: CheckpointReader | None) -> None:
-        """Puts the source of batches at its start, or where the checkpoint has it."""
+        """Puts the source of batches at its start, or where the checkpoint has it.
+
+        It leaves `fingerprints` set, and refuses data that has changed since the checkpoint.
+        """
 
     @abstractmethod
     def _position(self) -> dict[str, Any]:
@@ -163,3 +211,25 @@ class Learner(ABC):
     @abstractmethod
     def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
         """Figures for the step's line, from data that is not trained on."""
+
+
+def _rate_change(earlier: Course, course: Course, step: int) -> list[RateChanged]:
+    """The event for a new course, unless it has the earlier one's rates, as a longer constant one does."""
+    first = step + 1
+    last = course.schedule.last_step
+    top = min(max(course.top_step, first), last)
+    probes = first, top, (first + last) // 2, min(earlier.schedule.last_step, last), last
+    if not course.detour and all(math.isclose(course.rate(probe), earlier.rate(probe)) for probe in probes):
+        return []
+    planned = course.schedule.rate(top)
+    event = RateChanged(
+        step=first,
+        earlier_rate=earlier.rate(step),
+        rate=course.rate(first),
+        top_step=top,
+        top_rate=course.rate(top),
+        last_step=last,
+        last_rate=course.rate(last),
+        below_schedule=course.rate(top) < planned and not math.isclose(course.rate(top), planned),
+    )
+    return [event]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from k3train.checkpoint.agreement import from_first_rank
 from k3train.checkpoint.reader import CheckpointReader
@@ -12,7 +14,7 @@ from k3train.checkpoint.store import CheckpointStore
 from k3train.config import Config
 from k3train.config.stages import stage_at
 from k3train.data.sources import data_warnings
-from k3train.errors import EXIT_STOPPED, NotFinite
+from k3train.errors import EXIT_STOPPED, InputError, NotFinite
 from k3train.monitoring.collapse import CollapseWatch
 from k3train.orchestrator.backends import Backends
 from k3train.orchestrator.candidates import device_name
@@ -20,7 +22,7 @@ from k3train.orchestrator.gauges import Gauges
 from k3train.orchestrator.learner import Learner
 from k3train.orchestrator.model_files import keep_model_files
 from k3train.orchestrator.origin import origin_if_there
-from k3train.orchestrator.trainer import Trainer
+from k3train.orchestrator.trainer import Trainer, UnusableData
 from k3train.orchestrator.watches.watches import Watches
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.waiting import waits
@@ -64,7 +66,10 @@ class Loop:
         self._begin()
         # A stop is looked for only after a step, so that even the shortest Slurm job moves the run forward.
         while trainer.step < steps and not stopping:
-            self._step()
+            try:
+                self._step()
+            except UnusableData as error:
+                self._save_and_fail(error)
             self._link.expect("main", f"the end of step {trainer.step}", self._between_steps)
             self._store.keep_way_back(self._watches.way_back)
             stopping = self._store.after_step(
@@ -76,6 +81,32 @@ class Loop:
         self._store.finish(trainer.step)
         trainer.close()
         return 0 if trainer.step >= steps else EXIT_STOPPED
+
+    def _save_and_fail(self, error: UnusableData) -> NoReturn:
+        """The step that met the data has changed nothing, so all before it are kept."""
+        step = self._trainer.step
+        self._watches.close()
+        if step:
+            self._store.finish(step)
+        self._trainer.close()
+        resume = f"k3 resume {shlex.quote(str(self._run))}"
+        saved = f", and step {step} is saved" if step else ""
+        raise InputError(
+            f"{str(error).rstrip('.')}. The run has not trained on that{saved}. Put the data back and go on with "
+            f"{resume}, or take new data with {resume} --new-data"
+        )
+
+    def _check_ranks_share_data(self) -> None:
+        own = self._trainer.data_in_use()
+        if from_first_rank(lambda: own) != own:
+            raise InputError(
+                f"rank {self._mesh.world.rank} on {self._link.node} finds other data than rank 0 under the same paths. "
+                "It changed as the run started, or the nodes' copies differ. Make them equal, and resume."
+            )
+
+    def _record_news(self) -> None:
+        for event in self._trainer.take_news():
+            self._record(event)
 
     @property
     def _between_steps(self) -> float:
@@ -99,6 +130,7 @@ class Loop:
             self._record(Resumed(step=resumed.step, tier=resumed.tier))
         else:
             trainer.start()
+        self._check_ranks_share_data()
         lineage = from_first_rank(lambda: Lineage.of(self._run))  # Only now: it may have come from checkpoint.remote.
         trainer.pass_over(lineage.gaps())
         self._backends.settle(states[-1] if resumed else None)
@@ -123,6 +155,7 @@ class Loop:
                 course=self._watches.course,
             )
         )
+        self._record_news()
         self._store.keep_way_back(self._watches.way_back)
         self._store.begin(trainer.step)
 
@@ -150,6 +183,7 @@ class Loop:
             confirm_lease(self._run, self._link.attempt)
             self._run.metrics.append({"attempt": self._link.attempt, **self._on_branch, **line, "time": time.time()})
         self._watches.after_step(line)
+        self._record_news()
         if self._collapse.begins(line.get("expert_load")):
             self._record(ExpertCollapse(step=trainer.step, expert_load=line["expert_load"]))
         if trainer.skipped_in_a_row:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from k3train.config import Config, ModelConfig, released
 from k3train.config.loader import from_dict
 from k3train.config.stages import stage_at
 from k3train.data.chat.wording import style_beside
+from k3train.data.history import History
 from k3train.data.manifest import ChatStyle, TokenizerInfo
 from k3train.errors import InputError, some
 from k3train.rundir.checkpoints import Checkpoint
@@ -72,6 +74,23 @@ def read_origin(path: str) -> Origin:
 def read_held_origin(config: Config, path: str) -> Origin:
     """The run's ``model.pretrained`` or one of its teachers, even if a rollback of its own run has moved it."""
     return read_origin(held_path(config, path))
+
+
+def _parent_state(config: Config) -> dict[str, Any]:
+    """The state of the checkpoint that ``model.pretrained`` names. Released weights have none."""
+    checkpoint = checkpoint_at(held_path(config, config.model.pretrained)) if config.model.pretrained else None
+    return state_of(checkpoint) if checkpoint else {}
+
+
+def inherited_history(config: Config) -> History:
+    """Where a new run begins in each dataset: after what the run of its first weights has read."""
+    state = _parent_state(config)
+    return History.from_json(state.get("data", []), state.get("gaps", ())).handed_down(state.get("step", 0))
+
+
+def inherited_order(config: Config) -> dict[str, Any] | None:
+    """Where a new run begins in the order of RL's prompts, if the run of its first weights has drawn any."""
+    return _parent_state(config).get("rl", {}).get("order")
 
 
 def origin_if_there(config: Config) -> Origin | None:

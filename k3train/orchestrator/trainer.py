@@ -4,46 +4,87 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
 
+from k3train.checkpoint.agreement import from_first_rank, to_first_rank
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.config import Config
+from k3train.config.loader import from_dict
 from k3train.config.stages import stage_at
 from k3train.data.batch import Batch, batch_hash
-from k3train.data.history import History
+from k3train.data.history import History, Share
 from k3train.data.loader import Loader
 from k3train.data.manifest import TOKENIZER_FOLDER, TokenizerInfo
-from k3train.orchestrator.learner import Learner
+from k3train.errors import InputError
+from k3train.orchestrator.learner import Learner, read_once
+from k3train.orchestrator.origin import inherited_history
 from k3train.orchestrator.validation import validation_loss
+from k3train.orchestrator.validation_set import ValidationSet, saved_held_out
 from k3train.parallel.next_token import NextToken
 from k3train.planner.counts import item_flops, token_flops
 from k3train.rundir.branches import Gap
+from k3train.rundir.events import Event, ValidationChanged, ValidationSkipped
+from k3train.rundir.fingerprints import check_same_data, saved_fingerprints
+
+
+class UnusableData(InputError):
+    """Some rank's data has changed or is damaged. All ranks raise it together, with their state as it was."""
 
 
 class Trainer(Learner):
     loader: Loader
+    _validation_set: ValidationSet
 
     def _open(self, reader: CheckpointReader | None) -> None:
         if reader is None:
-            return self._open_data(History())
-        gaps = [(step, count) for step, count in reader.state.get("gaps", ())]
-        self._open_data(History.from_json(reader.state["data"], gaps))
+            pretrained = self.config.model.pretrained
+            self._open_data(read_once(lambda: inherited_history(self.config)) if pretrained else History(), ())
+            self._validation_set = self._next_validation_set()
+            return
+        state = reader.state
+        gaps = [(step, count) for step, count in state.get("gaps", ())]
+        held_out = saved_held_out(state)
+        self._open_data(History.from_json(state["data"], gaps), held_out)
+        check_same_data(self.config, state, self.fingerprints)
+        fingerprints = self.fingerprints | saved_fingerprints(state)
+        self._validation_set = ValidationSet.at(from_dict(state["config"]), self.step, held_out, fingerprints)
 
     def _position(self) -> dict[str, Any]:
         history = self.loader.history
-        return {"data": history.to_json(self.step), "gaps": [gap for gap in history.gaps if gap[0] <= self.step]}
+        return {
+            "data": history.to_json(self.step),
+            "gaps": [gap for gap in history.gaps if gap[0] <= self.step],
+            "held_out": [asdict(share) for share in self.loader.held_out],
+        }
 
     def pass_over(self, gaps: Sequence[Gap]) -> None:
         if coming := [gap for gap in gaps if gap[0] > self.step]:
             past = self.loader.history
-            self._open_data(History.from_json(past.to_json(self.step), past.gaps + coming))
+            self.loader.follow(History.from_json(past.to_json(self.step), past.gaps + coming), self.step)
 
-    def _open_data(self, history: History) -> None:
+    def _open_data(self, history: History, held_out: Sequence[Share]) -> None:
         self.close()
         self.loader = Loader(self.config, history, self.step, self.mesh.dp.rank, self.mesh.dp.size)
+        self.fingerprints = self.loader.fingerprints()
+        if held_out:
+            self.loader.keep_held_out(held_out)
+
+    def _next_validation_set(self) -> ValidationSet:
+        return ValidationSet.at(self.config, self.step + 1, self.loader.held_out, self.fingerprints)
+
+    def take_news(self) -> list[Event]:
+        earlier = self._validation_set
+        self._validation_set = self._next_validation_set()
+        if self.step < self.config.train.steps and (change := self._validation_set.change_from(earlier)):
+            self._news.append(ValidationChanged(step=self.step + 1, reason=change))
+        return super().take_news()
+
+    def data_in_use(self) -> object:
+        return self.fingerprints, [share.dataset for share in self.loader.held_out]
 
     def close(self) -> None:
         if hasattr(self, "loader"):
@@ -64,15 +105,33 @@ class Trainer(Learner):
         """Each target weighs one over the global batch's count, whichever rank has it."""
         config, step = self.config, self.step + 1
         began = time.perf_counter()
-        batch = self.loader.batch(step)
+        fault = None
+        try:
+            batch = self.loader.batch(step)
+        except InputError as error:
+            fault = str(error)
+            batch = Batch.empty(1, stage_at(config, step).seq_len)
         self.data_seconds = time.perf_counter() - began
         local = [*self._totals(batch), *batch.hash_terms(self.loader.rows(step).start)]
         self.own_megaflops = local[-3]
-        *counts, megaflops, high, low = self.mesh.dp.all_reduce(torch.tensor(local, device=self.mesh.device)).tolist()
+        *counts, megaflops, high, low = self._sum_unless_fault(local, fault)
         stage = stage_at(config, step)
         with self.model.quantised(stage.qat):
             metrics = self._learn(batch, stage.micro_batch, counts)
         return metrics | {"batch_hash": batch_hash(high, low), "flops": megaflops * 1e6}
+
+    def _sum_unless_fault(self, terms: list[int], fault: str | None) -> list[int]:
+        """Sums `terms` over the data-parallel ranks. Raises `UnusableData` on all ranks if any has a `fault`.
+
+        One collective serves both. Ranks with the same rows read them separately, so it spans the world.
+        """
+        world = self.mesh.world
+        own = torch.tensor([*terms, 1 if fault else 0], device=self.mesh.device)
+        *sums, faults = world.all_reduce(own).tolist()
+        if faults:
+            reports = to_first_rank(fault)
+            raise UnusableData(from_first_rank(lambda: next(filter(None, reports))))
+        return [total // (world.size // self.mesh.dp.size) for total in sums]
 
     def _totals(self, batch: Batch) -> list[int]:
         """This rank's terms of the counts that `_learn` takes, and then its MFLOPs."""
@@ -86,9 +145,28 @@ class Trainer(Learner):
         second = {"mtp_loss": second_sum / second_targets} if self.config.model.num_nextn_predict_layers else {}
         return {"loss": loss_sum / targets, "tokens": counts[0]} | second
 
-    def validate(self, on_batch: Callable[[], None] = lambda: None) -> float | None:
+    def _validation_batches(self, on_batch: Callable[[], None]) -> list[Batch]:
+        """This rank's batches. There are none on any rank if one cannot read its own, which stops no training."""
         stage = stage_at(self.config, self.step)
-        return validation_loss(self.model, self.loader, stage, self.config.train.eval_sequences, on_batch)[0]
+        batches = []
+        fault = None
+        try:
+            for batch in self.loader.validation(stage, self.config.train.eval_sequences, stage.micro_batch):
+                on_batch()
+                batches.append(batch)
+        except InputError as error:
+            fault = str(error)
+        try:
+            self._sum_unless_fault([], fault)
+        except UnusableData as error:
+            self._news.append(ValidationSkipped(step=self.step, reason=str(error)))
+            return []
+        return batches
+
+    def validate(self, on_batch: Callable[[], None] = lambda: None) -> float | None:
+        batches = self._validation_batches(on_batch)
+        qat = stage_at(self.config, self.step).qat
+        return validation_loss(self.model, batches, on_batch, qat=qat)[0] if batches else None
 
     def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
         return {} if (loss := self.validate(on_batch)) is None else {"val_loss": loss}

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from k3train.config.stages import StageSettings
 from k3train.data.batch import Batch
-from k3train.data.loader import Loader
 from k3train.parallel.next_token import NextToken
 from k3train.parallel.sharded import ShardedModel
 
 
 def validation_loss(
-    model: ShardedModel, loader: Loader, stage: StageSettings, sequences: int | None, on_batch: Callable[[], None]
+    model: ShardedModel, batches: Iterable[Batch], on_batch: Callable[[], None], *, qat: bool
 ) -> tuple[float | None, int]:
     """The mean next-token loss, if there is any target, and the number of targets."""
     counted = 0
 
-    def counting(batches: Iterator[Batch]) -> Iterator[Batch]:
+    def counting() -> Iterator[Batch]:
         nonlocal counted
         for batch in batches:
             on_batch()
@@ -27,8 +25,8 @@ def validation_loss(
             yield batch
 
     mesh = model.mesh
-    with model.quantised(stage.qat):
-        sums = model.evaluate(counting(loader.validation(stage, sequences, stage.micro_batch)), NextToken())
+    with model.quantised(qat):
+        sums = model.evaluate(counting(), NextToken())
     total = mesh.world.all_reduce(sums)
     count = int(mesh.dp.all_reduce(torch.tensor(counted, device=mesh.device)))
     return total[0].item() / count if count else None, count

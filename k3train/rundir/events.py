@@ -288,6 +288,40 @@ class DataWarning(Event, kind="data_warning"):
     too_long: int | None = None
 
 
+class RateChanged(Event, kind="rate_changed"):
+    """A resume has given the learning rate another course from `step` on."""
+
+    step: int
+    earlier_rate: float  # That of the step before.
+    rate: float
+    top_step: int  # Where it is highest.
+    top_rate: float
+    last_step: int
+    last_rate: float
+    below_schedule: bool  # Whether it stays under the rates that the settings would give a new run.
+
+
+class DataChanged(Event, kind="data_changed"):
+    """From `step` on, a path holds other data, which a person has accepted."""
+
+    step: int
+    path: str
+    fingerprint: str
+    earlier_fingerprint: str
+
+
+class ValidationChanged(Event, kind="validation_changed"):
+    """From `step` on, ``val_loss`` is measured on other rows."""
+
+    step: int
+    reason: str
+
+
+class ValidationSkipped(Event, kind="validation_skipped"):
+    step: int
+    reason: str
+
+
 class StepSkipped(Event, kind="step_skipped"):
     step: int
 

@@ -28,7 +28,7 @@ _OPERATIONAL_KEYS = {
     "model": {"preset"},
     "data": {"validation", "cache_mb"},
     "train": {"steps", "micro_batch", "device", "deterministic", "eval_every_steps", "eval_sequences", "peak_tflops"},
-    "optim": {"max_skipped_steps"},
+    "optim": {"max_skipped_steps", "rewarm_steps"},
     "rl": {"prefill_tokens", "workers", "call_timeout_seconds", "patience_seconds", "snapshot_kb", "samples"},
     "judge": {"url", "key_variable", "timeout_seconds", "retries", "concurrency"},
     "distill": {"keep_on_host"},

@@ -12,7 +12,7 @@ from k3train import load_config
 from k3train.checkpoint.export import MODEL_PREFIX
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.errors import K3Error
-from k3train.launch.api import adopted_config
+from k3train.launch.api import adopted_config, resumed_config
 from k3train.launch.checks import check_run
 from k3train.launch.starting import preparing_start
 from k3train.model.pieces import Piece
@@ -87,7 +87,7 @@ def start(config, intent=Intent.TRAIN, **options):
 
 
 def resume(run, *overrides, **options):
-    return start(RunDir(run).config(overrides), Intent.RESUME, **options)
+    return start(resumed_config(RunDir(run), overrides), Intent.RESUME, **options)
 
 
 def adopt(url, run, *overrides, **options):

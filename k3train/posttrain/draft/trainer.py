@@ -13,7 +13,6 @@ from k3train.config.names import DRAFT_INPUT, frozen_backbone
 from k3train.config.stages import stage_at
 from k3train.data.batch import Batch
 from k3train.model.backbone import NextTokenLayer
-from k3train.optim.schedule import learning_rate
 from k3train.orchestrator.trainer import Trainer, mean_keys
 from k3train.parallel.mesh import Mesh
 from k3train.planner.counts import draft_flops, item_flops
@@ -60,11 +59,6 @@ class DraftTrainer(Trainer):
         loss, *accepted = self.mesh.world.all_reduce(sums).tolist()
         return {"loss": loss * weight, "tokens": counts[0], "accepted_length": accepted_length(accepted, counts)}
 
-    def _learning_rate(self) -> float:
-        """Pre-training and tuning each have a whole schedule."""
-        first, last = (0, self._before) if self.step <= self._before else (self._before, self.config.train.steps)
-        return learning_rate(self.config.optim, last - first, self.step - first)
-
     def loss_regime(self) -> list[int]:
         return [*super().loss_regime(), self._unroll * (self.step > self._before)]
 
@@ -76,9 +70,11 @@ class DraftTrainer(Trainer):
         if self.step < self._before:
             return super().validation(on_batch)
         stage, counts = stage_at(self.config, self.step), np.zeros(self._unroll, np.int64)
+        if not (read := self._validation_batches(on_batch)):
+            return {}
 
         def batches() -> Iterator[Batch]:
-            for batch in self.loader.validation(stage, self.config.train.eval_sequences, stage.micro_batch):
+            for batch in read:
                 on_batch()
                 counts[:] += drafted(batch, self._unroll).sum((1, 2))
                 yield batch

@@ -104,19 +104,21 @@ class Backlog:
             "again": list(self._again),
         }
 
-    def restore(self, reader: CheckpointReader | None) -> tuple[int, str] | None:
-        """If the rollouts do not fit the present settings, gives how many prompts lose theirs, and why."""
+    def begin(self, order: dict[str, Any] | None) -> None:
+        """Begins with no rollouts, at that state of the syllabus or else at its start."""
         self.drop()
-        state = reader.state["rl"] if reader else None
-        self._syllabus.restore(state and state["order"])
-        if not (reader and state):
-            return None
+        self._syllabus.restore(order)
+
+    def restore(self, reader: CheckpointReader, *, new_data: bool) -> tuple[int, str] | None:
+        """If the rollouts do not fit the present settings or problems, gives how many prompts lose theirs, and why."""
+        state = reader.state["rl"]
+        self.begin(state["order"])
         if state["version"] != VERSION:
             raise InputError(f"{reader.checkpoint.folder} has rollouts of a newer format. Upgrade k3train.")
         begun, again = ([Draw(*draw) for draw in state[key]] for key in ("begun", "again"))
         before, now = state["tasks"], self._syllabus.identities
         same_shape = tuple(reader.index.tensors[TABLE]["shape"]) == self.table.shape
-        same_tasks = before == now and all(map(self._syllabus.could_draw, (*begun, *again)))
+        same_tasks = before == now and not new_data and all(map(self._syllabus.could_draw, (*begun, *again)))
         if same_tasks and same_shape and state["answers"] == self._settings.answers:
             reader.fill({TABLE: self.table})
             self.draws, self._again = begun, again

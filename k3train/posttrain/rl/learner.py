@@ -16,8 +16,10 @@ from k3train.checkpoint.reader import CheckpointReader
 from k3train.config import Config
 from k3train.data.batch import batch_hash
 from k3train.data.manifest import TokenizerInfo
+from k3train.data.sources import current_fingerprints
 from k3train.errors import K3Error
-from k3train.orchestrator.learner import Learner
+from k3train.orchestrator.learner import Learner, read_once
+from k3train.orchestrator.origin import inherited_order
 from k3train.orchestrator.trainer import totals
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.waiting import waits
@@ -36,6 +38,7 @@ from k3train.posttrain.rl.transcript import Transcript
 from k3train.posttrain.rl.validation import held_out_figures
 from k3train.rundir.branches import Gap
 from k3train.rundir.events import EnvironmentFailed, Event, RolloutsRestarted, VerdictsLost
+from k3train.rundir.fingerprints import changed_paths, check_same_data
 from k3train.rundir.gauges import interval
 from k3train.rundir.link import Link
 from k3train.rundir.samples import write_samples
@@ -53,6 +56,7 @@ class PolicyLearner(Learner):
         super().__init__(config, mesh)
         self._link, self._references = link, References(config)
         self._pool = EnvironmentPool(config.rl.tasks, config.rl.workers, config.rl.call_timeout_seconds)
+        self.fingerprints = current_fingerprints(config)
         self._syllabus = Syllabus(config, self._pool.sizes)
         self.backlog = Backlog(config, mesh, self._syllabus)
         self.pieces[TABLE] = self.backlog.table
@@ -66,11 +70,14 @@ class PolicyLearner(Learner):
     def _open(self, reader: CheckpointReader | None) -> None:
         config, self._first_step = self.config, self.step + 1
         if reader:
+            check_same_data(config, reader.state, self.fingerprints)
             self._transcript = Transcript.resumed(config, reader.state, reader.checkpoint.model_files)
         else:
             self._transcript = Transcript.at_first(config)
         self._sampler = Sampler(self.model, self._pool, self._transcript, self._beat, lambda: self.untraced())
-        if restarted := self.backlog.restore(reader):
+        if reader is None:
+            self.backlog.begin(read_once(lambda: inherited_order(config)))
+        elif restarted := self.backlog.restore(reader, new_data=bool(changed_paths(reader.state, self.fingerprints))):
             self._record(RolloutsRestarted(step=self.step + 1, prompts=restarted[0], reason=restarted[1]))
 
     def _position(self) -> dict[str, Any]:
