@@ -6,11 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from k3train.config import Config
-from k3train.config.loader import from_dict
 from k3train.data.history import History
 from k3train.data.repeats import repeat_warnings
 from k3train.errors import K3Error
 from k3train.launch.checks import idle_settings
+from k3train.optim.course import Course
 from k3train.optim.schedule import schedule_at, schedules_of
 from k3train.orchestrator.origin import inherited_history
 from k3train.rundir import RunDir
@@ -35,7 +35,7 @@ def cautions(config: Config, *, adopts: bool = False) -> list[str]:
             return found
         found += _long_warmups(config, step)
         if state:
-            found += _rate_after_resume(config, from_dict(state["config"]), step)
+            found += _rate_after_resume(config, state)
         if not config.rl.tasks:
             past = History.from_json(state.get("data", []), state.get("gaps", ())) if state else None
             found += repeat_warnings(config, past or inherited_history(config), step)
@@ -61,20 +61,22 @@ def _long_warmups(config: Config, step: int) -> list[str]:
     return found
 
 
-def _rate_after_resume(config: Config, saved: Config, step: int) -> list[str]:
-    old = schedule_at(saved, step)
+def _rate_after_resume(config: Config, state: dict[str, Any]) -> list[str]:
+    step = state["step"]
+    earlier = Course.of_checkpoint(state)
+    old = earlier.schedule
     new = schedule_at(config, step + 1)
     rewarm_steps = config.optim.rewarm_steps
-    if new.start == step or (new == old and rewarm_steps == saved.optim.rewarm_steps):
+    if new.start == step or (new == old and rewarm_steps == state["config"]["optim"].get("rewarm_steps")):
         return []
     if rewarm_steps is not None:
         left = new.last_step - step
         too_long = f"optim.rewarm_steps={rewarm_steps} is no shorter than the {left} steps that are left. Shorten it"
         return [too_long] if rewarm_steps >= left else []
-    if max(step, new.peak_step) < old.peak_step:
+    if step < earlier.top_step and new.peak_step < min(old.peak_step, earlier.top_step):
         return [
-            f"the warm-up that is under way keeps its pace, which reaches the peak at step {old.peak_step}. To get "
-            "there in N steps, add optim.rewarm_steps=N"
+            f"the warm-up that is under way keeps its pace, and ends at step {earlier.top_step}. To end "
+            "it in N steps, add optim.rewarm_steps=N"
         ]
     has_decayed = old.peak_step < old.last_step <= step and old.settings.schedule != "constant"
     if has_decayed and old.floor == 0 and new.settings.lr == old.settings.lr > 0:

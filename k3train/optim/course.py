@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from k3train.config import Config
+from k3train.config.loader import from_dict
 from k3train.optim.schedule import DECAY_KEYS, Schedule, schedule_at
 
 
@@ -34,6 +36,11 @@ class Course:
         """The course that `step` is on. A detour ends with the schedule in which it began."""
         schedule = schedule_at(config, step)
         return cls(schedule, detour if detour and detour.step > schedule.start else None)
+
+    @classmethod
+    def of_checkpoint(cls, state: dict[str, Any]) -> Course:
+        detour = state.get("lr_detour")
+        return cls.at(from_dict(state["config"]), state["step"], Detour(**detour) if detour else None)
 
     @property
     def top_step(self) -> int:

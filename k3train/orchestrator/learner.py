@@ -16,7 +16,6 @@ from k3train.checkpoint.agreement import from_first_rank
 from k3train.checkpoint.export import MODEL_PREFIX
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.config import Config
-from k3train.config.loader import from_dict
 from k3train.config.names import frozen_names
 from k3train.config.saving import as_dict
 from k3train.config.stages import stage_at
@@ -107,9 +106,8 @@ class Learner(ABC):
         ]
 
     def _resume_rate(self, state: dict[str, Any]) -> None:
-        saved = from_dict(state["config"])
-        earlier = Course.at(saved, self.step, Detour(**state["lr_detour"]) if state.get("lr_detour") else None)
-        course = resumed_course(earlier, saved.optim.rewarm_steps, self.config, self.step)
+        earlier = Course.of_checkpoint(state)
+        course = resumed_course(earlier, state["config"]["optim"].get("rewarm_steps"), self.config, self.step)
         self._detour = course.detour
         if course != earlier and course.schedule.start < self.step < course.schedule.last_step:
             self._news += _rate_change(earlier, course, self.step)
@@ -221,7 +219,7 @@ def _rate_change(earlier: Course, course: Course, step: int) -> list[RateChanged
     probes = first, top, (first + last) // 2, min(earlier.schedule.last_step, last), last
     if not course.detour and all(math.isclose(course.rate(probe), earlier.rate(probe)) for probe in probes):
         return []
-    planned = course.schedule.rate(top)
+    planned = course.schedule.warmed_rate(top) if course.detour else course.rate(top)
     event = RateChanged(
         step=first,
         earlier_rate=earlier.rate(step),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NoReturn
 
 from k3train.checkpoint.agreement import from_first_rank
@@ -106,7 +107,7 @@ class Loop:
 
     def _record_news(self) -> None:
         for event in self._trainer.take_news():
-            self._record(event)
+            self._record(replace(event, time=time.time()))
 
     @property
     def _between_steps(self) -> float:

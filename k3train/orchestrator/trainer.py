@@ -37,6 +37,7 @@ class UnusableData(InputError):
 
 class Trainer(Learner):
     loader: Loader
+    _held_out: tuple[Share, ...]
     _validation_set: ValidationSet
 
     def _open(self, reader: CheckpointReader | None) -> None:
@@ -58,7 +59,7 @@ class Trainer(Learner):
         return {
             "data": history.to_json(self.step),
             "gaps": [gap for gap in history.gaps if gap[0] <= self.step],
-            "held_out": [asdict(share) for share in self.loader.held_out],
+            "held_out": [asdict(share) for share in self._held_out],
         }
 
     def pass_over(self, gaps: Sequence[Gap]) -> None:
@@ -72,9 +73,10 @@ class Trainer(Learner):
         self.fingerprints = self.loader.fingerprints()
         if held_out:
             self.loader.keep_held_out(held_out)
+        self._held_out = self.loader.held_out
 
     def _next_validation_set(self) -> ValidationSet:
-        return ValidationSet.at(self.config, self.step + 1, self.loader.held_out, self.fingerprints)
+        return ValidationSet.at(self.config, self.step + 1, self._held_out, self.fingerprints)
 
     def take_news(self) -> list[Event]:
         earlier = self._validation_set
@@ -84,7 +86,7 @@ class Trainer(Learner):
         return super().take_news()
 
     def data_in_use(self) -> object:
-        return self.fingerprints, [share.dataset for share in self.loader.held_out]
+        return self.fingerprints, [share.dataset for share in self._held_out]
 
     def close(self) -> None:
         if hasattr(self, "loader"):
