@@ -37,7 +37,7 @@ class UnusableData(InputError):
 
 class Trainer(Learner):
     loader: Loader
-    _held_out: tuple[Share, ...]
+    _held_out: tuple[Share, ...] = ()
     _validation_set: ValidationSet
 
     def _open(self, reader: CheckpointReader | None) -> None:
