@@ -23,6 +23,7 @@ from k3train.rundir.catalog import Catalog
 from k3train.rundir.experiment import Intent
 from k3train.rundir.fingerprints import accepting
 from k3train.rundir.jobs import last_job
+from k3train.rundir.salvage import find_run
 from k3train.storage import locate
 
 
@@ -41,7 +42,7 @@ class Run:
 
     def status(self) -> dict[str, Any]:
         """What ``k3 status --json`` prints."""
-        return status(RunDir.open(self.dir))
+        return status(find_run(self.dir))
 
     def metrics(self) -> list[dict[str, Any]]:
         """One line of ``metrics.jsonl`` for each step, in order. Of a replayed step, the last.
@@ -57,11 +58,11 @@ class Run:
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
         """The status, once the run has finished, stopped or failed. Raises `TimeoutError` after `timeout` seconds."""
-        return control.wait(RunDir.open(self.dir), timeout)
+        return control.wait(find_run(self.dir), timeout)
 
     def stop(self) -> dict[str, Any]:
         """Makes the run save and stay stopped, and gives the status once it has."""
-        return control.stop(RunDir.open(self.dir), None)
+        return control.stop(find_run(self.dir), None)
 
     def resume(
         self,

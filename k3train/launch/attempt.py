@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from k3train.config import Config
 from k3train.config.saving import as_dict, changes_since
+from k3train.errors import InputError
 from k3train.launch.hosts import log_file
 from k3train.launch.observers import Observers
 from k3train.launch.placement import Placement
@@ -103,8 +104,10 @@ class Attempts:
         self._observers.start(self.number)
 
     def end(self, state: str, reason: str | None) -> None:
-        with suppress(OSError):
-            self.record(ENDINGS[state](step=newest_step(self._run) or 0, reason=reason))
+        step = 0
+        with suppress(OSError, InputError):
+            step = newest_step(self._run) or 0
+        self.record(ENDINGS[state](step=step, reason=reason))
         with suppress(OSError):
             self._lease.release(state, reason)
         self._observers.end(self.number, state, self.record)

@@ -185,7 +185,7 @@ class Supervisor:
     def _decide(self, faults: Sequence[Fault]) -> Decision:
         """A signal that comes before the first start waits for a step, so that even the shortest job moves forward."""
         run, fleet, job = self._run, self._fleet, self._hosts.job()
-        with suppress(OSError):  # The fault may be this very file system's.
+        with suppress(OSError, InputError):  # The fault may be this very file system's.
             self._progress = last_line(run).get("step", 0), newest_step(run) or 0
         now = Situation(
             self._config.resilience.max_restarts_without_progress,

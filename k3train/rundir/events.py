@@ -13,7 +13,8 @@ from typing import Annotated, Any, ClassVar, Literal, dataclass_transform
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-_LATEST_TIME = 1e11  # Seconds since 1970. A later time cannot be shown as a date.
+from k3train.rundir.records import Moment
+
 _CLASSES: dict[str, type[Event]] = {}
 
 
@@ -34,7 +35,7 @@ class _Record:
 class Event(_Record):
     """Something that happened to a run. Whoever records it fills in `attempt`."""
 
-    time: Annotated[float, Field(ge=0, lt=_LATEST_TIME)] = field(default_factory=current_time)
+    time: Moment = field(default_factory=current_time)
     attempt: int = 0
 
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from k3train.config.text import parse_file
 from k3train.errors import InputError
+from k3train.rundir.records import as_record
 from k3train.storage import locate
 
 FILE = "run.json"
@@ -83,8 +84,7 @@ def _stored(folder: Path) -> dict[str, Any]:
         raise InputError(
             f"{folder} has format version {stored.get('version')}, and this k3train reads {VERSION}. Upgrade it."
         )
-    if not {"id", "time", "dir"} <= stored.keys():
-        raise InputError(f"{file} is damaged: it lacks the run's id, time or dir")
+    as_record({"inode": 0} | stored, Identity, file)  # Earlier releases wrote no inode.
     return stored
 
 
@@ -111,7 +111,7 @@ def _was_written_after_last_attempt(folder: Path) -> bool:
     heartbeats = [0.0]
     for lease in sorted(folder.glob("attempts/*/lease.json"))[-1:]:
         with suppress(InputError, KeyError):
-            heartbeats.append(locate(lease).read_json()["heartbeat"])
+            heartbeats.append(as_record(locate(lease).read_json()["heartbeat"], float, lease))
     return os.stat(folder / FILE).st_ctime > max(heartbeats)
 
 

@@ -76,6 +76,8 @@ class RunDir:
         return identity.read_identity(self.path)
 
     def config(self, overrides: Iterable[str] = ()) -> Config:
+        if not self.config_file.stat().st_size:  # It would read as the defaults.
+            raise InputError(f"{self.config_file} is empty. Restore it: attempts/N/config.json has the settings.")
         if not overrides:
             return load_saved(self.config_file)
         from k3train.rundir.pretrained import load_changed  # It opens other runs.

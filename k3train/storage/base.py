@@ -119,7 +119,7 @@ class Location(ABC):
     def read_json(self) -> dict[str, Any]:
         try:
             value = json.loads(self.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{self} is not valid JSON: {error}") from None
         if not isinstance(value, dict):
             raise InputError(f"{self} should hold a JSON object, not a {type(value).__name__}")

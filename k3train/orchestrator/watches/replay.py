@@ -91,8 +91,8 @@ class Replay:
         run, lines, behind = self._link.run, list[Entry](), 0
         last = math.inf if self._exact else self._start + _TOLERANT_STEPS
         for line in run.metrics.backward():
-            if self._start < line["step"] <= last and lineage.repeats(line):
-                lines.append({key: line.get(key) for key in ("attempt", "step", *_INPUTS, *_TOLERANCES)})
+            if self._start < line["step"] <= last and lineage.repeats(line) and line.keys() >= {*_INPUTS}:
+                lines.append({key: line[key] for key in ("attempt", "step", *_INPUTS, *_TOLERANCES) if key in line})
             elif (behind := behind + (line["step"] <= self._start)) > _LINES_BEHIND:
                 break
         unknown, alike = {line["attempt"] for line in lines}, set()
@@ -118,7 +118,8 @@ class Replay:
             return
         if any(first[key] != line[key] for key in _INPUTS):
             return self._give_up()
-        if key := next((key for key in _TOLERANCES if self._differs(key, first[key], line.get(key))), None):
+        recorded = (key for key in _TOLERANCES if key in first)
+        if key := next((key for key in recorded if self._differs(key, first[key], line.get(key))), None):
             reason = f"its {key} is {line.get(key)!r}, and was {first[key]!r} in attempt {first['attempt']}"
             self._report(Divergence(step=step, check="replay", reason=reason))
             return self._give_up()
