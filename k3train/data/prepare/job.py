@@ -22,7 +22,7 @@ from k3train.data.prepare.encode import THINKING, TRAINED, Encoded, Encoder
 from k3train.data.prepare.index import write_index
 from k3train.data.prepare.inputs import Input, shares_of
 from k3train.data.prepare.parts import PartWriter
-from k3train.data.prepare.readers import Reader, Record
+from k3train.data.prepare.readers import SKIP_BAD_FIX, Reader, Record
 from k3train.data.prepare.records import BrokenRecord
 from k3train.data.tokenizer import Tokenizer
 from k3train.errors import InputError, some
@@ -138,7 +138,7 @@ class Preparation:
     def _batches(self, first_file: int, skip: int, pool: ThreadPoolExecutor) -> Iterator[_Batch]:
         done = sum(file.size for file in self._files[:first_file])
         for index, file in enumerate(self._files[first_file:], first_file):
-            reader = Reader(file, self._options.text_field, self._options.images)
+            reader = Reader(file, self._options.text_field, self._options.images, skip_bad=self._options.skip_bad)
             records: list[Record] = []
             size = number = 0
             for number, record in itertools.islice(enumerate(reader, 1), skip if index == first_file else 0, None):
@@ -162,7 +162,7 @@ class Preparation:
             for fault in encoded.broken:
                 message = f"{self._files[batch.file].location}{fault}"
                 if not self._options.skip_bad:
-                    raise InputError(f"{message}. Correct it, or pass --skip-bad to leave such records out.")
+                    raise InputError(f"{message}. {SKIP_BAD_FIX}")
                 self.on_skip(message)
             folder = self._part_folder(len(parts))
             writer = writer or PartWriter(folder, self._encoder.dtype.name, cleanup, chat=self.chat)
@@ -229,7 +229,8 @@ def _begins_with_conversation(inputs: Sequence[Input], options: Options, tries: 
     for file in inputs:
         if file.kind in ("text", "megatron"):
             return False
-        for record in itertools.islice(Reader(file, options.text_field, options.images), tries):
+        reader = Reader(file, options.text_field, options.images, skip_bad=options.skip_bad)
+        for record in itertools.islice(reader, tries):
             try:
                 return isinstance(record.parse(), Conversation)
             except BrokenRecord as error:

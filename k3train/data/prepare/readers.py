@@ -35,9 +35,19 @@ from k3train.errors import InputError, some
 from k3train.storage import LocalLocation
 
 TEXT_DOCUMENT_CHARACTERS = 4 << 20
+SKIP_BAD_FIX = "Correct it, or pass --skip-bad to leave such records out."
 _TOO_LONG = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB"
+_SAMPLE_TOO_LARGE = f"the sample is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB"
 _PICTURE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|ppm|avif)$", re.IGNORECASE)
+_HEADER_TYPES = (
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.GNUTYPE_LONGLINK,
+    tarfile.XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.SOLARIS_XHDTYPE,
+)
 _PARQUET_ROWS = 256
+_BYTES_A_CHARACTER = 4  # At most, in UTF-8.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,10 +63,14 @@ def _refuse(reason: str) -> list[Segment]:
 
 
 class Reader:
-    _exact = False
+    """A record past its size limit ends the reading there, unless `skip_bad` asks for what follows it."""
 
-    def __init__(self, file: Input, text_field: str, images: bool) -> None:
+    _exact = False
+    _fix = SKIP_BAD_FIX
+
+    def __init__(self, file: Input, text_field: str, images: bool, *, skip_bad: bool = False) -> None:
         self.file = file
+        self._skip_bad = skip_bad
         self._fields = Fields(text_field, images, file.location.parent)
         self._position: Callable[[], int] = lambda: 0
 
@@ -73,6 +87,10 @@ class Reader:
             name in MESSAGE_FIELDS or re.search(r"\b(role|from):", str(schema.field(name).type)) for name in bodies
         )
         return bodies and [name for name in names if name in (*bodies, *media, *(OPTION_FIELDS if chat else ()))], chat
+
+    def _stop_unless_skipping(self, place: str, reason: str) -> None:
+        if not self._skip_bad:
+            raise InputError(f"{self.file.location}{place}: {reason}. {self._fix}")
 
     def position(self) -> int:
         """About how many of the file's bytes have been read."""
@@ -111,6 +129,7 @@ class Reader:
             return
         for number, line in enumerate(iter(partial(text.readline, MAX_RECORD_BYTES + 1), ""), 1):
             if len(line) > MAX_RECORD_BYTES:
+                self._stop_unless_skipping(f":{number}", _TOO_LONG)
                 yield Record(f":{number}", len(line), partial(_refuse, _TOO_LONG))
                 while line and not line.endswith("\n"):
                     line = text.readline(MAX_RECORD_BYTES)
@@ -133,6 +152,7 @@ class Reader:
 
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            self._check_row_groups(table.metadata)
             useful, chat = self._columns(table.schema_arrow)
             batches = table.iter_batches(_PARQUET_ROWS, columns=useful or None, use_threads=False)
             numbers = itertools.count(1)
@@ -147,6 +167,19 @@ class Reader:
                     yield Record(f", row {next(numbers)}", row_bytes, parse, pictures)
         except pyarrow.ArrowException as error:
             raise InputError(f"{self.file.location} is not a readable Parquet file: {error}") from None
+
+    def _check_row_groups(self, metadata: Any) -> None:
+        """Parquet gives no row's size before it is unpacked, but a column's can show that some row is too large."""
+        first_row = 1
+        for group in map(metadata.row_group, range(metadata.num_row_groups)):
+            for column in map(group.column, range(group.num_columns)):
+                is_text = self._exact or column.path_in_schema == self._fields.text
+                if (
+                    is_text
+                    and column.total_uncompressed_size > _BYTES_A_CHARACTER * MAX_RECORD_BYTES * group.num_rows > 0
+                ):
+                    self._stop_unless_skipping(f", rows {first_row} to {first_row + group.num_rows - 1}", _TOO_LONG)
+            first_row += group.num_rows
 
     def _tar(self, stream: IO[bytes]) -> Iterator[Record]:
         """WebDataset: neighbouring members whose names agree up to the first dot are one sample."""
@@ -163,7 +196,9 @@ class Reader:
                 members, size = {}, 0
                 for member in group:
                     size += member.size
-                    if size <= MAX_IMAGE_BYTES and (content := archive.extractfile(member)):
+                    if size > MAX_IMAGE_BYTES:
+                        self._stop_unless_skipping(f", sample {name}", _SAMPLE_TOO_LARGE)
+                    elif content := archive.extractfile(member):
                         members[member.name.rpartition("/")[2]] = content.read()
                 kinds = [member.rpartition(".")[2].lower() for member in members]
                 if kinds.count("txt") > 1 or kinds.count("json") > 1 or any(".jsonl" in m.lower() for m in members):
@@ -171,7 +206,7 @@ class Reader:
                         f"{self.file.location} is not a WebDataset shard: {some(members, 3)} cannot be one sample. "
                         "Unpack it, and prepare the folder."
                     )
-                too_large = partial(_refuse, f"the sample is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
+                too_large = partial(_refuse, _SAMPLE_TOO_LARGE)
                 parse = partial(_sample, replace(self._fields, members=members))
                 yield Record(f", sample {name}", size, too_large if size > MAX_IMAGE_BYTES else parse, True)
                 archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
@@ -211,6 +246,7 @@ class RawReader(Reader):
     """Gives the records of JSON and Parquet files as they stand."""
 
     _exact = True
+    _fix = "Correct it, or remove it."
 
     def __init__(self, file: Input) -> None:
         super().__init__(file, "text", images=False)
@@ -238,6 +274,14 @@ def _ids(dataset: Any, first: int, last: int, _links: object) -> list[Segment]:
 
 
 class _StrictMember(tarfile.TarInfo):
+    @classmethod
+    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Any:
+        """`tarfile` reads a long name or an extended header into memory, whatever its size."""
+        member = super().frombuf(buf, encoding, errors)
+        if member.type in _HEADER_TYPES and member.size > MAX_RECORD_BYTES:
+            raise tarfile.ReadError(f"a header is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB")
+        return member
+
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
         """`tarfile` takes a cut or damaged header for the end of the archive."""

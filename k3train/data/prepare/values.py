@@ -55,7 +55,7 @@ def values(stream: IO[str], *, array: bool) -> Iterator[tuple[int, str]]:
             if ended or len(text) - at > MAX_RECORD_BYTES:
                 reason = f"{error.msg} (column {error.colno})" if ended else f"{error.msg}, or a record is too large"
                 raise BrokenJson(line + text.count("\n", at, error.pos), f"not valid JSON: {reason}") from None
-            more = stream.read(max(HEAD, len(text) - at))
+            more = stream.read(max(HEAD, min(len(text) - at, MAX_RECORD_BYTES + 1 - (len(text) - at))))
             text, ended, counted, at = text[at:] + more, not more, 0, 0
             continue
         except (RecursionError, ValueError):
