@@ -1,4 +1,4 @@
-"""The ``alerts`` section. A webhook's URL is a secret, so a config holds only the path of a file that has it."""
+"""The ``alerts`` section. A webhook's URL is a secret, so a config only names a file or a variable that has it."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, model_validator
 
-from k3train.config.fields import LocalPath, PositiveReal, Section, listed
+from k3train.config.deferred import is_deferred, resolved
+from k3train.config.fields import Line, PositiveReal, Section, listed
+from k3train.config.private_file import user_folder
 from k3train.errors import InputError
+from k3train.storage import locate
 
 WEBHOOK_VARIABLE = "K3_WEBHOOK"
 Topic = Literal["failure", "stall", "spike", "finish"]
@@ -20,7 +23,7 @@ _NOT_A_URL = "is not one http:// or https:// URL"
 
 
 class AlertsConfig(Section):
-    webhook: LocalPath | None = None
+    webhook: Line | None = None
     topics: Annotated[tuple[Topic, ...], BeforeValidator(listed)] = ("failure", "stall", "spike", "finish")
     stall_minutes: PositiveReal = 15.0
 
@@ -31,35 +34,44 @@ class AlertsConfig(Section):
         if isinstance(value, str):
             raise ValueError("alerts.webhook is the key for a webhook")
         given = value.get("webhook") if isinstance(value, dict) else None
-        if not isinstance(given, str):
+        if not isinstance(given, str) or not given.strip() or is_deferred(given):
             return value
         if _is_url(given.strip()):
             return value | {"webhook": _kept_privately(given.strip())}
         if ":/" in given or given.startswith(("hooks.slack.com", "http:", "https:")) or not given.isprintable():
             raise ValueError(f"alerts.webhook {_NOT_A_URL}, nor the path of a file that holds one")
-        return value
+        return value | {"webhook": str(locate(given))}
 
     @property
     def wanted(self) -> bool:
         return bool(self.topics and (self.webhook or os.environ.get(WEBHOOK_VARIABLE)))
 
     def url(self) -> str:
-        """From the file, or else from the environment. An error never quotes it."""
-        url, source = os.environ.get(WEBHOOK_VARIABLE, "").strip(), WEBHOOK_VARIABLE
-        if self.webhook:
-            try:
-                text = Path(self.webhook).read_bytes()
-                encoding = "utf-16" if text.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-                url, source = text.decode(encoding, "replace").strip(), f"the file alerts.webhook={self.webhook}"
-            except OSError as error:
-                if not url:
-                    raise InputError(
-                        f"the file of alerts.webhook cannot be read here ({error.strerror}). Give alerts.webhook the "
-                        f"URL, or a file with it that the nodes see, or export {WEBHOOK_VARIABLE}"
-                    ) from None
+        """From ``alerts.webhook``, or else from the environment. An error never quotes it."""
+        url = os.environ.get(WEBHOOK_VARIABLE, "").strip()
+        source = WEBHOOK_VARIABLE
+        try:
+            if given := resolved("alerts.webhook", self.webhook):
+                url = given.strip() if "://" in given else _read_url(given)
+                source = "what alerts.webhook names" if given != self.webhook else f"the file alerts.webhook={given}"
+        except InputError:
+            if not url:
+                raise
         if not _is_url(url):
             raise InputError(f"{source} {_NOT_A_URL}")
         return url
+
+
+def _read_url(file: str) -> str:
+    try:
+        text = Path(file).expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"the file of alerts.webhook cannot be read here ({error.strerror}). Give alerts.webhook the "
+            f"URL, or a file with it that the nodes see, or export {WEBHOOK_VARIABLE}"
+        ) from None
+    encoding = "utf-16" if text.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    return text.decode(encoding, "replace").strip()
 
 
 def _is_url(text: str) -> bool:
@@ -73,7 +85,7 @@ def _is_url(text: str) -> bool:
 
 def _kept_privately(url: str) -> str:
     """In the user's own folder, where a resume and a requeued job find it, and no reader of the run does."""
-    folder = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "k3train" / "webhooks"
+    folder = user_folder() / "webhooks"
     file, draft = folder / hashlib.sha256(url.encode()).hexdigest()[:16], folder / f".{uuid.uuid4().hex}"
     try:
         if not file.is_file():

@@ -10,12 +10,14 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from k3train.config.private import is_sensitive, without_indices
 from k3train.config.schema import Config
 from k3train.config.secrets import redact
 from k3train.config.text import Setting
 from k3train.errors import InputError
 
 _OPEN_SECTION = ("slurm.options.", "slurm.srun_options.", "rl.tasks.options.", "judge.options.")
+_MOST_FAULTS = 50
 
 
 def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
@@ -35,12 +37,8 @@ def known_keys(section: type[BaseModel] = Config) -> tuple[str, ...]:
     return tuple(keys)
 
 
-def _without_indices(key: str) -> str:
-    return ".".join(part for part in key.split(".") if not part.isdigit())
-
-
 def _unknown(key: str) -> str:
-    key, keys = _without_indices(key), (*known_keys(), "extends")
+    key, keys = without_indices(key), (*known_keys(), "extends")
     section, _, leaf = key.rpartition(".")
     siblings = {known.rpartition(".")[2]: known for known in keys if known.rpartition(".")[0] == section}
     nearest = (
@@ -53,7 +51,7 @@ def _unknown(key: str) -> str:
 
 
 def check_known(setting: Setting) -> None:
-    key = _without_indices(setting.key)
+    key = without_indices(setting.key)
     if key not in known_keys() and not (key.startswith(_OPEN_SECTION) or setting.key.startswith(_OPEN_SECTION)):
         raise InputError(f"{setting.origin}: unknown key {setting.key}. {_unknown(setting.key)}")
 
@@ -61,7 +59,7 @@ def check_known(setting: Setting) -> None:
 def explain(error: ValidationError, settings: list[Setting]) -> str:
     """One line for each setting that the schema refused."""
     lines: dict[str, str] = {}
-    for fault in error.errors():
+    for fault in error.errors()[:_MOST_FAULTS]:
         key = ".".join(str(part) for part in fault["loc"])
         origins = [s.origin for s in settings if f"{key}.".startswith(f"{s.key}.")]
         place = f"{origins[-1]}: " if origins else ""
@@ -72,7 +70,7 @@ def explain(error: ValidationError, settings: list[Setting]) -> str:
             line = f"{key} is missing"
         elif not key or reason.startswith(f"{key}."):
             line = reason
-        elif isinstance(fault["input"], str) and not key.startswith("slurm.setup"):
+        elif isinstance(fault["input"], str) and not is_sensitive(key):
             line = f"{key}={redact(fault['input'])[:200]!r} {reason}"
         else:
             line = f"{key} {reason}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,15 @@ from pydantic import ValidationError
 
 from k3train.config import released
 from k3train.config.architecture import ModelConfig
+from k3train.config.deferred import MARKER
 from k3train.config.explain import check_known, explain
-from k3train.config.saving import LITERAL_KEYS, as_yaml, escape
+from k3train.config.interpolation import interpolate
+from k3train.config.private import revealed
+from k3train.config.private_file import read_private
+from k3train.config.saving import as_yaml, escape
 from k3train.config.schema import Config
-from k3train.config.secrets import TRACKING_VARIABLE, redact
-from k3train.config.text import Setting, parse_file, parse_override
+from k3train.config.secrets import TRACKING_VARIABLE
+from k3train.config.text import Setting, parse_file, parse_override, read_file
 from k3train.errors import InputError, did_you_mean
 from k3train.storage import Location, locate
 
@@ -42,7 +46,7 @@ def load_config(
     """`k3train.load_config` is this with `sizes` that also know runs."""
     name = os.fspath(source)
     layers = _layers(name, None, ())
-    return _resolve(layers, overrides, name if name in recipes() else Path(name).stem, sizes)
+    return _resolve(layers, overrides, name if name in recipes() else Path(name).stem, sizes, [os.path.dirname(name)])
 
 
 def load_saved(path: Path, overrides: Iterable[str] = (), sizes: Sizes = _released) -> Config:
@@ -52,14 +56,18 @@ def load_saved(path: Path, overrides: Iterable[str] = (), sizes: Sizes = _releas
     return _resolve([(saved, False)], overrides, path.parent.name, sizes)
 
 
-def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
+def with_overrides(config: Config, overrides: Iterable[str], folders: Sequence[str] = ()) -> Config:
+    """Private values come from the config's run directory, or from `folders` if the run has moved there."""
     settings = parse_file(as_yaml(config).encode(), "the saved config")
-    return _resolve([(settings, False)], overrides, config.run.name, _released)
+    return _resolve([(settings, False)], overrides, config.run.name, _released, folders)
 
 
 def from_dict(values: dict[str, Any]) -> Config:
-    """The config whose `saving.as_dict` gave `values`."""
-    return Config.model_validate(values)
+    """The config whose `saving.as_dict` or `saving.as_message` gave `values`. Only the second has private values."""
+    private = values.get("private", {})
+    config = Config.model_validate(revealed({key: values[key] for key in values if key != "private"}, private))
+    config._markers = {value: marker for marker, value in private.items()}
+    return config
 
 
 def _layers(name: str, parent: Location | None, seen: tuple[str, ...]) -> list[tuple[list[Setting], bool]]:
@@ -78,7 +86,7 @@ def _layers(name: str, parent: Location | None, seen: tuple[str, ...]) -> list[t
         raise InputError(
             f"{place}{name} is neither a file nor a recipe ({', '.join(recipes())}).{did_you_mean(name, recipes())}"
         )
-    settings = parse_file(file.read_bytes(), f"recipe {name}" if builtin else str(file) if parent else name)
+    settings = read_file(file, f"recipe {name}" if builtin else str(file) if parent else name)
     below = []
     for setting in settings:
         if setting.key == "extends" and setting.value is not None:
@@ -89,7 +97,11 @@ def _layers(name: str, parent: Location | None, seen: tuple[str, ...]) -> list[t
 
 
 def _resolve(
-    layers: list[tuple[list[Setting], bool]], overrides: Iterable[str | Setting], default_name: str, sizes: Sizes
+    layers: list[tuple[list[Setting], bool]],
+    overrides: Iterable[str | Setting],
+    default_name: str,
+    sizes: Sizes,
+    folders: Sequence[str] = (),
 ) -> Config:
     if isinstance(overrides, str):
         overrides = [overrides]
@@ -110,17 +122,23 @@ def _resolve(
         _put(tree, setting)
     if "${" not in str(tree["run"].get("dir")):  # So that ${run.name} serves where the name is the default.
         _name_run(tree["run"], default_name)
-    _interpolate(tree)
+    interpolate(tree)
     typed = frozenset(setting.key for layer, by_user in layers if by_user for setting in layer)
     _fill_defaults(tree, default_name, settings)
     tree["model"] = _with_base(
         tree["model"], str(tree["run"]["dir"]), sizes, from_recipe=typed.isdisjoint(_MODEL_ORIGINS)
     )
+    private: dict[str, str] = {}
+    if MARKER.search(repr(tree)):  # Part of the config is a run's, and that run may not be the one that it is for.
+        named = [setting.value for setting in settings if setting.key == "run.dir"]
+        for folder in dict.fromkeys(map(str, (*folders, *named, tree["run"]["dir"]))):
+            private |= read_private(os.path.expanduser(folder))
     try:
-        config = Config.model_validate(tree)
+        config = Config.model_validate(revealed(tree, private))
     except ValidationError as error:
         raise InputError(explain(error, settings)) from None
     config._typed = typed
+    config._markers = {value: marker for marker, value in private.items()}
     return config
 
 
@@ -149,26 +167,6 @@ def _slot(node: Any, name: str, setting: Setting) -> Any:
     if not name.isdigit() or int(name) >= len(node):
         raise InputError(f"{setting.origin}: {setting.key}: the list has {len(node)} items, counted from 0")
     return int(name)
-
-
-def _interpolate(tree: dict[str, Any]) -> None:
-    """Resolves ``${section.key}`` and ``${oc.env:NAME}`` in place."""
-    slurm = tree.get("slurm", {})
-    literal = {name: slurm.pop(name) for key in LITERAL_KEYS if (name := key.removeprefix("slurm.")) in slurm}
-    if "${" in repr(tree):
-        from omegaconf import OmegaConf
-        from omegaconf.errors import OmegaConfBaseException
-
-        try:
-            resolved = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
-        except OmegaConfBaseException as error:
-            raise InputError(
-                f"{error.full_key}: {redact(str(error).splitlines()[0])}. Write ${{section.key}} for another "
-                "setting, ${oc.env:NAME} for an environment variable, or \\${ for the characters themselves."
-            ) from None
-        tree.update(resolved)  # type: ignore[arg-type]
-    if literal:
-        tree["slurm"].update(literal)
 
 
 def _name_run(run: dict[str, Any], default_name: str) -> None:

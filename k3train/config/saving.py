@@ -1,43 +1,81 @@
-"""A config as it is stored, shown and compared: plain values, without secrets."""
+"""A config as it is stored, shown and compared. Only the forms that say so have its private values."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
 
+from k3train.config.deferred import VARIABLE, map_texts
+from k3train.config.private import SHELL_KEYS, concealed, is_sensitive, lies_under, private_values
+from k3train.config.private_file import markers_in
 from k3train.config.schema import Config
-from k3train.config.secrets import redact
-
-# Shell text, in which ${NAME} belongs to the shell.
-LITERAL_KEYS = ("slurm.setup", "slurm.options", "slurm.srun_options")
+from k3train.config.secrets import without_credentials
 
 
 def escape(value: Any) -> Any:
     """Protects text from interpolation."""
-    if isinstance(value, dict):
-        return {key: escape(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escape(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    return map_texts("", value, lambda _, text: re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text))
 
 
-def as_dict(config: Config) -> dict[str, Any]:
+def as_written(config: Config) -> dict[str, Any]:
+    """Plain values, private ones too, for the user's own eyes. Variables are not filled in."""
     values = config.model_dump(mode="json")
     if config.mlflow.uri:
-        values["mlflow"]["uri"] = redact(config.mlflow.uri)
+        values["mlflow"]["uri"] = without_credentials(config.mlflow.uri)
     return values
 
 
+def markers_of(config: Config) -> dict[str, str]:
+    """The marker of each private value."""
+    values = set(private_values("", as_written(config)))
+    known = {value: marker for value, marker in config._markers.items() if value in values}
+    return known | markers_in(config.run.dir, values - known.keys())
+
+
+def as_dict(config: Config) -> dict[str, Any]:
+    """Plain values that anyone may read."""
+    return concealed("", as_written(config), markers_of(config).__getitem__)
+
+
+def as_message(config: Config) -> dict[str, Any]:
+    """For the job's own processes, which get the private values too. `loader.from_dict` reads it."""
+    markers = markers_of(config)
+    private = {marker: value for value, marker in markers.items()}
+    return concealed("", as_written(config), markers.__getitem__) | {"private": private}
+
+
+def without_private_values(values: dict[str, Any], run_dir: str) -> dict[str, Any]:
+    """A stored config as `as_dict` would give it now. Earlier releases stored the values themselves."""
+    return concealed("", values, markers_in(run_dir, private_values("", values)).__getitem__)
+
+
 def as_yaml(config: Config) -> str:
-    """Text from which `load_config` gives the same config again."""
-    plain = as_dict(config)
-    values = escape(plain)
-    for key in LITERAL_KEYS:
-        section, name = key.split(".")
-        values[section][name] = plain[section][name]
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=120)
+    """Text from which `load_config` gives the same config again. It has the private values."""
+    return _dump(as_written(config))
+
+
+def as_public_yaml(config: Config) -> str:
+    """Text that anyone may read."""
+    return _dump(as_dict(config))
+
+
+def _dump(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(map_texts("", values, _spelled), sort_keys=False, allow_unicode=True, width=120)
+
+
+def _spelled(key: str, text: str) -> str:
+    """As a config file has to spell it."""
+    if lies_under(key, SHELL_KEYS):
+        return text
+    parts = []
+    position = 0
+    for variable in VARIABLE.finditer(text) if is_sensitive(key) else ():
+        parts += [escape(text[position : variable.start()]), variable[0]]
+        position = variable.end()
+    return "".join(parts) + escape(text[position:])
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -55,8 +93,14 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]
 
 def changes_since(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, list[Any]]:
     """Between two results of `as_dict`. A key that an earlier release lacked has not changed by getting its default."""
-    return differences(*(as_dict(Config.model_validate(values)) for values in (saved, now)))
+    both = (without_private_values(values, now["run"]["dir"]) for values in (saved, now))
+    return differences(*(as_dict(Config.model_validate(values)) for values in both))
 
 
 def describe(changes: Mapping[str, Sequence[Any]]) -> str:
-    return ", ".join(f"{key}: {old} -> {new}" for key, (old, new) in changes.items())
+    """The changes in words. Those that an earlier release recorded may have private values, which are left out."""
+
+    def shown(key: str, value: Any) -> Any:
+        return concealed(key, value, lambda _: "<private>")
+
+    return ", ".join(f"{key}: {shown(key, old)} -> {shown(key, new)}" for key, (old, new) in changes.items())

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model
 
 from k3train.config.alerts import AlertsConfig
 from k3train.config.architecture import MX_RUN, ModelConfig
+from k3train.config.deferred import is_deferred, resolved
 from k3train.config.draft import DraftConfig
 from k3train.config.fields import (
     AnyPath,
@@ -29,6 +30,7 @@ from k3train.config.names import frozen_backbone, frozen_names, tensor_names
 from k3train.config.posttrain import DistillConfig, RLConfig
 from k3train.config.resilience import CheckpointConfig, ResilienceConfig
 from k3train.config.slurm import SlurmConfig
+from k3train.errors import InputError
 
 
 class RunConfig(Section):
@@ -150,13 +152,22 @@ class MlflowConfig(Section):
     @field_validator("uri")
     @classmethod
     def _usable(cls, uri: str | None) -> str | None:
-        if uri is None:
-            return None
-        if uri.startswith("sqlite:///"):
-            return "sqlite:///" + os.path.abspath(os.path.expanduser(uri.removeprefix("sqlite:///")))
-        if "://" not in uri and uri != "databricks":
-            raise ValueError("must be a URL such as http://host:5000 or sqlite:///mlflow.db")
-        return uri
+        return uri if uri is None or is_deferred(uri) else _tracking_uri(uri)
+
+    def resolved_uri(self) -> str | None:
+        uri = resolved("mlflow.uri", self.uri)
+        try:
+            return _tracking_uri(uri) if uri else None
+        except ValueError as error:
+            raise InputError(f"mlflow.uri, with its variables filled in, {error}") from None
+
+
+def _tracking_uri(uri: str) -> str:
+    if uri.startswith("sqlite:///"):
+        return "sqlite:///" + os.path.abspath(os.path.expanduser(uri.removeprefix("sqlite:///")))
+    if "://" not in uri and uri != "databricks":
+        raise ValueError("must be a URL such as http://host:5000 or sqlite:///mlflow.db")
+    return uri
 
 
 class Config(Section):
@@ -182,6 +193,7 @@ class Config(Section):
     alerts: AlertsConfig = Field(default_factory=AlertsConfig)
 
     _typed: frozenset[str] = PrivateAttr(default=frozenset())
+    _markers: dict[str, str] = PrivateAttr(default_factory=dict)  # Of the private values that it was loaded with.
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:

@@ -1,21 +1,57 @@
-"""Keeps credentials out of everything that is saved or printed."""
+"""Keeps credentials out of the URIs that are saved, and out of messages."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
+from urllib.parse import quote
 
 TRACKING_VARIABLE = "MLFLOW_TRACKING_URI"
 _SECRET_WORD = r"(?:SECRET|PASSWORD|PASSWD|TOKEN|API_?KEY|ACCESS_KEY|K3_WEBHOOK)"
 _ASSIGNMENT = re.compile(rf"\b((?:\w+_)?{_SECRET_WORD}(?:_KEY|_ACCESS_KEY)?)=[\"']?(?![$`\"'\s]|$)", re.IGNORECASE)
-_URL_ASSIGNMENT = re.compile(r"(\w+)=\S*://[^/\s:@]*:(?![$`])[^/\s]+@")
-_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY_SECRET = re.compile(rf"(?<=[?&])\w*{_SECRET_WORD}\w*=[^&\s]*&?", re.IGNORECASE)
+_URL_ASSIGNMENT = re.compile(r"\b(\w+)=\S*://[^/\s:@]*:(?![$`])[^/\s]+@")
+_VARIABLE = r"\$\{oc\.env:[\w.-]+\}"
+# A user name and password that hold no secret, because the password is the name of a variable.
+_BY_VARIABLE = re.compile(rf"(?:(?:[\w.@-]*|{_VARIABLE}):)?{_VARIABLE}@")
+_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:]{0,256}:\S{0,1024}|[^/\s]*)@")
+_QUERY_SECRET = re.compile(rf"(?<=[?&])\w*{_SECRET_WORD}\w*=(?!{_VARIABLE}(?:&|$))[^&\s]*&?", re.IGNORECASE)
+# People do not escape passwords, so one ends at the last @, unless that is in a query after a host and a path.
+_URI = re.compile(
+    r"(?P<scheme>(?!sqlite:|file:).*?://)"
+    r"(?P<user>(?:[^/?#]*@)?(?=[\w.-]+(?::\d+)?/[^@?#]*\?\w+=)|.*@|)"
+    r"(?P<rest>.*)",
+    re.DOTALL,
+)
+_SHORTEST_SECRET = 4
 
 
 def redact(text: str) -> str:
     """`text` without the user names, passwords and tokens of any URL in it."""
-    return _QUERY_SECRET.sub("", _USER_INFO.sub("", text))
+    return _QUERY_SECRET.sub("", _USER_INFO.sub(lambda match: _if_harmless(match[0]), text))
+
+
+def without_credentials(uri: str) -> str:
+    if parts := _URI.fullmatch(uri):
+        uri = parts["scheme"] + _if_harmless(parts["user"]) + parts["rest"]
+    return _QUERY_SECRET.sub("", uri)
+
+
+def with_escaped_password(uri: str) -> str:
+    """A client would take a password with /, @, # or ? for a host or a path, and quote it in its errors."""
+    parts = _URI.fullmatch(uri)
+    if not (parts and parts["user"]):
+        return uri
+    return f"{parts['scheme']}{quote(parts['user'][:-1], safe='%:')}@{parts['rest']}"
+
+
+def without_values(text: str, values: Mapping[str, str]) -> str:
+    """Another program's message, with its key in place of each of the `values` that it quotes."""
+    keys = {value: key for key, value in values.items() if len(value) >= _SHORTEST_SECRET}
+    if not keys:
+        return text
+    longest_first = "|".join(map(re.escape, sorted(keys, key=len, reverse=True)))
+    return re.sub(longest_first, lambda match: f"<{keys[match[0]]}>", text)
 
 
 def assigned_secret(shell_text: str) -> str | None:
@@ -27,4 +63,8 @@ def assigned_secret(shell_text: str) -> str | None:
 def with_credentials(uri: str) -> str:
     """A saved tracking URI with its credentials back, if the environment names the same server."""
     from_environment = os.environ.get(TRACKING_VARIABLE, "")
-    return from_environment if redact(from_environment) == uri else uri
+    return from_environment if without_credentials(from_environment) == uri else uri
+
+
+def _if_harmless(user_info: str) -> str:
+    return user_info if _BY_VARIABLE.fullmatch(user_info) else ""

@@ -8,8 +8,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, field_validator, model_validator
 
+from k3train.config.deferred import check_complete, for_the_shell, resolved, texts_in
 from k3train.config.fields import Count, Line, Positive, Section, listed
 from k3train.config.secrets import assigned_secret
+from k3train.errors import InputError
 
 # sbatch options that k3train has to control, and the setting to use in their place.
 _RESERVED = {
@@ -119,6 +121,17 @@ class SlurmConfig(Section):
                 "each rank needs a GPU of its own"
             )
         return self
+
+    def resolved(self) -> Self:
+        """The section as Slurm and the shell get it, which is never saved."""
+        written = {"options": self.options, "srun_options": self.srun_options}
+        check_complete("slurm", written | {"setup": self.setup})
+        filled = resolved("slurm", written)
+        for key, value in texts_in("slurm", filled).items():
+            if not value.isprintable():
+                raise InputError(f"{key}, with its variables filled in, must be one line of printable text")
+        given = {key: {name: value or "false" for name, value in options.items()} for key, options in filled.items()}
+        return self.model_copy(update=given | {"setup": tuple(map(for_the_shell, self.setup))})
 
     @property
     def gres_gpus(self) -> int | None:

@@ -11,13 +11,18 @@ from typing import Any
 
 import yaml
 
+from k3train.config.private import is_sensitive
 from k3train.config.secrets import redact
 from k3train.errors import InputError
+from k3train.storage import Location
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 # Aliases let a few lines stand for billions of values.
 _MAX_VALUES = 200_000
+_MAX_BYTES = 16 << 20
+_MAX_DEPTH = 16
+_TOO_LARGE = "too large or too deep for a config"
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
@@ -28,10 +33,16 @@ class Setting:
     origin: str
 
 
+def read_file(file: Location, name: str) -> list[Setting]:
+    if file.size() > _MAX_BYTES:
+        raise InputError(f"{name} is larger than the limit of {_MAX_BYTES >> 20} MiB for a config. Is it a dataset?")
+    return parse_file(file.read_bytes(), name)
+
+
 def parse_file(data: bytes, name: str) -> list[Setting]:
     """The settings of a YAML file, by dotted key, in the file's order."""
     try:
-        root = yaml.compose(data, _Loader)
+        root = _compose(data, name)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         hint = " Indent with spaces, not tabs." if re.search(rb"^ *\t", data, re.MULTILINE) else ""
@@ -52,7 +63,7 @@ def parse_override(text: str) -> list[Setting]:
     if not value.startswith(("[", "{", '"', "'")):
         return [Setting(key, None if value in _NULLS else value, "the command line")]
     try:
-        node = yaml.compose(value, _Loader)
+        node = _compose(value, key)
     except yaml.YAMLError as error:
         problem = getattr(error, "problem", "unreadable text")
         raise InputError(f"{key}: cannot read the value as YAML: {problem}. Write a list as {key}=[a,b].") from None
@@ -60,10 +71,24 @@ def parse_override(text: str) -> list[Setting]:
     return _Reader(None).entry(key, node, node)
 
 
+def _compose(text: str | bytes, name: str) -> yaml.Node | None:
+    """The parser streams, so the limits are checked there first. Composing is recursive, and can overflow C's stack."""
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, _Loader)):
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        if depth > 2 * _MAX_DEPTH or count > 3 * _MAX_VALUES:
+            raise InputError(f"{name}: {_TOO_LARGE}")
+    return yaml.compose(text, _Loader)
+
+
 class _Reader:
     def __init__(self, file: str | None) -> None:
         self._file = file
         self._values = 0
+        self._characters = 0
 
     def _origin(self, node: yaml.Node) -> str:
         return f"{self._file}:{node.start_mark.line + 1}" if self._file else "the command line"
@@ -85,10 +110,12 @@ class _Reader:
 
     def _visit(self, node: yaml.Node, key: str) -> None:
         self._values += 1
-        if self._values > _MAX_VALUES or key.count(".") > 16:
-            raise InputError(f"{self._origin(node)}: too large or too deep for a config; does an alias repeat itself?")
+        self._characters += len(key.rpartition(".")[2]) + len(node.value)
+        if self._values > _MAX_VALUES or self._characters > 2 * _MAX_BYTES or key.count(".") > _MAX_DEPTH:
+            raise InputError(f"{self._origin(node)}: {_TOO_LARGE}; does an alias repeat itself?")
         if node.tag not in _PLAIN_TAGS:
-            raise InputError(f"{self._origin(node)}: {key} has the tag {node.tag}; a config holds plain values only")
+            found = "begins with !, so put it in quotes" if is_sensitive(key) else f"has the tag {node.tag}"
+            raise InputError(f"{self._origin(node)}: {key} {found}; a config holds plain values only")
 
     def _pairs(self, node: yaml.MappingNode, prefix: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}

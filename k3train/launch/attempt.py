@@ -11,7 +11,7 @@ from dataclasses import replace
 from k3train.config import Config
 from k3train.config.saving import as_dict, changes_since
 from k3train.launch.hosts import log_file
-from k3train.launch.observers import Observers
+from k3train.launch.observers import Observers, check_observers
 from k3train.launch.placement import Placement
 from k3train.launch.seating import Route
 from k3train.launch.slurm.scheduler import job_is_over
@@ -32,6 +32,8 @@ class Attempts:
 
     def __init__(self, config: Config, placement: Placement) -> None:
         self._config, self._placement, self._run = config, placement, RunDir(config.run.dir)
+        if placement.job is None:  # A job that has waited in the queue trains without them.
+            check_observers(config)
         self._run.create()
         self._lease = Lease(self._run, job_is_over, placement.job, placement.restarts)
         self._first = self._lease.number

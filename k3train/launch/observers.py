@@ -10,7 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from k3train.config import Config
+from k3train.config.deferred import is_deferred
 from k3train.config.secrets import TRACKING_VARIABLE
+from k3train.errors import InputError
 from k3train.launch.children import signals_held
 from k3train.launch.hosts import log_file
 from k3train.monitoring.origin import add_to_origin, code_digest, process_began, source_commit
@@ -24,6 +26,14 @@ _PATIENCE_SECONDS = {
     _ALERTS: {"finished": 20, "failed": 30, "stopped": 5, "requeued": 3},
     _FEEDER: {"finished": 120, "failed": 30, "stopped": 20, "requeued": 3},
 }
+
+
+def check_observers(config: Config) -> None:
+    """Refuses a start whose MLflow or webhook is named by a variable that is not set."""
+    if config.mlflow.enabled:
+        config.mlflow.resolved_uri()
+    if config.alerts.wanted and is_deferred(config.alerts.webhook or ""):
+        config.alerts.url()
 
 
 class Observers:
@@ -45,18 +55,24 @@ class Observers:
 
     def start(self, attempt: int) -> None:
         """Those that are not running. Compute nodes leave the default SQLite file alone: a shared one is not safe."""
-        settings = self._config.mlflow
         if self._config.alerts.wanted:
             self._start(_ALERTS, attempt, str(self._offset))
-        if settings.enabled and (settings.uri is not None or "SLURM_JOB_ID" not in os.environ):
+        if self._config.mlflow.enabled and ("SLURM_JOB_ID" not in os.environ or self._names_mlflow()):
             self._start(_FEEDER, attempt)
+
+    def _names_mlflow(self) -> bool:
+        with suppress(InputError):  # The feeder reports it.
+            return self._config.mlflow.resolved_uri() is not None
+        return True
 
     def _start(self, module: str, attempt: int, *arguments: str) -> None:
         if module in self._processes and self._processes[module].poll() is None:
             return
         command = [sys.executable, "-P", "-m", "k3train.monitoring.sidecar", str(os.getpid()), module, str(self._run)]
         # Credentials go by the environment: the saved config has none.
-        environment = os.environ | {TRACKING_VARIABLE: tracking_uri(self._config)}
+        environment = dict(os.environ)
+        with suppress(InputError):
+            environment[TRACKING_VARIABLE] = tracking_uri(self._config)
         with suppress(OSError), open(log_file(self._run.attempt_logs(attempt)), "ab") as log, signals_held():
             self._processes[module] = subprocess.Popen(
                 [*command, *arguments], stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment

@@ -18,7 +18,7 @@ from k3train.launch.api import place
 from k3train.launch.checks import check_pretrained
 from k3train.launch.follower import follow
 from k3train.launch.once import run_once
-from k3train.launch.tally import KeptTally, Tally
+from k3train.launch.tally import KeptTally, Tally, remove_tally
 from k3train.monitoring.wording import printable
 from k3train.planner.layout import check_layout
 from k3train.posttrain.checks import check_tasks
@@ -119,7 +119,7 @@ def lengths(config: Config, out: str, answers: int, limit: int | None) -> dict[s
         for group, problems in found.lengths.items()
     }
     write_lengths(file, config.model.pretrained, groups)
-    unfinished.remove()
+    remove_tally(unfinished)
     if (total := found.total)["truncated"]:
         _say(
             f"warning: {total['truncated']:,} of {total['answers']:,} answers were cut short, so their references may "

@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+import hashlib
+import shutil
 import time
 from collections import Counter, defaultdict
+from pathlib import Path
 from typing import Any
 
 from k3train.config import Config
-from k3train.config.saving import describe, differences
+from k3train.config.private import private_values
+from k3train.config.private_file import markers_in, user_folder, write_private
+from k3train.config.saving import describe, differences, without_private_values
 from k3train.errors import InputError
 from k3train.posttrain.rl.references import Group
 from k3train.rundir.events import Answered, Progressed
-from k3train.storage import Location
+from k3train.storage import LocalLocation, Location
 
 VERSION = 1
 _KEEP_SECONDS = 120.0
 _TASK_KEYS = ("environment", "path", "options", "domain", "effort", "max_new_tokens", "judge_weight")
+
+
+def remove_tally(file: Location) -> None:
+    file.remove()
+    shutil.rmtree(_private_folder(file), ignore_errors=True)
+
+
+def _private_folder(file: Location) -> Path:
+    """For the tasks' options, since the file itself may be in S3."""
+    if isinstance(file, LocalLocation):
+        return Path(f"{file}.private")
+    return user_folder() / "lengths" / hashlib.sha256(str(file).encode()).hexdigest()[:16]
 
 
 class Tally:
@@ -67,6 +84,7 @@ class KeptTally(Tally):
     def __init__(self, config: Config, answers: int, limit: int | None, file: Location) -> None:
         super().__init__(config)
         self.file, self._kept = file, time.monotonic()
+        self._private = _private_folder(file)
         # What decides the answers. The layout and the size of a wave do not.
         self._settings = {
             "--answers": answers,
@@ -84,6 +102,9 @@ class KeptTally(Tally):
         if file.is_file():
             self._read()
 
+    def _public(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return without_private_values(settings, str(self._private))
+
     def _unusable(self, reason: str) -> InputError:
         return InputError(f"{self.file} {reason}. To begin again, remove it or name another --out.")
 
@@ -91,7 +112,7 @@ class KeptTally(Tally):
         try:
             record = self.file.read_json()
             if (version := record["version"]) == VERSION:
-                changes = differences(record["settings"], self._settings)
+                changes = differences(self._public(record["settings"]), self._public(self._settings))
                 self.done, self.problems, self.fault = int(record["done"]), int(record["problems"]), record["fault"]
                 self.sums.update({domain: Counter(sums) for domain, sums in record["sums"].items()})
                 for group in record["groups"]:
@@ -114,5 +135,8 @@ class KeptTally(Tally):
         if self.lengths:
             groups = [{"domain": d, "thinking": t, "lengths": lengths} for (d, t), lengths in self.lengths.items()]
             counts = {"done": self.done, "problems": self.problems, "fault": self.fault, "sums": self.sums}
-            self.file.write_json({"version": VERSION, "settings": self._settings, **counts, "groups": groups})
+            write_private(self._private, markers_in(self._private, private_values("", self._settings)))
+            self.file.write_json(
+                {"version": VERSION, "settings": self._public(self._settings), **counts, "groups": groups}
+            )
         self._kept = time.monotonic()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
-from k3train.config.saving import as_yaml
+from k3train.config.saving import as_public_yaml
 from k3train.monitoring import rollouts
 from k3train.monitoring.report import Report
 from k3train.monitoring.tracked import Tracked
@@ -16,7 +16,7 @@ from k3train.rundir.samples import Samples
 
 def send_pictures(tracked: Tracked, report: Report) -> None:
     """Each replaces the last of its name."""
-    files: dict[str, bytes | None] = {"config.yaml": as_yaml(report.config).encode()}
+    files: dict[str, bytes | None] = {"config.yaml": as_public_yaml(report.config).encode()}
     if report.history.events:
         from k3train.monitoring import figures
         from k3train.monitoring.page import as_html

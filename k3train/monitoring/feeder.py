@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from k3train.config.secrets import redact
+from k3train.config.secrets import redact, without_values
+from k3train.errors import InputError
 from k3train.monitoring.mirror import Mirror
 from k3train.monitoring.sidecar import Sidecar
 from k3train.monitoring.state import State, state_of
@@ -27,7 +28,9 @@ _FIXES = {
 
 def reason_for(error: Exception, uri: str = "") -> str:
     """MLflow's message on one line, with the fix for the failures that it explains worst."""
-    text, host = redact(" ".join(str(error).split())), re.search(r"://([\w.-]+)", redact(uri))
+    query = uri.partition("?")[2]
+    text = redact(" ".join(without_values(str(error), {"the query of mlflow.uri": query}).split()))
+    host = re.search(r"://([\w.-]+)", redact(uri))
     fix = next((fix for pattern, fix in _FIXES.items() if re.search(pattern, text)), "")
     return f"{text[:300] or type(error).__name__} {fix.format(host=host[1] if host else 'NAME')}".strip()
 
@@ -62,4 +65,9 @@ def main(sidecar: Sidecar) -> int:
     def report(reason: str) -> None:
         sidecar.record(MlflowBehind(reason=reason))
 
-    return 0 if follow(sidecar.run, tracking_uri(sidecar.run.config()), sidecar.wait, report) else 1
+    try:
+        uri = tracking_uri(sidecar.run.config())
+    except InputError as error:  # The job has not inherited a variable.
+        report(str(error))
+        return 1
+    return 0 if follow(sidecar.run, uri, sidecar.wait, report) else 1

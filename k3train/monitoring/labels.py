@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from k3train.config import Config
 from k3train.config.fields import BUILTIN_PREFIX
+from k3train.config.saving import as_dict
 from k3train.data.manifest import Manifest
 from k3train.data.sources import named_sources
 from k3train.errors import InputError
@@ -72,10 +73,10 @@ def dataset_inputs(config: Config) -> list[DatasetInput]:
         dataset = Dataset(name, digest[:16], kind, json.dumps({"uri": path}), profile=profile)
         use = InputTag("mlflow.data.context", "validation" if key == "data.validation" else "training")
         inputs.append(DatasetInput(dataset, [use]))
-    for task in config.rl.tasks:
+    for task, public in zip(config.rl.tasks, as_dict(config)["rl"]["tasks"], strict=True):
         source = json.dumps({"uri": task.path or task.environment})
         name = (task.path or task.environment).rstrip("/").rpartition("/")[2][:200]
-        digest = hashlib.sha256(f"{source}{task.domain}{task.options}".encode()).hexdigest()
+        digest = hashlib.sha256(f"{source}{task.domain}{public['options']}".encode()).hexdigest()
         profile = json.dumps({"environment": task.environment, "domain": task.domain, "weight": task.weight})
         dataset = Dataset(name, digest[:16], "s3" if "s3://" in source else "local", source, profile=profile)
         inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", "rollouts")]))

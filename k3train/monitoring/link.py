@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from k3train.config.secrets import redact
 from k3train.errors import InputError
 from k3train.rundir import RunDir
 from k3train.storage import locate
@@ -17,7 +18,7 @@ def mlflow_link(run: RunDir) -> str | None:
     with suppress(OSError, InputError):
         value = locate(run.path / _FILE).read_json()
         if value.get("version") == VERSION and value.get("id") == run.identity().id:  # A copy has its own page.
-            return str(value["url"]) if "url" in value else None
+            return redact(str(value["url"])) if "url" in value else None
     return None
 
 

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from k3train.config.loader import from_dict
-from k3train.config.saving import as_dict, changes_since, describe
+from k3train.config.saving import as_dict, changes_since, describe, without_private_values
 from k3train.config.secrets import redact
 from k3train.monitoring import artifacts, labels, points
 from k3train.monitoring.account import Account
@@ -82,7 +82,7 @@ class Mirror:
         self._drawn_at = -math.inf
 
     def page(self, server: str) -> str:
-        return f"{server.rstrip('/')}/{self._address(self.run_id)}"
+        return f"{server.partition('?')[0].rstrip('/')}/{self._address(self.run_id)}"
 
     def _address(self, run_id: str) -> str:
         return f"#/experiments/{self.experiment_id}/runs/{run_id}/model-metrics?workflowType=machine_learning"
@@ -167,7 +167,8 @@ class Mirror:
             file = locate(attempt_folder(self._run, number) / "config.json")
             if not file.is_file():
                 continue
-            values, branches = file.read_json(), self._history.columns["branch"]
+            values = without_private_values(file.read_json(), str(self._run))
+            branches = self._history.columns["branch"]
             own = branches[self._history.columns["attempt"] == number]
             starts = [e.time for e in self._history.events if isinstance(e, Start) and e.attempt == number]
             tracked = self._branch(int(own[0])) if len(own) else self._branch_at(starts[0] if starts else math.inf)

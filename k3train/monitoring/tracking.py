@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from k3train.config import Config
-from k3train.config.secrets import TRACKING_VARIABLE, with_credentials
+from k3train.config.secrets import TRACKING_VARIABLE, with_credentials, with_escaped_password
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -30,9 +30,10 @@ QUIET_ENVIRONMENT = {
 
 
 def tracking_uri(config: Config) -> str:
-    if config.mlflow.uri:
-        return with_credentials(config.mlflow.uri)
-    return os.environ.get(TRACKING_VARIABLE) or f"{SQLITE}{Path(config.run.dir).parent / 'mlflow.db'}"
+    """With its variables filled in, and its credentials."""
+    uri = config.mlflow.resolved_uri()
+    uri = with_credentials(uri) if uri else os.environ.get(TRACKING_VARIABLE)
+    return with_escaped_password(uri) if uri else f"{SQLITE}{Path(config.run.dir).parent / 'mlflow.db'}"
 
 
 def is_server(uri: str) -> bool:

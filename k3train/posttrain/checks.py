@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from k3train.config import Config, ModelConfig
+from k3train.config.deferred import check_complete
 from k3train.config.memory import MemoryConfig
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.tokenizer import load_tokenizer
@@ -25,6 +26,9 @@ from k3train.storage import locate
 def check_tasks(config: Config, state: dict[str, Any] | None) -> TokenizerInfo:
     """`state` is that of the checkpoint from which the run would resume. Gives the run's tokenizer."""
     _check_groups(config)
+    check_complete("rl.tasks", [{"options": task.options} for task in config.rl.tasks])
+    if any(task.judge_weight for task in config.rl.tasks):
+        config.judge.resolved()
     files = locate(RunDir(config.run.dir).model_files)
     if state and not files.names():  # They come with the checkpoint, from checkpoint.remote.
         return TokenizerInfo.from_json(state["tokenizer"])

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from k3train.config import Config
 from k3train.config.loader import load_saved
-from k3train.config.saving import as_yaml
+from k3train.config.private_file import write_private
+from k3train.config.saving import as_public_yaml, markers_of
 from k3train.errors import InputError
 from k3train.rundir import identity
 from k3train.rundir.events import Event, as_entry, from_entry
@@ -89,7 +90,8 @@ class RunDir:
         return None
 
     def save_config(self, config: Config) -> None:
-        locate(self.config_file).write_bytes(as_yaml(config).encode())
+        write_private(self.path, markers_of(config))
+        locate(self.config_file).write_bytes(as_public_yaml(config).encode())
 
     def attempt_logs(self, attempt: int) -> Path:
         return self.logs / f"attempt-{attempt:04d}"

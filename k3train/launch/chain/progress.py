@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from k3train.config import Config, ModelConfig, loader
-from k3train.config.saving import as_dict, describe, differences
+from k3train.config.saving import as_written, describe, differences
 from k3train.data.sources import check_sources
 from k3train.errors import InputError
 from k3train.launch.api import place
 from k3train.launch.chain.stages import Exporting, Stage, Training
+from k3train.launch.observers import check_observers
 from k3train.launch.slurm.submission import as_job
 from k3train.planner.layout import check_layout
 from k3train.posttrain.environments.pool import inspect_tasks
@@ -73,6 +74,9 @@ def check_ahead(stages: Sequence[Stage], configs: dict[str, Config], *, slurm: b
         if config := configs.get(stage.name):
             with about(stage):
                 check_layout((as_job(config) if slurm else place(config))[0])
+                check_observers(config)
+                if any(task.judge_weight for task in config.rl.tasks):
+                    config.judge.resolved()
                 if config.rl.tasks:
                     inspect_tasks(config.rl.tasks, config.rl.call_timeout_seconds)
                 else:
@@ -133,7 +137,7 @@ def _ended(stage: Stage) -> float:
 
 
 def _changes(stage: Training) -> str:
-    before, now = (as_dict(config) for config in (RunDir(stage.folder.path).config(), config_of(stage)))
+    before, now = (as_written(config) for config in (RunDir(stage.folder.path).config(), config_of(stage)))
     changes = differences(*({key: values.get(key) for key in _LEARNING} for values in (before, now)))
     changes.pop("train.device", None)  # A submission settles it.
     return describe(changes)

@@ -11,9 +11,10 @@ from typing import Any
 
 from k3train.config import recipes
 from k3train.config.explain import check_known
-from k3train.config.saving import LITERAL_KEYS, escape
+from k3train.config.private import SHELL_KEYS
+from k3train.config.saving import escape
 from k3train.config.secrets import redact
-from k3train.config.text import Setting, parse_file, parse_override
+from k3train.config.text import Setting, parse_override, read_file
 from k3train.errors import InputError, did_you_mean
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
@@ -61,7 +62,7 @@ def read_chain(file: str | None, folder: str, overrides: Iterable[str] = ()) -> 
     if "://" in folder:
         raise InputError(f"--dir {folder} must be on a file system, as a run directory is")
     sections: dict[str, list[Setting]] = {}
-    for setting in parse_file(place.read_bytes(), label):
+    for setting in read_file(place, label):
         name, _, key = setting.key.partition(".")
         if not key:
             raise InputError(
@@ -103,9 +104,7 @@ def _resolved(setting: Setting, folder: str, earlier: Sequence[str], needs: list
             return [within(item) for item in value]
         return _REFERENCE.sub(path_of, value) if isinstance(value, str) else value
 
-    return (
-        setting if setting.key.startswith((*LITERAL_KEYS, "prompt")) else replace(setting, value=within(setting.value))
-    )
+    return setting if setting.key.startswith((*SHELL_KEYS, "prompt")) else replace(setting, value=within(setting.value))
 
 
 def _training(stage: Stage, settings: list[Setting], file: Location, folder: str) -> Training:

@@ -44,7 +44,7 @@ _SMALL_RUN = [
 def checkup_config(user: Config, *, keep_time: bool) -> Config:
     """Of the `user`'s config it takes where and how a job runs, and a folder beside ``run.dir``."""
     slurm, device = user.slurm, user.train.device
-    gpus = slurm.gres_gpus or slurm.gpus_per_node
+    gpus = slurm.resolved().gres_gpus or slurm.gpus_per_node
     if device == "cpu" and gpus and not user.was_typed("train.device"):
         device = "auto"
     name = f"doctor-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"

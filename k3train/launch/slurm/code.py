@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +17,22 @@ from pathlib import Path
 import yaml
 
 from k3train.config import Config
-from k3train.config.saving import as_yaml, differences
-from k3train.errors import EXIT_BAD_INPUT, InputError, K3Error
+from k3train.config.deferred import is_deferred, texts_in
+from k3train.config.private import is_sensitive, private_values
+from k3train.config.saving import as_written, as_yaml, differences
+from k3train.config.text import parse_file
+from k3train.errors import EXIT_BAD_INPUT, InputError, K3Error, some
 from k3train.monitoring.origin import COMMIT_FILE, PACKAGE, code_digest, code_name, source_commit
 from k3train.rundir import RunDir
 from k3train.rundir.jobs import last_job
 
 _IN_SCRIPT = re.compile(r"^export PYTHONPATH=.*/code/([0-9a-f]{16})\b", re.MULTILINE)
+# Any user can list a process's arguments, so these come on standard input. It works with every release.
+_MAIN = f"import json, sys; sys.argv[1:] = json.load(sys.stdin); from {PACKAGE.name}.cli.main import main; main()"
+# What a job asks of the scheduler, which shows it to every user.
+_RESOURCES = re.compile(
+    r"slurm\.options\.(mem(-per-[cg]pu)?|gres|cpus-per-task|constraint|exclude|nodelist|reservation)"
+)
 
 
 @dataclass(frozen=True)
@@ -63,13 +72,35 @@ class CodeCopy:
         with suppress(OSError):  # It may be a colleague's.
             os.utime(self.folder)
 
+    def check_keeps_secrets(self, run: RunDir, config: Config, warn: Callable[[str], None]) -> None:
+        """A copy from before private values saves them for all to read, and would take a marker for the value."""
+        if (self.folder / PACKAGE.name / "config" / "private.py").is_file():
+            return
+        settings = parse_file(run.config_file.read_bytes(), str(run.config_file))
+        saved = texts_in("", {setting.key: setting.value for setting in settings})
+        wanted = texts_in("", as_written(config))
+        private = {key: text for key, text in wanted.items() if private_values(key, text)}
+        deferred = [key for key, text in (*saved.items(), *wanted.items()) if is_sensitive(key) and is_deferred(text)]
+        earlier = set(texts_in("", as_written(run.config())).values())
+        new = [key for key, text in private.items() if text not in earlier and not _RESOURCES.fullmatch(key)]
+        if refused := list(dict.fromkeys(deferred + new)):
+            raise InputError(
+                f"the run's own copy of k3train ({self}) cannot keep {some(refused)} private. To go on with this "
+                "k3train, which does, add --new-code."
+            )
+        if private:
+            warn(f"the run's own k3train saves {some(private)} where others can read it. With --new-code it is private")
+
     def resume(self, run: RunDir, config: Config, flags: Sequence[str]) -> str:
         """Runs this copy's own ``k3 resume --slurm``, since only it knows the config and the script that it needs."""
         overrides = _overrides(run.config(), config)
-        command = [sys.executable, "-P", "-m", PACKAGE.name, "resume", str(run), *overrides, "--slurm", *flags]
+        arguments = json.dumps(["resume", str(run), *overrides, "--slurm", *flags])
+        command = [sys.executable, "-P", "-c", _MAIN]
         paths = [str(self.folder), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
+        done = subprocess.run(
+            command, input=arguments, capture_output=True, text=True, errors="replace", env=environment
+        )
         if done.returncode:
             problem = done.stderr.strip().rpartition("error: ")[2][-2000:]
             raise (InputError if done.returncode == EXIT_BAD_INPUT else K3Error)(

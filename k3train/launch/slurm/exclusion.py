@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from k3train.config.deferred import resolved
 from k3train.config.slurm import SlurmConfig
 from k3train.launch.slurm import scheduler
 from k3train.rundir import RunDir
@@ -36,7 +37,8 @@ def fit(slurm: SlurmConfig, bad: Sequence[str], in_service: Mapping[str, bool]) 
 def request(run: RunDir, slurm: SlurmConfig, partition: str | None, doubted: str | None = None) -> Request:
     """A `doubted` node is avoided, and not remembered. One that a person has excluded gets no other chance."""
     bad = list(dict.fromkeys(filter(None, [doubted, *bad_nodes(run)])))
-    own, nodes = slurm.options.get("exclude"), slurm.nodes + slurm.spare_nodes
+    own = resolved("slurm.options.exclude", slurm.options.get("exclude"))
+    nodes = slurm.nodes + slurm.spare_nodes
     if bad and (in_service := scheduler.nodes_in_service(partition)):
         by_hand = [node for node in excluded_by_hand(run) if node in in_service]
         ruled_out = {*scheduler.expand(own or ""), *by_hand}

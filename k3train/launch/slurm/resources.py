@@ -25,7 +25,7 @@ def cpus_asked_for(slurm: SlurmConfig, gpus: int, ranks_per_node: int) -> int:
     usual = ranks_per_node * (slurm.cpus_per_rank or (_CPUS_PER_GPU if gpus else 1))
     cpus = str(slurm.sbatch_flags.get("cpus-per-task", usual))
     if not cpus.isdigit():
-        raise InputError(f"slurm.options.cpus-per-task={cpus} must be a whole number")
+        raise InputError("slurm.options.cpus-per-task must be a whole number")
     return int(cpus)
 
 
@@ -47,6 +47,7 @@ def default_memory(slurm: SlurmConfig, gpus: int, nodes: Nodes) -> dict[str, str
 
 def memory_asked_for(slurm: SlurmConfig, gpus: int, ranks_per_node: int, nodes: Nodes) -> int:
     """The bytes that the job gets on a node. Where Slurm decides that, the most that it can be; 0 if unknown."""
+    slurm = slurm.resolved()
     whole = max((memory for _, memory in nodes), default=0)
     asked = _given_memory(slurm) or default_memory(slurm, gpus, nodes)
     if "mem" in asked and (size := _bytes(asked["mem"])):

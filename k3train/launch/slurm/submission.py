@@ -9,18 +9,24 @@ import os
 import shlex
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
 
 from submitit import SlurmExecutor
 from submitit.core.utils import FailedJobError
 
 from k3train.config import Config
-from k3train.config.secrets import TRACKING_VARIABLE, redact
-from k3train.config.slurm import time_limit_minutes
+from k3train.config.deferred import texts_in
+from k3train.config.saving import as_dict
+from k3train.config.secrets import TRACKING_VARIABLE, without_credentials, without_values
+from k3train.config.slurm import SlurmConfig, time_limit_minutes
 from k3train.data.sources import data_warnings, named_sources, prepared
 from k3train.errors import InputError
 from k3train.launch.checks import check_run
+from k3train.launch.observers import check_observers
 from k3train.launch.seating import split_groups
 from k3train.launch.slurm import exclusion
 from k3train.launch.slurm.allocation import agent_step
@@ -31,6 +37,7 @@ from k3train.launch.slurm.task import run_job
 from k3train.launch.starting import claiming, preparing_start
 from k3train.launch.status import refuse_if_queued
 from k3train.monitoring.origin import code_digest, code_name, source_commit
+from k3train.monitoring.tracking import tracking_uri
 from k3train.orchestrator.origin import origin_if_there
 from k3train.planner.layout import fit_to_ranks
 from k3train.rundir import RunDir
@@ -52,6 +59,10 @@ exit $status"""
 
 
 class _Executor(SlurmExecutor):
+    """It saves its own script with the run, and gives sbatch `real_script`, which has the private values."""
+
+    real_script: str
+
     @classmethod
     def affinity(cls) -> int:
         return 2  # A script can be printed where there is no Slurm.
@@ -60,13 +71,17 @@ class _Executor(SlurmExecutor):
     def _submitit_command_str(self) -> str:
         return _GUARD.format(command=super()._submitit_command_str)
 
+    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+        return ["sbatch", self.real_script]
+
     def script(self) -> str:
         return self._make_submission_file_text(self._submitit_command_str, "")
 
 
 def as_job(config: Config) -> tuple[Config, int, int]:
     """The config with the job's device and ranks; and a node's GPUs and ranks."""
-    slurm, device = config.slurm, config.train.device
+    slurm = config.slurm.resolved()
+    device = config.train.device
     gpus = slurm.gres_gpus or slurm.gpus_per_node
     if gpus is None:
         gpus = 0 if device == "cpu" else slurm.ranks_per_node or _USUAL_GPUS
@@ -94,6 +109,7 @@ class Submission:
         self._run = RunDir(config.run.dir)
         if {"%", "\\", ":"} & set(config.run.dir):
             raise InputError(f"run.dir={config.run.dir} has %, \\ or :, which a log's path or PYTHONPATH cannot hold")
+        check_observers(self.config)
         check_run(self.config, intent)
         self.warnings = split_groups(self.config.parallel, config.slurm.nodes, self.ranks_per_node)
         self.warnings += [warning["reason"] for warning in data_warnings(self.config, origin_if_there(self.config))]
@@ -102,13 +118,21 @@ class Submission:
         if not new_code and self._run.metrics.size() and (last := CodeCopy.of_last_job(self._run)) != self._code:
             self.own_code = last
 
-    def _executor(self) -> _Executor:
-        slurm = self.config.slurm
+    def _executors(self, *forms: SlurmConfig) -> Iterator[_Executor]:
+        """One for each form of the ``slurm`` section: as written, resolved, or with markers. Slurm is asked once."""
+        slurm = self.config.slurm.resolved()
         cpus_per_task = cpus_asked_for(slurm, self.gpus, self.ranks_per_node)
-        options = {name: value for name, value in slurm.sbatch_flags.items() if name != "cpus-per-task"}
-        if self.gpus:
-            options |= default_memory(slurm, self.gpus, node_descriptions(slurm.partition))
+        memory = default_memory(slurm, self.gpus, node_descriptions(slurm.partition)) if self.gpus else {}
         wanted = exclusion.request(self._run, slurm, slurm.partition)
+        for form in forms:
+            executor = self._executor(form, cpus_per_task, memory, replace(wanted, own=form.options.get("exclude")))
+            executor.update_parameters(gpus_per_node=None if slurm.gres_gpus else self.gpus or None)
+            yield executor
+
+    def _executor(
+        self, slurm: SlurmConfig, cpus_per_task: int, memory: dict[str, str], wanted: exclusion.Request
+    ) -> _Executor:
+        options = {name: value for name, value in slurm.sbatch_flags.items() if name != "cpus-per-task"} | memory
         options |= ({"exclude": wanted.exclude} if wanted.exclude else {}) | (
             {"no-kill": True} if slurm.spare_nodes else {}
         )
@@ -119,7 +143,6 @@ class Submission:
             nodes=wanted.nodes,
             ntasks_per_node=1,
             cpus_per_task=cpus_per_task,
-            gpus_per_node=None if slurm.gres_gpus else self.gpus or None,
             partition=slurm.partition,
             account=slurm.account,
             qos=slurm.qos,
@@ -135,13 +158,16 @@ class Submission:
         return executor
 
     def script(self) -> str:
-        return self._executor().script()
+        """For the user's own eyes: it has the private values, and variables as they were written."""
+        (executor,) = self._executors(self.config.slurm)
+        return executor.script()
 
     def hand_over(self, warn: Callable[[str], None], *, dry_run: bool = False) -> str:
         """Has `own_code` submit the job, or print its script. Gives what that printed."""
         assert self.own_code
         this = code_name(code_digest(), source_commit())
         warn(f"the job runs the run's own k3train ({self.own_code}), not this one ({this}). --new-code changes that")
+        self.own_code.check_keeps_secrets(self._run, self.config, warn)
         flags = ["--force", "--dry-run"] if dry_run else ["--force"]  # The caller has checked the fit.
         with ExitStack() as stack:
             if not dry_run:
@@ -149,7 +175,7 @@ class Submission:
                 wait_until_free(self._run, job_is_over)
                 for warning in stack.enter_context(claiming(self.config, self._intent)):
                     warn(warning)
-            stack.enter_context(_credentials_exported(self.config.mlflow.uri))
+            stack.enter_context(_credentials_exported(self.config))
             return self.own_code.resume(self._run, self.config, flags)
 
     def submit(self, warn: Callable[[str], None]) -> str:
@@ -168,20 +194,30 @@ class Submission:
             for warning in warnings:
                 warn(warning)
             self._code.write()
+            job_id = self._sbatch()
+        record_job(run, job_id, last_attempt)
+        return job_id
+
+    def _sbatch(self) -> str:
+        """Slurm keeps a copy of the script, from which it also requeues the job."""
+        slurm = self.config.slurm.resolved()
+        real, public = self._executors(slurm, SlurmConfig.model_validate(as_dict(self.config)["slurm"]))
+        with tempfile.NamedTemporaryFile("w", prefix="k3-", suffix=".sh") as file, _credentials_exported(self.config):
+            file.write(real.script())
+            file.flush()
+            public.real_script = file.name
             try:
-                with _credentials_exported(self.config.mlflow.uri):
-                    job = self._executor().submit(run_job, str(run), self.ranks_per_node)
+                return public.submit(run_job, str(self._run), self.ranks_per_node).job_id
             except FailedJobError as error:
-                raise InputError(f"Slurm refused the job: {str(error).strip()}") from None
-        record_job(run, job.job_id, last_attempt)
-        return job.job_id
+                reason = without_values(str(error).strip(), texts_in("slurm.options", slurm.options))
+                raise InputError(f"Slurm refused the job: {reason}") from None
 
 
 @contextmanager
-def _credentials_exported(uri: str | None) -> Iterator[None]:
+def _credentials_exported(config: Config) -> Iterator[None]:
     """The job inherits the environment, which is the only way for a password in the URI to reach it."""
     before = dict(os.environ)
-    if uri and uri != redact(uri):
+    if config.mlflow.enabled and (uri := tracking_uri(config)) != without_credentials(uri):
         os.environ[TRACKING_VARIABLE] = uri
     try:
         yield

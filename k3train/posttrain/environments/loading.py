@@ -12,12 +12,15 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
+from k3train.config.deferred import quotable_values, resolved
+from k3train.config.secrets import without_values
 from k3train.errors import InputError, did_you_mean
 from k3train.posttrain.environments.interface import Environment
 
 _HERE = __name__.rpartition(".")[0]
 _SHIPPED = {"answers": f"{_HERE}.answers:Answers", "mailbox": f"{_HERE}.mailbox:Mailbox"}
 _BUILTIN = "builtin:"
+_options_in_use: dict[str, str] = {}  # Of all the environments that this process has made.
 
 
 def described(error: BaseException) -> str:
@@ -28,7 +31,8 @@ def described(error: BaseException) -> str:
     own = [frame for frame in frames if "-packages" in frame.filename or not frame.filename.startswith(library)]
     # The first is the user's own method, and the last may lie deep in a library.
     places = dict.fromkeys(f"{frame.filename}:{frame.lineno}" for frame in own[-1:] + own[:1] or frames[-1:])
-    return f"{type(error).__name__}: {str(error)[:500]} ({', from '.join(places)})"
+    message = without_values(str(error), _options_in_use)
+    return f"{type(error).__name__}: {message[:500]} ({', from '.join(places)})"
 
 
 def annotations_of(function: Callable[..., Any]) -> list[tuple[inspect.Parameter, Any]]:
@@ -58,7 +62,8 @@ def make(key: str, name: str, path: str | None, options: dict[str, Any], store: 
         maker, name, path = SETS[chosen], path, None
     else:
         maker = _class_of(key, name)
-    keywords = _keywords(key, name, maker, path, options)
+    _options_in_use.update(quotable_values(f"{key}.options", options))
+    keywords = _keywords(key, name, maker, path, resolved(f"{key}.options", options))
     try:
         return maker(**keywords, **({"_store": store} if name == "answers" else {}))
     except InputError as error:

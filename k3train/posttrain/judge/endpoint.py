@@ -1,4 +1,4 @@
-"""One request to an OpenAI-compatible server. Nothing that it raises has the key."""
+"""One request to an OpenAI-compatible server. Nothing that it raises has the key or a private value."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
+from k3train.config.deferred import quotable_values
 from k3train.config.judge import JudgeConfig
-from k3train.config.secrets import redact
+from k3train.config.secrets import redact, without_values
 from k3train.posttrain.environments.calls import Message
 from k3train.posttrain.judge.verdict import Malformed
 
@@ -50,12 +51,14 @@ class Endpoint:
     """It belongs to the event loop that first asks through it."""
 
     def __init__(self, settings: JudgeConfig) -> None:
+        self._private = quotable_values("judge", settings.model_dump(include={"url", "instructions", "options"}))
+        settings = settings.resolved()
         parts = urlsplit(settings.url or "")
         self._url = parts._replace(path=parts.path.rstrip("/").removesuffix(_PATH) + _PATH).geturl()
         self._body = {**_typed(settings.options), "model": settings.model}
         self._key = key_of(settings)
         scheme = "" if self._key.startswith(("Basic ", "Bearer ")) else "Bearer "
-        self._headers = {"Authorization": scheme + self._key} if self._key else {}
+        self._headers = {"Authorization": scheme + self._key} if self._key and "@" not in parts.netloc else {}
         # aiohttp's own reading of the environment also takes credentials from ~/.netrc, which clash with the key.
         direct = parts.hostname in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(parts.netloc)
         self.proxy = None if direct else urllib.request.getproxies().get(parts.scheme)
@@ -110,6 +113,7 @@ class Endpoint:
             value = (value.get(name) or value) if isinstance(value, dict) else value
         if not isinstance(value, str):
             return ""
+        value = without_values(value, self._private)
         secret = self._key.rpartition(" ")[2]
         words = value.replace(secret, "[key]").split() if secret else value.split()
         text = redact(" ".join("[key]" if re.search(r"\*{3}|\w\.{3}\w", word) else word for word in words[:60]))

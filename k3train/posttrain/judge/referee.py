@@ -25,7 +25,8 @@ class Ruling:
 
 class Referee:
     def __init__(self, settings: JudgeConfig) -> None:
-        self._settings, self.endpoint = settings, Endpoint(settings)
+        self._settings = settings.resolved()
+        self.endpoint = Endpoint(settings)
         self._seats, self._checking = asyncio.Semaphore(settings.concurrency), asyncio.Lock()
         self._random = random.Random()  # Not the process's own, which a checkpoint holds.
         self._answered = self._not_before = float("-inf")

@@ -1,0 +1,112 @@
+"""Expands a config's ``${…}``.
+
+OmegaConf follows the references to other settings. Variables pass through it between brackets that it does not know,
+so that each can then be filled in or left as written, by the kind of setting in which it has ended up.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from k3train.config.deferred import VARIABLE, default_of, map_texts
+from k3train.config.private import SHELL_KEYS, is_sensitive
+from k3train.config.references import FORMS, SETTING, VARIABLE_START, Expansion, references_in
+from k3train.errors import InputError
+
+# Unicode reserves these for a program's own use. The second begins a variable that a sensitive setting names.
+_OPEN = "\ufdd0"
+_OPEN_SENSITIVE = "\ufdd1"
+_CLOSE = "\ufdd2"
+_BRACKETS = _OPEN + _OPEN_SENSITIVE + _CLOSE
+_INNERMOST = re.compile(f"[{_OPEN}{_OPEN_SENSITIVE}]([^{_BRACKETS}]*){_CLOSE}")
+
+
+def interpolate(tree: dict[str, Any]) -> None:
+    """Changes `tree` in place. Shell text is left alone."""
+    slurm = tree.get("slurm", {})
+    shell = {name: slurm.pop(name) for key in SHELL_KEYS if (name := key.removeprefix("slurm.")) in slurm}
+    if "${" in repr(tree):
+        Expansion(tree).check()
+        expanded = _follow_references(map_texts("", tree, _bracket_variables))
+        tree.update(map_texts("", expanded, _finish))
+    if shell:
+        tree["slurm"].update(shell)
+
+
+def _bracket_variables(key: str, text: str) -> str:
+    def bracket(token: re.Match[str]) -> str:
+        if token[0] == "}":
+            return _CLOSE
+        return token["setting"] or (_OPEN_SENSITIVE if is_sensitive(key) else _OPEN)
+
+    parts = []
+    position = 0
+    for reference in references_in(key, text):
+        before = text[position : reference.start()]
+        if re.match(VARIABLE_START, reference[0]):
+            before = before[: len(before) - _final_backslashes(before) // 2]
+        parts += [before, re.sub(rf"(?P<setting>{SETTING})|{VARIABLE_START}|\}}", bracket, reference[0])]
+        position = reference.end()
+    return "".join(parts) + text[position:]
+
+
+def _follow_references(tree: dict[str, Any]) -> Any:
+    if "${" not in repr(tree):
+        return tree
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        return OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+    except OmegaConfBaseException as error:  # Its message may quote a value.
+        raise InputError(f"{error.full_key}: a ${{…}} in it cannot be filled in. {FORMS}") from None
+
+
+def _finish(key: str, text: str) -> str | None:
+    return _as_written(key, text) if is_sensitive(key) else _filled_in(key, text)
+
+
+def _as_written(key: str, text: str) -> str:
+    """In the form that `deferred.resolved` reads."""
+    *pairs, last = _INNERMOST.split(text)
+    parts = []
+    for literal, inside in zip(pairs[::2], pairs[1::2], strict=True):
+        written = f"${{oc.env:{inside}}}"
+        if not VARIABLE.fullmatch(written) or set(literal) & set(_BRACKETS):
+            raise InputError(f"{key} is saved as written, so the name and default of a variable must be plain text")
+        parts += [_escaped(literal), "\\" * _final_backslashes(literal), written]
+    return "".join(parts) + _escaped(last)
+
+
+def _filled_in(key: str, text: str) -> str | None:
+    if _OPEN_SENSITIVE in text:
+        raise InputError(
+            f"{key} is saved where others can read it, so it cannot take a variable from a free-form setting or a URI. "
+            "If the variable is no secret, name it here too, as ${oc.env:NAME}."
+        )
+
+    def value_of(variable: re.Match[str]) -> str | None:
+        name, comma, default = variable[1].partition(",")
+        if (name := name.strip()) in os.environ:
+            return os.environ[name]
+        if not comma:
+            raise InputError(f"{key} needs the environment variable {name}, which is not set. Export it.")
+        return default_of(default)
+
+    for _ in range(text.count(_CLOSE)):
+        if whole := _INNERMOST.fullmatch(text):
+            return value_of(whole)
+        if not _INNERMOST.search(text):
+            break
+        text = _INNERMOST.sub(lambda variable: value_of(variable) or "", text)
+    return text
+
+
+def _escaped(literal: str) -> str:
+    return VARIABLE.sub(lambda match: 2 * match["backslashes"] + "\\" + match["written"], literal)
+
+
+def _final_backslashes(text: str) -> int:
+    return len(text) - len(text.rstrip("\\"))
