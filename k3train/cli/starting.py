@@ -104,7 +104,7 @@ def config(
 ) -> None:
     """Print a config with every default filled in, or list the recipes."""
     from k3train.config import recipes
-    from k3train.config.saving import as_dict, as_yaml
+    from k3train.config.saving import as_written, as_yaml
     from k3train.planner.counts import parameters
     from k3train.rundir import RunDir
     from k3train.rundir.pretrained import load_config
@@ -115,7 +115,7 @@ def config(
     is_run = config not in recipes() and RunDir(config).exists()
     loaded = RunDir.open(config).config(overrides or ()) if is_run else load_config(config, overrides or ())
     if json:
-        print_json(as_dict(loaded))
+        print_json(as_written(loaded))
     else:
         counts = parameters(loaded.model)
         mtp = f", and {counts.mtp:,} in the MTP layer" if counts.mtp else ""

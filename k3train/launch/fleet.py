@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from k3train.config import Config
-from k3train.config.saving import as_dict
+from k3train.config.saving import as_message
 from k3train.launch.channel import AwakeClock, Message
 from k3train.launch.children import require_connections
 from k3train.launch.hosts import Hosts
@@ -61,7 +61,12 @@ class Fleet:
         self._board, self._clock = Switchboard(private=hosts.private), AwakeClock()
         self.invitation = self._board.invitation
         requeues = hosts.job() is not None
-        self._setup = {"config": as_dict(config), "ranks": hosts.ranks, "private": hosts.private, "requeues": requeues}
+        self._setup = {
+            "config": as_message(config),
+            "ranks": hosts.ranks,
+            "private": hosts.private,
+            "requeues": requeues,
+        }
         self._nodes = {name: _Node(name, self._clock()) for name in hosts.names}
         self._count = Counter({_State.STARTING: len(self._nodes)})
         self._team = team_size(config.parallel, hosts.ranks) if requeues else 1

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 from k3train.config import Config
+from k3train.config.deferred import MARKER
 from k3train.config.saving import as_dict, describe, differences
 from k3train.errors import InputError
 
@@ -64,6 +65,8 @@ def check_same_experiment(saved: Config, config: Config, step: int, then: Finger
         raise InputError(f"{problem} It began from other weights, so give the new experiment a new run.dir.")
     wanted = [_override(key, new) for key, (_, new) in all_changes.items() if key in changes or config.was_typed(key)]
     command = shlex.join(["k3", "resume", config.run.dir, *wanted])
+    if set(MARKER.findall(command)) - set(MARKER.findall(str(as_dict(saved)))):
+        problem += " Values are not shown, so write each changed one in place of its <private:…>."
     raise InputError(f"{problem} Give the new experiment a new run.dir, or change this run on purpose: {command}")
 
 

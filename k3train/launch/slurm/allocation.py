@@ -38,7 +38,7 @@ def agent_step(slurm: SlurmConfig, cpus: int) -> list[str]:
 
 class Allocation(Hosts):
     def __init__(self, config: Config, ranks: int) -> None:
-        slurm, self._run = config.slurm, RunDir(config.run.dir)
+        slurm, self._run = config.slurm.resolved(), RunDir(config.run.dir)
         self.id, self.restarts = os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self.placement = Placement("slurm", slurm.nodes * ranks, ranks, job=self.id, restarts=self.restarts)
         self.ranks, self.needed, self.names = ranks, slurm.nodes, slurm_nodes()
