@@ -83,7 +83,7 @@ def _train(stage: Training) -> bool:
     from k3train.launch.api import train_here
     from k3train.launch.chain.progress import about, config_of, was_signalled
 
-    starting.warn_of_idle_settings(config := config_of(stage))
+    starting.warn_before_start(config := config_of(stage))
     with about(stage):
         return train_here(config) == "finished" and not was_signalled(stage)
 

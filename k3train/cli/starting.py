@@ -116,7 +116,7 @@ def config(
         say(f"# {counts.total:,} parameters, {counts.active:,} of them active{mtp}\n{as_yaml(loaded).rstrip()}")
 
 
-def warn_of_idle_settings(config: Config, *, adopts: bool = False) -> None:
+def warn_before_start(config: Config, *, adopts: bool = False) -> None:
     from k3train.launch.cautions import cautions
 
     for message in cautions(config, adopts=adopts):
@@ -133,7 +133,7 @@ def _train(config: Config, intent: Intent) -> None:
     from k3train.rundir.experiment import Intent
 
     if leads := (Placement.inherited() or Placement.local(1)).leads:
-        warn_of_idle_settings(config, adopts=intent == Intent.ADOPT)
+        warn_before_start(config, adopts=intent == Intent.ADOPT)
     outcome, run = train_here(config, intent), typed(config.run.dir)
     if leads:
         say(f"To go on: k3 resume {run}" if outcome == "stopped" else f"To see it in MLflow: k3 ui {run}")
@@ -147,7 +147,7 @@ def submit_config(config: Config, intent: Intent, dry_run: bool, gpu: str | None
     from k3train.rundir.experiment import Intent
 
     submission = Submission(config, intent, new_code=new_code)
-    warn_of_idle_settings(config, adopts=intent == Intent.ADOPT)
+    warn_before_start(config, adopts=intent == Intent.ADOPT)
     tight = [] if force else check_fit(submission.config, submission.ranks_per_node, gpu)
     for message in (*submission.warnings, *tight):
         _warn(message)

@@ -20,6 +20,7 @@ from k3train.data.shelf import Shelf
 from k3train.data.sources import named_sources
 from k3train.data.tokenizer import load_tokenizer
 from k3train.errors import InputError, K3Error
+from k3train.orchestrator.origin import inherited_history
 from k3train.rundir import RunDir
 from k3train.rundir.branches import Gap, Lineage
 from k3train.rundir.checkpoints import Tier, newest_state
@@ -63,6 +64,9 @@ class PastBatch:
         run = self._run
         state = newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()]) or {"step": 0, "data": []}
         saved = History.from_json(state["data"], gaps)
+        if not state["step"]:
+            with suppress(InputError, OSError):
+                saved = inherited_history(self._config)
 
         def continued(config: Config, step: int) -> History:
             with closing(Loader(config, History.from_json(saved.to_json(step), gaps), step)) as loader:

@@ -118,4 +118,6 @@ def _overrides(saved: Config, config: Config) -> list[str]:
         # Unless they are given, these follow from other settings: the device from the GPUs, the steps from the stages.
         values.pop("train.steps", None)
         values |= {"train.device": config.train.device, "train.steps": config.train.steps}
+        if config.optim.rewarm_steps is not None:  # A resume drops it unless it is given again.
+            values["optim.rewarm_steps"] = config.optim.rewarm_steps
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
