@@ -139,7 +139,7 @@ def test_the_times_of_a_whole_run_are_recorded(project):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--share=4"], "nor a number from 1 to 3"),
+        (["--share=4"], "or a number from 1 to 3"),
         (["--share=next"], "is not 'commit'"),
         (["--record-seconds", "-k", "long"], "needs every slow test"),
     ],

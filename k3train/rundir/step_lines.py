@@ -16,6 +16,7 @@ _COUNTS = {"step": 10**12, "attempt": 2**31, "branch": 2**31, "stage": 2**31}
 # The range of each figure without which a line says nothing.
 _FIGURES = {"seconds": (0, LATEST_TIME), "loss": (-_LARGEST, _LARGEST)}
 _NUMBERS = (int, float)
+_OTHER_TYPES = {"batch_hash": str, "skipped": bool}  # The values that are not numbers.
 
 
 def is_step_line(entry: Entry) -> bool:
@@ -40,8 +41,8 @@ def step_line_of(entry: Entry) -> Entry | None:
         return None
     line: Entry = {"attempt": 0}
     for name, value in entry.items():
-        if name == "batch_hash":
-            if isinstance(value, str):
+        if name in _OTHER_TYPES:
+            if isinstance(value, _OTHER_TYPES[name]):
                 line[name] = value
         elif type(value) in _NUMBERS and abs(value) <= _LARGEST:
             line[name] = value

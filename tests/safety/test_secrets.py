@@ -114,8 +114,10 @@ def saved(*arguments):
 
 def test_a_run_keeps_its_secrets_and_each_start_has_them_or_is_refused(planted, tmp_path, monkeypatch):
     site = tmp_path / "site"
-    assert start(load_config(planted[0], [*planted[1:], "train.steps=1"])) == 0
-    assert resume(site / "run", "train.steps=2") == 0
+    # The ranks are forked from a server that may be older than these variables.
+    exported = {name: value for name, value in os.environ.items() if name.startswith("K3_")}
+    assert start(load_config(planted[0], [*planted[1:], "train.steps=1"]), environment=exported) == 0
+    assert resume(site / "run", "train.steps=2", environment=exported) == 0
     assert leaks(site) == [] and list((site / "remote").rglob("state.json"))
     assert "indirect: ${oc.env:K3_INDIRECT}" in (site / "run/config.yaml").read_text()
     shutil.copytree(site / "run", tmp_path / "copy")
