@@ -7,6 +7,7 @@ import shutil
 import uuid
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from k3train.config.resilience import CheckpointConfig
@@ -64,16 +65,17 @@ def surplus(
 ) -> list[Checkpoint]:
     """What pruning would remove.
 
-    Only a checkpoint with all of its files displaces another. A later folder may be a save under way.
+    A checkpoint stays until `keep` newer ones have all their files. That holds too for one that seems to lack some,
+    since a listing can be stale. A later folder may be a save under way.
     """
     everything = tier.folders()
     committed = [checkpoint for checkpoint in everything if checkpoint.is_committed()]
-    newest: list[int] = []
-    for checkpoint in reversed(committed):
-        if len(newest) < settings.keep and checkpoint.has_all_files():
-            newest.append(checkpoint.step)
-    kept = {*newest, *spared, *lasting(committed, settings, anomalies)}
-    displaced = [c for c in everything if newest and c.step < newest[0] and c.step not in kept]
+    whole = list(islice((c.step for c in reversed(committed) if c.has_all_files()), settings.keep))
+    if not whole:
+        return []
+    recent = [c.step for c in committed if len(whole) < settings.keep or c.step >= whole[-1]]
+    kept = {*recent, *spared, *lasting(committed, settings, anomalies)}
+    displaced = [c for c in everything if c.step < whole[0] and c.step not in kept]
     return [checkpoint for checkpoint in displaced if not (checkpoint.is_held() and checkpoint.is_committed())]
 
 

@@ -119,6 +119,13 @@ def test_a_damaged_checkpoint_is_no_way_back(corrupted, config_of, tmp_path):
     assert saved_steps(tmp_path / "b") == [2, 6, 14]
 
 
+def test_a_checkpoint_that_seems_damaged_displaces_none_and_stays_its_time(config_of, tmp_path):
+    start(config_of(tmp_path, "train.steps=6", "checkpoint.keep=3"))
+    (tmp_path / "checkpoints/step-00000004/rank-00000.safetensors").unlink()
+    assert resume(tmp_path, "train.steps=8") == 0 and saved_steps(tmp_path) == [2, 4, 6, 8]
+    assert resume(tmp_path, "train.steps=10") == 0 and saved_steps(tmp_path) == [6, 8, 10]
+
+
 def test_a_spike_holds_the_way_back_for_as_long_as_it_lasts(config_of, tmp_path):
     config = config_of(tmp_path, "train.steps=22", "checkpoint.keep=1")
     spike = partial(raise_the_loss, 12, 18)
