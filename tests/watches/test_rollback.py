@@ -140,6 +140,9 @@ def test_no_tier_gives_back_the_old_branch_even_if_s3_was_away(s3, text_data, tm
     # To a step that only S3 has, and on to a cluster that has nothing else.
     shutil.rmtree(run / "checkpoints/step-00000002")
     assert back(run, 2, (4, 4))["warnings"] == []
+    RunDir(new).create()
+    with Remote(RunDir(new), s3).adopting():
+        pass
     assert [(e["step"], e["tier"]) for e in attempt(new, 6)] == [(2, "remote")]
     assert hashes(new) == [first[3], *first[5:8]]
     assert [row["step"] for row in Catalog(s3, print).rows()] == [2, 4, 6]
