@@ -163,7 +163,9 @@ def list_lines(runs: Sequence[Answer]) -> list[str]:
 
 def _fault(fault: Answer) -> str:
     """An error of the trainer's own is a whole sentence. The others say what the rank did."""
-    rank, host, error = fault["rank"], fault["host"], fault["error"] or "no reason is on record"
+    rank = fault["rank"]
+    host = fault["host"]
+    error = fault["error"] or "no reason is on record"
     who = host if rank is None else f"rank {rank} on {host}{_place(fault.get('place'))}"
     follows = error.startswith(("raised ", "was ", "has ", "made ", "does ", "exited ", "cannot ", "failed ", "is "))
     return f"{who}{' ' if follows else ': '}{error}" if host else error

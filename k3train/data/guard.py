@@ -8,8 +8,7 @@ from contextlib import suppress
 
 from k3train.data.manifest import MANIFEST, Manifest
 from k3train.errors import InputError
-from k3train.storage import Location
-from k3train.storage.stamped import Stamp, read_stamped
+from k3train.storage import Location, Stamp
 
 _CLOCK_SKEW_SECONDS = 2.0
 # After this much has proved intact, the shards were only touched, and reading them all would stall every step.
@@ -33,7 +32,7 @@ class Guard:
 
     def read_range(self, shard: Location, start: int, length: int) -> bytes:
         try:
-            data, stamp = read_stamped(shard, start, length)
+            data, stamp = shard.read_stamped(start, length)
         except OSError:
             self.check_manifest()
             raise
@@ -57,7 +56,7 @@ class Guard:
         """Raises if the folder holds another dataset, or none. While the manifest stays, it costs a read of a byte."""
         file = self._folder / MANIFEST
         try:
-            stamp = read_stamped(file, 0, 1)[1]
+            stamp = file.read_stamped(0, 1)[1]
             if stamp and stamp == self._trusted.get(file.path):
                 return
             found = Manifest.read(self._folder).fingerprint

@@ -53,7 +53,8 @@ def evaluate(
         Manifest.read(prepared(path))
     if datasets:
         overrides = [f"data.sources={json.dumps(escape(list(datasets)))}", *overrides]
-    trained_on, config = config.rl.tasks, with_overrides(config, overrides, [source])
+    trained_on = config.rl.tasks
+    config = with_overrides(config, overrides, [source])
     if state and (trained_on or not config.rl.tasks):
         check_continues(config.replace(rl={"tasks": trained_on}), state)
     if config.rl.tasks and not (config.was_typed("data.sources") or config.was_typed("data.validation")):

@@ -160,7 +160,9 @@ def _advance(
     """Of an attempt that is alive."""
     line, usual, train = lines[0] if lines else {}, _pace(lines) or 0.0, config.train
     step, own = line.get("step", 0), list(takewhile(lambda event: event.attempt == attempt.number, events))
-    kinds, stage, folder = {type(event) for event in own}, stage_at(config, step + 1), Tier.shared(run).at(step)
+    kinds = {type(event) for event in own}
+    stage = stage_at(config, step + 1)
+    folder = Tier.shared(run).at(step)
     swapping = any(isinstance(event, NodeExcluded) and event.effect for event in own)
     ending = step >= train.steps or Signalled in kinds or run.requested("stop") or swapping
     work = None

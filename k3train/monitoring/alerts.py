@@ -59,7 +59,9 @@ class Alerts:
     """A run that has never had a webhook is told from `offset` on."""
 
     def __init__(self, run: RunDir, offset: int) -> None:
-        self._run, self._config, self._file = run, last_known_config(run), locate(run.path / "alerts.json")
+        self._run = run
+        self._config = last_known_config(run)
+        self._file = locate(run.path / "alerts.json")
         self._told = Told(offset)
         with suppress(*UNREADABLE):
             if (stored := self._file.read_json()).pop("version", None) == VERSION:

@@ -29,7 +29,9 @@ class Curve:
 
 class Report:
     def __init__(self, history: History, state: State) -> None:
-        self.config, self.state, self.history = last_known_config(history.run), state, history
+        self.config = last_known_config(history.run)
+        self.state = state
+        self.history = history
         self.account = Account(history, state, self.config.train.steps)
         self.incidents = incidents(history, self.account)
         self.headline = headline(self.config)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
-from k3train.storage.base import Location, Readable
+from k3train.storage.base import Location, Readable, Stamp
 from k3train.storage.local import LocalLocation
 from k3train.storage.s3 import S3Location
 
-__all__ = ["LocalLocation", "Location", "Readable", "locate"]
+__all__ = ["LocalLocation", "Location", "Readable", "Stamp", "locate"]
 
 
 def locate(path: str | os.PathLike[str] | Location) -> Location:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import IO, Any, Protocol, Self
+from typing import IO, Any, NamedTuple, Protocol, Self
 
 import xxhash
 
@@ -27,6 +27,13 @@ class Readable(Protocol):
     def read_range(self, start: int, length: int) -> bytes: ...
 
     def read_into(self, start: int, buffer: memoryview) -> int: ...
+
+
+class Stamp(NamedTuple):
+    """Tells one version of a file from another: it changes whenever the file is written or replaced."""
+
+    identity: str
+    modified: float  # Seconds since 1970, by the storage's clock.
 
 
 @dataclass(frozen=True)
@@ -56,8 +63,8 @@ class Location(ABC):
     def size(self) -> int: ...
 
     @abstractmethod
-    def read_range(self, start: int, length: int) -> bytes:
-        """`length` bytes from `start`; fewer only where the file ends."""
+    def read_stamped(self, start: int, length: int) -> tuple[bytes, Stamp | None]:
+        """What `read_range` gives, and the file's stamp, in one request. A read of no bytes may have no stamp."""
 
     @abstractmethod
     def open(self) -> IO[bytes]:
@@ -91,6 +98,10 @@ class Location(ABC):
         """Becomes a copy of a local file. Storage that can give up does so at `deadline`, by `time.monotonic`."""
         with open(path, "rb") as source, self.create() as stream:
             shutil.copyfileobj(source, stream, _BLOCK)
+
+    def read_range(self, start: int, length: int) -> bytes:
+        """`length` bytes from `start`; fewer only where the file ends."""
+        return self.read_stamped(start, length)[0]
 
     def read_into(self, start: int, buffer: memoryview) -> int:
         """Fills `buffer` from `start`, a block at a time, and says how many bytes there were."""

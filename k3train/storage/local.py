@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from k3train.storage.base import Location
+from k3train.storage.base import Location, Stamp
 
 
 class LocalLocation(Location):
@@ -32,12 +32,14 @@ class LocalLocation(Location):
     def size(self) -> int:
         return os.path.getsize(self.path)
 
-    def read_range(self, start: int, length: int) -> bytes:
+    def read_stamped(self, start: int, length: int) -> tuple[bytes, Stamp]:
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            return os.pread(descriptor, length, start)
+            data = os.pread(descriptor, length, start)
+            status = os.fstat(descriptor)
         finally:
             os.close(descriptor)
+        return data, Stamp(f"{status.st_ino}-{status.st_size}", status.st_mtime)
 
     def read_into(self, start: int, buffer: memoryview) -> int:
         with open(self.path, "rb") as stream:

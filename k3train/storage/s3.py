@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from k3train.storage.base import Location
+from k3train.storage.base import Location, Stamp
 
 _READ_AHEAD = 8 << 20
 _BODY_TRIES = 3
@@ -64,27 +64,29 @@ class S3Location(Location):
         with self._request() as (client, bucket, key):
             return client.head_object(Bucket=bucket, Key=key)["ContentLength"]
 
-    def read_range(self, start: int, length: int) -> bytes:
+    def read_stamped(self, start: int, length: int) -> tuple[bytes, Stamp | None]:
         try:
-            return self._get(Range=f"bytes={start}-{start + length - 1}") if length else b""
+            return self._get(Range=f"bytes={start}-{start + length - 1}") if length else (b"", None)
         except EOFError:
-            return b""
+            return b"", None
 
     def read_bytes(self) -> bytes:
-        return self._get()
+        return self._get()[0]
 
-    def _get(self, **options: str) -> bytes:
+    def _get(self, **options: str) -> tuple[bytes, Stamp]:
         from botocore.exceptions import BotoCoreError
 
+        tries_left = _BODY_TRIES
         with self._request() as (client, bucket, key):
             # boto3 retries a request, but not a body that breaks off.
-            for _ in range(_BODY_TRIES - 1):
-                body = client.get_object(Bucket=bucket, Key=key, **options)["Body"]
+            while True:
+                answer = client.get_object(Bucket=bucket, Key=key, **options)
                 try:
-                    return body.read()
+                    return answer["Body"].read(), Stamp(answer["ETag"], answer["LastModified"].timestamp())
                 except BotoCoreError:
-                    continue
-            return client.get_object(Bucket=bucket, Key=key, **options)["Body"].read()
+                    tries_left -= 1
+                    if not tries_left:
+                        raise
 
     def open(self) -> IO[bytes]:
         return io.BufferedReader(_RangedStream(self), _READ_AHEAD)
