@@ -120,17 +120,15 @@ class Uploads:
             within(min(_ANSWER_SECONDS, settings.remote_timeout_seconds), remote, remote.claim)
             wanted, for_good = remote.wanted(settings)
             if turn:
-                self._prune(wanted, for_good)
+                remote.update_marks(wanted, for_good)
+                self._prune(wanted)
             if not (backlog := [c for c in wanted if c.step not in self._hopeless and remote.lacks(c)]):
                 return
             self._upload(next((c for c in backlog if turn % 2 and c.step in for_good), backlog[0]))
             turn += 1
 
-    def _prune(self, wanted: list[Checkpoint], for_good: set[int]) -> None:
+    def _prune(self, wanted: list[Checkpoint]) -> None:
         run = self._link.run
-        for checkpoint in wanted:
-            if checkpoint.step in for_good and not self._remote.lacks(checkpoint):
-                self._remote.copy_marks(checkpoint)
         spared = [*(checkpoint.step for checkpoint in wanted), *awaited_steps(run)]
         retention.prune(self._remote.tier, self._settings, open_anomalies(run), spared)
 

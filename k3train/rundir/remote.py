@@ -132,7 +132,13 @@ class Remote:
         for_good = lasting(ours, settings, anomalies.open_anomalies(self._run))
         return [c for c in reversed(ours) if c.step in for_good or c in ours[-settings.keep :]], for_good
 
-    def copy_marks(self, checkpoint: Checkpoint) -> None:
+    def update_marks(self, wanted: list[Checkpoint], for_good: set[int]) -> None:
+        """Passes on the pins and milestones that were made after an upload, as during an outage."""
+        for checkpoint in wanted:
+            if checkpoint.step in for_good and not self.lacks(checkpoint):
+                self._copy_marks(checkpoint)
+
+    def _copy_marks(self, checkpoint: Checkpoint) -> None:
         """Makes the remote copy a milestone, or pinned, if the shared one is."""
         target = self.tier.at(checkpoint.step).folder
         for name in (PIN, MILESTONE):
@@ -149,7 +155,7 @@ class Remote:
         files = locate(self._run.model_files)
         for name in set(files.names()) - set(self._model_files.names()):
             (self._model_files / name).write_bytes((files / name).read_bytes())
-        self.copy_marks(checkpoint)
+        self._copy_marks(checkpoint)
         for name in (INDEX, STATE, MANIFEST):
             (target / name).write_bytes((checkpoint.folder / name).read_bytes())
         target.drop_partial_writes()
@@ -157,7 +163,9 @@ class Remote:
     def catch_up(self, settings: CheckpointConfig) -> list[int]:
         """Uploads the backlog from this one process, and gives its steps."""
         self.claim()
-        backlog = list(filter(self.lacks, self.wanted(settings)[0]))
+        wanted, for_good = self.wanted(settings)
+        self.update_marks(wanted, for_good)
+        backlog = list(filter(self.lacks, wanted))
         for checkpoint in backlog:
             target = self.tier.at(checkpoint.step).folder
             for name in checkpoint.shard_names():

@@ -80,6 +80,7 @@ class Operators(RuleBasedStateMachine):
         self.runs = []
         self.owner = None
         self.uploaded = {}  # The checkpoints that the remote folder must have, each with the hash of its weights.
+        self.marked = set()  # The milestones and pins that the remote folder has heard of.
         self.names = 0
 
     def teardown(self):
@@ -134,6 +135,7 @@ class Operators(RuleBasedStateMachine):
                 step for step in self.uploaded if step in run.lasting and self.uploaded[step] == run.weights[step]
             }
             self.uploaded = {step: run.weights[step] for step in run.shared | lasting}
+            self.marked = set(run.lasting)
 
     def train_if_allowed(self, run, command, steps):
         is_foreign = self.is_reachable and self.owner not in (None, run)
@@ -150,6 +152,7 @@ class Operators(RuleBasedStateMachine):
         if outage:
             self.lose_or_regain_the_remote()
         self.train_a_new_run(interval)
+        self.train_a_new_run(None)  # It is refused, unless the outage hides that the folder is taken.
 
     @precondition(lambda self: len(self.runs) < MOST_RUNS)
     @rule(interval=st.sampled_from([None, 2]))
@@ -216,7 +219,7 @@ class Operators(RuleBasedStateMachine):
     def adopt_the_remote(self):
         step = max(saved_steps(self.remote))
         run = Model(self.new_folder(), step=step, weights=dict(self.uploaded))
-        run.lasting = self.owner.lasting & set(self.uploaded)
+        run.lasting = self.owner.lasting & self.marked & set(self.uploaded)
         self.owner = run
         self.runs.append(run)
         with self.acting(run):
@@ -250,14 +253,18 @@ class Operators(RuleBasedStateMachine):
             kept = {max(self.uploaded, default=0), *run.lasting}
             self.uploaded = {step: weights for step, weights in self.uploaded.items() if step in kept}
 
-    @rule(index=any_run, which=any_checkpoint)
-    def pin(self, index, which):
+    @rule(index=any_run, which=any_checkpoint, then_prunes=st.booleans())
+    def pin(self, index, which, then_prunes):
         run = self.pick(index)
         if run.shared:
             step = sorted(run.shared)[which % len(run.shared)]
             with self.acting(run):
                 Catalog(str(run.folder), print).pin(step, True)
             run.lasting.add(step)
+            if self.is_reachable and self.may_use_remote(run):
+                self.marked.add(step)
+        if then_prunes:
+            self.prune(index)
 
     @precondition(lambda self: self.is_reachable)
     @rule(index=any_run)
@@ -290,7 +297,7 @@ def test_no_order_of_actions_loses_a_checkpoint_or_takes_anothers(config_of):
     """The examples are the same in every run. OPERATOR_EXAMPLES=300 tries that many new ones, and shrinks a failure."""
     more = int(os.environ.get("OPERATOR_EXAMPLES", 0))
     limits = settings(
-        max_examples=more or 8,
+        max_examples=more or 12,
         stateful_step_count=20,
         derandomize=not more,
         database=None,

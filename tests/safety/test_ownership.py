@@ -17,7 +17,8 @@ from k3train.rundir.catalog import Catalog
 from k3train.rundir.experiment import Intent
 from k3train.rundir.jobs import current_job, last_job, record_job
 from k3train.rundir.lease import Lease
-from k3train.storage import locate
+from k3train.rundir.ownership import Owner
+from k3train.storage import LocalLocation, locate
 from tests.support.commands import events, k3, refusal, training
 from tests.support.outages import make_reachable, make_unreachable
 from tests.support.training import adopt, contents, differing, resume, saved_steps, saved_tensors, start
@@ -86,6 +87,30 @@ def test_an_adoption_goes_on_from_the_folder_and_locks_the_earlier_run_out(origi
         resume(original, "train.steps=8")
     prune_to_one(original)
     assert saved_steps(remote) == [2, 4, 6] and saved_steps(original) == [4]
+
+
+def test_a_pin_made_in_an_outage_is_synced_and_outlasts_an_adoption(original, remote, tmp_path):
+    make_unreachable(remote)
+    assert Catalog(str(original), print).pin(2, True) == ["shared"]
+    make_reachable(remote)
+    assert control.upload(RunDir(original)) == []
+    assert adopt(remote, tmp_path / "b", "train.steps=6", "checkpoint.keep=1") == 0
+    assert saved_steps(remote) == [2, 6]
+
+
+def test_an_upload_is_not_committed_if_the_folder_was_adopted_meanwhile(original, remote, tmp_path, monkeypatch):
+    shutil.rmtree(remote / "checkpoints/step-00000004")
+    copy_from = LocalLocation.copy_from
+
+    def copy_and_lose_the_folder(*arguments):
+        copy_from(*arguments)
+        RunDir(tmp_path / "b").create()
+        Owner.of(RunDir(tmp_path / "b")).write(locate(remote))
+
+    monkeypatch.setattr(LocalLocation, "copy_from", copy_and_lose_the_folder)
+    with pytest.raises(ValueError, match="holds the checkpoints of another run"):
+        control.upload(RunDir(original))
+    assert saved_steps(remote) == [2]
 
 
 def test_a_directory_with_other_checkpoints_cannot_adopt(original, remote, config_of, tmp_path):
