@@ -38,8 +38,8 @@ _RECENT_STEPS = 50
 
 def status(run: RunDir, ask_slurm: AskSlurm | None = None) -> dict[str, Any]:
     """A file that cannot be read costs only the parts that need it, and is named in `unreadable`."""
-    config = last_known_config(run)
     damage = Damage(run)
+    config = damage.config or last_known_config(run)
     seen = _with_recorded_end(run, config, activity(run, ask_slurm))
     attempt = seen.attempt
     job = seen.job

@@ -21,7 +21,7 @@ class Damage:
         self.notes: list[str] = []
         self._run = run
         self.read("run.json", run.identity, None)
-        self.read("config.yaml", run.config, None)
+        self.config = self.read("config.yaml", run.config, None)
         self.read("the lease", lambda: lease.check_record(run), None)
         self.read("the job's record", lambda: jobs.newest_record(run), None)
         self.read("released.json", lambda: anomalies.read_released(locate(run.path)), None)
