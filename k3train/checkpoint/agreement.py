@@ -24,6 +24,11 @@ def from_first_rank(compute: Callable[[], T]) -> T:
     return box[0]
 
 
+def read_once(read: Callable[[], T]) -> T:
+    """Has rank 0 read something for all ranks. A process that is in no group reads it itself."""
+    return from_first_rank(read) if dist.is_initialized() else read()
+
+
 def _store() -> Any:
     assert dist.group.WORLD is not None
     return dist.group.WORLD.get_group_store()

@@ -34,7 +34,7 @@ def activity(run: RunDir, ask_slurm: AskSlurm | None = None) -> Activity:
     slurm = (ask_slurm or job_state)(job.id) if job else None
     if attempt and attempt.state == "running":
         attempt = latest_attempt(run)  # It may have ended while Slurm was asked.
-    if slurm and slurm.state == "GONE" and attempt and _beats(attempt):
+    if slurm and slurm.state == "GONE" and attempt and _has_fresh_heartbeat(attempt):
         # Slurm hides a colleague's job where it has PrivateData, and knows none of another cluster.
         return Activity("running", None, attempt, job, None)
     return judged(run, attempt, job, slurm)
@@ -43,7 +43,7 @@ def activity(run: RunDir, ask_slurm: AskSlurm | None = None) -> Activity:
 def quick_activity(run: RunDir) -> Activity:
     """As `activity`, but a fresh heartbeat spares the question to Slurm, which can take 20 seconds to fail."""
     attempt = latest_attempt(run)
-    if attempt and _beats(attempt):
+    if attempt and _has_fresh_heartbeat(attempt):
         return Activity("running", None, attempt, likely_job(run, attempt), None)
     return activity(run)
 
@@ -53,7 +53,7 @@ def judged(run: RunDir, attempt: Attempt | None, job: Job | None, slurm: JobStat
     return Activity(*_state(run, attempt, job, slurm), attempt, job, slurm)
 
 
-def _beats(attempt: Attempt) -> bool:
+def _has_fresh_heartbeat(attempt: Attempt) -> bool:
     return attempt.is_live() and time.time() - attempt.heartbeat < 5 * HEARTBEAT_SECONDS
 
 

@@ -80,8 +80,9 @@ class Run:
         """
         run = RunDir.open(self.dir)
         config = resumed_config(run, overrides)
+        on_slurm = last_job(run) is not None if slurm is None else slurm
         with accepting_new_data(config) if new_data else nullcontext():
-            if last_job(run) is not None if slurm is None else slurm:
+            if on_slurm:
                 _submit(config, Intent.RESUME, gpu, force, new_code)
             else:
                 _train(config, Intent.RESUME)

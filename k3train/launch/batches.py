@@ -23,7 +23,7 @@ from k3train.errors import InputError, K3Error
 from k3train.orchestrator.origin import inherited_history
 from k3train.rundir import RunDir
 from k3train.rundir.branches import Gap, Lineage
-from k3train.rundir.checkpoints import Tier, newest_state
+from k3train.rundir.checkpoints import newest_run_state
 from k3train.rundir.events import Ready
 from k3train.rundir.lease import attempt_folder
 from k3train.storage import locate
@@ -62,7 +62,7 @@ class PastBatch:
     def _histories(self, attempt: int | None, gaps: list[Gap]) -> Iterator[Callable[[], History]]:
         """The newest checkpoint knows the steps up to its own. Others follow from an attempt's start and settings."""
         run = self._run
-        state = newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()]) or {"step": 0, "data": []}
+        state = newest_run_state(run) or {"step": 0, "data": []}
         saved = History.from_json(state["data"], gaps)
         if not state["step"]:
             with suppress(InputError, OSError):

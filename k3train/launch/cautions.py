@@ -14,7 +14,7 @@ from k3train.optim.course import Course
 from k3train.optim.schedule import schedule_at, schedules_of
 from k3train.orchestrator.origin import inherited_history
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import Tier, newest_state
+from k3train.rundir.checkpoints import newest_run_state, newest_state
 from k3train.rundir.remote import RemoteTier
 from k3train.storage import locate
 from k3train.storage.deadline import within
@@ -46,7 +46,7 @@ def _newest_state(config: Config, adopts: bool) -> dict[str, Any] | None:
     if adopts and (url := config.checkpoint.remote):
         return within(_ANSWER_SECONDS, url, lambda: newest_state(RemoteTier.published(locate(url)).committed()))
     run = RunDir(config.run.dir)
-    return newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
+    return newest_run_state(run)
 
 
 def _long_warmups(config: Config, step: int) -> list[str]:

@@ -19,7 +19,7 @@ from k3train.planner.layout import check_layout
 from k3train.posttrain.draft.checks import check_draft
 from k3train.rundir import RunDir
 from k3train.rundir.branches import last_line
-from k3train.rundir.checkpoints import Tier, newest_state
+from k3train.rundir.checkpoints import newest_run_state, newest_state
 from k3train.rundir.continuity import check_continues, check_same_tokenizer
 from k3train.rundir.experiment import Intent, check_same_experiment
 from k3train.rundir.fingerprints import check_same_data, saved_fingerprints
@@ -51,7 +51,7 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, remote: bool = T
             f"a run cannot start from itself: model.pretrained={config.model.pretrained} is in checkpoint.remote. "
             "Give the new run a checkpoint.remote of its own."
         )
-    state = newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
+    state = newest_run_state(run)
     if remote and config.checkpoint.remote:
         state = _check_remote(Remote(run, config.checkpoint.remote), state, intent)
     if state:

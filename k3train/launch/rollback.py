@@ -40,7 +40,7 @@ def roll_back(
     under_way = _under_way(run, to, skip)
     wanted = under_way or _checked_rollback(run, config, to, skip, reason, warn)
     try:
-        outcome = _see_through(run, config, wanted, timeout, warn, is_asked_for=under_way is not None)
+        outcome = _wait_for_outcome(run, config, wanted, timeout, warn, is_asked_for=under_way is not None)
     except BaseException:
         if under_way is None:
             _call_off(run, wanted)
@@ -67,7 +67,7 @@ def _checked_rollback(
     return new_rollback(to, skip, reason, automatic=False, in_remote=bool(target and target.tier == REMOTE))
 
 
-def _see_through(
+def _wait_for_outcome(
     run: RunDir, config: Config, wanted: Rollback, timeout: float, warn: Callable[[str], None], *, is_asked_for: bool
 ) -> dict[str, Any] | None:
     """The outcome, unless the time runs out."""

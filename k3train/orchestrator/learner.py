@@ -8,11 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any
 
-import torch.distributed as dist
-
-from k3train.checkpoint.agreement import from_first_rank
 from k3train.checkpoint.export import MODEL_PREFIX
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.config import Config
@@ -34,13 +31,6 @@ from k3train.rundir.branches import Gap
 from k3train.rundir.events import DataChanged, Event, RateChanged
 from k3train.rundir.fingerprints import changed_paths, saved_fingerprints
 
-T = TypeVar("T")
-
-
-def read_once(read: Callable[[], T]) -> T:
-    """Has rank 0 read something for all ranks."""
-    return from_first_rank(read) if dist.is_initialized() else read()
-
 
 def model_pieces(model: ShardedModel) -> dict[str, Piece]:
     return {MODEL_PREFIX + name: piece for name, piece in (model.weights | model.biases).items()}
@@ -61,7 +51,7 @@ class Learner(ABC):
         self.step = self._tokens_seen = self.skipped_in_a_row = 0
         self.fingerprints: dict[str, str] = {}  # Of the data that it has open, by the paths in the config.
         self._detour: Detour | None = None
-        self._news: list[Event] = []
+        self._events: list[Event] = []
         self.before_update: Callable[[], None] = lambda: None
         self.untraced: Callable[[], AbstractContextManager[None]] = nullcontext
         # Of the last step, on this rank.
@@ -76,7 +66,7 @@ class Learner(ABC):
         self._random.reseed(0)
         self.step = self._tokens_seen = self.skipped_in_a_row = 0
         self._detour = None
-        self._news = []
+        self._events = []
         self._open(None)
 
     def load(self, reader: CheckpointReader) -> None:
@@ -94,11 +84,11 @@ class Learner(ABC):
             state["tokens_seen"],
             state["skipped_in_a_row"],
         )
-        self._news = []
+        self._events = []
         self._resume_rate(state)
         self._open(reader)
         earlier = saved_fingerprints(state)
-        self._news += [
+        self._events += [
             DataChanged(
                 step=self.step + 1, path=path, fingerprint=self.fingerprints[path], earlier_fingerprint=earlier[path]
             )
@@ -110,13 +100,13 @@ class Learner(ABC):
         course = resumed_course(earlier, state["config"]["optim"].get("rewarm_steps"), self.config, self.step)
         self._detour = course.detour
         if course != earlier and course.schedule.start < self.step < course.schedule.last_step:
-            self._news += _rate_change(earlier, course, self.step)
+            self._events += _rate_change(earlier, course, self.step)
 
-    def take_news(self) -> list[Event]:
+    def take_events(self) -> list[Event]:
         """The events, not given before, about what has changed or gone wrong."""
-        news = self._news
-        self._news = []
-        return news
+        events = self._events
+        self._events = []
+        return events
 
     def data_in_use(self) -> object:
         """What identifies the data that this rank has open. It must be equal on all."""

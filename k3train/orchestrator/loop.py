@@ -105,8 +105,8 @@ class Loop:
                 "It changed as the run started, or the nodes' copies differ. Make them equal, and resume."
             )
 
-    def _record_news(self) -> None:
-        for event in self._trainer.take_news():
+    def _record_trainer_events(self) -> None:
+        for event in self._trainer.take_events():
             self._record(replace(event, time=time.time()))
 
     @property
@@ -156,7 +156,7 @@ class Loop:
                 course=self._watches.course,
             )
         )
-        self._record_news()
+        self._record_trainer_events()
         self._store.keep_way_back(self._watches.way_back)
         self._store.begin(trainer.step)
 
@@ -184,7 +184,7 @@ class Loop:
             confirm_lease(self._run, self._link.attempt)
             self._run.metrics.append({"attempt": self._link.attempt, **self._on_branch, **line, "time": time.time()})
         self._watches.after_step(line)
-        self._record_news()
+        self._record_trainer_events()
         if self._collapse.begins(line.get("expert_load")):
             self._record(ExpertCollapse(step=trainer.step, expert_load=line["expert_load"]))
         if trainer.skipped_in_a_row:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from k3train.checkpoint.agreement import from_first_rank, to_first_rank
+from k3train.checkpoint.agreement import from_first_rank, read_once, to_first_rank
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.config import Config
 from k3train.config.loader import from_dict
@@ -20,7 +20,7 @@ from k3train.data.history import History, Share
 from k3train.data.loader import Loader
 from k3train.data.manifest import TOKENIZER_FOLDER, TokenizerInfo
 from k3train.errors import InputError
-from k3train.orchestrator.learner import Learner, read_once
+from k3train.orchestrator.learner import Learner
 from k3train.orchestrator.origin import inherited_history
 from k3train.orchestrator.validation import validation_loss
 from k3train.orchestrator.validation_set import ValidationSet, saved_held_out
@@ -78,12 +78,12 @@ class Trainer(Learner):
     def _next_validation_set(self) -> ValidationSet:
         return ValidationSet.at(self.config, self.step + 1, self._held_out, self.fingerprints)
 
-    def take_news(self) -> list[Event]:
+    def take_events(self) -> list[Event]:
         earlier = self._validation_set
         self._validation_set = self._next_validation_set()
         if self.step < self.config.train.steps and (change := self._validation_set.change_from(earlier)):
-            self._news.append(ValidationChanged(step=self.step + 1, reason=change))
-        return super().take_news()
+            self._events.append(ValidationChanged(step=self.step + 1, reason=change))
+        return super().take_events()
 
     def data_in_use(self) -> object:
         return self.fingerprints, [share.dataset for share in self._held_out]
@@ -161,7 +161,7 @@ class Trainer(Learner):
         try:
             self._sum_unless_fault([], fault)
         except UnusableData as error:
-            self._news.append(ValidationSkipped(step=self.step, reason=str(error)))
+            self._events.append(ValidationSkipped(step=self.step, reason=str(error)))
             return []
         return batches
 

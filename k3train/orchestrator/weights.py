@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from k3train.checkpoint.agreement import from_first_rank
+from k3train.checkpoint.agreement import from_first_rank, read_once
 from k3train.checkpoint.export import MODEL_PREFIX
 from k3train.checkpoint.reader import CheckpointReader, Records
 from k3train.config import released
@@ -36,7 +36,7 @@ def fill_first_weights(model: ShardedModel) -> None:
 
 def fill_from(path: str, pieces: Mapping[str, Piece]) -> set[str]:
     """Gives the names that it has filled: all, but for those of an added part. In a job, all ranks call it together."""
-    found = from_first_rank(lambda: _open(path)) if dist.is_initialized() else _open(path)
+    found = read_once(lambda: _open(path))
     if isinstance(found, Exception):
         raise found
     if found is None:

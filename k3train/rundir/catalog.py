@@ -88,11 +88,10 @@ class Catalog:
 
     def anomalies_holding(self, step: int) -> list[Anomaly]:
         """The open anomalies for which `step` is the way back, in any tier."""
-        return self._ways_back().get(step, [])
+        return self._ways_back(self.anomalies()).get(step, [])
 
-    def _ways_back(self) -> dict[int, list[Anomaly]]:
+    def _ways_back(self, anomalies: list[Anomaly]) -> dict[int, list[Anomaly]]:
         found: dict[int, list[Anomaly]] = {}
-        anomalies = self.anomalies()
         tiers = [tier for tier in self.tiers() if tier.name != LOCAL] if anomalies else []
         saved = [[checkpoint.step for checkpoint in tier.committed()] for tier in tiers]
         for anomaly in anomalies:
@@ -104,7 +103,7 @@ class Catalog:
         """One for each step, with what keeps it and whether an anomaly casts doubt on it. No shard is read."""
         rows: dict[int, dict[str, Any]] = {}
         anomalies = self.anomalies()
-        ways_back = self._ways_back()
+        ways_back = self._ways_back(anomalies)
         for checkpoint in self.copies():
             step = checkpoint.step
             if step not in rows:

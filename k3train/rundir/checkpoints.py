@@ -176,6 +176,11 @@ def newest_step(run: RunDir) -> int | None:
     return max(filter(None, (Tier.local(run).newest_step(), Tier.shared(run).newest_step())), default=None)
 
 
+def newest_run_state(run: RunDir) -> dict[str, Any] | None:
+    """The state of the run's newest checkpoint on the nodes or on the shared file system."""
+    return newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
+
+
 def newest_state(checkpoints: Sequence[Checkpoint]) -> dict[str, Any] | None:
     for checkpoint in sorted(checkpoints, key=lambda checkpoint: -checkpoint.step):
         try:

@@ -12,7 +12,7 @@ from k3train.config import Config, ModelConfig, loader, released
 from k3train.config.text import Setting
 from k3train.errors import InputError
 from k3train.rundir.catalog import Catalog, folder_checkpoint
-from k3train.rundir.checkpoints import FOLDER_NAME, Checkpoint, DamagedCheckpoint, Tier, newest_state
+from k3train.rundir.checkpoints import FOLDER_NAME, Checkpoint, DamagedCheckpoint, newest_run_state
 from k3train.rundir.layout import RunDir
 from k3train.storage import locate
 
@@ -85,7 +85,7 @@ def lies_in(path: str, folder: str) -> bool:
 def _own_config(run_dir: str) -> Config | None:
     """That of the run's newest checkpoint. A run that has only made steps has its saved one."""
     run = RunDir(run_dir)
-    if state := newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()]):
+    if state := newest_run_state(run):
         return loader.from_dict(state["config"])
     return run.saved_config() if run.metrics.size() else None
 

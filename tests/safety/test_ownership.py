@@ -21,7 +21,7 @@ from k3train.rundir.ownership import Owner
 from k3train.storage import LocalLocation, locate
 from tests.support.commands import events, k3, refusal, training
 from tests.support.outages import make_reachable, make_unreachable
-from tests.support.training import adopt, contents, differing, resume, saved_steps, saved_tensors, start
+from tests.support.training import adopt, contents, differing, prune_to_one, resume, saved_steps, saved_tensors, start
 
 
 @pytest.fixture
@@ -38,11 +38,6 @@ def original(config_of, remote, tmp_path):
 
 def shell(folder, command):
     subprocess.run(command, shell=True, check=True, cwd=folder)
-
-
-def prune_to_one(run):
-    catalog = Catalog(str(run), print)
-    catalog.prune(catalog.config().checkpoint.model_copy(update={"keep": 1}), dry_run=False)
 
 
 def test_another_runs_remote_is_refused_by_train_and_by_submit(original, remote, text_data, tmp_path):

@@ -16,11 +16,11 @@ from k3train.launch.status import status
 from k3train.monitoring.spikes import SpikeWatch
 from k3train.rundir import RunDir
 from k3train.rundir.anomalies import open_anomalies
-from k3train.rundir.catalog import Catalog, choose, doubts_about
+from k3train.rundir.catalog import choose, doubts_about
 from k3train.rundir.checkpoints import MILESTONE
 from tests.monitoring.runs import listening
 from tests.support.commands import events, k3, k3_json
-from tests.support.training import adopt, resume, saved_steps, start
+from tests.support.training import adopt, prune_to_one, resume, saved_steps, start
 
 
 def flip_a_bit(rank, before_step, trainer):
@@ -43,11 +43,6 @@ def raise_the_loss(first, last, trainer):
         return line | {"loss": line["loss"] + 50} if first <= line["step"] <= last else line
 
     trainer.train_step = train_step
-
-
-def prune_to_one(where):
-    catalog = Catalog(str(where), print)
-    catalog.prune(catalog.config().checkpoint.model_copy(update={"keep": 1}), dry_run=False)
 
 
 @pytest.fixture

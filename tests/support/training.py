@@ -22,6 +22,7 @@ from k3train.orchestrator.process import choose_device, connected_mesh, join
 from k3train.planner.layout import world_size
 from k3train.posttrain.methods import method_of
 from k3train.rundir import RunDir
+from k3train.rundir.catalog import Catalog
 from k3train.rundir.checkpoints import committed
 from k3train.rundir.experiment import Intent
 from k3train.rundir.lease import Lease
@@ -93,6 +94,12 @@ def resume(run, *overrides, **options):
 def adopt(url, run, *overrides, **options):
     """k3 resume URL."""
     return start(adopted_config(str(url), [f"run.dir={run}", *overrides], print), Intent.ADOPT, **options)
+
+
+def prune_to_one(where):
+    """k3 checkpoint prune --keep 1."""
+    catalog = Catalog(str(where), print)
+    catalog.prune(catalog.config().checkpoint.model_copy(update={"keep": 1}), dry_run=False)
 
 
 def saved_steps(folder):

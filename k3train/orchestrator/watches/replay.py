@@ -78,12 +78,12 @@ class Replay:
         self._first = self._first_results(lineage) if self._exact or not config.rl.tasks else {}
         self._compared = 0
         if not self._exact:
-            self.part_ways()
+            self.start_own_course()
 
     def state(self) -> dict[str, str]:
         return {"circumstances": self._circumstances, "course": self.course}
 
-    def part_ways(self) -> None:
+    def start_own_course(self) -> None:
         """From here on, the run's numbers may differ from those of any other attempt on its course."""
         self.course = _digest(self.course, self._link.attempt)
 
@@ -130,7 +130,7 @@ class Replay:
     def _give_up(self) -> None:
         """Every later step would differ too."""
         self._first = {}
-        self.part_ways()
+        self.start_own_course()
 
     def _differs(self, key: str, first: float | None, now: Any) -> bool:
         """The journal has null for what was not finite."""

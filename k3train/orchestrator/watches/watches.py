@@ -59,7 +59,7 @@ class Watches:
 
     def _add_corruption(self, finding: Divergence) -> None:
         if self._anomalies and self._on_first_rank:
-            self._on_first_rank[1].part_ways()
+            self._on_first_rank[1].start_own_course()
             every = self._trainer.config.resilience.compare_every_steps
             self._anomalies.add(of_corruption(replace(finding, attempt=self._link.attempt), self._branch, every))
 

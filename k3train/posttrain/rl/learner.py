@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
+from k3train.checkpoint.agreement import read_once
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.config import Config
 from k3train.data.batch import batch_hash
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.sources import current_fingerprints
 from k3train.errors import K3Error
-from k3train.orchestrator.learner import Learner, read_once
+from k3train.orchestrator.learner import Learner
 from k3train.orchestrator.origin import inherited_order
 from k3train.orchestrator.trainer import totals
 from k3train.parallel.mesh import Mesh
