@@ -4,10 +4,13 @@ TORCH ?= torch==2.13.0
 SEED ?= 1
 FAULTS ?= 200
 SHARE ?= commit
+# The release that the tests' Slurm cluster runs: 24.11 or 22.05.
+SLURM ?= 24.11
+export SLURM_SANDBOX_VERSION := $(SLURM)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-cuda test-slow test-slow-all test-compile test-peers soak lint services benchmarks gpu-kit gpu
+.PHONY: install demo test test-cuda test-slow test-slow-all test-slurm test-compile test-peers soak lint services benchmarks gpu-kit gpu
 
 install: $(INSTALLED)
 
@@ -38,6 +41,10 @@ test-slow: install
 # Every slow test. RECORD=1 also writes their times, by which the shares are made.
 test-slow-all: install
 	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup -m slow $(if $(RECORD),--record-seconds)
+
+# Every test that needs Slurm. For the older release: make test-slurm SLURM=22.05
+test-slurm: install
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup -m "not soak" tests/launch/test_slurm*.py
 
 # Every Triton kernel, built for sm_90 and sm_100 at K3's sizes. It needs no GPU.
 test-compile: install

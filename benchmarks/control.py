@@ -65,8 +65,10 @@ class Swarm:
             self._selector.register(channel, selectors.EVENT_READ, name)
 
     def ready(self, name: str) -> None:
+        """It has passed whatever check it was given."""
         switch = int(name.removeprefix("node")) // _NODES_A_SWITCH
-        self.channels[name].send("ready", host="127.0.0.1", port=1, route=[f"spine{switch // 8}", f"leaf{switch}"])
+        route = [f"spine{switch // 8}", f"leaf{switch}"]
+        self.channels[name].send("ready", host="127.0.0.1", port=1, route=route, passed=True)
 
     def wait_for(self, kind: str, count: int) -> None:
         """Until that many have had a message of this kind."""
@@ -75,7 +77,9 @@ class Swarm:
             for key, _ in self._selector.select(0.05):
                 for message in self.channels[key.data].receive():
                     names += [key.data] if message["type"] == kind else []
-                    if message["type"] == "setup":
+                    if "paths" in message:
+                        self.channels[key.data].send("unseen", paths=[])
+                    if message["type"] in ("setup", "check"):
                         self.ready(key.data)
                 assert not self.channels[key.data].closed, "the supervisor has hung up"
             if time.monotonic() - self._beat_at > 0.05:

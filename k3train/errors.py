@@ -17,9 +17,16 @@ class K3Error(Exception):
 
 
 class InputError(K3Error, ValueError):
-    """A config, file or argument that the user has to correct."""
+    """A config, file or argument that the user has to correct.
+
+    `missing` is the path of a file that was not found. If other nodes see it, the fault is this node's instead.
+    """
 
     exit_code = EXIT_BAD_INPUT
+
+    def __init__(self, message: str, *, missing: object = None) -> None:
+        super().__init__(message)
+        self.missing = None if missing is None else str(missing)
 
 
 class NotFinite(K3Error):
@@ -32,6 +39,10 @@ class RollingBack(K3Error):
 
 class StorageOutage(K3Error):
     """Checkpoints have failed for longer than the run may go without one."""
+
+
+class RequeueRefused(K3Error):
+    """Slurm has answered that it will not put the job back into the queue."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

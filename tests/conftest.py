@@ -6,7 +6,9 @@ import tempfile
 # Before anything reads them: no test may see the user's servers or credentials, or report to anyone.
 for _name in [name for name in os.environ if name.startswith(("MLFLOW_", "AWS_", "SLURM_JOB", "SLURM_STEP"))]:
     del os.environ[_name]
+_CACHE = os.path.join(tempfile.gettempdir(), f"k3train-tests-{os.getuid()}")
 os.environ.update(
+    AWS_CA_BUNDLE=os.path.join(_CACHE, "certificate.pem"),
     AWS_ACCESS_KEY_ID="test",
     AWS_SECRET_ACCESS_KEY="testsecret",
     AWS_DEFAULT_REGION="us-east-1",
@@ -16,7 +18,7 @@ os.environ.update(
     DO_NOT_TRACK="true",
     OMP_NUM_THREADS="1",
     TORCHDYNAMO_DISABLE="1",
-    XDG_CACHE_HOME=os.path.join(tempfile.gettempdir(), f"k3train-tests-{os.getuid()}"),
+    XDG_CACHE_HOME=_CACHE,
 )
 # Without bytecode, each of the hundreds of interpreters that the tests start would compile all that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -31,7 +33,7 @@ import torch  # noqa: E402
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.services", "tests.support.selection.plugin"]
+pytest_plugins = ["tests.support.services", "tests.support.cluster", "tests.support.selection.plugin"]
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -16,6 +15,7 @@ Receipt = dict[str, Any]
 _SERIALS = itertools.count()
 _RANKS_A_KEY = 256
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.2
+_LONGEST_TURN_PAUSE = 30.0
 
 
 def from_first_rank(compute: Callable[[], T]) -> T:
@@ -94,17 +94,46 @@ class Receipts:
         self._store.append(self._lines, json.dumps([dist.get_rank(), receipt]) + "\n")
         self._store.add(self._count, 1)
 
-    def collect(self, seconds: float = math.inf) -> dict[int, Receipt]:
-        """By rank: all, or those that have come after `seconds`."""
+    def collect(self, on_wait: Callable[[], None] = lambda: None) -> dict[int, Receipt]:
+        """Waits for all, and gives them by rank."""
         began = time.monotonic()
-        while (count := self._store.add(self._count, 0)) < dist.get_world_size():
-            if (waited := time.monotonic() - began) > seconds:
-                break
-            time.sleep(min(max(waited / 50, _SHORTEST_PAUSE), _LONGEST_PAUSE))
-        lines = self._store.get(self._lines).splitlines() if count else []
+        while self._store.add(self._count, 0) < dist.get_world_size():
+            on_wait()
+            time.sleep(min(max((time.monotonic() - began) / 50, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        lines = self._store.get(self._lines).splitlines()
         for key in (self._lines, self._count):
             self._store.delete_key(key)
         return dict(sorted(map(json.loads, lines), key=lambda pair: pair[0]))
+
+
+class Turns:
+    """Lets the ranks that have a place in a queue work `at_once` at a time. After a failure, none begins."""
+
+    def __init__(self, key: str, at_once: int) -> None:
+        self._store = _store()
+        self._key = key
+        self._at_once = at_once
+
+    def wait(self, place: int) -> bool:
+        """Gives whether to work. The further back a rank is, the less often it asks the store."""
+        began = time.monotonic()
+        while (ended := self._store.add(self._key, 0)) >= 0:
+            waves_ahead = (place - ended) // self._at_once
+            if waves_ahead < 1:
+                return True
+            pause = min(max((time.monotonic() - began) / 50, _SHORTEST_PAUSE), 1.0)
+            time.sleep(min(waves_ahead * pause, _LONGEST_TURN_PAUSE))
+        return False
+
+    def end(self, *, failed: bool) -> None:
+        self._store.add(self._key, -dist.get_world_size() if failed else 1)
+
+    def ended(self) -> int:
+        """How many have had their turn. After a failure it is negative."""
+        return self._store.add(self._key, 0)
+
+    def forget(self) -> None:
+        self._store.delete_key(self._key)
 
 
 def first_of(receipts: dict[int, Receipt], field: str) -> str | None:

@@ -7,6 +7,7 @@ import json
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -20,7 +21,7 @@ from k3train.rundir import retention
 from k3train.rundir.anomalies import Anomaly, AnomalyLog, open_anomalies
 from k3train.rundir.branches import awaited_steps
 from k3train.rundir.checkpoints import INDEX, LOCAL, SHARED, STATE, Checkpoint, Tier, file_entry
-from k3train.rundir.events import Saved, SaveFailed, SaveUnmirrored
+from k3train.rundir.events import NodeCannotSave, Saved, SaveFailed, SaveUnmirrored
 from k3train.rundir.holds import let_go_of_unneeded
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
@@ -28,7 +29,7 @@ from k3train.storage.deadline import in_background
 
 
 class Commits:
-    """`on_shared` is called after each commit on the shared file system. `spared` steps are not pruned."""
+    """`on_shared` is called after each commit on the shared file system."""
 
     def __init__(self, link: Link, config: Config, index: bytes, on_shared: Callable[[], None]) -> None:
         self._link, self._settings, self._index, self._on_shared = link, config.checkpoint, index, on_shared
@@ -37,13 +38,13 @@ class Commits:
         self._allowance = config.resilience.save_timeout_seconds
         self._tiers = {LOCAL: Tier.local(link.run), SHARED: Tier.shared(link.run)}
         self.lanes = {LOCAL: Lane(), SHARED: Lane()}
-        self.spared: set[int] = set()
         self.way_back: int | None = None  # A rollback may yet need the newest checkpoint at or before this step.
         self.snapshot_is_free = threading.Event()
         self.snapshot_is_free.set()
         self._warning: str | None = None
         self._tidying = {name: threading.Lock() for name in self._tiers}
-        self._chores: list[Any] = []
+        self._chores: set[Future[None]] = set()
+        self._failing_since: dict[str, float] = {}  # By node, of those whose shared writes fail while others' do not.
 
     def see_through(self, step: int, serial: int, tiers: list[str], state: dict[str, Any], stall: float) -> None:
         held = True
@@ -59,11 +60,13 @@ class Commits:
         self, checkpoint: Checkpoint, receipts: dict[int, Receipt], state: dict[str, Any], stall: float
     ) -> None:
         name, step, lane = checkpoint.tier, checkpoint.step, self.lanes[checkpoint.tier]
+        if name == SHARED:
+            self._report_failing_nodes(receipts)
         if error := first_of(receipts, "error") or self._commit(checkpoint, receipts, state):
             with suppress(OSError):
                 retention.discard(checkpoint)
             self._link.record(SaveFailed(tier=name, step=step, reason=error))
-            self._tidy(name)
+            self.tidy(name)
             lane.fail(error)
             return
         size, seconds = sum(r["entry"]["size"] for r in receipts.values()), time.monotonic() - lane.began
@@ -72,13 +75,25 @@ class Commits:
             self._on_shared()
         else:
             self._warn_once(step, first_of(receipts, "warning"))
-        self._tidy(name)
+        self.tidy(name)
         lane.succeed(step)
+
+    def _report_failing_nodes(self, receipts: dict[int, Receipt]) -> None:
+        """A node that keeps failing while most others write has lost its mount. A full disk is no node's fault."""
+        errors = {r["node"]: r["error"] for r in receipts.values() if "error" in r and not r.get("is_full")}
+        if 2 * len(errors) > len({receipt["node"] for receipt in receipts.values()}):
+            errors = {}
+        now = time.monotonic()
+        self._failing_since = {node: self._failing_since.get(node, now) for node in errors}
+        for node, since in self._failing_since.items():
+            if now - since > self._config.resilience.lost_mount_seconds:
+                self._link.record(NodeCannotSave(node=node, reason=errors[node]))
 
     def _commit(self, checkpoint: Checkpoint, receipts: Mapping[int, Receipt], state: dict[str, Any]) -> str | None:
         """Gives the reason if it fails."""
         files = {shard_name(rank): receipt["entry"] for rank, receipt in receipts.items()}
         try:
+            self._link.run.check_mounted()
             confirm_lease(self._link.run, self._link.attempt)  # The next holder's anomalies are not overwritten.
             self.anomalies.sync()  # Or this checkpoint could displace the way back.
             state = state | {"anomalies": [asdict(anomaly) for anomaly in self._open_anomalies()]}
@@ -103,12 +118,14 @@ class Commits:
             self._link.record(SaveUnmirrored(step=step, reason=warning))
         self._warning = warning
 
-    def _tidy(self, name: str) -> None:
+    def tidy(self, name: str) -> None:
+        """Prunes a tier in the background. Any thread may call it."""
+
         def tidy() -> None:
             tier = self._tiers[name]
             with self._tidying[name], suppress(OSError, K3Error):
                 if name == SHARED:
-                    spared = {*self.spared, *self._for_rollbacks(tier)}
+                    spared = self._for_rollbacks(tier)
                     retention.prune(tier, self._settings, open_anomalies(self._link.run), spared)
                     if self._config.model.pretrained:
                         let_go_of_unneeded(self._config)
@@ -117,7 +134,9 @@ class Commits:
                     retention.discard(checkpoint)
                 retention.empty_trash(tier)
 
-        self._chores = [*(chore for chore in self._chores if not chore.done()), in_background(tidy)]
+        chore = in_background(tidy)
+        self._chores.add(chore)
+        chore.add_done_callback(self._chores.discard)
 
     def _for_rollbacks(self, tier: Tier) -> list[int]:
         way_back, steps = self.way_back, awaited_steps(self._link.run)
@@ -127,4 +146,4 @@ class Commits:
         return steps
 
     def is_tidy(self) -> bool:
-        return all(chore.done() for chore in self._chores)
+        return not self._chores

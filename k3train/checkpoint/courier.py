@@ -2,36 +2,42 @@
 
 from __future__ import annotations
 
+import errno
 import shutil
-import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import IO
+from functools import partial
+from typing import IO, Any
 
 import torch.distributed as dist
 
-from k3train.checkpoint.agreement import Pigeonholes, Receipt, Receipts
+from k3train.checkpoint.agreement import Pigeonholes, Receipt, Receipts, Turns
 from k3train.checkpoint.nodes import NodeTier
 from k3train.checkpoint.shards import Shard, Snapshot, shard_name
 from k3train.config import Config
-from k3train.rundir.checkpoints import LOCAL, REMOTE, SHARED, DamagedCheckpoint, Tier
+from k3train.config.resilience import CheckpointConfig
+from k3train.rundir.checkpoints import LOCAL, REMOTE, SHARED, Checkpoint, DamagedCheckpoint, Tier
 from k3train.rundir.link import Link
-from k3train.storage import locate
+from k3train.storage import Location, locate
+from k3train.storage.deadline import while_progressing
 
 _BLOCK = 16 << 20
 
 
 def upload_shares(serial: int) -> Pigeonholes:
-    """The remote folder and each rank's lines of the manifest. All of it for every rank would be quadratic."""
+    """For each rank: the remote folder, its place in the queue, and its own lines of the manifest."""
     return Pigeonholes(f"k3/{REMOTE}/{serial}/shares")
+
+
+def upload_turns(serial: int, settings: CheckpointConfig) -> Turns:
+    return Turns(f"k3/{REMOTE}/{serial}/turns", settings.remote_ranks)
 
 
 class Courier:
     def __init__(self, config: Config, link: Link, snapshot: Snapshot, nodes: NodeTier | None) -> None:
         self._config, self._link, self._snapshot, self._nodes = config, link, snapshot, nodes
         self._name, self._shared = shard_name(dist.get_rank()), Tier.shared(link.run)
-        self._uploaded: set[tuple[int, str]] = set()
 
     @contextmanager
     def _receipt(self, tier: str, serial: int) -> Iterator[Receipt]:
@@ -77,30 +83,52 @@ class Courier:
     def _write_shared(self, step: int, own: IO[bytes] | None) -> Receipt:
         file = self._shared.at(step).folder / self._name
         try:
+            self._link.run.check_mounted()
             with file.create() as stream:
                 shutil.copyfileobj(own, stream, _BLOCK) if own else stream.write(self._snapshot.bytes)
         except OSError as error:
-            return {"error": _cannot("write", file, error)}
+            return {"error": _cannot("write", file, error), "is_full": error.errno in (errno.ENOSPC, errno.EDQUOT)}
         return {}
 
     def upload(self, step: int, serial: int) -> None:
-        """In the layout that saved it, a rank sends its own file. Nothing is sent that does not match its checksums."""
-        settings, checkpoint = self._config.checkpoint, self._shared.at(step)
-        deadline = time.monotonic() + settings.remote_timeout_seconds
+        """Sends this rank's share, when its turn has come."""
+        turns = upload_turns(serial, self._config.checkpoint)
         with self._receipt(REMOTE, serial) as receipt:
-            url, entries = upload_shares(serial).take(dist.get_rank())
-            folder = target = locate(url)
+            url, place, entries = upload_shares(serial).take(dist.get_rank())
+            if not (entries and turns.wait(place)):
+                return
+            has_failed = True
             try:
-                for name, entry in entries.items():
-                    target = folder / name
-                    if (step, name) not in self._uploaded or not target.is_file():
-                        Shard(checkpoint.folder / name, entry).verify()
-                        target.copy_from((checkpoint.folder / name).path, deadline)
-                        self._uploaded.add((step, name))
+                receipt |= self._send(self._shared.at(step), locate(url), entries)
+                has_failed = "sent" not in receipt
+            finally:
+                turns.end(failed=has_failed)
+
+    def _send(self, checkpoint: Checkpoint, folder: Location, entries: dict[str, Any]) -> Receipt:
+        seconds = self._config.checkpoint.remote_timeout_seconds
+        for name, entry in entries.items():
+            target = folder / name
+            try:
+                while_progressing(seconds, "it", partial(_send_shard, checkpoint, name, entry, target))
             except DamagedCheckpoint as error:
-                receipt["damage"] = f"found that {error}"
+                return {"damage": f"found that {error}"}
             except OSError as error:
-                receipt["error"] = _cannot("upload", target, error)
+                return {"error": _cannot("upload", target, error)}
+        return {"sent": list(entries)}
+
+
+def _send_shard(
+    checkpoint: Checkpoint, name: str, entry: dict[str, Any], target: Location, on_progress: Callable[[], None]
+) -> None:
+    """Nothing is sent that does not match its checksums."""
+    file = checkpoint.folder / name
+    try:
+        Shard(file, entry).verify(on_progress)
+    except DamagedCheckpoint:
+        if not checkpoint.is_committed():  # This node has lost the mount.
+            raise OSError(f"it does not see {checkpoint.folder}") from None
+        raise
+    target.copy_from(file.path, on_progress)
 
 
 def _cannot(verb: str, file: object, error: OSError) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from k3train.checkpoint.reader import CheckpointReader, Records, UnreadableCheck
 from k3train.config.resilience import CheckpointConfig
 from k3train.errors import InputError, K3Error, some
 from k3train.rundir import retention
-from k3train.rundir.checkpoints import LOCAL, REMOTE, SHARED, Checkpoint, DamagedCheckpoint, Tier
+from k3train.rundir.checkpoints import LOCAL, MANIFEST, REMOTE, SHARED, Checkpoint, DamagedCheckpoint, Tier
 from k3train.rundir.events import CheckpointSkipped, CheckpointUnread, CopySkipped, RemoteUnread, Resumed, Saved, Synced
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
@@ -66,6 +67,7 @@ class Resume:
     def _candidates(self, holdings: Holdings) -> Iterator[_Candidate]:
         """Best first. S3 gets only a glance until something else has failed."""
         run, found = self._link.run, []
+        run.check_mounted()  # Or it would seem to have no checkpoint.
         for checkpoint in (*Tier.local(run).folders(), *Tier.shared(run).folders()):
             if not checkpoint.is_committed():
                 self._flaws[checkpoint] = _Flaw("it has no manifest, so its save never finished", is_damage=False)
@@ -130,6 +132,9 @@ class Resume:
             load(reader := CheckpointReader(checkpoint, copies, records))
             mended = next(iter(reader.bad_copies.values()), None)
         except (DamagedCheckpoint, UnreadableCheckpoint) as error:
+            if checkpoint.tier == SHARED and not checkpoint.is_committed():  # Rank 0 has just read its manifest.
+                manifest = str(checkpoint.folder / MANIFEST)
+                raise FileNotFoundError(errno.ENOENT, "this node does not see the checkpoint", manifest) from None
             flaw = [str(error), isinstance(error, DamagedCheckpoint)]
         reports = to_first_rank([flaw, mended])
         if mended := next((mended for _, mended in reports if mended), None):
@@ -146,12 +151,12 @@ class Resume:
         return self._judge(checkpoint, [flaw]) or flaw
 
     def _judge(self, checkpoint: Checkpoint, flaws: list[_Flaw]) -> _Flaw | None:
-        """A failing file system gets a few restarts to come back before a checkpoint on it is given up."""
-        if not flaws or flaws[0].is_damage or checkpoint.tier == REMOTE:
+        """Failing storage gets a few restarts to come back before a checkpoint on it is given up."""
+        if not flaws or flaws[0].is_damage:
             return next(iter(flaws), None)
         unread = [(event.tier, event.step) for event in self._link.run.events_of(CheckpointUnread)]
         if unread.count((checkpoint.tier, checkpoint.step)) >= _TRIES_TO_READ:
-            return _Flaw(flaws[0].reason)
+            return _Flaw(flaws[0].reason, is_damage=checkpoint.tier != REMOTE)
         self._link.record(CheckpointUnread(tier=checkpoint.tier, step=checkpoint.step, reason=flaws[0].reason))
         raise OSError(flaws[0].reason)
 
@@ -168,6 +173,7 @@ class Resume:
                 f"every checkpoint of {link.run} is damaged: {'; '.join(flaw.reason for flaw in lost)}. "
                 f"Restore one, or move {' and '.join(places)} away to start from step 1."
             )
+        link.run.check_mounted()
         confirm_lease(link.run, link.attempt)
         for checkpoint, flaw in sorted(flaws.items(), key=lambda item: -item[0].step):
             link.record(CheckpointSkipped(tier=checkpoint.tier, step=checkpoint.step, reason=flaw.reason))

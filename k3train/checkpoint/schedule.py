@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from typing import NamedTuple
 
 from k3train.checkpoint.commits import Commits
@@ -48,7 +49,7 @@ class Schedule:
         self._link, self._settings = link, (settings := config.checkpoint)
         self.commits = Commits(link, config, index, self._committed)
         self._local, self._shared = self.commits.lanes[LOCAL], self.commits.lanes[SHARED]
-        self._uploads = Uploads(link, settings, self.commits.spared) if settings.remote else None
+        self._uploads = Uploads(link, settings, partial(self.commits.tidy, SHARED)) if settings.remote else None
         self._saved_at = time.time()
         self._intervals = [every for every in (settings.every_steps, settings.keep_every_steps) if every]
         self._asked = self._answering = self._put_off = self._upload_abandoned = False
@@ -83,6 +84,8 @@ class Schedule:
             return Orders(roll_back=1)
         self._asked = self._asked or (not self._answering and "save" in requests)
         if any(step % every == 0 for every in self._intervals) or self._is_time() or self._asked:
+            self._shared.wanted = True
+        if not self._link.run.is_mounted():  # A save shows whether only this node has lost it.
             self._shared.wanted = True
         if settings.local_dir and step % settings.local_every_steps == 0:
             self._local.wanted = True
@@ -149,10 +152,9 @@ class Schedule:
             if not shared.is_due():
                 time.sleep(_POLL_SECONDS)
             return self._completed(self._begin(step))
+        has_settled = hurry or self.outage or self._remote_has_settled(step)  # First: an upload's end can prune.
         tidy = self.commits.is_tidy() and not untidy and self._told_step == (self._local.step or 0)
-        done = (hurry or self.outage or self._remote_has_settled(step)) and (
-            tidy or self._since("tidying") > _TIDYING_SECONDS
-        )
+        done = has_settled and (tidy or self._since("tidying") > _TIDYING_SECONDS)
         if done or time.monotonic() - self._looked_at > _REQUEST_SECONDS:  # An upload can take an hour.
             self._looked_at = time.monotonic()
             requests = self._link.run.requests()
@@ -179,9 +181,8 @@ class Schedule:
     def _why_not_wait(self, uploads: Uploads) -> str | None:
         waited = self._since("uploading")
         lane = uploads.lane
-        timeout = self._settings.remote_timeout_seconds
-        between_tries = lane.error is not None and lane.idle.is_set()
-        if waited > timeout + _LAST_TRIES_SECONDS or (between_tries and waited > min(_LAST_TRIES_SECONDS, timeout)):
-            return lane.error or "it ran out of time"
+        patience = min(_LAST_TRIES_SECONDS, self._settings.remote_timeout_seconds)
+        if waited > patience and lane.idle.is_set() and lane.has_failed_for(patience / 60):
+            return lane.error
         is_stopping = self._stop_is_requested or (self._link.signalled() and not self._link.requeues)
         return uploads.why_not_wait(waited) if is_stopping else None

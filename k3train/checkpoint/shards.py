@@ -6,7 +6,7 @@ The manifest has the checksum of the header. So every byte is covered, and yet a
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -115,7 +115,7 @@ class Shard:
                     raise DamagedCheckpoint(f"{self._file.location} does not match its checksum, in {name}")
             yield firsts[run[0]], rows
 
-    def verify(self) -> None:
+    def verify(self, on_progress: Callable[[], None] = lambda: None) -> None:
         for name, spec in self._file.specs.items():
             for _ in self.blocks(name, 0, spec.shape[0]):
-                pass
+                on_progress()

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
+from typing import Any
 
 import torch.distributed as dist
 
-from k3train.checkpoint.agreement import Receipts, first_of
-from k3train.checkpoint.courier import upload_shares
+from k3train.checkpoint.agreement import Receipt, Receipts, first_of
+from k3train.checkpoint.courier import upload_shares, upload_turns
 from k3train.checkpoint.lane import Lane
-from k3train.checkpoint.shards import shard_name
 from k3train.config.resilience import CheckpointConfig
-from k3train.errors import K3Error
+from k3train.errors import K3Error, some
 from k3train.rundir import RunDir, retention
 from k3train.rundir.anomalies import open_anomalies
 from k3train.rundir.branches import awaited_steps
 from k3train.rundir.checkpoints import REMOTE, Checkpoint, DamagedCheckpoint
-from k3train.rundir.events import CheckpointDamaged, Failed, Finished, Saved, SaveFailed, Stopped
+from k3train.rundir.events import CheckpointDamaged, Failed, Finished, Saved, SaveFailed, Stopped, UploadUnderWay
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
-from k3train.rundir.remote import Remote
+from k3train.rundir.remote import Remote, end_upload
 from k3train.storage.deadline import in_background, within
 
 _ANSWER_SECONDS = 20.0
+_PRUNE_SECONDS = 3600.0
+_REPORT_SECONDS = 400.0
 # Once a person has asked for a stop: how long the remote folder may take over a small question, and how many of the
 # run's last uploads, or seconds if that is longer, the rest may take.
 _PROBE_SECONDS = 5.0
@@ -36,7 +41,9 @@ def _seconds_failing(run: RunDir) -> float:
     """An outage outlasts restarts and requeues, but not a person's decision to go on."""
     now = since = time.time()
     for event in run.events.backward():
-        if isinstance(event, Stopped | Failed | Finished) or (isinstance(event, Saved) and event.tier == REMOTE):
+        if isinstance(event, Stopped | Failed | Finished | UploadUnderWay):
+            break
+        if isinstance(event, Saved) and event.tier == REMOTE:
             break
         if isinstance(event, SaveFailed) and event.tier == REMOTE:
             since = event.time
@@ -48,15 +55,16 @@ def _last_upload_seconds(run: RunDir) -> float:
 
 
 class Uploads:
-    """The step of an upload under way is put in `spared`."""
+    """`on_uploaded` is called once a shared checkpoint is no longer kept for its upload."""
 
-    def __init__(self, link: Link, settings: CheckpointConfig, spared: set[int]) -> None:
+    def __init__(self, link: Link, settings: CheckpointConfig, on_uploaded: Callable[[], None]) -> None:
         assert settings.remote is not None
-        self._link, self._settings, self._spared = link, settings, spared
+        self._link, self._settings, self._on_uploaded = link, settings, on_uploaded
         self._remote, self.lane = Remote(link.run, settings.remote), Lane(_seconds_failing(link.run))
         self._order, self._serial = 0, 0
         self._ordered, self._woken = threading.Event(), threading.Event()
         self._hopeless: set[int] = set()
+        self._failed_ranks: set[int] = set()  # In the upload under way. The others send their shards.
         self._asked = self._answered = 0
         self._step: int | None = None
         self._probe: Future[None] | None = None
@@ -110,60 +118,126 @@ class Uploads:
             except (OSError, K3Error) as error:
                 self._link.record(SaveFailed(tier=REMOTE, step=self._step, reason=str(error)))
                 lane.fail(str(error))
-            finally:
-                self._spared.clear()
 
     def _level(self) -> None:
-        """The newest and those that are kept for good take turns, so that a slow link starves neither."""
-        remote, settings, turn = self._remote, self._settings, 0
-        while True:
-            within(min(_ANSWER_SECONDS, settings.remote_timeout_seconds), remote, remote.claim)
-            wanted, for_good = remote.wanted(settings)
+        remote = self._remote
+        seconds = self._settings.remote_timeout_seconds
+        for turn in itertools.count():
+            within(min(_ANSWER_SECONDS, seconds), remote, remote.claim)
+            wanted, for_good = remote.wanted(self._settings)
             if turn:
-                remote.update_marks(wanted, for_good)
-                self._prune(wanted)
-            if not (backlog := [c for c in wanted if c.step not in self._hopeless and remote.lacks(c)]):
+                within(seconds, remote, partial(remote.update_marks, wanted, for_good))
+                within(_PRUNE_SECONDS, remote, partial(self._prune, wanted))
+            checkpoint = within(seconds, remote, partial(self._choose, wanted, for_good, turn))
+            if checkpoint is None:
                 return
-            self._upload(next((c for c in backlog if turn % 2 and c.step in for_good), backlog[0]))
-            turn += 1
+            self._upload(checkpoint)
+            self._on_uploaded()
+
+    def _choose(self, wanted: list[Checkpoint], for_good: set[int], turn: int) -> Checkpoint | None:
+        """What was begun is finished. Then the newest and those kept for good take turns, so that neither starves."""
+        unfinished = self._remote.unfinished_upload()
+        if unfinished and unfinished.step not in self._hopeless:
+            return unfinished
+        backlog = [c for c in wanted if c.step not in self._hopeless and self._remote.lacks(c)]
+        return next((c for c in backlog if turn % 2 and c.step in for_good), next(iter(backlog), None))
 
     def _prune(self, wanted: list[Checkpoint]) -> None:
         run = self._link.run
         spared = [*(checkpoint.step for checkpoint in wanted), *awaited_steps(run)]
         retention.prune(self._remote.tier, self._settings, open_anomalies(run), spared)
 
+    def _upload(self, checkpoint: Checkpoint) -> None:
+        remote = self._remote
+        seconds = self._settings.remote_timeout_seconds
+        self._step = checkpoint.step
+        began = time.monotonic()
+        try:
+            within(seconds, remote, partial(remote.begin_upload, checkpoint))
+            self._send_missing_shards(checkpoint)
+        except DamagedCheckpoint as error:
+            self._give_up(checkpoint, str(error))
+            return
+        self._link.run.check_mounted()
+        confirm_lease(self._link.run, self._link.attempt)
+        within(seconds, remote, partial(remote.publish, checkpoint))
+        self._failed_ranks.clear()
+        self._note_progress()
+        size = checkpoint.summary()["bytes"] or 0
+        self._last_upload_seconds = time.monotonic() - began
+        self._link.record(Saved(tier=REMOTE, step=checkpoint.step, bytes=size, seconds=self._last_upload_seconds))
+
     def _give_up(self, checkpoint: Checkpoint, damage: str) -> None:
+        self._link.run.check_mounted()
         self._hopeless.add(checkpoint.step)
+        end_upload(checkpoint)
         if checkpoint.is_committed():  # Otherwise it was pruned before the upload began.
             self._link.record(CheckpointDamaged(step=checkpoint.step, reason=damage))
 
-    def _upload(self, checkpoint: Checkpoint) -> None:
-        step = self._step = checkpoint.step
-        self._spared.add(step)
+    def _note_progress(self) -> None:
+        """A slow link or a long backlog is no outage."""
+        self.lane.forget_failures()
+        self.lane.begin()
+
+    def _missing_shards(self, checkpoint: Checkpoint) -> list[str]:
+        ask = partial(self._remote.missing_shards, checkpoint)
+        return within(self._settings.remote_timeout_seconds, self._remote, ask)
+
+    def _send_missing_shards(self, checkpoint: Checkpoint) -> None:
+        """Raises unless all shards are there afterwards. Those that have arrived are not sent again."""
+        if not (names := self._missing_shards(checkpoint)):
+            return
+        receipts = self._have_ranks_send(checkpoint, names)
+        if damage := first_of(receipts, "damage"):
+            raise DamagedCheckpoint(damage)
+        failure = first_of(receipts, "error")
+        self._failed_ranks |= {rank for rank, receipt in receipts.items() if "error" in receipt}
         try:
-            entries, names, ranks = checkpoint.manifest()["files"], checkpoint.shard_names(), dist.get_world_size()
-        except DamagedCheckpoint as error:
-            return self._give_up(checkpoint, f"rank 0 on {self._link.node} found that {error}")
+            missing = set(self._missing_shards(checkpoint))
+        except OSError as error:
+            raise OSError(failure or str(error)) from None
+        if len(missing) < len(names):
+            self._note_progress()
+        if missing:
+            self._failed_ranks |= {rank for rank, receipt in receipts.items() if missing & {*receipt.get("sent", ())}}
+            raise OSError(failure or f"{self._remote} lacks {some(sorted(missing))}, which a node has sent there")
+
+    def _have_ranks_send(self, checkpoint: Checkpoint, names: list[str]) -> dict[int, Receipt]:
+        """Each rank gives its receipt in time, since it gives up by itself when it makes no progress."""
+        ranks = range(dist.get_world_size())
+        if len(self._failed_ranks) == len(ranks):
+            self._failed_ranks.clear()
+        senders = _in_turn([rank for rank in ranks if rank not in self._failed_ranks], self._settings.remote_ranks)
+        entries = checkpoint.manifest()["files"]
+        folder = str(self._remote.tier.at(checkpoint.step).folder)
+        shares: dict[int, tuple[str, int, dict[str, Any]]] = {rank: (folder, 0, {}) for rank in ranks}
+        for place, rank in enumerate(senders):
+            shares[rank] = folder, place, {name: entries[name] for name in names[place :: len(senders)]}
+
         self._serial += 1
-        folder = self._remote.tier.at(step).folder
-        shares = {r: [str(folder), {name: entries[name] for name in names[r::ranks]}] for r in range(ranks)}
         upload_shares(self._serial).fill(shares)
         self._ordered.clear()
-        self._order = step
+        self._order = checkpoint.step
         self._ordered.wait()
-        began, seconds = time.monotonic(), self._settings.remote_timeout_seconds
-        receipts = Receipts(REMOTE, self._serial).collect(seconds)
-        if damage := first_of(receipts, "damage"):
-            return self._give_up(checkpoint, damage)
-        if late := [rank for rank in range(ranks) if rank not in receipts]:
-            target = folder / shard_name(late[0])
-            raise TimeoutError(f"rank {late[0]} has not uploaded {target} after {seconds:g} s")
-        if failure := first_of(receipts, "error"):
-            raise OSError(failure)
-        confirm_lease(self._link.run, self._link.attempt)
-        within(seconds, self._remote, lambda: self._remote.publish(checkpoint))
-        self._spared.discard(step)
-        self.lane.forget_failures()  # A long backlog is no outage.
-        size = checkpoint.summary()["bytes"] or 0
-        self._last_upload_seconds = time.monotonic() - began
-        self._link.record(Saved(tier=REMOTE, step=step, bytes=size, seconds=self._last_upload_seconds))
+        turns = upload_turns(self._serial, self._settings)
+        shards = len(checkpoint.shard_names())
+
+        # By then an upload that stalled from the start has failed.
+        report_at = time.monotonic() + 1.5 * min(self._settings.remote_timeout_seconds, _REPORT_SECONDS)
+
+        def report() -> None:
+            nonlocal report_at
+            if time.monotonic() > report_at and (ended := turns.ended()) >= 0:
+                report_at = time.monotonic() + _REPORT_SECONDS
+                sent = shards - len(names) + ended * len(names) // min(len(names), len(senders))
+                self._link.record(UploadUnderWay(step=checkpoint.step, sent=sent, shards=shards))
+
+        receipts = Receipts(REMOTE, self._serial).collect(report)
+        turns.forget()
+        return receipts
+
+
+def _in_turn(ranks: list[int], at_once: int) -> list[int]:
+    """An order in which those that send together are spread evenly over the job, and so over its nodes."""
+    stride = -(-len(ranks) // at_once)
+    return [rank for first in range(stride) for rank in ranks[first::stride]]

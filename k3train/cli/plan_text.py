@@ -161,6 +161,8 @@ def _details(plan: Values, layout: Values) -> list[str]:
         "Local disk": f"{amount(layout['local_disk_bytes'], 'B')} a node, if checkpoint.local_dir is set",
         "Checkpoint": f"{whole}, or {each} a node. A save stalls the step for {_time(saving['stall_seconds'])}, "
         f"and is written in {written} at {assumed['storage_bandwidth']:g} GB/s",
+        "Uploads": f"checkpoint.remote needs {saving['upload_gbit_per_second']:.3g} Gbit/s to get every save, and "
+        f"{saving['daily_upload_gbit_per_second']:.3g} Gbit/s for one a day",
         "Goodput": f"{saving['goodput']:.1%} at the best interval, {_time(saving['best_every_seconds'])} "
         f"(checkpoint.every_steps={saving['best_every_steps']}){configured}. That is with a fault every "
         f"{_time(saving['seconds_between_faults'])}, and {_time(assumed['restart_seconds'])} to restart",

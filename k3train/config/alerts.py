@@ -26,6 +26,7 @@ class AlertsConfig(Section):
     webhook: Line | None = None
     topics: Annotated[tuple[Topic, ...], BeforeValidator(listed)] = ("failure", "stall", "spike", "finish")
     stall_minutes: PositiveReal = 15.0
+    storage_minutes: PositiveReal = 2.0
 
     @model_validator(mode="before")
     @classmethod

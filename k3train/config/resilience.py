@@ -11,12 +11,15 @@ from k3train.config.fields import AnyPath, Count, Line, Positive, PositiveReal, 
 from k3train.storage import locate
 
 SPIKE_WINDOW = 64  # The steps that a loss is judged by. A spike that lasts as long is a divergence.
+_LOST_MOUNT_SECONDS = 30.0
 
 
 def _on_each_node(value: str) -> str:
     """A path that begins with a variable, such as $SLURM_TMPDIR, is for each node to expand."""
     if "://" in value:
-        raise ValueError("must be a folder on each node, such as /dev/shm/k3, not a URL. For S3, set checkpoint.remote")
+        raise ValueError(
+            "must be a folder on each node, such as /dev/shm/k3-$USER, not a URL. For S3, set checkpoint.remote"
+        )
     return value if value.startswith("$") else str(locate(value))
 
 
@@ -35,7 +38,8 @@ class CheckpointConfig(Section):
     local_dir: Annotated[Line, AfterValidator(_on_each_node)] | None = None
     local_every_steps: Positive = 5
     remote: Annotated[AnyPath, AfterValidator(_has_bucket)] | None = None
-    remote_timeout_seconds: PositiveReal = 3600.0
+    remote_ranks: Positive = 64
+    remote_timeout_seconds: PositiveReal = 300.0
     remote_outage_minutes: PositiveReal | None = 1440.0
 
 
@@ -43,6 +47,7 @@ class ResilienceConfig(Section):
     hang_timeout_seconds: PositiveReal = 600.0
     start_timeout_seconds: PositiveReal = 1800.0
     save_timeout_seconds: PositiveReal = 1800.0
+    link_timeout_seconds: Real = 240.0
     max_restarts_without_progress: Count = 5
     preflight: bool = True
     timing_every_steps: Count = 5
@@ -54,6 +59,11 @@ class ResilienceConfig(Section):
     rollback_margin_steps: Count = 0
     guard_weights: bool = True
     compare_every_steps: Count = 100
+
+    @property
+    def lost_mount_seconds(self) -> float:
+        """How long a node may be the only one without the run directory before it is replaced."""
+        return min(_LOST_MOUNT_SECONDS, self.hang_timeout_seconds)
 
     @model_validator(mode="after")
     def _can_find_slow_hosts(self) -> Self:

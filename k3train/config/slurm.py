@@ -82,6 +82,7 @@ class SlurmConfig(Section):
     options: Annotated[dict[str, Line], BeforeValidator(_options)] = {}  # noqa: RUF012
     srun_options: Annotated[dict[str, Line], BeforeValidator(_options)] = {}  # noqa: RUF012
     python: Line | None = None
+    watchdog: bool = True
 
     @field_validator("setup")
     @classmethod

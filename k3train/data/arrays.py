@@ -166,7 +166,8 @@ class ArrayReader:
             try:
                 data = self._read(file, first * size, count * size)
             except FileNotFoundError:
-                raise InputError(f"the dataset shard {file} is missing. Restore it or prepare it again.") from None
+                message = f"the dataset shard {file} is missing. Restore it or prepare it again."
+                raise InputError(message, missing=file) from None
             for at in range(0, count * size, size):
                 payload, crc = data[at : at + size - CRC_BYTES], data[at + size - CRC_BYTES : at + size]
                 if len(crc) < CRC_BYTES or google_crc32c.value(payload) != int.from_bytes(crc, "little"):

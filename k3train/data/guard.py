@@ -50,6 +50,7 @@ class Guard:
             if self._is_intact(shard):
                 self._checked_bytes += shard.size()
                 return
+        self.check_manifest()
         raise self._changed(f"its shard {shard} is damaged or was overwritten")
 
     def check_manifest(self) -> None:
@@ -60,11 +61,13 @@ class Guard:
             if stamp and stamp == self._trusted.get(file.path):
                 return
             found = Manifest.read(self._folder).fingerprint
-        except (FileNotFoundError, NotADirectoryError, InputError):
-            raise self._changed(f"its {MANIFEST} is missing or damaged") from None
+        except (FileNotFoundError, NotADirectoryError):
+            raise self._changed(f"its {MANIFEST} is missing", missing=file) from None
+        except InputError as error:
+            raise self._changed(f"its {MANIFEST} is missing or damaged", missing=error.missing) from None
         if found != self._fingerprint:
             raise self._changed(f"its fingerprint was {self._fingerprint[:8]}, and is now {found[:8]}")
         self._trusted[file.path] = stamp
 
-    def _changed(self, finding: str) -> InputError:
-        return InputError(f"the dataset {self._folder} has changed while it was in use: {finding}")
+    def _changed(self, finding: str, missing: object = None) -> InputError:
+        return InputError(f"the dataset {self._folder} has changed while it was in use: {finding}", missing=missing)

@@ -147,7 +147,8 @@ class Manifest:
             else:
                 found = "does not exist, or is empty"
             raise InputError(
-                f"{folder} {found}. Make a dataset with: k3 data prepare INPUT... --out DIR --tokenizer NAME"
+                f"{folder} {found}. Make a dataset with: k3 data prepare INPUT... --out DIR --tokenizer NAME",
+                missing=file,
             )
         value = file.read_json()
         if value.pop("format", None) != FORMAT:

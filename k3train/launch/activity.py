@@ -71,6 +71,8 @@ def _state(run: RunDir, attempt: Attempt | None, job: Job | None, slurm: JobStat
     if job and (attempt is None or attempt.state == "requeued"):
         if slurm is None or not slurm.is_over:
             return "queued", None if slurm else "Slurm cannot be asked from here"
+        if attempt and slurm.has_failed and not run.requested("stop"):
+            return "failed", f"job {job.id} ended ({slurm.state}) instead of starting again; see k3 logs"
         if attempt or run.requested("stop") or slurm.state == "CANCELLED":
             return "stopped", "its job was cancelled in the queue"
         return "failed", f"job {job.id} ended before the trainer started; see k3 logs"

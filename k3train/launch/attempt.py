@@ -38,6 +38,7 @@ class Attempts:
         self._run.create()
         self._lease = Lease(self._run, job_is_over, placement.job, placement.restarts)
         self._first = self._lease.number
+        self.is_all_told = False  # Whether MLflow and the webhook have the end.
         self._console: Console | None = None
         self._observers = Observers(config, submitted=placement.job is not None)
         self._earlier_config = self._run.config_file.read_bytes() if self._run.config_file.exists() else None
@@ -106,12 +107,13 @@ class Attempts:
         self._observers.start(self.number)
 
     def end(self, state: str, reason: str | None) -> None:
+        """It may be called again, with an end that has turned out otherwise."""
         step = 0
         with suppress(OSError, InputError):
             step = newest_step(self._run) or 0
         self.record(ENDINGS[state](step=step, reason=reason))
         with suppress(OSError):
             self._lease.release(state, reason)
-        self._observers.end(self.number, state, self.record)
+        self.is_all_told = self._observers.end(self.number, state, self.record)
         if self._console:
             self._console.close()

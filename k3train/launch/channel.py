@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import socket
@@ -17,7 +18,10 @@ from k3train.rundir.events import Event, from_entry
 Message = dict[str, Any]
 # How an agent finds its supervisor. It is in the environment because a command line is there for all to see.
 INVITATION = "K3_SUPERVISOR"
+SENTINEL = "sentinel"  # What the name of each begins with.
 HEARTBEAT_SECONDS = 1.0
+_DIAL_SECONDS = 5.0
+_UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 _DEAD_PEER_SECONDS = 60
 _BLOCK = 1 << 20
 
@@ -35,6 +39,7 @@ class Channel:
         self._sent_at = 0.0
         self._unconfirmed: Call | None = None
         self.closed = False
+        self.is_cut = False  # Whether the network has ended it, so that the other end may still be there.
         self._use(connection)
 
     def _use(self, connection: socket.socket) -> None:
@@ -44,10 +49,10 @@ class Channel:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _DEAD_PEER_SECONDS)
 
     @classmethod
-    def to_supervisor(cls, name: str, invitation: Message) -> Channel:
+    def to_supervisor(cls, name: str, invitation: Message, seconds: float = _DEAD_PEER_SECONDS) -> Channel:
         """Does not wait for the supervisor. Nothing is received until that has proved the token too."""
         server = invitation["host"], invitation["port"]
-        call = Call(server, invitation["token"], _DEAD_PEER_SECONDS, _line("hello", name=name))
+        call = Call(server, invitation["token"], seconds, _line("hello", name=name))
         channel = cls(call.connection)
         channel._unconfirmed = call
         return channel
@@ -64,7 +69,8 @@ class Channel:
         with self._lock:
             try:
                 self._socket.sendall(_line(type, **fields))
-            except OSError:
+            except OSError as error:
+                self.is_cut |= error.errno in _UNREACHABLE
                 self._stop_sending()
             self._sent_at = time.monotonic()
 
@@ -90,10 +96,18 @@ class Channel:
             data = self._socket.recv(_BLOCK)
             *lines, self._unread = (self._unread + data).split(b"\n")
             messages = [json.loads(line) for line in lines]
-        except (OSError, ValueError, RecursionError):
+        except (OSError, ValueError, RecursionError) as error:
+            self.is_cut |= getattr(error, "errno", None) in _UNREACHABLE
             data, messages = b"", []
         if not data:
             self.close()
+        return messages
+
+    def await_messages(self) -> list[Message]:
+        """The next that come. There are none if it closes first."""
+        messages: list[Message] = []
+        while not (messages or self.closed):
+            messages = self.receive(HEARTBEAT_SECONDS)
         return messages
 
     def _confirm(self, call: Call) -> None:
@@ -107,6 +121,17 @@ class Channel:
     def close(self) -> None:
         self.closed = True
         self._socket.close()
+
+
+def dial(name: str, invitation: Message) -> Channel | None:
+    """One try to reach the supervisor again. Raises `ConnectionRefusedError` if its host answers that it is gone."""
+    try:
+        return Channel.to_supervisor(name, invitation, _DIAL_SECONDS)
+    except ConnectionRefusedError:
+        raise
+    except OSError:
+        time.sleep(HEARTBEAT_SECONDS)
+        return None
 
 
 def readable(sources: Iterable[Any], seconds: float) -> list[Any]:

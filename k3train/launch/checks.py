@@ -90,16 +90,20 @@ def _check_remote(remote: Remote, own: dict[str, Any] | None, intent: Intent) ->
 
     def ask() -> dict[str, Any] | None:
         if intent == Intent.ADOPT:
-            return newest_state(remote.check_adoptable().committed())
-        remote.check_owner()
-        folders = remote.tier.committed()  # Unlike a missing object, a missing bucket is an error here.
-        return own or newest_state(folders)
+            state = newest_state(remote.check_adoptable().committed())
+        else:
+            remote.check_owner()
+            folders = remote.tier.committed()  # Unlike a missing object, a missing bucket is an error here.
+            state = own or newest_state(folders)
+        remote.check_writable()
+        return state
 
     try:
         return within(_ANSWER_SECONDS, remote, ask)
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(
-            f"checkpoint.remote={remote} cannot be used. Check the bucket and the credentials: {error}"
+            f"checkpoint.remote={remote} cannot be used. Check the bucket, and that the credentials are current "
+            f"and may read, write and delete there: {error}"
         ) from None
     except OSError as error:
         if intent == Intent.ADOPT:
@@ -132,6 +136,7 @@ def idle_settings(config: Config) -> list[str]:
         "train.mtp_loss_weight": not config.model.num_nextn_predict_layers
         and "without model.num_nextn_predict_layers=1",
         "checkpoint.local_every_steps": not config.checkpoint.local_dir and "without checkpoint.local_dir",
+        "checkpoint.remote_ranks": not config.checkpoint.remote and "without checkpoint.remote",
         "checkpoint.remote_timeout_seconds": not config.checkpoint.remote and "without checkpoint.remote",
         "checkpoint.remote_outage_minutes": not config.checkpoint.remote and "without checkpoint.remote",
         "parallel.balanced_experts": parallel.balanced_experts and parallel.ep == 1 and "without parallel.ep",

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from k3train.config.slurm import SlurmConfig
 from k3train.errors import InputError, K3Error
 from k3train.launch.activity import ACTIVE, Activity, activity, quick_activity
 from k3train.launch.slurm.scheduler import cancel
+from k3train.launch.slurm.watchdog_job import WatchdogJob
 from k3train.launch.status import status
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import Tier
@@ -137,6 +139,7 @@ def _cancel_waiting_job(run: RunDir, now: Activity) -> bool:
         return True
     with suppress(K3Error, *UNREADABLE):
         if job := current_job(run, now.attempt):
+            WatchdogJob(run, SlurmConfig(), job.id).cancel()
             cancel(job.id)
             return True
     return False

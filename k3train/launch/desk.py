@@ -19,7 +19,7 @@ from k3train.launch.fleet import Fleet
 from k3train.launch.policy import Fault, Seen, root_cause
 from k3train.launch.stacks import Stack
 from k3train.rundir import RunDir, bad_nodes
-from k3train.rundir.events import NodeExcluded, NodeReadmitted, SlowHostFound, StacksSaved
+from k3train.rundir.events import NodeCannotSave, NodeExcluded, NodeReadmitted, SlowHostFound, StacksSaved
 from k3train.storage.deadline import in_background
 
 _LOOK_SECONDS, _ANSWER_SECONDS = 0.5, 15.0
@@ -62,6 +62,9 @@ class Desk:
         self._by_hand: Records | None = None
         self._leaving: dict[str, str] = {}  # With the reason.
         self._sent_away: set[str] = set()
+        self._lost_mount_seconds = config.resilience.lost_mount_seconds
+        self._unmounted_since: float | None = None
+        self.stop_is_requested = False
         self.swap: str | None = None  # Why the ranks have been told to save and leave.
 
     def attend(self, message: Message) -> None:
@@ -70,6 +73,8 @@ class Desk:
             self._answers.append(message)
         elif isinstance(event := event_in(message), SlowHostFound) and event.swap:
             self._take_slow_host(event)
+        elif isinstance(event, NodeCannotSave) and self._submitted and self._fleet.is_working(event.node):
+            self._fleet.expel(event.node, f"{event.reason}, while other nodes can. It may have lost a mount")
         if self._files and census.HANG not in self._files and not self._is_waiting():
             self._conclude()
         if time.monotonic() - self._looked_at > _LOOK_SECONDS:
@@ -92,10 +97,16 @@ class Desk:
                 if records is not None:
                     self._take_exclusions(records)
         self._look = self._look or in_background(self._read_requests)
+        if (since := self._unmounted_since) and time.monotonic() - since > self._lost_mount_seconds:
+            self._fleet.tell_sentinels("unmounted")
         self._begin_swap()
 
     def _read_requests(self) -> tuple[bool, Records | None, int]:
-        names = {census.REQUEST, bad_nodes.REQUEST} & set(self._run.requests())
+        self._unmounted_since = None if self._run.is_mounted() else self._unmounted_since or time.monotonic()
+        self._run.check_mounted()
+        requests = self._run.requests()
+        self.stop_is_requested = "stop" in requests
+        names = {census.REQUEST, bad_nodes.REQUEST} & set(requests)
         for name in names:
             with suppress(OSError):  # A colleague's, who withdraws it.
                 self._run.withdraw(name)

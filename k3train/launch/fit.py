@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import suppress
 from dataclasses import replace
 
 from k3train.config import Config
 from k3train.errors import InputError
-from k3train.launch.slurm.resources import memory_asked_for
-from k3train.launch.slurm.scheduler import node_descriptions
+from k3train.launch.slurm.environment import partition_of
+from k3train.launch.slurm.resources import NodeRequest
+from k3train.launch.slurm.scheduler import node_kinds
 from k3train.orchestrator.origin import read_held_origin
 from k3train.planner.counts import MEDIA_SHARE
-from k3train.planner.fit import loads
+from k3train.planner.fit import PROCESS_BYTES, loads
 from k3train.planner.hardware import GIB, KINDS, hardware_of, kinds_named
 from k3train.planner.layout import world_size
 from k3train.planner.trace.sizes import Conditions
 
+# On a CPU: a rank's Python and torch; the agent, the supervisor and its observers; and the heap, which never shrinks.
+_CPU_PROCESS_BYTES = GIB
+_LAUNCHER_BYTES = 2 * GIB
+_CPU_PEAK_RATIO = 2
 _PHASES = {
     "sampling": " while it samples (the cache grows with rl.prompts, rl.answers and data.seq_len)",
     "teacher": " while a teacher's shards are beside the student's",
@@ -37,6 +43,21 @@ def conditions_of(config: Config, media_share: float = MEDIA_SHARE) -> Condition
     return replace(Conditions.of(config, media_share), teachers=tuple(sizes))
 
 
+def node_bytes(config: Config, ranks_per_node: int) -> float:
+    """The memory that a node's processes need. A job without GPUs has its tensors there too."""
+    every = list(loads(config, conditions_of(config)))
+    if config.train.device != "cpu":
+        return max(sum(load.host().values()) for load in every) * ranks_per_node
+    rank = max(sum(load.host().values()) - PROCESS_BYTES + _CPU_PEAK_RATIO * load.usage.peak for load in every)
+    return (rank + _CPU_PROCESS_BYTES) * ranks_per_node + _LAUNCHER_BYTES
+
+
+def node_request(config: Config, gpus: int, ranks_per_node: int) -> NodeRequest:
+    kinds = node_kinds(partition_of(config.slurm))
+    needed = functools.cache(functools.partial(node_bytes, config, ranks_per_node))
+    return NodeRequest(config.slurm.resolved(), gpus, ranks_per_node, kinds, needed)
+
+
 def check_fit(config: Config, ranks_per_node: int, gpu: str | None = None) -> list[str]:
     """Gives warnings. Where the job might get one of several kinds of GPU, it is judged by the largest."""
     if gpu:
@@ -45,8 +66,9 @@ def check_fit(config: Config, ranks_per_node: int, gpu: str | None = None) -> li
         return []
     if config.draft.tune:
         return ["the memory of draft.tune=true is not checked here. k3 plan CONFIG --rehearse measures it"]
-    nodes = node_descriptions(config.slurm.partition)
-    offered = [kinds_named(text) for text, _ in nodes if "gpu" in text]
+    gpus = config.slurm.gres_gpus or config.slurm.gpus_per_node or ranks_per_node
+    request = node_request(config, gpus, ranks_per_node)
+    offered = [kinds_named(kind.description) for kind in request.kinds if "gpu" in kind.description]
     kinds = (
         {gpu.lower()}
         if gpu
@@ -67,8 +89,7 @@ def check_fit(config: Config, ranks_per_node: int, gpu: str | None = None) -> li
     insist = "To submit it anyway, add --force."
     if fullest.usage.peak > hardware.memory_gib * GIB:
         raise InputError(f"{needs}, but {has}. {search}. {insist}")
-    gpus = config.slurm.gres_gpus or config.slurm.gpus_per_node or ranks_per_node
-    allowed = memory_asked_for(config.slurm, gpus, ranks_per_node, nodes)
+    allowed = request.memory()
     if GIB < allowed < host:  # A site that does not schedule memory declares 1 MiB.
         short = f"the job needs {host / GIB:,.0f} GiB of a node's memory, but has {allowed / GIB:,.0f} GiB"
         raise InputError(f"{short}. If a node has more, ask for it with slurm.options.mem; or {search}. {insist}")

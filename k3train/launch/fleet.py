@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 
 from k3train.config import Config
 from k3train.config.saving import as_message
-from k3train.launch.channel import AwakeClock, Message
+from k3train.launch.channel import SENTINEL, AwakeClock, Message
 from k3train.launch.children import require_connections
 from k3train.launch.hosts import Hosts
 from k3train.launch.policy import Class, Fault, Job, Seen, classify, root_cause
@@ -33,6 +33,7 @@ class _State(Enum):
     READY = auto()
     WORKING = auto()
     HALTING = auto()
+    CHECKING = auto()
     UNFIT = auto()
 
 
@@ -47,21 +48,26 @@ class _Node:
     store: tuple[str, int] = ("", 0)  # Where it would serve rank 0's store.
     route: Route = ()
     alone: bool = False  # Whether it was started again in a step of its own.
+    silence: str | None = None  # While it is cut off and may come back, what is said of it if it does not.
 
 
 class Fleet:
     """`on_news` gets the events and stacks of ranks and the signals of agents, and an empty message at every poll.
 
     Polls come as often as messages, so only the sweep, which goes by the clock, may look at every node.
+    A node that is cut off has `link_timeout` seconds to come back.
     """
 
-    def __init__(self, config: Config, hosts: Hosts, logs: Path, on_news: Callable[[Message], None]) -> None:
+    def __init__(
+        self, config: Config, hosts: Hosts, logs: Path, on_news: Callable[[Message], None], link_timeout: float = 0.0
+    ) -> None:
         require_connections(len(hosts.names), "the supervisor", "agents")
         self._settings, self._hosts, self._logs, self._on_news = config.resilience, hosts, logs, on_news
         self._board = Switchboard(private=hosts.private, hosts=hosts.known_hosts())
         self._clock = AwakeClock()
         self.invitation = self._board.invitation
-        requeues = hosts.job() is not None
+        self.link_timeout = link_timeout
+        self.is_submitted = requeues = hosts.job() is not None
         self._setup = {
             "config": as_message(config),
             "ranks": hosts.ranks,
@@ -73,6 +79,7 @@ class Fleet:
         self._team = team_size(config.parallel, hosts.ranks) if requeues else 1
         self._slots: list[_Node] = []
         self._statuses: dict[str, int] = {}  # Of the nodes whose ranks have all left by themselves.
+        self._answers: dict[str, Message] = {}  # To the check under way.
         self._to_start: list[_Node] = []
         self._swept_at = self._clock()
         self._faults: list[Fault] = []
@@ -121,6 +128,22 @@ class Fleet:
                 break
             self.poll()
         return self.take_faults()
+
+    def ready(self) -> list[str]:
+        return [node.name for node in self._in(_State.READY)]
+
+    def store_of(self, name: str) -> tuple[str, int]:
+        return self._nodes[name].store
+
+    def check(self, orders: Mapping[str, Message], give_up: Callable[[], bool]) -> dict[str, Message]:
+        """Has each of these ready nodes run a check. Gives the answers of those that are ready again."""
+        self._answers = {name: {} for name in orders}
+        for name, order in orders.items():
+            self._put(self._nodes[name], _State.CHECKING)
+            self._board.send(name, "check", **order)
+        while self._count[_State.CHECKING] and not give_up():
+            self.poll()
+        return {name: answer for name, answer in self._answers.items() if "passed" in answer}
 
     def take_faults(self) -> list[Fault]:
         faults, self._faults = self._faults, []
@@ -189,9 +212,19 @@ class Fleet:
     def expel(self, name: str, message: str) -> None:
         self._condemn(self._nodes[name], Fault(Seen.DEAD, message))
 
+    def reject(self, name: str, message: str) -> None:
+        """For a node that has failed a check."""
+        self._condemn(self._nodes[name], Fault(Seen.UNFIT, message))
+
+    def tell_sentinels(self, type: str) -> None:
+        for name in self._board.callers():
+            if name.startswith(f"{SENTINEL} "):
+                self._board.send(name, type)
+
     def readmit(self, name: str) -> None:
         node = self._nodes[name]
         node.starts, node.connected, node.heard = 1, False, self._clock()
+        node.silence = None
         self._board.hang_up(name)
         self._put(node, _State.STARTING)
         self._to_start.append(node)
@@ -216,12 +249,15 @@ class Fleet:
     def _sweep(self, now: float) -> None:
         silence = min(max(self._settings.hang_timeout_seconds, _SILENCE_SECONDS[0]), _SILENCE_SECONDS[1])
         starting = self._in(_State.STARTING)
-        for node in self._in(_State.READY, _State.WORKING, _State.HALTING):
+        for node in self._in(_State.READY, _State.WORKING, _State.HALTING, _State.CHECKING):
             if now - node.heard > silence:
                 self._lose(node, f"has not been heard from for {silence:g} s", silent=True)
         for node in starting:
             status = None if node.connected else self._hosts.exit_status(node.name)
-            if now - node.heard > self._settings.start_timeout_seconds:
+            if node.silence and status is None:
+                if now - node.heard > self.link_timeout:
+                    self._condemn(node, Fault(Seen.DEAD, node.silence))
+            elif now - node.heard > self._settings.start_timeout_seconds:
                 self._lose(node, f"has not started in {self._settings.start_timeout_seconds:g} s", silent=True)
             elif status is not None and status > 0 and node.alone:
                 self._condemn(node, Fault(node.ending, "cannot be started"))
@@ -241,17 +277,23 @@ class Fleet:
             self._board.send(node.name, "end", status=1)
         elif kind == "hello":
             node.connected = True
+            node.silence = None
             self._board.send(node.name, "setup", **self._setup)
             if self._signal:
                 self._board.send(node.name, "signal", number=self._signal)
+        elif kind == "unseen" and node.state == _State.CHECKING:
+            self._answers[node.name]["unseen"] = message["paths"]
         elif kind == "ready":
+            if node.state == _State.CHECKING:
+                self._answers[node.name]["passed"] = message["passed"]
             self._put(node, _State.READY)
             node.store, node.route = (message["host"], message["port"]), tuple(message["route"])
             node.starts, node.ending = 0, Seen.DEAD
         elif kind == "done":
             self._statuses[node.name] = message["status"]
         elif kind == "gone":
-            self._lose(node, "has lost its agent")
+            is_cut = message["is_cut"]
+            self._lose(node, "has been cut off" if is_cut else "has lost its agent", silent=is_cut)
         elif kind == "fault" and message["fault"]["seen"] == Seen.UNFIT:
             self._condemn(node, Fault(**message["fault"]))
         elif kind == "fault":
@@ -274,6 +316,8 @@ class Fleet:
             self.retire(node.name)
 
     def _lose(self, node: _Node, message: str, *, silent: bool = False) -> None:
+        may_come_back = silent and node.state != _State.STARTING and self.link_timeout > 0
+        node.silence = None
         self._note(node, message)
         self._board.hang_up(node.name)
         self._put(node, _State.STARTING)
@@ -281,10 +325,14 @@ class Fleet:
         if self._hosts.may_start_again(node.name, silent=silent) and node.starts < _STARTS:
             node.starts = max(node.starts, 1) + 1
             self._to_start.append(node)
+        elif may_come_back:
+            node.silence = message
+            self._on_news({"type": "awaited", "name": node.name, "reason": message})
         else:
             self._condemn(node, Fault(node.ending, message))
 
-    def close(self, status: int) -> None:
-        self._board.send_to_all("end", status=status)
+    def close(self, status: int, drop: str | None = None) -> None:
+        """`drop` names the folder in ``checkpoint.local_dir`` that the nodes are to delete."""
+        self._board.send_to_all("end", status=status, drop=drop)
         self._hosts.close(wait=not self._count[_State.STARTING])
         self._board.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from k3train.data.prepare.encode import Encoded
 from k3train.data.tokenizer import END_OF_MESSAGE, Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.launch.compile_caches import use_local_caches
+from k3train.launch.threads import default_to_fitting_threads
 from k3train.monitoring.wording import amount
 from k3train.orchestrator.origin import Origin
 from k3train.planner.counts import parameters
@@ -139,6 +141,8 @@ class Source:
             )
 
     def _generate(self, prompt: Encoded, sampling: dict[str, Any], take: Callable[[int], None]) -> Generation:
+        if "torch" not in sys.modules:
+            default_to_fitting_threads(self._model, 1)
         use_local_caches()  # torch has Triton kernels of its own.
 
         import torch

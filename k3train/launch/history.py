@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from k3train.launch.policy import Class, Fault, Seen, Strike
 from k3train.rundir import RunDir
-from k3train.rundir.events import Event, Faulted, Signalled, Start, TimedOut
+from k3train.rundir.events import Event, Faulted, PreemptedWithGrace, Signalled, Start, TimedOut
 from k3train.rundir.lease import latest_attempt
 
 
@@ -31,6 +31,10 @@ def strikes(run: RunDir, job: str | None) -> list[Strike]:
         elif fault.counts:
             found.append(Strike(fault.fault_class, fault.message, fault.node, fault.step, fault.checkpoint_step))
     return found
+
+
+def was_preempted_with_grace(run: RunDir, job: str | None) -> bool:
+    return any(isinstance(event, PreemptedWithGrace) for event in _events_of(run, job))
 
 
 def unexplained_end(run: RunDir, job: str | None) -> list[Fault]:

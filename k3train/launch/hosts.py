@@ -14,6 +14,7 @@ from k3train.launch.channel import INVITATION, Message
 from k3train.launch.children import spawn
 from k3train.launch.placement import Placement, slurm_nodes
 from k3train.launch.policy import Job
+from k3train.launch.slurm.scheduler import JobState
 
 _GOODBYE_SECONDS = 5
 
@@ -57,6 +58,19 @@ class Hosts:
     def job(self) -> Job | None:
         """Nothing, unless k3train submitted the job."""
         return None
+
+    def state(self) -> JobState | None:
+        """All that Slurm says of a job that k3train submitted."""
+        return None
+
+    def requeue(self) -> None:
+        """Raises `K3Error` if Slurm refuses, or does not answer."""
+
+    def arm_watchdog(self) -> None:
+        """Has the job's watchdog wait for the job's end, off the run's bad nodes."""
+
+    def leave(self, *, is_all_told: bool, was_preempted: bool) -> None:
+        """The last call of a job that is not to start again. Unless `is_all_told`, its watchdog tries once more."""
 
     def on_termination(self, job: Job | None) -> None:
         """At SIGTERM."""

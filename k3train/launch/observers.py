@@ -29,9 +29,14 @@ _PATIENCE_SECONDS = {
 
 
 def check_observers(config: Config) -> None:
-    """Refuses a start whose MLflow or webhook is named by a variable that is not set."""
+    """Refuses a start whose MLflow or webhook is named by a variable that is not set, or cannot work."""
     if config.mlflow.enabled:
-        config.mlflow.resolved_uri()
+        uri = config.mlflow.resolved_uri() or os.environ.get(TRACKING_VARIABLE, "")
+        if uri.startswith("databricks") and not (name := config.mlflow.experiment).startswith("/"):
+            raise InputError(
+                f"on Databricks an experiment is named by its path, and mlflow.experiment={name} is none. "
+                f"Set mlflow.experiment=/Users/YOUR-ADDRESS/{name} or /Shared/{name}."
+            )
     if config.alerts.wanted and is_deferred(config.alerts.webhook or ""):
         config.alerts.url()
 
@@ -78,8 +83,8 @@ class Observers:
                 [*command, *arguments], stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
             )
 
-    def end(self, attempt: int, state: str, record: Callable[[Event], None]) -> None:
-        """Once the journal and the lease have the end. A job that fails before its ranks start is told of too."""
+    def end(self, attempt: int, state: str, record: Callable[[Event], None]) -> bool:
+        """Waits for them to tell of the end, and gives whether they have. The journal and the lease have it by now."""
         self.start(attempt)
         began = time.monotonic()
         for process in self._processes.values():
@@ -95,3 +100,4 @@ class Observers:
                 reason = f"it had not caught up {patience} s after the end"
                 record(MlflowBehind(reason=reason) if module == _FEEDER else AlertFailed(reason=reason))
         add_to_origin(self._run, attempt, left=time.time())
+        return not any(process.returncode for process in self._processes.values())

@@ -69,6 +69,7 @@ class Fault:
     time: float = 0.0
     types: Sequence[str] = ()  # The names of the exception's class and its bases.
     in_compiler: bool = False  # Whether Triton or torch.compile raised it.
+    missing: str | None = None  # A file that the rank did not find.
 
     def __str__(self) -> str:
         if "K3Error" in self.types or self.node is None:

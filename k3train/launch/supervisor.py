@@ -12,28 +12,41 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from k3train.config import Config
-from k3train.errors import EXIT_FAILED, EXIT_STOPPED, InputError, K3Error
+from k3train.errors import EXIT_FAILED, EXIT_STOPPED, InputError, K3Error, RequeueRefused
 from k3train.launch.attempt import Attempts
 from k3train.launch.channel import Message, event_in
 from k3train.launch.checks import check_run
 from k3train.launch.children import on_stop_signal
 from k3train.launch.desk import Desk
 from k3train.launch.fleet import Fleet
-from k3train.launch.history import strikes, unexplained_end
+from k3train.launch.history import strikes, unexplained_end, was_preempted_with_grace
 from k3train.launch.hosts import Hosts
+from k3train.launch.node_checks import NodeChecks, needed_paths
 from k3train.launch.placement import Noticeboard
 from k3train.launch.policy import Action, Class, Decision, Fault, Job, Seen, Situation, Strike, decide
 from k3train.launch.release import check_resolved
 from k3train.launch.starting import preparing_start
 from k3train.launch.status import refuse_if_queued
 from k3train.monitoring.wording import printable
-from k3train.rundir import RunDir
+from k3train.rundir import RunDir, retention
 from k3train.rundir.bad_nodes import bad_node_records, forget_bad_node, record_bad_node
 from k3train.rundir.branches import last_line
-from k3train.rundir.checkpoints import newest_step
-from k3train.rundir.events import Faulted, NodeExcluded, NodeReadmitted, RequeueFailed, Signalled, TimedOut
+from k3train.rundir.checkpoints import Tier, newest_step, node_folder_name
+from k3train.rundir.events import (
+    Faulted,
+    JobEnding,
+    JobHeld,
+    NodeAwaited,
+    NodeExcluded,
+    NodeReadmitted,
+    PreemptedWithGrace,
+    RequeueFailed,
+    Signalled,
+    TimedOut,
+)
 from k3train.rundir.experiment import Intent
 from k3train.rundir.holds import let_go
+from k3train.storage import is_there
 
 _DOUBLE_PRESS_SECONDS = 1.0
 _FULL_DISK_PAUSE_SECONDS, _REQUEST_SECONDS = 2.0, 0.5
@@ -56,24 +69,40 @@ class Supervisor:
         self._early, self._caught = signals, list[tuple[int, float]]()
         self._signal: tuple[str, float] | None = None
         self._progress = 0, 0
+        self._ending: tuple[str, str | None] = "failed", "the supervisor was interrupted"
+        self._is_checked = True  # False while the run could not be checked, perhaps for a lost mount.
         self._abandoned = self._terminated = self._has_run = False
 
     def run(self) -> str:
         """How it ended: finished, stopped or requeued. A failure is raised."""
-        config, run, placement = self._config, self._run, self._hosts.placement
-        if self._submitted and run.requested("stop"):
+        if self._submitted and self._run.requested("stop"):
+            self._hosts.leave(is_all_told=False, was_preempted=False)
             return "stopped"
         if not self._submitted:
-            check_run(config, self._intent)
-            refuse_if_queued(run)
-        inherited = unexplained_end(run, placement.job) if self._submitted else []
-        attempts = self._attempts = self._first_attempt()
-        self._past = strikes(run, placement.job) if self._submitted else []
-        ending: tuple[str, str | None] = ("failed", "the supervisor was interrupted")
-        with ExitStack() as stack:
-            stack.enter_context(on_stop_signal(lambda number: self._caught.append((number, time.monotonic()))))
+            check_run(self._config, self._intent)
+            refuse_if_queued(self._run)
+        self._hosts.arm_watchdog()
+        job = self._hosts.placement.job
+        inherited = unexplained_end(self._run, job) if self._submitted else []
+        self._attempts = self._first_attempt()
+        self._past = strikes(self._run, job) if self._submitted else []
+        with on_stop_signal(lambda number: self._caught.append((number, time.monotonic()))):
             self._caught += [(number, time.monotonic()) for number in self._early]
-            stack.callback(lambda: attempts.end(*ending))
+            try:
+                self._run_attempts(inherited)
+                if self._ending[0] == "requeued":
+                    self._requeue()
+            finally:
+                if self._submitted and self._ending[0] != "requeued":
+                    was_preempted = was_preempted_with_grace(self._run, job)
+                    self._hosts.leave(is_all_told=self._attempts.is_all_told, was_preempted=was_preempted)
+        return self._ending[0]
+
+    def _run_attempts(self, inherited: list[Fault]) -> None:
+        """Runs the ranks until `_ending` is known, and records that."""
+        config, run, attempts = self._config, self._run, self._attempts
+        with ExitStack() as stack:
+            stack.callback(lambda: attempts.end(*self._ending))
             try:
                 if not self._submitted:
                     with preparing_start(config, self._intent) as warnings:
@@ -81,22 +110,61 @@ class Supervisor:
                             print(printable(f"warning: {warning}"), file=sys.stderr, flush=True)
                 attempts.begin()
                 if self._submitted:
-                    check_run(config, Intent.RESUME, remote=False)  # Much can change while a job waits.
-                self._fleet = Fleet(config, self._hosts, run.attempt_logs(attempts.number), self._on_news)
-                stack.callback(lambda: self._fleet.close(_STATUSES[ending[0]]))
+                    self._check_run_again()
+                logs = run.attempt_logs(attempts.number)
+                self._fleet = Fleet(config, self._hosts, logs, self._on_news, self._link_timeout)
+                stack.callback(lambda: self._fleet.close(_STATUSES[self._ending[0]], self._drop_local_tier()))
                 self._desk = Desk(config, self._fleet, attempts, submitted=self._submitted)
                 self._fleet.on_hang = self._desk.examine_hang
-                board = Noticeboard(placement, run.path)
+                board = Noticeboard(self._hosts.placement, run.path)
                 stack.callback(board.remove)
                 board.post(self._fleet.invitation)
                 attempts.feed_mlflow()
-                ending = self._supervise(inherited)
+                self._ending = self._supervise(inherited)
             except (K3Error, OSError) as error:
-                ending = "failed", str(error)
+                self._ending = "failed", str(error)
                 if isinstance(error, InputError):
                     attempts.take_back_config()
                 raise
-        return ending[0]
+
+    @property
+    def _link_timeout(self) -> float:
+        """Without Slurm no other node can be had, so one that is cut off gets as long as for its start."""
+        allowed = self._config.resilience
+        return max(allowed.link_timeout_seconds, 0 if self._submitted else allowed.start_timeout_seconds)
+
+    def _check_run_again(self) -> None:
+        """Much can change while a job waits. If this host lacks a path, the other nodes are asked for it first."""
+        try:
+            check_run(self._config, Intent.RESUME, remote=False)
+        except (InputError, OSError):
+            if len(self._hosts.names) == 1 or all(map(is_there, needed_paths(self._config))):
+                raise
+            self._is_checked = False
+
+    def _requeue(self) -> None:
+        """A refusal fails the run. If Slurm does not answer, the job's watchdog takes over."""
+        if (now := self._hosts.state()) and now.in_grace_time:
+            self._attempts.record(PreemptedWithGrace())
+        try:
+            self._hosts.requeue()
+        except RequeueRefused as error:
+            self._ending = "failed", f"{error}. Go on with k3 resume"
+            self._attempts.end(*self._ending)
+            raise
+
+    def _drop_local_tier(self) -> str | None:
+        """Forgets the checkpoints on the nodes if the shared tier has all that they have. Gives their folder's name."""
+        if not self._config.checkpoint.local_dir or self._ending[0] == "failed":
+            return None
+        with suppress(OSError, InputError):
+            local = Tier.local(self._run)
+            if (local.newest_step() or 0) <= (Tier.shared(self._run).newest_step() or -1):
+                for checkpoint in local.folders():
+                    retention.discard(checkpoint)
+                retention.empty_trash(local)
+                return node_folder_name(self._run)
+        return None
 
     def _first_attempt(self) -> Attempts:
         """A job that has waited in the queue also waits for a full disk. A person at a terminal is told."""
@@ -111,8 +179,11 @@ class Supervisor:
 
     def _supervise(self, faults: list[Fault]) -> tuple[str, str | None]:
         fleet, attempts, swap = self._fleet, self._attempts, None
+        checks = NodeChecks(self._config, self._hosts, fleet, attempts.record, self._gives_up_waiting)
         while True:
-            faults += fleet.gather(lambda: self._abandoned or (self._has_run and self._terminated))
+            faults += fleet.gather(self._gives_up_waiting)
+            self._await_run_directory()
+            faults = self._explained(faults, checks)
             if self._abandoned:
                 return "stopped", "a second Ctrl-C, without saving"
             if faults or fleet.spares < 0 or swap:
@@ -137,6 +208,28 @@ class Supervisor:
             elif status is not None:
                 return self._end(self._decide([])) if status else self._finish()
 
+    def _gives_up_waiting(self) -> bool:
+        """Whether to stop waiting for the nodes. Before the first start, only a second Ctrl-C does that."""
+        return self._abandoned or (self._has_run and (self._signal is not None or self._desk.stop_is_requested))
+
+    def _await_run_directory(self) -> None:
+        """No decision can be recorded without it. If only this host has lost it, the sentinel requeues the job."""
+        deadline = time.monotonic() + 60 * self._config.checkpoint.outage_minutes
+        while not (self._run.is_mounted() or self._signal or time.monotonic() > deadline):
+            self._pause(_REQUEST_SECONDS)
+
+    def _explained(self, faults: list[Fault], checks: NodeChecks) -> list[Fault]:
+        """The faults, as the nodes' checks explain them and add to them."""
+        if self._gives_up_waiting():
+            return faults
+        if self._has_run:
+            return checks.after(faults)
+        faults = faults + checks.before_first_start()
+        if not self._is_checked and not any(fault.seen == Seen.UNFIT for fault in faults):
+            check_run(self._config, Intent.RESUME, remote=False)
+        self._is_checked = True
+        return faults
+
     def _finish(self) -> tuple[str, None]:
         check_resolved(self._run)
         for teacher in self._config.distill.teachers:
@@ -147,15 +240,17 @@ class Supervisor:
         return self._signal is not None or self._stop_is_requested()
 
     def _stop_is_requested(self) -> bool:
-        with suppress(OSError):
-            return self._run.requested("stop")
-        return False
+        return self._run.requested("stop")
 
     def _on_news(self, message: Message) -> None:
         if event := event_in(message):
             self._attempts.append(event)
         elif message.get("type") == "signal":
             self._take_signal(message["number"], None)
+        elif message.get("type") == "awaited":
+            self._attempts.record(
+                NodeAwaited(node=message["name"], reason=message["reason"], seconds=self._link_timeout)
+            )
         while self._caught:
             self._take_signal(*self._caught.pop(0))
         self._exclude(self._fleet.take_idle_losses())
@@ -175,12 +270,25 @@ class Supervisor:
             if missing := self._fleet.missing():  # Slurm may be ending the job for that very reason.
                 down = self._hosts.out_of_service()
                 self._exclude([fault for fault in missing if fault.node in down])
-            if (job := self._hosts.job()) == Job.TIMED_OUT:
-                self._attempts.record(TimedOut())
+            job = self._record_termination()
             try:
                 self._hosts.on_termination(job)
             except K3Error as error:  # The save matters more.
                 self._attempts.record(RequeueFailed(reason=str(error)))
+
+    def _record_termination(self) -> Job | None:
+        """Records what Slurm is doing with the job, since SIGKILL may come before the end does. Gives that."""
+        placement = self._hosts.placement
+        now = self._hosts.state()
+        job = now.fate(placement.restarts) if now else self._hosts.job()
+        if job == Job.TIMED_OUT:
+            self._attempts.record(TimedOut())
+        if job not in (None, Job.RUNNING):
+            self._attempts.record(JobEnding(cancelled=job == Job.CANCELLED))
+        if now and now.is_held and placement.job:
+            reason = now.reason or "held"
+            self._attempts.record(JobHeld(job=placement.job, restarts=now.restarts, reason=reason, released=False))
+        return job
 
     def _decide(self, faults: Sequence[Fault]) -> Decision:
         """A signal that comes before the first start waits for a step, so that even the shortest job moves forward."""
@@ -236,6 +344,8 @@ class Supervisor:
             with suppress(OSError):
                 if record_bad_node(self._run, fault.node, str(fault)):
                     self._attempts.record(NodeExcluded(node=fault.node, reason=str(fault)))
+        if faults:
+            self._hosts.arm_watchdog()
 
     def _end(self, decision: Decision) -> tuple[str, str]:
         if decision.action != Action.FAIL:

@@ -37,7 +37,7 @@ class Switchboard:
             channel = self._callers[name][0]
             news += [(name, message) for message in channel.receive()]
             if channel.closed:
-                news.append((name, {"type": "gone"}))
+                news.append((name, {"type": "gone", "is_cut": channel.is_cut}))
                 self.hang_up(name)
         for channel in (source for source in ready if isinstance(source, Channel)):
             news += self._introduce(channel)
@@ -70,6 +70,9 @@ class Switchboard:
     def send(self, name: str, type: str, **fields: object) -> None:
         if name in self._callers:
             self._callers[name][0].send(type, **fields)
+
+    def callers(self) -> list[str]:
+        return list(self._callers)
 
     def send_to_all(self, type: str, **fields: object) -> None:
         for channel, _ in self._callers.values():

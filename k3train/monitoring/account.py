@@ -157,7 +157,7 @@ class Account:
         # A fault from before the last step was outlived, or is an earlier attempt's that this one found.
         fault = faults[-1] if faults and faults[-1].time >= last - (_JITTER_SECONDS if len(rows) else 0) else None
         life = Life(number, start.job if start else None, began, last, "running", fault=fault)
-        if end := next((event for event in events if isinstance(event, Ended)), None):
+        if end := next((event for event in reversed(events) if isinstance(event, Ended)), None):
             life.end = end.kind
             life.ended = max(end.time, launcher.left)
         elif live:

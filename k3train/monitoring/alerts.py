@@ -18,6 +18,7 @@ from k3train.monitoring.state import KILLED, state_of
 from k3train.monitoring.webhook import Undelivered, post
 from k3train.monitoring.wording import duration, headline_words
 from k3train.rundir import RunDir
+from k3train.rundir.checkpoints import LOCAL, REMOTE, SHARED
 from k3train.rundir.events import (
     AlertFailed,
     Divergence,
@@ -26,9 +27,17 @@ from k3train.rundir.events import (
     Failed,
     Faulted,
     Finished,
+    JobHeld,
+    JobRevived,
+    RequeueFailed,
     RollbackFailed,
     RolledBack,
+    Saved,
+    SaveFailed,
     Spike,
+    Synced,
+    UploadAbandoned,
+    UploadUnderWay,
     VerdictsLost,
 )
 from k3train.rundir.lease import latest_attempt
@@ -43,6 +52,7 @@ _MESSAGES, _WINDOW_SECONDS = 5, 600.0
 _MOST_LINES, _STALE_SECONDS = 6, 86400.0
 # The shares of a step's rollouts or verdicts whose loss wakes someone, and under which that is over.
 _MANY_LOST, _FEW_LOST, _EVENTS_SEARCHED = 0.1, 0.02, 100
+_TIERS = {LOCAL: "saves on the nodes", SHARED: "saves in the run directory", REMOTE: "uploads to checkpoint.remote"}
 _LOSSES = {EnvironmentFailed.kind: "rollouts", VerdictsLost.kind: "verdicts"}
 
 
@@ -53,6 +63,8 @@ class Told:
     killed: int = 0  # The last attempt whose death has been told.
     times: list[float] = field(default_factory=list)  # Of the last few messages.
     losing: list[str] = field(default_factory=list)  # The kinds of loss that have been told, and are not over.
+    failing: dict[str, float] = field(default_factory=dict)  # Since when each tier's saves have failed.
+    outages: list[str] = field(default_factory=list)  # Those of these tiers that have been told.
 
 
 class Alerts:
@@ -71,8 +83,9 @@ class Alerts:
     def _keep(self, told: Told) -> None:
         self._told = told
         stored = {"version": VERSION, **asdict(told)}
-        if not told.losing:  # The key is optional in this version of the format.
-            del stored["losing"]
+        for key in ("losing", "failing", "outages"):  # They are optional in this version of the format.
+            if not stored[key]:
+                del stored[key]
         with suppress(OSError):  # A full disk is a reason to be woken, and no reason to be woken twice.
             self._file.write_json(stored)
 
@@ -87,6 +100,8 @@ class Alerts:
             told = replace(told, offset=offset)
             if now - event.time < _STALE_SECONDS and (topic := _topic(event)):
                 news.append((topic, self._words(event, topic)))
+            if now - event.time < _STALE_SECONDS:
+                told = self._follow_tiers(event, told, news)
         told = self._look(self._count_losses(told, news), news)
         if not (lines := [words for topic, words in news if topic in self._config.alerts.topics]):
             self._told = told
@@ -106,6 +121,25 @@ class Alerts:
         if isinstance(event, Finished) and (line := next(self._run.metrics.backward(), None)):
             return f"{words}, with a {headline_words(line, headline(self._config)).replace(' ', ' of ', 1)}"
         return words
+
+    def _follow_tiers(self, event: Event, told: Told, news: list[tuple[str | None, str]]) -> Told:
+        """Tells of a tier whose saves have failed for ``alerts.storage_minutes``, and of its return."""
+        if isinstance(event, SaveFailed) and event.tier in _TIERS:
+            since = told.failing.get(event.tier, event.time)
+            told = replace(told, failing=told.failing | {event.tier: since})
+            if event.time - since >= 60 * self._config.alerts.storage_minutes and event.tier not in told.outages:
+                words = f"{_TIERS[event.tier]} have failed for {duration(event.time - since)}: {event.reason}"
+                news.append(("failure", words))
+                return replace(told, outages=[*told.outages, event.tier])
+        elif isinstance(event, Saved | UploadUnderWay | Synced):
+            tier = event.tier if isinstance(event, Saved) else REMOTE
+            if tier in told.outages:
+                news.append(("failure", f"{_TIERS[tier]} work again"))
+            failing = {name: since for name, since in told.failing.items() if name != tier}
+            return replace(told, failing=failing, outages=[name for name in told.outages if name != tier])
+        elif isinstance(event, UploadAbandoned) and event.step >= self._config.train.steps:
+            news.append(("failure", in_words(event) or event.kind))
+        return told
 
     def _count_losses(self, told: Told, news: list[tuple[str | None, str]]) -> Told:
         """A broken environment or judge ends no run while others still give rewards, so nothing else would tell."""
@@ -148,7 +182,7 @@ class Alerts:
         if line.get("attempt") != attempt.number:
             allowed = max(allowed, self._config.resilience.start_timeout_seconds)
         elif step >= self._config.train.steps:  # Its last checkpoint may be on its way to S3.
-            allowed += self._config.checkpoint.remote_timeout_seconds if self._config.checkpoint.remote else 0
+            sign = max(sign, *(event.time for event in itertools.islice(self._run.events.backward(), 1)), 0)
         if (idle := time.time() - sign) > allowed:
             news.append(("stall", f"stalled: no step for {duration(idle)}, after step {step}"))
             return replace(told, stalled_at=sign)
@@ -161,7 +195,7 @@ def _topic(event: Event) -> str | None:
         # A fault that ends the run is told by that end, and a spike's by the spike.
         case Faulted(action="restart" | "requeue") if event.fault_class != "spike":
             return "stall" if event.fault_class == "hang" else "failure"
-        case Failed() | Divergence():
+        case Failed() | Divergence() | RequeueFailed() | JobHeld() | JobRevived():
             return "failure"
         case Spike() | RolledBack(automatic=True) | RollbackFailed():
             return "spike"

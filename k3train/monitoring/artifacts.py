@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from k3train.config.saving import as_public_yaml
@@ -12,6 +13,8 @@ from k3train.monitoring.tracked import Tracked
 from k3train.rundir import RunDir
 from k3train.rundir.events import Profiled, StacksSaved
 from k3train.rundir.samples import Samples
+
+_NOTE = "last-failed-upload.txt"
 
 
 def send_pictures(tracked: Tracked, report: Report) -> None:
@@ -24,15 +27,13 @@ def send_pictures(tracked: Tracked, report: Report) -> None:
         pictures = {"timeline": figures.timeline, "expert_load": figures.expert_load, "attn_res": figures.attn_res}
         files |= {f"{name}.png": figures.draw(picture, report, "png") for name, picture in pictures.items()}
         files["report.html"] = as_html(report).encode()
-    with tempfile.TemporaryDirectory(prefix="k3-artifacts-") as folder:
-        for name, content in files.items():
-            if content:
-                Path(folder, name).write_bytes(content)
-        tracked.client.log_artifacts(tracked.id, folder)
+    for name, content in files.items():
+        if content:
+            _send_content(tracked, name, content)
 
 
 def send_samples(tracked: Tracked, samples: Samples, name: str) -> None:
-    tracked.client.log_text(tracked.id, rollouts.as_html(samples, name), f"rollouts/step-{samples.step:08d}.html")
+    _send_content(tracked, f"rollouts/step-{samples.step:08d}.html", rollouts.as_html(samples, name).encode())
 
 
 def send_attached(tracked: Tracked, run: RunDir, event: Profiled | StacksSaved) -> None:
@@ -42,4 +43,26 @@ def send_attached(tracked: Tracked, run: RunDir, event: Profiled | StacksSaved) 
     for name in event.files if isinstance(event, Profiled) else [event.file]:
         file = (root / name).resolve()
         if file.is_relative_to(root) and file.is_file():
-            tracked.client.log_artifact(tracked.id, str(file), f"{section}/{file.parent.name}")
+            _send(tracked, file, f"{section}/{file.parent.name}")
+
+
+def _send_content(tracked: Tracked, path: str, content: bytes) -> None:
+    section, _, name = path.rpartition("/")
+    with tempfile.TemporaryDirectory(prefix="k3-artifacts-") as folder:
+        file = Path(folder, name)
+        file.write_bytes(content)
+        _send(tracked, file, section or None)
+
+
+def _send(tracked: Tracked, file: Path, section: str | None) -> None:
+    """A file that the server refuses while it takes others, as a proxy does a large one, is left out and named."""
+    with suppress(Exception):  # MLflow passes on the errors of HTTP and of artifact stores as they are.
+        return tracked.client.log_artifact(tracked.id, str(file), section)
+    name = f"{section}/{file.name}" if section else file.name
+    tracked.client.log_text(tracked.id, f"{name} failed once. If it is not here, the server refuses it.\n", _NOTE)
+    try:
+        tracked.client.log_artifact(tracked.id, str(file), section)
+    except Exception:
+        # This raises if the server has gone meanwhile, and the file is then sent again.
+        tracked.client.log_text(tracked.id, f"The server refuses {name}. The run directory has it.\n", _NOTE)
+        tracked.tag({"k3.refused_artifact": name})

@@ -42,6 +42,12 @@ def _of_attempts(event: Event) -> str | None:
             return f"got {event.signal}: saving at the end of this step"
         case events.RequeueFailed():
             return f"warning: {event.reason}"
+        case events.JobHeld() if event.released:
+            return f"warning: Slurm held job {event.job} ({event.reason}). It has been released"
+        case events.JobHeld():
+            return f"warning: job {event.job} is held ({event.reason}). To let it start: scontrol release {event.job}"
+        case events.JobRevived():
+            return f"warning: {event.reason}. The run is back in the queue as job {event.job}"
         case events.Faulted() if event.action in _ACTIONS:
             return f"{fault_words(event).rstrip('.')}. {_ACTIONS[event.action]}"
         case events.Finished():
@@ -65,6 +71,12 @@ def _of_nodes(event: Event) -> str | None:
             return f"excluded {event.node}: {event.reason}"
         case events.NodeReadmitted():
             return f"{event.node} is no longer excluded"
+        case events.NodeAwaited():
+            return f"warning: {event.node} {event.reason}. It has {event.seconds:g} s to come back"
+        case events.LinkFailed():
+            return f"warning: {event.node} cannot exchange data with {some(event.peers)}"
+        case events.NodeCannotSave():
+            return f"warning: {event.node} {event.reason}, while the other nodes can"
         case events.SlowHostFound():
             ranks = f"{_plural(len(event.ranks), 'rank')} {some(map(str, event.ranks), 8)}"
             return f"warning: {event.node} is slow: {ranks} took {event.ratio:.2f} times as long for the same work"
@@ -108,6 +120,8 @@ def _of_checkpoints(event: Event) -> str | None:
             return f"warning: a shard of step {event.step} came from its other copy: {event.reason}"
         case events.RemoteUnread():
             return f"warning: checkpoint.remote cannot be read: {event.reason}"
+        case events.UploadUnderWay():
+            return f"uploading step {event.step}: {event.sent} of {event.shards} shards have arrived"
         case events.UploadAbandoned():
             return f"warning: checkpoint.remote is behind ({event.reason}). k3 sync tries again"
     return None

@@ -16,6 +16,7 @@ from k3train.rundir.journal import Entry
 _ROUTINE = (
     *(events.Start, events.Ready, events.Resumed, events.KernelsChosen, events.StageBegan, events.Signalled),
     *(events.StacksSaved, events.Profiled, events.Synced, events.ReplayAgrees, events.Finished),
+    events.UploadUnderWay,
 )
 _LONGEST_TEXT = 600
 

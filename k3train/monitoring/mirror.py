@@ -1,8 +1,7 @@
 """Copies a run's journals into MLflow.
 
-How far it has come is a tag of the first MLflow run, and every point has the journal's own timestamp, which MLflow
-stores once however often it is sent. So any process, on any machine, may take over at any time, and nothing is lost or
-doubled.
+How far it has come is a tag of the first MLflow run, and a point that MLflow already has is left out. So any process,
+on any machine, may take over at any time, and nothing is lost or doubled.
 """
 
 from __future__ import annotations
@@ -28,10 +27,10 @@ from k3train.monitoring.link import remember_link
 from k3train.monitoring.report import Report
 from k3train.monitoring.state import State, state_of
 from k3train.monitoring.tracked import Tracked, experiment_id
-from k3train.monitoring.tracking import artifact_root, connect
+from k3train.monitoring.tracking import artifact_root, connect, databricks_host
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
-from k3train.rundir.events import CodeChanged, Profiled, RolledBack, Saved, StacksSaved, Start
+from k3train.rundir.events import CodeChanged, JobEnding, Profiled, RolledBack, Saved, StacksSaved, Start
 from k3train.rundir.gauges import interval
 from k3train.rundir.journal import Journal, Record
 from k3train.rundir.lease import Attempt, attempt_folder, latest_attempt
@@ -82,6 +81,8 @@ class Mirror:
         self._drawn_at = -math.inf
 
     def page(self, server: str) -> str:
+        if server.startswith("databricks"):
+            return f"{databricks_host(server)}/ml/experiments/{self.experiment_id}/runs/{self.run_id}"
         return f"{server.partition('?')[0].rstrip('/')}/{self._address(self.run_id)}"
 
     def _address(self, run_id: str) -> str:
@@ -127,10 +128,17 @@ class Mirror:
         self._send_steps()
         self._send_saves()
         self._send_goodput(state)
-        self._send_state(newest, state, attempt)
+        self._send_state(newest, self._foreseen(state, attempt), attempt)
         self._send_files(newest, state)
         if self._config.rl.tasks:
             self._send_samples(newest)
+
+    def _foreseen(self, state: State, attempt: Attempt | None) -> State:
+        """A job that Slurm is ending may be killed before it can say so, and must not be left as running."""
+        endings = (e for e in reversed(self._history.events) if isinstance(e, JobEnding))
+        if (ending := next(endings, None)) and attempt and ending.attempt == attempt.number and state.is_live:
+            return State("stopped", "scancel") if ending.cancelled else State("queued")
+        return state
 
     def _advance(self, **cursor: int) -> None:
         self._root.tag({_CURSOR_TAG: json.dumps(self._cursor | cursor)})

@@ -54,10 +54,11 @@ GOODPUT = "goodput/share"
 _FIRST = {"loss/train": "loss", "speed/tokens_per_second": "tokens_per_second", GOODPUT: "goodput"}
 _FIRST |= {METRIC_NAMES[key]: key for key in ("reward", "length", "staleness", "accepted_length")}
 FIRST_GROUP = "at_a_glance/"
+SAVES_GROUP = "checkpoints/"
 
 
 class Point(NamedTuple):
-    """The arguments of MLflow's `Metric`. It stores equal points once, so each has the journal's own time."""
+    """The arguments of MLflow's `Metric`. Each has the journal's own time."""
 
     key: str
     value: float
@@ -97,7 +98,7 @@ def of_save(save: Saved) -> list[Point]:
     if save.tier == "shared":
         values |= {"stall_seconds": save.stall_seconds, "gigabytes": save.bytes / 1e9}
     when = int(1000 * save.time), save.step
-    return [Point(f"checkpoints/{name}", value, *when) for name, value in values.items() if value is not None]
+    return [Point(SAVES_GROUP + name, value, *when) for name, value in values.items() if value is not None]
 
 
 def of_goodput(history: History, account: Account, rows: np.ndarray) -> list[Point]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from k3train.config.saving import flatten
 from k3train.errors import K3Error
-from k3train.monitoring.points import FIRST_GROUP, Point, with_first_group
+from k3train.monitoring.points import FIRST_GROUP, SAVES_GROUP, Point, with_first_group
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -44,16 +44,20 @@ class Tracked:
             return sorted(matches, key=lambda match: (float(match.data.tags.get("k3.created", 0)), match.info.run_id))
 
         if not (found := ours()):
-            client.create_run(experiment, int(1000 * began), {_ID_TAG: identity, "k3.created": str(time.time())}, name)
-            found = ours()
+            tags = {_ID_TAG: identity, "k3.created": str(time.time())}
+            created = client.create_run(experiment, int(1000 * began), tags, name)
+            found = ours() or [created]  # A search can lag behind.
         for duplicate in found[1:]:  # Two mirrors began at once.
             client.delete_run(duplicate.info.run_id)
         self.id: str = found[0].info.run_id
+        self._unordered: dict[str, set[tuple[int, int]]] = {}  # By key: each stored point's step and timestamp.
         self._take(found[0])
 
     def _take(self, found: Any) -> None:
         self.tags: dict[str, str] = dict(found.data.tags)
-        self._status, self._has_parameters = found.info.status, bool(found.data.params)
+        self._status = found.info.status
+        self._parameters = set(found.data.params)
+        self._last_steps = {metric.key: metric.step for metric in found.data.to_proto().metrics}
         # In a run that an earlier release began, the first group's charts would lack their beginning.
         keys = found.data.metrics
         self._has_first_group = "loss/train" not in keys or any(key.startswith(FIRST_GROUP) for key in keys)
@@ -76,20 +80,38 @@ class Tracked:
             self.client.delete_tag(self.id, key)
 
     def log(self, points: Sequence[Point]) -> None:
+        """Sends the points that MLflow lacks. Servers before 3.10 refuse a large batch that repeats one."""
         from mlflow.entities import Metric
 
-        if points:
-            points = with_first_group(points) if self._has_first_group else points
-            self.client.log_batch(self.id, metrics=[Metric(*point) for point in points])
+        points = with_first_group(points) if self._has_first_group else points
+        if new := [point for point in dict.fromkeys(points) if not self._has(point)]:
+            self.client.log_batch(self.id, metrics=[Metric(*point) for point in new])
+        for point in new:
+            self._last_steps[point.key] = max(point.step, self._last_steps.get(point.key, point.step))
+            self._unordered.get(point.key, set()).add((point.step, point.timestamp))
+
+    def _has(self, point: Point) -> bool:
+        """Points are sent in the order of their steps, apart from those of saves: an older step may be saved later."""
+        if point.step > self._last_steps.get(point.key, -1):
+            return False
+        if not point.key.startswith(SAVES_GROUP):
+            return True
+        if point.key not in self._unordered:
+            history = self.client.get_metric_history(self.id, point.key)
+            self._unordered[point.key] = {(stored.step, stored.timestamp) for stored in history}
+        return (point.step, point.timestamp) in self._unordered[point.key]
 
     def offer_parameters(self, config: dict[str, Any]) -> None:
-        """MLflow refuses to change a parameter, so the first that come stay."""
+        """MLflow refuses to change a parameter, so the first that come stay. Those of a failed send are completed."""
         from mlflow.entities import Param
 
-        if not self._has_parameters:
-            flat = flatten(config).items()
-            self.client.log_batch(self.id, params=[Param(k, str(v)[:LONGEST_VALUE]) for k, v in flat if v is not None])
-            self._has_parameters = True
+        offered = [
+            Param(key, str(value)[:LONGEST_VALUE]) for key, value in flatten(config).items() if value is not None
+        ]
+        stored = len(self._parameters)
+        if stored < len(offered) and self._parameters == {parameter.key for parameter in offered[:stored]}:
+            self.client.log_batch(self.id, params=offered[stored:])
+            self._parameters = {parameter.key for parameter in offered}
 
     def set_status(self, status: str, ended: float) -> None:
         if status in ("RUNNING", "SCHEDULED"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-import tempfile
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -52,6 +52,13 @@ def connect(uri: str) -> MlflowClient:
     return MlflowClient(uri)
 
 
+def databricks_host(uri: str) -> str:
+    """The workspace's URL, which is in the user's Databricks profile or environment."""
+    from mlflow.utils.databricks_utils import get_databricks_host_creds
+
+    return get_databricks_host_creds(uri).host.rstrip("/")
+
+
 def artifact_root(uri: str) -> str | None:
     """Beside an SQLite file, where MLflow would use the working directory of whoever came first."""
     return (
@@ -66,8 +73,10 @@ def _create_database(path: Path) -> None:
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mlflow-") as scratch:
-        draft = Path(scratch) / path.name
+    draft = path.with_name(f".{path.name}-{uuid.uuid4().hex}")  # Beside it: BeeGFS links only within a folder.
+    try:
         SqlAlchemyStore(f"{SQLITE}{draft}", artifact_root(f"{SQLITE}{path}")).engine.dispose()
         with suppress(FileExistsError):
             os.link(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -94,7 +94,8 @@ class Loop:
         saved = f", and step {step} is saved" if step else ""
         raise InputError(
             f"{str(error).rstrip('.')}. The run has not trained on that{saved}. Put the data back and go on with "
-            f"{resume}, or take new data with {resume} --new-data"
+            f"{resume}, or take new data with {resume} --new-data",
+            missing=error.missing,
         )
 
     def _check_ranks_share_data(self) -> None:

@@ -111,7 +111,7 @@ class Trainer(Learner):
         try:
             batch = self.loader.batch(step)
         except InputError as error:
-            fault = str(error)
+            fault = error
             batch = Batch.empty(1, stage_at(config, step).seq_len)
         self.data_seconds = time.perf_counter() - began
         local = [*self._totals(batch), *batch.hash_terms(self.loader.rows(step).start)]
@@ -122,7 +122,7 @@ class Trainer(Learner):
             metrics = self._learn(batch, stage.micro_batch, counts)
         return metrics | {"batch_hash": batch_hash(high, low), "flops": megaflops * 1e6}
 
-    def _sum_unless_fault(self, terms: list[int], fault: str | None) -> list[int]:
+    def _sum_unless_fault(self, terms: list[int], fault: InputError | None) -> list[int]:
         """Sums `terms` over the data-parallel ranks. Raises `UnusableData` on all ranks if any has a `fault`.
 
         One collective serves both. Ranks with the same rows read them separately, so it spans the world.
@@ -131,8 +131,9 @@ class Trainer(Learner):
         own = torch.tensor([*terms, 1 if fault else 0], device=self.mesh.device)
         *sums, faults = world.all_reduce(own).tolist()
         if faults:
-            reports = to_first_rank(fault)
-            raise UnusableData(from_first_rank(lambda: next(filter(None, reports))))
+            reports = to_first_rank(fault and [str(fault), fault.missing])
+            message, missing = from_first_rank(lambda: next(filter(None, reports)))
+            raise UnusableData(message, missing=missing)
         return [total // (world.size // self.mesh.dp.size) for total in sums]
 
     def _totals(self, batch: Batch) -> list[int]:
@@ -157,7 +158,7 @@ class Trainer(Learner):
                 on_batch()
                 batches.append(batch)
         except InputError as error:
-            fault = str(error)
+            fault = error
         try:
             self._sum_unless_fault([], fault)
         except UnusableData as error:

@@ -58,6 +58,8 @@ def saving_plan(
     periods = [(settings.every_steps or 0) * step_seconds, (settings.every_minutes or 0) * 60]
     configured = min(filter(None, periods), default=None)
     best = steps_in(math.sqrt(2 * stall * between_faults))
+    saved_every = steps_in(configured) * step_seconds if configured else None
+    gigabits = 8 * checkpoint_bytes(config) / 1e9
     return {
         "seconds_between_faults": between_faults,
         "stall_seconds": stall,
@@ -65,6 +67,8 @@ def saving_plan(
         "best_every_steps": best,
         "best_every_seconds": best * step_seconds,
         "goodput": goodput(best),
-        "configured_every_seconds": configured and steps_in(configured) * step_seconds,
+        "configured_every_seconds": saved_every,
         "configured_goodput": configured and goodput(steps_in(configured)),
+        "upload_gbit_per_second": gigabits / (saved_every or best * step_seconds),
+        "daily_upload_gbit_per_second": gigabits / 86400,
     }

@@ -20,8 +20,9 @@ from k3train.storage import Location, locate
 FORMAT = "k3train-checkpoint"
 VERSION = 1
 MANIFEST, INDEX, STATE = "manifest.json", "index.json", "state.json"
-# What keeps a checkpoint from being pruned, in its folder: two empty files, and a folder with a file for each hold.
+# What keeps a checkpoint from being pruned, in its folder: three empty files, and a folder with a file for each hold.
 PIN = "pinned"
+UPLOADING = "uploading"
 MILESTONE = "milestone"
 HOLDS = "holds"
 # Marks a folder as an export that may be written again.
@@ -54,6 +55,10 @@ class Checkpoint:
 
     def is_milestone(self) -> bool:
         return (self.folder / MILESTONE).is_file()
+
+    def is_uploading(self) -> bool:
+        """Whether its upload has begun and not ended."""
+        return (self.folder / UPLOADING).is_file()
 
     def is_held(self) -> bool:
         """Whether another run needs it."""
@@ -138,7 +143,7 @@ class Tier:
         path = os.path.expandvars(local_dir)
         if unset := re.search(r"\$\{?\w+\}?", path):
             raise InputError(f"checkpoint.local_dir={local_dir} needs {unset[0]}, which is not set on this node")
-        return cls(LOCAL, locate(path) / f"run-{run.identity().id}")
+        return cls(LOCAL, locate(path) / node_folder_name(run))
 
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.root / f"step-{step:08d}", step, self.name)
@@ -164,6 +169,11 @@ class _RunTier(Tier):
     def folders(self) -> list[Checkpoint]:
         lineage = Lineage.of(self.run)
         return [checkpoint for checkpoint in super().folders() if not lineage.hides(checkpoint.step)]
+
+
+def node_folder_name(run: RunDir) -> str:
+    """The name of the run's folder in ``checkpoint.local_dir``."""
+    return f"run-{run.identity().id}"
 
 
 def committed(run: RunDir) -> list[Checkpoint]:

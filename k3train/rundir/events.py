@@ -112,6 +112,32 @@ class RequeueFailed(Event, kind="requeue_failed"):
     reason: str
 
 
+class JobEnding(Event, kind="job_ending"):
+    """Slurm has begun to end the job, and may kill it before it has recorded its end."""
+
+    cancelled: bool
+
+
+class PreemptedWithGrace(Event, kind="preempted_with_grace"):
+    """The job has gone back into the queue in a preemption's grace time. Slurm then requeues it once more."""
+
+
+class JobHeld(Event, kind="job_held"):
+    """Slurm keeps the job from starting. `restarts` tells one hold of a job from the next."""
+
+    job: str
+    restarts: int
+    reason: str
+    released: bool
+
+
+class JobRevived(Event, kind="job_revived"):
+    """The watchdog found the job over with no end recorded, and has queued the run again as `job`."""
+
+    job: str
+    reason: str
+
+
 class Faulted(Event, kind="fault"):
     """A failure, and what the supervisor decided. `reason` explains the decision, and `message` is the error."""
 
@@ -163,6 +189,28 @@ class NodeExcluded(Event, kind="node_excluded"):
 
 class NodeReadmitted(Event, kind="node_readmitted"):
     node: str
+
+
+class NodeAwaited(Event, kind="node_awaited"):
+    """A node is cut off, and has `seconds` to come back."""
+
+    node: str
+    reason: str
+    seconds: float
+
+
+class LinkFailed(Event, kind="link_failed"):
+    """A node has failed the check between nodes with each of `peers`."""
+
+    node: str
+    peers: list[str]
+
+
+class NodeCannotSave(Event, kind="node_cannot_save"):
+    """A node keeps failing to write to the shared file system, while most others succeed."""
+
+    node: str
+    reason: str
 
 
 class SlowHostFound(Event, kind="slow_host"):
@@ -254,6 +302,14 @@ class CopySkipped(Event, kind="copy_skipped"):
 
 class RemoteUnread(Event, kind="remote_unread"):
     reason: str
+
+
+class UploadUnderWay(Event, kind="upload_under_way"):
+    """A long upload has got further."""
+
+    step: int
+    sent: int
+    shards: int
 
 
 class UploadAbandoned(Event, kind="upload_abandoned"):

@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar
 
+from k3train.rundir import identity
+
 _BLOCK = 1 << 16
 _LONGEST_LINE = 1 << 23  # Of a longer one, only the end is read.
 _MOST_DIGITS = 20
@@ -24,6 +26,7 @@ class Journal(Generic[Record]):
 
     def __init__(self, path: Path, encode: Callable[[Record], Entry], decode: Callable[[Entry], Record | None]) -> None:
         self.path = path
+        self._has_written = False
         self._encode = encode
         self._decode = decode
         self._backlog = b""
@@ -51,11 +54,18 @@ class Journal(Generic[Record]):
         """One write, so that lines from two processes of a host cannot mix; and all of it or none."""
         with self._lock:
             if self._backlog:
+                self._check_mounted()
                 with open(self.path, "ab", buffering=0) as stream:
                     if (written := stream.write(self._backlog)) < len(self._backlog):
                         stream.truncate(stream.tell() - written)
                         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path))
                 self._backlog = b""
+                self._has_written = True
+
+    def _check_mounted(self) -> None:
+        """Lines that went into the bare folder under a lost mount would be gone once that is back."""
+        if self._has_written and not self.path.exists() and not self.path.with_name(identity.FILE).exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.path))
 
     def sync(self) -> None:
         """Raises unless every line so far would outlast a power cut."""

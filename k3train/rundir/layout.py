@@ -34,6 +34,7 @@ class RunDir:
         self.checkpoints = self.path / "checkpoints"
         self.model_files = self.path / "model-files"
         self.logs = self.path / "logs"
+        self._first_id: str | None = None
 
     def __str__(self) -> str:
         return str(self.path)
@@ -50,6 +51,23 @@ class RunDir:
 
     def exists(self) -> bool:
         return locate(self.path / identity.FILE).is_file()
+
+    def check_mounted(self) -> None:
+        """Raises `FileNotFoundError` if this machine does not see the run. A write would go to its own disk."""
+        (self.path / identity.FILE).stat()
+
+    def is_mounted(self) -> bool:
+        with suppress(OSError):
+            return self.exists()
+        return False
+
+    def is_replaced(self) -> bool:
+        """Whether the folder holds another run than at the first call."""
+        with suppress(OSError, InputError):
+            found = self.identity().id
+            self._first_id = self._first_id or found
+            return found != self._first_id
+        return False
 
     def check_usable(self) -> None:
         """A run's folder is its own: retention deletes inside it, and ``config.yaml`` is rewritten."""
@@ -70,6 +88,8 @@ class RunDir:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             identity.establish_identity(self.path)
+            # NFS would remember for up to a minute that it was missing, and so delay the first request.
+            (self.path / "requests").mkdir(exist_ok=True)
         except OSError as error:
             raise InputError(f"run.dir={self} cannot be written: {error.strerror}") from None
 
@@ -113,8 +133,11 @@ class RunDir:
         self.request_file(name).write_json({"time": time.time(), **details})
 
     def requests(self) -> list[str]:
+        """The names of those that wait. If the folder cannot be listed, there are none until it can."""
         # Listing, unlike a look-up, is not answered from NFS's cache of missing names.
-        return locate(self.path / "requests").names()
+        with suppress(OSError):
+            return locate(self.path / "requests").names()
+        return []
 
     def requested(self, name: str) -> bool:
         return name in self.requests()

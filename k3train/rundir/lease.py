@@ -26,6 +26,8 @@ from k3train.storage import locate
 
 HEARTBEAT_SECONDS = 2.0
 EXPIRY_SECONDS = 30.0
+_WATCH_SECONDS = 3 * HEARTBEAT_SECONDS
+_MOST_SKEW_SECONDS = 86400.0
 _RECORD = "lease.json"
 _STATES = ("running", "restarted", *ENDINGS)
 
@@ -147,9 +149,23 @@ def attempt_started(run: RunDir, number: int) -> float | None:
         return None
 
 
+def record_end(run: RunDir, attempt: Attempt, state: str, reason: str) -> None:
+    """For an attempt whose supervisor is known to be gone."""
+    ended = replace(attempt, state=state, reason=reason)
+    locate(attempt_folder(run, attempt.number) / _RECORD).write_json(asdict(ended))
+
+
 def confirm_lease(run: RunDir, number: int) -> None:
-    if (latest := latest_number(run)) != number:
+    """Raises if the attempt has lost the run. A listing that fails or is behind shows no such thing."""
+    is_replaced = run.is_replaced()
+    try:
+        latest = latest_number(run)
+    except OSError:
+        return
+    if latest > number:
         raise K3Error(f"attempt {number} no longer holds {run}: attempt {latest} has taken it over")
+    if latest < number and is_replaced:
+        raise K3Error(f"attempt {number} no longer holds {run}: the folder has another run now")
 
 
 def wait_until_free(run: RunDir, job_is_over: Callable[[Attempt], bool]) -> int:
@@ -157,11 +173,15 @@ def wait_until_free(run: RunDir, job_is_over: Callable[[Attempt], bool]) -> int:
     first, deadline = latest_attempt(run), time.monotonic() + EXPIRY_SECONDS
     if first is None:
         return 0
-    if first.is_live() and first.job and first.process_exists() is None and job_is_over(first):
+    is_in_doubt = first.state == "running" and first.process_exists() is None
+    is_in_doubt = is_in_doubt and time.time() - first.heartbeat < _MOST_SKEW_SECONDS
+    if is_in_doubt and first.job and job_is_over(first):
         return first.number
+    # To a clock that is ahead, a holder looks silent. So it is always given time to beat once more.
+    watch_until = time.monotonic() + (_WATCH_SECONDS if is_in_doubt else 0)
     holder = first
     # The deadline is by this machine's clock, so a holder whose clock was ahead does not hold the run for longer.
-    while holder.is_live() and time.monotonic() < deadline:
+    while holder.state == "running" and time.monotonic() < (deadline if holder.is_live() else watch_until):
         if holder.process_exists() or (holder.number, holder.heartbeat) != (first.number, first.heartbeat):
             where = f"Slurm job {holder.job}" if holder.job else f"process {holder.pid}"
             raise InputError(
@@ -198,12 +218,14 @@ class Lease:
 
     def _write(self, **changes: Any) -> None:
         with self._lock:
+            self._run.check_mounted()
             self._attempt = replace(self._attempt, heartbeat=time.time(), **changes)
             locate(self.folder / _RECORD).write_json(asdict(self._attempt))
 
     def renew(self, reason: str) -> None:
         """Claims the next attempt. Its folder appears with the record in it, so the run is never seen to be free."""
         with self._lock:
+            self._run.check_mounted()
             confirm_lease(self._run, self.number)
             now, folder = time.time(), attempt_folder(self._run, self.number + 1)
             attempt, draft = (

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 from k3train.config.resilience import CheckpointConfig
 from k3train.errors import InputError
@@ -18,6 +19,7 @@ from k3train.rundir.checkpoints import (
     PIN,
     REMOTE,
     STATE,
+    UPLOADING,
     Checkpoint,
     Tier,
     committed,
@@ -28,6 +30,7 @@ from k3train.rundir.layout import RunDir
 from k3train.rundir.ownership import Owner
 from k3train.rundir.retention import lasting
 from k3train.storage import Location, locate
+from k3train.storage.deadline import while_progressing
 
 # The request by which a run directory that has adopted a remote folder knows that it must not start from step 1.
 ADOPTED = "adopt"
@@ -74,6 +77,9 @@ class Remote:
         """Raises `InputError` unless the folder is the run's own, or is free."""
         ownership.check_owner(self._run, self._root)
 
+    def check_writable(self) -> None:
+        self._root.check_writable()
+
     def claim(self) -> None:
         """Checks the owner, makes a free folder the run's own, and brings its records up to date."""
         if ownership.check_owner(self._run, self._root) != (owner := Owner.of(self._run)):
@@ -112,6 +118,8 @@ class Remote:
             Lineage(tuple(replace(rollback, line={}, settled=True) for rollback in lineage.rollbacks)).write(folder)
         if (newest_step(self._run) or 0) < (self.tier.newest_step() or 0):
             _copy_anomalies(self._root, folder)
+        for checkpoint in committed(self._run):  # What the folder has of them may be another run's by now.
+            end_upload(checkpoint)
         self._run.request(ADOPTED)
         forget_original_remote(self._run.path)
         before = Owner.read(self._root)
@@ -148,6 +156,32 @@ class Remote:
     def lacks(self, checkpoint: Checkpoint) -> bool:
         return not self.tier.at(checkpoint.step).is_committed()
 
+    def unfinished_upload(self) -> Checkpoint | None:
+        """The checkpoint of which some shards have arrived, perhaps in an earlier attempt."""
+        for checkpoint in filter(Checkpoint.is_uploading, committed(self._run)):
+            if self.lacks(checkpoint) and self._shard_sizes(checkpoint):
+                return checkpoint
+            end_upload(checkpoint)
+        return None
+
+    def begin_upload(self, checkpoint: Checkpoint) -> None:
+        """Marks the shared checkpoint. While the mark is there, each shard in the remote folder is known to be its."""
+        if checkpoint.is_uploading():
+            return
+        for name in self._shard_sizes(checkpoint):  # They may be damaged, or of a step that was made again since.
+            (self.tier.at(checkpoint.step).folder / name).remove()
+        with suppress(OSError):  # It may be a colleague's run.
+            Path(checkpoint.folder.path, UPLOADING).touch()
+
+    def missing_shards(self, checkpoint: Checkpoint) -> list[str]:
+        entries = checkpoint.manifest()["files"]
+        arrived = self._shard_sizes(checkpoint)
+        return [name for name in checkpoint.shard_names() if arrived.get(name) != entries[name]["size"]]
+
+    def _shard_sizes(self, checkpoint: Checkpoint) -> dict[str, int]:
+        files = self.tier.at(checkpoint.step).folder.walk()
+        return {name: size for name, size in files if name.startswith("rank-")}
+
     def publish(self, checkpoint: Checkpoint) -> None:
         """Once the shards are there. The manifest goes last, and is the commit."""
         self.check_owner()  # An upload can take an hour, in which another run may have adopted the folder.
@@ -158,6 +192,7 @@ class Remote:
         self._copy_marks(checkpoint)
         for name in (INDEX, STATE, MANIFEST):
             (target / name).write_bytes((checkpoint.folder / name).read_bytes())
+        end_upload(checkpoint)
         target.drop_partial_writes()
 
     def catch_up(self, settings: CheckpointConfig) -> list[int]:
@@ -168,11 +203,18 @@ class Remote:
         backlog = list(filter(self.lacks, wanted))
         for checkpoint in backlog:
             target = self.tier.at(checkpoint.step).folder
-            for name in checkpoint.shard_names():
-                deadline = time.monotonic() + settings.remote_timeout_seconds
-                (target / name).copy_from((checkpoint.folder / name).path, deadline)
+            self.begin_upload(checkpoint)
+            for name in self.missing_shards(checkpoint):
+                send = partial((target / name).copy_from, (checkpoint.folder / name).path)
+                while_progressing(settings.remote_timeout_seconds, target / name, send)
             self.publish(checkpoint)
         return [checkpoint.step for checkpoint in backlog]
+
+
+def end_upload(checkpoint: Checkpoint) -> None:
+    """Lets retention have the shared checkpoint. Another upload of it would begin afresh."""
+    with suppress(OSError):
+        (checkpoint.folder / UPLOADING).remove()
 
 
 def _copy_anomalies(source: Location, target: Location) -> None:

@@ -75,6 +75,8 @@ def surplus(
         return []
     recent = [c.step for c in committed if len(whole) < settings.keep or c.step >= whole[-1]]
     kept = {*recent, *spared, *lasting(committed, settings, anomalies)}
+    if settings.remote and tier.name == SHARED:
+        kept |= {checkpoint.step for checkpoint in committed if checkpoint.is_uploading()}
     displaced = [c for c in everything if c.step < whole[0] and c.step not in kept]
     return [checkpoint for checkpoint in displaced if not (checkpoint.is_held() and checkpoint.is_committed())]
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 from k3train.storage.base import Location, Readable, Stamp
 from k3train.storage.local import LocalLocation
 from k3train.storage.s3 import S3Location
 
-__all__ = ["LocalLocation", "Location", "Readable", "Stamp", "locate"]
+__all__ = ["LocalLocation", "Location", "Readable", "Stamp", "is_there", "locate"]
 
 
 def locate(path: str | os.PathLike[str] | Location) -> Location:
@@ -19,3 +20,10 @@ def locate(path: str | os.PathLike[str] | Location) -> Location:
     if text.startswith("s3://"):
         return S3Location(text.rstrip("/"))
     return LocalLocation(os.path.abspath(os.path.expanduser(text)))
+
+
+def is_there(path: str) -> bool:
+    """Whether this machine sees a file at `path`, or a folder that is not empty, as a lost mount leaves it."""
+    with suppress(OSError):
+        return locate(path).is_file() or bool(locate(path).names())
+    return False

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, Protocol, Self
@@ -72,7 +71,7 @@ class Location(ABC):
 
     @abstractmethod
     def create(self) -> AbstractContextManager[IO[bytes]]:
-        """A seekable stream that replaces the file, durably and at once, if the block ends without an error."""
+        """A stream that replaces the file, durably and at once, if the block ends without an error."""
 
     @abstractmethod
     def walk(self) -> Iterator[tuple[str, int]]:
@@ -94,10 +93,16 @@ class Location(ABC):
     def drop_partial_writes(self) -> None:
         """Frees what writers that were killed have left in this folder."""
 
-    def copy_from(self, path: str, deadline: float) -> None:
-        """Becomes a copy of a local file. Storage that can give up does so at `deadline`, by `time.monotonic`."""
+    @abstractmethod
+    def check_writable(self) -> None:
+        """Raises `PermissionError` unless files can be made and deleted in this folder. It leaves nothing there."""
+
+    def copy_from(self, path: str, on_progress: Callable[[], None]) -> None:
+        """Becomes a copy of a local file. `on_progress` is called as bytes go, and may raise to abort it."""
         with open(path, "rb") as source, self.create() as stream:
-            shutil.copyfileobj(source, stream, _BLOCK)
+            while block := source.read(_BLOCK):
+                stream.write(block)
+                on_progress()
 
     def read_range(self, start: int, length: int) -> bytes:
         """`length` bytes from `start`; fewer only where the file ends."""

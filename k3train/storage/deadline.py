@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
@@ -28,4 +29,24 @@ def within(seconds: float, where: object, work: Callable[[], T]) -> T:
     future = in_background(work)
     if not wait([future], seconds).done:
         raise TimeoutError(f"{where} has not answered in {seconds:g} s")
+    return future.result()
+
+
+def while_progressing(seconds: float, where: object, work: Callable[[Callable[[], None]], T]) -> T:
+    """Runs `work` for as long as it calls its argument at least every `seconds`. After that, the call raises in it."""
+    progressed_at = time.monotonic()
+    stalled = threading.Event()
+    message = f"{where} has made no progress for {seconds:g} s"
+
+    def on_progress() -> None:
+        nonlocal progressed_at
+        if stalled.is_set():
+            raise TimeoutError(message)
+        progressed_at = time.monotonic()
+
+    future = in_background(lambda: work(on_progress))
+    while not wait([future], progressed_at + seconds - time.monotonic()).done:
+        if time.monotonic() - progressed_at >= seconds:
+            stalled.set()
+            raise TimeoutError(message)
     return future.result()

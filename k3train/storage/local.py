@@ -88,6 +88,13 @@ class LocalLocation(Location):
         with suppress(FileNotFoundError):
             shutil.rmtree(self.path)
 
+    def check_writable(self) -> None:
+        nearest = self
+        while not os.path.lexists(nearest):
+            nearest = nearest.parent
+        if os.path.isdir(nearest) and not os.access(nearest, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), nearest.path)
+
     def drop_partial_writes(self) -> None:
         for name in self.names():
             if name.startswith(".") and name.endswith(".tmp"):

@@ -2,54 +2,45 @@
 
 from __future__ import annotations
 
-import functools
 import io
-import os
-import tempfile
-import time
-from collections.abc import Iterator
+import queue
+import sys
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from k3train.storage.base import Location, Stamp
+from k3train.storage.deadline import in_background
+from k3train.storage.s3_client import request
 
 _READ_AHEAD = 8 << 20
 _BODY_TRIES = 3
-_PART_BYTES, _PARTS_AT_ONCE = 16 << 20, 4
+_PART_BYTES = 16 << 20
+_PARTS_AT_ONCE = 4
 _DELETES_AT_ONCE = 1000
 
 
-@functools.cache
-def _client(pid: int) -> Any:
-    """One client a process: connections must not cross a fork."""
-    import boto3
-    from botocore.config import Config
+def _in_parts() -> Any:
+    from boto3.s3.transfer import TransferConfig
 
-    settings = Config(
-        connect_timeout=10,
-        read_timeout=30,
-        retries={"mode": "standard", "total_max_attempts": 4},
-        max_pool_connections=32,
-    )
-    return boto3.session.Session().client("s3", config=settings)
+    settings = TransferConfig(_PART_BYTES, _PARTS_AT_ONCE, _PART_BYTES, preferred_transfer_client="classic")
+    settings.max_in_memory_upload_chunks = _PARTS_AT_ONCE
+    return settings
 
 
 class S3Location(Location):
-    @contextmanager
-    def _request(self) -> Iterator[tuple[Any, str, str]]:
-        """The client, bucket and key, with boto3's errors turned into those of a file system."""
-        from boto3.exceptions import Boto3Error
-        from botocore.exceptions import BotoCoreError, ClientError
+    @property
+    def _bucket(self) -> str:
+        return self.path.removeprefix("s3://").partition("/")[0]
 
-        bucket, _, key = self.path.removeprefix("s3://").partition("/")
-        try:
-            yield _client(os.getpid()), bucket, key
-        except ClientError as error:
-            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-            kind = {403: PermissionError, 404: FileNotFoundError, 416: EOFError}.get(status, OSError)
-            raise kind(f"{self}: {error}") from None
-        except (BotoCoreError, Boto3Error) as error:
-            raise OSError(f"{self}: {error}") from None
+    @property
+    def _key(self) -> str:
+        return self.path.removeprefix("s3://").partition("/")[2]
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        """One request about this location's bucket."""
+        return request(lambda client: getattr(client, method)(Bucket=self._bucket, **arguments), self.path)
 
     def is_file(self) -> bool:
         if self.path.count("/") < 3:
@@ -61,8 +52,7 @@ class S3Location(Location):
         return True
 
     def size(self) -> int:
-        with self._request() as (client, bucket, key):
-            return client.head_object(Bucket=bucket, Key=key)["ContentLength"]
+        return self._call("head_object", Key=self._key)["ContentLength"]
 
     def read_stamped(self, start: int, length: int) -> tuple[bytes, Stamp | None]:
         try:
@@ -76,11 +66,11 @@ class S3Location(Location):
     def _get(self, **options: str) -> tuple[bytes, Stamp]:
         from botocore.exceptions import BotoCoreError
 
-        tries_left = _BODY_TRIES
-        with self._request() as (client, bucket, key):
-            # boto3 retries a request, but not a body that breaks off.
+        def get(client: Any) -> tuple[bytes, Stamp]:
+            """boto3 retries a request, but not a body that breaks off."""
+            tries_left = _BODY_TRIES
             while True:
-                answer = client.get_object(Bucket=bucket, Key=key, **options)
+                answer = client.get_object(Bucket=self._bucket, Key=self._key, **options)
                 try:
                     return answer["Body"].read(), Stamp(answer["ETag"], answer["LastModified"].timestamp())
                 except BotoCoreError:
@@ -88,45 +78,68 @@ class S3Location(Location):
                     if not tries_left:
                         raise
 
+        return request(get, self.path, bulk="Range" in options)
+
     def open(self) -> IO[bytes]:
         return io.BufferedReader(_RangedStream(self), _READ_AHEAD)
 
+    def write_bytes(self, data: bytes | memoryview) -> None:
+        self._call("put_object", Key=self._key, Body=bytes(data))
+
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
-        with tempfile.TemporaryFile() as stream:
-            yield stream
-            stream.seek(0)
-            with self._request() as (client, bucket, key):
-                client.upload_fileobj(stream, bucket, key)
+        """Parts are sent as they are written, so no disk is needed."""
 
-    def copy_from(self, path: str, deadline: float) -> None:
-        """In parts, several at once. An upload that fails or runs out of time is aborted."""
-        from boto3.s3.transfer import TransferConfig
+        def upload(source: _Pipe) -> None:
+            def send(client: Any) -> None:
+                client.upload_fileobj(source, self._bucket, self._key, Config=_in_parts())
 
-        def check_time(_: int) -> None:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"{self}: the upload ran out of time")
+            request(send, self.path, bulk=True, repeatable=False)
 
-        settings = TransferConfig(_PART_BYTES, _PARTS_AT_ONCE, _PART_BYTES, preferred_transfer_client="classic")
-        with self._request() as (client, bucket, key):
-            client.upload_file(path, bucket, key, Callback=check_time, Config=settings)
+        pipe = _Pipe(upload)
+        try:
+            yield pipe  # type: ignore[misc]
+        except BaseException:
+            pipe.abort()
+            raise
+        pipe.finish()
+
+    def copy_from(self, path: str, on_progress: Callable[[], None]) -> None:
+        """In parts, several at once. An upload that fails is aborted."""
+
+        def send(client: Any) -> None:
+            client.upload_file(path, self._bucket, self._key, Callback=lambda _: on_progress(), Config=_in_parts())
+
+        request(send, self.path, bulk=True)
+
+    def check_writable(self) -> None:
+        probe = self / f".probe-{uuid.uuid4().hex}"
+        probe.write_bytes(b"k3train")
+        probe.remove()
 
     def drop_partial_writes(self) -> None:
         """Unfinished uploads are billed and appear in no listing. Without the right to list them, they are left."""
-        with suppress(PermissionError, FileNotFoundError), self._request() as (client, bucket, key):
-            for page in client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=f"{key}/"):
-                for upload in page.get("Uploads", []):
-                    client.abort_multipart_upload(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+
+        def abort_all(client: Any) -> None:
+            pages = client.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket, Prefix=f"{self._key}/")
+            for upload in (upload for page in pages for upload in page.get("Uploads", [])):
+                client.abort_multipart_upload(Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+
+        with suppress(PermissionError, FileNotFoundError):
+            request(abort_all, self.path)
 
     def _list(self, **options: str) -> Iterator[tuple[str, int]]:
-        with self._request() as (client, bucket, key):
-            prefix = f"{key}/" if key else ""
-            for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, **options):
-                for entry in page.get("Contents", []):
-                    if not entry["Key"].endswith("/"):
-                        yield entry["Key"].removeprefix(prefix), entry["Size"]
-                for entry in page.get("CommonPrefixes", []):
-                    yield entry["Prefix"].removeprefix(prefix).rstrip("/"), 0
+        prefix = f"{self._key}/" if self._key else ""
+        while True:
+            page = self._call("list_objects_v2", Prefix=prefix, **options)
+            for entry in page.get("Contents", []):
+                if not entry["Key"].endswith("/"):
+                    yield entry["Key"].removeprefix(prefix), entry["Size"]
+            for entry in page.get("CommonPrefixes", []):
+                yield entry["Prefix"].removeprefix(prefix).rstrip("/"), 0
+            if not page.get("IsTruncated"):
+                return
+            options["ContinuationToken"] = page["NextContinuationToken"]
 
     def walk(self) -> Iterator[tuple[str, int]]:
         return self._list()
@@ -135,17 +148,64 @@ class S3Location(Location):
         return sorted(name for name, _ in self._list(Delimiter="/"))
 
     def remove_tree(self) -> None:
-        names = [name for name, _ in self.walk()]
-        with self._request() as (client, bucket, key):
-            for start in range(0, len(names), _DELETES_AT_ONCE):
-                objects = [{"Key": f"{key}/{name}".lstrip("/")} for name in names[start : start + _DELETES_AT_ONCE]]
-                for error in client.delete_objects(Bucket=bucket, Delete={"Objects": objects}).get("Errors", []):
-                    raise OSError(f"s3://{bucket}/{error['Key']} cannot be deleted: {error.get('Message')}")
+        files = [self / name for name, _ in self.walk()]
+        for start in range(0, len(files), _DELETES_AT_ONCE):
+            self._remove_all(files[start : start + _DELETES_AT_ONCE])
         self.drop_partial_writes()
 
+    def _remove_all(self, files: list[S3Location]) -> None:
+        """Some stores refuse the request for many, or want a checksum with it that boto3 no longer sends."""
+        with suppress(OSError):
+            answer = self._call("delete_objects", Delete={"Objects": [{"Key": file._key} for file in files]})
+            if not answer.get("Errors"):
+                return
+        for file in files:
+            with suppress(FileNotFoundError):
+                file.remove()
+
     def remove(self) -> None:
-        with self._request() as (client, bucket, key):
-            client.delete_object(Bucket=bucket, Key=key)
+        self._call("delete_object", Key=self._key)
+
+
+class _Pipe:
+    """Passes what one thread writes to `consume`, which reads it in another."""
+
+    def __init__(self, consume: Callable[[_Pipe], None]) -> None:
+        self._blocks: queue.Queue[bytes | OSError] = queue.Queue(1)  # An empty block is the end.
+        self._unread = bytearray()
+        self._has_ended = False
+        self._consumer = in_background(lambda: consume(self))
+
+    def write(self, data: bytes | memoryview) -> int:
+        if block := bytes(data):
+            self._put(block)
+        return len(block)
+
+    def finish(self) -> None:
+        self._put(b"")
+        self._consumer.result()
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self._put(OSError("the writer has failed"))
+            self._consumer.result()
+
+    def _put(self, block: bytes | OSError) -> None:
+        while not self._consumer.done():
+            with suppress(queue.Full):
+                return self._blocks.put(block, timeout=0.1)
+        self._consumer.result()
+
+    def read(self, size: int = sys.maxsize) -> bytes:
+        while len(self._unread) < size and not self._has_ended:
+            block = self._blocks.get()
+            if isinstance(block, OSError):
+                raise block
+            self._unread += block
+            self._has_ended = not block
+        data = bytes(self._unread[:size])
+        del self._unread[:size]
+        return data
 
 
 class _RangedStream(io.RawIOBase):

@@ -91,12 +91,12 @@ def stalling_on(word, endpoint):
 
 
 @pytest.mark.slow
-def test_an_upload_that_stalls_ends_by_its_deadline_and_publishes_nothing(s3, s3_server, text_data, tmp_path):
-    with stalling_on(b"rank-00001", s3_server.endpoint) as endpoint:
+def test_an_upload_that_stalls_is_given_up_and_publishes_nothing(s3, s3_server, text_data, tmp_path):
+    with stalling_on(b"rank-00001", s3_server.plain_endpoint) as endpoint:
         settings = "train.steps=2", "checkpoint.remote_timeout_seconds=10"
         assert attempt(tmp_path, text_data, s3, *settings, endpoint=endpoint) == 0
     reason = events(tmp_path, "checkpoint_failed")[0]["reason"]
-    assert f"rank 1 has not uploaded {s3}/checkpoints/step-00000002/rank-00001.safetensors after 10 s" in reason
+    assert f"upload {s3}/checkpoints/step-00000002/rank-00001.safetensors: it has made no progress for 10 s" in reason
     assert events(tmp_path, "upload_abandoned") and listed(s3) == {}
     assert "up to date, with steps 2" in k3("sync", tmp_path).stdout and listed(s3) == {2: ["remote"]}
 
@@ -154,16 +154,16 @@ def test_a_bucket_that_is_not_there_is_refused_before_the_start(s3, text_data, t
     assert "is run.dir itself" in refusal(*training(tmp_path, text_data, f"checkpoint.remote={tmp_path}"))
 
 
-def test_a_large_file_goes_in_parts_and_one_that_runs_out_of_time_leaves_none(s3, tmp_path, monkeypatch):
+def test_a_large_file_goes_in_parts_and_one_that_is_aborted_leaves_none(s3, tmp_path, monkeypatch):
     monkeypatch.setattr(s3_module, "_PART_BYTES", 5 << 20)
     (tmp_path / "file").write_bytes(data := os.urandom(11 << 20))
     target, client = locate(s3) / "file", boto3.client("s3")
-    with pytest.raises(TimeoutError, match="ran out of time"):
-        target.copy_from(str(tmp_path / "file"), time.monotonic())
+    with pytest.raises(ZeroDivisionError):
+        target.copy_from(str(tmp_path / "file"), lambda: 1 / 0)
     bucket, _, key = target.path.removeprefix("s3://").partition("/")
     client.create_multipart_upload(Bucket=bucket, Key=key)  # As a killed rank leaves it.
     assert len(client.list_multipart_uploads(Bucket=bucket, Prefix=key)["Uploads"]) == 1 and not target.is_file()
-    target.copy_from(str(tmp_path / "file"), time.monotonic() + 100)
+    target.copy_from(str(tmp_path / "file"), lambda: None)
     target.parent.drop_partial_writes()
     assert target.read_bytes() == data and client.head_object(Bucket=bucket, Key=key)["ETag"].endswith('-3"')
     assert not client.list_multipart_uploads(Bucket=bucket, Prefix=key).get("Uploads")

@@ -125,4 +125,4 @@ def test_the_supervisor_hears_only_callers_with_its_token():
     assert [(name, message["type"]) for _ in range(3) for name, message in board.poll(0.1)] == [("a", "hello")]
     assert [stranger.recv(1) for stranger in strangers] == [b""] * 4
     agent.close()
-    assert board.poll(5) == [("a", {"type": "gone"})]
+    assert board.poll(5) == [("a", {"type": "gone", "is_cut": False})]

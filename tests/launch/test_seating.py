@@ -1,9 +1,7 @@
 """Which node takes which ranks."""
 
 import itertools
-import os
 import random
-import tempfile
 from collections import Counter
 
 import pytest
@@ -12,9 +10,9 @@ from k3train.config.schema import ParallelConfig
 from k3train.launch.seating import route_in, seat, split_groups, team_size
 from k3train.rundir import RunDir
 from k3train.rundir.lease import attempt_folder
-from tests.launch.test_slurm_faults import Submitted
+from tests.support.cluster import started_cluster
 from tests.support.commands import events, k3, submission
-from tests.support.services import Cluster
+from tests.support.jobs import Submitted
 
 
 def routes_of(text):
@@ -108,23 +106,17 @@ def test_tensor_ranks_on_two_nodes_get_a_warning_before_the_queue(text_data, tmp
 
 
 @pytest.mark.slow
-def test_a_real_job_is_placed_by_its_switches_also_after_a_power_cut(slurm_cluster, text_data, tmp_path, monkeypatch):
+def test_a_real_job_is_placed_by_its_switches_also_after_a_power_cut(text_data, tmp_path, monkeypatch):
     tree = ["SwitchName=a Nodes=node[1,3,4]", "SwitchName=b Nodes=node2", "SwitchName=top Switches=a,b"]
-    monkeypatch.setenv("SLURM_SANDBOX_TOPOLOGY", "\n".join(tree))
-    with tempfile.TemporaryDirectory(prefix="k3-slurm-", dir="/tmp") as folder:
-        os.chmod(folder, 0o755)
-        cluster, run = Cluster(folder), tmp_path / "run"
-        cluster.sandbox("up", "4")
-        try:
-            monkeypatch.setenv("SLURM_CONF", f"{folder}/etc/client.conf")
-            local = f"checkpoint.local_dir={cluster.local}", "checkpoint.local_every_steps=1"
-            job = Submitted(cluster, run, text_data, "slurm.spare_nodes=2", "parallel.ep=2", *local)
-            job.trains_again()
-            cluster.cut_power("node3")
-            cluster.declare_down("node3")
-            job.trains_again()
-        finally:
-            cluster.sandbox("down")
+    run = tmp_path / "run"
+    with started_cluster(4, TOPOLOGY="\n".join(tree)) as cluster:
+        cluster.use(monkeypatch)
+        local = f"checkpoint.local_dir={cluster.local}", "checkpoint.local_every_steps=1"
+        job = Submitted(cluster, run, text_data, "slurm.spare_nodes=2", "parallel.ep=2", *local)
+        job.trains_again()
+        cluster.cut_power("node3")
+        cluster.declare_down("node3")
+        job.trains_again()
     first, second = ((attempt_folder(RunDir(run), number) / "nodes.txt").read_text() for number in (1, 2))
     assert first == "node1\trank 0\ttop.a\nnode3\trank 1\ttop.a\n" and second == first.replace("node3", "node4")
     assert events(run, "resume")[0]["tier"] == "local"

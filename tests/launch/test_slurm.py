@@ -24,7 +24,7 @@ def state(run):
 
 def test_a_signalled_job_requeues_and_finishes_as_one_mlflow_run(cluster, mlflow_server, text_data, tmp_path):
     """The first signal is Slurm's own warning of the time limit. It comes up to 30 s early, so 5 s after the start."""
-    run, uri = tmp_path / "it's a $(run)", mlflow_server.replace("://", "://me:hunter2@")
+    run, uri = tmp_path / "it's a $(run)", cluster.serve(mlflow_server).replace("://", "://me:hunter2@")
     settings = ["train.steps=100000", "optim.schedule=constant", "optim.warmup_steps=0", "checkpoint.every_steps=null"]
     k3(*submission(run, text_data, *settings, "slurm.time=1", "slurm.signal_seconds=25", f"mlflow.uri={uri}"))
     wait_for(lambda: events(run, "requeued"), "the time limit")
@@ -34,7 +34,7 @@ def test_a_signalled_job_requeues_and_finishes_as_one_mlflow_run(cluster, mlflow
     # A requeued job reads the config afresh. It now has an end that it reaches after one more signal.
     folder = RunDir(run)
     job = k3_json("status", run)["job_id"]
-    wait_for(lambda: " PD " in cluster("squeue"), "the requeue")
+    wait_for(lambda: cluster.field(job, "JobState") == "PENDING", "the requeue")
     subprocess.run(["scontrol", "update", f"JobId={job}", "TimeLimit=30"], check=True)
     folder.save_config(folder.config([f"train.steps={first['step'] + 60}"]))
     wait_for_step(run, 1, attempt=2)

@@ -10,72 +10,10 @@ import pytest
 
 import k3train
 from k3train.rundir import RunDir
-from k3train.rundir.lease import latest_attempt
-from tests.support.commands import events, k3, k3_json, submission, wait_for_step
-from tests.support.faults import ENDLESS, assert_as_if_unbroken, ranks_of
+from tests.support.commands import events, k3, k3_json
+from tests.support.faults import ranks_of
+from tests.support.jobs import Submitted, preempt
 from tests.support.services import wait_for
-
-SETTINGS = [*ENDLESS, "checkpoint.every_steps=20", "mlflow.enabled=false"]
-
-
-class Submitted:
-    def __init__(self, cluster, run, data, *more, **options):
-        self.cluster, self.run, self._data, self._attempt = cluster, run, data, 0
-        k3(*submission(run, data, *SETTINGS, *more), **options)
-        self.id = k3_json("status", run)["job_id"]
-
-    def field(self, name):
-        return self.cluster("scontrol", "show", "job", self.id).partition(f" {name}=")[2].split()[0]
-
-    def trains_again(self):
-        """In a new attempt, beyond every step so far."""
-        self._attempt += 1
-        steps = (line["step"] for line in RunDir(self.run).metrics.entries() if line["attempt"] < self._attempt)
-        wait_for_step(self.run, max(steps, default=0) + 6, self._attempt)
-
-    def nodes(self):
-        return sorted(file.stem for file in RunDir(self.run).attempt_logs(self._attempt).glob("*.log"))
-
-    def init_of(self, node):
-        return int((self.cluster.folder / "pid" / node).read_text().split()[0])
-
-    def processes_on(self, node):
-        """The job's own, without Slurm's daemons."""
-        family = psutil.Process(self.init_of(node)).children(recursive=True)
-        return [process for process in family if process.name() not in ("slurmd", "slurmstepd")]
-
-    def finishes_after_the_requeue(self):
-        wait_for(lambda: self.field("JobState") == "PENDING", "the requeue")
-        return self.finishes_in_its_next_start()
-
-    def finishes_in_its_next_start(self):
-        """A requeued job reads its config afresh."""
-        folder = RunDir(self.run)
-        folder.save_config(folder.config([f"train.steps={max(line['step'] for line in folder.metrics.entries()) + 3}"]))
-        return self
-
-    def as_if_unbroken(self, ranks=2):
-        assert k3train.Run(self.run).wait(200)["state"] == "finished"
-        wait_for(self.cluster.is_empty, "the job to end")
-        self._attempt = latest_attempt(RunDir(self.run)).number
-        assert_as_if_unbroken(self.run, self._data, *SETTINGS, f"parallel.dp={ranks}")
-
-
-@contextlib.contextmanager
-def configured(cluster, line):
-    file = cluster.folder / "etc/slurm.conf"
-    before = file.read_text()
-    try:
-        file.write_text(f"{before}{line}\n")
-        cluster("scontrol", "reconfigure")
-        yield
-    finally:
-        file.write_text(before)
-        cluster("scontrol", "reconfigure")
-
-
-def preempt(cluster):
-    cluster("sbatch", "--partition=urgent", "--nodes=4", "--exclusive", "--output=/dev/null", "--wrap=true")
 
 
 @pytest.mark.xdist_group("slurm")
@@ -91,7 +29,7 @@ def test_preemption_and_a_requeue_by_hand_lose_no_step_and_keep_the_code(cluster
     job.trains_again()
     preempt(cluster)
     job.trains_again()
-    with configured(cluster, "SlurmctldParameters=preempt_send_user_signal"):
+    with cluster.configured("SlurmctldParameters=preempt_send_user_signal"):
         preempt(cluster)  # SIGUSR2 and SIGTERM now come together.
         job.trains_again()
     cluster("scontrol", "requeue", job.id)
@@ -106,12 +44,12 @@ def test_preemption_and_a_requeue_by_hand_lose_no_step_and_keep_the_code(cluster
 def test_sigkill_of_a_rank_of_the_step_of_the_supervisor_and_of_the_batch_script(cluster, text_data, tmp_path):
     job = Submitted(cluster, tmp_path / "run", text_data)
     job.trains_again()
-    ranks_of(job.init_of("node2"))[0].kill()
+    ranks_of(cluster.pid_of("node2"))[0].kill()
     job.trains_again()
     cluster("scancel", "--signal=KILL", f"{job.id}.0", f"{job.id}.1")
     job.trains_again()
     assert job.field("Restarts") == "0"
-    for process in [*job.processes_on("node2"), *job.processes_on("node1")]:
+    for process in [*cluster.processes_on("node2"), *cluster.processes_on("node1")]:
         with contextlib.suppress(psutil.NoSuchProcess):
             if process.name().startswith("python"):
                 process.kill()
@@ -197,7 +135,7 @@ def test_nodes_that_a_person_excludes_and_lets_back_in(cluster, text_data, tmp_p
     steps = [line["step"] for line in RunDir(job.run).metrics.entries()]
     assert steps == list(range(1, len(steps) + 1))
 
-    ranks_of(job.init_of("node3"))[0].suspend()
+    ranks_of(cluster.pid_of("node3"))[0].suspend()
     answer = k3_json("stacks", job.run)
     assert [(suspect["rank"], suspect["host"]) for suspect in answer["suspects"]] == [(1, "node3")]
     assert exclude("node3", "--now") == "now"

@@ -1,13 +1,6 @@
 """The mirror against a real server: rollbacks, states, files, and all that can be wrong with the way to it."""
 
-import contextlib
-import http.client
-import http.server
 import json
-import os
-import subprocess
-import sys
-import threading
 
 import pytest
 
@@ -17,10 +10,11 @@ from k3train.monitoring import artifacts
 from k3train.monitoring.feeder import follow
 from k3train.monitoring.link import mlflow_link
 from k3train.monitoring.mirror import Mirror
-from k3train.monitoring.tracking import QUIET_ENVIRONMENT, connect
+from k3train.monitoring.tracking import connect
 from tests.monitoring.runs import Story
+from tests.monitoring.servers import relay, runs_of
 from tests.support.commands import k3, k3_json
-from tests.support.services import answers, free_ports, running, wait_for
+from tests.support.services import MLFLOW_PASSWORD, started_mlflow
 
 pytestmark = pytest.mark.xdist_group("slurm")  # That worker has the MLflow server.
 
@@ -29,44 +23,6 @@ pytestmark = pytest.mark.xdist_group("slurm")  # That worker has the MLflow serv
 def undrawn(monkeypatch):
     """Pictures take a second, and the real run's test has them."""
     monkeypatch.setattr(artifacts, "send_pictures", lambda *_: None)
-
-
-@contextlib.contextmanager
-def relay(uri, host=None, loses=lambda count: False):
-    """The server under the name `host`, on a network that `loses` some answers after the server has acted."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def forward(self):
-            upstream = http.client.HTTPConnection(uri.removeprefix("http://"))
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            upstream.request(self.command, self.path, body, dict(self.headers) | ({"Host": host} if host else {}))
-            answer, server.count = upstream.getresponse(), server.count + 1
-            content = answer.read()
-            if not loses(server.count):
-                self.send_response(answer.status)
-                self.end_headers()
-                self.wfile.write(content)
-
-        do_GET = do_POST = do_PUT = forward
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.count = 0
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
-
-
-def runs_of(uri, story):
-    """Oldest first, each with a way to its charts."""
-    client = connect(uri)
-    experiment = client.get_experiment_by_name(story.config.mlflow.experiment).experiment_id
-    found = sorted(client.search_runs([experiment]), key=lambda run: run.info.run_name)
-    return found, lambda run, key: sorted((p.step, p.value) for p in client.get_metric_history(run.info.run_id, key))
 
 
 @pytest.mark.parametrize("live", [True, False], ids=["as it goes", "afterwards"])
@@ -172,29 +128,21 @@ def test_a_refused_host_name_comes_with_its_fix(mlflow_server, tmp_path):
 
 @pytest.mark.slow
 def test_a_server_with_passwords_and_a_host_name(tmp_path):
-    port, password = free_ports(0), "a-long-enough-s3cr3t"
-    (tmp_path / "auth.ini").write_text(
-        f"[mlflow]\ndefault_permission = READ\ndatabase_uri = sqlite:///{tmp_path}/auth.db\n"
-        f"admin_username = admin\nadmin_password = {password}\n"
-    )
-    settings = {"MLFLOW_AUTH_CONFIG_PATH": f"{tmp_path}/auth.ini", "MLFLOW_FLASK_SERVER_SECRET_KEY": "test"}
-    command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
-    command += ["--app-name=basic-auth", "--allowed-hosts=login01:*,localhost:*"]
-    command += [f"--backend-store-uri=sqlite:///{tmp_path}/mlflow.db", f"--artifacts-destination={tmp_path}/files"]
-    environment = os.environ | QUIET_ENVIRONMENT | settings
-    with running(command, env=environment, cwd=tmp_path, stdout=subprocess.DEVNULL):
-        wait_for(lambda: answers(f"http://127.0.0.1:{port}/health"), "the MLflow server")
-        with relay(f"http://127.0.0.1:{port}", host="login01:5000") as uri:
-            inside = uri.replace("://", f"://admin:{password}@")
-            story = Story(tmp_path / "run", f"mlflow.uri={inside}").start().steps(1, 3).end("finished")
-            assert "MLFLOW_TRACKING_PASSWORD" in k3("sync", story.run, status=1).stderr
-            wrong = k3("sync", story.run, "--uri", inside.replace("long", "wrong"), status=1).stderr
-            assert "MLFLOW_TRACKING_PASSWORD" in wrong and "s3cr3t" not in wrong
-            for given in (
-                {"MLFLOW_TRACKING_URI": inside},
-                {"MLFLOW_TRACKING_USERNAME": "admin", "MLFLOW_TRACKING_PASSWORD": password},
-            ):
-                assert k3_json("sync", story.run, env=given)["mlflow_url"] == mlflow_link(story.run)
-    assert len(list((tmp_path / "files").rglob("report.html"))) == 1
-    kept = [*story.run.path.rglob("*"), *(tmp_path / "files").rglob("*"), tmp_path / "mlflow.db"]
+    password = MLFLOW_PASSWORD
+    with (
+        started_mlflow(tmp_path, "--allowed-hosts=login01:*,localhost:*", passwords=True) as server,
+        relay(server, host="login01:5000") as uri,
+    ):
+        inside = uri.replace("://", f"://admin:{password}@")
+        story = Story(tmp_path / "run", f"mlflow.uri={inside}").start().steps(1, 3).end("finished")
+        assert "MLFLOW_TRACKING_PASSWORD" in k3("sync", story.run, status=1).stderr
+        wrong = k3("sync", story.run, "--uri", inside.replace("long", "wrong"), status=1).stderr
+        assert "MLFLOW_TRACKING_PASSWORD" in wrong and "s3cr3t" not in wrong
+        for given in (
+            {"MLFLOW_TRACKING_URI": inside},
+            {"MLFLOW_TRACKING_USERNAME": "admin", "MLFLOW_TRACKING_PASSWORD": password},
+        ):
+            assert k3_json("sync", story.run, env=given)["mlflow_url"] == mlflow_link(story.run)
+    assert len(list((tmp_path / "artifacts").rglob("report.html"))) == 1
+    kept = [*story.run.path.rglob("*"), *(tmp_path / "artifacts").rglob("*"), tmp_path / "mlflow.db"]
     assert not [file for file in kept if file.is_file() and b"s3cr3t" in file.read_bytes()]

@@ -1,8 +1,6 @@
 import itertools
 import os
-import shutil
 import subprocess
-import tempfile
 
 import pytest
 
@@ -18,8 +16,8 @@ from k3train.planner.plan import Planner
 from k3train.planner.saving import Reliability
 from k3train.planner.trace.sizes import Conditions
 from k3train.rundir.continuity import check_continues
+from tests.support.cluster import started_cluster
 from tests.support.commands import k3
-from tests.support.services import Cluster, unavailable
 
 GPUS = {"k3-1gpu": 1, "k3-8gpu": 8, "k3-64gpu": 64, "k3-sft": 512, "k3-rl": 896, "k3-pretrain-4096": 4096}
 GPUS |= dict.fromkeys(("k3-pretrain", "k3-64k", "k3-256k", "k3-1m", "k3-continue"), 1024)
@@ -34,19 +32,9 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def phantoms():
     """A cluster of one node, and 512 that Slurm knows of and cannot start."""
-    if not shutil.which("slurmctld", path=os.environ["PATH"] + ":/usr/sbin") or os.geteuid() != 0:
-        unavailable("this needs Slurm, and root to start it")
-    with tempfile.TemporaryDirectory(prefix="k3-slurm-", dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
-        os.chmod(folder, 0o755)
-        cluster = Cluster(folder)
-        patch.setenv("SLURM_SANDBOX_PHANTOMS", "512")
-        patch.setenv("SLURM_SANDBOX_ACCOUNTING", "0")
-        cluster.sandbox("up", "1")
-        try:
-            patch.setenv("SLURM_CONF", f"{folder}/etc/client.conf")
-            yield cluster
-        finally:
-            cluster.sandbox("down")
+    with started_cluster(1, PHANTOMS="512", ACCOUNTING="0") as cluster, pytest.MonkeyPatch.context() as patch:
+        cluster.use(patch)
+        yield cluster
 
 
 def submission(recipe, *overrides):

@@ -4,46 +4,78 @@ import os
 import pytest
 
 from k3train.rundir import RunDir
-from tests.soak.tormentor import Tormentor
-from tests.support.commands import events, k3, k3_json, training
+from tests.soak.tormentor import Site, Tormentor
+from tests.support.cluster import started_cluster
+from tests.support.commands import events, k3, k3_json, submission
 from tests.support.faults import ENDLESS, assert_as_if_unbroken
-from tests.support.services import small_disk
+from tests.support.gateway import gateway_to, use_credentials_file, write_credentials
+from tests.support.jobs import OVER_THE_FABRIC
+from tests.support.services import small_disk, wait_for
 
 SETTINGS = [*ENDLESS, "parallel.pp=2", "parallel.tp=2", "parallel.ep=2", "checkpoint.every_steps=2"]
-BOUNDS = ["resilience.hang_timeout_seconds=6", "resilience.max_restarts_without_progress=8"]
+BOUNDS = [
+    "resilience.hang_timeout_seconds=6",
+    "resilience.link_timeout_seconds=60",
+    "resilience.max_restarts_without_progress=8",
+    "checkpoint.remote_timeout_seconds=5",
+    "checkpoint.remote_ranks=4",
+]
 
 
-def soak(folder, data, s3, s3_server, layout, seed, faults, names=None):
-    run, local, settings = folder / "disk/run", folder / "local", [*SETTINGS, *layout]
-    tiers = [f"checkpoint.local_dir={local}", "checkpoint.local_every_steps=1", f"checkpoint.remote={s3}"]
-    command = training(run, data, *settings, *BOUNDS, *tiers, "checkpoint.remote_timeout_seconds=5")
+@pytest.fixture
+def site(tmp_path, text_data, s3, s3_server, monkeypatch):
+    """Five nodes, which Slurm does not give up during a cut; a small shared disk; and S3 with keys that can expire."""
+    credentials = tmp_path / "credentials"
+    use_credentials_file(credentials, monkeypatch)
+    write_credentials(credentials, 0)
     with (
-        small_disk(folder / "disk", 512) as full,
-        Tormentor(command, run, local, s3, full, s3_server, seed) as tormentor,
+        small_disk(tmp_path / "disk", 512) as full_disk,
+        started_cluster(5, CONF="SlurmdTimeout=300") as cluster,
+        gateway_to(s3_server) as gateway,
     ):
-        tormentor.torment(faults, names)
-        k3("stop", run)
-        assert tormentor.launcher.wait(120) == 75 and tormentor.left_behind() == []
-        k3("resume", run, f"train.steps={k3_json('status', run)['step'] + 2}")
-        assert_as_if_unbroken(run, data, *settings)
-        assert k3_json("checkpoint", "list", run)[-1]["tiers"][-2:] == ["shared", "remote"]
-        lines, resumes = RunDir(run).metrics.entries(), events(run, "resume")
-        print(f"{faults} faults: {dict(tormentor.done)}")
-        steps = lines[-1]["step"]
-        print(f"{len(events(run, 'start'))} attempts, {steps} steps, {len(lines) - steps} replayed")
-        print(f"resumed from {dict(collections.Counter(event['tier'] for event in resumes))}")
-        print(f"skipped {len(events(run, 'checkpoint_skipped'))} checkpoints")
+        cluster.use(monkeypatch)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", cluster.serve(gateway.url))
+        yield Site(cluster, tmp_path / "disk/run", text_data, s3, full_disk, s3_server, gateway, credentials)
+
+
+def soak(site, ranks, seed, faults, names=None):
+    """On two nodes, with one to spare."""
+    run, cluster = site.run, site.cluster
+    settings = [*SETTINGS, f"parallel.dp={ranks // 4}"]
+    tiers = [
+        f"checkpoint.local_dir={cluster.local}",
+        "checkpoint.local_every_steps=1",
+        f"checkpoint.remote={site.remote}",
+    ]
+    nodes = [f"slurm.ranks_per_node={ranks // 2}", "slurm.spare_nodes=1", "mlflow.enabled=false"]
+    k3(*submission(run, site.data, *settings, *BOUNDS, *tiers, *nodes), env=OVER_THE_FABRIC)
+    tormentor = Tormentor(site, seed)
+    tormentor.torment(faults, names)
+    k3("stop", run)
+    wait_for(cluster.is_empty, "the job to end")
+    assert [process for node in cluster.nodes for process in cluster.processes_on(node)] == []
+    k3("resume", run, "--local", "checkpoint.local_dir=null", f"train.steps={k3_json('status', run)['step'] + 2}")
+    assert_as_if_unbroken(run, site.data, *settings)
+    assert k3_json("checkpoint", "list", run)[-1]["tiers"][-2:] == ["shared", "remote"]
+
+    lines = RunDir(run).metrics.entries()
+    steps = lines[-1]["step"]
+    print(f"{faults} faults on {cluster('sinfo', '--version').strip()}: {dict(tormentor.done)}")
+    print(f"{len(events(run, 'start'))} attempts, {steps} steps, {len(lines) - steps} replayed")
+    print(f"resumed from {dict(collections.Counter(event['tier'] for event in events(run, 'resume')))}")
+    print(f"skipped {len(events(run, 'checkpoint_skipped'))} checkpoints")
+    print(f"{len(events(run, 'node_excluded'))} nodes excluded, {len(events(run, 'job_revived'))} jobs revived")
 
 
 @pytest.mark.xdist_group("s3")
 @pytest.mark.slow
-def test_short(tmp_path, text_data, s3, s3_server):
+def test_short(site):
     names = ["kill_in_a_save", "truncate_shards", "kill_in_a_restart", "fill_the_disk", "freeze_in_a_load", "stall_s3"]
-    soak(tmp_path, text_data, s3, s3_server, [], 1, len(names), names)
+    names += ["expire_credentials", "hide_the_data"]
+    soak(site, 4, 1, len(names), names)
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(0)
-def test_long(tmp_path, text_data, s3, s3_server):
-    seed, faults = int(os.environ.get("SOAK_SEED", 1)), int(os.environ.get("SOAK_FAULTS", 200))
-    soak(tmp_path, text_data, s3, s3_server, ["parallel.dp=2"], seed, faults)
+def test_long(site):
+    soak(site, 8, int(os.environ.get("SOAK_SEED", 1)), int(os.environ.get("SOAK_FAULTS", 200)))

@@ -62,10 +62,10 @@ def ranks_of(root):
     return ranks
 
 
-def assert_as_if_unbroken(run, data, *settings):
+def assert_as_if_unbroken(run, data, *settings, state="finished"):
     """Every line that any attempt wrote, and all of the final state."""
     lines, reference = RunDir(run).metrics.entries(), f"{os.fspath(run)}-unbroken"
-    assert k3train.Run(run).status()["state"] == "finished"
+    assert k3train.Run(run).status()["state"] == state
     assert run_loop(quick(reference, data, *settings, f"train.steps={lines[-1]['step']}")) == 0
     expected = exact(k3train.Run(reference).metrics())
     assert exact(k3train.Run(run).metrics()) == expected

@@ -1,6 +1,7 @@
 """Real servers on loopback. Each starts when a test first needs it."""
 
 import contextlib
+import json
 import os
 import random
 import shutil
@@ -17,7 +18,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SANDBOX = ROOT / "scripts" / "slurm-sandbox"
+CERTIFICATE = Path(os.environ.get("AWS_CA_BUNDLE", ""))  # conftest.py names it. The file also has its key.
+SECRET_KEY = "testsecret"
+MLFLOW_PASSWORD = "a-long-enough-s3cr3t"
 
 
 def unavailable(reason):
@@ -56,58 +59,6 @@ def running(command, **options):
         process.wait()
 
 
-class Cluster:
-    """Four nodes, each with a disk of its own at `local`."""
-
-    def __init__(self, folder):
-        self.folder, self.local = Path(folder), f"{folder}/local"
-        self._settings = {"SLURM_SANDBOX_DIR": folder, "SLURM_SANDBOX_PORT": str(free_ports(*range(7)))}
-
-    def sandbox(self, *arguments):
-        subprocess.run([SANDBOX, *arguments], env=os.environ | self._settings, check=True)
-
-    def __call__(self, *command):
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-    def disk_of(self, node):
-        return self.folder / "nodes" / node / "local"
-
-    def is_empty(self):
-        return not self("squeue", "--noheader")
-
-    def cut_power(self, node):
-        self.sandbox("kill-node", node)
-
-    def declare_down(self, node):
-        """As Slurm does by itself after half a minute."""
-        self("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
-
-
-@pytest.fixture(scope="session")
-def slurm_cluster():
-    if not shutil.which("slurmctld", path=os.environ["PATH"] + ":/usr/sbin") or os.geteuid() != 0:
-        unavailable("this needs Slurm, and root to start it")
-    with tempfile.TemporaryDirectory(prefix="k3-slurm-", dir="/tmp") as folder:
-        os.chmod(folder, 0o755)
-        cluster = Cluster(folder)
-        cluster.sandbox("up", "4")
-        try:
-            yield cluster
-        finally:
-            cluster.sandbox("down")
-
-
-@pytest.fixture
-def cluster(slurm_cluster, monkeypatch):
-    """With all nodes in service, and no job."""
-    monkeypatch.setenv("SLURM_CONF", f"{slurm_cluster.folder}/etc/client.conf")
-    for number in range(1, 5):
-        slurm_cluster.sandbox("revive-node", f"node{number}")
-    wait_for(slurm_cluster.is_empty, "the last test's jobs to end")
-    yield slurm_cluster
-    slurm_cluster("scancel", "--user=root")
-
-
 @contextlib.contextmanager
 def small_disk(folder, megabytes):
     """A real file system at `folder`. Gives a context in which it is full."""
@@ -138,8 +89,12 @@ def small_disk(folder, megabytes):
 
 
 class S3Server:
-    def __init__(self, endpoint, process):
-        self.endpoint, self._process = endpoint, process
+    """It knows the access keys test, key-0 to key-99, and reader, which may not write."""
+
+    def __init__(self, endpoint, plain_endpoint, process):
+        self.endpoint = endpoint
+        self.plain_endpoint = plain_endpoint
+        self._process = process
 
     @contextlib.contextmanager
     def stalled(self):
@@ -151,6 +106,29 @@ class S3Server:
             self._process.send_signal(signal.SIGCONT)
 
 
+def _make_certificate():
+    """One for all test processes, for this machine and for the test cluster's storage host."""
+    CERTIFICATE.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CERTIFICATE.parent) as folder:
+        command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
+        command += ["-days", "3650", "-subj", "/CN=k3train tests", "-keyout", "-"]
+        command += ["-addext", "subjectAltName=IP:127.0.0.1,DNS:storage"]
+        draft = Path(folder, "draft")
+        draft.write_bytes(subprocess.run(command, check=True, capture_output=True).stdout)
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, CERTIFICATE)
+
+
+def _write_identities(file):
+    def identity(name, keys, actions):
+        credentials = [{"accessKey": key, "secretKey": SECRET_KEY} for key in keys]
+        return {"name": name, "credentials": credentials, "actions": actions}
+
+    owner = identity("owner", ["test", *(f"key-{number}" for number in range(100))], ["Admin"])
+    file.write_text(json.dumps({"identities": [owner, identity("reader", ["reader"], ["Read", "List"])]}))
+    return file
+
+
 @pytest.fixture(scope="session")
 def s3_server():
     import boto3
@@ -159,7 +137,8 @@ def s3_server():
     weed = shutil.which("weed", path=f"{ROOT}/.services/bin:{os.environ['PATH']}")
     if not weed:
         unavailable("this needs an S3 server")
-    port = free_ports(*range(4), *range(10000, 10004))
+    port = free_ports(*range(5), *range(10000, 10004))
+    _make_certificate()
     with tempfile.TemporaryDirectory(prefix="k3-s3-", dir="/tmp") as folder:
         options = {
             "dir": folder,
@@ -170,6 +149,10 @@ def s3_server():
             **{f"{name}.port": port + offset for offset, name in enumerate(["s3", "master", "volume", "filer"])},
             "s3": "true",
             "s3.port.iceberg": 0,
+            "s3.port.https": port + 4,
+            "s3.cert.file": CERTIFICATE,
+            "s3.key.file": CERTIFICATE,
+            "s3.config": _write_identities(Path(folder, "identities.json")),
             "master.volumeSizeLimitMB": 256,
             "volume.max": 200,
             "filer.localSocket": f"{folder}/f.sock",
@@ -179,7 +162,7 @@ def s3_server():
         with running(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=os.environ | {"TMPDIR": folder}
         ) as process:
-            endpoint = f"http://127.0.0.1:{port}"
+            endpoint = f"https://127.0.0.1:{port + 4}"
             client = boto3.client("s3", endpoint_url=endpoint)
 
             def ready():
@@ -198,16 +181,16 @@ def s3_server():
 
             # Its first writes take seconds, which a test with a short deadline would take for a stall.
             wait_for(prompt, "the S3 server to warm up")
-            yield S3Server(endpoint, process)
+            yield S3Server(endpoint, f"http://127.0.0.1:{port}", process)
 
 
 @pytest.fixture
 def s3(s3_server, monkeypatch):
-    """An empty s3:// folder."""
-    from k3train.storage.s3 import _client
+    """An empty s3:// folder, over HTTPS."""
+    from k3train.storage.s3_client import forget_clients
 
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.endpoint)
-    _client.cache_clear()
+    forget_clients()
     return f"s3://tests/{uuid.uuid4().hex}"
 
 
@@ -216,13 +199,42 @@ def answers(url):
         return urllib.request.urlopen(url, timeout=5).read()
 
 
-@pytest.fixture(scope="session")
-def mlflow_server(tmp_path_factory):
+@contextlib.contextmanager
+def started_mlflow(folder, *options, passwords=False, python=sys.executable):
+    """Gives its URL. With `passwords`, admin may do all. `python` may have another release of MLflow."""
     from k3train.monitoring.tracking import QUIET_ENVIRONMENT
 
-    folder, port = tmp_path_factory.mktemp("mlflow"), free_ports(0)
-    command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
+    port = free_ports(0)
+    command = [python, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1", *options]
     command += [f"--backend-store-uri=sqlite:///{folder}/mlflow.db", f"--artifacts-destination={folder}/artifacts"]
-    with running(command, env=os.environ | QUIET_ENVIRONMENT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
-        wait_for(lambda: answers(f"http://127.0.0.1:{port}/health"), "the MLflow server")
+    environment = os.environ | QUIET_ENVIRONMENT
+    if passwords:
+        (folder / "auth.ini").write_text(
+            f"[mlflow]\ndefault_permission = READ\ndatabase_uri = sqlite:///{folder}/auth.db\n"
+            f"admin_username = admin\nadmin_password = {MLFLOW_PASSWORD}\n"
+        )
+        environment |= {"MLFLOW_AUTH_CONFIG_PATH": f"{folder}/auth.ini", "MLFLOW_FLASK_SERVER_SECRET_KEY": "test"}
+        command.append("--app-name=basic-auth")
+    with (
+        open(folder / "server.log", "wb") as log,
+        running(command, env=environment, cwd=folder, stdout=log, stderr=log) as server,
+    ):
+        wait_for(lambda: answers(f"http://127.0.0.1:{port}/health") or server.poll() is not None, "the MLflow server")
+        assert server.poll() is None, (folder / "server.log").read_text()
         yield f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    with started_mlflow(tmp_path_factory.mktemp("mlflow")) as uri:
+        yield uri
+
+
+@pytest.fixture(scope="session")
+def old_mlflow_server(tmp_path_factory):
+    """MLflow 3.9, with passwords. OLD_MLFLOW names a virtual environment with another release."""
+    python = Path(os.environ.get("OLD_MLFLOW") or ROOT / ".services/mlflow-3.9", "bin/python")
+    if not python.exists():
+        unavailable("this needs MLflow 3.9")
+    with started_mlflow(tmp_path_factory.mktemp("old-mlflow"), passwords=True, python=python) as uri:
+        yield uri

@@ -57,7 +57,7 @@ def checkup_config(user: Config, *, keep_time: bool) -> Config:
             "global_batch": 2 * NODES * (slurm.ranks_per_node or gpus or 8),
         },
         kernels={"backend": user.kernels.backend},
-        slurm=dict(slurm) | {"nodes": NODES, "spare_nodes": 0} | short,
+        slurm=dict(slurm) | {"nodes": NODES, "spare_nodes": 0, "watchdog": False} | short,
     )
 
 

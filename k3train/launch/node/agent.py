@@ -8,11 +8,16 @@ The one place that overrides elastic's underscored methods. This process has one
 
 from __future__ import annotations
 
+import os
+import shutil
 import signal
 import socket
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch.distributed import HashStore
@@ -34,9 +39,10 @@ from torch.distributed.elastic.rendezvous import (
 
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED
-from k3train.launch.channel import Message, readable
-from k3train.launch.node import preflight, work
+from k3train.launch.channel import HEARTBEAT_SECONDS, Message, dial, readable
+from k3train.launch.node import checks, preflight, work
 from k3train.launch.node.crew import Crew
+from k3train.launch.node.rank import Task
 from k3train.launch.node.start import Seat
 from k3train.launch.policy import Class, Fault, Seen, classify, gravity, root_cause
 from k3train.network.addresses import LOOPBACK, listen
@@ -58,8 +64,10 @@ class Membership(RendezvousHandler):
         self._config, self._seat = config, seat
         self.order: Message | None = None  # To start,
         self.halt: Message | None = None  # and to stop.
+        self._check: Message | None = None  # To take part in a check that compares nodes.
         self.errands: list[Message] = []  # For the ranks that are running.
         self.status: int | None = None  # Set once the job is over.
+        self.folder_to_drop: str | None = None  # The run's, in checkpoint.local_dir.
         self.listener: socket.socket | None = None
         self._check_due, self._told = config.resilience.preflight, False
         for message in early:
@@ -71,12 +79,15 @@ class Membership(RendezvousHandler):
         elif message["type"] == "halt":
             self.halt = message
             self._check_due = self._check_due or (message["check"] and self._config.resilience.preflight)
+        elif message["type"] == "check":
+            self._check = message
         elif message["type"] in ("stacks", "leave"):
             self.errands.append(message)
         elif message["type"] == "signal":
             self._seat.signals.append(message["number"])
         elif message["type"] == "end":
             self.status = message["status"]
+            self.folder_to_drop = message.get("drop")
 
     def attend(self, crew: Crew | None = None) -> None:
         """Waits a moment for news from the supervisor or from `crew`."""
@@ -90,25 +101,50 @@ class Membership(RendezvousHandler):
             if crew:
                 crew.signal(signal.SIGTERM)
         seat.supervisor.beat()
-        if seat.supervisor.closed and self.status is None:
-            self.status = EXIT_FAILED
+
+    def _rejoin(self) -> None:
+        """Calls the supervisor until a cut has healed. The job is over if that is gone, or the time has run out."""
+        seat = self._seat
+        allowed = self._config.resilience
+        deadline = time.monotonic() + max(allowed.link_timeout_seconds, allowed.start_timeout_seconds)
+        with suppress(ConnectionRefusedError):
+            while time.monotonic() < deadline and not seat.signals:
+                if (channel := dial(seat.invitation.get("name", seat.node), seat.invitation)) is None:
+                    continue
+                if messages := channel.await_messages():
+                    seat.supervisor = channel
+                    for message in messages:
+                        self._take(message)
+                    return
+                time.sleep(HEARTBEAT_SECONDS)  # The supervisor has not yet given up the old connection.
+        self.status = EXIT_FAILED
 
     def _listen(self, host: str) -> tuple[socket.socket, int]:
         """For rank 0's store. It is handed over open, so that no other job can take the port in between."""
         listener = listen(host)
         return listener, listener.getsockname()[1]
 
-    def _try_preflight(self) -> Fault | None:
-        listener, port = self._listen(LOOPBACK)
-        task = partial(preflight.run, self._config, listener, port, self.listener is None)
+    def _run_check(self, task: Task, listener: socket.socket, first_rank: int = 0) -> Fault | None:
         with listener:
-            crew = Crew(self._config, self._seat, task, first_rank=0, attempt=0, logs=None)
+            crew = Crew(self._config, self._seat, task, first_rank, attempt=0, logs=None)
         faults: list[Fault] = []
         while not faults and crew.status() is None and self.status is None:
             self.attend(crew)
             faults = crew.poll()
         faults += crew.poll() + crew.stop()
         return root_cause(faults) if faults else None
+
+    def _try_preflight(self) -> Fault | None:
+        listener, port = self._listen(LOOPBACK)
+        return self._run_check(partial(preflight.run, self._config, listener, port, self.listener is None), listener)
+
+    def _passes(self, check: Message, listener: socket.socket) -> bool:
+        if "paths" in check:
+            return self._run_check(partial(checks.look_at_storage, check["paths"]), listener) is None
+        ranks = self._seat.ranks
+        host, port = check["store"]
+        task = partial(checks.exchange_with_peer, self._config, work.Meeting(host, port, 2 * ranks, listener))
+        return self._run_check(task, listener, check["slot"] * ranks) is None
 
     def _run_preflight(self) -> Fault | None:
         cause, tries = self._try_preflight(), 1
@@ -120,23 +156,36 @@ class Membership(RendezvousHandler):
         return replace(cause, seen=Seen.UNFIT, message=message, rank=None)
 
     def next_rendezvous(self) -> RendezvousInfo:
-        supervisor = self._seat.supervisor
-        if self._check_due and self.status is None:
-            self._check_due = False
-            if fault := self._run_preflight():
-                supervisor.send("fault", fault=asdict(fault))
-        self.listener, port = self._listen(self._seat.address)
-        self.order = None
-        supervisor.send("ready", host=self._seat.address, port=port, route=self._seat.route)
-        while self.order is None and self.status is None:
+        seat = self._seat
+        passed = False
+        while self.status is None:
+            if seat.supervisor.closed:
+                self._rejoin()
+                continue
+            if self._check_due:
+                self._check_due = False
+                if fault := self._run_preflight():
+                    seat.supervisor.send("fault", fault=asdict(fault))
+            self.listener, port = self._listen(seat.address)
+            order, check = self._await_order(port, passed)
+            if order and self.status is None and not seat.supervisor.closed:
+                store = RendezvousStoreInfo(order["host"], order["port"])
+                return RendezvousInfo(HashStore(), order["slot"], order["slots"], store)
+            passed = check is not None and self._passes(check, self.listener)
+            self.listener.close()
+        raise RendezvousGracefulExitError("the job is over")
+
+    def _await_order(self, port: int, passed: bool) -> tuple[Message | None, Message | None]:
+        """Reports as ready, with whether its last check has `passed`. Gives the order to start, or to check."""
+        seat = self._seat
+        self.order = self._check = None
+        seat.supervisor.send("ready", host=seat.address, port=port, route=seat.route, passed=passed)
+        while not (self.order or self._check or seat.supervisor.closed) and self.status is None:
             self.attend()
-        if self.order is None or self.status is not None:
-            raise RendezvousGracefulExitError("the job is over")
-        store = RendezvousStoreInfo(self.order["host"], self.order["port"])
-        return RendezvousInfo(HashStore(), self.order["slot"], self.order["slots"], store)
+        return self.order, self._check
 
     def num_nodes_waiting(self) -> int:
-        return int(self.halt is not None or self.status is not None)
+        return int(self.halt is not None or self.status is not None or self._seat.supervisor.closed)
 
     def get_backend(self) -> str:
         return "k3train"
@@ -166,7 +215,14 @@ class Agent(SimpleElasticAgent):
     def serve(self) -> int:
         """Gives the exit status that the supervisor ends the job with."""
         self.run()
+        if name := self._membership.folder_to_drop:
+            self._drop_local_shards(name)
         return EXIT_FAILED if self._membership.status is None else self._membership.status
+
+    def _drop_local_shards(self, name: str) -> None:
+        """In /dev/shm they would take the node's memory from its next job. The run directory may be gone by now."""
+        folder = Path(os.path.expandvars(self._config.checkpoint.local_dir or ""), name)
+        shutil.rmtree(folder, ignore_errors=True)
 
     def _assign_worker_ranks(
         self, store: Any, group_rank: int, group_world_size: int, spec: WorkerSpec

@@ -5,6 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import socket
+import stat
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 
 _SIDE = {"cpu": 128, "cuda": 4096}
 _SECONDS = 300.0
+_LIKE_TMP = 0o1777
 
 
 def run(config: Config, listener: socket.socket, port: int, first: bool, link: RankLink) -> int:
@@ -42,12 +46,16 @@ def run(config: Config, listener: socket.socket, port: int, first: bool, link: R
         check_triton(device, link)
     link.expect("main", "an all-reduce", seconds)
     join(config, device, store, link.index, seat.ranks)
-    values = torch.full((_SIDE[device.type] ** 2,), link.index + 1.0, device=device)
-    dist.all_reduce(values)
-    if not (values == seat.ranks * (seat.ranks + 1) / 2).all():
-        raise ArithmeticError("an all-reduce among the node's ranks gave a wrong sum")
+    check_all_reduce(device, link.index, seat.ranks)
     leave_together(device, store, link.index, seat.ranks)
     return 0
+
+
+def check_all_reduce(device: torch.device, rank: int, ranks: int) -> None:
+    values = torch.full((_SIDE[device.type] ** 2,), rank + 1.0, device=device)
+    dist.all_reduce(values)
+    if not (values == ranks * (ranks + 1) / 2).all():
+        raise ArithmeticError(f"an all-reduce among {ranks} ranks gave a wrong sum")
 
 
 def _check_product(device: torch.device, local_rank: int) -> None:
@@ -95,8 +103,10 @@ def _check_storage(config: Config, link: RankLink) -> None:
     if not (link.run.exists() and os.access(link.run.path, os.W_OK)):
         raise InputError(f"{link.node} cannot write in run.dir={link.run}. All nodes must share that folder.")
     if folder := config.checkpoint.local_dir:
-        probe, data = Tier.on_this_node(link.run, folder).root / f"probe-{link.node}-{os.getpid()}", os.urandom(4096)
+        root = Tier.on_this_node(link.run, folder).root
+        probe, data = root / f"probe-{link.node}-{os.getpid()}", os.urandom(4096)
         try:
+            _make_for_all_users(Path(root.parent.path))
             probe.write_bytes(data)
             if probe.read_bytes() != data:
                 raise OSError(errno.EIO, "it gave back other bytes")
@@ -104,3 +114,11 @@ def _check_storage(config: Config, link: RankLink) -> None:
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise InputError(f"{link.node} cannot use checkpoint.local_dir={folder}: {error.strerror}.") from None
+
+
+def _make_for_all_users(folder: Path) -> None:
+    """Makes a folder in /dev/shm or /tmp like its parent, or it would keep the node's next user out."""
+    with suppress(FileExistsError, FileNotFoundError):
+        if stat.S_IMODE(folder.parent.stat().st_mode) == _LIKE_TMP:
+            folder.mkdir()
+            folder.chmod(_LIKE_TMP)

@@ -82,11 +82,18 @@ def live(task: Task, link: RankLink, agent: int, stack: int, errors: int, log: P
         message = str(error) if explained else f"raised {type(error).__name__}: {summary_of(str(error))}"
         types = [kind.__name__ for kind in type(error).__mro__]
         # The traceback first: the agent ends this process as soon as the supervisor has heard.
-        fault = Fault(Seen.RAISED, redact(message), link.node, link.rank, time.time(), types, _is_from_compiler(error))
+        fault = Fault(Seen.RAISED, redact(message), link.node, link.rank, time.time(), types)
+        fault = replace(fault, in_compiler=_is_from_compiler(error), missing=_missing_file(error))
         if log or not explained:
             link.log(message if explained else traceback.format_exc())
         link.agent.send("fault", fault=asdict(fault))
     leave(status)
+
+
+def _missing_file(error: Exception) -> str | None:
+    """The path, if the error is that a file on a file system was not found."""
+    path = error.filename if isinstance(error, FileNotFoundError) else getattr(error, "missing", None)
+    return str(path) if str(path).startswith("/") else None
 
 
 def _is_from_compiler(error: Exception) -> bool:

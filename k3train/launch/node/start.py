@@ -48,6 +48,7 @@ class Seat:
     compile_caches: list[Path] = field(default_factory=list)  # Those that the user has not placed.
     address: str = LOOPBACK  # Where the other nodes reach this one, and all that it listens on.
     token: str = field(default_factory=new_token, repr=False)  # The job's.
+    invitation: Message = field(default_factory=dict, repr=False)
 
     @property
     def route(self) -> Route:
@@ -63,9 +64,7 @@ def main() -> int:
     invited = invitation()
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     supervisor = Channel.to_supervisor(invited.get("name", node), invited)
-    messages: list[Message] = []
-    while not (messages or supervisor.closed):
-        messages = supervisor.receive(1)
+    messages = supervisor.await_messages()
     if not messages or messages[0]["type"] != "setup":
         return 1
     setup = messages[0]
@@ -79,13 +78,15 @@ def main() -> int:
         signals,
         address=supervisor.own_address,
         token=invited["token"],
+        invitation=invited,
     )
-    _set_environment(seat, invited.get("ranks_on_node", seat.ranks))
+    _set_environment(seat)
     seat.compile_caches = use_local_caches()
 
     from k3train.config.loader import from_dict
 
     config = from_dict(setup["config"])
+    _set_threads(config, seat, invited.get("ranks_on_node", seat.ranks))
     gc.disable()  # Imports leave little garbage, and searching for it is a sixth of their time.
     _preload(config)
     gc.freeze()  # The collector would otherwise make each rank copy all of these pages.
@@ -96,16 +97,16 @@ def main() -> int:
     return Agent(config, seat, messages[1:]).serve()
 
 
-def _set_environment(seat: Seat, ranks_on_node: int) -> None:
-    import psutil
+def _set_threads(config: Config, seat: Seat, ranks_on_node: int) -> None:
+    from k3train.launch.threads import default_to_fitting_threads
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(cores, psutil.cpu_count(logical=False) or cores) if cores > 2 else cores
-    threads = cores // ranks_on_node
-    if "SLURM_STEP_ID" in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:
-        threads = min(threads, int(os.environ["SLURM_CPUS_PER_TASK"]) // seat.ranks)
+    cpus = os.environ.get("SLURM_CPUS_PER_TASK") if "SLURM_STEP_ID" in os.environ else None
+    default_to_fitting_threads(config.model, ranks_on_node, int(cpus) // seat.ranks if cpus else None)
+
+
+def _set_environment(seat: Seat) -> None:
     # By NVML, asking whether there is a GPU does not start CUDA.
-    defaults = {"OMP_NUM_THREADS": str(max(1, threads)), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    defaults = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:  # Its older name.
         defaults["TORCH_FR_BUFFER_SIZE"] = "2000"  # Not every torch has the flight recorder on by itself.
     os.environ.update(defaults | _network_defaults(seat) | dict(os.environ))

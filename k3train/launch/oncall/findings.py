@@ -24,7 +24,7 @@ _WORTH_KNOWING = (
     *_UNDONE_BY_ROLLBACK,
     *(events.RolledBack, events.RollbackFailed, events.SlowHostFound, events.Faulted, events.KernelFailed),
     *(events.SaveFailed, events.CheckpointDamaged, events.CheckpointSkipped, events.UploadAbandoned),
-    *(events.Recurring, events.RolloutsRestarted, events.AlertFailed),
+    *(events.Recurring, events.RolloutsRestarted, events.AlertFailed, events.JobRevived),
 )
 Topic = tuple[str, str | None]
 

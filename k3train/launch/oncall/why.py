@@ -24,6 +24,8 @@ from k3train.rundir.events import (
     Event,
     Failed,
     Faulted,
+    JobHeld,
+    JobRevived,
     NodeExcluded,
     Ready,
     Requeued,
@@ -126,7 +128,7 @@ def _ending(run: RunDir, now: dict[str, Any], last: Sequence[Event]) -> dict[str
     if end and now["anomalies"] and (now["shared_checkpoint_step"] or 0) >= now["steps"]:
         kind = Class.ANOMALY
     if not end and last:
-        signs = [event.time for event in last if not isinstance(event, Synced)]
+        signs = [event.time for event in last if not isinstance(event, Synced | JobHeld | JobRevived)]
         signs.append(next(run.metrics.backward(), {}).get("time", 0))
         found |= {"host": now["host"], "time": max(signs)}
     log = log_path(run, None, None)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -15,11 +17,13 @@ from pathlib import Path
 import k3train
 from k3train.config import Config
 from k3train.config.slurm import SlurmConfig
+from k3train.errors import K3Error
 from k3train.launch.channel import INVITATION, Message
 from k3train.launch.hosts import Hosts
 from k3train.launch.placement import Placement, are_this_machine, slurm_nodes
 from k3train.launch.policy import Job
 from k3train.launch.slurm import exclusion, scheduler
+from k3train.launch.slurm.watchdog_job import FIRST_LOOK_SECONDS, WatchdogJob
 from k3train.rundir import RunDir
 from k3train.storage.deadline import in_background
 
@@ -34,6 +38,11 @@ def agent_step(slurm: SlurmConfig, cpus: int) -> list[str]:
     """srun does not inherit the job's CPUs for each task."""
     options = (f"--{name}" if value is True else f"--{name}={value}" for name, value in slurm.srun_flags.items())
     return [*_STEP, "--unbuffered", f"--cpus-per-task={cpus}", *options, slurm.python or sys.executable]
+
+
+def _fewest_cpus() -> int:
+    """Those of the job's smallest node. An exclusive job has more than it asked for. The form is ``224(x3),192``."""
+    return min(map(int, re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))), default=0)
 
 
 class Allocation(Hosts):
@@ -54,13 +63,40 @@ class Allocation(Hosts):
         self._look: Future[None] | None = None
         self._unwatched: list[str] = []  # Nodes on which a sentinel has ended.
         self._ending = False
+        self._watchdog = WatchdogJob(self._run, config.slurm, self.id)
+        self._watchdog_lock = threading.Lock()
+        self._is_requeued = False
 
     def job(self) -> Job:
         now = scheduler.job_state(self.id)
         return now.fate(self.restarts) if now else Job.RUNNING
 
     def requeue(self) -> None:
-        exclusion.requeue(self._run, self._slurm, self.id, self.restarts, self._cpus)
+        if not self._is_requeued:
+            self._is_requeued = exclusion.requeue(self._run, self._slurm, self.id, self.restarts, self._cpus)
+            with self._watchdog_lock, suppress(K3Error, OSError):  # Its end would never come for a job that is held.
+                self._watchdog.schedule(FIRST_LOOK_SECONDS if self._is_requeued else None)
+
+    def arm_watchdog(self) -> None:
+        def arm() -> None:
+            with self._watchdog_lock, suppress(K3Error, OSError):
+                if not (self._is_requeued or self._ending):
+                    self._watchdog.schedule(None)
+
+        in_background(arm)
+
+    def state(self) -> scheduler.JobState | None:
+        return scheduler.job_state(self.id)
+
+    def leave(self, *, is_all_told: bool, was_preempted: bool) -> None:
+        self._ending = True
+        with self._watchdog_lock:
+            if is_all_told:
+                self._watchdog.cancel()
+        # From Slurm 24.05 on, a job that has left in a preemption's grace time is requeued once more as it ends.
+        if was_preempted or ((now := self.state()) and now.in_grace_time):
+            with suppress(K3Error):
+                scheduler.cancel(self.id)
 
     def on_termination(self, job: Job | None) -> None:
         """SIGKILL may come before the save ends, so the job's return is arranged first."""
@@ -93,13 +129,15 @@ class Allocation(Hosts):
         where = f"--nodes={len(names)}", f"--ntasks={len(names)}", f"--nodelist={','.join(names)}"
         code = str(Path(k3train.__file__).parents[1])
         environment = {"PYTHONUNBUFFERED": "1", **os.environ, INVITATION: json.dumps(self._invitation)}
+        environment.pop("SLURM_TRES_PER_TASK", None)  # srun refuses CPUs for each task that differ from the job's.
+        environment.pop("SLURM_CPUS_PER_TASK", None)
         arguments = [command[0], *where, *command[1:], "-P", "-c", _CALL, code, *call]
         return subprocess.Popen(arguments, stdin=subprocess.DEVNULL, env=environment)
 
     def start(self, names: Sequence[str], invitation: Message, logs: Path) -> None:
         self._invitation = invitation
         if names:
-            step = self._srun(agent_step(self._slurm, self._cpus), names, "k3train.launch.node.start")
+            step = self._srun(agent_step(self._slurm, _fewest_cpus() or self._cpus), names, "k3train.launch.node.start")
             self._processes |= dict.fromkeys(names, step)
         self._post_sentinel()
 

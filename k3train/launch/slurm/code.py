@@ -22,6 +22,7 @@ from k3train.config.private import is_sensitive, private_values
 from k3train.config.saving import as_written, as_yaml, differences
 from k3train.config.text import parse_file
 from k3train.errors import EXIT_BAD_INPUT, InputError, K3Error, some
+from k3train.launch.slurm.environment import for_sbatch
 from k3train.monitoring.origin import COMMIT_FILE, PACKAGE, code_digest, code_name, source_commit
 from k3train.rundir import RunDir
 from k3train.rundir.jobs import last_job
@@ -97,7 +98,7 @@ class CodeCopy:
         arguments = json.dumps(["resume", str(run), *overrides, "--slurm", *flags])
         command = [sys.executable, "-P", "-c", _MAIN]
         paths = [str(self.folder), *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+        environment = for_sbatch(config.slurm) | {"PYTHONPATH": os.pathsep.join(paths)}
         done = subprocess.run(
             command, input=arguments, capture_output=True, text=True, errors="replace", env=environment
         )

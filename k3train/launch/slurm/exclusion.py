@@ -47,18 +47,26 @@ def request(run: RunDir, slurm: SlurmConfig, partition: str | None, doubted: str
     return Request(nodes, bad, own)
 
 
-def requeue(run: RunDir, slurm: SlurmConfig, job: str, restarts: int, cpus: int, lost_host: str | None = None) -> None:
-    """Slurm takes a list of nodes to exclude only from a job that waits. `cpus` are those of a node.
+def requeue(
+    run: RunDir,
+    slurm: SlurmConfig,
+    job: str,
+    restarts: int,
+    cpus: int,
+    avoid: str | None = None,
+    *,
+    even_if_failed: bool = False,
+) -> bool:
+    """Puts the job back into the queue, off its bad nodes and off `avoid`. Gives whether it will start again.
 
-    `lost_host` is the batch host of a supervisor that has vanished, and so may have left the job FAILED. If Slurm has
-    taken that host out of a job with spares, it still holds the job's remains, and would refuse the job's return.
+    `cpus` are those of a node. Slurm takes a list of nodes to exclude only from a job that waits.
     """
     now = scheduler.job_state(job)
-    wanted = request(run, slurm, now.partition if now else slurm.partition, lost_host if slurm.spare_nodes else None)
-    if scheduler.requeue(job, restarts, even_if_failed=lost_host is not None) and (
-        wanted.bad or has_had_bad_nodes(run)
-    ):
+    wanted = request(run, slurm, now.partition if now else slurm.partition, avoid)
+    will_start = scheduler.requeue(job, restarts, even_if_failed=even_if_failed)
+    if will_start and (wanted.bad or has_had_bad_nodes(run)):
         amend(job, slurm, wanted, cpus)
+    return will_start
 
 
 def amend(job: str, slurm: SlurmConfig, wanted: Request, cpus: int) -> None:

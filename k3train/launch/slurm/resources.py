@@ -2,65 +2,95 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from k3train.config.slurm import SlurmConfig
 from k3train.errors import InputError
+from k3train.launch.slurm.scheduler import NodeKind
 
-Nodes = Sequence[tuple[str, int]]  # As `node_descriptions` gives them.
+USUAL_GPUS = 8
 _CPUS_PER_GPU = 8
 _MIB = 1 << 20
 _GIB = 1 << 30
-# sbatch takes only one of these options, from the script or, before that, from the environment.
-_MEMORY_VARIABLES = {
-    "mem": "SBATCH_MEM_PER_NODE",
-    "mem-per-cpu": "SBATCH_MEM_PER_CPU",
-    "mem-per-gpu": "SBATCH_MEM_PER_GPU",
-}
+# sbatch takes only one of these.
+_MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 
 
-def cpus_asked_for(slurm: SlurmConfig, gpus: int, ranks_per_node: int) -> int:
-    usual = ranks_per_node * (slurm.cpus_per_rank or (_CPUS_PER_GPU if gpus else 1))
-    cpus = str(slurm.sbatch_flags.get("cpus-per-task", usual))
-    if not cpus.isdigit():
-        raise InputError("slurm.options.cpus-per-task must be a whole number")
-    return int(cpus)
+@dataclass(frozen=True)
+class NodeRequest:
+    """What a job with `gpus` and `ranks` on each node asks of a partition with these `kinds` of node.
 
-
-def default_memory(slurm: SlurmConfig, gpus: int, nodes: Nodes) -> dict[str, str]:
-    """The sbatch option for a GPU job that names no memory, since a site's default is seldom enough.
-
-    It is all of a node's, which is Slurm's 0. A job that leaves GPUs to others asks only for its GPUs' share, or it
-    would wait for an empty node and then keep the others off it. ``mem: false`` asks for nothing.
+    There are no `kinds` where Slurm cannot be asked. `needed_bytes` gives the memory that a node's processes need.
     """
-    if not gpus or _given_memory(slurm):
-        return {}
-    large_enough = [(count, memory) for text, memory in nodes if (count := _gpus_in(text)) >= gpus]
-    if slurm.sbatch_flags.get("exclusive") is True or all(count == gpus for count, _ in large_enough):
-        return {"mem": "0"}
-    share = min(memory * gpus // count for count, memory in large_enough)
-    # A site that does not schedule memory declares 1 MiB.
-    return {"mem": f"{share // _MIB}M" if share > _GIB else "0"}
 
+    slurm: SlurmConfig  # Resolved.
+    gpus: int
+    ranks: int
+    kinds: Sequence[NodeKind]
+    needed_bytes: Callable[[], float]
 
-def memory_asked_for(slurm: SlurmConfig, gpus: int, ranks_per_node: int, nodes: Nodes) -> int:
-    """The bytes that the job gets on a node. Where Slurm decides that, the most that it can be; 0 if unknown."""
-    slurm = slurm.resolved()
-    whole = max((memory for _, memory in nodes), default=0)
-    asked = _given_memory(slurm) or default_memory(slurm, gpus, nodes)
-    if "mem" in asked and (size := _bytes(asked["mem"])):
-        return size
-    if "exclusive" in slurm.sbatch_flags:  # It gets all of a node's CPUs and GPUs, and memory for each.
-        return whole
-    per_cpu = _bytes(asked.get("mem-per-cpu", "")) * cpus_asked_for(slurm, gpus, ranks_per_node)
-    return per_cpu or _bytes(asked.get("mem-per-gpu", "")) * gpus or whole
+    @property
+    def _usable(self) -> list[NodeKind]:
+        return [kind for kind in self.kinds if _gpus_in(kind.description) >= self.gpus]
 
+    @property
+    def _takes_all_gpus(self) -> bool:
+        if not self._usable:
+            return self.gpus >= USUAL_GPUS
+        return self.gpus > 0 and all(_gpus_in(kind.description) == self.gpus for kind in self._usable)
 
-def _given_memory(slurm: SlurmConfig) -> dict[str, str]:
-    exported = {name: os.environ[variable] for name, variable in _MEMORY_VARIABLES.items() if os.environ.get(variable)}
-    return exported or {name: value for name, value in slurm.options.items() if name in _MEMORY_VARIABLES}
+    def _share(self, kind: NodeKind) -> float:
+        return self.gpus / _gpus_in(kind.description)
+
+    @property
+    def cpus(self) -> int:
+        """By default eight for each GPU, or fewer if that is more than the GPUs' share of a node."""
+        if given := self.slurm.sbatch_flags.get("cpus-per-task"):
+            if not str(given).isdigit():
+                raise InputError("slurm.options.cpus-per-task must be a whole number")
+            return int(given)
+        if self.slurm.cpus_per_rank or not self.gpus:
+            return self.ranks * (self.slurm.cpus_per_rank or 1)
+        shares = [int(kind.cpus * self._share(kind)) for kind in self._usable]
+        return max(self.ranks, min([self.ranks * _CPUS_PER_GPU, *shares]))
+
+    def defaults(self) -> dict[str, str | bool]:
+        """The sbatch options that the config leaves open. ``exclusive: false`` and ``mem: false`` ask for nothing.
+
+        A job with all of a node's GPUs takes the whole node. Beside a neighbour, Slurm can hide some of them from it.
+        """
+        options = self.slurm.options
+        is_whole = self._takes_all_gpus and not {"exclusive", "oversubscribe"} & options.keys()
+        found: dict[str, str | bool] = {"exclusive": True} if is_whole else {}
+        if not any(name in options for name in _MEMORY_OPTIONS) and (memory := self._default_memory()):
+            found["mem"] = memory
+        return found
+
+    def _default_memory(self) -> str | None:
+        """A site's default goes by the CPUs, and is seldom enough. Slurm's 0 is all of a node's."""
+        if self.slurm.sbatch_flags.get("exclusive") is True or self._takes_all_gpus or (self.gpus and not self._usable):
+            return "0"
+        most = max((kind.memory for kind in self._usable), default=None)
+        if most is not None and most <= _GIB:  # A site that does not schedule memory declares 1 MiB.
+            return "0" if self.gpus else None
+        share = min(kind.memory * self._share(kind) for kind in self._usable) if self.gpus else 0
+        wanted = max(share, self.needed_bytes())
+        return f"{int(min(wanted, most or wanted)) // _MIB}M"
+
+    def memory(self) -> int:
+        """The bytes that the job gets on a node. Where Slurm decides that, the most that it can be; 0 if unknown."""
+        whole = max((kind.memory for kind in self.kinds), default=0)
+        asked = self.slurm.sbatch_flags | self.defaults()
+        if size := _bytes(asked.get("mem")):
+            return size
+        if "exclusive" in asked:  # It gets all of a node's CPUs and GPUs, and memory for each.
+            cpus = max((kind.cpus for kind in self.kinds), default=0)
+            gpus = max((_gpus_in(kind.description) for kind in self.kinds), default=0)
+        else:
+            cpus, gpus = self.cpus, self.gpus
+        return _bytes(asked.get("mem-per-cpu")) * cpus or _bytes(asked.get("mem-per-gpu")) * gpus or whole
 
 
 def _gpus_in(description: str) -> int:
@@ -68,6 +98,6 @@ def _gpus_in(description: str) -> int:
     return sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,\s]+:)??(\d+)(?![^(,\s])", description)))
 
 
-def _bytes(size: str) -> int:
-    match = re.fullmatch(r"(\d+)([KMGT]?)B?", size.upper())
+def _bytes(size: object) -> int:
+    match = re.fullmatch(r"(\d+)([KMGT]?)B?", str(size).upper())
     return int(match[1]) << 10 * ("KMGT".index(match[2] or "M") + 1) if match else 0

@@ -5,21 +5,26 @@ from __future__ import annotations
 import os
 import subprocess
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from k3train.errors import K3Error
+from k3train.errors import K3Error, RequeueRefused
 from k3train.launch.children import signals_held
 from k3train.launch.policy import Job
 from k3train.rundir.lease import Attempt
 
 _TIMEOUT_SECONDS, _RETRY_SECONDS = 20, 60
 _ACCOUNTING_TRIES = 6
-_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+_WAITING = {"PENDING", "CONFIGURING", "EXPEDITING", "SPECIAL_EXIT"}
+_WAITING |= {"REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
 _RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"}
 _ENDING = {"COMPLETING", "STAGE_OUT"}
-_NUMBERS = ("RestartCnt", "StartTime", "PreemptTime", "EndTime", "cpus-per-task")
-_FIELDS = ("JobID", "State", *_NUMBERS, "Partition", "NodeList", "Reason")
+_NUMBERS = ("RestartCnt", "StartTime", "PreemptTime", "EndTime", "cpus-per-task", "PriorityLong", "Requeue")
+_FIELDS = ("JobID", "State", *_NUMBERS, "Partition", "NodeList", "BatchHost", "Reason")
+# How a job ends that neither failed by itself nor was cancelled. From Slurm 23.02 on, a reason has details after it.
+_KILLED_STATES = ("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "TIMEOUT", "PREEMPTED")
+_KILLED_REASONS = ("RaisedSignal", "JobLaunchFailure", "OutOfMemory", "NodeDown")
+_BUSY_WORDS = ("try again", "Unable to contact", "timed out", "Zero Bytes")
 _OUT_OF_SERVICE = ("down", "drain", "fail", "inval", "maint")
 
 
@@ -34,6 +39,25 @@ class JobState:
     start: int | None = None  # Of a job that waits, Slurm's guess.
     end: int | None = None
     cpus: int = 0  # Of a node.
+    batch_host: str | None = None
+    in_grace_time: bool = False  # Whether it has been preempted, and may run on for a while.
+    has_priority: bool = True
+    may_requeue: bool = True
+
+    @property
+    def is_held(self) -> bool:
+        """Also of a job that is still ending, and will wait held."""
+        return not (self.has_priority or self.is_running or self.is_over)
+
+    @property
+    def was_killed(self) -> bool:
+        return self.state in _KILLED_STATES or (self.reason or "").startswith(_KILLED_REASONS)
+
+    @property
+    def has_failed(self) -> bool:
+        """Also of a job that is still ending."""
+        by_itself = self.state == "FAILED" or (self.reason or "").startswith("NonZeroExitCode")
+        return self.state != "CANCELLED" and (by_itself or self.was_killed)
 
     @property
     def is_waiting(self) -> bool:
@@ -60,9 +84,18 @@ class JobState:
         return Job.TIMED_OUT if self.reason == "TimeLimit" else Job.PREEMPTED if self.preempted else Job.CANCELLED
 
 
-def _call(*command: str) -> subprocess.CompletedProcess[str]:
+@dataclass(frozen=True)
+class NodeKind:
+    description: str  # Its gres and features.
+    memory: int  # In bytes.
+    cpus: int
+
+
+def _call(
+    *command: str, text: str = "", environment: Mapping[str, str] = os.environ
+) -> subprocess.CompletedProcess[str]:
     # A user's own defaults for these commands could hide the job or change the columns.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))}
+    environment = {k: v for k, v in environment.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))}
     try:
         with signals_held():  # Slurm signals all of a job's processes at once, and that includes this command.
             return subprocess.run(
@@ -70,7 +103,7 @@ def _call(*command: str) -> subprocess.CompletedProcess[str]:
                 capture_output=True,
                 text=True,
                 timeout=_TIMEOUT_SECONDS,
-                stdin=subprocess.DEVNULL,
+                input=text,
                 env=environment | {"SLURM_TIME_FORMAT": "%s"},
             )
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -94,22 +127,39 @@ def job_states(jobs: Collection[str]) -> dict[str, JobState]:
 
 
 def _read_state(job: str, state: str, *rest: str) -> JobState:
-    *numbers, partition, nodes, reason = rest
-    restarts, start, preempt, end, cpus = (int(word) if word.isdigit() else None for word in numbers)
-    preempted = start is not None and preempt is not None and preempt >= start
-    preempted = preempted and state in {*_ENDING, "PREEMPTED"} and _was_not_cancelled(job)
-    why = None if reason == "None" else reason
-    return JobState(state, why, restarts or 0, preempted, partition, nodes, start, end, cpus or 0)
+    *numbers, partition, nodes, batch_host, reason = rest
+    restarts, start, preempt, end, cpus, priority, requeue = (int(word) if word.isdigit() else None for word in numbers)
+    in_grace_time = start is not None and preempt is not None and preempt >= start
+    return JobState(
+        state,
+        reason=None if reason == "None" else reason,
+        restarts=restarts or 0,
+        preempted=in_grace_time and state in {*_ENDING, "PREEMPTED"} and not _was_cancelled(job),
+        partition=partition,
+        nodes=nodes,
+        start=start,
+        end=end,
+        cpus=cpus or 0,
+        batch_host=None if batch_host in ("", "n/a") else batch_host,
+        in_grace_time=in_grace_time and state in _RUNNING,
+        has_priority=priority != 0,
+        may_requeue=requeue != 0,
+    )
 
 
-def _was_not_cancelled(job: str) -> bool:
+def _was_cancelled(job: str) -> bool:
     """While a preempted job ends, only accounting tells whether someone has cancelled it in its grace time."""
     for _ in range(_ACCOUNTING_TRIES):
         state = _call("sacct", "--noheader", "--allocations", "--parsable2", f"--jobs={job}", "--format=State").stdout
         if not state.startswith("RUNNING"):
             break
         time.sleep(0.5)
-    return state.startswith("PREEMPTED")
+    return state.startswith("CANCELLED")
+
+
+def waiting_jobs(name: str) -> list[str]:
+    """The ids of this user's jobs of that name in the queue."""
+    return _order("squeue", "--noheader", "--me", "--states=PENDING", f"--name={name}", "--format=%i").split()
 
 
 def recorded_end(job: str, name: str) -> JobState | None:
@@ -139,19 +189,30 @@ def nodes_in_service(partition: str | None) -> dict[str, bool] | None:
     return {name: not (state.startswith(_OUT_OF_SERVICE) or state.endswith("*")) for name, state, _ in rows} or None
 
 
-def node_descriptions(partition: str | None) -> list[tuple[str, int]]:
-    """The gres and features, and the bytes of memory, of each kind of node in the partition or the default one."""
-    answer = _call(
-        "sinfo", "--noheader", "--exact", "--format=%P|%m|%G %f", *([f"--partition={partition}"] if partition else [])
-    )
-    rows = [row for line in answer.stdout.splitlines() if len(row := line.split("|", 2)) == 3 and row[1].isdigit()]
+def node_kinds(partition: str | None) -> list[NodeKind]:
+    """Each kind of node in the partition, or in the default one."""
+    where = [f"--partition={partition}"] if partition else []
+    answer = _call("sinfo", "--noheader", "--exact", "--format=%P|%m|%c|%G %f", *where)
+    rows = [line.split("|", 3) for line in answer.stdout.splitlines()]
+    rows = [row for row in rows if len(row) == 4 and row[1].isdigit() and row[2].isdigit()]
     rows = [row for row in rows if partition or row[0].endswith("*")] or rows
-    return [(text, int(memory) << 20) for _, memory, text in rows]
+    return [NodeKind(description, int(memory) << 20, int(cpus)) for _, memory, cpus, description in rows]
 
 
-def _order(*command: str) -> None:
+def has_slingshot() -> bool:
+    lines = _call("scontrol", "show", "config").stdout.splitlines()
+    return any(line.startswith("SwitchType") and "slingshot" in line for line in lines)
+
+
+def _order(*command: str) -> str:
     if (answer := _call(*command)).returncode:
         raise K3Error(f"{' '.join(command)} failed: {answer.stderr.strip()}")
+    return answer.stdout
+
+
+def _is_busy(error: K3Error) -> bool:
+    """Whether Slurm has not answered, or has asked for patience."""
+    return any(words in str(error) for words in _BUSY_WORDS)
 
 
 def requeue(job: str, restarts: int, *, even_if_failed: bool = False) -> bool:
@@ -162,13 +223,17 @@ def requeue(job: str, restarts: int, *, even_if_failed: bool = False) -> bool:
         try:
             if now is None:
                 raise K3Error(f"Slurm does not answer, so job {job} has not been requeued")
-            failed = even_if_failed and now.reason in ("NonZeroExitCode", "JobLaunchFailure", "RaisedSignal")
-            if (fate := now.fate(restarts)) == Job.REQUEUED or (fate == Job.CANCELLED and not failed):
-                return fate == Job.REQUEUED
+            if (fate := now.fate(restarts)) == Job.REQUEUED:
+                return True
+            if fate == Job.CANCELLED and not (even_if_failed and now.has_failed):
+                return False
             _order("scontrol", "requeue", job)
             return True
-        except K3Error:
-            if time.monotonic() > deadline:
+        except K3Error as error:
+            is_late = time.monotonic() > deadline
+            if now and not _is_busy(error) and (is_late or not now.may_requeue):
+                raise RequeueRefused(f"Slurm refuses to put job {job} back into the queue ({error})") from None
+            if is_late:
                 raise
         time.sleep(1)
 
@@ -178,13 +243,21 @@ def update(job: str, **fields: object) -> None:
     deadline = time.monotonic() + _RETRY_SECONDS
     while True:
         try:
-            return _order("scontrol", "update", f"JobId={job}", *(f"{name}={value}" for name, value in fields.items()))
+            _order("scontrol", "update", f"JobId={job}", *(f"{name}={value}" for name, value in fields.items()))
+            return
         except K3Error as error:
-            if time.monotonic() > deadline or not any(
-                word in str(error) for word in ("try again", "Unable to contact")
-            ):
+            if time.monotonic() > deadline or not _is_busy(error):
                 raise
         time.sleep(0.2)
+
+
+def submit(options: Sequence[str], script: str, environment: Mapping[str, str]) -> None:
+    if (answer := _call("sbatch", *options, text=script, environment=environment)).returncode:
+        raise K3Error(f"sbatch failed: {' '.join(answer.stderr.split())}")
+
+
+def release(job: str) -> None:
+    _order("scontrol", "release", job)
 
 
 def cancel(job: str) -> None:

@@ -1,38 +1,87 @@
 """Watches the supervisor from another node, and requeues the job if that goes without a word.
 
 Slurm does not: with spares, a job whose batch host has died stays RUNNING with nothing in it, and a batch script that
-is killed leaves it FAILED.
+is killed leaves it FAILED. It also acts for a supervisor that has lost the run directory.
 """
 
 from __future__ import annotations
 
+import itertools
 import os
 import subprocess
 import time
+from collections.abc import Callable
 
-from k3train.launch.channel import HEARTBEAT_SECONDS, Channel, invitation
+from k3train.config import Config
+from k3train.launch.channel import HEARTBEAT_SECONDS, SENTINEL, Channel, dial, invitation
 from k3train.launch.children import handle_stop_signals
 from k3train.launch.policy import Job
 from k3train.launch.slurm import exclusion, scheduler
+from k3train.launch.slurm.watchdog_job import FIRST_LOOK_SECONDS, WatchdogJob
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import record_bad_node
+from k3train.rundir.lease import latest_attempt
 
 _PROBE_SECONDS = 30
+_ASK_SECONDS = 5
 
 
 def main(path: str, batch_host: str, cpus: str) -> int:
     handle_stop_signals(lambda _: None)
     run, job, restarts = RunDir(path), os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
-    slurm = run.config().slurm
-    supervisor = Channel.to_supervisor(f"sentinel {os.environ['SLURM_STEP_ID']}", invitation())
-    while not supervisor.closed:
-        if any(message["type"] == "end" for message in supervisor.receive(HEARTBEAT_SECONDS)):
-            return 0
+    config = run.config()
+    invited = invitation()
+    names = (f"{SENTINEL} {os.environ['SLURM_STEP_ID']}.{number}" for number in itertools.count())
+    supervisor: Channel | None = Channel.to_supervisor(next(names), invited)
+    fault = None
+    while supervisor and not fault:
+        for message in supervisor.receive(HEARTBEAT_SECONDS):
+            if message["type"] == "end":
+                return 0
+            if message["type"] == "unmounted" and run.is_mounted():
+                fault = f"{batch_host} does not see {run}, which other nodes do. It may have lost a mount"
         supervisor.beat()
-    if _is_dead(batch_host, job, restarts):
-        record_bad_node(run, batch_host, f"{batch_host} was lost while it was the batch host")
-    exclusion.requeue(run, slurm, job, restarts, int(cpus), batch_host)
+        if supervisor.closed:
+            supervisor = _find_again(run, config, batch_host, job, restarts, lambda: dial(next(names), invited))
+    if not fault and _is_dead(batch_host, job, restarts):
+        fault = f"{batch_host} was lost while it was the batch host"
+    if fault:
+        record_bad_node(run, batch_host, fault)
+    # If Slurm has taken the batch host out of a job with spares, that still holds the job's remains, and would refuse
+    # the job's return.
+    avoid = batch_host if config.slurm.spare_nodes else None
+    if exclusion.requeue(run, config.slurm, job, restarts, int(cpus), avoid, even_if_failed=True):
+        WatchdogJob(run, config.slurm, job).schedule(FIRST_LOOK_SECONDS)
     return 0
+
+
+def _find_again(
+    run: RunDir, config: Config, host: str, job: str, restarts: int, call: Callable[[], Channel | None]
+) -> Channel | None:
+    """A new channel to a supervisor that was only cut off, or None for one that is gone.
+
+    One whose heartbeat goes on is left to decide for itself: the cut may be at this end.
+    """
+    deadline = time.monotonic() + config.resilience.link_timeout_seconds
+    asked_at = 0.0
+    while True:
+        try:
+            if channel := call():
+                time.sleep(HEARTBEAT_SECONDS)  # In case it hangs up at once.
+                return channel
+        except ConnectionRefusedError:
+            return None
+        if time.monotonic() - asked_at > _ASK_SECONDS:
+            asked_at = time.monotonic()
+            now = scheduler.job_state(job)
+            if now and (now.fate(restarts) != Job.RUNNING or _is_out_of_service(host, now)):
+                return None
+            if time.monotonic() > deadline and not ((attempt := latest_attempt(run)) and attempt.is_live()):
+                return None
+
+
+def _is_out_of_service(host: str, now: scheduler.JobState | None) -> bool:
+    return not (scheduler.nodes_in_service(now.partition if now else None) or {}).get(host, True)
 
 
 def _is_dead(host: str, job: str, restarts: int) -> bool:
@@ -46,7 +95,7 @@ def _is_dead(host: str, job: str, restarts: int) -> bool:
     try:
         while (status := probe.poll()) != 0:
             now = scheduler.job_state(job)
-            if not (scheduler.nodes_in_service(now.partition if now else None) or {}).get(host, True):
+            if _is_out_of_service(host, now):
                 return True
             if now and now.fate(restarts) != Job.RUNNING:
                 return False

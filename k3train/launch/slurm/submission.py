@@ -24,16 +24,19 @@ from k3train.config.saving import as_dict
 from k3train.config.secrets import TRACKING_VARIABLE, without_credentials, without_values
 from k3train.config.slurm import SlurmConfig, time_limit_minutes
 from k3train.data.sources import data_warnings, named_sources, prepared
-from k3train.errors import InputError
+from k3train.errors import InputError, K3Error
 from k3train.launch.checks import check_run
+from k3train.launch.fit import node_request
 from k3train.launch.observers import check_observers
 from k3train.launch.seating import split_groups
-from k3train.launch.slurm import exclusion
+from k3train.launch.slurm import exclusion, scheduler
 from k3train.launch.slurm.allocation import agent_step
 from k3train.launch.slurm.code import CodeCopy
-from k3train.launch.slurm.resources import cpus_asked_for, default_memory
-from k3train.launch.slurm.scheduler import job_is_over, node_descriptions
+from k3train.launch.slurm.environment import check_environment, partition_of, withheld
+from k3train.launch.slurm.resources import USUAL_GPUS
+from k3train.launch.slurm.scheduler import job_is_over
 from k3train.launch.slurm.task import run_job
+from k3train.launch.slurm.watchdog_job import FIRST_LOOK_SECONDS, WatchdogJob
 from k3train.launch.starting import claiming, preparing_start
 from k3train.launch.status import refuse_if_queued
 from k3train.monitoring.origin import code_digest, code_name, source_commit
@@ -45,7 +48,12 @@ from k3train.rundir.experiment import Intent
 from k3train.rundir.jobs import record_job
 from k3train.rundir.lease import wait_until_free
 
-_USUAL_GPUS = 8
+# Why k3train could not follow a job with one of these options.
+_UNFOLLOWED = {
+    "clusters": "submit from that cluster's login node",
+    **dict.fromkeys(("parsable", "quiet", "wait"), "k3train reads the job's id from what sbatch prints"),
+    "test-only": "use --dry-run",
+}
 _GUARD = """\
 set +e # A signal interrupts wait, and that must not end the script.
 {command} &
@@ -62,6 +70,7 @@ class _Executor(SlurmExecutor):
     """It saves its own script with the run, and gives sbatch `real_script`, which has the private values."""
 
     real_script: str
+    withheld: list[str]  # The variables that sbatch must not see.
 
     @classmethod
     def affinity(cls) -> int:
@@ -72,7 +81,7 @@ class _Executor(SlurmExecutor):
         return _GUARD.format(command=super()._submitit_command_str)
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        return ["sbatch", self.real_script]
+        return ["env", *(f"-u{name}" for name in self.withheld), "sbatch", self.real_script]
 
     def script(self) -> str:
         return self._make_submission_file_text(self._submitit_command_str, "")
@@ -84,7 +93,7 @@ def as_job(config: Config) -> tuple[Config, int, int]:
     device = config.train.device
     gpus = slurm.gres_gpus or slurm.gpus_per_node
     if gpus is None:
-        gpus = 0 if device == "cpu" else slurm.ranks_per_node or _USUAL_GPUS
+        gpus = 0 if device == "cpu" else slurm.ranks_per_node or USUAL_GPUS
     if device == "cuda" and not gpus:
         raise InputError("train.device=cuda needs slurm.gpus_per_node above 0. For CPUs, set train.device=cpu.")
     # A job that asks for GPUs uses them or fails, unless the user has said otherwise.
@@ -109,9 +118,12 @@ class Submission:
         self._run = RunDir(config.run.dir)
         if {"%", "\\", ":"} & set(config.run.dir):
             raise InputError(f"run.dir={config.run.dir} has %, \\ or :, which a log's path or PYTHONPATH cannot hold")
+        for name in _UNFOLLOWED.keys() & config.slurm.sbatch_flags.keys():
+            raise InputError(f"slurm.options cannot have {name}: {_UNFOLLOWED[name]}")
+        self.warnings = check_environment(config.slurm) + _credential_warnings(config)
         check_observers(self.config)
         check_run(self.config, intent)
-        self.warnings = split_groups(self.config.parallel, config.slurm.nodes, self.ranks_per_node)
+        self.warnings += split_groups(self.config.parallel, config.slurm.nodes, self.ranks_per_node)
         self.warnings += [warning["reason"] for warning in data_warnings(self.config, origin_if_there(self.config))]
         self._code = CodeCopy.of_this_package(self._run)
         self.own_code = None
@@ -121,18 +133,20 @@ class Submission:
     def _executors(self, *forms: SlurmConfig) -> Iterator[_Executor]:
         """One for each form of the ``slurm`` section: as written, resolved, or with markers. Slurm is asked once."""
         slurm = self.config.slurm.resolved()
-        cpus_per_task = cpus_asked_for(slurm, self.gpus, self.ranks_per_node)
-        memory = default_memory(slurm, self.gpus, node_descriptions(slurm.partition)) if self.gpus else {}
-        wanted = exclusion.request(self._run, slurm, slurm.partition)
+        request = node_request(self.config, self.gpus, self.ranks_per_node)
+        defaults = request.defaults()
+        if "network" not in slurm.options and scheduler.has_slingshot():
+            defaults["network"] = "job_vni"  # Or an agent that is started again could not reach the others.
+        wanted = exclusion.request(self._run, slurm, partition_of(slurm))
         for form in forms:
-            executor = self._executor(form, cpus_per_task, memory, replace(wanted, own=form.options.get("exclude")))
+            executor = self._executor(form, request.cpus, defaults, replace(wanted, own=form.options.get("exclude")))
             executor.update_parameters(gpus_per_node=None if slurm.gres_gpus else self.gpus or None)
             yield executor
 
     def _executor(
-        self, slurm: SlurmConfig, cpus_per_task: int, memory: dict[str, str], wanted: exclusion.Request
+        self, slurm: SlurmConfig, cpus_per_task: int, defaults: dict[str, str | bool], wanted: exclusion.Request
     ) -> _Executor:
-        options = {name: value for name, value in slurm.sbatch_flags.items() if name != "cpus-per-task"} | memory
+        options = {name: value for name, value in slurm.sbatch_flags.items() if name != "cpus-per-task"} | defaults
         options |= ({"exclude": wanted.exclude} if wanted.exclude else {}) | (
             {"no-kill": True} if slurm.spare_nodes else {}
         )
@@ -196,7 +210,19 @@ class Submission:
             self._code.write()
             job_id = self._sbatch()
         record_job(run, job_id, last_attempt)
+        self._secure_return(job_id, warn)
         return job_id
+
+    def _secure_return(self, job_id: str, warn: Callable[[str], None]) -> None:
+        """Checks that the job may be requeued, which a site's submit filter can forbid, and queues its watchdog."""
+        if (now := scheduler.job_state(job_id)) and not now.may_requeue:
+            warn(f"Slurm will not requeue job {job_id}, so the run fails at its time limit or a preemption")
+        try:
+            with _credentials_exported(self.config):
+                WatchdogJob(self._run, self.config.slurm, job_id, self._code.folder).schedule(FIRST_LOOK_SECONDS)
+        except K3Error as error:
+            reason = without_values(str(error), texts_in("slurm.options", self.config.slurm.resolved().options))
+            warn(f"job {job_id} has no watchdog, so it needs a person if it is killed whole or held: {reason}")
 
     def _sbatch(self) -> str:
         """Slurm keeps a copy of the script, from which it also requeues the job."""
@@ -206,11 +232,21 @@ class Submission:
             file.write(real.script())
             file.flush()
             public.real_script = file.name
+            public.withheld = withheld(slurm)
             try:
                 return public.submit(run_job, str(self._run), self.ranks_per_node).job_id
             except FailedJobError as error:
                 reason = without_values(str(error).strip(), texts_in("slurm.options", slurm.options))
                 raise InputError(f"Slurm refused the job: {reason}") from None
+
+
+def _credential_warnings(config: Config) -> list[str]:
+    if "s3://" not in repr(config) or not os.environ.get("AWS_SESSION_TOKEN"):
+        return []
+    return [
+        "AWS_SESSION_TOKEN is temporary, and the job keeps this value through every requeue. Unset the AWS_ keys, and "
+        "use a credentials file or a credential_process, which are read again when the token expires"
+    ]
 
 
 @contextmanager

@@ -23,9 +23,7 @@ def run_job(path: str, ranks: int) -> None:
 
     try:
         config = RunDir(path).config()
-        allocation = Allocation(config, ranks)
-        if Supervisor(config, allocation, signals).run() == "requeued":
-            allocation.requeue()
+        Supervisor(config, Allocation(config, ranks), signals).run()
     except K3Error as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -20,11 +20,20 @@ from k3train.errors import InputError
 _PAIR = struct.Struct("=QQ")
 
 
+def _lock(descriptor: int) -> bool:
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX)
+    except OSError:
+        return False
+    return True
+
+
 class Store:
     def __init__(self, rows: Callable[[], Iterable[Any]], shared: int | None) -> None:
         """Of the processes that have the file `shared`, the first fills it."""
+        if shared is not None and not _lock(shared):
+            shared = None  # TMPDIR is on a file system without locks, so each process fills a file of its own.
         self._file = tempfile.TemporaryFile() if shared is None else open(os.dup(shared), "r+b")  # noqa: SIM115
-        fcntl.lockf(self._file, fcntl.LOCK_EX)
         try:
             if not any(os.pread(self._file.fileno(), _PAIR.size, 0)):
                 self._fill(rows())
@@ -34,7 +43,8 @@ class Store:
                 f"the problems cannot be kept in {where} ({error}). Set TMPDIR to a larger disk."
             ) from None
         finally:
-            fcntl.lockf(self._file, fcntl.LOCK_UN)
+            if shared is not None:
+                fcntl.lockf(shared, fcntl.LOCK_UN)
         self._count, self._offsets = self._pair(0)
 
     def __len__(self) -> int:

@@ -1,10 +1,10 @@
-"""The memory that a GPU job asks for, and that its fit is judged by."""
+"""The CPUs and memory that a job asks for, and that its fit is judged by."""
 
 import pytest
 
 from k3train import load_config
 from k3train.launch import fit
-from k3train.launch.slurm import submission
+from k3train.launch.slurm.scheduler import NodeKind
 from k3train.launch.slurm.submission import Submission
 
 GIB = 2**30
@@ -13,9 +13,8 @@ EIGHT = [("gpu:h100:8(S:0-1) ib", 2048 * GIB), ("(null) login", 64 * GIB)]
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    def make(nodes, *settings, recipe="tiny"):
-        for module in (submission, fit):
-            monkeypatch.setattr(module, "node_descriptions", lambda partition: nodes)
+    def make(nodes, *settings, recipe="tiny", cpus=224):
+        monkeypatch.setattr(fit, "node_kinds", lambda partition: [NodeKind(*node, cpus) for node in nodes])
         common = [f"run.dir={tmp_path}/run", "data.sources=[builtin:python-stdlib]"]
         return Submission(load_config(recipe, [*common, *settings]))
 
@@ -36,7 +35,7 @@ def memory_options(job):
         ([("gpu:4090:2(S:0),gpu:2(S:1) ib", 64 * GIB)], ["slurm.gpus_per_node=1"], ["--mem=16384M"]),
         ([("gpu:8 ib", 2**20)], ["slurm.gpus_per_node=2"], ["--mem=0"]),
         ([], ["slurm.gpus_per_node=4"], ["--mem=0"]),
-        (EIGHT, ["slurm.gpus_per_node=0"], []),
+        ([("(null) login", 2**20)], ["slurm.gpus_per_node=0"], []),
         (EIGHT, ["slurm.gpus_per_node=8", "slurm.options.mem=1T"], ["--mem=1T"]),
         (EIGHT, ["slurm.gpus_per_node=8", "slurm.options.mem-per-cpu=8G"], ["--mem-per-cpu=8G"]),
         (EIGHT, ["slurm.gpus_per_node=8", "slurm.options.mem-per-gpu=90G"], ["--mem-per-gpu=90G"]),
@@ -47,17 +46,41 @@ def test_a_gpu_job_asks_for_its_gpus_share_of_the_memory_unless_told_otherwise(j
     assert memory_options(job(nodes, *settings)) == options
 
 
-def test_memory_that_the_environment_asks_for_is_not_asked_for_twice(job, monkeypatch):
-    monkeypatch.setenv("SBATCH_MEM_PER_GPU", "90G")
-    assert memory_options(job(EIGHT, "slurm.gpus_per_node=8")) == []
+def asked_gib(job):
+    (option,) = memory_options(job)
+    return int(option.removeprefix("--mem=").removesuffix("M")) / 1024
+
+
+def test_a_job_asks_for_what_it_needs_where_its_share_is_less(job):
+    shared = job([("gpu:16", 256 * GIB)], recipe="k3-8gpu")
+    assert 128 < asked_gib(shared) == pytest.approx(fit.node_bytes(shared.config, 8) / GIB, abs=0.01)
+    one, four = (asked_gib(job(EIGHT, f"slurm.ranks_per_node={ranks}")) for ranks in (1, 4))
+    assert 3 < one < 4 and 6 < four < 8  # On CPUs, a rank of tiny is mostly torch itself.
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cpus", "settings", "is_exclusive", "asked"),
+    [
+        (EIGHT, 224, ["slurm.gpus_per_node=8"], True, 64),
+        (EIGHT, 48, ["slurm.gpus_per_node=8"], True, 48),
+        (EIGHT, 48, ["slurm.gpus_per_node=2"], False, 12),
+        (EIGHT, 224, ["slurm.gpus_per_node=8", "slurm.options.exclusive=false", "slurm.cpus_per_rank=2"], False, 16),
+        (EIGHT, 224, ["slurm.gpus_per_node=0"], False, 1),
+        ([("gpu:gb200:4", 900 * GIB)], 144, ["slurm.gpus_per_node=4"], True, 32),
+        ([], 0, ["slurm.gpus_per_node=8"], True, 64),
+        ([], 0, ["slurm.gpus_per_node=2"], False, 16),
+    ],
+)
+def test_a_job_with_all_of_a_nodes_gpus_takes_the_node(job, nodes, cpus, settings, is_exclusive, asked):
+    lines = job(nodes, *settings, cpus=cpus).script().splitlines()
+    assert ("#SBATCH --exclusive" in lines) == is_exclusive and f"#SBATCH --cpus-per-task={asked}" in lines
 
 
 @pytest.mark.parametrize(
     ("nodes", "settings", "has"),
     [
-        (EIGHT, ["slurm.options.mem-per-cpu=512"], 32),
+        (EIGHT, ["slurm.options.mem-per-cpu=512"], 112),
         (EIGHT, ["slurm.options.mem-per-gpu=5G"], 40),
-        ([("gpu:16", 96 * GIB)], [], 48),
         ([("gpu:8", 56 * GIB)], [], 56),
     ],
 )

@@ -1,0 +1,140 @@
+"""The checks in which a supervisor compares its nodes: what storage each sees, and which others each reaches."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from k3train.config import Config
+from k3train.data.sources import named_sources
+from k3train.errors import some
+from k3train.launch.fleet import Fleet
+from k3train.launch.hosts import Hosts
+from k3train.launch.links import Pair, Verdict, find_bad_links
+from k3train.launch.policy import Class, Fault, Seen, classify, root_cause
+from k3train.rundir import RunDir, identity
+from k3train.rundir.events import Event, LinkFailed, NodeAwaited
+
+# The faults that a lost mount can pass for, and those that a cut link can.
+_LIKE_A_LOST_MOUNT = (Class.BAD_INPUT, Class.CRASH, Class.STORAGE, Class.STORAGE_OUTAGE)
+_LIKE_A_CUT = (Class.NETWORK, Class.HANG)
+_ROUNDS_AFTER_A_FAULT = 3
+_MOST_MISSING_FILES = 8
+_RECHECK_SECONDS = 2.0
+
+
+def needed_paths(config: Config) -> list[str]:
+    """The files and folders that the ranks read. One that no node has, such as a model's name, blames none."""
+    paths = [
+        f"{config.run.dir}/{identity.FILE}",
+        *(path for _, path in named_sources(config)),
+        *(task.path for task in config.rl.tasks),
+        *(teacher.path for teacher in config.distill.teachers),
+        config.model.pretrained,
+        config.rl.tokenizer,
+    ]
+    return list(dict.fromkeys(path for path in paths if path and path.startswith("/")))
+
+
+class NodeChecks:
+    """Runs while no rank does. It takes the nodes that fail out of the fleet."""
+
+    def __init__(
+        self, config: Config, hosts: Hosts, fleet: Fleet, record: Callable[[Event], None], give_up: Callable[[], bool]
+    ) -> None:
+        self._config = config
+        self._hosts = hosts
+        self._fleet = fleet
+        self._record = record
+        self._give_up = give_up
+        self._next_round = 0
+
+    def before_first_start(self) -> list[Fault]:
+        """Gives a fault for each node that has failed."""
+        if len(self._hosts.names) > 1 and self._config.resilience.preflight:
+            self._check_storage([])
+            # With an odd number of nodes, one sits out each round.
+            self._check_links(1 + len(self._fleet.ready()) % 2, wait=not self._fleet.is_submitted)
+        return self._fleet.take_faults()
+
+    def after(self, faults: list[Fault]) -> list[Fault]:
+        """Gives the faults as the checks explain them, with one for each node that has failed."""
+        doubtful = [fault for fault in faults if classify(fault) in _LIKE_A_LOST_MOUNT]
+        missing = list(dict.fromkeys(fault.missing for fault in doubtful if fault.missing))[:_MOST_MISSING_FILES]
+        if missing or (doubtful and len(self._hosts.names) > 1):
+            seen_by_all, has_blamed = self._check_storage(missing)
+            if has_blamed:  # A mistake that has nothing to do with the mount will come again.
+                faults = [fault for fault in faults if fault not in doubtful]
+            elif seen_by_all.issuperset(missing):
+                faults = [_as_passing(fault) if fault.missing else fault for fault in faults]
+        if faults and classify(root_cause(faults)) in _LIKE_A_CUT and self._config.resilience.preflight:
+            self._check_links(_ROUNDS_AFTER_A_FAULT, wait=True)
+        return faults + self._fleet.take_faults()
+
+    def _check_storage(self, missing: Sequence[str]) -> tuple[set[str], bool]:
+        """Gives the paths that all nodes see, and whether a node is at fault: it lacks one that half or more see."""
+        paths = list(dict.fromkeys([*needed_paths(self._config), *missing]))
+        answers = self._fleet.check({name: {"paths": paths} for name in self._fleet.ready()}, self._give_up)
+        unseen = {name: answer.get("unseen", paths) for name, answer in answers.items()}
+        lacking = {path: [name for name in unseen if path in unseen[name]] for path in paths}
+        blamed = False
+        for path, names in lacking.items():
+            for name in names if 2 * len(names) <= len(unseen) else ():
+                self._fleet.reject(name, f"does not see {path}, which other nodes do. It may have lost a mount")
+                blamed = True
+        return {path for path in paths if unseen and not lacking[path]}, blamed
+
+    def _check_links(self, rounds: int, *, wait: bool) -> None:
+        """With `wait`, a cut that no spare makes up for gets time to heal."""
+        fleet = self._fleet
+        if self._hosts.private:
+            return
+        deadline = time.monotonic() + (fleet.link_timeout if wait else 0)
+        numbers = range(self._next_round, self._next_round + rounds)
+        self._next_round += rounds
+        verdict = self._find_bad_links(numbers)
+        if wait and self._holds_up_the_job(verdict):
+            node = some(verdict.bad) or "the network"
+            self._record(NodeAwaited(node=node, reason="fails the check between nodes", seconds=fleet.link_timeout))
+        while self._holds_up_the_job(verdict) and time.monotonic() < deadline and not self._give_up():
+            resume_at = time.monotonic() + _RECHECK_SECONDS
+            while time.monotonic() < resume_at:
+                fleet.poll()
+            verdict = self._find_bad_links(numbers)
+        for node, peers in verdict.bad.items() if not self._give_up() else ():
+            self._record(LinkFailed(node=node, peers=peers))
+            fleet.reject(node, f"cannot exchange data with {some(peers)}. Its link may be down")
+
+    def _holds_up_the_job(self, verdict: Verdict) -> bool:
+        return not verdict.has_passed and (verdict.is_general or len(verdict.bad) > self._fleet.spares)
+
+    def _find_bad_links(self, rounds: range) -> Verdict:
+        names = self._fleet.ready()
+        if len(names) < 2:
+            return Verdict({})
+        doubted: set[str] = set()
+        with suppress(OSError):  # Of two nodes that nothing told apart, the wrong one may have been excluded.
+            failures = RunDir(self._config.run.dir).events_of(LinkFailed)
+            doubted = {failure.peers[0] for failure in failures if len(failure.peers) == 1}
+        return find_bad_links(names, rounds[: len(names) - 1 + len(names) % 2], self._try_pairs, doubted)
+
+    def _try_pairs(self, pairs: Sequence[Pair]) -> list[Pair]:
+        """A pair of which a node has been lost meanwhile has not failed: that node is dealt with already."""
+        ready = set(self._fleet.ready())
+        orders = {
+            name: {"slot": slot, "store": self._fleet.store_of(pair[0])}
+            for pair in pairs
+            if ready.issuperset(pair)
+            for slot, name in enumerate(pair)
+        }
+        answers = self._fleet.check(orders, self._give_up)
+        whole = [pair for pair in pairs if all(name in answers for name in pair)]
+        return [pair for pair in whole if not all(answers[name]["passed"] for name in pair)]
+
+
+def _as_passing(fault: Fault) -> Fault:
+    """The fault of a file that was missing, now that every node sees it."""
+    message = f"did not find {fault.missing}, which is there now"
+    return replace(fault, seen=Seen.RAISED, message=message, types=("OSError",))

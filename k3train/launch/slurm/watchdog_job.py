@@ -1,0 +1,80 @@
+"""Keeps a run's watchdog in Slurm's queue: a job of one CPU that outlives the run's own. `watchdog` is what it runs.
+
+While the run's job runs, the watchdog waits for its end. While that waits in the queue, the watchdog looks in on it.
+"""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import k3train
+from k3train.config.slurm import SlurmConfig
+from k3train.errors import K3Error
+from k3train.launch.slurm import exclusion, scheduler
+from k3train.launch.slurm.environment import for_sbatch, partition_of
+from k3train.rundir import RunDir
+
+FIRST_LOOK_SECONDS = 60
+_SIZE = ("--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--time=15")
+_MEMORY = "--mem=2G"
+# The options that say whose a job is, and who is told of it.
+_INHERITED = ("reservation", "wckey", "comment")
+_CALL = (
+    "import sys; sys.path.insert(0, sys.argv[1]); from k3train.launch.slurm.watchdog import main; main(*sys.argv[2:])"
+)
+
+
+class WatchdogJob:
+    """The watchdog of the job `job`. With ``slurm.watchdog=false`` there is none, and every call does nothing."""
+
+    def __init__(self, run: RunDir, slurm: SlurmConfig, job: str, code: Path | None = None) -> None:
+        self._run = run
+        self._slurm = slurm
+        self._job = job
+        self._name = f"k3-watchdog-{job}"
+        self._code = code or Path(k3train.__file__).parents[1]
+
+    def schedule(self, seconds: int | None) -> None:
+        """Has it start in `seconds`, or for None when the job has ended. Raises `K3Error` if Slurm refuses."""
+        if not self._slurm.watchdog:
+            return
+        dependency = f"afterany:{self._job}" if seconds is None else ""
+        begin = f"now+{seconds}" if seconds else "now"
+        exclude = exclusion.request(self._run, self._slurm, partition_of(self._slurm)).exclude or ""
+        waiting = scheduler.waiting_jobs(self._name)
+        for job in waiting:
+            scheduler.update(job, Dependency=dependency, StartTime=begin, ExcNodeList=exclude)
+        if not waiting:
+            options = {"dependency": dependency, "begin": begin, "exclude": exclude}
+            self._submit([f"--{name}={value}" for name, value in options.items() if value], seconds)
+
+    def cancel(self) -> None:
+        with suppress(K3Error):  # It would find nothing to do.
+            for job in scheduler.waiting_jobs(self._name) if self._slurm.watchdog else ():
+                scheduler.cancel(job)
+
+    def _submit(self, when: list[str], seconds: int | None) -> None:
+        slurm = self._slurm.resolved()
+        owner = {"partition": slurm.partition, "account": slurm.account, "qos": slurm.qos}
+        owner |= {name: slurm.options[name] for name in _INHERITED if name in slurm.sbatch_flags}
+        options = [*_SIZE, *when, *(f"--{name}={value}" for name, value in owner.items() if value)]
+        log = self._run.logs / "slurm" / "watchdog.log"
+        options += [f"--job-name={self._name}", f"--output={log}", "--open-mode=append"]
+        call = [sys.executable, "-P", "-c", _CALL, str(self._code), str(self._run), self._job, str(seconds or 0)]
+        script = "\n".join(["#!/bin/bash", *slurm.setup, f"exec {shlex.join(call)}", ""])
+
+        # Some sites schedule no memory, and some let no job into a GPU partition without a GPU.
+        gres = slurm.sbatch_flags.get("gres") if slurm.gres_gpus else None
+        gpu = (
+            f"--gres={str(gres).partition(',')[0].rstrip('0123456789').rstrip(':')}:1" if gres else "--gpus-per-node=1"
+        )
+        refusals = []
+        for more in ([_MEMORY], [], [gpu]):
+            try:
+                return scheduler.submit([*options, *more], script, for_sbatch(slurm))
+            except K3Error as error:
+                refusals.append(error)
+        raise refusals[0]

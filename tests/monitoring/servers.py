@@ -1,0 +1,52 @@
+"""The way to an MLflow server, and what is on it."""
+
+import contextlib
+import http.client
+import http.server
+import math
+import threading
+
+from k3train.monitoring.tracking import connect
+
+
+@contextlib.contextmanager
+def relay(uri, host=None, loses=lambda count: False, largest=math.inf):
+    """The server under the name `host`, on a network that `loses` some answers after the server has acted.
+
+    It refuses a request of more than `largest` bytes.
+    """
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def forward(self):
+            upstream = http.client.HTTPConnection(uri.removeprefix("http://"))
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if len(body) > largest:
+                return self.send_error(413)
+            upstream.request(self.command, self.path, body, dict(self.headers) | ({"Host": host} if host else {}))
+            answer, server.count = upstream.getresponse(), server.count + 1
+            content = answer.read()
+            if not loses(server.count):
+                self.send_response(answer.status)
+                self.end_headers()
+                self.wfile.write(content)
+
+        do_GET = do_POST = do_PUT = forward
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.count = 0
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def runs_of(uri, story):
+    """Oldest first, each with a way to its charts."""
+    client = connect(uri)
+    experiment = client.get_experiment_by_name(story.config.mlflow.experiment).experiment_id
+    found = sorted(client.search_runs([experiment]), key=lambda run: run.info.run_name)
+    return found, lambda run, key: sorted((p.step, p.value) for p in client.get_metric_history(run.info.run_id, key))

@@ -1,0 +1,154 @@
+"""Listings that are stale or fail, mounts that are lost, and clocks that differ."""
+
+import errno
+import shutil
+import threading
+import time
+from dataclasses import asdict
+from functools import partial
+
+import pytest
+import torch.distributed as dist
+
+from k3train import load_config
+from k3train.errors import K3Error
+from k3train.launch.node_checks import NodeChecks
+from k3train.launch.policy import Class, Fault, Seen, classify
+from k3train.rundir import RunDir, lease
+from k3train.rundir.lease import Attempt, Lease, attempt_folder, confirm_lease, wait_until_free
+from k3train.storage import LocalLocation, locate
+from tests.support.commands import events
+from tests.support.training import quick, run_loop, saved_steps
+
+
+def listing_badly(how, trainer):
+    names = LocalLocation.names
+
+    def bad_names(folder):
+        if folder.name not in ("attempts", "requests"):
+            return names(folder)
+        if how == "fails":
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return names(folder)[:-1]
+
+    LocalLocation.names = bad_names
+
+
+@pytest.mark.parametrize("how", ["fails", "is behind"])
+def test_a_bad_listing_stops_no_step_and_no_save(how, text_data, tmp_path):
+    config = quick(tmp_path, text_data, "train.steps=1", "checkpoint.every_steps=1")
+    run_loop(config)
+    assert run_loop(config.replace(train={"steps": 3}), prepare=partial(listing_badly, how)) == 0
+    assert saved_steps(tmp_path) == [1, 2, 3] and not events(tmp_path, "checkpoint_failed")
+
+
+def test_a_trainer_still_loses_a_folder_that_holds_a_new_run(tmp_path):
+    old = RunDir(tmp_path / "run")
+    old.create()
+    attempt_folder(old, 3).mkdir(parents=True)
+    confirm_lease(old, 3)
+    shutil.rmtree(old.path)
+    confirm_lease(old, 3)  # So far it may be a lost mount.
+    RunDir(old.path).create()
+    with pytest.raises(K3Error, match="another run now"):
+        confirm_lease(old, 3)
+
+
+def test_nothing_is_written_into_the_bare_folder_under_a_lost_mount(tmp_path):
+    run = RunDir(tmp_path / "run")
+    run.create()
+    held = Lease(run, lambda _: True, None, 0)
+    run.metrics.append({"attempt": 1, "step": 1, "loss": 1.0, "time": 1.0})
+    run.path.rename(tmp_path / "mounted")
+    run.path.mkdir()
+    assert not run.metrics.append({"attempt": 1, "step": 2, "loss": 1.0, "time": 2.0})
+    with pytest.raises(FileNotFoundError):
+        held.renew("a fault")
+    run.path.rmdir()
+    (tmp_path / "mounted").rename(run.path)
+    assert run.metrics.catch_up() and [line["step"] for line in run.metrics.entries()] == [1, 2]
+    held.release("stopped", None)
+
+
+def without_the_checkpoints(trainer):
+    """On rank 1 alone."""
+    is_file, size = LocalLocation.is_file, LocalLocation.size
+
+    def lost_size(file):
+        if "/run/checkpoints/" in file.path:
+            raise FileNotFoundError(file.path)
+        return size(file)
+
+    if dist.get_rank() == 1:
+        LocalLocation.is_file = lambda file: "/run/checkpoints/" not in file.path and is_file(file)
+        LocalLocation.size = lost_size
+
+
+def test_a_node_that_does_not_see_a_checkpoint_does_not_get_it_set_aside(text_data, tmp_path):
+    run = tmp_path / "run"
+    config = quick(run, text_data, "train.steps=2", "parallel.dp=2", f"checkpoint.remote={tmp_path}/remote")
+    run_loop(config)
+    with pytest.raises(AssertionError, match="does not see the checkpoint"):
+        run_loop(config.replace(train={"steps": 3}), prepare=without_the_checkpoints)
+    assert saved_steps(run) == [2] and not events(run, "checkpoint_skipped")
+
+
+class Nodes:
+    """A fleet and its hosts, of which some nodes lack some paths."""
+
+    private = True
+
+    def __init__(self, unseen):
+        self.names, self._unseen, self.rejected = list(unseen), unseen, []
+
+    def ready(self):
+        return self.names
+
+    def check(self, orders, give_up):
+        return {name: {"unseen": self._unseen[name], "passed": True} for name in orders}
+
+    def reject(self, name, message):
+        self.rejected.append(Fault(Seen.UNFIT, message, name))
+
+    def take_faults(self):
+        return self.rejected
+
+
+@pytest.mark.parametrize(
+    ("lacking", "nodes", "kind"),
+    [
+        (0, 1, Class.STORAGE),
+        (1, 1, Class.BAD_INPUT),
+        (0, 4, Class.STORAGE),
+        (1, 2, Class.NODE),
+        (3, 4, Class.BAD_INPUT),
+    ],
+)
+def test_a_missing_shard_is_judged_by_how_many_nodes_miss_it(lacking, nodes, kind):
+    shard = "/data/part-0/tokens/c/0"
+    fleet = Nodes({f"node{number}": [shard] * (number < lacking) for number in range(nodes)})
+    checks = NodeChecks(load_config("tiny"), fleet, fleet, print, lambda: False)
+    missed = Fault(Seen.RAISED, "the shard is missing", "node0", 0, types=("InputError", "K3Error"), missing=shard)
+    assert [classify(fault) for fault in checks.after([missed])] == [kind]
+
+
+def test_a_clock_that_is_ahead_does_not_take_a_live_lease(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "_WATCH_SECONDS", 1.0)
+    run = RunDir(tmp_path)
+    run.create()
+
+    def beat():
+        behind = time.time() - 300
+        record = Attempt(1, behind, behind, host="elsewhere", pid=1, machine="another")
+        locate(attempt_folder(run, 1) / "lease.json").write_json(asdict(record))
+
+    beat()
+    assert wait_until_free(run, lambda _: False) == 1
+    threading.Timer(0.3, beat).start()
+    with pytest.raises(ValueError, match="is in use"):
+        wait_until_free(run, lambda _: False)
+
+
+def test_the_folder_of_requests_is_there_before_the_first(tmp_path):
+    RunDir(tmp_path).create()
+    assert (tmp_path / "requests").is_dir()
