@@ -61,6 +61,7 @@ class Commits:
     ) -> None:
         name, step, lane = checkpoint.tier, checkpoint.step, self.lanes[checkpoint.tier]
         if name == SHARED:
+            receipts = _with_unseen_shards(checkpoint, receipts)
             self._report_failing_nodes(receipts)
         if error := first_of(receipts, "error") or self._commit(checkpoint, receipts, state):
             with suppress(OSError):
@@ -79,8 +80,8 @@ class Commits:
         lane.succeed(step)
 
     def _report_failing_nodes(self, receipts: dict[int, Receipt]) -> None:
-        """A node that keeps failing while most others write has lost its mount. A full disk is no node's fault."""
-        errors = {r["node"]: r["error"] for r in receipts.values() if "error" in r and not r.get("is_full")}
+        """A node that keeps failing as if it had no mount, while most others write, is at fault."""
+        errors = {r["node"]: r["error"] for r in receipts.values() if r.get("lost_mount")}
         if 2 * len(errors) > len({receipt["node"] for receipt in receipts.values()}):
             errors = {}
         now = time.monotonic()
@@ -147,3 +148,15 @@ class Commits:
 
     def is_tidy(self) -> bool:
         return not self._chores
+
+
+def _with_unseen_shards(checkpoint: Checkpoint, receipts: dict[int, Receipt]) -> dict[int, Receipt]:
+    """The receipts, with an error for each rank whose shard has gone to a folder that only its node sees."""
+    unseen: dict[int, Receipt] = {}
+    with suppress(OSError):
+        listed = set(checkpoint.folder.names())
+        for rank, receipt in receipts.items():
+            file = checkpoint.folder / shard_name(rank)
+            if "error" not in receipt and file.name not in listed and not file.is_file():
+                unseen[rank] = receipt | {"error": f"wrote {file}, which rank 0 does not see", "lost_mount": True}
+    return receipts | unseen

@@ -23,6 +23,8 @@ from k3train.storage import Location, locate
 from k3train.storage.deadline import while_progressing
 
 _BLOCK = 16 << 20
+# Not a full disk, nor EIO: one failing server of a parallel file system gives that to nodes at random.
+_OF_A_MOUNT = (errno.ENOENT, errno.EACCES, errno.EROFS, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN)
 
 
 def upload_shares(serial: int) -> Pigeonholes:
@@ -87,7 +89,8 @@ class Courier:
             with file.create() as stream:
                 shutil.copyfileobj(own, stream, _BLOCK) if own else stream.write(self._snapshot.bytes)
         except OSError as error:
-            return {"error": _cannot("write", file, error), "is_full": error.errno in (errno.ENOSPC, errno.EDQUOT)}
+            lost_mount = error.errno in _OF_A_MOUNT or not self._link.run.is_mounted()
+            return {"error": _cannot("write", file, error), "lost_mount": lost_mount}
         return {}
 
     def upload(self, step: int, serial: int) -> None:

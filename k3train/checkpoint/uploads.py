@@ -16,12 +16,21 @@ from k3train.checkpoint.agreement import Receipt, Receipts, first_of
 from k3train.checkpoint.courier import upload_shares, upload_turns
 from k3train.checkpoint.lane import Lane
 from k3train.config.resilience import CheckpointConfig
-from k3train.errors import K3Error, some
+from k3train.errors import InputError, some
 from k3train.rundir import RunDir, retention
 from k3train.rundir.anomalies import open_anomalies
 from k3train.rundir.branches import awaited_steps
 from k3train.rundir.checkpoints import REMOTE, Checkpoint, DamagedCheckpoint
-from k3train.rundir.events import CheckpointDamaged, Failed, Finished, Saved, SaveFailed, Stopped, UploadUnderWay
+from k3train.rundir.events import (
+    CheckpointDamaged,
+    Failed,
+    Finished,
+    Saved,
+    SaveFailed,
+    Stopped,
+    UploadsRecovered,
+    UploadUnderWay,
+)
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
 from k3train.rundir.remote import Remote, end_upload
@@ -29,6 +38,9 @@ from k3train.storage.deadline import in_background, within
 
 _ANSWER_SECONDS = 20.0
 _PRUNE_SECONDS = 3600.0
+# While the ranks send: how often rank 0 looks at their progress, checks the folder's owner, and reports.
+_LOOK_SECONDS = 1.0
+_OWNER_SECONDS = 60.0
 _REPORT_SECONDS = 400.0
 # Once a person has asked for a stop: how long the remote folder may take over a small question, and how many of the
 # run's last uploads, or seconds if that is longer, the rest may take.
@@ -41,7 +53,9 @@ def _seconds_failing(run: RunDir) -> float:
     """An outage outlasts restarts and requeues, but not a person's decision to go on."""
     now = since = time.time()
     for event in run.events.backward():
-        if isinstance(event, Stopped | Failed | Finished | UploadUnderWay):
+        if isinstance(event, Stopped | Failed | Finished | UploadsRecovered):
+            break
+        if isinstance(event, UploadUnderWay) and event.has_advanced:
             break
         if isinstance(event, Saved) and event.tier == REMOTE:
             break
@@ -64,6 +78,7 @@ class Uploads:
         self._order, self._serial = 0, 0
         self._ordered, self._woken = threading.Event(), threading.Event()
         self._hopeless: set[int] = set()
+        self._begun: tuple[int, float] | None = None  # The step of the upload under way, and the time of its first try.
         self._failed_ranks: set[int] = set()  # In the upload under way. The others send their shards.
         self._asked = self._answered = 0
         self._step: int | None = None
@@ -113,9 +128,11 @@ class Uploads:
             lane.begin()
             try:
                 self._level()
+                if lane.error:
+                    self._link.record(UploadsRecovered())
                 lane.succeed(self._step)
                 self._answered = asked
-            except (OSError, K3Error) as error:
+            except Exception as error:  # Without this thread, no failure would be reported and no end would come.
                 self._link.record(SaveFailed(tier=REMOTE, step=self._step, reason=str(error)))
                 lane.fail(str(error))
 
@@ -151,7 +168,8 @@ class Uploads:
         remote = self._remote
         seconds = self._settings.remote_timeout_seconds
         self._step = checkpoint.step
-        began = time.monotonic()
+        if self._begun is None or self._begun[0] != checkpoint.step:
+            self._begun = checkpoint.step, time.monotonic()
         try:
             within(seconds, remote, partial(remote.begin_upload, checkpoint))
             self._send_missing_shards(checkpoint)
@@ -164,7 +182,8 @@ class Uploads:
         self._failed_ranks.clear()
         self._note_progress()
         size = checkpoint.summary()["bytes"] or 0
-        self._last_upload_seconds = time.monotonic() - began
+        self._last_upload_seconds = time.monotonic() - self._begun[1]
+        self._begun = None
         self._link.record(Saved(tier=REMOTE, step=checkpoint.step, bytes=size, seconds=self._last_upload_seconds))
 
     def _give_up(self, checkpoint: Checkpoint, damage: str) -> None:
@@ -200,7 +219,7 @@ class Uploads:
             self._note_progress()
         if missing:
             self._failed_ranks |= {rank for rank, receipt in receipts.items() if missing & {*receipt.get("sent", ())}}
-            raise OSError(failure or f"{self._remote} lacks {some(sorted(missing))}, which a node has sent there")
+            raise OSError(failure or f"{self._remote} still lacks {some(sorted(missing))}")
 
     def _have_ranks_send(self, checkpoint: Checkpoint, names: list[str]) -> dict[int, Receipt]:
         """Each rank gives its receipt in time, since it gives up by itself when it makes no progress."""
@@ -219,22 +238,47 @@ class Uploads:
         self._ordered.clear()
         self._order = checkpoint.step
         self._ordered.wait()
-        turns = upload_turns(self._serial, self._settings)
         shards = len(checkpoint.shard_names())
+        return self._await_receipts(checkpoint.step, shards, len(names), min(len(names), len(senders)))
 
-        # By then an upload that stalled from the start has failed.
-        report_at = time.monotonic() + 1.5 * min(self._settings.remote_timeout_seconds, _REPORT_SECONDS)
+    def _await_receipts(self, step: int, shards: int, missing: int, senders: int) -> dict[int, Receipt]:
+        """Meanwhile it reports the progress, and calls the rest off if another run has adopted the folder."""
+        turns = upload_turns(self._serial, self._settings)
+        ended = reported = 0
+        look_at = time.monotonic() + _LOOK_SECONDS
+        check_at = time.monotonic() + _OWNER_SECONDS
+        report_at = time.monotonic() + min(1.5 * self._settings.remote_timeout_seconds, _REPORT_SECONDS)
 
-        def report() -> None:
-            nonlocal report_at
-            if time.monotonic() > report_at and (ended := turns.ended()) >= 0:
-                report_at = time.monotonic() + _REPORT_SECONDS
-                sent = shards - len(names) + ended * len(names) // min(len(names), len(senders))
-                self._link.record(UploadUnderWay(step=checkpoint.step, sent=sent, shards=shards))
+        def look() -> None:
+            nonlocal ended, reported, look_at, check_at, report_at
+            if (now := time.monotonic()) < look_at:
+                return
+            look_at = now + _LOOK_SECONDS
+            if (count := turns.ended()) > ended:
+                ended = count
+                self._note_progress()
+            if now > report_at:
+                sent = shards - missing + ended * missing // senders
+                self._link.record(UploadUnderWay(step=step, sent=sent, shards=shards, has_advanced=ended > reported))
+                reported = ended
+                report_at = now + _REPORT_SECONDS
+            if now > check_at:
+                check_at = now + _OWNER_SECONDS
+                if self._has_lost_the_folder():
+                    turns.end(failed=True)
 
-        receipts = Receipts(REMOTE, self._serial).collect(report)
+        receipts = Receipts(REMOTE, self._serial).collect(look)
         turns.forget()
         return receipts
+
+    def _has_lost_the_folder(self) -> bool:
+        try:
+            within(_ANSWER_SECONDS, self._remote, self._remote.check_owner)
+        except InputError:
+            return self._link.run.is_mounted()
+        except OSError:
+            return False
+        return False
 
 
 def _in_turn(ranks: list[int], at_once: int) -> list[int]:

@@ -49,10 +49,14 @@ class Channel:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _DEAD_PEER_SECONDS)
 
     @classmethod
-    def to_supervisor(cls, name: str, invitation: Message, seconds: float = _DEAD_PEER_SECONDS) -> Channel:
-        """Does not wait for the supervisor. Nothing is received until that has proved the token too."""
+    def to_supervisor(cls, name: str, invitation: Message, *, again: bool = False) -> Channel:
+        """Does not wait for the supervisor. Nothing is received until that has proved the token too.
+
+        `again` says that this process has lost its earlier connection.
+        """
         server = invitation["host"], invitation["port"]
-        call = Call(server, invitation["token"], seconds, _line("hello", name=name))
+        hello = _line("hello", name=name, pid=os.getpid(), again=again)
+        call = Call(server, invitation["token"], _DIAL_SECONDS if again else _DEAD_PEER_SECONDS, hello)
         channel = cls(call.connection)
         channel._unconfirmed = call
         return channel
@@ -126,7 +130,7 @@ class Channel:
 def dial(name: str, invitation: Message) -> Channel | None:
     """One try to reach the supervisor again. Raises `ConnectionRefusedError` if its host answers that it is gone."""
     try:
-        return Channel.to_supervisor(name, invitation, _DIAL_SECONDS)
+        return Channel.to_supervisor(name, invitation, again=True)
     except ConnectionRefusedError:
         raise
     except OSError:

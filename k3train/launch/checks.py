@@ -27,6 +27,7 @@ from k3train.rundir.holds import held_path
 from k3train.rundir.kernels import read_kernels
 from k3train.rundir.pretrained import lies_in
 from k3train.rundir.remote import Remote
+from k3train.storage import Refused
 from k3train.storage.deadline import within
 
 _ANSWER_SECONDS = 10
@@ -90,17 +91,16 @@ def _check_remote(remote: Remote, own: dict[str, Any] | None, intent: Intent) ->
 
     def ask() -> dict[str, Any] | None:
         if intent == Intent.ADOPT:
-            state = newest_state(remote.check_adoptable().committed())
-        else:
-            remote.check_owner()
-            folders = remote.tier.committed()  # Unlike a missing object, a missing bucket is an error here.
-            state = own or newest_state(folders)
-        remote.check_writable()
-        return state
+            return newest_state(remote.check_adoptable().committed())
+        remote.check_owner()
+        folders = remote.tier.committed()  # Unlike a missing object, a missing bucket is an error here.
+        return own or newest_state(folders)
 
+    state = own
     try:
-        return within(_ANSWER_SECONDS, remote, ask)
-    except (FileNotFoundError, PermissionError) as error:
+        state = within(_ANSWER_SECONDS, remote, ask)
+        within(_ANSWER_SECONDS, remote, remote.check_writable)
+    except (FileNotFoundError, PermissionError, Refused) as error:
         raise InputError(
             f"checkpoint.remote={remote} cannot be used. Check the bucket, and that the credentials are current "
             f"and may read, write and delete there: {error}"
@@ -108,7 +108,7 @@ def _check_remote(remote: Remote, own: dict[str, Any] | None, intent: Intent) ->
     except OSError as error:
         if intent == Intent.ADOPT:
             raise K3Error(f"{remote} cannot be read, so it is not taken over: {error}") from None
-        return own
+    return state
 
 
 def _check_experiment(run: RunDir, config: Config, state: dict[str, Any] | None) -> None:

@@ -128,6 +128,8 @@ def _is_surely_over(run: RunDir, now: Activity) -> bool:
     if now.job and not (now.slurm and now.slurm.is_over):
         return False
     attempt = now.attempt
+    if now.job and now.state == "failed" and not (attempt and attempt.job == now.job.id):
+        return False  # Its watchdog may yet revive a job that was killed before the trainer started.
     return attempt is None or attempt.state in ("finished", "stopped", "failed") or attempt.process_exists() is False
 
 

@@ -62,8 +62,9 @@ class Desk:
         self._by_hand: Records | None = None
         self._leaving: dict[str, str] = {}  # With the reason.
         self._sent_away: set[str] = set()
-        self._lost_mount_seconds = config.resilience.lost_mount_seconds
-        self._unmounted_since: float | None = None
+        self._link_timeout = config.resilience.link_timeout_seconds
+        self._look_began = time.monotonic()
+        self._is_mounted = True
         self.stop_is_requested = False
         self.swap: str | None = None  # Why the ranks have been told to save and leave.
 
@@ -96,13 +97,16 @@ class Desk:
                     self._ask(census.STALL)
                 if records is not None:
                     self._take_exclusions(records)
-        self._look = self._look or in_background(self._read_requests)
-        if (since := self._unmounted_since) and time.monotonic() - since > self._lost_mount_seconds:
+        if self._look is None:
+            self._look_began = time.monotonic()
+            self._look = in_background(self._read_requests)
+        # A hard mount blocks where another would fail. A busy file system does too, so that gets longer.
+        if not self._is_mounted or time.monotonic() - self._look_began > self._link_timeout:
             self._fleet.tell_sentinels("unmounted")
         self._begin_swap()
 
     def _read_requests(self) -> tuple[bool, Records | None, int]:
-        self._unmounted_since = None if self._run.is_mounted() else self._unmounted_since or time.monotonic()
+        self._is_mounted = self._run.is_mounted()
         self._run.check_mounted()
         requests = self._run.requests()
         self.stop_is_requested = "stop" in requests

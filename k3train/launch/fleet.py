@@ -316,7 +316,8 @@ class Fleet:
             self.retire(node.name)
 
     def _lose(self, node: _Node, message: str, *, silent: bool = False) -> None:
-        may_come_back = silent and node.state != _State.STARTING and self.link_timeout > 0
+        is_late = node.state == _State.STARTING and self._clock() - node.heard > self._settings.start_timeout_seconds
+        may_come_back = silent and not is_late and self.link_timeout > 0
         node.silence = None
         self._note(node, message)
         self._board.hang_up(node.name)

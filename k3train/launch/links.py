@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 Pair = tuple[str, str]
 # Has all these pairs exchange data at once, and gives those that could not. No node is in two of them.
 TryPairs = Callable[[Sequence[Pair]], Collection[Pair]]
+_MOST_WITNESS_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -36,42 +36,36 @@ def find_bad_links(
 ) -> Verdict:
     """Tries the `rounds` until a pair fails, and then finds which of its nodes is at fault.
 
-    No node is blamed for a single failure. Where nothing tells two apart, it is one that is `doubted`, or the later.
+    Each of its nodes meets a witness from outside the pairs that failed, and then the pair is tried again.
+    Where nothing tells two apart, it is one that is `doubted`, or the later.
     """
-    passes: Counter[str] = Counter()
+    has_passed: set[str] = set()
 
     def failing(pairs: Sequence[Pair]) -> list[Pair]:
-        found = set(try_pairs(pairs)) if pairs else set()
-        passes.update(node for pair in pairs if pair not in found for node in pair)
+        found = set(try_pairs(pairs))
+        has_passed.update(node for pair in pairs if pair not in found for node in pair)
         return [pair for pair in pairs if pair in found]
 
     failed = next(filter(None, (failing(pairs_of_round(names, number)) for number in rounds)), [])
     if not failed:
         return Verdict({})
-
-    # Each suspect meets a node that has not failed, for as long as there are such nodes to meet.
     suspects = [node for pair in failed for node in pair]
-    others = sorted(set(names) - set(suspects), key=lambda node: (-passes[node], node))
-    if not others and len(suspects) > 2:
+    witnesses = sorted(set(names) - set(suspects), key=lambda node: (node not in has_passed, node))
+    if len(names) > 2 and len(suspects) > _MOST_WITNESS_ROUNDS * len(witnesses):
         return Verdict({}, is_general=True)
-    for at in range(0, len(suspects) if others else 0, max(len(others), 1)):
-        failed += failing(list(zip(suspects[at:], others, strict=False)))
-    if len(names) > 2 and not passes:
+
+    unreached: dict[str, str] = {}  # The witness of each suspect that has failed with it too.
+    for at in range(0, len(suspects), len(witnesses)) if witnesses else ():
+        unreached |= failing(list(zip(suspects[at:], witnesses, strict=False)))
+    failed = failing(failed)  # The cut may have healed.
+    if failed and witnesses and not has_passed:
         return Verdict({}, is_general=True)
 
     place = {node: index for index, node in enumerate(names)}
     bad: dict[str, list[str]] = {}
-
-    def blame(pairs: list[Pair], least_failures: int) -> list[Pair]:
-        """Blames the fewest nodes that explain the pairs, and gives the pairs that are left."""
-        while pairs:
-            failures = Counter(node for pair in pairs for node in pair)
-            worst = max(failures, key=lambda node: (failures[node], -passes[node], node in doubted, place[node]))
-            if failures[worst] < least_failures:
-                break
-            bad[worst] = [node for pair in pairs if worst in pair for node in pair if node != worst]
-            pairs = [pair for pair in pairs if worst not in pair]
-        return pairs
-
-    blame(failing(blame(failed, 2)), 1)
+    for pair in failed:
+        proven = [node for node in pair if unreached.get(node) in has_passed]
+        likelier = max(pair, key=lambda node: (node not in has_passed, node in doubted, place[node]))
+        for node in proven or [likelier]:
+            bad[node] = [peer for peer in pair if peer != node] + ([unreached[node]] if node in unreached else [])
     return Verdict({}, is_general=True) if 2 * len(bad) > len(names) else Verdict(bad)

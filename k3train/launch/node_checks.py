@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from enum import Enum, auto
+from pathlib import Path
 
 from k3train.config import Config
 from k3train.data.sources import named_sources
@@ -23,6 +25,14 @@ _LIKE_A_CUT = (Class.NETWORK, Class.HANG)
 _ROUNDS_AFTER_A_FAULT = 3
 _MOST_MISSING_FILES = 8
 _RECHECK_SECONDS = 2.0
+
+
+class _Look(Enum):
+    """What the nodes' look at their storage has shown."""
+
+    NODES_AT_FAULT = auto()
+    BACK = auto()  # Something was missing, and every node sees it now.
+    NO_NEWS = auto()
 
 
 def needed_paths(config: Config) -> list[str]:
@@ -62,29 +72,46 @@ class NodeChecks:
     def after(self, faults: list[Fault]) -> list[Fault]:
         """Gives the faults as the checks explain them, with one for each node that has failed."""
         doubtful = [fault for fault in faults if classify(fault) in _LIKE_A_LOST_MOUNT]
-        missing = list(dict.fromkeys(fault.missing for fault in doubtful if fault.missing))[:_MOST_MISSING_FILES]
-        if missing or (doubtful and len(self._hosts.names) > 1):
-            seen_by_all, has_blamed = self._check_storage(missing)
-            if has_blamed:  # A mistake that has nothing to do with the mount will come again.
+        # Any other file, such as one in a compiler's cache, need not be on every node.
+        shared = [self._config.run.dir, *needed_paths(self._config)] if doubtful else []
+        missed = [f.missing for f in doubtful if f.missing and any(map(Path(f.missing).is_relative_to, shared))]
+        missed = list(dict.fromkeys(missed))[:_MOST_MISSING_FILES]
+        if missed or (doubtful and len(self._hosts.names) > 1):
+            look = self._check_storage(missed)
+            if look == _Look.NODES_AT_FAULT:  # A mistake that has nothing to do with the mount will come again.
                 faults = [fault for fault in faults if fault not in doubtful]
-            elif seen_by_all.issuperset(missing):
-                faults = [_as_passing(fault) if fault.missing else fault for fault in faults]
+            elif look == _Look.BACK:
+                faults = [_as_passing(fault) if fault in doubtful else fault for fault in faults]
         if faults and classify(root_cause(faults)) in _LIKE_A_CUT and self._config.resilience.preflight:
             self._check_links(_ROUNDS_AFTER_A_FAULT, wait=True)
         return faults + self._fleet.take_faults()
 
-    def _check_storage(self, missing: Sequence[str]) -> tuple[set[str], bool]:
-        """Gives the paths that all nodes see, and whether a node is at fault: it lacks one that half or more see."""
-        paths = list(dict.fromkeys([*needed_paths(self._config), *missing]))
-        answers = self._fleet.check({name: {"paths": paths} for name in self._fleet.ready()}, self._give_up)
-        unseen = {name: answer.get("unseen", paths) for name, answer in answers.items()}
-        lacking = {path: [name for name in unseen if path in unseen[name]] for path in paths}
-        blamed = False
-        for path, names in lacking.items():
-            for name in names if 2 * len(names) <= len(unseen) else ():
-                self._fleet.reject(name, f"does not see {path}, which other nodes do. It may have lost a mount")
-                blamed = True
-        return {path for path in paths if unseen and not lacking[path]}, blamed
+    def _check_storage(self, missed: Sequence[str]) -> _Look:
+        """Rejects each node that lacks a path which half or more see, once its mount has had time to come back."""
+        paths = list(dict.fromkeys([*needed_paths(self._config), *missed]))
+        patience = self._config.resilience.lost_mount_seconds if len(self._hosts.names) > 1 else 0
+        deadline = time.monotonic() + patience
+        was_missed = bool(missed)
+        while True:
+            answers = self._fleet.check({name: {"paths": paths} for name in self._fleet.ready()}, self._give_up)
+            lacking = {path: [n for n in answers if path in answers[n].get("unseen", paths)] for path in paths}
+            odd = {name: path for path in paths for name in lacking[path] if 2 * len(lacking[path]) <= len(answers)}
+            if not answers or self._give_up():
+                return _Look.NO_NEWS
+            if not (odd or any(lacking[path] for path in missed)):
+                return _Look.BACK if was_missed else _Look.NO_NEWS
+            if time.monotonic() >= deadline:
+                break
+            was_missed = True
+            self._pause()
+        for name, path in odd.items():
+            self._fleet.reject(name, f"does not see {path}, which other nodes do. It may have lost a mount")
+        return _Look.NODES_AT_FAULT if odd else _Look.NO_NEWS
+
+    def _pause(self) -> None:
+        deadline = time.monotonic() + _RECHECK_SECONDS
+        while time.monotonic() < deadline:
+            self._fleet.poll()
 
     def _check_links(self, rounds: int, *, wait: bool) -> None:
         """With `wait`, a cut that no spare makes up for gets time to heal."""
@@ -99,9 +126,7 @@ class NodeChecks:
             node = some(verdict.bad) or "the network"
             self._record(NodeAwaited(node=node, reason="fails the check between nodes", seconds=fleet.link_timeout))
         while self._holds_up_the_job(verdict) and time.monotonic() < deadline and not self._give_up():
-            resume_at = time.monotonic() + _RECHECK_SECONDS
-            while time.monotonic() < resume_at:
-                fleet.poll()
+            self._pause()
             verdict = self._find_bad_links(numbers)
         for node, peers in verdict.bad.items() if not self._give_up() else ():
             self._record(LinkFailed(node=node, peers=peers))
@@ -135,6 +160,6 @@ class NodeChecks:
 
 
 def _as_passing(fault: Fault) -> Fault:
-    """The fault of a file that was missing, now that every node sees it."""
-    message = f"did not find {fault.missing}, which is there now"
+    """The fault as one of storage that was away for a moment."""
+    message = f"did not find {fault.missing}, which is there now" if fault.missing else fault.message
     return replace(fault, seen=Seen.RAISED, message=message, types=("OSError",))

@@ -26,6 +26,7 @@ class Switchboard:
         self.invitation: Message = {"host": host, "port": port, "token": token}
         self._unnamed: dict[Channel, int] = {}  # With their descriptors, which a closed channel no longer knows.
         self._callers: dict[str, tuple[Channel, int]] = {}
+        self._pids: dict[str, int] = {}
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._gate, selectors.EVENT_READ)
 
@@ -62,10 +63,19 @@ class Switchboard:
         descriptor = self._unnamed.pop(channel)
         if not messages or (name := messages[0]["name"]) in self._callers:
             self._drop(channel, descriptor)
-            return []
+            return self._hear_of_cut(messages[0]) if messages else []
         self._callers[name] = channel, descriptor
+        self._pids[name] = messages[0]["pid"]
         self._selector.modify(descriptor, selectors.EVENT_READ, name)
         return [(name, message) for message in messages]
+
+    def _hear_of_cut(self, hello: Message) -> list[tuple[str, Message]]:
+        """A caller that is back shows that its old connection is dead. Its next call is taken."""
+        name = hello["name"]
+        if not (hello["again"] and hello["pid"] == self._pids[name]):
+            return []
+        self.hang_up(name)
+        return [(name, {"type": "gone", "is_cut": True})]
 
     def send(self, name: str, type: str, **fields: object) -> None:
         if name in self._callers:

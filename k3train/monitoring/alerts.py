@@ -35,8 +35,10 @@ from k3train.rundir.events import (
     Saved,
     SaveFailed,
     Spike,
+    Stopped,
     Synced,
     UploadAbandoned,
+    UploadsRecovered,
     UploadUnderWay,
     VerdictsLost,
 )
@@ -131,7 +133,11 @@ class Alerts:
                 words = f"{_TIERS[event.tier]} have failed for {duration(event.time - since)}: {event.reason}"
                 news.append(("failure", words))
                 return replace(told, outages=[*told.outages, event.tier])
-        elif isinstance(event, Saved | UploadUnderWay | Synced):
+        elif isinstance(event, Stopped | Failed | Finished):
+            return replace(told, failing={}, outages=[])
+        elif isinstance(event, Saved | UploadsRecovered | Synced) or (
+            isinstance(event, UploadUnderWay) and event.has_advanced
+        ):
             tier = event.tier if isinstance(event, Saved) else REMOTE
             if tier in told.outages:
                 news.append(("failure", f"{_TIERS[tier]} work again"))

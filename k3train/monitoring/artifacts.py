@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from k3train.config.saving import as_public_yaml
@@ -15,6 +15,9 @@ from k3train.rundir.events import Profiled, StacksSaved
 from k3train.rundir.samples import Samples
 
 _NOTE = "last-failed-upload.txt"
+_FAILING_TAG = "k3.failing_artifact"
+_MOST_TRIES = 5  # Each in a sync of its own.
+_TOO_LARGE = re.compile(r"\b413 Client Error")
 
 
 def send_pictures(tracked: Tracked, report: Report) -> None:
@@ -56,13 +59,16 @@ def _send_content(tracked: Tracked, path: str, content: bytes) -> None:
 
 def _send(tracked: Tracked, file: Path, section: str | None) -> None:
     """A file that the server refuses while it takes others, as a proxy does a large one, is left out and named."""
-    with suppress(Exception):  # MLflow passes on the errors of HTTP and of artifact stores as they are.
-        return tracked.client.log_artifact(tracked.id, str(file), section)
     name = f"{section}/{file.name}" if section else file.name
-    tracked.client.log_text(tracked.id, f"{name} failed once. If it is not here, the server refuses it.\n", _NOTE)
     try:
         tracked.client.log_artifact(tracked.id, str(file), section)
-    except Exception:
-        # This raises if the server has gone meanwhile, and the file is then sent again.
-        tracked.client.log_text(tracked.id, f"The server refuses {name}. The run directory has it.\n", _NOTE)
+    except Exception as error:  # MLflow passes on the errors of HTTP and of artifact stores as they are.
+        # This raises if the store takes no file at all, and then none is given up.
+        tracked.client.log_text(tracked.id, f"{name} could not be uploaded. The run directory has it.\n", _NOTE)
+        tries, _, failed = tracked.tags.get(_FAILING_TAG, "0 ").partition(" ")
+        count = int(tries) + 1 if failed == name else 1
+        if count < _MOST_TRIES and not _TOO_LARGE.search(str(error)):
+            tracked.tag({_FAILING_TAG: f"{count} {name}"})
+            raise
+        tracked.untag(_FAILING_TAG)
         tracked.tag({"k3.refused_artifact": name})

@@ -17,6 +17,7 @@ _ROUTINE = (
     *(events.Start, events.Ready, events.Resumed, events.KernelsChosen, events.StageBegan, events.Signalled),
     *(events.StacksSaved, events.Profiled, events.Synced, events.ReplayAgrees, events.Finished),
     events.UploadUnderWay,
+    events.UploadsRecovered,
 )
 _LONGEST_TEXT = 600
 

@@ -305,11 +305,16 @@ class RemoteUnread(Event, kind="remote_unread"):
 
 
 class UploadUnderWay(Event, kind="upload_under_way"):
-    """A long upload has got further."""
+    """A long upload goes on. `has_advanced` says whether a shard has arrived since its start or its last such event."""
 
     step: int
     sent: int
     shards: int
+    has_advanced: bool
+
+
+class UploadsRecovered(Event, kind="uploads_recovered"):
+    """The remote tier answers again, and lacks nothing."""
 
 
 class UploadAbandoned(Event, kind="upload_abandoned"):

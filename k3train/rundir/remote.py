@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from k3train.config.resilience import CheckpointConfig
-from k3train.errors import InputError
+from k3train.errors import InputError, some
 from k3train.rundir import anomalies, ownership
 from k3train.rundir.branches import Lineage
 from k3train.rundir.checkpoints import (
@@ -21,6 +21,7 @@ from k3train.rundir.checkpoints import (
     STATE,
     UPLOADING,
     Checkpoint,
+    DamagedCheckpoint,
     Tier,
     committed,
     newest_step,
@@ -202,12 +203,16 @@ class Remote:
         self.update_marks(wanted, for_good)
         backlog = list(filter(self.lacks, wanted))
         for checkpoint in backlog:
+            if faulty := checkpoint.faulty_files():
+                raise DamagedCheckpoint(f"{checkpoint.folder} is not uploaded: {some(faulty)} is missing or cut short")
             target = self.tier.at(checkpoint.step).folder
             self.begin_upload(checkpoint)
             for name in self.missing_shards(checkpoint):
                 send = partial((target / name).copy_from, (checkpoint.folder / name).path)
                 while_progressing(settings.remote_timeout_seconds, target / name, send)
             self.publish(checkpoint)
+        for checkpoint in committed(self._run):  # One that a run left half sent, and no longer keeps.
+            end_upload(checkpoint)
         return [checkpoint.step for checkpoint in backlog]
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from k3train.storage.base import Location, Readable, Stamp
+from k3train.storage.base import Location, Readable, Refused, Stamp
 from k3train.storage.local import LocalLocation
 from k3train.storage.s3 import S3Location
 
-__all__ = ["LocalLocation", "Location", "Readable", "Stamp", "is_there", "locate"]
+__all__ = ["LocalLocation", "Location", "Readable", "Refused", "Stamp", "is_there", "locate"]
 
 
 def locate(path: str | os.PathLike[str] | Location) -> Location:

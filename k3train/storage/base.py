@@ -16,6 +16,10 @@ from k3train.errors import InputError
 _BLOCK = 16 << 20
 
 
+class Refused(OSError):
+    """The storage has answered that it does not take such a request, so waiting will not help."""
+
+
 class Readable(Protocol):
     """As much of a file as it takes to read tensors from it."""
 

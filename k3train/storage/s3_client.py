@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from k3train.storage.base import Refused
+
 T = TypeVar("T")
 _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
 # S3 answers 503 for minutes while it splits a busy prefix. Small requests give up sooner, since a person may wait.
@@ -16,6 +18,7 @@ _SMALL_RETRIES = {"mode": "standard", "total_max_attempts": 4}
 # They come with status 400. The answer to a HEAD has no body, so its code is the bare status.
 _TOKEN_ERRORS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "400")
 _BY_STATUS: dict[int, type[Exception]] = {404: FileNotFoundError, 416: EOFError}
+_BY_STATUS |= dict.fromkeys((400, 405, 411, 413, 501, 507), Refused)
 
 
 @functools.cache
@@ -60,7 +63,7 @@ def request(operation: Callable[[Any], T], url: str, *, bulk: bool = False, repe
 
     try:
         return operation(_client(os.getpid(), bulk))
-    except (BotoCoreError, Boto3Error, ClientError) as error:
+    except (BotoCoreError, Boto3Error, ClientError, RuntimeError) as error:
         kind = _kind_of(error)
         if kind is PermissionError:
             forget_clients()
@@ -80,7 +83,8 @@ def _kind_of(error: Exception) -> type[Exception]:
         exceptions.SSOError,
         exceptions.TokenRetrievalError,
     )
-    if isinstance(error, without_credentials):
+    # botocore has no class for a source of credentials that gives expired ones.
+    if isinstance(error, without_credentials) or (isinstance(error, RuntimeError) and "expired" in str(error)):
         return PermissionError
     # A failed upload of a file is raised in the place of the server's answer.
     answer = getattr(error, "response", None) or getattr(error.__context__, "response", None) or {}

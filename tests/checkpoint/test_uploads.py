@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import k3train
-from k3train.checkpoint import lane
+from k3train.checkpoint import lane, schedule
 from k3train.checkpoint.reader import find_damage
 from k3train.rundir import RunDir
 from k3train.rundir.catalog import choose
@@ -30,6 +30,7 @@ SMALL += ["optim.schedule=constant", "optim.warmup_steps=0"]
 def copying(hook, trainer):
     """Calls `hook` with the target before each shard is copied to the remote folder."""
     lane._FIRST_PAUSE_SECONDS = 0.05
+    schedule._LAST_TRIES_SECONDS = 1.0
     copy_from = LocalLocation.copy_from
 
     def hooked(target, path, on_progress):
@@ -46,14 +47,14 @@ def note(log, *words):
 
 def slowly(log, target, on_progress):
     note(log, 1)
-    for _ in range(30):
+    for _ in range(80):
         time.sleep(0.05)
         on_progress()
     note(log, -1)
 
 
 def test_so_many_ranks_send_at_once_for_as_long_as_they_make_progress(text_data, tmp_path):
-    limits = "checkpoint.remote_ranks=2", "checkpoint.remote_timeout_seconds=1", "train.steps=1"
+    limits = "checkpoint.remote_ranks=2", "checkpoint.remote_timeout_seconds=3", "train.steps=1"
     config = quick(tmp_path / "run", text_data, *SMALL, *limits, f"checkpoint.remote={tmp_path}/remote")
     assert start(config, prepare=partial(copying, partial(slowly, tmp_path / "log"))) == 0
     changes = [int(line) for line in (tmp_path / "log").read_text().split()]
@@ -74,9 +75,7 @@ def noting(log, target, on_progress):
 def test_a_begun_upload_is_finished_first_across_attempts_and_sends_no_shard_twice(text_data, tmp_path):
     run, remote, log = tmp_path / "run", tmp_path / "remote", tmp_path / "log"
     saving = "checkpoint.every_steps=1", "checkpoint.keep=1", "checkpoint.remote_ranks=1"
-    config = quick(
-        run, text_data, *SMALL, *saving, "checkpoint.remote_timeout_seconds=1", f"checkpoint.remote={remote}"
-    )
+    config = quick(run, text_data, *SMALL, *saving, f"checkpoint.remote={remote}")
     broken = partial(copying, partial(failing_at_the_last_shard, log))
     start(config.replace(train={"steps": 1}), prepare=broken)
     resume(run, "train.steps=4", prepare=broken)
@@ -105,12 +104,51 @@ def until_step_3_is_saved(run, target, on_progress):
     time.sleep(0.5)  # And its pruning.
 
 
+def uploading_step_1_to_the_end(run, trainer):
+    copying(partial(until_step_3_is_saved, run), trainer)
+    step = trainer.train_step
+
+    def train_step():
+        if trainer.step == 1:
+            wait_for((run / "checkpoints/step-00000001/uploading").exists, "the upload to begin")
+        return step()
+
+    trainer.train_step = train_step
+
+
 def test_a_checkpoint_that_was_kept_for_its_upload_is_pruned_after_it(text_data, tmp_path):
     run = tmp_path / "run"
     saving = "checkpoint.every_steps=1", "checkpoint.keep=1", "train.steps=3", "parallel.dp=1"
     config = quick(run, text_data, *SMALL, *saving, f"checkpoint.remote={tmp_path}/remote")
-    start(config, prepare=partial(copying, partial(until_step_3_is_saved, run)))
+    start(config, prepare=partial(uploading_step_1_to_the_end, run))
     assert len(events(run, "checkpoint", tier="remote")) == 2 and saved_steps(run) == [3]
+
+
+def holding_the_last_shard(folder, target, on_progress):
+    """The first try fails. The second ends only once the failure is forgotten."""
+    if not (folder / "failed").exists():
+        (folder / "failed").touch()
+        raise RuntimeError("a blip")
+    if target.name == "rank-00003.safetensors":
+        wait_for(lambda: on_progress() or (folder / "forgotten").exists(), "the outage to end", seconds=30)
+
+
+def watching_the_outage(folder, trainer):
+    copying(partial(holding_the_last_shard, folder), trainer)
+    forget_failures = lane.Lane.forget_failures
+
+    def noting_it(tier):
+        if tier.error:
+            (folder / "forgotten").touch()
+        forget_failures(tier)
+
+    lane.Lane.forget_failures = noting_it
+
+
+def test_an_outage_ends_with_the_first_shard_that_arrives_and_not_with_the_last(text_data, tmp_path):
+    settings = "checkpoint.remote_ranks=1", "train.steps=1", f"checkpoint.remote={tmp_path}/remote"
+    start(quick(tmp_path / "run", text_data, *SMALL, *settings), prepare=partial(watching_the_outage, tmp_path))
+    assert len(events(tmp_path / "run", "checkpoint_failed")) == 1 and saved_steps(tmp_path / "remote") == [1]
 
 
 def unreadable(trainer):
@@ -135,14 +173,20 @@ def test_a_resume_tries_the_newest_remote_checkpoint_again_before_an_older_one(t
 
 @pytest.mark.xdist_group("slurm")
 @pytest.mark.slow
-def test_a_checkpoint_arrives_over_a_link_that_needs_many_times_the_timeout(
+def test_a_checkpoint_arrives_over_a_link_that_needs_over_twice_the_timeout(
     cluster, s3, s3_server, text_data, tmp_path
 ):
     run = tmp_path / "run"
     endpoint = cluster.serve(s3_server.endpoint).replace("127.0.0.1", "storage")
-    settings = *SMALL, "train.steps=1", "checkpoint.remote_timeout_seconds=8", "checkpoint.remote_ranks=2"
+    settings = (
+        *SMALL,
+        "train.steps=1",
+        "model.vocab_size=16384",
+        "checkpoint.remote_timeout_seconds=8",
+        "checkpoint.remote_ranks=2",
+    )
     command = cluster.on("node1", *K3, *training(run, text_data, *settings, f"checkpoint.remote={s3}"))
-    with cluster.link_slowed("storage", "400kbit"):
+    with cluster.link_slowed("storage", "8mbit"):
         subprocess.run(command, env=os.environ | {"AWS_ENDPOINT_URL": endpoint}, check=True)
     (upload,) = events(run, "checkpoint", tier="remote")
     assert upload["seconds"] > 2 * 8 and not events(run, "checkpoint_failed") and find_damage(choose(s3, 1)) is None

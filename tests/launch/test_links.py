@@ -52,15 +52,18 @@ def test_a_path_that_fails_between_two_sound_nodes_costs_one_of_them():
         assert len(verdict.bad) == 1 and set(verdict.bad) < set(cut)
 
 
-def test_a_single_failure_blames_no_node():
-    failures = iter([True])
-    assert search(named(4), lambda _: next(failures, False))[0].has_passed
+@pytest.mark.parametrize("count", [3, 4, 5, 64, 513])
+def test_a_network_that_is_down_blames_no_node_and_is_soon_known(count):
+    verdict, tried = search(named(count), lambda _: True)
+    assert verdict.is_general and not verdict.bad and len(tried) <= 4
 
 
-@pytest.mark.parametrize("count", [3, 4, 5, 64])
-def test_a_network_that_is_down_blames_no_node(count):
-    verdict, _ = search(named(count), lambda _: True)
-    assert verdict.is_general and not verdict.bad
+@pytest.mark.parametrize("count", [2, 3, 4, 7])
+@pytest.mark.parametrize("failures", [1, 2, 3])
+def test_a_network_that_heals_during_the_search_blames_no_node(count, failures):
+    calls = itertools.count()
+    verdict = find_bad_links(named(count), range(1), lambda pairs: pairs if next(calls) < failures else [])
+    assert not verdict.bad or (count == 2 and failures > 1)
 
 
 def test_of_two_nodes_the_one_that_has_failed_before_is_blamed():

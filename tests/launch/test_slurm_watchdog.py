@@ -50,7 +50,7 @@ def test_a_job_that_is_killed_whole_comes_back_and_never_stays_running(cluster, 
     job.as_if_unbroken()
 
 
-def test_a_job_that_slurm_has_forgotten_is_submitted_again(text_data, tmp_path, monkeypatch):
+def test_a_job_that_slurm_has_forgotten_is_submitted_again_unless_it_was_cancelled(text_data, tmp_path, monkeypatch):
     with started_cluster(2, ACCOUNTING="0", CONF="MinJobAge=2") as cluster:
         cluster.use(monkeypatch)
         job = Submitted(cluster, tmp_path / "run", text_data)
@@ -63,6 +63,26 @@ def test_a_job_that_slurm_has_forgotten_is_submitted_again(text_data, tmp_path, 
         job.trains_again()
         assert k3train.Run(job.run).status()["job_id"] == events(job.run, "job_revived")[0]["job"] != job.id
         job.stops_as_if_unbroken()
+
+        wait_for(cluster.is_empty, "the job to end")
+        k3("resume", job.run, "slurm.options.hold=true")
+        job.id = k3train.Run(job.run).status()["job_id"]
+        cluster("scancel", job.id)
+        wait_for(lambda: k3train.Run(job.run).status()["slurm_state"] == "GONE", "Slurm to forget the job", pause=1)
+        wake_watchdog(job)
+        wait_for(cluster.is_empty, "the watchdog to end")
+        assert len(events(job.run, "job_revived")) == 1
+
+
+def test_a_watchdog_and_a_job_that_land_on_a_node_without_the_run_move_on(cluster, text_data, tmp_path):
+    (tmp_path / "mount").mkdir()
+    with cluster.hidden("node1", tmp_path / "mount"):
+        job = Submitted(cluster, tmp_path / "mount/run", text_data)
+        wait_for(lambda: job.field("JobState") == "FAILED", "the job to fail")
+        wake_watchdog(job)
+        job.trains_again()
+    assert job.nodes() == ["node2", "node3"]
+    job.stops_as_if_unbroken()
 
 
 def test_a_job_that_is_killed_at_every_start_is_given_up(cluster, text_data, tmp_path):

@@ -131,3 +131,22 @@ def test_the_url_is_kept_from_the_config_and_from_every_error(tmp_path, webhook,
 def test_a_file_with_the_url_may_come_from_any_editor(tmp_path, encoding):
     (tmp_path / "hook").write_bytes("https://example.org/a\r\n".encode(encoding))
     assert load_config("tiny", [f"alerts.webhook={tmp_path / 'hook'}"]).alerts.url() == "https://example.org/a"
+
+
+def test_a_tier_that_keeps_failing_is_told_once_and_a_blip_never(tmp_path, monkeypatch):
+    def fail(after):
+        story.event("checkpoint_failed", after, tier="remote", step=1, reason="it has made no progress")
+
+    story = Story(tmp_path / "run").start()
+    with listening() as webhook:
+        monkeypatch.setenv("K3_WEBHOOK", webhook.url)
+        for recovery in ({"kind": "uploads_recovered"}, {"kind": "stopped", "step": 1, "reason": None}):
+            fail(1800)
+            story.event(after=1, **recovery)
+        for _ in range(3):
+            fail(600)
+            story.event("upload_under_way", 450, step=1, sent=0, shards=8, has_advanced=False)
+        story.event("upload_under_way", 450, step=1, sent=2, shards=8, has_advanced=True).end("stopped")
+        Alerts(story.run, 0).send(last=True)
+    failing, back, _ = webhook.texts[0].splitlines()
+    assert "uploads to checkpoint.remote have failed for 1" in failing and back.endswith("work again")

@@ -161,3 +161,12 @@ def test_a_rehearsal_is_shown_beside_the_plan():
     assert values["rehearsal"]["peak_memory_gib"] == pytest.approx(values["given"]["peak_memory_gib"], rel=0.1)
     assert "It fits: " in k3(*words).stdout
     assert "It DOES NOT FIT" in k3(*words, "--gpu-memory", values["given"]["peak_memory_gib"], status=1).stdout
+
+
+def test_the_bandwidth_that_the_full_models_uploads_need():
+    config = load_config(
+        "k3-pretrain", ["data.sources=[corpus]", "checkpoint.every_minutes=60", "checkpoint.every_steps=null"]
+    )
+    saving = saving_plan(config, KINDS["h100"], Reliability(), 2e10, 60.0)
+    assert saving["upload_gbit_per_second"] == pytest.approx(8 * 22.2e12 / 3600 / 1e9, rel=0.01)
+    assert saving["daily_upload_gbit_per_second"] == pytest.approx(saving["upload_gbit_per_second"] / 24)

@@ -6,12 +6,14 @@ import threading
 import time
 from dataclasses import asdict
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
 from k3train import load_config
 from k3train.errors import K3Error
+from k3train.launch import node_checks
 from k3train.launch.node_checks import NodeChecks
 from k3train.launch.policy import Class, Fault, Seen, classify
 from k3train.rundir import RunDir, lease
@@ -97,6 +99,7 @@ class Nodes:
     """A fleet and its hosts, of which some nodes lack some paths."""
 
     private = True
+    comes_back = False
 
     def __init__(self, unseen):
         self.names, self._unseen, self.rejected = list(unseen), unseen, []
@@ -105,13 +108,28 @@ class Nodes:
         return self.names
 
     def check(self, orders, give_up):
-        return {name: {"unseen": self._unseen[name], "passed": True} for name in orders}
+        return {
+            name: {"unseen": {*self._unseen[name]} & {*order["paths"]}, "passed": True}
+            for name, order in orders.items()
+        }
+
+    def poll(self):
+        self._unseen = {name: [] for name in self.names} if self.comes_back else self._unseen
 
     def reject(self, name, message):
         self.rejected.append(Fault(Seen.UNFIT, message, name))
 
     def take_faults(self):
         return self.rejected
+
+
+def judged(file, lacking, nodes, comes_back=False):
+    fleet = Nodes({f"node{number}": [file] * (number < lacking) for number in range(nodes)})
+    fleet.comes_back = comes_back
+    config = load_config("tiny", ["data.sources=[/data]", "resilience.hang_timeout_seconds=0.01"])
+    missed = Fault(Seen.RAISED, "it is missing", "node0", 0, types=("InputError", "K3Error"), missing=file)
+    with mock.patch.object(node_checks, "_RECHECK_SECONDS", 0.02):
+        return [classify(fault) for fault in NodeChecks(config, fleet, fleet, print, lambda: False).after([missed])]
 
 
 @pytest.mark.parametrize(
@@ -125,11 +143,12 @@ class Nodes:
     ],
 )
 def test_a_missing_shard_is_judged_by_how_many_nodes_miss_it(lacking, nodes, kind):
-    shard = "/data/part-0/tokens/c/0"
-    fleet = Nodes({f"node{number}": [shard] * (number < lacking) for number in range(nodes)})
-    checks = NodeChecks(load_config("tiny"), fleet, fleet, print, lambda: False)
-    missed = Fault(Seen.RAISED, "the shard is missing", "node0", 0, types=("InputError", "K3Error"), missing=shard)
-    assert [classify(fault) for fault in checks.after([missed])] == [kind]
+    assert judged("/data/part-0/tokens/c/0", lacking, nodes) == [kind]
+
+
+def test_a_mount_that_comes_back_and_a_file_of_the_nodes_own_blame_no_node():
+    assert judged("/data/part-0/tokens/c/0", 2, 4, comes_back=True) == [Class.STORAGE]
+    assert judged("/tmp/triton/kernel.cubin", 1, 4) == [Class.BAD_INPUT]
 
 
 def test_a_clock_that_is_ahead_does_not_take_a_live_lease(tmp_path, monkeypatch):

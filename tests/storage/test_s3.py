@@ -1,5 +1,6 @@
 """S3 over HTTPS, and the ways in which real stores and credentials differ from the plain case."""
 
+import json
 import os
 import tempfile
 
@@ -68,7 +69,7 @@ def test_credentials_are_read_again_when_they_appear_and_when_they_expire(s3, ga
             use()
 
 
-@pytest.mark.parametrize("fault", ["none", "expired", "read-only", "no deletes"])
+@pytest.mark.parametrize("fault", ["none", "expired", "read-only", "no deletes", "no writes"])
 def test_credentials_that_cannot_write_are_refused_before_the_start(
     fault, s3, gateway, text_data, tmp_path, monkeypatch
 ):
@@ -82,11 +83,23 @@ def test_credentials_that_cannot_write_are_refused_before_the_start(
         gateway.expired_keys.add("test")
     elif fault == "read-only":
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "reader")
+    elif fault == "no writes":
+        gateway.refuse = lambda request: request.command == "PUT" and (400, "InvalidRequest")
     else:
         gateway.refuse = lambda request: request.command == "DELETE" and (403, "AccessDenied")
     with pytest.raises(ValueError, match=r"checkpoint.remote=.* cannot be used.*credentials"):
         check_run(config)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_helper_that_gives_expired_credentials_is_an_error_of_permission(s3, tmp_path, monkeypatch):
+    use_credentials_file(tmp_path / "none", monkeypatch)
+    given = {"Version": 1, "AccessKeyId": "test", "SecretAccessKey": "x", "Expiration": "2020-01-01T00:00:00Z"}
+    (tmp_path / "given").write_text(json.dumps(given))
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path}/given\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    with pytest.raises(PermissionError, match="expired"):
+        locate(s3).names()
 
 
 def test_a_shard_outlasts_six_requests_to_slow_down(s3, gateway, tmp_path, monkeypatch):

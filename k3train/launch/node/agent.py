@@ -158,14 +158,16 @@ class Membership(RendezvousHandler):
     def next_rendezvous(self) -> RendezvousInfo:
         seat = self._seat
         passed = False
+        unfit = None
         while self.status is None:
             if seat.supervisor.closed:
                 self._rejoin()
                 continue
             if self._check_due:
                 self._check_due = False
-                if fault := self._run_preflight():
-                    seat.supervisor.send("fault", fault=asdict(fault))
+                unfit = self._run_preflight()
+            if unfit:  # After a cut too, in which it may have been lost.
+                seat.supervisor.send("fault", fault=asdict(unfit))
             self.listener, port = self._listen(seat.address)
             order, check = self._await_order(port, passed)
             if order and self.status is None and not seat.supervisor.closed:

@@ -7,6 +7,7 @@ is killed leaves it FAILED. It also acts for a supervisor that has lost the run 
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import subprocess
 import time
@@ -26,6 +27,24 @@ _PROBE_SECONDS = 30
 _ASK_SECONDS = 5
 
 
+class _MountComparison:
+    """Tells a batch host that has lost the run directory from an outage that ends on one node before another."""
+
+    def __init__(self, run: RunDir, seconds: float) -> None:
+        self._run = run
+        self._seconds = seconds
+        self._seen_since = self._asked_at = -math.inf
+
+    def blames_the_batch_host(self) -> bool:
+        """Called while the supervisor says that it lacks the directory. True once this node has seen it for long."""
+        is_mounted = self._run.is_mounted()
+        now = time.monotonic()
+        if not is_mounted or now - self._asked_at > _ASK_SECONDS:
+            self._seen_since = now
+        self._asked_at = now
+        return now - self._seen_since > self._seconds
+
+
 def main(path: str, batch_host: str, cpus: str) -> int:
     handle_stop_signals(lambda _: None)
     run, job, restarts = RunDir(path), os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
@@ -33,16 +52,20 @@ def main(path: str, batch_host: str, cpus: str) -> int:
     invited = invitation()
     names = (f"{SENTINEL} {os.environ['SLURM_STEP_ID']}.{number}" for number in itertools.count())
     supervisor: Channel | None = Channel.to_supervisor(next(names), invited)
+    comparison = _MountComparison(run, config.resilience.lost_mount_seconds)
     fault = None
     while supervisor and not fault:
         for message in supervisor.receive(HEARTBEAT_SECONDS):
             if message["type"] == "end":
                 return 0
-            if message["type"] == "unmounted" and run.is_mounted():
+            if message["type"] == "unmounted" and comparison.blames_the_batch_host():
                 fault = f"{batch_host} does not see {run}, which other nodes do. It may have lost a mount"
         supervisor.beat()
         if supervisor.closed:
             supervisor = _find_again(run, config, batch_host, job, restarts, lambda: dial(next(names), invited))
+    last = latest_attempt(run)
+    if last and (last.job, last.restarts) == (job, restarts) and last.state in ("finished", "stopped", "failed"):
+        return 0  # The supervisor's last word was lost.
     if not fault and _is_dead(batch_host, job, restarts):
         fault = f"{batch_host} was lost while it was the batch host"
     if fault:

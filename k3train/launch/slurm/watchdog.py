@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from k3train.errors import InputError, K3Error
 from k3train.launch import ui
+from k3train.launch.control import pauses
 from k3train.launch.slurm import exclusion, scheduler
 from k3train.launch.slurm.scheduler import JobState
 from k3train.launch.slurm.submission import Submission
@@ -15,26 +16,32 @@ from k3train.launch.status import status
 from k3train.monitoring.alerts import Alerts
 from k3train.monitoring.webhook import Undelivered
 from k3train.rundir import RunDir
-from k3train.rundir.events import Event, Failed, JobHeld, JobRevived
+from k3train.rundir.events import Event, Failed, JobEnding, JobHeld, JobRevived
 from k3train.rundir.experiment import Intent
 from k3train.rundir.jobs import current_job
-from k3train.rundir.lease import latest_attempt, record_end
+from k3train.rundir.lease import Attempt, latest_attempt, record_end
 
 _LONGEST_LOOK_SECONDS = 1800
 # Slurm holds a job whose prolog or launch has failed on a node, and drains that node.
 _HELD_FOR_A_NODE = "failed requeued held"
 
 
-def main(path: str, job: str, waited: str) -> None:
+def main(path: str, job: str, waited: str, last_waiting: str) -> None:
     run = RunDir(path)
-    if run.exists() and (current := current_job(run)) and current.id == job:
-        Watchdog(run, job, int(waited)).look()
+    if _is_current(run, job):
+        Watchdog(run, job, int(waited), float(last_waiting)).look()
+
+
+def _is_current(run: RunDir, job: str) -> bool:
+    current = current_job(run)
+    return current is not None and current.id == job
 
 
 class Watchdog:
-    """`waited` is the time in seconds since its last look, or 0 if it has waited for the job's end."""
+    """`waited` is the pause with which it was queued, and `last_waiting` when the job was then known to be queued."""
 
-    def __init__(self, run: RunDir, job: str, waited: int) -> None:
+    def __init__(self, run: RunDir, job: str, waited: int, last_waiting: float) -> None:
+        self._last_waiting = last_waiting
         self._run = run
         self._job = job
         self._config = run.config()
@@ -44,9 +51,9 @@ class Watchdog:
 
     def look(self) -> None:
         offset = self._run.events.size()
-        now = scheduler.job_state(self._job)
-        if now is None or now.is_running or now.is_ending:
-            self._successor.schedule(None if now and now.is_running else FIRST_LOOK_SECONDS)
+        now = next(filter(None, (scheduler.job_state(self._job) for _ in pauses(None))))  # Slurm may be restarting.
+        if now.is_running or now.is_ending:
+            self._successor.schedule(None if now.is_running else FIRST_LOOK_SECONDS)
             return
         if now.is_waiting:
             self._successor.schedule(self._next_pause)
@@ -93,7 +100,7 @@ class Watchdog:
         has_ended = has_ended or bool(
             job and (failure := next(run.events_of(Failed), None)) and failure.time > job.time
         )
-        end = now if now.state != "GONE" else self._recorded_end()
+        end = now if now.state != "GONE" else self._recorded_end(own)
         if has_ended or run.requested("stop") or end.state == "CANCELLED":
             return
         has_started = own is not None and (now.state == "GONE" or own.restarts == now.restarts)
@@ -111,11 +118,15 @@ class Watchdog:
         except (K3Error, OSError) as error:
             self._fail(f"{reason}, and cannot be queued again: {error}")
 
-    def _recorded_end(self) -> JobState:
-        """Without accounting, a job that Slurm has forgotten was cancelled if the run was waiting in the queue."""
+    def _recorded_end(self, attempt: Attempt | None) -> JobState:
+        """Of a job that Slurm has forgotten. Without accounting it counts as cancelled, unless it was seen to die."""
         name = self._config.slurm.options.get("job-name") or self._config.run.name
-        is_stopped = status(self._run)["state"] == "stopped"
-        return scheduler.recorded_end(self._job, name) or JobState("CANCELLED" if is_stopped else "GONE")
+        if recorded := scheduler.recorded_end(self._job, name):
+            return recorded
+        if attempt is None or attempt.state != "running" or attempt.heartbeat < self._last_waiting:
+            return JobState("CANCELLED")
+        ending = next(self._run.events_of(JobEnding), None)
+        return JobState("CANCELLED" if ending and ending.attempt == attempt.number else "GONE")
 
     def _has_logged_since(self, moment: int | None) -> bool:
         """A batch host that has lost the run directory cannot even write the job's log."""
@@ -133,6 +144,8 @@ class Watchdog:
         return self._job
 
     def _fail(self, reason: str) -> None:
+        if not _is_current(self._run, self._job):  # Someone has submitted the run meanwhile.
+            return
         attempt = latest_attempt(self._run)
         if attempt and attempt.job == self._job:
             record_end(self._run, attempt, "failed", reason)

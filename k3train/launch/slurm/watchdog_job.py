@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import shlex
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,11 +21,24 @@ from k3train.rundir import RunDir
 FIRST_LOOK_SECONDS = 60
 _SIZE = ("--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--time=15")
 _MEMORY = "--mem=2G"
-# The options that say whose a job is, and who is told of it.
+# Some sites refuse a job without these options.
 _INHERITED = ("reservation", "wckey", "comment")
 _CALL = (
     "import sys; sys.path.insert(0, sys.argv[1]); from k3train.launch.slurm.watchdog import main; main(*sys.argv[2:])"
 )
+_SCRIPT = """\
+#!/bin/bash
+# A node that has lost the run directory is idle, and so a likely place for this job. It then tries others.
+if [[ ! -e {run}/run.json ]]; then
+    trap "" TERM
+    ((${{SLURM_RESTART_COUNT:-0}} < 3)) && scontrol requeue "$SLURM_JOB_ID" &&
+        scontrol update "JobId=$SLURM_JOB_ID" "ExcNodeList=$SLURMD_NODENAME"
+    exit
+fi
+exec >>{run}/logs/slurm/watchdog.log 2>&1
+{setup}
+exec {command}
+"""
 
 
 class WatchdogJob:
@@ -45,9 +59,11 @@ class WatchdogJob:
         begin = f"now+{seconds}" if seconds else "now"
         exclude = exclusion.request(self._run, self._slurm, partition_of(self._slurm)).exclude or ""
         waiting = scheduler.waiting_jobs(self._name)
-        for job in waiting:
-            scheduler.update(job, Dependency=dependency, StartTime=begin, ExcNodeList=exclude)
-        if not waiting:
+        for twin in waiting[1:]:
+            scheduler.cancel(twin)
+        if waiting:
+            scheduler.update(waiting[0], Dependency=dependency, StartTime=begin, ExcNodeList=exclude)
+        else:
             options = {"dependency": dependency, "begin": begin, "exclude": exclude}
             self._submit([f"--{name}={value}" for name, value in options.items() if value], seconds)
 
@@ -61,10 +77,13 @@ class WatchdogJob:
         owner = {"partition": slurm.partition, "account": slurm.account, "qos": slurm.qos}
         owner |= {name: slurm.options[name] for name in _INHERITED if name in slurm.sbatch_flags}
         options = [*_SIZE, *when, *(f"--{name}={value}" for name, value in owner.items() if value)]
-        log = self._run.logs / "slurm" / "watchdog.log"
-        options += [f"--job-name={self._name}", f"--output={log}", "--open-mode=append"]
-        call = [sys.executable, "-P", "-c", _CALL, str(self._code), str(self._run), self._job, str(seconds or 0)]
-        script = "\n".join(["#!/bin/bash", *slurm.setup, f"exec {shlex.join(call)}", ""])
+        options += [f"--job-name={self._name}", "--output=/dev/null", "--requeue"]
+        arguments = self._code, self._run, self._job, seconds or 0, time.time() if seconds else 0
+        script = _SCRIPT.format(
+            run=shlex.quote(str(self._run)),
+            setup="\n".join(slurm.setup),
+            command=shlex.join([sys.executable, "-P", "-c", _CALL, *map(str, arguments)]),
+        )
 
         # Some sites schedule no memory, and some let no job into a GPU partition without a GPU.
         gres = slurm.sbatch_flags.get("gres") if slurm.gres_gpus else None

@@ -1,5 +1,8 @@
+import errno
+import fcntl
 import gzip
 import json
+import tempfile
 import time
 from contextlib import closing
 
@@ -11,6 +14,7 @@ from k3train.posttrain.environments.answers import Answers
 from k3train.posttrain.environments.builtin import digits, riddles
 from k3train.posttrain.environments.checking import CHECKS
 from k3train.posttrain.environments.pool import EnvironmentPool, inspect_tasks
+from k3train.posttrain.environments.store import Store
 from k3train.storage import locate
 
 ASKED = [{"role": "user", "content": "2+2?"}]
@@ -170,3 +174,12 @@ def test_the_built_in_sets():
         environment = riddles(ask)
         assert len({str(environment.start(n).prompt) for n in range(len(environment))}) == size
         assert (score(environment, 0, answer), score(environment, 0, "Ann blue")) == (1, 0)
+
+
+def test_problems_are_kept_where_tmpdir_has_no_locks(monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "lockf", no_locks)
+    with tempfile.TemporaryFile() as shared:
+        assert list(Store(lambda: ["a", "b"], shared.fileno())) == ["a", "b"] and not shared.read()
