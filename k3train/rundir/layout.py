@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -52,14 +53,14 @@ class RunDir:
     def exists(self) -> bool:
         return locate(self.path / identity.FILE).is_file()
 
-    def check_mounted(self) -> None:
-        """Raises `FileNotFoundError` if this machine does not see the run. A write would go to its own disk."""
-        (self.path / identity.FILE).stat()
-
     def is_mounted(self) -> bool:
-        with suppress(OSError):
-            return self.exists()
-        return False
+        """Whether this machine sees the run. One file that is missing does not count against that."""
+        return any(os.path.exists(self.path / name) for name in (identity.FILE, "attempts"))
+
+    def check_mounted(self) -> None:
+        """For before a write, which would otherwise go to this machine's own disk."""
+        if not self.is_mounted():
+            raise FileNotFoundError(errno.ENOENT, "this node does not see the run directory", str(self.path))
 
     def is_replaced(self) -> bool:
         """Whether the folder holds another run than at the first call."""

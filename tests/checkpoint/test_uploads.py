@@ -129,7 +129,7 @@ def holding_the_last_shard(folder, target, on_progress):
     if not (folder / "failed").exists():
         (folder / "failed").touch()
         raise RuntimeError("a blip")
-    if target.name == "rank-00003.safetensors":
+    if dist.get_rank() == 3:  # Its turn is the last.
         wait_for(lambda: on_progress() or (folder / "forgotten").exists(), "the outage to end", seconds=30)
 
 

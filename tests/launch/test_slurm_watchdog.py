@@ -43,8 +43,10 @@ def test_a_job_that_is_killed_whole_comes_back_and_never_stays_running(cluster, 
         assert any(f"back in the queue as job {job.id}" in text for text in webhook.texts)
 
         wait_for(lambda: mlflow_status(mlflow_server, "killed") == "RUNNING", "MLflow to follow")
+        told = len(webhook.texts)
         cluster("scancel", "--signal=KILL", job.id)
         wait_for(cluster.is_empty, "the job and its watchdog to end")
+        assert not [text for text in webhook.texts[told:] if "failed after" in text]
     assert mlflow_status(mlflow_server, "killed") == "KILLED" and k3train.Run(job.run).status()["state"] == "stopped"
     k3("resume", job.run, "--local", "mlflow.enabled=false", f"train.steps={len(k3train.Run(job.run).metrics()) + 2}")
     job.as_if_unbroken()

@@ -16,7 +16,7 @@ from k3train.launch.status import status
 from k3train.monitoring.alerts import Alerts
 from k3train.monitoring.webhook import Undelivered
 from k3train.rundir import RunDir
-from k3train.rundir.events import Event, Failed, JobEnding, JobHeld, JobRevived
+from k3train.rundir.events import Ended, Event, Failed, JobEnding, JobHeld, JobRevived, Stopped
 from k3train.rundir.experiment import Intent
 from k3train.rundir.jobs import current_job
 from k3train.rundir.lease import Attempt, latest_attempt, record_end
@@ -101,22 +101,26 @@ class Watchdog:
             job and (failure := next(run.events_of(Failed), None)) and failure.time > job.time
         )
         end = now if now.state != "GONE" else self._recorded_end(own)
-        if has_ended or run.requested("stop") or end.state == "CANCELLED":
+        if has_ended:
+            return
+        if run.requested("stop") or end.state == "CANCELLED":
+            if own and own.state == "running":  # It was killed in its last save. That is no failure to wake anyone for.
+                self._end(Stopped, "k3 stop" if run.requested("stop") else "scancel")
             return
         has_started = own is not None and (now.state == "GONE" or own.restarts == now.restarts)
         is_unseen = not has_started and not self._has_logged_since(now.start)
         if not (has_started or is_unseen or end.was_killed):
-            self._fail(f"job {self._job} ended before the trainer started; see k3 logs")
+            self._end(Failed, f"job {self._job} ended before the trainer started; see k3 logs")
             return
         how = ", ".join(filter(None, [end.state, end.reason]))
         reason = f"job {self._job} ended without saying why ({how})"
         if not self._may_try_again():
-            self._fail(f"{reason}, and has used the restarts of resilience.max_restarts_without_progress")
+            self._end(Failed, f"{reason}, and has used the restarts of resilience.max_restarts_without_progress")
             return
         try:
             self._record(JobRevived(job=self._queue_again(now, now.batch_host if is_unseen else None), reason=reason))
         except (K3Error, OSError) as error:
-            self._fail(f"{reason}, and cannot be queued again: {error}")
+            self._end(Failed, f"{reason}, and cannot be queued again: {error}")
 
     def _recorded_end(self, attempt: Attempt | None) -> JobState:
         """Of a job that Slurm has forgotten. Without accounting it counts as cancelled, unless it was seen to die."""
@@ -143,13 +147,14 @@ class Watchdog:
         self._successor.schedule(FIRST_LOOK_SECONDS)
         return self._job
 
-    def _fail(self, reason: str) -> None:
+    def _end(self, ending: type[Ended], reason: str) -> None:
+        """Records the end that the job could not."""
         if not _is_current(self._run, self._job):  # Someone has submitted the run meanwhile.
             return
         attempt = latest_attempt(self._run)
         if attempt and attempt.job == self._job:
-            record_end(self._run, attempt, "failed", reason)
-        self._record(Failed(step=status(self._run)["checkpoint_step"] or 0, reason=reason))
+            record_end(self._run, attempt, ending.kind, reason)
+        self._record(ending(step=status(self._run)["checkpoint_step"] or 0, reason=reason))
 
     def _send_alerts(self, offset: int) -> bool:
         try:
