@@ -79,7 +79,7 @@ def test_an_agent_whose_connection_was_dropped_dials_again():
         heard = pool.submit(wait_for, lambda: agent.receive(1), "the setup", 30, 0)
         (connection,) = wait_for(lambda: gate.admit(0.1), "the second call", 30, 0)
         supervisor = Channel(connection)
-        assert supervisor.receive(30) == [{"type": "hello", "name": "a"}]
+        assert supervisor.receive(30) == [{"type": "hello", "name": "a", "pid": os.getpid(), "again": False}]
         supervisor.send("setup")
         assert heard.result() == [{"type": "setup"}]
     supervisor.close()
