@@ -156,7 +156,7 @@ def test_on_slurm_the_queue_is_counted_and_the_webhook_outlives_a_requeue(cluste
     run = tmp_path / "run"
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "home"))
     with listening() as webhook:
-        k3(*submission(run, text_data, *ENDLESS, "train.steps=150", f"alerts.webhook={webhook.url}"))
+        k3(*submission(run, text_data, *ENDLESS, "train.steps=150", f"alerts.webhook={cluster.serve(webhook.url)}"))
         began = time.time()
         job = k3_json("status", run)["job_id"]
         wait_for_step(run, 3)
@@ -189,7 +189,7 @@ def test_a_real_spike_rollback_and_trace_are_shown(poisoned, text_data, mlflow_s
         k3("rollback", run, "--to", 28)
         k3("resume", run, "train.steps=32")
     told = "\n".join(webhook.texts)
-    assert f"step {POISONED}" in told and told.count("rolled back") == 1 and "fault" not in told
+    assert f"step {POISONED}" in told and told.count("rolled back from") == 1 and "fault" not in told
 
     runs, chart = runs_of(mlflow_server, SimpleNamespace(config=run.config()))
     assert [found.info.status for found in runs] == ["KILLED", "KILLED", "FINISHED"]

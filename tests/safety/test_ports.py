@@ -226,8 +226,11 @@ def test_a_submitted_job_keeps_its_token_out_of_command_lines_and_files(cluster,
     local = [f"checkpoint.local_dir={cluster.local}", "checkpoint.local_every_steps=1"]
     k3(*submission(run, text_data, *ENDLESS, *local, "mlflow.enabled=false"))
     wait_for_step(run, 3)
-    nodes = [int(file.read_text().split()[0]) for file in (cluster.folder / "pid").glob("node*")]
-    assert {host for node in nodes for host, _ in listeners(node)} == {LOOPBACK}
+    nodes = [cluster.pid_of(node) for node in cluster.nodes]
+    for number in (1, 2):
+        sockets = cluster(*cluster.on(f"node{number}", "ss", "--listening", "--tcp", "--numeric", "--processes"))
+        ours = [line.split()[3] for line in sockets.splitlines() if '"python' in line]
+        assert {endpoint.partition(":")[0] for endpoint in ours} == {f"10.77.0.{number}"}
     agents = [agent for node in nodes for agent in agents_of(node)]
     (token,) = {json.loads(agent.environ()[INVITATION])["token"] for agent in agents}
     for node in nodes:

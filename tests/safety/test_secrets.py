@@ -143,7 +143,7 @@ def test_a_run_keeps_its_secrets_and_each_start_has_them_or_is_refused(planted, 
 def test_nothing_that_others_can_read_has_a_secret(cluster, planted, webhook, tmp_path, monkeypatch):
     site = tmp_path / "site"
     run = site / "run"
-    monkeypatch.setenv("K3_HOOK", f"{webhook.url}/CANARY-variable")
+    monkeypatch.setenv("K3_HOOK", f"{cluster.serve(webhook.url)}/CANARY-variable")
     observed = [f"mlflow.uri=sqlite:///{site}/mlflow.db", "mlflow.enabled=true", "alerts.webhook=${oc.env:K3_HOOK}"]
     said = k3("submit", *planted, *observed).stdout
     assert k3train.Run(run).wait(200)["state"] == "finished" and webhook.bodies
