@@ -50,10 +50,11 @@ test-slurm: install
 test-compile: install
 	TRITON_INTERPRET=0 $(BIN)/python -m pytest --numprocesses=2 -m compiles tests/kernels
 
-# Someone else's implementation of K3 reads our export. It needs packages of its own.
+# Other people's implementations of K3 read our export and check our chat format. They need packages of their own.
 test-peers: install
 	test -x .venv/peers/bin/python || $(PYTHON) -m venv .venv/peers
 	.venv/peers/bin/python -m pip install --quiet "mlx[cpu]>=0.32.2" "mlx-lm>=0.32.2,<0.33"
+	.venv/peers/bin/python -m pip install --quiet --no-deps mlx-vlm==0.8.6
 	$(BIN)/python -m pytest -m peers
 
 # 200 faults in one run. make soak SEED=7 FAULTS=500 gives others.

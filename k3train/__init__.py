@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from k3train.model.generation.generator import Generator
     from k3train.model.generation.sequence import Generation
     from k3train.model.release.api import load_model, save_model
+    from k3train.posttrain.environments.checking import check_answer
     from k3train.posttrain.environments.interface import Environment, Problem, ToolError
     from k3train.rundir.pretrained import load_config
 
@@ -24,6 +25,7 @@ __all__ = [
     "Problem",
     "Run",
     "ToolError",
+    "check_answer",
     "generate",
     "load_config",
     "load_model",
@@ -39,6 +41,7 @@ _HOMES = {
     "Problem": "k3train.posttrain.environments.interface",
     "Run": "k3train.launch.api",
     "ToolError": "k3train.posttrain.environments.interface",
+    "check_answer": "k3train.posttrain.environments.checking",
     "generate": "k3train.model.generation.api",
     "load_config": "k3train.rundir.pretrained",
     "load_model": "k3train.model.release.api",

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from k3train.checkpoint.reader import CheckpointReader
+from k3train.checkpoint.serving import ServingFiles
 from k3train.config.loader import from_dict
-from k3train.data.chat.wording import STYLE_FILE, style_bytes
 from k3train.data.manifest import TokenizerInfo
 from k3train.errors import InputError, some
 from k3train.model.pieces import Piece
@@ -20,18 +20,27 @@ from k3train.rundir.pretrained import model_of
 from k3train.storage import Location
 
 MODEL_PREFIX = "model/"
+RECORD_FILE = "k3train_export.json"
+_RECORD_FORMAT = "k3train-export"
+_RECORD_VERSION = 1
 
 
 class Export:
-    """In the training precision, or `packed` as the release is. The MTP layer comes only as a tuned draft."""
+    """A checkpoint as a Hugging Face folder, in the training precision or `packed` as the release is.
+
+    The MTP layer comes only as a tuned draft. `warnings` tell what another engine will not do with the folder.
+    """
 
     def __init__(self, checkpoint: Checkpoint, *, packed: bool) -> None:
-        self._files, self._reader = checkpoint.model_files, CheckpointReader(checkpoint)
+        self._reader = CheckpointReader(checkpoint)
         state = self._reader.state
-        config = from_dict(state["config"])
-        unroll = config.drafts_at(checkpoint.step)
+        self._config = from_dict(state["config"])
+        unroll = self._config.drafts_at(checkpoint.step)
         model = model_of(state) if unroll else model_of(state).without_mtp
-        self.layout = ReleaseLayout(model, getattr(torch, config.train.dtype), packed=packed, unroll=unroll)
+        self._serving = ServingFiles(model, TokenizerInfo.from_json(state["tokenizer"]), checkpoint.model_files)
+        self.warnings = self._serving.warnings
+        dtype = getattr(torch, self._config.train.dtype)
+        self.layout = ReleaseLayout(self._serving.model, dtype, packed=packed, unroll=unroll)
 
     def write(self, out: Location, progress: Callable[[int], None] = lambda _: None) -> None:
         marker = out / UNFINISHED_EXPORT
@@ -39,17 +48,29 @@ class Export:
             found = some(out.names(), 3) or "a file"
             raise InputError(f"--out {out} already holds {found}. Choose a new or empty folder.")
         marker.write_bytes(b"")
-        extra = {}
-        for name in self._files.names():
-            data = (self._files / name).read_bytes()
-            if name == "config.json":
-                extra = json.loads(data)
-            else:
-                (out / name).write_bytes(data)
-        if style := TokenizerInfo.from_json(self._reader.state["tokenizer"]).chat:
-            (out / STYLE_FILE).write_bytes(style_bytes(style))
-        self.layout.write(out, self._fetch, progress, origin=extra)
+        for name, data in self._serving.files.items():
+            (out / name).write_bytes(data)
+        (out / RECORD_FILE).write_json(self._record())
+        self.layout.write(out, self._fetch, progress, origin=self._serving.first_config)
         marker.remove()
+
+    def _record(self) -> dict[str, Any]:
+        """Which run, step and code made the weights. What the checkpoint does not know is null."""
+        state = self._reader.state
+        made_by = state.get("made_by", {})
+        return {
+            "format": _RECORD_FORMAT,
+            "version": _RECORD_VERSION,
+            "run": self._config.run.name,
+            "run_dir": self._config.run.dir,
+            "run_id": made_by.get("run_id"),
+            "step": state["step"],
+            "tokens_seen": state["tokens_seen"],
+            "commit": made_by.get("commit"),
+            "code": made_by.get("code"),
+            "pretrained": self._config.model.pretrained,
+            "weights": "mxfp4" if self.layout.packed else self._config.train.dtype,
+        }
 
     def _fetch(self, name: str, rows: slice) -> Tensor:
         name = MODEL_PREFIX + name

@@ -163,6 +163,8 @@ def export(
     from k3train.storage import locate
 
     job = Export(checkpoint, packed=format == Format.mxfp4)
+    for warning in job.warnings:
+        warn(f"warning: {warning}")
     with byte_progress("exporting", job.layout.total_bytes) as progress:
         job.write(locate(out), progress)
     size = amount(job.layout.total_bytes, "B")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json as json_text
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 app = group("Prepare and inspect datasets.")
 _MOST_SKIPS_SHOWN = 100
+_MOST_FIELDS_NAMED = 200
+_MOST_SEGMENTS_SHOWN = 12
 
 
 @app.command()
@@ -26,10 +28,14 @@ def prepare(
     out: Annotated[str, typer.Option(help="The dataset's folder, local or s3://.")],
     tokenizer: Annotated[str, typer.Option(help="bytes, a tokenizer.json or tiktoken file, a folder, or OWNER/MODEL.")],
     text_field: Annotated[str, typer.Option(help="The field or column that holds the text or the messages.")] = "text",
+    ignore_field: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Read the records as if they lacked this field. Repeatable."),
+    ] = None,
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Leave out and count broken records and pictures.")
     ] = False,
-    images: Annotated[bool, typer.Option("--images/--no-images", help="Read or ignore the records' pictures.")] = True,
+    images: Annotated[bool, typer.Option("--images/--no-images", help="Read or ignore pictures and videos.")] = True,
     max_patches: Annotated[
         int, typer.Option(min=4, max=65536, help="Shrink larger pictures to this many patches.")
     ] = 65536,
@@ -43,42 +49,79 @@ def prepare(
 ) -> None:
     """Tokenize a corpus into a dataset. Run it again to resume.
 
-    It reads text, JSON and JSON Lines (plain or compressed), Parquet, WebDataset tar shards and Megatron .bin/.idx.
-    Conversations, in OpenAI's or ShareGPT's form, are put into K3's chat format.
+    It reads text, JSON, JSON Lines, CSV and TSV (plain or compressed), Parquet, Arrow, save_to_disk folders, WebDataset
+    tar shards and Megatron .bin/.idx. Conversations are put into K3's chat format. It shows the first document as it
+    will be trained on, and names every field that it does not read.
     """
     from k3train.data.chat.wording import OUR_WORDING, own_wording_warning, read_style, style_beside
+    from k3train.data.prepare.encode import DatasetKind
     from k3train.data.prepare.inputs import find_inputs
-    from k3train.data.prepare.job import Options, Preparation, messages_beside_text
+    from k3train.data.prepare.job import Options, Preparation, without_side_tables
     from k3train.data.tokenizer import load_tokenizer
     from k3train.storage import locate
 
     match = re.fullmatch(r"(\d{1,5})/(\d{1,5})", share)
     if not match or int(match[1]) >= int(match[2]):
         raise InputError(f"--share {share} must be I/N with I from 0 to N - 1, as in --share $SLURM_ARRAY_TASK_ID/16")
-    files, passed_over = find_inputs(inputs, locate(out))
-    if passed_over:
-        warn(f"not read as corpus files: {some(passed_over, 3)}")
     style = read_style(locate(wording)) if wording else style_beside(locate(tokenizer))
     texts = style.wording if style else OUR_WORDING
-    options = Options(text_field, images, max_patches, skip_bad, (int(match[1]), int(match[2])), workers, texts)
+    own_share = int(match[1]), int(match[2])
+    options = Options(text_field, images, max_patches, skip_bad, own_share, workers, texts, tuple(ignore_field or ()))
+    files, passed_over = find_inputs(inputs, locate(out))
+    files, side_tables = without_side_tables(files, options)
+    if passed_over or side_tables:
+        warn(f"not read as corpus files: {some([*side_tables, *passed_over], 3)}")
     job = Preparation(files, locate(out), load_tokenizer(tokenizer, split_pattern), options)
-    if not job.chat and text_field == "text" and (field := messages_beside_text(files, options)):
-        warn(f"warning: the records' text is read, and their {field} are not. To tune on those: --text-field {field}")
-    elif wording and not job.chat:
+    if wording and job.kind is not DatasetKind.CHAT:
         warn("warning: --wording has no effect, since the inputs are not conversations")
     shown = iter(range(_MOST_SKIPS_SHOWN))
     job.on_skip = lambda message: None if next(shown, None) is None else warn(f"skipped {message}")
+    job.on_unread = _UnreadFields(is_plain=job.kind is DatasetKind.TEXT).name
+    job.on_first = lambda segments: (warn if json else say)(_first_document(segments))
     with byte_progress("preparing", job.total_bytes) as job.on_progress:
         manifest = job.run()
+    job.on_unread(set(job.unread))
+    for reason, count in job.left_out.items():
+        warn(f"left out {count:,} of the records, which {reason}")
+    reading = {"unread_fields": job.unread, "left_out": dict(job.left_out)}
     if manifest:
         own = manifest.chat and own_wording_warning(texts, manifest.chat.options)
         if own and tokenizer != "bytes" and (wording or not style):
             warn(f"warning: {own}")
-        _print(manifest, json)
+        _print(manifest, json, reading)
     elif json:
-        print_json({"share": share, "unfinished": job.unfinished})
+        print_json({"share": share, "unfinished": job.unfinished} | reading)
     else:
         say(f"share {share} is done. {out} is complete once these have run: {some(job.unfinished)}")
+
+
+class _UnreadFields:
+    """Warns of each unread field once, as soon as it is met."""
+
+    def __init__(self, *, is_plain: bool) -> None:
+        self._is_plain = is_plain
+        self._named: set[str] = set()
+
+    def name(self, fields: Iterable[str]) -> None:
+        from k3train.data.prepare.dialects import MESSAGE_FIELDS
+
+        new = sorted(set(fields) - self._named)
+        if not new or len(self._named) >= _MOST_FIELDS_NAMED:
+            return
+        self._named.update(new)
+        listing = next((name for name in new if self._is_plain and name in MESSAGE_FIELDS), None)
+        hint = f". To tune on the conversations: --text-field {listing}" if listing else ""
+        warn(f"warning: these fields are not read, and have no effect: {some(new, _MOST_FIELDS_NAMED)}{hint}")
+
+
+def _first_document(segments: list[dict[str, Any]]) -> str:
+    from k3train.monitoring.wording import abridged
+
+    lines = ["The first document. Lines with + are trained on, and lines with . are not."]
+    lines += [_with_margin(abridged(part["text"]), trained=part["trained"]) for part in segments[:_MOST_SEGMENTS_SHOWN]]
+    if len(segments) > _MOST_SEGMENTS_SHOWN:
+        lines.append("    and so on")
+    return "\n".join(lines)
 
 
 @app.command()
@@ -151,8 +194,7 @@ def show(
             counts = f"{document['tokens']:,} tokens, {document['targets']:,} targets"
             say(f"  document {document['document']}{start}: {counts}")
             for segment in document["segments"]:
-                margin = "    + " if segment["trained"] else "    . "
-                say(margin + segment["text"].replace("\n", "\n" + margin))
+                say(_with_margin(segment["text"], trained=segment["trained"]))
 
 
 def _show_rollouts(
@@ -179,17 +221,21 @@ def _show_rollouts(
     for row in rows:
         say(f"\nrow {row['row']}: {one_line(facts(row))}")
         for passage in passages(row):
-            margin = "    + " if passage.trained else "    . "
-            say(f"  {one_line(passage.speaker)}\n{margin}" + passage.text.replace("\n", "\n" + margin))
+            say(f"  {one_line(passage.speaker)}\n{_with_margin(passage.text, trained=passage.trained)}")
 
 
-def _print(manifest: Manifest, json: bool) -> None:
+def _with_margin(text: str, *, trained: bool) -> str:
+    margin = "    + " if trained else "    . "
+    return margin + text.replace("\n", "\n" + margin)
+
+
+def _print(manifest: Manifest, json: bool, more_json: dict[str, Any] | None = None) -> None:
     counts = {name: getattr(manifest, name) for name in ("documents", "tokens", "media", "skipped", "max_token_id")}
     names: dict[str, Any] = {"tokenizer": manifest.tokenizer.name, "fingerprint": manifest.fingerprint}
     counts["vocab_size"] = manifest.tokenizer.vocab_size
     if chat := manifest.chat:
         counts |= {"conversations": manifest.documents, "trained_tokens": chat.trained_tokens, "longest": chat.longest}
     if json:
-        print_json(counts | names)
+        print_json(counts | names | (more_json or {}))
     else:
         print_rows({name: f"{count:,}" for name, count in counts.items() if count} | names)

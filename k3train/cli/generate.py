@@ -43,7 +43,10 @@ def generate(
         str | None, Option(metavar="FILE", help="A conversation in JSON, with any tools, to which it replies.")
     ] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
-    image: Annotated[list[str] | None, Option(metavar="FILE", help="A picture, before the text or at <image>.")] = None,
+    image: Annotated[
+        list[str] | None,
+        Option("--image", "--video", metavar="FILE", help="A picture or a video, before the text or at <image>."),
+    ] = None,
     think: Annotated[
         bool | None, Option("--think/--no-think", help="By default, as in most of what it was tuned on.")
     ] = None,

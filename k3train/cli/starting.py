@@ -147,6 +147,8 @@ def submit_config(config: Config, intent: Intent, dry_run: bool, gpu: str | None
     from k3train.rundir.experiment import Intent
 
     submission = Submission(config, intent, new_code=new_code)
+    for preview in submission.previews:
+        warn(preview)
     warn_before_start(config, adopts=intent == Intent.ADOPT)
     tight = [] if force else check_fit(submission.config, submission.ranks_per_node, gpu)
     for message in (*submission.warnings, *tight):

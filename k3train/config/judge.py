@@ -29,6 +29,7 @@ class JudgeConfig(Section):
     timeout_seconds: PositiveReal = 120.0
     retries: Count = 2
     concurrency: Positive = 8
+    probe: bool = True
 
     @model_validator(mode="before")
     @classmethod

@@ -34,6 +34,7 @@ class RLConfig(Section):
     answers: Positive = 8
     pause_share: Annotated[Share, Field(gt=0)] = 0.75
     backlog: Positive = 4
+    max_rounds: Positive = 8
     max_new_tokens: Positive | None = None
     temperature: PositiveReal = 1.0
     ratio_bounds: tuple[Share, Annotated[float, Field(ge=1)]] = (0.5, 2.0)

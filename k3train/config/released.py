@@ -214,6 +214,9 @@ def config_json(model: ModelConfig, dtype: str, *, mxfp4: bool, origin: dict[str
             "mm_hidden_size": model.vision.hidden_size,
             "text_hidden_size": model.hidden_size,
         }
+    else:
+        # SGLang would otherwise build a tower, and not notice that it has no weights.
+        top["language_model_only"] = True
     for ours, theirs in ((top, origin), (text, origin.get("text_config", {}))):
         ours.update({key: theirs[key] for key in ("auto_map", "image_placeholder") if key in theirs})
     return top

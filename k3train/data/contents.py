@@ -23,7 +23,7 @@ def row_contents(row: Batch, dataset: Dataset, spans: Sequence[Span], tokenizer:
     for start, stop in spans:
         edges = [*(column + np.flatnonzero(row.starts[0, column : column + stop - start])), column + stop - start]
         for first, last in itertools.pairwise(edges):
-            segments = _segments(ids[first:last].tolist(), trained[first:last].tolist(), tokenizer)
+            segments = marked_texts(ids[first:last].tolist(), trained[first:last].tolist(), tokenizer)
             number, begins = dataset.document_at(position := int(start + first - column))
             documents.append(
                 {
@@ -40,7 +40,9 @@ def row_contents(row: Batch, dataset: Dataset, spans: Sequence[Span], tokenizer:
     return {"source": str(dataset.folder), "padding": len(ids) - column, "documents": documents}
 
 
-def _segments(ids: list[int], trained: list[bool], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+def marked_texts(ids: list[int], trained: list[bool], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """The `text` of each run of tokens, with whether it is `trained` on."""
+
     def text(run: list[int]) -> str:
         kinds = itertools.groupby(run, lambda token: token == tokenizer.info.media_id)
         return "".join(

@@ -52,7 +52,7 @@ class Loader:
         """All have the same tokenizer. If the step has conversations, it is their largest source, with their style."""
         shares = sorted(self.history.period(self._step).shares, key=lambda share: -share.weight)
         datasets = [self.shelf.by_fingerprint[share.dataset] for share in shares]
-        return next((dataset for dataset in datasets if dataset.manifest.chat), datasets[0])
+        return next((dataset for dataset in datasets if dataset.manifest.tokenizer.chat), datasets[0])
 
     def _shares(self, sources: Sequence[Source]) -> tuple[Share, ...]:
         return shares_of(sources, self._config.data.holdout, self.shelf.find)

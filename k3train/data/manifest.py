@@ -7,8 +7,9 @@ A dataset is a zarr group of parts. A part holds whole documents, in four one-di
 - ``media``: for each picture or clip, its first token, frames, rows and columns of patches, and place in ``pixels``;
 - ``pixels``: patches of 3 × 14 × 14 bytes.
 
-That is version 1, in which plain text is still written. Version 2 holds conversations, which no end id closes. Each
-part also has ``trained``, which is 1 for each token that the loss covers, and the group ``index`` has:
+That is version 1, in which plain text is still written. Version 2 holds conversations, or other documents with a mask,
+whose ends only ``offsets`` marks. Each part also has ``trained``, which is 1 for each token that the loss covers, and
+the group ``index`` has:
 
 - ``lengths``: pairs of a length and the number of conversations that have it, in rising order;
 - ``by_length``: the first token of each conversation in the whole dataset, ordered by length and then by place.
@@ -88,6 +89,7 @@ class ChatStyle:
 
     wording: dict[str, str]  # Of the option messages.
     thinking: bool  # Whether most of them think.
+    can_think: bool = True  # Whether any does. A dataset does not store it, since its option messages tell.
 
 
 @dataclass(frozen=True)
@@ -130,10 +132,19 @@ class Manifest:
     def groups(self) -> tuple[Part, ...]:
         return (*self.parts, self.chat.index) if self.chat else self.parts
 
+    @property
+    def has_thinking(self) -> bool:
+        style = self.tokenizer.chat
+        return bool(style and self.chat and (style.thinking or "thinking-effort" in self.chat.options))
+
     def write(self, folder: Location) -> None:
         content = asdict(self)
         if not self.chat:
-            del content["chat"], content["tokenizer"]["chat"]
+            del content["chat"]
+        if self.tokenizer.chat:
+            del content["tokenizer"]["chat"]["can_think"]
+        else:
+            del content["tokenizer"]["chat"]
         (folder / MANIFEST).write_json({"format": FORMAT, "version": CHAT_VERSION if self.chat else VERSION, **content})
 
     @classmethod

@@ -74,7 +74,9 @@ def current_fingerprints(config: Config) -> dict[str, str]:
     if not config.rl.tasks:
         return {path: find_dataset(path)[1].fingerprint for _, path in named_sources(config)}
     paths = {task.path for task in config.rl.tasks if task.path and not task.path.startswith(BUILTIN_PREFIX)}
-    return {path: locate(path).checksum() for path in sorted(paths) if locate(path).is_file()}
+    # A folder that save_to_disk wrote has its own fingerprint in its state.
+    files = {path: locate(path) if locate(path).is_file() else locate(path) / "state.json" for path in sorted(paths)}
+    return {path: file.checksum() for path, file in files.items() if file.is_file()}
 
 
 def named_sources(config: Config) -> Iterator[tuple[str, str]]:
@@ -136,13 +138,15 @@ def data_warnings(config: Config, origin: Origin | None = None) -> list[dict[str
         if _builtin_name(path) not in (None, *_BUILTIN_CHAT):
             continue
         manifest = Manifest.read(folder := prepared(path))
-        if not (manifest.chat and manifest.tokenizer.chat):
+        if not manifest.chat:
             continue
         from k3train.data.chat.fitting import fits  # Only conversations cost a login node the import of numpy.
 
         for fit in fits(config, path, folder, manifest):
             counts = {name: getattr(fit, name) for name in ("use", "seq_len", "conversations", "too_long")}
             warnings.append({"dataset": path, "reason": fit.describe(path), **counts})
+        if not manifest.tokenizer.chat:
+            continue
         wording, used = manifest.tokenizer.chat.wording, manifest.chat.options
         if others := [
             other for other, theirs, names in wordings if any(n in used and theirs[n] != wording[n] for n in names)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from k3train.data.manifest import TOKENIZER_FOLDER, TokenizerInfo
+from k3train.data.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest, TokenizerInfo
 from k3train.data.sources import BYTES
 from k3train.errors import InputError
 from k3train.storage import Location, locate
@@ -26,6 +26,7 @@ MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END, MEDIA_PAD = (f"<|media_{name}|>" for name
 END_OF_MESSAGE, OPEN, CLOSE, SEPARATOR = (f"<|{name}|>" for name in ("end_of_msg", "open", "close", "sep"))
 _EOS = "[EOS]"
 _CONFIG = "tokenizer_config.json"
+_SPECIAL_TOKENS = "special_tokens_map.json"
 # The files that a serving engine needs beside the vocabulary. They are copied, never run.
 TOKENIZER_FILES = re.compile(
     r"(tokeniz\w*|encoding\w*|special_tokens_map|added_tokens|chat_template)\.(json|py|jinja)|tiktoken\.model"
@@ -60,8 +61,11 @@ class Tokenizer(ABC):
         return "".join(name * len(list(run)) if name else self._text(list(run)) for name, run in runs)
 
 
-def load_tokenizer(name: str, split_pattern: str | None = None) -> Tokenizer:
-    """`name` is ``bytes``, a file, a model's or a dataset's folder, or a model's name on the Hugging Face hub."""
+def load_tokenizer(name: str, split_pattern: str | None = None, *, stored: TokenizerInfo | None = None) -> Tokenizer:
+    """Loads ``bytes``, a file, a model's or a dataset's folder, or a model's name on the Hugging Face hub.
+
+    What a dataset or a checkpoint has `stored` decides the end id, whatever the tokenizer's files declare.
+    """
     files = {} if name == "bytes" else _find_files(name)
     if "tiktoken.model" in files:
         return _Tiktoken(name, files, split_pattern or K3_PATTERN)
@@ -69,7 +73,9 @@ def load_tokenizer(name: str, split_pattern: str | None = None) -> Tokenizer:
         raise InputError(f"--split-pattern applies to a tiktoken file, and {name} is not one")
     if not files or files["tokenizer.json"] == _byte_files()["tokenizer.json"]:
         return _Bytes()
-    return _HuggingFace(name, files)
+    if stored is None and (locate(name) / MANIFEST).is_file() and (locate(name) / TOKENIZER_FOLDER).names():
+        stored = Manifest.read(locate(name)).tokenizer
+    return _HuggingFace(name, files, stored.eos_id if stored else None)
 
 
 def _find_files(name: str) -> dict[str, bytes]:
@@ -98,12 +104,12 @@ def _from_hub(name: str) -> dict[str, bytes]:
     from huggingface_hub import hf_hub_download
 
     files, failure = {}, ""
-    for file in ("tokenizer.json", "tiktoken.model", _CONFIG):
+    for file in ("tokenizer.json", "tiktoken.model", _CONFIG, _SPECIAL_TOKENS):
         try:
             files[file] = locate(hf_hub_download(name, file)).read_bytes()
         except Exception as error:  # The hub's client has a class for each of many causes.
             failure = failure or str(error).strip().splitlines()[0]
-    if files.keys() <= {_CONFIG}:
+    if files.keys() <= {_CONFIG, _SPECIAL_TOKENS}:
         raise InputError(f"--tokenizer {name} is not a path here, and the Hugging Face hub did not give it: {failure}")
     return files
 
@@ -113,6 +119,15 @@ def _json(name: str, files: dict[str, bytes], file: str) -> dict[str, Any]:
         return dict(json.loads(files.get(file, b"{}")))
     except (ValueError, TypeError) as error:
         raise InputError(f"--tokenizer {name}: {file} is not a JSON object: {error}") from None
+
+
+def _declared_end(name: str, files: dict[str, bytes]) -> str | None:
+    """The ``eos_token`` that the files beside a vocabulary declare."""
+    for file in (_CONFIG, _SPECIAL_TOKENS):
+        declared = _json(name, files, file).get("eos_token")
+        if token := declared.get("content") if isinstance(declared, dict) else declared:
+            return str(token)
+    return None
 
 
 def _fingerprint(*content: Any) -> str:
@@ -164,7 +179,7 @@ class _Bytes(Tokenizer):
 class _HuggingFace(Tokenizer):
     _USUAL_ENDS = (_EOS, "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
-    def __init__(self, name: str, files: dict[str, bytes]) -> None:
+    def __init__(self, name: str, files: dict[str, bytes], eos_id: int | None) -> None:
         import tokenizers
 
         self.files = files
@@ -181,11 +196,14 @@ class _HuggingFace(Tokenizer):
         self.special = {
             t["content"]: vocabulary[t["content"]] for t in definition.get("added_tokens") or [] if t["special"]
         }
-        declared = _json(name, files, _CONFIG).get("eos_token")
-        ends = (declared.get("content") if isinstance(declared, dict) else declared, *self._USUAL_ENDS)
         size = max(vocabulary.values(), default=-1) + 1
-        # A tokenizer with no end token gets the next free id as one.
-        eos_id = next((self.special[end] for end in ends if end in self.special), size)
+        declared = _declared_end(name, files)
+        if eos_id is None:
+            usual = (self.special[end] for end in self._USUAL_ENDS if end in self.special)
+            # A tokenizer with no end token gets the next free id as one.
+            eos_id = int(vocabulary.get(declared, next(usual, size)))
+        if declared and vocabulary.get(declared) == eos_id:
+            self.special[declared] = eos_id
         fingerprint = _fingerprint(vocabulary, definition["model"].get("merges"), definition.get("normalizer"), eos_id)
         self.info = TokenizerInfo(name, fingerprint, max(size, eos_id + 1), eos_id, self.special.get(MEDIA_PAD))
         unknown = definition["model"].get("unk_id", vocabulary.get(definition["model"].get("unk_token")))

@@ -17,6 +17,7 @@ from k3train.launch.chain.stages import check_made
 from k3train.orchestrator.origin import read_held_origin
 from k3train.planner.layout import check_layout
 from k3train.posttrain.draft.checks import check_draft
+from k3train.posttrain.notes import Notes
 from k3train.rundir import RunDir
 from k3train.rundir.branches import last_line
 from k3train.rundir.checkpoints import newest_run_state, newest_state
@@ -37,8 +38,12 @@ _OF_DATASETS = (
 )
 
 
-def check_run(config: Config, intent: Intent = Intent.TRAIN, *, remote: bool = True) -> None:
-    """Refuses what would fail later, or would harm a run's work. It changes nothing."""
+def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = False) -> Notes:
+    """Refuses what would fail later, or would harm a run's work. It changes nothing.
+
+    When it is repeated `in_job`, it asks neither the remote folder nor the judge's probe, which must stop no training.
+    """
+    notes = Notes()
     run = RunDir(config.run.dir)
     run.check_usable()
     if config.checkpoint.remote == config.run.dir:
@@ -53,7 +58,7 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, remote: bool = T
             "Give the new run a checkpoint.remote of its own."
         )
     state = newest_run_state(run)
-    if remote and config.checkpoint.remote:
+    if not in_job and config.checkpoint.remote:
         state = _check_remote(Remote(run, config.checkpoint.remote), state, intent)
     if state:
         check_continues(config, state)
@@ -76,7 +81,7 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, remote: bool = T
     if config.rl.tasks:
         from k3train.posttrain.checks import check_tasks
 
-        tokenizer = check_tasks(config, state)
+        tokenizer = check_tasks(config, state, None if in_job else notes)
     else:
         tokenizer = check_sources(config)
     if state:
@@ -84,6 +89,7 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, remote: bool = T
         check_same_data(config, state, current_fingerprints(config))
     elif config.model.pretrained:
         check_pretrained(config, tokenizer)
+    return notes
 
 
 def _check_remote(remote: Remote, own: dict[str, Any] | None, intent: Intent) -> dict[str, Any] | None:

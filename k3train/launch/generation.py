@@ -63,7 +63,7 @@ class Source:
         name, trained_with = name or self._origin.tokenizer_name(), self._origin.trained_with
         if name is None:
             raise InputError(f"{self._path} has no tokenizer beside it. Name one with --tokenizer, such as bytes.")
-        tokenizer = load_tokenizer(name, split_pattern)
+        tokenizer = load_tokenizer(name, split_pattern, stored=trained_with)
         if trained_with and trained_with.fingerprint != tokenizer.info.fingerprint:
             raise InputError(
                 f"{self._path} was trained with the tokenizer {trained_with.name}, and {name} is another. "

@@ -79,7 +79,8 @@ class Supervisor:
             self._hosts.leave(is_all_told=False, was_preempted=False)
             return "stopped"
         if not self._submitted:
-            check_run(self._config, self._intent)
+            for line in check_run(self._config, self._intent).lines():
+                print(printable(line), file=sys.stderr, flush=True)
             refuse_if_queued(self._run)
         self._hosts.arm_watchdog()
         job = self._hosts.placement.job
@@ -136,7 +137,7 @@ class Supervisor:
     def _check_run_again(self) -> None:
         """Much can change while a job waits. If this host lacks a path, the other nodes are asked for it first."""
         try:
-            check_run(self._config, Intent.RESUME, remote=False)
+            check_run(self._config, Intent.RESUME, in_job=True)
         except (InputError, OSError):
             if len(self._hosts.names) == 1 or all(map(is_there, needed_paths(self._config))):
                 raise
@@ -226,7 +227,7 @@ class Supervisor:
             return checks.after(faults)
         faults = faults + checks.before_first_start()
         if not self._is_checked and not any(fault.seen == Seen.UNFIT for fault in faults):
-            check_run(self._config, Intent.RESUME, remote=False)
+            check_run(self._config, Intent.RESUME, in_job=True)
         self._is_checked = True
         return faults
 

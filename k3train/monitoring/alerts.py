@@ -154,7 +154,9 @@ class Alerts:
         failed, trained, unjudged, asked = (
             line.get(name) or 0 for name in ("failed", "rollouts", "judge_lost", "judge_asked")
         )
-        counts = (failed, failed + trained), (unjudged, asked)
+        # The failures are those of all rounds of sampling, and a step trains on the last.
+        sampled = failed + trained * (line.get("sampling_rounds") or 1)
+        counts = (failed, sampled), (unjudged, asked)
         for (kind, name), (lost, count) in zip(_LOSSES.items(), counts, strict=True):
             if current and lost and kind not in losing and lost >= _MANY_LOST * count:
                 recent = itertools.islice(self._run.events.backward(), _EVENTS_SEARCHED)

@@ -175,6 +175,12 @@ def _of_training(event: Event) -> str | None:
             return f"warning: {rollouts} failed in {_steps_of(event)}: {event.reason}"
         case events.VerdictsLost():
             return f"warning: {event.count} of the judge's verdicts went missing in {_steps_of(event)}: {event.reason}"
+        case events.NoAdvantage():
+            groups = f"{event.count} {_plural(event.count, 'prompt')}"
+            return f"warning: {_steps_of(event)} changed no weight: for each of {groups}, all answers had one reward"
+        case events.JudgeBiased():
+            matches = f"{event.count} matches by {_steps_of(event)}"
+            return f"warning: the judge goes by the order of the answers: of {matches}, {event.reason}"
         case events.RolloutsRestarted():
             prompts = f"{event.prompts} {_plural(event.prompts, 'prompt')}"
             return f"the paused rollouts of {prompts} start again in step {event.step}: {event.reason}"

@@ -49,6 +49,10 @@ def passages(sample: Sample) -> Iterator[Passage]:
                 named = isinstance(function, dict)
                 text = f"{function.get('name')}({_plain(function.get('arguments'))})" if named else _plain(call)
                 yield Passage(f"{role} calls", text, trained)
+            for call in _listed(message.get("invalid_tool_calls")):
+                function = call.get("function") if isinstance(call, dict) else None
+                text = _plain(function.get("arguments") if isinstance(function, dict) else call)
+                yield Passage(f"{role} writes a malformed call", text, trained)
     for verdict in _listed(sample.get("verdicts")):
         yield Passage("judge", _verdict(verdict, sample.get("entry")), False)
 

@@ -66,3 +66,10 @@ def step_line(line: Entry, steps: int) -> str:
     if "val_loss" in line:
         parts.append(f"validation loss {number(line['val_loss'])}")
     return "  ".join(parts + of_validation(line))
+
+
+def abridged(text: str, limit: int = 600) -> str:
+    """A long text without its middle."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [{len(text) - limit:,} more characters] {text[-(limit // 2) :]}"

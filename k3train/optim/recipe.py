@@ -22,7 +22,7 @@ from k3train.parallel.sharded import ShardedModel
 class Update:
     """The same on every rank."""
 
-    applied: bool
+    is_finite: bool  # Whether the gradient was.
     grad_norm: float
     max_score: float | None
     expert_load: float
@@ -69,10 +69,15 @@ class Optimizer:
         return math.sqrt(self._model.mesh.world.all_reduce(total).item())
 
     @torch.no_grad()
-    def step(self, lr: float) -> Update:
-        """A gradient that is not finite changes nothing, on any rank."""
+    def step(self, lr: float, *, is_wanted: bool = True) -> Update:
+        """Updates the weights, the routers' biases and its own state.
+
+        Nothing changes, on any rank, if the gradient is not finite or no update `is_wanted`. Even with a gradient of 0,
+        Muon would make a step of nearly full size from its momentum.
+        """
         gradients, norm, limit = self._model.gradients(), self.gradient_norm(), self._settings.clip_grad_norm
-        applied, loads = math.isfinite(norm), self._balancer.loads()
+        applied = is_wanted and math.isfinite(norm)
+        loads = self._balancer.loads()
         peaks = self._qk_clip.collect() if self._qk_clip else loads[:0]
         if applied:
             scale = limit / norm if limit and norm > limit else 1.0
@@ -86,4 +91,4 @@ class Optimizer:
         score = peaks.max()[None] if peaks.numel() else loads.new_tensor([-math.inf])
         # This waits for the device, and so for the state's way back to the host.
         max_score, *worst = self._model.mesh.world.all_max(torch.cat([score, loads])).tolist()
-        return Update(applied, norm, max_score if math.isfinite(max_score) else None, *worst)
+        return Update(math.isfinite(norm), norm, max_score if math.isfinite(max_score) else None, *worst)

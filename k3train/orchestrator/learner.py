@@ -50,6 +50,7 @@ class Learner(ABC):
         self.pieces = self._tensors | self._random.pieces
         self.step = self._tokens_seen = self.skipped_in_a_row = 0
         self.fingerprints: dict[str, str] = {}  # Of the data that it has open, by the paths in the config.
+        self.has_gradient = True  # `compute_gradients` clears it for a step that has nothing to learn from.
         self._detour: Detour | None = None
         self._events: list[Event] = []
         self.before_update: Callable[[], None] = lambda: None
@@ -133,9 +134,9 @@ class Learner(ABC):
         self.step += 1
         lr = Course.at(config, self.step, self._detour).rate(self.step)
         self.before_update()
-        update = self.optimizer.step(lr)
+        update = self.optimizer.step(lr, is_wanted=self.has_gradient)
         self._tokens_seen += measured["tokens"]
-        self.skipped_in_a_row = 0 if update.applied else self.skipped_in_a_row + 1
+        self.skipped_in_a_row = 0 if update.is_finite else self.skipped_in_a_row + 1
 
         seconds, stage, flops = time.perf_counter() - began, stage_at(config, self.step), measured.pop("flops")
         positions = measured.pop("positions", stage.global_batch * stage.seq_len)
@@ -155,7 +156,7 @@ class Learner(ABC):
             "max_attention_score": update.max_score,
             "stage": stage.index if config.stages else None,
             "seq_len": stage.seq_len if config.stages else None,
-            "skipped": not update.applied or None,
+            "skipped": not update.is_finite or None,
         }
         return line | {key: value for key, value in where_known.items() if value is not None}
 

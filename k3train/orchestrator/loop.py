@@ -17,6 +17,7 @@ from k3train.config.stages import stage_at
 from k3train.data.sources import data_warnings
 from k3train.errors import EXIT_STOPPED, InputError, NotFinite
 from k3train.monitoring.collapse import CollapseWatch
+from k3train.monitoring.origin import read_origin
 from k3train.orchestrator.backends import Backends
 from k3train.orchestrator.candidates import device_name
 from k3train.orchestrator.gauges import Gauges
@@ -31,9 +32,16 @@ from k3train.planner.counts import parameters
 from k3train.rundir.branches import Lineage
 from k3train.rundir.continuity import check_continues
 from k3train.rundir.events import DataWarning, Event, ExpertCollapse, Ready, Resumed, StageBegan, StepSkipped
+from k3train.rundir.identity import read_identity
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.link import Link
 from k3train.rundir.rollback import carry_out
+
+
+def _made_by(link: Link) -> dict[str, str | None]:
+    """The run and the code that a checkpoint records as its makers."""
+    origin = read_origin(link.run, link.attempt)
+    return {"run_id": read_identity(link.run.path).id, "commit": origin.get("commit"), "code": origin.get("code")}
 
 
 class Loop:
@@ -49,12 +57,13 @@ class Loop:
         waits.mark_streams(mesh.device)
         self._backends = backends = Backends(config, mesh, link)
         self._trainer = trainer = build(config, mesh)
+        self._made_by = _made_by(link) if self._leads else {}
         self._store = CheckpointStore(
             config,
             link,
             mesh.device,
             trainer.pieces,
-            lambda: trainer.capture() | backends.state() | self._watches.state(),
+            lambda: trainer.capture() | backends.state() | self._watches.state() | {"made_by": self._made_by},
         )
         self._collapse = CollapseWatch(config.model)
         self._gauges = Gauges(trainer.model, link)

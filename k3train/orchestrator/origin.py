@@ -9,7 +9,7 @@ from typing import Any
 from k3train.config import Config, ModelConfig, released
 from k3train.config.loader import from_dict
 from k3train.config.stages import stage_at
-from k3train.data.chat.wording import style_beside
+from k3train.data.chat.wording import style_beside, style_of_run
 from k3train.data.history import History
 from k3train.data.manifest import ChatStyle, TokenizerInfo
 from k3train.errors import InputError, some
@@ -39,7 +39,8 @@ class Origin:
     def of_checkpoint(cls, checkpoint: Checkpoint) -> Origin:
         state, files = state_of(checkpoint), checkpoint.model_files
         config, tokenizer = from_dict(state["config"]), TokenizerInfo.from_json(state["tokenizer"])
-        style, qat = tokenizer.chat or style_beside(files), stage_at(config, checkpoint.step).qat
+        style = style_of_run(tokenizer.chat, files)
+        qat = stage_at(config, checkpoint.step).qat
         return cls(
             str(checkpoint.folder), model_of(state), files, style, config.train.dtype, qat, checkpoint, tokenizer
         )

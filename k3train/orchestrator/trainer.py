@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,11 @@ class Trainer(Learner):
             self.loader.close()
 
     def tokenizer_info(self) -> TokenizerInfo:
-        return self.loader.any_dataset().manifest.tokenizer
+        tokenizer = self.loader.any_dataset().manifest.tokenizer
+        if tokenizer.chat is None:
+            return tokenizer
+        can_think = any(dataset.manifest.has_thinking for dataset in self.loader.shelf.by_fingerprint.values())
+        return replace(tokenizer, chat=replace(tokenizer.chat, can_think=can_think))
 
     def tokenizer_files(self) -> dict[str, bytes]:
         folder = self.loader.any_dataset().folder / TOKENIZER_FOLDER

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import textwrap
 from typing import Any
 
 from k3train.config import Config, ModelConfig
 from k3train.config.deferred import check_complete
+from k3train.config.fields import BUILTIN_PREFIX
+from k3train.config.loader import from_dict
 from k3train.config.memory import MemoryConfig
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.tokenizer import load_tokenizer
-from k3train.errors import InputError
+from k3train.errors import InputError, some
+from k3train.monitoring.wording import abridged
 from k3train.orchestrator.origin import read_held_origin
 from k3train.planner.layout import check_layout
 from k3train.posttrain.environments.calls import EnvironmentFault, Opening
-from k3train.posttrain.environments.pool import inspect_tasks
+from k3train.posttrain.environments.pool import TaskSummary, inspect_tasks
+from k3train.posttrain.notes import Notes
 from k3train.posttrain.rl.episodes import begin
 from k3train.posttrain.rl.references import References
 from k3train.posttrain.rl.rollout import Rollout
@@ -22,9 +27,15 @@ from k3train.posttrain.rl.transcript import Transcript
 from k3train.rundir import RunDir
 from k3train.storage import locate
 
+_SHOWN_CHARACTERS = 2000
 
-def check_tasks(config: Config, state: dict[str, Any] | None) -> TokenizerInfo:
-    """`state` is that of the checkpoint from which the run would resume. Gives the run's tokenizer."""
+
+def check_tasks(config: Config, state: dict[str, Any] | None, notes: Notes | None = None) -> TokenizerInfo:
+    """Checks the tasks and the judge, and gives the run's tokenizer.
+
+    `state` is that of the checkpoint from which the run would resume. The judge is probed only if there are `notes`,
+    so never inside a job.
+    """
     _check_groups(config)
     check_complete("rl.tasks", [{"options": task.options} for task in config.rl.tasks])
     if any(task.judge_weight for task in config.rl.tasks):
@@ -41,13 +52,46 @@ def check_tasks(config: Config, state: dict[str, Any] | None) -> TokenizerInfo:
         )
     _check_teachers(config, tokenizer)
     references = References(config)
-    for index, (_, opening) in enumerate(inspect_tasks(config.rl.tasks, config.rl.call_timeout_seconds)):
-        _check_opening(config, index, opening, transcript, references)
+    for index, summary in enumerate(inspect_tasks(config.rl.tasks, config.rl.call_timeout_seconds)):
+        _check_opening(config, index, summary.first, transcript, references)
+        if notes:
+            _describe(config, index, summary, transcript, notes)
     if any(task.judge_weight for task in config.rl.tasks):
-        from k3train.posttrain.judge.tournament import check_judge
-
-        check_judge(config.judge)
+        _check_judge(config, state, notes)
     return tokenizer
+
+
+def _describe(config: Config, index: int, summary: TaskSummary, transcript: Transcript, notes: Notes) -> None:
+    """Shows the first problem of a file as the model will read it, and names the file's unread fields."""
+    task = config.rl.tasks[index]
+    if summary.unread_fields:
+        fields = some(summary.unread_fields, len(summary.unread_fields))
+        notes.warnings.append(
+            f"rl.tasks.{index}: these fields of {task.path} are not read, and have no effect: {fields}"
+        )
+    if task.environment != "answers" or str(task.path).startswith(BUILTIN_PREFIX):
+        return
+    ids = transcript.opening(summary.first, next(iter(task.effort), None))
+    prompt = textwrap.indent(abridged(transcript.tokenizer.decode(ids), _SHOWN_CHARACTERS), "    ")
+    answers = " or ".join(abridged(answer) for answer in summary.first.state["answers"])
+    accepted = f"\n  It accepts: {answers}" if answers else ""
+    notes.previews.append(f"rl.tasks.{index}, the first of {summary.size:,} problems:\n{prompt}{accepted}")
+
+
+def _check_judge(config: Config, state: dict[str, Any] | None, notes: Notes | None) -> None:
+    from k3train.posttrain.judge.check import check_judge
+    from k3train.posttrain.judge.probe import probe_judge
+
+    has_answered = check_judge(config.judge)
+    # A judge that the run has trained with is not probed again, so that one bad moment of it blocks no resume.
+    earlier = from_dict(state["config"]).judge if state else None
+    is_new = earlier is None or (earlier.url, earlier.model) != (config.judge.url, config.judge.model)
+    if not (notes and config.judge.probe and is_new):
+        return
+    if has_answered:
+        notes.warnings += probe_judge(config.judge)
+    else:
+        notes.warnings.append("the judge does not answer here, so it is not probed. Watch judge/first_wins")
 
 
 def _check_groups(config: Config) -> None:

@@ -467,6 +467,14 @@ class VerdictsLost(Recurring, kind="verdicts_lost"):
     pass
 
 
+class NoAdvantage(Recurring, kind="no_advantage"):
+    """A step changed nothing, since in each of `count` groups all rewards were equal."""
+
+
+class JudgeBiased(Recurring, kind="judge_biased"):
+    """One position won most of `count` decided matches."""
+
+
 class RolloutsRestarted(Event, kind="rollouts_restarted"):
     step: int
     prompts: int

@@ -70,7 +70,10 @@ def unusable(checkpoint: Checkpoint, damage: object) -> InputError:
 
 
 def model_of(state: dict[str, Any]) -> ModelConfig:
-    """A preset's special ids mean nothing under another tokenizer. K3 ends a message with the id after its [EOS]."""
+    """The model of a checkpoint's state, without special ids that mean nothing under the run's tokenizer.
+
+    K3 ends a message with the id after its [EOS].
+    """
     model, eos_id = state["config"]["model"], state["tokenizer"]["eos_id"]
     if not model["pretrained"] and model["eos_token_id"] not in (eos_id, eos_id + 1):
         model = model | {"bos_token_id": None, "eos_token_id": eos_id, "pad_token_id": None}

@@ -21,7 +21,8 @@ def encoded(image, kind="PNG", **options):
 
 def seen(data, max_patches=65536):
     """The picture that the tower gets, put together again."""
-    (item,) = preprocess(Media([Frame("x", lambda: data)], False), max_patches)[1]
+    (group,) = preprocess(Media([Frame("x", lambda: data)], False), max_patches)
+    item = group.item
     _, rows, columns = item.grid
     return item.patches.reshape(rows, columns, 3, 14, 14).transpose(0, 3, 1, 4, 2).reshape(14 * rows, 14 * columns, 3)
 

@@ -94,7 +94,7 @@ def test_megatron_files_keep_their_ids(tmp_path):
     [
         (b'{"text": "cut', "not valid JSON"),
         (b'{"txt": "a"}', r"no field 'text'.*Did you mean txt\?"),
-        (b'{"text": null}', "the field 'text' must hold text"),
+        (b'{"text": 5}', "the field 'text' must hold text"),
         (b'["a"]', "a record must be an object"),
         (b'{"text": "caf\xe9"}', "byte 0xe9 is not UTF-8"),
         (b'{"text": [1, -1]}', "token id -1 is outside"),
@@ -130,11 +130,11 @@ def corpus(tmp_path, monkeypatch):
 def test_an_interrupted_job_resumes_without_repeating_its_work(corpus, tmp_path, monkeypatch):
     expected, seen, encode = prepare(corpus, tmp_path / "whole"), [], Encoder.__call__
 
-    def counting(self, records):
+    def counting(self, records, fields):
         seen.extend(records)
         if len(seen) > limit:
             raise KeyboardInterrupt
-        return encode(self, records)
+        return encode(self, records, fields)
 
     monkeypatch.setattr(Encoder, "__call__", counting)
     limit = 700
@@ -192,8 +192,8 @@ def test_what_would_be_lost_or_misread_is_refused(tmp_path):
     with tarfile.open(tmp_path / "days.tgz", "w:gz") as archive:
         for name in ("2024.01.txt", "2024.02.txt"):
             archive.add(write_jsonl(tmp_path / "in/a.jsonl", [{"body": "a", "texts": ["b"]}]), name)
-    (tmp_path / "a.csv").write_text("text\na\n")
-    for name, message in [("days.tgz", "Unpack it"), ("a.csv", "is a table"), ("in", "no field 'bdy'")]:
+    (tmp_path / "a.xlsx").write_text("text\na\n")
+    for name, message in [("days.tgz", "Unpack it"), ("a.xlsx", "is a spreadsheet"), ("in", "no field 'bdy'")]:
         with pytest.raises(ValueError, match=message):
             prepare(tmp_path / name, tmp_path / "out", text_field="bdy")
     (tmp_path / "in/b.jsonl").symlink_to("unmounted")

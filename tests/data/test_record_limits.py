@@ -5,16 +5,16 @@ import tarfile
 
 import pytest
 
-from k3train.data.prepare import readers, values
-from k3train.posttrain.environments.records import Reading
+from k3train.data.prepare import delimited, readers, tables, values, webdataset
+from k3train.posttrain.environments.records import ProblemFile
 from tests.support.corpora import prepare
 
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(readers, "MAX_RECORD_BYTES", 1000)
-    monkeypatch.setattr(readers, "MAX_IMAGE_BYTES", 1000)
-    monkeypatch.setattr(values, "MAX_RECORD_BYTES", 1000)
+    for module in (readers, values, delimited, tables, webdataset):
+        monkeypatch.setattr(module, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(webdataset, "MAX_IMAGE_BYTES", 1000)
 
 
 def cut_short(path, head):
@@ -38,8 +38,9 @@ def header(kind):
         ("a.json.gz", b'[{"text": "', "a record is too large"),
         ("a.tgz", header(tarfile.REGTYPE), "sample a: the sample is larger"),
         ("a.tgz", header(tarfile.GNUTYPE_LONGNAME), "a header is larger"),
+        ("a.csv.gz", b"text\na\n", "a.csv.gz:3: the record is larger"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_corpus_is_not_read_past_the_limit(name, head, message, tmp_path):
     with pytest.raises(ValueError, match=message):
@@ -49,7 +50,7 @@ def test_a_corpus_is_not_read_past_the_limit(name, head, message, tmp_path):
 def test_a_file_of_problems_is_not_read_past_the_limit(tmp_path):
     file = cut_short(tmp_path / "a.jsonl.gz", b'{"prompt": "')
     with pytest.raises(ValueError, match=r"a.jsonl.gz:1: the record is larger .* remove it"):
-        list(Reading("auto", True, None, None, None, "").rows(str(file)))
+        list(ProblemFile(str(file)).rows())
 
 
 def test_a_parquet_column_is_refused_by_its_size(tmp_path):

@@ -91,3 +91,16 @@ def test_a_wrong_tokenizer_is_explained(content, message, tmp_path):
         (tmp_path / "file").write_text(content)
     with pytest.raises(ValueError, match=message):
         load_tokenizer(str(tmp_path / "file"))
+
+
+def test_the_declared_end_token_counts_unless_a_dataset_was_made_with_another(tmp_path):
+    (folder := tmp_path / "t").mkdir()
+    hugging_face(folder / "tokenizer.json", {"?": 0, "a": 1, "<stop>": 2}, [])
+    old = prepare(write_jsonl(tmp_path / "a.jsonl", ["a"]), tmp_path / "old", folder)
+    for place in (folder, tmp_path / "old/tokenizer"):
+        (place / "special_tokens_map.json").write_text('{"eos_token": {"content": "<stop>"}}')
+    tokenizer = load_tokenizer(str(folder))
+    assert (tokenizer.info.eos_id, old.manifest.tokenizer.eos_id) == (2, 3)
+    assert 2 not in tokenizer.encode(["a <stop>"])[0]
+    for same in (load_tokenizer(str(old.folder)), load_tokenizer(str(folder), stored=old.manifest.tokenizer)):
+        assert same.info.fingerprint == old.manifest.tokenizer.fingerprint

@@ -26,7 +26,13 @@ def test_a_judged_run_from_the_command_to_mlflow(tmp_path, mlflow_server):
     with judging(lambda request: (401, {"error": "who are you?"}, {})) as server:
         command = ["train", "tiny-rl", f"run.dir={run}", "model.num_hidden_layers=2", tasks, *sizes]
         command += [f"mlflow.uri={mlflow_server}", f"mlflow.experiment={tmp_path.name}"]
-        command += [f"judge.url={server.url}", "judge.model=m", "judge.retries=0", "judge.concurrency=1"]
+        command += [
+            f"judge.url={server.url}",
+            "judge.model=m",
+            "judge.retries=0",
+            "judge.concurrency=1",
+            "judge.probe=false",
+        ]
         assert "who are you?" in refusal(*command) and not run.exists()
         server.requests.clear()
         server.rule = lambda request: "No verdict." if len(server.requests) == 2 else by_first_byte(request)
@@ -43,9 +49,19 @@ def test_a_judged_run_from_the_command_to_mlflow(tmp_path, mlflow_server):
     assert "\n  judge\n    . answer " in k3("data", "show", run, "--step", 4).stdout
 
     client, found, chart = tracked(mlflow_server, tmp_path.name)
-    for key, name in {"reward": "reward/train", "staleness": "staleness/mean", "judge_asked": "judge/asked"}.items():
+    for key, name in {
+        "reward": "reward/train",
+        "staleness": "staleness/mean",
+        "judge_asked": "judge/asked",
+        "groups": "groups/sampled",
+    }.items():
         assert chart(name) == [(line["step"], line[key]) for line in lines]
-    assert {"reward/by_domain/judged", "reward/validation", "length/mean"} <= found.data.metrics.keys()
+    assert {
+        "reward/by_domain/judged",
+        "reward/validation",
+        "length/mean",
+        "judge/first_wins",
+    } <= found.data.metrics.keys()
     files = Path(client.download_artifacts(found.info.run_id, "", str(tmp_path)))
     assert "weight 2: right" in (files / "rollouts/step-00000004.html").read_text()
     assert "Sample rollouts of step 4" in (files / "report.html").read_text()

@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+from PIL import Image
 
 import k3train
 from k3train.checkpoint.export import Export
@@ -10,18 +11,18 @@ from k3train.data.prepare.builtin import COLOURS, colour_records
 from k3train.parallel.next_token import NextToken
 from k3train.rundir.catalog import choose
 from k3train.storage import locate
-from tests.support.corpora import all_tokens, prepare, write_jsonl
+from tests.support.corpora import all_tokens, prepare, write_jsonl, write_video
 from tests.support.ranks import new_trainer, on_ranks
 from tests.support.training import quick, run_loop
 
 
-def colour_accuracy(run, folder):
+def accuracy_on(records, run, folder):
     """Of the exported model, on new pictures: the first letter of the answer."""
     Export(choose(str(run), None), packed=False).write(locate(folder / "export"))
-    dataset = prepare(write_jsonl(folder / "new.jsonl", colour_records(folder, 100, seed=1)), folder / "new")
+    dataset = prepare(write_jsonl(folder / "new.jsonl", records), folder / "new")
     tokens, (starts, items) = all_tokens(dataset), zip(*dataset.items(0, dataset.manifest.tokens), strict=True)
     pixels = torch.cat([torch.from_numpy(item.patches.copy()) for item in items]) / 127.5 - 1
-    prompts = torch.tensor([tokens[start - 13 : start + 2] for start in starts])
+    prompts = torch.tensor([tokens[start - starts[0] : start + 2] for start in starts])
     logits = k3train.load_model(folder / "export")(
         prompts, pixel_values=pixels, grid_thws=[item.grid for item in items]
     )
@@ -41,7 +42,7 @@ def test_tiny_vision_learns_what_only_the_picture_tells(shuffled, tmp_path):
     overrides = [f"run.dir={tmp_path}/run", f"data.sources=[{data}]", "train.micro_batch=8"]
     assert run_loop(k3train.load_config("tiny-vision", overrides)) == 0
     (tmp_path / "test").mkdir()
-    accuracy = colour_accuracy(tmp_path / "run", tmp_path / "test")
+    accuracy = accuracy_on(colour_records(tmp_path / "test", 100, seed=1), tmp_path / "run", tmp_path / "test")
     assert accuracy < 2 / len(COLOURS) if shuffled else accuracy > 0.95
 
 
@@ -64,3 +65,30 @@ def test_batches_without_pictures_neither_hang_nor_keep_an_old_gradient(tmp_path
     config = quick(tmp_path, "builtin:colours", "parallel.dp=2", "parallel.sharding=zero3", recipe="tiny-vision")
     for both, one, none in on_ranks(2, tower_gradients, config):
         assert both != one > 0 and none == 0
+
+
+def sliding_records(folder, count, seed, *, shuffled=False):
+    """A box slides left or right. Either way the clip has the same four frames, so only their order tells."""
+    generator = random.Random(seed)
+    for index in range(count):
+        top, start, grey = generator.randrange(14), generator.randrange(3), generator.randrange(60, 120)
+        frames = [Image.new("RGB", (28, 28), (grey,) * 3) for _ in range(4)]
+        for number, frame in enumerate(frames):
+            frame.paste((240, 240, 240), (start + 6 * number, top, start + 6 * number + 8, top + 14))
+        way = generator.choice(["left", "right"])
+        frames = generator.sample(frames, 4) if shuffled else frames[:: 1 if way == "right" else -1]
+        write_video(folder / f"{index}.mp4", frames)
+        yield {"video": f"{index}.mp4", "text": f"<video>{way}"}
+
+
+@pytest.mark.slow
+def test_tiny_vision_learns_what_only_the_order_of_frames_tells(tmp_path):
+    data = prepare(write_jsonl(tmp_path / "a.jsonl", sliding_records(tmp_path, 600, 0)), tmp_path / "data").folder
+    overrides = [f"run.dir={tmp_path}/run", f"data.sources=[{data}]", "train.micro_batch=8", "train.steps=150"]
+    assert run_loop(k3train.load_config("tiny-vision", overrides)) == 0
+    accuracies = []
+    for shuffled in (False, True):
+        (folder := tmp_path / f"test-{shuffled}").mkdir()
+        accuracies.append(accuracy_on(sliding_records(folder, 100, 1, shuffled=shuffled), tmp_path / "run", folder))
+    print(accuracies)
+    assert accuracies[0] > 0.95 and accuracies[1] < 0.7

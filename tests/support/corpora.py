@@ -3,6 +3,7 @@
 import json
 import random
 
+import av
 import numpy as np
 from PIL import Image
 
@@ -59,3 +60,19 @@ def mixed_dataset(folder):
             record["images"] = [frames if len(frames) > 1 else frames[0]]
         records.append(record)
     return prepare(write_jsonl(folder / "mixed.jsonl", records), folder / "mixed")
+
+
+def write_video(path, frames, rate=8, codec="libx264rgb", **attributes):
+    """`frames` are pictures. The default codec is lossless."""
+    with av.open(str(path), "w") as container:
+        options = {"crf": "0", "preset": "ultrafast"} if codec == "libx264rgb" else {}
+        stream = container.add_stream(codec, rate=rate, options=options)
+        for number, image in enumerate(frames):
+            if not number:
+                stream.width, stream.height = image.size
+                stream.pix_fmt = "rgb24" if codec == "libx264rgb" else "yuv420p"
+                for name, value in attributes.items():
+                    setattr(stream.codec_context, name, value)
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
+        container.mux(stream.encode())
+    return path

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from k3train.data.chat.wording import OUR_WORDING
 from k3train.data.manifest import ChatStyle
-from k3train.data.prepare.conversations import MESSAGE_FIELDS, read_conversation
-from k3train.data.prepare.encode import THINKING, Encoded, Encoder
-from k3train.data.prepare.messages import first
-from k3train.data.prepare.records import BrokenRecord, Fields, check_encoding, parse_json, segments
+from k3train.data.prepare.conversations import read_conversation
+from k3train.data.prepare.dialects import MESSAGE_FIELDS
+from k3train.data.prepare.encode import THINKING, DatasetKind, Encoded, Encoder
+from k3train.data.prepare.plain import segments
+from k3train.data.prepare.records import BrokenRecord, Fields, check_encoding, parse_json
 from k3train.data.prepare.streams import decoded
+from k3train.data.prepare.tracking import TrackedObject
 from k3train.data.tokenizer import Tokenizer
 from k3train.errors import InputError
 from k3train.storage import locate
@@ -33,20 +36,21 @@ class Prompt:
 
     def encode(self, tokenizer: Tokenizer, style: ChatStyle | None) -> Encoded:
         """As a conversation if there is a `style`."""
-        encoder = Encoder(tokenizer, self.max_patches, style.wording if style else None)
+        kind = DatasetKind.CHAT if style else DatasetKind.TEXT
+        encoder = Encoder(tokenizer, self.max_patches, kind, style.wording if style else OUR_WORDING)
         pictures = [path if path.startswith("data:") or "://" in path else str(locate(path)) for path in self.images]
         try:
             check_encoding(f"{self.text}{self.system}")
             if style:
                 return self._chat(encoder, style, pictures)
-            record = {"text": self.text or "", "images": pictures}
+            record = TrackedObject({"text": self.text or "", "images": pictures})
             return encoder.text(segments(record, Fields("text", True, locate("."))))
         except BrokenRecord as error:
             raise InputError(f"{self.messages or 'the prompt'}: {error}") from None
 
     def _chat(self, encoder: Encoder, style: ChatStyle, pictures: list[str]) -> Encoded:
         record, folder = self._record(), locate(self.messages).parent if self.messages else locate(".")
-        fields, listed = Fields("text", True, folder), first(record, *MESSAGE_FIELDS)
+        fields, listed = Fields("text", True, folder), TrackedObject(record).get(*MESSAGE_FIELDS)
         conversation = read_conversation(listed, record, fields) if self.messages else None
         if self.text is not None or pictures:
             turn = read_conversation([{"role": "user", "content": self.text or ""}], {"images": pictures}, fields)

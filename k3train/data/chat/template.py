@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from k3train.data.prepare.records import Media
+from k3train.data.prepare.records import Media, Untrained
 from k3train.data.tokenizer import CLOSE, END_OF_MESSAGE, OPEN, SEPARATOR, Tokenizer
 from k3train.errors import InputError
 
@@ -25,13 +25,15 @@ class Call:
 @dataclass
 class Message:
     role: str  # system, user, assistant or tool
-    content: list[str | Media]
+    content: list[str | Media | Untrained]
     name: str | None = None  # The speaker's, or the tool's.
     index: int = 0  # Of the call that a tool answers, from 1.
     reasoning: str | None = None
     calls: list[Call] = field(default_factory=list)
     tools: list[Any] = field(default_factory=list)  # Those that a system message adds.
     trained: bool = False
+    call_id: Any = None  # Of the call that a tool answers.
+    number: int = 0  # Its place in its record, from 1.
 
 
 @dataclass
@@ -70,6 +72,7 @@ class Rendering:
         self.pieces: list[tuple[str | int | Media, bool]] = []
         self.options: set[str] = set()  # The option messages that it holds.
         self._special, self._wording, self._trained = special, wording, False
+        self._results = 0  # Since the last reply.
         self._thinks, messages = conversation.thinks, conversation.messages
         if conversation.tools:
             self._option("tool-declare", _sorted_json(conversation.tools))
@@ -85,8 +88,12 @@ class Rendering:
         if prompt:
             self._begin_reply(None)
 
-    def _add(self, pieces: Iterable[str | int | Media]) -> None:
-        self.pieces += [(piece, self._trained and not isinstance(piece, Media)) for piece in pieces if piece != ""]
+    def _add(self, pieces: Iterable[str | int | Media | Untrained]) -> None:
+        for piece in pieces:
+            if isinstance(piece, Untrained):
+                self.pieces.append((str(piece.content), False))
+            elif piece != "":
+                self.pieces.append((piece, self._trained and not isinstance(piece, Media)))
 
     def _open(self, tag: str, **attributes: object) -> None:
         self._add([self._special[OPEN], tag])
@@ -104,7 +111,7 @@ class Rendering:
         yield
         self._close(tag)
 
-    def _turn(self, body: Iterable[str | Media], **attributes: object) -> None:
+    def _turn(self, body: Iterable[str | Media | Untrained], **attributes: object) -> None:
         with self._element("message", **attributes):
             self._add(body)
         self._add([self._special[END_OF_MESSAGE]])
@@ -117,8 +124,10 @@ class Rendering:
         for message in messages:
             if message.role == "assistant":
                 self._assistant(message)
+                self._results = 0
             elif message.role == "tool":
-                self._turn(message.content, role="tool", tool=message.name, index=message.index)
+                self._results += 1
+                self._turn(message.content, role="tool", tool=message.name, index=self._results)
             else:
                 if any(message.content) or not message.tools:
                     self._turn(message.content, role=message.role, name=message.name)
@@ -155,8 +164,12 @@ class Rendering:
             self._trained = trained
             return
         for key, value in arguments.items():
-            with self._element("argument", key=key, type=_JSON_TYPES.get(type(value), "null")):
+            with self._element("argument", key=key, type=json_type(value)):
                 self._add([value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)])
+
+
+def json_type(value: Any) -> str:
+    return _JSON_TYPES.get(type(value), "null")
 
 
 def _sorted_json(value: Any) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from k3train.data.manifest import ChatStyle
 from k3train.errors import InputError, did_you_mean, some
@@ -40,7 +41,7 @@ def read_style(file: Location) -> ChatStyle:
         if not isinstance(text, str) or text.count("{}") != OUR_WORDING[name].count("{}"):
             wanted = "one {}, for its value" if "{}" in OUR_WORDING[name] else "no {}"
             raise InputError(f"{file}: {name!r} must be a text with {wanted}")
-    return ChatStyle(OUR_WORDING | bodies, content.get("thinking") is not False)
+    return ChatStyle(OUR_WORDING | bodies, content.get("thinking") is not False, content.get("can_think") is not False)
 
 
 def style_beside(folder: Location) -> ChatStyle | None:
@@ -48,9 +49,21 @@ def style_beside(folder: Location) -> ChatStyle | None:
     return read_style(folder / STYLE_FILE) if (folder / STYLE_FILE).is_file() else None
 
 
+def style_of_run(own: ChatStyle | None, model_files: Location) -> ChatStyle | None:
+    """The style of a run's model: that of its `own` data, or else that of the model that it began from."""
+    earlier = style_beside(model_files)
+    if own is None or own.can_think:
+        return own or earlier
+    # The release thinks, and has no file that says so.
+    could_think = earlier.can_think if earlier else (model_files / "encoding_k3.py").is_file()
+    return replace(own, can_think=could_think)
+
+
 def style_bytes(style: ChatStyle) -> bytes:
     """The file that `read_style` reads."""
     content = {"chat_style_version": _VERSION, "thinking": style.thinking, _BODIES: style.wording}
+    if not style.can_think:
+        content["can_think"] = False
     return json.dumps(content, indent=1).encode() + b"\n"
 
 

@@ -1,168 +1,139 @@
-"""Tells a conversation from a plain document, and reads it: its messages in order, and its options."""
+"""Makes a `Conversation` of a record's messages, with replies whole, results in order and pictures in place."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from k3train.data.chat.template import Conversation, Message
-from k3train.data.prepare.messages import CALLING, Pictures, first, read_message, read_tools, shown, unpacked
-from k3train.data.prepare.records import BrokenRecord, Fields, Segment, field_of, segments
-
-MESSAGE_FIELDS = ("messages", "conversations", "conversation")
-# Besides messages and pictures, all that is read of a conversation.
-OPTION_FIELDS = (
-    *("system", "tools", "functions", "tool_choice", "response_format", "chat_template_kwargs"),
-    *("thinking", "enable_thinking", "thinking_effort", "reasoning_effort", "reasoning"),
-)
-# K3 has three levels. The others are those of OpenAI's API.
-EFFORTS = {"low": "low", "high": "high", "max": "max", "minimal": "low", "medium": "high", "xhigh": "max"}
-Document = list[Segment] | Conversation
+from k3train.data.prepare.dialects import CALLING, SYSTEM_FIELDS, THINKING
+from k3train.data.prepare.media import ListedMedia, is_placeholder
+from k3train.data.prepare.messages import read_messages
+from k3train.data.prepare.options import read_options
+from k3train.data.prepare.records import BrokenRecord, Fields, Media, shown
+from k3train.data.prepare.thinking import joined_thoughts
+from k3train.data.prepare.tools import read_tools, without_padded_arguments, written_tools
+from k3train.data.prepare.tracking import TrackedObject
 
 
-class BrokenConversation(BrokenRecord):
-    pass
+def read_conversation(listed: Any, values: dict[str, Any], fields: Fields) -> Conversation:
+    """The conversation of a list of messages, with the options among `values`."""
+    record = TrackedObject(values)
+    return conversation_of(read_messages(listed, record, "messages", fields), record, fields)
 
 
-def lists_messages(value: Any) -> bool:
-    item = value[0] if isinstance(value, list) and value else None
-    return isinstance(item, dict) and ("role" in item or "from" in item) and "text" not in item
+def conversation_of(given: list[Message], record: TrackedObject, fields: Fields) -> Conversation:
+    messages: list[Message] = []
+    for message in given:
+        with _naming(message):
+            _append(messages, message)
+    for message in messages:
+        if message.role == THINKING:
+            message.role = "assistant"
+    _place_media(messages, record, fields)
+    conversation = Conversation([*_system_message(messages, record, fields), *messages], read_tools(record))
+    tools = [*conversation.tools, *(tool for message in messages for tool in message.tools)]
+    for message in messages:
+        message.calls = [without_padded_arguments(call, tools) for call in message.calls]
+    read_options(conversation, record)
+    return conversation
 
 
-def document(record: Any, fields: Fields) -> Document:
-    """A record with a text is plain, whatever else it has, unless ``--text-field`` names its messages."""
-    if lists_messages(record):
-        record, listed = {}, record
-    elif not isinstance(record, dict) or (listed := _messages_of(record, fields)) is None:
-        return segments(record, fields)
+@contextmanager
+def _naming(message: Message) -> Iterator[None]:
     try:
-        conversation = read_conversation(listed, record, fields)
-        if not any(message.trained for message in conversation.messages):
-            replies = any(message.role == "assistant" for message in conversation.messages)
-            raise BrokenRecord(
-                f"nothing to train on: {'every reply has weight 0' if replies else 'there is no assistant message'}"
-            )
+        yield
     except BrokenRecord as error:
-        raise BrokenConversation(error) from None
-    return conversation
+        raise BrokenRecord(f"message {message.number}: {error}") from None
 
 
-def _messages_of(record: dict[str, Any], fields: Fields) -> Any:
-    body = field_of(record, fields.text)
-    if lists_messages(body):
-        return body
-    if fields.text in MESSAGE_FIELDS and isinstance(body, str) and body.lstrip().startswith("[{"):
-        return body
-    if body in (None, "") and fields.text == "text" and first(record, "texts", "content") is None:
-        return first(record, *MESSAGE_FIELDS)
-    return None
-
-
-def read_conversation(listed: Any, record: dict[str, Any], fields: Fields) -> Conversation:
-    listed = unpacked(listed, "the list of messages")
-    if not isinstance(listed, list) or not listed:
-        raise BrokenRecord(f"the messages must be a list of one or more, not {shown(listed)}")
-    pictures, messages = Pictures(record, fields), list[Message]()
-    for number, raw in enumerate(listed, 1):
-        try:
-            _append(messages, read_message(raw, pictures), raw)
-        except BrokenRecord as error:
-            raise BrokenRecord(f"message {number}: {error}") from None
-    if not pictures.placed:
-        next((message for message in messages if message.role == "user"), messages[0]).content[:0] = pictures.left
-    elif 0 < len(pictures.left) < pictures.listed:
-        raise BrokenRecord(f"the messages have {pictures.placed} placeholders for {pictures.listed} pictures and clips")
-    tools = read_tools(record)
-    if messages[0].tools and not tools:
-        tools, messages[0].tools = messages[0].tools, []
-        messages = messages if any(messages[0].content) else messages[1:]
-    if isinstance(system := record.get("system"), str | list) and system and messages and messages[0].role != "system":
-        messages.insert(0, read_message({"role": "system", "content": system}, Pictures({}, fields)))
-    options = record | _object(record, "chat_template_kwargs")
-    conversation = Conversation(messages, tools, tool_choice=_tool_choice(options.get("tool_choice")))
-    _read_thinking(conversation, options)
-    _read_response_format(conversation, options.get("response_format"))
-    return conversation
-
-
-def _append(messages: list[Message], message: Message, raw: dict[str, Any]) -> None:
+def _append(messages: list[Message], message: Message) -> None:
+    """Adds a message, or joins it to the reply of which it is a piece."""
     if message.role == "tool":
-        _answer(messages, message, first(raw, "tool_call_id", "call_id"))
-    elif message.role == CALLING and messages and messages[-1].role == "assistant":
-        reply = messages[-1]
-        reply.calls += message.calls
-        reply.content += message.content
-        reply.reasoning = "\n\n".join(filter(None, (reply.reasoning, message.reasoning))) or None
-        reply.trained &= message.trained
+        _insert_result(messages, message)
+        return
+    last = messages[-1] if messages else None
+    is_reply = message.role in ("assistant", CALLING, THINKING)
+    if message.role == CALLING:
+        message.name = None  # That is the name of a function, and not the speaker's.
+    if last and ((last.role == THINKING and is_reply) or (last.role == "assistant" and message.role == CALLING)):
+        last.role = message.role
+        last.name = last.name or message.name
+        last.calls += message.calls
+        last.content += message.content
+        last.reasoning = joined_thoughts([last.reasoning, message.reasoning])
+        last.trained = last.trained and message.trained
     else:
-        if message.role == CALLING:  # Its name is that of a function, and not the speaker's.
-            message.role, message.name = "assistant", None
         messages.append(message)
+    if messages[-1].role == CALLING:
+        messages[-1].role = "assistant"
 
 
-def _answer(messages: list[Message], result: Message, call_id: Any) -> None:
+def _insert_result(messages: list[Message], result: Message) -> None:
     """Puts a tool's result among its neighbours in the order of the calls. It finds its call by id, name or turn."""
-    caller = next((index for index in reversed(range(len(messages))) if messages[index].role != "tool"), None)
-    if caller is None or not (calls := messages[caller].calls):
-        raise BrokenRecord("a tool's result must follow an assistant message with tool_calls")
-    answered = [message.index for message in messages[caller + 1 :]]
-    matching = list(range(1, len(calls) + 1))
-    if call_id not in (None, "") and any(call.id not in (None, "") for call in calls):
-        if not (matching := [index for index in matching if str(calls[index - 1].id) == str(call_id)]):
-            ids = ", ".join(str(call.id) for call in calls)
-            raise BrokenRecord(f"tool_call_id {shown(call_id)} is none of the calls before it: {ids}")
+    first = next((index + 1 for index in reversed(range(len(messages))) if messages[index].role != "tool"), 0)
+    answered = [message.index for message in messages[first:]]
+    caller = messages[first - 1] if first else Message("", [])
+    if not caller.calls:
+        written = written_tools("".join(part for part in caller.content if isinstance(part, str)))
+        result.name = result.name or next(iter(written[len(answered) :]), None)
+        if result.name is None:
+            raise BrokenRecord("a tool's result must follow an assistant message with tool_calls, or name its tool")
+        result.index = len(answered) + 1
+        messages.append(result)
+        return
+    calls = dict(enumerate(caller.calls, 1))
+    if result.call_id is not None and any(call.id not in (None, "") for call in caller.calls):
+        matching = [index for index, call in calls.items() if str(call.id) == str(result.call_id)]
+        if not matching:
+            ids = ", ".join(str(call.id) for call in caller.calls)
+            raise BrokenRecord(f"tool_call_id {shown(result.call_id)} is none of the calls before it: {ids}")
     else:
-        matching = [index for index in matching if calls[index - 1].tool == result.name] or matching
-    if not (waiting := [index for index in matching if index not in answered]):
-        raise BrokenRecord(f"the call of {calls[matching[-1] - 1].tool} has a result already")
-    result.index, result.name = waiting[0], calls[waiting[0] - 1].tool
-    messages.insert(caller + 1 + sum(index < result.index for index in answered), result)
+        matching = [index for index, call in calls.items() if call.tool == result.name] or list(calls)
+    waiting = [index for index in matching if index not in answered]
+    if not waiting:
+        raise BrokenRecord(f"the call of {calls[matching[-1]].tool} has a result already")
+    result.index = waiting[0]
+    result.name = calls[result.index].tool
+    messages.insert(first + sum(index < result.index for index in answered), result)
 
 
-def _object(record: dict[str, Any], name: str) -> dict[str, Any]:
-    value = unpacked(record.get(name), name) or {}
-    if not isinstance(value, dict):
-        raise BrokenRecord(f"{name} must be an object, not {shown(value)}")
-    return {key: item for key, item in value.items() if item is not None}
+def _place_media(messages: list[Message], record: TrackedObject, fields: Fields) -> None:
+    """Gives the record's pictures and clips to the placeholders. With none, they open the first user message.
+
+    A tag in a reply is text, unless the other turns have placeholders for only some of the pictures.
+    """
+    inputs = [message for message in messages if message.role != "assistant"]
+    texts = [part for message in inputs for part in message.content if isinstance(part, str)]
+    listed = ListedMedia(record, fields, texts)
+    for message in inputs:
+        message.content = listed.with_placeholders(message.content)
+    placeholders = sum(is_placeholder(part) for message in messages for part in message.content)
+    has_own = any(isinstance(part, Media) for message in messages for part in message.content)
+    for message in messages:
+        if message.role == "assistant" and 0 < placeholders < listed.count:
+            message.content = listed.with_placeholders(message.content)
+        with _naming(message):
+            message.content = listed.filled(message.content)
+    if not has_own:
+        next((message for message in messages if message.role == "user"), messages[0]).content[:0] = listed.left
+    elif listed.placed and listed.left:
+        raise BrokenRecord(f"the messages have {listed.placed} placeholders for {listed.count} pictures and clips")
 
 
-def _read_thinking(conversation: Conversation, options: dict[str, Any]) -> None:
-    """Datasets also use ``thinking`` and ``reasoning`` as columns of their own, whose texts say nothing here."""
-    nested = options.get("reasoning")
-    effort = first(options, "thinking_effort", "reasoning_effort") or (
-        isinstance(nested, dict) and nested.get("effort")
-    )
-    if effort:
-        if (level := str(effort).lower()) not in (*EFFORTS, "none"):
-            raise BrokenRecord(f"the effort must be low, high or max, not {shown(effort)}")
-        conversation.thinking, conversation.effort = level != "none", EFFORTS.get(level, "max")
-    for switch in map(options.get, ("thinking", "enable_thinking")):
-        if isinstance(switch, dict) and switch.get("type") in ("enabled", "disabled"):
-            switch = switch["type"] == "enabled"
-        if isinstance(switch, bool):
-            conversation.thinking = switch
-
-
-def _tool_choice(choice: Any) -> str | None:
-    """K3 has no message that asks for one function by name."""
-    if isinstance(choice, str) and choice.lstrip().startswith("{"):
-        choice = unpacked(choice, "tool_choice")
-    if isinstance(choice, dict):
-        choice = "required" if choice.get("type", "function") == "function" else choice["type"]
-    if choice not in (None, "", "auto", "required", "none"):
-        raise BrokenRecord(f"tool_choice must be auto, required, none or a function, not {shown(choice)}")
-    return choice if choice in ("required", "none") else None
-
-
-def _read_response_format(conversation: Conversation, given: Any) -> None:
-    if isinstance(given, str) and given.lstrip().startswith("{"):
-        given = unpacked(given, "response_format")
-    kind = given.get("type", given) if isinstance(given, dict) and given else given or "text"
-    if kind not in ("text", "json_object", "json_schema"):
-        raise BrokenRecord(f"response_format must be of type text, json_object or json_schema, not {shown(kind)}")
-    conversation.response_format = None if kind == "text" else kind
-    if kind == "json_schema":
-        outer = given if isinstance(given, dict) else {}
-        inner = _object(outer, "json_schema")
-        conversation.schema = _object(inner, "schema") or inner or _object(outer, "schema")
-        if not conversation.schema:
-            raise BrokenRecord("response_format of type json_schema needs json_schema.schema")
+def _system_message(messages: list[Message], record: TrackedObject, fields: Fields) -> list[Message]:
+    """The record's own system message. It stays unread if the messages begin with another."""
+    name = record.first_filled(*SYSTEM_FIELDS)
+    if name is None:
+        return []
+    content = record.peek(name)
+    if isinstance(content, dict):
+        content = content.get("parts")
+    if not isinstance(content, str | list):
+        return []
+    if messages[0].role == "system" and any(messages[0].content):
+        if messages[0].content == [content]:
+            record.get(name)
+        return []
+    return read_messages([{"role": "system", "content": content}], record, name, fields)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import io
+import itertools
 import math
 import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from k3train.data.dataset import PATCH, PATCH_SHAPE, Item
-from k3train.data.prepare.records import BrokenRecord, Frame, Media
+from k3train.data.prepare.records import MAX_PIXELS, BrokenRecord, Frame, Media, VideoFile
 
-MAX_PIXELS = 1 << 27
 CLIP_FRAME_PATCHES = 16384
 _FRAMES_PER_ITEM = 4
 _LONGEST_SIDE = 512 * PATCH
@@ -23,18 +25,40 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def preprocess(media: Media, max_patches: int) -> tuple[tuple[int, int], list[Item]]:
-    """The original width and height, and one item for a picture or for each four frames of a clip."""
+@dataclass(frozen=True)
+class FrameGroup:
+    """A picture, or up to four frames of a clip."""
+
+    item: Item
+    size: tuple[int, int]  # The width and height before any shrinking.
+    timestamp: str = ""  # Of the first frame, in a video file.
+
+
+def preprocess(media: Media, max_patches: int) -> Iterator[FrameGroup]:
+    """One group for a picture, or for each four frames of a clip. It holds one group at a time."""
     budget = min(max_patches, CLIP_FRAME_PATCHES) if media.is_clip else max_patches
-    sizes, frames = [], []
-    for frame in media.frames:
+    frames = _video_frames(media.video) if media.video else _listed_frames(media.frames)
+    fitted = ((_fit(image, budget), image.size, timestamp) for image, timestamp in frames)
+    while group := list(itertools.islice(fitted, _FRAMES_PER_ITEM)):
+        _, size, timestamp = group[0]
+        yield FrameGroup(_patches(np.stack([pixels for pixels, _, _ in group])), size, timestamp)
+
+
+def _video_frames(video: VideoFile) -> Iterator[tuple[Image.Image, str]]:
+    from k3train.data.prepare.videos import sampled_frames, timestamp  # FFmpeg is slow to load.
+
+    return ((frame.image, timestamp(frame.seconds)) for frame in sampled_frames(video))
+
+
+def _listed_frames(frames: list[Frame]) -> Iterator[tuple[Image.Image, str]]:
+    """Frames that come as pictures have no times."""
+    size = None
+    for frame in frames:
         image = _decode(frame)
-        sizes.append(image.size)
-        if image.size != sizes[0]:
+        size = size or image.size
+        if image.size != size:
             raise BrokenRecord(f"{frame.name} is {image.width}x{image.height}, unlike the first frame of its clip")
-        frames.append(_fit(image, budget))
-    groups = [frames[start : start + _FRAMES_PER_ITEM] for start in range(0, len(frames), _FRAMES_PER_ITEM)]
-    return sizes[0], [_patches(np.stack(group)) for group in groups]
+        yield image, ""
 
 
 def _decode(frame: Frame) -> Image.Image:

@@ -8,23 +8,19 @@ import itertools
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from k3train.data.prepare.streams import READ_ERRORS, decompressed
-from k3train.errors import InputError
+from k3train.data.prepare.formats import KINDS, check_name, kind_by_content, kind_by_name
+from k3train.errors import InputError, some
 from k3train.storage import LocalLocation, Location, locate
 
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
-_KINDS = {
-    **dict.fromkeys(("jsonl", "ndjson", "json", "jsonlines"), "jsonl"),
-    **dict.fromkeys(("txt", "text", "md", "rst"), "text"),
-    **dict.fromkeys(("parquet", "pq"), "parquet"),
-    **dict.fromkeys(("tar", "tgz"), "tar"),
-    **dict.fromkeys(("bin", "idx"), "megatron"),
-}
 # What lies beside a corpus without being part of it.
-_NOT_CORPUS = re.compile(r"(^|/)(\.|__macosx/|(readme|licen[cs]e|dataset_infos?|\w+sums)(\.\w+)?$)", re.IGNORECASE)
+_NOT_CORPUS = re.compile(
+    r"(^|/)(\.|__macosx/|(readme|licen[cs]e|dataset_infos?|(md5|sha\d*|b[23]|check)sums?)(\.\w+)?$)", re.IGNORECASE
+)
+# The files by which Hugging Face's save_to_disk describes a dataset, and a set of splits.
+_SAVED_STATE = "state.json"
+_SAVED_SPLITS = "dataset_dict.json"
 
 
 @dataclass(frozen=True)
@@ -32,6 +28,7 @@ class Input:
     location: Location
     kind: str
     size: int
+    is_named: bool = True  # Or else it was found in a folder.
 
     def identity(self) -> list[object]:
         """Changes when the file does."""
@@ -39,42 +36,71 @@ class Input:
         return [str(self.location), self.size, changed]
 
 
-def _kind(name: str) -> str | None:
-    return _KINDS.get(_COMPRESSED.sub("", name.lower()).rpartition(".")[2])
-
-
-def _kind_by_content(file: Location) -> str:
-    if re.search(r"\.[ct]sv$", _COMPRESSED.sub("", file.name.lower())):
-        raise InputError(
-            f"{file} is a table. Convert it to JSON Lines or Parquet, or rename it to .txt to take it as text."
-        )
-    with file.open() as stream, suppress(*READ_ERRORS):  # The reader will name the fault.
-        head = decompressed(stream).read(512)
-        if head.startswith(b"PAR1"):
-            return "parquet"
-        if head[257:262] == b"ustar":
-            return "tar"
-        if re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', head):
-            return "jsonl"
-    return "text"
-
-
 def find_inputs(arguments: Sequence[str], out: Location) -> tuple[list[Input], list[str]]:
     """The files in the order given, each once, and those that were passed over inside folders."""
     found: dict[str, Input] = {}
     passed_over: list[str] = []
     for argument in arguments:
+        earlier = len(passed_over)
         places = _matches(argument)
         if places != [locate(argument)]:  # A pattern also matches what lies beside a corpus.
-            passed_over += [str(place) for place in places if _NOT_CORPUS.search(place.name)]
-            places = [place for place in places if not _NOT_CORPUS.search(place.name) and place != out]
+            places = _corpus_among([place for place in places if place != out], passed_over)
         files = [file for place in places for file in _files(place, out, passed_over)]
         if not files:
-            kinds = ", ".join(f".{suffix}" for suffix in _KINDS)
+            for name in passed_over[earlier:]:
+                check_name(locate(name))
+            kinds = ", ".join(f".{suffix}" for suffix in KINDS)
             raise InputError(f"{argument}: no such file, and no corpus file ({kinds}) in such a folder or pattern")
         for file in files:
             found.setdefault(str(file.location), file)
     return list(found.values()), passed_over
+
+
+def named_input(file: Location, unknown: str) -> Input:
+    """A file that the user has named. It is of the kind `unknown` if neither its ending nor its content tells."""
+    check_name(file)
+    return _input(file, kind_by_name(file.name) or kind_by_content(file) or unknown, file.size())
+
+
+def saved_dataset(folder: Location) -> list[Input] | None:
+    """The files of a dataset that Hugging Face's ``save_to_disk`` wrote, without the caches that lie among them."""
+    if (folder / _SAVED_SPLITS).is_file():
+        splits = [str(split) for split in (folder / _SAVED_SPLITS).read_json().get("splits", ())]
+        if len(splits) != 1:
+            example = folder / next(iter(splits), "train")
+            raise InputError(f"{folder} has the splits {some(splits)}. Name those to read, as in {example}")
+        return saved_dataset(folder / splits[0])
+    if not ((folder / _SAVED_STATE).is_file() and (folder / "dataset_info.json").is_file()):
+        return None
+    try:
+        files = [folder / entry["filename"] for entry in (folder / _SAVED_STATE).read_json()["_data_files"]]
+    except (KeyError, TypeError):
+        raise InputError(f"{folder / _SAVED_STATE} does not list its files under _data_files") from None
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise InputError(f"{folder} lacks {some(missing)}, which its {_SAVED_STATE} lists")
+    return [Input(file, "arrow", file.size()) for file in files]
+
+
+def _corpus_among(places: list[Location], passed_over: list[str]) -> list[Location]:
+    """The matches of a pattern without what is no corpus. A saved dataset stands for all the files in it."""
+    saved = _saved_folders(places)
+    kept = []
+    for place in places:
+        if _NOT_CORPUS.search(place.name):
+            passed_over.append(str(place))
+        else:
+            kept.append(next((folder for folder in saved if _is_inside(place, folder)), place))
+    return list(dict.fromkeys(kept))
+
+
+def _saved_folders(files: Sequence[Location]) -> list[Location]:
+    """The folders of saved datasets that these files describe, the outer ones first."""
+    folders = {file.parent for file in files if file.name in (_SAVED_STATE, _SAVED_SPLITS)}
+    return sorted((folder for folder in folders if saved_dataset(folder) is not None), key=str)
+
+
+def _is_inside(file: Location, folder: Location) -> bool:
+    return str(file).startswith(f"{folder}/")
 
 
 def _matches(argument: str) -> list[Location]:
@@ -90,20 +116,24 @@ def _matches(argument: str) -> list[Location]:
 
 def _files(place: Location, out: Location, passed_over: list[str]) -> list[Input]:
     if place.is_file():
-        return [_input(place, _kind(place.name) or _kind_by_content(place), place.size())]
+        return [named_input(place, "text")]
     if isinstance(place, LocalLocation) and os.path.lexists(place) and not os.path.isdir(place):
         raise InputError(f"{place} is a pipe or a broken link, not a file that can be read again to resume")
     if _sibling(place, "idx"):
         return [_input(place, "megatron", 0)]
+    sizes = {name: size for name, size in sorted(place.walk()) if not _is_inside(place / name, out)}
+    saved = _saved_folders([place / name for name in sizes])
+    listed = {file.location: file for folder in saved for file in saved_dataset(folder) or ()}
     files = []
-    for name, size in sorted(place.walk()):
-        file, kind = place / name, _kind(name)
-        if str(file).startswith(f"{out}/"):
-            continue
-        if kind is None or _NOT_CORPUS.search(name):
+    for name, size in sizes.items():
+        file = place / name
+        kind = kind_by_name(name)
+        if file in listed:
+            files.append(listed[file])
+        elif kind is None or _NOT_CORPUS.search(name) or any(_is_inside(file, folder) for folder in saved):
             passed_over.append(str(file))
         else:
-            files.append(_input(file, kind, size))
+            files.append(replace(_input(file, kind, size), is_named=False))
     return files
 
 

@@ -1,192 +1,234 @@
-"""What one message of a conversation means, in OpenAI's form and in ShareGPT's."""
+"""Brings a list of messages, in any of the dialects of `dialects`, into one form."""
 
 from __future__ import annotations
 
-import json
 import re
 from typing import Any
 
-from k3train.data.chat.template import Call, Message
-from k3train.data.prepare.records import PLACEHOLDER, BrokenRecord, Fields, Media, media_of, parse_json
+from k3train.data.chat.template import Message
+from k3train.data.prepare import dialects
+from k3train.data.prepare.dialects import CALLING, THINKING, PartKind
+from k3train.data.prepare.masks import mask_of, read_masks_that_are_off
+from k3train.data.prepare.media import media_of
+from k3train.data.prepare.parts import body_of, kind_of, media_in, text_in, thought_in, thought_of
+from k3train.data.prepare.records import BrokenRecord, Fields, Untrained, as_list, shown, unpacked
+from k3train.data.prepare.thinking import joined_thoughts, split_thinking
+from k3train.data.prepare.tools import as_json, read_call, read_calls, read_tools
+from k3train.data.prepare.tracking import TrackedObject, as_text, folded
 from k3train.errors import did_you_mean
 
-# A message of this role holds nothing but calls.
-CALLING = "function_call"
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
-    **dict.fromkeys((CALLING, "tool_call"), CALLING),
-}
-_TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal")
-_MEDIA_PARTS = (None, "image", "image_url", "input_image", "video")
-_THINKING_PARTS = ("thinking", "reasoning")
-_THOUGHT = re.compile(r"\s*<think>(?:(.*?)</think>\n*)?", re.DOTALL)
+_OF_THE_MODEL = ("assistant", CALLING, THINKING)
+_KEYS_OF_MESSAGES = "|".join((*dialects.ROLE_FIELDS, *dialects.CONTENT_FIELDS))
+_MESSAGES_AS_TEXT = re.compile(rf"""\s*\[\s*\{{\s*["']({_KEYS_OF_MESSAGES})["']""")
 
 
-def shown(value: Any) -> str:
-    return json.dumps(value, default=str, ensure_ascii=False)[:50]
+def lists_messages(value: Any) -> bool:
+    """Whether a value is a list that begins with a message."""
+    item = value[0] if isinstance(value, list) and value else None
+    return isinstance(item, dict) and any(folded(str(key)) in dialects.ROLE_FIELDS for key in item)
 
 
-def first(source: dict[str, Any], *names: str) -> Any:
-    """Tables write null where a record has no value."""
-    return next((source[name] for name in names if source.get(name) is not None), None)
+def messages_in(value: Any) -> list[Any] | None:
+    """The messages in a field that may also hold other things: a list, its JSON text, or a single message."""
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
+        try:
+            value = unpacked(value, "")
+        except BrokenRecord:
+            return None
+    listed = _rows(value)
+    return listed if lists_messages(listed) else None
 
 
-def unpacked(value: Any, what: str) -> Any:
-    """Tables often hold JSON as text."""
-    try:
-        return (parse_json(value, exact=True) if value.strip() else None) if isinstance(value, str | bytes) else value
-    except BrokenRecord as error:
-        raise BrokenRecord(f"{what} is text, but {error}") from None
+def _rows(value: Any) -> Any:
+    """A list of objects, also from one object, or from the object of lists in which Arrow may keep them."""
+    if not isinstance(value, dict):
+        return value
+    columns = list(value.values())
+    if columns and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
+    return [value]
 
 
-def as_json(value: Any, what: str) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except (TypeError, RecursionError) as error:
-        raise BrokenRecord(f"{what} cannot be written as JSON: {error}") from None
+def read_messages(listed: Any, record: TrackedObject, name: str, fields: Fields) -> list[Message]:
+    """The messages in the record's field `name`. Their roles may still be `CALLING` and `THINKING`."""
+    listed = _rows(unpacked(listed, "the list of messages"))
+    if not isinstance(listed, list) or not listed:
+        raise BrokenRecord(f"the messages must be a list of one or more, not {shown(listed)}")
+    messages = []
+    for number, given in enumerate(listed, 1):
+        try:
+            if isinstance(given, str) and given.startswith("{"):
+                given = unpacked(given, "it")
+            if not isinstance(given, dict):
+                raise BrokenRecord(f"it must be an object with a role and content, not {shown(given)}")
+            messages += _MessageReader(record.child(given, name), number, fields).read()
+        except BrokenRecord as error:
+            raise BrokenRecord(f"message {number}: {error}") from None
+    return messages
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+class _MessageReader:
+    """Reads one message. Results that it holds as parts become messages of their own, before it."""
 
+    def __init__(self, source: TrackedObject, number: int, fields: Fields) -> None:
+        self._source = source
+        self._fields = fields
+        self._message = Message("", [], number=number)
+        self._results: list[Message] = []
+        self._thoughts: list[str] = []
 
-class Pictures:
-    """Those that a record lists beside its messages. Each placeholder takes the next."""
+    def read(self) -> list[Message]:
+        source = self._source
+        message = self._message
+        role = source.get(*dialects.ROLE_FIELDS)
+        if role is None and (kind := kind_of(source)) in dialects.ROLES_OF_PARTS:
+            message.role = dialects.ROLES_OF_PARTS[kind]
+            self._read_part(source, kind)
+            has_content = True
+        else:
+            message.role = self._role(role)
+            has_content = self._read_fields()
+        if message.role in _OF_THE_MODEL:
+            message.trained = mask_of(source) is not False
+            self._separate_thinking()
+        else:
+            read_masks_that_are_off(source)
+            if message.calls or any(self._thoughts):
+                held = "tool_calls" if message.calls else "thinking"
+                raise BrokenRecord(f"only the assistant has {held}, and this is a {message.role} turn")
+        if not (has_content or message.content or message.calls or message.tools or message.reasoning):
+            raise BrokenRecord(f"it has no content{' and no tool_calls' if message.role == 'assistant' else ''}")
+        is_only_results = self._results and not (any(message.content) or message.calls or message.reasoning)
+        if is_only_results:
+            return self._results
+        return [message, *self._results] if message.calls else [*self._results, message]
 
-    def __init__(self, record: dict[str, Any], fields: Fields) -> None:
-        self.fields, self.placed = fields, 0
-        record = record if fields.images else {}
-        clips = [*([record["video"]] if record.get("video") else []), *_listed(record.get("videos"))]
-        self._images = [media_of(value, fields) for name in ("image", "images") for value in _listed(record.get(name))]
-        self._clips = [media_of(value, fields) for value in clips]
-        self.listed = len(self.left)
+    def _role(self, given: Any) -> str:
+        if isinstance(given, dict):
+            given = given.get("role")
+        role = dialects.ROLES.get(str(given).strip().lower())
+        if role is None:
+            found = "it has no role" if given is None else f"the role {shown(given)} is unknown"
+            near = "" if given is None else did_you_mean(str(given), dialects.ROLES)
+            raise BrokenRecord(f"{found}.{near} The roles are system, user, assistant and tool")
+        if role == "assistant" and self._source.get("channel") == dialects.THINKING_CHANNEL:
+            return THINKING
+        return role
 
-    @property
-    def left(self) -> list[Media]:
-        return self._images + self._clips
+    def _read_fields(self) -> bool:
+        """Reads a message that has a role, and tells whether it has any content, even an empty one."""
+        source = self._source
+        message = self._message
+        if source.peek("type") == "message":
+            source.get("type")
+        if name := source.filled(*dialects.NAME_FIELDS):
+            message.name = str(name)
+        if name := source.first_filled(*dialects.CALL_FIELDS):
+            message.calls = read_calls(source.get(name), source, name)
+        if message.role == "system":
+            message.tools = read_tools(source)
+        if message.role == "tool":
+            message.call_id = source.filled(*dialects.CALL_ID_FIELDS)
+        if message.role in _OF_THE_MODEL:
+            for name in filter(source.first_filled, dialects.THINKING_FIELDS):
+                self._thoughts.append(thought_in(source.get(name), source, name))
+        pictures = as_list(source.get("images"))
+        if self._fields.images:
+            message.content += [media_of(picture, self._fields) for picture in pictures]
+        name = source.first_filled(*dialects.CONTENT_FIELDS) or "content"
+        content = as_text(source.get(name, *dialects.CONTENT_FIELDS))
+        if message.role == CALLING and not message.calls:
+            self._read_calling(content, name)
+        elif message.role == "tool":
+            self._read_result(content, source, name)
+        else:
+            self._read_content(content, source, name)
+        return content is not None and (message.role != CALLING or bool(message.calls))
 
-    def take(self, source: Any, *, clip: bool) -> list[Media]:
-        if not self.fields.images:
-            return []
-        self.placed += 1
-        if source is not None:
-            return [media_of(source, self.fields)]
-        if not self.left:
-            raise BrokenRecord(f"there is no picture for a placeholder: the record lists {self.listed}")
-        return [((self._clips or self._images) if clip else (self._images or self._clips)).pop(0)]
+    def _read_calling(self, content: Any, name: str) -> None:
+        """Reads a message whose content is its calls, perhaps after some thinking."""
+        if content is None and self._source.first_filled(*dialects.ARGUMENT_FIELDS):
+            self._message.calls = [read_call(self._source)]
+            return
+        if isinstance(content, str) and not content.lstrip().startswith(("{", "[")):
+            thought, content = split_thinking(content)
+            self._thoughts.append(thought)
+        self._message.calls = read_calls(content, self._source, name)
 
-    def among(self, text: str) -> list[str | Media]:
-        pieces: list[str | Media] = []
-        for index, piece in enumerate(PLACEHOLDER.split(text) if self.listed else [text]):
-            pieces += self.take(None, clip=piece == "<video>") if index % 2 else [piece]
-        return pieces
+    def _read_result(self, content: Any, parent: TrackedObject, name: str) -> None:
+        """Reads a tool's output. What is neither text nor parts is data, and becomes JSON."""
+        if isinstance(content, str | None) or name == "parts" or _are_parts(content):
+            self._read_content(content, parent, name)
+        else:
+            self._message.content.append(as_json(content, "the result"))
 
+    def _read_content(self, content: Any, parent: TrackedObject, name: str) -> None:
+        if content is None:
+            return
+        for given in content if isinstance(content, list) else [content]:
+            if isinstance(given, str):
+                self._message.content.append(given)
+            elif isinstance(given, dict):
+                part = parent.child(given, name)
+                self._read_part(part, kind_of(part))
+            else:
+                raise BrokenRecord(f"content must be text, or a list of parts, not {shown(given)}")
 
-def read_message(raw: Any, pictures: Pictures) -> Message:
-    if not isinstance(raw, dict):
-        raise BrokenRecord(f"it must be an object with a role and content, not {shown(raw)}")
-    given = first(raw, "role", "from")
-    role = _ROLES.get(str(given).strip().lower())
-    if role is None:
-        found = "it has no role" if given is None else f"the role {shown(given)} is unknown"
-        near = "" if given is None else did_you_mean(str(given), _ROLES)
-        raise BrokenRecord(f"{found}.{near} The roles are system, user, assistant and tool")
-    content, name = first(raw, "content", "value", "refusal", "text"), first(raw, "tool", "name", "tool_name")
-    message = Message(role, [], None if name in (None, "") else str(name))
-    calls = unpacked(first(raw, "tool_calls", "function_call"), "tool_calls") or []
-    if role == CALLING and not calls:
-        calls, content = unpacked(content, "the call") or [], None
-    if role == "tool" and content is not None and not isinstance(content, str) and not _are_parts(content):
-        content = as_json(content, "the result")
-    for source in _listed(raw.get("images")):
-        message.content += pictures.take(source, clip=False)
-    parts = [] if content is None else content if isinstance(content, list) else [content]
-    thoughts = [part for part in parts if isinstance(part, dict) and part.get("type") in _THINKING_PARTS]
-    message.content += [piece for part in parts if part not in thoughts for piece in _part(part, pictures)]
-    if role in ("assistant", CALLING):
-        message.calls = [_call(call) for call in _listed(calls)]
-        message.trained = _is_trained(raw)
-        _take_reasoning(message, [raw, *({"thinking": first(part, "thinking", "text")} for part in thoughts)])
-    elif calls or thoughts:
-        raise BrokenRecord(f"only the assistant has {'tool_calls' if calls else 'thinking'}, and this is a {role} turn")
-    if role == "system":
-        message.tools = read_tools(raw)
-    if content is None and not (message.content or message.calls or message.tools or message.reasoning):
-        raise BrokenRecord(f"it has no content{' and no tool_calls' if role == 'assistant' else ''}")
-    return message
+    def _read_part(self, part: TrackedObject, kind: PartKind | None) -> None:
+        message = self._message
+        match kind:
+            case PartKind.TEXT:
+                text = text_in(part)
+                is_masked = message.role == "assistant" and mask_of(part) is False
+                message.content.append(Untrained(text) if is_masked else text)
+            case PartKind.PICTURE | PartKind.CLIP:
+                message.content += media_in(part, kind, self._fields)
+            case PartKind.THINKING:
+                self._thoughts.append(thought_of(part))
+            case PartKind.CALL if name := part.first_filled("value", "text", "content"):
+                message.calls += read_calls(part.get(name), part, name)
+            case PartKind.CALL:
+                message.calls.append(read_call(body_of(part, kind)))
+            case PartKind.RESULT:
+                self._results.append(self._result_in(body_of(part, kind)))
+            case PartKind.ENCRYPTED:
+                pass
+            case None:
+                raise BrokenRecord(
+                    f"a part must be text, a picture, thinking, a call or a result, not {shown(part.values)}"
+                )
+
+    def _result_in(self, part: TrackedObject) -> Message:
+        reader = _MessageReader(part, self._message.number, self._fields)
+        result = reader._message
+        result.role = "tool"
+        result.call_id = part.filled(*dialects.CALL_ID_FIELDS) or self._message.call_id
+        name = part.filled(*dialects.NAME_FIELDS) or (self._message.name if self._message.role == "tool" else None)
+        result.name = None if name is None else str(name)
+        field = part.first_filled(*dialects.RESULT_FIELDS) or "content"
+        reader._read_result(part.get(field), part, field)
+        return result
+
+    def _separate_thinking(self) -> None:
+        message = self._message
+        if message.role == THINKING:
+            self._thoughts += [part for part in message.content if isinstance(part, str)]
+            message.content = []
+        if message.content and isinstance(message.content[0], str):
+            thought, message.content[0] = split_thinking(message.content[0])
+            self._thoughts.append(thought)
+        message.reasoning = joined_thoughts(self._thoughts)
 
 
 def _are_parts(content: Any) -> bool:
-    kinds = _TEXT_PARTS[1:] + _MEDIA_PARTS[1:]
-    listed = isinstance(content, list) and bool(content)
-    return listed and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
+    """Whether a tool's output is a list of parts, and not data that happens to be a list."""
+    if not isinstance(content, list) or not content or not all(isinstance(part, dict) for part in content):
+        return False
+    return all(map(_is_output_part, content))
 
 
-def _part(part: Any, pictures: Pictures) -> list[str | Media]:
-    if isinstance(part, str):
-        return pictures.among(part)
-    if not isinstance(part, dict):
-        raise BrokenRecord(f"content must be text, or a list of parts, not {shown(part)}")
-    kind, text = part.get("type"), first(part, "text", "refusal", "content", "value")
-    source = first(part, "image", "image_url", "video", "frames", "path", "url")
-    if kind in _TEXT_PARTS and isinstance(text, str):
-        return pictures.among(text)
-    if kind in _MEDIA_PARTS and (kind or source is not None):
-        return [*pictures.take(source, clip=kind == "video")]
-    raise BrokenRecord(f"a part must be text, a picture or thinking, not {shown(part)}")
-
-
-def _take_reasoning(message: Message, sources: list[dict[str, Any]]) -> None:
-    texts = [source.get(name) for source in sources for name in ("reasoning_content", "reasoning", "thinking")]
-    if wrong := [text for text in texts if text and not isinstance(text, str)]:
-        raise BrokenRecord(f"reasoning must be text, not {shown(wrong[0])}")
-    # Some servers send one text under two names.
-    message.reasoning = "".join(dict.fromkeys(text for text in texts if text and text.strip())) or None
-    opening = message.content[0] if message.content else None
-    if isinstance(opening, str) and not message.reasoning and (match := _THOUGHT.match(opening)):
-        if match[1] is None:
-            raise BrokenRecord("<think> is never closed by </think>")
-        message.reasoning, message.content[0] = match[1].strip() or None, opening[match.end() :]
-
-
-def _is_trained(raw: dict[str, Any]) -> bool:
-    weight = first(raw, "weight", "train", "loss")
-    if weight not in (None, 0, 1, "0", "1"):
-        raise BrokenRecord(f"weight must be 0 or 1, not {shown(weight)}")
-    return weight not in (0, "0")
-
-
-def _call(raw: Any) -> Call:
-    raw = unpacked(raw, "a tool call")
-    function = raw.get("function") or raw if isinstance(raw, dict) else None
-    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name:
-        raise BrokenRecord(f"a tool call needs the name of a function: {shown(raw)}")
-    given, call_id = first(function, "arguments", "parameters", "args", "input"), first(raw, "id", "call_id")
-    try:
-        arguments = unpacked(given, "")
-        if isinstance(arguments, str):  # It was encoded twice.
-            arguments = unpacked(arguments, "")
-    except BrokenRecord:
-        return Call(name, str(given), call_id)
-    if not isinstance(arguments, dict | None):
-        raise BrokenRecord(f"the arguments of {name} must be a JSON object, not {shown(arguments)}")
-    as_json(arguments, f"the arguments of {name}")
-    return Call(name, arguments or {}, call_id)
-
-
-def read_tools(source: dict[str, Any]) -> list[Any]:
-    """In the form in which a server gets them. ShareGPT and the older API list the bare functions."""
-    listed, tools = unpacked(first(source, "tools", "functions"), "tools") or [], []
-    for entry in _listed(listed):
-        tool = unpacked(entry, "a tool")
-        function = tool.get("function") or tool if isinstance(tool, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise BrokenRecord(f"a tool needs the name of a function: {shown(tool)}")
-        if function is tool:
-            tool = {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
-        tools.append(tool)
-    as_json(tools, "tools")
-    return tools
+def _is_output_part(part: dict[str, Any]) -> bool:
+    if "type" not in part:
+        return list(part) == ["text"]
+    kind = dialects.PART_TYPES.get(str(part["type"]))
+    return kind in (PartKind.TEXT, PartKind.PICTURE, PartKind.CLIP, PartKind.RESULT)

@@ -1,62 +1,66 @@
-"""Writes one part of a dataset. Its manifest goes last, and says where in the inputs the next part begins."""
+"""Reads one typed part of a message's content, or of a plain document."""
 
 from __future__ import annotations
 
-from collections import Counter
-from contextlib import ExitStack
-from dataclasses import asdict
 from typing import Any
 
-import numpy as np
+from k3train.data.prepare.dialects import (
+    PART_BODIES,
+    PART_TYPES,
+    SOURCE_FIELDS,
+    TEXT_FIELDS,
+    THOUGHT_TEXT_FIELDS,
+    PartKind,
+)
+from k3train.data.prepare.media import media_of
+from k3train.data.prepare.records import BrokenRecord, Fields, Media, shown
+from k3train.data.prepare.tracking import TrackedObject, as_text
 
-from k3train.data.arrays import ArrayWriter, write_group
-from k3train.data.dataset import digest
-from k3train.data.manifest import MANIFEST, MEDIA_FIELDS, Part
-from k3train.data.prepare.encode import Encoded
-from k3train.storage import Location
+
+def kind_of(part: TrackedObject) -> PartKind | None:
+    """What a part holds, by its type or else by its fields."""
+    if (given := part.get("type")) is not None:
+        return PART_TYPES.get(str(given).lower())
+    if part.peek("thought") is True:  # Gemini's mark on a text.
+        return PartKind.THINKING if part.get("thought") else None
+    return next((kind for name, kind in PART_BODIES.items() if part.peek(name) is not None), None)
 
 
-class PartWriter:
-    def __init__(self, folder: Location, token_dtype: str, cleanup: ExitStack, *, chat: bool) -> None:
-        self._folder = folder
-        dtypes = {"tokens": token_dtype, "offsets": "int64", "media": "int64", "pixels": "uint8"}
-        dtypes |= {"trained": "uint8"} if chat else {}
-        self._arrays = {name: ArrayWriter(folder, name, dtype, cleanup) for name, dtype in dtypes.items()}
-        self._arrays["offsets"].append(np.zeros(1, np.int64))
-        self._max_token_id = self._skipped = 0
-        self._chat: Counter[str] = Counter()
+def body_of(part: TrackedObject, kind: PartKind) -> TrackedObject:
+    """The object inside a part that has the details, or the part itself."""
+    bodies = (part.inner(name) for name, of_kind in PART_BODIES.items() if of_kind is kind)
+    return next(filter(None, bodies), part)
 
-    @property
-    def volume(self) -> int:
-        return self._arrays["tokens"].length + self._arrays["pixels"].length
 
-    def append(self, encoded: Encoded) -> None:
-        tokens, offsets, media, pixels, *trained = self._arrays.values()
-        for position, item in encoded.items:
-            media.append(np.array([tokens.length + position, *item.grid, pixels.length]))
-            pixels.append(item.patches)
-        offsets.append(np.array(encoded.ends, np.int64) + tokens.length)
-        tokens.append(encoded.tokens)
-        for array in trained:
-            array.append(encoded.trained)
-        self._chat += encoded.chat
-        self._max_token_id = max(self._max_token_id, int(encoded.tokens.max(initial=0)))
-        self._skipped += len(encoded.broken)
+def text_in(part: TrackedObject) -> str:
+    text = as_text(part.get(*TEXT_FIELDS))
+    if not isinstance(text, str):
+        raise BrokenRecord(f"a part must be text, a picture, thinking, a call or a result, not {shown(part.values)}")
+    return text
 
-    def close(self, resume: dict[str, Any]) -> dict[str, Any]:
-        layouts = {name: array.close() for name, array in self._arrays.items()}
-        checksums = {name: value for array in self._arrays.values() for name, value in array.checksums.items()}
-        write_group(self._folder)
-        summary = {
-            "part": asdict(Part(self._folder.name, layouts, digest(checksums))),
-            "documents": layouts["offsets"].length - 1,
-            "tokens": layouts["tokens"].length,
-            "media": layouts["media"].length // MEDIA_FIELDS,
-            "skipped": self._skipped,
-            "max_token_id": self._max_token_id,
-            "chat": dict(self._chat),
-            "volume": self.volume,
-            "resume": resume,
-        }
-        (self._folder / MANIFEST).write_json(summary | {"checksums": checksums})
-        return summary
+
+def thought_in(value: Any, parent: TrackedObject, name: str) -> str:
+    """The text of some thinking, which may be a text, a part or a list of parts. It was found in `parent`'s `name`."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, list):
+        return "\n\n".join(filter(None, (thought_in(item, parent, name) for item in value)))
+    if not isinstance(value, dict):
+        raise BrokenRecord(f"reasoning must be text, not {shown(value)}")
+    return thought_of(parent.child(value, name))
+
+
+def thought_of(part: TrackedObject) -> str:
+    """The text of a part that holds thinking."""
+    part.get("type")
+    name = part.first_filled(*THOUGHT_TEXT_FIELDS, "reasoning_content")
+    return "" if name is None else thought_in(part.get(name), part, name)
+
+
+def media_in(part: TrackedObject, kind: PartKind, fields: Fields) -> list[Media]:
+    """The picture or clip of a part; a placeholder if it names none; nothing if pictures are not wanted."""
+    source = part.get(*SOURCE_FIELDS)
+    is_clip = kind is PartKind.CLIP
+    if not fields.images:
+        return []
+    return [Media([], is_clip) if source is None else media_of(source, fields, is_clip=is_clip)]

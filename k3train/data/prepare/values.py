@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from k3train.data.prepare.conversations import lists_messages
+from k3train.data.prepare.messages import lists_messages
 from k3train.data.prepare.records import MAX_RECORD_BYTES
 
 HEAD = 1 << 16

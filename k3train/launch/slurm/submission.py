@@ -122,7 +122,9 @@ class Submission:
             raise InputError(f"slurm.options cannot have {name}: {_UNFOLLOWED[name]}")
         self.warnings = check_environment(config.slurm) + _credential_warnings(config)
         check_observers(self.config)
-        check_run(self.config, intent)
+        notes = check_run(self.config, intent)
+        self.previews = notes.previews
+        self.warnings += notes.warnings
         self.warnings += split_groups(self.config.parallel, config.slurm.nodes, self.ranks_per_node)
         self.warnings += [warning["reason"] for warning in data_warnings(self.config, origin_if_there(self.config))]
         self._code = CodeCopy.of_this_package(self._run)

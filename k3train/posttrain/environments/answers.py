@@ -27,7 +27,7 @@ class Checked(Environment):
         return len(self._rows)
 
     def start(self, index: int) -> Problem:
-        row = Row(*self._rows[index])
+        row = Row(*self._rows[range(len(self))[index]])
         self.state = {"answers": row.answers, "right": False}
         # Many files number their problems from 0, so a name alone would not tell them apart.
         name = None if row.name is None else f"{row.name}-{id_of(row.prompt)}"
@@ -41,6 +41,8 @@ class Checked(Environment):
 
 
 class Answers(Checked):
+    """The problems of a file. `unread_fields` are those of its records that had no effect."""
+
     def __init__(
         self,
         path: str,
@@ -50,11 +52,20 @@ class Answers(Checked):
         answer_field: str | None = None,
         system: str | None = None,
         suffix: str = "",
+        ignore_fields: tuple[str, ...] = (),
         _store: int | None = None,
     ) -> None:
-        def rows() -> Iterator[tuple[Any, ...]]:
-            from k3train.posttrain.environments.records import Reading  # Slow to import, and one worker needs it.
+        def rows() -> Iterator[Any]:
+            """The problems, and then the unread fields."""
+            # It is slow to import, and only one worker needs it.
+            from k3train.posttrain.environments.records import ProblemFile
 
-            return Reading(check, chat, prompt_field, answer_field, system, suffix).rows(path)
+            file = ProblemFile(path, check, chat, prompt_field, answer_field, system, suffix, tuple(ignore_fields))
+            yield from file.rows()
+            yield sorted(file.unread)
 
         super().__init__(Store(rows, _store), CHECKS[check])
+        self.unread_fields: list[str] = self._rows[-1]
+
+    def __len__(self) -> int:
+        return len(self._rows) - 1

@@ -6,6 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
+TOOL_ERROR = "Error: "  # Begins the result of a call that was refused.
+
+
+def all_calls(reply: Message) -> list[dict[str, Any]]:
+    """A reply's sound and malformed calls, in the order in which the model wrote them."""
+    calls = [*(reply.get("tool_calls") or ()), *(reply.get("invalid_tool_calls") or ())]
+    return (
+        sorted(calls, key=lambda call: int(call["id"].rpartition("_")[2])) if reply.get("invalid_tool_calls") else calls
+    )
 
 
 class EnvironmentFault(Exception):

@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 import xxhash
 
-from k3train.posttrain.environments.calls import EnvironmentFault, Message
+from k3train.posttrain.environments.calls import TOOL_ERROR, EnvironmentFault, Message, all_calls
 from k3train.posttrain.environments.interface import Environment, Problem
 
 # These would come back from JSON as something else.
@@ -46,12 +46,28 @@ def start(environment: Environment, index: int) -> dict[str, Any]:
 def act(environment: Environment, state: Any, reply: Message, last: bool, verified: bool) -> dict[str, Any]:
     environment.restore(state)
     reply = _mended(reply)
-    calls = [call["id"] for call in reply.get("tool_calls") or ()]
-    messages = _messages(environment.step(reply), calls)
+    if reply.get("invalid_tool_calls"):
+        messages = _errors_for(reply)
+    else:
+        messages = _messages(environment.step(reply), [call["id"] for call in reply.get("tool_calls") or ()])
     snapshot, over = _snapshot(environment), last or not messages
     # From the snapshot, so that the score is the same as that of a later call of `verify`.
     score = verify(environment, orjson.loads(orjson.dumps(snapshot))) if over and verified else None
     return {"messages": [] if over else messages, "state": snapshot, "score": score}
+
+
+def _errors_for(reply: Message) -> list[Message]:
+    """The results of a reply with a malformed call. The environment sees no part of such a reply."""
+    reasons = {call["id"]: "it was not run, since another call is malformed" for call in reply["tool_calls"]}
+    reasons |= {call["id"]: f"the call is malformed: {call['error']}" for call in reply["invalid_tool_calls"]}
+    return [
+        {"role": "tool", "tool_call_id": call["id"], "content": f"{TOOL_ERROR}{reasons[call['id']]}"}
+        for call in all_calls(reply)
+    ]
+
+
+def unread_fields(environment: Environment) -> list[str]:
+    return [str(name) for name in getattr(environment, "unread_fields", ())]
 
 
 def verify(environment: Environment, state: Any) -> float:
@@ -78,10 +94,11 @@ def _check_prompt(prompt: Any) -> None:
         raise EnvironmentFault(f"a prompt must be text or a list of messages, and not empty: {prompt!r:.80}")
     if isinstance(prompt, list) and not all(_is_plain(message, "system", "user") for message in prompt):
         from k3train.data.prepare.records import BrokenRecord
-        from k3train.posttrain.environments.records import conversation_of
+        from k3train.data.prepare.tracking import TrackedObject
+        from k3train.posttrain.environments.records import text_messages
 
         try:
-            conversation_of(prompt, {})
+            text_messages(prompt, TrackedObject({}), "prompt")
         except BrokenRecord as error:
             raise EnvironmentFault(f"the prompt: {error}") from None
 

@@ -32,6 +32,7 @@ _RESULTS: dict[str, Callable[[Any], Any]] = {
     "start": lambda value: Opening(**value),
     "act": lambda value: Outcome(**value),
     "verify": float,
+    "unread_fields": list,
 }
 
 
@@ -92,6 +93,9 @@ class EnvironmentPool:
 
     def verify(self, task: int, state: Any) -> Future[float]:
         return self._submit("verify", task, state)
+
+    def unread_fields(self, task: int) -> Future[list[str]]:
+        return self._submit("unread_fields", task)
 
     def close(self) -> None:
         with self._lock:
@@ -234,8 +238,14 @@ class EnvironmentPool:
             self._queue.popleft().fail(reason)
 
 
-def inspect_tasks(tasks: Sequence[Task], timeout_seconds: float) -> list[tuple[int, Opening]]:
-    """Each task's size, and how its first problem begins."""
+class TaskSummary(NamedTuple):
+    size: int
+    first: Opening
+    unread_fields: list[str]
+
+
+def inspect_tasks(tasks: Sequence[Task], timeout_seconds: float) -> list[TaskSummary]:
+    """Makes each task's environment, and checks that it can start."""
     with closing(EnvironmentPool(tasks, 1, timeout_seconds)) as pool:
         found = []
         for index, size in enumerate(pool.sizes):
@@ -247,7 +257,7 @@ def inspect_tasks(tasks: Sequence[Task], timeout_seconds: float) -> list[tuple[i
                         "start(0) gave another prompt or state the second time, so no resume could be exact. "
                         "Draw from random.Random(index)."
                     )
+                found.append(TaskSummary(size, opening, pool.unread_fields(index).result()))
             except EnvironmentFault as fault:
                 raise InputError(f"rl.tasks.{index}: {tasks[index].environment} cannot start: {fault}") from None
-            found.append((size, opening))
         return found

@@ -4,189 +4,275 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from k3train.data.chat import template
-from k3train.data.prepare.conversations import MESSAGE_FIELDS, lists_messages, read_conversation
-from k3train.data.prepare.inputs import Input
-from k3train.data.prepare.messages import first, shown
-from k3train.data.prepare.readers import RawReader
-from k3train.data.prepare.records import BrokenRecord, Fields, field_of
+from k3train.data.prepare import dialects
+from k3train.data.prepare.conversations import conversation_of
+from k3train.data.prepare.inputs import Input, named_input, saved_dataset
+from k3train.data.prepare.messages import lists_messages, messages_in, read_messages
+from k3train.data.prepare.questions import Question, posed
+from k3train.data.prepare.readers import read_records
+from k3train.data.prepare.reading import FileReading
+from k3train.data.prepare.records import BrokenRecord, Fields, Media, Record, Untrained, shown, unpacked
+from k3train.data.prepare.tracking import TrackedObject, as_text
 from k3train.errors import InputError, did_you_mean
 from k3train.posttrain.environments.calls import Message
-from k3train.posttrain.environments.checking import Check, last_boxed, number_of
+from k3train.posttrain.environments.checking import Check, is_number, result_of
+from k3train.posttrain.environments.choices import Notation, accepted_for, readings, several_labels
+from k3train.posttrain.environments.extraction import marked_answer
 from k3train.storage import Location, locate
 
-_PROMPTS = (*MESSAGE_FIELDS, "prompt", "question", "problem", "query", "instruction", "input")
+_PROMPTS = (*dialects.MESSAGE_FIELDS, *dialects.PROMPT_FIELDS, "content")
 _ANSWERS = (
     *("answer", "answers", "final_answer", "expected_answer", "ground_truth", "reward_model.ground_truth"),
-    *("target", "label", "solution", "output"),
+    *("correct_answer", "answer_key", "answer_idx", "answer_index", "correct"),
+    *("target", "label", "solution", "output", "completion", "response"),
 )
 _FIELDS = Fields("text", True, locate("/"))
 _SHOWN_FAULTS = 20
+_MOST_UNREAD = 200
 # Fields that often hold the working too. Taken whole, that would make every response wrong.
-_WORKED, _WORKED_CHARACTERS, _ANSWER_CHARACTERS = ("solution", "output", ""), 200, 2000
+_WORKED = ("solution", "output", "completion", "response", "")
+_WORKED_CHARACTERS = 200
+_ANSWER_CHARACTERS = 2000
+_ONLY_TEXT = "it has a picture, and rollouts take only text"
 
 
-def conversation_of(listed: Any, record: dict[str, Any]) -> list[template.Message]:
-    messages = read_conversation(listed, record, _FIELDS).messages
-    if not all(isinstance(part, str) for message in messages for part in message.content):
-        raise BrokenRecord("it has a picture, and rollouts take only text")
-    return messages
+def text_messages(listed: Any, record: TrackedObject, name: str) -> list[Message]:
+    """The messages in a record's field, in OpenAI's form whatever form they came in."""
+    messages = conversation_of(read_messages(listed, record, name, _FIELDS), TrackedObject({}), _FIELDS).messages
+    if any(isinstance(part, Media) for message in messages for part in message.content):
+        raise BrokenRecord(_ONLY_TEXT)
+    return [_in_openai_form(message) for message in messages]
 
 
-def _text(message: template.Message) -> str:
-    return "".join(map(str, message.content))
-
-
-def _plain(messages: list[template.Message]) -> list[Message]:
-    """In OpenAI's form, whatever form they came in."""
-    plain: list[Message] = []
-    for message in messages:
-        plain.append({"role": message.role, "content": _text(message)})
-        if message.role == "tool":
-            plain[-1]["tool_call_id"] = f"call_{message.index}"
-        elif message.name:
-            plain[-1]["name"] = message.name
-        if message.reasoning:
-            plain[-1]["reasoning_content"] = message.reasoning
-        for index, call in enumerate(message.calls, 1):
-            arguments = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments)
-            function = {"name": call.tool, "arguments": arguments}
-            plain[-1].setdefault("tool_calls", []).append({"id": f"call_{index}", "function": function})
+def _in_openai_form(message: template.Message) -> Message:
+    text = "".join(str(part.content if isinstance(part, Untrained) else part) for part in message.content)
+    plain: Message = {"role": message.role, "content": text}
+    if message.role == "tool":
+        plain["tool_call_id"] = f"call_{message.index}"
+    if message.name:
+        plain["name"] = message.name
+    if message.reasoning:
+        plain["reasoning_content"] = message.reasoning
+    if message.tools:
+        plain["tools"] = message.tools
+    for index, call in enumerate(message.calls, 1):
+        arguments = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments)
+        function = {"name": call.tool, "arguments": arguments}
+        plain.setdefault("tool_calls", []).append({"id": f"call_{index}", "function": function})
     return plain
 
 
-def _find(record: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any]:
-    """A field that is empty gives way to the next."""
-    for name in names:
-        if (name in record or "." in name) and (value := field_of(record, name)) not in (None, "", []):
-            return name, value
-    return "", None
-
-
-def _missing(record: dict[str, Any], what: str, chosen: str | None, usual: tuple[str, ...]) -> BrokenRecord:
-    if empty := [name for name in ((chosen,) if chosen else usual) if name in record]:
+def _missing(record: TrackedObject, what: str, chosen: str | None, usual: tuple[str, ...]) -> BrokenRecord:
+    if empty := [name for name in ((chosen,) if chosen else usual) if record.key(name)]:
         return BrokenRecord(f"the field {empty[0]!r} is empty")
-    has = f"the record has {', '.join(list(record)[:12]) or 'no fields'}."
+    has = f"the record has {', '.join(list(record.values)[:12]) or 'no fields'}."
     if chosen:
-        return BrokenRecord(f"no field {chosen!r}; {has}{did_you_mean(chosen, record)}")
-    judged = ", or set options.check=none if only a judge scores it" * (what == "answer")
+        return BrokenRecord(f"no field {chosen!r}; {has}{did_you_mean(chosen, record.values)}")
+    judged = ", or set options.check=none if only a judge scores it" if what == "answer" else ""
     return BrokenRecord(f"no {what}; {has} Name its field with options.{what}_field{judged}")
 
 
-def _input(file: Location) -> Input:
+def _inputs(place: Location) -> list[Input]:
     try:
-        if not file.is_file():
-            raise InputError(f"{file} is a folder: name a file in it" if file.names() else f"{file}: no such file")
-        if re.search(r"\.(csv|tsv|xlsx?)(\.\w+)?$", file.name.lower()):
-            raise InputError(f"{file} is a table. Convert it to JSON Lines or Parquet.")
-        return Input(file, "parquet" if file.read_range(0, 4) == b"PAR1" else "jsonl", file.size())
+        if not place.is_file():
+            if saved := saved_dataset(place):
+                return saved
+            raise InputError(f"{place} is a folder: name a file in it" if place.names() else f"{place}: no such file")
+        file = named_input(place, "jsonl")
     except OSError as error:
-        raise InputError(f"{file} cannot be read: {error}") from None
+        raise InputError(f"{place} cannot be read: {error}") from None
+    if file.kind in ("tar", "megatron"):
+        raise InputError(f"{place} is no file of problems. Those are JSON, CSV, TSV, Parquet or Arrow.")
+    return [Input(place, "jsonl", file.size) if file.kind == "text" else file]
 
 
 @dataclass(frozen=True)
-class Reading:
-    check: Check
-    chat: bool
-    prompt_field: str | None
-    answer_field: str | None
-    system: str | None
-    suffix: str
+class _Prompt:
+    content: str | list[Message]
+    choices: dict[str, str]
+    last_reply: str | None = None  # The text of a last message that was the assistant's.
 
-    def rows(self, path: str) -> Iterator[tuple[Any, ...]]:
-        """As `answers.Row`. Bad lines are named together at the end."""
+
+@dataclass
+class ProblemFile:
+    """A file of problems, with the options of the ``answers`` environment. `rows` fills `unread`."""
+
+    path: str
+    check: Check = "auto"
+    chat: bool = True
+    prompt_field: str | None = None
+    answer_field: str | None = None
+    system: str | None = None
+    suffix: str = ""
+    ignored: tuple[str, ...] = ()
+    unread: set[str] = field(default_factory=set)
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """The problems, each as an `answers.Row`. Bad lines are named together at the end."""
         if self.system and not self.chat:
             raise InputError("options.system needs options.chat=true")
-        file, faults, bad, good = locate(path), [], 0, 0
-        for record in RawReader(_input(file)):
+        faults = []
+        bad = good = 0
+        for file, record in self._records():
             try:
-                yield self._row(record.parse())
+                yield self._row(self._tracked(record))
                 good += 1
             except BrokenRecord as error:
                 bad += 1
-                faults += [f"{file}{record.place}: {error}"] * (bad <= _SHOWN_FAULTS if good else bad <= 3)
+                if bad <= (_SHOWN_FAULTS if good else 3):
+                    reason = str(error).replace("--ignore-field ", "options.ignore_fields=")
+                    faults.append(f"{file}{record.place}: {reason}")
         if bad:
-            rest = [f"and {bad - len(faults)} more"] * (bad > len(faults))
+            rest = [f"and {bad - len(faults)} more"] if bad > len(faults) else []
             raise InputError("\n  ".join([f"{bad} of {bad + good} problems cannot be used:", *faults, *rest]))
         if not good:
-            raise InputError(f"{file} has no problems")
+            raise InputError(f"{locate(self.path)} has no problems")
 
-    def _row(self, record: Any) -> tuple[Any, ...]:
-        record = {"messages": record} if lists_messages(record) else record
-        if not isinstance(record, dict):
-            raise BrokenRecord(f'it must be an object such as {{"prompt": "2+2?", "answer": "4"}}, not {shown(record)}')
-        record = {name.strip().lower(): value for name, value in record.items()} | record
-        prompt, last_reply = self._prompt(record)
-        answers = [] if self.check == "none" else self._answers(record, last_reply)
-        name, length = _cell(first(record, "id", "unique_id", "uuid")), _cell(record.get("reference_length"))
-        return prompt, answers, None if name is None else str(name), None if length is None else _length(length)
+    def _records(self) -> Iterator[tuple[Location, Record]]:
+        for file in _inputs(locate(self.path)):
+            reading = FileReading(file, self._prompt_fields, fix="Correct it, or remove it.")
+            yield from ((file.location, record) for record in read_records(reading))
 
-    def _prompt(self, record: dict[str, Any]) -> tuple[str | list[Message], str | None]:
-        """And the text of a last message that is the assistant's."""
-        name, given = _find(record, (self.prompt_field,) if self.prompt_field else _PROMPTS)
-        if given is None:
+    @property
+    def _prompt_fields(self) -> tuple[str, ...]:
+        return (self.prompt_field,) if self.prompt_field else _PROMPTS
+
+    def _tracked(self, record: Record) -> TrackedObject:
+        value = record.parse()
+        value = {"messages": value} if lists_messages(value) else value
+        if not isinstance(value, dict):
+            raise BrokenRecord(f'it must be an object such as {{"prompt": "2+2?", "answer": "4"}}, not {shown(value)}')
+        return TrackedObject(value, self.ignored)
+
+    def _row(self, record: TrackedObject) -> tuple[Any, ...]:
+        prompt = self._prompt(record)
+        answers = [] if self.check == "none" else self._answers(record, prompt)
+        name = _whole(record.filled("id", "unique_id", "uuid"))
+        length = record.filled("reference_length")
+        if len(self.unread) < _MOST_UNREAD:
+            self.unread.update(record.unread())
+        return prompt.content, answers, None if name is None else str(name), None if length is None else _length(length)
+
+    def _prompt(self, record: TrackedObject) -> _Prompt:
+        name = record.first_filled(*self._prompt_fields)
+        if name is None:
             raise _missing(record, "prompt", self.prompt_field, _PROMPTS)
-        if first(record, "image", "images", "video", "videos"):
-            raise BrokenRecord("it has a picture, and rollouts take only text")
-        system, reply = self.system or record.get("system"), None
-        if isinstance(given, str) and name not in MESSAGE_FIELDS:
+        if record.first_filled(*dialects.PICTURE_FIELDS, *dialects.CLIP_FIELDS):
+            raise BrokenRecord(_ONLY_TEXT)
+        given = as_text(record.get(name))
+        reply = None
+        if isinstance(given, str) and name not in dialects.MESSAGE_FIELDS and not messages_in(given):
             if not given.strip():
                 raise BrokenRecord(f"the field {name!r} is empty")
-            if name == "instruction" and isinstance(more := record.get("input"), str) and more:  # Alpaca's form.
-                given += f"\n\n{more}"
             if not self.chat:
-                return given + self.suffix, None
+                question = self._question(given, record)
+                return _Prompt(question.text + self.suffix, question.choices)
             messages = [{"role": "user", "content": given}]
-        elif not isinstance(given, str | list):
+        elif not isinstance(given, str | list | dict):
             raise BrokenRecord(f"the field {name!r} must hold text or messages, not {shown(given)}")
         elif not self.chat:
             raise BrokenRecord(f"the field {name!r} holds messages, and options.chat=false needs text")
         else:
-            messages = _plain(conversation_of(given, {}))
-            if messages and messages[-1]["role"] == "assistant":
+            messages = text_messages(given, record, name)
+            if messages[-1]["role"] == "assistant":
                 reply = messages.pop()["content"]
-        if not (asking := [message for message in messages if message["role"] == "user"]):
+        asking = [message for message in messages if message["role"] == "user"]
+        if not asking:
             raise BrokenRecord("there is no user message")
-        asking[-1]["content"] += self.suffix
-        if isinstance(system, str) and system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": system})
-        return messages, reply
+        question = self._question(asking[-1]["content"], record)
+        asking[-1]["content"] = question.text + self.suffix
+        if messages[0]["role"] != "system":
+            system = self.system or record.filled(*dialects.SYSTEM_FIELDS)
+            if isinstance(system, str):
+                messages.insert(0, {"role": "system", "content": system})
+        return _Prompt(messages, question.choices, reply)
 
-    def _answers(self, record: dict[str, Any], last_reply: str | None) -> list[str]:
-        name, given = _find(record, (self.answer_field,) if self.answer_field else _ANSWERS)
-        if given is None and (self.answer_field or not (given := last_reply)):
-            raise _missing(record, "answer", self.answer_field, _ANSWERS)
-        return [self._answer(one, name) for one in (given if isinstance(given, list) else [given])]
+    def _question(self, text: str, record: TrackedObject) -> Question:
+        """The question with its context. The field that holds the answer is never part of that."""
+        return posed(text, record, self.answer_field)
+
+    def _given_answers(self, record: TrackedObject, prompt: _Prompt) -> tuple[str, list[Any]]:
+        """The field of the answers, which is empty for a last message, and the values in it."""
+        name = record.first_filled(*((self.answer_field,) if self.answer_field else _ANSWERS))
+        is_verdict = prompt.last_reply and not self.answer_field and name and isinstance(record.peek(name), bool)
+        if is_verdict and name and not record.get(name):
+            raise BrokenRecord(f"its last message would be the answer, but {name} is false")
+        if name is None or is_verdict:
+            if self.answer_field or not prompt.last_reply:
+                raise _missing(record, "answer", self.answer_field, _ANSWERS)
+            return "", [prompt.last_reply]
+        if (inner := record.inner(name)) and inner.first_filled("text"):  # SQuAD's form.
+            given = inner.get("text")
+        else:
+            given = as_text(record.get(name))
+        if name == "answers" and isinstance(given, str) and given.startswith(('["', "['")):
+            given = unpacked(given, name)
+        return name, given if isinstance(given, list) else [given]
+
+    def _answers(self, record: TrackedObject, prompt: _Prompt) -> list[str]:
+        name, listed = self._given_answers(record, prompt)
+        answers = [self._answer(given, name) for given in listed]
+        if prompt.choices:
+            answers = [accepted for answer in answers for accepted in self._accepted_choices(answer, prompt.choices)]
+        wrong = [answer for answer in answers if not is_number(answer)] if self.check == "number" else []
+        if wrong and (not prompt.choices or wrong == answers):
+            raise BrokenRecord(f"the answer {shown(wrong[0])} is not a number, which options.check=number needs")
+        return answers
 
     def _answer(self, given: Any, name: str) -> str:
         if not isinstance(given, str | int | float) or (isinstance(given, float) and not math.isfinite(given)):
             raise BrokenRecord(f"an answer must be text or a number, not {shown(given)} (in {name!r})")
-        text = given if isinstance(given, str) else json.dumps(given)
-        # A worked solution: GSM8K's ends with "#### 12", and MATH's has a box.
-        _, mark, final = f"\n{text.strip()}".rpartition("####")
-        text = (final if mark and "\n" not in final else last_boxed(text) or text).strip()
+        text = result_of(_whole(given))
         if not text:
             raise BrokenRecord("an answer is empty")
-        if len(text) > (_WORKED_CHARACTERS if name in _WORKED and not self.answer_field else _ANSWER_CHARACTERS):
+        longest = _WORKED_CHARACTERS if name in _WORKED and not self.answer_field else _ANSWER_CHARACTERS
+        if len(text) > longest and not marked_answer(str(given)):
             raise BrokenRecord(
                 f"the answer has {len(text)} characters. Mark its result with #### or \\boxed{{}}, or name a field "
                 "that has only the result with options.answer_field"
             )
-        if self.check == "number" and number_of(text) is None:
-            raise BrokenRecord(f"the answer {shown(text)} is not a number, which options.check=number needs")
         return text
 
+    def _accepted_choices(self, answer: str, choices: dict[str, str]) -> list[str]:
+        return several_labels(answer, choices) or accepted_for(self._chosen(answer, choices), choices)
 
-def _cell(value: Any) -> Any:
-    """A table with a gap in a column of whole numbers writes NaN there, and floats in the rest."""
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return None if value == "" or value != value else value
+    def _chosen(self, answer: str, choices: dict[str, str]) -> str:
+        """The label of the choice that an answer means. If it could mean several, the whole file decides."""
+        found = readings(answer, choices)
+        if not found:
+            raise BrokenRecord(f"the answer {shown(answer)} is none of its choices, by label, text or index")
+        if len(set(found.values())) == 1:
+            return next(iter(found.values()))
+        fitting = [notation for notation in Notation if notation in found]
+        return found[min(fitting, key=lambda notation: self._misfits[notation])]
+
+    @cached_property
+    def _misfits(self) -> dict[Notation, int]:
+        """For each notation, the number of the file's answers that it cannot read."""
+        misfits = dict.fromkeys(Notation, 0)
+        for _, record in self._records():
+            try:
+                tracked = self._tracked(record)
+                prompt = self._prompt(tracked)
+                name, listed = self._given_answers(tracked, prompt)
+                answers = [self._answer(given, name) for given in listed] if prompt.choices else []
+            except BrokenRecord:
+                continue
+            for answer in answers:
+                for notation in misfits.keys() - readings(answer, prompt.choices).keys():
+                    misfits[notation] += 1
+        return misfits
+
+
+def _whole(value: Any) -> Any:
+    """A table with a gap in a column of whole numbers writes floats in the rest."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _length(given: Any) -> float:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
-from k3train.posttrain.environments.calls import Message
+from k3train.posttrain.environments.calls import TOOL_ERROR, Message
 from k3train.posttrain.environments.interface import ToolError
 from k3train.posttrain.environments.loading import annotations_of
 
@@ -56,7 +56,7 @@ def answer(call: dict[str, Any], tools: Sequence[Tool]) -> Message:
     try:
         result = _run(call["function"]["name"], call["function"]["arguments"], tools)
     except ToolError as error:
-        result = f"Error: {error}"
+        result = f"{TOOL_ERROR}{error}"
     if not isinstance(result, str):
         result = "Done." if result is None else json.dumps(result, ensure_ascii=False, default=to_jsonable_python)
     return {"role": "tool", "tool_call_id": call["id"], "content": result}

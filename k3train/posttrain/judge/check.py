@@ -14,8 +14,11 @@ from k3train.posttrain.judge.verdict import Malformed
 _SECONDS = 10.0
 
 
-def check_judge(settings: JudgeConfig) -> None:
-    """Asks once. Silence is no mistake: the nodes may reach what a login node cannot, or it may start later."""
+def check_judge(settings: JudgeConfig) -> bool:
+    """Asks once, and tells whether the judge answered.
+
+    Silence is no mistake: the nodes may reach what a login node cannot, or the judge may start later.
+    """
     if missing := [f"judge.{name}" for name in ("url", "model") if not getattr(settings, name)]:
         raise InputError(
             f"a task with judge_weight needs {' and '.join(missing)}: an OpenAI-compatible endpoint, such as "
@@ -28,8 +31,10 @@ def check_judge(settings: JudgeConfig) -> None:
         raise InputError(f"the judge's key in {variable} is not one line of ASCII text. Export it again")
     with ThreadPoolExecutor(1) as thread:  # The caller may have an event loop, as a notebook does.
         error = thread.submit(asyncio.run, _greet(settings)).result()
-    if error is None or error.status is None or error.status == 407 or (error.passing and error.status != 200):
-        return
+    if error is None:
+        return True
+    if error.status is None or error.status == 407 or (error.passing and error.status != 200):
+        return False
     if error.status in (401, 403):
         fix = f"Check the key in {variable}" if key else f"Export its key as {variable}"
     elif error.of_this_request:
@@ -46,7 +51,7 @@ async def _greet(settings: JudgeConfig) -> Unanswered | None:
         await endpoint.complete(GREETING, min(settings.timeout_seconds, _SECONDS))
     except Unanswered as error:
         # A login node's proxy may refuse what the nodes reach directly.
-        return None if endpoint.proxy and error.status == 403 else error
+        return Unanswered(str(error)) if endpoint.proxy and error.status == 403 else error
     except Malformed:
         pass
     finally:

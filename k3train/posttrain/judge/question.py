@@ -68,6 +68,8 @@ def visible(messages: str | Iterable[Message]) -> Turns:
             arguments = function.get("arguments")
             arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
             turns.append((f"{role} calls a tool", f"{function.get('name')}({arguments})"))
+        for call in message.get("invalid_tool_calls") or ():
+            turns.append((f"{role} writes a malformed call", call["function"]["arguments"]))
     return tuple(turns)
 
 

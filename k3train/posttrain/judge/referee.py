@@ -21,12 +21,13 @@ class Ruling:
     verdict: Verdict | None
     retried: int
     reason: str | None = None  # Why there is no verdict.
+    is_malformed: bool = False  # Whether the last reply came, and was none.
 
 
 class Referee:
     def __init__(self, settings: JudgeConfig) -> None:
         self._settings = settings.resolved()
-        self.endpoint = Endpoint(settings)
+        self._endpoint = Endpoint(settings)
         self._seats, self._checking = asyncio.Semaphore(settings.concurrency), asyncio.Lock()
         self._random = random.Random()  # Not the process's own, which a checkpoint holds.
         self._answered = self._not_before = float("-inf")
@@ -45,21 +46,28 @@ class Referee:
                     return Ruling(read_verdict(await self._ask(question.messages(fault)), question.code), tries)
                 except Malformed as error:
                     fault, reason = str(error), f"a malformed verdict: {error}"
+                    is_malformed = True
                 except Unanswered as error:
                     reason = str(error)
+                    is_malformed = False
                     if not error.passing or tries == self._settings.retries:
                         break
                     await asyncio.sleep(self._pause(tries))
                 if self._down:
                     break
             await self._check(began)
-            return Ruling(None, tries, reason)
+            return Ruling(None, tries, reason, is_malformed)
+
+    async def close(self) -> None:
+        if self._watch:
+            self._watch.cancel()
+        await self._endpoint.close()
 
     async def _ask(self, messages: list[Message]) -> str:
         while (wait := self._not_before - time.monotonic()) > 0:
             await asyncio.sleep(wait)
         try:
-            reply = await self.endpoint.complete(messages, self._settings.timeout_seconds)
+            reply = await self._endpoint.complete(messages, self._settings.timeout_seconds)
         except Malformed:
             self._answered = time.monotonic()
             raise

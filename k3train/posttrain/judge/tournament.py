@@ -13,12 +13,9 @@ from typing import Any
 
 from k3train.config.judge import JudgeConfig
 from k3train.posttrain.environments.calls import Message
-from k3train.posttrain.judge.check import check_judge
 from k3train.posttrain.judge.question import Turns, visible
 from k3train.posttrain.judge.referee import Referee
 from k3train.posttrain.judge.verdict import Verdict
-
-__all__ = ["Entry", "Judge", "Standings", "check_judge"]
 
 
 @dataclass(frozen=True)
@@ -82,7 +79,7 @@ class Judge:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        await self._referee.endpoint.close()
+        await self._referee.close()
 
     async def _guarded(
         self, prompt: str | list[Message], entries: list[Entry], reference_length: float | None, seed: int

@@ -81,7 +81,8 @@ class Episodes:
         if turn := self._turns.pop(rollout, None):
             reply, rollout.thought = turn.reply.message(), rollout.thought + turn.thought
             if not ended:
-                reply["tool_calls"] = []  # Half a call could do what the whole would not.
+                reply["tool_calls"] = []  # Half of its calls could do what the whole would not.
+                reply.pop("invalid_tool_calls", None)
         else:
             reply = self._transcript.plain_reply(rollout.tokens[rollout.turn_start :])
         rollout.messages.append(reply)

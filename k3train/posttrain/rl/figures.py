@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,28 +16,59 @@ from k3train.posttrain.rl.harvest import Harvest
 from k3train.posttrain.rl.moving import send_rollouts
 from k3train.posttrain.rl.rewards import Rewards
 from k3train.posttrain.rl.rollout import Rollout
+from k3train.posttrain.rl.syllabus import Draw
 
 _LONGEST_REASON = 1000
 
 
-def means(harvest: Harvest, config: Config, among: np.ndarray, **values: np.ndarray) -> dict[str, float]:
-    """Of each of the `values` that is known, over all answers `among`; and by domain if there are several."""
-    domains = np.array([config.rl.tasks[draw.task].domain for draw in harvest.draws])[:, None]
+def means(draws: Sequence[Draw], config: Config, among: np.ndarray, **values: np.ndarray) -> dict[str, float]:
+    """The mean of each of the `values` that is known, over all answers `among`; and by domain if there are several."""
+    domains = np.array([config.rl.tasks[draw.task].domain for draw in draws])[:, None]
     several = len({task.domain for task in config.rl.tasks}) > 1
     chosen = {"": among} | {f"/{name}": among & (domains == name) for name in sorted(set(domains[:, 0])) if several}
     found = {name + suffix: x[mask & ~np.isnan(x)] for name, x in values.items() for suffix, mask in chosen.items()}
     return {name: float(x.mean()) for name, x in found.items() if x.size}
 
 
-def figures(harvest: Harvest, rewards: Rewards, config: Config) -> dict[str, float]:
-    known = rewards.known
-    line = means(harvest, config, known, reward=rewards.values, length=harvest.generated)
-    if (scores := harvest.score[known & ~np.isnan(harvest.score)]).size:
-        line["score"] = float(scores.mean())
-    line |= {"max_length": int(harvest.generated[known].max()), "rollouts": int(known.sum())}
-    line["truncated"] = float(harvest.truncated[known].mean())
+def figures(rounds: Sequence[tuple[Harvest, Rewards]], config: Config) -> dict[str, float]:
+    """The figures of all of a step's rounds of sampling, of which it trains on the last.
+
+    The last alone would give too high a reward while most prompts fail, and too low a one once most are solved.
+    """
+    harvests = [harvest for harvest, _ in rounds]
+    rewards = [reward for _, reward in rounds]
+
+    def joined(sources: Sequence[Any], name: str) -> np.ndarray:
+        return np.concatenate([getattr(source, name) for source in sources])
+
+    known = joined(rewards, "known")
+    generated = joined(harvests, "generated")
+    draws = [draw for harvest in harvests for draw in harvest.draws]
+    line = means(draws, config, known, reward=joined(rewards, "values"), length=generated)
+    scores = joined(harvests, "score")[known]
+    if not np.isnan(scores).all():
+        line["score"] = float(np.nanmean(scores))
+    line["max_length"] = int(generated[known].max())
+    line["rollouts"] = int(rewards[-1].known.sum())
+    line["truncated"] = float(joined(harvests, "truncated")[known].mean())
     if any(map(config.rl.budget_of, config.rl.tasks)):
-        line["over_budget"] = float(rewards.over_budget[known].mean())
+        line["over_budget"] = float(joined(rewards, "over_budget")[known].mean())
+    if not config.distill.teachers:
+        line["sampling_rounds"] = len(rounds)
+        line["groups"] = int(known.any(1).sum())
+        line["groups_without_advantage"] = line["groups"] - int(joined(rewards, "has_advantage").sum())
+    if calls := int(joined(harvests, "calls").sum()):
+        line["tool_calls"] = calls
+        line |= {name: int(joined(harvests, name).sum()) for name in ("malformed_calls", "tool_errors")}
+    return line | _judge_figures(sum((reward.judged.counts for reward in rewards), Counter()), config)
+
+
+def _judge_figures(counts: Counter[str], config: Config) -> dict[str, float]:
+    if not any(task.judge_weight for task in config.rl.tasks):
+        return {}
+    line: dict[str, float] = {f"judge_{name}": counts[name] for name in ("asked", "retried", "lost")}
+    if counts["decided"]:
+        line["judge_first_wins"] = counts["first_won"] / counts["decided"]
     return line
 
 

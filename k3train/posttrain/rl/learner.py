@@ -16,7 +16,8 @@ from k3train.checkpoint.agreement import read_once
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.config import Config
 from k3train.data.batch import batch_hash
-from k3train.data.manifest import TokenizerInfo
+from k3train.data.chat.wording import OUR_WORDING
+from k3train.data.manifest import ChatStyle, TokenizerInfo
 from k3train.data.sources import current_fingerprints
 from k3train.errors import K3Error
 from k3train.orchestrator.learner import Learner
@@ -31,21 +32,24 @@ from k3train.posttrain.rl.harvest import Harvest
 from k3train.posttrain.rl.objective import PolicyObjective
 from k3train.posttrain.rl.packing import Packed, hash_terms, pack
 from k3train.posttrain.rl.references import References
-from k3train.posttrain.rl.rewards import Rewards, judge_for, judge_harvest, rewards_of
+from k3train.posttrain.rl.rewards import Rewards, judge_for, judge_harvest, rewards_of, teaches
 from k3train.posttrain.rl.sampler import Sampler
 from k3train.posttrain.rl.syllabus import Syllabus
 from k3train.posttrain.rl.teachers import Teachers
 from k3train.posttrain.rl.transcript import Transcript
 from k3train.posttrain.rl.validation import held_out_figures
 from k3train.rundir.branches import Gap
-from k3train.rundir.events import EnvironmentFailed, Event, RolloutsRestarted, VerdictsLost
+from k3train.rundir.events import EnvironmentFailed, Event, JudgeBiased, NoAdvantage, RolloutsRestarted, VerdictsLost
 from k3train.rundir.fingerprints import changed_paths, check_same_data
 from k3train.rundir.gauges import interval
 from k3train.rundir.link import Link
 from k3train.rundir.samples import write_samples
 from k3train.storage.deadline import in_background
 
-_ROUNDS = 5  # Of sampling in one step, none of which gave a reward, before the attempt fails.
+_MOST_FAILED_ROUNDS = 5  # Of sampling in a row, none of which gave a reward, before the attempt fails.
+# A fair judge gives one position this share of so many decided matches about once in a million times.
+_MATCHES_FOR_BIAS = 64
+_BIASED_SHARE = 0.8
 _LAST_WRITE_SECONDS = 2.0
 
 
@@ -66,6 +70,8 @@ class PolicyLearner(Learner):
         self._teachers = Teachers(config, mesh, reading) if config.distill.teachers else None
         self._gaps: dict[int, int] = {}
         self._first_step = 1
+        self._positions = Counter[str]()  # The judge's counts since they were last looked at.
+        self._has_chatted = False  # Whether any prompt has been in the chat format.
         self._writing: list[Future[None]] = []
 
     def _open(self, reader: CheckpointReader | None) -> None:
@@ -96,7 +102,14 @@ class PolicyLearner(Learner):
             self._judge.close()
 
     def tokenizer_info(self) -> TokenizerInfo:
-        return replace(self._transcript.tokenizer.info, chat=self._transcript.style)
+        """The tokenizer, with the chat style that the model has after this run's prompts."""
+        style = self._transcript.style
+        thinks = [bool(task.effort) for task in self.config.rl.tasks if task.weight]
+        if style is None and self._has_chatted:
+            style = ChatStyle(OUR_WORDING, thinking=2 * sum(thinks) >= len(thinks), can_think=False)
+        if style and any(thinks):
+            style = replace(style, can_think=True)
+        return replace(self._transcript.tokenizer.info, chat=style)
 
     def tokenizer_files(self) -> dict[str, bytes]:
         return self._transcript.tokenizer.files
@@ -127,12 +140,13 @@ class PolicyLearner(Learner):
     def compute_gradients(self) -> dict[str, Any]:
         config, step, began = self.config, self.step + 1, time.perf_counter()
         if skipped := self._gaps.get(step):
-            # No step begins more than N prompts, so none of those that the undone steps had comes again.
+            # No round of sampling begins more than N prompts, so none that the undone steps had comes again.
             self._sampler.episodes.forget(self.backlog.drop())
-            for _ in range(skipped * config.rl.prompts):
+            for _ in range(skipped * config.rl.prompts * config.rl.max_rounds):
                 self._syllabus.next()
         with waits.ignored():
-            harvest, rewards, counts = self._collect(step)
+            rounds, counts = self._collect(step)
+            harvest, rewards = rounds[-1]
             rollout_seconds = time.perf_counter() - began
             self._keep_samples(harvest, rewards, step)
             teacher_of = config.distill.teacher_of
@@ -145,35 +159,65 @@ class PolicyLearner(Learner):
         with self.model.quantised(config.train.qat):
             sums = self.model.forward_backward(packed.batch, packed.micro_batch, objective)
         line = self._measure(hash_terms(harvest, rewards), packed, objective, sums, counts.pop("generated_tokens"))
-        return line | figures(harvest, rewards, config) | counts | {"rollout_seconds": rollout_seconds}
+        self.has_gradient = teaches(rewards, config)
+        return line | figures(rounds, config) | counts | {"rollout_seconds": rollout_seconds}
 
-    def _collect(self, step: int) -> tuple[Harvest, Rewards, dict[str, int]]:
-        """Samples until some answer has a reward. Of the counts, only the generated tokens are this rank's alone."""
-        config, mesh, backlog, counts = self.config, self.mesh, self.backlog, Counter[str]()
-        for _ in range(_ROUNDS):
-            backlog.admit()
-            under_way = [rollout for rollout in backlog.rollouts if rollout.is_open]
-            counts["generated_tokens"] += self._sampler.sample(under_way, step, backlog.is_enough)
-            draws, own, counts["paused"] = backlog.take_finished()
-            harvest = Harvest(mesh, draws, config.rl.answers, own, self._references.of)
-            judged = judge_harvest(harvest, config, mesh, self._judge, self._references, self._sampler.beat)
-            rewards, reason = rewards_of(harvest, config, judged), "the judge had no two answers to compare"
-            counts["failed"] += (failed := int((~harvest.done).sum()))
-            if failed:
-                fault = first_fault(mesh, config, own)
-                self._record(
-                    EnvironmentFailed(step=self.step + 1, count=failed, domain=fault["domain"], reason=fault["reason"])
-                )
-                reason = f"in the domain {fault['domain']}, {fault['reason']}"
-            if self._judge:
-                counts.update(dict(zip(("judge_asked", "judge_retried", "judge_lost"), judged.counts, strict=True)))
-            if judged.counts[2]:
-                lost = first_said(mesh, judged.reason)
-                self._record(VerdictsLost(step=self.step + 1, count=judged.counts[2], reason=lost))
-                reason = f"the judge failed: {lost}"
+    def _collect(self, step: int) -> tuple[list[tuple[Harvest, Rewards]], dict[str, int]]:
+        """Samples until some answer has an advantage, or ``rl.max_rounds`` rounds have given rewards without one.
+
+        The last of the rounds has rewards. Of the counts, only the generated tokens are this rank's alone.
+        """
+        rounds: list[tuple[Harvest, Rewards]] = []
+        counts = Counter[str]()
+        rewarded = failures = 0
+        while rewarded < self.config.rl.max_rounds:
+            harvest, rewards, reason = self._sample_round(step, counts)
+            rounds.append((harvest, rewards))
+            if teaches(rewards, self.config):
+                return rounds, dict(counts)
             if rewards.known.any():
-                return harvest, rewards, dict(counts)
-        raise K3Error(f"no answer got a reward in {_ROUNDS} rounds of sampling for step {step}: {reason}")
+                rewarded += 1
+                failures = 0
+            elif (failures := failures + 1) == _MOST_FAILED_ROUNDS:
+                raise K3Error(f"no answer got a reward in {failures} rounds of sampling for step {step}: {reason}")
+        groups = sum(int(rewards.known.any(1).sum()) for _, rewards in rounds)
+        self._record(NoAdvantage(step=step, count=groups, reason=None))
+        return rounds, dict(counts)
+
+    def _sample_round(self, step: int, counts: Counter[str]) -> tuple[Harvest, Rewards, str]:
+        """Samples until the pause and rewards the finished prompts. It also gives the likeliest cause of no reward."""
+        config, mesh, backlog = self.config, self.mesh, self.backlog
+        backlog.admit()
+        under_way = [rollout for rollout in backlog.rollouts if rollout.is_open]
+        counts["generated_tokens"] += self._sampler.sample(under_way, step, backlog.is_enough)
+        draws, own, counts["paused"] = backlog.take_finished()
+        harvest = Harvest(mesh, draws, config.rl.answers, own, self._references.of)
+        judged = judge_harvest(harvest, config, mesh, self._judge, self._references, self._sampler.beat)
+        reason = "the judge had no two answers to compare"
+        failed = int((~harvest.done).sum())
+        counts["failed"] += failed
+        if failed:
+            fault = first_fault(mesh, config, own)
+            self._record(EnvironmentFailed(step=step, count=failed, domain=fault["domain"], reason=fault["reason"]))
+            reason = f"in the domain {fault['domain']}, {fault['reason']}"
+        if judged.counts["lost"]:
+            lost = first_said(mesh, judged.reason)
+            self._record(VerdictsLost(step=step, count=judged.counts["lost"], reason=lost))
+            reason = f"the judge failed: {lost}"
+        self._watch_positions(step, judged.counts)
+        self._has_chatted = self._has_chatted or bool(harvest.is_chat.any())
+        return harvest, rewards_of(harvest, config, judged), reason
+
+    def _watch_positions(self, step: int, counts: Counter[str]) -> None:
+        """Tells of a judge that goes by the answers' order. The probe before the queue may not have reached it."""
+        self._positions += counts
+        decided = self._positions["decided"]
+        if decided >= _MATCHES_FOR_BIAS:
+            share = self._positions["first_won"] / decided
+            if max(share, 1 - share) >= _BIASED_SHARE:
+                reason = f"the {'first' if share > 0.5 else 'second'} answer won {max(share, 1 - share):.0%}"
+                self._record(JudgeBiased(step=step, count=decided, reason=reason))
+            self._positions.clear()
 
     def _measure(
         self, hashes: list[int], packed: Packed, objective: PolicyObjective, sums: torch.Tensor, generated: int

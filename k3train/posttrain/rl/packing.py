@@ -14,7 +14,7 @@ from k3train.data.batch import NO_TARGET, Batch
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.rl.harvest import Harvest, summed
 from k3train.posttrain.rl.moving import send_rollouts
-from k3train.posttrain.rl.rewards import Rewards
+from k3train.posttrain.rl.rewards import Rewards, teaches
 
 _FILLER_TOKENS = 4096
 
@@ -64,8 +64,7 @@ def pack(harvest: Harvest, rewards: Rewards, parts: Sequence[int], config: Confi
     packed = Packed(batch, micro_batch, spans, *np.zeros((4, *shape), np.float32))
     advantages, group_tokens = rewards.advantages(), (harvest.generated * known).sum(1)
     groups = np.count_nonzero(group_tokens)
-    # The penalty alone would give a gradient of mere rounding, of which the optimizer makes a step of full size.
-    learns = bool(config.distill.teachers) or rewards.differ
+    learns = teaches(rewards, config)
     trained = [rollout for rollout in harvest.own if known[harvest.place(rollout)]]
     for rollout in send_rollouts(mesh, ((places[harvest.place(rollout)][0], rollout) for rollout in trained)):
         _, row, column = places[place := harvest.place(rollout)]
@@ -75,7 +74,7 @@ def pack(harvest: Harvest, rewards: Rewards, parts: Sequence[int], config: Confi
         batch.starts[row, column], filled[row] = True, max(filled[row], column + len(steps))
         packed.log_probs[box], packed.staleness[box] = rollout.log_probs[1:], (step - steps) * made
         packed.advantages[box] = advantages[place]
-        packed.weights[box] = learns * made / (group_tokens[place[0]] * groups)
+        packed.weights[box] = made / (group_tokens[place[0]] * groups) if learns else 0
     filler = _filler(harvest, known, mesh)
     for row, column in enumerate(filled):
         batch.ids[row, column:], batch.starts[row, column :: len(filler)] = np.resize(filler, seq_len - column), True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass, field
@@ -23,14 +24,16 @@ if TYPE_CHECKING:
     from k3train.posttrain.judge.tournament import Judge
 
 _POLL_SECONDS = 0.2
+# Matches; further requests for them; those with no verdict; those with a winner; and those that the first answer won.
+JUDGE_COUNTS = ("asked", "retried", "lost", "decided", "first_won")
 
 
 @dataclass
 class Judged:
-    """`counts` are of all ranks: the verdicts asked for, retried and lost. The rest is of this rank's prompts."""
+    """The judge's results. `counts` has `JUDGE_COUNTS` over all ranks, and the rest is of this rank's prompts."""
 
     scores: np.ndarray
-    counts: list[int] = field(default_factory=lambda: [0, 0, 0])
+    counts: Counter[str] = field(default_factory=Counter)
     rollouts: list[Rollout] = field(default_factory=list)
     reason: str | None = None
 
@@ -48,13 +51,14 @@ class Rewards:
         return ~np.isnan(self.values)
 
     @property
-    def differ(self) -> bool:
-        """Whether any answer has an advantage."""
-        return bool((np.fmax.reduce(self.values, 1) > np.fmin.reduce(self.values, 1)).any())
+    def has_advantage(self) -> np.ndarray:
+        """For each prompt, whether its answers' rewards differ."""
+        return np.fmax.reduce(self.values, 1) > np.fmin.reduce(self.values, 1)
 
     def advantages(self) -> np.ndarray:
+        """Each reward less its prompt's mean. Among equal rewards it is exactly 0, whatever the mean's rounding."""
         counts = np.maximum(self.known.sum(1, keepdims=True), 1)
-        return self.values - np.nansum(self.values, 1, keepdims=True) / counts
+        return (self.values - np.nansum(self.values, 1, keepdims=True) / counts) * self.has_advantage[:, None]
 
 
 def rewards_of(harvest: Harvest, config: Config, judged: Judged) -> Rewards:
@@ -64,6 +68,11 @@ def rewards_of(harvest: Harvest, config: Config, judged: Judged) -> Rewards:
     budgets = np.array([config.rl.budget_of(task) or np.nan for task in tasks])[:, None]
     over = harvest.done & (harvest.length > budgets * harvest.reference)
     return Rewards(np.where(over, -1.0, np.where(harvest.done, values, np.nan)), over, judged)
+
+
+def teaches(rewards: Rewards, config: Config) -> bool:
+    """Whether there is anything to learn. With no advantage, the penalty alone gives a gradient of mere rounding."""
+    return bool(rewards.known.any() if config.distill.teachers else rewards.has_advantage.any())
 
 
 def judge_for(config: Config) -> Judge | None:
@@ -93,13 +102,16 @@ def judge_harvest(
         tournaments.append(judge.rank(group[0].prompt, entries, references.of_generated(group[0]), seed))
     while mesh.dp.all_max(torch.tensor(len(wait(tournaments, _POLL_SECONDS).not_done), device=mesh.device)):
         beat()
-    counts = np.zeros(3, np.int64)
+    counts = np.zeros(len(JUDGE_COUNTS), np.int64)
     for group, tournament in zip(groups, tournaments, strict=True):
         standings = tournament.result()
         for entry, (rollout, score) in enumerate(zip(group, standings.scores, strict=True)):
             rollout.review = {"entry": entry, "verdicts": [v for v in standings.verdicts if entry in (v["a"], v["b"])]}
             result.scores[harvest.place(rollout)] = np.nan if score is None else score
-        counts += standings.asked, standings.retried, standings.lost
+        decided = [verdict for verdict in standings.verdicts if verdict["winner"] is not None]
+        first_won = sum(verdict["winner"] == verdict["a"] for verdict in decided)
+        counts += standings.asked, standings.retried, standings.lost, len(decided), first_won
         result.reason = result.reason or standings.reason
-    result.scores, result.counts = summed(mesh, result.scores), summed(mesh, counts).tolist()
+    result.scores = summed(mesh, result.scores)
+    result.counts = Counter(dict(zip(JUDGE_COUNTS, summed(mesh, counts).tolist(), strict=True)))
     return result

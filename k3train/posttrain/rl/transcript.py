@@ -13,12 +13,12 @@ from k3train.data.chat.template import Conversation
 from k3train.data.chat.wording import OUR_WORDING
 from k3train.data.manifest import ChatStyle, TokenizerInfo
 from k3train.data.prepare.conversations import read_conversation
-from k3train.data.prepare.encode import Encoder
+from k3train.data.prepare.encode import DatasetKind, Encoder
 from k3train.data.prepare.records import BrokenRecord, Fields, check_encoding
 from k3train.data.tokenizer import END_OF_MESSAGE, Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.orchestrator.origin import read_held_origin
-from k3train.posttrain.environments.calls import EnvironmentFault, Message, Opening
+from k3train.posttrain.environments.calls import EnvironmentFault, Message, Opening, all_calls
 from k3train.storage import Location, locate
 
 
@@ -56,7 +56,7 @@ class Transcript:
         if name is None and origin and (name := origin.tokenizer_name()) is None:
             raise InputError(f"model.pretrained={origin.path} has no tokenizer beside it. Name one in rl.tokenizer.")
         try:
-            tokenizer = load_tokenizer(name or "bytes")
+            tokenizer = load_tokenizer(name or "bytes", stored=origin.trained_with if origin else None)
         except InputError as error:
             raise InputError(str(error).replace("--tokenizer ", "rl.tokenizer=")) from None
         if origin and origin.trained_with and origin.trained_with.fingerprint == tokenizer.info.fingerprint:
@@ -70,9 +70,9 @@ class Transcript:
         named, tokenizer = config.rl.tokenizer, None
         if named and named == state["config"]["rl"]["tokenizer"]:
             with suppress(InputError):  # The files are those of model.pretrained, if that had any.
-                tokenizer = load_tokenizer(str(files))
+                tokenizer = load_tokenizer(str(files), stored=before)
         if tokenizer is None or tokenizer.info.fingerprint != before.fingerprint:
-            tokenizer = load_tokenizer(named or str(files))
+            tokenizer = load_tokenizer(named or str(files), stored=before)
         if tokenizer.info.fingerprint != before.fingerprint:
             raise InputError(
                 f"the checkpoint of step {state['step']} was trained with the tokenizer {before.name}, and "
@@ -100,7 +100,7 @@ class Transcript:
         if not chat:
             return self._plain("".join(message["content"] for message in messages))
         # The results find their calls in the reply, of which nothing else is needed.
-        calls = [call | {"function": {"name": call["function"]["name"] or "?"}} for call in reply["tool_calls"]]
+        calls = [call | {"function": {"name": call["function"]["name"] or "?"}} for call in all_calls(reply)]
         conversation = self._conversation([{"role": "assistant", "content": ".", "tool_calls": calls}, *messages], [])
         del conversation.messages[0]
         return self._chat(conversation, effort, options=False)
@@ -124,7 +124,7 @@ class Transcript:
     def _chat(self, conversation: Conversation, effort: str | None, *, options: bool = True) -> list[int]:
         conversation.thinking, conversation.effort = effort is not None, effort or "max"
         conversation.declares_options = options
-        encoder = Encoder(self.tokenizer, 0, self.style.wording if self.style else OUR_WORDING)
+        encoder = Encoder(self.tokenizer, 0, DatasetKind.CHAT, self.style.wording if self.style else OUR_WORDING)
         try:
             return encoder.prompt(conversation).tokens.tolist()
         except UnicodeError as error:

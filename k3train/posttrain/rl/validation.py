@@ -16,4 +16,4 @@ def held_out_figures(config: Config, mesh: Mesh, sampler: Sampler, syllabus: Syl
         return {}
     own = [rollout for wave in sampler.complete(draws) for rollout in wave]
     harvest = Harvest(mesh, draws, 1, own, lambda _: None)
-    return means(harvest, config, harvest.done, val_reward=harvest.score, val_length=harvest.generated)
+    return means(harvest.draws, config, harvest.done, val_reward=harvest.score, val_length=harvest.generated)

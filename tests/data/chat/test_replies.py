@@ -3,6 +3,8 @@
 import json
 import random
 
+import pytest
+
 from k3train.data.chat.prompts import Prompt
 from k3train.data.chat.reply import Reply
 from k3train.data.chat.wording import OUR_WORDING
@@ -41,7 +43,7 @@ def test_a_reply_is_read_back_from_its_tokens(tmp_path):
     assert read([*b"a", 246, *b"odd", 248, *b"b", 247, *b"c"], False)["content"] == "a<|open|>odd<|sep|>b<|close|>c"
     headers = [b'call tool="f"', b'argument key="a"', b'argument key="b"', b'call tool="g"', b'argument key="c"']
     unclosed = read([token for header in headers for token in (246, *header, 248, *header[-2:-1])], False)
-    assert [c["function"]["arguments"] for c in unclosed["tool_calls"]] == ['{"a": "a", "b": "b"}', '{"c": "c"}']
+    assert [c["function"]["name"] for c in unclosed["invalid_tool_calls"]] == ["f", "g"] and not unclosed["tool_calls"]
 
 
 def test_text_streams_in_whole_characters(tmp_path):
@@ -67,3 +69,46 @@ def test_bytes_that_make_no_character_do_not_pile_up(monkeypatch):
     stream = TextStream(tokenizer)
     assert "".join([*map(stream.add, tokens), stream.flush()]) == tokens.decode(errors="replace")
     assert max(decoded) < 40
+
+
+def written(text):
+    """The reply of a text with the short signs of `spelled`."""
+    reply = Reply(load_tokenizer("bytes"), lambda *_: None, thinking=False)
+    for token in (
+        text.encode().replace("‹/".encode(), b"\xf7").replace("‹".encode(), b"\xf6").replace("›".encode(), b"\xf8")
+    ):
+        reply.add(token)
+    return reply.message()
+
+
+SOUND = '‹call tool="stock" index="1"›‹argument key="n" type="number"›3‹/argument›‹/call›'
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "error"),
+    [
+        ("‹argument", "›‹argement", "a stray <|sep|>"),
+        ("‹argument", "‹argement", "no element 'argement'"),
+        ("‹/argument›", "", "argument is not closed"),
+        ("‹/call›", "", "call is not closed"),
+        ("›3", "›three", "n is not valid JSON"),
+        ("›3", "›NaN", "n is not valid JSON"),
+        ("›3", "›[3]", "n is not of the type number"),
+        ('key="n" ', "", "an argument has no key"),
+        ('key="n"', "key=n", "the attributes of argument cannot be read"),
+        ('tool="stock" ', "", "it names no tool"),
+        ("‹/call›", '‹argument key="n"›4‹/argument›‹/call›', "the argument n is given twice"),
+        ("‹/call›", "and 4‹/call›", "text outside its arguments"),
+        ('‹call tool="stock" index="1"›', "", "argument cannot stand in tools"),
+    ],
+)
+def test_a_call_that_breaks_the_format_is_not_passed_off_as_sound(old, new, error):
+    message = written(f"Ok‹/response›‹tools›{SOUND}{SOUND.replace(old, new)}‹/tools›‹/message›")
+    assert [call["function"] for call in message["tool_calls"]] == [{"name": "stock", "arguments": '{"n": 3}'}]
+    (invalid,) = message["invalid_tool_calls"]
+    assert error in invalid["error"] and invalid["id"] == "call_2" and message["content"] == "Ok"
+
+
+def test_a_call_needs_its_place_among_the_tools():
+    assert "invalid_tool_calls" not in written(f"‹/response›‹tools›{SOUND}‹/tools›‹/message›")
+    assert written(f"‹/response›‹tols›{SOUND}")["invalid_tool_calls"][0]["error"] == "call cannot stand in the reply"

@@ -42,7 +42,7 @@ def score(environment, index, content, thinking=None):
         ("number", "3", ["1,2,3", "pages 1-3", "3%"], ["3,000", "1e999999999", "0.3"]),
         ("boxed", r"\frac{1}{2}", [r"\boxed{3} no \boxed{\dfrac12}", r"$\boxed{0.5}$"], ["0.5", r"\boxed{\frac{1}{2}"]),
         ("boxed", r"\{x^{2}, 1\}", [r"\boxed{\left\{ x^{2},1 \right\}}"], [r"\boxed{x^{2}}", r"\boxed{}"]),
-        ("boxed", "1", [r"\boxed{\text{1}}"], [r"\boxed{__import__('os').getpid() and 1}", r"\boxed{2-1}"]),
+        ("boxed", "1", [r"\boxed{\text{1}}"], [r"\boxed{__import__('os').getpid() and 1}", r"\boxed{2-3}"]),
         ("contains", "12", ["so 12, I think", "是12个"], ["120", "12.5", "3.12"]),
         ("contains", "C++ (a", ["Use c++ (a language)"], ["abc++ (a"]),
         ("contains", "北京", ["首都是北京市"], ["南京"]),
@@ -163,7 +163,7 @@ def test_a_pool_reads_a_file_once_and_an_id_follows_its_problem(tmp_path):
             pass
         openings = [future.result() for future in [pool.start(0, n) for n in range(50)]]
     assert [opening.prompt[0]["content"] for opening in openings] == [record["prompt"] for record in records]
-    assert inspect_tasks(tasks, 60) == [(50, openings[-1])]
+    assert inspect_tasks(tasks, 60) == [(50, openings[-1], [])]
 
 
 def test_the_built_in_sets():
@@ -183,3 +183,54 @@ def test_problems_are_kept_where_tmpdir_has_no_locks(monkeypatch):
     monkeypatch.setattr(fcntl, "lockf", no_locks)
     with tempfile.TemporaryFile() as shared:
         assert list(Store(lambda: ["a", "b"], shared.fileno())) == ["a", "b"] and not shared.read()
+
+
+def question(environment, index=0):
+    return environment.start(index).prompt[-1]["content"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"choices": ["red", "green", "blue"], "answer": "B"},
+        {"choices": ["red", "green", "blue"], "answer": 1},
+        {"options": ["A)red", "B)green", "C)blue"], "correct": "B"},
+        {"options": {"A": "red", "B": "green", "C": "blue"}, "label": "b", "answer": None},
+        {"choices": {"text": ["red", "green", "blue"], "label": ["A", "B", "C"]}, "answerKey": "B"},
+        {"choices": "['red', 'green', 'blue']", "answer": "Green"},
+        {"A": "red", "B": "green", "C": "blue", "answer": "(B)"},
+    ],
+)
+def test_choices_are_shown_and_the_letter_or_the_text_counts(tmp_path, fields):
+    environment = Answers(written(tmp_path, {"passage": "Grass.", "question": "Colour?"} | fields))
+    assert question(environment) == "Grass.\n\nColour?\n\nA. red\nB. green\nC. blue" and not environment.unread_fields
+    replies = "B", "The answer is (B).", "green", r"\boxed{B}", "B. green", "A", "1", "red", "C. green"
+    assert [score(environment, 0, reply) for reply in replies] == [1, 1, 1, 1, 1, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("other", "right"), [(0, "C"), ("y", "B"), (3, "B")])
+def test_the_whole_file_tells_an_index_from_a_choices_text(tmp_path, other, right):
+    numbers = {"question": "Pick.", "choices": ["1", "2", "3"], "answer": 2}
+    environment = Answers(
+        written(tmp_path, numbers, {"question": "Pick.", "choices": ["x", "y", "z"], "answer": other})
+    )
+    assert [letter for letter in "ABC" if score(environment, 0, letter)] == [right]
+
+
+def test_several_choices_at_once_and_one_that_is_not_there(tmp_path):
+    record = {"question": "Pick.", "choices": ["5 apples", "5 pears", "z"]}
+    environment = Answers(written(tmp_path, record | {"answer": "AC"}, record | {"answer": "A"}))
+    assert [score(environment, 0, reply) for reply in ("AC", r"\boxed{A, C}", "A", "ABC")] == [1, 1, 0, 0]
+    assert [score(environment, 1, reply) for reply in ("A", "5 pears")] == [1, 0]
+    with pytest.raises(InputError, match='the answer "D" is none of its choices'):
+        Answers(written(tmp_path, record | {"answer": "D"}))
+
+
+def test_context_is_added_once_never_from_the_answer_and_the_rest_is_named(tmp_path):
+    record = {"prompt": "Grass. Colour?", "context": "Grass.", "question": "Colour?", "body": "green", "hint": "g"}
+    path = written(tmp_path, record | {"answers": {"text": ["green"], "answer_start": [0]}})
+    environment = Answers(path, answer_field="body")
+    assert (question(environment), environment.unread_fields) == ("Grass. Colour?", ["answers", "hint"])
+    environment = Answers(path, ignore_fields=("body", "hint"))
+    assert (question(environment), environment.unread_fields) == ("Grass. Colour?", ["answers.answer_start"])
+    assert score(environment, 0, "Green") == 1

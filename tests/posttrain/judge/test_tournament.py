@@ -13,7 +13,8 @@ from k3train import load_config
 from k3train.config.judge import JudgeConfig
 from k3train.config.saving import as_yaml
 from k3train.errors import InputError
-from k3train.posttrain.judge.tournament import Entry, Judge, check_judge, pairings
+from k3train.posttrain.judge.check import check_judge
+from k3train.posttrain.judge.tournament import Entry, Judge, pairings
 from tests.support.judges import by_stars, completion, judging, verdict
 from tests.support.services import free_ports, wait_for
 

@@ -44,7 +44,7 @@ def test_a_run_killed_with_rollouts_paused_resumes_bit_for_bit(tmp_path, terse, 
 
 def test_version_1_paused_rollouts_go_on_as_they_did_then(tmp_path):
     run = RunDir.open(shutil.copytree(SAMPLE / "run", tmp_path / "run"))
-    config = run.config(["train.steps=5", "parallel.dp=1"])
+    config = run.config(["train.steps=5", "parallel.dp=1", "rl.max_rounds=1"])
     check_run(config)
     assert run_loop(config) == 0
     lines, expected = Run(run.path).metrics(), json.loads((SAMPLE / "continued.json").read_text())

@@ -3,19 +3,19 @@
 import json
 import random
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from k3train import load_config
 from k3train.data.chat.reply import Reply
-from k3train.data.chat.wording import OUR_WORDING
-from k3train.data.prepare.conversations import read_conversation
-from k3train.data.prepare.encode import Encoder
-from k3train.data.prepare.records import Fields
+from k3train.data.prepare.encode import DatasetKind, Encoder
+from k3train.data.prepare.records import Fields, Record
 from k3train.data.tokenizer import load_tokenizer
 from k3train.posttrain.environments.pool import EnvironmentPool
 from k3train.posttrain.rl.episodes import Episodes
+from k3train.posttrain.rl.harvest import Harvest
 from k3train.posttrain.rl.rollout import Phase, Rollout
 from k3train.posttrain.rl.syllabus import Draw
 from k3train.posttrain.rl.transcript import Transcript
@@ -34,9 +34,8 @@ def pool():
 
 def tuned_on(messages, tools=()):
     """The tokens that supervised tuning would have, and which of them it would train on."""
-    record = {"tools": list(tools), "thinking_effort": "low"}
-    conversation = read_conversation(messages, record, Fields("text", True, locate(".")))
-    encoded = Encoder(TOKENIZER, 0, OUR_WORDING)([type("Record", (), {"parse": lambda _: conversation})()])
+    record = Record("", 0, lambda: {"messages": messages, "tools": list(tools), "thinking_effort": "low"})
+    encoded = Encoder(TOKENIZER, 0, DatasetKind.CHAT)([record], Fields("text", True, locate(".")))
     return encoded.tokens, encoded.trained
 
 
@@ -129,3 +128,20 @@ def test_no_garbage_fails_a_rollout(pool):
                         episodes.write(rollout, token, -1.0, 1)
     assert {rollout.fault for rollout in rollouts} == {None}
     assert sum(message["role"] == "tool" for rollout in rollouts for message in rollout.messages) > 30
+
+
+def test_a_reply_with_a_malformed_call_runs_nothing_and_is_counted(pool):
+    episodes, rollout = Episodes(CONFIG, pool, Transcript(TOKENIZER, None)), played(pool, 0, REPLIES[1:2])
+    before = rollout.state
+    sent = reply("So.", send_mail={"to": ["a@example.com"], "subject": "s", "body": "b"}, search_mail={"query": "a"})
+    tokens, trained = tuned_on([{"role": "user", "content": "?"}, sent])
+    for token in bytes(tokens[trained].tolist()).replace(b'argument key="query"', b'argement key="query"'):
+        episodes.write(rollout, token, -1.0, 2)
+    episodes.settle(episodes.calling([rollout]), 60, lambda: None)
+    assert (rollout.phase, rollout.state) == (Phase.WRITING, before)
+    shown = TOKENIZER.decode(rollout.tokens[-330:])
+    assert 'tool="send_mail" index="1"<|sep|>Error: it was not run' in shown
+    assert 'tool="search_mail" index="2"<|sep|>Error: the call is malformed: there is no element' in shown
+    mesh = SimpleNamespace(dp=SimpleNamespace(all_reduce=lambda values: values), device="cpu")
+    harvest = Harvest(mesh, [rollout.draw], 1, [rollout], lambda _: None)
+    assert (harvest.calls.item(), harvest.malformed_calls.item(), harvest.tool_errors.item()) == (3, 1, 1)

@@ -12,7 +12,8 @@ from k3train.orchestrator.watches import replay
 from k3train.rundir import RunDir
 from k3train.rundir.checkpoints import committed
 from k3train.rundir.profiles import Wish, wish_for
-from tests.support.commands import events
+from tests.support.commands import events, words_of
+from tests.support.judges import judging, verdict
 from tests.support.policies import talking
 from tests.support.training import differing, run_loop, saved_tensors, saved_weights
 
@@ -89,11 +90,60 @@ def test_a_resume_with_paused_rollouts_is_invisible(quantised):
     assert differing(saved_tensors(config.run.dir), tensors) == []
 
 
-def test_rewards_that_are_all_alike_move_no_weight(tmp_path, terse):
-    settings = "rl.tasks.0.options.bonus=0.1", "rl.tasks.0.options.worth=0", "rl.answers=3", "rl.max_new_tokens=8"
-    config = talking(tmp_path / "run", terse, *settings, "train.steps=2")
-    assert [line["grad_norm"] for line in trained(config)] == [0, 0]
-    assert differing(saved_weights(config.run.dir), load_model(terse).state_dict()) == []
+def test_a_step_with_no_advantage_moves_nothing_even_with_momentum(tmp_path, terse):
+    settings = (
+        "rl.tasks.0.options.bonus=0.1",
+        "rl.answers=3",
+        "rl.max_new_tokens=8",
+        "rl.max_rounds=2",
+        "rl.pause_share=1",
+    )
+    settings += (
+        "optim.weight_decay=0.1",
+        "optim.schedule=constant",
+        "optim.max_skipped_steps=0",
+        "train.balancing=quantile",
+    )
+    config = talking(tmp_path / "run", terse, *settings, "train.steps=4")
+    assert run_loop(config, stop_after=1) == EXIT_STOPPED
+    before = saved_tensors(config.run.dir)
+    assert differing(saved_weights(config.run.dir), load_model(terse).state_dict())
+    assert run_loop(config, environment={"TALK_WORTH": "0"}) == 0
+    changed = differing(saved_tensors(config.run.dir), before)
+    assert [name for name in changed if name.startswith(("model/", "optimizer/"))] == []
+    for line in lines(config)[1:]:
+        assert (line["grad_norm"], line["sampling_rounds"], line["groups"], line["groups_without_advantage"]) == (
+            0,
+            2,
+            6,
+            6,
+        )
+        assert "skipped" not in line
+    assert [event["step"] for event in events(config.run.dir, "no_advantage")] == [2, 3, 4]
+
+
+def test_a_step_samples_on_until_it_has_an_advantage(tmp_path):
+    settings = "rl.prompts=1", "rl.answers=4", "rl.pause_share=1", "rl.max_rounds=100", "train.eval_sequences=0"
+    found = trained(
+        load_config("tiny-rl", [*settings, f"run.dir={tmp_path}/run", "mlflow.enabled=false", "train.steps=3"])
+    )
+    assert max(line["sampling_rounds"] for line in found) > 1
+    for line in found:
+        assert line["grad_norm"] > 0 and line["rollouts"] == 4
+        assert line["groups"] == line["sampling_rounds"] == line["groups_without_advantage"] + 1
+        assert 0 < line["reward"] < 1 / line["groups"], "the reward is that of all that was sampled"
+
+
+def test_a_judge_that_goes_by_position_shows_in_the_figures_and_in_an_event(tmp_path):
+    task = "rl.tasks=[{path: builtin:digits, judge_weight: 1, max_new_tokens: 4}]"
+    settings = task, "rl.prompts=3", "rl.answers=8", "rl.pause_share=1", "train.eval_sequences=0", "train.steps=1"
+    with judging(lambda request: verdict(request.code, 9, 1)) as server:
+        judge = f"judge.url={server.url}", "judge.model=m", "judge.probe=false"
+        (line,) = trained(
+            load_config("tiny-rl", [*settings, *judge, f"run.dir={tmp_path}/run", "mlflow.enabled=false"])
+        )
+    (event,) = events(tmp_path / "run", "judge_biased")
+    assert line["judge_first_wins"] == 1 and "the first answer won 100%" in words_of(event)
 
 
 def test_other_rewards_in_a_replay_are_no_sign_of_bad_hardware(tmp_path, terse):

@@ -1,0 +1,112 @@
+"""The fields by which a record keeps some of its text out of the loss."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from k3train.data.prepare.dialects import INVERTED_MASK_FIELDS, MASK_FIELDS, PREFERENCE_FIELDS, TOKEN_MASK_FIELDS
+from k3train.data.prepare.records import BrokenRecord, LeftOut, Segment, Untrained, shown, unpacked
+from k3train.data.prepare.tracking import TrackedObject, as_flag, is_empty
+
+_NO_LABEL = -100
+_LARGEST_ID = 2**62
+
+
+def mask_of(source: TrackedObject) -> bool | None:
+    """Whether the loss is to cover a message or a part, if any of its fields says."""
+    flags = [source.flag(name) for name in MASK_FIELDS if source.key(name)]
+    flags += [source.flag(name) for name in PREFERENCE_FIELDS if as_flag(source.peek(name)) is not None]
+    given = [flag for flag in flags if flag is not None]
+    given += [not flag for name in INVERTED_MASK_FIELDS if (flag := source.flag(name)) is not None]
+    return all(given) if given else None
+
+
+def read_masks_that_are_off(source: TrackedObject) -> None:
+    """Counts as read the masks of a message that is never trained on. One that asks for training stays unread."""
+    for name in (*MASK_FIELDS, *PREFERENCE_FIELDS):
+        if as_flag(source.peek(name)) is False:
+            source.get(name)
+    for name in INVERTED_MASK_FIELDS:
+        if as_flag(source.peek(name)):
+            source.get(name)
+
+
+def check_weight(record: TrackedObject) -> None:
+    """Leaves out a record whose own weight is 0. A weight other than 0 or 1 stays unread."""
+    for name in MASK_FIELDS:
+        if record.key(name) and as_flag(record.peek(name)) is not None and not record.flag(name):
+            raise LeftOut(f"have {name} 0 or false")
+
+
+def check_preference(record: TrackedObject) -> None:
+    """Leaves out a conversation that is marked as a bad example. A label that is text stays unread."""
+    for name in PREFERENCE_FIELDS:
+        value = record.peek(name)
+        # Any other number shows that the labels are classes, of which class 0 must not be lost.
+        is_number = isinstance(value, int | float) or (isinstance(value, str) and value.lstrip("-").isdecimal())
+        if (is_number or as_flag(value) is not None) and not record.flag(name):
+            raise LeftOut(f"have {name} 0 or false")
+
+
+def flags_in(record: TrackedObject, name: str) -> list[bool] | None:
+    """The list of 0s and 1s in a field, if it holds a list."""
+    if (listed := _list_in(record, name)) is None:
+        return None
+    if wrong := [value for value in listed if value not in (0, 1)]:
+        raise BrokenRecord(
+            f"{name} must list 0s and 1s, not {shown(wrong[0])}. If it is no mask: --ignore-field {name}"
+        )
+    return [bool(value) for value in listed]
+
+
+def _list_in(record: TrackedObject, name: str) -> list[Any] | None:
+    value = record.peek(name)
+    if isinstance(value, str) and value.startswith("["):
+        value = unpacked(value, name)
+    if is_empty(value) or not isinstance(value, list):
+        return None
+    record.get(name)
+    return value
+
+
+def masked_ids(listed: list[int], record: TrackedObject) -> list[Segment]:
+    """A record's token ids without their padding, in runs that the loss covers and runs that it does not."""
+    ids = np.array([max(-_LARGEST_ID, min(item, _LARGEST_ID)) for item in listed], np.int64)
+    trained = _labelled(listed, record)
+    for name in TOKEN_MASK_FIELDS:
+        trained &= _token_mask(record, name, len(ids))
+    kept = _token_mask(record, "attention_mask", len(ids))
+    ids = ids[kept]
+    trained = trained[kept]
+    if trained[1:].all():  # The first token is never a target.
+        return [ids]
+    edges = [0, *(np.flatnonzero(np.diff(trained)) + 1), len(ids)]
+    return [
+        ids[start:stop] if trained[start] else Untrained(ids[start:stop]) for start, stop in itertools.pairwise(edges)
+    ]
+
+
+def _token_mask(record: TrackedObject, name: str, length: int) -> np.ndarray:
+    flags = flags_in(record, name)
+    if flags is None:
+        return np.ones(length, bool)
+    if len(flags) != length:
+        raise BrokenRecord(f"{name} has {len(flags)} entries for {length} token ids")
+    return np.array(flags)
+
+
+def _labelled(ids: list[int], record: TrackedObject) -> np.ndarray:
+    """Which ids have a label. The labels may stand beside their ids, or one place earlier."""
+    labels = _list_in(record, "labels")
+    if labels is None:
+        return np.ones(len(ids), bool)
+    for aligned in (labels, [_NO_LABEL, *labels[:-1]]):
+        if len(aligned) == len(ids) and all(label in (_NO_LABEL, id_) for label, id_ in zip(aligned, ids, strict=True)):
+            return np.array([label != _NO_LABEL for label in aligned], bool)
+    raise BrokenRecord(
+        f"labels must repeat the {len(ids)} token ids, with {_NO_LABEL} for each that is not trained on. "
+        "If they are labels of another kind: --ignore-field labels"
+    )

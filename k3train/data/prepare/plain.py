@@ -1,0 +1,104 @@
+"""Reads a record that is no conversation: its text or token ids, and where its pictures and clips go."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from k3train.data.prepare.dialects import CLIP_FIELDS, PICTURE_FIELDS, PartKind
+from k3train.data.prepare.masks import mask_of, masked_ids
+from k3train.data.prepare.media import ListedMedia, is_placeholder, media_of
+from k3train.data.prepare.parts import kind_of, media_in, text_in
+from k3train.data.prepare.records import BrokenRecord, Fields, Segment, Untrained, shown, unpacked
+from k3train.data.prepare.tracking import TrackedObject, as_text, is_empty
+from k3train.errors import did_you_mean
+
+_ID_FIELDS = ("input_ids", "token_ids")
+
+
+def segments(record: TrackedObject, fields: Fields) -> list[Segment]:
+    """The parts of a record in order. docs/data.md lists the forms."""
+    name = fields.text
+    if name == "text" and is_empty(record.peek(name)):
+        if isinstance(record.peek("texts"), list):
+            return _alternating(record, fields)
+        if isinstance(record.peek("content"), list):
+            name = "content"
+    body = as_text(record.get(name))
+    if name in _ID_FIELDS:
+        body = unpacked(body, name)
+    if isinstance(body, list):
+        if body and all(type(item) is int for item in body):
+            return masked_ids(body, record)
+        return _with_listed([piece for part in body for piece in _part(part, record, name, fields)], record, fields)
+    if body is None and record.key(name.partition(".")[0]) is None:
+        raise _no_field(record, name)
+    if body is None and "." in name and not _has_null(record, name):
+        raise _no_field(record, name)
+    if not isinstance(body, str | None):
+        raise BrokenRecord(f"the field {name!r} must hold text, not {shown(body)}")
+    return _with_listed([body or ""], record, fields)
+
+
+def _has_null(record: TrackedObject, name: str) -> bool:
+    """Whether a dotted name ends at a field that is null, or passes through one."""
+    outer, _, rest = name.partition(".")
+    if record.key(outer) is None:
+        return False
+    inner = record.inner(outer)
+    return _has_null(inner, rest) if inner else record.peek(outer) is None
+
+
+def _no_field(record: TrackedObject, name: str) -> BrokenRecord:
+    names = [str(key) for key in record.values]
+    return BrokenRecord(
+        f"no field {name!r}; the record has {', '.join(names[:12]) or 'no fields'}."
+        f"{did_you_mean(name, names)} Choose the field of its text or its messages with --text-field"
+    )
+
+
+def _alternating(record: TrackedObject, fields: Fields) -> list[Segment]:
+    """Reads two lists of one length, with null in one where the other has an entry."""
+    texts = record.get("texts")
+    images = record.get("images")
+    if images is None or not fields.images:
+        images = [None] * len(texts)
+    if not isinstance(images, list) or len(images) != len(texts) or not all(isinstance(t, str | None) for t in texts):
+        raise BrokenRecord(
+            "'texts' and 'images' must be lists of one length, of texts and of paths, with null for gaps"
+        )
+    pairs = [
+        (None if image is None else media_of(image, fields), text) for image, text in zip(images, texts, strict=True)
+    ]
+    return [segment for pair in pairs for segment in pair if segment is not None]
+
+
+def _part(given: Any, record: TrackedObject, name: str, fields: Fields) -> list[Segment]:
+    if isinstance(given, str):
+        return [given]
+    if isinstance(given, dict):
+        part = record.child(given, name)
+        kind = kind_of(part)
+        if kind in (PartKind.PICTURE, PartKind.CLIP):
+            return [*media_in(part, kind, fields)]
+        if kind is PartKind.TEXT:
+            text = text_in(part)
+            mask = mask_of(part)
+            if mask is None:
+                return [text]
+            # Even an empty one marks the document as one with a mask.
+            return [Untrained(""), text] if mask else [Untrained(text)]
+    raise BrokenRecord(f"a part must have 'text', 'image' or 'video'; got {shown(given)}")
+
+
+def _with_listed(content: list[Segment], record: TrackedObject, fields: Fields) -> list[Segment]:
+    """Each placeholder takes the next picture or clip of the record. With none in the text, they all come first."""
+    if not (any(map(record.key, (*PICTURE_FIELDS, *CLIP_FIELDS))) or any(map(is_placeholder, content))):
+        return content
+    listed = ListedMedia(record, fields, [part for part in content if isinstance(part, str)])
+    content = listed.with_placeholders(content)
+    placeholders = sum(map(is_placeholder, content))
+    if not placeholders:
+        return [*listed.left, *content]
+    if placeholders != listed.count:
+        raise BrokenRecord(f"the text has {placeholders} placeholders for {listed.count} pictures and clips")
+    return listed.filled(content)

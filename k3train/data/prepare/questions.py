@@ -1,0 +1,114 @@
+"""Puts a question together with its context and its choices, for supervised tuning and for RL alike."""
+
+from __future__ import annotations
+
+import re
+import string
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from k3train.data.prepare.dialects import CHOICE_FIELDS, CONTEXT_FIELDS, INPUT_FIELDS, PROMPT_FIELDS
+from k3train.data.prepare.records import BrokenRecord, shown, unpacked
+from k3train.data.prepare.tracking import TrackedObject, as_text, folded, is_empty
+
+_LETTERS = string.ascii_uppercase
+_LABEL = re.compile(r"\s*\(?([A-Za-z])\s*[).:]\s*")
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    choices: dict[str, str]  # By their labels. Empty for an open question.
+
+
+def posed(question: str, record: TrackedObject, answer_field: str | None = None) -> Question:
+    """The question with all that the record gives to answer it by. What it contains already is not added again."""
+    answer = folded(answer_field or "")
+    before = _texts(record, [name for name in CONTEXT_FIELDS if folded(name) != answer], question)
+    after = _texts(record, [name for name in INPUT_FIELDS if folded(name) != answer], question)
+    for name in PROMPT_FIELDS:
+        if isinstance(other := record.peek(name), str) and other.strip() in question:
+            record.get(name)
+    choices = _choices(record)
+    if isinstance(choices, str):
+        after += [] if choices in question else [choices]
+        choices = {}
+    elif not all(_is_listed(label, text, question) for label, text in choices.items()):
+        after.append("\n".join(f"{label}. {text}" for label, text in choices.items()))
+    return Question("\n\n".join([*before, question, *after]), choices)
+
+
+def _texts(record: TrackedObject, names: list[str], question: str) -> list[str]:
+    """The texts in those fields, where the question does not have them. A field that is no text stays unread."""
+    texts = []
+    for name in filter(record.key, names):
+        value = as_text(record.peek(name))
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            value = "\n\n".join(value)
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            value = str(value)
+        if isinstance(value, str):
+            record.get(name)
+            # A short input may occur in its instruction by chance.
+            is_there = value.strip() in question and (name not in INPUT_FIELDS or value == question or len(value) > 80)
+            if value.strip() and not is_there:
+                texts.append(value)
+    return texts
+
+
+def _is_listed(label: str, text: str, question: str) -> bool:
+    return bool(re.search(rf"{re.escape(label)}\s*[).:]\s*{re.escape(text)}", question))
+
+
+def _choices(record: TrackedObject) -> dict[str, str] | str:
+    """The choices by their labels, or the one text that lists them. A field of another shape stays unread."""
+    name = record.first_filled(*CHOICE_FIELDS)
+    if name is None:
+        return _in_columns(record)
+    given = record.peek(name)
+    if isinstance(given, str) and given.startswith(("[", "{")):
+        with suppress(BrokenRecord):
+            parsed = unpacked(given, name)
+            # NumPy prints a list without commas, which Python reads as a single text.
+            given = parsed if len(parsed) != 1 else given
+    choices = given if isinstance(given, str) else _by_label(given)
+    if choices:
+        record.get(name)
+    return choices
+
+
+def _in_columns(record: TrackedObject) -> dict[str, str]:
+    if not (record.key("A") and record.key("B") and record.key("C")):
+        return {}
+    return {letter: _cell(record.get(letter)) for letter in _LETTERS[:10] if not is_empty(record.peek(letter))}
+
+
+def _by_label(given: Any) -> dict[str, str]:
+    if isinstance(given, dict):
+        texts = given.get("text")
+        labels = given.get("label")
+        if isinstance(texts, list) and isinstance(labels, list) and len(texts) == len(labels):
+            return {str(label): _cell(text) for label, text in zip(labels, texts, strict=True)}
+        if all(len(label) == 1 for label in given):
+            return {label: _cell(text) for label, text in given.items() if text is not None}
+        return {}
+    if not isinstance(given, list):
+        return {}
+    if all(isinstance(item, dict) and "label" in item and "text" in item for item in given):
+        return {str(item["label"]): _cell(item["text"]) for item in given}
+    if any(isinstance(item, dict | list) for item in given):
+        return {}
+    if len(given) > len(_LETTERS):
+        raise BrokenRecord(f"it has {len(given)} choices, and there are letters for {len(_LETTERS)}")
+    choices = dict(zip(_LETTERS, map(_cell, given), strict=False))
+    labelled = {letter: _LABEL.match(text) for letter, text in choices.items()}
+    if all(match and match[1].upper() == letter for letter, match in labelled.items()):
+        return {letter: _LABEL.sub("", text, count=1) for letter, text in choices.items()}
+    return choices
+
+
+def _cell(value: Any) -> str:
+    if not isinstance(value, str | int | float):
+        raise BrokenRecord(f"a choice must be text or a number, not {shown(value)}")
+    return str(value).strip()

@@ -1,0 +1,111 @@
+"""Reads the rows of Parquet and Arrow files."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import IO, Any
+
+from k3train.data.prepare.dialects import CLIP_FIELDS
+from k3train.data.prepare.reading import FileReading
+from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, Record, refuse
+from k3train.data.prepare.streams import decompressed
+from k3train.data.prepare.tracking import folded
+from k3train.errors import InputError
+
+_ROWS_AT_ONCE = 256
+_BYTES_A_CHARACTER = 4  # At most, in UTF-8.
+# Stands in a row for a column that was not loaded, so that the column is named among the unread.
+_NOT_LOADED = True
+
+
+def parquet_records(stream: IO[bytes], reading: FileReading) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        _check_row_groups(table.metadata, reading)
+        names = table.schema_arrow.names
+        loaded = _loaded(names, reading)
+        rows_at_once = 1 if _has_clips(loaded) else _ROWS_AT_ONCE
+        yield from _rows(table.iter_batches(rows_at_once, columns=loaded, use_threads=False), names, reading)
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{reading.file.location} is not a readable Parquet file: {error}") from None
+
+
+def arrow_records(stream: IO[bytes], reading: FileReading) -> Iterator[Record]:
+    """Reads either of Arrow's forms: the stream, which Hugging Face writes, or the file, which is also Feather."""
+    import pyarrow.ipc
+
+    source = decompressed(stream)
+    try:
+        if source.peek(6).startswith(b"ARROW1"):
+            file = pyarrow.ipc.open_file(source)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:
+            file = batches = pyarrow.ipc.open_stream(source)
+        loaded = _loaded(file.schema.names, reading)
+        slices = (
+            batch.select(loaded).slice(start, _ROWS_AT_ONCE)
+            for batch in batches
+            for start in range(0, len(batch), _ROWS_AT_ONCE)
+        )
+        yield from _rows(slices, file.schema.names, reading)
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{reading.file.location} is not a readable Arrow file: {error}") from None
+
+
+def _loaded(names: Sequence[str], reading: FileReading) -> list[str]:
+    if reading.wanted_fields is None:
+        return list(names)
+    wanted = {folded(name) for field in reading.wanted_fields for name in (field, field.partition(".")[0])}
+    return [name for name in names if folded(name) in wanted] or list(names)
+
+
+def _has_clips(names: Iterable[str]) -> bool:
+    return any(folded(name) in CLIP_FIELDS for name in names)
+
+
+def _rows(batches: Iterable[Any], names: Sequence[str], reading: FileReading) -> Iterator[Record]:
+    import pyarrow.types
+
+    numbers = itertools.count(1)
+    for batch in batches:
+        blank = dict.fromkeys(names, _NOT_LOADED)
+        nested = [field.name for field in batch.schema if pyarrow.types.is_nested(field.type)]
+        may_name_pictures = bool(nested) or any("image" in name.lower() for name in batch.schema.names)
+        has_clips = _has_clips(batch.schema.names)
+        row_bytes = batch.nbytes // max(1, len(batch))
+        may_be_too_long = batch.nbytes > MAX_RECORD_BYTES
+        for row in batch.to_pylist():
+            parse: Callable[[], Any] = partial(_parsed_row, row, nested, blank)
+            if may_be_too_long and any(isinstance(cell, str) and len(cell) > MAX_RECORD_BYTES for cell in row.values()):
+                parse = partial(refuse, TOO_LONG)
+            yield Record(f", row {next(numbers)}", row_bytes, parse, may_name_pictures, has_clips)
+
+
+def _parsed_row(row: dict[str, Any], nested: Sequence[str], blank: dict[str, Any]) -> dict[str, Any]:
+    return blank | row | {name: _without_nulls(row[name]) for name in nested}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object of a column all the keys that any has, with null for those that it lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        is_map = value and isinstance(value[0], tuple)
+        return _without_nulls(dict(value)) if is_map else [_without_nulls(item) for item in value]
+    return value
+
+
+def _check_row_groups(metadata: Any, reading: FileReading) -> None:
+    """Parquet gives no row's size before it is unpacked, but a column's can show that some row is too large."""
+    first_row = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        limit = _BYTES_A_CHARACTER * MAX_RECORD_BYTES * group.num_rows
+        for column in map(group.column, range(group.num_columns)):
+            is_text = reading.wanted_fields is None or column.path_in_schema in reading.main_fields
+            if is_text and column.total_uncompressed_size > limit > 0:
+                reading.check_may_skip(f", rows {first_row} to {first_row + group.num_rows - 1}", TOO_LONG)
+        first_row += group.num_rows

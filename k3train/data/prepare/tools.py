@@ -1,0 +1,126 @@
+"""Reads the tools that a conversation declares, and the calls that its replies make."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from k3train.data.chat.template import Call
+from k3train.data.prepare.dialects import ARGUMENT_FIELDS, CALL_ID_FIELDS, NAME_FIELDS, SCHEMA_FIELDS, TOOL_FIELDS
+from k3train.data.prepare.records import BrokenRecord, as_list, parse_json, shown, unpacked
+from k3train.data.prepare.tracking import TrackedObject
+
+# In a JSON schema these hold values, among which null is one like any other.
+_VALUE_KEYWORDS = ("default", "const", "enum", "examples")
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_WRITTEN_CALL = re.compile(r"<(?:tool_call|functioncall)>")
+_WRITTEN_NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']+)|<function=([^>]+)>""")
+
+
+def as_json(value: Any, what: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, RecursionError) as error:
+        raise BrokenRecord(f"{what} cannot be written as JSON: {error}") from None
+
+
+def without_padding(schema: Any, *, names: bool = False) -> Any:
+    """A JSON schema without the nulls that Arrow adds for the keys of its neighbours.
+
+    With `names`, the keys are those of properties, and so are no keywords.
+    """
+    if isinstance(schema, list):
+        return [without_padding(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _VALUE_KEYWORDS and not names:
+            kept[key] = value
+        elif value is not None:
+            kept[key] = without_padding(value, names=key == "properties" and not names)
+    return kept
+
+
+def read_tools(source: TrackedObject) -> list[Any]:
+    """The tools of a record or a system message, each in the form in which OpenAI's API takes it."""
+    tools: list[Any] = []
+    for entry in as_list(unpacked(source.filled(*TOOL_FIELDS), "tools")):
+        tool = unpacked(entry, "a tool")
+        as_json(tool, "tools")
+        tool = without_padding(tool)
+        if isinstance(tool, dict) and isinstance(tool.get("functionDeclarations"), list):
+            tools += map(_declaration, tool["functionDeclarations"])
+        else:
+            tools.append(_declaration(tool))
+    return tools
+
+
+def _declaration(tool: Any) -> dict[str, Any]:
+    function = tool.get("function") or tool if isinstance(tool, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BrokenRecord(f"a tool needs the name of a function: {shown(tool)}")
+    if function is not tool:
+        return tool
+    renamed = {"parameters" if key in SCHEMA_FIELDS else key: value for key, value in tool.items() if key != "type"}
+    return {"type": "function", "function": renamed}
+
+
+def read_calls(given: Any, parent: TrackedObject, name: str) -> list[Call]:
+    """The calls in `parent`'s field `name`: one or a list, as objects or as JSON text."""
+    if isinstance(given, str) and given.lstrip().startswith("<tool_call>"):
+        given = _TAGGED_CALL.findall(given) or given
+    calls = []
+    for entry in as_list(unpacked(given, "the call")):
+        call = unpacked(entry, "a tool call")
+        if not isinstance(call, dict):
+            raise BrokenRecord(f"a tool call needs the name of a function: {shown(call)}")
+        calls.append(read_call(parent.child(call, name)))
+    return calls
+
+
+def read_call(call: TrackedObject) -> Call:
+    call.get("type")
+    call.get("index")
+    function = call.inner("function") or call
+    name = function.get(*NAME_FIELDS)
+    if not isinstance(name, str) or not name:
+        raise BrokenRecord(f"a tool call needs the name of a function: {shown(call.values)}")
+    given = function.get(*ARGUMENT_FIELDS)
+    call_id = call.get(*CALL_ID_FIELDS, "id")
+    try:
+        arguments = _parsed(_parsed(given))  # Some are encoded twice.
+    except BrokenRecord:
+        return Call(name, str(given), call_id)
+    if not isinstance(arguments, dict | None):
+        raise BrokenRecord(f"the arguments of {name} must be a JSON object, not {shown(arguments)}")
+    as_json(arguments, f"the arguments of {name}")
+    return Call(name, arguments or {}, call_id)
+
+
+def _parsed(value: Any) -> Any:
+    if not isinstance(value, str | bytes):
+        return value
+    return parse_json(value) if value.strip() else None
+
+
+def without_padded_arguments(call: Call, tools: Sequence[Any]) -> Call:
+    """The call without the null arguments that its tool does not have, which Arrow took from other calls."""
+    if isinstance(call.arguments, str) or None not in call.arguments.values():
+        return call
+    function: dict[str, Any] = next((tool["function"] for tool in tools if tool["function"]["name"] == call.tool), {})
+    parameters = function.get("parameters")
+    declared = parameters.get("properties") if isinstance(parameters, dict) else None
+    if not isinstance(declared, dict):
+        return call
+    kept = {key: value for key, value in call.arguments.items() if value is not None or key in declared}
+    return replace(call, arguments=kept)
+
+
+def written_tools(text: str) -> list[str]:
+    """The names of the tools that a reply calls in its text, in order."""
+    matches = filter(None, map(_WRITTEN_NAME.search, _WRITTEN_CALL.split(text)[1:]))
+    return [match[1] or match[2] for match in matches]

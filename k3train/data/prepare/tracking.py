@@ -1,0 +1,137 @@
+"""Reads the fields of a record by name, and afterwards tells which of them nothing has read."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from k3train.data.prepare.records import BrokenRecord, check_encoding, shown
+
+_FLAGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+
+
+@functools.lru_cache(maxsize=4096)
+def folded(name: str) -> str:
+    """The form in which two spellings of a field's name are equal."""
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+@functools.lru_cache(maxsize=1024)
+def _by_folded_name(keys: tuple[Any, ...]) -> dict[str, Any]:
+    return {folded(str(key)): key for key in reversed(keys)}
+
+
+def is_empty(value: Any) -> bool:
+    """Whether a value is one of those that tables write for a gap."""
+    if isinstance(value, str | bytes | list | dict):
+        return not value
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def as_flag(value: Any) -> bool | None:
+    """The truth value that a cell spells, if it spells one."""
+    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+class TrackedObject:
+    """One object of a record: the record itself, a message, a part.
+
+    A field that is null counts as absent, and so does one that is `ignored`. A dotted name reaches into objects.
+    """
+
+    def __init__(self, values: dict[str, Any], ignored: Collection[str] = (), path: str = "") -> None:
+        if ignored:
+            unwanted = set(map(folded, ignored))
+            values = {key: value for key, value in values.items() if unwanted.isdisjoint(_names_of(key, path))}
+        self.values = values
+        self._ignored = ignored
+        self._path = path
+        self._keys = _by_folded_name(tuple(values))
+        self._read: set[str] = set()
+        self._children: list[TrackedObject] = []
+        self._inner: dict[str, TrackedObject] = {}
+
+    def key(self, name: str) -> str | None:
+        """The record's own spelling of a name, even if its value is null."""
+        return name if name in self.values else self._keys.get(folded(name))
+
+    def peek(self, name: str) -> Any:
+        """A field's value, without counting it as read."""
+        return self._value(name, reads=False)
+
+    def get(self, *names: str) -> Any:
+        """The value of the first of these fields that is not null."""
+        for name in names:
+            if (value := self._value(name, reads=True)) is not None:
+                return value
+        return None
+
+    def first_filled(self, *names: str) -> str | None:
+        """The first of these fields that is not empty."""
+        return next((name for name in names if not is_empty(self.peek(name))), None)
+
+    def filled(self, *names: str) -> Any:
+        """The value of the first of these fields that is not empty."""
+        name = self.first_filled(*names)
+        return None if name is None else self.get(name)
+
+    def flag(self, name: str) -> bool | None:
+        """The value of a field that has to be true or false, if it is there."""
+        value = self.get(name)
+        if is_empty(value):
+            return None
+        if (flag := as_flag(value)) is None:
+            raise BrokenRecord(
+                f"{name} must be 0 or 1, not {shown(value)}. If it is not about the loss: --ignore-field {name}"
+            )
+        return flag
+
+    def inner(self, name: str) -> TrackedObject | None:
+        """The object in a field, if it holds one."""
+        key = self.key(name)
+        if key is None or not isinstance(self.values[key], dict):
+            return None
+        if key not in self._inner:
+            self._inner[key] = self.child(self.values[key], key)
+        return self._inner[key]
+
+    def child(self, values: dict[str, Any], name: str) -> TrackedObject:
+        """An object that was found in the field `name`. Its unread fields count among this one's."""
+        key = self.key(name) or name
+        self._read.add(key)
+        child = TrackedObject(values, self._ignored, f"{self._path}{key}.")
+        self._children.append(child)
+        return child
+
+    def unread(self) -> Iterator[str]:
+        """The dotted names of the fields that hold something, and that nothing has read."""
+        for key, value in self.values.items():
+            if key not in self._read and not is_empty(value):
+                yield f"{self._path}{key}"
+        for child in self._children:
+            yield from child.unread()
+
+    def _value(self, name: str, *, reads: bool) -> Any:
+        key = self.key(name)
+        if key is None:
+            outer, dot, rest = name.partition(".")
+            inner = self.inner(outer) if dot else None
+            return inner._value(rest, reads=reads) if inner else None
+        if reads:
+            self._read.add(key)
+        value = self.values[key]
+        return None if isinstance(value, float) and value != value else value
+
+
+def _names_of(key: Any, path: str) -> tuple[str, str]:
+    return folded(str(key)), folded(f"{path}{key}")
+
+
+def as_text(value: Any) -> Any:
+    """Decodes the bytes in which Parquet may hold text. Other values stay as they are."""
+    if isinstance(value, bytes):
+        value = value.decode("utf-8-sig", "surrogateescape")
+        check_encoding(value)
+    return value

@@ -1,0 +1,14 @@
+"""What the checks of a run have to tell the person who starts it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Notes:
+    previews: list[str] = field(default_factory=list)  # The first problem of each file.
+    warnings: list[str] = field(default_factory=list)
+
+    def lines(self) -> list[str]:
+        return [*self.previews, *(f"warning: {warning}" for warning in self.warnings)]
