@@ -49,6 +49,9 @@ def measure(file: Path) -> None:
             print(f"      {reply[-100:]!r} for {answer[-60:]!r}")
 
     tally("its solutions pass", list(zip(solutions, answers, strict=True)), expected=True)
+    prose = [solution.rpartition("####")[0] for solution in solutions]
+    if all(prose):
+        tally("they pass without their last line", list(zip(prose, answers, strict=True)), expected=True)
     wrong = [(other, answer) for answer in answers for other in changed(answer)]
     for name, form in _FORMS.items():
         tally(f"its answers pass {name}", [(form(answer), answer) for answer in answers], expected=True)

@@ -33,6 +33,9 @@ TSV = 'id\ttext\n1\tsalt, pepper; oil\n2\t"say ""hi""\nthen go"\n3\t007\n4\tNA\n
         ("title.csv", ("Export of May,\n,\n" + CSV.replace("id,text", "ID,Text ") + ",\n\n").encode()),
         ("wide.csv", 'id,text,,\n1,"salt, pepper; oil",,\n2,"say ""hi""\nthen go"\n3,007,,\n4,NA,\n5, é ,,'.encode()),
         ("one.csv", 'text\nsalt, pepper; oil\n"say ""hi""\nthen go"\n007\nNA\n é \n'.encode()),
+        ("named.csv", ("Text\n" + CSV).encode()),
+        ("dated.csv", ("Exported,2024\n\n" + CSV).encode()),
+        ("quoted.csv", CSV.replace("id,", '"size, cm",').encode()),
         ("a.tsv", TSV.replace("\n", "\r\n").encode("utf-16")),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -43,7 +46,7 @@ def test_a_table_as_people_save_it(name, data, tmp_path):
 
 
 def test_quotes_in_a_tsv_file_that_has_no_quoting_stay_text(tmp_path):
-    texts = ['"Go," she said.', '"Unclosed', "plain", '6" nail', '"Again']
+    texts = ['"Go," she said.', '"Unclosed', "plain", '6" nail', '"It begins', "middle", 'it is 5"', '"Again']
     (tmp_path / "a.tsv").write_text("text\tid\n" + "".join(f"{text}\t{n}\n" for n, text in enumerate(texts)))
     assert documents(prepare(tmp_path / "a.tsv", tmp_path / "out")) == texts
 
@@ -57,9 +60,10 @@ def test_quotes_in_a_tsv_file_that_has_no_quoting_stay_text(tmp_path):
         (b"id,text\n1,caf\xe9\n", "a.csv:2: byte 0xe9 is not UTF-8"),
         (b"text,text\na,b\n", "a.csv:1: two columns are named text"),
         (b"review;kind\na;text\n", "a.csv:2: no field 'text'; the record has review, kind"),
+        (b"sentence\nhello\ntext\nbye\n", "a.csv:2: no field 'text'"),
         (b"PK\x03\x04", "is a ZIP archive"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_broken_table_names_its_line(data, message, tmp_path):
     (tmp_path / "a.csv").write_bytes(data)
@@ -78,7 +82,8 @@ def test_a_table_that_only_lies_beside_a_corpus_is_passed_over(tmp_path):
     (folder := tmp_path / "in").mkdir()
     write_jsonl(folder / "a.jsonl", ["one"])
     (folder / "b.csv").write_text("text\ntwo\n")
-    (folder / "stats.csv").write_text("file,rows\na,1\n")
+    (folder / "stats.csv").write_text(f"input,rows\n{'a' * 200_000},1\n")
+    (folder / "cut.csv.gz").write_bytes(gzip.compress(b"file,rows\n" * 9)[:-12])
     assert "stats.csv" in k3("data", "prepare", folder, "--out", tmp_path / "out", "--tokenizer", "bytes").stderr
     assert documents(prepare([folder / "a.jsonl", folder / "b.csv"], tmp_path / "out")) == ["one", "two"]
 
@@ -138,3 +143,12 @@ def test_members_of_a_tar_in_any_compression_and_encoding(tmp_path):
     with pytest.raises(ValueError, match=r"sample 3: 3.TXT.GZ cannot be unpacked"):
         prepare(tmp_path / "a.tar", tmp_path / "out")
     assert documents(prepare(tmp_path / "a.tar", tmp_path / "out", skip_bad=True)) == ["one", "two"]
+
+
+def test_lists_and_numbers_as_pandas_writes_them_into_cells(tmp_path):
+    asking = "\"[{'content': 'Hi', 'role': 'system'}\n {'content': 'Q', 'role': 'user'}]\""
+    (tmp_path / "a.csv").write_text(f"prompt,choices,answer,weight\n{asking},,Yo,1.00\nQ,['x' 'y z'],1,\nQ,,No,0.00\n")
+    listed, chosen = conversations(prepare(tmp_path / "a.csv", tmp_path / "out"))
+    assert 'role="system"›Hi‹' in listed and "A. x\nB. y z‹" in chosen and "«B‹" in chosen
+    (tmp_path / "b.csv").write_text('tokens\n"[65, 66]"\n')
+    assert documents(prepare(tmp_path / "b.csv", tmp_path / "ids", text_field="tokens")) == ["AB"]

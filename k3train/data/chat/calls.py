@@ -30,6 +30,12 @@ class WrittenCall:
         return f"{self.tool}({json.dumps(self.arguments, ensure_ascii=False)})"
 
 
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(value := dict(pairs)) < len(pairs):
+        raise ValueError("a key is given twice")
+    return value
+
+
 class CallReader:
     """Takes what a reply has from the first tag of a call on. `on_call` gets each call as it ends.
 
@@ -97,8 +103,7 @@ class CallReader:
 
     def finish(self) -> None:
         """Ends the calls, as the reply ends or goes on to something else."""
-        unclosed = [tag for tag in self._open_tags if tag != "tools"]
-        self._end_call(f"{unclosed[-1]} is not closed" if unclosed else None)
+        self._end_call(f"{self._open_tags[-1]} is not closed" if self._open_tags else None)
         self._open_tags.clear()
 
     def _take_value(self, call: WrittenCall, tag: str) -> None:
@@ -107,7 +112,7 @@ class CallReader:
         value: Any = self._value
         if kind != "string":
             try:
-                value = json.loads(value, parse_constant=int)  # That refuses NaN, which is no JSON.
+                value = json.loads(value, parse_constant=int, object_pairs_hook=_unique)  # int refuses NaN.
             except (ValueError, RecursionError):
                 return self._fail(f"{key or 'json'} is not valid JSON")
         if json_type(value) != kind and (kind, type(value)) != ("integer", int):

@@ -25,6 +25,7 @@ class Reply:
         self._stream = TextStream(tokenizer)
         self._channel = "think" if thinking else "response"
         self._tag: list[int] = []  # From an open or close id, while its separator has not come.
+        self._has_responded = False  # After the response only calls can come, however their tags are spelled.
         self._texts = {"think": "", "response": ""}
         self._calls = CallReader(lambda call: show("call", str(call)))
 
@@ -83,8 +84,9 @@ class Reply:
         tag = header.partition(" ")[0]
         if tag in _CHANNEL_TAGS:
             self._calls.finish()
+            self._has_responded = tag == "response" and not opens
             self._channel = "think" if opens and tag == "think" else "response"
-        elif tag in TAGS or self._calls.is_active:
+        elif tag in TAGS or self._calls.is_active or (opens and self._has_responded):
             self._channel = "response"
             (self._calls.open if opens else self._calls.close)(header, spelled)
         else:

@@ -20,6 +20,7 @@ class Call:
     tool: str
     arguments: dict[str, Any] | str  # Text that could not be parsed.
     id: Any = None
+    is_masked: bool = False  # Even in a reply that is trained on.
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Message:
     calls: list[Call] = field(default_factory=list)
     tools: list[Any] = field(default_factory=list)  # Those that a system message adds.
     trained: bool = False
+    masks_reasoning: bool = False  # Even if the rest is trained on.
     call_id: Any = None  # Of the call that a tool answers.
     number: int = 0  # Its place in its record, from 1.
 
@@ -111,6 +113,13 @@ class Rendering:
         yield
         self._close(tag)
 
+    @contextmanager
+    def _masked(self, is_masked: bool) -> Iterator[None]:
+        trained = self._trained
+        self._trained = trained and not is_masked
+        yield
+        self._trained = trained
+
     def _turn(self, body: Iterable[str | Media | Untrained], **attributes: object) -> None:
         with self._element("message", **attributes):
             self._add(body)
@@ -142,15 +151,16 @@ class Rendering:
         self._begin_reply(message.name)
         self._trained = message.trained
         if self._thinks:
-            self._add([message.reasoning or ""])
-            self._close("think")
+            with self._masked(message.masks_reasoning):
+                self._add([message.reasoning or ""])
+                self._close("think")
             self._open("response")
         self._add(message.content)
         self._close("response")
         if message.calls:
-            with self._element("tools"):
+            with self._masked(all(call.is_masked for call in message.calls)), self._element("tools"):
                 for index, call in enumerate(message.calls, 1):
-                    with self._element("call", tool=call.tool, index=index):
+                    with self._masked(call.is_masked), self._element("call", tool=call.tool, index=index):
                         self._arguments(call.arguments)
         self._close("message")
         self._add([self._special[END_OF_MESSAGE]])
@@ -158,10 +168,8 @@ class Rendering:
 
     def _arguments(self, arguments: dict[str, Any] | str) -> None:
         if isinstance(arguments, str):
-            trained, self._trained = self._trained, False
-            with self._element("json", type="object"):
+            with self._masked(True), self._element("json", type="object"):
                 self._add([arguments])
-            self._trained = trained
             return
         for key, value in arguments.items():
             with self._element("argument", key=key, type=json_type(value)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from k3train.data.chat.template import Conversation, Message
@@ -11,7 +12,7 @@ from k3train.data.prepare.dialects import CALLING, SYSTEM_FIELDS, THINKING
 from k3train.data.prepare.media import ListedMedia, is_placeholder
 from k3train.data.prepare.messages import read_messages
 from k3train.data.prepare.options import read_options
-from k3train.data.prepare.records import BrokenRecord, Fields, Media, shown
+from k3train.data.prepare.records import BrokenRecord, Fields, Media, Untrained, shown
 from k3train.data.prepare.thinking import joined_thoughts
 from k3train.data.prepare.tools import read_tools, without_padded_arguments, written_tools
 from k3train.data.prepare.tracking import TrackedObject
@@ -58,16 +59,26 @@ def _append(messages: list[Message], message: Message) -> None:
     if message.role == CALLING:
         message.name = None  # That is the name of a function, and not the speaker's.
     if last and ((last.role == THINKING and is_reply) or (last.role == "assistant" and message.role == CALLING)):
+        if last.trained != message.trained:
+            _mask_pieces(message if last.trained else last)
         last.role = message.role
         last.name = last.name or message.name
         last.calls += message.calls
         last.content += message.content
         last.reasoning = joined_thoughts([last.reasoning, message.reasoning])
-        last.trained = last.trained and message.trained
+        last.masks_reasoning = last.masks_reasoning or message.masks_reasoning
+        last.trained = last.trained or message.trained
     else:
         messages.append(message)
     if messages[-1].role == CALLING:
         messages[-1].role = "assistant"
+
+
+def _mask_pieces(message: Message) -> None:
+    """Keeps all that a message has out of the loss, before it joins one that is trained on."""
+    message.content = [Untrained(part) if isinstance(part, str) else part for part in message.content]
+    message.calls = [replace(call, is_masked=True) for call in message.calls]
+    message.masks_reasoning = bool(message.reasoning)
 
 
 def _insert_result(messages: list[Message], result: Message) -> None:
@@ -136,4 +147,5 @@ def _system_message(messages: list[Message], record: TrackedObject, fields: Fiel
         if messages[0].content == [content]:
             record.get(name)
         return []
+    record.get(name)
     return read_messages([{"role": "system", "content": content}], record, name, fields)

@@ -13,8 +13,8 @@ from typing import IO
 
 from k3train.data.prepare.dialects import CLIP_FIELDS
 from k3train.data.prepare.reading import FileReading
-from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, BrokenRecord, Record, check_encoding
-from k3train.data.prepare.streams import decoded, decompressed
+from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, BrokenRecord, Cells, Record, check_encoding
+from k3train.data.prepare.streams import READ_ERRORS, decoded, decompressed
 from k3train.data.prepare.tracking import folded
 from k3train.errors import InputError
 from k3train.storage import Location
@@ -33,19 +33,22 @@ class _Header:
     is_spaced: bool  # Whether a space follows each delimiter.
 
 
-def has_field(file: Location, fields: Collection[str]) -> bool:
-    """Whether a table has a column for any of these fields."""
-    with file.open() as stream:
-        lines = list(itertools.islice(_lines(stream), _LINES_BEFORE_HEADER))
-    return _header_with(fields, lines) is not None
+def header_names(file: Location, fields: Collection[str]) -> list[str]:
+    """The columns of a table that has one for any of these fields. A file that cannot be read has none."""
+    try:
+        with file.open() as stream:
+            header = _header_with(fields, list(itertools.islice(_lines(stream), _LINES_BEFORE_HEADER)))
+    except READ_ERRORS:
+        return []
+    return header.names if header else []
 
 
 def _lines(stream: IO[bytes]) -> Iterator[str]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_BYTES))
     return iter(partial(decoded(decompressed(stream)).readline, MAX_RECORD_BYTES + 1), "")
 
 
 def delimited_records(stream: IO[bytes], reading: FileReading) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     lines = _lines(stream)
     first = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
     header = _header_with(reading.main_fields, first) or _first_row(first)
@@ -62,20 +65,36 @@ def delimited_records(stream: IO[bytes], reading: FileReading) -> Iterator[Recor
 
 def _split(line: str, number: int, delimiter: str) -> _Header:
     names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-    return _Header(number, names, delimiter if len(names) > 1 else _NO_DELIMITER, f"{delimiter} " in line)
+    if len(names) < 2:
+        return _Header(number, names, _NO_DELIMITER, is_spaced=False)
+    return _Header(number, names, delimiter, is_spaced=line.count(f"{delimiter} ") == line.count(delimiter))
 
 
 def _header_with(fields: Collection[str], lines: list[str]) -> _Header | None:
-    """The first line that names one of the fields. Only titles, which have fewer cells, may stand above it."""
+    """The line that names one of the fields, with nothing above it but titles. A title may be a field's name too."""
     wanted = set(map(folded, fields))
+    found = []
     for number, line in enumerate(lines, 1):
         splits = (_split(line, number, delimiter) for delimiter in _DELIMITERS)
         if naming := [split for split in splits if not wanted.isdisjoint(map(folded, split.names))]:
             header = max(naming, key=lambda split: len(split.names))
-            above = [_split(title, 0, header.delimiter).names for title in lines[: number - 1]]
-            is_under_titles = all(sum(map(bool, cells)) < max(2, len(header.names)) for cells in above)
-            return header if is_under_titles else None
-    return None
+            if _are_titles(lines[: number - 1], header):
+                found.append(header)
+    if (
+        len(found) > 1
+        and len(found[0].names) == 1
+        and not any(map(str.strip, lines[found[0].line : found[1].line - 1]))
+    ):
+        return found[1] if len(found[1].names) > 1 else found[0]
+    return next(iter(found), None)
+
+
+def _are_titles(lines: list[str], header: _Header) -> bool:
+    """Whether the lines above a header have fewer cells than it has, or end in an empty one."""
+    counts = [
+        sum(map(bool, _split(line, 0, header.delimiter).names)) for line in lines if not _SEPARATOR_LINE.fullmatch(line)
+    ]
+    return not counts or not counts[-1] or max(counts) < len(header.names)
 
 
 def _first_row(lines: list[str]) -> _Header | None:
@@ -117,17 +136,23 @@ def _rows(lines: Iterator[str], header: _Header, reading: FileReading) -> Iterat
             cells = []
         if cells is None:
             return
-        if may_be_unquoted and len(cells) != len(header.names):
-            unquoted = taken[0].removesuffix("\n").split(header.delimiter)
-            if not cells or len(unquoted) == len(header.names):
-                cells = unquoted
-                again.extendleft(reversed(taken[1:]))
-                del taken[1:]
+        if may_be_unquoted and _is_unquoted(cells, taken, header):
+            cells = taken[0].removesuffix("\n").split(header.delimiter)
+            again.extendleft(reversed(taken[1:]))
+            del taken[1:]
         yield number, cells
         number += len(taken)
 
 
-def _parsed(cells: list[str], header: _Header) -> dict[str, str | None]:
+def _is_unquoted(cells: list[str], lines: list[str], header: _Header) -> bool:
+    """Whether the quotes that made `cells` of these lines are text. Two stray ones can seem to enclose whole rows."""
+    is_row = [line.count(header.delimiter) + 1 == len(header.names) for line in lines]
+    if len(cells) != len(header.names):
+        return is_row[0] or not cells
+    return len(lines) > 1 and len(cells) > 1 and all(is_row)
+
+
+def _parsed(cells: list[str], header: _Header) -> Cells:
     """A row as an object, with null for each empty cell."""
     names = header.names
     if any(cells[len(names) :]) or any(names[len(cells) :]):
@@ -135,7 +160,7 @@ def _parsed(cells: list[str], header: _Header) -> dict[str, str | None]:
             f"the row has {len(cells)} cells, and the header {len(names)}. A cell with a line break or a "
             f"{header.delimiter!r} in it needs quotes around it"
         )
-    row = {}
+    row = Cells()
     for index, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
         check_encoding(cell)
         row[name or f"column {index}"] = cell or None

@@ -11,9 +11,11 @@ from enum import Enum
 # Fields of a record.
 MESSAGE_FIELDS = ("messages", "conversations", "conversation", "contents")
 PROMPT_FIELDS = ("prompt", "question", "problem", "query", "instruction", "input", "inputs")
-REPLY_FIELDS = ("completion", "response", "output", "chosen", "solution", "answer", "target", "targets")
+REPLY_FIELDS = ("chosen", "completion", "response", "output", "solution", "answer", "target", "targets")
+# Beside messages that have replies, these are more likely a reference than a last reply.
+REFERENCE_FIELDS = ("solution", "answer", "target", "targets")
 HISTORY_FIELDS = ("history",)
-SYSTEM_FIELDS = ("system", "system_prompt", "system_instruction")
+SYSTEM_FIELDS = ("system", "system_prompt", "system_instruction", "chat_template_kwargs.custom_instructions")
 RECORD_THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "rationale", "cot", "complex_cot")
 PREFERENCE_FIELDS = ("label", "kto_tag", "desirable")
 TOOL_FIELDS = ("tools", "functions")
@@ -28,7 +30,7 @@ INPUT_FIELDS = ("input",)
 CHOICE_FIELDS = ("choices", "options", "answer_choices", "endings")
 # Beside token ids: 1 for each token that the loss covers.
 TOKEN_MASK_FIELDS = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "label_mask", "response_mask")
-TOKEN_FIELDS = ("labels", "attention_mask", *TOKEN_MASK_FIELDS)
+TOKEN_FIELDS = ("labels", "attention_mask", "mask", *TOKEN_MASK_FIELDS)
 
 # Fields of a record, a message or a part. With 0 or false, the loss leaves it out.
 MASK_FIELDS = (
@@ -47,14 +49,14 @@ RECORD_FIELDS = (
 ROLE_FIELDS = ("role", "from", "speaker", "author")
 CONTENT_FIELDS = ("content", "value", "parts", "refusal", "text")
 NAME_FIELDS = ("tool", "name", "tool_name")
-THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
+THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "reasoning_details")
 CALL_FIELDS = ("tool_calls", "function_call")
 ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
 CALL_ID_FIELDS = ("tool_call_id", "call_id", "tool_use_id")
 TEXT_FIELDS = ("text", "refusal", "content", "value")
 THOUGHT_TEXT_FIELDS = ("thinking", "reasoning", "reasoning_text", "text", "content", "value", "summary")
 RESULT_FIELDS = ("content", "output", "result", "response", "value", "text")
-SOURCE_FIELDS = ("image", "image_url", "video", "video_url", "frames", "source", "path", "url", "value")
+SOURCE_FIELDS = ("image", "image_url", "video", "video_url", "frames", "source", "inline_data", "path", "url", "value")
 SCHEMA_FIELDS = ("input_schema", "inputSchema")
 
 # Two roles exist only while a conversation is read. Their messages join the reply before, and the reply after.
@@ -102,7 +104,7 @@ PART_BODIES = {
     **dict.fromkeys(("function_call", "tool_use"), PartKind.CALL),
     **dict.fromkeys(("function_response", "tool_result"), PartKind.RESULT),
     **dict.fromkeys(("thinking", "reasoning_content"), PartKind.THINKING),
-    **dict.fromkeys(("image", "image_url", "path", "url"), PartKind.PICTURE),
+    **dict.fromkeys(("image", "image_url", "inline_data", "path", "url"), PartKind.PICTURE),
     **dict.fromkeys(("video", "video_url", "frames"), PartKind.CLIP),
     **dict.fromkeys(TEXT_FIELDS, PartKind.TEXT),
 }

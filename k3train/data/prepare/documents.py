@@ -62,33 +62,43 @@ def _conversation(record: TrackedObject, fields: Fields) -> Conversation | None:
 
 def _messages(record: TrackedObject, fields: Fields) -> list[Message] | None:
     """The record's messages, if it is a conversation."""
-    body = record.peek(fields.text)
-    if fields.text != "text" or not is_empty(body):
-        is_listed = lists_messages(body) if fields.text == "text" else messages_in(body) is not None
-        is_listed = is_listed or (fields.text in dialects.MESSAGE_FIELDS and str(body).lstrip().startswith("[{"))
-        if is_listed and fields.text in dialects.REPLY_FIELDS:
-            return _prompt_and_reply(record, fields.text, fields)
-        return _listed(record, fields.text, fields) if is_listed else None
+    if fields.text != "text" or not is_empty(record.peek("text")):
+        return _in_chosen_field(record, fields)
     if isinstance(record.peek("texts") or record.peek("content"), list):
         return None
     for name in dialects.MESSAGE_FIELDS:
-        value = record.peek(name)
         # Plain corpora also use the name "contents".
-        if value is not None and (name != "contents" or messages_in(value)):
+        if record.peek(name) is not None and (name != "contents" or messages_in(record, name)):
             return _listed(record, name, fields)
+    if record.key("text"):
+        return None
     reply = record.first_filled(*dialects.REPLY_FIELDS)
-    if reply and (record.first_filled(*dialects.PROMPT_FIELDS) or messages_in(record.peek(reply))):
+    if reply and (record.first_filled(*dialects.PROMPT_FIELDS) or messages_in(record, reply)):
         return _prompt_and_reply(record, reply, fields)
     if any(map(record.key, dialects.PROMPT_FIELDS)) and any(map(record.key, dialects.REPLY_FIELDS)):
         raise LeftOut("have no prompt" if reply else "have no reply")
+    if any(record.key(name) and record.peek(name) is None for name in dialects.MESSAGE_FIELDS):
+        raise LeftOut("have no messages")
     return None
+
+
+def _in_chosen_field(record: TrackedObject, fields: Fields) -> list[Message] | None:
+    """The messages in the text field. JSON text counts only in a field that is named for messages, or in a CSV file."""
+    name = fields.text
+    body = record.peek(name)
+    if name in dialects.MESSAGE_FIELDS and isinstance(body, str) and body.lstrip().startswith("[{"):
+        return _listed(record, name, fields)
+    if not (lists_messages(body) if name == "text" else messages_in(record, name)):
+        return None
+    return _prompt_and_reply(record, name, fields) if name in dialects.REPLY_FIELDS else _listed(record, name, fields)
 
 
 def _listed(record: TrackedObject, name: str, fields: Fields) -> list[Message]:
     """A list of messages. If it ends in a question, the record may have the reply in a field of its own."""
     messages = read_messages(record.get(name), record, name, fields)
     reply = record.first_filled(*dialects.REPLY_FIELDS)
-    if reply and messages[-1].role in ("user", "tool"):
+    is_reference = reply in dialects.REFERENCE_FIELDS and any(message.role == "assistant" for message in messages)
+    if reply and messages[-1].role in ("user", "tool") and not is_reference:
         messages += _reply(record, reply, None, fields)
     return messages
 
@@ -96,15 +106,13 @@ def _listed(record: TrackedObject, name: str, fields: Fields) -> list[Message]:
 def _prompt_and_reply(record: TrackedObject, reply: str, fields: Fields) -> list[Message]:
     """The messages of a record with a field for its reply. Replies within the prompt are not trained on."""
     name = record.first_filled(*dialects.PROMPT_FIELDS)
-    listed = messages_in(record.peek(reply))
-    if listed:
-        messages = read_messages(listed, record, reply, fields)
-        if name is None or messages[0].role in ("system", "user"):  # It begins with the prompt.
-            return messages
+    replies = read_messages(listed, record, reply, fields) if (listed := messages_in(record, reply)) else None
+    if replies and (name is None or replies[0].role in ("system", "user")):  # They begin with the prompt.
+        return replies
     assert name
     given = as_text(record.get(name))
-    if listed_prompt := messages_in(given):
-        prompt = read_messages(listed_prompt, record, name, fields)
+    if listed := messages_in(record, name):
+        prompt = read_messages(listed, record, name, fields)
         for message in prompt:
             message.trained = False
         return [*prompt, *_reply(record, reply, None, fields)]
@@ -121,8 +129,8 @@ def _history(record: TrackedObject, fields: Fields) -> list[Message]:
     pairs = unpacked(record.get(name), name) if name else None
     if not (name and pairs):
         return []
-    if listed := messages_in(pairs):
-        return read_messages(listed, record, name, fields)
+    if lists_messages(pairs):
+        return read_messages(pairs, record, name, fields)
     if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise BrokenRecord(f"{name} must list pairs of a prompt and a reply, not {shown(pairs)}")
     roles = ("user", "assistant")
@@ -132,11 +140,11 @@ def _history(record: TrackedObject, fields: Fields) -> list[Message]:
 
 def _reply(record: TrackedObject, name: str, question: Question | None, fields: Fields) -> list[Message]:
     given = as_text(record.get(name))
-    if listed := messages_in(given):
+    if listed := messages_in(record, name):
         return read_messages(listed, record, name, fields)
-    choices = question.choices if question else {}
-    if choices and type(given) is int:
-        given = _choice_at(given, choices)
+    is_number = type(given) in (int, float) or (record.has_only_text and given.isdecimal())
+    if question and question.choices and is_number:
+        given = _choice_at(given, question)
     if isinstance(given, int | float):
         given = str(given)
     if not isinstance(given, str):
@@ -150,15 +158,30 @@ def _reply(record: TrackedObject, name: str, question: Question | None, fields: 
     return read_messages([reply], record, name, fields)
 
 
-def _choice_at(index: int, choices: dict[str, str]) -> str:
-    if not 0 <= index < len(choices):
-        raise BrokenRecord(f"the answer {index} is no index, from 0, of its {len(choices)} choices")
-    return list(choices)[index]
+def _choice_at(number: float | str, question: Question) -> str:
+    """The letter of the choice at an index from 0."""
+    labels = list(question.choices)
+    index = float(number)
+    at_index = labels[int(index)] if index.is_integer() and 0 <= index < len(labels) else None
+    with_value = next((label for label, text in question.choices.items() if text == f"{index:g}"), None)
+    # Beside choices that are text, a number that is no text is an index.
+    may_be_value = with_value and (isinstance(number, str) or question.has_numbers)
+    if may_be_value and at_index not in (None, with_value):
+        raise BrokenRecord(f"the answer {number} could be an index from 0, or the choice {with_value}. Give its letter")
+    if not (label := at_index or with_value):
+        raise BrokenRecord(f"the answer {number} is no index, from 0, of its {len(labels)} choices")
+    return label
+
+
+def _lists_booleans(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, bool) for item in value)
 
 
 def _apply_listed_masks(messages: list[Message], record: TrackedObject) -> None:
     """Obeys a mask beside the messages, which has an entry for each message or for each reply."""
-    for name in filter(record.key, dialects.MASK_FIELDS):
+    for name in filter(record.key, (*dialects.MASK_FIELDS, *dialects.PREFERENCE_FIELDS)):
+        if name in dialects.PREFERENCE_FIELDS and not _lists_booleans(record.peek(name)):
+            continue  # A list of classes.
         flags = flags_in(record, name)
         if flags is None:
             continue

@@ -20,7 +20,7 @@ from k3train.data.contents import marked_texts
 from k3train.data.dataset import digest
 from k3train.data.manifest import INDEX, MANIFEST, TOKENIZER_FOLDER, ChatStyle, Conversations, Manifest, Part
 from k3train.data.prepare import dialects
-from k3train.data.prepare.delimited import has_field
+from k3train.data.prepare.delimited import header_names
 from k3train.data.prepare.documents import BrokenConversation
 from k3train.data.prepare.encode import IN_CHAT_FORMAT, THINKING, TRAINED, DatasetKind, Encoded, Encoder, document_of
 from k3train.data.prepare.index import write_index
@@ -28,6 +28,7 @@ from k3train.data.prepare.inputs import Input, shares_of
 from k3train.data.prepare.readers import read_records
 from k3train.data.prepare.reading import SKIP_BAD_FIX, FileReading
 from k3train.data.prepare.records import BrokenRecord, Fields, LeftOut, Record
+from k3train.data.prepare.tracking import TrackedObject
 from k3train.data.prepare.writer import PartWriter
 from k3train.data.tokenizer import Tokenizer
 from k3train.errors import InputError, some
@@ -287,11 +288,17 @@ def _share_of_batch(record: Record) -> int:
 
 def without_side_tables(inputs: Sequence[Input], options: Options) -> tuple[list[Input], list[str]]:
     """The inputs without the CSV files that only lie beside a corpus in its folder, such as statistics; and those."""
-    tables = [file for file in inputs if file.kind == "delimited" and not file.is_named]
-    if len(tables) == len(inputs):
-        tables = tables if any(has_field(file.location, options.main_fields) for file in tables) else []
-    beside = {file for file in tables if not has_field(file.location, options.main_fields)}
+    found = [file for file in inputs if file.kind == "delimited" and not file.is_named]
+    beside = {file for file in found if not _has_documents(file, options)}
+    if len(beside) == len(inputs):  # Then they are meant, and reading them will name the column that they lack.
+        return list(inputs), []
     return [file for file in inputs if file not in beside], sorted(str(file.location) for file in beside)
+
+
+def _has_documents(table: Input, options: Options) -> bool:
+    columns = TrackedObject(dict.fromkeys(header_names(table.location, options.main_fields)))
+    is_paired = any(map(columns.key, dialects.PROMPT_FIELDS)) and any(map(columns.key, dialects.REPLY_FIELDS))
+    return is_paired or any(map(columns.key, (options.text_field, *dialects.MESSAGE_FIELDS)))
 
 
 def _kind_of(inputs: Sequence[Input], options: Options) -> DatasetKind:

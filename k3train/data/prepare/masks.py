@@ -39,6 +39,31 @@ def check_weight(record: TrackedObject) -> None:
     for name in MASK_FIELDS:
         if record.key(name) and as_flag(record.peek(name)) is not None and not record.flag(name):
             raise LeftOut(f"have {name} 0 or false")
+    for name in INVERTED_MASK_FIELDS:
+        if record.key(name) and as_flag(record.peek(name)) is not None and record.flag(name):
+            raise LeftOut(f"have {name} true")
+
+
+def with_masked_spans(content: list[Any], message: TrackedObject) -> list[Any]:
+    """A reply's content under axolotl's ``train_detail``, which lists the spans of characters to train on."""
+    spans = message.get("train_detail")
+    if is_empty(spans):
+        return content
+    try:
+        (text,) = content
+        trained = np.zeros(len(text), bool)
+        for span in spans:
+            trained[span["begin_offset"] : span["end_offset"] + 1 or None] = span["train"]
+    except (KeyError, TypeError, ValueError):
+        raise BrokenRecord("train_detail needs one text, and spans with begin_offset, end_offset and train") from None
+    return _runs(text, trained)
+
+
+def _runs(content: Any, trained: np.ndarray) -> list[Segment]:
+    """A text or an array of ids, cut into what the loss covers and what it does not."""
+    edges = [0, *(np.flatnonzero(np.diff(trained)) + 1), len(content)] if len(content) else []
+    runs = ((content[start:stop], trained[start]) for start, stop in itertools.pairwise(edges))
+    return [run if is_trained else Untrained(run) for run, is_trained in runs]
 
 
 def check_preference(record: TrackedObject) -> None:
@@ -75,18 +100,19 @@ def _list_in(record: TrackedObject, name: str) -> list[Any] | None:
 def masked_ids(listed: list[int], record: TrackedObject) -> list[Segment]:
     """A record's token ids without their padding, in runs that the loss covers and runs that it does not."""
     ids = np.array([max(-_LARGEST_ID, min(item, _LARGEST_ID)) for item in listed], np.int64)
+    if _list_in(record, "mask"):
+        raise BrokenRecord(
+            "a 1 in mask means trained in some libraries, and masked in others. Give it as loss_mask, with 1 for each "
+            "trained token, or pass --ignore-field mask"
+        )
     trained = _labelled(listed, record)
     for name in TOKEN_MASK_FIELDS:
         trained &= _token_mask(record, name, len(ids))
     kept = _token_mask(record, "attention_mask", len(ids))
     ids = ids[kept]
     trained = trained[kept]
-    if trained[1:].all():  # The first token is never a target.
-        return [ids]
-    edges = [0, *(np.flatnonzero(np.diff(trained)) + 1), len(ids)]
-    return [
-        ids[start:stop] if trained[start] else Untrained(ids[start:stop]) for start, stop in itertools.pairwise(edges)
-    ]
+    # The first token is never a target.
+    return [ids] if trained[1:].all() else _runs(ids, trained)
 
 
 def _token_mask(record: TrackedObject, name: str, length: int) -> np.ndarray:

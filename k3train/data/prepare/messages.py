@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from k3train.data.chat.template import Message
 from k3train.data.prepare import dialects
 from k3train.data.prepare.dialects import CALLING, THINKING, PartKind
-from k3train.data.prepare.masks import mask_of, read_masks_that_are_off
+from k3train.data.prepare.masks import mask_of, read_masks_that_are_off, with_masked_spans
 from k3train.data.prepare.media import media_of
 from k3train.data.prepare.parts import body_of, kind_of, media_in, text_in, thought_in, thought_of
 from k3train.data.prepare.records import BrokenRecord, Fields, Untrained, as_list, shown, unpacked
@@ -18,8 +19,10 @@ from k3train.data.prepare.tracking import TrackedObject, as_text, folded
 from k3train.errors import did_you_mean
 
 _OF_THE_MODEL = ("assistant", CALLING, THINKING)
-_KEYS_OF_MESSAGES = "|".join((*dialects.ROLE_FIELDS, *dialects.CONTENT_FIELDS))
-_MESSAGES_AS_TEXT = re.compile(rf"""\s*\[\s*\{{\s*["']({_KEYS_OF_MESSAGES})["']""")
+# A list of objects, the first of which has a role.
+_MESSAGES_AS_TEXT = re.compile(
+    rf"""\s*\[\s*\{{.*?["'](?:role|from)["']:\s*["'](?:{"|".join(dialects.ROLES)})["']""", re.DOTALL
+)
 
 
 def lists_messages(value: Any) -> bool:
@@ -28,15 +31,18 @@ def lists_messages(value: Any) -> bool:
     return isinstance(item, dict) and any(folded(str(key)) in dialects.ROLE_FIELDS for key in item)
 
 
-def messages_in(value: Any) -> list[Any] | None:
-    """The messages in a field that may also hold other things: a list, its JSON text, or a single message."""
-    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
-        try:
-            value = unpacked(value, "")
-        except BrokenRecord:
-            return None
+def messages_in(record: TrackedObject, name: str) -> Any:
+    """The messages in a field that may also hold other things, if it has any.
+
+    Only in a CSV file can text be a list of messages. Elsewhere it is text, such as a reply that is written in JSON.
+    """
+    value = record.peek(name)
+    if isinstance(value, str):
+        return value if record.has_only_text and _MESSAGES_AS_TEXT.match(value) else None
     listed = _rows(value)
-    return listed if lists_messages(listed) else None
+    first = listed[0] if isinstance(listed, list) and listed else None
+    is_item = isinstance(first, dict) and first.get("type") in ("reasoning", "function_call")
+    return listed if lists_messages(listed) or is_item else None
 
 
 def _rows(value: Any) -> Any:
@@ -90,6 +96,7 @@ class _MessageReader:
             has_content = self._read_fields()
         if message.role in _OF_THE_MODEL:
             message.trained = mask_of(source) is not False
+            message.content = with_masked_spans(message.content, source)
             self._separate_thinking()
         else:
             read_masks_that_are_off(source)
@@ -139,8 +146,8 @@ class _MessageReader:
         content = as_text(source.get(name, *dialects.CONTENT_FIELDS))
         if message.role == CALLING and not message.calls:
             self._read_calling(content, name)
-        elif message.role == "tool":
-            self._read_result(content, source, name)
+        elif message.role == "tool" and content is not None and name != "parts" and not _are_parts(content):
+            message.content.append(_as_output(content))
         else:
             self._read_content(content, source, name)
         return content is not None and (message.role != CALLING or bool(message.calls))
@@ -154,13 +161,6 @@ class _MessageReader:
             thought, content = split_thinking(content)
             self._thoughts.append(thought)
         self._message.calls = read_calls(content, self._source, name)
-
-    def _read_result(self, content: Any, parent: TrackedObject, name: str) -> None:
-        """Reads a tool's output. What is neither text nor parts is data, and becomes JSON."""
-        if isinstance(content, str | None) or name == "parts" or _are_parts(content):
-            self._read_content(content, parent, name)
-        else:
-            self._message.content.append(as_json(content, "the result"))
 
     def _read_content(self, content: Any, parent: TrackedObject, name: str) -> None:
         if content is None:
@@ -176,37 +176,41 @@ class _MessageReader:
 
     def _read_part(self, part: TrackedObject, kind: PartKind | None) -> None:
         message = self._message
+        is_masked = message.role in _OF_THE_MODEL and part is not self._source and mask_of(part) is False
         match kind:
             case PartKind.TEXT:
-                text = text_in(part)
-                is_masked = message.role == "assistant" and mask_of(part) is False
-                message.content.append(Untrained(text) if is_masked else text)
+                message.content.append(Untrained(text_in(part)) if is_masked else text_in(part))
             case PartKind.PICTURE | PartKind.CLIP:
                 message.content += media_in(part, kind, self._fields)
             case PartKind.THINKING:
                 self._thoughts.append(thought_of(part))
-            case PartKind.CALL if name := part.first_filled("value", "text", "content"):
-                message.calls += read_calls(part.get(name), part, name)
+                message.masks_reasoning = message.masks_reasoning or is_masked
             case PartKind.CALL:
-                message.calls.append(read_call(body_of(part, kind)))
+                name = part.first_filled("value", "text", "content")
+                calls = read_calls(part.get(name), part, name) if name else [read_call(body_of(part, kind))]
+                message.calls += [replace(call, is_masked=is_masked) for call in calls]
             case PartKind.RESULT:
                 self._results.append(self._result_in(body_of(part, kind)))
             case PartKind.ENCRYPTED:
                 pass
             case None:
-                raise BrokenRecord(
-                    f"a part must be text, a picture, thinking, a call or a result, not {shown(part.values)}"
-                )
+                raise _unknown(part)
 
     def _result_in(self, part: TrackedObject) -> Message:
-        reader = _MessageReader(part, self._message.number, self._fields)
-        result = reader._message
-        result.role = "tool"
-        result.call_id = part.filled(*dialects.CALL_ID_FIELDS) or self._message.call_id
-        name = part.filled(*dialects.NAME_FIELDS) or (self._message.name if self._message.role == "tool" else None)
-        result.name = None if name is None else str(name)
+        outer = self._message
+        name = part.filled(*dialects.NAME_FIELDS) or (outer.name if outer.role == "tool" else None)
+        result = Message("tool", [], None if name is None else str(name), number=outer.number)
+        result.call_id = part.filled(*dialects.CALL_ID_FIELDS) or outer.call_id
         field = part.first_filled(*dialects.RESULT_FIELDS) or "content"
-        reader._read_result(part.get(field), part, field)
+        output = part.get(field)
+        if not _are_parts(output):
+            result.content = [] if output is None else [_as_output(output)]
+            return result
+        for inner in (part.child(given, field) for given in output):
+            kind = kind_of(inner)
+            if kind not in (PartKind.TEXT, PartKind.PICTURE, PartKind.CLIP):
+                raise _unknown(inner)
+            result.content += [text_in(inner)] if kind is PartKind.TEXT else media_in(inner, kind, self._fields)
         return result
 
     def _separate_thinking(self) -> None:
@@ -214,21 +218,30 @@ class _MessageReader:
         if message.role == THINKING:
             self._thoughts += [part for part in message.content if isinstance(part, str)]
             message.content = []
-        if message.content and isinstance(message.content[0], str):
-            thought, message.content[0] = split_thinking(message.content[0])
+        opening = message.content[0] if message.content else None
+        if isinstance(opening, str):
+            thought, message.content[0] = split_thinking(opening)
+            self._thoughts.append(thought)
+        elif isinstance(opening, Untrained):
+            thought, rest = split_thinking(str(opening.content))
+            message.content[0] = Untrained(rest)
+            message.masks_reasoning = message.masks_reasoning or bool(thought)
             self._thoughts.append(thought)
         message.reasoning = joined_thoughts(self._thoughts)
 
 
+def _unknown(part: TrackedObject) -> BrokenRecord:
+    return BrokenRecord(f"a part must be text, a picture, thinking, a call or a result, not {shown(part.values)}")
+
+
+def _as_output(value: Any) -> str:
+    """A tool's output that is neither text nor parts is data, and becomes JSON."""
+    return value if isinstance(value, str) else as_json(value, "the result")
+
+
 def _are_parts(content: Any) -> bool:
-    """Whether a tool's output is a list of parts, and not data that happens to be a list."""
+    """Whether a tool's output is a list of typed parts, and not data that happens to be a list."""
     if not isinstance(content, list) or not content or not all(isinstance(part, dict) for part in content):
         return False
-    return all(map(_is_output_part, content))
-
-
-def _is_output_part(part: dict[str, Any]) -> bool:
-    if "type" not in part:
-        return list(part) == ["text"]
-    kind = dialects.PART_TYPES.get(str(part["type"]))
-    return kind in (PartKind.TEXT, PartKind.PICTURE, PartKind.CLIP, PartKind.RESULT)
+    kinds = {dialects.PART_TYPES.get(str(part.get("type"))) for part in content}
+    return kinds <= {PartKind.TEXT, PartKind.PICTURE, PartKind.CLIP, PartKind.RESULT}

@@ -15,7 +15,8 @@ SWITCH_WORDS = {"true": True, "on": True, "enabled": True, "false": False, "off"
 
 def read_options(conversation: Conversation, record: TrackedObject) -> None:
     """Sets the conversation's options. Those in ``chat_template_kwargs`` count for more than the record's own."""
-    keywords = record.child(_object(record.get("chat_template_kwargs"), "chat_template_kwargs"), "chat_template_kwargs")
+    name = "chat_template_kwargs"
+    keywords = record.inner(name) or record.child(_object(record.get(name), name), name)
     for source in (record, keywords):
         _read_effort(conversation, source)
     for source in (record, keywords):

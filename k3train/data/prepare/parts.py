@@ -21,8 +21,8 @@ def kind_of(part: TrackedObject) -> PartKind | None:
     """What a part holds, by its type or else by its fields."""
     if (given := part.get("type")) is not None:
         return PART_TYPES.get(str(given).lower())
-    if part.peek("thought") is True:  # Gemini's mark on a text.
-        return PartKind.THINKING if part.get("thought") else None
+    if isinstance(part.peek("thought"), bool) and part.get("thought"):  # Gemini's mark on a text.
+        return PartKind.THINKING
     return next((kind for name, kind in PART_BODIES.items() if part.peek(name) is not None), None)
 
 

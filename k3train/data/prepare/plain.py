@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from k3train.data.prepare.dialects import CLIP_FIELDS, PICTURE_FIELDS, PartKind
@@ -12,7 +13,7 @@ from k3train.data.prepare.records import BrokenRecord, Fields, Segment, Untraine
 from k3train.data.prepare.tracking import TrackedObject, as_text, is_empty
 from k3train.errors import did_you_mean
 
-_ID_FIELDS = ("input_ids", "token_ids")
+_IDS_AS_TEXT = re.compile(r"\[\d+(?:, ?\d+)+\]")
 
 
 def segments(record: TrackedObject, fields: Fields) -> list[Segment]:
@@ -24,15 +25,14 @@ def segments(record: TrackedObject, fields: Fields) -> list[Segment]:
         if isinstance(record.peek("content"), list):
             name = "content"
     body = as_text(record.get(name))
-    if name in _ID_FIELDS:
+    if record.has_only_text and name != "text" and _IDS_AS_TEXT.fullmatch(body or ""):
         body = unpacked(body, name)
     if isinstance(body, list):
         if body and all(type(item) is int for item in body):
-            return masked_ids(body, record)
+            outer, dot, _ = name.partition(".")
+            return masked_ids(body, (record.inner(outer) if dot else None) or record)
         return _with_listed([piece for part in body for piece in _part(part, record, name, fields)], record, fields)
-    if body is None and record.key(name.partition(".")[0]) is None:
-        raise _no_field(record, name)
-    if body is None and "." in name and not _has_null(record, name):
+    if body is None and not _has_null(record, name):
         raise _no_field(record, name)
     if not isinstance(body, str | None):
         raise BrokenRecord(f"the field {name!r} must hold text, not {shown(body)}")
@@ -40,8 +40,10 @@ def segments(record: TrackedObject, fields: Fields) -> list[Segment]:
 
 
 def _has_null(record: TrackedObject, name: str) -> bool:
-    """Whether a dotted name ends at a field that is null, or passes through one."""
+    """Whether a name, which may be dotted, ends at a field that is null or passes through one."""
     outer, _, rest = name.partition(".")
+    if record.key(name):
+        return True
     if record.key(outer) is None:
         return False
     inner = record.inner(outer)

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from k3train.data.prepare.dialects import CHOICE_FIELDS, CONTEXT_FIELDS, INPUT_FIELDS, PROMPT_FIELDS
-from k3train.data.prepare.records import BrokenRecord, shown, unpacked
+from k3train.data.prepare.records import BrokenRecord, as_list, shown, unpacked
 from k3train.data.prepare.tracking import TrackedObject, as_text, folded, is_empty
 
+_SHORT_CHARACTERS = 30
 _LETTERS = string.ascii_uppercase
+_QUOTED = r"'(?:[^'\\]|\\.)*+'" + r'|"(?:[^"\\]|\\.)*+"'
 _LABEL = re.compile(r"\s*\(?([A-Za-z])\s*[).:]\s*")
 
 
@@ -20,6 +22,7 @@ _LABEL = re.compile(r"\s*\(?([A-Za-z])\s*[).:]\s*")
 class Question:
     text: str
     choices: dict[str, str]  # By their labels. Empty for an open question.
+    has_numbers: bool  # Whether the record gives its choices as numbers, and not as text.
 
 
 def posed(question: str, record: TrackedObject, answer_field: str | None = None) -> Question:
@@ -36,7 +39,9 @@ def posed(question: str, record: TrackedObject, answer_field: str | None = None)
         choices = {}
     elif not all(_is_listed(label, text, question) for label, text in choices.items()):
         after.append("\n".join(f"{label}. {text}" for label, text in choices.items()))
-    return Question("\n\n".join([*before, question, *after]), choices)
+    listed = record.peek(record.first_filled(*CHOICE_FIELDS) or "A")
+    has_numbers = any(type(choice) in (int, float) for choice in as_list(listed))
+    return Question("\n\n".join([*before, question, *after]), choices, has_numbers)
 
 
 def _texts(record: TrackedObject, names: list[str], question: str) -> list[str]:
@@ -50,8 +55,11 @@ def _texts(record: TrackedObject, names: list[str], question: str) -> list[str]:
             value = str(value)
         if isinstance(value, str):
             record.get(name)
-            # A short input may occur in its instruction by chance.
-            is_there = value.strip() in question and (name not in INPUT_FIELDS or value == question or len(value) > 80)
+            # A short text may occur in the question by chance.
+            is_short = len(value) < _SHORT_CHARACTERS and value != question
+            is_there = (
+                (name not in INPUT_FIELDS and question.startswith(value)) if is_short else value.strip() in question
+            )
             if value.strip() and not is_there:
                 texts.append(value)
     return texts
@@ -69,19 +77,24 @@ def _choices(record: TrackedObject) -> dict[str, str] | str:
     given = record.peek(name)
     if isinstance(given, str) and given.startswith(("[", "{")):
         with suppress(BrokenRecord):
-            parsed = unpacked(given, name)
-            # NumPy prints a list without commas, which Python reads as a single text.
-            given = parsed if len(parsed) != 1 else given
+            given = unpacked(_with_commas(given), name)
     choices = given if isinstance(given, str) else _by_label(given)
     if choices:
         record.get(name)
     return choices
 
 
+def _with_commas(listing: str) -> str:
+    """NumPy prints a list without commas, which Python would read as a single text."""
+    if re.fullmatch(rf"\[(?:\s*(?:{_QUOTED}))+\s*\]", listing):
+        return f"[{', '.join(re.findall(_QUOTED, listing))}]"
+    return listing
+
+
 def _in_columns(record: TrackedObject) -> dict[str, str]:
-    if not (record.key("A") and record.key("B") and record.key("C")):
-        return {}
-    return {letter: _cell(record.get(letter)) for letter in _LETTERS[:10] if not is_empty(record.peek(letter))}
+    """The choices in the columns A, B and so on. Small letters are more likely the variables of a problem."""
+    letters = [letter for letter in _LETTERS[:10] if not is_empty(record.values.get(letter))]
+    return {letter: _cell(record.get(letter)) for letter in letters} if letters[:2] == ["A", "B"] else {}
 
 
 def _by_label(given: Any) -> dict[str, str]:

@@ -41,6 +41,10 @@ class Record:
     may_name_video: bool = False
 
 
+class Cells(dict[str, str | None]):
+    """A row of a CSV file, in which a number or a list can only be given as text."""
+
+
 def refuse(reason: str) -> NoReturn:
     """The `parse` of a record that is known to be broken."""
     raise BrokenRecord(reason)
@@ -129,13 +133,18 @@ def unpacked(value: Any, what: str) -> Any:
     except BrokenRecord as error:
         fault = BrokenRecord(f"{what} is text, but {error}")
     try:
-        literal = ast.literal_eval(value.strip()) if isinstance(value, str) else None
+        literal = _python_literal(value) if isinstance(value, str) else None
         json.dumps(literal, ensure_ascii=False).encode()
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         raise fault from None
     if not isinstance(literal, list | dict):
         raise fault
     return literal
+
+
+def _python_literal(text: str) -> Any:
+    """NumPy prints a list of objects with line breaks in place of commas."""
+    return ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", text.strip()))
 
 
 def as_list(value: Any) -> list[Any]:

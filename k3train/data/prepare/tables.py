@@ -27,7 +27,7 @@ def parquet_records(stream: IO[bytes], reading: FileReading) -> Iterator[Record]
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         _check_row_groups(table.metadata, reading)
         names = table.schema_arrow.names
-        loaded = _loaded(names, reading)
+        loaded = _loaded(table.schema_arrow, reading)
         rows_at_once = 1 if _has_clips(loaded) else _ROWS_AT_ONCE
         yield from _rows(table.iter_batches(rows_at_once, columns=loaded, use_threads=False), names, reading)
     except pyarrow.ArrowException as error:
@@ -45,7 +45,7 @@ def arrow_records(stream: IO[bytes], reading: FileReading) -> Iterator[Record]:
             batches = map(file.get_batch, range(file.num_record_batches))
         else:
             file = batches = pyarrow.ipc.open_stream(source)
-        loaded = _loaded(file.schema.names, reading)
+        loaded = _loaded(file.schema, reading)
         slices = (
             batch.select(loaded).slice(start, _ROWS_AT_ONCE)
             for batch in batches
@@ -56,11 +56,17 @@ def arrow_records(stream: IO[bytes], reading: FileReading) -> Iterator[Record]:
         raise InputError(f"{reading.file.location} is not a readable Arrow file: {error}") from None
 
 
-def _loaded(names: Sequence[str], reading: FileReading) -> list[str]:
-    if reading.wanted_fields is None:
-        return list(names)
-    wanted = {folded(name) for field in reading.wanted_fields for name in (field, field.partition(".")[0])}
-    return [name for name in names if folded(name) in wanted] or list(names)
+def _loaded(schema: Any, reading: FileReading) -> list[str]:
+    """The columns that are worth loading. Times are not, and Python cannot hold all that Arrow can."""
+    import pyarrow.types
+
+    names = [field.name for field in schema if not pyarrow.types.is_temporal(field.type)]
+    if reading.wanted_fields is not None:
+        wanted = {folded(name) for field in reading.wanted_fields for name in (field, field.partition(".")[0])}
+        names = [name for name in names if folded(name) in wanted] or names
+    if twice := [name for name in names if schema.names.count(name) > 1]:
+        raise InputError(f"{reading.file.location}: two columns are named {twice[0]}. Rename one.")
+    return names
 
 
 def _has_clips(names: Iterable[str]) -> bool:

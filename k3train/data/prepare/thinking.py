@@ -28,20 +28,20 @@ def split_thinking(text: str) -> tuple[str, str]:
 
 def _is_mention(before: str, after: str) -> bool:
     """Whether a closing tag between these texts is in a sentence, in quotes or in code."""
-    if _OPENER in before or before.count("`") % 2:
+    if _OPENER in before or before.count("```") % 2:
         return True
-    if re.match(r"[ \t]*\r?\n", after):
-        return False
-    return bool(re.search(r"[^\s.!?][ \t]+$|[\"'“‘(]$", before[-16:]))
+    if not before.strip():
+        return bool(re.match(r" +[a-z]", after))
+    ends_sentence = re.search(r"[\n.!?。][ \t]*\Z", before[-16:])
+    return not ends_sentence and before[-1] in " \t`*_\"'“‘(["
 
 
 def joined_thoughts(thoughts: Iterable[str | None]) -> str | None:
     """One text of all the thinking of a reply. What is given in two ways counts once."""
-    kept: list[str] = []
+    kept: dict[str, str] = {}
     for thought in filter(None, thoughts):
         if thought.lstrip().startswith(_OPENER) and thought.rstrip().endswith(_CLOSER):
             thought = split_thinking(thought)[0]
-        if not any(thought.strip() in other for other in kept) and thought.strip():
-            kept = [other for other in kept if other.strip() not in thought]
-            kept.append(thought)
-    return "\n\n".join(kept) or None
+        if thought.strip():
+            kept.setdefault(" ".join(thought.split()), thought)
+    return "\n\n".join(kept.values()) or None

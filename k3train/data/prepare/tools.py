@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -52,10 +53,8 @@ def read_tools(source: TrackedObject) -> list[Any]:
         tool = unpacked(entry, "a tool")
         as_json(tool, "tools")
         tool = without_padding(tool)
-        if isinstance(tool, dict) and isinstance(tool.get("functionDeclarations"), list):
-            tools += map(_declaration, tool["functionDeclarations"])
-        else:
-            tools.append(_declaration(tool))
+        grouped = TrackedObject(tool).get("function_declarations") if isinstance(tool, dict) else None
+        tools += map(_declaration, grouped if isinstance(grouped, list) else [tool])
     return tools
 
 
@@ -122,5 +121,12 @@ def without_padded_arguments(call: Call, tools: Sequence[Any]) -> Call:
 
 def written_tools(text: str) -> list[str]:
     """The names of the tools that a reply calls in its text, in order."""
-    matches = filter(None, map(_WRITTEN_NAME.search, _WRITTEN_CALL.split(text)[1:]))
-    return [match[1] or match[2] for match in matches]
+    return list(filter(None, map(_written_tool, _WRITTEN_CALL.split(text)[1:])))
+
+
+def _written_tool(call: str) -> str | None:
+    """An argument may be called "name" too, so a pattern is used only for what is no JSON."""
+    with suppress(ValueError, RecursionError, KeyError, TypeError):
+        return str(json.JSONDecoder().raw_decode(call.strip())[0]["name"])
+    match = _WRITTEN_NAME.search(call)
+    return match and (match[1] or match[2])

@@ -7,9 +7,9 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from k3train.data.prepare.records import BrokenRecord, check_encoding, shown
+from k3train.data.prepare.records import BrokenRecord, Cells, check_encoding, shown
 
-_FLAGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+_FLAG = re.compile(r"true|false|[01](?:[.,]0+)?")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -32,7 +32,8 @@ def is_empty(value: Any) -> bool:
 
 def as_flag(value: Any) -> bool | None:
     """The truth value that a cell spells, if it spells one."""
-    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+    spelled = str(value).strip().lower() if isinstance(value, str | int | float) else ""
+    return spelled[0] in "t1" if _FLAG.fullmatch(spelled) else None
 
 
 class TrackedObject:
@@ -42,6 +43,7 @@ class TrackedObject:
     """
 
     def __init__(self, values: dict[str, Any], ignored: Collection[str] = (), path: str = "") -> None:
+        self.has_only_text = isinstance(values, Cells)
         if ignored:
             unwanted = set(map(folded, ignored))
             values = {key: value for key, value in values.items() if unwanted.isdisjoint(_names_of(key, path))}

@@ -1,4 +1,4 @@
-"""Whether a reply gives an accepted answer: `extraction` finds what it gives, and math-verify compares formulas."""
+"""Whether a reply gives an accepted answer: `extraction` finds what it gives, and `comparison` compares that."""
 
 from __future__ import annotations
 
@@ -9,22 +9,30 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from k3train.errors import InputError
-from k3train.posttrain.environments.algebra import are_equal
-from k3train.posttrain.environments.extraction import formulas, last_boxed, marked_answer, stated_answer
-from k3train.posttrain.environments.notation import Value, normalised, without_markup
+from k3train.posttrain.environments.comparison import (
+    LONGEST_FORMULA,
+    Answer,
+    Kind,
+    is_same,
+    is_words,
+    letter_in,
+    read_answer,
+)
+from k3train.posttrain.environments.extraction import (
+    chosen_letter,
+    formulas,
+    last_boxed,
+    marked_answer,
+    opening_value,
+    stated_answer,
+    stated_value,
+)
+from k3train.posttrain.environments.notation import normalised, without_markup
+from k3train.posttrain.environments.quantities import Quantity
 
 Check = Literal["auto", "exact", "number", "boxed", "contains", "none"]
-_LONGEST_FORMULA = 2000
-_LETTER = re.compile(r"(?:(?i:option|choice) )?[(\[]?([A-Z])[)\]]?\.?|[(\[]([a-z])[)\]]")
-_LABEL = re.compile(r"(?:(?i:option|choice) )?(?:\(([A-Z])\)|([A-Z])[).:])[.:]? ?(?=\S)")
-_OTHER_LABEL = re.compile(r"(?<![\w\\])\(?[A-Z]\)|\b(?:or|and) [A-Z]\b|\n[A-Z]\.")
-_COMMAND = re.compile(r"\\(?:begin|end|operatorname)\{[^{}]*\}|\\[a-zA-Z]+")
-_WORD = re.compile(r"(?!(?:and|or|sin|cos|tan|log|exp)\b)(?<![a-zA-Z])[a-zA-Z]{3,}(?![a-zA-Z\d^_(])|[^\x00-\x7f]")
-_IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
-_BASE = re.compile(r"(?<=\d)_\{?(\d+)")
-_TIME = re.compile(r"0?(\d{1,2}:\d\d)")
-_NUMBER = re.compile(r"[-+]?(?:\d*\\frac(?:\{-?\d+\}|\d)(?:\{\d+\}|\d)|[\d,.]+/\d+)%?")
-_BETWEEN_NUMBERS = re.compile(r", | or | and |=|(?<=\d)-|,(?!\d{3}(?!\d))")
+_LABEL = re.compile(r"^(?:\([A-E]\)|[A-E][).:])[.:]? ?(?=\S)")
+_BETWEEN_NUMBERS = re.compile(r" or | and |=|(?<=\d) ?(?:[-+*]|\\times) ?(?!10\^)|,(?!\d{3}(?!\d))")
 
 
 def check_answer(reply: str, answer: str | int | float | Sequence[str | int | float]) -> bool:
@@ -47,137 +55,72 @@ def result_of(answer: str | int | float) -> str:
 
 
 def is_number(text: str) -> bool:
-    value = Value.of(text)
-    return value.decimal is not None or bool(_NUMBER.fullmatch(value.latex))
-
-
-def _is_words(text: str) -> bool:
-    """Whether an answer is to be compared as text. As a formula, "stop" would be a product, and equal "pots"."""
-    bare = without_markup(text)
-    if not re.search(r"[\d\\^+=<>/*]|\b[a-z] ?- ?[a-z]\b", bare):
-        return True
-    value = _COMMAND.sub(" ", without_markup(Value.of(text).latex))
-    return bool(_WORD.search(value)) and not re.search(r"[\\^+=<>]", bare)
-
-
-def _letter(text: str) -> str | None:
-    """The letter of a choice, if the text is no more than one."""
-    match = _LETTER.fullmatch(without_markup(text))
-    return (match[1] or match[2]).upper() if match else None
-
-
-def _names_choice(text: str) -> bool:
-    """Whether a text is the letter of a choice, or begins with one."""
-    return len(text) <= _LONGEST_FORMULA and bool(_letter(text) or _LABEL.match(without_markup(text)))
-
-
-def _has_variables(value: Value) -> bool:
-    return value.decimal is None and bool(re.search("[a-zA-Z]", _COMMAND.sub("", value.latex)))
-
-
-def _is_same(given: str, answer: str) -> bool:
-    """Whether a final answer, as it was found in a reply, is the accepted one."""
-    if len(given) > max(_LONGEST_FORMULA, 2 * len(answer)):
-        return False
-    if normalised(without_markup(given)) == normalised(without_markup(answer)):
-        return True
-    if _is_words(answer):
-        return False
-    expected = Value.of(answer)
-    found = Value.of(given, has_variables=_has_variables(expected))
-    if expected.unit and found.unit and expected.unit != found.unit:
-        return False
-    if _is_same_value(found, expected):
-        return True
-    # The m of "2 m" may be a variable after all.
-    return expected.unit in ("m", "g") and given.replace(" ", "") == answer.replace(" ", "")
-
-
-def _is_same_value(found: Value, expected: Value) -> bool:
-    if expected.decimal is not None and found.decimal is not None:
-        if expected.is_percentage == found.is_percentage:
-            return expected.decimal == found.decimal
-        percentage, other = (expected, found) if expected.is_percentage else (found, expected)
-        assert other.decimal is not None
-        return percentage.decimal in (other.decimal, other.decimal * 100)
-    bases = [_BASE.findall(value.latex) for value in (expected, found)]
-    if all(bases) and bases[0] != bases[1]:  # math-verify drops a number's base.
-        return False
-    if time := _TIME.fullmatch(expected.latex):  # As a formula, 4:30 would be a ratio.
-        given = _TIME.fullmatch(found.latex)
-        return bool(given and given[1] == time[1])
-    if _IDLE_SPACE.sub("", found.latex) == _IDLE_SPACE.sub("", expected.latex):
-        return bool(found.latex)
-    return bool(found.latex) and are_equal(*(value.latex.replace("%", "\\%") for value in (expected, found)))
-
-
-def _is_accepted(given: str, answers: Sequence[str]) -> bool:
-    """Whether a final answer is one of `answers`. One that names a choice stands or falls with its letter."""
-    if len(given) > _LONGEST_FORMULA:
-        return any(_is_same(given, answer) for answer in answers)
-    letters = set(filter(None, map(_letter, answers)))
-    bare = without_markup(given)
-    label = _LABEL.match(bare)
-    if letters and (letter := _letter(given)):
-        return letter in letters
-    if any(_is_same(given, answer) for answer in answers):
-        return True
-    if label and letters:
-        return (label[1] or label[2]) in letters and not _OTHER_LABEL.search(bare, label.end())
-    return bool(label) and any(_is_same(bare[label.end() :], answer) for answer in answers if label)
-
-
-def _is_prose(text: str) -> bool:
-    return (
-        len(text) > _LONGEST_FORMULA
-        or "\n" in text
-        or _is_words(text)
-        or bool(re.search(r"[a-zA-Z]{2}\s+\S", _bare(text)))
-    )
-
-
-def _bare(text: str) -> str:
-    """A formula without its unit, its commands, what they hold as text, and the words that join a list."""
-    return re.sub(
-        r" (?:and|or) ", ",", _COMMAND.sub(" ", re.sub(r"\\(?:text|mbox)\{[^{}]*\}", "", Value.of(text).latex))
-    )
-
-
-def _gives(reply: str, answers: Sequence[str]) -> bool:
-    """Judges a reply, or the text after a mark, which may be a sentence."""
-    reply = reply.strip()
-    if not _is_prose(reply):
-        return _is_accepted(reply, answers)
-    if any(map(_letter, answers)) and _names_choice(reply):
-        return _is_accepted(reply, answers)
-    words = [answer for answer in answers if _is_words(answer)]
-    values = [answer for answer in answers if answer not in words]
-    if any(_is_same(reply, answer) for answer in words) or exact(reply, answers):
-        return True
-    if words and (stated := stated_answer(reply, as_value=False)):
-        if _is_accepted(stated, words):
-            return True
-        if any(map(_letter, words)) and _names_choice(stated):
-            return False
-    symbolic = any(_has_variables(Value.of(answer)) for answer in values)
-    final = stated_answer(reply, as_value=True) or next(reversed(formulas(reply, symbolic=symbolic)), None)
-    return final is not None and _is_accepted(final, values)
+    return read_answer(text).kind is Kind.NUMBER
 
 
 def auto(response: str, answers: Sequence[str]) -> bool:
     """Takes a marked answer; else a stated one; else the whole response if it is a formula; else its last formula."""
-    response = response.rpartition("</think>")[2]
+    response = response.rpartition("</think>")[2].strip()
+    if response.startswith("<think>"):
+        return False
+    accepted = list(map(read_answer, answers))
     marked = marked_answer(response)
     if marked is None:
-        return _gives(response, answers)
-    is_boxed = marked == last_boxed(response)
-    return _is_accepted(marked, answers) or (not is_boxed and _gives(_first_statement(marked), answers))
+        return _gives(response, accepted)
+    if _is_accepted(marked, accepted):
+        return True
+    # After ####, words may follow the value. A box has nothing but the answer.
+    is_sentence = marked != last_boxed(response) and _is_prose(marked)
+    return is_sentence and _gives(opening_value(marked) or marked, accepted)
 
 
-def _first_statement(line: str) -> str:
-    """What a line after ``####`` begins with, if that is a value with words after it."""
-    found = formulas(line)
-    return found[0] if found and re.match(r"\W*\d", line) and _is_prose(line) else line
+def _is_accepted(given: str, answers: Sequence[Answer]) -> bool:
+    """Whether a final answer is one of `answers`. One that names a choice stands or falls with its letter."""
+    if any(is_same(given, answer) for answer in answers):
+        return True
+    if len(given) > LONGEST_FORMULA:
+        return False
+    if (verdict := _by_letter(given, answers)) is not None:
+        return verdict
+    unlabelled, labels = _LABEL.subn("", without_markup(given))
+    return bool(labels) and any(is_same(unlabelled, answer) for answer in answers)
+
+
+def _by_letter(text: str, answers: Sequence[Answer]) -> bool | None:
+    """The verdict on a text that names a choice, if any answer is the letter of one."""
+    letters = {letter_in(answer.text) for answer in answers if answer.kind is Kind.LETTER}
+    letter = chosen_letter(text) if letters else None
+    return None if letter is None else letter in letters
+
+
+def _gives(reply: str, answers: Sequence[Answer]) -> bool:
+    """Judges a reply that marks no answer."""
+    if not _is_prose(reply):
+        return _is_accepted(reply, answers)
+    words = [answer for answer in answers if answer.kind in (Kind.LETTER, Kind.WORDS)]
+    values = [answer for answer in answers if answer not in words]
+    if exact(reply, [answer.text for answer in answers]) or any(is_same(reply, answer) for answer in words):
+        return True
+    if (verdict := _by_letter(reply, answers)) is not None:
+        return verdict
+    stated = stated_answer(reply) if words else None
+    if stated and any(is_same(stated, answer) for answer in words):
+        return True
+    return any(is_same(_final_value(reply, answer), answer) for answer in values)
+
+
+def _is_prose(text: str) -> bool:
+    """Whether a text is more than one formula with its unit."""
+    if len(text) > LONGEST_FORMULA or "\n" in text or is_words(text):
+        return True
+    formula = re.sub(r"\\(?:text|mbox|begin|end)\{[^{}]*\}|\\[a-zA-Z]+| (?:and|or) ", ",", Quantity.of(text).latex)
+    return bool(re.search(r'[a-zA-Z]{2}\W*[\s:]\S|["?]|->|=>|[^\x00-\x7f]', formula))
+
+
+def _final_value(prose: str, answer: Answer) -> str:
+    """The value that some prose states as its answer, or else its last."""
+    found = formulas(prose, symbolic=answer.has_variables, lists=answer.is_list)
+    return stated_value(prose, lists=answer.is_list) or (found[-1] if found else "")
 
 
 def exact(response: str, answers: Sequence[str]) -> bool:
@@ -190,13 +133,13 @@ def number(response: str, answers: Sequence[str]) -> bool:
     found = formulas(response if marked is None else marked)
     if not found:
         return False
-    last = _BETWEEN_NUMBERS.split(found[-1])[-1] if marked is None else found[0]
-    return any(_is_same(last, answer) for answer in answers)
+    given = _BETWEEN_NUMBERS.split(found[-1])[-1] if marked is None else found[0]
+    return any(is_same(given, read_answer(answer)) for answer in answers)
 
 
 def boxed(response: str, answers: Sequence[str]) -> bool:
     found = last_boxed(response)
-    return bool(found and _is_accepted(found, answers))
+    return bool(found and _is_accepted(found, list(map(read_answer, answers))))
 
 
 def contains(response: str, answers: Sequence[str]) -> bool:

@@ -29,9 +29,10 @@ from k3train.storage import Location, locate
 _PROMPTS = (*dialects.MESSAGE_FIELDS, *dialects.PROMPT_FIELDS, "content")
 _ANSWERS = (
     *("answer", "answers", "final_answer", "expected_answer", "ground_truth", "reward_model.ground_truth"),
-    *("correct_answer", "answer_key", "answer_idx", "answer_index", "correct"),
-    *("target", "label", "solution", "output", "completion", "response"),
+    *("correct_answer", "answer_key", "answer_idx", "answer_index"),
+    *("target", "label", "solution", "output", "completion", "response", "correct"),
 )
+_INDEX_FIELDS = ("answer_idx", "answer_index")
 _FIELDS = Fields("text", True, locate("/"))
 _SHOWN_FAULTS = 20
 _MOST_UNREAD = 200
@@ -167,7 +168,7 @@ class ProblemFile:
             raise BrokenRecord(_ONLY_TEXT)
         given = as_text(record.get(name))
         reply = None
-        if isinstance(given, str) and name not in dialects.MESSAGE_FIELDS and not messages_in(given):
+        if isinstance(given, str) and name not in dialects.MESSAGE_FIELDS and not messages_in(record, name):
             if not given.strip():
                 raise BrokenRecord(f"the field {name!r} is empty")
             if not self.chat:
@@ -188,9 +189,10 @@ class ProblemFile:
         question = self._question(asking[-1]["content"], record)
         asking[-1]["content"] = question.text + self.suffix
         if messages[0]["role"] != "system":
-            system = self.system or record.filled(*dialects.SYSTEM_FIELDS)
-            if isinstance(system, str):
-                messages.insert(0, {"role": "system", "content": system})
+            field = record.first_filled(*dialects.SYSTEM_FIELDS)
+            if self.system or field:
+                system = {"role": "system", "content": self.system or record.get(field or "")}
+                messages[:0] = text_messages([system], TrackedObject({}), "system")
         return _Prompt(messages, question.choices, reply)
 
     def _question(self, text: str, record: TrackedObject) -> Question:
@@ -213,11 +215,17 @@ class ProblemFile:
             given = as_text(record.get(name))
         if name == "answers" and isinstance(given, str) and given.startswith(('["', "['")):
             given = unpacked(given, name)
-        return name, given if isinstance(given, list) else [given]
+        if not isinstance(given, list):
+            return name, [given]
+        if len(given) == len(prompt.choices) and all(isinstance(flag, int) and flag in (0, 1) for flag in given):
+            return name, [label for label, is_right in zip(prompt.choices, given, strict=True) if is_right]
+        return name, given
 
     def _answers(self, record: TrackedObject, prompt: _Prompt) -> list[str]:
         name, listed = self._given_answers(record, prompt)
         answers = [self._answer(given, name) for given in listed]
+        if prompt.choices and name in _INDEX_FIELDS:
+            answers = [readings(answer, prompt.choices).get(Notation.INDEX_FROM_0, answer) for answer in answers]
         if prompt.choices:
             answers = [accepted for answer in answers for accepted in self._accepted_choices(answer, prompt.choices)]
         wrong = [answer for answer in answers if not is_number(answer)] if self.check == "number" else []

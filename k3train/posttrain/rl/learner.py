@@ -140,7 +140,7 @@ class PolicyLearner(Learner):
     def compute_gradients(self) -> dict[str, Any]:
         config, step, began = self.config, self.step + 1, time.perf_counter()
         if skipped := self._gaps.get(step):
-            # No round of sampling begins more than N prompts, so none that the undone steps had comes again.
+            # A round begins N prompts at most. So none of the undone steps' comes again, unless whole rounds failed.
             self._sampler.episodes.forget(self.backlog.drop())
             for _ in range(skipped * config.rl.prompts * config.rl.max_rounds):
                 self._syllabus.next()

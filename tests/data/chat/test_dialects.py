@@ -130,6 +130,9 @@ def test_each_dialect_gives_the_same_conversation(form, rendered):  # noqa: F811
         {"instruction": "Hi", "input": "", "output": "Yo"},
         {"prompt": "Hi", "completion": "Yo", "label": True},
         {"Question": "Hi", "Answer": "Yo"},
+        {"prompt": "Hi", "response": "No", "chosen": "Yo", "rejected": "No"},
+        {"question": "Hi", "a": 1, "b": 2, "c": 1, "answer": "Yo"},
+        {"messages": [*SIMPLE["messages"]], "answer": "42"},
         {"input": [user("Hi")], "output": "Yo", "reasoning": "off"},
         {"prompt": "Hi", "chosen": SIMPLE["messages"], "rejected": [user("Hi"), assistant("No")]},
         {"chosen": SIMPLE["messages"], "rejected": [user("Hi"), assistant("No")]},
@@ -205,7 +208,14 @@ def test_a_record_that_is_marked_bad_is_left_out_but_a_class_is_no_mark(rendered
         (assistant([{"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}, "Yo"]), "Hm", "Yo"),
         *(
             (assistant(text), "", text)
-            for text in ("End it with </think> then.", "Use `</think>`.", "```\n</think>\n```")
+            for text in (
+                "End it with </think> then.",
+                "Use `</think>`.",
+                "End with **</think>** always.",
+                "It stops at </think>\nThen go.",
+                "</think> is a tag",
+                "```\n</think>\n```",
+            )
         ),
         (assistant("Write <think>a</think> b"), "", "Write <think>a</think> b"),
     ],
@@ -292,3 +302,38 @@ def test_prepare_shows_the_first_document_and_what_it_did_not_use(tmp_path):
     assert "have no effect: score" in done.stderr and "left out 1 of the records, which have label 0" in done.stderr
     again = k3_json(*command)
     assert (again["unread_fields"], again["left_out"]) == (["score"], {"have label 0 or false": 1})
+
+
+def test_a_reply_that_is_json_stays_text_whatever_it_lists(rendered):  # noqa: F811
+    for text in (json.dumps(SIMPLE["messages"]), '[{"text": "Dune", "author": "Herbert"}]'):
+        assert rendered({"prompt": "Hi", "completion": text}) == [HI + YO.replace("Yo", text)]
+
+
+def test_each_piece_of_a_reply_keeps_its_own_mask(rendered):  # noqa: F811
+    spans = [{"begin_offset": 0, "end_offset": 1, "train": False}, {"begin_offset": 2, "end_offset": -1, "train": True}]
+    parts = [
+        {"type": "reasoning", "value": "Hm", "weight": 0},
+        {"type": "tool_call", "value": CALL_JSON, "weight": 0},
+        "Yo",
+    ]
+    by_span, by_part, by_channel = rendered(
+        {"messages": [user("Hi"), assistant("NoYo", train_detail=spans)]},
+        {"messages": [user("Hi"), assistant(parts)]},
+        {"messages": [user("Hi"), assistant("Hm", channel="analysis", weight=0), assistant("Yo", channel="final")]},
+    )
+    assert by_span == HI + YO.replace("«", "No«")
+    assert "‹think›Hm‹/think›«‹response›Yo‹/response›»‹tools›" in by_part and by_part.endswith(f"‹/tools›«{END}»")
+    assert by_channel.endswith(f"‹think›Hm‹/think›«‹response›Yo‹/response›{END}»")
+
+
+@pytest.mark.parametrize(
+    ("choices", "answer", "reply"),
+    [(["x", "y"], 1.0, "B"), (["1", "2", "3"], 2, "C"), ([5, 6], 6, "B"), ([1, 2, 3], 2, None), (["x", "y"], 2, None)],
+)
+def test_a_number_beside_choices(choices, answer, reply, rendered):  # noqa: F811
+    record = {"question": "Q", "choices": choices, "answer": answer}
+    if reply:
+        assert f"«{reply}‹" in rendered(record)[0]
+    else:
+        with pytest.raises(ValueError, match=r"the answer 2 (could be|is no) (an )?index"):
+            rendered(record)

@@ -103,7 +103,9 @@ def test_a_turn_of_calls_keeps_its_weight_and_thinking_and_a_system_text_may_be_
         SIMPLE | {"system": [{"type": "text", "text": "Be brief."}]},
     )
     assert '«Hm‹/think›‹response›Yo‹/response›‹tools›‹call tool="f"' in joined
-    assert alone == joined.replace("Yo", "") and "call" not in unweighted.partition("«")[2]
+    assert alone == joined.replace("Yo", "") and '«Yo‹/response›»‹tools›‹call tool="f"' in unweighted.replace(
+        "‹response›", "«"
+    )
     assert system == f'‹message role="system"›Be brief.{END}{HI}{YO}'
 
 

@@ -111,4 +111,16 @@ def test_a_call_that_breaks_the_format_is_not_passed_off_as_sound(old, new, erro
 
 def test_a_call_needs_its_place_among_the_tools():
     assert "invalid_tool_calls" not in written(f"‹/response›‹tools›{SOUND}‹/tools›‹/message›")
-    assert written(f"‹/response›‹tols›{SOUND}")["invalid_tool_calls"][0]["error"] == "call cannot stand in the reply"
+    assert written(f"‹/response›{SOUND}")["invalid_tool_calls"][0]["error"] == "call cannot stand in the reply"
+
+
+def test_faults_around_the_calls():
+    misspelt = SOUND.replace("call", "cal").replace("argument", "arg")
+    twice = '‹call tool="f"›‹json type="object"›{"a": 1, "a": 2}‹/json›‹/call›'
+    for text in (
+        f"‹tols›{misspelt}‹/tols›",
+        f"‹tools›{SOUND}",
+        f"‹tools›{twice}‹/tools›",
+        f"‹argement›‹tools›{SOUND}‹/tools›",
+    ):
+        assert written(f"‹/response›{text}‹/message›")["invalid_tool_calls"], text

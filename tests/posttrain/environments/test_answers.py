@@ -42,7 +42,7 @@ def score(environment, index, content, thinking=None):
         ("number", "3", ["1,2,3", "pages 1-3", "3%"], ["3,000", "1e999999999", "0.3"]),
         ("boxed", r"\frac{1}{2}", [r"\boxed{3} no \boxed{\dfrac12}", r"$\boxed{0.5}$"], ["0.5", r"\boxed{\frac{1}{2}"]),
         ("boxed", r"\{x^{2}, 1\}", [r"\boxed{\left\{ x^{2},1 \right\}}"], [r"\boxed{x^{2}}", r"\boxed{}"]),
-        ("boxed", "1", [r"\boxed{\text{1}}"], [r"\boxed{__import__('os').getpid() and 1}", r"\boxed{2-3}"]),
+        ("boxed", "1", [r"\boxed{\text{1}}"], [r"\boxed{__import__('os').getpid() and 1}", r"\boxed{2-1}"]),
         ("contains", "12", ["so 12, I think", "是12个"], ["120", "12.5", "3.12"]),
         ("contains", "C++ (a", ["Use c++ (a language)"], ["abc++ (a"]),
         ("contains", "北京", ["首都是北京市"], ["南京"]),
@@ -72,6 +72,7 @@ def test_no_reply_makes_a_check_slow():
         {"prompt": ASKED, "reward_model": {"ground_truth": "4"}},
         {"conversations": [{"from": "human", "value": "2+2?"}, {"from": "gpt", "value": "<think>5?</think>4"}]},
         {"messages": json.dumps(ASKED), "label": "4"},
+        {"question": "2+2?", "a": 2, "b": 2, "c": 0, "solution": "#### 4", "correct": True},
     ],
 )
 def test_the_usual_forms_are_one_problem(tmp_path, record):
@@ -198,6 +199,7 @@ def question(environment, index=0):
         {"options": {"A": "red", "B": "green", "C": "blue"}, "label": "b", "answer": None},
         {"choices": {"text": ["red", "green", "blue"], "label": ["A", "B", "C"]}, "answerKey": "B"},
         {"choices": "['red', 'green', 'blue']", "answer": "Green"},
+        {"choices": "['red' 'green' 'blue']", "answer": [0, 1, 0]},
         {"A": "red", "B": "green", "C": "blue", "answer": "(B)"},
     ],
 )
@@ -234,3 +236,12 @@ def test_context_is_added_once_never_from_the_answer_and_the_rest_is_named(tmp_p
     environment = Answers(path, ignore_fields=("body", "hint"))
     assert (question(environment), environment.unread_fields) == ("Grass. Colour?", ["answers.answer_start"])
     assert score(environment, 0, "Green") == 1
+
+
+def test_a_field_that_is_named_for_an_index_is_one_and_a_short_context_is_kept(tmp_path):
+    record = {"context": "5", "question": "15?", "choices": ["1", "2", "3"], "answer_index": 2}
+    environment = Answers(written(tmp_path, record))
+    assert question(environment).startswith("5\n\n15?") and (
+        score(environment, 0, "C"),
+        score(environment, 0, "B"),
+    ) == (1, 0)

@@ -1,0 +1,124 @@
+"""Splits an answer into its formula and its unit, and reads a plain number exactly."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+
+from k3train.posttrain.environments.notation import DELIMITERS, TEXT_COMMAND, as_latex, without_markup
+
+SCALE_WORDS = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+# Each entry has the names of one unit.
+_UNITS = (
+    *("mm millimeter millimetre", "cm centimeter centimetre", "m meter metre", "km kilometer kilometre"),
+    *("inch inches", "ft foot feet", "yd yard", "mi mile", "mph", "kph", "hz", "celsius", "fahrenheit"),
+    *("mg milligram", "g gram", "kg kilogram", "lb pound", "oz ounce", "ml milliliter millilitre", "l liter litre"),
+    *("s sec second", "min minute", "h hr hour", "day", "week", "month", "year", "dollar usd", "cent", "am", "pm"),
+)
+_PLURALS = {f"{name}s": names.split()[0] for names in _UNITS for name in names.split() if len(name) > 1}
+_UNIT_NAMES = _PLURALS | {name: names.split()[0] for names in _UNITS for name in names.split()}
+_POWER = r"(?:\^\{?-?\d\}?)?"
+KNOWN_UNIT = rf"(?i:{'|'.join(_UNIT_NAMES)})(?![a-zA-Z]){_POWER}"
+# Words after a number that change it, or take it back.
+_NO_UNITS = re.compile(
+    r"(?i)\b(?:or|not|no|maybe|plus|minus|less|fewer|half|halves|thirds|quarters|squared|cubed|factorial|wrong|incorrect|[a-z]+ths)\b"
+)
+
+_DEGREES = re.compile(r"\^ ?\{? ?\\circ ?\}? ?(?:([CF])\b|\\(?:text|mathrm)\{ ?([CF])\})?")
+DECIMAL = r"(?:\d{1,3}(?:,\d{3})++(?:\.\d*+)?|\d++(?:\.\d*+)?|\.\d++)(?:[eE][-+]?\d{1,3})?"
+_SCALED = re.compile(rf"({DECIMAL}) ?({'|'.join(SCALE_WORDS)})s?\b", re.IGNORECASE)
+_TIMES_TEN = re.compile(r"^([-+]?[\d.]+) ?(?:\\times|\\cdot|[*x]) ?10\^\{?(-?\d{1,3})(?!\d)\}?")
+_REPEATING = re.compile(r"(?<![\d.])(\d{0,30})\.(\d{0,30})\\overline\{(\d{1,30})\}")
+_WORD = rf"(?:[^\W\d_]++\.?{_POWER})"
+# A unit follows a value in a command for text, after a space, or at once if it is a known one or Chinese.
+_UNIT = re.compile(
+    rf"(?:(?<=[\d}})%])|(?<=\\pi)|(?<=\\pi ))"
+    rf"(?: ?(?:\\(?:text|textrm|mathrm|mbox) ?\{{[^{{}}\d]*+\}}{_POWER}[ /]*+)++"
+    rf"|[ /]\(?{_WORD}(?:[ /-]{_WORD})*+\)?"
+    rf"|{KNOWN_UNIT}(?:/{KNOWN_UNIT})?|st|nd|rd|th|[\u3040-\u9fff]++)$"
+)
+_MOST_DIGITS = 1000
+
+
+@dataclass(frozen=True)
+class Quantity:
+    latex: str
+    unit: str = ""  # As plain text.
+
+    @classmethod
+    def of(cls, text: str, *, letters_are_units: bool = False) -> Quantity:
+        """Reads an answer. The m of "2m" is a variable, unless single `letters_are_units`."""
+        latex = _DEGREES.sub(_temperature_scale, DELIMITERS.sub("", as_latex(text)))
+        latex = " ".join(latex.split()).rstrip(".。 ")
+        if wrapped := TEXT_COMMAND.fullmatch(latex):
+            latex = wrapped[1].strip()
+        latex = re.sub(rf"\\text\{{ ?({'|'.join(SCALE_WORDS)}|percent)\b ?", r" \1\\text{", latex)
+        latex = _SCALED.sub(_scaled, latex.replace("\\text{}", ""))
+        latex = re.sub(r" ?(?:\\?%|percent\b)", "%", latex)
+        latex = _TIMES_TEN.sub(r"\1e\2", _REPEATING.sub(_repeating, latex))
+        unit = _UNIT.search(latex)
+        if unit is None or not _is_unit(unit[0], letters_are_units):
+            return cls(latex)
+        return cls(latex[: unit.start()].strip(), without_markup(unit[0]))
+
+    @property
+    def is_percentage(self) -> bool:
+        return self.latex.endswith("%")
+
+    @property
+    def decimal(self) -> Fraction | None:
+        """The number, without any percent sign, if it is written as a plain decimal."""
+        return _decimal(re.sub(r"^([-+]) ", r"\1", self.latex.removesuffix("%")))
+
+    def has_unit_like(self, other: Quantity) -> bool:
+        """Whether the two units agree, as far as both are given."""
+        known = _known_units(self.unit), _known_units(other.unit)
+        if all(known):
+            shorter = min(map(len, known))  # "18 dollars a day" is 18 dollars.
+            return known[0][:shorter] == known[1][:shorter]
+        stems = [{word[:3] for word in re.findall("[a-z]{3,}", unit.lower())} for unit in (self.unit, other.unit)]
+        return any(known) or not all(stems) or bool(stems[0] & stems[1])
+
+
+def _repeating(match: re.Match[str]) -> str:
+    whole, fixed, period = match.groups()
+    return as_fraction((int(whole + fixed or 0) + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(fixed))
+
+
+def _temperature_scale(match: re.Match[str]) -> str:
+    return {"C": " celsius", "F": " fahrenheit"}.get(match[1] or match[2], "")
+
+
+def _is_unit(ending: str, letters_are_units: bool) -> bool:
+    """Whether what follows a value is a unit, and neither variables nor words that change the value."""
+    if _NO_UNITS.search(ending.replace("months", "")):
+        return False
+    words = re.findall("[a-zA-Z]+", ending)
+    if "\\" in ending or not words or max(map(len, words)) > 2 or ending in ("st", "nd", "rd", "th"):
+        return True
+    is_known = all(word.lower() in (*_UNIT_NAMES, "sq", "in") for word in words)
+    return is_known and (letters_are_units or len(words[0]) > 1 or ending.startswith(" "))
+
+
+def _known_units(unit: str) -> list[tuple[str, int]]:
+    """The known units in a text, each with its power."""
+    power = 2 if re.search(r"(?i)\bsq", unit) else 3 if re.search(r"(?i)\bcub", unit) else 1
+    named = re.findall(r"([a-z]+)\.?(?:\^\{?(-?\d))?", unit.lower().replace("mph", "mi/h").replace("kph", "km/h"))
+    return [(_UNIT_NAMES[name], int(exponent or power)) for name, exponent in named if name in _UNIT_NAMES]
+
+
+def _decimal(text: str) -> Fraction | None:
+    if len(text) > _MOST_DIGITS or not re.fullmatch(rf"[-+]?{DECIMAL}", text, re.ASCII):
+        return None
+    return Fraction(text.replace(",", ""))
+
+
+def as_fraction(value: Fraction) -> str:
+    """The number in LaTeX."""
+    return str(value) if value.denominator == 1 else f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
+
+
+def _scaled(match: re.Match[str]) -> str:
+    number = _decimal(match[1])
+    return match[0] if number is None else as_fraction(number * SCALE_WORDS[match[2].lower()])
