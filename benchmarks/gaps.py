@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,22 +16,23 @@ import torch
 import k3train
 from benchmarks.measure import k3, report
 from k3train.config import Config
-from k3train.model.moe import Router
+from k3train.model.moe import Experts, Router
 from k3train.posttrain.rl.decoder import Decoder
 from k3train.posttrain.rl.objective import PolicyObjective
 from tests.support.policies import new_learner
 from tests.support.ranks import on_ranks
 
-_STEPS = int(os.environ.get("STEPS", 40))
+_STEPS = int(os.environ.get("STEPS", 60))
 _LARGE_GAP = 1e-3
 
 
 @dataclass
 class StepGaps:
-    tokens: int
-    gap: float
-    replayed_gap: float  # With each token sent to the experts that sampling chose for it.
-    margins: list[float]  # For each choice that differs: the lead of the last chosen expert over the next.
+    tokens: int = 0
+    gap: float = 0.0
+    replayed_gap: float = 0.0  # With the experts that sampling chose, and with its roundings to MXFP8.
+    other_experts: int = 0  # The choices that the replay had to change.
+    other_roundings: int = 0
 
 
 def _prefixes(tokens: Iterable[int]) -> Iterator[int]:
@@ -39,17 +40,19 @@ def _prefixes(tokens: Iterable[int]) -> Iterator[int]:
     return itertools.islice(itertools.accumulate(tokens, lambda key, token: hash((key, token)), initial=0), 1, None)
 
 
-class RoutingReplay:
-    """Records the experts that sampling chooses, and runs each training pass once more with those."""
+class Replay:
+    """Records each discrete decision of sampling, and runs each training pass once more with those."""
 
     def __init__(self, learner: Any) -> None:
-        self.step = StepGaps(0, 0, 0, [])
+        self.step = StepGaps()
         self._learner = learner
-        self._chosen: dict[tuple[Router, int | None], torch.Tensor] = {}
-        self._keys: list[int | None] = []  # Of the rows of the pass that is under way.
+        self._recorded: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._keys: list[int] = []  # Of the tokens of the pass that is under way.
+        self._ids = torch.empty(0)  # The experts that the last router chose for those.
         self._mode = "off"
-        self._choose = Router.choose
         self._run = Decoder.run
+        self._choose = Router.choose
+        self._as_input = Experts.as_input
         self._forward_backward = learner.model.forward_backward
 
     def run(self, decoder: Decoder, chunks: Any) -> Any:
@@ -61,19 +64,34 @@ class RoutingReplay:
         return self._run(decoder, chunks)
 
     def choose(self, router: Router, scores: torch.Tensor) -> torch.Tensor:
-        ids = self._choose(router, scores)
-        for row, key in enumerate(self._keys if self._mode != "off" else ()):
-            if self._mode == "record":
-                self._chosen[router, key] = ids[row]
-            elif (sampled := self._chosen.get((router, key))) is not None and {*sampled.tolist()} != {
-                *ids[row].tolist()
-            }:
-                best = (scores[row] + router.e_score_correction_bias).sort(descending=True).values
-                self.step.margins.append(float(best[router.chosen - 1] - best[router.chosen]))
-                ids[row] = sampled
-        return ids
+        own = self._choose(router, scores)
+        self._ids = self._as_sampled(own, [(router, key) for key in self._keys])
+        self.step.other_experts += int((own.sort().values != self._ids.sort().values).any(1).sum())
+        return self._ids
 
-    def forward_backward(self, batch: Any, micro_batch: int, objective: PolicyObjective) -> torch.Tensor:
+    def as_input(self, experts: Experts, x: torch.Tensor) -> torch.Tensor:
+        """Its rows are the tokens, or else each token's copies in the order of their experts."""
+        own = self._as_input(experts, x)
+        if not experts.quantised or self._mode == "off":
+            return own
+        if len(x) == len(self._keys):
+            keys: list[tuple[Any, ...]] = [(experts, key) for key in self._keys]
+        else:
+            chosen, order = self._ids.flatten().sort(stable=True)
+            tokens = (order // self._ids.shape[1]).tolist()
+            keys = [(experts, self._keys[token], expert) for token, expert in zip(tokens, chosen.tolist(), strict=True)]
+        sampled = self._as_sampled(own.detach(), keys)
+        self.step.other_roundings += int((sampled != own).sum())
+        return own + (sampled - own).detach()
+
+    def _as_sampled(self, rows: torch.Tensor, keys: list[tuple[Any, ...]]) -> torch.Tensor:
+        if self._mode == "record":
+            self._recorded.update(zip(keys, rows.clone(), strict=True))
+        if self._mode != "replay":
+            return rows
+        return torch.stack([self._recorded.get(key, row) for key, row in zip(keys, rows, strict=True)])
+
+    def forward_backward(self, batch: Any, _: int, objective: PolicyObjective) -> torch.Tensor:
         self._keys = []
         for ids in np.split(batch.ids.ravel(), np.flatnonzero(batch.starts)[1:]):
             self._keys += _prefixes(ids.tolist())
@@ -82,23 +100,24 @@ class RoutingReplay:
         self._forward_backward(batch, len(batch.ids), replayed)
         self.step.replayed_gap = float(replayed.largest_gap)
         self._mode = "off"
-        self._chosen.clear()
+        self._recorded.clear()
         return self._forward_backward(batch, len(batch.ids), objective)
 
 
 def _steps(config: Config) -> list[StepGaps]:
     learner = new_learner(config)
-    replay = RoutingReplay(learner)
+    replay = Replay(learner)
     learner.model.forward_backward = replay.forward_backward
     steps = []
     with (
         mock.patch.object(Decoder, "run", lambda decoder, chunks: replay.run(decoder, chunks)),
         mock.patch.object(Router, "choose", lambda router, scores: replay.choose(router, scores)),
+        mock.patch.object(Experts, "as_input", lambda experts, x: replay.as_input(experts, x)),
     ):
         for _ in range(_STEPS):
-            replay.step = StepGaps(0, 0, 0, [])
+            replay.step = StepGaps()
             line = learner.train_step()
-            steps.append(StepGaps(line["tokens"], line["log_prob_gap"], replay.step.replayed_gap, replay.step.margins))
+            steps.append(replace(replay.step, tokens=line["tokens"], gap=line["log_prob_gap"]))
     learner.close()
     return steps
 
@@ -119,12 +138,11 @@ def main(folder: Path) -> None:
         config = k3train.load_config(
             "tiny-rl", ["model.num_hidden_layers=8", "model.attn_res_block_size=3", *sizes, *settings]
         )
-        (steps,) = on_ranks(1, _steps, config)
+        (steps,) = on_ranks(1, _steps, config, seconds=3600)
         report(f"train.qat={qat}", f"{sum(step.tokens for step in steps):,} sampled tokens in {len(steps)} steps")
         largest = max(step.gap for step in steps), max(step.replayed_gap for step in steps)
-        report("  the largest gap; with sampling's routing", "{:.1e}; {:.1e}".format(*largest))
+        report("  the largest gap; with sampling's experts and roundings", "{:.1e}; {:.1e}".format(*largest))
         for step in steps:
-            if step.gap > _LARGE_GAP or step.margins:
-                margins = ", ".join(f"{margin:.0e}" for margin in step.margins[:4])
-                figure = f"{step.gap:.1e}; {step.replayed_gap:.1e}; {len(step.margins)}, by {margins or 'nothing'}"
-                report("  a step's gap; replayed; its other choices of experts", figure)
+            if step.gap > _LARGE_GAP:
+                figure = f"{step.gap:.1e}; {step.replayed_gap:.1e}; {step.other_roundings}; {step.other_experts}"
+                report("  a large gap; replayed; other roundings; other experts", figure)

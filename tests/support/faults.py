@@ -8,6 +8,7 @@ import psutil
 import k3train
 from k3train.rundir import RunDir
 from tests.support.commands import exact
+from tests.support.ranks import HANG_SECONDS
 from tests.support.services import wait_for
 from tests.support.training import differing, quick, run_loop, saved_tensors
 
@@ -66,7 +67,8 @@ def assert_as_if_unbroken(run, data, *settings, state="finished"):
     """Every line that any attempt wrote, and all of the final state."""
     lines, reference = RunDir(run).metrics.entries(), f"{os.fspath(run)}-unbroken"
     assert k3train.Run(run).status()["state"] == state
-    assert run_loop(quick(reference, data, *settings, f"train.steps={lines[-1]['step']}")) == 0
+    steps = lines[-1]["step"]  # A soak has hundreds.
+    assert run_loop(quick(reference, data, *settings, f"train.steps={steps}"), seconds=HANG_SECONDS + 3 * steps) == 0
     expected = exact(k3train.Run(reference).metrics())
     assert exact(k3train.Run(run).metrics()) == expected
     assert exact(lines) == [expected[line["step"] - 1] for line in lines]

@@ -17,7 +17,7 @@ from k3train.parallel.mesh import Mesh
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__, "tests.support.preload"])
-_SECONDS = 400
+HANG_SECONDS = 400
 
 
 def _join_by_gloo(store, rank, count):
@@ -37,7 +37,7 @@ def _rank(function, arguments, join, rank, count, folder):
     leave(0)
 
 
-def on_ranks(count, function, *arguments, join=_join_by_gloo):
+def on_ranks(count, function, *arguments, join=_join_by_gloo, seconds=HANG_SECONDS):
     """Each rank's result. `join` is given the store, the rank and their count, and makes the process group."""
     with tempfile.TemporaryDirectory() as folder:
         processes = [
@@ -50,7 +50,7 @@ def on_ranks(count, function, *arguments, join=_join_by_gloo):
             while (running := [p.sentinel for p in processes if p.exitcode is None]) and not any(
                 p.exitcode for p in processes
             ):
-                assert multiprocessing.connection.wait(running, _SECONDS), "the ranks hang"
+                assert multiprocessing.connection.wait(running, seconds), "the ranks hang"
         finally:
             for process in processes:
                 process.kill()

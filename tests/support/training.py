@@ -30,7 +30,7 @@ from k3train.rundir.link import Link
 from k3train.rundir.remote import RemoteTier
 from k3train.storage import locate
 from tests.support.commands import QUICK
-from tests.support.ranks import on_ranks
+from tests.support.ranks import HANG_SECONDS, on_ranks
 
 
 def quick(run, data, *overrides, recipe="tiny"):
@@ -65,7 +65,7 @@ def _loop(config, attempt, stop_after, prepare, nodes, environment):
         return str(error)
 
 
-def run_loop(config, stop_after=None, prepare=None, nodes=None, environment=None):
+def run_loop(config, stop_after=None, prepare=None, nodes=None, environment=None, seconds=HANG_SECONDS):
     """One attempt. Gives the exit status, or the error's message. `nodes` names each rank's, as $NODE."""
     run = RunDir(config.run.dir)
     run.create()
@@ -73,7 +73,9 @@ def run_loop(config, stop_after=None, prepare=None, nodes=None, environment=None
     lease = Lease(run, lambda _: True, None, 0)
     try:
         arguments = config, lease.number, stop_after, prepare, nodes, environment
-        return on_ranks(world_size(config), _loop, *arguments, join=functools.partial(_join, config))[0]
+        return on_ranks(world_size(config), _loop, *arguments, join=functools.partial(_join, config), seconds=seconds)[
+            0
+        ]
     finally:
         with contextlib.suppress(OSError):  # The disk may be full.
             lease.release("stopped", None)
