@@ -80,6 +80,8 @@ def prepare(
     job.on_first = lambda segments: (warn if json else say)(_first_document(segments))
     with byte_progress("preparing", job.total_bytes) as job.on_progress:
         manifest = job.run()
+    if job.is_outdated:
+        warn(f"warning: an earlier release made {out}, and read fewer masks and forms. Prepare it into a new folder")
     job.on_unread(set(job.unread))
     for reason, count in job.left_out.items():
         warn(f"left out {count:,} of the records, which {reason}")

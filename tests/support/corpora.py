@@ -3,7 +3,6 @@
 import json
 import random
 
-import av
 import numpy as np
 from PIL import Image
 
@@ -64,6 +63,8 @@ def mixed_dataset(folder):
 
 def write_video(path, frames, rate=8, codec="libx264rgb", **attributes):
     """`frames` are pictures. The default codec is lossless."""
+    import av  # A GPU machine's kit does not have it.
+
     with av.open(str(path), "w") as container:
         options = {"crf": "0", "preset": "ultrafast"} if codec == "libx264rgb" else {}
         stream = container.add_stream(codec, rate=rate, options=options)

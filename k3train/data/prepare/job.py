@@ -97,6 +97,7 @@ class Preparation:
         self.on_skip: Callable[[str], None] = lambda _: None
         self.on_unread: Callable[[set[str]], None] = lambda _: None
         self.on_first: Callable[[list[dict[str, Any]]], None] = lambda _: None
+        self.is_outdated = False  # Whether it found a finished dataset whose records an earlier release has read.
         self.unread: list[str] = []
         self.left_out: Counter[str] = Counter()
 
@@ -153,7 +154,9 @@ class Preparation:
                 f"--out {self._out} already holds a dataset of other inputs. Remove it, or choose another."
             )
         manifest.check_shards(self._out)
-        self._tally([(self._out / part.name / MANIFEST).read_json() for part in manifest.parts])
+        summaries = [(self._out / part.name / MANIFEST).read_json() for part in manifest.parts]
+        self._tally(summaries)
+        self.is_outdated = self.kind is not DatasetKind.TEXT and any("unread" not in part for part in summaries)
         return manifest
 
     def _part_folder(self, number: int) -> Location:

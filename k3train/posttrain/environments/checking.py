@@ -59,7 +59,7 @@ def is_number(text: str) -> bool:
 
 
 def auto(response: str, answers: Sequence[str]) -> bool:
-    """Takes a marked answer; else a stated one; else the whole response if it is a formula; else its last formula."""
+    """Takes a marked answer; else the whole response, if that is a formula; else a stated one; else the last."""
     response = response.rpartition("</think>")[2].strip()
     if response.startswith("<think>"):
         return False

@@ -99,12 +99,10 @@ def is_same(given: str, answer: Answer) -> bool:
 
 def _right_side(latex: str) -> str:
     """The value at the end of an equation. One like 2x = 4 is yet to be solved, and has none."""
-    left, *_, right = ["", *re.split(r"(?<![<>!])=|\\approx|≈", latex)][-2:]
-    if re.match(r" ?-?\d+[a-z]\b", left) or re.search(
-        r",|\bor\b", _COMMAND.sub("", re.sub(r"\(.*\)|\d,\d", "", latex))
-    ):
-        return latex
-    return right.strip()
+    sides = re.split(r"(?<![<>!])=|\\approx|≈", latex)
+    is_unsolved = len(sides) > 1 and re.match(r" ?-?\d+[a-z]\b", sides[-2])
+    is_list = "," in re.sub(r"\(.*\)|\d,\d", "", latex)
+    return latex if is_unsolved or is_list else sides[-1].strip()
 
 
 def _is_same_number(found: Quantity, expected: Quantity) -> bool:

@@ -337,3 +337,20 @@ def test_a_number_beside_choices(choices, answer, reply, rendered):  # noqa: F81
     else:
         with pytest.raises(ValueError, match=r"the answer 2 (could be|is no) (an )?index"):
             rendered(record)
+
+
+def test_a_finished_dataset_of_an_earlier_release_stays_with_a_warning(tmp_path):
+    command = (
+        "data",
+        "prepare",
+        write_jsonl(tmp_path / "a.jsonl", [SIMPLE]),
+        "--out",
+        tmp_path / "out",
+        "--tokenizer",
+        "bytes",
+    )
+    first = k3_json(*command)
+    file = locate(tmp_path / "out/part-00000-00000/manifest.json")
+    file.write_json({key: value for key, value in file.read_json().items() if key not in ("unread", "left_out")})
+    done = k3(*command, "--json")
+    assert json.loads(done.stdout) == first and "an earlier release made" in done.stderr
