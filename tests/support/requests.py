@@ -9,7 +9,7 @@ from k3train.data.prepare.records import Fields
 from k3train.storage import locate
 
 _TEXTS = ["Hi", " é三🙂 ", 'a "b" & \\c\\n', "two\nlines\t", "{x}, [y]: z", "<b>it's</b>"]
-_SCHEMA = {"type": "object", "required": ["b"], "properties": {"b": {"default": None}, "A": {"enum": ["é", 1]}}}
+_SCHEMA = {"type": "object", "required": ["b"], "properties": {"b": {"default": None}, "Z": {"enum": ["é", 1]}}}
 
 
 def _value(generator, depth=0):
@@ -31,7 +31,7 @@ def _reply(generator):
         reply[generator.choice(["reasoning_content", "reasoning"])] = generator.choice(_TEXTS)
     calls = []
     for number in range(generator.choice([0, 0, 1, 3])):
-        arguments = {key: _value(generator) for key in generator.sample(["b", "A"], generator.randrange(3))}
+        arguments = {key: _value(generator) for key in generator.sample(["b", "Z"], generator.randrange(3))}
         forms = [arguments, json.dumps(arguments), json.dumps(arguments, ensure_ascii=False, indent=1), '{"cut']
         function = {"name": generator.choice(["add", 'R&"D"']), "arguments": generator.choice(forms)}
         calls.append({"id": f"c{number}", "type": "function", "function": function})
