@@ -84,11 +84,12 @@ def sliding_records(folder, count, seed, *, shuffled=False):
 @pytest.mark.slow
 def test_tiny_vision_learns_what_only_the_order_of_frames_tells(tmp_path):
     data = prepare(write_jsonl(tmp_path / "a.jsonl", sliding_records(tmp_path, 600, 0)), tmp_path / "data").folder
-    overrides = [f"run.dir={tmp_path}/run", f"data.sources=[{data}]", "train.micro_batch=8", "train.steps=150"]
+    overrides = [f"run.dir={tmp_path}/run", f"data.sources=[{data}]", "train.steps=400", "optim.lr=1e-3"]
+    overrides += ["optim.schedule=wsd", "train.global_batch=16", "train.micro_batch=16"]
+    overrides += ["model.num_hidden_layers=2", "model.attn_res_block_size=1"]
     assert run_loop(k3train.load_config("tiny-vision", overrides)) == 0
     accuracies = []
     for shuffled in (False, True):
         (folder := tmp_path / f"test-{shuffled}").mkdir()
         accuracies.append(accuracy_on(sliding_records(folder, 100, 1, shuffled=shuffled), tmp_path / "run", folder))
-    print(accuracies)
     assert accuracies[0] > 0.95 and accuracies[1] < 0.7
