@@ -37,13 +37,17 @@ _PREPROCESSING = {
 class ServingFiles:
     """The run's kept `files`, brought up to date with what it was trained on, and its `model` with the right end id.
 
-    `first_config` is the ``config.json`` that the run began from, if any. `warnings` tell what an engine will not do.
+    `first_config` has what ``config.json`` keeps of the one that the run began from, and the settings for engines.
+    `warnings` tell what an engine will not do.
     """
 
     def __init__(self, model: ModelConfig, trained_with: TokenizerInfo, kept: Location) -> None:
         self.files = {name: (kept / name).read_bytes() for name in kept.names()}
         self.first_config = self._object("config.json")
         self.files.pop("config.json", None)
+        self.first_config.pop("language_model_only", None)
+        if model.vision is None:  # SGLang would otherwise build a tower, and not notice that it has no weights.
+            self.first_config["language_model_only"] = True
         self.warnings: list[str] = []
         self.model = model
         tokenizer = _tokenizer(trained_with, kept)

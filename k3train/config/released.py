@@ -178,7 +178,7 @@ def draft_json(model: ModelConfig, unroll: int) -> dict[str, Any]:
 
 
 def config_json(model: ModelConfig, dtype: str, *, mxfp4: bool, origin: dict[str, Any]) -> dict[str, Any]:
-    """`origin`'s pointers to the modelling code beside it, and its picture placeholder, are kept."""
+    """The released ``config.json`` of a model. It keeps `origin`'s pointers to code, and its settings for engines."""
     ids = {name: getattr(model, name) for name in _TOKEN_IDS}
     mla_layers = model.mla_layers
     kda = {theirs: getattr(model, ours) for ours, theirs in _KDA_FIELDS.items()} | _FIXED_KDA
@@ -214,9 +214,8 @@ def config_json(model: ModelConfig, dtype: str, *, mxfp4: bool, origin: dict[str
             "mm_hidden_size": model.vision.hidden_size,
             "text_hidden_size": model.hidden_size,
         }
-    else:
-        # SGLang would otherwise build a tower, and not notice that it has no weights.
-        top["language_model_only"] = True
     for ours, theirs in ((top, origin), (text, origin.get("text_config", {}))):
-        ours.update({key: theirs[key] for key in ("auto_map", "image_placeholder") if key in theirs})
+        ours.update(
+            {key: theirs[key] for key in ("auto_map", "image_placeholder", "language_model_only") if key in theirs}
+        )
     return top

@@ -68,18 +68,21 @@ class Optimizer:
             total += torch.cat(norms).double().square().sum()
         return math.sqrt(self._model.mesh.world.all_reduce(total).item())
 
-    @torch.no_grad()
-    def step(self, lr: float, *, is_wanted: bool = True) -> Update:
-        """Updates the weights, the routers' biases and its own state.
+    def step(self, lr: float) -> Update:
+        """Updates the weights, the routers' biases and its own state. A gradient that is not finite changes nothing."""
+        return self._end_step(lr)
 
-        Nothing changes, on any rank, if the gradient is not finite or no update `is_wanted`. Even with a gradient of 0,
-        Muon would make a step of nearly full size from its momentum.
-        """
+    def skip_step(self) -> Update:
+        """Ends a step and changes nothing. Even with no gradient, Muon would move almost in full by its momentum."""
+        return self._end_step(None)
+
+    @torch.no_grad()
+    def _end_step(self, lr: float | None) -> Update:
         gradients, norm, limit = self._model.gradients(), self.gradient_norm(), self._settings.clip_grad_norm
-        applied = is_wanted and math.isfinite(norm)
+        applied = lr is not None and math.isfinite(norm)
         loads = self._balancer.loads()
         peaks = self._qk_clip.collect() if self._qk_clip else loads[:0]
-        if applied:
+        if lr is not None and applied:
             scale = limit / norm if limit and norm > limit else 1.0
             self.muon.step(gradients, lr, scale)
             self._adamw.step(gradients, lr, self._updates, scale)

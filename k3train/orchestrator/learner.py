@@ -134,7 +134,7 @@ class Learner(ABC):
         self.step += 1
         lr = Course.at(config, self.step, self._detour).rate(self.step)
         self.before_update()
-        update = self.optimizer.step(lr, is_wanted=self.has_gradient)
+        update = self.optimizer.step(lr) if self.has_gradient else self.optimizer.skip_step()
         self._tokens_seen += measured["tokens"]
         self.skipped_in_a_row = 0 if update.is_finite else self.skipped_in_a_row + 1
 

@@ -54,7 +54,7 @@ def test_the_documented_environment_is_found_in_the_working_directory_and_can_be
 
 def test_the_documented_file(tmp_path):
     (tmp_path / "a.jsonl").write_text(blocks("json")[0])
-    assert len(Answers(str(tmp_path / "a.jsonl"))) == 2
+    assert len(Answers(str(tmp_path / "a.jsonl"))) == 3
 
 
 @pytest.mark.slow

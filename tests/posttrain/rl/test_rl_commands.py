@@ -10,6 +10,7 @@ import pytest
 from k3train import Run, load_config
 from k3train.launch.checks import check_run
 from k3train.rundir import RunDir
+from k3train.rundir.experiment import Intent
 from tests.support.commands import events, exact, k3, k3_json, refusal, started, wait_for_step
 from tests.support.services import wait_for
 from tests.support.training import differing, run_loop, saved_tensors
@@ -45,7 +46,7 @@ def test_a_run_killed_with_rollouts_paused_resumes_bit_for_bit(tmp_path, terse, 
 def test_version_1_paused_rollouts_go_on_as_they_did_then(tmp_path):
     run = RunDir.open(shutil.copytree(SAMPLE / "run", tmp_path / "run"))
     config = run.config(["train.steps=5", "parallel.dp=1", "rl.max_rounds=1"])
-    check_run(config)
+    check_run(config, Intent.RESUME)
     assert run_loop(config) == 0
     lines, expected = Run(run.path).metrics(), json.loads((SAMPLE / "continued.json").read_text())
     assert lines[1]["paused"] and max(line["max_staleness"] for line in lines[2:])
