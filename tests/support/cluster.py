@@ -59,11 +59,11 @@ class Cluster:
         return int((self.folder / "pid" / name).read_text().split()[0])
 
     def processes_on(self, node):
-        """The jobs' own, without Slurm's daemons."""
+        """The jobs' own, without Slurm's daemons, whose names may end in Debian's -wlm."""
         found = []
         for process in psutil.Process(self.pid_of(node)).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
-                found += [] if process.name() in ("slurmd", "slurmstepd") else [process]
+                found += [] if process.name().startswith(("slurmd", "slurmstepd")) else [process]
         return found
 
     def kill_all_processes(self):
