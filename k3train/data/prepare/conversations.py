@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from k3train.data.chat.template import Conversation, Message
-from k3train.data.prepare.dialects import CALLING, SYSTEM_FIELDS, THINKING
+from k3train.data.prepare.dialects import CALLING, REPLY_ROLES, SYSTEM_FIELDS, THINKING
 from k3train.data.prepare.media import ListedMedia, is_placeholder
 from k3train.data.prepare.messages import read_messages
 from k3train.data.prepare.options import read_options
@@ -55,7 +55,7 @@ def _append(messages: list[Message], message: Message) -> None:
         _insert_result(messages, message)
         return
     last = messages[-1] if messages else None
-    is_reply = message.role in ("assistant", CALLING, THINKING)
+    is_reply = message.role in REPLY_ROLES
     if message.role == CALLING:
         message.name = None  # That is the name of a function, and not the speaker's.
     if last and ((last.role == THINKING and is_reply) or (last.role == "assistant" and message.role == CALLING)):

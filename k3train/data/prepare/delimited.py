@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
-from k3train.data.prepare.dialects import CLIP_FIELDS
+from k3train.data.prepare.media import has_clip_column
 from k3train.data.prepare.reading import FileReading
 from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, BrokenRecord, Cells, Record, check_encoding
 from k3train.data.prepare.streams import READ_ERRORS, decoded, decompressed
@@ -57,7 +57,7 @@ def delimited_records(stream: IO[bytes], reading: FileReading) -> Iterator[Recor
     if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:
         raise InputError(f"{reading.file.location}:{header.line}: two columns are named {twice[0]}. Rename one.")
     has_pictures = any("image" in name.lower() for name in header.names)
-    has_clips = any(folded(name) in CLIP_FIELDS for name in header.names)
+    has_clips = has_clip_column(header.names)
     for number, cells in _rows(itertools.chain(first[header.line :], lines), header, reading):
         if any(map(str.strip, cells)):
             yield Record(f":{number}", sum(map(len, cells)), partial(_parsed, cells, header), has_pictures, has_clips)

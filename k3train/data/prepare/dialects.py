@@ -62,6 +62,7 @@ SCHEMA_FIELDS = ("input_schema", "inputSchema")
 # Two roles exist only while a conversation is read. Their messages join the reply before, and the reply after.
 CALLING = "function_call"
 THINKING = "thinking"
+REPLY_ROLES = ("assistant", CALLING, THINKING)
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),

@@ -185,7 +185,7 @@ def _apply_listed_masks(messages: list[Message], record: TrackedObject) -> None:
         flags = flags_in(record, name)
         if flags is None:
             continue
-        replies = [message for message in messages if message.role not in ("system", "user", "tool")]
+        replies = [message for message in messages if message.role in dialects.REPLY_ROLES]
         masked = next((group for group in (messages, replies) if len(group) == len(flags)), None)
         if masked is None:
             raise BrokenRecord(

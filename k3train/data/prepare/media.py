@@ -20,7 +20,7 @@ from k3train.data.prepare.records import (
     shown,
     unpacked,
 )
-from k3train.data.prepare.tracking import TrackedObject
+from k3train.data.prepare.tracking import TrackedObject, folded
 from k3train.storage import Location, locate
 
 PICTURE_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|ppm|avif)$", re.IGNORECASE)
@@ -33,6 +33,10 @@ _EMBEDDED = "(embedded)"
 def may_name_video(line: str) -> bool:
     """A quick guess from a record's JSON, by which a record that may take long gets a worker to itself."""
     return '"video' in line
+
+
+def has_clip_column(names: Iterable[str]) -> bool:
+    return any(folded(name) in CLIP_FIELDS for name in names)
 
 
 def media_of(value: Any, fields: Fields, *, is_clip: bool = False) -> Media:

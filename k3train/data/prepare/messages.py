@@ -11,14 +11,13 @@ from k3train.data.prepare import dialects
 from k3train.data.prepare.dialects import CALLING, THINKING, PartKind
 from k3train.data.prepare.masks import mask_of, read_masks_that_are_off, with_masked_spans
 from k3train.data.prepare.media import media_of
-from k3train.data.prepare.parts import body_of, kind_of, media_in, text_in, thought_in, thought_of
+from k3train.data.prepare.parts import body_of, kind_of, media_in, text_in, thought_in, thought_of, unknown_part
 from k3train.data.prepare.records import BrokenRecord, Fields, Untrained, as_list, shown, unpacked
 from k3train.data.prepare.thinking import joined_thoughts, split_thinking
 from k3train.data.prepare.tools import as_json, read_call, read_calls, read_tools
 from k3train.data.prepare.tracking import TrackedObject, as_text, folded
 from k3train.errors import did_you_mean
 
-_OF_THE_MODEL = ("assistant", CALLING, THINKING)
 # A list of objects, the first of which has a role.
 _MESSAGES_AS_TEXT = re.compile(
     rf"""\s*\[\s*\{{.*?["'](?:role|from)["']:\s*["'](?:{"|".join(dialects.ROLES)})["']""", re.DOTALL
@@ -94,7 +93,7 @@ class _MessageReader:
         else:
             message.role = self._role(role)
             has_content = self._read_fields()
-        if message.role in _OF_THE_MODEL:
+        if message.role in dialects.REPLY_ROLES:
             message.trained = mask_of(source) is not False
             message.content = with_masked_spans(message.content, source)
             self._separate_thinking()
@@ -136,7 +135,7 @@ class _MessageReader:
             message.tools = read_tools(source)
         if message.role == "tool":
             message.call_id = source.filled(*dialects.CALL_ID_FIELDS)
-        if message.role in _OF_THE_MODEL:
+        if message.role in dialects.REPLY_ROLES:
             for name in filter(source.first_filled, dialects.THINKING_FIELDS):
                 self._thoughts.append(thought_in(source.get(name), source, name))
         pictures = as_list(source.get("images"))
@@ -176,7 +175,7 @@ class _MessageReader:
 
     def _read_part(self, part: TrackedObject, kind: PartKind | None) -> None:
         message = self._message
-        is_masked = message.role in _OF_THE_MODEL and part is not self._source and mask_of(part) is False
+        is_masked = message.role in dialects.REPLY_ROLES and part is not self._source and mask_of(part) is False
         match kind:
             case PartKind.TEXT:
                 message.content.append(Untrained(text_in(part)) if is_masked else text_in(part))
@@ -194,7 +193,7 @@ class _MessageReader:
             case PartKind.ENCRYPTED:
                 pass
             case None:
-                raise _unknown(part)
+                raise unknown_part(part)
 
     def _result_in(self, part: TrackedObject) -> Message:
         outer = self._message
@@ -209,7 +208,7 @@ class _MessageReader:
         for inner in (part.child(given, field) for given in output):
             kind = kind_of(inner)
             if kind not in (PartKind.TEXT, PartKind.PICTURE, PartKind.CLIP):
-                raise _unknown(inner)
+                raise unknown_part(inner)
             result.content += [text_in(inner)] if kind is PartKind.TEXT else media_in(inner, kind, self._fields)
         return result
 
@@ -228,10 +227,6 @@ class _MessageReader:
             message.masks_reasoning = message.masks_reasoning or bool(thought)
             self._thoughts.append(thought)
         message.reasoning = joined_thoughts(self._thoughts)
-
-
-def _unknown(part: TrackedObject) -> BrokenRecord:
-    return BrokenRecord(f"a part must be text, a picture, thinking, a call or a result, not {shown(part.values)}")
 
 
 def _as_output(value: Any) -> str:

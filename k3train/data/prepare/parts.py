@@ -35,8 +35,12 @@ def body_of(part: TrackedObject, kind: PartKind) -> TrackedObject:
 def text_in(part: TrackedObject) -> str:
     text = as_text(part.get(*TEXT_FIELDS))
     if not isinstance(text, str):
-        raise BrokenRecord(f"a part must be text, a picture, thinking, a call or a result, not {shown(part.values)}")
+        raise unknown_part(part)
     return text
+
+
+def unknown_part(part: TrackedObject) -> BrokenRecord:
+    return BrokenRecord(f"a part must be text, a picture, thinking, a call or a result, not {shown(part.values)}")
 
 
 def thought_in(value: Any, parent: TrackedObject, name: str) -> str:

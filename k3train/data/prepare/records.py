@@ -143,7 +143,7 @@ def unpacked(value: Any, what: str) -> Any:
 
 
 def _python_literal(text: str) -> Any:
-    """NumPy prints a list of objects with line breaks in place of commas."""
+    """Parses Python's notation, also with the line breaks that NumPy prints between objects in place of commas."""
     return ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", text.strip()))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import IO, Any
 
-from k3train.data.prepare.dialects import CLIP_FIELDS
+from k3train.data.prepare.media import has_clip_column
 from k3train.data.prepare.reading import FileReading
 from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, Record, refuse
 from k3train.data.prepare.streams import decompressed
@@ -28,7 +28,7 @@ def parquet_records(stream: IO[bytes], reading: FileReading) -> Iterator[Record]
         _check_row_groups(table.metadata, reading)
         names = table.schema_arrow.names
         loaded = _loaded(table.schema_arrow, reading)
-        rows_at_once = 1 if _has_clips(loaded) else _ROWS_AT_ONCE
+        rows_at_once = 1 if has_clip_column(loaded) else _ROWS_AT_ONCE
         yield from _rows(table.iter_batches(rows_at_once, columns=loaded, use_threads=False), names, reading)
     except pyarrow.ArrowException as error:
         raise InputError(f"{reading.file.location} is not a readable Parquet file: {error}") from None
@@ -69,10 +69,6 @@ def _loaded(schema: Any, reading: FileReading) -> list[str]:
     return names
 
 
-def _has_clips(names: Iterable[str]) -> bool:
-    return any(folded(name) in CLIP_FIELDS for name in names)
-
-
 def _rows(batches: Iterable[Any], names: Sequence[str], reading: FileReading) -> Iterator[Record]:
     import pyarrow.types
 
@@ -81,7 +77,7 @@ def _rows(batches: Iterable[Any], names: Sequence[str], reading: FileReading) ->
         blank = dict.fromkeys(names, _NOT_LOADED)
         nested = [field.name for field in batch.schema if pyarrow.types.is_nested(field.type)]
         may_name_pictures = bool(nested) or any("image" in name.lower() for name in batch.schema.names)
-        has_clips = _has_clips(batch.schema.names)
+        has_clips = has_clip_column(batch.schema.names)
         row_bytes = batch.nbytes // max(1, len(batch))
         may_be_too_long = batch.nbytes > MAX_RECORD_BYTES
         for row in batch.to_pylist():

@@ -186,7 +186,9 @@ class PolicyLearner(Learner):
 
     def _sample_round(self, step: int, counts: Counter[str]) -> tuple[Harvest, Rewards, str]:
         """Samples until the pause and rewards the finished prompts. It also gives the likeliest cause of no reward."""
-        config, mesh, backlog = self.config, self.mesh, self.backlog
+        config = self.config
+        mesh = self.mesh
+        backlog = self.backlog
         backlog.admit()
         under_way = [rollout for rollout in backlog.rollouts if rollout.is_open]
         counts["generated_tokens"] += self._sampler.sample(under_way, step, backlog.is_enough)
