@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.measure import report
 from k3train import check_answer
-from k3train.posttrain.environments.checking import result_of
+from k3train.posttrain.environments.answer_matching import result_of
 
 # Each makes a reply of a final answer.
 _FORMS: dict[str, Callable[[str], str]] = {

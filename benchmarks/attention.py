@@ -14,10 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.measure import report
 from k3train import load_config
 from k3train.config import ModelConfig
+from k3train.kernels.autoselect import best_seconds
 from k3train.kernels.documents import Documents
-from k3train.kernels.operators import form
-from k3train.kernels.trials import best_seconds
-from k3train.orchestrator.candidates import device_name
+from k3train.kernels.registry import form
+from k3train.orchestrator.kernel_candidates import device_name
 
 _LENGTHS = (8192, 32768)
 _ROUNDS = 5

@@ -11,9 +11,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.measure import report
 from k3train import load_config
-from k3train.optim.recipe import Optimizer
+from k3train.optim.optimizer import Optimizer
 from k3train.parallel.mesh import Mesh
-from k3train.parallel.sharded import ShardedModel
+from k3train.parallel.parallelize import ParallelModel
 
 
 def seconds(ranks: int, pp: int) -> float:
@@ -24,7 +24,7 @@ def seconds(ranks: int, pp: int) -> float:
     began = time.process_time()
     mesh = Mesh(config.parallel, torch.device("cpu"))
     mesh.device = torch.device("meta")
-    Optimizer(ShardedModel(config, mesh))
+    Optimizer(ParallelModel(config, mesh))
     spent = time.process_time() - began
     dist.destroy_process_group()
     return spent

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from benchmarks.measure import k3, report, side_by_side
 from k3train import load_config
-from k3train.launch.census import Census
-from k3train.launch.stacks import Stack, merged
+from k3train.launch.common.stack_dump import StackDump
+from k3train.launch.common.stacks import Stack, merged
 from k3train.rundir import RunDir
 
 _STEPS, _RUNS = 1_000_000, 100
 
 
-def hang_of(ranks: int, culprit: int) -> Census:
+def hang_of(ranks: int, culprit: int) -> StackDump:
     """Eight pipeline stages that each wait in a place of their own, and a few ranks that wait in rare ones."""
 
     def stack(rank: int) -> Stack:
@@ -27,7 +27,7 @@ def hang_of(ranks: int, culprit: int) -> Census:
         return Stack([rank], node, ", in step 3", text, [node], waits=rank != culprit)
 
     by_node = [each for first in range(0, ranks, 8) for each in merged(map(stack, range(first, first + 8)))]
-    return Census.of(time.time(), 1, True, by_node, {})
+    return StackDump.of(time.time(), 1, True, by_node, {})
 
 
 def main(folder: Path) -> None:

@@ -12,18 +12,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import asdict
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.measure import report
 from k3train import load_config
-from k3train.launch.channel import Channel, Message
-from k3train.launch.children import allow_many_files
-from k3train.launch.hosts import Hosts
-from k3train.launch.placement import Placement
-from k3train.launch.policy import Fault, Job, Seen
-from k3train.launch.supervisor import Supervisor
+from k3train.launch.common.rpc import Connection, Message
+from k3train.launch.common.subprocesses import allow_many_files
+from k3train.launch.job_environment import JobEnvironment
+from k3train.launch.supervisor.local_launcher import LocalLauncher
+from k3train.launch.supervisor.restart_policy import Fault, SlurmJobStatus, Symptom
+from k3train.launch.supervisor.supervisor import Supervisor
 
 _SIZES, _JOBS, _DEATHS, _SPARES, _RANKS, _NODES_A_SWITCH = (64, 128, 256, 512, 2048), 4, 3, 4, 8, 20
 _SILENCE_SECONDS = 10
@@ -36,16 +35,16 @@ class Lap(NamedTuple):
     cpu_seconds: float  # The supervisor's.
 
 
-class SimulatedHosts(Hosts):
+class SimulatedHosts(LocalLauncher):
     """A submitted job whose agents are started by `on_start`, and whose lost nodes stay lost."""
 
     def __init__(self, nodes: int, spares: int, on_start: Callable[[Sequence[str], Message], None]) -> None:
-        super().__init__(Placement.local(nodes * _RANKS))
+        super().__init__(JobEnvironment.local(nodes * _RANKS))
         self.ranks, self.needed, self._on_start = _RANKS, nodes, on_start
         self.names = [f"node{number}" for number in range(nodes + spares)]
 
-    def job(self) -> Job:
-        return Job.RUNNING
+    def job(self) -> SlurmJobStatus:
+        return SlurmJobStatus.RUNNING
 
     def start(self, names: Sequence[str], invitation: Message, logs: Path) -> None:
         self._on_start(names, invitation)
@@ -59,7 +58,7 @@ class Swarm:
 
     def __init__(self, names: Sequence[str], invitation: Message) -> None:
         self._selector, self._beat_at = selectors.DefaultSelector(), time.monotonic()
-        self.channels = {name: Channel.to_supervisor(name, invitation) for name in names}
+        self.channels = {name: Connection.to_supervisor(name, invitation) for name in names}
         self.working: list[str] = []
         for name, channel in self.channels.items():
             self._selector.register(channel, selectors.EVENT_READ, name)
@@ -88,7 +87,7 @@ class Swarm:
                     channel.beat()
         self.working = names
 
-    def mute(self) -> Channel:
+    def mute(self) -> Connection:
         channel = self.channels.pop(self.working.pop(len(self.working) // 2))
         self._selector.unregister(channel)
         return channel
@@ -97,7 +96,7 @@ class Swarm:
         """Every node's ranks have seen their peer go."""
         for name in self.working:
             fault = Fault(
-                Seen.RAISED, "raised DistBackendError: NCCL error: remote process exited", name, 0, time.time()
+                Symptom.RAISED, "raised DistBackendError: NCCL error: remote process exited", name, 0, time.time()
             )
             self.channels[name].send("fault", fault=asdict(fault))
             self.ready(name)

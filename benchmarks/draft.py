@@ -9,14 +9,14 @@ import torch
 
 from benchmarks.measure import k3, report, side_by_side
 from k3train import Generation, Generator, load_config
-from k3train.config.stages import stage_at
-from k3train.data.history import History
+from k3train.checkpoint.store.catalog import choose
+from k3train.config.phases import stage_at
 from k3train.data.loader import Loader
+from k3train.data.state import DataState
+from k3train.model.hf.load_save import filled_model
 from k3train.model.k3 import K3
-from k3train.model.release.api import filled_model
-from k3train.orchestrator.weights import fill_from
+from k3train.orchestrator.init_weights import fill_from
 from k3train.rundir import RunDir
-from k3train.rundir.catalog import choose
 
 _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS, _TIMED_ALONE = 64, 24, 40, 4
 
@@ -46,7 +46,7 @@ def main(folder: Path) -> None:
         return filled_model(config.model, partial(fill_from, str(choose(str(run), step).folder)), dtype, qat=True)
 
     before, after = map(model_at, steps)
-    loader = Loader(config, History(), 0, 0, 1)
+    loader = Loader(config, DataState(), 0, 0, 1)
     held_out = loader.validation(stage_at(config, 1), _PROMPTS, 1)
     prompts = [batch.ids[0, :_PROMPT_TOKENS].tolist() for batch in held_out]
     loader.close()

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measure import report
-from k3train.config.posttrain import Task
+from k3train.config.posttrain import RLTask
 from k3train.posttrain.environments.pool import EnvironmentPool
 
 CALLS, ROUNDS, PROBLEMS = 500, 20, 1_000_000
@@ -22,8 +22,8 @@ def _workers_seconds() -> float:
 def main(folder: Path) -> None:
     """All times are CPU times."""
     for name, task, reply in [
-        ("answers", Task(path="builtin:digits"), {"content": "7", "tool_calls": []}),
-        ("mailbox", Task(environment="mailbox"), {"content": "", "tool_calls": [_LISTING]}),
+        ("answers", RLTask(path="builtin:digits"), {"content": "7", "tool_calls": []}),
+        ("mailbox", RLTask(environment="mailbox"), {"content": "", "tool_calls": [_LISTING]}),
     ]:
         with closing(EnvironmentPool([task], 2, 60)) as pool:
             states = [future.result().state for future in [pool.start(0, index) for index in range(CALLS)]]
@@ -39,7 +39,7 @@ def main(folder: Path) -> None:
     with open(path := folder / "problems.jsonl", "w") as file:
         for index in range(PROBLEMS):
             print(json.dumps({"question": f"{'word ' * 50}{index}?", "answer": f"So it is.\n#### {index}"}), file=file)
-    with closing(EnvironmentPool([Task(path=str(path))], 2, 60)) as pool:
+    with closing(EnvironmentPool([RLTask(path=str(path))], 2, 60)) as pool:
         largest = max(child.memory_info().rss for child in psutil.Process().children())
         figure = f"{_workers_seconds():.1f} s; {largest / 1e6:.0f} MB"
         report(f"{PROBLEMS:,} problems of {path.stat().st_size / 1e6:.0f} MB: reading; a worker's memory", figure)

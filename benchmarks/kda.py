@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from benchmarks.measure import added_memory, report, side_by_side
 from benchmarks.operators import matmul_rate, report_over_onednn
 from k3train.kernels import kda
-from k3train.orchestrator.process import keep_freed_memory
+from k3train.orchestrator.distributed import keep_freed_memory
 
 _HEADS, _WIDTH = 4, 128
 _LENGTHS = (2048, 8192, 65536)

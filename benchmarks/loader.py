@@ -12,8 +12,8 @@ import zarr
 from benchmarks.measure import report, side_by_side
 from benchmarks.prepare import tiktoken_file
 from k3train import load_config
-from k3train.data.history import History
 from k3train.data.loader import Loader
+from k3train.data.state import DataState
 from tests.support.corpora import prepare, sentences, write_jsonl
 
 _TOKENS = 4 << 20
@@ -27,7 +27,7 @@ def read(sources: str, seq_len: int) -> None:
         f"train.global_batch={512 * rows}",
         "train.steps=99",
     ]
-    with closing(Loader(load_config("tiny", settings), History(), 0, 300, 512)) as loader:
+    with closing(Loader(load_config("tiny", settings), DataState(), 0, 300, 512)) as loader:
         for step in range(1, _TOKENS // (rows * seq_len) + 1):
             loader.batch(step).hash_terms(0)
 

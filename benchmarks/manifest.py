@@ -20,19 +20,19 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.measure import report
 from k3train import load_config
-from k3train.checkpoint.agreement import Receipts
-from k3train.checkpoint.index import Outline, build_index, written_by
-from k3train.checkpoint.reader import CheckpointReader, Records, plan_reads
+from k3train.checkpoint.coordination import StoreGather
+from k3train.checkpoint.index import RankShardSpec, build_index, written_by
+from k3train.checkpoint.reader import CheckpointMetadata, CheckpointReader, plan_reads
 from k3train.checkpoint.shards import blank_header, shard_name
+from k3train.checkpoint.store.tiers import INDEX, MANIFEST, STATE, Checkpoint, file_entry
 from k3train.config import Config
+from k3train.config.parallel_checks import fit_to_ranks
+from k3train.config.pipeline_split import stage_layers
 from k3train.model.k3 import K3
-from k3train.model.pieces import Piece
-from k3train.optim.rules import muon_rows
-from k3train.parallel.cuts import boxes_of, cuts_of
+from k3train.model.shard import TensorShard
+from k3train.optim.param_groups import muon_rows
 from k3train.parallel.mesh import Mesh
-from k3train.planner.layout import fit_to_ranks
-from k3train.planner.stages import stage_layers
-from k3train.rundir.checkpoints import INDEX, MANIFEST, STATE, Checkpoint, file_entry
+from k3train.parallel.sharding import boxes_of, cuts_of
 from k3train.storage import locate
 
 _SIZES = (512, 1024, 2048, 4096)
@@ -50,7 +50,7 @@ def _blank(shape: tuple[int, ...]) -> torch.Tensor:
     return torch.empty(shape, device="meta")
 
 
-def pieces_by_rank(config: Config, ranks: int) -> Iterator[dict[str, Piece]]:
+def pieces_by_rank(config: Config, ranks: int) -> Iterator[dict[str, TensorShard]]:
     """Each rank's weights, router biases and optimizer state, by the real model and cuts, on the meta device."""
     config = fit_to_ranks(config, ranks, "the benchmark")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
@@ -61,7 +61,7 @@ def pieces_by_rank(config: Config, ranks: int) -> Iterator[dict[str, Piece]]:
         dist.destroy_process_group()
     for alike, biases in stages:
         for rank in range(ranks // len(stages)):
-            pieces = {name: Piece.whole(bias, primary=rank == 0) for name, bias in biases.items()}
+            pieces = {name: TensorShard.whole(bias, primary=rank == 0) for name, bias in biases.items()}
             for names, of_each in alike:
                 pieces |= dict.fromkeys(names, of_each[rank])
             yield pieces
@@ -69,7 +69,7 @@ def pieces_by_rank(config: Config, ranks: int) -> Iterator[dict[str, Piece]]:
 
 def _stage(
     config: Config, layers: range, mesh: Mesh
-) -> tuple[list[tuple[list[str], list[Piece]]], dict[str, torch.Tensor]]:
+) -> tuple[list[tuple[list[str], list[TensorShard]]], dict[str, torch.Tensor]]:
     with torch.device("meta"):
         model = K3(config.model, layers)
     names = defaultdict(list)
@@ -82,7 +82,7 @@ def _stage(
         pieces, first = [], dict[str, int]()
         for rank, box in enumerate(boxes_of(shape, cuts, mesh).tolist()):
             data, offset = _blank(tuple(stop - start for start, stop in box)), tuple(start for start, _ in box)
-            pieces.append(Piece(data, shape, offset, first.setdefault(str(box), rank) == rank))
+            pieces.append(TensorShard(data, shape, offset, first.setdefault(str(box), rank) == rank))
         alike.append((family, pieces))
     return alike, {f"model/{name}": bias for name, bias in model.named_buffers()}
 
@@ -95,8 +95,8 @@ def _post_and_collect(entries: list[dict[str, Any]]) -> None:
     try:
         with mock.patch.object(dist, "get_rank", iter(range(len(entries))).__next__):
             for rank, entry in enumerate(entries):
-                Receipts("shared", 1).post({"node": f"node{rank // 8}", "entry": entry, "frees_snapshot": False})
-        assert len(Receipts("shared", 1).collect()) == len(entries)
+                StoreGather("shared", 1).post({"node": f"node{rank // 8}", "entry": entry, "frees_snapshot": False})
+        assert len(StoreGather("shared", 1).collect()) == len(entries)
     finally:
         dist.destroy_process_group()
 
@@ -115,7 +115,7 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
     checkpoint, outlines, files, twins, entries = Checkpoint(locate(folder), 1), [], {}, {}, 0
     for rank, pieces in enumerate(pieces_by_rank(config, ranks)):
         written, name = written_by(pieces), shard_name(rank)
-        outline, entries = Outline.of(written), entries + len(written)
+        outline, entries = RankShardSpec.of(written), entries + len(written)
         twin = twins.setdefault((outline.digest, str([box[len(box) // 2 :] for box in outline.boxes])), name)
         if twin == name:
             header, specs = blank_header({key: piece.data for key, piece in written.items()})
@@ -141,14 +141,14 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
         for name in checkpoint.shard_names():
             reader.with_shard(name, lambda _: None)
 
-    timed("a rank outlines its pieces, at a start", lambda: Outline.of(written_by(own)))
+    timed("a rank outlines its pieces, at a start", lambda: RankShardSpec.of(written_by(own)))
     timed("rank 0 builds the index, at a start", lambda: build_index(outlines))
     timed("all ranks report to rank 0, at a save", lambda: _post_and_collect(list(files.values())))
     timed("rank 0 writes the index and the manifest, at a save", commit)
     timed("rank 0 checks every file's size, before it prunes", checkpoint.has_all_files)
     timed("one process verifies every header by the manifest", verify, rounds=1)
-    timed("rank 0 reads and checks the records, at a resume", lambda: Records.read(checkpoint))
-    saved, other = Records.read(checkpoint).index, next(pieces_by_rank(config, _SIZES[0]))
+    timed("rank 0 reads and checks the records, at a resume", lambda: CheckpointMetadata.read(checkpoint))
+    saved, other = CheckpointMetadata.read(checkpoint).index, next(pieces_by_rank(config, _SIZES[0]))
     timed("a rank plans its reads, in the same layout", lambda: plan_reads(saved, own))
     timed(f"a rank plans its reads, as one of {_SIZES[0]}", lambda: plan_reads(saved, other))
     assert checkpoint.has_all_files()

@@ -19,15 +19,15 @@ from benchmarks.measure import report, seconds
 from k3train import load_config
 from k3train.config import Config
 from k3train.data.sources import prepared
-from k3train.monitoring.slowness import SAMPLES, Sample, Slowness
-from k3train.orchestrator import gauges
-from k3train.orchestrator.loop import Loop
-from k3train.orchestrator.process import join
+from k3train.monitoring.straggler_detector import SAMPLES, RankTimes, StragglerDetector
+from k3train.orchestrator.callbacks import model_stats
+from k3train.orchestrator.distributed import join
+from k3train.orchestrator.trainer import Trainer
+from k3train.parallel.comm_timer import CommTimer, waits
 from k3train.parallel.mesh import Mesh
-from k3train.parallel.waiting import Waits, waits
 from k3train.rundir import RunDir
 from k3train.rundir.lease import Lease
-from k3train.rundir.link import Link
+from k3train.rundir.reporter import RankReporter
 
 _RANKS, _STEPS = 2, 3
 
@@ -37,7 +37,7 @@ def _rank(rank: int, config: Config, attempt: int, folder: Path) -> None:
     torch.set_num_threads(1)
     device, spent = torch.device("cpu"), Counter[tuple[int, str]]()
     join(config, device, dist.FileStore(str(folder / "store"), _RANKS), rank, _RANKS)
-    loop: Any = Loop(config, Mesh(config.parallel, device), Link(RunDir(config.run.dir), attempt))
+    loop: Any = Trainer(config, Mesh(config.parallel, device), RankReporter(RunDir(config.run.dir), attempt))
     trainer, step = loop._trainer, 0
 
     def count(owner: Any, name: str, account: str) -> None:
@@ -59,9 +59,9 @@ def _rank(rank: int, config: Config, attempt: int, folder: Path) -> None:
     count(trainer.optimizer, "step", "training")
     # What runs within the training's own calls.
     for name in ("_after_router", "_before_attention", "_before_mlp", "_before_output"):
-        count(gauges._Probe, name, "within")
+        count(model_stats._Probe, name, "within")
     for name in ("__enter__", "__exit__"):
-        count(Waits, name, "within")
+        count(CommTimer, name, "within")
     loop._begin()
     for step in range(1, _STEPS + 1):  # noqa: B007
         loop._step()
@@ -80,8 +80,8 @@ def _rank(rank: int, config: Config, attempt: int, folder: Path) -> None:
 
 
 def _judging(ranks: int) -> float:
-    slowness = Slowness([f"node{rank // 8}" for rank in range(ranks)], 8, 1.25)
-    sample = Sample(*np.random.default_rng(0).uniform(1, 1.1, (len(Sample._fields), ranks)))
+    slowness = StragglerDetector([f"node{rank // 8}" for rank in range(ranks)], 8, 1.25)
+    sample = RankTimes(*np.random.default_rng(0).uniform(1, 1.1, (len(RankTimes._fields), ranks)))
     times = [
         seconds(lambda: (slowness.add(sample), slowness.slow_hosts(), slowness.picture())) for _ in range(2 * SAMPLES)
     ]

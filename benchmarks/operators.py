@@ -13,11 +13,11 @@ from benchmarks.measure import report
 from k3train import load_config
 from k3train.config.backends import obstacle
 from k3train.kernels import cpu
-from k3train.kernels.cases import Sizes, make_case
-from k3train.kernels.operators import OPERATORS
-from k3train.kernels.trials import best_seconds, try_forms
-from k3train.orchestrator.candidates import backends_of, device_name, rank_sizes
-from k3train.orchestrator.process import choose_device, keep_freed_memory
+from k3train.kernels.autoselect import best_seconds, try_forms
+from k3train.kernels.registry import OPERATORS
+from k3train.kernels.selection_inputs import KernelSizes, make_case
+from k3train.orchestrator.distributed import choose_device, keep_freed_memory
+from k3train.orchestrator.kernel_candidates import backends_of, device_name, rank_sizes
 from scripts.gpu.autotuning import candidates_compiled_in_parallel
 
 _ROUNDS = 10
@@ -47,7 +47,7 @@ def bandwidth(device: torch.device) -> float:
     return 2 * source.nbytes / best_seconds(partial(torch.neg, source, out=target), device, _ROUNDS)
 
 
-def _measure(operator: str, sizes: Sizes, device: torch.device, rate: float, bytes_per_second: float) -> bool:
+def _measure(operator: str, sizes: KernelSizes, device: torch.device, rate: float, bytes_per_second: float) -> bool:
     """Gives whether every form was right."""
     on_gpu, case = device.type == "cuda", make_case(operator, sizes, device)
     floor, bound = max((case.operations / rate, "operations"), (case.bytes / bytes_per_second, "bytes"))

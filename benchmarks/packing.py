@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.measure import report
 from k3train.data.chat.packing import Packing
-from k3train.data.order import Phase
+from k3train.data.sampler import SamplerPhase
 
 ROWS = 1000
 
@@ -21,7 +21,7 @@ def main(folder: Path) -> None:
         drawn = generator.multinomial(conversations, density / density.sum())
         counts = dict(zip(lengths[drawn > 0].tolist(), drawn[drawn > 0].tolist(), strict=True))
         began = time.process_time()
-        packing = Packing(counts, [Phase(0, seq_len, 0)])
+        packing = Packing(counts, [SamplerPhase(0, seq_len, 0)])
         planned = time.process_time()
         for row in range(ROWS):
             packing.row(row * packing.rows // ROWS * seq_len)

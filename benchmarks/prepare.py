@@ -18,7 +18,7 @@ import tokenizers
 from benchmarks.measure import added_memory, report, side_by_side
 from k3train.data.dataset import Dataset
 from k3train.data.prepare.inputs import find_inputs
-from k3train.data.prepare.job import Options, Preparation
+from k3train.data.prepare.prepare import Preparation, PrepareOptions
 from k3train.data.sources import prepared
 from k3train.data.tokenizer import K3_PATTERN, load_tokenizer
 from k3train.storage import locate
@@ -38,7 +38,7 @@ def preparing(corpus: Path, tokenizer: str) -> Callable[[], object]:
 
     def run() -> None:
         out = locate(corpus.parent / f"out-{os.getpid()}-{next(_FOLDERS)}")
-        Preparation(find_inputs([str(corpus)], out)[0], out, loaded, Options()).run()
+        Preparation(find_inputs([str(corpus)], out)[0], out, loaded, PrepareOptions()).run()
 
     return run
 

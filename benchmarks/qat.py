@@ -11,7 +11,7 @@ import torch.distributed as dist
 from benchmarks.measure import report
 from k3train import load_config
 from k3train.config import Config
-from k3train.orchestrator.process import join
+from k3train.orchestrator.distributed import join
 from tests.support.ranks import new_trainer
 
 _SHARED_STEPS, _TUNING_STEPS = 80, 40

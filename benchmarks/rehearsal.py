@@ -12,12 +12,12 @@ import torch
 from benchmarks.measure import report
 from k3train import load_config
 from k3train.config import Config, recipes
-from k3train.orchestrator.rehearsal.api import rehearse
-from k3train.orchestrator.rehearsal.measuring import measure_step
+from k3train.config.parallel_checks import fit_to_ranks
+from k3train.planner.activation_model.sizes import Conditions
+from k3train.planner.dry_run.measuring import measure_step
+from k3train.planner.dry_run.rehearse import rehearse
 from k3train.planner.fit import loads
 from k3train.planner.hardware import GIB, hardware_of
-from k3train.planner.layout import fit_to_ranks
-from k3train.planner.trace.sizes import Conditions
 from tests.support.ranks import new_trainer, on_ranks
 
 

@@ -9,12 +9,12 @@ import torch
 from benchmarks.measure import added_memory, report
 from k3train import load_config
 from k3train.checkpoint.export import Export
+from k3train.checkpoint.store.catalog import choose
 from k3train.config import Config
-from k3train.orchestrator.weights import fill_first_weights
+from k3train.config.flops import parameters
+from k3train.orchestrator.init_weights import fill_first_weights
 from k3train.parallel.mesh import Mesh
-from k3train.parallel.sharded import ShardedModel
-from k3train.planner.counts import parameters
-from k3train.rundir.catalog import choose
+from k3train.parallel.parallelize import ParallelModel
 from k3train.storage import locate
 from tests.support.ranks import on_ranks
 from tests.support.training import run_loop
@@ -29,8 +29,8 @@ def exporting(run: str, out: Path, packed: bool) -> int:
 def importing(config: Config, tiny: Config) -> int:
     """Beyond the rank's own share."""
     mesh = Mesh(config.parallel, torch.device("cpu"))
-    fill_first_weights(ShardedModel(tiny, mesh))
-    model = ShardedModel(config, mesh)
+    fill_first_weights(ParallelModel(tiny, mesh))
+    model = ParallelModel(config, mesh)
     for piece in model.weights.values():
         piece.data.zero_()
     return added_memory(lambda: fill_first_weights(model))

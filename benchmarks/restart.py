@@ -34,17 +34,17 @@ def bare_rank(path: str) -> None:
     import torch
     import torch.distributed as dist
 
-    from k3train.orchestrator.loop import Loop
-    from k3train.orchestrator.process import join
+    from k3train.orchestrator.distributed import join
+    from k3train.orchestrator.trainer import Trainer
     from k3train.parallel.mesh import Mesh
-    from k3train.rundir.link import Link
+    from k3train.rundir.reporter import RankReporter
 
     config, device = load_config("tiny", [*_SETTINGS, f"run.dir={path}"]), torch.device("cpu")
     run, attempt = RunDir(path), int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
     attempt_folder(run, attempt).mkdir(parents=True, exist_ok=True)
     store, rank, ranks = next(dist.rendezvous("env://"))
     join(config, device, dist.PrefixStore(str(attempt), store), rank, ranks)
-    Loop(config, Mesh(config.parallel, device), Link(run, attempt)).run()
+    Trainer(config, Mesh(config.parallel, device), RankReporter(run, attempt)).run()
 
 
 def recovery_seconds(command: list[str], run: RunDir) -> float:

@@ -13,14 +13,14 @@ import torch.distributed as dist
 
 import k3train
 from benchmarks.measure import report, seconds
-from k3train.checkpoint.store import CheckpointStore
-from k3train.orchestrator.process import join
-from k3train.orchestrator.trainer import Trainer
+from k3train.checkpoint.manager import CheckpointManager
+from k3train.orchestrator.distributed import join
+from k3train.orchestrator.lm_module import LMTrainModule
 from k3train.parallel.mesh import Mesh
 from k3train.rundir import RunDir
 from k3train.rundir.events import Saved
 from k3train.rundir.lease import Lease
-from k3train.rundir.link import Link
+from k3train.rundir.reporter import RankReporter
 
 _SIZES = ["model.hidden_size=1024", "model.num_experts=96", "checkpoint.every_steps=1", "checkpoint.keep=99"]
 _ROUNDS = 5
@@ -39,11 +39,11 @@ def main(folder: Path) -> None:
     lease = Lease(run, lambda _: True, None, 0)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     join(config, device, dist.HashStore(), 0, 1)
-    trainer = Trainer(config, Mesh(config.parallel, device))
+    trainer = LMTrainModule(config, Mesh(config.parallel, device))
     trainer.start()
     for piece in trainer.optimizer.state().values():
         piece.data.copy_(torch.rand(piece.data.shape))  # Untouched zeros are all one page, and copy faster.
-    store = CheckpointStore(config, Link(run, lease.number), device, trainer.pieces, trainer.capture)
+    store = CheckpointManager(config, RankReporter(run, lease.number), device, trainer.pieces, trainer.capture)
     size = sum(piece.data.nbytes for piece in trainer.pieces.values())
     source, target = torch.randint(256, (size,), dtype=torch.uint8), torch.zeros(size, dtype=torch.uint8)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.measure import report
 from k3train import load_config
 from k3train.config import Config
-from k3train.orchestrator.process import keep_freed_memory
-from k3train.planner.layout import world_size
+from k3train.config.parallel_checks import world_size
+from k3train.orchestrator.distributed import keep_freed_memory
 from tests.support.ranks import new_trainer, on_ranks
 
 _APART = "two separate runs"

@@ -10,8 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from k3train import load_config
-from k3train.launch.policy import Action, Fault, Job, Seen, Situation, Strike, decide
-from k3train.planner.counts import parameters, token_flops
+from k3train.config.flops import parameters, token_flops
+from k3train.launch.supervisor.restart_policy import (
+    Fault,
+    JobSnapshot,
+    PastFailure,
+    RestartAction,
+    SlurmJobStatus,
+    Symptom,
+    decide,
+)
 
 DAY = 86400.0
 _GPUS_A_NODE = 8
@@ -95,13 +103,13 @@ def draw_failures(inputs: Inputs, seed: int) -> list[Failure]:
 def _as_seen(failure: Failure, node: str) -> list[Fault]:
     """What the supervisor hears of it, with the complaint of a bystander."""
     own = {
-        "gpu": [(Seen.RAISED, "raised RuntimeError: CUDA error: uncorrectable ECC error encountered")],
-        "software": [(Seen.RAISED, "raised RuntimeError: a bug")],
-        "host": [(Seen.LOST, "has not been heard from"), (Seen.DEAD, "has not been heard from")],
-        "network": [(Seen.KILLED, "was aborted by NCCL's watchdog")],
-        "hang": [(Seen.FROZEN, "does not answer")],
+        "gpu": [(Symptom.RAISED, "raised RuntimeError: CUDA error: uncorrectable ECC error encountered")],
+        "software": [(Symptom.RAISED, "raised RuntimeError: a bug")],
+        "host": [(Symptom.LOST, "has not been heard from"), (Symptom.DEAD, "has not been heard from")],
+        "network": [(Symptom.KILLED, "was aborted by NCCL's watchdog")],
+        "hang": [(Symptom.FROZEN, "does not answer")],
     }[failure.kind]
-    bystander = Fault(Seen.RAISED, "raised DistBackendError: NCCL error", "another", time=failure.time + 1)
+    bystander = Fault(Symptom.RAISED, "raised DistBackendError: NCCL error", "another", time=failure.time + 1)
     return [*(Fault(seen, message, node, time=failure.time) for seen, message in own), bystander]
 
 
@@ -201,7 +209,7 @@ class PlainRequeue:
         self._requeue()
 
     def _recover(self, failures: list[Failure]) -> None:
-        self.actions[Action.REQUEUE] += 1
+        self.actions[RestartAction.REQUEUE] += 1
         self._requeue()
 
 
@@ -211,7 +219,7 @@ class K3Train(PlainRequeue):
     def __init__(self, inputs: Inputs, failures: Sequence[Failure]) -> None:
         super().__init__(inputs, failures)
         self._stall, self._local_seconds = inputs.stall_seconds, inputs.local_seconds
-        self._local, self._spares, self._past = 0, inputs.spare_nodes, list[Strike]()
+        self._local, self._spares, self._past = 0, inputs.spare_nodes, list[PastFailure]()
         self._writing: dict[str, tuple[float, int]] = {}  # By tier: when it commits, and its step.
         self._local_is_owed = False
         self._replaced = Counter[int]()
@@ -243,13 +251,13 @@ class K3Train(PlainRequeue):
         self._local, self._spares = 0, self.inputs.spare_nodes
         super()._requeue(wait)
 
-    def _situation(self, **facts: Any) -> Situation:
+    def _situation(self, **facts: Any) -> JobSnapshot:
         inputs, newest = self.inputs, max(self._local, self._shared)
         nodes = inputs.nodes + inputs.spare_nodes
-        return Situation(inputs.max_restarts, self.step, newest, nodes, self._spares, Job.RUNNING, **facts)
+        return JobSnapshot(inputs.max_restarts, self.step, newest, nodes, self._spares, SlurmJobStatus.RUNNING, **facts)
 
     def _at_time_limit(self) -> None:
-        assert decide([], self._past, self._situation(signal="SIGUSR2")).action == Action.REQUEUE
+        assert decide([], self._past, self._situation(signal="SIGUSR2")).action == RestartAction.REQUEUE
         self._requeue()
 
     def _recover(self, failures: list[Failure]) -> None:
@@ -267,13 +275,13 @@ class K3Train(PlainRequeue):
         gone = {names[str(fault.node)] for fault in decision.exclude}
         self._replaced.update(gone)
         self._spares -= len(gone - dead)
-        if decision.action == Action.RESTART:
+        if decision.action == RestartAction.RESTART:
             if any((place + inputs.nodes // 2) % inputs.nodes in gone for place in gone):  # Both copies.
                 self._local = 0
             self._move_to(max(self._local, self._shared))
             loading = self._local_seconds if self._local >= self._shared else inputs.shared_seconds
             self._start_seconds = decision.pause + inputs.warm_start_seconds + loading * bool(self.step)
-        elif decision.action == Action.REQUEUE:
+        elif decision.action == RestartAction.REQUEUE:
             self._requeue()
         else:
             self._past = []

@@ -16,10 +16,10 @@ from benchmarks.operators import matmul_rate, report_over_onednn
 from k3train import load_config
 from k3train.config import Config
 from k3train.config.backends import obstacle
-from k3train.kernels.operators import OPERATORS, ops
-from k3train.orchestrator.candidates import device_name
-from k3train.orchestrator.process import choose_device, connected_mesh, join
-from k3train.orchestrator.trainer import Trainer
+from k3train.kernels.registry import OPERATORS, ops
+from k3train.orchestrator.distributed import choose_device, connected_mesh, join
+from k3train.orchestrator.kernel_candidates import device_name
+from k3train.orchestrator.lm_module import LMTrainModule
 from scripts.gpu.autotuning import candidates_compiled_in_parallel
 
 # What each timing on a GPU takes in the place of the Triton forms. The PyTorch form of attention is SDPA.
@@ -31,19 +31,19 @@ _REPLACED = {
 }
 
 
-def _start_trainer(config: Config, device: torch.device) -> tuple[Trainer, float]:
+def _start_trainer(config: Config, device: torch.device) -> tuple[LMTrainModule, float]:
     """A trainer of one rank, whose MFU is a share of the measured matmul rate; and that rate."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     join(config, device, dist.HashStore(), 0, 1)
     rate = matmul_rate(device, getattr(torch, config.train.dtype))
     report(f"matrix products on {device_name(device)}", f"{rate / 1e9:,.0f} GFLOP/s")
-    trainer = Trainer(config.replace(train={"peak_tflops": rate / 1e12}), connected_mesh(config, device))
+    trainer = LMTrainModule(config.replace(train={"peak_tflops": rate / 1e12}), connected_mesh(config, device))
     trainer.start()
     return trainer, rate
 
 
-def _best_step(trainer: Trainer) -> dict[str, Any]:
+def _best_step(trainer: LMTrainModule) -> dict[str, Any]:
     """The metrics of the faster of two steps."""
     return min((trainer.train_step() for _ in range(2)), key=lambda line: line["seconds"])
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measure import report, seconds
-from k3train.launch.children import require_connections
-from k3train.launch.node.store import JobStore
-from k3train.launch.node.store_server import fork_server
+from k3train.launch.agent.store_client import JobStore
+from k3train.launch.agent.store_server import fork_server
+from k3train.launch.common.subprocesses import require_connections
 from k3train.network.addresses import LOOPBACK, listen
 
 _CLIENTS = 4096

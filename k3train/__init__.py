@@ -9,14 +9,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from k3train.launch.api import Run, submit, train
-    from k3train.model.generation.api import generate
+    from k3train.api import Run, submit, train
+    from k3train.checkpoint.store.pretrained import load_config
+    from k3train.model.generation.generate import generate
     from k3train.model.generation.generator import Generator
     from k3train.model.generation.sequence import Generation
-    from k3train.model.release.api import load_model, save_model
-    from k3train.posttrain.environments.checking import check_answer
+    from k3train.model.hf.load_save import load_model, save_model
+    from k3train.posttrain.environments.answer_matching import check_answer
     from k3train.posttrain.environments.interface import Environment, Problem, ToolError
-    from k3train.rundir.pretrained import load_config
 
 __all__ = [
     "Environment",
@@ -39,15 +39,15 @@ _HOMES = {
     "Generation": "k3train.model.generation.sequence",
     "Generator": "k3train.model.generation.generator",
     "Problem": "k3train.posttrain.environments.interface",
-    "Run": "k3train.launch.api",
+    "Run": "k3train.api",
     "ToolError": "k3train.posttrain.environments.interface",
-    "check_answer": "k3train.posttrain.environments.checking",
-    "generate": "k3train.model.generation.api",
-    "load_config": "k3train.rundir.pretrained",
-    "load_model": "k3train.model.release.api",
-    "save_model": "k3train.model.release.api",
-    "submit": "k3train.launch.api",
-    "train": "k3train.launch.api",
+    "check_answer": "k3train.posttrain.environments.answer_matching",
+    "generate": "k3train.model.generation.generate",
+    "load_config": "k3train.checkpoint.store.pretrained",
+    "load_model": "k3train.model.hf.load_save",
+    "save_model": "k3train.model.hf.load_save",
+    "submit": "k3train.api",
+    "train": "k3train.api",
 }
 
 

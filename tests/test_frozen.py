@@ -8,16 +8,16 @@ import pytest
 
 import k3train
 from k3train.checkpoint.reader import find_damage
+from k3train.checkpoint.store.holds import holders
+from k3train.checkpoint.store.remote_owner import Owner
+from k3train.checkpoint.store.tiers import Tier, committed
 from k3train.config.loader import from_dict
-from k3train.config.saving import as_dict, changes_since
+from k3train.config.serialize import as_dict, changes_since
 from k3train.data.dataset import Dataset
 from k3train.rundir import RunDir
 from k3train.rundir.anomalies import open_anomalies, published_anomalies
-from k3train.rundir.branches import asked_for
-from k3train.rundir.checkpoints import Tier, committed
 from k3train.rundir.experiment import Intent
-from k3train.rundir.holds import holders
-from k3train.rundir.ownership import Owner
+from k3train.rundir.rollbacks import asked_for
 from k3train.storage import locate
 from tests.support.commands import events
 from tests.support.training import adopt, pass_for_the_original, start

@@ -8,7 +8,7 @@ import sysconfig
 
 import pytest
 
-from k3train.monitoring.tracking import connect
+from k3train.monitoring.mlflow.client import connect
 from tests.support.commands import QUICK
 from tests.support.services import ROOT
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from k3train.checkpoint.reader import CheckpointReader
-from k3train.checkpoint.serving import ServingFiles
+from k3train.checkpoint.serving_files import ServingFiles
+from k3train.checkpoint.store.pretrained import model_of
+from k3train.checkpoint.store.tiers import UNFINISHED_EXPORT, Checkpoint
 from k3train.config.loader import from_dict
 from k3train.data.manifest import TokenizerInfo
 from k3train.errors import InputError, some
-from k3train.model.pieces import Piece
-from k3train.model.release.writer import ReleaseLayout
-from k3train.rundir.checkpoints import UNFINISHED_EXPORT, Checkpoint
-from k3train.rundir.pretrained import model_of
-from k3train.storage import Location
+from k3train.model.hf.writer import HFLayout
+from k3train.model.shard import TensorShard
+from k3train.storage import StoragePath
 
 MODEL_PREFIX = "model/"
 RECORD_FILE = "k3train_export.json"
@@ -40,9 +40,9 @@ class Export:
         self._serving = ServingFiles(model, TokenizerInfo.from_json(state["tokenizer"]), checkpoint.model_files)
         self.warnings = self._serving.warnings
         dtype = getattr(torch, self._config.train.dtype)
-        self.layout = ReleaseLayout(self._serving.model, dtype, packed=packed, unroll=unroll)
+        self.layout = HFLayout(self._serving.model, dtype, packed=packed, unroll=unroll)
 
-    def write(self, out: Location, progress: Callable[[int], None] = lambda _: None) -> None:
+    def write(self, out: StoragePath, progress: Callable[[int], None] = lambda _: None) -> None:
         marker = out / UNFINISHED_EXPORT
         if out.is_file() or (out.names() and not marker.is_file()):
             found = some(out.names(), 3) or "a file"
@@ -78,5 +78,5 @@ class Export:
             raise InputError(f"{self._reader.checkpoint.folder} lacks {name}")
         shape = tuple(self._reader.index.tensors[name]["shape"])
         values = torch.empty(rows.stop - rows.start, *shape[1:], dtype=torch.float32)
-        self._reader.fill({name: Piece(values, shape, (rows.start, *(0 for _ in shape[1:])))})
+        self._reader.fill({name: TensorShard(values, shape, (rows.start, *(0 for _ in shape[1:])))})
         return values

@@ -17,19 +17,19 @@ import torch
 import xxhash
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 
-from k3train.checkpoint.agreement import fresh_prefix, is_first_to_claim, to_first_rank
+from k3train.checkpoint.coordination import fresh_prefix, is_first_to_claim, to_first_rank
 from k3train.errors import InputError, some
-from k3train.model.pieces import Piece
-from k3train.model.tensorfile import DTYPE_NAMES, DTYPES
+from k3train.model.safetensors_io import DTYPE_NAMES, DTYPES
+from k3train.model.shard import TensorShard
 
 
-def written_by(pieces: Mapping[str, Piece]) -> dict[str, Piece]:
+def written_by(pieces: Mapping[str, TensorShard]) -> dict[str, TensorShard]:
     """Of the ranks with the same box only the primary writes it, so no rank needs another's plan."""
     return {name: piece for name, piece in pieces.items() if piece.primary and piece.data.numel()}
 
 
 @dataclass(frozen=True)
-class Outline:
+class RankShardSpec:
     """What one rank writes: a box for each family of tensors, which have one shape and dtype and are cut alike.
 
     Most ranks of a stage have the same `families`, and so the same `digest`. One of them must give the names.
@@ -40,7 +40,7 @@ class Outline:
     families: list[tuple[Sequence[int], str, list[str]]] | None
 
     @classmethod
-    def of(cls, written: Mapping[str, Piece]) -> Outline:
+    def of(cls, written: Mapping[str, TensorShard]) -> RankShardSpec:
         names = defaultdict(list)
         for name, piece in written.items():
             names[piece.shape, piece.data.dtype, piece.offset, piece.data.shape].append(name)
@@ -49,15 +49,15 @@ class Outline:
         return cls(digest, [[*offset, *size] for *_, offset, size in names], families)
 
 
-def gather_index(written: Mapping[str, Piece]) -> bytes | None:
+def gather_index(written: Mapping[str, TensorShard]) -> bytes | None:
     """On rank 0, the index of what all ranks write. It is made once for a start."""
-    own = Outline.of(written)
+    own = RankShardSpec.of(written)
     families = own.families if is_first_to_claim(f"{fresh_prefix()}/{own.digest}") else None
     everyone = to_first_rank([own.digest, own.boxes, families])
-    return build_index([Outline(*outline) for outline in everyone]) if everyone else None
+    return build_index([RankShardSpec(*outline) for outline in everyone]) if everyone else None
 
 
-def build_index(outlines: Sequence[Outline]) -> bytes:
+def build_index(outlines: Sequence[RankShardSpec]) -> bytes:
     """From every rank's outline, in their order."""
     boxes: dict[tuple[str, int], list[list[int]]] = defaultdict(list)
     for rank, outline in enumerate(outlines):
@@ -86,21 +86,21 @@ def _compact(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-class Index:
+class CheckpointIndex:
     """A layout is a list of boxes, each [rank, offsets..., sizes...]."""
 
     def __init__(self, value: dict[str, Any]) -> None:
         self.tensors: dict[str, dict[str, Any]] = value["tensors"]
         self._layouts = [np.array(boxes, np.int64) for boxes in value["layouts"]]
 
-    def check(self, pieces: Mapping[str, Piece], where: object) -> None:
+    def check(self, pieces: Mapping[str, TensorShard], where: object) -> None:
         if missing := [name for name in pieces if name not in self.tensors]:
             raise InputError(f"{where} lacks {some(missing)}")
         for name, piece in pieces.items():
             if tuple(saved := self.tensors[name]["shape"]) != piece.shape:
                 raise InputError(f"{where} has {name} of shape {saved}, but the model needs {list(piece.shape)}")
 
-    def overlapping(self, pieces: Mapping[str, Piece]) -> dict[str, tuple[TensorStorageMetadata, list[int]]]:
+    def overlapping(self, pieces: Mapping[str, TensorShard]) -> dict[str, tuple[TensorStorageMetadata, list[int]]]:
         """For each piece, the saved boxes that meet it and the ranks that wrote them."""
         found, searched = {}, {}
         for name, piece in pieces.items():

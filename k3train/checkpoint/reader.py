@@ -17,12 +17,12 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from k3train.checkpoint.index import Index
-from k3train.checkpoint.plumbing import done, run_alone
-from k3train.checkpoint.shards import Shard, shard_name
-from k3train.model.pieces import Piece
-from k3train.rundir.checkpoints import INDEX, LOCAL, STATE, Checkpoint, DamagedCheckpoint
-from k3train.storage import Location, Readable
+from k3train.checkpoint.dcp import done, run_alone
+from k3train.checkpoint.index import CheckpointIndex
+from k3train.checkpoint.shards import ShardFile, shard_name
+from k3train.checkpoint.store.tiers import INDEX, LOCAL, STATE, Checkpoint, DamagedCheckpoint
+from k3train.model.shard import TensorShard
+from k3train.storage import Readable, StoragePath
 
 Copies = Callable[[str], Sequence[Readable]]
 
@@ -32,18 +32,18 @@ class UnreadableCheckpoint(OSError):
 
 
 @dataclass(frozen=True)
-class Records:
+class CheckpointMetadata:
     """All of a checkpoint but its shards. They grow with the ranks, so in a job only one rank reads them."""
 
     manifest: dict[str, Any]
     state: dict[str, Any]
-    index: Index
+    index: CheckpointIndex
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> Records:
+    def read(cls, checkpoint: Checkpoint) -> CheckpointMetadata:
         try:
             manifest = checkpoint.manifest()
-            return cls(manifest, checkpoint.read(STATE, manifest), Index(checkpoint.read(INDEX, manifest)))
+            return cls(manifest, checkpoint.read(STATE, manifest), CheckpointIndex(checkpoint.read(INDEX, manifest)))
         except OSError as error:
             raise UnreadableCheckpoint(f"{checkpoint.folder} cannot be read: {error}") from None
 
@@ -54,8 +54,10 @@ class CheckpointReader:
     `copies` gives the places of a shard that is not in the checkpoint's folder, in the order to try them.
     """
 
-    def __init__(self, checkpoint: Checkpoint, copies: Copies | None = None, records: Records | None = None) -> None:
-        records = records or Records.read(checkpoint)
+    def __init__(
+        self, checkpoint: Checkpoint, copies: Copies | None = None, records: CheckpointMetadata | None = None
+    ) -> None:
+        records = records or CheckpointMetadata.read(checkpoint)
         self.checkpoint, self._manifest, self.state, self.index = (
             checkpoint,
             records.manifest,
@@ -66,12 +68,12 @@ class CheckpointReader:
         self._shard = functools.lru_cache(maxsize=64)(self._open)
         self.bad_copies: dict[Readable, str] = {}
 
-    def _open(self, name: str, file: Readable) -> Shard:
+    def _open(self, name: str, file: Readable) -> ShardFile:
         if name not in self._manifest["files"]:
             raise DamagedCheckpoint(f"the manifest of {self.checkpoint.folder} does not list {name}")
-        return Shard(file, self._manifest["files"][name])
+        return ShardFile(file, self._manifest["files"][name])
 
-    def with_shard(self, name: str, use: Callable[[Shard], None]) -> None:
+    def with_shard(self, name: str, use: Callable[[ShardFile], None]) -> None:
         """Calls `use` on each copy until one serves."""
         files = self._copies(name)
         for file in files:
@@ -85,17 +87,17 @@ class CheckpointReader:
         raise DamagedCheckpoint("; ".join(self.bad_copies[file] for file in files) or f"no node has {name}")
 
     @torch.no_grad()
-    def fill(self, pieces: Mapping[str, Piece]) -> None:
+    def fill(self, pieces: Mapping[str, TensorShard]) -> None:
         self.index.check(pieces, self.checkpoint.folder)
         wanted = {name: piece for name, piece in pieces.items() if piece.data.numel()}
         run_alone(dcp.load, storage_reader=_ShardReader(self, wanted), planner=_PieceLoader(wanted))
 
     def verify(self) -> None:
         for name in self.checkpoint.shard_names():
-            self.with_shard(name, Shard.verify)
+            self.with_shard(name, ShardFile.verify)
 
 
-def find_damage(checkpoint: Checkpoint, shards: Location | None = None) -> str | None:
+def find_damage(checkpoint: Checkpoint, shards: StoragePath | None = None) -> str | None:
     """`shards` is their folder, if it is not the checkpoint's own."""
     try:
         CheckpointReader(checkpoint, lambda name: [(shards or checkpoint.folder) / name]).verify()
@@ -104,7 +106,7 @@ def find_damage(checkpoint: Checkpoint, shards: Location | None = None) -> str |
     return None
 
 
-def plan_reads(index: Index, pieces: Mapping[str, Piece]) -> list[tuple[int, ReadItem]]:
+def plan_reads(index: CheckpointIndex, pieces: Mapping[str, TensorShard]) -> list[tuple[int, ReadItem]]:
     """What `fill` would read, and from which rank's file. It touches neither storage nor the pieces' values."""
     wanted = {name: piece for name, piece in pieces.items() if piece.data.numel()}
     saved, planner = _SavedBoxes(index, wanted), _PieceLoader(wanted)
@@ -113,7 +115,7 @@ def plan_reads(index: Index, pieces: Mapping[str, Piece]) -> list[tuple[int, Rea
 
 
 class _SavedBoxes:
-    def __init__(self, index: Index, pieces: Mapping[str, Piece]) -> None:
+    def __init__(self, index: CheckpointIndex, pieces: Mapping[str, TensorShard]) -> None:
         self._found = index.overlapping(pieces)
         self.metadata = Metadata({name: boxes for name, (boxes, _) in self._found.items()})
 
@@ -123,7 +125,7 @@ class _SavedBoxes:
 
 
 class _PieceLoader(LoadPlanner):
-    def __init__(self, pieces: Mapping[str, Piece]) -> None:
+    def __init__(self, pieces: Mapping[str, TensorShard]) -> None:
         self._pieces = pieces
         self._saved: dict[str, Any] = {}
 
@@ -155,7 +157,7 @@ class _PieceLoader(LoadPlanner):
         raise TypeError("a checkpoint holds only tensors")
 
 
-def _copy_box(name: str, target: Piece, shard: Shard) -> None:
+def _copy_box(name: str, target: TensorShard, shard: ShardFile) -> None:
     """The offset of `target` is within the shard's own box of the tensor."""
     for first, rows in shard.blocks(name, target.offset[0], target.offset[0] + len(target.data)):
         overlap = target.overlap((first, *(0 for _ in rows.shape[1:])), rows.shape)
@@ -164,7 +166,7 @@ def _copy_box(name: str, target: Piece, shard: Shard) -> None:
 
 
 class _ShardReader(StorageReader):
-    def __init__(self, source: CheckpointReader, pieces: Mapping[str, Piece]) -> None:
+    def __init__(self, source: CheckpointReader, pieces: Mapping[str, TensorShard]) -> None:
         self._source, self._saved = source, _SavedBoxes(source.index, pieces)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
@@ -172,7 +174,7 @@ class _ShardReader(StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         for rank, item in self._saved.by_rank(plan):
-            target = Piece(planner.resolve_tensor(item), (), tuple(item.storage_offsets))
+            target = TensorShard(planner.resolve_tensor(item), (), tuple(item.storage_offsets))
             copy = functools.partial(_copy_box, item.storage_index.fqn, target)
             self._source.with_shard(shard_name(rank), copy)
         return done(None)

@@ -8,18 +8,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from k3train.checkpoint.agreement import from_first_rank, to_first_rank
-from k3train.checkpoint.nodes import NodeTier
-from k3train.checkpoint.reader import CheckpointReader, Records, UnreadableCheckpoint
+from k3train.checkpoint.coordination import from_first_rank, to_first_rank
+from k3train.checkpoint.local_tier import LocalTier
+from k3train.checkpoint.reader import CheckpointMetadata, CheckpointReader, UnreadableCheckpoint
+from k3train.checkpoint.store import retention
+from k3train.checkpoint.store.remote import ADOPTED, Remote
+from k3train.checkpoint.store.tiers import LOCAL, MANIFEST, REMOTE, SHARED, Checkpoint, DamagedCheckpoint, Tier
 from k3train.config.resilience import CheckpointConfig
 from k3train.errors import InputError, K3Error, some
-from k3train.rundir import retention
-from k3train.rundir.checkpoints import LOCAL, MANIFEST, REMOTE, SHARED, Checkpoint, DamagedCheckpoint, Tier
 from k3train.rundir.events import CheckpointSkipped, CheckpointUnread, CopySkipped, RemoteUnread, Resumed, Saved, Synced
 from k3train.rundir.lease import confirm_lease
-from k3train.rundir.link import Link
-from k3train.rundir.remote import ADOPTED, Remote
-from k3train.storage.deadline import in_background, within
+from k3train.rundir.reporter import RankReporter
+from k3train.storage.timeouts import in_background, within
 
 # How long S3 may take to say what it has: if there is something else to resume from, and if there is not.
 _GLANCE_SECONDS, _ANSWER_SECONDS = 3.0, 15.0
@@ -43,7 +43,7 @@ class _Flaw:
 class Resume:
     """All ranks call `run` together. Rank 0 chooses what to try, and tidies up."""
 
-    def __init__(self, link: Link, settings: CheckpointConfig, nodes: NodeTier | None) -> None:
+    def __init__(self, link: RankReporter, settings: CheckpointConfig, nodes: LocalTier | None) -> None:
         self._link, self._nodes = link, nodes
         self._remote = Remote(link.run, settings.remote) if settings.remote else None
         self._flaws: dict[Checkpoint, _Flaw] = {}
@@ -141,11 +141,11 @@ class Resume:
             self._link.record(CopySkipped(step=checkpoint.step, reason=mended))
         return from_first_rank(lambda: self._judge(checkpoint, [_Flaw(*flaw) for flaw, _ in reports if flaw]))
 
-    def _open(self, checkpoint: Checkpoint) -> Records | _Flaw:
+    def _open(self, checkpoint: Checkpoint) -> CheckpointMetadata | _Flaw:
         if checkpoint.tier == REMOTE and not checkpoint.is_committed():
             return _Flaw("", is_damage=False)
         try:
-            return Records.read(checkpoint)
+            return CheckpointMetadata.read(checkpoint)
         except (DamagedCheckpoint, UnreadableCheckpoint) as error:
             flaw = _Flaw(str(error), isinstance(error, DamagedCheckpoint))
         return self._judge(checkpoint, [flaw]) or flaw

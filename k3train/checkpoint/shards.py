@@ -13,12 +13,12 @@ import torch
 import xxhash
 from torch import Tensor
 
+from k3train.checkpoint.store.tiers import DamagedCheckpoint, file_entry
 from k3train.errors import InputError
 from k3train.kernels.pinning import pin
-from k3train.model.tensorfile import Spec, TensorFile, as_bytes, encode_header, widest_first
-from k3train.rundir.checkpoints import DamagedCheckpoint, file_entry
+from k3train.model.safetensors_io import SafetensorsFile, TensorSpec, as_bytes, encode_header, widest_first
 from k3train.storage import Readable
-from k3train.storage.deadline import in_background
+from k3train.storage.timeouts import in_background
 
 _BLOCK_BYTES = 1 << 20
 _BLOCKS_A_READ = 8  # Fewer round trips to S3 or to another node.
@@ -29,14 +29,14 @@ def shard_name(rank: int) -> str:
     return f"rank-{rank:05d}.safetensors"
 
 
-def _blocks(spec: Spec) -> range:
+def _blocks(spec: TensorSpec) -> range:
     """The first row of each block."""
     return range(0, spec.shape[0], max(1, _BLOCK_BYTES * spec.shape[0] // spec.nbytes))
 
 
-def blank_header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, Spec]]:
+def blank_header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, TensorSpec]]:
     """The header of their file with no checksum filled in, and the tensors in the file's order."""
-    specs = widest_first({name: Spec(tuple(t.shape), t.dtype) for name, t in tensors.items()})
+    specs = widest_first({name: TensorSpec(tuple(t.shape), t.dtype) for name, t in tensors.items()})
     return encode_header(specs, {name: "0" * _DIGEST * len(_blocks(spec)) for name, spec in specs.items()}), specs
 
 
@@ -90,12 +90,12 @@ class Snapshot:
         return file_entry(len(self.bytes), header)
 
 
-class Shard:
+class ShardFile:
     def __init__(self, file: Readable, entry: dict[str, Any]) -> None:
         try:
             if (size := file.size()) != entry["size"]:
                 raise DamagedCheckpoint(f"{file} has {size} bytes, not {entry['size']}")
-            self._file = TensorFile(file)
+            self._file = SafetensorsFile(file)
         except FileNotFoundError:
             raise DamagedCheckpoint(f"{file} is missing") from None
         except InputError as error:

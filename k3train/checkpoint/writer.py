@@ -13,14 +13,14 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, TensorWr
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
+from k3train.checkpoint.dcp import done, run_alone
 from k3train.checkpoint.index import written_by
-from k3train.checkpoint.plumbing import done, run_alone
 from k3train.checkpoint.shards import Snapshot
-from k3train.model.pieces import Piece
+from k3train.model.shard import TensorShard
 
 
-class PieceSaver(SavePlanner):
-    def __init__(self, pieces: Mapping[str, Piece]) -> None:
+class SnapshotWriter(SavePlanner):
+    def __init__(self, pieces: Mapping[str, TensorShard]) -> None:
         self.written = written_by(pieces)
         self._plan = SavePlan([_write_item(name, piece) for name, piece in self.written.items()])
         self.snapshot = Snapshot({name: piece.data for name, piece in self.written.items()})
@@ -44,7 +44,7 @@ class PieceSaver(SavePlanner):
         return self.written[write_item.index.fqn].data
 
 
-def _write_item(name: str, piece: Piece) -> WriteItem:
+def _write_item(name: str, piece: TensorShard) -> WriteItem:
     chunk = ChunkStorageMetadata(torch.Size(piece.offset), piece.data.shape)
     data = TensorWriteData(chunk, TensorProperties(piece.data.dtype), torch.Size(piece.shape))
     return WriteItem(MetadataIndex(name, piece.offset), WriteItemType.SHARD, tensor_data=data)
@@ -54,7 +54,7 @@ class _SnapshotWriter(StorageWriter):
     """In place of the stock writer, whose metadata is a pickle."""
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        assert isinstance(planner, PieceSaver)
+        assert isinstance(planner, SnapshotWriter)
         planner.snapshot.take({item.index.fqn: planner.resolve_data(item) for item in plan.items})
         return done([])
 

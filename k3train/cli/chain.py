@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from k3train.cli import checkpoints, starting
+from k3train.cli import checkpoint, train
 from k3train.cli.common import print_rows, say, typed, warn
 from k3train.errors import EXIT_STOPPED, InputError, K3Error, did_you_mean
 
 if TYPE_CHECKING:
-    from k3train.launch.chain.stages import Stage, Training
+    from k3train.workflows.chain.steps import ChainStep, TrainStep
 
 
 def chain(
@@ -33,9 +33,9 @@ def chain(
 
     The same command again skips what has finished, and resumes the rest.
     """
-    from k3train.launch.chain.progress import about, check_ahead, foresee, remaining
-    from k3train.launch.chain.stages import BUILTIN_FOLDER, Exporting, Training, read_chain
-    from k3train.launch.placement import Placement
+    from k3train.launch.job_environment import JobEnvironment
+    from k3train.workflows.chain.runner import about, check_ahead, foresee, remaining
+    from k3train.workflows.chain.steps import BUILTIN_FOLDER, ExportStep, TrainStep, read_chain
 
     overrides = list(words or ())
     file = overrides.pop(0) if overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0])) else None
@@ -45,7 +45,7 @@ def chain(
         if until not in (names := [stage.name for stage in stages]):
             raise InputError(f"--until {until} is not one of {', '.join(names)}.{did_you_mean(until, names)}")
         stages = stages[: names.index(until) + 1]
-    if Placement.inherited():
+    if JobEnvironment.inherited():
         raise InputError("k3 chain starts each stage's ranks itself. Run it once, without torchrun or srun.")
     configs = foresee(stages)
     left = stages if dry_run else remaining(stages, configs, warn)
@@ -56,51 +56,51 @@ def chain(
         return
     for number, stage in enumerate(stages, 1):
         say(f"== {stage.name}, stage {number} of {len(stages)}" + ("" if stage in left else ": finished earlier"))
-        if stage in left and isinstance(stage, Exporting):
+        if stage in left and isinstance(stage, ExportStep):
             with about(stage):
-                checkpoints.export(stage.source, _shown(stage), checkpoints.Format(stage.format))
-        elif stage in left and isinstance(stage, Training) and not (_submit if slurm else _train)(stage):
+                checkpoint.export(stage.source, _shown(stage), checkpoint.Format(stage.format))
+        elif stage in left and isinstance(stage, TrainStep) and not (_submit if slurm else _train)(stage):
             say("To go on: run the same command again")
             raise typer.Exit(EXIT_STOPPED)
     _conclude(stages)
 
 
-def _shown(stage: Stage) -> str:
+def _shown(stage: ChainStep) -> str:
     return shlex.split(typed(stage.folder.path))[0]
 
 
-def _words(stage: Stage, slurm: bool) -> list[str]:
-    from k3train.launch.chain.stages import Exporting, Training
+def _words(stage: ChainStep, slurm: bool) -> list[str]:
+    from k3train.workflows.chain.steps import ExportStep, TrainStep
 
-    if isinstance(stage, Training):
+    if isinstance(stage, TrainStep):
         return stage.words("submit" if slurm else "train")
-    assert isinstance(stage, Exporting)
+    assert isinstance(stage, ExportStep)
     return ["checkpoint", "export", stage.source, "--out", _shown(stage), "--format", stage.format]
 
 
-def _train(stage: Training) -> bool:
+def _train(stage: TrainStep) -> bool:
     """Gives whether the chain goes on."""
-    from k3train.launch.api import train_here
-    from k3train.launch.chain.progress import about, config_of, was_signalled
+    from k3train.api import train_here
+    from k3train.workflows.chain.runner import about, config_of, was_signalled
 
-    starting.warn_before_start(config := config_of(stage))
+    train.warn_before_start(config := config_of(stage))
     with about(stage):
         return train_here(config) == "finished" and not was_signalled(stage)
 
 
-def _submit(stage: Training) -> bool:
+def _submit(stage: TrainStep) -> bool:
     """A job that an earlier call has left in the queue is only waited for."""
-    from k3train.launch.api import Run
-    from k3train.launch.chain.progress import about, config_of
-    from k3train.launch.status import ACTIVE
+    from k3train.api import Run
+    from k3train.oncall.status import ACTIVE
     from k3train.rundir import RunDir
     from k3train.rundir.experiment import Intent
+    from k3train.workflows.chain.runner import about, config_of
 
     run = Run(stage.folder.path)
     if not (RunDir(run.dir).config_file.is_file() and run.status()["state"] in ACTIVE):
         config = config_of(stage)
         with about(stage):
-            starting.submit_config(config, Intent.TRAIN, dry_run=False, gpu=None, force=False, new_code=False)
+            train.submit_config(config, Intent.TRAIN, dry_run=False, gpu=None, force=False, new_code=False)
     try:
         now = run.wait()
     except KeyboardInterrupt:
@@ -112,9 +112,9 @@ def _submit(stage: Training) -> bool:
     return now["state"] == "finished"
 
 
-def _conclude(stages: Sequence[Stage]) -> None:
-    from k3train.launch.chain.results import matches, results
-    from k3train.launch.chain.stages import Exporting
+def _conclude(stages: Sequence[ChainStep]) -> None:
+    from k3train.workflows.chain.results import matches, results
+    from k3train.workflows.chain.steps import ExportStep
 
     found, rows = results(stages), dict[str, str]()
     for name, result in found.items():
@@ -131,5 +131,5 @@ def _conclude(stages: Sequence[Stage]) -> None:
         teacher = f"the {match.theirs:.2f} of its teacher, {match.teacher}"
         say(f"On the domain {match.domain}, {match.student} has {match.ours:.2f}: {share} {teacher}")
     last = stages[-1]
-    prompt = last.prompt if isinstance(last, Exporting) and last.prompt else None
+    prompt = last.prompt if isinstance(last, ExportStep) and last.prompt else None
     say(f"\nTo try it: k3 generate {typed(last.folder.path)} {shlex.quote(prompt) if prompt else 'PROMPT'}")

@@ -26,13 +26,13 @@ def group(help: str) -> typer.Typer:
 
 
 def say(text: str) -> None:
-    from k3train.monitoring.wording import printable
+    from k3train.monitoring.format import printable
 
     print(printable(text), flush=True)
 
 
 def warn(text: str) -> None:
-    from k3train.monitoring.wording import printable
+    from k3train.monitoring.format import printable
 
     print(printable(text), file=sys.stderr, flush=True)
 

@@ -53,10 +53,10 @@ def prepare(
     tar shards and Megatron .bin/.idx. Conversations are put into K3's chat format. It shows the first document as it
     will be trained on, and names every field that it does not read.
     """
-    from k3train.data.chat.wording import OUR_WORDING, own_wording_warning, read_style, style_beside
+    from k3train.data.chat.system_prompts import OUR_WORDING, own_wording_warning, read_style, style_beside
     from k3train.data.prepare.encode import DatasetKind
     from k3train.data.prepare.inputs import find_inputs
-    from k3train.data.prepare.job import Options, Preparation, without_side_tables
+    from k3train.data.prepare.prepare import Preparation, PrepareOptions, without_side_tables
     from k3train.data.tokenizer import load_tokenizer
     from k3train.storage import locate
 
@@ -66,7 +66,9 @@ def prepare(
     style = read_style(locate(wording)) if wording else style_beside(locate(tokenizer))
     texts = style.wording if style else OUR_WORDING
     own_share = int(match[1]), int(match[2])
-    options = Options(text_field, images, max_patches, skip_bad, own_share, workers, texts, tuple(ignore_field or ()))
+    options = PrepareOptions(
+        text_field, images, max_patches, skip_bad, own_share, workers, texts, tuple(ignore_field or ())
+    )
     files, passed_over = find_inputs(inputs, locate(out))
     files, side_tables = without_side_tables(files, options)
     if passed_over or side_tables:
@@ -117,7 +119,7 @@ class _UnreadFields:
 
 
 def _first_document(segments: list[dict[str, Any]]) -> str:
-    from k3train.monitoring.wording import abridged
+    from k3train.monitoring.format import abridged
 
     lines = ["The first document. Lines with + are trained on, and lines with . are not."]
     lines += [_with_margin(abridged(part["text"]), trained=part["trained"]) for part in segments[:_MOST_SEGMENTS_SHOWN]]
@@ -156,7 +158,7 @@ def show(
 
     Of reinforcement learning, the sample rollouts that were kept nearest to the step.
     """
-    from k3train.launch.batches import PastBatch
+    from k3train.oncall.inspect_batch import PastBatch
     from k3train.rundir import RunDir
 
     if not (match := re.fullmatch(r"(\d*)(?:(:)(\d*))?", rows or ":")):
@@ -202,9 +204,9 @@ def show(
 def _show_rollouts(
     run: RunDir, step: int, attempt: int | None, chosen: Callable[[int, int], range], json: bool
 ) -> None:
-    from k3train.monitoring.incidents import one_line
-    from k3train.monitoring.rollouts import facts, passages
-    from k3train.rundir.gauges import interval
+    from k3train.monitoring.report.incidents import one_line
+    from k3train.monitoring.report.rollouts import facts, passages
+    from k3train.rundir.model_stats import interval
     from k3train.rundir.samples import nearest_samples
 
     config = run.config()

@@ -41,7 +41,7 @@ def doctor(
         _check_cluster(loaded, any(word.startswith("slurm.time=") for word in (config, *(overrides or ()))), json)
         return
 
-    from k3train.launch.compile_caches import use_local_caches
+    from k3train.launch.common.compile_caches import use_local_caches
 
     use_local_caches()
     machine = _machine()
@@ -49,9 +49,9 @@ def doctor(
         print_rows({name: _in_words(name, value) for name, value in machine.items()})
 
     from k3train.config.backends import check_backend
-    from k3train.kernels.trials import affordable
-    from k3train.orchestrator.candidates import device_name, rank_sizes
-    from k3train.orchestrator.process import choose_device
+    from k3train.kernels.autoselect import affordable
+    from k3train.orchestrator.distributed import choose_device
+    from k3train.orchestrator.kernel_candidates import device_name, rank_sizes
 
     device = choose_device(loaded, 0)
     check_backend(loaded, on_cpu=device.type == "cpu")
@@ -67,8 +67,8 @@ def doctor(
 
 
 def _check_cluster(user: Config, keep_time: bool, json: bool) -> None:
-    from k3train.launch.checkup.job import check_cluster, checkup_config
-    from k3train.monitoring.wording import amount
+    from k3train.monitoring.format import amount
+    from k3train.workflows.cluster_check.job import check_cluster, checkup_config
 
     config = checkup_config(user, keep_time=keep_time)
     job, found = check_cluster(config, warn)
@@ -94,10 +94,10 @@ def _check_cluster(user: Config, keep_time: bool, json: bool) -> None:
 def _load(name: str, overrides: list[str]) -> Config:
     import os
 
+    from k3train.checkpoint.store.pretrained import load_config
     from k3train.config import recipes
-    from k3train.planner.layout import check_layout
+    from k3train.config.parallel_checks import check_layout
     from k3train.rundir import RunDir
-    from k3train.rundir.pretrained import load_config
 
     if "=" in name and not os.path.exists(name):
         name, overrides = _DEFAULT_RECIPE, [name, *overrides]
@@ -118,7 +118,7 @@ def _machine() -> dict[str, Any]:
 
     import torch
 
-    from k3train.orchestrator.candidates import versions
+    from k3train.orchestrator.kernel_candidates import versions
 
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     return {
@@ -132,7 +132,7 @@ def _machine() -> dict[str, Any]:
 def _in_words(name: str, value: Any) -> str:
     from collections import Counter
 
-    from k3train.monitoring.wording import amount
+    from k3train.monitoring.format import amount
 
     if name == "gpus":
         kinds = Counter(f"{gpu['name']} ({gpu['capability']}, {amount(gpu['bytes'], 'B')})" for gpu in value)
@@ -146,9 +146,9 @@ def _in_words(name: str, value: Any) -> str:
 def _trials(config: Config, device: torch.device) -> list[dict[str, Any]]:
     import torch
 
-    from k3train.kernels.operators import OPERATORS
-    from k3train.kernels.verdicts import TrialError
-    from k3train.orchestrator.candidates import demanded, try_candidates, winner
+    from k3train.kernels.registry import OPERATORS
+    from k3train.kernels.trial_errors import TrialError
+    from k3train.orchestrator.kernel_candidates import demanded, try_candidates, winner
 
     rows = []
     for operator in OPERATORS:

@@ -75,7 +75,7 @@ def generate(
 ) -> None:
     """Continue a text, or reply in a conversation, token by token."""
     from k3train.data.chat.prompts import Prompt
-    from k3train.launch.generation import Source
+    from k3train.workflows.generate import ModelSource
 
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", device):
         raise InputError(f"--device {device} must be auto, cpu, cuda or cuda:N")
@@ -85,7 +85,7 @@ def generate(
         raise InputError("give the prompt once: as PROMPT or with --prompt")
     if effort and think is False:
         raise InputError("--effort says how much to think, so it cannot go with --no-think")
-    model = Source(source, step, warn, draft_tokens)
+    model = ModelSource(source, step, warn, draft_tokens)
     text = prompt_option if prompt is None else prompt
     if text == "-" or (text is None and not (messages or image)):
         text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
@@ -120,7 +120,7 @@ class _Screen:
         self._prompt = prompt
 
     def show(self, channel: str, text: str) -> None:
-        from k3train.monitoring.wording import printable
+        from k3train.monitoring.format import printable
 
         if self._channel is None:
             text = (self._prompt if channel in ("text", "response") else _LABELS[channel]) + text

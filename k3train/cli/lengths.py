@@ -23,10 +23,10 @@ def lengths(
 
     Under torchrun or srun, join that job as one rank.
     """
-    from k3train.launch import surveys
-    from k3train.rundir.pretrained import load_without_run
+    from k3train.checkpoint.store.pretrained import load_without_run
+    from k3train.workflows import eval_rollouts
 
-    if (result := surveys.lengths(load_without_run(config, overrides or ()), out, answers, problems)) is None:
+    if (result := eval_rollouts.lengths(load_without_run(config, overrides or ()), out, answers, problems)) is None:
         return
     if json:
         return print_json(result)

@@ -12,20 +12,7 @@ from typing import Annotated
 
 import typer
 
-from k3train.cli import (
-    chain,
-    checkpoints,
-    data,
-    diagnosis,
-    doctor,
-    generate,
-    lengths,
-    oncall,
-    plan,
-    report,
-    starting,
-    watching,
-)
+from k3train.cli import chain, checkpoint, control, data, debug, doctor, generate, lengths, oncall, plan, report, train
 from k3train.cli.common import group, warn
 from k3train.errors import EXIT_BAD_INPUT, EXIT_FAILED, K3Error
 
@@ -35,33 +22,33 @@ app = group(
 )
 _COMMANDS: list[Callable[..., None]] = [
     plan.plan,
-    starting.train,
-    starting.submit,
-    starting.resume,
+    train.train,
+    train.submit,
+    train.resume,
     chain.chain,
     oncall.status,
     oncall.why,
     oncall.stacks,
     oncall.exclude,
-    diagnosis.profile,
-    diagnosis.rollback,
-    watching.logs,
-    watching.save,
-    watching.stop,
+    debug.profile,
+    debug.rollback,
+    control.logs,
+    control.save,
+    control.stop,
     report.report,
     report.ui,
     report.sync,
     generate.generate,
     lengths.lengths,
-    starting.config,
+    train.config,
     doctor.doctor,
 ]
 for command in _COMMANDS:
     app.command()(command)
 app.command("list")(oncall.list_runs)
-app.command("eval")(checkpoints.evaluate)
+app.command("eval")(checkpoint.evaluate)
 app.add_typer(data.app, name="data")
-app.add_typer(checkpoints.app, name="checkpoint")
+app.add_typer(checkpoint.app, name="checkpoint")
 
 
 def _print_version(wanted: bool) -> None:

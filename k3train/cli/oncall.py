@@ -19,7 +19,7 @@ Timeout = Annotated[float, typer.Option(min=1, help="Seconds to wait for a live 
 
 
 def _show(lines: Iterable[str]) -> None:
-    from k3train.cli.oncall_text import text_of
+    from k3train.cli.render.oncall import text_of
 
     say(text_of(lines))
 
@@ -31,9 +31,9 @@ def status(
     interval: Annotated[float, typer.Option(min=0.1, help="Seconds between the looks of --watch.")] = 5,
 ) -> None:
     """Show whether a run is advancing, and how far it is."""
-    from k3train.cli.oncall_text import status_lines
-    from k3train.launch import status as states
+    from k3train.cli.render.oncall import status_lines
     from k3train.launch.activity import ACTIVE
+    from k3train.oncall import status as states
     from k3train.rundir.salvage import find_run
 
     folder = find_run(run)
@@ -65,8 +65,8 @@ def list_runs(
     json: Json = False,
 ) -> None:
     """List the runs under a folder, those in trouble first."""
-    from k3train.cli.oncall_text import list_lines
-    from k3train.launch.oncall import listing
+    from k3train.cli.render.oncall import list_lines
+    from k3train.oncall import list_runs as listing
 
     runs = listing.list_runs(folder, depth)
     if json:
@@ -77,8 +77,8 @@ def list_runs(
 
 def why(run: RunPath, json: Json = False) -> None:
     """Say why a run stopped: the first failing rank, what was done, and what to do now."""
-    from k3train.cli.oncall_text import why_lines
-    from k3train.launch.oncall.why import why as explain
+    from k3train.cli.render.oncall import why_lines
+    from k3train.oncall.why import why as explain
     from k3train.rundir.salvage import find_run
 
     answer = explain(find_run(run))
@@ -97,8 +97,8 @@ def stacks(
     Asking live ranks needs write access to the run. Without it, or once the run has ended, the newest saved stacks
     are shown.
     """
-    from k3train.cli.oncall_text import stacks_lines
-    from k3train.launch.oncall import hanging
+    from k3train.cli.render.oncall import stacks_lines
+    from k3train.oncall import stacks as hanging
     from k3train.rundir.salvage import find_run
 
     answer = hanging.stacks(find_run(run), attempt, timeout)
@@ -118,8 +118,8 @@ def exclude(
 
     A live job saves its step, and a spare takes the node's place. It needs write access to the run.
     """
-    from k3train.cli.oncall_text import exclude_lines
-    from k3train.launch.oncall import exclude as exclusions
+    from k3train.cli.render.oncall import exclude_lines
+    from k3train.oncall import exclude as exclusions
     from k3train.rundir.salvage import find_run
 
     folder = find_run(run)

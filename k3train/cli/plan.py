@@ -70,10 +70,10 @@ def plan(
     """
     from dataclasses import replace
 
-    from k3train.cli import plan_text
-    from k3train.launch.fit import conditions_of
+    from k3train.cli.render import plan as plan_text
+    from k3train.launch.memory_check import conditions_of
+    from k3train.planner.checkpoint_interval import Reliability
     from k3train.planner.plan import Planner
-    from k3train.planner.saving import Reliability
 
     if math.isnan(media_share):
         raise InputError("--media-share must be a number from 0 to 1")
@@ -106,8 +106,8 @@ def plan(
         say(plan_text.report(values, [config, *(overrides or [])], own=own))
     passed = bool(values["layouts"]) and not (given and not values["given"]["fits"])
     if rehearse and (chosen := configs["given" if own else "best"]):
-        from k3train.orchestrator.rehearsal.api import rehearse as run
-        from k3train.planner.counts import PICTURE_TOKENS, pictures
+        from k3train.config.flops import PICTURE_TOKENS, pictures
+        from k3train.planner.dry_run.rehearse import rehearse as run
 
         layout = values["given"] if own else values["layouts"][0]
         length = layout["seq_len"]
@@ -136,10 +136,10 @@ def _given(**values: Any) -> dict[str, Any]:
 
 def _load(name: str, overrides: list[str]) -> tuple[Config, frozenset[str]]:
     """The config, which needs no data here, and the keys that the command line sets."""
+    from k3train.checkpoint.store.pretrained import load_config
     from k3train.config import recipes
-    from k3train.config.text import parse_override
+    from k3train.config.yaml_reader import parse_override
     from k3train.rundir import RunDir
-    from k3train.rundir.pretrained import load_config
 
     settings = [setting for text in overrides for setting in parse_override(text)]
     fixed = {s.key for s in settings} - {s.key for s in settings if s.key == "parallel.dp" and s.value is None}
@@ -153,7 +153,7 @@ def _load(name: str, overrides: list[str]) -> tuple[Config, frozenset[str]]:
 
 
 def _kind(config: Config, name: str | None) -> Hardware:
-    from k3train.launch.fit import kinds_asked_for
+    from k3train.launch.memory_check import kinds_asked_for
     from k3train.planner.hardware import KINDS, hardware_of
 
     named = [KINDS[kind] for kind in kinds_asked_for(config)] or [KINDS["h100"]]
@@ -168,7 +168,7 @@ def _node_size(config: Config) -> int | None:
 
 
 def _asked_for(config: Config, hardware: Hardware, fixed: frozenset[str]) -> int:
-    from k3train.planner.layout import world_size
+    from k3train.config.parallel_checks import world_size
 
     slurm = config.slurm
     each = slurm.ranks_per_node or slurm.gres_gpus or slurm.gpus_per_node

@@ -6,13 +6,13 @@ import typer
 
 from k3train.cli.common import print_json, say, warn
 from k3train.config import Config
+from k3train.config.parallel_checks import fit_to_ranks
 from k3train.errors import EXIT_FAILED, InputError
-from k3train.monitoring.wording import amount
-from k3train.orchestrator.rehearsal.api import rehearse
+from k3train.monitoring.format import amount
+from k3train.planner.dry_run.rehearse import rehearse
 from k3train.planner.hardware import GIB, Hardware
-from k3train.planner.layout import fit_to_ranks
 
-_TRAINER = "k3train.posttrain.draft.trainer:DraftTrainer"
+_TRAINER = "k3train.posttrain.draft.train_module:DraftTrainModule"
 
 
 def plan_draft(config: Config, hardware: Hardware, gpus: int, media_share: float, rehearsing: bool, json: bool) -> None:

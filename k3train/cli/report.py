@@ -21,11 +21,11 @@ def report(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write it as one HTML file.")] = None,
 ) -> None:
     """Show where a run's time went, its incidents and its curves."""
-    from k3train.launch.status import status
-    from k3train.monitoring.history import History
-    from k3train.monitoring.report import Report
-    from k3train.monitoring.state import State
-    from k3train.monitoring.terminal import as_text
+    from k3train.monitoring.history import RunHistory
+    from k3train.monitoring.report.report import Report
+    from k3train.monitoring.report.text import as_text
+    from k3train.monitoring.state import RunState
+    from k3train.oncall.status import status
     from k3train.rundir.salvage import find_run
 
     folder = find_run(run)
@@ -41,9 +41,9 @@ def report(
     now = status(folder)
     for note in now["unreadable"]:
         warn(f"warning: {note}")
-    found = Report(History(folder).update(), State(now["state"], now["reason"]))
+    found = Report(RunHistory(folder).update(), RunState(now["state"], now["reason"]))
     if html:
-        from k3train.monitoring.page import as_html
+        from k3train.monitoring.report.html import as_html
 
         html.parent.mkdir(parents=True, exist_ok=True)
         html.write_text(as_html(found), encoding="utf-8")
@@ -61,7 +61,7 @@ def ui(
     uri: Uri = None,
 ) -> None:
     """Open a run in MLflow, serving its database if it has no server."""
-    from k3train.launch.ui import show
+    from k3train.oncall.ui import show
     from k3train.rundir import RunDir
 
     show(RunDir.open(run), port, say, uri)
@@ -70,8 +70,8 @@ def ui(
 def sync(run: RunPath, uri: Uri = None, json: Json = False) -> None:
     """Send MLflow and checkpoint.remote whatever they lack of a run."""
     from k3train.config.secrets import redact
-    from k3train.launch import control, ui
-    from k3train.monitoring.tracking import is_server
+    from k3train.monitoring.mlflow.client import is_server
+    from k3train.oncall import control, ui
     from k3train.rundir import RunDir
 
     folder, sent = RunDir.open(run), dict[str, Any]()

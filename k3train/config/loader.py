@@ -10,19 +10,19 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from k3train.config import released
+from k3train.config import hf_config
 from k3train.config.architecture import ModelConfig
 from k3train.config.deferred import MARKER
-from k3train.config.explain import check_known, explain
+from k3train.config.errors import check_known, explain
 from k3train.config.interpolation import interpolate
 from k3train.config.private import revealed
 from k3train.config.private_file import read_private
-from k3train.config.saving import as_yaml, escape
 from k3train.config.schema import Config
 from k3train.config.secrets import TRACKING_VARIABLE
-from k3train.config.text import Setting, parse_file, parse_override, read_file
+from k3train.config.serialize import as_yaml, escape
+from k3train.config.yaml_reader import Setting, parse_file, parse_override, read_file
 from k3train.errors import InputError, did_you_mean
-from k3train.storage import Location, locate
+from k3train.storage import StoragePath, locate
 
 _HERE = Path(__file__).parent
 _MODEL_ORIGINS = ("model.preset", "model.pretrained")
@@ -31,7 +31,7 @@ Sizes = Callable[[str, str], ModelConfig]
 
 
 def _released(path: str, run_dir: str) -> ModelConfig:
-    return released.read_config(locate(path))
+    return hf_config.read_config(locate(path))
 
 
 def recipes() -> dict[str, str]:
@@ -70,7 +70,7 @@ def from_dict(values: dict[str, Any]) -> Config:
     return config
 
 
-def _layers(name: str, parent: Location | None, seen: tuple[str, ...]) -> list[tuple[list[Setting], bool]]:
+def _layers(name: str, parent: StoragePath | None, seen: tuple[str, ...]) -> list[tuple[list[Setting], bool]]:
     """The settings of `name` after those of what it extends, each with whether the user wrote them."""
     builtin = name in recipes()
     if builtin:
@@ -201,7 +201,7 @@ def _with_base(model: dict[str, Any], run_dir: str, sizes: Sizes, *, from_recipe
     """
     pretrained, preset = model.get("pretrained"), model.get("preset")
     base: dict[str, Any] = {}
-    if set(model) >= released.REQUIRED_FIELDS | {"preset", "vision"}:
+    if set(model) >= hf_config.REQUIRED_FIELDS | {"preset", "vision"}:
         return model  # A saved config is complete, and outlives the folder that it began from.
     if isinstance(pretrained, str) and not (from_recipe and preset):
         base = sizes(pretrained, run_dir).model_dump(mode="json")

@@ -11,7 +11,7 @@ from k3train.config.fields import AnyPath, Count, Line, Positive, PositiveReal, 
 Effort = Literal["low", "high", "max"]
 
 
-class Task(Section):
+class RLTask(Section):
     environment: Line = "answers"
     path: AnyPath | None = None
     options: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = Field(default_factory=dict)
@@ -29,7 +29,7 @@ class Task(Section):
 
 
 class RLConfig(Section):
-    tasks: Annotated[tuple[Task, ...], BeforeValidator(listed)] = ()
+    tasks: Annotated[tuple[RLTask, ...], BeforeValidator(listed)] = ()
     prompts: Positive = 64
     answers: Positive = 8
     pause_share: Annotated[Share, Field(gt=0)] = 0.75
@@ -51,7 +51,7 @@ class RLConfig(Section):
 
     @field_validator("tasks")
     @classmethod
-    def _some_weight(cls, tasks: tuple[Task, ...]) -> tuple[Task, ...]:
+    def _some_weight(cls, tasks: tuple[RLTask, ...]) -> tuple[RLTask, ...]:
         if tasks and not any(task.weight for task in tasks):
             raise ValueError("needs at least one task with a weight above 0")
         return tasks
@@ -60,7 +60,7 @@ class RLConfig(Section):
         """The rollouts that can be begun and not yet trained on, and the bytes that a checkpoint has for each."""
         return self.backlog * self.prompts * self.answers, 16 * seq_len + (self.snapshot_kb + 1 << 10)
 
-    def budget_of(self, task: Task) -> float | None:
+    def budget_of(self, task: RLTask) -> float | None:
         return task.effort_budget or self.effort_budget
 
 

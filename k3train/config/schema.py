@@ -26,7 +26,7 @@ from k3train.config.fields import (
 )
 from k3train.config.judge import JudgeConfig
 from k3train.config.memory import MemoryConfig
-from k3train.config.names import frozen_backbone, frozen_names, tensor_names
+from k3train.config.param_names import frozen_backbone, frozen_names, tensor_names
 from k3train.config.posttrain import DistillConfig, RLConfig
 from k3train.config.resilience import CheckpointConfig, ResilienceConfig
 from k3train.config.slurm import SlurmConfig
@@ -40,7 +40,7 @@ class RunConfig(Section):
     next_stage: bool = False
 
 
-class Source(Section):
+class DataSource(Section):
     path: AnyPath
     weight: Real | None = None
 
@@ -50,13 +50,13 @@ class Source(Section):
         return {"path": value} if isinstance(value, str) else value
 
 
-Sources = Annotated[tuple[Source, ...], BeforeValidator(listed)]
+Sources = Annotated[tuple[DataSource, ...], BeforeValidator(listed)]
 
 
 _NO_DATA = "needs at least one dataset with a weight above 0; k3 data prepare makes one"
 
 
-def _check_mixture(sources: tuple[Source, ...] | None) -> tuple[Source, ...] | None:
+def _check_mixture(sources: tuple[DataSource, ...] | None) -> tuple[DataSource, ...] | None:
     if sources is not None and all(source.weight == 0 for source in sources):
         raise ValueError(_NO_DATA)
     return sources
@@ -71,11 +71,11 @@ class DataConfig(Section):
 
     @field_validator("sources")
     @classmethod
-    def _mixture(cls, sources: tuple[Source, ...]) -> tuple[Source, ...] | None:
+    def _mixture(cls, sources: tuple[DataSource, ...]) -> tuple[DataSource, ...] | None:
         return _check_mixture(sources) if sources else sources
 
 
-class Stage(Section):
+class TrainingPhase(Section):
     """A stretch of steps. What it leaves out comes from ``data`` and ``train``."""
 
     steps: Positive
@@ -176,7 +176,7 @@ class Config(Section):
     run: RunConfig
     model: ModelConfig
     data: DataConfig
-    stages: Annotated[tuple[Stage, ...], BeforeValidator(listed)] = ()
+    stages: Annotated[tuple[TrainingPhase, ...], BeforeValidator(listed)] = ()
     train: TrainConfig = Field(default_factory=TrainConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
     rl: RLConfig = Field(default_factory=RLConfig)

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xxhash
 
-from k3train.data.dataset import Dataset, Item
-from k3train.data.order import Span
+from k3train.data.dataset import Dataset, MediaItem
+from k3train.data.sampler import Span
 
 NO_TARGET = -100
 
 
 @dataclass(frozen=True)
-class Placed:
+class MediaSpan:
     """Tokens `skip` to `skip + count` of an item lie at `column` of `row`. A row's edge may cut an item."""
 
-    item: Item
+    item: MediaItem
     row: int
     column: int
     skip: int
@@ -30,7 +30,7 @@ class Batch:
     ids: np.ndarray  # [rows, T]
     targets: np.ndarray  # [rows, T]: the next token of the same document, or NO_TARGET.
     starts: np.ndarray  # [rows, T]: true where a document, or a cut-off piece of one, begins.
-    media: list[Placed]
+    media: list[MediaSpan]
 
     @classmethod
     def empty(cls, rows: int, seq_len: int) -> Batch:
@@ -58,7 +58,7 @@ class Batch:
                 targets[targets == tokenizer.media_id] = NO_TARGET
                 for position, item in dataset.items(start, stop):
                     first, last = max(position, start), min(position + item.tokens, stop)
-                    self.media.append(Placed(item, row, column + first - start, first - position, last - first))
+                    self.media.append(MediaSpan(item, row, column + first - start, first - position, last - first))
             column = end
         self.starts[row, column : column + 1] = True
         if chat:

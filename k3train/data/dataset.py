@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from k3train.data.arrays import ArrayReader, BlockCache
-from k3train.data.guard import Guard
+from k3train.data.change_guard import ChangeGuard
 from k3train.data.manifest import MANIFEST, MEDIA_FIELDS, Manifest, Part
+from k3train.data.zarr_io import ArrayReader, BlockCache
 from k3train.errors import InputError, some
-from k3train.storage import LocalLocation, Location
+from k3train.storage import LocalPath, StoragePath
 
 PATCH = 14
 PATCH_SHAPE = (3, PATCH, PATCH)
@@ -24,7 +24,7 @@ PATCHES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
-class Item:
+class MediaItem:
     """A picture, or up to four frames of a clip."""
 
     grid: tuple[int, int, int]  # Frames, and rows and columns of patches.
@@ -38,11 +38,11 @@ class Item:
 class Dataset:
     """If it is `guarded`, a read raises once the folder holds other data."""
 
-    def __init__(self, folder: Location, cache: BlockCache | None = None, *, guarded: bool = False) -> None:
+    def __init__(self, folder: StoragePath, cache: BlockCache | None = None, *, guarded: bool = False) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)
-        self.guard = Guard(folder, self.manifest.fingerprint, self._is_intact) if guarded else None
-        self._cache = None if isinstance(folder, LocalLocation) else cache
+        self.guard = ChangeGuard(folder, self.manifest.fingerprint, self._is_intact) if guarded else None
+        self._cache = None if isinstance(folder, LocalPath) else cache
         self._starts = [0, *itertools.accumulate(part.arrays["tokens"].length for part in self.manifest.parts)]
         self._array = functools.lru_cache(maxsize=1024)(self._open)
 
@@ -95,7 +95,7 @@ class Dataset:
         edges = np.concatenate([*runs, [self.manifest.tokens]])
         return edges[edges >= position]
 
-    def items(self, start: int, stop: int) -> Iterator[tuple[int, Item]]:
+    def items(self, start: int, stop: int) -> Iterator[tuple[int, MediaItem]]:
         """The items with a token in the range, each with the position of its first token."""
         for index, first, last in self._by_part(start, stop):
             table = self._array(index, "media")
@@ -111,14 +111,14 @@ class Dataset:
                 if position + height * width // PATCHES_PER_TOKEN > first:
                     size = frames * height * width * 3 * PATCH * PATCH
                     patches = self._array(index, "pixels").read(offset, offset + size).reshape(-1, *PATCH_SHAPE)
-                    yield self._starts[index] + position, Item((frames, height, width), patches)
+                    yield self._starts[index] + position, MediaItem((frames, height, width), patches)
 
     def _checksums(self, part: Part) -> dict[str, str] | None:
         """Those of a part's shards, unless its list of them is not the one that the dataset was made with."""
         listed = (self.folder / part.name / MANIFEST).read_json().get("checksums", {})
         return listed if digest(listed) == part.checksum else None
 
-    def _is_intact(self, shard: Location) -> bool:
+    def _is_intact(self, shard: StoragePath) -> bool:
         part_name, _, name = shard.path.removeprefix((self.folder / "").path).partition("/")
         listed = self._checksums(next(part for part in self.manifest.groups if part.name == part_name))
         return listed is not None and listed[name] == shard.checksum()

@@ -8,18 +8,18 @@ from contextlib import suppress
 from dataclasses import replace
 
 from k3train.config import Config
-from k3train.config.schema import Source
-from k3train.config.stages import StageSettings
-from k3train.data.arrays import BlockCache
+from k3train.config.phases import PhaseSettings
+from k3train.config.schema import DataSource
 from k3train.data.batch import Batch
 from k3train.data.dataset import Dataset
-from k3train.data.history import History, Share
 from k3train.data.mixture import planned, shares_of
-from k3train.data.shelf import Row, Shelf
+from k3train.data.open_datasets import OpenDatasets, Row
 from k3train.data.sources import named_sources
+from k3train.data.state import DataState, SourceWeight
+from k3train.data.zarr_io import BlockCache
 from k3train.errors import InputError
-from k3train.storage import LocalLocation
-from k3train.storage.deadline import in_background
+from k3train.storage import LocalPath
+from k3train.storage.timeouts import in_background
 
 _STEPS_AHEAD = 2
 _REMOTE_READERS = 16
@@ -28,10 +28,10 @@ _REMOTE_READERS = 16
 class Loader:
     """Reads as the data-parallel rank `rank` of `ranks`, from the step after `step` on, continuing `history`."""
 
-    def __init__(self, config: Config, history: History, step: int, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(self, config: Config, history: DataState, step: int, rank: int = 0, ranks: int = 1) -> None:
         self._config, self._rank, self._ranks = config, rank, ranks
         self._cache = BlockCache(config.data.cache_mb << 20)
-        self.shelf, self._step = Shelf(self._cache), step + 1
+        self.shelf, self._step = OpenDatasets(self._cache), step + 1
         self.history = planned(config, history, step, self.shelf.find)
         self.held_out = self.history.period(step + 1).shares  # The sources on whose held-out ends it validates.
         self._ahead: dict[int, Future[Batch]] = {}
@@ -40,7 +40,7 @@ class Loader:
         self._prefetcher = ThreadPoolExecutor(1, "k3-prefetch")
         self._readers = ThreadPoolExecutor(_REMOTE_READERS, "k3-read")
 
-    def follow(self, history: History, step: int) -> None:
+    def follow(self, history: DataState, step: int) -> None:
         """Continues another history from `step`, on the datasets that are open. It must come before any batch."""
         self.history = planned(self._config, history, step, self.shelf.find)
 
@@ -54,14 +54,14 @@ class Loader:
         datasets = [self.shelf.by_fingerprint[share.dataset] for share in shares]
         return next((dataset for dataset in datasets if dataset.manifest.tokenizer.chat), datasets[0])
 
-    def _shares(self, sources: Sequence[Source]) -> tuple[Share, ...]:
+    def _shares(self, sources: Sequence[DataSource]) -> tuple[SourceWeight, ...]:
         return shares_of(sources, self._config.data.holdout, self.shelf.find)
 
     def fingerprints(self) -> dict[str, str]:
         """Of every dataset that the config names, by its path. From here on, none can change unnoticed."""
         return {path: self.shelf.open(path).manifest.fingerprint for _, path in named_sources(self._config)}
 
-    def keep_held_out(self, shares: Sequence[Share]) -> None:
+    def keep_held_out(self, shares: Sequence[SourceWeight]) -> None:
         """Validates on the held-out ends of an earlier mixture, if all its datasets are still to be had."""
         known = self.shelf.by_fingerprint
         for share in shares:
@@ -103,11 +103,11 @@ class Loader:
 
     def _pack(self, rows: Sequence[Row], count: int, seq_len: int) -> Batch:
         batch = Batch.empty(count, seq_len)
-        local = all(isinstance(dataset.folder, LocalLocation) for dataset, _, _ in rows)
+        local = all(isinstance(dataset.folder, LocalPath) for dataset, _, _ in rows)
         list((map if local else self._readers.map)(lambda index: batch.fill(index, *rows[index]), range(len(rows))))
         return batch
 
-    def validation(self, stage: StageSettings, sequences: int | None, rows_at_once: int) -> Iterator[Batch]:
+    def validation(self, stage: PhaseSettings, sequences: int | None, rows_at_once: int) -> Iterator[Batch]:
         """Up to `sequences` sequences, evenly spaced over ``data.validation`` or else over the ends of `held_out`.
 
         Every rank gets the same number of batches of `rows_at_once` rows, padded as needed.

@@ -22,7 +22,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from k3train.errors import InputError, some
-from k3train.storage import Location
+from k3train.storage import StoragePath
 
 FORMAT = "k3train-dataset"
 VERSION, CHAT_VERSION = 1, 2
@@ -137,7 +137,7 @@ class Manifest:
         style = self.tokenizer.chat
         return bool(style and self.chat and (style.thinking or "thinking-effort" in self.chat.options))
 
-    def write(self, folder: Location) -> None:
+    def write(self, folder: StoragePath) -> None:
         content = asdict(self)
         if not self.chat:
             del content["chat"]
@@ -148,7 +148,7 @@ class Manifest:
         (folder / MANIFEST).write_json({"format": FORMAT, "version": CHAT_VERSION if self.chat else VERSION, **content})
 
     @classmethod
-    def read(cls, folder: Location) -> Manifest:
+    def read(cls, folder: StoragePath) -> Manifest:
         file = folder / MANIFEST
         if not file.is_file():
             if folder.is_file():
@@ -179,7 +179,7 @@ class Manifest:
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{file} is damaged: {error!r}") from None
 
-    def check_shards(self, folder: Location) -> None:
+    def check_shards(self, folder: StoragePath) -> None:
         """zarr itself would read a missing shard as zeros."""
         found = dict(folder.walk())
         expected = {f"{part.name}/{name}": size for part in self.groups for name, size in part.shards().items()}

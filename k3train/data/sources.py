@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from k3train.config import Config
 from k3train.config.fields import BUILTIN_PREFIX
-from k3train.config.stages import key_of, stages_of
-from k3train.data.chat.wording import own_wording_warning, style_beside
+from k3train.config.phases import key_of, stages_of
+from k3train.data.chat.system_prompts import own_wording_warning, style_beside
 from k3train.data.manifest import MANIFEST, VERSION, Manifest, TokenizerInfo
 from k3train.errors import InputError, did_you_mean
-from k3train.storage import Location, locate
+from k3train.storage import StoragePath, locate
 
 if TYPE_CHECKING:
-    from k3train.orchestrator.origin import Origin
+    from k3train.orchestrator.pretrained_source import PretrainedSource
 
 BYTES = TokenizerInfo("bytes", "bytes", vocab_size=256, eos_id=253, media_id=254)
 # The built-in datasets, each with whether it has pictures. All use the byte tokenizer.
@@ -26,7 +26,7 @@ _BUILTIN = {"python-stdlib": False, "colours": True, "riddles": False, "sorting"
 _BUILTIN_CHAT = ("riddles", "sorting")
 _BUILD = """
 import sys
-from k3train.data.prepare.builtin import build
+from k3train.data.synthetic.builtin import build
 from k3train.storage import locate
 build(sys.argv[1], locate(sys.argv[2]))
 """
@@ -42,7 +42,7 @@ def _builtin_name(path: str) -> str | None:
     return name
 
 
-def prepared(path: str) -> Location:
+def prepared(path: str) -> StoragePath:
     """The folder of a dataset. A built-in one is prepared on first use, in the user's cache."""
     name = _builtin_name(path)
     if name is None:
@@ -54,7 +54,7 @@ def prepared(path: str) -> Location:
     return folder
 
 
-def _build(name: str, folder: Location) -> None:
+def _build(name: str, folder: StoragePath) -> None:
     """Prepares a built-in dataset in another process, so that a command on a login node loads no array library."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-P", "-c", _BUILD, name, folder.path]
@@ -64,7 +64,7 @@ def _build(name: str, folder: Location) -> None:
         raise InputError(f"{BUILTIN_PREFIX}{name} cannot be made in {folder} ({reason}). Check XDG_CACHE_HOME.")
 
 
-def find_dataset(path: str) -> tuple[Location, Manifest]:
+def find_dataset(path: str) -> tuple[StoragePath, Manifest]:
     folder = prepared(path)
     return folder, Manifest.read(folder)
 
@@ -128,7 +128,7 @@ def check_sources(config: Config) -> TokenizerInfo:
     return tokenizer
 
 
-def data_warnings(config: Config, origin: Origin | None = None) -> list[dict[str, Any]]:
+def data_warnings(config: Config, origin: PretrainedSource | None = None) -> list[dict[str, Any]]:
     """What a user should know about the run's conversations, each as the details of an event with its `reason`.
 
     `origin` is that of ``model.pretrained``, and is needed if that is a run.
@@ -140,7 +140,7 @@ def data_warnings(config: Config, origin: Origin | None = None) -> list[dict[str
         manifest = Manifest.read(folder := prepared(path))
         if not manifest.chat:
             continue
-        from k3train.data.chat.fitting import fits  # Only conversations cost a login node the import of numpy.
+        from k3train.data.chat.length_filter import fits  # Only conversations cost a login node the import of numpy.
 
         for fit in fits(config, path, folder, manifest):
             counts = {name: getattr(fit, name) for name in ("use", "seq_len", "conversations", "too_long")}

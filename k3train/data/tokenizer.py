@@ -20,7 +20,7 @@ import xxhash
 from k3train.data.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest, TokenizerInfo
 from k3train.data.sources import BYTES
 from k3train.errors import InputError
-from k3train.storage import Location, locate
+from k3train.storage import StoragePath, locate
 
 MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END, MEDIA_PAD = (f"<|media_{name}|>" for name in ("begin", "content", "end", "pad"))
 END_OF_MESSAGE, OPEN, CLOSE, SEPARATOR = (f"<|{name}|>" for name in ("end_of_msg", "open", "close", "sep"))
@@ -81,7 +81,7 @@ def load_tokenizer(name: str, split_pattern: str | None = None, *, stored: Token
 def _find_files(name: str) -> dict[str, bytes]:
     place = locate(name)
 
-    def beside(folder: Location) -> dict[str, bytes]:
+    def beside(folder: StoragePath) -> dict[str, bytes]:
         return {file: (folder / file).read_bytes() for file in folder.names() if TOKENIZER_FILES.fullmatch(file)}
 
     if place.is_file():

@@ -3,6 +3,6 @@
 Shapes: B rows, T tokens, H heads, D channels of a head, E experts, N chunks, C tokens of a chunk.
 """
 
-from k3train.kernels.delta import kda
+from k3train.kernels.reference.kda import kda
 
 __all__ = ["kda"]

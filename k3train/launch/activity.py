@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from k3train.launch.slurm.scheduler import JobState, job_is_over, job_state
+from k3train.launch.slurm.client import JobState, job_is_over, job_state
 from k3train.rundir import RunDir
-from k3train.rundir.jobs import Job, likely_job
+from k3train.rundir.jobs import JobRecord, likely_job
 from k3train.rundir.lease import HEARTBEAT_SECONDS, Attempt, latest_attempt
 
 ACTIVE = ("queued", "running", "stalled")
@@ -16,11 +16,11 @@ AskSlurm = Callable[[str], JobState | None]
 
 
 @dataclass(frozen=True)
-class Activity:
+class RunActivity:
     state: str  # As in ``k3 status``, where a run that is running may also be stalled.
     reason: str | None
     attempt: Attempt | None
-    job: Job | None
+    job: JobRecord | None
     slurm: JobState | None  # None if there is no job, or Slurm has not said.
 
     @property
@@ -28,7 +28,7 @@ class Activity:
         return self.state in ACTIVE
 
 
-def activity(run: RunDir, ask_slurm: AskSlurm | None = None) -> Activity:
+def activity(run: RunDir, ask_slurm: AskSlurm | None = None) -> RunActivity:
     attempt = latest_attempt(run)
     job = likely_job(run, attempt)
     slurm = (ask_slurm or job_state)(job.id) if job else None
@@ -36,28 +36,30 @@ def activity(run: RunDir, ask_slurm: AskSlurm | None = None) -> Activity:
         attempt = latest_attempt(run)  # It may have ended while Slurm was asked.
     if slurm and slurm.state == "GONE" and attempt and _has_fresh_heartbeat(attempt):
         # Slurm hides a colleague's job where it has PrivateData, and knows none of another cluster.
-        return Activity("running", None, attempt, job, None)
+        return RunActivity("running", None, attempt, job, None)
     return judged(run, attempt, job, slurm)
 
 
-def quick_activity(run: RunDir) -> Activity:
+def quick_activity(run: RunDir) -> RunActivity:
     """As `activity`, but a fresh heartbeat spares the question to Slurm, which can take 20 seconds to fail."""
     attempt = latest_attempt(run)
     if attempt and _has_fresh_heartbeat(attempt):
-        return Activity("running", None, attempt, likely_job(run, attempt), None)
+        return RunActivity("running", None, attempt, likely_job(run, attempt), None)
     return activity(run)
 
 
-def judged(run: RunDir, attempt: Attempt | None, job: Job | None, slurm: JobState | None) -> Activity:
+def judged(run: RunDir, attempt: Attempt | None, job: JobRecord | None, slurm: JobState | None) -> RunActivity:
     """The activity that follows from these records and this answer of Slurm's."""
-    return Activity(*_state(run, attempt, job, slurm), attempt, job, slurm)
+    return RunActivity(*_state(run, attempt, job, slurm), attempt, job, slurm)
 
 
 def _has_fresh_heartbeat(attempt: Attempt) -> bool:
     return attempt.is_live() and time.time() - attempt.heartbeat < 5 * HEARTBEAT_SECONDS
 
 
-def _state(run: RunDir, attempt: Attempt | None, job: Job | None, slurm: JobState | None) -> tuple[str, str | None]:
+def _state(
+    run: RunDir, attempt: Attempt | None, job: JobRecord | None, slurm: JobState | None
+) -> tuple[str, str | None]:
     if job and attempt and attempt.job != job.id:
         attempt = None  # It was before this job.
     if attempt and attempt.state == "finished":

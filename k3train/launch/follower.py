@@ -5,14 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 from k3train.errors import EXIT_STOPPED, K3Error
-from k3train.launch.children import on_stop_signal
-from k3train.launch.hosts import start_agent
-from k3train.launch.placement import Noticeboard, Placement
+from k3train.launch.common.subprocesses import on_stop_signal
+from k3train.launch.job_environment import AddressFile, JobEnvironment
+from k3train.launch.supervisor.local_launcher import start_agent
 
 
-def follow(placement: Placement, folder: Path, patience: float) -> str:
+def follow(placement: JobEnvironment, folder: Path, patience: float) -> str:
     """How the job ended: finished or stopped."""
-    agent = start_agent(Noticeboard(placement, folder).read(patience), placement, None)
+    agent = start_agent(AddressFile(placement, folder).read(patience), placement, None)
     try:
         with on_stop_signal(agent.send_signal):
             status = agent.wait()

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
-from k3train.kernels.loss import VocabularyShare
-from k3train.kernels.operators import ops
 from k3train.kernels.precision import widen
-from k3train.kernels.residuals import mix
+from k3train.kernels.reference.attn_res import mix
+from k3train.kernels.reference.loss import VocabShard
+from k3train.kernels.registry import ops
 from k3train.model.kda import KDA
 from k3train.model.layers import FeedForward, Linear, RMSNorm, Weight
 from k3train.model.mla import MLA
 from k3train.model.moe import LatentMoE
 
 Sources = tuple[Tensor, ...]
-OtherLoss = Callable[[Tensor, Tensor, VocabularyShare], tuple[Tensor, Tensor]]
+OtherLoss = Callable[[Tensor, Tensor, VocabShard], tuple[Tensor, Tensor]]
 
 
 def _query(norm: RMSNorm, query: Weight) -> Tensor:
@@ -38,7 +38,7 @@ def _read(sources: Sources, norm: RMSNorm, query: Weight, then: RMSNorm) -> Tens
     )
 
 
-class Layer(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self, config: ModelConfig, *, mla: bool, dense: bool, opens_block: bool) -> None:
         super().__init__()
         width, eps = config.hidden_size, config.rms_norm_eps
@@ -69,7 +69,7 @@ class Layer(nn.Module):
         return running + (self.mlp(x) if self.dense else self.block_sparse_moe(x))
 
 
-class Readout(nn.Module):
+class FinalNorm(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.output_attn_res_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -82,7 +82,7 @@ class Readout(nn.Module):
         return feature, self.norm(feature)
 
 
-class NextTokenLayer(nn.Module):
+class MTPLayer(nn.Module):
     """Multi-token prediction. Its wiring is unpublished; this is DeepSeek-V3's, around one MLA and MoE layer.
 
     The backbone's last mix at token t and the embedding of token t + 1 predict token t + 2, through the same head.
@@ -94,8 +94,8 @@ class NextTokenLayer(nn.Module):
         self.feature_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.embedding_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.input_proj = Linear(2 * config.hidden_size, config.hidden_size)
-        self.layer = Layer(config, mla=True, dense=False, opens_block=True)
-        self.readout = Readout(config)
+        self.layer = DecoderLayer(config, mla=True, dense=False, opens_block=True)
+        self.readout = FinalNorm(config)
         self.blocks, width = config.draft_blocks, config.hidden_size
         self.feature_proj = Linear(len(self.blocks) * width, width) if self.blocks else None
 
@@ -115,15 +115,15 @@ class NextTokenLayer(nn.Module):
         return mixer.latent(self.layer.input_layernorm(self._join(feature, next_embedding)))
 
     def forward(self, feature: Tensor, next_embedding: Tensor, documents: Documents) -> tuple[Tensor, Tensor]:
-        """As `Readout` gives them."""
+        """As `FinalNorm` gives them."""
         x = self._join(feature, next_embedding)
         return self.readout((x, self.layer((x,), documents)))
 
 
-class Head(Weight):
+class LMHead(Weight):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config.vocab_size, config.hidden_size)
-        self.share = VocabularyShare()
+        self.share = VocabShard()
 
     def forward(
         self, hidden: Tensor, targets: Tensor | OtherLoss | None = None, weights: Tensor | None = None

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from k3train.kernels.router import bin_edges
+from k3train.kernels.reference.router import bin_edges
 
 BINS = 1000
 
 
-class RoutingTally:
+class RouterStats:
     """What one router saw in a step. Both tables are integers, so their sums do not depend on the order."""
 
     def __init__(self, experts: int, device: torch.device, *, histogram: bool) -> None:

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from k3train.config import ModelConfig
-from k3train.config.names import DRAFT_INPUT
-from k3train.model.pieces import Piece
+from k3train.config.param_names import DRAFT_INPUT
+from k3train.model.shard import TensorShard
 
 _TILE = (32, 1024)
 _STEP_RANGE = (0.001, 0.1)
@@ -25,7 +25,7 @@ Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
 
 @torch.no_grad()
-def initialise(pieces: Mapping[str, Piece], config: ModelConfig, seed: int) -> None:
+def initialise(pieces: Mapping[str, TensorShard], config: ModelConfig, seed: int) -> None:
     for name, piece in pieces.items():
         if name == DRAFT_INPUT:  # [0 0 I]
             piece.data.zero_().diagonal(piece.shape[1] - piece.shape[0] + piece.offset[0] - piece.offset[1]).fill_(1)
@@ -35,7 +35,7 @@ def initialise(pieces: Mapping[str, Piece], config: ModelConfig, seed: int) -> N
             _draw_tiles(piece, rule, f"{seed}/{name}")
 
 
-def _rule(name: str, piece: Piece, config: ModelConfig) -> float | Draw:
+def _rule(name: str, piece: TensorShard, config: ModelConfig) -> float | Draw:
     if name.endswith(("A_log", "e_score_correction_bias", "res_proj.weight")):
         return 0.0
     if re.search(r"norm\d?\.weight$", name):
@@ -57,7 +57,7 @@ def _step_bias(generator: np.random.Generator, shape: tuple[int, ...]) -> np.nda
     return np.log(np.expm1(np.exp(generator.uniform(low, high, shape))))
 
 
-def _draw_tiles(piece: Piece, draw: Draw, key: str) -> None:
+def _draw_tiles(piece: TensorShard, draw: Draw, key: str) -> None:
     dimensions = len(piece.shape)
     tile = list((1,) * (dimensions - 2) + _TILE[-dimensions:])
     if dimensions > 2 and math.prod(piece.shape[1:]) <= _TILE[1]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from k3train.config import ModelConfig
 from k3train.errors import InputError
 from k3train.kernels.documents import Documents
-from k3train.model.backbone import Head, Layer, NextTokenLayer, Readout, Sources
+from k3train.model.backbone import DecoderLayer, FinalNorm, LMHead, MTPLayer, Sources
 from k3train.model.layers import Embedding
 from k3train.model.vision import MERGE, PATCH, Grid, Vision
 
@@ -32,7 +32,7 @@ class K3(nn.Module):
         mla_layers = config.mla_layers
         self.layers = nn.ModuleDict(
             {
-                str(index): Layer(
+                str(index): DecoderLayer(
                     config,
                     mla=index in mla_layers,
                     dense=index < config.first_k_dense_replace,
@@ -42,9 +42,9 @@ class K3(nn.Module):
             }
         )
         if self.is_last:
-            self.readout = Readout(config)
-            self.lm_head = Head(config)
-        self.mtp = NextTokenLayer(config) if config.num_nextn_predict_layers and self.is_last else None
+            self.readout = FinalNorm(config)
+            self.lm_head = LMHead(config)
+        self.mtp = MTPLayer(config) if config.num_nextn_predict_layers and self.is_last else None
         # Whoever gives it a tuned draft sets this to the steps for which that was unrolled.
         self.draft_tokens = 0
 
@@ -70,7 +70,7 @@ class K3(nn.Module):
 
     def run_layers(self, sources: Sources, documents: Documents) -> Sources:
         for layer in self.layers.values():
-            assert isinstance(layer, Layer)
+            assert isinstance(layer, DecoderLayer)
             sources = (*layer.blocks(sources), layer(sources, documents))
         return sources
 

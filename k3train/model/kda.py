@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
-from k3train.kernels.operators import ops
+from k3train.kernels.registry import ops
 from k3train.model.layers import Linear, RMSNorm, Weight
 
 Gate = tuple[Tensor, Tensor, float]  # dt_bias, A_log and the lower bound.
 
 
-class Recurrence:
+class InnerKDA:
     """The two steps of KDA that look back along the sequence."""
 
     def convolve(self, inputs: list[Tensor], weights: list[Tensor], documents: Documents) -> list[Tensor]:
@@ -38,7 +38,7 @@ class KDACore(nn.Module):
         self.A_log = nn.Parameter(torch.empty(config.kda_num_heads))
         self.dt_bias = nn.Parameter(torch.empty(channels))
         self.o_norm = RMSNorm(config.kda_head_dim, config.rms_norm_eps)
-        self.recurrence = Recurrence()
+        self.recurrence = InnerKDA()
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, gate: Tensor, documents: Documents

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from k3train.config import ModelConfig
 from k3train.kernels.cpu import linear
-from k3train.kernels.elementwise import rms_normalise
-from k3train.kernels.operators import ops
+from k3train.kernels.reference.norms import rms_normalise
+from k3train.kernels.registry import ops
 
 
 class Weight(nn.Module):

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
-from k3train.kernels.operators import ops
+from k3train.kernels.registry import ops
 from k3train.model.layers import Linear, RMSNorm, Weight
 
 # The released code gives these two norms their own ε, whatever the config says.
 _LATENT_EPS = 1e-6
 
 
-class Attend:
+class InnerAttention:
     """Attention over keys and values that are expanded from the latent."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -55,7 +55,7 @@ class MLA(nn.Module):
         self.kv_b_proj = Weight(heads * (config.qk_nope_head_dim + config.v_head_dim), config.kv_lora_rank)
         self.g_proj = Linear(width, heads * config.v_head_dim)
         self.o_proj = Linear(heads * config.v_head_dim, width)
-        self.attend = Attend(config)
+        self.attend = InnerAttention(config)
         # QK-Clip puts a tensor [H] here, to learn each head's largest score in training.
         self.peak_scores: Tensor | None = None
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from k3train.config import ModelConfig
-from k3train.kernels.experts import count, grouped_linear, inverse_permutation, permute
-from k3train.kernels.operators import ops
-from k3train.kernels.quantise import E4M3
-from k3train.kernels.scores import router_scores
-from k3train.model.balancing import RoutingTally
+from k3train.kernels.reference.experts import count, grouped_linear, inverse_permutation, permute
+from k3train.kernels.reference.quantize import E4M3
+from k3train.kernels.reference.router_scores import router_scores
+from k3train.kernels.registry import ops
+from k3train.model.balancing import RouterStats
 from k3train.model.layers import FeedForward, Linear, RMSNorm, Weight
 
 
@@ -25,7 +25,7 @@ class Router(Weight):
         self.chosen, self.scale = config.num_experts_per_token, config.routed_scaling_factor
         self.register_buffer("e_score_correction_bias", torch.empty(config.num_experts, dtype=torch.float32))
         # The trainer puts a tally here, to balance and to report the load.
-        self.tally: RoutingTally | None = None
+        self.tally: RouterStats | None = None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, k]."""
@@ -49,7 +49,7 @@ class Router(Weight):
         return self
 
 
-class Loan(Protocol):
+class ReplicatedWeights(Protocol):
     """Copies of other ranks' experts, which have `rows` rows to compute here."""
 
     rows: int
@@ -76,7 +76,7 @@ class Experts(nn.Module):
         """It works row by row, so a token is rounded once, before it is copied to its experts."""
         return ops.round_to_mx(x, E4M3) if self.quantised else x
 
-    def forward(self, x: Tensor, weights: Tensor, counts: Tensor, loan: Loan | None = None) -> Tensor:
+    def forward(self, x: Tensor, weights: Tensor, counts: Tensor, loan: ReplicatedWeights | None = None) -> Tensor:
         """`x` [pairs, latent] and its routing `weights` [pairs] are sorted by expert, with `counts` rows each.
 
         The experts of a `loan`, and their rows, follow those that are at home here.
@@ -96,7 +96,7 @@ class Experts(nn.Module):
         return self.product(self.as_input(hidden), w2, counts)
 
 
-class Dispatch:
+class TokenDispatcher:
     """Takes tokens to their experts and brings the results back."""
 
     def start(
@@ -122,7 +122,7 @@ class LatentMoE(nn.Module):
         self.routed_expert_norm = RMSNorm(latent, config.rms_norm_eps)
         self.routed_expert_up_proj = Linear(latent, config.hidden_size)
         self.shared_experts = FeedForward(config, config.num_shared_experts * config.moe_intermediate_size)
-        self.dispatch = Dispatch()
+        self.dispatch = TokenDispatcher()
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, -2)

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from k3train.config import VisionConfig
-from k3train.kernels.experts import inverse_permutation
-from k3train.kernels.operators import ops
 from k3train.kernels.precision import widen
+from k3train.kernels.reference.experts import inverse_permutation
+from k3train.kernels.registry import ops
 from k3train.model.layers import Linear, RMSNorm, Weight
 
 PATCH = 14
@@ -31,7 +31,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2).to(x.dtype)
 
 
-class Block(nn.Module):
+class VisionBlock(nn.Module):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         width, self.heads = config.hidden_size, config.num_attention_heads
@@ -71,7 +71,7 @@ class Vision(nn.Module):
         self.head_dim = config.qkv_hidden_size // config.num_attention_heads
         self.patch_proj = Weight(width, 3, PATCH, PATCH)
         self.pos_emb = Weight(config.pos_emb_height, config.pos_emb_width, width)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
+        self.blocks = nn.ModuleList(VisionBlock(config) for _ in range(config.num_hidden_layers))
         self.final_layernorm = RMSNorm(width, _EPS)
         self.merge_proj = Linear(merged, merged)
         self.text_proj = Linear(merged, text_width)

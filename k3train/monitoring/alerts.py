@@ -9,16 +9,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 
+from k3train.checkpoint.store.tiers import LOCAL, REMOTE, SHARED
 from k3train.errors import InputError
-from k3train.monitoring.headline import headline
-from k3train.monitoring.incidents import in_words
-from k3train.monitoring.link import mlflow_link
+from k3train.monitoring.format import duration, headline_words
+from k3train.monitoring.mlflow.url import mlflow_link
+from k3train.monitoring.primary_metric import headline
+from k3train.monitoring.report.incidents import in_words
 from k3train.monitoring.sidecar import Sidecar
 from k3train.monitoring.state import KILLED, state_of
 from k3train.monitoring.webhook import Undelivered, post
-from k3train.monitoring.wording import duration, headline_words
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import LOCAL, REMOTE, SHARED
 from k3train.rundir.events import (
     AlertFailed,
     Divergence,
@@ -59,7 +59,7 @@ _LOSSES = {EnvironmentFailed.kind: "rollouts", VerdictsLost.kind: "verdicts"}
 
 
 @dataclass(frozen=True)
-class Told:
+class AlertState:
     offset: Count  # In the journal of events.
     stalled_at: float | None = None  # The last sign of life before a stall that has been told, and is not over.
     killed: int = 0  # The last attempt whose death has been told.
@@ -76,13 +76,13 @@ class Alerts:
         self._run = run
         self._config = last_known_config(run)
         self._file = locate(run.path / "alerts.json")
-        self._told = Told(offset)
+        self._told = AlertState(offset)
         with suppress(*UNREADABLE):
             if (stored := self._file.read_json()).pop("version", None) == VERSION:
-                self._told = as_record(stored, Told, self._file)
+                self._told = as_record(stored, AlertState, self._file)
         self._keep(self._told)
 
-    def _keep(self, told: Told) -> None:
+    def _keep(self, told: AlertState) -> None:
         self._told = told
         stored = {"version": VERSION, **asdict(told)}
         for key in ("losing", "failing", "outages"):  # They are optional in this version of the format.
@@ -124,7 +124,7 @@ class Alerts:
             return f"{words}, with a {headline_words(line, headline(self._config)).replace(' ', ' of ', 1)}"
         return words
 
-    def _follow_tiers(self, event: Event, told: Told, news: list[tuple[str | None, str]]) -> Told:
+    def _follow_tiers(self, event: Event, told: AlertState, news: list[tuple[str | None, str]]) -> AlertState:
         """Tells of a tier whose saves have failed for ``alerts.storage_minutes``, and of its return."""
         if isinstance(event, SaveFailed) and event.tier in _TIERS:
             since = told.failing.get(event.tier, event.time)
@@ -147,7 +147,7 @@ class Alerts:
             news.append(("failure", in_words(event) or event.kind))
         return told
 
-    def _count_losses(self, told: Told, news: list[tuple[str | None, str]]) -> Told:
+    def _count_losses(self, told: AlertState, news: list[tuple[str | None, str]]) -> AlertState:
         """A broken environment or judge ends no run while others still give rewards, so nothing else would tell."""
         line, losing = next(self._run.metrics.backward(), {}), list(told.losing)
         current = time.time() - line.get("time", 0.0) < _STALE_SECONDS
@@ -169,7 +169,7 @@ class Alerts:
                 losing.remove(kind)
         return replace(told, losing=losing)
 
-    def _look(self, told: Told, news: list[tuple[str | None, str]]) -> Told:
+    def _look(self, told: AlertState, news: list[tuple[str | None, str]]) -> AlertState:
         """For what no event tells: that nothing happens."""
         state, attempt = state_of(self._run), latest_attempt(self._run)
         if attempt is None:

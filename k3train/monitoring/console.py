@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from k3train.monitoring.event_text import event_line, topic_of
-from k3train.monitoring.wording import printable, step_line, step_summary
+from k3train.monitoring.format import printable, step_line, step_summary
 from k3train.rundir import RunDir
 from k3train.rundir.events import Event, Failed, Recurring
 from k3train.rundir.journal import Entry

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from k3train.config.saving import describe
+from k3train.config.serialize import describe
 from k3train.errors import some
-from k3train.monitoring.origin import code_name
-from k3train.monitoring.wording import amount, batches, step_range
+from k3train.monitoring.format import amount, batches, step_range
+from k3train.monitoring.provenance import code_name
 from k3train.rundir import events
 from k3train.rundir.events import Event
 

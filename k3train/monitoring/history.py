@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from k3train.monitoring.headline import FIGURES, has_rollouts
+from k3train.monitoring.primary_metric import FIGURES, has_rollouts
 from k3train.rundir import RunDir
 from k3train.rundir.events import Event, RolledBack, Saved
 from k3train.rundir.journal import Entry, Journal, parse_line
-from k3train.rundir.step_lines import is_step_line
+from k3train.rundir.metrics_records import is_step_line
 
 _BLOCK_BYTES = 1 << 18
 _WHOLE = {"attempt": np.int32, "branch": np.int32, "stage": np.int32, "step": np.int64}
@@ -27,7 +27,7 @@ class Save(NamedTuple):
     stall: float
 
 
-class History:
+class RunHistory:
     """A value that a line lacks is NaN, or 0 in a column of whole numbers. Only a run that has one of the
     `FIGURES`, or a domain's reward, gets its column."""
 
@@ -38,7 +38,7 @@ class History:
         self.saves: dict[int, list[Save]] = {}  # By attempt. An upload is none: no step waits for it.
         self._metrics_read = self._events_read = 0
 
-    def update(self) -> History:
+    def update(self) -> RunHistory:
         """Reads what the journals have gained."""
         parts = {name: [column] for name, column in self.columns.items()}
         for lines, self._metrics_read in _blocks(self.run.metrics, self._metrics_read):  # noqa: B020

@@ -11,7 +11,7 @@ from k3train.rundir.lease import latest_attempt
 KILLED = "it was killed, and can be resumed"
 
 
-class State(NamedTuple):
+class RunState(NamedTuple):
     name: str  # As in ``k3 status``.
     reason: str | None = None
 
@@ -20,16 +20,16 @@ class State(NamedTuple):
         return self.name in ("running", "stalled")
 
 
-def state_of(run: RunDir) -> State:
+def state_of(run: RunDir) -> RunState:
     attempt = latest_attempt(run)
     job = likely_job(run, attempt)
     if attempt is None or (job and attempt.number <= job.after_attempt):
-        return State("queued") if job else State("stopped", "it has not started")
+        return RunState("queued") if job else RunState("stopped", "it has not started")
     if attempt.state == "requeued":
-        return State("queued", attempt.reason)
+        return RunState("queued", attempt.reason)
     if attempt.state not in ("running", "restarted"):
-        return State(attempt.state, attempt.reason)
+        return RunState(attempt.state, attempt.reason)
     if attempt.state == "restarted" or attempt.is_live():
-        return State("running")
+        return RunState("running")
     # It may have ended in the moment since its record was read.
-    return State("failed", KILLED) if latest_attempt(run) == attempt else state_of(run)
+    return RunState("failed", KILLED) if latest_attempt(run) == attempt else state_of(run)

@@ -8,7 +8,7 @@ from typing import Any
 
 import requests
 
-from k3train.monitoring.incidents import one_line
+from k3train.monitoring.report.incidents import one_line
 
 _TIMEOUT_SECONDS = 10
 

@@ -32,7 +32,7 @@ def _proof(token: str, role: str, server: tuple[str, int], nonce: bytes) -> byte
     return hmac.digest(token.encode(), f"{role} {server[0]} {server[1]} ".encode() + nonce, "sha256")
 
 
-class Gate:
+class ServerHandshake:
     """Accepts connections on a listener, and gives only those that have proved the token.
 
     It never blocks, parses nothing, and holds one greeting for each of at most `MOST_UNPROVEN` connections. A selector
@@ -123,8 +123,8 @@ class Gate:
         self._listener.close()
 
 
-class Call:
-    """A connection to a `Gate` whose greeting is sent, with `opening` behind it. Read nothing before `confirm`."""
+class ClientHandshake:
+    """A connection to a `ServerHandshake` whose greeting is sent, with `opening` behind it. Read nothing before `confirm`."""
 
     def __init__(self, server: tuple[str, int], token: str, seconds: float, opening: bytes = b"") -> None:
         self._server = server
@@ -175,4 +175,4 @@ class Call:
 
 def connect(server: tuple[str, int], token: str, seconds: float) -> socket.socket:
     """A connection on which both ends have proved the token. Its timeout is `seconds`."""
-    return Call(server, token, seconds).confirm()
+    return ClientHandshake(server, token, seconds).confirm()

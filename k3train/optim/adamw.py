@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from k3train.config.schema import OptimConfig
-from k3train.model.pieces import Piece
-from k3train.optim.homes import Homes
-from k3train.optim.rules import decays
-from k3train.parallel.memory.state import chunks
+from k3train.model.shard import TensorShard
+from k3train.optim.param_groups import decays
+from k3train.optim.state_offload import Homes
+from k3train.parallel.state_offload import chunks
 
 
 class AdamW:
-    def __init__(self, weights: Mapping[str, Piece], settings: OptimConfig, homes: Homes) -> None:
+    def __init__(self, weights: Mapping[str, TensorShard], settings: OptimConfig, homes: Homes) -> None:
         self._weights, self._settings, self._homes = weights, settings, homes
         self.mean, self.square = homes.new_state(weights), homes.new_state(weights)
 

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from k3train.config.schema import OptimConfig
 from k3train.kernels import cpu
-from k3train.model.pieces import Piece
-from k3train.optim.homes import Homes
-from k3train.optim.ownership import Move, Round, Task, plan_rounds
-from k3train.optim.transfers import Transfers
+from k3train.model.shard import TensorShard
+from k3train.optim.muon_exchange import MuonExchange
+from k3train.optim.muon_plan import MuonJob, Round, Transfer, plan_rounds
+from k3train.optim.state_offload import Homes
 from k3train.parallel.group import Group
 
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
@@ -43,7 +43,7 @@ class Muon:
 
     def __init__(
         self,
-        weights: Mapping[str, Piece],
+        weights: Mapping[str, TensorShard],
         boxes: Mapping[str, np.ndarray],
         rows: Mapping[str, tuple[int, ...]],
         group: Group,
@@ -56,7 +56,7 @@ class Muon:
         self._dtype = dtype
         self._homes = homes
         self._device = homes.state.device
-        self._transfers = Transfers(group, dtype, self._device)
+        self._transfers = MuonExchange(group, dtype, self._device)
         self.momentum = homes.new_state(self._weights)
         self.rounds = plan_rounds(boxes, rows, group.rank)[0]
 
@@ -69,7 +69,7 @@ class Muon:
         for current in self.rounds:
             self._round(current, lambda move: self._advance(move, gradients[move.task.name], scale), lr)
 
-    def _advance(self, move: Move, gradients: Tensor, scale: float) -> Tensor:
+    def _advance(self, move: Transfer, gradients: Tensor, scale: float) -> Tensor:
         """Brings a box of the momentum up to date, and gives its direction."""
         piece, settings = self.momentum[move.task.name], self._settings
         gradient, kept = self._homes.gradient(_box(piece.holding(gradients), move), scale), _box(piece, move)
@@ -78,7 +78,7 @@ class Muon:
         self._homes.state.put_back(kept, momentum)
         return gradient.add_(momentum, alpha=settings.momentum) if settings.nesterov else momentum
 
-    def _round(self, current: Round, advance: Callable[[Move], Tensor], lr: float) -> None:
+    def _round(self, current: Round, advance: Callable[[Transfer], Tensor], lr: float) -> None:
         supplied = {move.task for move in current.supplies}
         for move in current.updates:
             if move.task not in supplied:  # A replica supplies it.
@@ -101,12 +101,12 @@ class Muon:
                 lambda m, update: _box(self._weights[m.task.name], m).add_(update, alpha=-lr),
             )
 
-    def _buffer(self, task: Task) -> Piece:
+    def _buffer(self, task: MuonJob) -> TensorShard:
         shape = self._weights[task.name].shape
         data = torch.empty(task.stop - task.start, *shape[1:], dtype=self._dtype, device=self._device)
-        return Piece(data, shape, (task.start, *(0 for _ in shape[1:])))
+        return TensorShard(data, shape, (task.start, *(0 for _ in shape[1:])))
 
-    def _orthogonalise(self, tasks: Mapping[Task, Piece]) -> None:
+    def _orthogonalise(self, tasks: Mapping[MuonJob, TensorShard]) -> None:
         """In place. Blocks of one shape go as one batch, across heads, experts and layers."""
         batches: dict[torch.Size, list[Tensor]] = {}
         for task, piece in tasks.items():
@@ -123,7 +123,7 @@ class Muon:
                 torch.mul(update, _MATCHED_RMS * math.sqrt(max(shape)), out=blocks)
 
 
-def _box(piece: Piece, move: Move) -> Tensor:
+def _box(piece: TensorShard, move: Transfer) -> Tensor:
     overlap = piece.overlap(move.offset, move.size)
     assert overlap is not None
     return overlap[0]

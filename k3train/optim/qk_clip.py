@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from k3train.model.mla import MLA
-from k3train.parallel.sharded import ShardedModel
+from k3train.parallel.parallelize import ParallelModel
 
 
 class QKClip:
-    def __init__(self, model: ShardedModel, threshold: float) -> None:
+    def __init__(self, model: ParallelModel, threshold: float) -> None:
         self._model, self._threshold = model, threshold
         layers, tp = dict(model.modules(MLA)), model.mesh.tp
         self._names = list(layers)

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from k3train.kernels.operators import form, ops
+from k3train.kernels.registry import form, ops
 from k3train.model.layers import RMSNorm
-from k3train.parallel.sharded import ShardedModel
+from k3train.parallel.parallelize import ParallelModel
 
 # Whether its shapes vary. An expert rank gets another number of rows in every layer.
 _DYNAMIC = {"residuals": False, "gated_norm": False, "situ_glu": True}
@@ -35,7 +35,7 @@ def _compiled_for_training(function: Callable[..., Any], dynamic: bool) -> Calla
     return lambda *arguments: (compiled if torch.is_grad_enabled() else function)(*arguments)
 
 
-def compile_norms(model: ShardedModel) -> None:
+def compile_norms(model: ParallelModel) -> None:
     """The vision tower's shapes change with every picture."""
     for name, norm in model.modules(RMSNorm):
         if not name.startswith("vision."):

@@ -5,31 +5,31 @@ from __future__ import annotations
 from typing import Any
 
 from k3train.checkpoint.reader import CheckpointReader
+from k3train.checkpoint.store.tiers import Checkpoint
 from k3train.config import Config
-from k3train.config.stages import stage_at
-from k3train.data.history import History
+from k3train.config.phases import stage_at
 from k3train.data.loader import Loader
-from k3train.orchestrator.backends import Backends
-from k3train.orchestrator.learner import model_pieces
+from k3train.data.state import DataState
+from k3train.orchestrator.init_weights import fill_first_weights
+from k3train.orchestrator.kernel_selection import KernelSelection
+from k3train.orchestrator.train_module import model_pieces
 from k3train.orchestrator.validation import validation_loss
-from k3train.orchestrator.weights import fill_first_weights
 from k3train.parallel.mesh import Mesh
-from k3train.parallel.sharded import ShardedModel
-from k3train.rundir.checkpoints import Checkpoint
-from k3train.rundir.link import Link
+from k3train.parallel.parallelize import ParallelModel
+from k3train.rundir.reporter import RankReporter
 
 
 def evaluate(
-    config: Config, mesh: Mesh, link: Link, checkpoint: Checkpoint | None, sequences: int | None
+    config: Config, mesh: Mesh, link: RankReporter, checkpoint: Checkpoint | None, sequences: int | None
 ) -> dict[str, Any]:
     reader = CheckpointReader(checkpoint) if checkpoint else None
-    Backends(config, mesh, link, in_run=False).settle(reader.state if reader else None)
-    model = ShardedModel(config, mesh)
+    KernelSelection(config, mesh, link, in_run=False).settle(reader.state if reader else None)
+    model = ParallelModel(config, mesh)
     if reader:
         reader.fill(model_pieces(model))
     else:
         fill_first_weights(model)
-    loader = Loader(config, History(), 0, mesh.dp.rank, mesh.dp.size)
+    loader = Loader(config, DataState(), 0, mesh.dp.rank, mesh.dp.size)
     allowance = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
     stage = stage_at(config, 1)
     batches = loader.validation(stage, sequences, stage.micro_batch)

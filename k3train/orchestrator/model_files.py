@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
+from k3train.checkpoint.store.tiers import Checkpoint
 from k3train.config import Config
-from k3train.data.chat.wording import STYLE_FILE, style_bytes
+from k3train.data.chat.system_prompts import STYLE_FILE, style_bytes
 from k3train.data.tokenizer import TOKENIZER_FILES
-from k3train.orchestrator.origin import read_held_origin
+from k3train.orchestrator.pretrained_source import read_held_origin
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import Checkpoint
 from k3train.storage import locate
 
 _BESIDE_WEIGHTS = (".py", ".jinja", "config.json", "LICENSE")

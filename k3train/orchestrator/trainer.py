@@ -1,195 +1,215 @@
-"""Learning to predict the tokens of datasets: pre-training and supervised tuning."""
+"""The loop around the step: resume, journal, validate, save, and stop when all ranks agree to."""
 
 from __future__ import annotations
 
+import shlex
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NoReturn
 
-import numpy as np
-import torch
-
-from k3train.checkpoint.agreement import from_first_rank, read_once, to_first_rank
+from k3train.checkpoint.coordination import from_first_rank
+from k3train.checkpoint.manager import CheckpointManager
 from k3train.checkpoint.reader import CheckpointReader
+from k3train.checkpoint.save_policy import WAIT_SECONDS
+from k3train.checkpoint.store.resume_checks import check_continues
+from k3train.checkpoint.store.rollback import carry_out
 from k3train.config import Config
-from k3train.config.loader import from_dict
-from k3train.config.stages import stage_at
-from k3train.data.batch import Batch, batch_hash
-from k3train.data.history import History, Share
-from k3train.data.loader import Loader
-from k3train.data.manifest import TOKENIZER_FOLDER, TokenizerInfo
-from k3train.errors import InputError
-from k3train.orchestrator.learner import Learner
-from k3train.orchestrator.origin import inherited_history
-from k3train.orchestrator.validation import validation_loss
-from k3train.orchestrator.validation_set import ValidationSet, saved_held_out
-from k3train.parallel.next_token import NextToken
-from k3train.planner.counts import item_flops, token_flops
-from k3train.rundir.branches import Gap
-from k3train.rundir.events import Event, ValidationChanged, ValidationSkipped
-from k3train.rundir.fingerprints import check_same_data, saved_fingerprints
+from k3train.config.flops import parameters
+from k3train.config.phases import stage_at
+from k3train.data.sources import data_warnings
+from k3train.errors import EXIT_STOPPED, InputError, NotFinite
+from k3train.monitoring.provenance import read_origin
+from k3train.orchestrator.callbacks.callback_list import CallbackList
+from k3train.orchestrator.callbacks.model_stats import Gauges
+from k3train.orchestrator.callbacks.router_collapse import RouterCollapseCallback
+from k3train.orchestrator.kernel_candidates import device_name
+from k3train.orchestrator.kernel_selection import KernelSelection
+from k3train.orchestrator.lm_module import LMTrainModule, UnusableData
+from k3train.orchestrator.model_files import keep_model_files
+from k3train.orchestrator.pretrained_source import origin_if_there
+from k3train.orchestrator.train_module import TrainModule
+from k3train.parallel.comm_timer import waits
+from k3train.parallel.mesh import Mesh
+from k3train.rundir.events import DataWarning, Event, ExpertCollapse, Ready, Resumed, StageBegan, StepSkipped
+from k3train.rundir.identity import read_identity
+from k3train.rundir.lease import confirm_lease
+from k3train.rundir.reporter import RankReporter
+from k3train.rundir.rollbacks import RollbackHistory
 
 
-class UnusableData(InputError):
-    """Some rank's data has changed or is damaged. All ranks raise it together, with their state as it was."""
+def _made_by(link: RankReporter) -> dict[str, str | None]:
+    """The run and the code that a checkpoint records as its makers."""
+    origin = read_origin(link.run, link.attempt)
+    return {"run_id": read_identity(link.run.path).id, "commit": origin.get("commit"), "code": origin.get("code")}
 
 
-class Trainer(Learner):
-    loader: Loader
-    _held_out: tuple[Share, ...] = ()
-    _validation_set: ValidationSet
+class Trainer:
+    """Only rank 0 writes to the journal of steps."""
 
-    def _open(self, reader: CheckpointReader | None) -> None:
-        if reader is None:
-            pretrained = self.config.model.pretrained
-            self._open_data(read_once(lambda: inherited_history(self.config)) if pretrained else History(), ())
-            self._validation_set = self._next_validation_set()
-            return
-        state = reader.state
-        gaps = [(step, count) for step, count in state.get("gaps", ())]
-        held_out = saved_held_out(state)
-        self._open_data(History.from_json(state["data"], gaps), held_out)
-        check_same_data(self.config, state, self.fingerprints)
-        fingerprints = self.fingerprints | saved_fingerprints(state)
-        self._validation_set = ValidationSet.at(from_dict(state["config"]), self.step, held_out, fingerprints)
+    _watches: CallbackList
 
-    def _position(self) -> dict[str, Any]:
-        history = self.loader.history
-        return {
-            "data": history.to_json(self.step),
-            "gaps": [gap for gap in history.gaps if gap[0] <= self.step],
-            "held_out": [asdict(share) for share in self._held_out],
-        }
+    def __init__(
+        self,
+        config: Config,
+        mesh: Mesh,
+        link: RankReporter,
+        build: Callable[[Config, Mesh], TrainModule] = LMTrainModule,
+    ) -> None:
+        self._config, self._mesh, self._link = config, mesh, link
+        self._run, self._leads = link.run, mesh.world.rank == 0
+        waits.mark_streams(mesh.device)
+        self._backends = backends = KernelSelection(config, mesh, link)
+        self._trainer = trainer = build(config, mesh)
+        self._made_by = _made_by(link) if self._leads else {}
+        self._store = CheckpointManager(
+            config,
+            link,
+            mesh.device,
+            trainer.pieces,
+            lambda: trainer.capture() | backends.state() | self._watches.state() | {"made_by": self._made_by},
+        )
+        self._collapse = RouterCollapseCallback(config.model)
+        self._gauges = Gauges(trainer.model, link)
+        self._stage: int | None = None
+        self._on_branch: dict[str, int] = {}
 
-    def pass_over(self, gaps: Sequence[Gap]) -> None:
-        if coming := [gap for gap in gaps if gap[0] > self.step]:
-            past = self.loader.history
-            self.loader.follow(History.from_json(past.to_json(self.step), past.gaps + coming), self.step)
+    def run(self) -> int:
+        """Gives the exit status."""
+        trainer, steps, stopping = self._trainer, self._config.train.steps, False
+        self._begin()
+        # A stop is looked for only after a step, so that even the shortest Slurm job moves the run forward.
+        while trainer.step < steps and not stopping:
+            try:
+                self._step()
+            except UnusableData as error:
+                self._save_and_fail(error)
+            self._link.expect("main", f"the end of step {trainer.step}", self._between_steps)
+            self._store.keep_way_back(self._watches.way_back)
+            stopping = self._store.after_step(
+                trainer.step, steady=not trainer.skipped_in_a_row, corrupted=self._watches.found_corruption
+            )
+            if self._store.trace_is_requested and trainer.step < steps and not stopping:
+                self._watches.tracing.accept()
+        self._watches.close()
+        self._store.finish(trainer.step)
+        trainer.close()
+        return 0 if trainer.step >= steps else EXIT_STOPPED
 
-    def _open_data(self, history: History, held_out: Sequence[Share]) -> None:
-        self.close()
-        self.loader = Loader(self.config, history, self.step, self.mesh.dp.rank, self.mesh.dp.size)
-        self.fingerprints = self.loader.fingerprints()
-        if held_out:
-            self.loader.keep_held_out(held_out)
-        self._held_out = self.loader.held_out
+    def _save_and_fail(self, error: UnusableData) -> NoReturn:
+        """The step that met the data has changed nothing, so all before it are kept."""
+        step = self._trainer.step
+        self._watches.close()
+        if step:
+            self._store.finish(step)
+        self._trainer.close()
+        resume = f"k3 resume {shlex.quote(str(self._run))}"
+        saved = f", and step {step} is saved" if step else ""
+        raise InputError(
+            f"{str(error).rstrip('.')}. The run has not trained on that{saved}. Put the data back and go on with "
+            f"{resume}, or take new data with {resume} --new-data",
+            missing=error.missing,
+        )
 
-    def _next_validation_set(self) -> ValidationSet:
-        return ValidationSet.at(self.config, self.step + 1, self._held_out, self.fingerprints)
+    def _check_ranks_share_data(self) -> None:
+        own = self._trainer.data_in_use()
+        if from_first_rank(lambda: own) != own:
+            raise InputError(
+                f"rank {self._mesh.world.rank} on {self._link.node} finds other data than rank 0 under the same paths. "
+                "It changed as the run started, or the nodes' copies differ. Make them equal, and resume."
+            )
 
-    def take_events(self) -> list[Event]:
-        earlier = self._validation_set
-        self._validation_set = self._next_validation_set()
-        if self.step < self.config.train.steps and (change := self._validation_set.change_from(earlier)):
-            self._events.append(ValidationChanged(step=self.step + 1, reason=change))
-        return super().take_events()
+    def _record_trainer_events(self) -> None:
+        for event in self._trainer.take_events():
+            self._record(replace(event, time=time.time()))
 
-    def data_in_use(self) -> object:
-        return self.fingerprints, [share.dataset for share in self._held_out]
+    @property
+    def _between_steps(self) -> float:
+        return self._config.resilience.hang_timeout_seconds + WAIT_SECONDS
 
-    def close(self) -> None:
-        if hasattr(self, "loader"):
-            self.loader.close()
+    def _record(self, event: Event) -> None:
+        if self._leads:
+            self._link.record(event)
 
-    def tokenizer_info(self) -> TokenizerInfo:
-        tokenizer = self.loader.any_dataset().manifest.tokenizer
-        if tokenizer.chat is None:
-            return tokenizer
-        can_think = any(dataset.manifest.has_thinking for dataset in self.loader.shelf.by_fingerprint.values())
-        return replace(tokenizer, chat=replace(tokenizer.chat, can_think=can_think))
+    def _begin(self) -> None:
+        config, trainer = self._config, self._trainer
+        states = []
+        from_first_rank(lambda: carry_out(self._run, config, self._link.attempt, self._link.record))
 
-    def tokenizer_files(self) -> dict[str, bytes]:
-        folder = self.loader.any_dataset().folder / TOKENIZER_FOLDER
-        return {name: (folder / name).read_bytes() for name in folder.names()}
+        def load(reader: CheckpointReader) -> None:
+            check_continues(config, reader.state)
+            trainer.load(reader)
+            states.append(reader.state)
 
-    def loss_regime(self) -> list[int]:
-        """Other data, or quantised experts, have a loss of their own."""
-        return [self.loader.history.period(self.step).first_step, stage_at(self.config, self.step).qat]
+        if resumed := self._store.resume(load):
+            self._record(Resumed(step=resumed.step, tier=resumed.tier))
+        else:
+            trainer.start()
+        self._check_ranks_share_data()
+        lineage = from_first_rank(
+            lambda: RollbackHistory.of(self._run)
+        )  # Only now: it may have come from checkpoint.remote.
+        trainer.pass_over(lineage.gaps())
+        self._backends.settle(states[-1] if resumed else None)
+        self._on_branch = {"branch": lineage.branch} if lineage.branch else {}
+        saved = states[-1] if resumed else {}
+        self._watches = CallbackList(
+            trainer, self._link, lineage, self._backends.state(), resumed, saved, self._store.anomalies
+        )
+        self._store.on_corruption = self._watches.hear_of_corruption
+        if self._leads:
+            keep_model_files(self._run, config, trainer.tokenizer_files, resumed)
+            for warning in data_warnings(config, origin_if_there(config)):
+                self._record(DataWarning(**warning))
+        counts = parameters(config.model)
+        self._record(
+            Ready(
+                step=trainer.step,
+                parameters=counts.total + counts.mtp,
+                active_parameters=counts.active,
+                ranks=self._mesh.world.size,
+                device=device_name(self._mesh.device),
+                course=self._watches.course,
+            )
+        )
+        self._record_trainer_events()
+        self._store.keep_way_back(self._watches.way_back)
+        self._store.begin(trainer.step)
 
-    def compute_gradients(self) -> dict[str, Any]:
-        """Each target weighs one over the global batch's count, whichever rank has it."""
-        config, step = self.config, self.step + 1
-        began = time.perf_counter()
-        fault = None
-        try:
-            batch = self.loader.batch(step)
-        except InputError as error:
-            fault = error
-            batch = Batch.empty(1, stage_at(config, step).seq_len)
-        self.data_seconds = time.perf_counter() - began
-        local = [*self._totals(batch), *batch.hash_terms(self.loader.rows(step).start)]
-        self.own_megaflops = local[-3]
-        *counts, megaflops, high, low = self._sum_unless_fault(local, fault)
-        stage = stage_at(config, step)
-        with self.model.quantised(stage.qat):
-            metrics = self._learn(batch, stage.micro_batch, counts)
-        return metrics | {"batch_hash": batch_hash(high, low), "flops": megaflops * 1e6}
-
-    def _sum_unless_fault(self, terms: list[int], fault: InputError | None) -> list[int]:
-        """Sums `terms` over the data-parallel ranks. Raises `UnusableData` on all ranks if any has a `fault`.
-
-        One collective serves both. Ranks with the same rows read them separately, so it spans the world.
-        """
-        world = self.mesh.world
-        own = torch.tensor([*terms, 1 if fault else 0], device=self.mesh.device)
-        *sums, faults = world.all_reduce(own).tolist()
-        if faults:
-            reports = to_first_rank(fault and [str(fault), fault.missing])
-            message, missing = from_first_rank(lambda: next(filter(None, reports)))
-            raise UnusableData(message, missing=missing)
-        return [total // (world.size // self.mesh.dp.size) for total in sums]
-
-    def _totals(self, batch: Batch) -> list[int]:
-        """This rank's terms of the counts that `_learn` takes, and then its MFLOPs."""
-        return totals(batch, self.config)
-
-    def _learn(self, batch: Batch, micro_batch: int, counts: list[int]) -> dict[str, Any]:
-        targets, second_targets = (max(count, 1) for count in counts)
-        objective = NextToken(1 / targets, self.config.train.mtp_loss_weight / second_targets)
-        sums = self.model.forward_backward(batch, micro_batch, objective)
-        loss_sum, second_sum = self.mesh.world.all_reduce(sums).tolist()
-        second = {"mtp_loss": second_sum / second_targets} if self.config.model.num_nextn_predict_layers else {}
-        return {"loss": loss_sum / targets, "tokens": counts[0]} | second
-
-    def _validation_batches(self, on_batch: Callable[[], None]) -> list[Batch]:
-        """This rank's batches. There are none on any rank if one cannot read its own, which stops no training."""
-        stage = stage_at(self.config, self.step)
-        batches = []
-        fault = None
-        try:
-            for batch in self.loader.validation(stage, self.config.train.eval_sequences, stage.micro_batch):
-                on_batch()
-                batches.append(batch)
-        except InputError as error:
-            fault = error
-        try:
-            self._sum_unless_fault([], fault)
-        except UnusableData as error:
-            self._events.append(ValidationSkipped(step=self.step, reason=str(error)))
-            return []
-        return batches
-
-    def validate(self, on_batch: Callable[[], None] = lambda: None) -> float | None:
-        batches = self._validation_batches(on_batch)
-        qat = stage_at(self.config, self.step).qat
-        return validation_loss(self.model, batches, on_batch, qat=qat)[0] if batches else None
-
-    def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
-        return {} if (loss := self.validate(on_batch)) is None else {"val_loss": loss}
-
-
-def mean_keys(batch: Batch) -> float:
-    """The tokens to which a token attends, within its document."""
-    starts = batch.starts.copy()
-    starts[:, 0] = True
-    lengths = np.diff(np.flatnonzero(starts), append=starts.size)
-    return float((lengths * (lengths + 1) / 2).sum()) / starts.size
-
-
-def totals(batch: Batch, config: Config) -> list[int]:
-    """The targets, the MTP layer's targets, and the model's MFLOPs."""
-    flops = batch.ids.size * token_flops(config.model, mean_keys(batch))
-    flops += sum(item_flops(config.model, placed.item.grid) for placed in batch.media)
-    second = (batch.second_targets() >= 0).sum() if config.model.num_nextn_predict_layers else 0
-    return [int((batch.targets >= 0).sum()), int(second), round(flops / 1e6)]
+    def _step(self) -> None:
+        config, trainer, allowed = self._config, self._trainer, self._config.resilience
+        stage = stage_at(config, trainer.step + 1)
+        # The first step at new shapes also connects, compiles and allocates.
+        warming, self._stage = stage.index != self._stage, stage.index
+        seconds = max(allowed.hang_timeout_seconds, warming * allowed.start_timeout_seconds)
+        self._link.expect("main", f"step {trainer.step + 1}", seconds)
+        if config.stages and stage.first_step == trainer.step + 1:
+            self._record(
+                StageBegan(
+                    step=stage.first_step,
+                    stage=stage.index,
+                    seq_len=stage.seq_len,
+                    global_batch=stage.global_batch,
+                )
+            )
+        line = self._gauges.around(trainer.step + 1, lambda: self._watches.around(trainer.train_step, warming=warming))
+        self._watches.check_weights()
+        if trainer.validation_is_due():
+            line |= trainer.validation(lambda: self._link.expect("main", f"validation at step {trainer.step}", seconds))
+        if self._leads:
+            confirm_lease(self._run, self._link.attempt)
+            self._run.metrics.append({"attempt": self._link.attempt, **self._on_branch, **line, "time": time.time()})
+        self._watches.after_step(line)
+        self._record_trainer_events()
+        if self._collapse.begins(line.get("expert_load")):
+            self._record(ExpertCollapse(step=trainer.step, expert_load=line["expert_load"]))
+        if trainer.skipped_in_a_row:
+            self._record(StepSkipped(step=trainer.step))
+            # A run must not end as a success in the middle of a divergence.
+            ending = trainer.step == config.train.steps and trainer.skipped_in_a_row >= min(2, trainer.step)
+            if ending or trainer.skipped_in_a_row > config.optim.max_skipped_steps:
+                raise NotFinite(
+                    f"the loss or its gradient was not finite in {trainer.skipped_in_a_row} steps in a row, "
+                    f"up to step {trainer.step}. No such step changed the weights. "
+                    "Resume with a lower optim.lr, or check the data."
+                )

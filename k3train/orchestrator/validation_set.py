@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from k3train.config import Config
-from k3train.config.stages import stage_at
-from k3train.data.history import Share
+from k3train.config.phases import stage_at
+from k3train.data.state import SourceWeight
 from k3train.errors import some
 
 
-def saved_held_out(state: dict[str, Any]) -> tuple[Share, ...]:
+def saved_held_out(state: dict[str, Any]) -> tuple[SourceWeight, ...]:
     """The sources on whose held-out ends a checkpoint's run validates. By default, its last mixture."""
-    return tuple(Share(**share) for share in state.get("held_out") or state["data"][-1]["shares"])
+    return tuple(SourceWeight(**share) for share in state.get("held_out") or state["data"][-1]["shares"])
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,9 @@ class ValidationSet:
     paths: tuple[str, ...] = field(compare=False)
 
     @classmethod
-    def at(cls, config: Config, step: int, held_out: Sequence[Share], fingerprints: Mapping[str, str]) -> ValidationSet:
+    def at(
+        cls, config: Config, step: int, held_out: Sequence[SourceWeight], fingerprints: Mapping[str, str]
+    ) -> ValidationSet:
         named = config.data.validation
         datasets = [(fingerprints.get(source.path, source.path), source.weight) for source in named]
         return cls(

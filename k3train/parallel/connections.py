@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 
 from k3train.config import Config
-from k3train.config.stages import stages_of
-from k3train.parallel.data import replicas_of, shards_of
+from k3train.config.parallel_checks import uses_ulysses
+from k3train.config.phases import stages_of
+from k3train.parallel.fsdp import replicas_of, shards_of
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
-from k3train.planner.grid import Grid
-from k3train.planner.layout import uses_ulysses
-from k3train.planner.weights import units_of
+from k3train.parallel.rank_grid import RankGrid
+from k3train.planner.activation_model.weights import units_of
 
 _MOST_VALUES = 1 << 28  # 1 GiB of float32.
 _SIZE_RATIO = 8
@@ -47,7 +47,7 @@ def connect(config: Config, mesh: Mesh) -> None:
 
     _connect_peers(mesh.pp, _pipeline_neighbours(mesh.pp, config.parallel.virtual_stages), device)
     # Which of these Muon uses depends on the weights that are frozen, and those can change during a run.
-    _connect_peers(mesh.stage, Grid.of(mesh.stage.size).peers(mesh.stage.rank), device)
+    _connect_peers(mesh.stage, RankGrid.of(mesh.stage.size).peers(mesh.stage.rank), device)
     if config.rl.tasks:
         _connect_all_gather(mesh.dp, sizes, device)
         for hop in doubling_hops(mesh.dp.size):

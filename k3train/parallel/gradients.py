@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from k3train.parallel.group import Group
-from k3train.parallel.memory.state import Home, chunks
+from k3train.parallel.state_offload import StateOffload, chunks
 
 
 class Gradients:
-    def __init__(self, parameters: Mapping[str, Tensor], home: Home) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], home: StateOffload) -> None:
         self._parameters, self.home = parameters, home
         self._begun: set[str] = set()
         self._on_host: dict[str, Tensor] = {}

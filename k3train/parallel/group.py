@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from k3train.parallel.waiting import waits
+from k3train.parallel.comm_timer import waits
 
 # Newer torch renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)

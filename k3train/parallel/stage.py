@@ -14,10 +14,10 @@ from k3train.data.batch import Batch
 from k3train.kernels.documents import Documents
 from k3train.model.backbone import Sources
 from k3train.model.k3 import K3
+from k3train.parallel.activations.saved_tensors import opened
 from k3train.parallel.context.segments import SplitDocuments
-from k3train.parallel.media import share_media
-from k3train.parallel.memory.ledger import opened
-from k3train.parallel.tokens import TokenLayout
+from k3train.parallel.sequence_layout import TokenLayout
+from k3train.parallel.vision_balance import share_media
 
 
 class Objective(Protocol):
@@ -48,7 +48,7 @@ class MicroBatch:
         return SplitDocuments(whole, mesh.cp) if mesh.cp.size > 1 else whole
 
 
-class Stage(nn.Module):
+class PipelineStage(nn.Module):
     def __init__(self, model: K3) -> None:
         super().__init__()
         self.model, self.layers_learn = model, True

@@ -11,13 +11,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from k3train.kernels.loss import VocabularyShare
-from k3train.model.backbone import Head
+from k3train.kernels.reference.loss import VocabShard
+from k3train.model.backbone import LMHead
 from k3train.model.kda import KDA
 from k3train.model.layers import Embedding, FeedForward
 from k3train.model.mla import MLA
+from k3train.parallel.activations.saved_tensors import derived
 from k3train.parallel.group import Group
-from k3train.parallel.memory.ledger import derived
 
 
 def apply_tensor_parallel(model: nn.Module, group: Group, vocab_size: int) -> None:
@@ -39,8 +39,8 @@ def apply_tensor_parallel(model: nn.Module, group: Group, vocab_size: int) -> No
         elif isinstance(module, Embedding):
             module.lookup = _share_lookup(first, share)
             vars(module)["forward"] = summed_and_split(module.forward)
-        elif isinstance(module, Head):
-            module.share = VocabularyShare(first, group.stack)
+        elif isinstance(module, LMHead):
+            module.share = VocabShard(first, group.stack)
             vars(module)["forward"] = on_all_tokens(module.forward)
 
 

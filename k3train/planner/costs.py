@@ -12,19 +12,19 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from k3train.config import Config
-from k3train.config.stages import StageSettings
-from k3train.planner import muon, schedule
-from k3train.planner.counts import layer_flops
-from k3train.planner.fsdp import reduces_each_time
-from k3train.planner.grid import Grid
+from k3train.config.flops import layer_flops
+from k3train.config.phases import PhaseSettings
+from k3train.config.pipeline_split import incoming, layer_costs, stage_layers
+from k3train.parallel.rank_grid import RankGrid
+from k3train.planner.activation_model import muon, pipeline_order
+from k3train.planner.activation_model.fsdp import reduces_each_time
+from k3train.planner.activation_model.layers import trace_layer
+from k3train.planner.activation_model.rank_memory import micro_batches, state_bytes
+from k3train.planner.activation_model.sizes import Conditions, MicroBatchSizes
+from k3train.planner.activation_model.traffic import optimizer_bytes, sharding_bytes
+from k3train.planner.activation_model.usage import Usage
+from k3train.planner.activation_model.weights import Sharding, Unit, units_for, units_of, value_bytes
 from k3train.planner.hardware import Hardware
-from k3train.planner.memory import micro_batches, state_bytes
-from k3train.planner.stages import incoming, layer_costs, stage_layers
-from k3train.planner.trace.layers import trace_layer
-from k3train.planner.trace.sizes import Conditions, Sizes
-from k3train.planner.traffic import optimizer_bytes, sharding_bytes
-from k3train.planner.usage import Usage
-from k3train.planner.weights import Sharding, Unit, units_for, units_of, value_bytes
 
 # The shares of the peak rates that are assumed.
 ARITHMETIC, BANDWIDTH = 0.65, 0.8
@@ -39,7 +39,7 @@ def flop_rate(hardware: Hardware, width: int) -> float:
 
 
 def network_shares(config: Config, hardware: Hardware) -> dict[str, float]:
-    """By axis. FSDP has its own groups for the experts, which `State` takes into account."""
+    """By axis. FSDP has its own groups for the experts, which `WeightCost` takes into account."""
     p, share = config.parallel, hardware.network_share
     stage = (p.dp or 1) * p.tp * p.cp
     return {
@@ -54,7 +54,7 @@ def network_shares(config: Config, hardware: Hardware) -> dict[str, float]:
 def optimizer_share(config: Config, hardware: Hardware, units: Counter[Unit]) -> float:
     """The part of `optimizer_bytes` that goes over the network. Muon's relays add a hop within a row of its grid."""
     p = config.parallel
-    grid = Grid.of((p.dp or 1) * p.tp * p.cp)
+    grid = RankGrid.of((p.dp or 1) * p.tp * p.cp)
     between_rows = hardware.network_share(grid.ranks, 1, all_to_all=True)
     if not (relayed := muon.relayed_bytes(config, units)):
         return between_rows
@@ -75,7 +75,7 @@ def _link_seconds(hardware: Hardware, size: float, network: float) -> float:
     return size * rates / 1e9 / BANDWIDTH
 
 
-class Work(NamedTuple):
+class ComputeCost(NamedTuple):
     """One micro-batch through the whole model, on one rank of each stage. It depends on the tokens and the policies."""
 
     launching: float
@@ -90,15 +90,15 @@ class Work(NamedTuple):
     working: float
 
     @classmethod
-    def of(cls, config: Config, stage: StageSettings, conditions: Conditions, hardware: Hardware) -> Work:
-        sizes = Sizes.of(config, stage, conditions)
+    def of(cls, config: Config, stage: PhaseSettings, conditions: Conditions, hardware: Hardware) -> ComputeCost:
+        sizes = MicroBatchSizes.of(config, stage, conditions)
         # Any degree above 1 has the same operations, and all but their number grows with the rows.
         launching, *one_row = _work(replace(sizes, rows=1, ep=min(sizes.ep, 2), balanced=False), hardware)
         return cls(launching, *(size * sizes.rows for size in one_row))
 
 
 @functools.lru_cache(maxsize=4096)
-def _work(sizes: Sizes, hardware: Hardware) -> Work:
+def _work(sizes: MicroBatchSizes, hardware: Hardware) -> ComputeCost:
     m, alone = sizes.model, Sharding()
     units, flops = (
         units_for(m, sizes.width, sizes.tp, sizes.ep, alone, alone, frozenset()),
@@ -130,7 +130,7 @@ def _work(sizes: Sizes, hardware: Hardware) -> Work:
         each["dispatched"] = 2 * passes.sent["ep"]
         totals.update({name: value * count for name, value in each.items()})
     ends = (sum(layer_costs(m, sizes.length)) - sum(flops)) * sizes.own / arithmetic
-    return Work(
+    return ComputeCost(
         totals["launches"] * LAUNCH_SECONDS,
         totals["seconds"] + ends,
         totals["exchanging"],
@@ -145,7 +145,7 @@ def _work(sizes: Sizes, hardware: Hardware) -> Work:
 
 
 @dataclass(frozen=True)
-class State:
+class WeightCost:
     """The whole model's weights, as if one pipeline rank had them all. It depends on how they are sharded and kept."""
 
     resident: float
@@ -160,7 +160,7 @@ class State:
     fetching: float  # Seconds for each forward pass alone, to gather weights under zero3 and to borrow experts.
 
     @classmethod
-    def of(cls, config: Config, hardware: Hardware) -> State:
+    def of(cls, config: Config, hardware: Hardware) -> WeightCost:
         p, m, memory, width = config.parallel, config.model, config.memory, value_bytes(config)
         units = units_of(config).everything
         weights, gradients, state = state_bytes(units)
@@ -213,7 +213,7 @@ def _memory_rate(hardware: Hardware) -> float:
 
 
 @dataclass(frozen=True)
-class Pipe:
+class PipelineCost:
     """How the layers are dealt to the pipeline ranks, and the order of their work."""
 
     micro_batches: int
@@ -226,14 +226,14 @@ class Pipe:
     sources_in_flight: float
 
     @classmethod
-    def of(cls, config: Config, stage: StageSettings, hardware: Hardware) -> Pipe:
+    def of(cls, config: Config, stage: PhaseSettings, hardware: Hardware) -> PipelineCost:
         p, m, count = config.parallel, config.model, micro_batches(config, stage)
         ranges, costs = stage_layers(config), layer_costs(m, stage.seq_len)
         sent = [0, *(len(incoming(ranges, n, p.pp, m.attn_res_block_size)) for n in range(1, len(ranges))), 0]
         layers = [sum(map(len, ranges[rank :: p.pp])) for rank in range(p.pp)]
         shares = [sum(sum(costs[r.start : r.stop]) for r in ranges[rank :: p.pp]) / sum(costs) for rank in range(p.pp)]
         v, split = p.virtual_stages, p.schedule == "zero_bubble"
-        ahead = [min(count, (schedule.warm_up(p.schedule, rank, p.pp, v, count) + 1) / v) for rank in range(p.pp)]
+        ahead = [min(count, (pipeline_order.warm_up(p.schedule, rank, p.pp, v, count) + 1) / v) for rank in range(p.pp)]
         # A split backward pass fills two thirds of the bubble. No schedule beats one micro-batch's way through.
         bubble = max((p.pp - 1) / v / (3 if split else 1), p.pp * (2 / 3 if split else 1) + (count - 1) / v - count)
         return cls(
@@ -248,7 +248,7 @@ class Pipe:
         )
 
 
-def step_seconds(work: Work, state: State, pipe: Pipe) -> dict[str, float]:
+def step_seconds(work: ComputeCost, state: WeightCost, pipe: PipelineCost) -> dict[str, float]:
     """By what they are spent on."""
     computing, exchanging, waiting = _micro_batch(work, state)
     busy = pipe.micro_batches * pipe.busiest
@@ -262,7 +262,7 @@ def step_seconds(work: Work, state: State, pipe: Pipe) -> dict[str, float]:
     }
 
 
-def _micro_batch(work: Work, state: State) -> tuple[float, float, float]:
+def _micro_batch(work: ComputeCost, state: WeightCost) -> tuple[float, float, float]:
     computing = work.launching + work.seconds + state.handling + work.in_experts * (state.imbalance - 1)
     exchanging = work.exchanging + work.dispatched * state.dispatching * state.imbalance + 3 * state.lending
     # FSDP shares the links with the exchanges, so only computing hides it.

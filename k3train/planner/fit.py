@@ -6,27 +6,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from k3train.config import Config
-from k3train.config.stages import StageSettings, stages_of
-from k3train.planner import rollouts
+from k3train.config.phases import PhaseSettings, stages_of
+from k3train.planner.activation_model import rollouts
+from k3train.planner.activation_model.rank_memory import RankMemory, step_usage
+from k3train.planner.activation_model.sizes import Conditions
+from k3train.planner.activation_model.usage import Usage
+from k3train.planner.checkpoint_interval import LOCAL_COPIES, shard_bytes
 from k3train.planner.hardware import GIB, Hardware
-from k3train.planner.memory import Rank, step_usage
-from k3train.planner.saving import LOCAL_COPIES, shard_bytes
-from k3train.planner.trace.sizes import Conditions
-from k3train.planner.usage import Usage
 
 PINNED = 1.4  # PyTorch rounds each offloaded activation up to a power of two.
 PROCESS_BYTES = 4 * GIB  # Python, torch, and the libraries of CUDA.
 
 
 @dataclass(frozen=True)
-class Load:
+class PeakMemory:
     """A pipeline rank's memory, in the stretch of the run that needs most."""
 
-    rank: Rank
+    rank: RankMemory
     phases: dict[str, Usage]  # Of a step: training, and before that perhaps sampling and a teacher's pass.
 
     @classmethod
-    def of(cls, rank: Rank) -> Load:
+    def of(cls, rank: RankMemory) -> PeakMemory:
         phases: dict[str, Usage | None] = {"training": step_usage(rank)}
         if rank.config.rl.tasks:
             phases |= {"sampling": rollouts.sampling_usage(rank), "teacher": rollouts.teacher_usage(rank)}
@@ -58,7 +58,7 @@ class Load:
         return self.usage.peak <= hardware.usable_bytes and on_node <= hardware.usable_host_bytes
 
 
-def distinct_stages(config: Config) -> list[StageSettings]:
+def distinct_stages(config: Config) -> list[PhaseSettings]:
     """Of the run's stretches, those that need different memory. The one with the largest micro-batch is first."""
     stages = {
         (stage.seq_len, stage.micro_batch, stage.global_batch, stage.qat): stage
@@ -67,9 +67,9 @@ def distinct_stages(config: Config) -> list[StageSettings]:
     return sorted(stages.values(), key=lambda s: (-s.seq_len * s.micro_batch, -s.seq_len, -s.global_batch, -s.qat))
 
 
-def loads(config: Config, conditions: Conditions) -> Iterator[Load]:
+def loads(config: Config, conditions: Conditions) -> Iterator[PeakMemory]:
     """Of each pipeline rank, the likeliest to be fullest first."""
     ranks = config.parallel.pp
     for number in dict.fromkeys([0, ranks - 1, *range(ranks)]):
-        traced = [Rank.of(config, stage, conditions, number) for stage in distinct_stages(config)]
-        yield max(map(Load.of, traced), key=lambda load: load.usage.peak)
+        traced = [RankMemory.of(config, stage, conditions, number) for stage in distinct_stages(config)]
+        yield max(map(PeakMemory.of, traced), key=lambda load: load.usage.peak)

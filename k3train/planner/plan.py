@@ -7,20 +7,21 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from k3train.config import Config
+from k3train.config.flops import parameters, token_flops, tower_flops
 from k3train.config.memory import KINDS
+from k3train.config.parallel_checks import check_layout, fit_to_ranks, world_size
 from k3train.errors import InputError
-from k3train.planner import costs, fit, rollouts
-from k3train.planner.choices import SEARCHED, divisors, setting
-from k3train.planner.counts import parameters, token_flops, tower_flops
+from k3train.planner import costs, fit
+from k3train.planner.activation_model import rollouts
+from k3train.planner.activation_model.rank_memory import micro_batches
+from k3train.planner.activation_model.sizes import Conditions
+from k3train.planner.activation_model.traffic import sharding_bytes, step_traffic
+from k3train.planner.activation_model.usage import USES
+from k3train.planner.activation_model.weights import value_bytes
+from k3train.planner.checkpoint_interval import LOCAL_COPIES, Reliability, checkpoint_bytes, saving_plan
 from k3train.planner.hardware import GIB, Hardware
-from k3train.planner.layout import check_layout, fit_to_ranks, world_size
-from k3train.planner.memory import micro_batches
-from k3train.planner.saving import LOCAL_COPIES, Reliability, checkpoint_bytes, saving_plan
 from k3train.planner.search import ROUNDING, Search, rounds_activations
-from k3train.planner.trace.sizes import Conditions
-from k3train.planner.traffic import sharding_bytes, step_traffic
-from k3train.planner.usage import USES
-from k3train.planner.weights import value_bytes
+from k3train.planner.search_space import SEARCHED, divisors, setting
 
 Values = dict[str, Any]
 
@@ -88,9 +89,9 @@ class Planner:
         p, hardware = config.parallel, self._nodes_for(world_size(config))
         loads = sorted(fit.loads(config, self.conditions), key=lambda load: load.rank.number)
         stage, stages = fit.distinct_stages(config)[0], [self._stage(load, hardware) for load in loads]
-        work = costs.Work.of(config, stage, self.conditions, hardware)
-        state = costs.State.of(config, hardware)
-        spent = costs.step_seconds(work, state, costs.Pipe.of(config, stage, hardware))
+        work = costs.ComputeCost.of(config, stage, self.conditions, hardware)
+        state = costs.WeightCost.of(config, hardware)
+        spent = costs.step_seconds(work, state, costs.PipelineCost.of(config, stage, hardware))
         seconds, tokens = sum(spent.values()), stage.global_batch * stage.seq_len
         flops = token_flops(config.model, stage.seq_len / 2) + tower_flops(
             config.model, stage.seq_len, self.conditions.media_share
@@ -129,7 +130,7 @@ class Planner:
             "overrides": self._overrides(config, hardware),
         }
 
-    def _stage(self, load: fit.Load, hardware: Hardware) -> Values:
+    def _stage(self, load: fit.PeakMemory, hardware: Hardware) -> Values:
         rank, config = load.rank, load.rank.config
         sent, count = step_traffic(rank), micro_batches(config, rank.stage)
         network = {axis: sent[axis] * share for axis, share in costs.network_shares(config, hardware).items()} | {
@@ -173,7 +174,7 @@ class Planner:
         return [f"{key}={_written(value)}" for key, value in values.items()]
 
 
-def _rollouts(load: fit.Load, state: costs.State) -> Values:
+def _rollouts(load: fit.PeakMemory, state: costs.WeightCost) -> Values:
     config = load.rank.config
     return {
         "sequences": rollouts.sequences(config),

@@ -10,16 +10,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from k3train.config import Config
+from k3train.config.flops import parameters
 from k3train.config.memory import KINDS, MemoryConfig
-from k3train.planner import rollouts
-from k3train.planner.choices import Choices, setting
-from k3train.planner.costs import Pipe, State, Work, step_seconds
-from k3train.planner.counts import parameters
+from k3train.config.parallel_checks import is_valid, world_size
+from k3train.planner.activation_model import rollouts
+from k3train.planner.activation_model.sizes import Conditions
+from k3train.planner.checkpoint_interval import checkpoint_bytes
+from k3train.planner.costs import ComputeCost, PipelineCost, WeightCost, step_seconds
 from k3train.planner.fit import PINNED, PROCESS_BYTES, distinct_stages, loads
 from k3train.planner.hardware import Hardware
-from k3train.planner.layout import is_valid, world_size
-from k3train.planner.saving import checkpoint_bytes
-from k3train.planner.trace.sizes import Conditions
+from k3train.planner.search_space import SearchSpace, setting
 
 MOST_GPUS = 1 << 16
 # What changes the gradients, or adds to what can go wrong, has to save this share of a step to be chosen.
@@ -60,9 +60,9 @@ def _handicap(*unusual: bool) -> float:
 class Search:
     def __init__(self, config: Config, fixed: frozenset[str], hardware: Hardware, conditions: Conditions) -> None:
         self.hardware, self._conditions, self._fixed = hardware, conditions, fixed
-        self.choices = Choices(config, fixed, hardware.nvlink_gpus or hardware.gpus_per_node)
+        self.choices = SearchSpace(config, fixed, hardware.nvlink_gpus or hardware.gpus_per_node)
         self._policies, self._checkpoint = self.choices.policies(), checkpoint_bytes(config)
-        self._states: dict[tuple[object, ...], State] = {}
+        self._states: dict[tuple[object, ...], WeightCost] = {}
         self._ticks = rollouts.ticks(config)
         self._turns = itertools.count()
 
@@ -125,7 +125,7 @@ class Search:
         hardware = replace(self.hardware, gpus_per_node=gpus_per_node)
         return Search(self.choices.config, self._fixed, hardware, self._conditions)
 
-    def _state(self, config: Config) -> State:
+    def _state(self, config: Config) -> WeightCost:
         p, memory = config.parallel, config.memory
         key = (
             p.tp,
@@ -138,7 +138,7 @@ class Search:
             memory.gradients,
         )
         if key not in self._states:
-            self._states[key] = State.of(config, self.hardware)
+            self._states[key] = WeightCost.of(config, self.hardware)
         return self._states[key]
 
     def _candidates(self, shape: Config, gpus: int) -> list[_Candidate]:
@@ -153,9 +153,12 @@ class Search:
             states = [(c, s) for c, s in states if s.resident + cache < limit]
         for batched, spread in itertools.product(self.choices.batches(shape), {c.parallel.ep > 1 for c, _ in states}):
             stage, example = distinct_stages(batched)[0], batched.replace(parallel={"ep": 1 + spread})
-            pipes = [(config, Pipe.of(config, stage, hardware)) for config in self.choices.orders(batched)]
+            pipes = [(config, PipelineCost.of(config, stage, hardware)) for config in self.choices.orders(batched)]
             works = [
-                (policy, Work.of(example.model_copy(update={"memory": policy}), stage, self._conditions, hardware))
+                (
+                    policy,
+                    ComputeCost.of(example.model_copy(update={"memory": policy}), stage, self._conditions, hardware),
+                )
                 for policy in (self._policies if pipes else ())
             ]
             if not works:
@@ -184,14 +187,14 @@ class Search:
         return found
 
 
-def _seconds(work: Work, state: State, pipe: Pipe, ticks: int) -> float:
+def _seconds(work: ComputeCost, state: WeightCost, pipe: PipelineCost, ticks: int) -> float:
     """A layout that moves weights in every pass does so for each token that is sampled."""
     return sum(step_seconds(work, state, pipe).values()) + ticks * state.fetching
 
 
 def _frontier(
-    states: list[tuple[Config, State]], work: Work, pipe: Pipe, ticks: int
-) -> list[tuple[Config, State, float]]:
+    states: list[tuple[Config, WeightCost]], work: ComputeCost, pipe: PipelineCost, ticks: int
+) -> list[tuple[Config, WeightCost, float]]:
     """Those that take less memory than any that is faster, each with its handicap."""
     rated = []
     for config, state in states:

@@ -10,19 +10,19 @@ from k3train.config.deferred import check_complete
 from k3train.config.fields import BUILTIN_PREFIX
 from k3train.config.loader import from_dict
 from k3train.config.memory import MemoryConfig
+from k3train.config.parallel_checks import check_layout
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.tokenizer import load_tokenizer
 from k3train.errors import InputError, some
-from k3train.monitoring.wording import abridged
-from k3train.orchestrator.origin import read_held_origin
-from k3train.planner.layout import check_layout
-from k3train.posttrain.environments.calls import EnvironmentFault, Opening
+from k3train.monitoring.format import abridged
+from k3train.orchestrator.pretrained_source import read_held_origin
 from k3train.posttrain.environments.pool import TaskSummary, inspect_tasks
+from k3train.posttrain.environments.protocol import EnvironmentFault, ResetResult
 from k3train.posttrain.notes import Notes
 from k3train.posttrain.rl.episodes import begin
-from k3train.posttrain.rl.references import References
+from k3train.posttrain.rl.prompt_sampler import PromptRef
+from k3train.posttrain.rl.reference_lengths import ReferenceLengths
 from k3train.posttrain.rl.rollout import Rollout
-from k3train.posttrain.rl.syllabus import Draw
 from k3train.posttrain.rl.transcript import Transcript
 from k3train.rundir import RunDir
 from k3train.storage import locate
@@ -51,7 +51,7 @@ def check_tasks(config: Config, state: dict[str, Any] | None, notes: Notes | Non
             f"model.vocab_size={config.model.vocab_size}. Name the model's own in rl.tokenizer."
         )
     _check_teachers(config, tokenizer)
-    references = References(config)
+    references = ReferenceLengths(config)
     for index, summary in enumerate(inspect_tasks(config.rl.tasks, config.rl.call_timeout_seconds)):
         _check_opening(config, index, summary.first, transcript, references)
         if notes:
@@ -107,11 +107,11 @@ def _check_groups(config: Config) -> None:
 
 
 def _check_opening(
-    config: Config, index: int, opening: Opening, transcript: Transcript, references: References
+    config: Config, index: int, opening: ResetResult, transcript: Transcript, references: ReferenceLengths
 ) -> None:
     task = config.rl.tasks[index]
     for effort in task.effort or [None]:
-        rollout = Rollout(Draw(0, index, 0, effort), 0)
+        rollout = Rollout(PromptRef(0, index, 0, effort), 0)
         try:
             begin(rollout, opening, transcript, config)
         except (EnvironmentFault, InputError) as fault:

@@ -20,12 +20,12 @@ from typing import Any, Literal
 import xxhash
 
 from k3train.errors import InputError
-from k3train.rundir.branches import Lineage, last_line
 from k3train.rundir.events import Divergence, RolledBack
-from k3train.rundir.layout import RunDir
 from k3train.rundir.records import Count, Moment, as_record, read_versioned
+from k3train.rundir.rollbacks import RollbackHistory, last_line
+from k3train.rundir.run_dir import RunDir
 from k3train.rundir.salvage import last_known_config
-from k3train.storage import Location, locate
+from k3train.storage import StoragePath, locate
 
 FORMAT = "k3train-anomalies"
 VERSION = 1
@@ -88,19 +88,19 @@ def open_anomalies(run: RunDir) -> list[Anomaly]:
             found = _found_in(folder)
         except InputError as error:
             found = [*_in_journal(run), _of_damage(folder, error, last_line(run).get("step", 0))]
-    return _still_open(found, folder, Lineage.of(run)) if found else []
+    return _still_open(found, folder, RollbackHistory.of(run)) if found else []
 
 
-def published_anomalies(remote: Location) -> list[Anomaly]:
+def published_anomalies(remote: StoragePath) -> list[Anomaly]:
     """The open anomalies that a remote folder knows of."""
     try:
         found = _found_in(remote)
     except InputError as error:
         found = [_of_damage(remote, error, 0)]
-    return _still_open(found, remote, Lineage.read(remote))
+    return _still_open(found, remote, RollbackHistory.read(remote))
 
 
-def release(folder: Location, anomalies: Iterable[Anomaly]) -> None:
+def release(folder: StoragePath, anomalies: Iterable[Anomaly]) -> None:
     """Closes anomalies on a person's word. `folder` is a run directory or a remote folder."""
     _write(folder / _RELEASED, released=sorted({*_released_in(folder), *(anomaly.id for anomaly in anomalies)}))
 
@@ -163,7 +163,7 @@ class AnomalyLog:
             _write(self._file, anomalies=[asdict(anomaly) for anomaly in self.found()])
 
 
-def _of_damage(folder: Location, error: InputError, last_step: int) -> Anomaly:
+def _of_damage(folder: StoragePath, error: InputError, last_step: int) -> Anomaly:
     """Stands for whatever a damaged file listed. No rollback closes it, since none is known to go back far enough."""
     tiers = (folder / name for name in folder.names() if name.startswith("checkpoints"))
     saved = [int(match[1]) for tier in tiers for name in tier.names() if (match := re.fullmatch(r"step-(\d+)", name))]
@@ -173,7 +173,7 @@ def _of_damage(folder: Location, error: InputError, last_step: int) -> Anomaly:
     return Anomaly(name, "unknown", step, 0, _ALL_BRANCHES, time.time(), reason)
 
 
-def _still_open(found: Sequence[Anomaly], folder: Location, lineage: Lineage) -> list[Anomaly]:
+def _still_open(found: Sequence[Anomaly], folder: StoragePath, lineage: RollbackHistory) -> list[Anomaly]:
     released = _released_in(folder) if found else []
     standing = (anomaly for anomaly in found if lineage.has({"step": anomaly.step, "branch": anomaly.branch}))
     return sorted((anomaly for anomaly in standing if anomaly.id not in released), key=lambda anomaly: anomaly.step)
@@ -185,7 +185,7 @@ def _in_journal(run: RunDir) -> list[Anomaly]:
     if not findings:
         return []
     rollbacks = list(run.events_of(RolledBack))
-    newest = Lineage.of(run).branch
+    newest = RollbackHistory.of(run).branch
     every = last_known_config(run).resilience.compare_every_steps
 
     def branch_at(moment: float) -> int:
@@ -194,14 +194,14 @@ def _in_journal(run: RunDir) -> list[Anomaly]:
     return [of_corruption(finding, branch_at(finding.time), every) for finding in reversed(findings)]
 
 
-def _found_in(folder: Location) -> list[Anomaly]:
+def _found_in(folder: StoragePath) -> list[Anomaly]:
     file = folder / _FOUND
     if not file.is_file():
         return []
     return as_record(read_versioned(file, FORMAT, VERSION).get("anomalies"), list[Anomaly], file)
 
 
-def read_released(folder: Location) -> list[str]:
+def read_released(folder: StoragePath) -> list[str]:
     """The ids of the anomalies that a person has released. Raises `InputError` if the file is damaged."""
     file = folder / _RELEASED
     if _RELEASED not in folder.names():
@@ -209,12 +209,12 @@ def read_released(folder: Location) -> list[str]:
     return as_record(read_versioned(file, FORMAT, VERSION).get("released"), list[str], file)
 
 
-def _released_in(folder: Location) -> list[str]:
+def _released_in(folder: StoragePath) -> list[str]:
     """A damaged file releases nothing."""
     with suppress(InputError):
         return read_released(folder)
     return []
 
 
-def _write(file: Location, **content: Any) -> None:
+def _write(file: StoragePath, **content: Any) -> None:
     file.write_json({"format": FORMAT, "version": VERSION, **content})

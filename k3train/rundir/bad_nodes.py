@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from k3train.errors import InputError
-from k3train.rundir.layout import RunDir
 from k3train.rundir.records import Moment, read_record
-from k3train.storage import Location, locate
+from k3train.rundir.run_dir import RunDir
+from k3train.storage import StoragePath, locate
 
 REQUEST = "exclude"  # Tells a live supervisor to read the folder again.
 
@@ -23,7 +23,7 @@ class _Record:
     now: bool = False
 
 
-def _folder(run: RunDir) -> Location:
+def _folder(run: RunDir) -> StoragePath:
     return locate(run.path / "bad-nodes")
 
 

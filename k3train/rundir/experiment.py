@@ -10,7 +10,7 @@ from typing import Any
 
 from k3train.config import Config
 from k3train.config.deferred import MARKER
-from k3train.config.saving import as_dict, describe, differences
+from k3train.config.serialize import as_dict, describe, differences
 from k3train.errors import InputError
 
 

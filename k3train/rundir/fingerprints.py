@@ -10,9 +10,9 @@ from typing import Any
 from k3train.config import Config
 from k3train.config.fields import BUILTIN_PREFIX
 from k3train.config.loader import from_dict
-from k3train.config.stages import stage_at
+from k3train.config.phases import stage_at
 from k3train.errors import InputError, some
-from k3train.rundir.layout import RunDir
+from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 
 FILE = "accepted-data.json"

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from k3train.config.text import parse_file
+from k3train.config.yaml_reader import parse_file
 from k3train.errors import InputError
 from k3train.rundir.records import as_record
 from k3train.storage import locate

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from k3train.errors import InputError
-from k3train.rundir.layout import RunDir
+from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 
 FORMAT = "k3train-kernels"

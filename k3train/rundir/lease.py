@@ -20,8 +20,8 @@ import psutil
 
 from k3train.errors import InputError, K3Error
 from k3train.rundir.events import ENDINGS, Ended, Start
-from k3train.rundir.layout import RunDir
 from k3train.rundir.records import UNREADABLE, Count, Moment, read_record
+from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 
 HEARTBEAT_SECONDS = 2.0

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field, TypeAdapter, ValidationError
 
 from k3train.errors import InputError
-from k3train.storage import Location
+from k3train.storage import StoragePath
 
 LATEST_TIME = 1e11  # Seconds since 1970. A later time cannot be shown as a date.
 Moment = Annotated[float, Field(ge=0, lt=LATEST_TIME)]
@@ -33,11 +33,11 @@ def as_record(value: object, kind: type[Record], file: object) -> Record:
         raise InputError(f"{file} is damaged: {place:.80}: {first['msg'].lower()}") from None
 
 
-def read_record(file: Location, kind: type[Record]) -> Record:
+def read_record(file: StoragePath, kind: type[Record]) -> Record:
     return as_record(file.read_json(), kind, file)
 
 
-def read_versioned(file: Location, format: str, version: int) -> dict[str, Any]:
+def read_versioned(file: StoragePath, format: str, version: int) -> dict[str, Any]:
     """The content of a file that names its format and version."""
     value = file.read_json()
     if value.get("format") != format:

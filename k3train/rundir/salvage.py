@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from k3train.config import Config
 from k3train.config.loader import from_dict
-from k3train.rundir.layout import RunDir
 from k3train.rundir.lease import attempt_folder, latest_number
 from k3train.rundir.records import UNREADABLE
+from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 
 

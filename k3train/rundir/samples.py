@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from k3train.rundir.branches import Lineage
-from k3train.rundir.layout import RunDir
+from k3train.rundir.rollbacks import RollbackHistory
+from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 
 VERSION = 1
@@ -62,7 +62,7 @@ def read_samples(run: RunDir, step: int) -> Samples | None:
 
 def nearest_samples(run: RunDir, step: int, attempt: int | None = None) -> Samples | None:
     """Those of `attempt`, or else of the steps that no rollback has undone."""
-    rollbacks = Lineage.of(run).rollbacks
+    rollbacks = RollbackHistory.of(run).rollbacks
     for near in sorted(sampled_steps(run), key=lambda other: abs(other - step)):
         if (found := read_samples(run, near)) and found.samples:
             undone = any(near > rollback.to and found.time < rollback.time for rollback in rollbacks)

@@ -9,8 +9,8 @@ from typing import Any
 import orjson
 
 from k3train.errors import InputError
-from k3train.rundir.layout import RunDir
 from k3train.rundir.records import UNREADABLE, Count, Moment, as_record
+from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 
 VERSION = 1

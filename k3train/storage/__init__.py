@@ -5,21 +5,21 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from k3train.storage.base import Location, Readable, Refused, Stamp
-from k3train.storage.local import LocalLocation
-from k3train.storage.s3 import S3Location
+from k3train.storage.base import Readable, Refused, Stamp, StoragePath
+from k3train.storage.local import LocalPath
+from k3train.storage.s3 import S3Path
 
-__all__ = ["LocalLocation", "Location", "Readable", "Refused", "Stamp", "is_there", "locate"]
+__all__ = ["LocalPath", "Readable", "Refused", "Stamp", "StoragePath", "is_there", "locate"]
 
 
-def locate(path: str | os.PathLike[str] | Location) -> Location:
+def locate(path: str | os.PathLike[str] | StoragePath) -> StoragePath:
     """The location of a local path (made absolute) or of an ``s3://`` URL."""
-    if isinstance(path, Location):
+    if isinstance(path, StoragePath):
         return path
     text = os.fspath(path)
     if text.startswith("s3://"):
-        return S3Location(text.rstrip("/"))
-    return LocalLocation(os.path.abspath(os.path.expanduser(text)))
+        return S3Path(text.rstrip("/"))
+    return LocalPath(os.path.abspath(os.path.expanduser(text)))
 
 
 def is_there(path: str) -> bool:

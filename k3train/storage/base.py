@@ -40,7 +40,7 @@ class Stamp(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Location(ABC):
+class StoragePath(ABC):
     """A file or a folder. A missing file raises `FileNotFoundError`, whatever the storage."""
 
     path: str

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from k3train.storage.base import Location, Stamp
+from k3train.storage.base import Stamp, StoragePath
 
 
-class LocalLocation(Location):
+class LocalPath(StoragePath):
     def __fspath__(self) -> str:
         return self.path
 

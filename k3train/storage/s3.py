@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from k3train.storage.base import Location, Stamp
-from k3train.storage.deadline import in_background
+from k3train.storage.base import Stamp, StoragePath
 from k3train.storage.s3_client import request
+from k3train.storage.timeouts import in_background
 
 _READ_AHEAD = 8 << 20
 _BODY_TRIES = 3
@@ -29,7 +29,7 @@ def _in_parts() -> Any:
     return settings
 
 
-class S3Location(Location):
+class S3Path(StoragePath):
     @property
     def _bucket(self) -> str:
         return self.path.removeprefix("s3://").partition("/")[0]
@@ -153,7 +153,7 @@ class S3Location(Location):
             self._remove_all(files[start : start + _DELETES_AT_ONCE])
         self.drop_partial_writes()
 
-    def _remove_all(self, files: list[S3Location]) -> None:
+    def _remove_all(self, files: list[S3Path]) -> None:
         """Some stores refuse the request for many, or want a checksum with it that boto3 no longer sends."""
         with suppress(OSError):
             answer = self._call("delete_objects", Delete={"Objects": [{"Key": file._key} for file in files]})
@@ -209,7 +209,7 @@ class _Pipe:
 
 
 class _RangedStream(io.RawIOBase):
-    def __init__(self, location: S3Location) -> None:
+    def __init__(self, location: S3Path) -> None:
         self._location = location
         self._size = location.size()
         self._position = 0

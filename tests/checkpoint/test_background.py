@@ -12,12 +12,13 @@ from types import SimpleNamespace
 import pytest
 
 import k3train
-from k3train.checkpoint import lane, schedule
+from k3train.checkpoint import save_policy, tier_state
 from k3train.checkpoint.reader import find_damage
-from k3train.rundir import RunDir, retention
-from k3train.rundir.checkpoints import committed
+from k3train.checkpoint.store import retention
+from k3train.checkpoint.store.tiers import committed
+from k3train.rundir import RunDir
 from k3train.rundir.events import Evaluated
-from k3train.storage import LocalLocation
+from k3train.storage import LocalPath
 from tests.support.commands import events, k3, k3_json, refusal
 from tests.support.services import small_disk, wait_for
 from tests.support.training import differing, quick, run_loop, saved_tensors
@@ -35,12 +36,12 @@ def before_each_step(trainer, call):
 
 
 def hold_shards(trainer, gate):
-    create = LocalLocation.create
-    LocalLocation.create = lambda self: (self.name.startswith("rank-") and gate(self), create(self))[1]
+    create = LocalPath.create
+    LocalPath.create = lambda self: (self.name.startswith("rank-") and gate(self), create(self))[1]
 
 
 def block_the_writer_until_step_6(trainer):
-    schedule.WAIT_SECONDS, opened = 0.1, threading.Event()
+    save_policy.WAIT_SECONDS, opened = 0.1, threading.Event()
     hold_shards(trainer, lambda _: opened.wait())
     before_each_step(trainer, lambda step: step == 6 and opened.set())
 
@@ -57,7 +58,7 @@ def test_a_blocked_writer_holds_up_no_step_and_saves_the_values_of_its_own(text_
 def slow_storage_under_watch(trainer):
     """After every rename in the run, something can be loaded, once anything could."""
     run, rename = RunDir(trainer.config.run.dir), os.rename
-    schedule.WAIT_SECONDS = 0
+    save_policy.WAIT_SECONDS = 0
     hold_shards(trainer, lambda _: time.sleep(0.2 * trainer.mesh.world.rank))
 
     def watched(*paths):
@@ -78,7 +79,7 @@ def test_with_keep_1_and_slow_storage_a_good_checkpoint_exists_at_every_moment(t
 
 
 def block_deletes(trainer):
-    schedule._TIDYING_SECONDS = 0.1
+    save_policy._TIDYING_SECONDS = 0.1
     retention.shutil = SimpleNamespace(rmtree=lambda *_, **__: threading.Event().wait())
 
 
@@ -90,7 +91,7 @@ def test_a_blocked_delete_delays_no_step_and_no_save(text_data, tmp_path):
 
 
 def fill_the_disk(first, last, trainer):
-    lane._FIRST_PAUSE_SECONDS, ballast = 0, f"{trainer.config.run.dir}/ballast"
+    tier_state._FIRST_PAUSE_SECONDS, ballast = 0, f"{trainer.config.run.dir}/ballast"
 
     def fill_or_free(step):
         if step == first:
@@ -145,7 +146,7 @@ def test_a_milestone_whose_save_came_late_is_kept():
 
 def failing(call, name, trainer):
     """A file system that gives EIO when `call` is asked about a file of that name in step 4."""
-    owner = os if call == "stat" else LocalLocation
+    owner = os if call == "stat" else LocalPath
     real = getattr(owner, call)
 
     def fail(path, *arguments, **keywords):

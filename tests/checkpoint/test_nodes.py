@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from k3train.checkpoint import lane
-from k3train.checkpoint.depot import Depot, PeerFile
+from k3train.checkpoint import tier_state
+from k3train.checkpoint.peer_server import PeerFile, ShardServer
 from k3train.rundir import RunDir
 from k3train.storage import locate
 from tests.support.commands import events, k3_json
@@ -105,11 +105,11 @@ def test_saves_that_cannot_be_committed_do_not_pile_up_on_the_nodes(text_data, t
 
 
 def retry_at_once(_):
-    lane._FIRST_PAUSE_SECONDS = 0
+    tier_state._FIRST_PAUSE_SECONDS = 0
 
 
 def test_a_depot_serves_only_shards_and_only_to_its_own_job(tmp_path):
-    address = Depot(locate(tmp_path / "depot"), "a", "127.0.0.1", "token").address
+    address = ShardServer(locate(tmp_path / "depot"), "a", "127.0.0.1", "token").address
     name = "step-00000001/rank-00000.safetensors"
     PeerFile(address, name, "token").write_bytes(memoryview(b"0123456789"))
     with pytest.raises(OSError, match="does not have this job's token"):

@@ -11,10 +11,10 @@ from functools import partial
 import boto3
 import pytest
 
-from k3train.checkpoint import lane
+from k3train.checkpoint import tier_state
 from k3train.checkpoint.reader import find_damage
+from k3train.checkpoint.store.catalog import choose
 from k3train.rundir import RunDir
-from k3train.rundir.catalog import choose
 from k3train.storage import locate
 from k3train.storage import s3 as s3_module
 from tests.support.commands import events, k3, k3_json, refusal, training
@@ -103,7 +103,7 @@ def test_an_upload_that_stalls_is_given_up_and_publishes_nothing(s3, s3_server, 
 
 def until_s3_has_failed(thaw, trainer):
     """Steps go on for as long as S3 is away, and then it is brought back."""
-    lane._FIRST_PAUSE_SECONDS, step = 0.1, trainer.train_step
+    tier_state._FIRST_PAUSE_SECONDS, step = 0.1, trainer.train_step
 
     def train_step():
         if trainer.step == 9:

@@ -9,16 +9,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from k3train.checkpoint import agreement
-from k3train.checkpoint.index import Index, Outline, build_index, written_by
+from k3train.checkpoint import coordination
+from k3train.checkpoint.index import CheckpointIndex, RankShardSpec, build_index, written_by
 from k3train.checkpoint.reader import plan_reads
 from k3train.checkpoint.shards import Snapshot, shard_size
-from k3train.model.pieces import Piece
-from k3train.orchestrator.loop import Loop
+from k3train.model.shard import TensorShard
+from k3train.orchestrator.trainer import Trainer
 from k3train.parallel.mesh import Mesh
 from k3train.rundir import RunDir
 from k3train.rundir.lease import Lease
-from k3train.rundir.link import Link
+from k3train.rundir.reporter import RankReporter
 from tests.support.commands import events
 from tests.support.counting import lines_run
 from tests.support.ranks import on_ranks
@@ -28,19 +28,21 @@ from tests.support.training import quick, run_loop
 def rows_of(rank, ranks, tensors):
     """`tensors` cut by rows, one that every rank has, and one with too few rows to go round."""
     rows = 1024 // ranks
-    pieces = {f"w{n}": Piece(torch.empty(rows, 8, device="meta"), (1024, 8), (rank * rows, 0)) for n in range(tensors)}
-    few = Piece(torch.empty(int(rank < 3), device="meta"), (3,), (min(rank, 3),))
-    return pieces | {"whole": Piece.whole(torch.empty(5, device="meta"), primary=rank == 1), "few": few}
+    pieces = {
+        f"w{n}": TensorShard(torch.empty(rows, 8, device="meta"), (1024, 8), (rank * rows, 0)) for n in range(tensors)
+    }
+    few = TensorShard(torch.empty(int(rank < 3), device="meta"), (3,), (min(rank, 3),))
+    return pieces | {"whole": TensorShard.whole(torch.empty(5, device="meta"), primary=rank == 1), "few": few}
 
 
 def outlines(ranks, tensors):
-    return [Outline.of(written_by(rows_of(rank, ranks, tensors))) for rank in range(ranks)]
+    return [RankShardSpec.of(written_by(rows_of(rank, ranks, tensors))) for rank in range(ranks)]
 
 
 def test_the_index_costs_tensors_plus_ranks_and_a_reader_only_what_it_reads():
     def costs(ranks, tensors):
         everyone, own = outlines(ranks, tensors), rows_of(5, ranks, tensors)
-        index = Index(json.loads(build_index(everyone)))
+        index = CheckpointIndex(json.loads(build_index(everyone)))
         assert Counter(rank for rank, _ in plan_reads(index, own)) == {1: 1, 5: tensors}
         assert len(everyone[5].boxes) == 1 and len({outline.digest for outline in everyone}) == 3
         return lines_run(lambda: build_index(everyone)), lines_run(lambda: plan_reads(index, own))
@@ -68,7 +70,7 @@ def _watched_loop(config, attempt):
         if event in ("open", "os.listdir", "os.scandir") and str(arguments[0]).startswith(config.run.dir):
             touched[loop._trainer.step if loop else 0, os.path.basename(arguments[0])] += 1
 
-    def post(self, receipt, real=agreement.Receipts.post):
+    def post(self, receipt, real=coordination.StoreGather.post):
         posted.append(len(json.dumps(receipt)))
         real(self, receipt)
 
@@ -76,11 +78,11 @@ def _watched_loop(config, attempt):
         raise AssertionError("this sends every rank's object to every rank, or through the GPUs")
 
     sys.addaudithook(watch)
-    agreement.Receipts.post, agreement._RANKS_A_KEY = post, 3
+    coordination.StoreGather.post, coordination._RANKS_A_KEY = post, 3
     dist.all_gather_object = dist.gather_object = forbidden
-    link = Link(RunDir(config.run.dir), attempt)
+    link = RankReporter(RunDir(config.run.dir), attempt)
     link.node = os.environ["NODE"] = "aabb"[dist.get_rank()]
-    loop = Loop(config, Mesh(config.parallel, torch.device("cpu")), link)
+    loop = Trainer(config, Mesh(config.parallel, torch.device("cpu")), link)
     assert loop.run() == 0
     return touched, posted
 

@@ -11,12 +11,12 @@ import requests
 
 from k3train import load_config
 from k3train.checkpoint.export import RECORD_FILE
-from k3train.data.chat.template import Rendering
-from k3train.data.chat.wording import OUR_WORDING
+from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.chat.template import RenderedChat
 from k3train.data.prepare.conversations import read_conversation
 from k3train.data.prepare.records import Fields
 from k3train.data.tokenizer import load_tokenizer
-from k3train.monitoring.origin import source_commit
+from k3train.monitoring.provenance import source_commit
 from k3train.rundir import RunDir
 from k3train.storage import locate
 from tests.checkpoint.test_export import export
@@ -172,5 +172,5 @@ def test_a_port_of_moonshots_encoder_gives_our_pieces():
     cases = list(map(random_request, range(600)))
     for (messages, keywords), theirs in zip(cases, peer(script, cases), strict=True):
         conversation = read_conversation(messages, keywords, Fields("text", True, locate(".")))
-        pieces = [piece for piece, _ in Rendering(conversation, tokenizer.special, wording, prompt=True).pieces]
+        pieces = [piece for piece, _ in RenderedChat(conversation, tokenizer.special, wording, prompt=True).pieces]
         assert pieces == [tokenizer.special[text] if is_special else text for text, is_special in theirs]

@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file
 
 import k3train
-from k3train.checkpoint import shards, store
+from k3train.checkpoint import manager, shards
 from k3train.checkpoint.reader import CheckpointReader, find_damage
-from k3train.model.pieces import Piece
+from k3train.checkpoint.store.tiers import DamagedCheckpoint, Tier, committed
+from k3train.model.shard import TensorShard
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import DamagedCheckpoint, Tier, committed
 from k3train.rundir.lease import attempt_folder
-from k3train.storage import LocalLocation, locate
+from k3train.storage import LocalPath, locate
 from tests.support.commands import events, exact, k3, k3_json
 from tests.support.faults import flip
 from tests.support.training import differing, quick, run_loop, saved_tensors
@@ -95,7 +95,7 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_over(unbroken, text_
 def test_missing_state_and_newer_formats_are_errors(unbroken, tmp_path):
     checkpoint = Tier.shared(RunDir(shutil.copytree(unbroken, tmp_path / "run"))).at(4)
     with pytest.raises(ValueError, match=r"lacks optimizer/momentum/new"):
-        CheckpointReader(checkpoint).fill({"optimizer/momentum/new": Piece.whole(torch.empty(2))})
+        CheckpointReader(checkpoint).fill({"optimizer/momentum/new": TensorShard.whole(torch.empty(2))})
     (checkpoint.folder / "manifest.json").write_json(checkpoint.manifest() | {"version": 2})
     with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
         CheckpointReader(checkpoint)
@@ -127,7 +127,7 @@ def test_a_reader_checks_only_the_blocks_that_it_needs(tmp_path, monkeypatch):
     snapshot.take({"x": tensor})
     entry = snapshot.seal()
     file.write_bytes(snapshot.bytes)
-    shard = shards.Shard(locate(file), entry)
+    shard = shards.ShardFile(locate(file), entry)
     flip(-1)(file)
     assert [(first, rows.tolist()) for first, rows in shard.blocks("x", 4, 7)] == [(3, tensor[3:9].tolist())]
     with pytest.raises(DamagedCheckpoint):
@@ -135,18 +135,18 @@ def test_a_reader_checks_only_the_blocks_that_it_needs(tmp_path, monkeypatch):
 
 
 def forbid_planning(_):
-    store.gather_index = store.PieceSaver = None
+    manager.gather_index = manager.PieceSaver = None
 
 
 def lose_the_lease(trainer):
     """While the shards are being written."""
-    create = LocalLocation.create
+    create = LocalPath.create
 
     def taking_over(self):
         attempt_folder(RunDir(trainer.config.run.dir), 2).mkdir(exist_ok=True)
         return create(self)
 
-    LocalLocation.create = taking_over
+    LocalPath.create = taking_over
 
 
 def test_the_plan_is_made_once_and_only_the_holder_of_the_lease_commits(text_data, tmp_path):

@@ -11,11 +11,11 @@ import pytest
 import torch.distributed as dist
 
 import k3train
-from k3train.checkpoint import lane, schedule
+from k3train.checkpoint import save_policy, tier_state
 from k3train.checkpoint.reader import find_damage
+from k3train.checkpoint.store.catalog import choose
 from k3train.rundir import RunDir
-from k3train.rundir.catalog import choose
-from k3train.storage import LocalLocation
+from k3train.storage import LocalPath
 from tests.monitoring.runs import listening
 from tests.support.commands import K3, events, started, training
 from tests.support.faults import ENDLESS
@@ -29,15 +29,15 @@ SMALL += ["optim.schedule=constant", "optim.warmup_steps=0"]
 
 def copying(hook, trainer):
     """Calls `hook` with the target before each shard is copied to the remote folder."""
-    lane._FIRST_PAUSE_SECONDS = 0.05
-    schedule._LAST_TRIES_SECONDS = 1.0
-    copy_from = LocalLocation.copy_from
+    tier_state._FIRST_PAUSE_SECONDS = 0.05
+    save_policy._LAST_TRIES_SECONDS = 1.0
+    copy_from = LocalPath.copy_from
 
     def hooked(target, path, on_progress):
         hook(target, on_progress)
         copy_from(target, path, on_progress)
 
-    LocalLocation.copy_from = hooked
+    LocalPath.copy_from = hooked
 
 
 def note(log, *words):
@@ -135,14 +135,14 @@ def holding_the_last_shard(folder, target, on_progress):
 
 def watching_the_outage(folder, trainer):
     copying(partial(holding_the_last_shard, folder), trainer)
-    forget_failures = lane.Lane.forget_failures
+    forget_failures = tier_state.TierSaveState.forget_failures
 
     def noting_it(tier):
         if tier.error:
             (folder / "forgotten").touch()
         forget_failures(tier)
 
-    lane.Lane.forget_failures = noting_it
+    tier_state.TierSaveState.forget_failures = noting_it
 
 
 def test_an_outage_ends_with_the_first_shard_that_arrives_and_not_with_the_last(text_data, tmp_path):
@@ -152,14 +152,14 @@ def test_an_outage_ends_with_the_first_shard_that_arrives_and_not_with_the_last(
 
 
 def unreadable(trainer):
-    read_into = LocalLocation.read_into
+    read_into = LocalPath.read_into
 
     def failing(file, *arguments):
         if dist.get_rank() == 1 and "remote/checkpoints/step-00000002" in file.path:
             raise OSError("503 Slow Down")
         return read_into(file, *arguments)
 
-    LocalLocation.read_into = failing
+    LocalPath.read_into = failing
 
 
 def test_a_resume_tries_the_newest_remote_checkpoint_again_before_an_older_one(text_data, tmp_path):

@@ -7,8 +7,8 @@ import torch
 from typer.testing import CliRunner
 
 from k3train.cli.main import app
-from k3train.kernels import convolution
-from k3train.kernels.operators import OPERATORS
+from k3train.kernels.reference import convolution
+from k3train.kernels.registry import OPERATORS
 from tests.support.commands import k3
 
 SHORT = ["train.device=cpu", "data.seq_len=16"]
@@ -28,8 +28,8 @@ def test_a_wrong_kernel_is_an_error(monkeypatch, right):
         return convolution.short_convolution(x, weight, documents)
 
     monkeypatch.setitem(sys.modules, "k3train.kernels.triton.convolution", SimpleNamespace(**locals()))
-    monkeypatch.setattr("k3train.kernels.operators.OPERATORS", {"convolution": OPERATORS["convolution"]})
-    monkeypatch.setattr("k3train.orchestrator.candidates.obstacle", lambda backend, on_cpu: None)
+    monkeypatch.setattr("k3train.kernels.registry.OPERATORS", {"convolution": OPERATORS["convolution"]})
+    monkeypatch.setattr("k3train.orchestrator.kernel_candidates.obstacle", lambda backend, on_cpu: None)
     done = CliRunner().invoke(app, ["doctor", "tiny", *SHORT, "--json"])
     report = json.JSONDecoder().raw_decode(done.stdout)[0]
     reference, candidate = report["kernels"]

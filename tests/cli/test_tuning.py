@@ -9,16 +9,16 @@ from typer.testing import CliRunner
 
 import k3train
 from k3train.checkpoint.export import Export
+from k3train.checkpoint.store.tiers import committed
 from k3train.cli.main import app
-from k3train.data.chat.wording import OUR_WORDING
-from k3train.data.prepare.riddles import TOOLS, facts
+from k3train.config.parallel_checks import world_size
+from k3train.data.chat.system_prompts import OUR_WORDING
 from k3train.data.sources import data_warnings
+from k3train.data.synthetic.riddles import TOOLS, facts
 from k3train.errors import InputError, K3Error
-from k3train.kernels.operators import ops
-from k3train.kernels.quantise import E2M1
-from k3train.planner.layout import world_size
+from k3train.kernels.reference.quantize import E2M1
+from k3train.kernels.registry import ops
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import committed
 from k3train.storage import locate
 from tests.parallel.test_layouts import beyond
 from tests.parallel.test_quantised import gradients

@@ -5,8 +5,8 @@ import pytest
 
 from k3train import load_config
 from k3train.config import recipes
-from k3train.config.explain import known_keys
-from k3train.config.saving import as_yaml
+from k3train.config.errors import known_keys
+from k3train.config.serialize import as_yaml
 from k3train.config.slurm import time_limit_minutes
 from tests.support.numerics import GOLDEN
 

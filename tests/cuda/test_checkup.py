@@ -3,12 +3,12 @@
 import torch.distributed as dist
 
 from k3train import load_config
-from k3train.launch.checkup.job import checkup_config
-from k3train.orchestrator.checkup import links
-from k3train.orchestrator.checkup.team import Team
-from k3train.orchestrator.process import choose_device
+from k3train.orchestrator.cluster_check import links
+from k3train.orchestrator.cluster_check.group import CheckGroup
+from k3train.orchestrator.distributed import choose_device
 from k3train.rundir import RunDir
-from k3train.rundir.link import Link
+from k3train.rundir.reporter import RankReporter
+from k3train.workflows.cluster_check.job import checkup_config
 from tests.support.commands import events
 from tests.support.ranks import on_ranks
 
@@ -18,7 +18,9 @@ def _check_links(config):
     store, rank, ranks = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
     links._VALUES["cuda"] = 1 << 12
-    links.check_links(Team(config, choose_device(config, rank), store, Link(RunDir(config.run.dir), 1), rank, ranks))
+    links.check_links(
+        CheckGroup(config, choose_device(config, rank), store, RankReporter(RunDir(config.run.dir), 1), rank, ranks)
+    )
     dist.init_process_group("gloo", store=dist.PrefixStore("end", store), rank=rank, world_size=ranks)
 
 

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from k3train.checkpoint.shards import Snapshot
 from k3train.kernels.pinning import pin
-from k3train.parallel.memory import offload
+from k3train.parallel.activations import offload
 from tests.cuda.comparing import SETTINGS
 from tests.simulated_cuda.findings import Kind
 from tests.support.ranks import on_ranks
@@ -294,9 +294,9 @@ def _log_the_loss_without_waiting(trainer):
 @pytest.mark.parametrize(
     ("sabotage", "kind", "site"),
     [
-        (_offload_before_the_layer_is_done, Kind.RACE, "k3train/parallel/memory/offload.py"),
-        (_never_wait_for_offloads, Kind.EARLY_REUSE, "k3train/parallel/memory/offload.py"),
-        (_log_the_loss_without_waiting, Kind.COPY_IN_FLIGHT, "k3train/orchestrator/trainer.py"),
+        (_offload_before_the_layer_is_done, Kind.RACE, "k3train/parallel/activations/offload.py"),
+        (_never_wait_for_offloads, Kind.EARLY_REUSE, "k3train/parallel/activations/offload.py"),
+        (_log_the_loss_without_waiting, Kind.COPY_IN_FLIGHT, "k3train/orchestrator/lm_module.py"),
     ],
 )
 def test_a_wait_that_is_taken_out_of_the_product_is_missed(sabotage, kind, site, text_data, tmp_path, take_findings):

@@ -5,14 +5,14 @@ import pytest
 import zarr
 
 from k3train import load_config
-from k3train.config.stages import stage_at
-from k3train.data import arrays
+from k3train.config.phases import stage_at
+from k3train.data import zarr_io
 from k3train.data.batch import NO_TARGET, Batch
 from k3train.data.dataset import Dataset
-from k3train.data.history import History
 from k3train.data.loader import Loader
-from k3train.data.prepare import job
+from k3train.data.prepare import prepare as job
 from k3train.data.sources import check_sources
+from k3train.data.state import DataState
 from k3train.storage import locate
 from tests.support.corpora import all_tokens, prepare, sentences, write_jsonl
 
@@ -20,7 +20,7 @@ EOS, MEDIA = 253, 254
 
 
 def loader(data, *overrides, rank=0, ranks=1):
-    return Loader(load_config("tiny", [f"data.sources=[{data}]", *overrides]), History(), 0, rank, ranks)
+    return Loader(load_config("tiny", [f"data.sources=[{data}]", *overrides]), DataState(), 0, rank, ranks)
 
 
 def test_targets_stay_inside_documents(tmp_path):
@@ -69,7 +69,7 @@ def test_held_out_tokens_are_validated_on_and_never_trained_on(tmp_path):
 
 
 def test_zarr_reads_what_we_read_across_shards_and_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "SHARD_CHUNKS", 2)
+    monkeypatch.setattr(zarr_io, "SHARD_CHUNKS", 2)
     monkeypatch.setattr(job, "SMALLEST_PART", 10000)
     monkeypatch.setattr(job, "BATCH_BYTES", 3000)
     texts = sentences(1200)
@@ -109,7 +109,7 @@ def test_a_damaged_or_missing_shard_is_named_and_real_zeros_are_read(tmp_path):
 
 def test_a_moved_dataset_goes_on_from_where_it_stood(text_data, tmp_path):
     before, moved = loader(text_data), shutil.copytree(text_data, tmp_path / "moved")
-    after = Loader(load_config("tiny", [f"data.sources=[{moved}]"]), History.from_json(before.history.to_json(4)), 4)
+    after = Loader(load_config("tiny", [f"data.sources=[{moved}]"]), DataState.from_json(before.history.to_json(4)), 4)
     assert (after.batch(5).ids == before.batch(5).ids).all()
 
 

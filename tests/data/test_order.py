@@ -4,9 +4,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from k3train.data import order
-from k3train.data.history import History, Period, Share
-from k3train.data.order import Order, Phase, permuted
+from k3train.data import sampler
+from k3train.data.sampler import Sampler, SamplerPhase, permuted
+from k3train.data.state import DataState, MixturePhase, SourceWeight
 
 
 def positions(spans):
@@ -14,7 +14,7 @@ def positions(spans):
 
 
 def share(name, tokens, weight):
-    return Share(name * 32, tokens, weight, name)
+    return SourceWeight(name * 32, tokens, weight, name)
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 64, 1000])
@@ -25,11 +25,11 @@ def test_permuted_is_a_permutation(size):
 @pytest.mark.parametrize("seed", range(25))
 def test_each_epoch_has_every_token_once_through_any_changes_of_length(seed, monkeypatch):
     generator = random.Random(seed)
-    monkeypatch.setattr(order, "BLOCK", generator.choice([97, 1 << 24]))
+    monkeypatch.setattr(sampler, "BLOCK", generator.choice([97, 1 << 24]))
     tokens, phases, stream = generator.choice([5, 100, 1024, 3001]), [], []
     while len(stream) < 3 * tokens:
-        phases.append(Phase(len(stream), generator.choice([2, 7, 16, 64]), generator.randrange(2)))
-        current = Order(tokens, phases)
+        phases.append(SamplerPhase(len(stream), generator.choice([2, 7, 16, 64]), generator.randrange(2)))
+        current = Sampler(tokens, phases)
         for _ in range(generator.randrange(120)):
             sequence = positions(current.sequence(len(stream)))
             assert len(sequence) == phases[-1].seq_len
@@ -41,16 +41,16 @@ def test_each_epoch_has_every_token_once_through_any_changes_of_length(seed, mon
 
 def test_a_batch_comes_from_all_over_a_huge_corpus_and_long_sequences_stay_whole():
     tokens, read = 15 * 10**12, 8192 * 10**9
-    short = Order(tokens, [Phase(0, 8192, 0)])
+    short = Sampler(tokens, [SamplerPhase(0, 8192, 0)])
     starts = [short.sequence(read + row * 8192)[0][0] for row in range(512)]
     assert np.histogram(starts, 8, (0, tokens))[0].min() > 32
-    long = Order(tokens, [Phase(0, 8192, 0), Phase(read, 1 << 20, 0)])
+    long = Sampler(tokens, [SamplerPhase(0, 8192, 0), SamplerPhase(read, 1 << 20, 0)])
     assert np.mean([len(long.sequence(read + (row << 20))) for row in range(200)]) < 1.2
 
 
 def test_sources_blend_by_weight_in_every_batch():
     weights = {"a": 6, "b": 3, "c": 0.9, "d": 0.1}
-    history = History().continued(Period(1, 8, 100, 0, tuple(share(n, 10**6, w) for n, w in weights.items())))
+    history = DataState().continued(MixturePhase(1, 8, 100, 0, tuple(share(n, 10**6, w) for n, w in weights.items())))
     for step in (1, 2, 10**6):
         counts = Counter(history.sequence(step, row)[0].path for row in range(100))
         assert all(abs(counts[name] - 10 * weight) <= 1 for name, weight in weights.items())
@@ -59,17 +59,17 @@ def test_sources_blend_by_weight_in_every_batch():
 def test_new_batch_sizes_and_mixtures_neither_repeat_nor_skip():
     a, b = 1200, 700
     periods = [
-        Period(1, 8, 4, 0, (share("a", a, 1), share("b", b, 1))),
-        Period(6, 8, 6, 0, (share("b", b, 1),)),
-        Period(9, 20, 3, 0, (share("b", b, 1), share("a", a, 3))),
-        Period(15, 8, 5, 1, (share("a", a, 1), share("b", b, 1))),
+        MixturePhase(1, 8, 4, 0, (share("a", a, 1), share("b", b, 1))),
+        MixturePhase(6, 8, 6, 0, (share("b", b, 1),)),
+        MixturePhase(9, 20, 3, 0, (share("b", b, 1), share("a", a, 3))),
+        MixturePhase(15, 8, 5, 1, (share("a", a, 1), share("b", b, 1))),
     ]
-    history, read = History(), {"a": [], "b": []}
+    history, read = DataState(), {"a": [], "b": []}
     for step in range(1, 90):
-        history = History.from_json(history.to_json(step - 1))
+        history = DataState.from_json(history.to_json(step - 1))
         settings = [period for period in periods if period.first_step <= step][-1]
         history = history.continued(
-            Period(step, settings.seq_len, settings.global_batch, settings.seed, settings.shares)
+            MixturePhase(step, settings.seq_len, settings.global_batch, settings.seed, settings.shares)
         )
         for row in range(settings.global_batch):
             source, spans = history.sequence(step, row)

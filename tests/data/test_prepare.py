@@ -10,7 +10,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from k3train.data.prepare import job, readers
+from k3train.data.prepare import prepare as job
+from k3train.data.prepare import readers
 from k3train.data.prepare.encode import Encoder
 from tests.support.commands import k3, k3_json, refusal
 from tests.support.corpora import all_tokens, documents, prepare, sentences, write_jsonl

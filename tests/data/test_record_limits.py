@@ -5,14 +5,14 @@ import tarfile
 
 import pytest
 
-from k3train.data.prepare import delimited, readers, tables, values, webdataset
-from k3train.posttrain.environments.records import ProblemFile
+from k3train.data.prepare import delimited, json_stream, readers, tables, webdataset
+from k3train.posttrain.environments.problem_file import ProblemFile
 from tests.support.corpora import prepare
 
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    for module in (readers, values, delimited, tables, webdataset):
+    for module in (readers, json_stream, delimited, tables, webdataset):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 1000)
     monkeypatch.setattr(webdataset, "MAX_IMAGE_BYTES", 1000)
 

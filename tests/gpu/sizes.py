@@ -1,9 +1,9 @@
 """The sizes at which kernels are checked. Later runs and benchmarks have the same, and so find them compiled."""
 
 from k3train import load_config
-from k3train.kernels.trials import affordable, try_forms
-from k3train.orchestrator.candidates import rank_sizes
-from k3train.orchestrator.process import choose_device
+from k3train.kernels.autoselect import affordable, try_forms
+from k3train.orchestrator.distributed import choose_device
+from k3train.orchestrator.kernel_candidates import rank_sizes
 from tests.support.commands import QUICK
 
 RECIPES = {

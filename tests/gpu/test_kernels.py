@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from k3train.kernels.cases import make_case
-from k3train.kernels.experts import grouped_linear
-from k3train.kernels.operators import OPERATORS, form
+from k3train.kernels.reference.experts import grouped_linear
+from k3train.kernels.registry import OPERATORS, form
+from k3train.kernels.selection_inputs import make_case
 from tests.gpu.sizes import RECIPES, checked_error, sizes_of
 from tests.support.numerics import error
 

@@ -5,8 +5,8 @@ import time
 import pytest
 import torch
 
-from k3train.orchestrator.watches.checksums import Checksums, digest
-from k3train.parallel.waiting import waits
+from k3train.orchestrator.callbacks.checksums import Checksums, digest
+from k3train.parallel.comm_timer import waits
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="this needs a GPU")
 

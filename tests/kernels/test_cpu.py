@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from k3train.kernels import cpu
-from k3train.kernels.experts import grouped_linear
-from k3train.kernels.loss import VocabularyShare, linear_cross_entropy
+from k3train.kernels.reference.experts import grouped_linear
+from k3train.kernels.reference.loss import VocabShard, linear_cross_entropy
 from tests.kernels.test_operators import assert_same, leaves
 from tests.support.numerics import error
 
@@ -47,7 +47,7 @@ def test_torchs_switch_turns_it_off(products, monkeypatch):
 def test_the_loss(products):
     hidden, head = inputs = leaves((70, 130), (141, 130), scale=0.3)
     targets, weights = torch.arange(70), torch.rand(70)
-    total, _ = linear_cross_entropy(hidden, head, targets, weights, VocabularyShare())
+    total, _ = linear_cross_entropy(hidden, head, targets, weights, VocabShard())
     assert_same(total, F.cross_entropy(hidden @ head.T, targets, reduction="none") @ weights, inputs)
     assert len(products) == 2
 

@@ -12,14 +12,14 @@ import torch
 
 from k3train import load_config
 from k3train.errors import InputError
-from k3train.kernels import delta
+from k3train.kernels.autoselect import try_forms
 from k3train.kernels.documents import Documents
-from k3train.kernels.trials import try_forms
-from k3train.orchestrator.candidates import rank_sizes
+from k3train.kernels.reference import kda
+from k3train.orchestrator.kernel_candidates import rank_sizes
 from scripts.gpu.autotuning import first_candidate_only
 from tests.support.numerics import error, recurrent_kda
 
-ADAPTERS = ("k3train.kernels.fla.delta", "k3train.kernels.fla.residuals")
+ADAPTERS = ("k3train.kernels.fla.kda", "k3train.kernels.fla.attn_res")
 
 
 def chunk_kda(q, k, v, g, beta, *, A_log, dt_bias, lower_bound, initial_state, cu_seqlens=None, **options):
@@ -82,7 +82,7 @@ def test_a_state_enters_only_a_document_that_continues(adapters, device, offsets
     tokens = *documents.offsets.shape, 2
     shapes = (*tokens, 16), (*tokens, 16), (*tokens, 32), (*tokens, 16), tokens, (2, 16), (2,), (3, 2, 16, 32)
     *inputs, state = (torch.randn(shape, device=device) for shape in shapes)
-    ours, theirs = (module.gated_kda(*inputs, -0.1, documents, state) for module in (adapters[0], delta))
+    ours, theirs = (module.gated_kda(*inputs, -0.1, documents, state) for module in (adapters[0], kda))
     assert max(map(error, ours, theirs)) < (5e-3 if device.type == "cuda" else 1e-4)
 
 

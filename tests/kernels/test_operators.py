@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from k3train.kernels import attention, loss
-from k3train.kernels.convolution import short_convolution
 from k3train.kernels.documents import Documents
-from k3train.kernels.elementwise import gated_rms_norm, l2_normalise, rms_normalise
-from k3train.kernels.experts import grouped_linear, grouped_weight_gradient, situ_glu
-from k3train.kernels.residuals import mix, mix_and_norm
+from k3train.kernels.reference import attention, loss
+from k3train.kernels.reference.attn_res import mix, mix_and_norm
+from k3train.kernels.reference.convolution import short_convolution
+from k3train.kernels.reference.experts import grouped_linear, grouped_weight_gradient, situ_glu
+from k3train.kernels.reference.norms import gated_rms_norm, l2_normalise, rms_normalise
 from tests.support.numerics import error
 
 CPU = torch.device("cpu")
@@ -104,7 +104,7 @@ def test_loss_in_chunks(monkeypatch):
     targets = torch.tensor([0, 10, -100, 3, 4, -100, 1, 1, 7, 2])
     weights = torch.rand(10) * (targets >= 0)
     expected = F.cross_entropy(hidden @ head.T, targets, reduction="none")
-    total, losses = loss.linear_cross_entropy(hidden, head, targets, weights, loss.VocabularyShare())
+    total, losses = loss.linear_cross_entropy(hidden, head, targets, weights, loss.VocabShard())
     assert error(losses, expected) < 1e-6
     assert_same(total, expected @ weights, inputs)
 

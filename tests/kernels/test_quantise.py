@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from k3train.kernels.quantise import E2M1, E4M3, nearest, round_to_mx
-from k3train.model.release import mxfp4
+from k3train.kernels.reference.quantize import E2M1, E4M3, nearest, round_to_mx
+from k3train.model.hf import mxfp4
 
 ELEMENTS = {"E2M1": (E2M1, ml_dtypes.float4_e2m1fn), "E4M3": (E4M3, ml_dtypes.float8_e4m3fn)}
 

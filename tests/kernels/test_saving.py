@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from k3train import load_config
-from k3train.kernels.cases import make_case
-from k3train.kernels.operators import OPERATORS, form
-from k3train.orchestrator.candidates import rank_sizes
+from k3train.kernels.registry import OPERATORS, form
+from k3train.kernels.selection_inputs import make_case
+from k3train.orchestrator.kernel_candidates import rank_sizes
 
 
 def holds_a_tensor(value):

@@ -7,12 +7,12 @@ import signal
 import pytest
 
 import k3train
-from k3train.data.prepare.sorting import numbers, sorting_records
-from k3train.launch.chain.progress import check_ahead, config_of, foresee, remaining
-from k3train.launch.chain.results import matches, results
-from k3train.launch.chain.stages import read_chain
-from k3train.launch.checks import check_run
-from k3train.posttrain.rl.syllabus import Split
+from k3train.data.synthetic.sorting import numbers, sorting_records
+from k3train.launch.validate import check_run
+from k3train.posttrain.rl.prompt_sampler import Split
+from k3train.workflows.chain.results import matches, results
+from k3train.workflows.chain.runner import check_ahead, config_of, foresee, remaining
+from k3train.workflows.chain.steps import read_chain
 from tests.support.commands import events, k3, k3_json, refusal, started, wait_for_step
 from tests.support.training import run_loop
 

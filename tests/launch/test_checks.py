@@ -1,7 +1,7 @@
 """What is pointed out before a run starts."""
 
 from k3train import load_config
-from k3train.launch.checks import idle_settings
+from k3train.launch.validate import idle_settings
 
 
 def test_a_memory_policy_that_nothing_would_follow_is_pointed_out():

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from k3train import load_config
-from k3train.launch.checkup.job import checkup_config
-from k3train.launch.slurm.submission import Submission
+from k3train.launch.slurm.submit import Submission
+from k3train.workflows.cluster_check.job import checkup_config
 from tests.support.commands import k3, refusal, started
 from tests.support.services import wait_for
 
@@ -17,18 +17,18 @@ FAULTY_NODE = """
 import os, sys
 
 def plant():
-    if os.environ.get("SLURMD_NODENAME") == "node2" and "k3train.orchestrator.trainer" in sys.modules:
-        from k3train.orchestrator.trainer import Trainer
+    if os.environ.get("SLURMD_NODENAME") == "node2" and "k3train.orchestrator.lm_module" in sys.modules:
+        from k3train.orchestrator.lm_module import LMTrainModule
         from k3train.parallel.group import Group
 
-        scatter, load = Group._scatter, Trainer.load
+        scatter, load = Group._scatter, LMTrainModule.load
         Group._scatter = lambda group, x: scatter(group, x * 1.05 if group.axis == "tp" else x)
 
         def forgetful(trainer, reader):
             load(trainer, reader)
             next(iter(trainer.optimizer.muon.momentum.values())).data.zero_()
 
-        Trainer.load = forgetful
+        LMTrainModule.load = forgetful
 
 os.register_at_fork(after_in_child=plant)
 """

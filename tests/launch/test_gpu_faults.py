@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from k3train import load_config
-from k3train.launch.oncall.advice import for_failure
-from k3train.launch.policy import Fault, Job, Situation, decide
-from k3train.launch.supervisor import Supervisor
+from k3train.launch.supervisor.restart_policy import Fault, JobSnapshot, SlurmJobStatus, decide
+from k3train.launch.supervisor.supervisor import Supervisor
+from k3train.oncall.next_steps import for_failure
 from k3train.rundir import RunDir, bad_nodes
 from tests.support.crews import crew_of, wait_until
 from tests.support.gpu_errors import (
@@ -62,7 +62,7 @@ def decisions(attempts, steps=None):
     """On Slurm with a spare, for the faults of each attempt. By default all fail at the same step."""
     past, made = [], []
     for faults, step in zip(attempts, steps or [7] * len(attempts), strict=True):
-        now = Situation(5, step=step, nodes=4, spares=1, job=Job.RUNNING)
+        now = JobSnapshot(5, step=step, nodes=4, spares=1, job=SlurmJobStatus.RUNNING)
         made.append(decide(faults, past, now))
         past.append(made[-1].strike(now))
     return made

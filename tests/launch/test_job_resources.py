@@ -3,9 +3,9 @@
 import pytest
 
 from k3train import load_config
-from k3train.launch import fit
-from k3train.launch.slurm.scheduler import NodeKind
-from k3train.launch.slurm.submission import Submission
+from k3train.launch import memory_check
+from k3train.launch.slurm.client import NodeKind
+from k3train.launch.slurm.submit import Submission
 
 GIB = 2**30
 EIGHT = [("gpu:h100:8(S:0-1) ib", 2048 * GIB), ("(null) login", 64 * GIB)]
@@ -14,7 +14,7 @@ EIGHT = [("gpu:h100:8(S:0-1) ib", 2048 * GIB), ("(null) login", 64 * GIB)]
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     def make(nodes, *settings, recipe="tiny", cpus=224):
-        monkeypatch.setattr(fit, "node_kinds", lambda partition: [NodeKind(*node, cpus) for node in nodes])
+        monkeypatch.setattr(memory_check, "node_kinds", lambda partition: [NodeKind(*node, cpus) for node in nodes])
         common = [f"run.dir={tmp_path}/run", "data.sources=[builtin:python-stdlib]"]
         return Submission(load_config(recipe, [*common, *settings]))
 
@@ -53,7 +53,7 @@ def asked_gib(job):
 
 def test_a_job_asks_for_what_it_needs_where_its_share_is_less(job):
     shared = job([("gpu:16", 256 * GIB)], recipe="k3-8gpu")
-    assert 128 < asked_gib(shared) == pytest.approx(fit.node_bytes(shared.config, 8) / GIB, abs=0.01)
+    assert 128 < asked_gib(shared) == pytest.approx(memory_check.node_bytes(shared.config, 8) / GIB, abs=0.01)
     one, four = (asked_gib(job(EIGHT, f"slurm.ranks_per_node={ranks}")) for ranks in (1, 4))
     assert 3 < one < 4 and 6 < four < 8  # On CPUs, a rank of tiny is mostly torch itself.
 
@@ -87,4 +87,4 @@ def test_a_job_with_all_of_a_nodes_gpus_takes_the_node(job, nodes, cpus, setting
 def test_the_fit_is_judged_by_what_is_asked_for(job, nodes, settings, has):
     asked = job(nodes, *settings, recipe="k3-8gpu")
     with pytest.raises(ValueError, match=f"of a node's memory, but has {has} GiB"):
-        fit.check_fit(asked.config, asked.ranks_per_node, "h200")
+        memory_check.check_fit(asked.config, asked.ranks_per_node, "h200")

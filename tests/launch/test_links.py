@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from k3train.launch.links import find_bad_links, pairs_of_round
+from k3train.launch.supervisor.link_search import find_bad_links, pairs_of_round
 
 
 def named(count):

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import k3train
+from k3train.checkpoint.store.tiers import Tier, committed
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import Tier, committed
 from tests.support.commands import K3, events, exact, k3, k3_json, refusal, started, training, wait_for_step
 from tests.support.faults import ENDLESS, all_gone, ranks_of
 from tests.support.services import free_ports, running, wait_for
@@ -150,7 +150,7 @@ def test_python_gets_a_run_or_the_ranks_own_error(text_data, tmp_path):
 @pytest.mark.slow
 def test_an_agent_loads_no_compiler_and_leaves_compiling_on():
     program = (
-        "import os, sys, k3train; from k3train.launch.node.start import _preload\n"
+        "import os, sys, k3train; from k3train.launch.agent.main import _preload\n"
         "_preload(k3train.load_config('tiny'))\n"
         "assert 'torch._inductor.compile_fx' not in sys.modules and 'TORCHDYNAMO_DISABLE' not in os.environ"
     )

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from k3train.launch import status as status_module
-from k3train.launch.census import read_census
-from k3train.launch.oncall.hanging import stacks
-from k3train.launch.status import status
+from k3train.launch.common.stack_dump import read_census
+from k3train.oncall import status as status_module
+from k3train.oncall.stacks import stacks
+from k3train.oncall.status import status
 from k3train.rundir import RunDir
 from tests.support.commands import K3, events, k3, k3_json, started, training, wait_for_step
 from tests.support.faults import ENDLESS
@@ -31,7 +31,7 @@ def planted_nap():
 def planted_error():
     raise ZeroDivisionError({HOSTILE!r} + " error")
 def plant():
-    if module := sys.modules.get("k3train.orchestrator.trainer"):
+    if module := sys.modules.get("k3train.orchestrator.lm_module"):
         step = module.Trainer.train_step
         def faulty(*arguments):
             order = pathlib.Path(__file__).with_name(f"rank-{{sys.modules['torch.distributed'].get_rank()}}")

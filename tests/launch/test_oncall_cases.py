@@ -13,22 +13,22 @@ import pytest
 
 from benchmarks.commands import hang_of
 from k3train import load_config
-from k3train.cli.oncall_text import list_lines, stacks_lines, status_lines, why_lines
-from k3train.config.saving import as_dict
-from k3train.launch.census import STALL, Census
-from k3train.launch.oncall import exclude
-from k3train.launch.oncall.advice import for_failure
-from k3train.launch.oncall.hanging import stacks
-from k3train.launch.oncall.listing import list_runs
-from k3train.launch.oncall.places import place_of
-from k3train.launch.oncall.why import why
-from k3train.launch.policy import Class
-from k3train.launch.slurm.scheduler import JobState
-from k3train.launch.stacks import Stack
-from k3train.launch.status import status
+from k3train.checkpoint.store.tiers import Tier
+from k3train.cli.render.oncall import list_lines, stacks_lines, status_lines, why_lines
+from k3train.config.serialize import as_dict
+from k3train.launch.common.stack_dump import STALL, StackDump
+from k3train.launch.common.stacks import Stack
+from k3train.launch.slurm.client import JobState
+from k3train.launch.supervisor.restart_policy import FailureKind
+from k3train.oncall import exclude
+from k3train.oncall.list_runs import list_runs
+from k3train.oncall.next_steps import for_failure
+from k3train.oncall.rank_coordinates import place_of
+from k3train.oncall.stacks import stacks
+from k3train.oncall.status import status
+from k3train.oncall.why import why
 from k3train.parallel.mesh import _ORDER, RankGenerator
 from k3train.rundir import RunDir, journal
-from k3train.rundir.checkpoints import Tier
 from k3train.rundir.events import Divergence, RolledBack, Saved, SaveFailed, SlowHostFound, Spike, Start, Synced
 from k3train.rundir.jobs import record_job
 from k3train.rundir.lease import Lease
@@ -98,7 +98,7 @@ def test_on_gpus_the_flight_recorders_tell_what_the_stacks_cannot(begun, open_in
         rank: {"begun": own, "open": group and {"group": group, "number": own[group], "name": "nccl:all_reduce"}}
         for rank, (own, group) in enumerate(zip(begun, open_in, strict=True))
     }
-    assert Census.of(0, 1, True, alike, progress).suspects == expected
+    assert StackDump.of(0, 1, True, alike, progress).suspects == expected
 
 
 def test_the_first_releases_run_and_stacks(tmp_path):
@@ -216,7 +216,7 @@ def test_one_who_cannot_ask_gets_the_stacks_of_this_stall_and_of_no_earlier_one(
 def test_each_resume_that_is_advised_is_a_valid_one(size, tmp_path):
     run = made(tmp_path, f"train.micro_batch={size}")
     before = as_dict(run.config())
-    for kind in set(Class) - {Class.ANOMALY}:
+    for kind in set(FailureKind) - {FailureKind.ANOMALY}:
         commands = [shlex.split(step["command"]) for step in for_failure(run, run.config(), kind, "a", 1, "")]
         resumes = [words[3:] for words in commands if words[:2] == ["k3", "resume"]]
         assert resumes and all(as_dict(run.config(changes)) != before for changes in resumes if changes)
@@ -229,14 +229,14 @@ def test_the_advice_changes_the_setting_that_was_at_fault(tmp_path):
     def change(kind, error=""):
         return for_failure(run, run.config(), kind, None, 1, error)[-1]["command"].split()[-1]
 
-    assert change(Class.OUT_OF_MEMORY) == "stages.1.micro_batch=2"
+    assert change(FailureKind.OUT_OF_MEMORY) == "stages.1.micro_batch=2"
     for late, setting in {
         "600 s, in step 7": "hang_timeout_seconds=2400",
         "1800 s, in step 11": "start_timeout_seconds=7200",
         "1800 s, in its start": "start_timeout_seconds=7200",
         "1800 s, in its shared save of step 10": "save_timeout_seconds=7200",
     }.items():
-        assert change(Class.HANG, f"made no progress for {late}") == f"resilience.{setting}"
+        assert change(FailureKind.HANG, f"made no progress for {late}") == f"resilience.{setting}"
 
 
 def test_a_later_sync_does_not_move_the_time_of_a_kill(tmp_path):

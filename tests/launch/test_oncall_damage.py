@@ -8,19 +8,19 @@ from pathlib import Path
 import pytest
 
 import k3train
-from k3train.launch import control, rollback
+from k3train.checkpoint.store.rollback import carry_out
 from k3train.launch.activity import activity
-from k3train.launch.slurm.scheduler import JobState
-from k3train.launch.status import status
+from k3train.launch.slurm.client import JobState
 from k3train.monitoring.alerts import Alerts
 from k3train.monitoring.console import Console
-from k3train.monitoring.history import History
+from k3train.monitoring.history import RunHistory
+from k3train.oncall import control, rollback
+from k3train.oncall.status import status
 from k3train.rundir import RunDir, journal
-from k3train.rundir.branches import Lineage
 from k3train.rundir.events import RollbackFailed
 from k3train.rundir.jobs import record_job
 from k3train.rundir.lease import Lease
-from k3train.rundir.rollback import carry_out
+from k3train.rundir.rollbacks import RollbackHistory
 from tests.support.commands import events
 from tests.support.oncall import ask_the_run_directory, ask_the_storage, invoke
 from tests.support.outages import make_unreachable
@@ -130,7 +130,7 @@ def test_a_bad_line_costs_that_line_only(tmp_path, monkeypatch):
     console.close()
     assert run.metrics.entries() == list(run.metrics.backward())[::-1] == k3train.Run(run.path).metrics() == lines
     assert run.events.entries() == list(run.events.backward())[::-1] == recorded
-    assert History(run).update().columns["loss"].tolist() == [line["loss"] for line in lines]
+    assert RunHistory(run).update().columns["loss"].tolist() == [line["loss"] for line in lines]
     assert ask_the_run_directory(run.path)["step"] == 14
     run.metrics.drop_torn_line()
     assert run.metrics.path.read_bytes().endswith(BAD_LINES[-1] + b"\n")
@@ -245,7 +245,7 @@ def test_the_request_that_an_earlier_releases_crashed_rollback_left_is_not_carri
     run = thawed("outage-rollback", tmp_path)
     assert run.requested("rollback") and status(run)["pending_rollback_step"] is None
     next_start(run)
-    assert not Lineage.of(run).rollbacks and not run.requests()
+    assert not RollbackHistory.of(run).rollbacks and not run.requests()
     assert "Run it again" in events(run.path, "rollback_failed")[0]["reason"]
 
 
@@ -271,7 +271,7 @@ def test_a_rollback_that_is_cut_short_before_it_begins_never_fires(is_live, is_k
         supervisor.release("failed", "a test")
     monkeypatch.setattr("k3train.rundir.lease._process", lambda _: "another")
     next_start(run)
-    assert not Lineage.of(run).rollbacks and not run.requests()
+    assert not RollbackHistory.of(run).rollbacks and not run.requests()
     assert len(list(run.events_of(RollbackFailed))) == is_killed
 
 
@@ -282,4 +282,4 @@ def test_a_rollback_that_was_reported_as_waiting_is_done_by_a_later_start(tmp_pa
     supervisor.release("failed", "a test")
     monkeypatch.setattr("k3train.rundir.lease._process", lambda _: "another")
     next_start(run)
-    assert [made.to for made in Lineage.of(run).rollbacks] == [10]
+    assert [made.to for made in RollbackHistory.of(run).rollbacks] == [10]

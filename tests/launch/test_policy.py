@@ -1,8 +1,8 @@
 import pytest
 
 from k3train.config.slurm import SlurmConfig
-from k3train.launch.policy import Fault, Job, Situation, Strike, classify, decide
 from k3train.launch.slurm.exclusion import fit
+from k3train.launch.supervisor.restart_policy import Fault, JobSnapshot, PastFailure, SlurmJobStatus, classify, decide
 
 
 def raised(message, *types, node="a", time=0.0):
@@ -12,14 +12,14 @@ def raised(message, *types, node="a", time=0.0):
 KILLED = Fault("killed", "was killed by SIGKILL", "b", 9, time=5.0)
 ECHO = raised("[gloo/transport/tcp/pair.cc:547] Connection closed by peer", time=1.0)
 OUT_OF_MEMORY = raised("CUDA out of memory. Tried to allocate 2.00 GiB", "OutOfMemoryError", "RuntimeError")
-ON_SLURM = {"job": Job.RUNNING, "nodes": 4}
+ON_SLURM = {"job": SlurmJobStatus.RUNNING, "nodes": 4}
 
 
 def actions(faults, steps, **situation):
     """What is done when `faults` come after each of `steps`."""
     past, done = [], []
     for step in steps:
-        now = Situation(**{"limit": 2, "step": step} | situation)
+        now = JobSnapshot(**{"limit": 2, "step": step} | situation)
         decision = decide(faults, past, now)
         past += [decision.strike(now)] if decision.counts else []
         done.append(decision.action)
@@ -51,13 +51,13 @@ def actions(faults, steps, **situation):
     ],
 )
 def test_each_failure_has_its_class(fault, kind):
-    assert classify(fault) == kind == decide([fault], [], Situation(1)).kind
+    assert classify(fault) == kind == decide([fault], [], JobSnapshot(1)).kind
 
 
 def test_the_cause_is_named_and_not_its_echoes():
-    assert decide([ECHO] * 1000 + [KILLED], [], Situation(1)).reason == "rank 9 on b was killed by SIGKILL"
+    assert decide([ECHO] * 1000 + [KILLED], [], JobSnapshot(1)).reason == "rank 9 on b was killed by SIGKILL"
     frozen = Fault("frozen", "does not answer", "c", 7, time=9.0)
-    assert decide([Fault("overdue", "made no progress", "a", 0), frozen, ECHO], [], Situation(1)).cause == frozen
+    assert decide([Fault("overdue", "made no progress", "a", 0), frozen, ECHO], [], JobSnapshot(1)).cause == frozen
 
 
 def test_restarts_without_progress_are_bounded_and_progress_resets_the_count():
@@ -65,28 +65,28 @@ def test_restarts_without_progress_are_bounded_and_progress_resets_the_count():
     assert actions([KILLED], [5, 5, 6, 6, 7, 7, 7]) == ["restart"] * 6 + ["fail"]
     assert actions([KILLED], [9, 3, 8]) == ["restart", "restart", "fail"]  # A replay is no progress.
     assert actions([KILLED], [5], limit=0) == ["fail"]
-    past = [Strike("killed", "", "b", 9, 0)] * 2
-    assert decide([KILLED], past, Situation(2, step=8, checkpoint_step=8)).action == "restart"
+    past = [PastFailure("killed", "", "b", 9, 0)] * 2
+    assert decide([KILLED], past, JobSnapshot(2, step=8, checkpoint_step=8)).action == "restart"
 
 
 def test_a_fault_that_will_repeat_stops_the_run_with_its_reason():
     for types in (("NotFinite", "K3Error"), ("InputError", "K3Error"), ("StorageOutage", "K3Error")):
-        decision = decide([raised("this is why", *types), ECHO], [], Situation(9))
+        decision = decide([raised("this is why", *types), ECHO], [], JobSnapshot(9))
         assert (decision.action, decision.reason) == ("fail", "this is why")
     for fault in (OUT_OF_MEMORY, raised("index out of range", "IndexError")):
         assert actions([fault], [5, 6, 6], limit=9) == ["restart", "restart", "fail"]
-    past = [Strike("out_of_memory", "other figures", "a", 0, 0)]
-    assert "train.micro_batch" in decide([OUT_OF_MEMORY], past, Situation(9)).reason
+    past = [PastFailure("out_of_memory", "other figures", "a", 0, 0)]
+    assert "train.micro_batch" in decide([OUT_OF_MEMORY], past, JobSnapshot(9)).reason
 
 
 def test_a_rollback_restarts_the_ranks_and_is_no_strike():
     faults = [ECHO, raised("rolling back to step 4", "RollingBack", "K3Error", time=2.0)]
-    assert actions(faults, [5, 5], limit=0) == ["restart"] * 2 and decide(faults, [], Situation(0)).kind == "spike"
+    assert actions(faults, [5, 5], limit=0) == ["restart"] * 2 and decide(faults, [], JobSnapshot(0)).kind == "spike"
 
 
 def test_an_outage_of_storage_does_not_use_up_the_restarts_in_seconds():
-    fault, strike = raised("Input/output error", "OSError"), Strike("storage", "", "a", 0, 0)
-    assert [decide([fault], [strike] * n, Situation(9)).pause for n in range(4)] == [0, 15, 45, 105]
+    fault, strike = raised("Input/output error", "OSError"), PastFailure("storage", "", "a", 0, 0)
+    assert [decide([fault], [strike] * n, JobSnapshot(9)).pause for n in range(4)] == [0, 15, 45, 105]
 
 
 @pytest.mark.parametrize("faults", [[], [KILLED]], ids=["saved", "cut short"])
@@ -94,17 +94,17 @@ def test_an_outage_of_storage_does_not_use_up_the_restarts_in_seconds():
     ("situation", "expected"),
     [
         ({"signal": "SIGTERM"}, ("user_stop", "stop")),
-        ({"signal": "SIGUSR2", "job": Job.RUNNING}, ("time_limit", "requeue")),
-        ({"signal": "SIGTERM", "job": Job.TIMED_OUT}, ("time_limit", "requeue")),
-        ({"signal": "SIGTERM", "job": Job.RUNNING}, ("preempted", "requeue")),
-        ({"signal": "SIGUSR2", "job": Job.REQUEUED}, ("preempted", "requeue")),
-        ({"signal": "SIGTERM", "job": Job.PREEMPTED}, ("preempted", "requeue")),
-        ({"signal": "SIGTERM", "job": Job.CANCELLED}, ("user_stop", "stop")),
-        ({"signal": "SIGUSR2", "job": Job.RUNNING, "stop_requested": True}, ("user_stop", "stop")),
+        ({"signal": "SIGUSR2", "job": SlurmJobStatus.RUNNING}, ("time_limit", "requeue")),
+        ({"signal": "SIGTERM", "job": SlurmJobStatus.TIMED_OUT}, ("time_limit", "requeue")),
+        ({"signal": "SIGTERM", "job": SlurmJobStatus.RUNNING}, ("preempted", "requeue")),
+        ({"signal": "SIGUSR2", "job": SlurmJobStatus.REQUEUED}, ("preempted", "requeue")),
+        ({"signal": "SIGTERM", "job": SlurmJobStatus.PREEMPTED}, ("preempted", "requeue")),
+        ({"signal": "SIGTERM", "job": SlurmJobStatus.CANCELLED}, ("user_stop", "stop")),
+        ({"signal": "SIGUSR2", "job": SlurmJobStatus.RUNNING, "stop_requested": True}, ("user_stop", "stop")),
     ],
 )
 def test_an_interruption_is_never_a_strike(faults, situation, expected):
-    decision = decide(faults, [], Situation(0, **situation))
+    decision = decide(faults, [], JobSnapshot(0, **situation))
     assert (decision.kind, decision.action, decision.counts) == (*expected, False)
 
 
@@ -114,18 +114,18 @@ def excluded(decision):
 
 def test_a_dead_node_is_replaced_by_a_spare_or_by_the_queue():
     faults = [ECHO, Fault("lost", "has lost its agent", "c"), Fault("dead", "cannot be started", "c")]
-    assert excluded(decide(faults, [], Situation(1, spares=0, **ON_SLURM))) == ("restart", ["c"])
-    assert excluded(decide(faults, [], Situation(1, spares=-1, **ON_SLURM))) == ("requeue", ["c"])
-    assert excluded(decide(faults, [], Situation(1, spares=1, viable=False, **ON_SLURM))) == ("requeue", ["c"])
-    assert excluded(decide(faults, [], Situation(1, spares=-1))) == ("fail", [])
+    assert excluded(decide(faults, [], JobSnapshot(1, spares=0, **ON_SLURM))) == ("restart", ["c"])
+    assert excluded(decide(faults, [], JobSnapshot(1, spares=-1, **ON_SLURM))) == ("requeue", ["c"])
+    assert excluded(decide(faults, [], JobSnapshot(1, spares=1, viable=False, **ON_SLURM))) == ("requeue", ["c"])
+    assert excluded(decide(faults, [], JobSnapshot(1, spares=-1))) == ("fail", [])
     assert actions(faults, [0, 0, 0], spares=-1, **ON_SLURM) == ["requeue", "requeue", "fail"]
 
 
 def test_a_job_that_slurm_is_ending_blames_only_what_slurm_has_down():
     faults = [Fault("dead", "cannot be started", node) for node in "abcd"]
-    now = Situation(1, nodes=4, spares=-4, job=Job.REQUEUED, signal="SIGTERM", down=frozenset("c"))
+    now = JobSnapshot(1, nodes=4, spares=-4, job=SlurmJobStatus.REQUEUED, signal="SIGTERM", down=frozenset("c"))
     assert excluded(decide(faults, [], now)) == ("requeue", ["c"])
-    assert excluded(decide(faults[1:], [], Situation(1, spares=-3, down=frozenset("c"), **ON_SLURM))) == (
+    assert excluded(decide(faults[1:], [], JobSnapshot(1, spares=-3, down=frozenset("c"), **ON_SLURM))) == (
         "requeue",
         ["c"],
     )
@@ -133,21 +133,27 @@ def test_a_job_that_slurm_is_ending_blames_only_what_slurm_has_down():
 
 def test_a_preflight_that_most_nodes_fail_is_not_their_fault():
     faults = [Fault("unfit", f"{node} cannot use the folder.", node, types=["K3Error"]) for node in "abc"]
-    assert excluded(decide(faults[:1], [], Situation(0, spares=0, **ON_SLURM))) == ("restart", ["a"])
-    decision = decide(faults, [], Situation(5, spares=-2, **ON_SLURM))
+    assert excluded(decide(faults[:1], [], JobSnapshot(0, spares=0, **ON_SLURM))) == ("restart", ["a"])
+    decision = decide(faults, [], JobSnapshot(5, spares=-2, **ON_SLURM))
     assert excluded(decision) == ("fail", []) and "2 more of the 4 nodes" in decision.reason
-    alone, wrong = Situation(5, spares=-1, job=Job.RUNNING), Fault("unfit", "", "a", types=["ArithmeticError"])
+    alone, wrong = (
+        JobSnapshot(5, spares=-1, job=SlurmJobStatus.RUNNING),
+        Fault("unfit", "", "a", types=["ArithmeticError"]),
+    )
     assert [excluded(decide([fault], [], alone)) for fault in (faults[0], wrong)] == [("fail", []), ("requeue", ["a"])]
 
 
 def test_a_node_that_keeps_failing_is_left_out():
     broken, vague = raised("CUDA error: uncorrectable ECC error"), raised("CUDA error: unspecified launch failure")
-    assert excluded(decide([broken], [], Situation(5, spares=1, **ON_SLURM))) == ("restart", ["a"])
-    assert excluded(decide([vague], [], Situation(5, **ON_SLURM))) == ("restart", [])
-    assert excluded(decide([vague], [Strike("gpu", "", "a", 0, 0)], Situation(5, **ON_SLURM))) == ("requeue", ["a"])
-    frozen, past = Fault("frozen", "does not answer", "a", 0), [Strike("hang", "", "a", 0, 0)]
-    assert excluded(decide([frozen], past, Situation(5, spares=1, **ON_SLURM))) == ("restart", ["a"])
-    assert excluded(decide([frozen], past, Situation(5, **ON_SLURM))) == ("restart", [])
+    assert excluded(decide([broken], [], JobSnapshot(5, spares=1, **ON_SLURM))) == ("restart", ["a"])
+    assert excluded(decide([vague], [], JobSnapshot(5, **ON_SLURM))) == ("restart", [])
+    assert excluded(decide([vague], [PastFailure("gpu", "", "a", 0, 0)], JobSnapshot(5, **ON_SLURM))) == (
+        "requeue",
+        ["a"],
+    )
+    frozen, past = Fault("frozen", "does not answer", "a", 0), [PastFailure("hang", "", "a", 0, 0)]
+    assert excluded(decide([frozen], past, JobSnapshot(5, spares=1, **ON_SLURM))) == ("restart", ["a"])
+    assert excluded(decide([frozen], past, JobSnapshot(5, **ON_SLURM))) == ("restart", [])
 
 
 def test_exclusion_never_asks_for_more_than_the_partition_has():

@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
-from k3train.launch.channel import Channel
-from k3train.launch.switchboard import Switchboard
+from k3train.launch.common.rpc import Connection
+from k3train.launch.supervisor.rpc_server import RpcServer
 from k3train.rundir import RunDir
 from tests.support.commands import events, k3_json, last_step, refusal, started, training, wait_for_step
 from tests.support.faults import agents_of, all_gone, assert_as_if_unbroken, ranks_of
@@ -116,12 +116,12 @@ def test_a_machine_that_fails_its_preflight_trains_nothing(text_data, tmp_path):
 
 
 def test_the_supervisor_hears_only_callers_with_its_token():
-    board = Switchboard(private=True)
+    board = RpcServer(private=True)
     hello = json.dumps({"type": "hello", "name": "a", "token": "guess"}).encode() + b"\n"
     strangers = [socket.create_connection(("127.0.0.1", board.invitation["port"])) for _ in range(4)]
     for stranger, words in zip(strangers, [hello, b"GET / HTTP/1.1\r\n\r\n", b"[1]\n", bytes(9000)], strict=True):
         stranger.sendall(words)
-    agent = Channel.to_supervisor("a", board.invitation)
+    agent = Connection.to_supervisor("a", board.invitation)
     assert [(name, message["type"]) for _ in range(3) for name, message in board.poll(0.1)] == [("a", "hello")]
     assert [stranger.recv(1) for stranger in strangers] == [b""] * 4
     agent.close()

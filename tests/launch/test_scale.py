@@ -11,13 +11,13 @@ import pytest
 from benchmarks import control
 from benchmarks.control import SimulatedHosts
 from k3train import load_config
-from k3train.launch import fleet as fleet_module
-from k3train.launch import supervisor as supervisor_module
-from k3train.launch.channel import Channel
-from k3train.launch.fleet import Fleet
-from k3train.launch.node.echoes import Echoes
-from k3train.launch.policy import Seen
-from k3train.launch.stacks import Stack, merged
+from k3train.launch.agent.dedup_log import DedupLog
+from k3train.launch.common.rpc import Connection
+from k3train.launch.common.stacks import Stack, merged
+from k3train.launch.supervisor import node_pool as fleet_module
+from k3train.launch.supervisor import supervisor as supervisor_module
+from k3train.launch.supervisor.node_pool import NodePool
+from k3train.launch.supervisor.restart_policy import Symptom
 from k3train.rundir import RunDir
 from tests.support.commands import events, started, training
 from tests.support.counting import lines_run
@@ -26,10 +26,10 @@ from tests.support.counting import lines_run
 def gathered(nodes, folder):
     """Lines that the supervisor runs for one attempt, if each message comes in a poll of its own."""
     hosts = SimulatedHosts(nodes, 0, lambda *_: None)
-    fleet = Fleet(load_config("tiny", ["parallel.ep=8", "parallel.dp=8"]), hosts, folder, lambda _: None)
+    fleet = NodePool(load_config("tiny", ["parallel.ep=8", "parallel.dp=8"]), hosts, folder, lambda _: None)
     agents, lines = [], 0
     for name in hosts.names:
-        agents.append(Channel.to_supervisor(name, fleet.invitation))
+        agents.append(Connection.to_supervisor(name, fleet.invitation))
         while not agents[-1].receive():
             lines += lines_run(fleet.poll)
         agents[-1].send("ready", host="127.0.0.1", port=1, route=[])
@@ -61,13 +61,13 @@ def test_one_node_that_breaks_the_launch_of_all_is_found_with_few_steps(tmp_path
     steps, ticks = [], itertools.count()
     monkeypatch.setattr(fleet_module, "AwakeClock", lambda: lambda: next(ticks) / 100)
     hosts = Aborting(2048, 0, lambda names, _: steps.append(set(names)))
-    fleet, faults = Fleet(load_config("tiny"), hosts, tmp_path, lambda _: None), []
+    fleet, faults = NodePool(load_config("tiny"), hosts, tmp_path, lambda _: None), []
     monkeypatch.setattr(fleet._board, "poll", lambda _: [])
     while not faults:
         fleet.poll()
         faults = fleet.take_faults()
     fleet.close(1)
-    assert [(fault.node, fault.seen) for fault in faults] == [("node700", Seen.UNFIT)] and len(steps) < 70
+    assert [(fault.node, fault.seen) for fault in faults] == [("node700", Symptom.UNFIT)] and len(steps) < 70
 
 
 def test_a_pause_looks_for_a_request_by_the_clock_however_many_heartbeats_come(tmp_path, monkeypatch):
@@ -92,13 +92,13 @@ def test_the_limit_on_open_files_is_raised_or_named(hard, said):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
 
-    code = "from k3train.launch.children import *; require_connections(2048, 'it', 'agents')"
+    code = "from k3train.launch.common.subprocesses import *; require_connections(2048, 'it', 'agents')"
     done = subprocess.run([sys.executable, "-c", code], preexec_fn=limit, capture_output=True, text=True)
     assert said in done.stderr and done.returncode == bool(said)
 
 
 def test_a_log_has_once_what_differs_only_in_numbers(tmp_path):
-    echoes = Echoes(tmp_path / "log")
+    echoes = DedupLog(tmp_path / "log")
     for rank in (10, 8, 9, 11, 13):
         echoes.hear(rank, f"File a, line 3\nError: GPU {rank} at 0x{rank:x}f\n")
     echoes.hear(12, "File a, line 4\nError: GPU 12 at 0xcf\n")
@@ -129,7 +129,7 @@ def fail(loop):
     dist.barrier()
     raise ZeroDivisionError(f"on rank {dist.get_rank()}")
 def plant():
-    if loop := sys.modules.get("k3train.orchestrator.loop"):
+    if loop := sys.modules.get("k3train.orchestrator.trainer"):
         loop.Loop.__init__ = lambda self, *_: fail(self)
 os.register_at_fork(after_in_child=plant)
 """

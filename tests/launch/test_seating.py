@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from k3train.config.schema import ParallelConfig
-from k3train.launch.seating import route_in, seat, split_groups, team_size
+from k3train.launch.supervisor.topology import route_in, seat, split_groups, team_size
 from k3train.rundir import RunDir
 from k3train.rundir.lease import attempt_folder
 from tests.support.cluster import started_cluster

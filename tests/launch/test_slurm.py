@@ -6,10 +6,10 @@ import subprocess
 import pytest
 
 import k3train
-from k3train.launch.slurm.scheduler import JobState
-from k3train.launch.slurm.submission import Submission
-from k3train.launch.status import status
-from k3train.monitoring.tracking import connect
+from k3train.launch.slurm.client import JobState
+from k3train.launch.slurm.submit import Submission
+from k3train.monitoring.mlflow.client import connect
+from k3train.oncall.status import status
 from k3train.rundir import RunDir
 from tests.support.commands import K3, QUICK, events, exact, k3, k3_json, refusal, submission, wait_for_step
 from tests.support.services import wait_for

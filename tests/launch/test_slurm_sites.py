@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 import k3train
-from k3train.launch.slurm import scheduler
-from k3train.launch.slurm.submission import Submission
+from k3train.launch.slurm import client
+from k3train.launch.slurm.submit import Submission
 from tests.monitoring.runs import listening
 from tests.support.commands import K3, events, k3, refusal, submission
 from tests.support.faults import agents_of
@@ -75,12 +75,12 @@ def test_the_shell_may_not_name_another_cluster_and_a_session_token_is_warned_of
 
 def test_on_slingshot_the_jobs_steps_share_a_network(tmp_path, monkeypatch):
     answer = subprocess.CompletedProcess([], 0, "SwitchType              = switch/hpe_slingshot\n", "")
-    monkeypatch.setattr(scheduler, "_call", lambda *_: answer)
+    monkeypatch.setattr(client, "_call", lambda *_: answer)
     assert "#SBATCH --network=job_vni" in Submission(k3train.load_config("tiny", [f"run.dir={tmp_path}"])).script()
 
 
 def test_an_expedited_job_is_waiting():
-    assert scheduler.JobState("EXPEDITING").is_waiting
+    assert client.JobState("EXPEDITING").is_waiting
 
 
 @pytest.mark.xdist_group("cuts")

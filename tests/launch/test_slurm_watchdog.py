@@ -3,7 +3,7 @@
 import pytest
 
 import k3train
-from k3train.monitoring.tracking import connect
+from k3train.monitoring.mlflow.client import connect
 from tests.monitoring.runs import listening
 from tests.support.cluster import started_cluster
 from tests.support.commands import events, k3

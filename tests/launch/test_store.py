@@ -12,9 +12,9 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from k3train.launch.node.store import JobStore
-from k3train.launch.node.store_server import fork_server, frame
-from k3train.launch.node.witness import _waits
+from k3train.launch.agent.stack_reporter import _waits
+from k3train.launch.agent.store_client import JobStore
+from k3train.launch.agent.store_server import fork_server, frame
 from k3train.network.addresses import LOOPBACK, listen
 from k3train.network.handshake import MOST_UNPROVEN, connect
 from tests.support.ports import BAD_INPUT, idle_connections, reply_to

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from k3train.launch.census import Census
-from k3train.launch.node import crew, gpu_state
-from k3train.launch.policy import classify
+from k3train.launch.agent import gpu_state, workers
+from k3train.launch.common.stack_dump import StackDump
+from k3train.launch.supervisor.restart_policy import classify
 from k3train.parallel import stream_marks
-from k3train.parallel.waiting import Waits, waits
+from k3train.parallel.comm_timer import CommTimer, waits
 from k3train.rundir.events import StepSkipped
 from tests.support.crews import crew_of, wait_until
 
@@ -98,12 +98,12 @@ def census_of(gpus, tmp_path, monkeypatch, hang_timeout=0.2):
     if any(type(gpu) is Blocking for gpu in gpus):
         monkeypatch.setattr(gpu_state, "_ANSWER_SECONDS", 1.0)
     if any(type(gpu) is BlockingWithTheGil for gpu in gpus):
-        monkeypatch.setattr(crew, "_RECORD_SECONDS", 2.0)
+        monkeypatch.setattr(workers, "_RECORD_SECONDS", 2.0)
     with crew_of(task, len(gpus), tmp_path, f"resilience.hang_timeout_seconds={hang_timeout}") as node:
         wait_until(node, lambda: len(node.events) == len(gpus))
         stacks, progress, faults = node.crew.stacks(1, str(tmp_path / "flight"))
     assert all("in task" in stack.text for stack in stacks)
-    return Census.of(0, 1, True, stacks, progress), faults
+    return StackDump.of(0, 1, True, stacks, progress), faults
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_marks_ask_the_gpu_nothing_and_are_bounded(monkeypatch):
     gpu = Gpu()
     gpu.install(monkeypatch.setattr)
     monkeypatch.setattr(stream_marks, "_KEPT_MARKS", 8)
-    own = Waits()
+    own = CommTimer()
     own.mark_streams(GPU)
     with own.ignored():
         for _ in range(50):

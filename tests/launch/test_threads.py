@@ -3,7 +3,7 @@ import os
 import pytest
 
 from k3train import load_config
-from k3train.launch import threads
+from k3train.launch.common import threads
 
 
 @pytest.mark.parametrize(

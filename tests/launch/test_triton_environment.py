@@ -15,12 +15,12 @@ import torch
 
 from k3train import load_config
 from k3train.errors import InputError
-from k3train.kernels import trials
-from k3train.kernels.verdicts import TrialError
-from k3train.launch.compile_caches import use_local_caches
-from k3train.launch.node import preflight
-from k3train.launch.policy import Situation, decide
-from k3train.orchestrator.candidates import rank_sizes
+from k3train.kernels import autoselect
+from k3train.kernels.trial_errors import TrialError
+from k3train.launch.agent import preflight
+from k3train.launch.common.compile_caches import use_local_caches
+from k3train.launch.supervisor.restart_policy import JobSnapshot, decide
+from k3train.orchestrator.kernel_candidates import rank_sizes
 from tests.support.crews import crew_of, wait_until
 
 triton = pytest.importorskip("triton")
@@ -28,7 +28,7 @@ from triton.compiler.errors import CompilationError  # noqa: E402
 from triton.runtime.cache import FileCacheManager  # noqa: E402
 from triton.runtime.errors import OutOfResources, PTXASError  # noqa: E402
 
-from k3train.launch.node import triton_probe  # noqa: E402
+from k3train.launch.agent import triton_probe  # noqa: E402
 
 CPU = torch.device("cpu")
 VARIABLES = "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
@@ -87,14 +87,14 @@ def try_raising(error, monkeypatch, module="k3train.kernels.triton.experts"):
     """The trial of a Triton form whose `module` raises `error`."""
     scope = {"__name__": module, "error": error}
     exec("def launch(*arguments): raise error", scope)
-    real = trials.form
+    real = autoselect.form
 
     def form(operator, backend):
         return real(operator, backend) if backend == "torch" else {"situ_glu": scope["launch"]}
 
-    monkeypatch.setattr(trials, "form", form)
+    monkeypatch.setattr(autoselect, "form", form)
     sizes = rank_sizes(load_config("tiny")).within(8)
-    return trials.try_forms("situ_glu", ["triton"], sizes, CPU, lambda _: None)[0]
+    return autoselect.try_forms("situ_glu", ["triton"], sizes, CPU, lambda _: None)[0]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ STALE = OSError(errno.ESTALE, "Stale file handle")
 )
 def test_any_other_error_fails_the_attempt_which_is_retried(error, kind, tmp_path, monkeypatch):
     fault = fault_of(lambda link: try_raising(error, monkeypatch), tmp_path)
-    decision = decide([fault], [], Situation(5))
+    decision = decide([fault], [], JobSnapshot(5))
     assert (decision.kind, decision.action) == (kind, "restart")
     assert f"situ_glu could not be tried: it raised {type(error).__name__}" in decision.reason
 

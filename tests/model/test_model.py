@@ -9,10 +9,10 @@ from torch.utils._pytree import tree_leaves
 
 import k3train.model
 from k3train import load_model
-from k3train.kernels.router import choose_experts
-from k3train.model.balancing import BINS, RoutingTally, balanced_bias
+from k3train.kernels.reference.router import choose_experts
+from k3train.model.balancing import BINS, RouterStats, balanced_bias
 from k3train.model.init import initialise
-from k3train.model.pieces import Piece, whole_pieces
+from k3train.model.shard import TensorShard, whole_pieces
 from tests.support.numerics import GOLDEN, error, golden, new_model
 
 
@@ -80,7 +80,7 @@ def test_initialisation_fills_everything_and_follows_the_seed():
     ("shape", "offset", "size"), [((70, 2100), (30, 1000), (37, 1070)), ((3, 40, 1030), (1, 31, 0), (2, 5, 1030))]
 )
 def test_a_piece_across_tiles_has_the_values_of_the_whole(shape, offset, size):
-    whole, part = Piece.whole(torch.empty(shape)), Piece(torch.empty(size), shape, offset)
+    whole, part = TensorShard.whole(torch.empty(shape)), TensorShard(torch.empty(size), shape, offset)
     for piece in (whole, part):
         initialise({"w": piece}, new_model().config, 7)
     assert torch.equal(part.data, whole.overlap(offset, size)[0])
@@ -97,7 +97,7 @@ def test_the_histogram_gives_the_exact_quantile_within_a_bin():
     loads = []
     for _ in range(6):
         best = (scores + bias).topk(k + 1).values
-        tally = RoutingTally(experts, scores.device, histogram=True)
+        tally = RouterStats(experts, scores.device, histogram=True)
         for part in torch.arange(tokens).tensor_split([7, 3000]):
             choose_experts(scores[part], bias, k, tally.load, tally.histogram)
         exact = (best[:, -1:] - scores).kthvalue(tokens * k // experts + 1, 0).values

@@ -6,12 +6,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from k3train import load_config, load_model, save_model
-from k3train.config import released
-from k3train.model.pieces import Piece
-from k3train.model.release import mxfp4
-from k3train.model.release.reader import ReleasedFolder
-from k3train.model.release.writer import ReleaseLayout
-from k3train.storage import LocalLocation, locate
+from k3train.config import hf_config
+from k3train.model.hf import mxfp4
+from k3train.model.hf.reader import HFReader
+from k3train.model.hf.writer import HFLayout
+from k3train.model.shard import TensorShard
+from k3train.storage import LocalPath, locate
 from tests.support.numerics import GOLDEN, read_folder
 from tests.support.training import differing
 
@@ -21,9 +21,7 @@ A_LOG = "language_model.model.layers.0.self_attn.A_log"
 
 def write(model, folder, packed):
     state = model.state_dict()
-    ReleaseLayout(model.config, torch.float32, packed=packed).write(
-        locate(folder), lambda name, rows: state[name][rows]
-    )
+    HFLayout(model.config, torch.float32, packed=packed).write(locate(folder), lambda name, rows: state[name][rows])
 
 
 @pytest.mark.parametrize("case", ["a", "b", "c"])
@@ -57,7 +55,7 @@ def test_mxfp4_rounds_to_nearest_and_ties_to_even():
 
 
 def test_the_full_model_has_the_layout_of_the_release():
-    layout = ReleaseLayout(load_config("tiny", ["model.preset=k3-vision"]).model, torch.bfloat16, packed=True)
+    layout = HFLayout(load_config("tiny", ["model.preset=k3-vision"]).model, torch.bfloat16, packed=True)
     files = {file: [layout.specs(name) for name in names] for file, names in layout.files.items()}
     assert sum(len(specs) for parts in files.values() for specs in parts) == 497_220
     assert layout.total_bytes == 1_560_860_324_864
@@ -86,9 +84,9 @@ def test_saving_over_a_sharded_model_leaves_no_old_file(tmp_path):
 def test_a_piece_reads_only_its_own_bytes(tmp_path, monkeypatch):
     model, name = load_model(GOLDEN / "b"), "layers.2.block_sparse_moe.experts.w1"
     write(model, tmp_path, packed=True)
-    folder, read, original = ReleasedFolder(locate(tmp_path), model.config), [], LocalLocation.read_into
-    monkeypatch.setattr(LocalLocation, "read_into", lambda *args: read.append(len(args[2])) or original(*args))
-    piece = Piece(torch.empty(3, 16, 32), (12, 64, 32), (6, 48, 0))
+    folder, read, original = HFReader(locate(tmp_path), model.config), [], LocalPath.read_into
+    monkeypatch.setattr(LocalPath, "read_into", lambda *args: read.append(len(args[2])) or original(*args))
+    piece = TensorShard(torch.empty(3, 16, 32), (12, 64, 32), (6, 48, 0))
     folder.fill({name: piece})
     assert torch.equal(piece.data, model.state_dict()[name][6:9, 48:])
     assert sum(read) == 3 * 16 * (16 + 1)
@@ -129,7 +127,7 @@ def test_a_broken_folder_is_explained(tmp_path):
     config = tmp_path / "config.json"
     config.write_text(config.read_text().replace('"mla_use_nope": true', '"mla_use_nope": false'))
     with pytest.raises(ValueError, match="mla_use_nope is False"):
-        released.read_config(locate(tmp_path))
+        hf_config.read_config(locate(tmp_path))
 
 
 @pytest.mark.xdist_group("s3")

@@ -8,7 +8,7 @@ import time
 from dataclasses import asdict
 
 from k3train import load_config
-from k3train.config.saving import as_dict
+from k3train.config.serialize import as_dict
 from k3train.rundir import RunDir
 from k3train.rundir.journal import Journal
 from k3train.rundir.lease import Attempt, attempt_folder

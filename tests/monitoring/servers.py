@@ -6,7 +6,7 @@ import http.server
 import math
 import threading
 
-from k3train.monitoring.tracking import connect
+from k3train.monitoring.mlflow.client import connect
 
 
 @contextlib.contextmanager

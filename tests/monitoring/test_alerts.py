@@ -5,9 +5,9 @@ import time
 import pytest
 
 from k3train import load_config
-from k3train.config.saving import as_yaml
+from k3train.config.serialize import as_yaml
 from k3train.errors import InputError
-from k3train.launch.checks import check_run
+from k3train.launch.validate import check_run
 from k3train.monitoring import alerts
 from k3train.monitoring.alerts import Alerts, follow
 from k3train.monitoring.webhook import Undelivered, post

@@ -3,10 +3,10 @@ import shutil
 from pathlib import Path
 
 from k3train.monitoring.alerts import Alerts
-from k3train.monitoring.link import mlflow_link
-from k3train.monitoring.origin import read_origin
+from k3train.monitoring.mlflow.url import mlflow_link
+from k3train.monitoring.provenance import read_origin
 from k3train.rundir import RunDir
-from k3train.rundir.gauges import newest_reading
+from k3train.rundir.model_stats import newest_reading
 from tests.support.training import pass_for_the_original
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1"

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from k3train.kernels.operators import ops
-from k3train.orchestrator.gauges import Gauges
-from k3train.orchestrator.trainer import Trainer
+from k3train.config.parallel_checks import world_size
+from k3train.kernels.registry import ops
+from k3train.orchestrator.callbacks.model_stats import Gauges
+from k3train.orchestrator.lm_module import LMTrainModule
 from k3train.parallel.mesh import Mesh
-from k3train.planner.layout import world_size
 from k3train.rundir import RunDir
-from k3train.rundir.gauges import newest_reading
-from k3train.rundir.link import Link
+from k3train.rundir.model_stats import newest_reading
+from k3train.rundir.reporter import RankReporter
 from tests.support.ranks import on_ranks
 from tests.support.training import quick
 
@@ -18,9 +18,9 @@ SIZES = ["model.num_hidden_layers=4", "model.attn_res_block_size=2", "train.step
 
 def _train(config, watched):
     """Gives the lines; and unwatched, the shares that the model's own mixes of the last step had."""
-    trainer, mixes, mix = Trainer(config, Mesh(config.parallel, torch.device("cpu"))), [], ops.mix_and_norm
+    trainer, mixes, mix = LMTrainModule(config, Mesh(config.parallel, torch.device("cpu"))), [], ops.mix_and_norm
     trainer.start()
-    gauges = Gauges(trainer.model, Link(RunDir(config.run.dir), 1))
+    gauges = Gauges(trainer.model, RankReporter(RunDir(config.run.dir), 1))
 
     def spy(sources, query, weight, eps):
         keys = torch.stack(sources).detach().flatten(1, -2)

@@ -5,12 +5,12 @@ import json
 import pytest
 
 from k3train.errors import K3Error
-from k3train.launch.ui import sync
-from k3train.monitoring import artifacts
-from k3train.monitoring.feeder import follow
-from k3train.monitoring.link import mlflow_link
-from k3train.monitoring.mirror import Mirror
-from k3train.monitoring.tracking import connect
+from k3train.monitoring.mlflow import artifacts
+from k3train.monitoring.mlflow.client import connect
+from k3train.monitoring.mlflow.sidecar import follow
+from k3train.monitoring.mlflow.sync import MlflowSync
+from k3train.monitoring.mlflow.url import mlflow_link
+from k3train.oncall.ui import sync
 from tests.monitoring.runs import Story
 from tests.monitoring.servers import relay, runs_of
 from tests.support.commands import k3, k3_json
@@ -28,7 +28,7 @@ def undrawn(monkeypatch):
 @pytest.mark.parametrize("live", [True, False], ids=["as it goes", "afterwards"])
 def test_a_rollback_starts_a_linked_run(mlflow_server, tmp_path, undrawn, live):
     story = Story(tmp_path / "run").start().steps(1, 12).save(10).end("stopped")
-    mirror = Mirror(story.run, mlflow_server)
+    mirror = MlflowSync(story.run, mlflow_server)
     for go_on in (
         lambda: story.rollback(10, after=5),
         lambda: story.start(after=5).steps(11, 14).fault("crash").start().steps(11, 15).save(15),
@@ -38,7 +38,7 @@ def test_a_rollback_starts_a_linked_run(mlflow_server, tmp_path, undrawn, live):
             mirror.sync()
         go_on()
     mirror.sync()
-    Mirror(story.run, mlflow_server).sync()
+    MlflowSync(story.run, mlflow_server).sync()
 
     runs, chart = runs_of(mlflow_server, story)
     first, second, third = (run.info.run_id for run in runs)
@@ -56,14 +56,14 @@ def test_a_rollback_starts_a_linked_run(mlflow_server, tmp_path, undrawn, live):
 
 def test_a_run_that_was_taken_over_on_a_later_branch_is_one_run(mlflow_server, tmp_path, undrawn):
     story = Story(tmp_path / "run").start().steps(11, 12, branch=2).end("finished")
-    Mirror(story.run, mlflow_server).sync()
+    MlflowSync(story.run, mlflow_server).sync()
     (run,), chart = runs_of(mlflow_server, story)
     assert len(chart(run, "loss/train")) == 2 and run.info.status == "FINISHED"
 
 
 def test_the_state_follows_the_run(mlflow_server, tmp_path, undrawn):
     story, seen = Story(tmp_path / "run", ago=12), []
-    mirror = Mirror(story.run, mlflow_server)
+    mirror = MlflowSync(story.run, mlflow_server)
     for go_on in (
         lambda: story.submit("1"),
         lambda: story.start(job="1").steps(1, 1),
@@ -103,7 +103,7 @@ def test_what_the_first_release_stored_is_carried_on(mlflow_server, tmp_path, un
     for step in range(1, 11):
         client.log_metric(stored, "loss/train", 1 / step, 0, step)  # At another time, so that a resend would show.
     story.start().steps(9, 20).end("finished")
-    Mirror(story.run, mlflow_server).sync()
+    MlflowSync(story.run, mlflow_server).sync()
     (run,), chart = runs_of(mlflow_server, story)
     assert run.info.run_id == stored and chart(run, "loss/train") == [(step, 1 / step) for step in range(1, 21)]
     assert [len(chart(run, key)) for key in ("goodput/share", "checkpoints/gigabytes", "at_a_glance/loss")] == [2, 1, 0]

@@ -7,10 +7,10 @@ import socket
 import pytest
 
 from k3train import load_config
-from k3train.config.saving import as_dict
-from k3train.monitoring.feeder import follow
-from k3train.monitoring.mirror import Mirror
-from k3train.monitoring.tracking import connect
+from k3train.config.serialize import as_dict
+from k3train.monitoring.mlflow.client import connect
+from k3train.monitoring.mlflow.sidecar import follow
+from k3train.monitoring.mlflow.sync import MlflowSync
 from k3train.rundir import RunDir
 from k3train.rundir.lease import Lease
 from k3train.storage import locate
@@ -47,12 +47,12 @@ def tracked(uri, experiment):
 def test_three_attempts_are_one_run_with_one_value_a_step(mlflow_server, tmp_path):
     run = RunDir(tmp_path)
     attempt(run, {1: 5.0, 2: 4.0, 3: 3.0})
-    live = Mirror(run, mlflow_server)
+    live = MlflowSync(run, mlflow_server)
     live.sync()
     assert tracked(mlflow_server, tmp_path.name)[1].info.status == "FAILED"
     attempt(run, {2: 4.0, 3: 3.0, 4: 2.0})
     attempt(run, {4: 2.5, 5: 1.0, 6: math.nan}, "optim.lr=0.5", state="finished")
-    Mirror(run, mlflow_server).sync()
+    MlflowSync(run, mlflow_server).sync()
     live.sync()  # It sends the same again.
 
     client, found, history = tracked(mlflow_server, tmp_path.name)
@@ -68,7 +68,7 @@ def test_three_attempts_are_one_run_with_one_value_a_step(mlflow_server, tmp_pat
 
 @pytest.mark.xdist_group("slurm")
 def test_an_outage_is_reported_once_and_loses_nothing(mlflow_server, tmp_path, monkeypatch):
-    run, reports, rounds, sync = RunDir(tmp_path), [], [], Mirror.sync
+    run, reports, rounds, sync = RunDir(tmp_path), [], [], MlflowSync.sync
     attempt(run, {step: 1 / step for step in range(1, 1200)})
 
     def flaky(self):
@@ -76,7 +76,7 @@ def test_an_outage_is_reported_once_and_loses_nothing(mlflow_server, tmp_path, m
             raise ConnectionError("http://me:hunter2@host is down")
         sync(self)
 
-    monkeypatch.setattr(Mirror, "sync", flaky)
+    monkeypatch.setattr(MlflowSync, "sync", flaky)
     assert follow(run, mlflow_server, lambda pause: rounds.append(pause) or len(rounds) == 3, reports.append)
     assert (reports, rounds) == (["http://host is down"], [4, 8, 16])
     assert len(tracked(mlflow_server, tmp_path.name)[2]("loss/train")) == 1199

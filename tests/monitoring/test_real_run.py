@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import k3train
-from k3train.monitoring.link import mlflow_link
-from k3train.monitoring.origin import source_commit
-from k3train.monitoring.tracking import connect
+from k3train.monitoring.mlflow.client import connect
+from k3train.monitoring.mlflow.url import mlflow_link
+from k3train.monitoring.provenance import source_commit
 from k3train.rundir import RunDir
 from tests.monitoring.runs import HOSTILE, Story, listening
 from tests.monitoring.test_mirror import runs_of

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from k3train.monitoring.history import History
-from k3train.monitoring.page import as_html
-from k3train.monitoring.report import Report
+from k3train.monitoring.history import RunHistory
+from k3train.monitoring.report.html import as_html
+from k3train.monitoring.report.report import Report
+from k3train.monitoring.report.text import as_text
 from k3train.monitoring.state import state_of
-from k3train.monitoring.terminal import as_text
 from tests.monitoring.runs import HOSTILE, Story
 from tests.support.commands import refusal
 
@@ -19,7 +19,7 @@ FROZEN = Path(__file__).parents[1] / "frozen" / "v1"
 
 
 def report(run):
-    return Report(History(run).update(), state_of(run))
+    return Report(RunHistory(run).update(), state_of(run))
 
 
 def spent(story):
@@ -103,7 +103,7 @@ def test_records_that_disagree_are_shown_and_given_to_no_cause(tmp_path):
 
 def test_damaged_and_torn_lines_harm_nothing(tmp_path):
     story = Story(tmp_path).start().steps(1, 2)
-    history = History(story.run).update()
+    history = RunHistory(story.run).update()
     for journal in (story.run.metrics, story.run.events):
         with open(journal.path, "ab") as stream:
             stream.write(b'\0\0\0\n[1]\n{"step": "x", "kind": 3}\n')

@@ -7,20 +7,21 @@ from pathlib import Path
 
 import pytest
 
-from k3train.cli.oncall_text import list_lines, status_lines, why_lines
-from k3train.launch.oncall.why import why
-from k3train.launch.status import status
-from k3train.monitoring import artifacts, history
+from k3train.cli.render.oncall import list_lines, status_lines, why_lines
+from k3train.monitoring import history
 from k3train.monitoring.console import Console
-from k3train.monitoring.history import History
-from k3train.monitoring.mirror import Mirror
-from k3train.monitoring.page import as_html
-from k3train.monitoring.report import Report
-from k3train.monitoring.rollouts import passages
+from k3train.monitoring.format import step_line
+from k3train.monitoring.history import RunHistory
+from k3train.monitoring.mlflow import artifacts
+from k3train.monitoring.mlflow.client import connect
+from k3train.monitoring.mlflow.sync import MlflowSync
+from k3train.monitoring.report.html import as_html
+from k3train.monitoring.report.report import Report
+from k3train.monitoring.report.rollouts import passages
+from k3train.monitoring.report.text import as_text
 from k3train.monitoring.state import state_of
-from k3train.monitoring.terminal import as_text
-from k3train.monitoring.tracking import connect
-from k3train.monitoring.wording import step_line
+from k3train.oncall.status import status
+from k3train.oncall.why import why
 from k3train.rundir import RunDir
 from k3train.rundir.samples import MAX_BYTES, nearest_samples, read_samples, write_samples
 from tests.monitoring.runs import HOSTILE, Story
@@ -68,7 +69,7 @@ def test_every_view_leads_with_the_reward(story, tmp_path):
     assert step_line(line, 40).startswith("step 20/40  reward 0.300  length 12.5  staleness 0.25  256 tokens/s")
     assert step_line(line, 40).endswith("validation reward 0.375")
 
-    report = Report(History(story.run).update(), state_of(story.run))
+    report = Report(RunHistory(story.run).update(), state_of(story.run))
     text = as_text(report, 100, unicode=True)
     assert f"reward {figures}" in text and "\nReward\n      0.4" in text and "-0.08" in text and "Loss" not in text
     assert report.summary()["lost_seconds"]["validation"] == pytest.approx(6)
@@ -84,7 +85,7 @@ def test_a_step_without_means_and_figures_that_begin_late(tmp_path, monkeypatch)
     story = Story(tmp_path / "rl", TASKS).start().steps(1, 9, rollouts=0, loss=0.0, grad_norm=0.0, lr=0.1)
     assert "reward none" in step_line(story.run.metrics.entries()[-1], 9)
     assert "reward none" in " ".join(" ".join(status_lines(status(story.run))).split())
-    past = History(story.run).update()
+    past = RunHistory(story.run).update()
     assert "reward none" in as_text(Report(past, state_of(story.run)), 100, unicode=False)
     learn(story, 10, 20)
     report = Report(past.update(), state_of(story.run))
@@ -95,7 +96,7 @@ def test_a_step_without_means_and_figures_that_begin_late(tmp_path, monkeypatch)
 def test_a_draft_shows_its_accepted_length_beside_its_loss(tmp_path):
     figures = {"accepted_length": 2.5, "val_accepted_length": 2.25, "grad_norm": 1.0, "lr": 0.1}
     run = Story(tmp_path / "draft").start().steps(1, 4, **figures).end("stopped").run
-    report = as_text(Report(History(run).update(), state_of(run)), 100, unicode=True)
+    report = as_text(Report(RunHistory(run).update(), state_of(run)), 100, unicode=True)
     for text in (step_line(run.metrics.entries()[-1], 4), "\n".join(status_lines(status(run))), report):
         assert "0.2500" in text and "accepted length 2.50" in text and "validation accepted length 2.25" in text
 
@@ -154,7 +155,7 @@ def test_what_the_model_wrote_stays_text(story):
     assert "has kept no rollouts" in refusal("data", "show", run, "--step", 3)
     write_samples(run, 10, 1, [sample("ten")])
     write_samples(run, 20, 1, [sample("2"), sample(f"</pre>{HOSTILE} http://me:s3cr3t@db/") | {"problem": HOSTILE}])
-    page = Page(as_html(Report(History(run).update(), state_of(run))))
+    page = Page(as_html(Report(RunHistory(run).update(), state_of(run))))
     assert not {"script", "onerror"} & set(page.tags) and "</pre><script>window.ran=1</script>" in page.text
     shown = k3("data", "show", run, "--step", 18).stdout
     assert shown.startswith("step 20, the nearest to 18") and "    . 1+1=\n  assistant\n    + 2\n" in shown
@@ -167,7 +168,7 @@ def test_mlflow_gets_the_curves_and_each_branchs_rollouts(story, mlflow_server, 
     monkeypatch.setattr(artifacts, "send_pictures", lambda *_: None)
     for step in (10, 20):
         write_samples(story.run, step, 1, [sample(f"old {step}")])
-    mirror = Mirror(story.run, mlflow_server)
+    mirror = MlflowSync(story.run, mlflow_server)
     mirror.sync()
     story.now = time.time()
     learn(story.rollback(12), 13, 22)

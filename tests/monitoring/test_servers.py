@@ -7,11 +7,11 @@ import pytest
 from mlflow import MlflowClient
 
 from k3train import load_config
-from k3train.launch.observers import check_observers
-from k3train.monitoring import artifacts
-from k3train.monitoring.mirror import Mirror
-from k3train.monitoring.tracked import Tracked
-from k3train.monitoring.tracking import connect
+from k3train.launch.supervisor.sidecars import check_observers
+from k3train.monitoring.mlflow import artifacts
+from k3train.monitoring.mlflow.client import connect
+from k3train.monitoring.mlflow.run import MlflowRun
+from k3train.monitoring.mlflow.sync import MlflowSync
 from tests.monitoring.runs import Story
 from tests.monitoring.servers import relay, runs_of
 from tests.support.services import MLFLOW_PASSWORD
@@ -34,7 +34,7 @@ def test_a_feeder_that_dies_between_each_batch_and_its_cursor_is_carried_on(serv
     for step in saves:
         story.save(step, after=1)
     story.end("finished")
-    advance, cut = Mirror._advance, set()
+    advance, cut = MlflowSync._advance, set()
 
     def dying(mirror, **cursor):
         if (name := next(iter(cursor))) not in cut:
@@ -42,12 +42,12 @@ def test_a_feeder_that_dies_between_each_batch_and_its_cursor_is_carried_on(serv
             raise KeyboardInterrupt
         advance(mirror, **cursor)
 
-    monkeypatch.setattr(Mirror, "_advance", dying)
+    monkeypatch.setattr(MlflowSync, "_advance", dying)
     for _ in ("attempt", "offset", "events"):
         with pytest.raises(KeyboardInterrupt):
-            Mirror(story.run, server).sync()
+            MlflowSync(story.run, server).sync()
     story.save(50, after=1)
-    Mirror(story.run, server).sync()
+    MlflowSync(story.run, server).sync()
     (run,), chart = runs_of(server, story)
     assert chart(run, "loss/train")[:300] == [(step, 1 / step) for step in range(1, 301)]
     assert len(chart(run, "loss/train")) == 302 and run.info.status == "FINISHED"
@@ -56,7 +56,7 @@ def test_a_feeder_that_dies_between_each_batch_and_its_cursor_is_carried_on(serv
 
 def test_the_report_reaches_every_server(server, tmp_path):
     story = Story(tmp_path / "run", f"mlflow.experiment={tmp_path.name}").start().steps(1, 3).end("finished")
-    mirror = Mirror(story.run, server)
+    mirror = MlflowSync(story.run, server)
     mirror.sync()
     assert {"config.yaml", "report.html"} <= {file.path for file in connect(server).list_artifacts(mirror.run_id)}
 
@@ -65,10 +65,10 @@ def test_parameters_that_were_cut_short_are_completed_and_no_others_added(mlflow
     client = connect(mlflow_server)
     experiment = client.create_experiment(tmp_path.name)
     config = {f"key{number}": number for number in range(150)}
-    first = Tracked(client, experiment, "id", "run", 0)
+    first = MlflowRun(client, experiment, "id", "run", 0)
     first.offer_parameters(dict(list(config.items())[:100]))  # MLflow sends them by the hundred.
     for offered in (config, {"new": 1} | config):
-        Tracked(client, experiment, "id", "run", 0).offer_parameters(offered)
+        MlflowRun(client, experiment, "id", "run", 0).offer_parameters(offered)
     assert client.get_run(first.id).data.params == {key: str(value) for key, value in config.items()}
 
 
@@ -80,7 +80,7 @@ def test_a_file_that_a_proxy_refuses_holds_up_no_other(mlflow_server, tmp_path, 
         (story.run.path / f"profiles/step-{step}/rank-0.json").write_bytes(bytes(size))
         story.event("profile", step=step, steps=1, files=[f"profiles/step-{step}/rank-0.json"])
     with relay(mlflow_server, largest=1 << 19) as uri:
-        mirror = Mirror(story.run, uri)
+        mirror = MlflowSync(story.run, uri)
         mirror.sync()
         client = connect(uri)
         assert [file.path for file in client.list_artifacts(mirror.run_id, "profiles")] == ["profiles/step-2"]
@@ -92,7 +92,7 @@ def test_a_job_that_slurm_is_ending_is_no_longer_running(cancelled, status, mlfl
     monkeypatch.setattr(artifacts, "send_pictures", lambda *_: None)
     story = Story(tmp_path / "run", ago=12).submit("1").start(job="1").steps(1, 1).lease("running")
     story.event("job_ending", cancelled=cancelled)
-    mirror = Mirror(story.run, mlflow_server)
+    mirror = MlflowSync(story.run, mlflow_server)
     mirror.sync()
     assert connect(mlflow_server).get_run(mirror.run_id).info.status == status
 
@@ -100,7 +100,7 @@ def test_a_job_that_slurm_is_ending_is_no_longer_running(cancelled, status, mlfl
 def test_a_new_run_that_the_search_does_not_show_yet_is_used(mlflow_server, tmp_path, monkeypatch):
     client = connect(mlflow_server)
     monkeypatch.setattr(MlflowClient, "search_runs", lambda *_: [])
-    tracked = Tracked(client, client.create_experiment(tmp_path.name), "id", "run", 0)
+    tracked = MlflowRun(client, client.create_experiment(tmp_path.name), "id", "run", 0)
     assert client.get_run(tracked.id).data.tags["k3.id"] == "id"
 
 
@@ -111,7 +111,7 @@ def test_databricks_needs_a_path_for_a_name_and_has_pages_of_its_own(mlflow_serv
     monkeypatch.setenv("DATABRICKS_HOST", "http://127.0.0.1:9/")
     monkeypatch.setenv("DATABRICKS_TOKEN", "test")
     monkeypatch.setenv("MLFLOW_ENABLE_DB_SDK", "false")  # It would call the host.
-    mirror = Mirror(Story(tmp_path / "run").run, mlflow_server)
+    mirror = MlflowSync(Story(tmp_path / "run").run, mlflow_server)
     assert mirror.page("databricks") == f"http://127.0.0.1:9/ml/experiments/{mirror.experiment_id}/runs/{mirror.run_id}"
 
 

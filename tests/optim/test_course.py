@@ -6,8 +6,8 @@ import random
 import pytest
 
 from k3train import load_config
-from k3train.optim.course import Course, resumed_course
-from k3train.optim.schedule import schedule_at
+from k3train.optim.lr_resume import ResumableSchedule, resumed_course
+from k3train.optim.lr_schedule import schedule_at
 
 BASE = load_config("tiny", ["optim.lr=1", "optim.warmup_steps=4", "train.steps=40"])
 
@@ -23,12 +23,12 @@ def rates(first, *resumes):
     detour = None
     for step in itertools.count(1):
         for new in [new for at, new in resumes if at == step - 1]:
-            earlier = Course.at(config, step - 1, detour)
+            earlier = ResumableSchedule.at(config, step - 1, detour)
             detour = resumed_course(earlier, config.optim.rewarm_steps, new, step - 1).detour
             config = new
         if step > config.train.steps:
             return found
-        found[step] = Course.at(config, step, detour).rate(step)
+        found[step] = ResumableSchedule.at(config, step, detour).rate(step)
 
 
 def test_a_finished_run_goes_on_at_its_floor():
@@ -79,7 +79,7 @@ def test_a_drafts_tuning_has_a_schedule_of_its_own():
 
 def test_the_long_context_recipes_have_their_documented_rates():
     configs = [load_config(name, ["data.sources=[/x]"]) for name in ("k3-pretrain", "k3-64k", "k3-256k", "k3-1m")]
-    course = Course(schedule_at(configs[0], 1))
+    course = ResumableSchedule(schedule_at(configs[0], 1))
     found = []
     for before, config in itertools.pairwise(configs):
         course = resumed_course(course, None, config, before.train.steps)

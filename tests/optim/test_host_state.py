@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from k3train.checkpoint.reader import CheckpointReader
-from k3train.optim import ownership
-from k3train.orchestrator.rehearsal.measuring import measure_step
-from k3train.orchestrator.trainer import Trainer
-from k3train.parallel.memory import state
+from k3train.checkpoint.store.tiers import Tier
+from k3train.config.parallel_checks import world_size
+from k3train.optim import muon_plan
+from k3train.orchestrator.lm_module import LMTrainModule
+from k3train.parallel import state_offload
 from k3train.parallel.mesh import Mesh
-from k3train.planner.layout import world_size
+from k3train.planner.dry_run.measuring import measure_step
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import Tier
 from tests.parallel.test_layouts import TWO_LAYERS, beyond, configured, random_layout, save
 from tests.support.ranks import assemble, new_trainer, on_ranks, snapshot
 from tests.support.training import differing, quick
@@ -29,7 +29,7 @@ def smallest(data, layout, *more):
 
 def cut_small():
     """So that a tiny model takes many chunks, rounds and waves, as the full one does."""
-    state.CHUNK_VALUES, ownership.ROUND_VALUES = 3000, 6000
+    state_offload.CHUNK_VALUES, muon_plan.ROUND_VALUES = 3000, 6000
 
 
 def spoil_one_step(trainer):
@@ -46,7 +46,7 @@ def spoil_one_step(trainer):
 
 def legs(config, mesh, places, folder):
     """Three steps, of which the second is skipped. The last follows a resume, and has the second of `places`."""
-    first, second = (Trainer(config.replace(memory=memory), mesh) for memory in places)
+    first, second = (LMTrainModule(config.replace(memory=memory), mesh) for memory in places)
     first.start()
     lines = [first.train_step()]
     spoil_one_step(first)

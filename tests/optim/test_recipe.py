@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from k3train import load_config
+from k3train.model.hf.names import model_shapes
 from k3train.model.mla import MLA
-from k3train.model.release.names import model_shapes
-from k3train.optim import ownership
+from k3train.optim import muon_plan
+from k3train.optim.lr_schedule import learning_rate
 from k3train.optim.muon import newton_schulz
-from k3train.optim.ownership import plan_rounds
-from k3train.optim.rules import muon_rows
-from k3train.optim.schedule import learning_rate
+from k3train.optim.muon_plan import plan_rounds
+from k3train.optim.param_groups import muon_rows
 from tests.support.numerics import error
 from tests.support.ranks import new_trainer, on_ranks
 from tests.support.training import quick
@@ -130,7 +130,7 @@ def test_schedules():
 
 
 def test_each_block_has_one_owner_and_the_work_is_even(monkeypatch):
-    monkeypatch.setattr(ownership, "ROUND_VALUES", 1 << 18)
+    monkeypatch.setattr(muon_plan, "ROUND_VALUES", 1 << 18)
     model, ranks = load_config("small").model, 16
     shapes = model_shapes(model)
     rows = {name: blocks for name, shape in shapes.items() if (blocks := muon_rows(name, shape, model))}
@@ -159,7 +159,7 @@ def test_each_block_has_one_owner_and_the_work_is_even(monkeypatch):
 @pytest.mark.parametrize(("ranks", "replicas"), [(16, 1), (16, 8), (4096, 2)])
 def test_no_rank_holds_more_than_a_round_at_once(ranks, replicas, monkeypatch):
     """One matrix is too large to divide, and far too large to send to all its replicas at once."""
-    monkeypatch.setattr(ownership, "ROUND_VALUES", limit := 1 << 22)
+    monkeypatch.setattr(muon_plan, "ROUND_VALUES", limit := 1 << 22)
     shapes = {f"heads.{n}": (4096, 512) for n in range(40)} | {f"whole.{n}": (4096, 2048) for n in range(9)}
     rows = {name: (4096 if name.startswith("whole") else 128,) for name in shapes}
     edges = np.linspace(0, 4096, ranks // replicas + 1).astype(int)

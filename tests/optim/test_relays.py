@@ -12,23 +12,23 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from k3train import load_config
+from k3train.config.parallel_checks import fit_to_ranks, world_size
 from k3train.config.schema import OptimConfig
-from k3train.model.pieces import Piece
-from k3train.model.release.names import model_shapes
-from k3train.optim import ownership
-from k3train.optim.homes import Homes
+from k3train.model.hf.names import model_shapes
+from k3train.model.shard import TensorShard
+from k3train.optim import muon_plan
 from k3train.optim.muon import Muon
-from k3train.optim.ownership import plan_rounds
-from k3train.optim.rules import muon_rows
-from k3train.parallel.cuts import boxes_of, cuts_of
+from k3train.optim.muon_plan import plan_rounds
+from k3train.optim.param_groups import muon_rows
+from k3train.optim.state_offload import Homes
+from k3train.parallel import rank_grid as grids
 from k3train.parallel.group import Group
-from k3train.parallel.memory.state import Home
 from k3train.parallel.mesh import Mesh
-from k3train.planner import grid as grids
-from k3train.planner.grid import Grid
-from k3train.planner.layout import fit_to_ranks, world_size
-from k3train.planner.muon import relayed_bytes, travelling_values
-from k3train.planner.weights import units_of, value_bytes
+from k3train.parallel.rank_grid import RankGrid
+from k3train.parallel.sharding import boxes_of, cuts_of
+from k3train.parallel.state_offload import StateOffload
+from k3train.planner.activation_model.muon import relayed_bytes, travelling_values
+from k3train.planner.activation_model.weights import units_of, value_bytes
 from tests.support.ranks import assemble, on_ranks, snapshot
 
 CPU = torch.device("cpu")
@@ -62,12 +62,12 @@ def two_steps(group, boxes):
         for name, weight in WEIGHTS.items():
             box = boxes[name][group.rank].tolist()
             data = torch.randn(weight.shape, generator=generator)[tuple(slice(*ends) for ends in box)]
-            pieces[name] = Piece(data.clone(), weight.shape, tuple(start for start, _ in box))
+            pieces[name] = TensorShard(data.clone(), weight.shape, tuple(start for start, _ in box))
         return pieces
 
     weights = random_pieces()
     rows = {name: weight.rows for name, weight in WEIGHTS.items()}
-    homes = Homes(Home("device", CPU), Home("device", CPU))
+    homes = Homes(StateOffload("device", CPU), StateOffload("device", CPU))
     muon = Muon(weights, boxes, rows, group, OptimConfig(), torch.float32, homes)
     for _ in range(2):
         muon.step({name: piece.data for name, piece in random_pieces().items()}, 0.1)
@@ -76,7 +76,7 @@ def two_steps(group, boxes):
 
 def steps_in_grids(widths):
     """By the grid's width, and for one process under the key "alone"."""
-    ownership.ROUND_VALUES = 2000
+    muon_plan.ROUND_VALUES = 2000
     whole = {name: np.array([[[0, size] for size in weight.shape]]) for name, weight in WEIGHTS.items()}
     results = {"alone": two_steps(Group([dist.get_rank()], None), whole)}
     boxes = {name: np.array([box_of(weight, rank) for rank in range(RANKS)]) for name, weight in WEIGHTS.items()}
@@ -89,7 +89,7 @@ def steps_in_grids(widths):
 
     dist.batch_isend_irecv = recording
     for width in widths:
-        ownership.Grid = SimpleNamespace(of=lambda ranks, width=width: Grid(ranks, width))
+        muon_plan.Grid = SimpleNamespace(of=lambda ranks, width=width: RankGrid(ranks, width))
         results[width] = two_steps(Group(range(RANKS), dist.group.WORLD), boxes)
         results[width].messages = list(messages)
         messages.clear()
@@ -108,13 +108,13 @@ def test_relays_change_no_bit_of_the_update():
         assert any(current.relayed_supplies for current in rounds)
         assert any(current.relayed_returns and current.waves > 1 for current in rounds)
         for rank, results in enumerate(ranks):
-            assert {message.peer for message in results[width].messages} <= set(Grid(RANKS, width).peers(rank))
+            assert {message.peer for message in results[width].messages} <= set(RankGrid(RANKS, width).peers(rank))
             assert all(message.values for message in results[width].messages)
 
 
 @pytest.mark.parametrize("ranks", [1, 7, 128, 129, 135, 1001, 1024, 1033, 4096, 16384, 100_003])
 def test_any_number_of_ranks_has_few_peers_and_a_route_for_every_pair(ranks):
-    grid = Grid.of(ranks)
+    grid = RankGrid.of(ranks)
     some = sorted({*range(min(ranks, 9)), ranks // 2, *range(max(0, ranks - 9), ranks)})
     peers = {rank: set(grid.peers(rank)) for rank in some}
     assert max(map(len, peers.values())) <= max(160, 3 * math.isqrt(ranks))
@@ -158,7 +158,7 @@ LIMITS["k3-pretrain-4096"] = 600
 @pytest.mark.parametrize("name", LIMITS)
 def test_every_rank_of_a_recipe_has_few_peers(name):
     parallel = recipe(name).parallel
-    grid = Grid.of(parallel.dp * parallel.tp * parallel.cp)
+    grid = RankGrid.of(parallel.dp * parallel.tp * parallel.cp)
     for rank in range(grid.ranks):
         peers = set(grid.peers(rank))
         for size in (parallel.ep, parallel.tp * parallel.cp):  # The groups with an all-to-all.
@@ -171,13 +171,13 @@ def test_every_rank_of_a_recipe_has_few_peers(name):
 )
 def test_the_real_plan_keeps_to_the_grid_and_a_relay_holds_little(name):
     config = recipe(name)
-    grid = Grid.of(world_size(config))
+    grid = RankGrid.of(world_size(config))
     plan = planner_of(config)
     for rank in (0, grid.ranks - 3):
         rounds = plan(rank)
         assert neighbours(rounds) - {rank} <= set(grid.peers(rank))
         for current in rounds:
-            assert sum(part.values for part in current.relayed_supplies) <= 2 * ownership.ROUND_VALUES
+            assert sum(part.values for part in current.relayed_supplies) <= 2 * muon_plan.ROUND_VALUES
 
 
 @pytest.mark.parametrize("layout", ["dp=32 ep=2", "dp=8 tp=2 cp=2 ep=8 replicas=2"])

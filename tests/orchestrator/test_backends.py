@@ -10,19 +10,19 @@ import pytest
 import torch
 
 import k3train
+from k3train.checkpoint.store.tiers import committed
 from k3train.errors import InputError
-from k3train.kernels.operators import OPERATORS, ops
-from k3train.kernels.verdicts import TrialError
-from k3train.launch.checks import check_run
-from k3train.orchestrator import backends
-from k3train.orchestrator.backends import Backends
-from k3train.orchestrator.candidates import rank_sizes, try_candidates
+from k3train.kernels.registry import OPERATORS, ops
+from k3train.kernels.trial_errors import TrialError
+from k3train.launch.validate import check_run
+from k3train.orchestrator import kernel_selection
 from k3train.orchestrator.evaluation import evaluate
+from k3train.orchestrator.kernel_candidates import rank_sizes, try_candidates
+from k3train.orchestrator.kernel_selection import KernelSelection
 from k3train.parallel.mesh import Mesh
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import committed
 from k3train.rundir.kernels import provisional_operators, read_kernels
-from k3train.rundir.link import Link
+from k3train.rundir.reporter import RankReporter
 from tests.support.backends import Machine, attempt
 from tests.support.commands import events, exact, words_of
 from tests.support.ranks import new_trainer, on_ranks
@@ -77,7 +77,7 @@ def test_the_fastest_form_that_passes_on_every_rank_is_chosen(config):
 def _error_of_trials(config, machine):
     machine.install()
     with pytest.raises(TrialError) as caught:
-        Backends(config, Mesh(config.parallel, CPU), Link(RunDir(config.run.dir), 1))
+        KernelSelection(config, Mesh(config.parallel, CPU), RankReporter(RunDir(config.run.dir), 1))
     return str(caught.value)
 
 
@@ -118,7 +118,7 @@ class LastRelease(Machine):
 
     def install(self):
         super().install()
-        Backends.state = _forget_provisional(Backends.state)
+        KernelSelection.state = _forget_provisional(KernelSelection.state)
 
 
 STALE = {"seconds": None, "failed": True, "problem": "on rank 1 on b, it raised OSError: [Errno 116] Stale file handle"}
@@ -153,7 +153,7 @@ def test_what_the_last_release_pinned_without_a_verdict_is_chosen_afresh(config,
 class WithTriton(Machine):
     def install(self):
         super().install()
-        backends.versions = lambda: {"triton": "just installed"}
+        kernel_selection.versions = lambda: {"triton": "just installed"}
 
 
 def test_a_run_that_began_without_triton_takes_it_up_once_it_is_there(config):
@@ -237,7 +237,7 @@ def test_a_record_that_cannot_be_read_is_refused_at_once(config, change, said):
 def _evaluate(config, machine):
     machine.install()
     run = RunDir(config.run.dir)
-    return evaluate(config, Mesh(config.parallel, CPU), Link(run, 0), committed(run)[-1], 2)["loss"]
+    return evaluate(config, Mesh(config.parallel, CPU), RankReporter(run, 0), committed(run)[-1], 2)["loss"]
 
 
 def test_an_evaluation_uses_the_forms_of_its_checkpoint(config):
@@ -250,7 +250,7 @@ def test_an_evaluation_uses_the_forms_of_its_checkpoint(config):
 def _disturbs_random_state(config):
     Machine(flaws={"triton kda": "random"}).install()
     before = torch.get_rng_state()
-    Backends(config, Mesh(config.parallel, CPU), Link(RunDir(config.run.dir), 1))
+    KernelSelection(config, Mesh(config.parallel, CPU), RankReporter(RunDir(config.run.dir), 1))
     return not torch.equal(before, torch.get_rng_state())
 
 

@@ -8,15 +8,15 @@ import torch
 
 from k3train import load_config
 from k3train.checkpoint.export import Export
-from k3train.data.chat.wording import style_beside
+from k3train.checkpoint.store.catalog import choose
+from k3train.checkpoint.store.remote import Remote
+from k3train.data.chat.system_prompts import style_beside
 from k3train.data.manifest import TokenizerInfo
-from k3train.launch.checks import check_pretrained, check_run
-from k3train.model.pieces import Piece
-from k3train.orchestrator.origin import read_origin
-from k3train.orchestrator.weights import fill_from
+from k3train.launch.validate import check_pretrained, check_run
+from k3train.model.shard import TensorShard
+from k3train.orchestrator.init_weights import fill_from
+from k3train.orchestrator.pretrained_source import read_origin
 from k3train.rundir import RunDir
-from k3train.rundir.catalog import choose
-from k3train.rundir.remote import Remote
 from k3train.storage import locate
 from tests.support.training import differing, quick, run_loop, saved_weights
 
@@ -61,7 +61,7 @@ def test_a_run_starts_from_a_run_in_another_layout_and_outlives_it(first, traine
 def test_only_an_added_part_may_be_missing(trained):
     origin, whole = read_origin(str(trained / "checkpoints/step-00000002")), saved_weights(trained)["lm_head.weight"]
     assert origin.qat and origin.tokenizer_name() == str(trained / "model-files")
-    rows = Piece(torch.empty(7, 64, dtype=torch.bfloat16), (256, 64), (100, 0))
+    rows = TensorShard(torch.empty(7, 64, dtype=torch.bfloat16), (256, 64), (100, 0))
     assert fill_from(origin.path, {"lm_head.weight": rows, "vision.text_proj.weight": rows}) == {"lm_head.weight"}
     assert torch.equal(rows.data, whole[100:107].bfloat16())
     with pytest.raises(ValueError, match=r"lacks model/layers\.9"):

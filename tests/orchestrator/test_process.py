@@ -12,7 +12,7 @@ import torch.distributed as dist
 from k3train import load_config
 from k3train.orchestrator.allocator import RESERVED_BYTES, cap_allocator, default_to_expandable_segments
 from k3train.orchestrator.devices import gpu_index
-from k3train.orchestrator.process import leave_together
+from k3train.orchestrator.distributed import leave_together
 from k3train.parallel.mesh import Mesh
 from tests.support.ranks import on_ranks
 

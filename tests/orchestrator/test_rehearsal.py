@@ -11,13 +11,13 @@ import torch
 from k3train import load_config
 from k3train.checkpoint.index import gather_index, written_by
 from k3train.checkpoint.shards import Snapshot
+from k3train.config.parallel_checks import world_size
 from k3train.config.schema import ParallelConfig
 from k3train.errors import InputError
-from k3train.orchestrator.rehearsal.api import rehearse
-from k3train.orchestrator.rehearsal.meter import Meter
-from k3train.orchestrator.rehearsal.steady import enough_micro_batches
-from k3train.parallel.memory.host import host_like
-from k3train.planner.layout import world_size
+from k3train.parallel.host_memory import host_like
+from k3train.planner.dry_run.measuring_mode import MeasuringMode
+from k3train.planner.dry_run.min_microbatches import enough_micro_batches
+from k3train.planner.dry_run.rehearse import rehearse
 from tests.support.ranks import new_trainer, on_ranks
 from tests.support.rehearsing import configured, measured_on_even_data, rehearsed
 
@@ -26,7 +26,7 @@ TWO_LAYERS = "model.num_hidden_layers=2 model.attn_res_block_size=1"
 
 
 def test_the_meter_follows_storages_and_tells_their_uses():
-    with Meter(torch.device("cpu")) as meter:
+    with MeasuringMode(torch.device("cpu")) as meter:
         weight = torch.nn.Parameter(torch.ones(KIB))
         meter.claim("weights", [weight])
         parked = host_like(weight)
@@ -112,7 +112,7 @@ def test_a_few_micro_batches_fill_the_pipeline():
 _CALLER = """
 import json, sys
 from k3train import load_config
-from k3train.orchestrator.rehearsal.api import rehearse
+from k3train.planner.dry_run.rehearse import rehearse
 
 lines = []
 found = rehearse(load_config("k3-pretrain", sys.argv[1:]), pipeline_ranks=[30], progress=lines.append)

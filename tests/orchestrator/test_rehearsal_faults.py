@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from k3train.model.moe import Experts
-from k3train.orchestrator.rehearsal.coverage import writers
-from k3train.orchestrator.rehearsal.fakes import Fakes
-from k3train.orchestrator.rehearsal.meter import Meter
-from k3train.orchestrator.rehearsal.options import RehearsalFault
-from k3train.parallel import sharded
+from k3train.parallel import parallelize
 from k3train.parallel.group import Group
-from k3train.parallel.pipeline.runner import PipelineRun
+from k3train.parallel.pipeline.executor import PipelineExecutor
+from k3train.planner.dry_run.fake_tensors import FakeTensors
+from k3train.planner.dry_run.measuring_mode import MeasuringMode
+from k3train.planner.dry_run.options import RehearsalFault
+from k3train.planner.dry_run.shard_check import writers
 from tests.support.rehearsing import configured, rehearsed
 
 
@@ -26,23 +26,23 @@ def experts_too_wide():
 
 
 def sends_in_another_type():
-    send = PipelineRun._send
-    PipelineRun._send = lambda run, stage, tensors: send(run, stage, [x.bfloat16() for x in tensors])
+    send = PipelineExecutor._send
+    PipelineExecutor._send = lambda run, stage, tensors: send(run, stage, [x.bfloat16() for x in tensors])
 
 
 def one_rank_has_the_wrong_box():
-    boxes_of = sharded.boxes_of
+    boxes_of = parallelize.boxes_of
 
     def wrongly(shape, cuts, mesh):
         boxes = boxes_of(shape, cuts, mesh).copy()
         boxes[1, 0] -= shape == (256, 64)
         return boxes
 
-    sharded.boxes_of = wrongly
+    parallelize.boxes_of = wrongly
 
 
 def a_layer_on_no_stage():
-    sharded.stage_layers = lambda config: [range(2), range(3, 4)]
+    parallelize.stage_layers = lambda config: [range(2), range(3, 4)]
 
 
 def an_exchange_leaves_a_row_out():
@@ -66,7 +66,11 @@ IN_THE_EXPERTS = r"pipeline rank 0 of 1, stage 0, in the forward pass of layers\
 @pytest.mark.parametrize(
     ("plant", "layout", "message"),
     [
-        (experts_too_wide, "", IN_THE_EXPERTS + r"\(k3train/kernels/experts.py:\d+\): cannot multiply \[64, "),
+        (
+            experts_too_wide,
+            "",
+            IN_THE_EXPERTS + r"\(k3train/kernels/reference/experts.py:\d+\): cannot multiply \[64, ",
+        ),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
@@ -122,7 +126,7 @@ def test_pieces_must_hold_each_value_once(rows, message):
 
 
 def test_fake_tensors_take_no_memory_and_counts_stay_real():
-    with Meter(torch.device("cpu"), Fakes()) as meter:
+    with MeasuringMode(torch.device("cpu"), FakeTensors()) as meter:
         huge = torch.ones(1 << 18, 1 << 18)
         assert (huge @ huge[:, :3]).add_(1).shape == (1 << 18, 3) and huge[5, 5].item() == 0
         assert torch.arange(5).cumsum(0).tolist() == [0, 1, 3, 6, 10]

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from k3train.orchestrator.rehearsal.options import RehearsalFault
-from k3train.orchestrator.trainer import Trainer
+from k3train.orchestrator.lm_module import LMTrainModule
+from k3train.planner.dry_run.options import RehearsalFault
 from tests.support.commands import k3
 from tests.support.rehearsing import configured, rehearsed
 
@@ -29,7 +29,7 @@ def test_an_all_to_all_counts_its_whole_group():
 
 
 def reduce_a_transpose():
-    Trainer.train_step = lambda trainer: trainer.mesh.world.all_reduce(torch.zeros(2, 3).T)
+    LMTrainModule.train_step = lambda trainer: trainer.mesh.world.all_reduce(torch.zeros(2, 3).T)
 
 
 def test_an_all_reduce_must_be_contiguous():

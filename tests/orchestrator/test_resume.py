@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import k3train
+from k3train.checkpoint.store.tiers import committed
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import committed
 from tests.support.commands import events, exact
 from tests.support.corpora import prepare, sentences, write_jsonl
 from tests.support.training import differing, quick, run_loop, saved_tensors, saved_weights

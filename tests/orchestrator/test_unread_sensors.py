@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import torch
 
 from k3train.monitoring.event_text import event_line
-from k3train.orchestrator.gauges import Gauges
+from k3train.orchestrator.callbacks.model_stats import Gauges
 from k3train.rundir import RunDir
-from k3train.rundir.link import Link
+from k3train.rundir.reporter import RankReporter
 
 
 def test_a_run_says_once_that_nvml_cannot_be_read(tmp_path, capsys):
@@ -15,7 +15,7 @@ def test_a_run_says_once_that_nvml_cannot_be_read(tmp_path, capsys):
     absent = torch.device("cuda", 99)
     for rank in (0, 1):
         model = SimpleNamespace(mesh=SimpleNamespace(world=SimpleNamespace(rank=rank)))
-        gauges = Gauges(model, Link(run, 1))
+        gauges = Gauges(model, RankReporter(run, 1))
         for read in (torch.cuda.utilization, torch.cuda.temperature) * 2:
             assert gauges._sensor(read, absent) == -math.inf
     (event,) = run.events.entries()

@@ -6,12 +6,12 @@ import os
 import pytest
 import torch
 
-from k3train.kernels.operators import OPERATORS, ops
-from k3train.orchestrator.backends import Backends
-from k3train.orchestrator.trainer import Trainer
+from k3train.kernels.registry import OPERATORS, ops
+from k3train.orchestrator.kernel_selection import KernelSelection
+from k3train.orchestrator.lm_module import LMTrainModule
 from k3train.parallel.mesh import Mesh
 from k3train.rundir import RunDir
-from k3train.rundir.link import Link
+from k3train.rundir.reporter import RankReporter
 from tests.support.numerics import error
 from tests.support.ranks import on_ranks
 from tests.support.training import quick
@@ -22,8 +22,8 @@ def _step(config):
     # The graphs are traced and differentiated as ever. Turning them into C++ would take a minute.
     torch.compiler.set_stance(force_backend="aot_eager")
     mesh = Mesh(config.parallel, torch.device("cpu"))
-    Backends(config, mesh, Link(RunDir(config.run.dir), 1)).settle(None)
-    trainer = Trainer(config, mesh)
+    KernelSelection(config, mesh, RankReporter(RunDir(config.run.dir), 1)).settle(None)
+    trainer = LMTrainModule(config, mesh)
     trainer.start()
     assert trainer.loader.batch(1).starts[:, 1:].any(), "no documents are packed"
     with torch.profiler.profile() if config.kernels.compile else contextlib.nullcontext() as profile:

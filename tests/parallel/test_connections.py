@@ -5,14 +5,14 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from k3train.orchestrator.rehearsal.meter import named
-from k3train.orchestrator.trainer import Trainer
+from k3train.config.parallel_checks import world_size
+from k3train.orchestrator.lm_module import LMTrainModule
 from k3train.parallel.connections import connect
 from k3train.parallel.mesh import Mesh
-from k3train.planner.layout import world_size
-from k3train.posttrain.rl.learner import PolicyLearner
+from k3train.planner.dry_run.measuring_mode import named
+from k3train.posttrain.rl.train_module import RLTrainModule
 from k3train.rundir import RunDir
-from k3train.rundir.link import Link
+from k3train.rundir.reporter import RankReporter
 from tests.support.policies import save_terse_model, talking
 from tests.support.ranks import on_ranks
 from tests.support.rehearsing import configured
@@ -42,7 +42,11 @@ def connected_and_used(config):
     mesh = Mesh(config.parallel, CPU)
     with Uses() as connected:
         connect(config, mesh)
-    trainer = PolicyLearner(config, mesh, Link(RunDir(config.run.dir), 1)) if config.rl.tasks else Trainer(config, mesh)
+    trainer = (
+        RLTrainModule(config, mesh, RankReporter(RunDir(config.run.dir), 1))
+        if config.rl.tasks
+        else LMTrainModule(config, mesh)
+    )
     trainer.start()
     with Uses() as used:
         trainer.train_step()

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from k3train import load_config
-from k3train.kernels import attention
 from k3train.kernels.documents import Documents
+from k3train.kernels.reference import attention
 from k3train.model.mla import MLA
 from k3train.parallel.context.kda import StateScan
 from k3train.parallel.context.latent import LatentExchange
 from k3train.parallel.context.segments import SplitDocuments
 from k3train.parallel.context.ulysses import Ulysses
 from k3train.parallel.mesh import Mesh
-from k3train.parallel.tokens import TokenLayout
+from k3train.parallel.sequence_layout import TokenLayout
 from tests.support.numerics import error, new_model
 from tests.support.ranks import on_ranks
 

@@ -5,9 +5,9 @@ import torch
 
 from k3train import load_config
 from k3train.config.memory import MemoryConfig
+from k3train.parallel.activations.policies import apply_memory_policies
 from k3train.parallel.expert.dispatch import ExpertParallel
 from k3train.parallel.expert.plan import balanced_quota
-from k3train.parallel.memory.policies import apply_memory_policies
 from k3train.parallel.mesh import Mesh
 from tests.support.numerics import error, new_model
 from tests.support.ranks import on_ranks

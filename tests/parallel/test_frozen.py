@@ -4,12 +4,12 @@ import pytest
 
 from k3train import load_config
 from k3train.checkpoint.reader import CheckpointReader
-from k3train.config.names import frozen_names, tensor_names
+from k3train.checkpoint.store.tiers import committed
+from k3train.config.parallel_checks import world_size
+from k3train.config.param_names import frozen_names, tensor_names
 from k3train.errors import InputError
-from k3train.model.release.names import model_shapes
-from k3train.planner.layout import world_size
+from k3train.model.hf.names import model_shapes
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import committed
 from tests.parallel.test_layouts import beyond, configured, save
 from tests.support.ranks import assemble, new_trainer, on_ranks, snapshot
 

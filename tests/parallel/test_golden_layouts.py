@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from k3train import load_config
-from k3train.data.batch import Batch, Placed
-from k3train.data.dataset import Item
-from k3train.orchestrator.weights import fill_first_weights
-from k3train.parallel import media
+from k3train.data.batch import Batch, MediaSpan
+from k3train.data.dataset import MediaItem
+from k3train.orchestrator.init_weights import fill_first_weights
+from k3train.orchestrator.losses import CrossEntropyLoss
+from k3train.parallel import vision_balance
 from k3train.parallel.mesh import Mesh
-from k3train.parallel.next_token import NextToken
-from k3train.parallel.sharded import ShardedModel
+from k3train.parallel.parallelize import ParallelModel
 from tests.support.numerics import GOLDEN, assert_golden_gradients, golden
 from tests.support.ranks import assemble, on_ranks, snapshot
 
@@ -28,17 +28,19 @@ def golden_batch(case, config):
             expected["pixel_values"],
         )
         for grid in map(tuple, expected["grid_thws"].tolist()):
-            item = Item(grid, ((pixels[: np.prod(grid)] * 0.5 + 0.5) * 255).numpy())
-            batch.media.append(Placed(item, 0, places[0], 0, item.tokens))
+            item = MediaItem(grid, ((pixels[: np.prod(grid)] * 0.5 + 0.5) * 255).numpy())
+            batch.media.append(MediaSpan(item, 0, places[0], 0, item.tokens))
             places, pixels = places[item.tokens :], pixels[np.prod(grid) :]
     return batch
 
 
 def gradients(case, config):
     mesh, batch = Mesh(config.parallel, torch.device("cpu")), golden_batch(case, config)
-    model, weight, each = ShardedModel(config, mesh), 1 / int((batch.targets >= 0).sum()), 2 // mesh.dp.size
+    model, weight, each = ParallelModel(config, mesh), 1 / int((batch.targets >= 0).sum()), 2 // mesh.dp.size
     fill_first_weights(model)
-    sums = model.forward_backward(batch.rows(each * mesh.dp.rank, each * (mesh.dp.rank + 1)), 1, NextToken(weight))
+    sums = model.forward_backward(
+        batch.rows(each * mesh.dp.rank, each * (mesh.dp.rank + 1)), 1, CrossEntropyLoss(weight)
+    )
     return mesh.world.all_reduce(sums)[0].item() * weight, snapshot(model.weights, model.gradients())
 
 
@@ -55,5 +57,5 @@ def test_golden_loss_and_gradients(case, layout):
 
 def test_pictures_are_spread_by_cost():
     costs = [9, 1, 1, 5, 4, 1, 3, 3]
-    owners = media.spread(costs, 3)
+    owners = vision_balance.spread(costs, 3)
     assert [sum(c for c, owner in zip(costs, owners, strict=True) if owner == rank) for rank in range(3)] == [9, 9, 9]

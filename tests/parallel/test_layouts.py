@@ -12,16 +12,16 @@ import pytest
 import torch
 
 from k3train import load_config
+from k3train.checkpoint.manager import CheckpointManager
 from k3train.checkpoint.reader import CheckpointReader
-from k3train.checkpoint.store import CheckpointStore
+from k3train.checkpoint.store.tiers import Tier
+from k3train.config.parallel_checks import check_layout, world_size
 from k3train.errors import InputError
 from k3train.model.balancing import BINS
 from k3train.model.moe import Router
-from k3train.planner.layout import check_layout, world_size
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import Tier
 from k3train.rundir.lease import attempt_folder
-from k3train.rundir.link import Link
+from k3train.rundir.reporter import RankReporter
 from tests.support.numerics import error
 from tests.support.ranks import assemble, new_trainer, on_ranks, snapshot
 
@@ -124,7 +124,9 @@ def save(trainer, folder):
     run = RunDir(folder)
     attempt_folder(run, 1).mkdir(parents=True, exist_ok=True)
     config = trainer.config.replace(checkpoint={"keep": 9})
-    CheckpointStore(config, Link(run, 1), trainer.mesh.device, trainer.pieces, trainer.capture).finish(trainer.step)
+    CheckpointManager(config, RankReporter(run, 1), trainer.mesh.device, trainer.pieces, trainer.capture).finish(
+        trainer.step
+    )
 
 
 def train(config, source, step, steps, target):

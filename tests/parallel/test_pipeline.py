@@ -4,9 +4,9 @@ import itertools
 import pytest
 import torch
 
-from k3train.parallel.data import parameter_groups
+from k3train.config.parallel_checks import world_size
+from k3train.parallel.fsdp import parameter_groups
 from k3train.parallel.pipeline.schedule import training_order
-from k3train.planner.layout import world_size
 from tests.support.ranks import new_trainer, on_ranks
 from tests.support.training import quick
 

@@ -4,13 +4,13 @@ import pytest
 
 import k3train
 from k3train.checkpoint.export import Export
+from k3train.checkpoint.store.tiers import committed
+from k3train.config.parallel_checks import world_size
 from k3train.errors import InputError
-from k3train.kernels.operators import ops
-from k3train.kernels.quantise import E2M1, E4M3
+from k3train.kernels.reference.quantize import E2M1, E4M3
+from k3train.kernels.registry import ops
 from k3train.model.moe import Experts
-from k3train.planner.layout import world_size
 from k3train.rundir import RunDir
-from k3train.rundir.checkpoints import committed
 from k3train.storage import locate
 from tests.parallel.test_layouts import beyond, configured, save
 from tests.support.numerics import GOLDEN, error, golden

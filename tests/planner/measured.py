@@ -3,12 +3,12 @@
 from statistics import mean
 
 from k3train import load_config
-from k3train.orchestrator.rehearsal.measuring import measure_step
+from k3train.config.parallel_checks import world_size
+from k3train.planner.activation_model.sizes import Conditions
+from k3train.planner.checkpoint_interval import Reliability
+from k3train.planner.dry_run.measuring import measure_step
 from k3train.planner.hardware import GIB, KINDS
-from k3train.planner.layout import world_size
 from k3train.planner.plan import Planner
-from k3train.planner.saving import Reliability
-from k3train.planner.trace.sizes import Conditions
 from tests.support.ranks import on_ranks
 
 # One layer of each kind. Rows are long enough that activations outweigh the weights.

@@ -1,7 +1,7 @@
 import pytest
 
 from k3train.parallel.pipeline.schedule import training_order
-from k3train.planner.schedule import orders
+from k3train.planner.activation_model.pipeline_order import orders
 from tests.planner.measured import QUICK, SHORT, SLOW, errors
 
 

@@ -5,8 +5,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from k3train import load_config
-from k3train.model.release.names import model_shapes
-from k3train.planner.counts import parameters, peak_tflops, token_flops
+from k3train.config.flops import parameters, peak_tflops, token_flops
+from k3train.model.hf.names import model_shapes
 from tests.support.numerics import new_model
 
 

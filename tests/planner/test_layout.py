@@ -1,9 +1,9 @@
 import pytest
 
 from k3train import load_config
-from k3train.planner.counts import head_flops, layer_flops
-from k3train.planner.layout import check_layout, fit_to_ranks
-from k3train.planner.stages import stage_layers
+from k3train.config.flops import head_flops, layer_flops
+from k3train.config.parallel_checks import check_layout, fit_to_ranks
+from k3train.config.pipeline_split import stage_layers
 
 
 @pytest.mark.parametrize(

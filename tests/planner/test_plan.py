@@ -9,12 +9,12 @@ from typer.testing import CliRunner
 
 from k3train import load_config
 from k3train.cli.main import app
+from k3train.config.parallel_checks import check_layout, world_size
+from k3train.config.pipeline_split import stage_layers
 from k3train.errors import InputError
-from k3train.launch.slurm.submission import Submission
+from k3train.launch.slurm.submit import Submission
+from k3train.planner.checkpoint_interval import Reliability, saving_plan
 from k3train.planner.hardware import KINDS, kinds_named
-from k3train.planner.layout import check_layout, world_size
-from k3train.planner.saving import Reliability, saving_plan
-from k3train.planner.stages import stage_layers
 from tests.support.commands import QUICK, k3
 
 DEGREES = ("dp", "tp", "cp", "pp", "ep")

@@ -6,16 +6,16 @@ import pytest
 
 import k3train
 from k3train import load_config
-from k3train.launch.fit import check_fit
-from k3train.launch.slurm.submission import Submission
-from k3train.optim.schedule import learning_rate
-from k3train.orchestrator.rehearsal.api import rehearse
+from k3train.checkpoint.store.resume_checks import check_continues
+from k3train.config.parallel_checks import world_size
+from k3train.launch.memory_check import check_fit
+from k3train.launch.slurm.submit import Submission
+from k3train.optim.lr_schedule import learning_rate
+from k3train.planner.activation_model.sizes import Conditions
+from k3train.planner.checkpoint_interval import Reliability
+from k3train.planner.dry_run.rehearse import rehearse
 from k3train.planner.hardware import GIB, KINDS
-from k3train.planner.layout import world_size
 from k3train.planner.plan import Planner
-from k3train.planner.saving import Reliability
-from k3train.planner.trace.sizes import Conditions
-from k3train.rundir.continuity import check_continues
 from tests.support.cluster import started_cluster
 from tests.support.commands import k3
 

@@ -7,19 +7,19 @@ import pytest
 import torch
 
 from k3train import load_config
-from k3train.config import released
-from k3train.launch.fit import check_fit, conditions_of
+from k3train.config import hf_config
+from k3train.launch.memory_check import check_fit, conditions_of
 from k3train.model.generation.cache import Cache
-from k3train.orchestrator.rehearsal.meter import Meter
 from k3train.parallel.mesh import Mesh
+from k3train.planner.activation_model.rollouts import cache_bytes
+from k3train.planner.checkpoint_interval import Reliability
+from k3train.planner.dry_run.measuring_mode import MeasuringMode
 from k3train.planner.fit import loads
 from k3train.planner.hardware import KINDS
 from k3train.planner.plan import Planner
-from k3train.planner.rollouts import cache_bytes
-from k3train.planner.saving import Reliability
-from k3train.posttrain.rl.learner import PolicyLearner
+from k3train.posttrain.rl.train_module import RLTrainModule
 from k3train.rundir import RunDir
-from k3train.rundir.link import Link
+from k3train.rundir.reporter import RankReporter
 from tests.support.commands import k3, k3_json, refusal
 from tests.support.ranks import on_ranks
 
@@ -71,7 +71,7 @@ def test_one_teacher_is_on_the_gpu_and_all_may_be_on_the_host(tmp_path):
     assert one.phases["teacher"].at_peak[0] == pytest.approx(2 * weights, rel=1e-3)
     assert (one.host()["teachers"], two.host()["teachers"]) == (0, pytest.approx(2 * weights, rel=1e-3))
     (tmp_path / "config.json").write_text(
-        json.dumps(released.config_json(load_config("small").model, "float32", mxfp4=False, origin={}))
+        json.dumps(hf_config.config_json(load_config("small").model, "float32", mxfp4=False, origin={}))
     )
     assert load(tmp_path).phases["teacher"].at_peak[0] > 10 * weights
 
@@ -79,8 +79,8 @@ def test_one_teacher_is_on_the_gpu_and_all_may_be_on_the_host(tmp_path):
 def _sampling_peak(config):
     """Of a second step, until its rollouts are in."""
     mesh = Mesh(config.parallel, torch.device("cpu"))
-    with Meter(mesh.device) as meter:
-        learner = PolicyLearner(config, mesh, Link(RunDir(config.run.dir), 1))
+    with MeasuringMode(mesh.device) as meter:
+        learner = RLTrainModule(config, mesh, RankReporter(RunDir(config.run.dir), 1))
         learner.start()
         learner.train_step()
         gc.collect()

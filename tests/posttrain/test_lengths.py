@@ -11,15 +11,15 @@ import pytest
 
 import k3train
 from k3train.errors import InputError
-from k3train.launch import surveys
-from k3train.launch.tally import KeptTally
-from k3train.posttrain.environments import play
+from k3train.posttrain.environments import dispatch
 from k3train.posttrain.environments.builtin import riddles
-from k3train.posttrain.rl.references import References
+from k3train.posttrain.rl.prompt_sampler import PromptRef
+from k3train.posttrain.rl.reference_lengths import ReferenceLengths
 from k3train.posttrain.rl.rollout import Rollout
-from k3train.posttrain.rl.syllabus import Draw
 from k3train.rundir.events import Answered, Progressed
 from k3train.storage import locate
+from k3train.workflows import eval_rollouts
+from k3train.workflows.rollout_stats import ResumableRolloutStats
 from tests.support.commands import K3, k3, k3_json
 from tests.support.services import ROOT, running, wait_for
 from tests.support.training import run_loop
@@ -51,16 +51,18 @@ class Uneven(k3train.Environment):
 
 def references(file, *more):
     tasks = "rl.tasks=[builtin:riddles, {path: builtin:riddles, domain: mute}]"
-    return References(k3train.load_config("tiny-rl", [tasks, f"rl.reference_lengths={file}", *more]))
+    return ReferenceLengths(k3train.load_config("tiny-rl", [tasks, f"rl.reference_lengths={file}", *more]))
 
 
 def test_a_version_1_file_gives_a_problem_its_length_or_its_own_or_the_median():
     known = references(FROZEN, "rl.effort_budget=2")
 
     def of(name, own=None, task=0, thinking=True):
-        return known.of(Rollout(Draw(0, task, 0, None), 0, id=name, reference_length=own, counts_thinking=thinking))
+        return known.of(
+            Rollout(PromptRef(0, task, 0, None), 0, id=name, reference_length=own, counts_thinking=thinking)
+        )
 
-    assert [of(play.start(riddles(), 0)["id"]), of("b", 7), of("new", 7), of("new"), of("silent")] == [
+    assert [of(dispatch.start(riddles(), 0)["id"]), of("b", 7), of("new", 7), of("new"), of("silent")] == [
         *(12.5, 100, 7, 30, 30)
     ]
     assert [of("a", task=1), of("a", thinking=False), of("a", 7, thinking=False)] == [None, None, 7]
@@ -96,7 +98,7 @@ def test_what_is_refused_before_any_sampling(tmp_path):
         ("tiny-rl", trained, problems / "l", "cannot be written"),
     ]:
         with pytest.raises(InputError, match=message):
-            surveys.lengths(k3train.load_config(recipe, overrides), str(out), 1, None)
+            eval_rollouts.lengths(k3train.load_config(recipe, overrides), str(out), 1, None)
 
 
 @pytest.fixture(scope="module")
@@ -122,12 +124,12 @@ def test_lengths_are_each_problems_own_through_a_fault_and_a_signal(run, tmp_pat
     assert "going on after 2 of 4 problems" in done.stderr and not (tmp_path / "l.json.unfinished").exists()
     assert re.search(r"3 answers failed.*ZeroDivisionError.*uneven.py:\d+", done.stderr) and "cut short" in done.stderr
     assert {"answers": 9, "failed": 3, "reward": 1}.items() <= json.loads(done.stdout).items()
-    known = References(k3train.load_config("tiny-rl", overrides))
-    assert [known.of(Rollout(Draw(0, 0, n, None), 0, id=f"p{n}")) for n in range(4)] == [1, 2, 3, 2]
+    known = ReferenceLengths(k3train.load_config("tiny-rl", overrides))
+    assert [known.of(Rollout(PromptRef(0, 0, n, None), 0, id=f"p{n}")) for n in range(4)] == [1, 2, 3, 2]
 
 
 def kept(file, *overrides, answers=2):
-    return KeptTally(k3train.load_config("tiny-rl", overrides), answers, None, locate(file))
+    return ResumableRolloutStats(k3train.load_config("tiny-rl", overrides), answers, None, locate(file))
 
 
 def test_a_version_1_unfinished_file_is_taken_up_and_keeps_whole_waves_only(tmp_path):

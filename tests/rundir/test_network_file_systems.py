@@ -13,18 +13,18 @@ import torch.distributed as dist
 
 from k3train import load_config
 from k3train.errors import K3Error
-from k3train.launch import node_checks
-from k3train.launch.node_checks import NodeChecks
-from k3train.launch.policy import Class, Fault, Seen, classify
+from k3train.launch.supervisor import node_checks
+from k3train.launch.supervisor.node_checks import NodeChecks
+from k3train.launch.supervisor.restart_policy import FailureKind, Fault, Symptom, classify
 from k3train.rundir import RunDir, lease
 from k3train.rundir.lease import Attempt, Lease, attempt_folder, confirm_lease, wait_until_free
-from k3train.storage import LocalLocation, locate
+from k3train.storage import LocalPath, locate
 from tests.support.commands import events
 from tests.support.training import quick, run_loop, saved_steps
 
 
 def listing_badly(how, trainer):
-    names = LocalLocation.names
+    names = LocalPath.names
 
     def bad_names(folder):
         if folder.name not in ("attempts", "requests"):
@@ -33,7 +33,7 @@ def listing_badly(how, trainer):
             raise OSError(errno.ESTALE, "Stale file handle")
         return names(folder)[:-1]
 
-    LocalLocation.names = bad_names
+    LocalPath.names = bad_names
 
 
 @pytest.mark.parametrize("how", ["fails", "is behind"])
@@ -74,7 +74,7 @@ def test_nothing_is_written_into_the_bare_folder_under_a_lost_mount(tmp_path):
 
 def without_the_checkpoints(trainer):
     """On rank 1 alone."""
-    is_file, size = LocalLocation.is_file, LocalLocation.size
+    is_file, size = LocalPath.is_file, LocalPath.size
 
     def lost_size(file):
         if "/run/checkpoints/" in file.path:
@@ -82,8 +82,8 @@ def without_the_checkpoints(trainer):
         return size(file)
 
     if dist.get_rank() == 1:
-        LocalLocation.is_file = lambda file: "/run/checkpoints/" not in file.path and is_file(file)
-        LocalLocation.size = lost_size
+        LocalPath.is_file = lambda file: "/run/checkpoints/" not in file.path and is_file(file)
+        LocalPath.size = lost_size
 
 
 def test_a_node_that_does_not_see_a_checkpoint_does_not_get_it_set_aside(text_data, tmp_path):
@@ -117,7 +117,7 @@ class Nodes:
         self._unseen = {name: [] for name in self.names} if self.comes_back else self._unseen
 
     def reject(self, name, message):
-        self.rejected.append(Fault(Seen.UNFIT, message, name))
+        self.rejected.append(Fault(Symptom.UNFIT, message, name))
 
     def take_faults(self):
         return self.rejected
@@ -127,7 +127,7 @@ def judged(file, lacking, nodes, comes_back=False):
     fleet = Nodes({f"node{number}": [file] * (number < lacking) for number in range(nodes)})
     fleet.comes_back = comes_back
     config = load_config("tiny", ["data.sources=[/data]", "resilience.hang_timeout_seconds=0.01"])
-    missed = Fault(Seen.RAISED, "it is missing", "node0", 0, types=("InputError", "K3Error"), missing=file)
+    missed = Fault(Symptom.RAISED, "it is missing", "node0", 0, types=("InputError", "K3Error"), missing=file)
     with mock.patch.object(node_checks, "_RECHECK_SECONDS", 0.02):
         return [classify(fault) for fault in NodeChecks(config, fleet, fleet, print, lambda: False).after([missed])]
 
@@ -135,11 +135,11 @@ def judged(file, lacking, nodes, comes_back=False):
 @pytest.mark.parametrize(
     ("lacking", "nodes", "kind"),
     [
-        (0, 1, Class.STORAGE),
-        (1, 1, Class.BAD_INPUT),
-        (0, 4, Class.STORAGE),
-        (1, 2, Class.NODE),
-        (3, 4, Class.BAD_INPUT),
+        (0, 1, FailureKind.STORAGE),
+        (1, 1, FailureKind.BAD_INPUT),
+        (0, 4, FailureKind.STORAGE),
+        (1, 2, FailureKind.NODE),
+        (3, 4, FailureKind.BAD_INPUT),
     ],
 )
 def test_a_missing_shard_is_judged_by_how_many_nodes_miss_it(lacking, nodes, kind):
@@ -147,8 +147,8 @@ def test_a_missing_shard_is_judged_by_how_many_nodes_miss_it(lacking, nodes, kin
 
 
 def test_a_mount_that_comes_back_and_a_file_of_the_nodes_own_blame_no_node():
-    assert judged("/data/part-0/tokens/c/0", 2, 4, comes_back=True) == [Class.STORAGE]
-    assert judged("/tmp/triton/kernel.cubin", 1, 4) == [Class.BAD_INPUT]
+    assert judged("/data/part-0/tokens/c/0", 2, 4, comes_back=True) == [FailureKind.STORAGE]
+    assert judged("/tmp/triton/kernel.cubin", 1, 4) == [FailureKind.BAD_INPUT]
 
 
 def test_a_clock_that_is_ahead_does_not_take_a_live_lease(tmp_path, monkeypatch):

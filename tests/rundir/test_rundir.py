@@ -8,7 +8,7 @@ import pytest
 
 from k3train import load_config
 from k3train.errors import K3Error
-from k3train.launch.status import status
+from k3train.oncall.status import status
 from k3train.rundir import RunDir, journal, lease
 from k3train.rundir.lease import Lease, confirm_lease, latest_attempt
 

@@ -6,9 +6,9 @@ import pytest
 
 import k3train
 from k3train import load_config
-from k3train.launch.slurm.code import _overrides
-from k3train.monitoring.origin import PACKAGE, code_digest, read_origin
-from k3train.monitoring.tracking import connect
+from k3train.launch.slurm.code_snapshot import _overrides
+from k3train.monitoring.mlflow.client import connect
+from k3train.monitoring.provenance import PACKAGE, code_digest, read_origin
 from k3train.rundir import RunDir
 from tests.support.commands import events, k3, submission
 from tests.support.services import wait_for

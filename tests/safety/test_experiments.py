@@ -7,13 +7,13 @@ import shutil
 import pytest
 
 from k3train import load_config
-from k3train.config.explain import known_keys
-from k3train.launch.checks import check_run
-from k3train.launch.release import release
-from k3train.launch.rollback import roll_back
-from k3train.launch.starting import preparing_start
+from k3train.checkpoint.store.catalog import Catalog
+from k3train.config.errors import known_keys
+from k3train.launch.prepare_run import preparing_start
+from k3train.launch.validate import check_run
+from k3train.oncall.release import release
+from k3train.oncall.rollback import roll_back
 from k3train.rundir import RunDir, experiment
-from k3train.rundir.catalog import Catalog
 from k3train.rundir.experiment import Intent, check_same_experiment
 from tests.support.commands import refusal, training
 from tests.support.corpora import prepare, sentences, write_jsonl

@@ -27,11 +27,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from k3train.checkpoint.store.catalog import Catalog
 from k3train.errors import InputError
-from k3train.launch import control
-from k3train.launch.rollback import roll_back
+from k3train.oncall import control
+from k3train.oncall.rollback import roll_back
 from k3train.rundir import RunDir
-from k3train.rundir.catalog import Catalog
 from tests.support.outages import make_reachable, make_unreachable
 from tests.support.training import adopt, contents, resume, saved_steps, start
 

@@ -9,16 +9,16 @@ from functools import partial
 
 import pytest
 
-from k3train.launch import control
-from k3train.launch.starting import preparing_start
-from k3train.launch.status import status
+from k3train.checkpoint.store.catalog import Catalog
+from k3train.checkpoint.store.remote_owner import Owner
+from k3train.launch.prepare_run import preparing_start
+from k3train.oncall import control
+from k3train.oncall.status import status
 from k3train.rundir import RunDir
-from k3train.rundir.catalog import Catalog
 from k3train.rundir.experiment import Intent
 from k3train.rundir.jobs import current_job, last_job, record_job
 from k3train.rundir.lease import Lease
-from k3train.rundir.ownership import Owner
-from k3train.storage import LocalLocation, locate
+from k3train.storage import LocalPath, locate
 from tests.support.commands import events, k3, refusal, training
 from tests.support.outages import make_reachable, make_unreachable
 from tests.support.training import adopt, contents, differing, prune_to_one, resume, saved_steps, saved_tensors, start
@@ -95,14 +95,14 @@ def test_a_pin_made_in_an_outage_is_synced_and_outlasts_an_adoption(original, re
 
 def test_an_upload_is_not_committed_if_the_folder_was_adopted_meanwhile(original, remote, tmp_path, monkeypatch):
     shutil.rmtree(remote / "checkpoints/step-00000004")
-    copy_from = LocalLocation.copy_from
+    copy_from = LocalPath.copy_from
 
     def copy_and_lose_the_folder(*arguments):
         copy_from(*arguments)
         RunDir(tmp_path / "b").create()
         Owner.of(RunDir(tmp_path / "b")).write(locate(remote))
 
-    monkeypatch.setattr(LocalLocation, "copy_from", copy_and_lose_the_folder)
+    monkeypatch.setattr(LocalPath, "copy_from", copy_and_lose_the_folder)
     with pytest.raises(ValueError, match="holds the checkpoints of another run"):
         control.upload(RunDir(original))
     assert saved_steps(remote) == [2]

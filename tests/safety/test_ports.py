@@ -17,11 +17,11 @@ import pytest
 
 import k3train
 from k3train.errors import InputError, K3Error
-from k3train.launch.channel import INVITATION, Channel
-from k3train.launch.placement import Noticeboard, Placement
-from k3train.launch.switchboard import Switchboard
+from k3train.launch.common.rpc import INVITATION, Connection
+from k3train.launch.job_environment import AddressFile, JobEnvironment
+from k3train.launch.supervisor.rpc_server import RpcServer
 from k3train.network.addresses import INTERFACE, LOOPBACK, interface_of, listen, reachable_address
-from k3train.network.handshake import MOST_UNPROVEN, Call, Gate
+from k3train.network.handshake import MOST_UNPROVEN, ClientHandshake, ServerHandshake
 from k3train.network.owner_relay import OwnerRelay
 from k3train.rundir import RunDir
 from tests.support.commands import K3, events, k3, last_step, started, submission, training, wait_for_step
@@ -35,7 +35,7 @@ NOBODY = 65534
 
 @pytest.fixture
 def board():
-    with contextlib.closing(Switchboard(private=True)) as board:
+    with contextlib.closing(RpcServer(private=True)) as board:
         yield board
 
 
@@ -62,7 +62,7 @@ def test_idle_connections_are_bounded_and_keep_no_agent_out(board):
     process = psutil.Process()
     before = process.num_fds()
     with idle_connections(endpoint_of(board), 6 * MOST_UNPROVEN):
-        agents = [Channel.to_supervisor(f"node{number}", board.invitation) for number in range(128)]
+        agents = [Connection.to_supervisor(f"node{number}", board.invitation) for number in range(128)]
         news = [item for _ in range(8) for item in board.poll(0.01)]
         assert sorted(name for name, _ in news) == sorted(f"node{number}" for number in range(128))
         assert process.num_fds() - before <= 6 * MOST_UNPROVEN + 2 * len(agents) + MOST_UNPROVEN
@@ -73,12 +73,12 @@ def test_idle_connections_are_bounded_and_keep_no_agent_out(board):
 def test_an_agent_whose_connection_was_dropped_dials_again():
     listener = listen(LOOPBACK)
     host, port = listener.getsockname()
-    agent = Channel.to_supervisor("a", {"host": host, "port": port, "token": "token"})
+    agent = Connection.to_supervisor("a", {"host": host, "port": port, "token": "token"})
     listener.accept()[0].close()
-    with contextlib.closing(Gate(listener, "token")) as gate, ThreadPoolExecutor() as pool:
+    with contextlib.closing(ServerHandshake(listener, "token")) as gate, ThreadPoolExecutor() as pool:
         heard = pool.submit(wait_for, lambda: agent.receive(1), "the setup", 30, 0)
         (connection,) = wait_for(lambda: gate.admit(0.1), "the second call", 30, 0)
-        supervisor = Channel(connection)
+        supervisor = Connection(connection)
         assert supervisor.receive(30) == [{"type": "hello", "name": "a", "pid": os.getpid(), "again": False}]
         supervisor.send("setup")
         assert heard.result() == [{"type": "setup"}]
@@ -88,7 +88,7 @@ def test_an_agent_whose_connection_was_dropped_dials_again():
 
 def test_whoever_has_taken_over_a_port_gives_no_order_and_learns_no_token(board):
     with listen(LOOPBACK) as listener:
-        agent = Channel.to_supervisor("a", board.invitation | {"port": listener.getsockname()[1]})
+        agent = Connection.to_supervisor("a", board.invitation | {"port": listener.getsockname()[1]})
         with listener.accept()[0] as impostor:
             greeting = impostor.recv(4096)
             impostor.sendall(b'{"type": "end", "status": 0}\n' * 10)
@@ -99,10 +99,10 @@ def test_whoever_has_taken_over_a_port_gives_no_order_and_learns_no_token(board)
 
 def test_a_greeting_may_come_in_pieces(monkeypatch):
     sent = []
-    with contextlib.closing(Gate(listen(LOOPBACK), "token")) as gate:
+    with contextlib.closing(ServerHandshake(listen(LOOPBACK), "token")) as gate:
         with monkeypatch.context() as patch:
             patch.setattr(socket.socket, "sendall", lambda _, data: sent.append(data))
-            call = Call(gate.endpoint, "token", 30)
+            call = ClientHandshake(gate.endpoint, "token", 30)
         for piece in (sent[0][:3], sent[0][3:30]):
             call.connection.sendall(piece)
             assert gate.admit(30) == []
@@ -113,8 +113,8 @@ def test_a_greeting_may_come_in_pieces(monkeypatch):
 
 
 def test_the_invitation_is_private_and_one_that_is_not_is_ignored(board, tmp_path):
-    placement = Placement.inherited(TORCHRUN)
-    notices = Noticeboard(placement, tmp_path)
+    placement = JobEnvironment.inherited(TORCHRUN)
+    notices = AddressFile(placement, tmp_path)
     file = tmp_path / f".rendezvous-{placement.launch_id}.json"
     for planted in (file, file.with_suffix(".tmp")):
         planted.write_text(json.dumps(board.invitation))
@@ -127,8 +127,8 @@ def test_the_invitation_is_private_and_one_that_is_not_is_ignored(board, tmp_pat
 
 
 def test_a_job_whose_master_is_loopback_stays_on_loopback():
-    assert Placement.inherited(TORCHRUN).stays_on_this_machine()
-    assert not Placement.inherited(TORCHRUN | {"MASTER_ADDR": "node1"}).stays_on_this_machine()
+    assert JobEnvironment.inherited(TORCHRUN).stays_on_this_machine()
+    assert not JobEnvironment.inherited(TORCHRUN | {"MASTER_ADDR": "node1"}).stays_on_this_machine()
 
 
 def test_the_interface_can_be_named(monkeypatch):

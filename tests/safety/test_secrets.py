@@ -12,21 +12,21 @@ import pytest
 
 import k3train
 from k3train import load_config
+from k3train.api import adopted_config
 from k3train.config.deferred import for_the_shell, resolved
-from k3train.config.saving import as_dict, as_public_yaml, as_yaml, changes_since, describe
 from k3train.config.secrets import redact
-from k3train.launch.api import adopted_config
-from k3train.launch.attempt import Attempts
-from k3train.launch.checks import check_run
-from k3train.launch.placement import Placement
-from k3train.launch.slurm.code import CodeCopy
-from k3train.launch.slurm.submission import Submission
-from k3train.launch.tally import KeptTally, remove_tally
-from k3train.monitoring.tracking import tracking_uri
+from k3train.config.serialize import as_dict, as_public_yaml, as_yaml, changes_since, describe
+from k3train.launch.job_environment import JobEnvironment
+from k3train.launch.slurm.code_snapshot import CodeSnapshot
+from k3train.launch.slurm.submit import Submission
+from k3train.launch.supervisor.attempts import Attempts
+from k3train.launch.validate import check_run
+from k3train.monitoring.mlflow.client import tracking_uri
 from k3train.rundir import RunDir
 from k3train.rundir.events import ConfigChanged
 from k3train.rundir.experiment import Intent, check_same_experiment
 from k3train.storage import locate
+from k3train.workflows.rollout_stats import ResumableRolloutStats, remove_tally
 from tests.monitoring.runs import listening
 from tests.safety.keyed import digest
 from tests.support.commands import events, k3, refusal
@@ -164,7 +164,7 @@ def test_nothing_that_others_can_read_has_a_secret(cluster, planted, webhook, tm
 
 @pytest.mark.slow
 def test_the_values_that_an_earlier_release_stored_do_not_reach_mlflow(tmp_path):
-    from k3train.launch.ui import sync
+    from k3train.oncall.ui import sync
 
     run = RunDir(shutil.copytree(ROOT / "tests/frozen/v1/rl/run", tmp_path / "run"))
     run.config_file.write_text(run.config_file.read_text().replace("setup: []", "setup: [CANARY-yaml]"))
@@ -251,21 +251,21 @@ def test_the_query_of_a_tracking_uri_is_private(tmp_path):
 
 def test_unfinished_lengths_know_their_options_without_holding_them(planted, tmp_path):
     file = locate(tmp_path / "site/lengths.json.unfinished")
-    tally = KeptTally(load_config(planted[0]), 1, None, file)
+    tally = ResumableRolloutStats(load_config(planted[0]), 1, None, file)
     tally.lengths["general", False]["a"].append(1)
     tally.keep()
-    assert leaks(tmp_path / "site") == [] and KeptTally(load_config(planted[0]), 1, None, file).lengths
+    assert leaks(tmp_path / "site") == [] and ResumableRolloutStats(load_config(planted[0]), 1, None, file).lengths
     with pytest.raises(
         ValueError, match=r"other settings \(rl.tasks.0.options.literal: <private:\w+> -> <private:\w+>\)"
     ):
-        KeptTally(load_config(planted[0], ["rl.tasks.0.options.literal=other"]), 1, None, file)
+        ResumableRolloutStats(load_config(planted[0], ["rl.tasks.0.options.literal=other"]), 1, None, file)
     remove_tally(file)
     assert os.listdir(tmp_path / "site") == []
 
 
 def test_the_runs_own_code_gets_no_value_on_its_command_line(tmp_path):
     run = saved("tiny", f"run.dir={tmp_path / 'run'}")
-    code = CodeCopy(tmp_path / "code")
+    code = CodeSnapshot(tmp_path / "code")
     (code.folder / "k3train/cli").mkdir(parents=True)
     (code.folder / "k3train/__init__.py").touch()
     (code.folder / "k3train/cli/main.py").write_text(
@@ -288,7 +288,7 @@ def test_the_runs_own_code_gets_no_value_on_its_command_line(tmp_path):
 @pytest.mark.parametrize("key", ["mlflow.uri", "alerts.webhook"])
 def test_a_start_is_refused_without_the_variable_of_a_uri(key, tmp_path):
     config = load_config("tiny", [f"run.dir={tmp_path / 'run'}", "mlflow.enabled=true", f"{key}=${{oc.env:K3_UNSET}}"])
-    for begin in (Submission, lambda config: Attempts(config, Placement.local(1))):
+    for begin in (Submission, lambda config: Attempts(config, JobEnvironment.local(1))):
         with pytest.raises(ValueError, match=f"{key} needs the environment variable K3_UNSET"):
             begin(config)
     assert os.listdir(tmp_path) == []

@@ -6,12 +6,12 @@ import time
 
 import pytest
 
-from k3train.checkpoint import uploads
-from k3train.launch.release import release
+from k3train.checkpoint import upload
+from k3train.checkpoint.store.catalog import Catalog
+from k3train.oncall.release import release
 from k3train.rundir import RunDir
 from k3train.rundir.anomalies import open_anomalies
-from k3train.rundir.catalog import Catalog
-from k3train.storage import LocalLocation
+from k3train.storage import LocalPath
 from tests.support.commands import events, k3, started, training, wait_for_step
 from tests.support.faults import ENDLESS
 from tests.support.oncall import ask_the_run_directory
@@ -34,8 +34,8 @@ def write_at(step, file, trainer):
 
 def stall_the_shards(run, trainer):
     """The remote folder still answers small questions."""
-    uploads._STOP_SECONDS = 0.5
-    LocalLocation.copy_from = lambda *_: time.sleep(3600)
+    upload._STOP_SECONDS = 0.5
+    LocalPath.copy_from = lambda *_: time.sleep(3600)
     write_at(3, run / "requests/stop", trainer)
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 import k3train
-from k3train.data.history import History
+from k3train.api import accepting_new_data, resumed_config
 from k3train.data.loader import Loader
-from k3train.launch.api import accepting_new_data, resumed_config
-from k3train.launch.cautions import cautions
-from k3train.launch.checks import check_run
-from k3train.launch.rollback import roll_back
+from k3train.data.state import DataState
+from k3train.launch.config_warnings import cautions
+from k3train.launch.validate import check_run
+from k3train.oncall.rollback import roll_back
 from k3train.rundir import RunDir
 from k3train.rundir.experiment import Intent
 from k3train.rundir.fingerprints import check_same_data
@@ -137,7 +137,7 @@ def overwrite(folder, other, *, manifest):
 
 def batches_of(folder):
     config = k3train.load_config("tiny", [f"data.sources=[{folder}]", "train.steps=1"])
-    return closing(Loader(config, History(), 0))
+    return closing(Loader(config, DataState(), 0))
 
 
 def test_shards_that_are_overwritten_before_the_manifest_are_noticed_and_equal_ones_are_no_change(tmp_path):

@@ -10,14 +10,14 @@ import pytest
 import torch.distributed as dist
 
 import k3train
-from k3train.launch.release import check_resolved, release
-from k3train.launch.rollback import roll_back
-from k3train.launch.status import status
-from k3train.monitoring.spikes import SpikeWatch
+from k3train.checkpoint.store.catalog import choose, doubts_about
+from k3train.checkpoint.store.tiers import MILESTONE
+from k3train.monitoring.spike_detector import LossSpikeDetector
+from k3train.oncall.release import check_resolved, release
+from k3train.oncall.rollback import roll_back
+from k3train.oncall.status import status
 from k3train.rundir import RunDir
 from k3train.rundir.anomalies import open_anomalies
-from k3train.rundir.catalog import choose, doubts_about
-from k3train.rundir.checkpoints import MILESTONE
 from tests.monitoring.runs import listening
 from tests.support.commands import events, k3, k3_json
 from tests.support.training import adopt, prune_to_one, resume, saved_steps, start
@@ -144,7 +144,7 @@ def test_a_change_of_data_does_not_end_a_spike(config_of, tmp_path):
 
 
 def first_spike(losses, watch=None):
-    watch = watch or SpikeWatch()
+    watch = watch or LossSpikeDetector()
     for step, loss in enumerate(losses, 1):
         watch.add(step, loss, 8, math.log(256))
         if watch.length:
@@ -161,8 +161,8 @@ def test_a_rise_too_slow_for_any_window_is_found():
 
 def test_a_blow_up_is_found_in_the_first_steps_and_just_after_a_change_of_data():
     assert first_spike([5.5, 5.0, 4.8, 491]) == 4 and first_spike([20, 12, 5, 4]) is None
-    assert first_spike([491], SpikeWatch([2.0] * 9).for_other_data()) == 1
-    assert first_spike([5.5, 5.6, 5.4], SpikeWatch([2.0] * 9).for_other_data()) is None
+    assert first_spike([491], LossSpikeDetector([2.0] * 9).for_other_data()) == 1
+    assert first_spike([5.5, 5.6, 5.4], LossSpikeDetector([2.0] * 9).for_other_data()) is None
 
 
 @pytest.mark.slow

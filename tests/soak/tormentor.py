@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
-from k3train.launch.control import upload
+from k3train.checkpoint.store.tiers import committed
+from k3train.oncall.control import upload
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import bad_nodes
-from k3train.rundir.checkpoints import committed
 from k3train.rundir.events import Failed, Start, Stopped
 from k3train.rundir.lease import attempt_folder
 from k3train.storage import locate

@@ -7,7 +7,7 @@ import tempfile
 import boto3
 import pytest
 
-from k3train.launch.checks import check_run
+from k3train.launch.validate import check_run
 from k3train.storage import locate, s3_client
 from k3train.storage import s3 as s3_module
 from tests.support.gateway import gateway_to, use_credentials_file, write_credentials

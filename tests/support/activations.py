@@ -2,9 +2,9 @@
 
 import torch
 
-from k3train.orchestrator.rehearsal.measuring import metered_trainer
-from k3train.orchestrator.rehearsal.meter import Meter
 from k3train.parallel.mesh import Mesh
+from k3train.planner.dry_run.measuring import metered_trainer
+from k3train.planner.dry_run.measuring_mode import MeasuringMode
 
 
 def with_memory(config, policies):
@@ -14,7 +14,7 @@ def with_memory(config, policies):
 def saved_bytes(config):
     """On the device and on the host, at the end of the first micro-batch's forward pass. Also gives the trainer."""
     mesh, readings = Mesh(config.parallel, torch.device("cpu")), []
-    with Meter(mesh.device) as meter:
+    with MeasuringMode(mesh.device) as meter:
         trainer = metered_trainer(config, mesh, meter)
         trainer.start()
 

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
+from k3train.config.parallel_checks import world_size
 from k3train.errors import K3Error
-from k3train.kernels import trials
-from k3train.kernels.operators import OPERATORS, form
-from k3train.orchestrator import backends, candidates
-from k3train.orchestrator.loop import Loop
+from k3train.kernels import autoselect
+from k3train.kernels.registry import OPERATORS, form
+from k3train.orchestrator import kernel_candidates, kernel_selection
+from k3train.orchestrator.trainer import Trainer
 from k3train.parallel.mesh import Mesh
-from k3train.planner.layout import world_size
 from k3train.rundir import RunDir
 from k3train.rundir.lease import Lease
 from tests.support.ranks import on_ranks
@@ -70,7 +70,7 @@ class Machine:
 
         real, made = {operator: form(operator, "torch") for operator in OPERATORS}, {}
         for operator, (module, _) in OPERATORS.items():
-            for backend in candidates.backends_of(operator):
+            for backend in kernel_candidates.backends_of(operator):
                 name = f"k3train.kernels.{'' if backend == 'torch' else backend + '.'}{module}"
                 whole = vars(importlib.import_module(f"k3train.kernels.{module}"))
                 functions = {n: stand_in(f"{backend} {operator}", f) for n, f in real[operator].items()}
@@ -79,11 +79,13 @@ class Machine:
                 else:
                     vars(made.setdefault(name, SimpleNamespace(**whole))).update(functions)
         sys.modules.update(made)
-        trials.time = SimpleNamespace(perf_counter=lambda: clock.now)
-        candidates.obstacle = lambda backend, on_cpu: "it is not installed" if self._lacks(backend, rank) else None
-        backends.holds_trials = lambda device: True
-        backends.check_backend = lambda config, on_cpu: None
-        backends.device_name = lambda device: self.name
+        autoselect.time = SimpleNamespace(perf_counter=lambda: clock.now)
+        kernel_candidates.obstacle = lambda backend, on_cpu: (
+            "it is not installed" if self._lacks(backend, rank) else None
+        )
+        kernel_selection.holds_trials = lambda device: True
+        kernel_selection.check_backend = lambda config, on_cpu: None
+        kernel_selection.device_name = lambda device: self.name
 
     def _lacks(self, backend, rank):
         return backend in self.missing or f"{backend} on {rank}" in self.missing
@@ -98,7 +100,7 @@ def _attempt(config, number, machine, stop_after):
     machine.install()
     link = _Link(RunDir(config.run.dir), number)
     try:
-        link.loop, link.stop_after = Loop(config, Mesh(config.parallel, torch.device("cpu")), link), stop_after
+        link.loop, link.stop_after = Trainer(config, Mesh(config.parallel, torch.device("cpu")), link), stop_after
         status = link.loop.run()
     except K3Error as error:
         return SimpleNamespace(status=str(error))

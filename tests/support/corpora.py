@@ -8,7 +8,7 @@ from PIL import Image
 
 from k3train.data.dataset import Dataset
 from k3train.data.prepare.inputs import find_inputs
-from k3train.data.prepare.job import Options, Preparation
+from k3train.data.prepare.prepare import Preparation, PrepareOptions
 from k3train.data.tokenizer import load_tokenizer
 from k3train.storage import locate
 
@@ -29,7 +29,7 @@ def write_jsonl(path, records):
 def prepare(inputs, out, tokenizer="bytes", **options):
     inputs = inputs if isinstance(inputs, list) else [inputs]
     files = find_inputs([str(path) for path in inputs], locate(out))[0]
-    manifest = Preparation(files, locate(out), load_tokenizer(str(tokenizer)), Options(**options)).run()
+    manifest = Preparation(files, locate(out), load_tokenizer(str(tokenizer)), PrepareOptions(**options)).run()
     return manifest and Dataset(locate(out))
 
 

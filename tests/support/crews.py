@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from k3train import load_config
-from k3train.launch.channel import Channel, readable
-from k3train.launch.node.crew import Crew
-from k3train.launch.node.start import Seat
+from k3train.launch.agent.main import NodeContext
+from k3train.launch.agent.workers import LocalWorkers
+from k3train.launch.common.rpc import Connection, readable
 
 
 @dataclass
 class Node:
-    crew: Crew
-    supervisor: Channel
+    crew: LocalWorkers
+    supervisor: Connection
     faults: list = field(default_factory=list)
     events: list = field(default_factory=list)
 
@@ -23,11 +23,11 @@ class Node:
 def crew_of(task, ranks, folder, *settings, name="a", compile_caches=()):
     """Each rank runs ``task(link)``. The node's log is in `folder`."""
     ours, theirs = socket.socketpair()
-    seat = Seat(
-        Channel(theirs), name, ranks, first_local_rank=0, private=True, requeues=False, compile_caches=compile_caches
+    seat = NodeContext(
+        Connection(theirs), name, ranks, first_local_rank=0, private=True, requeues=False, compile_caches=compile_caches
     )
     config = load_config("tiny", [f"run.dir={folder}/run", *settings])
-    node = Node(Crew(config, seat, task, first_rank=0, attempt=1, logs=str(folder)), Channel(ours))
+    node = Node(LocalWorkers(config, seat, task, first_rank=0, attempt=1, logs=str(folder)), Connection(ours))
     try:
         yield node
     finally:

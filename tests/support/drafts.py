@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 
 from k3train import load_config
+from k3train.model.hf.load_save import filled_model
 from k3train.model.init import initialise
 from k3train.model.k3 import K3
-from k3train.model.pieces import whole_pieces
-from k3train.model.release.api import filled_model
+from k3train.model.shard import whole_pieces
 
 FROZEN_DRAFT = Path(__file__).parents[1] / "frozen" / "v1" / "draft"
 # Three blocks, with both mixers. Wide weights leave no term too small to show a mistake.

@@ -45,11 +45,11 @@ def _with(processes, word):
 
 def agents_of(root):
     """Among the descendants of the process `root`."""
-    family = _with(psutil.Process(root).children(recursive=True), "k3train.launch.node.start")
+    family = _with(psutil.Process(root).children(recursive=True), "k3train.launch.agent.main")
     agents = []
     for process in family:
         with contextlib.suppress(psutil.NoSuchProcess):
-            is_forked = "k3train.launch.node.start" in process.parent().cmdline()
+            is_forked = "k3train.launch.agent.main" in process.parent().cmdline()
             agents += [] if is_forked or process.name() == "srun" else [process]
     return agents
 

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file
 
 from k3train import load_config
+from k3train.model.hf.names import is_expert_stack, released_name
 from k3train.model.init import initialise
 from k3train.model.k3 import K3
-from k3train.model.pieces import whole_pieces
-from k3train.model.release.names import is_expert_stack, released_name
+from k3train.model.shard import whole_pieces
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 

@@ -5,9 +5,9 @@ import torch
 from k3train import load_config, save_model
 from k3train.data.tokenizer import END_OF_MESSAGE, load_tokenizer
 from k3train.parallel.mesh import Mesh
-from k3train.posttrain.rl.learner import PolicyLearner
+from k3train.posttrain.rl.train_module import RLTrainModule
 from k3train.rundir import RunDir
-from k3train.rundir.link import Link
+from k3train.rundir.reporter import RankReporter
 from tests.support.numerics import new_model
 
 
@@ -35,6 +35,6 @@ def talking(run, model, *overrides):
 def new_learner(config):
     run = RunDir(config.run.dir)
     run.create()
-    learner = PolicyLearner(config, Mesh(config.parallel, torch.device("cpu")), Link(run, 1))
+    learner = RLTrainModule(config, Mesh(config.parallel, torch.device("cpu")), RankReporter(run, 1))
     learner.start()
     return learner

@@ -7,7 +7,7 @@ import torch.distributed.pipelining  # noqa: F401
 import tests.support.numerics
 import tests.support.training  # noqa: F401
 from k3train import load_config
-from k3train.config.saving import as_dict
+from k3train.config.serialize import as_dict
 from k3train.parallel.context.ulysses import import_deepspeed
 
 # DeepSpeed fills this on first use, by running the C compiler. Each rank would do so again.

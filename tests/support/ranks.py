@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from k3train.launch.children import leave
-from k3train.orchestrator.trainer import Trainer
+from k3train.launch.common.subprocesses import leave
+from k3train.orchestrator.lm_module import LMTrainModule
 from k3train.parallel.mesh import Mesh
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -62,7 +62,7 @@ def on_ranks(count, function, *arguments, join=_join_by_gloo, seconds=HANG_SECON
 
 
 def new_trainer(config):
-    return Trainer(config, Mesh(config.parallel, torch.device("cpu")))
+    return LMTrainModule(config, Mesh(config.parallel, torch.device("cpu")))
 
 
 def snapshot(pieces, values=None):

@@ -7,11 +7,11 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from k3train import load_config
-from k3train.kernels.operators import ops
-from k3train.orchestrator.rehearsal import measuring, standins
-from k3train.orchestrator.rehearsal.job import rehearse_job
-from k3train.orchestrator.rehearsal.options import TRAINER, Options
-from k3train.orchestrator.trainer import Trainer
+from k3train.kernels.registry import ops
+from k3train.orchestrator.lm_module import LMTrainModule
+from k3train.planner.dry_run import measuring, stubs
+from k3train.planner.dry_run.job import rehearse_job
+from k3train.planner.dry_run.options import TRAINER, DryRunOptions
 
 SMALL = ["model.num_hidden_layers=4", "model.attn_res_block_size=2", "data.seq_len=32"]
 MEDIA_SHARE = 0.25
@@ -24,7 +24,7 @@ def configured(layout, recipe="tiny"):
 
 def options(config, **changes):
     plain = {"gpu": False, "forms": "torch", "imbalance": 1.0, "borrowed": None, "media_share": MEDIA_SHARE}
-    return Options(**plain | {"pipeline_ranks": tuple(range(config.parallel.pp)), "processes": 2} | changes)
+    return DryRunOptions(**plain | {"pipeline_ranks": tuple(range(config.parallel.pp)), "processes": 2} | changes)
 
 
 def _rehearse(config, plant, changes):
@@ -50,9 +50,9 @@ def measured_on_even_data(config, kind=TRAINER):
 
     def open_rows(trainer, *_):
         rows = config.train.global_batch // trainer.mesh.dp.size
-        trainer.loader = standins.Rows(config, rows, config.data.seq_len, MEDIA_SHARE)
+        trainer.loader = stubs.StubLoader(config, rows, config.data.seq_len, MEDIA_SHARE)
         if config.parallel.balanced_experts:
-            standins.route_evenly(trainer.mesh.ep, config, options(config))
+            stubs.route_evenly(trainer.mesh.ep, config, options(config))
 
-    ops.choose_experts, Trainer._open_data, Trainer.close = in_turn, open_rows, lambda _: None
+    ops.choose_experts, LMTrainModule._open_data, LMTrainModule.close = in_turn, open_rows, lambda _: None
     return measuring.measure_step(config, kind=kind)

@@ -202,7 +202,7 @@ def answers(url):
 @contextlib.contextmanager
 def started_mlflow(folder, *options, passwords=False, python=sys.executable):
     """Gives its URL. With `passwords`, admin may do all. `python` may have another release of MLflow."""
-    from k3train.monitoring.tracking import QUIET_ENVIRONMENT
+    from k3train.monitoring.mlflow.client import QUIET_ENVIRONMENT
 
     port = free_ports(0)
     command = [python, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1", *options]

@@ -9,25 +9,25 @@ import torch
 import torch.distributed as dist
 
 from k3train import load_config
+from k3train.api import adopted_config, resumed_config
 from k3train.checkpoint.export import MODEL_PREFIX
 from k3train.checkpoint.reader import CheckpointReader
+from k3train.checkpoint.store.catalog import Catalog
+from k3train.checkpoint.store.remote import RemoteTier
+from k3train.checkpoint.store.tiers import committed
+from k3train.config.parallel_checks import world_size
 from k3train.errors import K3Error
-from k3train.launch.api import adopted_config, resumed_config
-from k3train.launch.checks import check_run
-from k3train.launch.starting import preparing_start
-from k3train.model.pieces import Piece
-from k3train.model.tensorfile import DTYPES
-from k3train.orchestrator.loop import Loop
-from k3train.orchestrator.process import choose_device, connected_mesh, join
-from k3train.planner.layout import world_size
-from k3train.posttrain.methods import method_of
+from k3train.launch.prepare_run import preparing_start
+from k3train.launch.validate import check_run
+from k3train.model.safetensors_io import DTYPES
+from k3train.model.shard import TensorShard
+from k3train.orchestrator.distributed import choose_device, connected_mesh, join
+from k3train.orchestrator.trainer import Trainer
+from k3train.posttrain.registry import method_of
 from k3train.rundir import RunDir
-from k3train.rundir.catalog import Catalog
-from k3train.rundir.checkpoints import committed
 from k3train.rundir.experiment import Intent
 from k3train.rundir.lease import Lease
-from k3train.rundir.link import Link
-from k3train.rundir.remote import RemoteTier
+from k3train.rundir.reporter import RankReporter
 from k3train.storage import locate
 from tests.support.commands import QUICK
 from tests.support.ranks import HANG_SECONDS, on_ranks
@@ -37,7 +37,7 @@ def quick(run, data, *overrides, recipe="tiny"):
     return load_config(recipe, [*QUICK, f"run.dir={run}", f"data.sources=[{data}]", "mlflow.enabled=false", *overrides])
 
 
-class StoppingLink(Link):
+class StoppingLink(RankReporter):
     loop = stop_after = None
 
     def signalled(self):
@@ -56,7 +56,7 @@ def _loop(config, attempt, stop_after, prepare, nodes, environment):
         link.node = os.environ["NODE"] = nodes[dist.get_rank()]
     device = choose_device(config, dist.get_rank())
     try:
-        link.loop = Loop(config, connected_mesh(config, device), link, method_of(config, link))
+        link.loop = Trainer(config, connected_mesh(config, device), link, method_of(config, link))
         link.stop_after = stop_after
         if prepare:
             prepare(link.loop._trainer)
@@ -126,7 +126,7 @@ def saved_tensors(run, prefix=""):
     reader = CheckpointReader(committed(RunDir(run))[-1])
     entries = {name: entry for name, entry in reader.index.tensors.items() if name.startswith(prefix)}
     tensors = {name: torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]]) for name, entry in entries.items()}
-    reader.fill({name: Piece.whole(tensor) for name, tensor in tensors.items()})
+    reader.fill({name: TensorShard.whole(tensor) for name, tensor in tensors.items()})
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from k3train.orchestrator.watches import replay
-from k3train.orchestrator.watches.checksums import Checksums, digest
+from k3train.orchestrator.callbacks import determinism
+from k3train.orchestrator.callbacks.checksums import Checksums, digest
 from k3train.rundir import RunDir
 from tests.support.commands import events, words_of
 from tests.support.training import quick, run_loop
@@ -132,7 +132,7 @@ def test_a_replay_is_compared_with_its_first_results_only_where_they_should_be_e
 
 
 def inexact(plan, trainer):
-    replay.is_exact = lambda *_: False
+    determinism.is_exact = lambda *_: False
     flips(plan, trainer)
 
 

@@ -10,19 +10,19 @@ from pathlib import Path
 import pytest
 
 import k3train
-from k3train.data.history import History, Period, Share
+from k3train.checkpoint.store.catalog import Catalog, choose
+from k3train.checkpoint.store.remote import Remote
+from k3train.checkpoint.store.rollback import abandoned, carry_out, new_rollback
+from k3train.checkpoint.store.tiers import committed, newest_step
+from k3train.data.state import DataState, MixturePhase, SourceWeight
 from k3train.errors import InputError, K3Error
-from k3train.launch.checks import check_run
-from k3train.launch.rollback import roll_back
+from k3train.launch.validate import check_run
+from k3train.oncall.rollback import roll_back
 from k3train.rundir import RunDir
-from k3train.rundir.branches import Lineage, ask_for, last_line, with_skip
-from k3train.rundir.catalog import Catalog, choose
-from k3train.rundir.checkpoints import committed, newest_step
 from k3train.rundir.events import RollbackFailed
-from k3train.rundir.remote import Remote
-from k3train.rundir.rollback import abandoned, carry_out, new_rollback
+from k3train.rundir.rollbacks import RollbackHistory, ask_for, last_line, with_skip
 from k3train.rundir.timing import read_timing
-from k3train.storage import LocalLocation
+from k3train.storage import LocalPath
 from tests.support.commands import events, exact, k3, k3_json, refusal
 from tests.support.training import differing, quick, run_loop, saved_tensors
 
@@ -56,10 +56,10 @@ def run(trained, tmp_path):
 
 def test_any_skips_leave_the_batches_of_each_stage_as_if_those_had_never_been_there():
     def history(gaps):
-        made = History((), gaps)
+        made = DataState((), gaps)
         for first, names, batch in ((1, "ab", 3), (12, "c", 2), (20, "de", 5)):
-            shares = tuple(Share(name * 16, 10_000, 1 + index, name) for index, name in enumerate(names))
-            made = made.continued(Period(first, 8, batch, 0, shares))
+            shares = tuple(SourceWeight(name * 16, 10_000, 1 + index, name) for index, name in enumerate(names))
+            made = made.continued(MixturePhase(first, 8, batch, 0, shares))
         return made
 
     def batch(made, step):
@@ -79,13 +79,15 @@ def test_any_skips_leave_the_batches_of_each_stage_as_if_those_had_never_been_th
         ours = history(gaps)
         for period, stage, places in zip(history(()).periods, stages, left, strict=True):
             assert [batch(ours, step) for step in stage] == [
-                batch(History([period]), stage[0] + place) for place in places[: len(stage)]
+                batch(DataState([period]), stage[0] + place) for place in places[: len(stage)]
             ]
 
 
 def test_a_later_period_reads_on_from_behind_the_skipped_batches():
-    shares = (Share("a" * 16, 10_000, 1, "a"),)
-    history = History((), [(3, 4)]).continued(Period(1, 8, 2, 0, shares)).continued(Period(6, 8, 3, 0, shares))
+    shares = (SourceWeight("a" * 16, 10_000, 1, "a"),)
+    history = (
+        DataState((), [(3, 4)]).continued(MixturePhase(1, 8, 2, 0, shares)).continued(MixturePhase(6, 8, 3, 0, shares))
+    )
     assert history.periods[1].shares[0].offset == (5 + 4) * 2 * 8
 
 
@@ -168,7 +170,7 @@ def test_a_rollback_that_is_killed_anywhere_is_either_not_begun_or_finished_late
         folder, calls = RunDir(shutil.copytree(trained, tmp_path / str(count))), itertools.count()
         folder.create()
         with monkeypatch.context() as patched:
-            for owner, name in ((os, "rename"), (os, "replace"), (LocalLocation, "remove")):
+            for owner, name in ((os, "rename"), (os, "replace"), (LocalPath, "remove")):
                 patched.setattr(owner, name, kill_at(count, getattr(owner, name)))
             # A killed process holds no lease.
             patched.setattr("k3train.rundir.lease._process", lambda _: "another")
@@ -177,7 +179,7 @@ def test_a_rollback_that_is_killed_anywhere_is_either_not_begun_or_finished_late
                 break
             except Killed:
                 pass
-        assert newest_step(folder) == (6 if Lineage.of(folder).branch else 12)
+        assert newest_step(folder) == (6 if RollbackHistory.of(folder).branch else 12)
         if (folder.checkpoints / "step-00000012").exists() and abandoned(folder, 1).committed():
             halfway.append(shutil.copytree(folder.path, tmp_path / f"halfway-{count}"))
         assert back(folder.path, 6, (8, 8))["branch"] == 1 and len(events(folder.path, "rollback")) == 1
@@ -206,7 +208,7 @@ def test_a_request_whose_checkpoint_has_gone_is_dropped_and_nothing_else(run):
 
 def test_a_request_that_is_called_off_is_not_blamed_on_an_earlier_failure(run, monkeypatch):
     RunDir(run).record(1, RollbackFailed(id="earlier", step=2, reason="the checkpoint of step 2 is gone"))
-    monkeypatch.setattr("k3train.launch.rollback.ask_for", lambda *_: None)  # As if its file were deleted at once.
+    monkeypatch.setattr("k3train.oncall.rollback.ask_for", lambda *_: None)  # As if its file were deleted at once.
     with pytest.raises(K3Error, match="the request was withdrawn"):
         back(run, 4, (5, 5))
 
@@ -224,7 +226,7 @@ def test_a_copy_that_is_rolled_back_neither_takes_nor_changes_the_originals_remo
 
 def test_the_frozen_records_are_read():
     frozen = RunDir(Path(__file__).parents[1] / "frozen/v1/diagnostics")
-    lineage = Lineage.of(frozen)
+    lineage = RollbackHistory.of(frozen)
     assert (lineage.gaps(1), lineage.gaps(), last_line(frozen)["step"]) == ([(6, 2)], [(4, 1), (5, 2)], 2)
     assert [lineage.branch_of(step) for step in (2, 3)] == [0, 2]
     assert read_timing(frozen)["slowest"]["node"] == "b" and read_timing(frozen)["cause"] == "slow_host"

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from k3train.model.backbone import Layer
+from k3train.model.backbone import DecoderLayer
 from k3train.model.moe import Experts, Router
-from k3train.monitoring.slowness import SAMPLES, Sample, Slowness
+from k3train.monitoring.straggler_detector import SAMPLES, RankTimes, StragglerDetector
 from k3train.rundir import RunDir
 from k3train.rundir.timing import read_timing
 from tests.support.commands import events, k3, refusal, words_of
@@ -23,9 +23,12 @@ DELAY_SECONDS = 3.2  # In a step. It has to dwarf the step's own time, even on a
 
 def judged(change, ranks=4096, samples=SAMPLES):
     """Eight stages of nodes of eight ranks, with 3% of noise. `change` gets each sample and its number."""
-    slowness, random = Slowness([f"node{rank // 8}" for rank in range(ranks)], 8, 1.25), np.random.default_rng(0)
+    slowness, random = (
+        StragglerDetector([f"node{rank // 8}" for rank in range(ranks)], 8, 1.25),
+        np.random.default_rng(0),
+    )
     for number in range(samples):
-        sample = Sample(*(random.normal(mean, 0.03 * mean, ranks) for mean in (8, 2, 0.01, 1e5, 1e6)))
+        sample = RankTimes(*(random.normal(mean, 0.03 * mean, ranks) for mean in (8, 2, 0.01, 1e5, 1e6)))
         change(sample, number)
         slowness.add(sample)
     return slowness
@@ -62,7 +65,7 @@ def test_each_cause_is_told_from_the_others_among_4096_ranks(change, cause, word
 def test_a_sample_costs_rank_0_no_python_for_each_rank_and_one_alone_proves_nothing():
     def cost(ranks):
         slowness = judged(scaled(0), ranks)
-        return lines_run(lambda: (slowness.add(Sample(*np.ones((5, ranks)))), slowness.slow_hosts()))
+        return lines_run(lambda: (slowness.add(RankTimes(*np.ones((5, ranks)))), slowness.slow_hosts()))
 
     assert cost(4096) == cost(64)
     assert judged(scaled(0, compute=9), samples=SAMPLES - 1).slow_hosts() == []
@@ -70,7 +73,7 @@ def test_a_sample_costs_rank_0_no_python_for_each_rank_and_one_alone_proves_noth
 
 def sleeps_in_a_layer(rank, trainer, seconds=0.8):
     if dist.get_rank() == rank:
-        next(trainer.model.modules(Layer))[1].register_forward_hook(lambda *_: time.sleep(seconds))
+        next(trainer.model.modules(DecoderLayer))[1].register_forward_hook(lambda *_: time.sleep(seconds))
 
 
 def test_a_slow_rank_is_flagged_and_its_peers_are_seen_to_wait(text_data, tmp_path):
@@ -105,7 +108,7 @@ def sleeps_in_every_layer_both_ways(trainer):
         time.sleep(seconds)
         output.register_hook(lambda _: time.sleep(seconds))
 
-    for _, layer in trainer.model.modules(Layer) if dist.get_rank() == 1 else ():
+    for _, layer in trainer.model.modules(DecoderLayer) if dist.get_rank() == 1 else ():
         layer.self_attn.o_proj.register_forward_hook(hook)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import k3train
-from k3train.monitoring.spikes import SpikeWatch
+from k3train.monitoring.spike_detector import LossSpikeDetector
 from k3train.rundir import RunDir
 from tests.support.commands import events, k3, k3_json, refusal, started, training, wait_for_step
 from tests.support.corpora import prepare, write_jsonl
@@ -24,9 +24,9 @@ POISONED = 25  # The step that has the first row of the poison.
 
 
 def spikes(losses):
-    watch, found = SpikeWatch(), []
+    watch, found = LossSpikeDetector(), []
     for step, loss in enumerate(losses, 1):
-        watch = SpikeWatch(**json.loads(json.dumps(asdict(watch)))) if step % 7 == 0 else watch
+        watch = LossSpikeDetector(**json.loads(json.dumps(asdict(watch)))) if step % 7 == 0 else watch
         watch.add(step, float(loss), THRESHOLD, math.log(256))
         found += [step] * (watch.length == 1)
     return found

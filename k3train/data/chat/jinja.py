@@ -6,7 +6,7 @@ import itertools
 import json
 from importlib import resources
 
-from k3train.data.chat.template import Call, Conversation, Message, Rendering
+from k3train.data.chat.template import Conversation, Message, RenderedChat, ToolCall
 from k3train.data.manifest import ChatStyle
 from k3train.data.prepare.dialects import EFFORTS
 from k3train.data.tokenizer import Tokenizer
@@ -15,7 +15,7 @@ TEMPLATE_FILE = "chat_template.jinja"
 _SAMPLE = Conversation(
     [
         Message("user", ["Hello"]),
-        Message("assistant", [], calls=[Call("get_time", {"city": "Oslo"})]),
+        Message("assistant", [], calls=[ToolCall("get_time", {"city": "Oslo"})]),
         Message("tool", ["Noon"], name="get_time"),
     ]
 )
@@ -36,7 +36,7 @@ def chat_template(style: ChatStyle, tokenizer: Tokenizer) -> str:
 
 def merges_across_pieces(style: ChatStyle, tokenizer: Tokenizer) -> bool:
     """Whether the tokenizer gives other ids for a template's text than for the format's pieces, taken one by one."""
-    pieces = [piece for piece, _ in Rendering(_SAMPLE, tokenizer.special, style.wording, prompt=True).pieces]
+    pieces = [piece for piece, _ in RenderedChat(_SAMPLE, tokenizer.special, style.wording, prompt=True).pieces]
     for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
         texts = list(map(str, run)) if is_text else []
         apart = [token for ids in tokenizer.encode(texts) for token in ids.tolist()]

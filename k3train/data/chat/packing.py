@@ -16,13 +16,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from k3train.data.order import Blend, Phase, permuted, salted
+from k3train.data.sampler import Mixture, SamplerPhase, permuted, salted
 
 # Below this part of a row, lengths are taken in a scrambled order, so that a row holds conversations of many lengths.
 _SHORT = 16
 
 
-class Run(NamedTuple):
+class LengthRange(NamedTuple):
     """Of the conversations of one length, `size` places from `first` on."""
 
     length: int
@@ -40,22 +40,22 @@ class _Filling:
     under: _Filling | None
     shift: int
 
-    def runs(self, row: int, rows: int) -> Iterator[Run]:
+    def runs(self, row: int, rows: int) -> Iterator[LengthRange]:
         filling: _Filling | None = self
         while filling:
-            yield Run(filling.length, filling.first + row * filling.each, rows * filling.each)
+            yield LengthRange(filling.length, filling.first + row * filling.each, rows * filling.each)
             row, filling = row + filling.shift, filling.under
 
 
-class Plan:
+class PackingPlan:
     """`kinds` are sets of alike rows, each with their count."""
 
-    def __init__(self, runs: Sequence[Run], seq_len: int) -> None:
+    def __init__(self, runs: Sequence[LengthRange], seq_len: int) -> None:
         self.too_long = [run for run in runs if run.length > seq_len]
         self._by_room: dict[int, list[tuple[_Filling | None, int]]] = {}
         self._rooms: list[int] = []
 
-        def turn(run: Run) -> tuple[bool, int, int]:
+        def turn(run: LengthRange) -> tuple[bool, int, int]:
             short = run.length * _SHORT <= seq_len
             return short, salted(run.length, run.first) if short else -run.length, run.first
 
@@ -91,17 +91,17 @@ class Plan:
 class _Epoch:
     """A plan's rows in a seeded order. `key` permutes the conversations, and stays when the rest is packed anew."""
 
-    def __init__(self, plan: Plan, number: int, key: int, seed: int) -> None:
+    def __init__(self, plan: PackingPlan, number: int, key: int, seed: int) -> None:
         self.plan, self.number, self.key = plan, number, key
         shuffle = salted(seed, 2 * number)
         self._kinds = [plan.kinds[index] for index in sorted(range(len(plan.kinds)), key=lambda i: salted(shuffle, i))]
-        self._blend = Blend([rows for _, rows in self._kinds])
+        self._blend = Mixture([rows for _, rows in self._kinds])
 
-    def row(self, position: int) -> Iterator[Run]:
+    def row(self, position: int) -> Iterator[LengthRange]:
         kind, row = self._blend.deal(position)
         return self._kinds[kind][0].runs(row, 1)
 
-    def unread(self, position: int) -> list[Run]:
+    def unread(self, position: int) -> list[LengthRange]:
         read = self._blend.counts(position) if self._kinds else []
         kinds = zip(self._kinds, read, strict=True)
         left = (filling.runs(done, rows - done) for (filling, rows), done in kinds if done < rows)
@@ -111,16 +111,18 @@ class _Epoch:
 class Packing:
     """The rows of a source in the last of `phases`. `counts` has the number of conversations of each length."""
 
-    def __init__(self, counts: dict[int, int], phases: Sequence[Phase]) -> None:
+    def __init__(self, counts: dict[int, int], phases: Sequence[SamplerPhase]) -> None:
         self._counts, self._phase = counts, phases[0]
-        runs = [Run(length, 0, count) for length, count in counts.items()]
-        self._plan = functools.lru_cache(maxsize=1)(lambda seq_len: Plan(runs, seq_len))
+        runs = [LengthRange(length, 0, count) for length, count in counts.items()]
+        self._plan = functools.lru_cache(maxsize=1)(lambda seq_len: PackingPlan(runs, seq_len))
         self._whole_epoch = functools.lru_cache(maxsize=2)(self._new_epoch)
         self._rest = self._whole_epoch(0, self._phase)
         for phase in phases[1:]:
             if (phase.seq_len, phase.seed) != (self._phase.seq_len, self._phase.seed):
                 epoch, position = self._locate(phase.offset)
-                self._rest = _Epoch(Plan(epoch.unread(position), phase.seq_len), epoch.number, epoch.key, phase.seed)
+                self._rest = _Epoch(
+                    PackingPlan(epoch.unread(position), phase.seq_len), epoch.number, epoch.key, phase.seed
+                )
                 self._phase = phase
 
     @property
@@ -128,7 +130,7 @@ class Packing:
         """In a whole epoch."""
         return self._plan(self._phase.seq_len).rows
 
-    def _new_epoch(self, number: int, phase: Phase) -> _Epoch:
+    def _new_epoch(self, number: int, phase: SamplerPhase) -> _Epoch:
         return _Epoch(self._plan(phase.seq_len), number, salted(phase.seed, 2 * number + 1), phase.seed)
 
     def _locate(self, offset: int) -> tuple[_Epoch, int]:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from k3train.data.chat.wording import OUR_WORDING
+from k3train.data.chat.system_prompts import OUR_WORDING
 from k3train.data.manifest import ChatStyle
+from k3train.data.prepare.compression import decoded
 from k3train.data.prepare.conversations import read_conversation
 from k3train.data.prepare.dialects import MESSAGE_FIELDS
 from k3train.data.prepare.encode import THINKING, DatasetKind, Encoded, Encoder
 from k3train.data.prepare.plain import segments
 from k3train.data.prepare.records import BrokenRecord, Fields, check_encoding, parse_json
-from k3train.data.prepare.streams import decoded
 from k3train.data.prepare.tracking import TrackedObject
 from k3train.data.tokenizer import Tokenizer
 from k3train.errors import InputError

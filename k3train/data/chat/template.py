@@ -16,7 +16,7 @@ _JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", d
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     tool: str
     arguments: dict[str, Any] | str  # Text that could not be parsed.
     id: Any = None
@@ -30,7 +30,7 @@ class Message:
     name: str | None = None  # The speaker's, or the tool's.
     index: int = 0  # Of the call that a tool answers, from 1.
     reasoning: str | None = None
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     tools: list[Any] = field(default_factory=list)  # Those that a system message adds.
     trained: bool = False
     masks_reasoning: bool = False  # Even if the rest is trained on.
@@ -62,7 +62,7 @@ def check_chat_tokens(tokenizer: Tokenizer) -> None:
         )
 
 
-class Rendering:
+class RenderedChat:
     """`pieces` are texts, special ids and pictures, each with whether the loss covers it.
 
     The loss covers what the model would generate. As a `prompt`, it ends where the next reply's generation starts.

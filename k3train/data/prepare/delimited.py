@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
+from k3train.data.prepare.compression import READ_ERRORS, decoded, decompressed
 from k3train.data.prepare.media import has_clip_column
 from k3train.data.prepare.reading import FileReading
 from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, BrokenRecord, Cells, Record, check_encoding
-from k3train.data.prepare.streams import READ_ERRORS, decoded, decompressed
 from k3train.data.prepare.tracking import folded
 from k3train.errors import InputError
-from k3train.storage import Location
+from k3train.storage import StoragePath
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # For a table of one column, whose cells a spreadsheet may leave unquoted whatever they hold.
@@ -33,7 +33,7 @@ class _Header:
     is_spaced: bool  # Whether a space follows each delimiter.
 
 
-def header_names(file: Location, fields: Collection[str]) -> list[str]:
+def header_names(file: StoragePath, fields: Collection[str]) -> list[str]:
     """The columns of a table that has one for any of these fields. A file that cannot be read has none."""
     try:
         with file.open() as stream:

@@ -9,9 +9,9 @@ from enum import Enum
 
 import numpy as np
 
-from k3train.data.chat.template import Conversation, Rendering, check_chat_tokens
-from k3train.data.chat.wording import OUR_WORDING
-from k3train.data.dataset import Item
+from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.chat.template import Conversation, RenderedChat, check_chat_tokens
+from k3train.data.dataset import MediaItem
 from k3train.data.prepare.documents import Document, read_document
 from k3train.data.prepare.records import BrokenRecord, Fields, LeftOut, Media, Record, Segment, Untrained
 from k3train.data.prepare.spool import Spool, SpooledItem
@@ -27,7 +27,7 @@ from k3train.data.tokenizer import (
     Tokenizer,
 )
 
-_Piece = str | np.ndarray | Item | SpooledItem
+_Piece = str | np.ndarray | MediaItem | SpooledItem
 _Marked = list[tuple[_Piece, bool]]  # Each with whether the loss covers it.
 # What is counted of documents with a mask: their trained tokens, and those that are in the chat format and that think.
 TRAINED = "trained tokens"
@@ -53,7 +53,7 @@ class DatasetKind(Enum):
 class Encoded:
     tokens: np.ndarray
     ends: list[int] = field(default_factory=list)  # Of each document, in `tokens`.
-    items: list[tuple[int, Item | SpooledItem]] = field(default_factory=list)  # Each with its first token.
+    items: list[tuple[int, MediaItem | SpooledItem]] = field(default_factory=list)  # Each with its first token.
     broken: list[str] = field(default_factory=list)  # The place and the fault of each record that cannot be used.
     left_out: Counter[str] = field(default_factory=Counter)  # Sound records that give no document, by the reason.
     unread: set[str] = field(default_factory=set)  # Fields.
@@ -146,7 +146,7 @@ class Encoder:
                 yield THINKING
 
     def _rendered(self, conversation: Conversation, result: Encoded, *, prompt: bool) -> _Marked:
-        rendering = Rendering(conversation, self._tokenizer.special, self._wording, prompt=prompt)
+        rendering = RenderedChat(conversation, self._tokenizer.special, self._wording, prompt=prompt)
         marked: _Marked = []
         for part, trained in rendering.pieces:
             if isinstance(part, Media):
@@ -171,7 +171,7 @@ class Encoder:
         for pieces in documents:
             start = length
             for piece, trained in pieces:
-                if isinstance(piece, Item | SpooledItem):
+                if isinstance(piece, MediaItem | SpooledItem):
                     result.items.append((length, piece))
                     piece = np.broadcast_to(info.media_id or 0, piece.tokens)
                 ids = known[piece] if isinstance(piece, str) else piece

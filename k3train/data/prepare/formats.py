@@ -6,9 +6,9 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
-from k3train.data.prepare.streams import COMPRESSED_NAME, READ_ERRORS, decompressed
+from k3train.data.prepare.compression import COMPRESSED_NAME, READ_ERRORS, decompressed
 from k3train.errors import InputError
-from k3train.storage import Location
+from k3train.storage import StoragePath
 
 KINDS = {
     **dict.fromkeys(("jsonl", "ndjson", "json", "jsonlines"), "jsonl"),
@@ -77,25 +77,25 @@ def kind_by_name(name: str) -> str | None:
     return KINDS.get(_ending(name) or "")
 
 
-def kind_by_content(file: Location) -> str | None:
+def kind_by_content(file: StoragePath) -> str | None:
     head = _head(file)
     return next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, head, re.DOTALL)), None)
 
 
-def _head(file: Location) -> bytes:
+def _head(file: StoragePath) -> bytes:
     with file.open() as stream, suppress(*READ_ERRORS):  # Its reader will name the fault.
         return decompressed(stream).read(512)
     return b""
 
 
-def check_name(file: Location) -> None:
+def check_name(file: StoragePath) -> None:
     """Refuses a file whose ending is that of a format that is not read."""
     for unread in _UNREAD_FORMATS:
         if _ending(file.name) in unread.endings.split():
             raise _refusal(file, unread)
 
 
-def check_content(file: Location) -> None:
+def check_content(file: StoragePath) -> None:
     """Refuses a file that begins like a format that is not read, whatever its name."""
     head = _head(file)
     for unread in _UNREAD_FORMATS:
@@ -103,5 +103,5 @@ def check_content(file: Location) -> None:
             raise _refusal(file, unread)
 
 
-def _refusal(file: Location, unread: _Unread) -> InputError:
+def _refusal(file: StoragePath, unread: _Unread) -> InputError:
     return InputError(f"{file} is {unread.name}, which k3train does not read. {unread.fix}.")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageOps
 
-from k3train.data.dataset import PATCH, PATCH_SHAPE, Item
+from k3train.data.dataset import PATCH, PATCH_SHAPE, MediaItem
 from k3train.data.prepare.records import MAX_PIXELS, BrokenRecord, Frame, Media, VideoFile
 
 CLIP_FRAME_PATCHES = 16384
@@ -29,7 +29,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 class FrameGroup:
     """A picture, or up to four frames of a clip."""
 
-    item: Item
+    item: MediaItem
     size: tuple[int, int]  # The width and height before any shrinking.
     timestamp: str = ""  # Of the first frame, in a video file.
 
@@ -113,7 +113,7 @@ def _fit(image: Image.Image, max_patches: int) -> np.ndarray:
     return np.pad(pixels, ((0, -height % (2 * PATCH)), (0, -width % (2 * PATCH)), (0, 0)))
 
 
-def _patches(frames: np.ndarray) -> Item:
+def _patches(frames: np.ndarray) -> MediaItem:
     count, rows, columns = len(frames), frames.shape[1] // PATCH, frames.shape[2] // PATCH
     patches = frames.reshape(count, rows, PATCH, columns, PATCH, 3).transpose(0, 1, 3, 5, 2, 4)
-    return Item((count, rows, columns), patches.reshape(-1, *PATCH_SHAPE))
+    return MediaItem((count, rows, columns), patches.reshape(-1, *PATCH_SHAPE))

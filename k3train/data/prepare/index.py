@@ -7,15 +7,15 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from k3train.data.arrays import ArrayReader, ArrayWriter, write_group
 from k3train.data.dataset import digest
 from k3train.data.manifest import INDEX, MANIFEST, Part
-from k3train.storage import Location
+from k3train.data.zarr_io import ArrayReader, ArrayWriter, write_group
+from k3train.storage import StoragePath
 
 _AT_ONCE = 1 << 22
 
 
-def write_index(out: Location, parts: Sequence[Part]) -> tuple[Part, int]:
+def write_index(out: StoragePath, parts: Sequence[Part]) -> tuple[Part, int]:
     """Also gives the longest length. It takes about 24 bytes of memory for each conversation."""
     edges, done = np.zeros(1 + sum(part.arrays["offsets"].length - 1 for part in parts), np.int64), 0
     for part in parts:

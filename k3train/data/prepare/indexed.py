@@ -17,12 +17,12 @@ from k3train.data.prepare.inputs import megatron_pair
 from k3train.data.prepare.reading import FileReading
 from k3train.data.prepare.records import Record
 from k3train.errors import InputError
-from k3train.storage import LocalLocation
+from k3train.storage import LocalPath
 
 
 def megatron_records(_: IO[bytes], reading: FileReading) -> Iterator[Record]:
     data, index = megatron_pair(reading.file.location)
-    if not isinstance(data, LocalLocation):
+    if not isinstance(data, LocalPath):
         raise InputError(f"{data}: Megatron's files are read from a file system only. Copy them there first.")
     with warnings.catch_warnings(action="ignore"):
         from megatron.core.datasets.indexed_dataset import IndexedDataset

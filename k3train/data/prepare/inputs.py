@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from k3train.data.prepare.formats import KINDS, check_name, kind_by_content, kind_by_name
 from k3train.errors import InputError, some
-from k3train.storage import LocalLocation, Location, locate
+from k3train.storage import LocalPath, StoragePath, locate
 
 # What lies beside a corpus without being part of it.
 _NOT_CORPUS = re.compile(
@@ -25,18 +25,18 @@ _SAVED_SPLITS = "dataset_dict.json"
 
 @dataclass(frozen=True)
 class Input:
-    location: Location
+    location: StoragePath
     kind: str
     size: int
     is_named: bool = True  # Or else it was found in a folder.
 
     def identity(self) -> list[object]:
         """Changes when the file does."""
-        changed = os.stat(self.location).st_mtime_ns if isinstance(self.location, LocalLocation) else 0
+        changed = os.stat(self.location).st_mtime_ns if isinstance(self.location, LocalPath) else 0
         return [str(self.location), self.size, changed]
 
 
-def find_inputs(arguments: Sequence[str], out: Location) -> tuple[list[Input], list[str]]:
+def find_inputs(arguments: Sequence[str], out: StoragePath) -> tuple[list[Input], list[str]]:
     """The files in the order given, each once, and those that were passed over inside folders."""
     found: dict[str, Input] = {}
     passed_over: list[str] = []
@@ -56,13 +56,13 @@ def find_inputs(arguments: Sequence[str], out: Location) -> tuple[list[Input], l
     return list(found.values()), passed_over
 
 
-def named_input(file: Location, unknown: str) -> Input:
+def named_input(file: StoragePath, unknown: str) -> Input:
     """A file that the user has named. It is of the kind `unknown` if neither its ending nor its content tells."""
     check_name(file)
     return _input(file, kind_by_name(file.name) or kind_by_content(file) or unknown, file.size())
 
 
-def saved_dataset(folder: Location) -> list[Input] | None:
+def saved_dataset(folder: StoragePath) -> list[Input] | None:
     """The files of a dataset that Hugging Face's ``save_to_disk`` wrote, without the caches that lie among them."""
     if (folder / _SAVED_SPLITS).is_file():
         splits = [str(split) for split in (folder / _SAVED_SPLITS).read_json().get("splits", ())]
@@ -81,7 +81,7 @@ def saved_dataset(folder: Location) -> list[Input] | None:
     return [Input(file, "arrow", file.size()) for file in files]
 
 
-def _corpus_among(places: list[Location], passed_over: list[str]) -> list[Location]:
+def _corpus_among(places: list[StoragePath], passed_over: list[str]) -> list[StoragePath]:
     """The matches of a pattern without what is no corpus. A saved dataset stands for all the files in it."""
     saved = _saved_folders(places)
     kept = []
@@ -93,31 +93,31 @@ def _corpus_among(places: list[Location], passed_over: list[str]) -> list[Locati
     return list(dict.fromkeys(kept))
 
 
-def _saved_folders(files: Sequence[Location]) -> list[Location]:
+def _saved_folders(files: Sequence[StoragePath]) -> list[StoragePath]:
     """The folders of saved datasets that these files describe, the outer ones first."""
     folders = {file.parent for file in files if file.name in (_SAVED_STATE, _SAVED_SPLITS)}
     return sorted((folder for folder in folders if saved_dataset(folder) is not None), key=str)
 
 
-def _is_inside(file: Location, folder: Location) -> bool:
+def _is_inside(file: StoragePath, folder: StoragePath) -> bool:
     return str(file).startswith(f"{folder}/")
 
 
-def _matches(argument: str) -> list[Location]:
+def _matches(argument: str) -> list[StoragePath]:
     place = locate(argument)
     if not re.search(r"[*?[]", argument) or place.is_file() or place.names():
         return [place]
-    if isinstance(place, LocalLocation):
+    if isinstance(place, LocalPath):
         return [locate(path) for path in sorted(glob.glob(os.path.expanduser(argument), recursive=True))]
     folder = locate(re.split(r"[*?[]", argument)[0].rpartition("/")[0])
     pattern = argument.replace("**/", "*")
     return [folder / name for name, _ in sorted(folder.walk()) if fnmatch.fnmatchcase(str(folder / name), pattern)]
 
 
-def _files(place: Location, out: Location, passed_over: list[str]) -> list[Input]:
+def _files(place: StoragePath, out: StoragePath, passed_over: list[str]) -> list[Input]:
     if place.is_file():
         return [named_input(place, "text")]
-    if isinstance(place, LocalLocation) and os.path.lexists(place) and not os.path.isdir(place):
+    if isinstance(place, LocalPath) and os.path.lexists(place) and not os.path.isdir(place):
         raise InputError(f"{place} is a pipe or a broken link, not a file that can be read again to resume")
     if _sibling(place, "idx"):
         return [_input(place, "megatron", 0)]
@@ -137,11 +137,11 @@ def _files(place: Location, out: Location, passed_over: list[str]) -> list[Input
     return files
 
 
-def _sibling(prefix: Location, suffix: str) -> Location | None:
+def _sibling(prefix: StoragePath, suffix: str) -> StoragePath | None:
     return next((f for s in (suffix, suffix.upper()) if (f := locate(f"{prefix}.{s}")).is_file()), None)
 
 
-def megatron_pair(place: Location) -> tuple[Location, Location]:
+def megatron_pair(place: StoragePath) -> tuple[StoragePath, StoragePath]:
     """The ``.bin`` and ``.idx`` for either of them, or for their common prefix."""
     prefix = locate(re.sub(r"\.(bin|idx)$", "", str(place), flags=re.IGNORECASE))
     data, index = _sibling(prefix, "bin"), _sibling(prefix, "idx")
@@ -150,7 +150,7 @@ def megatron_pair(place: Location) -> tuple[Location, Location]:
     return data, index
 
 
-def _input(file: Location, kind: str, size: int) -> Input:
+def _input(file: StoragePath, kind: str, size: int) -> Input:
     if kind == "megatron":
         file = megatron_pair(file)[0]
         size = file.size()

@@ -21,7 +21,7 @@ from k3train.data.prepare.records import (
     unpacked,
 )
 from k3train.data.prepare.tracking import TrackedObject, folded
-from k3train.storage import Location, locate
+from k3train.storage import StoragePath, locate
 
 PICTURE_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|ppm|avif)$", re.IGNORECASE)
 VIDEO_NAME = re.compile(r"\.(mp4|m4v|mov|webm|mkv|avi|mpe?g|ogv|flv|3gp)$", re.IGNORECASE)
@@ -49,11 +49,11 @@ def media_of(value: Any, fields: Fields, *, is_clip: bool = False) -> Media:
     is_still = PICTURE_NAME.search(name) and not name.lower().endswith(".gif")
     if not (VIDEO_NAME.search(name) or (is_clip and not is_still)):
         return Media([_frame(name, content)], is_clip=False)
-    video = VideoFile(name, content.open if isinstance(content, Location) else lambda: io.BytesIO(content))
+    video = VideoFile(name, content.open if isinstance(content, StoragePath) else lambda: io.BytesIO(content))
     return Media([], is_clip=True, video=video)
 
 
-def _source(value: Any, fields: Fields) -> tuple[str, bytes | Location]:
+def _source(value: Any, fields: Fields) -> tuple[str, bytes | StoragePath]:
     """The name of one file, with its bytes or its place."""
     if isinstance(value, dict):
         if isinstance(value.get("data"), str):
@@ -85,7 +85,7 @@ def _decoded(text: str) -> bytes:
         raise BrokenRecord(f"an embedded picture is not valid base64: {error}") from None
 
 
-def _frame(name: str, content: bytes | Location) -> Frame:
+def _frame(name: str, content: bytes | StoragePath) -> Frame:
     def read() -> bytes:
         if isinstance(content, bytes):
             return content

@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO
 
+from k3train.data.prepare.compression import READ_ERRORS, decoded, decompressed
 from k3train.data.prepare.delimited import delimited_records
 from k3train.data.prepare.documents import Document
 from k3train.data.prepare.formats import check_content
 from k3train.data.prepare.indexed import megatron_records
+from k3train.data.prepare.json_stream import HEAD, BrokenJson, layout, values
 from k3train.data.prepare.media import may_name_video
 from k3train.data.prepare.reading import FileReading
 from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, BrokenRecord, Record, check_encoding, parse_json
-from k3train.data.prepare.streams import READ_ERRORS, decoded, decompressed
 from k3train.data.prepare.tables import arrow_records, parquet_records
-from k3train.data.prepare.values import HEAD, BrokenJson, layout, values
 from k3train.data.prepare.webdataset import tar_records
 from k3train.errors import InputError
 

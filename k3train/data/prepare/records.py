@@ -12,7 +12,7 @@ from typing import IO, Any, NoReturn
 import numpy as np
 import orjson
 
-from k3train.storage import Location
+from k3train.storage import StoragePath
 
 MAX_RECORD_BYTES = 64 << 20
 MAX_IMAGE_BYTES = 256 << 20
@@ -92,7 +92,7 @@ class Fields:
 
     text: str
     images: bool
-    folder: Location  # Relative paths of pictures start here.
+    folder: StoragePath  # Relative paths of pictures start here.
     members: dict[str, bytes] | None = None  # Or they name members of the same sample of a tar shard.
     ignored: tuple[str, ...] = ()
 

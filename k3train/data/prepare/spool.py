@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from k3train.data.dataset import PATCH_SHAPE, PATCHES_PER_TOKEN, Item
+from k3train.data.dataset import PATCH_SHAPE, PATCHES_PER_TOKEN, MediaItem
 from k3train.errors import InputError
 
 _IN_MEMORY_BYTES = 4 << 20
@@ -22,7 +22,7 @@ class Spool:
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def keep(self, item: Item) -> SpooledItem:
+    def keep(self, item: MediaItem) -> SpooledItem:
         try:
             start = self._file.seek(0, os.SEEK_END)
             self._file.write(item.patches.tobytes())
@@ -40,7 +40,7 @@ class Spool:
 
 @dataclass(frozen=True)
 class SpooledItem:
-    """An `Item` whose patches are read when they are asked for."""
+    """An `MediaItem` whose patches are read when they are asked for."""
 
     grid: tuple[int, int, int]
     spool: Spool

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import IO, Any
 
+from k3train.data.prepare.compression import decompressed
 from k3train.data.prepare.media import has_clip_column
 from k3train.data.prepare.reading import FileReading
 from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, Record, refuse
-from k3train.data.prepare.streams import decompressed
 from k3train.data.prepare.tracking import folded
 from k3train.errors import InputError
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from k3train.data.chat.template import Call
+from k3train.data.chat.template import ToolCall
 from k3train.data.prepare.dialects import ARGUMENT_FIELDS, CALL_ID_FIELDS, NAME_FIELDS, SCHEMA_FIELDS, TOOL_FIELDS
 from k3train.data.prepare.records import BrokenRecord, as_list, parse_json, shown, unpacked
 from k3train.data.prepare.tracking import TrackedObject
@@ -68,7 +68,7 @@ def _declaration(tool: Any) -> dict[str, Any]:
     return {"type": "function", "function": renamed}
 
 
-def read_calls(given: Any, parent: TrackedObject, name: str) -> list[Call]:
+def read_calls(given: Any, parent: TrackedObject, name: str) -> list[ToolCall]:
     """The calls in `parent`'s field `name`: one or a list, as objects or as JSON text."""
     if isinstance(given, str) and given.lstrip().startswith("<tool_call>"):
         given = _TAGGED_CALL.findall(given) or given
@@ -81,7 +81,7 @@ def read_calls(given: Any, parent: TrackedObject, name: str) -> list[Call]:
     return calls
 
 
-def read_call(call: TrackedObject) -> Call:
+def read_call(call: TrackedObject) -> ToolCall:
     call.get("type")
     call.get("index")
     function = call.inner("function") or call
@@ -93,11 +93,11 @@ def read_call(call: TrackedObject) -> Call:
     try:
         arguments = _parsed(_parsed(given))  # Some are encoded twice.
     except BrokenRecord:
-        return Call(name, str(given), call_id)
+        return ToolCall(name, str(given), call_id)
     if not isinstance(arguments, dict | None):
         raise BrokenRecord(f"the arguments of {name} must be a JSON object, not {shown(arguments)}")
     as_json(arguments, f"the arguments of {name}")
-    return Call(name, arguments or {}, call_id)
+    return ToolCall(name, arguments or {}, call_id)
 
 
 def _parsed(value: Any) -> Any:
@@ -106,7 +106,7 @@ def _parsed(value: Any) -> Any:
     return parse_json(value) if value.strip() else None
 
 
-def without_padded_arguments(call: Call, tools: Sequence[Any]) -> Call:
+def without_padded_arguments(call: ToolCall, tools: Sequence[Any]) -> ToolCall:
     """The call without the null arguments that its tool does not have, which Arrow took from other calls."""
     if isinstance(call.arguments, str) or None not in call.arguments.values():
         return call

@@ -12,6 +12,7 @@ from functools import partial
 from typing import IO, Any
 
 from k3train.data.prepare import dialects
+from k3train.data.prepare.compression import COMPRESSED_NAME, READ_ERRORS, decoded, decompressed
 from k3train.data.prepare.documents import Document, read_document
 from k3train.data.prepare.media import PICTURE_NAME, VIDEO_NAME
 from k3train.data.prepare.messages import lists_messages
@@ -26,7 +27,6 @@ from k3train.data.prepare.records import (
     parse_json,
     refuse,
 )
-from k3train.data.prepare.streams import COMPRESSED_NAME, READ_ERRORS, decoded, decompressed
 from k3train.data.prepare.tracking import TrackedObject
 from k3train.errors import InputError, some
 

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from k3train.data.arrays import ArrayWriter, write_group
 from k3train.data.dataset import digest
 from k3train.data.manifest import MANIFEST, MEDIA_FIELDS, Part
 from k3train.data.prepare.encode import Encoded
-from k3train.storage import Location
+from k3train.data.zarr_io import ArrayWriter, write_group
+from k3train.storage import StoragePath
 
 _MOST_UNREAD = 1000  # Names of fields. Some records have data for keys.
 
 
 class PartWriter:
-    def __init__(self, folder: Location, token_dtype: str, cleanup: ExitStack, *, has_mask: bool) -> None:
+    def __init__(self, folder: StoragePath, token_dtype: str, cleanup: ExitStack, *, has_mask: bool) -> None:
         self._folder = folder
         dtypes = {"tokens": token_dtype, "offsets": "int64", "media": "int64", "pixels": "uint8"}
         dtypes |= {"trained": "uint8"} if has_mask else {}

@@ -7,16 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from k3train.kernels.experts import Moved
+from k3train.kernels.reference.experts import PermuteFunction
 from k3train.kernels.triton.rows import load_wide, logistic, row_sums, rows_of, tile
 
 
 def permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    return Moved.apply(x, order, inverse, len(order) // len(x) if len(x) else 1, _spread, _collect)
+    return PermuteFunction.apply(x, order, inverse, len(order) // len(x) if len(x) else 1, _spread, _collect)
 
 
 def combine(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
-    return Moved.apply(x, order, inverse, copies, _collect, _spread)
+    return PermuteFunction.apply(x, order, inverse, copies, _collect, _spread)
 
 
 def situ_glu(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float, weights: Tensor | None = None) -> Tensor:

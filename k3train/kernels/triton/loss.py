@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from k3train.kernels.loss import LinearCrossEntropy, Logits, VocabularyShare
+from k3train.kernels.reference.loss import LinearCrossEntropy, Logits, VocabShard
 
 # Every chunk reads and writes the head's whole gradient, so it needs many rows to pay for that.
 # For K3 their logits take 1.3 GB in bf16.
@@ -16,7 +16,7 @@ _COLUMNS = 4096
 
 
 def linear_cross_entropy(
-    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, share: VocabularyShare
+    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, share: VocabShard
 ) -> tuple[Tensor, Tensor]:
     return LinearCrossEntropy.apply(hidden, head, targets, weights, share, _FusedLogits, torch.is_grad_enabled())
 

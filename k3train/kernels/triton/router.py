@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from k3train.kernels.router import bin_edges
+from k3train.kernels.reference.router import bin_edges
 from k3train.kernels.triton.rows import load_wide, rows_of, tile
 
 _LOWEST, _HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)

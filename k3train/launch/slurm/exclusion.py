@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from k3train.config.deferred import resolved
 from k3train.config.slurm import SlurmConfig
-from k3train.launch.slurm import scheduler
+from k3train.launch.slurm import client
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import bad_nodes, excluded_by_hand, has_had_bad_nodes
 
 
 @dataclass(frozen=True)
-class Request:
+class NodeExclusion:
     nodes: int  # Spares included.
     bad: list[str]
     own: str | None  # The user's own --exclude.
@@ -34,17 +34,17 @@ def fit(slurm: SlurmConfig, bad: Sequence[str], in_service: Mapping[str, bool]) 
     return min(max(usable, slurm.nodes), slurm.nodes + slurm.spare_nodes), bad
 
 
-def request(run: RunDir, slurm: SlurmConfig, partition: str | None, doubted: str | None = None) -> Request:
+def request(run: RunDir, slurm: SlurmConfig, partition: str | None, doubted: str | None = None) -> NodeExclusion:
     """A `doubted` node is avoided, and not remembered. One that a person has excluded gets no other chance."""
     bad = list(dict.fromkeys(filter(None, [doubted, *bad_nodes(run)])))
     own = resolved("slurm.options.exclude", slurm.options.get("exclude"))
     nodes = slurm.nodes + slurm.spare_nodes
-    if bad and (in_service := scheduler.nodes_in_service(partition)):
+    if bad and (in_service := client.nodes_in_service(partition)):
         by_hand = [node for node in excluded_by_hand(run) if node in in_service]
-        ruled_out = {*scheduler.expand(own or ""), *by_hand}
+        ruled_out = {*client.expand(own or ""), *by_hand}
         nodes, bad = fit(slurm, bad, {node: serves for node, serves in in_service.items() if node not in ruled_out})
         bad += by_hand
-    return Request(nodes, bad, own)
+    return NodeExclusion(nodes, bad, own)
 
 
 def requeue(
@@ -61,17 +61,17 @@ def requeue(
 
     `cpus` are those of a node. Slurm takes a list of nodes to exclude only from a job that waits.
     """
-    now = scheduler.job_state(job)
+    now = client.job_state(job)
     wanted = request(run, slurm, now.partition if now else slurm.partition, avoid)
-    will_start = scheduler.requeue(job, restarts, even_if_failed=even_if_failed)
+    will_start = client.requeue(job, restarts, even_if_failed=even_if_failed)
     if will_start and (wanted.bad or has_had_bad_nodes(run)):
         amend(job, slurm, wanted, cpus)
     return will_start
 
 
-def amend(job: str, slurm: SlurmConfig, wanted: Request, cpus: int) -> None:
+def amend(job: str, slurm: SlurmConfig, wanted: NodeExclusion, cpus: int) -> None:
     """For a job that waits."""
     if slurm.spare_nodes and cpus:
         size = wanted.nodes
-        scheduler.update(job, NumNodes=f"{size}-{size}", NumTasks=size, NumCPUs=size * cpus)
-    scheduler.update(job, ExcNodeList=wanted.exclude or "")
+        client.update(job, NumNodes=f"{size}-{size}", NumTasks=size, NumCPUs=size * cpus)
+    client.update(job, ExcNodeList=wanted.exclude or "")

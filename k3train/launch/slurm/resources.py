@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from k3train.config.slurm import SlurmConfig
 from k3train.errors import InputError
-from k3train.launch.slurm.scheduler import NodeKind
+from k3train.launch.slurm.client import NodeKind
 
 USUAL_GPUS = 8
 _CPUS_PER_GPU = 8

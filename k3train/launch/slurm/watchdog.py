@@ -6,15 +6,15 @@ import itertools
 from contextlib import suppress
 
 from k3train.errors import InputError, K3Error
-from k3train.launch import ui
-from k3train.launch.control import pauses
-from k3train.launch.slurm import exclusion, scheduler
-from k3train.launch.slurm.scheduler import JobState
-from k3train.launch.slurm.submission import Submission
+from k3train.launch.slurm import client, exclusion
+from k3train.launch.slurm.client import JobState
+from k3train.launch.slurm.submit import Submission
 from k3train.launch.slurm.watchdog_job import FIRST_LOOK_SECONDS, WatchdogJob
-from k3train.launch.status import status
 from k3train.monitoring.alerts import Alerts
 from k3train.monitoring.webhook import Undelivered
+from k3train.oncall import ui
+from k3train.oncall.control import pauses
+from k3train.oncall.status import status
 from k3train.rundir import RunDir
 from k3train.rundir.events import Ended, Event, Failed, JobEnding, JobHeld, JobRevived, Stopped
 from k3train.rundir.experiment import Intent
@@ -51,7 +51,7 @@ class Watchdog:
 
     def look(self) -> None:
         offset = self._run.events.size()
-        now = next(filter(None, (scheduler.job_state(self._job) for _ in pauses(None))))  # Slurm may be restarting.
+        now = next(filter(None, (client.job_state(self._job) for _ in pauses(None))))  # Slurm may be restarting.
         if now.is_running or now.is_ending:
             self._successor.schedule(None if now.is_running else FIRST_LOOK_SECONDS)
             return
@@ -87,7 +87,7 @@ class Watchdog:
         released = False
         if _HELD_FOR_A_NODE in (now.reason or "") and self._may_try_again():
             with suppress(K3Error):
-                scheduler.release(self._job)
+                client.release(self._job)
                 released = True
         self._record(JobHeld(job=self._job, restarts=now.restarts, reason=now.reason or "held", released=released))
 
@@ -125,7 +125,7 @@ class Watchdog:
     def _recorded_end(self, attempt: Attempt | None) -> JobState:
         """Of a job that Slurm has forgotten. Without accounting it counts as cancelled, unless it was seen to die."""
         name = self._config.slurm.options.get("job-name") or self._config.run.name
-        if recorded := scheduler.recorded_end(self._job, name):
+        if recorded := client.recorded_end(self._job, name):
             return recorded
         if attempt is None or attempt.state != "running" or attempt.heartbeat < self._last_waiting:
             return JobState("CANCELLED")

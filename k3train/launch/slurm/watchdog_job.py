@@ -14,7 +14,7 @@ from pathlib import Path
 import k3train
 from k3train.config.slurm import SlurmConfig
 from k3train.errors import K3Error
-from k3train.launch.slurm import exclusion, scheduler
+from k3train.launch.slurm import client, exclusion
 from k3train.launch.slurm.environment import for_sbatch, partition_of
 from k3train.rundir import RunDir
 
@@ -58,19 +58,19 @@ class WatchdogJob:
         dependency = f"afterany:{self._job}" if seconds is None else ""
         begin = f"now+{seconds}" if seconds else "now"
         exclude = exclusion.request(self._run, self._slurm, partition_of(self._slurm)).exclude or ""
-        waiting = scheduler.waiting_jobs(self._name)
+        waiting = client.waiting_jobs(self._name)
         for twin in waiting[1:]:
-            scheduler.cancel(twin)
+            client.cancel(twin)
         if waiting:
-            scheduler.update(waiting[0], Dependency=dependency, StartTime=begin, ExcNodeList=exclude)
+            client.update(waiting[0], Dependency=dependency, StartTime=begin, ExcNodeList=exclude)
         else:
             options = {"dependency": dependency, "begin": begin, "exclude": exclude}
             self._submit([f"--{name}={value}" for name, value in options.items() if value], seconds)
 
     def cancel(self) -> None:
         with suppress(K3Error):  # It would find nothing to do.
-            for job in scheduler.waiting_jobs(self._name) if self._slurm.watchdog else ():
-                scheduler.cancel(job)
+            for job in client.waiting_jobs(self._name) if self._slurm.watchdog else ():
+                client.cancel(job)
 
     def _submit(self, when: list[str], seconds: int | None) -> None:
         slurm = self._slurm.resolved()
@@ -93,7 +93,7 @@ class WatchdogJob:
         refusals = []
         for more in ([_MEMORY], [], [gpu]):
             try:
-                return scheduler.submit([*options, *more], script, for_sbatch(slurm))
+                return client.submit([*options, *more], script, for_sbatch(slurm))
             except K3Error as error:
                 refusals.append(error)
         raise refusals[0]

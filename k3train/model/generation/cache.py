@@ -20,7 +20,7 @@ DRAFT_LATENT, DRAFT_FEATURE = f"{DRAFT}.latent", f"{DRAFT}.feature"
 
 
 @dataclass(eq=False)
-class Place:
+class CacheSlot:
     """`length` counts the tokens that the cache has seen."""
 
     slot: int
@@ -68,17 +68,17 @@ class Cache:
     def __getitem__(self, name: str) -> Tensor:
         return (self._pages if name.endswith(".latent") else self._slots).tensors[name]
 
-    def open(self) -> Place:
-        return Place(self._slots.take())
+    def open(self) -> CacheSlot:
+        return CacheSlot(self._slots.take())
 
-    def close(self, *places: Place) -> None:
+    def close(self, *places: CacheSlot) -> None:
         self._slots.give_back([place.slot for place in places])
         self._pages.give_back([page for place in places for page in place.pages])
 
-    def copies(self, place: Place, count: int) -> list[Place]:
+    def copies(self, place: CacheSlot, count: int) -> list[CacheSlot]:
         """More sequences that have seen the same tokens."""
         made = [
-            Place(self._slots.take(), [self._pages.take() for _ in place.pages], place.length) for _ in range(count)
+            CacheSlot(self._slots.take(), [self._pages.take() for _ in place.pages], place.length) for _ in range(count)
         ]
         for tensor in self._slots.tensors.values():
             tensor[[copy.slot for copy in made]] = tensor[place.slot].clone()
@@ -86,7 +86,7 @@ class Cache:
             tensor[torch.tensor([copy.pages for copy in made])] = tensor[place.pages]
         return made
 
-    def make_room(self, place: Place, tokens: int) -> None:
+    def make_room(self, place: CacheSlot, tokens: int) -> None:
         while len(place.pages) * PAGE < place.length + tokens:
             place.pages.append(self._pages.take())
 
@@ -95,32 +95,34 @@ class Cache:
         fixed = {name: tuple(tensor.shape[1:]) for name, tensor in self._slots.tensors.items()}
         return fixed | {name: (length, tensor.shape[2]) for name, tensor in self._pages.tensors.items()}
 
-    def read(self, place: Place) -> dict[str, Tensor]:
+    def read(self, place: CacheSlot) -> dict[str, Tensor]:
         """A copy on the host."""
         found = {name: tensor[place.slot] for name, tensor in self._slots.tensors.items()}
         found |= {name: x[place.pages].flatten(0, 1)[: place.length] for name, x in self._pages.tensors.items()}
         return {name: tensor.to("cpu", copy=True) for name, tensor in found.items()}
 
-    def restore(self, saved: dict[str, Tensor], length: int) -> Place:
+    def restore(self, saved: dict[str, Tensor], length: int) -> CacheSlot:
         place = self.open()
         self.make_room(place, length)
         for name, tensor in self._slots.tensors.items():
             tensor[place.slot] = saved[name]
-        rows = Rows([place], length, self.device)
+        rows = CacheRows([place], length, self.device)
         for name, tensor in self._pages.tensors.items():
             tensor.flatten(0, 1)[rows.writes[0]] = saved[name].to(tensor)
         place.length = length
         return place
 
 
-class Rows:
+class CacheRows:
     """Sequences that each go on by the same number of tokens, and so make a plain batch.
 
     Tokens `on_trial` leave KDA's part of the cache as it is. Each layer adds calls to `pending` instead, which take
     the number of tokens that each row keeps.
     """
 
-    def __init__(self, places: Sequence[Place], tokens: int, device: torch.device, *, on_trial: bool = False) -> None:
+    def __init__(
+        self, places: Sequence[CacheSlot], tokens: int, device: torch.device, *, on_trial: bool = False
+    ) -> None:
         self.shape, self.places, self.on_trial = (len(places), tokens), places, on_trial
         self.pending: list[Callable[[Tensor], None]] = []
         self.longest = max(place.length for place in places) + tokens

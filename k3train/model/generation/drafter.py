@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import torch
 
 from k3train.model.backbone import Sources
-from k3train.model.generation.cache import DRAFT_FEATURE, DRAFT_LATENT, PAGE, Cache, Place, Rows
-from k3train.model.generation.mixers import CachedMixers, Continuations
-from k3train.model.generation.proposal import Proposal
+from k3train.model.generation.cache import DRAFT_FEATURE, DRAFT_LATENT, PAGE, Cache, CacheRows, CacheSlot
+from k3train.model.generation.cached_layers import CachedMixers, PackedChunks
 from k3train.model.generation.sequence import Generation
+from k3train.model.generation.speculative import Proposal
 from k3train.model.k3 import K3
 
 
@@ -22,7 +22,7 @@ class Drafter:
         self._model, self._layer, self._cache, self._tokens = model, model.mtp, cache, tokens
         self._mixers = CachedMixers(model)
 
-    def propose(self, places: Mapping[Generation, Place]) -> Proposal:
+    def propose(self, places: Mapping[Generation, CacheSlot]) -> Proposal:
         """For sequences that the model has read up to their last token. `follow` writes over the chain's latents."""
         model, cache = self._model, self._cache
         count = min(self._tokens, max(s.sampling.max_new_tokens - len(s.tokens) for s in places))
@@ -33,12 +33,14 @@ class Drafter:
         ids = torch.tensor([sequence.tokens[-1] for sequence in places], device=cache.device)
         with self._mixers.in_place():
             for step in range(count):
-                rows = Rows([Place(p.slot, p.pages, p.length - 1 + step) for p in places.values()], 1, cache.device)
-                feature, hidden = self._layer(feature, model.embed_tokens(ids[None]), Continuations(cache, [rows]))
+                rows = CacheRows(
+                    [CacheSlot(p.slot, p.pages, p.length - 1 + step) for p in places.values()], 1, cache.device
+                )
+                feature, hidden = self._layer(feature, model.embed_tokens(ids[None]), PackedChunks(cache, [rows]))
                 ids = proposal.add(model.lm_head(hidden[0]))
         return proposal
 
-    def follow(self, sources: Sources, kept: Mapping[Place, range]) -> None:
+    def follow(self, sources: Sources, kept: Mapping[CacheSlot, range]) -> None:
         """`kept` says where in the `sources` [1, N, d] of a pass lie the tokens that each place has gained by it."""
         cache, slots = self._cache, [place.slot for place in kept]
         features = self._layer.fuse(sources, self._model.readout(sources)[0])[0]

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from k3train.config.draft import MOST_DRAFT_TOKENS
 from k3train.errors import InputError
 from k3train.model.backbone import Sources
-from k3train.model.generation.cache import DRAFT_FEATURE, DRAFT_LATENT, Cache, Place
+from k3train.model.generation.cache import DRAFT_FEATURE, DRAFT_LATENT, Cache, CacheSlot
+from k3train.model.generation.chunked_forward import ChunkedForward
 from k3train.model.generation.drafter import Drafter
-from k3train.model.generation.reader import Reader
 from k3train.model.generation.sampling import Sampling, choose_tokens
 from k3train.model.generation.sequence import Generation
 from k3train.model.k3 import K3
@@ -44,9 +44,9 @@ class Generator:
         self._model, self._max_batch, self._chunk = model, max_batch, chunk
         self._cache = Cache(model.config, model.lm_head.weight.dtype, model.lm_head.weight.device, draft=drafted > 0)
         self._drafter = Drafter(model, self._cache, drafted) if drafted else None
-        self._reader = Reader(model, self._cache)
+        self._reader = ChunkedForward(model, self._cache)
         self._waiting: dict[Generation, None] = {}
-        self._running: dict[Generation, Place] = {}
+        self._running: dict[Generation, CacheSlot] = {}
 
     def __len__(self) -> int:
         """The sequences that are neither finished nor paused."""
@@ -155,7 +155,7 @@ class Generator:
                 chunks[sequence], budget = unread, budget - len(unread)
         return dict(sorted(chunks.items(), key=lambda item: (len(item[1]), not item[0].tokens)))
 
-    def _forward(self, chunks: dict[Generation, list[int]], on_trial: set[Place]) -> Sources:
+    def _forward(self, chunks: dict[Generation, list[int]], on_trial: set[CacheSlot]) -> Sources:
         by_place = {self._running[sequence]: ids for sequence, ids in chunks.items()}
         x = self._reader.embed(by_place)
         for (sequence, ids), part in zip(chunks.items(), x[0].split(list(map(len, chunks.values()))), strict=True):

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from k3train.kernels.documents import Documents
-from k3train.kernels.operators import ops
 from k3train.kernels.precision import widen
-from k3train.model.kda import Gate, Recurrence
+from k3train.kernels.registry import ops
+from k3train.model.kda import Gate, InnerKDA
 from k3train.parallel.context.segments import SplitDocuments, gather_segments, own_segments
 from k3train.parallel.group import Group
 
@@ -26,7 +26,7 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.reshape(2 * len(x), -1, *x.shape[2:])
 
 
-class StateScan(Recurrence):
+class StateScan(InnerKDA):
     def __init__(self, group: Group) -> None:
         self._group = group
 

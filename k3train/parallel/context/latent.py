@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from k3train.config import ModelConfig
-from k3train.kernels.attention import tile_size
 from k3train.kernels.documents import Documents
-from k3train.kernels.operators import ops
 from k3train.kernels.precision import widen
-from k3train.model.mla import Attend
+from k3train.kernels.reference.attention import tile_size
+from k3train.kernels.registry import ops
+from k3train.model.mla import InnerAttention
 from k3train.parallel.context.segments import gather_segments, own_segments
 from k3train.parallel.group import Group
 
@@ -35,7 +35,7 @@ class _Queries:
     shift: int
 
 
-class LatentExchange(Attend):
+class LatentExchange(InnerAttention):
     def __init__(self, config: ModelConfig, group: Group) -> None:
         super().__init__(config)
         self._group = group

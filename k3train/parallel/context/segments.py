@@ -9,7 +9,7 @@ from torch import Tensor
 
 from k3train.kernels.documents import Documents
 from k3train.parallel.group import Group
-from k3train.parallel.tokens import segments_by_rank
+from k3train.parallel.sequence_layout import segments_by_rank
 
 
 def own_segments(group: Group) -> tuple[int, int]:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
-from k3train.kernels.operators import ops
-from k3train.model.mla import Attend
+from k3train.kernels.registry import ops
+from k3train.model.mla import InnerAttention
+from k3train.parallel.comm_timer import waits
 from k3train.parallel.context.segments import in_rank_order, in_sequence_order
 from k3train.parallel.group import Group
-from k3train.parallel.waiting import waits
 
 _TOKENS, _HEADS = 1, 2
 
@@ -38,7 +38,7 @@ def _all_to_all() -> Any:
     return deepspeed.sequence.layer._SeqAllToAll.apply
 
 
-class Ulysses(Attend):
+class Ulysses(InnerAttention):
     def __init__(self, config: ModelConfig, group: Group) -> None:
         super().__init__(config)
         self._group = group

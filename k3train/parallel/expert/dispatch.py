@@ -7,16 +7,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from k3train.kernels.experts import count, inverse_permutation, permute
-from k3train.kernels.operators import ops
-from k3train.model.moe import Dispatch, Experts
-from k3train.parallel.exchange import Transport, start_exchange
-from k3train.parallel.expert.loan import ExpertLoan
+from k3train.kernels.reference.experts import count, inverse_permutation, permute
+from k3train.kernels.registry import ops
+from k3train.model.moe import Experts, TokenDispatcher
+from k3train.parallel.activations.offload import read_later
+from k3train.parallel.activations.recompute import once
+from k3train.parallel.activations.saved_tensors import derived
+from k3train.parallel.all_to_all import Transport, start_exchange
 from k3train.parallel.expert.plan import balanced_quota, home_quota, overlap
+from k3train.parallel.expert.replication import ExpertReplicas
 from k3train.parallel.group import Group
-from k3train.parallel.memory.ledger import derived
-from k3train.parallel.memory.offload import read_later
-from k3train.parallel.memory.replay import once
 
 
 def _sorted_by(keys: Tensor, sizes: Tensor, total: int) -> Tensor:
@@ -24,7 +24,7 @@ def _sorted_by(keys: Tensor, sizes: Tensor, total: int) -> Tensor:
     return keys.repeat(len(sizes)).repeat_interleave(sizes.flatten(), output_size=total).argsort(stable=True)
 
 
-class ExpertParallel(Dispatch):
+class ExpertParallel(TokenDispatcher):
     def __init__(self, group: Group, experts: int, *, balanced: bool, transport: Transport | None = None) -> None:
         self._group, self._experts, self._balanced = group, experts, balanced
         self._transport = transport or group
@@ -70,7 +70,7 @@ class ExpertParallel(Dispatch):
         each = self._experts // ranks
         own, loan = torch.arange(me * each, (me + 1) * each), None
         if self._balanced:
-            loan = ExpertLoan(plan[:, 2:], me, self._transport, latent.device)
+            loan = ExpertReplicas(plan[:, 2:], me, self._transport, latent.device)
             own = torch.cat([own, loan.borrowed])
         slots = own.to(latent.device, non_blocking=True)
         slot_of = torch.zeros_like(quota[0]).scatter_(0, slots, torch.arange(len(slots), device=slots.device))

@@ -23,16 +23,16 @@ _KINDS = {
 }
 
 
-class Action(NamedTuple):
+class PipelineAction(NamedTuple):
     kind: str
     stage: int
     micro: int
 
 
 @functools.lru_cache(maxsize=8)
-def training_order(name: str, rank: int, ranks: int, virtual_stages: int, micro_batches: int) -> list[Action]:
+def training_order(name: str, rank: int, ranks: int, virtual_stages: int, micro_batches: int) -> list[PipelineAction]:
     if ranks == 1:
-        return [Action(kind, 0, micro) for micro in range(micro_batches) for kind in ("forward", "backward")]
+        return [PipelineAction(kind, 0, micro) for micro in range(micro_batches) for kind in ("forward", "backward")]
     from torch.distributed.pipelining import schedules
 
     total = ranks * virtual_stages
@@ -52,7 +52,7 @@ def training_order(name: str, rank: int, ranks: int, virtual_stages: int, micro_
         }
         schedule._prepare_schedule_with_comms(orders)
     return [
-        Action(_KINDS[action.computation_type.name], action.stage_index, action.microbatch_index)
+        PipelineAction(_KINDS[action.computation_type.name], action.stage_index, action.microbatch_index)
         for action in schedule.pipeline_order_with_comms[rank]
         if action.computation_type.name in _KINDS
     ]
@@ -66,10 +66,10 @@ def _one_f_one_b(rank: int, ranks: int, micro_batches: int) -> list[str]:
     return order
 
 
-def evaluation_order(rank: int, ranks: int, virtual_stages: int) -> list[Action]:
+def evaluation_order(rank: int, ranks: int, virtual_stages: int) -> list[PipelineAction]:
     """One micro-batch, forward only."""
     total, order = ranks * virtual_stages, []
     for stage in range(rank, total, ranks):
         kinds = ["receive_forward"] * (stage > 0) + ["forward"] + ["send_forward"] * (stage < total - 1)
-        order += [Action(kind, stage, 0) for kind in kinds]
+        order += [PipelineAction(kind, stage, 0) for kind in kinds]
     return order

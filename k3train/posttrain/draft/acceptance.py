@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from k3train.kernels.cpu import linear
-from k3train.kernels.loss import Logits, VocabularyShare
 from k3train.kernels.precision import widen
+from k3train.kernels.reference.loss import Logits, VocabShard
 
 # Below this the two distributions share nothing that float32 can tell, and the loss stays finite.
 _LEAST = 1e-30
@@ -17,7 +17,7 @@ _AT_ONCE = 3  # p, q and their minimum.
 
 
 def acceptance_loss(
-    hidden: Tensor, head: Tensor, places: Tensor, weights: Tensor, share: VocabularyShare
+    hidden: Tensor, head: Tensor, places: Tensor, weights: Tensor, share: VocabShard
 ) -> tuple[Tensor, Tensor]:
     """Σ weight·loss, and without a gradient each Σ min(p, q), which is the chance that a drafted token is accepted.
 
@@ -27,7 +27,7 @@ def acceptance_loss(
     return _Acceptance.apply(hidden, head.detach(), places, weights, share, torch.is_grad_enabled())
 
 
-def _probabilities(hidden: Tensor, head: Tensor, share: VocabularyShare) -> Tensor:
+def _probabilities(hidden: Tensor, head: Tensor, share: VocabShard) -> Tensor:
     logits = widen(linear(hidden, head))
     return logits.sub_(share.gather(logits.logsumexp(1, keepdim=True)).logsumexp(0)).exp_()
 
@@ -37,7 +37,7 @@ class _Acceptance(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, places: Tensor, weights: Tensor, share: VocabularyShare, train: bool
+        ctx: Any, hidden: Tensor, head: Tensor, places: Tensor, weights: Tensor, share: VocabShard, train: bool
     ) -> tuple[Tensor, Tensor]:
         accepted, rows = torch.empty_like(weights), max(1, Logits.rows(len(head)) // _AT_ONCE)
         if train:

@@ -12,12 +12,12 @@ from torch import Tensor
 from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
 from k3train.kernels.precision import widen
-from k3train.model.mla import Attend
+from k3train.model.mla import InnerAttention
 from k3train.parallel.context.latent import LatentExchange
 from k3train.parallel.group import Group
 
 
-class Step(Documents):
+class DraftStep(Documents):
     """It has the latents of the `earlier` steps, the first of them for whole rows, and is given this step's.
 
     They travel as an argument of the layer, so a recomputation finds them too.
@@ -26,30 +26,30 @@ class Step(Documents):
     def __init__(self, documents: Documents, earlier: tuple[Tensor, ...] = ()) -> None:
         super().__init__(documents.offsets, documents.device)
         self.documents, self.earlier = documents, earlier
-        self._next: list[Step] | None = []
+        self._next: list[DraftStep] | None = []
 
     def give(self, latent: Tensor) -> None:
         if self._next is not None:
-            self._next.append(Step(self.documents, (*self.earlier, latent)))
+            self._next.append(DraftStep(self.documents, (*self.earlier, latent)))
 
-    def following(self) -> Step:
+    def following(self) -> DraftStep:
         """From here on this one takes no latent. A recomputation holds it, so the graph would hold itself for ever."""
         assert self._next is not None
         (step,), self._next = self._next, None
         return step
 
 
-class UnrolledAttend(Attend):
-    """Whatever is no `Step` of a chain goes to the `usual` attention."""
+class UnrolledAttention(InnerAttention):
+    """Whatever is no `DraftStep` of a chain goes to the `usual` attention."""
 
-    def __init__(self, config: ModelConfig, context: Group, usual: Attend) -> None:
+    def __init__(self, config: ModelConfig, context: Group, usual: InnerAttention) -> None:
         super().__init__(config)
         self._blocks, self._usual = LatentExchange(config, context), usual
 
     def __call__(
         self, q: Tensor, latent: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None
     ) -> Tensor:
-        if not isinstance(step := documents, Step):
+        if not isinstance(step := documents, DraftStep):
             return self._usual(q, latent, expansion, documents, peak)
         step.give(latent := latent if step.earlier else self._blocks.gather(latent))
         first, *own = *step.earlier, latent

@@ -6,8 +6,8 @@ from typing import Any
 
 from k3train.config import Config
 from k3train.config.loader import from_dict
-from k3train.config.names import frozen_backbone, tensor_names
-from k3train.config.stages import key_of, stages_of
+from k3train.config.param_names import frozen_backbone, tensor_names
+from k3train.config.phases import key_of, stages_of
 from k3train.errors import InputError
 
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from k3train.data.batch import Batch
-from k3train.kernels.loss import VocabularyShare
+from k3train.kernels.reference.loss import VocabShard
 from k3train.model.backbone import Sources
 from k3train.model.k3 import K3
 from k3train.parallel.stage import MicroBatch
 from k3train.posttrain.draft.acceptance import acceptance_loss
-from k3train.posttrain.draft.attention import Step
+from k3train.posttrain.draft.attention import DraftStep
 
 
 def drafted(batch: Batch, unroll: int) -> np.ndarray:
@@ -34,7 +34,7 @@ def drafted(batch: Batch, unroll: int) -> np.ndarray:
 def guesses(model: K3, micro: MicroBatch, sources: Sources, mix: Tensor, unroll: int) -> Iterator[Tensor]:
     """Each step's input to the head, moved to the token at which the model predicts the same target."""
     assert model.mtp is not None
-    feature, embedding, step = model.mtp.fuse(sources, mix), sources[0], Step(micro.documents)
+    feature, embedding, step = model.mtp.fuse(sources, mix), sources[0], DraftStep(micro.documents)
     for ahead in range(1, unroll + 1):
         embedding = micro.layout.shifted(embedding, 1)
         feature, hidden = model.mtp(feature, embedding, step)
@@ -60,7 +60,7 @@ class Acceptance:
         wanted = np.flatnonzero(masks[0])  # The later steps guess at no other token.
         places, counted = (torch.from_numpy(x).to(mix.device, non_blocking=True) for x in (wanted, masks[:, wanted]))
 
-        def loss(hidden: Tensor, head: Tensor, share: VocabularyShare) -> tuple[Tensor, Tensor]:
+        def loss(hidden: Tensor, head: Tensor, share: VocabShard) -> tuple[Tensor, Tensor]:
             by_step = hidden.reshape(self.terms, -1, hidden.shape[-1])
             return acceptance_loss(by_step, head, places, counted * self.weight, share)
 

@@ -5,29 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from k3train.posttrain.environments.calls import Message
-from k3train.posttrain.environments.checking import CHECKS, Check
+from k3train.posttrain.environments.answer_matching import CHECKS, Check
+from k3train.posttrain.environments.dispatch import id_of
 from k3train.posttrain.environments.interface import Environment, Problem
-from k3train.posttrain.environments.play import id_of
-from k3train.posttrain.environments.store import Store
+from k3train.posttrain.environments.problem_cache import ProblemCache
+from k3train.posttrain.environments.protocol import Message
 
 
-class Row(NamedTuple):
+class ProblemRow(NamedTuple):
     prompt: str | list[Message]
     answers: list[str]
     name: str | None = None
     reference_length: float | None = None
 
 
-class Checked(Environment):
-    def __init__(self, rows: Sequence[Any] | Store, check: Callable[[str, Sequence[str]], bool]) -> None:
+class AnswerEnvironment(Environment):
+    def __init__(self, rows: Sequence[Any] | ProblemCache, check: Callable[[str, Sequence[str]], bool]) -> None:
         self._rows, self._check = rows, check
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def start(self, index: int) -> Problem:
-        row = Row(*self._rows[range(len(self))[index]])
+        row = ProblemRow(*self._rows[range(len(self))[index]])
         self.state = {"answers": row.answers, "right": False}
         # Many files number their problems from 0, so a name alone would not tell them apart.
         name = None if row.name is None else f"{row.name}-{id_of(row.prompt)}"
@@ -40,7 +40,7 @@ class Checked(Environment):
         return float(self.state["right"])
 
 
-class Answers(Checked):
+class Answers(AnswerEnvironment):
     """The problems of a file. `unread_fields` are those of its records that had no effect."""
 
     def __init__(
@@ -58,13 +58,13 @@ class Answers(Checked):
         def rows() -> Iterator[Any]:
             """The problems, and then the unread fields."""
             # It is slow to import, and only one worker needs it.
-            from k3train.posttrain.environments.records import ProblemFile
+            from k3train.posttrain.environments.problem_file import ProblemFile
 
             file = ProblemFile(path, check, chat, prompt_field, answer_field, system, suffix, tuple(ignore_fields))
             yield from file.rows()
             yield sorted(file.unread)
 
-        super().__init__(Store(rows, _store), CHECKS[check])
+        super().__init__(ProblemCache(rows, _store), CHECKS[check])
         self.unread_fields: list[str] = self._rows[-1]
 
     def __len__(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from k3train.posttrain.environments.calls import Message
+from k3train.posttrain.environments.protocol import Message
 
 
 class ToolError(Exception):

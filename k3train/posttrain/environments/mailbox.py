@@ -10,8 +10,18 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from k3train.posttrain.environments.errands import DAYS, KINDS, TOPICS, Day, Errand, Event, Kind, clock, errand_of
 from k3train.posttrain.environments.interface import Environment, Problem, ToolError
+from k3train.posttrain.environments.mailbox_tasks import (
+    DAYS,
+    KINDS,
+    TOPICS,
+    CalendarEvent,
+    Day,
+    Kind,
+    MailboxTask,
+    clock,
+    errand_of,
+)
 
 _SYSTEM = (
     "You look after the user's mail and calendar for this week. A later mail overrides an earlier one. "
@@ -39,7 +49,7 @@ def _facts(pattern: str, text: str) -> set[str]:
     return {fact.lstrip("0") for fact in re.findall(rf"\b(?:{pattern})", text.lower())}
 
 
-def _essence(event: Event) -> Event:
+def _essence(event: CalendarEvent) -> CalendarEvent:
     """A title counts by its topic, so that "Budget meeting" is as good as "budget"."""
     topics = " ".join(sorted(_facts("|".join(TOPICS), event.title)))
     return event._replace(title=topics, attendees=tuple(sorted(event.attendees)))
@@ -112,7 +122,7 @@ class Mailbox(Environment):
         if len(self.state["events"]) >= _MAX_EVENTS:
             raise ToolError("the calendar is full")
         people, key = tuple(sorted(set(map(self._address, attendees)))), str(self.state["made"] + 1)
-        self._put(key, Event(_short(title, "title", 80), day, _minutes(start), minutes, people))
+        self._put(key, CalendarEvent(_short(title, "title", 80), day, _minutes(start), minutes, people))
         self.state["made"] += 1
         return f"Created event {key}."
 
@@ -146,18 +156,18 @@ class Mailbox(Environment):
         return float(all(done) and not more and to == letter.to and fact <= told <= fact | also)
 
     @property
-    def _errand(self) -> Errand:
+    def _errand(self) -> MailboxTask:
         return _errand_of(*self.state["errand"])
 
-    def _events(self) -> dict[str, Event]:
-        return {key: Event(**event) for key, event in self.state["events"].items()}
+    def _events(self) -> dict[str, CalendarEvent]:
+        return {key: CalendarEvent(**event) for key, event in self.state["events"].items()}
 
-    def _event(self, id: int) -> Event:
+    def _event(self, id: int) -> CalendarEvent:
         if str(id) not in self.state["events"]:
             raise ToolError(f"there is no event {id}")
-        return Event(**self.state["events"][str(id)])
+        return CalendarEvent(**self.state["events"][str(id)])
 
-    def _put(self, key: str, event: Event) -> None:
+    def _put(self, key: str, event: CalendarEvent) -> None:
         if clash := [other for other, it in self._events().items() if other != key and it.overlaps(event)]:
             raise ToolError(f"that overlaps event {clash[0]}")
         self.state["events"][key] = event._asdict()

@@ -16,11 +16,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from k3train.config.posttrain import Task
+from k3train.config.posttrain import RLTask
 from k3train.errors import InputError
-from k3train.posttrain.environments.calls import EnvironmentFault, Message, Opening, Outcome
-from k3train.posttrain.environments.process import Process
+from k3train.posttrain.environments.protocol import EnvironmentFault, Message, ResetResult, StepResult
 from k3train.posttrain.environments.worker import DONE, FAULT, LATE, READY
+from k3train.posttrain.environments.worker_process import WorkerProcess
 
 START_SECONDS = 300.0
 GROWTH = 8  # A pool has at most this many times the workers that were asked for.
@@ -29,8 +29,8 @@ _SLOW_SECONDS = 0.25
 _SPARE_SECONDS = 300.0
 _RETRY_SECONDS = 1.0
 _RESULTS: dict[str, Callable[[Any], Any]] = {
-    "start": lambda value: Opening(**value),
-    "act": lambda value: Outcome(**value),
+    "start": lambda value: ResetResult(**value),
+    "act": lambda value: StepResult(**value),
     "verify": float,
     "unread_fields": list,
 }
@@ -48,7 +48,7 @@ class _Call(NamedTuple):
 
 @dataclass(eq=False)
 class _Worker:
-    process: Process
+    process: WorkerProcess
     since: float  # When it began what it does now: starting, the first of its calls, or waiting.
     ready: bool = False
     calls: deque[_Call] = field(default_factory=deque)
@@ -59,7 +59,7 @@ class _Worker:
 class EnvironmentPool:
     """One thread tends the workers. The futures fail with `EnvironmentFault` only."""
 
-    def __init__(self, tasks: Sequence[Task], workers: int, timeout_seconds: float) -> None:
+    def __init__(self, tasks: Sequence[RLTask], workers: int, timeout_seconds: float) -> None:
         self.sizes: list[int] = []
         self._wanted, self._timeout = workers, timeout_seconds
         # The first worker to read a file of answers leaves it here for the others. It has no name, so none is left.
@@ -85,10 +85,10 @@ class EnvironmentPool:
             self.close()
             raise
 
-    def start(self, task: int, problem: int) -> Future[Opening]:
+    def start(self, task: int, problem: int) -> Future[ResetResult]:
         return self._submit("start", task, problem)
 
-    def act(self, task: int, state: Any, reply: Message, *, last: bool, verify: bool) -> Future[Outcome]:
+    def act(self, task: int, state: Any, reply: Message, *, last: bool, verify: bool) -> Future[StepResult]:
         return self._submit("act", task, state, reply, last, verify)
 
     def verify(self, task: int, state: Any) -> Future[float]:
@@ -213,7 +213,7 @@ class EnvironmentPool:
             more = max(more, min(count, len(self._queue), GROWTH * self._wanted - count))
         for _ in range(more if now >= self._next_start else 0):
             try:
-                worker = _Worker(Process([store.fileno() for store in self._stores.values()]), now)
+                worker = _Worker(WorkerProcess([store.fileno() for store in self._stores.values()]), now)
             except OSError as error:
                 return self._not_started(f"no process for the environments could be started: {error}")
             self._workers.append(worker)
@@ -240,11 +240,11 @@ class EnvironmentPool:
 
 class TaskSummary(NamedTuple):
     size: int
-    first: Opening
+    first: ResetResult
     unread_fields: list[str]
 
 
-def inspect_tasks(tasks: Sequence[Task], timeout_seconds: float) -> list[TaskSummary]:
+def inspect_tasks(tasks: Sequence[RLTask], timeout_seconds: float) -> list[TaskSummary]:
     """Makes each task's environment, and checks that it can start."""
     with closing(EnvironmentPool(tasks, 1, timeout_seconds)) as pool:
         found = []

@@ -18,10 +18,10 @@ from typing import Any
 import orjson
 
 from k3train.errors import InputError
-from k3train.posttrain.environments import play
-from k3train.posttrain.environments.calls import EnvironmentFault
+from k3train.posttrain.environments import dispatch
 from k3train.posttrain.environments.interface import Environment
 from k3train.posttrain.environments.loading import described, make
+from k3train.posttrain.environments.protocol import EnvironmentFault
 
 # Slurm sends these to every process of a job, and the rank needs its workers until it has saved.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
@@ -41,7 +41,7 @@ def _size(key: str, environment: Environment) -> int:
 def _answer(environments: list[Environment], call: bytes) -> bytes:
     method, task, *arguments = pickle.loads(call)
     try:
-        return _line(DONE, getattr(play, method)(environments[task], *arguments))
+        return _line(DONE, getattr(dispatch, method)(environments[task], *arguments))
     except (EnvironmentFault, InputError) as error:
         return _fault(str(error))
     except Exception as error:

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from k3train.config.judge import JudgeConfig
 from k3train.errors import InputError
-from k3train.posttrain.judge.endpoint import GREETING, Endpoint, Unanswered, key_of
+from k3train.posttrain.judge.endpoint import GREETING, Endpoint, RequestFailed, key_of
 from k3train.posttrain.judge.verdict import Malformed
 
 _SECONDS = 10.0
@@ -45,13 +45,13 @@ def check_judge(settings: JudgeConfig) -> bool:
     raise InputError(f"the judge at {settings.url} refuses ({str(error).rstrip('.')}). {fix}")
 
 
-async def _greet(settings: JudgeConfig) -> Unanswered | None:
+async def _greet(settings: JudgeConfig) -> RequestFailed | None:
     endpoint = Endpoint(settings)
     try:
         await endpoint.complete(GREETING, min(settings.timeout_seconds, _SECONDS))
-    except Unanswered as error:
+    except RequestFailed as error:
         # A login node's proxy may refuse what the nodes reach directly.
-        return Unanswered(str(error)) if endpoint.proxy and error.status == 403 else error
+        return RequestFailed(str(error)) if endpoint.proxy and error.status == 403 else error
     except Malformed:
         pass
     finally:

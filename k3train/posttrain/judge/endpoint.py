@@ -18,7 +18,7 @@ import aiohttp
 from k3train.config.deferred import quotable_values
 from k3train.config.judge import JudgeConfig
 from k3train.config.secrets import redact, without_values
-from k3train.posttrain.environments.calls import Message
+from k3train.posttrain.environments.protocol import Message
 from k3train.posttrain.judge.verdict import Malformed
 
 GREETING: list[Message] = [{"role": "user", "content": "Reply with the word OK and nothing else."}]
@@ -26,7 +26,7 @@ _PATH = "/chat/completions"
 _MAX_BYTES = 4 * 2**20
 
 
-class Unanswered(Exception):
+class RequestFailed(Exception):
     """No completion came. `status` is none if no HTTP reply did, and `pause` is what the server asked for."""
 
     def __init__(self, reason: str, status: int | None = None, pause: float = 0.0) -> None:
@@ -80,19 +80,19 @@ class Endpoint:
                 while len(data) <= _MAX_BYTES and (chunk := await response.content.readany()):
                     data += chunk
         except TimeoutError:
-            raise Unanswered(f"no whole reply within {seconds:g} s") from None
+            raise RequestFailed(f"no whole reply within {seconds:g} s") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:  # Some quote the request, with its headers.
             cause = getattr(getattr(error, "os_error", None), "errno", None)
             words = os.strerror(cause) if type(error) is aiohttp.ClientConnectorError and cause else ""
-            raise Unanswered(f"the connection failed ({words or type(error).__name__})") from None
+            raise RequestFailed(f"the connection failed ({words or type(error).__name__})") from None
         if response.status != 200:
             pause = _seconds(response.headers.get("Retry-After", ""))
-            raise Unanswered(f"status {response.status}{self._complaint(data)}", response.status, pause)
+            raise RequestFailed(f"status {response.status}{self._complaint(data)}", response.status, pause)
         try:
             choice = json.loads(data)["choices"][0]
             content, finish = choice["message"].get("content"), choice.get("finish_reason")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise Unanswered(f"the reply is not a chat completion{self._complaint(data)}", 200) from None
+            raise RequestFailed(f"the reply is not a chat completion{self._complaint(data)}", 200) from None
         if finish in ("length", "content_filter"):
             raise Malformed(f"it was cut short (finish_reason: {finish})")
         if isinstance(content, list):

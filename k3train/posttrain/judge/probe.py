@@ -9,7 +9,7 @@ from enum import Enum
 
 from k3train.config.judge import JudgeConfig
 from k3train.errors import InputError
-from k3train.posttrain.judge.referee import Referee, Ruling
+from k3train.posttrain.judge.client import JudgeClient, JudgeResult
 
 # A task, its right answer and a wrong one. The wrong one is the shorter in half of them.
 KNOWN_PAIRS = (
@@ -54,9 +54,9 @@ def probe_judge(settings: JudgeConfig) -> list[str]:
     return [f"{summary} {', and '.join(failures)}. Watch judge/first_wins, and read its verdicts"] if failures else []
 
 
-async def _rulings(settings: JudgeConfig) -> list[Ruling]:
+async def _rulings(settings: JudgeConfig) -> list[JudgeResult]:
     """Two for each pair, the right answer first and then second. The run's instructions might value something else."""
-    referee = Referee(settings.model_copy(update={"instructions": None}))
+    referee = JudgeClient(settings.model_copy(update={"instructions": None}))
     matches = [
         referee.rule((("user", task),), (("assistant", first),), (("assistant", second),))
         for task, right, wrong in KNOWN_PAIRS
@@ -68,7 +68,7 @@ async def _rulings(settings: JudgeConfig) -> list[Ruling]:
         await referee.close()
 
 
-def _finding(right_first: Ruling, right_second: Ruling) -> _Finding:
+def _finding(right_first: JudgeResult, right_second: JudgeResult) -> _Finding:
     if not (right_first.verdict and right_second.verdict):
         is_malformed = right_first.is_malformed or right_second.is_malformed
         return _Finding.MALFORMED if is_malformed else _Finding.UNANSWERED

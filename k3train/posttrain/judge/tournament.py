@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from k3train.config.judge import JudgeConfig
-from k3train.posttrain.environments.calls import Message
-from k3train.posttrain.judge.question import Turns, visible
-from k3train.posttrain.judge.referee import Referee
+from k3train.posttrain.environments.protocol import Message
+from k3train.posttrain.judge.client import JudgeClient
+from k3train.posttrain.judge.prompt import Turns, visible
 from k3train.posttrain.judge.verdict import Verdict
 
 
@@ -48,7 +48,7 @@ class Judge:
     """Its requests run in one thread of its own, beside the sampling."""
 
     def __init__(self, settings: JudgeConfig) -> None:
-        self._settings, self._referee = settings, Referee(settings)
+        self._settings, self._referee = settings, JudgeClient(settings)
         self._loop, self._closing = asyncio.new_event_loop(), threading.Lock()
         self._thread = threading.Thread(target=self._loop.run_forever, name="judge", daemon=True)
         self._thread.start()

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
-from k3train.data.order import salted
+from k3train.data.sampler import salted
 from k3train.model.backbone import Sources
-from k3train.model.generation.cache import Cache, Place
-from k3train.model.generation.reader import Reader
+from k3train.model.generation.cache import Cache, CacheSlot
+from k3train.model.generation.chunked_forward import ChunkedForward
 from k3train.model.generation.sampling import Sampling, choose_tokens
 from k3train.model.k3 import K3
-from k3train.parallel.sharded import ShardedModel
+from k3train.parallel.parallelize import ParallelModel
 from k3train.posttrain.rl.rollout import Rollout
 
 Pass = dict[Rollout, Sequence[int]]
@@ -27,11 +27,11 @@ def tempered(hidden: Tensor, temperature: float) -> Tensor:
 class Decoder:
     """Its caches belong to one version of the weights. A rollout from before is read again, under the new ones."""
 
-    def __init__(self, model: ShardedModel, call: Callable[[Callable[[K3], Sources]], Sources]) -> None:
+    def __init__(self, model: ParallelModel, call: Callable[[Callable[[K3], Sources]], Sources]) -> None:
         self._config, self._call = model.config, call
         self._cache = Cache(model.config.model, model.dtype, model.mesh.device)
-        self._reader = Reader(model.whole, self._cache)
-        self._places: dict[Rollout, Place] = {}
+        self._reader = ChunkedForward(model.whole, self._cache)
+        self._places: dict[Rollout, CacheSlot] = {}
         self._samplings: dict[Rollout, Sampling] = {}
         self._twins: dict[Rollout, list[Rollout]] = {}  # Those that get a copy of a cache once it is filled.
 
@@ -80,7 +80,7 @@ class Decoder:
         chosen = choose_tokens(logits, [self._samplings[r] for r in ready], [len(r.tokens) for r in ready])
         return zip(ready, *(values.tolist() for values in chosen), strict=True)
 
-    def _logits(self, chunks: dict[Place, Sequence[int]], rows: list[int]) -> Tensor:
+    def _logits(self, chunks: dict[CacheSlot, Sequence[int]], rows: list[int]) -> Tensor:
         def work(model: K3) -> Sources:
             sources = self._reader.read(chunks, self._reader.embed(chunks))
             hidden = model.readout(tuple(x[0, rows] for x in sources))[1]

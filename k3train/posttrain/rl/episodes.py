@@ -9,15 +9,15 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from k3train.config import Config
-from k3train.posttrain.environments.calls import EnvironmentFault, Opening, Outcome
 from k3train.posttrain.environments.pool import EnvironmentPool
-from k3train.posttrain.rl.rollout import Phase, Rollout
+from k3train.posttrain.environments.protocol import EnvironmentFault, ResetResult, StepResult
+from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 from k3train.posttrain.rl.transcript import Transcript, Turn
 
 _POLL_SECONDS = 0.1
 
 
-def begin(rollout: Rollout, opening: Opening, transcript: Transcript, config: Config) -> None:
+def begin(rollout: Rollout, opening: ResetResult, transcript: Transcript, config: Config) -> None:
     """Raises `EnvironmentFault` for a problem that the run cannot pose."""
     rollout.id, rollout.prompt, rollout.reference_length = opening.id, opening.prompt, opening.reference_length
     ids, room = transcript.opening(opening, rollout.draw.effort), config.data.seq_len
@@ -37,7 +37,7 @@ def _keep_state(rollout: Rollout, state: Any, config: Config) -> None:
     rollout.state = state
 
 
-class Episodes:
+class EpisodeRunner:
     """Calls run beside the model. Their results count only in `settle`, so a run does not depend on their timing."""
 
     def __init__(self, config: Config, pool: EnvironmentPool, transcript: Transcript) -> None:
@@ -48,7 +48,7 @@ class Episodes:
 
     def calling(self, rollouts: Iterable[Rollout]) -> list[Rollout]:
         """Those that wait for their environment. Each has a call under way afterwards."""
-        waiting = [rollout for rollout in rollouts if rollout.is_open and rollout.phase is not Phase.WRITING]
+        waiting = [rollout for rollout in rollouts if rollout.is_open and rollout.phase is not RolloutPhase.WRITING]
         for rollout in waiting:
             if rollout not in self._calls:
                 self._calls[rollout] = self._call(rollout)
@@ -56,9 +56,9 @@ class Episodes:
 
     def _call(self, rollout: Rollout) -> Future[Any]:
         task = rollout.draw.task
-        if rollout.phase is Phase.STARTING:
+        if rollout.phase is RolloutPhase.STARTING:
             return self._pool.start(task, rollout.draw.problem)
-        if rollout.phase is Phase.VERIFYING:
+        if rollout.phase is RolloutPhase.VERIFYING:
             return self._pool.verify(task, rollout.state)
         reply, last = rollout.messages[-1], not (rollout.turns_left and self._has_room(rollout, 0))
         return self._pool.act(task, rollout.state, reply, last=last, verify=self._is_verified(rollout))
@@ -86,7 +86,7 @@ class Episodes:
         else:
             reply = self._transcript.plain_reply(rollout.tokens[rollout.turn_start :])
         rollout.messages.append(reply)
-        rollout.phase, rollout.turns_left, rollout.truncated = Phase.ACTING, rollout.turns_left - 1, not ended
+        rollout.phase, rollout.turns_left, rollout.truncated = RolloutPhase.ACTING, rollout.turns_left - 1, not ended
 
     def wait_for_any(self, rollouts: Iterable[Rollout]) -> None:
         """For a moment at most."""
@@ -104,7 +104,7 @@ class Episodes:
                 try:
                     self._take(rollout, self._calls.pop(rollout).result())
                 except EnvironmentFault as fault:
-                    rollout.phase, rollout.fault = Phase.FAILED, f"problem {rollout.draw.problem}: {fault}"
+                    rollout.phase, rollout.fault = RolloutPhase.FAILED, f"problem {rollout.draw.problem}: {fault}"
                 if not rollout.is_open:
                     rollout.state = None
 
@@ -113,11 +113,11 @@ class Episodes:
             self._calls.pop(rollout, None)
             self._turns.pop(rollout, None)
 
-    def _take(self, rollout: Rollout, result: Opening | Outcome | float) -> None:
-        if isinstance(result, Opening):
+    def _take(self, rollout: Rollout, result: ResetResult | StepResult | float) -> None:
+        if isinstance(result, ResetResult):
             return begin(rollout, result, self._transcript, self._config)
-        if not isinstance(result, Outcome) or not result.messages:
-            rollout.phase, rollout.score = Phase.DONE, result.score if isinstance(result, Outcome) else result
+        if not isinstance(result, StepResult) or not result.messages:
+            rollout.phase, rollout.score = RolloutPhase.DONE, result.score if isinstance(result, StepResult) else result
             return
         _keep_state(rollout, result.state, self._config)
         chat, effort = not isinstance(rollout.prompt, str), rollout.draw.effort
@@ -126,4 +126,7 @@ class Episodes:
             rollout.messages += result.messages
             rollout.read(ids)
         else:
-            rollout.phase, rollout.truncated = Phase.VERIFYING if self._is_verified(rollout) else Phase.DONE, True
+            rollout.phase, rollout.truncated = (
+                RolloutPhase.VERIFYING if self._is_verified(rollout) else RolloutPhase.DONE,
+                True,
+            )

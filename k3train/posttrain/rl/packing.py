@@ -12,8 +12,8 @@ import xxhash
 from k3train.config import Config
 from k3train.data.batch import NO_TARGET, Batch
 from k3train.parallel.mesh import Mesh
-from k3train.posttrain.rl.harvest import Harvest, summed
-from k3train.posttrain.rl.moving import send_rollouts
+from k3train.posttrain.rl.exchange import send_rollouts
+from k3train.posttrain.rl.finished_groups import FinishedGroups, summed
 from k3train.posttrain.rl.rewards import Rewards, teaches
 
 _FILLER_TOKENS = 4096
@@ -45,7 +45,9 @@ class Packed:
     weights: np.ndarray  # One over its group's tokens and the number of groups; 0 unless the model made it.
 
 
-def pack(harvest: Harvest, rewards: Rewards, parts: Sequence[int], config: Config, mesh: Mesh, step: int) -> Packed:
+def pack(
+    harvest: FinishedGroups, rewards: Rewards, parts: Sequence[int], config: Config, mesh: Mesh, step: int
+) -> Packed:
     """Prompts with different numbers in `parts` share no row."""
     ranks, seq_len, known = mesh.dp, config.data.seq_len, rewards.known
     places, spans, rows = dict[tuple[int, ...], tuple[int, int, int]](), dict[int, range](), 0
@@ -81,7 +83,7 @@ def pack(harvest: Harvest, rewards: Rewards, parts: Sequence[int], config: Confi
     return packed
 
 
-def _filler(harvest: Harvest, known: np.ndarray, mesh: Mesh) -> np.ndarray:
+def _filler(harvest: FinishedGroups, known: np.ndarray, mesh: Mesh) -> np.ndarray:
     """Padding repeats the beginning of the longest rollout, as documents of their own.
 
     How much there is depends on the layout. So it must show QK-Clip no score that the rollouts do not have, and no
@@ -94,7 +96,7 @@ def _filler(harvest: Harvest, known: np.ndarray, mesh: Mesh) -> np.ndarray:
     return summed(mesh, filler)
 
 
-def hash_terms(harvest: Harvest, rewards: Rewards) -> list[int]:
+def hash_terms(harvest: FinishedGroups, rewards: Rewards) -> list[int]:
     """Two sums. Added over all ranks, they identify what a step learns from, in any layout.
 
     A judge may answer otherwise in a replay, and an environment later. Neither must pass for a miscomputed step.

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from k3train.config import Config
-from k3train.data.order import salted
+from k3train.data.sampler import salted
 from k3train.parallel.mesh import Mesh
-from k3train.posttrain.rl.harvest import Harvest, summed
-from k3train.posttrain.rl.moving import send_rollouts
-from k3train.posttrain.rl.references import References
+from k3train.posttrain.rl.exchange import send_rollouts
+from k3train.posttrain.rl.finished_groups import FinishedGroups, summed
+from k3train.posttrain.rl.reference_lengths import ReferenceLengths
 from k3train.posttrain.rl.rollout import Rollout
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Rewards:
         return (self.values - np.nansum(self.values, 1, keepdims=True) / counts) * self.has_advantage[:, None]
 
 
-def rewards_of(harvest: Harvest, config: Config, judged: Judged) -> Rewards:
+def rewards_of(harvest: FinishedGroups, config: Config, judged: Judged) -> Rewards:
     tasks = [config.rl.tasks[draw.task] for draw in harvest.draws]
     share = np.array([task.judge_weight for task in tasks])[:, None]
     values = np.where(share < 1, (1 - share) * harvest.score, 0) + np.where(share > 0, share * judged.scores, 0)
@@ -84,7 +84,12 @@ def judge_for(config: Config) -> Judge | None:
 
 
 def judge_harvest(
-    harvest: Harvest, config: Config, mesh: Mesh, judge: Judge | None, references: References, beat: Callable[[], None]
+    harvest: FinishedGroups,
+    config: Config,
+    mesh: Mesh,
+    judge: Judge | None,
+    references: ReferenceLengths,
+    beat: Callable[[], None],
 ) -> Judged:
     """The ranks take turns to hold a prompt's tournament."""
     result = Judged(np.zeros(harvest.done.shape))

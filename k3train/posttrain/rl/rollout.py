@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from k3train.posttrain.environments.calls import Message
-from k3train.posttrain.rl.syllabus import Draw
+from k3train.posttrain.environments.protocol import Message
+from k3train.posttrain.rl.prompt_sampler import PromptRef
 
 _ARRAYS = {"tokens": "i", "log_probs": "f", "steps": "i"}
 
 
-class Phase(StrEnum):
+class RolloutPhase(StrEnum):
     """In all but `WRITING` and the last two, it waits for its environment."""
 
     STARTING = "starting"
@@ -31,9 +31,9 @@ class Phase(StrEnum):
 class Rollout:
     """`state` is the environment's snapshot from before any call that is under way, so the call can be repeated."""
 
-    draw: Draw
+    draw: PromptRef
     answer: int
-    phase: Phase = Phase.STARTING
+    phase: RolloutPhase = RolloutPhase.STARTING
     # For each token. One that the model made has its log-probability then, and the step; all others have zeros.
     tokens: array[int] = field(default_factory=lambda: array("i"))
     log_probs: array[float] = field(default_factory=lambda: array("f"))
@@ -56,7 +56,7 @@ class Rollout:
 
     @property
     def is_open(self) -> bool:
-        return self.phase is not Phase.DONE and self.phase is not Phase.FAILED
+        return self.phase is not RolloutPhase.DONE and self.phase is not RolloutPhase.FAILED
 
     @property
     def length(self) -> int:
@@ -68,7 +68,7 @@ class Rollout:
         self.tokens.extend(ids)
         self.log_probs.extend([0.0] * len(ids))
         self.steps.extend([0] * len(ids))
-        self.phase, self.turn_start = Phase.WRITING, len(self.tokens)
+        self.phase, self.turn_start = RolloutPhase.WRITING, len(self.tokens)
 
     def write(self, token: int, log_prob: float, step: int) -> None:
         self.tokens.append(token)
@@ -88,4 +88,4 @@ class Rollout:
         record, each = json.loads(line), len(values) // len(_ARRAYS)
         for index, (name, kind) in enumerate(_ARRAYS.items()):
             record[name] = array(kind, values[index * each : (index + 1) * each])
-        return cls(**record | {"draw": Draw(*record["draw"]), "phase": Phase(record["phase"])})
+        return cls(**record | {"draw": PromptRef(*record["draw"]), "phase": RolloutPhase(record["phase"])})

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k3train.checkpoint.agreement import from_first_rank
+from k3train.checkpoint.coordination import from_first_rank
 from k3train.config import Config
 from k3train.errors import InputError, some
 from k3train.model.backbone import Sources
 from k3train.model.k3 import K3
-from k3train.orchestrator.origin import read_held_origin
-from k3train.orchestrator.weights import fill_from
+from k3train.orchestrator.init_weights import fill_from
+from k3train.orchestrator.pretrained_source import read_held_origin
 from k3train.parallel.mesh import Mesh
-from k3train.parallel.sharded import ShardedModel
+from k3train.parallel.parallelize import ParallelModel
 from k3train.parallel.stage import MicroBatch
 from k3train.posttrain.checks import as_teacher
 from k3train.posttrain.rl.decoder import tempered
@@ -41,7 +41,7 @@ class _Shell:
     """A sharded model of some sizes, whose weights have storage only while a teacher is in it."""
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
-        self.model = ShardedModel(config, mesh)
+        self.model = ParallelModel(config, mesh)
         self.pieces = self.model.weights | self.model.biases
         storages = [piece.data.untyped_storage() for piece in self.model.weights.values()]
         self._storages = [(storage, storage.nbytes()) for storage in storages]

@@ -8,25 +8,25 @@ from dataclasses import replace
 from typing import Any
 
 from k3train.config import Config
-from k3train.data.chat.reply import Reply
+from k3train.data.chat.parser import ReplyParser
+from k3train.data.chat.system_prompts import OUR_WORDING
 from k3train.data.chat.template import Conversation
-from k3train.data.chat.wording import OUR_WORDING
 from k3train.data.manifest import ChatStyle, TokenizerInfo
 from k3train.data.prepare.conversations import read_conversation
 from k3train.data.prepare.encode import DatasetKind, Encoder
 from k3train.data.prepare.records import BrokenRecord, Fields, check_encoding
 from k3train.data.tokenizer import END_OF_MESSAGE, Tokenizer, load_tokenizer
 from k3train.errors import InputError
-from k3train.orchestrator.origin import read_held_origin
-from k3train.posttrain.environments.calls import EnvironmentFault, Message, Opening, all_calls
-from k3train.storage import Location, locate
+from k3train.orchestrator.pretrained_source import read_held_origin
+from k3train.posttrain.environments.protocol import EnvironmentFault, Message, ResetResult, all_calls
+from k3train.storage import StoragePath, locate
 
 
 class Turn:
     """Reads a reply as its tokens come. All ranks would wait for one that read a long reply at its end."""
 
     def __init__(self, tokenizer: Tokenizer, effort: str | None) -> None:
-        self.reply = Reply(tokenizer, lambda *_: None, thinking=effort is not None)
+        self.reply = ReplyParser(tokenizer, lambda *_: None, thinking=effort is not None)
         self.length = self.thought = 0  # Its tokens, and those that it made while thinking.
 
     def extend(self, tokens: Sequence[int]) -> None:
@@ -64,7 +64,7 @@ class Transcript:
         return cls(tokenizer, origin.style if origin else None)
 
     @classmethod
-    def resumed(cls, config: Config, state: dict[str, Any], files: Location) -> Transcript:
+    def resumed(cls, config: Config, state: dict[str, Any], files: StoragePath) -> Transcript:
         """From a checkpoint's `state` and the `files` that go with it, so that ``model.pretrained`` may be gone."""
         before = TokenizerInfo.from_json(state["tokenizer"])
         named, tokenizer = config.rl.tokenizer, None
@@ -84,7 +84,7 @@ class Transcript:
     def ends_turn(self, token: int, *, chat: bool) -> bool:
         return token in self._stops[chat]
 
-    def opening(self, opening: Opening, effort: str | None) -> list[int]:
+    def opening(self, opening: ResetResult, effort: str | None) -> list[int]:
         if not isinstance(opening.prompt, str):
             return self._chat(self._conversation(opening.prompt, opening.tools), effort)
         if effort or opening.tools:

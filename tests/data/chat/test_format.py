@@ -10,8 +10,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from k3train.data.chat.wording import OUR_WORDING, read_style
-from k3train.data.prepare import values
+from k3train.data.chat.system_prompts import OUR_WORDING, read_style
+from k3train.data.prepare import json_stream
 from k3train.data.tokenizer import load_tokenizer
 from k3train.storage import locate
 from tests.data.test_tokenizer import hugging_face
@@ -221,7 +221,7 @@ def test_no_value_in_any_place_gives_a_traceback(rendered):
 
 
 def test_every_kind_of_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(values, "HEAD", 50)
+    monkeypatch.setattr(json_stream, "HEAD", 50)
     records = [AGENT, SIMPLE]
     (tmp_path / "array.json").write_text(json.dumps(records, indent=2), "utf-16")
     (tmp_path / "line.json.gz").write_bytes(gzip.compress(json.dumps(records).encode()))

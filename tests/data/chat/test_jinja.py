@@ -6,7 +6,7 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from k3train.data.chat.jinja import chat_template, merges_across_pieces
-from k3train.data.chat.wording import OUR_WORDING
+from k3train.data.chat.system_prompts import OUR_WORDING
 from k3train.data.manifest import ChatStyle
 from k3train.data.tokenizer import load_tokenizer
 from tests.data.chat.test_format import AGENT, SIMPLE

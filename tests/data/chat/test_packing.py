@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 
 from k3train import load_config
-from k3train.config.stages import stage_at
+from k3train.config.phases import stage_at
 from k3train.data.batch import NO_TARGET, batch_hash
 from k3train.data.chat.packing import Packing
-from k3train.data.chat.wording import style_beside
+from k3train.data.chat.system_prompts import style_beside
 from k3train.data.dataset import Dataset
-from k3train.data.history import History
 from k3train.data.loader import Loader
-from k3train.data.order import Phase
-from k3train.data.prepare import job
+from k3train.data.prepare import prepare as job
+from k3train.data.sampler import SamplerPhase
 from k3train.data.sources import check_sources, data_warnings
+from k3train.data.state import DataState
 from k3train.storage import locate
 from tests.support.chats import assistant, conversations, numbered_chats, spelled, user
 from tests.support.corpora import noise, prepare, write_jsonl
@@ -53,7 +53,7 @@ def held(batch):
 
 def test_each_is_whole_and_comes_once_an_epoch_and_the_held_out_are_validated_on(chats):
     config = configured(chats.folder, "train.global_batch=1", "train.steps=999")
-    loader, everything = Loader(config, History(), 0), conversations(chats)
+    loader, everything = Loader(config, DataState(), 0), conversations(chats)
     trained = everything[: np.searchsorted(chats.edges_from(0), loader.history.period(1).shares[0].tokens)]
     rows, epochs = (held(loader.batch(step)) for step in range(1, 999)), [[], []]
     for epoch in epochs:
@@ -63,7 +63,7 @@ def test_each_is_whole_and_comes_once_an_epoch_and_the_held_out_are_validated_on
     assert len(chats.manifest.parts) > 3 and len(set(map(tuple, epochs[0])) & set(map(tuple, epochs[1]))) < 40
     assert chats.edges_from(0)[len(trained)] / (len(epochs[0]) * 512) > 0.96
 
-    shares = [list(Loader(config, History(), 0, r, 2).validation(stage_at(config, 1), None, 3)) for r in range(2)]
+    shares = [list(Loader(config, DataState(), 0, r, 2).validation(stage_at(config, 1), None, 3)) for r in range(2)]
     validated = [text for batches in shares for batch in batches for text in held(batch)]
     assert len(shares[0]) == len(shares[1]) and sorted(validated) == sorted(everything[len(trained) :]) != []
     chats.verify()
@@ -72,20 +72,23 @@ def test_each_is_whole_and_comes_once_an_epoch_and_the_held_out_are_validated_on
 def test_the_order_follows_the_seed_and_not_the_layout_or_a_resume(chats, text_data):
     mixture = f"{{path: {chats.folder}, weight: 3}}, {{path: {text_data}, weight: 1}}"
     config = configured(mixture, "stages=[{steps: 3}, {steps: 17, seq_len: 256}]")
-    whole = Loader(config, History(), 0)
+    whole = Loader(config, DataState(), 0)
     saved = json.loads(json.dumps(whole.history.to_json(2)))
-    parts = [Loader(config, History.from_json(saved), 2, rank, 4) for rank in range(4)]
+    parts = [Loader(config, DataState.from_json(saved), 2, rank, 4) for rank in range(4)]
     for step in (3, 4, 20):
         batch, pieces = whole.batch(step), [part.batch(step) for part in parts]
         assert (np.concatenate([piece.targets for piece in pieces]) == batch.targets).all()
         assert (np.concatenate([piece.ids for piece in pieces]) == batch.ids).all()
         assert (batch.ids[:, 0] == 246).sum() == 6
-    assert (Loader(config.replace(run={"seed": 1}), History(), 0).batch(20).ids != batch.ids).any()
+    assert (Loader(config.replace(run={"seed": 1}), DataState(), 0).batch(20).ids != batch.ids).any()
 
 
 def test_a_new_length_or_seed_neither_repeats_nor_skips_and_takes_up_what_was_too_long():
     counts = {length: 1 + length % 7 for length in range(10, 300, 3)}
-    phases, seen = [Phase(0, 200, 0), Phase(40 * 200, 128, 0), Phase(40 * 200 + 9 * 128, 700, 5)], []
+    phases, seen = (
+        [SamplerPhase(0, 200, 0), SamplerPhase(40 * 200, 128, 0), SamplerPhase(40 * 200 + 9 * 128, 700, 5)],
+        [],
+    )
     for last, rows in enumerate((40, 9, 999)):
         packing, phase = Packing(counts, phases[: last + 1]), phases[last]
         for row in range(rows):
@@ -99,7 +102,7 @@ def test_a_hundred_million_need_no_table_and_leave_little_padding():
     lengths = np.arange(40, 8193)
     density = np.exp(-((np.log(lengths) - 6.8) ** 2) / 2) / lengths
     counts = dict(zip(lengths.tolist(), (density / density.sum() * 1e8).round().astype(int).tolist(), strict=True))
-    packing, tokens = Packing(counts, [Phase(0, 8192, 0)]), sum(length * n for length, n in counts.items())
+    packing, tokens = Packing(counts, [SamplerPhase(0, 8192, 0)]), sum(length * n for length, n in counts.items())
     assert 1 >= tokens / (packing.rows * 8192) > 0.995
     late = [length for row in range(512) for length, _ in packing.row((10**9 + row) * 8192)]
     assert np.mean(late) == pytest.approx(tokens / 1e8, rel=0.15), "a batch is like the whole"
@@ -122,7 +125,7 @@ def test_pictures_lie_on_their_tokens_and_padding_has_none(tmp_path):
         noise(28 * (1 + n % 3), 28, seed=n).save(tmp_path / f"{n}.png")
     records = [{"messages": [user("<image>"), assistant("a")], "image": f"{n}.png"} for n in range(9)]
     dataset = prepare(write_jsonl(tmp_path / "a.jsonl", records), tmp_path / "out")
-    batch = Loader(configured(dataset.folder, "data.seq_len=300", "data.holdout=0"), History(), 0).batch(1)
+    batch = Loader(configured(dataset.folder, "data.seq_len=300", "data.holdout=0"), DataState(), 0).batch(1)
     covered = np.zeros_like(batch.starts)
     for placed in batch.media:
         covered[placed.row, placed.column : placed.column + placed.count] = True
@@ -147,7 +150,7 @@ def test_a_version_2_dataset_gives_the_batches_that_it_gave_then():
     dataset.verify()
     assert conversations(dataset)[0].endswith("‹think›«hm‹/think›‹response›#0‹/response›‹/message›¶»")
     stages = "stages=[{steps: 3, seq_len: 220}, {steps: 2, seq_len: 512}, {steps: 3, seq_len: 4096}]"
-    loader = Loader(configured(dataset.folder, "train.global_batch=2", stages, "train.steps=8"), History(), 0)
+    loader = Loader(configured(dataset.folder, "train.global_batch=2", stages, "train.steps=8"), DataState(), 0)
     hashes = [batch_hash(*loader.batch(step).hash_terms(0)) for step in range(1, 9)]
     assert hashes == json.loads((sample / "batches.json").read_text())
     assert style_beside(locate(sample)) == dataset.manifest.tokenizer.chat

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
+from k3train.data.chat.parser import ReplyParser
 from k3train.data.chat.prompts import Prompt
-from k3train.data.chat.reply import Reply
-from k3train.data.chat.wording import OUR_WORDING
-from k3train.data.decoding import TextStream
+from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.detokenizer import StreamingDetokenizer
 from k3train.data.manifest import ChatStyle
 from k3train.data.tokenizer import load_tokenizer
 from tests.data.chat.test_format import AGENT, ARGUMENTS, SIMPLE
@@ -30,7 +30,7 @@ def test_a_reply_is_read_back_from_its_tokens(tmp_path):
     whole, shown = (0, dataset.manifest.tokens), []
 
     def read(tokens, thinking):
-        reply = Reply(load_tokenizer("bytes"), lambda *pair: shown.append(pair), thinking=thinking)
+        reply = ReplyParser(load_tokenizer("bytes"), lambda *pair: shown.append(pair), thinking=thinking)
         for token in tokens:
             reply.add(int(token))
         return reply.message()
@@ -57,7 +57,7 @@ def test_text_streams_in_whole_characters(tmp_path):
         (words, [1, 2, 1, 3, 9], ["a", " b", " a", "</s>", "<|reserved_token_9|>", ""]),
     ]
     for name, tokens, expected in cases:
-        stream = TextStream(load_tokenizer(str(name)))
+        stream = StreamingDetokenizer(load_tokenizer(str(name)))
         assert [*map(stream.add, tokens), stream.flush()] == expected
 
 
@@ -66,14 +66,14 @@ def test_bytes_that_make_no_character_do_not_pile_up(monkeypatch):
     pieces = [b"\x80" * 50, b"\xf0\x9f\x99" * 20, "\ufffd".encode() * 30, "🙂".encode(), b"\xe4", b"a"]
     tokens, decode = b"".join(choose(pieces) for _ in range(100)), tokenizer.decode
     monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.append(len(ids)) or decode(ids))
-    stream = TextStream(tokenizer)
+    stream = StreamingDetokenizer(tokenizer)
     assert "".join([*map(stream.add, tokens), stream.flush()]) == tokens.decode(errors="replace")
     assert max(decoded) < 40
 
 
 def written(text):
     """The reply of a text with the short signs of `spelled`."""
-    reply = Reply(load_tokenizer("bytes"), lambda *_: None, thinking=False)
+    reply = ReplyParser(load_tokenizer("bytes"), lambda *_: None, thinking=False)
     for token in (
         text.encode().replace("‹/".encode(), b"\xf7").replace("‹".encode(), b"\xf6").replace("›".encode(), b"\xf8")
     ):

@@ -8,10 +8,10 @@ import torch
 pytest.importorskip("triton")
 
 from k3train import load_config
-from k3train.kernels import attention as plain
 from k3train.kernels.documents import Documents
+from k3train.kernels.reference import attention as plain
 from k3train.kernels.triton import attention as fused
-from k3train.model.mla import Attend
+from k3train.model.mla import InnerAttention
 from k3train.parallel.context import latent
 from tests.support.compiling import assert_fit
 from tests.support.numerics import error
@@ -132,7 +132,7 @@ def test_the_latent_exchange_merges_fused_blocks(dtype, tolerance, device, monke
     theirs, peak = exact(*ours), torch.full((2,), -torch.inf, device=device)
     output = latent.LatentExchange(config, ALONE)(*ours, documents, peak)
     expected, _, largest = reference(
-        theirs[0][0], *Attend(config).expand(theirs[1][0], theirs[2]), *documents.offsets, 0
+        theirs[0][0], *InnerAttention(config).expand(theirs[1][0], theirs[2]), *documents.offsets, 0
     )
     d_output = torch.randn_like(output[0])
     assert error(output[0], expected) < tolerance and error(peak, largest.amax(1)) < tolerance

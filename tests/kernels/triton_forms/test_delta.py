@@ -5,7 +5,7 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 
 from k3train.kernels.documents import Documents
-from k3train.kernels.triton.delta import chunked_kda, gated_kda
+from k3train.kernels.triton.kda import chunked_kda, gated_kda
 from tests.support.compiling import assert_fit
 from tests.support.numerics import error, recurrent_kda
 

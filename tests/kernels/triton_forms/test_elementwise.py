@@ -3,7 +3,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from k3train.kernels.triton import elementwise
+from k3train.kernels.triton import norms
 from tests.kernels.triton_forms.comparing import assert_matches, backward, meta
 from tests.support.compiling import assert_fit
 
@@ -22,14 +22,14 @@ def test_gated_rms_norm(shape, scale, dtype, device, monkeypatch):
     def formula(x, weight, gate):
         return weight * x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * gate.sigmoid()
 
-    monkeypatch.setattr(elementwise, "_PROGRAMS", 2)
+    monkeypatch.setattr(norms, "_PROGRAMS", 2)
     torch.manual_seed(0)
     x, gate = (scale * torch.randn(2, *shape)).to(dtype)
     inputs = [x, torch.randn(shape[-1]), gate]
-    assert_matches(lambda *inputs: elementwise.gated_rms_norm(*inputs, 1e-5), formula, inputs, device)
+    assert_matches(lambda *inputs: norms.gated_rms_norm(*inputs, 1e-5), formula, inputs, device)
 
 
 @pytest.mark.compiles
 def test_it_fits_at_full_size():
     x, weight = meta(1, 2**20, 96, 128), meta(128, dtype=torch.float32)
-    assert_fit(lambda: backward(elementwise.gated_rms_norm(x, weight, x, 1e-5)))
+    assert_fit(lambda: backward(norms.gated_rms_norm(x, weight, x, 1e-5)))

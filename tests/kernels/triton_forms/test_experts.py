@@ -3,7 +3,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from k3train.kernels import experts as torch_form
+from k3train.kernels.reference import experts as torch_form
 from k3train.kernels.triton import experts as triton_form
 from tests.kernels.triton_forms.comparing import assert_matches, backward, meta
 from tests.support.compiling import assert_fit

@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from k3train.kernels.loss import VocabularyShare
+from k3train.kernels.reference.loss import VocabShard
 from k3train.kernels.triton import loss
 from tests.support.compiling import assert_fit
 from tests.support.numerics import error
@@ -50,21 +50,19 @@ def reference(hidden, head, targets, weights):
 def test_losses_and_gradients(vocabulary, width, scale, dtype, tolerance, device):
     hidden, head, _, weights = arguments = inputs(device, vocabulary, width, scale, dtype)
     expected = reference(*arguments)
-    total, losses = loss.linear_cross_entropy(*arguments, VocabularyShare())
+    total, losses = loss.linear_cross_entropy(*arguments, VocabShard())
     assert error(total, expected[0] @ weights.double()) < tolerance
     for actual, wanted in zip((losses, *torch.autograd.grad(3 * total, (hidden, head))), expected, strict=True):
         assert error(actual, wanted) < tolerance
     with torch.no_grad():
-        assert torch.equal(loss.linear_cross_entropy(*arguments, VocabularyShare())[1], losses)
+        assert torch.equal(loss.linear_cross_entropy(*arguments, VocabShard())[1], losses)
 
 
 def test_a_vocabulary_in_two_shares(device):
     hidden, head, targets, weights = arguments = inputs(device, 150, 8)
 
     def run(first, gather):
-        return loss.linear_cross_entropy(
-            hidden, head[first : first + 75], targets, weights, VocabularyShare(first, gather)
-        )
+        return loss.linear_cross_entropy(hidden, head[first : first + 75], targets, weights, VocabShard(first, gather))
 
     sent = {0: [], 75: []}
     for first, messages in sent.items():
@@ -79,7 +77,7 @@ def test_a_vocabulary_in_two_shares(device):
 
 def test_no_tokens(device):
     hidden, head, targets, weights = inputs(device, 9, 8)
-    total, losses = loss.linear_cross_entropy(hidden[:0], head, targets[:0], weights[:0], VocabularyShare())
+    total, losses = loss.linear_cross_entropy(hidden[:0], head, targets[:0], weights[:0], VocabShard())
     assert total == 0 and losses.shape == (0,) and not torch.autograd.grad(total, head)[0].any()
 
 
@@ -88,4 +86,4 @@ def test_compiles_for_the_whole_vocabulary():
     with torch.device("meta"):
         hidden, head = (torch.empty(rows, 7168, dtype=torch.bfloat16, requires_grad=True) for rows in (8191, 163840))
         targets, weights = torch.empty(8191, dtype=torch.long), torch.empty(8191)
-    assert_fit(lambda: loss.linear_cross_entropy(hidden, head, targets, weights, VocabularyShare())[0].backward())
+    assert_fit(lambda: loss.linear_cross_entropy(hidden, head, targets, weights, VocabShard())[0].backward())

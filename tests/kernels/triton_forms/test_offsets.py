@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from k3train.kernels.documents import Documents
-from k3train.kernels.operators import form
-from k3train.kernels.quantise import E2M1
+from k3train.kernels.reference.quantize import E2M1
+from k3train.kernels.registry import form
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="this needs the interpreter")
@@ -106,8 +106,8 @@ def test_the_last_row_is_as_it_is_alone(call, monkeypatch):
 
     monkeypatch.setattr(interpreter, "range", last_programs, raising=False)
     # The programs of this backward pass loop over the rows.
-    monkeypatch.setattr("k3train.kernels.triton.residuals.range", last_programs, raising=False)
-    monkeypatch.setattr("k3train.kernels.triton.residuals._PROGRAMS", 1)
+    monkeypatch.setattr("k3train.kernels.triton.attn_res.range", last_programs, raising=False)
+    monkeypatch.setattr("k3train.kernels.triton.attn_res._PROGRAMS", 1)
     try:
         in_the_batch = last_rows(call, ROWS)
     except RuntimeError as error:

@@ -3,8 +3,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from k3train.kernels import quantise as torch_form
-from k3train.kernels.triton import quantise as triton_form
+from k3train.kernels.reference import quantize as torch_form
+from k3train.kernels.triton import quantize as triton_form
 from tests.kernels.triton_forms.comparing import meta, strided
 from tests.support.compiling import assert_fit
 

@@ -3,7 +3,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from k3train.kernels.triton import residuals
+from k3train.kernels.triton import attn_res
 from tests.kernels.triton_forms.comparing import assert_matches, backward, meta
 from tests.support.compiling import assert_fit
 
@@ -27,15 +27,15 @@ def test_mix_and_norm(shape, count, query_scale, eps, dtype, device, monkeypatch
         sources, (query, weight) = torch.stack(inputs[:-2]), inputs[-2:]
         return weight * normal(((normal(sources) @ query).softmax(0)[..., None] * sources).sum(0))
 
-    monkeypatch.setattr(residuals, "_PROGRAMS", 2)
+    monkeypatch.setattr(attn_res, "_PROGRAMS", 2)
     torch.manual_seed(0)
     sources = [(0.5 * (index + 1) * torch.randn(shape)).to(dtype) for index in range(count)]
     inputs = [*sources, query_scale * torch.randn(shape[-1]), torch.randn(shape[-1]).to(dtype)]
-    assert_matches(lambda *x: residuals.mix_and_norm(x[:-2], *x[-2:], eps), formula, inputs, device)
+    assert_matches(lambda *x: attn_res.mix_and_norm(x[:-2], *x[-2:], eps), formula, inputs, device)
 
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("count", [2, 9])
 def test_it_fits_at_full_size(count):
     sources, query = [meta(1, 2**20, 7168) for _ in range(count)], meta(7168, dtype=torch.float32)
-    assert_fit(lambda: backward(residuals.mix_and_norm(sources, query, meta(7168), 1e-5)))
+    assert_fit(lambda: backward(attn_res.mix_and_norm(sources, query, meta(7168), 1e-5)))

@@ -3,7 +3,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from k3train.kernels import router as torch_form
+from k3train.kernels.reference import router as torch_form
 from k3train.kernels.triton import router as triton_form
 from tests.kernels.triton_forms.comparing import meta, strided
 from tests.support.compiling import assert_fit

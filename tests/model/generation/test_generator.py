@@ -9,7 +9,7 @@ import torch
 import k3train
 from k3train import Generation, Generator
 from k3train.errors import InputError
-from k3train.model.generation import mixers
+from k3train.model.generation import cached_layers
 from k3train.model.generation.sampling import Sampling, choose_tokens
 from tests.support.numerics import GOLDEN, error, golden, new_model
 
@@ -44,7 +44,7 @@ def finish(generator):
 
 @pytest.mark.parametrize("case", ["a", "b", "c"])
 def test_token_by_token_alone_and_in_a_mixed_batch(case, monkeypatch):
-    monkeypatch.setattr(mixers, "_MOST_SCORES", 1)
+    monkeypatch.setattr(cached_layers, "_MOST_SCORES", 1)
     model, expected, logits = model_of(case), golden(case), {}
     media = {name: expected[name] for name in ("pixel_values", "grid_thws") if name in expected}
     first = expected["input_ids"].flatten() if media else expected["input_ids"][0]

@@ -10,7 +10,7 @@ import k3train
 from k3train import Generation, Generator
 from k3train.errors import InputError
 from k3train.model.generation.drafter import Drafter
-from k3train.model.generation.proposal import Proposal
+from k3train.model.generation.speculative import Proposal
 from tests.support.drafts import FROZEN_DRAFT, finish, random_drafter
 from tests.support.numerics import GOLDEN, error, golden, new_model
 

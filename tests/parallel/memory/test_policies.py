@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from k3train.config.memory import KINDS
+from k3train.config.parallel_checks import world_size
 from k3train.model.moe import Router
-from k3train.planner.layout import world_size
 from tests.parallel.test_layouts import VARIANTS, configured, has_pipeline
 from tests.support.activations import with_memory
 from tests.support.ranks import new_trainer, on_ranks

@@ -8,21 +8,21 @@ import torch
 
 import k3train
 from k3train import Generator, load_config
+from k3train.config.parallel_checks import check_layout, world_size
 from k3train.data.batch import NO_TARGET, Batch
-from k3train.kernels import loss as kernel_loss
 from k3train.kernels.documents import Documents
-from k3train.kernels.loss import VocabularyShare
-from k3train.model.generation.proposal import Proposal
+from k3train.kernels.reference import loss as kernel_loss
+from k3train.kernels.reference.loss import VocabShard
+from k3train.model.generation.speculative import Proposal
 from k3train.model.init import initialise
-from k3train.model.pieces import Piece
+from k3train.model.shard import TensorShard
 from k3train.parallel.mesh import Mesh
+from k3train.parallel.sequence_layout import TokenLayout
 from k3train.parallel.stage import MicroBatch
-from k3train.parallel.tokens import TokenLayout
-from k3train.planner.layout import check_layout, world_size
 from k3train.posttrain.draft.acceptance import acceptance_loss
-from k3train.posttrain.draft.attention import UnrolledAttend
+from k3train.posttrain.draft.attention import UnrolledAttention
 from k3train.posttrain.draft.objective import Acceptance, guesses
-from k3train.posttrain.draft.trainer import DraftTrainer
+from k3train.posttrain.draft.train_module import DraftTrainModule
 from tests.parallel.test_layouts import beyond
 from tests.support.drafts import SIZES, random_drafter
 from tests.support.numerics import error, new_model
@@ -37,7 +37,7 @@ def test_the_loss_in_chunks_is_the_plain_one(monkeypatch):
     torch.manual_seed(0)
     hidden, head = torch.randn(3, 9, 4, requires_grad=True), torch.randn(11, 4)
     places, weights = torch.tensor([0, 2, 3, 7, 8]), torch.rand(2, 5)
-    total, accepted = acceptance_loss(hidden, head, places, weights, VocabularyShare())
+    total, accepted = acceptance_loss(hidden, head, places, weights, VocabShard())
     probabilities = (hidden[:, places] @ head.T).softmax(-1)
     expected = torch.minimum(probabilities[:1].detach(), probabilities[1:]).sum(-1)
     plain = -(weights * expected.log()).sum()
@@ -45,7 +45,7 @@ def test_the_loss_in_chunks_is_the_plain_one(monkeypatch):
     assert error(*(torch.autograd.grad(2 * x, hidden)[0] for x in (total, plain))) < 1e-5
 
     apart = torch.tensor([[[500.0]], [[-500.0]]], requires_grad=True)
-    total, _ = acceptance_loss(apart, torch.tensor([[1.0], [-1]]), places[:1], weights[:1, :1], VocabularyShare())
+    total, _ = acceptance_loss(apart, torch.tensor([[1.0], [-1]]), places[:1], weights[:1, :1], VocabShard())
     assert total.isfinite() and torch.autograd.grad(total, apart)[0].isfinite().all()
 
 
@@ -61,7 +61,9 @@ def test_before_tuning_the_draft_is_the_mtp_layer():
     model, sources = new_model(*SIZES, "draft.tune=true"), torch.randn(5, 1, 6, 64).unbind()
     assert model.mtp.fuse(sources[:4], sources[4]).equal(sources[4])
     whole = model.mtp.feature_proj.weight
-    initialise({"mtp.feature_proj.weight": (rows := Piece(torch.ones(9, 192), (64, 192), (20, 0)))}, model.config, 0)
+    initialise(
+        {"mtp.feature_proj.weight": (rows := TensorShard(torch.ones(9, 192), (64, 192), (20, 0)))}, model.config, 0
+    )
     assert rows.data.equal(whole[20:29])
 
 
@@ -69,7 +71,7 @@ def unrolled_logits(qat, documents):
     """[steps, tokens, V], for the documents in one row."""
     model, mesh = random_drafter(qat=qat), Mesh(load_config("tiny").parallel, CPU)
     mixer = model.mtp.layer.self_attn
-    mixer.attend = UnrolledAttend(model.config, mesh.cp, mixer.attend)
+    mixer.attend = UnrolledAttention(model.config, mesh.cp, mixer.attend)
     ids = np.concatenate(documents)[None]
     starts = np.concatenate([np.arange(len(document)) == 0 for document in documents])[None]
     micro = MicroBatch(Batch(ids, ids, starts, []), slice(1), TokenLayout(mesh, *ids.shape), Acceptance(UNROLL))
@@ -149,7 +151,7 @@ def reference(tmp_path_factory):
 
 
 def one_step(config):
-    trainer = DraftTrainer(config, Mesh(config.parallel, CPU))
+    trainer = DraftTrainModule(config, Mesh(config.parallel, CPU))
     model, rows = trainer.model, 4 // trainer.mesh.dp.size
     trainer.start()
     trainer.loader.batch = lambda _: the_batch().rows(rows * trainer.mesh.dp.rank, rows * (trainer.mesh.dp.rank + 1))
@@ -157,8 +159,8 @@ def one_step(config):
     for name, module in model.modules(torch.nn.Module):
         if name.startswith("layers."):
             module.register_forward_hook(lambda *_: recorded.append(torch.is_grad_enabled()))
-    seen, steps, attend = {}, weakref.WeakSet(), UnrolledAttend.__call__
-    UnrolledAttend.__call__ = lambda self, *arguments: steps.add(arguments[3]) or attend(self, *arguments)
+    seen, steps, attend = {}, weakref.WeakSet(), UnrolledAttention.__call__
+    UnrolledAttention.__call__ = lambda self, *arguments: steps.add(arguments[3]) or attend(self, *arguments)
     trainer.before_update = lambda: seen.update(gradients=snapshot(model.weights, model.gradients()))
     line = trainer.train_step()
     assert recorded and not any(recorded)

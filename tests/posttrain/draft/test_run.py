@@ -8,9 +8,9 @@ import torch
 
 import k3train
 from k3train.errors import EXIT_STOPPED, InputError
-from k3train.launch.checks import check_run, idle_settings
-from k3train.model.release import mxfp4
-from k3train.model.release.names import is_expert_stack
+from k3train.launch.validate import check_run, idle_settings
+from k3train.model.hf import mxfp4
+from k3train.model.hf.names import is_expert_stack
 from k3train.rundir import RunDir
 from k3train.rundir.experiment import Intent
 from tests.checkpoint.test_export import export
@@ -152,7 +152,7 @@ def test_a_resume_cannot_thaw_the_model(tuned, text_data):
 @pytest.mark.slow
 def test_a_rehearsal_reads_what_real_ranks_do_and_the_plan_refuses():
     config = configured("dp=2 ep=2 tp=2 sharding=zero3 draft.tune=true draft.unroll=3 train.qat=true")
-    kind = "k3train.posttrain.draft.trainer:DraftTrainer"
+    kind = "k3train.posttrain.draft.train_module:DraftTrainModule"
     real, (stage,) = on_ranks(4, measured_on_even_data, config, kind)[0], rehearsed(config, trainer=kind)["stages"]
     assert stage["traffic"] == real["traffic"] and stage["peak_bytes"] == pytest.approx(real["peak_bytes"], rel=0.01)
     assert "add --rehearse" in refusal("plan", "tiny-draft")

@@ -8,13 +8,13 @@ from contextlib import closing
 
 import pytest
 
-from k3train.config.posttrain import Task
+from k3train.config.posttrain import RLTask
 from k3train.errors import InputError
+from k3train.posttrain.environments.answer_matching import CHECKS
 from k3train.posttrain.environments.answers import Answers
 from k3train.posttrain.environments.builtin import digits, riddles
-from k3train.posttrain.environments.checking import CHECKS
 from k3train.posttrain.environments.pool import EnvironmentPool, inspect_tasks
-from k3train.posttrain.environments.store import Store
+from k3train.posttrain.environments.problem_cache import ProblemCache
 from k3train.storage import locate
 
 ASKED = [{"role": "user", "content": "2+2?"}]
@@ -142,7 +142,7 @@ def test_bad_lines_are_named_together_before_the_queue(tmp_path):
     }
     path = written(tmp_path, good, *bad, good)
     with pytest.raises(InputError, match=r"rl.tasks.1: 11 of 13 problems") as caught:
-        inspect_tasks([Task(path="builtin:digits"), Task(path=path, options={"check": "number"})], 60)
+        inspect_tasks([RLTask(path="builtin:digits"), RLTask(path=path, options={"check": "number"})], 60)
     for line, reason in enumerate(bad.values(), 2):
         assert f"{path}:{line}: {reason}" in str(caught.value)
 
@@ -155,7 +155,7 @@ def test_a_missing_or_empty_file(tmp_path):
 
 def test_a_pool_reads_a_file_once_and_an_id_follows_its_problem(tmp_path):
     records = [{"prompt": f"{n}?", "answer": n} for n in range(50)]
-    tasks = [Task(path=written(tmp_path, *records))]
+    tasks = [RLTask(path=written(tmp_path, *records))]
     with closing(EnvironmentPool(tasks, 2, 60)) as pool:
         written(tmp_path, *reversed(records))
         for worker in list(pool._workers):
@@ -183,7 +183,7 @@ def test_problems_are_kept_where_tmpdir_has_no_locks(monkeypatch):
 
     monkeypatch.setattr(fcntl, "lockf", no_locks)
     with tempfile.TemporaryFile() as shared:
-        assert list(Store(lambda: ["a", "b"], shared.fileno())) == ["a", "b"] and not shared.read()
+        assert list(ProblemCache(lambda: ["a", "b"], shared.fileno())) == ["a", "b"] and not shared.read()
 
 
 def question(environment, index=0):

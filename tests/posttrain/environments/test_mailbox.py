@@ -6,9 +6,9 @@ import orjson
 import pytest
 
 from k3train.config.posttrain import RLConfig
-from k3train.posttrain.environments import play
-from k3train.posttrain.environments.errands import DAYS, KINDS, TOPICS, clock
+from k3train.posttrain.environments import dispatch
 from k3train.posttrain.environments.mailbox import Mailbox
+from k3train.posttrain.environments.mailbox_tasks import DAYS, KINDS, TOPICS, clock
 
 WORLDS = Mailbox(), Mailbox()
 
@@ -22,7 +22,7 @@ class Episode:
 
     def __init__(self, index):
         self._worlds = list(WORLDS)
-        self.opening = copied(play.start(self._worlds[0], index))
+        self.opening = copied(dispatch.start(self._worlds[0], index))
         self.state, self.request, self.turns = self.opening["state"], self.opening["prompt"][-1]["content"], 1
         self.who = self.request.split()[0]
 
@@ -33,7 +33,7 @@ class Episode:
         ]
         self._worlds.reverse()
         self._worlds[0].start(7)
-        outcome = copied(play.act(self._worlds[0], self.state, {"content": "", "tool_calls": listed}, False, True))
+        outcome = copied(dispatch.act(self._worlds[0], self.state, {"content": "", "tool_calls": listed}, False, True))
         self.state, self.turns = outcome["state"], self.turns + 1
         return [message["content"] for message in outcome["messages"]]
 
@@ -48,7 +48,7 @@ class Episode:
         return sender, subject, self("read_mail", id=number)
 
     def score(self):
-        return play.act(WORLDS[0], self.state, {"content": "Done.", "tool_calls": []}, False, True)["score"]
+        return dispatch.act(WORLDS[0], self.state, {"content": "Done.", "tool_calls": []}, False, True)["score"]
 
 
 def minutes_of(time):

@@ -6,7 +6,7 @@ from typing import Literal
 
 import pytest
 
-from k3train.config.posttrain import Task
+from k3train.config.posttrain import RLTask
 from k3train.posttrain.environments.answers import Answers
 from k3train.posttrain.environments.pool import EnvironmentPool
 from k3train.posttrain.environments.tools import answer, declaration
@@ -32,7 +32,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_the_documented_environment_is_found_in_the_working_directory_and_can_be_won(folder):
-    with closing(EnvironmentPool([Task(environment="guessing:Guessing", options={"highest": "20"})], 1, 60)) as pool:
+    with closing(EnvironmentPool([RLTask(environment="guessing:Guessing", options={"highest": "20"})], 1, 60)) as pool:
 
         def play(state, *calls):
             return pool.act(0, state, {"content": "", "tool_calls": calls}, last=False, verify=True).result()

@@ -10,12 +10,12 @@ import psutil
 import pytest
 
 from k3train.config import load_config
-from k3train.config.posttrain import Task
+from k3train.config.posttrain import RLTask
 from k3train.errors import InputError
 from k3train.posttrain.environments import pool as pools
-from k3train.posttrain.environments.calls import EnvironmentFault
 from k3train.posttrain.environments.loading import make
 from k3train.posttrain.environments.pool import EnvironmentPool, inspect_tasks
+from k3train.posttrain.environments.protocol import EnvironmentFault
 from k3train.posttrain.environments.worker import STOP_SIGNALS
 from tests.support.services import ROOT, running, wait_for
 
@@ -29,7 +29,7 @@ def from_the_root(monkeypatch):
 
 
 def opened(folder, workers=1, seconds=60):
-    task = Task(environment=f"{SAMPLES}:Obedient", options={"folder": str(folder)})
+    task = RLTask(environment=f"{SAMPLES}:Obedient", options={"folder": str(folder)})
     return closing(EnvironmentPool([task], workers, seconds))
 
 
@@ -159,9 +159,9 @@ def test_workers_outlive_the_thread_that_made_the_pool_and_a_failed_restart(tmp_
 
 def test_a_hung_worker_and_its_children_die_with_a_killed_rank(tmp_path):
     script = f"""
-from k3train.config.posttrain import Task
+from k3train.config.posttrain import RLTask
 from k3train.posttrain.environments.pool import EnvironmentPool
-pool = EnvironmentPool([Task(environment="{SAMPLES}:Obedient", options={{"folder": "{tmp_path}"}})], 1, 600)
+pool = EnvironmentPool([RLTask(environment="{SAMPLES}:Obedient", options={{"folder": "{tmp_path}"}})], 1, 600)
 pool.act(0, {STATE}, {{"content": "spin"}}, last=False, verify=False).result()"""
     with running([sys.executable, "-c", script]) as rank:
         wait_for((tmp_path / "pids").exists, "the hang")
@@ -213,4 +213,4 @@ def test_a_mistake_in_a_task_is_named_by_its_key(name, path, options, message):
 )
 def test_inspection_refuses_what_could_not_run(name, settings, message):
     with pytest.raises(InputError, match=message):
-        inspect_tasks([Task(environment=f"{SAMPLES}:{name}", **settings)], 60)
+        inspect_tasks([RLTask(environment=f"{SAMPLES}:{name}", **settings)], 60)

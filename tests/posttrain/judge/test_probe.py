@@ -2,7 +2,7 @@ import pytest
 
 from k3train import load_config
 from k3train.errors import InputError
-from k3train.launch.checks import check_run
+from k3train.launch.validate import check_run
 from k3train.posttrain.judge.probe import KNOWN_PAIRS
 from tests.support.judges import by_stars, judging, verdict
 

@@ -11,7 +11,7 @@ import pytest
 
 from k3train import load_config
 from k3train.config.judge import JudgeConfig
-from k3train.config.saving import as_yaml
+from k3train.config.serialize import as_yaml
 from k3train.errors import InputError
 from k3train.posttrain.judge.check import check_judge
 from k3train.posttrain.judge.tournament import Entry, Judge, pairings

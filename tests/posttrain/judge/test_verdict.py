@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from k3train.posttrain.judge.question import Question, visible
+from k3train.posttrain.judge.prompt import JudgePrompt, visible
 from k3train.posttrain.judge.verdict import Malformed, read_verdict
 from tests.support.judges import verdict
 
-QUESTION = Question.about(visible("task"), (("assistant", "a"),), (("assistant", "b"),), None)
+QUESTION = JudgePrompt.about(visible("task"), (("assistant", "a"),), (("assistant", "b"),), None)
 CODE = QUESTION.code
 RUBRIC = [{"criterion": "Right", "weight": 3}, {"criterion": "Clear", "weight": 1}]
 

@@ -3,11 +3,11 @@ from dataclasses import asdict
 import pytest
 
 from k3train import load_config
-from k3train.config.saving import as_dict
+from k3train.config.serialize import as_dict
 from k3train.data.tokenizer import BYTES
 from k3train.errors import InputError
-from k3train.launch.checks import check_run, idle_settings
-from k3train.posttrain.rl.references import write_lengths
+from k3train.launch.validate import check_run, idle_settings
+from k3train.posttrain.rl.reference_lengths import write_lengths
 from k3train.posttrain.rl.transcript import Transcript
 from k3train.storage import locate
 from tests.data.test_tokenizer import hugging_face

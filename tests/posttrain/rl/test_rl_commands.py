@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from k3train import Run, load_config
-from k3train.launch.checks import check_run
+from k3train.launch.validate import check_run
 from k3train.rundir import RunDir
 from k3train.rundir.experiment import Intent
 from tests.support.commands import events, exact, k3, k3_json, refusal, started, wait_for_step

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 from k3train import load_config
-from k3train.data.chat.reply import Reply
+from k3train.data.chat.parser import ReplyParser
 from k3train.data.prepare.encode import DatasetKind, Encoder
 from k3train.data.prepare.records import Fields, Record
 from k3train.data.tokenizer import load_tokenizer
 from k3train.posttrain.environments.pool import EnvironmentPool
-from k3train.posttrain.rl.episodes import Episodes
-from k3train.posttrain.rl.harvest import Harvest
-from k3train.posttrain.rl.rollout import Phase, Rollout
-from k3train.posttrain.rl.syllabus import Draw
+from k3train.posttrain.rl.episodes import EpisodeRunner
+from k3train.posttrain.rl.finished_groups import FinishedGroups
+from k3train.posttrain.rl.prompt_sampler import PromptRef
+from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 from k3train.posttrain.rl.transcript import Transcript
 from k3train.storage import locate
 
@@ -46,15 +46,18 @@ def reply(thought, content="", **calls):
 
 def played(pool, task, replies, config=CONFIG):
     """It goes through bytes at each turn and within one, as a paused one would."""
-    episodes, rollout = Episodes(config, pool, Transcript(TOKENIZER, None)), Rollout(Draw(0, task, 3, "low"), 0)
+    episodes, rollout = (
+        EpisodeRunner(config, pool, Transcript(TOKENIZER, None)),
+        Rollout(PromptRef(0, task, 3, "low"), 0),
+    )
     for step, message in enumerate([*replies, None], 1):
-        while rollout.is_open and rollout.phase is not Phase.WRITING:
+        while rollout.is_open and rollout.phase is not RolloutPhase.WRITING:
             rollout = Rollout.from_bytes(rollout.to_bytes() + bytes(9))
             episodes.settle(episodes.calling([rollout]), 60, lambda: None)
         if message:
             tokens, trained = tuned_on([{"role": "user", "content": "?"}, message])
             for token in tokens[trained].tolist():
-                if rollout.phase is Phase.WRITING:
+                if rollout.phase is RolloutPhase.WRITING:
                     rollout = rollout if rollout.generated % 23 else Rollout.from_bytes(rollout.to_bytes())
                     episodes.write(rollout, token, -1.0, step)
     return rollout
@@ -69,7 +72,7 @@ def test_a_rollout_has_the_tokens_of_tuning_and_trains_on_no_tool_output(pool):
     tokens, trained = tuned_on([*opening.prompt, *rollout.messages], opening.tools)
     assert list(rollout.tokens) == tokens.tolist()
     assert (np.array(rollout.steps) > 0).tolist() == trained.tolist()
-    assert (rollout.phase, rollout.score, rollout.truncated) == (Phase.DONE, 0, False)
+    assert (rollout.phase, rollout.score, rollout.truncated) == (RolloutPhase.DONE, 0, False)
     assert rollout.length == trained.sum(), "an agent's budget counts all that it wrote"
 
 
@@ -81,33 +84,35 @@ def test_without_tools_a_budget_counts_the_thinking(pool):
 def test_an_episode_ends_after_its_last_turn(pool):
     turns = pool.start(0, 3).result().max_turns
     rollout = played(pool, 0, REPLIES[1:2] * (turns + 1), CONFIG.replace(data={"seq_len": 32768}))
-    assert rollout.phase is Phase.DONE and sum(m["role"] == "assistant" for m in rollout.messages) == turns
+    assert rollout.phase is RolloutPhase.DONE and sum(m["role"] == "assistant" for m in rollout.messages) == turns
 
 
 def test_half_a_call_is_not_run(pool):
     rollout = played(pool, 0, REPLIES[:1], CONFIG.replace(rl={"max_new_tokens": 110}))
-    assert (rollout.phase, rollout.truncated, rollout.generated) == (Phase.DONE, True, 110)
+    assert (rollout.phase, rollout.truncated, rollout.generated) == (RolloutPhase.DONE, True, 110)
     assert [message["tool_calls"] for message in rollout.messages] == [[]]
 
 
 def test_tool_output_with_no_room_ends_the_episode_with_a_score(pool):
     whole = played(pool, 0, REPLIES[:1])
     rollout = played(pool, 0, REPLIES[:1], CONFIG.replace(data={"seq_len": len(whole.tokens)}))
-    assert (rollout.phase, rollout.truncated, rollout.score, len(rollout.messages)) == (Phase.DONE, True, 0, 1)
+    assert (rollout.phase, rollout.truncated, rollout.score, len(rollout.messages)) == (RolloutPhase.DONE, True, 0, 1)
 
 
 def test_a_prompt_with_no_room_fails_its_rollout(pool):
     rollout = played(pool, 0, [], CONFIG.replace(data={"seq_len": 100}))
-    assert rollout.phase is Phase.FAILED and "data.seq_len=100" in rollout.fault and "problem 3:" in rollout.fault
+    assert (
+        rollout.phase is RolloutPhase.FAILED and "data.seq_len=100" in rollout.fault and "problem 3:" in rollout.fault
+    )
 
 
 def test_the_last_token_of_a_reply_costs_no_more_than_another(pool, monkeypatch):
-    episodes, rollout, read = Episodes(CONFIG, pool, Transcript(TOKENIZER, None)), played(pool, 1, []), []
-    monkeypatch.setattr(Reply, "add", lambda _, token: read.append(token))
+    episodes, rollout, read = EpisodeRunner(CONFIG, pool, Transcript(TOKENIZER, None)), played(pool, 1, []), []
+    monkeypatch.setattr(ReplyParser, "add", lambda _, token: read.append(token))
     for token in [*b"Let me see.", TOKENIZER.info.eos_id]:
         episodes.write(rollout, token, -1.0, 1)
         assert read.pop() == token and not read
-    assert rollout.phase is Phase.ACTING
+    assert rollout.phase is RolloutPhase.ACTING
 
 
 def test_no_garbage_fails_a_rollout(pool):
@@ -117,31 +122,31 @@ def test_no_garbage_fails_a_rollout(pool):
     texts = ['"\\ud800"', "[1]", '{"query": "\\udc00"}', "1e999", "NaN", "<image>", "<think>", "[" * 1100, "\0", " "]
     pieces = [[246, *tag.encode(), 248] for tag in opens] + [list(text.encode()) for text in texts]
     pieces += [[247, *b"call", 248], [247, *b"argument", 248], [0x80], [246], [248], [254], [300], [245], [245], [245]]
-    episodes, choose = Episodes(CONFIG, pool, Transcript(TOKENIZER, None)), random.Random(0).choice
-    rollouts = [Rollout(Draw(n, 0, n, choose(["low", None])), 0) for n in range(60)]
+    episodes, choose = EpisodeRunner(CONFIG, pool, Transcript(TOKENIZER, None)), random.Random(0).choice
+    rollouts = [Rollout(PromptRef(n, 0, n, choose(["low", None])), 0) for n in range(60)]
     while any(rollout.is_open for rollout in rollouts):
         episodes.settle(episodes.calling(rollouts), 60, lambda: None)
         for rollout in rollouts:
-            while rollout.phase is Phase.WRITING:
+            while rollout.phase is RolloutPhase.WRITING:
                 for token in choose(pieces):
-                    if rollout.phase is Phase.WRITING:
+                    if rollout.phase is RolloutPhase.WRITING:
                         episodes.write(rollout, token, -1.0, 1)
     assert {rollout.fault for rollout in rollouts} == {None}
     assert sum(message["role"] == "tool" for rollout in rollouts for message in rollout.messages) > 30
 
 
 def test_a_reply_with_a_malformed_call_runs_nothing_and_is_counted(pool):
-    episodes, rollout = Episodes(CONFIG, pool, Transcript(TOKENIZER, None)), played(pool, 0, REPLIES[1:2])
+    episodes, rollout = EpisodeRunner(CONFIG, pool, Transcript(TOKENIZER, None)), played(pool, 0, REPLIES[1:2])
     before = rollout.state
     sent = reply("So.", send_mail={"to": ["a@example.com"], "subject": "s", "body": "b"}, search_mail={"query": "a"})
     tokens, trained = tuned_on([{"role": "user", "content": "?"}, sent])
     for token in bytes(tokens[trained].tolist()).replace(b'argument key="query"', b'argement key="query"'):
         episodes.write(rollout, token, -1.0, 2)
     episodes.settle(episodes.calling([rollout]), 60, lambda: None)
-    assert (rollout.phase, rollout.state) == (Phase.WRITING, before)
+    assert (rollout.phase, rollout.state) == (RolloutPhase.WRITING, before)
     shown = TOKENIZER.decode(rollout.tokens[-330:])
     assert 'tool="send_mail" index="1"<|sep|>Error: it was not run' in shown
     assert 'tool="search_mail" index="2"<|sep|>Error: the call is malformed: there is no element' in shown
     mesh = SimpleNamespace(dp=SimpleNamespace(all_reduce=lambda values: values), device="cpu")
-    harvest = Harvest(mesh, [rollout.draw], 1, [rollout], lambda _: None)
+    harvest = FinishedGroups(mesh, [rollout.draw], 1, [rollout], lambda _: None)
     assert (harvest.calls.item(), harvest.malformed_calls.item(), harvest.tool_errors.item()) == (3, 1, 1)

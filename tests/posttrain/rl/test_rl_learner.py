@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from k3train.parallel.data import parameter_groups
-from k3train.posttrain.rl import learner as learning
+from k3train.parallel.fsdp import parameter_groups
+from k3train.posttrain.rl import train_module as learning
 from tests.support.policies import new_learner, talking
 from tests.support.ranks import on_ranks
 

@@ -3,9 +3,9 @@ import torch.distributed as dist
 
 from k3train.config.schema import ParallelConfig
 from k3train.parallel.mesh import Mesh
-from k3train.posttrain.rl.moving import send_rollouts
+from k3train.posttrain.rl.exchange import send_rollouts
+from k3train.posttrain.rl.prompt_sampler import PromptRef
 from k3train.posttrain.rl.rollout import Rollout
-from k3train.posttrain.rl.syllabus import Draw
 from tests.support.ranks import on_ranks
 
 RANKS = 6
@@ -15,7 +15,7 @@ PAIRS = [(source, target) for source in range(RANKS) for target in range(RANKS) 
 def _exchange():
     mesh, peers, post = Mesh(ParallelConfig(dp=RANKS), torch.device("cpu")), set(), dist.batch_isend_irecv
     dist.batch_isend_irecv = lambda operations: peers.update(each.peer for each in operations) or post(operations)
-    leaving = [(to, Rollout(Draw(source, 0, 0, None), to)) for source, to in PAIRS if source == mesh.dp.rank]
+    leaving = [(to, Rollout(PromptRef(source, 0, 0, None), to)) for source, to in PAIRS if source == mesh.dp.rank]
     for to, rollout in leaving:
         rollout.read(range(100 * to))
     assert send_rollouts(mesh, []) == []

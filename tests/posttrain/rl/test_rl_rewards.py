@@ -8,17 +8,17 @@ from numpy import nan
 
 from k3train import load_config
 from k3train.errors import InputError
-from k3train.launch.checks import check_run
-from k3train.launch.tally import Tally
+from k3train.launch.validate import check_run
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.judge.tournament import Judge
-from k3train.posttrain.rl.harvest import Harvest
-from k3train.posttrain.rl.references import References, write_lengths
+from k3train.posttrain.rl.finished_groups import FinishedGroups
+from k3train.posttrain.rl.prompt_sampler import PromptRef
+from k3train.posttrain.rl.reference_lengths import ReferenceLengths, write_lengths
 from k3train.posttrain.rl.rewards import Judged, judge_harvest, rewards_of
-from k3train.posttrain.rl.rollout import Phase, Rollout
-from k3train.posttrain.rl.syllabus import Draw
+from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 from k3train.rundir.events import Answered, Progressed
 from k3train.storage import locate
+from k3train.workflows.rollout_stats import RolloutStats
 from tests.support.ranks import on_ranks
 from tests.support.services import free_ports
 
@@ -27,7 +27,7 @@ def test_rewards_mix_the_verifier_and_the_judge_and_then_meet_the_budget():
     tasks = "[{path: /a}, {path: /a, effort_budget: 1, judge_weight: 0.5}, {path: /a, judge_weight: 1}]"
     config = load_config("tiny-rl", [f"rl.tasks={tasks}", "rl.effort_budget=2"])
     harvest = SimpleNamespace(
-        draws=[Draw(task, task, 0, None) for task in range(3)],
+        draws=[PromptRef(task, task, 0, None) for task in range(3)],
         done=np.array([[1, 1, 1, 0], [1, 1, 1, 1], [1, 1, 1, 1]], bool),
         score=np.array([[1, 1, 0.5, nan], [1, 1, 0, 1], [nan] * 4]),
         length=np.array([[20, 21, 5, 99], [10, 11, 5, 5], [99] * 4]),
@@ -40,12 +40,12 @@ def test_rewards_mix_the_verifier_and_the_judge_and_then_meet_the_budget():
 
 def _judged_lengths(config):
     """Two answers that think alike, of which one is wordy."""
-    mesh, draw = Mesh(config.parallel, torch.device("cpu")), Draw(0, 0, 0, "low")
+    mesh, draw = Mesh(config.parallel, torch.device("cpu")), PromptRef(0, 0, 0, "low")
     same = {"id": "a", "counts_thinking": True, "thought": 5, "reference_length": 6}
-    own = [Rollout(draw, answer, Phase.DONE, generated=size, **same) for answer, size in enumerate((20, 90))]
-    references = References(config)
+    own = [Rollout(draw, answer, RolloutPhase.DONE, generated=size, **same) for answer, size in enumerate((20, 90))]
+    references = ReferenceLengths(config)
     with closing(Judge(config.judge)) as judge:
-        harvest = Harvest(mesh, [draw], 2, own, references.of)
+        harvest = FinishedGroups(mesh, [draw], 2, own, references.of)
         judged = judge_harvest(harvest, config, mesh, judge, references, lambda: None)
     return judged.scores.tolist(), harvest.reference.tolist()
 
@@ -61,7 +61,7 @@ def test_the_judges_length_rule_counts_the_reply_too(tmp_path):
         check_run(config)
 
     row = {"task": 0, "id": "a", "length": 5, "counts_thinking": True, "generated": 30, "truncated": False}
-    answers = Tally(config)
+    answers = RolloutStats(config)
     answers.hear(Answered(rows=[row | {"score": None, "fault": None}]))
     answers.hear(Progressed(done=1, problems=1))
     write_lengths(locate(tmp_path / "l.json"), "sft", {kind: {"a": x["a"][0]} for kind, x in answers.lengths.items()})

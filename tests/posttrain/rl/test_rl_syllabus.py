@@ -4,7 +4,7 @@ import pytest
 
 from k3train import load_config
 from k3train.posttrain.rl.packing import best_fit
-from k3train.posttrain.rl.syllabus import Draw, Split, Syllabus
+from k3train.posttrain.rl.prompt_sampler import PromptRef, PromptSampler, Split
 
 
 @pytest.mark.parametrize(("size", "holdout"), [(1, 0.5), (7, 0), (10, 0.5), (99, 0.01), (1000, 0.1), (1234, 0.037)])
@@ -22,7 +22,7 @@ def test_what_is_held_out_follows_no_period_of_the_file():
 
 def test_tasks_take_turns_by_weight_and_go_through_their_problems_in_epochs():
     tasks = "[{path: /a, weight: 3, effort: [low, max]}, {path: /b}, {path: /c, weight: 0}]"
-    syllabus = Syllabus(load_config("tiny-rl", [f"rl.tasks={tasks}"]), [100, 10**9, 50])
+    syllabus = PromptSampler(load_config("tiny-rl", [f"rl.tasks={tasks}"]), [100, 10**9, 50])
     draws, held = [syllabus.next() for _ in range(240)], syllabus.validation(30)
     assert Counter(draw.task for draw in draws) == {0: 180, 1: 60}
     assert Counter(draw.task for draw in held) == {0: 10, 1: 10, 2: 10}
@@ -34,8 +34,8 @@ def test_tasks_take_turns_by_weight_and_go_through_their_problems_in_epochs():
 
 def test_a_prompt_that_begins_anew_keeps_its_task_while_that_is_trained_on():
     tasks = "[{path: /a, weight: 0}, {path: /a, effort: low}, {path: /a, effort: max}, {path: /b, weight: 0}]"
-    syllabus = Syllabus(load_config("tiny-rl", [f"rl.tasks={tasks}"]), [9] * 4)
-    draws = [Draw(7, task, 5, "low") for task in range(4)]
+    syllabus = PromptSampler(load_config("tiny-rl", [f"rl.tasks={tasks}"]), [9] * 4)
+    draws = [PromptRef(7, task, 5, "low") for task in range(4)]
     assert [syllabus.could_draw(draw) for draw in draws] == [False, True, False, False]
     anew = [syllabus.anew(draw, syllabus.identities[draw.task]) for draw in draws]
     assert anew == [(7, 1, 5, "low"), (7, 1, 5, "low"), (7, 2, 5, "max"), None]

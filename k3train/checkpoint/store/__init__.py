@@ -1,0 +1,1 @@
+"""Checkpoints as folders: their tiers, manifests and retention. Nothing here imports torch."""

@@ -1,0 +1,104 @@
+"""A run's holds on the checkpoints of other runs that it reads: ``model.pretrained`` and ``distill.teachers``.
+
+A hold is a file in the checkpoint's ``holds/``, named after the run that needs it. Retention passes over such a folder.
+"""
+
+from __future__ import annotations
+
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from k3train.checkpoint.store.tiers import FOLDER_NAME, HOLDS, MANIFEST, MILESTONE, PIN, Checkpoint, Tier
+from k3train.config import Config
+from k3train.errors import InputError
+from k3train.rundir.run_dir import RunDir
+from k3train.storage import LocalPath, StoragePath, locate
+
+VERSION = 1
+
+
+def checkpoints_needed(config: Config) -> list[str]:
+    """The checkpoints of other runs that a start would read. Teachers are read at every start."""
+    paths = [teacher.path for teacher in config.distill.teachers]
+    if config.model.pretrained and Tier.shared(RunDir(config.run.dir)).newest_step() is None:
+        paths.append(config.model.pretrained)
+    return [path for path in paths if FOLDER_NAME.fullmatch(locate(path).name)]
+
+
+def held_path(config: Config, path: str) -> str:
+    """Where the checkpoint that the run holds as `path` is now. A rollback of its own run may have moved it."""
+    run = RunDir(config.run.dir)
+    folder = locate(path)
+    if isinstance(folder, LocalPath) and FOLDER_NAME.fullmatch(folder.name) and run.exists():
+        for hold in Path(folder).parent.parent.glob(f"rolled-back-*/{folder.name}/{_hold_name(run)}"):
+            return str(hold.parent.parent)
+    return path
+
+
+def hold(config: Config, path: str) -> str | None:
+    """Holds one checkpoint for the run. Gives a warning if it may be pruned and cannot be held."""
+    run = RunDir(config.run.dir)
+    folder = locate(held_path(config, path))
+    file = folder / _hold_name(run)
+    try:
+        if (folder / MANIFEST).is_file() and not file.is_file():
+            file.write_json({"version": VERSION, "dir": str(run), "host": socket.gethostname()})
+        if not (folder / MANIFEST).is_file():
+            file.remove()
+            raise InputError(f"the checkpoint {folder} is gone. Name one that k3 checkpoint list shows.")
+    except OSError as error:
+        with suppress(OSError):
+            if {PIN, MILESTONE} & set(folder.names()):
+                return None
+        return (
+            f"{folder} cannot be held for this run ({error.strerror or error}), so its own run may prune it. Have its "
+            "owner pin it with k3 checkpoint pin."
+        )
+    return None
+
+
+def update_holds(config: Config, earlier: Config | None) -> list[str]:
+    """Holds what the run needs, and lets go of what it, or its `earlier` config, needs no more. Gives warnings."""
+    warnings = [warning for path in checkpoints_needed(config) if (warning := hold(config, path))]
+    let_go_of_unneeded(config, earlier)
+    return warnings
+
+
+def let_go_of_unneeded(config: Config, earlier: Config | None = None) -> None:
+    for path in {*_named(config), *(_named(earlier) if earlier else ())} - set(checkpoints_needed(config)):
+        let_go(config, path)
+
+
+def let_go(config: Config, path: str) -> None:
+    """Ends the run's hold on a checkpoint, if it has one. A hold that cannot be removed only costs space."""
+    with suppress(OSError):
+        if FOLDER_NAME.fullmatch(locate(path).name):
+            _hold_file(config, path).remove()
+
+
+def holders(checkpoint: Checkpoint) -> list[str]:
+    """The directories of the runs that hold a checkpoint."""
+    folder = checkpoint.folder / HOLDS
+    found = []
+    for name in folder.names():
+        with suppress(FileNotFoundError, InputError):
+            found.append(str((folder / name).read_json().get("dir")))
+    return found
+
+
+def end_holds(checkpoint: Checkpoint) -> None:
+    """Ends all holds on a checkpoint, for runs that have been given up."""
+    (checkpoint.folder / HOLDS).remove_tree()
+
+
+def _named(config: Config) -> list[str]:
+    return [*filter(None, [config.model.pretrained]), *(teacher.path for teacher in config.distill.teachers)]
+
+
+def _hold_name(run: RunDir) -> str:
+    return f"{HOLDS}/{run.identity().id}.json"
+
+
+def _hold_file(config: Config, path: str) -> StoragePath:
+    return locate(held_path(config, path)) / _hold_name(RunDir(config.run.dir))

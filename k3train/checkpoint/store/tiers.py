@@ -1,0 +1,200 @@
+"""The checkpoint folders of a run, and their manifests. A folder is a checkpoint once it has its manifest."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from k3train.errors import InputError, K3Error
+from k3train.rundir.rollbacks import RollbackHistory
+from k3train.rundir.run_dir import RunDir
+from k3train.storage import StoragePath, locate
+
+FORMAT = "k3train-checkpoint"
+VERSION = 1
+MANIFEST, INDEX, STATE = "manifest.json", "index.json", "state.json"
+# What keeps a checkpoint from being pruned, in its folder: three empty files, and a folder with a file for each hold.
+PIN = "pinned"
+UPLOADING = "uploading"
+MILESTONE = "milestone"
+HOLDS = "holds"
+# Marks a folder as an export that may be written again.
+UNFINISHED_EXPORT = ".unfinished-export"
+LOCAL, SHARED, REMOTE = "local", "shared", "remote"
+FOLDER_NAME = re.compile(r"step-(\d{8,})")
+
+
+class DamagedCheckpoint(K3Error):
+    """Bytes that are missing, or are not the ones that were committed."""
+
+
+def file_entry(size: int, checked: bytes) -> dict[str, Any]:
+    """`checked` is a small file whole, or a shard's header, which holds the checksums of all its data."""
+    return {"size": size, "checksum": xxhash.xxh3_64_hexdigest(checked)}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: StoragePath
+    step: int
+    tier: str = SHARED
+
+    @property
+    def model_files(self) -> StoragePath:
+        return self.folder.parent.parent / "model-files"
+
+    def is_pinned(self) -> bool:
+        return (self.folder / PIN).is_file()
+
+    def is_milestone(self) -> bool:
+        return (self.folder / MILESTONE).is_file()
+
+    def is_uploading(self) -> bool:
+        """Whether its upload has begun and not ended."""
+        return (self.folder / UPLOADING).is_file()
+
+    def is_held(self) -> bool:
+        """Whether another run needs it."""
+        return bool((self.folder / HOLDS).names())
+
+    def is_committed(self) -> bool:
+        return (self.folder / MANIFEST).is_file()
+
+    def commit(self, files: dict[str, dict[str, Any]], attempt: int) -> None:
+        header = {"format": FORMAT, "version": VERSION, "step": self.step, "attempt": attempt, "time": time.time()}
+        (self.folder / MANIFEST).write_json(header | {"algorithm": "xxh3-64", "files": files})
+
+    def manifest(self) -> dict[str, Any]:
+        file = self.folder / MANIFEST
+        try:
+            value = file.read_json()
+            ours = value["format"] == FORMAT and isinstance(value["version"], int)
+            if not (ours and value["version"] > VERSION):
+                files = value["files"]
+                plain = all("/" not in name and {"size", "checksum"} <= entry.keys() for name, entry in files.items())
+                if not (ours and plain and value["step"] == self.step and {INDEX, STATE} <= files.keys()):
+                    raise DamagedCheckpoint(f"{file} is not the manifest of step {self.step}")
+                return value
+        except (FileNotFoundError, InputError, KeyError, AttributeError, TypeError) as error:
+            raise DamagedCheckpoint(f"{file} cannot be read: {error!s:.200}") from None
+        raise InputError(f"{file} has format version {value['version']}, and this k3train reads {VERSION}. Upgrade it.")
+
+    def read(self, name: str, manifest: dict[str, Any]) -> dict[str, Any]:
+        """One of the small JSON files, checked against the manifest."""
+        file = self.folder / name
+        data = file.read_bytes() if file.is_file() else None
+        if data is None or file_entry(len(data), data) != manifest["files"][name]:
+            raise DamagedCheckpoint(f"{file} {'is missing' if data is None else 'does not match its checksum'}")
+        return json.loads(data)
+
+    def state(self) -> dict[str, Any]:
+        return self.read(STATE, self.manifest())
+
+    def shard_names(self) -> list[str]:
+        return sorted(self.manifest()["files"].keys() - {INDEX, STATE})
+
+    def has_all_files(self) -> bool:
+        try:
+            return not self.faulty_files()
+        except DamagedCheckpoint:
+            return False
+
+    def faulty_files(self) -> list[str]:
+        """By their sizes alone."""
+        files, sizes = self.manifest()["files"], dict(self.folder.walk())
+        return sorted(name for name, entry in files.items() if sizes.get(name) != entry["size"])
+
+    def summary(self) -> dict[str, Any]:
+        """From the manifest alone."""
+        row: dict[str, Any] = {"step": self.step, "path": str(self.folder), "bytes": None, "time": None, "damage": None}
+        try:
+            manifest = self.manifest()
+        except DamagedCheckpoint as error:
+            return row | {"damage": str(error)}
+        return row | {"bytes": sum(entry["size"] for entry in manifest["files"].values()), "time": manifest.get("time")}
+
+
+@dataclass(frozen=True)
+class Tier:
+    """A folder of checkpoint folders."""
+
+    name: str
+    root: StoragePath
+
+    @classmethod
+    def shared(cls, run: RunDir) -> Tier:
+        return _RunTier(SHARED, locate(run.checkpoints), run)
+
+    @classmethod
+    def local(cls, run: RunDir) -> Tier:
+        """All of a node-local checkpoint but its shards, so that it has one commit, which a login node can see."""
+        return _RunTier(LOCAL, locate(run.path / "local-checkpoints"), run)
+
+    @classmethod
+    def on_this_node(cls, run: RunDir, local_dir: str) -> Tier:
+        """The shards of those. Runs may share a `local_dir`."""
+        path = os.path.expandvars(local_dir)
+        if unset := re.search(r"\$\{?\w+\}?", path):
+            raise InputError(f"checkpoint.local_dir={local_dir} needs {unset[0]}, which is not set on this node")
+        return cls(LOCAL, locate(path) / node_folder_name(run))
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.root / f"step-{step:08d}", step, self.name)
+
+    def folders(self) -> list[Checkpoint]:
+        """Committed or not, oldest first."""
+        matches = filter(None, map(FOLDER_NAME.fullmatch, self.root.names()))
+        return [self.at(step) for step in sorted(int(match[1]) for match in matches)]
+
+    def committed(self) -> list[Checkpoint]:
+        return [checkpoint for checkpoint in self.folders() if checkpoint.is_committed()]
+
+    def newest_step(self) -> int | None:
+        return next((c.step for c in reversed(self.folders()) if c.is_committed()), None)
+
+
+@dataclass(frozen=True)
+class _RunTier(Tier):
+    """A rollback that was cut short has left checkpoints here which are no longer the run's."""
+
+    run: RunDir
+
+    def folders(self) -> list[Checkpoint]:
+        lineage = RollbackHistory.of(self.run)
+        return [checkpoint for checkpoint in super().folders() if not lineage.hides(checkpoint.step)]
+
+
+def node_folder_name(run: RunDir) -> str:
+    """The name of the run's folder in ``checkpoint.local_dir``."""
+    return f"run-{run.identity().id}"
+
+
+def committed(run: RunDir) -> list[Checkpoint]:
+    """On the shared file system."""
+    return Tier.shared(run).committed()
+
+
+def newest_step(run: RunDir) -> int | None:
+    """On the nodes or on the shared file system."""
+    return max(filter(None, (Tier.local(run).newest_step(), Tier.shared(run).newest_step())), default=None)
+
+
+def newest_run_state(run: RunDir) -> dict[str, Any] | None:
+    """The state of the run's newest checkpoint on the nodes or on the shared file system."""
+    return newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
+
+
+def newest_state(checkpoints: Sequence[Checkpoint]) -> dict[str, Any] | None:
+    for checkpoint in sorted(checkpoints, key=lambda checkpoint: -checkpoint.step):
+        try:
+            return checkpoint.state()
+        except DamagedCheckpoint:
+            continue
+    return None

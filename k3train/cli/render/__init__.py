@@ -1,0 +1,1 @@
+"""The results of commands as text for the terminal."""

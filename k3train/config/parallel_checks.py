@@ -1,0 +1,157 @@
+"""Refuses a parallel layout that cannot work, and names the nearest values that can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from k3train.config import Config
+from k3train.config.phases import PhaseSettings, key_of, stages_of
+from k3train.errors import InputError
+
+Require = Callable[[str, int, Callable[[int], bool], str], None]
+_SEARCH = 1 << 15
+
+
+def world_size(config: Config) -> int:
+    parallel = config.parallel
+    return (parallel.dp or 1) * parallel.tp * parallel.cp * parallel.pp
+
+
+def fit_to_ranks(config: Config, ranks: int, source: str) -> Config:
+    """The config with ``parallel.dp`` following from the `ranks` that `source` provides."""
+    parallel = config.parallel
+    each = parallel.tp * parallel.cp * parallel.pp
+    if ranks % each:
+        raise InputError(
+            f"{source} gives {ranks} ranks, which parallel.tp * parallel.cp * parallel.pp = {each} does not divide. "
+            f"Nearest numbers of ranks that fit: {_nearest(ranks, lambda n: n % each == 0)}."
+        )
+    if parallel.dp not in (None, ranks // each) and config.was_typed("parallel.dp"):
+        raise InputError(
+            f"parallel.dp={parallel.dp} needs {parallel.dp * each} ranks, but {source} gives {ranks}. "
+            f"Leave parallel.dp out, and it follows: {ranks // each}."
+        )
+    return config.replace(parallel={"dp": ranks // each})
+
+
+def uses_ulysses(config: Config) -> bool:
+    parallel = config.parallel
+    divides = config.model.num_attention_heads % (parallel.tp * parallel.cp) == 0
+    return parallel.cp > 1 and parallel.context_attention != "latent" and divides
+
+
+def _nearest(value: int, fits: Callable[[int], bool]) -> str:
+    below = next((n for n in range(value - 1, max(0, value - _SEARCH), -1) if fits(n)), None)
+    above = next((n for n in range(value + 1, value + _SEARCH) if fits(n)), None)
+    return ", ".join(str(n) for n in (below, above) if n is not None) or "none"
+
+
+def _require(key: str, value: int, fits: Callable[[int], bool], fault: str) -> None:
+    if not fits(value):
+        raise InputError(f"{key}={value} {fault}. Nearest that fit: {_nearest(value, fits)}.")
+
+
+def check_layout(config: Config) -> None:
+    _check(config, _require)
+
+
+def is_valid(config: Config) -> bool:
+    """Without the search for the nearest values that `check_layout` makes."""
+
+    def require(key: str, value: int, fits: Callable[[int], bool], fault: str) -> None:
+        if not fits(value):
+            raise InputError(key)
+
+    try:
+        _check(config, require)
+    except InputError:
+        return False
+    return True
+
+
+def _check(config: Config, require: Require) -> None:
+    _check_rollouts(config)
+    _check_tensor(config, require)
+    _check_experts_and_data(config, require)
+    _check_pipeline(config, require)
+    for stage in stages_of(config):
+        _check_batch(config, stage, require)
+
+
+def _check_rollouts(config: Config) -> None:
+    degrees = {axis: getattr(config.parallel, axis) for axis in ("tp", "cp", "pp")}
+    if config.rl.tasks and (used := [f"parallel.{axis}={degree}" for axis, degree in degrees.items() if degree > 1]):
+        raise InputError(
+            f"rollouts run under data and expert parallelism only, so rl.tasks cannot have {' or '.join(used)}. "
+            f"Give those ranks to parallel.dp={world_size(config)}; parallel.ep and parallel.sharding=zero3 then "
+            "divide the weights among them."
+        )
+
+
+def _check_tensor(config: Config, require: Require) -> None:
+    model, parallel = config.model, config.parallel
+    cut = {
+        name: getattr(model, name)
+        for name in ("kda_num_heads", "num_attention_heads", "vocab_size", "intermediate_size")
+    }
+    cut["num_shared_experts * model.moe_intermediate_size"] = model.num_shared_experts * model.moe_intermediate_size
+    uneven = ", ".join(f"model.{name}={size}" for name, size in cut.items() if size % parallel.tp)
+    require("parallel.tp", parallel.tp, lambda tp: all(n % tp == 0 for n in cut.values()), f"does not divide {uneven}")
+    if parallel.context_attention == "ulysses":
+        heads = model.num_attention_heads // parallel.tp
+        fault = (
+            f"does not divide a rank's {heads} MLA heads, as parallel.context_attention=ulysses needs; latent does not"
+        )
+        require("parallel.cp", parallel.cp, lambda cp: heads % cp == 0, fault)
+
+
+def _check_experts_and_data(config: Config, require: Require) -> None:
+    experts, parallel = config.model.num_experts, config.parallel
+    dp = parallel.dp or 1
+    ranks = dp * parallel.tp * parallel.cp
+    fault = f"must divide both the model's {experts} experts and dp*tp*cp={ranks}"
+    if experts % parallel.ep == 0:
+        fault += f" (parallel.dp={parallel.ep} would do)"
+    require("parallel.ep", parallel.ep, lambda ep: experts % ep == 0 and ranks % ep == 0, fault)
+    require("parallel.replicas", parallel.replicas, lambda n: dp % n == 0, f"does not divide parallel.dp={dp}")
+
+
+def _check_pipeline(config: Config, require: Require) -> None:
+    layers, parallel = config.model.num_hidden_layers, config.parallel
+    stages = parallel.pp * parallel.virtual_stages
+    if parallel.pp == 1 and (parallel.virtual_stages > 1 or parallel.schedule != "1f1b"):
+        key = "virtual_stages" if parallel.virtual_stages > 1 else "schedule"
+        raise InputError(f"parallel.{key}={getattr(parallel, key)} needs parallel.pp=2 or more")
+    require("parallel.pp", parallel.pp, lambda pp: pp <= layers, f"is more than the model's {layers} layers")
+    fault = f"makes {stages} stages under parallel.pp={parallel.pp}, more than the model's {layers} layers"
+    require("parallel.virtual_stages", parallel.virtual_stages, lambda n: n * parallel.pp <= layers, fault)
+    if parallel.stage_layers and (len(parallel.stage_layers), sum(parallel.stage_layers)) != (stages, layers):
+        raise InputError(
+            f"parallel.stage_layers={list(parallel.stage_layers)} must give the size of each of the {stages} stages, "
+            f"and add up to the model's {layers} layers"
+        )
+
+
+def _check_batch(config: Config, stage: PhaseSettings, require: Require) -> None:
+    parallel, longest = config.parallel, config.model.max_position_embeddings
+    length_key, batch_key = key_of(config, stage, "seq_len"), key_of(config, stage, "global_batch")
+    if stage.seq_len > longest:
+        raise InputError(f"{length_key}={stage.seq_len} is more than model.max_position_embeddings={longest}")
+    unit = parallel.tp * (2 * parallel.cp if parallel.cp > 1 else 1)
+    factors = "2 * parallel.cp * parallel.tp" if parallel.cp > 1 else "parallel.tp"
+    require(length_key, stage.seq_len, lambda n: n % unit == 0, f"is not a multiple of {factors} = {unit}")
+
+    dp = parallel.dp or 1
+    at_once = dp * stage.micro_batch
+    factors = f"parallel.dp * {key_of(config, stage, 'micro_batch')} = {dp} * {stage.micro_batch} = {at_once}"
+    usable = [n for n in range(1, dp) if stage.global_batch % (n * stage.micro_batch) == 0]
+    other_way = f" (parallel.dp={usable[-1]} would do)" if usable else ""
+    require(batch_key, stage.global_batch, lambda n: n % at_once == 0, f"does not divide by {factors}{other_way}")
+    if parallel.virtual_stages > 1 or parallel.schedule == "zero_bubble":
+        require(
+            batch_key,
+            stage.global_batch,
+            lambda n: n % at_once == 0 and n // at_once % max(1, n // at_once // parallel.pp) == 0,
+            f"gives {stage.global_batch // at_once} micro-batches, which an interleaved schedule cannot deal into "
+            f"equal rounds of at least parallel.pp={parallel.pp}",
+        )

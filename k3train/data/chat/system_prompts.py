@@ -1,0 +1,77 @@
+"""The texts of the option messages. The release's own are not ours to ship, so a user supplies them in a file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from k3train.data.manifest import ChatStyle
+from k3train.errors import InputError, did_you_mean, some
+from k3train.storage import StoragePath
+
+STYLE_FILE = "chat_style.json"
+_BODIES = "option_message_bodies"
+_VERSION = 1
+# {} stands for the effort level, or for JSON. A dataset and a run keep the wording that they were made with.
+OUR_WORDING = {
+    "tool-declare": "Tools: {}",
+    "tool-declare (mid-conversation)": "More tools: {}",
+    "thinking-effort": "Effort: {}",
+    "tool-choice required": "Call a tool in your next message.",
+    "tool-choice none": "Call no tool in your next message.",
+    "response-format json_object": "Answer with bare JSON.",
+    "response-format json_schema": "Answer with bare JSON of this schema: {}",
+}
+
+
+def read_style(file: StoragePath) -> ChatStyle:
+    """A message that the file leaves out has our wording. Like the release, a model thinks unless the file says not."""
+    if not file.is_file():
+        raise InputError(f"{file} is not a file. It should be JSON with the messages' texts under {_BODIES}.")
+    content = file.read_json()
+    if content.get("chat_style_version", _VERSION) != _VERSION:
+        raise InputError(f"{file} has a newer format than this k3train reads. Upgrade k3train.")
+    bodies = content.get(_BODIES)
+    if not isinstance(bodies, dict) or not bodies:
+        raise InputError(f"{file} needs an object {_BODIES}, with a text for any of: {', '.join(OUR_WORDING)}")
+    for name, text in bodies.items():
+        if name not in OUR_WORDING:
+            raise InputError(f"{file}: there is no option message {name!r}.{did_you_mean(name, OUR_WORDING)}")
+        if not isinstance(text, str) or text.count("{}") != OUR_WORDING[name].count("{}"):
+            wanted = "one {}, for its value" if "{}" in OUR_WORDING[name] else "no {}"
+            raise InputError(f"{file}: {name!r} must be a text with {wanted}")
+    return ChatStyle(OUR_WORDING | bodies, content.get("thinking") is not False, content.get("can_think") is not False)
+
+
+def style_beside(folder: StoragePath) -> ChatStyle | None:
+    """That of an exported model that was tuned on conversations."""
+    return read_style(folder / STYLE_FILE) if (folder / STYLE_FILE).is_file() else None
+
+
+def style_of_run(own: ChatStyle | None, model_files: StoragePath) -> ChatStyle | None:
+    """The style of a run's model: that of its `own` data, or else that of the model that it began from."""
+    earlier = style_beside(model_files)
+    if own is None or own.can_think:
+        return own or earlier
+    # The release thinks, and has no file that says so.
+    could_think = earlier.can_think if earlier else (model_files / "encoding_k3.py").is_file()
+    return replace(own, can_think=could_think)
+
+
+def style_bytes(style: ChatStyle) -> bytes:
+    """The file that `read_style` reads."""
+    content = {"chat_style_version": _VERSION, "thinking": style.thinking, _BODIES: style.wording}
+    if not style.can_think:
+        content["can_think"] = False
+    return json.dumps(content, indent=1).encode() + b"\n"
+
+
+def own_wording_warning(wording: Mapping[str, str], used: Iterable[str]) -> str | None:
+    ours = [name for name in sorted(used) if wording[name] == OUR_WORDING[name]]
+    if not ours:
+        return None
+    return (
+        f"the option messages ({some(ours, 3)}) are in k3train's wording, not in the one that Kimi K3 was trained "
+        "and is served with. For the released weights, prepare or prompt with --wording FILE"
+    )

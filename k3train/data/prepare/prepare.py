@@ -1,0 +1,338 @@
+"""Prepares a dataset, or one share of it, on all cores, in the inputs' order, resuming where a killed job stopped."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.dataset import digest
+from k3train.data.inspect import marked_texts
+from k3train.data.manifest import INDEX, MANIFEST, TOKENIZER_FOLDER, ChatStyle, Conversations, Manifest, Part
+from k3train.data.prepare import dialects
+from k3train.data.prepare.delimited import header_names
+from k3train.data.prepare.documents import BrokenConversation
+from k3train.data.prepare.encode import IN_CHAT_FORMAT, THINKING, TRAINED, DatasetKind, Encoded, Encoder, document_of
+from k3train.data.prepare.index import write_index
+from k3train.data.prepare.inputs import Input, shares_of
+from k3train.data.prepare.readers import read_records
+from k3train.data.prepare.reading import SKIP_BAD_FIX, FileReading
+from k3train.data.prepare.records import BrokenRecord, Fields, LeftOut, Record
+from k3train.data.prepare.tracking import TrackedObject
+from k3train.data.prepare.writer import PartWriter
+from k3train.data.tokenizer import Tokenizer
+from k3train.data.zarr_io import write_group
+from k3train.errors import InputError, some
+from k3train.storage import StoragePath
+
+# Raised when records come to be read differently, so that no unfinished dataset goes on in another way than it began.
+_READING_VERSION = 2
+BATCH_BYTES = 1 << 20
+# A record of a few bytes can name a large picture, so a batch that may hold pictures is kept short.
+_BATCH_RECORDS, _BATCH_RECORDS_WITH_PICTURES = 4096, 16
+# A part closes at a quarter of the work so far: a kill loses at most that, and a large corpus has few parts.
+SMALLEST_PART, _LARGEST_PART = 1 << 24, 1 << 32
+_MOST_SHOWN_TOKENS = 1 << 17
+_OURS = re.compile(rf"part-\d+-\d+|share-\d+-of-\d+\.json|zarr\.json|{TOKENIZER_FOLDER}|{INDEX}|{MANIFEST}|\..*")
+
+
+@dataclass(frozen=True)
+class PrepareOptions:
+    text_field: str = "text"
+    images: bool = True
+    max_patches: int = 65536
+    skip_bad: bool = False
+    share: tuple[int, int] = (0, 1)
+    workers: int | None = None
+    wording: dict[str, str] = field(default_factory=OUR_WORDING.copy)
+    ignored_fields: tuple[str, ...] = ()
+
+    @property
+    def main_fields(self) -> tuple[str, ...]:
+        """The fields of which a record needs one."""
+        others = (*dialects.MESSAGE_FIELDS, *dialects.PROMPT_FIELDS, "chosen") if self.text_field == "text" else ()
+        return self.text_field, *others
+
+    def fields(self, file: Input) -> Fields:
+        return Fields(self.text_field, self.images, file.location.parent, ignored=self.ignored_fields)
+
+    def reading(self, file: Input, *, exact: bool = True) -> FileReading:
+        media = (*dialects.PICTURE_FIELDS, *dialects.CLIP_FIELDS) if self.images else ()
+        wanted = (self.text_field, *dialects.RECORD_FIELDS, *media)
+        return FileReading(file, self.main_fields, wanted, exact, self.skip_bad)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    file: int
+    records_read: int  # In that file, with this batch.
+    bytes_read: int  # In the share.
+    encoded: Future[Encoded]
+
+
+class Preparation:
+    """One job that prepares a dataset. After `run`, `unread` and `left_out` tell of all the parts that it knows.
+
+    As the work goes on, `on_progress` gets the bytes of input that are done, `on_skip` a message for each broken record
+    that is skipped, `on_unread` the unread fields of each batch, and `on_first` the first document as `marked_texts`.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Input], out: StoragePath, tokenizer: Tokenizer, options: PrepareOptions
+    ) -> None:
+        self._out, self._tokenizer, self._options = out, tokenizer, options
+        self.kind = _kind_of(inputs, options)
+        self._encoder = Encoder(tokenizer, options.max_patches, self.kind, options.wording)
+        self._shares = shares_of(inputs, options.share[1])
+        self._files = self._shares[options.share[0]]
+        self.total_bytes = sum(file.size for file in self._files)
+        self.on_progress: Callable[[int], None] = lambda _: None
+        self.on_skip: Callable[[str], None] = lambda _: None
+        self.on_unread: Callable[[set[str]], None] = lambda _: None
+        self.on_first: Callable[[list[dict[str, Any]]], None] = lambda _: None
+        self.is_outdated = False  # Whether it found a finished dataset whose records an earlier release has read.
+        self.unread: list[str] = []
+        self.left_out: Counter[str] = Counter()
+
+        settings = digest([tokenizer.info.fingerprint, options.text_field, options.images, options.max_patches])
+        if self.kind is DatasetKind.CHAT:
+            settings = digest([settings, options.wording])
+        if options.ignored_fields:
+            settings = digest([settings, sorted(options.ignored_fields)])
+        self._settings = digest([settings, self.kind.name, _READING_VERSION])
+        self._identities = {file: file.identity() for file in inputs}
+        self._inputs_digest = digest([settings, list(self._identities.values())])
+        self.unfinished: list[str] = []
+        # A part stays valid for as long as the files up to its last one are unchanged.
+        self._digests = list(
+            itertools.accumulate(
+                self._files, lambda before, file: digest([before, self._identities[file]]), initial=self._settings
+            )
+        )[1:]
+
+    def run(self) -> Manifest | None:
+        """The dataset's manifest, or nothing while other shares are `unfinished`."""
+        out, (index, count) = self._out, self._options.share
+        if (out / MANIFEST).is_file():
+            return self._existing()
+        if out.is_file() or (foreign := [name for name in out.names() if not _OURS.fullmatch(name)]):
+            found = "is a file" if out.is_file() else f"already holds other files ({some(foreign, 3)})"
+            raise InputError(f"--out {out} {found}. Choose a new or empty folder.")
+        parts = self._finished_parts()
+        with ThreadPoolExecutor(self._workers, "k3-prepare") as pool, ExitStack() as cleanup:
+            cleanup.callback(pool.shutdown, cancel_futures=True)
+            self._write_parts(parts, pool, cleanup)
+        (out / f"share-{index}-of-{count}.json").write_json(
+            {"inputs_digest": self._share_digest(index), "parts": parts}
+        )
+        self._tally(parts)
+        return self._commit()
+
+    def _tally(self, parts: Sequence[dict[str, Any]]) -> None:
+        self.unread = sorted({name for part in parts for name in part.get("unread", ())})
+        self.left_out = sum((Counter(part.get("left_out")) for part in parts), Counter())
+
+    @property
+    def _workers(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self._options.workers or cores or 1
+
+    def _share_digest(self, index: int) -> str:
+        return digest([self._settings, [self._identities[file] for file in self._shares[index]]])
+
+    def _existing(self) -> Manifest:
+        manifest = Manifest.read(self._out)
+        if manifest.inputs_digest != self._inputs_digest:
+            raise InputError(
+                f"--out {self._out} already holds a dataset of other inputs. Remove it, or choose another."
+            )
+        manifest.check_shards(self._out)
+        summaries = [(self._out / part.name / MANIFEST).read_json() for part in manifest.parts]
+        self._tally(summaries)
+        self.is_outdated = self.kind is not DatasetKind.TEXT and any("unread" not in part for part in summaries)
+        return manifest
+
+    def _part_folder(self, number: int) -> StoragePath:
+        return self._out / f"part-{self._options.share[0]:05d}-{number:05d}"
+
+    def _finished_parts(self) -> list[dict[str, Any]]:
+        """The parts of an earlier try that still hold. What follows them is removed."""
+        parts: list[dict[str, Any]] = []
+        while (file := self._part_folder(len(parts)) / MANIFEST).is_file():
+            summary = file.read_json()
+            resume, sizes = summary["resume"], dict(file.parent.walk())
+            whole = Part.from_json(summary["part"]).shards().items() <= sizes.items()
+            same = self._digests[resume["file"] : resume["file"] + 1] == [resume["digest"]]
+            if not whole or not same or (summary["skipped"] and not self._options.skip_bad):
+                break
+            parts.append({key: value for key, value in summary.items() if key != "checksums"})
+        first_stale = self._part_folder(len(parts)).name
+        for name in self._out.names():
+            if name.startswith(first_stale.rpartition("-")[0]) and name >= first_stale:
+                (self._out / name / MANIFEST).remove()
+                (self._out / name).remove_tree()
+        return parts
+
+    def _batches(self, first_file: int, skip: int, pool: ThreadPoolExecutor) -> Iterator[_Batch]:
+        done = sum(file.size for file in self._files[:first_file])
+        for index, file in enumerate(self._files[first_file:], first_file):
+            reading = self._options.reading(file, exact=self.kind is DatasetKind.CHAT)
+            fields = self._options.fields(file)
+            records: list[Record] = []
+            size = number = 0
+            numbered = enumerate(read_records(reading), 1)
+            for number, record in itertools.islice(numbered, skip if index == first_file else 0, None):
+                records.append(record)
+                size += _share_of_batch(record)
+                if size >= BATCH_BYTES:
+                    yield _Batch(index, number, done + reading.position(), pool.submit(self._encoder, records, fields))
+                    records, size = [], 0
+            done += file.size
+            if records:
+                yield _Batch(index, number, done, pool.submit(self._encoder, records, fields))
+
+    def _write_parts(self, parts: list[dict[str, Any]], pool: ThreadPoolExecutor, cleanup: ExitStack) -> None:
+        resume = parts[-1]["resume"] if parts else {"file": 0, "records": 0}
+        writer: PartWriter | None = None
+        has_shown = bool(parts)
+        written = sum(part["volume"] for part in parts)
+        for batch in _ahead(self._batches(resume["file"], resume["records"], pool), 2 * self._workers):
+            encoded = batch.encoded.result()
+            for fault in encoded.broken:
+                message = f"{self._files[batch.file].location}{fault}"
+                if not self._options.skip_bad:
+                    raise InputError(f"{message}. {SKIP_BAD_FIX}")
+                self.on_skip(message)
+            if encoded.ends and not has_shown:
+                self._show_first(encoded)
+                has_shown = True
+            self.on_unread(encoded.unread)
+            folder = self._part_folder(len(parts))
+            writer = writer or PartWriter(
+                folder, self._encoder.dtype.name, cleanup, has_mask=self.kind is not DatasetKind.TEXT
+            )
+            writer.append(encoded)
+            resume = {"file": batch.file, "records": batch.records_read, "digest": self._digests[batch.file]}
+            if writer.volume >= min(max(written // 4, SMALLEST_PART), _LARGEST_PART):
+                parts.append(writer.close(resume))
+                written += writer.volume
+                writer = None
+            self.on_progress(batch.bytes_read)
+        if writer:
+            parts.append(writer.close(resume))
+        self.on_progress(self.total_bytes)
+
+    def _show_first(self, encoded: Encoded) -> None:
+        ids = encoded.tokens[: min(encoded.ends[0], _MOST_SHOWN_TOKENS)]
+        trained = np.ones(len(ids), bool) if self.kind is DatasetKind.TEXT else encoded.trained[: len(ids)]
+        if encoded.items:
+            trained = trained & (ids != self._tokenizer.info.media_id)
+        self.on_first(marked_texts(ids.tolist(), trained.tolist(), self._tokenizer))
+
+    def _commit(self) -> Manifest | None:
+        """Whichever share finishes last sees all the others, and writes the manifest."""
+        out, count = self._out, self._options.share[1]
+        names, shares = set(out.names()), []
+        for index in range(count):
+            share = (out / name).read_json() if (name := f"share-{index}-of-{count}.json") in names else None
+            if share is None or share["inputs_digest"] != self._share_digest(index):
+                self.unfinished.append(f"{index}/{count}" + (" (its files or options have changed)" if share else ""))
+            shares += [share] if share else []
+        if self.unfinished:
+            return None
+        summaries = [summary for share in shares for summary in share["parts"]]
+        self._tally(summaries)
+        totals: dict[str, Any] = {
+            key: sum(summary[key] for summary in summaries) for key in ("documents", "tokens", "media", "skipped")
+        }
+        if not totals["documents"]:
+            reasons = "".join(f"; {count} {reason}" for reason, count in self.left_out.items())
+            raise InputError(f"the inputs hold no documents ({totals['skipped']} broken records were skipped{reasons})")
+        parts = tuple(Part.from_json(summary["part"]) for summary in summaries if summary["tokens"])
+        for name, content in self._tokenizer.files.items():
+            (out / TOKENIZER_FOLDER / name).write_bytes(content)
+        write_group(out)
+        manifest = Manifest(
+            fingerprint=digest([self._tokenizer.info.fingerprint, [part.checksum for part in parts]]),
+            max_token_id=max(summary["max_token_id"] for summary in summaries),
+            tokenizer=self._tokenizer.info,
+            inputs_digest=self._inputs_digest,
+            parts=parts,
+            **totals,
+        )
+        if self.kind is not DatasetKind.TEXT:
+            manifest = self._with_index(manifest, sum((Counter(summary["chat"]) for summary in summaries), Counter()))
+        manifest.write(out)
+        return manifest
+
+    def _with_index(self, manifest: Manifest, counts: Counter[str]) -> Manifest:
+        index, longest = write_index(self._out, manifest.parts)
+        style = ChatStyle(self._options.wording, 2 * counts[THINKING] >= manifest.documents)
+        chat = Conversations(counts[TRAINED], longest, sorted(counts.keys() & style.wording), index)
+        tokenizer = replace(manifest.tokenizer, chat=style if counts[IN_CHAT_FORMAT] else None)
+        return replace(manifest, tokenizer=tokenizer, chat=chat)
+
+
+def _share_of_batch(record: Record) -> int:
+    """How many of a batch's bytes a record counts for."""
+    if record.may_name_video:
+        return BATCH_BYTES
+    return max(
+        record.size, BATCH_BYTES // (_BATCH_RECORDS_WITH_PICTURES if record.may_name_pictures else _BATCH_RECORDS)
+    )
+
+
+def without_side_tables(inputs: Sequence[Input], options: PrepareOptions) -> tuple[list[Input], list[str]]:
+    """The inputs without the CSV files that only lie beside a corpus in its folder, such as statistics; and those."""
+    found = [file for file in inputs if file.kind == "delimited" and not file.is_named]
+    beside = {file for file in found if not _has_documents(file, options)}
+    if len(beside) == len(inputs):  # Then they are meant, and reading them will name the column that they lack.
+        return list(inputs), []
+    return [file for file in inputs if file not in beside], sorted(str(file.location) for file in beside)
+
+
+def _has_documents(table: Input, options: PrepareOptions) -> bool:
+    columns = TrackedObject(dict.fromkeys(header_names(table.location, options.main_fields)))
+    is_paired = any(map(columns.key, dialects.PROMPT_FIELDS)) and any(map(columns.key, dialects.REPLY_FIELDS))
+    return is_paired or any(map(columns.key, (options.text_field, *dialects.MESSAGE_FIELDS)))
+
+
+def _kind_of(inputs: Sequence[Input], options: PrepareOptions) -> DatasetKind:
+    """What the dataset holds, by its first document, so that every share comes to the same answer.
+
+    Of token ids it reads on for a while, since the first document may have nothing masked.
+    """
+    for file in inputs:
+        if file.kind in ("text", "megatron"):
+            return DatasetKind.TEXT
+        has_ids = False
+        for record in itertools.islice(read_records(options.reading(file)), _BATCH_RECORDS):
+            try:
+                document = document_of(record, options.fields(file))
+            except BrokenConversation:
+                return DatasetKind.CHAT
+            except (BrokenRecord, LeftOut):
+                continue
+            has_ids = isinstance(document.content, list) and isinstance(document.content[0], np.ndarray)
+            if (kind := DatasetKind.of(document)) is not DatasetKind.TEXT or not has_ids:
+                return kind
+        if has_ids:
+            break
+    return DatasetKind.TEXT
+
+
+def _ahead(batches: Iterator[_Batch], count: int) -> Iterator[_Batch]:
+    """Keeps `count` batches at work behind the one that is given."""
+    waiting = deque(itertools.islice(batches, count))
+    while waiting:
+        yield waiting.popleft()
+        waiting.extend(itertools.islice(batches, 1))

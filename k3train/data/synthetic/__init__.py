@@ -1,0 +1,1 @@
+"""Small corpora that need no download, for demos and tests."""

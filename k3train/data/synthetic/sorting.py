@@ -1,0 +1,38 @@
+"""Two small tasks for a chain of post-training: to sort three digits up, and to sort them down."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterator
+from typing import Any, Literal, get_args
+
+from k3train.data.sampler import salted
+
+Way = Literal["up", "down"]
+_CONVERSATIONS = 6000
+
+
+def numbers() -> list[str]:
+    return list(map("".join, itertools.permutations("0123456789", 3)))
+
+
+def question(way: Way, number: str) -> dict[str, str]:
+    return {"role": "user", "content": f"{way} {number}"}
+
+
+def answer(way: Way, number: str, *, right: bool = True) -> str:
+    return f"{way} {''.join(sorted(number, reverse=(way == 'down') == right))}"
+
+
+def sorting_records() -> Iterator[dict[str, Any]]:
+    """Half of the answers go the wrong way, which leaves RL something to learn.
+
+    None is about a number that RL holds out under ``data.holdout=0.1``.
+    """
+    generator = random.Random(0)
+    known = [number for index, number in enumerate(numbers()) if index % 10 != salted(0, index // 10) % 10]
+    for _ in range(_CONVERSATIONS):
+        way, number = generator.choice(get_args(Way)), generator.choice(known)
+        reply = {"role": "assistant", "content": answer(way, number, right=generator.random() < 0.5)}
+        yield {"messages": [question(way, number), reply]}

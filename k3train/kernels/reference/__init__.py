@@ -1,0 +1,1 @@
+"""The PyTorch backend of each operator, against which the other backends are checked."""

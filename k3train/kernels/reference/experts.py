@@ -1,0 +1,162 @@
+"""Moving tokens into expert order, the experts' products and activation, and moving the results back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from k3train.kernels import cpu
+from k3train.kernels.precision import widen
+
+_ALIGNMENT_BYTES = 16
+
+
+def count(ids: Tensor, bins: int) -> Tensor:
+    """How often each of 0 to `bins` − 1 occurs. Unlike `bincount`, it does not wait for the device."""
+    ids = ids.flatten()
+    return ids.new_zeros(bins).scatter_add_(0, ids, torch.ones_like(ids))
+
+
+def inverse_permutation(order: Tensor) -> Tensor:
+    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+
+
+def permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    """Rows `order` of `x` with each row repeated to make ``len(order)`` in all. `inverse` undoes `order`."""
+    return PermuteFunction.apply(x, order, inverse, len(order) // len(x) if len(x) else 1, _spread, _collect)
+
+
+def combine(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+    """The transpose of `permute`: the sum of each token's `copies` rows, taken in float32 and given in `x`'s dtype."""
+    return PermuteFunction.apply(x, order, inverse, copies, _collect, _spread)
+
+
+Move = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+
+
+class PermuteFunction(torch.autograd.Function):
+    """`back` is the transpose of `move`. Indexing would instead add gradients with atomics, in no fixed order."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, copies: int, move: Move, back: Move) -> Tensor:
+        ctx.save_for_backward(order, inverse)
+        ctx.copies, ctx.back = copies, back
+        return move(x, order, inverse, copies)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.back(d_y, *ctx.saved_tensors, ctx.copies), None, None, None, None, None
+
+
+def _spread(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+    return x.index_select(0, order // copies if copies > 1 else order)
+
+
+def _collect(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+    if copies == 1:
+        return x.index_select(0, inverse)
+    if x.is_cpu and x.dtype == torch.float32:  # In one pass, with no gathered copy.
+        return F.embedding_bag(inverse.view(-1, copies), x.detach().contiguous(), mode="sum")
+    return x.index_select(0, inverse).unflatten(0, (-1, copies)).sum(1)
+
+
+def situ_glu(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float, weights: Tensor | None = None) -> Tensor:
+    """β₁·tanh(gate/β₁) · σ(gate) · β₂·tanh(up/β₂), with β₁ and β₂ the caps, times each row's weight.
+
+    With the routing `weights` [rows] applied here, their gradient needs no copy of the experts' output.
+    """
+    return _SituGlu.apply(gate, up, gate_cap, up_cap, weights)
+
+
+def _factors(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float) -> tuple[Tensor, Tensor, Tensor]:
+    gate = widen(gate)
+    return cpu.tanh(gate, gate_cap), gate.sigmoid(), cpu.tanh(widen(up), up_cap)
+
+
+class _SituGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, gate_cap: float, up_cap: float, weights: Tensor | None) -> Tensor:
+        ctx.save_for_backward(gate, up, weights)
+        ctx.caps = gate_cap, up_cap
+        capped_gate, sigmoid, capped_up = _factors(gate, up, gate_cap, up_cap)
+        scale = gate_cap * up_cap * (1.0 if weights is None else weights[..., None])
+        return capped_gate.mul_(sigmoid).mul_(capped_up).mul_(scale).to(gate.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, weights = ctx.saved_tensors
+        gate_cap, up_cap = ctx.caps
+        scale = 1.0 if weights is None else weights[..., None]
+        capped_gate, sigmoid, capped_up = _factors(gate, up, gate_cap, up_cap)
+        shared = sigmoid * d_y
+        d_up = shared * capped_gate
+        torch.ops.aten.tanh_backward(d_up, capped_up, grad_input=d_up).mul_(gate_cap * scale)
+        d_gate = torch.ops.aten.tanh_backward(shared.mul_(capped_up), capped_gate, grad_input=capped_up)
+        d_gate.addcmul_(shared.mul_(capped_gate), sigmoid.sub_(1), value=-gate_cap).mul_(up_cap * scale)
+        d_weights = None if weights is None else shared.sum(-1).mul_(gate_cap * up_cap)
+        return d_gate.to(gate.dtype), d_up.to(up.dtype), None, None, d_weights
+
+
+def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """`x` [pairs, in], sorted by expert with `counts` [E] rows each, times `weight` [E, out, in]."""
+    return _padded_linear(x, weight, counts) if x.dtype == torch.float64 else _GroupedLinear.apply(x, weight, counts)
+
+
+def grouped_weight_gradient(x: Tensor, d_y: Tensor, counts: Tensor) -> Tensor:
+    """The gradient of `grouped_linear` with respect to its weight."""
+    if not len(x):
+        return x.new_zeros(len(counts), d_y.shape[1], x.shape[1])
+    if cpu.suits(x, d_y, len(counts)):
+        return cpu.grouped_outer_product(d_y, x, counts)
+    d_weight = F.grouped_mm(_aligned(d_y).T, _aligned(x), offs=counts.cumsum(0, dtype=torch.int32))
+    if not x.is_cpu:  # Some GPU kernels leave the result of an empty group unwritten.
+        d_weight.masked_fill_((counts == 0)[:, None, None], 0)
+    return d_weight[:, : d_y.shape[1], : x.shape[1]]
+
+
+def _grouped_product(x: Tensor, weight: Tensor, counts: Tensor, *, transposed: bool) -> Tensor:
+    width = weight.shape[1 if transposed else 2]
+    if not len(x):
+        return x.new_empty(0, width)
+    if cpu.suits(x, weight, len(counts)):
+        return cpu.grouped_product(x, weight.mT if transposed else weight, counts)
+    weight = _aligned(weight, both=True)
+    y = F.grouped_mm(_aligned(x), weight.mT if transposed else weight, offs=counts.cumsum(0, dtype=torch.int32))
+    return y if y.shape[1] == width else y[:, :width].contiguous()
+
+
+class _GroupedLinear(torch.autograd.Function):
+    """With no rows at all it still gives gradients, of zero, because other ranks wait for them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight, counts)
+        return _grouped_product(x, weight, counts, transposed=True)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, counts = ctx.saved_tensors
+        d_weight = grouped_weight_gradient(x, d_y, counts) if ctx.needs_input_grad[1] else None
+        return _grouped_product(d_y, weight, counts, transposed=False), d_weight, None
+
+
+def _aligned(x: Tensor, both: bool = False) -> Tensor:
+    """`grouped_mm` wants rows of a multiple of 16 bytes, as K3's are. On a GPU, each must also start at one."""
+    multiple = _ALIGNMENT_BYTES // x.element_size()
+    padding = (0, -x.shape[-1] % multiple, 0, -x.shape[-2] % multiple if both else 0)
+    if any(padding):
+        return F.pad(x, padding).contiguous()
+    # A view into a larger buffer may be contiguous, and still start anywhere.
+    misplaced = any(elements % multiple for elements in (x.storage_offset(), *x.stride()[:-1]))
+    return x.clone(memory_format=torch.contiguous_format) if misplaced else x.contiguous()
+
+
+def _padded_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """`grouped_mm` has no float64, which only checks use: pad every group to the longest."""
+    real = torch.arange(int(counts.max()), device=x.device) < counts[:, None]
+    padded = x.new_zeros(*real.shape, x.shape[1]).index_put((real,), x)
+    return (padded @ weight.mT)[real]

@@ -1,0 +1,48 @@
+"""Rounding to MXFP4 or MXFP8 in one pass, to the same bits as the PyTorch form."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from k3train.kernels.reference.quantize import GROUP, Element, StraightThrough
+from k3train.kernels.triton.rows import load_wide, rows_of
+
+_GROUPS = 128
+
+
+def round_to_mx(x: Tensor, element: Element) -> Tensor:
+    return StraightThrough.apply(x, _rounded, element)
+
+
+def _rounded(x: Tensor, element: Element) -> Tensor:
+    x, groups = x.contiguous(), x.unflatten(-1, (-1, GROUP)).numel() // GROUP
+    y, bits = torch.empty_like(x), (element.largest_bits, element.least_bits, element.shift_bits)
+    _round_groups[(triton.cdiv(groups, _GROUPS),)](x, y, groups, *bits, _GROUPS, GROUP)
+    return y
+
+
+@triton.jit
+def _round_groups(
+    xs: tl.tensor,
+    y: tl.tensor,
+    groups: tl.tensor,
+    LARGEST: tl.constexpr,
+    LEAST: tl.constexpr,
+    SHIFT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = rows_of(tl.program_id(0), ROWS)
+    at, inside = row * COLUMNS + tl.arange(0, COLUMNS)[None, :], row < groups
+    x = load_wide(xs + at, inside)
+    bits = x.to(tl.int32, bitcast=True)
+    # As integers, since a maximum of floats would pass over a NaN.
+    magnitudes = bits & 0x7FFFFFFF
+    k = tl.minimum(tl.maximum((tl.max(magnitudes, 1, keep_dims=True) - LARGEST + 0x7FFFFF) >> 23, -127), 126)
+    scaled = tl.abs(x) * ((127 - k) << 23).to(tl.float32, bitcast=True)
+    exponents = tl.minimum(tl.maximum(scaled.to(tl.int32, bitcast=True) & 0x7F800000, LEAST), LARGEST)
+    large = (exponents + SHIFT).to(tl.float32, bitcast=True)
+    rounded = (scaled + large - large) * tl.maximum((k + 127) << 23, 0x400000).to(tl.float32, bitcast=True)
+    signed = (rounded.to(tl.int32, bitcast=True) | (bits ^ magnitudes)).to(tl.float32, bitcast=True)
+    tl.store(y + at, signed, inside)

@@ -1,0 +1,62 @@
+"""Finds out, beside a rank's main thread, whether its GPU waits for others, is busy or is stuck."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from k3train.launch.common.stacks import GpuState
+from k3train.parallel.comm_timer import waits
+from k3train.parallel.stream_marks import StreamMarks
+from k3train.storage.timeouts import within
+
+T = TypeVar("T")
+_ANSWER_SECONDS = 3.0
+_SECOND_LOOK_SECONDS = 1.0
+_LONGEST_WORK_SECONDS = 10.0  # Between two waits.
+
+
+def has_gpu() -> bool:
+    return waits.stream_marks is not None
+
+
+def ask_driver(question: Callable[[], T]) -> T:
+    """Calls `question` in a thread of its own, and raises `TimeoutError` if it blocks."""
+
+    def on_own_gpu() -> T:
+        if waits.stream_marks is not None:
+            # A new thread begins on GPU 0, where its first call would make a context and take another rank's memory.
+            torch.cuda.set_device(waits.stream_marks.device)
+        return question()
+
+    return within(_ANSWER_SECONDS, "the driver", on_own_gpu)
+
+
+def gpu_state(hang_timeout_seconds: float) -> GpuState:
+    """The state of this rank's GPU. Raises the GPU's error, if it has one."""
+    marks = waits.stream_marks
+    if marks is None:
+        return GpuState.UNKNOWN
+    patience = min(_LONGEST_WORK_SECONDS, hang_timeout_seconds / 2)
+    try:
+        return ask_driver(lambda: _state_by(marks, patience))
+    except TimeoutError:
+        return GpuState.UNRESPONSIVE
+
+
+def _state_by(marks: StreamMarks, patience: float) -> GpuState:
+    position = marks.position()
+    if position is None:
+        return GpuState.UNKNOWN
+    if position.waiting:
+        return GpuState.WAITING
+    if position.next_mark is None:
+        return GpuState.UNKNOWN
+    if time.monotonic() - position.next_mark.recorded_at < patience:
+        return GpuState.BUSY
+    # A GPU that has long waited for another has old marks ahead of it too, but it passes them.
+    time.sleep(_SECOND_LOOK_SECONDS)
+    return GpuState.STUCK if marks.position() == position else GpuState.BUSY

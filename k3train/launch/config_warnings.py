@@ -1,0 +1,84 @@
+"""What a run may do and its user may not mean, told before it starts or queues."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from k3train.checkpoint.store.remote import RemoteTier
+from k3train.checkpoint.store.tiers import newest_run_state, newest_state
+from k3train.config import Config
+from k3train.data.repeats import repeat_warnings
+from k3train.data.state import DataState
+from k3train.errors import K3Error
+from k3train.launch.validate import idle_settings
+from k3train.optim.lr_resume import ResumableSchedule
+from k3train.optim.lr_schedule import schedule_at, schedules_of
+from k3train.orchestrator.pretrained_source import inherited_history
+from k3train.rundir import RunDir
+from k3train.storage import locate
+from k3train.storage.timeouts import within
+
+_ANSWER_SECONDS = 10
+
+
+def cautions(config: Config, *, adopts: bool = False) -> list[str]:
+    """The warnings for a start, which may be one that `adopts` its remote folder.
+
+    Whatever cannot be read is left to `check_run`, which refuses it.
+    """
+    found = idle_settings(config)
+    with suppress(K3Error, OSError):
+        state = _newest_state(config, adopts)
+        step = state["step"] if state else 0
+        if step >= config.train.steps:
+            return found
+        found += _long_warmups(config, step)
+        if state:
+            found += _rate_after_resume(config, state)
+        if not config.rl.tasks:
+            past = DataState.from_json(state.get("data", []), state.get("gaps", ())) if state else None
+            found += repeat_warnings(config, past or inherited_history(config), step)
+    return found
+
+
+def _newest_state(config: Config, adopts: bool) -> dict[str, Any] | None:
+    if adopts and (url := config.checkpoint.remote):
+        return within(_ANSWER_SECONDS, url, lambda: newest_state(RemoteTier.published(locate(url)).committed()))
+    run = RunDir(config.run.dir)
+    return newest_run_state(run)
+
+
+def _long_warmups(config: Config, step: int) -> list[str]:
+    found = []
+    for schedule in schedules_of(config):
+        warmup = schedule.peak_step - schedule.start
+        if warmup >= schedule.steps and step < schedule.last_step:
+            found.append(
+                f"optim.warmup_steps={warmup} is no shorter than the {schedule.steps} steps of its schedule, which "
+                f"so ends in its warm-up, at {schedule.steps / warmup:.3g} of optim.lr. Shorten the warm-up"
+            )
+    return found
+
+
+def _rate_after_resume(config: Config, state: dict[str, Any]) -> list[str]:
+    step = state["step"]
+    earlier = ResumableSchedule.of_checkpoint(state)
+    old = earlier.schedule
+    new = schedule_at(config, step + 1)
+    rewarm_steps = config.optim.rewarm_steps
+    if new.start == step or (new == old and rewarm_steps == state["config"]["optim"].get("rewarm_steps")):
+        return []
+    if rewarm_steps is not None:
+        left = new.last_step - step
+        too_long = f"optim.rewarm_steps={rewarm_steps} is no shorter than the {left} steps that are left. Shorten it"
+        return [too_long] if rewarm_steps >= left else []
+    if step < earlier.top_step and new.peak_step < min(old.peak_step, earlier.top_step):
+        return [
+            f"the warm-up that is under way keeps its pace, and ends at step {earlier.top_step}. To end "
+            "it in N steps, add optim.rewarm_steps=N"
+        ]
+    has_decayed = old.peak_step < old.last_step <= step and old.settings.schedule != "constant"
+    if has_decayed and old.floor == 0 and new.settings.lr == old.settings.lr > 0:
+        return ["the learning rate has decayed to 0 and stays there, so nothing is learnt. Add optim.rewarm_steps=N"]
+    return []

@@ -1,0 +1,63 @@
+"""What a start by a person changes on disk, once its checks have passed. A local run and a submitted one share it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from k3train.checkpoint.store.catalog import doubts_about, folder_checkpoint
+from k3train.checkpoint.store.holds import checkpoints_needed, held_path, update_holds
+from k3train.checkpoint.store.remote import Remote
+from k3train.checkpoint.store.tiers import DamagedCheckpoint
+from k3train.config import Config
+from k3train.errors import InputError
+from k3train.rundir import RunDir
+from k3train.rundir.experiment import Intent
+from k3train.storage import locate
+from k3train.storage.timeouts import within
+
+_ANSWER_SECONDS = 5
+
+
+@contextmanager
+def claiming(config: Config, intent: Intent) -> Iterator[list[str]]:
+    """Claims the remote folder, and holds the checkpoints of other runs that the run reads. Yields warnings.
+
+    If the block fails, an adopted folder has its earlier owner again.
+    """
+    run = RunDir(config.run.dir)
+    run.create()
+    with ExitStack() as stack:
+        if config.checkpoint.remote:
+            remote = Remote(run, config.checkpoint.remote)
+            if intent == Intent.ADOPT:
+                stack.enter_context(remote.adopting())
+            else:
+                with suppress(OSError):  # If it does not answer, its owner is checked before the first upload.
+                    within(_ANSWER_SECONDS, remote, remote.claim)
+        yield update_holds(config, run.saved_config()) + _doubts_about_sources(config)
+
+
+@contextmanager
+def preparing_start(config: Config, intent: Intent) -> Iterator[list[str]]:
+    """Does `claiming`, and saves the config. If the block fails, the run has its earlier config again."""
+    run = RunDir(config.run.dir)
+    with claiming(config, intent) as warnings:
+        earlier = run.config_file.read_bytes() if run.config_file.exists() else None
+        run.save_config(config)
+        run.withdraw("stop")
+        try:
+            yield warnings
+        except Exception:
+            if earlier is not None:
+                locate(run.config_file).write_bytes(earlier)
+            raise
+
+
+def _doubts_about_sources(config: Config) -> list[str]:
+    doubts = []
+    for path in checkpoints_needed(config):
+        with suppress(OSError, InputError, DamagedCheckpoint):  # Whoever reads the checkpoint reports that.
+            if checkpoint := folder_checkpoint(held_path(config, path)):
+                doubts += [f"{path}: {doubt}" for doubt in doubts_about(checkpoint)]
+    return doubts

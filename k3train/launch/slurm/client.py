@@ -1,0 +1,270 @@
+"""Questions and orders to Slurm. `squeue` is current, where `sacct` can lag or be off."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from k3train.errors import K3Error, RequeueRefused
+from k3train.launch.common.subprocesses import signals_held
+from k3train.launch.supervisor.restart_policy import SlurmJobStatus
+from k3train.rundir.lease import Attempt
+
+_TIMEOUT_SECONDS, _RETRY_SECONDS = 20, 60
+_ACCOUNTING_TRIES = 6
+_WAITING = {"PENDING", "CONFIGURING", "EXPEDITING", "SPECIAL_EXIT"}
+_WAITING |= {"REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
+_RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"}
+_ENDING = {"COMPLETING", "STAGE_OUT"}
+_NUMBERS = ("RestartCnt", "StartTime", "PreemptTime", "EndTime", "cpus-per-task", "PriorityLong", "Requeue")
+_FIELDS = ("JobID", "State", *_NUMBERS, "Partition", "NodeList", "BatchHost", "Reason")
+# How a job ends that neither failed by itself nor was cancelled. From Slurm 23.02 on, a reason has details after it.
+_KILLED_STATES = ("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "TIMEOUT", "PREEMPTED")
+_KILLED_REASONS = ("RaisedSignal", "JobLaunchFailure", "OutOfMemory", "NodeDown")
+_BUSY_WORDS = ("try again", "Unable to contact", "timed out", "Zero Bytes")
+_OUT_OF_SERVICE = ("down", "drain", "fail", "inval", "maint")
+
+
+@dataclass(frozen=True)
+class JobState:
+    state: str
+    reason: str | None = None
+    restarts: int = 0
+    preempted: bool = False
+    partition: str = ""
+    nodes: str = ""  # In Slurm's short form.
+    start: int | None = None  # Of a job that waits, Slurm's guess.
+    end: int | None = None
+    cpus: int = 0  # Of a node.
+    batch_host: str | None = None
+    in_grace_time: bool = False  # Whether it has been preempted, and may run on for a while.
+    has_priority: bool = True
+    may_requeue: bool = True
+
+    @property
+    def is_held(self) -> bool:
+        """Also of a job that is still ending, and will wait held."""
+        return not (self.has_priority or self.is_running or self.is_over)
+
+    @property
+    def was_killed(self) -> bool:
+        return self.state in _KILLED_STATES or (self.reason or "").startswith(_KILLED_REASONS)
+
+    @property
+    def has_failed(self) -> bool:
+        """Also of a job that is still ending."""
+        by_itself = self.state == "FAILED" or (self.reason or "").startswith("NonZeroExitCode")
+        return self.state != "CANCELLED" and (by_itself or self.was_killed)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in _WAITING
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in _RUNNING
+
+    @property
+    def is_ending(self) -> bool:
+        return self.state in _ENDING
+
+    @property
+    def is_over(self) -> bool:
+        return not (self.is_waiting or self.is_running or self.is_ending)
+
+    def fate(self, restarts: int) -> SlurmJobStatus:
+        """Of the start that `restarts` others came before. A job that ends for no given reason was cancelled."""
+        if self.is_waiting or self.restarts > restarts:
+            return SlurmJobStatus.REQUEUED
+        if self.is_running:
+            return SlurmJobStatus.RUNNING
+        return (
+            SlurmJobStatus.TIMED_OUT
+            if self.reason == "TimeLimit"
+            else SlurmJobStatus.PREEMPTED
+            if self.preempted
+            else SlurmJobStatus.CANCELLED
+        )
+
+
+@dataclass(frozen=True)
+class NodeKind:
+    description: str  # Its gres and features.
+    memory: int  # In bytes.
+    cpus: int
+
+
+def _call(
+    *command: str, text: str = "", environment: Mapping[str, str] = os.environ
+) -> subprocess.CompletedProcess[str]:
+    # A user's own defaults for these commands could hide the job or change the columns.
+    environment = {k: v for k, v in environment.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))}
+    try:
+        with signals_held():  # Slurm signals all of a job's processes at once, and that includes this command.
+            return subprocess.run(
+                command,
+                capture_output=True,
+                text=True,
+                timeout=_TIMEOUT_SECONDS,
+                input=text,
+                env=environment | {"SLURM_TIME_FORMAT": "%s"},
+            )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(command, 1, "", str(error))
+
+
+def job_state(job: str) -> JobState | None:
+    """Nothing, if Slurm cannot be asked. A job that it has forgotten is over."""
+    return job_states([job]).get(job)
+
+
+def job_states(jobs: Collection[str]) -> dict[str, JobState]:
+    """By one question. Empty, if Slurm cannot be asked."""
+    columns = ",".join(f"{field}:|" for field in _FIELDS)
+    answer = _call("squeue", "--noheader", "--states=all", f"--jobs={','.join(jobs)}", f"--Format={columns}")
+    if answer.returncode and "Invalid job id" not in answer.stderr:
+        return {}
+    rows = [[word.strip() for word in line.split("|")] for line in answer.stdout.splitlines()]
+    known = {row[0]: _read_state(*row[: len(_FIELDS)]) for row in rows if len(row) > len(_FIELDS)}
+    return {job: known.get(job, JobState("GONE")) for job in jobs}
+
+
+def _read_state(job: str, state: str, *rest: str) -> JobState:
+    *numbers, partition, nodes, batch_host, reason = rest
+    restarts, start, preempt, end, cpus, priority, requeue = (int(word) if word.isdigit() else None for word in numbers)
+    in_grace_time = start is not None and preempt is not None and preempt >= start
+    return JobState(
+        state,
+        reason=None if reason == "None" else reason,
+        restarts=restarts or 0,
+        preempted=in_grace_time and state in {*_ENDING, "PREEMPTED"} and not _was_cancelled(job),
+        partition=partition,
+        nodes=nodes,
+        start=start,
+        end=end,
+        cpus=cpus or 0,
+        batch_host=None if batch_host in ("", "n/a") else batch_host,
+        in_grace_time=in_grace_time and state in _RUNNING,
+        has_priority=priority != 0,
+        may_requeue=requeue != 0,
+    )
+
+
+def _was_cancelled(job: str) -> bool:
+    """While a preempted job ends, only accounting tells whether someone has cancelled it in its grace time."""
+    for _ in range(_ACCOUNTING_TRIES):
+        state = _call("sacct", "--noheader", "--allocations", "--parsable2", f"--jobs={job}", "--format=State").stdout
+        if not state.startswith("RUNNING"):
+            break
+        time.sleep(0.5)
+    return state.startswith("CANCELLED")
+
+
+def waiting_jobs(name: str) -> list[str]:
+    """The ids of this user's jobs of that name in the queue."""
+    return _order("squeue", "--noheader", "--me", "--states=PENDING", f"--name={name}", "--format=%i").split()
+
+
+def recorded_end(job: str, name: str) -> JobState | None:
+    """How a job ended that squeue has forgotten, as it does after five minutes. Ids recur, so the name must fit."""
+    asked = "--noheader", "--allocations", "--parsable2", f"--jobs={job}", f"--name={name}", "--format=State"
+    words = _call("sacct", *asked).stdout.split()
+    return JobState(words[0]) if words and JobState(words[0]).is_over else None
+
+
+def job_is_over(attempt: Attempt) -> bool:
+    """Whether Slurm vouches that the attempt's processes are gone."""
+    now = job_state(attempt.job) if attempt.job else None
+    return now is not None and (now.is_over or now.is_waiting or now.restarts > attempt.restarts)
+
+
+def expand(nodes: str) -> list[str]:
+    return _call("scontrol", "show", "hostnames", nodes).stdout.split() if nodes else []
+
+
+def nodes_in_service(partition: str | None) -> dict[str, bool] | None:
+    """Whether each node of the partition, or of the default one, takes jobs. Nothing, if Slurm cannot be asked."""
+    answer = _call(
+        "sinfo", "--noheader", "--Node", "--format=%N %T %P", *([f"--partition={partition}"] if partition else [])
+    )
+    rows = [row for row in map(str.split, answer.stdout.splitlines()) if len(row) == 3]
+    rows = [row for row in rows if partition or row[2].endswith("*")] or rows
+    return {name: not (state.startswith(_OUT_OF_SERVICE) or state.endswith("*")) for name, state, _ in rows} or None
+
+
+def node_kinds(partition: str | None) -> list[NodeKind]:
+    """Each kind of node in the partition, or in the default one."""
+    where = [f"--partition={partition}"] if partition else []
+    answer = _call("sinfo", "--noheader", "--exact", "--format=%P|%m|%c|%G %f", *where)
+    rows = [line.split("|", 3) for line in answer.stdout.splitlines()]
+    rows = [row for row in rows if len(row) == 4 and row[1].isdigit() and row[2].isdigit()]
+    rows = [row for row in rows if partition or row[0].endswith("*")] or rows
+    return [NodeKind(description, int(memory) << 20, int(cpus)) for _, memory, cpus, description in rows]
+
+
+def has_slingshot() -> bool:
+    lines = _call("scontrol", "show", "config").stdout.splitlines()
+    return any(line.startswith("SwitchType") and "slingshot" in line for line in lines)
+
+
+def _order(*command: str) -> str:
+    if (answer := _call(*command)).returncode:
+        raise K3Error(f"{' '.join(command)} failed: {answer.stderr.strip()}")
+    return answer.stdout
+
+
+def _is_busy(error: K3Error) -> bool:
+    """Whether Slurm has not answered, or has asked for patience."""
+    return any(words in str(error) for words in _BUSY_WORDS)
+
+
+def requeue(job: str, restarts: int, *, even_if_failed: bool = False) -> bool:
+    """Gives whether the job will start again. Slurm would revive a cancelled one too, so each try looks first."""
+    deadline = time.monotonic() + _RETRY_SECONDS
+    while True:
+        now = job_state(job)
+        try:
+            if now is None:
+                raise K3Error(f"Slurm does not answer, so job {job} has not been requeued")
+            if (fate := now.fate(restarts)) == SlurmJobStatus.REQUEUED:
+                return True
+            if fate == SlurmJobStatus.CANCELLED and not (even_if_failed and now.has_failed):
+                return False
+            _order("scontrol", "requeue", job)
+            return True
+        except K3Error as error:
+            is_late = time.monotonic() > deadline
+            if now and not _is_busy(error) and (is_late or not now.may_requeue):
+                raise RequeueRefused(f"Slurm refuses to put job {job} back into the queue ({error})") from None
+            if is_late:
+                raise
+        time.sleep(1)
+
+
+def update(job: str, **fields: object) -> None:
+    """Just after a requeue, Slurm refuses for a moment."""
+    deadline = time.monotonic() + _RETRY_SECONDS
+    while True:
+        try:
+            _order("scontrol", "update", f"JobId={job}", *(f"{name}={value}" for name, value in fields.items()))
+            return
+        except K3Error as error:
+            if time.monotonic() > deadline or not _is_busy(error):
+                raise
+        time.sleep(0.2)
+
+
+def submit(options: Sequence[str], script: str, environment: Mapping[str, str]) -> None:
+    if (answer := _call("sbatch", *options, text=script, environment=environment)).returncode:
+        raise K3Error(f"sbatch failed: {' '.join(answer.stderr.split())}")
+
+
+def release(job: str) -> None:
+    _order("scontrol", "release", job)
+
+
+def cancel(job: str) -> None:
+    _order("scancel", job)

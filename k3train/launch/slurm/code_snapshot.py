@@ -1,0 +1,124 @@
+"""A copy of k3train in the run directory, so that a run's jobs keep the code that it was first submitted with."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from k3train.config import Config
+from k3train.config.deferred import is_deferred, texts_in
+from k3train.config.private import is_sensitive, private_values
+from k3train.config.serialize import as_written, as_yaml, differences
+from k3train.config.yaml_reader import parse_file
+from k3train.errors import EXIT_BAD_INPUT, InputError, K3Error, some
+from k3train.launch.slurm.environment import for_sbatch
+from k3train.monitoring.provenance import COMMIT_FILE, PACKAGE, code_digest, code_name, source_commit
+from k3train.rundir import RunDir
+from k3train.rundir.jobs import last_job
+
+_IN_SCRIPT = re.compile(r"^export PYTHONPATH=.*/code/([0-9a-f]{16})\b", re.MULTILINE)
+# Any user can list a process's arguments, so these come on standard input. It works with every release.
+_MAIN = f"import json, sys; sys.argv[1:] = json.load(sys.stdin); from {PACKAGE.name}.cli.main import main; main()"
+# What a job asks of the scheduler, which shows it to every user.
+_RESOURCES = re.compile(
+    r"slurm\.options\.(mem(-per-[cg]pu)?|gres|cpus-per-task|constraint|exclude|nodelist|reservation)"
+)
+
+
+@dataclass(frozen=True)
+class CodeSnapshot:
+    """A folder under ``code/``, named by the digest of the package in it."""
+
+    folder: Path
+
+    @classmethod
+    def of_this_package(cls, run: RunDir) -> CodeSnapshot:
+        return cls(run.path / "code" / code_digest())
+
+    @classmethod
+    def of_last_job(cls, run: RunDir) -> CodeSnapshot | None:
+        """The copy that the run last ran on Slurm: the one in that job's script, or else the last to be submitted."""
+        copies = {package.parent.name: package.parent for package in run.path.glob(f"code/[!.]*/{PACKAGE.name}")}
+        if not (copies and (job := last_job(run))):
+            return None
+        with suppress(OSError):
+            script = (run.logs / "slurm" / f"{job.id}_submission.sh").read_text(errors="replace")
+            if (named := _IN_SCRIPT.search(script)) and named[1] in copies:
+                return cls(copies[named[1]])
+        return cls(max(copies.values(), key=os.path.getmtime))
+
+    def __str__(self) -> str:
+        file = self.folder / COMMIT_FILE
+        commit = file.read_text().strip() if file.is_file() else None
+        return code_name(self.folder.name, commit)
+
+    def write(self) -> None:
+        """Copies this package into the folder, unless it is there."""
+        if not self.folder.exists():
+            draft = self.folder.with_name(f".{uuid.uuid4().hex}")
+            shutil.copytree(PACKAGE, draft / PACKAGE.name)
+            (draft / COMMIT_FILE).write_text(source_commit() or "")
+            draft.rename(self.folder)
+        with suppress(OSError):  # It may be a colleague's.
+            os.utime(self.folder)
+
+    def check_keeps_secrets(self, run: RunDir, config: Config, warn: Callable[[str], None]) -> None:
+        """A copy from before private values saves them for all to read, and would take a marker for the value."""
+        if (self.folder / PACKAGE.name / "config" / "private.py").is_file():
+            return
+        settings = parse_file(run.config_file.read_bytes(), str(run.config_file))
+        saved = texts_in("", {setting.key: setting.value for setting in settings})
+        wanted = texts_in("", as_written(config))
+        private = {key: text for key, text in wanted.items() if private_values(key, text)}
+        deferred = [key for key, text in (*saved.items(), *wanted.items()) if is_sensitive(key) and is_deferred(text)]
+        earlier = set(texts_in("", as_written(run.config())).values())
+        new = [key for key, text in private.items() if text not in earlier and not _RESOURCES.fullmatch(key)]
+        if refused := list(dict.fromkeys(deferred + new)):
+            raise InputError(
+                f"the run's own copy of k3train ({self}) cannot keep {some(refused)} private. To go on with this "
+                "k3train, which does, add --new-code."
+            )
+        if private:
+            warn(f"the run's own k3train saves {some(private)} where others can read it. With --new-code it is private")
+
+    def resume(self, run: RunDir, config: Config, flags: Sequence[str]) -> str:
+        """Runs this copy's own ``k3 resume --slurm``, since only it knows the config and the script that it needs."""
+        overrides = _overrides(run.config(), config)
+        arguments = json.dumps(["resume", str(run), *overrides, "--slurm", *flags])
+        command = [sys.executable, "-P", "-c", _MAIN]
+        paths = [str(self.folder), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = for_sbatch(config.slurm) | {"PYTHONPATH": os.pathsep.join(paths)}
+        done = subprocess.run(
+            command, input=arguments, capture_output=True, text=True, errors="replace", env=environment
+        )
+        if done.returncode:
+            problem = done.stderr.strip().rpartition("error: ")[2][-2000:]
+            raise (InputError if done.returncode == EXIT_BAD_INPUT else K3Error)(
+                f"the run's own copy of k3train ({self}) did not submit it: {problem.rstrip('.')}. To go on with this "
+                "k3train instead, add --new-code."
+            )
+        return done.stdout
+
+
+def _overrides(saved: Config, config: Config) -> list[str]:
+    """The ``key=value`` words that turn one config into the other."""
+    changes = differences(*(yaml.safe_load(as_yaml(each)) for each in (saved, config)))
+    values = {key: new for key, (_, new) in changes.items()}
+    if values:
+        # Unless they are given, these follow from other settings: the device from the GPUs, the steps from the stages.
+        values.pop("train.steps", None)
+        values |= {"train.device": config.train.device, "train.steps": config.train.steps}
+        if config.optim.rewarm_steps is not None:  # A resume drops it unless it is given again.
+            values["optim.rewarm_steps"] = config.optim.rewarm_steps
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]

@@ -1,0 +1,70 @@
+"""A whole model from and to the released layout."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from k3train.config import ModelConfig, hf_config
+from k3train.errors import InputError
+from k3train.kernels.reference.quantize import E2M1, GROUP, round_to_mx
+from k3train.model.hf.names import is_expert_stack, stored_dtype
+from k3train.model.hf.reader import HFReader
+from k3train.model.hf.writer import HFLayout
+from k3train.model.k3 import K3
+from k3train.model.moe import Experts
+from k3train.model.shard import TensorShard, whole_pieces
+from k3train.storage import locate
+
+_SINGLE_FILE_BYTES = 1 << 30
+
+
+def load_model(
+    folder: str | os.PathLike[str], dtype: torch.dtype = torch.float32, *, qat: bool = False, draft: bool = True
+) -> nn.Module:
+    """Reads a local or ``s3://`` folder in the released layout, plain or MXFP4, into a model on the CPU.
+
+    Router biases and KDA's decay, convolutions and output norm stay in float32 under a narrower `dtype`.
+    With `qat`, the routed experts compute as under ``train.qat``: in MXFP4, on inputs in MXFP8.
+    With `draft`, it takes the folder's draft too, if there is one, and generation then uses that.
+    """
+    location = locate(folder)
+    config = hf_config.read_config(location)
+    config, unroll = hf_config.with_draft(location, config) if draft else (config, 0)
+    model = filled_model(config, HFReader(location, config).fill, dtype, qat=qat)
+    model.draft_tokens = unroll
+    return model
+
+
+def filled_model(
+    config: ModelConfig, fill: Callable[[dict[str, TensorShard]], None], dtype: torch.dtype, *, qat: bool
+) -> K3:
+    if qat and config.unpackable:
+        raise InputError(f"qat needs a model whose experts' widths are multiples of {GROUP}")
+    with torch.device("meta"):
+        model = K3(config)
+    empty = {name: torch.empty(t.shape, dtype=stored_dtype(name, dtype)) for name, t in model.state_dict().items()}
+    model.load_state_dict(empty, assign=True)
+    pieces = whole_pieces(model)
+    stacks = {name: pieces.pop(name) for name in list(pieces) if qat and is_expert_stack(name)}
+    fill(pieces)
+    for name, stack in stacks.items():  # From float32, since rounding twice would move some ties.
+        fill({name: TensorShard.whole(exact := torch.empty(stack.shape))})
+        for matrix, values in zip(stack.data, exact, strict=True):
+            matrix.copy_(round_to_mx(values, E2M1))
+    for module in model.modules():
+        if isinstance(module, Experts):
+            module.quantised = qat
+    return model
+
+
+def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Writes a model from `load_model` in the released layout, in its own precision, over any model that is there."""
+    if not isinstance(model, K3):
+        raise InputError(f"save_model takes a model from load_model, not a {type(model).__name__}")
+    state, dtype, unroll = model.state_dict(), model.lm_head.weight.dtype, max(1, model.draft_tokens)
+    layout = HFLayout(model.config, dtype, packed=False, single_file_bytes=_SINGLE_FILE_BYTES, unroll=unroll)
+    layout.write(locate(folder), lambda name, rows: state[name][rows])

@@ -1,0 +1,1 @@
+"""Copies a run's metrics, events and files into MLflow."""

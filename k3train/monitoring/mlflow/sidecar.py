@@ -1,0 +1,73 @@
+"""The process that keeps MLflow up to date beside a trainer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from k3train.config.secrets import redact, without_values
+from k3train.errors import InputError
+from k3train.monitoring.mlflow.client import tracking_uri
+from k3train.monitoring.mlflow.sync import MlflowSync
+from k3train.monitoring.sidecar import Sidecar
+from k3train.monitoring.state import RunState, state_of
+from k3train.rundir import RunDir
+from k3train.rundir.events import MlflowBehind
+
+_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 60.0
+_CREDENTIALS = "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
+_FIXES = {
+    r"Host header": "Start the server with --allowed-hosts '{host}:*,localhost:*'.",
+    r"error code 401|UNAUTHENTICATED|not authenticated": f"Export {_CREDENTIALS}.",
+    r"error code 403|PERMISSION_DENIED": "Have this user given the right to edit the experiment.",
+    r"CERTIFICATE_VERIFY_FAILED": "Export MLFLOW_TRACKING_SERVER_CERT_PATH, with the file of the server's certificate.",
+    r"readonly database|unable to open database|Errno (13|30)": "Name a database of your own: --uri sqlite:///FILE.",
+    r"Connection refused|timed out|Failed to resolve|unreachable": "Run k3 sync on a machine that reaches it.",
+}
+
+
+def reason_for(error: Exception, uri: str = "") -> str:
+    """MLflow's message on one line, with the fix for the failures that it explains worst."""
+    query = uri.partition("?")[2]
+    text = redact(" ".join(without_values(str(error), {"the query of mlflow.uri": query}).split()))
+    host = re.search(r"://([\w.-]+)", redact(uri))
+    fix = next((fix for pattern, fix in _FIXES.items() if re.search(pattern, text)), "")
+    return f"{text[:300] or type(error).__name__} {fix.format(host=host[1] if host else 'NAME')}".strip()
+
+
+def follow(
+    run: RunDir,
+    uri: str,
+    wait: Callable[[float], bool],
+    report: Callable[[str], None],
+    state: Callable[[RunDir], RunState] = state_of,
+) -> bool:
+    """Syncs until `wait` says that it is over, and once more. `report` hears of each outage once.
+
+    Gives whether the last sync succeeded.
+    """
+    mirror, over, pause = None, False, _PAUSE_SECONDS
+    while True:
+        try:
+            mirror = mirror or MlflowSync(run, uri, state)
+            mirror.sync()
+            pause = _PAUSE_SECONDS
+        except Exception as error:  # Whatever is wrong with MLflow, the journal has it all for the next try.
+            if pause == _PAUSE_SECONDS:
+                report(reason_for(error, uri))
+            mirror, pause = None, min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        if over:
+            return mirror is not None
+        over = wait(pause)
+
+
+def main(sidecar: Sidecar) -> int:
+    def report(reason: str) -> None:
+        sidecar.record(MlflowBehind(reason=reason))
+
+    try:
+        uri = tracking_uri(sidecar.run.config())
+    except InputError as error:  # The job has not inherited a variable.
+        report(str(error))
+        return 1
+    return 0 if follow(sidecar.run, uri, sidecar.wait, report) else 1

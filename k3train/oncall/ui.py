@@ -1,0 +1,134 @@
+"""Serves a run's MLflow database on this machine, and keeps it filled from the journals."""
+
+from __future__ import annotations
+
+import functools
+import http.client
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from k3train.config.secrets import redact
+from k3train.errors import InputError, K3Error
+from k3train.launch.common.subprocesses import on_stop_signal
+from k3train.monitoring.mlflow.client import QUIET_ENVIRONMENT, is_server, tracking_uri
+from k3train.monitoring.mlflow.sidecar import follow, reason_for
+from k3train.monitoring.mlflow.sync import MlflowSync
+from k3train.monitoring.state import RunState, state_of
+from k3train.network.addresses import LOOPBACK
+from k3train.network.owner_relay import OwnerRelay
+from k3train.oncall.status import status
+from k3train.rundir import RunDir
+
+_USUAL_PORT = 5000
+_START_SECONDS = 180
+
+
+def known_state(run: RunDir) -> RunState:
+    """With what Slurm knows, such as that a job was cancelled in the queue."""
+    now = status(run)
+    return RunState(now["state"], now["reason"])
+
+
+def _asking_slurm_seldom() -> Callable[[RunDir], RunState]:
+    """Once a minute, or when the run directory says something new."""
+    ask = functools.lru_cache(maxsize=1)(lambda run, *_: known_state(run))
+    return lambda run: ask(run, state_of(run), time.monotonic() // 60)
+
+
+def destination(run: RunDir, uri: str | None) -> str:
+    return tracking_uri(run.config([f"mlflow.uri={uri}"] if uri else []))
+
+
+def sync(run: RunDir, uri: str | None = None) -> MlflowSync:
+    uri = destination(run, uri)
+    try:
+        mirror = MlflowSync(run, uri, known_state)
+        mirror.sync()
+    except Exception as error:  # MLflow passes on the errors of HTTP, SQL and artifact stores as they are.
+        raise K3Error(f"MLflow at {redact(uri)} cannot be filled: {reason_for(error, uri)}") from None
+    return mirror
+
+
+def show(run: RunDir, port: int | None, say: Callable[[str], None], uri: str | None = None) -> None:
+    """Says where the run's page is. With a database and no server, serves it until a signal comes."""
+    uri, ended = destination(run, uri), threading.Event()
+    if is_server(uri):
+        say(f"The run is at {sync(run, uri).page(redact(uri))}")
+        return
+    with ExitStack() as stack:
+        # In /tmp, since the path of a Unix socket has at most 107 bytes.
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="k3-ui-", dir="/tmp"))
+        relay = stack.enter_context(_relay_on_free_port(port, Path(folder, "mlflow.sock")))
+        port = relay.server_address[1]
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        stack.callback(relay.shutdown)
+        stack.enter_context(on_stop_signal(lambda _: ended.set()))
+        mirror = sync(run, uri)
+        server = stack.enter_context(_serving(uri, port, relay.target, ended))
+        if ended.is_set():
+            return
+        say(f"The run is at {mirror.page(f'http://{LOOPBACK}:{port}')}")
+        say(f"From another machine, first: ssh -L {port}:{LOOPBACK}:{port} {socket.gethostname()}")
+        say("Following the run. Ctrl-C ends this, and not the run.")
+        follow(
+            run,
+            uri,
+            lambda seconds: ended.wait(seconds) or server.poll() is not None,
+            lambda why: say(f"warning: {why}"),
+            _asking_slurm_seldom(),
+        )
+        if not ended.is_set():
+            raise K3Error(f"the MLflow server exited with status {server.returncode}")
+
+
+def _relay_on_free_port(wanted: int | None, target: Path) -> OwnerRelay:
+    for port in [wanted] if wanted else range(_USUAL_PORT, _USUAL_PORT + 100):
+        with suppress(OSError):
+            return OwnerRelay(port, target)
+    raise InputError(f"--port {wanted or _USUAL_PORT} is in use. Choose another.")
+
+
+@contextmanager
+def _serving(uri: str, port: int, unix_socket: Path, ended: threading.Event) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs MLflow's server. It asks for no password, so it listens only on `unix_socket`, behind the relay's `port`."""
+    command = [sys.executable, "-P", "-m", "mlflow", "server", f"--host={LOOPBACK}", f"--port={port}", "--workers=1"]
+    command.append(f"--uvicorn-opts=--uds {shlex.quote(str(unix_socket))}")
+    # A database's password must not show in the list of processes.
+    environment = QUIET_ENVIRONMENT | dict(os.environ) | {"MLFLOW_BACKEND_STORE_URI": uri}
+    with tempfile.TemporaryFile() as log:
+        server = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not _is_healthy(port) and not ended.wait(0.2):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise K3Error(
+                        f"the MLflow server did not start: {redact(log.read().decode(errors='replace'))[-1000:]}"
+                    )
+            yield server
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)  # It has children, and its database needs no goodbye.
+            server.wait()
+
+
+def _is_healthy(port: int) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(f"http://{LOOPBACK}:{port}/health", timeout=2):
+            return True
+    except (OSError, http.client.HTTPException):
+        return False

@@ -1,0 +1,117 @@
+"""The learning rate that a run really has: its schedule's, until a resume changes the schedule."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from k3train.config import Config
+from k3train.config.loader import from_dict
+from k3train.optim.lr_schedule import DECAY_KEYS, LRSchedule, schedule_at
+
+
+@dataclass(frozen=True)
+class Rewarmup:
+    """From `rate` at `step`, a line up to `top_rate` at `top_step`, and from there the rest of the schedule's decay.
+
+    Without a warm-up the two points are one. Checkpoints hold these fields.
+    """
+
+    step: int
+    rate: float
+    top_step: int
+    top_rate: float
+
+
+@dataclass(frozen=True)
+class ResumableSchedule:
+    """A schedule, and the detour from it if there is one."""
+
+    schedule: LRSchedule
+    detour: Rewarmup | None = None
+
+    @classmethod
+    def at(cls, config: Config, step: int, detour: Rewarmup | None) -> ResumableSchedule:
+        """The course that `step` is on. A detour ends with the schedule in which it began."""
+        schedule = schedule_at(config, step)
+        return cls(schedule, detour if detour and detour.step > schedule.start else None)
+
+    @classmethod
+    def of_checkpoint(cls, state: dict[str, Any]) -> ResumableSchedule:
+        detour = state.get("lr_detour")
+        return cls.at(from_dict(state["config"]), state["step"], Rewarmup(**detour) if detour else None)
+
+    @property
+    def top_step(self) -> int:
+        """The step after which the rate rises no more."""
+        return self.detour.top_step if self.detour else self.schedule.peak_step
+
+    def rate(self, step: int) -> float:
+        schedule = self.schedule
+        detour = self.detour
+        if detour is None:
+            return schedule.rate(step)
+        if step < detour.top_step:
+            share = (step - detour.step) / (detour.top_step - detour.step)
+            return min(detour.rate + share * (detour.top_rate - detour.rate), schedule.warmed_rate(step))
+        top = detour.top_rate
+        planned = schedule.warmed_rate(detour.top_step)
+        if math.isclose(top, planned) or (top > planned and detour.top_step > detour.step):
+            return schedule.warmed_rate(step)
+        left = schedule.decay_left(detour.top_step)
+        if top <= schedule.floor or not left:
+            return top
+        return min(top, schedule.floor + (top - schedule.floor) * schedule.decay_left(step) / left)
+
+
+def resumed_course(
+    earlier: ResumableSchedule, earlier_rewarm_steps: int | None, config: Config, step: int
+) -> ResumableSchedule:
+    """The course after `step`, for a run that came there on the `earlier` one.
+
+    ``optim.rewarm_steps`` acts once: when it is new, or comes with a new schedule.
+    """
+    schedule = schedule_at(config, step + 1)
+    rewarm_steps = config.optim.rewarm_steps
+    if schedule.start == step:
+        return ResumableSchedule(schedule)
+    if schedule == earlier.schedule and rewarm_steps in (None, earlier_rewarm_steps):
+        return earlier
+    rate = _rate_under_new_peak(earlier, schedule, step)
+    if rewarm_steps is not None:
+        low = min(rate, earlier.rate(step))
+        top = schedule.warmed_rate(step + rewarm_steps)
+        if top > low:
+            return ResumableSchedule(schedule, Rewarmup(step, low if rewarm_steps else top, step + rewarm_steps, top))
+    is_warming = step < earlier.top_step
+    if math.isclose(rate, schedule.rate(step)) and (is_warming or step >= schedule.peak_step):
+        return ResumableSchedule(schedule)
+    if is_warming and rate < schedule.warmed_rate(step):
+        return ResumableSchedule(schedule, _rest_of_warmup(earlier, schedule, step, rate))
+    return ResumableSchedule(schedule, Rewarmup(step, rate, step, rate))
+
+
+def _rate_under_new_peak(earlier: ResumableSchedule, schedule: LRSchedule, step: int) -> float:
+    """The rate of `step`, as a change of ``optim.lr`` makes it."""
+    old = earlier.schedule.settings
+    new = schedule.settings
+    rate = earlier.rate(step)
+    if new.lr == old.lr:
+        return rate
+    if not rate:
+        return schedule.rate(step)
+    has_same_decay = old.model_dump(include=DECAY_KEYS) == new.model_dump(include=DECAY_KEYS)
+    if has_same_decay or step < earlier.top_step:
+        return rate * new.lr / old.lr
+    # A new peak with a new decay is a schedule of its own, as in the long-context recipes.
+    planned = schedule.warmed_rate(step)
+    return planned if new.lr > old.lr else min(planned, rate)
+
+
+def _rest_of_warmup(earlier: ResumableSchedule, schedule: LRSchedule, step: int, rate: float) -> Rewarmup:
+    """A warm-up that is under way goes on, and no faster than before."""
+    detour = Rewarmup(step, rate, max(earlier.top_step, schedule.peak_step), schedule.settings.lr)
+    if earlier.detour:
+        return replace(detour, top_rate=earlier.detour.top_rate * schedule.settings.lr / earlier.schedule.settings.lr)
+    return detour

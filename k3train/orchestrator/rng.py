@@ -1,0 +1,39 @@
+"""Each rank's random generators, as rows of a table that a checkpoint holds."""
+
+from __future__ import annotations
+
+import torch
+
+from k3train.checkpoint.reader import CheckpointReader
+from k3train.model.shard import TensorShard
+from k3train.parallel.mesh import Mesh
+
+
+class RandomState:
+    def __init__(self, mesh: Mesh, seed: int) -> None:
+        self._seed, self._rank = seed, mesh.world.rank
+        self._generators = {"random/cpu": torch.default_generator}
+        if mesh.device.type == "cuda":
+            torch.cuda.init()
+            self._generators["random/cuda"] = torch.cuda.default_generators[mesh.device.index]
+        self.reseed(0)
+        states = {name: generator.get_state()[None] for name, generator in self._generators.items()}
+        self.pieces = {
+            name: TensorShard(s, (mesh.world.size, s.shape[1]), (self._rank, 0)) for name, s in states.items()
+        }
+
+    def reseed(self, step: int) -> None:
+        for generator in self._generators.values():
+            generator.manual_seed(hash((self._seed, self._rank, step)))
+
+    def capture(self) -> None:
+        for name, generator in self._generators.items():
+            self.pieces[name].data[0] = generator.get_state()
+
+    def restore(self, reader: CheckpointReader) -> None:
+        """Under another number of ranks or kind of device there is no state to continue, and a fresh one begins."""
+        self.reseed(reader.checkpoint.step)
+        for name, piece in self.pieces.items():
+            if tuple(reader.index.tensors.get(name, {}).get("shape", ())) == piece.shape:
+                reader.fill({name: piece})
+                self._generators[name].set_state(piece.data[0].clone())

@@ -1,0 +1,169 @@
+"""Data parallelism by FSDP2: weights, gradients and optimizer state sharded over the ranks that hold the same cut."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.overrides import TorchFunctionMode
+
+from k3train.config import Config
+from k3train.model.backbone import DecoderLayer, FinalNorm, LMHead
+from k3train.model.kda import KDACore
+from k3train.model.layers import Embedding
+from k3train.model.moe import Experts
+from k3train.model.vision import Vision
+from k3train.parallel.comm_timer import waits
+from k3train.parallel.group import Group
+from k3train.parallel.mesh import Mesh
+
+# It warns against changing such an output in place, which nothing here does.
+warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+
+
+def parameter_groups(unit: Any) -> list[Any]:
+    """FSDP has no public way to end a backward pass by hand. torch's own pipelining goes through these too."""
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def _count_waits(unit: Any) -> None:
+    """FSDP's collectives, and its waits for them, are within these. So are its copies to and from their buffers."""
+    for group in parameter_groups(unit):
+        for name in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward"):
+            setattr(group, name, waits.counting(getattr(group, name)))
+    state = unit._get_fsdp_state()
+    state._root_post_backward_final_callback = waits.counting(state._root_post_backward_final_callback)
+
+
+def replicas_of(shards: DeviceMesh) -> Group:
+    """The ranks with this rank's shard. FSDP is not told of them: it would keep their sum on the device."""
+    if shards.ndim == 1:
+        return Group([dist.get_rank()], None, "replicas")
+    return Group(dist.get_process_group_ranks(shards.get_group(0)), shards.get_group(0), "replicas")
+
+
+def shards_of(shards: DeviceMesh) -> Group:
+    """The ranks among which FSDP gathers and reduces."""
+    group = shards.get_group(shards.ndim - 1)
+    return Group(dist.get_process_group_ranks(group), group, "dp")
+
+
+def _within_replica(shards: DeviceMesh) -> DeviceMesh:
+    return shards if shards.ndim == 1 else DeviceMesh.from_group(shards.get_group(1), shards.device_type)
+
+
+class _SharedChunks(TorchFunctionMode):
+    """FSDP makes every rank's chunk of every weight, to learn two sizes. Without values, a few can stand for all."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.chunk or args[0].device.type != "meta":
+            return function(*args, **(kwargs or {}))
+        return self._chunk(*args, **(kwargs or {}))
+
+    @staticmethod
+    def _chunk(x: torch.Tensor, chunks: int, dim: int = 0) -> list[torch.Tensor]:
+        each = -(-x.shape[dim] // chunks)
+        full, rest = divmod(x.shape[dim], each)
+        filled = [x.narrow(dim, 0, each)] * full + [x.narrow(dim, 0, rest)] * bool(rest)
+        return filled + [x.new_empty(0)] * (chunks - len(filled))
+
+
+class FSDPStage:
+    """Shards a pipeline stage, and decides for each backward pass what is reduced and what is freed.
+
+    ``zero1`` reduces gradients once a step. ``zero2`` reduces them after every micro-batch, so that only a shard is
+    kept. Both gather weights once a step. ``zero3`` also frees each layer's weights after every use.
+    """
+
+    def __init__(
+        self, stage: nn.Module, mesh: Mesh, dims: dict[nn.Parameter, int], config: Config, dtype: torch.dtype
+    ) -> None:
+        sharding = config.parallel.sharding
+        # A unit on one rank has nothing to reduce. But that is how a gradient gets to the host, and under the
+        # zero-bubble schedule it sets the order of the additions, which must not depend on where they end up.
+        eager_alone = config.memory.gradients == "host" or config.parallel.schedule == "zero_bubble"
+        dense, expert = _within_replica(mesh.dense_shards), _within_replica(mesh.expert_shards)
+        self._frees_weights = sharding == "zero3"
+        self._eager: set[nn.Module] = set()  # The units that reduce after every micro-batch.
+        units = (
+            DecoderLayer,
+            Experts,
+            Embedding,
+            Vision,
+            FinalNorm,
+            LMHead,
+            *((KDACore,) if dtype != torch.float32 else ()),
+        )
+        self._units: list[Any] = []
+        for module in [*(m for m in reversed(list(stage.modules())) if isinstance(m, units)), stage]:
+            # Master weights and the sum of gradients are float32 under any compute precision.
+            compute = torch.float32 if isinstance(module, KDACore) else dtype
+            shards = expert if isinstance(module, Experts) else dense
+            if sharding != "zero1" if shards.size() > 1 else eager_alone:
+                self._eager.add(module)
+            with _SharedChunks():
+                unit: Any = fully_shard(
+                    module,
+                    mesh=shards,
+                    reshard_after_forward=self._frees_weights,
+                    shard_placement_fn=lambda parameter: Shard(dims[parameter]),
+                    mp_policy=MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False),
+                )
+            # Each token's loss is already divided by the global count, so gradients are summed, never averaged.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            if shards.size() > 1:
+                _count_waits(unit)
+            self._units.append(unit)
+        self._groups = [group for unit in self._units for group in parameter_groups(unit)]
+        self._unit_of = {inner: unit for unit in reversed(self._units) for inner in unit.modules()}
+        # FSDP prefetches by itself only while the host runs ahead, and an expert exchange makes the host wait.
+        layers: list[Any] = [module for module in stage.modules() if isinstance(module, DecoderLayer)]
+        for index, layer in enumerate(layers):
+            inner = [module for module in layer.modules() if isinstance(module, FSDPModule) and module is not layer]
+            layer.set_modules_to_forward_prefetch([*inner, *layers[index + 1 : index + 2]])
+
+    def _set(self, *, reduce: bool, last: bool) -> None:
+        self._units[-1].set_is_last_backward(last)
+        for unit in self._units:
+            reducing = reduce and (last or unit in self._eager)
+            unit.set_requires_gradient_sync(reducing, recurse=False)
+            unit.set_reshard_after_backward(last or self._frees_weights, recurse=False)
+
+    def before_backward(self, *, last: bool, weights_follow: bool) -> None:
+        """With `weights_follow`, most weight gradients come later, and `add_weight_gradients` reduces."""
+        self._set(reduce=not weights_follow, last=last)
+
+    def add_weight_gradients(self, work: dict[nn.Module, list[Callable[[], None]]], *, last: bool) -> None:
+        """Does the modules' deferred `work` a unit at a time, so that only one unit's gradients are ever whole."""
+        by_unit: dict[Any, list[Callable[[], None]]] = {}
+        for module in list(work):
+            by_unit.setdefault(self._unit_of[module], []).extend(work.pop(module))
+        self._set(reduce=True, last=last)
+        for unit, queue in by_unit.items():
+            while queue:
+                queue.pop()()
+            for group in parameter_groups(unit):
+                for reducing in (False, last or unit in self._eager):  # First into float32, then across ranks.
+                    unit.set_requires_gradient_sync(reducing, recurse=False)
+                    group.post_backward()
+        self._units[-1]._get_fsdp_state()._root_post_backward_final_callback()
+
+    def forget_passes(self) -> None:
+        """FSDP notes the order of each forward pass for a backward pass, also when none will come."""
+        for group in self._groups:
+            group._post_forward_indices.clear()
+            group.comm_ctx.post_forward_order = []
+
+    def free_weights(self) -> None:
+        for unit in self._units:
+            unit.reshard()

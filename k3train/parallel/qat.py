@@ -1,0 +1,48 @@
+"""Quantization-aware training under FSDP: the experts that it gathers are the MXFP4 of the float32 master weights.
+
+Each rank rounds its own shard, once a step, exactly as an export would. FSDP then gathers from that copy, however
+often it has to, and the gradient reaches the master weights as if they had been used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from k3train.kernels.reference.quantize import E2M1
+from k3train.kernels.registry import ops
+from k3train.model.moe import Experts
+from k3train.parallel.fsdp import parameter_groups
+
+_AT_ONCE = 1 << 24
+
+
+def _rounded(shard: Tensor, dtype: torch.dtype) -> Tensor:
+    copy = torch.empty_like(shard, dtype=dtype)
+    for target, source in zip(copy.split(_AT_ONCE), shard.split(_AT_ONCE), strict=True):
+        target.copy_(ops.round_to_mx(source, E2M1))
+    return copy
+
+
+@contextmanager
+def quantised_experts(stage: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """No expert's weights may be gathered on entry."""
+    units: list[Any] = [module for module in stage.modules() if isinstance(module, Experts)]
+    stage._get_fsdp_state()._lazy_init()  # type: ignore[operator]  # It would otherwise undo what follows.
+    shards = [shard for unit in units for group in parameter_groups(unit) for shard in group.fsdp_params]
+    masters = [shard._sharded_param_data for shard in shards]
+    try:
+        for shard, master in zip(shards, masters, strict=True):
+            shard._sharded_param_data = _rounded(master.detach(), dtype)
+        for unit in units:
+            unit.quantised = True
+        yield
+    finally:
+        for shard, master in zip(shards, masters, strict=True):
+            shard._sharded_param_data = master
+        for unit in units:
+            unit.quantised = False

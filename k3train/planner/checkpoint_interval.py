@@ -1,0 +1,74 @@
+"""A checkpoint's size, how often to save one, and the share of a job's time that is then of use (Young and Daly)."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from k3train.config import Config
+from k3train.config.parallel_checks import world_size
+from k3train.planner.activation_model.rank_memory import state_bytes
+from k3train.planner.activation_model.rollouts import table_bytes
+from k3train.planner.activation_model.weights import Unit, units_of
+from k3train.planner.costs import BANDWIDTH
+from k3train.planner.hardware import Hardware
+
+# A node holds its own shards and its peer's, of the newest checkpoint and of the one being written.
+LOCAL_COPIES = 4
+
+
+@dataclass(frozen=True)
+class Reliability:
+    """Assumed. The default rate of faults is that of Llama 3's run: 419 in 54 days on 16,384 H100s."""
+
+    mtbf_hours: float = 50_000  # Of one GPU, with its share of all else.
+    restart_seconds: float = 600  # From the fault until steps run again.
+    storage_bandwidth: float = 100  # GB/s, of the shared file system.
+
+
+def checkpoint_bytes(config: Config) -> float:
+    alone = config.replace(parallel=dict.fromkeys(("dp", "tp", "cp", "ep", "replicas"), 1))
+    return shard_bytes(units_of(alone).everything) + table_bytes(alone)
+
+
+def shard_bytes(units: Counter[Unit]) -> float:
+    """Of a rank that writes all that it holds, as those of the first replica do."""
+    weights, _, state = state_bytes(units)
+    return weights + state
+
+
+def saving_plan(
+    config: Config, hardware: Hardware, reliability: Reliability, shard: float, step_seconds: float
+) -> dict[str, float | None]:
+    """A save stalls the step for its copy to the host, and counts once it is written. A fault loses all since."""
+    between_faults = reliability.mtbf_hours * 3600 / world_size(config)
+    stall = shard / (hardware.host_bandwidth * 1e9 * BANDWIDTH)
+    writing = checkpoint_bytes(config) / (reliability.storage_bandwidth * 1e9)
+
+    def steps_in(seconds: float) -> int:
+        return max(1, math.ceil(writing / step_seconds), round(seconds / step_seconds))
+
+    def goodput(steps: int) -> float:
+        work = steps * step_seconds
+        lost = (work + stall) / 2 + writing + reliability.restart_seconds
+        return work / (work + stall) / (1 + lost / between_faults)
+
+    settings = config.checkpoint
+    periods = [(settings.every_steps or 0) * step_seconds, (settings.every_minutes or 0) * 60]
+    configured = min(filter(None, periods), default=None)
+    best = steps_in(math.sqrt(2 * stall * between_faults))
+    saved_every = steps_in(configured) * step_seconds if configured else None
+    gigabits = 8 * checkpoint_bytes(config) / 1e9
+    return {
+        "seconds_between_faults": between_faults,
+        "stall_seconds": stall,
+        "write_seconds": writing,
+        "best_every_steps": best,
+        "best_every_seconds": best * step_seconds,
+        "goodput": goodput(best),
+        "configured_every_seconds": saved_every,
+        "configured_goodput": configured and goodput(steps_in(configured)),
+        "upload_gbit_per_second": gigabits / (saved_every or best * step_seconds),
+        "daily_upload_gbit_per_second": gigabits / 86400,
+    }

@@ -1,0 +1,84 @@
+"""Tells from the Python stack on whose behalf an operation runs, so that the measured code needs no marks."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+
+import k3train
+from k3train.parallel.group import Group
+from k3train.parallel.pipeline.schedule import PipelineAction
+
+_ROOT = f"{Path(k3train.__file__).parent}/"
+_OWN = f"{Path(__file__).parent}/"
+_FSDP = "/torch/distributed/fsdp/"
+# The functions, FSDP's and ours, whose allocations have one use.
+_USES = {
+    "unshard": "gathered_weights",
+    "wait_for_unshard": "gathered_weights",
+    "post_backward": "gradients",
+    "accumulate": "gradients",
+}
+_GROUPS = {"replicas": "dp"} | {name: name for name in ("tp", "cp", "ep", "pp", "sequence")}
+_AXES = {"optim/": "optimizer", "parallel/pipeline/": "pp", "parallel/context/": "cp"}
+
+
+@functools.cache
+def our_file(filename: str) -> str | None:
+    """Its path in the package, unless it is a library's or the rehearsal's own."""
+    return filename.removeprefix(_ROOT) if filename.startswith(_ROOT) and not filename.startswith(_OWN) else None
+
+
+def _use(code: CodeType) -> str | None:
+    return _USES.get(code.co_name) if _FSDP in code.co_filename or our_file(code.co_filename) else None
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def allocator() -> tuple[str | None, str]:
+    """The use of what is being allocated, if that is plain, and the line that asks for it."""
+    for frame in _frames():
+        code = frame.f_code
+        if code.co_name in _USES and (use := _use(code)):
+            return use, code.co_name
+        if code.co_name == "_engine_run_backward":
+            break
+        if (file := our_file(code.co_filename)) and file != "kernels/cpu.py":  # That only passes a product on.
+            return frame.f_back and _use(frame.f_back.f_code), f"{file}:{frame.f_lineno}"
+    return None, ""
+
+
+def axis() -> str:
+    """Of the collective that is being called. Its communicator cannot tell: axes with the same ranks share one."""
+    found = None
+    for frame in _frames():
+        filename = frame.f_code.co_filename
+        if frame.f_code.co_name == "_engine_run_backward":
+            break
+        if found is None and _FSDP in filename:
+            return "dp"
+        if found is None and "/deepspeed/sequence/" in filename:
+            return "cp"
+        file = our_file(filename) or ""
+        if file == "parallel/group.py" and isinstance(group := frame.f_locals.get("self"), Group):
+            found = found or group.axis
+        for folder, name in _AXES.items():
+            if file.startswith(folder) and (found is None or name == "optimizer"):
+                return name
+    return _GROUPS.get(found or "", "other")
+
+
+def action(frames: Iterable[FrameType] | None = None) -> PipelineAction | None:
+    """The step of the pipeline's schedule that is under way."""
+    for frame in _frames() if frames is None else frames:
+        if frame.f_code.co_qualname == "PipelineExecutor.run":
+            return frame.f_locals.get("action")
+    return None

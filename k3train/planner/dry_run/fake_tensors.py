@@ -1,0 +1,109 @@
+"""Fake tensors: plain CPU tensors whose storages all lie on the same unwritable pages of zeros.
+
+An operator on them only makes results of the right shapes. Indices and counts that follow from no fake tensor are
+computed for real, so document edges, routes and the experts' plans come from the code that a job runs.
+torch's own fake tensors would lose those values.
+"""
+
+from __future__ import annotations
+
+import mmap
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+
+from k3train.parallel.host_memory import allocating_on_host
+from k3train.planner.dry_run.shapes import OutputSpec, describe, results_of
+
+_EXACT = {torch.int64, torch.int32, torch.bool, torch.float64}
+_CPU = torch.device("cpu")
+_aten = torch.ops.aten
+_RANGES = {_aten.arange.default, _aten.arange.start, _aten.arange.start_step}
+_UNFILLED = {_aten.empty.memory_format, _aten.empty_like.default, _aten.new_empty.default, _aten.empty_strided.default}
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+
+
+def on_device(x: Tensor) -> bool:
+    return not getattr(x.untyped_storage(), "on_host", True)
+
+
+def allow_resizing() -> None:
+    """For good, in this process. A fake storage keeps its extent, and tells the size that it was last given."""
+    resize, nbytes = UntypedStorage.resize_, UntypedStorage.nbytes
+
+    def pretend(storage: Any, size: int) -> Any:
+        if not hasattr(storage, "on_host"):
+            return resize(storage, size)
+        storage.resized = size
+        return storage
+
+    def size(storage: Any) -> int:
+        return storage.resized if hasattr(storage, "resized") else nbytes(storage)
+
+    for name, method in (("resize_", pretend), ("nbytes", size), ("size", size)):
+        setattr(UntypedStorage, name, method)
+
+
+class FakeTensors:
+    """Call it in place of an operator, from a dispatch mode."""
+
+    def __init__(self) -> None:
+        self._zeros: list[np.ndarray] = []
+        self._address, self._extent = 0, -1
+        self._known: dict[tuple[Any, ...], Any] = {}
+        self._direct: dict[Any, bool] = {}
+
+    def __call__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (direct := self._direct.get(operator)) is None:
+            direct = self._direct[operator] = _writes_no_values(operator)
+        if direct or torch._C._get_dispatch_mode(_FAKE_MODE) is not None:  # DTensor finds its shapes under that.
+            return operator(*args, **kwargs)
+        key: list[Any] = [operator, *kwargs]
+        tensors: list[Tensor] = []
+        describe((*args, *kwargs.values()), key, tensors)
+        dtype, device = kwargs.get("dtype"), kwargs.get("device")
+        if device.type == "meta" if device else any(x.is_meta for x in tensors):
+            return operator(*args, **kwargs)
+        exact = dtype in _EXACT if dtype else bool(tensors) or operator in _RANGES
+        for x in tensors:
+            storage = x.untyped_storage()
+            exact = exact and x.dtype in _EXACT and not x.is_meta and not hasattr(storage, "on_host")
+            if getattr(storage, "resized", None) == 0 and x.numel() and operator not in _UNFILLED:
+                raise RuntimeError(f"{operator} uses a tensor of shape {list(x.shape)} whose memory has been freed")
+        if exact:
+            value = operator(*args, **kwargs)
+            return value.zero_() if operator in _UNFILLED else value
+        if (results := self._known.get(signature := tuple(key), self)) is self:
+            results = self._known[signature] = results_of(operator, args, kwargs)
+        return self._make(results, tensors)
+
+    def _make(self, result: Any, tensors: list[Tensor]) -> Any:
+        if isinstance(result, tuple | list):
+            return type(result)([self._make(one, tensors) for one in result])
+        if not isinstance(result, OutputSpec):
+            return result
+        if result.source is None:
+            empty = torch.empty(0, dtype=result.dtype)
+            return empty.set_(self._storage(result.size), result.offset, result.shape, result.stride)
+        source = tensors[result.source]
+        if result.is_source:
+            return source
+        return source.as_strided(result.shape, result.stride, source.storage_offset() + result.offset)
+
+    def _storage(self, size: int) -> UntypedStorage:
+        if size > self._extent:
+            self._extent = 1 << max(size, mmap.PAGESIZE).bit_length()
+            self._zeros.append(np.frombuffer(mmap.mmap(-1, self._extent, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8))
+            self._address = self._zeros[-1].ctypes.data
+        storage: Any = torch._C._construct_storage_from_data_pointer(self._address, _CPU, size)
+        storage.on_host = allocating_on_host()
+        return storage
+
+
+def _writes_no_values(operator: Any) -> bool:
+    """It makes a view, or reads a number, which from a fake tensor is zero."""
+    schema = operator._schema
+    reads_only = not schema.is_mutable and not any("Tensor" in str(value.type) for value in schema.returns)
+    return operator.is_view or reads_only or torch.Tag.inplace_view in operator.tags or operator.namespace == "profiler"

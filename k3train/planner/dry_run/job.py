@@ -1,0 +1,113 @@
+"""Rehearses each pipeline rank in a fork of this process, and compares what they found."""
+
+from __future__ import annotations
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from k3train.config import Config
+from k3train.config.parallel_checks import uses_ulysses
+from k3train.errors import K3Error
+from k3train.parallel.context.ulysses import import_deepspeed
+from k3train.planner.dry_run.errors import check_transfers
+from k3train.planner.dry_run.options import DryRunOptions
+from k3train.planner.dry_run.rank import RankDryRun
+from k3train.planner.dry_run.shard_check import Shapes, index_of, whole_shapes
+
+Reading = dict[str, Any]
+_EVIDENCE = "transfers", "outlines", "tensors"  # It is compared here, and goes no further.
+
+
+def _rehearse_rank(config: Config, options: DryRunOptions, index: int, shapes: Shapes, pipe: Any) -> None:
+    try:
+        pipe.send(RankDryRun(config, options, index, pipe.send).rehearse(shapes))
+    except K3Error as fault:
+        pipe.send(fault)
+    os._exit(0)
+
+
+def rehearse_job(config: Config, options: DryRunOptions, progress: Callable[[str], None]) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    if uses_ulysses(config):
+        import_deepspeed()  # Once for all, and not among fake tensors.
+    shapes, context = whole_shapes(config), multiprocessing.get_context("fork")
+    waiting, running, by_rank = list(options.pipeline_ranks), dict[Any, tuple[int, Any]](), dict[int, list[Reading]]()
+    try:
+        while waiting or running:
+            while waiting and len(running) < options.processes:
+                index, (pipe, its_end) = waiting.pop(0), context.Pipe(duplex=False)
+                process = context.Process(target=_rehearse_rank, args=(config, options, index, shapes, its_end))
+                process.start()
+                its_end.close()
+                running[pipe] = index, process
+            for ready in multiprocessing.connection.wait(running):
+                message = _next_message(ready, *running[ready])
+                if isinstance(message, str):
+                    progress(message)
+                else:
+                    index, process = running.pop(ready)
+                    by_rank[index] = message
+                    process.join()
+    finally:
+        for _, process in running.values():
+            process.kill()
+            process.join()
+    return _compared(config, [by_rank[index] for index in sorted(by_rank)], shapes)
+
+
+def _next_message(pipe: Any, index: int, process: Any) -> Any:
+    try:
+        message = pipe.recv()
+    except EOFError:
+        process.join()
+        raise K3Error(f"the rehearsal of pipeline rank {index} ended with status {process.exitcode}") from None
+    if isinstance(message, K3Error):
+        raise message
+    return message
+
+
+def _compared(config: Config, by_rank: list[list[Reading]], shapes: Shapes) -> dict[str, Any]:
+    pp, firsts = config.parallel.pp, [readings[0] for readings in by_rank]
+    stages = {reading["stage"] + pp * n for reading in firsts for n in range(config.parallel.virtual_stages)}
+    ordered: list[Reading] = []
+    for together in zip(*by_rank, strict=True):
+        check_transfers({key: sent for reading in together for key, sent in reading["transfers"].items()}, stages)
+        ordered += [{key: value for key, value in reading.items() if key not in _EVIDENCE} for reading in together]
+    complete = len(by_rank) == pp
+    return {
+        "stages": ordered,
+        "peers": max(reading["peers"] for reading in ordered),
+        "checkpoint_bytes": sum(reading["checkpoint_bytes"] for reading in firsts) if complete else None,
+        "index_bytes": len(index_of(firsts, shapes)) if complete else None,
+    }
+
+
+def _end_with_the_input() -> None:
+    """So that a caller that is killed leaves nothing running."""
+    os.read(0, 1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def main(descriptor: int) -> None:
+    """Reads a job from its input, and writes messages to `descriptor`. It leads a process group of its own."""
+    config, options = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_end_with_the_input, daemon=True).start()
+    messages = multiprocessing.connection.Connection(descriptor, readable=False)
+    try:
+        messages.send(rehearse_job(config, options, messages.send))
+    except K3Error as error:
+        messages.send(error)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

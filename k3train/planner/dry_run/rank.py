@@ -1,0 +1,103 @@
+"""Rehearses the first rank of one pipeline stage, which has the largest shards. It takes a process of its own."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from k3train.config import Config
+from k3train.config.parallel_checks import world_size
+from k3train.config.phases import PhaseSettings, stages_of
+from k3train.errors import InputError
+from k3train.kernels.registry import OPERATORS, ops
+from k3train.parallel.mesh import Mesh
+from k3train.planner.dry_run import stubs
+from k3train.planner.dry_run.errors import explain
+from k3train.planner.dry_run.fake_process_group import FakeCollectives, join_fake_group
+from k3train.planner.dry_run.fake_tensors import FakeTensors, allow_resizing
+from k3train.planner.dry_run.measuring import metered_step, metered_trainer
+from k3train.planner.dry_run.measuring_mode import MeasuringMode
+from k3train.planner.dry_run.min_microbatches import FIRST_AND_LAST, enough_micro_batches
+from k3train.planner.dry_run.options import DryRunOptions, RehearsalFault
+from k3train.planner.dry_run.shard_check import Shapes, plan_checkpoint
+from k3train.planner.dry_run.traffic import Traffic
+
+
+def distinct_stages(config: Config) -> list[PhaseSettings]:
+    """Of the run's stages with the same micro-batch and precision, the one with the most of them."""
+    reached = [stage for stage in stages_of(config) if stage.first_step <= config.train.steps]
+    by_shape = {(s.seq_len, s.micro_batch, s.qat): s for s in sorted(reached, key=lambda s: (s.global_batch, -s.index))}
+    return sorted(by_shape.values(), key=lambda stage: stage.index)
+
+
+class RankDryRun:
+    def __init__(self, config: Config, options: DryRunOptions, index: int, progress: Callable[[str], None]) -> None:
+        self._config, self._options, self._index, self._progress = config, options, index, progress
+        self._name = f"pipeline rank {index} of {config.parallel.pp}"
+        self._fakes, self._wire = FakeTensors(), FakeCollectives()
+        self._meter = MeasuringMode(torch.device("cpu"), self._execute)
+
+    def _execute(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (self._wire if operator.namespace == "c10d" else self._fakes)(operator, args, kwargs)
+
+    @contextmanager
+    def _doing(self, what: str, where: str = "") -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, OSError) as error:
+            raise InputError(
+                f"this machine refused the rehearsal some memory ({error}). It maps, without using it, up to four "
+                "times the job's largest tensor: raise ulimit -v, or rehearse on a compute node."
+            ) from error
+        except Exception as error:
+            raise RehearsalFault(f"{self._name}{where}, {explain(error, what)}") from error
+
+    def rehearse(self, shapes: Shapes) -> list[dict[str, Any]]:
+        """A reading for each of the `distinct_stages`. `shapes` are those of the whole model's tensors."""
+        config, options, ranks = self._config, self._options, world_size(self._config)
+        gc.freeze()  # What has been imported need not be searched for garbage.
+        join_fake_group(self._index * ranks // config.parallel.pp, ranks)
+        allow_resizing()
+        stubs.skip_like_blocks()
+        if options.gpu:
+            stubs.pass_for_a_gpu()
+        if options.forms == "triton":
+            stubs.use_triton_without_launches()
+        else:
+            ops.use(dict.fromkeys(OPERATORS, "torch"))
+        with self._doing("while its groups are made"):
+            mesh = Mesh(config.parallel, torch.device("cpu"))
+        stubs.route_evenly(mesh.ep, config, options)
+        with self._meter:
+            with self._doing("while its model is built"):
+                self._trainer = metered_trainer(config, mesh, self._meter, options.trainer)
+            readings = [self._rehearse_stage(stage) for stage in distinct_stages(config)]
+        with self._doing("in the checkpoint"):
+            checkpoint = plan_checkpoint(self._trainer, shapes)
+        return [{"rank": mesh.world.rank, "stage": self._index} | reading | checkpoint for reading in readings]
+
+    def _rehearse_stage(self, stage: PhaseSettings) -> dict[str, Any]:
+        where = f" at {stage.seq_len} tokens" if self._config.stages else ""
+        count = stage.global_batch // (self._trainer.mesh.dp.size * stage.micro_batch)
+        with self._doing("in the step", where):
+            few = enough_micro_batches(self._config.parallel, self._index, count)
+            self._progress(f"{self._name}{where}: {few} of {count} micro-batches")
+            # The peak is that of the second step, which has all that a first one makes and keeps.
+            shorter, longer = self._step(stage, min(FIRST_AND_LAST, count)), self._step(stage, few)
+        if few < count:
+            longer.extend(shorter, few - FIRST_AND_LAST, count - few)
+        shape = {"data_stage": stage.index, "seq_len": stage.seq_len, "micro_batch": stage.micro_batch}
+        counts = {"micro_batches": count, "rehearsed_micro_batches": few}
+        return shape | counts | self._meter.reading() | {"transfers": dict(self._wire.transfers)}
+
+    def _step(self, stage: PhaseSettings, micro_batches: int) -> Traffic:
+        count, share = micro_batches * stage.micro_batch, self._options.media_share
+        rows: Any = stubs.StubLoader(self._config, count, stage.seq_len, share)
+        self._trainer.loader, self._trainer.step = rows, max(stage.first_step - 1, self._config.steps_before_draft)
+        self._wire.transfers.clear()
+        metered_step(self._trainer, self._meter)
+        return self._meter.traffic

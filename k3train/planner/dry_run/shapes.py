@@ -1,0 +1,88 @@
+"""What an operator returns, found once for each combination of shapes by running it on the meta device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+@dataclass(frozen=True, slots=True)
+class OutputSpec:
+    """A tensor in a new storage of `size` bytes, or else in that of the `source`-th tensor of the arguments."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    size: int
+    source: int | None
+    is_source: bool
+
+
+def describe(values: Any, key: list[Any], tensors: list[Tensor]) -> None:
+    """Adds to `key` all that the results' shapes depend on, and to `tensors` those among the `values`."""
+    for value in values:
+        if isinstance(value, Tensor):
+            key += value.shape, value.stride(), value.dtype
+            tensors.append(value)
+        elif isinstance(value, list | tuple):
+            key.append(len(value))
+            describe(value, key, tensors)
+        else:
+            key += type(value), value
+
+
+def results_of(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The operator's value with a `OutputSpec` for each tensor. Raises what it raises for arguments that do not fit."""
+    inputs: list[Tensor] = []
+
+    def on_meta(x: Tensor) -> Tensor:
+        inputs.append(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
+        return inputs[-1]
+
+    args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+    if any(argument.name == "device" and argument.kwarg_only for argument in operator._schema.arguments):
+        kwargs["device"] = torch.device("meta")
+    shapes = [x.shape for x in inputs]
+    value = _RULES.get(operator, operator)(*args, **kwargs)
+    if changed := [(list(shape), list(x.shape)) for shape, x in zip(shapes, inputs, strict=True) if x.shape != shape]:
+        raise RuntimeError("{} would resize a tensor of shape {} to {}".format(operator, *changed[0]))
+    owners = {id(x.untyped_storage()): index for index, x in enumerate(inputs)}
+
+    def result(y: Tensor) -> OutputSpec:
+        storage = y.untyped_storage()
+        source = owners.get(id(storage))
+        is_source = source is not None and y is inputs[source]
+        return OutputSpec(
+            tuple(y.shape), y.stride(), int(y.storage_offset()), y.dtype, storage.nbytes(), source, is_source
+        )
+
+    return tree_map_only(Tensor, result, value)
+
+
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+    """torch's own rule takes only bf16, and compares no sizes."""
+    if a.shape[-1] != b.shape[-2] or a.dtype != b.dtype or (b.ndim == 3 and len(b) != len(offs)):
+        raise RuntimeError(f"cannot multiply {list(a.shape)} by {list(b.shape)} in {len(offs)} groups")
+    return a.new_empty(*(offs.shape if b.ndim == 2 else ()), len(a), b.shape[-1])
+
+
+def _product(operator: Any) -> Any:
+    """The meta device lets mixed types pass, which no other device does."""
+
+    def checked(*args: Any, **kwargs: Any) -> Tensor:
+        if len({x.dtype for x in args}) > 1:
+            raise RuntimeError(f"{operator} takes one dtype, but got {', '.join(str(x.dtype) for x in args)}")
+        return operator(*args, **kwargs)
+
+    return checked
+
+
+_aten = torch.ops.aten
+_RULES = {_aten._grouped_mm.default: _grouped_mm} | {
+    operator.default: _product(operator.default) for operator in (_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm)
+}

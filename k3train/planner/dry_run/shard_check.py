@@ -1,0 +1,109 @@
+"""Whether the ranks' pieces make up the whole model, each value once, and the checkpoint that they would write."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from k3train.checkpoint.index import RankShardSpec, build_index, written_by
+from k3train.checkpoint.shards import shard_size
+from k3train.config import Config
+from k3train.errors import some
+from k3train.model.k3 import K3
+from k3train.model.shard import TensorShard
+from k3train.orchestrator.lm_module import LMTrainModule
+from k3train.planner.dry_run.options import RehearsalFault
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def whole_shapes(config: Config) -> Shapes:
+    with torch.device("meta"):
+        return {name: tuple(x.shape) for name, x in K3(config.model).state_dict().items()}
+
+
+def writers(name: str, boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The ranks of the stage that write some of a weight. Together they must write all of it once."""
+    firsts = np.sort(np.unique(boxes.reshape(len(boxes), -1), axis=0, return_index=True)[1])
+    ranks = firsts[(np.diff(boxes[firsts]) > 0).all((1, 2))]
+    distinct = boxes[ranks]
+    if (extent := tuple(distinct[..., 1].max(0).tolist())) != shape:
+        raise ValueError(f"the pieces of {name} make a tensor of shape {list(extent)}, not {list(shape)}")
+    # Between the edges of all boxes lie cells, each of which is wholly inside a box or outside it.
+    edges = [np.unique(np.append(distinct[:, axis], 0)) for axis in range(len(shape))]
+    places = np.stack([np.searchsorted(along, distinct[:, axis]) for axis, along in enumerate(edges)], 1)
+    holders = np.zeros([len(along) - 1 for along in edges], np.int64)
+    for box in places.tolist():
+        holders[tuple(slice(*ends) for ends in box)] += 1
+    if len(wrong := np.argwhere(holders != 1)):
+        place = [int(along[index]) for along, index in zip(edges, wrong[0], strict=True)]
+        raise ValueError(f"{holders[tuple(wrong[0])]} of the ranks' pieces hold {name}{place}, where one must")
+    return ranks
+
+
+def _pieces_of_others(
+    trainer: LMTrainModule, shapes: Shapes
+) -> tuple[list[dict[str, TensorShard]], dict[str, list[str]]]:
+    """What each rank of the stage writes, with one tensor standing for all that are cut alike; and those."""
+    boxes, ranks = trainer.model.boxes, trainer.mesh.stage.ranks
+    alike: dict[Any, list[str]] = defaultdict(list)
+    for key, piece in trainer.pieces.items():
+        name = key.rpartition("/")[2]
+        alike[(boxes[name].tobytes(), shapes[name], piece.data.dtype) if name in boxes else key].append(key)
+    blank = functools.cache(lambda size, dtype: torch.empty(size, dtype=dtype, device="meta"))
+    by_rank: list[dict[str, TensorShard]] = [{} for _ in ranks]
+    for key, *_ in alike.values():
+        name, piece = key.rpartition("/")[2], trainer.pieces[key]
+        if name in boxes:
+            for rank in writers(name, boxes[name], shapes[name]).tolist():
+                start, stop = boxes[name][rank].T
+                data = blank(tuple((stop - start).tolist()), piece.data.dtype)
+                by_rank[rank][key] = TensorShard(data, shapes[name], tuple(start.tolist()))
+        elif piece.data.numel() < math.prod(piece.shape):  # A table with a row for each rank.
+            for pieces, rank in zip(by_rank, ranks, strict=True):
+                pieces[key] = replace(piece, offset=(rank, *piece.offset[1:]))
+    return by_rank, {keys[0]: keys for keys in alike.values()}
+
+
+def plan_checkpoint(trainer: LMTrainModule, shapes: Shapes) -> dict[str, Any]:
+    """For the stage of which `trainer` is the first rank. The other ranks' pieces follow from their boxes."""
+    own = written_by(trainer.pieces)
+    by_rank, alike = _pieces_of_others(trainer, shapes)
+    outlines, sizes = [RankShardSpec.of(own)], [sum(piece.data.nbytes for piece in own.values())]
+    named = set()
+    for pieces in by_rank[1:]:
+        outline = RankShardSpec.of(pieces)
+        families = None
+        if outline.digest not in named:
+            named.add(outline.digest)
+            families = [(s, d, [k for key in keys for k in alike[key]]) for s, d, keys in outline.families or ()]
+        outlines.append(replace(outline, families=families))
+        sizes.append(sum(piece.data.nbytes * len(alike[key]) for key, piece in pieces.items()))
+    shard = shard_size({key: piece.data for key, piece in own.items()})
+    return {
+        "checkpoint_bytes": sum(sizes),
+        "shard_bytes": shard,
+        "largest_shard_bytes": max(sizes) + shard - sizes[0],  # With a header like this one's.
+        "outlines": outlines,
+        "tensors": [*trainer.model.weights, *trainer.model.biases],
+    }
+
+
+def index_of(stages: Sequence[Mapping[str, Any]], shapes: Shapes) -> bytes:
+    """The job's ``index.json``, from the plans of all its pipeline ranks."""
+    counts = Counter(name for stage in stages for name in stage["tensors"])
+    if missing := [name for name in shapes if not counts[name]]:
+        raise RehearsalFault(f"no pipeline stage has {some(missing)}, so no checkpoint would")
+    if twice := [name for name, count in counts.items() if count > 1]:
+        raise RehearsalFault(f"more than one pipeline stage has {some(twice)}")
+    try:
+        return build_index([outline for stage in stages for outline in stage["outlines"]])
+    except AssertionError as error:
+        raise RehearsalFault(f"in the checkpoint's index: {error}") from None

@@ -1,0 +1,108 @@
+"""What a rehearsal has in place of data, of the routers' choices and of a GPU. Each lasts as long as its process."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k3train.config import Config
+from k3train.data.batch import Batch, MediaSpan
+from k3train.data.dataset import MediaItem
+from k3train.kernels.registry import OPERATORS, ops
+from k3train.model.vision import PATCH
+from k3train.parallel.context.latent import LatentExchange
+from k3train.parallel.expert import dispatch
+from k3train.parallel.expert.plan import balanced_quota, home_quota
+from k3train.parallel.group import Group
+from k3train.planner.dry_run.fake_tensors import on_device
+from k3train.planner.dry_run.options import PICTURE_PATCHES, DryRunOptions
+
+_LARGEST_GRID = 2**31 - 1, 65535, 65535
+
+
+class StubLoader:
+    """In place of the loader. Each row is one document, whose pictures take `media_share` of its tokens."""
+
+    def __init__(self, config: Config, rows: int, length: int, media_share: float) -> None:
+        side = PICTURE_PATCHES
+        picture = MediaItem((1, side, side), np.zeros((side * side, 3, PATCH, PATCH), np.uint8))
+        tokens = int(length * media_share) if config.model.vision else 0
+        self._batch = Batch.empty(rows, length)
+        self._batch.starts[:, 0], self._batch.targets[:, tokens:-1] = True, 0
+        self._batch.media.extend(
+            MediaSpan(picture, row, column, 0, min(picture.tokens, tokens - column))
+            for row in range(rows)
+            for column in range(0, tokens, picture.tokens)
+        )
+
+    def batch(self, step: int) -> Batch:
+        return self._batch
+
+    def rows(self, step: int) -> range:
+        return range(len(self._batch.ids))
+
+
+def route_evenly(group: Group, config: Config, options: DryRunOptions) -> None:
+    """Gives the expert ranks' counts, which they would gather. Balanced ranks each borrow from the next."""
+    experts, choose, gather = config.model.num_experts, ops.choose_experts, group.stack
+    each, pairs = experts // group.size, 0
+    shares = np.ones(experts)
+    if not config.parallel.balanced_experts and group.size > 1:
+        busiest = min(options.imbalance, group.size)
+        shares *= (group.size - busiest) / (group.size - 1)
+        shares[group.rank * each : (group.rank + 1) * each] = busiest
+    ends, roundings = np.append(0, shares.cumsum()) / shares.sum(), (np.arange(group.size)[:, None] + 0.5) / group.size
+
+    def choose_and_count(*arguments: Any) -> Tensor:
+        nonlocal pairs
+        ids = choose(*arguments)
+        pairs = ids.numel()
+        return ids
+
+    def gather_counts(counts: Tensor) -> Tensor:
+        gather(counts)
+        return torch.from_numpy(np.diff(np.floor(pairs * ends + roundings)).astype(np.int64))
+
+    def lend(totals: Tensor, ranks: int) -> Tensor:
+        balanced_quota(totals, ranks)
+        lent = torch.arange(experts) % each < (each if options.borrowed is None else options.borrowed)
+        return home_quota(totals * ~lent, ranks) + home_quota(totals * lent, ranks).roll(-1, 0)
+
+    ops.choose_experts, group.stack, dispatch.balanced_quota = choose_and_count, gather_counts, lend  # type: ignore[assignment,method-assign]
+
+
+def skip_like_blocks() -> None:
+    """A million tokens make hundreds of blocks of keys. After two of one shape, more take no more memory."""
+    blocks = LatentExchange.blocks
+
+    def shape(entry: Any) -> tuple[int, ...]:
+        _, keys, seeing = entry
+        return tuple(part.stop - part.start for part in (keys, *(queries.local for queries in seeing)))
+
+    def distinct(*arguments: Any) -> Iterator[Any]:
+        for _, alike in itertools.groupby(blocks(*arguments), shape):
+            yield from itertools.islice(alike, 2)
+
+    LatentExchange.blocks = distinct  # type: ignore[method-assign,assignment]
+
+
+def pass_for_a_gpu() -> None:
+    """The code then takes the paths and the tile sizes that it has for an accelerator."""
+    Tensor.is_cpu = property(lambda x: not on_device(x))  # type: ignore[assignment]
+
+
+def use_triton_without_launches() -> None:
+    """The wrappers allocate and save what they do on a GPU."""
+    from triton.runtime.jit import JITFunction
+
+    def check_grid(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:
+        if not callable(grid) and any(size > most for size, most in zip(grid, _LARGEST_GRID, strict=False)):
+            raise RuntimeError(f"the kernel {kernel.__name__} needs a grid of {list(grid)}, more than CUDA launches")
+
+    JITFunction.run = check_grid
+    ops.use(dict.fromkeys(OPERATORS, "triton"))

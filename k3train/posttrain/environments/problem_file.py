@@ -1,0 +1,292 @@
+"""Reads a file of problems with their answers. docs/environments.md lists the forms."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from k3train.data.chat import template
+from k3train.data.prepare import dialects
+from k3train.data.prepare.conversations import conversation_of
+from k3train.data.prepare.inputs import Input, named_input, saved_dataset
+from k3train.data.prepare.messages import lists_messages, messages_in, read_messages
+from k3train.data.prepare.questions import Question, posed
+from k3train.data.prepare.readers import read_records
+from k3train.data.prepare.reading import FileReading
+from k3train.data.prepare.records import BrokenRecord, Fields, Media, Record, Untrained, shown, unpacked
+from k3train.data.prepare.tracking import TrackedObject, as_text
+from k3train.errors import InputError, did_you_mean
+from k3train.posttrain.environments.answer_matching import Check, is_number, result_of
+from k3train.posttrain.environments.choices import Notation, accepted_for, readings, several_labels
+from k3train.posttrain.environments.extraction import marked_answer
+from k3train.posttrain.environments.protocol import Message
+from k3train.storage import StoragePath, locate
+
+_PROMPTS = (*dialects.MESSAGE_FIELDS, *dialects.PROMPT_FIELDS, "content")
+_ANSWERS = (
+    *("answer", "answers", "final_answer", "expected_answer", "ground_truth", "reward_model.ground_truth"),
+    *("correct_answer", "answer_key", "answer_idx", "answer_index"),
+    *("target", "label", "solution", "output", "completion", "response", "correct"),
+)
+_INDEX_FIELDS = ("answer_idx", "answer_index")
+_FIELDS = Fields("text", True, locate("/"))
+_SHOWN_FAULTS = 20
+_MOST_UNREAD = 200
+# Fields that often hold the working too. Taken whole, that would make every response wrong.
+_WORKED = ("solution", "output", "completion", "response", "")
+_WORKED_CHARACTERS = 200
+_ANSWER_CHARACTERS = 2000
+_ONLY_TEXT = "it has a picture, and rollouts take only text"
+
+
+def text_messages(listed: Any, record: TrackedObject, name: str) -> list[Message]:
+    """The messages in a record's field, in OpenAI's form whatever form they came in."""
+    messages = conversation_of(read_messages(listed, record, name, _FIELDS), TrackedObject({}), _FIELDS).messages
+    if any(isinstance(part, Media) for message in messages for part in message.content):
+        raise BrokenRecord(_ONLY_TEXT)
+    return [_in_openai_form(message) for message in messages]
+
+
+def _in_openai_form(message: template.Message) -> Message:
+    text = "".join(str(part.content if isinstance(part, Untrained) else part) for part in message.content)
+    plain: Message = {"role": message.role, "content": text}
+    if message.role == "tool":
+        plain["tool_call_id"] = f"call_{message.index}"
+    if message.name:
+        plain["name"] = message.name
+    if message.reasoning:
+        plain["reasoning_content"] = message.reasoning
+    if message.tools:
+        plain["tools"] = message.tools
+    for index, call in enumerate(message.calls, 1):
+        arguments = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments)
+        function = {"name": call.tool, "arguments": arguments}
+        plain.setdefault("tool_calls", []).append({"id": f"call_{index}", "function": function})
+    return plain
+
+
+def _missing(record: TrackedObject, what: str, chosen: str | None, usual: tuple[str, ...]) -> BrokenRecord:
+    if empty := [name for name in ((chosen,) if chosen else usual) if record.key(name)]:
+        return BrokenRecord(f"the field {empty[0]!r} is empty")
+    has = f"the record has {', '.join(list(record.values)[:12]) or 'no fields'}."
+    if chosen:
+        return BrokenRecord(f"no field {chosen!r}; {has}{did_you_mean(chosen, record.values)}")
+    judged = ", or set options.check=none if only a judge scores it" if what == "answer" else ""
+    return BrokenRecord(f"no {what}; {has} Name its field with options.{what}_field{judged}")
+
+
+def _inputs(place: StoragePath) -> list[Input]:
+    try:
+        if not place.is_file():
+            if saved := saved_dataset(place):
+                return saved
+            raise InputError(f"{place} is a folder: name a file in it" if place.names() else f"{place}: no such file")
+        file = named_input(place, "jsonl")
+    except OSError as error:
+        raise InputError(f"{place} cannot be read: {error}") from None
+    if file.kind in ("tar", "megatron"):
+        raise InputError(f"{place} is no file of problems. Those are JSON, CSV, TSV, Parquet or Arrow.")
+    return [Input(place, "jsonl", file.size) if file.kind == "text" else file]
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    content: str | list[Message]
+    choices: dict[str, str]
+    last_reply: str | None = None  # The text of a last message that was the assistant's.
+
+
+@dataclass
+class ProblemFile:
+    """A file of problems, with the options of the ``answers`` environment. `rows` fills `unread`."""
+
+    path: str
+    check: Check = "auto"
+    chat: bool = True
+    prompt_field: str | None = None
+    answer_field: str | None = None
+    system: str | None = None
+    suffix: str = ""
+    ignored: tuple[str, ...] = ()
+    unread: set[str] = field(default_factory=set)
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """The problems, each as an `answers.Row`. Bad lines are named together at the end."""
+        if self.system and not self.chat:
+            raise InputError("options.system needs options.chat=true")
+        faults = []
+        bad = good = 0
+        for file, record in self._records():
+            try:
+                yield self._row(self._tracked(record))
+                good += 1
+            except BrokenRecord as error:
+                bad += 1
+                if bad <= (_SHOWN_FAULTS if good else 3):
+                    reason = str(error).replace("--ignore-field ", "options.ignore_fields=")
+                    faults.append(f"{file}{record.place}: {reason}")
+        if bad:
+            rest = [f"and {bad - len(faults)} more"] if bad > len(faults) else []
+            raise InputError("\n  ".join([f"{bad} of {bad + good} problems cannot be used:", *faults, *rest]))
+        if not good:
+            raise InputError(f"{locate(self.path)} has no problems")
+
+    def _records(self) -> Iterator[tuple[StoragePath, Record]]:
+        for file in _inputs(locate(self.path)):
+            reading = FileReading(file, self._prompt_fields, fix="Correct it, or remove it.")
+            yield from ((file.location, record) for record in read_records(reading))
+
+    @property
+    def _prompt_fields(self) -> tuple[str, ...]:
+        return (self.prompt_field,) if self.prompt_field else _PROMPTS
+
+    def _tracked(self, record: Record) -> TrackedObject:
+        value = record.parse()
+        value = {"messages": value} if lists_messages(value) else value
+        if not isinstance(value, dict):
+            raise BrokenRecord(f'it must be an object such as {{"prompt": "2+2?", "answer": "4"}}, not {shown(value)}')
+        return TrackedObject(value, self.ignored)
+
+    def _row(self, record: TrackedObject) -> tuple[Any, ...]:
+        prompt = self._prompt(record)
+        answers = [] if self.check == "none" else self._answers(record, prompt)
+        name = _whole(record.filled("id", "unique_id", "uuid"))
+        length = record.filled("reference_length")
+        if len(self.unread) < _MOST_UNREAD:
+            self.unread.update(record.unread())
+        return prompt.content, answers, None if name is None else str(name), None if length is None else _length(length)
+
+    def _prompt(self, record: TrackedObject) -> _Prompt:
+        name = record.first_filled(*self._prompt_fields)
+        if name is None:
+            raise _missing(record, "prompt", self.prompt_field, _PROMPTS)
+        if record.first_filled(*dialects.PICTURE_FIELDS, *dialects.CLIP_FIELDS):
+            raise BrokenRecord(_ONLY_TEXT)
+        given = as_text(record.get(name))
+        reply = None
+        if isinstance(given, str) and name not in dialects.MESSAGE_FIELDS and not messages_in(record, name):
+            if not given.strip():
+                raise BrokenRecord(f"the field {name!r} is empty")
+            if not self.chat:
+                question = self._question(given, record)
+                return _Prompt(question.text + self.suffix, question.choices)
+            messages = [{"role": "user", "content": given}]
+        elif not isinstance(given, str | list | dict):
+            raise BrokenRecord(f"the field {name!r} must hold text or messages, not {shown(given)}")
+        elif not self.chat:
+            raise BrokenRecord(f"the field {name!r} holds messages, and options.chat=false needs text")
+        else:
+            messages = text_messages(given, record, name)
+            if messages[-1]["role"] == "assistant":
+                reply = messages.pop()["content"]
+        asking = [message for message in messages if message["role"] == "user"]
+        if not asking:
+            raise BrokenRecord("there is no user message")
+        question = self._question(asking[-1]["content"], record)
+        asking[-1]["content"] = question.text + self.suffix
+        if messages[0]["role"] != "system":
+            field = record.first_filled(*dialects.SYSTEM_FIELDS)
+            if self.system or field:
+                system = {"role": "system", "content": self.system or record.get(field or "")}
+                messages[:0] = text_messages([system], TrackedObject({}), "system")
+        return _Prompt(messages, question.choices, reply)
+
+    def _question(self, text: str, record: TrackedObject) -> Question:
+        """The question with its context. The field that holds the answer is never part of that."""
+        return posed(text, record, self.answer_field)
+
+    def _given_answers(self, record: TrackedObject, prompt: _Prompt) -> tuple[str, list[Any]]:
+        """The field of the answers, which is empty for a last message, and the values in it."""
+        name = record.first_filled(*((self.answer_field,) if self.answer_field else _ANSWERS))
+        is_verdict = prompt.last_reply and not self.answer_field and name and isinstance(record.peek(name), bool)
+        if is_verdict and name and not record.get(name):
+            raise BrokenRecord(f"its last message would be the answer, but {name} is false")
+        if name is None or is_verdict:
+            if self.answer_field or not prompt.last_reply:
+                raise _missing(record, "answer", self.answer_field, _ANSWERS)
+            return "", [prompt.last_reply]
+        if (inner := record.inner(name)) and inner.first_filled("text"):  # SQuAD's form.
+            given = inner.get("text")
+        else:
+            given = as_text(record.get(name))
+        if name == "answers" and isinstance(given, str) and given.startswith(('["', "['")):
+            given = unpacked(given, name)
+        if not isinstance(given, list):
+            return name, [given]
+        if len(given) == len(prompt.choices) and all(isinstance(flag, int) and flag in (0, 1) for flag in given):
+            return name, [label for label, is_right in zip(prompt.choices, given, strict=True) if is_right]
+        return name, given
+
+    def _answers(self, record: TrackedObject, prompt: _Prompt) -> list[str]:
+        name, listed = self._given_answers(record, prompt)
+        answers = [self._answer(given, name) for given in listed]
+        if prompt.choices and name in _INDEX_FIELDS:
+            answers = [readings(answer, prompt.choices).get(Notation.INDEX_FROM_0, answer) for answer in answers]
+        if prompt.choices:
+            answers = [accepted for answer in answers for accepted in self._accepted_choices(answer, prompt.choices)]
+        wrong = [answer for answer in answers if not is_number(answer)] if self.check == "number" else []
+        if wrong and (not prompt.choices or wrong == answers):
+            raise BrokenRecord(f"the answer {shown(wrong[0])} is not a number, which options.check=number needs")
+        return answers
+
+    def _answer(self, given: Any, name: str) -> str:
+        if not isinstance(given, str | int | float) or (isinstance(given, float) and not math.isfinite(given)):
+            raise BrokenRecord(f"an answer must be text or a number, not {shown(given)} (in {name!r})")
+        text = result_of(_whole(given))
+        if not text:
+            raise BrokenRecord("an answer is empty")
+        longest = _WORKED_CHARACTERS if name in _WORKED and not self.answer_field else _ANSWER_CHARACTERS
+        if len(text) > longest and not marked_answer(str(given)):
+            raise BrokenRecord(
+                f"the answer has {len(text)} characters. Mark its result with #### or \\boxed{{}}, or name a field "
+                "that has only the result with options.answer_field"
+            )
+        return text
+
+    def _accepted_choices(self, answer: str, choices: dict[str, str]) -> list[str]:
+        return several_labels(answer, choices) or accepted_for(self._chosen(answer, choices), choices)
+
+    def _chosen(self, answer: str, choices: dict[str, str]) -> str:
+        """The label of the choice that an answer means. If it could mean several, the whole file decides."""
+        found = readings(answer, choices)
+        if not found:
+            raise BrokenRecord(f"the answer {shown(answer)} is none of its choices, by label, text or index")
+        if len(set(found.values())) == 1:
+            return next(iter(found.values()))
+        fitting = [notation for notation in Notation if notation in found]
+        return found[min(fitting, key=lambda notation: self._misfits[notation])]
+
+    @cached_property
+    def _misfits(self) -> dict[Notation, int]:
+        """For each notation, the number of the file's answers that it cannot read."""
+        misfits = dict.fromkeys(Notation, 0)
+        for _, record in self._records():
+            try:
+                tracked = self._tracked(record)
+                prompt = self._prompt(tracked)
+                name, listed = self._given_answers(tracked, prompt)
+                answers = [self._answer(given, name) for given in listed] if prompt.choices else []
+            except BrokenRecord:
+                continue
+            for answer in answers:
+                for notation in misfits.keys() - readings(answer, prompt.choices).keys():
+                    misfits[notation] += 1
+        return misfits
+
+
+def _whole(value: Any) -> Any:
+    """A table with a gap in a column of whole numbers writes floats in the rest."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def _length(given: Any) -> float:
+    try:
+        if not isinstance(given, bool) and 0 < (length := float(given)) < 2**63:
+            return length
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise BrokenRecord(f"reference_length must be a number of tokens above 0, not {shown(given)}")

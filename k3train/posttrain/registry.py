@@ -1,0 +1,20 @@
+"""The method by which a config has the step loop learn."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from k3train.config import Config
+from k3train.orchestrator.lm_module import LMTrainModule
+from k3train.orchestrator.train_module import TrainModule
+from k3train.parallel.mesh import Mesh
+from k3train.posttrain.draft.train_module import DraftTrainModule
+from k3train.posttrain.rl.train_module import RLTrainModule
+from k3train.rundir.reporter import RankReporter
+
+
+def method_of(config: Config, link: RankReporter) -> Callable[[Config, Mesh], TrainModule]:
+    if config.rl.tasks:
+        return functools.partial(RLTrainModule, link=link)
+    return DraftTrainModule if config.draft.tune else LMTrainModule

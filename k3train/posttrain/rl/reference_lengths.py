@@ -1,0 +1,89 @@
+"""Each problem's reference length, which an effort budget and the judge's length rule multiply, and their file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from k3train.config import Config
+from k3train.errors import InputError
+from k3train.posttrain.rl.rollout import Rollout
+from k3train.storage import StoragePath, locate
+
+VERSION = 1
+# A domain, and whether its lengths count only thinking. Lengths of one kind say nothing of the other.
+Group = tuple[str, bool]
+
+
+def write_lengths(file: StoragePath, model: str, groups: Mapping[Group, Mapping[str, float]]) -> None:
+    listed = [
+        {"domain": domain, "counts": "thinking" if thinking else "generated", "lengths": lengths}
+        for (domain, thinking), lengths in groups.items()
+    ]
+    file.write_json({"version": VERSION, "model": model, "groups": listed})
+
+
+def read_lengths(file: StoragePath) -> dict[Group, dict[str, float]]:
+    if not file.is_file():
+        raise InputError(f"{file} does not exist. Make it with k3 lengths CONFIG --out {file}")
+    record = file.read_json()
+    if isinstance(version := record.get("version"), int) and version > VERSION and "groups" in record:
+        raise InputError(f"{file} is of version {version}, and this k3train reads up to {VERSION}. Upgrade it.")
+    try:
+        thinking: dict[Any, bool] = {"thinking": True, "generated": False}
+        groups = {(group["domain"], thinking[group["counts"]]): dict(group["lengths"]) for group in record["groups"]}
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{file} is not a file from k3 lengths") from None
+    for lengths in groups.values():
+        for name, length in lengths.items():
+            if type(length) not in (int, float) or not 0 <= length < 2**63:
+                raise InputError(f"{file}: the length of {name} must be a number of tokens, not {length!r:.40}")
+    return groups
+
+
+class _Table:
+    """By hashes of the ids, since every rank holds one, perhaps of millions of problems."""
+
+    def __init__(self, lengths: Mapping[str, float]) -> None:
+        hashes = np.fromiter((xxhash.xxh3_64_intdigest(name.encode()) for name in lengths), np.uint64, len(lengths))
+        order = hashes.argsort()
+        self._hashes, self._lengths = hashes[order], np.fromiter(lengths.values(), float, len(lengths))[order]
+        self.median = float(np.median(self._lengths))
+
+    def get(self, name: str) -> float | None:
+        at = self._hashes.searchsorted(wanted := np.uint64(xxhash.xxh3_64_intdigest(name.encode())))
+        return float(self._lengths[at]) if at < len(self._hashes) and self._hashes[at] == wanted else None
+
+
+class ReferenceLengths:
+    """The file's length; or else the problem's own; or else its domain's median, so that none escapes a budget."""
+
+    def __init__(self, config: Config) -> None:
+        settings, self._tasks, self._tables = config.rl, config.rl.tasks, dict[Group, _Table]()
+        used = any(
+            settings.budget_of(task) or (task.judge_weight and config.judge.length_limit) for task in self._tasks
+        )
+        try:
+            groups = read_lengths(locate(settings.reference_lengths)) if used and settings.reference_lengths else {}
+        except InputError as error:
+            raise InputError(f"rl.reference_lengths: {error}") from None
+        for group, lengths in groups.items():
+            # No multiple of 0 would leave room to think, so that is no reference.
+            if usable := {name: length for name, length in lengths.items() if length}:
+                self._tables[group] = _Table(usable)
+
+    def of(self, rollout: Rollout) -> float | None:
+        """For an effort budget. A problem's own counts as that does."""
+        return self._find(rollout, rollout.counts_thinking, rollout.reference_length)
+
+    def of_generated(self, rollout: Rollout) -> float | None:
+        """For the judge's rule, which is against wordy replies: a count of the thinking alone would miss those."""
+        return self._find(rollout, False, None if rollout.counts_thinking else rollout.reference_length)
+
+    def _find(self, rollout: Rollout, thinking: bool, own: float | None) -> float | None:
+        if table := self._tables.get((self._tasks[rollout.draw.task].domain, thinking)):
+            return table.get(rollout.id) or own or table.median
+        return own

@@ -1,0 +1,147 @@
+"""Where everything is in a run directory."""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from k3train.config import Config
+from k3train.config.loader import load_saved
+from k3train.config.private_file import write_private
+from k3train.config.serialize import as_public_yaml, markers_of
+from k3train.errors import InputError
+from k3train.rundir import identity
+from k3train.rundir.events import Event, as_entry, from_entry
+from k3train.rundir.identity import Identity
+from k3train.rundir.journal import Entry, Journal
+from k3train.rundir.metrics_records import step_line_of
+from k3train.storage import StoragePath, locate
+
+Kind = TypeVar("Kind", bound=Event)
+
+
+class RunDir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.config_file = self.path / "config.yaml"
+        self.metrics = Journal[Entry](self.path / "metrics.jsonl", dict, step_line_of)
+        self.events = Journal(self.path / "events.jsonl", as_entry, from_entry)
+        self.checkpoints = self.path / "checkpoints"
+        self.model_files = self.path / "model-files"
+        self.logs = self.path / "logs"
+        self._first_id: str | None = None
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> RunDir:
+        run = cls(path)
+        if not run.exists() or not run.config_file.is_file():
+            inside = sorted(file.parent.name for file in run.path.glob("*/run.json"))
+            found = "is not a run directory" if run.path.exists() else "does not exist"
+            raise InputError(f"{run} {found}." + (f" It holds the runs {', '.join(inside[:8])}." if inside else ""))
+        run.identity()
+        return run
+
+    def exists(self) -> bool:
+        return locate(self.path / identity.FILE).is_file()
+
+    def is_mounted(self) -> bool:
+        """Whether this machine sees the run. One file that is missing does not count against that."""
+        return any(os.path.exists(self.path / name) for name in (identity.FILE, "attempts"))
+
+    def check_mounted(self) -> None:
+        """For before a write, which would otherwise go to this machine's own disk."""
+        if not self.is_mounted():
+            raise FileNotFoundError(errno.ENOENT, "this node does not see the run directory", str(self.path))
+
+    def is_replaced(self) -> bool:
+        """Whether the folder holds another run than at the first call."""
+        with suppress(OSError, InputError):
+            found = self.identity().id
+            self._first_id = self._first_id or found
+            return found != self._first_id
+        return False
+
+    def check_usable(self) -> None:
+        """A run's folder is its own: retention deletes inside it, and ``config.yaml`` is rewritten."""
+        nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"run.dir={self} cannot be written: {nearest} is not a folder that you can write in")
+        if self.exists():
+            self.identity()
+        elif (self.path / "owner.json").exists():
+            raise InputError(
+                f"run.dir={self} is the checkpoint.remote of a run. To go on from it: k3 resume {self} run.dir=NEW"
+            )
+        elif self.config_file.exists() and not (self.checkpoints.exists() or self.metrics.path.exists()):
+            raise InputError(f"run.dir={self} is not a run, and has a config.yaml that a run would overwrite")
+
+    def create(self) -> None:
+        self.check_usable()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            identity.establish_identity(self.path)
+            # NFS would remember for up to a minute that it was missing, and so delay the first request.
+            (self.path / "requests").mkdir(exist_ok=True)
+        except OSError as error:
+            raise InputError(f"run.dir={self} cannot be written: {error.strerror}") from None
+
+    def identity(self) -> Identity:
+        return identity.read_identity(self.path)
+
+    def config(self, overrides: Iterable[str] = ()) -> Config:
+        if not self.config_file.stat().st_size:  # It would read as the defaults.
+            raise InputError(f"{self.config_file} is empty. Restore it: attempts/N/config.json has the settings.")
+        if not overrides:
+            return load_saved(self.config_file)
+        from k3train.checkpoint.store.pretrained import load_changed  # It opens other runs.
+
+        return load_changed(self.config_file, overrides)
+
+    def saved_config(self) -> Config | None:
+        """The config that the directory holds, if it has one that can be read."""
+        with suppress(InputError, FileNotFoundError):
+            return self.config()
+        return None
+
+    def save_config(self, config: Config) -> None:
+        write_private(self.path, markers_of(config))
+        locate(self.config_file).write_bytes(as_public_yaml(config).encode())
+
+    def attempt_logs(self, attempt: int) -> Path:
+        return self.logs / f"attempt-{attempt:04d}"
+
+    def record(self, attempt: int, event: Event) -> None:
+        self.events.append(replace(event, attempt=attempt))
+
+    def events_of(self, kind: type[Kind]) -> Iterator[Kind]:
+        """The events of one kind, newest first."""
+        return (event for event in self.events.backward(f'"{kind.kind}"'.encode()) if isinstance(event, kind))
+
+    def request_file(self, name: str) -> StoragePath:
+        return locate(self.path / "requests" / name)
+
+    def request(self, name: str, **details: Any) -> None:
+        """Asks the trainer for something. Rank 0 looks after each step."""
+        self.request_file(name).write_json({"time": time.time(), **details})
+
+    def requests(self) -> list[str]:
+        """The names of those that wait. If the folder cannot be listed, there are none until it can."""
+        # Listing, unlike a look-up, is not answered from NFS's cache of missing names.
+        with suppress(OSError):
+            return locate(self.path / "requests").names()
+        return []
+
+    def requested(self, name: str) -> bool:
+        return name in self.requests()
+
+    def withdraw(self, name: str) -> None:
+        self.request_file(name).remove()

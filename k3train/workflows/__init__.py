@@ -1,0 +1,1 @@
+"""Jobs other than one training run: chains of runs, the cluster check, evaluation and generation."""

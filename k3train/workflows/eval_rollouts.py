@@ -1,0 +1,136 @@
+"""Starts the ranks that answer a config's problems, and sums up their answers: as rewards, or as reference lengths."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from k3train.api import place
+from k3train.config import Config
+from k3train.config.parallel_checks import check_layout
+from k3train.errors import InputError, K3Error
+from k3train.launch.follower import follow
+from k3train.launch.run_task import run_once
+from k3train.launch.validate import check_pretrained
+from k3train.monitoring.format import printable
+from k3train.posttrain.checks import check_tasks
+from k3train.posttrain.rl.reference_lengths import read_lengths, write_lengths
+from k3train.rundir.events import Answered, Progressed
+from k3train.storage import StoragePath, locate
+from k3train.workflows.rollout_stats import ResumableRolloutStats, RolloutStats, remove_tally
+
+_PROGRESS_SECONDS = 30.0
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def _sample(config: Config, new_tally: Callable[[], RolloutStats], **survey: Any) -> RolloutStats | None:
+    """Only the launcher of rank 0 gets the answers."""
+    config, placement = place(config.replace(distill={"teachers": ()}, resilience={"preflight": False}))
+    check_layout(config)
+    # Nothing is trained, so no rule of training applies.
+    bare = [task.model_copy(update={"effort_budget": None, "judge_weight": 0.0}) for task in config.rl.tasks]
+    check_pretrained(config, check_tasks(config.replace(rl={"tasks": bare, "effort_budget": None, "answers": 2}), None))
+    if not placement.leads:
+        follow(placement, Path.cwd(), config.parallel.timeout_seconds)
+        return None
+    answers, said = new_tally(), time.monotonic()
+
+    def hear(event: Answered | Progressed) -> None:
+        nonlocal said
+        answers.hear(event)
+        if isinstance(event, Progressed) and time.monotonic() - said > _PROGRESS_SECONDS:
+            said = time.monotonic()
+            _say(f"{answers.done:,} of {answers.problems:,} problems")
+
+    if answers.done:
+        _say(f"going on after {answers.done:,} of {answers.problems:,} problems")
+    try:
+        run_once(config, placement, {"survey": survey | {"done": answers.done}}, hear)
+    finally:
+        answers.keep()
+    if not (total := answers.total)["answers"]:
+        raise K3Error(f"all {total['failed']} answers failed. The first: {answers.fault}")
+    if total["failed"]:
+        _say(f"warning: {total['failed']:,} answers failed, and are left out. The first: {answers.fault}")
+    return answers
+
+
+def _figures(sums: Counter[str]) -> dict[str, Any]:
+    count = sums["answers"]
+    return {
+        "reward": sums["score"] / sums["scored"] if sums["scored"] else None,
+        "length": sums["generated"] / count if count else None,
+        **{name: int(sums[name]) for name in ("answers", "truncated", "failed")},
+    }
+
+
+def rewards(config: Config, new: list[int], limit: int | None) -> dict[str, Any] | None:
+    """The verifier's mean score on the problems that are held out, and on all of the `new` tasks."""
+    if (answers := _sample(config, partial(RolloutStats, config), answers=1, limit=limit, new=new)) is None:
+        return None
+    return _figures(answers.total) | {"domains": {domain: _figures(sums) for domain, sums in answers.sums.items()}}
+
+
+def _check_writable(file: StoragePath) -> None:
+    """Now, and not after hours of sampling."""
+    if file.names() or os.path.isdir(str(file)):
+        raise InputError(f"--out {file} is a folder. Name a file, such as lengths.json.")
+    try:
+        if file.is_file() and file.size():
+            read_lengths(file)
+    except InputError:
+        raise InputError(f"--out {file} exists and is not from k3 lengths. Name another, or remove it.") from None
+    probe = file.parent / f".{file.name}.{os.uname().nodename}.{os.getpid()}"
+    try:
+        probe.write_bytes(b"")
+        probe.remove()
+    except OSError as error:
+        raise InputError(f"--out {file} cannot be written: {error.strerror or error}") from None
+
+
+def lengths(config: Config, out: str, answers: int, limit: int | None) -> dict[str, Any] | None:
+    """A problem's reference is the median length of its `answers`."""
+    if not config.rl.tasks:
+        raise InputError("the config has no rl.tasks, whose problems would be answered. Add rl.tasks=[FILE].")
+    if not config.model.pretrained:
+        raise InputError("the lengths come from a trained model. Add model.pretrained=RUN, or a released folder.")
+    _check_writable(file := locate(out))
+    unfinished = file.parent / f"{file.name}.unfinished"
+    new_tally = partial(ResumableRolloutStats, config, answers, limit, unfinished)
+    try:
+        if (found := _sample(config, new_tally, answers=answers, limit=limit, new=None)) is None:
+            return None
+    except K3Error as error:
+        if isinstance(error, InputError) or not unfinished.is_file():
+            raise
+        raise K3Error(f"{error}. The answers so far are in {unfinished}, and the same command goes on") from None
+    groups = {
+        group: {name: statistics.median(each) for name, each in problems.items()}
+        for group, problems in found.lengths.items()
+    }
+    write_lengths(file, config.model.pretrained, groups)
+    remove_tally(unfinished)
+    if (total := found.total)["truncated"]:
+        _say(
+            f"warning: {total['truncated']:,} of {total['answers']:,} answers were cut short, so their references may "
+            "be too low. Raise rl.max_new_tokens or data.seq_len."
+        )
+    listed = []
+    for (domain, thinking), medians in groups.items():
+        values = sorted(medians.values())
+        spread = {"least": values[0], "median": statistics.median(values), "most": values[-1]}
+        counts = "thinking" if thinking else "generated"
+        listed.append({"domain": domain, "counts": counts, "problems": len(values), **spread})
+        if not values[-1]:
+            _say(f"warning: the model hardly thinks in the domain {domain}, so that has no reference for a budget")
+    return {"out": str(file), **_figures(total), "groups": listed}

@@ -1,0 +1,142 @@
+"""The sums of a survey's answers, and the file from which a ``k3 lengths`` that was cut short goes on."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+from k3train.config import Config
+from k3train.config.private import private_values
+from k3train.config.private_file import markers_in, user_folder, write_private
+from k3train.config.serialize import describe, differences, without_private_values
+from k3train.errors import InputError
+from k3train.posttrain.rl.reference_lengths import Group
+from k3train.rundir.events import Answered, Progressed
+from k3train.storage import LocalPath, StoragePath
+
+VERSION = 1
+_KEEP_SECONDS = 120.0
+_TASK_KEYS = ("environment", "path", "options", "domain", "effort", "max_new_tokens", "judge_weight")
+
+
+def remove_tally(file: StoragePath) -> None:
+    file.remove()
+    shutil.rmtree(_private_folder(file), ignore_errors=True)
+
+
+def _private_folder(file: StoragePath) -> Path:
+    """For the tasks' options, since the file itself may be in S3."""
+    if isinstance(file, LocalPath):
+        return Path(f"{file}.private")
+    return user_folder() / "lengths" / hashlib.sha256(str(file).encode()).hexdigest()[:16]
+
+
+class RolloutStats:
+    """It counts whole waves only, so it always holds all answers to the first `done` problems, and no others."""
+
+    def __init__(self, config: Config) -> None:
+        self._tasks, self._wave = config.rl.tasks, list[dict[str, Any]]()
+        self.done, self.problems, self.fault = 0, 0, ""
+        self.sums: dict[str, Counter[str]] = defaultdict(Counter)  # By domain.
+        self.lengths: dict[Group, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+
+    @property
+    def total(self) -> Counter[str]:
+        total = Counter[str]()
+        for sums in self.sums.values():
+            total.update(sums)
+        return total
+
+    def hear(self, event: Answered | Progressed) -> None:
+        """Answers count once their whole wave has come."""
+        if isinstance(event, Answered):
+            self._wave += event.rows
+            return
+        for row in self._wave:
+            self._add(row)
+        self._wave = []
+        self.done = event.done
+        self.problems = event.problems
+
+    def keep(self) -> None:
+        """For a later start, if this kind has one."""
+
+    def _add(self, row: dict[str, Any]) -> None:
+        task = self._tasks[row["task"]]
+        if row["fault"]:
+            self.sums[task.domain]["failed"] += 1
+            self.fault = self.fault or f"in rl.tasks.{row['task']}, {row['fault']}"
+            return
+        scored = {} if row["score"] is None else {"scored": 1, "score": row["score"]}
+        self.sums[task.domain].update(scored, answers=1, generated=row["generated"], truncated=row["truncated"])
+        self.lengths[task.domain, row["counts_thinking"]][row["id"]].append(row["length"])
+        if row["counts_thinking"] and task.judge_weight:
+            self.lengths[task.domain, False][row["id"]].append(row["generated"])
+
+
+class ResumableRolloutStats(RolloutStats):
+    """It begins with what `file` holds."""
+
+    def __init__(self, config: Config, answers: int, limit: int | None, file: StoragePath) -> None:
+        super().__init__(config)
+        self.file, self._kept = file, time.monotonic()
+        self._private = _private_folder(file)
+        # What decides the answers. The layout and the size of a wave do not.
+        self._settings = {
+            "--answers": answers,
+            "--problems": limit,
+            "model.pretrained": config.model.pretrained,
+            "run.seed": config.run.seed,
+            "data.seq_len": config.data.seq_len,
+            "train.qat": config.train.qat,
+            **{f"rl.{key}": getattr(config.rl, key) for key in ("max_new_tokens", "temperature", "tokenizer")},
+            **{
+                f"rl.tasks.{index}": task.model_dump(mode="json", include=set(_TASK_KEYS))
+                for index, task in enumerate(config.rl.tasks)
+            },
+        }
+        if file.is_file():
+            self._read()
+
+    def _public(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return without_private_values(settings, str(self._private))
+
+    def _unusable(self, reason: str) -> InputError:
+        return InputError(f"{self.file} {reason}. To begin again, remove it or name another --out.")
+
+    def _read(self) -> None:
+        try:
+            record = self.file.read_json()
+            if (version := record["version"]) == VERSION:
+                changes = differences(self._public(record["settings"]), self._public(self._settings))
+                self.done, self.problems, self.fault = int(record["done"]), int(record["problems"]), record["fault"]
+                self.sums.update({domain: Counter(sums) for domain, sums in record["sums"].items()})
+                for group in record["groups"]:
+                    self.lengths[group["domain"], group["thinking"]].update(group["lengths"])
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise self._unusable("is damaged, or is not from k3 lengths") from None
+        if version != VERSION:
+            raise self._unusable(f"is of version {version}, and this k3train reads up to {VERSION}")
+        if changes:
+            raise self._unusable(f"has the answers so far of other settings ({describe(changes)})")
+
+    def hear(self, event: Answered | Progressed) -> None:
+        if self.done and isinstance(event, Progressed) and event.problems != self.problems:
+            raise self._unusable(f"was begun with {self.problems:,} problems, and there are now {event.problems:,}")
+        super().hear(event)
+        if time.monotonic() - self._kept > _KEEP_SECONDS:
+            self.keep()
+
+    def keep(self) -> None:
+        if self.lengths:
+            groups = [{"domain": d, "thinking": t, "lengths": lengths} for (d, t), lengths in self.lengths.items()]
+            counts = {"done": self.done, "problems": self.problems, "fault": self.fault, "sums": self.sums}
+            write_private(self._private, markers_in(self._private, private_values("", self._settings)))
+            self.file.write_json(
+                {"version": VERSION, "settings": self._public(self._settings), **counts, "groups": groups}
+            )
+        self._kept = time.monotonic()
