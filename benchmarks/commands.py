@@ -14,7 +14,8 @@ from k3train.launch.common.stack_dump import StackDump
 from k3train.launch.common.stacks import Stack, merged
 from k3train.rundir import RunDir
 
-_STEPS, _RUNS = 1_000_000, 100
+_STEPS = 1_000_000
+_RUNS = 100
 
 
 def hang_of(ranks: int, culprit: int) -> StackDump:
@@ -23,7 +24,8 @@ def hang_of(ranks: int, culprit: int) -> StackDump:
     def stack(rank: int) -> Stack:
         top = 0 if rank == culprit else rank + 100 if rank % 301 == 0 else 1 + rank * 8 // ranks
         lines = (f'  File "/opt/k3train/model/layers.py", line {line} in forward\n' for line in (top, *range(60)))
-        text, node = f"Thread {rank:#018x} (most recent call first):\n{''.join(lines)}", f"node{rank // 8}"
+        text = f"Thread {rank:#018x} (most recent call first):\n{''.join(lines)}"
+        node = f"node{rank // 8}"
         return Stack([rank], node, ", in step 3", text, [node], waits=rank != culprit)
 
     by_node = [each for first in range(0, ranks, 8) for each in merged(map(stack, range(first, first + 8)))]

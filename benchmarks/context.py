@@ -26,7 +26,8 @@ def million_tokens() -> tuple[float, int, int]:
     layer = new_model("model.hidden_size=32", "model.kda_num_heads=2").layers["0"].self_attn
     layer.core.recurrence = StateScan(mesh.cp)
     x = torch.randn(1, _MILLION // 4, 32, requires_grad=True)
-    documents, times = SplitDocuments(Documents.from_cu_seqlens(None, 1, _MILLION, cpu), mesh.cp), []
+    documents = SplitDocuments(Documents.from_cu_seqlens(None, 1, _MILLION, cpu), mesh.cp)
+    times = []
     memory = added_memory(lambda: times.append(seconds(lambda: layer(x, documents).square().sum().backward())))
     assert x.grad is not None and x.grad.isfinite().all() and x.grad.any()
     return times[0], memory, mesh.cp.sent_bytes

@@ -24,9 +24,16 @@ from k3train.launch.supervisor.local_launcher import LocalLauncher
 from k3train.launch.supervisor.restart_policy import Fault, SlurmJobStatus, Symptom
 from k3train.launch.supervisor.supervisor import Supervisor
 
-_SIZES, _JOBS, _DEATHS, _SPARES, _RANKS, _NODES_A_SWITCH = (64, 128, 256, 512, 2048), 4, 3, 4, 8, 20
+_SIZES = (64, 128, 256, 512, 2048)
+_JOBS = 4
+_DEATHS = 3
+_SPARES = 4
+_RANKS = 8
+_NODES_A_SWITCH = 20
 _SILENCE_SECONDS = 10
-_GATHER, _NOTICE, _AGREE = "to gather", "to notice a dead one and halt all", "to agree on a restart, with a spare"
+_GATHER = "to gather"
+_NOTICE = "to notice a dead one and halt all"
+_AGREE = "to agree on a restart, with a spare"
 _SILENT = f"to notice a silent one, which is allowed {_SILENCE_SECONDS} s"
 
 
@@ -40,7 +47,9 @@ class SimulatedHosts(LocalLauncher):
 
     def __init__(self, nodes: int, spares: int, on_start: Callable[[Sequence[str], Message], None]) -> None:
         super().__init__(JobEnvironment.local(nodes * _RANKS))
-        self.ranks, self.needed, self._on_start = _RANKS, nodes, on_start
+        self.ranks = _RANKS
+        self.needed = nodes
+        self._on_start = on_start
         self.names = [f"node{number}" for number in range(nodes + spares)]
 
     def job(self) -> SlurmJobStatus:
@@ -57,7 +66,8 @@ class Swarm:
     """Agents that say what real ones do, on real connections."""
 
     def __init__(self, names: Sequence[str], invitation: Message) -> None:
-        self._selector, self._beat_at = selectors.DefaultSelector(), time.monotonic()
+        self._selector = selectors.DefaultSelector()
+        self._beat_at = time.monotonic()
         self.channels = {name: Connection.to_supervisor(name, invitation) for name in names}
         self.working: list[str] = []
         for name, channel in self.channels.items():
@@ -102,15 +112,17 @@ class Swarm:
             self.ready(name)
 
 
-def _play(pipe: Connection, nodes: int, with_silence: bool) -> None:
+def _play(pipe: PipeEnd, nodes: int, with_silence: bool) -> None:
     allow_many_files()
     names, invitation = pipe.recv()
-    figures, supervisor = defaultdict[str, list[Lap]](list), ctypes.c_int()
+    figures = defaultdict[str, list[Lap]](list)
+    supervisor = ctypes.c_int()
     ctypes.CDLL(None).clock_getcpuclockid(os.getppid(), ctypes.byref(supervisor))
 
     @contextmanager
     def lap(name: str) -> Iterator[None]:
-        began, used = time.perf_counter(), time.clock_gettime(supervisor.value)
+        began = time.perf_counter()
+        used = time.clock_gettime(supervisor.value)
         yield
         figures[name].append(Lap(time.perf_counter() - began, time.clock_gettime(supervisor.value) - used))
 

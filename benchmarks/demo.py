@@ -26,7 +26,8 @@ def main(folder: Path) -> None:
     threads = os.environ.pop("OMP_NUM_THREADS")  # As a user runs it.
     for balancing in ("quantile", "off"):
         config = k3train.load_config("demo", [f"run.dir={folder}/{balancing}", f"train.balancing={balancing}"])
-        took, lines = seconds(partial(k3train.train, config)), k3train.Run(config.run.dir).metrics()
+        took = seconds(partial(k3train.train, config))
+        lines = k3train.Run(config.run.dir).metrics()
         load, idle = (np.mean([line[key] for line in lines[-20:]]) for key in ("expert_load", "idle_experts"))
         report(f"train.balancing={balancing}", f"{took:.0f} s, validation loss {lines[-1]['val_loss']:.2f}", "180 s")
         report(

@@ -18,7 +18,10 @@ from k3train.model.k3 import K3
 from k3train.orchestrator.init_weights import fill_from
 from k3train.rundir import RunDir
 
-_PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS, _TIMED_ALONE = 64, 24, 40, 4
+_PROMPTS = 64
+_PROMPT_TOKENS = 24
+_NEW_TOKENS = 40
+_TIMED_ALONE = 4
 
 
 def _generate(
@@ -38,9 +41,11 @@ def _accepted(sequences: list[Generation]) -> float:
 
 
 def main(folder: Path) -> None:
-    run, config = folder / "run", load_config("tiny-draft")
+    run = folder / "run"
+    config = load_config("tiny-draft")
     k3("train", "tiny-draft", f"run.dir={run}", "mlflow.enabled=false", "checkpoint.keep=9")
-    steps, unroll = (config.draft.pretrain_steps, config.train.steps), config.draft.unroll
+    steps = (config.draft.pretrain_steps, config.train.steps)
+    unroll = config.draft.unroll
 
     def model_at(step: int, dtype: torch.dtype = torch.float32) -> K3:
         return filled_model(config.model, partial(fill_from, str(choose(str(run), step).folder)), dtype, qat=True)

@@ -11,7 +11,9 @@ from benchmarks.measure import report
 from k3train.config.posttrain import RLTask
 from k3train.posttrain.environments.pool import EnvironmentPool
 
-CALLS, ROUNDS, PROBLEMS = 500, 20, 1_000_000
+CALLS = 500
+ROUNDS = 20
+PROBLEMS = 1_000_000
 _LISTING = {"id": "1", "function": {"name": "list_events", "arguments": "{}"}}
 
 
@@ -27,11 +29,13 @@ def main(folder: Path) -> None:
     ]:
         with closing(EnvironmentPool([task], 2, 60)) as pool:
             states = [future.result().state for future in [pool.start(0, index) for index in range(CALLS)]]
-            own, started = time.process_time(), _workers_seconds()
+            own = time.process_time()
+            started = _workers_seconds()
             for _ in range(ROUNDS):
                 for future in [pool.act(0, state, reply, last=False, verify=True) for state in states]:
                     future.result()
-            own, theirs = time.process_time() - own, _workers_seconds() - started
+            own = time.process_time() - own
+            theirs = _workers_seconds() - started
         each = 1e6 / CALLS / ROUNDS
         report(f"a call of {name}: on the rank; in the worker", f"{own * each:.0f} µs; {theirs * each:.0f} µs")
         report(f"a worker's start, with {CALLS // 2} problems of {name}", f"{started / 2:.2f} s")

@@ -27,7 +27,8 @@ def _compare(inputs: Inputs) -> None:
     ):
         runs = [kind(given, trace).run() for trace in traces]
         goodputs = [run.goodput for run in runs]
-        mean, paid_for = statistics.mean(goodputs), given.nodes / (given.nodes + given.spare_nodes)
+        mean = statistics.mean(goodputs)
+        paid_for = given.nodes / (given.nodes + given.spare_nodes)
         spread = f"{mean:.1%} ({min(goodputs):.1%} to {max(goodputs):.1%})"
         report(f"  goodput of {name}", spread + (f"; {mean * paid_for:.1%} counting the spares" * (paid_for < 1)))
         shares = {cause: statistics.mean(run.seconds[cause] / run.now for run in runs) for cause in runs[0].seconds}

@@ -15,7 +15,8 @@ from benchmarks.operators import matmul_rate, report_over_onednn
 from k3train.kernels import kda
 from k3train.orchestrator.distributed import keep_freed_memory
 
-_HEADS, _WIDTH = 4, 128
+_HEADS = 4
+_WIDTH = 128
 _LENGTHS = (2048, 8192, 65536)
 
 

@@ -79,9 +79,11 @@ def _stage(
         names[shape, cuts_of(name, shape, mesh)] += [f"model/{name}", *(f"optimizer/{kind}/{name}" for kind in state)]
     alike = []
     for (shape, cuts), family in names.items():
-        pieces, first = [], dict[str, int]()
+        pieces = []
+        first = dict[str, int]()
         for rank, box in enumerate(boxes_of(shape, cuts, mesh).tolist()):
-            data, offset = _blank(tuple(stop - start for start, stop in box)), tuple(start for start, _ in box)
+            data = _blank(tuple(stop - start for start, stop in box))
+            offset = tuple(start for start, _ in box)
             pieces.append(TensorShard(data, shape, offset, first.setdefault(str(box), rank) == rank))
         alike.append((family, pieces))
     return alike, {f"model/{name}": bias for name, bias in model.named_buffers()}
@@ -112,10 +114,16 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
             times[name] = min(time.process_time() - began, times.get(name, float("inf")))
 
     folder.mkdir()
-    checkpoint, outlines, files, twins, entries = Checkpoint(locate(folder), 1), [], {}, {}, 0
+    checkpoint = Checkpoint(locate(folder), 1)
+    outlines = []
+    files = {}
+    twins = {}
+    entries = 0
     for rank, pieces in enumerate(pieces_by_rank(config, ranks)):
-        written, name = written_by(pieces), shard_name(rank)
-        outline, entries = RankShardSpec.of(written), entries + len(written)
+        written = written_by(pieces)
+        name = shard_name(rank)
+        outline = RankShardSpec.of(written)
+        entries = entries + len(written)
         twin = twins.setdefault((outline.digest, str([box[len(box) // 2 :] for box in outline.boxes])), name)
         if twin == name:
             header, specs = blank_header({key: piece.data for key, piece in written.items()})
@@ -123,7 +131,8 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
             (folder / name).write_bytes(header)
             os.truncate(folder / name, files[name]["size"])
         else:
-            files[name], outline = files[twin], replace(outline, families=None)
+            files[name] = files[twin]
+            outline = replace(outline, families=None)
             os.link(folder / twin, folder / name)
         outlines.append(outline)
         if rank == ranks // 2:
@@ -148,7 +157,8 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
     timed("rank 0 checks every file's size, before it prunes", checkpoint.has_all_files)
     timed("one process verifies every header by the manifest", verify, rounds=1)
     timed("rank 0 reads and checks the records, at a resume", lambda: CheckpointMetadata.read(checkpoint))
-    saved, other = CheckpointMetadata.read(checkpoint).index, next(pieces_by_rank(config, _SIZES[0]))
+    saved = CheckpointMetadata.read(checkpoint).index
+    other = next(pieces_by_rank(config, _SIZES[0]))
     timed("a rank plans its reads, in the same layout", lambda: plan_reads(saved, own))
     timed(f"a rank plans its reads, as one of {_SIZES[0]}", lambda: plan_reads(saved, other))
     assert checkpoint.has_all_files()

@@ -29,16 +29,19 @@ from k3train.rundir import RunDir
 from k3train.rundir.lease import Lease
 from k3train.rundir.reporter import RankReporter
 
-_RANKS, _STEPS = 2, 3
+_RANKS = 2
+_STEPS = 3
 
 
 def _rank(rank: int, config: Config, attempt: int, folder: Path) -> None:
     """A difference of two whole steps would drown in noise. So this adds up the CPU time of all but the training."""
     torch.set_num_threads(1)
-    device, spent = torch.device("cpu"), Counter[tuple[int, str]]()
+    device = torch.device("cpu")
+    spent = Counter[tuple[int, str]]()
     join(config, device, dist.FileStore(str(folder / "store"), _RANKS), rank, _RANKS)
     loop: Any = Trainer(config, Mesh(config.parallel, device), RankReporter(RunDir(config.run.dir), attempt))
-    trainer, step = loop._trainer, 0
+    trainer = loop._trainer
+    step = 0
 
     def count(owner: Any, name: str, account: str) -> None:
         real: Callable[..., Any] = getattr(owner, name)

@@ -49,7 +49,8 @@ def bandwidth(device: torch.device) -> float:
 
 def _measure(operator: str, sizes: KernelSizes, device: torch.device, rate: float, bytes_per_second: float) -> bool:
     """Gives whether every form was right."""
-    on_gpu, case = device.type == "cuda", make_case(operator, sizes, device)
+    on_gpu = device.type == "cuda"
+    case = make_case(operator, sizes, device)
     floor, bound = max((case.operations / rate, "operations"), (case.bytes / bytes_per_second, "bytes"))
     del case
     report(f"{operator}: the floor, by {bound}", f"{1000 * floor:9.3f} ms")
@@ -75,10 +76,12 @@ def _measure(operator: str, sizes: KernelSizes, device: torch.device, rate: floa
 def main(folder: Path) -> None:
     recipe = "k3-pretrain" if torch.cuda.is_available() else "small"
     config = load_config(recipe, ["data.sources=[builtin:python-stdlib]"])
-    device, sizes = choose_device(config, 0), replace(rank_sizes(config), packed=False)
+    device = choose_device(config, 0)
+    sizes = replace(rank_sizes(config), packed=False)
     if device.type == "cpu":
         keep_freed_memory()
-    rate, bytes_per_second = matmul_rate(device, getattr(torch, sizes.dtype)), bandwidth(device)
+    rate = matmul_rate(device, getattr(torch, sizes.dtype))
+    bytes_per_second = bandwidth(device)
     report(f"{config.model.preset} on {device_name(device)}", f"{sizes.length} tokens in {sizes.dtype}")
     report("matrix products", f"{rate / 1e9:,.0f} GFLOP/s")
     if faster := onednn_rate(device, getattr(torch, sizes.dtype)):

@@ -25,7 +25,8 @@ def main(folder: Path) -> None:
         planned = time.process_time()
         for row in range(ROWS):
             packing.row(row * packing.rows // ROWS * seq_len)
-        each, padding = (time.process_time() - planned) / ROWS, 1 - lengths @ drawn / (packing.rows * seq_len)
+        each = (time.process_time() - planned) / ROWS
+        padding = 1 - lengths @ drawn / (packing.rows * seq_len)
         report(
             f"{conversations:,} conversations in rows of {seq_len:,}",
             f"{padding:.3%} padding, {planned - began:.2f} s to plan, {each * 1e3:.2f} ms to find a row",

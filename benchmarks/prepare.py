@@ -50,7 +50,8 @@ def memory(corpus: Path, tokenizer: str) -> int:
 def main(folder: Path) -> None:
     library = "".join(documents(Dataset(prepared("builtin:python-stdlib"))))
     texts = [library[start : start + 4000] for start in range(0, len(library), 4000)] * 5
-    corpus, tenfold = write_jsonl(folder / "a.jsonl", texts), write_jsonl(folder / "b.jsonl", texts * 10)
+    corpus = write_jsonl(folder / "a.jsonl", texts)
+    tenfold = write_jsonl(folder / "b.jsonl", texts * 10)
     megabytes = corpus.stat().st_size / 1e6
 
     # A byte-pair vocabulary of the common words and their prefixes, in both libraries' forms.

@@ -14,7 +14,8 @@ from k3train.config import Config
 from k3train.orchestrator.distributed import join
 from tests.support.ranks import new_trainer
 
-_SHARED_STEPS, _TUNING_STEPS = 80, 40
+_SHARED_STEPS = 80
+_TUNING_STEPS = 40
 
 
 def losses(config: Config) -> list[float]:
@@ -23,8 +24,10 @@ def losses(config: Config) -> list[float]:
     trainer.start()
     for _ in range(_SHARED_STEPS):
         trainer.train_step()
-    fork, found = {name: piece.data.clone() for name, piece in trainer.pieces.items()}, []
-    plain, quantised = config, config.replace(train={"qat": True})
+    fork = {name: piece.data.clone() for name, piece in trainer.pieces.items()}
+    found = []
+    plain = config
+    quantised = config.replace(train={"qat": True})
     for trained, validated in ((plain, (plain, quantised)), (quantised, (quantised,))):
         branch = new_trainer(trained)
         branch.start()

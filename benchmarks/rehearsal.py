@@ -52,5 +52,6 @@ def main(_: Path) -> None:
     for name in [name for name in recipes() if name.startswith("k3-")] if names == ["all"] else names:
         full_size(name)
     config = load_config("tiny", ["data.seq_len=512", "train.global_batch=3"])
-    (metered,), (allocated,) = on_ranks(1, measure_step, config), on_ranks(1, allocator_peak, config)
+    (metered,) = on_ranks(1, measure_step, config)
+    (allocated,) = on_ranks(1, allocator_peak, config)
     report("tiny: the meter's peak over the allocator's", f"{metered['peak_bytes'] / allocated:.3f}")

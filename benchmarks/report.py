@@ -11,7 +11,9 @@ from pathlib import Path
 
 from benchmarks.measure import K3, k3, report
 
-STEPS, RESTART_EVERY, SAVE_EVERY = 1_000_000, 5000, 5
+STEPS = 1_000_000
+RESTART_EVERY = 5000
+SAVE_EVERY = 5
 
 
 def lengthen(run: Path) -> None:
@@ -49,7 +51,8 @@ def cost(*arguments: object) -> tuple[float, float]:
 
 
 def main(folder: Path) -> None:
-    run, page = folder / "run", folder / "report.html"
+    run = folder / "run"
+    page = folder / "report.html"
     k3("train", "tiny", "train.steps=1", "train.eval_sequences=0", "mlflow.enabled=false", f"run.dir={run}")
     lengthen(run)
     began = time.process_time()

@@ -39,8 +39,10 @@ def bare_rank(path: str) -> None:
     from k3train.parallel.mesh import Mesh
     from k3train.rundir.reporter import RankReporter
 
-    config, device = load_config("tiny", [*_SETTINGS, f"run.dir={path}"]), torch.device("cpu")
-    run, attempt = RunDir(path), int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
+    config = load_config("tiny", [*_SETTINGS, f"run.dir={path}"])
+    device = torch.device("cpu")
+    run = RunDir(path)
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
     attempt_folder(run, attempt).mkdir(parents=True, exist_ok=True)
     store, rank, ranks = next(dist.rendezvous("env://"))
     join(config, device, dist.PrefixStore(str(attempt), store), rank, ranks)
@@ -54,7 +56,8 @@ def recovery_seconds(command: list[str], run: RunDir) -> float:
             time.sleep(0.05)
         return found
 
-    times, environment = [], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    times = []
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     job = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment)
     try:
         for attempt in range(1, _KILLS + 1):
@@ -71,7 +74,8 @@ def recovery_seconds(command: list[str], run: RunDir) -> float:
 
 
 def main(folder: Path) -> None:
-    run, bare = RunDir(folder / "ours"), RunDir(folder / "torchrun")
+    run = RunDir(folder / "ours")
+    bare = RunDir(folder / "torchrun")
     ours = recovery_seconds([*K3, "train", "tiny", *_SETTINGS, f"run.dir={run}"], run)
     bare.create()
     with socket.create_server(("127.0.0.1", 0)) as probe:

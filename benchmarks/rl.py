@@ -13,7 +13,8 @@ import numpy as np
 import k3train
 from benchmarks.measure import k3, report, seconds
 
-_PROMPTS, _LAST_STEPS = 640, 10
+_PROMPTS = 640
+_LAST_STEPS = 10
 
 
 class LongTail(k3train.Environment):
@@ -23,7 +24,8 @@ class LongTail(k3train.Environment):
         return 100_000
 
     def start(self, index: int) -> k3train.Problem:
-        self.state, budget = 0, random.Random(index).lognormvariate(np.log(16), 1.2)
+        self.state = 0
+        budget = random.Random(index).lognormvariate(np.log(16), 1.2)
         return k3train.Problem(f"{index:05}>", max_tokens=min(1 + int(budget), 500))
 
     def step(self, reply: dict[str, Any]) -> None:
@@ -58,7 +60,8 @@ def gaps(folder: Path) -> None:
     for qat in ("false", "true"):
         settings = f"model.pretrained={folder / 'seed-0'}", f"train.qat={qat}", "parallel.dp=2", "parallel.ep=2"
         lines = _run(folder / f"qat-{qat}", *settings, "train.steps=10", "train.eval_sequences=0")[1]
-        largest, tokens = [line["log_prob_gap"] for line in lines], sum(line["tokens"] for line in lines)
+        largest = [line["log_prob_gap"] for line in lines]
+        tokens = sum(line["tokens"] for line in lines)
         figure = f"{largest[0]:.1e} in step 1, {max(largest):.1e} in 10 steps of {tokens:,} tokens"
         report(f"largest gap in log-probability, train.qat={qat}", figure, "1e-4")
 
@@ -68,7 +71,8 @@ def pausing(folder: Path) -> None:
     settings = ["rl.tasks=[{environment: 'benchmarks.rl:LongTail'}]", "rl.answers=4", "data.seq_len=512"]
     settings += ["train.micro_batch=8", "train.eval_sequences=0", "optim.lr=1e-5"]
     for prompts in (8, 32):
-        rates, steps = [], _PROMPTS // prompts
+        rates = []
+        steps = _PROMPTS // prompts
         for share in (1, 0.75):  # About the same prompts for both.
             sizes = f"rl.prompts={prompts}", f"rl.pause_share={share}", f"train.steps={round(steps / share)}"
             lines = _run(folder / f"share-{prompts}-{share}", *settings, *sizes)[1][1:]

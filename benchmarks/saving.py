@@ -33,7 +33,8 @@ def plain_write(file: Path, data: memoryview) -> None:
 
 
 def main(folder: Path) -> None:
-    config, device = k3train.load_config("small", [*_SIZES, f"run.dir={folder}/run"]), torch.device("cpu")
+    config = k3train.load_config("small", [*_SIZES, f"run.dir={folder}/run"])
+    device = torch.device("cpu")
     run = RunDir(config.run.dir)
     run.create()
     lease = Lease(run, lambda _: True, None, 0)
@@ -45,7 +46,8 @@ def main(folder: Path) -> None:
         piece.data.copy_(torch.rand(piece.data.shape))  # Untouched zeros are all one page, and copy faster.
     store = CheckpointManager(config, RankReporter(run, lease.number), device, trainer.pieces, trainer.capture)
     size = sum(piece.data.nbytes for piece in trainer.pieces.values())
-    source, target = torch.randint(256, (size,), dtype=torch.uint8), torch.zeros(size, dtype=torch.uint8)
+    source = torch.randint(256, (size,), dtype=torch.uint8)
+    target = torch.zeros(size, dtype=torch.uint8)
 
     rounds = []
     for trainer.step in range(1, _ROUNDS + 1):

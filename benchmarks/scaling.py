@@ -35,7 +35,8 @@ def measured(layout: str) -> float:
 
 
 def main(_: Path) -> None:
-    alone, apart = measured("dp=1"), measured(_APART)
+    alone = measured("dp=1")
+    apart = measured(_APART)
     report("one rank", f"{alone:.0f} tokens/s")
     report(f"{_APART}, which is this machine's ceiling", f"{apart:.0f} tokens/s, {apart / (2 * alone):.0%}")
     for layout, target in _TARGETS.items():

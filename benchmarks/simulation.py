@@ -93,7 +93,9 @@ class Failure(NamedTuple):
 
 
 def draw_failures(inputs: Inputs, seed: int) -> list[Failure]:
-    generator, failures, now = random.Random(seed), [], 0.0
+    generator = random.Random(seed)
+    failures = []
+    now = 0.0
     kinds, weights = zip(*inputs.kinds, strict=True)
     while (now := now + generator.expovariate(inputs.failures_per_gpu_day * inputs.gpus / DAY)) < inputs.days * DAY:
         failures.append(Failure(now, generator.choices(kinds, weights)[0], generator.randrange(inputs.nodes)))
@@ -128,7 +130,9 @@ class PlainRequeue:
     """
 
     def __init__(self, inputs: Inputs, failures: Sequence[Failure]) -> None:
-        self.inputs, self._failures, self._step_seconds = inputs, deque(failures), inputs.step_seconds
+        self.inputs = inputs
+        self._failures = deque(failures)
+        self._step_seconds = inputs.step_seconds
         self.seconds: dict[str, float] = dict.fromkeys(
             ("kept", "lost steps", "saves", "noticing", "starts", "queue"), 0.0
         )
@@ -171,7 +175,8 @@ class PlainRequeue:
 
     def _move_to(self, step: int) -> None:
         """A step's time is lost until the step ends, and again if a restart goes back before it."""
-        moved, self.step = (step - self.step) * self._step_seconds, step
+        moved = (step - self.step) * self._step_seconds
+        self.step = step
         self.seconds["kept"] += moved
         self.seconds["lost steps"] -= moved
 
@@ -181,7 +186,8 @@ class PlainRequeue:
 
     def _notice(self) -> list[Failure]:
         """Gives the failure, and any that came meanwhile."""
-        inputs, kind = self.inputs, self._failures[0].kind
+        inputs = self.inputs
+        kind = self._failures[0].kind
         hang = inputs.notice_hang_seconds
         waits = {"host": inputs.notice_host_seconds, "network": hang, "hang": hang}
         self._spend("noticing", waits.get(kind, inputs.notice_error_seconds), exposed=False)
@@ -218,8 +224,11 @@ class K3Train(PlainRequeue):
 
     def __init__(self, inputs: Inputs, failures: Sequence[Failure]) -> None:
         super().__init__(inputs, failures)
-        self._stall, self._local_seconds = inputs.stall_seconds, inputs.local_seconds
-        self._local, self._spares, self._past = 0, inputs.spare_nodes, list[PastFailure]()
+        self._stall = inputs.stall_seconds
+        self._local_seconds = inputs.local_seconds
+        self._local = 0
+        self._spares = inputs.spare_nodes
+        self._past = list[PastFailure]()
         self._writing: dict[str, tuple[float, int]] = {}  # By tier: when it commits, and its step.
         self._local_is_owed = False
         self._replaced = Counter[int]()
@@ -239,7 +248,8 @@ class K3Train(PlainRequeue):
             self._local_is_owed, end = False, self.now + 2 * self._local_seconds
             self._writing["local"] = end, self.step
             if shared:
-                self._writing["shared"], self._saved_at = (end + inputs.shared_seconds, self.step), self.now
+                self._writing["shared"] = (end + inputs.shared_seconds, self.step)
+                self._saved_at = self.now
 
     def _blocking_save(self) -> None:
         """It waits for the saves under way first."""
@@ -252,7 +262,8 @@ class K3Train(PlainRequeue):
         super()._requeue(wait)
 
     def _situation(self, **facts: Any) -> JobSnapshot:
-        inputs, newest = self.inputs, max(self._local, self._shared)
+        inputs = self.inputs
+        newest = max(self._local, self._shared)
         nodes = inputs.nodes + inputs.spare_nodes
         return JobSnapshot(inputs.max_restarts, self.step, newest, nodes, self._spares, SlurmJobStatus.RUNNING, **facts)
 
@@ -261,7 +272,8 @@ class K3Train(PlainRequeue):
         self._requeue()
 
     def _recover(self, failures: list[Failure]) -> None:
-        inputs, names = self.inputs, {f"node{f.place}-{self._replaced[f.place]}": f.place for f in failures}
+        inputs = self.inputs
+        names = {f"node{f.place}-{self._replaced[f.place]}": f.place for f in failures}
         self._commit(failures[0].time)
         self._saved_at = -math.inf if "shared" in self._writing else self._saved_at  # It is still owed.
         self._writing.clear()

@@ -52,7 +52,8 @@ def theirs(config: Config) -> float:
     """Its experts have no latent space, so they are made narrower, to the same size. It steps with fused AdamW."""
     from transformers import KimiLinearConfig, KimiLinearForCausalLM
 
-    m, narrowing = config.model, config.model.hidden_size // config.model.routed_expert_hidden_size
+    m = config.model
+    narrowing = config.model.hidden_size // config.model.routed_expert_hidden_size
     same = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads q_lora_rank kv_lora_rank"
     same += " qk_nope_head_dim qk_rope_head_dim v_head_dim bos_token_id eos_token_id pad_token_id"
     sizes = KimiLinearConfig(

@@ -49,7 +49,8 @@ class Run:
 
         Steps that a rollback has undone are left out.
         """
-        run, lines = RunDir.open(self.dir), list[dict[str, Any]]()
+        run = RunDir.open(self.dir)
+        lines = list[dict[str, Any]]()
         for line in filter(RollbackHistory.of(run).has, run.metrics.entries()):
             while lines and lines[-1]["step"] >= line["step"]:
                 lines.pop()

@@ -38,7 +38,8 @@ def test_a_version_1_run_goes_on_as_it_did_then(tmp_path):
     assert k3train.Run(run.path).status()["state"] == "finished" and find_damage(committed(run)[-1]) is None
     config = run.config([f"data.sources=[{SAMPLE / 'dataset'}]", "train.steps=8", "parallel.dp=1"])
     assert start(config, Intent.RESUME) == 0
-    lines, expected = k3train.Run(run.path).metrics(), json.loads((SAMPLE / "continued.json").read_text())
+    lines = k3train.Run(run.path).metrics()
+    expected = json.loads((SAMPLE / "continued.json").read_text())
     assert [line["batch_hash"] for line in lines] == [line["batch_hash"] for line in expected]
     assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], rel=1e-5)
 

@@ -20,7 +20,9 @@ def call(*command, **options):
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_trains(source, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    copy, environment, work = tmp_path / "copy", tmp_path / "environment", tmp_path / "work"
+    copy = tmp_path / "copy"
+    environment = tmp_path / "environment"
+    work = tmp_path / "work"
     shutil.copytree(ROOT / "k3train", copy / "k3train", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, copy)

@@ -38,8 +38,12 @@ def upload_turns(serial: int, settings: CheckpointConfig) -> Turns:
 
 class AsyncShardWriter:
     def __init__(self, config: Config, link: RankReporter, snapshot: Snapshot, nodes: LocalTier | None) -> None:
-        self._config, self._link, self._snapshot, self._nodes = config, link, snapshot, nodes
-        self._name, self._shared = shard_name(dist.get_rank()), Tier.shared(link.run)
+        self._config = config
+        self._link = link
+        self._snapshot = snapshot
+        self._nodes = nodes
+        self._name = shard_name(dist.get_rank())
+        self._shared = Tier.shared(link.run)
 
     @contextmanager
     def _receipt(self, tier: str, serial: int) -> Iterator[Receipt]:
@@ -54,7 +58,8 @@ class AsyncShardWriter:
 
     def save(self, step: int, serial: int, tiers: Sequence[str]) -> None:
         """The slow shared write reads the node's own file where there is one, which frees the snapshot for the next."""
-        entry, own = None, None
+        entry = None
+        own = None
         with ExitStack() as stack:
             for tier in tiers:
                 activity = f"its {tier} save of step {step}"
@@ -72,7 +77,8 @@ class AsyncShardWriter:
     def _write_local(self, step: int, receipt: Receipt) -> bool:
         """One of the two copies is enough to commit. Gives whether this node has its own."""
         assert self._nodes is not None
-        files, errors = [self._nodes.own(step, self._name), *self._nodes.peers(step, self._name)], {}
+        files = [self._nodes.own(step, self._name), *self._nodes.peers(step, self._name)]
+        errors = {}
         for index, file in enumerate(files):
             try:
                 file.write_bytes(self._snapshot.bytes)  # type: ignore[attr-defined]

@@ -32,7 +32,10 @@ class Committer:
     """`on_shared` is called after each commit on the shared file system."""
 
     def __init__(self, link: RankReporter, config: Config, index: bytes, on_shared: Callable[[], None]) -> None:
-        self._link, self._settings, self._index, self._on_shared = link, config.checkpoint, index, on_shared
+        self._link = link
+        self._settings = config.checkpoint
+        self._index = index
+        self._on_shared = on_shared
         self._config = config
         self.anomalies = AnomalyLog(link.run)
         self._allowance = config.resilience.save_timeout_seconds
@@ -59,7 +62,9 @@ class Committer:
     def _conclude(
         self, checkpoint: Checkpoint, receipts: dict[int, Receipt], state: dict[str, Any], stall: float
     ) -> None:
-        name, step, lane = checkpoint.tier, checkpoint.step, self.lanes[checkpoint.tier]
+        name = checkpoint.tier
+        step = checkpoint.step
+        lane = self.lanes[checkpoint.tier]
         if name == SHARED:
             receipts = _with_unseen_shards(checkpoint, receipts)
             self._report_failing_nodes(receipts)
@@ -70,7 +75,8 @@ class Committer:
             self.tidy(name)
             lane.fail(error)
             return
-        size, seconds = sum(r["entry"]["size"] for r in receipts.values()), time.monotonic() - lane.began
+        size = sum(r["entry"]["size"] for r in receipts.values())
+        seconds = time.monotonic() - lane.began
         self._link.record(Saved(tier=name, step=step, bytes=size, seconds=seconds, stall_seconds=stall))
         if name == SHARED:
             self._on_shared()
@@ -140,7 +146,8 @@ class Committer:
         chore.add_done_callback(self._chores.discard)
 
     def _for_rollbacks(self, tier: Tier) -> list[int]:
-        way_back, steps = self.way_back, awaited_steps(self._link.run)
+        way_back = self.way_back
+        steps = awaited_steps(self._link.run)
         if way_back is not None:
             held = [checkpoint.step for checkpoint in tier.committed()]
             steps += held[max(0, bisect.bisect_right(held, way_back) - 1) :]

@@ -14,7 +14,8 @@ T = TypeVar("T")
 Receipt = dict[str, Any]
 _SERIALS = itertools.count()
 _RANKS_A_KEY = 256
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.2
+_SHORTEST_PAUSE = 0.001
+_LONGEST_PAUSE = 0.2
 _LONGEST_TURN_PAUSE = 30.0
 
 
@@ -39,7 +40,10 @@ def to_first_rank(value: object) -> list[Any]:
 
     Ranks share keys, so that rank 0 does not go to the store once for each.
     """
-    store, prefix, rank, ranks = _store(), fresh_prefix(), dist.get_rank(), dist.get_world_size()
+    store = _store()
+    prefix = fresh_prefix()
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
     first = rank - rank % _RANKS_A_KEY
     store.append(f"{prefix}/{first}/lines", json.dumps([rank, value]) + "\n")
     if store.add(f"{prefix}/{first}/count", 1) == min(_RANKS_A_KEY, ranks - first):
@@ -66,7 +70,8 @@ class StoreScatter:
     """Rank 0 leaves values here, and another rank fetches only those that concern it."""
 
     def __init__(self, prefix: str) -> None:
-        self._store, self._prefix = _store(), prefix
+        self._store = _store()
+        self._prefix = prefix
 
     def fill(self, values: Mapping[Any, object]) -> None:
         pairs = iter(values.items())
@@ -88,7 +93,8 @@ class StoreGather:
 
     def __init__(self, tier: str, serial: int) -> None:
         self._store = _store()
-        self._lines, self._count = f"k3/{tier}/{serial}/lines", f"k3/{tier}/{serial}/count"
+        self._lines = f"k3/{tier}/{serial}/lines"
+        self._count = f"k3/{tier}/{serial}/count"
 
     def post(self, receipt: Receipt) -> None:
         self._store.append(self._lines, json.dumps([dist.get_rank(), receipt]) + "\n")
@@ -140,5 +146,6 @@ def first_of(receipts: dict[int, Receipt], field: str) -> str | None:
     """What the first rank says in `field`, with a count of the others that say something there."""
     if not (ranks := [rank for rank, receipt in receipts.items() if receipt.get(field)]):
         return None
-    first, more = receipts[ranks[0]], f" (and {len(ranks) - 1} more)" if ranks[1:] else ""
+    first = receipts[ranks[0]]
+    more = f" (and {len(ranks) - 1} more)" if ranks[1:] else ""
     return f"rank {ranks[0]} on {first['node']}{more} {first[field]}"

@@ -74,7 +74,8 @@ def build_index(outlines: Sequence[RankShardSpec]) -> bytes:
     known: dict[tuple[tuple[str, int], ...], int] = {}
     for name, entry in (in_order := dict(sorted(tensors.items()))).items():
         if (key := tuple(parts[name])) not in known:
-            layout, shape = sorted(box for part in key for box in boxes[part]), entry["shape"]
+            layout = sorted(box for part in key for box in boxes[part])
+            shape = entry["shape"]
             covered = sum(math.prod(box[1 + len(shape) :]) for box in layout)
             assert covered == math.prod(shape), f"the ranks' pieces do not tile {name}"
             known[key] = layouts.setdefault(_compact(layout), len(layouts))
@@ -102,7 +103,8 @@ class CheckpointIndex:
 
     def overlapping(self, pieces: Mapping[str, TensorShard]) -> dict[str, tuple[TensorStorageMetadata, list[int]]]:
         """For each piece, the saved boxes that meet it and the ranks that wrote them."""
-        found, searched = {}, {}
+        found = {}
+        searched = {}
         for name, piece in pieces.items():
             entry = self.tensors[name]
             if (key := (entry["layout"], piece.offset, piece.data.shape)) not in searched:

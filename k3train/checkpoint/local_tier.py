@@ -34,7 +34,8 @@ class LocalTier:
     """All ranks make it together. Each learns only of the nodes that it has to do with."""
 
     def __init__(self, link: RankReporter, local_dir: str) -> None:
-        self._node, self._rank = link.node, dist.get_rank()
+        self._node = link.node
+        self._rank = dist.get_rank()
         self._token = link.token
         self._folder = Tier.on_this_node(link.run, local_dir)
         depot = ShardServer(self._folder.root, link.node, link.address, link.token)

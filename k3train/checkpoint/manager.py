@@ -42,8 +42,12 @@ class CheckpointManager:
         pieces: Mapping[str, TensorShard],
         capture: Callable[[], dict[str, Any]],
     ) -> None:
-        self._config, self._link, self._device, self._capture = config, link, device, capture
-        settings, self._saver = config.checkpoint, SnapshotWriter(pieces)
+        self._config = config
+        self._link = link
+        self._device = device
+        self._capture = capture
+        settings = config.checkpoint
+        self._saver = SnapshotWriter(pieces)
         index = gather_index(self._saver.written)
         self._nodes = LocalTier(link, settings.local_dir) if settings.local_dir else None
         self._courier = AsyncShardWriter(config, link, self._saver.snapshot, self._nodes)
@@ -86,7 +90,8 @@ class CheckpointManager:
 
     def finish(self, step: int) -> None:
         """Returns once `step` is on the shared file system. If the job will start again, uploads are left for then."""
-        link, orders = self._link, SaveDecision(untidy=1)
+        link = self._link
+        orders = SaveDecision(untidy=1)
         while not orders.done:
             link.expect("main", "its last save", self._config.resilience.hang_timeout_seconds)
             hurry = link.requeues and link.signalled() and step < self._config.train.steps
@@ -116,7 +121,8 @@ class CheckpointManager:
             self._raise_outage()
         if self._nodes and (orders.local or orders.local_step > self._local_step):
             # What a newer commit has displaced, and before a save also what failed ones have left.
-            self._local_step, before = orders.local_step, step if orders.local else orders.local_step
+            self._local_step = orders.local_step
+            before = step if orders.local else orders.local_step
             self._tidying = in_background(functools.partial(self._nodes.drop, orders.local_step, before))
             orders = orders._replace(untidy=1)
         if orders.tiers:

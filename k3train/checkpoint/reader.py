@@ -58,12 +58,10 @@ class CheckpointReader:
         self, checkpoint: Checkpoint, copies: Copies | None = None, records: CheckpointMetadata | None = None
     ) -> None:
         records = records or CheckpointMetadata.read(checkpoint)
-        self.checkpoint, self._manifest, self.state, self.index = (
-            checkpoint,
-            records.manifest,
-            records.state,
-            records.index,
-        )
+        self.checkpoint = checkpoint
+        self._manifest = records.manifest
+        self.state = records.state
+        self.index = records.index
         self._copies = copies or (lambda name: [checkpoint.folder / name])
         self._shard = functools.lru_cache(maxsize=64)(self._open)
         self.bad_copies: dict[Readable, str] = {}
@@ -109,7 +107,8 @@ def find_damage(checkpoint: Checkpoint, shards: StoragePath | None = None) -> st
 def plan_reads(index: CheckpointIndex, pieces: Mapping[str, TensorShard]) -> list[tuple[int, ReadItem]]:
     """What `fill` would read, and from which rank's file. It touches neither storage nor the pieces' values."""
     wanted = {name: piece for name, piece in pieces.items() if piece.data.numel()}
-    saved, planner = _SavedBoxes(index, wanted), _PieceLoader(wanted)
+    saved = _SavedBoxes(index, wanted)
+    planner = _PieceLoader(wanted)
     planner.set_up_planner({}, saved.metadata)
     return saved.by_rank(planner.create_local_plan())
 
@@ -167,7 +166,8 @@ def _copy_box(name: str, target: TensorShard, shard: ShardFile) -> None:
 
 class _ShardReader(StorageReader):
     def __init__(self, source: CheckpointReader, pieces: Mapping[str, TensorShard]) -> None:
-        self._source, self._saved = source, _SavedBoxes(source.index, pieces)
+        self._source = source
+        self._saved = _SavedBoxes(source.index, pieces)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self._saved.metadata

@@ -22,7 +22,8 @@ from k3train.rundir.reporter import RankReporter
 from k3train.storage.timeouts import in_background, within
 
 # How long S3 may take to say what it has: if there is something else to resume from, and if there is not.
-_GLANCE_SECONDS, _ANSWER_SECONDS = 3.0, 15.0
+_GLANCE_SECONDS = 3.0
+_ANSWER_SECONDS = 15.0
 _TRIES_TO_READ = 3
 _ORDER = (LOCAL, SHARED, REMOTE)
 Holdings = list[tuple[str, dict[str, list[str]]]]
@@ -44,7 +45,8 @@ class Resume:
     """All ranks call `run` together. Rank 0 chooses what to try, and tidies up."""
 
     def __init__(self, link: RankReporter, settings: CheckpointConfig, nodes: LocalTier | None) -> None:
-        self._link, self._nodes = link, nodes
+        self._link = link
+        self._nodes = nodes
         self._remote = Remote(link.run, settings.remote) if settings.remote else None
         self._flaws: dict[Checkpoint, _Flaw] = {}
 
@@ -66,7 +68,8 @@ class Resume:
 
     def _candidates(self, holdings: Holdings) -> Iterator[_Candidate]:
         """Best first. S3 gets only a glance until something else has failed."""
-        run, found = self._link.run, []
+        run = self._link.run
+        found = []
         run.check_mounted()  # Or it would seem to have no checkpoint.
         for checkpoint in (*Tier.local(run).folders(), *Tier.shared(run).folders()):
             if not checkpoint.is_committed():
@@ -78,7 +81,8 @@ class Resume:
         unheard = self._remote
         for seconds in itertools.chain([_GLANCE_SECONDS] * bool(found), itertools.repeat(_ANSWER_SECONDS)):
             if unheard and (folders := self._ask(unheard, seconds, last=not found)) is not None:
-                found, unheard = found + list(map(_Candidate, folders)), None
+                found = found + list(map(_Candidate, folders))
+                unheard = None
             if not found:
                 return
             found.sort(key=lambda c: (-c.checkpoint.step, _ORDER.index(c.checkpoint.tier)))
@@ -122,7 +126,9 @@ class Resume:
         )
 
     def _try(self, candidate: _Candidate, load: Callable[[CheckpointReader], None]) -> _Flaw | None:
-        checkpoint, flaw, mended = candidate.checkpoint, None, None
+        checkpoint = candidate.checkpoint
+        flaw = None
+        mended = None
         if isinstance(records := from_first_rank(lambda: self._open(checkpoint)), _Flaw):
             return records
         try:

@@ -17,8 +17,10 @@ from k3train.rundir.reporter import RankReporter
 # A save that is due waits for the last one only until that has taken this long. After that, it is put off.
 WAIT_SECONDS = 10.0
 # At the end: how long a failing remote tier is tried, and how long deletes may take.
-_LAST_TRIES_SECONDS, _TIDYING_SECONDS = 30.0, 10.0
-_POLL_SECONDS, _REQUEST_SECONDS = 0.01, 1.0
+_LAST_TRIES_SECONDS = 30.0
+_TIDYING_SECONDS = 10.0
+_POLL_SECONDS = 0.01
+_REQUEST_SECONDS = 1.0
 
 
 class SaveDecision(NamedTuple):
@@ -46,9 +48,11 @@ class SaveDecision(NamedTuple):
 
 class SavePolicy:
     def __init__(self, link: RankReporter, config: Config, index: bytes) -> None:
-        self._link, self._settings = link, (settings := config.checkpoint)
+        self._link = link
+        self._settings = (settings := config.checkpoint)
         self.commits = Committer(link, config, index, self._committed)
-        self._local, self._shared = self.commits.lanes[LOCAL], self.commits.lanes[SHARED]
+        self._local = self.commits.lanes[LOCAL]
+        self._shared = self.commits.lanes[SHARED]
         self._uploads = Uploader(link, settings, partial(self.commits.tidy, SHARED)) if settings.remote else None
         self._saved_at = time.time()
         self._intervals = [every for every in (settings.every_steps, settings.keep_every_steps) if every]
@@ -79,7 +83,8 @@ class SavePolicy:
 
     def after_step(self, step: int, steady: bool) -> SaveDecision:
         """Unless it is `steady`, a run may be diverging, and its checkpoints would push out the good ones."""
-        settings, requests = self._settings, self._link.run.requests()
+        settings = self._settings
+        requests = self._link.run.requests()
         if rollbacks.REQUEST in requests:
             return SaveDecision(roll_back=1)
         self._asked = self._asked or (not self._answering and "save" in requests)
@@ -96,7 +101,9 @@ class SavePolicy:
         return self._completed(orders._replace(stop=int(stop), trace=int(profiles.REQUEST in requests)))
 
     def _begin(self, step: int) -> SaveDecision:
-        local, shared, free = self._local, self._shared, self.commits.snapshot_is_free
+        local = self._local
+        shared = self._shared
+        free = self.commits.snapshot_is_free
         if not (local.is_due() or shared.is_due()):
             return SaveDecision()
         deadline = max(local.began, shared.began) + WAIT_SECONDS

@@ -81,7 +81,8 @@ class Snapshot:
                 self._arrived.synchronize()
         checksums = {}
         for name, spec in self._specs.items():
-            data, size = as_bytes(self._copies[name]), _blocks(spec).step * spec.nbytes // spec.shape[0]
+            data = as_bytes(self._copies[name])
+            size = _blocks(spec).step * spec.nbytes // spec.shape[0]
             checksums[name] = "".join(
                 xxhash.xxh3_64_hexdigest(data[at : at + size]) for at in range(0, len(data), size)
             )

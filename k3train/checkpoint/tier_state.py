@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import time
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
+_FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 60.0
 
 
 class TierSaveState:
@@ -19,13 +20,15 @@ class TierSaveState:
         self.idle.set()
         self.began = self.retry_at = 0.0
         self.error: str | None = None
-        self._failing_since, self._pause = 0.0, 0.0
+        self._failing_since = 0.0
+        self._pause = 0.0
 
     def is_due(self) -> bool:
         return self.wanted and time.monotonic() >= self.retry_at
 
     def begin(self) -> None:
-        self.wanted, self.began = False, time.monotonic()
+        self.wanted = False
+        self.began = time.monotonic()
         self.idle.clear()
 
     def succeed(self, step: int | None) -> None:
@@ -34,11 +37,14 @@ class TierSaveState:
         self.idle.set()
 
     def forget_failures(self) -> None:
-        self.error, self.retry_at, self._failing_before = None, 0.0, 0.0
+        self.error = None
+        self.retry_at = 0.0
+        self._failing_before = 0.0
 
     def fail(self, error: str) -> None:
         if self.error is None:
-            self._failing_since, self._pause = self.began - self._failing_before, _FIRST_PAUSE_SECONDS
+            self._failing_since = self.began - self._failing_before
+            self._pause = _FIRST_PAUSE_SECONDS
         self.error, self.wanted, self.retry_at = error, True, time.monotonic() + self._pause
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         self.idle.set()

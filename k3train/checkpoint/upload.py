@@ -74,10 +74,15 @@ class Uploader:
 
     def __init__(self, link: RankReporter, settings: CheckpointConfig, on_uploaded: Callable[[], None]) -> None:
         assert settings.remote is not None
-        self._link, self._settings, self._on_uploaded = link, settings, on_uploaded
-        self._remote, self.lane = Remote(link.run, settings.remote), TierSaveState(_seconds_failing(link.run))
-        self._order, self._serial = 0, 0
-        self._ordered, self._woken = threading.Event(), threading.Event()
+        self._link = link
+        self._settings = settings
+        self._on_uploaded = on_uploaded
+        self._remote = Remote(link.run, settings.remote)
+        self.lane = TierSaveState(_seconds_failing(link.run))
+        self._order = 0
+        self._serial = 0
+        self._ordered = threading.Event()
+        self._woken = threading.Event()
         self._hopeless: set[int] = set()
         self._begun: tuple[int, float] | None = None  # The step of the upload under way, and the time of its first try.
         self._failed_ranks: set[int] = set()  # In the upload under way. The others send their shards.
@@ -125,7 +130,8 @@ class Uploader:
         while True:
             self._woken.wait(max(0, lane.retry_at - time.monotonic()) if lane.error else None)
             self._woken.clear()
-            asked, self._step = self._asked, None
+            asked = self._asked
+            self._step = None
             lane.begin()
             try:
                 self._level()

@@ -116,7 +116,8 @@ def _conclude(stages: Sequence[ChainStep]) -> None:
     from k3train.workflows.chain.results import matches, results
     from k3train.workflows.chain.steps import ExportStep
 
-    found, rows = results(stages), dict[str, str]()
+    found = results(stages)
+    rows = dict[str, str]()
     for name, result in found.items():
         figures = []
         for key in result.figures():

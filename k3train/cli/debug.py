@@ -74,7 +74,8 @@ def profile(
     from k3train.rundir.timing import read_timing
 
     folder = find_run(run)
-    chosen, timing = choose_ranks(folder, ranks), read_timing(folder)
+    chosen = choose_ranks(folder, ranks)
+    timing = read_timing(folder)
     if timing and not json:
         _print_times(timing, None if ranks is None else chosen)
     traced = trace(folder, steps, chosen, timeout if wait else 0) if steps else None
@@ -85,7 +86,8 @@ def profile(
             warn(f"warning: tracing failed on {error}")
         files = traced["files"]
         place = os.path.dirname(files[0]) if files[1:] else files[0]
-        first, last = traced["step"], traced["step"] + traced["steps"] - 1
+        first = traced["step"]
+        last = traced["step"] + traced["steps"] - 1
         which = f"steps {first} to {last}" if last > first else f"step {first}"
         say(f"traced {which} into {typed(place)}. Perfetto opens such a file.")
     elif steps:

@@ -55,7 +55,8 @@ def doctor(
 
     device = choose_device(loaded, 0)
     check_backend(loaded, on_cpu=device.type == "cpu")
-    sizes, rows = affordable(rank_sizes(loaded), device), _trials(loaded, device)
+    sizes = affordable(rank_sizes(loaded), device)
+    rows = _trials(loaded, device)
     if json:
         print_json({"machine": machine, "device": device_name(device), "sizes": asdict(sizes), "kernels": rows})
     else:
@@ -79,7 +80,8 @@ def _check_cluster(user: Config, keep_time: bool, json: bool) -> None:
     else:
         lines = [("check", "", "result", "measured", "")]
         for finding in found:
-            rate, error = finding.bytes_per_second, finding.error
+            rate = finding.bytes_per_second
+            error = finding.error
             figure = f"{amount(rate, 'B')}/s a rank" if rate else "" if error is None else f"error {error:.1e}"
             lines.append(
                 (finding.check, finding.name, finding.status.replace("failed", "FAILED"), figure, finding.detail)
@@ -158,11 +160,13 @@ def _trials(config: Config, device: torch.device) -> list[dict[str, Any]]:
             raise K3Error(f"the GPU has no room to try {operator}. Free it, or lower data.seq_len.") from None
         except TrialError as error:
             raise K3Error(f"{error}.") from None
-        best, why = winner(config, trials).backend, "slower"
+        best = winner(config, trials).backend
+        why = "slower"
         if wanted := demanded(config, operator):
             why = f"kernels.backend={wanted}"
         elif device.type == "cpu":
-            best, why = "torch", "a CPU uses torch"
+            best = "torch"
+            why = "a CPU uses torch"
         for trial in trials:
             chosen = trial.backend == best and not trial.problem
             row = asdict(trial) | {"chosen": chosen, "why_not": None if chosen else trial.problem or why}

@@ -99,7 +99,8 @@ def generate(
     if temperature is None:
         temperature = 1.0 if top_k or top_p else 0.0
     sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p or 1.0}
-    screen, style = _Screen("" if chat else text or ""), model.chat_style(wording) if chat else None
+    screen = _Screen("" if chat else text or "")
+    style = model.chat_style(wording) if chat else None
     show = (lambda *_: None) if json else screen.show
     result = model.answer(asked, model.tokenizer(tokenizer, split_pattern), style, sampling | {"seed": seed}, show)
     if json:

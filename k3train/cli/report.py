@@ -74,7 +74,8 @@ def sync(run: RunPath, uri: Uri = None, json: Json = False) -> None:
     from k3train.oncall import control, ui
     from k3train.rundir import RunDir
 
-    folder, sent = RunDir.open(run), dict[str, Any]()
+    folder = RunDir.open(run)
+    sent = dict[str, Any]()
     server = redact(ui.destination(folder, uri))
     try:
         steps = sent["uploaded_steps"] = control.upload(folder)

@@ -134,7 +134,8 @@ def _train(config: Config, intent: Intent) -> None:
 
     if leads := (JobEnvironment.inherited() or JobEnvironment.local(1)).leads:
         warn_before_start(config, adopts=intent == Intent.ADOPT)
-    outcome, run = train_here(config, intent), typed(config.run.dir)
+    outcome = train_here(config, intent)
+    run = typed(config.run.dir)
     if leads:
         say(f"To go on: k3 resume {run}" if outcome == "stopped" else f"To see it in MLflow: k3 ui {run}")
     if outcome == "stopped":

@@ -87,7 +87,8 @@ def _is_url(text: str) -> bool:
 def _kept_privately(url: str) -> str:
     """In the user's own folder, where a resume and a requeued job find it, and no reader of the run does."""
     folder = user_folder() / "webhooks"
-    file, draft = folder / hashlib.sha256(url.encode()).hexdigest()[:16], folder / f".{uuid.uuid4().hex}"
+    file = folder / hashlib.sha256(url.encode()).hexdigest()[:16]
+    draft = folder / f".{uuid.uuid4().hex}"
     try:
         if not file.is_file():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

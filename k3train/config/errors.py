@@ -38,7 +38,8 @@ def known_keys(section: type[BaseModel] = Config) -> tuple[str, ...]:
 
 
 def _unknown(key: str) -> str:
-    key, keys = without_indices(key), (*known_keys(), "extends")
+    key = without_indices(key)
+    keys = (*known_keys(), "extends")
     section, _, leaf = key.rpartition(".")
     siblings = {known.rpartition(".")[2]: known for known in keys if known.rpartition(".")[0] == section}
     nearest = (

@@ -9,7 +9,9 @@ from k3train.config import ModelConfig, VisionConfig
 
 _PATCH_VALUES = 3 * 14 * 14
 # A config does not say how many pictures its data has. This share of tokens, in pictures of this grid, is assumed.
-MEDIA_SHARE, PICTURE, PICTURE_TOKENS = 0.25, (1, 32, 32), 256
+MEDIA_SHARE = 0.25
+PICTURE = (1, 32, 32)
+PICTURE_TOKENS = 256
 # Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first pattern that matches the device's name counts.
 _PEAK_TFLOPS = {
     r"\bH100 PCIe": 756.0,
@@ -38,7 +40,8 @@ class ParameterCounts:
 
 def _mixer(m: ModelConfig, mla: bool) -> int:
     if mla:
-        heads, latent = m.num_attention_heads, m.kv_lora_rank + m.qk_rope_head_dim
+        heads = m.num_attention_heads
+        latent = m.kv_lora_rank + m.qk_rope_head_dim
         query = m.q_lora_rank * (m.hidden_size + 1 + heads * (m.qk_nope_head_dim + m.qk_rope_head_dim))
         key_value = latent * m.hidden_size + m.kv_lora_rank * (1 + heads * (m.qk_nope_head_dim + m.v_head_dim))
         return query + key_value + 2 * m.hidden_size * heads * m.v_head_dim
@@ -49,7 +52,8 @@ def _mixer(m: ModelConfig, mla: bool) -> int:
 
 def _layer(m: ModelConfig, experts: int, *, mla: bool, dense: bool) -> int:
     """With `experts` routed experts counted."""
-    width, latent = m.hidden_size, m.routed_expert_hidden_size
+    width = m.hidden_size
+    latent = m.routed_expert_hidden_size
     if dense:
         feed_forward = 3 * width * m.intermediate_size
     else:
@@ -78,7 +82,8 @@ def _vision(v: VisionConfig, text_width: int) -> tuple[int, int]:
 
 
 def parameters(m: ModelConfig) -> ParameterCounts:
-    table, readout = m.vocab_size * m.hidden_size, 3 * m.hidden_size
+    table = m.vocab_size * m.hidden_size
+    readout = 3 * m.hidden_size
     vision = 0
     if v := m.vision:
         vision = sum(_vision(v, m.hidden_size)) + v.pos_emb_height * v.pos_emb_width * v.hidden_size
@@ -99,7 +104,8 @@ def layer_flops(m: ModelConfig, keys: float) -> list[float]:
 
     A parameter that a token uses costs 6. KDA's recurrence costs 18·D² a head: three products with the state.
     """
-    recurrence, mla = 18 * m.kda_num_heads * m.kda_head_dim**2, m.mla_layers
+    recurrence = 18 * m.kda_num_heads * m.kda_head_dim**2
+    mla = m.mla_layers
     active = _layers(m, m.num_experts_per_token)
     return [6 * used + (_attention_flops(m, keys) if n in mla else recurrence) for n, used in enumerate(active)]
 
@@ -116,7 +122,8 @@ def token_flops(m: ModelConfig, keys: float) -> float:
 
 def draft_flops(m: ModelConfig, keys: float, unroll: int) -> float:
     """For a token, in the tuning of a draft. The layers only go forward, and the head gets no gradient."""
-    head, fusing = 2 * m.vocab_size * m.hidden_size, len(m.draft_blocks) * m.hidden_size**2
+    head = 2 * m.vocab_size * m.hidden_size
+    fusing = len(m.draft_blocks) * m.hidden_size**2
     step = 6 * (_mtp(m, m.num_experts_per_token) - fusing) + _attention_flops(m, keys) + 2 * head
     return sum(layer_flops(m, keys)) / 3 + head + 4 * fusing + unroll * step
 
@@ -124,7 +131,8 @@ def draft_flops(m: ModelConfig, keys: float, unroll: int) -> float:
 def item_flops(m: ModelConfig, grid: tuple[int, int, int]) -> float:
     """Forward and backward of the tower and projector for one picture or clip."""
     assert m.vision is not None
-    patches, (by_patch, by_token) = grid[0] * grid[1] * grid[2], _vision(m.vision, m.hidden_size)
+    patches = grid[0] * grid[1] * grid[2]
+    (by_patch, by_token) = _vision(m.vision, m.hidden_size)
     attention = 12 * m.vision.num_hidden_layers * m.vision.qkv_hidden_size * patches
     return patches * (6 * by_patch + attention) + 6 * by_token * grid[1] * grid[2] / 4
 

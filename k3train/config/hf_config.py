@@ -14,8 +14,10 @@ from k3train.storage import StoragePath
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 # In a folder of their own, since some readers take every safetensors file beside config.json for the model's.
-DRAFT_FILE, DRAFT_WEIGHTS = "draft/draft.json", "draft/weights.safetensors"
-_DRAFT_FORMAT, _DRAFT_VERSION = "k3train-draft", 1
+DRAFT_FILE = "draft/draft.json"
+DRAFT_WEIGHTS = "draft/weights.safetensors"
+_DRAFT_FORMAT = "k3train-draft"
+_DRAFT_VERSION = 1
 _KDA_FIELDS = {
     "kda_num_heads": "num_heads",
     "kda_head_dim": "head_dim",

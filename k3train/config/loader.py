@@ -199,7 +199,8 @@ def _with_base(model: dict[str, Any], run_dir: str, sizes: Sizes, *, from_recipe
 
     A recipe that names both can be read, and planned, before the folder is there.
     """
-    pretrained, preset = model.get("pretrained"), model.get("preset")
+    pretrained = model.get("pretrained")
+    preset = model.get("preset")
     base: dict[str, Any] = {}
     if set(model) >= hf_config.REQUIRED_FIELDS | {"preset", "vision"}:
         return model  # A saved config is complete, and outlives the folder that it began from.

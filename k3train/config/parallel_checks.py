@@ -89,7 +89,8 @@ def _check_rollouts(config: Config) -> None:
 
 
 def _check_tensor(config: Config, require: Require) -> None:
-    model, parallel = config.model, config.parallel
+    model = config.model
+    parallel = config.parallel
     cut = {
         name: getattr(model, name)
         for name in ("kda_num_heads", "num_attention_heads", "vocab_size", "intermediate_size")
@@ -106,7 +107,8 @@ def _check_tensor(config: Config, require: Require) -> None:
 
 
 def _check_experts_and_data(config: Config, require: Require) -> None:
-    experts, parallel = config.model.num_experts, config.parallel
+    experts = config.model.num_experts
+    parallel = config.parallel
     dp = parallel.dp or 1
     ranks = dp * parallel.tp * parallel.cp
     fault = f"must divide both the model's {experts} experts and dp*tp*cp={ranks}"
@@ -117,7 +119,8 @@ def _check_experts_and_data(config: Config, require: Require) -> None:
 
 
 def _check_pipeline(config: Config, require: Require) -> None:
-    layers, parallel = config.model.num_hidden_layers, config.parallel
+    layers = config.model.num_hidden_layers
+    parallel = config.parallel
     stages = parallel.pp * parallel.virtual_stages
     if parallel.pp == 1 and (parallel.virtual_stages > 1 or parallel.schedule != "1f1b"):
         key = "virtual_stages" if parallel.virtual_stages > 1 else "schedule"
@@ -133,8 +136,10 @@ def _check_pipeline(config: Config, require: Require) -> None:
 
 
 def _check_batch(config: Config, stage: PhaseSettings, require: Require) -> None:
-    parallel, longest = config.parallel, config.model.max_position_embeddings
-    length_key, batch_key = key_of(config, stage, "seq_len"), key_of(config, stage, "global_batch")
+    parallel = config.parallel
+    longest = config.model.max_position_embeddings
+    length_key = key_of(config, stage, "seq_len")
+    batch_key = key_of(config, stage, "global_batch")
     if stage.seq_len > longest:
         raise InputError(f"{length_key}={stage.seq_len} is more than model.max_position_embeddings={longest}")
     unit = parallel.tp * (2 * parallel.cp if parallel.cp > 1 else 1)

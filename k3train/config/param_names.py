@@ -39,7 +39,8 @@ def _weights(prefix: str, modules: str) -> list[str]:
 
 
 def _layer(prefix: str, *, mla: bool, dense: bool) -> list[str]:
-    mixer, moe = f"{prefix}self_attn.", f"{prefix}block_sparse_moe."
+    mixer = f"{prefix}self_attn."
+    moe = f"{prefix}block_sparse_moe."
     names = _weights(prefix, "self_attention_res_norm self_attention_res_proj input_layernorm")
     names += _weights(prefix, "mlp_res_norm mlp_res_proj post_attention_layernorm") + _weights(mixer, "g_proj o_proj")
     if mla:
@@ -56,7 +57,8 @@ def _layer(prefix: str, *, mla: bool, dense: bool) -> list[str]:
 
 
 def tensor_names(model: ModelConfig) -> list[str]:
-    names, mla = _weights("", "embed_tokens lm_head") + _weights("readout.", _READOUT), model.mla_layers
+    names = _weights("", "embed_tokens lm_head") + _weights("readout.", _READOUT)
+    mla = model.mla_layers
     for n in range(model.num_hidden_layers):
         names += _layer(f"layers.{n}.", mla=n in mla, dense=n < model.first_k_dense_replace)
     if model.num_nextn_predict_layers:

@@ -20,7 +20,8 @@ class PhaseSettings:
 
 def stages_of(config: Config) -> list[PhaseSettings]:
     """The run's stages with every setting filled in. A run without ``stages`` has one; the last has no end."""
-    filled, first_step = [], 1
+    filled = []
+    first_step = 1
     if config.rl.tasks:
         # A step's rows follow from its rollouts. This is what it would have if each of them filled a row.
         at_once = config.train.micro_batch * (config.parallel.dp or 1)

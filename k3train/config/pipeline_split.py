@@ -35,7 +35,8 @@ def _even_cut(costs: tuple[float, ...], parts: int) -> tuple[int, ...]:
     longest = int((sums[-1] / parts + 2 * max(costs)) / min(costs)) + 1
     best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, ())}
     for part in range(1, parts + 1):
-        before, best = best, {}
+        before = best
+        best = {}
         for stop in range(part, len(costs) - (parts - part) + 1):
             starts = [start for start in range(stop - longest, stop) if start in before]
             if starts:

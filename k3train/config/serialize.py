@@ -87,7 +87,8 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
     """``[old, new]`` for each dotted key whose value differs."""
-    before, after = flatten(old), flatten(new)
+    before = flatten(old)
+    after = flatten(new)
     return {key: [before.get(key), after.get(key)] for key in before | after if before.get(key) != after.get(key)}
 
 

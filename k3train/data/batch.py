@@ -40,9 +40,12 @@ class Batch:
 
     def fill(self, row: int, dataset: Dataset, spans: Iterable[Span], limit: int) -> None:
         """Packs `spans` into a row. Targets may come from just after a span of plain text, but not from `limit` on."""
-        tokenizer, chat, column = dataset.manifest.tokenizer, dataset.manifest.chat, 0
+        tokenizer = dataset.manifest.tokenizer
+        chat = dataset.manifest.chat
+        column = 0
         for start, stop in spans:
-            tokens, length = dataset.tokens(start, stop if chat else min(stop + 1, limit)), stop - start
+            tokens = dataset.tokens(start, stop if chat else min(stop + 1, limit))
+            length = stop - start
             end = column + length
             self.ids[row, column:end] = tokens[:length]
             targets = self.targets[row, column : column + len(tokens) - 1]
@@ -57,7 +60,8 @@ class Batch:
             if dataset.manifest.media and (tokens == tokenizer.media_id).any():
                 targets[targets == tokenizer.media_id] = NO_TARGET
                 for position, item in dataset.items(start, stop):
-                    first, last = max(position, start), min(position + item.tokens, stop)
+                    first = max(position, start)
+                    last = min(position + item.tokens, stop)
                     self.media.append(MediaSpan(item, row, column + first - start, first - position, last - first))
             column = end
         self.starts[row, column : column + 1] = True

@@ -54,9 +54,11 @@ class Dataset:
     def _by_part(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         index = bisect.bisect_right(self._starts, start) - 1
         while start < stop:
-            base, end = self._starts[index], min(stop, self._starts[index + 1])
+            base = self._starts[index]
+            end = min(stop, self._starts[index + 1])
             yield index, start - base, end - base
-            index, start = index + 1, end
+            index = index + 1
+            start = end
 
     def tokens(self, start: int, stop: int) -> np.ndarray:
         return self._read("tokens", start, stop)

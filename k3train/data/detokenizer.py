@@ -32,5 +32,7 @@ class StreamingDetokenizer:
     def flush(self) -> str:
         """What was held back. The next token starts afresh."""
         rest = self._decode(self._ids)[self._given :]
-        self._ids, self._context, self._given = [], 0, 0
+        self._ids = []
+        self._context = 0
+        self._given = 0
         return rest

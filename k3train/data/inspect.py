@@ -16,7 +16,9 @@ from k3train.data.tokenizer import Tokenizer
 
 def row_contents(row: Batch, dataset: Dataset, spans: Sequence[Span], tokenizer: Tokenizer) -> dict[str, Any]:
     """`row` is a batch of one, filled from `spans`. A row's edge may cut a plain document, so `start` may not be 0."""
-    ids, documents, column = row.ids[0], [], 0
+    ids = row.ids[0]
+    documents = []
+    column = 0
     trained = np.append(False, row.targets[0, :-1] >= 0) if dataset.manifest.chat else np.ones(len(ids), bool)
     if dataset.manifest.media:
         trained &= ids != tokenizer.info.media_id

@@ -29,9 +29,12 @@ class Loader:
     """Reads as the data-parallel rank `rank` of `ranks`, from the step after `step` on, continuing `history`."""
 
     def __init__(self, config: Config, history: DataState, step: int, rank: int = 0, ranks: int = 1) -> None:
-        self._config, self._rank, self._ranks = config, rank, ranks
+        self._config = config
+        self._rank = rank
+        self._ranks = ranks
         self._cache = BlockCache(config.data.cache_mb << 20)
-        self.shelf, self._step = OpenDatasets(self._cache), step + 1
+        self.shelf = OpenDatasets(self._cache)
+        self._step = step + 1
         self.history = planned(config, history, step, self.shelf.find)
         self.held_out = self.history.period(step + 1).shares  # The sources on whose held-out ends it validates.
         self._ahead: dict[int, Future[Batch]] = {}
@@ -115,7 +118,8 @@ class Loader:
         held_out = not self._config.data.validation
         shares = self.held_out if held_out else self._shares(self._config.data.validation)
         total_weight = sum(share.weight for share in shares)
-        regions, total = [], 0
+        regions = []
+        total = 0
         for share in shares:
             dataset = self.shelf.by_fingerprint[share.dataset]
             region = self.shelf.region(dataset, share.tokens if held_out else 0, stage.seq_len)

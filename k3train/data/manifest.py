@@ -25,7 +25,8 @@ from k3train.errors import InputError, some
 from k3train.storage import StoragePath
 
 FORMAT = "k3train-dataset"
-VERSION, CHAT_VERSION = 1, 2
+VERSION = 1
+CHAT_VERSION = 2
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
 INDEX = "index"

@@ -58,7 +58,8 @@ class ValidationSlice:
     """The rows of a dataset from token `start` on, in an order that no seed changes."""
 
     def __init__(self, dataset: Dataset, start: int, seq_len: int, conversations: Selection | None) -> None:
-        self._dataset, self._seq_len = dataset, seq_len
+        self._dataset = dataset
+        self._seq_len = seq_len
         self._windows = range(start, dataset.manifest.tokens - 1, seq_len)
         self._packed = conversations and PackedOrder(conversations, [SamplerPhase(0, seq_len, 0)])
 

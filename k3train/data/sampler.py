@@ -18,7 +18,8 @@ from dataclasses import dataclass
 Span = tuple[int, int]  # start, stop
 BLOCK = 1 << 24
 _LANE_TOKENS = 1 << 14
-_FEWEST_LANES, _MOST_LANES = 64, 4096
+_FEWEST_LANES = 64
+_MOST_LANES = 4096
 _MASK = 2**64 - 1
 
 
@@ -39,7 +40,8 @@ def permuted(index: int, size: int, key: int) -> int:
     half = ((size - 1).bit_length() + 1) // 2
     mask = (1 << half) - 1
     while True:
-        left, right = index >> half, index & mask
+        left = index >> half
+        right = index & mask
         for turn in range(4):
             left, right = right, left ^ _scramble(key + (right << 2) + turn) & mask
         index = left << half | right
@@ -57,19 +59,23 @@ class Mixture:
         self._sums = [0, *itertools.accumulate(weights)]
 
     def _to_the_left(self, count: int, low: int, middle: int, high: int) -> int:
-        left, both = self._sums[middle] - self._sums[low], self._sums[high] - self._sums[low]
+        left = self._sums[middle] - self._sums[low]
+        both = self._sums[high] - self._sums[low]
         return (count * left + both // 2) // both
 
     def deal(self, index: int) -> tuple[int, int]:
         """The source of a sequence, and how many it gave before."""
-        low, high = 0, len(self._sums) - 1
+        low = 0
+        high = len(self._sums) - 1
         while high - low > 1:
             middle = (low + high) // 2
             before = self._to_the_left(index, low, middle, high)
             if self._to_the_left(index + 1, low, middle, high) > before:
-                high, index = middle, before
+                high = middle
+                index = before
             else:
-                low, index = middle, index - before
+                low = middle
+                index = index - before
         return low, index
 
     def counts(self, total: int) -> list[int]:
@@ -97,23 +103,28 @@ class _Stretches:
     """Stretches of one epoch's stream, taken as one."""
 
     def __init__(self, spans: Sequence[Span], epoch: int, seed: int) -> None:
-        self.spans, self.epoch, self.seed = spans, epoch, seed
+        self.spans = spans
+        self.epoch = epoch
+        self.seed = seed
         self._starts = [0, *itertools.accumulate(stop - start for start, stop in spans)]
         self.length = self._starts[-1]
 
     def cut(self, start: int, stop: int) -> Iterator[Span]:
         index = bisect.bisect_right(self._starts, start) - 1
         while start < stop:
-            end, shift = min(stop, self._starts[index + 1]), self.spans[index][0] - self._starts[index]
+            end = min(stop, self._starts[index + 1])
+            shift = self.spans[index][0] - self._starts[index]
             yield start + shift, end + shift
-            index, start = index + 1, end
+            index = index + 1
+            start = end
 
 
 class _Lanes:
     """The whole sequences of some stretches, after `head` tokens that complete the sequence before."""
 
     def __init__(self, stretches: _Stretches, head: int, phase: SamplerPhase) -> None:
-        self._head, self._seq_len = head, phase.seq_len
+        self._head = head
+        self._seq_len = phase.seq_len
         self._key = salted(phase.seed, 2 * stretches.epoch)
         sequences = (stretches.length - head) // phase.seq_len
         self._count = max(1, min(sequences, _MOST_LANES, max(_FEWEST_LANES, stretches.length // _LANE_TOKENS)))
@@ -149,7 +160,8 @@ class Sampler:
                 stretches, position = self._locate(phase.offset - self._phase.offset)
                 unread = self._lanes(stretches, position).unread(position, stretches.length)
                 spans = [span for start, stop in unread for span in stretches.cut(start, stop)]
-                self._rest, self._phase = _Stretches(spans, stretches.epoch, stretches.seed), phase
+                self._rest = _Stretches(spans, stretches.epoch, stretches.seed)
+                self._phase = phase
 
     def _locate(self, read: int) -> tuple[_Stretches, int]:
         """The epoch that the phase has reached after `read` tokens, and how far into it."""
@@ -163,7 +175,8 @@ class Sampler:
 
     def sequence(self, offset: int) -> list[Span]:
         """The stretches of the corpus that make the sequence read after `offset` tokens."""
-        read, wanted = offset - self._phase.offset, self._phase.seq_len
+        read = offset - self._phase.offset
+        wanted = self._phase.seq_len
         spans: list[Span] = []
         while wanted:
             stretches, start = self._locate(read)
@@ -172,7 +185,8 @@ class Sampler:
                 start = self._lanes(stretches, start).start(start)
             for span in stretches.cut(start, start + length):
                 spans += self._in_corpus(span, salted(stretches.seed, 2 * stretches.epoch + 1))
-            read, wanted = read + length, wanted - length
+            read = read + length
+            wanted = wanted - length
         return spans
 
     def _in_corpus(self, span: Span, key: int) -> Iterator[Span]:

@@ -88,16 +88,20 @@ def named_sources(config: Config) -> Iterator[tuple[str, str]]:
 
 def check_sources(config: Config) -> TokenizerInfo:
     """Refuses a missing or damaged dataset, a blend of tokenizers, and ids or pictures that the model cannot take."""
-    model, tokenizers = config.model, dict[str, str]()
+    model = config.model
+    tokenizers = dict[str, str]()
     for key, path in named_sources(config):
         try:
             if name := _builtin_name(path):
-                tokenizer, pictures = BYTES, _BUILTIN[name]
+                tokenizer = BYTES
+                pictures = _BUILTIN[name]
                 largest = BYTES.vocab_size - 1
             else:
                 manifest = Manifest.read(locate(path))
                 manifest.check_shards(locate(path))
-                tokenizer, pictures, largest = manifest.tokenizer, manifest.media > 0, manifest.max_token_id
+                tokenizer = manifest.tokenizer
+                pictures = manifest.media > 0
+                largest = manifest.max_token_id
         except (InputError, OSError) as error:
             raise InputError(f"{key}: {error}") from None
         if largest >= model.vocab_size:
@@ -133,7 +137,8 @@ def data_warnings(config: Config, origin: PretrainedSource | None = None) -> lis
 
     `origin` is that of ``model.pretrained``, and is needed if that is a run.
     """
-    warnings, wordings = list[dict[str, Any]](), list[tuple[str, dict[str, str], list[str]]]()
+    warnings = list[dict[str, Any]]()
+    wordings = list[tuple[str, dict[str, str], list[str]]]()
     for _, path in named_sources(config):
         if _builtin_name(path) not in (None, *_BUILTIN_CHAT):
             continue
@@ -147,7 +152,8 @@ def data_warnings(config: Config, origin: PretrainedSource | None = None) -> lis
             warnings.append({"dataset": path, "reason": fit.describe(path), **counts})
         if not manifest.tokenizer.chat:
             continue
-        wording, used = manifest.tokenizer.chat.wording, manifest.chat.options
+        wording = manifest.tokenizer.chat.wording
+        used = manifest.chat.options
         if others := [
             other for other, theirs, names in wordings if any(n in used and theirs[n] != wording[n] for n in names)
         ]:

@@ -52,7 +52,8 @@ class DataState:
     """A gap is a step, and how many of its period's batches are passed over before it."""
 
     def __init__(self, periods: Sequence[MixturePhase] = (), gaps: Sequence[tuple[int, int]] = ()) -> None:
-        self.periods, self.gaps = list(periods), list(gaps)
+        self.periods = list(periods)
+        self.gaps = list(gaps)
         self._blends = [_blend(period.shares) for period in periods]
         self._orders: dict[tuple[int, int], RowAssignment] = {}
 

@@ -103,7 +103,8 @@ def _find_files(name: str) -> dict[str, bytes]:
 def _from_hub(name: str) -> dict[str, bytes]:
     from huggingface_hub import hf_hub_download
 
-    files, failure = {}, ""
+    files = {}
+    failure = ""
     for file in ("tokenizer.json", "tiktoken.model", _CONFIG, _SPECIAL_TOKENS):
         try:
             files[file] = locate(hf_hub_download(name, file)).read_bytes()
@@ -164,7 +165,9 @@ def _byte_files() -> dict[str, bytes]:
 
 class _Bytes(Tokenizer):
     def __init__(self) -> None:
-        self.info, self.special, self.files = BYTES, _BYTE_SPECIAL_IDS, _byte_files()
+        self.info = BYTES
+        self.special = _BYTE_SPECIAL_IDS
+        self.files = _byte_files()
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -260,7 +263,8 @@ class _Tiktoken(Tokenizer):
     _K3_PLACES = {_EOS: 1, MEDIA_BEGIN: 18, MEDIA_CONTENT: 19, MEDIA_END: 20, MEDIA_PAD: 21}  # noqa: RUF012
     _CHAT_PLACES = {END_OF_MESSAGE: 2, OPEN: 3, CLOSE: 4, SEPARATOR: 5}  # noqa: RUF012
     # K3's tokenizer cuts text at these lengths, and the cuts change the tokens.
-    _LONGEST_TEXT, _LONGEST_RUN = 400_000, 25_000
+    _LONGEST_TEXT = 400_000
+    _LONGEST_RUN = 25_000
     _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN + 1},}}|(?<!\S)\S{{{_LONGEST_RUN + 1},}}")
 
     def __init__(self, name: str, files: dict[str, bytes], pattern: str) -> None:
@@ -295,7 +299,8 @@ class _Tiktoken(Tokenizer):
 
     def _cuts(self, text: str) -> Iterator[str]:
         for start in range(0, len(text), self._LONGEST_TEXT):
-            piece, last = text[start : start + self._LONGEST_TEXT], 0
+            piece = text[start : start + self._LONGEST_TEXT]
+            last = 0
             for run in self._LONG_RUN.finditer(piece):
                 for cut in range(run.start() + self._LONGEST_RUN, run.end(), self._LONGEST_RUN):
                     yield piece[last:cut]

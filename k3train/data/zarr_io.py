@@ -38,7 +38,8 @@ class ArrayWriter:
     """Appends to the array `name` of a part. Leaving `cleanup` before `close` discards the open shard."""
 
     def __init__(self, part: StoragePath, name: str, dtype: str, cleanup: ExitStack) -> None:
-        self._folder, self._name = part / name, name
+        self._folder = part / name
+        self._name = name
         self._layout = ArrayLayout(0, dtype, CHUNK_ITEMS[name], SHARD_CHUNKS)
         self._shard = cleanup.enter_context(ExitStack())
         self._stream: IO[bytes] | None = None
@@ -91,7 +92,9 @@ class ArrayWriter:
         self._hash.update(data)
         self._shard.close()
         self.checksums[f"{self._name}/c/{len(self.checksums)}"] = self._hash.hexdigest()
-        self._stream, self._hash, self._chunks = None, xxhash.xxh3_64(), 0
+        self._stream = None
+        self._hash = xxhash.xxh3_64()
+        self._chunks = 0
 
 
 def _zarr_metadata(layout: ArrayLayout) -> bytes:
@@ -120,7 +123,8 @@ class BlockCache:
         self.size = 0
 
     def read(self, fetch: Fetch, file: StoragePath, start: int, length: int) -> bytes:
-        first, last = start // _CACHE_BLOCK_BYTES, (start + length - 1) // _CACHE_BLOCK_BYTES
+        first = start // _CACHE_BLOCK_BYTES
+        last = (start + length - 1) // _CACHE_BLOCK_BYTES
         if last > first + 1:
             return fetch(file, start, length)
         data = b"".join(self._block(fetch, file, index) for index in range(first, last + 1))
@@ -146,7 +150,8 @@ class ArrayReader:
     def __init__(
         self, folder: StoragePath, layout: ArrayLayout, cache: BlockCache | None, fetch: Fetch | None = None
     ) -> None:
-        self._folder, self._layout = folder / "c", layout
+        self._folder = folder / "c"
+        self._layout = layout
         self._dtype = np.dtype(layout.dtype).newbyteorder("<")
         fetch = fetch or type(folder).read_range
         self._read: Fetch = functools.partial(cache.read, fetch) if cache else fetch
@@ -156,8 +161,11 @@ class ArrayReader:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Items `start` to `stop`, each chunk checked against its CRC."""
-        items, shard_chunks, size = self._layout.chunk_items, self._layout.shard_chunks, self._layout.chunk_bytes
-        chunk, end = start // items, -(-stop // items)
+        items = self._layout.chunk_items
+        shard_chunks = self._layout.shard_chunks
+        size = self._layout.chunk_bytes
+        chunk = start // items
+        end = -(-stop // items)
         payloads = []
         while chunk < end:
             shard, first = divmod(chunk, shard_chunks)
@@ -169,7 +177,8 @@ class ArrayReader:
                 message = f"the dataset shard {file} is missing. Restore it or prepare it again."
                 raise InputError(message, missing=file) from None
             for at in range(0, count * size, size):
-                payload, crc = data[at : at + size - CRC_BYTES], data[at + size - CRC_BYTES : at + size]
+                payload = data[at : at + size - CRC_BYTES]
+                crc = data[at + size - CRC_BYTES : at + size]
                 if len(crc) < CRC_BYTES or google_crc32c.value(payload) != int.from_bytes(crc, "little"):
                     raise InputError(
                         f"the dataset shard {file} is damaged in chunk {first + at // size}. "

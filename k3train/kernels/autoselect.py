@@ -19,10 +19,13 @@ from k3train.kernels.trial_errors import TrialError, in_one_line, is_verdict
 # Of the largest difference over the reference's largest magnitude. bfloat16 rounds by 2^−9 at every step, in both
 # forms, and a float32 product on tensor cores by 2^−11.
 TOLERANCES = {"float32": 5e-3, "bfloat16": 4e-2}
-_GPU_TOKENS, _CPU_TOKENS, _INTERPRETED_TOKENS = 8192, 256, 48
+_GPU_TOKENS = 8192
+_CPU_TOKENS = 256
+_INTERPRETED_TOKENS = 48
 _CPU_HEAD = 1 << 24
 _COMPARED_AT_ONCE = 1 << 26
-_ROUNDS, _ROUND_SECONDS = 3, 0.02
+_ROUNDS = 3
+_ROUND_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -95,9 +98,11 @@ def _guarded(trial: Trial, device: torch.device, work: Callable[[], Trial]) -> T
 
 
 def _checked(trial: Trial, run: Callable[[Form], Tensors], expected: Tensors, dtype: str) -> Trial:
-    actual, worst = run(form(trial.operator, trial.backend)), trial.error or 0.0
+    actual = run(form(trial.operator, trial.backend))
+    worst = trial.error or 0.0
     for name, theirs in expected.items():
-        ours, allowed = actual[name], TOLERANCES[dtype] * theirs.is_floating_point()
+        ours = actual[name]
+        allowed = TOLERANCES[dtype] * theirs.is_floating_point()
         if ours.shape != theirs.shape:
             problem = f"{name} has the shape {list(ours.shape)} instead of {list(theirs.shape)}"
             return replace(trial, error=None, problem=problem, failed=True)
@@ -129,7 +134,8 @@ def _wait(device: torch.device) -> None:
 
 def best_seconds(work: Callable[[], object], device: torch.device, rounds: int = _ROUNDS) -> float:
     """Of one call. A short one is queued many times over, as in a step, where the host runs ahead of the device."""
-    best, calls = math.inf, 1
+    best = math.inf
+    calls = 1
     for _ in range(rounds):
         _wait(device)
         began = time.perf_counter()

@@ -14,13 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # Under these, oneDNN's cost for a call eats its gain: the width of a weight, and the values of an elementwise pass.
-_NARROWEST, _FEWEST_ROWS, _FEWEST_VALUES = 128, 64, 1 << 14
+_NARROWEST = 128
+_FEWEST_ROWS = 64
+_FEWEST_VALUES = 1 << 14
 # oneDNN generates code for each new shape, so an expert's rows, which vary, are padded to a multiple of this.
 _ROWS = 32
 
 
 def _mkl_is_slow() -> bool:
-    backends, about = torch.backends, Path("/proc/cpuinfo")
+    backends = torch.backends
+    about = Path("/proc/cpuinfo")
     if not (backends.mkl.is_available() and backends.mkldnn.is_available() and about.exists()):
         return False
     with about.open() as lines:
@@ -86,7 +89,8 @@ def baddbmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float = 1.0)
 
 def grouped_product(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """`x` [pairs, in], in groups of `counts` rows, times `weight` [E, in, out]. Only where oneDNN `suits`."""
-    y, start = x.new_empty(len(x), weight.shape[2]), 0
+    y = x.new_empty(len(x), weight.shape[2])
+    start = 0
     for matrix, count in zip(weight, counts.tolist(), strict=True):
         if count:
             y[start : start + count] = _product(_padded(x, start, count), matrix)[:count]
@@ -96,7 +100,8 @@ def grouped_product(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
 
 def grouped_outer_product(a: Tensor, b: Tensor, counts: Tensor) -> Tensor:
     """aᵀ·b for each group of `counts` rows. Only where oneDNN `suits`."""
-    y, start = a.new_empty(len(counts), a.shape[1], b.shape[1]), 0
+    y = a.new_empty(len(counts), a.shape[1], b.shape[1])
+    start = 0
     for matrix, count in zip(y, counts.tolist(), strict=True):
         matrix[:] = _product(_padded(a, start, count).T, _padded(b, start, count)) if count else 0
         start += count

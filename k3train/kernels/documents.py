@@ -79,7 +79,9 @@ class Documents:
         first = starts.flatten().nonzero()[:, 0]
         lengths = first.diff(append=torch.tensor([starts.numel()]))
         groups = lengths.clamp(min=_SHORTEST_BUCKET).double().log2().ceil()
-        gather, real, filled = [], [], 0
+        gather = []
+        real = []
+        filled = 0
         scatter = torch.empty(starts.numel(), dtype=torch.long)
         for group in groups.unique():
             members = groups == group

@@ -43,7 +43,8 @@ class Operators:
         self.block_attention_backward = attention.block_attention_backward
 
         self.situ_glu = experts.situ_glu
-        self.permute, self.combine = experts.permute, experts.combine
+        self.permute = experts.permute
+        self.combine = experts.combine
         self.choose_experts = router.choose_experts
         self.round_to_mx = quantize.round_to_mx
 

@@ -51,7 +51,8 @@ class KernelSizes:
     routed: bool = True
 
     def within(self, tokens: int) -> KernelSizes:
-        length, attended = min(self.length, tokens), min(self.attended, tokens)
+        length = min(self.length, tokens)
+        attended = min(self.attended, tokens)
         rows = min(self.rows, tokens // max(length, attended))
         return replace(self, rows=rows, length=length, attended=attended, tokens=min(self.tokens, tokens))
 
@@ -77,7 +78,9 @@ class _Maker:
     """It has a generator of its own, so every form and every rank gets the same inputs."""
 
     def __init__(self, sizes: KernelSizes, device: torch.device) -> None:
-        self.sizes, self.device, self.dtype = sizes, device, getattr(torch, sizes.dtype)
+        self.sizes = sizes
+        self.device = device
+        self.dtype = getattr(torch, sizes.dtype)
         self._generator = torch.Generator(device).manual_seed(0)
 
     def normal(self, *shape: int, scale: float = 1.0, mean: float = 0.0, wide: bool = False) -> Tensor:
@@ -120,9 +123,11 @@ class _Maker:
 
 
 def _kda(make: _Maker, s: KernelSizes) -> Case:
-    heads, width = s.kda_heads, s.kda_width
+    heads = s.kda_heads
+    width = s.kda_width
     rows, length, values = (2 * s.rows, s.length // 2, 2 * width) if s.segments else (s.rows, s.length, width)
-    tokens, documents = (rows, length, heads), make.documents(rows, length, s.segments)
+    tokens = (rows, length, heads)
+    documents = make.documents(rows, length, s.segments)
     inputs = {
         "q": make.normal(*tokens, width),
         "k": make.normal(*tokens, width),
@@ -159,9 +164,12 @@ def _residuals(make: _Maker, s: KernelSizes) -> Case:
 
 
 def _attention(make: _Maker, s: KernelSizes) -> Case:
-    tokens, documents = (s.rows, s.attended, s.heads), make.documents(s.rows, s.attended)
-    q, k = make.normal(*tokens, s.key_width), make.normal(*tokens, s.key_width)
-    v, d_output = make.normal(*tokens, s.value_width), make.normal(*tokens, s.value_width)
+    tokens = (s.rows, s.attended, s.heads)
+    documents = make.documents(s.rows, s.attended)
+    q = make.normal(*tokens, s.key_width)
+    k = make.normal(*tokens, s.key_width)
+    v = make.normal(*tokens, s.value_width)
+    d_output = make.normal(*tokens, s.value_width)
     per_pair = 6 * s.heads * (s.key_width + s.value_width)
 
     def whole(form: Form, *qkv: Tensor) -> Tensors:
@@ -187,7 +195,8 @@ def _attention(make: _Maker, s: KernelSizes) -> Case:
 
 def _convolution(make: _Maker, s: KernelSizes) -> Case:
     rows, length = (2 * s.rows, s.length // 2 + s.taps - 1) if s.segments else (s.rows, s.length)
-    shape, documents = (rows, length, s.kda_heads * s.kda_width), make.documents(rows, length)
+    shape = (rows, length, s.kda_heads * s.kda_width)
+    documents = make.documents(rows, length)
     return make.case(
         {"x": make.normal(*shape), "weight": make.normal(shape[-1], s.taps, scale=0.5, wide=True)},
         lambda form, x, weight: {"output": form["short_convolution"](x, weight, documents)},
@@ -235,14 +244,14 @@ def _permute(make: _Maker, s: KernelSizes) -> Case:
 
 def _router(make: _Maker, s: KernelSizes) -> Case:
     """The bins span a prime number of 256ths, so no margin is near an edge and the counts must agree exactly."""
-    scores, bias = make.integers(1, 256, s.tokens, s.experts) / 256, make.integers(0, 10, s.experts) / 256
-    bias[0], bias[-1] = 0, 9 / 256
+    scores = make.integers(1, 256, s.tokens, s.experts) / 256
+    bias = make.integers(0, 10, s.experts) / 256
+    bias[0] = 0
+    bias[-1] = 9 / 256
 
     def run(form: Form) -> Tensors:
-        load, histogram = (
-            bias.new_zeros(s.experts, dtype=torch.long),
-            bias.new_zeros(s.experts, s.bins, dtype=torch.int),
-        )
+        load = bias.new_zeros(s.experts, dtype=torch.long)
+        histogram = bias.new_zeros(s.experts, s.bins, dtype=torch.int)
         ids = form["choose_experts"](scores, bias, s.chosen, load, histogram)
         return {"the choice": ids, "the load": load, "the histogram": histogram}
 
@@ -269,7 +278,8 @@ def _loss(make: _Maker, s: KernelSizes) -> Case:
 def _quantise(make: _Maker, s: KernelSizes) -> Case:
     """As bits, since the forms must agree exactly."""
     width = max(s.expert_width // GROUP, 1) * GROUP
-    x, weight = make.normal(s.tokens * s.chosen, width), make.normal(s.latent, width, scale=0.02, wide=True)
+    x = make.normal(s.tokens * s.chosen, width)
+    weight = make.normal(s.latent, width, scale=0.02, wide=True)
 
     def run(form: Form) -> Tensors:
         rounded = {"the MXFP8": form["round_to_mx"](x, E4M3), "the MXFP4": form["round_to_mx"](weight, E2M1)}

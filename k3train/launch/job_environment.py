@@ -61,7 +61,8 @@ class JobEnvironment:
             return cls("torchrun", int(env["WORLD_SIZE"]), 1, *place, launch_id=launch_id, master=env["MASTER_ADDR"])
         if (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) == 1:
             return None
-        job, restarts = env["SLURM_JOB_ID"], int(env.get("SLURM_RESTART_COUNT", 0))
+        job = env["SLURM_JOB_ID"]
+        restarts = int(env.get("SLURM_RESTART_COUNT", 0))
         place = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), -(-tasks // int(env["SLURM_STEP_NUM_NODES"]))
         return cls("slurm", tasks, 1, *place, job, restarts, f"{job}.{env['SLURM_STEP_ID']}.{restarts}")
 

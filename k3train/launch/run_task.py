@@ -29,7 +29,8 @@ def run_once(
     on_answers: Callable[[Answered | Progressed], None] = lambda _: None,
 ) -> dict[str, Any]:
     """Gives rank 0's result."""
-    logs, board = Path(tempfile.mkdtemp(prefix="k3-eval-")), AddressFile(placement, Path.cwd())
+    logs = Path(tempfile.mkdtemp(prefix="k3-eval-"))
+    board = AddressFile(placement, Path.cwd())
     heard: set[str | None] = set()
     result: dict[str, Any] = {}
 
@@ -43,7 +44,8 @@ def run_once(
         elif isinstance(event, Evaluated):
             result.update(event.result)
 
-    fleet, status = NodePool(config, LocalLauncher(placement), logs, hear), None
+    fleet = NodePool(config, LocalLauncher(placement), logs, hear)
+    status = None
 
     def signalled() -> bool:
         return "signal" in heard

@@ -135,7 +135,8 @@ def _check_experiment(run: RunDir, config: Config, state: dict[str, Any] | None)
 
 def idle_settings(config: Config) -> list[str]:
     """A warning for each setting that the user gave and that this config does not use."""
-    parallel, stages = config.parallel, config.stages
+    parallel = config.parallel
+    stages = config.stages
     unused = {
         "optim.decay_fraction": config.optim.schedule != "wsd" and "without optim.schedule=wsd",
         "optim.min_lr_ratio": config.optim.schedule == "constant" and "under optim.schedule=constant",
@@ -175,7 +176,8 @@ def idle_settings(config: Config) -> list[str]:
 
 
 def _idle_in_rl(config: Config) -> dict[str, str]:
-    settings, teachers = config.rl, config.distill.teachers
+    settings = config.rl
+    teachers = config.distill.teachers
     judged = any(task.judge_weight for task in settings.tasks)
     sections = {
         "rl": not settings.tasks and "without rl.tasks",
@@ -200,14 +202,16 @@ def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
         source = origin.with_draft()[0] if config.model.num_nextn_predict_layers else origin.model
     except InputError as error:
         raise InputError(f"model.pretrained: {error}") from None
-    ours, theirs = config.model.architecture, source.architecture
+    ours = config.model.architecture
+    theirs = source.architecture
     free = {"num_nextn_predict_layers", "initializer_range", "media_placeholder_token_id"}
     free |= {part for part in ("vision", "draft_blocks") if not (ours[part] and theirs[part])}
     if changes := differences(*({"model": {k: v for k, v in m.items() if k not in free}} for m in (theirs, ours))):
         raise InputError(
             f"the config changes the model of model.pretrained={config.model.pretrained}: {describe(changes)}"
         )
-    own, name = origin.trained_with, origin.tokenizer_name()
+    own = origin.trained_with
+    name = origin.tokenizer_name()
     if own is None and name:
         from k3train.data.tokenizer import load_tokenizer
 

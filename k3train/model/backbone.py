@@ -41,8 +41,10 @@ def _read(sources: Sources, norm: RMSNorm, query: Weight, then: RMSNorm) -> Tens
 class DecoderLayer(nn.Module):
     def __init__(self, config: ModelConfig, *, mla: bool, dense: bool, opens_block: bool) -> None:
         super().__init__()
-        width, eps = config.hidden_size, config.rms_norm_eps
-        self.dense, self.opens_block = dense, opens_block
+        width = config.hidden_size
+        eps = config.rms_norm_eps
+        self.dense = dense
+        self.opens_block = opens_block
         self.self_attention_res_norm = RMSNorm(width, eps)
         self.self_attention_res_proj = Weight(1, width)
         self.input_layernorm = RMSNorm(width, eps)
@@ -96,7 +98,8 @@ class MTPLayer(nn.Module):
         self.input_proj = Linear(2 * config.hidden_size, config.hidden_size)
         self.layer = DecoderLayer(config, mla=True, dense=False, opens_block=True)
         self.readout = FinalNorm(config)
-        self.blocks, width = config.draft_blocks, config.hidden_size
+        self.blocks = config.draft_blocks
+        width = config.hidden_size
         self.feature_proj = Linear(len(self.blocks) * width, width) if self.blocks else None
 
     def fuse(self, sources: Sources, last_mix: Tensor) -> Tensor:

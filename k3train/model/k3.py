@@ -25,7 +25,8 @@ class K3(nn.Module):
         super().__init__()
         self.config = config
         layers = range(config.num_hidden_layers) if layers is None else layers
-        self.is_first, self.is_last = layers.start == 0, layers.stop == config.num_hidden_layers
+        self.is_first = layers.start == 0
+        self.is_last = layers.stop == config.num_hidden_layers
         if self.is_first:
             self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.vision = Vision(config.vision, config.hidden_size) if config.vision and self.is_first else None

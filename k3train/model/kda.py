@@ -30,7 +30,8 @@ class KDACore(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.head_dim, self.lower_bound = config.kda_head_dim, config.gate_lower_bound
+        self.head_dim = config.kda_head_dim
+        self.lower_bound = config.gate_lower_bound
         channels = config.kda_num_heads * config.kda_head_dim
         self.q_conv1d = Weight(channels, 1, config.short_conv_kernel_size)
         self.k_conv1d = Weight(channels, 1, config.short_conv_kernel_size)
@@ -53,7 +54,8 @@ class KDACore(nn.Module):
 class KDA(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        width, channels = config.hidden_size, config.kda_num_heads * config.kda_head_dim
+        width = config.hidden_size
+        channels = config.kda_num_heads * config.kda_head_dim
         self.q_proj = Linear(width, channels)
         self.k_proj = Linear(width, channels)
         self.v_proj = Linear(width, channels)
@@ -65,6 +67,8 @@ class KDA(nn.Module):
         self.o_proj = Linear(channels, width)
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
-        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        q = self.q_proj(x)
+        k = self.k_proj(x)
+        v = self.v_proj(x)
         forget = self.f_b_proj(self.f_a_proj(x))
         return self.o_proj(self.core(q, k, v, forget, self.b_proj(x), self.g_proj(x), documents))

@@ -45,7 +45,8 @@ class InnerAttention:
 class MLA(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        width, heads = config.hidden_size, config.num_attention_heads
+        width = config.hidden_size
+        heads = config.num_attention_heads
         self.query_width = config.qk_nope_head_dim + config.qk_rope_head_dim
         self.q_a_proj = Linear(width, config.q_lora_rank)
         self.q_a_layernorm = RMSNorm(config.q_lora_rank, _LATENT_EPS)

@@ -22,7 +22,8 @@ class Router(Weight):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config.num_experts, config.hidden_size)
-        self.chosen, self.scale = config.num_experts_per_token, config.routed_scaling_factor
+        self.chosen = config.num_experts_per_token
+        self.scale = config.routed_scaling_factor
         self.register_buffer("e_score_correction_bias", torch.empty(config.num_experts, dtype=torch.float32))
         # The trainer puts a tally here, to balance and to report the load.
         self.tally: RouterStats | None = None
@@ -63,7 +64,9 @@ class Experts(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        experts, latent, width = config.num_experts, config.routed_expert_hidden_size, config.moe_intermediate_size
+        experts = config.num_experts
+        latent = config.routed_expert_hidden_size
+        width = config.moe_intermediate_size
         self.caps = config.activation_situ_beta, config.activation_situ_linear_beta
         self.w1 = nn.Parameter(torch.empty(experts, width, latent))
         self.w2 = nn.Parameter(torch.empty(experts, latent, width))
@@ -84,7 +87,8 @@ class Experts(nn.Module):
         stacks = self.w1, self.w2, self.w3
         if loan is None:
             return self.feed_forward(x, weights, counts, *stacks)
-        own_counts, borrowed_counts = counts[: len(self.w1)], counts[len(self.w1) :]
+        own_counts = counts[: len(self.w1)]
+        borrowed_counts = counts[len(self.w1) :]
         own, guests = x.tensor_split([len(x) - loan.rows])
         own_weights, guest_weights = weights.tensor_split([len(own)])
         copies = loan.start(stacks)

@@ -27,9 +27,11 @@ class TensorShard:
 
     def overlap(self, offset: Sequence[int], size: Sequence[int]) -> tuple[Tensor, tuple[slice, ...]] | None:
         """The part of `data` that lies in another box, and where it is in that box."""
-        mine, theirs = [], []
+        mine = []
+        theirs = []
         for start, length, other_start, other_length in zip(self.offset, self.data.shape, offset, size, strict=True):
-            low, high = max(start, other_start), min(start + length, other_start + other_length)
+            low = max(start, other_start)
+            high = min(start + length, other_start + other_length)
             if low >= high:
                 return None
             mine.append(slice(low - start, high - start))

@@ -34,7 +34,8 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class VisionBlock(nn.Module):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
-        width, self.heads = config.hidden_size, config.num_attention_heads
+        width = config.hidden_size
+        self.heads = config.num_attention_heads
         self.norm0 = RMSNorm(width, _EPS)
         self.wqkv = Linear(width, 3 * config.qkv_hidden_size)
         self.wo = Linear(config.qkv_hidden_size, width)
@@ -67,7 +68,8 @@ def _resampling(source: int, target: int, device: torch.device) -> Tensor:
 class Vision(nn.Module):
     def __init__(self, config: VisionConfig, text_width: int) -> None:
         super().__init__()
-        width, merged = config.hidden_size, MERGE * MERGE * config.hidden_size
+        width = config.hidden_size
+        merged = MERGE * MERGE * config.hidden_size
         self.head_dim = config.qkv_hidden_size // config.num_attention_heads
         self.patch_proj = Weight(width, 3, PATCH, PATCH)
         self.pos_emb = Weight(config.pos_emb_height, config.pos_emb_width, width)

@@ -48,12 +48,17 @@ from k3train.rundir.salvage import last_known_config
 from k3train.storage import locate
 
 VERSION = 1
-_POLL_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
+_POLL_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 60.0
 # At most this many messages in this long, apart from a run's last. What has to wait goes out together.
-_MESSAGES, _WINDOW_SECONDS = 5, 600.0
-_MOST_LINES, _STALE_SECONDS = 6, 86400.0
+_MESSAGES = 5
+_WINDOW_SECONDS = 600.0
+_MOST_LINES = 6
+_STALE_SECONDS = 86400.0
 # The shares of a step's rollouts or verdicts whose loss wakes someone, and under which that is over.
-_MANY_LOST, _FEW_LOST, _EVENTS_SEARCHED = 0.1, 0.02, 100
+_MANY_LOST = 0.1
+_FEW_LOST = 0.02
+_EVENTS_SEARCHED = 100
 _TIERS = {LOCAL: "saves on the nodes", SHARED: "saves in the run directory", REMOTE: "uploads to checkpoint.remote"}
 _LOSSES = {EnvironmentFailed.kind: "rollouts", VerdictsLost.kind: "verdicts"}
 
@@ -93,7 +98,8 @@ class Alerts:
 
     def send(self, *, last: bool) -> None:
         """One message with all that is new, if there is any. If that raises `Undelivered`, it all stays new."""
-        now, told = time.time(), self._told
+        now = time.time()
+        told = self._told
         recent = [moment for moment in told.times if 0 <= now - moment < _WINDOW_SECONDS]
         if len(recent) >= _MESSAGES and not last:
             return
@@ -149,7 +155,8 @@ class Alerts:
 
     def _count_losses(self, told: AlertState, news: list[tuple[str | None, str]]) -> AlertState:
         """A broken environment or judge ends no run while others still give rewards, so nothing else would tell."""
-        line, losing = next(self._run.metrics.backward(), {}), list(told.losing)
+        line = next(self._run.metrics.backward(), {})
+        losing = list(told.losing)
         current = time.time() - line.get("time", 0.0) < _STALE_SECONDS
         failed, trained, unjudged, asked = (
             line.get(name) or 0 for name in ("failed", "rollouts", "judge_lost", "judge_asked")
@@ -171,11 +178,13 @@ class Alerts:
 
     def _look(self, told: AlertState, news: list[tuple[str | None, str]]) -> AlertState:
         """For what no event tells: that nothing happens."""
-        state, attempt = state_of(self._run), latest_attempt(self._run)
+        state = state_of(self._run)
+        attempt = latest_attempt(self._run)
         if attempt is None:
             return told
         line = next(self._run.metrics.backward(), {})
-        step, stepped = line.get("step", 0), line.get("time", 0.0)
+        step = line.get("step", 0)
+        stepped = line.get("time", 0.0)
         if state.reason == KILLED and told.killed != attempt.number:
             news.append(("failure", f"failed after step {step}: its launcher on {attempt.host} was killed"))
             return replace(told, killed=attempt.number)
@@ -186,7 +195,8 @@ class Alerts:
                 news.append(("stall", f"advancing again, at step {step}"))
                 return replace(told, stalled_at=None)
             return told
-        allowed, sign = 60 * self._config.alerts.stall_minutes, max(stepped, attempt.started)
+        allowed = 60 * self._config.alerts.stall_minutes
+        sign = max(stepped, attempt.started)
         if line.get("attempt") != attempt.number:
             allowed = max(allowed, self._config.resilience.start_timeout_seconds)
         elif step >= self._config.train.steps:  # Its last checkpoint may be on its way to S3.
@@ -214,7 +224,8 @@ def _topic(event: Event) -> str | None:
 
 def follow(alerts: Alerts, wait: Callable[[float], bool], report: Callable[[str], None]) -> bool:
     """Sends until `wait` says that it is over, and then until all is delivered. `report` hears of each outage once."""
-    over, pause = False, _POLL_SECONDS
+    over = False
+    pause = _POLL_SECONDS
     while True:
         try:
             alerts.send(last=over)

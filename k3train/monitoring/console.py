@@ -16,20 +16,24 @@ from k3train.rundir.events import Event, Failed, Recurring
 from k3train.rundir.journal import Entry
 
 _POLL_SECONDS = 0.2
-_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_REPEATS = 5.0, 60.0
+_SECONDS_BETWEEN_LINES = 5.0
+_SECONDS_BETWEEN_REPEATS = 60.0
 
 
 class Console:
     """Shows what the journals gain from now until `close`."""
 
     def __init__(self, run: RunDir, steps: int, log: Path) -> None:
-        self._steps, self._log = steps, log
+        self._steps = steps
+        self._log = log
         self._run = run
         self._metrics_read = run.metrics.size()
         self._events_read = run.events.size()
-        self._last_line, self._last_told = 0.0, dict[tuple[str, str | None], float]()
+        self._last_line = 0.0
+        self._last_told = dict[tuple[str, str | None], float]()
         self._bar: Any = _progress_bar(steps) if sys.stdout.isatty() else None
-        self._closed, self._showing = threading.Event(), threading.Lock()
+        self._closed = threading.Event()
+        self._showing = threading.Lock()
         self._thread = threading.Thread(target=self._follow, name="k3-console", daemon=True)
         self._thread.start()
 

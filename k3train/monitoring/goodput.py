@@ -40,7 +40,8 @@ USES = ("training", *LOSSES, "stopped")
 _CODE = {name: code for code, name in enumerate(USES)}
 _FAULTS = {"hang": "hang", "spike": "rollback"}  # Any other class is a crash.
 # A step is slow at this many usual ones, and only if that is more than jitter.
-_SLOW_RATIO, _JITTER_SECONDS = 5, 2.0
+_SLOW_RATIO = 5
+_JITTER_SECONDS = 2.0
 _CATCHING_SECONDS = 10.0  # From asking for the stacks to the decision, at most.
 
 
@@ -62,14 +63,17 @@ class TimeBreakdown:
     """`ends`, `lengths` and `uses` describe every stretch, the last as an index into `USES`."""
 
     def __init__(self, history: RunHistory, state: RunState, total_steps: int) -> None:
-        self._history, self._total_steps, self._now = history, total_steps, time.time()
+        self._history = history
+        self._total_steps = total_steps
+        self._now = time.time()
         self._parts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.replayed, self.undone = history.fates()
         self.lives: list[AttemptSpan] = []
         by_attempt: dict[int, list[Event]] = defaultdict(list)
         for event in history.events:
             by_attempt[event.attempt].append(event)
-        attempts, self._jobs = history.columns["attempt"], _submissions(history)
+        attempts = history.columns["attempt"]
+        self._jobs = _submissions(history)
         order = np.argsort(attempts, kind="stable")
         ordered = attempts[order]
         starts = {event.attempt: event.time for event in history.events if isinstance(event, Start)}
@@ -109,7 +113,8 @@ class TimeBreakdown:
         for name, code in _CODE.items():
             mine = np.flatnonzero(self.uses == code)
             mine = mine[np.argsort(self.ends[mine], kind="stable")]
-            ends, lengths = np.append(self.ends[mine], np.inf), np.append(self.lengths[mine], 0)
+            ends = np.append(self.ends[mine], np.inf)
+            lengths = np.append(self.lengths[mine], 0)
             open_one = np.searchsorted(ends, moments, side="right")
             part = np.clip(moments - ends[open_one] + lengths[open_one], 0, None)
             totals[name] = (np.cumsum(lengths) - lengths)[open_one] + part
@@ -191,7 +196,8 @@ class TimeBreakdown:
         life.steps = int(step[0]), int(step[-1])
         # The first step at new shapes also connects, compiles and allocates.
         firsts = np.flatnonzero(np.diff(stage, prepend=-1))
-        usual, warming = seconds.copy(), np.zeros(len(rows), bool)
+        usual = seconds.copy()
+        warming = np.zeros(len(rows), bool)
         warming[firsts] = True
         for first, stop in zip(firsts, [*firsts[1:], len(rows)], strict=True):
             if stop - first > 1:
@@ -236,21 +242,27 @@ class TimeBreakdown:
         saved = max((save.time for save in self._history.saves.get(life.number, ())), default=0.0)
         overdue = life.ended - last > max(_SLOW_RATIO * usual, 30.0)
         if life.fault:
-            use, until = _FAULTS.get(life.fault.fault_class, "crash"), life.fault.time
+            use = _FAULTS.get(life.fault.fault_class, "crash")
+            until = life.fault.time
             use = use if was_ready or use == "hang" else "startup"
         elif life.end == "running" and life.steps and not overdue:
             life.ended = last  # A step is under way, and counts once it is done.
             return
         elif life.end == "running" and life.steps:
-            use, until = "save" if life.steps[1] >= self._total_steps else "hang", life.ended
+            use = "save" if life.steps[1] >= self._total_steps else "hang"
+            until = life.ended
         elif life.end == "running" or not was_ready:
-            use, until = "startup", life.ended
+            use = "startup"
+            until = life.ended
         elif life.end in ("killed", "failed"):
-            use, until = "crash", life.ended
+            use = "crash"
+            until = life.ended
         elif saved > last:
-            use, until = "save", saved
+            use = "save"
+            until = saved
         else:  # It was told to leave, and did not save.
-            use, until = "hang" if overdue and life.end != "finished" else "shutdown", life.ended
+            use = "hang" if overdue and life.end != "finished" else "shutdown"
+            until = life.ended
         until = min(max(until, last), life.ended)
         self._add(life, use, last, until)
         self._add(life, "startup" if life.end in ("restarted", "running") else "shutdown", until, life.ended)
@@ -258,7 +270,8 @@ class TimeBreakdown:
 
 def _submissions(history: RunHistory) -> dict[str, float]:
     """When each job was submitted, in that order."""
-    folder, times = locate(history.run.path / "jobs"), {}
+    folder = locate(history.run.path / "jobs")
+    times = {}
     for name in folder.names():
         with suppress(*UNREADABLE):
             job = read_record(folder / name, JobRecord)

@@ -62,7 +62,8 @@ class RunHistory:
 
     def forks(self) -> dict[int, int]:
         """For each branch that a rollback began, the step that it went back to."""
-        branch, step = self.columns["branch"], self.columns["step"]
+        branch = self.columns["branch"]
+        step = self.columns["step"]
         # A run that was taken over from S3 can begin on any branch.
         firsts = np.flatnonzero(np.diff(branch, prepend=branch[:1]) > 0)
         seen = {int(branch[at]): int(step[at]) - 1 for at in firsts}
@@ -70,8 +71,11 @@ class RunHistory:
 
     def fates(self) -> tuple[np.ndarray, np.ndarray]:
         """For each line: whether it repeats a step of its branch, and whether a rollback has undone it."""
-        branch, step, forks = self.columns["branch"], self.columns["step"], self.forks()
-        replayed, undone = np.zeros(len(step), bool), np.zeros(len(step), bool)
+        branch = self.columns["branch"]
+        step = self.columns["step"]
+        forks = self.forks()
+        replayed = np.zeros(len(step), bool)
+        undone = np.zeros(len(step), bool)
         for number in np.unique(branch).tolist():
             rows = np.flatnonzero(branch == number)
             steps = step[rows]

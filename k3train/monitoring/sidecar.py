@@ -21,7 +21,9 @@ _ORPHAN_SECONDS = 12.0
 
 class Sidecar:
     def __init__(self, run: RunDir, supervisor: int) -> None:
-        self.run, self._supervisor, self._over = run, supervisor, threading.Event()
+        self.run = run
+        self._supervisor = supervisor
+        self._over = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:

@@ -40,7 +40,10 @@ class StragglerDetector:
     """The ranks of a stage are consecutive. Those that `sample` their data are meant to spend long on it."""
 
     def __init__(self, nodes: Sequence[str], stages: int, threshold: float, *, sample: bool = False) -> None:
-        self._nodes, self._stages, self._threshold, self._loads = nodes, stages, threshold, not sample
+        self._nodes = nodes
+        self._stages = stages
+        self._threshold = threshold
+        self._loads = not sample
         self._samples: deque[RankTimes] = deque(maxlen=SAMPLES)
         self._slow: deque[np.ndarray] = deque(maxlen=SAMPLES)
 
@@ -79,9 +82,11 @@ class StragglerDetector:
     def picture(self) -> dict[str, Any]:
         """Each rank's medians over the samples, and what they show."""
         usual = self._usual()
-        ratio, load = self._over_peers(usual.compute), self._over_peers(usual.expert_rows)
+        ratio = self._over_peers(usual.compute)
+        load = self._over_peers(usual.expert_rows)
         times = {name: getattr(usual, name) for name in ("compute", "wait", "data")}
-        slowest, each = int(ratio.argmax()), len(self._nodes) // self._stages
+        slowest = int(ratio.argmax())
+        each = len(self._nodes) // self._stages
         cause, summary = self._cause(usual, ratio, load)
         columns = times | {"ratio": ratio, "expert_load": load.clip(max=1e6)}
         return {
@@ -95,7 +100,8 @@ class StragglerDetector:
         }
 
     def _cause(self, usual: RankTimes, ratio: np.ndarray, load: np.ndarray) -> tuple[str | None, str]:
-        nodes, threshold = self._nodes, self._threshold
+        nodes = self._nodes
+        threshold = self._threshold
         if hosts := self.slow_hosts():
             node, ranks, times = hosts[0]
             others = f" ({len(hosts) - 1} more hosts are slow)" if hosts[1:] else ""
@@ -107,7 +113,8 @@ class StragglerDetector:
         if self._loads and usual.data[rank] >= 2 * _LEAST_SHARE * (usual.compute + usual.wait + usual.data)[rank]:
             return "slow_data", f"rank {rank} on {nodes[rank]} waits {usual.data[rank]:.3g} s a step for its data"
         if ratio[rank := int(ratio.argmax())] >= threshold:
-            fact, batch = f"rank {rank} on {nodes[rank]} computes {ratio[rank]:.2f} times as long", usual.flops
+            fact = f"rank {rank} on {nodes[rank]} computes {ratio[rank]:.2f} times as long"
+            batch = usual.flops
             heavier = self._over_peers(batch)[rank]
             if (work := max(load[rank], heavier)) < threshold**0.5 or ratio[rank] / work >= threshold:
                 return None, f"{fact} as its peers, but has not done so steadily"
@@ -115,7 +122,8 @@ class StragglerDetector:
                 return "hot_expert", f"{fact}, since its experts get {min(load[rank], 1e6):.2f} times the usual tokens"
             return "heavy_batch", f"{fact}, since its documents and pictures are {heavier:.2f} times the usual work"
         by_stage = _lower_median(usual.compute.reshape(self._stages, -1))[:, 0]
-        stage, each = int(by_stage.argmax()), len(nodes) // self._stages
+        stage = int(by_stage.argmax())
+        each = len(nodes) // self._stages
         if (times := by_stage[stage] / _lower_median(by_stage)[0]) >= threshold:
             own = set(nodes[stage * each : (stage + 1) * each])
             doubt = f"; all of it is on {own.pop()}, which may be slow" if len(own) == 1 else ""

@@ -16,7 +16,8 @@ _TIMEOUT_SECONDS = 10
 class Undelivered(Exception):
     def __init__(self, reason: str, *, passing: bool = True, pause: float = 0.0) -> None:
         super().__init__(reason)
-        self.passing, self.pause = passing, pause
+        self.passing = passing
+        self.pause = pause
 
 
 def payload(lines: Sequence[str]) -> dict[str, Any]:
@@ -29,10 +30,12 @@ def post(url: str, lines: Sequence[str]) -> None:
     try:
         # Following a redirect would turn it into a GET, which succeeds and says nothing.
         with requests.post(url, json=payload(lines), timeout=_TIMEOUT_SECONDS, allow_redirects=False, stream=True) as r:
-            status, after = r.status_code, r.headers.get("Retry-After", "")
+            status = r.status_code
+            after = r.headers.get("Retry-After", "")
     except Exception as error:  # Those of requests and of urllib3 quote the URL.
         raise Undelivered(f"the webhook cannot be reached from this node ({type(error).__name__})") from None
     if not 200 <= status < 300:
-        passing, pause = status >= 500 or status in (408, 429), min(float(after), 600) if after.isdecimal() else 0.0
+        passing = status >= 500 or status in (408, 429)
+        pause = min(float(after), 600) if after.isdecimal() else 0.0
         fix = "" if passing else ". Check alerts.webhook"
         raise Undelivered(f"the webhook answered with status {status}{fix}", passing=passing, pause=pause)

@@ -124,7 +124,7 @@ class ServerHandshake:
 
 
 class ClientHandshake:
-    """A connection to a `ServerHandshake` whose greeting is sent, with `opening` behind it. Read nothing before `confirm`."""
+    """The client side of the handshake: it has sent its greeting and `opening`. Read nothing before `confirm`."""
 
     def __init__(self, server: tuple[str, int], token: str, seconds: float, opening: bytes = b"") -> None:
         self._server = server

@@ -27,7 +27,8 @@ _ANSWER_SECONDS = 15
 
 def pauses(seconds: float | None, longest: float = 5.0) -> Iterator[None]:
     """Yields at once, and then after ever longer pauses, for `seconds`."""
-    deadline, pause = None if seconds is None else time.monotonic() + seconds, 0.1
+    deadline = None if seconds is None else time.monotonic() + seconds
+    pause = 0.1
     yield
     while deadline is None or time.monotonic() < deadline:
         time.sleep(pause := min(1.3 * pause, longest))

@@ -43,7 +43,9 @@ def listing(run: RunDir) -> dict[str, Any]:
 
 
 def exclude(run: RunDir, words: Sequence[str], reason: str | None, *, now: bool, timeout: float) -> dict[str, Any]:
-    nodes, state, offset = _names(words), status(run), run.events.size()
+    nodes = _names(words)
+    state = status(run)
+    offset = run.events.size()
     if state["slurm_state"]:
         _check_partition(run, state, nodes)
     try:
@@ -68,7 +70,8 @@ def exclude(run: RunDir, words: Sequence[str], reason: str | None, *, now: bool,
 
 
 def readmit(run: RunDir, words: Sequence[str]) -> dict[str, Any]:
-    nodes, bad = _names(words), bad_node_records(run)
+    nodes = _names(words)
+    bad = bad_node_records(run)
     if unknown := [node for node in nodes if node not in bad]:
         raise InputError(f"{run} does not exclude {some(unknown)}. It excludes {some(bad) or 'no node'}.")
     try:
@@ -101,7 +104,8 @@ def _names(words: Sequence[str]) -> list[str]:
 
 
 def _check_partition(run: RunDir, state: dict[str, Any], nodes: Sequence[str]) -> None:
-    slurm, job = last_known_config(run).slurm, client.job_state(state["job_id"])
+    slurm = last_known_config(run).slurm
+    job = client.job_state(state["job_id"])
     if not (known := client.nodes_in_service((job and job.partition) or slurm.partition)):
         return
     for node in nodes:

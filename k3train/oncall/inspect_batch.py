@@ -33,7 +33,8 @@ class PastBatch:
     """As `attempt` had it, by default the last that ran the step. Of a step yet to come, as it will be."""
 
     def __init__(self, path: str, step: int, attempt: int | None) -> None:
-        self._run, self._step = RunDir.open(path), step
+        self._run = RunDir.open(path)
+        self._step = step
         self._config = self._run.config()
         self._shelf = OpenDatasets(BlockCache(self._config.data.cache_mb << 20))
         lines = (line for line in self._run.metrics.backward() if line.get("step") == step and "batch_hash" in line)
@@ -99,7 +100,9 @@ class PastBatch:
         for number in range(period.global_batch):
             row, fingerprint, _ = self._row(number)
             terms = row.hash_terms(number)
-            high, low, targets = high + terms[0], low + terms[1], targets + int((row.targets >= 0).sum())
+            high = high + terms[0]
+            low = low + terms[1]
+            targets = targets + int((row.targets >= 0).sum())
             sources[fingerprint] += 1
         return {
             "step": self._step,
@@ -115,7 +118,8 @@ class PastBatch:
 
     def _row(self, number: int) -> tuple[Batch, str, list[Span]]:
         dataset, spans, limit = self._shelf.row(self._history, self._step, number)
-        row, spans = Batch.empty(1, self._history.period(self._step).seq_len), list(spans)
+        row = Batch.empty(1, self._history.period(self._step).seq_len)
+        spans = list(spans)
         row.fill(0, dataset, spans, limit)
         return row, dataset.manifest.fingerprint, spans
 

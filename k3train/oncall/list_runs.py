@@ -25,11 +25,13 @@ def list_runs(folder: str, depth: int) -> list[dict[str, Any]]:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give one that holds run directories.")
     os.listdir(root)  # To be refused here is an error, and further down it is not.
-    runs, jobs = [RunDir(path) for path in _find(root, depth)], set()
+    runs = [RunDir(path) for path in _find(root, depth)]
+    jobs = set()
     for run in runs:
         with suppress(OSError):
             jobs |= {job.id} if (job := likely_job(run)) else set()
-    known, rows = job_states(sorted(jobs)) if jobs else {}, []
+    known = job_states(sorted(jobs)) if jobs else {}
+    rows = []
     for run in runs:
         try:
             rows.append(status(find_run(run.path), known.get))
@@ -46,7 +48,8 @@ def _is_run(folder: Path) -> bool:
 
 def _find(root: Path, depth: int) -> Iterator[Path]:
     """Level by level, and never into a run or a dataset, which may have millions of files."""
-    level, seen = [root], set()
+    level = [root]
+    seen = set()
     for _ in range(depth + 1):
         below = []
         for folder in level:

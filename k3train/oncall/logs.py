@@ -14,7 +14,8 @@ from k3train.rundir.jobs import likely_job
 from k3train.rundir.lease import latest_attempt
 
 _TAIL_BYTES = 1 << 20
-_POLL_SECONDS, _POLLS_PER_STATUS = 0.5, 10
+_POLL_SECONDS = 0.5
+_POLLS_PER_STATUS = 10
 
 
 def log_path(run: RunDir, attempt: int | None, node: str | None) -> Path | None:
@@ -33,7 +34,9 @@ def log_path(run: RunDir, attempt: int | None, node: str | None) -> Path | None:
 
 def read_log(run: RunDir, attempt: int | None, node: str | None, lines: int, follow: bool) -> Iterator[str]:
     """The last `lines` lines; and with `follow`, all that comes until the run has ended."""
-    path, offset, polls = log_path(run, attempt, node), 0, 0
+    path = log_path(run, attempt, node)
+    offset = 0
+    polls = 0
     if path:
         offset = max(0, path.stat().st_size - _TAIL_BYTES)
         text, offset = _read_from(path, offset)
@@ -49,7 +52,8 @@ def read_log(run: RunDir, attempt: int | None, node: str | None, lines: int, fol
             text, offset = _read_from(path, offset)
             yield text
         if newest and newest != path:
-            path, (text, offset) = newest, _read_from(newest, 0)
+            path = newest
+            (text, offset) = _read_from(newest, 0)
             yield text
 
 

@@ -26,7 +26,9 @@ def is_read_only(run: RunDir) -> bool:
 
 
 def for_state(run: RunDir, now: dict[str, Any]) -> list[Advice]:
-    state, reason, job = now["state"], now["reason"] or "", now["job_id"]
+    state = now["state"]
+    reason = now["reason"] or ""
+    job = now["job_id"]
     steps = []
     if state == "failed":
         steps = [advise(run, "See why", "why")]

@@ -40,12 +40,15 @@ def trace(run: RunDir, steps: int, ranks: list[int], timeout: float) -> dict[str
     """The first step, how many, the files and the errors. A timeout of 0 only asks."""
     if (now := status(run))["state"] not in _LIVE:
         raise InputError(f"{run} is {now['state']}, so it has no next steps to trace. --steps 0 shows its last times.")
-    wish, offset, taken_by = ProfileRequest(uuid.uuid4().hex, steps, ranks), run.events.size(), None
+    wish = ProfileRequest(uuid.uuid4().hex, steps, ranks)
+    offset = run.events.size()
+    taken_by = None
     wish_for(run, wish)
     if timeout == 0:
         return None
     for _ in pauses(timeout):
-        now, waiting = status(run), run.requested(REQUEST)
+        now = status(run)
+        waiting = run.requested(REQUEST)
         for event, offset in run.events.read(offset):  # noqa: B020, B007
             if isinstance(event, Profiled) and event.id == wish.id:
                 files = [str(run.path / name) for name in event.files]

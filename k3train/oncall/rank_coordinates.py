@@ -26,7 +26,9 @@ def degrees_of(run: RunDir, attempt: int) -> Degrees:
 
 
 def place_of(rank: int, degrees: Degrees) -> dict[str, int]:
-    tp, cp, dp = degrees["tp"], degrees["cp"], degrees["dp"]
+    tp = degrees["tp"]
+    cp = degrees["cp"]
+    dp = degrees["dp"]
     stage, within = divmod(rank, tp * cp * dp)
     return {
         "pp": stage,

@@ -192,7 +192,8 @@ def _carry_out_here(run: RunDir, config: Config, wanted: Rollback, warn: Callabl
 
 
 def _outcome(run: RunDir, wanted: Rollback, state: str) -> dict[str, Any]:
-    is_over, rollbacks = _is_over(run, wanted), RollbackHistory.of(run).rollbacks
+    is_over = _is_over(run, wanted)
+    rollbacks = RollbackHistory.of(run).rollbacks
     branch = next((number for number, rollback in enumerate(rollbacks, 1) if rollback.id == wanted.id), None)
     if is_over and branch is None:
         # The failure of a request that could not be read has neither an id nor a step.

@@ -20,12 +20,15 @@ from k3train.rundir.lease import latest_attempt
 from k3train.rundir.salvage import last_known_config
 
 # A run advances if its last step is no older than this, in seconds or in steps.
-_FRESH_SECONDS, _FRESH_STEPS = 2, 2
+_FRESH_SECONDS = 2
+_FRESH_STEPS = 2
 
 
 def stacks(run: RunDir, attempt: int | None, timeout: float) -> dict[str, Any]:
     """With an `attempt`, what was saved in that one."""
-    now, taken, note = status(run), None, None
+    now = status(run)
+    taken = None
+    note = None
     if attempt is not None and attempt > now["attempt"]:
         raise InputError(f"{run} has no attempt {attempt}. Its last is {now['attempt']}.")
     if attempt is None:
@@ -37,9 +40,11 @@ def stacks(run: RunDir, attempt: int | None, timeout: float) -> dict[str, Any]:
     if taken is None:
         return answer | {"time": None, "ranks": 0, "suspects": [], "groups": [], "next": []}
     now = status(run) if live else now
-    age, fresh = now["step_age_seconds"], max(_FRESH_SECONDS, _FRESH_STEPS * (now["step_seconds"] or 0))
+    age = now["step_age_seconds"]
+    fresh = max(_FRESH_SECONDS, _FRESH_STEPS * (now["step_seconds"] or 0))
     advancing = live and age is not None and age < fresh and not any(stack.is_frozen for stack in taken.stacks)
-    suspects, degrees = set() if advancing else set(taken.suspects), degrees_of(run, taken.attempt)
+    suspects = set() if advancing else set(taken.suspects)
+    degrees = degrees_of(run, taken.attempt)
     waiting = {rank: name for name, ranks in taken.collectives.items() for rank in ranks}
     groups = [_group(stack, waiting, suspects, degrees) for stack in taken.stacks]
     groups.sort(key=lambda group: (not group["suspect"], len(group["ranks"]), group["waits"]))
@@ -88,7 +93,8 @@ def _ask(run: RunDir, now: dict[str, Any], timeout: float) -> tuple[StackDump | 
 
 
 def _of_this_stall(run: RunDir, now: dict[str, Any]) -> StackDump | None:
-    taken, age = read_census(run.attempt_logs(now["attempt"]) / files.STALL), now["step_age_seconds"]
+    taken = read_census(run.attempt_logs(now["attempt"]) / files.STALL)
+    age = now["step_age_seconds"]
     return taken if taken and now["state"] == "stalled" and age and time.time() - taken.time < age else None
 
 
@@ -100,7 +106,8 @@ def _answer(run: RunDir) -> StackDump | None:
 
 
 def _group(stack: Stack, waiting: dict[int, str], suspects: set[int], degrees: Degrees) -> dict[str, Any]:
-    ranks, (main, *others) = set(stack.ranks), stack.threads()
+    ranks = set(stack.ranks)
+    (main, *others) = stack.threads()
     collectives = sorted({waiting[rank] for rank in ranks if rank in waiting})
     condition, _, activity = stack.state.partition(", in ")
     return {

@@ -158,8 +158,11 @@ def _advance(
     run: RunDir, config: Config, attempt: Attempt, lines: Sequence[Entry], events: Sequence[Event], uploading: bool
 ) -> tuple[str, str | None]:
     """Of an attempt that is alive."""
-    line, usual, train = lines[0] if lines else {}, _pace(lines) or 0.0, config.train
-    step, own = line.get("step", 0), list(takewhile(lambda event: event.attempt == attempt.number, events))
+    line = lines[0] if lines else {}
+    usual = _pace(lines) or 0.0
+    train = config.train
+    step = line.get("step", 0)
+    own = list(takewhile(lambda event: event.attempt == attempt.number, events))
     kinds = {type(event) for event in own}
     stage = stage_at(config, step + 1)
     folder = Tier.shared(run).at(step)

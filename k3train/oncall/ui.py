@@ -62,7 +62,8 @@ def sync(run: RunDir, uri: str | None = None) -> MlflowSync:
 
 def show(run: RunDir, port: int | None, say: Callable[[str], None], uri: str | None = None) -> None:
     """Says where the run's page is. With a database and no server, serves it until a signal comes."""
-    uri, ended = destination(run, uri), threading.Event()
+    uri = destination(run, uri)
+    ended = threading.Event()
     if is_server(uri):
         say(f"The run is at {sync(run, uri).page(redact(uri))}")
         return

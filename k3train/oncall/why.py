@@ -39,7 +39,9 @@ from k3train.rundir.events import (
 )
 from k3train.rundir.salvage import last_known_config
 
-_LOG_TAIL, _LOG_LINES, _MOST_EARLIER = 1 << 22, 12, 20
+_LOG_TAIL = 1 << 22
+_LOG_LINES = 12
+_MOST_EARLIER = 20
 _DONE = {"restart": "restarted all ranks", "requeue": "put the job back into the queue", "fail": "gave up"}
 _NO_FAULT = dict.fromkeys(("class", "rank", "host", "place", "error", "action", "time", "attempt", "log"))
 _TRACEBACK = r"(?m)^(?:rank (\d+): )?Traceback \(most recent call last\):\n(?: .*\n)+.*"
@@ -49,7 +51,8 @@ _FATAL = r"(?m)^Fatal Python error: .*\n(?:.*\n)*?Current thread .*\n(?: .*\n)+"
 def why(run: RunDir) -> dict[str, Any]:
     """Of a run that goes on or has finished, the newest fault that it has survived."""
     now = status(run)
-    state, events = now["state"], list(islice(run.events.backward(), RECENT_EVENTS))
+    state = now["state"]
+    events = list(islice(run.events.backward(), RECENT_EVENTS))
     faults = [event for event in events if isinstance(event, Faulted)]
     # A job that has not got as far as the trainer has no attempt of its own.
     last_job = next((event.job for event in events if isinstance(event, Start)), None)
@@ -181,7 +184,8 @@ def _hung_at(run: RunDir, attempt: int, rank: int | None) -> list[str]:
 
 
 def _advice(run: RunDir, now: dict[str, Any], answer: dict[str, Any]) -> list[Advice]:
-    kind, host = answer["class"], answer["host"]
+    kind = answer["class"]
+    host = answer["host"]
     usable = host if now["slurm_state"] and host not in now["bad_nodes"] else None
     steps = [step for step in now["next"] if not step["command"].startswith("k3 why")]
     if now["state"] == "failed":

@@ -17,8 +17,11 @@ from k3train.parallel.state_offload import chunks
 
 class AdamW:
     def __init__(self, weights: Mapping[str, TensorShard], settings: OptimConfig, homes: Homes) -> None:
-        self._weights, self._settings, self._homes = weights, settings, homes
-        self.mean, self.square = homes.new_state(weights), homes.new_state(weights)
+        self._weights = weights
+        self._settings = settings
+        self._homes = homes
+        self.mean = homes.new_state(weights)
+        self.square = homes.new_state(weights)
 
     @torch.no_grad()
     def step(self, gradients: Mapping[str, Tensor], lr: float, updates_so_far: Tensor, scale: float = 1.0) -> None:
@@ -41,7 +44,8 @@ class AdamW:
         weight_decay: float,
         updates_so_far: Tensor,
     ) -> None:
-        settings, home = self._settings, self._homes.state
+        settings = self._settings
+        home = self._homes.state
         kept = [moment[name].data[rows] for moment in (self.mean, self.square) for name, rows in batch]
         moments = [home.fetch(part) for part in kept]
         adamw(

@@ -71,8 +71,10 @@ class Muon:
 
     def _advance(self, move: Transfer, gradients: Tensor, scale: float) -> Tensor:
         """Brings a box of the momentum up to date, and gives its direction."""
-        piece, settings = self.momentum[move.task.name], self._settings
-        gradient, kept = self._homes.gradient(_box(piece.holding(gradients), move), scale), _box(piece, move)
+        piece = self.momentum[move.task.name]
+        settings = self._settings
+        gradient = self._homes.gradient(_box(piece.holding(gradients), move), scale)
+        kept = _box(piece, move)
         momentum = self._homes.state.fetch(kept)
         torch.add(gradient, momentum, alpha=settings.momentum, out=momentum)
         self._homes.state.put_back(kept, momentum)

@@ -146,12 +146,16 @@ def plan_rounds(
 
     grid = RankGrid.of(ranks)
     my_row = grid.row(me)
-    work, as_owner, as_holder = [0] * ranks, [0] * ranks, np.zeros(ranks, np.int64)
+    work = [0] * ranks
+    as_owner = [0] * ranks
+    as_holder = np.zeros(ranks, np.int64)
     rounds: dict[int, Round] = defaultdict(Round)
     for pool in pools:
         idlest = [(work[holder], holder) for holder in pool.holders.tolist()]
         heapq.heapify(idlest)
-        held, cost, width = int(as_holder[pool.holders].max()), pool.cost_of_a_row, math.prod(pool.shape[1:])
+        held = int(as_holder[pool.holders].max())
+        cost = pool.cost_of_a_row
+        width = math.prod(pool.shape[1:])
         copies = int((pool.boxes == pool.boxes[0]).all((1, 2)).sum())
         longest, *others = np.diff(pool.boxes)[..., 0].max(0).tolist()
         mine = tuple(pool.boxes[pool.holders == me].flatten().tolist())
@@ -169,7 +173,8 @@ def plan_rounds(
             work[owner] += (stop - start) * cost
             heapq.heapreplace(idlest, (work[owner], owner))
             number = max(_room(as_owner[owner], returned), _room(held, share))
-            as_owner[owner], held = _after(as_owner[owner], number, returned), _after(held, number, share)
+            as_owner[owner] = _after(as_owner[owner], number, returned)
+            held = _after(held, number, share)
             current = rounds[number]
             if returned > ROUND_VALUES:
                 current.waves = max(current.waves, -(-copies // max(1, ROUND_VALUES * copies // returned)))

@@ -32,8 +32,10 @@ class Update:
 
 class Optimizer:
     def __init__(self, model: ParallelModel) -> None:
-        self._model, self._settings = model, model.config.optim
-        memory, device = model.config.memory, model.mesh.device
+        self._model = model
+        self._settings = model.config.optim
+        memory = model.config.memory
+        device = model.mesh.device
         self._homes = Homes(StateOffload(memory.optimizer, device), StateOffload(memory.gradients, device))
         self._qk_clip = QKClip(model, self._settings.qk_clip) if self._settings.qk_clip else None
         self._updates = torch.zeros(1, dtype=torch.long, device=model.mesh.device)
@@ -42,7 +44,8 @@ class Optimizer:
 
     def follow_frozen(self) -> None:
         """Updates what is not in the model's `frozen`. A weight that joins those keeps its state."""
-        model, homes = self._model, self._homes
+        model = self._model
+        homes = self._homes
         trained = {name: piece for name, piece in model.weights.items() if name not in model.frozen}
         blocks = {name: muon_rows(name, piece.shape, model.config.model) for name, piece in trained.items()}
         rows = {name: block for name, block in blocks.items() if block}
@@ -78,7 +81,9 @@ class Optimizer:
 
     @torch.no_grad()
     def _end_step(self, lr: float | None) -> Update:
-        gradients, norm, limit = self._model.gradients(), self.gradient_norm(), self._settings.clip_grad_norm
+        gradients = self._model.gradients()
+        norm = self.gradient_norm()
+        limit = self._settings.clip_grad_norm
         applied = lr is not None and math.isfinite(norm)
         loads = self._balancer.loads()
         peaks = self._qk_clip.collect() if self._qk_clip else loads[:0]

@@ -11,8 +11,10 @@ from k3train.parallel.parallelize import ParallelModel
 
 class QKClip:
     def __init__(self, model: ParallelModel, threshold: float) -> None:
-        self._model, self._threshold = model, threshold
-        layers, tp = dict(model.modules(MLA)), model.mesh.tp
+        self._model = model
+        self._threshold = threshold
+        layers = dict(model.modules(MLA))
+        tp = model.mesh.tp
         self._names = list(layers)
         self._peaks = torch.full(
             (len(layers), model.config.model.num_attention_heads), -torch.inf, device=model.mesh.device
@@ -30,7 +32,9 @@ class QKClip:
     def apply(self, peaks: Tensor) -> None:
         """With γ = threshold / peak: a head's own query and key take √γ each; its query for the shared key takes γ."""
         config = self._model.config.model
-        own, shared, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+        own = config.qk_nope_head_dim
+        shared = config.qk_rope_head_dim
+        value = config.v_head_dim
         for name, peak in zip(self._names, peaks, strict=True):
             gamma = (self._threshold / peak.clamp(min=self._threshold))[:, None]
             root = gamma.sqrt().expand(-1, own)

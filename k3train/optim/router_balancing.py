@@ -15,9 +15,11 @@ _BIAS = "gate.e_score_correction_bias"
 
 class RouterBalancer:
     def __init__(self, model: ParallelModel) -> None:
-        self._group, self._device = model.mesh.stage, model.mesh.device
+        self._group = model.mesh.stage
+        self._device = model.mesh.device
         self._layers = [layer for _, layer in model.modules(LatentMoE)]
-        balancing, experts = model.config.train.balancing == "quantile", model.config.model.num_experts
+        balancing = model.config.train.balancing == "quantile"
+        experts = model.config.model.num_experts
         self._tallies = [
             RouterStats(experts, self._device, histogram=balancing and f"{name}.{_BIAS}" not in model.frozen)
             for name, _ in model.modules(LatentMoE)

@@ -26,7 +26,8 @@ _ADDABLE = ("mtp.", "vision.")
 
 
 def fill_first_weights(model: ParallelModel) -> None:
-    config, pieces = model.config, model.weights | model.biases
+    config = model.config
+    pieces = model.weights | model.biases
     filled: set[str] = set()
     if named := config.model.pretrained:
         path = from_first_rank(lambda: held_path(config, named)) if dist.is_initialized() else named

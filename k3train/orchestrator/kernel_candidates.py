@@ -23,9 +23,12 @@ _IN_FLA = ("kda", "residuals")
 
 def rank_sizes(config: Config) -> KernelSizes:
     """Of the stage with the longest rows. Experts are taken to get even shares, under any ``parallel.ep``."""
-    model, tp, cp = config.model, config.parallel.tp, config.parallel.cp
+    model = config.model
+    tp = config.parallel.tp
+    cp = config.parallel.cp
     stage = max(stages_of(config), key=lambda stage: (stage.seq_len, stage.micro_batch))
-    length, ulysses = stage.seq_len // cp, uses_ulysses(config)
+    length = stage.seq_len // cp
+    ulysses = uses_ulysses(config)
     return KernelSizes(
         dtype=config.train.dtype,
         rows=stage.micro_batch,
@@ -113,12 +116,14 @@ def over_ranks(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]) -> list
         trials = [next(trial for trial in own if trial.backend == backend) for own in by_rank]
         out = [rank for rank, trial in enumerate(trials) if trial.problem]
         if not out:
-            error, seconds = max(t.error or 0 for t in trials), max(t.seconds or 0 for t in trials)
+            error = max(t.error or 0 for t in trials)
+            seconds = max(t.seconds or 0 for t in trials)
             merged.append(replace(trials[0], error=error, seconds=seconds))
         elif len(out) == len(trials):
             merged.append(trials[0])
         else:
-            first, more = trials[out[0]], f" (and {len(out) - 1} more)" if out[1:] else ""
+            first = trials[out[0]]
+            more = f" (and {len(out) - 1} more)" if out[1:] else ""
             where = f"on rank {out[0]} on {nodes[out[0]]}{more}"
             merged.append(replace(first, problem=f"{where}, {first.problem}"))
     return merged

@@ -45,8 +45,11 @@ class KernelSelection:
 
     def __init__(self, config: Config, mesh: Mesh, link: RankReporter, *, in_run: bool = True) -> None:
         check_backend(config, on_cpu=not holds_trials(mesh.device))
-        self._config, self._device, self._link = config, mesh.device, link
-        self._leads, self._in_run = mesh.world.rank == 0, in_run
+        self._config = config
+        self._device = mesh.device
+        self._link = link
+        self._leads = mesh.world.rank == 0
+        self._in_run = in_run
         self._choice = dict.fromkeys(OPERATORS, "triton" if config.kernels.backend == "triton" else "torch")
         self._trials: list[Trial] = []
         self._provisional: list[str] = []  # The operators that have the PyTorch form for want of Triton.

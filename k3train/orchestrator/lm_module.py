@@ -109,7 +109,8 @@ class LMTrainModule(TrainModule):
 
     def compute_gradients(self) -> dict[str, Any]:
         """Each target weighs one over the global batch's count, whichever rank has it."""
-        config, step = self.config, self.step + 1
+        config = self.config
+        step = self.step + 1
         began = time.perf_counter()
         fault = None
         try:

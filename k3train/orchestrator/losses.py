@@ -29,7 +29,8 @@ class CrossEntropyLoss:
             # The embeddings are AttnRes block 0, so the last stage has them without a copy of the table.
             further = model.mtp(feature, micro.layout.shifted(sources[0], 1), micro.documents)[1]
             second = micro.on_device(micro.batch.second_targets())
-            hidden, targets = torch.cat([hidden, further]), torch.cat([targets, second])
+            hidden = torch.cat([hidden, further])
+            targets = torch.cat([targets, second])
             weights = torch.cat([weights, (second >= 0) * self.second_weight])
         objective, losses = model.lm_head(hidden, targets, weights)
         sums = losses.view(-1, *micro.batch.ids.shape[:1], losses.shape[1]).sum((1, 2), dtype=torch.float64)

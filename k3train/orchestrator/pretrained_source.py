@@ -32,13 +32,16 @@ class PretrainedSource:
 
     @classmethod
     def of_release(cls, folder: StoragePath) -> PretrainedSource:
-        model, narrow = hf_config.read_config(folder), (folder / "config.json").read_json().get("dtype") == "bfloat16"
+        model = hf_config.read_config(folder)
+        narrow = (folder / "config.json").read_json().get("dtype") == "bfloat16"
         return cls(str(folder), model, folder, style_beside(folder), "bfloat16" if narrow else "float32")
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> PretrainedSource:
-        state, files = state_of(checkpoint), checkpoint.model_files
-        config, tokenizer = from_dict(state["config"]), TokenizerInfo.from_json(state["tokenizer"])
+        state = state_of(checkpoint)
+        files = checkpoint.model_files
+        config = from_dict(state["config"])
+        tokenizer = TokenizerInfo.from_json(state["tokenizer"])
         style = style_of_run(tokenizer.chat, files)
         qat = stage_at(config, checkpoint.step).qat
         return cls(

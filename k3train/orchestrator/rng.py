@@ -11,7 +11,8 @@ from k3train.parallel.mesh import Mesh
 
 class RandomState:
     def __init__(self, mesh: Mesh, seed: int) -> None:
-        self._seed, self._rank = seed, mesh.world.rank
+        self._seed = seed
+        self._rank = mesh.world.rank
         self._generators = {"random/cpu": torch.default_generator}
         if mesh.device.type == "cuda":
             torch.cuda.init()

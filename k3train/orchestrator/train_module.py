@@ -40,7 +40,8 @@ class TrainModule(ABC):
     """Holds nothing useful until `start` or `load`."""
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
-        self.config, self.mesh = config, mesh
+        self.config = config
+        self.mesh = mesh
         self.model = ParallelModel(config, mesh)
         if config.kernels.compile:
             compile_norms(self.model)
@@ -56,7 +57,8 @@ class TrainModule(ABC):
         self.before_update: Callable[[], None] = lambda: None
         self.untraced: Callable[[], AbstractContextManager[None]] = nullcontext
         # Of the last step, on this rank.
-        self.data_seconds, self.own_megaflops = 0.0, 0
+        self.data_seconds = 0.0
+        self.own_megaflops = 0
         self._peak_tflops = config.train.peak_tflops or peak_tflops(device_name(mesh.device), config.train.dtype)
 
     def start(self) -> None:
@@ -74,17 +76,16 @@ class TrainModule(ABC):
         state = reader.state
         patterns = (tuple(state["config"]["train"].get(key, ())) for key in ("freeze", "unfreeze"))
         # A weight that was frozen until now has no optimizer state yet.
-        was_frozen, stored = frozen_names(self.config.model, *patterns), dict(self._tensors)
+        was_frozen = frozen_names(self.config.model, *patterns)
+        stored = dict(self._tensors)
         for name in self.optimizer.state():
             if name.partition("/")[2] in was_frozen:
                 stored.pop(f"optimizer/{name}").data.zero_()
         reader.fill(stored)
         self._random.restore(reader)
-        self.step, self._tokens_seen, self.skipped_in_a_row = (
-            state["step"],
-            state["tokens_seen"],
-            state["skipped_in_a_row"],
-        )
+        self.step = state["step"]
+        self._tokens_seen = state["tokens_seen"]
+        self.skipped_in_a_row = state["skipped_in_a_row"]
         self._events = []
         self._resume_rate(state)
         self._open(reader)
@@ -129,7 +130,8 @@ class TrainModule(ABC):
 
     def train_step(self) -> dict[str, Any]:
         """Gives the step's line of the journal, which is the same on every rank apart from its times."""
-        began, config = time.perf_counter(), self.config
+        began = time.perf_counter()
+        config = self.config
         measured = self.compute_gradients()
         self.step += 1
         lr = ResumableSchedule.at(config, self.step, self._detour).rate(self.step)
@@ -138,7 +140,9 @@ class TrainModule(ABC):
         self._tokens_seen += measured["tokens"]
         self.skipped_in_a_row = 0 if update.is_finite else self.skipped_in_a_row + 1
 
-        seconds, stage, flops = time.perf_counter() - began, stage_at(config, self.step), measured.pop("flops")
+        seconds = time.perf_counter() - began
+        stage = stage_at(config, self.step)
+        flops = measured.pop("flops")
         positions = measured.pop("positions", stage.global_batch * stage.seq_len)
         line = {
             "step": self.step,

@@ -56,8 +56,11 @@ class Trainer:
         link: RankReporter,
         build: Callable[[Config, Mesh], TrainModule] = LMTrainModule,
     ) -> None:
-        self._config, self._mesh, self._link = config, mesh, link
-        self._run, self._leads = link.run, mesh.world.rank == 0
+        self._config = config
+        self._mesh = mesh
+        self._link = link
+        self._run = link.run
+        self._leads = mesh.world.rank == 0
         waits.mark_streams(mesh.device)
         self._backends = backends = KernelSelection(config, mesh, link)
         self._trainer = trainer = build(config, mesh)
@@ -76,7 +79,9 @@ class Trainer:
 
     def run(self) -> int:
         """Gives the exit status."""
-        trainer, steps, stopping = self._trainer, self._config.train.steps, False
+        trainer = self._trainer
+        steps = self._config.train.steps
+        stopping = False
         self._begin()
         # A stop is looked for only after a step, so that even the shortest Slurm job moves the run forward.
         while trainer.step < steps and not stopping:
@@ -132,7 +137,8 @@ class Trainer:
             self._link.record(event)
 
     def _begin(self) -> None:
-        config, trainer = self._config, self._trainer
+        config = self._config
+        trainer = self._trainer
         states = []
         from_first_rank(lambda: carry_out(self._run, config, self._link.attempt, self._link.record))
 
@@ -177,10 +183,13 @@ class Trainer:
         self._store.begin(trainer.step)
 
     def _step(self) -> None:
-        config, trainer, allowed = self._config, self._trainer, self._config.resilience
+        config = self._config
+        trainer = self._trainer
+        allowed = self._config.resilience
         stage = stage_at(config, trainer.step + 1)
         # The first step at new shapes also connects, compiles and allocates.
-        warming, self._stage = stage.index != self._stage, stage.index
+        warming = stage.index != self._stage
+        self._stage = stage.index
         seconds = max(allowed.hang_timeout_seconds, warming * allowed.start_timeout_seconds)
         self._link.expect("main", f"step {trainer.step + 1}", seconds)
         if config.stages and stage.first_step == trainer.step + 1:

@@ -27,7 +27,8 @@ def start_exchange(transport: Transport, x: Tensor, send: list[int], receive: li
 
 class _Flight:
     def __init__(self, transport: Transport, send: list[int], receive: list[int]) -> None:
-        self._transport, self._sizes = transport, (send, receive)
+        self._transport = transport
+        self._sizes = (send, receive)
         self._under_way: list[tuple[Tensor, Callable[[], Any]]] = []
 
     def depart(self, x: Tensor, backward: bool) -> Tensor:

@@ -20,7 +20,8 @@ class CommTimer:
 
     def __init__(self) -> None:
         self._marks: list[Any] | None = None
-        self._on_gpu, self._depth = False, 0
+        self._on_gpu = False
+        self._depth = 0
         self.seconds = 0.0  # Within the last `measured`.
         self.stream_marks: StreamMarks | None = None
 
@@ -62,7 +63,8 @@ class CommTimer:
     @contextmanager
     def ignored(self) -> Iterator[None]:
         """Around work whose whole time is booked elsewhere."""
-        marks, self._marks = self._marks, None
+        marks = self._marks
+        self._marks = None
         try:
             yield
         finally:
@@ -72,7 +74,9 @@ class CommTimer:
     def measured(self, device: torch.device) -> Iterator[None]:
         """Around work that ends by waiting for the device, so that all the events have passed."""
         marks: list[Any] = []
-        self._marks, self._on_gpu, self._depth = marks, device.type == "cuda", 0
+        self._marks = marks
+        self._on_gpu = device.type == "cuda"
+        self._depth = 0
         try:
             yield
         finally:

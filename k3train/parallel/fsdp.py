@@ -91,7 +91,8 @@ class FSDPStage:
         # A unit on one rank has nothing to reduce. But that is how a gradient gets to the host, and under the
         # zero-bubble schedule it sets the order of the additions, which must not depend on where they end up.
         eager_alone = config.memory.gradients == "host" or config.parallel.schedule == "zero_bubble"
-        dense, expert = _within_replica(mesh.dense_shards), _within_replica(mesh.expert_shards)
+        dense = _within_replica(mesh.dense_shards)
+        expert = _within_replica(mesh.expert_shards)
         self._frees_weights = sharding == "zero3"
         self._eager: set[nn.Module] = set()  # The units that reduce after every micro-batch.
         units = (

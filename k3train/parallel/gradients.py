@@ -15,7 +15,8 @@ from k3train.parallel.state_offload import StateOffload, chunks
 
 class Gradients:
     def __init__(self, parameters: Mapping[str, Tensor], home: StateOffload) -> None:
-        self._parameters, self.home = parameters, home
+        self._parameters = parameters
+        self.home = home
         self._begun: set[str] = set()
         self._on_host: dict[str, Tensor] = {}
         if home.is_host:
@@ -39,7 +40,8 @@ class Gradients:
         The sum so far comes to the device for the addition: on the host it would hold up the backward pass.
         """
         assert parameter.grad is not None
-        new, total = local(parameter.grad), self._on_host[name]
+        new = local(parameter.grad)
+        total = self._on_host[name]
         if name in self._begun:
             for ((_, rows),) in chunks({name: total}):
                 new[rows].add_(self.home.fetch(total[rows]))

@@ -18,8 +18,11 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 class Group:
     def __init__(self, ranks: Sequence[int], process_group: Any, axis: str = "world") -> None:
-        self.ranks, self.process_group, self.axis = list(ranks), process_group, axis
-        self.size, self.rank = len(ranks), self.ranks.index(dist.get_rank())
+        self.ranks = list(ranks)
+        self.process_group = process_group
+        self.axis = axis
+        self.size = len(ranks)
+        self.rank = self.ranks.index(dist.get_rank())
         self.sent_bytes = 0  # What this rank has contributed for other ranks.
 
     def all_reduce(self, x: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:

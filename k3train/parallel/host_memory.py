@@ -15,7 +15,8 @@ _thread = threading.local()
 @contextmanager
 def on_host() -> Iterator[None]:
     """What this thread allocates within is the host's."""
-    before, _thread.on_host = allocating_on_host(), True
+    before = allocating_on_host()
+    _thread.on_host = True
     try:
         yield
     finally:

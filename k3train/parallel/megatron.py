@@ -15,7 +15,8 @@ _NO_COMPILER = "TORCHDYNAMO_DISABLE"
 @contextmanager
 def _uncompiled() -> Iterator[None]:
     """Its layers, which are not used, are decorated with `torch.compile`."""
-    before, os.environ[_NO_COMPILER] = os.environ.get(_NO_COMPILER), "1"
+    before = os.environ.get(_NO_COMPILER)
+    os.environ[_NO_COMPILER] = "1"
     try:
         yield
     finally:

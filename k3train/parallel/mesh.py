@@ -27,7 +27,11 @@ class Mesh:
     def __init__(self, parallel: ParallelConfig, device: torch.device) -> None:
         self.device = device
         self._timeout = timedelta(seconds=parallel.timeout_seconds)
-        dp, tp, cp, pp, ep = parallel.dp or 1, parallel.tp, parallel.cp, parallel.pp, parallel.ep
+        dp = parallel.dp or 1
+        tp = parallel.tp
+        cp = parallel.cp
+        pp = parallel.pp
+        ep = parallel.ep
         dense = RankGenerator(tp=tp, ep=1, dp=dp, pp=pp, cp=cp, order=_ORDER)
         folded = RankGenerator(tp=1, ep=ep, dp=dp * tp * cp // ep, pp=pp, cp=1, order=_ORDER)
 

@@ -50,7 +50,8 @@ class ParallelModel:
     """
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
-        self.config, self.mesh = config, mesh
+        self.config = config
+        self.mesh = mesh
         self.dtype: torch.dtype = getattr(torch, config.train.dtype)
         self.boxes: dict[str, np.ndarray] = {}
         self._cuts: dict[str, tuple[tuple[int, ...], tuple[Placement, Placement]]] = {}
@@ -75,7 +76,8 @@ class ParallelModel:
         self._layout = functools.lru_cache(maxsize=2)(functools.partial(TokenLayout, mesh))
 
     def _build(self, layers: range) -> LocalStage:
-        config, mesh = self.config, self.mesh
+        config = self.config
+        mesh = self.mesh
         with torch.device("meta"):
             model = K3(config.model, layers)
         shard_dims = {}
@@ -100,7 +102,8 @@ class ParallelModel:
         return LocalStage(stage, sharding, deferred)
 
     def _replace_seams(self, model: K3) -> None:
-        config, mesh = self.config, self.mesh
+        config = self.config
+        mesh = self.mesh
         if mesh.tp.size > 1:
             apply_tensor_parallel(model, mesh.tp, config.model.vocab_size)
         for module in model.modules():
@@ -113,7 +116,9 @@ class ParallelModel:
                 module.dispatch = ExpertParallel(mesh.ep, config.model.num_experts, balanced=balanced)
 
     def _piece(self, name: str, parameter: Tensor) -> TensorShard:
-        (shape, cuts), box, data = self._cuts[name], self.boxes[name][self.mesh.stage.rank], local(parameter)
+        (shape, cuts) = self._cuts[name]
+        box = self.boxes[name][self.mesh.stage.rank]
+        data = local(parameter)
         assert list(data.shape) == np.diff(box)[:, 0].tolist(), f"FSDP cut {name} in another way than cuts.py"
         return TensorShard(data, shape, tuple(box[:, 0].tolist()), is_first_holder(shape, cuts, self.mesh))
 
@@ -136,7 +141,9 @@ class ParallelModel:
     def forward_backward(self, batch: Batch, micro_batch: int, objective: Objective) -> Tensor:
         """Accumulates the gradient of the global objective. Gives this rank's terms of its sums."""
         self._gradients.clear()
-        parallel, pp, count = self.config.parallel, self.mesh.pp, len(batch.ids) // micro_batch
+        parallel = self.config.parallel
+        pp = self.mesh.pp
+        count = len(batch.ids) // micro_batch
         order = training_order(parallel.schedule, pp.rank, pp.size, parallel.virtual_stages, count)
         sums = self._run(batch, micro_batch, objective, order)
         self._free_weights()

@@ -25,7 +25,8 @@ class RowExchange:
 
     def __init__(self, group: Group, device: torch.device, *places: np.ndarray) -> None:
         source, source_index, target, target_index = places
-        leaving, arriving = source == group.rank, target == group.rank
+        leaving = source == group.rank
+        arriving = target == group.rank
         self._group = group
         self._sizes = [
             np.bincount(ranks, minlength=group.size).tolist() for ranks in (target[leaving], source[arriving])
@@ -41,7 +42,9 @@ class RowExchange:
 
 class TokenLayout:
     def __init__(self, mesh: Mesh, rows: int, length: int) -> None:
-        self.mesh, self.rows, self.length = mesh, rows, length
+        self.mesh = mesh
+        self.rows = rows
+        self.length = length
         positions = np.arange(length)
         if mesh.cp.size > 1:
             positions = positions.reshape(2 * mesh.cp.size, -1)[segments_by_rank(mesh.cp.size)].flatten()

@@ -43,7 +43,8 @@ def boxes_of(shape: tuple[int, ...], cuts: tuple[Placement, ...], mesh: Mesh) ->
     start = np.zeros((mesh.stage.size, len(shape)), np.int64)
     stop = start + shape
     for cut in cuts:
-        first, last = start[:, cut.dim].copy(), stop[:, cut.dim].copy()
+        first = start[:, cut.dim].copy()
+        last = stop[:, cut.dim].copy()
         each = -(-(last - first) // cut.parts)
         start[:, cut.dim] = np.minimum(first + each * (mesh.places[cut.axis] % cut.parts), last)
         stop[:, cut.dim] = np.minimum(start[:, cut.dim] + each, last)
@@ -53,5 +54,6 @@ def boxes_of(shape: tuple[int, ...], cuts: tuple[Placement, ...], mesh: Mesh) ->
 @functools.lru_cache(maxsize=256)
 def is_first_holder(shape: tuple[int, ...], cuts: tuple[Placement, ...], mesh: Mesh) -> bool:
     """Whether no lower rank of the stage has this rank's box."""
-    boxes, me = boxes_of(shape, cuts, mesh), mesh.stage.rank
+    boxes = boxes_of(shape, cuts, mesh)
+    me = mesh.stage.rank
     return not (boxes[:me] == boxes[me]).all((1, 2)).any()

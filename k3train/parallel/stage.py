@@ -34,7 +34,10 @@ class MicroBatch:
     """`rows` says where it lies in this rank's batch."""
 
     def __init__(self, batch: Batch, rows: slice, layout: TokenLayout, objective: Objective) -> None:
-        self.batch, self.rows, self.layout, self.objective = batch, rows, layout, objective
+        self.batch = batch
+        self.rows = rows
+        self.layout = layout
+        self.objective = objective
         self.sums = torch.zeros(objective.terms, dtype=torch.float64, device=layout.mesh.device)
 
     def on_device(self, values: np.ndarray) -> Tensor:
@@ -51,7 +54,8 @@ class MicroBatch:
 class PipelineStage(nn.Module):
     def __init__(self, model: K3) -> None:
         super().__init__()
-        self.model, self.layers_learn = model, True
+        self.model = model
+        self.layers_learn = True
 
     def forward(self, micro: MicroBatch | Callable[[K3], Sources], *sources: Tensor) -> Sources:
         """The sources after this stage's layers; from the last stage, the micro-batch's term of the objective.

@@ -23,7 +23,8 @@ class StateOffload:
     """Where one kind of state stays between its uses."""
 
     def __init__(self, place: Place, device: torch.device) -> None:
-        self.is_host, self.device = place == "host", device
+        self.is_host = place == "host"
+        self.device = device
 
     def zeros_like(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """In float32."""
@@ -61,7 +62,8 @@ def chunks(tensors: Mapping[str, Tensor]) -> Iterator[list[tuple[str, slice]]]:
             values = min(step, x.shape[0] - start) * width
             if batch and values > room:
                 yield batch
-                batch, room = [], CHUNK_VALUES
+                batch = []
+                room = CHUNK_VALUES
             batch.append((name, slice(start, start + step)))
             room -= values
     if batch:

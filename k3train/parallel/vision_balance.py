@@ -28,7 +28,8 @@ class VisionBalancer:
 
 def spread(costs: Sequence[float], ranks: int) -> list[int]:
     """A rank for each item: the dearest first, each to the rank with the least so far."""
-    loads, owners = [(0.0, rank) for rank in range(ranks)], [0] * len(costs)
+    loads = [(0.0, rank) for rank in range(ranks)]
+    owners = [0] * len(costs)
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         load, owners[index] = loads[0]
         heapq.heapreplace(loads, (load + costs[index], owners[index]))
@@ -36,9 +37,11 @@ def spread(costs: Sequence[float], ranks: int) -> list[int]:
 
 
 def share_media(media: Sequence[MediaSpan], layout: TokenLayout, config: ModelConfig) -> VisionBalancer:
-    group, device = layout.mesh.sequence, layout.mesh.device
+    group = layout.mesh.sequence
+    device = layout.mesh.device
     owners = spread([item_flops(config, placed.item.grid) for placed in media], group.size)
-    produced, tokens = [0] * group.size, [np.zeros((4, 0), np.int64)]
+    produced = [0] * group.size
+    tokens = [np.zeros((4, 0), np.int64)]
     for placed, owner in zip(media, owners, strict=True):
         steps = np.arange(placed.count)
         features = produced[owner] + placed.skip + steps

@@ -27,10 +27,12 @@ from k3train.planner.activation_model.weights import Sharding, Unit, units_for, 
 from k3train.planner.hardware import Hardware
 
 # The shares of the peak rates that are assumed.
-ARITHMETIC, BANDWIDTH = 0.65, 0.8
+ARITHMETIC = 0.65
+BANDWIDTH = 0.8
 LAUNCH_SECONDS = HOP_SECONDS = 5e-6  # For each operation, and for each rank of one of FSDP's rings.
 # Without balanced experts, the busiest expert rank's pairs over the mean. With them, the experts borrowed in a layer.
-IMBALANCE, BORROWED = 1.2, 2
+IMBALANCE = 1.2
+BORROWED = 2
 _FLOAT32_RATE = 1 / 16  # It does not use the tensor cores.
 
 
@@ -40,7 +42,8 @@ def flop_rate(hardware: Hardware, width: int) -> float:
 
 def network_shares(config: Config, hardware: Hardware) -> dict[str, float]:
     """By axis. FSDP has its own groups for the experts, which `WeightCost` takes into account."""
-    p, share = config.parallel, hardware.network_share
+    p = config.parallel
+    share = hardware.network_share
     stage = (p.dp or 1) * p.tp * p.cp
     return {
         "tp": share(p.tp, 1),
@@ -99,26 +102,34 @@ class ComputeCost(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _work(sizes: MicroBatchSizes, hardware: Hardware) -> ComputeCost:
-    m, alone = sizes.model, Sharding()
-    units, flops = (
-        units_for(m, sizes.width, sizes.tp, sizes.ep, alone, alone, frozenset()),
-        layer_flops(m, sizes.length / 2),
-    )
-    arithmetic, memory = flop_rate(hardware, sizes.width) * ARITHMETIC, hardware.memory_bandwidth * 1e9 * BANDWIDTH
+    m = sizes.model
+    alone = Sharding()
+    units = units_for(m, sizes.width, sizes.tp, sizes.ep, alone, alone, frozenset())
+    flops = layer_flops(m, sizes.length / 2)
+    arithmetic = flop_rate(hardware, sizes.width) * ARITHMETIC
+    memory = hardware.memory_bandwidth * 1e9 * BANDWIDTH
     shares = {
         "tp": hardware.network_share(sizes.tp, 1),
         "cp": hardware.network_share(sizes.cp, sizes.tp, all_to_all=True),
     }
-    totals, working, mla = Counter[str](), 0.0, m.mla_layers
+    totals = Counter[str]()
+    working = 0.0
+    mla = m.mla_layers
     # The last layer with each kind of mixer stands for all that have it.
     for alike in filter(None, ([n for n in range(m.num_hidden_layers) if n not in mla], mla)):
-        passes, usage, each, count = trace_layer(sizes, units, alike[-1]), Usage(), {}, len(alike)
+        passes = trace_layer(sizes, units, alike[-1])
+        usage = Usage()
+        each = {}
+        count = len(alike)
         for stretch, _ in passes.forward:
             usage.follow(stretch)
-        each["saved"], each["offloaded"] = usage.total, passes.offloaded
+        each["saved"] = usage.total
+        each["offloaded"] = passes.offloaded
         for stretch, _ in passes.backward:
             usage.follow(stretch)
-        working, each["seconds"], each["experts"] = max(working, usage.peak - each["saved"]), 0, 0
+        working = max(working, usage.peak - each["saved"])
+        each["seconds"] = 0
+        each["experts"] = 0
         for op, times in passes.work:
             moved = sum(x.size for x in op.inputs) + op.made[0].size + op.scratch / 2
             seconds = times * max(op.flops / arithmetic, moved / memory)
@@ -161,12 +172,19 @@ class WeightCost:
 
     @classmethod
     def of(cls, config: Config, hardware: Hardware) -> WeightCost:
-        p, m, memory, width = config.parallel, config.model, config.memory, value_bytes(config)
+        p = config.parallel
+        m = config.model
+        memory = config.memory
+        width = value_bytes(config)
         units = units_of(config).everything
         weights, gradients, state = state_bytes(units)
         on_host = state * (memory.optimizer == "host") + gradients * (memory.gradients == "host")
-        to_host, shares = 1 / (hardware.host_bandwidth * 1e9 * BANDWIDTH), network_shares(config, hardware)
-        resident, handled, sharding, updating = weights + state * (memory.optimizer == "device"), 0.0, 0.0, 0.0
+        to_host = 1 / (hardware.host_bandwidth * 1e9 * BANDWIDTH)
+        shares = network_shares(config, hardware)
+        resident = weights + state * (memory.optimizer == "device")
+        handled = 0.0
+        sharding = 0.0
+        updating = 0.0
         gathering = 0.0
         for unit, count in units.items():
             eager = reduces_each_time(config, unit)
@@ -227,12 +245,16 @@ class PipelineCost:
 
     @classmethod
     def of(cls, config: Config, stage: PhaseSettings, hardware: Hardware) -> PipelineCost:
-        p, m, count = config.parallel, config.model, micro_batches(config, stage)
-        ranges, costs = stage_layers(config), layer_costs(m, stage.seq_len)
+        p = config.parallel
+        m = config.model
+        count = micro_batches(config, stage)
+        ranges = stage_layers(config)
+        costs = layer_costs(m, stage.seq_len)
         sent = [0, *(len(incoming(ranges, n, p.pp, m.attn_res_block_size)) for n in range(1, len(ranges))), 0]
         layers = [sum(map(len, ranges[rank :: p.pp])) for rank in range(p.pp)]
         shares = [sum(sum(costs[r.start : r.stop]) for r in ranges[rank :: p.pp]) / sum(costs) for rank in range(p.pp)]
-        v, split = p.virtual_stages, p.schedule == "zero_bubble"
+        v = p.virtual_stages
+        split = p.schedule == "zero_bubble"
         ahead = [min(count, (pipeline_order.warm_up(p.schedule, rank, p.pp, v, count) + 1) / v) for rank in range(p.pp)]
         # A split backward pass fills two thirds of the bubble. No schedule beats one micro-batch's way through.
         bubble = max((p.pp - 1) / v / (3 if split else 1), p.pp * (2 / 3 if split else 1) + (count - 1) / v - count)

@@ -42,7 +42,8 @@ class PeakMemory:
 
     def host(self) -> dict[str, float]:
         """The bytes of one rank, by use."""
-        config, usage = self.rank.config, self.phases["training"]
+        config = self.rank.config
+        usage = self.phases["training"]
         in_memory = (config.checkpoint.local_dir or "").startswith("/dev/shm")
         more = {"paused_rollouts": rollouts.table_bytes(config), "teachers": rollouts.kept_teacher_bytes(self.rank)}
         return {

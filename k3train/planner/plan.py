@@ -42,7 +42,8 @@ class Planner:
 
     def plan(self, gpus: int, most: int) -> tuple[Values, dict[str, Config | None]]:
         """Also gives the configs of the best layout and of the given one, where there are such."""
-        counts, hardware = parameters(self.config.model), self._nodes_for(gpus)
+        counts = parameters(self.config.model)
+        hardware = self._nodes_for(gpus)
         search = Search(self.config, self.fixed, hardware, self.conditions)
         found = [(self.describe(config), config) for config in itertools.islice(search.best(gpus), most)]
         given = own = fault = fewest = below = None
@@ -50,7 +51,8 @@ class Planner:
             check_layout(given := fit_to_ranks(self.config, gpus, "--gpus"))
             own = self.describe(given)
         except InputError as error:
-            given, fault = None, str(error)
+            given = None
+            fault = str(error)
         found.sort(key=lambda entry: _score(entry[0]))
         if given and own and own["fits"] and (not found or _score(own) < 0.99 * _score(found[0][0])):
             found = [(own, given), *found][:most]  # It has a setting that the search does not try.
@@ -86,17 +88,21 @@ class Planner:
         }, configs
 
     def describe(self, config: Config) -> Values:
-        p, hardware = config.parallel, self._nodes_for(world_size(config))
+        p = config.parallel
+        hardware = self._nodes_for(world_size(config))
         loads = sorted(fit.loads(config, self.conditions), key=lambda load: load.rank.number)
-        stage, stages = fit.distinct_stages(config)[0], [self._stage(load, hardware) for load in loads]
+        stage = fit.distinct_stages(config)[0]
+        stages = [self._stage(load, hardware) for load in loads]
         work = costs.ComputeCost.of(config, stage, self.conditions, hardware)
         state = costs.WeightCost.of(config, hardware)
         spent = costs.step_seconds(work, state, costs.PipelineCost.of(config, stage, hardware))
-        seconds, tokens = sum(spent.values()), stage.global_batch * stage.seq_len
+        seconds = sum(spent.values())
+        tokens = stage.global_batch * stage.seq_len
         flops = token_flops(config.model, stage.seq_len / 2) + tower_flops(
             config.model, stage.seq_len, self.conditions.media_share
         )
-        fullest, shard = max(loads, key=lambda load: sum(load.host().values())), max(load.shard for load in loads)
+        fullest = max(loads, key=lambda load: sum(load.host().values()))
+        shard = max(load.shard for load in loads)
         host = {use: size * hardware.gpus_per_node / GIB for use, size in fullest.host().items()}
         saving = saving_plan(config, hardware, self.reliability, shard, seconds)
         return {
@@ -131,8 +137,10 @@ class Planner:
         }
 
     def _stage(self, load: fit.PeakMemory, hardware: Hardware) -> Values:
-        rank, config = load.rank, load.rank.config
-        sent, count = step_traffic(rank), micro_batches(config, rank.stage)
+        rank = load.rank
+        config = load.rank.config
+        sent = step_traffic(rank)
+        count = micro_batches(config, rank.stage)
         network = {axis: sent[axis] * share for axis, share in costs.network_shares(config, hardware).items()} | {
             "optimizer": sent["optimizer"] * costs.optimizer_share(config, hardware, load.rank.units),
             "dp": 0.0,
@@ -164,7 +172,8 @@ class Planner:
         degrees = [f"parallel.{name}" for name in ("dp", "tp", "cp", "pp", "ep")]
         changed = [key for key in SEARCHED if key in degrees or setting(layout, key) != setting(self.config, key)]
         values = {key: setting(layout, key) for key in changed}
-        slurm, each = self.config.slurm, hardware.gpus_per_node
+        slurm = self.config.slurm
+        each = hardware.gpus_per_node
         values["slurm.nodes"] = world_size(layout) // each
         if self.conditions.gpu and not slurm.gres_gpus and slurm.gpus_per_node != each:
             values["slurm.gpus_per_node"] = each

@@ -23,7 +23,8 @@ from k3train.planner.search_space import SearchSpace, setting
 
 MOST_GPUS = 1 << 16
 # What changes the gradients, or adds to what can go wrong, has to save this share of a step to be chosen.
-ROUNDING, _COMPLICATION = 0.05, 0.003
+ROUNDING = 0.05
+_COMPLICATION = 0.003
 _SLACK = 1.05  # The rough estimate may be this much too high.
 _TRIES = 8  # For each shape.
 
@@ -59,9 +60,12 @@ def _handicap(*unusual: bool) -> float:
 
 class Search:
     def __init__(self, config: Config, fixed: frozenset[str], hardware: Hardware, conditions: Conditions) -> None:
-        self.hardware, self._conditions, self._fixed = hardware, conditions, fixed
+        self.hardware = hardware
+        self._conditions = conditions
+        self._fixed = fixed
         self.choices = SearchSpace(config, fixed, hardware.nvlink_gpus or hardware.gpus_per_node)
-        self._policies, self._checkpoint = self.choices.policies(), checkpoint_bytes(config)
+        self._policies = self.choices.policies()
+        self._checkpoint = checkpoint_bytes(config)
         self._states: dict[tuple[object, ...], WeightCost] = {}
         self._ticks = rollouts.ticks(config)
         self._turns = itertools.count()
@@ -85,7 +89,8 @@ class Search:
                 if (peak := full.phases["training"].peak) <= self.hardware.usable_bytes < full.usage.peak:
                     queue[:] = sorted(other for other in queue if not other.samples_like(candidate))
                 else:
-                    errors[alike], tries = peak - candidate.rough, tries - 1
+                    errors[alike] = peak - candidate.rough
+                    tries = tries - 1
             if queue and not tries:  # One last try: the one that takes least.
                 queue[:] = [min(queue, key=lambda other: other.rough)]
             if queue and tries >= 0:
@@ -93,7 +98,8 @@ class Search:
 
     def fewest(self) -> Config | None:
         """On the fewest GPUs on which something fits: a part of a node, or whole nodes."""
-        hardware, node = self.hardware, self.hardware.gpus_per_node
+        hardware = self.hardware
+        node = self.hardware.gpus_per_node
         # The master weights stay on the GPUs. All of a checkpoint is somewhere, and again in its snapshot.
         least = max(
             4 * parameters(self.choices.config.model).total / hardware.usable_bytes,
@@ -126,7 +132,8 @@ class Search:
         return Search(self.choices.config, self._fixed, hardware, self._conditions)
 
     def _state(self, config: Config) -> WeightCost:
-        p, memory = config.parallel, config.memory
+        p = config.parallel
+        memory = config.memory
         key = (
             p.tp,
             (p.dp or 1) * p.cp,
@@ -143,7 +150,9 @@ class Search:
 
     def _candidates(self, shape: Config, gpus: int) -> list[_Candidate]:
         """Those that may fit, as a heap."""
-        hardware, pp, found = self.hardware, shape.parallel.pp, []
+        hardware = self.hardware
+        pp = shape.parallel.pp
+        found = []
         limit = hardware.usable_bytes * _SLACK
         host_limit = hardware.usable_host_bytes / hardware.gpus_per_node - self._checkpoint / gpus - PROCESS_BYTES
         states = [(config, self._state(config)) for config in self.choices.states(shape)]
@@ -152,7 +161,8 @@ class Search:
             cache = rollouts.cache_bytes(shape)
             states = [(c, s) for c, s in states if s.resident + cache < limit]
         for batched, spread in itertools.product(self.choices.batches(shape), {c.parallel.ep > 1 for c, _ in states}):
-            stage, example = distinct_stages(batched)[0], batched.replace(parallel={"ep": 1 + spread})
+            stage = distinct_stages(batched)[0]
+            example = batched.replace(parallel={"ep": 1 + spread})
             pipes = [(config, PipelineCost.of(config, stage, hardware)) for config in self.choices.orders(batched)]
             works = [
                 (
@@ -198,12 +208,14 @@ def _frontier(
     """Those that take less memory than any that is faster, each with its handicap."""
     rated = []
     for config, state in states:
-        p, memory = config.parallel, config.memory
+        p = config.parallel
+        memory = config.memory
         handicap = _handicap(
             memory.optimizer == "host", memory.gradients == "host", p.replicas > 1, p.sharding != "zero2"
         )
         rated.append((_seconds(work, state, pipe, ticks) * handicap, config, state, handicap))
-    frontier, least = [], math.inf
+    frontier = []
+    least = math.inf
     for _, config, state, handicap in sorted(rated, key=lambda entry: entry[0]):
         if (size := state.resident * pipe.fullest + state.passing) < least:
             least = size

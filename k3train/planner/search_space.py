@@ -35,7 +35,9 @@ _POLICIES: list[dict[str, Any]] = [
     _LAYERS | {"activations": "offload"},
 ]
 _FEWEST_TOKENS, _MOST_TOKENS = 1024, 16384  # Of a micro-batch on a rank, where there is a choice.
-_MOST_TP, _RING, _SAMPLING_RING = 8, 256, 64
+_MOST_TP = 8
+_RING = 256
+_SAMPLING_RING = 64
 
 
 def divisors(n: int) -> list[int]:
@@ -68,7 +70,8 @@ class SearchSpace:
         plain = self._vary(
             self.config, "parallel", ep=[1], virtual_stages=[1], replicas=[1], schedule=["1f1b"], stage_layers=[()]
         )
-        config, stages = self._vary(plain[0], "train", micro_batch=[1])[0], distinct_stages(self.config)
+        config = self._vary(plain[0], "train", micro_batch=[1])[0]
+        stages = distinct_stages(self.config)
         batch, length = (math.gcd(*(getattr(stage, name) for stage in stages)) for name in ("global_batch", "seq_len"))
         tps = self._values("parallel.tp", [n for n in divisors(self.domain) if n <= _MOST_TP])
         dps, found = [gpus] if config.rl.tasks else divisors(batch), []  # Rollouts are dealt to any number of ranks.
@@ -90,7 +93,8 @@ class SearchSpace:
         # The widest degrees hold least, and the widest within NVLink sends least over the network.
         degrees = sorted({*degrees[-3:], max(ep for ep in degrees if ep <= self.domain)})
         # One copy, or one for each NVLink domain, or as few as keep FSDP's rings short.
-        holders, dp = (p.dp or 1) * p.cp, p.dp or 1
+        holders = (p.dp or 1) * p.cp
+        dp = p.dp or 1
         rings = holders, max(1, self.domain // p.tp), _SAMPLING_RING if shape.rl.tasks else _RING
         replicas = sorted({math.gcd(dp, max(1, holders // n)) for n in rings})
         return [
@@ -105,10 +109,12 @@ class SearchSpace:
         ]
 
     def batches(self, shape: Config) -> list[Config]:
-        stage, p = distinct_stages(shape)[0], shape.parallel
+        stage = distinct_stages(shape)[0]
+        p = shape.parallel
         if key_of(shape, stage, "micro_batch") != "train.micro_batch":
             return [shape]
-        tokens, rows = stage.seq_len // (p.tp * p.cp), divisors(stage.global_batch // (p.dp or 1))
+        tokens = stage.seq_len // (p.tp * p.cp)
+        rows = divisors(stage.global_batch // (p.dp or 1))
         sizes = [n for n in rows if n * tokens <= _MOST_TOKENS]
         return self._vary(shape, "train", micro_batch=sorted({1, *sizes[-4:]}))
 

@@ -123,7 +123,8 @@ def _check_opening(
 
 
 def _no_lengths(config: Config, index: int, rule: str, counted: str) -> InputError:
-    file, domain = config.rl.reference_lengths, config.rl.tasks[index].domain
+    file = config.rl.reference_lengths
+    domain = config.rl.tasks[index].domain
     lacking = f": {file} has none of {counted} tokens in the domain {domain}" if file else ""
     return InputError(
         f"rl.tasks.{index} has no reference lengths for {rule} to multiply{lacking}. Estimate them with "

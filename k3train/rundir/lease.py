@@ -170,7 +170,8 @@ def confirm_lease(run: RunDir, number: int) -> None:
 
 def wait_until_free(run: RunDir, job_is_over: Callable[[Attempt], bool]) -> int:
     """The last attempt's number, once it is known to be over. Refuses as soon as it is known to be alive."""
-    first, deadline = latest_attempt(run), time.monotonic() + EXPIRY_SECONDS
+    first = latest_attempt(run)
+    deadline = time.monotonic() + EXPIRY_SECONDS
     if first is None:
         return 0
     is_in_doubt = first.state == "running" and first.process_exists() is None
@@ -203,10 +204,12 @@ class Lease:
             with suppress(FileExistsError):
                 self.folder.mkdir(parents=True)
                 break
-        now, pid = time.time(), os.getpid()
+        now = time.time()
+        pid = os.getpid()
         place = {"host": socket.gethostname(), "pid": pid, "machine": _machine(), "process": _process(pid)}
         self._attempt = Attempt(self.number, now, now, job=job, restarts=restarts, **place)  # type: ignore[arg-type]
-        self._run, self._lock = run, threading.RLock()
+        self._run = run
+        self._lock = threading.RLock()
         self._write()
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="k3-lease", daemon=True)
@@ -227,16 +230,17 @@ class Lease:
         with self._lock:
             self._run.check_mounted()
             confirm_lease(self._run, self.number)
-            now, folder = time.time(), attempt_folder(self._run, self.number + 1)
-            attempt, draft = (
-                replace(self._attempt, number=self.number + 1, started=now, heartbeat=now),
-                self.folder / "next",
-            )
+            now = time.time()
+            folder = attempt_folder(self._run, self.number + 1)
+            attempt = replace(self._attempt, number=self.number + 1, started=now, heartbeat=now)
+            draft = self.folder / "next"
             locate(draft / _RECORD).write_json(asdict(attempt))
             os.rename(draft, folder)
             with suppress(OSError):
                 self._write(state="restarted", reason=reason)
-            self._attempt, self.number, self.folder = attempt, attempt.number, folder
+            self._attempt = attempt
+            self.number = attempt.number
+            self.folder = folder
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):

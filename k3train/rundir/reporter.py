@@ -19,7 +19,9 @@ class RankReporter:
     requeues = False  # Whether a signal is followed by another start.
 
     def __init__(self, run: RunDir, attempt: int) -> None:
-        self.run, self.attempt, self.node = run, attempt, socket.gethostname()
+        self.run = run
+        self.attempt = attempt
+        self.node = socket.gethostname()
         # What the job's ports ask for. With no supervisor, it is the secret that one family of processes shares.
         self.token = multiprocessing.current_process().authkey.hex()
 

@@ -43,7 +43,8 @@ def _sample(config: Config, new_tally: Callable[[], RolloutStats], **survey: Any
     if not placement.leads:
         follow(placement, Path.cwd(), config.parallel.timeout_seconds)
         return None
-    answers, said = new_tally(), time.monotonic()
+    answers = new_tally()
+    said = time.monotonic()
 
     def hear(event: Answered | Progressed) -> None:
         nonlocal said

@@ -41,7 +41,9 @@ class ModelSource:
     def __init__(
         self, path: str, step: int | None, warn: Callable[[str], None], draft_tokens: int | None = None
     ) -> None:
-        self._path, self._warn, self.device = path, warn, "auto"
+        self._path = path
+        self._warn = warn
+        self.device = "auto"
         exported = (locate(path) / "config.json").is_file()
         if exported and step is not None:
             raise InputError(f"--step {step} applies to a run, and {path} is a model in the released layout")
@@ -50,7 +52,9 @@ class ModelSource:
             if exported
             else PretrainedSource.of_checkpoint(choose(path, step))
         )
-        self.dtype, self.qat, self.style = origin.dtype, origin.qat, origin.style
+        self.dtype = origin.dtype
+        self.qat = origin.qat
+        self.style = origin.style
         self._model, tuned = (origin.model, 0) if draft_tokens == 0 else origin.with_draft()
         self._draft_tokens = tuned if draft_tokens is None else draft_tokens
         if self._draft_tokens and not self._model.num_nextn_predict_layers:
@@ -62,7 +66,8 @@ class ModelSource:
             self._model = self._model.without_mtp
 
     def tokenizer(self, name: str | None, split_pattern: str | None) -> Tokenizer:
-        name, trained_with = name or self._origin.tokenizer_name(), self._origin.trained_with
+        name = name or self._origin.tokenizer_name()
+        trained_with = self._origin.trained_with
         if name is None:
             raise InputError(f"{self._path} has no tokenizer beside it. Name one with --tokenizer, such as bytes.")
         tokenizer = load_tokenizer(name, split_pattern, stored=trained_with)
@@ -87,13 +92,15 @@ class ModelSource:
         show: Callable[[str, str], None],
     ) -> dict[str, Any]:
         """`show` gets each channel's text as it comes: think, response and call, or text if there is no `style`."""
-        encoded, stops = prompt.encode(tokenizer, style), [tokenizer.info.eos_id]
+        encoded = prompt.encode(tokenizer, style)
+        stops = [tokenizer.info.eos_id]
         self._check(encoded, tokenizer)
         if style:
             stops.append(tokenizer.special[END_OF_MESSAGE])
             if not self.style and (warning := own_wording_warning(style.wording, encoded.chat.keys() & style.wording)):
                 self._warn(f"warning: {warning}")
-        reply, stream = ReplyParser(tokenizer, show, thinking=thinks(encoded)), StreamingDetokenizer(tokenizer)
+        reply = ReplyParser(tokenizer, show, thinking=thinks(encoded))
+        stream = StreamingDetokenizer(tokenizer)
 
         def take(token: int) -> None:
             if style:
@@ -102,7 +109,8 @@ class ModelSource:
                 show("text", stream.add(token))
 
         sequence = self._generate(encoded, sampling | {"stop_ids": stops}, take)
-        tokens, checkpoint = sequence.tokens, self._origin.checkpoint
+        tokens = sequence.tokens
+        checkpoint = self._origin.checkpoint
         stopped = bool(tokens) and tokens[-1] in stops
         result = {
             "step": checkpoint.step if checkpoint else None,
@@ -151,7 +159,8 @@ class ModelSource:
 
         from k3train.model.generation.generator import Generator
 
-        generator, pictures = Generator(self._load(), draft_tokens=self._draft_tokens), dict[str, Any]()
+        generator = Generator(self._load(), draft_tokens=self._draft_tokens)
+        pictures = dict[str, Any]()
         if items := [item for _, item in prompt.items]:
             patches = torch.from_numpy(np.concatenate([item.patches for item in items]))
             pictures = {"pixel_values": (patches / 255 - 0.5) / 0.5, "grid_thws": [item.grid for item in items]}

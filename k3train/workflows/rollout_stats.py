@@ -39,8 +39,11 @@ class RolloutStats:
     """It counts whole waves only, so it always holds all answers to the first `done` problems, and no others."""
 
     def __init__(self, config: Config) -> None:
-        self._tasks, self._wave = config.rl.tasks, list[dict[str, Any]]()
-        self.done, self.problems, self.fault = 0, 0, ""
+        self._tasks = config.rl.tasks
+        self._wave = list[dict[str, Any]]()
+        self.done = 0
+        self.problems = 0
+        self.fault = ""
         self.sums: dict[str, Counter[str]] = defaultdict(Counter)  # By domain.
         self.lengths: dict[Group, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
 
@@ -83,7 +86,8 @@ class ResumableRolloutStats(RolloutStats):
 
     def __init__(self, config: Config, answers: int, limit: int | None, file: StoragePath) -> None:
         super().__init__(config)
-        self.file, self._kept = file, time.monotonic()
+        self.file = file
+        self._kept = time.monotonic()
         self._private = _private_folder(file)
         # What decides the answers. The layout and the size of a wave do not.
         self._settings = {
@@ -113,7 +117,9 @@ class ResumableRolloutStats(RolloutStats):
             record = self.file.read_json()
             if (version := record["version"]) == VERSION:
                 changes = differences(self._public(record["settings"]), self._public(self._settings))
-                self.done, self.problems, self.fault = int(record["done"]), int(record["problems"]), record["fault"]
+                self.done = int(record["done"])
+                self.problems = int(record["problems"])
+                self.fault = record["fault"]
                 self.sums.update({domain: Counter(sums) for domain, sums in record["sums"].items()})
                 for group in record["groups"]:
                     self.lengths[group["domain"], group["thinking"]].update(group["lengths"])

@@ -41,7 +41,8 @@ def hold_shards(trainer, gate):
 
 
 def block_the_writer_until_step_6(trainer):
-    save_policy.WAIT_SECONDS, opened = 0.1, threading.Event()
+    save_policy.WAIT_SECONDS = 0.1
+    opened = threading.Event()
     hold_shards(trainer, lambda _: opened.wait())
     before_each_step(trainer, lambda step: step == 6 and opened.set())
 
@@ -57,7 +58,8 @@ def test_a_blocked_writer_holds_up_no_step_and_saves_the_values_of_its_own(text_
 
 def slow_storage_under_watch(trainer):
     """After every rename in the run, something can be loaded, once anything could."""
-    run, rename = RunDir(trainer.config.run.dir), os.rename
+    run = RunDir(trainer.config.run.dir)
+    rename = os.rename
     save_policy.WAIT_SECONDS = 0
     hold_shards(trainer, lambda _: time.sleep(0.2 * trainer.mesh.world.rank))
 
@@ -91,7 +93,8 @@ def test_a_blocked_delete_delays_no_step_and_no_save(text_data, tmp_path):
 
 
 def fill_the_disk(first, last, trainer):
-    tier_state._FIRST_PAUSE_SECONDS, ballast = 0, f"{trainer.config.run.dir}/ballast"
+    tier_state._FIRST_PAUSE_SECONDS = 0
+    ballast = f"{trainer.config.run.dir}/ballast"
 
     def fill_or_free(step):
         if step == first:

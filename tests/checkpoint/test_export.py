@@ -70,7 +70,8 @@ def test_an_mxfp4_export_rounds_each_tensor_as_the_release_does(trained, tmp_pat
 @pytest.mark.slow
 def test_eval_gives_the_loss_of_the_exported_model(trained, tmp_path):
     dataset = prepare(write_jsonl(tmp_path / "a.jsonl", ["the quick brown fox", "jumps over it"]), tmp_path / "data")
-    ids, model = torch.tensor([all_tokens(dataset)]), load_model(export(trained, tmp_path / "out"))
+    ids = torch.tensor([all_tokens(dataset)])
+    model = load_model(export(trained, tmp_path / "out"))
     targets = ids[0, 1:].masked_fill(ids[0, :-1] == 253, -100)
     expected = F.cross_entropy(model(ids, cu_seqlens=[0, 20, 34])[0, :-1], targets).item()
     result = k3_json("eval", trained, "--data", dataset.folder, "data.seq_len=64", "parallel.dp=2")
@@ -112,7 +113,8 @@ def test_a_pretrained_folder_is_checked_before_the_queue(trained, tmp_path):
 @pytest.mark.parametrize("packed", [False, True])
 def test_mlx_lm_gives_our_logits(packed, tmp_path):
     run_loop(load_config("tiny", [f"run.dir={tmp_path}/run", "train.micro_batch=8", "train.steps=40"]))
-    out, ids = export(tmp_path / "run", tmp_path / "out", packed), list(b"def main():\n    return self._value + 1\n")
+    out = export(tmp_path / "run", tmp_path / "out", packed)
+    ids = list(b"def main():\n    return self._value + 1\n")
     script = (
         "import json, sys, mlx.core as mx, mlx_lm\n"
         "model, tokenizer = mlx_lm.load(sys.argv[1])\n"

@@ -103,7 +103,8 @@ def test_an_upload_that_stalls_is_given_up_and_publishes_nothing(s3, s3_server, 
 
 def until_s3_has_failed(thaw, trainer):
     """Steps go on for as long as S3 is away, and then it is brought back."""
-    tier_state._FIRST_PAUSE_SECONDS, step = 0.1, trainer.train_step
+    tier_state._FIRST_PAUSE_SECONDS = 0.1
+    step = trainer.train_step
 
     def train_step():
         if trainer.step == 9:
@@ -157,7 +158,8 @@ def test_a_bucket_that_is_not_there_is_refused_before_the_start(s3, text_data, t
 def test_a_large_file_goes_in_parts_and_one_that_is_aborted_leaves_none(s3, tmp_path, monkeypatch):
     monkeypatch.setattr(s3_module, "_PART_BYTES", 5 << 20)
     (tmp_path / "file").write_bytes(data := os.urandom(11 << 20))
-    target, client = locate(s3) / "file", boto3.client("s3")
+    target = locate(s3) / "file"
+    client = boto3.client("s3")
     with pytest.raises(ZeroDivisionError):
         target.copy_from(str(tmp_path / "file"), lambda: 1 / 0)
     bucket, _, key = target.path.removeprefix("s3://").partition("/")

@@ -41,13 +41,15 @@ def outlines(ranks, tensors):
 
 def test_the_index_costs_tensors_plus_ranks_and_a_reader_only_what_it_reads():
     def costs(ranks, tensors):
-        everyone, own = outlines(ranks, tensors), rows_of(5, ranks, tensors)
+        everyone = outlines(ranks, tensors)
+        own = rows_of(5, ranks, tensors)
         index = CheckpointIndex(json.loads(build_index(everyone)))
         assert Counter(rank for rank, _ in plan_reads(index, own)) == {1: 1, 5: tensors}
         assert len(everyone[5].boxes) == 1 and len({outline.digest for outline in everyone}) == 3
         return lines_run(lambda: build_index(everyone)), lines_run(lambda: plan_reads(index, own))
 
-    (small, planning), (many_ranks, planning_among_many) = costs(16, 4), costs(256, 4)
+    (small, planning) = costs(16, 4)
+    (many_ranks, planning_among_many) = costs(256, 4)
     assert many_ranks <= 16 * small and planning_among_many == planning
     assert costs(256, 32)[0] - many_ranks == costs(16, 32)[0] - small
 
@@ -64,7 +66,9 @@ def test_a_shards_size_is_known_without_its_memory():
 
 def _watched_loop(config, attempt):
     """What this rank opens or lists in the run directory, by step; and the bytes that it leaves for rank 0."""
-    touched, posted, loop = Counter(), [], None
+    touched = Counter()
+    posted = []
+    loop = None
 
     def watch(event, arguments):
         if event in ("open", "os.listdir", "os.scandir") and str(arguments[0]).startswith(config.run.dir):
@@ -78,7 +82,8 @@ def _watched_loop(config, attempt):
         raise AssertionError("this sends every rank's object to every rank, or through the GPUs")
 
     sys.addaudithook(watch)
-    coordination.StoreGather.post, coordination._RANKS_A_KEY = post, 3
+    coordination.StoreGather.post = post
+    coordination._RANKS_A_KEY = 3
     dist.all_gather_object = dist.gather_object = forbidden
     link = RankReporter(RunDir(config.run.dir), attempt)
     link.node = os.environ["NODE"] = "aabb"[dist.get_rank()]

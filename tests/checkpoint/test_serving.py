@@ -28,7 +28,8 @@ from tests.support.services import ROOT, free_ports, running, wait_for
 from tests.support.training import quick, run_loop
 
 PEERS = ROOT / ".venv/peers/bin/python"
-END_OF_MESSAGE, EOS = 245, 253
+END_OF_MESSAGE = 245
+EOS = 253
 COLOURS = {"grass": "green", "snow": "white", "coal": "black"}
 
 

@@ -74,7 +74,8 @@ DAMAGE = {
 
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_damage_is_found_and_never_loaded(kind, unbroken, text_data, tmp_path):
-    run, (name, damage) = shutil.copytree(unbroken, tmp_path / "run"), DAMAGE[kind]
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    (name, damage) = DAMAGE[kind]
     damage(run / "checkpoints/step-00000004" / name)
     assert name in find_damage(Tier.shared(RunDir(run)).at(4))
     assert run_loop(quick(run, text_data, *SETTINGS)) == 0
@@ -122,7 +123,8 @@ def test_the_files_are_plain_safetensors_and_json(unbroken):
 
 def test_a_reader_checks_only_the_blocks_that_it_needs(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "_BLOCK_BYTES", 3 * 16)
-    tensor, file = torch.randn(10, 4), tmp_path / "shard"
+    tensor = torch.randn(10, 4)
+    file = tmp_path / "shard"
     snapshot = shards.Snapshot({"x": tensor})
     snapshot.take({"x": tensor})
     entry = snapshot.seal()

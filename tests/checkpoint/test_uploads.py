@@ -73,7 +73,9 @@ def noting(log, target, on_progress):
 
 
 def test_a_begun_upload_is_finished_first_across_attempts_and_sends_no_shard_twice(text_data, tmp_path):
-    run, remote, log = tmp_path / "run", tmp_path / "remote", tmp_path / "log"
+    run = tmp_path / "run"
+    remote = tmp_path / "remote"
+    log = tmp_path / "log"
     saving = "checkpoint.every_steps=1", "checkpoint.keep=1", "checkpoint.remote_ranks=1"
     config = quick(run, text_data, *SMALL, *saving, f"checkpoint.remote={remote}")
     broken = partial(copying, partial(failing_at_the_last_shard, log))
@@ -163,7 +165,8 @@ def unreadable(trainer):
 
 
 def test_a_resume_tries_the_newest_remote_checkpoint_again_before_an_older_one(text_data, tmp_path):
-    remote, new = tmp_path / "remote", tmp_path / "new"
+    remote = tmp_path / "remote"
+    new = tmp_path / "new"
     saving = "checkpoint.every_steps=1", "train.steps=2", "parallel.dp=2"
     start(quick(tmp_path / "run", text_data, *SMALL, *saving, f"checkpoint.remote={remote}"))
     with pytest.raises(AssertionError, match="Slow Down"):
@@ -195,7 +198,8 @@ def test_a_checkpoint_arrives_over_a_link_that_needs_over_twice_the_timeout(
 @pytest.mark.xdist_group("s3")
 @pytest.mark.slow
 def test_expired_credentials_wake_someone_and_new_ones_need_no_restart(s3, s3_server, text_data, tmp_path, monkeypatch):
-    run, file = tmp_path / "run", tmp_path / "credentials"
+    run = tmp_path / "run"
+    file = tmp_path / "credentials"
     use_credentials_file(file, monkeypatch)
     settings = *ENDLESS, "parallel.dp=2", "checkpoint.every_steps=10", "alerts.storage_minutes=0.05"
     with gateway_to(s3_server) as gateway, listening() as webhook:

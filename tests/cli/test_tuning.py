@@ -71,7 +71,8 @@ def test_a_resume_is_exact_and_the_journal_counts_what_is_too_long(tuned):
 
 
 def test_data_show_gives_each_step_as_the_run_had_it(tuned, tmp_path):
-    run, lines = tuned[1] / "run", k3train.Run(tuned[1] / "run").metrics()
+    run = tuned[1] / "run"
+    lines = k3train.Run(tuned[1] / "run").metrics()
     shown = [command("data", "show", run, "--step", line["step"], "--json") for line in lines]
     assert [(s["batch_hash"], s["targets"]) for s in shown] == [(line["batch_hash"], line["tokens"]) for line in lines]
     assert [s["sources"][0]["path"] for s in shown] == [f"{tuned[1]}/{name}" for name in ["plain"] * 2 + ["chats"] * 4]
@@ -109,7 +110,8 @@ def test_generate_computes_as_the_run_did_and_prompts_in_its_style(tuned, tmp_pa
         '‹message role="system" type="thinking-effort"›E=max‹/message›¶‹message role="user"›Hi‹/message›¶'
         '‹message role="assistant"›‹think›'
     )
-    ids, count = torch.tensor([made["prompt_tokens"] + made["tokens"]]), len(made["tokens"])
+    ids = torch.tensor([made["prompt_tokens"] + made["tokens"]])
+    count = len(made["tokens"])
     best = k3train.load_model(tmp_path / "out", qat=True)(ids)[0, -count - 1 : -1].log_softmax(-1).max(-1)
     assert made["tokens"] == best.indices.tolist() and made["log_probs"] == pytest.approx(
         best.values.tolist(), abs=1e-4
@@ -168,7 +170,8 @@ def gradients_rounding(config, activations):
 )
 def test_under_tp_ep_and_cp_the_gradients_are_those_of_one_process(layers, activations):
     """A last bit can tip an activation over a tie of MXFP8, which moves it by a sixteenth. Weights have no such bit."""
-    settings, seen = [f"model.num_hidden_layers={layers}", "train.eval_sequences=1"], []
+    settings = [f"model.num_hidden_layers={layers}", "train.eval_sequences=1"]
+    seen = []
     for layout in ([], ["parallel.tp=2", "parallel.ep=2", "parallel.cp=2"]):
         config = k3train.load_config("tiny-sft", settings + layout)
         ranks = on_ranks(world_size(config), gradients_rounding, config, activations)

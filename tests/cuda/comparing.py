@@ -32,7 +32,8 @@ _FIGURES = ("loss", "mtp_loss", "grad_norm", "val_loss", "reward", "val_reward",
 
 
 def assert_same_figures(run, reference, tolerance=1e-4):
-    lines, expected = Run(run).metrics(), Run(reference).metrics()
+    lines = Run(run).metrics()
+    expected = Run(reference).metrics()
     assert [line["batch_hash"] for line in lines] == [line["batch_hash"] for line in expected]
     for line, wanted in zip(lines, expected, strict=True):
         figures = {name: wanted[name] for name in _FIGURES if name in wanted}

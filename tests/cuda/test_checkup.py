@@ -15,7 +15,9 @@ from tests.support.ranks import on_ranks
 
 def _check_links(config):
     """The team makes process groups of its own, and leaves the one that `on_ranks` ends with."""
-    store, rank, ranks = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()
+    store = dist.group.WORLD.get_group_store()
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
     dist.destroy_process_group()
     links._VALUES["cuda"] = 1 << 12
     links.check_links(

@@ -30,7 +30,8 @@ def test_the_triton_kernels_train_on_a_real_corpus_save_and_resume(tmp_path):
 
 
 def test_a_killed_rank_restarts_from_the_nodes_copy_and_changes_nothing(text_data, tmp_path):
-    run, settings = tmp_path / "killed", [*SETTINGS, *TWO_GPUS, "train.steps=5"]
+    run = tmp_path / "killed"
+    settings = [*SETTINGS, *TWO_GPUS, "train.steps=5"]
     local = [f"checkpoint.local_dir={tmp_path}/local", "checkpoint.local_every_steps=1"]
     with started(*training(run, text_data, *settings, *local)) as launcher:
         wait_for_step(run, 3)

@@ -36,7 +36,8 @@ def host_operand(faulty):
 
 
 def device_index_into_a_host_tensor(faulty):
-    host, device = torch.zeros(4, dtype=torch.long), ones(dtype=torch.long)
+    host = torch.zeros(4, dtype=torch.long)
+    device = ones(dtype=torch.long)
     host[device] if faulty else device[host]
 
 
@@ -75,7 +76,8 @@ def fork_after_cuda(faulty):
 
 
 def read_before_another_streams_write(faulty):
-    values, side = ones(), torch.cuda.Stream()
+    values = ones()
+    side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         values.add_(1)
@@ -86,7 +88,9 @@ def read_before_another_streams_write(faulty):
 
 
 def triton_write_before_another_streams_read(faulty):
-    source, target, side = 2 * ones(), ones(), torch.cuda.Stream()
+    source = 2 * ones()
+    target = ones()
+    side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         target.sum()
@@ -104,7 +108,8 @@ def read_before_a_collectives_end(faulty):
 
 
 def freed_while_another_stream_reads(faulty):
-    values, side = ones(), torch.cuda.Stream()
+    values = ones()
+    side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         values.sum()
@@ -148,7 +153,8 @@ def list_of_a_download(faulty):
 
 
 def operator_on_a_download_to_registered_memory(faulty):
-    values, host = ones(), torch.zeros(4)
+    values = ones()
+    host = torch.zeros(4)
     pin(host)
     host.copy_(values, non_blocking=faulty)
     host.sum()

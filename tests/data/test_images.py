@@ -11,7 +11,11 @@ from k3train.data.prepare.images import preprocess
 from k3train.data.prepare.records import Frame, Media
 from tests.support.corpora import all_tokens, noise, prepare, write_jsonl
 
-BEGIN, CONTENT, END, EOS, PAD = 249, 250, 251, 253, 254
+BEGIN = 249
+CONTENT = 250
+END = 251
+EOS = 253
+PAD = 254
 
 
 def encoded(image, kind="PNG", **options):
@@ -41,7 +45,8 @@ def test_padding_and_shrinking():
 
 def test_every_kind_of_picture_is_read_as_a_viewer_shows_it():
     image = noise(28, 56)
-    grey, palette = image.convert("L"), image.quantize(16)
+    grey = image.convert("L")
+    palette = image.quantize(16)
     assert np.array_equal(seen(encoded(grey)), np.asarray(grey.convert("RGB")))
     assert np.array_equal(seen(encoded(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257))), seen(encoded(grey)))
     assert np.array_equal(seen(encoded(palette, "GIF")), np.asarray(palette.convert("RGB")))

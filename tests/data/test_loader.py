@@ -16,7 +16,8 @@ from k3train.data.state import DataState
 from k3train.storage import locate
 from tests.support.corpora import all_tokens, prepare, sentences, write_jsonl
 
-EOS, MEDIA = 253, 254
+EOS = 253
+MEDIA = 254
 
 
 def loader(data, *overrides, rank=0, ranks=1):
@@ -24,12 +25,11 @@ def loader(data, *overrides, rank=0, ranks=1):
 
 
 def test_targets_stay_inside_documents(tmp_path):
-    dataset, batch = (
-        prepare(write_jsonl(tmp_path / "a.jsonl", ["abc", "d", "efgh"]), tmp_path / "out"),
-        Batch.empty(1, 10),
-    )
+    dataset = prepare(write_jsonl(tmp_path / "a.jsonl", ["abc", "d", "efgh"]), tmp_path / "out")
+    batch = Batch.empty(1, 10)
     batch.fill(0, dataset, [(1, 8), (0, 2)], 11)
-    n, (a, b, c, d, e, f, g) = NO_TARGET, b"abcdefg"
+    n = NO_TARGET
+    (a, b, c, d, e, f, g) = b"abcdefg"
     assert batch.ids.tolist() == [[b, c, EOS, d, EOS, e, f, a, b, 0]]
     assert batch.targets.tolist() == [[c, EOS, n, EOS, n, f, g, b, c, n]]
     assert batch.second_targets().tolist() == [[EOS, n, n, n, n, g, n, c, n, n]]
@@ -37,14 +37,16 @@ def test_targets_stay_inside_documents(tmp_path):
 
 
 def test_ranks_share_one_global_batch(mixed_data):
-    whole, parts = loader(mixed_data).batch(3), [loader(mixed_data, rank=r, ranks=4).batch(3) for r in range(4)]
+    whole = loader(mixed_data).batch(3)
+    parts = [loader(mixed_data, rank=r, ranks=4).batch(3) for r in range(4)]
     assert (np.concatenate([part.ids for part in parts]) == whole.ids).all()
     assert np.sum([part.hash_terms(2 * r) for r, part in enumerate(parts)], 0).tolist() == whole.hash_terms(0)
     assert loader(mixed_data, "run.seed=1").batch(3).hash_terms(0) != whole.hash_terms(0)
 
 
 def test_every_media_token_has_its_picture_and_is_no_target(mixed_data):
-    source, cut = loader(mixed_data, "data.seq_len=16"), 0
+    source = loader(mixed_data, "data.seq_len=16")
+    cut = 0
     for batch in map(source.batch, range(1, 20)):
         covered = np.zeros_like(batch.starts)
         for placed in batch.media:
@@ -73,10 +75,8 @@ def test_zarr_reads_what_we_read_across_shards_and_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(job, "SMALLEST_PART", 10000)
     monkeypatch.setattr(job, "BATCH_BYTES", 3000)
     texts = sentences(1200)
-    dataset, expected = (
-        prepare(write_jsonl(tmp_path / "a.jsonl", texts), tmp_path / "out"),
-        b"\xfd".join(t.encode() for t in [*texts, ""]),
-    )
+    dataset = prepare(write_jsonl(tmp_path / "a.jsonl", texts), tmp_path / "out")
+    expected = b"\xfd".join(t.encode() for t in [*texts, ""])
     group = zarr.open_group(tmp_path / "out", mode="r")
     parts = [group[part.name] for part in dataset.manifest.parts]
     assert len(parts) > 2 and len(dataset.manifest.parts[0].shards()) > 3
@@ -89,10 +89,8 @@ def test_zarr_reads_what_we_read_across_shards_and_parts(tmp_path, monkeypatch):
 
 def test_a_damaged_or_missing_shard_is_named_and_real_zeros_are_read(tmp_path):
     dataset = prepare(write_jsonl(tmp_path / "a.jsonl", ["a" + "\0" * 9000]), tmp_path / "out")
-    config, shard = (
-        load_config("tiny", [f"data.sources=[{dataset.folder}]"]),
-        tmp_path / "out/part-00000-00000/tokens/c/0",
-    )
+    config = load_config("tiny", [f"data.sources=[{dataset.folder}]"])
+    shard = tmp_path / "out/part-00000-00000/tokens/c/0"
     assert not dataset.tokens(2048, 6000).any()
     data = shard.read_bytes()
     for damaged in (data[:3000] + b"\1" + data[3001:], bytes(len(data)), data[:3000]):
@@ -108,7 +106,8 @@ def test_a_damaged_or_missing_shard_is_named_and_real_zeros_are_read(tmp_path):
 
 
 def test_a_moved_dataset_goes_on_from_where_it_stood(text_data, tmp_path):
-    before, moved = loader(text_data), shutil.copytree(text_data, tmp_path / "moved")
+    before = loader(text_data)
+    moved = shutil.copytree(text_data, tmp_path / "moved")
     after = Loader(load_config("tiny", [f"data.sources=[{moved}]"]), DataState.from_json(before.history.to_json(4)), 4)
     assert (after.batch(5).ids == before.batch(5).ids).all()
 
@@ -122,9 +121,11 @@ def test_pictures_need_a_tower(mixed_data):
 def test_from_s3_to_s3_and_read_through_a_bounded_cache(s3, tmp_path):
     corpus = write_jsonl(tmp_path / "a.jsonl", sentences(60000))
     (locate(s3) / "raw/a.jsonl").write_bytes(corpus.read_bytes())
-    remote, local = prepare(f"{s3}/raw/*.jsonl", f"{s3}/out"), prepare(corpus, tmp_path / "out")
+    remote = prepare(f"{s3}/raw/*.jsonl", f"{s3}/out")
+    local = prepare(corpus, tmp_path / "out")
     assert remote.manifest.fingerprint == local.manifest.fingerprint and remote.manifest.tokens > 1.5 * 2**20
-    near, far = loader(local.folder), loader(remote.folder, "data.cache_mb=1")
+    near = loader(local.folder)
+    far = loader(remote.folder, "data.cache_mb=1")
     assert all((near.batch(step).ids == far.batch(step).ids).all() for step in range(1, 9))
     assert 0 < far._cache.size <= 2**20
     (remote.folder / "part-00000-00000/tokens/c/0").remove()

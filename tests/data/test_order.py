@@ -26,7 +26,9 @@ def test_permuted_is_a_permutation(size):
 def test_each_epoch_has_every_token_once_through_any_changes_of_length(seed, monkeypatch):
     generator = random.Random(seed)
     monkeypatch.setattr(sampler, "BLOCK", generator.choice([97, 1 << 24]))
-    tokens, phases, stream = generator.choice([5, 100, 1024, 3001]), [], []
+    tokens = generator.choice([5, 100, 1024, 3001])
+    phases = []
+    stream = []
     while len(stream) < 3 * tokens:
         phases.append(SamplerPhase(len(stream), generator.choice([2, 7, 16, 64]), generator.randrange(2)))
         current = Sampler(tokens, phases)
@@ -40,7 +42,8 @@ def test_each_epoch_has_every_token_once_through_any_changes_of_length(seed, mon
 
 
 def test_a_batch_comes_from_all_over_a_huge_corpus_and_long_sequences_stay_whole():
-    tokens, read = 15 * 10**12, 8192 * 10**9
+    tokens = 15 * 10**12
+    read = 8192 * 10**9
     short = Sampler(tokens, [SamplerPhase(0, 8192, 0)])
     starts = [short.sequence(read + row * 8192)[0][0] for row in range(512)]
     assert np.histogram(starts, 8, (0, tokens))[0].min() > 32
@@ -57,14 +60,16 @@ def test_sources_blend_by_weight_in_every_batch():
 
 
 def test_new_batch_sizes_and_mixtures_neither_repeat_nor_skip():
-    a, b = 1200, 700
+    a = 1200
+    b = 700
     periods = [
         MixturePhase(1, 8, 4, 0, (share("a", a, 1), share("b", b, 1))),
         MixturePhase(6, 8, 6, 0, (share("b", b, 1),)),
         MixturePhase(9, 20, 3, 0, (share("b", b, 1), share("a", a, 3))),
         MixturePhase(15, 8, 5, 1, (share("a", a, 1), share("b", b, 1))),
     ]
-    history, read = DataState(), {"a": [], "b": []}
+    history = DataState()
+    read = {"a": [], "b": []}
     for step in range(1, 90):
         history = DataState.from_json(history.to_json(step - 1))
         settings = [period for period in periods if period.first_step <= step][-1]

@@ -129,7 +129,9 @@ def corpus(tmp_path, monkeypatch):
 
 
 def test_an_interrupted_job_resumes_without_repeating_its_work(corpus, tmp_path, monkeypatch):
-    expected, seen, encode = prepare(corpus, tmp_path / "whole"), [], Encoder.__call__
+    expected = prepare(corpus, tmp_path / "whole")
+    seen = []
+    encode = Encoder.__call__
 
     def counting(self, records, fields):
         seen.extend(records)

@@ -15,7 +15,8 @@ WORDS = {b"he": 256, b"ll": 257, b"hell": 258, b"hello": 259, b"aa": 260, b"qx":
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     """A folder like the release's, with as many ids."""
-    folder, ranks = tmp_path_factory.mktemp("release"), {bytes([byte]): byte for byte in range(256)} | WORDS
+    folder = tmp_path_factory.mktemp("release")
+    ranks = {bytes([byte]): byte for byte in range(256)} | WORDS
     taken = set(ranks.values())
     ranks |= {b"\xff" + rank.to_bytes(3): rank for rank in range(163584) if rank not in taken}
     (folder / "tiktoken.model").write_bytes(b"".join(b"%s %d\r\n" % (base64.b64encode(t), r) for t, r in ranks.items()))
@@ -76,7 +77,8 @@ def test_a_hugging_face_tokenizer_neither_truncates_nor_yields_its_end_token(tmp
 
 
 def test_the_exported_byte_tokenizer_gives_our_ids():
-    ours, text = load_tokenizer("bytes"), "def f():\n\t'naïve 三 🙂'\0"
+    ours = load_tokenizer("bytes")
+    text = "def f():\n\t'naïve 三 🙂'\0"
     theirs = tokenizers.Tokenizer.from_str(ours.files["tokenizer.json"].decode())
     theirs = theirs.compile() if hasattr(theirs, "compile") else theirs
     assert theirs.encode(text).ids == encode(ours, text) == list(text.encode())

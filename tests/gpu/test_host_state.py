@@ -13,7 +13,8 @@ HOST = ["memory.optimizer=host", "memory.gradients=host"]
 
 
 def test_host_state_is_pinned_and_takes_no_room_on_the_device():
-    like, home = {"a": torch.ones(1000, 300, device="cuda")}, StateOffload("host", torch.device("cuda"))
+    like = {"a": torch.ones(1000, 300, device="cuda")}
+    home = StateOffload("host", torch.device("cuda"))
     for _ in range(2):  # The second may get the address that the first has given back.
         before = torch.cuda.memory_allocated()
         state = home.zeros_like(like)["a"]

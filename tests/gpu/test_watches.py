@@ -12,7 +12,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="this need
 
 
 def test_a_wait_for_another_stream_is_measured_though_the_host_goes_on(device):
-    other, began = torch.cuda.Stream(), time.perf_counter()
+    other = torch.cuda.Stream()
+    began = time.perf_counter()
     with waits.measured(device):
         with torch.cuda.stream(other):
             torch.cuda._sleep(1_000_000_000)

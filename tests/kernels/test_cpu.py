@@ -16,7 +16,8 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture(autouse=True)
 def products(monkeypatch):
     """The shapes that oneDNN was given."""
-    seen, product = [], cpu._product
+    seen = []
+    product = cpu._product
     monkeypatch.setattr(cpu, "_MKL_IS_SLOW", True)
     monkeypatch.setattr(cpu, "_product", lambda a, b: seen.append(a.shape) or product(a, b))
     return seen
@@ -46,7 +47,8 @@ def test_torchs_switch_turns_it_off(products, monkeypatch):
 
 def test_the_loss(products):
     hidden, head = inputs = leaves((70, 130), (141, 130), scale=0.3)
-    targets, weights = torch.arange(70), torch.rand(70)
+    targets = torch.arange(70)
+    weights = torch.rand(70)
     total, _ = linear_cross_entropy(hidden, head, targets, weights, VocabShard())
     assert_same(total, F.cross_entropy(hidden @ head.T, targets, reduction="none") @ weights, inputs)
     assert len(products) == 2

@@ -97,7 +97,8 @@ def test_sources_that_a_memory_policy_has_taken_are_freed(adapters, device):
 
 
 def test_sizes_that_it_cannot_take_are_refused(adapters):
-    wide, narrow = torch.zeros(1, 1, 1, 272), torch.zeros(6)
+    wide = torch.zeros(1, 1, 1, 272)
+    narrow = torch.zeros(6)
     with pytest.raises(InputError, match="at most 256 channels"):
         adapters[0].gated_kda(wide, wide, wide, wide, wide[..., 0], wide[0, 0], torch.zeros(1), -5.0, None)
     with pytest.raises(InputError, match="multiple of 16 bytes"):

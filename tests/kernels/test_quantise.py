@@ -21,7 +21,8 @@ def edges(kind):
 
 def hard_groups(kind):
     """The edges under scales from the least to nearly the greatest, and groups of zeros and of subnormals."""
-    points, largest = edges(kind), float(ml_dtypes.finfo(kind).max)
+    points = edges(kind)
+    largest = float(ml_dtypes.finfo(kind).max)
     groups = np.pad(points, (0, -len(points) % 31)).reshape(-1, 31).clip(-largest, largest)
     leads = np.float32([largest, np.nextafter(np.float32(largest), np.float32(999)), -largest / 2])
     groups = np.concatenate([np.insert(groups, 7, lead, 1) for lead in leads])
@@ -30,7 +31,8 @@ def hard_groups(kind):
 
 
 def independent(x, kind):
-    x, largest = x.double().numpy(), float(ml_dtypes.finfo(kind).max)
+    x = x.double().numpy()
+    largest = float(ml_dtypes.finfo(kind).max)
     with np.errstate(divide="ignore"):
         scale = 2.0 ** np.ceil(np.log2(np.abs(x).max(1, keepdims=True) / largest)).clip(-127, 127)
     return torch.from_numpy(((x / scale).astype(np.float32).astype(kind).astype(np.float64) * scale).astype(np.float32))

@@ -26,7 +26,9 @@ def test_the_backward_pass_works_from_copies_and_changes_none(operator, backend,
         pytest.importorskip("triton")
     odd = {"kda_heads": 1, "heads": 1, "key_width": 7, "value_width": 5}
     case = make_case(operator, replace(rank_sizes(load_config("tiny")).within(12), **odd), device)
-    functions, packed, contexts = form(operator, backend), [], []
+    functions = form(operator, backend)
+    packed = []
+    contexts = []
 
     def noting(function):
         def call(*arguments):

@@ -110,13 +110,15 @@ def test_the_builtin_chain_makes_what_its_recipes_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match=r"needs runs/chain/sft, runs/chain/up, .*: k3 chain --until down$"):
         check_run(k3train.load_config("tiny-mopd"))
-    ours, recipe = foresee(read_chain(None, "runs/chain")), k3train.load_config("tiny-mopd")
+    ours = foresee(read_chain(None, "runs/chain"))
+    recipe = k3train.load_config("tiny-mopd")
     assert ours["sft"].model.architecture == recipe.model.architecture and ours["distil"].distill == recipe.distill
     assert "Did you mean down?" in refusal("chain", "--until", "dwon", cwd=tmp_path)
 
 
 def test_the_builtin_conversations_leave_out_just_what_rl_validates_on():
-    split, every = Split(len(numbers()), k3train.load_config("tiny-expert").data.holdout), numbers()
+    split = Split(len(numbers()), k3train.load_config("tiny-expert").data.holdout)
+    every = numbers()
     held_out = {every[split.for_validation(index)] for index in range(split.held_out)}
     assert set(every) - {record["messages"][0]["content"][-3:] for record in sorting_records()} == held_out
 

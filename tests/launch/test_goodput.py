@@ -21,7 +21,8 @@ def test_every_second_is_counted_once_and_a_seed_repeats(kind):
 @pytest.mark.parametrize("kind", [K3Train, PlainRequeue])
 def test_with_no_failure_goodput_is_the_closed_form(kind):
     inputs = replace(CALM, days=30, shared_every_seconds=math.inf)
-    run, step = kind(inputs, []).run(), inputs.step_seconds
+    run = kind(inputs, []).run()
+    step = inputs.step_seconds
     every, pause = (5, inputs.stall_seconds) if kind is K3Train else (run.every_steps, inputs.shared_seconds)
     periods, rest = divmod(30 * DAY - inputs.cold_start_seconds, every * step + pause)
     assert run.goodput == pytest.approx((periods * every + min(every, rest // step)) * step / (30 * DAY))
@@ -29,8 +30,10 @@ def test_with_no_failure_goodput_is_the_closed_form(kind):
 
 def test_plain_requeue_agrees_with_dalys_formula():
     inputs = replace(CALM, gpus=4096, days=600, kinds=(("gpu", 1),), notice_error_seconds=0, mfu=0.03)
-    run, between = PlainRequeue(inputs, draw_failures(inputs, 0)).run(), DAY / inputs.failures_per_gpu_day / 4096
-    work, start = run.every_steps * inputs.step_seconds, inputs.cold_start_seconds + inputs.shared_seconds
+    run = PlainRequeue(inputs, draw_failures(inputs, 0)).run()
+    between = DAY / inputs.failures_per_gpu_day / 4096
+    work = run.every_steps * inputs.step_seconds
+    start = inputs.cold_start_seconds + inputs.shared_seconds
     took = (between + inputs.queue_seconds) * math.exp(start / between)
     assert run.goodput == pytest.approx(work / took / math.expm1((work + inputs.shared_seconds) / between), abs=0.005)
 

@@ -60,7 +60,8 @@ def faults_of(folder, *endings, node="a"):
 
 def decisions(attempts, steps=None):
     """On Slurm with a spare, for the faults of each attempt. By default all fail at the same step."""
-    past, made = [], []
+    past = []
+    made = []
     for faults, step in zip(attempts, steps or [7] * len(attempts), strict=True):
         now = JobSnapshot(5, step=step, nodes=4, spares=1, job=SlurmJobStatus.RUNNING)
         made.append(decide(faults, past, now))

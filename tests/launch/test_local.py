@@ -60,7 +60,8 @@ def test_killed_twice_and_started_again_is_the_unbroken_run(text_data, tmp_path)
 
 
 def test_every_way_to_stop_saves_one_step_and_a_crash_is_named(text_data, tmp_path):
-    run, first = tmp_path / "run", training(tmp_path / "run", text_data, "train.steps=100000", "parallel.dp=2")
+    run = tmp_path / "run"
+    first = training(tmp_path / "run", text_data, "train.steps=100000", "parallel.dp=2")
 
     def stopped(launcher):
         assert launcher.wait(60) == 75, launcher.stdout.read()
@@ -126,7 +127,8 @@ def test_torchrun(text_data, tmp_path):
 @pytest.mark.slow
 def test_a_terminal_gets_a_bar(text_data, tmp_path):
     ours, theirs = pty.openpty()
-    command, shown = [*K3, *training(tmp_path, text_data, "train.steps=30")], b""
+    command = [*K3, *training(tmp_path, text_data, "train.steps=30")]
+    shown = b""
     with running(command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as launcher:
         os.close(theirs)
         with pytest.raises(OSError):

@@ -59,7 +59,8 @@ def read_only(run, view):
 def night(text_data, tmp_path_factory):
     """What was seen while the run lived. Rank 3 is the last of a pipeline, so the others wait in several ways."""
     folder = tmp_path_factory.mktemp("night")
-    run, seen = folder / "runs/night's run", SimpleNamespace(folder=folder)
+    run = folder / "runs/night's run"
+    seen = SimpleNamespace(folder=folder)
     (folder / "sitecustomize.py").write_text(PLANTED)
 
     def order(rank, fault):
@@ -82,7 +83,8 @@ def night(text_data, tmp_path_factory):
         wait_for((folder / "asleep").exists, "the rank to fall asleep")
         patch.setattr(status_module, "_STEPPING", (3, 0))
         wait_for(lambda: status(RunDir(run))["state"] == "stalled" or events(run, "fault"), "the stall")
-        seen.stalled, seen.live = status(RunDir(run)), stacks(RunDir(run), None, 60)
+        seen.stalled = status(RunDir(run))
+        seen.live = stacks(RunDir(run), None, 60)
         (folder / "rank-3").unlink()
         wait_for((run / "logs/attempt-0001/stacks-stall.json").exists, "the stacks that no one has asked for")
         wait_for(lambda: events(run, "fault"), "the hang")
@@ -110,7 +112,8 @@ def test_status_tells_a_run_that_advances_from_one_that_does_not(night):
 
 def test_stacks_name_the_live_rank_that_sleeps_and_harm_no_run(night):
     assert night.well["live"] and night.well["ranks"] == 4 and night.well["attempt"] == 1
-    live, place = night.live, {"pp": 1, "dp": 1, "cp": 0, "tp": 0, "ep": 0}
+    live = night.live
+    place = {"pp": 1, "dp": 1, "cp": 0, "tp": 0, "ep": 0}
     assert live["live"] and live["suspects"] == [{"rank": 3, "host": HOST, "place": place}]
     first, *others = live["groups"]
     assert first["ranks"] == [3] and first["stack"][0].endswith("in planted_nap") and not first["waits"]

@@ -104,7 +104,8 @@ def test_on_gpus_the_flight_recorders_tell_what_the_stacks_cannot(begun, open_in
 def test_the_first_releases_run_and_stacks(tmp_path):
     run = RunDir(shutil.copytree(FROZEN / "run", tmp_path / "run"))
     assert why_lines(why(run))[0] == "It has finished. No fault is on record." and not stacks(run, None, 1)["groups"]
-    logs, tops = run.attempt_logs(1), ["torch/distributed/distributed_c10d.py", "data/loader.py"]
+    logs = run.attempt_logs(1)
+    tops = ["torch/distributed/distributed_c10d.py", "data/loader.py"]
     logs.mkdir(parents=True, exist_ok=True)
     stack = 'rank {} on vm, in step 2\nCurrent thread 0x00007f0{} (most recent call first):\n  File "{}", line 7 in f\n'
     (logs / "stacks.txt").write_text("\n".join(stack.format(rank, rank, top) for rank, top in enumerate(tops)))
@@ -249,7 +250,8 @@ def test_a_later_sync_does_not_move_the_time_of_a_kill(tmp_path):
 
 
 def test_status_and_why_read_only_the_ends_of_the_journals(tmp_path, monkeypatch):
-    run, parsed = made(tmp_path), []
+    run = made(tmp_path)
+    parsed = []
     stepped(run, 10, 1, 0)
     run.record(1, Saved(tier="local", step=5, bytes=1, seconds=1))
     for each in (run.metrics, run.events):

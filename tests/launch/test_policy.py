@@ -17,7 +17,8 @@ ON_SLURM = {"job": SlurmJobStatus.RUNNING, "nodes": 4}
 
 def actions(faults, steps, **situation):
     """What is done when `faults` come after each of `steps`."""
-    past, done = [], []
+    past = []
+    done = []
     for step in steps:
         now = JobSnapshot(**{"limit": 2, "step": step} | situation)
         decision = decide(faults, past, now)
@@ -85,7 +86,8 @@ def test_a_rollback_restarts_the_ranks_and_is_no_strike():
 
 
 def test_an_outage_of_storage_does_not_use_up_the_restarts_in_seconds():
-    fault, strike = raised("Input/output error", "OSError"), PastFailure("storage", "", "a", 0, 0)
+    fault = raised("Input/output error", "OSError")
+    strike = PastFailure("storage", "", "a", 0, 0)
     assert [decide([fault], [strike] * n, JobSnapshot(9)).pause for n in range(4)] == [0, 15, 45, 105]
 
 
@@ -136,28 +138,29 @@ def test_a_preflight_that_most_nodes_fail_is_not_their_fault():
     assert excluded(decide(faults[:1], [], JobSnapshot(0, spares=0, **ON_SLURM))) == ("restart", ["a"])
     decision = decide(faults, [], JobSnapshot(5, spares=-2, **ON_SLURM))
     assert excluded(decision) == ("fail", []) and "2 more of the 4 nodes" in decision.reason
-    alone, wrong = (
-        JobSnapshot(5, spares=-1, job=SlurmJobStatus.RUNNING),
-        Fault("unfit", "", "a", types=["ArithmeticError"]),
-    )
+    alone = JobSnapshot(5, spares=-1, job=SlurmJobStatus.RUNNING)
+    wrong = Fault("unfit", "", "a", types=["ArithmeticError"])
     assert [excluded(decide([fault], [], alone)) for fault in (faults[0], wrong)] == [("fail", []), ("requeue", ["a"])]
 
 
 def test_a_node_that_keeps_failing_is_left_out():
-    broken, vague = raised("CUDA error: uncorrectable ECC error"), raised("CUDA error: unspecified launch failure")
+    broken = raised("CUDA error: uncorrectable ECC error")
+    vague = raised("CUDA error: unspecified launch failure")
     assert excluded(decide([broken], [], JobSnapshot(5, spares=1, **ON_SLURM))) == ("restart", ["a"])
     assert excluded(decide([vague], [], JobSnapshot(5, **ON_SLURM))) == ("restart", [])
     assert excluded(decide([vague], [PastFailure("gpu", "", "a", 0, 0)], JobSnapshot(5, **ON_SLURM))) == (
         "requeue",
         ["a"],
     )
-    frozen, past = Fault("frozen", "does not answer", "a", 0), [PastFailure("hang", "", "a", 0, 0)]
+    frozen = Fault("frozen", "does not answer", "a", 0)
+    past = [PastFailure("hang", "", "a", 0, 0)]
     assert excluded(decide([frozen], past, JobSnapshot(5, spares=1, **ON_SLURM))) == ("restart", ["a"])
     assert excluded(decide([frozen], past, JobSnapshot(5, **ON_SLURM))) == ("restart", [])
 
 
 def test_exclusion_never_asks_for_more_than_the_partition_has():
-    slurm, five = SlurmConfig(nodes=2, spare_nodes=2), dict.fromkeys("abcde", True)
+    slurm = SlurmConfig(nodes=2, spare_nodes=2)
+    five = dict.fromkeys("abcde", True)
     assert fit(slurm, ["a", "elsewhere"], five) == (4, ["a"])
     assert fit(slurm, ["a"], five | {"b": False}) == (3, ["a"])
     assert fit(slurm, list("cba"), five | {"c": False, "e": False}) == (2, list("ca"))

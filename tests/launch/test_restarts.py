@@ -23,11 +23,13 @@ def go_further(run, attempt):
 
 
 def test_a_killed_rank_a_frozen_rank_and_a_killed_agent_change_nothing(text_data, tmp_path):
-    run, settings = tmp_path / "run", ["parallel.dp=2", "train.steps=70", "checkpoint.every_steps=3"]
+    run = tmp_path / "run"
+    settings = ["parallel.dp=2", "train.steps=70", "checkpoint.every_steps=3"]
     bounds = ["resilience.hang_timeout_seconds=4", "resilience.max_restarts_without_progress=1"]
     with started(*training(run, text_data, *settings, *bounds)) as launcher:
         go_further(run, 1)
-        (agent,), seen = agents_of(launcher.pid), ranks_of(launcher.pid)
+        (agent,) = agents_of(launcher.pid)
+        seen = ranks_of(launcher.pid)
         os.killpg(launcher.pid, signal.SIGSTOP)  # As Ctrl-Z or scontrol suspend does, which is no hang.
         time.sleep(5)
         os.killpg(launcher.pid, signal.SIGCONT)
@@ -83,7 +85,8 @@ def test_a_rank_that_lives_and_makes_no_progress_is_restarted_a_bounded_number_o
     text_data, tmp_path, monkeypatch
 ):
     in_each_step("time.sleep(1000) if os.path.exists(arguments[0]) else None", tmp_path, monkeypatch)
-    run, bounds = tmp_path / "run", ["hang_timeout_seconds=4", "max_restarts_without_progress=1"]
+    run = tmp_path / "run"
+    bounds = ["hang_timeout_seconds=4", "max_restarts_without_progress=1"]
     with started(*training(run, text_data, *(f"resilience.{bound}" for bound in bounds))) as launcher:
         wait_for(lambda: len(events(run, "ready")) == 2, "the restart")
         # This time it is in its first step, which has the allowance of a start. A stopped rank has not.

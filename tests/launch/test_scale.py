@@ -27,7 +27,8 @@ def gathered(nodes, folder):
     """Lines that the supervisor runs for one attempt, if each message comes in a poll of its own."""
     hosts = SimulatedHosts(nodes, 0, lambda *_: None)
     fleet = NodePool(load_config("tiny", ["parallel.ep=8", "parallel.dp=8"]), hosts, folder, lambda _: None)
-    agents, lines = [], 0
+    agents = []
+    lines = 0
     for name in hosts.names:
         agents.append(Connection.to_supervisor(name, fleet.invitation))
         while not agents[-1].receive():
@@ -58,10 +59,12 @@ def test_one_node_that_breaks_the_launch_of_all_is_found_with_few_steps(tmp_path
         def exit_status(self, name):
             return 1 if "node700" in next(step for step in reversed(steps) if name in step) else None
 
-    steps, ticks = [], itertools.count()
+    steps = []
+    ticks = itertools.count()
     monkeypatch.setattr(fleet_module, "AwakeClock", lambda: lambda: next(ticks) / 100)
     hosts = Aborting(2048, 0, lambda names, _: steps.append(set(names)))
-    fleet, faults = NodePool(load_config("tiny"), hosts, tmp_path, lambda _: None), []
+    fleet = NodePool(load_config("tiny"), hosts, tmp_path, lambda _: None)
+    faults = []
     monkeypatch.setattr(fleet._board, "poll", lambda _: [])
     while not faults:
         fleet.poll()
@@ -71,7 +74,8 @@ def test_one_node_that_breaks_the_launch_of_all_is_found_with_few_steps(tmp_path
 
 
 def test_a_pause_looks_for_a_request_by_the_clock_however_many_heartbeats_come(tmp_path, monkeypatch):
-    looks, ticks = [], itertools.count()
+    looks = []
+    ticks = itertools.count()
     monkeypatch.setattr(supervisor_module, "time", SimpleNamespace(monotonic=lambda: next(ticks) / 2048))
     monkeypatch.setattr(RunDir, "requests", lambda _: looks.append(1) or [])
     supervisor = supervisor_module.Supervisor(load_config("tiny"), SimulatedHosts(1, 0, None))
@@ -138,7 +142,8 @@ os.register_at_fork(after_in_child=plant)
 def test_when_every_rank_raises_the_same_a_node_logs_it_once(text_data, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(EVERY_RANK_FAILS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    run, once = tmp_path / "run", ["resilience.max_restarts_without_progress=0", "resilience.preflight=false"]
+    run = tmp_path / "run"
+    once = ["resilience.max_restarts_without_progress=0", "resilience.preflight=false"]
     with started(*training(run, text_data, "parallel.dp=4", "train.global_batch=4", *once)) as launcher:
         assert launcher.wait(120) == 1
     (log,) = (run / "logs").glob("*/*")

@@ -56,7 +56,9 @@ def test_nodes_change_places_where_that_saves_switches_but_none_is_sent_away():
 def test_as_many_teams_as_can_be_are_on_one_switch_through_any_losses(seed):
     generator = random.Random(seed)
     for _ in range(60):
-        team, teams, spares = generator.randint(1, 6), generator.randint(1, 6), generator.randint(0, 5)
+        team = generator.randint(1, 6)
+        teams = generator.randint(1, 6)
+        spares = generator.randint(0, 5)
         leaves = [generator.randrange(generator.randint(1, 8)) for _ in range(team * teams + spares)]
         routes = {f"n{n}": ("top", f"spine{leaf % 2}", f"leaf{leaf}") for n, leaf in enumerate(leaves)}
 
@@ -67,10 +69,12 @@ def test_as_many_teams_as_can_be_are_on_one_switch_through_any_losses(seed):
         assert switches(order, routes, team).count(1) == most(routes)
         while len(routes) > len(order):
             count = min(generator.randint(1, 2), len(routes) - len(order), len(order))
-            before, lost = order, generator.sample(order, count)
+            before = order
+            lost = generator.sample(order, count)
             for name in lost:
                 del routes[name]
-            order, kept = seat(routes, before, team), set(before) - set(lost)
+            order = seat(routes, before, team)
+            kept = set(before) - set(lost)
             assert len(set(order)) == len(before) and kept <= set(order) <= set(routes)
             choices = itertools.combinations(set(routes) - kept, len(lost))
             assert switches(order, routes, team).count(1) == max(most([*kept, *choice]) for choice in choices)

@@ -24,7 +24,8 @@ def state(run):
 
 def test_a_signalled_job_requeues_and_finishes_as_one_mlflow_run(cluster, mlflow_server, text_data, tmp_path):
     """The first signal is Slurm's own warning of the time limit. It comes up to 30 s early, so 5 s after the start."""
-    run, uri = tmp_path / "it's a $(run)", cluster.serve(mlflow_server).replace("://", "://me:hunter2@")
+    run = tmp_path / "it's a $(run)"
+    uri = cluster.serve(mlflow_server).replace("://", "://me:hunter2@")
     settings = ["train.steps=100000", "optim.schedule=constant", "optim.warmup_steps=0", "checkpoint.every_steps=null"]
     k3(*submission(run, text_data, *settings, "slurm.time=1", "slurm.signal_seconds=25", f"mlflow.uri={uri}"))
     wait_for(lambda: events(run, "requeued"), "the time limit")
@@ -42,7 +43,8 @@ def test_a_signalled_job_requeues_and_finishes_as_one_mlflow_run(cluster, mlflow
     assert k3train.Run(run).wait(200)["state"] == "finished"
     wait_for(cluster.is_empty, "the job to end")
 
-    lines, now = folder.metrics.entries(), k3_json("status", run)
+    lines = folder.metrics.entries()
+    now = k3_json("status", run)
     assert (now["attempt"], now["job_id"], now["step"]) == (3, job, first["step"] + 60)
     assert sorted(file.name for file in folder.attempt_logs(3).iterdir()) == ["node1.log", "node2.log"]
     run_loop(quick(tmp_path / "unbroken", text_data, *settings, "parallel.dp=2", f"train.steps={len(lines)}"))

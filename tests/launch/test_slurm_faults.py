@@ -69,7 +69,8 @@ def test_a_spare_takes_a_dead_nodes_place_and_then_the_queue_does(cluster, text_
     assert job.nodes() == ["node1", "node2"] and job.field("NumNodes") == "3"
     cluster.cut_power("node2")
     job.trains_again()
-    (fault,), (resume,) = events(job.run, "fault"), events(job.run, "resume")
+    (fault,) = events(job.run, "fault")
+    (resume,) = events(job.run, "resume")
     assert job.nodes() == ["node1", "node3"] and job.field("Restarts") == "0"
     # Its shards came from their copies on the other node.
     assert [k3_json("why", job.run)[key] for key in ("class", "host")] == ["node", "node2"]

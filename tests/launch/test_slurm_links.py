@@ -103,7 +103,8 @@ def test_a_cut_that_stays_with_no_spare_sends_the_job_to_other_nodes(cluster_wit
 
 @pytest.mark.xdist_group("cuts")
 def test_under_torchrun_a_cut_of_75_seconds_costs_one_restart(cluster_without_accounting, text_data, tmp_path):
-    cluster, run = cluster_without_accounting, tmp_path / "run"
+    cluster = cluster_without_accounting
+    run = tmp_path / "run"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=node1", "--no-python"]
     with contextlib.ExitStack() as stack:
         launchers = [

@@ -101,7 +101,8 @@ def test_a_job_that_is_killed_at_every_start_is_given_up(cluster, text_data, tmp
 
 
 def test_a_held_job_wakes_someone_and_one_held_for_a_prolog_is_released(text_data, tmp_path, monkeypatch):
-    broken, prolog = tmp_path / "broken", tmp_path / "prolog"
+    broken = tmp_path / "broken"
+    prolog = tmp_path / "prolog"
     prolog.write_text(f"#!/bin/sh\n! rm {broken}\n")  # It fails once.
     prolog.chmod(0o755)
     with started_cluster(3, ACCOUNTING="0", CONF=f"Prolog={prolog}") as cluster, listening() as webhook:

@@ -16,7 +16,9 @@ def forward(model, expected):
 
 @pytest.mark.parametrize("case", ["a", "b", "c"])
 def test_logits_loss_and_every_gradient(case):
-    expected, model, routes = golden(case), load_model(GOLDEN / case), {}
+    expected = golden(case)
+    model = load_model(GOLDEN / case)
+    routes = {}
     for name, module in model.named_modules():
         if isinstance(module, Router):
             layer = name.split(".")[1]
@@ -43,7 +45,8 @@ def test_float64_agrees(case):
 
 @pytest.mark.parametrize("case", ["a", "b", "c"])
 def test_bfloat16_is_close_and_has_finite_gradients(case):
-    expected, model = golden(case), load_model(GOLDEN / case, dtype=torch.bfloat16)
+    expected = golden(case)
+    model = load_model(GOLDEN / case, dtype=torch.bfloat16)
     logits = forward(model, expected)
     loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), expected["labels"][:, 1:].flatten())
     loss.backward()

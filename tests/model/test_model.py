@@ -43,7 +43,9 @@ def slowly_decaying():
 
 
 def test_packed_documents_are_as_if_alone():
-    model, ids, edges = slowly_decaying(), golden("a")["input_ids"][:, :40], [0, 1, 3, 16, 17, 40, 55, 80]
+    model = slowly_decaying()
+    ids = golden("a")["input_ids"][:, :40]
+    edges = [0, 1, 3, 16, 17, 40, 55, 80]
     alone = [model(ids.flatten()[None, start:stop])[0] for start, stop in itertools.pairwise(edges)]
     assert error(model(ids, cu_seqlens=torch.tensor(edges)).flatten(0, 1), torch.cat(alone)) < 1e-4
     assert error(model(ids).flatten(0, 1), torch.cat(alone)) > 1e-2
@@ -63,7 +65,8 @@ def test_the_work_does_not_loop_over_experts():
 
 
 def test_initialisation_fills_everything_and_follows_the_seed():
-    model, other_seed = new_model("model.preset=tiny-vision", "model.num_nextn_predict_layers=1"), new_model(seed=1)
+    model = new_model("model.preset=tiny-vision", "model.num_nextn_predict_layers=1")
+    other_seed = new_model(seed=1)
     first = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     for tensor in model.state_dict().values():
         tensor.fill_(torch.nan)
@@ -80,7 +83,8 @@ def test_initialisation_fills_everything_and_follows_the_seed():
     ("shape", "offset", "size"), [((70, 2100), (30, 1000), (37, 1070)), ((3, 40, 1030), (1, 31, 0), (2, 5, 1030))]
 )
 def test_a_piece_across_tiles_has_the_values_of_the_whole(shape, offset, size):
-    whole, part = TensorShard.whole(torch.empty(shape)), TensorShard(torch.empty(size), shape, offset)
+    whole = TensorShard.whole(torch.empty(shape))
+    part = TensorShard(torch.empty(size), shape, offset)
     for piece in (whole, part):
         initialise({"w": piece}, new_model().config, 7)
     assert torch.equal(part.data, whole.overlap(offset, size)[0])
@@ -89,11 +93,11 @@ def test_a_piece_across_tiles_has_the_values_of_the_whole(shape, offset, size):
 
 def test_the_histogram_gives_the_exact_quantile_within_a_bin():
     torch.manual_seed(0)
-    tokens, experts, k = 4001, 16, 3
-    scores, bias = (
-        (torch.randn(tokens, experts) + torch.linspace(-1, 1, experts)).sigmoid(),
-        0.05 * torch.randn(experts),
-    )
+    tokens = 4001
+    experts = 16
+    k = 3
+    scores = (torch.randn(tokens, experts) + torch.linspace(-1, 1, experts)).sigmoid()
+    bias = 0.05 * torch.randn(experts)
     loads = []
     for _ in range(6):
         best = (scores + bias).topk(k + 1).values
@@ -110,7 +114,8 @@ def test_the_histogram_gives_the_exact_quantile_within_a_bin():
 
 
 def test_wrong_inputs_are_named():
-    model, expected = load_model(GOLDEN / "c"), golden("c")
+    model = load_model(GOLDEN / "c")
+    expected = golden("c")
     media = {"pixel_values": expected["pixel_values"], "grid_thws": expected["grid_thws"]}
     with pytest.raises(ValueError, match="192, outside the vocabulary"):
         model(torch.tensor([[1, 192]]))
@@ -121,7 +126,8 @@ def test_wrong_inputs_are_named():
 
 
 def test_items_of_one_shape_keep_their_order():
-    tower, grids = load_model(GOLDEN / "c").vision, [(1, 2, 4), (2, 4, 2), (1, 2, 4), (1, 8, 10), (2, 4, 2)]
+    tower = load_model(GOLDEN / "c").vision
+    grids = [(1, 2, 4), (2, 4, 2), (1, 2, 4), (1, 8, 10), (2, 4, 2)]
     items = [torch.randn(t * h * w, 3, 14, 14) for t, h, w in grids]
     alone = torch.cat([tower(item, [grid]) for item, grid in zip(items, grids, strict=True)])
     assert error(tower(torch.cat(items), grids), alone) < 1e-5

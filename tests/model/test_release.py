@@ -82,9 +82,12 @@ def test_saving_over_a_sharded_model_leaves_no_old_file(tmp_path):
 
 
 def test_a_piece_reads_only_its_own_bytes(tmp_path, monkeypatch):
-    model, name = load_model(GOLDEN / "b"), "layers.2.block_sparse_moe.experts.w1"
+    model = load_model(GOLDEN / "b")
+    name = "layers.2.block_sparse_moe.experts.w1"
     write(model, tmp_path, packed=True)
-    folder, read, original = HFReader(locate(tmp_path), model.config), [], LocalPath.read_into
+    folder = HFReader(locate(tmp_path), model.config)
+    read = []
+    original = LocalPath.read_into
     monkeypatch.setattr(LocalPath, "read_into", lambda *args: read.append(len(args[2])) or original(*args))
     piece = TensorShard(torch.empty(3, 16, 32), (12, 64, 32), (6, 48, 0))
     folder.fill({name: piece})

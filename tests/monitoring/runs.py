@@ -30,11 +30,14 @@ class Story:
     """Each call writes what a run would, `after` that many seconds."""
 
     def __init__(self, folder, *overrides, ago=20000):
-        self.run, self.now = RunDir(folder), time.time() - ago
+        self.run = RunDir(folder)
+        self.now = time.time() - ago
         self.config = load_config("tiny", [f"run.dir={folder}", f"mlflow.experiment={folder.parent.name}", *overrides])
         self.run.create()
         self.run.save_config(self.config)
-        self.attempt, self.branch, self._job = 0, 0, None
+        self.attempt = 0
+        self.branch = 0
+        self._job = None
 
     def event(self, kind, after=0, **details):
         self.now += after
@@ -49,7 +52,8 @@ class Story:
         return self
 
     def start(self, after=0, ready=10, job=None):
-        self.attempt, self._job = self.attempt + 1, job
+        self.attempt = self.attempt + 1
+        self._job = job
         self.event("start", after, host="node1", job=job, ranks=1)
         self._started = self.now
         locate(attempt_folder(self.run, self.attempt) / "config.json").write_json(as_dict(self.config))
@@ -109,7 +113,9 @@ def listening():
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.statuses, server.bodies, server.texts = [], [], []
+        server.statuses = []
+        server.bodies = []
+        server.texts = []
         server.url = f"http://127.0.0.1:{server.server_port}/services/T0/B0/s3cr3t"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

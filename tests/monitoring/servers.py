@@ -23,7 +23,8 @@ def relay(uri, host=None, loses=lambda count: False, largest=math.inf):
             if len(body) > largest:
                 return self.send_error(413)
             upstream.request(self.command, self.path, body, dict(self.headers) | ({"Host": host} if host else {}))
-            answer, server.count = upstream.getresponse(), server.count + 1
+            answer = upstream.getresponse()
+            server.count = server.count + 1
             content = answer.read()
             if not loses(server.count):
                 self.send_response(answer.status)

@@ -33,7 +33,9 @@ def live(tmp_path, webhook, *overrides):
 
 
 def test_each_thing_is_told_once_across_restarts_and_outages(tmp_path, webhook):
-    story, reports, pauses = live(tmp_path, webhook), [], []
+    story = live(tmp_path, webhook)
+    reports = []
+    pauses = []
     story.fault("killed", reason="an old story").start(ready=None)
     Alerts(story.run, story.run.events.size()).send(last=False)
     assert webhook.texts == []

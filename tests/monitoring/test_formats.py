@@ -16,7 +16,8 @@ def test_the_files_of_version_1_are_read(tmp_path):
     for sample in ("run", "monitoring"):
         shutil.copytree(FROZEN / sample, tmp_path, dirs_exist_ok=True)
     pass_for_the_original(tmp_path)
-    run, reading = RunDir(tmp_path), newest_reading(RunDir(tmp_path))
+    run = RunDir(tmp_path)
+    reading = newest_reading(RunDir(tmp_path))
     assert (reading.step, reading.expert_layers, sum(reading.expert_load[0]), len(reading.attn_res)) == (
         100,
         [1],

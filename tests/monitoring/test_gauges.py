@@ -18,7 +18,9 @@ SIZES = ["model.num_hidden_layers=4", "model.attn_res_block_size=2", "train.step
 
 def _train(config, watched):
     """Gives the lines; and unwatched, the shares that the model's own mixes of the last step had."""
-    trainer, mixes, mix = LMTrainModule(config, Mesh(config.parallel, torch.device("cpu"))), [], ops.mix_and_norm
+    trainer = LMTrainModule(config, Mesh(config.parallel, torch.device("cpu")))
+    mixes = []
+    mix = ops.mix_and_norm
     trainer.start()
     gauges = Gauges(trainer.model, RankReporter(RunDir(config.run.dir), 1))
 
@@ -29,7 +31,8 @@ def _train(config, watched):
 
     if watched:
         return [gauges.around(step, trainer.train_step) for step in (1, 2)], None
-    first, ops.mix_and_norm = trainer.train_step(), spy
+    first = trainer.train_step()
+    ops.mix_and_norm = spy
     return [first, trainer.train_step()], mixes
 
 
@@ -44,7 +47,8 @@ def alone(text_data, tmp_path_factory):
 
 
 def test_a_reading_is_what_the_model_did_and_changes_nothing(alone, text_data, tmp_path):
-    (lines, _, reading), (plain, mixes, _) = alone, train(tmp_path, text_data, False, "train.micro_batch=2")
+    (lines, _, reading) = alone
+    (plain, mixes, _) = train(tmp_path, text_data, False, "train.micro_batch=2")
     assert [(line["loss"], line["grad_norm"]) for line in lines] == [
         (line["loss"], line["grad_norm"]) for line in plain
     ]
@@ -65,7 +69,8 @@ def test_a_reading_is_what_the_model_did_and_changes_nothing(alone, text_data, t
 )
 def test_a_reading_does_not_depend_on_the_layout(alone, text_data, tmp_path, layout):
     rows = [] if "dp=2" in layout else ["train.micro_batch=2"]
-    expected, reading = alone[2], train(tmp_path, text_data, True, *rows, *layout.split())[2]
+    expected = alone[2]
+    reading = train(tmp_path, text_data, True, *rows, *layout.split())[2]
     assert reading.expert_layers == expected.expert_layers
     assert np.sum(reading.expert_load, 1).tolist() == np.sum(expected.expert_load, 1).tolist()
     assert np.abs(np.subtract(reading.expert_load, expected.expert_load)).max() <= 2  # Rounding can flip a near tie.

@@ -62,7 +62,8 @@ def test_a_run_that_was_taken_over_on_a_later_branch_is_one_run(mlflow_server, t
 
 
 def test_the_state_follows_the_run(mlflow_server, tmp_path, undrawn):
-    story, seen = Story(tmp_path / "run", ago=12), []
+    story = Story(tmp_path / "run", ago=12)
+    seen = []
     mirror = MlflowSync(story.run, mlflow_server)
     for go_on in (
         lambda: story.submit("1"),
@@ -82,7 +83,8 @@ def test_the_state_follows_the_run(mlflow_server, tmp_path, undrawn):
 
 
 def test_lost_answers_lose_and_double_nothing(mlflow_server, tmp_path, undrawn):
-    story, reports = Story(tmp_path / "run").start().steps(1, 510).save(510).end("finished"), []
+    story = Story(tmp_path / "run").start().steps(1, 510).save(510).end("finished")
+    reports = []
     for loss_at in range(2, 100):  # Each try gets one request further, or finishes.
         with relay(mlflow_server, loses=lambda count, at=loss_at: count >= at) as uri:
             if follow(story.run, uri, lambda _: True, reports.append):
@@ -95,7 +97,8 @@ def test_lost_answers_lose_and_double_nothing(mlflow_server, tmp_path, undrawn):
 
 
 def test_what_the_first_release_stored_is_carried_on(mlflow_server, tmp_path, undrawn):
-    story, client = Story(tmp_path / "run").start().steps(1, 10).save(10).end("stopped"), connect(mlflow_server)
+    story = Story(tmp_path / "run").start().steps(1, 10).save(10).end("stopped")
+    client = connect(mlflow_server)
     cursor = json.dumps({"offset": story.run.metrics.size(), "step": 10, "attempt": 1})
     tags = {"k3.id": story.run.identity().id, "k3.created": "1", "k3.cursor": cursor}
     stored = client.create_run(client.create_experiment(story.config.mlflow.experiment), tags=tags).info.run_id
@@ -110,13 +113,15 @@ def test_what_the_first_release_stored_is_carried_on(mlflow_server, tmp_path, un
 
 
 def test_a_trace_is_sent_and_no_file_from_outside_the_run(mlflow_server, tmp_path, undrawn):
-    story, folder = Story(tmp_path / "run").start().steps(1, 2), tmp_path / "run/profiles/step-2"
+    story = Story(tmp_path / "run").start().steps(1, 2)
+    folder = tmp_path / "run/profiles/step-2"
     folder.mkdir(parents=True)
     for file in (folder / "rank-0.json", tmp_path / "private"):
         file.write_text("{}")
     (folder / "link").symlink_to(tmp_path / "private")
     story.event("profile", step=2, steps=1, files=["profiles/step-2/rank-0.json", "profiles/step-2/link", "../private"])
-    mirror, client = sync(story.run, mlflow_server), connect(mlflow_server)
+    mirror = sync(story.run, mlflow_server)
+    client = connect(mlflow_server)
     assert [file.path for file in client.list_artifacts(mirror.run_id, "profiles")] == ["profiles/step-2"]
     assert len(client.list_artifacts(mirror.run_id, "profiles/step-2")) == 1
 

@@ -68,7 +68,10 @@ def test_three_attempts_are_one_run_with_one_value_a_step(mlflow_server, tmp_pat
 
 @pytest.mark.xdist_group("slurm")
 def test_an_outage_is_reported_once_and_loses_nothing(mlflow_server, tmp_path, monkeypatch):
-    run, reports, rounds, sync = RunDir(tmp_path), [], [], MlflowSync.sync
+    run = RunDir(tmp_path)
+    reports = []
+    rounds = []
+    sync = MlflowSync.sync
     attempt(run, {step: 1 / step for step in range(1, 1200)})
 
     def flaky(self):
@@ -94,7 +97,8 @@ def test_a_server_that_never_answers_holds_up_no_step(text_data, tmp_path):
 
 @pytest.mark.slow
 def test_k3_ui_fills_a_database_serves_it_and_follows(tmp_path):
-    run, port = RunDir(tmp_path / "first"), free_ports(0)
+    run = RunDir(tmp_path / "first")
+    port = free_ports(0)
     attempt(run, {1: 5.0})
     with started("ui", run, "--port", port) as ui:
         run_id = re.search(rf"http://127.0.0.1:{port}/#/experiments/\d+/runs/(\w+)", ui.stdout.readline())[1]

@@ -69,7 +69,8 @@ def browser():
 @pytest.mark.slow
 @pytest.mark.same_share("the troubled run")
 def test_the_times_add_up_to_a_stopwatch_and_each_is_what_it_says(troubled):
-    found, lines = k3_json("report", troubled.run), RunDir(troubled.run).metrics.entries()
+    found = k3_json("report", troubled.run)
+    lines = RunDir(troubled.run).metrics.entries()
     lost = found["lost_seconds"]
     assert found["training_seconds"] + sum(lost.values()) == pytest.approx(troubled.wall, rel=0.02)
     assert found["goodput"] == pytest.approx(found["training_seconds"] / troubled.wall, rel=0.02)

@@ -110,7 +110,8 @@ def test_a_fault_of_every_step_does_not_flood_the_terminal(story, tmp_path, caps
 
 
 def test_samples_stay_small_and_keep_their_ends(tmp_path):
-    run, turns = RunDir(tmp_path), [{"role": "tool", "content": f"{n} {'é' * 999}"} for n in range(5000)]
+    run = RunDir(tmp_path)
+    turns = [{"role": "tool", "content": f"{n} {'é' * 999}"} for n in range(5000)]
     given = [sample("first" + "x" * 10**7 + "last"), sample("") | {"messages": turns}, sample("a") | {"score": 1e999}]
     write_samples(run, 7, 2, given)
     assert (tmp_path / "samples/step-00000007.json").stat().st_size <= MAX_BYTES
@@ -140,7 +141,8 @@ def test_samples_of_version_1_are_read():
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags = []
+        self.text = ""
         self.feed(text)
 
     def handle_starttag(self, tag, attributes):

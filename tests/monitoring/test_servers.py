@@ -34,7 +34,8 @@ def test_a_feeder_that_dies_between_each_batch_and_its_cursor_is_carried_on(serv
     for step in saves:
         story.save(step, after=1)
     story.end("finished")
-    advance, cut = MlflowSync._advance, set()
+    advance = MlflowSync._advance
+    cut = set()
 
     def dying(mirror, **cursor):
         if (name := next(iter(cursor))) not in cut:

@@ -29,7 +29,8 @@ def smallest(data, layout, *more):
 
 def cut_small():
     """So that a tiny model takes many chunks, rounds and waves, as the full one does."""
-    state_offload.CHUNK_VALUES, muon_plan.ROUND_VALUES = 3000, 6000
+    state_offload.CHUNK_VALUES = 3000
+    muon_plan.ROUND_VALUES = 6000
 
 
 def spoil_one_step(trainer):

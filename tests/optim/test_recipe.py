@@ -18,7 +18,8 @@ from tests.support.numerics import error
 from tests.support.ranks import new_trainer, on_ranks
 from tests.support.training import quick
 
-LR, DECAY = 0.01, 0.1
+LR = 0.01
+DECAY = 0.1
 
 
 def orthogonalised(matrix):
@@ -46,10 +47,12 @@ def two_steps_against_references(config):
     plain = {n for n, t in weights.items() if t.ndim == 1 or "conv1d" in n or "res_proj" in n}
     decayed = {n for n in weights if n.startswith(("embed_tokens", "lm_head")) or n.endswith(".b_proj.weight")}
     groups = [{"params": [copies[n] for n in names], "weight_decay": d} for names, d in ((plain, 0), (decayed, DECAY))]
-    adam, momentum = torch.optim.AdamW(groups, LR, (0.9, 0.95), 1e-8), {}
+    adam = torch.optim.AdamW(groups, LR, (0.9, 0.95), 1e-8)
+    momentum = {}
     for _ in range(2):
         trainer.compute_gradients()
-        generator, before = torch.Generator().manual_seed(len(momentum)), {n: t.clone() for n, t in weights.items()}
+        generator = torch.Generator().manual_seed(len(momentum))
+        before = {n: t.clone() for n, t in weights.items()}
         for name, gradient in trainer.model.gradients().items():
             copies[name].grad = gradient.normal_(generator=generator).clone()
         norm = torch.nn.utils.clip_grad_norm_(copies.values(), 1.0)
@@ -76,10 +79,12 @@ def deepspeeds_updates(gradients):
 
 
 def muon_against_deepspeed(config):
-    trainer, name = new_trainer(config), "layers.0.self_attn.q_proj.weight"
+    trainer = new_trainer(config)
+    name = "layers.0.self_attn.q_proj.weight"
     trainer.start()
     torch.manual_seed(0)
-    weight, gradients = trainer.model.weights[name].data, list(torch.randn(3, 64, 64))
+    weight = trainer.model.weights[name].data
+    gradients = list(torch.randn(3, 64, 64))
     for gradient, theirs in zip(gradients, deepspeeds_updates(gradients), strict=True):
         before = weight.clone()
         others = {key: torch.randn_like(piece.data) for key, piece in trainer.model.weights.items()}
@@ -94,7 +99,8 @@ def test_per_head_muon_agrees_with_deepspeed(text_data, tmp_path):
 
 
 def peaks_before_and_after(config):
-    trainer, peaks = new_trainer(config), []
+    trainer = new_trainer(config)
+    peaks = []
     trainer.start()
     ((name, layer),) = trainer.model.modules(MLA)
     shared_key = trainer.model.weights[f"{name}.kv_a_proj_with_mqa.weight"].data
@@ -131,7 +137,8 @@ def test_schedules():
 
 def test_each_block_has_one_owner_and_the_work_is_even(monkeypatch):
     monkeypatch.setattr(muon_plan, "ROUND_VALUES", 1 << 18)
-    model, ranks = load_config("small").model, 16
+    model = load_config("small").model
+    ranks = 16
     shapes = model_shapes(model)
     rows = {name: blocks for name, shape in shapes.items() if (blocks := muon_rows(name, shape, model))}
     boxes = {name: np.array([[[0, size] for size in shapes[name]]] * ranks) for name in rows}

@@ -59,7 +59,8 @@ def test_a_run_starts_from_a_run_in_another_layout_and_outlives_it(first, traine
 
 
 def test_only_an_added_part_may_be_missing(trained):
-    origin, whole = read_origin(str(trained / "checkpoints/step-00000002")), saved_weights(trained)["lm_head.weight"]
+    origin = read_origin(str(trained / "checkpoints/step-00000002"))
+    whole = saved_weights(trained)["lm_head.weight"]
     assert origin.qat and origin.tokenizer_name() == str(trained / "model-files")
     rows = TensorShard(torch.empty(7, 64, dtype=torch.bfloat16), (256, 64), (100, 0))
     assert fill_from(origin.path, {"lm_head.weight": rows, "vision.text_proj.weight": rows}) == {"lm_head.weight"}
@@ -78,7 +79,8 @@ def test_what_cannot_be_started_from_is_refused(first, text_data, tmp_path):
         with pytest.raises(ValueError, match=message):
             check_run(second(folder, origin, text_data, *overrides))
 
-    newest, config = first / "checkpoints/step-00000002", second(tmp_path / "second", first, text_data)
+    newest = first / "checkpoints/step-00000002"
+    config = second(tmp_path / "second", first, text_data)
     refused("cannot start from itself", first, first)
     refused("cannot start from itself", newest, first)
     refused("cannot start from itself", first, tmp_path / "second", f"checkpoint.remote={first}")

@@ -30,7 +30,8 @@ def test_stops_before_on_and_after_an_epochs_end_are_invisible(layout, tmp_path)
     assert run_loop(whole, prepare=draws_random_numbers) == 0
     # An epoch is 192 tokens: three steps.
     assert [run_loop(broken, stop, draws_random_numbers) for stop in (2, 3, 4, None)] == [75, 75, 75, 0]
-    ours, theirs = lines(tmp_path / "b"), lines(tmp_path / "a")
+    ours = lines(tmp_path / "b")
+    theirs = lines(tmp_path / "a")
     assert exact(ours) == exact(theirs) and [line["attempt"] for line in ours] == [1, 1, 2, 3, 4, 4, 4, 4]
     assert [line["drawn"] for line in ours] == [line["drawn"] for line in theirs]
     assert len({line["batch_hash"] for line in ours}) == 8
@@ -44,7 +45,8 @@ def test_a_run_of_two_ranks_goes_on_in_one(text_data, tmp_path):
     run_loop(quick(tmp_path / "a", text_data, "train.steps=5"))
     assert run_loop(quick(tmp_path / "b", text_data, "train.steps=5", "parallel.dp=2"), stop_after=2) == 75
     run_loop(quick(tmp_path / "b", text_data, "train.steps=5"))
-    ours, theirs = lines(tmp_path / "b"), lines(tmp_path / "a")
+    ours = lines(tmp_path / "b")
+    theirs = lines(tmp_path / "a")
     assert [line["batch_hash"] for line in ours] == [line["batch_hash"] for line in theirs]
     assert [line["loss"] for line in ours] == pytest.approx([line["loss"] for line in theirs], rel=1e-4)
 

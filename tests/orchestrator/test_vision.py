@@ -20,7 +20,8 @@ def accuracy_on(records, run, folder):
     """Of the exported model, on new pictures: the first letter of the answer."""
     Export(choose(str(run), None), packed=False).write(locate(folder / "export"))
     dataset = prepare(write_jsonl(folder / "new.jsonl", records), folder / "new")
-    tokens, (starts, items) = all_tokens(dataset), zip(*dataset.items(0, dataset.manifest.tokens), strict=True)
+    tokens = all_tokens(dataset)
+    (starts, items) = zip(*dataset.items(0, dataset.manifest.tokens), strict=True)
     pixels = torch.cat([torch.from_numpy(item.patches.copy()) for item in items]) / 127.5 - 1
     prompts = torch.tensor([tokens[start - starts[0] : start + 2] for start in starts])
     logits = k3train.load_model(folder / "export")(
@@ -48,7 +49,8 @@ def test_tiny_vision_learns_what_only_the_picture_tells(shuffled, tmp_path):
 
 def tower_gradients(config):
     """With pictures on every rank, then on one only, then on none."""
-    trainer, norms = new_trainer(config), []
+    trainer = new_trainer(config)
+    norms = []
     trainer.start()
     batch = trainer.loader.batch(1)
     assert batch.media
@@ -71,7 +73,9 @@ def sliding_records(folder, count, seed, *, shuffled=False):
     """A box slides left or right. Either way the clip has the same four frames, so only their order tells."""
     generator = random.Random(seed)
     for index in range(count):
-        top, start, grey = generator.randrange(14), generator.randrange(3), generator.randrange(60, 120)
+        top = generator.randrange(14)
+        start = generator.randrange(3)
+        grey = generator.randrange(60, 120)
         frames = [Image.new("RGB", (28, 28), (grey,) * 3) for _ in range(4)]
         for number, frame in enumerate(frames):
             frame.paste((240, 240, 240), (start + 6 * number, top, start + 6 * number + 8, top + 14))

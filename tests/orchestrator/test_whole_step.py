@@ -72,7 +72,8 @@ def test_on_the_triton_back_end(step):
 
 @pytest.mark.slow
 def test_compiled(step):
-    ours, plain = step("kernels.compile=true"), step()
+    ours = step("kernels.compile=true")
+    plain = step()
     # Five norms, three mixes, the gated norm and three activations.
     assert ours["compiled"] == 12
     assert_same(ours, plain)

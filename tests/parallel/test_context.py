@@ -44,13 +44,17 @@ def compare(kind):
     for segment in (1, 2, 19):
         length = 2 * mesh.cp.size * segment
         torch.manual_seed(segment)
-        x, d_y = torch.randn(3, length, 64, requires_grad=True), torch.randn(64, length, 3).permute(2, 1, 0)
+        x = torch.randn(3, length, 64, requires_grad=True)
+        d_y = torch.randn(64, length, 3).permute(2, 1, 0)
         # Row 0 is one document. Row 1 has edges on and beside those of segments. Row 2 has many.
         starts = torch.rand(3, length) < torch.tensor([[0], [0], [0.3]])
         starts[1, [segment, 3 * segment - 1, 3 * segment + 1, length - 1]] = True
-        documents, mine = Documents.from_starts(starts, CPU), TokenLayout(mesh, 3, length).context
-        whole, split = mixer(kind), mixer(kind, mesh.cp)
-        expected, local = whole(x, documents), x.detach()[:, mine].requires_grad_()
+        documents = Documents.from_starts(starts, CPU)
+        mine = TokenLayout(mesh, 3, length).context
+        whole = mixer(kind)
+        split = mixer(kind, mesh.cp)
+        expected = whole(x, documents)
+        local = x.detach()[:, mine].requires_grad_()
         output = split(local, SplitDocuments(documents, mesh.cp))
         expected.backward(d_y)
         output.backward(d_y[:, mine].mT.contiguous().mT)
@@ -71,7 +75,8 @@ def test_every_gradient_on_every_rank_and_no_leak_between_documents(kind, ranks)
 
 
 def bytes_sent(kind, lengths):
-    mesh, sent = context_mesh(), []
+    mesh = context_mesh()
+    sent = []
     for length in lengths:
         mesh.cp.sent_bytes, documents = 0, SplitDocuments(Documents.from_cu_seqlens(None, 1, length, CPU), mesh.cp)
         mixer(kind, mesh.cp)(torch.randn(1, length // 2, 64), documents).sum().backward()
@@ -81,7 +86,8 @@ def bytes_sent(kind, lengths):
 
 def test_kda_sends_the_same_at_any_length():
     short, long = on_ranks(2, bytes_sent, "kda", [4096, 65536])[0]
-    state, halo = 4 * 16 * (16 + 16), 3 * 3 * 64
+    state = 4 * 16 * (16 + 16)
+    halo = 3 * 3 * 64
     assert (
         short == long == 2 * (3 * state + 2 * halo) * 4
     )  # Two segments, in float32. Backward gathers the state again.

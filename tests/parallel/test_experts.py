@@ -38,7 +38,8 @@ class Recording:
     """A transport of the user's own."""
 
     def __init__(self, group, log):
-        self.group, self.log = group, log
+        self.group = group
+        self.log = log
 
     def begin_all_to_all(self, *arguments):
         arriving, wait = self.group.begin_all_to_all(*arguments)
@@ -47,10 +48,8 @@ class Recording:
 
 
 def all_to_one_rank(balanced):
-    mesh, log = (
-        Mesh(load_config("tiny", [f"parallel.dp={RANKS}", f"parallel.ep={RANKS}"]).parallel, torch.device("cpu")),
-        [],
-    )
+    mesh = Mesh(load_config("tiny", [f"parallel.dp={RANKS}", f"parallel.ep={RANKS}"]).parallel, torch.device("cpu"))
+    log = []
     whole, split = (new_model("model.initializer_range=0.2").layers["1"].block_sparse_moe for _ in range(2))
     mine = slice(2 * mesh.ep.rank, 2 * mesh.ep.rank + 2)
     for layer in (whole, split):
@@ -61,13 +60,15 @@ def all_to_one_rank(balanced):
     split.shared_experts.register_forward_hook(lambda *_: log.append("shared"))
     split.shared_experts.up_proj.weight.register_hook(lambda _: log.append("shared"))
 
-    stacks, feed_forward = [], split.experts.feed_forward
+    stacks = []
+    feed_forward = split.experts.feed_forward
     split.experts.feed_forward = lambda *a: (stacks.append(weakref.ref(a[3].untyped_storage())), feed_forward(*a))[1]
     apply_memory_policies(split, MemoryConfig(dispatch="keep"))
 
     torch.manual_seed(0)
     x, d_y = torch.randn(2, RANKS, 9, 64)
-    expected, output = whole(x), split(x[mesh.ep.rank])
+    expected = whole(x)
+    output = split(x[mesh.ep.rank])
     assert [stack() is not None for stack in stacks] == [True, False][: 1 + balanced], "borrowed copies are freed"
     expected.backward(d_y)
     output.backward(d_y[mesh.ep.rank])

@@ -21,22 +21,25 @@ def golden_batch(case, config):
     expected = golden(case)
     rows, length = expected["input_ids"].shape
     batch = Batch.empty(2, length + -length % 4)
-    batch.ids[:rows, :length], batch.targets[:rows, : length - 1] = expected["input_ids"], expected["labels"][:, 1:]
+    batch.ids[:rows, :length] = expected["input_ids"]
+    batch.targets[:rows, : length - 1] = expected["labels"][:, 1:]
     if "grid_thws" in expected:
-        places, pixels = (
-            np.flatnonzero(batch.ids[0] == config.model.media_placeholder_token_id),
-            expected["pixel_values"],
-        )
+        places = np.flatnonzero(batch.ids[0] == config.model.media_placeholder_token_id)
+        pixels = expected["pixel_values"]
         for grid in map(tuple, expected["grid_thws"].tolist()):
             item = MediaItem(grid, ((pixels[: np.prod(grid)] * 0.5 + 0.5) * 255).numpy())
             batch.media.append(MediaSpan(item, 0, places[0], 0, item.tokens))
-            places, pixels = places[item.tokens :], pixels[np.prod(grid) :]
+            places = places[item.tokens :]
+            pixels = pixels[np.prod(grid) :]
     return batch
 
 
 def gradients(case, config):
-    mesh, batch = Mesh(config.parallel, torch.device("cpu")), golden_batch(case, config)
-    model, weight, each = ParallelModel(config, mesh), 1 / int((batch.targets >= 0).sum()), 2 // mesh.dp.size
+    mesh = Mesh(config.parallel, torch.device("cpu"))
+    batch = golden_batch(case, config)
+    model = ParallelModel(config, mesh)
+    weight = 1 / int((batch.targets >= 0).sum())
+    each = 2 // mesh.dp.size
     fill_first_weights(model)
     sums = model.forward_backward(
         batch.rows(each * mesh.dp.rank, each * (mesh.dp.rank + 1)), 1, CrossEntropyLoss(weight)

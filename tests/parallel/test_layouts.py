@@ -141,7 +141,8 @@ def train(config, source, step, steps, target):
 def observe(config, folder):
     """The first weights; then, from the one-process checkpoint, a gradient, an update and two more steps."""
     trainer = new_trainer(config)
-    model, seen = trainer.model, {}
+    model = trainer.model
+    seen = {}
     for piece in (model.weights | model.biases).values():
         piece.data.fill_(torch.nan)
     trainer.start()
@@ -161,7 +162,8 @@ def observe(config, folder):
 
     trainer.optimizer.step = look_first
     seen["lines"] = [trainer.train_step()]
-    seen["weights"], seen["biases"] = snapshot(model.weights), snapshot(model.biases)
+    seen["weights"] = snapshot(model.weights)
+    seen["biases"] = snapshot(model.biases)
     seen["optimizer"] = snapshot(trainer.optimizer.state())
     seen["lines"] += [trainer.train_step() for _ in range(2)]
     return seen
@@ -215,7 +217,8 @@ def assert_same_run(seen, reference):
         assert beyond(seen[key], reference[key], 1e-4) == {}, key
     for name, bias in reference["biases"].items():
         assert (seen["biases"][name] - bias).abs().max() <= 2 / BINS
-    first, expected = seen["lines"][0], reference["lines"][0]
+    first = seen["lines"][0]
+    expected = reference["lines"][0]
     for key in ("loss", "mtp_loss", "grad_norm", "max_attention_score", "expert_load"):
         assert first[key] == pytest.approx(expected[key], rel=1e-4), key
     assert_same_curve(seen["lines"], reference["lines"])

@@ -57,7 +57,8 @@ def test_block_traffic_follows_the_cached_formula(ranks, virtual, text_data, tmp
 
 def gradient_memory(config):
     """In bytes: the gradients' shards, and the most that is ever unsharded. Also how often weights are gathered."""
-    trainer, held = new_trainer(config), []
+    trainer = new_trainer(config)
+    held = []
     trainer.start()
     (stage,) = trainer.model._stages.values()
     groups = [group for unit in stage.sharding._units for group in parameter_groups(unit)]

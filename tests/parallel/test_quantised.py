@@ -21,7 +21,9 @@ SMALL = "model.num_hidden_layers=3", "model.num_nextn_predict_layers=0", "train.
 
 def train_and_watch(config, folder):
     """Saves after two steps. Gives what the third step's forward pass used, and how many values it rounded."""
-    trainer, used, rounded = new_trainer(config), {}, {E2M1: 0, E4M3: 0}
+    trainer = new_trainer(config)
+    used = {}
+    rounded = {E2M1: 0, E4M3: 0}
     trainer.start()
     for _ in range(2):
         trainer.train_step()

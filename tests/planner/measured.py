@@ -53,7 +53,8 @@ def errors(overrides):
     config = config.replace(parallel={"dp": config.parallel.dp or 1})
     layout = Planner(config, frozenset(), KINDS["h100"], Conditions.of(config), Reliability()).describe(config)
     readings = on_ranks(world_size(config), measure_step, config)
-    memory, traffic = {}, {}
+    memory = {}
+    traffic = {}
     for planned in layout["stages"]:
         stage = planned["stage"]
         ranks = [reading for reading in readings if reading["stage"] == stage]

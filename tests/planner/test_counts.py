@@ -33,7 +33,9 @@ def test_flops_agree_with_torch_counting_the_real_model(monkeypatch):
     def causal(q, k, v, *args, **kwargs):
         return math.prod(q[:-1]) * (q[-2] + 1) * (q[-1] + model.config.v_head_dim)
 
-    model, length, aten = new_model("model.preset=small", "model.num_hidden_layers=4"), 256, torch.ops.aten
+    model = new_model("model.preset=small", "model.num_hidden_layers=4")
+    length = 256
+    aten = torch.ops.aten
     formulas = {
         aten._grouped_mm: grouped,
         aten._scaled_dot_product_flash_attention_for_cpu: causal,

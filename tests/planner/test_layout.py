@@ -39,7 +39,8 @@ def test_dp_follows_from_the_ranks():
 @pytest.mark.parametrize("stages", [8, 16, 31])
 def test_the_93_layers_are_cut_by_cost(stages):
     config = load_config("k3-pretrain", ["data.sources=[x]", f"parallel.pp={stages}"])
-    ranges, costs = stage_layers(config), layer_flops(config.model, 4096)
+    ranges = stage_layers(config)
+    costs = layer_flops(config.model, 4096)
     assert [layer for layers in ranges for layer in layers] == list(range(93))
     totals = [sum(costs[layer] for layer in layers) for layers in ranges]
     totals[-1] += head_flops(config.model, 4096)

@@ -55,7 +55,8 @@ def test_the_full_model_is_planned_without_torch_or_data():
 
 @pytest.mark.parametrize("words", ["tiny --gpus 6", "small --gpus 16 --gpu gb200 --gpu-memory 0.09"])
 def test_the_printed_command_submits_the_printed_layout(words, tmp_path):
-    text, best = run(words), plan(words)["layouts"][0]
+    text = run(words)
+    best = plan(words)["layouts"][0]
     _, _, recipe, *overrides = shlex.split(text.split("To run it:")[1].split("\n\n")[0].replace("\\\n", ""))
     config = Submission(load_config(recipe, [*overrides, f"run.dir={tmp_path}/run"])).config
     assert (config.train.device, world_size(config)) == (("cpu", 6) if recipe == "tiny" else ("cuda", 16))
@@ -92,7 +93,8 @@ def test_a_number_of_gpus_that_divides_nothing_gets_the_nearest_below():
 def test_the_longest_stage_of_a_run_decides():
     stages = "stages=[{steps:\t1},{steps:\t1,seq_len:\t4096}]"
     result = CliRunner().invoke(app, ["plan", "small", stages, "--json"])
-    both, long = json.loads(result.stdout)["given"], plan("small data.seq_len=4096")["given"]
+    both = json.loads(result.stdout)["given"]
+    long = plan("small data.seq_len=4096")["given"]
     assert both["peak_memory_gib"] == long["peak_memory_gib"] > plan("small")["given"]["peak_memory_gib"]
 
 
@@ -116,7 +118,8 @@ def test_figures_must_make_sense(flag):
 
 
 def test_the_best_interval_is_the_best():
-    config, step = load_config("k3-pretrain", ["data.sources=[x]", "parallel.dp=16384"]), 2.0
+    config = load_config("k3-pretrain", ["data.sources=[x]", "parallel.dp=16384"])
+    step = 2.0
 
     def saving(steps):
         every = config.replace(checkpoint={"every_steps": steps, "every_minutes": None})
@@ -129,7 +132,8 @@ def test_the_best_interval_is_the_best():
 
 
 def test_links_follow_the_nvlink_domain():
-    h100, gb200 = KINDS["h100"], KINDS["gb200"]
+    h100 = KINDS["h100"]
+    gb200 = KINDS["gb200"]
     assert h100.network_share(8, 1) == gb200.network_share(64, 1, all_to_all=True) == 0
     assert h100.network_share(64, 1, all_to_all=True) == 56 / 63
     assert (h100.network_share(64, 2), h100.network_share(4, 8)) == (1 / 4, 1)

@@ -68,7 +68,8 @@ def test_slurm_would_refuse_more_nodes_than_it_has(phantoms):
 )
 def test_a_recipe_passes_its_rehearsal_as_planned(recipe):
     config = submission(recipe).config
-    layout, rehearsal = planned(config), rehearse(config)
+    layout = planned(config)
+    rehearsal = rehearse(config)
     assert layout["fits"]
     assert rehearsal["checkpoint_bytes"] == pytest.approx(layout["checkpoint_bytes"], rel=0.01)
     for stage, measured in zip(layout["stages"], rehearsal["stages"], strict=True):

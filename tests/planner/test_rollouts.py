@@ -65,7 +65,8 @@ def test_one_teacher_is_on_the_gpu_and_all_may_be_on_the_host(tmp_path):
         config = load_config("tiny-rl", [f"distill.teachers=[{teachers}]", *more])
         return next(loads(config, conditions_of(config)))
 
-    one, two = load("a"), load("a, {path: b, domain: x}", "distill.keep_on_host=true")
+    one = load("a")
+    two = load("a, {path: b, domain: x}", "distill.keep_on_host=true")
     assert one.phases["teacher"].peak == two.phases["teacher"].peak
     weights = one.phases["training"].at_peak[0]
     assert one.phases["teacher"].at_peak[0] == pytest.approx(2 * weights, rel=1e-3)

@@ -157,7 +157,8 @@ def test_an_unfinished_file_of_anything_else_is_refused_and_left(tmp_path):
 
 @pytest.mark.slow
 def test_eval_repeats_a_runs_validation_and_takes_new_tasks_and_datasets(run, tmp_path, text_data):
-    line, result = k3train.Run(run).metrics()[-1], k3_json("eval", run, "--sequences", 128)
+    line = k3train.Run(run).metrics()[-1]
+    result = k3_json("eval", run, "--sequences", 128)
     assert (result["step"], result["answers"], result["reward"]) == (1, 128, pytest.approx(line["val_reward"]))
     assert result["length"] == pytest.approx(line["val_length"]) and result["reward"] > 0
     (tmp_path / "uneven.py").write_text(UNEVEN)

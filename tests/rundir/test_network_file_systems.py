@@ -74,7 +74,8 @@ def test_nothing_is_written_into_the_bare_folder_under_a_lost_mount(tmp_path):
 
 def without_the_checkpoints(trainer):
     """On rank 1 alone."""
-    is_file, size = LocalPath.is_file, LocalPath.size
+    is_file = LocalPath.is_file
+    size = LocalPath.size
 
     def lost_size(file):
         if "/run/checkpoints/" in file.path:
@@ -102,7 +103,9 @@ class Nodes:
     comes_back = False
 
     def __init__(self, unseen):
-        self.names, self._unseen, self.rejected = list(unseen), unseen, []
+        self.names = list(unseen)
+        self._unseen = unseen
+        self.rejected = []
 
     def ready(self):
         return self.names

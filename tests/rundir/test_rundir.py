@@ -34,7 +34,8 @@ def left_by_another_host(run, **changes):
 
 def test_a_torn_line_is_never_read_and_is_dropped_before_the_next(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "_BLOCK", 7)
-    lines, entries = journal.Journal(tmp_path / "j", dict, dict), [{"step": n, "loss": 1 / (n + 2)} for n in range(5)]
+    lines = journal.Journal(tmp_path / "j", dict, dict)
+    entries = [{"step": n, "loss": 1 / (n + 2)} for n in range(5)]
     assert (list(lines.backward()), lines.entries()) == ([], [])
     for entry in entries:
         lines.append(entry)
@@ -86,7 +87,8 @@ def test_a_holder_on_another_host_is_judged_by_slurm_or_by_its_heartbeat(run, mo
 
 
 def test_of_many_starts_at_once_one_wins(run):
-    winners, ready = [], threading.Barrier(8)
+    winners = []
+    ready = threading.Barrier(8)
 
     def start():
         ready.wait()

@@ -18,7 +18,8 @@ from tests.support.services import wait_for
 @pytest.mark.promise
 @pytest.mark.xdist_group("slurm")
 def test_a_colleagues_checkout_runs_only_when_it_is_asked_for(cluster, text_data, tmp_path):
-    run, checkout = tmp_path / "run", tmp_path / "checkout"
+    run = tmp_path / "run"
+    checkout = tmp_path / "checkout"
     shutil.copytree(PACKAGE, checkout / "k3train")
     with open(checkout / "k3train/config/schema.py", "r+") as schema:  # It has a setting that the run's code lacks.
         text = schema.read().replace("    seed: Count = 0\n", "    seed: Count = 0\n    colour: Count = 0\n")

@@ -134,9 +134,11 @@ def test_an_adoption_that_slurm_refuses_gives_the_folder_back(original, remote, 
     ],
 )
 def test_a_copy_cannot_touch_its_originals_remote(steps, copy, moved, original, remote, tmp_path):
-    first_id, before = RunDir(original).identity().id, contents(remote)
+    first_id = RunDir(original).identity().id
+    before = contents(remote)
     shell(tmp_path, steps)
-    copy, moved = tmp_path / copy, tmp_path / moved
+    copy = tmp_path / copy
+    moved = tmp_path / moved
     with pytest.raises(ValueError, match="is a copy of"):
         resume(copy, "optim.lr=0.03", "train.steps=8")
     with pytest.raises(ValueError, match="is a copy of"):

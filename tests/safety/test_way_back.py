@@ -185,7 +185,8 @@ def test_a_run_that_a_high_rate_has_ruined_says_so_everywhere(config_of, tmp_pat
 @pytest.mark.parametrize("later", ["checkpoint.keep_every_steps=5", "checkpoint.keep_every_steps=null"])
 @pytest.mark.parametrize("marked", [True, False])
 def test_a_milestone_stays_one_whatever_the_settings_become(later, marked, config_of, tmp_path):
-    run, remote = tmp_path / "run", tmp_path / "remote"
+    run = tmp_path / "run"
+    remote = tmp_path / "remote"
     saving = "checkpoint.keep=1", "checkpoint.keep_every_steps=2", "checkpoint.every_steps=0"
     start(config_of(run, "train.steps=3", f"checkpoint.remote={remote}", *saving))
     for mark in [] if marked else tmp_path.rglob(MILESTONE):  # The first release wrote none.
@@ -197,7 +198,8 @@ def test_a_milestone_stays_one_whatever_the_settings_become(later, marked, confi
 
 
 def test_a_checkpoint_that_a_later_setting_made_a_milestone_stays_one(config_of, tmp_path):
-    run, remote = tmp_path / "run", tmp_path / "remote"
+    run = tmp_path / "run"
+    remote = tmp_path / "remote"
     start(config_of(run, f"checkpoint.remote={remote}"))
     resume(run, "train.steps=5", "checkpoint.keep_every_steps=4")
     resume(run, "train.steps=8", "checkpoint.keep_every_steps=null", "checkpoint.keep=1")

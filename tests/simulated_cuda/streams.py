@@ -132,7 +132,8 @@ def _record_event(stream, timed):
 
 
 def _elapsed_milliseconds(begin, end):
-    first, last = _events[begin], _events[end]
+    first = _events[begin]
+    last = _events[end]
     return 1000 * (last.seconds - first.seconds) if first.is_over() and last.is_over() else math.nan
 
 

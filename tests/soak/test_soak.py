@@ -40,7 +40,8 @@ def site(tmp_path, text_data, s3, s3_server, monkeypatch):
 
 def soak(site, ranks, seed, faults, names=None):
     """On two nodes, with one to spare."""
-    run, cluster = site.run, site.cluster
+    run = site.run
+    cluster = site.cluster
     settings = [*SETTINGS, f"parallel.dp={ranks // 4}"]
     tiers = [
         f"checkpoint.local_dir={cluster.local}",

@@ -136,7 +136,8 @@ class Tormentor:
 
     def _strike(self, how="kill", moment=lambda: None):
         """At `moment`, one of the ranks. It returns once the next attempt has begun."""
-        attempt, ranks = self._attempt(), self._wait(self._ranks, "a rank", pause=0.005)
+        attempt = self._attempt()
+        ranks = self._wait(self._ranks, "a rank", pause=0.005)
         moment()
         with contextlib.suppress(psutil.NoSuchProcess):
             getattr(self._random.choice(ranks), how)()
@@ -226,7 +227,9 @@ class Tormentor:
 
         Half the time, a rank dies while nothing can be written.
         """
-        attempt, kills, ranks = self._attempt(), self._random.random() < 0.5, self._ranks()
+        attempt = self._attempt()
+        kills = self._random.random() < 0.5
+        ranks = self._ranks()
 
         def newest_on_the_nodes():
             return max((folder.name for folder in self._cluster.folder.glob("nodes/*/local/run-*/step-*")), default="")
@@ -266,7 +269,8 @@ class Tormentor:
 
     def _cut(self, *interface):
         """Until the job has gone on without the node, or has begun to wait for it."""
-        attempt, waits = self._attempt(), len(events(self._run.path, "node_awaited"))
+        attempt = self._attempt()
+        waits = len(events(self._run.path, "node_awaited"))
         self._any_moment()
         with self._cluster.link_cut(self._any_node(), *interface):
             self._wait(
@@ -284,7 +288,8 @@ class Tormentor:
 
     def _hide(self, folder):
         """Until the node has been given up."""
-        attempt, node = self._attempt(), self._any_node()
+        attempt = self._attempt()
+        node = self._any_node()
         self._any_moment()
         with self._cluster.hidden(node, folder):
             self._wait(lambda: node in bad_nodes(self._run), f"{node} to be excluded", pause=0.2)
@@ -297,7 +302,8 @@ class Tormentor:
         self._hide(self._run.path.parent)
 
     def _strike_agent(self, how):
-        attempt, agents = self._attempt(), agents_of(self._cluster.pid_of(self._any_node()))
+        attempt = self._attempt()
+        agents = agents_of(self._cluster.pid_of(self._any_node()))
         self._any_moment()
         getattr(agents[0], how)()
         if how == "suspend":
@@ -313,7 +319,8 @@ class Tormentor:
         self._strike_agent("suspend")
 
     def kill_the_supervisor(self):
-        attempt, host = self._attempt(), next(self._run.events_of(Start)).host
+        attempt = self._attempt()
+        host = next(self._run.events_of(Start)).host
         self._any_moment()
         for process in self._cluster.processes_on(host):
             with contextlib.suppress(psutil.NoSuchProcess):

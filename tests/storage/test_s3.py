@@ -117,7 +117,8 @@ def test_a_shard_outlasts_six_requests_to_slow_down(s3, gateway, tmp_path, monke
 def test_a_stream_needs_no_disk_and_one_that_fails_leaves_nothing(s3, monkeypatch):
     monkeypatch.setattr(s3_module, "_PART_BYTES", 5 << 20)
     monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
-    file, block = locate(s3) / "file", os.urandom(1 << 20)
+    file = locate(s3) / "file"
+    block = os.urandom(1 << 20)
     with pytest.raises(ZeroDivisionError), file.create() as stream:
         stream.write(block * 11)
         raise ZeroDivisionError

@@ -13,7 +13,8 @@ def with_memory(config, policies):
 
 def saved_bytes(config):
     """On the device and on the host, at the end of the first micro-batch's forward pass. Also gives the trainer."""
-    mesh, readings = Mesh(config.parallel, torch.device("cpu")), []
+    mesh = Mesh(config.parallel, torch.device("cpu"))
+    readings = []
     with MeasuringMode(mesh.device) as meter:
         trainer = metered_trainer(config, mesh, meter)
         trainer.start()

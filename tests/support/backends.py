@@ -53,7 +53,8 @@ class Machine:
 
     def install(self):
         """For good, so only in a process of its own."""
-        rank, clock = dist.get_rank(), SimpleNamespace(now=0.0)
+        rank = dist.get_rank()
+        clock = SimpleNamespace(now=0.0)
 
         def look_up(table, key, default):
             return table.get(f"{key} on {rank}", table.get(key, default))
@@ -68,11 +69,12 @@ class Machine:
 
             return call
 
-        real, made = {operator: form(operator, "torch") for operator in OPERATORS}, {}
+        real = {operator: form(operator, "torch") for operator in OPERATORS}
+        made = {}
         for operator, (module, _) in OPERATORS.items():
             for backend in kernel_candidates.backends_of(operator):
                 name = f"k3train.kernels.{'' if backend == 'torch' else backend + '.'}{module}"
-                whole = vars(importlib.import_module(f"k3train.kernels.{module}"))
+                whole = vars(importlib.import_module(f"k3train.kernels.reference.{module}"))
                 functions = {n: stand_in(f"{backend} {operator}", f) for n, f in real[operator].items()}
                 if self._lacks(backend, rank):
                     made[name] = None  # Importing it raises.
@@ -100,7 +102,8 @@ def _attempt(config, number, machine, stop_after):
     machine.install()
     link = _Link(RunDir(config.run.dir), number)
     try:
-        link.loop, link.stop_after = Trainer(config, Mesh(config.parallel, torch.device("cpu")), link), stop_after
+        link.loop = Trainer(config, Mesh(config.parallel, torch.device("cpu")), link)
+        link.stop_after = stop_after
         status = link.loop.run()
     except K3Error as error:
         return SimpleNamespace(status=str(error))

@@ -27,7 +27,8 @@ def result(content, id=None, **more):
 
 def spelled(tokens, trained=None):
     """For the byte tokenizer: short signs for the format's special ids, and «» around what is trained on."""
-    tokenizer, text = load_tokenizer("bytes"), ""
+    tokenizer = load_tokenizer("bytes")
+    text = ""
     marks = [False] * len(tokens) if trained is None else trained
     for mark, run in itertools.groupby(zip(map(int, tokens), marks, strict=True), lambda pair: pair[1]):
         pieces = itertools.groupby((token for token, _ in run), tokenizer.name_of)

@@ -48,7 +48,8 @@ def noise(width, height, seed=0):
 
 def mixed_dataset(folder):
     """Documents from one token to several rows long, a third of them with pictures or clips of several sizes."""
-    generator, records = random.Random(1), []
+    generator = random.Random(1)
+    records = []
     for index, text in enumerate(sentences(150, longest=6)):
         record = {"text": [text, "x", text * 5][index % 3]}
         if index % 3 == 0:

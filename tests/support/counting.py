@@ -5,7 +5,8 @@ import sys
 
 def lines_run(work):
     """Of Python, in this thread."""
-    count, before = 0, sys.gettrace()
+    count = 0
+    before = sys.gettrace()
 
     def trace(*_):
         nonlocal count

@@ -17,10 +17,8 @@ SIZES = ["model.num_hidden_layers=3", "model.attn_res_block_size=1", "model.init
 
 def random_drafter(*overrides, qat=False, dtype=torch.float32) -> K3:
     """Its draft reads all three blocks, and its AttnRes queries are not zero."""
-    config, random = (
-        load_config("tiny", [*SIZES, "draft.tune=true", *overrides]).model,
-        torch.Generator().manual_seed(0),
-    )
+    config = load_config("tiny", [*SIZES, "draft.tune=true", *overrides]).model
+    random = torch.Generator().manual_seed(0)
     source = K3(config)
     initialise(pieces := whole_pieces(source), config, 0)
     for name, piece in pieces.items():

@@ -65,7 +65,8 @@ def ranks_of(root):
 
 def assert_as_if_unbroken(run, data, *settings, state="finished"):
     """Every line that any attempt wrote, and all of the final state."""
-    lines, reference = RunDir(run).metrics.entries(), f"{os.fspath(run)}-unbroken"
+    lines = RunDir(run).metrics.entries()
+    reference = f"{os.fspath(run)}-unbroken"
     assert k3train.Run(run).status()["state"] == state
     steps = lines[-1]["step"]  # A soak has hundreds.
     assert run_loop(quick(reference, data, *settings, f"train.steps={steps}"), seconds=HANG_SECONDS + 3 * steps) == 0

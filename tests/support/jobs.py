@@ -13,7 +13,10 @@ OVER_THE_FABRIC = {"GLOO_SOCKET_IFNAME": "ib0"}
 
 class Submitted:
     def __init__(self, cluster, run, data, *more, env=None, **options):
-        self.cluster, self.run, self._data, self._attempt = cluster, run, data, 0
+        self.cluster = cluster
+        self.run = run
+        self._data = data
+        self._attempt = 0
         self.warnings = k3(
             *submission(run, data, *SETTINGS, *more), env=OVER_THE_FABRIC | (env or {}), **options
         ).stderr

@@ -73,7 +73,8 @@ def snapshot(pieces, values=None):
 
 def assemble(snapshots):
     """The whole tensors. Ranks that hold the same box must agree bit for bit, and no value may be missing."""
-    whole, seen = {}, {}
+    whole = {}
+    seen = {}
     for one in snapshots:
         for name, (shape, offset, values) in one.items():
             values = torch.from_numpy(values)
@@ -81,6 +82,7 @@ def assemble(snapshots):
             tensor = whole.setdefault(name, torch.zeros(shape, dtype=values.dtype))
             known = seen.setdefault(name, torch.zeros(shape, dtype=torch.bool))[box]
             assert torch.equal(tensor[box][known], values[known]), f"replicas of {name} differ"
-            tensor[box], known[...] = values, True
+            tensor[box] = values
+            known[...] = True
     assert not [name for name, known in seen.items() if not known.all()]
     return whole

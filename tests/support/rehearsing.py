@@ -54,5 +54,7 @@ def measured_on_even_data(config, kind=TRAINER):
         if config.parallel.balanced_experts:
             stubs.route_evenly(trainer.mesh.ep, config, options(config))
 
-    ops.choose_experts, LMTrainModule._open_data, LMTrainModule.close = in_turn, open_rows, lambda _: None
+    ops.choose_experts = in_turn
+    LMTrainModule._open_data = open_rows
+    LMTrainModule.close = lambda _: None
     return measuring.measure_step(config, kind=kind)

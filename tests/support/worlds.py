@@ -10,7 +10,9 @@ class Talk(Environment):
     """Up to four turns, with a reward that depends on all of them. `trouble` strikes every third problem."""
 
     def __init__(self, trouble: str = "", size: int = 60, worth: float = 1, bonus: float = 0):
-        self._trouble, self._size, self._bonus = trouble, size, bonus
+        self._trouble = trouble
+        self._size = size
+        self._bonus = bonus
         self._worth = float(os.environ.get("TALK_WORTH", worth))
 
     def __len__(self):

@@ -13,7 +13,8 @@ from k3train.rundir import RunDir
 from tests.support.commands import events, words_of
 from tests.support.training import quick, run_loop
 
-MATRIX, EXPERTS = "self_attn.o_proj.weight", "experts.w2"
+MATRIX = "self_attn.o_proj.weight"
+EXPERTS = "experts.w2"
 
 
 def flips(plan, trainer):

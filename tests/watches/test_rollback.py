@@ -65,9 +65,11 @@ def test_any_skips_leave_the_batches_of_each_stage_as_if_those_had_never_been_th
     def batch(made, step):
         return [made.sequence(step, row) for row in range(made.period(step).global_batch)]
 
-    generator, stages = random.Random(0), (range(1, 12), range(12, 20), range(20, 30))
+    generator = random.Random(0)
+    stages = (range(1, 12), range(12, 20), range(20, 30))
     for _ in range(40):
-        gaps, left = [], [list(range(100)) for _ in stages]
+        gaps = []
+        left = [list(range(100)) for _ in stages]
         for _ in range(4):
             first = generator.randint(1, 25)
             skipped = range(first, first + generator.randint(1, 5))
@@ -92,7 +94,8 @@ def test_a_later_period_reads_on_from_behind_the_skipped_batches():
 
 
 def test_skipped_batches_stay_out_through_resumes_layouts_and_further_rollbacks(run, trained, text_data):
-    first, journal = hashes(run), (run / "metrics.jsonl").read_bytes()
+    first = hashes(run)
+    journal = (run / "metrics.jsonl").read_bytes()
     said = k3("rollback", run, "--to", 4, "--skip", "6:7", "--reason", "bad\nshard").stdout
     assert "from step 12 to 4, skipping the batches of steps 6 to 7" in said and "k3 resume" in said
     now = k3_json("status", run)
@@ -123,7 +126,9 @@ def test_skipped_batches_stay_out_through_resumes_layouts_and_further_rollbacks(
 @pytest.mark.xdist_group("s3")
 @pytest.mark.slow
 def test_no_tier_gives_back_the_old_branch_even_if_s3_was_away(s3, text_data, tmp_path, monkeypatch):
-    run, new, endpoint = tmp_path / "run", tmp_path / "new", os.environ["AWS_ENDPOINT_URL"]
+    run = tmp_path / "run"
+    new = tmp_path / "new"
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
 
     def attempt(folder, last):
         tiers = [f"checkpoint.remote={s3}", f"checkpoint.local_dir={tmp_path}/node", f"train.steps={last}"]
@@ -167,7 +172,8 @@ def test_a_rollback_that_is_killed_anywhere_is_either_not_begun_or_finished_late
 
     halfway = []
     for count in itertools.count():
-        folder, calls = RunDir(shutil.copytree(trained, tmp_path / str(count))), itertools.count()
+        folder = RunDir(shutil.copytree(trained, tmp_path / str(count)))
+        calls = itertools.count()
         folder.create()
         with monkeypatch.context() as patched:
             for owner, name in ((os, "rename"), (os, "replace"), (LocalPath, "remove")):
@@ -214,7 +220,8 @@ def test_a_request_that_is_called_off_is_not_blamed_on_an_earlier_failure(run, m
 
 
 def test_a_copy_that_is_rolled_back_neither_takes_nor_changes_the_originals_remote(run, tmp_path):
-    original, url = RunDir(run), str(tmp_path / "remote")
+    original = RunDir(run)
+    url = str(tmp_path / "remote")
     original.create()
     original.save_config(config := original.config([f"checkpoint.remote={url}", "checkpoint.keep=1"]))
     assert Remote(original, url).catch_up(config.checkpoint) == [12]

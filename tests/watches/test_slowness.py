@@ -23,10 +23,8 @@ DELAY_SECONDS = 3.2  # In a step. It has to dwarf the step's own time, even on a
 
 def judged(change, ranks=4096, samples=SAMPLES):
     """Eight stages of nodes of eight ranks, with 3% of noise. `change` gets each sample and its number."""
-    slowness, random = (
-        StragglerDetector([f"node{rank // 8}" for rank in range(ranks)], 8, 1.25),
-        np.random.default_rng(0),
-    )
+    slowness = StragglerDetector([f"node{rank // 8}" for rank in range(ranks)], 8, 1.25)
+    random = np.random.default_rng(0)
     for number in range(samples):
         sample = RankTimes(*(random.normal(mean, 0.03 * mean, ranks) for mean in (8, 2, 0.01, 1e5, 1e6)))
         change(sample, number)

@@ -24,7 +24,8 @@ POISONED = 25  # The step that has the first row of the poison.
 
 
 def spikes(losses):
-    watch, found = LossSpikeDetector(), []
+    watch = LossSpikeDetector()
+    found = []
     for step, loss in enumerate(losses, 1):
         watch = LossSpikeDetector(**json.loads(json.dumps(asdict(watch)))) if step % 7 == 0 else watch
         watch.add(step, float(loss), THRESHOLD, math.log(256))
@@ -57,7 +58,8 @@ def test_a_loss_that_creeps_up_is_found_too():
 @pytest.fixture(scope="module")
 def poisoned(text_data, tmp_path_factory):
     """Settings that mix one row of noise into every hundred."""
-    folder, generator = tmp_path_factory.mktemp("poison"), random.Random(0)
+    folder = tmp_path_factory.mktemp("poison")
+    generator = random.Random(0)
     noise = "".join(generator.choices("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789", k=4000))
     poison = prepare(write_jsonl(folder / "noise.jsonl", [noise]), folder / "noise").folder
     sources = f"data.sources=[{{path: {text_data}, weight: 98}}, {{path: {poison}, weight: 1}}]"
@@ -92,7 +94,8 @@ def test_a_live_run_rolls_back_by_itself_within_its_bound_and_by_hand_and_is_tra
     settings = [*ENDLESS, *poisoned, *saving, *(f"resilience.{bound}" for bound in bounds)]
     with started(*training(run, text_data, *settings)) as launcher:
         wait_for(lambda: events(run, "rollback_failed") or launcher.poll() is not None, "the second spike")
-        (rollback,), (refused,) = events(run, "rollback"), events(run, "rollback_failed")
+        (rollback,) = events(run, "rollback")
+        (refused,) = events(run, "rollback_failed")
         assert [rollback[key] for key in ("step", "from_step", "skip", "automatic")] == [16, 25, [20, 25], True]
         assert "max_rollbacks" in refused["reason"] and [e["step"] for e in events(run, "spike")][:2] == [25, 69]
         old = {line["step"]: line["batch_hash"] for line in RunDir(run).metrics.entries() if "branch" not in line}
@@ -101,7 +104,8 @@ def test_a_live_run_rolls_back_by_itself_within_its_bound_and_by_hand_and_is_tra
 
         assert "last rank" in refusal("profile", run, "--ranks", "0-1")
         traced = k3_json("profile", run, "--steps", 2)
-        (file,), first = traced["trace"]["files"], traced["trace"]["step"]
+        (file,) = traced["trace"]["files"]
+        first = traced["trace"]["step"]
         names = {event["name"] for event in json.loads(gzip.decompress(Path(file).read_bytes()))["traceEvents"]}
         assert {name for name in names if name.startswith("step ")} == {f"step {first}", f"step {first + 1}"}
         assert "aten::mm" in names and traced["timing"]["ranks"]["compute"][0] > 0

@@ -74,7 +74,8 @@ def model_of(state: dict[str, Any]) -> ModelConfig:
 
     K3 ends a message with the id after its [EOS].
     """
-    model, eos_id = state["config"]["model"], state["tokenizer"]["eos_id"]
+    model = state["config"]["model"]
+    eos_id = state["tokenizer"]["eos_id"]
     if not model["pretrained"] and model["eos_token_id"] not in (eos_id, eos_id + 1):
         model = model | {"bos_token_id": None, "eos_token_id": eos_id, "pad_token_id": None}
     return ModelConfig.model_validate(model | {"preset": None, "pretrained": None})
@@ -95,7 +96,8 @@ def _own_config(run_dir: str) -> Config | None:
 
 def sizes_of(path: str, run_dir: str) -> ModelConfig:
     """Of ``model.pretrained``. A run that has a checkpoint knows them without it."""
-    path, run_dir = str(locate(path)), str(locate(run_dir))
+    path = str(locate(path))
+    run_dir = str(locate(run_dir))
     if (own := _own_config(run_dir)) and own.model.pretrained and _was(path, own.model.pretrained):
         return own.model
     if lies_in(path, run_dir) and not (locate(path) / "config.json").is_file():

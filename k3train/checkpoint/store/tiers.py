@@ -19,7 +19,9 @@ from k3train.storage import StoragePath, locate
 
 FORMAT = "k3train-checkpoint"
 VERSION = 1
-MANIFEST, INDEX, STATE = "manifest.json", "index.json", "state.json"
+MANIFEST = "manifest.json"
+INDEX = "index.json"
+STATE = "state.json"
 # What keeps a checkpoint from being pruned, in its folder: three empty files, and a folder with a file for each hold.
 PIN = "pinned"
 UPLOADING = "uploading"
@@ -27,7 +29,9 @@ MILESTONE = "milestone"
 HOLDS = "holds"
 # Marks a folder as an export that may be written again.
 UNFINISHED_EXPORT = ".unfinished-export"
-LOCAL, SHARED, REMOTE = "local", "shared", "remote"
+LOCAL = "local"
+SHARED = "shared"
+REMOTE = "remote"
 FOLDER_NAME = re.compile(r"step-(\d{8,})")
 
 
@@ -108,7 +112,8 @@ class Checkpoint:
 
     def faulty_files(self) -> list[str]:
         """By their sizes alone."""
-        files, sizes = self.manifest()["files"], dict(self.folder.walk())
+        files = self.manifest()["files"]
+        sizes = dict(self.folder.walk())
         return sorted(name for name, entry in files.items() if sizes.get(name) != entry["size"])
 
     def summary(self) -> dict[str, Any]:

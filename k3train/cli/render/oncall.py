@@ -15,7 +15,11 @@ from k3train.oncall.next_steps import is_read_only
 from k3train.rundir import RunDir
 
 Answer = Mapping[str, Any]
-_GROUPS, _FRAMES, _EARLIER, _RANK_PARTS, _LONGEST_LINE = 5, 8, 4, 6, 2000
+_GROUPS = 5
+_FRAMES = 8
+_EARLIER = 4
+_RANK_PARTS = 6
+_LONGEST_LINE = 2000
 _WRITING = ("k3 resume", "k3 exclude", "k3 rollback", "k3 stop", "k3 sync", "k3 checkpoint release")
 _PLUMBING = ("torch/nn/modules/module.py", "torch/distributed/c10d_logger.py", "torch/utils/_contextlib.py")
 
@@ -105,7 +109,9 @@ def _figures(now: Answer) -> tuple[str, str]:
 
 
 def status_lines(now: Answer) -> list[str]:
-    step, running, backlog = f"{now['step']} of {now['steps']}", now["state"] == "running", now["upload_backlog"]
+    step = f"{now['step']} of {now['steps']}"
+    running = now["state"] == "running"
+    backlog = now["upload_backlog"]
     if now["step_age_seconds"] is not None:
         step += f", {_span(now['step_age_seconds'])} ago"
     if running and now["seconds_left"]:
@@ -148,7 +154,8 @@ def list_lines(runs: Sequence[Answer]) -> list[str]:
     for now in runs:
         figures = [""] * (4 + len(names))
         if now["state"] != "unreadable":
-            age, speed = now["step_age_seconds"], now["state"] == "running" and now["tokens_per_second"]
+            age = now["step_age_seconds"]
+            speed = now["state"] == "running" and now["tokens_per_second"]
             figures = [f"{now['step']}/{now['steps']}", "" if age is None else f"{_span(age)} ago"]
             figures += [_headline(now) if now["headline"] == name else "" for name in names]
             figures += [amount(speed) if speed else "", now["job_id"] or ""]
@@ -172,7 +179,8 @@ def _fault(fault: Answer) -> str:
 
 
 def why_lines(answer: Answer) -> list[str]:
-    state, kind = answer["state"], answer["class"]
+    state = answer["state"]
+    kind = answer["class"]
     if answer["ended_it"]:
         lines = [f"{'back in the queue' if state == 'queued' else state}: {_fault(answer)}"]
     else:
@@ -211,7 +219,8 @@ def _verdict(answer: Answer) -> str:
     if not (suspects := answer["suspects"]):
         waiting = len(answer["groups"]) > 0 and all(group["waits"] for group in answer["groups"])
         return "No rank stands out." + (" All wait for others: suspect the network." if waiting else "")
-    first, rest = suspects[0], answer["ranks"] - len(suspects)
+    first = suspects[0]
+    rest = answer["ranks"] - len(suspects)
     place = {axis: at for axis, at in first["place"].items() if answer["degrees"][axis] > 1}
     who = f"rank {first['rank']} on {first['host']}{_place(place)}"
     if suspects[1:]:

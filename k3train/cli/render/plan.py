@@ -12,7 +12,9 @@ from k3train.monitoring.format import amount, duration
 from k3train.planner.search import MOST_GPUS
 
 Values = dict[str, Any]
-_GIB, _WIDTH, _MOST_STAGES = 2**30, 116, 8
+_GIB = 2**30
+_WIDTH = 116
+_MOST_STAGES = 8
 _FORMS = {"triton": "Triton", "torch": "PyTorch"}
 _USES = {"gathered_weights": "gathered"}
 _HOST = {"checkpoint_snapshot": "the checkpoint's snapshot", "local_checkpoints": "checkpoints in /dev/shm"}
@@ -21,7 +23,8 @@ _PHASES = {"training": "in training", "sampling": "in sampling", "teacher": "und
 
 
 def _table(rows: Sequence[Sequence[object]], left: Iterable[int] = (0,)) -> str:
-    cells, left = [list(map(str, row)) for row in rows], set(left)
+    cells = [list(map(str, row)) for row in rows]
+    left = set(left)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = (
         "  ".join(
@@ -121,7 +124,8 @@ def _layers(runs: list[list[int]]) -> str:
 
 
 def _details(plan: Values, layout: Values) -> list[str]:
-    (unit, scale), stages = _unit(layout["peak_memory_gib"]), _some_stages(layout["stages"])
+    (unit, scale) = _unit(layout["peak_memory_gib"])
+    stages = _some_stages(layout["stages"])
     memory: list[list[object]] = [
         ["stage", "layers", *(_USES.get(use, use) for use in stages[0]["peak_memory_gib_by_use"]), "peak"]
     ]
@@ -137,7 +141,9 @@ def _details(plan: Values, layout: Values) -> list[str]:
         ]
         parts.append(f"What a GPU of the busiest stage sends in a step:\n{_table([['', *axes], *links])}")
 
-    saving, assumed, seconds = layout["saving"], plan["assumptions"], layout["step_seconds"]
+    saving = layout["saving"]
+    assumed = plan["assumptions"]
+    seconds = layout["step_seconds"]
     spent = ", ".join(
         f"{name} {part / seconds:.0%}"
         for name, part in layout["step_seconds_by_use"].items()
@@ -151,8 +157,10 @@ def _details(plan: Values, layout: Values) -> list[str]:
         configured = (
             f"; {saving['configured_goodput']:.1%} as configured, every {_time(saving['configured_every_seconds'])}"
         )
-    node, written = _size(plan["hardware"]["host_memory_gib"]), _time(saving["write_seconds"])
-    whole, each = amount(layout["checkpoint_bytes"], "B"), amount(layout["checkpoint_bytes_per_node"], "B")
+    node = _size(plan["hardware"]["host_memory_gib"])
+    written = _time(saving["write_seconds"])
+    whole = amount(layout["checkpoint_bytes"], "B")
+    each = amount(layout["checkpoint_bytes_per_node"], "B")
     facts = {
         "Step": f"about {_time(seconds)}, for {amount(layout['tokens_per_second'])} tokens/s and "
         f"{layout['mfu']:.1%} MFU: {spent}",
@@ -200,7 +208,9 @@ def _command(typed: list[str], layout: Values) -> str:
 
 def report(plan: Values, typed: list[str], *, own: bool) -> str:
     """`typed` is the config and the overrides of the command line. With `own`, the details are of its own layout."""
-    hardware, counts, assumed = plan["hardware"], plan["parameters"], plan["assumptions"]
+    hardware = plan["hardware"]
+    counts = plan["parameters"]
+    assumed = plan["assumptions"]
     machine = f"{plan['gpus']:,} x {hardware['name']}"
     parts = [
         f"{amount(counts['total'])} parameters, {amount(counts['active'])} of them active, on {machine} "
@@ -262,7 +272,9 @@ def rehearsal(plan: Values) -> str:
     ]
     rows: list[list[object]] = [["stage", "tokens", f"peak {unit}", "collectives", *axes]]
     for stage in measured["stages"]:
-        planned, peak, sent = layout["stages"][stage["stage"]], stage["peak_bytes"] / _GIB, stage["traffic"]
+        planned = layout["stages"][stage["stage"]]
+        peak = stage["peak_bytes"] / _GIB
+        sent = stage["traffic"]
         expected = (layout["rollouts"] or {}).get("peak_memory_gib_by_phase", {}).get("training")
         cells = [(expected or planned["peak_memory_gib"], peak, f"{peak * scale:.1f}")]
         cells += [

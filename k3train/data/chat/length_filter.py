@@ -32,7 +32,8 @@ class LengthFilter:
 def fits(config: Config, path: str, folder: StoragePath, manifest: Manifest) -> Iterator[LengthFilter]:
     """For each length at which the run reads the dataset, and which some conversation exceeds."""
     assert manifest.chat
-    edge, uses = training_tokens(manifest, config.data.holdout), dict[tuple[str, int, int], str]()
+    edge = training_tokens(manifest, config.data.holdout)
+    uses = dict[tuple[str, int, int], str]()
     validates = any(source.path == path for source in config.data.validation)
     for stage in reversed(stages_of(config)):
         trains = any(source.path == path and source.weight != 0 for source in stage.sources)

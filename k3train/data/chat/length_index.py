@@ -22,7 +22,8 @@ class Selection:
         if edge:
             later = np.bincount(np.searchsorted(lengths, np.diff(dataset.edges_from(edge))), minlength=len(lengths))
         # Within a length the index is in the dataset's order, so the later ones come last.
-        firsts, sizes = np.cumsum(counts) - (later if after else counts), later if after else counts - later
+        firsts = np.cumsum(counts) - (later if after else counts)
+        sizes = later if after else counts - later
         self._firsts = dict(zip(lengths.tolist(), firsts.tolist(), strict=True))
         self.counts = {length: size for length, size in zip(self._firsts, sizes.tolist(), strict=True) if size}
 
@@ -38,7 +39,8 @@ class PackedOrder:
     """As `Order` is for plain text."""
 
     def __init__(self, selection: Selection, phases: Sequence[SamplerPhase]) -> None:
-        self._selection, self._packing = selection, Packing(selection.counts, phases)
+        self._selection = selection
+        self._packing = Packing(selection.counts, phases)
         self.rows = self._packing.rows
 
     def sequence(self, offset: int) -> Iterator[Span]:

@@ -44,7 +44,8 @@ class _Filling:
         filling: _Filling | None = self
         while filling:
             yield LengthRange(filling.length, filling.first + row * filling.each, rows * filling.each)
-            row, filling = row + filling.shift, filling.under
+            row = row + filling.shift
+            filling = filling.under
 
 
 class PackingPlan:
@@ -67,7 +68,8 @@ class PackingPlan:
                 if rows > filled:
                     self._put(room, under, rows - filled)
                 self._put(room - each * length, _Filling(length, first, each, under, max(rows - filled, 0)), filled)
-                first, left = first + each * filled, left - each * filled
+                first = first + each * filled
+                left = left - each * filled
         self.kinds = [(filling, rows) for room in self._rooms for filling, rows in self._by_room[room] if filling]
         self.rows = sum(rows for _, rows in self.kinds)
 
@@ -92,7 +94,9 @@ class _Epoch:
     """A plan's rows in a seeded order. `key` permutes the conversations, and stays when the rest is packed anew."""
 
     def __init__(self, plan: PackingPlan, number: int, key: int, seed: int) -> None:
-        self.plan, self.number, self.key = plan, number, key
+        self.plan = plan
+        self.number = number
+        self.key = key
         shuffle = salted(seed, 2 * number)
         self._kinds = [plan.kinds[index] for index in sorted(range(len(plan.kinds)), key=lambda i: salted(shuffle, i))]
         self._blend = Mixture([rows for _, rows in self._kinds])
@@ -112,7 +116,8 @@ class Packing:
     """The rows of a source in the last of `phases`. `counts` has the number of conversations of each length."""
 
     def __init__(self, counts: dict[int, int], phases: Sequence[SamplerPhase]) -> None:
-        self._counts, self._phase = counts, phases[0]
+        self._counts = counts
+        self._phase = phases[0]
         runs = [LengthRange(length, 0, count) for length, count in counts.items()]
         self._plan = functools.lru_cache(maxsize=1)(lambda seq_len: PackingPlan(runs, seq_len))
         self._whole_epoch = functools.lru_cache(maxsize=2)(self._new_epoch)

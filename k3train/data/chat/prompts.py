@@ -49,8 +49,10 @@ class Prompt:
             raise InputError(f"{self.messages or 'the prompt'}: {error}") from None
 
     def _chat(self, encoder: Encoder, style: ChatStyle, pictures: list[str]) -> Encoded:
-        record, folder = self._record(), locate(self.messages).parent if self.messages else locate(".")
-        fields, listed = Fields("text", True, folder), TrackedObject(record).get(*MESSAGE_FIELDS)
+        record = self._record()
+        folder = locate(self.messages).parent if self.messages else locate(".")
+        fields = Fields("text", True, folder)
+        listed = TrackedObject(record).get(*MESSAGE_FIELDS)
         conversation = read_conversation(listed, record, fields) if self.messages else None
         if self.text is not None or pictures:
             turn = read_conversation([{"role": "user", "content": self.text or ""}], {"images": pictures}, fields)
@@ -63,7 +65,8 @@ class Prompt:
                 [{"role": "system", "content": self.system}], {}, fields
             ).messages
         if self.effort:
-            conversation.thinking, conversation.effort = True, self.effort
+            conversation.thinking = True
+            conversation.effort = self.effort
         if self.thinking is not None:
             conversation.thinking = self.thinking
         if conversation.thinking is None:

@@ -73,9 +73,12 @@ class RenderedChat:
     ) -> None:
         self.pieces: list[tuple[str | int | Media, bool]] = []
         self.options: set[str] = set()  # The option messages that it holds.
-        self._special, self._wording, self._trained = special, wording, False
+        self._special = special
+        self._wording = wording
+        self._trained = False
         self._results = 0  # Since the last reply.
-        self._thinks, messages = conversation.thinks, conversation.messages
+        self._thinks = conversation.thinks
+        messages = conversation.messages
         if conversation.tools:
             self._option("tool-declare", _sorted_json(conversation.tools))
         if self._thinks and conversation.declares_options:

@@ -18,7 +18,9 @@ from k3train.data.prepare.records import MAX_PIXELS, BrokenRecord, Frame, Media,
 CLIP_FRAME_PATCHES = 16384
 _FRAMES_PER_ITEM = 4
 _LONGEST_SIDE = 512 * PATCH
-_CHESS_SQUARE, _CHESS_LIGHT, _CHESS_DARK = 8, 255, 180
+_CHESS_SQUARE = 8
+_CHESS_LIGHT = 255
+_CHESS_DARK = 180
 # Formats that Pillow decodes itself. Others, such as PostScript, would start a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 # MAX_PIXELS is the limit, and is checked from the header.
@@ -103,7 +105,8 @@ def _fit(image: Image.Image, max_patches: int) -> np.ndarray:
     width, height = image.size
     patches = max(1, width // PATCH) * max(1, height // PATCH)
     scale = min(1.0, math.sqrt(max_patches / patches), _LONGEST_SIDE / width, _LONGEST_SIDE / height)
-    width, height = max(1, int(width * scale)), max(1, int(height * scale))
+    width = max(1, int(width * scale))
+    height = max(1, int(height * scale))
     pixels = np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
     if image.mode == "RGBA":
         squares = np.add.outer(np.arange(height) // _CHESS_SQUARE, np.arange(width) // _CHESS_SQUARE)
@@ -114,6 +117,8 @@ def _fit(image: Image.Image, max_patches: int) -> np.ndarray:
 
 
 def _patches(frames: np.ndarray) -> MediaItem:
-    count, rows, columns = len(frames), frames.shape[1] // PATCH, frames.shape[2] // PATCH
+    count = len(frames)
+    rows = frames.shape[1] // PATCH
+    columns = frames.shape[2] // PATCH
     patches = frames.reshape(count, rows, PATCH, columns, PATCH, 3).transpose(0, 1, 3, 5, 2, 4)
     return MediaItem((count, rows, columns), patches.reshape(-1, *PATCH_SHAPE))

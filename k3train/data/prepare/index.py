@@ -17,13 +17,15 @@ _AT_ONCE = 1 << 22
 
 def write_index(out: StoragePath, parts: Sequence[Part]) -> tuple[Part, int]:
     """Also gives the longest length. It takes about 24 bytes of memory for each conversation."""
-    edges, done = np.zeros(1 + sum(part.arrays["offsets"].length - 1 for part in parts), np.int64), 0
+    edges = np.zeros(1 + sum(part.arrays["offsets"].length - 1 for part in parts), np.int64)
+    done = 0
     for part in parts:
         offsets = ArrayReader(out / part.name / "offsets", part.arrays["offsets"], None)
         edges[done : done + len(offsets)] = edges[done] + offsets.read(0, len(offsets))
         done += len(offsets) - 1
     lengths = np.diff(edges).astype(np.uint32)
-    order, folder = np.argsort(lengths, kind="stable"), out / INDEX
+    order = np.argsort(lengths, kind="stable")
+    folder = out / INDEX
     with ExitStack() as cleanup:
         arrays = {name: ArrayWriter(folder, name, "int64", cleanup) for name in ("lengths", "by_length")}
         arrays["lengths"].append(np.stack(np.unique(lengths, return_counts=True), 1))

@@ -144,7 +144,8 @@ def _sibling(prefix: StoragePath, suffix: str) -> StoragePath | None:
 def megatron_pair(place: StoragePath) -> tuple[StoragePath, StoragePath]:
     """The ``.bin`` and ``.idx`` for either of them, or for their common prefix."""
     prefix = locate(re.sub(r"\.(bin|idx)$", "", str(place), flags=re.IGNORECASE))
-    data, index = _sibling(prefix, "bin"), _sibling(prefix, "idx")
+    data = _sibling(prefix, "bin")
+    index = _sibling(prefix, "idx")
     if data is None or index is None:
         raise InputError(f"{prefix}.{'idx' if data else 'bin'} is missing: Megatron's .bin and .idx go together")
     return data, index

@@ -36,13 +36,18 @@ def layout(head: str) -> str:
 
 def values(stream: IO[str], *, array: bool) -> Iterator[tuple[int, str]]:
     """The first line and the text of each."""
-    text, line, ended, inside = "", 1, False, False
+    text = ""
+    line = 1
+    ended = False
+    inside = False
     counted = at = 0
     while True:
         at = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
+        line = line + text.count("\n", counted, at)
+        counted = at
         if array and text[at : at + 1] == ("]" if inside else "["):
-            at, inside = at + 1, not inside
+            at = at + 1
+            inside = not inside
             continue
         if ended and at == len(text):
             if inside:
@@ -56,7 +61,10 @@ def values(stream: IO[str], *, array: bool) -> Iterator[tuple[int, str]]:
                 reason = f"{error.msg} (column {error.colno})" if ended else f"{error.msg}, or a record is too large"
                 raise BrokenJson(line + text.count("\n", at, error.pos), f"not valid JSON: {reason}") from None
             more = stream.read(max(HEAD, min(len(text) - at, MAX_RECORD_BYTES + 1 - (len(text) - at))))
-            text, ended, counted, at = text[at:] + more, not more, 0, 0
+            text = text[at:] + more
+            ended = not more
+            counted = 0
+            at = 0
             continue
         except (RecursionError, ValueError):
             raise BrokenJson(line, "not usable JSON: it is nested too deeply, or has an endless number") from None

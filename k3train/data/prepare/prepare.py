@@ -38,9 +38,11 @@ from k3train.storage import StoragePath
 _READING_VERSION = 2
 BATCH_BYTES = 1 << 20
 # A record of a few bytes can name a large picture, so a batch that may hold pictures is kept short.
-_BATCH_RECORDS, _BATCH_RECORDS_WITH_PICTURES = 4096, 16
+_BATCH_RECORDS = 4096
+_BATCH_RECORDS_WITH_PICTURES = 16
 # A part closes at a quarter of the work so far: a kill loses at most that, and a large corpus has few parts.
-SMALLEST_PART, _LARGEST_PART = 1 << 24, 1 << 32
+SMALLEST_PART = 1 << 24
+_LARGEST_PART = 1 << 32
 _MOST_SHOWN_TOKENS = 1 << 17
 _OURS = re.compile(rf"part-\d+-\d+|share-\d+-of-\d+\.json|zarr\.json|{TOKENIZER_FOLDER}|{INDEX}|{MANIFEST}|\..*")
 
@@ -89,7 +91,9 @@ class Preparation:
     def __init__(
         self, inputs: Sequence[Input], out: StoragePath, tokenizer: Tokenizer, options: PrepareOptions
     ) -> None:
-        self._out, self._tokenizer, self._options = out, tokenizer, options
+        self._out = out
+        self._tokenizer = tokenizer
+        self._options = options
         self.kind = _kind_of(inputs, options)
         self._encoder = Encoder(tokenizer, options.max_patches, self.kind, options.wording)
         self._shares = shares_of(inputs, options.share[1])
@@ -121,7 +125,8 @@ class Preparation:
 
     def run(self) -> Manifest | None:
         """The dataset's manifest, or nothing while other shares are `unfinished`."""
-        out, (index, count) = self._out, self._options.share
+        out = self._out
+        (index, count) = self._options.share
         if (out / MANIFEST).is_file():
             return self._existing()
         if out.is_file() or (foreign := [name for name in out.names() if not _OURS.fullmatch(name)]):
@@ -169,7 +174,8 @@ class Preparation:
         parts: list[dict[str, Any]] = []
         while (file := self._part_folder(len(parts)) / MANIFEST).is_file():
             summary = file.read_json()
-            resume, sizes = summary["resume"], dict(file.parent.walk())
+            resume = summary["resume"]
+            sizes = dict(file.parent.walk())
             whole = Part.from_json(summary["part"]).shards().items() <= sizes.items()
             same = self._digests[resume["file"] : resume["file"] + 1] == [resume["digest"]]
             if not whole or not same or (summary["skipped"] and not self._options.skip_bad):
@@ -195,7 +201,8 @@ class Preparation:
                 size += _share_of_batch(record)
                 if size >= BATCH_BYTES:
                     yield _Batch(index, number, done + reading.position(), pool.submit(self._encoder, records, fields))
-                    records, size = [], 0
+                    records = []
+                    size = 0
             done += file.size
             if records:
                 yield _Batch(index, number, done, pool.submit(self._encoder, records, fields))
@@ -240,8 +247,10 @@ class Preparation:
 
     def _commit(self) -> Manifest | None:
         """Whichever share finishes last sees all the others, and writes the manifest."""
-        out, count = self._out, self._options.share[1]
-        names, shares = set(out.names()), []
+        out = self._out
+        count = self._options.share[1]
+        names = set(out.names())
+        shares = []
         for index in range(count):
             share = (out / name).read_json() if (name := f"share-{index}-of-{count}.json") in names else None
             if share is None or share["inputs_digest"] != self._share_digest(index):

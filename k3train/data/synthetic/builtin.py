@@ -40,7 +40,8 @@ def build(name: str, folder: StoragePath) -> None:
     """Prepares beside `folder` and then renames, so that any number of processes may do this at once."""
     os.makedirs(folder.parent.path, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent.path, prefix=".") as scratch:
-        corpus, out = Path(scratch) / "corpus.jsonl", locate(scratch) / "dataset"
+        corpus = Path(scratch) / "corpus.jsonl"
+        out = locate(scratch) / "dataset"
         records: Iterator[dict[str, Any]] = {
             "python-stdlib": _standard_library(),
             "colours": colour_records(Path(scratch), _PICTURES),
@@ -57,7 +58,8 @@ def build(name: str, folder: StoragePath) -> None:
 
 
 def _standard_library() -> Iterator[dict[str, str]]:
-    root, names = Path(sysconfig.get_path("stdlib")), []
+    root = Path(sysconfig.get_path("stdlib"))
+    names = []
     for folder, subfolders, files in os.walk(root):
         subfolders[:] = [name for name in subfolders if name not in _LEFT_OUT and name.isidentifier()]
         wanted = [file for file in files if file.endswith(".py") and not file.startswith("_sysconfigdata")]
@@ -74,7 +76,8 @@ def colour_records(folder: Path, count: int, seed: int = 0) -> Iterator[dict[str
     generator = random.Random(seed)
     for index in range(count):
         name = generator.choice(list(COLOURS))
-        left, top = generator.randrange(10), generator.randrange(10)
+        left = generator.randrange(10)
+        top = generator.randrange(10)
         image = Image.new("RGB", (28, 28), (generator.randrange(90, 160),) * 3)
         image.paste(tuple(c + generator.randrange(-25, 26) for c in COLOURS[name]), (left, top, left + 18, top + 18))
         image.save(folder / f"{index}.png")

@@ -34,9 +34,11 @@ def facts(*, held_out: bool) -> list[Fact]:
 
 def riddle_records() -> Iterator[dict[str, Any]]:
     """Most answer at once. Some think first, and some ask a tool."""
-    generator, known = random.Random(0), facts(held_out=False)
+    generator = random.Random(0)
+    known = facts(held_out=False)
     for _ in range(_CONVERSATIONS):
-        fact, kind = generator.choice(known), generator.random()
+        fact = generator.choice(known)
+        kind = generator.random()
         question, answer = generator.choice(list(fact.questions().items()))
         reply: dict[str, Any] = {"role": "assistant", "content": answer}
         if kind < 0.04:

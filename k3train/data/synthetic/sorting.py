@@ -33,6 +33,7 @@ def sorting_records() -> Iterator[dict[str, Any]]:
     generator = random.Random(0)
     known = [number for index, number in enumerate(numbers()) if index % 10 != salted(0, index // 10) % 10]
     for _ in range(_CONVERSATIONS):
-        way, number = generator.choice(get_args(Way)), generator.choice(known)
+        way = generator.choice(get_args(Way))
+        number = generator.choice(known)
         reply = {"role": "assistant", "content": answer(way, number, right=generator.random() < 0.5)}
         yield {"messages": [question(way, number), reply]}

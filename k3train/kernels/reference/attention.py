@@ -27,7 +27,8 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, peak
     """
     if peak is not None:
         peak.clamp_(min=_largest_scores(q, k, documents))
-    scale, value_width = q.shape[-1] ** -0.5, v.shape[-1]
+    scale = q.shape[-1] ** -0.5
+    value_width = v.shape[-1]
     # The fused kernels want one width for all three; otherwise PyTorch falls back to whole score matrices.
     width = max(q.shape[-1], value_width)
     q, k, v = (F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x for x in (q, k, v))
@@ -61,12 +62,14 @@ def _largest_scores(q: Tensor, k: Tensor, documents: Documents) -> Tensor:
 
 def _largest(q: Tensor, k: Tensor, real: Tensor | None) -> Tensor:
     rows, length, heads, width = q.shape
-    q, k = q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous()
+    q = q.transpose(1, 2).contiguous()
+    k = k.transpose(1, 2).contiguous()
     tile = min(tile_size(q, rows * heads), length)
     future = torch.full((tile, tile), -torch.inf, dtype=q.dtype, device=q.device).triu(1)
     by_query = q.new_full((rows, heads, length), -torch.inf)
     for start in range(0, length, tile):
-        queries, best = q[:, :, start : start + tile], by_query[:, :, start : start + tile]
+        queries = q[:, :, start : start + tile]
+        best = by_query[:, :, start : start + tile]
         for key_start in range(0, start + 1, tile):
             scores = queries @ k[:, :, key_start : key_start + tile].mT
             if key_start == start:
@@ -85,13 +88,17 @@ def block_attention(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, shift: int) 
     Returns the output [Tq, H, Dv], the scores' log-sum-exp [H, Tq] and each head's largest score [H].
     A query that sees no key has the output 0 and the log-sum-exp −∞.
     """
-    scaled, keys, values = _by_head(q) * q.shape[-1] ** -0.5, _by_head(k), _by_head(v)
+    scaled = _by_head(q) * q.shape[-1] ** -0.5
+    keys = _by_head(k)
+    values = _by_head(v)
     output = scaled.new_zeros(*scaled.shape[:2], v.shape[-1])
-    largest, total = torch.full_like(output[..., :1], -torch.inf), torch.zeros_like(output[..., :1])
+    largest = torch.full_like(output[..., :1], -torch.inf)
+    total = torch.zeros_like(output[..., :1])
     for rows, columns, scores in _score_tiles(scaled, keys, reach, shift):
         new_largest = torch.maximum(largest[:, rows], scores.amax(-1, keepdim=True))
         base = new_largest.nan_to_num(neginf=0)
-        shrink, weights = (largest[:, rows] - base).exp_(), scores.sub_(base).exp_()
+        shrink = (largest[:, rows] - base).exp_()
+        weights = scores.sub_(base).exp_()
         largest[:, rows] = new_largest
         total[:, rows].mul_(shrink).add_(weights.sum(-1, keepdim=True))
         output[:, rows].mul_(shrink).add_(weights @ values[:, columns])
@@ -108,7 +115,10 @@ def block_attention_backward(
     `log_sum_exp` [H, Tq] and `along` [H, Tq], which is Σ d_output·output, are those of all blocks merged.
     """
     scale = q.shape[-1] ** -0.5
-    scaled, keys, values, d_output = _by_head(q) * scale, _by_head(k), _by_head(v), _by_head(d_output)
+    scaled = _by_head(q) * scale
+    keys = _by_head(k)
+    values = _by_head(v)
+    d_output = _by_head(d_output)
     d_q, d_k, d_v = map(torch.zeros_like, (scaled, keys, values))
     base = log_sum_exp.nan_to_num(neginf=0)
     for rows, columns, scores in _score_tiles(scaled, keys, reach, shift):
@@ -127,7 +137,8 @@ def _by_head(x: Tensor) -> Tensor:
 
 def _score_tiles(q: Tensor, k: Tensor, reach: Tensor, shift: int) -> Iterator[tuple[slice, slice, Tensor]]:
     """For `q` and `k` [H, T, D]: each tile's queries, keys and scores, which are −∞ where hidden."""
-    side, positions = tile_size(q, len(q)), torch.arange(k.shape[1], device=q.device)
+    side = tile_size(q, len(q))
+    positions = torch.arange(k.shape[1], device=q.device)
     last_keys = torch.arange(shift, shift + len(reach), device=q.device)[:, None]
     first_keys = last_keys - reach[:, None]
     for start in range(0, len(reach), side):

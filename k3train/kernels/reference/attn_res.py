@@ -34,14 +34,16 @@ class _Mix(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, weight: Tensor | None, eps: float, *sources: Tensor) -> Tensor:
-        norms, dots = [], []
+        norms = []
+        dots = []
         for source in map(widen, sources):
             norms.append(torch.linalg.vector_norm(source, dim=-1))
             dots.append(source @ query)
         inverse_rms = (torch.stack(norms).square_() / len(query) + eps).rsqrt_()
         scores = torch.stack(dots) * inverse_rms
         ctx.save_for_backward(query, weight, inverse_rms, scores, *sources)
-        ctx.eps, mixed = eps, _mixed(sources, scores.softmax(0))
+        ctx.eps = eps
+        mixed = _mixed(sources, scores.softmax(0))
         if weight is not None:
             mixed.mul_(inverse_norm(mixed, 1 / len(query), eps)).mul_(weight)
         return mixed.to(sources[-1].dtype)
@@ -49,7 +51,9 @@ class _Mix(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         query, weight, inverse_rms, scores, *sources = ctx.saved_tensors
-        d_mixed, d_weight, shares = widen(d_y), None, scores.softmax(0)
+        d_mixed = widen(d_y)
+        d_weight = None
+        shares = scores.softmax(0)
         if weight is not None:
             mixed = _mixed(sources, shares)
             inverse = inverse_norm(mixed, 1 / len(query), ctx.eps)
@@ -58,7 +62,8 @@ class _Mix(torch.autograd.Function):
         d_shares = torch.stack([(d_mixed * source).sum(-1) for source in sources])
         d_dots = shares * (d_shares - (shares * d_shares).sum(0)) * inverse_rms
         through_rms = d_dots * scores * inverse_rms / -len(query)
-        d_query, d_sources = torch.zeros_like(query), []
+        d_query = torch.zeros_like(query)
+        d_sources = []
         for source, share, d_dot, shrink in zip(sources, shares, d_dots, through_rms, strict=True):
             d_query += d_dot.flatten() @ widen(source).flatten(0, -2)
             d_source = (d_mixed * share[..., None]).addcmul_(d_dot[..., None], query)

@@ -55,7 +55,8 @@ class _Convolution(torch.autograd.Function):
         by_lag, inside = _taps(wide, weight, offsets)
         d_sum = _convolve(wide, by_lag, inside)
         torch.ops.aten.silu_backward(d_y.to(wide.dtype), d_sum, grad_input=d_sum)
-        d_x, d_weight = d_sum * by_lag[0], wide.new_zeros(weight.shape[::-1])
+        d_x = d_sum * by_lag[0]
+        d_weight = wide.new_zeros(weight.shape[::-1])
         d_weight[-1] = (d_sum * wide).sum((0, 1))
         for lag in range(1, len(by_lag)):
             reaching = _reaching(d_sum[:, lag:], inside[lag])

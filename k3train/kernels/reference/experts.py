@@ -44,7 +44,8 @@ class PermuteFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, copies: int, move: Move, back: Move) -> Tensor:
         ctx.save_for_backward(order, inverse)
-        ctx.copies, ctx.back = copies, back
+        ctx.copies = copies
+        ctx.back = back
         return move(x, order, inverse, copies)
 
     @staticmethod

@@ -99,7 +99,8 @@ def gated_kda(
     Gives the output in `v`'s dtype, and the last state in float32 or wider. From the state [0 | I] and with the
     values [V | 0], that state is a segment's summary: its state from zero, and its transition.
     """
-    q, k = l2_normalise(widen(q), L2_EPS, q.shape[-1] ** -0.5), l2_normalise(widen(k), L2_EPS)
+    q = l2_normalise(widen(q), L2_EPS, q.shape[-1] ** -0.5)
+    k = l2_normalise(widen(k), L2_EPS)
     log_decay = lower_bound * torch.sigmoid(widen(A_log).exp()[:, None] * (widen(forget) + dt_bias))
     output, state = chunked_kda(q, k, v, log_decay, widen(write).sigmoid(), documents, initial_state)
     return output.to(v.dtype), state

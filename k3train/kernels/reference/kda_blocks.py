@@ -22,7 +22,8 @@ class Chunks:
     """A tensor [N, B·H, C, D] that keeps its views, which cost as much to make as a small product."""
 
     def __init__(self, values: Tensor, rows: int) -> None:
-        self.values, self._rows = values, rows
+        self.values = values
+        self._rows = rows
 
     @cached_property
     def tokens(self) -> Tensor:
@@ -54,7 +55,8 @@ class ChunkBlock:
 
     def __init__(self, like: Tensor, starts: Tensor | None, shared: dict[object, Any]) -> None:
         self.rows, self.count, self.chunk, self.heads, _ = like.shape
-        self._like, self._shared = like, shared
+        self._like = like
+        self._shared = shared
         self.cut = [False] * self.count if starts is None else starts.any(2).any(0).tolist()
         self.visible = self._once("lower", lambda: self._ones(self.chunk).tril_().expand(self.rows, self.count, -1, -1))
         self.document: Tensor | None = None  # [B, N, C], counted from the one that enters.
@@ -94,7 +96,8 @@ class ChunkBlock:
         up = (summing @ g.flatten(3)).exp2_().view_as(g)
         decay = up[:, :, -1].transpose(0, 1).clone(memory_format=torch.contiguous_format)
         up *= CENTRE
-        x, k_down = self.scratch("x", 2 * self.chunk, k.shape[-1]), self.scratch("k", self.chunk, k.shape[-1])
+        x = self.scratch("x", 2 * self.chunk, k.shape[-1])
+        k_down = self.scratch("k", self.chunk, k.shape[-1])
         torch.mul(q, up, out=x.halves[1].tokens)
         torch.mul(k, up, out=x.halves[0].tokens)
         torch.div(k, up, out=k_down.tokens).mul_(beta)
@@ -132,7 +135,8 @@ class ChunkBlock:
         if (document := self.document) is None:
             torch.add(inside, (later @ heads)[:, :, None], out=out)
             return
-        last, next_first = document[:, :, -1:], torch.cat([document[:, 1:, 0], document[:, -1:, -1]], 1)
+        last = document[:, :, -1:]
+        next_first = torch.cat([document[:, 1:, 0], document[:, -1:, -1]], 1)
         carried = (later * (last == next_first[:, None])) @ heads
         torch.addcmul(inside, carried[:, :, None], (document == last)[..., None].to(x.dtype), out=out)
 
@@ -145,8 +149,10 @@ def blocks(
         return
     parts = list(zip(*(x.unflatten(1, (-1, chunk)).split(_BLOCK_CHUNKS, 1) for x in tensors), strict=True))
     edges = [None] * len(parts) if starts is None else starts.unflatten(1, (-1, chunk)).split(_BLOCK_CHUNKS, 1)
-    count, shared = 0, dict[object, Any]()
+    count = 0
+    shared = dict[object, Any]()
     for part, own_starts in list(zip(parts, edges, strict=True))[:: -1 if backward else 1]:
         if part[0].shape[1] != count:
-            count, shared = part[0].shape[1], {}
+            count = part[0].shape[1]
+            shared = {}
         yield ChunkBlock(part[0], own_starts, shared), part

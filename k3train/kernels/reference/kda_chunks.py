@@ -28,7 +28,8 @@ def recurrence(
 ) -> tuple[Tensor, Tensor]:
     """All in one dtype, float32 or wider. −g·`chunk` is at most 80."""
     length = q.shape[1]
-    padding, starts = -length % chunk, None if documents is None else documents.offsets == 0
+    padding = -length % chunk
+    starts = None if documents is None else documents.offsets == 0
     tensors = [q, k, v, g, beta[..., None]]
     if padding:  # It neither decays nor writes.
         tensors = [F.pad(x, (0, 0, 0, 0, 0, padding)) for x in tensors]
@@ -42,14 +43,17 @@ class _Recurrence(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, entering: Tensor, starts: Any, chunk: int
     ) -> tuple[Tensor, Tensor]:
-        output, state = v.new_empty(v.shape), (entering / CENTRE).flatten(0, 1).contiguous()
-        minus_one, kept = -torch.eye(chunk, dtype=q.dtype, device=q.device), []
+        output = v.new_empty(v.shape)
+        state = (entering / CENTRE).flatten(0, 1).contiguous()
+        minus_one = -torch.eye(chunk, dtype=q.dtype, device=q.device)
+        kept = []
         for block, (*inputs, values, out) in blocks((q, k, g, beta, v, output), starts, chunk):
             _, x, k_down, decay = block.decayed(*inputs)
             products = torch.matmul(x.values, k_down.transposed.values).masked_fill_(block.hidden(diagonal=True), 0)
             overlaps, scores = products.chunk(2, 2)
             minus_t = torch.linalg.solve_triangular(overlaps, minus_one, upper=False, unitriangular=True)
-            y, e = block.scratch("y", 2 * chunk, v.shape[-1]), block.new(chunk, v.shape[-1])
+            y = block.scratch("y", 2 * chunk, v.shape[-1])
+            e = block.new(chunk, v.shape[-1])
             minus_r, from_state = y.halves
             torch.neg(values, out=minus_r.tokens)
             from_state.values.zero_()
@@ -83,16 +87,24 @@ def _block_backward(block: ChunkBlock, parts: Sequence[Tensor], kept: list[Tenso
 
     dE = Aᵀ·dO + K⁻·dS;   D = [−Tᵀ·dE; dO];   d[L; A] = D·Eᵀ;   dX = D·Sᵀ + d[L; A]·K⁻;   dK⁻ = E·dSᵀ + d[L; A]ᵀ·X
     """
-    (q, k, g, beta, d_output, d_q, d_k, d_v, d_g, d_beta), (entering, minus_t, scores, e) = parts, kept
-    chunk, width, values, each_e = block.chunk, k.shape[-1], e.shape[-1], e.unbind()
+    (q, k, g, beta, d_output, d_q, d_k, d_v, d_g, d_beta) = parts
+    (entering, minus_t, scores, e) = kept
+    chunk = block.chunk
+    width = k.shape[-1]
+    values = e.shape[-1]
+    each_e = e.unbind()
     up, x, k_down, decay = block.decayed(q, k, g, beta)
     x_seen, k_seen = block.at_the_state(x, k_down)
-    d, d_e = block.scratch("d", 2 * chunk, values), block.scratch("d_e", chunk, values)
-    d_x, d_k_down = block.scratch("d_x", 2 * chunk, width), block.scratch("d_k", chunk, width)
+    d = block.scratch("d", 2 * chunk, values)
+    d_e = block.scratch("d_e", chunk, values)
+    d_x = block.scratch("d_x", 2 * chunk, width)
+    d_k_down = block.scratch("d_k", chunk, width)
     minus_d_r, d_o = d.halves
     d_o.tokens.copy_(d_output)
     torch.bmm(scores.flatten(0, 1).mT, d_o.flat, out=d_e.flat)
-    d_leaving, transposed, each_t = d_state.clone(), d_state.mT, minus_t.mT.unbind()
+    d_leaving = d_state.clone()
+    transposed = d_state.mT
+    each_t = minus_t.mT.unbind()
     for n in reversed(range(block.count)):
         d_state.mul_(decay[n])
         torch.bmm(each_e[n], transposed, out=d_k_down.each[n])

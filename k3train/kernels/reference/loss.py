@@ -70,9 +70,11 @@ class LinearCrossEntropy(torch.autograd.Function):
         form: type[Logits],
         train: bool,
     ) -> tuple[Tensor, Tensor]:
-        losses, rows = torch.empty_like(weights), form.rows(len(head))
+        losses = torch.empty_like(weights)
+        rows = form.rows(len(head))
         if train:
-            d_hidden, d_head = torch.empty_like(hidden), torch.zeros_like(head, dtype=weights.dtype)
+            d_hidden = torch.empty_like(hidden)
+            d_head = torch.zeros_like(head, dtype=weights.dtype)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = form(linear(hidden[chunk], head), targets[chunk] - share.first)

@@ -43,14 +43,16 @@ class _GatedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, gate: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight, gate)
-        ctx.eps, wide = eps, widen(x)
+        ctx.eps = eps
+        wide = widen(x)
         y = wide * inverse_norm(wide, 1 / x.shape[-1], eps)
         return y.mul_(weight).mul_(widen(gate).sigmoid()).to(gate.dtype)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, gate = ctx.saved_tensors
-        wide, sigmoid = widen(x), widen(gate).sigmoid()
+        wide = widen(x)
+        sigmoid = widen(gate).sigmoid()
         inverse = inverse_norm(wide, 1 / x.shape[-1], ctx.eps)
         d_x, d_weight, along = rms_gradients(d_y * sigmoid, wide * inverse, inverse, weight)
         return d_x.to(x.dtype), d_weight, along.mul_(sigmoid.neg_().add_(1)).to(gate.dtype), None
@@ -62,7 +64,8 @@ class _Normalise(torch.autograd.Function):
         wide = widen(x)
         inverse = inverse_norm(wide, share, eps)
         ctx.save_for_backward(x, inverse)
-        ctx.share, ctx.scale = share, scale
+        ctx.share = share
+        ctx.scale = scale
         return (wide * (inverse * scale)).to(x.dtype)
 
     @staticmethod

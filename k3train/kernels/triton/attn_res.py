@@ -31,11 +31,14 @@ def mix_and_norm(sources: Sequence[Tensor], query: Tensor, weight: Tensor, eps: 
 class _MixAndNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, eps: float, query: Tensor, weight: Tensor, *sources: Tensor) -> Tensor:
-        count, width = sources[0].shape[:-1].numel(), len(query)
+        count = sources[0].shape[:-1].numel()
+        width = len(query)
         rows, columns = tile(width, _TILE)
-        y, notes = torch.empty_like(sources[-1]), query.new_empty(count, 2 * len(sources) + 3, dtype=torch.float32)
+        y = torch.empty_like(sources[-1])
+        notes = query.new_empty(count, 2 * len(sources) + 3, dtype=torch.float32)
         ctx.save_for_backward(query, weight, notes, *sources)
-        ctx.tiles, ctx.settings = triton.cdiv(count, rows), (count, eps, len(sources), width, rows, columns)
+        ctx.tiles = triton.cdiv(count, rows)
+        ctx.settings = (count, eps, len(sources), width, rows, columns)
         # At 128 registers, two programs share a multiprocessor, and one loads while the other sums.
         _mix_forward[(ctx.tiles,)](sources, query, weight, notes, y, *ctx.settings, num_warps=8, maxnreg=128)
         return y
@@ -87,11 +90,15 @@ def _mix_forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column = rows_of(tl.program_id(0), ROWS), tl.arange(0, COLUMNS)[None, :]
-    at, real = row * WIDTH + column, row < count
-    inside, note = real & (column < WIDTH), notes + row * (2 * depth + 3)
+    row = rows_of(tl.program_id(0), ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    at = row * WIDTH + column
+    real = row < count
+    inside = real & (column < WIDTH)
+    note = notes + row * (2 * depth + 3)
     query = load_wide(queries + column, column < WIDTH)
-    top, total = tl.full((ROWS, 1), float("-inf"), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    top = tl.full((ROWS, 1), float("-inf"), tl.float32)
+    total = tl.zeros((ROWS, 1), tl.float32)
     mixed = tl.zeros((ROWS, COLUMNS), tl.float32)
     for i in tl.range(depth, num_stages=4):
         source = _last_read(_pick(sources, i) + at, inside)
@@ -100,8 +107,11 @@ def _mix_forward(
         tl.store(note + 2 * i, score, real)
         tl.store(note + 2 * i + 1, inverse, real)
         higher = tl.maximum(top, score)
-        kept, share = tl.exp(top - higher), tl.exp(score - higher)
-        top, total, mixed = higher, total * kept + share, mixed * kept + source * share
+        kept = tl.exp(top - higher)
+        share = tl.exp(score - higher)
+        top = higher
+        total = total * kept + share
+        mixed = mixed * kept + source * share
     weight = load_wide(weights + column, column < WIDTH)
     mixed *= 1 / total
     inverse = tl.rsqrt(row_sums(mixed * mixed) / WIDTH + eps)
@@ -129,14 +139,18 @@ def _mix_backward(
 ) -> None:
     """Reads a token's sources to rebuild m, and then again, from the cache, for their gradients."""
     column = tl.arange(0, COLUMNS)[None, :]
-    d_query, d_weight = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    sums, tiles = partial + tl.program_id(0).to(tl.int64) * 2 * WIDTH + column, (count + ROWS - 1) // ROWS
+    d_query = tl.zeros((ROWS, COLUMNS), tl.float32)
+    d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
+    sums = partial + tl.program_id(0).to(tl.int64) * 2 * WIDTH + column
+    tiles = (count + ROWS - 1) // ROWS
     for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
         row = rows_of(index, ROWS)
-        at, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
+        at = row * WIDTH + column
+        inside = (row < count) & (column < WIDTH)
         # Rows past the end borrow the last token's notes. They add nothing, as their values are zero.
         note = notes + tl.minimum(tl.cast(index, tl.int64) * ROWS + tl.arange(0, ROWS), count - 1) * (2 * depth + 3)
-        top, scale = _noted(note, 2 * depth), 1 / _noted(note, 2 * depth + 1)
+        top = _noted(note, 2 * depth)
+        scale = 1 / _noted(note, 2 * depth + 1)
         mixed = tl.zeros((ROWS, COLUMNS), tl.float32)
         incoming = tl.load(d_y + at, inside, other=0.0)  # It waits in its own dtype, in fewer registers.
         for i in tl.range(depth, num_stages=4):
@@ -156,7 +170,8 @@ def _mix_backward(
         query = load_wide(queries + column, column < WIDTH)
         for i in tl.range(depth, num_stages=3):
             source = _last_read(_pick(sources, i) + at, inside)
-            score, inverse = _noted(note, 2 * i), _noted(note, 2 * i + 1)
+            score = _noted(note, 2 * i)
+            inverse = _noted(note, 2 * i + 1)
             share = tl.exp(score - top) * scale
             d_dot = share * (row_sums(d_mixed * source) - expected) * inverse
             d_query += d_dot * source

@@ -16,7 +16,10 @@ from k3train.kernels.triton.rows import load_wide, logistic, rows_of, tile
 
 _TILE = 512
 # Short spans keep a GPU full. The backward pass writes partial sums for each span, so it wants longer ones.
-_SHORTEST, _LONGEST_FORWARD, _LONGEST_BACKWARD, _PROGRAMS = 8, 32, 128, 1024
+_SHORTEST = 8
+_LONGEST_FORWARD = 32
+_LONGEST_BACKWARD = 128
+_PROGRAMS = 1024
 # Tokens that are on their way from memory while one is worked on.
 _STAGES = tl.constexpr(6)
 
@@ -47,7 +50,8 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, Tensor, None]:
         x, by_tap, offsets = ctx.saved_tensors
         grid, settings = _launch(x, len(by_tap), _LONGEST_BACKWARD)
-        d_x, partial = torch.empty_like(x), x.new_empty(grid[0], *by_tap.shape, dtype=torch.float32)
+        d_x = torch.empty_like(x)
+        partial = x.new_empty(grid[0], *by_tap.shape, dtype=torch.float32)
         _convolution_backward[grid](x, by_tap, offsets, d_y.contiguous(), d_x, partial, *settings, num_warps=2)
         return d_x, partial.sum(0).to(by_tap.dtype), None
 
@@ -55,8 +59,10 @@ class _Convolution(torch.autograd.Function):
 @triton.jit
 def _spans(batch: tl.tensor, length: tl.tensor, span: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """For each span [ROWS, 1]: its first token among all B·T, and the tokens of its row before that and from it on."""
-    index, in_row = rows_of(tl.program_id(0), ROWS), (length + span - 1) // span
-    row, before = index // in_row, (index % in_row * span).to(tl.int32)
+    index = rows_of(tl.program_id(0), ROWS)
+    in_row = (length + span - 1) // span
+    row = index // in_row
+    before = (index % in_row * span).to(tl.int32)
     return row * length + before, tl.where(row < batch, before, 0), tl.where(row < batch, length - before, 0)
 
 
@@ -119,7 +125,8 @@ def _convolution_forward(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     weights, window = _enter(x + first * WIDTH + column, by_tap, before, column, WIDTH, TAPS)
     for step in tl.range(span, num_stages=_STAGES):
-        at, inside = (first + step) * WIDTH + column, (step < left) & (column < WIDTH)
+        at = (first + step) * WIDTH + column
+        inside = (step < left) & (column < WIDTH)
         window = _slide(window, load_wide(x + at, inside), inside, TAPS)
         total = _convolve(window, weights, _offset(offsets, first + step, step < left, TAPS), TAPS)
         tl.store(y + at, total * logistic(total), inside)
@@ -146,9 +153,11 @@ def _convolution_backward(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     weights, window = _enter(x + first * WIDTH + column, by_tap, before, column, WIDTH, TAPS)
     zero = tl.zeros((ROWS, COLUMNS), tl.float32)
-    d_weights, d_window = (zero,) * TAPS, (zero,) * TAPS
+    d_weights = (zero,) * TAPS
+    d_window = (zero,) * TAPS
     for step in tl.range(span + TAPS - 1, num_stages=_STAGES):
-        at, inside = (first + step) * WIDTH + column, (step < left) & (column < WIDTH)
+        at = (first + step) * WIDTH + column
+        inside = (step < left) & (column < WIDTH)
         window = _slide(window, load_wide(x + at, inside), inside, TAPS)
         offset = _offset(offsets, first + step, step < left, TAPS)
         total = _convolve(window, weights, offset, TAPS)
@@ -160,7 +169,8 @@ def _convolution_backward(
         for lag in tl.static_range(TAPS):
             next_d_weights += (d_weights[lag] + own * _reaching(window[lag], offset, lag),)
             next_d_window += (_reaching(d_total, offset, lag) * weights[lag] + (d_window[lag - 1] if lag else zero),)
-        d_weights, d_window = next_d_weights, next_d_window
+        d_weights = next_d_weights
+        d_window = next_d_window
         leaving = tl.full((ROWS, 1), step - (TAPS - 1), tl.int32)
         whole = (leaving >= 0) & (leaving < left) & (column < WIDTH)
         tl.store(d_x + at - (TAPS - 1) * WIDTH, d_window[TAPS - 1], whole)

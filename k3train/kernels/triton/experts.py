@@ -75,10 +75,12 @@ def _move_rows(
 class _SituGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weights: Tensor | None, gate_cap: float, up_cap: float) -> Tensor:
-        count, width = gate.shape[:-1].numel(), gate.shape[-1]
+        count = gate.shape[:-1].numel()
+        width = gate.shape[-1]
         rows, columns = tile(width, 2048, 1024)
         ctx.save_for_backward(gate, up, weights)
-        ctx.grid, ctx.settings = (triton.cdiv(count, rows),), (count, gate_cap, up_cap, width, rows, columns)
+        ctx.grid = (triton.cdiv(count, rows),)
+        ctx.settings = (count, gate_cap, up_cap, width, rows, columns)
         y = torch.empty_like(gate)
         _situ_forward[ctx.grid](gate, up, weights, y, *ctx.settings)
         return y
@@ -116,8 +118,10 @@ def _situ_forward(
     weight = 1.0 if weights is None else load_wide(weights + row, row < count)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        at, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
-        gate, up = load_wide(gates + at, inside), load_wide(ups + at, inside)
+        at = row * WIDTH + column
+        inside = (row < count) & (column < WIDTH)
+        gate = load_wide(gates + at, inside)
+        up = load_wide(ups + at, inside)
         product = _tanh(gate * (1 / GATE_CAP)) * logistic(gate) * _tanh(up * (1 / UP_CAP))
         tl.store(y + at, product * (weight * GATE_CAP * UP_CAP), inside)
 
@@ -143,9 +147,14 @@ def _situ_backward(
     d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        at, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
-        gate, up, incoming = load_wide(gates + at, inside), load_wide(ups + at, inside), load_wide(d_y + at, inside)
-        capped_gate, sigmoid, capped_up = _tanh(gate * (1 / GATE_CAP)), logistic(gate), _tanh(up * (1 / UP_CAP))
+        at = row * WIDTH + column
+        inside = (row < count) & (column < WIDTH)
+        gate = load_wide(gates + at, inside)
+        up = load_wide(ups + at, inside)
+        incoming = load_wide(d_y + at, inside)
+        capped_gate = _tanh(gate * (1 / GATE_CAP))
+        sigmoid = logistic(gate)
+        capped_up = _tanh(up * (1 / UP_CAP))
         shared = incoming * sigmoid
         slope = 1 - capped_gate * capped_gate + GATE_CAP * capped_gate * (1 - sigmoid)
         tl.store(d_gates + at, shared * capped_up * slope * (weight * UP_CAP), inside)

@@ -27,7 +27,8 @@ class _FusedLogits(Logits):
         return _CHUNK_ROWS
 
     def __init__(self, values: Tensor, targets: Tensor) -> None:
-        self._values, self._targets = values.contiguous(), targets.contiguous()
+        self._values = values.contiguous()
+        self._targets = targets.contiguous()
         self._columns = min(_COLUMNS, triton.next_power_of_2(values.shape[1]))
 
     def summary(self) -> Tensor:
@@ -51,7 +52,8 @@ def _summarise(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
-    largest, total = tl.full([], -float("inf"), tl.float32), tl.zeros([], tl.float32)
+    largest = tl.full([], -float("inf"), tl.float32)
+    total = tl.zeros([], tl.float32)
     for start in range(0, VOCABULARY, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         values = tl.load(logits + columns, columns < VOCABULARY, -float("inf")).to(tl.float32)
@@ -74,7 +76,8 @@ def _into_gradient(
 ) -> None:
     row = tl.program_id(1).to(tl.int64)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    places, real = logits + row * VOCABULARY + columns, columns < VOCABULARY
+    places = logits + row * VOCABULARY + columns
+    real = columns < VOCABULARY
     probabilities = tl.exp(tl.load(places, real, -float("inf")).to(tl.float32) - tl.load(log_total + row))
     gradient = tl.where(columns == tl.load(targets + row), probabilities - 1, probabilities) * tl.load(weights + row)
     tl.store(places, gradient.to(logits.dtype.element_ty), real)

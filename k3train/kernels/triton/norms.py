@@ -10,7 +10,8 @@ from torch import Tensor
 from k3train.kernels.triton.rows import load_wide, logistic, row_sums, rows_of, tile
 
 # The most tiles whose share of the weight's gradient one program sums, and the programs that fill a GPU.
-_STEPS, _PROGRAMS = 16, 2048
+_STEPS = 16
+_PROGRAMS = 2048
 
 
 def gated_rms_norm(x: Tensor, weight: Tensor, gate: Tensor, eps: float) -> Tensor:
@@ -20,10 +21,12 @@ def gated_rms_norm(x: Tensor, weight: Tensor, gate: Tensor, eps: float) -> Tenso
 class _GatedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, gate: Tensor, eps: float) -> Tensor:
-        count, width = x.shape[:-1].numel(), x.shape[-1]
+        count = x.shape[:-1].numel()
+        width = x.shape[-1]
         rows, columns = tile(width, 2048)
         ctx.save_for_backward(x, weight, gate)
-        ctx.tiles, ctx.settings = triton.cdiv(count, rows), (count, eps, width, rows, columns)
+        ctx.tiles = triton.cdiv(count, rows)
+        ctx.settings = (count, eps, width, rows, columns)
         y = torch.empty_like(gate)
         _gated_norm_forward[(ctx.tiles,)](x, weight, gate, y, *ctx.settings)
         return y
@@ -33,7 +36,8 @@ class _GatedNorm(torch.autograd.Function):
         x, weight, gate = ctx.saved_tensors
         steps = min(_STEPS, ctx.tiles // _PROGRAMS + 1)
         partial = weight.new_empty(triton.cdiv(ctx.tiles, steps), len(weight), dtype=torch.float32)
-        d_x, d_gate = torch.empty_like(x), torch.empty_like(gate)
+        d_x = torch.empty_like(x)
+        d_gate = torch.empty_like(gate)
         tensors = x, weight, gate, d_y.contiguous(), d_x, partial, d_gate
         _gated_norm_backward[(len(partial),)](*tensors, steps, *ctx.settings, num_warps=8)
         return d_x, partial.sum(0).to(weight.dtype), d_gate, None
@@ -51,9 +55,12 @@ def _gated_norm_forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column = rows_of(tl.program_id(0), ROWS), tl.arange(0, COLUMNS)[None, :]
-    at, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
-    x, gate = load_wide(xs + at, inside), load_wide(gates + at, inside)
+    row = rows_of(tl.program_id(0), ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    at = row * WIDTH + column
+    inside = (row < count) & (column < WIDTH)
+    x = load_wide(xs + at, inside)
+    gate = load_wide(gates + at, inside)
     weight = load_wide(weights + column, column < WIDTH)
     tl.store(y + at, x * tl.rsqrt(row_sums(x * x) / WIDTH + eps) * weight * logistic(gate), inside)
 
@@ -74,15 +81,20 @@ def _gated_norm_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    program, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
+    program = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, COLUMNS)[None, :]
     weight = load_wide(weights + column, column < WIDTH)
     d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(steps):
         row = rows_of(program * steps + step, ROWS)
-        at, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
-        x, gate, incoming = load_wide(xs + at, inside), load_wide(gates + at, inside), load_wide(d_y + at, inside)
+        at = row * WIDTH + column
+        inside = (row < count) & (column < WIDTH)
+        x = load_wide(xs + at, inside)
+        gate = load_wide(gates + at, inside)
+        incoming = load_wide(d_y + at, inside)
         inverse = tl.where(row < count, tl.rsqrt(row_sums(x * x) / WIDTH + eps), 0.0)
-        normal, sigmoid = x * inverse, logistic(gate)
+        normal = x * inverse
+        sigmoid = logistic(gate)
         d_weight += incoming * sigmoid * normal
         d_normal = incoming * sigmoid * weight
         along = d_normal * normal

@@ -17,7 +17,8 @@ def round_to_mx(x: Tensor, element: Element) -> Tensor:
 
 def _rounded(x: Tensor, element: Element) -> Tensor:
     x, groups = x.contiguous(), x.unflatten(-1, (-1, GROUP)).numel() // GROUP
-    y, bits = torch.empty_like(x), (element.largest_bits, element.least_bits, element.shift_bits)
+    y = torch.empty_like(x)
+    bits = (element.largest_bits, element.least_bits, element.shift_bits)
     _round_groups[(triton.cdiv(groups, _GROUPS),)](x, y, groups, *bits, _GROUPS, GROUP)
     return y
 
@@ -34,7 +35,8 @@ def _round_groups(
     COLUMNS: tl.constexpr,
 ) -> None:
     row = rows_of(tl.program_id(0), ROWS)
-    at, inside = row * COLUMNS + tl.arange(0, COLUMNS)[None, :], row < groups
+    at = row * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = row < groups
     x = load_wide(xs + at, inside)
     bits = x.to(tl.int32, bitcast=True)
     # As integers, since a maximum of floats would pass over a NaN.

@@ -8,7 +8,8 @@ from torch import Tensor
 from k3train.kernels.reference.router import bin_edges
 from k3train.kernels.triton.rows import load_wide, rows_of, tile
 
-_LOWEST, _HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
+_LOWEST = tl.constexpr(-(2**31))
+_HIGHEST = tl.constexpr(2**31 - 1)
 
 
 @torch.no_grad()
@@ -46,7 +47,8 @@ def _choose(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, expert = rows_of(tl.program_id(0), ROWS), tl.arange(0, COLUMNS)[None, :]
+    row = rows_of(tl.program_id(0), ROWS)
+    expert = tl.arange(0, COLUMNS)[None, :]
     inside = (row < count) & (expert < EXPERTS)
     biased = load_wide(scores + row * EXPERTS + expert, inside) + load_wide(bias + expert, expert < EXPERTS)
     # Every real key, that of −∞ too, is above those of padding and of experts already taken.

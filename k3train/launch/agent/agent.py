@@ -63,7 +63,8 @@ class SupervisorClient(RendezvousHandler):
     """The supervisor's word on who trains. A spare waits in `next_rendezvous` for as long as it is not needed."""
 
     def __init__(self, config: Config, seat: NodeContext, early: Sequence[Message]) -> None:
-        self._config, self._seat = config, seat
+        self._config = config
+        self._seat = seat
         self.order: Message | None = None  # To start,
         self.halt: Message | None = None  # and to stop.
         self._check: Message | None = None  # To take part in a check that compares nodes.
@@ -71,13 +72,16 @@ class SupervisorClient(RendezvousHandler):
         self.status: int | None = None  # Set once the job is over.
         self.folder_to_drop: str | None = None  # The run's, in checkpoint.local_dir.
         self.listener: socket.socket | None = None
-        self._check_due, self._told = config.resilience.preflight, False
+        self._check_due = config.resilience.preflight
+        self._told = False
         for message in early:
             self._take(message)
 
     def _take(self, message: Message) -> None:
         if message["type"] == "start":
-            self.order, self.halt, self.errands = message, None, []
+            self.order = message
+            self.halt = None
+            self.errands = []
         elif message["type"] == "halt":
             self.halt = message
             self._check_due = self._check_due or (message["check"] and self._config.resilience.preflight)
@@ -149,9 +153,11 @@ class SupervisorClient(RendezvousHandler):
         return self._run_check(task, listener, check["slot"] * ranks) is None
 
     def _run_preflight(self) -> Fault | None:
-        cause, tries = self._try_preflight(), 1
+        cause = self._try_preflight()
+        tries = 1
         while cause and _is_inconclusive(cause) and tries < _PREFLIGHT_TRIES:
-            cause, tries = self._try_preflight(), tries + 1
+            cause = self._try_preflight()
+            tries = tries + 1
         if cause is None:
             return None
         message = cause.message if "K3Error" in cause.types else f"failed its preflight: a rank {cause.message}"
@@ -210,7 +216,9 @@ class SupervisorClient(RendezvousHandler):
 
 class Agent(SimpleElasticAgent):
     def __init__(self, config: Config, seat: NodeContext, early: Sequence[Message]) -> None:
-        self._config, self._seat, self._membership = config, seat, SupervisorClient(config, seat, early)
+        self._config = config
+        self._seat = seat
+        self._membership = SupervisorClient(config, seat, early)
         self._crew: LocalWorkers | None = None
         self._reported = False
         self._kinds: set[tuple[str, tuple[int, ...]]] = set()  # Of the faults that the supervisor has been told.
@@ -235,7 +243,9 @@ class Agent(SimpleElasticAgent):
         return [Worker(n, group_rank * size + n, world_size=group_world_size * size) for n in range(size)]
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        order, listener, first = self._membership.order, self._membership.listener, worker_group.workers[0]
+        order = self._membership.order
+        listener = self._membership.listener
+        first = worker_group.workers[0]
         assert order is not None and listener is not None
         meeting = tasks.Rendezvous(order["host"], order["port"], first.world_size, listener)
         task: Callable[..., int] = partial(tasks.run, self._config, meeting, order["evaluate"])
@@ -243,7 +253,8 @@ class Agent(SimpleElasticAgent):
             self._crew = LocalWorkers(
                 self._config, self._seat, task, first.global_rank, order["attempt"], order["logs"]
             )
-        self._reported, self._kinds = False, set()
+        self._reported = False
+        self._kinds = set()
         return dict(enumerate(self._crew.pids()))
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
@@ -272,7 +283,8 @@ class Agent(SimpleElasticAgent):
                 self._seat.supervisor.send("fault", fault=asdict(fault))
 
     def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
-        crew, self._crew = self._crew, None
+        crew = self._crew
+        self._crew = None
         if crew:
             self._report(crew.poll())
             self._report(crew.stop())

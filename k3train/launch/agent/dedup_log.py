@@ -20,7 +20,8 @@ class DedupLog:
         self._said: dict[str, tuple[str, dict[int, None]]] = {}  # Its last line, and the ranks in the order they came.
 
     def hear(self, rank: int, text: str) -> None:
-        key, text = re.sub(r"(line \d+)|0x[0-9a-f]+|\d+", r"\1", text), text.rstrip()
+        key = re.sub(r"(line \d+)|0x[0-9a-f]+|\d+", r"\1", text)
+        text = text.rstrip()
         if key not in self._said:
             if len(self._said) >= _MOST_REMEMBERED:
                 self.sum_up()

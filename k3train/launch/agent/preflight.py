@@ -33,7 +33,8 @@ _LIKE_TMP = 0o1777
 
 def run(config: Config, listener: socket.socket, port: int, first: bool, link: AgentReporter) -> int:
     """Only the `first` looks at storage: later, an outage of that would make every node look bad."""
-    seat, seconds = link.seat, min(_SECONDS, config.resilience.start_timeout_seconds)
+    seat = link.seat
+    seconds = min(_SECONDS, config.resilience.start_timeout_seconds)
     store = Rendezvous(LOOPBACK, port, seat.ranks, listener).store(link.index, link.token, seconds)
     link.expect("main", "its look at the storage", seconds)
     if first and link.index == 0:
@@ -104,7 +105,8 @@ def _check_storage(config: Config, link: AgentReporter) -> None:
         raise InputError(f"{link.node} cannot write in run.dir={link.run}. All nodes must share that folder.")
     if folder := config.checkpoint.local_dir:
         root = Tier.on_this_node(link.run, folder).root
-        probe, data = root / f"probe-{link.node}-{os.getpid()}", os.urandom(4096)
+        probe = root / f"probe-{link.node}-{os.getpid()}"
+        data = os.urandom(4096)
         try:
             _make_for_all_users(Path(root.parent.path))
             probe.write_bytes(data)

@@ -21,7 +21,8 @@ from k3train.launch.agent.gpu_state import ask_driver, gpu_state, has_gpu
 from k3train.launch.common.rpc import Connection
 from k3train.launch.common.stacks import GpuState
 
-_DEEPEST, _KEPT_COLLECTIVES = 100, 200
+_DEEPEST = 100
+_KEPT_COLLECTIVES = 200
 _WAITING_FILES = ("distributed_c10d.py", "launch/agent/store_client.py", "network/handshake.py")
 
 
@@ -49,8 +50,10 @@ def _serve(agent: Connection, rank: int) -> None:
 
 
 def _stacks() -> tuple[str, bool]:
-    tops, names = sys._current_frames(), {thread.ident: thread.name for thread in threading.enumerate()}
-    main, parts = threading.main_thread().ident, []
+    tops = sys._current_frames()
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    main = threading.main_thread().ident
+    parts = []
     del tops[threading.get_ident()]
     for ident in sorted(tops, key=lambda ident: ident == main):
         calls = list(traceback.walk_stack(tops[ident]))[:_DEEPEST]
@@ -82,7 +85,8 @@ def _is_open(entry: dict[str, Any]) -> bool:
 
 def _progress(record: dict[str, Any]) -> dict[str, Any]:
     """The number of the last collective that the rank has begun in each group, and its oldest that has not ended."""
-    begun, oldest = dict[str, int](), None
+    begun = dict[str, int]()
+    oldest = None
     for entry in record["entries"]:
         group = None if entry["is_p2p"] else entry["process_group"][0]
         begun |= {group: entry["collective_seq_id"]} if group else {}
@@ -92,6 +96,7 @@ def _progress(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _save(record: dict[str, Any], file: Path) -> None:
-    older, newest = record["entries"][:-_KEPT_COLLECTIVES], record["entries"][-_KEPT_COLLECTIVES:]
+    older = record["entries"][:-_KEPT_COLLECTIVES]
+    newest = record["entries"][-_KEPT_COLLECTIVES:]
     file.parent.mkdir(exist_ok=True)
     file.write_text(json.dumps(record | {"entries": [*filter(_is_open, older), *newest]}))

@@ -37,7 +37,10 @@ class AgentReporter(RankReporter):
         self, config: Config, seat: NodeContext, attempt: int, agent: Connection, rank: int, index: int
     ) -> None:
         super().__init__(RunDir(config.run.dir), attempt)
-        self.seat, self.agent, self.rank, self.index = seat, agent, rank, index
+        self.seat = seat
+        self.agent = agent
+        self.rank = rank
+        self.index = index
         self.node = seat.node
         self.address = seat.address
         self.token = seat.token
@@ -80,7 +83,8 @@ def live(task: Task, link: AgentReporter, agent: int, stack: int, errors: int, l
     try:
         status = task(link)
     except Exception as error:
-        status, explained = EXIT_FAILED, isinstance(error, K3Error)
+        status = EXIT_FAILED
+        explained = isinstance(error, K3Error)
         message = str(error) if explained else f"raised {type(error).__name__}: {summary_of(str(error))}"
         types = [kind.__name__ for kind in type(error).__mro__]
         # The traceback first: the agent ends this process as soon as the supervisor has heard.

@@ -28,7 +28,10 @@ from k3train.launch.common.stacks import SILENT, STOPPED, STUCK_GPU, GpuState, S
 from k3train.launch.common.subprocesses import signals_held
 from k3train.launch.supervisor.restart_policy import FailureKind, Fault, Symptom, classify, root_cause
 
-_STACK_SECONDS, _RECORD_SECONDS, _QUIET_SECONDS, _DEATH_SECONDS = 3.0, 8.0, 0.1, 120.0
+_STACK_SECONDS = 3.0
+_RECORD_SECONDS = 8.0
+_QUIET_SECONDS = 0.1
+_DEATH_SECONDS = 120.0
 _PIPE_BYTES = 1 << 16
 _NOT_OF_CACHES = (
     FailureKind.GPU,
@@ -75,14 +78,18 @@ class LocalWorkers:
     def __init__(
         self, config: Config, seat: NodeContext, task: Task, first_rank: int, attempt: int, logs: str | None
     ) -> None:
-        self._settings, self._seat, self._clock, self._looked_at = config.resilience, seat, SuspendAwareClock(), 0.0
+        self._settings = config.resilience
+        self._seat = seat
+        self._clock = SuspendAwareClock()
+        self._looked_at = 0.0
         self._log = None if logs is None else Path(logs, f"{socket.gethostname()}.log")
         self._echoes = DedupLog(self._log)
         self._ranks: list[_Rank] = []
         self._doubts_caches = False
         with signals_held():
             for index in range(seat.ranks):
-                (ours, theirs), (stack, stack_end) = socket.socketpair(), os.pipe()
+                (ours, theirs) = socket.socketpair()
+                (stack, stack_end) = os.pipe()
                 link = AgentReporter(config, seat, attempt, Connection(theirs), first_rank + index, index)
                 errors = ErrorPipe(self._log)
                 arguments = task, link, os.getpid(), stack_end, errors.writing_end, self._log
@@ -118,7 +125,8 @@ class LocalWorkers:
 
     def poll(self) -> list[Fault]:
         """Passes events on to the supervisor, and gives the faults that are new."""
-        faults, now = [], self._clock()
+        faults = []
+        now = self._clock()
         look = now - self._looked_at > 0.5
         self._looked_at = now if look else self._looked_at
         for rank in self._living():
@@ -171,7 +179,8 @@ class LocalWorkers:
 
         After a hang there is a `folder` for the flight recorders, and a rank that is stopped or silent is at fault.
         """
-        ranks, began = self._living(), time.monotonic()
+        ranks = self._living()
+        began = time.monotonic()
         stopped = [rank for rank in ranks if rank.is_stopped()]
         awake = [rank for rank in ranks if rank not in stopped]
         for rank in awake:
@@ -182,7 +191,9 @@ class LocalWorkers:
         mute = [rank for rank in awake if not (rank.has_said("stack", serial) or rank.channel.closed)]
         dumps = self._dump(mute, stopped if folder else [])
         faults += self._await([r for r in awake if r not in mute], "stack_end", serial, began + _RECORD_SECONDS)
-        stacks, progress, node = [], dict[int, Any](), self._seat.node
+        stacks = []
+        progress = dict[int, Any]()
+        node = self._seat.node
         for rank in (rank for rank in ranks if not rank.channel.closed):
             said = rank.answer("stack", serial) or {"text": dumps.get(rank.stack, "")}
             gpu = rank.gpu_state(serial)
@@ -212,7 +223,8 @@ class LocalWorkers:
 
     def _dump(self, mute: list[_Rank], stopped: list[_Rank]) -> dict[int, str]:
         """By pipe, from faulthandler, which needs no GIL. A `stopped` rank is woken for as long as that takes."""
-        texts, deadline = {rank.stack: b"" for rank in mute + stopped}, time.monotonic() + _STACK_SECONDS
+        texts = {rank.stack: b"" for rank in mute + stopped}
+        deadline = time.monotonic() + _STACK_SECONDS
         for rank in mute + stopped:
             os.kill(rank.process.pid, STACK_SIGNAL)
         for rank in stopped:

@@ -102,7 +102,8 @@ class Connection:
             messages = [json.loads(line) for line in lines]
         except (OSError, ValueError, RecursionError) as error:
             self.is_cut |= getattr(error, "errno", None) in _UNREACHABLE
-            data, messages = b"", []
+            data = b""
+            messages = []
         if not data:
             self.close()
         return messages
@@ -152,10 +153,12 @@ class SuspendAwareClock:
     _LONGEST_TICK = 2.0
 
     def __init__(self) -> None:
-        self._last, self._now = time.monotonic(), 0.0
+        self._last = time.monotonic()
+        self._now = 0.0
 
     def __call__(self) -> float:
-        last, self._last = self._last, time.monotonic()
+        last = self._last
+        self._last = time.monotonic()
         self._now += min(self._last - last, self._LONGEST_TICK)
         return self._now
 

@@ -14,11 +14,15 @@ from k3train.rundir import RunDir
 from k3train.rundir.records import UNREADABLE, Moment, as_record, read_versioned
 from k3train.storage import locate
 
-FORMAT, VERSION = "k3train-stacks", 1
+FORMAT = "k3train-stacks"
+VERSION = 1
 REQUEST = "stacks"
 # In an attempt's logs.
-TEXT, FLIGHT = "stacks.txt", "flight-recorder"
-HANG, ASKED, STALL = "stacks.json", "stacks-asked.json", "stacks-stall.json"
+TEXT = "stacks.txt"
+FLIGHT = "flight-recorder"
+HANG = "stacks.json"
+ASKED = "stacks-asked.json"
+STALL = "stacks-stall.json"
 _HEADING = re.compile(r"(?m)^rank (\d+) on ([^\s,]+)(.*)\n(?:The same in (.*)\.\n)?")
 
 
@@ -43,7 +47,8 @@ class StackDump:
         stuck: Collection[int] = (),
     ) -> StackDump:
         """`progress` is of each rank's collectives and GPU. `stuck` ranks are known to be so in their own work."""
-        alike, collectives = merged(stacks), dict[str, list[int]]()
+        alike = merged(stacks)
+        collectives = dict[str, list[int]]()
         for rank, own in sorted(progress.items()):
             if own["open"]:
                 collectives.setdefault(own["open"]["name"], []).append(rank)
@@ -102,7 +107,8 @@ def read_census(file: Path) -> StackDump | None:
 def _read_text(file: Path, attempt: int) -> StackDump | None:
     """All that the first release kept."""
     with suppress(OSError):
-        parts, stacks = _HEADING.split(file.read_text(errors="replace"))[1:], []
+        parts = _HEADING.split(file.read_text(errors="replace"))[1:]
+        stacks = []
         for rank, node, state, others, text in zip(*(parts[at::5] for at in range(5)), strict=True):
             stack = Stack([int(rank), *read_ranks(others or "")], node, state, text)
             stacks.append(replace(stack, waits="distributed_c10d.py" in stack.threads()[0].partition("\n")[0]))

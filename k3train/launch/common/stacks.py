@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
-STOPPED, SILENT = "was stopped by a signal", "does not answer"
+STOPPED = "was stopped by a signal"
+SILENT = "does not answer"
 STUCK_GPU = "with a stuck GPU"
 _THREAD = re.compile(r"(?m)^(?:Current t|T)hread 0x.*")
 _FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+|\?+),? in (.*)$')

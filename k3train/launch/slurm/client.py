@@ -13,7 +13,8 @@ from k3train.launch.common.subprocesses import signals_held
 from k3train.launch.supervisor.restart_policy import SlurmJobStatus
 from k3train.rundir.lease import Attempt
 
-_TIMEOUT_SECONDS, _RETRY_SECONDS = 20, 60
+_TIMEOUT_SECONDS = 20
+_RETRY_SECONDS = 60
 _ACCOUNTING_TRIES = 6
 _WAITING = {"PENDING", "CONFIGURING", "EXPEDITING", "SPECIAL_EXIT"}
 _WAITING |= {"REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}

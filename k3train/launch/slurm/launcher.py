@@ -29,8 +29,12 @@ from k3train.storage.timeouts import in_background
 
 _STEP = ("srun", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--overlap", "--export=ALL", "--ntasks-per-node=1")
 # The code comes from the job's own copy, also in a container that has a PYTHONPATH of its own.
-_CALL = "import sys; sys.path.insert(0, sys.argv[1]); from k3train.launch.common.subprocesses import call; call(*sys.argv[2:])"
-_LOOK_SECONDS, _GOODBYE_SECONDS = 10.0, 3.0
+_CALL = (
+    "import sys; sys.path.insert(0, sys.argv[1]); "
+    "from k3train.launch.common.subprocesses import call; call(*sys.argv[2:])"
+)
+_LOOK_SECONDS = 10.0
+_GOODBYE_SECONDS = 3.0
 _TAKEN_OUT = "was taken out of the job by Slurm"
 
 
@@ -47,12 +51,17 @@ def _fewest_cpus() -> int:
 
 class SlurmLauncher(LocalLauncher):
     def __init__(self, config: Config, ranks: int) -> None:
-        slurm, self._run = config.slurm.resolved(), RunDir(config.run.dir)
-        self.id, self.restarts = os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        slurm = config.slurm.resolved()
+        self._run = RunDir(config.run.dir)
+        self.id = os.environ["SLURM_JOB_ID"]
+        self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self.placement = JobEnvironment("slurm", slurm.nodes * ranks, ranks, job=self.id, restarts=self.restarts)
-        self.ranks, self.needed, self.names = ranks, slurm.nodes, slurm_nodes()
+        self.ranks = ranks
+        self.needed = slurm.nodes
+        self.names = slurm_nodes()
         self.private = are_this_machine(self.names)
-        self._slurm, self._cpus = slurm, int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
+        self._slurm = slurm
+        self._cpus = int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
         self._host = os.environ.get("SLURMD_NODENAME", self.names[0])
         self._processes = {}
         self._sentinel: tuple[str, subprocess.Popen[bytes]] | None = None
@@ -144,7 +153,8 @@ class SlurmLauncher(LocalLauncher):
     def _post_sentinel(self) -> None:
         """As far from the batch host as may be, and outside any container, where it has Slurm's commands."""
         if self._sentinel and (self._sentinel[1].poll() is not None or self._sentinel[0] in self._shunned):
-            self._unwatched, self._sentinel = [*self._unwatched, self._sentinel[0]], None
+            self._unwatched = [*self._unwatched, self._sentinel[0]]
+            self._sentinel = None
         if self._sentinel is None and self._invitation and not self._ending:
             usable = [name for name in self.names if name not in self._shunned] or [self._host]
             name = min(reversed(usable), key=lambda name: self._unwatched.count(name) + 1.5 * (name == self._host))
@@ -154,7 +164,8 @@ class SlurmLauncher(LocalLauncher):
     def may_start_again(self, name: str, *, silent: bool) -> bool:
         """A silent agent may wake up, and its ranks still hold the GPUs."""
         if self._sentinel and self._sentinel[0] == name:
-            self._unwatched, self._sentinel = [*self._unwatched, name], None
+            self._unwatched = [*self._unwatched, name]
+            self._sentinel = None
             self._post_sentinel()
         return not silent
 

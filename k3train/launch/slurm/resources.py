@@ -89,7 +89,8 @@ class NodeRequest:
             cpus = max((kind.cpus for kind in self.kinds), default=0)
             gpus = max((_gpus_in(kind.description) for kind in self.kinds), default=0)
         else:
-            cpus, gpus = self.cpus, self.gpus
+            cpus = self.cpus
+            gpus = self.gpus
         return _bytes(asked.get("mem-per-cpu")) * cpus or _bytes(asked.get("mem-per-gpu")) * gpus or whole
 
 

@@ -47,7 +47,9 @@ class _MountComparison:
 
 def main(path: str, batch_host: str, cpus: str) -> int:
     handle_stop_signals(lambda _: None)
-    run, job, restarts = RunDir(path), os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    run = RunDir(path)
+    job = os.environ["SLURM_JOB_ID"]
+    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     config = run.config()
     invited = invitation()
     names = (f"{SENTINEL} {os.environ['SLURM_STEP_ID']}.{number}" for number in itertools.count())
@@ -111,10 +113,8 @@ def _is_dead(host: str, job: str, restarts: int) -> bool:
     """If Slurm says so, or if the job runs and nothing can be started there."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_") or k == "SLURM_CONF"}
     command = ["srun", f"--jobid={job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={host}", "true"]
-    probe, deadline = (
-        subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL),
-        time.monotonic() + _PROBE_SECONDS,
-    )
+    probe = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
+    deadline = time.monotonic() + _PROBE_SECONDS
     try:
         while (status := probe.poll()) != 0:
             now = client.job_state(job)

@@ -32,7 +32,9 @@ class Attempts:
     """Holds the lease from here until `end`. Each start of the ranks is an attempt."""
 
     def __init__(self, config: Config, placement: JobEnvironment) -> None:
-        self._config, self._placement, self._run = config, placement, RunDir(config.run.dir)
+        self._config = config
+        self._placement = placement
+        self._run = RunDir(config.run.dir)
         if placement.job is None:  # A job that has waited in the queue trains without them.
             check_observers(config)
         self._run.create()
@@ -48,7 +50,8 @@ class Attempts:
         return self._lease.number
 
     def begin(self) -> None:
-        run, values = self._run, as_dict(self._config)
+        run = self._run
+        values = as_dict(self._config)
         run.events.drop_torn_line()
         self._console = Console(run, self._config.train.steps, log_file(run.attempt_logs(self.number)))
         self._announce()

@@ -22,8 +22,10 @@ from k3train.rundir import RunDir, bad_nodes
 from k3train.rundir.events import NodeCannotSave, NodeExcluded, NodeReadmitted, SlowHostFound, StacksSaved
 from k3train.storage.timeouts import in_background
 
-_LOOK_SECONDS, _ANSWER_SECONDS = 0.5, 15.0
-_STALL_SECONDS, _STALL_STEPS = 30.0, 5
+_LOOK_SECONDS = 0.5
+_ANSWER_SECONDS = 15.0
+_STALL_SECONDS = 30.0
+_STALL_STEPS = 5
 Records = dict[str, dict[str, Any]]
 
 
@@ -31,16 +33,25 @@ class _Pulse:
     """Finds a stall by the journal's size, so that someone who cannot ask for stacks has them before the restart."""
 
     def __init__(self, longest: float) -> None:
-        self._longest, self._attempt, self._size, self._grew_at, self._due = longest, 0, 0, 0.0, math.inf
+        self._longest = longest
+        self._attempt = 0
+        self._size = 0
+        self._grew_at = 0.0
+        self._due = math.inf
 
     def has_stopped(self, attempt: int, size: int) -> bool:
         """Once for each stall."""
         now = time.monotonic()
         if attempt != self._attempt:
-            self._attempt, self._size, self._grew_at, self._due = attempt, size, now, math.inf
+            self._attempt = attempt
+            self._size = size
+            self._grew_at = now
+            self._due = math.inf
         elif size != self._size:
             patience = min(max(_STALL_SECONDS, _STALL_STEPS * (now - self._grew_at)), self._longest)
-            self._size, self._grew_at, self._due = size, now, now + patience
+            self._size = size
+            self._grew_at = now
+            self._due = now + patience
         elif now > self._due:
             self._due = math.inf
             return True
@@ -51,11 +62,15 @@ class Desk:
     """Only a `submitted` job has nodes to choose from."""
 
     def __init__(self, config: Config, fleet: NodePool, attempts: Attempts, *, submitted: bool) -> None:
-        self._run, self._fleet, self._attempts, self._submitted = RunDir(config.run.dir), fleet, attempts, submitted
+        self._run = RunDir(config.run.dir)
+        self._fleet = fleet
+        self._attempts = attempts
+        self._submitted = submitted
         self._pulse = _Pulse(config.resilience.hang_timeout_seconds / 2)
         self._looked_at = time.monotonic()
         self._look: Future[tuple[bool, Records | None, int]] | None = None
-        self._serial, self._deadline = 0, 0.0
+        self._serial = 0
+        self._deadline = 0.0
         self._files: set[str] = set()  # For the stacks that are being taken.
         self._awaited: set[str] = set()
         self._answers: list[Message] = []
@@ -88,7 +103,8 @@ class Desk:
     def _serve(self) -> None:
         """The look is beside the main thread, because stacks are wanted most when the file system hangs."""
         if self._look and self._look.done():
-            look, self._look = self._look, None
+            look = self._look
+            self._look = None
             with suppress(OSError):
                 stacks, records, size = look.result()
                 if stacks:
@@ -120,30 +136,32 @@ class Desk:
 
     def _ask(self, file: str) -> None:
         """Those who come while the nodes are being asked share the answer."""
-        hang, is_under_way = file == stack_dump.HANG, bool(self._files)
+        hang = file == stack_dump.HANG
+        is_under_way = bool(self._files)
         self._files.add(file)
         if is_under_way and not hang:
             return
-        self._serial, self._answers = self._serial + 1, []
+        self._serial = self._serial + 1
+        self._answers = []
         self._deadline = time.monotonic() + _ANSWER_SECONDS
         folder = str(self._run.attempt_logs(self._attempts.number) / stack_dump.FLIGHT) if hang else None
         self._awaited = set(self._fleet.tell_workers("stacks", serial=self._serial, folder=folder))
 
     def _conclude(self, stuck: Sequence[int] = ()) -> StackDump:
-        files, hang = self._files, stack_dump.HANG in self._files
+        files = self._files
+        hang = stack_dump.HANG in self._files
         stacks = (Stack(**stack) for answer in self._answers for stack in answer["stacks"])
         progress = {int(rank): own for answer in self._answers for rank, own in answer["progress"].items()}
         taken = StackDump.of(time.time(), self._attempts.number, hang, stacks, progress, stuck)
         taken, logs = replace(taken, unanswered=sorted(self._awaited)), self._run.attempt_logs(taken.attempt)
-        self._files, self._answers = set(), []
+        self._files = set()
+        self._answers = []
         with suppress(OSError):
             for name in files if taken.stacks else files & {stack_dump.ASKED}:
                 taken.save(logs, name)
             if taken.stacks and hang:
-                file, ranks = (
-                    (logs / stack_dump.TEXT).relative_to(self._run.path),
-                    sum(len(s.ranks) for s in taken.stacks),
-                )
+                file = (logs / stack_dump.TEXT).relative_to(self._run.path)
+                ranks = sum(len(s.ranks) for s in taken.stacks)
                 self._attempts.record(StacksSaved(file=str(file), ranks=ranks))
         return taken
 
@@ -153,7 +171,8 @@ class Desk:
         while self._is_waiting():
             self._fleet.poll()
         stuck = [fault.rank for fault in faults if fault.seen == Symptom.FROZEN and fault.rank is not None]
-        taken, first = self._conclude(stuck), root_cause(faults)
+        taken = self._conclude(stuck)
+        first = root_cause(faults)
         if first.seen != Symptom.OVERDUE or not taken.suspects:
             return []
         nodes = {rank: node for stack in taken.stacks for rank, node in zip(stack.ranks, stack.nodes, strict=True)}
@@ -180,7 +199,9 @@ class Desk:
             self._attempts.record(NodeExcluded(node=node, reason=reason, effect="swap"))
 
     def _take_exclusions(self, records: Records) -> None:
-        fleet, before, is_first = self._fleet, self._by_hand or {}, self._by_hand is None
+        fleet = self._fleet
+        before = self._by_hand or {}
+        is_first = self._by_hand is None
         self._by_hand = records
         for node in before.keys() - records.keys():
             self._leaving.pop(node, None)

@@ -44,7 +44,8 @@ class LocalLauncher:
 
     def __init__(self, placement: JobEnvironment) -> None:
         self.placement = placement
-        self.ranks, self.needed = placement.ranks, placement.world_size // placement.ranks
+        self.ranks = placement.ranks
+        self.needed = placement.world_size // placement.ranks
         self.names = [placement.name_of(index) for index in range(self.needed)]  # In the order of their ranks.
         self.private = placement.stays_on_this_machine()
         self._processes: dict[str, subprocess.Popen[bytes]] = {}

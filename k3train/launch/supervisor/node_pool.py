@@ -67,7 +67,10 @@ class NodePool:
         link_timeout: float = 0.0,
     ) -> None:
         require_connections(len(hosts.names), "the supervisor", "agents")
-        self._settings, self._hosts, self._logs, self._on_news = config.resilience, hosts, logs, on_news
+        self._settings = config.resilience
+        self._hosts = hosts
+        self._logs = logs
+        self._on_news = on_news
         self._board = RpcServer(private=hosts.private, hosts=hosts.known_hosts())
         self._clock = SuspendAwareClock()
         self.invitation = self._board.invitation
@@ -151,7 +154,8 @@ class NodePool:
         return {name: answer for name, answer in self._answers.items() if "passed" in answer}
 
     def take_faults(self) -> list[Fault]:
-        faults, self._faults = self._faults, []
+        faults = self._faults
+        self._faults = []
         return faults
 
     def take_idle_losses(self) -> list[Fault]:
@@ -179,7 +183,9 @@ class NodePool:
         self, attempt: int, logs: Path, give_up: Callable[[], bool], evaluate: dict[str, Any] | None = None
     ) -> int | None:
         """Gives the ranks' exit status, or nothing after a fault."""
-        self._logs, self._statuses, self._interrupted = logs, {}, False
+        self._logs = logs
+        self._statuses = {}
+        self._interrupted = False
         self.seat()
         host, port = self._slots[0].store
         order = {"attempt": attempt, "logs": str(logs), "evaluate": evaluate, "host": host, "port": port}
@@ -230,7 +236,9 @@ class NodePool:
 
     def readmit(self, name: str) -> None:
         node = self._nodes[name]
-        node.starts, node.connected, node.heard = 1, False, self._clock()
+        node.starts = 1
+        node.connected = False
+        node.heard = self._clock()
         node.silence = None
         self._board.hang_up(name)
         self._put(node, _State.STARTING)
@@ -247,7 +255,8 @@ class NodePool:
         self._on_news({})
 
     def _start_again(self) -> None:
-        nodes, self._to_start = [node for node in self._to_start if node.state == _State.STARTING], []
+        nodes = [node for node in self._to_start if node.state == _State.STARTING]
+        self._to_start = []
         size = max(1, -(-len(nodes) // _MOST_STEPS))
         for step in (nodes[at : at + size] for at in range(0, len(nodes), size)):
             step[0].alone = len(step) == 1
@@ -279,7 +288,8 @@ class NodePool:
         self._interrupted = self._interrupted or not self._hosts.is_viable()
 
     def _hear(self, node: _Node, message: Message) -> None:
-        node.heard, kind = self._clock(), message["type"]
+        node.heard = self._clock()
+        kind = message["type"]
         if node.state == _State.UNFIT:
             self._board.send(node.name, "end", status=1)
         elif kind == "hello":
@@ -294,8 +304,10 @@ class NodePool:
             if node.state == _State.CHECKING:
                 self._answers[node.name]["passed"] = message["passed"]
             self._put(node, _State.READY)
-            node.store, node.route = (message["host"], message["port"]), tuple(message["route"])
-            node.starts, node.ending = 0, Symptom.DEAD
+            node.store = (message["host"], message["port"])
+            node.route = tuple(message["route"])
+            node.starts = 0
+            node.ending = Symptom.DEAD
         elif kind == "done":
             self._statuses[node.name] = message["status"]
         elif kind == "gone":
@@ -329,7 +341,9 @@ class NodePool:
         self._note(node, message)
         self._board.hang_up(node.name)
         self._put(node, _State.STARTING)
-        node.connected, node.alone, node.heard = False, False, self._clock()
+        node.connected = False
+        node.alone = False
+        node.heard = self._clock()
         if self._hosts.may_start_again(node.name, silent=silent) and node.starts < _STARTS:
             node.starts = max(node.starts, 1) + 1
             self._to_start.append(node)

@@ -165,7 +165,8 @@ _KERNEL_BUG = (
     "CUDA_LAUNCH_BLOCKING=1 shows which, and kernels.backend=torch may avoid it."
 )
 # Storage and networks often come back by themselves, so restarts must not be used up in seconds.
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = {FailureKind.STORAGE: 15.0, FailureKind.NETWORK: 2.0}, 300.0
+_FIRST_PAUSE_SECONDS = {FailureKind.STORAGE: 15.0, FailureKind.NETWORK: 2.0}
+_LONGEST_PAUSE_SECONDS = 300.0
 
 
 def classify(fault: Fault) -> FailureKind:
@@ -228,8 +229,10 @@ def decide(faults: Sequence[Fault], past: Sequence[PastFailure], now: JobSnapsho
         others = f" {len(unfit) - 1} more of the {now.nodes} nodes failed too." if unfit[1:] else ""
         return Decision(FailureKind.BAD_INPUT, RestartAction.FAIL, f"{str(unfit[0]).rstrip('.')}.{others}", unfit[0])
 
-    cause, fruitless = root_cause(faults), _since_progress(past, now)
-    kind, reason = classify(cause), str(cause)
+    cause = root_cause(faults)
+    fruitless = _since_progress(past, now)
+    kind = classify(cause)
+    reason = str(cause)
     alike = [strike for strike in fruitless if strike.kind == kind]
     if kind == FailureKind.SPIKE:
         action = RestartAction.RESTART if now.viable and now.spares >= 0 else RestartAction.REQUEUE
@@ -334,6 +337,7 @@ def _since_progress(past: Sequence[PastFailure], now: JobSnapshot) -> list[PastF
     for strike in (*past, PastFailure("", "", None, now.step, now.checkpoint_step)):
         if strike.step > step or strike.checkpoint_step > checkpoint_step:
             strikes = []
-        step, checkpoint_step = max(step, strike.step), max(checkpoint_step, strike.checkpoint_step)
+        step = max(step, strike.step)
+        checkpoint_step = max(checkpoint_step, strike.checkpoint_step)
         strikes.append(strike)
     return strikes[:-1]

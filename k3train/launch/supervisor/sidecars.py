@@ -20,7 +20,8 @@ from k3train.monitoring.provenance import add_to_origin, code_digest, process_be
 from k3train.rundir import RunDir
 from k3train.rundir.events import AlertFailed, Event, MlflowBehind
 
-_FEEDER, _ALERTS = "k3train.monitoring.mlflow.sidecar", "k3train.monitoring.alerts"
+_FEEDER = "k3train.monitoring.mlflow.sidecar"
+_ALERTS = "k3train.monitoring.alerts"
 # How long each may take to catch up after each kind of end. A requeue must come before the time limit does.
 _PATIENCE_SECONDS = {
     _ALERTS: {"finished": 20, "failed": 30, "stopped": 5, "requeued": 3},
@@ -45,15 +46,18 @@ class Sidecars:
     """`submitted` says that this process is a job's batch script."""
 
     def __init__(self, config: Config, *, submitted: bool) -> None:
-        self._config, self._run = config, RunDir(config.run.dir)
+        self._config = config
+        self._run = RunDir(config.run.dir)
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._offset, self._commit = self._run.events.size(), source_commit()
+        self._offset = self._run.events.size()
+        self._commit = source_commit()
         # A command's imports are part of the run's start. A user's own program may have been at other things.
         is_command = getattr(sys.modules["__main__"], "__package__", None) == "k3train" or sys.argv[0].endswith("/k3")
         self._launched: float | None = process_began() if submitted or is_command else time.time()
 
     def announce(self, attempt: int) -> None:
-        launched, self._launched = self._launched, None
+        launched = self._launched
+        self._launched = None
         add_to_origin(
             self._run, attempt, code=code_digest(), commit=self._commit, **({"launched": launched} if launched else {})
         )

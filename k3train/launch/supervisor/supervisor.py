@@ -60,7 +60,8 @@ from k3train.rundir.rollbacks import last_line
 from k3train.storage import is_there
 
 _DOUBLE_PRESS_SECONDS = 1.0
-_FULL_DISK_PAUSE_SECONDS, _REQUEST_SECONDS = 2.0, 0.5
+_FULL_DISK_PAUSE_SECONDS = 2.0
+_REQUEST_SECONDS = 0.5
 _STATUSES = {"finished": 0, "stopped": EXIT_STOPPED, "requeued": EXIT_STOPPED, "failed": EXIT_FAILED}
 
 
@@ -75,9 +76,12 @@ class Supervisor:
         self, config: Config, hosts: LocalLauncher, signals: Sequence[int] = (), intent: Intent = Intent.TRAIN
     ) -> None:
         self._intent = intent
-        self._config, self._hosts, self._run = config, hosts, RunDir(config.run.dir)
+        self._config = config
+        self._hosts = hosts
+        self._run = RunDir(config.run.dir)
         self._submitted = hosts.job() is not None
-        self._early, self._caught = signals, list[tuple[int, float]]()
+        self._early = signals
+        self._caught = list[tuple[int, float]]()
         self._signal: tuple[str, float] | None = None
         self._progress = 0, 0
         self._ending: tuple[str, str | None] = "failed", "the supervisor was interrupted"
@@ -112,7 +116,9 @@ class Supervisor:
 
     def _run_attempts(self, inherited: list[Fault]) -> None:
         """Runs the ranks until `_ending` is known, and records that."""
-        config, run, attempts = self._config, self._run, self._attempts
+        config = self._config
+        run = self._run
+        attempts = self._attempts
         with ExitStack() as stack:
             stack.callback(lambda: attempts.end(*self._ending))
             try:
@@ -190,7 +196,9 @@ class Supervisor:
             time.sleep(_FULL_DISK_PAUSE_SECONDS)
 
     def _supervise(self, faults: list[Fault]) -> tuple[str, str | None]:
-        fleet, attempts, swap = self._fleet, self._attempts, None
+        fleet = self._fleet
+        attempts = self._attempts
+        swap = None
         checks = NodeChecks(self._config, self._hosts, fleet, attempts.record, self._gives_up_waiting)
         while True:
             faults += fleet.gather(self._gives_up_waiting)
@@ -210,7 +218,8 @@ class Supervisor:
                         return self._end(self._decide([]))
                 if (faults := fleet.take_faults()) or fleet.spares < 0:  # A node was lost meanwhile.
                     continue
-            self._has_run, swap = True, None
+            self._has_run = True
+            swap = None
             self._desk.make_way()
             attempts.record_nodes(fleet.seat(), self._hosts.ranks)
             status = fleet.run(attempts.number, self._run.attempt_logs(attempts.number), lambda: self._abandoned)
@@ -304,7 +313,9 @@ class Supervisor:
 
     def _decide(self, faults: Sequence[Fault]) -> Decision:
         """A signal that comes before the first start waits for a step, so that even the shortest job moves forward."""
-        run, fleet, job = self._run, self._fleet, self._hosts.job()
+        run = self._run
+        fleet = self._fleet
+        job = self._hosts.job()
         with suppress(OSError, InputError):  # The fault may be this very file system's.
             self._progress = last_line(run).get("step", 0), newest_step(run) or 0
         now = JobSnapshot(

@@ -33,7 +33,9 @@ def split_groups(parallel: ParallelConfig, nodes: int, ranks: int) -> list[str]:
     def most_nodes(size: int) -> int:
         return max((first % ranks + size - 1) // ranks + 1 for first in range(0, nodes * ranks, size))
 
-    tp, ep, warnings = parallel.tp, parallel.ep, []
+    tp = parallel.tp
+    ep = parallel.ep
+    warnings = []
     if most_nodes(tp) > 1:
         fitting = ", ".join(str(n) for n in range(1, ranks + 1) if ranks % n == 0)
         warnings.append(
@@ -86,7 +88,8 @@ def _teams(names: Sequence[str], routes: Routes, size: int) -> list[list[str]]:
     leaves: dict[Route, list[str]] = defaultdict(list)
     for name in names:
         leaves[routes[name]].append(name)
-    teams, left = [], []
+    teams = []
+    left = []
     for members in leaves.values():
         whole = len(members) - len(members) % size
         teams += [members[at : at + size] for at in range(0, whole, size)]
@@ -125,17 +128,21 @@ def _join(parts: list[list[str]], size: int) -> tuple[list[list[str]], list[list
 
 def _fill(places: Sequence[str | None], routes: Routes, team: int) -> list[str]:
     """A spare that can make its switch's nodes a whole team comes first; then the nearest to the gap."""
-    seated, spares = set(places), defaultdict[Route, list[str]](list)
+    seated = set(places)
+    spares = defaultdict[Route, list[str]](list)
     for name in routes:
         if name not in seated:
             spares[routes[name]].append(name)
-    counts, filled = Counter(routes[name] for name in places if name), list(places)
+    counts = Counter(routes[name] for name in places if name)
+    filled = list(places)
     holes = [index for index, name in enumerate(places) if name is None]
     for done, index in enumerate(holes):
         mates = [routes[name] for name in filled[index - index % team :][:team] if name]
-        near, merits = Counter(route[:depth] for route in mates for depth in range(len(route) + 1)), {}
+        near = Counter(route[:depth] for route in mates for depth in range(len(route) + 1))
+        merits = {}
         for route, names in spares.items():
-            lacking, nearness = team - counts[route] % team, sum(near[route[:depth]] for depth in range(len(route) + 1))
+            lacking = team - counts[route] % team
+            nearness = sum(near[route[:depth]] for depth in range(len(route) + 1))
             merits[route] = lacking <= min(len(names), len(holes) - done), -lacking, nearness
         route = max(merits, key=merits.__getitem__)
         filled[index] = spares[route].pop(0)
@@ -161,7 +168,8 @@ def _regroup(places: list[str], before: Sequence[str | None], routes: Routes, te
     seated = set(before)
     homes = (Counter(home[name] for name in members if name in seated) for members in new)
     claims = [(-count, at, number) for number, counts in enumerate(homes) for at, count in counts.items()]
-    moved, settled = list(places), dict[int, int]()
+    moved = list(places)
+    settled = dict[int, int]()
     unsettled = dict.fromkeys(range(len(new)))
     for _, at, number in sorted(claims):
         if at not in settled and number in unsettled:

@@ -16,7 +16,8 @@ from k3train.config import ModelConfig
 
 PAGE = 64
 DRAFT = "mtp"
-DRAFT_LATENT, DRAFT_FEATURE = f"{DRAFT}.latent", f"{DRAFT}.feature"
+DRAFT_LATENT = f"{DRAFT}.latent"
+DRAFT_FEATURE = f"{DRAFT}.feature"
 
 
 @dataclass(eq=False)
@@ -32,7 +33,8 @@ class _Pool:
     """Tensors [entries, ...] by name, which grow together. An entry is zero when it is taken."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self.tensors, self._size = tensors, 0
+        self.tensors = tensors
+        self._size = 0
         self._free: list[int] = []
 
     def take(self) -> int:
@@ -40,7 +42,8 @@ class _Pool:
             size = self._size + max(1, self._size // 2)
             for name, old in self.tensors.items():
                 self.tensors[name] = torch.cat([old, old.new_zeros(size - self._size, *old.shape[1:])])
-            self._free, self._size = list(reversed(range(self._size, size))), size
+            self._free = list(reversed(range(self._size, size)))
+            self._size = size
         return self._free.pop()
 
     def give_back(self, entries: list[int]) -> None:
@@ -51,17 +54,21 @@ class _Pool:
 
 class Cache:
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device, *, draft: bool = False) -> None:
-        heads, width, mla = config.kda_num_heads, config.kda_head_dim, config.mla_layers
+        heads = config.kda_num_heads
+        width = config.kda_head_dim
+        mla = config.mla_layers
         history = 0, config.short_conv_kernel_size - 1, 3 * heads * width
         latent = 0, PAGE, config.kv_lora_rank + config.qk_rope_head_dim
-        fixed, wide = {}, torch.promote_types(dtype, torch.float32)
+        fixed = {}
+        wide = torch.promote_types(dtype, torch.float32)
         for layer in (layer for layer in range(config.num_hidden_layers) if layer not in mla):
             fixed[f"{layer}.state"] = torch.empty(0, heads, width, width, dtype=wide, device=device)
             fixed[f"{layer}.history"] = torch.empty(history, dtype=dtype, device=device)
         paged = [f"{layer}.latent" for layer in mla] + [DRAFT_LATENT] * draft
         if draft:
             fixed[DRAFT_FEATURE] = torch.empty(0, config.hidden_size, dtype=dtype, device=device)
-        self.device, self._slots = device, _Pool(fixed)
+        self.device = device
+        self._slots = _Pool(fixed)
         self._pages = _Pool({name: torch.empty(latent, dtype=dtype, device=device) for name in paged})
         self._pages.take()  # Page 0 stays zero, and pads the shorter rows of a table.
 
@@ -123,7 +130,9 @@ class CacheRows:
     def __init__(
         self, places: Sequence[CacheSlot], tokens: int, device: torch.device, *, on_trial: bool = False
     ) -> None:
-        self.shape, self.places, self.on_trial = (len(places), tokens), places, on_trial
+        self.shape = (len(places), tokens)
+        self.places = places
+        self.on_trial = on_trial
         self.pending: list[Callable[[Tensor], None]] = []
         self.longest = max(place.length for place in places) + tokens
         pages = -(-self.longest // PAGE)

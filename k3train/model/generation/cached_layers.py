@@ -27,7 +27,8 @@ class PackedChunks(Documents):
 
     def __init__(self, cache: Cache, batches: Sequence[CacheRows]) -> None:
         super().__init__(torch.empty(1, 0, dtype=torch.long), cache.device)
-        self.cache, self.batches = cache, batches
+        self.cache = cache
+        self.batches = batches
 
     def apart(self, *tensors: Tensor) -> Iterator[tuple[CacheRows, list[Tensor]]]:
         """Each batch with its part of `tensors` [1, N, ...], as [rows, tokens, ...]."""
@@ -55,7 +56,8 @@ def _keep_state(states: Tensor, slots: Tensor, parts: list[Tensor], gate: Gate, 
     """
     q, k, v, forget, write = parts
     rejected = (torch.arange(q.shape[1], device=kept.device) >= kept[:, None])[..., None]
-    forget, write = forget.masked_fill(rejected[..., None], -torch.inf), write.masked_fill(rejected, -torch.inf)
+    forget = forget.masked_fill(rejected[..., None], -torch.inf)
+    write = write.masked_fill(rejected, -torch.inf)
     states[slots] = ops.gated_kda(q, k, v, forget, write, *gate, None, states[slots])[1]
 
 
@@ -65,7 +67,9 @@ class _CachedRecurrence(InnerKDA):
 
     def convolve(self, inputs: list[Tensor], weights: list[Tensor], documents: Documents) -> list[Tensor]:
         assert isinstance(documents, PackedChunks)
-        history, taps, outputs = documents.cache[f"{self._layer}.history"], torch.cat(weights), []
+        history = documents.cache[f"{self._layer}.history"]
+        taps = torch.cat(weights)
+        outputs = []
         for rows, (x,) in documents.apart(torch.cat(inputs, -1)):
             window = torch.cat([history[rows.slots], x], 1)
             if rows.on_trial:
@@ -80,7 +84,8 @@ class _CachedRecurrence(InnerKDA):
         self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, gate: Gate, documents: Documents
     ) -> Tensor:
         assert isinstance(documents, PackedChunks)
-        states, outputs = documents.cache[f"{self._layer}.state"], []
+        states = documents.cache[f"{self._layer}.state"]
+        outputs = []
         for rows, parts in documents.apart(q, k, v, forget, write):
             one_token = rows.shape[1] == 1
             advance: Callable[..., Any] = gated_kda_step if one_token else partial(ops.gated_kda, documents=None)
@@ -114,17 +119,21 @@ class _CachedAttend(InnerAttention):
 
     def _attend(self, queries: Tensor, pages: Tensor, rows: CacheRows) -> Tensor:
         """A few pages at a time, so that a long sequence needs no more memory than its cache."""
-        by_row, last_seen = queries.flatten(1, 2), rows.positions.repeat_interleave(queries.shape[2], 1)[..., None]
+        by_row = queries.flatten(1, 2)
+        last_seen = rows.positions.repeat_interleave(queries.shape[2], 1)[..., None]
         at_once = max(1, _MOST_SCORES // (len(by_row) * max(by_row.shape[1:]) * PAGE))
         output = by_row.new_zeros(*by_row.shape[:2], self.latent_widths[0])
-        largest, total = torch.full_like(output[..., :1], -torch.inf), torch.zeros_like(output[..., :1])
+        largest = torch.full_like(output[..., :1], -torch.inf)
+        total = torch.zeros_like(output[..., :1])
         for first in range(0, rows.table.shape[1], at_once):
             latents = widen(pages[rows.table[:, first : first + at_once]].flatten(1, 2))
             positions = torch.arange(first * PAGE, first * PAGE + latents.shape[1], device=pages.device)
             scores = (by_row @ latents.mT).masked_fill_(positions > last_seen, -torch.inf)
             # Every query sees position 0, so this is finite from the first pages on.
-            before, largest = largest, torch.maximum(largest, scores.amax(-1, keepdim=True))
-            shrink, weights = (before - largest).exp_(), scores.sub_(largest).exp_()
+            before = largest
+            largest = torch.maximum(largest, scores.amax(-1, keepdim=True))
+            shrink = (before - largest).exp_()
+            weights = scores.sub_(largest).exp_()
             total.mul_(shrink).add_(weights.sum(-1, keepdim=True))
             output.mul_(shrink).baddbmm_(weights, latents[..., : output.shape[-1]])
         return output.div_(total).unflatten(1, queries.shape[1:3])
@@ -143,7 +152,8 @@ class CachedMixers:
 
     def _swap(self) -> None:
         for index, (owner, name, other) in enumerate(self._seams):
-            self._seams[index], vars(owner)[name] = (owner, name, vars(owner)[name]), other
+            self._seams[index] = (owner, name, vars(owner)[name])
+            vars(owner)[name] = other
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

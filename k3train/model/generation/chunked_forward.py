@@ -20,7 +20,9 @@ class ChunkedForward:
     """The tokens of all chunks lie in one row, in their order. Neighbours of one length are computed as a batch."""
 
     def __init__(self, model: K3, cache: Cache) -> None:
-        self._model, self._cache, self._mixers = model, cache, CachedMixers(model)
+        self._model = model
+        self._cache = cache
+        self._mixers = CachedMixers(model)
         self._trials: list[CacheRows] = []
 
     def embed(self, chunks: Chunks) -> Tensor:
@@ -29,7 +31,8 @@ class ChunkedForward:
 
     def read(self, chunks: Chunks, embeddings: Tensor, on_trial: Container[CacheSlot] = ()) -> Sources:
         """If any chunk is `on_trial`, `keep` must follow before the cache is used again."""
-        cache, batches = self._cache, []
+        cache = self._cache
+        batches = []
         for (length, trial), alike in itertools.groupby(chunks, lambda place: (len(chunks[place]), place in on_trial)):
             places = list(alike)
             for place in places:

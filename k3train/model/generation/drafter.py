@@ -19,12 +19,16 @@ class Drafter:
 
     def __init__(self, model: K3, cache: Cache, tokens: int) -> None:
         assert model.mtp is not None
-        self._model, self._layer, self._cache, self._tokens = model, model.mtp, cache, tokens
+        self._model = model
+        self._layer = model.mtp
+        self._cache = cache
+        self._tokens = tokens
         self._mixers = CachedMixers(model)
 
     def propose(self, places: Mapping[Generation, CacheSlot]) -> Proposal:
         """For sequences that the model has read up to their last token. `follow` writes over the chain's latents."""
-        model, cache = self._model, self._cache
+        model = self._model
+        cache = self._cache
         count = min(self._tokens, max(s.sampling.max_new_tokens - len(s.tokens) for s in places))
         for place in places.values():
             cache.make_room(place, count)
@@ -42,12 +46,14 @@ class Drafter:
 
     def follow(self, sources: Sources, kept: Mapping[CacheSlot, range]) -> None:
         """`kept` says where in the `sources` [1, N, d] of a pass lie the tokens that each place has gained by it."""
-        cache, slots = self._cache, [place.slot for place in kept]
+        cache = self._cache
+        slots = [place.slot for place in kept]
         features = self._layer.fuse(sources, self._model.readout(sources)[0])[0]
         before = features.roll(1, 0)
         before[[span[0] for span in kept.values()]] = cache[DRAFT_FEATURE][slots]
         cache[DRAFT_FEATURE][slots] = features[[span[-1] for span in kept.values()]]
-        tokens, writes = [], []
+        tokens = []
+        writes = []
         for place, span in kept.items():
             for position, token in enumerate(span, place.length - len(span) - 1):
                 if position >= 0:

@@ -33,7 +33,8 @@ def generate(
     `pixel_values` and `grid_thws` hold the pictures of all rows in order, as the model takes them.
     `draft_tokens` is as in `Generator`.
     """
-    generator, stops = Generator(model, draft_tokens=draft_tokens), tuple(stop_ids)
+    generator = Generator(model, draft_tokens=draft_tokens)
+    stops = tuple(stop_ids)
     single = len(input_ids) > 0 and torch.as_tensor(input_ids[0]).ndim == 0
     prompts: Any = [input_ids] if single else input_ids
     if not len(prompts):

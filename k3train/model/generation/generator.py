@@ -41,7 +41,9 @@ class Generator:
             raise InputError(
                 f"draft_tokens={drafted} needs a model with a draft. A run with draft.tune=true makes one."
             )
-        self._model, self._max_batch, self._chunk = model, max_batch, chunk
+        self._model = model
+        self._max_batch = max_batch
+        self._chunk = chunk
         self._cache = Cache(model.config, model.lm_head.weight.dtype, model.lm_head.weight.device, draft=drafted > 0)
         self._drafter = Drafter(model, self._cache, drafted) if drafted else None
         self._reader = ChunkedForward(model, self._cache)
@@ -81,7 +83,8 @@ class Generator:
         """Takes it out of the batch, with its cache moved to the host."""
         self._waiting.pop(sequence, None)
         if place := self._running.pop(sequence, None):
-            sequence._cache, sequence._seen = self._cache.read(place), place.length
+            sequence._cache = self._cache.read(place)
+            sequence._seen = place.length
             self._cache.close(place)
 
     def resume(self, sequence: Generation) -> None:
@@ -136,14 +139,18 @@ class Generator:
     def _admit(self) -> None:
         for sequence in list(itertools.islice(self._waiting, self._max_batch - len(self._running))):
             del self._waiting[sequence]
-            saved, seen, sequence._cache, sequence._seen = sequence._cache, sequence._seen, {}, 0
+            saved = sequence._cache
+            seen = sequence._seen
+            sequence._cache = {}
+            sequence._seen = 0
             # One that was paused without a draft is read again, since the draft needs every token's features.
             usable = saved and seen and (DRAFT_FEATURE in saved or not self._drafter)
             self._running[sequence] = self._cache.restore(saved, seen) if usable else self._cache.open()
 
     def _next_chunks(self) -> dict[Generation, list[int]]:
         """The ids that each sequence goes on by, shortest first. No long prompt holds up those that are under way."""
-        chunks, budget = {}, self._chunk
+        chunks = {}
+        budget = self._chunk
         for sequence, place in self._running.items():
             into_tokens = place.length - len(sequence.prompt)
             if into_tokens >= 0 and into_tokens == len(sequence.tokens) - 1:
@@ -152,7 +159,8 @@ class Generator:
                 # With a draft the last token waits for its trial, so that the draws are those of an unbroken run.
                 again = sequence.tokens[into_tokens : -1 if self._drafter else None]
                 unread = sequence.prompt[place.length : place.length + budget] or again[:budget]
-                chunks[sequence], budget = unread, budget - len(unread)
+                chunks[sequence] = unread
+                budget = budget - len(unread)
         return dict(sorted(chunks.items(), key=lambda item: (len(item[1]), not item[0].tokens)))
 
     def _forward(self, chunks: dict[Generation, list[int]], on_trial: set[CacheSlot]) -> Sources:
@@ -163,7 +171,8 @@ class Generator:
         return self._reader.read(by_place, x, on_trial)
 
     def _put_media(self, sequence: Generation, ids: list[int], embeddings: Tensor) -> None:
-        media_id, seen = self._model.config.media_placeholder_token_id, self._running[sequence].length
+        media_id = self._model.config.media_placeholder_token_id
+        seen = self._running[sequence].length
         if sequence._media is not None and seen < len(sequence.prompt):
             here = [index for index, token in enumerate(ids) if token == media_id]
             first = sequence.prompt[:seen].count(media_id or 0)

@@ -43,12 +43,14 @@ class Proposal:
 
     def verify(self, logits: Tensor) -> list[list[tuple[int, float]]]:
         """By the model's `logits` [rows, steps + 1, V]: each row's new tokens, with the model's log-probabilities."""
-        log_probabilities, drafted = logits.float().log_softmax(-1), self.tokens
+        log_probabilities = logits.float().log_softmax(-1)
+        drafted = self.tokens
         tokens = log_probabilities.argmax(-1)
         stands = tokens[:, :-1] == drafted
         if rows := self._drawing:
             for step, q in enumerate(self._drawn_from):
-                p, x = distributions(log_probabilities[rows, step], self._settings), drafted[rows, step, None]
+                p = distributions(log_probabilities[rows, step], self._settings)
+                x = drafted[rows, step, None]
                 ratio = (p.gather(1, x) / q.gather(1, x))[:, 0]
                 stands[rows, step] = stood = self._uniform(step, " accept", p.device) <= ratio
                 rest = (p - q).clamp_(min=0)
@@ -57,6 +59,7 @@ class Proposal:
                 tokens[rows, step] = x[:, 0].where(stood, other)
             p = distributions(log_probabilities[rows, -1], self._settings)
             tokens[rows, -1] = pick(p, self._uniform(len(self._tokens), "", p.device))
-        counts, chosen = stands.cumprod(1).sum(1) + 1, log_probabilities.gather(2, tokens[..., None])[..., 0]
+        counts = stands.cumprod(1).sum(1) + 1
+        chosen = log_probabilities.gather(2, tokens[..., None])[..., 0]
         by_row = zip(counts.tolist(), tokens.tolist(), chosen.tolist(), strict=True)
         return [list(zip(ids, values, strict=True))[:count] for count, ids, values in by_row]

@@ -65,6 +65,8 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes a model from `load_model` in the released layout, in its own precision, over any model that is there."""
     if not isinstance(model, K3):
         raise InputError(f"save_model takes a model from load_model, not a {type(model).__name__}")
-    state, dtype, unroll = model.state_dict(), model.lm_head.weight.dtype, max(1, model.draft_tokens)
+    state = model.state_dict()
+    dtype = model.lm_head.weight.dtype
+    unroll = max(1, model.draft_tokens)
     layout = HFLayout(model.config, dtype, packed=False, single_file_bytes=_SINGLE_FILE_BYTES, unroll=unroll)
     layout.write(locate(folder), lambda name, rows: state[name][rows])

@@ -31,7 +31,8 @@ class HFReader:
     """Opening checks every tensor's name against `config`; reading checks its shape."""
 
     def __init__(self, folder: StoragePath, config: ModelConfig) -> None:
-        self._folder, self._config = folder, config
+        self._folder = folder
+        self._config = config
         self._open = functools.lru_cache(maxsize=4)(self._open_file)
         self._files: dict[str, str] = {}
         self._files = weight_files(folder) or dict.fromkeys(self._open(SINGLE_FILE).specs, SINGLE_FILE)
@@ -89,7 +90,8 @@ class HFReader:
         return padded and not file.read(name, slice(heads, None)).any()
 
     def _fill_one(self, name: str, piece: TensorShard) -> None:
-        shape, first = piece.shape, piece.offset[0]
+        shape = piece.shape
+        first = piece.offset[0]
         others = [slice(start, start + size) for start, size in zip(piece.offset, piece.data.shape, strict=True)][1:]
         step = max(1, _READ_VALUES // math.prod(shape[1:]))
         for start in range(0, len(piece.data), step):

@@ -44,8 +44,11 @@ class HFLayout:
     ) -> None:
         if packed and config.unpackable:
             raise InputError(f"MXFP4 needs {config.unpackable} to be a multiple of {GROUP}")
-        self.config, self.dtype, self.packed = config, torch.bfloat16 if packed else dtype, packed
-        self._shapes, self._unroll = model_shapes(config), unroll
+        self.config = config
+        self.dtype = torch.bfloat16 if packed else dtype
+        self.packed = packed
+        self._shapes = model_shapes(config)
+        self._unroll = unroll
         sizes = {name: sum(spec.nbytes for spec in self.specs(name).values()) for name in self._shapes}
         self.total_bytes = sum(sizes.values())
         draft = [name for name in sizes if config.draft_blocks and name.startswith("mtp.")]
@@ -71,7 +74,9 @@ class HFLayout:
 
     def specs(self, name: str) -> dict[str, TensorSpec]:
         """What one of our tensors becomes, in the order of its bytes."""
-        shape, theirs, dtype = self._shapes[name], released_name(name), stored_dtype(name, self.dtype)
+        shape = self._shapes[name]
+        theirs = released_name(name)
+        dtype = stored_dtype(name, self.dtype)
         if not is_expert_stack(name):
             padded = self.packed and name.endswith("A_log")
             return {theirs: TensorSpec((max(shape[0], self.config.kda_head_dim),) if padded else shape, dtype)}
@@ -116,7 +121,8 @@ class HFLayout:
             if _OUR_FILES.fullmatch(file) and file not in self.files:
                 (folder / file).remove()
         (folder / INDEX_FILE).write_json({"metadata": {"total_size": self._indexed_bytes}, "weight_map": weight_map})
-        config, dtype_name = self.config, str(self.dtype).removeprefix("torch.")
+        config = self.config
+        dtype_name = str(self.dtype).removeprefix("torch.")
         if DRAFT_WEIGHTS in self.files:
             (folder / DRAFT_FILE).write_json(hf_config.draft_json(config, self._unroll))
             config = config.model_copy(update={"num_nextn_predict_layers": 0})

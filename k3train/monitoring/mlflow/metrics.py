@@ -108,7 +108,8 @@ def of_save(save: Saved) -> list[Point]:
 
 def of_goodput(history: RunHistory, account: TimeBreakdown, rows: np.ndarray) -> list[Point]:
     """Over the run's whole life, up to each of these lines. A cause appears once it has cost something."""
-    times, steps = history.columns["time"][rows], history.columns["step"][rows]
+    times = history.columns["time"][rows]
+    steps = history.columns["step"][rows]
     spent = account.until(times)
     meant = np.maximum(times - account.began - spent["stopped"], 1e-9)
     series = {f"goodput/lost_{cause}_seconds": spent[cause].round(1) for cause in LOSSES}

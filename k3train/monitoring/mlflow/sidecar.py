@@ -14,7 +14,8 @@ from k3train.monitoring.state import RunState, state_of
 from k3train.rundir import RunDir
 from k3train.rundir.events import MlflowBehind
 
-_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 60.0
+_PAUSE_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 60.0
 _CREDENTIALS = "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
 _FIXES = {
     r"Host header": "Start the server with --allowed-hosts '{host}:*,localhost:*'.",
@@ -46,7 +47,9 @@ def follow(
 
     Gives whether the last sync succeeded.
     """
-    mirror, over, pause = None, False, _PAUSE_SECONDS
+    mirror = None
+    over = False
+    pause = _PAUSE_SECONDS
     while True:
         try:
             mirror = mirror or MlflowSync(run, uri, state)
@@ -55,7 +58,8 @@ def follow(
         except Exception as error:  # Whatever is wrong with MLflow, the journal has it all for the next try.
             if pause == _PAUSE_SECONDS:
                 report(reason_for(error, uri))
-            mirror, pause = None, min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            mirror = None
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         if over:
             return mirror is not None
         over = wait(pause)

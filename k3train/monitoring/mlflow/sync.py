@@ -71,13 +71,19 @@ class MlflowSync:
     """`run_id` is of the newest branch. `state` may know more than the run directory does."""
 
     def __init__(self, run: RunDir, uri: str, state: Callable[[RunDir], RunState] = state_of) -> None:
-        self._run, self._uri, self._state, self._client = run, uri, state, connect(uri)
-        self._config, self._history = run.config(), RunHistory(run)
+        self._run = run
+        self._uri = uri
+        self._state = state
+        self._client = connect(uri)
+        self._config = run.config()
+        self._history = RunHistory(run)
         self.experiment_id = experiment_id(self._client, self._config.mlflow.experiment, artifact_root(uri))
         self._branches: dict[int, MlflowRun] = {}
         self._root = self._branch(0)
-        self.run_id, self._cursor = self._root.id, _NOTHING_SENT
-        self._labelled, self._accounted = 0, -1
+        self.run_id = self._root.id
+        self._cursor = _NOTHING_SENT
+        self._labelled = 0
+        self._accounted = -1
         self._drawn: tuple[int, int, str] | None = None
         self._drawn_at = -math.inf
 
@@ -93,7 +99,8 @@ class MlflowSync:
         if number not in self._branches and number and number not in self._history.forks():
             self._branches[number] = self._root  # The run began on it.
         if number not in self._branches:
-            identity, name = self._run.identity(), self._config.run.name
+            identity = self._run.identity()
+            name = self._config.run.name
             began = self._rollbacks()[number].time if number else identity.time
             key, name = (f"{identity.id}-{number}", f"{name} (rollback {number})") if number else (identity.id, name)
             self._branches[number] = MlflowRun(self._client, self.experiment_id, key, name, began)
@@ -117,7 +124,8 @@ class MlflowSync:
     def sync(self) -> None:
         """Sends what is new. Files go last: an artifact store that fails must not hold up the charts."""
         # Read first, so that MLflow never shows an end before the last step.
-        state, attempt = self._state(self._run), latest_attempt(self._run)
+        state = self._state(self._run)
+        attempt = latest_attempt(self._run)
         self._history.update()
         self._root.refresh()
         self._cursor = _NOTHING_SENT | json.loads(self._root.tags.get(_CURSOR_TAG, "{}"))
@@ -200,11 +208,13 @@ class MlflowSync:
     def _send_steps(self) -> None:
         for lines, offset in _batches(self._run.metrics, self._cursor["offset"]):
             self._history.update()
-            branch, highest = self._cursor["branch"], self._cursor["step"]
+            branch = self._cursor["branch"]
+            highest = self._cursor["step"]
             found: dict[int, list[metrics.Point]] = defaultdict(list)
             for line in (line for line in lines if {"step", "time", "attempt", "loss"} <= line.keys()):
                 if line.get("branch", 0) != branch:
-                    branch, highest = line.get("branch", 0), 0
+                    branch = line.get("branch", 0)
+                    highest = 0
                 found[branch] += (
                     metrics.of_step(line) if line["step"] > highest else metrics.of_replay(line, self._history)
                 )
@@ -225,7 +235,8 @@ class MlflowSync:
 
     def _send_goodput(self, state: RunState) -> None:
         """Later records can change what a moment counts as. So MLflow is asked which steps it has, and keeps those."""
-        steps, branches = self._history.columns["step"], self._history.columns["branch"]
+        steps = self._history.columns["step"]
+        branches = self._history.columns["branch"]
         wanted = np.flatnonzero(steps % interval(self._config.train.steps) == 0)
         if len(steps) and not state.is_live:
             wanted = np.union1d(wanted, [len(steps) - 1])
@@ -258,7 +269,8 @@ class MlflowSync:
         pause = goes_on * _REDRAW_SECONDS[self._drawn is not None and self._drawn[1] == len(events)]
         if now != self._drawn and time.monotonic() - self._drawn_at >= pause:
             artifacts.send_pictures(tracked, Report(self._history, state))
-            self._drawn, self._drawn_at = now, time.monotonic()
+            self._drawn = now
+            self._drawn_at = time.monotonic()
         attached = [event for event in events if isinstance(event, Profiled | StacksSaved)]
         for count, event in list(enumerate(attached, 1))[self._cursor["attached"] :]:
             artifacts.send_attached(self._branch_at(event.time), self._run, event)
@@ -266,7 +278,8 @@ class MlflowSync:
 
     def _send_samples(self, newest: MlflowRun) -> None:
         """After a rollback, a step's file is the old branch's until the new one has written it again."""
-        forks, steps = self._history.forks(), self._history.columns["step"]
+        forks = self._history.forks()
+        steps = self._history.columns["step"]
         branch = max(forks, default=0)
         sent = min(
             [self._cursor["sampled"], *(to for number, to in forks.items() if number > self._cursor["sampled_on"])]

@@ -24,7 +24,8 @@ from k3train.storage.timeouts import within
 if TYPE_CHECKING:
     from mlflow.entities import DatasetInput
 
-_LONGEST_NODE_LIST, _MANIFEST_SECONDS = 4000, 5
+_LONGEST_NODE_LIST = 4000
+_MANIFEST_SECONDS = 5
 
 
 def layout(config: Config) -> str:
@@ -63,13 +64,16 @@ def dataset_inputs(config: Config) -> list[DatasetInput]:
 
     inputs = []
     for key, path in named_sources(config):
-        digest, profile = hashlib.sha256(path.encode()).hexdigest(), None
+        digest = hashlib.sha256(path.encode()).hexdigest()
+        profile = None
         if not path.startswith(BUILTIN_PREFIX):
             with suppress(InputError, OSError):
                 found = within(_MANIFEST_SECONDS, path, lambda path=path: Manifest.read(locate(path)))  # type: ignore[misc]
                 sizes = {"documents": found.documents, "tokens": found.tokens, "tokenizer": found.tokenizer.name}
-                digest, profile = found.fingerprint, json.dumps(sizes)
-        name, kind = path.rstrip("/").rpartition("/")[2][:200], "s3" if path.startswith("s3://") else "local"
+                digest = found.fingerprint
+                profile = json.dumps(sizes)
+        name = path.rstrip("/").rpartition("/")[2][:200]
+        kind = "s3" if path.startswith("s3://") else "local"
         dataset = Dataset(name, digest[:16], kind, json.dumps({"uri": path}), profile=profile)
         use = InputTag("mlflow.data.context", "validation" if key == "data.validation" else "training")
         inputs.append(DatasetInput(dataset, [use]))

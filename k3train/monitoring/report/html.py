@@ -31,14 +31,16 @@ def _when(moment: float) -> str:
 def as_html(report: Report) -> str:
     summary = report.summary()
     drawn = _picture(plots.curves, report, f"{report.headline.capitalize()} and other curves by step")
-    curves, learning = tag("section", drawn) if drawn else None, report.headline == "reward"
+    curves = tag("section", drawn) if drawn else None
+    learning = report.headline == "reward"
     samples = nearest_samples(report.history.run, summary["step"]) if learning else None
     maps = [
         _picture(plots.expert_load, report, "Expert load by layer"),
         _picture(plots.attn_res, report, "AttnRes weights by depth"),
     ]
     state = tag("span", summary["state"], class_=f"state {summary['state']}")
-    model, period = report.config.model.preset, f"{_when(summary['began'])} to {_when(summary['ended'])} UTC"
+    model = report.config.model.preset
+    period = f"{_when(summary['began'])} to {_when(summary['ended'])} UTC"
     parts = (
         tag("h1", summary["name"], Markup(" "), state),
         tag("p", " · ".join(filter(None, [model and f"model {model}", layout(report.config), period]))),
@@ -56,7 +58,8 @@ def as_html(report: Report) -> str:
 
 
 def _tiles(summary: dict[str, Any]) -> Markup:
-    learning, accepted = summary["headline"] == "reward", summary["val_accepted_length"] or summary["accepted_length"]
+    learning = summary["headline"] == "reward"
+    accepted = summary["val_accepted_length"] or summary["accepted_length"]
     tiles = {
         "Reward": reward_words(summary["reward"]) if learning and summary["step"] else None,
         "In validation": None if summary["val_reward"] is None else reward_words(summary["val_reward"]),

@@ -38,7 +38,8 @@ def in_words(event: Event) -> str | None:
 
 def incidents(history: RunHistory, account: TimeBreakdown) -> list[dict[str, Any]]:
     """Oldest first. One that ended an attempt has the seconds until the run was as far again."""
-    costs, found = {}, []
+    costs = {}
+    found = []
     for life, following in zip(account.lives, [*account.lives[1:], None], strict=False):
         cost = life.seconds["hang"] + life.seconds["crash"] + life.seconds["shutdown"]
         if following:

@@ -33,7 +33,10 @@ COLOURS = {
     "shutdown": "#b08968",
     "stopped": "#e7e9ee",
 }
-_LINE, _SECOND, _INK, _FAINT = "#2563c9", "#e8833a", "#475063", "#c9ced8"
+_LINE = "#2563c9"
+_SECOND = "#e8833a"
+_INK = "#475063"
+_FAINT = "#c9ced8"
 _DOMAIN_COLOURS = ("#2f9e6e", "#9b6bd3", "#8c2a25", "#5cc3d1", "#b08968", "#44403c")
 _STYLE = {
     "font.size": 9,
@@ -48,7 +51,9 @@ _STYLE = {
     "svg.fonttype": "none",
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
 }
-_POINTS, _MOST_NUMBERS, _BAND_PIXELS = 500, 40, 36
+_POINTS = 500
+_MOST_NUMBERS = 40
+_BAND_PIXELS = 36
 _UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 _CURVES = {
     "length": "Tokens an answer",
@@ -81,7 +86,8 @@ def _panel(width: float, height: float, left: float, right: float, top: float, b
 
 def timeline(report: Report, *, legend: bool = True) -> Figure | None:
     """What each moment went to, and how far the run was. Incidents have the numbers of their list."""
-    account, columns = report.account, report.history.columns
+    account = report.account
+    columns = report.history.columns
     if account.wall_seconds <= 0:
         return None
     unit, size = next(item for item in _UNITS if account.wall_seconds >= 2 * item[1] or item[1] == 1)
@@ -90,7 +96,8 @@ def timeline(report: Report, *, legend: bool = True) -> Figure | None:
     progress = figure.add_axes((0.06, foot + 0.17, 0.925, 0.72 - foot))
     band = figure.add_axes((0.06, foot, 0.925, 0.14), sharex=progress)
     edges = np.linspace(account.began, account.ended, 1001)
-    spent, places = account.until(edges), (edges - account.began) / size
+    spent = account.until(edges)
+    places = (edges - account.began) / size
     ceilings = np.cumsum([np.diff(spent[use]) / np.diff(edges) for use in USES], axis=0)
     heights = (np.arange(_BAND_PIXELS) + 0.5) / _BAND_PIXELS
     palette = to_rgba_array([*(COLOURS[use] for use in USES), "white"])

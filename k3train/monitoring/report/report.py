@@ -40,7 +40,8 @@ class Report:
 
     def summary(self) -> dict[str, Any]:
         """What ``--json`` prints."""
-        account, seconds = self.account, self.account.seconds
+        account = self.account
+        seconds = self.account.seconds
         speeds = self.history.columns["tokens_per_second"][self._standing]
         speeds = speeds[np.isfinite(speeds)]
         return {
@@ -95,13 +96,15 @@ class Report:
             return None
         values = self.history.columns[name][rows]
         known = np.isfinite(values)
-        values, steps = values[known].astype(np.float64), self.history.columns["step"][rows[known]]
+        values = values[known].astype(np.float64)
+        steps = self.history.columns["step"][rows[known]]
         if not len(values):
             return None
         starts = np.unique(np.linspace(0, len(values), points, endpoint=False).astype(int))
         counts = np.diff(starts, append=len(values))
         mean = np.add.reduceat(values, starts) / counts
-        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        low = np.minimum.reduceat(values, starts)
+        high = np.maximum.reduceat(values, starts)
         return Curve(steps[starts + counts - 1], mean, low, high)
 
 

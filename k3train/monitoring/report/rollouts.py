@@ -61,7 +61,8 @@ def _verdict(verdict: Any, entry: int | None) -> str:
     """The sample's own scores come first."""
     try:
         own, other = ("b", "a") if verdict["b"] == entry else ("a", "b")
-        totals, winner = dict(zip("ab", verdict["totals"], strict=True)), verdict["winner"]
+        totals = dict(zip("ab", verdict["totals"], strict=True))
+        winner = verdict["winner"]
         result = "ties with" if winner is None else "beats" if winner == verdict[own] else "loses to"
         rows = [row for row in verdict["rubric"] if isinstance(row, dict)]
         head = f"answer {verdict[own]} {result} answer {verdict[other]}, {totals[own]:.3g} to {totals[other]:.3g}"

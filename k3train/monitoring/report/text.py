@@ -12,7 +12,9 @@ from k3train.monitoring.primary_metric import beside_headline, of_validation
 from k3train.monitoring.report.incidents import one_line
 from k3train.monitoring.report.report import Report, span, time_rows
 
-_BAR, _MARGIN, _INCIDENTS = 20, 9, 20
+_BAR = 20
+_MARGIN = 9
+_INCIDENTS = 20
 _PLOTS = {
     "length": "Tokens an answer",
     "teacher_gap": "Gap to the teacher",
@@ -25,7 +27,8 @@ _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
 
 
 def as_text(report: Report, width: int, *, unicode: bool) -> str:
-    summary, width = report.summary(), min(max(width, 60), 120)
+    summary = report.summary()
+    width = min(max(width, 60), 120)
     state = summary["state"] + (f" ({one_line(summary['reason'], 200)})" if summary["reason"] else "")
     facts = [f"step {summary['step']} of {summary['steps']}"]
     facts += [headline_words(summary, report.headline)] if summary["step"] else []
@@ -60,7 +63,8 @@ def _plot(report: Report, name: str, title: str, width: int, height: int, unicod
     curve = report.curve(name, 2 * width)
     if curve is None or len(curve.steps) < 2:
         return []
-    bottom, top = (0.0 if name in _FROM_ZERO else curve.low.min()), curve.high.max()
+    bottom = 0.0 if name in _FROM_ZERO else curve.low.min()
+    top = curve.high.max()
     places = np.linspace(curve.steps[0], curve.steps[-1], 2 * width)
     sparse = len(curve.steps) < len(places)
     low, high = (np.interp(places, curve.steps, v) if sparse else v for v in (curve.low, curve.high))

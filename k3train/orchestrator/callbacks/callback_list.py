@@ -38,14 +38,18 @@ class CallbackList:
         saved: dict[str, Any],
         anomalies: AnomalyLog | None,
     ) -> None:
-        config, mesh, nodes = trainer.config, trainer.mesh, to_first_rank(link.node)
-        self._trainer, self.tracing = trainer, ProfilerCallback(config, mesh, link)
+        config = trainer.config
+        mesh = trainer.mesh
+        nodes = to_first_rank(link.node)
+        self._trainer = trainer
+        self.tracing = ProfilerCallback(config, mesh, link)
         self._link = link
         self._branch = lineage.branch
         self._anomalies = anomalies
         self._timing = StragglerCallback(trainer, link, nodes)
         self._weights = WeightChecksumCallback(trainer.model, link, nodes, self._report)
-        trainer.before_update, trainer.untraced = self._weights.before_update, self.tracing.paused
+        trainer.before_update = self._weights.before_update
+        trainer.untraced = self.tracing.paused
         self._on_first_rank: tuple[LossSpikeCallback, DeterminismCheck] | None = None
         if anomalies:
             self._on_first_rank = (

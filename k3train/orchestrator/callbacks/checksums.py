@@ -21,7 +21,8 @@ class Checksums:
         self._device = device
         self._batches: list[list[Tensor]] = []  # Each has a whole number of rows.
         self._stretches: list[tuple[str, int, int]] = []  # In the order of their rows: a name, its first value, rows.
-        zeros, small = torch.zeros(_ROW, dtype=torch.int32, device=device), []
+        zeros = torch.zeros(_ROW, dtype=torch.int32, device=device)
+        small = []
         for name, tensor in tensors.items():
             bits = tensor.view(-1).view(torch.int32) if tensor.numel() else zeros[:0]
             if whole := len(bits) // _ROW * _ROW if len(bits) > _JOINED_VALUES // 16 else 0:

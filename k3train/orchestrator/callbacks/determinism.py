@@ -33,7 +33,8 @@ _HARMLESS = ("data.cache_mb", "data.validation", "train.eval_", "train.peak_", "
 # A dataset may have been prepared again, and another train.steps may or may not have moved the schedule.
 _INPUTS = "batch_hash", "lr"
 # Where kernels add in no fixed order, results drift apart from step to step. So only the first few say anything.
-_TOLERANCES, _TOLERANT_STEPS = {"loss": 0.005, "mtp_loss": 0.005, "grad_norm": 0.1}, 10
+_TOLERANCES = {"loss": 0.005, "mtp_loss": 0.005, "grad_norm": 0.1}
+_TOLERANT_STEPS = 10
 # An attempt that got further than the last one lies behind this many lines of earlier steps at most.
 _LINES_BEHIND = 2000
 
@@ -70,7 +71,9 @@ class DeterminismCheck:
     ) -> None:
         self._report = report
         self._compare_every_steps = config.resilience.compare_every_steps
-        self._link, self._exact, self._start = link, is_exact(config, device), step
+        self._link = link
+        self._exact = is_exact(config, device)
+        self._start = step
         self._circumstances = _circumstances(config, device, kernels)
         unchanged = saved is not None and saved["circumstances"] == self._circumstances
         self.course = saved["course"] if saved and unchanged else _digest(saved, step, self._circumstances)
@@ -88,14 +91,17 @@ class DeterminismCheck:
         self.course = _digest(self.course, self._link.attempt)
 
     def _first_results(self, lineage: RollbackHistory) -> dict[int, Entry]:
-        run, lines, behind = self._link.run, list[Entry](), 0
+        run = self._link.run
+        lines = list[Entry]()
+        behind = 0
         last = math.inf if self._exact else self._start + _TOLERANT_STEPS
         for line in run.metrics.backward():
             if self._start < line["step"] <= last and lineage.repeats(line) and line.keys() >= {*_INPUTS}:
                 lines.append({key: line[key] for key in ("attempt", "step", *_INPUTS, *_TOLERANCES) if key in line})
             elif (behind := behind + (line["step"] <= self._start)) > _LINES_BEHIND:
                 break
-        unknown, alike = {line["attempt"] for line in lines}, set()
+        unknown = {line["attempt"] for line in lines}
+        alike = set()
         for ready in run.events_of(Ready) if unknown else ():
             if ready.course == self.course:
                 alike.add(ready.attempt)

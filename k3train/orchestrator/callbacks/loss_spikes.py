@@ -29,7 +29,9 @@ class LossSpikeCallback:
         anomalies: AnomalyLog,
     ) -> None:
         self._anomalies = anomalies
-        self._trainer, self._link, self._settings = trainer, link, trainer.config.resilience
+        self._trainer = trainer
+        self._link = link
+        self._settings = trainer.config.resilience
         self._branch = lineage.branch
         self._left = self._settings.max_rollbacks - sum(rollback.automatic for rollback in lineage.rollbacks)
         self._in_remote = resumed.step if resumed and resumed.tier == REMOTE else None
@@ -46,7 +48,8 @@ class LossSpikeCallback:
         return first - 1 - self._settings.rollback_margin_steps if self._left > 0 else None
 
     def after_step(self, line: dict[str, Any]) -> None:
-        step, loss = line["step"], line["loss"]
+        step = line["step"]
+        loss = line["loss"]
         if (regime := self._trainer.loss_regime()) is None:
             return
         if regime != self._regime:
@@ -90,7 +93,9 @@ class LossSpikeCallback:
             return False
 
     def _ask(self, step: int) -> None:
-        run, first, way_back = self._link.run, self._watch.first_step, self.way_back
+        run = self._link.run
+        first = self._watch.first_step
+        way_back = self.way_back
         if way_back is None:
             reason = f"it has used the {self._settings.max_rollbacks} of resilience.max_rollbacks"
             return self._link.record(RollbackFailed(step=step, reason=reason))
@@ -103,5 +108,6 @@ class LossSpikeCallback:
         if to >= first:
             self._link.record(RollbackFailed(step=step, reason=f"no checkpoint is from before step {first}"))
         elif not run.requested(REQUEST):
-            skip, reason = (max(to, way_back) + 1, step), f"the loss spiked at step {first}"
+            skip = (max(to, way_back) + 1, step)
+            reason = f"the loss spiked at step {first}"
             ask_for(run, new_rollback(to, skip, reason, automatic=True, in_remote=to not in (0, *shared, *local)))

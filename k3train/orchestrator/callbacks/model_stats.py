@@ -31,7 +31,9 @@ class Gauges:
     """It only watches, so a run is the same bit for bit without it. All ranks call `around` together."""
 
     def __init__(self, model: ParallelModel, link: RankReporter) -> None:
-        self._model, self._run, self._world = model, link.run, model.mesh.world
+        self._model = model
+        self._run = link.run
+        self._world = model.mesh.world
         self._link = link
         self._has_warned = False
         self._process = psutil.Process()
@@ -97,7 +99,8 @@ class _Probe:
     """Hooks that fill this rank's terms of two tables. The last column of `weights` counts the ranks in a row."""
 
     def __init__(self, model: ParallelModel, hooks: ExitStack) -> None:
-        sizes, device = model.config.model, model.mesh.device
+        sizes = model.config.model
+        device = model.mesh.device
         depth = sizes.num_hidden_layers
         self.load = torch.zeros(depth, sizes.num_experts, dtype=torch.long, device=device)
         self.weights = torch.zeros(2 * depth + 1, -(-depth // sizes.attn_res_block_size) + 2, device=device)

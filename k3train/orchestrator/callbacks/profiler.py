@@ -26,7 +26,9 @@ class ProfilerCallback:
     """All ranks call it together. A trace that fails is reported, and the run goes on."""
 
     def __init__(self, config: Config, mesh: Mesh, link: RankReporter) -> None:
-        self._mesh, self._link, self._allowance = mesh, link, config.resilience.save_timeout_seconds
+        self._mesh = mesh
+        self._link = link
+        self._allowance = config.resilience.save_timeout_seconds
         self._wish: ProfileRequest | None = None
         self._profiler: Any = None
         self._steps: list[int] = []
@@ -88,7 +90,9 @@ class ProfilerCallback:
             self._error = f"rank {self._mesh.world.rank} on {self._link.node}: {error}"
 
     def after_step(self, *, is_last: bool = False) -> None:
-        wish, steps, link = self._wish, self._steps, self._link
+        wish = self._wish
+        steps = self._steps
+        link = self._link
         if wish is None or not steps or (len(steps) < wish.steps and not is_last):
             return
         link.expect("main", f"the trace of step {steps[0]}", self._allowance)
@@ -103,7 +107,10 @@ class ProfilerCallback:
         elif reports:
             link.record(ProfileFailed(id=wish.id, reason=next(iter(errors), "the run has none of those ranks")))
         from_first_rank(lambda: None)  # The others must not begin a step, with its shorter allowance, meanwhile.
-        self._wish, self._profiler, self._steps, self._error = None, None, [], None
+        self._wish = None
+        self._profiler = None
+        self._steps = []
+        self._error = None
 
     def _export(self, name: str) -> str:
         self._profiler.stop()

@@ -22,14 +22,17 @@ from k3train.rundir.reporter import RankReporter
 from k3train.rundir.timing import write_timing
 from k3train.storage.timeouts import in_background
 
-_SECONDS_BETWEEN_WRITES, _LAST_WRITE_SECONDS = 5.0, 1.0
+_SECONDS_BETWEEN_WRITES = 5.0
+_LAST_WRITE_SECONDS = 1.0
 
 
 class StragglerCallback:
     """All ranks call it together. `nodes` names each rank's on rank 0."""
 
     def __init__(self, trainer: TrainModule, link: RankReporter, nodes: Sequence[str]) -> None:
-        self._trainer, self._link, self._settings = trainer, link, trainer.config.resilience
+        self._trainer = trainer
+        self._link = link
+        self._settings = trainer.config.resilience
         self._experts = [module for _, module in trainer.model.modules(Experts)]
         sample = bool(trainer.config.rl.tasks)
         self._slowness = StragglerDetector(nodes, trainer.mesh.pp.size, self._settings.slow_host_ratio, sample=sample)
@@ -44,10 +47,12 @@ class StragglerCallback:
         self._slowness.forget()
 
     def around(self, train_step: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        trainer, every = self._trainer, self._settings.timing_every_steps
+        trainer = self._trainer
+        every = self._settings.timing_every_steps
         if not every or (trainer.step + 1) % every:
             return train_step()
-        rows, world = list[int](), trainer.mesh.world
+        rows = list[int]()
+        world = trainer.mesh.world
 
         def count(experts: Experts, arguments: tuple[Tensor, ...]) -> None:
             rows.append(len(arguments[0]) * experts.training)
@@ -65,7 +70,8 @@ class StragglerCallback:
         return line if world.rank else line | self._judge(RankTimes(*table.cpu().double().numpy()))
 
     def _judge(self, sample: RankTimes) -> dict[str, float]:
-        figures, self._unwritten = self._slowness.add(sample), self._trainer.step
+        figures = self._slowness.add(sample)
+        self._unwritten = self._trainer.step
         if host := next((host for host in self._slowness.slow_hosts() if host.node not in self._flagged), None):
             self._flagged.add(host.node)
             swap = self._settings.replace_slow_hosts
@@ -81,7 +87,9 @@ class StragglerCallback:
         if self._unwritten is not None and (self._writing is None or self._writing.done()):
             header = {"step": self._unwritten, "attempt": self._link.attempt, "time": time.time()}
             write = functools.partial(write_timing, self._link.run, header | self._slowness.picture())
-            self._writing, self._written_at, self._unwritten = in_background(write), time.monotonic(), None
+            self._writing = in_background(write)
+            self._written_at = time.monotonic()
+            self._unwritten = None
 
     def flush(self) -> None:
         for _ in range(2):

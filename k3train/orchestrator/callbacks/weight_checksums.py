@@ -41,7 +41,10 @@ class WeightChecksumCallback:
         self, model: ParallelModel, link: RankReporter, nodes: Sequence[str], report: Callable[[Divergence], None]
     ) -> None:
         self._on_finding = report
-        self._config, self._mesh, self._link, self._nodes = model.config, model.mesh, link, nodes
+        self._config = model.config
+        self._mesh = model.mesh
+        self._link = link
+        self._nodes = nodes
         tensors, self._holders = _by_kind(model)
         self._checksums = [Checksums(tensors[kind], model.mesh.device) for kind in _KINDS]
         self._guards = model.config.resilience.guard_weights
@@ -80,7 +83,8 @@ class WeightChecksumCallback:
                 return
 
     def _compare(self, step: int) -> None:
-        world, kinds = self._mesh.world, len(_KINDS)
+        world = self._mesh.world
+        kinds = len(_KINDS)
         table = torch.zeros(world.size, 1 + 2 * kinds, dtype=torch.long, device=self._mesh.device)
         table[world.rank, : 1 + kinds] = torch.tensor([self.changed_at is not None, *self._holders.values()])
         table[world.rank, 1 + kinds :] = torch.stack([digest(sums) for sums in self._after_update])

@@ -32,7 +32,8 @@ class _Step:
 
 
 def _layouts(config: Config, ranks: int) -> Iterator[tuple[str, Config]]:
-    degree, experts = math.gcd(ranks, 4), math.gcd(ranks, config.model.num_experts)
+    degree = math.gcd(ranks, 4)
+    experts = math.gcd(ranks, config.model.num_experts)
     on_host = {"optimizer": "host", "gradients": "host"}
     wanted: list[tuple[dict[str, Any], dict[str, str]]] = [
         ({}, {}),

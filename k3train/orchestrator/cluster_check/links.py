@@ -52,7 +52,8 @@ def _seconds(team: CheckGroup, transfer: Callable[[], object], repeats: int = _R
 def _report(team: CheckGroup, name: str, how: str, rate: float, intact: bool) -> None:
     """The figure is the slowest rank's, since a step waits for that one."""
     ranks = team.share([rate, team.me, intact])
-    (slowest, who, _), median = min(ranks), statistics.median(rank[0] for rank in ranks)
+    (slowest, who, _) = min(ranks)
+    median = statistics.median(rank[0] for rank in ranks)
     if damaged := [rank[1] for rank in ranks if not rank[2]]:
         team.report(Finding("link", name, "failed", f"{damaged[0]} got wrong data", slowest))
     else:
@@ -66,7 +67,8 @@ def _within_a_node(team: CheckGroup) -> None:
         team.report(Finding("link", "within a node", "skipped", "a node has one rank"))
         return
     ranks = [rank for rank in range(team.size) if rank // count == team.rank // count]
-    group, values = dist.new_group(ranks, use_local_synchronization=True), _pattern(team, team.rank)
+    group = dist.new_group(ranks, use_local_synchronization=True)
+    values = _pattern(team, team.rank)
     dist.all_reduce(values, group=group)
     intact = torch.equal(values, sum((_pattern(team, rank) for rank in ranks[1:]), _pattern(team, ranks[0])))
     seconds = _seconds(team, lambda: dist.all_reduce(values, group=group))
@@ -90,7 +92,8 @@ def _between_nodes(team: CheckGroup) -> None:
 
 def _host_and_device(team: CheckGroup) -> None:
     values = _pattern(team, team.rank)
-    host, back = host_like(values), torch.zeros_like(values)
+    host = host_like(values)
+    back = torch.zeros_like(values)
     down = _seconds(team, lambda: host.copy_(values, non_blocking=True))
     up = _seconds(team, lambda: back.copy_(host, non_blocking=True))
     how = "pinned memory" if values.is_cuda else "no GPU, so a copy in memory"

@@ -35,7 +35,8 @@ class InFlightCopies:
     """Tensors on the device that a copy is still reading or writing. Their memory is not reused before its end."""
 
     def __init__(self, on_device: Sequence[Tensor], wait: Callable[[], None]) -> None:
-        self._on_device, self._wait = on_device, wait
+        self._on_device = on_device
+        self._wait = wait
 
     def finish(self) -> Sequence[Tensor]:
         self._wait()

@@ -30,7 +30,8 @@ def once(decide: Callable[[], T]) -> T:
 @contextmanager
 def _remembering(how: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
     global _remember
-    before, _remember = _remember, how
+    before = _remember
+    _remember = how
     try:
         yield
     finally:
@@ -74,14 +75,17 @@ class RecomputedTensor(SavedStorage):
 
     def hold(self, flat: Tensor) -> None:
         assert flat.nbytes == self._bytes, "a recomputation gave a tensor of another size than the forward pass"
-        self.flat, self._replay = flat, None
+        self.flat = flat
+        self._replay = None
 
 
 class Recomputation:
     """`arguments` has an `Argument` for each tensor. The `quiet` modules replay as in evaluation, counting nothing."""
 
     def __init__(self, call: Callable[..., Any], arguments: Sequence[Any], quiet: Sequence[nn.Module] = ()) -> None:
-        self._call, self._arguments, self._quiet = call, arguments, quiet
+        self._call = call
+        self._arguments = arguments
+        self._quiet = quiet
         self._answers: list[Any] = []
         self._by_turn: dict[int, weakref.ref[RecomputedTensor]] = {}
         self._by_result: dict[int, weakref.ref[RecomputedTensor]] = {}
@@ -105,10 +109,12 @@ class Recomputation:
             yield
 
     def run(self) -> None:
-        arguments, answers = map_nested(Argument, Argument.get, self._arguments), iter(self._answers)
+        arguments = map_nested(Argument, Argument.get, self._arguments)
+        answers = iter(self._answers)
         results = {index: store for index, ref in self._by_result.items() if (store := ref())}
         # What follows the last saved tensor, such as a sublayer's last product, is of no use to the backward pass.
-        last, turn = None if results else max(self._by_turn), -1
+        last = None if results else max(self._by_turn)
+        turn = -1
 
         def catch(x: Tensor) -> None:
             nonlocal turn

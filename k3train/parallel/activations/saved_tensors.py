@@ -40,7 +40,8 @@ def open_ledger() -> SavedTensorManager | None:
 @contextmanager
 def opened(ledger: SavedTensorManager | None) -> Iterator[None]:
     global _open
-    before, _open = _open, ledger
+    before = _open
+    _open = ledger
     try:
         yield
     finally:
@@ -94,7 +95,8 @@ class SavedTensorManager:
 
     @contextmanager
     def saving(self, policy: Policy) -> Iterator[None]:
-        before, self._policy = self._policy, policy
+        before = self._policy
+        self._policy = policy
         try:
             with saved_tensors_hooks(self._pack, unpack):
                 yield
@@ -107,7 +109,8 @@ class SavedTensorManager:
         note = self._note(x)
         note.policy = note.policy or self._policy
         if note.store is None and note.policy != "keep" and x.is_floating_point():
-            rounded, offloaded = note.roundable and "fp8" in note.policy, "offload" in note.policy
+            rounded = note.roundable and "fp8" in note.policy
+            offloaded = "offload" in note.policy
             if rounded or offloaded:
                 note.store = parked = OffloadedStorage(whole(x), rounded=rounded)
                 if offloaded:
@@ -147,10 +150,12 @@ class SavedTensorManager:
         `copy_weights` is for small ones that may be sharded again by the time that a result is wanted.
         """
         replay = Recomputation(call, self._arguments(arguments, copy_weights), quiet)
-        dropped, turns = WeakIdKeyDictionary(), itertools.count()
+        dropped = WeakIdKeyDictionary()
+        turns = itertools.count()
 
         def pack(x: Tensor) -> Saved:
-            turn, storage = next(turns), x.untyped_storage()
+            turn = next(turns)
+            storage = x.untyped_storage()
             if is_weight(x) or storage in self._notes:
                 return self._pack(x)
             if storage not in dropped:

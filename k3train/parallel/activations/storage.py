@@ -40,7 +40,9 @@ class OffloadedStorage(SavedStorage):
     """In FP8, on the host, or both."""
 
     def __init__(self, flat: Tensor, *, rounded: bool) -> None:
-        self._length, self._device, self._rounded = len(flat), flat.device, rounded
+        self._length = len(flat)
+        self._device = flat.device
+        self._rounded = rounded
         self._parts: Sequence[Tensor] = to_fp8(flat) if rounded else (flat,)
         self._away = False
         self._returning: InFlightCopies | None = None
@@ -60,14 +62,17 @@ class OffloadedStorage(SavedStorage):
         self.hold(from_fp8(parts[0], parts[1], self._length) if self._rounded else parts[0])
 
     def hold(self, flat: Tensor) -> None:
-        self.flat, self._parts, self._away, self._returning = flat, (), False, None
+        self.flat = flat
+        self._parts = ()
+        self._away = False
+        self._returning = None
 
 
 class PrefetchGroup:
     """What one sublayer has offloaded. When the backward pass reaches a shelf, the one before it sets out too."""
 
     def __init__(self, before: PrefetchGroup | None) -> None:
-        self._before = before if before is None or before.stores else before._before  # type: Shelf | None
+        self._before = before if before is None or before.stores else before._before  # type: PrefetchGroup | None
         self.stores: list[weakref.ref[SavedStorage]] = []
 
     def reach(self) -> None:
@@ -81,8 +86,10 @@ class SavedView:
     """One operation's claim on a store."""
 
     def __init__(self, store: SavedStorage, x: Tensor, shelf: PrefetchGroup) -> None:
-        self._store, self._shelf = store, shelf
-        self._dtype, self._layout = x.dtype, (x.shape, x.stride(), x.storage_offset())
+        self._store = store
+        self._shelf = shelf
+        self._dtype = x.dtype
+        self._layout = (x.shape, x.stride(), x.storage_offset())
 
     def get(self) -> Tensor:
         self._shelf.reach()

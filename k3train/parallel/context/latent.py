@@ -60,16 +60,19 @@ class LatentExchange(InnerAttention):
     def blocks(self, q: Tensor, documents: Documents) -> Iterator[tuple[int, slice, list[_Queries]]]:
         """For `q` [B, T, H, D]: each row and block of keys that a query here can see, with the queries that do."""
         numbers = own_segments(self._group) if self._group.size > 1 else (0,)
-        segment, size = q.shape[1] // len(numbers), tile_size(q, q.shape[2]) if q.is_cpu else _BLOCK_KEYS
+        segment = q.shape[1] // len(numbers)
+        size = tile_size(q, q.shape[2]) if q.is_cpu else _BLOCK_KEYS
         firsts = [number * segment for number in numbers]
         end = firsts[-1] + segment
         for row, offsets in enumerate(documents.offsets):
             starts = [torch.arange(first, first + segment) - offsets[first : first + segment] for first in firsts]
             for start in range(max(int(starts[0][0]), 0), end, size):
-                block, seeing = slice(start, min(start + size, end)), []
+                block = slice(start, min(start + size, end))
+                seeing = []
                 for half, first in enumerate(firsts):
                     # From the block's first key, until a document starts beyond its last.
-                    low, high = max(start - first, 0), int(torch.searchsorted(starts[half], block.stop))
+                    low = max(start - first, 0)
+                    high = int(torch.searchsorted(starts[half], block.stop))
                     if low < high:
                         local = slice(half * segment + low, half * segment + high)
                         reach = documents.device_offsets[row, first + low : first + high]
@@ -103,7 +106,8 @@ class _BlockAttention(torch.autograd.Function):
                     peak.clamp_(min=largest)
         output = output.to(q.dtype)
         ctx.save_for_backward(q, latent, expansion, output, log_total)
-        ctx.plan, ctx.documents = plan, documents
+        ctx.plan = plan
+        ctx.documents = documents
         return output, log_total
 
     @staticmethod

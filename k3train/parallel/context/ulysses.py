@@ -18,7 +18,8 @@ from k3train.parallel.comm_timer import waits
 from k3train.parallel.context.segments import in_rank_order, in_sequence_order
 from k3train.parallel.group import Group
 
-_TOKENS, _HEADS = 1, 2
+_TOKENS = 1
+_HEADS = 2
 
 
 def import_deepspeed() -> Any:

@@ -26,22 +26,28 @@ def _sorted_by(keys: Tensor, sizes: Tensor, total: int) -> Tensor:
 
 class ExpertParallel(TokenDispatcher):
     def __init__(self, group: Group, experts: int, *, balanced: bool, transport: Transport | None = None) -> None:
-        self._group, self._experts, self._balanced = group, experts, balanced
+        self._group = group
+        self._experts = experts
+        self._balanced = balanced
         self._transport = transport or group
         self._computed = self._routed = 0
 
     def take_load(self) -> float:
         """The pairs computed here in training since the last call, over the mean of the ranks."""
-        load, self._computed, self._routed = self._computed / max(self._routed, 1), 0, 0
+        load = self._computed / max(self._routed, 1)
+        self._computed = 0
+        self._routed = 0
         return load
 
     def _plan(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Callable[[], Tensor]]:
         """The pairs that leave for, arrive from and are computed by each rank, [rank, expert]; and the host's copy."""
-        ranks, me = self._group.size, self._group.rank
+        ranks = self._group.size
+        me = self._group.rank
         wanted = self._group.stack(count(ids, self._experts))  # [source rank, expert]
         quota = (balanced_quota if self._balanced else home_quota)(wanted.sum(0), ranks)  # [computing rank, expert]
         # An expert's pairs stand in line by source rank, and the computing ranks take them from the line in turn.
-        wanted_ends, quota_ends = wanted.cumsum(0), quota.cumsum(0)
+        wanted_ends = wanted.cumsum(0)
+        quota_ends = quota.cumsum(0)
         leaving = overlap(wanted_ends[me], wanted[me], quota_ends, quota)
         arriving = overlap(wanted_ends, wanted, quota_ends[me], quota[me])
         sizes = torch.cat([leaving.sum(1, keepdim=True), arriving.sum(1, keepdim=True), quota], 1)
@@ -50,16 +56,19 @@ class ExpertParallel(TokenDispatcher):
     def start(
         self, project: Callable[[], Tensor], ids: Tensor, weights: Tensor, experts: Experts
     ) -> Callable[[], Tensor]:
-        ranks, me = self._group.size, self._group.rank
+        ranks = self._group.size
+        me = self._group.rank
         leaving, arriving, quota, read_plan = once(lambda: self._plan(ids))
         order = ids.flatten().argsort(stable=True)
         if self._balanced:
             order = order[_sorted_by(torch.arange(ranks, device=order.device), leaving.T, len(order))]
-        inverse, latent = inverse_permutation(order), project()
+        inverse = inverse_permutation(order)
+        latent = project()
         spread = ops.permute(latent, order, inverse)
         # NCCL takes the sizes of an exchange from the host. While they get there, the device has the work above.
         plan = read_plan()
-        send, receive = plan[:, 0].tolist(), plan[:, 1].tolist()
+        send = plan[:, 0].tolist()
+        receive = plan[:, 1].tolist()
         if experts.training:
             self._computed, self._routed = self._computed + sum(receive), self._routed + ids.numel()
 
@@ -68,7 +77,8 @@ class ExpertParallel(TokenDispatcher):
         wait_for_weights = start_exchange(self._transport, permute(weights.flatten(), order, inverse), send, receive)
 
         each = self._experts // ranks
-        own, loan = torch.arange(me * each, (me + 1) * each), None
+        own = torch.arange(me * each, (me + 1) * each)
+        loan = None
         if self._balanced:
             loan = ExpertReplicas(plan[:, 2:], me, self._transport, latent.device)
             own = torch.cat([own, loan.borrowed])

@@ -29,8 +29,10 @@ def balanced_quota(pairs: Tensor, ranks: int) -> Tensor:
     """
     by_home = pairs.view(ranks, -1)
     surplus = by_home.sum(1) - pairs.sum() // ranks
-    shortfall, excess = (-surplus).clamp(min=0), surplus.clamp(min=0)
-    shortfall_ends, excess_ends = shortfall.cumsum(0), excess.cumsum(0)
+    shortfall = (-surplus).clamp(min=0)
+    excess = surplus.clamp(min=0)
+    shortfall_ends = shortfall.cumsum(0)
+    excess_ends = excess.cumsum(0)
     overdrawn = shortfall_ends[torch.searchsorted(shortfall_ends, excess_ends).clamp(max=ranks - 1)] - excess_ends
     heavy = excess > 0
     taken = torch.where(heavy, overdrawn, shortfall)

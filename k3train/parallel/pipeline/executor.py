@@ -57,7 +57,11 @@ class PipelineExecutor:
         micros: Sequence[MicroBatch],
         empty: Callable[[], Tensor],
     ) -> None:
-        self._stages, self._incoming, self._group, self._micros, self._empty = stages, incoming, group, micros, empty
+        self._stages = stages
+        self._incoming = incoming
+        self._group = group
+        self._micros = micros
+        self._empty = empty
         self._turn = 0
         self._sends: list[_Transfer] = []
         self._receives: dict[_Key, _Transfer] = {}
@@ -81,7 +85,8 @@ class PipelineExecutor:
         self._outputs[stage, micro] = self._stages[stage].module(self._micros[micro], *self._inputs[stage, micro])
 
     def _backward(self, stage: int, micro: int, weights_follow: bool = False) -> None:
-        outputs, inputs = self._outputs.pop((stage, micro)), self._inputs.pop((stage, micro))
+        outputs = self._outputs.pop((stage, micro))
+        inputs = self._inputs.pop((stage, micro))
         gradients: dict[int, Tensor | None] = {0: None}
         if stage + 1 < len(self._incoming):
             gradients = dict(zip(self._incoming[stage + 1], self._arrived(stage, micro), strict=True))
@@ -92,10 +97,8 @@ class PipelineExecutor:
         self._stages[stage].sharding.before_backward(last=last, weights_follow=weights_follow)
         torch.autograd.backward([outputs[index] for index in gradients], list(gradients.values()))
 
-        d_inputs, first_sent = (
-            [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs],
-            self._incoming[stage].start,
-        )
+        d_inputs = [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
+        first_sent = self._incoming[stage].start
         if first_sent:
             self._kept_gradients[stage - self._group.size, micro] = d_inputs[:first_sent]
         if stage:

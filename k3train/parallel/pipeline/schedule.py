@@ -60,7 +60,8 @@ def training_order(name: str, rank: int, ranks: int, virtual_stages: int, micro_
 
 def _one_f_one_b(rank: int, ranks: int, micro_batches: int) -> list[str]:
     """Each rank runs as many forward passes ahead as there are ranks after it."""
-    ahead, order = ranks - 1 - rank, []
+    ahead = ranks - 1 - rank
+    order = []
     for tick in range(micro_batches + ahead):
         order += [f"{rank}F{tick}"] * (tick < micro_batches) + [f"{rank}B{tick - ahead}"] * (tick >= ahead)
     return order
@@ -68,7 +69,8 @@ def _one_f_one_b(rank: int, ranks: int, micro_batches: int) -> list[str]:
 
 def evaluation_order(rank: int, ranks: int, virtual_stages: int) -> list[PipelineAction]:
     """One micro-batch, forward only."""
-    total, order = ranks * virtual_stages, []
+    total = ranks * virtual_stages
+    order = []
     for stage in range(rank, total, ranks):
         kinds = ["receive_forward"] * (stage > 0) + ["forward"] + ["send_forward"] * (stage < total - 1)
         order += [PipelineAction(kind, stage, 0) for kind in kinds]

@@ -32,7 +32,8 @@ class DeferredWeights:
 
     def take(self) -> Work:
         """What the backward passes since the last call left to do."""
-        queue, self._queue = self._queue, {}
+        queue = self._queue
+        self._queue = {}
         return queue
 
     def _product(

@@ -18,7 +18,9 @@ class ShardedStage:
     """Each call gives the memory of one pass, and leaves the stage as that pass does."""
 
     def __init__(self, config: Config, passes: Passes) -> None:
-        self._config, self._passes, self._sharding = config, passes, config.parallel.sharding
+        self._config = config
+        self._passes = passes
+        self._sharding = config.parallel.sharding
         marks = [mark for _, mark in passes.forward if mark]
         finished = [unit for kind, unit, _ in marks if kind == "leave"]
         self._units = [unit for kind, unit, _ in marks if kind == "enter"]
@@ -55,7 +57,8 @@ class ShardedStage:
         return self._backward(self._passes.weights, reduce=True, last=last)
 
     def _backward(self, steps: Pass, *, reduce: bool, last: bool) -> Usage:
-        usage, left = Usage(), dict.fromkeys(self._units)
+        usage = Usage()
+        left = dict.fromkeys(self._units)
         self._usage = usage
         for stretch, mark in steps:
             usage.follow(stretch)
@@ -93,7 +96,8 @@ class ShardedStage:
         if unit in self._gathered:
             return
         self._begin_gather(unit)
-        size, usage = unit.whole * unit.width, self._usage
+        size = unit.whole * unit.width
+        usage = self._usage
         buffer = size * (unit in self._arriving)
         if forward:
             usage.add(GATHERED, -self._last_gather)
@@ -111,8 +115,10 @@ class ShardedStage:
 
     def _finish(self, unit: Unit, *, reduce: bool, last: bool, complete: bool) -> None:
         """Unless it is `complete`, the unit has only those gradients that a zero-bubble schedule does not put off."""
-        usage, wide = self._usage, 4 * unit.trained
-        fresh, summed = self._fresh.pop(unit, 0), self._summed.pop(unit, 0)
+        usage = self._usage
+        wide = 4 * unit.trained
+        fresh = self._fresh.pop(unit, 0)
+        summed = self._summed.pop(unit, 0)
         if last or self._sharding == "zero3":
             self._reshard(unit)
         if not (reduce and (last or reduces_each_time(self._config, unit))):
@@ -123,7 +129,8 @@ class ShardedStage:
         held = summed or fresh
         usage.add(GRADIENTS, wide - self._last_reduce)
         usage.add(GRADIENTS, -held)
-        self._last_reduce, shard = wide, 4 * unit.trained_shard
+        self._last_reduce = wide
+        shard = 4 * unit.trained_shard
         # A unit of one shard is divided on its way, which takes one more copy.
         usage.borrow(shard * (1 + (unit.sharding.shards == 1)), GRADIENTS)
         if unit not in self._reduced and self._config.memory.gradients == "device":
@@ -139,5 +146,6 @@ def _forward_prefetches(units: list[Unit]) -> dict[Unit, list[Unit]]:
         if layer is not None and unit.kind in ("layer", "core", "experts"):
             ahead[layer].append(unit)
         if unit.kind == "layer":
-            layer, ahead[unit] = unit, []
+            layer = unit
+            ahead[unit] = []
     return ahead

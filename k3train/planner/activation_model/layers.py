@@ -31,7 +31,8 @@ def trace_inference(sizes: MicroBatchSizes, units: Units) -> Passes:
 
 def trace_layer(sizes: MicroBatchSizes, units: Units, index: int) -> Passes:
     """With as many sources as a layer has in the middle of the model."""
-    stage, m = _Stage(sizes, units), sizes.model
+    stage = _Stage(sizes, units)
+    m = sizes.model
     count = sources_before(max(1, m.num_hidden_layers // 2), m.attn_res_block_size)
     sources = [stage.tape.given(sizes.own * m.hidden_size) for _ in range(count)]
     output = stage.layer(sources, units.layers[index], mla=index in m.mla_layers, opens=False)
@@ -40,7 +41,8 @@ def trace_layer(sizes: MicroBatchSizes, units: Units, index: int) -> Passes:
 
 class _Stage(Mixers):
     def run(self, layers: range) -> list[Value]:
-        m, mla = self.model, self.model.mla_layers
+        m = self.model
+        mla = self.model.mla_layers
         last = layers.stop == m.num_hidden_layers
         with self.tape.unit(self.units.mtp if last and m.num_nextn_predict_layers else None):
             count = sources_before(layers.start, m.attn_res_block_size) if layers.start else 0
@@ -52,7 +54,8 @@ class _Stage(Mixers):
             return [self._loss(sources)] if last else sources
 
     def layer(self, outer: Sequence[Value], units: LayerUnits, *, mla: bool, opens: bool) -> Value:
-        m, mixer = self.model, self.mla_sublayer if mla else functools.partial(self.kda_sublayer, units.core)
+        m = self.model
+        mixer = self.mla_sublayer if mla else functools.partial(self.kda_sublayer, units.core)
 
         def call() -> Value:
             x = self.mix_and_norm(sources) if len(sources) > 1 else self.rms_norm(sources[0], m.hidden_size)
@@ -69,7 +72,8 @@ class _Stage(Mixers):
             return self.tape.sublayer("residuals", call, *sources)
 
     def _feed_forward(self, x: Value, width: int) -> Value:
-        d, inner = self.model.hidden_size, width // self.sizes.tp
+        d = self.model.hidden_size
+        inner = width // self.sizes.tp
 
         def call(x: Value) -> Value:
             gate, up = (self.linear(name, x, d, inner) for name in ("gate_proj", "up_proj"))
@@ -78,9 +82,14 @@ class _Stage(Mixers):
         return self.cut_sublayer("feed_forward", call, x)
 
     def _mixture(self, x: Value, unit: Unit) -> Value:
-        m, sizes = self.model, self.sizes
-        d, width, tokens, experts = m.hidden_size, m.routed_expert_hidden_size, sizes.own, m.num_experts
-        pairs, wide = tokens * m.num_experts_per_token, (x.count + experts * d) * sizes.widened
+        m = self.model
+        sizes = self.sizes
+        d = m.hidden_size
+        width = m.routed_expert_hidden_size
+        tokens = sizes.own
+        experts = m.num_experts
+        pairs = tokens * m.num_experts_per_token
+        wide = (x.count + experts * d) * sizes.widened
         scores = self.op(
             [x], tokens * experts, 4, saves=[x], saves_output=True, weights=experts * d, scratch=wide, back=wide
         )
@@ -111,8 +120,11 @@ class _Stage(Mixers):
         return self.add(shared, routed)
 
     def _experts(self, rows: Value, weights: Value) -> Value:
-        m, sizes = self.model, self.sizes
-        width, inner, here = m.routed_expert_hidden_size, m.moe_intermediate_size, m.num_experts // sizes.ep
+        m = self.model
+        sizes = self.sizes
+        width = m.routed_expert_hidden_size
+        inner = m.moe_intermediate_size
+        here = m.num_experts // sizes.ep
 
         def call() -> Value:
             gate, up = (self.linear(name, rows, width, inner, roundable=False, experts=here) for name in ("w1", "w3"))
@@ -134,35 +146,41 @@ class _Stage(Mixers):
         return self.op([outputs, *copies], outputs.count, saves=copies)
 
     def _embed(self) -> Value:
-        sizes, d = self.sizes, self.model.hidden_size
+        sizes = self.sizes
+        d = self.model.hidden_size
         with self.tape.unit(self.units.embedding, last_to_reduce=True):
             x = self.op([], sizes.seen * d, indices=8 * sizes.seen, weights=self.model.vocab_size // sizes.tp * d)
             x = self.sum_and_split(self.copy(x) if sizes.tp > 1 else x)
         if self.model.vision is None:
             return x
-        holders, items = sizes.tp * sizes.cp, pictures(sizes.length, sizes.conditions.media_share) * sizes.rows
+        holders = sizes.tp * sizes.cp
+        items = pictures(sizes.length, sizes.conditions.media_share) * sizes.rows
         with self.tape.unit(self.units.vision, last_to_reduce=True), self.tape.saving(sizes.memory.stored("vision")):
             features = self._tower(max(4, -(-items // holders) * PICTURE[1] * PICTURE[2]))
         sent = features.size * (1 - 1 / holders) * bool(items)
         return self.op([x, features], x.count, scratch=2 * features.size, sent=("sequence", sent, sent))
 
     def _tower(self, patches: int) -> Value:
-        v, d = self.model.vision, self.model.hidden_size
+        v = self.model.vision
+        d = self.model.hidden_size
         assert v is not None
-        width, inner = v.hidden_size, v.qkv_hidden_size
+        width = v.hidden_size
+        inner = v.qkv_hidden_size
 
         def block(x: Value) -> Value:
             joint = self.linear("wqkv", self.rms_norm(x, width), width, 3 * inner)
             q, k, value = (self.tape.view(joint, patches * inner) for _ in range(3))
             q, k = (self.op([y], y.count, scratch=y.count * (4 + 2 * self.sizes.widened)) for y in (q, k))
-            notes, flops = 4 * patches * v.num_attention_heads, 4 * q.count * min(patches, PICTURE[1] * PICTURE[2])
+            notes = 4 * patches * v.num_attention_heads
+            flops = 4 * q.count * min(patches, PICTURE[1] * PICTURE[2])
             attended = self.op([q, k, value], q.count, saves=[q, k, value], saves_output=True, notes=notes, flops=flops)
             x = self.add(x, self.linear("wo", self.copy(attended), inner, width))
             hidden = self.linear("fc0", self.rms_norm(x, width), width, v.intermediate_size)
             hidden = self.op([hidden], hidden.count, saves=[hidden])
             return self.add(x, self.linear("fc1", hidden, v.intermediate_size, width))
 
-        pixels, table = 3 * 14 * 14, v.pos_emb_height * v.pos_emb_width
+        pixels = 3 * 14 * 14
+        table = v.pos_emb_height * v.pos_emb_width
         notes = patches * (pixels * self.sizes.width + 4 * inner / v.num_attention_heads)
         x = self.op([], patches * width, notes=notes, weights=(pixels + table) * width, scratch=8 * patches * pixels)
         for _ in range(v.num_hidden_layers):
@@ -177,7 +195,8 @@ class _Stage(Mixers):
             return feature, self.rms_norm(feature, self.model.hidden_size)
 
     def _loss(self, sources: Sequence[Value]) -> Value:
-        sizes, d = self.sizes, self.model.hidden_size
+        sizes = self.sizes
+        d = self.model.hidden_size
         feature, hidden = self._read_out(sources, self.units.readout)
         if self.model.num_nextn_predict_layers:
             # A token's successor is on another rank only at the end of a run of tokens.

@@ -16,7 +16,8 @@ class Mixers(SymbolicOperators):
         """All of the tensor ranks' tokens. With several rows, putting them in order takes a copy."""
         if (tp := self.sizes.tp) == 1:
             return x
-        copy, sent = x.size * tp * (self.sizes.rows > 1), x.size * (tp - 1)
+        copy = x.size * tp * (self.sizes.rows > 1)
+        sent = x.size * (tp - 1)
         return self.tape.derived(
             self.sizes.memory.policy("elementwise"),
             lambda: self.op([x], x.count * tp, scratch=copy, back=copy, sent=("tp", sent, sent)),
@@ -26,19 +27,23 @@ class Mixers(SymbolicOperators):
     def sum_and_split(self, x: Value) -> Value:
         if (tp := self.sizes.tp) == 1:
             return x
-        copy, sent = x.size * (self.sizes.rows > 1), x.size / tp * (tp - 1)
+        copy = x.size * (self.sizes.rows > 1)
+        sent = x.size / tp * (tp - 1)
         return self.op([x], x.count / tp, scratch=copy, back=copy, sent=("tp", sent, sent))
 
     def cut_sublayer(self, kind: str, call: Callable[[Value], Value], x: Value) -> Value:
         return self.tape.sublayer(kind, lambda: self.sum_and_split(call(self.gather(x))), x)
 
     def kda_sublayer(self, core: Unit | None, x: Value) -> Value:
-        m, sizes, d = self.model, self.sizes, self.model.hidden_size
+        m = self.model
+        sizes = self.sizes
+        d = self.model.hidden_size
         heads = m.kda_num_heads // sizes.tp
         channels = heads * m.kda_head_dim
         projected = [self.linear(f"{name}_proj", x, d, channels) for name in "qkv"]
         forget = self.linear("f_b_proj", self.linear("f_a_proj", x, d, m.kda_head_dim), m.kda_head_dim, channels)
-        write, gate = self.linear("b_proj", x, d, heads), self.linear("g_proj", x, d, channels)
+        write = self.linear("b_proj", x, d, heads)
+        gate = self.linear("g_proj", x, d, channels)
         with self.tape.unit(core):
             if sizes.cp == 1:
                 q, k, v = (self.convolution(y, channels) for y in projected)
@@ -51,7 +56,8 @@ class Mixers(SymbolicOperators):
         return self.linear("o_proj", output, channels, d)
 
     def _convolve_segments(self, x: Value, channels: int) -> Value:
-        sizes, halo = self.sizes, self.model.short_conv_kernel_size - 1
+        sizes = self.sizes
+        halo = self.model.short_conv_kernel_size - 1
         if not halo:
             return self.convolution(x, channels)
         tail = 2 * sizes.rows * channels
@@ -60,11 +66,13 @@ class Mixers(SymbolicOperators):
         return self.copy(self.convolution(extended, channels), x.count)
 
     def _scan_segments(self, q: Value, k: Value, v: Value, forget: Value, write: Value) -> Value:
-        sizes, size = self.sizes, self.model.kda_head_dim
+        sizes = self.sizes
+        size = self.model.kda_head_dim
         output = self.kda(q, k, self.copy(v, 2 * v.count), forget, write, 2 * sizes.rows)
         states = 2 * sizes.rows * self.model.kda_num_heads // sizes.tp * size * size
         own = 8 * states  # The bytes of this rank's summaries. They are gathered again in the backward pass.
-        sent, gathered = own * (sizes.cp - 1), own * sizes.cp
+        sent = own * (sizes.cp - 1)
+        gathered = own * sizes.cp
         entering = self.op(
             [], states, notes=own, scratch=2.5 * gathered, back=3.5 * gathered, sent=("cp", sent, 2 * sent)
         )
@@ -73,8 +81,11 @@ class Mixers(SymbolicOperators):
         return self.add(self.tape.view(output, v.count), carried)
 
     def mla_sublayer(self, x: Value) -> Value:
-        m, sizes, d = self.model, self.sizes, self.model.hidden_size
-        heads, latent_width = m.num_attention_heads // sizes.tp, m.kv_lora_rank + m.qk_rope_head_dim
+        m = self.model
+        sizes = self.sizes
+        d = self.model.hidden_size
+        heads = m.num_attention_heads // sizes.tp
+        latent_width = m.kv_lora_rank + m.qk_rope_head_dim
         narrow = self.rms_norm(self.linear("q_a_proj", x, d, m.q_lora_rank), m.q_lora_rank)
         q = self.linear(
             "q_b_proj", narrow, m.q_lora_rank, heads * (m.qk_nope_head_dim + m.qk_rope_head_dim), roundable=False
@@ -96,7 +107,8 @@ class Mixers(SymbolicOperators):
         return self.linear("o_proj", gated, heads * m.v_head_dim, d)
 
     def _expand(self, latent: Value, heads: int) -> list[Value]:
-        m, tokens = self.model, self.sizes.seen
+        m = self.model
+        tokens = self.sizes.seen
         outer = heads * (m.qk_nope_head_dim + m.v_head_dim)
         weights = outer * m.kv_lora_rank
         both = self.op([latent], tokens * outer, saves=[latent], weights=weights, flops=2 * tokens * weights)
@@ -109,15 +121,21 @@ class Mixers(SymbolicOperators):
         return self.op([x], x.count, scratch=2 * x.size, back=2 * x.size, sent=("cp", sent, sent))
 
     def _attend_by_blocks(self, q: Value, latent: Value, heads: int) -> Value:
-        m, sizes = self.model, self.sizes
-        sent, copies = latent.size * (sizes.cp - 1), (1.5 + (sizes.rows > 1)) * latent.size * sizes.cp
+        m = self.model
+        sizes = self.sizes
+        sent = latent.size * (sizes.cp - 1)
+        copies = (1.5 + (sizes.rows > 1)) * latent.size * sizes.cp
         everything = self.op([latent], latent.count * sizes.cp, scratch=copies, back=copies, sent=("cp", sent, sent))
-        gpu, size = sizes.conditions.gpu, m.qk_nope_head_dim + m.qk_rope_head_dim
+        gpu = sizes.conditions.gpu
+        size = m.qk_nope_head_dim + m.qk_rope_head_dim
         side = self.tile_side(heads)
-        keys, queries = min(sizes.length, _BLOCK_KEYS if gpu else side), sizes.length // (2 * sizes.cp)
-        block, segment = keys * heads * (size + m.v_head_dim), queries * heads * (size + m.v_head_dim)
+        keys = min(sizes.length, _BLOCK_KEYS if gpu else side)
+        queries = sizes.length // (2 * sizes.cp)
+        block = keys * heads * (size + m.v_head_dim)
+        segment = queries * heads * (size + m.v_head_dim)
         expanded = (block + keys * heads * m.qk_nope_head_dim) * sizes.width
-        count, weights = sizes.seen * heads * m.v_head_dim, heads * (m.qk_nope_head_dim + m.v_head_dim) * m.kv_lora_rank
+        count = sizes.seen * heads * m.v_head_dim
+        weights = heads * (m.qk_nope_head_dim + m.v_head_dim) * m.kv_lora_rank
         # The PyTorch form works on float32 copies, in tiles of scores.
         copied = 0 if self.triton else 4 * (block + segment + heads * min(side, queries) * min(side, keys))
         return self.op(

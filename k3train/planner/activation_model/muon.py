@@ -10,7 +10,8 @@ from k3train.config import Config
 from k3train.parallel.rank_grid import RankGrid
 from k3train.planner.activation_model.weights import PlannedWeight, Unit, value_bytes
 
-_ROUND_VALUES, _CACHED_VALUES = 1 << 26, 1 << 18
+_ROUND_VALUES = 1 << 26
+_CACHED_VALUES = 1 << 18
 
 
 def _cuts(weight: PlannedWeight, tp: int, ep: int) -> int:
@@ -97,7 +98,8 @@ def _shapes(unit: Unit, tp: int, ep: int) -> Counter[tuple[int, int]]:
 
 def _blocks(config: Config, units: Counter[Unit]) -> dict[tuple[int, int], float]:
     """The same for one rank, over its units."""
-    p, owned = config.parallel, dict[tuple[int, int], float]()
+    p = config.parallel
+    owned = dict[tuple[int, int], float]()
     for unit, copies in units.items():
         for shape, values in _shapes(unit, p.tp, p.ep).items():
             owned[shape] = owned.get(shape, 0) + copies * values / ((p.dp or 1) * p.tp * p.cp)
@@ -116,7 +118,8 @@ def working_bytes(config: Config, units: Counter[Unit], *, gpu: bool) -> float:
     """A round's blocks; beside them those of one shape as a batch, and Newton-Schulz's terms, or else two buffers."""
     owned = {shape: max(values, shape[0] * shape[1]) for shape, values in _blocks(config, units).items()}
     most = max([_ROUND_VALUES, *(rows * columns for rows, columns in owned)])
-    assembled, batches = min(most, sum(owned.values())), 0.0
+    assembled = min(most, sum(owned.values()))
+    batches = 0.0
     for (rows, columns), values in owned.items():
         batch = min(values, max(_ROUND_VALUES, rows * columns))
         part = batch if gpu else min(batch, max(_CACHED_VALUES, rows * columns))

@@ -8,21 +8,29 @@ from k3train.planner.activation_model.sizes import MicroBatchSizes
 from k3train.planner.activation_model.tape import Tape, Value
 from k3train.planner.activation_model.weights import Units
 
-_TORCH_CHUNK, _TORCH_BLOCK, _TRITON_CHUNK = 16, 256, 64
-_LOSS_LOGITS, _LOSS_ROWS = 1 << 26, 4096
+_TORCH_CHUNK = 16
+_TORCH_BLOCK = 256
+_TRITON_CHUNK = 64
+_LOSS_LOGITS = 1 << 26
+_LOSS_ROWS = 4096
 
 
 class SymbolicOperators:
     def __init__(self, sizes: MicroBatchSizes, units: Units) -> None:
-        self.sizes, self.model, self.units = sizes, sizes.model, units
-        self.tape, self.triton = Tape(sizes.memory, sizes.width), sizes.conditions.triton
+        self.sizes = sizes
+        self.model = sizes.model
+        self.units = units
+        self.tape = Tape(sizes.memory, sizes.width)
+        self.triton = sizes.conditions.triton
         self.op = self.tape.op
 
     def linear(self, name: str, x: Value, inner: int, outer: int, *, roundable: bool = True, experts: int = 0) -> Value:
         """With a frozen weight only the experts' product saves its input."""
-        trains, flops = self.tape.trains(name), 2 * x.count * outer
+        trains = self.tape.trains(name)
+        flops = 2 * x.count * outer
         self.tape.allow_rounding(*[x] * roundable)
-        saves, weights = [x] * bool(trains or experts), max(experts, 1) * inner * outer * trains
+        saves = [x] * bool(trains or experts)
+        weights = max(experts, 1) * inner * outer * trains
         y = self.op([x], x.count / inner * outer, saves=saves, weights=weights, product=True, flops=flops)
         self.tape.allow_rounding(*[y] * roundable)
         return y
@@ -56,7 +64,9 @@ class SymbolicOperators:
         return self.tape.elementwise(call, x)[0]
 
     def mix(self, sources: Sequence[Value]) -> Value:
-        count, d, fused = sources[0].count, self.model.hidden_size, self.triton
+        count = sources[0].count
+        d = self.model.hidden_size
+        fused = self.triton
         notes = 4 * count / d * (2 * len(sources) + 3 * fused)
         scratch, back = (0, 0) if fused else (count * 2 * self.sizes.widened, count * (4 + 2 * self.sizes.widened))
         return self.op(sources, count, saves=sources, notes=notes, weights=3 * d, scratch=scratch, back=back)
@@ -80,7 +90,8 @@ class SymbolicOperators:
         )[0]
 
     def situ_glu(self, gate: Value, up: Value, *weights: Value) -> Value:
-        wide, inputs = gate.count * self.sizes.widened, [gate, up, *weights]
+        wide = gate.count * self.sizes.widened
+        inputs = [gate, up, *weights]
         scratch, back = (0, 0) if self.triton else (8 * gate.count + 2 * wide, 12 * gate.count + 2 * wide)
         return self.tape.elementwise(
             lambda: [self.op(inputs, gate.count, saves=inputs, scratch=scratch, back=back)], *inputs
@@ -95,12 +106,15 @@ class SymbolicOperators:
 
     def kda(self, q: Value, k: Value, v: Value, forget: Value, write: Value, rows: int) -> Value:
         """For `rows` sequences. The values are wider than the keys under context parallelism."""
-        size, width = self.model.kda_head_dim, self.sizes.width
+        size = self.model.kda_head_dim
+        width = self.sizes.width
         places, values = q.count / size, size * v.count / q.count  # Tokens times heads.
         heads = self.model.kda_num_heads // self.sizes.tp
-        length, flops = places / heads / rows, 6 * places * size * values
+        length = places / heads / rows
+        flops = 6 * places * size * values
         if self.triton:
-            inputs, chunk = [q, k, v, forget, write], _TRITON_CHUNK
+            inputs = [q, k, v, forget, write]
+            chunk = _TRITON_CHUNK
             places = -(-length // chunk) * chunk * rows * heads
             terms = places * (width * (3 * size + 2 * chunk) + 4 * size / chunk + 12)
             states = places * width * values * (2 * size / chunk + 1)
@@ -113,9 +127,11 @@ class SymbolicOperators:
         beta = self.op([write], write.count, 4, saves_output=True)
         inputs = [q, k, decay, beta]
         if length % _TORCH_CHUNK:
-            places, length = places / length * (padded := -(-length // _TORCH_CHUNK) * _TORCH_CHUNK), padded
+            places = places / length * (padded := -(-length // _TORCH_CHUNK) * _TORCH_CHUNK)
+            length = padded
             inputs = [self.copy(x, places * x.count / write.count) for x in inputs]
-        block, state = 4 * rows * heads * min(length, _TORCH_BLOCK), 4 * rows * heads * size * values
+        block = 4 * rows * heads * min(length, _TORCH_BLOCK)
+        state = 4 * rows * heads * size * values
         output = self.op(
             [*inputs, self.cast(v, 4)],
             v.count,
@@ -140,7 +156,8 @@ class SymbolicOperators:
         flops = places * self.sizes.length * (size + m.v_head_dim)
         if self.triton:
             return self.op([q, k, v], v.count, saves=[q, k, v], saves_output=True, notes=4 * places, flops=flops)
-        common, count = places * max(size, m.v_head_dim), v.count
+        common = places * max(size, m.v_head_dim)
+        count = v.count
         batch = places / self.sizes.length
         side = min(self.tile_side(batch), self.sizes.length)
         tiles = side * side * (1 + batch * (1 + (side < self.sizes.length)))
@@ -153,15 +170,19 @@ class SymbolicOperators:
         """`permute` or `combine`. Summing a token's rows takes a gathered copy of them, unless a kernel does it."""
         fused = self.triton or not (self.sizes.conditions.gpu or self.sizes.widened)
         copy = 0 if fused else max(count, x.count) * x.storage.width
-        scratch, back = copy * (count < x.count), copy * (count > x.count)
+        scratch = copy * (count < x.count)
+        back = copy * (count > x.count)
         return self.op([x], count, x.storage.width, indices=indices, scratch=scratch, back=back)
 
     def loss(self, hidden: Value) -> Value:
         """It takes both gradients in the forward pass, a chunk of logits at a time."""
-        sizes, d = self.sizes, self.model.hidden_size
-        vocabulary, tokens = self.model.vocab_size // sizes.tp, hidden.count / d
+        sizes = self.sizes
+        d = self.model.hidden_size
+        vocabulary = self.model.vocab_size // sizes.tp
+        tokens = hidden.count / d
         rows = min(tokens, _LOSS_ROWS if self.triton else max(1, _LOSS_LOGITS // vocabulary))
-        logits, head = rows * vocabulary * (sizes.width + sizes.widened * (not self.triton)), vocabulary * d
+        logits = rows * vocabulary * (sizes.width + sizes.widened * (not self.triton))
+        head = vocabulary * d
         return self.op(
             [hidden],
             1,

@@ -74,7 +74,8 @@ def _last_uses(ops: Sequence[Op]) -> dict[int, list[Storage]]:
 
 class _Player:
     def __init__(self) -> None:
-        self.passes, self._usage = Passes(), Usage()
+        self.passes = Passes()
+        self._usage = Usage()
         self._pass = self.passes.forward
         self._on_device: dict[Storage, int] = {}  # The parked copies that are, and their use.
         self._on_host: set[Storage] = set()
@@ -84,7 +85,8 @@ class _Player:
         self._usage = Usage()
 
     def _make(self, storage: Storage, use: int) -> None:
-        storage.present, storage.use = True, use
+        storage.present = True
+        storage.use = use
         self._usage.add(use, storage.size)
 
     def _free(self, storage: Storage) -> None:
@@ -107,7 +109,8 @@ class _Player:
             self.passes.sent[op.sent[0]] += op.sent[1]
 
     def forward(self, ops: Sequence[Op]) -> None:
-        ending, shelf = _last_uses(ops), None
+        ending = _last_uses(ops)
+        shelf = None
         leaving: tuple[list[Storage], list[Storage]] = [], []
         flying: set[Storage] = set()  # Copies to the host read these, for up to two sublayers.
         finished: set[Storage] = set()
@@ -122,7 +125,8 @@ class _Player:
         for index, op in enumerate(ops):
             if op.shelf is not shelf:
                 arrive(leaving[0])
-                shelf, leaving = op.shelf, (leaving[1], [])
+                shelf = op.shelf
+                leaving = (leaving[1], [])
             if op.mark:
                 self._mark(op.mark)
             for storage in op.made:
@@ -181,7 +185,8 @@ class _Player:
 
     def _replay(self, replay: SymbolicRecomputation) -> None:
         self._fetch(replay.arguments, replay.shelf)
-        ending, wanted = _last_uses(replay.ops), {s for s in replay.dropped if s.claims and not s.present}
+        ending = _last_uses(replay.ops)
+        wanted = {s for s in replay.dropped if s.claims and not s.present}
         for index, op in enumerate(replay.ops):
             if op.mark and op.mark[0] == "enter":
                 self._mark(("gather", op.mark[1], 0))

@@ -27,15 +27,19 @@ def enough_micro_batches(ranks: int, micro_batches: int, *, in_rounds: bool) -> 
 
 
 def _passes(name: str, rank: int, ranks: int, virtual_stages: int, count: int) -> deque[Action]:
-    size, ahead = round_size(ranks, count), warm_up(name, rank, ranks, virtual_stages, count)
-    total, stages, split = virtual_stages * count, range(rank, ranks * virtual_stages, ranks), name == "zero_bubble"
+    size = round_size(ranks, count)
+    ahead = warm_up(name, rank, ranks, virtual_stages, count)
+    total = virtual_stages * count
+    stages = range(rank, ranks * virtual_stages, ranks)
+    split = name == "zero_bubble"
 
     def each(kind: str, order: range) -> deque[Action]:
         """A round of micro-batches through each stage in turn."""
         turns = ((*divmod(turn // size, virtual_stages), turn % size) for turn in range(total))
         return deque((kind, order[stage], number * size + place) for number, stage, place in turns)
 
-    forward, backward = each("forward", stages), each("backward_inputs" if split else "backward", stages[::-1])
+    forward = each("forward", stages)
+    backward = each("backward_inputs" if split else "backward", stages[::-1])
     weights = each("backward_weights", stages[::-1]) if split else deque()
     passes = deque(forward.popleft() for _ in range(ahead))
     for turn in range(total):

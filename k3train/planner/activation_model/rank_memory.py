@@ -40,8 +40,11 @@ class RankMemory:
 
     @classmethod
     def of(cls, config: Config, stage: PhaseSettings, conditions: Conditions, number: int) -> RankMemory:
-        sizes, units, ranges = MicroBatchSizes.of(config, stage, conditions), units_of(config), stage_layers(config)
-        own, deferring = range(number, len(ranges), config.parallel.pp), config.parallel.schedule == "zero_bubble"
+        sizes = MicroBatchSizes.of(config, stage, conditions)
+        units = units_of(config)
+        ranges = stage_layers(config)
+        own = range(number, len(ranges), config.parallel.pp)
+        deferring = config.parallel.schedule == "zero_bubble"
         passes = {index: _traced(sizes, units, ranges[index], deferring=deferring) for index in own}
         return cls(
             config, stage, sizes, number, ranges, passes, Counter(u for i in own for u in units.of_stage(ranges[i]))
@@ -80,7 +83,8 @@ def tally_bytes(config: Config) -> int:
 
 def resting_usage(rank: RankMemory) -> Usage:
     """What lasts from step to step."""
-    config, usage = rank.config, Usage()
+    config = rank.config
+    usage = Usage()
     weights, gradients, state = state_bytes(rank.units)
     routers = sum(count for unit, count in rank.units.items() if unit.kind == "experts")
     usage.add(WEIGHTS, weights + 4 * routers * config.model.num_experts)
@@ -90,7 +94,8 @@ def resting_usage(rank: RankMemory) -> Usage:
 
 
 def step_usage(rank: RankMemory) -> Usage:
-    config, usage = rank.config, resting_usage(rank)
+    config = rank.config
+    usage = resting_usage(rank)
     usage.add(GATHERED, rounded := quantised_bytes(rank.units) * rank.stage.qat)
     _Pipeline(rank, usage).run()
     usage.add(GATHERED, -rounded)
@@ -99,10 +104,12 @@ def step_usage(rank: RankMemory) -> Usage:
 
 
 class _Pipeline:
-    """It follows `parallel/pipeline/executor.py`, which holds each stage's inputs and outputs until its backward pass."""
+    """It follows `parallel/pipeline/executor.py`, which holds a stage's inputs and outputs until backward."""
 
     def __init__(self, rank: RankMemory, usage: Usage) -> None:
-        self._rank, self._usage, parallel = rank, usage, rank.config.parallel
+        self._rank = rank
+        self._usage = usage
+        parallel = rank.config.parallel
         in_rounds = parallel.virtual_stages > 1 or parallel.schedule == "zero_bubble"
         count = micro_batches(rank.config, rank.stage)
         self._count = pipeline_order.enough_micro_batches(parallel.pp, count, in_rounds=in_rounds)
@@ -118,9 +125,11 @@ class _Pipeline:
         self._usage.add(use, sources * self._rank.source_bytes)
 
     def run(self) -> None:
-        rank, ranks = self._rank, self._rank.config.parallel.pp
+        rank = self._rank
+        ranks = self._rank.config.parallel.pp
         for turn, (kind, stage, micro) in enumerate(self._order):
-            here, onward = rank.sent_to(stage), rank.sent_to(stage + 1)
+            here = rank.sent_to(stage)
+            onward = rank.sent_to(stage + 1)
             if kind.startswith("receive"):
                 forward = kind == "receive_forward"
                 self._hold(len(here)) if forward else self._hold(len(onward), TEMPORARIES)
@@ -138,7 +147,8 @@ class _Pipeline:
         self._hold(-sum(send[2] for send in self._sends), TEMPORARIES)
 
     def _end_backward(self, stage: int, here: range, onward: range) -> None:
-        layers, block = self._rank.ranges[stage], self._rank.config.model.attn_res_block_size
+        layers = self._rank.ranges[stage]
+        block = self._rank.config.model.attn_res_block_size
         kept = self._rank.sent_to(stage + self._rank.config.parallel.pp).start
         self._hold(here.stop - len(onward) - kept, TEMPORARIES)
         # The running sum, and the blocks that were finished here.
@@ -147,7 +157,8 @@ class _Pipeline:
 
     def _pass(self, kind: str, stage: int, micro: int) -> Usage:
         """From the second to the last but one, a stage's passes are all alike."""
-        last, sharded = micro == self._count - 1, self._stages[stage]
+        last = micro == self._count - 1
+        sharded = self._stages[stage]
         if not last and (kind, stage) in self._steady:
             return self._steady[kind, stage]
         if kind == "forward":

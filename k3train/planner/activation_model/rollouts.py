@@ -41,8 +41,11 @@ def _pool(entries: int) -> int:
 
 def cache_bytes(config: Config) -> int:
     """KDA's states and MLA's latents, in pools that grow by half."""
-    m, width, count = config.model, value_bytes(config), sequences(config)
-    inner, mla = m.kda_num_heads * m.kda_head_dim, len(m.mla_layers)
+    m = config.model
+    width = value_bytes(config)
+    count = sequences(config)
+    inner = m.kda_num_heads * m.kda_head_dim
+    mla = len(m.mla_layers)
     slot = (m.num_hidden_layers - mla) * inner * (4 * m.kda_head_dim + 3 * (m.short_conv_kernel_size - 1) * width)
     page = mla * _PAGE * (m.kv_lora_rank + m.qk_rope_head_dim) * width
     return _pool(count) * slot + _pool(1 + count * -(-config.data.seq_len // _PAGE)) * page
@@ -66,7 +69,10 @@ def _bare(model: ModelConfig) -> ModelConfig:
 
 def sampling_usage(rank: RankMemory) -> Usage:
     """The cache counts as activations."""
-    config, m, usage, count = rank.config, rank.config.model, resting_usage(rank), sequences(rank.config)
+    config = rank.config
+    m = rank.config.model
+    usage = resting_usage(rank)
+    count = sequences(rank.config)
     tokens = min(config.rl.prefill_tokens + count, count * config.data.seq_len)
     usage.add(GATHERED, quantised_bytes(rank.units) * rank.stage.qat)
     usage.add(ACTIVATIONS, cache_bytes(config))
@@ -81,7 +87,8 @@ def sampling_usage(rank: RankMemory) -> Usage:
 
 def _teachers(rank: RankMemory) -> list[tuple[Config, Counter[Unit]]]:
     """One whose sizes are not known has the student's."""
-    config, known = rank.config.replace(train={"freeze": (), "unfreeze": ()}), rank.sizes.conditions.teachers
+    config = rank.config.replace(train={"freeze": (), "unfreeze": ()})
+    known = rank.sizes.conditions.teachers
     models = [*known, *[config.model] * (len(config.distill.teachers) - len(known))]
     configs = [config.model_copy(update={"model": _bare(model)}) for model in models]
     return [(each, units_of(each).everything) for each in configs]

@@ -87,10 +87,12 @@ class SymbolicRecomputation:
 
 class Tape:
     def __init__(self, memory: MemoryConfig, width: int) -> None:
-        self.memory, self.width = memory, width
+        self.memory = memory
+        self.width = width
         self.ops: list[Op] = []
         self.replays: list[SymbolicRecomputation] = []
-        self._policy, self._shelf = "keep", SymbolicPrefetchGroup(None)
+        self._policy = "keep"
+        self._shelf = SymbolicPrefetchGroup(None)
         self._replay: SymbolicRecomputation | None = None
         self._parks: list[Storage] = []
         self._units: list[Unit] = []
@@ -124,7 +126,9 @@ class Tape:
         """`count` and `weights` are in values. `notes` and `indices` are the bytes of other tensors that it saves."""
         output = Value(Storage(count, width or self.width), count)
         op = Op(inputs, output, self._shelf, [output.storage], [], [], scratch, back, passes_gradient)
-        op.product, op.flops, op.sent = product, flops, sent
+        op.product = product
+        op.flops = flops
+        op.sent = sent
         if weights and (unit := self._units[-1]).trained:
             op.gradient = "gradient", unit, weights * unit.width
         private = [Storage(notes / 4, 4)] if notes else []
@@ -132,7 +136,8 @@ class Tape:
         op.made += private
         self.ops.append(op)
         op.saved = [self._save(x) for x in (*(value.storage for value in saves), *op.made[not saves_output :])]
-        op.parks, self._parks = self._parks, []
+        op.parks = self._parks
+        self._parks = []
         return output
 
     def view(self, x: Value, count: float | None = None) -> Value:
@@ -169,7 +174,8 @@ class Tape:
         storage.claims += 1
         if (replay := self._replay) is not None and not storage.noted:
             if storage.replay is None:
-                storage.replay, replay.last = replay, len(self.ops) - self.ops[-1].product
+                storage.replay = replay
+                replay.last = len(self.ops) - self.ops[-1].product
                 replay.dropped.append(storage)
             return storage
         storage.noted, storage.policy = True, storage.policy or self._policy
@@ -187,7 +193,8 @@ class Tape:
 
     @contextmanager
     def saving(self, policy: str) -> Iterator[None]:
-        before, self._policy = self._policy, policy
+        before = self._policy
+        self._policy = policy
         yield
         self._policy = before
 
@@ -202,10 +209,14 @@ class Tape:
     ) -> Sequence[Value]:
         replay = self._replay = self._begin_replay(arguments)
         first = len(self.ops)
-        made, self._replay = call(), None
+        made = call()
+        self._replay = None
         for storage in (x.storage for x in made if results and not x.storage.noted):
             replay.dropped += [] if storage.replay else [storage]
-            storage.noted, storage.policy, storage.replay, replay.last = True, "recompute", replay, len(self.ops)
+            storage.noted = True
+            storage.policy = "recompute"
+            storage.replay = replay
+            replay.last = len(self.ops)
         replay.ops = self.ops[first : replay.last]
         return made
 
@@ -238,11 +249,13 @@ class Tape:
 
     def derived(self, policy: str, make: Callable[[], Value], *arguments: Value) -> Value:
         """An activation that is made again from `arguments`, if that is its `policy`."""
-        first, x = len(self.ops), make()
+        first = len(self.ops)
+        x = make()
         if self._replay is None:
             self.allow_rounding(x)
             if policy == "recompute":
-                ops, replay = self.ops[first:], self._begin_replay(arguments)
+                ops = self.ops[first:]
+                replay = self._begin_replay(arguments)
                 replay.ops, replay.dropped, x.storage.replay = ops, [x.storage], replay
             self._claim([x], policy)
         return x

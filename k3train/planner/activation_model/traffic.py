@@ -22,7 +22,9 @@ def all_reduced(size: float, ranks: int) -> float:
 
 
 def step_traffic(rank: RankMemory) -> dict[str, float]:
-    config, parallel, count = rank.config, rank.config.parallel, micro_batches(rank.config, rank.stage)
+    config = rank.config
+    parallel = rank.config.parallel
+    count = micro_batches(rank.config, rank.stage)
     sent = dict.fromkeys(AXES, 0.0)
     for stage, passes in rank.passes.items():
         for axis, size in passes.sent.items():
@@ -44,15 +46,18 @@ def step_traffic(rank: RankMemory) -> dict[str, float]:
 
 def sharding_bytes(config: Config, unit: Unit) -> tuple[float, float, float]:
     """Among a unit's shards, for each micro-batch and once in a step; and among its replicas, once."""
-    gather, reduce = (unit.whole - unit.shard) * unit.width, (unit.trained - unit.trained_shard) * 4
-    frees, eager = config.parallel.sharding == "zero3", reduces_each_time(config, unit)
+    gather = (unit.whole - unit.shard) * unit.width
+    reduce = (unit.trained - unit.trained_shard) * 4
+    frees = config.parallel.sharding == "zero3"
+    eager = reduces_each_time(config, unit)
     among_replicas = all_reduced(4 * unit.trained_shard, unit.sharding.replicas)
     return 2 * gather * frees + reduce * eager, gather * (not frees) + reduce * (not eager), among_replicas
 
 
 def optimizer_bytes(config: Config, units: Counter[Unit]) -> float:
     """Muon's blocks on their way to their owners and back, and the routers' tallies."""
-    parallel, total = config.parallel, 0.0
+    parallel = config.parallel
+    total = 0.0
     ranks = (parallel.dp or 1) * parallel.tp * parallel.cp
     for unit, copies in units.items():
         total += copies * unit.width * travelling_values(unit, parallel.tp, parallel.ep) / ranks

@@ -12,7 +12,8 @@ class Usage:
     __slots__ = ("at_peak", "host", "host_peak", "now", "peak", "total")
 
     def __init__(self) -> None:
-        self.now, self.at_peak = [0.0] * len(USES), [0.0] * len(USES)
+        self.now = [0.0] * len(USES)
+        self.at_peak = [0.0] * len(USES)
         self.total = self.peak = self.host = self.host_peak = 0.0
 
     def add(self, use: int, size: float) -> None:

@@ -67,15 +67,15 @@ def _whole(rows: int, columns: int) -> PlannedWeight:
 
 
 def _feed_forward(m: ModelConfig, width: int, tp: int) -> Weights:
-    up, down = (
-        PlannedWeight(width // tp, m.hidden_size, width, "rows"),
-        PlannedWeight(m.hidden_size, width // tp, m.hidden_size, "columns"),
-    )
+    up = PlannedWeight(width // tp, m.hidden_size, width, "rows")
+    down = PlannedWeight(m.hidden_size, width // tp, m.hidden_size, "columns")
     return {"gate_proj": up, "up_proj": up, "down_proj": down}
 
 
 def _kda(m: ModelConfig, tp: int) -> Weights:
-    d, heads, size = m.hidden_size, m.kda_num_heads // tp, m.kda_head_dim
+    d = m.hidden_size
+    heads = m.kda_num_heads // tp
+    size = m.kda_head_dim
     return {f"{name}_proj": PlannedWeight(heads * size, d, size, "rows") for name in "qkvg"} | {
         "f_a_proj": _whole(size, d),
         "f_b_proj": PlannedWeight(heads * size, size, size, "rows"),
@@ -85,15 +85,18 @@ def _kda(m: ModelConfig, tp: int) -> Weights:
 
 
 def _core(m: ModelConfig, tp: int) -> Weights:
-    heads, size = m.kda_num_heads // tp, m.kda_head_dim
+    heads = m.kda_num_heads // tp
+    size = m.kda_head_dim
     taps = {f"{name}_conv1d": PlannedWeight(heads * size, m.short_conv_kernel_size, 0, "rows") for name in "qkv"}
     gates = {"dt_bias": PlannedWeight(heads * size, 1, 0, "rows"), "A_log": PlannedWeight(heads, 1, 0, "rows")}
     return _under("self_attn.core.", taps | gates | {"o_norm": PlannedWeight(size)})
 
 
 def _mla(m: ModelConfig, tp: int) -> Weights:
-    d, heads = m.hidden_size, m.num_attention_heads // tp
-    query, key_value = m.qk_nope_head_dim + m.qk_rope_head_dim, m.qk_nope_head_dim + m.v_head_dim
+    d = m.hidden_size
+    heads = m.num_attention_heads // tp
+    query = m.qk_nope_head_dim + m.qk_rope_head_dim
+    key_value = m.qk_nope_head_dim + m.v_head_dim
     return {
         "q_a_proj": _whole(m.q_lora_rank, d),
         "q_a_layernorm": PlannedWeight(m.q_lora_rank),
@@ -107,7 +110,8 @@ def _mla(m: ModelConfig, tp: int) -> Weights:
 
 
 def _layer(m: ModelConfig, mla: bool, dense: bool, tp: int) -> Weights:
-    d, latent = m.hidden_size, m.routed_expert_hidden_size
+    d = m.hidden_size
+    latent = m.routed_expert_hidden_size
     norms = ("self_attention_res_norm", "input_layernorm", "mlp_res_norm", "post_attention_layernorm")
     weights = dict.fromkeys(norms, PlannedWeight(d)) | dict.fromkeys(
         ("self_attention_res_proj", "mlp_res_proj"), PlannedWeight(1, d)
@@ -122,7 +126,9 @@ def _layer(m: ModelConfig, mla: bool, dense: bool, tp: int) -> Weights:
 
 
 def _experts(m: ModelConfig, ep: int, shards: int) -> Weights:
-    count, up, stacks = m.num_experts // ep, (m.moe_intermediate_size, m.routed_expert_hidden_size), {}
+    count = m.num_experts // ep
+    up = (m.moe_intermediate_size, m.routed_expert_hidden_size)
+    stacks = {}
     for name, (rows, columns) in {"w1": up, "w2": up[::-1], "w3": up}.items():
         by_rows = count % shards and rows % shards == 0
         shape = (rows, count * columns, rows) if by_rows else (count, rows * columns, 1)
@@ -131,7 +137,9 @@ def _experts(m: ModelConfig, ep: int, shards: int) -> Weights:
 
 
 def _vision(v: VisionConfig, text_width: int) -> Weights:
-    d, inner, merged = v.hidden_size, v.intermediate_size, 4 * v.hidden_size
+    d = v.hidden_size
+    inner = v.intermediate_size
+    merged = 4 * v.hidden_size
     block = {
         "norm0": PlannedWeight(d),
         "wqkv": PlannedWeight(3 * v.qkv_hidden_size, d),
@@ -162,10 +170,16 @@ class Units:
     def __init__(
         self, m: ModelConfig, width: int, tp: int, ep: int, dense: Sharding, expert: Sharding, frozen: frozenset[str]
     ) -> None:
-        self._model, self._width, self._tp, self._ep, self._dense, self._expert = m, width, tp, ep, dense, expert
+        self._model = m
+        self._width = width
+        self._tp = tp
+        self._ep = ep
+        self._dense = dense
+        self._expert = expert
         self._frozen = {name.removesuffix(".weight") for name in frozen}
         self._alike: dict[object, LayerUnits] = {}
-        d, mla = m.hidden_size, m.mla_layers
+        d = m.hidden_size
+        mla = m.mla_layers
         self.layers = [
             self._layer(f"layers.{n}.", n in mla, n < m.first_k_dense_replace) for n in range(m.num_hidden_layers)
         ]
@@ -180,7 +194,8 @@ class Units:
         self.vision = self._unit("vision", "vision.", _vision(m.vision, d)) if m.vision else None
         joining = {"feature_norm": PlannedWeight(d), "embedding_norm": PlannedWeight(d), "input_proj": _whole(d, 2 * d)}
         joining |= {"feature_proj": _whole(d, len(m.draft_blocks) * d)} if m.draft_blocks else {}
-        self.mtp, self.mtp_layer = self._unit("mtp", "mtp.", joining), self._layer("mtp.layer.", True, False)
+        self.mtp = self._unit("mtp", "mtp.", joining)
+        self.mtp_layer = self._layer("mtp.layer.", True, False)
         self.everything = Counter(self.of_stage(range(m.num_hidden_layers)))
 
     def _unit(self, kind: str, prefix: str, weights: Weights) -> Unit:
@@ -199,7 +214,8 @@ class Units:
     def _layer(self, prefix: str, mla: bool, dense: bool) -> LayerUnits:
         key = mla, dense, frozenset(name.removeprefix(prefix) for name in self._frozen if name.startswith(prefix))
         if key not in self._alike:
-            m, apart = self._model, self._width < 4 and not mla
+            m = self._model
+            apart = self._width < 4 and not mla
             core = {} if mla else _core(m, self._tp)
             self._alike[key] = LayerUnits(
                 self._unit("layer", prefix, _layer(m, mla, dense, self._tp) | ({} if apart else core)),
@@ -229,8 +245,6 @@ def units_of(config: Config) -> Units:
     holders = (p.dp or 1) * p.cp
     expert_holders = holders * p.tp // p.ep
     expert_replicas = math.gcd(p.replicas, expert_holders)
-    dense, expert = (
-        Sharding(holders // p.replicas, p.replicas),
-        Sharding(expert_holders // expert_replicas, expert_replicas),
-    )
+    dense = Sharding(holders // p.replicas, p.replicas)
+    expert = Sharding(expert_holders // expert_replicas, expert_replicas)
     return units_for(config.model, value_bytes(config), p.tp, p.ep, dense, expert, config.frozen)

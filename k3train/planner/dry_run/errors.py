@@ -38,7 +38,8 @@ def check_transfers(transfers: Mapping[tuple[str, int], list[str]], stages: set[
     """Between those of the `stages` that are neighbours. A real job would hang, or go on with wrong values."""
     for stage in sorted(stages):
         for send, receive, step in _ENDS:
-            sent, expected = transfers.get((send, stage), []), transfers.get((receive, stage + step), [])
+            sent = transfers.get((send, stage), [])
+            expected = transfers.get((receive, stage + step), [])
             if stage + step in stages and sent != expected:
                 raise RehearsalFault(
                     f"stage {stage} sends {_listed(sent)} {send.removeprefix('send_')}, "

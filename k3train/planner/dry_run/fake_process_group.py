@@ -37,7 +37,8 @@ class FakeCollectives:
         self.transfers: dict[tuple[str, int], list[str]] = {}
 
     def __call__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, arguments = operator._opname, named(operator, args, kwargs)
+        name = operator._opname
+        arguments = named(operator, args, kwargs)
         _check(name, arguments)
         if name in ("send", "recv_") and (action := attribution.action()) and action.micro == 0:
             tensors = [f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)}" for x in arguments["tensors"]]
@@ -58,6 +59,7 @@ def _check(name: str, arguments: Mapping[str, Any]) -> None:
             raise RuntimeError(f"{name.strip('_')} among {ranks} ranks cannot take tensors of shapes {shapes}")
     if name == "alltoall_base_":
         for side in ("input", "output"):
-            rows, split = len(arguments[side]), arguments[f"{side}_split_sizes"]
+            rows = len(arguments[side])
+            split = arguments[f"{side}_split_sizes"]
             if (len(split), sum(split)) != (ranks, rows) if split else rows % ranks:
                 raise RuntimeError(f"an all-to-all of {ranks} ranks cannot split {rows} {side} rows as {split}")

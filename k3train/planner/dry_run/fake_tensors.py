@@ -31,7 +31,8 @@ def on_device(x: Tensor) -> bool:
 
 def allow_resizing() -> None:
     """For good, in this process. A fake storage keeps its extent, and tells the size that it was last given."""
-    resize, nbytes = UntypedStorage.resize_, UntypedStorage.nbytes
+    resize = UntypedStorage.resize_
+    nbytes = UntypedStorage.nbytes
 
     def pretend(storage: Any, size: int) -> Any:
         if not hasattr(storage, "on_host"):
@@ -51,7 +52,8 @@ class FakeTensors:
 
     def __init__(self) -> None:
         self._zeros: list[np.ndarray] = []
-        self._address, self._extent = 0, -1
+        self._address = 0
+        self._extent = -1
         self._known: dict[tuple[Any, ...], Any] = {}
         self._direct: dict[Any, bool] = {}
 
@@ -63,7 +65,8 @@ class FakeTensors:
         key: list[Any] = [operator, *kwargs]
         tensors: list[Tensor] = []
         describe((*args, *kwargs.values()), key, tensors)
-        dtype, device = kwargs.get("dtype"), kwargs.get("device")
+        dtype = kwargs.get("dtype")
+        device = kwargs.get("device")
         if device.type == "meta" if device else any(x.is_meta for x in tensors):
             return operator(*args, **kwargs)
         exact = dtype in _EXACT if dtype else bool(tensors) or operator in _RANGES

@@ -39,12 +39,16 @@ def rehearse_job(config: Config, options: DryRunOptions, progress: Callable[[str
     torch.set_num_threads(1)
     if uses_ulysses(config):
         import_deepspeed()  # Once for all, and not among fake tensors.
-    shapes, context = whole_shapes(config), multiprocessing.get_context("fork")
-    waiting, running, by_rank = list(options.pipeline_ranks), dict[Any, tuple[int, Any]](), dict[int, list[Reading]]()
+    shapes = whole_shapes(config)
+    context = multiprocessing.get_context("fork")
+    waiting = list(options.pipeline_ranks)
+    running = dict[Any, tuple[int, Any]]()
+    by_rank = dict[int, list[Reading]]()
     try:
         while waiting or running:
             while waiting and len(running) < options.processes:
-                index, (pipe, its_end) = waiting.pop(0), context.Pipe(duplex=False)
+                index = waiting.pop(0)
+                (pipe, its_end) = context.Pipe(duplex=False)
                 process = context.Process(target=_rehearse_rank, args=(config, options, index, shapes, its_end))
                 process.start()
                 its_end.close()
@@ -76,7 +80,8 @@ def _next_message(pipe: Any, index: int, process: Any) -> Any:
 
 
 def _compared(config: Config, by_rank: list[list[Reading]], shapes: Shapes) -> dict[str, Any]:
-    pp, firsts = config.parallel.pp, [readings[0] for readings in by_rank]
+    pp = config.parallel.pp
+    firsts = [readings[0] for readings in by_rank]
     stages = {reading["stage"] + pp * n for reading in firsts for n in range(config.parallel.virtual_stages)}
     ordered: list[Reading] = []
     for together in zip(*by_rank, strict=True):

@@ -19,7 +19,8 @@ from k3train.planner.dry_run.memory_tracker import Allocation, MemoryTracker
 
 Execute = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _SITES = 40
-_DETACH, _FROM_THE_HOST = torch.ops.aten.detach.default, torch.ops.aten.lift_fresh.default
+_DETACH = torch.ops.aten.detach.default
+_FROM_THE_HOST = torch.ops.aten.lift_fresh.default
 
 
 def named(operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,8 +32,11 @@ class MeasuringMode(TorchDispatchMode):
 
     def __init__(self, device: torch.device, execute: Execute = lambda op, args, kwargs: op(*args, **kwargs)) -> None:
         super().__init__()
-        self.device, self.host, self.traffic = MemoryTracker(), MemoryTracker(), traffic.Traffic()
-        self._on_cpu, self._execute = device.type == "cpu", execute
+        self.device = MemoryTracker()
+        self.host = MemoryTracker()
+        self.traffic = traffic.Traffic()
+        self._on_cpu = device.type == "cpu"
+        self._execute = execute
         self._pass = -1
 
     @classmethod

@@ -40,7 +40,8 @@ class MemoryTracker:
         self._remove(key)
         self._clock += 1
         block.born = self._clock
-        self.live[key], self._watchers[key] = block, weakref.ref(storage, partial(self._remove, key))
+        self.live[key] = block
+        self._watchers[key] = weakref.ref(storage, partial(self._remove, key))
         self.total += block.size
         if self.total > self.peak:
             self.restart()

@@ -36,9 +36,13 @@ def distinct_stages(config: Config) -> list[PhaseSettings]:
 
 class RankDryRun:
     def __init__(self, config: Config, options: DryRunOptions, index: int, progress: Callable[[str], None]) -> None:
-        self._config, self._options, self._index, self._progress = config, options, index, progress
+        self._config = config
+        self._options = options
+        self._index = index
+        self._progress = progress
         self._name = f"pipeline rank {index} of {config.parallel.pp}"
-        self._fakes, self._wire = FakeTensors(), FakeCollectives()
+        self._fakes = FakeTensors()
+        self._wire = FakeCollectives()
         self._meter = MeasuringMode(torch.device("cpu"), self._execute)
 
     def _execute(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -58,7 +62,9 @@ class RankDryRun:
 
     def rehearse(self, shapes: Shapes) -> list[dict[str, Any]]:
         """A reading for each of the `distinct_stages`. `shapes` are those of the whole model's tensors."""
-        config, options, ranks = self._config, self._options, world_size(self._config)
+        config = self._config
+        options = self._options
+        ranks = world_size(self._config)
         gc.freeze()  # What has been imported need not be searched for garbage.
         join_fake_group(self._index * ranks // config.parallel.pp, ranks)
         allow_resizing()
@@ -87,7 +93,8 @@ class RankDryRun:
             few = enough_micro_batches(self._config.parallel, self._index, count)
             self._progress(f"{self._name}{where}: {few} of {count} micro-batches")
             # The peak is that of the second step, which has all that a first one makes and keeps.
-            shorter, longer = self._step(stage, min(FIRST_AND_LAST, count)), self._step(stage, few)
+            shorter = self._step(stage, min(FIRST_AND_LAST, count))
+            longer = self._step(stage, few)
         if few < count:
             longer.extend(shorter, few - FIRST_AND_LAST, count - few)
         shape = {"data_stage": stage.index, "seq_len": stage.seq_len, "micro_batch": stage.micro_batch}
@@ -95,9 +102,11 @@ class RankDryRun:
         return shape | counts | self._meter.reading() | {"transfers": dict(self._wire.transfers)}
 
     def _step(self, stage: PhaseSettings, micro_batches: int) -> Traffic:
-        count, share = micro_batches * stage.micro_batch, self._options.media_share
+        count = micro_batches * stage.micro_batch
+        share = self._options.media_share
         rows: Any = stubs.StubLoader(self._config, count, stage.seq_len, share)
-        self._trainer.loader, self._trainer.step = rows, max(stage.first_step - 1, self._config.steps_before_draft)
+        self._trainer.loader = rows
+        self._trainer.step = max(stage.first_step - 1, self._config.steps_before_draft)
         self._wire.transfers.clear()
         metered_step(self._trainer, self._meter)
         return self._meter.traffic

@@ -70,7 +70,8 @@ def rehearse(
 
 
 def _check(config: Config, options: DryRunOptions) -> None:
-    pp, ranks = config.parallel.pp, options.pipeline_ranks
+    pp = config.parallel.pp
+    ranks = options.pipeline_ranks
     for fits, rule in (
         (options.forms in ("triton", "torch"), f"forms must be triton or torch, not {options.forms}"),
         (1 <= options.imbalance < math.inf, f"imbalance must be 1 or more, not {options.imbalance}"),
@@ -85,7 +86,8 @@ def _check(config: Config, options: DryRunOptions) -> None:
 
 
 def _assumptions(config: Config, options: DryRunOptions) -> list[str]:
-    parallel, notes = config.parallel, ["Each row is one document."]
+    parallel = config.parallel
+    notes = ["Each row is one document."]
     each = config.model.num_experts // parallel.ep
     if parallel.ep > 1 and parallel.balanced_experts:
         count = each if options.borrowed is None else min(options.borrowed, each)

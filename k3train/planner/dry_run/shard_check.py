@@ -52,7 +52,8 @@ def _pieces_of_others(
     trainer: LMTrainModule, shapes: Shapes
 ) -> tuple[list[dict[str, TensorShard]], dict[str, list[str]]]:
     """What each rank of the stage writes, with one tensor standing for all that are cut alike; and those."""
-    boxes, ranks = trainer.model.boxes, trainer.mesh.stage.ranks
+    boxes = trainer.model.boxes
+    ranks = trainer.mesh.stage.ranks
     alike: dict[Any, list[str]] = defaultdict(list)
     for key, piece in trainer.pieces.items():
         name = key.rpartition("/")[2]
@@ -60,7 +61,8 @@ def _pieces_of_others(
     blank = functools.cache(lambda size, dtype: torch.empty(size, dtype=dtype, device="meta"))
     by_rank: list[dict[str, TensorShard]] = [{} for _ in ranks]
     for key, *_ in alike.values():
-        name, piece = key.rpartition("/")[2], trainer.pieces[key]
+        name = key.rpartition("/")[2]
+        piece = trainer.pieces[key]
         if name in boxes:
             for rank in writers(name, boxes[name], shapes[name]).tolist():
                 start, stop = boxes[name][rank].T
@@ -76,7 +78,8 @@ def plan_checkpoint(trainer: LMTrainModule, shapes: Shapes) -> dict[str, Any]:
     """For the stage of which `trainer` is the first rank. The other ranks' pieces follow from their boxes."""
     own = written_by(trainer.pieces)
     by_rank, alike = _pieces_of_others(trainer, shapes)
-    outlines, sizes = [RankShardSpec.of(own)], [sum(piece.data.nbytes for piece in own.values())]
+    outlines = [RankShardSpec.of(own)]
+    sizes = [sum(piece.data.nbytes for piece in own.values())]
     named = set()
     for pieces in by_rank[1:]:
         outline = RankShardSpec.of(pieces)

@@ -33,7 +33,8 @@ class StubLoader:
         picture = MediaItem((1, side, side), np.zeros((side * side, 3, PATCH, PATCH), np.uint8))
         tokens = int(length * media_share) if config.model.vision else 0
         self._batch = Batch.empty(rows, length)
-        self._batch.starts[:, 0], self._batch.targets[:, tokens:-1] = True, 0
+        self._batch.starts[:, 0] = True
+        self._batch.targets[:, tokens:-1] = 0
         self._batch.media.extend(
             MediaSpan(picture, row, column, 0, min(picture.tokens, tokens - column))
             for row in range(rows)
@@ -49,14 +50,18 @@ class StubLoader:
 
 def route_evenly(group: Group, config: Config, options: DryRunOptions) -> None:
     """Gives the expert ranks' counts, which they would gather. Balanced ranks each borrow from the next."""
-    experts, choose, gather = config.model.num_experts, ops.choose_experts, group.stack
-    each, pairs = experts // group.size, 0
+    experts = config.model.num_experts
+    choose = ops.choose_experts
+    gather = group.stack
+    each = experts // group.size
+    pairs = 0
     shares = np.ones(experts)
     if not config.parallel.balanced_experts and group.size > 1:
         busiest = min(options.imbalance, group.size)
         shares *= (group.size - busiest) / (group.size - 1)
         shares[group.rank * each : (group.rank + 1) * each] = busiest
-    ends, roundings = np.append(0, shares.cumsum()) / shares.sum(), (np.arange(group.size)[:, None] + 0.5) / group.size
+    ends = np.append(0, shares.cumsum()) / shares.sum()
+    roundings = (np.arange(group.size)[:, None] + 0.5) / group.size
 
     def choose_and_count(*arguments: Any) -> Tensor:
         nonlocal pairs

@@ -33,7 +33,8 @@ def sent(operation: str, arguments: Mapping[str, Any]) -> tuple[str, int] | None
     if operation == "_reduce_scatter_base_":
         return "reduce_scatter", arguments["output_tensor"].nbytes * others
     if operation == "alltoall_base_":
-        x, rows = arguments["input"], arguments["input_split_sizes"]
+        x = arguments["input"]
+        rows = arguments["input_split_sizes"]
         staying = rows[group.rank()] if rows else len(x) // group.size()
         return "all_to_all", x.nbytes - x.nbytes // max(len(x), 1) * staying
     size = sum(x.nbytes for x in arguments["tensors"])
@@ -75,7 +76,9 @@ class Traffic:
     def by_axis(self) -> dict[str, dict[str, Any]]:
         axes: dict[str, dict[str, Any]] = {axis: {"count": 0, "bytes": 0, "collectives": []} for axis in AXES}
         for key in sorted(self.counts):
-            axis, count, size = axes[key[0]], self.counts[key], self.bytes[key]
+            axis = axes[key[0]]
+            count = self.counts[key]
+            size = self.bytes[key]
             axis["count"] += count
             axis["bytes"] += size
             axis["collectives"].append({"kind": key[1], "ranks": key[2], "count": count, "bytes": size})

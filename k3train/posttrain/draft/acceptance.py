@@ -39,7 +39,8 @@ class _Acceptance(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, places: Tensor, weights: Tensor, share: VocabShard, train: bool
     ) -> tuple[Tensor, Tensor]:
-        accepted, rows = torch.empty_like(weights), max(1, Logits.rows(len(head)) // _AT_ONCE)
+        accepted = torch.empty_like(weights)
+        rows = max(1, Logits.rows(len(head)) // _AT_ONCE)
         if train:
             ctx.save_for_backward(d_hidden := torch.zeros_like(hidden))
         for start in range(0, len(places), rows):
@@ -48,7 +49,8 @@ class _Acceptance(torch.autograd.Function):
             for step in range(len(weights)):
                 q = _probabilities(hidden[step + 1, places[chunk]], head, share)
                 both = torch.minimum(p, q)
-                overlap, below = both.sum(1), both.mul_(q < p)
+                overlap = both.sum(1)
+                below = both.mul_(q < p)
                 overlap, slack = share.gather(torch.stack([overlap, below.sum(1)])).sum(0)
                 accepted[step, chunk] = overlap.clamp_(min=_LEAST)
                 if train:

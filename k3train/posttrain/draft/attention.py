@@ -25,7 +25,8 @@ class DraftStep(Documents):
 
     def __init__(self, documents: Documents, earlier: tuple[Tensor, ...] = ()) -> None:
         super().__init__(documents.offsets, documents.device)
-        self.documents, self.earlier = documents, earlier
+        self.documents = documents
+        self.earlier = earlier
         self._next: list[DraftStep] | None = []
 
     def give(self, latent: Tensor) -> None:
@@ -35,7 +36,8 @@ class DraftStep(Documents):
     def following(self) -> DraftStep:
         """From here on this one takes no latent. A recomputation holds it, so the graph would hold itself for ever."""
         assert self._next is not None
-        (step,), self._next = self._next, None
+        (step,) = self._next
+        self._next = None
         return step
 
 
@@ -44,7 +46,8 @@ class UnrolledAttention(InnerAttention):
 
     def __init__(self, config: ModelConfig, context: Group, usual: InnerAttention) -> None:
         super().__init__(config)
-        self._blocks, self._usual = LatentExchange(config, context), usual
+        self._blocks = LatentExchange(config, context)
+        self._usual = usual
 
     def __call__(
         self, q: Tensor, latent: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None

@@ -28,7 +28,8 @@ def check_draft(config: Config, state: dict[str, Any] | None) -> None:
     if all(name.endswith("e_score_correction_bias") for name in tuned):
         raise InputError("train.freeze leaves draft.tune=true no weight of the MTP layer. Add mtp to train.unfreeze.")
     if state:
-        step, before = state["step"], from_dict(state["config"]).steps_before_draft
+        step = state["step"]
+        before = from_dict(state["config"]).steps_before_draft
         if min(step, before) != min(step, config.steps_before_draft):
             raise InputError(
                 f"run.dir={config.run.dir} has a checkpoint of step {step}, with {min(step, before)} steps before the "

@@ -24,7 +24,8 @@ def drafted(batch: Batch, unroll: int) -> np.ndarray:
     As in generation, a chain follows a token that the model wrote, and stays within what it writes.
     """
     written = batch.targets >= 0
-    reached, masks = written, []
+    reached = written
+    masks = []
     for _ in range(unroll):
         reached = written & ~batch.starts & np.pad(reached[:, :-1], ((0, 0), (1, 0)))
         masks.append(reached)
@@ -34,7 +35,9 @@ def drafted(batch: Batch, unroll: int) -> np.ndarray:
 def guesses(model: K3, micro: MicroBatch, sources: Sources, mix: Tensor, unroll: int) -> Iterator[Tensor]:
     """Each step's input to the head, moved to the token at which the model predicts the same target."""
     assert model.mtp is not None
-    feature, embedding, step = model.mtp.fuse(sources, mix), sources[0], DraftStep(micro.documents)
+    feature = model.mtp.fuse(sources, mix)
+    embedding = sources[0]
+    step = DraftStep(micro.documents)
     for ahead in range(1, unroll + 1):
         embedding = micro.layout.shifted(embedding, 1)
         feature, hidden = model.mtp(feature, embedding, step)

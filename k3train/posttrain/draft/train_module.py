@@ -28,7 +28,8 @@ def accepted_length(sums: Sequence[float], counts: Sequence[float]) -> float:
 class DraftTrainModule(LMTrainModule):
     def __init__(self, config: Config, mesh: Mesh) -> None:
         super().__init__(config, mesh)
-        self._unroll, self._before = config.draft.unroll, config.steps_before_draft
+        self._unroll = config.draft.unroll
+        self._before = config.steps_before_draft
         self._always_frozen = self.model.frozen
         for _, layer in self.model.modules(MTPLayer):
             mixer: Any = layer.layer.self_attn
@@ -69,7 +70,8 @@ class DraftTrainModule(LMTrainModule):
         """The last step of pre-training also has the accepted length of the untuned MTP layer."""
         if self.step < self._before:
             return super().validation(on_batch)
-        stage, counts = stage_at(self.config, self.step), np.zeros(self._unroll, np.int64)
+        stage = stage_at(self.config, self.step)
+        counts = np.zeros(self._unroll, np.int64)
         if not (read := self._validation_batches(on_batch)):
             return {}
 

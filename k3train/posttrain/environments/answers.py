@@ -21,7 +21,8 @@ class ProblemRow(NamedTuple):
 
 class AnswerEnvironment(Environment):
     def __init__(self, rows: Sequence[Any] | ProblemCache, check: Callable[[str, Sequence[str]], bool]) -> None:
-        self._rows, self._check = rows, check
+        self._rows = rows
+        self._check = check
 
     def __len__(self) -> int:
         return len(self._rows)

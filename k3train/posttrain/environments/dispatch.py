@@ -50,7 +50,8 @@ def act(environment: Environment, state: Any, reply: Message, last: bool, verifi
         messages = _errors_for(reply)
     else:
         messages = _messages(environment.step(reply), [call["id"] for call in reply.get("tool_calls") or ()])
-    snapshot, over = _snapshot(environment), last or not messages
+    snapshot = _snapshot(environment)
+    over = last or not messages
     # From the snapshot, so that the score is the same as that of a later call of `verify`.
     score = verify(environment, orjson.loads(orjson.dumps(snapshot))) if over and verified else None
     return {"messages": [] if over else messages, "state": snapshot, "score": score}

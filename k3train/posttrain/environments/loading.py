@@ -38,7 +38,8 @@ def described(error: BaseException) -> str:
 def annotations_of(function: Callable[..., Any]) -> list[tuple[inspect.Parameter, Any]]:
     """Each parameter with its type. Where none is written, or it names what is not imported, its default's."""
     body = inspect.unwrap(function.__init__ if isinstance(function, type) else function)  # type: ignore[misc]
-    names, found = getattr(body, "__globals__", {}), []
+    names = getattr(body, "__globals__", {})
+    found = []
     for parameter in inspect.signature(function).parameters.values():
         kind = type(parameter.default) if isinstance(parameter.default, bool | int | float | str) else Any
         if parameter.annotation is not parameter.empty:
@@ -59,7 +60,9 @@ def make(key: str, name: str, path: str | None, options: dict[str, Any], store: 
 
         if (chosen := path.removeprefix(_BUILTIN)) not in SETS:
             raise InputError(f"{key}.path={path} is unknown. Built in: {', '.join(_BUILTIN + one for one in SETS)}.")
-        maker, name, path = SETS[chosen], path, None
+        maker = SETS[chosen]
+        name = path
+        path = None
     else:
         maker = _class_of(key, name)
     _options_in_use.update(quotable_values(f"{key}.options", options))
@@ -104,7 +107,8 @@ def _keywords(key: str, name: str, maker: Any, path: str | None, options: dict[s
 
     if "path" in options:
         raise InputError(f"{key}.options.path must be written {key}.path")
-    given, parameters = options | ({"path": path} if path else {}), annotations_of(maker)
+    given = options | ({"path": path} if path else {})
+    parameters = annotations_of(maker)
     named = {
         parameter.name: (parameter, kind)
         for parameter, kind in parameters

@@ -28,7 +28,8 @@ _SYSTEM = (
     "Do what the user asks and nothing else: send no other mail, and change no other event. Then say that it is done."
 )
 # With these a snapshot fits the default of rl.snapshot_kb, whatever the model writes.
-_MAX_SENT, _MAX_EVENTS = 4, 16
+_MAX_SENT = 4
+_MAX_EVENTS = 16
 _errand_of = lru_cache(maxsize=4096)(errand_of)
 
 
@@ -63,13 +64,17 @@ class Mailbox(Environment):
         max_turns: Annotated[int, Field(gt=0)] = 12,
         seed: int = 0,
     ) -> None:
-        self._problems, self._kinds, self._max_turns, self._seed = problems, kinds, max_turns, seed
+        self._problems = problems
+        self._kinds = kinds
+        self._max_turns = max_turns
+        self._seed = seed
 
     def __len__(self) -> int:
         return self._problems
 
     def start(self, index: int) -> Problem:
-        kind, seed = self._kinds[index % len(self._kinds)], f"{self._seed}-{index}"
+        kind = self._kinds[index % len(self._kinds)]
+        seed = f"{self._seed}-{index}"
         events = _errand_of(kind, seed).events
         listed = {str(number): event._asdict() for number, event in enumerate(events, 1)}
         self.state = {"errand": [kind, seed], "events": listed, "made": len(events), "sent": []}
@@ -121,7 +126,8 @@ class Mailbox(Environment):
         """start is HH:MM, and attendees are the addresses of the others."""
         if len(self.state["events"]) >= _MAX_EVENTS:
             raise ToolError("the calendar is full")
-        people, key = tuple(sorted(set(map(self._address, attendees)))), str(self.state["made"] + 1)
+        people = tuple(sorted(set(map(self._address, attendees))))
+        key = str(self.state["made"] + 1)
         self._put(key, CalendarEvent(_short(title, "title", 80), day, _minutes(start), minutes, people))
         self.state["made"] += 1
         return f"Created event {key}."
@@ -139,8 +145,10 @@ class Mailbox(Environment):
     def verify(self) -> float:
         """The share of the errand that is done, or 0 if anything else was changed or sent."""
         errand = self._errand
-        before, after = Counter(map(_essence, errand.events)), Counter(map(_essence, self._events().values()))
-        gone, new = before - after, after - before
+        before = Counter(map(_essence, errand.events))
+        after = Counter(map(_essence, self._events().values()))
+        gone = before - after
+        new = after - before
         if gone - Counter(errand.gone) or new - Counter(errand.new):
             return 0.0
         # Half of a move is a meeting lost or doubled.

@@ -19,7 +19,8 @@ TOPICS = (
 )
 _NAMES = ("Ada", "Ben", "Chen", "Dana", "Eli", "Farah", "Gus", "Hana", "Ivo", "Jun", "Kofi", "Lena", "Mateo", "Nia")
 _SURNAMES = ("berg", "cruz", "diaz", "ito", "khan", "lund", "moss", "novak", "okoro", "park", "rossi", "silva")
-_OPEN, _CLOSE = 9 * 60, 17 * 60
+_OPEN = 9 * 60
+_CLOSE = 17 * 60
 T = TypeVar("T")
 
 
@@ -69,9 +70,11 @@ def _name(address: str) -> str:
 
 class _Week:
     def __init__(self, seed: str) -> None:
-        self._random, self.errand = random.Random(seed).random, MailboxTask()
+        self._random = random.Random(seed).random
+        self.errand = MailboxTask()
         self.people = [f"{name.lower()}.{self.one(_SURNAMES)}@example.com" for name in self.shuffled(_NAMES)[:6]]
-        self._topics, self._threads = self.shuffled(TOPICS), list[list[Mail]]()
+        self._topics = self.shuffled(TOPICS)
+        self._threads = list[list[Mail]]()
 
     def one(self, choices: Sequence[T]) -> T:
         return choices[int(self._random() * len(choices))]
@@ -125,29 +128,35 @@ class _Week:
 
 
 def _move(week: _Week) -> None:
-    who, errand = week.people[0], week.errand
-    event, _ = week.meeting(who), week.meeting(who)
+    who = week.people[0]
+    errand = week.errand
+    event = week.meeting(who)
+    _ = week.meeting(who)
     week.meetings()
     wrong, right = week.shuffled(week.free(event))[:2]
     times = [f"{one.day} at {clock(one.start)}" for one in (wrong, right)]
     week.corrected(who, "A new time", f"Can we move the {event.title} meeting to {{}}?", *times)
     errand.request = f"{_name(who)} wrote about moving a meeting. Please move it."
-    errand.gone, errand.new = [event], [right]
+    errand.gone = [event]
+    errand.new = [right]
 
 
 def _cancel(week: _Week) -> None:
-    who, errand = week.people[0], week.errand
+    who = week.people[0]
+    errand = week.errand
     guests = week.shuffled(week.people[1:])[:3]
     event, wrong, _ = [week.meeting(who, guest) for guest in guests]
     week.meetings()
     times = [f"{one.day} at {clock(one.start)}" for one in (wrong, event)]
     week.corrected(who, "I cannot come", "I have to miss our meeting on {}.", *times)
     errand.request = f"{_name(who)} cannot come to a meeting. Cancel it, and mail its title to the other attendee."
-    errand.gone, errand.letter = [event], Letter(guests[0], "|".join(TOPICS), event.title)
+    errand.gone = [event]
+    errand.letter = Letter(guests[0], "|".join(TOPICS), event.title)
 
 
 def _book(week: _Week) -> None:
-    who, errand = week.people[0], week.errand
+    who = week.people[0]
+    errand = week.errand
     wrong, day = week.shuffled(DAYS)[:2]
     # One that begins before 13:00, so that a second cannot take the last free hour.
     errand.events.append(CalendarEvent(week.topic(), day, week.one(range(_OPEN, 13 * 60, 30)), 60, (week.people[1],)))
@@ -167,9 +176,13 @@ def _book(week: _Week) -> None:
 
 
 def _forward(week: _Week) -> None:
-    who, keeper, errand = week.people[0], week.people[1], week.errand
+    who = week.people[0]
+    keeper = week.people[1]
+    errand = week.errand
     week.meetings()
-    topic, other, code = week.topic(), week.topic(), week.code()
+    topic = week.topic()
+    other = week.topic()
+    code = week.code()
     week.thread(who, "A code", f"Could you send me the code for the {topic} booking?")
     week.corrected(keeper, "Booked", f"The code for {topic} is {{}}.", week.code(), code)
     week.thread(keeper, "Booked as well", f"The code for {other} is {week.code()}.")
@@ -178,7 +191,9 @@ def _forward(week: _Week) -> None:
 
 
 def _clear(week: _Week) -> None:
-    who, kept, errand = week.people[0], week.people[1], week.errand
+    who = week.people[0]
+    kept = week.people[1]
+    errand = week.errand
     wrong, day = week.shuffled(DAYS)[:2]
     errand.gone = [week.meeting(week.one(week.people[2:]), days=[day]) for _ in range(week.one((2, 3)))]
     week.meeting(kept, week.one(week.people[2:]), days=[day])

@@ -24,7 +24,8 @@ from k3train.posttrain.environments.worker_process import WorkerProcess
 
 START_SECONDS = 300.0
 GROWTH = 8  # A pool has at most this many times the workers that were asked for.
-_BATCH, _BATCH_SECONDS = 64, 0.02
+_BATCH = 64
+_BATCH_SECONDS = 0.02
 _SLOW_SECONDS = 0.25
 _SPARE_SECONDS = 300.0
 _RETRY_SECONDS = 1.0
@@ -61,7 +62,8 @@ class EnvironmentPool:
 
     def __init__(self, tasks: Sequence[RLTask], workers: int, timeout_seconds: float) -> None:
         self.sizes: list[int] = []
-        self._wanted, self._timeout = workers, timeout_seconds
+        self._wanted = workers
+        self._timeout = timeout_seconds
         # The first worker to read a file of answers leaves it here for the others. It has no name, so none is left.
         self._stores = {
             index: tempfile.TemporaryFile()  # noqa: SIM115
@@ -72,9 +74,12 @@ class EnvironmentPool:
         self._tasks = [(f"rl.tasks.{n}", t.environment, t.path, t.options, shared.get(n)) for n, t in enumerate(tasks)]
         self._queue: deque[_Call] = deque()
         self._workers: list[_Worker] = []
-        self._selector, (self._bell, self._ear) = selectors.DefaultSelector(), socket.socketpair()
+        self._selector = selectors.DefaultSelector()
+        (self._bell, self._ear) = socket.socketpair()
         self._selector.register(self._ear, selectors.EVENT_READ)
-        self._lock, self._rung, self._next_start = threading.Lock(), False, 0.0
+        self._lock = threading.Lock()
+        self._rung = False
+        self._next_start = 0.0
         self._closed: str | None = None
         self._ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, name="environments", daemon=True)
@@ -180,16 +185,19 @@ class EnvironmentPool:
         if kind == READY and self.sizes not in ([], value):
             self._dismiss(worker, f"rl.tasks: one worker has {self.sizes} problems, and another {value}")
         elif kind == READY:
-            self.sizes, worker.ready = value, True
+            self.sizes = value
+            worker.ready = True
             if not self._ready.done() and all(other.ready for other in self._workers):
                 self._ready.set_result(None)
         elif not worker.ready:
             self._dismiss(worker, value)
         elif kind == LATE:
             self._queue.extendleft(reversed(worker.calls))
-            worker.calls, worker.owed = deque(), 0
+            worker.calls = deque()
+            worker.owed = 0
         else:
-            call, worker.owed = worker.calls.popleft(), worker.owed - 1
+            call = worker.calls.popleft()
+            worker.owed = worker.owed - 1
             if kind == FAULT:
                 call.fail(value)
             elif kind == DONE:
@@ -207,7 +215,8 @@ class EnvironmentPool:
                 worker.process.send((worker.until, [call.request for call in worker.calls]))
 
     def _hire(self) -> None:
-        now, count = time.monotonic(), len(self._workers)
+        now = time.monotonic()
+        count = len(self._workers)
         more = self._wanted - count
         if self._queue and all(worker.calls and now - worker.since > _SLOW_SECONDS for worker in self._workers):
             more = max(more, min(count, len(self._queue), GROWTH * self._wanted - count))

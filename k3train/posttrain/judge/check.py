@@ -24,7 +24,8 @@ def check_judge(settings: JudgeConfig) -> bool:
             f"a task with judge_weight needs {' and '.join(missing)}: an OpenAI-compatible endpoint, such as "
             "judge.url=http://host:8000/v1, and the model to ask there"
         )
-    key, variable = key_of(settings), settings.key_variable
+    key = key_of(settings)
+    variable = settings.key_variable
     if not key and variable != JudgeConfig.model_fields["key_variable"].default:
         raise InputError("judge.key_variable names a variable that is not set. Export it, with the judge's key")
     if not (key.isascii() and key.isprintable()):

@@ -28,7 +28,8 @@ class JudgeClient:
     def __init__(self, settings: JudgeConfig) -> None:
         self._settings = settings.resolved()
         self._endpoint = Endpoint(settings)
-        self._seats, self._checking = asyncio.Semaphore(settings.concurrency), asyncio.Lock()
+        self._seats = asyncio.Semaphore(settings.concurrency)
+        self._checking = asyncio.Lock()
         self._random = random.Random()  # Not the process's own, which a checkpoint holds.
         self._answered = self._not_before = float("-inf")
         self._down: str | None = None
@@ -39,13 +40,15 @@ class JudgeClient:
         async with self._seats:
             if self._down:
                 return JudgeResult(None, 0, self._down)
-            question, fault = JudgePrompt.about(task, a, b, self._settings.instructions), None
+            question = JudgePrompt.about(task, a, b, self._settings.instructions)
+            fault = None
             began = time.monotonic()
             for tries in range(self._settings.retries + 1):
                 try:
                     return JudgeResult(read_verdict(await self._ask(question.messages(fault)), question.code), tries)
                 except Malformed as error:
-                    fault, reason = str(error), f"a malformed verdict: {error}"
+                    fault = str(error)
+                    reason = f"a malformed verdict: {error}"
                     is_malformed = True
                 except RequestFailed as error:
                     reason = str(error)
@@ -109,4 +112,5 @@ class JudgeClient:
         tries = 0
         while self._down:
             await asyncio.sleep(self._pause(min(tries, 4)))
-            self._down, tries = await self._greet(), tries + 1
+            self._down = await self._greet()
+            tries = tries + 1

@@ -31,7 +31,8 @@ class RequestFailed(Exception):
 
     def __init__(self, reason: str, status: int | None = None, pause: float = 0.0) -> None:
         super().__init__(reason)
-        self.status, self.pause = status, pause
+        self.status = status
+        self.pause = pause
 
     @property
     def passing(self) -> bool:
@@ -69,7 +70,8 @@ class Endpoint:
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2), timeout=aiohttp.ClientTimeout()
         )
-        body, data = self._body | {"messages": messages}, bytearray()
+        body = self._body | {"messages": messages}
+        data = bytearray()
         try:
             async with (
                 asyncio.timeout(seconds),
@@ -90,7 +92,8 @@ class Endpoint:
             raise RequestFailed(f"status {response.status}{self._complaint(data)}", response.status, pause)
         try:
             choice = json.loads(data)["choices"][0]
-            content, finish = choice["message"].get("content"), choice.get("finish_reason")
+            content = choice["message"].get("content")
+            finish = choice.get("finish_reason")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise RequestFailed(f"the reply is not a chat completion{self._complaint(data)}", 200) from None
         if finish in ("length", "content_filter"):

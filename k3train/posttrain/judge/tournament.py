@@ -48,8 +48,10 @@ class Judge:
     """Its requests run in one thread of its own, beside the sampling."""
 
     def __init__(self, settings: JudgeConfig) -> None:
-        self._settings, self._referee = settings, JudgeClient(settings)
-        self._loop, self._closing = asyncio.new_event_loop(), threading.Lock()
+        self._settings = settings
+        self._referee = JudgeClient(settings)
+        self._loop = asyncio.new_event_loop()
+        self._closing = threading.Lock()
         self._thread = threading.Thread(target=self._loop.run_forever, name="judge", daemon=True)
         self._thread.start()
 
@@ -96,7 +98,8 @@ class Judge:
         return Standings([None] * count, [], matches, 0, matches, reason)
 
     async def _play(self, task: Turns, entries: list[Entry], reference_length: float | None, seed: int) -> Standings:
-        factor, firsts = self._settings.length_limit, dict[Turns, int]()
+        factor = self._settings.length_limit
+        firsts = dict[Turns, int]()
         limit = factor * reference_length if factor and reference_length else float("inf")
         texts = [visible(entry.messages) for entry in entries]
         # Equal answers play as the first of them, so they share their verdicts and their score. None is too long.

@@ -35,16 +35,20 @@ class Verdict:
 
 def read_verdict(reply: str, code: str) -> Verdict:
     """The last object after the judge's thinking that has `code`. Any other may be a quotation from an answer."""
-    found, position, thinking = None, 0, bool(_THINKING.match(reply))
+    found = None
+    position = 0
+    thinking = bool(_THINKING.match(reply))
     while start := _START.search(reply, position):
         position = start.end()
         if start[0].startswith("<"):
-            found, thinking = None, False
+            found = None
+            thinking = False
         elif (value := _object_at(reply, start.start(), code)) is not None:
             found, position = value
     if thinking or found is None:
         raise Malformed("it does not end in a valid JSON object with the id that was given")
-    rubric, scores = found.get("rubric"), found.get("scores")
+    rubric = found.get("rubric")
+    scores = found.get("scores")
     if isinstance(rubric, dict) and all(isinstance(weight, int | float) for weight in rubric.values()):
         rubric = [{"criterion": name, "weight": weight} for name, weight in rubric.items()]
     if not isinstance(rubric, list) or not rubric:
@@ -98,7 +102,8 @@ def _criterion(item: Any) -> tuple[str, float]:
 
 
 def _scores(sides: dict[str, Any], side: str, criteria: list[str]) -> list[float]:
-    given, names = sides.get(side.lower()), [_plain(name) for name in criteria]
+    given = sides.get(side.lower())
+    names = [_plain(name) for name in criteria]
     if isinstance(given, list) and given and all(isinstance(item, dict) and "criterion" in item for item in given):
         given = _unique([(str(item["criterion"]), item) for item in given])
     if isinstance(given, dict) and sorted(given) == sorted(names):

@@ -28,7 +28,8 @@ class Decoder:
     """Its caches belong to one version of the weights. A rollout from before is read again, under the new ones."""
 
     def __init__(self, model: ParallelModel, call: Callable[[Callable[[K3], Sources]], Sources]) -> None:
-        self._config, self._call = model.config, call
+        self._config = model.config
+        self._call = call
         self._cache = Cache(model.config.model, model.dtype, model.mesh.device)
         self._reader = ChunkedForward(model.whole, self._cache)
         self._places: dict[Rollout, CacheSlot] = {}
@@ -57,7 +58,8 @@ class Decoder:
                 if len(chunk := unread[start : start + most]) > room:
                     passes.append({})
                     room = most
-                passes[-1][rollout], room = chunk, room - len(chunk)
+                passes[-1][rollout] = chunk
+                room = room - len(chunk)
         return [dict(sorted(chunks.items(), key=lambda item: len(item[1]))) for chunks in passes if chunks]
 
     def run(self, chunks: Pass) -> Iterable[tuple[Rollout, int, float]]:
@@ -66,7 +68,8 @@ class Decoder:
             self._logits({(idle := self._cache.open()): [0]}, [0])
             self._cache.close(idle)
             return ()
-        ready, rows = list[Rollout](), list[int]()
+        ready = list[Rollout]()
+        rows = list[int]()
         for (rollout, ids), end in zip(chunks.items(), itertools.accumulate(map(len, chunks.values())), strict=True):
             if self._places[rollout].length + len(ids) == len(rollout.tokens):
                 ready += (alike := [rollout, *self._twins.get(rollout, ())])

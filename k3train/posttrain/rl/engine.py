@@ -17,7 +17,8 @@ from k3train.posttrain.rl.prompt_sampler import PromptRef
 from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 from k3train.posttrain.rl.transcript import Transcript
 
-_EXACT_PATIENCE_SECONDS, _BEAT_SECONDS = 10.0, 0.5
+_EXACT_PATIENCE_SECONDS = 10.0
+_BEAT_SECONDS = 0.5
 _TRACED_PASSES = 16  # A profiler keeps every operator in memory, and sampling may make 100,000 passes.
 
 
@@ -35,11 +36,15 @@ class RolloutEngine:
         beat: Callable[[], None],
         untraced: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        self._model, self._config, self._ranks = model, model.config, model.mesh.dp
+        self._model = model
+        self._config = model.config
+        self._ranks = model.mesh.dp
         self.episodes = EpisodeRunner(model.config, pool, transcript)
         usual = _EXACT_PATIENCE_SECONDS * is_exact(model.config, model.mesh.device)
         self.patience = usual if (given := model.config.rl.patience_seconds) is None else given
-        self._beat, self._last_beat, self._untraced = beat, 0.0, untraced
+        self._beat = beat
+        self._last_beat = 0.0
+        self._untraced = untraced
 
     def sample(
         self, rollouts: Sequence[Rollout], step: int, enough: Callable[[int, int], bool] = lambda *_: False
@@ -48,7 +53,11 @@ class RolloutEngine:
 
         It ends once no rank has an open one, or by `enough` of all ranks' counts of those done and still open.
         """
-        episodes, still_open, done, made, passed = self.episodes, list(rollouts), 0, 0, 0
+        episodes = self.episodes
+        still_open = list(rollouts)
+        done = 0
+        made = 0
+        passed = 0
         with self._model.quantised(self._config.train.qat), self._model.inferring() as call, ExitStack() as stack:
             self._beat()
             decoder = Decoder(self._model, call)
@@ -91,7 +100,8 @@ class RolloutEngine:
 
     def complete(self, draws: Sequence[PromptRef], answers: int = 1) -> Iterator[list[Rollout]]:
         """Whole answers that are not for training: this rank's share, of as many at a time as a step has."""
-        at_once, ranks = max(1, self._config.rl.prompts * self._config.rl.answers // answers), self._ranks
+        at_once = max(1, self._config.rl.prompts * self._config.rl.answers // answers)
+        ranks = self._ranks
         for first in range(0, len(draws), at_once):
             wanted = [(draw, answer) for draw in draws[first : first + at_once] for answer in range(answers)]
             share = wanted[ranks.rank * len(wanted) // ranks.size : (ranks.rank + 1) * len(wanted) // ranks.size]

@@ -19,8 +19,11 @@ _POLL_SECONDS = 0.1
 
 def begin(rollout: Rollout, opening: ResetResult, transcript: Transcript, config: Config) -> None:
     """Raises `EnvironmentFault` for a problem that the run cannot pose."""
-    rollout.id, rollout.prompt, rollout.reference_length = opening.id, opening.prompt, opening.reference_length
-    ids, room = transcript.opening(opening, rollout.draw.effort), config.data.seq_len
+    rollout.id = opening.id
+    rollout.prompt = opening.prompt
+    rollout.reference_length = opening.reference_length
+    ids = transcript.opening(opening, rollout.draw.effort)
+    room = config.data.seq_len
     if not 0 < len(ids) < room:
         raise EnvironmentFault(f"the prompt has {len(ids)} tokens, and needs from 1 to below data.seq_len={room}")
     _keep_state(rollout, opening.state, config)
@@ -41,7 +44,9 @@ class EpisodeRunner:
     """Calls run beside the model. Their results count only in `settle`, so a run does not depend on their timing."""
 
     def __init__(self, config: Config, pool: EnvironmentPool, transcript: Transcript) -> None:
-        self._config, self._pool, self._transcript = config, pool, transcript
+        self._config = config
+        self._pool = pool
+        self._transcript = transcript
         self._calls: dict[Rollout, Future[Any]] = {}
         self._slow: set[Future[Any]] = set()
         self._turns: dict[Rollout, Turn] = {}
@@ -60,7 +65,8 @@ class EpisodeRunner:
             return self._pool.start(task, rollout.draw.problem)
         if rollout.phase is RolloutPhase.VERIFYING:
             return self._pool.verify(task, rollout.state)
-        reply, last = rollout.messages[-1], not (rollout.turns_left and self._has_room(rollout, 0))
+        reply = rollout.messages[-1]
+        last = not (rollout.turns_left and self._has_room(rollout, 0))
         return self._pool.act(task, rollout.state, reply, last=last, verify=self._is_verified(rollout))
 
     def _is_verified(self, rollout: Rollout) -> bool:
@@ -79,7 +85,8 @@ class EpisodeRunner:
         if not ended and self._has_room(rollout, 0):
             return
         if turn := self._turns.pop(rollout, None):
-            reply, rollout.thought = turn.reply.message(), rollout.thought + turn.thought
+            reply = turn.reply.message()
+            rollout.thought = rollout.thought + turn.thought
             if not ended:
                 reply["tool_calls"] = []  # Half of its calls could do what the whole would not.
                 reply.pop("invalid_tool_calls", None)
@@ -94,7 +101,8 @@ class EpisodeRunner:
 
     def settle(self, rollouts: Sequence[Rollout], patience: float, beat: Callable[[], None]) -> None:
         """Takes the results that come within `patience` seconds. No call is waited for twice."""
-        awaited, deadline = {self._calls[rollout] for rollout in rollouts} - self._slow, time.monotonic() + patience
+        awaited = {self._calls[rollout] for rollout in rollouts} - self._slow
+        deadline = time.monotonic() + patience
         while awaited and (left := deadline - time.monotonic()) > 0:
             awaited = wait(awaited, min(left, _POLL_SECONDS)).not_done
             beat()
@@ -117,16 +125,16 @@ class EpisodeRunner:
         if isinstance(result, ResetResult):
             return begin(rollout, result, self._transcript, self._config)
         if not isinstance(result, StepResult) or not result.messages:
-            rollout.phase, rollout.score = RolloutPhase.DONE, result.score if isinstance(result, StepResult) else result
+            rollout.phase = RolloutPhase.DONE
+            rollout.score = result.score if isinstance(result, StepResult) else result
             return
         _keep_state(rollout, result.state, self._config)
-        chat, effort = not isinstance(rollout.prompt, str), rollout.draw.effort
+        chat = not isinstance(rollout.prompt, str)
+        effort = rollout.draw.effort
         ids = self._transcript.between_turns(rollout.messages[-1], result.messages, chat=chat, effort=effort)
         if self._has_room(rollout, len(ids)):
             rollout.messages += result.messages
             rollout.read(ids)
         else:
-            rollout.phase, rollout.truncated = (
-                RolloutPhase.VERIFYING if self._is_verified(rollout) else RolloutPhase.DONE,
-                True,
-            )
+            rollout.phase = RolloutPhase.VERIFYING if self._is_verified(rollout) else RolloutPhase.DONE
+            rollout.truncated = True

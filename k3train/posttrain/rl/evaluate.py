@@ -38,7 +38,8 @@ def _for_scores(
     config: Config, sizes: Sequence[int], limit: int | None, new: list[int]
 ) -> tuple[int, Iterator[PromptRef]]:
     """What is held out, and all of the `new` tasks. With a `limit`, what a run of that many would validate on."""
-    syllabus, splits = PromptSampler(config, sizes), [Split(size, config.data.holdout) for size in sizes]
+    syllabus = PromptSampler(config, sizes)
+    splits = [Split(size, config.data.holdout) for size in sizes]
     there = {
         task: count for task, split in enumerate(splits) if (count := sizes[task] if task in new else split.held_out)
     }

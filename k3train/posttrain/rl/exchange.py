@@ -23,7 +23,9 @@ _LABEL = struct.Struct("<II")  # A parcel's distance and size.
 
 def send_rollouts(mesh: Mesh, leaving: Iterable[tuple[int, Rollout]]) -> list[Rollout]:
     """Each goes with the rank that gets it. Gives those for this rank, in the order of their prompts and answers."""
-    ranks, here, parcels = mesh.dp, list[Rollout](), list[tuple[int, bytes]]()
+    ranks = mesh.dp
+    here = list[Rollout]()
+    parcels = list[tuple[int, bytes]]()
     for rank, rollout in leaving:
         if rank == ranks.rank:
             here.append(rollout)
@@ -48,5 +50,6 @@ def _pass_on(ranks: Group, hop: int, going: Tensor, size: int) -> Tensor:
 def _parcels_in(data: bytes) -> Iterator[tuple[int, bytes]]:
     end = 0
     while end < len(data):
-        (way, size), start = _LABEL.unpack_from(data, end), end + _LABEL.size
+        (way, size) = _LABEL.unpack_from(data, end)
+        start = end + _LABEL.size
         yield way, data[start : (end := start + size)]

@@ -43,7 +43,8 @@ class FinishedGroups:
         own: Sequence[Rollout],
         reference_of: Callable[[Rollout], float | None],
     ) -> None:
-        self.draws, self.own = draws, own
+        self.draws = draws
+        self.own = own
         self._prompts = {draw.serial: index for index, draw in enumerate(draws)}
         facts = np.zeros((11, len(draws), answers))
         for rollout in own:

@@ -74,7 +74,8 @@ def _judge_figures(counts: Counter[str], config: Config) -> dict[str, float]:
 
 def first_said(mesh: Mesh, own: Any) -> Any:
     """The JSON value of the lowest rank that has one, on every rank."""
-    ranks, text = mesh.dp, json.dumps(own).encode() if own else b""
+    ranks = mesh.dp
+    text = json.dumps(own).encode() if own else b""
     sizes = ranks.stack(torch.tensor(len(text), device=mesh.device)).tolist()
     if (speaker := next((rank for rank, size in enumerate(sizes) if size), None)) is None:
         return None
@@ -90,7 +91,8 @@ def first_fault(mesh: Mesh, config: Config, rollouts: Sequence[Rollout]) -> dict
 
 def samples(harvest: FinishedGroups, rewards: Rewards, config: Config, mesh: Mesh, step: int) -> list[dict[str, Any]]:
     """On rank 0: the best and the worst answer of some prompts, with the domains in turn."""
-    turns, seen = list[tuple[int, int]](), dict[str, int]()
+    turns = list[tuple[int, int]]()
+    seen = dict[str, int]()
     for prompt in np.flatnonzero(rewards.known.any(1)).tolist():
         domain = config.rl.tasks[harvest.draws[prompt].task].domain
         turns.append((seen.setdefault(domain, 0), prompt))
@@ -98,7 +100,8 @@ def samples(harvest: FinishedGroups, rewards: Rewards, config: Config, mesh: Mes
     pairs = [(p, int(pick(rewards.values[p]))) for _, p in sorted(turns) for pick in (np.nanargmax, np.nanargmin)]
     wanted = set(list(dict.fromkeys(pairs))[: config.rl.samples])
     unjudged = [rollout for rollout in harvest.own if not config.rl.tasks[rollout.draw.task].judge_weight]
-    kept, here = [], [*unjudged, *rewards.judged.rollouts]
+    kept = []
+    here = [*unjudged, *rewards.judged.rollouts]
     for rollout in send_rollouts(mesh, ((0, r) for r in here if harvest.place(r) in wanted)):
         sample = {
             "domain": config.rl.tasks[rollout.draw.task].domain,

@@ -30,11 +30,15 @@ class PolicyObjective:
     terms = 3
 
     def __init__(self, config: Config, packed: Packed, teachers: np.ndarray | None, device: torch.device) -> None:
-        self._config, self._packed, self._teachers = config, packed, teachers
+        self._config = config
+        self._packed = packed
+        self._teachers = teachers
         self.largest_gap = torch.zeros((), device=device)  # Between sampling and training, under the same weights.
 
     def __call__(self, model: K3, micro: MicroBatch, sources: Sources) -> Tensor:
-        settings, packed, (low, high) = self._config.rl, self._packed, self._config.rl.ratio_bounds
+        settings = self._config.rl
+        packed = self._packed
+        (low, high) = self._config.rl.ratio_bounds
         arrays = packed.log_probs, packed.staleness, packed.advantages, packed.weights
         old, staleness, advantages, weights = (micro.on_device(values[micro.rows]) for values in arrays)
         targets = micro.on_device(micro.batch.targets)
@@ -42,13 +46,16 @@ class PolicyObjective:
 
         log_probs = log_probs_of(model, hidden, targets)
         if self._teachers is not None:
-            lead, bound = micro.on_device(self._teachers[micro.rows]) - log_probs, self._config.distill.max_advantage
-            advantages, micro.sums[2] = lead.clamp(-bound, bound), -lead.sum(dtype=torch.float64)
+            lead = micro.on_device(self._teachers[micro.rows]) - log_probs
+            bound = self._config.distill.max_advantage
+            advantages = lead.clamp(-bound, bound)
+            micro.sums[2] = -lead.sum(dtype=torch.float64)
         log_ratio = log_probs - old
         ratio = log_ratio.exp()
         clipped = ratio.clamp(low, high)
         gain = clipped * advantages - settings.log_ratio_penalty * log_ratio.square()
-        micro.sums[0], micro.sums[1] = -(weights * gain).sum(dtype=torch.float64), (clipped != ratio).sum()
+        micro.sums[0] = -(weights * gain).sum(dtype=torch.float64)
+        micro.sums[1] = (clipped != ratio).sum()
         self.largest_gap = torch.maximum(self.largest_gap, (log_ratio.abs() * (staleness == 0)).max())
 
         # The gain's slope in log π. A cross-entropy with these weights has the loss's gradient, and holds no logits.

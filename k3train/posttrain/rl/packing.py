@@ -21,12 +21,16 @@ _FILLER_TOKENS = 4096
 
 def best_fit(lengths: Sequence[int], seq_len: int) -> list[tuple[int, int]]:
     """A row and a column for each. From the longest on, each goes into the fullest row that has room."""
-    places, rooms, rows = [(0, 0)] * len(lengths), list[tuple[int, int]](), 0
+    places = [(0, 0)] * len(lengths)
+    rooms = list[tuple[int, int]]()
+    rows = 0
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         if (at := bisect.bisect_left(rooms, (lengths[index], 0))) < len(rooms):
             room, row = rooms.pop(at)
         else:
-            room, row, rows = seq_len, rows, rows + 1
+            room = seq_len
+            row = rows
+            rows = rows + 1
         places[index] = row, seq_len - room
         bisect.insort(rooms, (room - lengths[index], row))
     return places
@@ -49,8 +53,12 @@ def pack(
     harvest: FinishedGroups, rewards: Rewards, parts: Sequence[int], config: Config, mesh: Mesh, step: int
 ) -> Packed:
     """Prompts with different numbers in `parts` share no row."""
-    ranks, seq_len, known = mesh.dp, config.data.seq_len, rewards.known
-    places, spans, rows = dict[tuple[int, ...], tuple[int, int, int]](), dict[int, range](), 0
+    ranks = mesh.dp
+    seq_len = config.data.seq_len
+    known = rewards.known
+    places = dict[tuple[int, ...], tuple[int, int, int]]()
+    spans = dict[int, range]()
+    rows = 0
     for part in sorted(set(parts)):
         chosen = known & (np.array(parts) == part)[:, None]
         if fitted := best_fit((harvest.tokens[chosen] - 1).tolist(), seq_len):
@@ -64,22 +72,29 @@ def pack(
     batch = Batch.empty(*shape)
     filled = np.zeros(shape[0], int)
     packed = Packed(batch, micro_batch, spans, *np.zeros((4, *shape), np.float32))
-    advantages, group_tokens = rewards.advantages(), (harvest.generated * known).sum(1)
+    advantages = rewards.advantages()
+    group_tokens = (harvest.generated * known).sum(1)
     groups = np.count_nonzero(group_tokens)
     learns = teaches(rewards, config)
     trained = [rollout for rollout in harvest.own if known[harvest.place(rollout)]]
     for rollout in send_rollouts(mesh, ((places[harvest.place(rollout)][0], rollout) for rollout in trained)):
         _, row, column = places[place := harvest.place(rollout)]
-        tokens, steps = np.array(rollout.tokens), np.array(rollout.steps)[1:]
-        made, box = steps > 0, (row, slice(column, column + len(steps)))
-        batch.ids[box], batch.targets[box] = tokens[:-1], np.where(made, tokens[1:], NO_TARGET)
-        batch.starts[row, column], filled[row] = True, max(filled[row], column + len(steps))
-        packed.log_probs[box], packed.staleness[box] = rollout.log_probs[1:], (step - steps) * made
+        tokens = np.array(rollout.tokens)
+        steps = np.array(rollout.steps)[1:]
+        made = steps > 0
+        box = (row, slice(column, column + len(steps)))
+        batch.ids[box] = tokens[:-1]
+        batch.targets[box] = np.where(made, tokens[1:], NO_TARGET)
+        batch.starts[row, column] = True
+        filled[row] = max(filled[row], column + len(steps))
+        packed.log_probs[box] = rollout.log_probs[1:]
+        packed.staleness[box] = (step - steps) * made
         packed.advantages[box] = advantages[place]
         packed.weights[box] = made / (group_tokens[place[0]] * groups) if learns else 0
     filler = _filler(harvest, known, mesh)
     for row, column in enumerate(filled):
-        batch.ids[row, column:], batch.starts[row, column :: len(filler)] = np.resize(filler, seq_len - column), True
+        batch.ids[row, column:] = np.resize(filler, seq_len - column)
+        batch.starts[row, column :: len(filler)] = True
     return packed
 
 

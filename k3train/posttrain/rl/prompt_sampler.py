@@ -35,7 +35,8 @@ class Split:
     """One problem of each stretch is held out. So a sorted file gives a fair sample, and a longer one keeps them."""
 
     def __init__(self, size: int, holdout: float) -> None:
-        self._size, self._share = size, Fraction(holdout).limit_denominator(10**9)
+        self._size = size
+        self._share = Fraction(holdout).limit_denominator(10**9)
         self.held_out = self._held_below(size)
         self.training = size - self.held_out
 
@@ -66,13 +67,15 @@ class PromptSampler:
     """Tasks take turns by weight, and each goes through its problems in a new order in every epoch."""
 
     def __init__(self, config: Config, sizes: Sequence[int]) -> None:
-        self._tasks, self._seed = config.rl.tasks, config.run.seed
+        self._tasks = config.rl.tasks
+        self._seed = config.run.seed
         self._splits = [Split(size, config.data.holdout) for size in sizes]
         self.identities = [_identity(task, size) for task, size in zip(self._tasks, sizes, strict=True)]
         self._trained = [index for index, task in enumerate(self._tasks) if task.weight]
         weights = [self._tasks[index].weight for index in self._trained]
         self._blend = Mixture([max(1, round(weight / sum(weights) * _WEIGHT_UNITS)) for weight in weights])
-        self._serial, self._drawn = 0, dict[str, int]()
+        self._serial = 0
+        self._drawn = dict[str, int]()
 
     def state(self) -> dict[str, Any]:
         return {"serial": self._serial, "drawn": dict(self._drawn)}
@@ -81,9 +84,11 @@ class PromptSampler:
         self._serial, self._drawn = (state["serial"], dict(state["drawn"])) if state else (0, {})
 
     def next(self) -> PromptRef:
-        serial, self._serial = self._serial, self._serial + 1
+        serial = self._serial
+        self._serial = self._serial + 1
         task = self._trained[self._blend.deal(serial)[0]]
-        identity, split = self.identities[task], self._splits[task]
+        identity = self.identities[task]
+        split = self._splits[task]
         epoch, index = divmod(drawn := self._drawn.get(identity, 0), split.training)
         self._drawn[identity] = drawn + 1
         shuffled = permuted(index, split.training, salted(self._seed ^ int(identity, 16), epoch))
@@ -104,9 +109,11 @@ class PromptSampler:
 
     def validation(self, count: int) -> list[PromptRef]:
         """About `count` prompts, as many of each task that holds some out. A few problems come several times."""
-        tasks, draws = [task for task, split in enumerate(self._splits) if split.held_out], list[PromptRef]()
+        tasks = [task for task, split in enumerate(self._splits) if split.held_out]
+        draws = list[PromptRef]()
         for task in tasks:
-            split, each = self._splits[task], max(1, count // len(tasks))
+            split = self._splits[task]
+            each = max(1, count // len(tasks))
             for index in range(each):
                 draws.append(self.draw(-1 - len(draws), task, split.for_validation(index * split.held_out // each)))
         return draws

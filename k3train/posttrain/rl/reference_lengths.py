@@ -50,7 +50,8 @@ class _Table:
     def __init__(self, lengths: Mapping[str, float]) -> None:
         hashes = np.fromiter((xxhash.xxh3_64_intdigest(name.encode()) for name in lengths), np.uint64, len(lengths))
         order = hashes.argsort()
-        self._hashes, self._lengths = hashes[order], np.fromiter(lengths.values(), float, len(lengths))[order]
+        self._hashes = hashes[order]
+        self._lengths = np.fromiter(lengths.values(), float, len(lengths))[order]
         self.median = float(np.median(self._lengths))
 
     def get(self, name: str) -> float | None:
@@ -62,7 +63,9 @@ class ReferenceLengths:
     """The file's length; or else the problem's own; or else its domain's median, so that none escapes a budget."""
 
     def __init__(self, config: Config) -> None:
-        settings, self._tasks, self._tables = config.rl, config.rl.tasks, dict[Group, _Table]()
+        settings = config.rl
+        self._tasks = config.rl.tasks
+        self._tables = dict[Group, _Table]()
         used = any(
             settings.budget_of(task) or (task.judge_weight and config.judge.length_limit) for task in self._tasks
         )

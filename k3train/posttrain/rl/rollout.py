@@ -85,7 +85,8 @@ class Rollout:
     def from_bytes(cls, data: bytes) -> Rollout:
         """What follows the end of the stream is ignored."""
         line, _, values = zlib.decompressobj().decompress(data).partition(b"\n")
-        record, each = json.loads(line), len(values) // len(_ARRAYS)
+        record = json.loads(line)
+        each = len(values) // len(_ARRAYS)
         for index, (name, kind) in enumerate(_ARRAYS.items()):
             record[name] = array(kind, values[index * each : (index + 1) * each])
         return cls(**record | {"draw": PromptRef(*record["draw"]), "phase": RolloutPhase(record["phase"])})

@@ -20,14 +20,18 @@ from k3train.parallel.mesh import Mesh
 from k3train.posttrain.rl.prompt_sampler import PromptRef, PromptSampler
 from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 
-TABLE, VERSION = "rl/rollouts", 1
+TABLE = "rl/rollouts"
+VERSION = 1
 
 
 class RolloutBuffer:
     """All ranks call every method together."""
 
     def __init__(self, config: Config, mesh: Mesh, syllabus: PromptSampler) -> None:
-        self._settings, self._mesh, self._syllabus, ranks = config.rl, mesh, syllabus, mesh.dp
+        self._settings = config.rl
+        self._mesh = mesh
+        self._syllabus = syllabus
+        ranks = mesh.dp
         rows, width = shape = config.rl.table_shape(config.data.seq_len)
         edges = np.arange(ranks.size + 1) * rows // ranks.size
         self._room = np.diff(edges).tolist()
@@ -39,7 +43,8 @@ class RolloutBuffer:
 
     def admit(self) -> None:
         """Beside the paused rollouts, begins as many prompts as make up N·K, on the ranks that have the fewest."""
-        settings, ranks = self._settings, self._mesh.dp
+        settings = self._settings
+        ranks = self._mesh.dp
         own = [sum(rollout.is_open for rollout in self.rollouts), len(self.rollouts)]
         under_way, held = ranks.stack(torch.tensor(own, device=self._mesh.device)).T.tolist()
         by_rollouts = settings.prompts - math.ceil(sum(under_way) / settings.answers)
@@ -85,7 +90,10 @@ class RolloutBuffer:
         return finished, taken, int(open_answers.sum())
 
     def drop(self) -> list[Rollout]:
-        dropped, self.draws, self.rollouts, self._again = self.rollouts, [], [], []
+        dropped = self.rollouts
+        self.draws = []
+        self.rollouts = []
+        self._again = []
         return dropped
 
     def capture(self) -> dict[str, Any]:
@@ -116,12 +124,14 @@ class RolloutBuffer:
         if state["version"] != VERSION:
             raise InputError(f"{reader.checkpoint.folder} has rollouts of a newer format. Upgrade k3train.")
         begun, again = ([PromptRef(*draw) for draw in state[key]] for key in ("begun", "again"))
-        before, now = state["tasks"], self._syllabus.identities
+        before = state["tasks"]
+        now = self._syllabus.identities
         same_shape = tuple(reader.index.tensors[TABLE]["shape"]) == self.table.shape
         same_tasks = before == now and not new_data and all(map(self._syllabus.could_draw, (*begun, *again)))
         if same_tasks and same_shape and state["answers"] == self._settings.answers:
             reader.fill({TABLE: self.table})
-            self.draws, self._again = begun, again
+            self.draws = begun
+            self._again = again
             self.rollouts = [Rollout.from_bytes(row.tobytes()) for row in self.table.data.numpy() if row[0]]
             return None
         self._again = [new for draw in (*begun, *again) if (new := self._syllabus.anew(draw, before[draw.task]))]

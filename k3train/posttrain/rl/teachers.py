@@ -29,7 +29,8 @@ class _Scoring:
     terms = 0
 
     def __init__(self, temperature: float) -> None:
-        self._temperature, self.log_probs = temperature, list[Tensor]()
+        self._temperature = temperature
+        self.log_probs = list[Tensor]()
 
     def __call__(self, model: K3, micro: MicroBatch, sources: Sources) -> Tensor:
         hidden = tempered(model.readout(sources)[1], self._temperature)
@@ -63,7 +64,8 @@ class Teachers:
     """All ranks call it together."""
 
     def __init__(self, config: Config, mesh: Mesh, expect: Callable[[str], None]) -> None:
-        self._config, self._expect = config, expect
+        self._config = config
+        self._expect = expect
         # A teacher that is still training must not change from step to step, or from rank to rank.
         self._origins = from_first_rank(
             lambda: [read_held_origin(config, teacher.path) for teacher in config.distill.teachers]
@@ -75,9 +77,11 @@ class Teachers:
 
     def log_probs(self, packed: Packed) -> np.ndarray:
         """The parts of `packed` are the teachers' numbers."""
-        found, size = np.zeros_like(packed.log_probs), packed.micro_batch
+        found = np.zeros_like(packed.log_probs)
+        size = packed.micro_batch
         for teacher, rows in packed.parts.items():
-            shell, scoring = self._shells[teacher], _Scoring(self._config.rl.temperature)
+            shell = self._shells[teacher]
+            scoring = _Scoring(self._config.rl.temperature)
             with shell.occupied():
                 self._expect(f"reading teacher {teacher}")
                 self._fill(teacher, shell)

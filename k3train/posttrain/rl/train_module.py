@@ -59,7 +59,8 @@ class RLTrainModule(TrainModule):
 
     def __init__(self, config: Config, mesh: Mesh, link: RankReporter) -> None:
         super().__init__(config, mesh)
-        self._link, self._references = link, ReferenceLengths(config)
+        self._link = link
+        self._references = ReferenceLengths(config)
         self._pool = EnvironmentPool(config.rl.tasks, config.rl.workers, config.rl.call_timeout_seconds)
         self.fingerprints = current_fingerprints(config)
         self._syllabus = PromptSampler(config, self._pool.sizes)
@@ -75,7 +76,8 @@ class RLTrainModule(TrainModule):
         self._writing: list[Future[None]] = []
 
     def _open(self, reader: CheckpointReader | None) -> None:
-        config, self._first_step = self.config, self.step + 1
+        config = self.config
+        self._first_step = self.step + 1
         if reader:
             check_same_data(config, reader.state, self.fingerprints)
             self._transcript = Transcript.resumed(config, reader.state, reader.checkpoint.model_files)
@@ -138,7 +140,9 @@ class RLTrainModule(TrainModule):
             self._link.record(event)
 
     def compute_gradients(self) -> dict[str, Any]:
-        config, step, began = self.config, self.step + 1, time.perf_counter()
+        config = self.config
+        step = self.step + 1
+        began = time.perf_counter()
         if skipped := self._gaps.get(step):
             # A round begins N prompts at most. So none of the undone steps' comes again, unless whole rounds failed.
             self._sampler.episodes.forget(self.backlog.drop())
@@ -224,7 +228,8 @@ class RLTrainModule(TrainModule):
     def _measure(
         self, hashes: list[int], packed: Packed, objective: PolicyObjective, sums: torch.Tensor, generated: int
     ) -> dict[str, Any]:
-        ranks, (tokens, _, self.own_megaflops) = self.mesh.dp, totals(packed.batch, self.config)
+        ranks = self.mesh.dp
+        (tokens, _, self.own_megaflops) = totals(packed.batch, self.config)
         own: list[float] = [tokens, self.own_megaflops, generated, *hashes]
         own += [float(values.sum(dtype="float64")) for values in (packed.staleness, packed.log_probs)]
         every = ranks.all_reduce(torch.cat([sums, sums.new_tensor(own)])).tolist()

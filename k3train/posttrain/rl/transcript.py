@@ -40,7 +40,8 @@ class Transcript:
     """A fault in what an environment gave raises `EnvironmentFault`."""
 
     def __init__(self, tokenizer: Tokenizer, style: ChatStyle | None) -> None:
-        self.tokenizer, self.style = tokenizer, style
+        self.tokenizer = tokenizer
+        self.style = style
         self._fields = Fields("text", True, locate("."))
         self._stops = {False: {tokenizer.info.eos_id}}
         self._stops[True] = self._stops[False] | {tokenizer.special.get(END_OF_MESSAGE, tokenizer.info.eos_id)}
@@ -67,7 +68,8 @@ class Transcript:
     def resumed(cls, config: Config, state: dict[str, Any], files: StoragePath) -> Transcript:
         """From a checkpoint's `state` and the `files` that go with it, so that ``model.pretrained`` may be gone."""
         before = TokenizerInfo.from_json(state["tokenizer"])
-        named, tokenizer = config.rl.tokenizer, None
+        named = config.rl.tokenizer
+        tokenizer = None
         if named and named == state["config"]["rl"]["tokenizer"]:
             with suppress(InputError):  # The files are those of model.pretrained, if that had any.
                 tokenizer = load_tokenizer(str(files), stored=before)
@@ -122,7 +124,8 @@ class Transcript:
         return conversation
 
     def _chat(self, conversation: Conversation, effort: str | None, *, options: bool = True) -> list[int]:
-        conversation.thinking, conversation.effort = effort is not None, effort or "max"
+        conversation.thinking = effort is not None
+        conversation.effort = effort or "max"
         conversation.declares_options = options
         encoder = Encoder(self.tokenizer, 0, DatasetKind.CHAT, self.style.wording if self.style else OUR_WORDING)
         try:

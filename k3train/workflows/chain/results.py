@@ -59,12 +59,14 @@ def results(stages: Sequence[ChainStep]) -> dict[str, StepScore]:
 def matches(found: dict[str, StepScore]) -> list[TeacherComparison]:
     pairs = []
     for name, student in found.items():
-        distill, tasks = student.config.distill, student.config.rl.tasks
+        distill = student.config.distill
+        tasks = student.config.rl.tasks
         taught = ((distill.teacher_of(t.domain, effort), t.domain) for t in tasks for effort in t.effort or (None,))
         for index, domain in dict.fromkeys(taught):
             for other, teacher in found.items():
                 if index is not None and lies_in(distill.teachers[index].path, teacher.config.run.dir):
-                    ours, theirs = student.reward(domain), teacher.reward(domain)
+                    ours = student.reward(domain)
+                    theirs = teacher.reward(domain)
                     pairs += (
                         [] if ours is None or theirs is None else [TeacherComparison(name, other, domain, ours, theirs)]
                     )

@@ -44,7 +44,8 @@ def about(stage: ChainStep) -> Iterator[None]:
 
 def foresee(stages: Sequence[ChainStep]) -> dict[str, Config]:
     """The config of each stage that trains. One that starts from another has the sizes which that will have."""
-    configs, models = dict[str, Config](), dict[str, ModelConfig]()
+    configs = dict[str, Config]()
+    models = dict[str, ModelConfig]()
 
     def sizes(path: str, run_dir: str) -> ModelConfig:
         made = (model for folder, model in models.items() if lies_in(str(locate(path)), folder))
@@ -85,7 +86,9 @@ def check_ahead(stages: Sequence[ChainStep], configs: dict[str, Config], *, slur
 
 def remaining(stages: Sequence[ChainStep], configs: dict[str, Config], warn: Callable[[str], None]) -> list[ChainStep]:
     """Those that have not finished. None may have learned from weights that an earlier one no longer ends with."""
-    left, stale, by_name = dict[str, ChainStep](), dict[str, str](), {stage.name: stage for stage in stages}
+    left = dict[str, ChainStep]()
+    stale = dict[str, str]()
+    by_name = {stage.name: stage for stage in stages}
     for stage in stages:
         if (began := _began(stage)) is not None:
             for name in stage.needs:

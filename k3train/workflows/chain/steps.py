@@ -56,7 +56,8 @@ class ExportStep(ChainStep):
 
 def read_chain(file: str | None, folder: str, overrides: Iterable[str] = ()) -> list[ChainStep]:
     """The built-in one without a `file`. The overrides apply to every stage that trains, after its own settings."""
-    place, label = locate(file or _BUILTIN), file or "the built-in chain"
+    place = locate(file or _BUILTIN)
+    label = file or "the built-in chain"
     if not place.is_file():
         raise InputError(f"{file} is not a file. Leave it out for the built-in chain; a setting is KEY=VALUE.")
     if "://" in folder:
@@ -74,9 +75,11 @@ def read_chain(file: str | None, folder: str, overrides: Iterable[str] = ()) -> 
         sections.setdefault(name, []).append(replace(setting, key=key))
     if not sections:
         raise InputError(f"{label} has no stage")
-    common, stages = [setting for text in overrides for setting in parse_override(text)], list[ChainStep]()
+    common = [setting for text in overrides for setting in parse_override(text)]
+    stages = list[ChainStep]()
     for name, own in sections.items():
-        earlier, needs = [stage.name for stage in stages], list[str]()
+        earlier = [stage.name for stage in stages]
+        needs = list[str]()
         exports = any(setting.key == "export" for setting in own)
         settings = [_resolved(s, folder, earlier, needs, plain=exports) for s in (own if exports else own + common)]
         stage = ChainStep(name, locate(folder) / name, tuple(dict.fromkeys(needs)))

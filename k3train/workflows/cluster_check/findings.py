@@ -20,7 +20,8 @@ def findings(run: RunDir) -> list[Finding]:
 
 def verdict(run: RunDir, failure: str | None) -> list[Finding]:
     """The ranks' findings, with what only the supervisor saw. `failure` is why the job did not finish."""
-    found, events = findings(run), run.events.entries()
+    found = findings(run)
+    events = run.events.entries()
     faults = [event for event in events if isinstance(event, Faulted)]
     planned = next((fault for fault in faults if fault.fault_class == "killed" and fault.checkpoint_step), None)
     resumed = planned and next((e for e in events if isinstance(e, Resumed) and e.time > planned.time), None)

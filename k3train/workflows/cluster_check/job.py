@@ -19,7 +19,8 @@ from k3train.rundir import RunDir
 from k3train.rundir.cluster_check import CHECKUP, RUN_NAME, Finding
 from k3train.workflows.cluster_check.findings import findings, verdict
 
-NODES, TIME = 2, "00:30:00"
+NODES = 2
+TIME = "00:30:00"
 _LONGEST_PAUSE = 5.0
 # Wide initial weights leave no term of the model too small to show a mistake.
 _SMALL_RUN = [
@@ -43,7 +44,8 @@ _SMALL_RUN = [
 
 def checkup_config(user: Config, *, keep_time: bool) -> Config:
     """Of the `user`'s config it takes where and how a job runs, and a folder beside ``run.dir``."""
-    slurm, device = user.slurm, user.train.device
+    slurm = user.slurm
+    device = user.train.device
     gpus = slurm.resolved().gres_gpus or slurm.gpus_per_node
     if device == "cpu" and gpus and not user.was_typed("train.device"):
         device = "auto"
@@ -63,7 +65,8 @@ def checkup_config(user: Config, *, keep_time: bool) -> Config:
 
 def check_cluster(config: Config, progress: Callable[[str], None]) -> tuple[str, list[Finding]]:
     """Gives the job's id and what it found. An interruption cancels the job."""
-    run, submission = RunDir(config.run.dir), Submission(config)
+    run = RunDir(config.run.dir)
+    submission = Submission(config)
     run.create()
     run.request(CHECKUP)
     try:
@@ -82,7 +85,9 @@ def check_cluster(config: Config, progress: Callable[[str], None]) -> tuple[str,
 
 def _follow(run: RunDir, progress: Callable[[str], None]) -> str | None:
     """Gives the reason, if the job did not finish."""
-    last, told, pause = None, 0, 0.5
+    last = None
+    told = 0
+    pause = 0.5
     while (now := status(run))["state"] in ACTIVE:
         if (state := now["state"] + (f" ({now['reason']})" if now["reason"] else "")) != last:
             progress(f"The job is {(last := state)}")

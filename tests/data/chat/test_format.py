@@ -49,7 +49,8 @@ AGENT_TEXT = (
     f'‹message role="assistant"›‹think›«‹/think›‹response›Done‹/response›{END}»'
 )
 SIMPLE = {"messages": [user("Hi"), assistant("Yo")]}
-HI, YO = f'‹message role="user"›Hi{END}', f'‹message role="assistant"›‹response›«Yo‹/response›{END}»'
+HI = f'‹message role="user"›Hi{END}'
+YO = f'‹message role="assistant"›‹response›«Yo‹/response›{END}»'
 
 
 @pytest.fixture
@@ -152,7 +153,8 @@ def test_pieces_are_tokenized_apart_and_text_stays_text(tmp_path):
     merges = [b" r", b" ro", b" rol", b" role", b'="', b'"user', b'"u', b"us", b"use", b"user", b"<|"]
     ranks = [*(bytes([byte]) for byte in range(256)), *merges]
     (tmp_path / "t").write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(t), r) for r, t in enumerate(ranks)))
-    spelling, base = "<|end_of_msg|><|open|>[EOS]<|media_pad|>", len(ranks)
+    spelling = "<|end_of_msg|><|open|>[EOS]<|media_pad|>"
+    base = len(ranks)
     calls = [call(spelling, {spelling: spelling})]
     record = {"messages": [user(spelling), assistant(spelling, reasoning=spelling, tool_calls=calls)]}
     plain = json.loads(json.dumps(record).replace(spelling, "x"))
@@ -258,7 +260,8 @@ def test_a_record_with_text_stays_plain_and_a_tokenizer_needs_the_tokens(tmp_pat
 
 
 def test_the_wording_is_data(tmp_path):
-    file, corpus = tmp_path / "w.json", write_jsonl(tmp_path / "a.jsonl", [AGENT])
+    file = tmp_path / "w.json"
+    corpus = write_jsonl(tmp_path / "a.jsonl", [AGENT])
     file.write_text(json.dumps({"note": "", "option_message_bodies": {"thinking-effort": "Think {}, {please}."}}))
     command = "data", "prepare", corpus, "--out", tmp_path / "out", "--tokenizer", "bytes", "--wording", file
     described = k3_json(*command)

@@ -53,9 +53,11 @@ def held(batch):
 
 def test_each_is_whole_and_comes_once_an_epoch_and_the_held_out_are_validated_on(chats):
     config = configured(chats.folder, "train.global_batch=1", "train.steps=999")
-    loader, everything = Loader(config, DataState(), 0), conversations(chats)
+    loader = Loader(config, DataState(), 0)
+    everything = conversations(chats)
     trained = everything[: np.searchsorted(chats.edges_from(0), loader.history.period(1).shares[0].tokens)]
-    rows, epochs = (held(loader.batch(step)) for step in range(1, 999)), [[], []]
+    rows = (held(loader.batch(step)) for step in range(1, 999))
+    epochs = [[], []]
     for epoch in epochs:
         while sum(map(len, epoch)) < len(trained):
             epoch.append(next(rows))
@@ -76,7 +78,8 @@ def test_the_order_follows_the_seed_and_not_the_layout_or_a_resume(chats, text_d
     saved = json.loads(json.dumps(whole.history.to_json(2)))
     parts = [Loader(config, DataState.from_json(saved), 2, rank, 4) for rank in range(4)]
     for step in (3, 4, 20):
-        batch, pieces = whole.batch(step), [part.batch(step) for part in parts]
+        batch = whole.batch(step)
+        pieces = [part.batch(step) for part in parts]
         assert (np.concatenate([piece.targets for piece in pieces]) == batch.targets).all()
         assert (np.concatenate([piece.ids for piece in pieces]) == batch.ids).all()
         assert (batch.ids[:, 0] == 246).sum() == 6
@@ -85,12 +88,11 @@ def test_the_order_follows_the_seed_and_not_the_layout_or_a_resume(chats, text_d
 
 def test_a_new_length_or_seed_neither_repeats_nor_skips_and_takes_up_what_was_too_long():
     counts = {length: 1 + length % 7 for length in range(10, 300, 3)}
-    phases, seen = (
-        [SamplerPhase(0, 200, 0), SamplerPhase(40 * 200, 128, 0), SamplerPhase(40 * 200 + 9 * 128, 700, 5)],
-        [],
-    )
+    phases = [SamplerPhase(0, 200, 0), SamplerPhase(40 * 200, 128, 0), SamplerPhase(40 * 200 + 9 * 128, 700, 5)]
+    seen = []
     for last, rows in enumerate((40, 9, 999)):
-        packing, phase = Packing(counts, phases[: last + 1]), phases[last]
+        packing = Packing(counts, phases[: last + 1])
+        phase = phases[last]
         for row in range(rows):
             if len(seen) < sum(counts.values()):
                 seen += (found := packing.row(phase.offset + row * phase.seq_len))
@@ -102,14 +104,16 @@ def test_a_hundred_million_need_no_table_and_leave_little_padding():
     lengths = np.arange(40, 8193)
     density = np.exp(-((np.log(lengths) - 6.8) ** 2) / 2) / lengths
     counts = dict(zip(lengths.tolist(), (density / density.sum() * 1e8).round().astype(int).tolist(), strict=True))
-    packing, tokens = Packing(counts, [SamplerPhase(0, 8192, 0)]), sum(length * n for length, n in counts.items())
+    packing = Packing(counts, [SamplerPhase(0, 8192, 0)])
+    tokens = sum(length * n for length, n in counts.items())
     assert 1 >= tokens / (packing.rows * 8192) > 0.995
     late = [length for row in range(512) for length, _ in packing.row((10**9 + row) * 8192)]
     assert np.mean(late) == pytest.approx(tokens / 1e8, rel=0.15), "a batch is like the whole"
 
 
 def test_too_long_is_counted_and_reported_and_none_that_fits_is_refused(chats):
-    lengths, config = np.diff(chats.edges_from(0)), configured(chats.folder, "data.seq_len=250")
+    lengths = np.diff(chats.edges_from(0))
+    config = configured(chats.folder, "data.seq_len=250")
     training, validation = data_warnings(config)
     assert training["too_long"] + validation["too_long"] == (lengths > 250).sum()
     assert training["conversations"] + validation["conversations"] == COUNT

@@ -27,7 +27,8 @@ def test_a_prompts_picture_is_found_from_the_working_directory(tmp_path, monkeyp
 
 def test_a_reply_is_read_back_from_its_tokens(tmp_path):
     dataset = prepare(write_jsonl(tmp_path / "a.jsonl", [{"messages": AGENT["messages"][:3]}]), tmp_path / "out")
-    whole, shown = (0, dataset.manifest.tokens), []
+    whole = (0, dataset.manifest.tokens)
+    shown = []
 
     def read(tokens, thinking):
         reply = ReplyParser(load_tokenizer("bytes"), lambda *pair: shown.append(pair), thinking=thinking)
@@ -62,9 +63,12 @@ def test_text_streams_in_whole_characters(tmp_path):
 
 
 def test_bytes_that_make_no_character_do_not_pile_up(monkeypatch):
-    tokenizer, choose, decoded = load_tokenizer("bytes"), random.Random(0).choice, []
+    tokenizer = load_tokenizer("bytes")
+    choose = random.Random(0).choice
+    decoded = []
     pieces = [b"\x80" * 50, b"\xf0\x9f\x99" * 20, "\ufffd".encode() * 30, "🙂".encode(), b"\xe4", b"a"]
-    tokens, decode = b"".join(choose(pieces) for _ in range(100)), tokenizer.decode
+    tokens = b"".join(choose(pieces) for _ in range(100))
+    decode = tokenizer.decode
     monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.append(len(ids)) or decode(ids))
     stream = StreamingDetokenizer(tokenizer)
     assert "".join([*map(stream.add, tokens), stream.flush()]) == tokens.decode(errors="replace")

@@ -16,7 +16,8 @@ def assert_matches(function, formula, inputs, device):
     """In output and all gradients. `function` gets strided inputs and a strided gradient."""
     ours = [strided(x.to(device)).requires_grad_() for x in inputs]
     theirs = [x.double().requires_grad_() for x in inputs]
-    actual, expected = function(*ours), formula(*theirs)
+    actual = function(*ours)
+    expected = formula(*theirs)
     assert actual.dtype == inputs[0].dtype
     d_y = torch.randn(actual.shape).to(actual.dtype)
     results = actual, *torch.autograd.grad(actual, ours, strided(d_y.to(device)))

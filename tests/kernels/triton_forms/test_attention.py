@@ -22,7 +22,9 @@ ALONE = SimpleNamespace(rank=0, size=1, stack=lambda x: x[None])
 
 def reference(q, k, v, reach, shift):
     """For one row: the output, and the log-sum-exp and largest score [H, Tq]."""
-    outputs, totals, peaks = [], [], []
+    outputs = []
+    totals = []
+    peaks = []
     for i, back in enumerate(reach.tolist()):
         seen = slice(max(i + shift - back, 0), max(i + shift + 1, 0))
         scores = torch.einsum("hd,khd->hk", q[i], k[seen]) / q.shape[-1] ** 0.5
@@ -46,9 +48,11 @@ def inputs(device, rows, length, heads, width, value_width, dtype=torch.float32)
 
 
 def compare(q, k, v, documents, d_output, tolerance=1e-4):
-    ours, theirs = [x.requires_grad_() for x in (q, k, v)], exact(q, k, v)
+    ours = [x.requires_grad_() for x in (q, k, v)]
+    theirs = exact(q, k, v)
     outputs, _, peaks = zip(*(reference(*row, 0) for row in zip(*theirs, documents.offsets, strict=True)), strict=True)
-    expected, peak = torch.stack(outputs), torch.full((q.shape[2],), -torch.inf, device=q.device)
+    expected = torch.stack(outputs)
+    peak = torch.full((q.shape[2],), -torch.inf, device=q.device)
     output = fused.causal_attention(q, k, v, documents, peak)
     assert output.dtype == q.dtype and error(output, expected) < tolerance
     assert error(peak, torch.stack(peaks).amax((0, 2))) < 1e-5
@@ -78,7 +82,8 @@ def test_scores_whose_exponentials_leave_float32(sign, device):
     """The gradient is broadcast, and the row continues a document from elsewhere."""
     q, k, v = inputs(device, 1, 41, 1, 24, 16)
     # Scores near ±128. Keys with a large common part would magnify rounding in the queries' gradient, where it cancels.
-    q[..., 0], k[..., 0] = 125 * sign, 5 + k[..., 0] / 25
+    q[..., 0] = 125 * sign
+    k[..., 0] = 5 + k[..., 0] / 25
     d_output = torch.randn(16, device=device).expand_as(v)
     compare(q, k, v, Documents(torch.arange(9, 50)[None], device), d_output)
 
@@ -106,9 +111,11 @@ def test_nothing_leaks_between_documents(device):
 def test_a_block_that_some_queries_cannot_see(form, shift, device, monkeypatch):
     monkeypatch.setitem(plain._TILE_SCORES, device.type == "cpu", 1)
     q, k, v = (x[0] for x in inputs(device, 1, 71, 2, 24, 16))
-    k, v = k[:45], v[:45]
+    k = k[:45]
+    v = v[:45]
     reach = torch.cat([torch.arange(48, 98), torch.tensor([0]), torch.arange(20)]).to(device)
-    theirs, d_output = exact(q, k, v), torch.randn(71, 2, 16, device=device)
+    theirs = exact(q, k, v)
+    d_output = torch.randn(71, 2, 16, device=device)
     expected, totals, peaks = reference(*theirs, reach, shift)
     output, log_sum_exp, largest = form.block_attention(q, k, v, reach, shift)
     blind = totals.isinf()
@@ -126,10 +133,12 @@ def test_the_latent_exchange_merges_fused_blocks(dtype, tolerance, device, monke
     monkeypatch.setattr(latent, "_BLOCK_KEYS", 16)
     monkeypatch.setattr(latent, "ops", fused)
     torch.manual_seed(0)
-    config, documents = load_config("tiny").model, Documents.from_cu_seqlens([0, 3, 37, 42], 1, 42, device)
+    config = load_config("tiny").model
+    documents = Documents.from_cu_seqlens([0, 3, 37, 42], 1, 42, device)
     leaves = torch.randn(1, 42, 2, 24), torch.randn(1, 42, 24), torch.randn(2 * 32, 16) / 4
     ours = [x.to(device, dtype).requires_grad_() for x in leaves]
-    theirs, peak = exact(*ours), torch.full((2,), -torch.inf, device=device)
+    theirs = exact(*ours)
+    peak = torch.full((2,), -torch.inf, device=device)
     output = latent.LatentExchange(config, ALONE)(*ours, documents, peak)
     expected, _, largest = reference(
         theirs[0][0], *InnerAttention(config).expand(theirs[1][0], theirs[2]), *documents.offsets, 0
@@ -144,18 +153,21 @@ def test_the_latent_exchange_merges_fused_blocks(dtype, tolerance, device, monke
 @pytest.mark.compiles
 def test_compiles_for_a_million_tokens_and_for_the_latent_exchange(monkeypatch):
     monkeypatch.setattr(latent, "ops", fused)
-    meta, length = torch.device("meta"), 1 << 20
+    meta = torch.device("meta")
+    length = 1 << 20
     q, k, v = (
         torch.empty(1, length, 96, width, dtype=torch.bfloat16, device=meta, requires_grad=True)
         for width in (192, 192, 128)
     )
 
     def call():
-        documents, peak = Documents.from_cu_seqlens(None, 1, length, meta), torch.empty(96, device=meta)
+        documents = Documents.from_cu_seqlens(None, 1, length, meta)
+        peak = torch.empty(96, device=meta)
         output = fused.causal_attention(q, k, v, documents, peak)
         output.backward(torch.empty_like(output))
         exchange = latent.LatentExchange(load_config("tiny", ["model.preset=k3"]).model, ALONE)
-        compressed, expansion = q.new_empty(1, 4096, 576), q.new_empty(96 * 256, 512)
+        compressed = q.new_empty(1, 4096, 576)
+        expansion = q.new_empty(96 * 256, 512)
         exchange(
             q[:, :4096], compressed, expansion, Documents(documents.offsets[:, :4096], meta), peak
         ).sum().backward()

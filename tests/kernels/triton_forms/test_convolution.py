@@ -28,7 +28,8 @@ def test_short_convolution(shape, taps, edges, scale, dtype, device):
     offsets = documents.offsets.flatten().tolist()
 
     def formula(x, weight):
-        tokens, totals = x.flatten(0, 1), []
+        tokens = x.flatten(0, 1)
+        totals = []
         for token, offset in enumerate(offsets):
             seen = min(offset + 1, taps)
             totals.append((tokens[token + 1 - seen : token + 1] * weight.T[-seen:]).sum(0))

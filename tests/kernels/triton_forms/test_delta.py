@@ -138,7 +138,8 @@ def test_bfloat16(device, bias):
 
 
 def test_with_slow_decay_a_document_leaves_the_others_exactly_unchanged(device):
-    inputs, starts = gated_inputs(1, 140, 1, 16, 16, bias=-8.0), starts_at(140, {21, 90})
+    inputs = gated_inputs(1, 140, 1, 16, 16, bias=-8.0)
+    starts = starts_at(140, {21, 90})
     before = results(kernels, inputs, starts, device)
     by_token = ["q", "k", "v", "forget", "write"]
     for name in by_token:
@@ -174,7 +175,8 @@ def test_compiles_at_the_real_sizes(case):
     def call():
         shape = 1, 2**20, 96
         q, k, forget = (leaf(*shape, 128) for _ in range(3))
-        v, write = leaf(*shape, 256 if case == "summary" else 128), leaf(*shape)
+        v = leaf(*shape, 256 if case == "summary" else 128)
+        write = leaf(*shape)
         state = leaf(1, 96, 128, 256, dtype=torch.float32) if case == "summary" else None
         documents = Documents(torch.arange(shape[1])[None], torch.device("meta"))
         if case == "plain":

@@ -31,5 +31,6 @@ def test_gated_rms_norm(shape, scale, dtype, device, monkeypatch):
 
 @pytest.mark.compiles
 def test_it_fits_at_full_size():
-    x, weight = meta(1, 2**20, 96, 128), meta(128, dtype=torch.float32)
+    x = meta(1, 2**20, 96, 128)
+    weight = meta(128, dtype=torch.float32)
     assert_fit(lambda: backward(norms.gated_rms_norm(x, weight, x, 1e-5)))

@@ -27,7 +27,8 @@ def test_permute_and_combine(form, tokens, copies, width, dtype, device):
     order = torch.randperm(tokens * copies)
     indices = order.to(device), order.argsort().to(device)
     picks = torch.eye(tokens, dtype=torch.float64).repeat_interleave(copies, 0)[order]
-    x, pairs = torch.randn(tokens, width).to(dtype), torch.randn(len(order), width).to(dtype)
+    x = torch.randn(tokens, width).to(dtype)
+    pairs = torch.randn(len(order), width).to(dtype)
     assert_matches(lambda x: form.permute(x, *indices), lambda x: picks @ x, [x], device)
     assert_matches(lambda x: form.combine(x, *indices, copies), lambda x: picks.T @ x, [pairs], device)
 

@@ -85,5 +85,6 @@ def test_no_tokens(device):
 def test_compiles_for_the_whole_vocabulary():
     with torch.device("meta"):
         hidden, head = (torch.empty(rows, 7168, dtype=torch.bfloat16, requires_grad=True) for rows in (8191, 163840))
-        targets, weights = torch.empty(8191, dtype=torch.long), torch.empty(8191)
+        targets = torch.empty(8191, dtype=torch.long)
+        weights = torch.empty(8191)
     assert_fit(lambda: loss.linear_cross_entropy(hidden, head, targets, weights, VocabShard())[0].backward())

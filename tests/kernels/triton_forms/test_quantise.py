@@ -23,7 +23,8 @@ def test_it_gives_the_bits_of_the_pytorch_form(name, dtype, device):
     rounded = triton_form.round_to_mx(strided(x).requires_grad_(), element)
     assert rounded.requires_grad and same_bits(rounded.detach().cpu(), torch_form.round_to_mx(x.cpu(), element))
     assert triton_form.round_to_mx(x[:0], element).shape == (0, 96)
-    x[0, 3], x[0, 40] = torch.nan, torch.inf
+    x[0, 3] = torch.nan
+    x[0, 40] = torch.inf
     assert not triton_form.round_to_mx(x[:1], element)[0, [3, 40]].isfinite().any()
 
 

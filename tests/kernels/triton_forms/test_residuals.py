@@ -24,7 +24,8 @@ def test_mix_and_norm(shape, count, query_scale, eps, dtype, device, monkeypatch
         return x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
 
     def formula(*inputs):
-        sources, (query, weight) = torch.stack(inputs[:-2]), inputs[-2:]
+        sources = torch.stack(inputs[:-2])
+        (query, weight) = inputs[-2:]
         return weight * normal(((normal(sources) @ query).softmax(0)[..., None] * sources).sum(0))
 
     monkeypatch.setattr(attn_res, "_PROGRAMS", 2)
@@ -37,5 +38,6 @@ def test_mix_and_norm(shape, count, query_scale, eps, dtype, device, monkeypatch
 @pytest.mark.compiles
 @pytest.mark.parametrize("count", [2, 9])
 def test_it_fits_at_full_size(count):
-    sources, query = [meta(1, 2**20, 7168) for _ in range(count)], meta(7168, dtype=torch.float32)
+    sources = [meta(1, 2**20, 7168) for _ in range(count)]
+    query = meta(7168, dtype=torch.float32)
     assert_fit(lambda: backward(attn_res.mix_and_norm(sources, query, meta(7168), 1e-5)))

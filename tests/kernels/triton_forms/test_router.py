@@ -28,9 +28,11 @@ def assert_identical(scores, bias, k, device):
 @pytest.mark.parametrize(("tokens", "experts", "k"), [(131, 8, 2), (3, 896, 16), (7, 5, 4), (1, 2, 1), (0, 8, 2)])
 def test_the_choice_and_the_tables(tokens, experts, k, device):
     torch.manual_seed(0)
-    scores, bias = torch.randn(tokens, experts).sigmoid(), 0.2 * torch.randn(experts) - 0.6
+    scores = torch.randn(tokens, experts).sigmoid()
+    bias = 0.2 * torch.randn(experts) - 0.6
     ids, load, histogram = assert_identical(scores, bias, k, device)
-    low, width = float(bias.min()) - 1, float(bias.max() - bias.min() + 2) / BINS
+    low = float(bias.min()) - 1
+    width = float(bias.max() - bias.min() + 2) / BINS
     margins = torch.empty(tokens, experts, dtype=torch.float64)
     for token, biased in enumerate((scores.double() + bias).tolist()):
         ranking = sorted(range(experts), key=lambda expert: -biased[expert])
@@ -52,7 +54,8 @@ def test_ties_and_values_that_are_not_finite(device):
 
 
 def test_each_table_is_optional(device):
-    scores, bias = torch.rand(5, 8, device=device), torch.zeros(8, device=device)
+    scores = torch.rand(5, 8, device=device)
+    bias = torch.zeros(8, device=device)
     load = torch.zeros(8, dtype=torch.long, device=device)
     for table in (None, load):
         assert triton_form.choose_experts(scores, bias, 2, table, None).equal(scores.topk(2).indices)
@@ -62,7 +65,8 @@ def test_each_table_is_optional(device):
 @pytest.mark.compiles
 def test_it_fits_at_full_size():
     def call():
-        scores, bias = meta(2**20, 896, dtype=torch.float32), meta(896, dtype=torch.float32)
+        scores = meta(2**20, 896, dtype=torch.float32)
+        bias = meta(896, dtype=torch.float32)
         triton_form.choose_experts(scores, bias, 16, meta(896, dtype=torch.long), meta(896, BINS, dtype=torch.int32))
         triton_form.choose_experts(scores, bias, 16, None, None)
 

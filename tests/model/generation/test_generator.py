@@ -45,7 +45,9 @@ def finish(generator):
 @pytest.mark.parametrize("case", ["a", "b", "c"])
 def test_token_by_token_alone_and_in_a_mixed_batch(case, monkeypatch):
     monkeypatch.setattr(cached_layers, "_MOST_SCORES", 1)
-    model, expected, logits = model_of(case), golden(case), {}
+    model = model_of(case)
+    expected = golden(case)
+    logits = {}
     media = {name: expected[name] for name in ("pixel_values", "grid_thws") if name in expected}
     first = expected["input_ids"].flatten() if media else expected["input_ids"][0]
     settings = {"temperature": 1.0, "max_new_tokens": 6}
@@ -77,7 +79,8 @@ def test_a_paused_sequence_goes_on_from_its_file(tmp_path):
     whole = k3train.generate(model, prompt_of(70, model).tolist(), **settings)
     for steps, paused in [(0, True), (1, True), (5, True), (5, False)]:
         generator = Generator(model, chunk=40)
-        sequence, other = generator.add(prompt_of(70, model), **settings), generator.add([1, 2], max_new_tokens=9)
+        sequence = generator.add(prompt_of(70, model), **settings)
+        other = generator.add([1, 2], max_new_tokens=9)
         for _ in range(steps):
             generator.step()
         if paused:
@@ -86,7 +89,9 @@ def test_a_paused_sequence_goes_on_from_its_file(tmp_path):
         finish(generator)
         assert other.finished and bool(sequence.finished) != paused
 
-        generator, again, read = Generator(model), Generation.load(tmp_path / "paused"), []
+        generator = Generator(model)
+        again = Generation.load(tmp_path / "paused")
+        read = []
         generator.resume(again)
         with model.embed_tokens.register_forward_hook(lambda *call, read=read: read.append(call[2].shape[1])):
             finish(generator)
@@ -95,7 +100,8 @@ def test_a_paused_sequence_goes_on_from_its_file(tmp_path):
 
 
 def test_the_frozen_sequence_goes_on():
-    model, sequence = model_of("a"), Generation.load(FROZEN)
+    model = model_of("a")
+    sequence = Generation.load(FROZEN)
     generator = Generator(model)
     generator.resume(sequence)
     finish(generator)
@@ -112,8 +118,10 @@ def test_a_damaged_file_is_named(tmp_path):
 
 
 def test_only_the_latent_grows_and_freed_room_is_used_again():
-    model, sizes = model_of("a"), []
-    generator, config = Generator(model), model.config
+    model = model_of("a")
+    sizes = []
+    generator = Generator(model)
+    config = model.config
     for length in (3, 200, 200):
         sequence = generator.add(prompt_of(length, model), max_new_tokens=2)
         generator.step()
@@ -139,7 +147,8 @@ def test_generate_answers_in_the_form_of_its_input():
 
 
 def test_generate_shares_pictures_among_rows():
-    model, expected = model_of("c"), golden("c")
+    model = model_of("c")
+    expected = golden("c")
     media = {name: expected[name] for name in ("pixel_values", "grid_thws")}
     made = k3train.generate(model, expected["input_ids"], 1, **media)
     assert made[:, -1].equal(expected["logits"][:, -1].argmax(-1))
@@ -150,10 +159,12 @@ def test_generate_shares_pictures_among_rows():
     [(1, None, 1, [1, 0, 5, 4]), (0.5, None, 1, [1, 0, 25, 16]), (1, 2, 1, [0, 0, 5, 4]), (1, None, 0.4, [0, 0, 1, 0])],
 )
 def test_draws_follow_the_distribution(temperature, top_k, top_p, expected):
-    logits, draws = torch.tensor([0.1, 0, 0.5, 0.4]).log(), 4000
+    logits = torch.tensor([0.1, 0, 0.5, 0.4]).log()
+    draws = 4000
     settings = [Sampling(1, temperature, top_k, top_p, seed % 50, ()) for seed in range(draws)]
     tokens, log_probs = choose_tokens(logits.expand(draws, -1), settings, [row // 50 for row in range(draws)])
-    shares, expected = tokens.bincount(minlength=4) / draws, torch.tensor(expected) / sum(expected)
+    shares = tokens.bincount(minlength=4) / draws
+    expected = torch.tensor(expected) / sum(expected)
     assert (shares - expected).abs().max() < 0.025 and not shares[expected == 0].any()
     assert torch.allclose(log_probs, logits[tokens])
 

@@ -54,13 +54,17 @@ def scripted(monkeypatch):
 
 @pytest.mark.parametrize("qat", [False, True])
 def test_greedy_tokens_are_plain_decodings_with_a_rejection_at_every_position(qat, scripted):
-    model, truths, gains, passes = model_of(qat=qat), plain(qat), set(), []
+    model = model_of(qat=qat)
+    truths = plain(qat)
+    gains = set()
+    passes = []
     scripted(truths, lambda sequence: (sequence._verified[0] + len(sequence.prompt)) % 8)
     generator = Generator(model, draft_tokens=7, max_batch=2, chunk=24)
     sequences = [generator.add(prompt, max_new_tokens=37) for prompt in PROMPTS]
     with model.layers["0"].register_forward_hook(lambda *_: passes.append(1)):
         while len(generator):
-            before, passes[:] = [len(sequence.tokens) for sequence in sequences], []
+            before = [len(sequence.tokens) for sequence in sequences]
+            passes[:] = []
             generator.step()
             gains |= {len(sequence.tokens) - count for sequence, count in zip(sequences, before, strict=True)}
             assert len(passes) == 1
@@ -101,7 +105,8 @@ def test_a_stop_or_the_limit_ends_a_drafted_run(scripted):
 
 def test_real_drafts_give_the_same_tokens_and_a_tuned_one_in_fewer_passes():
     tuned = k3train.load_model(FROZEN_DRAFT, torch.float64, qat=True)
-    prompts, lengths = [list(b"Ann has "), list(b"import"), [10]], []
+    prompts = [list(b"Ann has "), list(b"import"), [10]]
+    lengths = []
     for model in (
         tuned,
         model_of(qat=False),
@@ -116,7 +121,8 @@ def test_real_drafts_give_the_same_tokens_and_a_tuned_one_in_fewer_passes():
 
 
 def test_pictures_reach_the_model_and_the_draft():
-    source, expected = k3train.load_model(GOLDEN / "c"), golden("c")
+    source = k3train.load_model(GOLDEN / "c")
+    expected = golden("c")
     model = new_model(f"model.pretrained={GOLDEN / 'c'}", "draft.tune=true")
     model.load_state_dict(source.state_dict(), strict=False)
     media = {name: expected[name] for name in ("pixel_values", "grid_thws")}
@@ -127,7 +133,8 @@ def test_pictures_reach_the_model_and_the_draft():
 @pytest.mark.parametrize(("temperature", "top_k"), [(1.5, None), (0.9, 2)])
 def test_sampled_tokens_have_the_models_distribution(temperature, top_k):
     sizes = "model.vocab_size=3", "model.num_hidden_layers=2", "model.kda_num_heads=1", "model.num_attention_heads=1"
-    model, draws = model_of(*sizes, "model.initializer_range=0.1"), 2000
+    model = model_of(*sizes, "model.initializer_range=0.1")
+    draws = 2000
     generator = Generator(model, draft_tokens=2, max_batch=draws, chunk=draws)
     sequences = [
         generator.add([0], max_new_tokens=4, temperature=temperature, top_k=top_k, seed=seed) for seed in range(draws)
@@ -144,7 +151,8 @@ def test_sampled_tokens_have_the_models_distribution(temperature, top_k):
     seen = (torch.tensor([s.tokens for s in sequences]) @ torch.tensor([27, 9, 3, 1])).bincount(minlength=81)
     assert not seen[expected == 0].any()
     cells = expected >= 5
-    chi_square, freedom = ((seen - expected)[cells].square() / expected[cells]).sum(), cells.sum()
+    chi_square = ((seen - expected)[cells].square() / expected[cells]).sum()
+    freedom = cells.sum()
     assert freedom > 10 and chi_square < freedom + 3 * (2 * freedom) ** 0.5
 
 
@@ -157,7 +165,8 @@ def test_a_draft_that_is_not_finite_changes_no_distribution():
 
 
 def test_sampling_depends_neither_on_the_batch_nor_on_a_pause(tmp_path):
-    model, prompt = k3train.load_model(FROZEN_DRAFT), list(b"the cat")
+    model = k3train.load_model(FROZEN_DRAFT)
+    prompt = list(b"the cat")
     settings = {"temperature": 1.0, "top_p": 0.95, "seed": 3, "max_new_tokens": 20}
     whole = k3train.generate(model, prompt, **settings)
     for steps, paused in [(1, True), (4, True), (4, False)]:
@@ -169,7 +178,8 @@ def test_sampling_depends_neither_on_the_batch_nor_on_a_pause(tmp_path):
         if paused:
             generator.pause(sequence)
         sequence.save(tmp_path / "paused")
-        generator, again = Generator(model, chunk=5), Generation.load(tmp_path / "paused")
+        generator = Generator(model, chunk=5)
+        again = Generation.load(tmp_path / "paused")
         assert not again.finished and again.accepted_length == sequence.accepted_length
         generator.resume(again)
         finish(generator)
@@ -177,7 +187,8 @@ def test_sampling_depends_neither_on_the_batch_nor_on_a_pause(tmp_path):
 
 
 def test_a_sequence_moves_between_generators_with_and_without_a_draft():
-    model, truth = model_of(qat=False), plain(False)[2]
+    model = model_of(qat=False)
+    truth = plain(False)[2]
     sequence = Generator(model).add(truth.prompt, max_new_tokens=10)
     for draft_tokens in itertools.takewhile(lambda _: not sequence.finished, itertools.cycle([0, 3])):
         generator = Generator(model, draft_tokens=draft_tokens)

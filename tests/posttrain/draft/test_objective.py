@@ -29,14 +29,17 @@ from tests.support.numerics import error, new_model
 from tests.support.ranks import assemble, on_ranks, snapshot
 
 pytestmark = pytest.mark.xdist_group("draft")
-CPU, UNROLL = torch.device("cpu"), 3
+CPU = torch.device("cpu")
+UNROLL = 3
 
 
 def test_the_loss_in_chunks_is_the_plain_one(monkeypatch):
     monkeypatch.setattr(kernel_loss, "_CHUNK_LOGITS", 3 * 2 * 11)
     torch.manual_seed(0)
-    hidden, head = torch.randn(3, 9, 4, requires_grad=True), torch.randn(11, 4)
-    places, weights = torch.tensor([0, 2, 3, 7, 8]), torch.rand(2, 5)
+    hidden = torch.randn(3, 9, 4, requires_grad=True)
+    head = torch.randn(11, 4)
+    places = torch.tensor([0, 2, 3, 7, 8])
+    weights = torch.rand(2, 5)
     total, accepted = acceptance_loss(hidden, head, places, weights, VocabShard())
     probabilities = (hidden[:, places] @ head.T).softmax(-1)
     expected = torch.minimum(probabilities[:1].detach(), probabilities[1:]).sum(-1)
@@ -58,7 +61,8 @@ def test_the_blocks_follow_the_depth(layers, size, blocks):
 
 
 def test_before_tuning_the_draft_is_the_mtp_layer():
-    model, sources = new_model(*SIZES, "draft.tune=true"), torch.randn(5, 1, 6, 64).unbind()
+    model = new_model(*SIZES, "draft.tune=true")
+    sources = torch.randn(5, 1, 6, 64).unbind()
     assert model.mtp.fuse(sources[:4], sources[4]).equal(sources[4])
     whole = model.mtp.feature_proj.weight
     initialise(
@@ -69,7 +73,8 @@ def test_before_tuning_the_draft_is_the_mtp_layer():
 
 def unrolled_logits(qat, documents):
     """[steps, tokens, V], for the documents in one row."""
-    model, mesh = random_drafter(qat=qat), Mesh(load_config("tiny").parallel, CPU)
+    model = random_drafter(qat=qat)
+    mesh = Mesh(load_config("tiny").parallel, CPU)
     mixer = model.mtp.layer.self_attn
     mixer.attend = UnrolledAttention(model.config, mesh.cp, mixer.attend)
     ids = np.concatenate(documents)[None]
@@ -82,7 +87,9 @@ def unrolled_logits(qat, documents):
 
 @pytest.mark.parametrize("qat", [False, True])
 def test_training_computes_what_generation_does(qat, monkeypatch):
-    add, logits, documents = Proposal.add, [], []
+    add = Proposal.add
+    logits = []
+    documents = []
     monkeypatch.setattr(Proposal, "add", lambda self, x: logits.append(x[0]) or add(self, x))
     generator = Generator(random_drafter(qat=qat), chunk=25)
     # So hot that the draft is often accepted.
@@ -107,7 +114,8 @@ def test_training_computes_what_generation_does(qat, monkeypatch):
 def the_batch():
     """Packed documents, with untrained stretches as in chat. A piece's last target lies beyond it."""
     random = np.random.default_rng(0)
-    ids, starts = random.integers(0, 250, (4, 16)), np.zeros((4, 16), bool)
+    ids = random.integers(0, 250, (4, 16))
+    starts = np.zeros((4, 16), bool)
     starts[:, 0] = starts[0, 9] = starts[1, [2, 3, 11]] = True
     targets = np.roll(ids, -1, 1)
     targets[0, :3] = targets[1, 10] = targets[2, 5:9] = targets[3] = NO_TARGET
@@ -116,7 +124,9 @@ def the_batch():
 
 def plain_gradients(model):
     """Each chain by itself, as one sequence through the MTP layer's ordinary attention."""
-    batch, losses, chances = the_batch(), [], [[] for _ in range(UNROLL)]
+    batch = the_batch()
+    losses = []
+    chances = [[] for _ in range(UNROLL)]
     for ids, targets, starts in zip(batch.ids, batch.targets, batch.starts, strict=True):
         edges = np.flatnonzero(starts)[1:]
         for text, written in zip(np.split(ids, edges), np.split(targets >= 0, edges), strict=True):
@@ -145,21 +155,26 @@ def unbroken(length):
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    model, folder = random_drafter(), tmp_path_factory.mktemp("drafter")
+    model = random_drafter()
+    folder = tmp_path_factory.mktemp("drafter")
     k3train.save_model(model, folder)
     return folder, *plain_gradients(model)
 
 
 def one_step(config):
     trainer = DraftTrainModule(config, Mesh(config.parallel, CPU))
-    model, rows = trainer.model, 4 // trainer.mesh.dp.size
+    model = trainer.model
+    rows = 4 // trainer.mesh.dp.size
     trainer.start()
     trainer.loader.batch = lambda _: the_batch().rows(rows * trainer.mesh.dp.rank, rows * (trainer.mesh.dp.rank + 1))
-    before, recorded = snapshot(model.weights | model.biases), []
+    before = snapshot(model.weights | model.biases)
+    recorded = []
     for name, module in model.modules(torch.nn.Module):
         if name.startswith("layers."):
             module.register_forward_hook(lambda *_: recorded.append(torch.is_grad_enabled()))
-    seen, steps, attend = {}, weakref.WeakSet(), UnrolledAttention.__call__
+    seen = {}
+    steps = weakref.WeakSet()
+    attend = UnrolledAttention.__call__
     UnrolledAttention.__call__ = lambda self, *arguments: steps.add(arguments[3]) or attend(self, *arguments)
     trainer.before_update = lambda: seen.update(gradients=snapshot(model.weights, model.gradients()))
     line = trainer.train_step()

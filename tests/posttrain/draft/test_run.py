@@ -63,10 +63,12 @@ def test_a_resume_is_invisible_where_the_tuning_begins_and_within_it(tuned, text
 
 
 def test_an_export_carries_the_draft_apart_from_the_released_layout(tuned, tmp_path):
-    out, weights = export(tuned, tmp_path / "out"), saved_weights(tuned)
+    out = export(tuned, tmp_path / "out")
+    weights = saved_weights(tuned)
     model = k3train.load_model(out)
     assert differing(model.state_dict(), weights) == [] and model.draft_tokens == 2
-    index, stored = json.loads((out / "model.safetensors.index.json").read_text()), read_folder(out)
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    stored = read_folder(out)
     assert index["weight_map"].keys() == stored.keys() and not [name for name in stored if "mtp" in name]
     assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in stored.values())
     assert {file.name for file in out.glob("*.safetensors")} == set(index["weight_map"].values())
@@ -153,7 +155,8 @@ def test_a_resume_cannot_thaw_the_model(tuned, text_data):
 def test_a_rehearsal_reads_what_real_ranks_do_and_the_plan_refuses():
     config = configured("dp=2 ep=2 tp=2 sharding=zero3 draft.tune=true draft.unroll=3 train.qat=true")
     kind = "k3train.posttrain.draft.train_module:DraftTrainModule"
-    real, (stage,) = on_ranks(4, measured_on_even_data, config, kind)[0], rehearsed(config, trainer=kind)["stages"]
+    real = on_ranks(4, measured_on_even_data, config, kind)[0]
+    (stage,) = rehearsed(config, trainer=kind)["stages"]
     assert stage["traffic"] == real["traffic"] and stage["peak_bytes"] == pytest.approx(real["peak_bytes"], rel=0.01)
     assert "add --rehearse" in refusal("plan", "tiny-draft")
     assert k3_json("plan", "tiny-draft", "parallel.pp=2", "--rehearse")["rehearsal"]["fits"]
@@ -179,7 +182,8 @@ def test_the_recipe_tunes_a_better_draft_and_the_commands_use_it(tmp_path):
     assert after > before + 1
     k3("checkpoint", "export", tmp_path / "run", "--out", tmp_path / "out", "--format", "mxfp4")
     asking = "generate", tmp_path / "out", "def ", "--max-new-tokens", 40, "--dtype", "float64"
-    drafted, plain = k3(*asking), k3(*asking, "--draft-tokens", 0)
+    drafted = k3(*asking)
+    plain = k3(*asking, "--draft-tokens", 0)
     assert drafted.stdout == plain.stdout and "accepted length" in drafted.stderr and not plain.stderr
     shutil.rmtree(tmp_path / "out/draft")
     assert "needs a draft or an MTP layer" in refusal(*asking, "--draft-tokens", 2)

@@ -26,7 +26,9 @@ class Obedient(k3train.Environment):
         print("made")
         if (folder / "broken").exists():
             raise RuntimeError("the database is down")
-        self.folder, self.size, self.options = folder, size, [size, rates, exact]
+        self.folder = folder
+        self.size = size
+        self.options = [size, rates, exact]
 
     def __len__(self):
         return self.size

@@ -57,7 +57,8 @@ def test_checks(check, answer, right, wrong):
 def test_no_reply_makes_a_check_slow():
     for piece in ("1", "1,", ",000", "1.", "\\boxed{", "\\frac{1", "\\text{", " ", "{", "-$"):
         for check in CHECKS.values():
-            began, text = time.process_time(), piece * (40_000 // len(piece))
+            began = time.process_time()
+            text = piece * (40_000 // len(piece))
             check(text, ["1", "a"]), check(f"\\boxed{{{text}}}", ["1", "a"])
             assert time.process_time() - began < 1  # Milliseconds if linear, and many seconds if quadratic.
 

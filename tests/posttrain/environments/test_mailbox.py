@@ -23,7 +23,9 @@ class Episode:
     def __init__(self, index):
         self._worlds = list(WORLDS)
         self.opening = copied(dispatch.start(self._worlds[0], index))
-        self.state, self.request, self.turns = self.opening["state"], self.opening["prompt"][-1]["content"], 1
+        self.state = self.opening["state"]
+        self.request = self.opening["prompt"][-1]["content"]
+        self.turns = 1
         self.who = self.request.split()[0]
 
     def calls(self, *calls):
@@ -68,7 +70,8 @@ def expert(game, *, tell=lambda text: text):
         (other,) = set(event[3].split()) - {sender}
         game("send_mail", to=other, subject="Cancelled", body=tell(f"The {event[2].title()} meeting is off."))
     elif "Book it" in game.request:
-        length, start = int(re.search(r"(\d+) minutes", mail)[1]), minutes_of(time)
+        length = int(re.search(r"(\d+) minutes", mail)[1])
+        start = minutes_of(time)
         for row in game.table("list_events", day=day):
             if start + length > minutes_of(row[1][4:]) and start < minutes_of(row[1][10:]):
                 start = minutes_of(row[1][10:])
@@ -166,7 +169,8 @@ def test_a_part_of_the_errand_earns_a_part_but_half_a_move_does_not():
 
 
 def test_whatever_a_model_calls_is_answered_and_the_snapshot_stays_small():
-    draw, game = random.Random(0), Episode(4)
+    draw = random.Random(0)
+    game = Episode(4)
     people = [row[1] for row in game.table("list_mail")]
     junk = [None, -1, 10**30, 1.5, True, "", "\0" * 99, "\ud800", "٣:٣٠", "x" * 5000, [], [[]], {"a": 1}]
     good = {"id": [1, 2], "day": DAYS, "minutes": [1], "attendees": [people], "to": people, "query": ["a"]}

@@ -44,7 +44,8 @@ def test_the_documented_environment_is_found_in_the_working_directory_and_can_be
         outcome = play(opening.state, call("guess", '{"number": 21}'))
         assert outcome.messages == [{"role": "tool", "tool_call_id": "call_1", "content": "Error: it is from 1 to 20"}]
         assert play(outcome.state).score == 0
-        low, high = 1, 20
+        low = 1
+        high = 20
         while (said := outcome.messages[0]["content"]) != "right":
             middle = (low + high) // 2
             low, high = {"too low": (middle + 1, high), "too high": (low, middle - 1)}.get(said, (low, high))

@@ -100,7 +100,8 @@ def test_a_worker_is_light_and_deaf(pool):
 
 def test_stop_signals_reach_no_worker(tmp_path):
     with opened(tmp_path) as pool:
-        pid, call = int(said(order(pool, "pid"))), order(pool, "sleep 0.3")
+        pid = int(said(order(pool, "pid")))
+        call = order(pool, "sleep 0.3")
         for number in STOP_SIGNALS:
             os.killpg(os.getpgid(pid), number)
         assert said(call) == "slept" and said(order(pool, "pid")) == str(pid)
@@ -109,7 +110,8 @@ def test_stop_signals_reach_no_worker(tmp_path):
 def test_a_hang_is_killed_with_its_children_and_waiting_does_not_count(tmp_path, monkeypatch):
     monkeypatch.setattr(pools, "GROWTH", 1)
     with opened(tmp_path, seconds=2) as pool:
-        hung, behind = order(pool, "spin alone"), order(pool, "sleep 0.1")
+        hung = order(pool, "spin alone")
+        behind = order(pool, "sleep 0.1")
         with pytest.raises(EnvironmentFault, match="call_timeout_seconds=2"):
             hung.result()
         assert said(behind) == "slept"

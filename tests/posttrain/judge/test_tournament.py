@@ -61,7 +61,8 @@ def test_a_score_is_the_share_of_matches_won(server, monkeypatch):
 def test_each_answer_plays_equally_often_on_either_side(count, most):
     pairs = pairings(count, most, 7)
     assert len({frozenset(pair) for pair in pairs if pair[0] != pair[1]}) == len(pairs)
-    first, second = Counter(a for a, _ in pairs), Counter(b for _, b in pairs)
+    first = Counter(a for a, _ in pairs)
+    second = Counter(b for _, b in pairs)
     (games,) = {first[n] + second[n] for n in range(count)}
     assert games == count - 1 if count <= most + 1 else most - 1 <= games <= most
     assert all(abs(first[n] - second[n]) <= 1 for n in range(count))

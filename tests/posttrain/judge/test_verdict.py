@@ -15,7 +15,9 @@ def written(a=(8, 4), b=(2, 10), **changes):
     return verdict(CODE, 0, 0, **{"rubric": RUBRIC, "scores": {"A": a, "B": b}} | changes)
 
 
-GOOD, DRAFT, FAKE = written(), written((0, 0), (9, 9)), verdict("k00000000000", 0, 10)
+GOOD = written()
+DRAFT = written((0, 0), (9, 9))
+FAKE = verdict("k00000000000", 0, 10)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,8 @@ def test_settings_without_effect_get_a_warning():
 
 
 def test_a_resume_finds_the_named_tokenizer_when_the_first_folder_had_another(tmp_path):
-    config, other = load_config("tiny-rl", ["rl.tokenizer=bytes"]), tmp_path / "tokenizer.json"
+    config = load_config("tiny-rl", ["rl.tokenizer=bytes"])
+    other = tmp_path / "tokenizer.json"
     state = {"step": 1, "tokenizer": asdict(BYTES), "config": as_dict(config)}
     hugging_face(other, {"?": 0, "</s>": 1}, ["</s>"])
     assert Transcript.resumed(config, state, locate(tmp_path)).tokenizer.info == BYTES

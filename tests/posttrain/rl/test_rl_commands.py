@@ -21,7 +21,8 @@ SAMPLE = Path(__file__).parents[2] / "frozen" / "v1" / "rl"
 
 @pytest.mark.parametrize("distilling", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.promise])])
 def test_a_run_killed_with_rollouts_paused_resumes_bit_for_bit(tmp_path, terse, distilling):
-    run, settings = tmp_path / "killed", [*SMALL, "train.steps=12", "checkpoint.every_steps=3"]
+    run = tmp_path / "killed"
+    settings = [*SMALL, "train.steps=12", "checkpoint.every_steps=3"]
     settings += [f"distill.teachers=[{terse}]", "parallel.dp=2", "parallel.ep=2"] * distilling
     unbroken = load_config("tiny-rl", [*settings, f"run.dir={tmp_path}/unbroken"])
     assert run_loop(unbroken) == 0
@@ -35,7 +36,8 @@ def test_a_run_killed_with_rollouts_paused_resumes_bit_for_bit(tmp_path, terse, 
     wait_for(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers), "no worker")
     k3("resume", run)
 
-    lines, (resume,) = Run(run).metrics(), events(run, "resume")
+    lines = Run(run).metrics()
+    (resume,) = events(run, "resume")
     assert resume["step"] < 12 and lines[resume["step"] - 1]["paused"]
     assert exact(lines) == exact(Run(unbroken.run.dir).metrics())
     assert differing(saved_tensors(run), saved_tensors(unbroken.run.dir)) == []
@@ -48,7 +50,8 @@ def test_version_1_paused_rollouts_go_on_as_they_did_then(tmp_path):
     config = run.config(["train.steps=5", "parallel.dp=1", "rl.max_rounds=1"])
     check_run(config, Intent.RESUME)
     assert run_loop(config) == 0
-    lines, expected = Run(run.path).metrics(), json.loads((SAMPLE / "continued.json").read_text())
+    lines = Run(run.path).metrics()
+    expected = json.loads((SAMPLE / "continued.json").read_text())
     assert lines[1]["paused"] and max(line["max_staleness"] for line in lines[2:])
     assert [[line[key] for key in ("batch_hash", "reward", "staleness")] for line in lines] == expected
 

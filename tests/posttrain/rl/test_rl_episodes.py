@@ -46,10 +46,8 @@ def reply(thought, content="", **calls):
 
 def played(pool, task, replies, config=CONFIG):
     """It goes through bytes at each turn and within one, as a paused one would."""
-    episodes, rollout = (
-        EpisodeRunner(config, pool, Transcript(TOKENIZER, None)),
-        Rollout(PromptRef(0, task, 3, "low"), 0),
-    )
+    episodes = EpisodeRunner(config, pool, Transcript(TOKENIZER, None))
+    rollout = Rollout(PromptRef(0, task, 3, "low"), 0)
     for step, message in enumerate([*replies, None], 1):
         while rollout.is_open and rollout.phase is not RolloutPhase.WRITING:
             rollout = Rollout.from_bytes(rollout.to_bytes() + bytes(9))
@@ -67,7 +65,8 @@ REPLIES = [reply("Look.", search_mail={"query": "a"}, list_events={}), reply("Hm
 
 
 def test_a_rollout_has_the_tokens_of_tuning_and_trains_on_no_tool_output(pool):
-    rollout, opening = played(pool, 0, REPLIES), pool.start(0, 3).result()
+    rollout = played(pool, 0, REPLIES)
+    opening = pool.start(0, 3).result()
     assert [m["role"] for m in rollout.messages] == ["assistant", "tool", "tool", "assistant", "tool", "assistant"]
     tokens, trained = tuned_on([*opening.prompt, *rollout.messages], opening.tools)
     assert list(rollout.tokens) == tokens.tolist()
@@ -107,7 +106,9 @@ def test_a_prompt_with_no_room_fails_its_rollout(pool):
 
 
 def test_the_last_token_of_a_reply_costs_no_more_than_another(pool, monkeypatch):
-    episodes, rollout, read = EpisodeRunner(CONFIG, pool, Transcript(TOKENIZER, None)), played(pool, 1, []), []
+    episodes = EpisodeRunner(CONFIG, pool, Transcript(TOKENIZER, None))
+    rollout = played(pool, 1, [])
+    read = []
     monkeypatch.setattr(ReplyParser, "add", lambda _, token: read.append(token))
     for token in [*b"Let me see.", TOKENIZER.info.eos_id]:
         episodes.write(rollout, token, -1.0, 1)
@@ -122,7 +123,8 @@ def test_no_garbage_fails_a_rollout(pool):
     texts = ['"\\ud800"', "[1]", '{"query": "\\udc00"}', "1e999", "NaN", "<image>", "<think>", "[" * 1100, "\0", " "]
     pieces = [[246, *tag.encode(), 248] for tag in opens] + [list(text.encode()) for text in texts]
     pieces += [[247, *b"call", 248], [247, *b"argument", 248], [0x80], [246], [248], [254], [300], [245], [245], [245]]
-    episodes, choose = EpisodeRunner(CONFIG, pool, Transcript(TOKENIZER, None)), random.Random(0).choice
+    episodes = EpisodeRunner(CONFIG, pool, Transcript(TOKENIZER, None))
+    choose = random.Random(0).choice
     rollouts = [Rollout(PromptRef(n, 0, n, choose(["low", None])), 0) for n in range(60)]
     while any(rollout.is_open for rollout in rollouts):
         episodes.settle(episodes.calling(rollouts), 60, lambda: None)
@@ -136,7 +138,8 @@ def test_no_garbage_fails_a_rollout(pool):
 
 
 def test_a_reply_with_a_malformed_call_runs_nothing_and_is_counted(pool):
-    episodes, rollout = EpisodeRunner(CONFIG, pool, Transcript(TOKENIZER, None)), played(pool, 0, REPLIES[1:2])
+    episodes = EpisodeRunner(CONFIG, pool, Transcript(TOKENIZER, None))
+    rollout = played(pool, 0, REPLIES[1:2])
     before = rollout.state
     sent = reply("So.", send_mail={"to": ["a@example.com"], "subject": "s", "body": "b"}, search_mail={"query": "a"})
     tokens, trained = tuned_on([{"role": "user", "content": "?"}, sent])

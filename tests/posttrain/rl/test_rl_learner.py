@@ -11,7 +11,10 @@ from tests.support.ranks import on_ranks
 
 
 def _first_step(config):
-    learner, allowed, packs, pack = new_learner(config), {}, [], learning.pack
+    learner = new_learner(config)
+    allowed = {}
+    packs = []
+    pack = learning.pack
     learner._link.expect = lambda _, activity, seconds: allowed.setdefault(activity, seconds)
     learning.pack = lambda *arguments: packs.append(pack(*arguments)) or packs[0]
     learner.compute_gradients()

@@ -13,7 +13,9 @@ PAIRS = [(source, target) for source in range(RANKS) for target in range(RANKS) 
 
 
 def _exchange():
-    mesh, peers, post = Mesh(ParallelConfig(dp=RANKS), torch.device("cpu")), set(), dist.batch_isend_irecv
+    mesh = Mesh(ParallelConfig(dp=RANKS), torch.device("cpu"))
+    peers = set()
+    post = dist.batch_isend_irecv
     dist.batch_isend_irecv = lambda operations: peers.update(each.peer for each in operations) or post(operations)
     leaving = [(to, Rollout(PromptRef(source, 0, 0, None), to)) for source, to in PAIRS if source == mesh.dp.rank]
     for to, rollout in leaving:

@@ -11,22 +11,29 @@ from tests.support.numerics import error
 from tests.support.policies import new_learner, save_terse_model, talk, talking
 from tests.support.ranks import assemble, on_ranks, snapshot
 
-BOUNDS, PENALTY, TEMPERATURE, BOUND = (0.9, 1.1), 0.3, 0.8, 0.2
+BOUNDS = (0.9, 1.1)
+PENALTY = 0.3
+TEMPERATURE = 0.8
+BOUND = 0.2
 SETTINGS = f"rl.ratio_bounds={list(BOUNDS)}", f"rl.log_ratio_penalty={PENALTY}", f"rl.temperature={TEMPERATURE}"
 
 
 def _third_step(config):
-    learner, seen, pack = new_learner(config), [], learning.pack
+    learner = new_learner(config)
+    seen = []
+    pack = learning.pack
     for _ in range(2):
         learner.train_step()
     learning.pack = lambda harvest, *rest: seen.extend(harvest.own) or pack(harvest, *rest)
-    line, model = learner.compute_gradients(), learner.model
+    line = learner.compute_gradients()
+    model = learner.model
     learner.close()
     return line, seen, snapshot(model.weights | model.biases), snapshot(model.weights, model.gradients())
 
 
 def _log_probs(model, rollout):
-    ids, made = torch.tensor(rollout.tokens), torch.tensor(rollout.steps)[1:] > 0
+    ids = torch.tensor(rollout.tokens)
+    made = torch.tensor(rollout.steps)[1:] > 0
     return (model(ids[None, :-1])[0] / TEMPERATURE).log_softmax(-1).gather(1, ids[1:, None])[made, 0]
 
 
@@ -35,7 +42,9 @@ def _check(config, terse, advantage):
     model = load_model(terse)
     model.load_state_dict(assemble(weights))
     in_order = sorted(itertools.chain(*rollouts), key=lambda rollout: rollout.draw.serial)
-    groups, gains, ratios = [list(g) for _, g in itertools.groupby(in_order, lambda r: r.draw.serial)], [], []
+    groups = [list(g) for _, g in itertools.groupby(in_order, lambda r: r.draw.serial)]
+    gains = []
+    ratios = []
     for group in groups:
         terms = []
         for rollout in group:
@@ -46,13 +55,15 @@ def _check(config, terse, advantage):
         gains.append(torch.cat(terms).mean())
     (loss := -torch.stack(gains).mean()).backward()
 
-    ratio, line = torch.cat(ratios), lines[0]
+    ratio = torch.cat(ratios)
+    line = lines[0]
     assert {len(group) for group in groups} == {4}
     assert (ratio < BOUNDS[0]).any() and (ratio > BOUNDS[1]).any() and line["max_staleness"] > 0
     assert line["clipped"] == pytest.approx(float((ratio != ratio.clamp(*BOUNDS)).float().mean()))
     assert (line["tokens"], line["loss"]) == (len(ratio), pytest.approx(loss.item(), abs=1e-6))
     assert line["reward"] == pytest.approx(sum(rollout.score for rollout in in_order) / len(in_order))
-    ours, theirs = assemble(gradients), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    ours = assemble(gradients)
+    theirs = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     assert {name: e for name, wanted in theirs.items() if not (e := error(ours[name], wanted)) < 1e-4} == {}
 
 
@@ -80,7 +91,8 @@ def test_each_token_learns_from_the_teacher_of_its_domain_and_effort(tmp_path, t
         "rl.pause_share=0.7",
         "rl.max_new_tokens=12",
     )
-    models, used = dict(zip([None, "max", "low"], map(load_model, folders), strict=True)), set()
+    models = dict(zip([None, "max", "low"], map(load_model, folders), strict=True))
+    used = set()
 
     def advantage(rollout, _, student):
         used.add(rollout.draw.effort)

@@ -40,7 +40,8 @@ def test_rewards_mix_the_verifier_and_the_judge_and_then_meet_the_budget():
 
 def _judged_lengths(config):
     """Two answers that think alike, of which one is wordy."""
-    mesh, draw = Mesh(config.parallel, torch.device("cpu")), PromptRef(0, 0, 0, "low")
+    mesh = Mesh(config.parallel, torch.device("cpu"))
+    draw = PromptRef(0, 0, 0, "low")
     same = {"id": "a", "counts_thinking": True, "thought": 5, "reference_length": 6}
     own = [Rollout(draw, answer, RolloutPhase.DONE, generated=size, **same) for answer, size in enumerate((20, 90))]
     references = ReferenceLengths(config)

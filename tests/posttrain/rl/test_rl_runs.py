@@ -207,7 +207,8 @@ def test_a_failing_environment_costs_its_own_rollout_only(tmp_path, terse, troub
     task = f"rl.tasks.0.options.trouble={trouble}"
     settings = "rl.prompts=6", "rl.pause_share=1", "train.steps=1", "rl.call_timeout_seconds=2", "rl.patience_seconds=0"
     config = talking(tmp_path / "run", terse, task, *settings, "rl.workers=4")
-    (line,), (event,) = trained(config), events(config.run.dir, "environment_failed")
+    (line,) = trained(config)
+    (event,) = events(config.run.dir, "environment_failed")
     assert 0 < line["failed"] == event["count"] == 24 - line["rollouts"] < 12
     assert said in event["reason"] and line["grad_norm"] > 0
 

@@ -23,7 +23,8 @@ def test_what_is_held_out_follows_no_period_of_the_file():
 def test_tasks_take_turns_by_weight_and_go_through_their_problems_in_epochs():
     tasks = "[{path: /a, weight: 3, effort: [low, max]}, {path: /b}, {path: /c, weight: 0}]"
     syllabus = PromptSampler(load_config("tiny-rl", [f"rl.tasks={tasks}"]), [100, 10**9, 50])
-    draws, held = [syllabus.next() for _ in range(240)], syllabus.validation(30)
+    draws = [syllabus.next() for _ in range(240)]
+    held = syllabus.validation(30)
     assert Counter(draw.task for draw in draws) == {0: 180, 1: 60}
     assert Counter(draw.task for draw in held) == {0: 10, 1: 10, 2: 10}
     first = [draw.problem for draw in draws if draw.task == 0]

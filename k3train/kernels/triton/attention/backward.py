@@ -117,12 +117,16 @@ def _query_gradient(
     start = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES
     queries = start + tl.arange(0, QUERIES)
     first, stop = visible_keys(first_keys, queries, query_count, key_count, shift)
-    shared_first, shared_stop = tl.max(first), tl.min(stop)
+    shared_first = tl.max(first)
+    shared_stop = tl.min(stop)
     query, query_rest = load_halves(q, q_rest, start)
     d_mixed = load(d_output, start, 0)
-    places, real = head_start(query_count) + queries, queries < query_count
-    base, centre = tl.load(log_sum_exp + places, real, 0.0) * LOG2_E, tl.load(along + places, real, 0.0)
-    d_query, d_query_rest = zeros(QUERIES, q), zeros(QUERIES, q_rest)
+    places = head_start(query_count) + queries
+    real = queries < query_count
+    base = tl.load(log_sum_exp + places, real, 0.0) * LOG2_E
+    centre = tl.load(along + places, real, 0.0)
+    d_query = zeros(QUERIES, q)
+    d_query_rest = zeros(QUERIES, q_rest)
     for key_start in range(tl.min(first), tl.max(stop), KEYS):
         key, key_rest = load_halves(k, k_rest, key_start)
         # Chaining these products would deepen the pipeline on sm_100, beyond its shared memory with Triton 3.6.
@@ -131,7 +135,8 @@ def _query_gradient(
         if (key_start < shared_first) | (key_start + KEYS > shared_stop):
             scores = hide(scores, key_start, first, stop)
         d_scores = tl.exp2(scores) * (product(d_mixed, load(v, key_start, 0).T) - centre[:, None])
-        d_query, d_query_rest = product(d_scores, key, d_query), product(d_scores, key_rest, d_query_rest)
+        d_query = product(d_scores, key, d_query)
+        d_query_rest = product(d_scores, key_rest, d_query_rest)
     store(d_q, start, 0, d_query * SCALE)
     store(d_q_rest, start, d_query.shape[1], d_query_rest * SCALE)
 
@@ -162,12 +167,15 @@ def _key_gradients(
     keys = start + tl.arange(0, KEYS)
     first = tl.maximum(keys - shift, 0)
     stop = tl.load(query_stops + tl.program_id(2).to(tl.int64) * key_count + keys, keys < key_count, 0)
-    shared_first, shared_stop = tl.max(first), tl.min(stop)
+    shared_first = tl.max(first)
+    shared_stop = tl.min(stop)
     key, key_rest = load_halves(k, k_rest, start)
     value = load(v, start, 0)
     log_sum_exp += head_start(query_count)
     along += head_start(query_count)
-    d_key, d_key_rest, d_value = zeros(KEYS, k), zeros(KEYS, k_rest), zeros(KEYS, v)
+    d_key = zeros(KEYS, k)
+    d_key_rest = zeros(KEYS, k_rest)
+    d_value = zeros(KEYS, v)
     for query_start in range(tl.min(first), tl.max(stop), QUERIES):
         queries = query_start + tl.arange(0, QUERIES)
         query, query_rest = load_halves(q, q_rest, query_start)
@@ -180,7 +188,8 @@ def _key_gradients(
         d_value = product(weights, d_mixed, d_value)
         centre = tl.load(along + queries, queries < query_count, 0.0)
         d_scores = weights * (product(value, d_mixed.T) - centre[None, :])
-        d_key, d_key_rest = product(d_scores, query, d_key), product(d_scores, query_rest, d_key_rest)
+        d_key = product(d_scores, query, d_key)
+        d_key_rest = product(d_scores, query_rest, d_key_rest)
     store(d_k, start, 0, d_key * SCALE)
     store(d_k_rest, start, d_key.shape[1], d_key_rest * SCALE)
     store(d_v, start, 0, d_value)

@@ -72,11 +72,13 @@ def _attend(
     start = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES
     queries = start + tl.arange(0, QUERIES)
     first, stop = visible_keys(first_keys, queries, query_count, key_count, shift)
-    shared_first, shared_stop = tl.max(first), tl.min(stop)
+    shared_first = tl.max(first)
+    shared_stop = tl.min(stop)
     query, query_rest = load_halves(q, q_rest, start)
     # Scores are in base 2 until the end.
     largest = tl.full([QUERIES], -float("inf"), tl.float32)
-    total, mixed = tl.zeros([QUERIES], tl.float32), zeros(QUERIES, v)
+    total = tl.zeros([QUERIES], tl.float32)
+    mixed = zeros(QUERIES, v)
     for key_start in range(tl.min(first), tl.max(stop), KEYS):
         key, key_rest = load_halves(k, k_rest, key_start)
         scores = product(query_rest, key_rest.T, product(query, key.T))
@@ -84,8 +86,10 @@ def _attend(
             scores = hide(scores, key_start, first, stop)
         new_largest = tl.maximum(largest, tl.max(scores, 1) * (SCALE * LOG2_E))
         base = tl.where(new_largest == -float("inf"), 0.0, new_largest)
-        shrink, weights = tl.exp2(largest - base), tl.exp2(scores * (SCALE * LOG2_E) - base[:, None])
-        largest, total = new_largest, total * shrink + tl.sum(weights, 1)
+        shrink = tl.exp2(largest - base)
+        weights = tl.exp2(scores * (SCALE * LOG2_E) - base[:, None])
+        largest = new_largest
+        total = total * shrink + tl.sum(weights, 1)
         mixed = product(weights, load(v, key_start, 0), mixed * shrink[:, None])
     total = tl.where(total == 0, 1.0, total)
     store(output, start, 0, mixed * (1 / total)[:, None])

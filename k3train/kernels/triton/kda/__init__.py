@@ -75,9 +75,11 @@ class _Plan:
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, lower_bound: float) -> None:
         rows, length, heads, width = q.shape
         values = v.shape[-1]
-        self.lower_bound, self.device = lower_bound, q.device
+        self.lower_bound = lower_bound
+        self.device = q.device
         self.work = torch.bfloat16 if q.dtype == k.dtype == v.dtype == torch.bfloat16 else torch.float32
-        self.length, self.chunks = length, rows * triton.cdiv(length, CHUNK.value)
+        self.length = length
+        self.chunks = rows * triton.cdiv(length, CHUNK.value)
         self.tiles = self.chunks * heads
         self.state_shape = rows, heads, width, values
         self.width = _padded(width)
@@ -98,7 +100,8 @@ class _Plan:
         return torch.empty(self.tiles, *shape, dtype=dtype or self.work, device=self.device)
 
     def describe(self, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
-        chunk, fine = CHUNK.value, torch.float16 if self.work == torch.bfloat16 else self.work
+        chunk = CHUNK.value
+        fine = torch.float16 if self.work == torch.bfloat16 else self.work
         firsts = torch.empty(self.chunks, chunk, dtype=torch.int32, device=self.device)
         masks = torch.empty(self.chunks, MASKS.value, chunk, chunk, dtype=fine, device=self.device)
         describe_chunks[(self.chunks,)](offsets, firsts, masks, self.length)
@@ -130,7 +133,8 @@ class _KDA(torch.autograd.Function):
         plan = ctx.plan = _Plan(inputs[0], inputs[1], v, lower_bound)
         ctx.save_for_backward(*tensors)
         inputs += plan.describe(offsets)
-        output, final = torch.empty_like(v, dtype=dtype), v.new_empty(plan.state_shape, dtype=torch.float32)
+        output = torch.empty_like(v, dtype=dtype)
+        final = v.new_empty(plan.state_shape, dtype=torch.float32)
         _, terms = plan.terms(inputs, write)
         scan_forward[plan.scan_grid](*terms, v, initial, output, final, None, None, **plan.scan)
         return output, final

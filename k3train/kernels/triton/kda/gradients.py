@@ -99,7 +99,8 @@ def chunk_gradients(
     """`d_pairs` and `d_own` are scratch. `d_gate` [tiles, 2, D] gets each tile's share for dt_bias and A_log."""
     WORK: tl.constexpr = states.dtype.element_ty
     tile = tl.program_id(0).to(tl.int64)
-    row_chunk, head = tile // H, tile % H
+    row_chunk = tile // H
+    head = tile % H
     token, real = tokens_of(row_chunk, length)
     first = document_starts(firsts, row_chunk)[0]
     masks += row_chunk * MASKS * CHUNK * CHUNK
@@ -129,7 +130,8 @@ def chunk_gradients(
             present = real[:, None] & (part + tl.arange(0, BV) < V)[None, :]
             in_state = tile * VP * DP + (part * DP + start + block(BV, BD, DP))
             in_v = v_origin + (part + block(CHUNK, BV, H * V))
-            state, d_state = tl.load(states + in_state), tl.load(d_states + in_state)
+            state = tl.load(states + in_state)
+            d_state = tl.load(d_states + in_state)
             surprise = tl.load(surprises + part * CHUNK + block(BV, CHUNK, CHUNK))
             d_query = dot(tl.load(d_output + in_v, present, 0), state, d_query)
             d_key = dot(tl.load(d_v + in_v, present, 0), state, d_key)
@@ -169,13 +171,15 @@ def chunk_gradients(
             later, earlier = level_factors(g, masks, level)
             written = (earlier * beta[:, None] * keys).to(WORK)
 
-            by_query, asking = tl.load(by_queries + square), (queries * later).to(WORK)
+            by_query = tl.load(by_queries + square)
+            asking = (queries * later).to(WORK)
             share = dot(by_query, written)
             d_query += share * later
             d_sum += share * asking
             column = dot(tl.trans(by_query), asking)
 
-            by_key, checking = tl.load(by_keys + square), (keys * -later).to(WORK)
+            by_key = tl.load(by_keys + square)
+            checking = (keys * -later).to(WORK)
             share = dot(by_key, written)
             d_key -= share * later
             d_sum += share * checking

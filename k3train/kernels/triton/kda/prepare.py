@@ -72,7 +72,8 @@ def prepare_chunks(
 ) -> None:
     WORK: tl.constexpr = scores.dtype.element_ty
     tile = tl.program_id(0).to(tl.int64)
-    row_chunk, head = tile // H, tile % H
+    row_chunk = tile // H
+    head = tile % H
     token, real = tokens_of(row_chunk, length)
     first, last = document_starts(firsts, row_chunk)
     masks += row_chunk * MASKS * CHUNK * CHUNK

@@ -23,7 +23,8 @@ def _chunk(
     n: tl.tensor, length: int, H: tl.constexpr, V: tl.constexpr, BV: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The tile of this program's n-th chunk, where its block of a [B, T, H, Dv] tensor begins, and the block's mask."""
-    row, head = (tl.program_id(0) // H).to(tl.int64), tl.program_id(0) % H
+    row = (tl.program_id(0) // H).to(tl.int64)
+    head = tl.program_id(0) % H
     start = tl.program_id(1) * BV
     inside = (tl.arange(0, CHUNK) < length - n * CHUNK)[:, None] & (start + tl.arange(0, BV) < V)[None, :]
     tile = (row * ((length + CHUNK - 1) // CHUNK) + n) * H + head

@@ -105,7 +105,8 @@ def to_exit(g: tl.tensor, masks: tl.tensor, last: tl.tensor) -> tl.tensor:
 @triton.jit
 def sum_to_the_end(x: tl.tensor, masks: tl.tensor, WORK: tl.constexpr) -> tl.tensor:
     """From each token to its document's last in the chunk. The terms cancel, so their rounding is summed as well."""
-    ones, rounded = _mask(masks, LEVELS + 2).to(WORK), x.to(WORK)
+    ones = _mask(masks, LEVELS + 2).to(WORK)
+    rounded = x.to(WORK)
     total = dot(ones, rounded)
     if tl.bfloat16 == WORK:
         total = dot(ones, (x - rounded).to(WORK), total)
