@@ -44,7 +44,7 @@ test-slow-all: install
 
 # Every test that needs Slurm. For the older release: make test-slurm SLURM=22.05
 test-slurm: install
-	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup -m "not soak" tests/launch/test_slurm*.py
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup -m "not soak" tests/launch/slurm
 
 # Every Triton kernel, built for sm_90 and sm_100 at K3's sizes. It needs no GPU.
 test-compile: install

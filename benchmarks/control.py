@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import asdict
+from multiprocessing.connection import Connection as PipeEnd
 from pathlib import Path
 from typing import NamedTuple
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import k3, report, side_by_side
-from tests.planner.measured import QUICK, errors
+from tests.support.planner_accuracy import QUICK, errors
 
 
 def main(folder: Path) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from k3train.checkpoint.store.catalog import Catalog
+from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.config import Config
 from k3train.config.loader import with_overrides
 from k3train.config.parallel_checks import fit_to_ranks, world_size
@@ -91,7 +92,7 @@ class Run:
 
 
 def resumed_config(run: RunDir, overrides: Iterable[str]) -> Config:
-    config = run.config(overrides)
+    config = load_run_config(run, overrides)
     if config.run.dir != str(run):
         raise InputError(f"run.dir cannot be changed by a resume. Copy {run} there, and resume the copy.")
     return _without_earlier_rewarm(config, run.saved_config())

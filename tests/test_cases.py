@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from k3train.posttrain.environments.answers import Answers
-from tests.data.chat.test_format import END
+from tests.support.chat_samples import END
 from tests.support.chats import conversations
 from tests.support.commands import k3, refusal
 from tests.support.corpora import all_tokens, documents, prepare

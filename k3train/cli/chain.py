@@ -14,7 +14,7 @@ from k3train.cli.common import print_rows, say, typed, warn
 from k3train.errors import EXIT_STOPPED, InputError, K3Error, did_you_mean
 
 if TYPE_CHECKING:
-    from k3train.workflows.chain.steps import ChainStep, TrainStep
+    from k3train.config.chain import ChainStep, TrainStep
 
 
 def chain(
@@ -33,9 +33,9 @@ def chain(
 
     The same command again skips what has finished, and resumes the rest.
     """
+    from k3train.config.chain import BUILTIN_FOLDER, ExportStep, TrainStep, read_chain
     from k3train.launch.job_environment import JobEnvironment
     from k3train.workflows.chain.runner import about, check_ahead, foresee, remaining
-    from k3train.workflows.chain.steps import BUILTIN_FOLDER, ExportStep, TrainStep, read_chain
 
     overrides = list(words or ())
     file = overrides.pop(0) if overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0])) else None
@@ -70,7 +70,7 @@ def _shown(stage: ChainStep) -> str:
 
 
 def _words(stage: ChainStep, slurm: bool) -> list[str]:
-    from k3train.workflows.chain.steps import ExportStep, TrainStep
+    from k3train.config.chain import ExportStep, TrainStep
 
     if isinstance(stage, TrainStep):
         return stage.words("submit" if slurm else "train")
@@ -113,8 +113,8 @@ def _submit(stage: TrainStep) -> bool:
 
 
 def _conclude(stages: Sequence[ChainStep]) -> None:
+    from k3train.config.chain import ExportStep
     from k3train.workflows.chain.results import matches, results
-    from k3train.workflows.chain.steps import ExportStep
 
     found = results(stages)
     rows = dict[str, str]()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.cli.common import Json, Overrides, print_json, print_rows, say, typed, warn
 from k3train.errors import EXIT_FAILED, K3Error
 
@@ -104,7 +105,7 @@ def _load(name: str, overrides: list[str]) -> Config:
     if "=" in name and not os.path.exists(name):
         name, overrides = _DEFAULT_RECIPE, [name, *overrides]
     if name not in recipes() and RunDir(name).exists():
-        config = RunDir.open(name).config(overrides)
+        config = load_run_config(RunDir.open(name), overrides)
     else:  # No data is read, so a config need not name any.
         config = load_config(name, ["data.sources=[builtin:python-stdlib]", *overrides])
     if config.parallel.dp or config.parallel.ep == config.parallel.replicas == 1:

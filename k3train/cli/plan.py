@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.cli.common import Json, Overrides, print_json, say, warn
 from k3train.errors import EXIT_FAILED, InputError
 
@@ -145,7 +146,7 @@ def _load(name: str, overrides: list[str]) -> tuple[Config, frozenset[str]]:
     fixed = {s.key for s in settings} - {s.key for s in settings if s.key == "parallel.dp" and s.value is None}
     is_run = name not in recipes() and RunDir(name).exists()
     overrides = [*overrides, "data.sources=[unused]"]
-    config = RunDir.open(name).config(overrides) if is_run else load_config(name, overrides)
+    config = load_run_config(RunDir.open(name), overrides) if is_run else load_config(name, overrides)
     # As in k3 submit, to ask for GPUs overrules a recipe's train.device=cpu.
     if (config.slurm.gres_gpus or config.slurm.gpus_per_node) and not (is_run or config.was_typed("train.device")):
         config = config.replace(train={"device": "cuda"})

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.cli.common import ConfigName, Json, Overrides, print_json, print_rows, say, typed, warn
 from k3train.errors import EXIT_STOPPED
 
@@ -107,7 +108,7 @@ def config(
         (print_json if json else print_rows)(recipes())
         return
     is_run = config not in recipes() and RunDir(config).exists()
-    loaded = RunDir.open(config).config(overrides or ()) if is_run else load_config(config, overrides or ())
+    loaded = load_run_config(RunDir.open(config), overrides or ()) if is_run else load_config(config, overrides or ())
     if json:
         print_json(as_written(loaded))
     else:

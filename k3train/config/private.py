@@ -16,7 +16,8 @@ from k3train.config.secrets import without_credentials
 
 # Shell text, in which ${NAME} belongs to the shell.
 SHELL_KEYS = ("slurm.setup", "slurm.options", "slurm.srun_options")
-FREE_FORM_KEYS = (*SHELL_KEYS, "rl.tasks.options", "judge.options", "judge.instructions")
+_PLUGIN_OPTIONS = ("train.callbacks.options", "train.loss.options", "monitoring.sinks.options")
+FREE_FORM_KEYS = (*SHELL_KEYS, *_PLUGIN_OPTIONS, "rl.tasks.options", "judge.options", "judge.instructions")
 URI_KEYS = ("mlflow.uri", "judge.url", "alerts.webhook")
 
 

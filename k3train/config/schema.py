@@ -27,6 +27,7 @@ from k3train.config.fields import (
 from k3train.config.judge import JudgeConfig
 from k3train.config.memory import MemoryConfig
 from k3train.config.param_names import frozen_backbone, frozen_names, tensor_names
+from k3train.config.plugins import PluginConfig, Plugins
 from k3train.config.posttrain import DistillConfig, RLConfig
 from k3train.config.resilience import CheckpointConfig, ResilienceConfig
 from k3train.config.slurm import SlurmConfig
@@ -103,6 +104,10 @@ class TrainConfig(Section):
     eval_every_steps: Positive | None = 1000
     eval_sequences: Count = 64
     peak_tflops: PositiveReal | None = None
+    callbacks: Plugins = ()
+    """Your own [callbacks](extending.md#callbacks), each `module:Class` or `{class, options}`."""
+    loss: PluginConfig | None = None
+    """Your own [loss](extending.md#losses), as `module:Class` or `{class, options}`. By default, cross-entropy."""
 
 
 class OptimConfig(Section):
@@ -162,6 +167,13 @@ class MlflowConfig(Section):
             raise InputError(f"mlflow.uri, with its variables filled in, {error}") from None
 
 
+class MonitoringConfig(Section):
+    """Where metrics go besides MLflow."""
+
+    sinks: Plugins = ()
+    """[Metric sinks](monitoring.md#metric-sinks): `tensorboard`, `wandb`, `prometheus`, or your own `module:Class`."""
+
+
 def _tracking_uri(uri: str) -> str:
     if uri.startswith("sqlite:///"):
         return "sqlite:///" + os.path.abspath(os.path.expanduser(uri.removeprefix("sqlite:///")))
@@ -190,6 +202,7 @@ class Config(Section):
     resilience: ResilienceConfig = Field(default_factory=ResilienceConfig)
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)
     mlflow: MlflowConfig = Field(default_factory=MlflowConfig)
+    monitoring: MonitoringConfig = Field(default_factory=MonitoringConfig)
     alerts: AlertsConfig = Field(default_factory=AlertsConfig)
 
     _typed: frozenset[str] = PrivateAttr(default=frozenset())
@@ -233,6 +246,16 @@ class Config(Section):
         unused = (n for n in tensor_names(self.model) if n.startswith(("mtp.", "vision."))) if self.rl.tasks else ()
         chosen = frozen_names(self.model, self.train.freeze, self.train.unfreeze).union(unused)
         return chosen | frozen_backbone(self.model) if self.draft.tune and not self.steps_before_draft else chosen
+
+    @property
+    def plugin_classes(self) -> dict[str, str]:
+        """The class that each setting names, as ``module:Class`` or as the short name of a built-in one."""
+        classes = {f"train.callbacks.{index}": each.class_name for index, each in enumerate(self.train.callbacks)}
+        if self.train.loss:
+            classes["train.loss"] = self.train.loss.class_name
+        classes |= {f"monitoring.sinks.{index}": each.class_name for index, each in enumerate(self.monitoring.sinks)}
+        classes |= {f"rl.tasks.{index}": task.environment for index, task in enumerate(self.rl.tasks)}
+        return classes
 
     def drafts_at(self, step: int) -> int:
         """The tokens for which the draft in the checkpoint of `step` has been tuned."""

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from k3train.errors import InputError
 from k3train.launch.slurm.client import JobState, job_is_over, job_state
 from k3train.rundir import RunDir
-from k3train.rundir.jobs import JobRecord, likely_job
+from k3train.rundir.jobs import JobRecord, current_job, likely_job
 from k3train.rundir.lease import HEARTBEAT_SECONDS, Attempt, latest_attempt
 
 ACTIVE = ("queued", "running", "stalled")
@@ -51,6 +52,19 @@ def quick_activity(run: RunDir) -> RunActivity:
 def judged(run: RunDir, attempt: Attempt | None, job: JobRecord | None, slurm: JobState | None) -> RunActivity:
     """The activity that follows from these records and this answer of Slurm's."""
     return RunActivity(*_state(run, attempt, job, slurm), attempt, job, slurm)
+
+
+def refuse_if_queued(run: RunDir) -> None:
+    """Refuses to start a run whose Slurm job is still queued or running. The lease only covers a running one."""
+    job = current_job(run)
+    if job is None:
+        return
+    now = activity(run)
+    if now.is_active and now.slurm:
+        raise InputError(
+            f"run.dir={run} is in use: it is {now.state} as Slurm job {job.id}. "
+            f"Stop it with 'k3 stop {run}', or choose another run.dir."
+        )
 
 
 def _has_fresh_heartbeat(attempt: Attempt) -> bool:

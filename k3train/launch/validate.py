@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,9 +10,10 @@ from k3train.checkpoint.store.holds import held_path
 from k3train.checkpoint.store.pretrained import lies_in
 from k3train.checkpoint.store.remote import Remote
 from k3train.checkpoint.store.resume_checks import check_continues, check_same_tokenizer
-from k3train.checkpoint.store.tiers import newest_run_state, newest_state
+from k3train.checkpoint.store.tiers import Tier, committed, newest_run_state, newest_state
 from k3train.config import Config
 from k3train.config.backends import check_backend
+from k3train.config.chain import BUILTIN_FOLDER, TrainStep, read_chain
 from k3train.config.errors import known_keys
 from k3train.config.loader import from_dict
 from k3train.config.parallel_checks import check_layout
@@ -22,14 +24,13 @@ from k3train.errors import InputError, K3Error
 from k3train.orchestrator.pretrained_source import read_held_origin
 from k3train.posttrain.draft.checks import check_draft
 from k3train.posttrain.notes import Notes
-from k3train.rundir import RunDir
+from k3train.rundir import RunDir, anomalies
 from k3train.rundir.experiment import Intent, check_same_experiment
 from k3train.rundir.fingerprints import check_same_data, saved_fingerprints
 from k3train.rundir.kernels import read_kernels
 from k3train.rundir.rollbacks import last_line
-from k3train.storage import Refused
+from k3train.storage import Refused, locate
 from k3train.storage.timeouts import within
-from k3train.workflows.chain.steps import check_made
 
 _ANSWER_SECONDS = 10
 _OF_DATASETS = (
@@ -225,4 +226,32 @@ def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
         raise InputError(
             f"the data was prepared with the tokenizer {tokenizer.name}, which is not that of "
             f"model.pretrained={origin.path}. Prepare it with --tokenizer {name or own.name}."
+        )
+
+
+def check_resolved(run: RunDir) -> None:
+    """Keeps a run that has reached its last step with an open anomaly from ending as a success."""
+    if not (found := anomalies.open_anomalies(run)):
+        return
+    if found[0].cause == "unknown":
+        raise K3Error(
+            f"the run has made and saved its last step, but {found[0].reason}. If 'k3 report {run}' shows no spike or "
+            f"finding, accept the result with 'k3 checkpoint release {run}'."
+        )
+    held = found[0].way_back([checkpoint.step for checkpoint in Tier.shared(run).committed()])
+    raise K3Error(
+        f"the run has made and saved its last step, but {found[0].reason.rstrip('.')}. Go back with "
+        f"'k3 rollback {run} --to {min(held, default=0)}', or accept the result with 'k3 checkpoint release {run}'."
+    )
+
+
+def check_made(paths: Sequence[str]) -> None:
+    """Some recipes start or learn from the runs of the built-in chain."""
+    named = [path for path in map(locate, paths) if path.parent == locate(BUILTIN_FOLDER)]
+    stages = read_chain(None, BUILTIN_FOLDER) if named else []
+    runs = [stage for stage in stages if isinstance(stage, TrainStep) and stage.folder in named]
+    if missing := [run.name for run in runs if not committed(RunDir(run.folder.path))]:
+        raise InputError(
+            f"the config needs {', '.join(f'{BUILTIN_FOLDER}/{name}' for name in missing)}, where there is no "
+            f"checkpoint yet. To make what is missing: k3 chain --until {missing[-1]}"
         )

@@ -7,29 +7,12 @@ from typing import Any
 
 from k3train.checkpoint.store import holds
 from k3train.checkpoint.store.catalog import Catalog
-from k3train.checkpoint.store.tiers import Tier
-from k3train.errors import InputError, K3Error, some
+from k3train.errors import InputError, some
 from k3train.oncall.offline import offline_attempt, tell_remote
 from k3train.oncall.status import status
 from k3train.rundir import RunDir, anomalies
 from k3train.rundir.events import Finished
 from k3train.storage import locate
-
-
-def check_resolved(run: RunDir) -> None:
-    """Keeps a run that has reached its last step with an open anomaly from ending as a success."""
-    if not (found := anomalies.open_anomalies(run)):
-        return
-    if found[0].cause == "unknown":
-        raise K3Error(
-            f"the run has made and saved its last step, but {found[0].reason}. If 'k3 report {run}' shows no spike or "
-            f"finding, accept the result with 'k3 checkpoint release {run}'."
-        )
-    held = found[0].way_back([checkpoint.step for checkpoint in Tier.shared(run).committed()])
-    raise K3Error(
-        f"the run has made and saved its last step, but {found[0].reason.rstrip('.')}. Go back with "
-        f"'k3 rollback {run} --to {min(held, default=0)}', or accept the result with 'k3 checkpoint release {run}'."
-    )
 
 
 def release(path: str, step: int | None, warn: Callable[[str], None]) -> dict[str, Any]:

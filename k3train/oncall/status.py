@@ -11,7 +11,6 @@ from typing import Any
 from k3train.checkpoint.store.tiers import Tier
 from k3train.config import Config
 from k3train.config.phases import stage_at
-from k3train.errors import InputError
 from k3train.launch.activity import ACTIVE, AskSlurm, RunActivity, activity, judged
 from k3train.launch.slurm.client import recorded_end
 from k3train.monitoring.format import duration
@@ -23,7 +22,6 @@ from k3train.oncall.run_warnings import RECENT_EVENTS, anomalies, findings, uplo
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import bad_nodes
 from k3train.rundir.events import Event, Faulted, NodeExcluded, Ready, Signalled
-from k3train.rundir.jobs import current_job
 from k3train.rundir.journal import Entry
 from k3train.rundir.lease import Attempt
 from k3train.rundir.rollbacks import RollbackHistory, asked_for, last_line
@@ -191,12 +189,3 @@ def _advance(
     if (idle := time.time() - line.get("time", attempt.started)) > max(_STEPPING[0], steps * usual):
         return "stalled", f"no step for {duration(idle)}, where one takes {usual:.3g} s"
     return "running", None
-
-
-def refuse_if_queued(run: RunDir) -> None:
-    """The lease keeps out a second trainer. This keeps out one that a waiting job would run into."""
-    if (job := current_job(run)) and (now := status(run))["state"] in ACTIVE and now["slurm_state"]:
-        raise InputError(
-            f"run.dir={run} is in use: it is {now['state']} as Slurm job {job.id}. "
-            f"Stop it with 'k3 stop {run}', or choose another run.dir."
-        )

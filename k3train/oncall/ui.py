@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.config.secrets import redact
 from k3train.errors import InputError, K3Error
 from k3train.launch.common.subprocesses import on_stop_signal
@@ -47,7 +48,7 @@ def _asking_slurm_seldom() -> Callable[[RunDir], RunState]:
 
 
 def destination(run: RunDir, uri: str | None) -> str:
-    return tracking_uri(run.config([f"mlflow.uri={uri}"] if uri else []))
+    return tracking_uri(load_run_config(run, [f"mlflow.uri={uri}"] if uri else []))
 
 
 def sync(run: RunDir, uri: str | None = None) -> MlflowSync:

@@ -23,7 +23,17 @@ class Intent(Enum):
 
 
 # A key that is in neither list decides what the run learns. So a setting that is added later is safe by default.
-_OPERATIONAL_SECTIONS = ("parallel", "memory", "kernels", "checkpoint", "resilience", "slurm", "mlflow", "alerts")
+_OPERATIONAL_SECTIONS = (
+    "parallel",
+    "memory",
+    "kernels",
+    "checkpoint",
+    "resilience",
+    "slurm",
+    "mlflow",
+    "monitoring",
+    "alerts",
+)
 _OPERATIONAL_KEYS = {
     "run": {"name", "dir", "next_stage"},
     "model": {"preset"},

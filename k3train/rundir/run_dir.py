@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -97,14 +97,15 @@ class RunDir:
     def identity(self) -> Identity:
         return identity.read_identity(self.path)
 
-    def config(self, overrides: Iterable[str] = ()) -> Config:
+    def config(self) -> Config:
+        """Loads the run's saved config."""
+        self.check_config_file()
+        return load_saved(self.config_file)
+
+    def check_config_file(self) -> None:
+        """Refuses an empty config file."""
         if not self.config_file.stat().st_size:  # It would read as the defaults.
             raise InputError(f"{self.config_file} is empty. Restore it: attempts/N/config.json has the settings.")
-        if not overrides:
-            return load_saved(self.config_file)
-        from k3train.checkpoint.store.pretrained import load_changed  # It opens other runs.
-
-        return load_changed(self.config_file, overrides)
 
     def saved_config(self) -> Config | None:
         """The config that the directory holds, if it has one that can be read."""

@@ -32,7 +32,7 @@ def benchmark_command(name: str) -> list[str]:
     return ["-m", "benchmarks", name]
 
 
-_KERNEL_TESTS = ["tests/gpu/test_kernels.py", "tests/kernels/triton_forms", "tests/kernels/test_saving.py"]
+_KERNEL_TESTS = ["tests/gpu/test_kernels.py", "tests/kernels/triton", "tests/kernels/test_saving.py"]
 _ONE_RANK_TESTS = [f"tests/gpu/test_{name}.py" for name in ("training", "host_state", "memory", "watches")]
 
 PARTS = [

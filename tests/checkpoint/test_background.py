@@ -15,6 +15,7 @@ import k3train
 from k3train.checkpoint import save_policy, tier_state
 from k3train.checkpoint.reader import find_damage
 from k3train.checkpoint.store import retention
+from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.checkpoint.store.tiers import committed
 from k3train.rundir import RunDir
 from k3train.rundir.events import Evaluated
@@ -119,7 +120,7 @@ def test_a_disk_that_is_full_for_a_while_loses_no_line_and_a_full_one_stops_the_
         # The save that is under way as the disk is freed may or may not be in time.
         assert [step for step in steps(tmp_path / "run") if not 26 <= step < 30] == [5, 30]
 
-        config = RunDir(tmp_path / "run").config(["train.steps=10000", "checkpoint.outage_minutes=0.01"])
+        config = load_run_config(RunDir(tmp_path / "run"), ["train.steps=10000", "checkpoint.outage_minutes=0.01"])
         ending = run_loop(config, prepare=partial(fill_the_disk, 33, None))
         assert "checkpoint.outage_minutes=0.01" in ending and "No space left" in ending
         assert find_damage(committed(RunDir(tmp_path / "run"))[-1]) is None

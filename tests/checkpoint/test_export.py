@@ -10,22 +10,15 @@ import torch
 import torch.nn.functional as F
 
 from k3train import load_config, load_model
-from k3train.checkpoint.export import Export
-from k3train.checkpoint.store.catalog import choose
 from k3train.launch.validate import check_run
 from k3train.model.hf import mxfp4
 from k3train.model.hf.names import is_expert_stack, stored_dtype
 from k3train.rundir import RunDir
-from k3train.storage import locate
 from tests.support.commands import k3, k3_json, refusal
 from tests.support.corpora import all_tokens, prepare, write_jsonl
+from tests.support.exports import export
 from tests.support.numerics import GOLDEN, read_folder
 from tests.support.training import differing, quick, run_loop, saved_weights
-
-
-def export(run, out, packed=False):
-    Export(choose(str(run), None), packed=packed).write(locate(out))
-    return out
 
 
 @pytest.fixture(scope="module")

@@ -20,12 +20,12 @@ from k3train.kernels.reference.quantize import E2M1
 from k3train.kernels.registry import ops
 from k3train.rundir import RunDir
 from k3train.storage import locate
-from tests.parallel.test_layouts import beyond
-from tests.parallel.test_quantised import gradients
 from tests.support.chats import assistant, spelled, user
 from tests.support.commands import events, exact, k3, k3_json
 from tests.support.corpora import noise, prepare, write_jsonl
+from tests.support.layouts import beyond
 from tests.support.numerics import GOLDEN
+from tests.support.qat import gradients
 from tests.support.ranks import assemble, on_ranks
 from tests.support.training import quick, run_loop
 

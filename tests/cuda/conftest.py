@@ -7,7 +7,7 @@ import pytest
 
 from tests.simulated_cuda import findings
 
-pytest.register_assert_rewrite("tests.cuda.comparing")
+pytest.register_assert_rewrite("tests.support.cuda_runs")
 
 if findings.LOG_VARIABLE not in os.environ:
     raise pytest.UsageError("tests/cuda needs the simulated device: python -m tests.simulated_cuda python -m pytest …")

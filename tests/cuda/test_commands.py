@@ -5,9 +5,9 @@ import pytest
 from k3train import Run, load_config
 from k3train.rundir import RunDir
 from k3train.rundir.kernels import read_kernels
-from tests.cuda.comparing import SETTINGS, assert_same_figures
 from tests.simulated_cuda.context import HANG_SIGNAL
 from tests.support.commands import QUICK, events, exact, k3, k3_json, started, training, wait_for_step
+from tests.support.cuda_runs import SETTINGS, assert_same_figures
 from tests.support.faults import ENDLESS, ranks_of
 from tests.support.services import wait_for
 from tests.support.training import differing, quick, run_loop, saved_tensors

@@ -14,8 +14,8 @@ import triton.language as tl
 from k3train.checkpoint.shards import Snapshot
 from k3train.kernels.pinning import pin
 from k3train.parallel.activations import offload
-from tests.cuda.comparing import SETTINGS
 from tests.simulated_cuda.findings import Kind
+from tests.support.cuda_runs import SETTINGS
 from tests.support.ranks import on_ranks
 from tests.support.training import quick, run_loop, saved_weights
 

@@ -12,8 +12,8 @@ from k3train import load_config
 from k3train.kernels.registry import OPERATORS, form
 from k3train.kernels.selection_inputs import make_case
 from k3train.orchestrator.kernel_candidates import rank_sizes
-from tests.cuda.comparing import AS_K3_PRETRAIN
 from tests.simulated_cuda.streams import synchronisations
+from tests.support.cuda_runs import AS_K3_PRETRAIN
 from tests.support.ranks import on_ranks
 from tests.support.training import quick, run_loop
 

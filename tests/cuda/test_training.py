@@ -3,8 +3,8 @@
 import pytest
 
 from k3train import Run
-from tests.cuda.comparing import AS_K3_PRETRAIN, SETTINGS, assert_trains_as_on_the_cpu
 from tests.support.chats import numbered_chats
+from tests.support.cuda_runs import AS_K3_PRETRAIN, SETTINGS, assert_trains_as_on_the_cpu
 from tests.support.policies import save_terse_model, talking
 from tests.support.training import quick
 

@@ -8,6 +8,7 @@ from k3train import load_config
 from k3train.data.sources import check_sources
 from k3train.data.tokenizer import load_tokenizer
 from tests.support.corpora import all_tokens, prepare, write_jsonl
+from tests.support.tokenizers import hugging_face
 
 WORDS = {b"he": 256, b"ll": 257, b"hell": 258, b"hello": 259, b"aa": 260, b"qx": 65535, b"qy": 65536}
 
@@ -52,19 +53,6 @@ def test_large_ids_survive_and_ids_outside_the_vocabulary_are_refused(release, t
             load_config("tiny", ["model.preset=k3", f"data.sources=[{dataset.folder},builtin:python-stdlib]"])
         )
     assert load_tokenizer(str(dataset.folder)).info.fingerprint == dataset.manifest.tokenizer.fingerprint
-
-
-def hugging_face(path, vocabulary, special):
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-    definition = {
-        "version": "1.0",
-        "truncation": {"max_length": 2, "stride": 0, "strategy": "LongestFirst", "direction": "Right"},
-        "added_tokens": [{"id": vocabulary[text], "content": text, **flags} for text in special],
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"},
-    }
-    path.write_text(json.dumps(definition))
-    return path
 
 
 def test_a_hugging_face_tokenizer_neither_truncates_nor_yields_its_end_token(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from scripts.gpu.autotuning import first_candidate_only
-from tests.gpu.sizes import checked_error, sizes_of
+from tests.support.gpu_sizes import checked_error, sizes_of
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="this needs a GPU"),

@@ -6,7 +6,7 @@ import torch
 from k3train.kernels.reference.experts import grouped_linear
 from k3train.kernels.registry import OPERATORS, form
 from k3train.kernels.selection_inputs import make_case
-from tests.gpu.sizes import RECIPES, checked_error, sizes_of
+from tests.support.gpu_sizes import RECIPES, checked_error, sizes_of
 from tests.support.numerics import error
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="this needs a GPU")

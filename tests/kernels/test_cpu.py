@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from k3train.kernels import cpu
 from k3train.kernels.reference.experts import grouped_linear
 from k3train.kernels.reference.loss import VocabShard, linear_cross_entropy
-from tests.kernels.test_operators import assert_same, leaves
 from tests.support.numerics import error
+from tests.support.operator_checks import assert_same, leaves
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 

@@ -11,8 +11,8 @@ from k3train.launch.validate import check_run
 from k3train.monitoring import alerts
 from k3train.monitoring.alerts import Alerts, follow
 from k3train.monitoring.webhook import Undelivered, post
-from tests.monitoring.runs import HOSTILE, Story, listening
 from tests.support.services import free_ports
+from tests.support.written_runs import HOSTILE, Story, listening
 
 
 @pytest.fixture

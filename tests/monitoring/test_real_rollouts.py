@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from k3train.rundir import RunDir
-from tests.monitoring.test_mlflow import tracked
 from tests.support.commands import events, k3, k3_json, refusal
 from tests.support.judges import judging, verdict
+from tests.support.mlflow_runs import tracked
 
 KEY = "sk-s3cr3t"
 

@@ -12,15 +12,16 @@ import k3train
 from k3train.monitoring.mlflow.client import connect
 from k3train.monitoring.mlflow.url import mlflow_link
 from k3train.monitoring.provenance import source_commit
+from k3train.monitoring.report.html import as_html
 from k3train.rundir import RunDir
-from tests.monitoring.runs import HOSTILE, Story, listening
-from tests.monitoring.test_mirror import runs_of
-from tests.monitoring.test_mlflow import tracked
-from tests.monitoring.test_report import as_html, report
 from tests.support.commands import events, k3, k3_json, last_step, started, submission, training, wait_for_step
 from tests.support.faults import ENDLESS, all_gone, ranks_of
+from tests.support.mlflow_runs import tracked
+from tests.support.mlflow_servers import runs_of
+from tests.support.poisoned_data import POISONED, poisoned  # noqa: F401
+from tests.support.reports import report
 from tests.support.services import unavailable, wait_for
-from tests.watches.test_spikes import POISONED, poisoned  # noqa: F401
+from tests.support.written_runs import HOSTILE, Story, listening
 
 pytestmark = pytest.mark.xdist_group("slurm")  # That worker has the MLflow server.
 HANG_SECONDS = 4

@@ -24,9 +24,9 @@ from k3train.oncall.status import status
 from k3train.oncall.why import why
 from k3train.rundir import RunDir
 from k3train.rundir.samples import MAX_BYTES, nearest_samples, read_samples, write_samples
-from tests.monitoring.runs import HOSTILE, Story
-from tests.monitoring.test_mirror import runs_of
 from tests.support.commands import k3, k3_json, refusal
+from tests.support.mlflow_servers import runs_of
+from tests.support.written_runs import HOSTILE, Story
 
 TASKS = "rl.tasks=[{path: sums.jsonl, domain: sums}, {environment: mailbox, domain: mail}]"
 

@@ -2,7 +2,7 @@ import pytest
 
 from k3train.parallel.pipeline.schedule import training_order
 from k3train.planner.activation_model.pipeline_order import orders
-from tests.planner.measured import QUICK, SHORT, SLOW, errors
+from tests.support.planner_accuracy import QUICK, SHORT, SLOW, errors
 
 
 @pytest.mark.parametrize(

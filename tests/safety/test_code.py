@@ -6,6 +6,7 @@ import pytest
 
 import k3train
 from k3train import load_config
+from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.launch.slurm.code_snapshot import _overrides
 from k3train.monitoring.mlflow.client import connect
 from k3train.monitoring.provenance import PACKAGE, code_digest, read_origin
@@ -68,5 +69,5 @@ def test_the_runs_own_code_is_handed_exactly_the_changes(changes, tmp_path):
     run = RunDir(tmp_path)
     run.create()
     run.save_config(load_config("tiny", [f"run.dir={run}"]))
-    wanted = run.config(changes)
-    assert run.config(_overrides(run.config(), wanted)) == wanted and _overrides(wanted, wanted) == []
+    wanted = load_run_config(run, changes)
+    assert load_run_config(run, _overrides(run.config(), wanted)) == wanted and _overrides(wanted, wanted) == []

@@ -8,6 +8,7 @@ import pytest
 
 from k3train import load_config
 from k3train.checkpoint.store.catalog import Catalog
+from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.config.errors import known_keys
 from k3train.launch.prepare_run import preparing_start
 from k3train.launch.validate import check_run
@@ -55,7 +56,7 @@ def test_another_experiment_is_refused_with_a_command_that_makes_the_change(chan
     message, _, command = str(refused.value).partition("on purpose: ")
     assert f"{change.partition('=')[0]}: " in message and "a new run.dir" in message
     words = shlex.split(command)
-    assert words[:3] == ["k3", "resume", str(trained)] and RunDir(trained).config(words[3:]) == config
+    assert words[:3] == ["k3", "resume", str(trained)] and load_run_config(RunDir(trained), words[3:]) == config
     check_run(config, Intent.RESUME)
 
 

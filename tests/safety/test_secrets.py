@@ -13,6 +13,7 @@ import pytest
 import k3train
 from k3train import load_config
 from k3train.api import adopted_config
+from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.config.deferred import for_the_shell, resolved
 from k3train.config.secrets import redact
 from k3train.config.serialize import as_dict, as_public_yaml, as_yaml, changes_since, describe
@@ -27,11 +28,11 @@ from k3train.rundir.events import ConfigChanged
 from k3train.rundir.experiment import Intent, check_same_experiment
 from k3train.storage import locate
 from k3train.workflows.rollout_stats import ResumableRolloutStats, remove_tally
-from tests.monitoring.runs import listening
-from tests.safety.keyed import digest
 from tests.support.commands import events, k3, refusal
+from tests.support.keyed_environment import digest
 from tests.support.services import wait_for
 from tests.support.training import resume, start
+from tests.support.written_runs import listening
 
 ROOT = Path(__file__).parents[2]
 VARIABLES = {"K3_KEY": "CANARY-variable", "K3_INDIRECT": "CANARY-indirect", "K3_SHELL": "CANARY shell $(x)"}
@@ -48,7 +49,7 @@ rl:
   max_new_tokens: 2
   workers: 1
   tasks:
-    - environment: tests.safety.keyed:Keyed
+    - environment: tests.support.keyed_environment:Keyed
       options:
         literal: CANARY-literal
         variable: ${oc.env:K3_KEY}
@@ -124,7 +125,7 @@ def test_a_run_keeps_its_secrets_and_each_start_has_them_or_is_refused(planted, 
     assert RunDir(tmp_path / "copy").config().rl == RunDir(site / "run").config().rl
 
     with pytest.raises(ValueError, match=r"refuses <rl.tasks.0.options.literal> and <rl.tasks.0.options.variable>"):
-        check_run(RunDir(site / "run").config(["rl.tasks.0.options.literal=CANARY-wrong"]), Intent.RESUME)
+        check_run(load_run_config(RunDir(site / "run"), ["rl.tasks.0.options.literal=CANARY-wrong"]), Intent.RESUME)
 
     as_a_colleague(site / "run", monkeypatch)
     assert k3train.Run(site / "run").status()["step"] == 2
@@ -271,14 +272,14 @@ def test_the_runs_own_code_gets_no_value_on_its_command_line(tmp_path):
     (code.folder / "k3train/cli/main.py").write_text(
         "import sys\ndef main(): print(sys.orig_argv, sys.argv, sep='\\n')"
     )
-    wanted = run.config(["slurm.setup=wandb login CANARY"])
+    wanted = load_run_config(run, ["slurm.setup=wandb login CANARY"])
     listed, received = code.resume(run, wanted, []).splitlines()
     assert "CANARY" not in listed and "wandb login CANARY" in received
 
     with pytest.raises(ValueError, match=r"cannot keep slurm.setup.0 private.*--new-code"):
         code.check_keeps_secrets(run, wanted, print)
     warnings = []
-    code.check_keeps_secrets(run, run.config(["slurm.options.mem=1T"]), warnings.append)
+    code.check_keeps_secrets(run, load_run_config(run, ["slurm.options.mem=1T"]), warnings.append)
     assert "slurm.options.mem" in warnings[0]
     run.save_config(wanted)  # It would now read markers.
     with pytest.raises(ValueError, match="--new-code"):

@@ -8,6 +8,7 @@ import pytest
 
 from k3train.checkpoint import upload
 from k3train.checkpoint.store.catalog import Catalog
+from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.oncall.release import release
 from k3train.rundir import RunDir
 from k3train.rundir.anomalies import open_anomalies
@@ -59,7 +60,7 @@ def test_damaged_anomalies_keep_all_checkpoints_so_far_and_stop_no_save(config_o
     remote = tmp_path / "remote"
     assert start(config_of(run, f"checkpoint.remote={remote}", "train.steps=6")) == 0
     (run / "anomalies.json").write_text('{"format": "k3train-anomalies", "version": 1, "anom')
-    settings = RunDir(run).config(["checkpoint.keep=1"]).checkpoint
+    settings = load_run_config(RunDir(run), ["checkpoint.keep=1"]).checkpoint
     assert Catalog(str(run), print).prune(settings, dry_run=False) == []
     assert resume(run, "train.steps=10", "checkpoint.keep=1") == 0
     assert saved_steps(run) == saved_steps(remote) == [2, 4, 6, 10]

@@ -4,9 +4,9 @@ import os
 import pytest
 
 from k3train.rundir import RunDir
-from tests.soak.tormentor import Site, Tormentor
 from tests.support.cluster import started_cluster
 from tests.support.commands import events, k3, k3_json, submission
+from tests.support.fault_injector import FaultInjector, Site
 from tests.support.faults import ENDLESS, assert_as_if_unbroken
 from tests.support.gateway import gateway_to, use_credentials_file, write_credentials
 from tests.support.jobs import OVER_THE_FABRIC
@@ -50,7 +50,7 @@ def soak(site, ranks, seed, faults, names=None):
     ]
     nodes = [f"slurm.ranks_per_node={ranks // 2}", "slurm.spare_nodes=1", "mlflow.enabled=false"]
     k3(*submission(run, site.data, *settings, *BOUNDS, *tiers, *nodes), env=OVER_THE_FABRIC)
-    tormentor = Tormentor(site, seed)
+    tormentor = FaultInjector(site, seed)
     tormentor.torment(faults, names)
     k3("stop", run)
     wait_for(cluster.is_empty, "the job to end")

@@ -1,6 +1,7 @@
 """A run as a job on the test cluster."""
 
 import k3train
+from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.rundir import RunDir
 from k3train.rundir.lease import latest_attempt
 from tests.support.commands import events, k3, k3_json, submission, wait_for_step
@@ -50,7 +51,7 @@ class Submitted:
         """A requeued job reads its config afresh."""
         folder = RunDir(self.run)
         last = max((line["step"] for line in folder.metrics.entries()), default=0)
-        folder.save_config(folder.config([f"train.steps={last + 3}"]))
+        folder.save_config(load_run_config(folder, [f"train.steps={last + 3}"]))
         return self
 
     def as_if_unbroken(self, ranks=2):

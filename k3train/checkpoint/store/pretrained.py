@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from k3train.checkpoint.store.catalog import Catalog, folder_checkpoint
@@ -31,9 +30,12 @@ def load_without_run(source: str, overrides: Iterable[str]) -> Config:
     return _pinned(loader.load_config(source, overrides, lambda path, _: _sizes_at(path)), None)
 
 
-def load_changed(saved: Path, overrides: Iterable[str]) -> Config:
-    """A run's config under overrides, which may name other runs."""
-    return _pinned(loader.load_saved(saved, overrides, sizes_of), _own_config(str(saved.parent)))
+def load_run_config(run: RunDir, overrides: Iterable[str]) -> Config:
+    """Loads a run's saved config and applies overrides, which may name other runs."""
+    if not overrides:
+        return run.config()
+    run.check_config_file()
+    return _pinned(loader.load_saved(run.config_file, overrides, sizes_of), _own_config(str(run.path)))
 
 
 def checkpoint_at(path: str) -> Checkpoint | None:

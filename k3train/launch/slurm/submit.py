@@ -26,6 +26,7 @@ from k3train.config.serialize import as_dict
 from k3train.config.slurm import SlurmConfig, time_limit_minutes
 from k3train.data.sources import data_warnings, named_sources, prepared
 from k3train.errors import InputError, K3Error
+from k3train.launch.activity import refuse_if_queued
 from k3train.launch.memory_check import node_request
 from k3train.launch.prepare_run import claiming, preparing_start
 from k3train.launch.slurm import client, exclusion
@@ -41,7 +42,6 @@ from k3train.launch.supervisor.topology import split_groups
 from k3train.launch.validate import check_run
 from k3train.monitoring.mlflow.client import tracking_uri
 from k3train.monitoring.provenance import code_digest, code_name, source_commit
-from k3train.oncall.status import refuse_if_queued
 from k3train.orchestrator.pretrained_source import origin_if_there
 from k3train.rundir import RunDir
 from k3train.rundir.experiment import Intent

@@ -23,9 +23,7 @@ _SIZE = ("--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--time=15")
 _MEMORY = "--mem=2G"
 # Some sites refuse a job without these options.
 _INHERITED = ("reservation", "wckey", "comment")
-_CALL = (
-    "import sys; sys.path.insert(0, sys.argv[1]); from k3train.launch.slurm.watchdog import main; main(*sys.argv[2:])"
-)
+_CALL = "import sys; sys.path.insert(0, sys.argv[1]); from k3train.oncall.watchdog import main; main(*sys.argv[2:])"
 _SCRIPT = """\
 #!/bin/bash
 # A node that has lost the run directory is idle, and so a likely place for this job. It then tries others.

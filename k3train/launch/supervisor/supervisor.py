@@ -16,6 +16,7 @@ from k3train.checkpoint.store.holds import let_go
 from k3train.checkpoint.store.tiers import Tier, newest_step, node_folder_name
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED, EXIT_STOPPED, InputError, K3Error, RequeueRefused
+from k3train.launch.activity import refuse_if_queued
 from k3train.launch.common.rpc import Message, event_in
 from k3train.launch.common.subprocesses import on_stop_signal
 from k3train.launch.job_environment import AddressFile
@@ -37,10 +38,8 @@ from k3train.launch.supervisor.restart_policy import (
     Symptom,
     decide,
 )
-from k3train.launch.validate import check_run
+from k3train.launch.validate import check_resolved, check_run
 from k3train.monitoring.format import printable
-from k3train.oncall.release import check_resolved
-from k3train.oncall.status import refuse_if_queued
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import bad_node_records, forget_bad_node, record_bad_node
 from k3train.rundir.events import (

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
+from k3train.plugins import annotations_of
 from k3train.posttrain.environments.interface import ToolError
-from k3train.posttrain.environments.loading import annotations_of
 from k3train.posttrain.environments.protocol import TOOL_ERROR, Message
 
 Tool = Callable[..., Any] | dict[str, Any]

@@ -18,9 +18,10 @@ from typing import Any
 import orjson
 
 from k3train.errors import InputError
+from k3train.plugins import describe_error
 from k3train.posttrain.environments import dispatch
 from k3train.posttrain.environments.interface import Environment
-from k3train.posttrain.environments.loading import described, make
+from k3train.posttrain.environments.loading import make
 from k3train.posttrain.environments.protocol import EnvironmentFault
 
 # Slurm sends these to every process of a job, and the rank needs its workers until it has saved.
@@ -32,7 +33,7 @@ def _size(key: str, environment: Environment) -> int:
     try:
         size = len(environment)
     except Exception as error:
-        raise InputError(f"{key}: the number of problems is unknown: {described(error)}") from None
+        raise InputError(f"{key}: the number of problems is unknown: {describe_error(error)}") from None
     if not size:
         raise InputError(f"{key} has no problems")
     return size
@@ -45,7 +46,7 @@ def _answer(environments: list[Environment], call: bytes) -> bytes:
     except (EnvironmentFault, InputError) as error:
         return _fault(str(error))
     except Exception as error:
-        return _fault(described(error))
+        return _fault(describe_error(error))
 
 
 def _line(kind: int, value: Any) -> bytes:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from k3train.api import Run
 from k3train.checkpoint.store.pretrained import lies_in
 from k3train.config import Config
+from k3train.config.chain import ChainStep, TrainStep
 from k3train.rundir import RunDir
-from k3train.workflows.chain.steps import ChainStep, TrainStep
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from k3train.api import place
 from k3train.checkpoint.store.pretrained import lies_in, load_config, sizes_of
 from k3train.checkpoint.store.tiers import UNFINISHED_EXPORT, Tier, newest_step
 from k3train.config import Config, ModelConfig, loader
+from k3train.config.chain import ChainStep, ExportStep, TrainStep
 from k3train.config.parallel_checks import check_layout
 from k3train.config.serialize import as_written, describe, differences
 from k3train.data.sources import check_sources
@@ -22,7 +23,6 @@ from k3train.rundir.anomalies import open_anomalies
 from k3train.rundir.events import Ready, Signalled
 from k3train.rundir.lease import latest_attempt
 from k3train.storage import locate
-from k3train.workflows.chain.steps import ChainStep, ExportStep, TrainStep
 
 # The sections that decide what a stage learns.
 _LEARNING = ("model", "data", "stages", "train", "optim", "rl", "judge", "distill", "draft")

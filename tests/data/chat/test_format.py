@@ -14,26 +14,12 @@ from k3train.data.chat.system_prompts import OUR_WORDING, read_style
 from k3train.data.prepare import json_stream
 from k3train.data.tokenizer import load_tokenizer
 from k3train.storage import locate
-from tests.data.test_tokenizer import hugging_face
+from tests.support.chat_samples import AGENT, ARGUMENTS, END, FUNCTIONS, HI, SIMPLE, TOOLS, YO
 from tests.support.chats import assistant, call, conversations, result, user
 from tests.support.commands import k3, k3_json
 from tests.support.corpora import all_tokens, documents, noise, prepare, write_jsonl
+from tests.support.tokenizers import hugging_face
 
-FUNCTIONS = [{"name": "add", "parameters": {"b": "é", "a": 1}}, {"name": 'R&"D"', "description": "d"}]
-TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
-ARGUMENTS = {"s": 'a "b"', "n": 1.5, "on": True, "list": [1, "é"], "map": {"k": 2}}
-AGENT = {
-    "tools": TOOLS,
-    "messages": [
-        {"role": "system", "content": "Be brief."},
-        user("Go"),
-        assistant(None, reasoning_content="Hm", tool_calls=[call("add", ARGUMENTS, "x"), call('R&"D"', "", "y")]),
-        result("second", "y"),
-        result("first", "x"),
-        assistant("Done"),
-    ],
-}
-END = "‹/message›¶"
 AGENT_TEXT = (
     '‹message role="system" type="tool-declare"›Tools: [{"function":{"name":"add","parameters":{"a":1,"b":"é"}},'
     f'"type":"function"}},{{"function":{{"description":"d","name":"R&\\"D\\""}},"type":"function"}}]{END}'
@@ -48,18 +34,6 @@ AGENT_TEXT = (
     f'‹message role="tool" tool="R&amp;&quot;D&quot;" index="2"›second{END}'
     f'‹message role="assistant"›‹think›«‹/think›‹response›Done‹/response›{END}»'
 )
-SIMPLE = {"messages": [user("Hi"), assistant("Yo")]}
-HI = f'‹message role="user"›Hi{END}'
-YO = f'‹message role="assistant"›‹response›«Yo‹/response›{END}»'
-
-
-@pytest.fixture
-def rendered(tmp_path):
-    def render(*records, **options):
-        out = tmp_path / f"out{len(list(tmp_path.glob('out*')))}"
-        return conversations(prepare(write_jsonl(tmp_path / "a.jsonl", records), out, **options))
-
-    return render
 
 
 def test_the_format_and_what_is_trained_on(rendered):

@@ -9,11 +9,11 @@ from k3train.data.chat.jinja import chat_template, merges_across_pieces
 from k3train.data.chat.system_prompts import OUR_WORDING
 from k3train.data.manifest import ChatStyle
 from k3train.data.tokenizer import load_tokenizer
-from tests.data.chat.test_format import AGENT, SIMPLE
-from tests.data.test_tokenizer import hugging_face
+from tests.support.chat_samples import AGENT, SIMPLE
 from tests.support.chats import user
 from tests.support.corpora import all_tokens, prepare, write_jsonl
 from tests.support.requests import our_prompt, random_request
+from tests.support.tokenizers import hugging_face
 
 BYTES = load_tokenizer("bytes")
 WORDING = OUR_WORDING | {"tool-declare": '# "Tools" {%- é\n```\n{}\n```'}

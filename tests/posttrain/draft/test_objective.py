@@ -23,8 +23,8 @@ from k3train.posttrain.draft.acceptance import acceptance_loss
 from k3train.posttrain.draft.attention import UnrolledAttention
 from k3train.posttrain.draft.objective import Acceptance, guesses
 from k3train.posttrain.draft.train_module import DraftTrainModule
-from tests.parallel.test_layouts import beyond
 from tests.support.drafts import SIZES, random_drafter
+from tests.support.layouts import beyond
 from tests.support.numerics import error, new_model
 from tests.support.ranks import assemble, on_ranks, snapshot
 

@@ -13,9 +13,9 @@ from k3train.model.hf import mxfp4
 from k3train.model.hf.names import is_expert_stack
 from k3train.rundir import RunDir
 from k3train.rundir.experiment import Intent
-from tests.checkpoint.test_export import export
 from tests.support.commands import exact, k3, k3_json, refusal
 from tests.support.drafts import FROZEN_DRAFT
+from tests.support.exports import export
 from tests.support.numerics import read_folder
 from tests.support.ranks import on_ranks
 from tests.support.rehearsing import configured, measured_on_even_data, rehearsed

@@ -1,0 +1,80 @@
+"""Memory policies change what waits on the device, and nothing else."""
+
+import pytest
+import torch
+
+from k3train.config.memory import KINDS
+from k3train.config.parallel_checks import world_size
+from k3train.model.moe import Router
+from tests.support.activations import with_memory
+from tests.support.layouts import VARIANTS, configured, has_pipeline
+from tests.support.ranks import new_trainer, on_ranks
+
+# They have every kind of activation, and one of them begins within an AttnRes block.
+THREE_LAYERS = ["model.num_hidden_layers=3", "model.vision.num_hidden_layers=1"]
+KEEP = "dispatch=keep"
+SUBLAYERS = "kda=recompute mla=recompute feed_forward=recompute experts=recompute vision=recompute"
+EXACT = [
+    "",
+    "activations=recompute",
+    "activations=offload dispatch=offload",
+    f"{SUBLAYERS} elementwise=recompute activations=offload",
+    "elementwise=recompute",
+]
+# The stated errors. A layer that is replayed from rounded inputs carries their error through all of itself.
+ROUNDED = {"activations=fp8_offload elementwise=recompute": 0.1, "activations=fp8 residuals=recompute": 0.2}
+
+
+def observe(config, policies):
+    trainer = new_trainer(with_memory(config, policies))
+    trainer.start()
+    loss = trainer.compute_gradients()["loss"]
+    counted = {name: (r.tally.load, r.tally.histogram) for name, r in trainer.model.modules(Router)}
+    peaks = {name: m.peak_scores for name, m in trainer.model.modules(torch.nn.Module) if hasattr(m, "peak_scores")}
+    trainer.close()
+    return {"loss": loss, "counted": counted, "peaks": peaks}, trainer.model.gradients()
+
+
+def compare(config, exact, rounded):
+    expected, gradients = observe(config, KEEP)
+    errors = []
+    for policies in [*exact, *rounded]:
+        seen, ours = observe(config, policies)
+        torch.testing.assert_close(seen, expected, rtol=0, atol=0, msg=lambda text, p=policies: f"{p}: {text}")
+        assert ours.keys() == gradients.keys()
+        if policies in exact:
+            assert [name for name in ours if not ours[name].equal(gradients[name])] == [], policies
+        else:
+            differences = torch.cat([(ours[name] - gradients[name]).flatten() for name in ours])
+            errors.append(float(differences.norm() / torch.cat([g.flatten() for g in gradients.values()]).norm()))
+    return errors
+
+
+def check(config, exact, rounded):
+    for errors in on_ranks(world_size(config), compare, config, exact, rounded):
+        assert all(0 < error < limit for error, limit in zip(errors, rounded.values(), strict=True)), errors
+
+
+def test_each_kind_alone(mixed_data):
+    config = configured(mixed_data, "", "train.global_batch=2", "train.micro_batch=2", *THREE_LAYERS)
+    exact = [f"{KEEP} {kind}={policy}" for kind in KINDS for policy in ("recompute", "offload")]
+    check(config, exact, {f"{KEEP} {kind}=fp8": 0.1 for kind in KINDS})
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype"),
+    [
+        ("tp=2 ep=2 balanced_experts=true sharding=zero3", "bfloat16"),
+        pytest.param("cp=2 ep=2 context_attention=latent", "float32", marks=pytest.mark.slow),
+        pytest.param("pp=2 virtual_stages=2 schedule=zero_bubble", "float32", marks=pytest.mark.slow),
+        *(
+            pytest.param(layout, dtype, marks=pytest.mark.slow)
+            for layout in ["", "cp=2 tp=2", "dp=2 ep=2 sharding=zero3", *VARIANTS]
+            for dtype in ("float32", "bfloat16")
+        ),
+    ],
+)
+def test_under_a_layout(layout, dtype, mixed_data):
+    batch = "train.global_batch=2" if "dp" not in layout else "train.global_batch=4"
+    sizes = [] if has_pipeline(layout) else THREE_LAYERS
+    check(configured(mixed_data, layout, f"train.dtype={dtype}", batch, *sizes), EXACT, ROUNDED)

@@ -1,0 +1,12 @@
+"""The gradients of quantization-aware training."""
+
+from tests.support.ranks import new_trainer, snapshot
+
+
+def gradients(config):
+    trainer = new_trainer(config)
+    trainer.start()
+    before = snapshot(trainer.model.weights)
+    loss = trainer.compute_gradients()["loss"]
+    assert all((piece.data.numpy() == before[name][2]).all() for name, piece in trainer.model.weights.items())
+    return loss, snapshot(trainer.model.weights, trainer.model.gradients()), trainer.validate()
