@@ -12,8 +12,9 @@ import torch.distributed as dist
 import k3train
 from k3train.checkpoint.store.catalog import choose, doubts_about
 from k3train.checkpoint.store.tiers import MILESTONE
+from k3train.launch.validate import check_resolved
 from k3train.monitoring.spike_detector import LossSpikeDetector
-from k3train.oncall.release import check_resolved, release
+from k3train.oncall.release import release
 from k3train.oncall.rollback import roll_back
 from k3train.oncall.status import status
 from k3train.rundir import RunDir

@@ -14,7 +14,7 @@ from tests.support.commands import refusal
 from tests.support.reports import report
 from tests.support.written_runs import HOSTILE, Story
 
-FROZEN = Path(__file__).parents[1] / "frozen" / "v1"
+FROZEN = Path(__file__).parents[2] / "frozen" / "v1"
 
 
 def spent(story):
