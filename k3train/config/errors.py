@@ -10,13 +10,13 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from k3train.config.private import is_sensitive, without_indices
+from k3train.config.plugins import PLUGIN_KEYS
+from k3train.config.private import OPTION_KEYS, is_sensitive, lies_under, without_indices
 from k3train.config.schema import Config
 from k3train.config.secrets import redact
 from k3train.config.yaml_reader import Setting
 from k3train.errors import InputError
 
-_OPEN_SECTION = ("slurm.options.", "slurm.srun_options.", "rl.tasks.options.", "judge.options.")
 _MOST_FAULTS = 50
 
 
@@ -31,30 +31,40 @@ def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
 def known_keys(section: type[BaseModel] = Config) -> tuple[str, ...]:
     """Every dotted key of the schema, sections included and list indices left out."""
     keys = []
-    for name, field in section.model_fields.items():
+    for attribute, field in section.model_fields.items():
+        name = field.alias or attribute
         keys.append(name)
         keys += [f"{name}.{key}" for inner in _sections(field.annotation) for key in known_keys(inner)]
     return tuple(keys)
 
 
-def _unknown(key: str) -> str:
+def _suggestion(key: str) -> str:
+    """Returns a sentence that suggests what to write in place of an unknown key."""
+    parent, _, leaf = key.rpartition(".")
+    if without_indices(parent) in PLUGIN_KEYS:
+        if near := difflib.get_close_matches(leaf, ("class", "options"), n=1):
+            return f"Did you mean {parent}.{near[0]}?"
+        return f"A plugin has only class and options. Did you mean {parent}.options.{leaf}?"
+
     key = without_indices(key)
     keys = (*known_keys(), "extends")
     section, _, leaf = key.rpartition(".")
     siblings = {known.rpartition(".")[2]: known for known in keys if known.rpartition(".")[0] == section}
+    initials = "".join(word[:1] for word in leaf.split("_"))
+    # In order: a typo, the right name in another section, the long form of a name (learning_rate), anything similar.
     nearest = (
         [siblings[name] for name in difflib.get_close_matches(leaf, siblings, n=1, cutoff=0.75)]
         or difflib.get_close_matches(key, [known for known in keys if known.endswith(f".{leaf}")], n=1, cutoff=0)
-        or [known for name, known in siblings.items() if name == "".join(word[:1] for word in leaf.split("_"))]
+        or [known for name, known in siblings.items() if name == initials]
         or difflib.get_close_matches(key, keys, n=1, cutoff=0.5)
     )
     return f"Did you mean {nearest[0]}?" if nearest else "k3 config tiny prints every key."
 
 
 def check_known(setting: Setting) -> None:
-    key = without_indices(setting.key)
-    if key not in known_keys() and not (key.startswith(_OPEN_SECTION) or setting.key.startswith(_OPEN_SECTION)):
-        raise InputError(f"{setting.origin}: unknown key {setting.key}. {_unknown(setting.key)}")
+    """Refuses a setting whose key the schema does not have. Any key is allowed inside a mapping of options."""
+    if without_indices(setting.key) not in known_keys() and not lies_under(setting.key, OPTION_KEYS):
+        raise InputError(f"{setting.origin}: unknown key {setting.key}. {_suggestion(setting.key)}")
 
 
 def explain(error: ValidationError, settings: list[Setting]) -> str:
@@ -66,7 +76,7 @@ def explain(error: ValidationError, settings: list[Setting]) -> str:
         place = f"{origins[-1]}: " if origins else ""
         reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "should")
         if fault["type"] == "extra_forbidden":
-            line = f"unknown key {key}. {_unknown(key)}"
+            line = f"unknown key {key}. {_suggestion(key)}"
         elif fault["type"] == "missing":
             line = f"{key} is missing"
         elif not key or reason.startswith(f"{key}."):

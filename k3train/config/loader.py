@@ -15,7 +15,8 @@ from k3train.config.architecture import ModelConfig
 from k3train.config.deferred import MARKER
 from k3train.config.errors import check_known, explain
 from k3train.config.interpolation import interpolate
-from k3train.config.private import revealed
+from k3train.config.plugins import PLUGIN_KEYS
+from k3train.config.private import revealed, without_indices
 from k3train.config.private_file import read_private
 from k3train.config.schema import Config
 from k3train.config.secrets import TRACKING_VARIABLE
@@ -143,22 +144,37 @@ def _resolve(
 
 
 def _put(tree: dict[str, Any], setting: Setting) -> None:
+    """Writes a setting into the nested `tree`, and creates the sections on the way to it."""
     *path, leaf = setting.key.split(".")
     if not path and leaf != "stages":
         if setting.value:
             raise InputError(f"{setting.origin}: {leaf} is a section; set its keys, as in {leaf}.KEY=VALUE")
         return
     node: Any = tree
-    for name, following in zip(path, [*path[1:], leaf], strict=False):
-        slot = _slot(node, name, setting)
+    for depth, next_name in enumerate([*path, leaf][1:]):
+        slot = _slot(node, path[depth], setting)
         child = node[slot] if isinstance(node, list) else node.get(slot)
-        if isinstance(node, list) and isinstance(child, str):
-            child = {"path": child}
-        elif not isinstance(child, dict | list) or (isinstance(child, list) and name in ("options", "srun_options")):
-            child = [] if following.isdigit() else {}
-        node[slot] = child
-        node = child
+        node[slot] = _as_container(".".join(path[: depth + 1]), child, next_name)
+        node = node[slot]
     node[_slot(node, leaf, setting)] = setting.value
+
+
+def _as_container(key: str, value: Any, next_name: str) -> dict[str, Any] | list[Any]:
+    """Returns the `value` at `key` as the mapping or list in which a longer key goes on with `next_name`.
+
+    A value in a short form is written out in full, so that it is kept. Any other plain value is dropped.
+    """
+    name = key.rpartition(".")[2]
+    if without_indices(key) in PLUGIN_KEYS and value and not isinstance(value, list):
+        plugin = {"class": value} if isinstance(value, str) else value
+        is_list_of_one = next_name.isdigit() and not name.isdigit()
+        return [plugin] if is_list_of_one else plugin
+    if name.isdigit() and isinstance(value, str):  # A source, task or teacher that was given by its path alone.
+        return {"path": value}
+    is_flag_list = isinstance(value, list) and name in ("options", "srun_options")
+    if isinstance(value, dict | list) and not is_flag_list:
+        return value
+    return [] if next_name.isdigit() else {}
 
 
 def _slot(node: Any, name: str, setting: Setting) -> Any:

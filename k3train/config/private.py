@@ -12,12 +12,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from k3train.config.deferred import MARKER, is_deferred, map_texts, variables_in
+from k3train.config.plugins import PLUGIN_KEYS
 from k3train.config.secrets import without_credentials
 
 # Shell text, in which ${NAME} belongs to the shell.
 SHELL_KEYS = ("slurm.setup", "slurm.options", "slurm.srun_options")
-_PLUGIN_OPTIONS = ("train.callbacks.options", "train.loss.options", "monitoring.sinks.options")
-FREE_FORM_KEYS = (*SHELL_KEYS, *_PLUGIN_OPTIONS, "rl.tasks.options", "judge.options", "judge.instructions")
+# Mappings whose keys the user chooses, and the schema therefore does not know.
+OPTION_KEYS = (
+    "slurm.options",
+    "slurm.srun_options",
+    "rl.tasks.options",
+    "judge.options",
+    *(f"{key}.options" for key in PLUGIN_KEYS),
+)
+FREE_FORM_KEYS = (*OPTION_KEYS, "slurm.setup", "judge.instructions")
 URI_KEYS = ("mlflow.uri", "judge.url", "alerts.webhook")
 
 

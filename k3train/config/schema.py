@@ -225,11 +225,12 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _has_draft(self) -> Self:
+    def _fit_model_to_draft(self) -> Self:
+        """Returns the config with a model that has a draft if, and only if, the run tunes one."""
         if self.draft.tune and self.rl.tasks:
             raise ValueError("draft.tune=true learns from data.sources, so it cannot go with rl.tasks")
-        vars(self)["model"] = self.draft.fitted(self.model)
-        return self
+        model = self.draft.fitted(self.model)
+        return self if model == self.model else self.model_copy(update={"model": model})
 
     @model_validator(mode="after")
     def _can_freeze(self) -> Self:

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from k3train.config.deferred import VARIABLE, map_texts
+from k3train.config.plugins import PLUGIN_KEYS
 from k3train.config.private import SHELL_KEYS, concealed, is_sensitive, lies_under, private_values
 from k3train.config.private_file import markers_in
 from k3train.config.schema import Config
@@ -79,9 +80,14 @@ def _spelled(key: str, text: str) -> str:
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns nested values by dotted key. A list or a plugin stays one value, since an override replaces it whole."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        key = prefix + name
+        if isinstance(value, dict) and key not in PLUGIN_KEYS:
+            flat |= flatten(value, f"{key}.")
+        else:
+            flat[key] = value
     return flat
 
 

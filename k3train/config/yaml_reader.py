@@ -11,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from k3train.config.private import is_sensitive
+from k3train.config.plugins import PLUGIN_KEYS
+from k3train.config.private import is_sensitive, without_indices
 from k3train.config.secrets import redact
 from k3train.errors import InputError
 from k3train.storage import StoragePath
@@ -84,6 +85,11 @@ def _compose(text: str | bytes, name: str) -> yaml.Node | None:
     return yaml.compose(text, _Loader)
 
 
+def _is_whole_plugin(key: str, node: yaml.MappingNode) -> bool:
+    """Whether a mapping gives a plugin with its class. It is then one value, so no earlier class's options survive."""
+    return without_indices(key) in PLUGIN_KEYS and any(name.value == "class" for name, _ in node.value)
+
+
 class _Reader:
     def __init__(self, file: str | None) -> None:
         self._file = file
@@ -104,7 +110,7 @@ class _Reader:
 
     def entry(self, key: str, key_node: yaml.Node, node: yaml.Node) -> list[Setting]:
         self._visit(node, key)
-        if isinstance(node, yaml.MappingNode) and node.value:
+        if isinstance(node, yaml.MappingNode) and node.value and not _is_whole_plugin(key, node):
             return self.settings(node, f"{key}.")
         return [Setting(key, self._value(node, key), self._origin(key_node))]
 
