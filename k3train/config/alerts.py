@@ -16,6 +16,7 @@ from k3train.config.fields import Line, PositiveReal, Section, listed
 from k3train.config.private_file import user_folder
 from k3train.errors import InputError
 from k3train.storage import locate
+from k3train.text import decode_text
 
 WEBHOOK_VARIABLE = "K3_WEBHOOK"
 Topic = Literal["failure", "stall", "spike", "finish"]
@@ -23,32 +24,44 @@ _NOT_A_URL = "is not one http:// or https:// URL"
 
 
 class AlertsConfig(Section):
+    """Which events are sent to a chat webhook, and when."""
+
     webhook: Line | None = None
+    """A URL that takes Slack's format, or the path of a file that holds one. By default, `K3_WEBHOOK`. The URL is
+    [never saved](#secrets) where others can read it.
+    """
     topics: Annotated[tuple[Topic, ...], BeforeValidator(listed)] = ("failure", "stall", "spike", "finish")
+    """What to send."""
     stall_minutes: PositiveReal = 15.0
+    """How long without a step counts as a stall."""
     storage_minutes: PositiveReal = 2.0
+    """How long a tier of checkpoints may fail before an alert."""
 
     @model_validator(mode="before")
     @classmethod
-    def _put_url_away(cls, value: Any) -> Any:
-        """Here and not on the field, whose errors would quote it."""
+    def _store_literal_url(cls, value: Any) -> Any:
+        """Stores a literal URL in a private file, and keeps that file's path in its place.
+
+        This validates the section and not the field, because a field's error would quote the URL.
+        """
         if isinstance(value, str):
             raise ValueError("alerts.webhook is the key for a webhook")
         given = value.get("webhook") if isinstance(value, dict) else None
         if not isinstance(given, str) or not given.strip() or is_deferred(given):
             return value
         if _is_url(given.strip()):
-            return value | {"webhook": _kept_privately(given.strip())}
+            return value | {"webhook": _store_privately(given.strip())}
         if ":/" in given or given.startswith(("hooks.slack.com", "http:", "https:")) or not given.isprintable():
             raise ValueError(f"alerts.webhook {_NOT_A_URL}, nor the path of a file that holds one")
         return value | {"webhook": str(locate(given))}
 
     @property
     def wanted(self) -> bool:
+        """Whether there is a topic to send and a webhook to send it to."""
         return bool(self.topics and (self.webhook or os.environ.get(WEBHOOK_VARIABLE)))
 
     def url(self) -> str:
-        """From ``alerts.webhook``, or else from the environment. An error never quotes it."""
+        """Returns the URL from ``alerts.webhook``, or else from the environment. An error never quotes it."""
         url = os.environ.get(WEBHOOK_VARIABLE, "").strip()
         source = WEBHOOK_VARIABLE
         try:
@@ -65,14 +78,13 @@ class AlertsConfig(Section):
 
 def _read_url(file: str) -> str:
     try:
-        text = Path(file).expanduser().read_bytes()
+        data = Path(file).expanduser().read_bytes()
     except OSError as error:
         raise InputError(
             f"the file of alerts.webhook cannot be read here ({error.strerror}). Give alerts.webhook the "
             f"URL, or a file with it that the nodes see, or export {WEBHOOK_VARIABLE}"
         ) from None
-    encoding = "utf-16" if text.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    return text.decode(encoding, "replace").strip()
+    return decode_text(data, "replace").strip()
 
 
 def _is_url(text: str) -> bool:
@@ -84,17 +96,20 @@ def _is_url(text: str) -> bool:
         return False
 
 
-def _kept_privately(url: str) -> str:
-    """In the user's own folder, where a resume and a requeued job find it, and no reader of the run does."""
+def _store_privately(url: str) -> str:
+    """Writes the URL to a file that only this user can read, and returns its path.
+
+    The file is in the user's own folder, where a resume and a requeued job find it, and no reader of the run does.
+    """
     folder = user_folder() / "webhooks"
     file = folder / hashlib.sha256(url.encode()).hexdigest()[:16]
-    draft = folder / f".{uuid.uuid4().hex}"
+    temporary = folder / f".{uuid.uuid4().hex}"
     try:
         if not file.is_file():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as stream:
+            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as stream:
                 stream.write(url + "\n")
-            draft.replace(file)
+            temporary.replace(file)
     except OSError as error:
         raise ValueError(
             f"alerts.webhook cannot be kept in {folder} ({error.strerror}). Put the URL in a file and give its path, "

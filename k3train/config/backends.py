@@ -1,4 +1,4 @@
-"""Whether a back end can run here, found without importing it."""
+"""Finds out whether a kernel backend can run here, without importing it."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from importlib.util import find_spec
 from k3train.config.schema import Config
 from k3train.errors import InputError
 
-# The modules that each needs, and what installs them.
+# The modules that each backend needs, each with the pip requirement that installs it.
 _NEEDS = {"torch": {}, "triton": {"triton": "triton"}, "fla": {"fla": "'k3train[fla]'", "triton": "triton"}}
 
 
 def obstacle(backend: str, *, on_cpu: bool) -> str | None:
+    """Returns the reason why the backend cannot run here, or None if it can."""
     for module, requirement in _NEEDS[backend].items():
         if find_spec(module) is None:
             return f"{module} is not installed (pip install {requirement})"
@@ -24,6 +25,7 @@ def obstacle(backend: str, *, on_cpu: bool) -> str | None:
 
 
 def check_backend(config: Config, *, on_cpu: bool) -> None:
+    """Refuses a config that names a backend which cannot run here."""
     backend = config.kernels.backend
     if backend != "auto" and (reason := obstacle(backend, on_cpu=on_cpu)):
         raise InputError(f"kernels.backend={backend} cannot be used: {reason}. kernels.backend=auto works anywhere.")

@@ -1,4 +1,7 @@
-"""Reads a chain's file: each stage is a config with settings, or an export, and ``${NAME}`` is an earlier stage."""
+"""Reads the file of ``k3 chain``: a list of steps, each a training run or an export.
+
+In a step's settings, ``${NAME}`` stands for the folder of the earlier step NAME.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ _FORMATS = ("plain", "mxfp4")
 
 @dataclass(frozen=True)
 class ChainStep:
-    """One stage. `needs` are the earlier ones that it names."""
+    """One step of a chain. `needs` has the names of the earlier steps that its settings refer to."""
 
     name: str
     folder: StoragePath
@@ -37,31 +40,43 @@ class ChainStep:
 
 @dataclass(frozen=True)
 class TrainStep(ChainStep):
+    """A step that trains: a recipe or config file, and the settings that override it."""
+
     config: str
     settings: tuple[Setting, ...]
 
     def words(self, verb: str) -> list[str]:
-        """Its own command."""
-        return [verb, self.config, *(f"{s.key}={redact(_spelled(s.value, inner=False))}" for s in self.settings)]
+        """Returns the arguments of the k3 command `verb` that runs this step by itself."""
+        return [
+            verb,
+            self.config,
+            *(f"{s.key}={redact(_as_override_text(s.value, inner=False))}" for s in self.settings),
+        ]
 
 
 @dataclass(frozen=True)
 class ExportStep(ChainStep):
+    """A step that exports the run at `source`, and then tries the export on `prompt` if there is one."""
+
     source: str
     format: str
     prompt: str | None
 
 
 def read_chain(file: str | None, folder: str, overrides: Iterable[str] = ()) -> list[ChainStep]:
-    """The built-in one without a `file`. The overrides apply to every stage that trains, after its own settings."""
-    place = locate(file or _BUILTIN)
+    """Returns the steps of the chain in `file`, or of the built-in chain if `file` is None.
+
+    Each step gets a folder of its name under `folder`. The overrides apply to every step that trains, after its own
+    settings.
+    """
+    chain_file = locate(file or _BUILTIN)
     label = file or "the built-in chain"
-    if not place.is_file():
+    if not chain_file.is_file():
         raise InputError(f"{file} is not a file. Leave it out for the built-in chain; a setting is KEY=VALUE.")
     if "://" in folder:
         raise InputError(f"--dir {folder} must be on a file system, as a run directory is")
     sections: dict[str, list[Setting]] = {}
-    for setting in read_file(place, label):
+    for setting in read_file(chain_file, label):
         name, _, key = setting.key.partition(".")
         if not key:
             raise InputError(
@@ -74,19 +89,25 @@ def read_chain(file: str | None, folder: str, overrides: Iterable[str] = ()) -> 
     if not sections:
         raise InputError(f"{label} has no stage")
     common = [setting for text in overrides for setting in parse_override(text)]
-    stages = list[ChainStep]()
+    steps = list[ChainStep]()
     for name, own in sections.items():
-        earlier = [stage.name for stage in stages]
+        earlier = [step.name for step in steps]
         needs = list[str]()
         exports = any(setting.key == "export" for setting in own)
-        settings = [_resolved(s, folder, earlier, needs, plain=exports) for s in (own if exports else own + common)]
-        stage = ChainStep(name, locate(folder) / name, tuple(dict.fromkeys(needs)))
-        stages.append(_exporting(stage, settings) if exports else _training(stage, settings, place, folder))
-    return stages
+        given = own if exports else own + common
+        settings = [_with_step_folders(setting, folder, earlier, needs, plain=exports) for setting in given]
+        step = ChainStep(name, locate(folder) / name, tuple(dict.fromkeys(needs)))
+        steps.append(_export_step(step, settings) if exports else _train_step(step, settings, chain_file, folder))
+    return steps
 
 
-def _resolved(setting: Setting, folder: str, earlier: Sequence[str], needs: list[str], *, plain: bool) -> Setting:
-    """A config's value is interpolated once more, and a `plain` one is not."""
+def _with_step_folders(
+    setting: Setting, folder: str, earlier: Sequence[str], needs: list[str], *, plain: bool
+) -> Setting:
+    """Replaces each ``${NAME}`` in a setting by that step's folder, and appends NAME to `needs`.
+
+    The folder is escaped, because the config loader interpolates the value once more. With `plain` it is not.
+    """
 
     def path_of(match: re.Match[str]) -> str:
         if match[1] not in earlier:
@@ -98,21 +119,23 @@ def _resolved(setting: Setting, folder: str, earlier: Sequence[str], needs: list
         path = str(Path(folder, match[1]))
         return path if plain else escape(path)
 
-    def within(value: Any) -> Any:
+    def substitute(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: within(item) for key, item in value.items()}
+            return {key: substitute(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [within(item) for item in value]
+            return [substitute(item) for item in value]
         return _REFERENCE.sub(path_of, value) if isinstance(value, str) else value
 
-    return setting if setting.key.startswith((*SHELL_KEYS, "prompt")) else replace(setting, value=within(setting.value))
+    if setting.key.startswith((*SHELL_KEYS, "prompt")):  # In these, ${NAME} belongs to the shell or is plain text.
+        return setting
+    return replace(setting, value=substitute(setting.value))
 
 
-def _training(stage: ChainStep, settings: list[Setting], file: StoragePath, folder: str) -> TrainStep:
+def _train_step(step: ChainStep, settings: list[Setting], file: StoragePath, folder: str) -> TrainStep:
     named = next((setting for setting in settings if setting.key == "config"), None)
     if named is None or not isinstance(named.value, str):
         raise InputError(
-            f"{settings[0].origin}: the stage {stage.name} needs 'config: RECIPE_OR_FILE', or else 'export: ${{STAGE}}'"
+            f"{settings[0].origin}: the stage {step.name} needs 'config: RECIPE_OR_FILE', or else 'export: ${{STAGE}}'"
         )
     settings = [setting for setting in settings if setting is not named]
     for setting in settings:
@@ -125,11 +148,11 @@ def _training(stage: ChainStep, settings: list[Setting], file: StoragePath, fold
     if config not in recipes() and not locate(config).is_file():
         hint = did_you_mean(named.value.lower(), recipes())
         raise InputError(f"{named.origin}: {named.value} is not a recipe, and {config} is not a file.{hint}")
-    place = Setting("run.dir", escape(str(Path(folder, stage.name))), "--dir")
-    return TrainStep(stage.name, stage.folder, stage.needs, config, (place, *settings))
+    run_dir = Setting("run.dir", escape(str(Path(folder, step.name))), "--dir")
+    return TrainStep(step.name, step.folder, step.needs, config, (run_dir, *settings))
 
 
-def _exporting(stage: ChainStep, settings: list[Setting]) -> ExportStep:
+def _export_step(step: ChainStep, settings: list[Setting]) -> ExportStep:
     settings = [setting for setting in settings if setting.value is not None or setting.key == "export"]
     for setting in settings:
         if setting.key not in _EXPORT_KEYS or not isinstance(setting.value, str):
@@ -141,16 +164,18 @@ def _exporting(stage: ChainStep, settings: list[Setting]) -> ExportStep:
             raise InputError(f"{setting.origin}: format={setting.value} is not one of {', '.join(_FORMATS)}")
     values = {setting.key: setting.value for setting in settings}
     return ExportStep(
-        stage.name, stage.folder, stage.needs, values["export"], values.get("format", "plain"), values.get("prompt")
+        step.name, step.folder, step.needs, values["export"], values.get("format", "plain"), values.get("prompt")
     )
 
 
-def _spelled(value: Any, *, inner: bool = True) -> str:
-    """As an override's value."""
+def _as_override_text(value: Any, *, inner: bool = True) -> str:
+    """Returns a value as the text of an override. An `inner` value is one inside a list or a mapping."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_spelled(key)}: {_spelled(item)}" for key, item in value.items()) + "}"
+        return (
+            "{" + ", ".join(f"{_as_override_text(key)}: {_as_override_text(item)}" for key, item in value.items()) + "}"
+        )
     if isinstance(value, list):
-        return f"[{','.join(map(_spelled, value))}]"
+        return f"[{','.join(map(_as_override_text, value))}]"
     if value is None:
         return "null"
     bare = re.fullmatch(r"[\w/.]([\w./:@+-]*[\w/])?" if inner else r"[^\s\[{\"'~](.*\S)?", value)

@@ -1,4 +1,4 @@
-# What k3 chain runs without a file: K3's stages, on a model that two CPU cores train in minutes.
+# What k3 chain runs without a file: the steps of K3's training, on a model that two CPU cores train in minutes.
 pretrain:
   config: tiny
   # The MTP layer is trained from the start, so that it can become the draft.

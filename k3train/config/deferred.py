@@ -1,4 +1,8 @@
-"""Text that is completed where it is used: it names environment variables, or has markers for private values."""
+"""Settings whose text is completed only where it is used, so that no secret is saved.
+
+Such *deferred* text names environment variables as ``${oc.env:NAME}``, or has markers for private values (see
+`private.py`).
+"""
 
 from __future__ import annotations
 
@@ -10,15 +14,16 @@ from typing import Any
 from k3train.errors import InputError, some
 
 MARKER = re.compile(r"<private:[0-9a-f]{8}>")
-# As in OmegaConf, an odd number of backslashes makes it plain text, and each pair of them stands for one.
+# As in OmegaConf, an odd number of backslashes escapes the variable, and each pair of them stands for one backslash.
 VARIABLE = re.compile(
     r"(?<!\\)(?P<backslashes>\\*)(?P<written>\$\{\s*oc\.env:\s*(?P<name>[\w.-]+)\s*(?:,(?P<default>[^{}$]*))?\})"
 )
+# Matches shell text up to the first quote that is not closed.
 _CLOSED_SHELL_TEXT = re.compile(r"""(?:[^'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*+""", re.DOTALL)
 
 
 def map_texts(key: str, value: Any, change: Callable[[str, str], Any]) -> Any:
-    """`value` with each text in it changed. `change` gets the text's dotted key too."""
+    """Returns a copy of the nested `value` at `key`, with each string replaced by ``change(dotted_key, string)``."""
     prefix = f"{key}." if key else ""
     if isinstance(value, dict):
         return {name: map_texts(f"{prefix}{name}", item, change) for name, item in value.items()}
@@ -28,22 +33,24 @@ def map_texts(key: str, value: Any, change: Callable[[str, str], Any]) -> Any:
 
 
 def texts_in(key: str, value: Any) -> dict[str, str]:
-    """Each text in `value`, by its dotted key."""
+    """Returns each string in the nested `value` at `key`, by its dotted key."""
     found: dict[str, str] = {}
     map_texts(key, value, found.setdefault)
     return found
 
 
 def variables_in(text: str) -> Iterator[re.Match[str]]:
+    """Yields each ``${oc.env:…}`` in the text that is not escaped."""
     return (match for match in VARIABLE.finditer(text) if not _is_escaped(match))
 
 
 def is_deferred(text: str) -> bool:
+    """Whether the text names a variable or has a marker."""
     return bool(MARKER.search(text)) or any(variables_in(text))
 
 
 def default_of(written: str) -> str | None:
-    """The value of what follows the comma in ``${oc.env:NAME,default}``."""
+    """Returns the value of what follows the comma in ``${oc.env:NAME,default}``."""
     text = written.strip()
     if quoted := re.fullmatch(r"""(['"])(.*)\1""", text, re.DOTALL):
         return quoted[2]
@@ -69,19 +76,25 @@ def check_complete(key: str, value: Any) -> None:
 
 
 def resolved(key: str, value: Any) -> Any:
-    """A setting with the values of its variables. The result is for use, and is never saved."""
+    """Returns a setting with its environment variables filled in. The result must never be saved."""
     check_complete(key, value)
     return map_texts(key, value, lambda _, text: _filled(text))
 
 
 def quotable_values(key: str, value: Any) -> dict[str, str]:
-    """What another program's error may quote of a setting, by name: each resolved text, and each variable's value."""
+    """Returns what another program's error might quote of a setting, for `secrets.without_values` to remove.
+
+    That is each resolved string by its key, and each variable's value by ``$NAME``.
+    """
     names = [match["name"] for text in texts_in(key, value).values() for match in variables_in(text)]
     return {f"${name}": os.environ.get(name, "") for name in names} | texts_in(key, resolved(key, value))
 
 
 def for_the_shell(line: str) -> str:
-    """A shell line in which the shell reads each variable, so that no value is written down or run as a command."""
+    """Rewrites each ``${oc.env:NAME}`` in a shell line as the shell's own expansion, quoted as one word.
+
+    The shell then reads the variable itself, so that no value is written down or run as a command.
+    """
 
     def expansion(match: re.Match[str]) -> str:
         if _is_escaped(match):
@@ -101,6 +114,8 @@ def _is_escaped(match: re.Match[str]) -> bool:
 
 
 def _filled(text: str) -> str | None:
+    """Fills in the variables of one string. It gives None if the string is one variable whose default is null."""
+
     def value_of(match: re.Match[str]) -> str | None:
         return os.environ[match["name"]] if match["name"] in os.environ else default_of(match["default"])
 
@@ -108,6 +123,7 @@ def _filled(text: str) -> str | None:
         backslashes = "\\" * (len(match["backslashes"]) // 2)
         return backslashes + (match["written"] if _is_escaped(match) else value_of(match) or "")
 
-    if (whole := VARIABLE.fullmatch(text)) and not whole["backslashes"]:
+    whole = VARIABLE.fullmatch(text)
+    if whole and not whole["backslashes"]:
         return value_of(whole)
     return VARIABLE.sub(replacement, text)

@@ -1,4 +1,4 @@
-"""The settings by which the MTP layer is tuned into a draft. docs/config.md says what each does."""
+"""The ``draft`` section."""
 
 from __future__ import annotations
 
@@ -13,12 +13,23 @@ MOST_DRAFT_TOKENS = 64
 
 
 class DraftConfig(Section):
+    """How the MTP layer is tuned into a draft model for speculative decoding."""
+
     tune: bool = False
+    """Freezes the model, and tunes its MTP layer into a [draft](draft.md). It adds that layer to a model without one.
+    """
     unroll: Annotated[Positive, Field(le=MOST_DRAFT_TOKENS)] = 7
+    """The tokens that the draft predicts in a row in training, and by default in generation. At most 64."""
     pretrain_steps: Count = 0
+    """Without `model.pretrained`, this many of the first steps train the whole model. Each part has a whole
+    learning-rate schedule.
+    """
 
     def fitted(self, model: ModelConfig) -> ModelConfig:
-        """Only a run that tunes the draft has one: under any other, the features that it reads would drift."""
+        """Returns the model with a draft if the run tunes one, and without one if not.
+
+        Any other training would change the features that the draft reads.
+        """
         if not self.tune:
             return model.model_copy(update={"draft_blocks": ()}) if model.draft_blocks else model
         usual = tuple(sorted({1, -(-model.blocks // 2), model.blocks}))

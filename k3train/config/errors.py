@@ -1,4 +1,4 @@
-"""Words for a wrong setting: its key, its place, and the nearest thing that is right."""
+"""Error messages for wrong settings. Each gives the key, where it was written, and the nearest key that exists."""
 
 from __future__ import annotations
 
@@ -17,24 +17,25 @@ from k3train.config.secrets import redact
 from k3train.config.yaml_reader import Setting
 from k3train.errors import InputError
 
-_MOST_FAULTS = 50
+_MAX_PROBLEMS = 50
 
 
-def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
+def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    """Yields the section classes in a field's type, also those inside a list or a union."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in typing.get_args(annotation):
-        yield from _sections(argument)
+        yield from sections_in(argument)
 
 
 @functools.cache
 def known_keys(section: type[BaseModel] = Config) -> tuple[str, ...]:
-    """Every dotted key of the schema, sections included and list indices left out."""
+    """Returns every dotted key of the schema, with the sections themselves and without list indices."""
     keys = []
     for attribute, field in section.model_fields.items():
         name = field.alias or attribute
         keys.append(name)
-        keys += [f"{name}.{key}" for inner in _sections(field.annotation) for key in known_keys(inner)]
+        keys += [f"{name}.{key}" for inner in sections_in(field.annotation) for key in known_keys(inner)]
     return tuple(keys)
 
 
@@ -68,21 +69,21 @@ def check_known(setting: Setting) -> None:
 
 
 def explain(error: ValidationError, settings: list[Setting]) -> str:
-    """One line for each setting that the schema refused."""
+    """Returns one line for each setting that the schema refused. It quotes no value that may be a secret."""
     lines: dict[str, str] = {}
-    for fault in error.errors()[:_MOST_FAULTS]:
-        key = ".".join(str(part) for part in fault["loc"])
+    for problem in error.errors()[:_MAX_PROBLEMS]:
+        key = ".".join(str(part) for part in problem["loc"])
         origins = [s.origin for s in settings if f"{key}.".startswith(f"{s.key}.")]
         place = f"{origins[-1]}: " if origins else ""
-        reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "should")
-        if fault["type"] == "extra_forbidden":
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        if problem["type"] == "extra_forbidden":
             line = f"unknown key {key}. {_suggestion(key)}"
-        elif fault["type"] == "missing":
+        elif problem["type"] == "missing":
             line = f"{key} is missing"
         elif not key or reason.startswith(f"{key}."):
             line = reason
-        elif isinstance(fault["input"], str) and not is_sensitive(key):
-            line = f"{key}={redact(fault['input'])[:200]!r} {reason}"
+        elif isinstance(problem["input"], str) and not is_sensitive(key):
+            line = f"{key}={redact(problem['input'])[:200]!r} {reason}"
         else:
             line = f"{key} {reason}"
         lines.setdefault(key, place + line)

@@ -1,4 +1,4 @@
-"""Field types of the schema. Values arrive as the text that was typed; the field decides what it means."""
+"""The field types of the schema. Values arrive as the text that was typed, and the field's type converts them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ BUILTIN_PREFIX = "builtin:"
 
 
 class Section(BaseModel):
+    """The base of every config section: read-only, and with no unknown keys and no infinite numbers."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
@@ -38,6 +40,7 @@ def _one_line(value: str) -> str:
 
 
 def _absolute(value: str) -> str:
+    """Makes a local path absolute. An S3 URL and the name of built-in data are accepted too."""
     if value.startswith(BUILTIN_PREFIX):
         return value
     if ("://" in value or value.startswith("s3:")) and not value.startswith("s3://"):
@@ -46,6 +49,7 @@ def _absolute(value: str) -> str:
 
 
 def _local(value: str) -> str:
+    """Makes a local path absolute, and refuses any URL."""
     if "://" in value:
         raise ValueError("must be on a file system that all nodes share, not a URL")
     return str(locate(value))
@@ -54,7 +58,7 @@ def _local(value: str) -> str:
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**63)]
 Positive = Annotated[int, BeforeValidator(_whole), Field(gt=0, lt=2**63)]
 PositiveReal = Annotated[float, Field(gt=0)]
-Real = Annotated[float, Field(ge=0)]
+Real = Annotated[float, Field(ge=0)]  # Not negative.
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Line = Annotated[str, AfterValidator(_one_line)]

@@ -1,4 +1,4 @@
-"""The released ``config.json``, read into a `ModelConfig` and written from one, and the files beside it."""
+"""Converts between `ModelConfig` and the ``config.json`` of the Hugging Face format, and reads the files beside it."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from k3train.storage import StoragePath
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-# In a folder of their own, since some readers take every safetensors file beside config.json for the model's.
+# The draft has a folder of its own, since some readers load every safetensors file beside config.json as the model's.
 DRAFT_FILE = "draft/draft.json"
 DRAFT_WEIGHTS = "draft/weights.safetensors"
 _DRAFT_FORMAT = "k3train-draft"
 _DRAFT_VERSION = 1
+# Our names of fields, each with its name in config.json.
 _KDA_FIELDS = {
     "kda_num_heads": "num_heads",
     "kda_head_dim": "head_dim",
@@ -74,6 +75,7 @@ _FIXED_VISION = {
     "pos_emb_type": "divided_fixed",
     "projector_hidden_act": "gelu",
 }
+# The quantization_config of an export whose routed experts are in MXFP4.
 _MXFP4: dict[str, Any] = {
     "quant_method": "compressed-tensors",
     "format": "mxfp4-pack-quantized",
@@ -114,7 +116,7 @@ _MXFP4: dict[str, Any] = {
 
 
 def weight_files(folder: StoragePath) -> dict[str, str]:
-    """The file of each tensor, by the index. It is empty for a model in a single file without one."""
+    """Returns the file of each tensor, from the index. It is empty for a model in a single file with no index."""
     index = folder / INDEX_FILE
     if not index.is_file():
         if not (folder / SINGLE_FILE).is_file():
@@ -127,12 +129,14 @@ def weight_files(folder: StoragePath) -> dict[str, str]:
 
 
 def read_config(folder: StoragePath) -> ModelConfig:
+    """Reads the folder's ``config.json``, and refuses one that describes another architecture than Kimi K3."""
     file = folder / "config.json"
     if not file.is_file():
         raise InputError(f"{folder} has no config.json, so it is not a model in the released layout")
     top = file.read_json()
 
-    def take(section: Any, where: str, names: dict[str, str], fixed: dict[str, Any]) -> dict[str, Any]:
+    def read_section(section: Any, where: str, names: dict[str, str], fixed: dict[str, Any]) -> dict[str, Any]:
+        """Checks one section of the file, and returns its values under our names. `names` maps ours to the file's."""
         if not isinstance(section, dict):
             raise InputError(f"{file} has no {where}, so it does not describe a Kimi K3 model")
         for name, value in fixed.items():
@@ -143,12 +147,12 @@ def read_config(folder: StoragePath) -> ModelConfig:
         return {ours: section[theirs] for ours, theirs in names.items() if theirs in section}
 
     text = top.get("text_config")
-    fields = take(text, "text_config", {name: name for name in _TEXT_FIELDS}, _FIXED_TEXT)
+    fields = read_section(text, "text_config", {name: name for name in _TEXT_FIELDS}, _FIXED_TEXT)
     assert isinstance(text, dict)
-    fields |= take(text.get("linear_attn_config"), "text_config.linear_attn_config", _KDA_FIELDS, _FIXED_KDA)
+    fields |= read_section(text.get("linear_attn_config"), "text_config.linear_attn_config", _KDA_FIELDS, _FIXED_KDA)
     fields |= {name: top.get(name, text.get(name)) for name in _TOKEN_IDS}
     if top.get("vision_config") is not None:
-        fields["vision"] = take(top["vision_config"], "vision_config", _VISION_FIELDS, _FIXED_VISION)
+        fields["vision"] = read_section(top["vision_config"], "vision_config", _VISION_FIELDS, _FIXED_VISION)
     try:
         return ModelConfig.model_validate(fields)
     except ValidationError as error:
@@ -157,8 +161,12 @@ def read_config(folder: StoragePath) -> ModelConfig:
 
 
 def with_draft(folder: StoragePath, model: ModelConfig) -> tuple[ModelConfig, int]:
-    """The folder's `model` with the draft beside it, and the steps for which that was tuned; or as it is, and 0."""
-    if not (file := folder / DRAFT_FILE).is_file():
+    """Returns `model` with the draft that is in the folder, and the number of tokens that the draft is tuned for.
+
+    If the folder has no draft, it returns `model` as it is, and 0.
+    """
+    file = folder / DRAFT_FILE
+    if not file.is_file():
         return model, 0
     record = file.read_json()
     if record.get("version") != _DRAFT_VERSION:
@@ -176,11 +184,16 @@ def with_draft(folder: StoragePath, model: ModelConfig) -> tuple[ModelConfig, in
 
 
 def draft_json(model: ModelConfig, unroll: int) -> dict[str, Any]:
+    """Returns the contents of `DRAFT_FILE`."""
     return {"format": _DRAFT_FORMAT, "version": _DRAFT_VERSION, "blocks": model.draft_blocks, "unroll": unroll}
 
 
 def config_json(model: ModelConfig, dtype: str, *, mxfp4: bool, origin: dict[str, Any]) -> dict[str, Any]:
-    """The released ``config.json`` of a model. It keeps `origin`'s pointers to code, and its settings for engines."""
+    """Returns the contents of a model's ``config.json``.
+
+    `origin` is the ``config.json`` that the run started from. Its pointers to code and its settings for serving engines
+    are kept.
+    """
     ids = {name: getattr(model, name) for name in _TOKEN_IDS}
     mla_layers = model.mla_layers
     kda = {theirs: getattr(model, ours) for ours, theirs in _KDA_FIELDS.items()} | _FIXED_KDA

@@ -1,7 +1,8 @@
-"""Expands a config's ``${…}``.
+"""Expands the ``${…}`` in a config's values.
 
-OmegaConf follows the references to other settings. Variables pass through it between brackets that it does not know,
-so that each can then be filled in or left as written, by the kind of setting in which it has ended up.
+OmegaConf follows the references to other settings. Environment variables are hidden from it between special bracket
+characters. Afterwards each variable is filled in, or else left as written if it has ended up in a setting that may hold
+a secret.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any
 
 from k3train.config.deferred import VARIABLE, default_of, map_texts
 from k3train.config.private import SHELL_KEYS, is_sensitive
-from k3train.config.references import FORMS, SETTING, VARIABLE_START, Expansion, references_in
+from k3train.config.references import SETTING, SYNTAX_HINT, VARIABLE_START, ExpansionLimit, references_in
 from k3train.errors import InputError
 
 # Unicode reserves these for a program's own use. The second begins a variable that a sensitive setting names.
@@ -24,18 +25,21 @@ _INNERMOST = re.compile(f"[{_OPEN}{_OPEN_SENSITIVE}]([^{_BRACKETS}]*){_CLOSE}")
 
 
 def interpolate(tree: dict[str, Any]) -> None:
-    """Changes `tree` in place. Shell text is left alone."""
+    """Expands the references in `tree` in place. Shell text is left alone."""
     slurm = tree.get("slurm", {})
-    shell = {name: slurm.pop(name) for key in SHELL_KEYS if (name := key.removeprefix("slurm.")) in slurm}
+    shell_names = [key.removeprefix("slurm.") for key in SHELL_KEYS]
+    shell = {name: slurm.pop(name) for name in shell_names if name in slurm}
     if "${" in repr(tree):
-        Expansion(tree).check()
+        ExpansionLimit(tree).check()
         expanded = _follow_references(map_texts("", tree, _bracket_variables))
-        tree.update(map_texts("", expanded, _finish))
+        tree.update(map_texts("", expanded, _finish_variables))
     if shell:
         tree["slurm"].update(shell)
 
 
 def _bracket_variables(key: str, text: str) -> str:
+    """Rewrites each ``${oc.env:…}`` with the special brackets, so that OmegaConf passes it through."""
+
     def bracket(token: re.Match[str]) -> str:
         if token[0] == "}":
             return _CLOSE
@@ -53,6 +57,7 @@ def _bracket_variables(key: str, text: str) -> str:
 
 
 def _follow_references(tree: dict[str, Any]) -> Any:
+    """Returns the tree with each ``${section.key}`` replaced by that setting's value."""
     if "${" not in repr(tree):
         return tree
     from omegaconf import OmegaConf
@@ -61,15 +66,15 @@ def _follow_references(tree: dict[str, Any]) -> Any:
     try:
         return OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
     except OmegaConfBaseException as error:  # Its message may quote a value.
-        raise InputError(f"{error.full_key}: a ${{…}} in it cannot be filled in. {FORMS}") from None
+        raise InputError(f"{error.full_key}: a ${{…}} in it cannot be filled in. {SYNTAX_HINT}") from None
 
 
-def _finish(key: str, text: str) -> str | None:
+def _finish_variables(key: str, text: str) -> str | None:
     return _as_written(key, text) if is_sensitive(key) else _filled_in(key, text)
 
 
 def _as_written(key: str, text: str) -> str:
-    """In the form that `deferred.resolved` reads."""
+    """Turns the bracketed variables back into ``${oc.env:…}``, the form that `deferred.resolved` reads."""
     *pairs, last = _INNERMOST.split(text)
     parts = []
     for literal, inside in zip(pairs[::2], pairs[1::2], strict=True):
@@ -81,6 +86,7 @@ def _as_written(key: str, text: str) -> str:
 
 
 def _filled_in(key: str, text: str) -> str | None:
+    """Replaces the bracketed variables by their values, from the innermost outward."""
     if _OPEN_SENSITIVE in text:
         raise InputError(
             f"{key} is saved where others can read it, so it cannot take a variable from a free-form setting or a URI. "
@@ -89,7 +95,8 @@ def _filled_in(key: str, text: str) -> str | None:
 
     def value_of(variable: re.Match[str]) -> str | None:
         name, comma, default = variable[1].partition(",")
-        if (name := name.strip()) in os.environ:
+        name = name.strip()
+        if name in os.environ:
             return os.environ[name]
         if not comma:
             raise InputError(f"{key} needs the environment variable {name}, which is not set. Export it.")
@@ -105,6 +112,7 @@ def _filled_in(key: str, text: str) -> str | None:
 
 
 def _escaped(literal: str) -> str:
+    """Escapes whatever looks like a variable in literal text."""
     return VARIABLE.sub(lambda match: 2 * match["backslashes"] + "\\" + match["written"], literal)
 
 

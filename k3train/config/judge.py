@@ -15,47 +15,62 @@ from k3train.errors import InputError
 
 _KEY_FIX = "Export the key, and give judge.key_variable the name of its variable"
 _NOT_A_URL = "is not one http:// or https:// URL, such as http://host:8000/v1"
-_OURS = ("model", "messages", "stream", "n")
+_RESERVED_OPTIONS = ("model", "messages", "stream", "n")
 
 
 class JudgeConfig(Section):
+    """The model that compares answers for tasks with a ``judge_weight``, and how it is called."""
+
     url: Line | None = None
+    """An OpenAI-compatible endpoint, such as `http://host:8000/v1`. A URL with a literal password is refused."""
     model: Line | None = None
+    """The model to ask there."""
     key_variable: Line = "OPENAI_API_KEY"
+    """The environment variable that holds the endpoint's key, if it needs one."""
     instructions: str | None = None
+    """What the rubric should value."""
     options: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = Field(default_factory=dict)
+    """More fields for each request, such as `{temperature: 0, max_tokens: 4096}`."""
     matches: Annotated[Positive, Field(ge=2)] = 8
+    """The most comparisons that one answer takes part in."""
     length_limit: PositiveReal | None = None
+    """An answer longer than this many times its problem's reference length loses outright."""
     timeout_seconds: PositiveReal = 120.0
+    """The timeout of one whole reply."""
     retries: Count = 2
+    """How often a request for one verdict is repeated."""
     concurrency: Positive = 8
+    """A rank's requests at one time."""
     probe: bool = True
+    """Tries the judge before the start, on pairs with a known better answer."""
 
     @model_validator(mode="before")
     @classmethod
     def _no_credentials(cls, value: Any) -> Any:
-        """Here and not on the fields, whose errors would quote them."""
+        """Refuses literal credentials. It validates the section, because a field's error would quote them."""
         if isinstance(value, str):
             raise ValueError("judge.url is the key for the judge's endpoint")
         if isinstance(value, dict):
-            if isinstance(url := value.get("url"), str):
+            url = value.get("url")
+            if isinstance(url, str):
                 _check_url(url)
-            if isinstance(name := value.get("key_variable"), str) and not re.fullmatch(r"[A-Z_][A-Z\d_]*", name):
+            name = value.get("key_variable")
+            if isinstance(name, str) and not re.fullmatch(r"[A-Z_][A-Z\d_]*", name):
                 raise ValueError(f"judge.key_variable is not the name of a variable, in capitals. {_KEY_FIX}")
         return value
 
     @field_validator("options")
     @classmethod
-    def _not_ours(cls, options: dict[str, Any]) -> dict[str, Any]:
+    def _check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         for name, value in options.items():
-            if name in _OURS:
+            if name in _RESERVED_OPTIONS:
                 raise ValueError(f"judge.options.{name} cannot be set: a verdict is one whole reply of judge.model")
             if re.fullmatch(r"(?i)api.?key|authorization|(extra_)?headers", name) and not is_deferred(str(value)):
                 raise ValueError(f"judge.options.{name} would be saved with the run. {_KEY_FIX}")
         return options
 
     def resolved(self) -> Self:
-        """The section as the judge is asked with it, which is never saved."""
+        """Returns the section with its environment variables filled in. The result is never saved."""
         filled = resolved("judge", {"url": self.url, "instructions": self.instructions, "options": self.options})
         if filled["url"]:
             filled["url"] = with_escaped_password(filled["url"])

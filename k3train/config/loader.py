@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -27,52 +27,69 @@ from k3train.storage import StoragePath, locate
 
 _HERE = Path(__file__).parent
 _MODEL_ORIGINS = ("model.preset", "model.pretrained")
-# Gives the model of ``model.pretrained``, from that path and ``run.dir``.
+# Returns the sizes of a pretrained model, given ``model.pretrained`` and ``run.dir``.
 Sizes = Callable[[str, str], ModelConfig]
 
 
-def _released(path: str, run_dir: str) -> ModelConfig:
+class _Layer(NamedTuple):
+    """The settings of one recipe, one file, or the command line. Later layers override earlier ones."""
+
+    settings: list[Setting]
+    by_user: bool  # False for a built-in recipe and for a saved run.
+
+
+def _sizes_of_hf_folder(path: str, run_dir: str) -> ModelConfig:
     return hf_config.read_config(locate(path))
 
 
 def recipes() -> dict[str, str]:
-    """The built-in recipes, each with the comment on its first line."""
+    """Returns the names of the built-in recipes, each with the comment on its first line."""
     paths = sorted((_HERE / "recipes").glob("*.yaml"), key=lambda path: path.stem)
     return {path.stem: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ") for path in paths}
 
 
 def load_config(
-    source: str | os.PathLike[str], overrides: Iterable[str | Setting] = (), sizes: Sizes = _released
+    source: str | os.PathLike[str], overrides: Iterable[str | Setting] = (), sizes: Sizes = _sizes_of_hf_folder
 ) -> Config:
-    """`k3train.load_config` is this with `sizes` that also know runs."""
+    """Loads a recipe or a YAML file, and applies ``key=value`` overrides to it.
+
+    By default ``model.pretrained`` must be a folder in Hugging Face format. `k3train.load_config` passes `sizes` that
+    can also read a run or a checkpoint.
+    """
     name = os.fspath(source)
-    layers = _layers(name, None, ())
+    layers = _read_layers(name, None, ())
     return _resolve(layers, overrides, name if name in recipes() else Path(name).stem, sizes, [os.path.dirname(name)])
 
 
-def load_saved(path: Path, overrides: Iterable[str] = (), sizes: Sizes = _released) -> Config:
-    """The config that a run directory holds. The directory may have moved since."""
+def load_saved(path: Path, overrides: Iterable[str] = (), sizes: Sizes = _sizes_of_hf_folder) -> Config:
+    """Loads the config that is saved in a run directory. The directory may have moved since."""
     saved = [s for s in parse_file(path.read_bytes(), str(path)) if s.key != "run.dir"]
     saved.append(Setting("run.dir", escape(str(path.parent)), str(path)))
-    return _resolve([(saved, False)], overrides, path.parent.name, sizes)
+    return _resolve([_Layer(saved, by_user=False)], overrides, path.parent.name, sizes)
 
 
 def with_overrides(config: Config, overrides: Iterable[str], folders: Sequence[str] = ()) -> Config:
-    """Private values come from the config's run directory, or from `folders` if the run has moved there."""
+    """Returns a config with overrides applied.
+
+    Private values come from the config's run directory, or from `folders` if the run has moved there.
+    """
     settings = parse_file(as_yaml(config).encode(), "the saved config")
-    return _resolve([(settings, False)], overrides, config.run.name, _released, folders)
+    return _resolve([_Layer(settings, by_user=False)], overrides, config.run.name, _sizes_of_hf_folder, folders)
 
 
 def from_dict(values: dict[str, Any]) -> Config:
-    """The config whose `saving.as_dict` or `saving.as_message` gave `values`. Only the second has private values."""
+    """Rebuilds a config from `serialize.as_dict` or `serialize.as_message`. Only the second has private values."""
     private = values.get("private", {})
     config = Config.model_validate(revealed({key: values[key] for key in values if key != "private"}, private))
     config._markers = {value: marker for marker, value in private.items()}
     return config
 
 
-def _layers(name: str, parent: StoragePath | None, seen: tuple[str, ...]) -> list[tuple[list[Setting], bool]]:
-    """The settings of `name` after those of what it extends, each with whether the user wrote them."""
+def _read_layers(name: str, parent: StoragePath | None, seen: tuple[str, ...]) -> list[_Layer]:
+    """Returns the layers of a recipe or file: first those of what it extends, then its own.
+
+    `parent` is the folder of the file that extends it, and `seen` has the files on the way here.
+    """
     builtin = name in recipes()
     if builtin:
         file = locate(_HERE / "recipes" / f"{name}.yaml")
@@ -87,53 +104,44 @@ def _layers(name: str, parent: StoragePath | None, seen: tuple[str, ...]) -> lis
         raise InputError(
             f"{place}{name} is neither a file nor a recipe ({', '.join(recipes())}).{did_you_mean(name, recipes())}"
         )
-    settings = read_file(file, f"recipe {name}" if builtin else str(file) if parent else name)
+    label = str(file) if parent else name
+    settings = read_file(file, f"recipe {name}" if builtin else label)
     below = []
     for setting in settings:
         if setting.key == "extends" and setting.value is not None:
             if not isinstance(setting.value, str):
                 raise InputError(f"{setting.origin}: extends takes the name of one recipe or file")
-            below = _layers(setting.value, file.parent, (*seen, str(file)))
-    return [*below, ([setting for setting in settings if setting.key != "extends"], not builtin)]
+            below = _read_layers(setting.value, file.parent, (*seen, str(file)))
+    own = [setting for setting in settings if setting.key != "extends"]
+    return [*below, _Layer(own, by_user=not builtin)]
 
 
 def _resolve(
-    layers: list[tuple[list[Setting], bool]],
+    layers: list[_Layer],
     overrides: Iterable[str | Setting],
     default_name: str,
     sizes: Sizes,
     folders: Sequence[str] = (),
 ) -> Config:
-    if isinstance(overrides, str):
-        overrides = [overrides]
-    parsed = (parse_override(each) if isinstance(each, str) else [each] for each in overrides)
-    layers = [*layers, ([setting for some in parsed for setting in some], True)]
-    settings: list[Setting] = []
-    for layer, _ in layers:
-        for setting in layer:
-            check_known(setting)
-        # A layer that names another model starts the architecture afresh.
-        current = {s.key: s.value for s in settings if s.key in _MODEL_ORIGINS}
-        if any(s.key in _MODEL_ORIGINS and s.value not in (None, current.get(s.key)) for s in layer):
-            settings = [s for s in settings if not s.key.startswith("model.")]
-        settings += layer
+    """Merges the layers and overrides, interpolates them, fills in the defaults and validates the result.
+
+    `default_name` names a run that has neither a name nor a directory. `folders` may hold its private values.
+    """
+    layers = [*layers, _Layer(_parse_overrides(overrides), by_user=True)]
+    settings = _merge(layers)
+    typed = frozenset(setting.key for layer in layers if layer.by_user for setting in layer.settings)
 
     tree: dict[str, Any] = {"run": {}, "model": {}, "data": {}, "train": {}, "mlflow": {}}
     for setting in settings:
         _put(tree, setting)
-    if "${" not in str(tree["run"].get("dir")):  # So that ${run.name} serves where the name is the default.
+    if "${" not in str(tree["run"].get("dir")):  # Naming the run now lets ${run.name} refer to a default name.
         _name_run(tree["run"], default_name)
     interpolate(tree)
-    typed = frozenset(setting.key for layer, by_user in layers if by_user for setting in layer)
     _fill_defaults(tree, default_name, settings)
-    tree["model"] = _with_base(
-        tree["model"], str(tree["run"]["dir"]), sizes, from_recipe=typed.isdisjoint(_MODEL_ORIGINS)
-    )
-    private: dict[str, str] = {}
-    if MARKER.search(repr(tree)):  # Part of the config is a run's, and that run may not be the one that it is for.
-        named = [setting.value for setting in settings if setting.key == "run.dir"]
-        for folder in dict.fromkeys(map(str, (*folders, *named, tree["run"]["dir"]))):
-            private |= read_private(os.path.expanduser(folder))
+    from_recipe = typed.isdisjoint(_MODEL_ORIGINS)
+    tree["model"] = _with_base_sizes(tree["model"], str(tree["run"]["dir"]), sizes, from_recipe=from_recipe)
+
+    private = _read_private_values(tree, settings, folders)
     try:
         config = Config.model_validate(revealed(tree, private))
     except ValidationError as error:
@@ -141,6 +149,42 @@ def _resolve(
     config._typed = typed
     config._markers = {value: marker for marker, value in private.items()}
     return config
+
+
+def _parse_overrides(overrides: Iterable[str | Setting]) -> list[Setting]:
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    settings = []
+    for override in overrides:
+        settings += parse_override(override) if isinstance(override, str) else [override]
+    return settings
+
+
+def _merge(layers: list[_Layer]) -> list[Setting]:
+    """Returns the settings of all layers in order. A layer that names another model drops earlier model settings."""
+    settings: list[Setting] = []
+    for layer in layers:
+        for setting in layer.settings:
+            check_known(setting)
+        current = {setting.key: setting.value for setting in settings if setting.key in _MODEL_ORIGINS}
+        named = [setting for setting in layer.settings if setting.key in _MODEL_ORIGINS]
+        if any(setting.value not in (None, current.get(setting.key)) for setting in named):
+            settings = [setting for setting in settings if not setting.key.startswith("model.")]
+        settings += layer.settings
+    return settings
+
+
+def _read_private_values(tree: dict[str, Any], settings: list[Setting], folders: Sequence[str]) -> dict[str, str]:
+    """Returns the values behind the markers in `tree`.
+
+    A run's saved config may be reused for a new run, so every ``run.dir`` that a layer has named is searched.
+    """
+    private: dict[str, str] = {}
+    if MARKER.search(repr(tree)):
+        run_dirs = [setting.value for setting in settings if setting.key == "run.dir"]
+        for folder in dict.fromkeys(map(str, (*folders, *run_dirs, tree["run"]["dir"]))):
+            private |= read_private(os.path.expanduser(folder))
+    return private
 
 
 def _put(tree: dict[str, Any], setting: Setting) -> None:
@@ -178,6 +222,7 @@ def _as_container(key: str, value: Any, next_name: str) -> dict[str, Any] | list
 
 
 def _slot(node: Any, name: str, setting: Setting) -> Any:
+    """Returns `name` as a key of a mapping, or as a checked index of a list."""
     if not isinstance(node, list):
         return name
     if not name.isdigit() or int(name) >= len(node):
@@ -186,34 +231,37 @@ def _slot(node: Any, name: str, setting: Setting) -> Any:
 
 
 def _name_run(run: dict[str, Any], default_name: str) -> None:
+    """Gives a run without a name that of its directory, or else `default_name`."""
     if run.get("name") is None:
         run["name"] = Path(os.path.abspath(str(run["dir"]))).name if run.get("dir") else default_name
 
 
 def _fill_defaults(tree: dict[str, Any], default_name: str, settings: list[Setting]) -> None:
-    _name_run(run := tree["run"], default_name)
+    """Sets the defaults that depend on other settings or on the environment."""
+    run = tree["run"]
+    _name_run(run, default_name)
     if run.get("dir") is None:
         run["dir"] = f"runs/{run['name']}"
     if tree["mlflow"].get("uri") is None:
         tree["mlflow"]["uri"] = os.environ.get(TRACKING_VARIABLE) or None
 
-    if tree.get("rl", {}).get("tasks"):  # A step's padding depends on the layout, and would move the biases.
+    if tree.get("rl", {}).get("tasks"):  # An RL step's padding depends on the layout, and would move the router biases.
         tree["train"].setdefault("balancing", "off")
 
-    # Stages set the run's length, unless train.steps is given beside or after them.
+    # The phases set the run's length, unless train.steps is given beside or after them.
     last = [s.key for s in settings if re.fullmatch(r"train\.steps|stages(\.\d+(\.steps)?)?", s.key)][-1:]
-    stages = tree.get("stages")
-    if stages and isinstance(stages, list) and last != ["train.steps"]:
+    phases = tree.get("stages")
+    if phases and isinstance(phases, list) and last != ["train.steps"]:
         try:
-            tree["train"]["steps"] = sum(int(float(stage["steps"])) for stage in stages)
+            tree["train"]["steps"] = sum(int(float(phase["steps"])) for phase in phases)
         except (KeyError, TypeError, ValueError, OverflowError):
-            return  # The schema names the fault.
+            return  # Validation will name the mistake.
 
 
-def _with_base(model: dict[str, Any], run_dir: str, sizes: Sizes, *, from_recipe: bool) -> dict[str, Any]:
-    """The model section on top of the sizes of its pretrained folder or its preset.
+def _with_base_sizes(model: dict[str, Any], run_dir: str, sizes: Sizes, *, from_recipe: bool) -> dict[str, Any]:
+    """Returns the model section on top of the sizes of its pretrained folder or its preset.
 
-    A recipe that names both can be read, and planned, before the folder is there.
+    A recipe that names both uses the preset, so that it can be read and planned before the folder is there.
     """
     pretrained = model.get("pretrained")
     preset = model.get("preset")

@@ -1,4 +1,4 @@
-"""The ``memory`` section: what becomes of each kind of activation between the forward and the backward pass."""
+"""The ``memory`` section: what happens to each kind of activation between the forward and the backward pass."""
 
 from __future__ import annotations
 
@@ -12,22 +12,36 @@ KINDS = ("residuals", "kda", "mla", "feed_forward", "experts", "elementwise", "v
 
 
 class MemoryConfig(Section):
+    """The policies for activation checkpointing, FP8 storage and offload, and where optimizer state is kept."""
+
     activations: Policy = "keep"
+    """The policy of each kind from `residuals` to `vision` that has none of its own."""
     residuals: Policy | None = None
+    """For AttnRes blocks and the router's scores. `recompute` checkpoints whole layers."""
     kda: Policy | None = None
+    """For the KDA sublayers."""
     mla: Policy | None = None
+    """For the MLA sublayers."""
     feed_forward: Policy | None = None
+    """For dense MLPs and shared experts."""
     experts: Policy | None = None
+    """For the routed experts."""
     elementwise: Policy | None = None
+    """For the results of norms, AttnRes mixes, convolutions and SiTU-GLU."""
     vision: Policy | None = None
+    """For the vision tower."""
     dispatch: Policy = "recompute"
+    """For the tokens that arrive at the experts."""
     optimizer: Place = "device"
+    """Where the optimizer's state is kept."""
     gradients: Place = "device"
+    """Where the sums of the gradients are kept."""
 
     def policy(self, kind: str) -> Policy:
+        """Returns the policy of one of the `KINDS`."""
         chosen: Policy | None = getattr(self, kind)
         return chosen or self.activations
 
     def stored(self, kind: str) -> Policy:
-        """The policy of what even a recomputed kind must save: the inputs from which it starts again."""
+        """Returns the policy for what a kind saves even if it is recomputed: the inputs of the recomputation."""
         return next((policy for policy in (self.policy(kind), self.activations) if policy != "recompute"), "keep")

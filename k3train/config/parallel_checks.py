@@ -8,57 +8,62 @@ from k3train.config import Config
 from k3train.config.phases import PhaseSettings, key_of, stages_of
 from k3train.errors import InputError
 
+# Called as require(key, value, fits, problem). It raises InputError unless fits(value).
 Require = Callable[[str, int, Callable[[int], bool], str], None]
-_SEARCH = 1 << 15
+_SEARCH_DISTANCE = 1 << 15
 
 
 def world_size(config: Config) -> int:
+    """Returns the number of ranks. Expert parallelism adds none: it regroups the ranks of dp, tp and cp."""
     parallel = config.parallel
     return (parallel.dp or 1) * parallel.tp * parallel.cp * parallel.pp
 
 
 def fit_to_ranks(config: Config, ranks: int, source: str) -> Config:
-    """The config with ``parallel.dp`` following from the `ranks` that `source` provides."""
+    """Returns the config with the ``parallel.dp`` that uses all `ranks`. Errors say that `source` gave them."""
     parallel = config.parallel
-    each = parallel.tp * parallel.cp * parallel.pp
-    if ranks % each:
+    per_replica = parallel.tp * parallel.cp * parallel.pp
+    if ranks % per_replica:
         raise InputError(
-            f"{source} gives {ranks} ranks, which parallel.tp * parallel.cp * parallel.pp = {each} does not divide. "
-            f"Nearest numbers of ranks that fit: {_nearest(ranks, lambda n: n % each == 0)}."
+            f"{source} gives {ranks} ranks, which parallel.tp * parallel.cp * parallel.pp = {per_replica} "
+            f"does not divide. Nearest numbers of ranks that fit: {_nearest(ranks, lambda n: n % per_replica == 0)}."
         )
-    if parallel.dp not in (None, ranks // each) and config.was_typed("parallel.dp"):
+    if parallel.dp not in (None, ranks // per_replica) and config.was_typed("parallel.dp"):
         raise InputError(
-            f"parallel.dp={parallel.dp} needs {parallel.dp * each} ranks, but {source} gives {ranks}. "
-            f"Leave parallel.dp out, and it follows: {ranks // each}."
+            f"parallel.dp={parallel.dp} needs {parallel.dp * per_replica} ranks, but {source} gives {ranks}. "
+            f"Leave parallel.dp out, and it follows: {ranks // per_replica}."
         )
-    return config.replace(parallel={"dp": ranks // each})
+    return config.replace(parallel={"dp": ranks // per_replica})
 
 
 def uses_ulysses(config: Config) -> bool:
+    """Whether MLA's context parallelism trades tokens for heads (Ulysses), instead of gathering the latents."""
     parallel = config.parallel
     divides = config.model.num_attention_heads % (parallel.tp * parallel.cp) == 0
     return parallel.cp > 1 and parallel.context_attention != "latent" and divides
 
 
 def _nearest(value: int, fits: Callable[[int], bool]) -> str:
-    below = next((n for n in range(value - 1, max(0, value - _SEARCH), -1) if fits(n)), None)
-    above = next((n for n in range(value + 1, value + _SEARCH) if fits(n)), None)
+    """Returns the nearest numbers below and above `value` that fit, as text."""
+    below = next((n for n in range(value - 1, max(0, value - _SEARCH_DISTANCE), -1) if fits(n)), None)
+    above = next((n for n in range(value + 1, value + _SEARCH_DISTANCE) if fits(n)), None)
     return ", ".join(str(n) for n in (below, above) if n is not None) or "none"
 
 
-def _require(key: str, value: int, fits: Callable[[int], bool], fault: str) -> None:
+def _require(key: str, value: int, fits: Callable[[int], bool], problem: str) -> None:
     if not fits(value):
-        raise InputError(f"{key}={value} {fault}. Nearest that fit: {_nearest(value, fits)}.")
+        raise InputError(f"{key}={value} {problem}. Nearest that fit: {_nearest(value, fits)}.")
 
 
 def check_layout(config: Config) -> None:
+    """Raises `InputError` if the parallel degrees do not suit the model and the batch sizes."""
     _check(config, _require)
 
 
 def is_valid(config: Config) -> bool:
-    """Without the search for the nearest values that `check_layout` makes."""
+    """Whether `check_layout` would pass. It is faster, since it does not search for the nearest values that fit."""
 
-    def require(key: str, value: int, fits: Callable[[int], bool], fault: str) -> None:
+    def require(key: str, value: int, fits: Callable[[int], bool], problem: str) -> None:
         if not fits(value):
             raise InputError(key)
 
@@ -74,13 +79,14 @@ def _check(config: Config, require: Require) -> None:
     _check_tensor(config, require)
     _check_experts_and_data(config, require)
     _check_pipeline(config, require)
-    for stage in stages_of(config):
-        _check_batch(config, stage, require)
+    for phase in stages_of(config):
+        _check_batch(config, phase, require)
 
 
 def _check_rollouts(config: Config) -> None:
     degrees = {axis: getattr(config.parallel, axis) for axis in ("tp", "cp", "pp")}
-    if config.rl.tasks and (used := [f"parallel.{axis}={degree}" for axis, degree in degrees.items() if degree > 1]):
+    used = [f"parallel.{axis}={degree}" for axis, degree in degrees.items() if degree > 1]
+    if config.rl.tasks and used:
         raise InputError(
             f"rollouts run under data and expert parallelism only, so rl.tasks cannot have {' or '.join(used)}. "
             f"Give those ranks to parallel.dp={world_size(config)}; parallel.ep and parallel.sharding=zero3 then "
@@ -91,19 +97,21 @@ def _check_rollouts(config: Config) -> None:
 def _check_tensor(config: Config, require: Require) -> None:
     model = config.model
     parallel = config.parallel
-    cut = {
+    sharded = {
         name: getattr(model, name)
         for name in ("kda_num_heads", "num_attention_heads", "vocab_size", "intermediate_size")
     }
-    cut["num_shared_experts * model.moe_intermediate_size"] = model.num_shared_experts * model.moe_intermediate_size
-    uneven = ", ".join(f"model.{name}={size}" for name, size in cut.items() if size % parallel.tp)
-    require("parallel.tp", parallel.tp, lambda tp: all(n % tp == 0 for n in cut.values()), f"does not divide {uneven}")
+    sharded["num_shared_experts * model.moe_intermediate_size"] = model.num_shared_experts * model.moe_intermediate_size
+    uneven = ", ".join(f"model.{name}={size}" for name, size in sharded.items() if size % parallel.tp)
+    require(
+        "parallel.tp", parallel.tp, lambda tp: all(n % tp == 0 for n in sharded.values()), f"does not divide {uneven}"
+    )
     if parallel.context_attention == "ulysses":
         heads = model.num_attention_heads // parallel.tp
-        fault = (
+        problem = (
             f"does not divide a rank's {heads} MLA heads, as parallel.context_attention=ulysses needs; latent does not"
         )
-        require("parallel.cp", parallel.cp, lambda cp: heads % cp == 0, fault)
+        require("parallel.cp", parallel.cp, lambda cp: heads % cp == 0, problem)
 
 
 def _check_experts_and_data(config: Config, require: Require) -> None:
@@ -111,10 +119,10 @@ def _check_experts_and_data(config: Config, require: Require) -> None:
     parallel = config.parallel
     dp = parallel.dp or 1
     ranks = dp * parallel.tp * parallel.cp
-    fault = f"must divide both the model's {experts} experts and dp*tp*cp={ranks}"
+    problem = f"must divide both the model's {experts} experts and dp*tp*cp={ranks}"
     if experts % parallel.ep == 0:
-        fault += f" (parallel.dp={parallel.ep} would do)"
-    require("parallel.ep", parallel.ep, lambda ep: experts % ep == 0 and ranks % ep == 0, fault)
+        problem += f" (parallel.dp={parallel.ep} would do)"
+    require("parallel.ep", parallel.ep, lambda ep: experts % ep == 0 and ranks % ep == 0, problem)
     require("parallel.replicas", parallel.replicas, lambda n: dp % n == 0, f"does not divide parallel.dp={dp}")
 
 
@@ -126,8 +134,8 @@ def _check_pipeline(config: Config, require: Require) -> None:
         key = "virtual_stages" if parallel.virtual_stages > 1 else "schedule"
         raise InputError(f"parallel.{key}={getattr(parallel, key)} needs parallel.pp=2 or more")
     require("parallel.pp", parallel.pp, lambda pp: pp <= layers, f"is more than the model's {layers} layers")
-    fault = f"makes {stages} stages under parallel.pp={parallel.pp}, more than the model's {layers} layers"
-    require("parallel.virtual_stages", parallel.virtual_stages, lambda n: n * parallel.pp <= layers, fault)
+    problem = f"makes {stages} stages under parallel.pp={parallel.pp}, more than the model's {layers} layers"
+    require("parallel.virtual_stages", parallel.virtual_stages, lambda n: n * parallel.pp <= layers, problem)
     if parallel.stage_layers and (len(parallel.stage_layers), sum(parallel.stage_layers)) != (stages, layers):
         raise InputError(
             f"parallel.stage_layers={list(parallel.stage_layers)} must give the size of each of the {stages} stages, "
@@ -135,28 +143,34 @@ def _check_pipeline(config: Config, require: Require) -> None:
         )
 
 
-def _check_batch(config: Config, stage: PhaseSettings, require: Require) -> None:
+def _check_batch(config: Config, phase: PhaseSettings, require: Require) -> None:
     parallel = config.parallel
     longest = config.model.max_position_embeddings
-    length_key = key_of(config, stage, "seq_len")
-    batch_key = key_of(config, stage, "global_batch")
-    if stage.seq_len > longest:
-        raise InputError(f"{length_key}={stage.seq_len} is more than model.max_position_embeddings={longest}")
+    length_key = key_of(config, phase, "seq_len")
+    batch_key = key_of(config, phase, "global_batch")
+    if phase.seq_len > longest:
+        raise InputError(f"{length_key}={phase.seq_len} is more than model.max_position_embeddings={longest}")
     unit = parallel.tp * (2 * parallel.cp if parallel.cp > 1 else 1)
     factors = "2 * parallel.cp * parallel.tp" if parallel.cp > 1 else "parallel.tp"
-    require(length_key, stage.seq_len, lambda n: n % unit == 0, f"is not a multiple of {factors} = {unit}")
+    require(length_key, phase.seq_len, lambda n: n % unit == 0, f"is not a multiple of {factors} = {unit}")
 
     dp = parallel.dp or 1
-    at_once = dp * stage.micro_batch
-    factors = f"parallel.dp * {key_of(config, stage, 'micro_batch')} = {dp} * {stage.micro_batch} = {at_once}"
-    usable = [n for n in range(1, dp) if stage.global_batch % (n * stage.micro_batch) == 0]
+    per_pass = dp * phase.micro_batch  # The sequences in one micro-batch of every data-parallel rank.
+    factors = f"parallel.dp * {key_of(config, phase, 'micro_batch')} = {dp} * {phase.micro_batch} = {per_pass}"
+    usable = [n for n in range(1, dp) if phase.global_batch % (n * phase.micro_batch) == 0]
     other_way = f" (parallel.dp={usable[-1]} would do)" if usable else ""
-    require(batch_key, stage.global_batch, lambda n: n % at_once == 0, f"does not divide by {factors}{other_way}")
+    require(batch_key, phase.global_batch, lambda n: n % per_pass == 0, f"does not divide by {factors}{other_way}")
     if parallel.virtual_stages > 1 or parallel.schedule == "zero_bubble":
+
+        def has_equal_rounds(batch: int) -> bool:
+            micro_batches, remainder = divmod(batch, per_pass)
+            rounds = max(1, micro_batches // parallel.pp)
+            return remainder == 0 and micro_batches % rounds == 0
+
         require(
             batch_key,
-            stage.global_batch,
-            lambda n: n % at_once == 0 and n // at_once % max(1, n // at_once // parallel.pp) == 0,
-            f"gives {stage.global_batch // at_once} micro-batches, which an interleaved schedule cannot deal into "
+            phase.global_batch,
+            has_equal_rounds,
+            f"gives {phase.global_batch // per_pass} micro-batches, which an interleaved schedule cannot deal into "
             f"equal rounds of at least parallel.pp={parallel.pp}",
         )

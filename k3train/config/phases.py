@@ -1,4 +1,4 @@
-"""What each stretch of a run trains on."""
+"""The training phases of a run, which the config lists under ``stages``."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from k3train.config.schema import Config, DataSource, TrainingPhase
 
 @dataclass(frozen=True)
 class PhaseSettings:
+    """One phase, with the settings that it leaves out filled in. Steps are counted from 1."""
+
     index: int
     first_step: int
     seq_len: int
@@ -19,36 +21,37 @@ class PhaseSettings:
 
 
 def stages_of(config: Config) -> list[PhaseSettings]:
-    """The run's stages with every setting filled in. A run without ``stages`` has one; the last has no end."""
-    filled = []
+    """Returns the run's phases. A run without ``stages`` has one. The last phase lasts until the run ends."""
+    phases = []
     first_step = 1
     if config.rl.tasks:
-        # A step's rows follow from its rollouts. This is what it would have if each of them filled a row.
-        at_once = config.train.micro_batch * (config.parallel.dp or 1)
-        rows = -(-config.rl.prompts * config.rl.answers // at_once) * at_once
-        return [PhaseSettings(0, 1, config.data.seq_len, rows, config.train.micro_batch, (), config.train.qat)]
-    for index, stage in enumerate(config.stages or (TrainingPhase(steps=config.train.steps),)):
-        filled.append(
+        # An RL step's batch depends on its rollouts. This is its size if each rollout fills one sequence.
+        sequences_per_pass = config.train.micro_batch * (config.parallel.dp or 1)
+        sequences = -(-config.rl.prompts * config.rl.answers // sequences_per_pass) * sequences_per_pass
+        return [PhaseSettings(0, 1, config.data.seq_len, sequences, config.train.micro_batch, (), config.train.qat)]
+    for index, phase in enumerate(config.stages or (TrainingPhase(steps=config.train.steps),)):
+        phases.append(
             PhaseSettings(
-                index,
-                first_step,
-                stage.seq_len or config.data.seq_len,
-                stage.global_batch or config.train.global_batch,
-                stage.micro_batch or config.train.micro_batch,
-                stage.sources or config.data.sources,
-                config.train.qat if stage.qat is None else stage.qat,
+                index=index,
+                first_step=first_step,
+                seq_len=phase.seq_len or config.data.seq_len,
+                global_batch=phase.global_batch or config.train.global_batch,
+                micro_batch=phase.micro_batch or config.train.micro_batch,
+                sources=phase.sources or config.data.sources,
+                qat=config.train.qat if phase.qat is None else phase.qat,
             )
         )
-        first_step += stage.steps
-    return filled
+        first_step += phase.steps
+    return phases
 
 
 def stage_at(config: Config, step: int) -> PhaseSettings:
-    return [stage for stage in stages_of(config) if stage.first_step <= max(step, 1)][-1]
+    """Returns the phase to which a step belongs."""
+    return [phase for phase in stages_of(config) if phase.first_step <= max(step, 1)][-1]
 
 
-def key_of(config: Config, stage: PhaseSettings, field: str) -> str:
-    """The config key from which a stage has one of its settings."""
-    if config.stages and getattr(config.stages[stage.index], field) is not None:
-        return f"stages.{stage.index}.{field}"
+def key_of(config: Config, phase: PhaseSettings, field: str) -> str:
+    """Returns the config key from which a phase gets the setting `field`, for use in messages."""
+    if config.stages and getattr(config.stages[phase.index], field) is not None:
+        return f"stages.{phase.index}.{field}"
     return f"{'data' if field in ('seq_len', 'sources') else 'train'}.{field}"

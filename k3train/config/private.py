@@ -1,6 +1,7 @@
-"""The settings that may hold a secret, and the markers that stand for their values wherever others can read.
+"""Says which settings may hold a secret, and swaps their values for markers wherever others can read them.
 
-A marker is random, so it says nothing about its value. Within a run, one value always has the same marker.
+A marker looks like ``<private:5f0c19ab>``. It is random, so it says nothing about its value. Within a run, one value
+always has the same marker. `private_file.py` stores the values.
 """
 
 from __future__ import annotations
@@ -30,10 +31,12 @@ URI_KEYS = ("mlflow.uri", "judge.url", "alerts.webhook")
 
 
 def without_indices(key: str) -> str:
+    """Returns a dotted key without its list indices: ``rl.tasks.0.path`` gives ``rl.tasks.path``."""
     return ".".join(part for part in key.split(".") if not part.isdigit())
 
 
 def lies_under(key: str, keys: tuple[str, ...]) -> bool:
+    """Whether `key` is one of `keys` or is inside one, ignoring list indices."""
     return f"{without_indices(key)}.".startswith(tuple(f"{each}." for each in keys))
 
 
@@ -44,11 +47,12 @@ def is_sensitive(key: str) -> bool:
 
 @functools.cache
 def new_marker(value: str) -> str:
+    """Returns a random marker, the same one for the same value throughout this process."""
     return f"<private:{uuid.uuid4().hex[:8]}>"
 
 
 def concealed(key: str, value: Any, marker_of: Callable[[str], str]) -> Any:
-    """A setting, or a whole config under the key "", with a marker for each private value in it."""
+    """Returns a setting with ``marker_of(text)`` in place of each private value. The key "" takes a whole config."""
 
     def conceal(name: str, text: str) -> str:
         if name == "mlflow.uri":
@@ -61,7 +65,7 @@ def concealed(key: str, value: Any, marker_of: Callable[[str], str]) -> Any:
 
 
 def revealed(values: dict[str, Any], private: Mapping[str, str]) -> dict[str, Any]:
-    """A config with the values that `private` has for its markers. Other markers stay."""
+    """Returns a config's values with each marker that `private` knows replaced by its value. Other markers stay."""
 
     def reveal(key: str, text: str) -> str:
         return MARKER.sub(lambda match: private.get(match[0], match[0]), text) if is_sensitive(key) else text
@@ -70,7 +74,7 @@ def revealed(values: dict[str, Any], private: Mapping[str, str]) -> dict[str, An
 
 
 def private_values(key: str, value: Any) -> list[str]:
-    """What `concealed` would replace."""
+    """Returns the strings that `concealed` would replace."""
     found: list[str] = []
 
     def note(text: str) -> str:
@@ -82,7 +86,11 @@ def private_values(key: str, value: Any) -> list[str]:
 
 
 def _marked(text: str, marker_of: Callable[[str], str]) -> str:
-    """The names of variables stay, so that a reader sees what the run needs. A default is a value like any other."""
+    """Replaces each literal part of the text by a marker.
+
+    The names of variables stay, so that a reader sees what the run needs. A variable with a default is hidden, since
+    the default may be a secret.
+    """
     if text.lower() in ("true", "false"):
         return text
     kept = [match.span() for match in MARKER.finditer(text)]

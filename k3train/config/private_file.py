@@ -19,7 +19,10 @@ VERSION = 1
 
 
 def read_private(folder: str | os.PathLike[str]) -> dict[str, str]:
-    """The value of each marker, from the files that this user can read. Whoever needs another one refuses by name."""
+    """Returns the value of each marker, from those of the folder's files that this user can read.
+
+    Other files are skipped. Code that needs a missing value refuses later, and names the setting.
+    """
     values: dict[str, str] = {}
     with suppress(PermissionError):
         for file in sorted(Path(folder).glob("private-*.json")):
@@ -29,35 +32,36 @@ def read_private(folder: str | os.PathLike[str]) -> dict[str, str]:
 
 
 def markers_in(folder: str | os.PathLike[str], values: Iterable[str]) -> dict[str, str]:
-    """The marker of each value: the one that it has in the folder, or else a new one."""
-    if not (wanted := set(values)):
+    """Returns the marker of each value: the one that it already has in the folder, or else a new one."""
+    wanted = set(values)
+    if not wanted:
         return {}
     stored = {value: marker for marker, value in read_private(folder).items()}
     return {value: stored.get(value) or new_marker(value) for value in wanted}
 
 
 def write_private(folder: Path, markers: Mapping[str, str]) -> None:
-    """Adds to this user's file. Earlier values stay, for the checkpoints that name them."""
+    """Adds values with their `markers` to this user's file. Earlier values stay, as checkpoints refer to them."""
     file = folder / f"private-{os.getuid()}.json"
     earlier = _values_in(file) if file.exists() else {}
     values = earlier | {marker: value for value, marker in markers.items()}
     if values == earlier:
         return
     folder.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=folder, prefix=".private.", suffix=".tmp")
+    descriptor, temporary = tempfile.mkstemp(dir=folder, prefix=".private.", suffix=".tmp")
     try:
         with open(descriptor, "w", encoding="utf-8") as stream:
             json.dump({"format": FORMAT, "version": VERSION, "values": values}, stream, indent=1)
             stream.flush()
             os.fsync(descriptor)
-        os.replace(draft, file)
+        os.replace(temporary, file)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        Path(temporary).unlink(missing_ok=True)
     sync_folder(str(folder))
 
 
 def user_folder() -> Path:
-    """For private values that belong to no run directory."""
+    """Returns the user's own k3train folder, for private values that belong to no run directory."""
     return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "k3train"
 
 

@@ -1,4 +1,7 @@
-"""The ``${…}`` that a config may use, and a bound on the work of expanding them, found before any of it is done."""
+"""The syntax of the ``${…}`` references that a config may use, and a limit on what they may expand to.
+
+A few lines that refer to each other can expand to gigabytes, so the size is worked out before anything is expanded.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from k3train.errors import InputError
 
 SETTING = r"\$\{\s*[\w.\[\]-]+\s*\}"
 VARIABLE_START = r"\$\{\s*oc\.env\s*:"
-FORMS = (
+SYNTAX_HINT = (
     "Write ${section.key} for another setting, ${oc.env:NAME} or ${oc.env:NAME,default} for an environment variable, "
     "or \\${ for the characters themselves."
 )
@@ -25,34 +28,40 @@ _MAX_CHARACTERS = 16 << 20
 _FREE_STEPS = 5000
 _GROWTH = 5
 
-Path = tuple[str | int, ...]
+_KeyPath = tuple[str | int, ...]
 
 
-def _allowed(levels: int) -> str:
-    """OmegaConf's other resolvers, and keys that are computed, would make references that cannot be counted."""
+def _reference_pattern(levels: int) -> str:
+    """Returns the pattern of an allowed reference, whose defaults may nest `levels` deep.
+
+    OmegaConf's other resolvers and computed keys are left out, because their size could not be worked out in advance.
+    """
     if not levels:
         return SETTING
-    argument = rf"""(?:[^{{}}'"$]|\$(?!\{{)|'[^'{{}}]*'|"[^"{{}}]*"|(?<!\\)(?:{_allowed(levels - 1)}))*+"""
+    argument = rf"""(?:[^{{}}'"$]|\$(?!\{{)|'[^'{{}}]*'|"[^"{{}}]*"|(?<!\\)(?:{_reference_pattern(levels - 1)}))*+"""
     return rf"{SETTING}|{VARIABLE_START}{argument}\}}"
 
 
-_REFERENCE = re.compile(_allowed(_NESTED_DEFAULTS))
+_REFERENCE = re.compile(_reference_pattern(_NESTED_DEFAULTS))
 
 
 def references_in(key: str, text: str) -> Iterator[re.Match[str]]:
-    """The outermost ones that are not escaped."""
+    """Yields the outermost references that are not escaped, and refuses any of a kind that is not allowed."""
     position = 0
     while start := _START.search(text, position):
         position = start.end()
         if len(start[1]) % 2 == 0:
-            if not (reference := _REFERENCE.match(text, start.end(1))):
-                raise InputError(f"{key} has a ${{…}} of a kind that a config cannot use. {FORMS}")
+            reference = _REFERENCE.match(text, start.end(1))
+            if not reference:
+                raise InputError(f"{key} has a ${{…}} of a kind that a config cannot use. {SYNTAX_HINT}")
             yield reference
             position = reference.end()
 
 
 @dataclass(frozen=True)
 class _Size:
+    """What a value expands to: the number of values and references to visit, and the length of the text."""
+
     steps: int
     characters: int
 
@@ -60,16 +69,17 @@ class _Size:
         return _Size(self.steps + other.steps, self.characters + other.characters)
 
 
-class Expansion:
-    """Measures each value of a config once, so its own time is linear in the config's length."""
+class ExpansionLimit:
+    """Works out what a config would expand to. It measures each value once, so it takes linear time."""
 
     def __init__(self, tree: dict[str, Any]) -> None:
         self._tree = tree
-        self._sizes: dict[Path, _Size] = {}
-        self._open: list[Path] = []
-        self._written = 0
+        self._sizes: dict[_KeyPath, _Size] = {}
+        self._in_progress: list[_KeyPath] = []
+        self._written = 0  # The number of values and references in the config as it is written.
 
     def check(self) -> None:
+        """Refuses references that expand too far, nest too deeply, form a circle or name no setting."""
         total = self._size((), self._tree)
         if total.steps > _FREE_STEPS + _GROWTH * self._written or total.characters > _MAX_CHARACTERS:
             settings = [path for path in self._sizes if len(path) > 1]
@@ -79,14 +89,14 @@ class Expansion:
                 "each other many times over?"
             )
 
-    def _size(self, path: Path, value: Any) -> _Size:
+    def _size(self, path: _KeyPath, value: Any) -> _Size:
         if path in self._sizes:
             return self._sizes[path]
-        if path in self._open:
+        if path in self._in_progress:
             raise InputError(f"{_key(self._open[-1])}: its ${{…}} references go in a circle")
-        if len(self._open) > _MAX_DEPTH:
+        if len(self._in_progress) > _MAX_DEPTH:
             raise InputError(f"{_key(path)}: the ${{…}} references that lead to it are nested too deeply")
-        self._open.append(path)
+        self._in_progress.append(path)
         self._written += 1
         size = _Size(1, 0)
         if isinstance(value, str):
@@ -94,10 +104,10 @@ class Expansion:
         elif isinstance(value, dict | list):
             for name, item in value.items() if isinstance(value, dict) else enumerate(value):
                 size += self._size((*path, name), item) + _Size(0, len(str(name)))
-        self._sizes[self._open.pop()] = size
+        self._sizes[self._in_progress.pop()] = size
         return size
 
-    def _size_of_text(self, path: Path, text: str) -> _Size:
+    def _size_of_text(self, path: _KeyPath, text: str) -> _Size:
         size = _Size(0, len(text))
         for reference in references_in(_key(path), text):
             for name in re.findall(rf"{VARIABLE_START}\s*([\w.-]*)", reference[0]):
@@ -107,11 +117,14 @@ class Expansion:
                 size += self._size(*self._target(path, setting)) + _Size(1, 0)
         return size
 
-    def _target(self, source: Path, setting: str) -> tuple[Path, Any]:
-        """What a reference names. If its key leads through another reference, all of that one."""
+    def _target(self, source: _KeyPath, setting: str) -> tuple[_KeyPath, Any]:
+        """Returns the path and the value of the setting that a reference names.
+
+        If the key leads through another reference, that reference is returned whole.
+        """
         key = setting[2:-1].strip()
         dots = len(key) - len(key.lstrip("."))
-        path: Path = ()
+        path: _KeyPath = ()
         value: Any = self._tree
         for name in (*(source[:-dots] if dots else ()), *re.findall(r"[\w-]+", key)):
             if isinstance(value, str) and "${" in value:
@@ -121,10 +134,12 @@ class Expansion:
                 value = value[slot]
             except (LookupError, TypeError, ValueError):
                 quoted = "a ${…} in it" if is_sensitive(_key(source)) else setting
-                raise InputError(f"{_key(source)}: {quoted} names no setting that the config gives. {FORMS}") from None
+                raise InputError(
+                    f"{_key(source)}: {quoted} names no setting that the config gives. {SYNTAX_HINT}"
+                ) from None
             path = (*path, slot)
         return path, value
 
 
-def _key(path: Path) -> str:
+def _key(path: _KeyPath) -> str:
     return ".".join(map(str, path))

@@ -23,22 +23,26 @@ _URI = re.compile(
     r"(?P<rest>.*)",
     re.DOTALL,
 )
-_SHORTEST_SECRET = 4
+_SHORTEST_SECRET = 4  # Shorter values would match ordinary words and numbers in a message.
 
 
 def redact(text: str) -> str:
-    """`text` without the user names, passwords and tokens of any URL in it."""
+    """Returns `text` without the user names, passwords and tokens of any URL in it."""
     return _QUERY_SECRET.sub("", _USER_INFO.sub(lambda match: _if_harmless(match[0]), text))
 
 
 def without_credentials(uri: str) -> str:
+    """Returns one URI without its literal user name and password, and without any token in its query."""
     if parts := _URI.fullmatch(uri):
         uri = parts["scheme"] + _if_harmless(parts["user"]) + parts["rest"]
     return _QUERY_SECRET.sub("", uri)
 
 
 def with_escaped_password(uri: str) -> str:
-    """A client would take a password with /, @, # or ? for a host or a path, and quote it in its errors."""
+    """Returns the URI with its user name and password percent-encoded.
+
+    A client would take a password with /, @, # or ? for a host or a path, and quote it in its errors.
+    """
     parts = _URI.fullmatch(uri)
     if not (parts and parts["user"]):
         return uri
@@ -46,7 +50,7 @@ def with_escaped_password(uri: str) -> str:
 
 
 def without_values(text: str, values: Mapping[str, str]) -> str:
-    """Another program's message, with its key in place of each of the `values` that it quotes."""
+    """Returns another program's message with ``<key>`` in place of each of the `values` that it quotes."""
     keys = {value: key for key, value in values.items() if len(value) >= _SHORTEST_SECRET}
     if not keys:
         return text
@@ -55,16 +59,17 @@ def without_values(text: str, values: Mapping[str, str]) -> str:
 
 
 def assigned_secret(shell_text: str) -> str | None:
-    """The name of a variable to which the text gives a literal credential, if there is one."""
+    """Returns the name of a variable to which the shell text assigns a literal credential, or None."""
     match = _ASSIGNMENT.search(shell_text) or _URL_ASSIGNMENT.search(shell_text)
     return match[1] if match else None
 
 
 def with_credentials(uri: str) -> str:
-    """A saved tracking URI with its credentials back, if the environment names the same server."""
+    """Returns a saved tracking URI with its credentials, if MLFLOW_TRACKING_URI names the same server."""
     from_environment = os.environ.get(TRACKING_VARIABLE, "")
     return from_environment if without_credentials(from_environment) == uri else uri
 
 
 def _if_harmless(user_info: str) -> str:
+    """Returns the ``user:password@`` of a URI if it only names variables, and else nothing."""
     return user_info if _BY_VARIABLE.fullmatch(user_info) else ""

@@ -1,4 +1,8 @@
-"""A config as it is stored, shown and compared. Only the forms that say so have its private values."""
+"""Converts a config to plain values and YAML, and compares two configs.
+
+`as_written`, `as_yaml` and `as_message` include the private values. `as_dict` and `as_public_yaml` have markers in
+their place, and are the only forms that may be stored where others can read.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,12 @@ from k3train.config.secrets import without_credentials
 
 
 def escape(value: Any) -> Any:
-    """Protects text from interpolation."""
+    """Escapes each ``${`` in the strings of `value`, so that loading it does not interpolate them."""
     return map_texts("", value, lambda _, text: re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text))
 
 
 def as_written(config: Config) -> dict[str, Any]:
-    """Plain values, private ones too, for the user's own eyes. Variables are not filled in."""
+    """Returns plain values, private ones included, to show to the user. Variables are not filled in."""
     values = config.model_dump(mode="json")
     if config.mlflow.uri:
         values["mlflow"]["uri"] = without_credentials(config.mlflow.uri)
@@ -30,45 +34,48 @@ def as_written(config: Config) -> dict[str, Any]:
 
 
 def markers_of(config: Config) -> dict[str, str]:
-    """The marker of each private value."""
+    """Returns the marker of each of the config's private values."""
     values = set(private_values("", as_written(config)))
     known = {value: marker for value, marker in config._markers.items() if value in values}
     return known | markers_in(config.run.dir, values - known.keys())
 
 
 def as_dict(config: Config) -> dict[str, Any]:
-    """Plain values that anyone may read."""
+    """Returns plain values that anyone may read."""
     return concealed("", as_written(config), markers_of(config).__getitem__)
 
 
 def as_message(config: Config) -> dict[str, Any]:
-    """For the job's own processes, which get the private values too. `loader.from_dict` reads it."""
+    """Returns `as_dict` with the private values under "private", to send to the job's own processes.
+
+    `loader.from_dict` reads it.
+    """
     markers = markers_of(config)
     private = {marker: value for value, marker in markers.items()}
     return concealed("", as_written(config), markers.__getitem__) | {"private": private}
 
 
 def without_private_values(values: dict[str, Any], run_dir: str) -> dict[str, Any]:
-    """A stored config as `as_dict` would give it now. Earlier releases stored the values themselves."""
+    """Returns a stored config with markers, as `as_dict` gives it. Earlier releases stored the values themselves."""
     return concealed("", values, markers_in(run_dir, private_values("", values)).__getitem__)
 
 
 def as_yaml(config: Config) -> str:
-    """Text from which `load_config` gives the same config again. It has the private values."""
+    """Returns YAML from which `load_config` gives the same config again. It includes the private values."""
     return _dump(as_written(config))
 
 
 def as_public_yaml(config: Config) -> str:
-    """Text that anyone may read."""
+    """Returns YAML that anyone may read."""
     return _dump(as_dict(config))
 
 
 def _dump(values: dict[str, Any]) -> str:
-    return yaml.safe_dump(map_texts("", values, _spelled), sort_keys=False, allow_unicode=True, width=120)
+    return yaml.safe_dump(map_texts("", values, _escape_for_file), sort_keys=False, allow_unicode=True, width=120)
 
 
-def _spelled(key: str, text: str) -> str:
-    """As a config file has to spell it."""
+def _escape_for_file(key: str, text: str) -> str:
+    """Escapes a string for a config file. Shell text and the variables of a sensitive setting stay as they are."""
     if lies_under(key, SHELL_KEYS):
         return text
     parts = []
@@ -92,20 +99,23 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
-    """``[old, new]`` for each dotted key whose value differs."""
+    """Returns ``[old, new]`` for each dotted key whose value differs."""
     before = flatten(old)
     after = flatten(new)
     return {key: [before.get(key), after.get(key)] for key in before | after if before.get(key) != after.get(key)}
 
 
 def changes_since(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, list[Any]]:
-    """Between two results of `as_dict`. A key that an earlier release lacked has not changed by getting its default."""
+    """Returns the `differences` between two results of `as_dict`.
+
+    A key that an earlier release lacked does not count as changed if it now has its default.
+    """
     both = (without_private_values(values, now["run"]["dir"]) for values in (saved, now))
     return differences(*(as_dict(Config.model_validate(values)) for values in both))
 
 
 def describe(changes: Mapping[str, Sequence[Any]]) -> str:
-    """The changes in words. Those that an earlier release recorded may have private values, which are left out."""
+    """Returns the changes as one line. It hides private values, which an earlier release may have recorded."""
 
     def shown(key: str, value: Any) -> Any:
         return concealed(key, value, lambda _: "<private>")

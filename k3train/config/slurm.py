@@ -50,7 +50,7 @@ def _time_limit(text: str) -> str:
     return text.strip()
 
 
-def _options(value: Any) -> Any:
+def _parse_options(value: Any) -> Any:
     """Accepts ``{mem: 4G}`` and ``[--mem=4G]`` alike."""
     if not isinstance(value, dict):
         pairs: list[list[str]] = []
@@ -64,25 +64,50 @@ def _options(value: Any) -> Any:
 
 
 def _flags(options: dict[str, str]) -> dict[str, str | bool]:
-    return {name: value.lower() == "true" or value for name, value in options.items() if value.lower() != "false"}
+    """Returns the options with True for a flag that takes no value, and without those that are set to false."""
+    given = {name: value for name, value in options.items() if value.lower() != "false"}
+    return {name: True if value.lower() == "true" else value for name, value in given.items()}
 
 
 class SlurmConfig(Section):
+    """The resources, time limit and environment of the Slurm job."""
+
     nodes: Positive = 1
+    """The nodes that train."""
     spare_nodes: Count = 0
+    """More nodes, which wait to take the place of one that fails."""
     gpus_per_node: Count | None = None
+    """By default, 0 for `train.device=cpu`; else `ranks_per_node`, or 8."""
     ranks_per_node: Positive | None = None
+    """By default, one for each GPU, or 1."""
     cpus_per_rank: Positive | None = None
+    """By default, up to 8 with GPUs, or 1. A job on whole nodes gets all their CPUs."""
     partition: Line | None = None
+    """By default, Slurm's."""
     account: Line | None = None
+    """By default, Slurm's."""
     qos: Line | None = None
+    """By default, Slurm's."""
     time: Annotated[str, AfterValidator(_time_limit)] = "04:00:00"
+    """The time limit of one job, in any of sbatch's forms. A bare number is minutes."""
     signal_seconds: Positive | None = None
+    """How long before the limit to save. It must cover a step and a save. By default, a third of `time`, at most 600.
+    """
     setup: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
-    options: Annotated[dict[str, Line], BeforeValidator(_options)] = {}  # noqa: RUF012
-    srun_options: Annotated[dict[str, Line], BeforeValidator(_options)] = {}  # noqa: RUF012
+    """Shell lines to run first, such as `module load cuda`. They are [private](#secrets). One that assigns a literal to
+    a variable such as `HF_TOKEN` is refused.
+    """
+    options: Annotated[dict[str, Line], BeforeValidator(_parse_options)] = {}  # noqa: RUF012
+    """Other sbatch options by their long names: `{mem: 0, exclusive: true}` or `[--mem=0, --exclusive]`. `gres:
+    gpu:h100:8` may stand for `gpus_per_node`. Memory and `exclusive` [have defaults](clusters.md#what-a-job-asks-for).
+    Container options go to srun.
+    """
+    srun_options: Annotated[dict[str, Line], BeforeValidator(_parse_options)] = {}  # noqa: RUF012
+    """The same for the srun that starts the agents."""
     python: Line | None = None
+    """The interpreter that the agents run, as in a container. By default, the one that submits."""
     watchdog: bool = True
+    """Whether a [second, small job](clusters.md#the-watchdog) watches this one."""
 
     @field_validator("setup")
     @classmethod
@@ -124,7 +149,7 @@ class SlurmConfig(Section):
         return self
 
     def resolved(self) -> Self:
-        """The section as Slurm and the shell get it, which is never saved."""
+        """Returns the section with its variables filled in, as Slurm and the shell get it. It is never saved."""
         written = {"options": self.options, "srun_options": self.srun_options}
         check_complete("slurm", written | {"setup": self.setup})
         filled = resolved("slurm", written)
@@ -136,17 +161,21 @@ class SlurmConfig(Section):
 
     @property
     def gres_gpus(self) -> int | None:
-        """The GPUs of a node, for sites that have them asked for as ``gres: gpu:h100:8``."""
+        """The number of GPUs on a node that ``options.gres`` asks for, as in ``gpu:h100:8``, or None."""
         match = re.search(r"(?:^|,)gpu(?::(?!\d+(?:,|$))[^:,]+)?(?::(\d+))?(?:,|$)", self.options.get("gres", ""))
         return int(match[1] or 1) if match else None
 
     @property
     def sbatch_flags(self) -> dict[str, str | bool]:
+        """The options for sbatch, without those that describe a container."""
         return {name: value for name, value in _flags(self.options).items() if not name.startswith(_CONTAINER)}
 
     @property
     def srun_flags(self) -> dict[str, str | bool]:
-        """A container is for the agents. The batch script stays outside, where Slurm's commands are."""
+        """The options for the srun that starts the agents, with those that describe a container.
+
+        Only the agents run in the container. The batch script stays outside, where Slurm's commands are.
+        """
         container = {name: value for name, value in self.options.items() if name.startswith(_CONTAINER)}
         return _flags(container | self.srun_options)
 

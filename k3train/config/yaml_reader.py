@@ -29,19 +29,22 @@ _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 @dataclass(frozen=True)
 class Setting:
+    """One dotted key with its value, and where it was written: ``file:line`` or "the command line"."""
+
     key: str
     value: Any
     origin: str
 
 
 def read_file(file: StoragePath, name: str) -> list[Setting]:
+    """Returns the settings of a YAML file, which errors call `name`."""
     if file.size() > _MAX_BYTES:
         raise InputError(f"{name} is larger than the limit of {_MAX_BYTES >> 20} MiB for a config. Is it a dataset?")
     return parse_file(file.read_bytes(), name)
 
 
 def parse_file(data: bytes, name: str) -> list[Setting]:
-    """The settings of a YAML file, by dotted key, in the file's order."""
+    """Returns the settings of YAML text, by dotted key, in the file's order."""
     try:
         root = _compose(data, name)
     except yaml.MarkedYAMLError as error:
@@ -58,6 +61,7 @@ def parse_file(data: bytes, name: str) -> list[Setting]:
 
 
 def parse_override(text: str) -> list[Setting]:
+    """Returns the settings of one ``key=value``. A mapping as the value gives one for each of its keys."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not key:
         raise InputError(f"{redact(text)!r} is not of the form key=value, as in train.steps=100")
@@ -73,7 +77,11 @@ def parse_override(text: str) -> list[Setting]:
 
 
 def _compose(text: str | bytes, name: str) -> yaml.Node | None:
-    """The parser streams, so the limits are checked there first. Composing is recursive, and can overflow C's stack."""
+    """Parses YAML into nodes.
+
+    The limits are checked first on the parser's stream of events, because composing is recursive and can overflow C's
+    stack.
+    """
     depth = 0
     for count, event in enumerate(yaml.parse(text, _Loader)):
         if isinstance(event, yaml.CollectionStartEvent):
@@ -91,6 +99,8 @@ def _is_whole_plugin(key: str, node: yaml.MappingNode) -> bool:
 
 
 class _Reader:
+    """Turns YAML nodes into settings. It counts what it reads, since aliases can multiply a small file."""
+
     def __init__(self, file: str | None) -> None:
         self._file = file
         self._values = 0
@@ -100,6 +110,7 @@ class _Reader:
         return f"{self._file}:{node.start_mark.line + 1}" if self._file else "the command line"
 
     def settings(self, node: yaml.MappingNode, prefix: str) -> list[Setting]:
+        """Returns the settings in a mapping, with `prefix` before each key."""
         found: dict[str, Setting] = {}
         for key, (key_node, value_node) in self._pairs(node, prefix).items():
             for setting in self.entry(prefix + key, key_node, value_node):
@@ -109,12 +120,14 @@ class _Reader:
         return list(found.values())
 
     def entry(self, key: str, key_node: yaml.Node, node: yaml.Node) -> list[Setting]:
+        """Returns the settings of one key: those inside it if it is a section, and else its own."""
         self._visit(node, key)
         if isinstance(node, yaml.MappingNode) and node.value and not _is_whole_plugin(key, node):
             return self.settings(node, f"{key}.")
         return [Setting(key, self._value(node, key), self._origin(key_node))]
 
     def _visit(self, node: yaml.Node, key: str) -> None:
+        """Counts a node against the limits, and refuses a tag that would construct an object."""
         self._values += 1
         self._characters += len(key.rpartition(".")[2]) + len(node.value)
         if self._values > _MAX_VALUES or self._characters > 2 * _MAX_BYTES or key.count(".") > _MAX_DEPTH:
@@ -124,6 +137,7 @@ class _Reader:
             raise InputError(f"{self._origin(node)}: {key} {found}; a config holds plain values only")
 
     def _pairs(self, node: yaml.MappingNode, prefix: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        """Returns a mapping's key and value nodes by key, with YAML's ``<<`` merges applied."""
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key_node, value in node.value:
@@ -141,6 +155,7 @@ class _Reader:
         return merged | own
 
     def _value(self, node: yaml.Node, key: str) -> Any:
+        """Returns a node as nested lists, dicts, strings and None."""
         self._visit(node, key)
         if isinstance(node, yaml.MappingNode):
             return {name: self._value(pair[1], f"{key}.{name}") for name, pair in self._pairs(node, f"{key}.").items()}

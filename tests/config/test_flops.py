@@ -25,7 +25,7 @@ def test_the_arithmetic_agrees_with_the_modules(preset):
 
 
 def test_flops_agree_with_torch_counting_the_real_model(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # The counter does not know oneDNN's product.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # The counter does not know oneDNN's matmul.
 
     def grouped(x, weight, *args, **kwargs):
         return 2 * math.prod(x) * weight[-1]
@@ -43,7 +43,7 @@ def test_flops_agree_with_torch_counting_the_real_model(monkeypatch):
     }
     with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         model(torch.randint(256, (1, length)))
-    # The chunk form of KDA does a little more than the recurrence that is counted.
+    # The chunked algorithm of KDA does a little more than the recurrence that is counted.
     assert 3 * counter.get_total_flops() / length == pytest.approx(
         token_flops(model.config, (length + 1) / 2), rel=0.015
     )

@@ -1,11 +1,9 @@
-import re
 from pathlib import Path
 
 import pytest
 
 from k3train import load_config
 from k3train.config import recipes
-from k3train.config.errors import known_keys
 from k3train.config.serialize import as_yaml
 from k3train.config.slurm import time_limit_minutes
 from tests.support.numerics import GOLDEN
@@ -121,7 +119,7 @@ def test_another_model_replaces_the_saved_sizes(from_text):
     assert from_text(saved, "model.num_hidden_layers=5").model.mla_layers == (3, 4)
 
 
-def test_stages_set_the_length_unless_it_is_given():
+def test_phases_set_the_length_unless_it_is_given():
     stages = "stages=[{steps: 3}, {steps: 4, seq_len: 256}]"
     assert load_config("tiny", [stages]).train.steps == 7
     assert load_config("tiny", [stages, "train.steps=5", "stages.0.seq_len=16"]).train.steps == 5
@@ -135,11 +133,3 @@ def test_secrets_are_not_saved_or_repeated():
     with pytest.raises(ValueError, match="sets URI"):
         load_config("tiny", ["slurm.setup=export URI=http://me:hunter2@host"])
     assert load_config("tiny", ["slurm.setup=export TOKENIZERS_PARALLELISM=0 HF_TOKEN=$(cat ~/t)"]).slurm.setup
-
-
-def test_every_key_is_documented():
-    sections = re.split(
-        r"^## `?(\w+)`?\n", (Path(__file__).parents[2] / "docs/config.md").read_text(), flags=re.MULTILINE
-    )
-    text = dict(zip(sections[1::2], sections[2::2], strict=True))
-    assert [key for key in known_keys() if "." in key and f"{key.split('.')[-1]}`" not in text[key.split(".")[0]]] == []

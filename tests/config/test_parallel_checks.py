@@ -37,7 +37,7 @@ def test_dp_follows_from_the_ranks():
 
 
 @pytest.mark.parametrize("stages", [8, 16, 31])
-def test_the_93_layers_are_cut_by_cost(stages):
+def test_the_93_layers_are_split_by_cost(stages):
     config = load_config("k3-pretrain", ["data.sources=[x]", f"parallel.pp={stages}"])
     ranges = stage_layers(config)
     costs = layer_flops(config.model, 4096)

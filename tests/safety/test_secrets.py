@@ -1,4 +1,4 @@
-"""What may be a secret stays out of all that others can read. Each planted value has CANARY in it."""
+"""No value that may be a secret reaches anything that others can read. Each planted value has CANARY in it."""
 
 import json
 import os
@@ -73,7 +73,7 @@ slurm:
 
 @pytest.fixture
 def planted(tmp_path, monkeypatch):
-    """The arguments of a run whose files all lie under ``site``."""
+    """Returns the arguments of a run with secrets in every sensitive setting, whose files all lie under ``site``."""
     for name, value in (VARIABLES | {"PYTHONPATH": str(ROOT), "K3_SITE": str(tmp_path / "site")}).items():
         monkeypatch.setenv(name, value)
     (tmp_path / "planted.yaml").write_text(PLANTED)
@@ -87,7 +87,10 @@ def webhook():
 
 
 def leaks(folder):
-    """Literal values may be in a file that only its owner reads. A variable's value may be in none."""
+    """Returns each secret that is in a file where it must not be.
+
+    A literal may be in a file that only its owner reads. A variable's value may be in no file.
+    """
     found = set()
     for file in filter(Path.is_file, folder.rglob("*")):
         is_private = not file.stat().st_mode & 0o077
@@ -97,7 +100,7 @@ def leaks(folder):
 
 
 def as_a_colleague(run, monkeypatch):
-    """Root reads any file, so the private one is taken away."""
+    """Takes away what another user would lack: the variables, and the private file, which root could always read."""
     (file,) = run.glob("private-*.json")
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     file.unlink()
@@ -106,6 +109,7 @@ def as_a_colleague(run, monkeypatch):
 
 
 def saved(*arguments):
+    """Creates a run directory with the config that the arguments give."""
     config = load_config(arguments[0], arguments[1:])
     run = RunDir(config.run.dir)
     run.create()
@@ -252,9 +256,9 @@ def test_the_query_of_a_tracking_uri_is_private(tmp_path):
 
 def test_unfinished_lengths_know_their_options_without_holding_them(planted, tmp_path):
     file = locate(tmp_path / "site/lengths.json.unfinished")
-    tally = ResumableRolloutStats(load_config(planted[0]), 1, None, file)
-    tally.lengths["general", False]["a"].append(1)
-    tally.keep()
+    stats = ResumableRolloutStats(load_config(planted[0]), 1, None, file)
+    stats.lengths["general", False]["a"].append(1)
+    stats.keep()
     assert leaks(tmp_path / "site") == [] and ResumableRolloutStats(load_config(planted[0]), 1, None, file).lengths
     with pytest.raises(
         ValueError, match=r"other settings \(rl.tasks.0.options.literal: <private:\w+> -> <private:\w+>\)"

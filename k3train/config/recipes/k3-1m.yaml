@@ -1,4 +1,4 @@
-# The 1M stage, on 1,024 H100s. Give it the run.dir of k3-256k, and long documents in data.sources.
+# The 1M phase, on 1,024 H100s. Give it the run.dir of k3-256k, and long documents in data.sources.
 #
 # Moonshot's: the length, and that it ends the cooldown.
 # Ours: 1,000 more steps of 64M tokens, in which the rate falls in a line to 0; the layout.

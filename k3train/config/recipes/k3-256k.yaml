@@ -1,4 +1,4 @@
-# The 256K stage, on 1,024 H100s. Give it the run.dir of k3-64k, and long documents in data.sources.
+# The 256K phase, on 1,024 H100s. Give it the run.dir of k3-64k, and long documents in data.sources.
 #
 # Moonshot's: the length, and that it begins the cooldown.
 # Ours: 5,000 more steps of 64M tokens, in which the rate falls in a line to 5e-6; the layout.

@@ -1,6 +1,6 @@
-# The 64K stage, on 1,024 H100s. Give it the run.dir of k3-pretrain, and long documents in data.sources.
+# The 64K phase, on 1,024 H100s. Give it the run.dir of k3-pretrain, and long documents in data.sources.
 #
-# Moonshot's: the length, and that it is the second stage of pre-training.
+# Moonshot's: the length, and that it is the second phase of pre-training.
 # Ours: 15,000 more steps of the same 64M tokens, at the rate at which k3-pretrain ends; the layout.
 extends: k3-pretrain
 run:

@@ -1,4 +1,4 @@
-# tiny with a vision tower; learns to name the colour in a picture.
+# tiny with a vision tower; learns to name the colour in an image.
 extends: tiny
 model:
   preset: tiny-vision

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from k3train.config.flops import PICTURE, pictures
+from k3train.config.flops import IMAGE_GRID, pictures
 from k3train.planner.activation_model.mixers import Mixers
 from k3train.planner.activation_model.passes import Passes, play, play_forward
 from k3train.planner.activation_model.sizes import MicroBatchSizes
@@ -156,7 +156,7 @@ class _Stage(Mixers):
         holders = sizes.tp * sizes.cp
         items = pictures(sizes.length, sizes.conditions.media_share) * sizes.rows
         with self.tape.unit(self.units.vision, last_to_reduce=True), self.tape.saving(sizes.memory.stored("vision")):
-            features = self._tower(max(4, -(-items // holders) * PICTURE[1] * PICTURE[2]))
+            features = self._tower(max(4, -(-items // holders) * IMAGE_GRID[1] * IMAGE_GRID[2]))
         sent = features.size * (1 - 1 / holders) * bool(items)
         return self.op([x, features], x.count, scratch=2 * features.size, sent=("sequence", sent, sent))
 
@@ -172,7 +172,7 @@ class _Stage(Mixers):
             q, k, value = (self.tape.view(joint, patches * inner) for _ in range(3))
             q, k = (self.op([y], y.count, scratch=y.count * (4 + 2 * self.sizes.widened)) for y in (q, k))
             notes = 4 * patches * v.num_attention_heads
-            flops = 4 * q.count * min(patches, PICTURE[1] * PICTURE[2])
+            flops = 4 * q.count * min(patches, IMAGE_GRID[1] * IMAGE_GRID[2])
             attended = self.op([q, k, value], q.count, saves=[q, k, value], saves_output=True, notes=notes, flops=flops)
             x = self.add(x, self.linear("wo", self.copy(attended), inner, width))
             hidden = self.linear("fc0", self.rms_norm(x, width), width, v.intermediate_size)
