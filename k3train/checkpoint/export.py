@@ -17,12 +17,12 @@ from k3train.data.manifest import TokenizerInfo
 from k3train.errors import InputError, some
 from k3train.model.hf.writer import HFLayout
 from k3train.model.shard import TensorShard
+from k3train.rundir.records import RecordFormat
 from k3train.storage import StoragePath
 
 MODEL_PREFIX = "model/"
 RECORD_FILE = "k3train_export.json"
-_RECORD_FORMAT = "k3train-export"
-_RECORD_VERSION = 1
+_RECORD_FORMAT = RecordFormat(version=1, name="k3train-export")
 
 
 class Export:
@@ -50,7 +50,7 @@ class Export:
         marker.write_bytes(b"")
         for name, data in self._serving.files.items():
             (out / name).write_bytes(data)
-        (out / RECORD_FILE).write_json(self._record())
+        _RECORD_FORMAT.write(out / RECORD_FILE, self._record())
         self.layout.write(out, self._fetch, progress, origin=self._serving.first_config)
         marker.remove()
 
@@ -59,8 +59,6 @@ class Export:
         state = self._reader.state
         made_by = state.get("made_by", {})
         return {
-            "format": _RECORD_FORMAT,
-            "version": _RECORD_VERSION,
             "run": self._config.run.name,
             "run_dir": self._config.run.dir,
             "run_id": made_by.get("run_id"),

@@ -1,29 +1,37 @@
-"""Rank 0's account of one tier: whether a save is owed, under way or failing, and since when."""
+"""The save and retry state of one checkpoint tier, which rank 0 keeps."""
 
 from __future__ import annotations
 
 import threading
 import time
 
-_FIRST_PAUSE_SECONDS = 1.0
-_LONGEST_PAUSE_SECONDS = 60.0
+from k3train.backoff import Backoff
+
+_FIRST_BACKOFF_SECONDS = 1.0
+_LONGEST_BACKOFF_SECONDS = 60.0
 
 
 class TierSaveState:
-    """The main thread wants and begins saves. The thread that sees one through ends it."""
+    """Whether a tier's save is owed, in progress or failing.
+
+    The main thread sets `wanted` and calls `begin`. The background thread that commits calls `succeed` or `fail`.
+    """
 
     def __init__(self, failing_before: float = 0.0) -> None:
-        self._failing_before = failing_before  # Seconds, in earlier attempts.
-        self.step: int | None = None  # The newest that is committed.
-        self.wanted = False
-        self.idle = threading.Event()
+        self._failing_before = failing_before  # For how many seconds saves had been failing in earlier attempts.
+        self.step: int | None = None  # The newest committed step.
+        self.wanted = False  # Whether a save is owed.
+        self.idle = threading.Event()  # Set while no save is in progress.
         self.idle.set()
-        self.began = self.retry_at = 0.0
-        self.error: str | None = None
+        self.error: str | None = None  # Why the last save failed. None once one has succeeded.
+        # These three are readings of `time.monotonic`.
+        self.began = 0.0
+        self.retry_at = 0.0
         self._failing_since = 0.0
-        self._pause = 0.0
+        self._backoff: Backoff | None = None  # Only while saves are failing.
 
     def is_due(self) -> bool:
+        """Returns whether a save is owed and any backoff after a failure has passed."""
         return self.wanted and time.monotonic() >= self.retry_at
 
     def begin(self) -> None:
@@ -40,14 +48,18 @@ class TierSaveState:
         self.error = None
         self.retry_at = 0.0
         self._failing_before = 0.0
+        self._backoff = None
 
     def fail(self, error: str) -> None:
-        if self.error is None:
+        """Ends the save in progress as failed, and schedules a retry."""
+        if self._backoff is None:
             self._failing_since = self.began - self._failing_before
-            self._pause = _FIRST_PAUSE_SECONDS
-        self.error, self.wanted, self.retry_at = error, True, time.monotonic() + self._pause
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+            self._backoff = Backoff(_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS)
+        self.retry_at = time.monotonic() + self._backoff.fail()
+        self.error = error
+        self.wanted = True
         self.idle.set()
 
     def has_failed_for(self, minutes: float | None) -> bool:
+        """Returns whether saves have failed without a break for more than `minutes`. None means no limit."""
         return minutes is not None and self.error is not None and time.monotonic() - self._failing_since > 60 * minutes

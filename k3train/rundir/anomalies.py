@@ -15,20 +15,19 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import xxhash
 
 from k3train.errors import InputError
 from k3train.rundir.events import Divergence, RolledBack
-from k3train.rundir.records import Count, Moment, as_record, read_versioned
+from k3train.rundir.records import Count, Moment, RecordFormat, as_record
 from k3train.rundir.rollbacks import RollbackHistory, last_line
 from k3train.rundir.run_dir import RunDir
 from k3train.rundir.salvage import last_known_config
 from k3train.storage import StoragePath, locate
 
-FORMAT = "k3train-anomalies"
-VERSION = 1
+_FORMAT = RecordFormat(version=1, name="k3train-anomalies")
 FILES = _FOUND, _RELEASED = "anomalies.json", "released.json"
 Cause = Literal["spike", "divergence", "corruption", "unknown"]
 _ALL_BRANCHES = 2**31  # No rollback is later than this branch.
@@ -102,7 +101,8 @@ def published_anomalies(remote: StoragePath) -> list[Anomaly]:
 
 def release(folder: StoragePath, anomalies: Iterable[Anomaly]) -> None:
     """Closes anomalies on a person's word. `folder` is a run directory or a remote folder."""
-    _write(folder / _RELEASED, released=sorted({*_released_in(folder), *(anomaly.id for anomaly in anomalies)}))
+    released = {*_released_in(folder), *(anomaly.id for anomaly in anomalies)}
+    _FORMAT.write(folder / _RELEASED, {"released": sorted(released)})
 
 
 class AnomalyLog:
@@ -160,7 +160,7 @@ class AnomalyLog:
             with suppress(InputError):
                 if self._file.is_file() and _found_in(self._file.parent) == self.found():
                     return
-            _write(self._file, anomalies=[asdict(anomaly) for anomaly in self.found()])
+            _FORMAT.write(self._file, {"anomalies": [asdict(anomaly) for anomaly in self.found()]})
 
 
 def _of_damage(folder: StoragePath, error: InputError, last_step: int) -> Anomaly:
@@ -198,7 +198,7 @@ def _found_in(folder: StoragePath) -> list[Anomaly]:
     file = folder / _FOUND
     if not file.is_file():
         return []
-    return as_record(read_versioned(file, FORMAT, VERSION).get("anomalies"), list[Anomaly], file)
+    return as_record(_FORMAT.read(file).get("anomalies"), list[Anomaly], file)
 
 
 def read_released(folder: StoragePath) -> list[str]:
@@ -206,7 +206,7 @@ def read_released(folder: StoragePath) -> list[str]:
     file = folder / _RELEASED
     if _RELEASED not in folder.names():
         return []
-    return as_record(read_versioned(file, FORMAT, VERSION).get("released"), list[str], file)
+    return as_record(_FORMAT.read(file).get("released"), list[str], file)
 
 
 def _released_in(folder: StoragePath) -> list[str]:
@@ -214,7 +214,3 @@ def _released_in(folder: StoragePath) -> list[str]:
     with suppress(InputError):
         return read_released(folder)
     return []
-
-
-def _write(file: StoragePath, **content: Any) -> None:
-    file.write_json({"format": FORMAT, "version": VERSION, **content})

@@ -12,11 +12,12 @@ from k3train.config.fields import BUILTIN_PREFIX
 from k3train.config.loader import from_dict
 from k3train.config.phases import stage_at
 from k3train.errors import InputError, some
+from k3train.rundir.records import RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 
 FILE = "accepted-data.json"
-VERSION = 1
+_FORMAT = RecordFormat(version=1, if_damaged="Delete it.")
 
 
 def saved_fingerprints(state: dict[str, Any]) -> dict[str, str]:
@@ -68,10 +69,8 @@ def _accepted(run: RunDir) -> dict[str, str]:
     folder = locate(run.path)
     if FILE not in folder.names():  # Listing, unlike a look-up, is not answered from NFS's cache of missing names.
         return {}
-    value = (folder / FILE).read_json()
-    if value.get("version") != VERSION or not isinstance(value.get("fingerprints"), dict):
-        raise InputError(f"{folder / FILE} is damaged, or not of version {VERSION}. Delete it, or upgrade k3train.")
-    return value["fingerprints"]
+    file = folder / FILE
+    return _FORMAT.validate(_FORMAT.read(file).get("fingerprints"), dict[str, str], file)
 
 
 @contextmanager
@@ -80,7 +79,7 @@ def accepting(run: RunDir, fingerprints: Mapping[str, str], *, keep: bool) -> It
     run.check_usable()
     file = locate(run.path) / FILE
     earlier = _accepted(run)
-    file.write_json({"version": VERSION, "fingerprints": earlier | dict(fingerprints)})
+    _FORMAT.write(file, {"fingerprints": earlier | dict(fingerprints)})
     try:
         yield
     except InputError:
@@ -88,6 +87,6 @@ def accepting(run: RunDir, fingerprints: Mapping[str, str], *, keep: bool) -> It
         raise
     finally:
         if not keep and earlier:
-            file.write_json({"version": VERSION, "fingerprints": earlier})
+            _FORMAT.write(file, {"fingerprints": earlier})
         elif not keep:
             file.remove()

@@ -16,12 +16,11 @@ from typing import Any
 
 from k3train.config.yaml_reader import parse_file
 from k3train.errors import InputError
-from k3train.rundir.records import as_record
+from k3train.rundir.records import RecordFormat, as_record
 from k3train.storage import locate
 
 FILE = "run.json"
-FORMAT = "k3train-run"
-VERSION = 1
+_FORMAT = RecordFormat(version=1, name="k3train-run")
 
 
 @dataclass(frozen=True)
@@ -72,19 +71,13 @@ def forget_original_remote(folder: Path) -> None:
 
 
 def _write(folder: Path, identity: Identity) -> None:
-    locate(folder / FILE).write_json({"format": FORMAT, "version": VERSION, **asdict(identity)})
+    _FORMAT.write(locate(folder / FILE), asdict(identity))
 
 
 def _stored(folder: Path) -> dict[str, Any]:
     file = locate(folder / FILE)
-    stored = file.read_json()
-    if stored.get("format") != FORMAT:
-        raise InputError(f"{file} does not belong to a k3train run")
-    if stored.get("version") != VERSION:
-        raise InputError(
-            f"{folder} has format version {stored.get('version')}, and this k3train reads {VERSION}. Upgrade it."
-        )
-    as_record({"inode": 0} | stored, Identity, file)  # Earlier releases wrote no inode.
+    stored = _FORMAT.read(file)
+    as_record({"inode": 0} | stored, Identity, file)  # The first release wrote no inode.
     return stored
 
 

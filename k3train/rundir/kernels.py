@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
-from k3train.errors import InputError
+from k3train.rundir.records import RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 
-FORMAT = "k3train-kernels"
-VERSION = 1
-_FIELDS = {"device": str, "setting": str, "choice": dict, "checked_with": dict}
+_FILE = "kernels.json"
+_FORMAT = RecordFormat(version=1, name="k3train-kernels", if_damaged="Delete it, and the kernels are tried again.")
+
+
+@dataclass(frozen=True)
+class _RequiredFields:
+    """What every ``kernels.json`` has. `read_kernels` validates these, and passes the other keys on unchecked."""
+
+    device: str
+    setting: str
+    choice: dict[str, Any]
+    checked_with: dict[str, Any]
 
 
 def read_kernels(run: RunDir) -> dict[str, Any] | None:
-    file = locate(run.path / "kernels.json")
+    """Returns the run's record of kernel selection, or None if it has none yet."""
+    file = locate(run.path / _FILE)
     if not file.is_file():
         return None
-    record = file.read_json()
-    if record.get("format") == FORMAT and record.get("version") != VERSION:
-        raise InputError(
-            f"{file} has format version {record.get('version')}, and this k3train reads {VERSION}. Upgrade it."
-        )
-    if record.get("format") != FORMAT or not all(isinstance(record.get(k), kind) for k, kind in _FIELDS.items()):
-        raise InputError(f"{file} is not a record of kernels. Delete it, and they are tried again.")
+    record = _FORMAT.read(file)
+    _FORMAT.validate(record, _RequiredFields, file)
     return record
 
 
 def write_kernels(run: RunDir, record: dict[str, Any]) -> None:
-    locate(run.path / "kernels.json").write_json({"format": FORMAT, "version": VERSION, **record})
+    _FORMAT.write(locate(run.path / _FILE), record)
 
 
 def provisional_operators(record: dict[str, Any]) -> list[str]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import orjson
 
-from k3train.rundir.records import as_record
+from k3train.rundir.records import RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 
-VERSION = 1
+_FORMAT = RecordFormat(version=1)
 _FILE = "gauges.json"
 
 
@@ -30,13 +30,9 @@ def interval(steps: int) -> int:
 
 
 def write_reading(run: RunDir, reading: ModelStats) -> None:
-    locate(run.path / _FILE).write_bytes(orjson.dumps({"version": VERSION, **vars(reading)}))
+    locate(run.path / _FILE).write_bytes(orjson.dumps(_FORMAT.with_header(vars(reading))))
 
 
 def newest_reading(run: RunDir) -> ModelStats | None:
     """Nothing if there is none that this version can read: no picture is worth an error."""
-    try:
-        value = orjson.loads((run.path / _FILE).read_bytes())
-        return as_record(value, ModelStats, _FILE) if value["version"] == VERSION else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    return _FORMAT.read_informational(locate(run.path / _FILE), ModelStats)

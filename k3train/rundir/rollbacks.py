@@ -13,12 +13,17 @@ from k3train.errors import InputError
 from k3train.rundir.journal import Entry
 from k3train.rundir.lease import latest_attempt
 from k3train.rundir.metrics_records import step_line_of
-from k3train.rundir.records import Count, Moment, as_record, read_versioned
+from k3train.rundir.records import Count, Moment, RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath, locate
 
-FORMAT = "k3train-rollbacks"
-VERSION = 1
+_FORMAT = RecordFormat(
+    version=1,
+    name="k3train-rollbacks",
+    if_damaged="It says which checkpoints and batches are the run's. Restore it: a run directory and its "
+    "checkpoint.remote each have a copy.",
+)
+_REQUEST_FORMAT = RecordFormat(version=1, name="k3train-rollbacks")
 FILE = "rollbacks.json"
 REQUEST = "rollback"
 Gap = tuple[int, int]  # Before this step, so many batches are passed over.
@@ -54,19 +59,14 @@ class RollbackHistory:
     @classmethod
     def read(cls, folder: StoragePath) -> RollbackHistory:
         """`folder` is a run directory or a ``checkpoint.remote``."""
-        if not (file := folder / FILE).is_file():
+        file = folder / FILE
+        if not file.is_file():
             return cls()
-        try:
-            return cls(tuple(as_record(read_versioned(file, FORMAT, VERSION).get("rollbacks"), list[Rollback], file)))
-        except InputError as error:
-            raise InputError(
-                f"{str(error).rstrip('.')}. It says which checkpoints and batches are the run's. If it is damaged, "
-                "restore it: a run directory and its checkpoint.remote each have a copy."
-            ) from None
+        return cls(tuple(_FORMAT.validate(_FORMAT.read(file).get("rollbacks"), list[Rollback], file)))
 
     def write(self, folder: StoragePath) -> None:
         entries = [asdict(rollback) for rollback in self.rollbacks]
-        (folder / FILE).write_json({"format": FORMAT, "version": VERSION, "rollbacks": entries})
+        _FORMAT.write(folder / FILE, {"rollbacks": entries})
 
     @property
     def branch(self) -> int:
@@ -110,7 +110,7 @@ def last_line(run: RunDir) -> Entry:
 
 def ask_for(run: RunDir, rollback: Rollback, holder: str | None = None) -> None:
     """With a `holder` of the lease, only that process may begin the rollback. Without one, any later start does."""
-    run.request(REQUEST, format=FORMAT, version=VERSION, rollback=asdict(rollback), holder=holder)
+    run.request(REQUEST, **_REQUEST_FORMAT.with_header({"rollback": asdict(rollback), "holder": holder}))
 
 
 def asked_for(run: RunDir) -> Rollback | None:
@@ -142,8 +142,7 @@ class _Request:
 
 def _request(run: RunDir) -> _Request | None:
     try:
-        file = run.request_file(REQUEST)
-        return as_record(read_versioned(file, FORMAT, VERSION), _Request, file)
+        return _REQUEST_FORMAT.read_as(run.request_file(REQUEST), _Request)
     except FileNotFoundError:
         return None
 

@@ -10,11 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from k3train.rundir.records import RecordFormat
 from k3train.rundir.rollbacks import RollbackHistory
 from k3train.rundir.run_dir import RunDir
-from k3train.storage import locate
+from k3train.storage import StoragePath, locate
 
-VERSION = 1
+_FORMAT = RecordFormat(version=1)
 MAX_BYTES = 2**20  # Of a file.
 _NAME = re.compile(r"step-(\d+)\.json")
 # The characters of a text and the items of a list that a sample keeps, until it fits its share of the file.
@@ -36,9 +37,13 @@ def write_samples(run: RunDir, step: int, attempt: int, samples: list[Sample]) -
     """A step that is done again replaces its file. A full disk costs the samples only."""
     samples = samples[:_MAX_SAMPLES]
     fitting = (_fitted(sample, MAX_BYTES // len(samples) - 100) for sample in samples)
-    value = {"version": VERSION, **vars(Samples(step, attempt, time.time(), list(filter(None, fitting))))}
+    record = Samples(step, attempt, time.time(), [sample for sample in fitting if sample])
     with suppress(OSError):
-        locate(run.path / "samples" / f"step-{step:08d}.json").write_bytes(_encoded(value))
+        _file(run, step).write_bytes(_encoded(_FORMAT.with_header(vars(record))))
+
+
+def _file(run: RunDir, step: int) -> StoragePath:
+    return locate(run.path / "samples" / f"step-{step:08d}.json")
 
 
 def sampled_steps(run: RunDir) -> list[int]:
@@ -51,13 +56,8 @@ def sampled_steps(run: RunDir) -> list[int]:
 
 
 def read_samples(run: RunDir, step: int) -> Samples | None:
-    """Nothing if there are none that this version can read."""
-    try:
-        value = json.loads((run.path / "samples" / f"step-{step:08d}.json").read_bytes())
-        whole = value["version"] == VERSION and all(isinstance(sample, dict) for sample in value["samples"])
-        return Samples(step, int(value["attempt"]), float(value["time"]), list(value["samples"])) if whole else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    """Returns the samples of `step`, or None if there are none that this version can read."""
+    return _FORMAT.read_informational(_file(run, step), Samples)
 
 
 def nearest_samples(run: RunDir, step: int, attempt: int | None = None) -> Samples | None:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import orjson
 
-from k3train.errors import InputError
-from k3train.rundir.records import UNREADABLE, Count, Moment, as_record
+from k3train.rundir.records import Count, Moment, RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 
-VERSION = 1
+_FORMAT = RecordFormat(version=1)
 _FILE = "timing.json"
 
 
@@ -55,7 +53,7 @@ class _Timing:
 
 
 def write_timing(run: RunDir, timing: dict[str, Any]) -> None:
-    locate(run.path / _FILE).write_bytes(orjson.dumps({"version": VERSION, **timing}))
+    locate(run.path / _FILE).write_bytes(orjson.dumps(_FORMAT.with_header(timing)))
 
 
 def stored_timing(run: RunDir) -> dict[str, Any] | None:
@@ -63,14 +61,10 @@ def stored_timing(run: RunDir) -> dict[str, Any] | None:
     file = locate(run.path / _FILE)
     if not file.is_file():
         return None
-    value = file.read_json()
-    if value.get("version") != VERSION:
-        raise InputError(f"{file} is not of version {VERSION}: it is damaged, or from a later k3train")
-    return asdict(as_record(value, _Timing, file))
+    return asdict(_FORMAT.read_as(file, _Timing))
 
 
 def read_timing(run: RunDir) -> dict[str, Any] | None:
     """Nothing if there is none that this version can read."""
-    with suppress(*UNREADABLE):
-        return stored_timing(run)
-    return None
+    timing = _FORMAT.read_informational(locate(run.path / _FILE), _Timing)
+    return asdict(timing) if timing else None

@@ -94,7 +94,7 @@ def test_a_blocked_delete_delays_no_step_and_no_save(text_data, tmp_path):
 
 
 def fill_the_disk(first, last, trainer):
-    tier_state._FIRST_PAUSE_SECONDS = 0
+    tier_state._FIRST_BACKOFF_SECONDS = 0
     ballast = f"{trainer.config.run.dir}/ballast"
 
     def fill_or_free(step):

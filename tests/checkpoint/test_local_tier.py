@@ -105,7 +105,7 @@ def test_saves_that_cannot_be_committed_do_not_pile_up_on_the_nodes(text_data, t
 
 
 def retry_at_once(_):
-    tier_state._FIRST_PAUSE_SECONDS = 0
+    tier_state._FIRST_BACKOFF_SECONDS = 0
 
 
 def test_a_depot_serves_only_shards_and_only_to_its_own_job(tmp_path):

@@ -10,7 +10,17 @@ from typing import Any
 from k3train.checkpoint.store import retention
 from k3train.checkpoint.store.holds import holders
 from k3train.checkpoint.store.remote import Remote, RemoteTier
-from k3train.checkpoint.store.tiers import FORMAT, LOCAL, MANIFEST, PIN, REMOTE, SHARED, Checkpoint, Tier, newest_state
+from k3train.checkpoint.store.tiers import (
+    LOCAL,
+    MANIFEST,
+    MANIFEST_FORMAT,
+    PIN,
+    REMOTE,
+    SHARED,
+    Checkpoint,
+    Tier,
+    newest_state,
+)
 from k3train.config import Config
 from k3train.config.loader import from_dict
 from k3train.config.resilience import CheckpointConfig
@@ -180,7 +190,7 @@ def doubts_about(checkpoint: Checkpoint) -> list[str]:
 def folder_checkpoint(path: str) -> Checkpoint | None:
     """The checkpoint whose own folder `path` is, even if that was copied out of its run."""
     file = locate(path) / MANIFEST
-    if file.is_file() and (manifest := file.read_json()).get("format") == FORMAT:
+    if file.is_file() and (manifest := file.read_json()).get("format") == MANIFEST_FORMAT.name:
         return Checkpoint(file.parent, manifest.get("step", 0))
     return None
 

@@ -12,10 +12,11 @@ from pathlib import Path
 from k3train.checkpoint.store.tiers import FOLDER_NAME, HOLDS, MANIFEST, MILESTONE, PIN, Checkpoint, Tier
 from k3train.config import Config
 from k3train.errors import InputError
+from k3train.rundir.records import RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import LocalPath, StoragePath, locate
 
-VERSION = 1
+_FORMAT = RecordFormat(version=1)
 
 
 def checkpoints_needed(config: Config) -> list[str]:
@@ -43,7 +44,7 @@ def hold(config: Config, path: str) -> str | None:
     file = folder / _hold_name(run)
     try:
         if (folder / MANIFEST).is_file() and not file.is_file():
-            file.write_json({"version": VERSION, "dir": str(run), "host": socket.gethostname()})
+            _FORMAT.write(file, {"dir": str(run), "host": socket.gethostname()})
         if not (folder / MANIFEST).is_file():
             file.remove()
             raise InputError(f"the checkpoint {folder} is gone. Name one that k3 checkpoint list shows.")

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import shlex
 import socket
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 
 from k3train.errors import InputError
 from k3train.rundir import identity
 from k3train.rundir.lease import attempt_started, latest_attempt
+from k3train.rundir.records import RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath
 
 FILE = "owner.json"
-FORMAT = "k3train-remote"
-VERSION = 1
+_FORMAT = RecordFormat(version=1, name="k3train-remote", if_damaged="Restore it, or use another folder.")
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,10 @@ class Owner:
         file = folder / FILE
         if not file.is_file():
             return None
-        stored = file.read_json()
-        if (stored.get("format"), stored.get("version")) != (FORMAT, VERSION):
-            raise InputError(f"{file} is not of {FORMAT} version {VERSION}. Upgrade k3train, or use another folder.")
-        try:
-            return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
-        except TypeError:
-            raise InputError(f"{file} does not name a run. Restore it, or use another folder.") from None
+        return _FORMAT.read_as(file, cls)
 
     def write(self, folder: StoragePath) -> None:
-        (folder / FILE).write_json({"format": FORMAT, "version": VERSION, **asdict(self)})
+        _FORMAT.write(folder / FILE, asdict(self))
 
     def is_run(self, run: RunDir) -> bool:
         if not run.exists() or run.identity().id != self.id:

@@ -13,12 +13,12 @@ from typing import Any
 import xxhash
 
 from k3train.errors import InputError, K3Error
+from k3train.rundir.records import RecordFormat
 from k3train.rundir.rollbacks import RollbackHistory
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath, locate
 
-FORMAT = "k3train-checkpoint"
-VERSION = 1
+MANIFEST_FORMAT = RecordFormat(version=1, name="k3train-checkpoint")
 MANIFEST = "manifest.json"
 INDEX = "index.json"
 STATE = "state.json"
@@ -72,23 +72,35 @@ class Checkpoint:
         return (self.folder / MANIFEST).is_file()
 
     def commit(self, files: dict[str, dict[str, Any]], attempt: int) -> None:
-        header = {"format": FORMAT, "version": VERSION, "step": self.step, "attempt": attempt, "time": time.time()}
-        (self.folder / MANIFEST).write_json(header | {"algorithm": "xxh3-64", "files": files})
+        """Writes the manifest, which makes the folder a checkpoint. `files` has each file's `file_entry`."""
+        content = {"step": self.step, "attempt": attempt, "time": time.time(), "algorithm": "xxh3-64", "files": files}
+        MANIFEST_FORMAT.write(self.folder / MANIFEST, content)
 
     def manifest(self) -> dict[str, Any]:
+        """Reads the manifest. Raises `DamagedCheckpoint` if it is missing or malformed.
+
+        One from a later k3train raises `InputError` instead, so that a resume does not set a good checkpoint aside.
+        """
         file = self.folder / MANIFEST
         try:
-            value = file.read_json()
-            ours = value["format"] == FORMAT and isinstance(value["version"], int)
-            if not (ours and value["version"] > VERSION):
-                files = value["files"]
-                plain = all("/" not in name and {"size", "checksum"} <= entry.keys() for name, entry in files.items())
-                if not (ours and plain and value["step"] == self.step and {INDEX, STATE} <= files.keys()):
-                    raise DamagedCheckpoint(f"{file} is not the manifest of step {self.step}")
-                return value
-        except (FileNotFoundError, InputError, KeyError, AttributeError, TypeError) as error:
+            manifest = file.read_json()
+        except (FileNotFoundError, InputError) as error:
             raise DamagedCheckpoint(f"{file} cannot be read: {error!s:.200}") from None
-        raise InputError(f"{file} has format version {value['version']}, and this k3train reads {VERSION}. Upgrade it.")
+        MANIFEST_FORMAT.check_not_newer(manifest, file)
+        try:
+            is_well_formed = self._is_well_formed(manifest)
+        except (KeyError, AttributeError, TypeError) as error:
+            raise DamagedCheckpoint(f"{file} cannot be read: {error!s:.200}") from None
+        if not is_well_formed:
+            raise DamagedCheckpoint(f"{file} is not the manifest of step {self.step}")
+        return manifest
+
+    def _is_well_formed(self, manifest: dict[str, Any]) -> bool:
+        has_header = manifest["format"] == MANIFEST_FORMAT.name and isinstance(manifest["version"], int)
+        files = manifest["files"]
+        # A name with a slash could point outside the folder.
+        has_entries = all("/" not in name and {"size", "checksum"} <= entry.keys() for name, entry in files.items())
+        return has_header and has_entries and manifest["step"] == self.step and {INDEX, STATE} <= files.keys()
 
     def read(self, name: str, manifest: dict[str, Any]) -> dict[str, Any]:
         """One of the small JSON files, checked against the manifest."""

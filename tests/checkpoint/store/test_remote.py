@@ -103,7 +103,7 @@ def test_an_upload_that_stalls_is_given_up_and_publishes_nothing(s3, s3_server, 
 
 def until_s3_has_failed(thaw, trainer):
     """Steps go on for as long as S3 is away, and then it is brought back."""
-    tier_state._FIRST_PAUSE_SECONDS = 0.1
+    tier_state._FIRST_BACKOFF_SECONDS = 0.1
     step = trainer.train_step
 
     def train_step():
