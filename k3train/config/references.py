@@ -93,7 +93,7 @@ class ExpansionLimit:
         if path in self._sizes:
             return self._sizes[path]
         if path in self._in_progress:
-            raise InputError(f"{_key(self._open[-1])}: its ${{…}} references go in a circle")
+            raise InputError(f"{_key(self._in_progress[-1])}: its ${{…}} references go in a circle")
         if len(self._in_progress) > _MAX_DEPTH:
             raise InputError(f"{_key(path)}: the ${{…}} references that lead to it are nested too deeply")
         self._in_progress.append(path)
