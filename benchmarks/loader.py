@@ -20,6 +20,7 @@ _TOKENS = 4 << 20
 
 
 def read(sources: str, seq_len: int) -> None:
+    """Reads `_TOKENS` tokens as data-parallel rank 300 of 512."""
     rows = (1 << 17) // seq_len
     settings = [
         f"data.sources=[{sources}]",

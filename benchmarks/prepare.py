@@ -34,6 +34,7 @@ def tiktoken_file(folder: Path, ranks: dict[bytes, int]) -> Path:
 
 
 def preparing(corpus: Path, tokenizer: str) -> Callable[[], object]:
+    """Returns a function that prepares the corpus into a new folder each time."""
     loaded = load_tokenizer(tokenizer)
 
     def run() -> None:

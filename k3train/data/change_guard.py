@@ -1,4 +1,4 @@
-"""Makes sure that what is read from a dataset's folder belongs to the dataset that was opened there."""
+"""Detects a dataset that is replaced or overwritten while a run reads it."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ from k3train.errors import InputError
 from k3train.storage import Stamp, StoragePath
 
 _CLOCK_SKEW_SECONDS = 2.0
-# After this much has proved intact, the shards were only touched, and reading them all would stall every step.
+# Once this much has passed its checksums, the shards were probably only touched. Checking all would stall every step.
 _MOST_CHECKED_BYTES = 1 << 30
 
 
 class ChangeGuard:
-    """Reads shards, and checks each version of each once. Any thread may call it.
+    """Reads a dataset's shards, and raises `InputError` if they are not those of the dataset that was opened.
 
-    Another folder in the dataset's place shows in the manifest. A shard that is overwritten before the manifest shows
-    in its time, and is then compared with its checksum by `is_intact`.
+    A replaced folder shows in the manifest's fingerprint. A shard that is overwritten before the manifest shows in its
+    modification time, and `is_intact` then compares it with its checksum. Each version of each shard is checked once.
+    Any thread may call the guard.
     """
 
     def __init__(self, folder: StoragePath, fingerprint: str, is_intact: Callable[[StoragePath], bool]) -> None:
@@ -28,9 +29,10 @@ class ChangeGuard:
         self._is_intact = is_intact
         self._opened_at = time.time()
         self._checked_bytes = 0
-        self._trusted: dict[str, Stamp | None] = {}
+        self._trusted: dict[str, Stamp | None] = {}  # The version of each file that was last checked, by its path.
 
     def read_range(self, shard: StoragePath, start: int, length: int) -> bytes:
+        """Reads like `StoragePath.read_range`, and checks the shard if it is new to the guard or has changed."""
         try:
             data, stamp = shard.read_stamped(start, length)
         except OSError:
@@ -54,7 +56,7 @@ class ChangeGuard:
         raise self._changed(f"its shard {shard} is damaged or was overwritten")
 
     def check_manifest(self) -> None:
-        """Raises if the folder holds another dataset, or none. While the manifest stays, it costs a read of a byte."""
+        """Raises if the folder holds another dataset, or none. An unchanged manifest costs a one-byte read."""
         file = self._folder / MANIFEST
         try:
             stamp = file.read_stamped(0, 1)[1]

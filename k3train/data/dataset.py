@@ -1,4 +1,4 @@
-"""A prepared dataset, read as one long array of tokens."""
+"""Reads a prepared dataset as one long array of tokens. `manifest` describes the format."""
 
 from __future__ import annotations
 
@@ -18,25 +18,30 @@ from k3train.data.zarr_io import ArrayReader, BlockCache
 from k3train.errors import InputError, some
 from k3train.storage import LocalPath, StoragePath
 
-PATCH = 14
+PATCH = 14  # The side of an image patch, in pixels.
 PATCH_SHAPE = (3, PATCH, PATCH)
 PATCHES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
 class MediaItem:
-    """A picture, or up to four frames of a clip."""
+    """The patches of an image, or of up to four frames of a video."""
 
     grid: tuple[int, int, int]  # Frames, and rows and columns of patches.
     patches: np.ndarray  # uint8 [t·h·w, 3, 14, 14]
 
     @property
     def tokens(self) -> int:
+        """How many tokens it takes in the text. The frames of a video are pooled, so their number does not count."""
         return self.grid[1] * self.grid[2] // PATCHES_PER_TOKEN
 
 
 class Dataset:
-    """If it is `guarded`, a read raises once the folder holds other data."""
+    """A prepared dataset. Positions count tokens through all its parts.
+
+    `cache` is used only if the folder is remote. If the dataset is `guarded`, a read raises once the folder holds other
+    data.
+    """
 
     def __init__(self, folder: StoragePath, cache: BlockCache | None = None, *, guarded: bool = False) -> None:
         self.folder = folder
@@ -52,53 +57,53 @@ class Dataset:
         return ArrayReader(self.folder / part.name / name, part.arrays[name], self._cache, fetch)
 
     def _by_part(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Splits a range of positions into (part index, start, stop), with start and stop relative to each part."""
         index = bisect.bisect_right(self._starts, start) - 1
         while start < stop:
             base = self._starts[index]
             end = min(stop, self._starts[index + 1])
             yield index, start - base, end - base
-            index = index + 1
+            index += 1
             start = end
 
     def tokens(self, start: int, stop: int) -> np.ndarray:
         return self._read("tokens", start, stop)
 
     def trained(self, start: int, stop: int) -> np.ndarray:
-        """Of conversations: whether the loss covers each token."""
+        """Returns the loss mask of a range of tokens. Only a dataset of format version 2 has one."""
         return self._read("trained", start, stop).astype(bool)
 
     def _read(self, name: str, start: int, stop: int) -> np.ndarray:
-        runs = [self._array(index, name).read(first, last) for index, first, last in self._by_part(start, stop)]
-        return runs[0] if len(runs) == 1 else np.concatenate(runs)
+        arrays = [self._array(index, name).read(first, last) for index, first, last in self._by_part(start, stop)]
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
     def index(self, name: str) -> ArrayReader:
-        """Of conversations."""
+        """Returns the array ``lengths`` or ``by_length``. Only a dataset of format version 2 has them."""
         return self._array(len(self.manifest.parts), name)
 
     def _offset_at(self, index: int, position: int) -> int:
-        """The last of a part's offsets that is not after `position`."""
+        """Returns the number, within part `index`, of the document that holds that part's token `position`."""
         offsets = self._array(index, "offsets")
         return bisect.bisect_right(range(len(offsets)), position, key=lambda n: offsets.read(n, n + 1)[0]) - 1
 
     def document_at(self, position: int) -> tuple[int, int]:
-        """The number, from 0, of the document that holds a token, and where that document starts."""
+        """Returns the number, from 0, of the document that holds a token, and that document's first position."""
         index, first, _ = next(self._by_part(position, position + 1))
         number = self._offset_at(index, first)
         earlier = sum(part.arrays["offsets"].length - 1 for part in self.manifest.parts[:index])
         return earlier + number, self._starts[index] + int(self._array(index, "offsets").read(number, number + 1)[0])
 
     def edges_from(self, position: int) -> np.ndarray:
-        """Where each document starts that does so at `position` or later, and then the dataset's length."""
-        runs = [
-            self._starts[index] + offsets.read(self._offset_at(index, first), len(offsets))[:-1]
-            for index, first, _ in self._by_part(position, self.manifest.tokens)
-            for offsets in [self._array(index, "offsets")]
-        ]
-        edges = np.concatenate([*runs, [self.manifest.tokens]])
+        """Returns the document boundaries at `position` or later. The last is the dataset's length."""
+        starts = []
+        for index, first, _ in self._by_part(position, self.manifest.tokens):
+            offsets = self._array(index, "offsets")
+            starts.append(self._starts[index] + offsets.read(self._offset_at(index, first), len(offsets))[:-1])
+        edges = np.concatenate([*starts, [self.manifest.tokens]])
         return edges[edges >= position]
 
     def items(self, start: int, stop: int) -> Iterator[tuple[int, MediaItem]]:
-        """The items with a token in the range, each with the position of its first token."""
+        """Yields each media item that has a token in the range, after the position of its first token."""
         for index, first, last in self._by_part(start, stop):
             table = self._array(index, "media")
 
@@ -106,7 +111,8 @@ class Dataset:
                 return table.read(number * MEDIA_FIELDS, (number + 1) * MEDIA_FIELDS).tolist()
 
             rows = range(len(table) // MEDIA_FIELDS)
-            for number in rows[max(0, bisect.bisect_right(rows, first, key=lambda n: row(n)[0]) - 1) :]:
+            first_candidate = max(0, bisect.bisect_right(rows, first, key=lambda n: row(n)[0]) - 1)
+            for number in rows[first_candidate:]:
                 position, frames, height, width, offset = row(number)
                 if position >= last:
                     break
@@ -116,7 +122,7 @@ class Dataset:
                     yield self._starts[index] + position, MediaItem((frames, height, width), patches)
 
     def _checksums(self, part: Part) -> dict[str, str] | None:
-        """Those of a part's shards, unless its list of them is not the one that the dataset was made with."""
+        """Returns the checksums of a part's shards, or None if that list itself fails the manifest's checksum."""
         listed = (self.folder / part.name / MANIFEST).read_json().get("checksums", {})
         return listed if digest(listed) == part.checksum else None
 
@@ -128,18 +134,19 @@ class Dataset:
     def verify(self) -> None:
         """Reads every shard and compares it with its checksum."""
         self.manifest.check_shards(self.folder)
-        faults = []
+        damaged = []
         for part in self.manifest.groups:
-            if (listed := self._checksums(part)) is None:
-                faults.append(f"{part.name}/{MANIFEST}")
+            listed = self._checksums(part)
+            if listed is None:
+                damaged.append(f"{part.name}/{MANIFEST}")
                 continue
-            faults += [
+            damaged += [
                 f"{part.name}/{n}" for n in part.shards() if (self.folder / part.name / n).checksum() != listed[n]
             ]
-        if faults:
-            raise InputError(f"the dataset {self.folder} is damaged: wrong checksum of {some(faults)}")
+        if damaged:
+            raise InputError(f"the dataset {self.folder} is damaged: wrong checksum of {some(damaged)}")
 
 
 def digest(value: object) -> str:
-    """A checksum of plain values."""
+    """Returns a checksum of a value that JSON can hold."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())

@@ -1,38 +1,45 @@
-"""Text from tokens that come one at a time."""
+"""Decodes tokens to text as they are generated, one at a time."""
 
 from __future__ import annotations
 
 from k3train.data.tokenizer import Tokenizer
 
-_MOST_HELD, _MOST_KEPT = 3, 16  # The bytes of a character that is not whole; tokens that surely hold them.
+_MAX_HELD_CHARACTERS = 3  # An incomplete UTF-8 character has up to 3 bytes, each of which may decode as U+FFFD.
+_KEPT_TOKENS = 16  # So many tokens are sure to include those bytes.
 
 
 class StreamingDetokenizer:
-    """A character whose bytes lie in several tokens is held back until it is whole."""
+    """Decodes a stream of tokens. A character whose bytes lie in several tokens is held back until it is complete."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._decode = tokenizer.decode
         # The tokens before the new ones are decoded again with them, since they may decide a leading space.
         self._ids: list[int] = []
-        self._context = self._given = 0
+        self._context_tokens = 0  # How many of `_ids` are there only for that reason.
+        self._emitted = 0  # How many characters of the text of `_ids` have been returned.
 
     def add(self, token: int) -> str:
+        """Returns the text that this token completes, which may be empty."""
         self._ids.append(token)
         text = self._decode(self._ids)
-        new = text[self._given : max(len(text.rstrip("\ufffd")), len(text) - _MOST_HELD)]
-        self._given += len(new)
-        if self._given >= len(text):
-            self._ids = self._ids[self._context :]
-            self._context, self._given = len(self._ids), len(self._decode(self._ids))
-        elif len(self._ids) > 2 * _MOST_KEPT:  # A model can go on for ever with bytes that make no character.
-            self._ids, self._context, held = self._ids[-_MOST_KEPT:], 0, len(text) - self._given
-            self._given = max(len(self._decode(self._ids)) - held, 0)
+        complete = max(len(text.rstrip("\ufffd")), len(text) - _MAX_HELD_CHARACTERS)
+        new = text[self._emitted : complete]
+        self._emitted += len(new)
+        if self._emitted >= len(text):
+            self._ids = self._ids[self._context_tokens :]
+            self._context_tokens = len(self._ids)
+            self._emitted = len(self._decode(self._ids))
+        elif len(self._ids) > 2 * _KEPT_TOKENS:  # A model can go on for ever with bytes that make no character.
+            held = len(text) - self._emitted
+            self._ids = self._ids[-_KEPT_TOKENS:]
+            self._context_tokens = 0
+            self._emitted = max(len(self._decode(self._ids)) - held, 0)
         return new
 
     def flush(self) -> str:
-        """What was held back. The next token starts afresh."""
-        rest = self._decode(self._ids)[self._given :]
+        """Returns the text that was held back. The next token starts a new stream."""
+        rest = self._decode(self._ids)[self._emitted :]
         self._ids = []
-        self._context = 0
-        self._given = 0
+        self._context_tokens = 0
+        self._emitted = 0
         return rest

@@ -1,4 +1,4 @@
-"""A rank's rows of each step's batch, read ahead of the step, and of the validation set."""
+"""The data loader: prefetches one rank's rows of each global batch, and reads validation batches."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from k3train.config import Config
 from k3train.config.phases import PhaseSettings
 from k3train.config.schema import DataSource
 from k3train.data.batch import Batch
 from k3train.data.dataset import Dataset
-from k3train.data.mixture import planned, shares_of
-from k3train.data.open_datasets import OpenDatasets, Row
+from k3train.data.mixture import plan_phases, source_weights
+from k3train.data.open_datasets import OpenDatasets, Row, ValidationSlice
 from k3train.data.sources import named_sources
 from k3train.data.state import DataState, SourceWeight
 from k3train.data.zarr_io import BlockCache
@@ -25,8 +26,20 @@ _STEPS_AHEAD = 2
 _REMOTE_READERS = 16
 
 
+class _Quota(NamedTuple):
+    """The rows that one source gives to the validation set: `size` of them, from the set's row `first` on."""
+
+    source: ValidationSlice
+    first: int
+    size: int
+
+
 class Loader:
-    """Reads as the data-parallel rank `rank` of `ranks`, from the step after `step` on, continuing `history`."""
+    """Reads the batches of the data-parallel rank `rank` of `ranks`, from the step after `step` on.
+
+    `history` is the data state that the run's checkpoint stored, or an empty one for a new run. The loader extends it
+    by the config's remaining training phases.
+    """
 
     def __init__(self, config: Config, history: DataState, step: int, rank: int = 0, ranks: int = 1) -> None:
         self._config = config
@@ -35,103 +48,128 @@ class Loader:
         self._cache = BlockCache(config.data.cache_mb << 20)
         self.shelf = OpenDatasets(self._cache)
         self._step = step + 1
-        self.history = planned(config, history, step, self.shelf.find)
+        self.history = plan_phases(config, history, step, self.shelf.find)
         self.held_out = self.history.period(step + 1).shares  # The sources on whose held-out ends it validates.
-        self._ahead: dict[int, Future[Batch]] = {}
-        self._look: Future[None] | None = None
-        self._looks = 0
+        self._prefetched: dict[int, Future[Batch]] = {}
+        self._manifest_check: Future[None] | None = None
+        self._manifest_checks = 0
         self._prefetcher = ThreadPoolExecutor(1, "k3-prefetch")
         self._readers = ThreadPoolExecutor(_REMOTE_READERS, "k3-read")
 
     def follow(self, history: DataState, step: int) -> None:
-        """Continues another history from `step`, on the datasets that are open. It must come before any batch."""
-        self.history = planned(self._config, history, step, self.shelf.find)
+        """Replaces the data state, as of `step`, and keeps the datasets open. Call it before the first `batch`."""
+        self.history = plan_phases(self._config, history, step, self.shelf.find)
 
     def close(self) -> None:
         self._prefetcher.shutdown(cancel_futures=True)
         self._readers.shutdown(cancel_futures=True)
 
     def any_dataset(self) -> Dataset:
-        """All have the same tokenizer. If the step has conversations, it is their largest source, with their style."""
-        shares = sorted(self.history.period(self._step).shares, key=lambda share: -share.weight)
-        datasets = [self.shelf.by_fingerprint[share.dataset] for share in shares]
+        """Returns a dataset of the current step from which to take the tokenizer, which all of them share.
+
+        If the step has conversations, it is their source with the largest weight, which then also gives the chat style.
+        """
+        sources = sorted(self.history.period(self._step).shares, key=lambda source: -source.weight)
+        datasets = [self.shelf.by_fingerprint[source.dataset] for source in sources]
         return next((dataset for dataset in datasets if dataset.manifest.tokenizer.chat), datasets[0])
 
-    def _shares(self, sources: Sequence[DataSource]) -> tuple[SourceWeight, ...]:
-        return shares_of(sources, self._config.data.holdout, self.shelf.find)
+    def _source_weights(self, configured: Sequence[DataSource]) -> tuple[SourceWeight, ...]:
+        return source_weights(configured, self._config.data.holdout, self.shelf.find)
 
     def fingerprints(self) -> dict[str, str]:
-        """Of every dataset that the config names, by its path. From here on, none can change unnoticed."""
+        """Opens every dataset that the config names, and returns the fingerprints by path.
+
+        From here on, none of them can change unnoticed.
+        """
         return {path: self.shelf.open(path).manifest.fingerprint for _, path in named_sources(self._config)}
 
-    def keep_held_out(self, shares: Sequence[SourceWeight]) -> None:
-        """Validates on the held-out ends of an earlier mixture, if all its datasets are still to be had."""
+    def keep_held_out(self, sources: Sequence[SourceWeight]) -> None:
+        """Keeps validating on the held-out ends of an earlier mixture, if all its datasets can still be opened."""
         known = self.shelf.by_fingerprint
-        for share in shares:
-            if share.dataset not in known:
+        for source in sources:
+            if source.dataset not in known:
                 with suppress(InputError, FileNotFoundError, PermissionError):
-                    self.shelf.open(share.path)
-        if all(share.dataset in known for share in shares):
-            self.held_out = tuple(replace(share, path=str(known[share.dataset].folder)) for share in shares)
+                    self.shelf.open(source.path)
+        if all(source.dataset in known for source in sources):
+            self.held_out = tuple(replace(source, path=str(known[source.dataset].folder)) for source in sources)
 
     def rows(self, step: int) -> range:
-        """This rank's rows of the global batch."""
-        each = self.history.period(step).global_batch // self._ranks
-        return range(self._rank * each, (self._rank + 1) * each)
+        """Returns which rows of the step's global batch are this rank's."""
+        per_rank = self.history.period(step).global_batch // self._ranks
+        return range(self._rank * per_rank, (self._rank + 1) * per_rank)
 
     def batch(self, step: int) -> Batch:
+        """Returns this rank's rows of a step, and starts to prefetch those of the next steps."""
         self._step = step
-        for later in range(step, max(step, min(step + _STEPS_AHEAD, self._config.train.steps)) + 1):
-            if later not in self._ahead:
-                self._ahead[later] = self._prefetcher.submit(self._read, later)
-        return self._ahead.pop(step).result()
+        last_prefetched = max(step, min(step + _STEPS_AHEAD, self._config.train.steps))
+        for later in range(step, last_prefetched + 1):
+            if later not in self._prefetched:
+                self._prefetched[later] = self._prefetcher.submit(self._read, later)
+        return self._prefetched.pop(step).result()
 
     def _read(self, step: int) -> Batch:
         if self._rank == 0:
-            self._look_at_one_source(step)
+            self._check_next_source(step)
         rows = [self.shelf.row(self.history, step, row) for row in self.rows(step)]
         return self._pack(rows, len(rows), self.history.period(step).seq_len)
 
-    def _look_at_one_source(self, step: int) -> None:
-        """Notices a changed dataset even while all its reads come from the cache. No outage holds up the step."""
-        if self._look and self._look.done():
+    def _check_next_source(self, step: int) -> None:
+        """Checks the manifest of one source, each in turn, and raises if the previous check found a change.
+
+        This notices a changed dataset even while all its reads come from the cache. The check runs in the background
+        and ignores I/O errors, so that a storage outage does not hold up the step.
+        """
+        if self._manifest_check and self._manifest_check.done():
             with suppress(OSError):
-                self._look.result()
-            self._look = None
-        shares = self.history.period(step).shares
-        guard = self.shelf.by_fingerprint[shares[self._looks % len(shares)].dataset].guard
-        if guard and not self._look:
-            self._look = in_background(guard.check_manifest)
-            self._looks += 1
+                self._manifest_check.result()
+            self._manifest_check = None
+        sources = self.history.period(step).shares
+        guard = self.shelf.by_fingerprint[sources[self._manifest_checks % len(sources)].dataset].guard
+        if guard and not self._manifest_check:
+            self._manifest_check = in_background(guard.check_manifest)
+            self._manifest_checks += 1
 
     def _pack(self, rows: Sequence[Row], count: int, seq_len: int) -> Batch:
+        """Reads `rows` into a batch of `count` rows, of which the rest is padding. Remote rows are read in parallel."""
         batch = Batch.empty(count, seq_len)
-        local = all(isinstance(dataset.folder, LocalPath) for dataset, _, _ in rows)
-        list((map if local else self._readers.map)(lambda index: batch.fill(index, *rows[index]), range(len(rows))))
+
+        def fill(index: int) -> None:
+            row = rows[index]
+            batch.fill(index, row.dataset, row.spans, row.limit)
+
+        if all(isinstance(row.dataset.folder, LocalPath) for row in rows):
+            for index in range(len(rows)):
+                fill(index)
+        else:
+            list(self._readers.map(fill, range(len(rows))))
         return batch
 
-    def validation(self, stage: PhaseSettings, sequences: int | None, rows_at_once: int) -> Iterator[Batch]:
-        """Up to `sequences` sequences, evenly spaced over ``data.validation`` or else over the ends of `held_out`.
+    def validation(self, phase: PhaseSettings, sequences: int | None, rows_at_once: int) -> Iterator[Batch]:
+        """Yields this rank's validation batches, from ``data.validation`` or else from the ends of `held_out`.
 
-        Every rank gets the same number of batches of `rows_at_once` rows, padded as needed.
+        All ranks together get up to `sequences` evenly spaced sequences, or all of them for None. Every rank gets the
+        same number of batches of `rows_at_once` rows, padded as needed.
         """
-        held_out = not self._config.data.validation
-        shares = self.held_out if held_out else self._shares(self._config.data.validation)
-        total_weight = sum(share.weight for share in shares)
-        regions = []
+        uses_held_out = not self._config.data.validation
+        sources = self.held_out if uses_held_out else self._source_weights(self._config.data.validation)
+        total_weight = sum(source.weight for source in sources)
+        quotas = []
         total = 0
-        for share in shares:
-            dataset = self.shelf.by_fingerprint[share.dataset]
-            region = self.shelf.region(dataset, share.tokens if held_out else 0, stage.seq_len)
-            wanted = len(region) if sequences is None else max(1, round(sequences * share.weight / total_weight))
-            regions.append((region, total, min(wanted, len(region))))
-            total += regions[-1][-1]
+        for source in sources:
+            dataset = self.shelf.by_fingerprint[source.dataset]
+            available = self.shelf.validation_slice(dataset, source.tokens if uses_held_out else 0, phase.seq_len)
+            count = len(available)
+            if sequences is not None:
+                count = min(count, max(1, round(sequences * source.weight / total_weight)))
+            quotas.append(_Quota(available, first=total, size=count))
+            total += count
 
         for first in range(0, total, rows_at_once * self._ranks):
-            mine = first + self._rank * rows_at_once
+            start = first + self._rank * rows_at_once
+            stop = start + rows_at_once
             rows = [
-                region.row(index, count)
-                for region, before, count in regions
-                for index in range(max(mine - before, 0), min(mine + rows_at_once - before, count))
+                quota.source.row(index, quota.size)
+                for quota in quotas
+                for index in range(max(start - quota.first, 0), min(stop - quota.first, quota.size))
             ]
-            yield self._pack(rows, rows_at_once, stage.seq_len)
+            yield self._pack(rows, rows_at_once, phase.seq_len)

@@ -1,10 +1,10 @@
-"""What a dataset folder holds. Imports no array library, so a login node can check a dataset at once.
+"""The dataset format and its ``manifest.json``. It imports no array library, so that login nodes stay fast.
 
 A dataset is a zarr group of parts. A part holds whole documents, in four one-dimensional arrays:
 
 - ``tokens``: every document, each closed by the tokenizer's end id;
 - ``offsets``: where each document starts in ``tokens``, and then the length of ``tokens``;
-- ``media``: for each picture or clip, its first token, frames, rows and columns of patches, and place in ``pixels``;
+- ``media``: for each image or video, its first token, frames, rows and columns of patches, and start in ``pixels``;
 - ``pixels``: patches of 3 × 14 × 14 bytes.
 
 That is version 1, in which plain text is still written. Version 2 holds conversations, or other documents with a mask,
@@ -12,7 +12,7 @@ whose ends only ``offsets`` marks. Each part also has ``trained``, which is 1 fo
 the group ``index`` has:
 
 - ``lengths``: pairs of a length and the number of conversations that have it, in rising order;
-- ``by_length``: the first token of each conversation in the whole dataset, ordered by length and then by place.
+- ``by_length``: the first token of each conversation in the whole dataset, ordered by length, then by position.
 """
 
 from __future__ import annotations
@@ -30,18 +30,26 @@ CHAT_VERSION = 2
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
 INDEX = "index"
-MEDIA_FIELDS = 5
+MEDIA_FIELDS = 5  # The numbers that ``media`` has for each item.
 CRC_BYTES = 4
-_MOST_HELD_OUT = 1 << 24
+_MAX_HELD_OUT_TOKENS = 1 << 24
 _ITEM_BYTES = {"uint8": 1, "uint16": 2, "uint32": 4, "int64": 8}
-CHUNK_ITEMS = {"tokens": 2048, "offsets": 2048, "media": 256 * MEDIA_FIELDS, "pixels": 1 << 15}
-CHUNK_ITEMS |= {"trained": 2048, "lengths": 2048, "by_length": 256}
-SHARD_CHUNKS = 1 << 15
+# The items in a chunk of each array. A chunk is the smallest unit that is read and checked.
+CHUNK_ITEMS = {
+    "tokens": 2048,
+    "offsets": 2048,
+    "media": 256 * MEDIA_FIELDS,
+    "pixels": 1 << 15,
+    "trained": 2048,
+    "lengths": 2048,
+    "by_length": 256,
+}
+SHARD_CHUNKS = 1 << 15  # The chunks in a shard, which is one file.
 
 
 @dataclass(frozen=True)
 class ArrayLayout:
-    """A sharded, uncompressed zarr array whose chunks lie in order, each followed by its CRC-32C."""
+    """The layout of a sharded, uncompressed zarr array whose chunks lie in order, each followed by its CRC-32C."""
 
     length: int
     dtype: str
@@ -57,7 +65,7 @@ class ArrayLayout:
         return self.chunk_items * self.item_bytes + CRC_BYTES
 
     def shard_sizes(self) -> Iterator[int]:
-        """A shard ends in an index of 16 bytes a chunk, with a CRC of its own."""
+        """Yields each shard's size in bytes. A shard ends in an index of 16 bytes a chunk, with a CRC of its own."""
         chunks = -(-self.length // self.chunk_items)
         for first in range(0, chunks, self.shard_chunks):
             yield min(self.shard_chunks, chunks - first) * self.chunk_bytes + 16 * self.shard_chunks + CRC_BYTES
@@ -65,6 +73,8 @@ class ArrayLayout:
 
 @dataclass(frozen=True)
 class Part:
+    """One zarr group of a dataset: a run of whole documents, or the index by length."""
+
     name: str
     arrays: dict[str, ArrayLayout]
     checksum: str  # Of the checksums of its shards, which the part's own manifest lists.
@@ -76,7 +86,7 @@ class Part:
         return cls(value["name"], {k: ArrayLayout(**v) for k, v in value["arrays"].items()}, value["checksum"])
 
     def shards(self) -> dict[str, int]:
-        """The size of each shard, by its name inside the part."""
+        """Returns the size of each shard, by its path inside the part."""
         return {
             f"{name}/c/{index}": size
             for name, layout in self.arrays.items()
@@ -88,19 +98,21 @@ class Part:
 class ChatStyle:
     """What a prompt needs in order to look like the conversations that a model was tuned on."""
 
-    wording: dict[str, str]  # Of the option messages.
-    thinking: bool  # Whether most of them think.
-    can_think: bool = True  # Whether any does. A dataset does not store it, since its option messages tell.
+    wording: dict[str, str]  # The text of each option message, by its name. See `chat.system_prompts`.
+    thinking: bool  # Whether most of the conversations have thinking.
+    can_think: bool = True  # Whether any has. A dataset does not store it, since its option messages tell.
 
 
 @dataclass(frozen=True)
 class TokenizerInfo:
+    """What a dataset or a checkpoint records of its tokenizer. Equal fingerprints mean equal token ids."""
+
     name: str
     fingerprint: str
     vocab_size: int
     eos_id: int
-    media_id: int | None
-    chat: ChatStyle | None = None
+    media_id: int | None  # The placeholder that an image's embeddings replace.
+    chat: ChatStyle | None = None  # Set if the data is in K3's chat format.
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> TokenizerInfo:
@@ -108,33 +120,42 @@ class TokenizerInfo:
         return cls(**value | nested)
 
 
+BYTES = TokenizerInfo("bytes", "bytes", vocab_size=256, eos_id=253, media_id=254)
+
+
 @dataclass(frozen=True)
 class Conversations:
+    """What the manifest adds for a dataset with a loss mask (format version 2)."""
+
     trained_tokens: int
-    longest: int
-    options: list[str]  # The option messages that any of them has.
+    longest: int  # The tokens of the longest document.
+    options: list[str]  # The names of the option messages that occur in the dataset.
     index: Part
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """A dataset's ``manifest.json``. It is written last, so a folder that has one is complete."""
+
     fingerprint: str  # Of the content. It identifies a dataset wherever it is moved.
     documents: int
     tokens: int
-    media: int
-    skipped: int
+    media: int  # How many images, and groups of video frames.
+    skipped: int  # How many broken records --skip-bad left out.
     max_token_id: int
     tokenizer: TokenizerInfo
-    inputs_digest: str
+    inputs_digest: str  # Of the input files and options, by which a repeated command recognizes its own output.
     parts: tuple[Part, ...]
     chat: Conversations | None = None
 
     @property
     def groups(self) -> tuple[Part, ...]:
+        """All zarr groups: the parts, and then any index."""
         return (*self.parts, self.chat.index) if self.chat else self.parts
 
     @property
     def has_thinking(self) -> bool:
+        """Whether any of the conversations has thinking."""
         style = self.tokenizer.chat
         return bool(style and self.chat and (style.thinking or "thinking-effort" in self.chat.options))
 
@@ -150,6 +171,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: StoragePath) -> Manifest:
+        """Reads a folder's manifest, or raises `InputError` with what the folder is instead."""
         file = folder / MANIFEST
         if not file.is_file():
             if folder.is_file():
@@ -165,7 +187,8 @@ class Manifest:
         value = file.read_json()
         if value.pop("format", None) != FORMAT:
             raise InputError(f"{file} is not the manifest of a k3train dataset")
-        if (version := value.pop("version", None)) not in (VERSION, CHAT_VERSION):
+        version = value.pop("version", None)
+        if version not in (VERSION, CHAT_VERSION):
             raise InputError(
                 f"{file} has format version {version}, and this k3train reads up to {CHAT_VERSION}. Upgrade k3train."
             )
@@ -181,7 +204,7 @@ class Manifest:
             raise InputError(f"{file} is damaged: {error!r}") from None
 
     def check_shards(self, folder: StoragePath) -> None:
-        """zarr itself would read a missing shard as zeros."""
+        """Raises unless every shard exists at its full size. zarr itself would read a missing one as zeros."""
         found = dict(folder.walk())
         expected = {f"{part.name}/{name}": size for part in self.groups for name, size in part.shards().items()}
         faults = [
@@ -194,5 +217,8 @@ class Manifest:
 
 
 def training_tokens(manifest: Manifest, holdout: float) -> int:
-    """The rest is held out. A conversation belongs to the side on which it begins."""
-    return manifest.tokens - min(int(manifest.tokens * holdout), _MOST_HELD_OUT)
+    """Returns how many of the dataset's first tokens are for training. The rest is held out for validation.
+
+    A conversation belongs to the side on which it begins.
+    """
+    return manifest.tokens - min(int(manifest.tokens * holdout), _MAX_HELD_OUT_TOKENS)

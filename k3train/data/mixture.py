@@ -1,4 +1,4 @@
-"""The mixture of datasets that a config gives each step. It needs only their manifests."""
+"""Turns the sources and training phases of a config into a `DataState`. It needs only the datasets' manifests."""
 
 from __future__ import annotations
 
@@ -15,26 +15,27 @@ from k3train.storage import StoragePath
 Finder = Callable[[str], tuple[StoragePath, Manifest]]
 
 
-def shares_of(sources: Sequence[DataSource], holdout: float, find: Finder) -> tuple[SourceWeight, ...]:
-    """Without any weights, sources mix by size. Copies of one dataset count as one source."""
+def source_weights(sources: Sequence[DataSource], holdout: float, find: Finder) -> tuple[SourceWeight, ...]:
+    """Resolves configured sources to datasets and weights, and drops those of weight 0.
+
+    If no source has a weight, they mix in proportion to their sizes. Copies of one dataset count as one source.
+    """
     by_size = all(source.weight is None for source in sources)
-    shares: dict[str, SourceWeight] = {}
+    resolved: dict[str, SourceWeight] = {}
     for source in sources:
         folder, manifest = find(source.path)
         default = manifest.tokens if by_size else 1.0
-        copy = shares.get(manifest.fingerprint)
+        copy = resolved.get(manifest.fingerprint)
         weight = (copy.weight if copy else 0.0) + (default if source.weight is None else source.weight)
         tokens = training_tokens(manifest, holdout)
-        shares[manifest.fingerprint] = SourceWeight(manifest.fingerprint, tokens, weight, str(folder))
-    return tuple(share for share in shares.values() if share.weight > 0)
+        resolved[manifest.fingerprint] = SourceWeight(manifest.fingerprint, tokens, weight, str(folder))
+    return tuple(source for source in resolved.values() if source.weight > 0)
 
 
-def planned(config: Config, history: DataState, step: int, find: Finder) -> DataState:
-    """The `history` of a run that stands at `step`, continued by the stages that it has yet to go through."""
-    for stage in stages_of(config)[stage_at(config, step + 1).index :]:
-        first_step = max(stage.first_step, step + 1)
-        shares = shares_of(stage.sources, config.data.holdout, find)
-        history = history.continued(
-            MixturePhase(first_step, stage.seq_len, stage.global_batch, config.run.seed, shares)
-        )
-    return history
+def plan_phases(config: Config, state: DataState, step: int, find: Finder) -> DataState:
+    """Returns the `state` of a run that has finished `step`, extended by the training phases that remain."""
+    for phase in stages_of(config)[stage_at(config, step + 1).index :]:
+        first_step = max(phase.first_step, step + 1)
+        sources = source_weights(phase.sources, config.data.holdout, find)
+        state = state.continued(MixturePhase(first_step, phase.seq_len, phase.global_batch, config.run.seed, sources))
+    return state

@@ -7,22 +7,19 @@ import platform
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 from k3train.config import Config
 from k3train.config.fields import BUILTIN_PREFIX
 from k3train.config.phases import key_of, stages_of
 from k3train.data.chat.system_prompts import own_wording_warning, style_beside
-from k3train.data.manifest import MANIFEST, VERSION, Manifest, TokenizerInfo
+from k3train.data.manifest import BYTES, MANIFEST, VERSION, ChatStyle, Manifest, TokenizerInfo
 from k3train.errors import InputError, did_you_mean
 from k3train.storage import StoragePath, locate
 
-if TYPE_CHECKING:
-    from k3train.orchestrator.pretrained_source import PretrainedSource
-
-BYTES = TokenizerInfo("bytes", "bytes", vocab_size=256, eos_id=253, media_id=254)
-# The built-in datasets, each with whether it has pictures. All use the byte tokenizer.
-_BUILTIN = {"python-stdlib": False, "colours": True, "riddles": False, "sorting": False}
+# The built-in datasets, which `data.synthetic` makes. All use the byte tokenizer.
+_BUILTIN = ("python-stdlib", "colours", "riddles", "sorting")
+_BUILTIN_WITH_IMAGES = ("colours",)
 _BUILTIN_CHAT = ("riddles", "sorting")
 _BUILD = """
 import sys
@@ -32,7 +29,31 @@ build(sys.argv[1], locate(sys.argv[2]))
 """
 
 
+class PretrainedModel(Protocol):
+    """What `data_warnings` needs to know of the model that a run starts from."""
+
+    @property
+    def files(self) -> StoragePath:
+        """The folder with its tokenizer and, if it came from a Hugging Face folder, its ``config.json``."""
+
+    @property
+    def style(self) -> ChatStyle | None:
+        """The chat style that it was tuned with, if any."""
+
+
+class _UsedWording(NamedTuple):
+    """A dataset's texts for the option messages, and the names of those that occur in it."""
+
+    path: str
+    wording: dict[str, str]
+    used: list[str]
+
+    def conflicts_with(self, other: _UsedWording) -> bool:
+        return any(name in other.used and self.wording[name] != other.wording[name] for name in self.used)
+
+
 def _builtin_name(path: str) -> str | None:
+    """Returns NAME for the path ``builtin:NAME``, and None for any other path."""
     if not path.startswith(BUILTIN_PREFIX):
         return None
     name = path.removeprefix(BUILTIN_PREFIX)
@@ -43,7 +64,7 @@ def _builtin_name(path: str) -> str | None:
 
 
 def prepared(path: str) -> StoragePath:
-    """The folder of a dataset. A built-in one is prepared on first use, in the user's cache."""
+    """Returns the folder of a dataset. A built-in one is prepared on first use, in the user's cache."""
     name = _builtin_name(path)
     if name is None:
         return locate(path)
@@ -65,12 +86,13 @@ def _build(name: str, folder: StoragePath) -> None:
 
 
 def find_dataset(path: str) -> tuple[StoragePath, Manifest]:
+    """Returns the folder and the manifest of the dataset at a path of the config."""
     folder = prepared(path)
     return folder, Manifest.read(folder)
 
 
 def current_fingerprints(config: Config) -> dict[str, str]:
-    """The fingerprint of each dataset that the run reads, or the checksum of each file of problems, by its path."""
+    """Returns, by path, the fingerprint of each dataset of the run; for RL, the checksum of each problem file."""
     if not config.rl.tasks:
         return {path: find_dataset(path)[1].fingerprint for _, path in named_sources(config)}
     paths = {task.path for task in config.rl.tasks if task.path and not task.path.startswith(BUILTIN_PREFIX)}
@@ -80,44 +102,48 @@ def current_fingerprints(config: Config) -> dict[str, str]:
 
 
 def named_sources(config: Config) -> Iterator[tuple[str, str]]:
-    """The config key and the path of each dataset that the run reads."""
-    keys = {s.path: key_of(config, stage, "sources") for stage in stages_of(config) for s in stage.sources}
+    """Yields the config key and the path of each dataset that the run reads."""
+    keys = {s.path: key_of(config, phase, "sources") for phase in stages_of(config) for s in phase.sources}
     keys = keys | {s.path: "data.validation" for s in config.data.validation if s.path not in keys}
     return ((key, path) for path, key in keys.items())
 
 
 def check_sources(config: Config) -> TokenizerInfo:
-    """Refuses a missing or damaged dataset, a blend of tokenizers, and ids or pictures that the model cannot take."""
+    """Checks that the model can train on the config's datasets, and returns their tokenizer.
+
+    It refuses a missing or damaged dataset, a blend of tokenizers, ids or images that the model cannot take, and a
+    source none of whose conversations fits the sequence length.
+    """
     model = config.model
-    tokenizers = dict[str, str]()
+    tokenizers: dict[str, str] = {}
     for key, path in named_sources(config):
         try:
             if name := _builtin_name(path):
                 tokenizer = BYTES
-                pictures = _BUILTIN[name]
-                largest = BYTES.vocab_size - 1
+                has_images = name in _BUILTIN_WITH_IMAGES
+                max_token_id = BYTES.vocab_size - 1
             else:
                 manifest = Manifest.read(locate(path))
                 manifest.check_shards(locate(path))
                 tokenizer = manifest.tokenizer
-                pictures = manifest.media > 0
-                largest = manifest.max_token_id
+                has_images = manifest.media > 0
+                max_token_id = manifest.max_token_id
         except (InputError, OSError) as error:
             raise InputError(f"{key}: {error}") from None
-        if largest >= model.vocab_size:
+        if max_token_id >= model.vocab_size:
             raise InputError(
-                f"{key}: {path} holds token id {largest}, outside the vocabulary of "
+                f"{key}: {path} holds token id {max_token_id}, outside the vocabulary of "
                 f"model.vocab_size={model.vocab_size}. "
                 f"Its tokenizer, {tokenizer.name}, needs model.vocab_size={tokenizer.vocab_size} or more."
             )
-        if pictures and model.vision is None:
+        if has_images and model.vision is None:
             raise InputError(
-                f"{key}: {path} holds pictures, but the model has no vision tower. Use a preset with one, such as "
+                f"{key}: {path} holds images, but the model has no vision tower. Use a preset with one, such as "
                 "tiny-vision or k3-vision, or prepare the dataset with --no-images."
             )
-        if pictures and tokenizer.media_id != model.media_placeholder_token_id:
+        if has_images and tokenizer.media_id != model.media_placeholder_token_id:
             raise InputError(
-                f"{key}: {path} marks pictures with id {tokenizer.media_id}, but "
+                f"{key}: {path} marks images with id {tokenizer.media_id}, but "
                 f"model.media_placeholder_token_id={model.media_placeholder_token_id}. Set it to {tokenizer.media_id}."
             )
         tokenizers.setdefault(tokenizer.fingerprint, f"{path} has {tokenizer.name} ({tokenizer.fingerprint[:8]})")
@@ -132,38 +158,36 @@ def check_sources(config: Config) -> TokenizerInfo:
     return tokenizer
 
 
-def data_warnings(config: Config, origin: PretrainedSource | None = None) -> list[dict[str, Any]]:
-    """What a user should know about the run's conversations, each as the details of an event with its `reason`.
+def data_warnings(config: Config, pretrained: PretrainedModel | None = None) -> list[dict[str, Any]]:
+    """Returns the warnings about the run's conversations, each as the details of an event, with its ``reason``.
 
-    `origin` is that of ``model.pretrained``, and is needed if that is a run.
+    They tell of conversations that are too long, and of option messages whose wording differs between two datasets or
+    from the pretrained model's. `pretrained` is needed only if ``model.pretrained`` names a run.
     """
-    warnings = list[dict[str, Any]]()
-    wordings = list[tuple[str, dict[str, str], list[str]]]()
+    warnings: list[dict[str, Any]] = []
+    seen: list[_UsedWording] = []
     for _, path in named_sources(config):
         if _builtin_name(path) not in (None, *_BUILTIN_CHAT):
             continue
-        manifest = Manifest.read(folder := prepared(path))
+        folder, manifest = find_dataset(path)
         if not manifest.chat:
             continue
-        from k3train.data.chat.length_filter import fits  # Only conversations cost a login node the import of numpy.
+        # Imported late, so that a login node loads NumPy only for conversations.
+        from k3train.data.chat.length_filter import too_long_warnings
 
-        for fit in fits(config, path, folder, manifest):
-            counts = {name: getattr(fit, name) for name in ("use", "seq_len", "conversations", "too_long")}
-            warnings.append({"dataset": path, "reason": fit.describe(path), **counts})
+        warnings += too_long_warnings(config, path, folder, manifest)
         if not manifest.tokenizer.chat:
             continue
-        wording = manifest.tokenizer.chat.wording
-        used = manifest.chat.options
-        if others := [
-            other for other, theirs, names in wordings if any(n in used and theirs[n] != wording[n] for n in names)
-        ]:
+        this = _UsedWording(path, manifest.tokenizer.chat.wording, manifest.chat.options)
+        if others := [other.path for other in seen if other.conflicts_with(this)]:
             reason = f"{path} and {others[0]} word their option messages differently. Prepare both with one --wording"
             warnings.append({"dataset": path, "reason": reason})
-        wordings.append((path, wording, used))
-        if config.model.pretrained and (own := own_wording_warning(wording, used)):
-            files = origin.files if origin else locate(config.model.pretrained)
-            tuned = origin.style if origin else style_beside(files)
-            # A run that began from the seed has no config.json, and has never seen the release's wording.
-            if (files / "config.json").is_file() and not (tuned and tuned.wording == wording):
-                warnings.append({"dataset": path, "reason": f"in {path}, {own}"})
+        seen.append(this)
+        default_wording = own_wording_warning(this.wording, this.used)
+        if config.model.pretrained and default_wording:
+            files = pretrained.files if pretrained else locate(config.model.pretrained)
+            tuned = pretrained.style if pretrained else style_beside(files)
+            # A run that began from random weights has no config.json, and has never seen the release's wording.
+            if (files / "config.json").is_file() and not (tuned and tuned.wording == this.wording):
+                warnings.append({"dataset": path, "reason": f"in {path}, {default_wording}"})
     return warnings

@@ -1,4 +1,4 @@
-"""The short record of data settings from which every step's global batch follows."""
+"""The loader's resumable state: a short history of data settings, from which every step's global batch follows."""
 
 from __future__ import annotations
 
@@ -10,119 +10,141 @@ from typing import Any, Protocol
 from k3train.data.sampler import Mixture, Sampler, SamplerPhase, Span
 
 _WEIGHT_UNITS = 1 << 32
-_INHERITED = 0  # The first step of a period from the run that this one began from. It has no steps of its own.
+# The `first_step` of a phase that was taken over from the run that this one began from. It has no steps in this run.
+_INHERITED = 0
 
 
 @dataclass(frozen=True)
 class SourceWeight:
-    """One source in a mixture."""
+    """One source of a mixture. Checkpoints store these fields."""
 
     dataset: str  # Its fingerprint.
     tokens: int  # How many of its tokens are for training.
     weight: float
     path: str = field(compare=False)
-    offset: int = field(default=0, compare=False)  # Tokens read from it before this period.
+    offset: int = field(default=0, compare=False)  # Tokens read from it before this phase.
 
 
 @dataclass(frozen=True)
 class MixturePhase:
-    """Settings that hold from `first_step` until the next period."""
+    """The data settings from `first_step` until the next phase. Checkpoints store these fields.
+
+    Two phases are equal if their settings are, wherever they begin.
+    """
 
     first_step: int = field(compare=False)
     seq_len: int
     global_batch: int
     seed: int
-    shares: tuple[SourceWeight, ...]
+    shares: tuple[SourceWeight, ...]  # The sources.
 
 
-def _blend(shares: Sequence[SourceWeight]) -> Mixture:
-    total = sum(share.weight for share in shares)
-    return Mixture([max(1, round(share.weight / total * _WEIGHT_UNITS)) for share in shares])
+def _mixture(sources: Sequence[SourceWeight]) -> Mixture:
+    total = sum(source.weight for source in sources)
+    return Mixture([max(1, round(source.weight / total * _WEIGHT_UNITS)) for source in sources])
 
 
-class RowAssignment(Protocol):
-    def sequence(self, offset: int) -> Iterable[Span]: ...
+class SourceSampler(Protocol):
+    """Orders one source: `Sampler` for plain text, `PackedSampler` for conversations."""
+
+    def sequence(self, offset: int) -> Iterable[Span]:
+        """Returns the spans of the dataset that make the sequence that comes after `offset` tokens."""
 
 
-def _by_tokens(share: SourceWeight, phases: Sequence[SamplerPhase]) -> RowAssignment:
-    return Sampler(share.tokens, phases)
+def _plain_sampler(source: SourceWeight, phases: Sequence[SamplerPhase]) -> SourceSampler:
+    return Sampler(source.tokens, phases)
 
 
 class DataState:
-    """A gap is a step, and how many of its period's batches are passed over before it."""
+    """All the mixture phases that a run has had or plans, and the batches that it skips.
+
+    Each of `gaps` is a step and a count: so many batches are skipped before that step, as a rollback may ask.
+    """
 
     def __init__(self, periods: Sequence[MixturePhase] = (), gaps: Sequence[tuple[int, int]] = ()) -> None:
         self.periods = list(periods)
         self.gaps = list(gaps)
-        self._blends = [_blend(period.shares) for period in periods]
-        self._orders: dict[tuple[int, int], RowAssignment] = {}
+        self._mixtures = [_mixture(phase.shares) for phase in periods]
+        self._samplers: dict[tuple[int, int], SourceSampler] = {}  # By the indices of the phase and the source.
 
     @classmethod
-    def from_json(cls, periods: list[dict[str, Any]], gaps: Sequence[tuple[int, int]] = ()) -> DataState:
-        return cls(
-            [replace(MixturePhase(**p), shares=tuple(SourceWeight(**s) for s in p["shares"])) for p in periods], gaps
-        )
+    def from_json(cls, stored: list[dict[str, Any]], gaps: Sequence[tuple[int, int]] = ()) -> DataState:
+        periods = [
+            replace(MixturePhase(**phase), shares=tuple(SourceWeight(**source) for source in phase["shares"]))
+            for phase in stored
+        ]
+        return cls(periods, gaps)
 
     def to_json(self, step: int) -> list[dict[str, Any]]:
-        """The periods that had begun by `step`."""
-        return [asdict(period) for period in self.periods if period.first_step <= step]
+        """Returns the phases that had begun by `step`, for a checkpoint."""
+        return [asdict(phase) for phase in self.periods if phase.first_step <= step]
 
-    def continued(self, period: MixturePhase) -> DataState:
-        """This history with `period` in force from its first step. Each source goes on from where it stood."""
-        if self.periods and self.periods[-1] == period and self.periods[-1].first_step != _INHERITED:
+    def continued(self, phase: MixturePhase) -> DataState:
+        """Returns this state with `phase` added, unless it changes nothing. Each source keeps its position."""
+        if self.periods and self.periods[-1] == phase and self.periods[-1].first_step != _INHERITED:
             return self
-        read = self.tokens_read(period.first_step - 1)
-        shares = tuple(replace(share, offset=read.get(share.dataset, 0)) for share in period.shares)
-        return DataState([*self.periods, replace(period, shares=shares)], self.gaps)
+        read = self.tokens_read(phase.first_step - 1)
+        sources = tuple(replace(source, offset=read.get(source.dataset, 0)) for source in phase.shares)
+        return DataState([*self.periods, replace(phase, shares=sources)], self.gaps)
 
     def handed_down(self, step: int) -> DataState:
-        """The history of a new run that begins from this one's `step`. Each source goes on from where it stood."""
-        periods = [replace(period, first_step=_INHERITED) for period in self.periods if period.first_step <= step]
-        if not periods:
+        """Returns the first state of a new run that starts from this one's `step`. Each source keeps its position."""
+        inherited = [replace(phase, first_step=_INHERITED) for phase in self.periods if phase.first_step <= step]
+        if not inherited:
             return DataState()
         read = self.tokens_read(step)
-        shares = {s.dataset: replace(s, offset=read[s.dataset]) for period in periods for s in period.shares}
-        return DataState([*periods, replace(periods[-1], shares=tuple(shares.values()))])
+        # A last phase with all sources records where each one stands.
+        sources = {s.dataset: replace(s, offset=read[s.dataset]) for phase in inherited for s in phase.shares}
+        return DataState([*inherited, replace(inherited[-1], shares=tuple(sources.values()))])
 
-    def _batches(self, period: MixturePhase, step: int) -> int:
-        """How many of the period's batches are used or passed over by the end of `step`."""
-        if period.first_step == _INHERITED:
+    def _batches(self, phase: MixturePhase, step: int) -> int:
+        """Returns how many of the phase's batches are used or skipped by the end of `step`."""
+        if phase.first_step == _INHERITED:
             return 0
-        passed_over = sum(count for at, count in self.gaps if period.first_step <= at <= step)
-        return step - period.first_step + 1 + passed_over
+        skipped = sum(count for at, count in self.gaps if phase.first_step <= at <= step)
+        return step - phase.first_step + 1 + skipped
 
     def tokens_read(self, step: int) -> dict[str, int]:
-        """By dataset, after `step` steps."""
+        """Returns how many tokens have been read from each dataset by the end of `step`, by its fingerprint."""
         read: dict[str, int] = {}
-        ends = [period.first_step - 1 for period in self.periods[1:]] + [step]
-        for period, blend, end in zip(self.periods, self._blends, ends, strict=False):
-            if period.first_step <= step:
-                sequences = self._batches(period, min(end, step)) * period.global_batch
-                counts = blend.counts(sequences)
-                read |= {s.dataset: s.offset + n * period.seq_len for s, n in zip(period.shares, counts, strict=True)}
+        last_steps = [phase.first_step - 1 for phase in self.periods[1:]] + [step]
+        for phase, mixture, last_step in zip(self.periods, self._mixtures, last_steps, strict=False):
+            if phase.first_step <= step:
+                sequences = self._batches(phase, min(last_step, step)) * phase.global_batch
+                for source, count in zip(phase.shares, mixture.counts(sequences), strict=True):
+                    read[source.dataset] = source.offset + count * phase.seq_len
         return read
 
     def _index(self, step: int) -> int:
-        return bisect.bisect_right(self.periods, step, key=lambda period: period.first_step) - 1
+        return bisect.bisect_right(self.periods, step, key=lambda phase: phase.first_step) - 1
 
     def period(self, step: int) -> MixturePhase:
+        """Returns the phase that `step` belongs to."""
         return self.periods[self._index(step)]
 
     def sequence(
-        self, step: int, row: int, order: Callable[[SourceWeight, Sequence[SamplerPhase]], RowAssignment] = _by_tokens
+        self,
+        step: int,
+        row: int,
+        make_sampler: Callable[[SourceWeight, Sequence[SamplerPhase]], SourceSampler] = _plain_sampler,
     ) -> tuple[SourceWeight, Iterable[Span]]:
-        """The source of a row of a step's global batch, and the stretches of it that the row holds."""
+        """Returns the source of a row of a step's global batch, and the spans of it that the row holds."""
         index = self._index(step)
-        period = self.periods[index]
-        source, earlier = self._blends[index].deal((self._batches(period, step) - 1) * period.global_batch + row)
-        share = period.shares[source]
-        if (index, source) not in self._orders:
-            phases = [
-                # The dataset's own seed keeps sources of one size from being read in lockstep.
-                SamplerPhase(s.offset, p.seq_len, p.seed ^ int(s.dataset[:15], 16))
-                for p in self.periods[: index + 1]
-                for s in p.shares
-                if s.dataset == share.dataset
-            ]
-            self._orders[index, source] = order(share, phases)
-        return share, self._orders[index, source].sequence(share.offset + earlier * period.seq_len)
+        phase = self.periods[index]
+        sequence_in_phase = (self._batches(phase, step) - 1) * phase.global_batch + row
+        source_index, earlier = self._mixtures[index].deal(sequence_in_phase)
+        source = phase.shares[source_index]
+        key = (index, source_index)
+        if key not in self._samplers:
+            self._samplers[key] = make_sampler(source, self._sampler_phases(source.dataset, index))
+        return source, self._samplers[key].sequence(source.offset + earlier * phase.seq_len)
+
+    def _sampler_phases(self, dataset: str, last_index: int) -> list[SamplerPhase]:
+        """Returns how a dataset was read in each phase up to `last_index`."""
+        # The fingerprint enters the seed, so that sources of equal size are not read in lockstep.
+        return [
+            SamplerPhase(source.offset, phase.seq_len, phase.seed ^ int(dataset[:15], 16))
+            for phase in self.periods[: last_index + 1]
+            for source in phase.shares
+            if source.dataset == dataset
+        ]

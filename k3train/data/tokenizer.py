@@ -1,29 +1,35 @@
 """Tokenizers: bytes, a Hugging Face ``tokenizer.json``, or a tiktoken file such as K3's.
 
-Text never yields a special id, whatever it spells. So the end id marks the edges of documents and nothing else.
+Text never yields a special id, whatever it spells. So the end id marks the ends of documents and nothing else.
 """
 
 from __future__ import annotations
 
 import base64
+import codecs
 import functools
 import itertools
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from k3train.data.manifest import MANIFEST, TOKENIZER_FOLDER, Manifest, TokenizerInfo
-from k3train.data.sources import BYTES
+from k3train.data.manifest import BYTES, MANIFEST, TOKENIZER_FOLDER, Manifest, TokenizerInfo
 from k3train.errors import InputError
 from k3train.storage import StoragePath, locate
 
-MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END, MEDIA_PAD = (f"<|media_{name}|>" for name in ("begin", "content", "end", "pad"))
-END_OF_MESSAGE, OPEN, CLOSE, SEPARATOR = (f"<|{name}|>" for name in ("end_of_msg", "open", "close", "sep"))
+MEDIA_BEGIN = "<|media_begin|>"
+MEDIA_CONTENT = "<|media_content|>"
+MEDIA_END = "<|media_end|>"
+MEDIA_PAD = "<|media_pad|>"
+END_OF_MESSAGE = "<|end_of_msg|>"
+OPEN = "<|open|>"
+CLOSE = "<|close|>"
+SEPARATOR = "<|sep|>"
 _EOS = "[EOS]"
 _CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
@@ -34,37 +40,46 @@ TOKENIZER_FILES = re.compile(
 
 
 class Tokenizer(ABC):
+    """Converts between text and token ids. `load_tokenizer` makes one."""
+
     info: TokenizerInfo
-    special: dict[str, int]
-    files: dict[str, bytes]
+    special: dict[str, int]  # The id of each special token, by its spelling.
+    files: dict[str, bytes]  # What a dataset or an export stores of the tokenizer, by file name.
 
     @abstractmethod
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]: ...
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Returns the ids of each text, with no special id among them."""
 
     @abstractmethod
-    def _text(self, ids: list[int]) -> str: ...
+    def _decode_text(self, ids: list[int]) -> str:
+        """Decodes ids that are all ordinary tokens of the vocabulary."""
 
     @abstractmethod
-    def _has(self, token: int) -> bool: ...
+    def _in_vocabulary(self, token: int) -> bool:
+        """Returns whether the vocabulary has this id."""
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
         return {number: name for name, number in self.special.items()}
 
     def name_of(self, token: int) -> str | None:
-        """Of an id that is not text. A model may have more ids than its tokenizer."""
-        return self._names.get(token) or (None if self._has(token) else f"<|reserved_token_{token}|>")
+        """Returns the spelling of a special id, or None for an id that is text.
+
+        A model may have more ids than its tokenizer. Those count as reserved special tokens.
+        """
+        return self._names.get(token) or (None if self._in_vocabulary(token) else f"<|reserved_token_{token}|>")
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special ids are spelled out, and bytes that are not UTF-8 become U+FFFD."""
+        """Returns the text of the ids. Special ids are spelled out, and bytes that are not UTF-8 become U+FFFD."""
         runs = itertools.groupby(ids, self.name_of)
-        return "".join(name * len(list(run)) if name else self._text(list(run)) for name, run in runs)
+        return "".join(name * len(list(run)) if name else self._decode_text(list(run)) for name, run in runs)
 
 
 def load_tokenizer(name: str, split_pattern: str | None = None, *, stored: TokenizerInfo | None = None) -> Tokenizer:
     """Loads ``bytes``, a file, a model's or a dataset's folder, or a model's name on the Hugging Face hub.
 
-    What a dataset or a checkpoint has `stored` decides the end id, whatever the tokenizer's files declare.
+    `split_pattern` replaces K3's regular expression for a tiktoken file. `stored` is what a dataset or a checkpoint has
+    recorded of this tokenizer. It decides the end id, whatever the tokenizer's files declare.
     """
     files = {} if name == "bytes" else _find_files(name)
     if "tiktoken.model" in files:
@@ -79,20 +94,23 @@ def load_tokenizer(name: str, split_pattern: str | None = None, *, stored: Token
 
 
 def _find_files(name: str) -> dict[str, bytes]:
+    """Reads the tokenizer's files from a file and its neighbours, from a folder, or from the hub."""
     place = locate(name)
 
-    def beside(folder: StoragePath) -> dict[str, bytes]:
+    def files_in(folder: StoragePath) -> dict[str, bytes]:
         return {file: (folder / file).read_bytes() for file in folder.names() if TOKENIZER_FILES.fullmatch(file)}
 
     if place.is_file():
-        data = place.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        data = place.read_bytes().removeprefix(codecs.BOM_UTF8)
         main = "tokenizer.json" if data.lstrip().startswith(b"{") else "tiktoken.model"
-        others = beside(place.parent) if place.name == main else {}
+        others = files_in(place.parent) if place.name == main else {}
         return {k: v for k, v in others.items() if k not in ("tokenizer.json", "tiktoken.model")} | {main: data}
     for folder in (place, place / TOKENIZER_FOLDER):
-        if (files := beside(folder)).keys() & {"tokenizer.json", "tiktoken.model"}:
+        files = files_in(folder)
+        if files.keys() & {"tokenizer.json", "tiktoken.model"}:
             return files
-    if not place.names() and not place.parent.names() and re.fullmatch(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?", name):
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?", name)
+    if is_hub_name and not place.names() and not place.parent.names():
         return _from_hub(name)
     raise InputError(
         f"--tokenizer {name}: expected bytes, a tokenizer.json or tiktoken file, a folder with tokenizer.json or "
@@ -101,6 +119,7 @@ def _find_files(name: str) -> dict[str, bytes]:
 
 
 def _from_hub(name: str) -> dict[str, bytes]:
+    """Downloads whichever of the tokenizer's files a model on the Hugging Face hub has."""
     from huggingface_hub import hf_hub_download
 
     files = {}
@@ -115,7 +134,7 @@ def _from_hub(name: str) -> dict[str, bytes]:
     return files
 
 
-def _json(name: str, files: dict[str, bytes], file: str) -> dict[str, Any]:
+def _read_json(name: str, files: dict[str, bytes], file: str) -> dict[str, Any]:
     try:
         return dict(json.loads(files.get(file, b"{}")))
     except (ValueError, TypeError) as error:
@@ -123,10 +142,11 @@ def _json(name: str, files: dict[str, bytes], file: str) -> dict[str, Any]:
 
 
 def _declared_end(name: str, files: dict[str, bytes]) -> str | None:
-    """The ``eos_token`` that the files beside a vocabulary declare."""
+    """Returns the ``eos_token`` that the files beside a vocabulary declare, if any."""
     for file in (_CONFIG, _SPECIAL_TOKENS):
-        declared = _json(name, files, file).get("eos_token")
-        if token := declared.get("content") if isinstance(declared, dict) else declared:
+        declared = _read_json(name, files, file).get("eos_token")
+        token = declared.get("content") if isinstance(declared, dict) else declared
+        if token:
             return str(token)
     return None
 
@@ -141,7 +161,7 @@ _BYTE_SPECIAL_IDS = dict(zip([*_BYTE_SPECIALS, "[BOS]", _EOS, MEDIA_PAD, "[PAD]"
 
 
 def _byte_files() -> dict[str, bytes]:
-    """The byte tokenizer in Hugging Face's form, for export. That form spells each byte as a printable character."""
+    """Returns the byte tokenizer's files in Hugging Face format, which spells each byte as a printable character."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     vocabulary = {chr(byte if byte in printable else 256 + others.index(byte)): byte for byte in range(245)}
@@ -164,6 +184,8 @@ def _byte_files() -> dict[str, bytes]:
 
 
 class _Bytes(Tokenizer):
+    """One token for each UTF-8 byte. It needs no tokenizer library."""
+
     def __init__(self) -> None:
         self.info = BYTES
         self.special = _BYTE_SPECIAL_IDS
@@ -172,30 +194,53 @@ class _Bytes(Tokenizer):
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
-    def _text(self, ids: list[int]) -> str:
+    def _decode_text(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
 
-    def _has(self, token: int) -> bool:
+    def _in_vocabulary(self, token: int) -> bool:
         return token < self.info.vocab_size
 
 
+def _load_with_library(definition: dict[str, Any]) -> tuple[Any, Callable[[Sequence[str]], list[np.ndarray]]]:
+    """Returns the library's tokenizer, and a function that encodes texts without matching special tokens in them.
+
+    ``tokenizers`` 1.0 has a new API. The old one is supported too, since ``transformers`` requires a version below 1.
+    """
+    import tokenizers
+
+    library: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    if hasattr(library, "compile"):
+        compiled = library.compile()
+
+        def encode(texts: Sequence[str]) -> list[np.ndarray]:
+            encodings = compiled.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
+            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+
+        return compiled, encode
+
+    def encode_before_1_0(texts: Sequence[str]) -> list[np.ndarray]:
+        encodings = library.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+    library.encode_special_tokens = True
+    return library, encode_before_1_0
+
+
 class _HuggingFace(Tokenizer):
+    """A ``tokenizer.json``, run by the ``tokenizers`` library. An `eos_id` of None is looked up in its files."""
+
     _USUAL_ENDS = (_EOS, "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
     def __init__(self, name: str, files: dict[str, bytes], eos_id: int | None) -> None:
-        import tokenizers
-
         self.files = files
-        definition: dict[str, Any] = _json(name, files, "tokenizer.json") | {"truncation": None, "padding": None}
+        definition: dict[str, Any] = _read_json(name, files, "tokenizer.json") | {"truncation": None, "padding": None}
         try:
-            self._library: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
-            # From version 1.0, the library encodes with a compiled form.
-            self._compiled = self._library.compile() if hasattr(self._library, "compile") else None
+            self._library, self._encode_batch = _load_with_library(definition)
+        except ImportError:
+            raise
         except Exception as error:  # The library raises plain Exception.
             raise InputError(f"--tokenizer {name} is not a Hugging Face tokenizer: {error}") from None
-        if self._compiled is None:
-            self._library.encode_special_tokens = True
-        vocabulary = (self._compiled or self._library).get_vocab(with_added_tokens=True)
+        vocabulary = self._library.get_vocab(with_added_tokens=True)
         self.special = {
             t["content"]: vocabulary[t["content"]] for t in definition.get("added_tokens") or [] if t["special"]
         }
@@ -210,35 +255,28 @@ class _HuggingFace(Tokenizer):
         fingerprint = _fingerprint(vocabulary, definition["model"].get("merges"), definition.get("normalizer"), eos_id)
         self.info = TokenizerInfo(name, fingerprint, max(size, eos_id + 1), eos_id, self.special.get(MEDIA_PAD))
         unknown = definition["model"].get("unk_id", vocabulary.get(definition["model"].get("unk_token")))
-        self._reserved = np.zeros(self.info.vocab_size, bool)
+        self._reserved = np.zeros(self.info.vocab_size, bool)  # The ids that text must not yield.
         self._reserved[[number for number in self.special.values() if number != unknown] + [eos_id]] = True
-        # After the first character of a special token's spelling.
+        # Matches after the first character of a special token's spelling. Text that is split there cannot yield it.
         self._inside_special = "|".join(f"(?<={re.escape(t[:1])})(?={re.escape(t[1:])})" for t in self.special)
 
-    def _ids(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if self._compiled is None:
-            return [
-                np.array(e.ids, np.uint32) for e in self._library.encode_batch_fast(texts, add_special_tokens=False)
-            ]
-        encodings = self._compiled.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
-        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encoded = self._ids(texts)
+        encoded = self._encode_batch(texts)
         # A word-level or unigram vocabulary can match a special token's spelling as an ordinary word.
         if encoded and self._reserved.take(np.concatenate(encoded)).any():
             for index in (index for index, ids in enumerate(encoded) if self._reserved[ids].any()):
-                ids = np.concatenate(self._ids(re.split(self._inside_special, texts[index])))
+                ids = np.concatenate(self._encode_batch(re.split(self._inside_special, texts[index])))
                 encoded[index] = ids[~self._reserved[ids]]
         return encoded
 
-    def _text(self, ids: list[int]) -> str:
-        return (self._compiled or self._library).decode(ids, skip_special_tokens=False)
+    def _decode_text(self, ids: list[int]) -> str:
+        return self._library.decode(ids, skip_special_tokens=False)
 
-    def _has(self, token: int) -> bool:
-        return (self._compiled or self._library).id_to_token(token) is not None
+    def _in_vocabulary(self, token: int) -> bool:
+        return self._library.id_to_token(token) is not None
 
 
+# The regular expression by which K3's tokenizer splits text before it merges bytes.
 K3_PATTERN = "|".join(
     [
         r"[\p{Han}]+",
@@ -257,11 +295,15 @@ K3_PATTERN = "|".join(
 
 
 class _Tiktoken(Tokenizer):
-    """As in K3, 256 special ids follow the file's tokens. ``tokenizer_config.json`` beside the file may name them."""
+    """A tiktoken file. As in K3, 256 special ids follow the file's tokens.
+
+    A ``tokenizer_config.json`` beside the file may name them.
+    """
 
     _SPECIAL_IDS = 256
-    _K3_PLACES = {_EOS: 1, MEDIA_BEGIN: 18, MEDIA_CONTENT: 19, MEDIA_END: 20, MEDIA_PAD: 21}  # noqa: RUF012
-    _CHAT_PLACES = {END_OF_MESSAGE: 2, OPEN: 3, CLOSE: 4, SEPARATOR: 5}  # noqa: RUF012
+    # Where K3 has these tokens among the special ids.
+    _K3_OFFSETS = {_EOS: 1, MEDIA_BEGIN: 18, MEDIA_CONTENT: 19, MEDIA_END: 20, MEDIA_PAD: 21}  # noqa: RUF012
+    _CHAT_OFFSETS = {END_OF_MESSAGE: 2, OPEN: 3, CLOSE: 4, SEPARATOR: 5}  # noqa: RUF012
     # K3's tokenizer cuts text at these lengths, and the cuts change the tokens.
     _LONGEST_TEXT = 400_000
     _LONGEST_RUN = 25_000
@@ -282,9 +324,9 @@ class _Tiktoken(Tokenizer):
         if len(set(ranks.values())) != len(ranks) or any(bytes([byte]) not in ranks for byte in range(256)):
             raise InputError(f"--tokenizer {name}: a tiktoken file needs all 256 single bytes, and no rank twice")
         base = max(ranks.values()) + 1
-        named = _json(name, files, _CONFIG).get("added_tokens_decoder", {})
-        self.special = {text: base + place for text, place in self._K3_PLACES.items()}
-        self.special |= {text: base + n for text, n in self._CHAT_PLACES.items() if str(base + n) not in named}
+        named = _read_json(name, files, _CONFIG).get("added_tokens_decoder", {})
+        self.special = {text: base + place for text, place in self._K3_OFFSETS.items()}
+        self.special |= {text: base + n for text, n in self._CHAT_OFFSETS.items() if str(base + n) not in named}
         self._ranks = frozenset(ranks.values())
         self.special |= {token["content"]: int(number) for number, token in named.items()}
         if clash := [text for text, number in self.special.items() if number < base]:
@@ -297,7 +339,8 @@ class _Tiktoken(Tokenizer):
         fingerprint = _fingerprint({token.hex(): rank for token, rank in ranks.items()}, pattern, self.special[_EOS])
         self.info = TokenizerInfo(name, fingerprint, size, self.special[_EOS], self.special[MEDIA_PAD])
 
-    def _cuts(self, text: str) -> Iterator[str]:
+    def _split_long(self, text: str) -> Iterator[str]:
+        """Splits a long text, and each long run of spaces or of other characters, where K3's tokenizer does."""
         for start in range(0, len(text), self._LONGEST_TEXT):
             piece = text[start : start + self._LONGEST_TEXT]
             last = 0
@@ -310,13 +353,15 @@ class _Tiktoken(Tokenizer):
     def _encode(self, text: str) -> np.ndarray:
         if len(text) <= self._LONGEST_RUN:
             return self._encoding.encode_to_numpy(text, disallowed_special=())
-        return np.concatenate([self._encoding.encode_to_numpy(cut, disallowed_special=()) for cut in self._cuts(text)])
+        return np.concatenate(
+            [self._encoding.encode_to_numpy(cut, disallowed_special=()) for cut in self._split_long(text)]
+        )
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [self._encode(text) for text in texts]
 
-    def _text(self, ids: list[int]) -> str:
+    def _decode_text(self, ids: list[int]) -> str:
         return self._encoding.decode(ids)
 
-    def _has(self, token: int) -> bool:
+    def _in_vocabulary(self, token: int) -> bool:
         return token in self._ranks

@@ -1,14 +1,14 @@
-"""The shards of a zarr array, written as a stream and read a window at a time.
+"""Writes the shards of a zarr array as a stream, and reads ranges of them.
 
-zarr writes the metadata and can read every array. The shards are handled here because their fixed layout lets a
-window be one read with no index, which is many times faster than zarr, and because a missing shard must be an error.
+zarr writes the metadata, and can read every array. The shards are handled here for two reasons. Their fixed layout
+makes a range one read with no index, which is many times faster than zarr. And a missing shard must be an error, where
+zarr would read zeros.
 """
 
 from __future__ import annotations
 
 import functools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import IO, Any
@@ -16,6 +16,7 @@ from typing import IO, Any
 import google_crc32c
 import numpy as np
 import xxhash
+from cachetools import LRUCache
 
 from k3train.data.manifest import CHUNK_ITEMS, CRC_BYTES, SHARD_CHUNKS, ArrayLayout
 from k3train.errors import InputError
@@ -31,11 +32,15 @@ def _with_crc(data: bytes) -> bytes:
 
 
 def write_group(folder: StoragePath) -> None:
+    """Marks a folder as a zarr group."""
     (folder / "zarr.json").write_json({"zarr_format": 3, "node_type": "group", "attributes": {}})
 
 
 class ArrayWriter:
-    """Appends to the array `name` of a part. Leaving `cleanup` before `close` discards the open shard."""
+    """Writes the array `name` of a part by appending to it.
+
+    If `cleanup` exits before `close` is called, the unfinished shard is discarded.
+    """
 
     def __init__(self, part: StoragePath, name: str, dtype: str, cleanup: ExitStack) -> None:
         self._folder = part / name
@@ -44,10 +49,10 @@ class ArrayWriter:
         self._shard = cleanup.enter_context(ExitStack())
         self._stream: IO[bytes] | None = None
         self._hash = xxhash.xxh3_64()
-        self._pending = b""
-        self._chunks = 0
+        self._pending = b""  # Less than a chunk.
+        self._chunks = 0  # In the open shard.
         self.length = 0
-        self.checksums: dict[str, str] = {}
+        self.checksums: dict[str, str] = {}  # Of each finished shard, by its path inside the part.
 
     def append(self, values: np.ndarray) -> None:
         self.length += values.size
@@ -62,6 +67,7 @@ class ArrayWriter:
             start = stop
 
     def close(self) -> ArrayLayout:
+        """Pads and writes the last chunk, finishes the shard, and writes the array's metadata."""
         if self._pending:
             self._write_chunks([_with_crc(self._pending.ljust(self._layout.chunk_bytes - CRC_BYTES, b"\0"))])
         # An array of one shard gets a shard of its own size, and so a short index.
@@ -83,6 +89,7 @@ class ArrayWriter:
             self._close_shard(SHARD_CHUNKS)
 
     def _close_shard(self, shard_chunks: int) -> None:
+        """Ends the open shard with zarr's index: the offset and the size of each chunk."""
         assert self._stream is not None
         index = np.full((shard_chunks, 2), 2**64 - 1, "<u8")  # zarr's mark of an absent chunk
         index[: self._chunks, 0] = np.arange(self._chunks) * self._layout.chunk_bytes
@@ -98,6 +105,7 @@ class ArrayWriter:
 
 
 def _zarr_metadata(layout: ArrayLayout) -> bytes:
+    """Returns the array's ``zarr.json``, as zarr itself writes it."""
     import zarr
     from zarr.codecs import Crc32cCodec
 
@@ -114,15 +122,19 @@ def _zarr_metadata(layout: ArrayLayout) -> bytes:
 
 
 class BlockCache:
-    """The most recently used blocks of remote shards, within a budget."""
+    """A thread-safe LRU cache for blocks of remote shards, of at most `budget_bytes`."""
 
     def __init__(self, budget_bytes: int) -> None:
-        self._budget = budget_bytes
-        self._blocks: OrderedDict[tuple[str, int], bytes] = OrderedDict()
+        self._blocks: LRUCache[tuple[str, int], bytes] = LRUCache(budget_bytes, getsizeof=len)
         self._lock = threading.Lock()
-        self.size = 0
+
+    @property
+    def size(self) -> int:
+        """The bytes that it holds."""
+        return int(self._blocks.currsize)
 
     def read(self, fetch: Fetch, file: StoragePath, start: int, length: int) -> bytes:
+        """Reads a range of a file through the cache. A range of more than two blocks bypasses it."""
         first = start // _CACHE_BLOCK_BYTES
         last = (start + length - 1) // _CACHE_BLOCK_BYTES
         if last > first + 1:
@@ -131,22 +143,20 @@ class BlockCache:
         return data[start % _CACHE_BLOCK_BYTES :][:length]
 
     def _block(self, fetch: Fetch, file: StoragePath, index: int) -> bytes:
-        key = file.path, index
+        key = (file.path, index)
         with self._lock:
-            if key in self._blocks:
-                self._blocks.move_to_end(key)
-                return self._blocks[key]
-        block = fetch(file, index * _CACHE_BLOCK_BYTES, _CACHE_BLOCK_BYTES)
-        with self._lock:
-            if key not in self._blocks:
-                self._blocks[key] = block
-                self.size += len(block)
-            while self.size > self._budget:
-                self.size -= len(self._blocks.popitem(last=False)[1])
+            block = self._blocks.get(key)
+        if block is None:
+            block = fetch(file, index * _CACHE_BLOCK_BYTES, _CACHE_BLOCK_BYTES)  # Unlocked, so that reads overlap.
+            if len(block) <= self._blocks.maxsize:
+                with self._lock:
+                    self._blocks[key] = block
         return block
 
 
 class ArrayReader:
+    """Reads ranges of one array. `fetch` replaces `StoragePath.read_range`, for instance by a `ChangeGuard`'s."""
+
     def __init__(
         self, folder: StoragePath, layout: ArrayLayout, cache: BlockCache | None, fetch: Fetch | None = None
     ) -> None:
@@ -160,7 +170,7 @@ class ArrayReader:
         return self._layout.length
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Items `start` to `stop`, each chunk checked against its CRC."""
+        """Returns items `start` to `stop`. Each chunk is checked against its CRC."""
         items = self._layout.chunk_items
         shard_chunks = self._layout.shard_chunks
         size = self._layout.chunk_bytes

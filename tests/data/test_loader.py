@@ -10,7 +10,7 @@ from k3train.data import zarr_io
 from k3train.data.batch import NO_TARGET, Batch
 from k3train.data.dataset import Dataset
 from k3train.data.loader import Loader
-from k3train.data.prepare import prepare as job
+from k3train.data.prepare import prepare as prepare_module
 from k3train.data.sources import check_sources
 from k3train.data.state import DataState
 from k3train.storage import locate
@@ -29,7 +29,7 @@ def test_targets_stay_inside_documents(tmp_path):
     batch = Batch.empty(1, 10)
     batch.fill(0, dataset, [(1, 8), (0, 2)], 11)
     n = NO_TARGET
-    (a, b, c, d, e, f, g) = b"abcdefg"
+    a, b, c, d, e, f, g = b"abcdefg"
     assert batch.ids.tolist() == [[b, c, EOS, d, EOS, e, f, a, b, 0]]
     assert batch.targets.tolist() == [[c, EOS, n, EOS, n, f, g, b, c, n]]
     assert batch.second_targets().tolist() == [[EOS, n, n, n, n, g, n, c, n, n]]
@@ -44,15 +44,15 @@ def test_ranks_share_one_global_batch(mixed_data):
     assert loader(mixed_data, "run.seed=1").batch(3).hash_terms(0) != whole.hash_terms(0)
 
 
-def test_every_media_token_has_its_picture_and_is_no_target(mixed_data):
+def test_every_media_token_has_its_image_and_is_no_target(mixed_data):
     source = loader(mixed_data, "data.seq_len=16")
     cut = 0
     for batch in map(source.batch, range(1, 20)):
         covered = np.zeros_like(batch.starts)
-        for placed in batch.media:
-            covered[placed.row, placed.column : placed.column + placed.count] = True
-            assert placed.skip + placed.count <= placed.item.tokens
-            cut += placed.count < placed.item.tokens
+        for span in batch.media:
+            covered[span.row, span.column : span.column + span.count] = True
+            assert span.skip + span.count <= span.item.tokens
+            cut += span.count < span.item.tokens
         assert (covered == (batch.ids == MEDIA)).all() and MEDIA not in batch.targets
     assert cut
 
@@ -72,8 +72,8 @@ def test_held_out_tokens_are_validated_on_and_never_trained_on(tmp_path):
 
 def test_zarr_reads_what_we_read_across_shards_and_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(zarr_io, "SHARD_CHUNKS", 2)
-    monkeypatch.setattr(job, "SMALLEST_PART", 10000)
-    monkeypatch.setattr(job, "BATCH_BYTES", 3000)
+    monkeypatch.setattr(prepare_module, "SMALLEST_PART", 10000)
+    monkeypatch.setattr(prepare_module, "BATCH_BYTES", 3000)
     texts = sentences(1200)
     dataset = prepare(write_jsonl(tmp_path / "a.jsonl", texts), tmp_path / "out")
     expected = b"\xfd".join(t.encode() for t in [*texts, ""])
@@ -112,7 +112,7 @@ def test_a_moved_dataset_goes_on_from_where_it_stood(text_data, tmp_path):
     assert (after.batch(5).ids == before.batch(5).ids).all()
 
 
-def test_pictures_need_a_tower(mixed_data):
+def test_images_need_a_tower(mixed_data):
     with pytest.raises(ValueError, match="no vision tower"):
         check_sources(load_config("tiny", [f"data.sources=[{mixed_data}]"]))
 

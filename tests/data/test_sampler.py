@@ -13,7 +13,7 @@ def positions(spans):
     return [position for start, stop in spans for position in range(start, stop)]
 
 
-def share(name, tokens, weight):
+def weighted_source(name, tokens, weight):
     return SourceWeight(name * 32, tokens, weight, name)
 
 
@@ -53,31 +53,33 @@ def test_a_batch_comes_from_all_over_a_huge_corpus_and_long_sequences_stay_whole
 
 def test_sources_blend_by_weight_in_every_batch():
     weights = {"a": 6, "b": 3, "c": 0.9, "d": 0.1}
-    history = DataState().continued(MixturePhase(1, 8, 100, 0, tuple(share(n, 10**6, w) for n, w in weights.items())))
+    state = DataState().continued(
+        MixturePhase(1, 8, 100, 0, tuple(weighted_source(n, 10**6, w) for n, w in weights.items()))
+    )
     for step in (1, 2, 10**6):
-        counts = Counter(history.sequence(step, row)[0].path for row in range(100))
+        counts = Counter(state.sequence(step, row)[0].path for row in range(100))
         assert all(abs(counts[name] - 10 * weight) <= 1 for name, weight in weights.items())
 
 
 def test_new_batch_sizes_and_mixtures_neither_repeat_nor_skip():
     a = 1200
     b = 700
-    periods = [
-        MixturePhase(1, 8, 4, 0, (share("a", a, 1), share("b", b, 1))),
-        MixturePhase(6, 8, 6, 0, (share("b", b, 1),)),
-        MixturePhase(9, 20, 3, 0, (share("b", b, 1), share("a", a, 3))),
-        MixturePhase(15, 8, 5, 1, (share("a", a, 1), share("b", b, 1))),
+    phases = [
+        MixturePhase(1, 8, 4, 0, (weighted_source("a", a, 1), weighted_source("b", b, 1))),
+        MixturePhase(6, 8, 6, 0, (weighted_source("b", b, 1),)),
+        MixturePhase(9, 20, 3, 0, (weighted_source("b", b, 1), weighted_source("a", a, 3))),
+        MixturePhase(15, 8, 5, 1, (weighted_source("a", a, 1), weighted_source("b", b, 1))),
     ]
-    history = DataState()
+    state = DataState()
     read = {"a": [], "b": []}
     for step in range(1, 90):
-        history = DataState.from_json(history.to_json(step - 1))
-        settings = [period for period in periods if period.first_step <= step][-1]
-        history = history.continued(
+        state = DataState.from_json(state.to_json(step - 1))
+        settings = [phase for phase in phases if phase.first_step <= step][-1]
+        state = state.continued(
             MixturePhase(step, settings.seq_len, settings.global_batch, settings.seed, settings.shares)
         )
         for row in range(settings.global_batch):
-            source, spans = history.sequence(step, row)
+            source, spans = state.sequence(step, row)
             read[source.path] += positions(spans)
-    assert len(history.periods) == 4
+    assert len(state.periods) == 4
     assert sorted(read["a"][:a]) == list(range(a)) and sorted(read["b"][:b]) == list(range(b))

@@ -84,7 +84,8 @@ def test_a_wrong_tokenizer_is_explained(content, message, tmp_path):
 
 
 def test_the_declared_end_token_counts_unless_a_dataset_was_made_with_another(tmp_path):
-    (folder := tmp_path / "t").mkdir()
+    folder = tmp_path / "t"
+    folder.mkdir()
     hugging_face(folder / "tokenizer.json", {"?": 0, "a": 1, "<stop>": 2}, [])
     old = prepare(write_jsonl(tmp_path / "a.jsonl", ["a"]), tmp_path / "old", folder)
     for place in (folder, tmp_path / "old/tokenizer"):

@@ -1,9 +1,6 @@
 """Sample conversations, and how they render."""
 
-import pytest
-
-from tests.support.chats import assistant, call, conversations, result, user
-from tests.support.corpora import prepare, write_jsonl
+from tests.support.chats import assistant, call, result, user
 
 FUNCTIONS = [{"name": "add", "parameters": {"b": "é", "a": 1}}, {"name": 'R&"D"', "description": "d"}]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
@@ -23,12 +20,3 @@ END = "‹/message›¶"
 SIMPLE = {"messages": [user("Hi"), assistant("Yo")]}
 HI = f'‹message role="user"›Hi{END}'
 YO = f'‹message role="assistant"›‹response›«Yo‹/response›{END}»'
-
-
-@pytest.fixture
-def rendered(tmp_path):
-    def render(*records, **options):
-        out = tmp_path / f"out{len(list(tmp_path.glob('out*')))}"
-        return conversations(prepare(write_jsonl(tmp_path / "a.jsonl", records), out, **options))
-
-    return render

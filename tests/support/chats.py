@@ -1,4 +1,4 @@
-"""Conversations, and datasets of them as text."""
+"""Builds chat messages, and spells out datasets of conversations as text that tests can compare."""
 
 import itertools
 import random
@@ -26,7 +26,7 @@ def result(content, id=None, **more):
 
 
 def spelled(tokens, trained=None):
-    """For the byte tokenizer: short signs for the format's special ids, and «» around what is trained on."""
+    """Decodes byte tokens, with short signs for the chat format's special ids and «» around what is trained on."""
     tokenizer = load_tokenizer("bytes")
     text = ""
     marks = [False] * len(tokens) if trained is None else trained
@@ -40,12 +40,13 @@ def spelled(tokens, trained=None):
 
 
 def conversations(dataset):
+    """Returns each conversation of a dataset as `spelled` writes it."""
     edges = itertools.pairwise(dataset.edges_from(0).tolist())
     return [spelled(dataset.tokens(*span), dataset.trained(*span)) for span in edges]
 
 
 def numbered_chats(folder, count, seed=0, longest=200):
-    """Each says its own number, and has 93 to 93 + `longest` tokens."""
+    """Prepares conversations that each say their own number, and have 93 to 93 + `longest` tokens."""
     generator = random.Random(seed)
     records = [
         {"messages": [user("?" * generator.randint(0, longest)), assistant(f"#{seed}{n:04d}")]} for n in range(count)

@@ -27,6 +27,7 @@ def write_jsonl(path, records):
 
 
 def prepare(inputs, out, tokenizer="bytes", **options):
+    """Prepares a dataset in this process and opens it. Returns None while other shares are unfinished."""
     inputs = inputs if isinstance(inputs, list) else [inputs]
     files = find_inputs([str(path) for path in inputs], locate(out))[0]
     manifest = Preparation(files, locate(out), load_tokenizer(str(tokenizer)), PrepareOptions(**options)).run()
@@ -38,7 +39,7 @@ def all_tokens(dataset):
 
 
 def documents(dataset):
-    """For the byte tokenizer, and text only."""
+    """Returns the texts of a dataset of plain text that has the byte tokenizer."""
     return [part.decode() for part in bytes(all_tokens(dataset)).split(b"\xfd")[:-1]]
 
 
@@ -47,7 +48,7 @@ def noise(width, height, seed=0):
 
 
 def mixed_dataset(folder):
-    """Documents from one token to several rows long, a third of them with pictures or clips of several sizes."""
+    """Prepares documents from one token to several rows long, a third of them with images or videos."""
     generator = random.Random(1)
     records = []
     for index, text in enumerate(sentences(150, longest=6)):
@@ -63,7 +64,7 @@ def mixed_dataset(folder):
 
 
 def write_video(path, frames, rate=8, codec="libx264rgb", **attributes):
-    """`frames` are pictures. The default codec is lossless."""
+    """Encodes Pillow images as a video file. The default codec is lossless."""
     import av  # A GPU machine's kit does not have it.
 
     with av.open(str(path), "w") as container:

@@ -25,7 +25,7 @@ def _tool(name):
 
 
 def _reply(generator):
-    """With the results of its calls: all or the first few, in any order."""
+    """Returns a reply, and the results of some or all of its calls in any order."""
     reply = {"role": "assistant", "content": generator.choice([*_TEXTS, ""])}
     if generator.random() < 0.4:
         reply[generator.choice(["reasoning_content", "reasoning"])] = generator.choice(_TEXTS)
@@ -41,12 +41,13 @@ def _reply(generator):
 
 
 def random_request(seed):
-    """The messages, and the keywords of a chat template."""
+    """Returns the messages of a request, and the keyword arguments for a chat template."""
     generator = random.Random(seed)
     systems = [[], [{"role": "system", "content": "Be brief."}], [{"role": "system", "tools": [_tool("more")]}]]
     messages = generator.choice(systems)
     for turn in range(generator.randint(1, 3)):
-        messages += _reply(generator) if turn else []
+        if turn:
+            messages += _reply(generator)
         text = generator.choice(_TEXTS)
         content = generator.choice([text, [{"type": "text", "text": text}, {"type": "text", "text": "!"}]])
         messages.append({"role": "user", "content": content} | generator.choice([{}, {"name": 'A&"B'}]))
@@ -61,5 +62,6 @@ def random_request(seed):
 
 
 def our_prompt(messages, keywords, tokenizer, wording):
+    """Returns the ids that k3train's own encoder gives a request."""
     conversation = read_conversation(messages, keywords, Fields("text", True, locate(".")))
     return Encoder(tokenizer, 0, DatasetKind.CHAT, wording).prompt(conversation).tokens.tolist()

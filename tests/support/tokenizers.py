@@ -4,6 +4,7 @@ import json
 
 
 def hugging_face(path, vocabulary, special):
+    """Writes a word-level ``tokenizer.json``. It asks for truncation, which k3train must ignore."""
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     definition = {
         "version": "1.0",

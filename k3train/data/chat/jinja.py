@@ -1,4 +1,4 @@
-"""The chat format as a Jinja template, by which other engines prompt an exported model."""
+"""Exports K3's chat format as a Jinja template, with which serving engines prompt an exported model."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SAMPLE = Conversation(
 
 
 def chat_template(style: ChatStyle, tokenizer: Tokenizer) -> str:
-    """The template for a model of that style."""
+    """Returns the template's text, with the style's wording and the tokenizer's special tokens set at its top."""
     settings = {
         "wording": style.wording,
         "usually_thinks": style.thinking,
@@ -35,7 +35,10 @@ def chat_template(style: ChatStyle, tokenizer: Tokenizer) -> str:
 
 
 def merges_across_pieces(style: ChatStyle, tokenizer: Tokenizer) -> bool:
-    """Whether the tokenizer gives other ids for a template's text than for the format's pieces, taken one by one."""
+    """Returns whether a serving engine would get other token ids from the template than training did.
+
+    Training tokenizes each piece of a tag alone. An engine tokenizes the rendered text, where pieces may merge.
+    """
     pieces = [piece for piece, _ in RenderedChat(_SAMPLE, tokenizer.special, style.wording, prompt=True).pieces]
     for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
         texts = list(map(str, run)) if is_text else []

@@ -1,48 +1,58 @@
-"""Which conversations a run leaves out because they are longer than its rows."""
+"""Counts the conversations that a run leaves out because they are longer than its sequence length."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from k3train.config import Config
 from k3train.config.phases import key_of, stages_of
-from k3train.data.chat.length_index import Selection
+from k3train.data.chat.length_index import LengthIndex
 from k3train.data.dataset import Dataset
 from k3train.data.manifest import Manifest, training_tokens
 from k3train.storage import StoragePath
 
 
-@dataclass(frozen=True)
-class LengthFilter:
-    use: str  # training or validation
-    key: str  # From which the length comes.
+class _Reading(NamedTuple):
+    """One way in which a run reads a dataset."""
+
+    use: str  # "training", which reads before `edge`, or "validation", which reads from it on.
     seq_len: int
-    conversations: int
-    too_long: int
-    longest: int
-
-    def describe(self, path: str) -> str:
-        return (
-            f"{self.too_long:,} of the {self.conversations:,} conversations for {self.use} in {path} are longer than "
-            f"{self.key}={self.seq_len}, and are left out, never cut. The longest has {self.longest:,} tokens"
-        )
+    edge: int
 
 
-def fits(config: Config, path: str, folder: StoragePath, manifest: Manifest) -> Iterator[LengthFilter]:
-    """For each length at which the run reads the dataset, and which some conversation exceeds."""
+def _readings(config: Config, path: str, manifest: Manifest) -> dict[_Reading, str]:
+    """Returns the readings that some conversation is too long for, each with the config key of its length."""
     assert manifest.chat
     edge = training_tokens(manifest, config.data.holdout)
-    uses = dict[tuple[str, int, int], str]()
-    validates = any(source.path == path for source in config.data.validation)
-    for stage in reversed(stages_of(config)):
-        trains = any(source.path == path and source.weight != 0 for source in stage.sources)
-        if stage.seq_len < manifest.chat.longest:
-            key = key_of(config, stage, "seq_len")
-            uses |= {("training", stage.seq_len, edge): key} if trains else {}
-            if validates or (trains and not config.data.validation):
-                uses["validation", stage.seq_len, 0 if validates else edge] = key
-    for (use, seq_len, start), key in sorted(uses.items()):
-        counts = Selection(Dataset(folder), start, after=use == "validation").counts
-        if too_long := sum(count for length, count in counts.items() if length > seq_len):
-            yield LengthFilter(use, key, seq_len, sum(counts.values()), too_long, max(counts))
+    is_validation_source = any(source.path == path for source in config.data.validation)
+    readings = {}
+    for phase in reversed(stages_of(config)):
+        if phase.seq_len >= manifest.chat.longest:
+            continue
+        key = key_of(config, phase, "seq_len")
+        is_trained_on = any(source.path == path and source.weight != 0 for source in phase.sources)
+        if is_trained_on:
+            readings[_Reading("training", phase.seq_len, edge)] = key
+        if is_validation_source:
+            readings[_Reading("validation", phase.seq_len, 0)] = key
+        elif is_trained_on and not config.data.validation:
+            readings[_Reading("validation", phase.seq_len, edge)] = key
+    return readings
+
+
+def too_long_warnings(config: Config, path: str, folder: StoragePath, manifest: Manifest) -> list[dict[str, Any]]:
+    """Returns the details of a ``data_warning`` event for each use and length that leaves out conversations."""
+    warnings = []
+    for (use, seq_len, edge), key in sorted(_readings(config, path, manifest).items()):
+        counts = LengthIndex(Dataset(folder), edge, after=use == "validation").counts
+        total = sum(counts.values())
+        too_long = sum(count for length, count in counts.items() if length > seq_len)
+        if not too_long:
+            continue
+        reason = (
+            f"{too_long:,} of the {total:,} conversations for {use} in {path} are longer than "
+            f"{key}={seq_len}, and are left out, never cut. The longest has {max(counts):,} tokens"
+        )
+        details = {"use": use, "seq_len": seq_len, "conversations": total, "too_long": too_long}
+        warnings.append({"dataset": path, "reason": reason, **details})
+    return warnings

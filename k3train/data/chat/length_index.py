@@ -1,4 +1,4 @@
-"""The conversations in a stretch of a dataset, found by their lengths."""
+"""Finds a dataset's conversations by their lengths, which is how `packing` refers to them."""
 
 from __future__ import annotations
 
@@ -11,37 +11,47 @@ from k3train.data.dataset import Dataset
 from k3train.data.sampler import SamplerPhase, Span
 
 
-class Selection:
-    """Those that begin before token `edge`, or else those `after` it. Few may lie after an edge other than 0."""
+class LengthIndex:
+    """Looks up the conversations that begin before token `edge`, or with `after`, those that begin from it on.
+
+    `counts` has how many there are of each length. Unless `edge` is 0, the boundaries after it are read into memory, so
+    they should be few, as those of a held-out end are.
+    """
 
     def __init__(self, dataset: Dataset, edge: int, *, after: bool) -> None:
         self.dataset = dataset
         table = dataset.index("lengths")
         lengths, counts = table.read(0, len(table)).reshape(-1, 2).T
-        later = counts
+        counts_after = counts
         if edge:
-            later = np.bincount(np.searchsorted(lengths, np.diff(dataset.edges_from(edge))), minlength=len(lengths))
+            lengths_after = np.diff(dataset.edges_from(edge))
+            counts_after = np.bincount(np.searchsorted(lengths, lengths_after), minlength=len(lengths))
         # Within a length the index is in the dataset's order, so the later ones come last.
-        firsts = np.cumsum(counts) - (later if after else counts)
-        sizes = later if after else counts - later
+        firsts = np.cumsum(counts) - (counts_after if after else counts)
+        sizes = counts_after if after else counts - counts_after
+        # For each length, its first entry in the array ``by_length``.
         self._firsts = dict(zip(lengths.tolist(), firsts.tolist(), strict=True))
         self.counts = {length: size for length, size in zip(self._firsts, sizes.tolist(), strict=True) if size}
 
     def spans(self, row: Sequence[tuple[int, int]]) -> Iterator[Span]:
-        """It reads only when it is iterated, which a reader thread does."""
+        """Yields the span of each conversation of a row, given as its length and its number among those of that length.
+
+        It reads lazily, so that the I/O happens on the loader's reader threads.
+        """
         for length, number in row:
-            place = self._firsts[length] + number
-            start = int(self.dataset.index("by_length").read(place, place + 1)[0])
+            entry = self._firsts[length] + number
+            start = int(self.dataset.index("by_length").read(entry, entry + 1)[0])
             yield start, start + length
 
 
-class PackedOrder:
-    """As `Order` is for plain text."""
+class PackedSampler:
+    """Finds the rows of a source of conversations, as `Sampler` finds the sequences of plain text."""
 
-    def __init__(self, selection: Selection, phases: Sequence[SamplerPhase]) -> None:
-        self._selection = selection
-        self._packing = Packing(selection.counts, phases)
-        self.rows = self._packing.rows
+    def __init__(self, index: LengthIndex, phases: Sequence[SamplerPhase]) -> None:
+        self._index = index
+        self._packing = Packing(index.counts, phases)
+        self.rows = self._packing.rows  # In an epoch.
 
     def sequence(self, offset: int) -> Iterator[Span]:
-        return self._selection.spans(self._packing.row(offset))
+        """Yields the spans of the row that comes after `offset` tokens of rows, padding included."""
+        return self._index.spans(self._packing.row(offset))

@@ -1,8 +1,9 @@
-"""Which whole conversations share each row, and the order of the rows. No table grows with the corpus.
+"""Packs whole conversations into rows and orders the rows, with no table that grows with the corpus.
 
-Rows are planned from the count of conversations of each length alone: best fit, many alike rows at a time. An epoch
-deals the rows out evenly from all kinds, and permutes the conversations of each length over their places. So what is
-left of an epoch is a few runs of places, and when the row length changes, those are packed anew.
+Rows are planned by best fit from the number of conversations of each length alone, many identical rows at a time. The
+plan has slots: for a length with n conversations, slots 0 to n − 1. An epoch interleaves the groups of identical rows
+evenly, and permutes the conversations of each length over their slots. So the unread rest of an epoch is a few ranges
+of slots, which are packed anew when the row length changes.
 
 The results are part of the checkpoint format. Any change here changes the data of every run that resumes.
 """
@@ -11,19 +12,18 @@ from __future__ import annotations
 
 import bisect
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from k3train.data.sampler import Mixture, SamplerPhase, permuted, salted
 
-# Below this part of a row, lengths are taken in a scrambled order, so that a row holds conversations of many lengths.
+# Lengths of up to 1/16 of a row are packed in a scrambled order, so that a row holds conversations of many lengths.
 _SHORT = 16
 
 
 class LengthRange(NamedTuple):
-    """Of the conversations of one length, `size` places from `first` on."""
+    """A range of the slots for conversations of one `length`: `size` of them, from `first` on."""
 
     length: int
     first: int
@@ -32,7 +32,11 @@ class LengthRange(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Filling:
-    """Row r has `each` places from `first` + r·`each`, on top of what row r + `shift` of `under` has."""
+    """The contents of a group of identical rows, as a linked list with one node for each length in them.
+
+    Row r holds `each` slots of `length`, from slot `first` + r·`each` on, and all that row r + `shift` of `under`
+    holds.
+    """
 
     length: int
     first: int
@@ -40,88 +44,118 @@ class _Filling:
     under: _Filling | None
     shift: int
 
-    def runs(self, row: int, rows: int) -> Iterator[LengthRange]:
+    def slots(self, row: int, rows: int) -> Iterator[LengthRange]:
+        """Yields the slots that `rows` rows hold, from `row` on."""
         filling: _Filling | None = self
         while filling:
             yield LengthRange(filling.length, filling.first + row * filling.each, rows * filling.each)
-            row = row + filling.shift
+            row += filling.shift
             filling = filling.under
 
 
+class _RowGroup(NamedTuple):
+    """A number of rows that all hold the same lengths."""
+
+    filling: _Filling
+    rows: int
+
+
 class PackingPlan:
-    """`kinds` are sets of alike rows, each with their count."""
+    """Packs ranges of slots into rows of `seq_len` tokens by best fit, the long ones first.
 
-    def __init__(self, runs: Sequence[LengthRange], seq_len: int) -> None:
-        self.too_long = [run for run in runs if run.length > seq_len]
-        self._by_room: dict[int, list[tuple[_Filling | None, int]]] = {}
-        self._rooms: list[int] = []
+    The result is `groups`, which have `rows` rows in all. The ranges that fit no row are in `too_long`.
+    """
 
-        def turn(run: LengthRange) -> tuple[bool, int, int]:
-            short = run.length * _SHORT <= seq_len
-            return short, salted(run.length, run.first) if short else -run.length, run.first
+    def __init__(self, ranges: Sequence[LengthRange], seq_len: int) -> None:
+        self.too_long = [slots for slots in ranges if slots.length > seq_len]
+        self._seq_len = seq_len
+        self._by_room: dict[int, list[_RowGroup]] = {}  # By the tokens that each of their rows has free.
+        self._rooms: list[int] = []  # The keys of `_by_room`, sorted.
+        for slots in sorted((slots for slots in ranges if slots.length <= seq_len), key=self._packing_order):
+            self._pack(slots)
+        self.groups = [group for room in self._rooms for group in self._by_room[room]]
+        self.rows = sum(group.rows for group in self.groups)
 
-        for length, first, left in sorted((run for run in runs if run.length <= seq_len), key=turn):
-            while left:
-                room, under, rows = self._take(length) or (seq_len, None, 0)
-                each = min(room // length, left)
-                filled = min(left // each, rows or left)
-                if rows > filled:
-                    self._put(room, under, rows - filled)
-                self._put(room - each * length, _Filling(length, first, each, under, max(rows - filled, 0)), filled)
-                first = first + each * filled
-                left = left - each * filled
-        self.kinds = [(filling, rows) for room in self._rooms for filling, rows in self._by_room[room] if filling]
-        self.rows = sum(rows for _, rows in self.kinds)
+    def _packing_order(self, slots: LengthRange) -> tuple[bool, int, int]:
+        is_short = slots.length * _SHORT <= self._seq_len
+        return is_short, salted(slots.length, slots.first) if is_short else -slots.length, slots.first
 
-    def _take(self, length: int) -> tuple[int, _Filling | None, int] | None:
-        """The rows with the least room that is enough."""
+    def _pack(self, slots: LengthRange) -> None:
+        """Fills the best-fitting rows, or else new ones, with `each` conversations apiece until none is left."""
+        length, first, left = slots
+        while left:
+            room, group = self._take_best_fit(length)
+            each = min(room // length, left)
+            filled = left // each
+            untouched = 0
+            if group:
+                filled = min(filled, group.rows)
+                untouched = group.rows - filled
+                if untouched:
+                    self._put(room, _RowGroup(group.filling, untouched))
+            filling = _Filling(length, first, each, under=group.filling if group else None, shift=untouched)
+            self._put(room - each * length, _RowGroup(filling, filled))
+            first += each * filled
+            left -= each * filled
+
+    def _take_best_fit(self, length: int) -> tuple[int, _RowGroup | None]:
+        """Removes the group with the least room that is enough, and returns its room and it. None means new rows."""
         index = bisect.bisect_left(self._rooms, length)
         if index == len(self._rooms):
-            return None
+            return self._seq_len, None
         room = self._rooms[index]
-        filling, rows = self._by_room[room].pop()
+        group = self._by_room[room].pop()
         if not self._by_room[room]:
-            del self._by_room[room], self._rooms[index]
-        return room, filling, rows
+            del self._by_room[room]
+            del self._rooms[index]
+        return room, group
 
-    def _put(self, room: int, filling: _Filling | None, rows: int) -> None:
+    def _put(self, room: int, group: _RowGroup) -> None:
         if room not in self._by_room:
             bisect.insort(self._rooms, room)
-        self._by_room.setdefault(room, []).append((filling, rows))
+        self._by_room.setdefault(room, []).append(group)
 
 
 class _Epoch:
-    """A plan's rows in a seeded order. `key` permutes the conversations, and stays when the rest is packed anew."""
+    """A plan's rows in the order that `seed` gives them.
+
+    `key` seeds the permutation of conversations over slots. It is kept when the rest of the epoch is packed anew.
+    """
 
     def __init__(self, plan: PackingPlan, number: int, key: int, seed: int) -> None:
         self.plan = plan
         self.number = number
         self.key = key
         shuffle = salted(seed, 2 * number)
-        self._kinds = [plan.kinds[index] for index in sorted(range(len(plan.kinds)), key=lambda i: salted(shuffle, i))]
-        self._blend = Mixture([rows for _, rows in self._kinds])
+        order = sorted(range(len(plan.groups)), key=lambda index: salted(shuffle, index))
+        self._groups = [plan.groups[index] for index in order]
+        self._mixture = Mixture([group.rows for group in self._groups])
 
     def row(self, position: int) -> Iterator[LengthRange]:
-        kind, row = self._blend.deal(position)
-        return self._kinds[kind][0].runs(row, 1)
+        """Yields the slots of the row that comes after `position` rows."""
+        index, row = self._mixture.deal(position)
+        return self._groups[index].filling.slots(row, 1)
 
     def unread(self, position: int) -> list[LengthRange]:
-        read = self._blend.counts(position) if self._kinds else []
-        kinds = zip(self._kinds, read, strict=True)
-        left = (filling.runs(done, rows - done) for (filling, rows), done in kinds if done < rows)
-        return [*self.plan.too_long, *itertools.chain(*left)]
+        """Returns the slots that are left after `position` rows, with those that were too long for this plan."""
+        unread = list(self.plan.too_long)
+        rows_read = self._mixture.counts(position) if self._groups else []
+        for group, done in zip(self._groups, rows_read, strict=True):
+            if done < group.rows:
+                unread += group.filling.slots(done, group.rows - done)
+        return unread
 
 
 class Packing:
-    """The rows of a source in the last of `phases`. `counts` has the number of conversations of each length."""
+    """Finds the rows of a source in the last of `phases`. `counts` has its number of conversations of each length."""
 
     def __init__(self, counts: dict[int, int], phases: Sequence[SamplerPhase]) -> None:
         self._counts = counts
         self._phase = phases[0]
-        runs = [LengthRange(length, 0, count) for length, count in counts.items()]
-        self._plan = functools.lru_cache(maxsize=1)(lambda seq_len: PackingPlan(runs, seq_len))
+        ranges = [LengthRange(length, 0, count) for length, count in counts.items()]
+        self._plan = functools.lru_cache(maxsize=1)(lambda seq_len: PackingPlan(ranges, seq_len))
         self._whole_epoch = functools.lru_cache(maxsize=2)(self._new_epoch)
-        self._rest = self._whole_epoch(0, self._phase)
+        self._rest = self._whole_epoch(0, self._phase)  # Of the epoch in which `_phase` began.
         for phase in phases[1:]:
             if (phase.seq_len, phase.seed) != (self._phase.seq_len, self._phase.seed):
                 epoch, position = self._locate(phase.offset)
@@ -132,13 +166,14 @@ class Packing:
 
     @property
     def rows(self) -> int:
-        """In a whole epoch."""
+        """The number of rows in a whole epoch."""
         return self._plan(self._phase.seq_len).rows
 
     def _new_epoch(self, number: int, phase: SamplerPhase) -> _Epoch:
         return _Epoch(self._plan(phase.seq_len), number, salted(phase.seed, 2 * number + 1), phase.seed)
 
     def _locate(self, offset: int) -> tuple[_Epoch, int]:
+        """Returns the epoch that is reached after `offset` tokens of rows, and how many of its rows are read."""
         read = (offset - self._phase.offset) // self._phase.seq_len
         if read < self._rest.plan.rows:
             return self._rest, read
@@ -146,10 +181,13 @@ class Packing:
         return self._whole_epoch(self._rest.number + 1 + later, self._phase), position
 
     def row(self, offset: int) -> list[tuple[int, int]]:
-        """What the row after `offset` tokens of rows holds: each conversation's length, and number among those."""
+        """Returns the conversations of the row that comes after `offset` tokens of rows.
+
+        Each is given as its length, and its number among the conversations of that length.
+        """
         epoch, position = self._locate(offset)
         return [
-            (length, permuted(place, self._counts[length], salted(epoch.key, length)))
+            (length, permuted(slot, self._counts[length], salted(epoch.key, length)))
             for length, first, size in epoch.row(position)
-            for place in range(first, first + size)
+            for slot in range(first, first + size)
         ]

@@ -1,4 +1,4 @@
-"""A prompt's tokens and pictures, made exactly as those of training data are."""
+"""Encodes a prompt for generation with the code that prepares training data, so that both get the same tokens."""
 
 from __future__ import annotations
 
@@ -8,23 +8,25 @@ from typing import Any
 
 from k3train.data.chat.system_prompts import OUR_WORDING
 from k3train.data.manifest import ChatStyle
-from k3train.data.prepare.compression import decoded
 from k3train.data.prepare.conversations import read_conversation
 from k3train.data.prepare.dialects import MESSAGE_FIELDS
 from k3train.data.prepare.encode import THINKING, DatasetKind, Encoded, Encoder
-from k3train.data.prepare.plain import segments
+from k3train.data.prepare.parsing.plain import read_segments
 from k3train.data.prepare.records import BrokenRecord, Fields, check_encoding, parse_json
 from k3train.data.prepare.tracking import TrackedObject
 from k3train.data.tokenizer import Tokenizer
 from k3train.errors import InputError
 from k3train.storage import locate
+from k3train.text import open_text
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt as the options of ``k3 generate`` give it."""
+
     text: str | None = None
-    images: Sequence[str] = ()
-    messages: str | None = None  # A file. The text is a last user message after those.
+    images: Sequence[str] = ()  # Paths or data URLs, of images or videos.
+    messages: str | None = None  # The path of a conversation, which `text` follows as a last user message.
     system: str | None = None
     thinking: bool | None = None
     effort: str | None = None
@@ -32,38 +34,40 @@ class Prompt:
 
     @property
     def needs_chat(self) -> bool:
+        """Whether it has an option that only a conversation can have."""
         return any(value is not None for value in (self.messages, self.system, self.thinking, self.effort))
 
     def encode(self, tokenizer: Tokenizer, style: ChatStyle | None) -> Encoded:
-        """As a conversation if there is a `style`."""
+        """Encodes the prompt as a conversation in that `style`, or for None as plain text."""
         kind = DatasetKind.CHAT if style else DatasetKind.TEXT
         encoder = Encoder(tokenizer, self.max_patches, kind, style.wording if style else OUR_WORDING)
-        pictures = [path if path.startswith("data:") or "://" in path else str(locate(path)) for path in self.images]
+        paths = [path if path.startswith("data:") or "://" in path else str(locate(path)) for path in self.images]
         try:
             check_encoding(f"{self.text}{self.system}")
             if style:
-                return self._chat(encoder, style, pictures)
-            record = TrackedObject({"text": self.text or "", "images": pictures})
-            return encoder.text(segments(record, Fields("text", True, locate("."))))
+                return self._encode_chat(encoder, style, paths)
+            record = TrackedObject({"text": self.text or "", "images": paths})
+            return encoder.text(read_segments(record, Fields("text", True, locate("."))))
         except BrokenRecord as error:
             raise InputError(f"{self.messages or 'the prompt'}: {error}") from None
 
-    def _chat(self, encoder: Encoder, style: ChatStyle, pictures: list[str]) -> Encoded:
-        record = self._record()
+    def _encode_chat(self, encoder: Encoder, style: ChatStyle, paths: list[str]) -> Encoded:
+        """Encodes the system text, the file's messages and the user's turn. Options override the file's."""
+        record = self._read_record()
         folder = locate(self.messages).parent if self.messages else locate(".")
         fields = Fields("text", True, folder)
         listed = TrackedObject(record).get(*MESSAGE_FIELDS)
         conversation = read_conversation(listed, record, fields) if self.messages else None
-        if self.text is not None or pictures:
-            turn = read_conversation([{"role": "user", "content": self.text or ""}], {"images": pictures}, fields)
+        if self.text is not None or paths:
+            turn = read_conversation([{"role": "user", "content": self.text or ""}], {"images": paths}, fields)
             if conversation:
                 conversation.messages += turn.messages
-            conversation = conversation or turn
+            else:
+                conversation = turn
         assert conversation
         if self.system:
-            conversation.messages[:0] = read_conversation(
-                [{"role": "system", "content": self.system}], {}, fields
-            ).messages
+            system = read_conversation([{"role": "system", "content": self.system}], {}, fields)
+            conversation.messages[:0] = system.messages
         if self.effort:
             conversation.thinking = True
             conversation.effort = self.effort
@@ -73,13 +77,15 @@ class Prompt:
             conversation.thinking = conversation.thinks or style.thinking
         return encoder.prompt(conversation)
 
-    def _record(self) -> dict[str, Any]:
+    def _read_record(self) -> dict[str, Any]:
+        """Reads the `messages` file, which holds a record, a list of messages or one message, as a record."""
         if self.messages is None:
             return {}
         with locate(self.messages).open() as stream:
-            value = parse_json(decoded(stream).read())
+            value = parse_json(open_text(stream).read())
         return value if isinstance(value, dict) and "role" not in value else {"messages": value}
 
 
 def thinks(prompt: Encoded) -> bool:
+    """Returns whether the reply to an encoded prompt begins with thinking."""
     return bool(prompt.chat[THINKING])

@@ -1,4 +1,8 @@
-"""The texts of the option messages. The release's own are not ours to ship, so a user supplies them in a file."""
+"""The wording of the option messages, and the file ``chat_style.json`` that stores it beside a model.
+
+Option messages are the system messages by which tools, the thinking effort, ``tool_choice`` and ``response_format``
+reach the model. The texts of the Kimi K3 release are not ours to ship, so a user supplies them in a file.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,11 @@ OUR_WORDING = {
 
 
 def read_style(file: StoragePath) -> ChatStyle:
-    """A message that the file leaves out has our wording. Like the release, a model thinks unless the file says not."""
+    """Reads a ``chat_style.json`` or a ``--wording`` file.
+
+    A message that the file leaves out has the default wording. Like the release, a model thinks unless the file says
+    otherwise.
+    """
     if not file.is_file():
         raise InputError(f"{file} is not a file. It should be JSON with the messages' texts under {_BODIES}.")
     content = file.read_json()
@@ -45,12 +53,12 @@ def read_style(file: StoragePath) -> ChatStyle:
 
 
 def style_beside(folder: StoragePath) -> ChatStyle | None:
-    """That of an exported model that was tuned on conversations."""
+    """Returns the style in a model's folder. Only an export that was tuned on conversations has one."""
     return read_style(folder / STYLE_FILE) if (folder / STYLE_FILE).is_file() else None
 
 
 def style_of_run(own: ChatStyle | None, model_files: StoragePath) -> ChatStyle | None:
-    """The style of a run's model: that of its `own` data, or else that of the model that it began from."""
+    """Returns the style of a run's model: that of its `own` data, or else that of the model that it began from."""
     earlier = style_beside(model_files)
     if own is None or own.can_think:
         return own or earlier
@@ -60,7 +68,7 @@ def style_of_run(own: ChatStyle | None, model_files: StoragePath) -> ChatStyle |
 
 
 def style_bytes(style: ChatStyle) -> bytes:
-    """The file that `read_style` reads."""
+    """Returns the contents of a ``chat_style.json``, which `read_style` reads."""
     content = {"chat_style_version": _VERSION, "thinking": style.thinking, _BODIES: style.wording}
     if not style.can_think:
         content["can_think"] = False
@@ -68,6 +76,7 @@ def style_bytes(style: ChatStyle) -> bytes:
 
 
 def own_wording_warning(wording: Mapping[str, str], used: Iterable[str]) -> str | None:
+    """Returns a warning if any of the `used` option messages has k3train's default wording."""
     ours = [name for name in sorted(used) if wording[name] == OUR_WORDING[name]]
     if not ours:
         return None

@@ -12,7 +12,7 @@ from enum import Enum
 MESSAGE_FIELDS = ("messages", "conversations", "conversation", "contents")
 PROMPT_FIELDS = ("prompt", "question", "problem", "query", "instruction", "input", "inputs")
 REPLY_FIELDS = ("chosen", "completion", "response", "output", "solution", "answer", "target", "targets")
-# Beside messages that have replies, these are more likely a reference than a last reply.
+# If the messages already have replies, these more likely hold a reference answer than one more reply.
 REFERENCE_FIELDS = ("solution", "answer", "target", "targets")
 HISTORY_FIELDS = ("history",)
 SYSTEM_FIELDS = ("system", "system_prompt", "system_instruction", "chat_template_kwargs.custom_instructions")
@@ -24,7 +24,7 @@ THINKING_SWITCHES = ("enable_thinking", "thinking", "reasoning")
 OPTION_FIELDS = ("tool_choice", "response_format", "chat_template_kwargs")
 PICTURE_FIELDS = ("image", "images")
 CLIP_FIELDS = ("video", "videos")
-# All of these that a record has are put before its question, and after it.
+# Every context field of a record is put before its question, and every input field after it.
 CONTEXT_FIELDS = ("instruction", "context", "passage", "article", "story", "paragraph", "body", "table_title", "table")
 INPUT_FIELDS = ("input",)
 CHOICE_FIELDS = ("choices", "options", "answer_choices", "endings")
@@ -39,6 +39,7 @@ MASK_FIELDS = (
 )
 INVERTED_MASK_FIELDS = ("masked",)
 
+# All fields of a record that can have an effect, apart from its text and its media.
 RECORD_FIELDS = (
     *("texts", "content", *MESSAGE_FIELDS, *PROMPT_FIELDS, *REPLY_FIELDS, *HISTORY_FIELDS, *SYSTEM_FIELDS),
     *(*RECORD_THINKING_FIELDS, *PREFERENCE_FIELDS, *TOOL_FIELDS, *EFFORT_FIELDS, *THINKING_SWITCHES, *OPTION_FIELDS),
@@ -59,7 +60,8 @@ RESULT_FIELDS = ("content", "output", "result", "response", "value", "text")
 SOURCE_FIELDS = ("image", "image_url", "video", "video_url", "frames", "source", "inline_data", "path", "url", "value")
 SCHEMA_FIELDS = ("input_schema", "inputSchema")
 
-# Two roles exist only while a conversation is read. Their messages join the reply before, and the reply after.
+# Two roles exist only while a conversation is read. A CALLING message joins the reply before it, and a
+# THINKING message joins the reply after it.
 CALLING = "function_call"
 THINKING = "thinking"
 REPLY_ROLES = ("assistant", CALLING, THINKING)
@@ -82,9 +84,11 @@ TOOL_CHOICES = {
 
 
 class PartKind(Enum):
+    """What a typed part of a message's content holds."""
+
     TEXT = "text"
-    PICTURE = "picture"
-    CLIP = "clip"
+    IMAGE = "image"
+    VIDEO = "video"
     THINKING = "thinking"
     CALL = "call"
     RESULT = "result"
@@ -93,8 +97,8 @@ class PartKind(Enum):
 
 PART_TYPES = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), PartKind.TEXT),
-    **dict.fromkeys(("image", "image_url", "input_image"), PartKind.PICTURE),
-    **dict.fromkeys(("video", "video_url", "input_video"), PartKind.CLIP),
+    **dict.fromkeys(("image", "image_url", "input_image"), PartKind.IMAGE),
+    **dict.fromkeys(("video", "video_url", "input_video"), PartKind.VIDEO),
     **dict.fromkeys(("thinking", "reasoning", "reasoning_text", "thought", "think"), PartKind.THINKING),
     **dict.fromkeys(("tool_call", "tool-call", "tool_use", "function_call", "function"), PartKind.CALL),
     **dict.fromkeys(("tool_result", "tool-result", "tool_response", "function_call_output"), PartKind.RESULT),
@@ -105,8 +109,8 @@ PART_BODIES = {
     **dict.fromkeys(("function_call", "tool_use"), PartKind.CALL),
     **dict.fromkeys(("function_response", "tool_result"), PartKind.RESULT),
     **dict.fromkeys(("thinking", "reasoning_content"), PartKind.THINKING),
-    **dict.fromkeys(("image", "image_url", "inline_data", "path", "url"), PartKind.PICTURE),
-    **dict.fromkeys(("video", "video_url", "frames"), PartKind.CLIP),
+    **dict.fromkeys(("image", "image_url", "inline_data", "path", "url"), PartKind.IMAGE),
+    **dict.fromkeys(("video", "video_url", "frames"), PartKind.VIDEO),
     **dict.fromkeys(TEXT_FIELDS, PartKind.TEXT),
 }
 # OpenAI's Responses API lists such parts among the messages, with no role.

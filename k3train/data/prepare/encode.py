@@ -1,4 +1,7 @@
-"""Turns a run of records into tokens and patches. Runs on worker threads: the tokenizers and Pillow free the GIL."""
+"""Turns records into tokens, a loss mask and image patches.
+
+It runs on worker threads, which suffices because the tokenizers and Pillow release the GIL.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,10 @@ import numpy as np
 from k3train.data.chat.system_prompts import OUR_WORDING
 from k3train.data.chat.template import Conversation, RenderedChat, check_chat_tokens
 from k3train.data.dataset import MediaItem
-from k3train.data.prepare.documents import Document, read_document
+from k3train.data.prepare.files.webdataset import Sample, read_sample
+from k3train.data.prepare.parsing.documents import Document, read_document
 from k3train.data.prepare.records import BrokenRecord, Fields, LeftOut, Media, Record, Segment, Untrained
-from k3train.data.prepare.spool import Spool, SpooledItem
-from k3train.data.prepare.webdataset import Sample, read_sample
+from k3train.data.prepare.vision.spool import Spool, SpooledItem
 from k3train.data.tokenizer import (
     END_OF_MESSAGE,
     MEDIA_BEGIN,
@@ -27,9 +30,9 @@ from k3train.data.tokenizer import (
     Tokenizer,
 )
 
-_Piece = str | np.ndarray | MediaItem | SpooledItem
-_Marked = list[tuple[_Piece, bool]]  # Each with whether the loss covers it.
-# What is counted of documents with a mask: their trained tokens, and those that are in the chat format and that think.
+_Piece = str | np.ndarray | MediaItem | SpooledItem  # Text to tokenize, token ids, or patches.
+_Marked = list[tuple[_Piece, bool]]  # A document's pieces, each with whether the loss covers it.
+# Keys of `Encoded.chat`. They count trained tokens, documents in the chat format, and documents with thinking.
 TRAINED = "trained tokens"
 IN_CHAT_FORMAT = "chat format"
 THINKING = "thinking"
@@ -51,24 +54,32 @@ class DatasetKind(Enum):
 
 @dataclass
 class Encoded:
+    """The tokens of some records, end to end, and what was found while they were read."""
+
     tokens: np.ndarray
-    ends: list[int] = field(default_factory=list)  # Of each document, in `tokens`.
-    items: list[tuple[int, MediaItem | SpooledItem]] = field(default_factory=list)  # Each with its first token.
-    broken: list[str] = field(default_factory=list)  # The place and the fault of each record that cannot be used.
-    left_out: Counter[str] = field(default_factory=Counter)  # Sound records that give no document, by the reason.
-    unread: set[str] = field(default_factory=set)  # Fields.
-    trained: np.ndarray = field(default_factory=lambda: np.empty(0, bool))  # For each token, unless all are.
-    # TRAINED, and the documents IN_CHAT_FORMAT, with THINKING and with each option message.
+    ends: list[int] = field(default_factory=list)  # Where each document ends in `tokens`.
+    # Each media item, after the position of its first token.
+    items: list[tuple[int, MediaItem | SpooledItem]] = field(default_factory=list)
+    broken: list[str] = field(default_factory=list)  # The place and the error of each record that cannot be used.
+    left_out: Counter[str] = field(default_factory=Counter)  # Valid records that give no document, by the reason.
+    unread: set[str] = field(default_factory=set)  # The names of the fields that had no effect.
+    trained: np.ndarray = field(default_factory=lambda: np.empty(0, bool))  # The loss mask. Empty for plain text.
+    # The counts under the keys above and, by its name, how many documents have each option message.
     chat: Counter[str] = field(default_factory=Counter)
 
 
-def document_of(record: Record, fields: Fields) -> Document:
-    """Raises `LeftOut` for a record that has nothing to train on, and `BrokenRecord` for one that cannot be read."""
+def parse_record(record: Record, fields: Fields) -> Document:
+    """Parses a record of any file format into a document.
+
+    Raises `LeftOut` for a record that has nothing to train on, and `BrokenRecord` for one that cannot be read.
+    """
     value = record.parse()
     if isinstance(value, Document):
         document = value
+    elif isinstance(value, Sample):
+        document = read_sample(value, fields)
     else:
-        document = read_sample(value, fields) if isinstance(value, Sample) else read_document(value, fields)
+        document = read_document(value, fields)
     if isinstance(document.content, list):
         if all(map(_is_blank, document.content)):
             raise LeftOut("have no text")
@@ -78,7 +89,10 @@ def document_of(record: Record, fields: Fields) -> Document:
 
 
 class Encoder:
-    """Encodes the documents of one kind of dataset. Conversations get the option messages of `wording`."""
+    """Encodes the documents of one `kind` of dataset, and prompts for generation.
+
+    Images are shrunk to `max_patches`. Conversations get their option messages in this `wording`.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, max_patches: int, kind: DatasetKind, wording: dict[str, str] = OUR_WORDING
@@ -93,50 +107,59 @@ class Encoder:
             check_chat_tokens(tokenizer)
 
     def __call__(self, records: Sequence[Record], fields: Fields) -> Encoded:
+        """Encodes a batch of records. Those that are broken or left out are noted in the result."""
         result = Encoded(np.empty(0, self.dtype))
         documents = []
         for record in records:
             try:
-                document = document_of(record, fields)
-                documents.append(self._marked(document, result))
+                document = parse_record(record, fields)
+                documents.append(self._document_pieces(document, result))
                 result.unread.update(document.unread)
             except LeftOut as reason:
                 result.left_out[str(reason)] += 1
             except BrokenRecord as error:
                 result.broken.append(f"{record.place}: {error}")
-        return self._tokenize(documents, result, closes=self._kind is DatasetKind.TEXT)
+        return self._tokenize(documents, result, add_eos=self._kind is DatasetKind.TEXT)
 
     def prompt(self, conversation: Conversation) -> Encoded:
         """Encodes a conversation up to where the generation of the next reply starts."""
         result = Encoded(np.empty(0, self.dtype))
-        return self._tokenize([self._rendered(conversation, result, prompt=True)], result, closes=False)
+        return self._tokenize([self._chat_pieces(conversation, result, prompt=True)], result, add_eos=False)
 
     def text(self, segments: Sequence[Segment]) -> Encoded:
         """Encodes the beginning of a plain document."""
-        return self._tokenize([self._plain(segments)], Encoded(np.empty(0, self.dtype)), closes=False)
+        return self._tokenize([self._plain_pieces(segments)], Encoded(np.empty(0, self.dtype)), add_eos=False)
 
-    def _marked(self, document: Document, result: Encoded) -> _Marked:
+    def _document_pieces(self, document: Document, result: Encoded) -> _Marked:
+        """Splits a document into pieces, and refuses one of another kind than the dataset."""
         kind = DatasetKind.of(document)
-        if kind is not self._kind and (kind, self._kind) != (DatasetKind.TEXT, DatasetKind.MASKED):
+        is_fully_trained = kind is DatasetKind.TEXT and self._kind is DatasetKind.MASKED
+        if kind is not self._kind and not is_fully_trained:
             raise BrokenRecord(
                 f"this is {kind.value}, but the dataset began with {self._kind.value}. "
                 "Prepare the two kinds apart, and mix them in data.sources"
             )
         if isinstance(document.content, Conversation):
-            return self._rendered(document.content, result, prompt=False)
-        marked = self._plain(document.content)
+            return self._chat_pieces(document.content, result, prompt=False)
+        marked = self._plain_pieces(document.content)
         if self._kind is DatasetKind.MASKED:
             if any(isinstance(piece, str) for piece, _ in marked):
-                marked.append((np.array([self._tokenizer.info.eos_id]), marked[-1][1]))
+                # Text gets an end id, which is trained on if the last piece is. Token ids get none.
+                _, ends_trained = marked[-1]
+                marked.append((np.array([self._tokenizer.info.eos_id]), ends_trained))
             else:
-                result.chat.update(self._chat_marks(marked))
+                result.chat.update(self._detect_chat_format(marked))
         return marked
 
-    def _plain(self, segments: Sequence[Segment]) -> _Marked:
-        return [(piece, not isinstance(segment, Untrained)) for segment in segments for piece in self._pieces(segment)]
+    def _plain_pieces(self, segments: Sequence[Segment]) -> _Marked:
+        return [
+            (piece, not isinstance(segment, Untrained))
+            for segment in segments
+            for piece in self._segment_pieces(segment)
+        ]
 
-    def _chat_marks(self, marked: _Marked) -> Iterator[str]:
-        """Tells whether a document of token ids is a conversation in K3's format, and whether that thinks."""
+    def _detect_chat_format(self, marked: _Marked) -> Iterator[str]:
+        """Yields IN_CHAT_FORMAT if a document of token ids is in K3's chat format, and THINKING if it thinks."""
         special = self._tokenizer.special
         ids = np.concatenate([piece for piece, _ in marked if isinstance(piece, np.ndarray)])
         if {OPEN, SEPARATOR, END_OF_MESSAGE} <= special.keys() and special[END_OF_MESSAGE] in ids:
@@ -145,28 +168,29 @@ class Encoder:
             if think.tobytes() in ids.tobytes():
                 yield THINKING
 
-    def _rendered(self, conversation: Conversation, result: Encoded, *, prompt: bool) -> _Marked:
-        rendering = RenderedChat(conversation, self._tokenizer.special, self._wording, prompt=prompt)
+    def _chat_pieces(self, conversation: Conversation, result: Encoded, *, prompt: bool) -> _Marked:
+        """Renders a conversation into pieces, and counts it in `result.chat`."""
+        rendered = RenderedChat(conversation, self._tokenizer.special, self._wording, prompt=prompt)
         marked: _Marked = []
-        for part, trained in rendering.pieces:
+        for part, trained in rendered.pieces:
             if isinstance(part, Media):
-                marked += [(piece, trained) for piece in self._pieces(part)]
+                marked += [(piece, trained) for piece in self._segment_pieces(part)]
             else:
                 marked.append((part if isinstance(part, str) else self._specials[part], trained))
-        result.chat.update([IN_CHAT_FORMAT, *rendering.options])
+        result.chat.update([IN_CHAT_FORMAT, *rendered.options])
         if conversation.thinks:
             result.chat[THINKING] += 1
         return marked
 
-    def _tokenize(self, documents: Sequence[_Marked], result: Encoded, *, closes: bool) -> Encoded:
-        """Puts the documents' tokens into `result`. If it `closes` them, each ends in the end id."""
+    def _tokenize(self, documents: Sequence[_Marked], result: Encoded, *, add_eos: bool) -> Encoded:
+        """Tokenizes the documents into `result`. With `add_eos`, each is made to end in the end id."""
         info = self._tokenizer.info
-        # Tags and attributes come thousands of times.
+        # Tags and attributes recur thousands of times, so each distinct text is tokenized once.
         texts = list(dict.fromkeys(piece for pieces in documents for piece, _ in pieces if isinstance(piece, str)))
-        known = dict(zip(texts, self._tokenizer.encode(texts), strict=True))
+        ids_by_text = dict(zip(texts, self._tokenizer.encode(texts), strict=True))
         end = np.array([info.eos_id])
         runs = [result.tokens]
-        marks = [False]
+        runs_trained = [False]
         length = 0
         for pieces in documents:
             start = length
@@ -174,23 +198,24 @@ class Encoder:
                 if isinstance(piece, MediaItem | SpooledItem):
                     result.items.append((length, piece))
                     piece = np.broadcast_to(info.media_id or 0, piece.tokens)
-                ids = known[piece] if isinstance(piece, str) else piece
+                ids = ids_by_text[piece] if isinstance(piece, str) else piece
                 if len(ids):
                     runs.append(ids)
-                    marks.append(trained)
+                    runs_trained.append(trained)
                     length += len(ids)
             if length > start:
-                if closes and runs[-1][-1] != info.eos_id:
+                if add_eos and runs[-1][-1] != info.eos_id:
                     runs.append(end)
                     length += 1
                 result.ends.append(length)
         result.tokens = np.concatenate(runs, dtype=self.dtype, casting="unsafe")
         if self._kind is not DatasetKind.TEXT:
-            result.trained = np.repeat(marks, list(map(len, runs)))
+            result.trained = np.repeat(runs_trained, list(map(len, runs)))
             result.chat[TRAINED] = int(result.trained.sum())
         return result
 
-    def _pieces(self, segment: Segment) -> list[_Piece]:
+    def _segment_pieces(self, segment: Segment) -> list[_Piece]:
+        """Returns the pieces of one segment, and refuses token ids outside the vocabulary."""
         if isinstance(segment, Untrained):
             segment = segment.content
         if isinstance(segment, str):
@@ -198,26 +223,30 @@ class Encoder:
         if isinstance(segment, Media):
             return self._media_pieces(segment)
         info = self._tokenizer.info
-        if len(outside := segment[(segment < 0) | (segment >= info.vocab_size)]):
+        outside = segment[(segment < 0) | (segment >= info.vocab_size)]
+        if len(outside):
             raise BrokenRecord(
                 f"token id {outside[0]} is outside the vocabulary of {info.name}, which has {info.vocab_size} ids"
             )
         return [segment]
 
     def _media_pieces(self, media: Media) -> list[_Piece]:
-        from k3train.data.prepare.images import preprocess
+        """Returns the patches of an image or a video, between the tokens that K3 puts around them."""
+        from k3train.data.prepare.vision.images import preprocess
 
         special = self._tokenizer.special
         if missing := [name for name in (MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END, MEDIA_PAD) if name not in special]:
             raise BrokenRecord(
-                f"a picture needs the token {missing[0]}, which {self._tokenizer.info.name} lacks; see --no-images"
+                f"an image needs the token {missing[0]}, which {self._tokenizer.info.name} lacks; see --no-images"
             )
-        begin, content, end = (self._specials[special[name]] for name in (MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_END))
-        spool = Spool() if media.is_clip else None
+        begin = self._specials[special[MEDIA_BEGIN]]
+        content = self._specials[special[MEDIA_CONTENT]]
+        end = self._specials[special[MEDIA_END]]
+        spool = Spool() if media.is_video else None
         pieces: list[_Piece] = []
         for group in preprocess(media, self._max_patches):
             width, height = group.size
-            label = f"{'video' if media.is_clip else 'image'} {width}x{height}"
+            label = f"{'video' if media.is_video else 'image'} {width}x{height}"
             pieces += [group.timestamp, begin, label, content, spool.keep(group.item) if spool else group.item, end]
         return pieces
 

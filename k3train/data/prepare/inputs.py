@@ -1,4 +1,4 @@
-"""Turns files, folders and globs into an ordered list of files, each of a known kind."""
+"""Expands files, folders and globs into an ordered list of input files, each of a known kind."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from k3train.data.prepare.formats import KINDS, check_name, kind_by_content, kind_by_name
+from k3train.data.prepare.files.formats import KINDS, check_name, kind_by_content, kind_by_name
 from k3train.errors import InputError, some
 from k3train.storage import LocalPath, StoragePath, locate
 
@@ -25,45 +25,53 @@ _SAVED_SPLITS = "dataset_dict.json"
 
 @dataclass(frozen=True)
 class Input:
+    """One file of the corpus."""
+
     location: StoragePath
-    kind: str
+    kind: str  # One of the values of `formats.KINDS`.
     size: int
-    is_named: bool = True  # Or else it was found in a folder.
+    is_named: bool = True  # False if it was only found in a folder.
 
     def identity(self) -> list[object]:
-        """Changes when the file does."""
+        """Returns values that change when the file does: its path, its size and any local modification time."""
         changed = os.stat(self.location).st_mtime_ns if isinstance(self.location, LocalPath) else 0
         return [str(self.location), self.size, changed]
 
 
 def find_inputs(arguments: Sequence[str], out: StoragePath) -> tuple[list[Input], list[str]]:
-    """The files in the order given, each once, and those that were passed over inside folders."""
+    """Returns the input files in the order given, each once, and the paths that were skipped as not corpus.
+
+    Anything inside `out`, the dataset's own folder, is ignored.
+    """
     found: dict[str, Input] = {}
-    passed_over: list[str] = []
+    skipped: list[str] = []
     for argument in arguments:
-        earlier = len(passed_over)
+        earlier = len(skipped)
         places = _matches(argument)
         if places != [locate(argument)]:  # A pattern also matches what lies beside a corpus.
-            places = _corpus_among([place for place in places if place != out], passed_over)
-        files = [file for place in places for file in _files(place, out, passed_over)]
+            places = _corpus_among([place for place in places if place != out], skipped)
+        files = [file for place in places for file in _files(place, out, skipped)]
         if not files:
-            for name in passed_over[earlier:]:
+            for name in skipped[earlier:]:
                 check_name(locate(name))
             kinds = ", ".join(f".{suffix}" for suffix in KINDS)
             raise InputError(f"{argument}: no such file, and no corpus file ({kinds}) in such a folder or pattern")
         for file in files:
             found.setdefault(str(file.location), file)
-    return list(found.values()), passed_over
+    return list(found.values()), skipped
 
 
 def named_input(file: StoragePath, unknown: str) -> Input:
-    """A file that the user has named. It is of the kind `unknown` if neither its ending nor its content tells."""
+    """Returns a file that the user has named. It is of the kind `unknown` unless its ending or content tells."""
     check_name(file)
     return _input(file, kind_by_name(file.name) or kind_by_content(file) or unknown, file.size())
 
 
 def saved_dataset(folder: StoragePath) -> list[Input] | None:
-    """The files of a dataset that Hugging Face's ``save_to_disk`` wrote, without the caches that lie among them."""
+    """Returns the data files of a folder that Hugging Face's ``save_to_disk`` wrote, or None for another folder.
+
+    The cache files that lie among them are left out.
+    """
     if (folder / _SAVED_SPLITS).is_file():
         splits = [str(split) for split in (folder / _SAVED_SPLITS).read_json().get("splits", ())]
         if len(splits) != 1:
@@ -81,20 +89,23 @@ def saved_dataset(folder: StoragePath) -> list[Input] | None:
     return [Input(file, "arrow", file.size()) for file in files]
 
 
-def _corpus_among(places: list[StoragePath], passed_over: list[str]) -> list[StoragePath]:
-    """The matches of a pattern without what is no corpus. A saved dataset stands for all the files in it."""
+def _corpus_among(places: list[StoragePath], skipped: list[str]) -> list[StoragePath]:
+    """Filters a pattern's matches, and adds what is not corpus to `skipped`.
+
+    The files of a ``save_to_disk`` folder are replaced by that folder.
+    """
     saved = _saved_folders(places)
     kept = []
     for place in places:
         if _NOT_CORPUS.search(place.name):
-            passed_over.append(str(place))
+            skipped.append(str(place))
         else:
             kept.append(next((folder for folder in saved if _is_inside(place, folder)), place))
     return list(dict.fromkeys(kept))
 
 
 def _saved_folders(files: Sequence[StoragePath]) -> list[StoragePath]:
-    """The folders of saved datasets that these files describe, the outer ones first."""
+    """Returns the ``save_to_disk`` folders whose metadata is among these files, the outer ones first."""
     folders = {file.parent for file in files if file.name in (_SAVED_STATE, _SAVED_SPLITS)}
     return sorted((folder for folder in folders if saved_dataset(folder) is not None), key=str)
 
@@ -104,6 +115,7 @@ def _is_inside(file: StoragePath, folder: StoragePath) -> bool:
 
 
 def _matches(argument: str) -> list[StoragePath]:
+    """Expands a glob, local or on S3. A path that exists is taken as it is, whatever its characters."""
     place = locate(argument)
     if not re.search(r"[*?[]", argument) or place.is_file() or place.names():
         return [place]
@@ -114,12 +126,13 @@ def _matches(argument: str) -> list[StoragePath]:
     return [folder / name for name, _ in sorted(folder.walk()) if fnmatch.fnmatchcase(str(folder / name), pattern)]
 
 
-def _files(place: StoragePath, out: StoragePath, passed_over: list[str]) -> list[Input]:
+def _files(place: StoragePath, out: StoragePath, skipped: list[str]) -> list[Input]:
+    """Returns the inputs in a file, a Megatron prefix or a folder, and adds what is not corpus to `skipped`."""
     if place.is_file():
         return [named_input(place, "text")]
     if isinstance(place, LocalPath) and os.path.lexists(place) and not os.path.isdir(place):
         raise InputError(f"{place} is a pipe or a broken link, not a file that can be read again to resume")
-    if _sibling(place, "idx"):
+    if _with_ending(place, "idx"):
         return [_input(place, "megatron", 0)]
     sizes = {name: size for name, size in sorted(place.walk()) if not _is_inside(place / name, out)}
     saved = _saved_folders([place / name for name in sizes])
@@ -131,21 +144,23 @@ def _files(place: StoragePath, out: StoragePath, passed_over: list[str]) -> list
         if file in listed:
             files.append(listed[file])
         elif kind is None or _NOT_CORPUS.search(name) or any(_is_inside(file, folder) for folder in saved):
-            passed_over.append(str(file))
+            skipped.append(str(file))
         else:
             files.append(replace(_input(file, kind, size), is_named=False))
     return files
 
 
-def _sibling(prefix: StoragePath, suffix: str) -> StoragePath | None:
-    return next((f for s in (suffix, suffix.upper()) if (f := locate(f"{prefix}.{s}")).is_file()), None)
+def _with_ending(prefix: StoragePath, ending: str) -> StoragePath | None:
+    """Returns the file ``PREFIX.ending`` or ``PREFIX.ENDING``, if one exists."""
+    candidates = (locate(f"{prefix}.{spelling}") for spelling in (ending, ending.upper()))
+    return next((file for file in candidates if file.is_file()), None)
 
 
 def megatron_pair(place: StoragePath) -> tuple[StoragePath, StoragePath]:
-    """The ``.bin`` and ``.idx`` for either of them, or for their common prefix."""
+    """Returns the ``.bin`` and the ``.idx`` file, given either of them or their common prefix."""
     prefix = locate(re.sub(r"\.(bin|idx)$", "", str(place), flags=re.IGNORECASE))
-    data = _sibling(prefix, "bin")
-    index = _sibling(prefix, "idx")
+    data = _with_ending(prefix, "bin")
+    index = _with_ending(prefix, "idx")
     if data is None or index is None:
         raise InputError(f"{prefix}.{'idx' if data else 'bin'} is missing: Megatron's .bin and .idx go together")
     return data, index
@@ -158,10 +173,11 @@ def _input(file: StoragePath, kind: str, size: int) -> Input:
     return Input(file, kind, size)
 
 
-def shares_of(inputs: Sequence[Input], count: int) -> list[list[Input]]:
-    """Neighbouring files of about equal total size, so that the shares in order are the corpus in order."""
+def split_into_shares(inputs: Sequence[Input], count: int) -> list[list[Input]]:
+    """Splits the files into `count` consecutive shares of about equal size, one for each job of ``--share``."""
     shares: list[list[Input]] = [[] for _ in range(count)]
     ends = list(itertools.accumulate(file.size + 1 for file in inputs))
     for file, end in zip(inputs, ends, strict=True):
+        # A file goes to the share in which its middle lies.
         shares[(2 * end - file.size - 1) * count // (2 * ends[-1])].append(file)
     return shares

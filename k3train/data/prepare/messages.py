@@ -1,4 +1,4 @@
-"""Brings a list of messages, in any of the dialects of `dialects`, into one form."""
+"""Reads a list of messages, in any dialect that `dialects` names, into `Message` objects."""
 
 from __future__ import annotations
 
@@ -9,12 +9,21 @@ from typing import Any
 from k3train.data.chat.template import Message
 from k3train.data.prepare import dialects
 from k3train.data.prepare.dialects import CALLING, THINKING, PartKind
-from k3train.data.prepare.masks import mask_of, read_masks_that_are_off, with_masked_spans
-from k3train.data.prepare.media import media_of
-from k3train.data.prepare.parts import body_of, kind_of, media_in, text_in, thought_in, thought_of, unknown_part
+from k3train.data.prepare.parsing.masks import mark_redundant_masks_read, mask_of, with_masked_spans
+from k3train.data.prepare.parsing.media import media_of
+from k3train.data.prepare.parsing.parts import (
+    body_of,
+    joined_thoughts,
+    kind_of,
+    media_in,
+    split_thinking,
+    text_in,
+    thought_in,
+    thought_of,
+    unknown_part,
+)
+from k3train.data.prepare.parsing.tools import as_json, read_call, read_calls, read_tools
 from k3train.data.prepare.records import BrokenRecord, Fields, Untrained, as_list, shown, unpacked
-from k3train.data.prepare.thinking import joined_thoughts, split_thinking
-from k3train.data.prepare.tools import as_json, read_call, read_calls, read_tools
 from k3train.data.prepare.tracking import TrackedObject, as_text, folded
 from k3train.errors import did_you_mean
 
@@ -25,27 +34,28 @@ _MESSAGES_AS_TEXT = re.compile(
 
 
 def lists_messages(value: Any) -> bool:
-    """Whether a value is a list that begins with a message."""
+    """Returns whether a value is a list that begins with a message."""
     item = value[0] if isinstance(value, list) and value else None
     return isinstance(item, dict) and any(folded(str(key)) in dialects.ROLE_FIELDS for key in item)
 
 
 def messages_in(record: TrackedObject, name: str) -> Any:
-    """The messages in a field that may also hold other things, if it has any.
+    """Returns the unparsed messages in a field, or None if it holds something else.
 
     Only in a CSV file can text be a list of messages. Elsewhere it is text, such as a reply that is written in JSON.
     """
     value = record.peek(name)
     if isinstance(value, str):
         return value if record.has_only_text and _MESSAGES_AS_TEXT.match(value) else None
-    listed = _rows(value)
+    listed = _as_object_list(value)
     first = listed[0] if isinstance(listed, list) and listed else None
+    # OpenAI's Responses API has items with no role.
     is_item = isinstance(first, dict) and first.get("type") in ("reasoning", "function_call")
     return listed if lists_messages(listed) or is_item else None
 
 
-def _rows(value: Any) -> Any:
-    """A list of objects, also from one object, or from the object of lists in which Arrow may keep them."""
+def _as_object_list(value: Any) -> Any:
+    """Returns a list of objects for one object, or for the object of columns in which Arrow may keep them."""
     if not isinstance(value, dict):
         return value
     columns = list(value.values())
@@ -55,8 +65,11 @@ def _rows(value: Any) -> Any:
 
 
 def read_messages(listed: Any, record: TrackedObject, name: str, fields: Fields) -> list[Message]:
-    """The messages in the record's field `name`. Their roles may still be `CALLING` and `THINKING`."""
-    listed = _rows(unpacked(listed, "the list of messages"))
+    """Reads `listed`, which was found in the record's field `name`.
+
+    The roles may still be `CALLING` and `THINKING`, which `conversations` merges into replies.
+    """
+    listed = _as_object_list(unpacked(listed, "the list of messages"))
     if not isinstance(listed, list) or not listed:
         raise BrokenRecord(f"the messages must be a list of one or more, not {shown(listed)}")
     messages = []
@@ -73,7 +86,7 @@ def read_messages(listed: Any, record: TrackedObject, name: str, fields: Fields)
 
 
 class _MessageReader:
-    """Reads one message. Results that it holds as parts become messages of their own, before it."""
+    """Reads one message. Tool results that it holds as parts become messages of their own."""
 
     def __init__(self, source: TrackedObject, number: int, fields: Fields) -> None:
         self._source = source
@@ -83,10 +96,12 @@ class _MessageReader:
         self._thoughts: list[str] = []
 
     def read(self) -> list[Message]:
+        """Returns the message and any results in it. They come before it, unless it makes calls itself."""
         source = self._source
         message = self._message
         role = source.get(*dialects.ROLE_FIELDS)
-        if role is None and (kind := kind_of(source)) in dialects.ROLES_OF_PARTS:
+        kind = kind_of(source) if role is None else None
+        if kind in dialects.ROLES_OF_PARTS:
             message.role = dialects.ROLES_OF_PARTS[kind]
             self._read_part(source, kind)
             has_content = True
@@ -98,7 +113,7 @@ class _MessageReader:
             message.content = with_masked_spans(message.content, source)
             self._separate_thinking()
         else:
-            read_masks_that_are_off(source)
+            mark_redundant_masks_read(source)
             if message.calls or any(self._thoughts):
                 held = "tool_calls" if message.calls else "thinking"
                 raise BrokenRecord(f"only the assistant has {held}, and this is a {message.role} turn")
@@ -110,6 +125,7 @@ class _MessageReader:
         return [message, *self._results] if message.calls else [*self._results, message]
 
     def _role(self, given: Any) -> str:
+        """Returns the standard role for any dialect's name of it."""
         if isinstance(given, dict):
             given = given.get("role")
         role = dialects.ROLES.get(str(given).strip().lower())
@@ -122,11 +138,11 @@ class _MessageReader:
         return role
 
     def _read_fields(self) -> bool:
-        """Reads a message that has a role, and tells whether it has any content, even an empty one."""
+        """Reads a message that has a role. Returns whether it has a content field, even an empty one."""
         source = self._source
         message = self._message
         if source.peek("type") == "message":
-            source.get("type")
+            source.mark_read("type")
         if name := source.filled(*dialects.NAME_FIELDS):
             message.name = str(name)
         if name := source.first_filled(*dialects.CALL_FIELDS):
@@ -138,14 +154,15 @@ class _MessageReader:
         if message.role in dialects.REPLY_ROLES:
             for name in filter(source.first_filled, dialects.THINKING_FIELDS):
                 self._thoughts.append(thought_in(source.get(name), source, name))
-        pictures = as_list(source.get("images"))
+        images = as_list(source.get("images"))
         if self._fields.images:
-            message.content += [media_of(picture, self._fields) for picture in pictures]
+            message.content += [media_of(image, self._fields) for image in images]
         name = source.first_filled(*dialects.CONTENT_FIELDS) or "content"
         content = as_text(source.get(name, *dialects.CONTENT_FIELDS))
+        is_tool_output = message.role == "tool" and content is not None and name != "parts" and not _are_parts(content)
         if message.role == CALLING and not message.calls:
             self._read_calling(content, name)
-        elif message.role == "tool" and content is not None and name != "parts" and not _are_parts(content):
+        elif is_tool_output:
             message.content.append(_as_output(content))
         else:
             self._read_content(content, source, name)
@@ -174,12 +191,13 @@ class _MessageReader:
                 raise BrokenRecord(f"content must be text, or a list of parts, not {shown(given)}")
 
     def _read_part(self, part: TrackedObject, kind: PartKind | None) -> None:
+        """Adds a part to the message's content, thinking, calls or results, as its kind says."""
         message = self._message
         is_masked = message.role in dialects.REPLY_ROLES and part is not self._source and mask_of(part) is False
         match kind:
             case PartKind.TEXT:
                 message.content.append(Untrained(text_in(part)) if is_masked else text_in(part))
-            case PartKind.PICTURE | PartKind.CLIP:
+            case PartKind.IMAGE | PartKind.VIDEO:
                 message.content += media_in(part, kind, self._fields)
             case PartKind.THINKING:
                 self._thoughts.append(thought_of(part))
@@ -196,6 +214,7 @@ class _MessageReader:
                 raise unknown_part(part)
 
     def _result_in(self, part: TrackedObject) -> Message:
+        """Returns the tool message for a part that holds a result."""
         outer = self._message
         name = part.filled(*dialects.NAME_FIELDS) or (outer.name if outer.role == "tool" else None)
         result = Message("tool", [], None if name is None else str(name), number=outer.number)
@@ -207,12 +226,16 @@ class _MessageReader:
             return result
         for inner in (part.child(given, field) for given in output):
             kind = kind_of(inner)
-            if kind not in (PartKind.TEXT, PartKind.PICTURE, PartKind.CLIP):
+            if kind not in (PartKind.TEXT, PartKind.IMAGE, PartKind.VIDEO):
                 raise unknown_part(inner)
-            result.content += [text_in(inner)] if kind is PartKind.TEXT else media_in(inner, kind, self._fields)
+            if kind is PartKind.TEXT:
+                result.content.append(text_in(inner))
+            else:
+                result.content += media_in(inner, kind, self._fields)
         return result
 
     def _separate_thinking(self) -> None:
+        """Moves any thinking at the start of a reply's text into its `reasoning`, with that of its other fields."""
         message = self._message
         if message.role == THINKING:
             self._thoughts += [part for part in message.content if isinstance(part, str)]
@@ -230,13 +253,13 @@ class _MessageReader:
 
 
 def _as_output(value: Any) -> str:
-    """A tool's output that is neither text nor parts is data, and becomes JSON."""
+    """Returns a tool's output as text. What is not text already is written as JSON."""
     return value if isinstance(value, str) else as_json(value, "the result")
 
 
 def _are_parts(content: Any) -> bool:
-    """Whether a tool's output is a list of typed parts, and not data that happens to be a list."""
+    """Returns whether a tool's output is a list of typed parts, and not data that happens to be a list."""
     if not isinstance(content, list) or not content or not all(isinstance(part, dict) for part in content):
         return False
     kinds = {dialects.PART_TYPES.get(str(part.get("type"))) for part in content}
-    return kinds <= {PartKind.TEXT, PartKind.PICTURE, PartKind.CLIP, PartKind.RESULT}
+    return kinds <= {PartKind.TEXT, PartKind.IMAGE, PartKind.VIDEO, PartKind.RESULT}

@@ -1,4 +1,8 @@
-"""Prepares a dataset, or one share of it, on all cores, in the inputs' order, resuming where a killed job stopped."""
+"""The job that prepares a dataset, or one share of it.
+
+The main thread reads records in batches, worker threads encode them, and the main thread writes the results in the
+inputs' order. Output goes into parts, each of which records where the next begins, so a killed job resumes.
+"""
 
 from __future__ import annotations
 
@@ -19,48 +23,52 @@ from k3train.data.dataset import digest
 from k3train.data.inspect import marked_texts
 from k3train.data.manifest import INDEX, MANIFEST, TOKENIZER_FOLDER, ChatStyle, Conversations, Manifest, Part
 from k3train.data.prepare import dialects
-from k3train.data.prepare.delimited import header_names
-from k3train.data.prepare.documents import BrokenConversation
-from k3train.data.prepare.encode import IN_CHAT_FORMAT, THINKING, TRAINED, DatasetKind, Encoded, Encoder, document_of
-from k3train.data.prepare.index import write_index
-from k3train.data.prepare.inputs import Input, shares_of
+from k3train.data.prepare.encode import IN_CHAT_FORMAT, THINKING, TRAINED, DatasetKind, Encoded, Encoder, parse_record
+from k3train.data.prepare.files.delimited import header_names
+from k3train.data.prepare.inputs import Input, split_into_shares
+from k3train.data.prepare.parsing.documents import BrokenConversation, has_prompt_and_reply
 from k3train.data.prepare.readers import read_records
 from k3train.data.prepare.reading import SKIP_BAD_FIX, FileReading
 from k3train.data.prepare.records import BrokenRecord, Fields, LeftOut, Record
 from k3train.data.prepare.tracking import TrackedObject
-from k3train.data.prepare.writer import PartWriter
+from k3train.data.prepare.writer import PartWriter, write_index
 from k3train.data.tokenizer import Tokenizer
 from k3train.data.zarr_io import write_group
 from k3train.errors import InputError, some
 from k3train.storage import StoragePath
 
-# Raised when records come to be read differently, so that no unfinished dataset goes on in another way than it began.
+# Increase it whenever records are read differently, so that no unfinished dataset continues under other rules.
 _READING_VERSION = 2
-BATCH_BYTES = 1 << 20
-# A record of a few bytes can name a large picture, so a batch that may hold pictures is kept short.
+BATCH_BYTES = 1 << 20  # The input that a worker encodes at a time.
+# A record of a few bytes can name a large image, so a batch that may hold images is kept short.
 _BATCH_RECORDS = 4096
-_BATCH_RECORDS_WITH_PICTURES = 16
+_BATCH_RECORDS_WITH_IMAGES = 16
 # A part closes at a quarter of the work so far: a kill loses at most that, and a large corpus has few parts.
 SMALLEST_PART = 1 << 24
 _LARGEST_PART = 1 << 32
-_MOST_SHOWN_TOKENS = 1 << 17
-_OURS = re.compile(rf"part-\d+-\d+|share-\d+-of-\d+\.json|zarr\.json|{TOKENIZER_FOLDER}|{INDEX}|{MANIFEST}|\..*")
+_MAX_SHOWN_TOKENS = 1 << 17
+# The names that a preparation may leave in its folder.
+_OUTPUT_NAMES = re.compile(
+    rf"part-\d+-\d+|share-\d+-of-\d+\.json|zarr\.json|{TOKENIZER_FOLDER}|{INDEX}|{MANIFEST}|\..*"
+)
 
 
 @dataclass(frozen=True)
 class PrepareOptions:
+    """The options of ``k3 data prepare``."""
+
     text_field: str = "text"
-    images: bool = True
-    max_patches: int = 65536
-    skip_bad: bool = False
-    share: tuple[int, int] = (0, 1)
-    workers: int | None = None
-    wording: dict[str, str] = field(default_factory=OUR_WORDING.copy)
+    images: bool = True  # False reads the text alone.
+    max_patches: int = 65536  # Larger images are shrunk.
+    skip_bad: bool = False  # Whether to skip and count broken records, and not stop at the first.
+    share: tuple[int, int] = (0, 1)  # This job's index, and the number of jobs that divide the files.
+    workers: int | None = None  # Threads. None means one for each core.
+    wording: dict[str, str] = field(default_factory=OUR_WORDING.copy)  # Of the option messages.
     ignored_fields: tuple[str, ...] = ()
 
     @property
     def main_fields(self) -> tuple[str, ...]:
-        """The fields of which a record needs one."""
+        """The fields of which a record needs at least one."""
         others = (*dialects.MESSAGE_FIELDS, *dialects.PROMPT_FIELDS, "chosen") if self.text_field == "text" else ()
         return self.text_field, *others
 
@@ -75,17 +83,23 @@ class PrepareOptions:
 
 @dataclass(frozen=True)
 class _Batch:
-    file: int
-    records_read: int  # In that file, with this batch.
-    bytes_read: int  # In the share.
+    """Consecutive records of one file, which a worker is encoding."""
+
+    file: int  # Its index in the share.
+    records_read: int  # Of that file, up to and including this batch.
+    bytes_read: int  # Of the whole share.
     encoded: Future[Encoded]
 
 
 class Preparation:
-    """One job that prepares a dataset. After `run`, `unread` and `left_out` tell of all the parts that it knows.
+    """One job that prepares a dataset in `out`. Set any callbacks, and call `run`.
 
-    As the work goes on, `on_progress` gets the bytes of input that are done, `on_skip` a message for each broken record
-    that is skipped, `on_unread` the unread fields of each batch, and `on_first` the first document as `marked_texts`.
+    - `on_progress` gets the bytes of input that are done, out of `total_bytes`.
+    - `on_skip` gets a message for each broken record that is skipped.
+    - `on_unread` gets the fields that had no effect in each batch.
+    - `on_first` gets the first document, as `marked_texts` gives it.
+
+    After `run`, `unread` and `left_out` sum up all the parts that the job knows of, including those of earlier tries.
     """
 
     def __init__(
@@ -94,18 +108,19 @@ class Preparation:
         self._out = out
         self._tokenizer = tokenizer
         self._options = options
-        self.kind = _kind_of(inputs, options)
+        self.kind = _detect_kind(inputs, options)
         self._encoder = Encoder(tokenizer, options.max_patches, self.kind, options.wording)
-        self._shares = shares_of(inputs, options.share[1])
+        self._shares = split_into_shares(inputs, options.share[1])
         self._files = self._shares[options.share[0]]
         self.total_bytes = sum(file.size for file in self._files)
         self.on_progress: Callable[[int], None] = lambda _: None
         self.on_skip: Callable[[str], None] = lambda _: None
         self.on_unread: Callable[[set[str]], None] = lambda _: None
         self.on_first: Callable[[list[dict[str, Any]]], None] = lambda _: None
-        self.is_outdated = False  # Whether it found a finished dataset whose records an earlier release has read.
+        self.is_outdated = False  # Whether `out` held a finished dataset from a release that read fewer fields.
         self.unread: list[str] = []
         self.left_out: Counter[str] = Counter()
+        self.unfinished: list[str] = []  # The shares that other jobs have yet to finish.
 
         settings = digest([tokenizer.info.fingerprint, options.text_field, options.images, options.max_patches])
         if self.kind is DatasetKind.CHAT:
@@ -115,23 +130,25 @@ class Preparation:
         self._settings = digest([settings, self.kind.name, _READING_VERSION])
         self._identities = {file: file.identity() for file in inputs}
         self._inputs_digest = digest([settings, list(self._identities.values())])
-        self.unfinished: list[str] = []
         # A part stays valid for as long as the files up to its last one are unchanged.
-        self._digests = list(
-            itertools.accumulate(
-                self._files, lambda before, file: digest([before, self._identities[file]]), initial=self._settings
-            )
-        )[1:]
+        self._digests: list[str] = []  # For each file, of the settings and all files up to it.
+        running = self._settings
+        for file in self._files:
+            running = digest([running, self._identities[file]])
+            self._digests.append(running)
 
     def run(self) -> Manifest | None:
-        """The dataset's manifest, or nothing while other shares are `unfinished`."""
+        """Prepares this job's share. Returns the dataset's manifest, or None while other shares are `unfinished`."""
         out = self._out
-        (index, count) = self._options.share
+        index, count = self._options.share
         if (out / MANIFEST).is_file():
-            return self._existing()
-        if out.is_file() or (foreign := [name for name in out.names() if not _OURS.fullmatch(name)]):
-            found = "is a file" if out.is_file() else f"already holds other files ({some(foreign, 3)})"
-            raise InputError(f"--out {out} {found}. Choose a new or empty folder.")
+            return self._existing_manifest()
+        if out.is_file():
+            raise InputError(f"--out {out} is a file. Choose a new or empty folder.")
+        if foreign := [name for name in out.names() if not _OUTPUT_NAMES.fullmatch(name)]:
+            raise InputError(
+                f"--out {out} already holds other files ({some(foreign, 3)}). Choose a new or empty folder."
+            )
         parts = self._finished_parts()
         with ThreadPoolExecutor(self._workers, "k3-prepare") as pool, ExitStack() as cleanup:
             cleanup.callback(pool.shutdown, cancel_futures=True)
@@ -139,10 +156,10 @@ class Preparation:
         (out / f"share-{index}-of-{count}.json").write_json(
             {"inputs_digest": self._share_digest(index), "parts": parts}
         )
-        self._tally(parts)
+        self._sum_up(parts)
         return self._commit()
 
-    def _tally(self, parts: Sequence[dict[str, Any]]) -> None:
+    def _sum_up(self, parts: Sequence[dict[str, Any]]) -> None:
         self.unread = sorted({name for part in parts for name in part.get("unread", ())})
         self.left_out = sum((Counter(part.get("left_out")) for part in parts), Counter())
 
@@ -154,7 +171,8 @@ class Preparation:
     def _share_digest(self, index: int) -> str:
         return digest([self._settings, [self._identities[file] for file in self._shares[index]]])
 
-    def _existing(self) -> Manifest:
+    def _existing_manifest(self) -> Manifest:
+        """Returns the manifest of the finished dataset in `out`, which must come from the same inputs and options."""
         manifest = Manifest.read(self._out)
         if manifest.inputs_digest != self._inputs_digest:
             raise InputError(
@@ -162,7 +180,7 @@ class Preparation:
             )
         manifest.check_shards(self._out)
         summaries = [(self._out / part.name / MANIFEST).read_json() for part in manifest.parts]
-        self._tally(summaries)
+        self._sum_up(summaries)
         self.is_outdated = self.kind is not DatasetKind.TEXT and any("unread" not in part for part in summaries)
         return manifest
 
@@ -170,15 +188,16 @@ class Preparation:
         return self._out / f"part-{self._options.share[0]:05d}-{number:05d}"
 
     def _finished_parts(self) -> list[dict[str, Any]]:
-        """The parts of an earlier try that still hold. What follows them is removed."""
+        """Returns the summaries of an earlier try's parts that are still valid, and removes the parts after them."""
         parts: list[dict[str, Any]] = []
         while (file := self._part_folder(len(parts)) / MANIFEST).is_file():
             summary = file.read_json()
             resume = summary["resume"]
             sizes = dict(file.parent.walk())
-            whole = Part.from_json(summary["part"]).shards().items() <= sizes.items()
-            same = self._digests[resume["file"] : resume["file"] + 1] == [resume["digest"]]
-            if not whole or not same or (summary["skipped"] and not self._options.skip_bad):
+            has_all_shards = Part.from_json(summary["part"]).shards().items() <= sizes.items()
+            has_same_inputs = self._digests[resume["file"] : resume["file"] + 1] == [resume["digest"]]
+            skipped_unasked = summary["skipped"] and not self._options.skip_bad
+            if not has_all_shards or not has_same_inputs or skipped_unasked:
                 break
             parts.append({key: value for key, value in summary.items() if key != "checksums"})
         first_stale = self._part_folder(len(parts)).name
@@ -189,16 +208,18 @@ class Preparation:
         return parts
 
     def _batches(self, first_file: int, skip: int, pool: ThreadPoolExecutor) -> Iterator[_Batch]:
+        """Reads the share from `first_file` on, without its first `skip` records, and submits batches to `pool`."""
         done = sum(file.size for file in self._files[:first_file])
         for index, file in enumerate(self._files[first_file:], first_file):
             reading = self._options.reading(file, exact=self.kind is DatasetKind.CHAT)
             fields = self._options.fields(file)
             records: list[Record] = []
-            size = number = 0
+            size = 0
+            number = 0
             numbered = enumerate(read_records(reading), 1)
             for number, record in itertools.islice(numbered, skip if index == first_file else 0, None):
                 records.append(record)
-                size += _share_of_batch(record)
+                size += _batch_cost(record)
                 if size >= BATCH_BYTES:
                     yield _Batch(index, number, done + reading.position(), pool.submit(self._encoder, records, fields))
                     records = []
@@ -208,14 +229,15 @@ class Preparation:
                 yield _Batch(index, number, done, pool.submit(self._encoder, records, fields))
 
     def _write_parts(self, parts: list[dict[str, Any]], pool: ThreadPoolExecutor, cleanup: ExitStack) -> None:
+        """Writes the rest of the share after `parts`, and appends the summary of each new part to that list."""
         resume = parts[-1]["resume"] if parts else {"file": 0, "records": 0}
         writer: PartWriter | None = None
         has_shown = bool(parts)
         written = sum(part["volume"] for part in parts)
-        for batch in _ahead(self._batches(resume["file"], resume["records"], pool), 2 * self._workers):
+        for batch in _prefetch(self._batches(resume["file"], resume["records"], pool), 2 * self._workers):
             encoded = batch.encoded.result()
-            for fault in encoded.broken:
-                message = f"{self._files[batch.file].location}{fault}"
+            for error in encoded.broken:
+                message = f"{self._files[batch.file].location}{error}"
                 if not self._options.skip_bad:
                     raise InputError(f"{message}. {SKIP_BAD_FIX}")
                 self.on_skip(message)
@@ -223,10 +245,9 @@ class Preparation:
                 self._show_first(encoded)
                 has_shown = True
             self.on_unread(encoded.unread)
-            folder = self._part_folder(len(parts))
-            writer = writer or PartWriter(
-                folder, self._encoder.dtype.name, cleanup, has_mask=self.kind is not DatasetKind.TEXT
-            )
+            if writer is None:
+                has_mask = self.kind is not DatasetKind.TEXT
+                writer = PartWriter(self._part_folder(len(parts)), self._encoder.dtype.name, cleanup, has_mask=has_mask)
             writer.append(encoded)
             resume = {"file": batch.file, "records": batch.records_read, "digest": self._digests[batch.file]}
             if writer.volume >= min(max(written // 4, SMALLEST_PART), _LARGEST_PART):
@@ -239,27 +260,31 @@ class Preparation:
         self.on_progress(self.total_bytes)
 
     def _show_first(self, encoded: Encoded) -> None:
-        ids = encoded.tokens[: min(encoded.ends[0], _MOST_SHOWN_TOKENS)]
+        ids = encoded.tokens[: min(encoded.ends[0], _MAX_SHOWN_TOKENS)]
         trained = np.ones(len(ids), bool) if self.kind is DatasetKind.TEXT else encoded.trained[: len(ids)]
         if encoded.items:
             trained = trained & (ids != self._tokenizer.info.media_id)
         self.on_first(marked_texts(ids.tolist(), trained.tolist(), self._tokenizer))
 
     def _commit(self) -> Manifest | None:
-        """Whichever share finishes last sees all the others, and writes the manifest."""
+        """Writes the dataset's manifest if all shares are finished, which the last job to finish finds."""
         out = self._out
         count = self._options.share[1]
         names = set(out.names())
         shares = []
         for index in range(count):
-            share = (out / name).read_json() if (name := f"share-{index}-of-{count}.json") in names else None
-            if share is None or share["inputs_digest"] != self._share_digest(index):
-                self.unfinished.append(f"{index}/{count}" + (" (its files or options have changed)" if share else ""))
-            shares += [share] if share else []
+            name = f"share-{index}-of-{count}.json"
+            if name not in names:
+                self.unfinished.append(f"{index}/{count}")
+                continue
+            share = (out / name).read_json()
+            if share["inputs_digest"] != self._share_digest(index):
+                self.unfinished.append(f"{index}/{count} (its files or options have changed)")
+            shares.append(share)
         if self.unfinished:
             return None
         summaries = [summary for share in shares for summary in share["parts"]]
-        self._tally(summaries)
+        self._sum_up(summaries)
         totals: dict[str, Any] = {
             key: sum(summary[key] for summary in summaries) for key in ("documents", "tokens", "media", "skipped")
         }
@@ -284,6 +309,7 @@ class Preparation:
         return manifest
 
     def _with_index(self, manifest: Manifest, counts: Counter[str]) -> Manifest:
+        """Writes the index by length, and returns the manifest with what a dataset with a loss mask adds."""
         index, longest = write_index(self._out, manifest.parts)
         style = ChatStyle(self._options.wording, 2 * counts[THINKING] >= manifest.documents)
         chat = Conversations(counts[TRAINED], longest, sorted(counts.keys() & style.wording), index)
@@ -291,17 +317,18 @@ class Preparation:
         return replace(manifest, tokenizer=tokenizer, chat=chat)
 
 
-def _share_of_batch(record: Record) -> int:
-    """How many of a batch's bytes a record counts for."""
+def _batch_cost(record: Record) -> int:
+    """Returns how many bytes a record counts for in its batch: its size, or more if it may have media."""
     if record.may_name_video:
         return BATCH_BYTES
-    return max(
-        record.size, BATCH_BYTES // (_BATCH_RECORDS_WITH_PICTURES if record.may_name_pictures else _BATCH_RECORDS)
-    )
+    return max(record.size, BATCH_BYTES // (_BATCH_RECORDS_WITH_IMAGES if record.may_name_images else _BATCH_RECORDS))
 
 
 def without_side_tables(inputs: Sequence[Input], options: PrepareOptions) -> tuple[list[Input], list[str]]:
-    """The inputs without the CSV files that only lie beside a corpus in its folder, such as statistics; and those."""
+    """Drops the CSV files that only lie beside a corpus in its folder, such as statistics.
+
+    Returns the other inputs, and the paths of the dropped files.
+    """
     found = [file for file in inputs if file.kind == "delimited" and not file.is_named]
     beside = {file for file in found if not _has_documents(file, options)}
     if len(beside) == len(inputs):  # Then they are meant, and reading them will name the column that they lack.
@@ -311,14 +338,14 @@ def without_side_tables(inputs: Sequence[Input], options: PrepareOptions) -> tup
 
 def _has_documents(table: Input, options: PrepareOptions) -> bool:
     columns = TrackedObject(dict.fromkeys(header_names(table.location, options.main_fields)))
-    is_paired = any(map(columns.key, dialects.PROMPT_FIELDS)) and any(map(columns.key, dialects.REPLY_FIELDS))
-    return is_paired or any(map(columns.key, (options.text_field, *dialects.MESSAGE_FIELDS)))
+    has_text = any(map(columns.key, (options.text_field, *dialects.MESSAGE_FIELDS)))
+    return has_text or has_prompt_and_reply(columns, may_be_empty=True)
 
 
-def _kind_of(inputs: Sequence[Input], options: PrepareOptions) -> DatasetKind:
-    """What the dataset holds, by its first document, so that every share comes to the same answer.
+def _detect_kind(inputs: Sequence[Input], options: PrepareOptions) -> DatasetKind:
+    """Returns what the dataset holds, by the first document of all inputs, so that every share agrees.
 
-    Of token ids it reads on for a while, since the first document may have nothing masked.
+    For token ids it reads up to 4,096 records, since the first may happen to have nothing masked.
     """
     for file in inputs:
         if file.kind in ("text", "megatron"):
@@ -326,21 +353,22 @@ def _kind_of(inputs: Sequence[Input], options: PrepareOptions) -> DatasetKind:
         has_ids = False
         for record in itertools.islice(read_records(options.reading(file)), _BATCH_RECORDS):
             try:
-                document = document_of(record, options.fields(file))
+                document = parse_record(record, options.fields(file))
             except BrokenConversation:
                 return DatasetKind.CHAT
             except (BrokenRecord, LeftOut):
                 continue
             has_ids = isinstance(document.content, list) and isinstance(document.content[0], np.ndarray)
-            if (kind := DatasetKind.of(document)) is not DatasetKind.TEXT or not has_ids:
+            kind = DatasetKind.of(document)
+            if kind is not DatasetKind.TEXT or not has_ids:
                 return kind
         if has_ids:
             break
     return DatasetKind.TEXT
 
 
-def _ahead(batches: Iterator[_Batch], count: int) -> Iterator[_Batch]:
-    """Keeps `count` batches at work behind the one that is given."""
+def _prefetch(batches: Iterator[_Batch], count: int) -> Iterator[_Batch]:
+    """Yields the batches in order, while up to `count` are submitted ahead so that the workers stay busy."""
     waiting = deque(itertools.islice(batches, count))
     while waiting:
         yield waiting.popleft()

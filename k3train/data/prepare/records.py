@@ -1,4 +1,4 @@
-"""The values that pass from a file's reader to the encoder, and the parsing of a record's JSON."""
+"""The types that pass from the file readers to the encoder, and the parsing of JSON in records and their fields."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ import numpy as np
 import orjson
 
 from k3train.storage import StoragePath
+from k3train.text import SURROGATE, replace_surrogates
 
 MAX_RECORD_BYTES = 64 << 20
 MAX_IMAGE_BYTES = 256 << 20
 MAX_PIXELS = 1 << 27
 TOO_LONG = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB"
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _LONG_NUMBER = re.compile(r"\d{19}")
 
 
@@ -27,17 +27,18 @@ class BrokenRecord(Exception):
 
 
 class LeftOut(Exception):
-    """A sound record that is not to be trained on. The message completes "records that ..."."""
+    """A valid record that is not to be trained on. The message completes "records that ..."."""
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
     """One record of a file. It is parsed only on demand, so that one that is skipped costs little."""
 
-    place: str  # What follows the file's name in a message: a line, a row or a member.
-    size: int
+    place: str  # What follows the file's name in an error: a line, a row or a sample.
+    size: int  # In bytes, roughly.
     parse: Callable[[], Any]
-    may_name_pictures: bool = False
+    # Guesses by which records that are slow to encode get smaller batches.
+    may_name_images: bool = False
     may_name_video: bool = False
 
 
@@ -46,33 +47,37 @@ class Cells(dict[str, str | None]):
 
 
 def refuse(reason: str) -> NoReturn:
-    """The `parse` of a record that is known to be broken."""
+    """Raises `BrokenRecord`. It serves as the `parse` of a record that is known to be broken."""
     raise BrokenRecord(reason)
 
 
 @dataclass(frozen=True)
 class Frame:
+    """An encoded image, alone or as a frame of a video. It is read only on demand."""
+
     name: str
     read: Callable[[], bytes]
 
 
 @dataclass(frozen=True)
 class VideoFile:
+    """An encoded video. It is opened only on demand."""
+
     name: str
     open: Callable[[], IO[bytes]]
 
 
 @dataclass(frozen=True)
 class Media:
-    """A picture, a clip given as its frames, or a video file. With none, it is a placeholder for one of those."""
+    """An image, a video given as its frames, or a video file. With neither frames nor file, it is a placeholder."""
 
     frames: list[Frame]
-    is_clip: bool
-    video: VideoFile | None = None
+    is_video: bool
+    file: VideoFile | None = None
 
     @property
     def is_placeholder(self) -> bool:
-        return not self.frames and self.video is None
+        return not self.frames and self.file is None
 
 
 @dataclass(frozen=True)
@@ -82,39 +87,39 @@ class Untrained:
     content: str | np.ndarray
 
 
-# An array holds ids that are tokens already.
+# One piece of a plain document. An array holds token ids.
 Segment = str | np.ndarray | Media | Untrained
 
 
 @dataclass(frozen=True)
 class Fields:
-    """How to read the records of one file."""
+    """The options for parsing the records of one file."""
 
-    text: str
-    images: bool
-    folder: StoragePath  # Relative paths of pictures start here.
+    text: str  # The name of the field with the text, the token ids or the messages.
+    images: bool  # Whether images and videos are read.
+    folder: StoragePath  # Relative paths of images start here.
     members: dict[str, bytes] | None = None  # Or they name members of the same sample of a tar shard.
-    ignored: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()  # The fields to treat as absent.
 
 
 def shown(value: Any) -> str:
-    """The beginning of a value, for a message."""
+    """Returns the beginning of a value as JSON, for an error message."""
     return json.dumps(value, default=str, ensure_ascii=False)[:50]
 
 
 def parse_json(line: str | bytes, *, exact: bool = True) -> Any:
-    """Parses one JSON value. Unless it is `exact`, which is slower, a whole number beyond 64 bits is rounded."""
+    """Parses one JSON value, leniently. Unless it is `exact`, which is slower, an integer beyond 64 bits is rounded."""
     text = line.decode("utf-8-sig", "surrogateescape") if isinstance(line, bytes) else line
     try:
         if not (exact and _LONG_NUMBER.search(text)):
             return orjson.loads(text)
     except orjson.JSONDecodeError:
         pass
-    # Python writes NaN, and web text has half surrogate pairs. The strict parser takes neither.
+    # Python writes NaN, and web text has lone surrogates. orjson takes neither, so the standard parser gets a try.
     text = text.lstrip("\ufeff")
     check_encoding(text)
     try:
-        return _mended(json.loads(text, strict=False))
+        return _without_surrogates(json.loads(text, strict=False))
     except json.JSONDecodeError as error:
         hint = ". JSON Lines has one whole object on each line" if text.strip() in ("[", "{") else ""
         raise BrokenRecord(f"not valid JSON: {error.msg} (column {error.colno}){hint}") from None
@@ -123,7 +128,10 @@ def parse_json(line: str | bytes, *, exact: bool = True) -> Any:
 
 
 def unpacked(value: Any, what: str) -> Any:
-    """The list or object that a cell holds as text: as JSON, or in Python's notation, as pandas writes it."""
+    """Parses a list or an object that a field holds as text: as JSON, or in Python's notation, as pandas writes it.
+
+    A value that is not text is returned as it is. `what` names the field in an error.
+    """
     if not isinstance(value, str | bytes):
         return value
     if not value.strip():
@@ -131,14 +139,14 @@ def unpacked(value: Any, what: str) -> Any:
     try:
         return parse_json(value)
     except BrokenRecord as error:
-        fault = BrokenRecord(f"{what} is text, but {error}")
+        not_json = BrokenRecord(f"{what} is text, but {error}")
     try:
         literal = _python_literal(value) if isinstance(value, str) else None
-        json.dumps(literal, ensure_ascii=False).encode()
+        json.dumps(literal, ensure_ascii=False).encode()  # Raises for what JSON cannot hold.
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        raise fault from None
+        raise not_json from None
     if not isinstance(literal, list | dict):
-        raise fault
+        raise not_json
     return literal
 
 
@@ -148,21 +156,22 @@ def _python_literal(text: str) -> Any:
 
 
 def as_list(value: Any) -> list[Any]:
-    """A list as it is, and one value as a list of one."""
+    """Returns a list as it is, an empty value as an empty list, and any other value as a list of one."""
     if isinstance(value, list):
         return value
     return [value] if value else []
 
 
 def check_encoding(text: str) -> None:
-    """Refuses text that was decoded with undecodable bytes kept as surrogates."""
-    if not text.isascii() and (bad := _SURROGATE.search(text)):
+    """Raises `BrokenRecord` for text that had bytes that are not UTF-8, which decoding has kept as surrogates."""
+    bad = None if text.isascii() else SURROGATE.search(text)
+    if bad:
         raise BrokenRecord(f"byte 0x{ord(bad[0]) & 0xFF:02x} is not UTF-8. Convert the file, for instance with iconv")
 
 
-def _mended(value: Any) -> Any:
+def _without_surrogates(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _mended(item) for key, item in value.items()}
+        return {key: _without_surrogates(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_mended(item) for item in value]
-    return _SURROGATE.sub("\ufffd", value) if isinstance(value, str) else value
+        return [_without_surrogates(item) for item in value]
+    return replace_surrogates(value) if isinstance(value, str) else value

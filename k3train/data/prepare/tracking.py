@@ -1,4 +1,4 @@
-"""Reads the fields of a record by name, and afterwards tells which of them nothing has read."""
+"""Reads a record's fields by name, and tracks which were never read, so that the user can be told."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _FLAG = re.compile(r"true|false|[01](?:[.,]0+)?")
 
 @functools.lru_cache(maxsize=4096)
 def folded(name: str) -> str:
-    """The form in which two spellings of a field's name are equal."""
+    """Returns a field's name in lower case, and without spaces, underscores or hyphens, for comparing spellings."""
     return re.sub(r"[\s_-]", "", name).lower()
 
 
@@ -24,26 +24,27 @@ def _by_folded_name(keys: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def is_empty(value: Any) -> bool:
-    """Whether a value is one of those that tables write for a gap."""
+    """Returns whether a value is one that tables write for a missing one: null, NaN, or an empty text or container."""
     if isinstance(value, str | bytes | list | dict):
         return not value
     return value is None or (isinstance(value, float) and value != value)
 
 
 def as_flag(value: Any) -> bool | None:
-    """The truth value that a cell spells, if it spells one."""
+    """Returns the truth value that a cell spells, such as 0, "1.0" or "TRUE", or None if it spells none."""
     spelled = str(value).strip().lower() if isinstance(value, str | int | float) else ""
     return spelled[0] in "t1" if _FLAG.fullmatch(spelled) else None
 
 
 class TrackedObject:
-    """One object of a record: the record itself, a message, a part.
+    """A JSON object (a record, a message or a part) that remembers which of its fields were read.
 
-    A field that is null counts as absent, and so does one that is `ignored`. A dotted name reaches into objects.
+    Names match as `folded` makes them, and a dotted name reaches into nested objects. A field that is null counts as
+    absent, and so does one that is `ignored`. `path` is the dotted prefix of this object's fields within the record.
     """
 
     def __init__(self, values: dict[str, Any], ignored: Collection[str] = (), path: str = "") -> None:
-        self.has_only_text = isinstance(values, Cells)
+        self.has_only_text = isinstance(values, Cells)  # Whether it is a row of a CSV file.
         if ignored:
             unwanted = set(map(folded, ignored))
             values = {key: value for key, value in values.items() if unwanted.isdisjoint(_names_of(key, path))}
@@ -56,42 +57,48 @@ class TrackedObject:
         self._inner: dict[str, TrackedObject] = {}
 
     def key(self, name: str) -> str | None:
-        """The record's own spelling of a name, even if its value is null."""
+        """Returns the object's own spelling of a name, even if its value is null, or None if it has no such field."""
         return name if name in self.values else self._keys.get(folded(name))
 
     def peek(self, name: str) -> Any:
-        """A field's value, without counting it as read."""
+        """Returns a field's value, without marking it as read."""
         return self._value(name, reads=False)
 
     def get(self, *names: str) -> Any:
-        """The value of the first of these fields that is not null."""
+        """Returns the value of the first of these fields that is not null, and marks it as read."""
         for name in names:
-            if (value := self._value(name, reads=True)) is not None:
+            value = self._value(name, reads=True)
+            if value is not None:
                 return value
         return None
 
+    def mark_read(self, name: str) -> None:
+        """Marks a field as read, so that it is not reported as having no effect."""
+        self._value(name, reads=True)
+
     def first_filled(self, *names: str) -> str | None:
-        """The first of these fields that is not empty."""
+        """Returns the name of the first of these fields that is not empty, without marking it as read."""
         return next((name for name in names if not is_empty(self.peek(name))), None)
 
     def filled(self, *names: str) -> Any:
-        """The value of the first of these fields that is not empty."""
+        """Returns the value of the first of these fields that is not empty, and marks it as read."""
         name = self.first_filled(*names)
         return None if name is None else self.get(name)
 
     def flag(self, name: str) -> bool | None:
-        """The value of a field that has to be true or false, if it is there."""
+        """Reads a field that must be true or false, and raises if it is neither. Returns None if it is empty."""
         value = self.get(name)
         if is_empty(value):
             return None
-        if (flag := as_flag(value)) is None:
+        flag = as_flag(value)
+        if flag is None:
             raise BrokenRecord(
                 f"{name} must be 0 or 1, not {shown(value)}. If it is not about the loss: --ignore-field {name}"
             )
         return flag
 
     def inner(self, name: str) -> TrackedObject | None:
-        """The object in a field, if it holds one."""
+        """Returns the object in a field, tracked as a `child`, or None if the field holds no object."""
         key = self.key(name)
         if key is None or not isinstance(self.values[key], dict):
             return None
@@ -100,7 +107,7 @@ class TrackedObject:
         return self._inner[key]
 
     def child(self, values: dict[str, Any], name: str) -> TrackedObject:
-        """An object that was found in the field `name`. Its unread fields count among this one's."""
+        """Tracks an object that was found in the field `name`. Its unread fields count among this one's."""
         key = self.key(name) or name
         self._read.add(key)
         child = TrackedObject(values, self._ignored, f"{self._path}{key}.")
@@ -108,7 +115,7 @@ class TrackedObject:
         return child
 
     def unread(self) -> Iterator[str]:
-        """The dotted names of the fields that hold something, and that nothing has read."""
+        """Yields the dotted names of the fields that hold something and were never read."""
         for key, value in self.values.items():
             if key not in self._read and not is_empty(value):
                 yield f"{self._path}{key}"
@@ -128,11 +135,12 @@ class TrackedObject:
 
 
 def _names_of(key: Any, path: str) -> tuple[str, str]:
+    """Returns the two names by which a field can be ignored: its own, and its dotted path."""
     return folded(str(key)), folded(f"{path}{key}")
 
 
 def as_text(value: Any) -> Any:
-    """Decodes the bytes in which Parquet may hold text. Other values stay as they are."""
+    """Decodes the UTF-8 bytes in which Parquet may hold text. Other values are returned as they are."""
     if isinstance(value, bytes):
         value = value.decode("utf-8-sig", "surrogateescape")
         check_encoding(value)

@@ -1,4 +1,4 @@
-"""The corpora that need no download."""
+"""Generates and prepares the datasets that a config names as ``builtin:NAME``."""
 
 from __future__ import annotations
 
@@ -33,18 +33,21 @@ _LEFT_OUT = {
     "tkinter",
 }
 COLOURS = {"red": (220, 40, 40), "green": (40, 180, 60), "blue": (40, 70, 220), "yellow": (230, 220, 50)}
-_PICTURES = 2000
+_IMAGES = 2000
 
 
 def build(name: str, folder: StoragePath) -> None:
-    """Prepares beside `folder` and then renames, so that any number of processes may do this at once."""
+    """Prepares the built-in dataset `name` in `folder`.
+
+    It works in a temporary folder and then renames it, so that any number of processes may do this at once.
+    """
     os.makedirs(folder.parent.path, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent.path, prefix=".") as scratch:
         corpus = Path(scratch) / "corpus.jsonl"
         out = locate(scratch) / "dataset"
         records: Iterator[dict[str, Any]] = {
             "python-stdlib": _standard_library(),
-            "colours": colour_records(Path(scratch), _PICTURES),
+            "colours": colour_records(Path(scratch), _IMAGES),
             "riddles": riddle_records(),
             "sorting": sorting_records(),
         }[name]
@@ -58,6 +61,7 @@ def build(name: str, folder: StoragePath) -> None:
 
 
 def _standard_library() -> Iterator[dict[str, str]]:
+    """Yields a record for each source file of the running Python's standard library."""
     root = Path(sysconfig.get_path("stdlib"))
     names = []
     for folder, subfolders, files in os.walk(root):
@@ -70,7 +74,10 @@ def _standard_library() -> Iterator[dict[str, str]]:
 
 
 def colour_records(folder: Path, count: int, seed: int = 0) -> Iterator[dict[str, str]]:
-    """A coloured box on grey, and the name of the colour, which only the picture can tell."""
+    """Writes images of a coloured box on grey into `folder`, and yields records that name each one's colour.
+
+    Only the image tells the colour, so a falling loss shows that the model uses it.
+    """
     from PIL import Image
 
     generator = random.Random(seed)

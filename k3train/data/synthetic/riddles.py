@@ -1,4 +1,4 @@
-"""A small task for conversations: to say who has a thing, or what colour it is."""
+"""A toy task for conversations: given "Ann has a red cup.", to say who has it, or what colour it is."""
 
 from __future__ import annotations
 
@@ -16,24 +16,29 @@ _CONVERSATIONS = 6000
 
 
 class Fact(NamedTuple):
+    """Somebody has a thing of some colour."""
+
     name: str
     colour: str
     thing: str
 
     def questions(self) -> dict[str, str]:
-        """Each with its answer."""
+        """Returns the two questions about this fact, each with its answer."""
         told = f"{self.name} has a {self.colour} {self.thing}."
         return {f"{told} Who?": self.name, f"{told} Colour?": self.colour}
 
 
 def facts(*, held_out: bool) -> list[Fact]:
-    """No conversation has one that is held out, such as "Ann has a red cup.", though each of its words is in many."""
+    """Returns the held-out facts, or those for training.
+
+    No conversation has a held-out fact, such as "Ann has a red cup.", though each of its words is in many.
+    """
     numbered = itertools.product(*map(enumerate, (NAMES, COLOURS, THINGS)))
     return [Fact(a, b, c) for (i, a), (j, b), (k, c) in numbered if ((i + j + k) % 8 == 0) == held_out]
 
 
 def riddle_records() -> Iterator[dict[str, Any]]:
-    """Most answer at once. Some think first, and some ask a tool."""
+    """Yields the training conversations. In most the reply comes at once; some think first, and some call a tool."""
     generator = random.Random(0)
     known = facts(held_out=False)
     for _ in range(_CONVERSATIONS):
@@ -51,5 +56,6 @@ def riddle_records() -> Iterator[dict[str, Any]]:
             ]
             yield {"messages": turns, "tools": TOOLS}
         else:
-            reply |= {"reasoning_content": f"It says {answer}."} if kind < 0.14 else {}
+            if kind < 0.14:
+                reply["reasoning_content"] = f"It says {answer}."
             yield {"messages": [{"role": "user", "content": question}, reply]}

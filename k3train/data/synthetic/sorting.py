@@ -1,4 +1,4 @@
-"""Two small tasks for a chain of post-training: to sort three digits up, and to sort them down."""
+"""Two toy tasks for a post-training chain: to sort three digits in ascending order, and in descending order."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _CONVERSATIONS = 6000
 
 
 def numbers() -> list[str]:
+    """Returns all strings of three different digits."""
     return list(map("".join, itertools.permutations("0123456789", 3)))
 
 
@@ -22,11 +23,13 @@ def question(way: Way, number: str) -> dict[str, str]:
 
 
 def answer(way: Way, number: str, *, right: bool = True) -> str:
-    return f"{way} {''.join(sorted(number, reverse=(way == 'down') == right))}"
+    """Returns the reply to `question`. A reply that is not `right` is sorted the other way."""
+    descending = (way == "down") if right else (way == "up")
+    return f"{way} {''.join(sorted(number, reverse=descending))}"
 
 
 def sorting_records() -> Iterator[dict[str, Any]]:
-    """Half of the answers go the wrong way, which leaves RL something to learn.
+    """Yields conversations for SFT. Half of their answers go the wrong way, which leaves RL something to learn.
 
     None is about a number that RL holds out under ``data.holdout=0.1``.
     """

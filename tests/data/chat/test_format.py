@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from k3train.data.chat.system_prompts import OUR_WORDING, read_style
-from k3train.data.prepare import json_stream
+from k3train.data.prepare.files import json_stream
 from k3train.data.tokenizer import load_tokenizer
 from k3train.storage import locate
 from tests.support.chat_samples import AGENT, ARGUMENTS, END, FUNCTIONS, HI, SIMPLE, TOOLS, YO
@@ -107,7 +107,7 @@ def test_options_weights_and_arguments_that_cannot_be_parsed(rendered):
     assert '‹call tool="f" index="1"›»‹json type="object"›{"a": ‹/json›«‹/call›' in broken
 
 
-def test_pictures_by_path_data_url_and_placeholder(rendered, tmp_path):
+def test_images_by_path_data_url_and_placeholder(rendered, tmp_path):
     noise(56, 28).save(tmp_path / "a.png")
     url = "data:image/png;base64," + base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
     forms = [
@@ -118,8 +118,8 @@ def test_pictures_by_path_data_url_and_placeholder(rendered, tmp_path):
         ("Hi", {"images": ["a.png"]}),
     ]
     records = [{"messages": [user(content), assistant("Yo")], **more} for content, more in forms]
-    picture = "<|media_begin|>image 56x28<|media_content|><|media_pad|><|media_pad|><|media_end|>"
-    assert rendered(*records) == [HI.replace("Hi", picture + "Hi") + YO] * 5
+    image = "<|media_begin|>image 56x28<|media_content|><|media_pad|><|media_pad|><|media_end|>"
+    assert rendered(*records) == [HI.replace("Hi", image + "Hi") + YO] * 5
     assert rendered(*records[:3], images=False) == [HI + YO] * 3
 
 
@@ -163,8 +163,8 @@ def test_pieces_are_tokenized_apart_and_text_stays_text(tmp_path):
         ([assistant(None, tool_calls=[call("f", "[1]")])], "message 1: the arguments of f must be a JSON object"),
         ([assistant(None, tool_calls=[{"id": "x"}])], "message 1: a tool call needs the name"),
         ([user([{"type": "image_url", "image_url": "https://a.invalid/b"}]), assistant("b")], ".* is not downloaded"),
-        ([user([{"type": "image", "image": "no.png"}]), assistant("b")], "the picture no.png does not exist"),
-        ({"messages": [user("<image><image>"), assistant("b")], "image": "a.png"}, "message 1: there is no picture"),
+        ([user([{"type": "image", "image": "no.png"}]), assistant("b")], "the image no.png does not exist"),
+        ({"messages": [user("<image><image>"), assistant("b")], "image": "a.png"}, "message 1: there is no image"),
         ({"messages": []}, "the messages must be a list of one or more"),
         (SIMPLE | {"tools": "[{"}, "tools is text, but not valid JSON"),
         (SIMPLE | {"reasoning_effort": "huge"}, "the effort must be low, high or max"),
@@ -210,7 +210,8 @@ def test_every_kind_of_file(tmp_path, monkeypatch):
     with tarfile.open(tmp_path / "a.tar", "w") as archive:
         for number, record in enumerate(records):
             member = tarfile.TarInfo(f"{number}.json")
-            member.size = len(data := json.dumps(record).encode())
+            data = json.dumps(record).encode()
+            member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
     for file in list(tmp_path.iterdir()):
         expected = AGENT_TEXT.replace('[1, "é"]', '["1"]') if file.suffix == ".parquet" else AGENT_TEXT

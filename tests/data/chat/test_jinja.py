@@ -1,4 +1,4 @@
-"""The template of an export gives the text of our own ids."""
+"""The Jinja template of an export renders the same text as k3train's own encoder."""
 
 import json
 
@@ -20,7 +20,7 @@ WORDING = OUR_WORDING | {"tool-declare": '# "Tools" {%- é\n```\n{}\n```'}
 
 
 def compiled(style):
-    """As transformers compiles one."""
+    """Compiles the template as transformers does."""
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
     environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
     return environment.from_string(chat_template(style, BYTES))

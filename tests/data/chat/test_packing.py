@@ -15,7 +15,7 @@ from k3train.data.chat.packing import Packing
 from k3train.data.chat.system_prompts import style_beside
 from k3train.data.dataset import Dataset
 from k3train.data.loader import Loader
-from k3train.data.prepare import prepare as job
+from k3train.data.prepare import prepare as prepare_module
 from k3train.data.sampler import SamplerPhase
 from k3train.data.sources import check_sources, data_warnings
 from k3train.data.state import DataState
@@ -28,10 +28,10 @@ COUNT = 400
 
 @pytest.fixture(scope="module")
 def chats(tmp_path_factory):
-    """In several parts."""
+    """A dataset of conversations in several parts."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job, "SMALLEST_PART", 9000)
-        patch.setattr(job, "BATCH_BYTES", 9000)
+        patch.setattr(prepare_module, "SMALLEST_PART", 9000)
+        patch.setattr(prepare_module, "BATCH_BYTES", 9000)
         return numbered_chats(tmp_path_factory.mktemp("chats"), COUNT)
 
 
@@ -39,15 +39,16 @@ def configured(data, *overrides):
     return load_config("tiny", [f"data.sources=[{data}]", "data.seq_len=512", "data.holdout=0.1", *overrides])
 
 
-def held(batch):
-    """The batch's conversations, marked by its targets. Padding has none."""
+def conversations_in(batch):
+    """Returns the conversations in a batch as `spelled` writes them, with its targets as the mask. Padding has none."""
     found = []
     for ids, targets, starts in zip(batch.ids, batch.targets, batch.starts, strict=True):
         edges = np.flatnonzero(starts)[1:]
         for tokens, wanted in zip(np.split(ids, edges), np.split(targets, edges), strict=True):
             trained = wanted != NO_TARGET
             assert not trained[-1] and (wanted[:-1] == tokens[1:])[trained[:-1]].all()
-            found += [spelled(tokens, [False, *trained[:-1]])] if trained.any() else []
+            if trained.any():
+                found.append(spelled(tokens, [False, *trained[:-1]]))
     return found
 
 
@@ -56,7 +57,7 @@ def test_each_is_whole_and_comes_once_an_epoch_and_the_held_out_are_validated_on
     loader = Loader(config, DataState(), 0)
     everything = conversations(chats)
     trained = everything[: np.searchsorted(chats.edges_from(0), loader.history.period(1).shares[0].tokens)]
-    rows = (held(loader.batch(step)) for step in range(1, 999))
+    rows = (conversations_in(loader.batch(step)) for step in range(1, 999))
     epochs = [[], []]
     for epoch in epochs:
         while sum(map(len, epoch)) < len(trained):
@@ -66,7 +67,7 @@ def test_each_is_whole_and_comes_once_an_epoch_and_the_held_out_are_validated_on
     assert chats.edges_from(0)[len(trained)] / (len(epochs[0]) * 512) > 0.96
 
     shares = [list(Loader(config, DataState(), 0, r, 2).validation(stage_at(config, 1), None, 3)) for r in range(2)]
-    validated = [text for batches in shares for batch in batches for text in held(batch)]
+    validated = [text for batches in shares for batch in batches for text in conversations_in(batch)]
     assert len(shares[0]) == len(shares[1]) and sorted(validated) == sorted(everything[len(trained) :]) != []
     chats.verify()
 
@@ -79,9 +80,9 @@ def test_the_order_follows_the_seed_and_not_the_layout_or_a_resume(chats, text_d
     parts = [Loader(config, DataState.from_json(saved), 2, rank, 4) for rank in range(4)]
     for step in (3, 4, 20):
         batch = whole.batch(step)
-        pieces = [part.batch(step) for part in parts]
-        assert (np.concatenate([piece.targets for piece in pieces]) == batch.targets).all()
-        assert (np.concatenate([piece.ids for piece in pieces]) == batch.ids).all()
+        rank_batches = [part.batch(step) for part in parts]
+        assert (np.concatenate([rank_batch.targets for rank_batch in rank_batches]) == batch.targets).all()
+        assert (np.concatenate([rank_batch.ids for rank_batch in rank_batches]) == batch.ids).all()
         assert (batch.ids[:, 0] == 246).sum() == 6
     assert (Loader(config.replace(run={"seed": 1}), DataState(), 0).batch(20).ids != batch.ids).any()
 
@@ -95,7 +96,8 @@ def test_a_new_length_or_seed_neither_repeats_nor_skips_and_takes_up_what_was_to
         phase = phases[last]
         for row in range(rows):
             if len(seen) < sum(counts.values()):
-                seen += (found := packing.row(phase.offset + row * phase.seq_len))
+                found = packing.row(phase.offset + row * phase.seq_len)
+                seen += found
                 assert 0 < sum(length for length, _ in found) <= phase.seq_len
     assert sorted(seen) == [(length, number) for length, count in counts.items() for number in range(count)]
 
@@ -124,17 +126,17 @@ def test_too_long_is_counted_and_reported_and_none_that_fits_is_refused(chats):
         check_sources(configured(chats.folder, "stages=[{steps: 10}, {steps: 10, seq_len: 64}]"))
 
 
-def test_pictures_lie_on_their_tokens_and_padding_has_none(tmp_path):
+def test_images_lie_on_their_tokens_and_padding_has_none(tmp_path):
     for n in range(9):
         noise(28 * (1 + n % 3), 28, seed=n).save(tmp_path / f"{n}.png")
     records = [{"messages": [user("<image>"), assistant("a")], "image": f"{n}.png"} for n in range(9)]
     dataset = prepare(write_jsonl(tmp_path / "a.jsonl", records), tmp_path / "out")
     batch = Loader(configured(dataset.folder, "data.seq_len=300", "data.holdout=0"), DataState(), 0).batch(1)
     covered = np.zeros_like(batch.starts)
-    for placed in batch.media:
-        covered[placed.row, placed.column : placed.column + placed.count] = True
-        assert (placed.skip, placed.count) == (0, placed.item.tokens)
-    assert (covered == (batch.ids == 254)).all() and len({placed.item.patches.tobytes() for placed in batch.media}) == 9
+    for span in batch.media:
+        covered[span.row, span.column : span.column + span.count] = True
+        assert (span.skip, span.count) == (0, span.item.tokens)
+    assert (covered == (batch.ids == 254)).all() and len({span.item.patches.tobytes() for span in batch.media}) == 9
 
 
 def test_shares_make_one_index(tmp_path):

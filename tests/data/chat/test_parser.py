@@ -1,22 +1,19 @@
 """Prompts, and replies as they are read from their tokens."""
 
 import json
-import random
 
 import pytest
 
 from k3train.data.chat.parser import ReplyParser
 from k3train.data.chat.prompts import Prompt
 from k3train.data.chat.system_prompts import OUR_WORDING
-from k3train.data.detokenizer import StreamingDetokenizer
 from k3train.data.manifest import ChatStyle
 from k3train.data.tokenizer import load_tokenizer
 from tests.support.chat_samples import AGENT, ARGUMENTS, SIMPLE
 from tests.support.corpora import noise, prepare, write_jsonl
-from tests.support.tokenizers import hugging_face
 
 
-def test_a_prompts_picture_is_found_from_the_working_directory(tmp_path, monkeypatch):
+def test_a_prompts_image_is_found_from_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     noise(56, 28).save("at 12:30.png")
     (tmp_path / "elsewhere").mkdir()
@@ -47,36 +44,8 @@ def test_a_reply_is_read_back_from_its_tokens(tmp_path):
     assert [c["function"]["name"] for c in unclosed["invalid_tool_calls"]] == ["f", "g"] and not unclosed["tool_calls"]
 
 
-def test_text_streams_in_whole_characters(tmp_path):
-    words = hugging_face(tmp_path / "t.json", {"?": 0, "a": 1, "b": 2, "</s>": 3}, ["</s>"])
-    cases = [
-        (
-            "bytes",
-            [*"a三🙂".encode(), 0xE4, 253, 0xE4],
-            ["a", "", "", "三", "", "", "", "🙂", "", "\ufffd[EOS]", "", "\ufffd"],
-        ),
-        (words, [1, 2, 1, 3, 9], ["a", " b", " a", "</s>", "<|reserved_token_9|>", ""]),
-    ]
-    for name, tokens, expected in cases:
-        stream = StreamingDetokenizer(load_tokenizer(str(name)))
-        assert [*map(stream.add, tokens), stream.flush()] == expected
-
-
-def test_bytes_that_make_no_character_do_not_pile_up(monkeypatch):
-    tokenizer = load_tokenizer("bytes")
-    choose = random.Random(0).choice
-    decoded = []
-    pieces = [b"\x80" * 50, b"\xf0\x9f\x99" * 20, "\ufffd".encode() * 30, "🙂".encode(), b"\xe4", b"a"]
-    tokens = b"".join(choose(pieces) for _ in range(100))
-    decode = tokenizer.decode
-    monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.append(len(ids)) or decode(ids))
-    stream = StreamingDetokenizer(tokenizer)
-    assert "".join([*map(stream.add, tokens), stream.flush()]) == tokens.decode(errors="replace")
-    assert max(decoded) < 40
-
-
 def written(text):
-    """The reply of a text with the short signs of `spelled`."""
+    """Parses a reply that is written in the short signs of `spelled`."""
     reply = ReplyParser(load_tokenizer("bytes"), lambda *_: None, thinking=False)
     for token in (
         text.encode().replace("‹/".encode(), b"\xf7").replace("‹".encode(), b"\xf6").replace("›".encode(), b"\xf8")
@@ -85,7 +54,7 @@ def written(text):
     return reply.message()
 
 
-SOUND = '‹call tool="stock" index="1"›‹argument key="n" type="number"›3‹/argument›‹/call›'
+VALID_CALL = '‹call tool="stock" index="1"›‹argument key="n" type="number"›3‹/argument›‹/call›'
 
 
 @pytest.mark.parametrize(
@@ -106,25 +75,25 @@ SOUND = '‹call tool="stock" index="1"›‹argument key="n" type="number"›3�
         ('‹call tool="stock" index="1"›', "", "argument cannot stand in tools"),
     ],
 )
-def test_a_call_that_breaks_the_format_is_not_passed_off_as_sound(old, new, error):
-    message = written(f"Ok‹/response›‹tools›{SOUND}{SOUND.replace(old, new)}‹/tools›‹/message›")
+def test_a_call_that_breaks_the_format_is_not_passed_off_as_valid(old, new, error):
+    message = written(f"Ok‹/response›‹tools›{VALID_CALL}{VALID_CALL.replace(old, new)}‹/tools›‹/message›")
     assert [call["function"] for call in message["tool_calls"]] == [{"name": "stock", "arguments": '{"n": 3}'}]
     (invalid,) = message["invalid_tool_calls"]
     assert error in invalid["error"] and invalid["id"] == "call_2" and message["content"] == "Ok"
 
 
 def test_a_call_needs_its_place_among_the_tools():
-    assert "invalid_tool_calls" not in written(f"‹/response›‹tools›{SOUND}‹/tools›‹/message›")
-    assert written(f"‹/response›{SOUND}")["invalid_tool_calls"][0]["error"] == "call cannot stand in the reply"
+    assert "invalid_tool_calls" not in written(f"‹/response›‹tools›{VALID_CALL}‹/tools›‹/message›")
+    assert written(f"‹/response›{VALID_CALL}")["invalid_tool_calls"][0]["error"] == "call cannot stand in the reply"
 
 
 def test_faults_around_the_calls():
-    misspelt = SOUND.replace("call", "cal").replace("argument", "arg")
+    misspelt = VALID_CALL.replace("call", "cal").replace("argument", "arg")
     twice = '‹call tool="f"›‹json type="object"›{"a": 1, "a": 2}‹/json›‹/call›'
     for text in (
         f"‹tols›{misspelt}‹/tols›",
-        f"‹tools›{SOUND}",
+        f"‹tools›{VALID_CALL}",
         f"‹tools›{twice}‹/tools›",
-        f"‹argement›‹tools›{SOUND}‹/tools›",
+        f"‹argement›‹tools›{VALID_CALL}‹/tools›",
     ):
         assert written(f"‹/response›{text}‹/message›")["invalid_tool_calls"], text

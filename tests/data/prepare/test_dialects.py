@@ -5,10 +5,10 @@ import json
 import pytest
 
 from k3train.data.batch import Batch
-from k3train.data.prepare.documents import read_document
+from k3train.data.prepare.parsing.documents import read_document
 from k3train.data.prepare.records import Fields
 from k3train.storage import locate
-from tests.support.chat_samples import END, HI, SIMPLE, YO, rendered  # noqa: F401
+from tests.support.chat_samples import END, HI, SIMPLE, YO
 from tests.support.chats import assistant, call, conversations, result, user
 from tests.support.commands import k3, k3_json
 from tests.support.corpora import documents, noise, prepare, write_jsonl
@@ -118,7 +118,7 @@ def unread(record, text="text", **fields):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_dialect_gives_the_same_conversation(form, rendered):  # noqa: F811
+def test_each_dialect_gives_the_same_conversation(form, rendered):
     expected, found = rendered(TIDE, FORMS[form])
     assert found == expected and "«Look.‹/think›" in expected
     assert unread(FORMS[form]) == []
@@ -139,11 +139,11 @@ def test_each_dialect_gives_the_same_conversation(form, rendered):  # noqa: F811
         {"conversations": [{"from": "human", "value": "Hi"}], "chosen": {"from": "gpt", "value": "Yo"}},
     ],
 )
-def test_a_prompt_with_its_reply(record, rendered):  # noqa: F811
+def test_a_prompt_with_its_reply(record, rendered):
     assert rendered(record) == [HI + YO]
 
 
-def test_what_goes_with_a_question(rendered):  # noqa: F811
+def test_what_goes_with_a_question(rendered):
     alpaca, quiz, earlier = rendered(
         {"instruction": "Spell a", "input": "a", "output": "A", "system": "S", "history": [["Hi", "Yo"]]},
         {"context": "C", "question": "Q", "choices": ["x", "y"], "answer": 1, "rationale": "Hm"},
@@ -167,13 +167,13 @@ def test_what_goes_with_a_question(rendered):  # noqa: F811
     ],
     ids=str,
 )
-def test_every_name_of_a_mask_is_obeyed(mask, rendered):  # noqa: F811
+def test_every_name_of_a_mask_is_obeyed(mask, rendered):
     first = [user("Hi"), assistant("No", **mask)]
     (found,) = rendered({"messages": [*first, *SIMPLE["messages"]]})
     assert found.count("«") == 1 and found.endswith(YO)
 
 
-def test_masks_beside_the_messages_and_inside_a_reply(rendered):  # noqa: F811
+def test_masks_beside_the_messages_and_inside_a_reply(rendered):
     twice = SIMPLE["messages"] * 2
     parts = [{"type": "text", "text": "No", "train": False}, {"type": "text", "text": "Yo"}]
     by_message, by_reply, by_part = rendered(
@@ -187,7 +187,7 @@ def test_masks_beside_the_messages_and_inside_a_reply(rendered):  # noqa: F811
         rendered({"messages": twice, "loss_mask": [0, 1, 1]})
 
 
-def test_a_record_that_is_marked_bad_is_left_out_but_a_class_is_no_mark(rendered, tmp_path):  # noqa: F811
+def test_a_record_that_is_marked_bad_is_left_out_but_a_class_is_no_mark(rendered, tmp_path):
     marks = [{"label": False}, {"label": 0}, {"kto_tag": "false"}, {"weight": 0}, {"label": True}, {"label": "math"}]
     assert rendered(*(SIMPLE | mark for mark in marks)) == [HI + YO] * 2
     with pytest.raises(ValueError, match=r"label must be 0 or 1, not 2.*--ignore-field label"):
@@ -220,18 +220,18 @@ def test_a_record_that_is_marked_bad_is_left_out_but_a_class_is_no_mark(rendered
         (assistant("Write <think>a</think> b"), "", "Write <think>a</think> b"),
     ],
 )
-def test_thinking_is_trained_once_and_a_mention_of_its_tag_stays_text(reply, thought, response, rendered):  # noqa: F811
+def test_thinking_is_trained_once_and_a_mention_of_its_tag_stays_text(reply, thought, response, rendered):
     (found,) = rendered({"messages": [user("Hi"), reply], "thinking": True})
     assert f"«{thought}‹/think›‹response›{response}‹/response›" in found
 
 
-def test_a_tag_is_a_placeholder_only_for_what_the_record_lists(rendered, tmp_path):  # noqa: F811
+def test_a_tag_is_a_placeholder_only_for_what_the_record_lists(rendered, tmp_path):
     noise(28, 28).save(tmp_path / "a.png")
     (found,) = rendered({"messages": [user("<video> or <image>"), assistant("SVG has <image>.")], "image": "a.png"})
     assert "›<video> or <|media_begin|>" in found and "«SVG has <image>.‹" in found
 
 
-def test_a_result_finds_its_name_in_a_call_that_is_text(rendered):  # noqa: F811
+def test_a_result_finds_its_name_in_a_call_that_is_text(rendered):
     (found,) = rendered({"messages": [user("Hi"), assistant(f"<tool_call>{CALL_JSON}</tool_call>"), result("high")]})
     assert 'role="tool" tool="tide" index="1"' in found
 
@@ -288,15 +288,8 @@ def test_every_field_without_an_effect_is_named():
 
 def test_prepare_shows_the_first_document_and_what_it_did_not_use(tmp_path):
     records = [SIMPLE | {"label": False}, *[SIMPLE] * 5000, SIMPLE | {"score": 3}]
-    command = (
-        "data",
-        "prepare",
-        write_jsonl(tmp_path / "a.jsonl", records),
-        "--out",
-        tmp_path / "out",
-        "--tokenizer",
-        "bytes",
-    )
+    corpus = write_jsonl(tmp_path / "a.jsonl", records)
+    command = "data", "prepare", corpus, "--out", tmp_path / "out", "--tokenizer", "bytes"
     done = k3(*command)
     assert '    . <|open|>message role="user"<|sep|>Hi' in done.stdout and "\n    + Yo<|close|>response" in done.stdout
     assert "have no effect: score" in done.stderr and "left out 1 of the records, which have label 0" in done.stderr
@@ -304,12 +297,12 @@ def test_prepare_shows_the_first_document_and_what_it_did_not_use(tmp_path):
     assert (again["unread_fields"], again["left_out"]) == (["score"], {"have label 0 or false": 1})
 
 
-def test_a_reply_that_is_json_stays_text_whatever_it_lists(rendered):  # noqa: F811
+def test_a_reply_that_is_json_stays_text_whatever_it_lists(rendered):
     for text in (json.dumps(SIMPLE["messages"]), '[{"text": "Dune", "author": "Herbert"}]'):
         assert rendered({"prompt": "Hi", "completion": text}) == [HI + YO.replace("Yo", text)]
 
 
-def test_each_piece_of_a_reply_keeps_its_own_mask(rendered):  # noqa: F811
+def test_each_piece_of_a_reply_keeps_its_own_mask(rendered):
     spans = [{"begin_offset": 0, "end_offset": 1, "train": False}, {"begin_offset": 2, "end_offset": -1, "train": True}]
     parts = [
         {"type": "reasoning", "value": "Hm", "weight": 0},
@@ -330,7 +323,7 @@ def test_each_piece_of_a_reply_keeps_its_own_mask(rendered):  # noqa: F811
     ("choices", "answer", "reply"),
     [(["x", "y"], 1.0, "B"), (["1", "2", "3"], 2, "C"), ([5, 6], 6, "B"), ([1, 2, 3], 2, None), (["x", "y"], 2, None)],
 )
-def test_a_number_beside_choices(choices, answer, reply, rendered):  # noqa: F811
+def test_a_number_beside_choices(choices, answer, reply, rendered):
     record = {"question": "Q", "choices": choices, "answer": answer}
     if reply:
         assert f"«{reply}‹" in rendered(record)[0]
@@ -340,15 +333,8 @@ def test_a_number_beside_choices(choices, answer, reply, rendered):  # noqa: F81
 
 
 def test_a_finished_dataset_of_an_earlier_release_stays_with_a_warning(tmp_path):
-    command = (
-        "data",
-        "prepare",
-        write_jsonl(tmp_path / "a.jsonl", [SIMPLE]),
-        "--out",
-        tmp_path / "out",
-        "--tokenizer",
-        "bytes",
-    )
+    corpus = write_jsonl(tmp_path / "a.jsonl", [SIMPLE])
+    command = "data", "prepare", corpus, "--out", tmp_path / "out", "--tokenizer", "bytes"
     first = k3_json(*command)
     file = locate(tmp_path / "out/part-00000-00000/manifest.json")
     file.write_json({key: value for key, value in file.read_json().items() if key not in ("unread", "left_out")})

@@ -7,19 +7,20 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from k3train.data.prepare.images import preprocess
 from k3train.data.prepare.records import Frame, Media
+from k3train.data.prepare.vision.images import preprocess
 from tests.support.corpora import all_tokens, noise, prepare, write_jsonl
 from tests.support.image_samples import EOS, piece
 
 
 def encoded(image, kind="PNG", **options):
-    image.save(buffer := io.BytesIO(), kind, **options)
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
     return buffer.getvalue()
 
 
 def seen(data, max_patches=65536):
-    """The picture that the tower gets, put together again."""
+    """Returns the image that the vision tower gets, put together again from its patches."""
     (group,) = preprocess(Media([Frame("x", lambda: data)], False), max_patches)
     item = group.item
     _, rows, columns = item.grid
@@ -34,7 +35,7 @@ def test_padding_and_shrinking():
     assert seen(encoded(noise(14336, 1))).shape == (28, 7168, 3)
 
 
-def test_every_kind_of_picture_is_read_as_a_viewer_shows_it():
+def test_every_kind_of_image_is_read_as_a_viewer_shows_it():
     image = noise(28, 56)
     grey = image.convert("L")
     palette = image.quantize(16)
@@ -73,7 +74,7 @@ def test_the_forms_of_an_interleaved_record(tmp_path):
     assert prepare(corpus, tmp_path / "text", images=False).manifest.media == 0
 
 
-def test_a_clip_is_grouped_by_four_frames(tmp_path):
+def test_a_video_is_grouped_by_four_frames(tmp_path):
     for number in range(6):
         noise(28, 28, number).save(tmp_path / f"{number}.png")
     dataset = prepare(
@@ -86,15 +87,15 @@ def test_a_clip_is_grouped_by_four_frames(tmp_path):
 
 
 def test_webdataset_shards(tmp_path):
-    picture = encoded(noise(28, 28))
-    members = {"d/1.PNG": picture, "d/1.txt": b"one\r\n", "d/1.json": b'{"url": "u"}', "2.a.png": picture}
+    image = encoded(noise(28, 28))
+    members = {"d/1.PNG": image, "d/1.txt": b"one\r\n", "d/1.json": b'{"url": "u"}', "2.a.png": image}
     members |= {"2.json": b'{"text": "x<image>", "images": ["a.png"]}', "3.png": b"oops", "3.txt": b"three"}
     with tarfile.open(tmp_path / "a.tar", "w") as archive:
         for name, data in members.items():
             info = tarfile.TarInfo(name)
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
-    with pytest.raises(ValueError, match=r"a.tar, sample 3: 3.png is not a picture"):
+    with pytest.raises(ValueError, match=r"a.tar, sample 3: 3.png is not an image"):
         prepare(tmp_path / "a.tar", tmp_path / "out")
     image = piece("image 28x28", 1)
     assert all_tokens(prepare(tmp_path / "a.tar", tmp_path / "out", skip_bad=True)) == [
@@ -121,15 +122,15 @@ def claims_to_be(side):
 @pytest.mark.parametrize(
     ("data", "text", "message"),
     [
-        (None, "<image>", "the picture a.png does not exist"),
-        (encoded(noise(99, 99))[:-9000], "<image>", "the picture a.png cannot be read"),
+        (None, "<image>", "the image a.png does not exist"),
+        (encoded(noise(99, 99))[:-9000], "<image>", "the image a.png cannot be read"),
         (claims_to_be(12000), "<image>", "a.png has more than the limit"),
         (claims_to_be(100000), "<image>", "a.png has more than the limit"),
         (encoded(noise(9, 9)), "<image><image>", "the text has 2 placeholders for 1"),
     ],
     ids=range(5),
 )
-def test_a_broken_picture_names_its_file_and_line(data, text, message, tmp_path):
+def test_a_broken_image_names_its_file_and_line(data, text, message, tmp_path):
     if data:
         (tmp_path / "a.png").write_bytes(data)
     corpus = write_jsonl(tmp_path / "a.jsonl", ["fine", {"text": text, "image": "a.png"}])

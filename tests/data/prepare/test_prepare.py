@@ -10,9 +10,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from k3train.data.prepare import prepare as job
-from k3train.data.prepare import readers
+from k3train.data.prepare import prepare as prepare_module
 from k3train.data.prepare.encode import Encoder
+from k3train.data.prepare.files import json_stream
 from tests.support.commands import k3, k3_json, refusal
 from tests.support.corpora import all_tokens, documents, prepare, sentences, write_jsonl
 
@@ -104,7 +104,7 @@ def test_megatron_files_keep_their_ids(tmp_path):
     ids=range(7),
 )
 def test_a_broken_record_is_named_or_skipped_and_counted(line, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(json_stream, "MAX_RECORD_BYTES", 1000)
     (tmp_path / "a.jsonl").write_bytes(b'{"text": "a"}\n\n' + line + b'\n{"text": "b"}\n')
     with pytest.raises(ValueError, match=f"a.jsonl:3: {message}"):
         prepare(tmp_path / "a.jsonl", tmp_path / "out")
@@ -123,8 +123,8 @@ def test_a_cut_archive_is_an_error(compress, tmp_path):
 @pytest.fixture
 def corpus(tmp_path, monkeypatch):
     """Three files that make many parts."""
-    monkeypatch.setattr(job, "SMALLEST_PART", 2000)
-    monkeypatch.setattr(job, "BATCH_BYTES", 1000)
+    monkeypatch.setattr(prepare_module, "SMALLEST_PART", 2000)
+    monkeypatch.setattr(prepare_module, "BATCH_BYTES", 1000)
     return [write_jsonl(tmp_path / f"{n}.jsonl", sentences(300, seed=n)) for n in range(3)]
 
 

@@ -5,20 +5,20 @@ import tarfile
 
 import pytest
 
-from k3train.data.prepare import delimited, json_stream, readers, tables, webdataset
+from k3train.data.prepare.files import arrow, delimited, json_stream, webdataset
 from k3train.posttrain.environments.problem_file import ProblemFile
 from tests.support.corpora import prepare
 
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    for module in (readers, json_stream, delimited, tables, webdataset):
+    for module in (json_stream, delimited, arrow, webdataset):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 1000)
     monkeypatch.setattr(webdataset, "MAX_IMAGE_BYTES", 1000)
 
 
 def cut_short(path, head):
-    """A reader that goes on to the record's end finds the archive broken, and says that instead."""
+    """Writes a huge record into a truncated gzip file, so that a reader that reads to its end gives another error."""
     path.write_bytes(gzip.compress(head + b"x" * (8 << 20))[:-100])
     return path
 

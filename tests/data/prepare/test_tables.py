@@ -72,14 +72,16 @@ def test_a_broken_table_names_its_line(data, message, tmp_path):
 
 
 def test_a_table_of_conversations_or_problems(tmp_path):
-    (file := tmp_path / "a.csv").write_text("Question;Answer;Label\r\n2+2?;4;TRUE\r\n2+3?;6;FALSE\r\n")
+    file = tmp_path / "a.csv"
+    file.write_text("Question;Answer;Label\r\n2+2?;4;TRUE\r\n2+3?;6;FALSE\r\n")
     (found,) = conversations(prepare(file, tmp_path / "out"))
     assert "2+2?" in found and "«4‹" in found
     assert Answers(str(file), chat=False).start(1).prompt == "2+3?"
 
 
-def test_a_table_that_only_lies_beside_a_corpus_is_passed_over(tmp_path):
-    (folder := tmp_path / "in").mkdir()
+def test_a_table_that_only_lies_beside_a_corpus_is_skipped(tmp_path):
+    folder = tmp_path / "in"
+    folder.mkdir()
     write_jsonl(folder / "a.jsonl", ["one"])
     (folder / "b.csv").write_text("text\ntwo\n")
     (folder / "stats.csv").write_text(f"input,rows\n{'a' * 200_000},1\n")

@@ -44,7 +44,7 @@ def test_eight_frames_a_second_in_groups_of_four_with_their_times(name, codec, r
     assert all_tokens(dataset) == [*pieces, *b"z", EOS]
 
 
-def test_a_video_has_the_patches_of_its_frames_as_pictures(tmp_path):
+def test_a_video_has_the_patches_of_its_frames_as_images(tmp_path):
     frames = [noise(112, 56, seed) for seed in range(5)]
     for number, frame in enumerate(frames):
         frame.save(tmp_path / f"{number}.png")
@@ -102,17 +102,21 @@ def test_every_place_where_a_record_can_have_a_video(tmp_path):
 def test_a_broken_video_is_named_or_skipped_whole(name, damage, message, tmp_path):
     write_video(tmp_path / "good.mp4", greys(1))
     file = write_video(tmp_path / name, (noise(28, 28, seed) for seed in range(40)))
-    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    if damage:
+        file.write_bytes(damage(file.read_bytes()))
+    else:
+        file.unlink()
     corpus = write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "video": video} for video in (name, "good.mp4")])
     with pytest.raises(ValueError, match=f"a.jsonl:1: {message}"):
         prepare(corpus, tmp_path / "out")
     assert frame_numbers(prepare(corpus, tmp_path / "out", skip_bad=True)) == [[0]]
 
 
-def test_memory_does_not_grow_with_a_clips_length(tmp_path):
+def test_memory_does_not_grow_with_a_videos_length(tmp_path):
     peaks = []
     for count in (8, 40, 400):
-        (folder := tmp_path / str(count)).mkdir()
+        folder = tmp_path / str(count)
+        folder.mkdir()
         write_video(folder / "a.mp4", greys(count, (224, 224)))
         tracemalloc.start()
         assert prepared(folder, "a.mp4").manifest.media == count // 4

@@ -14,7 +14,7 @@ from k3train.data.prepare.dialects import ARGUMENT_FIELDS, CALL_ID_FIELDS, NAME_
 from k3train.data.prepare.records import BrokenRecord, as_list, parse_json, shown, unpacked
 from k3train.data.prepare.tracking import TrackedObject
 
-# In a JSON schema these hold values, among which null is one like any other.
+# In a JSON schema these keywords hold values, so a null under them is meant, and is not Arrow's padding.
 _VALUE_KEYWORDS = ("default", "const", "enum", "examples")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _WRITTEN_CALL = re.compile(r"<(?:tool_call|functioncall)>")
@@ -22,6 +22,7 @@ _WRITTEN_NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']+)|<function=([^>]+)
 
 
 def as_json(value: Any, what: str) -> str:
+    """Returns a value as JSON text, or raises `BrokenRecord` that names it as `what`."""
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, RecursionError) as error:
@@ -29,9 +30,9 @@ def as_json(value: Any, what: str) -> str:
 
 
 def without_padding(schema: Any, *, names: bool = False) -> Any:
-    """A JSON schema without the nulls that Arrow adds for the keys of its neighbours.
+    """Returns a JSON schema without the nulls that Arrow adds for keys that only other records have.
 
-    With `names`, the keys are those of properties, and so are no keywords.
+    With `names`, the schema's own keys are names of properties, and so none of them is a keyword.
     """
     if isinstance(schema, list):
         return [without_padding(item) for item in schema]
@@ -47,7 +48,7 @@ def without_padding(schema: Any, *, names: bool = False) -> Any:
 
 
 def read_tools(source: TrackedObject) -> list[Any]:
-    """The tools of a record or a system message, each in the form in which OpenAI's API takes it."""
+    """Returns the tools of a record or a system message, each in the format of OpenAI's chat API."""
     tools: list[Any] = []
     for entry in as_list(unpacked(source.filled(*TOOL_FIELDS), "tools")):
         tool = unpacked(entry, "a tool")
@@ -59,7 +60,8 @@ def read_tools(source: TrackedObject) -> list[Any]:
 
 
 def _declaration(tool: Any) -> dict[str, Any]:
-    function = tool.get("function") or tool if isinstance(tool, dict) else None
+    """Wraps a bare function as ``{"type": "function", "function": ...}``. One that is wrapped already stays."""
+    function = (tool.get("function") or tool) if isinstance(tool, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BrokenRecord(f"a tool needs the name of a function: {shown(tool)}")
     if function is not tool:
@@ -69,7 +71,7 @@ def _declaration(tool: Any) -> dict[str, Any]:
 
 
 def read_calls(given: Any, parent: TrackedObject, name: str) -> list[ToolCall]:
-    """The calls in `parent`'s field `name`: one or a list, as objects or as JSON text."""
+    """Reads the calls that were found in `parent`'s field `name`: one or a list, as objects or as JSON text."""
     if isinstance(given, str) and given.lstrip().startswith("<tool_call>"):
         given = _TAGGED_CALL.findall(given) or given
     calls = []
@@ -82,8 +84,9 @@ def read_calls(given: Any, parent: TrackedObject, name: str) -> list[ToolCall]:
 
 
 def read_call(call: TrackedObject) -> ToolCall:
-    call.get("type")
-    call.get("index")
+    """Reads one call. Arguments that are not valid JSON are kept as text."""
+    call.mark_read("type")
+    call.mark_read("index")
     function = call.inner("function") or call
     name = function.get(*NAME_FIELDS)
     if not isinstance(name, str) or not name:
@@ -107,7 +110,7 @@ def _parsed(value: Any) -> Any:
 
 
 def without_padded_arguments(call: ToolCall, tools: Sequence[Any]) -> ToolCall:
-    """The call without the null arguments that its tool does not have, which Arrow took from other calls."""
+    """Returns the call without the null arguments that its tool does not declare, which are Arrow's padding."""
     if isinstance(call.arguments, str) or None not in call.arguments.values():
         return call
     function: dict[str, Any] = next((tool["function"] for tool in tools if tool["function"]["name"] == call.tool), {})
@@ -120,12 +123,12 @@ def without_padded_arguments(call: ToolCall, tools: Sequence[Any]) -> ToolCall:
 
 
 def written_tools(text: str) -> list[str]:
-    """The names of the tools that a reply calls in its text, in order."""
+    """Returns the names of the tools that a reply calls in its text, as in ``<tool_call>``, in order."""
     return list(filter(None, map(_written_tool, _WRITTEN_CALL.split(text)[1:])))
 
 
 def _written_tool(call: str) -> str | None:
-    """An argument may be called "name" too, so a pattern is used only for what is no JSON."""
+    """Returns the tool's name in one such call. JSON is parsed, since an argument may be called "name" too."""
     with suppress(ValueError, RecursionError, KeyError, TypeError):
         return str(json.JSONDecoder().raw_decode(call.strip())[0]["name"])
     match = _WRITTEN_NAME.search(call)

@@ -1,4 +1,4 @@
-"""Reads a record that is no conversation: its text or token ids, and where its pictures and clips go."""
+"""Reads a record that is not a conversation: its text or token ids, and where its images and videos go."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from k3train.data.prepare.dialects import CLIP_FIELDS, PICTURE_FIELDS, PartKind
-from k3train.data.prepare.masks import mask_of, masked_ids
-from k3train.data.prepare.media import ListedMedia, is_placeholder, media_of
-from k3train.data.prepare.parts import kind_of, media_in, text_in
+from k3train.data.prepare.parsing.masks import mask_of, masked_ids
+from k3train.data.prepare.parsing.media import ListedMedia, is_placeholder, media_of
+from k3train.data.prepare.parsing.parts import kind_of, media_in, text_in
 from k3train.data.prepare.records import BrokenRecord, Fields, Segment, Untrained, shown, unpacked
 from k3train.data.prepare.tracking import TrackedObject, as_text, is_empty
 from k3train.errors import did_you_mean
@@ -16,12 +16,12 @@ from k3train.errors import did_you_mean
 _IDS_AS_TEXT = re.compile(r"\[\d+(?:, ?\d+)+\]")
 
 
-def segments(record: TrackedObject, fields: Fields) -> list[Segment]:
-    """The parts of a record in order. docs/data.md lists the forms."""
+def read_segments(record: TrackedObject, fields: Fields) -> list[Segment]:
+    """Returns the record's texts, token ids and media, in order. docs/data.md lists the forms."""
     name = fields.text
     if name == "text" and is_empty(record.peek(name)):
         if isinstance(record.peek("texts"), list):
-            return _alternating(record, fields)
+            return _read_interleaved(record, fields)
         if isinstance(record.peek("content"), list):
             name = "content"
     body = as_text(record.get(name))
@@ -31,16 +31,18 @@ def segments(record: TrackedObject, fields: Fields) -> list[Segment]:
         if body and all(type(item) is int for item in body):
             outer, dot, _ = name.partition(".")
             return masked_ids(body, (record.inner(outer) if dot else None) or record)
-        return _with_listed([piece for part in body for piece in _part(part, record, name, fields)], record, fields)
+        return _place_media(
+            [piece for part in body for piece in _read_part(part, record, name, fields)], record, fields
+        )
     if body is None and not _has_null(record, name):
         raise _no_field(record, name)
     if not isinstance(body, str | None):
         raise BrokenRecord(f"the field {name!r} must hold text, not {shown(body)}")
-    return _with_listed([body or ""], record, fields)
+    return _place_media([body or ""], record, fields)
 
 
 def _has_null(record: TrackedObject, name: str) -> bool:
-    """Whether a name, which may be dotted, ends at a field that is null or passes through one."""
+    """Returns whether a name, which may be dotted, ends at a field that is null or passes through one."""
     outer, _, rest = name.partition(".")
     if record.key(name):
         return True
@@ -58,8 +60,8 @@ def _no_field(record: TrackedObject, name: str) -> BrokenRecord:
     )
 
 
-def _alternating(record: TrackedObject, fields: Fields) -> list[Segment]:
-    """Reads two lists of one length, with null in one where the other has an entry."""
+def _read_interleaved(record: TrackedObject, fields: Fields) -> list[Segment]:
+    """Reads ``texts`` and ``images``: two lists of one length, with null in one where the other has an entry."""
     texts = record.get("texts")
     images = record.get("images")
     if images is None or not fields.images:
@@ -74,13 +76,14 @@ def _alternating(record: TrackedObject, fields: Fields) -> list[Segment]:
     return [segment for pair in pairs for segment in pair if segment is not None]
 
 
-def _part(given: Any, record: TrackedObject, name: str, fields: Fields) -> list[Segment]:
+def _read_part(given: Any, record: TrackedObject, name: str, fields: Fields) -> list[Segment]:
+    """Reads one entry of a list of parts, which is in the record's field `name`."""
     if isinstance(given, str):
         return [given]
     if isinstance(given, dict):
         part = record.child(given, name)
         kind = kind_of(part)
-        if kind in (PartKind.PICTURE, PartKind.CLIP):
+        if kind in (PartKind.IMAGE, PartKind.VIDEO):
             return [*media_in(part, kind, fields)]
         if kind is PartKind.TEXT:
             text = text_in(part)
@@ -92,15 +95,15 @@ def _part(given: Any, record: TrackedObject, name: str, fields: Fields) -> list[
     raise BrokenRecord(f"a part must have 'text', 'image' or 'video'; got {shown(given)}")
 
 
-def _with_listed(content: list[Segment], record: TrackedObject, fields: Fields) -> list[Segment]:
-    """Each placeholder takes the next picture or clip of the record. With none in the text, they all come first."""
+def _place_media(content: list[Segment], record: TrackedObject, fields: Fields) -> list[Segment]:
+    """Puts the record's images and videos at the content's placeholders. With no placeholder, they come first."""
     if not (any(map(record.key, (*PICTURE_FIELDS, *CLIP_FIELDS))) or any(map(is_placeholder, content))):
         return content
     listed = ListedMedia(record, fields, [part for part in content if isinstance(part, str)])
     content = listed.with_placeholders(content)
     placeholders = sum(map(is_placeholder, content))
     if not placeholders:
-        return [*listed.left, *content]
+        return [*listed.unplaced, *content]
     if placeholders != listed.count:
-        raise BrokenRecord(f"the text has {placeholders} placeholders for {listed.count} pictures and clips")
+        raise BrokenRecord(f"the text has {placeholders} placeholders for {listed.count} images and videos")
     return listed.filled(content)

@@ -1,4 +1,4 @@
-"""The fields by which a record keeps some of its text out of the loss."""
+"""Reads the loss masks, weights and labels by which a record keeps some or all of its text out of the loss."""
 
 from __future__ import annotations
 
@@ -16,26 +16,29 @@ _LARGEST_ID = 2**62
 
 
 def mask_of(source: TrackedObject) -> bool | None:
-    """Whether the loss is to cover a message or a part, if any of its fields says."""
+    """Returns whether the loss is to cover a message or a part, or None if none of its fields says."""
     flags = [source.flag(name) for name in MASK_FIELDS if source.key(name)]
     flags += [source.flag(name) for name in PREFERENCE_FIELDS if as_flag(source.peek(name)) is not None]
     given = [flag for flag in flags if flag is not None]
-    given += [not flag for name in INVERTED_MASK_FIELDS if (flag := source.flag(name)) is not None]
+    given += [not flag for flag in map(source.flag, INVERTED_MASK_FIELDS) if flag is not None]
     return all(given) if given else None
 
 
-def read_masks_that_are_off(source: TrackedObject) -> None:
-    """Counts as read the masks of a message that is never trained on. One that asks for training stays unread."""
+def mark_redundant_masks_read(source: TrackedObject) -> None:
+    """Marks as read the masks that say "do not train" on a message that is never trained on anyway.
+
+    A mask that asks for training stays unread, so that the user is told that it has no effect.
+    """
     for name in (*MASK_FIELDS, *PREFERENCE_FIELDS):
         if as_flag(source.peek(name)) is False:
-            source.get(name)
+            source.mark_read(name)
     for name in INVERTED_MASK_FIELDS:
         if as_flag(source.peek(name)):
-            source.get(name)
+            source.mark_read(name)
 
 
 def check_weight(record: TrackedObject) -> None:
-    """Leaves out a record whose own weight is 0. A weight other than 0 or 1 stays unread."""
+    """Raises `LeftOut` for a record whose own weight is 0. A weight other than 0 or 1 stays unread."""
     for name in MASK_FIELDS:
         if record.key(name) and as_flag(record.peek(name)) is not None and not record.flag(name):
             raise LeftOut(f"have {name} 0 or false")
@@ -45,7 +48,7 @@ def check_weight(record: TrackedObject) -> None:
 
 
 def with_masked_spans(content: list[Any], message: TrackedObject) -> list[Any]:
-    """A reply's content under axolotl's ``train_detail``, which lists the spans of characters to train on."""
+    """Splits a reply's content by axolotl's ``train_detail``, which lists the spans of characters to train on."""
     spans = message.get("train_detail")
     if is_empty(spans):
         return content
@@ -56,29 +59,30 @@ def with_masked_spans(content: list[Any], message: TrackedObject) -> list[Any]:
             trained[span["begin_offset"] : span["end_offset"] + 1 or None] = span["train"]
     except (KeyError, TypeError, ValueError):
         raise BrokenRecord("train_detail needs one text, and spans with begin_offset, end_offset and train") from None
-    return _runs(text, trained)
+    return _split_by_mask(text, trained)
 
 
-def _runs(content: Any, trained: np.ndarray) -> list[Segment]:
-    """A text or an array of ids, cut into what the loss covers and what it does not."""
+def _split_by_mask(content: Any, trained: np.ndarray) -> list[Segment]:
+    """Splits a text or an array of ids where the mask `trained` changes, and wraps the masked runs as `Untrained`."""
     edges = [0, *(np.flatnonzero(np.diff(trained)) + 1), len(content)] if len(content) else []
     runs = ((content[start:stop], trained[start]) for start, stop in itertools.pairwise(edges))
     return [run if is_trained else Untrained(run) for run, is_trained in runs]
 
 
 def check_preference(record: TrackedObject) -> None:
-    """Leaves out a conversation that is marked as a bad example. A label that is text stays unread."""
+    """Raises `LeftOut` for a conversation that is labelled a bad example. A label that is text stays unread."""
     for name in PREFERENCE_FIELDS:
         value = record.peek(name)
-        # Any other number shows that the labels are classes, of which class 0 must not be lost.
+        # `flag` refuses a number other than 0 or 1: the labels are then classes, and class 0 must not be dropped.
         is_number = isinstance(value, int | float) or (isinstance(value, str) and value.lstrip("-").isdecimal())
         if (is_number or as_flag(value) is not None) and not record.flag(name):
             raise LeftOut(f"have {name} 0 or false")
 
 
 def flags_in(record: TrackedObject, name: str) -> list[bool] | None:
-    """The list of 0s and 1s in a field, if it holds a list."""
-    if (listed := _list_in(record, name)) is None:
+    """Returns a field's list of 0s and 1s as booleans, or None if the field holds no list."""
+    listed = _list_in(record, name)
+    if listed is None:
         return None
     if wrong := [value for value in listed if value not in (0, 1)]:
         raise BrokenRecord(
@@ -93,12 +97,12 @@ def _list_in(record: TrackedObject, name: str) -> list[Any] | None:
         value = unpacked(value, name)
     if is_empty(value) or not isinstance(value, list):
         return None
-    record.get(name)
+    record.mark_read(name)
     return value
 
 
 def masked_ids(listed: list[int], record: TrackedObject) -> list[Segment]:
-    """A record's token ids without their padding, in runs that the loss covers and runs that it does not."""
+    """Returns a record's token ids without their padding, split into trained and untrained runs."""
     ids = np.array([max(-_LARGEST_ID, min(item, _LARGEST_ID)) for item in listed], np.int64)
     if _list_in(record, "mask"):
         raise BrokenRecord(
@@ -112,7 +116,7 @@ def masked_ids(listed: list[int], record: TrackedObject) -> list[Segment]:
     ids = ids[kept]
     trained = trained[kept]
     # The first token is never a target.
-    return [ids] if trained[1:].all() else _runs(ids, trained)
+    return [ids] if trained[1:].all() else _split_by_mask(ids, trained)
 
 
 def _token_mask(record: TrackedObject, name: str, length: int) -> np.ndarray:
@@ -125,7 +129,7 @@ def _token_mask(record: TrackedObject, name: str, length: int) -> np.ndarray:
 
 
 def _labelled(ids: list[int], record: TrackedObject) -> np.ndarray:
-    """Which ids have a label. The labels may stand beside their ids, or one place earlier."""
+    """Returns which ids have a label other than -100. The labels may be aligned with the ids, or shifted by one."""
     labels = _list_in(record, "labels")
     if labels is None:
         return np.ones(len(ids), bool)

@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from k3train.data.prepare.documents import Document
 from k3train.data.prepare.inputs import megatron_pair
+from k3train.data.prepare.parsing.documents import Document
 from k3train.data.prepare.reading import FileReading
 from k3train.data.prepare.records import Record
 from k3train.errors import InputError
@@ -21,6 +21,7 @@ from k3train.storage import LocalPath
 
 
 def megatron_records(_: IO[bytes], reading: FileReading) -> Iterator[Record]:
+    """Yields a record for each document, which megatron-core reads from the files' paths."""
     data, index = megatron_pair(reading.file.location)
     if not isinstance(data, LocalPath):
         raise InputError(f"{data}: Megatron's files are read from a file system only. Copy them there first.")
@@ -53,5 +54,5 @@ def megatron_records(_: IO[bytes], reading: FileReading) -> Iterator[Record]:
 
 
 def _document(dataset: Any, first: int, last: int, _links: object) -> Document:
-    """Joins a document's sequences. It holds the folder of links, if there is one, until the last record is read."""
+    """Joins a document's sequences. `_links` keeps any temporary folder of links alive until the last is read."""
     return Document([np.concatenate(dataset[first:last]).astype(np.int64)] if last > first else [])

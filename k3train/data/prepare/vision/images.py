@@ -1,4 +1,4 @@
-"""K3's preprocessing: a picture or a clip, as a viewer would show it, cut into patches."""
+"""K3's image preprocessing: decodes an image or a video as a viewer would show it, resizes it, and patchifies it."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from PIL import Image, ImageOps
 from k3train.data.dataset import PATCH, PATCH_SHAPE, MediaItem
 from k3train.data.prepare.records import MAX_PIXELS, BrokenRecord, Frame, Media, VideoFile
 
-CLIP_FRAME_PATCHES = 16384
+_MAX_FRAME_PATCHES = 16384
 _FRAMES_PER_ITEM = 4
 _LONGEST_SIDE = 512 * PATCH
+# Transparent pixels show a chessboard with squares of this size and these greys.
 _CHESS_SQUARE = 8
 _CHESS_LIGHT = 255
 _CHESS_DARK = 180
@@ -29,41 +30,51 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 @dataclass(frozen=True)
 class FrameGroup:
-    """A picture, or up to four frames of a clip."""
+    """An image, or up to four frames of a video."""
 
     item: MediaItem
     size: tuple[int, int]  # The width and height before any shrinking.
     timestamp: str = ""  # Of the first frame, in a video file.
 
 
+@dataclass(frozen=True)
+class _FittedFrame:
+    """An image or a video frame after `_fit`."""
+
+    pixels: np.ndarray  # uint8 [height, width, 3]
+    size: tuple[int, int]  # The width and height before any shrinking.
+    timestamp: str
+
+
 def preprocess(media: Media, max_patches: int) -> Iterator[FrameGroup]:
-    """One group for a picture, or for each four frames of a clip. It holds one group at a time."""
-    budget = min(max_patches, CLIP_FRAME_PATCHES) if media.is_clip else max_patches
-    frames = _video_frames(media.video) if media.video else _listed_frames(media.frames)
-    fitted = ((_fit(image, budget), image.size, timestamp) for image, timestamp in frames)
+    """Yields one group for an image, or one for each four frames of a video. It holds one group at a time."""
+    budget = min(max_patches, _MAX_FRAME_PATCHES) if media.is_video else max_patches
+    frames = _video_frames(media.file) if media.file else _listed_frames(media.frames)
+    fitted = (_FittedFrame(_fit(image, budget), image.size, timestamp) for image, timestamp in frames)
     while group := list(itertools.islice(fitted, _FRAMES_PER_ITEM)):
-        _, size, timestamp = group[0]
-        yield FrameGroup(_patches(np.stack([pixels for pixels, _, _ in group])), size, timestamp)
+        item = _patchify(np.stack([frame.pixels for frame in group]))
+        yield FrameGroup(item, group[0].size, group[0].timestamp)
 
 
-def _video_frames(video: VideoFile) -> Iterator[tuple[Image.Image, str]]:
-    from k3train.data.prepare.videos import sampled_frames, timestamp  # FFmpeg is slow to load.
+def _video_frames(file: VideoFile) -> Iterator[tuple[Image.Image, str]]:
+    from k3train.data.prepare.vision.videos import sampled_frames, timestamp  # FFmpeg is slow to load.
 
-    return ((frame.image, timestamp(frame.seconds)) for frame in sampled_frames(video))
+    return ((frame.image, timestamp(frame.seconds)) for frame in sampled_frames(file))
 
 
 def _listed_frames(frames: list[Frame]) -> Iterator[tuple[Image.Image, str]]:
-    """Frames that come as pictures have no times."""
+    """Decodes an image, or frames that are given as images. Their timestamps are empty."""
     size = None
     for frame in frames:
         image = _decode(frame)
         size = size or image.size
         if image.size != size:
-            raise BrokenRecord(f"{frame.name} is {image.width}x{image.height}, unlike the first frame of its clip")
+            raise BrokenRecord(f"{frame.name} is {image.width}x{image.height}, unlike the first frame of its video")
         yield image, ""
 
 
 def _decode(frame: Frame) -> Image.Image:
+    """Decodes an image and rotates it by its EXIF tag. Any failure is a `BrokenRecord`."""
     too_large = BrokenRecord(f"{frame.name} has more than the limit of {MAX_PIXELS:,} pixels")
     try:
         Image.init()
@@ -74,20 +85,21 @@ def _decode(frame: Frame) -> Image.Image:
     except Image.DecompressionBombError:
         raise too_large from None
     except FileNotFoundError as error:
-        raise BrokenRecord(f"the picture {frame.name} does not exist ({error.filename or error})") from None
+        raise BrokenRecord(f"the image {frame.name} does not exist ({error.filename or error})") from None
     except Image.UnidentifiedImageError:
-        raise BrokenRecord(f"{frame.name} is not a picture in one of the formats {', '.join(_FORMATS)}") from None
+        raise BrokenRecord(f"{frame.name} is not an image in one of the formats {', '.join(_FORMATS)}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise BrokenRecord(f"the picture {frame.name} cannot be read: {error}") from None
+        raise BrokenRecord(f"the image {frame.name} cannot be read: {error}") from None
 
 
 def _as_shown(image: Image.Image) -> Image.Image:
-    """RGB, or RGBA where anything is transparent."""
+    """Converts an image to RGB as a viewer would, or to RGBA if anything in it is transparent."""
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow would clip these at 255, where a viewer scales their full range.
         full = 1.0 if image.mode == "F" else 65535
         return Image.fromarray((np.asarray(image) / full * 255).round().clip(0, 255).astype(np.uint8)).convert("RGB")
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+    profile = image.info.get("icc_profile")
+    if image.mode == "CMYK" and profile:
         from PIL import ImageCms
 
         try:
@@ -101,7 +113,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
 
 
 def _fit(image: Image.Image, max_patches: int) -> np.ndarray:
-    """[height, width, 3], shrunk to the budget and padded with black to whole groups of 2 × 2 patches."""
+    """Returns pixels [height, width, 3], shrunk to `max_patches` and padded with black to whole 2 × 2 patch groups."""
     width, height = image.size
     patches = max(1, width // PATCH) * max(1, height // PATCH)
     scale = min(1.0, math.sqrt(max_patches / patches), _LONGEST_SIDE / width, _LONGEST_SIDE / height)
@@ -116,7 +128,8 @@ def _fit(image: Image.Image, max_patches: int) -> np.ndarray:
     return np.pad(pixels, ((0, -height % (2 * PATCH)), (0, -width % (2 * PATCH)), (0, 0)))
 
 
-def _patches(frames: np.ndarray) -> MediaItem:
+def _patchify(frames: np.ndarray) -> MediaItem:
+    """Cuts frames [t, height, width, 3] into patches [t·h·w, 3, 14, 14]."""
     count = len(frames)
     rows = frames.shape[1] // PATCH
     columns = frames.shape[2] // PATCH

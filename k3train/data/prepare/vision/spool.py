@@ -1,4 +1,4 @@
-"""Keeps the patches of a clip in a temporary file until they are written, so that no clip has to fit in memory."""
+"""Keeps the patches of a video in a temporary file until they are written, so that no video has to fit in memory."""
 
 from __future__ import annotations
 
@@ -16,20 +16,21 @@ _IN_MEMORY_BYTES = 4 << 20
 
 
 class Spool:
-    """The patches of one clip. Its file has no name, and is gone with the last of its items."""
+    """A temporary file for the patches of one video. It has no name, and is gone with the last of its items."""
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def keep(self, item: MediaItem) -> SpooledItem:
+        """Writes an item's patches to the file, and returns a stand-in that reads them back."""
         try:
             start = self._file.seek(0, os.SEEK_END)
             self._file.write(item.patches.tobytes())
         except OSError as error:
             raise InputError(
-                f"a clip's frames cannot be kept in {tempfile.gettempdir()} ({error}). Set TMPDIR to a larger disk, or "
-                "lower --max-patches or --workers."
+                f"a video's frames cannot be kept in {tempfile.gettempdir()} ({error}). Set TMPDIR to a larger disk, "
+                "or lower --max-patches or --workers."
             ) from None
         return SpooledItem(item.grid, self, start, item.patches.nbytes)
 
@@ -40,7 +41,7 @@ class Spool:
 
 @dataclass(frozen=True)
 class SpooledItem:
-    """An `MediaItem` whose patches are read when they are asked for."""
+    """A `MediaItem` whose patches are read from a `Spool` when they are asked for."""
 
     grid: tuple[int, int, int]
     spool: Spool

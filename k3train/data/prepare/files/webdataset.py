@@ -1,4 +1,4 @@
-"""Reads WebDataset tar shards, in which neighbouring members whose names agree up to the first dot are one sample."""
+"""Reads WebDataset tar shards. Consecutive members whose names agree up to the first dot are one sample."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from functools import partial
 from typing import IO, Any
 
 from k3train.data.prepare import dialects
-from k3train.data.prepare.compression import COMPRESSED_NAME, READ_ERRORS, decoded, decompressed
-from k3train.data.prepare.documents import Document, read_document
-from k3train.data.prepare.media import PICTURE_NAME, VIDEO_NAME
+from k3train.data.prepare.files.compression import COMPRESSED_NAME, READ_ERRORS, decompressed
 from k3train.data.prepare.messages import lists_messages
+from k3train.data.prepare.parsing.documents import Document, has_prompt_and_reply, read_document
+from k3train.data.prepare.parsing.media import IMAGE_NAME, VIDEO_NAME
 from k3train.data.prepare.reading import FileReading
 from k3train.data.prepare.records import (
     MAX_IMAGE_BYTES,
@@ -29,6 +29,7 @@ from k3train.data.prepare.records import (
 )
 from k3train.data.prepare.tracking import TrackedObject
 from k3train.errors import InputError, some
+from k3train.text import open_text
 
 _TOO_LARGE = f"the sample is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB"
 _HEADER_TYPES = (
@@ -42,22 +43,26 @@ _HEADER_TYPES = (
 
 @dataclass(frozen=True)
 class Sample:
-    members: dict[str, bytes]  # Unpacked, by their names without a folder or an ending of compression.
+    """The files of one record of a tar shard."""
+
+    members: dict[str, bytes]  # Decompressed, by their names without the folder and any compression ending.
 
 
 def _ending(name: str) -> str:
     return COMPRESSED_NAME.sub("", name).rpartition(".")[2].lower()
 
 
-def _key(member: tarfile.TarInfo) -> str:
+def _sample_name(member: tarfile.TarInfo) -> str:
+    """Returns the name of the sample that a member belongs to."""
     folder, slash, name = member.name.rpartition("/")
     return folder + slash + name.partition(".")[0]
 
 
 def tar_records(stream: IO[bytes], reading: FileReading) -> Iterator[Record]:
+    """Yields a record for each sample. Hidden files are ignored."""
     with tarfile.open(fileobj=decompressed(stream), mode="r|", tarinfo=_StrictMember) as archive:
         files = (m for m in iter(archive.next, None) if m.isfile() and not m.name.rpartition("/")[2].startswith("."))
-        for name, group in itertools.groupby(files, _key):
+        for name, group in itertools.groupby(files, _sample_name):
             place = f", sample {name}"
             members = {}
             size = 0
@@ -68,18 +73,21 @@ def tar_records(stream: IO[bytes], reading: FileReading) -> Iterator[Record]:
                 elif content := archive.extractfile(member):
                     members[member.name.rpartition("/")[2]] = content.read()
             endings = list(map(_ending, members))
-            if endings.count("txt") > 1 or endings.count("json") > 1 or any(".jsonl" in m.lower() for m in members):
+            has_several_texts = endings.count("txt") > 1 or endings.count("json") > 1
+            if has_several_texts or any(".jsonl" in member_name.lower() for member_name in members):
                 raise InputError(
                     f"{reading.file.location} is not a WebDataset shard: {some(members, 3)} cannot be one sample. "
                     "Unpack it, and prepare the folder."
                 )
-            parse = partial(refuse, _TOO_LARGE) if size > MAX_IMAGE_BYTES else partial(_unpacked, members)
-            yield Record(place, size, parse, True, any(map(VIDEO_NAME.search, members)))
+            parse = partial(refuse, _TOO_LARGE) if size > MAX_IMAGE_BYTES else partial(_decompress_members, members)
+            has_video = any(map(VIDEO_NAME.search, members))
+            yield Record(place, size, parse, may_name_images=True, may_name_video=has_video)
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
 
 
-def _unpacked(members: dict[str, bytes]) -> Sample:
-    unpacked = {}
+def _decompress_members(members: dict[str, bytes]) -> Sample:
+    """Decompresses a sample's members, up to the size limit for all of them together."""
+    contents = {}
     room = MAX_IMAGE_BYTES
     for name, data in members.items():
         if COMPRESSED_NAME.search(name):
@@ -90,13 +98,13 @@ def _unpacked(members: dict[str, bytes]) -> Sample:
         room -= len(data)
         if room < 0:
             raise BrokenRecord(_TOO_LARGE)
-        unpacked[COMPRESSED_NAME.sub("", name)] = data
-    return Sample(unpacked)
+        contents[COMPRESSED_NAME.sub("", name)] = data
+    return Sample(contents)
 
 
 def _text_of(data: bytes) -> str:
     try:
-        text = decoded(io.BufferedReader(io.BytesIO(data))).read()
+        text = open_text(io.BufferedReader(io.BytesIO(data))).read()
     except UnicodeError as error:
         raise BrokenRecord(f"a member is not valid text: {error}") from None
     check_encoding(text)
@@ -108,9 +116,9 @@ def read_sample(sample: Sample, fields: Fields) -> Document:
     by_ending = {_ending(name): data for name, data in sample.members.items()}
     # Numbers in names order by value: 2.jpg comes before 10.jpg.
     names = sorted(sample.members, key=lambda name: re.sub(r"\d+", lambda match: match[0].zfill(12), name))
-    pictures = list(filter(PICTURE_NAME.search, names))
-    clips = list(filter(VIDEO_NAME.search, names))
-    read = {*pictures, *clips, *(name for name in names if _ending(name) in ("txt", "json"))}
+    images = list(filter(IMAGE_NAME.search, names))
+    videos = list(filter(VIDEO_NAME.search, names))
+    read = {*images, *videos, *(name for name in names if _ending(name) in ("txt", "json"))}
     values = parse_json(_text_of(by_ending["json"])) if "json" in by_ending else {}
     if not isinstance(values, dict):
         values = {fields.text: values} if lists_messages(values) else {"json": values}
@@ -119,23 +127,24 @@ def read_sample(sample: Sample, fields: Fields) -> Document:
     elif "caption" in values and fields.text not in values:
         values[fields.text] = values.pop("caption")
     record = TrackedObject(values)
-    is_pair = record.first_filled(*dialects.PROMPT_FIELDS) and record.first_filled(*dialects.REPLY_FIELDS)
     has_text = any(map(record.key, (fields.text, fields.text.partition(".")[0], "texts", "content")))
-    if not (has_text or is_pair or record.first_filled(*dialects.MESSAGE_FIELDS)):
-        if not (pictures or clips):
-            raise BrokenRecord(f"the sample has neither text nor a picture, only {', '.join(names)}")
+    if not (has_text or has_prompt_and_reply(record) or record.first_filled(*dialects.MESSAGE_FIELDS)):
+        if not (images or videos):
+            raise BrokenRecord(f"the sample has neither text nor an image, only {', '.join(names)}")
         values[fields.text] = ""
     if not any(map(record.key, (*dialects.PICTURE_FIELDS, *dialects.CLIP_FIELDS))):
-        values |= {"images": pictures, "videos": clips}
+        values |= {"images": images, "videos": videos}
     document = read_document(values, replace(fields, members=sample.members))
     others = {name[name.index(".") :] for name in names if name not in read and "." in name}
     return Document(document.content, {*document.unread, *others.difference(fields.ignored)})
 
 
 class _StrictMember(tarfile.TarInfo):
+    """A tar header that refuses two things that `tarfile` lets pass."""
+
     @classmethod
     def frombuf(cls, buf: Any, encoding: str, errors: str) -> Any:
-        """`tarfile` reads a long name or an extended header into memory, whatever its size."""
+        """Refuses a huge long name or extended header, which `tarfile` would read into memory."""
         member = super().frombuf(buf, encoding, errors)
         if member.type in _HEADER_TYPES and member.size > MAX_RECORD_BYTES:
             raise tarfile.ReadError(f"a header is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB")
@@ -143,7 +152,7 @@ class _StrictMember(tarfile.TarInfo):
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
-        """`tarfile` takes a cut or damaged header for the end of the archive."""
+        """Refuses a cut or damaged header, which `tarfile` would take for the end of the archive."""
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:

@@ -1,4 +1,4 @@
-"""Decodes a video file a frame at a time, at K3's rate of frames and as a player would show them."""
+"""Decodes a video file a frame at a time, at K3's frame rate, and rotated and stretched as a player would show it."""
 
 from __future__ import annotations
 
@@ -22,12 +22,14 @@ _MISSING_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class TimedFrame:
+    """A decoded frame and its time."""
+
     seconds: Fraction  # Since the first frame.
     image: Image.Image
 
 
 def sampled_frames(video: VideoFile) -> Iterator[TimedFrame]:
-    """The first frame in each eighth of a second. No frame is repeated, so a slower video gives all of its own."""
+    """Yields the first frame of each eighth of a second. No frame is repeated, so a slower video gives all its own."""
     try:
         with video.open() as stream, av.open(stream, "r", container_options=_OPTIONS) as container:
             yield from _sampled(container, video.name)
@@ -39,16 +41,17 @@ def sampled_frames(video: VideoFile) -> Iterator[TimedFrame]:
 
 
 def _sampled(container: Any, name: str) -> Iterator[TimedFrame]:
-    moving = [s for s in container.streams.video if av.stream.Disposition.attached_pic not in s.disposition]
-    if not moving or moving[0].codec_context is None:
+    # Cover art is a video stream too.
+    streams = [s for s in container.streams.video if av.stream.Disposition.attached_pic not in s.disposition]
+    if not streams or streams[0].codec_context is None:
         raise BrokenRecord(f"{name} has no video stream that can be decoded")
-    stream = moving[0]
+    stream = streams[0]
     if stream.width * stream.height > MAX_PIXELS:
         raise BrokenRecord(f"{name} has more than the limit of {MAX_PIXELS:,} pixels in a frame")
     rate = stream.guessed_rate or FRAMES_PER_SECOND
     start = None
-    due = Fraction(0)
-    for index, frame in enumerate(_decoded(container, stream, name)):
+    due = Fraction(0)  # When the next frame is wanted, in seconds since the first.
+    for index, frame in enumerate(_decode_frames(container, stream, name)):
         time = Fraction(index) / rate if frame.pts is None else frame.pts * stream.time_base
         if start is None:
             start = time
@@ -64,8 +67,11 @@ def _sampled(container: Any, name: str) -> Iterator[TimedFrame]:
         raise BrokenRecord(f"{name} has no frames")
 
 
-def _decoded(container: Any, stream: Any, name: str) -> Iterator[Any]:
-    """The stream's frames. FFmpeg takes a cut for the end of most files, so the packets' end is checked too."""
+def _decode_frames(container: Any, stream: Any, name: str) -> Iterator[Any]:
+    """Yields the stream's frames, and raises if the file is cut short.
+
+    In most containers FFmpeg takes a cut for the regular end, so the last packet's time is checked too.
+    """
     end = 0.0
     for packet in container.demux():
         if packet.pts is not None:
@@ -82,7 +88,7 @@ def _decoded(container: Any, stream: Any, name: str) -> Iterator[Any]:
 
 
 def timestamp(seconds: Fraction) -> str:
-    """The time as hh:mm:ss.fff, the form that Kimi K2.5 has before each group of frames."""
+    """Formats a time as hh:mm:ss.fff, as Kimi K2.5 has it before each group of frames."""
     whole, milliseconds = divmod(int(seconds * 1000), 1000)
     minutes, second = divmod(whole, 60)
     hour, minute = divmod(minutes, 60)

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
-from k3train.data.prepare.compression import READ_ERRORS, decoded, decompressed
-from k3train.data.prepare.media import has_clip_column
+from k3train.data.prepare.files.compression import READ_ERRORS, decompressed
+from k3train.data.prepare.parsing.media import has_video_column
 from k3train.data.prepare.reading import FileReading
 from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, BrokenRecord, Cells, Record, check_encoding
 from k3train.data.prepare.tracking import folded
 from k3train.errors import InputError
 from k3train.storage import StoragePath
+from k3train.text import open_text
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # For a table of one column, whose cells a spreadsheet may leave unquoted whatever they hold.
@@ -27,6 +28,8 @@ _SEPARATOR_LINE = re.compile(r"sep=.\s*")
 
 @dataclass(frozen=True)
 class _Header:
+    """The header line of a table, and the way of writing cells that it shows."""
+
     line: int  # From 1.
     names: list[str]
     delimiter: str
@@ -34,10 +37,10 @@ class _Header:
 
 
 def header_names(file: StoragePath, fields: Collection[str]) -> list[str]:
-    """The columns of a table that has one for any of these fields. A file that cannot be read has none."""
+    """Returns the column names of a table that has any of these fields, and none if it has not or cannot be read."""
     try:
         with file.open() as stream:
-            header = _header_with(fields, list(itertools.islice(_lines(stream), _LINES_BEFORE_HEADER)))
+            header = _find_header(fields, list(itertools.islice(_lines(stream), _LINES_BEFORE_HEADER)))
     except READ_ERRORS:
         return []
     return header.names if header else []
@@ -45,33 +48,35 @@ def header_names(file: StoragePath, fields: Collection[str]) -> list[str]:
 
 def _lines(stream: IO[bytes]) -> Iterator[str]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_BYTES))
-    return iter(partial(decoded(decompressed(stream)).readline, MAX_RECORD_BYTES + 1), "")
+    return iter(partial(open_text(decompressed(stream)).readline, MAX_RECORD_BYTES + 1), "")
 
 
 def delimited_records(stream: IO[bytes], reading: FileReading) -> Iterator[Record]:
+    """Yields a record for each row under the header that is not blank."""
     lines = _lines(stream)
     first = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
-    header = _header_with(reading.main_fields, first) or _first_row(first)
+    header = _find_header(reading.main_fields, first) or _first_row(first)
     if header is None:
         return
     if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:
         raise InputError(f"{reading.file.location}:{header.line}: two columns are named {twice[0]}. Rename one.")
-    has_pictures = any("image" in name.lower() for name in header.names)
-    has_clips = has_clip_column(header.names)
+    has_images = any("image" in name.lower() for name in header.names)
+    has_videos = has_video_column(header.names)
     for number, cells in _rows(itertools.chain(first[header.line :], lines), header, reading):
         if any(map(str.strip, cells)):
-            yield Record(f":{number}", sum(map(len, cells)), partial(_parsed, cells, header), has_pictures, has_clips)
+            yield Record(f":{number}", sum(map(len, cells)), partial(_parse_row, cells, header), has_images, has_videos)
 
 
 def _split(line: str, number: int, delimiter: str) -> _Header:
+    """Reads line `number` as if it were a header with this delimiter."""
     names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
     if len(names) < 2:
         return _Header(number, names, _NO_DELIMITER, is_spaced=False)
     return _Header(number, names, delimiter, is_spaced=line.count(f"{delimiter} ") == line.count(delimiter))
 
 
-def _header_with(fields: Collection[str], lines: list[str]) -> _Header | None:
-    """The line that names one of the fields, with nothing above it but titles. A title may be a field's name too."""
+def _find_header(fields: Collection[str], lines: list[str]) -> _Header | None:
+    """Finds the header: a line that names one of the fields, and has only titles above it."""
     wanted = set(map(folded, fields))
     found = []
     for number, line in enumerate(lines, 1):
@@ -80,17 +85,17 @@ def _header_with(fields: Collection[str], lines: list[str]) -> _Header | None:
             header = max(naming, key=lambda split: len(split.names))
             if _are_titles(lines[: number - 1], header):
                 found.append(header)
-    if (
-        len(found) > 1
-        and len(found[0].names) == 1
-        and not any(map(str.strip, lines[found[0].line : found[1].line - 1]))
-    ):
-        return found[1] if len(found[1].names) > 1 else found[0]
+    if len(found) > 1:
+        # A title, such as "Text", may itself be the name of a field. Then a wider header comes next.
+        first, second = found[:2]
+        are_adjacent = not any(map(str.strip, lines[first.line : second.line - 1]))
+        if are_adjacent and len(first.names) == 1 and len(second.names) > 1:
+            return second
     return next(iter(found), None)
 
 
 def _are_titles(lines: list[str], header: _Header) -> bool:
-    """Whether the lines above a header have fewer cells than it has, or end in an empty one."""
+    """Returns whether the lines above a header all have fewer cells than it has, or end in a blank line."""
     counts = [
         sum(map(bool, _split(line, 0, header.delimiter).names)) for line in lines if not _SEPARATOR_LINE.fullmatch(line)
     ]
@@ -98,6 +103,7 @@ def _are_titles(lines: list[str], header: _Header) -> bool:
 
 
 def _first_row(lines: list[str]) -> _Header | None:
+    """Takes the first line with any content as the header, for a table that names none of the wanted fields."""
     for number, line in enumerate(lines, 1):
         if line.strip(f"{_DELIMITERS} \n") and not _SEPARATOR_LINE.fullmatch(line):
             return _split(line, number, max(_DELIMITERS, key=line.count))
@@ -105,16 +111,19 @@ def _first_row(lines: list[str]) -> _Header | None:
 
 
 def _rows(lines: Iterator[str], header: _Header, reading: FileReading) -> Iterator[tuple[int, list[str]]]:
-    """The first line and the cells of each row.
+    """Yields each row's first line number and its cells.
 
     Spreadsheets quote the cells of a TSV file, and most programs do not. So there a line whose quotes do not add up is
     taken as it stands.
     """
-    again: deque[str] = deque()
-    taken: list[str] = []
+    pushed_back: deque[str] = deque()  # Lines that were wrongly taken as part of a quoted cell.
+    taken: list[str] = []  # The lines of the current row.
+
+    def next_line() -> str:
+        return pushed_back.popleft() if pushed_back else next(lines, "")
 
     def source() -> Iterator[str]:
-        while line := again.popleft() if again else next(lines, ""):
+        while line := next_line():
             taken.append(line)
             if len(line) > MAX_RECORD_BYTES:
                 raise InputError(f"{reading.file.location}:{number}: {TOO_LONG}. Correct it, or remove it.")
@@ -138,22 +147,25 @@ def _rows(lines: Iterator[str], header: _Header, reading: FileReading) -> Iterat
             return
         if may_be_unquoted and _is_unquoted(cells, taken, header):
             cells = taken[0].removesuffix("\n").split(header.delimiter)
-            again.extendleft(reversed(taken[1:]))
+            pushed_back.extendleft(reversed(taken[1:]))
             del taken[1:]
         yield number, cells
         number += len(taken)
 
 
 def _is_unquoted(cells: list[str], lines: list[str], header: _Header) -> bool:
-    """Whether the quotes that made `cells` of these lines are text. Two stray ones can seem to enclose whole rows."""
+    """Returns whether the quotes in these lines are plain text, so that the csv module's `cells` are wrong.
+
+    Two stray quotes can seem to enclose whole rows.
+    """
     is_row = [line.count(header.delimiter) + 1 == len(header.names) for line in lines]
     if len(cells) != len(header.names):
         return is_row[0] or not cells
     return len(lines) > 1 and len(cells) > 1 and all(is_row)
 
 
-def _parsed(cells: list[str], header: _Header) -> Cells:
-    """A row as an object, with null for each empty cell."""
+def _parse_row(cells: list[str], header: _Header) -> Cells:
+    """Returns a row as a record, with None for each empty cell."""
     names = header.names
     if any(cells[len(names) :]) or any(names[len(cells) :]):
         raise BrokenRecord(

@@ -1,11 +1,9 @@
-"""A file's bytes without their compression, and as text."""
+"""Decompresses a stream by the format that its first bytes show: gzip, xz, bzip2 or zstd."""
 
 from __future__ import annotations
 
 import bz2
-import codecs
 import gzip
-import io
 import lzma
 import re
 import sys
@@ -17,13 +15,14 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+# What reading a damaged or truncated file can raise.
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, UnicodeError)
 COMPRESSED_NAME = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
 _LONGEST_ZSTD_WINDOW = 31  # As a power of 2. That of zstd --long=31.
 
 
 def decompressed(stream: IO[bytes]) -> Any:
-    """The stream without any compression that its first bytes show."""
+    """Returns a stream of the decompressed bytes, or `stream` itself if it is not compressed. It must be seekable."""
     magic = stream.read(10)
     stream.seek(0)
     if magic.startswith(b"\x1f\x8b"):
@@ -37,10 +36,3 @@ def decompressed(stream: IO[bytes]) -> Any:
         options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _LONGEST_ZSTD_WINDOW}
         return zstd.ZstdFile(stream, options=options)
     return stream
-
-
-def decoded(stream: Any) -> IO[str]:
-    """The text of a stream in UTF-8 or, with its mark, UTF-16, with any line ending."""
-    if stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return io.TextIOWrapper(stream, "utf-16")
-    return io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
