@@ -1,4 +1,4 @@
-"""A checkpoint's size, how often to save one, and the share of a job's time that is then of use (Young and Daly)."""
+"""Estimates a checkpoint's size, the best interval between saves (by Young and Daly), and the resulting goodput."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from k3train.config.parallel_checks import world_size
 from k3train.planner.activation_model.rank_memory import state_bytes
 from k3train.planner.activation_model.rollouts import table_bytes
 from k3train.planner.activation_model.weights import Unit, units_of
-from k3train.planner.costs import BANDWIDTH
+from k3train.planner.costs import host_rate
 from k3train.planner.hardware import Hardware
 
 # A node holds its own shards and its peer's, of the newest checkpoint and of the one being written.
@@ -20,20 +20,27 @@ LOCAL_COPIES = 4
 
 @dataclass(frozen=True)
 class Reliability:
-    """Assumed. The default rate of faults is that of Llama 3's run: 419 in 54 days on 16,384 H100s."""
+    """Assumptions about failures and storage.
 
-    mtbf_hours: float = 50_000  # Of one GPU, with its share of all else.
-    restart_seconds: float = 600  # From the fault until steps run again.
-    storage_bandwidth: float = 100  # GB/s, of the shared file system.
+    The default failure rate is that of Llama 3's run: 419 in 54 days on 16,384 H100s.
+    """
+
+    mtbf_hours: float = 50_000
+    """The mean time between failures of one GPU, with its share of all other hardware."""
+    restart_seconds: float = 600
+    """The time from a failure until steps run again."""
+    storage_bandwidth: float = 100
+    """The write rate of the shared file system, in GB/s."""
 
 
 def checkpoint_bytes(config: Config) -> float:
-    alone = config.replace(parallel=dict.fromkeys(("dp", "tp", "cp", "ep", "replicas"), 1))
-    return shard_bytes(units_of(alone).everything) + table_bytes(alone)
+    """Returns the size of a whole checkpoint, which does not depend on the layout."""
+    unsharded = config.replace(parallel=dict.fromkeys(("dp", "tp", "cp", "ep", "replicas"), 1))
+    return shard_bytes(units_of(unsharded).everything) + table_bytes(unsharded)
 
 
 def shard_bytes(units: Counter[Unit]) -> float:
-    """Of a rank that writes all that it holds, as those of the first replica do."""
+    """Returns the bytes that a rank writes if it saves all that it holds, as the ranks of the first replica do."""
     weights, _, state = state_bytes(units)
     return weights + state
 
@@ -41,12 +48,17 @@ def shard_bytes(units: Counter[Unit]) -> float:
 def saving_plan(
     config: Config, hardware: Hardware, reliability: Reliability, shard: float, step_seconds: float
 ) -> dict[str, float | None]:
-    """A save stalls the step for its copy to the host, and counts once it is written. A fault loses all since."""
+    """Returns the best and the configured interval between saves, each with its goodput. `shard` is one rank's bytes.
+
+    A save stalls training while it copies to the host, and protects the run only once it is written. A failure loses
+    all work since the last written save.
+    """
     between_faults = reliability.mtbf_hours * 3600 / world_size(config)
-    stall = shard / (hardware.host_bandwidth * 1e9 * BANDWIDTH)
+    stall = shard / host_rate(hardware)
     writing = checkpoint_bytes(config) / (reliability.storage_bandwidth * 1e9)
 
     def steps_in(seconds: float) -> int:
+        """Returns an interval in whole steps, and no shorter than one checkpoint takes to write."""
         return max(1, math.ceil(writing / step_seconds), round(seconds / step_seconds))
 
     def goodput(steps: int) -> float:

@@ -1,4 +1,4 @@
-"""Whether a job fits its GPUs and its nodes."""
+"""Finds each pipeline rank's peak memory, on the GPU and on the host, and whether it fits the hardware."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ PROCESS_BYTES = 4 * GIB  # Python, torch, and the libraries of CUDA.
 
 @dataclass(frozen=True)
 class PeakMemory:
-    """A pipeline rank's memory, in the stretch of the run that needs most."""
+    """One pipeline rank's memory, in the training phase that needs the most."""
 
     rank: RankMemory
-    phases: dict[str, Usage]  # Of a step: training, and before that perhaps sampling and a teacher's pass.
+    phases: dict[str, Usage]
+    """The memory of each part of a step: "training", and in RL also "sampling" and perhaps "teacher"."""
 
     @classmethod
     def of(cls, rank: RankMemory) -> PeakMemory:
@@ -34,43 +35,53 @@ class PeakMemory:
 
     @property
     def usage(self) -> Usage:
+        """The part of a step with the highest peak on the device."""
         return max(self.phases.values(), key=lambda usage: usage.peak)
 
     @property
     def shard(self) -> float:
+        """The bytes of the rank's checkpoint shard."""
         return shard_bytes(self.rank.units) + rollouts.table_bytes(self.rank.config)
 
     def host(self) -> dict[str, float]:
-        """The bytes of one rank, by use."""
+        """Returns the host memory of one rank, in bytes by use."""
         config = self.rank.config
         usage = self.phases["training"]
         in_memory = (config.checkpoint.local_dir or "").startswith("/dev/shm")
-        more = {"paused_rollouts": rollouts.table_bytes(config), "teachers": rollouts.kept_teacher_bytes(self.rank)}
-        return {
+        by_use = {
             "checkpoint_snapshot": self.shard,
-            "local_checkpoints": LOCAL_COPIES * self.shard * in_memory,
+            "local_checkpoints": LOCAL_COPIES * self.shard if in_memory else 0.0,
             "state": usage.host,
             "activations": PINNED * (usage.host_peak - usage.host),
             "processes": PROCESS_BYTES + (config.data.cache_mb << 20),
-        } | (more if config.rl.tasks else {})
+        }
+        if config.rl.tasks:
+            by_use["paused_rollouts"] = rollouts.table_bytes(config)
+            by_use["teachers"] = rollouts.kept_teacher_bytes(self.rank)
+        return by_use
 
     def fits(self, hardware: Hardware) -> bool:
+        """Whether the rank fits a GPU, and a node's worth of such ranks fits the host's memory."""
         on_node = sum(self.host().values()) * hardware.gpus_per_node
         return self.usage.peak <= hardware.usable_bytes and on_node <= hardware.usable_host_bytes
 
 
-def distinct_stages(config: Config) -> list[PhaseSettings]:
-    """Of the run's stretches, those that need different memory. The one with the largest micro-batch is first."""
-    stages = {
-        (stage.seq_len, stage.micro_batch, stage.global_batch, stage.qat): stage
-        for stage in reversed(stages_of(config))
+def distinct_phases(config: Config) -> list[PhaseSettings]:
+    """Returns the training phases that differ in their memory, the one with the largest micro-batch first."""
+    phases = {
+        (phase.seq_len, phase.micro_batch, phase.global_batch, phase.qat): phase
+        for phase in reversed(stages_of(config))
     }
-    return sorted(stages.values(), key=lambda s: (-s.seq_len * s.micro_batch, -s.seq_len, -s.global_batch, -s.qat))
+
+    def size(phase: PhaseSettings) -> tuple[int, int, int, bool]:
+        return phase.seq_len * phase.micro_batch, phase.seq_len, phase.global_batch, phase.qat
+
+    return sorted(phases.values(), key=size, reverse=True)
 
 
 def loads(config: Config, conditions: Conditions) -> Iterator[PeakMemory]:
-    """Of each pipeline rank, the likeliest to be fullest first."""
+    """Yields the peak memory of each pipeline rank. The first and the last come first, as the likeliest not to fit."""
     ranks = config.parallel.pp
     for number in dict.fromkeys([0, ranks - 1, *range(ranks)]):
-        traced = [RankMemory.of(config, stage, conditions, number) for stage in distinct_stages(config)]
-        yield max(map(PeakMemory.of, traced), key=lambda load: load.usage.peak)
+        traced = [RankMemory.of(config, phase, conditions, number) for phase in distinct_phases(config)]
+        yield max(map(PeakMemory.of, traced), key=lambda peak: peak.usage.peak)

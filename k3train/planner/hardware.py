@@ -1,4 +1,4 @@
-"""The machines that a job can be planned for."""
+"""The GPUs and nodes that a job can be planned for."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ USABLE_HOST_SHARE = 0.9
 
 @dataclass(frozen=True)
 class Hardware:
-    """A GPU and its usual node. Rates are data-sheet peaks in GB/s; a link's is for one GPU and one direction."""
+    """A GPU and its usual node. Bandwidths are data-sheet peaks in GB/s; a link's is for one GPU and one direction."""
 
     name: str
     memory_gib: float
@@ -26,7 +26,7 @@ class Hardware:
     network_bandwidth: float = 50
     host_bandwidth: float = 32  # Two GPUs share the link of a PCIe 5 switch.
     gpus_per_node: int = 8
-    nvlink_gpus: int = 0  # In one NVLink domain, where that is more than a node.
+    nvlink_gpus: int = 0  # The GPUs in one NVLink domain, if that is more than a node.
     host_memory_gib: float = 2000
 
     @property
@@ -38,15 +38,16 @@ class Hardware:
         return self.host_memory_gib * GIB * USABLE_HOST_SHARE
 
     def network_share(self, ranks: int, stride: int, *, all_to_all: bool = False) -> float:
-        """Of what a group of `ranks`, each `stride` from the next, sends: the part that leaves its NVLink domain.
+        """Returns the share of a group's traffic that leaves its NVLink domain, for `ranks` ranks `stride` apart.
 
-        A ring leaves a domain once, however many members it has there.
+        The collective is a ring, unless it is `all_to_all`. A ring leaves a domain once, however many members it has
+        there.
         """
         domain = self.nvlink_gpus or self.gpus_per_node
         if ranks * stride <= domain or ranks == 1:
             return 0.0
-        together = max(1, math.gcd(ranks * stride, domain) // stride)
-        return (ranks - together) / (ranks - 1) if all_to_all else 1 / together
+        in_one_domain = max(1, math.gcd(ranks * stride, domain) // stride)
+        return (ranks - in_one_domain) / (ranks - 1) if all_to_all else 1 / in_one_domain
 
 
 KINDS = {
@@ -59,6 +60,7 @@ KINDS = {
 
 
 def hardware_of(kind: str) -> Hardware:
+    """Returns the hardware that ``--gpu`` names."""
     if kind.lower() not in KINDS:
         raise InputError(
             f"--gpu {kind} is not one of {', '.join(KINDS)}.{did_you_mean(kind.lower(), KINDS)} For another GPU, "
@@ -68,5 +70,8 @@ def hardware_of(kind: str) -> Hardware:
 
 
 def kinds_named(text: str) -> set[str]:
-    """Those that a gres, a constraint or a node's features name. An H100 NVL has another size."""
+    """Returns the `KINDS` that a Slurm gres, a constraint or a node's features name.
+
+    An H100 NVL does not count as an H100, since its memory has another size.
+    """
     return set(re.findall(rf"(?<![a-z0-9])({'|'.join(KINDS)})(?![0-9]|.?nvl(?!\d)|.?9\d)", text.lower()))

@@ -1,4 +1,4 @@
-"""A plan as plain values: what ``k3 plan --json`` prints."""
+"""Builds a plan: the best layouts for a config, as the plain values that ``k3 plan --json`` prints."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from k3train.planner.activation_model.usage import USES
 from k3train.planner.activation_model.weights import value_bytes
 from k3train.planner.checkpoint_interval import LOCAL_COPIES, Reliability, checkpoint_bytes, saving_plan
 from k3train.planner.hardware import GIB, Hardware
-from k3train.planner.search import ROUNDING, Search, rounds_activations
+from k3train.planner.search import FP8_PENALTY, Search, rounds_activations
 from k3train.planner.search_space import SEARCHED, divisors, setting
 
 Values = dict[str, Any]
@@ -28,7 +28,10 @@ Values = dict[str, Any]
 
 @dataclass(frozen=True)
 class Planner:
-    """The keys in `fixed` are not searched. `hardware` has whole nodes, of which a job may use a part."""
+    """Plans one config on one kind of hardware.
+
+    The keys in `fixed` are not searched. `hardware` describes a whole node, of which a job may use a part.
+    """
 
     config: Config
     fixed: frozenset[str]
@@ -36,30 +39,42 @@ class Planner:
     conditions: Conditions
     reliability: Reliability
 
-    def _nodes_for(self, gpus: int) -> Hardware:
-        """Every node of a job has as many ranks."""
+    def _hardware_for(self, gpus: int) -> Hardware:
+        """Returns the hardware with as many GPUs in a node as a job of `gpus` uses. All its nodes use equally many."""
         return replace(self.hardware, gpus_per_node=max(n for n in divisors(gpus) if n <= self.hardware.gpus_per_node))
 
-    def plan(self, gpus: int, most: int) -> tuple[Values, dict[str, Config | None]]:
-        """Also gives the configs of the best layout and of the given one, where there are such."""
+    def plan(self, gpus: int, top: int) -> tuple[Values, dict[str, Config | None]]:
+        """Returns the plan for `gpus` GPUs, with up to `top` layouts.
+
+        The second result has the configs of the "best" layout and of the "given" one, each None if there is no such
+        layout.
+        """
         counts = parameters(self.config.model)
-        hardware = self._nodes_for(gpus)
+        hardware = self._hardware_for(gpus)
         search = Search(self.config, self.fixed, hardware, self.conditions)
-        found = [(self.describe(config), config) for config in itertools.islice(search.best(gpus), most)]
-        given = own = fault = fewest = below = None
+        found = [(self.describe(config), config) for config in itertools.islice(search.best(gpus), top)]
+        given: Config | None
+        given_values = None
+        fault = None
         try:
-            check_layout(given := fit_to_ranks(self.config, gpus, "--gpus"))
-            own = self.describe(given)
+            given = fit_to_ranks(self.config, gpus, "--gpus")
+            check_layout(given)
+            given_values = self.describe(given)
         except InputError as error:
             given = None
             fault = str(error)
         found.sort(key=lambda entry: _score(entry[0]))
-        if given and own and own["fits"] and (not found or _score(own) < 0.99 * _score(found[0][0])):
-            found = [(own, given), *found][:most]  # It has a setting that the search does not try.
+        if given and given_values and given_values["fits"]:
+            # The config's own layout can win, if it has a setting that the search does not try.
+            is_best = not found or _score(given_values) < 0.99 * _score(found[0][0])
+            if is_best:
+                found = [(given_values, given), *found][:top]
+        fewest = None
+        below = None
         if not found:
             search = Search(self.config, self.fixed, self.hardware, self.conditions)
             fewest = search.fewest()
-            if fault and not fewest and not search.choices.shapes(gpus):
+            if fault and not fewest and not search.space.shapes(gpus):
                 raise InputError(fault)
             below = search.most_below(gpus) if fewest and world_size(fewest) < gpus else None
         configs = {"best": found[0][1] if found else None, "given": given}
@@ -70,7 +85,7 @@ class Planner:
             "hardware": asdict(hardware) | {"usable_memory_gib": hardware.usable_bytes / GIB},
             "fixed": [key for key in SEARCHED if key in self.fixed],
             "layouts": [layout for layout, _ in found],
-            "given": own,
+            "given": given_values,
             "given_fault": fault,
             "fewest_gpus": fewest and world_size(fewest),
             "fewest_gpus_layout": fewest and self.describe(fewest),
@@ -88,36 +103,36 @@ class Planner:
         }, configs
 
     def describe(self, config: Config) -> Values:
-        p = config.parallel
-        hardware = self._nodes_for(world_size(config))
-        loads = sorted(fit.loads(config, self.conditions), key=lambda load: load.rank.number)
-        stage = fit.distinct_stages(config)[0]
-        stages = [self._stage(load, hardware) for load in loads]
-        work = costs.ComputeCost.of(config, stage, self.conditions, hardware)
-        state = costs.WeightCost.of(config, hardware)
-        spent = costs.step_seconds(work, state, costs.PipelineCost.of(config, stage, hardware))
+        """Returns one layout's settings, memory, traffic, step time and checkpoints, as a plan lists them."""
+        parallel = config.parallel
+        hardware = self._hardware_for(world_size(config))
+        peaks = sorted(fit.loads(config, self.conditions), key=lambda peak: peak.rank.number)
+        phase = fit.distinct_phases(config)[0]
+        stages = [self._describe_rank(peak, hardware) for peak in peaks]
+        compute = costs.ComputeCost.of(config, phase, self.conditions, hardware)
+        weights = costs.WeightCost.of(config, hardware)
+        spent = costs.step_seconds(compute, weights, costs.PipelineCost.of(config, phase, hardware))
         seconds = sum(spent.values())
-        tokens = stage.global_batch * stage.seq_len
-        flops = token_flops(config.model, stage.seq_len / 2) + tower_flops(
-            config.model, stage.seq_len, self.conditions.media_share
-        )
-        fullest = max(loads, key=lambda load: sum(load.host().values()))
-        shard = max(load.shard for load in loads)
+        tokens = phase.global_batch * phase.seq_len
+        flops = token_flops(config.model, phase.seq_len / 2)
+        flops += tower_flops(config.model, phase.seq_len, self.conditions.media_share)
+        fullest = max(peaks, key=lambda peak: sum(peak.host().values()))
+        shard = max(peak.shard for peak in peaks)
         host = {use: size * hardware.gpus_per_node / GIB for use, size in fullest.host().items()}
         saving = saving_plan(config, hardware, self.reliability, shard, seconds)
         return {
-            **{name: getattr(p, name) for name in ("dp", "tp", "cp", "pp", "ep", "virtual_stages", "schedule")},
-            **{name: getattr(p, name) for name in ("sharding", "replicas", "balanced_experts")},
-            "seq_len": stage.seq_len,
-            "global_batch": stage.global_batch,
-            "micro_batch": stage.micro_batch,
-            "micro_batches": micro_batches(config, stage),
+            **{name: getattr(parallel, name) for name in ("dp", "tp", "cp", "pp", "ep", "virtual_stages", "schedule")},
+            **{name: getattr(parallel, name) for name in ("sharding", "replicas", "balanced_experts")},
+            "seq_len": phase.seq_len,
+            "global_batch": phase.global_batch,
+            "micro_batch": phase.micro_batch,
+            "micro_batches": micro_batches(config, phase),
             "memory": config.memory.model_dump() | {kind: config.memory.policy(kind) for kind in KINDS},
             "rounds_activations": rounds_activations(config.memory),
-            "fits": all(load.fits(hardware) for load in loads),
+            "fits": all(peak.fits(hardware) for peak in peaks),
             "peak_memory_gib": max(entry["peak_memory_gib"] for entry in stages),
             "stages": stages,
-            "rollouts": _rollouts(loads[0], state) if config.rl.tasks else None,
+            "rollouts": _describe_rollouts(peaks[0], weights) if config.rl.tasks else None,
             "host_memory_gib": sum(host.values()),
             "host_memory_gib_by_use": host,
             "local_disk_bytes": LOCAL_COPIES * shard * hardware.gpus_per_node,
@@ -136,26 +151,29 @@ class Planner:
             "overrides": self._overrides(config, hardware),
         }
 
-    def _stage(self, load: fit.PeakMemory, hardware: Hardware) -> Values:
-        rank = load.rank
-        config = load.rank.config
+    def _describe_rank(self, peak: fit.PeakMemory, hardware: Hardware) -> Values:
+        """Returns one pipeline rank's layers, peak memory and traffic."""
+        rank = peak.rank
+        config = peak.rank.config
         sent = step_traffic(rank)
-        count = micro_batches(config, rank.stage)
+        count = micro_batches(config, rank.phase)
         network = {axis: sent[axis] * share for axis, share in costs.network_shares(config, hardware).items()} | {
-            "optimizer": sent["optimizer"] * costs.optimizer_share(config, hardware, load.rank.units),
+            "optimizer": sent["optimizer"] * costs.optimizer_share(config, hardware, peak.rank.units),
             "dp": 0.0,
         }
         for unit, copies in rank.units.items():
-            each_time, once, replicas = sharding_bytes(config, unit)
-            shares = costs.sharding_shares(config, hardware, unit.sharding, experts=unit.kind == "experts")
-            network["dp"] += copies * ((each_time * count + once) * shares[0] + replicas * shares[1])
+            fsdp = sharding_bytes(config, unit)
+            is_experts = unit.kind == "experts"
+            shard_share, replica_share = costs.sharding_shares(config, hardware, unit.sharding, experts=is_experts)
+            among_shards = fsdp.per_micro_batch * count + fsdp.per_step
+            network["dp"] += copies * (among_shards * shard_share + fsdp.among_replicas * replica_share)
         return {
             "stage": rank.number,
             "layers": [[rank.ranges[index].start, rank.ranges[index].stop - 1] for index in rank.passes],
-            "seq_len": rank.stage.seq_len,
-            "peak_memory_gib": load.usage.peak / GIB,
+            "seq_len": rank.phase.seq_len,
+            "peak_memory_gib": peak.usage.peak / GIB,
             "peak_memory_gib_by_use": {
-                use: max(0, size) / GIB for use, size in zip(USES, load.usage.at_peak, strict=True)
+                use: max(0, size) / GIB for use, size in zip(USES, peak.usage.at_peak, strict=True)
             },
             "traffic": {
                 axis: {
@@ -168,39 +186,41 @@ class Planner:
         }
 
     def _overrides(self, layout: Config, hardware: Hardware) -> list[str]:
-        """What turns the config into the layout, on its nodes."""
+        """Returns the ``key=value`` overrides that turn the config into the layout, on the nodes that it needs."""
         degrees = [f"parallel.{name}" for name in ("dp", "tp", "cp", "pp", "ep")]
         changed = [key for key in SEARCHED if key in degrees or setting(layout, key) != setting(self.config, key)]
         values = {key: setting(layout, key) for key in changed}
         slurm = self.config.slurm
-        each = hardware.gpus_per_node
-        values["slurm.nodes"] = world_size(layout) // each
-        if self.conditions.gpu and not slurm.gres_gpus and slurm.gpus_per_node != each:
-            values["slurm.gpus_per_node"] = each
+        per_node = hardware.gpus_per_node
+        values["slurm.nodes"] = world_size(layout) // per_node
+        if self.conditions.gpu and not slurm.gres_gpus and slurm.gpus_per_node != per_node:
+            values["slurm.gpus_per_node"] = per_node
         gpus = slurm.gres_gpus or values.get("slurm.gpus_per_node", slurm.gpus_per_node)
-        if (slurm.ranks_per_node or gpus or 1) != each:
-            values["slurm.ranks_per_node"] = each
-        return [f"{key}={_written(value)}" for key, value in values.items()]
+        if (slurm.ranks_per_node or gpus or 1) != per_node:
+            values["slurm.ranks_per_node"] = per_node
+        return [f"{key}={_as_override_text(value)}" for key, value in values.items()]
 
 
-def _rollouts(load: fit.PeakMemory, state: costs.WeightCost) -> Values:
-    config = load.rank.config
+def _describe_rollouts(peak: fit.PeakMemory, weights: costs.WeightCost) -> Values:
+    config = peak.rank.config
     return {
         "sequences": rollouts.sequences(config),
         "cache_gib": rollouts.cache_bytes(config) / GIB,
-        "peak_memory_gib_by_phase": {name: usage.peak / GIB for name, usage in load.phases.items()},
-        "max_new_tokens": rollouts.ticks(config),
-        "fetching_seconds": state.fetching,
+        "peak_memory_gib_by_phase": {name: usage.peak / GIB for name, usage in peak.phases.items()},
+        "max_new_tokens": rollouts.decode_steps(config),
+        "fetching_seconds": weights.fetch_seconds,
     }
 
 
 def _score(layout: Values) -> float:
+    """Returns the time by which layouts are ranked: a step, with its fetching of weights in RL and its penalty."""
     sampled = layout["rollouts"]
     fetching = sampled["max_new_tokens"] * sampled["fetching_seconds"] if sampled else 0
-    return (layout["step_seconds"] + fetching) * (1 + ROUNDING * layout["rounds_activations"])
+    penalty = 1 + FP8_PENALTY if layout["rounds_activations"] else 1
+    return (layout["step_seconds"] + fetching) * penalty
 
 
-def _written(value: Any) -> str:
+def _as_override_text(value: Any) -> str:
     if isinstance(value, tuple):
         return f"[{','.join(map(str, value))}]"
     return "null" if value is None else str(value).lower()

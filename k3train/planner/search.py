@@ -1,4 +1,7 @@
-"""Finds the fastest layouts that fit. A rough estimate sorts all of them, and the best are then followed in full."""
+"""Finds the fastest layouts that fit.
+
+The rough estimates of `costs.py` rank all layouts. The best are then checked, one by one, with the activation model.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from k3train.config import Config
@@ -17,207 +20,273 @@ from k3train.planner.activation_model import rollouts
 from k3train.planner.activation_model.sizes import Conditions
 from k3train.planner.checkpoint_interval import checkpoint_bytes
 from k3train.planner.costs import ComputeCost, PipelineCost, WeightCost, step_seconds
-from k3train.planner.fit import PINNED, PROCESS_BYTES, distinct_stages, loads
+from k3train.planner.fit import PINNED, PROCESS_BYTES, distinct_phases, loads
 from k3train.planner.hardware import Hardware
 from k3train.planner.search_space import SearchSpace, setting
 
 MOST_GPUS = 1 << 16
-# What changes the gradients, or adds to what can go wrong, has to save this share of a step to be chosen.
-ROUNDING = 0.05
-_COMPLICATION = 0.003
-_SLACK = 1.05  # The rough estimate may be this much too high.
-_TRIES = 8  # For each shape.
+# The share of a step that a setting must save to be chosen, if it changes the gradients or adds to what can go wrong.
+FP8_PENALTY = 0.05
+_COMPLEXITY_PENALTY = 0.003
+_SLACK = 1.05  # The rough estimate of memory may be too high by this factor.
+_TRIES = 8  # How many candidates of a shape may fail the exact check of memory.
 
 
 class _Candidate(NamedTuple):
+    """One layout, as the three configs that have its memory policies, its placement, and its batch and schedule."""
+
     score: float
-    turn: int
-    rough: float
+    """Its step time with the penalties. Lower is better."""
+    serial: int
+    """A unique number, which breaks ties."""
+    rough_bytes: float
     policy: MemoryConfig
     placed: Config
-    ordered: Config
+    scheduled: Config
 
     def samples_like(self, other: _Candidate) -> bool:
-        """No memory policy changes what sampling or a teacher's pass needs."""
-        return self.placed is other.placed and self.ordered is other.ordered
+        """Whether the two differ only in memory policies, which change nothing in sampling or a teacher's pass."""
+        return self.placed is other.placed and self.scheduled is other.scheduled
 
     def config(self) -> Config:
-        p = self.ordered.parallel
+        """Returns the parts combined into one config."""
+        parallel = self.scheduled.parallel
         return self.placed.replace(
-            parallel={"virtual_stages": p.virtual_stages, "schedule": p.schedule},
-            train={"micro_batch": self.ordered.train.micro_batch},
+            parallel={"virtual_stages": parallel.virtual_stages, "schedule": parallel.schedule},
+            train={"micro_batch": self.scheduled.train.micro_batch},
             memory={name: getattr(self.policy, name) for name in ("activations", *KINDS)},
         )
 
 
 def rounds_activations(memory: MemoryConfig) -> bool:
+    """Whether any activation is stored in FP8, which changes the gradients."""
     return any("fp8" in policy for policy in (memory.stored("residuals"), *map(memory.policy, KINDS)))
 
 
-def _handicap(*unusual: bool) -> float:
-    return 1 + _COMPLICATION * sum(unusual)
+def _penalty(*unusual: bool) -> float:
+    """Returns the factor on a step time for those of the `unusual` features that a layout has."""
+    return 1 + _COMPLEXITY_PENALTY * unusual.count(True)
+
+
+class _Placement(NamedTuple):
+    """A shape with one placement of its weights, the cost of that, and its `_penalty`."""
+
+    config: Config
+    cost: WeightCost
+    penalty: float
+
+
+@dataclass
+class _ShapeSearch:
+    """The state of the search within one shape."""
+
+    queue: list[_Candidate]
+    """The candidates that are left, as a heap."""
+    errors: dict[tuple[str, str], float] = field(default_factory=dict)
+    """How far the rough estimate of memory was too low, by schedule and sharding. The policies change that little."""
+    tries: int = _TRIES
 
 
 class Search:
+    """Searches the layouts of a config on some hardware. The keys in `fixed` keep the config's values."""
+
     def __init__(self, config: Config, fixed: frozenset[str], hardware: Hardware, conditions: Conditions) -> None:
         self.hardware = hardware
         self._conditions = conditions
         self._fixed = fixed
-        self.choices = SearchSpace(config, fixed, hardware.nvlink_gpus or hardware.gpus_per_node)
-        self._policies = self.choices.policies()
+        self.space = SearchSpace(config, fixed, hardware.nvlink_gpus or hardware.gpus_per_node)
+        self._policies = self.space.policies()
         self._checkpoint = checkpoint_bytes(config)
-        self._states: dict[tuple[object, ...], WeightCost] = {}
-        self._ticks = rollouts.ticks(config)
-        self._turns = itertools.count()
+        self._weight_costs: dict[tuple[object, ...], WeightCost] = {}
+        self._decode_steps = rollouts.decode_steps(config)
+        self._serials = itertools.count()
 
     def best(self, gpus: int) -> Iterator[Config]:
-        """Of each shape, the best layout that fits. The best shape is first."""
-        queues = [self._candidates(shape, gpus) for shape in self.choices.shapes(gpus)]
-        heads = [(heapq.heappop(queue), queue, dict[object, float](), _TRIES) for queue in queues if queue]
+        """Yields the fastest layout that fits for each shape, the fastest of them first."""
+        searches = [_ShapeSearch(self._candidates(shape, gpus)) for shape in self.space.shapes(gpus)]
+        heads = [(heapq.heappop(search.queue), search) for search in searches if search.queue]
         heapq.heapify(heads)
         while heads:
-            candidate, queue, errors, tries = heapq.heappop(heads)
-            # The rough estimate is out by much the same for layouts that differ only in their policies.
-            alike = candidate.ordered.parallel.schedule, candidate.placed.parallel.sharding
-            if candidate.rough + errors.get(alike, -math.inf) <= self.hardware.usable_bytes and is_valid(
-                config := candidate.config()
-            ):
-                full = next((load for load in loads(config, self._conditions) if not load.fits(self.hardware)), None)
-                if full is None:
-                    yield config
-                    continue
-                if (peak := full.phases["training"].peak) <= self.hardware.usable_bytes < full.usage.peak:
-                    queue[:] = sorted(other for other in queue if not other.samples_like(candidate))
-                else:
-                    errors[alike] = peak - candidate.rough
-                    tries = tries - 1
-            if queue and not tries:  # One last try: the one that takes least.
-                queue[:] = [min(queue, key=lambda other: other.rough)]
-            if queue and tries >= 0:
-                heapq.heappush(heads, (heapq.heappop(queue), queue, errors, tries))
+            candidate, search = heapq.heappop(heads)
+            if config := self._try(candidate, search):
+                yield config
+                continue
+            if search.queue and search.tries == 0:  # One last try, with the candidate that needs the least memory.
+                search.queue = [min(search.queue, key=lambda other: other.rough_bytes)]
+            if search.queue and search.tries >= 0:
+                heapq.heappush(heads, (heapq.heappop(search.queue), search))
+
+    def _try(self, candidate: _Candidate, search: _ShapeSearch) -> Config | None:
+        """Returns the candidate's config if it fits. If not, it notes in `search` what that says about the others."""
+        usable = self.hardware.usable_bytes
+        family = candidate.scheduled.parallel.schedule, candidate.placed.parallel.sharding
+        if candidate.rough_bytes + search.errors.get(family, -math.inf) > usable:
+            return None
+        config = candidate.config()
+        if not is_valid(config):
+            return None
+        too_full = next((rank for rank in loads(config, self._conditions) if not rank.fits(self.hardware)), None)
+        if too_full is None:
+            return config
+        training_peak = too_full.phases["training"].peak
+        if training_peak <= usable < too_full.usage.peak:  # Only sampling or a teacher's pass does not fit.
+            search.queue = sorted(other for other in search.queue if not other.samples_like(candidate))
+        else:
+            search.errors[family] = training_peak - candidate.rough_bytes
+            search.tries -= 1
+        return None
 
     def fewest(self) -> Config | None:
-        """On the fewest GPUs on which something fits: a part of a node, or whole nodes."""
+        """Returns the best layout on the fewest GPUs on which one fits: a part of a node, or whole nodes."""
         hardware = self.hardware
         node = self.hardware.gpus_per_node
-        # The master weights stay on the GPUs. All of a checkpoint is somewhere, and again in its snapshot.
+        # Two lower bounds: the master weights stay on the GPUs, and a whole checkpoint is in memory twice, as the state
+        # and as its snapshot.
         least = max(
-            4 * parameters(self.choices.config.model).total / hardware.usable_bytes,
+            4 * parameters(self.space.config.model).total / hardware.usable_bytes,
             2 * self._checkpoint / (hardware.usable_bytes + hardware.usable_host_bytes / node),
         )
-        counts = [n for n in self._counts(MOST_GPUS + 1) if n >= least]
-        # Doublings of what is fixed have the most layouts. If none of them fits, there is no use in trying the rest.
+        counts = [n for n in self._gpu_counts(MOST_GPUS + 1) if n >= least]
+        # The fixed degrees times a power of two have the most layouts. If none of those fits, the rest is not tried.
         keys = [f"parallel.{name}" for name in ("dp", "tp", "cp", "pp", "ep")]
-        dp, tp, cp, pp, ep = (setting(self.choices.config, key) if key in self._fixed else 1 for key in keys)
+        dp, tp, cp, pp, ep = (setting(self.space.config, key) if key in self._fixed else 1 for key in keys)
         step = math.lcm(ep, dp * tp * cp) * pp
         step = step if step < node else math.lcm(step, node)
         likely = [n for n in counts if n % step == 0 and (n // step).bit_count() == 1]
-        found = self._first(likely)
-        return found and (self._first(n for n in counts if n < world_size(found) and n not in likely) or found)
+        found = self._first_that_fits(likely)
+        if found is None:
+            return None
+        return self._first_that_fits(n for n in counts if n < world_size(found) and n not in likely) or found
 
     def most_below(self, gpus: int) -> Config | None:
-        return self._first(reversed(self._counts(gpus)))
+        """Returns the best layout on the largest number of GPUs below `gpus` on which one fits."""
+        return self._first_that_fits(reversed(self._gpu_counts(gpus)))
 
-    def _counts(self, stop: int) -> list[int]:
+    def _gpu_counts(self, stop: int) -> list[int]:
+        """Returns the sizes of a job below `stop`: parts of one node, and then whole nodes."""
         node = self.hardware.gpus_per_node
         return [*range(1, min(node, stop)), *range(node, stop, node)]
 
-    def _first(self, counts: Iterable[int]) -> Config | None:
-        return next((config for n in counts for config in self._on(min(n, self.hardware.gpus_per_node)).best(n)), None)
+    def _first_that_fits(self, counts: Iterable[int]) -> Config | None:
+        return next(
+            (config for n in counts for config in self._with_node_size(min(n, self.hardware.gpus_per_node)).best(n)),
+            None,
+        )
 
-    def _on(self, gpus_per_node: int) -> Search:
+    def _with_node_size(self, gpus_per_node: int) -> Search:
         if gpus_per_node == self.hardware.gpus_per_node:
             return self
         hardware = replace(self.hardware, gpus_per_node=gpus_per_node)
-        return Search(self.choices.config, self._fixed, hardware, self._conditions)
+        return Search(self.space.config, self._fixed, hardware, self._conditions)
 
-    def _state(self, config: Config) -> WeightCost:
-        p = config.parallel
+    def _weight_cost(self, config: Config) -> WeightCost:
+        """Returns the `WeightCost`, cached by the settings that it depends on."""
+        parallel = config.parallel
         memory = config.memory
         key = (
-            p.tp,
-            (p.dp or 1) * p.cp,
-            p.ep,
-            p.replicas,
-            p.sharding,
-            p.balanced_experts,
+            parallel.tp,
+            (parallel.dp or 1) * parallel.cp,
+            parallel.ep,
+            parallel.replicas,
+            parallel.sharding,
+            parallel.balanced_experts,
             memory.optimizer,
             memory.gradients,
         )
-        if key not in self._states:
-            self._states[key] = WeightCost.of(config, self.hardware)
-        return self._states[key]
+        if key not in self._weight_costs:
+            self._weight_costs[key] = WeightCost.of(config, self.hardware)
+        return self._weight_costs[key]
 
-    def _candidates(self, shape: Config, gpus: int) -> list[_Candidate]:
-        """Those that may fit, as a heap."""
-        hardware = self.hardware
+    def _placements(self, shape: Config, limit: float, host_limit: float) -> list[_Placement]:
+        """Returns the shape's placements whose weights alone are within the limits of a GPU and of its host memory."""
         pp = shape.parallel.pp
         found = []
+        for config in self.space.placements(shape):
+            cost = self._weight_cost(config)
+            if cost.resident_bytes / pp + cost.buffer_bytes >= limit or cost.host_bytes / pp >= host_limit:
+                continue
+            if shape.rl.tasks and cost.resident_bytes + rollouts.cache_bytes(shape) >= limit:
+                continue
+            penalty = _penalty(
+                config.memory.optimizer == "host",
+                config.memory.gradients == "host",
+                config.parallel.replicas > 1,
+                config.parallel.sharding != "zero2",
+            )
+            found.append(_Placement(config, cost, penalty))
+        return found
+
+    def _candidates(self, shape: Config, gpus: int) -> list[_Candidate]:
+        """Returns a heap of the shape's layouts that may fit by the rough estimate."""
+        hardware = self.hardware
         limit = hardware.usable_bytes * _SLACK
         host_limit = hardware.usable_host_bytes / hardware.gpus_per_node - self._checkpoint / gpus - PROCESS_BYTES
-        states = [(config, self._state(config)) for config in self.choices.states(shape)]
-        states = [(c, s) for c, s in states if s.resident / pp + s.passing < limit and s.host / pp < host_limit]
-        if shape.rl.tasks:
-            cache = rollouts.cache_bytes(shape)
-            states = [(c, s) for c, s in states if s.resident + cache < limit]
-        for batched, spread in itertools.product(self.choices.batches(shape), {c.parallel.ep > 1 for c, _ in states}):
-            stage = distinct_stages(batched)[0]
-            example = batched.replace(parallel={"ep": 1 + spread})
-            pipes = [(config, PipelineCost.of(config, stage, hardware)) for config in self.choices.orders(batched)]
-            works = [
-                (
-                    policy,
-                    ComputeCost.of(example.model_copy(update={"memory": policy}), stage, self._conditions, hardware),
-                )
-                for policy in (self._policies if pipes else ())
-            ]
-            if not works:
-                continue
-            # A deferred weight gradient holds its product's input and its output's gradient, under any policy.
-            deferred = max(work.saved + work.offloaded for _, work in works)
-            frontier = _frontier(
-                [(c, s) for c, s in states if (c.parallel.ep > 1) == spread], works[-1][1], pipes[0][1], self._ticks
-            )
-            for policy, work in works:
-                unusual = work.offloaded > 0, policy.dispatch == "keep"
-                handicap = _handicap(*unusual) + ROUNDING * rounds_activations(policy)
-                for ordered, pipe in pipes:
-                    held = max(pipe.layers_in_flight * work.saved, pipe.layers_deferred * deferred)
-                    held += work.working + pipe.sources_in_flight * work.source
-                    # Each stage keeps the buffer of its last reduction.
-                    buffers = (1 + ordered.parallel.virtual_stages) / 2
-                    host_room = host_limit - PINNED * _SLACK * pipe.layers_in_flight * work.offloaded
-                    for placed, state, own_handicap in frontier:
-                        rough = held + state.resident * pipe.fullest + state.passing * buffers
-                        if rough <= limit and state.host * pipe.fullest <= host_room:
-                            score = _seconds(work, state, pipe, self._ticks) * handicap * own_handicap
-                            score *= _handicap(pipe.layers_deferred > 0)
-                            found.append(_Candidate(score, next(self._turns), rough, policy, placed, ordered))
+        placements = self._placements(shape, limit, host_limit)
+        found: list[_Candidate] = []
+        for batched in self.space.batches(shape):
+            # The compute cost depends only on whether there is expert parallelism, and not on its degree.
+            for has_ep in (False, True):
+                if alike := [each for each in placements if (each.config.parallel.ep > 1) == has_ep]:
+                    found += self._combine(batched, alike, limit, host_limit)
         heapq.heapify(found)
         return found
 
+    def _combine(
+        self, batched: Config, placements: list[_Placement], limit: float, host_limit: float
+    ) -> Iterator[_Candidate]:
+        """Yields each combination of memory policies, schedule and placement that is within the limits."""
+        phase = distinct_phases(batched)[0]
+        schedules = [(each, PipelineCost.of(each, phase, self.hardware)) for each in self.space.schedules(batched)]
+        if not schedules:
+            return
+        example = batched.replace(parallel={"ep": min(placements[0].config.parallel.ep, 2)})
+        computes = [
+            ComputeCost.of(example.model_copy(update={"memory": policy}), phase, self._conditions, self.hardware)
+            for policy in self._policies
+        ]
+        # A deferred weight gradient holds its matmul's input and its output's gradient, under any policy.
+        deferred_bytes = max(compute.saved_bytes + compute.offloaded_bytes for compute in computes)
+        frontier = _pareto_frontier(placements, computes[-1], schedules[0][1], self._decode_steps)
+        for policy, compute in zip(self._policies, computes, strict=True):
+            policy_penalty = _penalty(compute.offloaded_bytes > 0, policy.dispatch == "keep")
+            if rounds_activations(policy):
+                policy_penalty += FP8_PENALTY
+            for scheduled, pipeline in schedules:
+                activations = max(
+                    pipeline.layers_in_flight * compute.saved_bytes, pipeline.layers_deferred * deferred_bytes
+                )
+                activations += compute.working_bytes + pipeline.residuals_in_flight * compute.residual_bytes
+                # Each stage keeps the buffer of its last reduction.
+                buffers = (1 + scheduled.parallel.virtual_stages) / 2
+                host_room = host_limit - PINNED * _SLACK * pipeline.layers_in_flight * compute.offloaded_bytes
+                for placed, weights, placement_penalty in frontier:
+                    rough_bytes = (
+                        activations + weights.resident_bytes * pipeline.layer_share + weights.buffer_bytes * buffers
+                    )
+                    if rough_bytes <= limit and weights.host_bytes * pipeline.layer_share <= host_room:
+                        seconds = _seconds(compute, weights, pipeline, self._decode_steps)
+                        score = seconds * policy_penalty * placement_penalty * _penalty(pipeline.layers_deferred > 0)
+                        yield _Candidate(score, next(self._serials), rough_bytes, policy, placed, scheduled)
 
-def _seconds(work: ComputeCost, state: WeightCost, pipe: PipelineCost, ticks: int) -> float:
-    """A layout that moves weights in every pass does so for each token that is sampled."""
-    return sum(step_seconds(work, state, pipe).values()) + ticks * state.fetching
+
+def _seconds(compute: ComputeCost, weights: WeightCost, pipeline: PipelineCost, decode_steps: int) -> float:
+    """Returns the time of a step. In RL, a layout that fetches weights in every pass does so for each sampled token."""
+    return sum(step_seconds(compute, weights, pipeline).values()) + decode_steps * weights.fetch_seconds
 
 
-def _frontier(
-    states: list[tuple[Config, WeightCost]], work: ComputeCost, pipe: PipelineCost, ticks: int
-) -> list[tuple[Config, WeightCost, float]]:
-    """Those that take less memory than any that is faster, each with its handicap."""
-    rated = []
-    for config, state in states:
-        p = config.parallel
-        memory = config.memory
-        handicap = _handicap(
-            memory.optimizer == "host", memory.gradients == "host", p.replicas > 1, p.sharding != "zero2"
-        )
-        rated.append((_seconds(work, state, pipe, ticks) * handicap, config, state, handicap))
+def _pareto_frontier(
+    placements: list[_Placement], compute: ComputeCost, pipeline: PipelineCost, decode_steps: int
+) -> list[_Placement]:
+    """Returns the placements that need less memory than every faster one."""
+
+    def score(placement: _Placement) -> float:
+        return _seconds(compute, placement.cost, pipeline, decode_steps) * placement.penalty
+
     frontier = []
     least = math.inf
-    for _, config, state, handicap in sorted(rated, key=lambda entry: entry[0]):
-        if (size := state.resident * pipe.fullest + state.passing) < least:
+    for placement in sorted(placements, key=score):
+        size = placement.cost.resident_bytes * pipeline.layer_share + placement.cost.buffer_bytes
+        if size < least:
             least = size
-            frontier.append((config, state, handicap))
+            frontier.append(placement)
     return frontier

@@ -1,4 +1,8 @@
-"""The values that a search tries for each setting."""
+"""The values that the layout search tries for each setting.
+
+A layout is chosen in five parts: its *shape* (dp, tp, cp and pp), the *placement* of its weights, its micro-batch size,
+its pipeline schedule, and its memory policies.
+"""
 
 from __future__ import annotations
 
@@ -12,30 +16,35 @@ from k3train.config import Config
 from k3train.config.memory import KINDS, MemoryConfig
 from k3train.config.parallel_checks import is_valid, world_size
 from k3train.config.phases import key_of
-from k3train.planner.fit import distinct_stages
+from k3train.planner.fit import distinct_phases
 
+# The config keys that a search may change.
 SEARCHED = (
     *(f"parallel.{name}" for name in ("dp", "tp", "cp", "pp", "ep", "virtual_stages", "schedule", "stage_layers")),
     *(f"parallel.{name}" for name in ("sharding", "replicas", "balanced_experts")),
     "train.micro_batch",
     *(f"memory.{name}" for name in MemoryConfig.model_fields),
 )
-_LIGHT = {"elementwise": "recompute"}
-_LAYERS = {"residuals": "recompute", "vision": "recompute"}
+_CHEAP_RECOMPUTE = {"elementwise": "recompute"}
+_FULL_RECOMPUTE = {"residuals": "recompute", "vision": "recompute"}
+# The sets of memory policies that are tried, roughly from the fastest to the smallest.
 _POLICIES: list[dict[str, Any]] = [
     {"dispatch": "keep"},
     {},
-    _LIGHT,
-    _LIGHT | {"experts": "recompute"},
-    _LIGHT | {"activations": "fp8", "experts": "recompute"},
-    _LIGHT | {"activations": "offload", "experts": "recompute"},
-    _LIGHT | {"activations": "fp8_offload"},
+    _CHEAP_RECOMPUTE,
+    _CHEAP_RECOMPUTE | {"experts": "recompute"},
+    _CHEAP_RECOMPUTE | {"activations": "fp8", "experts": "recompute"},
+    _CHEAP_RECOMPUTE | {"activations": "offload", "experts": "recompute"},
+    _CHEAP_RECOMPUTE | {"activations": "fp8_offload"},
     {"activations": "recompute", "residuals": "keep"},
-    _LAYERS,
-    _LAYERS | {"activations": "offload"},
+    _FULL_RECOMPUTE,
+    _FULL_RECOMPUTE | {"activations": "offload"},
 ]
-_FEWEST_TOKENS, _MOST_TOKENS = 1024, 16384  # Of a micro-batch on a rank, where there is a choice.
+# The range of the tokens of a micro-batch on one rank, where there is a choice.
+_FEWEST_TOKENS = 1024
+_MOST_TOKENS = 16384
 _MOST_TP = 8
+# The longest FSDP ring that hybrid sharding aims at. RL gathers weights for each token, so it wants shorter ones.
 _RING = 256
 _SAMPLING_RING = 64
 
@@ -46,86 +55,101 @@ def divisors(n: int) -> list[int]:
 
 
 def setting(config: Config, key: str) -> Any:
+    """Returns the value of a key of the form ``section.name``."""
     section, name = key.split(".")
     return getattr(getattr(config, section), name)
 
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """The keys in `fixed` keep the values that `config` has. `domain` GPUs share an NVLink."""
+    """Lists the choices for each part of a layout, as variants of `config`.
+
+    The keys in `fixed` keep their values. `domain` is the number of GPUs in an NVLink domain.
+    """
 
     config: Config
     fixed: frozenset[str]
     domain: int
 
     def _values(self, key: str, free: Iterable[Any]) -> list[Any]:
+        """Returns the values to try for a key: the config's own if it is fixed, and else `free`."""
         return [setting(self.config, key)] if key in self.fixed else list(free)
 
-    def _vary(self, config: Config, section: str, **free: Iterable[Any]) -> list[Config]:
+    def _combinations(self, config: Config, section: str, **free: Iterable[Any]) -> list[Config]:
+        """Returns `config` with each combination of values for the given keys of one section."""
         values = [self._values(f"{section}.{name}", each) for name, each in free.items()]
         return [config.replace(**{section: dict(zip(free, one, strict=True))}) for one in itertools.product(*values)]
 
     def shapes(self, gpus: int) -> list[Config]:
-        """Each way to deal the GPUs to dp, tp, cp and pp, with all else at its plainest."""
-        plain = self._vary(
+        """Returns each valid way to divide the GPUs among dp, tp, cp and pp, with the simplest other settings."""
+        plain = self._combinations(
             self.config, "parallel", ep=[1], virtual_stages=[1], replicas=[1], schedule=["1f1b"], stage_layers=[()]
         )
-        config = self._vary(plain[0], "train", micro_batch=[1])[0]
-        stages = distinct_stages(self.config)
-        batch, length = (math.gcd(*(getattr(stage, name) for stage in stages)) for name in ("global_batch", "seq_len"))
+        config = self._combinations(plain[0], "train", micro_batch=[1])[0]
+        phases = distinct_phases(self.config)
+        batch = math.gcd(*(phase.global_batch for phase in phases))
+        length = math.gcd(*(phase.seq_len for phase in phases))
         tps = self._values("parallel.tp", [n for n in divisors(self.domain) if n <= _MOST_TP])
-        dps, found = [gpus] if config.rl.tasks else divisors(batch), []  # Rollouts are dealt to any number of ranks.
+        dps = [gpus] if config.rl.tasks else divisors(batch)  # Rollouts can be shared among any number of ranks.
+        found = []
         for tp, dp in itertools.product(tps, self._values("parallel.dp", dps)):
-            rest, left = divmod(gpus, tp * dp)
-            for cp in () if left else self._values("parallel.cp", divisors(math.gcd(rest, length))):
-                pp, left = divmod(rest, cp)
-                if not left and pp <= config.model.num_hidden_layers and pp in self._values("parallel.pp", [pp]):
+            if gpus % (tp * dp):
+                continue
+            rest = gpus // (tp * dp)
+            for cp in self._values("parallel.cp", divisors(math.gcd(rest, length))):
+                pp, remainder = divmod(rest, cp)
+                if not remainder and pp <= config.model.num_hidden_layers and pp in self._values("parallel.pp", [pp]):
                     found.append(config.replace(parallel={"dp": dp, "tp": tp, "cp": cp, "pp": pp}))
         found = list(filter(is_valid, found))
+        # Drop the shapes that spread a sequence over so many ranks that each has too few tokens.
         widths = [shape.parallel.tp * shape.parallel.cp for shape in found]
-        widest = max(stages[0].seq_len // _FEWEST_TOKENS, 4 * min(widths, default=1), _MOST_TP)
+        widest = max(phases[0].seq_len // _FEWEST_TOKENS, 4 * min(widths, default=1), _MOST_TP)
         return [shape for shape, width in zip(found, widths, strict=True) if width <= widest]
 
-    def states(self, shape: Config) -> list[Config]:
-        """Where the weights, their gradients and the optimizer's state are."""
-        p = shape.parallel
-        degrees = divisors(math.gcd(shape.model.num_experts, world_size(shape) // p.pp))
-        # The widest degrees hold least, and the widest within NVLink sends least over the network.
+    def placements(self, shape: Config) -> list[Config]:
+        """Returns the shape with each way to place the weights, their gradients and the optimizer state."""
+        parallel = shape.parallel
+        degrees = divisors(math.gcd(shape.model.num_experts, world_size(shape) // parallel.pp))
+        # The largest values of ep need the least memory, and the largest within NVLink sends least over the network.
         degrees = sorted({*degrees[-3:], max(ep for ep in degrees if ep <= self.domain)})
-        # One copy, or one for each NVLink domain, or as few as keep FSDP's rings short.
-        holders = (p.dp or 1) * p.cp
-        dp = p.dp or 1
-        rings = holders, max(1, self.domain // p.tp), _SAMPLING_RING if shape.rl.tasks else _RING
+        # Try one replica, one for each NVLink domain, and as few as keep FSDP's rings short.
+        holders = (parallel.dp or 1) * parallel.cp
+        dp = parallel.dp or 1
+        rings = holders, max(1, self.domain // parallel.tp), _SAMPLING_RING if shape.rl.tasks else _RING
         replicas = sorted({math.gcd(dp, max(1, holders // n)) for n in rings})
         return [
             placed
-            for config in self._vary(
+            for config in self._combinations(
                 shape, "parallel", ep=degrees, replicas=replicas, sharding=("zero1", "zero2", "zero3")
             )
-            for balanced in self._vary(config, "parallel", balanced_experts={False, config.parallel.ep > 1})
-            for kept in self._vary(balanced, "memory", optimizer=("device", "host"))
-            for placed in self._vary(kept, "memory", gradients=dict.fromkeys(("device", kept.memory.optimizer)))
+            for balanced in self._combinations(config, "parallel", balanced_experts={False, config.parallel.ep > 1})
+            for kept in self._combinations(balanced, "memory", optimizer=("device", "host"))
+            for placed in self._combinations(kept, "memory", gradients=dict.fromkeys(("device", kept.memory.optimizer)))
             if self.fixed or (placed.parallel.sharding, placed.memory.gradients) != ("zero1", "host")
         ]
 
     def batches(self, shape: Config) -> list[Config]:
-        stage = distinct_stages(shape)[0]
-        p = shape.parallel
-        if key_of(shape, stage, "micro_batch") != "train.micro_batch":
+        """Returns the shape with each micro-batch size to try. A phase that sets its own leaves no choice."""
+        phase = distinct_phases(shape)[0]
+        parallel = shape.parallel
+        if key_of(shape, phase, "micro_batch") != "train.micro_batch":
             return [shape]
-        tokens = stage.seq_len // (p.tp * p.cp)
-        rows = divisors(stage.global_batch // (p.dp or 1))
-        sizes = [n for n in rows if n * tokens <= _MOST_TOKENS]
-        return self._vary(shape, "train", micro_batch=sorted({1, *sizes[-4:]}))
+        tokens = phase.seq_len // (parallel.tp * parallel.cp)
+        possible = divisors(phase.global_batch // (parallel.dp or 1))
+        sizes = [n for n in possible if n * tokens <= _MOST_TOKENS]
+        return self._combinations(shape, "train", micro_batch=sorted({1, *sizes[-4:]}))
 
-    def orders(self, batched: Config) -> list[Config]:
+    def schedules(self, batched: Config) -> list[Config]:
+        """Returns the config with each valid pipeline schedule and number of virtual stages."""
         if batched.parallel.pp == 1:
-            return [batched] * is_valid(batched)
-        options = self._vary(batched, "parallel", virtual_stages=(1, 2, 3, 4, 6), schedule=("1f1b", "zero_bubble"))
+            return [batched] if is_valid(batched) else []
+        options = self._combinations(
+            batched, "parallel", virtual_stages=(1, 2, 3, 4, 6), schedule=("1f1b", "zero_bubble")
+        )
         return list(filter(is_valid, options))
 
     def policies(self) -> list[MemoryConfig]:
-        """With ``memory.activations`` fixed, the kinds are left as they are."""
+        """Returns the sets of memory policies to try. With ``memory.activations`` fixed, that is only the config's."""
         memory = self.config.memory
         if "memory.activations" in self.fixed:
             return [memory]

@@ -22,4 +22,4 @@ def test_the_planned_order_of_work_is_the_real_one(schedule, ranks, virtual, cou
     for rank, planned in enumerate(orders(schedule, ranks, virtual, count)):
         real = training_order(schedule, rank, ranks, virtual, count)
         assert sorted(planned) == sorted(real)
-        assert [a for a in planned if "receive" not in a[0]] == [a for a in real if "receive" not in a.kind]
+        assert [a for a in planned if "receive" not in a.kind] == [a for a in real if "receive" not in a.kind]

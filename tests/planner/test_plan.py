@@ -90,9 +90,9 @@ def test_a_number_of_gpus_that_divides_nothing_gets_the_nearest_below():
     assert "The nearest below that does is 8" in " ".join(run("tiny --gpus 11", 1).split())
 
 
-def test_the_longest_stage_of_a_run_decides():
-    stages = "stages=[{steps:\t1},{steps:\t1,seq_len:\t4096}]"
-    result = CliRunner().invoke(app, ["plan", "small", stages, "--json"])
+def test_the_longest_phase_of_a_run_decides():
+    phases = "stages=[{steps:\t1},{steps:\t1,seq_len:\t4096}]"
+    result = CliRunner().invoke(app, ["plan", "small", phases, "--json"])
     both = json.loads(result.stdout)["given"]
     long = plan("small data.seq_len=4096")["given"]
     assert both["peak_memory_gib"] == long["peak_memory_gib"] > plan("small")["given"]["peak_memory_gib"]
@@ -114,7 +114,11 @@ def test_mistakes_are_named(words, message):
 
 @pytest.mark.parametrize("flag", ["--gpus 0", "--gpu-memory 0", "--tflops nan", "--network-bandwidth inf"])
 def test_figures_must_make_sense(flag):
-    run(f"tiny {flag}", 2)
+    name, value = flag.split()
+    result = CliRunner().invoke(app, ["plan", "tiny", name, value], catch_exceptions=False)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert f"Invalid value for '{name}'" in result.stderr
+    assert ("is not in the range" if name == "--gpus" else "must be a number above 0") in result.stderr
 
 
 def test_the_best_interval_is_the_best():

@@ -81,9 +81,9 @@ def test_a_recipe_passes_its_rehearsal_as_planned(recipe):
             assert stage["traffic"][axis]["bytes"] == pytest.approx(measured["traffic"][axis]["bytes"], rel=0.02)
 
 
-def test_the_long_stages_go_on_from_each_other_without_a_jump_in_the_rate():
-    stages = [load_config(name, [DATA]) for name in ("k3-pretrain", "k3-64k", "k3-256k", "k3-1m")]
-    for before, after in itertools.pairwise(stages):
+def test_the_long_phases_go_on_from_each_other_without_a_jump_in_the_rate():
+    phases = [load_config(name, [DATA]) for name in ("k3-pretrain", "k3-64k", "k3-256k", "k3-1m")]
+    for before, after in itertools.pairwise(phases):
         last = before.train.steps
         check_continues(after, {"config": before.model_dump(mode="json"), "step": last})
         rates = learning_rate(before.optim, last, last), learning_rate(after.optim, after.train.steps, last + 1)

@@ -78,16 +78,16 @@ def test_one_teacher_is_on_the_gpu_and_all_may_be_on_the_host(tmp_path):
 
 
 def _sampling_peak(config):
-    """Of a second step, until its rollouts are in."""
+    """Returns a real rank's peak memory while it samples the rollouts of its second step."""
     mesh = Mesh(config.parallel, torch.device("cpu"))
     with MeasuringMode(mesh.device) as meter:
-        learner = RLTrainModule(config, mesh, RankReporter(RunDir(config.run.dir), 1))
-        learner.start()
-        learner.train_step()
+        train_module = RLTrainModule(config, mesh, RankReporter(RunDir(config.run.dir), 1))
+        train_module.start()
+        train_module.train_step()
         gc.collect()
         meter.restart()
-        learner._collect(2)
-        learner.close()
+        train_module._collect(2)
+        train_module.close()
     return meter.reading()["peak_bytes"]
 
 

@@ -11,7 +11,7 @@ from k3train.planner.hardware import GIB, KINDS
 from k3train.planner.plan import Planner
 from tests.support.ranks import on_ranks
 
-# One layer of each kind. Rows are long enough that activations outweigh the weights.
+# One layer of each kind. Sequences are long enough that activations outweigh the weights.
 SHORT = "model.num_hidden_layers=3 model.attn_res_block_size=2 data.seq_len=256 train.global_batch=2"
 BF16 = "train.dtype=bfloat16"
 QUICK = [
@@ -48,7 +48,10 @@ SLOW = [
 
 
 def errors(overrides):
-    """The plan's relative errors: of each stage's fullest rank, and of the mean bytes of each stage and axis."""
+    """Runs a layout on real ranks, and returns the plan's relative errors.
+
+    They are of the peak memory of each stage's fullest rank, and of the mean bytes sent for each stage and axis.
+    """
     config = load_config("tiny", overrides.split())
     config = config.replace(parallel={"dp": config.parallel.dp or 1})
     layout = Planner(config, frozenset(), KINDS["h100"], Conditions.of(config), Reliability()).describe(config)

@@ -1,4 +1,6 @@
-"""The memory that FSDP takes for one stage as its passes go by. It follows `parallel/fsdp.py`."""
+"""The memory that FSDP takes for one stage: gathered weights, gradients and their buffers. It mirrors
+`parallel/fsdp.py`.
+"""
 
 from __future__ import annotations
 
@@ -9,77 +11,89 @@ from k3train.planner.activation_model.weights import Unit
 
 
 def reduces_each_time(config: Config, unit: Unit) -> bool:
+    """Whether a unit's gradients are reduced after every micro-batch, and not once in a step."""
     if unit.sharding.shards > 1:
         return config.parallel.sharding != "zero1"
     return config.memory.gradients == "host" or config.parallel.schedule == "zero_bubble"
 
 
 class ShardedStage:
-    """Each call gives the memory of one pass, and leaves the stage as that pass does."""
+    """Simulates FSDP's state for one stage through the passes of a step.
+
+    Each method returns the memory of one pass, activations included, and leaves the state as that pass does. So they
+    must be called in the order of the schedule. `last` marks the step's last micro-batch.
+    """
 
     def __init__(self, config: Config, passes: Passes) -> None:
         self._config = config
         self._passes = passes
         self._sharding = config.parallel.sharding
-        marks = [mark for _, mark in passes.forward if mark]
-        finished = [unit for kind, unit, _ in marks if kind == "leave"]
-        self._units = [unit for kind, unit, _ in marks if kind == "enter"]
-        # A backward pass sends for the unit before, which for the first is the last of the micro-batch before.
-        self._before = dict(zip(finished, [finished[-1], *finished], strict=False))
+        events = [event for _, event in passes.forward if event]
+        finished = [event.unit for event in events if event.kind == "leave"]
+        self._units = [event.unit for event in events if event.kind == "enter"]
+        # The backward pass prefetches the previous unit. The first unit prefetches the last, for the next micro-batch.
+        self._previous = dict(zip(finished, [finished[-1], *finished], strict=False))
         self._first = finished[0]
-        self._ahead = _forward_prefetches(self._units)
+        self._prefetches = _forward_prefetches(self._units)
         self._usage = Usage()
         self._gathered: set[Unit] = set()
         self._arriving: set[Unit] = set()
-        self._fresh: dict[Unit, float] = {}  # The bytes of whole gradients in the precision of the passes.
-        self._summed: dict[Unit, float] = {}  # The same in float32, from earlier passes.
+        # The bytes of this pass's unsharded gradients, in the precision of the passes.
+        self._fresh: dict[Unit, float] = {}
+        self._summed: dict[Unit, float] = {}  # The bytes of the float32 sums from earlier passes.
         self._reduced: set[Unit] = set()
-        self._last_gather = self._last_reduce = 0.0  # Each buffer stays until the next one's turn.
+        # FSDP keeps the buffer of an all-gather or a reduce-scatter until the next one of its kind.
+        self._last_gather = 0.0
+        self._last_reduce = 0.0
 
     def forward(self) -> Usage:
-        usage = self._usage = Usage()
-        for stretch, mark in self._passes.forward:
-            usage.follow(stretch)
-            if mark and mark[0] == "enter":
-                self._gather(mark[1], forward=True)
-                for unit in self._ahead.get(mark[1], ()):
+        usage = Usage()
+        self._usage = usage
+        for span, event in self._passes.forward:
+            usage.extend(span)
+            if event and event.kind == "enter":
+                self._gather(event.unit, forward=True)
+                for unit in self._prefetches.get(event.unit, ()):
                     self._begin_gather(unit)
-            elif mark and self._sharding == "zero3":
-                self._reshard(mark[1])
+            elif event and self._sharding == "zero3":
+                self._reshard(event.unit)
         usage.add(GATHERED, -self._last_gather)
         self._last_gather = 0
         return usage
 
     def backward(self, *, last: bool, weights_follow: bool) -> Usage:
+        """Returns the memory of a backward pass. With `weights_follow`, the weight gradients are deferred."""
         return self._backward(self._passes.backward, reduce=not weights_follow, last=last and not weights_follow)
 
     def weights(self, *, last: bool) -> Usage:
+        """Returns the memory of the pass that computes the deferred weight gradients."""
         return self._backward(self._passes.weights, reduce=True, last=last)
 
     def _backward(self, steps: Pass, *, reduce: bool, last: bool) -> Usage:
         usage = Usage()
-        left = dict.fromkeys(self._units)
+        unreduced = dict.fromkeys(self._units)
         self._usage = usage
-        for stretch, mark in steps:
-            usage.follow(stretch)
-            if mark is None:
+        for span, event in steps:
+            usage.extend(span)
+            if event is None:
                 continue
-            kind, unit, size = mark
-            if kind == "gradient" and self._summed.get(unit) == 4 * unit.trained and unit.width == 4:
-                usage.borrow(size, GRADIENTS)
+            kind, unit, size, reduces = event
+            adds_in_place = self._summed.get(unit) == 4 * unit.trained and unit.width == 4
+            if kind == "gradient" and adds_in_place:
+                usage.add_briefly(size, GRADIENTS)
             elif kind == "gradient":
                 self._fresh[unit] = self._fresh.get(unit, 0) + size
                 usage.add(GRADIENTS, size)
             elif kind in ("leave", "gather"):
                 self._gather(unit, forward=False)
                 if kind == "leave" and not (last and unit is self._first):
-                    self._begin_gather(self._before[unit])
-            elif kind == "reduce" or size:
+                    self._begin_gather(self._previous[unit])
+            elif kind == "reduce" or reduces:
                 if kind == "reduce":
                     self._finish(unit, reduce=False, last=last, complete=True)
                 self._finish(unit, reduce=reduce, last=last, complete=reduce)
-                del left[unit]
-        for unit in left:
+                del unreduced[unit]
+        for unit in unreduced:
             self._finish(unit, reduce=reduce, last=last, complete=reduce)
         if last:
             usage.add(GRADIENTS, -self._last_reduce)
@@ -87,65 +101,75 @@ class ShardedStage:
         return usage
 
     def _begin_gather(self, unit: Unit) -> None:
+        """Starts the all-gather of a unit's weights, unless they are here or on their way."""
         if unit not in self._gathered and unit not in self._arriving and unit.sharding.shards > 1:
             self._arriving.add(unit)
             self._usage.add(GATHERED, unit.whole * unit.width)
-            self._usage.borrow(unit.shard * unit.width, GATHERED)
+            self._usage.add_briefly(unit.shard * unit.width, GATHERED)
 
     def _gather(self, unit: Unit, *, forward: bool) -> None:
+        """Waits for a unit's all-gather, and copies the weights out of its buffer."""
         if unit in self._gathered:
             return
         self._begin_gather(unit)
         size = unit.whole * unit.width
         usage = self._usage
-        buffer = size * (unit in self._arriving)
+        buffer = size if unit in self._arriving else 0
         if forward:
             usage.add(GATHERED, -self._last_gather)
             self._last_gather = buffer
         usage.add(GATHERED, size)
-        usage.borrow(size * unit.by_rows, GATHERED)
-        usage.add(GATHERED, -buffer * (not forward))
+        if unit.by_rows:
+            usage.add_briefly(size, GATHERED)
+        if not forward:
+            usage.add(GATHERED, -buffer)
         self._arriving.discard(unit)
         self._gathered.add(unit)
 
     def _reshard(self, unit: Unit) -> None:
+        """Frees a unit's gathered weights."""
         if unit in self._gathered:
             self._gathered.remove(unit)
             self._usage.add(GATHERED, -unit.whole * unit.width)
 
     def _finish(self, unit: Unit, *, reduce: bool, last: bool, complete: bool) -> None:
-        """Unless it is `complete`, the unit has only those gradients that a zero-bubble schedule does not put off."""
+        """Ends a unit's backward pass: adds its gradients to the float32 sum, or reduces them.
+
+        Unless it is `complete`, the unit has only those gradients that a zero-bubble schedule does not defer.
+        """
         usage = self._usage
-        wide = 4 * unit.trained
+        float32_size = 4 * unit.trained
         fresh = self._fresh.pop(unit, 0)
         summed = self._summed.pop(unit, 0)
         if last or self._sharding == "zero3":
             self._reshard(unit)
-        if not (reduce and (last or reduces_each_time(self._config, unit))):
-            self._summed[unit] = wide if complete else max(summed, min(wide, fresh * 4 / unit.width))
+        reduces_now = reduce and (last or reduces_each_time(self._config, unit))
+        if not reduces_now:
+            self._summed[unit] = float32_size if complete else max(summed, min(float32_size, fresh * 4 / unit.width))
             usage.add(GRADIENTS, self._summed[unit] - summed - fresh)
             return
-        usage.add(GRADIENTS, -fresh * bool(summed))
+        if summed:
+            usage.add(GRADIENTS, -fresh)
         held = summed or fresh
-        usage.add(GRADIENTS, wide - self._last_reduce)
+        usage.add(GRADIENTS, float32_size - self._last_reduce)
         usage.add(GRADIENTS, -held)
-        self._last_reduce = wide
+        self._last_reduce = float32_size
         shard = 4 * unit.trained_shard
-        # A unit of one shard is divided on its way, which takes one more copy.
-        usage.borrow(shard * (1 + (unit.sharding.shards == 1)), GRADIENTS)
+        # With only one shard FSDP divides the gradient instead of reducing it, which takes one more copy.
+        usage.add_briefly(2 * shard if unit.sharding.shards == 1 else shard, GRADIENTS)
         if unit not in self._reduced and self._config.memory.gradients == "device":
             self._reduced.add(unit)
             usage.add(GRADIENTS, shard)
 
 
 def _forward_prefetches(units: list[Unit]) -> dict[Unit, list[Unit]]:
-    """A layer sends for the units inside it, and for the next layer."""
-    ahead: dict[Unit, list[Unit]] = {}
+    """Returns the units that each layer prefetches in the forward pass: those inside it, and the next layer."""
+    prefetches: dict[Unit, list[Unit]] = {}
     layer = None
     for unit in units:
         if layer is not None and unit.kind in ("layer", "core", "experts"):
-            ahead[layer].append(unit)
+            prefetches[layer].append(unit)
         if unit.kind == "layer":
             layer = unit
-            ahead[unit] = []
-    return ahead
+            prefetches[unit] = []
+    return prefetches

@@ -1,4 +1,4 @@
-"""A stage: the embedding and the vision tower, layers with their experts, and the head."""
+"""The symbolic model of one pipeline stage: the embedding and the vision tower, the decoder layers, and the LM head."""
 
 from __future__ import annotations
 
@@ -6,70 +6,82 @@ import functools
 from collections.abc import Sequence
 
 from k3train.config.flops import IMAGE_GRID, pictures
-from k3train.planner.activation_model.mixers import Mixers
+from k3train.planner.activation_model.attention import SymbolicAttention
 from k3train.planner.activation_model.passes import Passes, play, play_forward
 from k3train.planner.activation_model.sizes import MicroBatchSizes
-from k3train.planner.activation_model.tape import Value
+from k3train.planner.activation_model.tape import Sent, Value
 from k3train.planner.activation_model.weights import LayerUnits, Unit, Units
 
 
-def sources_before(layer: int, block_size: int) -> int:
-    """The finished blocks and the running sum."""
+def residuals_before(layer: int, block_size: int) -> int:
+    """Returns the number of residual tensors that enter a layer: the finished AttnRes blocks and the running sum."""
     return -(-layer // block_size) + 1
 
 
-def trace_stage(sizes: MicroBatchSizes, units: Units, layers: range, *, deferring: bool) -> Passes:
-    stage = _Stage(sizes, units)
-    return play(stage.tape, stage.run(layers), deferring=deferring)
+def trace_stage(sizes: MicroBatchSizes, units: Units, layers: range, *, zero_bubble: bool) -> Passes:
+    """Returns the training passes of one micro-batch through the stage that has `layers`."""
+    stage = _SymbolicStage(sizes, units)
+    return play(stage.tape, stage.run(layers), zero_bubble=zero_bubble)
 
 
 def trace_inference(sizes: MicroBatchSizes, units: Units) -> Passes:
-    stage = _Stage(sizes, units)
+    """Returns the forward pass of the whole model, with nothing saved."""
+    stage = _SymbolicStage(sizes, units)
     stage.run(range(sizes.model.num_hidden_layers))
     return play_forward(stage.tape)
 
 
 def trace_layer(sizes: MicroBatchSizes, units: Units, index: int) -> Passes:
-    """With as many sources as a layer has in the middle of the model."""
-    stage = _Stage(sizes, units)
-    m = sizes.model
-    count = sources_before(max(1, m.num_hidden_layers // 2), m.attn_res_block_size)
-    sources = [stage.tape.given(sizes.own * m.hidden_size) for _ in range(count)]
-    output = stage.layer(sources, units.layers[index], mla=index in m.mla_layers, opens=False)
-    return play(stage.tape, [output], deferring=False)
+    """Returns the training passes of one layer, with as many residuals as a layer has in the middle of the model."""
+    stage = _SymbolicStage(sizes, units)
+    model = sizes.model
+    count = residuals_before(max(1, model.num_hidden_layers // 2), model.attn_res_block_size)
+    residuals = [stage.tape.given(sizes.local_tokens * model.hidden_size) for _ in range(count)]
+    output = stage.layer(residuals, units.layers[index], mla=index in model.mla_layers, opens_block=False)
+    return play(stage.tape, [output], zero_bubble=False)
 
 
-class _Stage(Mixers):
+class _SymbolicStage(SymbolicAttention):
+    """Records a stage's modules on a tape, in the order in which the real ones run."""
+
     def run(self, layers: range) -> list[Value]:
-        m = self.model
+        """Records the stage, and returns its outputs: the residuals for the next stage, or the loss."""
+        model = self.model
         mla = self.model.mla_layers
-        last = layers.stop == m.num_hidden_layers
-        with self.tape.unit(self.units.mtp if last and m.num_nextn_predict_layers else None):
-            count = sources_before(layers.start, m.attn_res_block_size) if layers.start else 0
-            sources = [self.tape.given(self.sizes.own * m.hidden_size) for _ in range(count)] or [self._embed()]
+        last = layers.stop == model.num_hidden_layers
+        with self.tape.unit(self.units.mtp if last and model.num_nextn_predict_layers else None):
+            count = residuals_before(layers.start, model.attn_res_block_size) if layers.start else 0
+            residuals = [self.tape.given(self.sizes.local_tokens * model.hidden_size) for _ in range(count)] or [
+                self._embed()
+            ]
             for index in layers:
-                opens = index % m.attn_res_block_size == 0
-                running = self.layer(sources, self.units.layers[index], mla=index in mla, opens=opens)
-                sources = [*(sources if opens else sources[:-1]), running]
-            return [self._loss(sources)] if last else sources
+                opens_block = index % model.attn_res_block_size == 0
+                running = self.layer(residuals, self.units.layers[index], mla=index in mla, opens_block=opens_block)
+                residuals = [*(residuals if opens_block else residuals[:-1]), running]
+            return [self._loss(residuals)] if last else residuals
 
-    def layer(self, outer: Sequence[Value], units: LayerUnits, *, mla: bool, opens: bool) -> Value:
-        m = self.model
+    def layer(self, outer: Sequence[Value], units: LayerUnits, *, mla: bool, opens_block: bool) -> Value:
+        """Records a decoder layer, and returns the new running sum. `outer` has the residuals that enter it."""
+        model = self.model
         mixer = self.mla_sublayer if mla else functools.partial(self.kda_sublayer, units.core)
 
         def call() -> Value:
-            x = self.mix_and_norm(sources) if len(sources) > 1 else self.rms_norm(sources[0], m.hidden_size)
-            running = self.cut_sublayer("mla" if mla else "kda", mixer, x)
-            running = running if opens else self.add(sources[-1], running)
-            x = self.mix_and_norm([*(sources if opens else sources[:-1]), running])
+            x = (
+                self.attn_res_and_norm(residuals)
+                if len(residuals) > 1
+                else self.rms_norm(residuals[0], model.hidden_size)
+            )
+            running = self.tp_sublayer("mla" if mla else "kda", mixer, x)
+            running = running if opens_block else self.add(residuals[-1], running)
+            x = self.attn_res_and_norm([*(residuals if opens_block else residuals[:-1]), running])
             return self.add(
                 running,
-                self._mixture(x, units.experts) if units.experts else self._feed_forward(x, m.intermediate_size),
+                self._moe(x, units.experts) if units.experts else self._feed_forward(x, model.intermediate_size),
             )
 
         with self.tape.unit(units.own):
-            sources = [self.tape.view(x) for x in outer]  # FSDP's hook collects their gradients afresh.
-            return self.tape.sublayer("residuals", call, *sources)
+            residuals = [self.tape.view(x) for x in outer]  # FSDP's hook collects their gradients afresh.
+            return self.tape.sublayer("residuals", call, *residuals)
 
     def _feed_forward(self, x: Value, width: int) -> Value:
         d = self.model.hidden_size
@@ -79,88 +91,114 @@ class _Stage(Mixers):
             gate, up = (self.linear(name, x, d, inner) for name in ("gate_proj", "up_proj"))
             return self.linear("down_proj", self.situ_glu(gate, up), inner, d)
 
-        return self.cut_sublayer("feed_forward", call, x)
+        return self.tp_sublayer("feed_forward", call, x)
 
-    def _mixture(self, x: Value, unit: Unit) -> Value:
-        m = self.model
+    def _moe(self, x: Value, unit: Unit) -> Value:
+        """Records a mixture-of-experts sublayer: router, shared experts, dispatch, routed experts and combine."""
+        model = self.model
         sizes = self.sizes
-        d = m.hidden_size
-        width = m.routed_expert_hidden_size
-        tokens = sizes.own
-        experts = m.num_experts
-        pairs = tokens * m.num_experts_per_token
-        wide = (x.count + experts * d) * sizes.widened
+        d = model.hidden_size
+        width = model.routed_expert_hidden_size
+        tokens = sizes.local_tokens
+        experts = model.num_experts
+        pairs = tokens * model.num_experts_per_token  # Of a token and an expert that it is routed to.
+        upcast = (x.count + experts * d) * sizes.upcast_bytes
         scores = self.op(
-            [x], tokens * experts, 4, saves=[x], saves_output=True, weights=experts * d, scratch=wide, back=wide
+            [x],
+            tokens * experts,
+            4,
+            saves=[x],
+            saves_output=True,
+            weights=experts * d,
+            scratch=upcast,
+            backward_scratch=upcast,
         )
         choosing = 0 if self.triton else 24 * scores.count
-        weights = self.op([scores], pairs, 4, notes=4 * (pairs + tokens), indices=8 * pairs, scratch=choosing)
+        weights = self.op(
+            [scores], pairs, 4, extra_saved=4 * (pairs + tokens), saved_indices=8 * pairs, scratch=choosing
+        )
         arriving = pairs * (sizes.conditions.imbalance if sizes.ep > 1 and not sizes.balanced else 1)
-        latent = self.rounded(self.linear("routed_expert_down_proj", x, d, width))
+        latent = self.to_mxfp8(self.linear("routed_expert_down_proj", x, d, width))
 
-        def exchange(rows: Value, count: float, extra: float = 0) -> Value:
-            sent = min(count, rows.count) * rows.storage.width * (1 - 1 / sizes.ep)
-            return self.op([rows], count, rows.storage.width, sent=("ep", sent + extra, sent))
+        def all_to_all(rows: Value, count: float, extra: float = 0) -> Value:
+            sent = min(count, rows.count) * rows.storage.itemsize * (1 - 1 / sizes.ep)
+            return self.op([rows], count, rows.storage.itemsize, sent=Sent("ep", sent + extra, sent))
 
         def dispatch() -> Value:
-            rows = self.move(latent, pairs * width)
-            return self.move(exchange(rows, arriving * width), arriving * width) if sizes.ep > 1 else rows
+            rows = self.permute(latent, pairs * width)
+            return self.permute(all_to_all(rows, arriving * width), arriving * width) if sizes.ep > 1 else rows
 
-        shared = self._feed_forward(x, m.num_shared_experts * m.moe_intermediate_size)
+        shared = self._feed_forward(x, model.num_shared_experts * model.moe_intermediate_size)
         rows = self.tape.derived(sizes.memory.dispatch, dispatch, latent)
-        weights = self.move(weights, pairs, indices=16 * pairs)
+        weights = self.permute(weights, pairs, saved_indices=16 * pairs)
         if sizes.ep > 1:
-            weights = self.move(exchange(weights, arriving, 8 * experts * (sizes.ep - 1)), arriving, 16 * arriving)
+            weights = self.permute(all_to_all(weights, arriving, 8 * experts * (sizes.ep - 1)), arriving, 16 * arriving)
         with self.tape.unit(unit):
             outputs = self._experts(rows, weights)
         self.tape.hold(rows)
         if sizes.ep > 1:
-            outputs = exchange(self.move(outputs, outputs.count), pairs * width)
-        routed = self.linear("routed_expert_up_proj", self.rms_norm(self.move(outputs, latent.count), width), width, d)
+            outputs = all_to_all(self.permute(outputs, outputs.count), pairs * width)
+        routed = self.linear(
+            "routed_expert_up_proj", self.rms_norm(self.permute(outputs, latent.count), width), width, d
+        )
         return self.add(shared, routed)
 
     def _experts(self, rows: Value, weights: Value) -> Value:
-        m = self.model
+        """Records the routed experts, and with balanced experts also the copies from other ranks."""
+        model = self.model
         sizes = self.sizes
-        width = m.routed_expert_hidden_size
-        inner = m.moe_intermediate_size
-        here = m.num_experts // sizes.ep
+        width = model.routed_expert_hidden_size
+        inner = model.moe_intermediate_size
+        here = model.num_experts // sizes.ep
 
         def call() -> Value:
-            gate, up = (self.linear(name, rows, width, inner, roundable=False, experts=here) for name in ("w1", "w3"))
-            hidden = self.rounded(self.situ_glu(gate, up, weights))
-            return self.linear("w2", hidden, inner, width, roundable=False, experts=here)
+            gate, up = (self.linear(name, rows, width, inner, fp8_allowed=False, experts=here) for name in ("w1", "w3"))
+            hidden = self.to_mxfp8(self.situ_glu(gate, up, weights))
+            return self.linear("w2", hidden, inner, width, fp8_allowed=False, experts=here)
 
         if not sizes.balanced:
             return self.tape.sublayer("experts", call, rows, weights)
         borrowed = here if sizes.conditions.borrowed is None else min(here, sizes.conditions.borrowed)
-        matrix = width * inner * sizes.width
+        matrix = width * inner * sizes.itemsize
 
-        def borrow() -> Value:
-            """The gradient that comes home is spread over a whole stack of zeros."""
+        def copy_experts() -> Value:
+            """Records the copy of one weight. Its gradient is spread over a whole stack of zeros when it returns."""
             size = borrowed * matrix
-            return self.op([], size / sizes.width, scratch=size, back=size + here * matrix, sent=("loans", size, size))
+            return self.op(
+                [],
+                size / sizes.itemsize,
+                scratch=size,
+                backward_scratch=size + here * matrix,
+                sent=Sent("expert_copies", size, size),
+            )
 
-        copies = [self.tape.derived("recompute", borrow) for _ in range(3)]
+        copies = [self.tape.derived("recompute", copy_experts) for _ in range(3)]
         outputs = self.tape.sublayer("experts", call, rows, weights)
         return self.op([outputs, *copies], outputs.count, saves=copies)
 
     def _embed(self) -> Value:
+        """Records the token embedding, and the vision tower if there is one."""
         sizes = self.sizes
         d = self.model.hidden_size
         with self.tape.unit(self.units.embedding, last_to_reduce=True):
-            x = self.op([], sizes.seen * d, indices=8 * sizes.seen, weights=self.model.vocab_size // sizes.tp * d)
-            x = self.sum_and_split(self.copy(x) if sizes.tp > 1 else x)
+            x = self.op(
+                [],
+                sizes.gathered_tokens * d,
+                saved_indices=8 * sizes.gathered_tokens,
+                weights=self.model.vocab_size // sizes.tp * d,
+            )
+            x = self.reduce_scatter(self.copy(x) if sizes.tp > 1 else x)
         if self.model.vision is None:
             return x
-        holders = sizes.tp * sizes.cp
-        items = pictures(sizes.length, sizes.conditions.media_share) * sizes.rows
+        sequence_ranks = sizes.tp * sizes.cp
+        images = pictures(sizes.length, sizes.conditions.media_share) * sizes.sequences
         with self.tape.unit(self.units.vision, last_to_reduce=True), self.tape.saving(sizes.memory.stored("vision")):
-            features = self._tower(max(4, -(-items // holders) * IMAGE_GRID[1] * IMAGE_GRID[2]))
-        sent = features.size * (1 - 1 / holders) * bool(items)
-        return self.op([x, features], x.count, scratch=2 * features.size, sent=("sequence", sent, sent))
+            features = self._tower(max(4, -(-images // sequence_ranks) * IMAGE_GRID[1] * IMAGE_GRID[2]))
+        sent = features.size * (1 - 1 / sequence_ranks) if images else 0
+        return self.op([x, features], x.count, scratch=2 * features.size, sent=Sent("sequence", sent, sent))
 
     def _tower(self, patches: int) -> Value:
+        """Records the vision tower and its projector, over this rank's patches."""
         v = self.model.vision
         d = self.model.hidden_size
         assert v is not None
@@ -170,10 +208,12 @@ class _Stage(Mixers):
         def block(x: Value) -> Value:
             joint = self.linear("wqkv", self.rms_norm(x, width), width, 3 * inner)
             q, k, value = (self.tape.view(joint, patches * inner) for _ in range(3))
-            q, k = (self.op([y], y.count, scratch=y.count * (4 + 2 * self.sizes.widened)) for y in (q, k))
-            notes = 4 * patches * v.num_attention_heads
+            q, k = (self.op([y], y.count, scratch=y.count * (4 + 2 * self.sizes.upcast_bytes)) for y in (q, k))
+            extra_saved = 4 * patches * v.num_attention_heads
             flops = 4 * q.count * min(patches, IMAGE_GRID[1] * IMAGE_GRID[2])
-            attended = self.op([q, k, value], q.count, saves=[q, k, value], saves_output=True, notes=notes, flops=flops)
+            attended = self.op(
+                [q, k, value], q.count, saves=[q, k, value], saves_output=True, extra_saved=extra_saved, flops=flops
+            )
             x = self.add(x, self.linear("wo", self.copy(attended), inner, width))
             hidden = self.linear("fc0", self.rms_norm(x, width), width, v.intermediate_size)
             hidden = self.op([hidden], hidden.count, saves=[hidden])
@@ -181,35 +221,41 @@ class _Stage(Mixers):
 
         pixels = 3 * 14 * 14
         table = v.pos_emb_height * v.pos_emb_width
-        notes = patches * (pixels * self.sizes.width + 4 * inner / v.num_attention_heads)
-        x = self.op([], patches * width, notes=notes, weights=(pixels + table) * width, scratch=8 * patches * pixels)
+        extra_saved = patches * (pixels * self.sizes.itemsize + 4 * inner / v.num_attention_heads)
+        x = self.op(
+            [], patches * width, extra_saved=extra_saved, weights=(pixels + table) * width, scratch=8 * patches * pixels
+        )
         for _ in range(v.num_hidden_layers):
             x = self.tape.sublayer("vision", functools.partial(block, x), x)
         merged = self.linear("merge_proj", self.copy(self.rms_norm(x, width)), 4 * width, 4 * width)
         merged = self.op([merged], merged.count, saves=[merged])
         return self.copy(self.rms_norm(self.linear("text_proj", merged, 4 * width, d), d))
 
-    def _read_out(self, sources: Sequence[Value], unit: Unit) -> tuple[Value, Value]:
+    def _final_norm(self, residuals: Sequence[Value], unit: Unit) -> tuple[Value, Value]:
+        """Records the last AttnRes mix and the norm after it, and returns the result of each."""
         with self.tape.unit(unit):
-            feature = self.mix([self.tape.view(x) for x in sources])
+            feature = self.attn_res([self.tape.view(x) for x in residuals])
             return feature, self.rms_norm(feature, self.model.hidden_size)
 
-    def _loss(self, sources: Sequence[Value]) -> Value:
+    def _loss(self, residuals: Sequence[Value]) -> Value:
+        """Records what follows the last layer: the final norm, the MTP layer, and the LM head with its loss."""
         sizes = self.sizes
         d = self.model.hidden_size
-        feature, hidden = self._read_out(sources, self.units.readout)
+        feature, hidden = self._final_norm(residuals, self.units.readout)
         if self.model.num_nextn_predict_layers:
-            # A token's successor is on another rank only at the end of a run of tokens.
+            # The MTP layer needs each token's successor, which is on another rank only at the end of a rank's span.
             ends = sizes.tp * sizes.cp - 1 if sizes.tp % 2 == 0 or sizes.cp == 1 else (sizes.tp + 1) * sizes.cp - 2
-            sent = ends / (sizes.tp * sizes.cp) * sizes.rows * d * sizes.width
-            following = self.op([sources[0]], feature.count, scratch=2 * feature.size, sent=("sequence", sent, sent))
+            sent = ends / (sizes.tp * sizes.cp) * sizes.sequences * d * sizes.itemsize
+            following = self.op(
+                [residuals[0]], feature.count, scratch=2 * feature.size, sent=Sent("sequence", sent, sent)
+            )
             joined = self.op([self.rms_norm(feature, d), self.rms_norm(following, d)], 2 * feature.count)
             x = self.linear("input_proj", joined, 2 * d, d)
-            further = self._read_out(
-                [x, self.layer([x], self.units.mtp_layer, mla=True, opens=True)], self.units.mtp_readout
+            further = self._final_norm(
+                [x, self.layer([x], self.units.mtp_layer, mla=True, opens_block=True)], self.units.mtp_readout
             )[1]
             hidden = self.op([hidden, further], 2 * hidden.count)
         with self.tape.unit(self.units.head):
-            objective = self.loss(self.gather(hidden))
+            objective = self.loss(self.all_gather(hidden))
         self.tape.hold(feature, hidden)
         return objective

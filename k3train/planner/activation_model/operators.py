@@ -1,13 +1,14 @@
-"""What each operator of `kernels` saves and needs for a moment, in its PyTorch form and in its Triton form."""
+"""What each operator of `kernels` saves and what scratch memory it needs, with the PyTorch and the Triton backend."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from k3train.planner.activation_model.sizes import MicroBatchSizes
-from k3train.planner.activation_model.tape import Tape, Value
+from k3train.planner.activation_model.tape import Sent, Tape, Value
 from k3train.planner.activation_model.weights import Units
 
+# The chunk and block lengths of KDA's backends, and the chunk sizes of the loss, as in `kernels`.
 _TORCH_CHUNK = 16
 _TORCH_BLOCK = 256
 _TRITON_CHUNK = 64
@@ -16,179 +17,232 @@ _LOSS_ROWS = 4096
 
 
 class SymbolicOperators:
+    """Records the operators on a tape. Each method stands for the operator of its name.
+
+    Counts are in values, and `scratch`, `backward_scratch` and `extra_saved` in bytes; see `Tape.op`. The constants
+    count the temporary tensors of the real code, mostly at 4 bytes a value.
+    """
+
     def __init__(self, sizes: MicroBatchSizes, units: Units) -> None:
         self.sizes = sizes
         self.model = sizes.model
         self.units = units
-        self.tape = Tape(sizes.memory, sizes.width)
+        self.tape = Tape(sizes.memory, sizes.itemsize)
         self.triton = sizes.conditions.triton
         self.op = self.tape.op
 
-    def linear(self, name: str, x: Value, inner: int, outer: int, *, roundable: bool = True, experts: int = 0) -> Value:
-        """With a frozen weight only the experts' product saves its input."""
+    def linear(
+        self, name: str, x: Value, in_features: int, out_features: int, *, fp8_allowed: bool = True, experts: int = 0
+    ) -> Value:
+        """Records a matmul with the weight `name`, or a grouped one over `experts` such weights.
+
+        With a frozen weight, only the grouped matmul still saves its input.
+        """
         trains = self.tape.trains(name)
-        flops = 2 * x.count * outer
-        self.tape.allow_rounding(*[x] * roundable)
-        saves = [x] * bool(trains or experts)
-        weights = max(experts, 1) * inner * outer * trains
-        y = self.op([x], x.count / inner * outer, saves=saves, weights=weights, product=True, flops=flops)
-        self.tape.allow_rounding(*[y] * roundable)
+        flops = 2 * x.count * out_features
+        saves = [x] if trains or experts else []
+        weights = max(experts, 1) * in_features * out_features if trains else 0
+        if fp8_allowed:
+            self.tape.allow_fp8(x)
+        y = self.op(
+            [x], x.count / in_features * out_features, saves=saves, weights=weights, is_matmul=True, flops=flops
+        )
+        if fp8_allowed:
+            self.tape.allow_fp8(y)
         return y
 
     def add(self, a: Value, b: Value) -> Value:
         return self.op([a, b], a.count, passes_gradient=True)
 
-    def copy(self, x: Value, count: float | None = None, width: int = 0) -> Value:
-        return self.op([x], count or x.count, width or x.storage.width)
+    def copy(self, x: Value, count: float | None = None, itemsize: int = 0) -> Value:
+        """Records a copy of `x`, perhaps with another number of values or another precision."""
+        return self.op([x], count or x.count, itemsize or x.storage.itemsize)
 
-    def cast(self, x: Value, width: int) -> Value:
-        return x if x.storage.width == width else self.copy(x, width=width)
+    def cast(self, x: Value, itemsize: int) -> Value:
+        return x if x.storage.itemsize == itemsize else self.copy(x, itemsize=itemsize)
 
     def _normalise(self, x: Value, size: int) -> Value:
-        wide = x.count * 4 * (x.storage.width < 4)
+        """Records the normalization of each `size` values, without a weight."""
+        upcast = x.count * 4 if x.storage.itemsize < 4 else 0
         return self.op(
             [x],
             x.count,
-            x.storage.width,
+            x.storage.itemsize,
             saves=[x],
-            notes=4 * x.count / size,
-            scratch=2 * wide,
-            back=4 * x.count + wide / 2,
+            extra_saved=4 * x.count / size,
+            scratch=2 * upcast,
+            backward_scratch=4 * x.count + upcast / 2,
         )
 
     def rms_norm(self, x: Value, size: int) -> Value:
         def call() -> list[Value]:
             y = self._normalise(x, size)
-            return [self.op([y], y.count, saves=[y], weights=size, back=y.size)]
+            return [self.op([y], y.count, saves=[y], weights=size, backward_scratch=y.size)]
 
         return self.tape.elementwise(call, x)[0]
 
-    def mix(self, sources: Sequence[Value]) -> Value:
-        count = sources[0].count
+    def attn_res(self, residuals: Sequence[Value]) -> Value:
+        """Records an AttnRes mix: a weighted sum of the residual blocks."""
+        count = residuals[0].count
         d = self.model.hidden_size
-        fused = self.triton
-        notes = 4 * count / d * (2 * len(sources) + 3 * fused)
-        scratch, back = (0, 0) if fused else (count * 2 * self.sizes.widened, count * (4 + 2 * self.sizes.widened))
-        return self.op(sources, count, saves=sources, notes=notes, weights=3 * d, scratch=scratch, back=back)
+        extra_saved = 4 * count / d * (2 * len(residuals) + (3 if self.triton else 0))
+        scratch = 0 if self.triton else count * 2 * self.sizes.upcast_bytes
+        backward_scratch = 0 if self.triton else count * (4 + 2 * self.sizes.upcast_bytes)
+        return self.op(
+            residuals,
+            count,
+            saves=residuals,
+            extra_saved=extra_saved,
+            weights=3 * d,
+            scratch=scratch,
+            backward_scratch=backward_scratch,
+        )
 
-    def mix_and_norm(self, sources: Sequence[Value]) -> Value:
-        return self.tape.elementwise(lambda: [self.mix(sources)], *sources)[0]
+    def attn_res_and_norm(self, residuals: Sequence[Value]) -> Value:
+        """Records the AttnRes mix and the norm before a sublayer, which are one operator."""
+        return self.tape.elementwise(lambda: [self.attn_res(residuals)], *residuals)[0]
 
     def convolution(self, x: Value, channels: int) -> Value:
-        wide = 0 if self.triton else x.count * self.sizes.widened
-        back = 0 if self.triton else 8 * x.count + 2 * wide
+        upcast = 0 if self.triton else x.count * self.sizes.upcast_bytes
+        backward_scratch = 0 if self.triton else 8 * x.count + 2 * upcast
         weights = channels * self.model.short_conv_kernel_size
         return self.tape.elementwise(
-            lambda: [self.op([x], x.count, saves=[x], weights=weights, scratch=2 * wide, back=back)], x
+            lambda: [
+                self.op([x], x.count, saves=[x], weights=weights, scratch=2 * upcast, backward_scratch=backward_scratch)
+            ],
+            x,
         )[0]
 
     def gated_norm(self, x: Value, gate: Value) -> Value:
-        wide = 0 if self.triton else x.count * self.sizes.widened
-        scratch, back = (0, 0) if self.triton else (4 * x.count + 2 * wide, 12 * x.count + 2 * wide)
+        upcast = 0 if self.triton else x.count * self.sizes.upcast_bytes
+        scratch = 0 if self.triton else 4 * x.count + 2 * upcast
+        backward_scratch = 0 if self.triton else 12 * x.count + 2 * upcast
         return self.tape.elementwise(
-            lambda: [self.op([x, gate], x.count, saves=[x, gate], scratch=scratch, back=back)], x, gate
+            lambda: [self.op([x, gate], x.count, saves=[x, gate], scratch=scratch, backward_scratch=backward_scratch)],
+            x,
+            gate,
         )[0]
 
     def situ_glu(self, gate: Value, up: Value, *weights: Value) -> Value:
-        wide = gate.count * self.sizes.widened
+        upcast = gate.count * self.sizes.upcast_bytes
         inputs = [gate, up, *weights]
-        scratch, back = (0, 0) if self.triton else (8 * gate.count + 2 * wide, 12 * gate.count + 2 * wide)
+        scratch = 0 if self.triton else 8 * gate.count + 2 * upcast
+        backward_scratch = 0 if self.triton else 12 * gate.count + 2 * upcast
         return self.tape.elementwise(
-            lambda: [self.op(inputs, gate.count, saves=inputs, scratch=scratch, back=back)], *inputs
+            lambda: [self.op(inputs, gate.count, saves=inputs, scratch=scratch, backward_scratch=backward_scratch)],
+            *inputs,
         )[0]
 
-    def rounded(self, x: Value) -> Value:
-        """To MXFP8, in quantization-aware training."""
+    def to_mxfp8(self, x: Value) -> Value:
+        """Records the rounding to MXFP8 of quantization-aware training."""
         if not self.sizes.qat:
             return x
         scratch = 0 if self.triton else 8 * x.count
         return self.tape.elementwise(lambda: [self.op([x], x.count, passes_gradient=True, scratch=scratch)], x)[0]
 
-    def kda(self, q: Value, k: Value, v: Value, forget: Value, write: Value, rows: int) -> Value:
-        """For `rows` sequences. The values are wider than the keys under context parallelism."""
+    def kda(self, q: Value, k: Value, v: Value, forget: Value, write: Value, sequences: int) -> Value:
+        """Records Kimi Delta Attention. Under context parallelism, the values are wider than the keys."""
         size = self.model.kda_head_dim
-        width = self.sizes.width
-        places, values = q.count / size, size * v.count / q.count  # Tokens times heads.
+        itemsize = self.sizes.itemsize
+        head_tokens = q.count / size  # Tokens times heads.
+        values = size * v.count / q.count  # The width of a head's values.
         heads = self.model.kda_num_heads // self.sizes.tp
-        length = places / heads / rows
-        flops = 6 * places * size * values
+        length = head_tokens / heads / sequences
+        flops = 6 * head_tokens * size * values
         if self.triton:
             inputs = [q, k, v, forget, write]
             chunk = _TRITON_CHUNK
-            places = -(-length // chunk) * chunk * rows * heads
-            terms = places * (width * (3 * size + 2 * chunk) + 4 * size / chunk + 12)
-            states = places * width * values * (2 * size / chunk + 1)
-            back = states + max(terms - 3 * q.size, places * width * 6 * chunk)
-            return self.op(inputs, v.count, saves=inputs, scratch=terms, back=back, flops=flops)
+            head_tokens = -(-length // chunk) * chunk * sequences * heads
+            terms = head_tokens * (itemsize * (3 * size + 2 * chunk) + 4 * size / chunk + 12)
+            states = head_tokens * itemsize * values * (2 * size / chunk + 1)
+            backward_scratch = states + max(terms - 3 * q.size, head_tokens * itemsize * 6 * chunk)
+            return self.op(inputs, v.count, saves=inputs, scratch=terms, backward_scratch=backward_scratch, flops=flops)
         q, k = (self._normalise(self.cast(x, 4), size) for x in (q, k))
         shifted = self.op([self.cast(forget, 4)], q.count, 4, passes_gradient=True)
-        scaled = self.op([shifted], q.count, 4, saves=[shifted], back=shifted.size)
+        scaled = self.op([shifted], q.count, 4, saves=[shifted], backward_scratch=shifted.size)
         decay = self.copy(self.op([scaled], q.count, 4, saves_output=True))
         beta = self.op([write], write.count, 4, saves_output=True)
         inputs = [q, k, decay, beta]
         if length % _TORCH_CHUNK:
-            places = places / length * (padded := -(-length // _TORCH_CHUNK) * _TORCH_CHUNK)
+            padded = -(-length // _TORCH_CHUNK) * _TORCH_CHUNK
+            head_tokens = head_tokens / length * padded
             length = padded
-            inputs = [self.copy(x, places * x.count / write.count) for x in inputs]
-        block = 4 * rows * heads * min(length, _TORCH_BLOCK)
-        state = 4 * rows * heads * size * values
+            inputs = [self.copy(x, head_tokens * x.count / write.count) for x in inputs]
+        block = 4 * sequences * heads * min(length, _TORCH_BLOCK)
+        state = 4 * sequences * heads * size * values
         output = self.op(
             [*inputs, self.cast(v, 4)],
             v.count,
             4,
             saves=inputs,
-            notes=4 * places * (3 * _TORCH_CHUNK + values) + state * -(-length // _TORCH_BLOCK),
-            scratch=block * (4 * size + 3 * values) * (1 + (length > _TORCH_BLOCK)) + 2 * state,
-            back=block * (9 * size + 3 * values + 2 * _TORCH_CHUNK) + 4 * state,
+            extra_saved=4 * head_tokens * (3 * _TORCH_CHUNK + values) + state * -(-length // _TORCH_BLOCK),
+            scratch=block * (4 * size + 3 * values) * (2 if length > _TORCH_BLOCK else 1) + 2 * state,
+            backward_scratch=block * (9 * size + 3 * values + 2 * _TORCH_CHUNK) + 4 * state,
             flops=flops,
         )
-        return self.cast(output, width)
+        return self.cast(output, itemsize)
 
     def tile_side(self, batch: float) -> int:
-        """Of the PyTorch form's tiles of scores, for `batch` heads and rows."""
-        return max(16, int(((1 << (27 if self.sizes.conditions.gpu else 19)) / batch) ** 0.5) // 16 * 16)
+        """Returns the side of the PyTorch backend's tiles of scores, for `batch` heads times sequences."""
+        scores = 1 << 27 if self.sizes.conditions.gpu else 1 << 19
+        return max(16, int((scores / batch) ** 0.5) // 16 * 16)
 
     def attention(self, q: Value, k: Value, v: Value) -> Value:
-        """Over whole rows."""
-        m = self.model
-        size = m.qk_nope_head_dim + m.qk_rope_head_dim
-        places = q.count / size
-        flops = places * self.sizes.length * (size + m.v_head_dim)
+        """Records MLA's causal attention over whole sequences."""
+        model = self.model
+        size = model.qk_nope_head_dim + model.qk_rope_head_dim
+        head_tokens = q.count / size
+        flops = head_tokens * self.sizes.length * (size + model.v_head_dim)
         if self.triton:
-            return self.op([q, k, v], v.count, saves=[q, k, v], saves_output=True, notes=4 * places, flops=flops)
-        common = places * max(size, m.v_head_dim)
+            return self.op(
+                [q, k, v], v.count, saves=[q, k, v], saves_output=True, extra_saved=4 * head_tokens, flops=flops
+            )
+        common = head_tokens * max(size, model.v_head_dim)  # Queries, keys and values are padded to one width.
         count = v.count
-        batch = places / self.sizes.length
+        batch = head_tokens / self.sizes.length
         side = min(self.tile_side(batch), self.sizes.length)
-        tiles = side * side * (1 + batch * (1 + (side < self.sizes.length)))
-        self.tape.hold(q, k, scratch=(2 * q.size + tiles * self.sizes.width) * self.sizes.qk_clip)
+        tiles = side * side * (1 + batch * (2 if side < self.sizes.length else 1))
+        # QK-Clip finds the largest score in a pass of its own.
+        self.tape.hold(q, k, scratch=2 * q.size + tiles * self.sizes.itemsize if self.sizes.qk_clip else 0)
         inputs = [self.copy(x, common) if x.count < common else x for x in (q, k, v)]
-        output = self.op(inputs, common, saves=inputs, saves_output=True, notes=4 * places, flops=flops)
+        output = self.op(inputs, common, saves=inputs, saves_output=True, extra_saved=4 * head_tokens, flops=flops)
         return self.copy(output, count) if count < common else output
 
-    def move(self, x: Value, count: float, indices: float = 0) -> Value:
-        """`permute` or `combine`. Summing a token's rows takes a gathered copy of them, unless a kernel does it."""
-        fused = self.triton or not (self.sizes.conditions.gpu or self.sizes.widened)
-        copy = 0 if fused else max(count, x.count) * x.storage.width
-        scratch = copy * (count < x.count)
-        back = copy * (count > x.count)
-        return self.op([x], count, x.storage.width, indices=indices, scratch=scratch, back=back)
+    def permute(self, x: Value, count: float, saved_indices: float = 0) -> Value:
+        """Records `permute` or `combine`, which give `count` values.
+
+        Summing the results for a token takes a gathered copy of them, unless a kernel does it.
+        """
+        fused = self.triton or not (self.sizes.conditions.gpu or self.sizes.upcast_bytes)
+        copy = 0 if fused else max(count, x.count) * x.storage.itemsize
+        scratch = copy if count < x.count else 0
+        backward_scratch = copy if count > x.count else 0
+        return self.op(
+            [x],
+            count,
+            x.storage.itemsize,
+            saved_indices=saved_indices,
+            scratch=scratch,
+            backward_scratch=backward_scratch,
+        )
 
     def loss(self, hidden: Value) -> Value:
-        """It takes both gradients in the forward pass, a chunk of logits at a time."""
+        """Records the LM head with its loss. It computes both gradients in the forward pass, a chunk of logits at a
+        time.
+        """
         sizes = self.sizes
         d = self.model.hidden_size
         vocabulary = self.model.vocab_size // sizes.tp
         tokens = hidden.count / d
         rows = min(tokens, _LOSS_ROWS if self.triton else max(1, _LOSS_LOGITS // vocabulary))
-        logits = rows * vocabulary * (sizes.width + sizes.widened * (not self.triton))
+        logits = rows * vocabulary * (sizes.itemsize + (0 if self.triton else sizes.upcast_bytes))
         head = vocabulary * d
         return self.op(
             [hidden],
             1,
-            notes=hidden.size + head * sizes.width,
+            extra_saved=hidden.size + head * sizes.itemsize,
             weights=head,
-            scratch=logits + head * sizes.widened + rows * d * sizes.width,
+            scratch=logits + head * sizes.upcast_bytes + rows * d * sizes.itemsize,
             flops=2 * tokens * head,
-            sent=("tp", 8 * tokens * (sizes.tp - 1), 0),
+            sent=Sent("tp", 8 * tokens * (sizes.tp - 1), 0),
         )

@@ -1,73 +1,93 @@
-"""The order of each pipeline rank's work and messages, as `parallel/pipeline/schedule.py` has it from torch."""
+"""The order of each pipeline rank's passes and messages.
+
+It mirrors `parallel/pipeline/schedule.py`, which gets the order from torch and so cannot run on a login node.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections import deque
+from typing import NamedTuple
 
-Action = tuple[str, int, int]  # A kind, a stage and a micro-batch.
 # After this many rounds of micro-batches a schedule only repeats itself.
 _ROUNDS = 3
 
 
+class Action(NamedTuple):
+    """A pass, a send or a receive, for one micro-batch of one stage."""
+
+    kind: str
+    stage: int
+    micro_batch: int
+
+
 def round_size(ranks: int, micro_batches: int) -> int:
+    """Returns how many micro-batches an interleaved schedule takes through one stage before it turns to the next."""
     return micro_batches // max(1, micro_batches // ranks)
 
 
-def warm_up(name: str, rank: int, ranks: int, virtual_stages: int, micro_batches: int) -> int:
-    """The forward passes that a rank runs before it begins to alternate with backward passes."""
+def warm_up(schedule: str, rank: int, ranks: int, virtual_stages: int, micro_batches: int) -> int:
+    """Returns the number of forward passes that a rank runs before it begins to alternate with backward passes."""
     later = ranks - 1 - rank
-    lead = 2 * later if name == "1f1b" and virtual_stages > 1 else later
+    lead = 2 * later if schedule == "1f1b" and virtual_stages > 1 else later
     return min((virtual_stages - 1) * round_size(ranks, micro_batches) + lead, virtual_stages * micro_batches)
 
 
 def enough_micro_batches(ranks: int, micro_batches: int, *, in_rounds: bool) -> int:
-    """As few as show all that the whole step does."""
+    """Returns a smaller number of micro-batches, if there is one, that reaches the same peak memory."""
     return min(micro_batches, _ROUNDS * ranks) if micro_batches % ranks == 0 or not in_rounds else micro_batches
 
 
-def _passes(name: str, rank: int, ranks: int, virtual_stages: int, count: int) -> deque[Action]:
-    size = round_size(ranks, count)
-    ahead = warm_up(name, rank, ranks, virtual_stages, count)
-    total = virtual_stages * count
+def _passes(schedule: str, rank: int, ranks: int, virtual_stages: int, micro_batches: int) -> deque[Action]:
+    """Returns a rank's passes in order, without the sends and receives."""
+    size = round_size(ranks, micro_batches)
+    total = virtual_stages * micro_batches
     stages = range(rank, ranks * virtual_stages, ranks)
-    split = name == "zero_bubble"
+    zero_bubble = schedule == "zero_bubble"
 
-    def each(kind: str, order: range) -> deque[Action]:
-        """A round of micro-batches through each stage in turn."""
-        turns = ((*divmod(turn // size, virtual_stages), turn % size) for turn in range(total))
-        return deque((kind, order[stage], number * size + place) for number, stage, place in turns)
+    def in_rounds(kind: str, order: range) -> deque[Action]:
+        """Takes each round of micro-batches through the stages of `order`, one stage after another."""
+        actions = deque[Action]()
+        for turn in range(total):
+            round_number, stage = divmod(turn // size, virtual_stages)
+            actions.append(Action(kind, order[stage], round_number * size + turn % size))
+        return actions
 
-    forward = each("forward", stages)
-    backward = each("backward_inputs" if split else "backward", stages[::-1])
-    weights = each("backward_weights", stages[::-1]) if split else deque()
-    passes = deque(forward.popleft() for _ in range(ahead))
+    forward = in_rounds("forward", stages)
+    backward = in_rounds("backward_inputs" if zero_bubble else "backward", stages[::-1])
+    weights = in_rounds("backward_weights", stages[::-1]) if zero_bubble else deque()
+    passes = deque(forward.popleft() for _ in range(warm_up(schedule, rank, ranks, virtual_stages, micro_batches)))
     for turn in range(total):
-        passes += [queue.popleft() for queue in (forward, backward, weights if turn >= rank else None) if queue]
+        queues = (forward, backward, weights) if turn >= rank else (forward, backward)
+        passes += [queue.popleft() for queue in queues if queue]
     return passes + weights
 
 
 @functools.lru_cache(maxsize=64)
-def orders(name: str, ranks: int, virtual_stages: int, micro_batches: int) -> list[list[Action]]:
-    """The ranks take turns. A pass waits for its message, whose receive is posted as the message is sent."""
-    waiting = [_passes(name, rank, ranks, virtual_stages, micro_batches) for rank in range(ranks)]
+def orders(schedule: str, ranks: int, virtual_stages: int, micro_batches: int) -> list[list[Action]]:
+    """Returns each rank's passes, sends and receives in order.
+
+    It simulates the ranks in turn. A pass waits for its input, whose receive is posted at the moment it is sent.
+    """
+    stages = range(ranks * virtual_stages)
+    waiting = [_passes(schedule, rank, ranks, virtual_stages, micro_batches) for rank in range(ranks)]
     done: list[list[Action]] = [[] for _ in waiting]
     posted: set[Action] = set()
     while any(waiting):
-        for rank, turns in enumerate(waiting):
-            if not turns:
+        for rank, passes in enumerate(waiting):
+            if not passes:
                 continue
-            kind, stage, micro = turns[0]
-            way, step = ("forward", 1) if kind == "forward" else ("backward", -1)
-            receives, sends = (
-                kind != "backward_weights" and 0 <= other < ranks * virtual_stages
-                for other in (stage - step, stage + step)
-            )
-            if receives and (f"receive_{way}", stage, micro) not in posted:
+            kind, stage, micro_batch = passes[0]
+            direction = "forward" if kind == "forward" else "backward"
+            step = 1 if kind == "forward" else -1
+            communicates = kind != "backward_weights"
+            receives = communicates and stage - step in stages
+            if receives and Action(f"receive_{direction}", stage, micro_batch) not in posted:
                 continue
-            done[rank].append(turns.popleft())
-            if sends:
-                done[rank].append((f"send_{way}", stage, micro))
-                posted.add(receive := (f"receive_{way}", stage + step, micro))
-                done[(stage + step) % ranks].append(receive)
+            done[rank].append(passes.popleft())
+            if communicates and stage + step in stages:
+                done[rank].append(Action(f"send_{direction}", stage, micro_batch))
+                receive = Action(f"receive_{direction}", stage + step, micro_batch)
+                posted.add(receive)
+                done[receive.stage % ranks].append(receive)
     return done

@@ -1,69 +1,77 @@
-"""The peak memory of a pipeline rank's tensors in a step, by following its order of work."""
+"""Finds the peak memory of one pipeline rank in a step, by joining its passes in the order of the schedule."""
 
 from __future__ import annotations
 
 import functools
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from k3train.config import Config
 from k3train.config.phases import PhaseSettings
 from k3train.config.pipeline_split import incoming, stage_layers
 from k3train.planner.activation_model import pipeline_order
 from k3train.planner.activation_model.fsdp import ShardedStage
-from k3train.planner.activation_model.layers import sources_before, trace_stage
+from k3train.planner.activation_model.layers import residuals_before, trace_stage
 from k3train.planner.activation_model.muon import working_bytes
 from k3train.planner.activation_model.passes import Passes
 from k3train.planner.activation_model.sizes import Conditions, MicroBatchSizes
 from k3train.planner.activation_model.usage import ACTIVATIONS, GATHERED, OPTIMIZER, TEMPORARIES, WEIGHTS, Usage
 from k3train.planner.activation_model.weights import Unit, units_of
 
-_HISTOGRAM_BINS = 1000
-_traced = functools.lru_cache(maxsize=256)(trace_stage)
+_HISTOGRAM_BINS = 1000  # For each expert, in Quantile Balancing.
+_cached_trace = functools.lru_cache(maxsize=256)(trace_stage)
 
 
-def micro_batches(config: Config, stage: PhaseSettings) -> int:
-    return stage.global_batch // ((config.parallel.dp or 1) * stage.micro_batch)
+def micro_batches(config: Config, phase: PhaseSettings) -> int:
+    """Returns the number of micro-batches that each data-parallel rank runs in a step."""
+    return phase.global_batch // ((config.parallel.dp or 1) * phase.micro_batch)
 
 
 @dataclass(frozen=True)
 class RankMemory:
-    """A pipeline rank's stages, with one micro-batch through each."""
+    """One pipeline rank's stages, each traced for one micro-batch of a training phase."""
 
     config: Config
-    stage: PhaseSettings
+    phase: PhaseSettings
     sizes: MicroBatchSizes
     number: int
+    """The pipeline rank."""
     ranges: list[range]
+    """The layers of every stage of the pipeline."""
     passes: dict[int, Passes]
+    """The passes of each of this rank's stages, by the stage's index."""
     units: Counter[Unit]
+    """This rank's FSDP units, each with how many like it there are."""
 
     @classmethod
-    def of(cls, config: Config, stage: PhaseSettings, conditions: Conditions, number: int) -> RankMemory:
-        sizes = MicroBatchSizes.of(config, stage, conditions)
+    def of(cls, config: Config, phase: PhaseSettings, conditions: Conditions, number: int) -> RankMemory:
+        sizes = MicroBatchSizes.of(config, phase, conditions)
         units = units_of(config)
         ranges = stage_layers(config)
         own = range(number, len(ranges), config.parallel.pp)
-        deferring = config.parallel.schedule == "zero_bubble"
-        passes = {index: _traced(sizes, units, ranges[index], deferring=deferring) for index in own}
-        return cls(
-            config, stage, sizes, number, ranges, passes, Counter(u for i in own for u in units.of_stage(ranges[i]))
-        )
+        zero_bubble = config.parallel.schedule == "zero_bubble"
+        passes = {index: _cached_trace(sizes, units, ranges[index], zero_bubble=zero_bubble) for index in own}
+        own_units = Counter(unit for index in own for unit in units.of_stage(ranges[index]))
+        return cls(config, phase, sizes, number, ranges, passes, own_units)
 
     @property
-    def source_bytes(self) -> int:
-        return self.sizes.own * self.config.model.hidden_size * self.sizes.width
+    def residual_bytes(self) -> int:
+        """The size of one residual tensor: an AttnRes block or the running sum."""
+        return self.sizes.local_tokens * self.config.model.hidden_size * self.sizes.itemsize
 
     def sent_to(self, stage: int) -> range:
-        """The sources that travel to a stage."""
+        """Returns the indices of the residual tensors that are sent to a stage."""
         if not 0 < stage < len(self.ranges):
             return range(0)
         return incoming(self.ranges, stage, self.config.parallel.pp, self.config.model.attn_res_block_size)
 
 
 def state_bytes(units: Counter[Unit]) -> tuple[float, float, float]:
-    """A rank's master weights, their gradients, and its optimizer state."""
-    weights = gradients = state = 0.0
+    """Returns the bytes of a rank's master weights, of their gradients, and of its optimizer state."""
+    weights = 0.0
+    gradients = 0.0
+    state = 0.0
     for unit, count in units.items():
         weights += 4 * count * unit.shard
         gradients += 4 * count * unit.trained_shard
@@ -71,93 +79,120 @@ def state_bytes(units: Counter[Unit]) -> tuple[float, float, float]:
     return weights, gradients, state
 
 
-def quantised_bytes(units: Counter[Unit]) -> float:
-    """The rounded copy of the experts' shards, in quantization-aware training."""
+def quantized_bytes(units: Counter[Unit]) -> float:
+    """Returns the bytes of the rounded copy of the experts' shards, in quantization-aware training."""
     return sum(unit.shard * unit.width * count for unit, count in units.items() if unit.kind == "experts")
 
 
-def tally_bytes(config: Config) -> int:
-    """What a router counts in a step."""
-    return config.model.num_experts * (8 + 4 * _HISTOGRAM_BINS * (config.train.balancing == "quantile"))
+def router_stats_bytes(config: Config) -> int:
+    """Returns the bytes of the counts and the histogram that one router collects in a step."""
+    histogram = 4 * _HISTOGRAM_BINS if config.train.balancing == "quantile" else 0
+    return config.model.num_experts * (8 + histogram)
+
+
+def host_state_bytes(config: Config, gradients: float, state: float) -> float:
+    """Returns the bytes of those of the gradients and the optimizer state that the config keeps on the host."""
+    memory = config.memory
+    return (state if memory.optimizer == "host" else 0) + (gradients if memory.gradients == "host" else 0)
 
 
 def resting_usage(rank: RankMemory) -> Usage:
-    """What lasts from step to step."""
+    """Returns the memory that lasts from step to step: master weights, optimizer state and router statistics."""
     config = rank.config
     usage = Usage()
     weights, gradients, state = state_bytes(rank.units)
     routers = sum(count for unit, count in rank.units.items() if unit.kind == "experts")
     usage.add(WEIGHTS, weights + 4 * routers * config.model.num_experts)
-    usage.add(OPTIMIZER, routers * tally_bytes(config) + state * (config.memory.optimizer == "device"))
-    usage.add_on_host(state * (config.memory.optimizer == "host") + gradients * (config.memory.gradients == "host"))
+    usage.add(OPTIMIZER, routers * router_stats_bytes(config) + (state if config.memory.optimizer == "device" else 0))
+    usage.add_on_host(host_state_bytes(config, gradients, state))
     return usage
 
 
 def step_usage(rank: RankMemory) -> Usage:
+    """Returns the memory of a whole training step: the passes, and then the optimizer."""
     config = rank.config
     usage = resting_usage(rank)
-    usage.add(GATHERED, rounded := quantised_bytes(rank.units) * rank.stage.qat)
-    _Pipeline(rank, usage).run()
-    usage.add(GATHERED, -rounded)
-    usage.borrow(working_bytes(config, rank.units, gpu=rank.sizes.conditions.gpu))
+    quantized = quantized_bytes(rank.units) if rank.phase.qat else 0
+    usage.add(GATHERED, quantized)
+    _PipelineSimulation(rank, usage).run()
+    usage.add(GATHERED, -quantized)
+    usage.add_briefly(working_bytes(config, rank.units, gpu=rank.sizes.conditions.gpu))
     return usage
 
 
-class _Pipeline:
-    """It follows `parallel/pipeline/executor.py`, which holds a stage's inputs and outputs until backward."""
+class _Transfer(NamedTuple):
+    """A send or a receive: the other rank, the index of the action that posted it, and its number of tensors."""
+
+    peer: int
+    turn: int
+    tensors: int
+
+
+class _PipelineSimulation:
+    """Mirrors `parallel/pipeline/executor.py`, which holds a stage's inputs and outputs until backward."""
 
     def __init__(self, rank: RankMemory, usage: Usage) -> None:
         self._rank = rank
         self._usage = usage
         parallel = rank.config.parallel
         in_rounds = parallel.virtual_stages > 1 or parallel.schedule == "zero_bubble"
-        count = micro_batches(rank.config, rank.stage)
+        count = micro_batches(rank.config, rank.phase)
         self._count = pipeline_order.enough_micro_batches(parallel.pp, count, in_rounds=in_rounds)
-        self._order = pipeline_order.orders(parallel.schedule, parallel.pp, parallel.virtual_stages, self._count)[
-            rank.number
-        ]
+        orders = pipeline_order.orders(parallel.schedule, parallel.pp, parallel.virtual_stages, self._count)
+        self._order = orders[rank.number]
         self._stages = {index: ShardedStage(rank.config, passes) for index, passes in rank.passes.items()}
         self._steady: dict[tuple[str, int], Usage] = {}
-        self._posted: dict[tuple[int, int], tuple[int, int]] = {}  # Each receive's peer and turn.
-        self._sends: list[tuple[int, int, float]] = []  # The same for gradients under way, and their bytes.
+        self._receives: dict[tuple[int, int], _Transfer] = {}  # Those that are posted, by stage and micro-batch.
+        self._sends: list[_Transfer] = []  # Gradients that are sent, and not yet known to have arrived.
 
-    def _hold(self, sources: float, use: int = ACTIVATIONS) -> None:
-        self._usage.add(use, sources * self._rank.source_bytes)
+    def _hold(self, residuals: float, use: int = ACTIVATIONS) -> None:
+        """Allocates this many residual tensors, or frees them if the number is negative."""
+        self._usage.add(use, residuals * self._rank.residual_bytes)
 
     def run(self) -> None:
+        """Appends the whole schedule to the usage."""
         rank = self._rank
-        ranks = self._rank.config.parallel.pp
-        for turn, (kind, stage, micro) in enumerate(self._order):
-            here = rank.sent_to(stage)
-            onward = rank.sent_to(stage + 1)
-            if kind.startswith("receive"):
-                forward = kind == "receive_forward"
-                self._hold(len(here)) if forward else self._hold(len(onward), TEMPORARIES)
-                self._posted[stage, micro] = (stage - 1 if forward else stage + 1) % ranks, turn
+        ranks = rank.config.parallel.pp
+        for turn, (kind, stage, micro_batch) in enumerate(self._order):
+            inputs = rank.sent_to(stage)
+            outputs = rank.sent_to(stage + 1)
+            if kind == "receive_forward":
+                self._hold(len(inputs))
+                self._receives[stage, micro_batch] = _Transfer((stage - 1) % ranks, turn, len(inputs))
+            elif kind == "receive_backward":
+                self._hold(len(outputs), TEMPORARIES)
+                self._receives[stage, micro_batch] = _Transfer((stage + 1) % ranks, turn, len(outputs))
             elif kind == "send_backward":
-                self._sends.append(((stage - 1) % ranks, turn, len(here)))
+                self._sends.append(_Transfer((stage - 1) % ranks, turn, len(inputs)))
             elif kind != "send_forward":
-                if kind != "backward_weights" and (arrived := self._posted.pop((stage, micro), None)):
-                    sent = [send for send in self._sends if send[0] == arrived[0] and send[1] < arrived[1]]
-                    self._sends = [send for send in self._sends if send not in sent]
-                    self._hold(-sum(send[2] for send in sent), TEMPORARIES)
-                self._usage.follow(self._pass(kind, stage, micro))
+                if kind != "backward_weights" and (stage, micro_batch) in self._receives:
+                    self._free_sends_before(self._receives.pop((stage, micro_batch)))
+                self._usage.extend(self._pass(kind, stage, micro_batch))
                 if kind in ("backward", "backward_inputs"):
-                    self._end_backward(stage, here, onward)
-        self._hold(-sum(send[2] for send in self._sends), TEMPORARIES)
+                    self._end_backward(stage, inputs, outputs)
+        self._hold(-sum(send.tensors for send in self._sends), TEMPORARIES)
 
-    def _end_backward(self, stage: int, here: range, onward: range) -> None:
+    def _free_sends_before(self, receive: _Transfer) -> None:
+        """Frees the gradients that were sent to a peer before a receive from it that has now finished."""
+        arrived = [send for send in self._sends if send.peer == receive.peer and send.turn < receive.turn]
+        self._sends = [send for send in self._sends if send not in arrived]
+        self._hold(-sum(send.tensors for send in arrived), TEMPORARIES)
+
+    def _end_backward(self, stage: int, inputs: range, outputs: range) -> None:
+        """Frees a micro-batch's inputs, outputs and received gradients, and counts the gradients of its inputs."""
         layers = self._rank.ranges[stage]
         block = self._rank.config.model.attn_res_block_size
         kept = self._rank.sent_to(stage + self._rank.config.parallel.pp).start
-        self._hold(here.stop - len(onward) - kept, TEMPORARIES)
+        self._hold(inputs.stop - len(outputs) - kept, TEMPORARIES)
         # The running sum, and the blocks that were finished here.
-        finished = sources_before(layers.stop, block) - layers.start // block - 1 + (layers.start == 0)
-        self._hold(-len(here) - (finished if onward else 0))
+        finished = residuals_before(layers.stop, block) - layers.start // block - 1
+        if layers.start == 0:  # The embeddings are a block too.
+            finished += 1
+        self._hold(-len(inputs) - (finished if outputs else 0))
 
-    def _pass(self, kind: str, stage: int, micro: int) -> Usage:
-        """From the second to the last but one, a stage's passes are all alike."""
-        last = micro == self._count - 1
+    def _pass(self, kind: str, stage: int, micro_batch: int) -> Usage:
+        """Returns the memory of one pass. Between the first and the last micro-batch all are alike, so it is cached."""
+        last = micro_batch == self._count - 1
         sharded = self._stages[stage]
         if not last and (kind, stage) in self._steady:
             return self._steady[kind, stage]
@@ -167,6 +202,6 @@ class _Pipeline:
             usage = sharded.weights(last=last)
         else:
             usage = sharded.backward(last=last, weights_follow=kind == "backward_inputs")
-        if micro and kind in ("forward", "backward"):
+        if micro_batch and kind in ("forward", "backward"):
             self._steady[kind, stage] = usage
         return usage

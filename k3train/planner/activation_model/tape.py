@@ -1,4 +1,7 @@
-"""Records operations, and what becomes of each tensor that they save. It follows `parallel/memory`."""
+"""Records a stage's operations, and what the memory policies do with each tensor that they save for backward.
+
+It mirrors `parallel/activations/`.
+"""
 
 from __future__ import annotations
 
@@ -6,35 +9,72 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from k3train.config.memory import MemoryConfig
 from k3train.planner.activation_model.weights import Unit
 
-Mark = tuple[str, Unit, float]  # What FSDP has to do, for which unit, and with how many bytes.
-_FP8_BLOCK = 128
+_FP8_BLOCK = 128  # The values that share one scale.
+
+
+class FSDPEvent(NamedTuple):
+    """A point in a pass at which FSDP acts on one of its units.
+
+    The kinds are:
+
+    - "enter" and "leave": the forward pass starts or finishes the unit. The backward pass meets them in reverse.
+    - "gather": a recomputation needs the unit's weights.
+    - "gradient": `size` bytes of weight gradient have been computed.
+    - "reduce": the weight gradients that a zero-bubble schedule deferred are complete.
+    """
+
+    kind: str
+    unit: Unit
+    size: float = 0
+    reduces: bool = False
+    """For "enter": whether the backward pass reduces the unit's gradients here, and not at its end."""
+
+
+class Sent(NamedTuple):
+    """The bytes that an operation sends along one parallel axis, in each pass."""
+
+    axis: str
+    forward: float
+    backward: float
 
 
 @dataclass(slots=True, eq=False)
 class Storage:
+    """The memory behind a tensor and its views: `count` values of `itemsize` bytes."""
+
     count: float
-    width: int
+    itemsize: int
     policy: str | None = None
-    noted: bool = False  # A recomputed call drops only what was made inside it, and so has no policy yet.
-    roundable: bool = False
-    parked: float = 0  # Its bytes while it waits in FP8, on the host, or both.
-    replay: SymbolicRecomputation | None = None
-    claims: int = 0  # The operations and replays that still need it.
+    """The memory policy that applies to it, once one does."""
+    tracked: bool = False
+    """Whether it is known from outside a recomputed call. Such a call drops only the others."""
+    fp8_allowed: bool = False
+    """Whether an FP8 policy may round it."""
+    stashed: float = 0
+    """The bytes of the copy that waits for the backward pass in FP8, on the host, or both. 0 if there is none."""
+    recomputation: SymbolicRecomputation | None = None
+    """What makes it again, if it is dropped."""
+    references: int = 0
+    """How many operations and recomputations still need it."""
     present: bool = False
-    held: bool = False  # By the pipeline, until the backward pass is over.
+    """Whether it is on the device at this point of a pass."""
+    held: bool = False
+    """Whether the pipeline holds it until the backward pass is over, as a stage's input or output."""
     use: int = 0
+    """The one of `usage.USES` under which it is counted."""
 
     @property
     def size(self) -> float:
-        return self.count * self.width
+        return self.count * self.itemsize
 
     @property
     def offloaded(self) -> bool:
-        return bool(self.parked) and "offload" in (self.policy or "")
+        return bool(self.stashed) and "offload" in (self.policy or "")
 
 
 @dataclass(slots=True, eq=False)
@@ -47,12 +87,12 @@ class Value:
 
     @property
     def size(self) -> float:
-        return self.count * self.storage.width
+        return self.count * self.storage.itemsize
 
 
 @dataclass(slots=True, eq=False)
 class SymbolicPrefetchGroup:
-    """What a sublayer has offloaded."""
+    """What one sublayer has offloaded. Reaching it in the backward pass also prefetches the group `before` it."""
 
     before: SymbolicPrefetchGroup | None
     stored: list[Storage] = field(default_factory=list)
@@ -60,211 +100,280 @@ class SymbolicPrefetchGroup:
 
 @dataclass(slots=True, eq=False)
 class Op:
+    """One recorded operation. One with no output only keeps its inputs alive, or carries an `event`."""
+
     inputs: Sequence[Value]
     output: Value | None
-    shelf: SymbolicPrefetchGroup
+    prefetch_group: SymbolicPrefetchGroup
     made: list[Storage] = field(default_factory=list)
+    """The storages that it allocates: its output first."""
     saved: list[Storage] = field(default_factory=list)
-    parks: list[Storage] = field(default_factory=list)
-    scratch: float = 0  # Beside its inputs and results, in the forward pass.
-    back: float = 0  # The same in the backward pass.
-    passes_gradient: bool = False  # As a sum or a view does, with no copy.
-    gradient: Mark | None = None
-    product: bool = False  # A layer's own matrix product, whose weight gradient a zero-bubble schedule puts off.
-    mark: Mark | None = None
+    """The storages that its backward pass needs."""
+    stashes: list[Storage] = field(default_factory=list)
+    """The storages that are converted to FP8 or offloaded right after it."""
+    scratch: float = 0
+    """Its temporary bytes in the forward pass, beside its inputs and results."""
+    backward_scratch: float = 0
+    """Its temporary bytes in the backward pass."""
+    passes_gradient: bool = False
+    """Whether its inputs get the output's gradient with no copy, as in a sum or a view."""
+    gradient: FSDPEvent | None = None
+    """Its weight gradient, if it has a weight that is trained."""
+    is_matmul: bool = False
+    """Whether it is a linear layer's matmul, whose weight gradient a zero-bubble schedule defers."""
+    event: FSDPEvent | None = None
     flops: float = 0
-    sent: tuple[str, float, float] | None = None  # An axis, and the bytes of each pass.
+    sent: Sent | None = None  # An axis, and the bytes of each pass.
 
 
 @dataclass(slots=True, eq=False)
 class SymbolicRecomputation:
+    """The `ops` that run again in the backward pass, to make the `dropped` storages from the `arguments`."""
+
     arguments: list[Storage]
-    shelf: SymbolicPrefetchGroup
+    prefetch_group: SymbolicPrefetchGroup
     ops: list[Op] = field(default_factory=list)
     dropped: list[Storage] = field(default_factory=list)
-    last: int = 0  # How many operations it takes to make all that was dropped.
+    last: int = 0
+    """The length of the tape at the point where all that is dropped has been made."""
 
 
 class Tape:
-    def __init__(self, memory: MemoryConfig, width: int) -> None:
+    """The operations of one micro-batch's forward pass through one stage, in order."""
+
+    def __init__(self, memory: MemoryConfig, itemsize: int) -> None:
         self.memory = memory
-        self.width = width
+        self.itemsize = itemsize
         self.ops: list[Op] = []
-        self.replays: list[SymbolicRecomputation] = []
+        self.recomputations: list[SymbolicRecomputation] = []
         self._policy = "keep"
-        self._shelf = SymbolicPrefetchGroup(None)
-        self._replay: SymbolicRecomputation | None = None
-        self._parks: list[Storage] = []
+        self._prefetch_group = SymbolicPrefetchGroup(None)
+        self._recomputation: SymbolicRecomputation | None = None
+        self._stashes: list[Storage] = []
         self._units: list[Unit] = []
 
     def trains(self, name: str) -> bool:
-        """Of a weight of the present unit."""
+        """Whether the weight `name` of the current FSDP unit is trained."""
         return name not in self._units[-1].frozen
 
     def given(self, count: float) -> Value:
-        """An input of the stage."""
-        return Value(Storage(count, self.width, "keep", noted=True, present=True, held=True), count)
+        """Returns an input of the stage, of `count` values."""
+        return Value(Storage(count, self.itemsize, "keep", tracked=True, present=True, held=True), count)
 
     def op(
         self,
         inputs: Sequence[Value],
         count: float,
-        width: int = 0,
+        itemsize: int = 0,
         *,
         saves: Sequence[Value] = (),
         saves_output: bool = False,
-        notes: float = 0,
-        indices: float = 0,
+        extra_saved: float = 0,
+        saved_indices: float = 0,
         weights: float = 0,
-        product: bool = False,
+        is_matmul: bool = False,
         passes_gradient: bool = False,
         scratch: float = 0,
-        back: float = 0,
+        backward_scratch: float = 0,
         flops: float = 0,
-        sent: tuple[str, float, float] | None = None,
+        sent: Sent | None = None,
     ) -> Value:
-        """`count` and `weights` are in values. `notes` and `indices` are the bytes of other tensors that it saves."""
-        output = Value(Storage(count, width or self.width), count)
-        op = Op(inputs, output, self._shelf, [output.storage], [], [], scratch, back, passes_gradient)
-        op.product = product
-        op.flops = flops
-        op.sent = sent
-        if weights and (unit := self._units[-1]).trained:
-            op.gradient = "gradient", unit, weights * unit.width
-        private = [Storage(notes / 4, 4)] if notes else []
-        private += [Storage(indices, 1, "keep")] if indices else []
-        op.made += private
+        """Records an operation, and returns its output of `count` values.
+
+        - `itemsize`: the bytes of an output value, by default those of the passes.
+        - `saves`, `saves_output`: the tensors that it saves for the backward pass.
+        - `extra_saved`: the bytes of other float32 tensors that it saves, such as a norm's statistics.
+        - `saved_indices`: the bytes of the indices that it saves. They always stay on the device.
+        - `weights`: the number of values of the weights for which it computes a gradient.
+
+        The other arguments are the fields of `Op`.
+        """
+        output = Value(Storage(count, itemsize or self.itemsize), count)
+        extras = []
+        if extra_saved:
+            extras.append(Storage(extra_saved / 4, 4))
+        if saved_indices:
+            extras.append(Storage(saved_indices, 1, "keep"))
+        op = Op(
+            inputs,
+            output,
+            self._prefetch_group,
+            made=[output.storage, *extras],
+            scratch=scratch,
+            backward_scratch=backward_scratch,
+            passes_gradient=passes_gradient,
+            is_matmul=is_matmul,
+            flops=flops,
+            sent=sent,
+        )
+        if weights and self._units[-1].trained:
+            unit = self._units[-1]
+            op.gradient = FSDPEvent("gradient", unit, weights * unit.width)
         self.ops.append(op)
-        op.saved = [self._save(x) for x in (*(value.storage for value in saves), *op.made[not saves_output :])]
-        op.parks = self._parks
-        self._parks = []
+        to_save = [value.storage for value in saves] + (op.made if saves_output else extras)
+        op.saved = [self._save(storage) for storage in to_save]
+        op.stashes = self._stashes
+        self._stashes = []
         return output
 
     def view(self, x: Value, count: float | None = None) -> Value:
-        """Of a part, the gradient is as large as `x`."""
+        """Returns a view of `x`, or of `count` of its values. The gradient of such a part is as large as `x`."""
         output = Value(x.storage, count or x.count, x.needs_gradient)
-        self.ops.append(Op([x], output, self._shelf, passes_gradient=count is None))
+        self.ops.append(Op([x], output, self._prefetch_group, passes_gradient=count is None))
         return output
 
     def hold(self, *values: Value, scratch: float = 0) -> None:
-        """A variable keeps them alive until here. `scratch` is for a measurement, which a replay leaves out."""
-        self.ops.append(Op(values, None, self._shelf, scratch=scratch))
+        """Keeps tensors alive until here, as a Python variable does in the real code.
+
+        `scratch` is the memory of a measurement made here, which a recomputation does not repeat.
+        """
+        self.ops.append(Op(values, None, self._prefetch_group, scratch=scratch))
 
     @contextmanager
     def unit(self, unit: Unit | None, *, last_to_reduce: bool = False) -> Iterator[None]:
-        """FSDP reduces a unit when its inputs have their gradients; without such inputs, when the pass ends."""
+        """Records the block as the forward pass of an FSDP unit, if there is one.
+
+        FSDP reduces a unit once its inputs have their gradients. A unit with no such inputs is `last_to_reduce`, and is
+        reduced when the pass ends.
+        """
         if unit is None:
             yield
             return
-        self._units.append(unit := copy(unit))  # Each has a state of its own.
-        self.ops.append(Op((), None, self._shelf, mark=("enter", unit, not last_to_reduce)))
+        unit = copy(unit)  # Layers that are alike share one Unit, but FSDP keeps a state for each.
+        self._units.append(unit)
+        self.ops.append(Op((), None, self._prefetch_group, event=FSDPEvent("enter", unit, reduces=not last_to_reduce)))
         yield
-        self.ops.append(Op((), None, self._shelf, mark=("leave", self._units.pop(), 0)))
+        self.ops.append(Op((), None, self._prefetch_group, event=FSDPEvent("leave", self._units.pop())))
 
-    def allow_rounding(self, *values: Value) -> None:
-        if self._replay is None:
+    def allow_fp8(self, *values: Value) -> None:
+        """Lets an FP8 policy round these tensors. Inside a recomputed call nothing is stored, so it does nothing."""
+        if self._recomputation is None:
             for x in values:
-                x.storage.noted = x.storage.roundable = True
+                x.storage.tracked = True
+                x.storage.fp8_allowed = True
 
-    def _claim(self, values: Sequence[Value], policy: str) -> None:
+    def _set_policy(self, values: Sequence[Value], policy: str) -> None:
+        """Gives the policy to each tensor that has none yet."""
         for x in values:
-            x.storage.noted, x.storage.policy = True, x.storage.policy or policy
+            x.storage.tracked = True
+            x.storage.policy = x.storage.policy or policy
 
     def _save(self, storage: Storage) -> Storage:
-        storage.claims += 1
-        if (replay := self._replay) is not None and not storage.noted:
-            if storage.replay is None:
-                storage.replay = replay
-                replay.last = len(self.ops) - self.ops[-1].product
-                replay.dropped.append(storage)
+        """Saves a storage for the backward pass: keeps it, stashes it, or drops it for a recomputation."""
+        storage.references += 1
+        recomputation = self._recomputation
+        if recomputation is not None and not storage.tracked:
+            if storage.recomputation is None:
+                storage.recomputation = recomputation
+                # A matmul saves its input before it runs, so the recomputation can stop short of it.
+                recomputation.last = len(self.ops) - 1 if self.ops[-1].is_matmul else len(self.ops)
+                recomputation.dropped.append(storage)
             return storage
-        storage.noted, storage.policy = True, storage.policy or self._policy
-        if not (storage.parked or storage.replay or storage.policy == "keep"):
-            if storage.roundable and "fp8" in storage.policy:
-                storage.parked = storage.count * (1 + storage.width / _FP8_BLOCK)
+        storage.tracked = True
+        storage.policy = storage.policy or self._policy
+        if not (storage.stashed or storage.recomputation or storage.policy == "keep"):
+            if storage.fp8_allowed and "fp8" in storage.policy:
+                storage.stashed = storage.count * (1 + storage.itemsize / _FP8_BLOCK)
             elif "offload" in storage.policy:
-                storage.parked = storage.size
+                storage.stashed = storage.size
             else:
                 storage.policy = "keep"
-            self._parks += [storage] if storage.parked else []
+            if storage.stashed:
+                self._stashes.append(storage)
         if storage.offloaded:
-            self._shelf.stored.append(storage)
+            self._prefetch_group.stored.append(storage)
         return storage
 
     @contextmanager
     def saving(self, policy: str) -> Iterator[None]:
+        """Applies the policy to what is saved inside the block."""
         before = self._policy
         self._policy = policy
         yield
         self._policy = before
 
-    def _begin_replay(self, arguments: Sequence[Value]) -> SymbolicRecomputation:
-        self.replays.append(replay := SymbolicRecomputation([self._save(x.storage) for x in arguments], self._shelf))
-        self.ops.append(Op(arguments, None, self._shelf, parks=self._parks))
-        self._parks = []
-        return replay
+    def _begin_recomputation(self, arguments: Sequence[Value]) -> SymbolicRecomputation:
+        recomputation = SymbolicRecomputation([self._save(x.storage) for x in arguments], self._prefetch_group)
+        self.recomputations.append(recomputation)
+        self.ops.append(Op(arguments, None, self._prefetch_group, stashes=self._stashes))
+        self._stashes = []
+        return recomputation
 
     def _recompute(
         self, call: Callable[[], Sequence[Value]], arguments: Sequence[Value], *, results: bool
     ) -> Sequence[Value]:
-        replay = self._replay = self._begin_replay(arguments)
+        """Records `call` as recomputed: what it saves is dropped, and with `results` so is what it returns."""
+        recomputation = self._begin_recomputation(arguments)
+        self._recomputation = recomputation
         first = len(self.ops)
         made = call()
-        self._replay = None
-        for storage in (x.storage for x in made if results and not x.storage.noted):
-            replay.dropped += [] if storage.replay else [storage]
-            storage.noted = True
+        self._recomputation = None
+        for storage in (x.storage for x in made if results and not x.storage.tracked):
+            if not storage.recomputation:
+                recomputation.dropped.append(storage)
+            storage.tracked = True
             storage.policy = "recompute"
-            storage.replay = replay
-            replay.last = len(self.ops)
-        replay.ops = self.ops[first : replay.last]
+            storage.recomputation = recomputation
+            recomputation.last = len(self.ops)
+        recomputation.ops = self.ops[first : recomputation.last]
         return made
 
     def sublayer(self, kind: str, call: Callable[[], Value], *arguments: Value) -> Value:
-        if self._replay is not None:
+        """Records a sublayer under the memory policy of its `kind`, with a prefetch group of its own."""
+        if self._recomputation is not None:
             return call()
-        before = self._shelf if self._shelf.stored else self._shelf.before
-        self._shelf = SymbolicPrefetchGroup(before)
-        if (policy := self.memory.policy(kind)) != "recompute":
+        before = self._prefetch_group if self._prefetch_group.stored else self._prefetch_group.before
+        self._prefetch_group = SymbolicPrefetchGroup(before)
+        policy = self.memory.policy(kind)
+        if policy != "recompute":
             with self.saving(policy):
                 return call()
-        self.allow_rounding(*arguments)
-        self._claim(arguments, self.memory.stored("vision" if kind == "vision" else "residuals"))
+        self.allow_fp8(*arguments)
+        self._set_policy(arguments, self.memory.stored("vision" if kind == "vision" else "residuals"))
         return self._recompute(lambda: [call()], arguments, results=False)[0]
 
     def elementwise(
-        self, call: Callable[[], Sequence[Value]], *arguments: Value, roundable: bool = True
+        self, call: Callable[[], Sequence[Value]], *arguments: Value, fp8_allowed: bool = True
     ) -> Sequence[Value]:
-        if self._replay is not None:
+        """Records a cheap operator under ``memory.elementwise``, which also applies to its results."""
+        if self._recomputation is not None:
             return call()
-        self._claim(arguments, self._policy)
-        self.allow_rounding(*arguments if roundable else ())
-        if (policy := self.memory.policy("elementwise")) == "recompute":
+        self._set_policy(arguments, self._policy)
+        if fp8_allowed:
+            self.allow_fp8(*arguments)
+        policy = self.memory.policy("elementwise")
+        if policy == "recompute":
             return self._recompute(call, arguments, results=True)
         with self.saving(policy):
             results = call()
-        self._claim(results, policy)
-        self.allow_rounding(*results if roundable else ())
+        self._set_policy(results, policy)
+        if fp8_allowed:
+            self.allow_fp8(*results)
         return results
 
     def derived(self, policy: str, make: Callable[[], Value], *arguments: Value) -> Value:
-        """An activation that is made again from `arguments`, if that is its `policy`."""
+        """Records an activation with a `policy` of its own. Under "recompute" it is made again from `arguments`."""
         first = len(self.ops)
         x = make()
-        if self._replay is None:
-            self.allow_rounding(x)
+        if self._recomputation is None:
+            self.allow_fp8(x)
             if policy == "recompute":
                 ops = self.ops[first:]
-                replay = self._begin_replay(arguments)
-                replay.ops, replay.dropped, x.storage.replay = ops, [x.storage], replay
-            self._claim([x], policy)
+                recomputation = self._begin_recomputation(arguments)
+                recomputation.ops = ops
+                recomputation.dropped = [x.storage]
+                x.storage.recomputation = recomputation
+            self._set_policy([x], policy)
         return x
 
     def close(self, outputs: Sequence[Value]) -> None:
-        """The pipeline holds the `outputs`. A replay that nothing waits for lets go of its arguments."""
+        """Ends the recording, with the `outputs` that the pipeline holds.
+
+        A recomputation whose results nothing needs releases its arguments.
+        """
         for x in outputs:
             x.storage.held = True
-        for replay in reversed(self.replays):
-            if not any(storage.claims for storage in replay.dropped):
-                for storage in replay.arguments:
-                    storage.claims -= 1
+        for recomputation in reversed(self.recomputations):
+            if not any(storage.references for storage in recomputation.dropped):
+                for storage in recomputation.arguments:
+                    storage.references -= 1

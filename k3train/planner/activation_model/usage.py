@@ -1,4 +1,4 @@
-"""Memory over a stretch of time: what it leaves behind, and the most that it reaches. Stretches join end to end."""
+"""A record of memory over a span of time: the net change and the peak. Spans can be joined end to end."""
 
 from __future__ import annotations
 
@@ -7,23 +7,32 @@ WEIGHTS, GATHERED, GRADIENTS, OPTIMIZER, ACTIVATIONS, TEMPORARIES = range(len(US
 
 
 class Usage:
-    """In bytes, counted from the start of the stretch. `now` and `at_peak` are by use."""
+    """The memory that a span allocates and frees, in bytes, relative to its start.
+
+    `total` and `peak` are for the device, and `now` and `at_peak` break them down by the `USES`. `host` and `host_peak`
+    are for the host.
+    """
 
     __slots__ = ("at_peak", "host", "host_peak", "now", "peak", "total")
 
     def __init__(self) -> None:
         self.now = [0.0] * len(USES)
         self.at_peak = [0.0] * len(USES)
-        self.total = self.peak = self.host = self.host_peak = 0.0
+        self.total = 0.0
+        self.peak = 0.0
+        self.host = 0.0
+        self.host_peak = 0.0
 
     def add(self, use: int, size: float) -> None:
+        """Allocates `size` bytes for one of the `USES`. A negative size frees them."""
         self.now[use] += size
         self.total += size
         if self.total > self.peak:
-            self.peak, self.at_peak = self.total, self.now.copy()
+            self.peak = self.total
+            self.at_peak = self.now.copy()
 
-    def borrow(self, size: float, use: int = TEMPORARIES) -> None:
-        """For a moment."""
+    def add_briefly(self, size: float, use: int = TEMPORARIES) -> None:
+        """Allocates `size` bytes and frees them at once, so that only the peak can change."""
         if self.total + size > self.peak:
             self.add(use, size)
             self.add(use, -size)
@@ -32,9 +41,11 @@ class Usage:
         self.host += size
         self.host_peak = max(self.host_peak, self.host)
 
-    def follow(self, later: Usage) -> None:
+    def extend(self, later: Usage) -> None:
+        """Appends a span that comes right after this one."""
         if self.total + later.peak > self.peak:
-            self.peak, self.at_peak = self.total + later.peak, list(map(float.__add__, self.now, later.at_peak))
+            self.peak = self.total + later.peak
+            self.at_peak = list(map(float.__add__, self.now, later.at_peak))
         self.now = list(map(float.__add__, self.now, later.now))
         self.total += later.total
         self.host_peak = max(self.host_peak, self.host + later.host_peak)
