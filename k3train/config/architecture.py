@@ -1,4 +1,4 @@
-"""The model's sizes. Names follow the released ``config.json``; defaults are the released values."""
+"""The model's sizes. Their names and defaults are those of Kimi K3's ``config.json``."""
 
 from __future__ import annotations
 

@@ -27,5 +27,7 @@ def obstacle(backend: str, *, on_cpu: bool) -> str | None:
 def check_backend(config: Config, *, on_cpu: bool) -> None:
     """Refuses a config that names a backend which cannot run here."""
     backend = config.kernels.backend
-    if backend != "auto" and (reason := obstacle(backend, on_cpu=on_cpu)):
+    if backend == "auto":
+        return
+    if reason := obstacle(backend, on_cpu=on_cpu):
         raise InputError(f"kernels.backend={backend} cannot be used: {reason}. kernels.backend=auto works anywhere.")

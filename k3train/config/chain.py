@@ -132,6 +132,7 @@ def _with_step_folders(
 
 
 def _train_step(step: ChainStep, settings: list[Setting], file: StoragePath, folder: str) -> TrainStep:
+    """Builds a training step from its settings. A config's path is relative to the chain's `file`."""
     named = next((setting for setting in settings if setting.key == "config"), None)
     if named is None or not isinstance(named.value, str):
         raise InputError(
@@ -153,6 +154,7 @@ def _train_step(step: ChainStep, settings: list[Setting], file: StoragePath, fol
 
 
 def _export_step(step: ChainStep, settings: list[Setting]) -> ExportStep:
+    """Builds an export step from its settings."""
     settings = [setting for setting in settings if setting.value is not None or setting.key == "export"]
     for setting in settings:
         if setting.key not in _EXPORT_KEYS or not isinstance(setting.value, str):

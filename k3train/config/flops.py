@@ -96,6 +96,7 @@ def _vision_parameters(vision: VisionConfig, text_width: int) -> tuple[int, int]
 
 
 def parameters(model: ModelConfig) -> ParameterCounts:
+    """Counts the model's parameters."""
     table = model.vocab_size * model.hidden_size
     final_norm = 3 * model.hidden_size
     vision = 0

@@ -95,6 +95,7 @@ def _check_rollouts(config: Config) -> None:
 
 
 def _check_tensor(config: Config, require: Require) -> None:
+    """Checks that tp divides all that it shards, and that cp divides the heads if Ulysses is asked for."""
     model = config.model
     parallel = config.parallel
     sharded = {
@@ -127,6 +128,7 @@ def _check_experts_and_data(config: Config, require: Require) -> None:
 
 
 def _check_pipeline(config: Config, require: Require) -> None:
+    """Checks that every pipeline stage gets at least one layer."""
     layers = config.model.num_hidden_layers
     parallel = config.parallel
     stages = parallel.pp * parallel.virtual_stages
@@ -144,6 +146,7 @@ def _check_pipeline(config: Config, require: Require) -> None:
 
 
 def _check_batch(config: Config, phase: PhaseSettings, require: Require) -> None:
+    """Checks that a phase's sequence length and batch divide evenly among the ranks and the schedule's rounds."""
     parallel = config.parallel
     longest = config.model.max_position_embeddings
     length_key = key_of(config, phase, "seq_len")

@@ -90,6 +90,7 @@ class ExpansionLimit:
             )
 
     def _size(self, path: _KeyPath, value: Any) -> _Size:
+        """Returns what the `value` at `path` expands to."""
         if path in self._sizes:
             return self._sizes[path]
         if path in self._in_progress:

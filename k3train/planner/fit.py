@@ -14,7 +14,7 @@ from k3train.planner.activation_model.usage import Usage
 from k3train.planner.checkpoint_interval import LOCAL_COPIES, shard_bytes
 from k3train.planner.hardware import GIB, Hardware
 
-PINNED = 1.4  # PyTorch rounds each offloaded activation up to a power of two.
+PINNED_OVERHEAD = 1.4  # PyTorch rounds the pinned buffer of each offloaded activation up to a power of two.
 PROCESS_BYTES = 4 * GIB  # Python, torch, and the libraries of CUDA.
 
 
@@ -52,7 +52,7 @@ class PeakMemory:
             "checkpoint_snapshot": self.shard,
             "local_checkpoints": LOCAL_COPIES * self.shard if in_memory else 0.0,
             "state": usage.host,
-            "activations": PINNED * (usage.host_peak - usage.host),
+            "activations": PINNED_OVERHEAD * (usage.host_peak - usage.host),
             "processes": PROCESS_BYTES + (config.data.cache_mb << 20),
         }
         if config.rl.tasks:

@@ -20,7 +20,7 @@ from k3train.planner.activation_model import rollouts
 from k3train.planner.activation_model.sizes import Conditions
 from k3train.planner.checkpoint_interval import checkpoint_bytes
 from k3train.planner.costs import ComputeCost, PipelineCost, WeightCost, step_seconds
-from k3train.planner.fit import PINNED, PROCESS_BYTES, distinct_phases, loads
+from k3train.planner.fit import PINNED_OVERHEAD, PROCESS_BYTES, distinct_phases, loads
 from k3train.planner.hardware import Hardware
 from k3train.planner.search_space import SearchSpace, setting
 
@@ -258,7 +258,7 @@ class Search:
                 activations += compute.working_bytes + pipeline.residuals_in_flight * compute.residual_bytes
                 # Each stage keeps the buffer of its last reduction.
                 buffers = (1 + scheduled.parallel.virtual_stages) / 2
-                host_room = host_limit - PINNED * _SLACK * pipeline.layers_in_flight * compute.offloaded_bytes
+                host_room = host_limit - PINNED_OVERHEAD * _SLACK * pipeline.layers_in_flight * compute.offloaded_bytes
                 for placed, weights, placement_penalty in frontier:
                     rough_bytes = (
                         activations + weights.resident_bytes * pipeline.layer_share + weights.buffer_bytes * buffers

@@ -101,6 +101,7 @@ class SymbolicAttention(SymbolicOperators):
         return self.add(self.tape.view(output, v.count), carried)
 
     def mla_sublayer(self, x: Value) -> Value:
+        """Records an MLA sublayer: projections, attention, the output gate and the output projection."""
         model = self.model
         sizes = self.sizes
         d = self.model.hidden_size

@@ -47,6 +47,7 @@ class ShardedStage:
         self._last_reduce = 0.0
 
     def forward(self) -> Usage:
+        """Returns the memory of a forward pass."""
         usage = Usage()
         self._usage = usage
         for span, event in self._passes.forward:
@@ -70,6 +71,7 @@ class ShardedStage:
         return self._backward(self._passes.weights, reduce=True, last=last)
 
     def _backward(self, steps: Pass, *, reduce: bool, last: bool) -> Usage:
+        """Plays a backward pass of either kind. Only with `reduce` may it reduce the gradients."""
         usage = Usage()
         unreduced = dict.fromkeys(self._units)
         self._usage = usage

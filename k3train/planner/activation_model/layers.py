@@ -50,10 +50,11 @@ class _SymbolicStage(SymbolicAttention):
         mla = self.model.mla_layers
         last = layers.stop == model.num_hidden_layers
         with self.tape.unit(self.units.mtp if last and model.num_nextn_predict_layers else None):
-            count = residuals_before(layers.start, model.attn_res_block_size) if layers.start else 0
-            residuals = [self.tape.given(self.sizes.local_tokens * model.hidden_size) for _ in range(count)] or [
-                self._embed()
-            ]
+            if layers.start == 0:
+                residuals = [self._embed()]
+            else:
+                count = residuals_before(layers.start, model.attn_res_block_size)
+                residuals = [self.tape.given(self.sizes.local_tokens * model.hidden_size) for _ in range(count)]
             for index in layers:
                 opens_block = index % model.attn_res_block_size == 0
                 running = self.layer(residuals, self.units.layers[index], mla=index in mla, opens_block=opens_block)
@@ -61,17 +62,20 @@ class _SymbolicStage(SymbolicAttention):
             return [self._loss(residuals)] if last else residuals
 
     def layer(self, outer: Sequence[Value], units: LayerUnits, *, mla: bool, opens_block: bool) -> Value:
-        """Records a decoder layer, and returns the new running sum. `outer` has the residuals that enter it."""
+        """Records a decoder layer, and returns the new running sum.
+
+        `outer` has the residuals that enter it. A layer that `opens_block` starts a new running sum, and leaves the old
+        one as a finished AttnRes block.
+        """
         model = self.model
-        mixer = self.mla_sublayer if mla else functools.partial(self.kda_sublayer, units.core)
+        attention = self.mla_sublayer if mla else functools.partial(self.kda_sublayer, units.core)
 
         def call() -> Value:
-            x = (
-                self.attn_res_and_norm(residuals)
-                if len(residuals) > 1
-                else self.rms_norm(residuals[0], model.hidden_size)
-            )
-            running = self.tp_sublayer("mla" if mla else "kda", mixer, x)
+            if len(residuals) > 1:
+                x = self.attn_res_and_norm(residuals)
+            else:  # There is nothing to mix.
+                x = self.rms_norm(residuals[0], model.hidden_size)
+            running = self.tp_sublayer("mla" if mla else "kda", attention, x)
             running = running if opens_block else self.add(residuals[-1], running)
             x = self.attn_res_and_norm([*(residuals if opens_block else residuals[:-1]), running])
             return self.add(
@@ -101,7 +105,7 @@ class _SymbolicStage(SymbolicAttention):
         width = model.routed_expert_hidden_size
         tokens = sizes.local_tokens
         experts = model.num_experts
-        pairs = tokens * model.num_experts_per_token  # Of a token and an expert that it is routed to.
+        pairs = tokens * model.num_experts_per_token  # One for each token and expert that it is routed to.
         upcast = (x.count + experts * d) * sizes.upcast_bytes
         scores = self.op(
             [x],
@@ -113,9 +117,9 @@ class _SymbolicStage(SymbolicAttention):
             scratch=upcast,
             backward_scratch=upcast,
         )
-        choosing = 0 if self.triton else 24 * scores.count
+        top_k_scratch = 0 if self.triton else 24 * scores.count
         weights = self.op(
-            [scores], pairs, 4, extra_saved=4 * (pairs + tokens), saved_indices=8 * pairs, scratch=choosing
+            [scores], pairs, 4, extra_saved=4 * (pairs + tokens), saved_indices=8 * pairs, scratch=top_k_scratch
         )
         arriving = pairs * (sizes.conditions.imbalance if sizes.ep > 1 and not sizes.balanced else 1)
         latent = self.to_mxfp8(self.linear("routed_expert_down_proj", x, d, width))
@@ -138,9 +142,8 @@ class _SymbolicStage(SymbolicAttention):
         self.tape.hold(rows)
         if sizes.ep > 1:
             outputs = all_to_all(self.permute(outputs, outputs.count), pairs * width)
-        routed = self.linear(
-            "routed_expert_up_proj", self.rms_norm(self.permute(outputs, latent.count), width), width, d
-        )
+        combined = self.permute(outputs, latent.count)
+        routed = self.linear("routed_expert_up_proj", self.rms_norm(combined, width), width, d)
         return self.add(shared, routed)
 
     def _experts(self, rows: Value, weights: Value) -> Value:
@@ -149,16 +152,18 @@ class _SymbolicStage(SymbolicAttention):
         sizes = self.sizes
         width = model.routed_expert_hidden_size
         inner = model.moe_intermediate_size
-        here = model.num_experts // sizes.ep
+        local_experts = model.num_experts // sizes.ep
 
         def call() -> Value:
-            gate, up = (self.linear(name, rows, width, inner, fp8_allowed=False, experts=here) for name in ("w1", "w3"))
+            gate, up = (
+                self.linear(name, rows, width, inner, fp8_allowed=False, experts=local_experts) for name in ("w1", "w3")
+            )
             hidden = self.to_mxfp8(self.situ_glu(gate, up, weights))
-            return self.linear("w2", hidden, inner, width, fp8_allowed=False, experts=here)
+            return self.linear("w2", hidden, inner, width, fp8_allowed=False, experts=local_experts)
 
         if not sizes.balanced:
             return self.tape.sublayer("experts", call, rows, weights)
-        borrowed = here if sizes.conditions.borrowed is None else min(here, sizes.conditions.borrowed)
+        borrowed = local_experts if sizes.conditions.borrowed is None else min(local_experts, sizes.conditions.borrowed)
         matrix = width * inner * sizes.itemsize
 
         def copy_experts() -> Value:
@@ -168,7 +173,7 @@ class _SymbolicStage(SymbolicAttention):
                 [],
                 size / sizes.itemsize,
                 scratch=size,
-                backward_scratch=size + here * matrix,
+                backward_scratch=size + local_experts * matrix,
                 sent=Sent("expert_copies", size, size),
             )
 
@@ -199,33 +204,33 @@ class _SymbolicStage(SymbolicAttention):
 
     def _tower(self, patches: int) -> Value:
         """Records the vision tower and its projector, over this rank's patches."""
-        v = self.model.vision
+        vision = self.model.vision
         d = self.model.hidden_size
-        assert v is not None
-        width = v.hidden_size
-        inner = v.qkv_hidden_size
+        assert vision is not None
+        width = vision.hidden_size
+        inner = vision.qkv_hidden_size
 
         def block(x: Value) -> Value:
             joint = self.linear("wqkv", self.rms_norm(x, width), width, 3 * inner)
-            q, k, value = (self.tape.view(joint, patches * inner) for _ in range(3))
+            q, k, v = (self.tape.view(joint, patches * inner) for _ in range(3))
             q, k = (self.op([y], y.count, scratch=y.count * (4 + 2 * self.sizes.upcast_bytes)) for y in (q, k))
-            extra_saved = 4 * patches * v.num_attention_heads
+            extra_saved = 4 * patches * vision.num_attention_heads
             flops = 4 * q.count * min(patches, IMAGE_GRID[1] * IMAGE_GRID[2])
             attended = self.op(
-                [q, k, value], q.count, saves=[q, k, value], saves_output=True, extra_saved=extra_saved, flops=flops
+                [q, k, v], q.count, saves=[q, k, v], saves_output=True, extra_saved=extra_saved, flops=flops
             )
             x = self.add(x, self.linear("wo", self.copy(attended), inner, width))
-            hidden = self.linear("fc0", self.rms_norm(x, width), width, v.intermediate_size)
+            hidden = self.linear("fc0", self.rms_norm(x, width), width, vision.intermediate_size)
             hidden = self.op([hidden], hidden.count, saves=[hidden])
-            return self.add(x, self.linear("fc1", hidden, v.intermediate_size, width))
+            return self.add(x, self.linear("fc1", hidden, vision.intermediate_size, width))
 
         pixels = 3 * 14 * 14
-        table = v.pos_emb_height * v.pos_emb_width
-        extra_saved = patches * (pixels * self.sizes.itemsize + 4 * inner / v.num_attention_heads)
+        table = vision.pos_emb_height * vision.pos_emb_width
+        extra_saved = patches * (pixels * self.sizes.itemsize + 4 * inner / vision.num_attention_heads)
         x = self.op(
             [], patches * width, extra_saved=extra_saved, weights=(pixels + table) * width, scratch=8 * patches * pixels
         )
-        for _ in range(v.num_hidden_layers):
+        for _ in range(vision.num_hidden_layers):
             x = self.tape.sublayer("vision", functools.partial(block, x), x)
         merged = self.linear("merge_proj", self.copy(self.rms_norm(x, width)), 4 * width, 4 * width)
         merged = self.op([merged], merged.count, saves=[merged])
@@ -251,11 +256,10 @@ class _SymbolicStage(SymbolicAttention):
             )
             joined = self.op([self.rms_norm(feature, d), self.rms_norm(following, d)], 2 * feature.count)
             x = self.linear("input_proj", joined, 2 * d, d)
-            further = self._final_norm(
-                [x, self.layer([x], self.units.mtp_layer, mla=True, opens_block=True)], self.units.mtp_readout
-            )[1]
-            hidden = self.op([hidden, further], 2 * hidden.count)
+            running = self.layer([x], self.units.mtp_layer, mla=True, opens_block=True)
+            _, mtp_hidden = self._final_norm([x, running], self.units.mtp_readout)
+            hidden = self.op([hidden, mtp_hidden], 2 * hidden.count)
         with self.tape.unit(self.units.head):
-            objective = self.loss(self.all_gather(hidden))
+            loss = self.loss(self.all_gather(hidden))
         self.tape.hold(feature, hidden)
-        return objective
+        return loss

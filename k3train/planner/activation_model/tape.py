@@ -123,7 +123,7 @@ class Op:
     """Whether it is a linear layer's matmul, whose weight gradient a zero-bubble schedule defers."""
     event: FSDPEvent | None = None
     flops: float = 0
-    sent: Sent | None = None  # An axis, and the bytes of each pass.
+    sent: Sent | None = None
 
 
 @dataclass(slots=True, eq=False)
