@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
-EXIT_STOPPED = 75
+EXIT_STOPPED = 75  # EX_TEMPFAIL: the run has saved and stopped, and can be resumed.
 
 
 class K3Error(Exception):
@@ -19,7 +19,8 @@ class K3Error(Exception):
 class InputError(K3Error, ValueError):
     """A config, file or argument that the user has to correct.
 
-    `missing` is the path of a file that was not found. If other nodes see it, the fault is this node's instead.
+    `missing` is the path of a file that was not found. If other nodes can see that file, the supervisor blames this
+    node's mount and not the user.
     """
 
     exit_code = EXIT_BAD_INPUT
@@ -30,11 +31,11 @@ class InputError(K3Error, ValueError):
 
 
 class NotFinite(K3Error):
-    """Training has diverged."""
+    """Training has diverged: the loss or the gradients stay NaN or infinite."""
 
 
 class RollingBack(K3Error):
-    """The ranks end, so that their next start can carry out a rollback."""
+    """Ends the ranks, so that their next start can carry out a rollback."""
 
 
 class StorageOutage(K3Error):
@@ -42,17 +43,17 @@ class StorageOutage(K3Error):
 
 
 class RequeueRefused(K3Error):
-    """Slurm has answered that it will not put the job back into the queue."""
+    """Slurm has refused to put the job back into the queue."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence naming the nearest choice, with a leading space, or nothing if none is near."""
+    """Returns " Did you mean X?" for the choice nearest to `word`, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def some(names: Iterable[str], limit: int = 5) -> str:
-    """The first few names and the count of the rest."""
+    """Joins the first `limit` names and counts the rest, as in "a, b and 3 more"."""
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest

@@ -63,7 +63,7 @@ class AsyncShardWriter:
         with ExitStack() as stack:
             for tier in tiers:
                 activity = f"its {tier} save of step {step}"
-                allowance = self._link.expecting(activity, self._config.resilience.save_timeout_seconds)
+                allowance = self._link.deadline(activity, self._config.resilience.save_timeout_seconds)
                 with self._receipt(tier, serial) as receipt, allowance:
                     receipt["entry"] = entry = entry or self._snapshot.seal()
                     if tier == SHARED:

@@ -56,7 +56,7 @@ class Committer:
             if held and (name == tiers[-1] or all(receipt.get("frees_snapshot") for receipt in receipts.values())):
                 held = False
                 self.snapshot_is_free.set()
-            with self._link.expecting(f"its {name} commit of step {step}", self._allowance):
+            with self._link.deadline(f"its {name} commit of step {step}", self._allowance):
                 self._conclude(self._tiers[name].at(step), receipts, state, stall)
 
     def _conclude(

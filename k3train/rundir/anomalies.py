@@ -1,8 +1,8 @@
-"""What casts doubt on a run's later checkpoints: a spike that has not ended, a divergence, or corruption.
+"""Anomalies: events that make a run's later checkpoints suspect. They are loss spikes, divergence and corruption.
 
-While an anomaly is open, retention keeps the way back to before it. It is closed by a rollback to before it, by
-``k3 checkpoint release``, or, for a spike, by the loss coming back. The trainer writes ``anomalies.json`` and a person
-writes ``released.json``, so each file has one writer. A remote folder has a copy of both.
+While an anomaly is open, retention keeps a rollback target from before it. It is closed by a rollback to before it, by
+``k3 checkpoint release``, or, for a spike, by the loss recovering. The trainer writes ``anomalies.json`` and a person's
+command writes ``released.json``, so each file has one writer. A remote folder has a copy of both.
 
 An ``anomalies.json`` that cannot be read is itself an anomaly, which keeps every checkpoint from before the damage.
 """
@@ -28,25 +28,30 @@ from k3train.rundir.salvage import last_known_config
 from k3train.storage import StoragePath, locate
 
 _FORMAT = RecordFormat(version=1, name="k3train-anomalies")
-FILES = _FOUND, _RELEASED = "anomalies.json", "released.json"
+_ANOMALIES_FILE = "anomalies.json"
+_RELEASED_FILE = "released.json"
+FILES = (_ANOMALIES_FILE, _RELEASED_FILE)
 Cause = Literal["spike", "divergence", "corruption", "unknown"]
-_ALL_BRANCHES = 2**31  # No rollback is later than this branch.
+_ALL_BRANCHES = 2**31  # A branch number beyond any real one, so that no rollback undoes the anomaly.
 
 
 @dataclass(frozen=True)
 class Anomaly:
+    """One finding that the run's weights may have gone wrong."""
+
     id: str
     cause: Cause
-    step: Count  # Where it was found.
-    sound_step: int  # The last step whose checkpoint it cannot have reached.
-    branch: Count
+    step: Count  # The step at which it was found.
+    sound_step: int  # The last step whose checkpoint cannot be affected.
+    branch: Count  # How many rollbacks the run had made by then.
     time: Moment
     reason: str
 
     def way_back(self, steps: Collection[int]) -> set[int]:
-        """Which of these checkpoints it holds: the newest that is surely sound, and the newest from before it.
+        """Returns the rollback targets among the checkpoints of `steps`, which retention must keep.
 
-        If none is surely sound, the oldest has the best chance. One of unknown cause holds all from before it.
+        They are the newest from before the anomaly and the newest that is surely sound. If none is surely sound, the
+        oldest has the best chance. An anomaly of unknown cause keeps all from before it.
         """
         before = [step for step in steps if step < self.step]
         if self.cause == "unknown":
@@ -56,16 +61,24 @@ class Anomaly:
 
 
 def of_loss(cause: Cause, step: int, branch: int, reason: str) -> Anomaly:
-    """A step's loss comes from the weights of the step before, so those are in doubt too."""
+    """Makes the anomaly for a spike or divergence in the loss of `step`.
+
+    That loss comes from the weights of the step before, so the last sound step is two back.
+    """
     return Anomaly(f"{cause}-{branch}-{step}", cause, step, step - 2, branch, time.time(), reason)
 
 
 def last_sound_step(finding: Divergence, compare_every_steps: int) -> int:
-    """What a step finds may be in the checkpoint of the step before. Replicas may have differed for longer."""
+    """Returns the last step whose checkpoint cannot contain the corruption in `finding`.
+
+    What a step finds may be in the checkpoint of the step before. Replicas may have differed since their last
+    comparison.
+    """
     return finding.step - (compare_every_steps if finding.check == "replicas" else 2)
 
 
 def of_corruption(finding: Divergence, branch: int, compare_every_steps: int) -> Anomaly:
+    """Makes the anomaly for corrupted weights or a miscomputed step."""
     sound_step = last_sound_step(finding, compare_every_steps)
     name = f"corruption-{finding.attempt}-{finding.step}-{finding.check}"
     reason = f"step {finding.step} may have been miscomputed: {finding.reason}"
@@ -73,69 +86,77 @@ def of_corruption(finding: Divergence, branch: int, compare_every_steps: int) ->
 
 
 def held_steps(anomalies: Iterable[Anomaly], steps: Collection[int]) -> set[int]:
+    """Returns those of `steps` that are a rollback target of any of the anomalies."""
     return {step for anomaly in anomalies for step in anomaly.way_back(steps)}
 
 
 def open_anomalies(run: RunDir) -> list[Anomaly]:
-    """The run's open anomalies, earliest step first."""
+    """Returns the run's open anomalies, earliest step first."""
     folder = locate(run.path)
     # Listing, unlike a look-up, is not answered from NFS's cache of missing names.
-    if _FOUND not in folder.names():
-        found = _in_journal(run)
+    if _ANOMALIES_FILE not in folder.names():
+        found = _corruption_in_event_log(run)
     else:
         try:
-            found = _found_in(folder)
+            found = _read_anomalies(folder)
         except InputError as error:
-            found = [*_in_journal(run), _of_damage(folder, error, last_line(run).get("step", 0))]
+            found = [
+                *_corruption_in_event_log(run),
+                _anomaly_for_damaged_file(folder, error, last_line(run).get("step", 0)),
+            ]
     return _still_open(found, folder, RollbackHistory.of(run)) if found else []
 
 
 def published_anomalies(remote: StoragePath) -> list[Anomaly]:
-    """The open anomalies that a remote folder knows of."""
+    """Returns the open anomalies that are recorded in a remote folder."""
     try:
-        found = _found_in(remote)
+        found = _read_anomalies(remote)
     except InputError as error:
-        found = [_of_damage(remote, error, 0)]
+        found = [_anomaly_for_damaged_file(remote, error, 0)]
     return _still_open(found, remote, RollbackHistory.read(remote))
 
 
 def release(folder: StoragePath, anomalies: Iterable[Anomaly]) -> None:
-    """Closes anomalies on a person's word. `folder` is a run directory or a remote folder."""
-    released = {*_released_in(folder), *(anomaly.id for anomaly in anomalies)}
-    _FORMAT.write(folder / _RELEASED, {"released": sorted(released)})
+    """Closes anomalies that a person has accepted. `folder` is a run directory or a remote folder."""
+    released = {*_released_ids(folder), *(anomaly.id for anomaly in anomalies)}
+    _FORMAT.write(folder / _RELEASED_FILE, {"released": sorted(released)})
 
 
 class AnomalyLog:
     """Rank 0's writer of ``anomalies.json``. Any thread may call it."""
 
     def __init__(self, run: RunDir) -> None:
-        self._file = locate(run.path / _FOUND)
+        self._file = locate(run.path / _ANOMALIES_FILE)
         self._lock = threading.RLock()
         self._damage: Anomaly | None = None
         try:
-            stored = _found_in(self._file.parent)
+            stored = _read_anomalies(self._file.parent)
         except InputError as error:
             stored = []
-            self._damage = _of_damage(self._file.parent, error, last_line(run).get("step", 0))
-        # The journal has what another rank found just before a crash.
-        self._found = {anomaly.id: anomaly for anomaly in (*stored, *_in_journal(run))}
+            self._damage = _anomaly_for_damaged_file(self._file.parent, error, last_line(run).get("step", 0))
+        # The event log also has what another rank found just before a crash.
+        self._found = {anomaly.id: anomaly for anomaly in (*stored, *_corruption_in_event_log(run))}
 
     def begin(self, step: int) -> None:
-        """Writes the file, once the run stands at `step`. That may be of a checkpoint that only the remote tier has."""
+        """Writes the file, once the run has resumed at `step`. A damaged file is first kept under another name.
+
+        `step` may be that of a checkpoint that only the remote tier has, so the anomaly for the damage is moved past
+        it.
+        """
         with self._lock:
             if damage := self._damage:
                 self._found[damage.id] = replace(damage, step=max(damage.step, step + 1))
                 with suppress(OSError):
-                    (self._file.parent / f"{_FOUND}.damaged").write_bytes(self._file.read_bytes())
+                    (self._file.parent / f"{_ANOMALIES_FILE}.damaged").write_bytes(self._file.read_bytes())
             self._replace(self._found)
 
     def found(self) -> list[Anomaly]:
-        """All that the run has found, open or not."""
+        """Returns every anomaly that the run has found, open or closed."""
         with self._lock:
             return list(self._found.values())
 
     def add(self, anomaly: Anomaly) -> bool:
-        """Gives whether it is new. A replayed step finds the same one again."""
+        """Records an anomaly, and returns whether it is new. A step that is re-run finds the same one again."""
         with self._lock:
             is_new = anomaly.id not in self._found
             if is_new:
@@ -143,44 +164,50 @@ class AnomalyLog:
             return is_new
 
     def end_spikes(self, branch: int, step: int) -> None:
-        """Forgets the spikes that began by `step`, at which the loss is its usual self."""
+        """Forgets the spikes that began by `step`, at which the loss is back to normal."""
         with self._lock:
-            over = {a.id for a in self._found.values() if a.cause == "spike" and a.branch <= branch and a.step <= step}
+            spikes = [anomaly for anomaly in self._found.values() if anomaly.cause == "spike"]
+            over = {spike.id for spike in spikes if spike.branch <= branch and spike.step <= step}
             if over:
                 self._replace({name: anomaly for name, anomaly in self._found.items() if name not in over})
 
     def _replace(self, found: dict[str, Anomaly]) -> None:
         self._found = found
-        with suppress(OSError):  # A full disk stops no step, and no checkpoint is committed before a `sync`.
+        with suppress(OSError):  # A full disk must not stop a step. Each checkpoint's commit syncs again first.
             self.sync()
 
     def sync(self) -> None:
-        """Raises `OSError` unless the file has all that was found. It mends a file that has been damaged since."""
+        """Rewrites the file if it is out of date or damaged. Raises `OSError` if it cannot."""
         with self._lock:
             with suppress(InputError):
-                if self._file.is_file() and _found_in(self._file.parent) == self.found():
+                if self._file.is_file() and _read_anomalies(self._file.parent) == self.found():
                     return
             _FORMAT.write(self._file, {"anomalies": [asdict(anomaly) for anomaly in self.found()]})
 
 
-def _of_damage(folder: StoragePath, error: InputError, last_step: int) -> Anomaly:
-    """Stands for whatever a damaged file listed. No rollback closes it, since none is known to go back far enough."""
-    tiers = (folder / name for name in folder.names() if name.startswith("checkpoints"))
-    saved = [int(match[1]) for tier in tiers for name in tier.names() if (match := re.fullmatch(r"step-(\d+)", name))]
+def _anomaly_for_damaged_file(folder: StoragePath, error: InputError, last_step: int) -> Anomaly:
+    """Makes the anomaly that stands for whatever a damaged ``anomalies.json`` listed.
+
+    No rollback closes it, since none is known to go back far enough.
+    """
+    tiers = [folder / name for name in folder.names() if name.startswith("checkpoints")]
+    names = [name for tier in tiers for name in tier.names()]
+    saved = [int(name.removeprefix("step-")) for name in names if re.fullmatch(r"step-\d+", name)]
     step = max([last_step, *saved]) + 1
-    name = f"unknown-{step}-{xxhash.xxh3_64_hexdigest((folder / _FOUND).read_bytes())}"
+    name = f"unknown-{step}-{xxhash.xxh3_64_hexdigest((folder / _ANOMALIES_FILE).read_bytes())}"
     reason = f"the list of its anomalies could not be read, so one may be open ({str(error).rstrip('.')})"
     return Anomaly(name, "unknown", step, 0, _ALL_BRANCHES, time.time(), reason)
 
 
-def _still_open(found: Sequence[Anomaly], folder: StoragePath, lineage: RollbackHistory) -> list[Anomaly]:
-    released = _released_in(folder) if found else []
-    standing = (anomaly for anomaly in found if lineage.has({"step": anomaly.step, "branch": anomaly.branch}))
-    return sorted((anomaly for anomaly in standing if anomaly.id not in released), key=lambda anomaly: anomaly.step)
+def _still_open(found: Sequence[Anomaly], folder: StoragePath, history: RollbackHistory) -> list[Anomaly]:
+    """Returns those of `found` that are neither undone by a rollback nor released, earliest step first."""
+    released = _released_ids(folder) if found else []
+    not_undone = (anomaly for anomaly in found if history.has({"step": anomaly.step, "branch": anomaly.branch}))
+    return sorted((anomaly for anomaly in not_undone if anomaly.id not in released), key=lambda anomaly: anomaly.step)
 
 
-def _in_journal(run: RunDir) -> list[Anomaly]:
-    """The corruption that the run's events tell of."""
+def _corruption_in_event_log(run: RunDir) -> list[Anomaly]:
+    """Returns an anomaly for each finding of corruption in the event log."""
     findings = [finding for finding in run.events_of(Divergence) if finding.check != "loss"]
     if not findings:
         return []
@@ -194,23 +221,23 @@ def _in_journal(run: RunDir) -> list[Anomaly]:
     return [of_corruption(finding, branch_at(finding.time), every) for finding in reversed(findings)]
 
 
-def _found_in(folder: StoragePath) -> list[Anomaly]:
-    file = folder / _FOUND
+def _read_anomalies(folder: StoragePath) -> list[Anomaly]:
+    file = folder / _ANOMALIES_FILE
     if not file.is_file():
         return []
     return as_record(_FORMAT.read(file).get("anomalies"), list[Anomaly], file)
 
 
 def read_released(folder: StoragePath) -> list[str]:
-    """The ids of the anomalies that a person has released. Raises `InputError` if the file is damaged."""
-    file = folder / _RELEASED
-    if _RELEASED not in folder.names():
+    """Returns the ids of the anomalies that a person has released. Raises `InputError` if the file is damaged."""
+    file = folder / _RELEASED_FILE
+    if _RELEASED_FILE not in folder.names():
         return []
     return as_record(_FORMAT.read(file).get("released"), list[str], file)
 
 
-def _released_in(folder: StoragePath) -> list[str]:
-    """A damaged file releases nothing."""
+def _released_ids(folder: StoragePath) -> list[str]:
+    """Like `read_released`, but a damaged file releases nothing."""
     with suppress(InputError):
         return read_released(folder)
     return []

@@ -1,4 +1,4 @@
-"""``bad-nodes/``: a file for each node that the run's jobs stay off. Deleting the file lets the node back in."""
+"""``bad-nodes/``: a file for each node that the run's jobs exclude. Deleting the file lets the node back in."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ REQUEST = "exclude"  # Tells a live supervisor to read the folder again.
 
 @dataclass(frozen=True)
 class _Record:
+    """The content of a node's file. A file that a person has made with ``touch`` has the defaults."""
+
     time: Moment | None = None
     reason: str | None = None
-    by_hand: bool = False
-    now: bool = False
+    by_hand: bool = False  # A person excluded it, and not the supervisor.
+    now: bool = False  # A live job leaves it without waiting for a save or a spare.
 
 
 def _folder(run: RunDir) -> StoragePath:
@@ -28,15 +30,19 @@ def _folder(run: RunDir) -> StoragePath:
 
 
 def record_bad_node(run: RunDir, node: str, reason: str) -> bool:
-    """Gives whether it is news."""
+    """Excludes a node that has failed, and returns whether it was not excluded already."""
     file = _folder(run) / node
-    if is_new := not file.is_file():
+    is_new = not file.is_file()
+    if is_new:
         file.write_json({"time": time.time(), "reason": reason})
     return is_new
 
 
 def record_by_hand(run: RunDir, node: str, reason: str, *, now: bool) -> None:
-    """Such a node never gets another chance. `now` does not wait for a save or a spare."""
+    """Excludes a node at a person's request. The supervisor never readmits such a node.
+
+    With `now`, a live job leaves it without waiting for a save or a spare.
+    """
     (_folder(run) / node).write_json({"time": time.time(), "reason": reason, "by_hand": True, "now": now})
 
 
@@ -49,7 +55,7 @@ def has_had_bad_nodes(run: RunDir) -> bool:
 
 
 def bad_nodes(run: RunDir) -> list[str]:
-    """Oldest first."""
+    """Returns the names of the excluded nodes, oldest first."""
     times = {}
     for name in _folder(run).names():
         with suppress(FileNotFoundError):  # It was let back in just now.
@@ -58,7 +64,7 @@ def bad_nodes(run: RunDir) -> list[str]:
 
 
 def bad_node_records(run: RunDir) -> dict[str, dict[str, Any]]:
-    """Oldest first. A file that a person has made with touch is empty."""
+    """Returns each excluded node's record, oldest first. An empty or unreadable file gives the defaults."""
     records: dict[str, dict[str, Any]] = {}
     for name in bad_nodes(run):
         records[name] = asdict(_Record())
@@ -68,4 +74,5 @@ def bad_node_records(run: RunDir) -> dict[str, dict[str, Any]]:
 
 
 def excluded_by_hand(run: RunDir) -> dict[str, dict[str, Any]]:
+    """Returns the records of the nodes that a person has excluded."""
     return {name: record for name, record in bad_node_records(run).items() if record["by_hand"]}

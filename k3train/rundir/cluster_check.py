@@ -1,4 +1,4 @@
-"""What ``k3 doctor --cluster`` and the ranks of its job say to each other, through an ordinary run directory."""
+"""What ``k3 doctor --cluster`` shares with the ranks of its test job. They talk through an ordinary run directory."""
 
 from __future__ import annotations
 
@@ -14,14 +14,19 @@ CHECKUP = "checkup"  # The request that makes a run a check of the cluster.
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check. The ranks record it as a `Checked` event."""
+
     check: Literal["link", "layout", "resume", "job"]
     name: str
     status: Literal["passed", "failed", "skipped"]
     detail: str
-    bytes_per_second: float | None = None
-    error: float | None = None
+    bytes_per_second: float | None = None  # The measured bandwidth, for a check of a link.
+    error: float | None = None  # The difference from the reference result, for a numerical check.
 
 
 def is_checkup(config: Config) -> bool:
-    """The name comes first, so that the ranks of other runs need not ask the file system."""
+    """Returns whether the run is the test job of ``k3 doctor --cluster``.
+
+    The name is compared first, so that the ranks of other runs never touch the file system for this.
+    """
     return config.run.name == RUN_NAME and RunDir(config.run.dir).requested(CHECKUP)

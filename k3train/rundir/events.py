@@ -1,7 +1,7 @@
-"""The records of ``events.jsonl``. Writers and readers share these classes, so mypy holds them to the same fields.
+"""The events of ``events.jsonl``, one class for each kind.
 
-A line is a record's fields and its `kind`. A field that a later release adds needs a default, so that earlier lines
-still read.
+Writers and readers share these classes, so mypy holds them to the same fields. A line of the log has an event's fields
+and its `kind`. A field that a later release adds needs a default, so that earlier lines can still be read.
 """
 
 from __future__ import annotations
@@ -45,13 +45,13 @@ def _adapter(kind: str) -> TypeAdapter[Event]:
 
 
 def as_entry(event: Event) -> dict[str, Any]:
-    """The event as a line of the journal holds it."""
+    """Returns the JSON object that the event log stores for an event."""
     details = _adapter(event.kind).dump_python(event, by_alias=True, warnings=False)
     return {"time": event.time, "attempt": event.attempt, "kind": event.kind, **details}
 
 
 def from_entry(entry: dict[str, Any]) -> Event | None:
-    """The event of a line. There is none if the line is damaged, or is of a kind that only a later release knows."""
+    """Parses an event. Returns None if the entry is damaged, or is of a kind that only a later release knows."""
     kind = entry.get("kind")
     if not (isinstance(kind, str) and kind in _CLASSES and "time" in entry and "attempt" in entry):
         return None
@@ -65,6 +65,8 @@ def from_entry(entry: dict[str, Any]) -> Event | None:
 
 
 class Start(Event, kind="start"):
+    """An attempt began. `job` is its Slurm job, if any."""
+
     host: str
     job: str | None
     ranks: int
@@ -72,6 +74,8 @@ class Start(Event, kind="start"):
 
 
 class ConfigChanged(Event, kind="config_changed"):
+    """The attempt has another config than the last one had."""
+
     changes: dict[str, tuple[Any, Any]]  # The old and the new value of each key.
 
 
@@ -85,6 +89,8 @@ class CodeChanged(Event, kind="code_changed"):
 
 
 class Resumed(Event, kind="resume"):
+    """The ranks loaded the checkpoint of `step` from `tier`."""
+
     step: int
     tier: str = "shared"
 
@@ -97,10 +103,12 @@ class Ready(Event, kind="ready"):
     active_parameters: int
     ranks: int
     device: str
-    course: str | None = None
+    course: str | None = None  # The determinism fingerprint. Attempts that share it must agree bit for bit.
 
 
 class Signalled(Event, kind="signal"):
+    """The supervisor received a signal to stop."""
+
     signal: str
 
 
@@ -109,6 +117,8 @@ class TimedOut(Event, kind="timed_out"):
 
 
 class RequeueFailed(Event, kind="requeue_failed"):
+    """The job could not be put back into Slurm's queue."""
+
     reason: str
 
 
@@ -119,16 +129,16 @@ class JobEnding(Event, kind="job_ending"):
 
 
 class PreemptedWithGrace(Event, kind="preempted_with_grace"):
-    """The job has gone back into the queue in a preemption's grace time. Slurm then requeues it once more."""
+    """The job requeued itself during a preemption's grace time. Slurm then requeues it once more."""
 
 
 class JobHeld(Event, kind="job_held"):
-    """Slurm keeps the job from starting. `restarts` tells one hold of a job from the next."""
+    """Slurm put the job on hold, so that it could not start. `restarts` tells one hold of a job from the next."""
 
     job: str
     restarts: int
     reason: str
-    released: bool
+    released: bool  # Whether the watchdog has lifted the hold.
 
 
 class JobRevived(Event, kind="job_revived"):
@@ -139,7 +149,7 @@ class JobRevived(Event, kind="job_revived"):
 
 
 class Faulted(Event, kind="fault"):
-    """A failure, and what the supervisor decided. `reason` explains the decision, and `message` is the error."""
+    """The attempt failed, and the supervisor chose an `action`. `reason` explains that, and `message` is the error."""
 
     fault_class: Annotated[str, Field(alias="class")]
     action: str
@@ -153,26 +163,26 @@ class Faulted(Event, kind="fault"):
 
 
 class Ended(Event):
-    """The end of a supervisor's last attempt. `step` is that of the newest checkpoint."""
+    """Base of the events that end a supervisor's last attempt. `step` is that of the newest checkpoint."""
 
     step: int
     reason: str | None
 
 
 class Finished(Ended, kind="finished"):
-    pass
+    """The run completed its last step."""
 
 
 class Stopped(Ended, kind="stopped"):
-    pass
+    """The run was stopped, signalled or cancelled, and can be resumed."""
 
 
 class Requeued(Ended, kind="requeued"):
-    pass
+    """The job went back into Slurm's queue, and will resume by itself."""
 
 
 class Failed(Ended, kind="failed"):
-    pass
+    """The supervisor gave up, or the run's last step left an anomaly open."""
 
 
 ENDINGS: dict[str, type[Ended]] = {ending.kind: ending for ending in (Finished, Stopped, Requeued, Failed)}
@@ -182,17 +192,21 @@ ENDINGS: dict[str, type[Ended]] = {ending.kind: ending for ending in (Finished, 
 
 
 class NodeExcluded(Event, kind="node_excluded"):
+    """A node was added to the run's excluded nodes."""
+
     node: str
     reason: str | None
     effect: str | None = None  # What a live job did about it.
 
 
 class NodeReadmitted(Event, kind="node_readmitted"):
+    """An excluded node was let back in."""
+
     node: str
 
 
 class NodeAwaited(Event, kind="node_awaited"):
-    """A node is cut off, and has `seconds` to come back."""
+    """A node is unreachable, and has `seconds` to come back."""
 
     node: str
     reason: str
@@ -200,7 +214,7 @@ class NodeAwaited(Event, kind="node_awaited"):
 
 
 class LinkFailed(Event, kind="link_failed"):
-    """A node has failed the check between nodes with each of `peers`."""
+    """A node failed the network check with each of `peers`."""
 
     node: str
     peers: list[str]
@@ -214,6 +228,8 @@ class NodeCannotSave(Event, kind="node_cannot_save"):
 
 
 class SlowHostFound(Event, kind="slow_host"):
+    """A node is a straggler: its `ranks` compute `ratio` times as long as their pipeline stage's median."""
+
     step: int
     node: str
     ranks: list[int]
@@ -222,27 +238,35 @@ class SlowHostFound(Event, kind="slow_host"):
 
 
 class StacksSaved(Event, kind="stacks"):
+    """The stacks of `ranks` ranks were written to `file`."""
+
     file: str
     ranks: int
 
 
 class NvmlUnread(Event, kind="nvml_unread"):
+    """GPU metrics could not be read through NVML, NVIDIA's management library."""
+
     reason: str
 
 
 class KernelsChosen(Event, kind="kernels"):
+    """A backend was selected for each operator."""
+
     choice: dict[str, str]  # The backend of each operator.
-    tried: bool  # False if the choice was read from the run directory.
+    tried: bool  # Whether trials were run. If not, an earlier choice was read from the run directory.
 
 
 class KernelFailed(Event, kind="kernel_failed"):
+    """A backend of an operator failed its check, and is not used."""
+
     operator: str
     backend: str
     reason: str | None
 
 
 class Checked(Event, kind="checkup"):
-    """One result of ``k3 doctor --cluster``."""
+    """A check of ``k3 doctor --cluster`` ended. The fields are those of `cluster_check.Finding`."""
 
     check: Literal["link", "layout", "resume", "job"]
     name: str
@@ -256,6 +280,8 @@ class Checked(Event, kind="checkup"):
 
 
 class Saved(Event, kind="checkpoint"):
+    """A checkpoint was committed in `tier`, `seconds` after its save or upload began."""
+
     tier: str = "shared"
     step: int
     bytes: int
@@ -264,60 +290,78 @@ class Saved(Event, kind="checkpoint"):
 
 
 class SaveFailed(Event, kind="checkpoint_failed"):
+    """A save or an upload failed, and will be retried."""
+
     tier: str = "shared"
     step: int | None  # None if the remote tier failed before an upload was chosen.
     reason: str
 
 
 class SavePutOff(Event, kind="checkpoint_put_off"):
+    """A shared save that was due at `step` was postponed, since the last one was still being written."""
+
     step: int
 
 
 class SaveUnmirrored(Event, kind="checkpoint_unmirrored"):
+    """A node-local checkpoint was committed with only one of the two copies of some shard."""
+
     step: int
     reason: str
 
 
 class CheckpointDamaged(Event, kind="checkpoint_damaged"):
+    """An upload found that the shared checkpoint of `step` is damaged, and left it out."""
+
     step: int
     reason: str
 
 
 class CheckpointUnread(Event, kind="checkpoint_unread"):
+    """A resume met an I/O error in a checkpoint. The next restart tries it again."""
+
     tier: str
     step: int
     reason: str
 
 
 class CheckpointSkipped(Event, kind="checkpoint_skipped"):
+    """A resume skipped a checkpoint that is unfinished, damaged or unreadable."""
+
     tier: str = "shared"
     step: int
     reason: str
 
 
 class CopySkipped(Event, kind="copy_skipped"):
+    """A resume found one copy of a node-local shard damaged or unreachable, and read the other."""
+
     step: int
     reason: str
 
 
 class RemoteUnread(Event, kind="remote_unread"):
+    """A resume left out the remote tier, which did not answer or belongs to another run."""
+
     reason: str
 
 
 class UploadUnderWay(Event, kind="upload_under_way"):
-    """A long upload goes on. `has_advanced` says whether a shard has arrived since its start or its last such event."""
+    """A long upload is still in progress, with about `sent` of its `shards` shards sent."""
 
     step: int
     sent: int
     shards: int
-    has_advanced: bool
+    has_advanced: bool  # Whether a shard has arrived since the upload began, or since its last such event.
 
 
 class UploadsRecovered(Event, kind="uploads_recovered"):
-    """The remote tier answers again, and lacks nothing."""
+    """The remote tier answers again after a failure, and has every checkpoint that it should."""
 
 
 class UploadAbandoned(Event, kind="upload_abandoned"):
+    """The run ended without waiting for the upload of `step`."""
+
     tier: str
     step: int
     reason: str
@@ -333,6 +377,8 @@ class Synced(Event, kind="synced"):
 
 
 class StageBegan(Event, kind="stage"):
+    """Training phase number `stage` began at `step`."""
+
     step: int
     stage: int
     seq_len: int
@@ -340,7 +386,7 @@ class StageBegan(Event, kind="stage"):
 
 
 class DataWarning(Event, kind="data_warning"):
-    """The counts are given for conversations that are too long."""
+    """A dataset has a problem that does not stop the run. The counts are set for overlong conversations."""
 
     dataset: str
     reason: str
@@ -351,12 +397,12 @@ class DataWarning(Event, kind="data_warning"):
 
 
 class RateChanged(Event, kind="rate_changed"):
-    """A resume has given the learning rate another course from `step` on."""
+    """A resume changed the learning rate's schedule from `step` on."""
 
     step: int
-    earlier_rate: float  # That of the step before.
+    earlier_rate: float  # The rate of the step before.
     rate: float
-    top_step: int  # Where it is highest.
+    top_step: int  # The step at which the new rate peaks.
     top_rate: float
     last_step: int
     last_rate: float
@@ -373,27 +419,35 @@ class DataChanged(Event, kind="data_changed"):
 
 
 class ValidationChanged(Event, kind="validation_changed"):
-    """From `step` on, ``val_loss`` is measured on other rows."""
+    """From `step` on, ``val_loss`` is measured on other sequences."""
 
     step: int
     reason: str
 
 
 class ValidationSkipped(Event, kind="validation_skipped"):
+    """A validation that was due did not run."""
+
     step: int
     reason: str
 
 
 class StepSkipped(Event, kind="step_skipped"):
+    """The optimizer skipped a step whose loss or gradients were not finite."""
+
     step: int
 
 
 class ExpertCollapse(Event, kind="expert_collapse"):
+    """Routing has collapsed onto few experts. `expert_load` is the busiest one's load over the mean."""
+
     step: int
     expert_load: float
 
 
 class Spike(Event, kind="spike"):
+    """The loss spiked far above its `expected` value."""
+
     step: int
     branch: int
     loss: float
@@ -414,27 +468,35 @@ class Divergence(Event, kind="divergence"):
 
 
 class ReplayAgrees(Event, kind="replay_agrees"):
+    """After a restart, `steps` re-run steps gave their first results again: bit for bit if `exact`."""
+
     step: int
     steps: int
     exact: bool
 
 
 class RolledBack(Event, kind="rollback"):
+    """The run went back from `from_step` to `step`, which began `branch`."""
+
     branch: int
     step: int
     from_step: int
-    skip: tuple[int, int] | None
+    skip: tuple[int, int] | None  # The first and last skipped batch, by their steps on the abandoned branch.
     automatic: bool
     reason: str
 
 
 class RollbackFailed(Event, kind="rollback_failed"):
+    """A rollback could not be made."""
+
     id: str | None = None  # The request's, if there was one and it could be read.
     step: int | None = None
     reason: str
 
 
 class Profiled(Event, kind="profile"):
+    """The traces that the profile request `id` asked for were written to `files`."""
+
     id: str
     step: int
     steps: int
@@ -443,6 +505,8 @@ class Profiled(Event, kind="profile"):
 
 
 class ProfileFailed(Event, kind="profile_failed"):
+    """A profile request gave no trace."""
+
     id: str | None  # None if the request could not be read.
     reason: str
 
@@ -451,7 +515,7 @@ class ProfileFailed(Event, kind="profile_failed"):
 
 
 class Recurring(Event):
-    """A loss of work that can come in every step. A report merges such events, up to `last_step`."""
+    """Base of the events for lost RL work, which can come in every step. A report merges them up to `last_step`."""
 
     step: int
     count: int
@@ -460,11 +524,13 @@ class Recurring(Event):
 
 
 class EnvironmentFailed(Recurring, kind="environment_failed"):
+    """`count` rollouts failed in the environment of `domain`."""
+
     domain: str
 
 
 class VerdictsLost(Recurring, kind="verdicts_lost"):
-    pass
+    """`count` requests to the judge gave no verdict."""
 
 
 class NoAdvantage(Recurring, kind="no_advantage"):
@@ -472,37 +538,49 @@ class NoAdvantage(Recurring, kind="no_advantage"):
 
 
 class JudgeBiased(Recurring, kind="judge_biased"):
-    """One position won most of `count` decided matches."""
+    """The judge seems biased by the order of answers: one position won most of `count` decided matches."""
 
 
 class RolloutsRestarted(Event, kind="rollouts_restarted"):
+    """A resume could not keep the partial rollouts of `prompts` prompts, so they are sampled again."""
+
     step: int
     prompts: int
     reason: str
 
 
-# Observers
+# Sidecars
 
 
 class MlflowBehind(Event, kind="mlflow_behind"):
+    """Syncing to MLflow failed. It is retried, and catches up from the logs."""
+
     reason: str
 
 
 class AlertFailed(Event, kind="alert_failed"):
+    """An alert could not be delivered."""
+
     reason: str
 
 
-# From rank 0 to a command that trains nothing, and has no journal.
+# Messages from rank 0 to a command that trains nothing, such as k3 eval. They reach no event log.
 
 
 class Answered(Event, kind="answers"):
+    """Rank 0 reports a batch of sampled answers."""
+
     rows: list[dict[str, Any]]
 
 
 class Progressed(Event, kind="progress"):
+    """Sampling is done for `done` of `problems` problems."""
+
     done: int
     problems: int
 
 
 class Evaluated(Event, kind="result"):
+    """Rank 0 reports the final result."""
+
     result: dict[str, Any]

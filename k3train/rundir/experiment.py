@@ -1,4 +1,4 @@
-"""Whether a config describes the experiment that a run directory already holds."""
+"""Checks that a config describes the same experiment as the run directory that it names already holds."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ class Intent(Enum):
     ADOPT = auto()  # k3 resume URL: it also takes over checkpoint.remote.
 
 
-# A key that is in neither list decides what the run learns. So a setting that is added later is safe by default.
+# Operational settings may differ within one experiment. Any key in neither list counts as deciding what the run
+# learns, so a setting that is added later is protected by default.
 _OPERATIONAL_SECTIONS = (
     "parallel",
     "memory",
@@ -45,23 +46,26 @@ _OPERATIONAL_KEYS = {
     "distill": {"keep_on_host"},
 }
 # What run.next_stage lets a config change.
-_OF_A_STAGE = ("data.sources", "data.seq_len", "train.global_batch", "stages", "optim.")
-# Gives a dataset's fingerprint from its path, or the path if it is not known.
+_NEXT_STAGE_KEYS = ("data.sources", "data.seq_len", "train.global_batch", "stages", "optim.")
+# Returns a dataset's fingerprint from its path, or the path if it is not known.
 Fingerprints = Callable[[str], str]
 
 
-def check_same_experiment(saved: Config, config: Config, step: int, then: Fingerprints, now: Fingerprints) -> None:
-    """Refuses a config that would go on from the run's `step` as another experiment.
+def check_same_experiment(
+    saved: Config, config: Config, step: int, saved_fingerprint: Fingerprints, new_fingerprint: Fingerprints
+) -> None:
+    """Raises `InputError` if `config` would continue the run from `step` as another experiment than `saved`.
 
-    Datasets are compared by their contents, so that they may have moved.
+    Datasets are compared by their contents, so they may have moved. The two functions give the fingerprints of the
+    paths in `saved` and in `config`.
     """
-    stages = min(len(saved.stages), len(config.stages))
-    before = _defining(saved, step, stages, then)
-    after = _defining(config, step, stages, now)
+    common_phases = min(len(saved.stages), len(config.stages))
+    before = _defining_settings(saved, step, common_phases, saved_fingerprint)
+    after = _defining_settings(config, step, common_phases, new_fingerprint)
     keys = list(differences(before, after))
     is_finished = saved.train.steps <= step < config.train.steps
     if config.run.next_stage and is_finished:
-        keys = [key for key in keys if not key.startswith(_OF_A_STAGE)]
+        keys = [key for key in keys if not key.startswith(_NEXT_STAGE_KEYS)]
     if not keys:
         return
     all_changes = differences(as_dict(saved), as_dict(config))
@@ -80,34 +84,36 @@ def check_same_experiment(saved: Config, config: Config, step: int, then: Finger
     raise InputError(f"{problem} Give the new experiment a new run.dir, or change this run on purpose: {command}")
 
 
-def _defining(config: Config, step: int, stages: int, fingerprint: Fingerprints) -> dict[str, Any]:
-    """The settings that decide what the run has learnt by `step`, and what it learns next."""
+def _defining_settings(config: Config, step: int, common_phases: int, fingerprint: Fingerprints) -> dict[str, Any]:
+    """Returns the settings that decide what the run has learnt by `step`, and what it learns next."""
     values = {name: section for name, section in as_dict(config).items() if name not in _OPERATIONAL_SECTIONS}
     for name, keys in _OPERATIONAL_KEYS.items():
         values[name] = {key: value for key, value in values[name].items() if key not in keys}
-    values["stages"] = _defining_stages(values["stages"], step, stages)
+    values["stages"] = _defining_phases(values["stages"], step, common_phases)
     for section in (values["data"], *values["stages"]):
         if section["sources"]:
             section["sources"] = [(fingerprint(source["path"]), source["weight"]) for source in section["sources"]]
     return values
 
 
-def _defining_stages(stages: list[dict[str, Any]], step: int, count: int) -> list[dict[str, Any]]:
-    """The stages that have begun by `step`, and any others among the first `count`.
+def _defining_phases(phases: list[dict[str, Any]], step: int, count: int) -> list[dict[str, Any]]:
+    """Returns the training phases that have begun by `step`, and any others among the first `count`.
 
-    So stages may be added or dropped at the end, and any that is not over may change its length.
+    Their lengths are left out. So phases may be added or dropped at the end, and one that is not over may change its
+    length.
     """
     found = []
     first_step = 1
-    for index, stage in enumerate(stages):
-        settings = {key: value for key, value in stage.items() if key not in ("steps", "micro_batch")}
+    for index, phase in enumerate(phases):
+        settings = {key: value for key, value in phase.items() if key not in ("steps", "micro_batch")}
         if first_step <= step:
             found.append(settings | {"first_step": first_step})
         elif index < count:
             found.append(settings)
-        first_step += stage["steps"]
+        first_step += phase["steps"]
     return found
 
 
 def _override(key: str, value: Any) -> str:
+    """Formats a setting as a ``key=value`` argument."""
     return f"{key}={value if isinstance(value, str) else json.dumps(value)}"

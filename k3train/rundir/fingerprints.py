@@ -1,4 +1,7 @@
-"""Which data a run has had under each path, and which other data a person has accepted in its place."""
+"""Detects data that has changed under its path since a checkpoint, by comparing fingerprints of its contents.
+
+``accepted-data.json`` lists the changes that a person has accepted with ``k3 resume --new-data``.
+"""
 
 from __future__ import annotations
 
@@ -21,41 +24,47 @@ _FORMAT = RecordFormat(version=1, if_damaged="Delete it.")
 
 
 def saved_fingerprints(state: dict[str, Any]) -> dict[str, str]:
-    """The fingerprint of each dataset or file of problems in a checkpoint's config, by its path there."""
+    """Returns the fingerprint of each dataset or problem file in a checkpoint's `state`, by its path in the config."""
     if "fingerprints" in state:
         return state["fingerprints"]
-    periods = state.get("data", [])
-    found = {share["path"]: share["dataset"] for period in periods for share in period["shares"]}
-    if periods:
-        # A period has the folder in which it began, which is not the path of a moved or built-in dataset.
-        sources = [one for one in stage_at(from_dict(state["config"]), state["step"]).sources if one.weight != 0]
-        if len(sources) == len(shares := periods[-1]["shares"]):
-            found = {source.path: share["dataset"] for source, share in zip(sources, shares, strict=True)} | found
+    # The first release stored fingerprints only in the loader's state, which has an entry for each mixture.
+    mixtures = state.get("data", [])
+    found = {source["path"]: source["dataset"] for mixture in mixtures for source in mixture["shares"]}
+    if mixtures:
+        # An entry has the folder in which it began, which is not the config's path of a moved or built-in dataset.
+        phase = stage_at(from_dict(state["config"]), state["step"])
+        configured = [source for source in phase.sources if source.weight != 0]
+        stored = mixtures[-1]["shares"]
+        if len(configured) == len(stored):
+            found = {source.path: entry["dataset"] for source, entry in zip(configured, stored, strict=True)} | found
     return found
 
 
 def changed_paths(state: dict[str, Any], fingerprints: Mapping[str, str]) -> list[str]:
-    """Those paths of `fingerprints` under which the checkpoint has had other data."""
+    """Returns the paths in `fingerprints` that held other data when the checkpoint was saved."""
     saved = saved_fingerprints(state)
     return [path for path, fingerprint in fingerprints.items() if saved.get(path, fingerprint) != fingerprint]
 
 
 def check_same_data(config: Config, state: dict[str, Any], fingerprints: Mapping[str, str]) -> None:
     """Refuses data that has changed under its path since the checkpoint, unless a person has accepted it."""
-    if not (changed := changed_paths(state, fingerprints)):
+    changed = changed_paths(state, fingerprints)
+    if not changed:
         return
     accepted = _accepted(RunDir(config.run.dir))
-    if not (refused := [path for path in changed if accepted.get(path) != fingerprints[path]]):
+    refused = [path for path in changed if accepted.get(path) != fingerprints[path]]
+    if not refused:
         return
     saved = saved_fingerprints(state)
     listed = some(f"{path} (fingerprint {saved[path][:8]} -> {fingerprints[path][:8]})" for path in refused)
     advice = "Put the earlier data back, or name the place that it has moved to."
     for path in refused:
         if path.startswith(BUILTIN_PREFIX):
-            shares = (share for period in state.get("data", []) for share in period["shares"])
-            folder = next((share["path"] for share in shares if share["dataset"] == saved[path]), None)
+            sources = (source for mixture in state.get("data", []) for source in mixture["shares"])
+            folder = next((source["path"] for source in sources if source["dataset"] == saved[path]), None)
             advice += f" {path} depends on the version of Python."
-            advice += f" The run read it from {folder}." if folder else ""
+            if folder:
+                advice += f" The run read it from {folder}."
     again = f"k3 resume {shlex.quote(config.run.dir)} --new-data"
     if not RunDir(config.run.dir).config_file.is_file():
         again = "give k3 resume --new-data"
@@ -66,6 +75,7 @@ def check_same_data(config: Config, state: dict[str, Any], fingerprints: Mapping
 
 
 def _accepted(run: RunDir) -> dict[str, str]:
+    """Returns the fingerprint that a person has accepted for each path."""
     folder = locate(run.path)
     if FILE not in folder.names():  # Listing, unlike a look-up, is not answered from NFS's cache of missing names.
         return {}
@@ -75,7 +85,10 @@ def _accepted(run: RunDir) -> dict[str, str]:
 
 @contextmanager
 def accepting(run: RunDir, fingerprints: Mapping[str, str], *, keep: bool) -> Iterator[None]:
-    """Accepts exactly this data for every later start. That is undone if the block is refused, or unless `keep`."""
+    """Records this data as accepted for every later start.
+
+    The record is undone when the block ends if it raises `InputError`, or if `keep` is false.
+    """
     run.check_usable()
     file = locate(run.path) / FILE
     earlier = _accepted(run)

@@ -1,4 +1,4 @@
-"""The Slurm jobs that were submitted for a run. A login node writes these."""
+"""``jobs/``: a record of each Slurm job that was submitted for a run. The submitting machine writes them."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ from k3train.storage import locate
 
 @dataclass(frozen=True)
 class JobRecord:
+    """One submitted Slurm job."""
+
     id: Annotated[str, Field(pattern=r"^\w[\w+.-]*$")]
     time: Moment
-    after_attempt: Count  # The last attempt before it.
+    after_attempt: Count  # The number of the run's last attempt before the submission.
 
 
 def record_job(run: RunDir, job_id: str, after_attempt: int) -> None:
@@ -29,13 +31,17 @@ def record_job(run: RunDir, job_id: str, after_attempt: int) -> None:
 
 
 def newest_record(run: RunDir) -> JobRecord | None:
-    """The job that was submitted last. Raises `InputError` if its record is damaged."""
+    """Returns the job that was submitted last. Raises `InputError` if its record is damaged."""
     names = _record_names(run)
     return read_record(locate(run.path / "jobs" / names[-1]), JobRecord) if names else None
 
 
 def last_job(run: RunDir, attempt: Attempt | None = None) -> JobRecord | None:
-    """The last job, unless the run has since been started in another way. A copy's may be its original's."""
+    """Returns the last job, or None if the run has since been started in another way.
+
+    In a copy of a run directory, this may be the original's job. `attempt` is the latest one, if the caller has read it
+    already.
+    """
     if not _record_names(run):
         return None
     attempt = attempt or latest_attempt(run)
@@ -45,19 +51,24 @@ def last_job(run: RunDir, attempt: Attempt | None = None) -> JobRecord | None:
         if not (attempt and attempt.job):
             raise InputError(f"{error}. Cancel the run's job if squeue shows one, and delete that file.") from None
         job = JobRecord(attempt.job, attempt.started, attempt.number - 1)
-    is_current = job is None or attempt is None or attempt.number <= job.after_attempt or attempt.job == job.id
-    return job if is_current else None
+    if job is None or attempt is None:
+        return job
+    has_not_started = attempt.number <= job.after_attempt
+    return job if has_not_started or attempt.job == job.id else None
 
 
 def current_job(run: RunDir, attempt: Attempt | None = None) -> JobRecord | None:
-    """The last job, if it is this directory's own. A copy must neither wait for its original's job nor cancel it."""
+    """Returns the last job if it is this directory's own. A copy must neither await nor cancel its original's."""
     job = last_job(run, attempt)
     original = run.identity().copied_from if job else None
     return None if original and len(_record_names(run)) <= original.jobs else job
 
 
 def likely_job(run: RunDir, attempt: Attempt | None = None) -> JobRecord | None:
-    """`current_job` as far as damaged files tell it. It is for showing: only that one may be cancelled or changed."""
+    """Returns the best guess at `current_job` when files may be damaged.
+
+    Use it only for display. Only what `current_job` returns may be cancelled or changed.
+    """
     for find in (current_job, last_job):
         with suppress(*UNREADABLE):
             return find(run, attempt)

@@ -1,4 +1,7 @@
-"""An append-only file of JSON lines. A line that is unfinished or damaged is skipped, and costs no other."""
+"""An append-only JSON Lines file, used for the metrics log and the event log.
+
+A line that is unfinished or damaged is skipped, and does not affect the others.
+"""
 
 from __future__ import annotations
 
@@ -15,27 +18,30 @@ from typing import IO, Any, Generic, TypeVar
 from k3train.rundir import identity
 
 _BLOCK = 1 << 16
-_LONGEST_LINE = 1 << 23  # Of a longer one, only the end is read.
+_LONGEST_LINE = 1 << 23  # In bytes. Of a longer line, only the end is read.
 _MOST_DIGITS = 20
-Entry = dict[str, Any]
+Entry = dict[str, Any]  # One line's JSON object.
 Record = TypeVar("Record")
 
 
 class Journal(Generic[Record]):
-    """A journal of records. `decode` gives None for a line that is not one."""
+    """A log of records, one a line.
+
+    `encode` turns a record into a JSON object. `decode` does the reverse, and returns None for an invalid one.
+    """
 
     def __init__(self, path: Path, encode: Callable[[Record], Entry], decode: Callable[[Entry], Record | None]) -> None:
         self.path = path
         self._has_written = False
         self._encode = encode
         self._decode = decode
-        self._backlog = b""
+        self._backlog = b""  # Lines that are not written yet.
         self._lock = threading.Lock()
 
     def append(self, record: Record) -> bool:
-        """Gives whether it was written. On a full disk, lines wait in memory for the next call.
+        """Appends a record, and returns whether it was written. On a full disk it waits in memory for the next call.
 
-        JSON has no NaN, so null stands for it.
+        JSON has no NaN or infinity, so those are written as null.
         """
         entry = self._encode(record)
         plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in entry.items()}
@@ -44,6 +50,7 @@ class Journal(Generic[Record]):
         return self.catch_up()
 
     def catch_up(self) -> bool:
+        """Tries to write the lines that wait in memory, and returns whether none is left."""
         try:
             self._flush()
         except OSError:
@@ -51,24 +58,25 @@ class Journal(Generic[Record]):
         return True
 
     def _flush(self) -> None:
-        """One write, so that lines from two processes of a host cannot mix; and all of it or none."""
+        """Writes the backlog whole or not at all. It is one call, so lines from two processes of a host cannot mix."""
         with self._lock:
             if self._backlog:
                 self._check_mounted()
                 with open(self.path, "ab", buffering=0) as stream:
-                    if (written := stream.write(self._backlog)) < len(self._backlog):
+                    written = stream.write(self._backlog)
+                    if written < len(self._backlog):
                         stream.truncate(stream.tell() - written)
                         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path))
                 self._backlog = b""
                 self._has_written = True
 
     def _check_mounted(self) -> None:
-        """Lines that went into the bare folder under a lost mount would be gone once that is back."""
+        """Raises if the mount is lost. Lines written to the bare mount point would vanish once it is back."""
         if self._has_written and not self.path.exists() and not self.path.with_name(identity.FILE).exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.path))
 
     def sync(self) -> None:
-        """Raises unless every line so far would outlast a power cut."""
+        """Writes the backlog and syncs the file to disk. Raises `OSError` if it cannot."""
         self._flush()
         with open(self.path, "ab") as stream:
             os.fsync(stream.fileno())
@@ -77,8 +85,9 @@ class Journal(Generic[Record]):
         return self.path.stat().st_size if self.path.exists() else 0
 
     def drop_torn_line(self) -> None:
-        """For the holder of the lease, before it appends."""
-        size = end = self.size()
+        """Truncates a last line that a crash left unfinished. The holder of the lease calls it before it appends."""
+        size = self.size()
+        end = size
         for block in self._blocks_backward(size):
             after_newline = len(block) - block.rfind(b"\n") - 1
             end -= after_newline
@@ -88,13 +97,13 @@ class Journal(Generic[Record]):
             os.truncate(self.path, end)
 
     def read(self, offset: int = 0) -> Iterator[tuple[Record, int]]:
-        """The records from byte `offset`, each with the offset after it."""
+        """Yields the records from byte `offset`, each with the offset after it."""
         for line, end in self.lines(offset):
             if record := self._record(line):
                 yield record, end
 
     def lines(self, offset: int = 0) -> Iterator[tuple[bytes, int]]:
-        """The finished lines from byte `offset`, each with the offset after it."""
+        """Yields the finished lines from byte `offset`, each with the offset after it."""
         if self.path.exists():
             with open(self.path, "rb") as stream:
                 stream.seek(offset)
@@ -106,12 +115,13 @@ class Journal(Generic[Record]):
                     yield line, offset
 
     def entries(self) -> list[Record]:
+        """Returns all records, oldest first."""
         return [record for record, _ in self.read()]
 
     def backward(self, containing: bytes = b"") -> Iterator[Record]:
-        """The records, newest first. It reads as far as it is asked to, and only the lines `containing` a text."""
+        """Yields the records lazily, newest first. Only lines with the text `containing` are parsed."""
         lines = self._lines_backward()
-        next(lines, None)
+        next(lines, None)  # What follows the last newline is unfinished.
         return filter(None, (self._record(line) for line in lines if containing in line))
 
     def _record(self, line: bytes) -> Record | None:
@@ -119,19 +129,20 @@ class Journal(Generic[Record]):
         return self._decode(entry) if entry else None
 
     def _lines_backward(self) -> Iterator[bytes]:
-        """First what follows the last newline, then each line."""
-        pieces: list[bytes] = []  # Of the line that the last block began in, its end first.
+        """Yields what follows the last newline, and then each line from last to first."""
+        fragments: list[bytes] = []  # Of a line that spans blocks, last fragment first.
         for block in self._blocks_backward(self.size()):
             first, *lines = block.split(b"\n")
             if lines:
-                lines[-1] += b"".join(reversed(pieces))
-                pieces = []
+                lines[-1] += b"".join(reversed(fragments))
+                fragments = []
                 yield from reversed(lines)
-            if len(pieces) * _BLOCK < _LONGEST_LINE:
-                pieces.append(first)
-        yield b"".join(reversed(pieces))
+            if len(fragments) * _BLOCK < _LONGEST_LINE:
+                fragments.append(first)
+        yield b"".join(reversed(fragments))
 
     def _blocks_backward(self, position: int) -> Iterator[bytes]:
+        """Yields the file's blocks from byte `position` back to its start."""
         if position:
             with open(self.path, "rb") as stream:
                 while position:
@@ -141,8 +152,9 @@ class Journal(Generic[Record]):
 
 
 def _next_line(stream: IO[bytes]) -> tuple[bytes, int]:
-    """A line, or the end of a very long one, and its whole length."""
-    line = more = stream.readline(_LONGEST_LINE)
+    """Reads a line, and returns it with its full length. Of a very long line, only the end is returned."""
+    line = stream.readline(_LONGEST_LINE)
+    more = line
     length = len(line)
     while len(more) == _LONGEST_LINE and not more.endswith(b"\n"):
         more = stream.readline(_LONGEST_LINE)
@@ -152,7 +164,7 @@ def _next_line(stream: IO[bytes]) -> tuple[bytes, int]:
 
 
 def parse_line(line: bytes) -> Entry | None:
-    """The object in a line. A crash can leave NUL bytes or half a line in front of one that is whole."""
+    """Returns the JSON object in a line, or None. It skips NUL bytes or half a line that a crash left in front."""
     line = line.rpartition(b"\0")[2]
     return _parse(line) or _parse(line[max(line.rfind(b'{"'), 0) :])
 
@@ -164,11 +176,11 @@ def _parse(line: bytes) -> Entry | None:
     return None
 
 
-def _whole_number(digits: str) -> int:
-    """Refuses one that no writer makes, and that arithmetic on floats could not take."""
+def _parse_integer(digits: str) -> int:
+    """Parses an integer. One too long for any writer to make is refused, since it could overflow a float."""
     if len(digits) > _MOST_DIGITS:
         raise ValueError(f"a number has {len(digits)} digits")
     return int(digits)
 
 
-_DECODER = json.JSONDecoder(parse_int=_whole_number)
+_DECODER = json.JSONDecoder(parse_int=_parse_integer)

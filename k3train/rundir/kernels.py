@@ -1,4 +1,4 @@
-"""``kernels.json``: the back end of each operator, and the trials that chose it. Checkpoints carry the choice too."""
+"""``kernels.json``: the backend of each operator, and the trials that chose it. Checkpoints carry the choice too."""
 
 from __future__ import annotations
 
@@ -38,10 +38,11 @@ def write_kernels(run: RunDir, record: dict[str, Any]) -> None:
 
 
 def provisional_operators(record: dict[str, Any]) -> list[str]:
-    """The operators whose choice no fair trial stands behind, and which the next trials choose afresh.
+    """Returns the operators whose backend was not chosen by a fair trial, so that the next trials choose afresh.
 
-    `record` is a ``kernels.json`` or a checkpoint's entry. Earlier releases did not list them, and took any error for a
-    failed form. So there the trials have to tell; and a checkpoint has none, which leaves every PyTorch form in doubt.
+    `record` is a ``kernels.json`` or a checkpoint's entry. The first release did not list these operators, and counted
+    any error as a failure of the backend. For its records the answer is inferred from the trials. Its checkpoints have
+    no trials, so every operator on the PyTorch backend counts.
     """
     if "provisional" in record:
         return record["provisional"]
@@ -55,7 +56,11 @@ def provisional_operators(record: dict[str, Any]) -> list[str]:
 
 
 def _is_in_doubt(chosen: str, trials: list[dict[str, Any]]) -> bool:
-    """Later trials overwrote such an error and kept the choice. What is left then is PyTorch beside a faster form."""
+    """Returns whether an operator's trials show that an error or a missing library may have decided its backend.
+
+    Later trials overwrote such an error and kept the choice. The only sign then is that PyTorch was chosen although
+    another backend is faster.
+    """
     for trial in trials:
         problem = trial["problem"] or ""
         is_missing = "not installed" in problem and (trial["failed"] or trial["backend"] == "triton")

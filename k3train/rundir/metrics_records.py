@@ -1,6 +1,6 @@
-"""The lines of ``metrics.jsonl``, as their readers may take them.
+"""Validates the records of ``metrics.jsonl``, so that its readers can rely on their types and ranges.
 
-A line has `step`, `time` and `attempt`. Any other figure may be missing, and is None if it was not finite.
+A record has `step`, `time` and `attempt`. Any other metric may be missing, and is None if it was not finite.
 """
 
 from __future__ import annotations
@@ -10,45 +10,46 @@ import math
 from k3train.rundir.journal import Entry
 from k3train.rundir.records import LATEST_TIME
 
-_LARGEST = 1e100  # No figure comes near it, and sums of such cannot overflow.
-# The range of each number that says where a line belongs.
-_COUNTS = {"step": 10**12, "attempt": 2**31, "branch": 2**31, "stage": 2**31}
-# The range of each figure without which a line says nothing.
-_FIGURES = {"seconds": (0, LATEST_TIME), "loss": (-_LARGEST, _LARGEST)}
+_LARGEST = 1e100  # No real metric comes near it, and sums of smaller values cannot overflow.
+# The upper limit of each integer that places a record in the run.
+_COUNTER_LIMITS = {"step": 10**12, "attempt": 2**31, "branch": 2**31, "stage": 2**31}
+# The range of each core metric. A bad value in one of these invalidates the whole record.
+_CORE_METRIC_RANGES = {"seconds": (0, LATEST_TIME), "loss": (-_LARGEST, _LARGEST)}
 _NUMBERS = (int, float)
 _OTHER_TYPES = {"batch_hash": str, "skipped": bool}  # The values that are not numbers.
 
 
 def is_step_line(entry: Entry) -> bool:
-    """Whether a line is whole enough to stand for a step."""
+    """Returns whether an entry is a valid metrics record: its time, counters and core metrics are in range."""
     moment = entry.get("time", math.nan)
     if "step" not in entry or type(moment) not in _NUMBERS or not 0 <= moment < LATEST_TIME:
         return False
-    for name, limit in _COUNTS.items():
+    for name, limit in _COUNTER_LIMITS.items():
         count = entry.get(name, 0)
         if type(count) is not int or not 0 <= count < limit:
             return False
-    for name, (low, high) in _FIGURES.items():
+    for name, (low, high) in _CORE_METRIC_RANGES.items():
         value = entry.get(name, 0)
-        if not ((type(value) in _NUMBERS and low <= value <= high) or _is_not_finite(value)):
+        is_in_range = type(value) in _NUMBERS and low <= value <= high
+        if not (is_in_range or _is_not_finite(value)):
             return False
     return True
 
 
-def step_line_of(entry: Entry) -> Entry | None:
-    """The line, without any lesser figure that is not a number. There is none if it cannot stand for a step."""
+def sanitize_metrics(entry: Entry) -> Entry | None:
+    """Returns the record without any metric of the wrong type or size, or None if it is not a valid record."""
     if not is_step_line(entry):
         return None
-    line: Entry = {"attempt": 0}
+    record: Entry = {"attempt": 0}
     for name, value in entry.items():
         if name in _OTHER_TYPES:
             if isinstance(value, _OTHER_TYPES[name]):
-                line[name] = value
+                record[name] = value
         elif type(value) in _NUMBERS and abs(value) <= _LARGEST:
-            line[name] = value
+            record[name] = value
         elif _is_not_finite(value):
-            line[name] = None
-    return line
+            record[name] = None
+    return record
 
 
 def _is_not_finite(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""``gauges.json``: the newest look inside the model. Rank 0 writes it."""
+"""``gauges.json``: the newest expert loads and attention residual (AttnRes) weights. Rank 0 writes it."""
 
 from __future__ import annotations
 
@@ -16,23 +16,25 @@ _FILE = "gauges.json"
 
 @dataclass(frozen=True)
 class ModelStats:
+    """Statistics of the model's internals in one step."""
+
     step: int
-    expert_layers: list[int]
+    expert_layers: list[int]  # The indices of the MoE layers.
     expert_load: list[list[int]]  # For each of those layers, the tokens of the global batch that chose each expert.
-    # For each layer's attention and then its MLP, and last for the output: the mean weight of each source. Source 0
-    # is the embedding, and the last of a row is the newest block.
+    # The mean AttnRes weight of each residual block. There is a row for each layer's attention, then for its MLP, and
+    # a last one for the output. In a row, the first is the embedding and the last is the newest block.
     attn_res: list[list[float]]
 
 
 def interval(steps: int) -> int:
-    """The steps from one reading to the next, in a run of `steps`."""
+    """Returns the number of steps between two measurements, in a run of `steps`."""
     return min(max(steps // 1000 * 10, 10), 200)
 
 
-def write_reading(run: RunDir, reading: ModelStats) -> None:
-    locate(run.path / _FILE).write_bytes(orjson.dumps(_FORMAT.with_header(vars(reading))))
+def write_reading(run: RunDir, stats: ModelStats) -> None:
+    locate(run.path / _FILE).write_bytes(orjson.dumps(_FORMAT.with_header(vars(stats))))
 
 
 def newest_reading(run: RunDir) -> ModelStats | None:
-    """Nothing if there is none that this version can read: no picture is worth an error."""
+    """Returns the newest statistics, or None if there are none that this version can read."""
     return _FORMAT.read_informational(locate(run.path / _FILE), ModelStats)

@@ -1,4 +1,4 @@
-"""``profiles/``: traces of some steps on some ranks, and the request for them."""
+"""``profiles/``: profiler traces, and the request by which ``k3 profile`` asks a live run for them."""
 
 from __future__ import annotations
 
@@ -12,16 +12,20 @@ REQUEST = "profile"
 
 @dataclass(frozen=True)
 class ProfileRequest:
+    """Asks for a trace of the next `steps` steps on `ranks`. The event that answers it carries its `id`."""
+
     id: str
     steps: int
     ranks: list[int]
 
 
-def wish_for(run: RunDir, wish: ProfileRequest) -> None:
-    run.request(REQUEST, **asdict(wish))
+def wish_for(run: RunDir, request: ProfileRequest) -> None:
+    """Asks the live run for a profile."""
+    run.request(REQUEST, **asdict(request))
 
 
 def wished_for(run: RunDir) -> ProfileRequest:
+    """Reads the pending request. Raises `InputError` if it is malformed."""
     file = run.request_file(REQUEST)
     value = file.read_json()
     try:
@@ -31,5 +35,5 @@ def wished_for(run: RunDir) -> ProfileRequest:
 
 
 def trace_file(step: int, rank: int) -> str:
-    """Relative to the run directory."""
+    """Returns the path of a rank's trace, relative to the run directory."""
     return f"profiles/step-{step:08d}/rank-{rank:05d}.json.gz"

@@ -1,4 +1,4 @@
-"""A rank's line to whatever watches over it."""
+"""The interface through which a rank reports events and hang deadlines to whatever supervises it."""
 
 from __future__ import annotations
 
@@ -13,35 +13,43 @@ from k3train.rundir.run_dir import RunDir
 
 
 class RankReporter:
-    """As it stands here, nothing watches, and events go straight to the journal. Any thread may call it."""
+    """Sends a rank's events and hang deadlines to its supervisor. Any thread may call it.
+
+    This base class is for a rank with no supervisor: events go straight to the event log, and deadlines are ignored.
+    The node agent's workers use a subclass.
+    """
 
     address = "127.0.0.1"  # Where other nodes reach this one.
-    requeues = False  # Whether a signal is followed by another start.
+    requeues = False  # Whether the job is requeued after it stops for a signal.
 
     def __init__(self, run: RunDir, attempt: int) -> None:
         self.run = run
         self.attempt = attempt
         self.node = socket.gethostname()
-        # What the job's ports ask for. With no supervisor, it is the secret that one family of processes shares.
+        # The secret that the job's ports ask for. With no supervisor, it is the key that forked processes inherit.
         self.token = multiprocessing.current_process().authkey.hex()
 
     def signalled(self) -> bool:
-        """Whether this process has been told to stop."""
+        """Returns whether this process has been told to stop."""
         return False
 
     def record(self, event: Event) -> None:
+        """Adds an event to the run's event log, under this attempt."""
         self.run.record(self.attempt, event)
 
     def log(self, text: str) -> None:
-        """For what many ranks may say at once. A node's log has it only once."""
+        """Logs a message that many ranks may produce at once. Under an agent, a node's log has it only once."""
         print(text.rstrip(), file=sys.stderr, flush=True)
 
     def expect(self, thread: str, activity: str, seconds: float | None) -> None:
-        """Unless `thread` calls again within `seconds`, it hangs in `activity`. With no `seconds`, it is at rest."""
+        """Sets the hang deadline of `thread` to `seconds` from now, or clears it if `seconds` is None.
+
+        If the deadline passes before the next call, the rank is reported as hung in `activity`.
+        """
 
     @contextmanager
-    def expecting(self, activity: str, seconds: float) -> Iterator[None]:
-        """For work beside the main thread."""
+    def deadline(self, activity: str, seconds: float) -> Iterator[None]:
+        """Reports a hang in `activity` if the block takes longer than `seconds`. It is for background threads."""
         self.expect(activity, activity, seconds)
         try:
             yield

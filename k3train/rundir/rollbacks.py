@@ -1,4 +1,8 @@
-"""``rollbacks.json``: each rollback begins a branch, and the list says which steps and batches are still the run's."""
+"""``rollbacks.json``: the run's rollback history, and the request for another rollback.
+
+Each rollback begins a new *branch* of the run, numbered from 1. The history says which steps still belong to the run,
+and which batches it skips. `k3train.checkpoint.store.rollback` carries a rollback out.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from pydantic import Field
 from k3train.errors import InputError
 from k3train.rundir.journal import Entry
 from k3train.rundir.lease import latest_attempt
-from k3train.rundir.metrics_records import step_line_of
+from k3train.rundir.metrics_records import sanitize_metrics
 from k3train.rundir.records import Count, Moment, RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath, locate
@@ -26,39 +30,44 @@ _FORMAT = RecordFormat(
 _REQUEST_FORMAT = RecordFormat(version=1, name="k3train-rollbacks")
 FILE = "rollbacks.json"
 REQUEST = "rollback"
-Gap = tuple[int, int]  # Before this step, so many batches are passed over.
+Gap = tuple[int, int]  # Skipped batches, as (step, count): `count` batches are skipped before `step`.
 Pair = Annotated[list[Count], Field(min_length=2, max_length=2)]
 
 
 @dataclass(frozen=True)
 class Rollback:
+    """One rollback, either requested or carried out."""
+
     id: str
     time: Moment
-    to: Count
-    skip: Pair | None  # The first and the last, by their steps on the branch that is left.
-    automatic: bool
+    to: Count  # The step of the checkpoint to go back to.
+    skip: Pair | None  # The first and last batch to skip, by their steps on the abandoned branch.
+    automatic: bool  # Whether the trainer asked for it, and not a person.
     reason: str
     in_remote: bool  # Whether only ``checkpoint.remote`` had that checkpoint.
     # The rest is filled in when it is carried out.
-    from_step: int = 0
-    gaps: list[Pair] = field(default_factory=list)  # Those of earlier rollbacks too.
-    line: Entry = field(default_factory=dict)  # The journal's, for step `to`.
-    settled: bool = False  # Whether the old branch's checkpoints are out of the way.
+    from_step: int = 0  # The step that the abandoned branch had reached.
+    gaps: list[Pair] = field(default_factory=list)  # All skipped batches, those of earlier rollbacks included.
+    line: Entry = field(default_factory=dict)  # The metrics record of step `to`.
+    settled: bool = False  # Whether the abandoned branch's checkpoints have been moved away.
 
 
 @dataclass(frozen=True)
 class RollbackHistory:
+    """A run's rollbacks, oldest first. Rollback N begins branch N; the run began on branch 0."""
+
     rollbacks: tuple[Rollback, ...] = ()
 
     @classmethod
     def of(cls, run: RunDir) -> RollbackHistory:
+        """Reads the history of a run directory."""
         # Listing, unlike a look-up, is not answered from NFS's cache of missing names.
         folder = locate(run.path)
         return cls.read(folder) if FILE in folder.names() else cls()
 
     @classmethod
     def read(cls, folder: StoragePath) -> RollbackHistory:
-        """`folder` is a run directory or a ``checkpoint.remote``."""
+        """Reads the history in `folder`, which is a run directory or a ``checkpoint.remote``."""
         file = folder / FILE
         if not file.is_file():
             return cls()
@@ -70,52 +79,60 @@ class RollbackHistory:
 
     @property
     def branch(self) -> int:
+        """The number of the current branch."""
         return len(self.rollbacks)
 
     def gaps(self, branch: int | None = None) -> list[Gap]:
-        """By default, of the newest branch."""
+        """Returns the batches that `branch` skips, by default the current one."""
         made = self.rollbacks[:branch]
         return [(step, count) for step, count in made[-1].gaps] if made else []
 
     def branch_of(self, step: int) -> int:
-        """The branch that made, or will make, the run's `step`."""
+        """Returns the branch that made, or will make, the run's `step`."""
         return max((number for number, rollback in enumerate(self.rollbacks, 1) if rollback.to < step), default=0)
 
-    def has(self, line: Entry) -> bool:
-        """Whether no rollback has undone this line of the journal."""
-        return all(line["step"] <= rollback.to for rollback in self.rollbacks[line.get("branch", 0) :])
+    def has(self, record: Entry) -> bool:
+        """Returns whether the step of a metrics record still belongs to the run: no later rollback has undone it."""
+        return all(record["step"] <= rollback.to for rollback in self.rollbacks[record.get("branch", 0) :])
 
-    def repeats(self, line: Entry) -> bool:
-        """Whether the newest branch has the same batches as this line's, up to its step."""
-        return all(not later.skip or line["step"] < later.skip[0] for later in self.rollbacks[line.get("branch", 0) :])
+    def repeats(self, record: Entry) -> bool:
+        """Returns whether the current branch trains on the same batches as this record's did, up to its step."""
+        return all(
+            not later.skip or record["step"] < later.skip[0] for later in self.rollbacks[record.get("branch", 0) :]
+        )
 
     def hides(self, step: int) -> bool:
-        """Whether a checkpoint of `step` is one that a rollback has yet to move away."""
+        """Returns whether a checkpoint of `step` is of an abandoned branch, and has yet to be moved away."""
         return any(not rollback.settled and step > rollback.to for rollback in self.rollbacks)
 
 
 def last_line(run: RunDir) -> Entry:
-    """That of the step where the run stands, or an empty one. It reads one line of the journal.
+    """Returns the metrics record of the step where the run stands, or {} if there is none.
 
-    If the list of rollbacks cannot be read, it is the journal's last.
+    Just after a rollback, that is the record of the rollback's target. If the rollback history cannot be read, it is
+    the last record of the metrics log. It reads only one line of the log.
     """
-    line = next(run.metrics.backward(), {})
+    record = next(run.metrics.backward(), {})
     with suppress(InputError):
-        lineage = RollbackHistory.of(run)
-        if line.get("branch", 0) < lineage.branch:
-            rollback = lineage.rollbacks[-1]
-            return step_line_of(rollback.line) or ({"step": rollback.to} if rollback.line else {})
-    return line
+        history = RollbackHistory.of(run)
+        if record.get("branch", 0) < history.branch:
+            rollback = history.rollbacks[-1]
+            return sanitize_metrics(rollback.line) or ({"step": rollback.to} if rollback.line else {})
+    return record
 
 
 def ask_for(run: RunDir, rollback: Rollback, holder: str | None = None) -> None:
-    """With a `holder` of the lease, only that process may begin the rollback. Without one, any later start does."""
+    """Requests a rollback.
+
+    If `holder` names the holder of the lease, only that process may begin it. Otherwise any later start does.
+    """
     run.request(REQUEST, **_REQUEST_FORMAT.with_header({"rollback": asdict(rollback), "holder": holder}))
 
 
 def asked_for(run: RunDir) -> Rollback | None:
-    """The rollback that is to be done. Raises `InputError` for a request that is damaged or has lapsed."""
-    if not run.requested(REQUEST) or (request := _request(run)) is None:
+    """Returns the requested rollback, if any. Raises `InputError` if the request is damaged or has lapsed."""
+    request = _read_request(run) if run.requested(REQUEST) else None
+    if request is None:
         return None
     rollback = request.rollback
     if request.has_lapsed(run) and all(made.id != rollback.id for made in RollbackHistory.of(run).rollbacks):
@@ -128,10 +145,13 @@ def asked_for(run: RunDir) -> Rollback | None:
 
 @dataclass(frozen=True)
 class _Request:
+    """The content of the request file."""
+
     rollback: Rollback
-    holder: str | None = "unknown"  # A request that does not say may be what a crashed command has left.
+    holder: str | None = "unknown"  # A request without the key may be left over from a crashed command.
 
     def has_lapsed(self, run: RunDir) -> bool:
+        """Returns whether the only process that may begin the rollback has ended or lost the lease."""
         if self.holder is None or self.rollback.automatic:
             return False
         attempt = latest_attempt(run)
@@ -140,7 +160,7 @@ class _Request:
         return attempt.state not in ("running", "restarted") or attempt.process_exists() is False
 
 
-def _request(run: RunDir) -> _Request | None:
+def _read_request(run: RunDir) -> _Request | None:
     try:
         return _REQUEST_FORMAT.read_as(run.request_file(REQUEST), _Request)
     except FileNotFoundError:
@@ -148,30 +168,33 @@ def _request(run: RunDir) -> _Request | None:
 
 
 def requested_rollback(run: RunDir) -> Rollback | None:
-    """The rollback that the request names, even if that has lapsed. A damaged request names none."""
+    """Returns the requested rollback even if the request has lapsed, or None if there is none or it is damaged."""
     with suppress(InputError):
-        return request.rollback if (request := _request(run)) else None
+        if request := _read_request(run):
+            return request.rollback
     return None
 
 
 def awaited_steps(run: RunDir) -> list[int]:
-    """The checkpoint that a rollback may be about to go back to, which must not be pruned."""
-    return [rollback.to] if (rollback := requested_rollback(run)) else []
+    """Returns the target step of a requested rollback, as a list of one or none. It must not be pruned."""
+    rollback = requested_rollback(run)
+    return [rollback.to] if rollback else []
 
 
-def with_skip(gaps: Sequence[Gap], first: int, last: int, changes: Collection[int]) -> list[Gap]:
-    """The gaps once the batches that steps `first` to `last` have under `gaps` are passed over too.
+def with_skip(gaps: Sequence[Gap], first: int, last: int, boundaries: Collection[int]) -> list[Gap]:
+    """Returns `gaps` extended to skip the batches that steps `first` to `last` now train on.
 
-    `changes` are the steps at which other data settings begin. Those stay where they are, so what closes up behind a
-    gap is only the rest of its own stretch.
+    `boundaries` are the steps at which other data settings begin. They stay where they are, so the batches that move up
+    after a skip are only those before the next boundary.
     """
-    starts = [first, *sorted(step for step in changes if first < step <= last)]
+    starts = [first, *sorted(step for step in boundaries if first < step <= last)]
     for start in starts:
-        end = min((step for step in changes if step > start), default=None)
+        end = min((step for step in boundaries if step > start), default=None)
         count = (last + 1 if end is None else min(last + 1, end)) - start
         moved = {start: count}
         for step, size in gaps:
-            place = max(start, step - count) if step >= start and (end is None or step < end) else step
+            moves_up = step >= start and (end is None or step < end)
+            place = max(start, step - count) if moves_up else step
             moved[place] = moved.get(place, 0) + size
         gaps = sorted(moved.items())
     return list(gaps)

@@ -1,4 +1,4 @@
-"""Opens a run for the commands that must work whatever state its files are in."""
+"""Opens a run with damaged files, for the commands that must always work, such as ``k3 status`` and ``k3 stop``."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from k3train.storage import locate
 
 
 def find_run(path: str | os.PathLike[str]) -> RunDir:
-    """The run at `path`. Unlike `RunDir.open`, it reads no file of a run that has been started or submitted."""
+    """Returns the run at `path`. Unlike `RunDir.open`, it reads no file if the run has been started or submitted."""
     run = RunDir(path)
     has_attempts = any(run.path.glob("attempts/*/lease.json"))
     has_jobs = run.exists() and bool(locate(run.path / "jobs").names())
@@ -22,7 +22,7 @@ def find_run(path: str | os.PathLike[str]) -> RunDir:
 
 
 def last_known_config(run: RunDir) -> Config:
-    """The run's config; or, if ``config.yaml`` cannot be read, that of the newest attempt whose copy can."""
+    """Returns the run's config. If ``config.yaml`` cannot be read, it falls back on the newest attempt's copy."""
     try:
         return run.config()
     except UNREADABLE:

@@ -1,4 +1,4 @@
-"""``samples/``: a few whole rollouts of some steps, for people to read. Rank 0 writes them."""
+"""``samples/``: a few whole RL rollouts from some steps, for people to read. Rank 0 writes them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from k3train.storage import StoragePath, locate
 _FORMAT = RecordFormat(version=1)
 MAX_BYTES = 2**20  # Of a file.
 _NAME = re.compile(r"step-(\d+)\.json")
-# The characters of a text and the items of a list that a sample keeps, until it fits its share of the file.
+# Ever tighter limits, as (characters of a text, items of a list). They are tried until a sample fits its share.
 _LIMITS = ((2**20, 1000), (32_000, 200), (8000, 100), (2000, 40), (500, 16), (120, 6), (60, 2))
 _MAX_SAMPLES = 256
 
@@ -27,6 +27,8 @@ Sample = dict[str, Any]
 
 @dataclass(frozen=True)
 class Samples:
+    """The sample rollouts of one step."""
+
     step: int
     attempt: int
     time: float
@@ -34,7 +36,10 @@ class Samples:
 
 
 def write_samples(run: RunDir, step: int, attempt: int, samples: list[Sample]) -> None:
-    """A step that is done again replaces its file. A full disk costs the samples only."""
+    """Writes a step's samples, shortened to fit `MAX_BYTES`.
+
+    A step that is re-run replaces its file. A failure to write is ignored.
+    """
     samples = samples[:_MAX_SAMPLES]
     fitting = (_fitted(sample, MAX_BYTES // len(samples) - 100) for sample in samples)
     record = Samples(step, attempt, time.time(), [sample for sample in fitting if sample])
@@ -47,12 +52,12 @@ def _file(run: RunDir, step: int) -> StoragePath:
 
 
 def sampled_steps(run: RunDir) -> list[int]:
+    """Returns the steps that have samples, in order."""
     try:
-        return sorted(
-            int(match[1]) for name in locate(run.path / "samples").names() if (match := _NAME.fullmatch(name))
-        )
+        names = locate(run.path / "samples").names()
     except OSError:
         return []
+    return sorted(int(match[1]) for match in map(_NAME.fullmatch, names) if match)
 
 
 def read_samples(run: RunDir, step: int) -> Samples | None:
@@ -61,10 +66,11 @@ def read_samples(run: RunDir, step: int) -> Samples | None:
 
 
 def nearest_samples(run: RunDir, step: int, attempt: int | None = None) -> Samples | None:
-    """Those of `attempt`, or else of the steps that no rollback has undone."""
+    """Returns the samples nearest to `step` from `attempt` or, by default, from steps that no rollback has undone."""
     rollbacks = RollbackHistory.of(run).rollbacks
     for near in sorted(sampled_steps(run), key=lambda other: abs(other - step)):
-        if (found := read_samples(run, near)) and found.samples:
+        found = read_samples(run, near)
+        if found and found.samples:
             undone = any(near > rollback.to and found.time < rollback.time for rollback in rollbacks)
             if found.attempt == attempt or not (attempt or undone):
                 return found
@@ -76,12 +82,13 @@ def _encoded(value: Any) -> bytes:
 
 
 def _fitted(sample: Sample, room: int) -> Sample | None:
+    """Returns the sample shortened to at most `room` bytes, or None if even the tightest limits leave it larger."""
     shorter = (_shortened(sample, *limits) for limits in _LIMITS)
     return next((candidate for candidate in shorter if len(_encoded(candidate)) <= room), None)
 
 
 def _shortened(value: Any, characters: int, items: int) -> Any:
-    """Without the middle of what is long: the ends of a rollout say most. A text stands for what a list has lost."""
+    """Cuts the middle out of long texts and lists, and says how much is left out. A rollout's ends say most."""
     if isinstance(value, dict):
         return {str(key): _shortened(item, characters, items) for key, item in value.items()}
     if isinstance(value, list | tuple):

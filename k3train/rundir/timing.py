@@ -1,4 +1,4 @@
-"""``timing.json``: each rank's recent times, and what they show. Rank 0 writes it."""
+"""``timing.json``: each rank's recent step times, and the straggler that they show, if any. Rank 0 writes it."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _FILE = "timing.json"
 
 @dataclass(frozen=True)
 class _Slowest:
+    """The rank with the longest compute time relative to its pipeline stage's median, and that ratio."""
+
     rank: Count
     node: str
     ratio: float
@@ -24,7 +26,7 @@ class _Slowest:
 
 @dataclass(frozen=True)
 class _Ranks:
-    """A column for each figure, with a row for each rank."""
+    """A table with a column for each metric and a row for each rank. Times are in seconds."""
 
     node: list[str]
     stage: list[int]
@@ -41,6 +43,8 @@ class _Ranks:
 
 @dataclass(frozen=True)
 class _Timing:
+    """The content of the file. It only validates: readers get a plain dict."""
+
     step: Count
     attempt: Count
     time: Moment
@@ -57,7 +61,7 @@ def write_timing(run: RunDir, timing: dict[str, Any]) -> None:
 
 
 def stored_timing(run: RunDir) -> dict[str, Any] | None:
-    """The times, if any have been written. Raises `InputError` if they cannot be read."""
+    """Returns the times, or None if none have been written. Raises `InputError` if they cannot be read."""
     file = locate(run.path / _FILE)
     if not file.is_file():
         return None
@@ -65,6 +69,6 @@ def stored_timing(run: RunDir) -> dict[str, Any] | None:
 
 
 def read_timing(run: RunDir) -> dict[str, Any] | None:
-    """Nothing if there is none that this version can read."""
+    """Returns the times, or None if there are none that this version can read."""
     timing = _FORMAT.read_informational(locate(run.path / _FILE), _Timing)
     return asdict(timing) if timing else None

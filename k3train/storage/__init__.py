@@ -13,7 +13,7 @@ __all__ = ["LocalPath", "Readable", "Refused", "Stamp", "StoragePath", "is_there
 
 
 def locate(path: str | os.PathLike[str] | StoragePath) -> StoragePath:
-    """The location of a local path (made absolute) or of an ``s3://`` URL."""
+    """Returns the `StoragePath` for a local path, which is made absolute, or for an ``s3://`` URL."""
     if isinstance(path, StoragePath):
         return path
     text = os.fspath(path)
@@ -23,7 +23,10 @@ def locate(path: str | os.PathLike[str] | StoragePath) -> StoragePath:
 
 
 def is_there(path: str) -> bool:
-    """Whether this machine sees a file at `path`, or a folder that is not empty, as a lost mount leaves it."""
+    """Returns whether this machine sees a file or a non-empty folder at `path`.
+
+    An empty folder does not count, since that is what a lost mount leaves behind.
+    """
     with suppress(OSError):
         return locate(path).is_file() or bool(locate(path).names())
     return False

@@ -1,4 +1,4 @@
-"""What every kind of storage can do."""
+"""`StoragePath`, the interface that local and S3 paths share."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ import xxhash
 
 from k3train.errors import InputError
 
-_BLOCK = 16 << 20
+_BLOCK_BYTES = 16 << 20
 
 
 class Refused(OSError):
-    """The storage has answered that it does not take such a request, so waiting will not help."""
+    """The storage has rejected this kind of request, so a retry will not help."""
 
 
 class Readable(Protocol):
-    """As much of a file as it takes to read tensors from it."""
+    """The part of a file's interface that reading tensors needs. A shard on a peer node has it too."""
 
     def __hash__(self) -> int: ...
 
@@ -33,15 +33,15 @@ class Readable(Protocol):
 
 
 class Stamp(NamedTuple):
-    """Tells one version of a file from another: it changes whenever the file is written or replaced."""
+    """Identifies one version of a file. It changes whenever the file is written or replaced."""
 
-    identity: str
+    identity: str  # The inode and size, or S3's ETag.
     modified: float  # Seconds since 1970, by the storage's clock.
 
 
 @dataclass(frozen=True)
 class StoragePath(ABC):
-    """A file or a folder. A missing file raises `FileNotFoundError`, whatever the storage."""
+    """The path of a file or folder, local or in S3. A missing file raises `FileNotFoundError` in both."""
 
     path: str
 
@@ -67,23 +67,23 @@ class StoragePath(ABC):
 
     @abstractmethod
     def read_stamped(self, start: int, length: int) -> tuple[bytes, Stamp | None]:
-        """What `read_range` gives, and the file's stamp, in one request. A read of no bytes may have no stamp."""
+        """Returns what `read_range` does and the file's stamp, in one request. An empty read may have no stamp."""
 
     @abstractmethod
     def open(self) -> IO[bytes]:
-        """A buffered, seekable stream."""
+        """Opens the file as a buffered, seekable stream for reading."""
 
     @abstractmethod
     def create(self) -> AbstractContextManager[IO[bytes]]:
-        """A stream that replaces the file, durably and at once, if the block ends without an error."""
+        """Opens a stream for writing. If the block succeeds, the file is replaced atomically and durably."""
 
     @abstractmethod
     def walk(self) -> Iterator[tuple[str, int]]:
-        """The relative name and size of every file below this folder, in no fixed order."""
+        """Yields the relative name and size of every file below this folder, in no fixed order."""
 
     @abstractmethod
     def names(self) -> list[str]:
-        """The files and folders directly inside this folder, sorted; none if it is not a folder."""
+        """Returns the sorted names of this folder's direct children, or [] if it is not a folder."""
 
     @abstractmethod
     def remove_tree(self) -> None:
@@ -95,27 +95,30 @@ class StoragePath(ABC):
 
     @abstractmethod
     def drop_partial_writes(self) -> None:
-        """Frees what writers that were killed have left in this folder."""
+        """Deletes the temporary files or unfinished uploads that killed writers have left in this folder."""
 
     @abstractmethod
     def check_writable(self) -> None:
         """Raises `PermissionError` unless files can be made and deleted in this folder. It leaves nothing there."""
 
     def copy_from(self, path: str, on_progress: Callable[[], None]) -> None:
-        """Becomes a copy of a local file. `on_progress` is called as bytes go, and may raise to abort it."""
+        """Copies the local file `path` to this path. `on_progress` is called as bytes go, and may raise to abort."""
         with open(path, "rb") as source, self.create() as stream:
-            while block := source.read(_BLOCK):
+            while block := source.read(_BLOCK_BYTES):
                 stream.write(block)
                 on_progress()
 
     def read_range(self, start: int, length: int) -> bytes:
-        """`length` bytes from `start`; fewer only where the file ends."""
+        """Returns `length` bytes from `start`, or fewer if the file ends first."""
         return self.read_stamped(start, length)[0]
 
     def read_into(self, start: int, buffer: memoryview) -> int:
-        """Fills `buffer` from `start`, a block at a time, and says how many bytes there were."""
+        """Fills `buffer` from byte `start`, a block at a time, and returns the number of bytes read."""
         filled = 0
-        while filled < len(buffer) and (block := self.read_range(start + filled, min(len(buffer) - filled, _BLOCK))):
+        while filled < len(buffer):
+            block = self.read_range(start + filled, min(len(buffer) - filled, _BLOCK_BYTES))
+            if not block:
+                break
             buffer[filled : filled + len(block)] = block
             filled += len(block)
         return filled
@@ -125,10 +128,10 @@ class StoragePath(ABC):
             return stream.read()
 
     def checksum(self) -> str:
-        """The XXH3-64 of the file."""
+        """Returns the file's XXH3-64 hash in hexadecimal."""
         total = xxhash.xxh3_64()
         with self.open() as stream:
-            while block := stream.read(_BLOCK):
+            while block := stream.read(_BLOCK_BYTES):
                 total.update(block)
         return total.hexdigest()
 
@@ -137,6 +140,7 @@ class StoragePath(ABC):
             stream.write(data)
 
     def read_json(self) -> dict[str, Any]:
+        """Returns the JSON object in the file. Raises `InputError` if it holds anything else."""
         try:
             value = json.loads(self.read_bytes())
         except (ValueError, RecursionError) as error:

@@ -15,11 +15,13 @@ from k3train.storage.base import Stamp, StoragePath
 
 
 class LocalPath(StoragePath):
+    """A path on a mounted file system. `create` writes a temporary file, syncs it and renames it."""
+
     def __fspath__(self) -> str:
         return self.path
 
     def is_file(self) -> bool:
-        """Unlike `os.path.isfile`, it does not take a failing file system for a missing file."""
+        """Returns whether the file exists. Unlike `os.path.isfile`, it raises if the file system fails."""
         try:
             return stat.S_ISREG(os.stat(self.path).st_mode)
         except ValueError:
@@ -106,7 +108,10 @@ class LocalPath(StoragePath):
 
 
 def sync_folder(folder: str) -> None:
-    """Makes a rename outlast a power cut. Some network file systems refuse this, and need none."""
+    """Syncs a folder, so that a rename in it survives a power cut.
+
+    Errors are ignored: some network file systems refuse the call, and do not need it.
+    """
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -14,14 +14,15 @@ from k3train.storage.base import Stamp, StoragePath
 from k3train.storage.s3_client import request
 from k3train.storage.timeouts import in_background
 
-_READ_AHEAD = 8 << 20
+_READ_AHEAD_BYTES = 8 << 20
 _BODY_TRIES = 3
 _PART_BYTES = 16 << 20
 _PARTS_AT_ONCE = 4
 _DELETES_AT_ONCE = 1000
 
 
-def _in_parts() -> Any:
+def _multipart_config() -> Any:
+    """Returns boto3's settings for multipart uploads, with a bound on the parts held in memory."""
     from boto3.s3.transfer import TransferConfig
 
     settings = TransferConfig(_PART_BYTES, _PARTS_AT_ONCE, _PART_BYTES, preferred_transfer_client="classic")
@@ -30,6 +31,8 @@ def _in_parts() -> Any:
 
 
 class S3Path(StoragePath):
+    """An ``s3://bucket/key`` URL. A folder is a prefix of keys."""
+
     @property
     def _bucket(self) -> str:
         return self.path.removeprefix("s3://").partition("/")[0]
@@ -39,11 +42,11 @@ class S3Path(StoragePath):
         return self.path.removeprefix("s3://").partition("/")[2]
 
     def _call(self, method: str, **arguments: Any) -> Any:
-        """One request about this location's bucket."""
+        """Calls one method of the S3 client on this path's bucket."""
         return request(lambda client: getattr(client, method)(Bucket=self._bucket, **arguments), self.path)
 
     def is_file(self) -> bool:
-        if self.path.count("/") < 3:
+        if self.path.count("/") < 3:  # A bucket, with no key.
             return False
         try:
             self.size()
@@ -64,15 +67,16 @@ class S3Path(StoragePath):
         return self._get()[0]
 
     def _get(self, **options: str) -> tuple[bytes, Stamp]:
+        """Returns the object's bytes and stamp. `options` are further arguments of ``get_object``."""
         from botocore.exceptions import BotoCoreError
 
         def get(client: Any) -> tuple[bytes, Stamp]:
-            """boto3 retries a request, but not a body that breaks off."""
+            # boto3 retries a request, but not a body that breaks off.
             tries_left = _BODY_TRIES
             while True:
-                answer = client.get_object(Bucket=self._bucket, Key=self._key, **options)
+                response = client.get_object(Bucket=self._bucket, Key=self._key, **options)
                 try:
-                    return answer["Body"].read(), Stamp(answer["ETag"], answer["LastModified"].timestamp())
+                    return response["Body"].read(), Stamp(response["ETag"], response["LastModified"].timestamp())
                 except BotoCoreError:
                     tries_left -= 1
                     if not tries_left:
@@ -81,18 +85,18 @@ class S3Path(StoragePath):
         return request(get, self.path, bulk="Range" in options)
 
     def open(self) -> IO[bytes]:
-        return io.BufferedReader(_RangedStream(self), _READ_AHEAD)
+        return io.BufferedReader(_RangedStream(self), _READ_AHEAD_BYTES)
 
     def write_bytes(self, data: bytes | memoryview) -> None:
         self._call("put_object", Key=self._key, Body=bytes(data))
 
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
-        """Parts are sent as they are written, so no disk is needed."""
+        """Opens a stream whose parts are uploaded as they are written, so no local disk is needed."""
 
         def upload(source: _Pipe) -> None:
             def send(client: Any) -> None:
-                client.upload_fileobj(source, self._bucket, self._key, Config=_in_parts())
+                client.upload_fileobj(source, self._bucket, self._key, Config=_multipart_config())
 
             request(send, self.path, bulk=True, repeatable=False)
 
@@ -105,10 +109,12 @@ class S3Path(StoragePath):
         pipe.finish()
 
     def copy_from(self, path: str, on_progress: Callable[[], None]) -> None:
-        """In parts, several at once. An upload that fails is aborted."""
+        """Uploads a local file in parts, several at once. An upload that fails is aborted."""
 
         def send(client: Any) -> None:
-            client.upload_file(path, self._bucket, self._key, Callback=lambda _: on_progress(), Config=_in_parts())
+            client.upload_file(
+                path, self._bucket, self._key, Callback=lambda _: on_progress(), Config=_multipart_config()
+            )
 
         request(send, self.path, bulk=True)
 
@@ -118,7 +124,10 @@ class S3Path(StoragePath):
         probe.remove()
 
     def drop_partial_writes(self) -> None:
-        """Unfinished uploads are billed and appear in no listing. Without the right to list them, they are left."""
+        """Aborts unfinished multipart uploads, which are billed but appear in no listing.
+
+        Without the permission to list them, they are left.
+        """
 
         def abort_all(client: Any) -> None:
             pages = client.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket, Prefix=f"{self._key}/")
@@ -129,6 +138,7 @@ class S3Path(StoragePath):
             request(abort_all, self.path)
 
     def _list(self, **options: str) -> Iterator[tuple[str, int]]:
+        """Yields the relative name and size of each object under this prefix, and of each sub-prefix with size 0."""
         prefix = f"{self._key}/" if self._key else ""
         while True:
             page = self._call("list_objects_v2", Prefix=prefix, **options)
@@ -154,10 +164,13 @@ class S3Path(StoragePath):
         self.drop_partial_writes()
 
     def _remove_all(self, files: list[S3Path]) -> None:
-        """Some stores refuse the request for many, or want a checksum with it that boto3 no longer sends."""
+        """Deletes objects in one request, or one by one if that fails.
+
+        Some stores refuse bulk deletes, or want a checksum with them that boto3 no longer sends.
+        """
         with suppress(OSError):
-            answer = self._call("delete_objects", Delete={"Objects": [{"Key": file._key} for file in files]})
-            if not answer.get("Errors"):
+            response = self._call("delete_objects", Delete={"Objects": [{"Key": file._key} for file in files]})
+            if not response.get("Errors"):
                 return
         for file in files:
             with suppress(FileNotFoundError):
@@ -168,7 +181,7 @@ class S3Path(StoragePath):
 
 
 class _Pipe:
-    """Passes what one thread writes to `consume`, which reads it in another."""
+    """An in-memory pipe: one thread writes to it, and `consume` reads from it in another."""
 
     def __init__(self, consume: Callable[[_Pipe], None]) -> None:
         self._blocks: queue.Queue[bytes | OSError] = queue.Queue(1)  # An empty block is the end.
@@ -182,15 +195,18 @@ class _Pipe:
         return len(block)
 
     def finish(self) -> None:
+        """Ends the stream, waits for the consumer, and raises the consumer's error if it has one."""
         self._put(b"")
         self._consumer.result()
 
     def abort(self) -> None:
+        """Makes the consumer's next read fail, and waits for it to end."""
         with suppress(OSError):
             self._put(OSError("the writer has failed"))
             self._consumer.result()
 
     def _put(self, block: bytes | OSError) -> None:
+        """Queues a block, unless the consumer has ended. If it ended in an error, that is raised."""
         while not self._consumer.done():
             with suppress(queue.Full):
                 return self._blocks.put(block, timeout=0.1)
@@ -209,9 +225,11 @@ class _Pipe:
 
 
 class _RangedStream(io.RawIOBase):
-    def __init__(self, location: S3Path) -> None:
-        self._location = location
-        self._size = location.size()
+    """A seekable raw stream over an S3 object. Each read is one ranged GET."""
+
+    def __init__(self, path: S3Path) -> None:
+        self._path = path
+        self._size = path.size()
         self._position = 0
 
     def readable(self) -> bool:
@@ -225,7 +243,7 @@ class _RangedStream(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        data = self._location.read_range(self._position, max(0, min(len(buffer), self._size - self._position)))
+        data = self._path.read_range(self._position, max(0, min(len(buffer), self._size - self._position)))
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

@@ -1,4 +1,4 @@
-"""boto3's client for S3, and its errors as those of a file system."""
+"""Makes boto3's S3 clients, and translates their errors into Python's `OSError` classes."""
 
 from __future__ import annotations
 
@@ -15,21 +15,24 @@ _AWS_DOMAINS = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
 # S3 answers 503 for minutes while it splits a busy prefix. Small requests give up sooner, since a person may wait.
 _BULK_RETRIES = {"mode": "adaptive", "total_max_attempts": 10}
 _SMALL_RETRIES = {"mode": "standard", "total_max_attempts": 4}
-# They come with status 400. The answer to a HEAD has no body, so its code is the bare status.
+# Codes for bad credentials that come with status 400. A HEAD response has no body, so its code is the bare status.
 _TOKEN_ERRORS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "400")
-_BY_STATUS: dict[int, type[Exception]] = {404: FileNotFoundError, 416: EOFError}
-_BY_STATUS |= dict.fromkeys((400, 405, 411, 413, 501, 507), Refused)
+_ERROR_BY_STATUS: dict[int, type[Exception]] = {404: FileNotFoundError, 416: EOFError}
+_ERROR_BY_STATUS |= dict.fromkeys((400, 405, 411, 413, 501, 507), Refused)
 
 
 @functools.cache
 def _client(pid: int, bulk: bool) -> Any:
-    """One client a process: connections must not cross a fork."""
+    """Returns this process's client. `pid` is part of the cache key, since connections must not cross a fork.
+
+    A `bulk` client moves shards, and retries for longer.
+    """
     import boto3
     from botocore.config import Config
     from botocore.credentials import RefreshableCredentials
 
     retries = _BULK_RETRIES if bulk else _SMALL_RETRIES
-    # The time for connecting also limits each send.
+    # botocore applies the connect timeout to each send as well.
     settings = Config(connect_timeout=30 if bulk else 10, read_timeout=30, retries=retries, max_pool_connections=32)
     session = boto3.session.Session()
     client = session.client("s3", config=settings)
@@ -43,7 +46,7 @@ def _client(pid: int, bulk: bool) -> Any:
 
 
 def _refuse_retry_of_expired(response: tuple[Any, dict[str, Any]] | None, **_: Any) -> bool | None:
-    """boto3 would try the same expired token again for a minute. None leaves the decision to it."""
+    """Stops boto3 from retrying an expired token for a minute. Returning None leaves the decision to boto3."""
     is_expired = response is not None and response[1].get("Error", {}).get("Code") == "ExpiredToken"
     return False if is_expired else None
 
@@ -54,9 +57,10 @@ def forget_clients() -> None:
 
 
 def request(operation: Callable[[Any], T], url: str, *, bulk: bool = False, repeatable: bool = True) -> T:
-    """Calls `operation` with a client. Credentials that are missing or refused raise `PermissionError`.
+    """Calls `operation` with a client, and translates its errors. `url` names the object in their messages.
 
-    A client keeps the credentials that it was made with, so such an error is tried once more with a new one.
+    Missing or refused credentials raise `PermissionError`. A client keeps the credentials that it was made with, so a
+    `repeatable` operation is first tried once more with a new client.
     """
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError
@@ -64,15 +68,16 @@ def request(operation: Callable[[Any], T], url: str, *, bulk: bool = False, repe
     try:
         return operation(_client(os.getpid(), bulk))
     except (BotoCoreError, Boto3Error, ClientError, RuntimeError) as error:
-        kind = _kind_of(error)
-        if kind is PermissionError:
+        error_class = _error_class(error)
+        if error_class is PermissionError:
             forget_clients()
-        if not (kind is PermissionError and repeatable):
-            raise kind(f"{url}: {error}") from None
+        if not (error_class is PermissionError and repeatable):
+            raise error_class(f"{url}: {error}") from None
     return request(operation, url, bulk=bulk, repeatable=False)
 
 
-def _kind_of(error: Exception) -> type[Exception]:
+def _error_class(error: Exception) -> type[Exception]:
+    """Returns the built-in exception class that stands for an error of boto3."""
     from botocore import exceptions
 
     without_credentials = (
@@ -84,11 +89,12 @@ def _kind_of(error: Exception) -> type[Exception]:
         exceptions.TokenRetrievalError,
     )
     # botocore has no class for a source of credentials that gives expired ones.
-    if isinstance(error, without_credentials) or (isinstance(error, RuntimeError) and "expired" in str(error)):
+    has_expired = isinstance(error, RuntimeError) and "expired" in str(error)
+    if isinstance(error, without_credentials) or has_expired:
         return PermissionError
-    # A failed upload of a file is raised in the place of the server's answer.
-    answer = getattr(error, "response", None) or getattr(error.__context__, "response", None) or {}
-    status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    if status in (401, 403) or answer.get("Error", {}).get("Code") in _TOKEN_ERRORS:
+    # `upload_file` wraps the server's error in one of its own, so the response may be on the context.
+    response = getattr(error, "response", None) or getattr(error.__context__, "response", None) or {}
+    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    if status in (401, 403) or response.get("Error", {}).get("Code") in _TOKEN_ERRORS:
         return PermissionError
-    return _BY_STATUS.get(status, OSError)
+    return _ERROR_BY_STATUS.get(status, OSError)

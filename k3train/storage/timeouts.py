@@ -1,4 +1,4 @@
-"""A limit on how long a caller waits for storage, which can stall without an error."""
+"""Timeouts for storage calls, which can block forever without an error. The call runs in a daemon thread."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's thread, one that is stuck holds up neither later work nor the exit."""
+    """Runs `work` in a new daemon thread. Unlike an executor's, a stuck one delays neither later work nor the exit."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -26,6 +26,10 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
 
 def within(seconds: float, where: object, work: Callable[[], T]) -> T:
+    """Returns the result of `work`, or raises `TimeoutError` after `seconds`.
+
+    `where` names the storage in the error. After a timeout, `work` goes on in its thread.
+    """
     future = in_background(work)
     if not wait([future], seconds).done:
         raise TimeoutError(f"{where} has not answered in {seconds:g} s")
@@ -33,7 +37,10 @@ def within(seconds: float, where: object, work: Callable[[], T]) -> T:
 
 
 def while_progressing(seconds: float, where: object, work: Callable[[Callable[[], None]], T]) -> T:
-    """Runs `work` for as long as it calls its argument at least every `seconds`. After that, the call raises in it."""
+    """Returns the result of `work`, or raises `TimeoutError` once it has made no progress for `seconds`.
+
+    `work` reports progress by calling its argument. After a timeout that call raises too, which aborts `work`.
+    """
     progressed_at = time.monotonic()
     stalled = threading.Event()
     message = f"{where} has made no progress for {seconds:g} s"
