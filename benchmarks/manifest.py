@@ -21,8 +21,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.measure import report
 from k3train import load_config
 from k3train.checkpoint.coordination import StoreGather
+from k3train.checkpoint.dcp import plan_reads
 from k3train.checkpoint.index import RankShardSpec, build_index, written_by
-from k3train.checkpoint.reader import CheckpointMetadata, CheckpointReader, plan_reads
+from k3train.checkpoint.reader import CheckpointMetadata, CheckpointReader
 from k3train.checkpoint.shards import blank_header, shard_name
 from k3train.checkpoint.store.tiers import INDEX, MANIFEST, STATE, Checkpoint, file_entry
 from k3train.config import Config
@@ -61,10 +62,10 @@ def pieces_by_rank(config: Config, ranks: int) -> Iterator[dict[str, TensorShard
         dist.destroy_process_group()
     for alike, biases in stages:
         for rank in range(ranks // len(stages)):
-            pieces = {name: TensorShard.whole(bias, primary=rank == 0) for name, bias in biases.items()}
+            shards = {name: TensorShard.whole(bias, primary=rank == 0) for name, bias in biases.items()}
             for names, of_each in alike:
-                pieces |= dict.fromkeys(names, of_each[rank])
-            yield pieces
+                shards |= dict.fromkeys(names, of_each[rank])
+            yield shards
 
 
 def _stage(
@@ -79,13 +80,13 @@ def _stage(
         names[shape, cuts_of(name, shape, mesh)] += [f"model/{name}", *(f"optimizer/{kind}/{name}" for kind in state)]
     alike = []
     for (shape, cuts), family in names.items():
-        pieces = []
+        shards = []
         first = dict[str, int]()
-        for rank, box in enumerate(boxes_of(shape, cuts, mesh).tolist()):
-            data = _blank(tuple(stop - start for start, stop in box))
-            offset = tuple(start for start, _ in box)
-            pieces.append(TensorShard(data, shape, offset, first.setdefault(str(box), rank) == rank))
-        alike.append((family, pieces))
+        for rank, saved in enumerate(boxes_of(shape, cuts, mesh).tolist()):
+            data = _blank(tuple(stop - start for start, stop in saved))
+            offset = tuple(start for start, _ in saved)
+            shards.append(TensorShard(data, shape, offset, first.setdefault(str(saved), rank) == rank))
+        alike.append((family, shards))
     return alike, {f"model/{name}": bias for name, bias in model.named_buffers()}
 
 
@@ -115,29 +116,29 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
 
     folder.mkdir()
     checkpoint = Checkpoint(locate(folder), 1)
-    outlines = []
+    specs = []
     files = {}
     twins = {}
     entries = 0
-    for rank, pieces in enumerate(pieces_by_rank(config, ranks)):
-        written = written_by(pieces)
+    for rank, shards in enumerate(pieces_by_rank(config, ranks)):
+        written = written_by(shards)
         name = shard_name(rank)
-        outline = RankShardSpec.of(written)
+        spec = RankShardSpec.of(written)
         entries = entries + len(written)
-        twin = twins.setdefault((outline.digest, str([box[len(box) // 2 :] for box in outline.boxes])), name)
+        twin = twins.setdefault((spec.digest, str([saved[len(saved) // 2 :] for saved in spec.slices])), name)
         if twin == name:
-            header, specs = blank_header({key: piece.data for key, piece in written.items()})
+            header, specs = blank_header({key: shard.data for key, shard in written.items()})
             files[name] = file_entry(len(header) + sum(spec.nbytes for spec in specs.values()), header)
             (folder / name).write_bytes(header)
             os.truncate(folder / name, files[name]["size"])
         else:
             files[name] = files[twin]
-            outline = replace(outline, families=None)
+            spec = replace(spec, families=None)
             os.link(folder / twin, folder / name)
-        outlines.append(outline)
+        specs.append(spec)
         if rank == ranks // 2:
-            own = pieces
-    index = build_index(outlines)
+            own = shards
+    index = build_index(specs)
 
     def commit() -> None:
         for name, data in ((INDEX, index), (STATE, b"{}")):
@@ -151,7 +152,7 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
             reader.with_shard(name, lambda _: None)
 
     timed("a rank outlines its pieces, at a start", lambda: RankShardSpec.of(written_by(own)))
-    timed("rank 0 builds the index, at a start", lambda: build_index(outlines))
+    timed("rank 0 builds the index, at a start", lambda: build_index(specs))
     timed("all ranks report to rank 0, at a save", lambda: _post_and_collect(list(files.values())))
     timed("rank 0 writes the index and the manifest, at a save", commit)
     timed("rank 0 checks every file's size, before it prunes", checkpoint.has_all_files)
@@ -162,7 +163,7 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
     timed("a rank plans its reads, in the same layout", lambda: plan_reads(saved, own))
     timed(f"a rank plans its reads, as one of {_SIZES[0]}", lambda: plan_reads(saved, other))
     assert checkpoint.has_all_files()
-    sent = sum(len(json.dumps([outline.digest, outline.boxes, outline.families])) for outline in outlines)
+    sent = sum(len(json.dumps([spec.digest, spec.slices, spec.families])) for spec in specs)
     return times, {
         "entries, in millions": entries / 1e6,
         "TB of state": sum(entry["size"] for entry in files.values()) / 1e12,

@@ -1,4 +1,4 @@
-"""Rank 0's end of a save: it hears from all ranks, commits, and prunes. None of it is in the main thread."""
+"""Commits a save on rank 0, in a background thread: collects the ranks' receipts, writes the manifest, and prunes."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from k3train.checkpoint.coordination import Receipt, StoreGather, first_of
+from k3train.checkpoint.coordination import Receipt, StoreGather, summarize_receipts
 from k3train.checkpoint.shards import shard_name
 from k3train.checkpoint.store import retention
-from k3train.checkpoint.store.holds import let_go_of_unneeded
+from k3train.checkpoint.store.holds import release_unneeded_holds
 from k3train.checkpoint.store.tiers import INDEX, LOCAL, SHARED, STATE, Checkpoint, Tier, file_entry
 from k3train.checkpoint.tier_state import TierSaveState
 from k3train.config import Config
@@ -29,136 +29,157 @@ from k3train.storage.timeouts import in_background
 
 
 class Committer:
-    """`on_shared` is called after each commit on the shared file system."""
+    """Turns the shard files that the ranks write into committed checkpoints, in the local and shared tiers.
 
-    def __init__(self, link: RankReporter, config: Config, index: bytes, on_shared: Callable[[], None]) -> None:
-        self._link = link
+    `index` is the content of ``index.json``. `on_shared_commit` is called after each commit in the shared tier.
+    """
+
+    def __init__(
+        self, reporter: RankReporter, config: Config, index: bytes, on_shared_commit: Callable[[], None]
+    ) -> None:
+        self._reporter = reporter
         self._settings = config.checkpoint
         self._index = index
-        self._on_shared = on_shared
+        self._on_shared_commit = on_shared_commit
         self._config = config
-        self.anomalies = AnomalyLog(link.run)
-        self._allowance = config.resilience.save_timeout_seconds
-        self._tiers = {LOCAL: Tier.local(link.run), SHARED: Tier.shared(link.run)}
-        self.lanes = {LOCAL: TierSaveState(), SHARED: TierSaveState()}
-        self.way_back: int | None = None  # A rollback may yet need the newest checkpoint at or before this step.
-        self.snapshot_is_free = threading.Event()
+        self.anomalies = AnomalyLog(reporter.run)
+        self._timeout = config.resilience.save_timeout_seconds
+        self._tiers = {LOCAL: Tier.local(reporter.run), SHARED: Tier.shared(reporter.run)}
+        self.tier_states = {LOCAL: TierSaveState(), SHARED: TierSaveState()}
+        self.rollback_target: int | None = None  # Pruning keeps the newest checkpoint at or before this step.
+        self.snapshot_is_free = threading.Event()  # Set while no rank's writer needs its snapshot.
         self.snapshot_is_free.set()
-        self._warning: str | None = None
-        self._tidying = {name: threading.Lock() for name in self._tiers}
-        self._chores: set[Future[None]] = set()
-        self._failing_since: dict[str, float] = {}  # By node, of those whose shared writes fail while others' do not.
+        self._warning: str | None = None  # That of the last local save.
+        self._pruning_locks = {name: threading.Lock() for name in self._tiers}
+        self._prunings: set[Future[None]] = set()
+        self._failing_since: dict[str, float] = {}  # For each node whose shared writes fail while others' succeed.
 
-    def see_through(self, step: int, serial: int, tiers: list[str], state: dict[str, Any], stall: float) -> None:
-        held = True
+    def commit(self, step: int, serial: int, tiers: list[str], state: dict[str, Any], stall_seconds: float) -> None:
+        """Waits for the ranks' receipts for save number `serial`, and commits it in each of `tiers` in turn.
+
+        `state` goes into ``state.json``. `stall_seconds` is how long the step waited for the snapshot.
+        """
+        snapshot_is_held = True
         for name in tiers:
             receipts = StoreGather(name, serial).collect()
-            if held and (name == tiers[-1] or all(receipt.get("frees_snapshot") for receipt in receipts.values())):
-                held = False
+            is_needed_later = name != tiers[-1] and not all(each.get("frees_snapshot") for each in receipts.values())
+            if snapshot_is_held and not is_needed_later:
+                snapshot_is_held = False  # It is set only once: by the next tier's turn, a new save may hold it.
                 self.snapshot_is_free.set()
-            with self._link.deadline(f"its {name} commit of step {step}", self._allowance):
-                self._conclude(self._tiers[name].at(step), receipts, state, stall)
+            with self._reporter.deadline(f"its {name} commit of step {step}", self._timeout):
+                self._commit_tier(self._tiers[name].at(step), receipts, state, stall_seconds)
 
-    def _conclude(
-        self, checkpoint: Checkpoint, receipts: dict[int, Receipt], state: dict[str, Any], stall: float
+    def _commit_tier(
+        self, checkpoint: Checkpoint, receipts: dict[int, Receipt], state: dict[str, Any], stall_seconds: float
     ) -> None:
+        """Commits the checkpoint if every rank has written its shard, and discards it if not. Records the outcome."""
         name = checkpoint.tier
         step = checkpoint.step
-        lane = self.lanes[checkpoint.tier]
+        tier_state = self.tier_states[checkpoint.tier]
         if name == SHARED:
             receipts = _with_unseen_shards(checkpoint, receipts)
             self._report_failing_nodes(receipts)
-        if error := first_of(receipts, "error") or self._commit(checkpoint, receipts, state):
+        error = summarize_receipts(receipts, "error") or self._write_metadata(checkpoint, receipts, state)
+        if error:
             with suppress(OSError):
                 retention.discard(checkpoint)
-            self._link.record(SaveFailed(tier=name, step=step, reason=error))
-            self.tidy(name)
-            lane.fail(error)
+            self._reporter.record(SaveFailed(tier=name, step=step, reason=error))
+            self.prune_in_background(name)
+            tier_state.fail(error)
             return
-        size = sum(r["entry"]["size"] for r in receipts.values())
-        seconds = time.monotonic() - lane.began
-        self._link.record(Saved(tier=name, step=step, bytes=size, seconds=seconds, stall_seconds=stall))
+        size = sum(receipt["entry"]["size"] for receipt in receipts.values())
+        seconds = time.monotonic() - tier_state.began
+        self._reporter.record(Saved(tier=name, step=step, bytes=size, seconds=seconds, stall_seconds=stall_seconds))
         if name == SHARED:
-            self._on_shared()
+            self._on_shared_commit()
         else:
-            self._warn_once(step, first_of(receipts, "warning"))
-        self.tidy(name)
-        lane.succeed(step)
+            self._warn_once(step, summarize_receipts(receipts, "warning"))
+        self.prune_in_background(name)
+        tier_state.succeed(step)
 
     def _report_failing_nodes(self, receipts: dict[int, Receipt]) -> None:
-        """A node that keeps failing as if it had no mount, while most others write, is at fault."""
-        errors = {r["node"]: r["error"] for r in receipts.values() if r.get("lost_mount")}
-        if 2 * len(errors) > len({receipt["node"] for receipt in receipts.values()}):
+        """Reports each node that keeps failing as if it had lost the mount, unless most nodes fail like that."""
+        errors = {receipt["node"]: receipt["error"] for receipt in receipts.values() if receipt.get("lost_mount")}
+        nodes = {receipt["node"] for receipt in receipts.values()}
+        if 2 * len(errors) > len(nodes):  # The file system is at fault, and not these nodes.
             errors = {}
         now = time.monotonic()
         self._failing_since = {node: self._failing_since.get(node, now) for node in errors}
         for node, since in self._failing_since.items():
             if now - since > self._config.resilience.lost_mount_seconds:
-                self._link.record(NodeCannotSave(node=node, reason=errors[node]))
+                self._reporter.record(NodeCannotSave(node=node, reason=errors[node]))
 
-    def _commit(self, checkpoint: Checkpoint, receipts: Mapping[int, Receipt], state: dict[str, Any]) -> str | None:
-        """Gives the reason if it fails."""
+    def _write_metadata(
+        self, checkpoint: Checkpoint, receipts: Mapping[int, Receipt], state: dict[str, Any]
+    ) -> str | None:
+        """Writes the index, the state and lastly the manifest, which commits. Returns the reason if it fails."""
         files = {shard_name(rank): receipt["entry"] for rank, receipt in receipts.items()}
         try:
-            self._link.run.check_mounted()
-            confirm_lease(self._link.run, self._link.attempt)  # The next holder's anomalies are not overwritten.
-            self.anomalies.sync()  # Or this checkpoint could displace the way back.
+            self._reporter.run.check_mounted()
+            confirm_lease(self._reporter.run, self._reporter.attempt)  # Do not overwrite a later attempt's anomalies.
+            self.anomalies.sync()  # Otherwise this checkpoint could displace a rollback target.
             state = state | {"anomalies": [asdict(anomaly) for anomaly in self._open_anomalies()]}
             for name, data in ((INDEX, self._index), (STATE, json.dumps(state, indent=1).encode())):
                 (checkpoint.folder / name).write_bytes(data)
                 files[name] = file_entry(len(data), data)
-            self._link.run.metrics.sync()  # No step before a checkpoint is ever replayed, so its line must not be lost.
-            confirm_lease(self._link.run, self._link.attempt)
-            checkpoint.commit(files, self._link.attempt)
+            # Steps before a checkpoint are never re-run, so their metrics records must not be lost.
+            self._reporter.run.metrics.sync()
+            confirm_lease(self._reporter.run, self._reporter.attempt)
+            checkpoint.commit(files, self._reporter.attempt)
         except OSError as error:
             return f"rank 0 cannot commit {checkpoint.folder}: {error.strerror or error}"
         return None
 
     def _open_anomalies(self) -> list[Anomaly]:
         try:
-            return open_anomalies(self._link.run)
-        except InputError:  # The list of rollbacks is damaged. That stops all pruning, and must stop no save.
+            return open_anomalies(self._reporter.run)
+        except InputError:  # The rollback history is damaged. That stops pruning, but must not stop a save.
             return self.anomalies.found()
 
     def _warn_once(self, step: int, warning: str | None) -> None:
+        """Records a warning about missing local copies, unless the last local save had one too."""
         if warning and not self._warning:
-            self._link.record(SaveUnmirrored(step=step, reason=warning))
+            self._reporter.record(SaveUnmirrored(step=step, reason=warning))
         self._warning = warning
 
-    def tidy(self, name: str) -> None:
-        """Prunes a tier in the background. Any thread may call it."""
+    def prune_in_background(self, tier_name: str) -> None:
+        """Starts to prune a tier. Any thread may call it."""
+        pruning = in_background(lambda: self._prune(self._tiers[tier_name]))
+        self._prunings.add(pruning)
+        pruning.add_done_callback(self._prunings.discard)
 
-        def tidy() -> None:
-            tier = self._tiers[name]
-            with self._tidying[name], suppress(OSError, K3Error):
-                if name == SHARED:
-                    spared = self._for_rollbacks(tier)
-                    retention.prune(tier, self._settings, open_anomalies(self._link.run), spared)
-                    if self._config.model.pretrained:
-                        let_go_of_unneeded(self._config)
-                    return
+    def is_pruning(self) -> bool:
+        return bool(self._prunings)
+
+    def _prune(self, tier: Tier) -> None:
+        """Applies retention to the shared tier, or keeps only the newest of the local one. A failure is ignored."""
+        with self._pruning_locks[tier.name], suppress(OSError, K3Error):
+            if tier.name == SHARED:
+                spared = self._steps_for_rollbacks(tier)
+                retention.prune(tier, self._settings, open_anomalies(self._reporter.run), spared)
+                if self._config.model.pretrained:
+                    release_unneeded_holds(self._config)
+            else:
                 for checkpoint in tier.committed()[:-1]:
                     retention.discard(checkpoint)
                 retention.empty_trash(tier)
 
-        chore = in_background(tidy)
-        self._chores.add(chore)
-        chore.add_done_callback(self._chores.discard)
-
-    def _for_rollbacks(self, tier: Tier) -> list[int]:
-        way_back = self.way_back
-        steps = awaited_steps(self._link.run)
-        if way_back is not None:
-            held = [checkpoint.step for checkpoint in tier.committed()]
-            steps += held[max(0, bisect.bisect_right(held, way_back) - 1) :]
+    def _steps_for_rollbacks(self, tier: Tier) -> list[int]:
+        """Returns the steps that a requested rollback needs, and those from the `rollback_target` onward."""
+        target = self.rollback_target
+        steps = awaited_steps(self._reporter.run)
+        if target is not None:
+            saved = [checkpoint.step for checkpoint in tier.committed()]
+            newest_at_or_before = max(0, bisect.bisect_right(saved, target) - 1)
+            steps += saved[newest_at_or_before:]
         return steps
-
-    def is_tidy(self) -> bool:
-        return not self._chores
 
 
 def _with_unseen_shards(checkpoint: Checkpoint, receipts: dict[int, Receipt]) -> dict[int, Receipt]:
-    """The receipts, with an error for each rank whose shard has gone to a folder that only its node sees."""
+    """Returns the receipts, with an error for each shard file that rank 0 cannot see.
+
+    A node that has lost the mount may write to the bare mount point without an error.
+    """
     unseen: dict[int, Receipt] = {}
     with suppress(OSError):
         listed = set(checkpoint.folder.names())

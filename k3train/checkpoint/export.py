@@ -1,4 +1,4 @@
-"""Streams a checkpoint into the released layout, in one process and a few tensors at a time."""
+"""Exports a checkpoint to the Hugging Face format, in one process and a few tensors at a time."""
 
 from __future__ import annotations
 
@@ -20,15 +20,16 @@ from k3train.model.shard import TensorShard
 from k3train.rundir.records import RecordFormat
 from k3train.storage import StoragePath
 
-MODEL_PREFIX = "model/"
+MODEL_PREFIX = "model/"  # What the names of the model's tensors begin with in a checkpoint.
 RECORD_FILE = "k3train_export.json"
 _RECORD_FORMAT = RecordFormat(version=1, name="k3train-export")
 
 
 class Export:
-    """A checkpoint as a Hugging Face folder, in the training precision or `packed` as the release is.
+    """Converts a checkpoint to a Hugging Face folder, in the training precision or `packed` to MXFP4 like the release.
 
-    The MTP layer comes only as a tuned draft. `warnings` tell what another engine will not do with the folder.
+    The multi-token prediction (MTP) layer is exported only if it was tuned as a draft model. `warnings` say what a
+    serving engine will not be able to do with the folder.
     """
 
     def __init__(self, checkpoint: Checkpoint, *, packed: bool) -> None:
@@ -43,6 +44,7 @@ class Export:
         self.layout = HFLayout(self._serving.model, dtype, packed=packed, unroll=unroll)
 
     def write(self, out: StoragePath, progress: Callable[[int], None] = lambda _: None) -> None:
+        """Writes the folder `out`, which must be new, empty, or an unfinished export."""
         marker = out / UNFINISHED_EXPORT
         if out.is_file() or (out.names() and not marker.is_file()):
             found = some(out.names(), 3) or "a file"
@@ -50,12 +52,12 @@ class Export:
         marker.write_bytes(b"")
         for name, data in self._serving.files.items():
             (out / name).write_bytes(data)
-        _RECORD_FORMAT.write(out / RECORD_FILE, self._record())
-        self.layout.write(out, self._fetch, progress, origin=self._serving.first_config)
+        _RECORD_FORMAT.write(out / RECORD_FILE, self._provenance())
+        self.layout.write(out, self._read_rows, progress, origin=self._serving.first_config)
         marker.remove()
 
-    def _record(self) -> dict[str, Any]:
-        """Which run, step and code made the weights. What the checkpoint does not know is null."""
+    def _provenance(self) -> dict[str, Any]:
+        """Returns which run, step and code made the weights. What the checkpoint does not know is null."""
         state = self._reader.state
         made_by = state.get("made_by", {})
         return {
@@ -70,7 +72,8 @@ class Export:
             "weights": "mxfp4" if self.layout.packed else self._config.train.dtype,
         }
 
-    def _fetch(self, name: str, rows: slice) -> Tensor:
+    def _read_rows(self, name: str, rows: slice) -> Tensor:
+        """Reads some rows of a model tensor, in float32."""
         name = MODEL_PREFIX + name
         if name not in self._reader.index.tensors:
             raise InputError(f"{self._reader.checkpoint.folder} lacks {name}")

@@ -1,6 +1,7 @@
-"""``index.json``: for each tensor, its whole shape and which rank's file holds which box of it.
+"""``index.json``: each tensor's full shape, and which rank's file holds which slice of it.
 
-Tensors that are cut alike share one list of boxes, so the index grows with tensors plus ranks, not their product.
+A slice is stored as [rank, offsets..., sizes...], and a tensor's list of slices is its *layout*. Tensors that are
+sharded alike share one layout, so the index grows with tensors plus ranks, and not with their product.
 """
 
 from __future__ import annotations
@@ -9,8 +10,8 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,104 +24,141 @@ from k3train.model.safetensors_io import DTYPE_NAMES, DTYPES
 from k3train.model.shard import TensorShard
 
 
-def written_by(pieces: Mapping[str, TensorShard]) -> dict[str, TensorShard]:
-    """Of the ranks with the same box only the primary writes it, so no rank needs another's plan."""
-    return {name: piece for name, piece in pieces.items() if piece.primary and piece.data.numel()}
+def written_by(shards: Mapping[str, TensorShard]) -> dict[str, TensorShard]:
+    """Returns the shards that this rank saves: those that are not empty, and of which it has the primary replica.
+
+    Only one replica of a slice is primary, so no rank needs to know another's plan.
+    """
+    return {name: shard for name, shard in shards.items() if shard.primary and shard.data.numel()}
+
+
+class TensorFamily(NamedTuple):
+    """Tensors with the same full shape and dtype, of each of which a rank saves the same slice."""
+
+    shape: Sequence[int]
+    dtype: str
+    names: list[str]
 
 
 @dataclass(frozen=True)
 class RankShardSpec:
-    """What one rank writes: a box for each family of tensors, which have one shape and dtype and are cut alike.
+    """What one rank saves: a slice for each `TensorFamily`.
 
-    Most ranks of a stage have the same `families`, and so the same `digest`. One of them must give the names.
+    Most ranks of a pipeline stage have the same families, so only one of them needs to send the names to rank 0.
     """
 
-    digest: str
-    boxes: list[list[int]]  # Offsets, then sizes.
-    families: list[tuple[Sequence[int], str, list[str]]] | None
+    digest: str  # A hash of `families`.
+    slices: list[list[int]]  # Each family's slice, as [offsets..., sizes...].
+    # Each is a `TensorFamily`, or its values after a trip through JSON. None if another rank with this digest has them.
+    families: Sequence[tuple[Sequence[int], str, list[str]]] | None
 
     @classmethod
     def of(cls, written: Mapping[str, TensorShard]) -> RankShardSpec:
-        names = defaultdict(list)
-        for name, piece in written.items():
-            names[piece.shape, piece.data.dtype, piece.offset, piece.data.shape].append(name)
-        families: list[Any] = [(shape, DTYPE_NAMES[dtype], alike) for (shape, dtype, *_), alike in names.items()]
-        digest = xxhash.xxh3_128_hexdigest(json.dumps(families).encode())
-        return cls(digest, [[*offset, *size] for *_, offset, size in names], families)
+        groups = defaultdict(list)
+        for name, shard in written.items():
+            groups[shard.shape, shard.data.dtype, shard.offset, shard.data.shape].append(name)
+        families = []
+        slices = []
+        for (shape, dtype, offset, size), names in groups.items():
+            families.append(TensorFamily(shape, DTYPE_NAMES[dtype], names))
+            slices.append([*offset, *size])
+        return cls(xxhash.xxh3_128_hexdigest(json.dumps(families).encode()), slices, families)
 
 
 def gather_index(written: Mapping[str, TensorShard]) -> bytes | None:
-    """On rank 0, the index of what all ranks write. It is made once for a start."""
+    """Returns the index of what all ranks save on rank 0, and None on the others. All call it, once in an attempt."""
     own = RankShardSpec.of(written)
-    families = own.families if is_first_to_claim(f"{fresh_prefix()}/{own.digest}") else None
-    everyone = to_first_rank([own.digest, own.boxes, families])
-    return build_index([RankShardSpec(*outline) for outline in everyone]) if everyone else None
+    if not is_first_to_claim(f"{fresh_prefix()}/{own.digest}"):
+        own = replace(own, families=None)
+    gathered = to_first_rank(vars(own))
+    return build_index([RankShardSpec(**spec) for spec in gathered]) if gathered else None
 
 
-def build_index(outlines: Sequence[RankShardSpec]) -> bytes:
-    """From every rank's outline, in their order."""
-    boxes: dict[tuple[str, int], list[list[int]]] = defaultdict(list)
-    for rank, outline in enumerate(outlines):
-        for family, box in enumerate(outline.boxes):
-            boxes[outline.digest, family].append([rank, *box])
+# Names one family across ranks: the digest of a spec, and a position in its families.
+_FamilyKey = tuple[str, int]
+
+
+def build_index(specs: Sequence[RankShardSpec]) -> bytes:
+    """Returns the content of ``index.json``, from every rank's spec in rank order."""
+    slices: dict[_FamilyKey, list[list[int]]] = defaultdict(list)
+    for rank, spec in enumerate(specs):
+        for position, own_slice in enumerate(spec.slices):
+            slices[spec.digest, position].append([rank, *own_slice])
+
     tensors: dict[str, dict[str, Any]] = {}
-    parts = defaultdict(list)
-    for digest, families in sorted({o.digest: o.families for o in outlines if o.families}.items()):
-        for family, (shape, dtype, names) in enumerate(families):
+    families_of: dict[str, list[_FamilyKey]] = defaultdict(list)
+    families_by_digest = {spec.digest: spec.families for spec in specs if spec.families}
+    for digest, families in sorted(families_by_digest.items()):
+        for position, (shape, dtype, names) in enumerate(families):
             for name in names:
                 tensors[name] = {"shape": shape, "dtype": dtype}
-                parts[name].append((digest, family))
-    layouts: dict[str, int] = {}
-    known: dict[tuple[tuple[str, int], ...], int] = {}
-    for name, entry in (in_order := dict(sorted(tensors.items()))).items():
-        if (key := tuple(parts[name])) not in known:
-            layout = sorted(box for part in key for box in boxes[part])
+                families_of[name].append((digest, position))
+    tensors = dict(sorted(tensors.items()))
+
+    # Tensors in the same families have the same layout, so it is put together and checked only once.
+    number_by_families: dict[tuple[_FamilyKey, ...], int] = {}
+    number_by_json: dict[str, int] = {}
+    for name, entry in tensors.items():
+        keys = tuple(families_of[name])
+        if keys not in number_by_families:
+            layout = sorted(saved for key in keys for saved in slices[key])
             shape = entry["shape"]
-            covered = sum(math.prod(box[1 + len(shape) :]) for box in layout)
-            assert covered == math.prod(shape), f"the ranks' pieces do not tile {name}"
-            known[key] = layouts.setdefault(_compact(layout), len(layouts))
-        entry["layout"] = known[key]
-    return f'{{"tensors":{_compact(in_order)},"layouts":[{",".join(layouts)}]}}'.encode()
+            covered = sum(math.prod(saved[1 + len(shape) :]) for saved in layout)
+            assert covered == math.prod(shape), f"the ranks' shards do not tile {name}"
+            number_by_families[keys] = number_by_json.setdefault(_compact(layout), len(number_by_json))
+        entry["layout"] = number_by_families[keys]
+    return f'{{"tensors":{_compact(tensors)},"layouts":[{",".join(number_by_json)}]}}'.encode()
 
 
 def _compact(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
+class Overlap(NamedTuple):
+    """The saved slices of a tensor that overlap one shard."""
+
+    metadata: TensorStorageMetadata  # Its `chunks` are those slices.
+    ranks: list[int]  # The rank that saved each.
+
+
 class CheckpointIndex:
-    """A layout is a list of boxes, each [rank, offsets..., sizes...]."""
+    """A parsed ``index.json``. `tensors` has each tensor's ``shape``, ``dtype`` and the number of its ``layout``."""
 
     def __init__(self, value: dict[str, Any]) -> None:
         self.tensors: dict[str, dict[str, Any]] = value["tensors"]
-        self._layouts = [np.array(boxes, np.int64) for boxes in value["layouts"]]
+        self._layouts = [np.array(layout, np.int64) for layout in value["layouts"]]
 
-    def check(self, pieces: Mapping[str, TensorShard], where: object) -> None:
-        if missing := [name for name in pieces if name not in self.tensors]:
+    def check(self, shards: Mapping[str, TensorShard], where: object) -> None:
+        """Raises `InputError` unless the checkpoint at `where` has each shard's tensor, with the same full shape."""
+        if missing := [name for name in shards if name not in self.tensors]:
             raise InputError(f"{where} lacks {some(missing)}")
-        for name, piece in pieces.items():
-            if tuple(saved := self.tensors[name]["shape"]) != piece.shape:
-                raise InputError(f"{where} has {name} of shape {saved}, but the model needs {list(piece.shape)}")
+        for name, shard in shards.items():
+            saved = self.tensors[name]["shape"]
+            if tuple(saved) != shard.shape:
+                raise InputError(f"{where} has {name} of shape {saved}, but the model needs {list(shard.shape)}")
 
-    def overlapping(self, pieces: Mapping[str, TensorShard]) -> dict[str, tuple[TensorStorageMetadata, list[int]]]:
-        """For each piece, the saved boxes that meet it and the ranks that wrote them."""
+    def overlapping(self, shards: Mapping[str, TensorShard]) -> dict[str, Overlap]:
+        """Returns, for each shard, the saved slices that overlap it. Tensors that are sharded alike share a search."""
         found = {}
         searched = {}
-        for name, piece in pieces.items():
+        for name, shard in shards.items():
             entry = self.tensors[name]
-            if (key := (entry["layout"], piece.offset, piece.data.shape)) not in searched:
+            key = (entry["layout"], shard.offset, shard.data.shape)
+            if key not in searched:
                 searched[key] = self._search(*key)
             chunks, ranks = searched[key]
             properties = TensorProperties(DTYPES[entry["dtype"]])
-            found[name] = TensorStorageMetadata(properties, torch.Size(entry["shape"]), chunks), ranks
+            found[name] = Overlap(TensorStorageMetadata(properties, torch.Size(entry["shape"]), chunks), ranks)
         return found
 
     def _search(
         self, layout: int, offset: Sequence[int], size: Sequence[int]
     ) -> tuple[list[ChunkStorageMetadata], list[int]]:
-        ranks, starts, sizes = np.split(self._layouts[layout], [1, 1 + len(offset)], 1)
-        meets = ((starts < np.add(offset, size)) & (starts + sizes > offset)).all(1)
+        """Returns the slices of a layout that overlap the slice at `offset` of `size`, and their ranks."""
+        ranks, starts, sizes = np.split(self._layouts[layout], [1, 1 + len(offset)], 1)  # [n, 1], [n, d], [n, d]
+        overlaps = ((starts < np.add(offset, size)) & (starts + sizes > offset)).all(1)
         chunks = [
             ChunkStorageMetadata(torch.Size(start), torch.Size(lengths))
-            for start, lengths in zip(starts[meets].tolist(), sizes[meets].tolist(), strict=True)
+            for start, lengths in zip(starts[overlaps].tolist(), sizes[overlaps].tolist(), strict=True)
         ]
-        return chunks, ranks[meets, 0].tolist()
+        return chunks, ranks[overlaps, 0].tolist()

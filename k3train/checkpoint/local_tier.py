@@ -1,12 +1,17 @@
-"""The node-local tier as one rank sees it: its own node's folder, a peer for its copies, and who holds which shard."""
+"""The node-local checkpoint tier, as one rank sees it.
+
+Each shard file is kept on its rank's node and on one peer node. Every rank runs a `ShardServer`, through which other
+nodes store and fetch files. The manifest is in the run directory: see `Tier.local`.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import astuple
-from typing import Any
+from dataclasses import asdict
+from typing import Any, TypedDict
 
 import torch.distributed as dist
 
@@ -18,65 +23,91 @@ from k3train.rundir.reporter import RankReporter
 from k3train.storage import Readable, StoragePath
 
 
-def _directory(addresses: list[list[Any]]) -> dict[str, dict[str, Any]]:
-    """Each node's depots, and its peer: half the job away, so that a rack or a switch does not take both copies."""
-    depots = defaultdict(list)
+class _NodeEntry(TypedDict):
+    """What rank 0 publishes about one node."""
+
+    servers: list[dict[str, Any]]  # The `PeerAddress` of each of its ranks' servers.
+    peer: str  # The node that holds the second copy of its shard files.
+
+
+def _node_directory(addresses: list[dict[str, Any]]) -> dict[str, _NodeEntry]:
+    """Groups the servers by node, and gives each node a peer half the job away.
+
+    At that distance, the loss of one rack or switch does not take both copies.
+    """
+    servers = defaultdict(list)
     for address in addresses:
-        depots[address[0]].append(address)
-    nodes = list(depots)
+        servers[address["node"]].append(address)
+    nodes = list(servers)
     return {
-        node: {"depots": depots[node], "peer": nodes[(index + len(nodes) // 2) % len(nodes)]}
+        node: _NodeEntry(servers=servers[node], peer=nodes[(index + len(nodes) // 2) % len(nodes)])
         for index, node in enumerate(nodes)
     }
 
 
 class LocalTier:
-    """All ranks make it together. Each learns only of the nodes that it has to do with."""
+    """Finds the copies of node-local shard files, and prunes this node's.
 
-    def __init__(self, link: RankReporter, local_dir: str) -> None:
-        self._node = link.node
+    All ranks construct it together. Each looks up only the nodes that it needs, so its cost does not grow with the job.
+    """
+
+    def __init__(self, reporter: RankReporter, local_dir: str) -> None:
+        self._node = reporter.node
         self._rank = dist.get_rank()
-        self._token = link.token
-        self._folder = Tier.on_this_node(link.run, local_dir)
-        depot = ShardServer(self._folder.root, link.node, link.address, link.token)
+        self._token = reporter.token
+        self._folder = Tier.on_this_node(reporter.run, local_dir)
+        server = ShardServer(self._folder.root, reporter.node, reporter.address, reporter.token)
         directory = StoreScatter(fresh_prefix())
-        directory.fill(_directory(to_first_rank(astuple(depot.address))))
-        self._entry = functools.cache(directory.read)
-        self._seat = self._entry(link.node)["depots"].index([*astuple(depot.address)])
-        self._peer = self._entry(link.node)["peer"]
-        self._entry(self._peer)
+        directory.fill(_node_directory(to_first_rank(asdict(server.address))))
+        self._node_entry: Callable[[str], _NodeEntry] = functools.cache(directory.read)
+        own_entry = self._node_entry(self._node)
+        self._is_first_on_node = own_entry["servers"][0] == asdict(server.address)
+        self._peer = own_entry["peer"]
+        self._node_entry(self._peer)  # Cached now, so that no save has to ask the store.
 
     def _relative(self, step: int, name: str) -> str:
         return f"{self._folder.at(step).folder.name}/{name}"
 
-    def _on(self, node: str, step: int, name: str) -> PeerFile:
-        depots = self._entry(node)["depots"]
-        return PeerFile(PeerAddress(*depots[self._rank % len(depots)]), self._relative(step, name), self._token)
+    def _file_on(self, node: str, step: int, name: str) -> PeerFile:
+        """Returns a shard file on another node. The ranks spread their requests over that node's servers."""
+        servers = self._node_entry(node)["servers"]
+        return PeerFile(PeerAddress(**servers[self._rank % len(servers)]), self._relative(step, name), self._token)
 
-    def own(self, step: int, name: str) -> StoragePath:
+    def own_file(self, step: int, name: str) -> StoragePath:
+        """Returns the path of a shard file on this node."""
         return self._folder.at(step).folder / name
 
-    def peers(self, step: int, name: str) -> list[PeerFile]:
-        return [] if self._peer == self._node else [self._on(self._peer, step, name)]
+    def peer_files(self, step: int, name: str) -> list[PeerFile]:
+        """Returns the shard file's copy on the peer node, or [] in a job of one node."""
+        return [] if self._peer == self._node else [self._file_on(self._peer, step, name)]
 
     def holdings(self) -> dict[str, list[str]]:
-        """The shards in each folder on this node. One rank answers for the node."""
-        with suppress(OSError):
-            return {} if self._seat else {c.folder.name: c.folder.names() for c in self._folder.folders()}
+        """Returns the files in each checkpoint folder on this node. Only a node's first rank lists them."""
+        if self._is_first_on_node:
+            with suppress(OSError):
+                return {saved.folder.name: saved.folder.names() for saved in self._folder.folders()}
         return {}
 
     def copies(self, step: int, holders: dict[str, list[str]]) -> Copies:
-        """`holders` are the nodes that have each shard. This node's own copy comes first."""
+        """Returns a function that lists a shard file's copies, this node's first. `holders` are each file's nodes."""
 
-        def of(name: str) -> list[Readable]:
+        def copies_of(name: str) -> list[Readable]:
             nodes = sorted(holders.get(name, ()), key=lambda node: node != self._node)
-            return [self.own(step, name) if node == self._node else self._on(node, step, name) for node in nodes]
+            return [
+                self.own_file(step, name) if node == self._node else self._file_on(node, step, name) for node in nodes
+            ]
 
-        return of
+        return copies_of
 
-    def drop(self, kept: int | None, before: int | None = None) -> None:
-        """Every step `before` that one, but `kept`. With no such bound nothing is being written, so scraps go too."""
-        for checkpoint in [] if self._seat else self._folder.folders():
+    def prune(self, kept: int | None, before: int | None = None) -> None:
+        """Deletes this node's folders of steps before `before`, except that of `kept`. Only its first rank acts.
+
+        Leave out `before` only while nothing is being written. Then all steps but `kept` go, and its temporary files
+        too.
+        """
+        if not self._is_first_on_node:
+            return
+        for checkpoint in self._folder.folders():
             with suppress(OSError):
                 if checkpoint.step != kept and (before is None or checkpoint.step < before):
                     checkpoint.folder.remove_tree()

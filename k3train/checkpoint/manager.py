@@ -1,4 +1,4 @@
-"""A run's checkpoints as the step loop sees them. A step waits for a copy of the state in memory, and for no more."""
+"""`CheckpointManager`: the training loop's interface for saving and resuming."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ import functools
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from k3train.checkpoint.async_writer import AsyncShardWriter
 from k3train.checkpoint.coordination import from_first_rank
+from k3train.checkpoint.dcp import SnapshotWriter
 from k3train.checkpoint.index import gather_index
 from k3train.checkpoint.local_tier import LocalTier
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.checkpoint.resume import Resume
 from k3train.checkpoint.save_policy import SaveDecision, SavePolicy
 from k3train.checkpoint.store.tiers import Checkpoint
-from k3train.checkpoint.writer import SnapshotWriter
 from k3train.config import Config
 from k3train.errors import RollingBack, StorageOutage
 from k3train.model.shard import TensorShard
@@ -29,9 +29,12 @@ from k3train.storage.timeouts import in_background
 
 
 class CheckpointManager:
-    """All ranks call every method together.
+    """Saves checkpoints in the background, and resumes from them. A step waits only for a copy into host memory.
 
-    `pieces` are the live tensors. `capture` brings them up to date, and gives the rest of the state.
+    All ranks must call every method together. The order is `resume`, `begin`, `after_step` for each step, and `finish`.
+
+    `pieces` are this rank's live tensor shards. `capture` is called before each save: it brings them up to date, and
+    returns the rest of the state, for ``state.json``.
     """
 
     def __init__(
@@ -43,106 +46,119 @@ class CheckpointManager:
         capture: Callable[[], dict[str, Any]],
     ) -> None:
         self._config = config
-        self._link = link
+        self._reporter = link
         self._device = device
         self._capture = capture
         settings = config.checkpoint
-        self._saver = SnapshotWriter(pieces)
-        index = gather_index(self._saver.written)
-        self._nodes = LocalTier(link, settings.local_dir) if settings.local_dir else None
-        self._courier = AsyncShardWriter(config, link, self._saver.snapshot, self._nodes)
-        self._schedule = SavePolicy(link, config, index) if index else None
-        self._saves = self._uploads = self._local_step = 0
+        self._snapshot_writer = SnapshotWriter(pieces)
+        index = gather_index(self._snapshot_writer.written)
+        self._local_tier = LocalTier(link, settings.local_dir) if settings.local_dir else None
+        self._shard_writer = AsyncShardWriter(config, link, self._snapshot_writer.snapshot, self._local_tier)
+        self._policy = SavePolicy(link, config, index) if index else None  # Only rank 0 has one.
+        # These counts are the same on all ranks. They name the store keys of each save and upload.
+        self._saves = 0
+        self._uploads = 0
+        self._local_step = 0  # The newest committed node-local step that this rank knows of.
         self._background: list[Future[None]] = []
-        self._tidying: Future[None] | None = None
+        self._local_pruning: Future[None] | None = None
+        # Called on all ranks, with the step, when any rank reports corrupted weights.
         self.on_corruption: Callable[[int], None] = lambda step: None
-        self.trace_is_requested = False  # It comes with the orders, so that it needs no collective of its own.
+        # Whether ``k3 profile`` waits for a trace. It travels in the `SaveDecision`, to spare a collective.
+        self.trace_is_requested = False
 
     @property
     def anomalies(self) -> AnomalyLog | None:
-        """Only rank 0 has it."""
-        return self._schedule.commits.anomalies if self._schedule else None
+        """The run's anomaly log on rank 0, and None on other ranks."""
+        return self._policy.committer.anomalies if self._policy else None
 
     def resume(self, load: Callable[[CheckpointReader], None]) -> Checkpoint | None:
-        return Resume(self._link, self._config.checkpoint, self._nodes).run(load)
+        """Calls `load` on checkpoints, newest first, until one loads on every rank. Returns that one, if any."""
+        return Resume(self._reporter, self._config.checkpoint, self._local_tier).run(load)
 
     def keep_way_back(self, step: int | None) -> None:
-        """Nothing is pruned from the newest checkpoint at or before `step` onward."""
-        if self._schedule:
-            self._schedule.commits.way_back = step
+        """Protects a rollback target from pruning: the newest checkpoint at or before `step`, and all later ones."""
+        if self._policy:
+            self._policy.committer.rollback_target = step
 
     def begin(self, step: int) -> None:
-        """Once the state is that of `step`, by a resume or afresh."""
-        self._obey(step, self._schedule.resumed(step) if self._schedule else SaveDecision())
+        """Starts any save or upload that is owed. Call it once the state is that of `step`, resumed or new."""
+        self._carry_out(step, self._policy.at_start(step) if self._policy else SaveDecision())
 
     def after_step(self, step: int, *, steady: bool, corrupted: bool = False) -> bool:
-        """Begins whatever is due, and gives whether to stop.
+        """Starts any save or upload that is due, and returns whether the run should stop.
 
-        A signal to any one rank counts, and so does any one that has found its weights `corrupted`.
+        While the run is not `steady` it may be diverging, and only requested saves are made. A signal to any one rank
+        stops all. If any one passes `corrupted`, all call `on_corruption`. Raises `RollingBack` if a rollback is
+        requested.
         """
-        orders = self._schedule.after_step(step, steady) if self._schedule else SaveDecision()
-        stop = orders.stop or int(self._link.signalled())
-        orders = self._obey(step, orders._replace(stop=stop, corrupted=int(corrupted)))
-        if orders.roll_back:
+        decision = self._policy.after_step(step, steady) if self._policy else SaveDecision()
+        stop = decision.stop or self._reporter.signalled()
+        decision = self._carry_out(step, replace(decision, stop=stop, corrupted=corrupted))
+        if decision.roll_back:
             raise RollingBack(f"the ranks leave step {step} for a rollback")
-        self.trace_is_requested = bool(orders.trace)
-        return bool(orders.stop)
+        self.trace_is_requested = decision.profile
+        return decision.stop
 
     def finish(self, step: int) -> None:
-        """Returns once `step` is on the shared file system. If the job will start again, uploads are left for then."""
-        link = self._link
-        orders = SaveDecision(untidy=1)
-        while not orders.done:
-            link.expect("main", "its last save", self._config.resilience.hang_timeout_seconds)
-            hurry = link.requeues and link.signalled() and step < self._config.train.steps
-            own = (
-                self._schedule.at_end(step, hurry=hurry, untidy=bool(orders.untidy))
-                if self._schedule
-                else SaveDecision()
-            )
-            orders = self._obey(step, own)
-        self._raise_outage()
+        """Saves `step` to the shared file system unless it is there, and waits for the uploads.
 
-    def _raise_outage(self) -> None:
-        if outage := from_first_rank(lambda: self._schedule and self._schedule.outage):
+        A job that is about to be requeued leaves the uploads to its next start. Raises `StorageOutage` if a tier has
+        failed for too long.
+        """
+        reporter = self._reporter
+        decision = SaveDecision(pruning=True)  # Assumed until the first all-reduce tells.
+        while not decision.done:
+            reporter.expect("main", "its last save", self._config.resilience.hang_timeout_seconds)
+            will_requeue = reporter.requeues and reporter.signalled() and step < self._config.train.steps
+            proposed = SaveDecision()
+            if self._policy:
+                proposed = self._policy.at_end(step, skip_uploads=will_requeue, nodes_are_pruning=decision.pruning)
+            decision = self._carry_out(step, proposed)
+        self._raise_if_outage()
+
+    def _raise_if_outage(self) -> None:
+        if outage := from_first_rank(lambda: self._policy.outage if self._policy else None):
             raise StorageOutage(outage)
 
-    def _obey(self, step: int, own: SaveDecision) -> SaveDecision:
+    def _carry_out(self, step: int, proposed: SaveDecision) -> SaveDecision:
+        """Combines this rank's `proposed` decision with the others', starts what that asks for, and returns it."""
+        self._raise_background_errors()
+        is_pruning = self._local_pruning is not None and not self._local_pruning.done()
+        decision = replace(proposed, pruning=is_pruning).all_reduce(self._device)
+        if decision.corrupted:
+            self.on_corruption(step)  # Before this step's save, which could displace the rollback target.
+        if decision.outage:
+            self._raise_if_outage()
+        if self._local_tier and (decision.save_local or decision.local_step > self._local_step):
+            # Delete what a newer commit has displaced. Before a save, also delete what failed saves have left.
+            self._local_step = decision.local_step
+            before = step if decision.save_local else decision.local_step
+            self._local_pruning = in_background(functools.partial(self._local_tier.prune, decision.local_step, before))
+            decision = replace(decision, pruning=True)
+        if decision.tiers:
+            self._save(step, decision.tiers)
+        if decision.upload_step:
+            self._uploads += 1
+            self._run_in_background(self._shard_writer.upload, decision.upload_step, self._uploads)
+        return decision
+
+    def _raise_background_errors(self) -> None:
+        """Forgets the background tasks that have ended, and raises the error of any that failed."""
         for ended in [future for future in self._background if future.done()]:
             self._background.remove(ended)
             ended.result()
-        own = own._replace(untidy=int(self._tidying is not None and not self._tidying.done()))
-        votes = torch.tensor(own, device=self._device)
-        dist.all_reduce(votes, dist.ReduceOp.MAX)
-        orders = SaveDecision(*votes.tolist())
-        if orders.corrupted:
-            self.on_corruption(step)  # Before this step's save, which could displace the way back.
-        if orders.give_up:
-            self._raise_outage()
-        if self._nodes and (orders.local or orders.local_step > self._local_step):
-            # What a newer commit has displaced, and before a save also what failed ones have left.
-            self._local_step = orders.local_step
-            before = step if orders.local else orders.local_step
-            self._tidying = in_background(functools.partial(self._nodes.drop, orders.local_step, before))
-            orders = orders._replace(untidy=1)
-        if orders.tiers:
-            self._save(step, orders.tiers)
-        if orders.upload:
-            self._uploads += 1
-            self._start(self._courier.upload, orders.upload, self._uploads)
-        return orders
 
     def _save(self, step: int, tiers: list[str]) -> None:
+        """Takes the snapshot, and starts the threads that write and commit it."""
         began = time.perf_counter()
-        self._link.expect("main", f"its snapshot of step {step}", self._config.resilience.save_timeout_seconds)
+        self._reporter.expect("main", f"its snapshot of step {step}", self._config.resilience.save_timeout_seconds)
         state = self._capture()
-        self._saver.take_snapshot()
+        self._snapshot_writer.take_snapshot()
         self._saves += 1
-        if self._schedule:
-            self._start(
-                self._schedule.commits.see_through, step, self._saves, tiers, state, time.perf_counter() - began
-            )
-        self._start(self._courier.save, step, self._saves, tiers)
+        if self._policy:
+            stall_seconds = time.perf_counter() - began
+            self._run_in_background(self._policy.committer.commit, step, self._saves, tiers, state, stall_seconds)
+        self._run_in_background(self._shard_writer.save, step, self._saves, tiers)
 
-    def _start(self, work: Callable[..., None], *arguments: Any) -> None:
+    def _run_in_background(self, work: Callable[..., None], *arguments: Any) -> None:
         self._background.append(in_background(functools.partial(work, *arguments)))

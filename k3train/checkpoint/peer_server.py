@@ -1,4 +1,4 @@
-"""A node's local shards over HTTP, for the other ranks of the same attempt: they store copies here, and read them."""
+"""Serves a node's local shard files over HTTP, so that other ranks of the attempt can store and read copies."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ from k3train.network.addresses import listen
 from k3train.network.handshake import ServerHandshake, connect
 from k3train.storage import StoragePath
 
-_SHARD = re.compile(r"/(step-\d+/rank-\d+\.safetensors)")
-_BLOCK = 4 << 20
-_SILENCE_SECONDS = 60
+_SHARD_PATH = re.compile(r"/(step-\d+/rank-\d+\.safetensors)")
+_BLOCK_BYTES = 4 << 20
+_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class PeerAddress:
+    """Where one rank's `ShardServer` listens."""
+
     node: str
     host: str
     port: int
@@ -33,13 +35,13 @@ class ShardServer:
 
     def __init__(self, root: StoragePath, node: str, host: str, token: str) -> None:
         self.root = root
-        self._gate = ServerHandshake(listen(host), token)
-        self.address = PeerAddress(node, *self._gate.endpoint)
-        threading.Thread(target=self._accept_forever, name="k3-depot", daemon=True).start()
+        self._handshake = ServerHandshake(listen(host), token)
+        self.address = PeerAddress(node, *self._handshake.endpoint)
+        threading.Thread(target=self._accept_forever, name="k3-shard-server", daemon=True).start()
 
     def _accept_forever(self) -> None:
         while True:
-            for connection in self._gate.admit(None):
+            for connection in self._handshake.admit(None):
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
@@ -48,15 +50,19 @@ class ShardServer:
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Handles one request for a shard file: PUT stores it, HEAD gives its size, and GET reads a range of bytes."""
+
     server: ShardServer  # type: ignore[assignment]
-    timeout = _SILENCE_SECONDS
+    timeout = _TIMEOUT_SECONDS
 
     def log_message(self, format: str, *args: Any) -> None:
-        pass
+        """Keeps requests out of the rank's log."""
 
     def _serve(self) -> None:
-        if not (shard := _SHARD.fullmatch(self.path)):
-            return self._answer(HTTPStatus.FORBIDDEN)
+        shard = _SHARD_PATH.fullmatch(self.path)
+        if not shard:
+            self._respond(HTTPStatus.FORBIDDEN)
+            return
         file = self.server.root / shard[1]
         self._unread = int(self.headers.get("Content-Length", 0))
         try:
@@ -64,29 +70,31 @@ class _Handler(BaseHTTPRequestHandler):
                 with file.create() as stream:
                     while self._unread:
                         stream.write(self._next_block())
-                self._answer(HTTPStatus.OK)
+                self._respond(HTTPStatus.OK)
             elif self.command == "HEAD":
-                self._answer(HTTPStatus.OK, size=file.size())
+                self._respond(HTTPStatus.OK, size=file.size())
             else:
                 first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-                self._answer(HTTPStatus.OK, file.read_range(first, last + 1 - first))
+                self._respond(HTTPStatus.OK, file.read_range(first, last + 1 - first))
         except ConnectionError:
             return
         except OSError as error:
-            while self._unread:  # The sender hears the reason only once it has sent everything.
+            while self._unread:  # The client reads the response only after it has sent the whole body.
                 self._next_block()
             missing = isinstance(error, FileNotFoundError)
-            self._answer(HTTPStatus.NOT_FOUND if missing else HTTPStatus.INSUFFICIENT_STORAGE, str(error).encode())
+            self._respond(HTTPStatus.NOT_FOUND if missing else HTTPStatus.INSUFFICIENT_STORAGE, str(error).encode())
 
     do_GET = do_HEAD = do_PUT = _serve
 
     def _next_block(self) -> bytes:
-        if not (block := self.rfile.read(min(self._unread, _BLOCK))):
+        """Reads the next block of the request's body."""
+        block = self.rfile.read(min(self._unread, _BLOCK_BYTES))
+        if not block:
             raise ConnectionError("the sender has gone")
         self._unread -= len(block)
         return block
 
-    def _answer(self, status: HTTPStatus, body: bytes = b"", size: int | None = None) -> None:
+    def _respond(self, status: HTTPStatus, body: bytes = b"", size: int | None = None) -> None:
         self.send_response(status)
         self.send_header("Content-Length", str(len(body) if size is None else size))
         self.end_headers()
@@ -96,7 +104,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @dataclass(frozen=True)
 class PeerFile:
-    """A shard in another node's depot."""
+    """A shard file on another node, reached through a `ShardServer`. It is a `Readable`."""
 
     address: PeerAddress
     path: str
@@ -105,14 +113,15 @@ class PeerFile:
     def __str__(self) -> str:
         return f"{self.path} on {self.address.node}"
 
-    def _ask(self, method: str, body: memoryview | None = None, **headers: str) -> tuple[int, bytes]:
+    def _request(self, method: str, body: memoryview | None = None, **headers: str) -> tuple[int, bytes]:
+        """Makes one request, and returns the response's Content-Length and body. Any failure raises `OSError`."""
         server = self.address.host, self.address.port
         headers["Content-Length"] = str(0 if body is None else len(body))
-        # In blocks, since the socket's timeout is for a whole send.
-        blocks = None if body is None else (body[at : at + _BLOCK] for at in range(0, len(body), _BLOCK))
+        # The body goes in blocks, since the socket's timeout applies to a whole send.
+        blocks = None if body is None else (body[at : at + _BLOCK_BYTES] for at in range(0, len(body), _BLOCK_BYTES))
         try:
             with closing(http.client.HTTPConnection(*server)) as connection:
-                connection.sock = connect(server, self.token, _SILENCE_SECONDS)
+                connection.sock = connect(server, self.token, _TIMEOUT_SECONDS)
                 connection.request(method, f"/{self.path}", blocks, headers)
                 response = connection.getresponse()
                 data = response.read()
@@ -124,13 +133,17 @@ class PeerFile:
         return int(response.headers["Content-Length"]), data
 
     def write_bytes(self, data: memoryview) -> None:
-        self._ask("PUT", data)
+        self._request("PUT", data)
 
     def size(self) -> int:
-        return self._ask("HEAD")[0]
+        size, _ = self._request("HEAD")
+        return size
 
     def read_range(self, start: int, length: int) -> bytes:
-        return self._ask("GET", Range=f"bytes={start}-{start + length - 1}")[1] if length else b""
+        if not length:
+            return b""
+        _, data = self._request("GET", Range=f"bytes={start}-{start + length - 1}")
+        return data
 
     def read_into(self, start: int, buffer: memoryview) -> int:
         data = self.read_range(start, len(buffer))

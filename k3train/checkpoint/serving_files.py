@@ -1,4 +1,4 @@
-"""The files beside an export's weights, by which a serving engine tokenizes, prompts and stops."""
+"""The files beside an export's weights, which tell a serving engine how to tokenize, prompt and stop."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from k3train.storage import StoragePath
 
 _GENERATION_FILE = "generation_config.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-# vLLM reads this file even for text alone. The values are those by which k3train prepares pictures and clips.
+# vLLM reads this file even for text alone. The values are those by which k3train prepares images and videos.
 _PREPROCESSOR_FILE = "preprocessor_config.json"
 _PREPROCESSING = {
     "patch_size": 14,
@@ -35,24 +35,25 @@ _PREPROCESSING = {
 
 
 class ServingFiles:
-    """The run's kept `files`, brought up to date with what it was trained on, and its `model` with the right end id.
+    """Prepares an export's files other than its weights, from the run's `model_files`.
 
-    `first_config` has what ``config.json`` keeps of the one that the run began from, and the settings for engines.
-    `warnings` tell what an engine will not do.
+    `files` maps names to contents, with the chat template and stop tokens that the run was trained on. `model` has the
+    matching end-of-sequence id. `first_config` is what ``config.json`` keeps from the model that the run began with,
+    plus settings for engines. `warnings` say what an engine will not be able to do.
     """
 
-    def __init__(self, model: ModelConfig, trained_with: TokenizerInfo, kept: StoragePath) -> None:
-        self.files = {name: (kept / name).read_bytes() for name in kept.names()}
-        self.first_config = self._object("config.json")
+    def __init__(self, model: ModelConfig, trained_with: TokenizerInfo, model_files: StoragePath) -> None:
+        self.files = {name: (model_files / name).read_bytes() for name in model_files.names()}
+        self.first_config = self._read_json("config.json")
         self.files.pop("config.json", None)
         self.first_config.pop("language_model_only", None)
-        if model.vision is None:  # SGLang would otherwise build a tower, and not notice that it has no weights.
+        if model.vision is None:  # SGLang would otherwise build a vision tower, and not notice that it has no weights.
             self.first_config["language_model_only"] = True
         self.warnings: list[str] = []
         self.model = model
-        tokenizer = _tokenizer(trained_with, kept)
+        tokenizer = _load_run_tokenizer(trained_with, model_files)
         stop_ids = [model.eos_token_id, trained_with.eos_id]
-        if style := style_of_run(trained_with.chat, kept):
+        if style := style_of_run(trained_with.chat, model_files):
             self.files[STYLE_FILE] = style_bytes(style)
             if tokenizer and END_OF_MESSAGE in tokenizer.special:
                 self.model = model.model_copy(update={"eos_token_id": tokenizer.special[END_OF_MESSAGE]})
@@ -64,37 +65,41 @@ class ServingFiles:
                         "other ids than the model was trained on. Send an engine the ids that k3 generate --json shows"
                     )
             else:
-                self.warnings.append(f"{kept} lacks the run's tokenizer, so the export has no chat template or stop id")
+                self.warnings.append(
+                    f"{model_files} lacks the run's tokenizer, so the export has no chat template or stop id"
+                )
         if "tiktoken.model" in self.files and not any(name.endswith(".py") for name in self.files):
             self.warnings.append(
                 "other engines need the release's tokenizer files beside tiktoken.model. Copy them there"
             )
         known = [token for token in dict.fromkeys(stop_ids) if token is not None and token < model.vocab_size]
-        self._write(_GENERATION_FILE, self._object(_GENERATION_FILE) | {"eos_token_id": known or None})
+        self._write_json(_GENERATION_FILE, self._read_json(_GENERATION_FILE) | {"eos_token_id": known or None})
         if _PREPROCESSOR_FILE not in self.files:
-            self._write(_PREPROCESSOR_FILE, {"media_proc_cfg": _PREPROCESSING})
+            self._write_json(_PREPROCESSOR_FILE, {"media_proc_cfg": _PREPROCESSING})
 
     def _replace_template(self, template: str) -> None:
-        """A template that came with the tokenizer is that of another model."""
+        """Installs the run's chat template, and removes any that came with the tokenizer, which is another model's."""
         self.files.pop("chat_template.json", None)
         self.files[TEMPLATE_FILE] = template.encode()
-        config = self._object(_TOKENIZER_CONFIG)
+        config = self._read_json(_TOKENIZER_CONFIG)
         if "chat_template" in config:
             del config["chat_template"]
-            self._write(_TOKENIZER_CONFIG, config)
+            self._write_json(_TOKENIZER_CONFIG, config)
 
-    def _object(self, name: str) -> dict[str, Any]:
+    def _read_json(self, name: str) -> dict[str, Any]:
+        """Returns the JSON object in one of `files`, or {} if there is no such file."""
         try:
             return dict(json.loads(self.files.get(name, b"{}")))
         except (ValueError, TypeError) as error:
             raise InputError(f"the run's copy of {name} is not a JSON object: {error}") from None
 
-    def _write(self, name: str, value: dict[str, Any]) -> None:
+    def _write_json(self, name: str, value: dict[str, Any]) -> None:
         self.files[name] = json.dumps(value, indent=1).encode() + b"\n"
 
 
-def _tokenizer(trained_with: TokenizerInfo, kept: StoragePath) -> Tokenizer | None:
+def _load_run_tokenizer(trained_with: TokenizerInfo, model_files: StoragePath) -> Tokenizer | None:
+    """Returns the tokenizer that the run was trained with, or None if `model_files` does not have it."""
     with suppress(InputError):
-        is_bytes = trained_with.fingerprint == BYTES.fingerprint and not kept.names()
-        return load_tokenizer("bytes" if is_bytes else str(kept), stored=trained_with)
+        is_bytes = trained_with.fingerprint == BYTES.fingerprint and not model_files.names()
+        return load_tokenizer("bytes" if is_bytes else str(model_files), stored=trained_with)
     return None

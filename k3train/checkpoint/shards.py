@@ -1,10 +1,11 @@
-"""One rank's file: safetensors, whose header holds a checksum for each block of rows of each tensor.
+"""A rank's shard file: safetensors, with a checksum in the header for each block of rows of each tensor.
 
 The manifest has the checksum of the header. So every byte is covered, and yet a reader checks only what it reads.
 """
 
 from __future__ import annotations
 
+import math
 import mmap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -21,33 +22,40 @@ from k3train.storage import Readable
 from k3train.storage.timeouts import in_background
 
 _BLOCK_BYTES = 1 << 20
-_BLOCKS_A_READ = 8  # Fewer round trips to S3 or to another node.
-_DIGEST = 16
+_BLOCKS_PER_READ = 8  # Fewer round trips to S3 or to another node.
+_DIGEST_LENGTH = 16  # Hexadecimal digits. A tensor's checksums are joined into one string.
 
 
 def shard_name(rank: int) -> str:
+    """Returns the name of a rank's shard file."""
     return f"rank-{rank:05d}.safetensors"
 
 
-def _blocks(spec: TensorSpec) -> range:
-    """The first row of each block."""
+def _block_starts(spec: TensorSpec) -> range:
+    """Returns the first row of each block. The range's step is the number of rows in a block."""
     return range(0, spec.shape[0], max(1, _BLOCK_BYTES * spec.shape[0] // spec.nbytes))
 
 
 def blank_header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, TensorSpec]]:
-    """The header of their file with no checksum filled in, and the tensors in the file's order."""
+    """Returns the header of a file of `tensors` with zeros for its checksums, and their specs in the file's order."""
     specs = widest_first({name: TensorSpec(tuple(t.shape), t.dtype) for name, t in tensors.items()})
-    return encode_header(specs, {name: "0" * _DIGEST * len(_blocks(spec)) for name, spec in specs.items()}), specs
+    return encode_header(
+        specs, {name: "0" * _DIGEST_LENGTH * len(_block_starts(spec)) for name, spec in specs.items()}
+    ), specs
 
 
 def shard_size(tensors: Mapping[str, Tensor]) -> int:
-    """The bytes of their file, and so of its snapshot in host memory."""
+    """Returns the size in bytes of a file of `tensors`, which is also that of its snapshot in host memory."""
     header, specs = blank_header(tensors)
     return len(header) + sum(spec.nbytes for spec in specs.values())
 
 
 class Snapshot:
-    """A rank's file as it will be stored, in host memory that is set aside once. Taking it is one plain copy."""
+    """A rank's shard file, byte for byte, in host memory that is allocated once.
+
+    `take` copies the tensors in, on the main thread. `seal` then adds the checksums in the background, after which
+    `bytes` can be written out.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         header, self._specs = blank_header(tensors)
@@ -59,30 +67,30 @@ class Snapshot:
         }
         self.bytes = as_bytes(self._memory)
         self._on_gpu = any(tensor.is_cuda for tensor in tensors.values())
-        self._arrived: torch.cuda.Event | None = None
-        # The first touch of a page costs more than the copy, so that is done beside the start-up.
-        self._touched = in_background(lambda: self._memory.numpy()[:: mmap.PAGESIZE].fill(0))
+        self._copied: torch.cuda.Event | None = None
+        # A page's first touch costs more than the copy, so the pages are touched in the background during start-up.
+        self._pages_touched = in_background(lambda: self._memory.numpy()[:: mmap.PAGESIZE].fill(0))
 
     @torch.no_grad()
     def take(self, tensors: Mapping[str, Tensor]) -> None:
-        """On a GPU the copies only join the stream, ahead of whatever changes the tensors next."""
-        self._touched.result()
-        if self._on_gpu and self._arrived is None:
+        """Copies the tensors' values. On a GPU the copies are only queued, ahead of whatever changes them next."""
+        self._pages_touched.result()
+        if self._on_gpu and self._copied is None:
             pin(self._memory)
         for name, copy in self._copies.items():
             copy.copy_(tensors[name], non_blocking=True)
         if self._on_gpu:
-            self._arrived = torch.cuda.current_stream().record_event()
+            self._copied = torch.cuda.current_stream().record_event()
 
     def seal(self) -> dict[str, Any]:
-        """Completes `bytes`, and gives the file's entry for the manifest."""
-        if self._arrived:
-            with torch.cuda.device(self._arrived.device):  # A new thread would begin on GPU 0.
-                self._arrived.synchronize()
+        """Waits for the copies, writes the checksums into the header, and returns the file's manifest entry."""
+        if self._copied:
+            with torch.cuda.device(self._copied.device):  # A new thread would begin on GPU 0.
+                self._copied.synchronize()
         checksums = {}
         for name, spec in self._specs.items():
             data = as_bytes(self._copies[name])
-            size = _blocks(spec).step * spec.nbytes // spec.shape[0]
+            size = _block_starts(spec).step * spec.nbytes // spec.shape[0]
             checksums[name] = "".join(
                 xxhash.xxh3_64_hexdigest(data[at : at + size]) for at in range(0, len(data), size)
             )
@@ -92,9 +100,12 @@ class Snapshot:
 
 
 class ShardFile:
+    """An open shard file whose size and header match its manifest `entry`. A mismatch raises `DamagedCheckpoint`."""
+
     def __init__(self, file: Readable, entry: dict[str, Any]) -> None:
         try:
-            if (size := file.size()) != entry["size"]:
+            size = file.size()
+            if size != entry["size"]:
                 raise DamagedCheckpoint(f"{file} has {size} bytes, not {entry['size']}")
             self._file = SafetensorsFile(file)
         except FileNotFoundError:
@@ -105,18 +116,23 @@ class ShardFile:
             raise DamagedCheckpoint(f"the header of {file} does not match its checksum")
 
     def blocks(self, name: str, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
-        """The checked runs of blocks that hold rows `start` to `stop`, each with its first row."""
-        firsts = _blocks(self._file.specs[name])
-        wanted = range(start // firsts.step, -(-stop // firsts.step))
-        for run in (wanted[at : at + _BLOCKS_A_READ] for at in range(0, len(wanted), _BLOCKS_A_READ)):
-            rows = self._file.read(name, slice(firsts[run[0]], firsts[run[-1]] + firsts.step))
-            for index, block in zip(run, rows.split(firsts.step), strict=True):
-                checksum = self._file.metadata[name][index * _DIGEST : (index + 1) * _DIGEST]
+        """Yields (first row, rows) for the blocks of tensor `name` that cover rows `start` to `stop`, verified.
+
+        Several blocks come at a time. They are whole, so they may reach beyond those rows.
+        """
+        starts = _block_starts(self._file.specs[name])
+        wanted = range(start // starts.step, math.ceil(stop / starts.step))
+        for at in range(0, len(wanted), _BLOCKS_PER_READ):
+            group = wanted[at : at + _BLOCKS_PER_READ]
+            rows = self._file.read(name, slice(starts[group[0]], starts[group[-1]] + starts.step))
+            for index, block in zip(group, rows.split(starts.step), strict=True):
+                checksum = self._file.metadata[name][index * _DIGEST_LENGTH : (index + 1) * _DIGEST_LENGTH]
                 if xxhash.xxh3_64_hexdigest(as_bytes(block)) != checksum:
                     raise DamagedCheckpoint(f"{self._file.location} does not match its checksum, in {name}")
-            yield firsts[run[0]], rows
+            yield starts[group[0]], rows
 
     def verify(self, on_progress: Callable[[], None] = lambda: None) -> None:
+        """Reads the whole file, and checks every checksum. `on_progress` is called after each read."""
         for name, spec in self._file.specs.items():
             for _ in self.blocks(name, 0, spec.shape[0]):
                 on_progress()

@@ -1,19 +1,19 @@
-"""Rank 0's thread that keeps ``checkpoint.remote`` like the shared file system. All ranks do the sending."""
+"""Keeps ``checkpoint.remote`` in step with the shared tier. A thread on rank 0 directs, and all ranks send shards."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
 
 import torch.distributed as dist
 
-from k3train.checkpoint.async_writer import upload_shares, upload_turns
-from k3train.checkpoint.coordination import Receipt, StoreGather, first_of
+from k3train.checkpoint.async_writer import UploadAssignment, upload_assignments, upload_turns
+from k3train.checkpoint.coordination import Receipt, StoreGather, summarize_receipts
 from k3train.checkpoint.store import retention
 from k3train.checkpoint.store.remote import Remote, end_upload
 from k3train.checkpoint.store.tiers import REMOTE, Checkpoint, DamagedCheckpoint
@@ -37,22 +37,27 @@ from k3train.rundir.reporter import RankReporter
 from k3train.rundir.rollbacks import awaited_steps
 from k3train.storage.timeouts import in_background, within
 
-_ANSWER_SECONDS = 20.0
+_ANSWER_SECONDS = 20.0  # The timeout for a check of the remote folder's owner.
 _PRUNE_SECONDS = 3600.0
-# While the ranks send: how often rank 0 looks at their progress, checks the folder's owner, and reports.
-_LOOK_SECONDS = 1.0
-_OWNER_SECONDS = 60.0
+# While the ranks send: how often rank 0 polls their progress, checks the folder's owner, and reports.
+_PROGRESS_POLL_SECONDS = 1.0
+_OWNER_CHECK_SECONDS = 60.0
 _REPORT_SECONDS = 400.0
-# Once a person has asked for a stop: how long the remote folder may take over a small question, and how many of the
-# run's last uploads, or seconds if that is longer, the rest may take.
+# After a person has asked for a stop, the remote folder must answer a probe within `_PROBE_SECONDS`. The uploads may
+# then take `_STOP_UPLOADS` times as long as the last one did, or `_STOP_SECONDS` if that is longer.
 _PROBE_SECONDS = 5.0
 _STOP_UPLOADS = 3
 _STOP_SECONDS = 15.0
 
 
 def _seconds_failing(run: RunDir) -> float:
-    """An outage outlasts restarts and requeues, but not a person's decision to go on."""
-    now = since = time.time()
+    """Returns for how long uploads have been failing, according to the event log.
+
+    An outage carries over restarts and requeues. It does not carry over the end of a run, since a person then chose to
+    resume.
+    """
+    now = time.time()
+    since = now
     for event in run.events.backward():
         if isinstance(event, Stopped | Failed | Finished | UploadsRecovered):
             break
@@ -70,39 +75,48 @@ def _last_upload_seconds(run: RunDir) -> float:
 
 
 class Uploader:
-    """`on_uploaded` is called once a shared checkpoint is no longer kept for its upload."""
+    """Runs rank 0's upload thread, which sleeps until `wake` and retries failures with backoff.
 
-    def __init__(self, link: RankReporter, settings: CheckpointConfig, on_uploaded: Callable[[], None]) -> None:
+    The thread cannot tell the ranks to send by itself, since only the main thread may run collectives. It leaves the
+    step for `take_step_to_upload`, and the next `SaveDecision` carries it to all ranks.
+
+    `on_uploaded` is called once a shared checkpoint no longer has to be kept for its upload.
+    """
+
+    def __init__(self, reporter: RankReporter, settings: CheckpointConfig, on_uploaded: Callable[[], None]) -> None:
         assert settings.remote is not None
-        self._link = link
+        self._reporter = reporter
         self._settings = settings
         self._on_uploaded = on_uploaded
-        self._remote = Remote(link.run, settings.remote)
-        self.lane = TierSaveState(_seconds_failing(link.run))
-        self._order = 0
-        self._serial = 0
-        self._ordered = threading.Event()
+        self._remote = Remote(reporter.run, settings.remote)
+        self.state = TierSaveState(_seconds_failing(reporter.run))
+        self._step_to_upload = 0  # For the main thread to take. 0 means none.
+        self._step_was_taken = threading.Event()
+        self._serial = 0  # Counts the rounds of sending, as `CheckpointManager` does on every rank.
         self._woken = threading.Event()
-        self._hopeless: set[int] = set()
-        self._begun: tuple[int, float] | None = None  # The step of the upload under way, and the time of its first try.
-        self._failed_ranks: set[int] = set()  # In the upload under way. The others send their shards.
-        self._asked = self._answered = 0
-        self._step: int | None = None
-        self._probe: Future[None] | None = None
+        self._wakes = 0
+        self._wakes_served = 0  # The value of `_wakes` when the last successful catch-up began.
+        self._damaged_steps: set[int] = set()  # These are never tried again.
+        self._step: int | None = None  # The last step chosen in this catch-up.
+        self._unfinished_step: int | None = None  # The step of the upload in progress. Retries keep it.
+        self._first_tried_at = 0.0  # When that upload was first tried.
+        self._failed_ranks: set[int] = set()  # Those that failed in this upload. Other ranks send their shards.
+        self._probe: Future[None] | None = None  # During a stop, tests whether the remote folder answers.
         self._probed_at = 0.0
-        self._last_upload_seconds = _last_upload_seconds(link.run)
-        threading.Thread(target=self._work, name="k3-uploads", daemon=True).start()
+        self._last_upload_seconds = _last_upload_seconds(reporter.run)
+        threading.Thread(target=self._run, name="k3-uploads", daemon=True).start()
 
     def wake(self) -> None:
-        self._asked += 1
+        """Tells the thread that there may be something new to upload."""
+        self._wakes += 1
         self._woken.set()
 
-    def is_level(self) -> bool:
-        """Whether all that was committed before the last `wake` is there."""
-        return self._answered == self._asked
+    def is_caught_up(self) -> bool:
+        """Returns whether all that was committed before the last `wake` has been uploaded."""
+        return self._wakes_served == self._wakes
 
-    def why_not_wait(self, waited: float) -> str | None:
-        """Why a stop that has `waited` for the uploads should wait no longer. There is no reason while they go well."""
+    def reason_to_abandon(self, waited: float) -> str | None:
+        """Returns why a stop that has `waited` so many seconds should abandon the uploads, or None if they go well."""
         if self._probe is None or (self._probe.done() and time.monotonic() - self._probed_at > _PROBE_SECONDS):
             self._probe = in_background(self._remote.check_owner)
             self._probed_at = time.monotonic()
@@ -111,112 +125,123 @@ class Uploader:
                 return f"{self._remote} has not answered in {_PROBE_SECONDS:g} s"
         elif error := self._probe.exception():
             return str(error)
-        if self.lane.error and waited > _PROBE_SECONDS:
-            return self.lane.error
+        if self.state.error and waited > _PROBE_SECONDS:
+            return self.state.error
         if waited > _STOP_SECONDS and waited > _STOP_UPLOADS * self._last_upload_seconds:
             return f"the upload had not ended {waited:.0f} s after the save for a stop"
         return None
 
-    def take_order(self) -> int:
-        """For the main thread: the step that all ranks are to upload now, or 0."""
-        step = self._order
+    def take_step_to_upload(self) -> int:
+        """Returns the step whose shards all ranks are to send now, or 0. The main thread calls it."""
+        step = self._step_to_upload
         if step:
-            self._order = 0
-            self._ordered.set()
+            self._step_to_upload = 0
+            self._step_was_taken.set()
         return step
 
-    def _work(self) -> None:
-        lane = self.lane
+    def _run(self) -> None:
+        state = self.state
         while True:
-            self._woken.wait(max(0, lane.retry_at - time.monotonic()) if lane.error else None)
+            self._woken.wait(max(0, state.retry_at - time.monotonic()) if state.error else None)
             self._woken.clear()
-            asked = self._asked
+            wakes = self._wakes
             self._step = None
-            lane.begin()
+            state.begin()
             try:
-                self._level()
-                if lane.error:
-                    self._link.record(UploadsRecovered())
-                lane.succeed(self._step)
-                self._answered = asked
-            except Exception as error:  # Without this thread, no failure would be reported and no end would come.
-                self._link.record(SaveFailed(tier=REMOTE, step=self._step, reason=str(error)))
-                lane.fail(str(error))
+                self._catch_up()
+                if state.error:
+                    self._reporter.record(UploadsRecovered())
+                state.succeed(self._step)
+                self._wakes_served = wakes
+            except Exception as error:  # If this thread died, no failure would be reported and the run would hang.
+                self._reporter.record(SaveFailed(tier=REMOTE, step=self._step, reason=str(error)))
+                state.fail(str(error))
 
-    def _level(self) -> None:
+    def _catch_up(self) -> None:
+        """Uploads one checkpoint a round until none is missing. After each, it prunes the remote tier."""
         remote = self._remote
         seconds = self._settings.remote_timeout_seconds
-        for turn in itertools.count():
+        for round_number in itertools.count():
             within(min(_ANSWER_SECONDS, seconds), remote, remote.claim)
-            wanted, for_good = remote.wanted(self._settings)
-            if turn:
-                within(seconds, remote, partial(remote.update_marks, wanted, for_good))
+            wanted, permanent = remote.wanted(self._settings)
+            if round_number > 0:
+                within(seconds, remote, partial(remote.update_markers, wanted, permanent))
                 within(_PRUNE_SECONDS, remote, partial(self._prune, wanted))
-            checkpoint = within(seconds, remote, partial(self._choose, wanted, for_good, turn))
+            checkpoint = within(seconds, remote, partial(self._choose, wanted, permanent, round_number))
             if checkpoint is None:
                 return
             self._upload(checkpoint)
             self._on_uploaded()
 
-    def _choose(self, wanted: list[Checkpoint], for_good: set[int], turn: int) -> Checkpoint | None:
-        """What was begun is finished. Then the newest and those kept for good take turns, so that neither starves."""
+    def _choose(self, wanted: list[Checkpoint], permanent: set[int], round_number: int) -> Checkpoint | None:
+        """Returns the checkpoint to upload next, or None if none is missing.
+
+        An unfinished upload comes first. After that, the newest checkpoint and the `permanent` ones alternate, so that
+        neither kind starves when uploads are slower than saves.
+        """
         unfinished = self._remote.unfinished_upload()
-        if unfinished and unfinished.step not in self._hopeless:
+        if unfinished and unfinished.step not in self._damaged_steps:
             return unfinished
-        backlog = [c for c in wanted if c.step not in self._hopeless and self._remote.lacks(c)]
-        return next((c for c in backlog if turn % 2 and c.step in for_good), next(iter(backlog), None))
+        backlog = [c for c in wanted if c.step not in self._damaged_steps and self._remote.lacks(c)]
+        if round_number % 2 == 1:
+            backlog = [c for c in backlog if c.step in permanent] or backlog
+        return backlog[0] if backlog else None
 
     def _prune(self, wanted: list[Checkpoint]) -> None:
-        run = self._link.run
+        run = self._reporter.run
         spared = [*(checkpoint.step for checkpoint in wanted), *awaited_steps(run)]
         retention.prune(self._remote.tier, self._settings, open_anomalies(run), spared)
 
     def _upload(self, checkpoint: Checkpoint) -> None:
+        """Has the ranks send a checkpoint's shards, and then commits it in the remote tier."""
         remote = self._remote
         seconds = self._settings.remote_timeout_seconds
         self._step = checkpoint.step
-        if self._begun is None or self._begun[0] != checkpoint.step:
-            self._begun = checkpoint.step, time.monotonic()
+        if self._unfinished_step != checkpoint.step:
+            self._unfinished_step = checkpoint.step
+            self._first_tried_at = time.monotonic()
         try:
             within(seconds, remote, partial(remote.begin_upload, checkpoint))
             self._send_missing_shards(checkpoint)
         except DamagedCheckpoint as error:
-            self._give_up(checkpoint, str(error))
+            self._skip_damaged(checkpoint, str(error))
             return
-        self._link.run.check_mounted()
-        confirm_lease(self._link.run, self._link.attempt)
+        self._reporter.run.check_mounted()
+        confirm_lease(self._reporter.run, self._reporter.attempt)
         within(seconds, remote, partial(remote.publish, checkpoint))
         self._failed_ranks.clear()
         self._note_progress()
         size = checkpoint.summary()["bytes"] or 0
-        self._last_upload_seconds = time.monotonic() - self._begun[1]
-        self._begun = None
-        self._link.record(Saved(tier=REMOTE, step=checkpoint.step, bytes=size, seconds=self._last_upload_seconds))
+        self._last_upload_seconds = time.monotonic() - self._first_tried_at
+        self._unfinished_step = None
+        self._reporter.record(Saved(tier=REMOTE, step=checkpoint.step, bytes=size, seconds=self._last_upload_seconds))
 
-    def _give_up(self, checkpoint: Checkpoint, damage: str) -> None:
-        self._link.run.check_mounted()
-        self._hopeless.add(checkpoint.step)
+    def _skip_damaged(self, checkpoint: Checkpoint, damage: str) -> None:
+        """Gives up on a checkpoint that is damaged or gone."""
+        self._reporter.run.check_mounted()
+        self._damaged_steps.add(checkpoint.step)
         end_upload(checkpoint)
         if checkpoint.is_committed():  # Otherwise it was pruned before the upload began.
-            self._link.record(CheckpointDamaged(step=checkpoint.step, reason=damage))
+            self._reporter.record(CheckpointDamaged(step=checkpoint.step, reason=damage))
 
     def _note_progress(self) -> None:
-        """A slow link or a long backlog is no outage."""
-        self.lane.forget_failures()
-        self.lane.begin()
+        """Resets the outage clock. A slow link or a long backlog is not an outage."""
+        self.state.forget_failures()
+        self.state.begin()
 
     def _missing_shards(self, checkpoint: Checkpoint) -> list[str]:
         ask = partial(self._remote.missing_shards, checkpoint)
         return within(self._settings.remote_timeout_seconds, self._remote, ask)
 
     def _send_missing_shards(self, checkpoint: Checkpoint) -> None:
-        """Raises unless all shards are there afterwards. Those that have arrived are not sent again."""
-        if not (names := self._missing_shards(checkpoint)):
+        """Has the ranks send the shards that the remote tier lacks. Raises unless all are there afterwards."""
+        names = self._missing_shards(checkpoint)
+        if not names:
             return
         receipts = self._have_ranks_send(checkpoint, names)
-        if damage := first_of(receipts, "damage"):
+        if damage := summarize_receipts(receipts, "damage"):
             raise DamagedCheckpoint(damage)
-        failure = first_of(receipts, "error")
+        failure = summarize_receipts(receipts, "error")
         self._failed_ranks |= {rank for rank, receipt in receipts.items() if "error" in receipt}
         try:
             missing = set(self._missing_shards(checkpoint))
@@ -225,70 +250,85 @@ class Uploader:
         if len(missing) < len(names):
             self._note_progress()
         if missing:
-            self._failed_ranks |= {rank for rank, receipt in receipts.items() if missing & {*receipt.get("sent", ())}}
+            for rank, receipt in receipts.items():
+                if missing.intersection(receipt.get("sent", ())):  # It sent the file to a place that is not shared.
+                    self._failed_ranks.add(rank)
             raise OSError(failure or f"{self._remote} still lacks {some(sorted(missing))}")
 
     def _have_ranks_send(self, checkpoint: Checkpoint, names: list[str]) -> dict[int, Receipt]:
-        """Each rank gives its receipt in time, since it gives up by itself when it makes no progress."""
+        """Divides the shard files `names` among the ranks, and returns their receipts.
+
+        The wait needs no timeout, since a rank that makes no progress gives up by itself.
+        """
         ranks = range(dist.get_world_size())
         if len(self._failed_ranks) == len(ranks):
             self._failed_ranks.clear()
-        senders = _in_turn([rank for rank in ranks if rank not in self._failed_ranks], self._settings.remote_ranks)
+        senders = _spread_order([rank for rank in ranks if rank not in self._failed_ranks], self._settings.remote_ranks)
         entries = checkpoint.manifest()["files"]
         folder = str(self._remote.tier.at(checkpoint.step).folder)
-        shares: dict[int, tuple[str, int, dict[str, Any]]] = {rank: (folder, 0, {}) for rank in ranks}
+        assignments = {rank: UploadAssignment(folder, place=0, entries={}) for rank in ranks}
         for place, rank in enumerate(senders):
-            shares[rank] = folder, place, {name: entries[name] for name in names[place :: len(senders)]}
+            own_names = names[place :: len(senders)]
+            assignments[rank] = UploadAssignment(folder, place, {name: entries[name] for name in own_names})
 
         self._serial += 1
-        upload_shares(self._serial).fill(shares)
-        self._ordered.clear()
-        self._order = checkpoint.step
-        self._ordered.wait()
+        upload_assignments(self._serial).fill(assignments)
+        self._step_was_taken.clear()
+        self._step_to_upload = checkpoint.step
+        self._step_was_taken.wait()
         shards = len(checkpoint.shard_names())
         return self._await_receipts(checkpoint.step, shards, len(names), min(len(names), len(senders)))
 
     def _await_receipts(self, step: int, shards: int, missing: int, senders: int) -> dict[int, Receipt]:
-        """Meanwhile it reports the progress, and calls the rest off if another run has adopted the folder."""
+        """Waits for the receipts of `senders` ranks, which send `missing` of the checkpoint's `shards` files.
+
+        Meanwhile it reports progress, and cancels the remaining turns if another run has adopted the remote folder.
+        """
         turns = upload_turns(self._serial, self._settings)
-        ended = reported = 0
-        look_at = time.monotonic() + _LOOK_SECONDS
-        check_at = time.monotonic() + _OWNER_SECONDS
+        finished = 0  # Turns that are over.
+        reported = 0  # Turns that were over at the last report.
+        poll_at = time.monotonic() + _PROGRESS_POLL_SECONDS
+        check_at = time.monotonic() + _OWNER_CHECK_SECONDS
         report_at = time.monotonic() + min(1.5 * self._settings.remote_timeout_seconds, _REPORT_SECONDS)
 
-        def look() -> None:
-            nonlocal ended, reported, look_at, check_at, report_at
-            if (now := time.monotonic()) < look_at:
+        def poll() -> None:
+            nonlocal finished, reported, poll_at, check_at, report_at
+            now = time.monotonic()
+            if now < poll_at:
                 return
-            look_at = now + _LOOK_SECONDS
-            if (count := turns.ended()) > ended:
-                ended = count
+            poll_at = now + _PROGRESS_POLL_SECONDS
+            count = turns.finished_turns()
+            if count > finished:
+                finished = count
                 self._note_progress()
             if now > report_at:
-                sent = shards - missing + ended * missing // senders
-                self._link.record(UploadUnderWay(step=step, sent=sent, shards=shards, has_advanced=ended > reported))
-                reported = ended
+                sent = shards - missing + finished * missing // senders
+                self._reporter.record(
+                    UploadUnderWay(step=step, sent=sent, shards=shards, has_advanced=finished > reported)
+                )
+                reported = finished
                 report_at = now + _REPORT_SECONDS
             if now > check_at:
-                check_at = now + _OWNER_SECONDS
+                check_at = now + _OWNER_CHECK_SECONDS
                 if self._has_lost_the_folder():
                     turns.end(failed=True)
 
-        receipts = StoreGather(REMOTE, self._serial).collect(look)
-        turns.forget()
+        receipts = StoreGather(REMOTE, self._serial).collect(poll)
+        turns.delete()
         return receipts
 
     def _has_lost_the_folder(self) -> bool:
+        """Returns whether the remote folder is known to belong to another run now."""
         try:
             within(_ANSWER_SECONDS, self._remote, self._remote.check_owner)
         except InputError:
-            return self._link.run.is_mounted()
+            return self._reporter.run.is_mounted()  # Without its mount, the run cannot recognize itself as the owner.
         except OSError:
             return False
         return False
 
 
-def _in_turn(ranks: list[int], at_once: int) -> list[int]:
-    """An order in which those that send together are spread evenly over the job, and so over its nodes."""
-    stride = -(-len(ranks) // at_once)
+def _spread_order(ranks: list[int], at_once: int) -> list[int]:
+    """Orders the ranks so that each `at_once` that send together are spread evenly over the job, and so its nodes."""
+    stride = math.ceil(len(ranks) / at_once)
     return [rank for first in range(stride) for rank in ranks[first::stride]]

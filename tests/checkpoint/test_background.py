@@ -82,7 +82,7 @@ def test_with_keep_1_and_slow_storage_a_good_checkpoint_exists_at_every_moment(t
 
 
 def block_deletes(trainer):
-    save_policy._TIDYING_SECONDS = 0.1
+    save_policy._FINAL_PRUNING_SECONDS = 0.1
     retention.shutil = SimpleNamespace(rmtree=lambda *_, **__: threading.Event().wait())
 
 

@@ -108,8 +108,8 @@ def retry_at_once(_):
     tier_state._FIRST_BACKOFF_SECONDS = 0
 
 
-def test_a_depot_serves_only_shards_and_only_to_its_own_job(tmp_path):
-    address = ShardServer(locate(tmp_path / "depot"), "a", "127.0.0.1", "token").address
+def test_a_shard_server_serves_only_shards_and_only_to_its_own_job(tmp_path):
+    address = ShardServer(locate(tmp_path / "shards"), "a", "127.0.0.1", "token").address
     name = "step-00000001/rank-00000.safetensors"
     PeerFile(address, name, "token").write_bytes(memoryview(b"0123456789"))
     with pytest.raises(OSError, match="does not have this job's token"):

@@ -137,7 +137,7 @@ def test_a_reader_checks_only_the_blocks_that_it_needs(tmp_path, monkeypatch):
 
 
 def forbid_planning(_):
-    manager.gather_index = manager.PieceSaver = None
+    manager.gather_index = manager.SnapshotWriter = None
 
 
 def lose_the_lease(trainer):

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from k3train.checkpoint import coordination
+from k3train.checkpoint.dcp import plan_reads
 from k3train.checkpoint.index import CheckpointIndex, RankShardSpec, build_index, written_by
-from k3train.checkpoint.reader import plan_reads
 from k3train.checkpoint.shards import Snapshot, shard_size
 from k3train.model.shard import TensorShard
 from k3train.orchestrator.trainer import Trainer
@@ -26,26 +26,26 @@ from tests.support.training import quick, run_loop
 
 
 def rows_of(rank, ranks, tensors):
-    """`tensors` cut by rows, one that every rank has, and one with too few rows to go round."""
+    """`tensors` sharded by rows, one that every rank has, and one with too few rows to go round."""
     rows = 1024 // ranks
-    pieces = {
+    shards = {
         f"w{n}": TensorShard(torch.empty(rows, 8, device="meta"), (1024, 8), (rank * rows, 0)) for n in range(tensors)
     }
     few = TensorShard(torch.empty(int(rank < 3), device="meta"), (3,), (min(rank, 3),))
-    return pieces | {"whole": TensorShard.whole(torch.empty(5, device="meta"), primary=rank == 1), "few": few}
+    return shards | {"whole": TensorShard.whole(torch.empty(5, device="meta"), primary=rank == 1), "few": few}
 
 
-def outlines(ranks, tensors):
+def specs(ranks, tensors):
     return [RankShardSpec.of(written_by(rows_of(rank, ranks, tensors))) for rank in range(ranks)]
 
 
 def test_the_index_costs_tensors_plus_ranks_and_a_reader_only_what_it_reads():
     def costs(ranks, tensors):
-        everyone = outlines(ranks, tensors)
+        everyone = specs(ranks, tensors)
         own = rows_of(5, ranks, tensors)
         index = CheckpointIndex(json.loads(build_index(everyone)))
         assert Counter(rank for rank, _ in plan_reads(index, own)) == {1: 1, 5: tensors}
-        assert len(everyone[5].boxes) == 1 and len({outline.digest for outline in everyone}) == 3
+        assert len(everyone[5].slices) == 1 and len({spec.digest for spec in everyone}) == 3
         return lines_run(lambda: build_index(everyone)), lines_run(lambda: plan_reads(index, own))
 
     (small, planning) = costs(16, 4)
@@ -56,7 +56,7 @@ def test_the_index_costs_tensors_plus_ranks_and_a_reader_only_what_it_reads():
 
 def test_a_hole_in_a_tensor_is_found_before_any_save():
     with pytest.raises(AssertionError, match="do not tile w0"):
-        build_index(outlines(16, 2)[:-1])
+        build_index(specs(16, 2)[:-1])
 
 
 def test_a_shards_size_is_known_without_its_memory():
@@ -83,7 +83,7 @@ def _watched_loop(config, attempt):
 
     sys.addaudithook(watch)
     coordination.StoreGather.post = post
-    coordination._RANKS_A_KEY = 3
+    coordination._RANKS_PER_KEY = 3
     dist.all_gather_object = dist.gather_object = forbidden
     link = RankReporter(RunDir(config.run.dir), attempt)
     link.node = os.environ["NODE"] = "aabb"[dist.get_rank()]

@@ -30,7 +30,7 @@ SMALL += ["optim.schedule=constant", "optim.warmup_steps=0"]
 def copying(hook, trainer):
     """Calls `hook` with the target before each shard is copied to the remote folder."""
     tier_state._FIRST_BACKOFF_SECONDS = 0.05
-    save_policy._LAST_TRIES_SECONDS = 1.0
+    save_policy._FINAL_RETRY_SECONDS = 1.0
     copy_from = LocalPath.copy_from
 
     def hooked(target, path, on_progress):

@@ -1,1 +1,4 @@
-"""Checkpoints as folders: their tiers, manifests and retention. Nothing here imports torch."""
+"""Checkpoints as folders: their tiers, manifests, retention and rollbacks.
+
+Nothing here imports torch, so commands on a login node can use it. Start with `tiers`.
+"""

@@ -1,4 +1,4 @@
-"""A run's checkpoints across its tiers, for commands."""
+"""Lists, finds, pins and prunes a run's checkpoints across its tiers, for commands such as ``k3 checkpoint``."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ _ANSWER_SECONDS = 15
 
 
 class Catalog:
-    """Of a run, its ``checkpoint.remote`` or a ``rolled-back-N``. `warn` hears of a remote tier that is left out."""
+    """The checkpoints at `path`: a run directory, its ``checkpoint.remote``, or one of its ``rolled-back-N``.
+
+    A run's remote tier is contacted only when it is needed. If it has to be left out, `warn` is called with the reason.
+    """
 
     def __init__(self, path: str, warn: Callable[[str], None]) -> None:
         self._path = path
@@ -48,59 +51,68 @@ class Catalog:
         else:
             self.run = RunDir.open(path)
             self._tiers = [Tier.local(self.run), Tier.shared(self.run)]
-        self._complete = self.run is None
+        self._has_all_tiers = self.run is None
 
     def config(self) -> Config:
+        """Returns the run's config or, without a run directory, that of the newest checkpoint."""
         if self.run:
             return self.run.config()
-        if (state := newest_state(self._tiers[0].committed())) is None:
+        state = newest_state(self._tiers[0].committed())
+        if state is None:
             raise InputError(f"{self._path} has no whole checkpoint. Give the checkpoint.remote of a run.")
         return from_dict(state["config"])
 
     def tiers(self) -> list[Tier]:
-        """Fastest first."""
-        if not self._complete and self.run and (url := self.config().checkpoint.remote):
+        """Returns all tiers, fastest first. The first call contacts the remote tier."""
+        if self._has_all_tiers or self.run is None:
+            return self._tiers
+        if url := self.config().checkpoint.remote:
             remote = Remote(self.run, url)
             try:
                 within(_ANSWER_SECONDS, remote, remote.check_owner)
                 self._tiers.append(remote.tier)
             except (OSError, InputError) as error:
                 self._warn(f"warning: the remote tier is left out: {error}")
-        self._complete = True
+        self._has_all_tiers = True
         return self._tiers
 
     def copies(self, step: int | None = None, *, on_nodes: bool = True) -> list[Checkpoint]:
-        """Oldest first, and of one step the fastest first. Those of `step` must exist."""
+        """Returns the committed checkpoints, oldest first, and for one step the fastest tier first.
+
+        With `step`, it returns only those of that step, and raises `InputError` if there is none. `on_nodes` includes
+        the node-local tier.
+        """
         found = [c for tier in self.tiers() if on_nodes or tier.name != LOCAL for c in tier.committed()]
         if step is not None and all(checkpoint.step != step for checkpoint in found):
             steps = ", ".join(map(str, sorted({checkpoint.step for checkpoint in found})))
             hint = "" if on_nodes else " One that is only on the nodes does not count: k3 save makes one that does."
-            raise InputError(
-                f"{self._path} has no checkpoint of step {step}" + ((found and f", only of {steps}.") or ".") + hint
-            )
+            others = f", only of {steps}" if found else ""
+            raise InputError(f"{self._path} has no checkpoint of step {step}{others}.{hint}")
         return sorted((c for c in found if step in (None, c.step)), key=lambda checkpoint: checkpoint.step)
 
     def shards_here(self, checkpoint: Checkpoint) -> StoragePath | None:
-        """The folder of its shards. For the local tier, only if this machine holds them all."""
+        """Returns the folder of a checkpoint's shard files, or None if node-local ones are not all on this machine."""
         if checkpoint.tier != LOCAL:
             return checkpoint.folder
         with suppress(K3Error):
-            if self.run and (local_dir := self.config().checkpoint.local_dir):
+            local_dir = self.config().checkpoint.local_dir if self.run else None
+            if self.run and local_dir:
                 folder = Tier.on_this_node(self.run, local_dir).at(checkpoint.step).folder
                 return folder if set(checkpoint.shard_names()) <= set(folder.names()) else None
         return None
 
     def anomalies(self) -> list[Anomaly]:
-        """Those that are open."""
+        """Returns the open anomalies."""
         if self.run:
             return open_anomalies(self.run)
         return published_anomalies(locate(self._path)) if self._tiers[0].name == REMOTE else []
 
     def anomalies_holding(self, step: int) -> list[Anomaly]:
-        """The open anomalies for which `step` is the way back, in any tier."""
-        return self._ways_back(self.anomalies()).get(step, [])
+        """Returns the open anomalies for which `step` is a rollback target, in any tier."""
+        return self._anomalies_by_target(self.anomalies()).get(step, [])
 
-    def _ways_back(self, anomalies: list[Anomaly]) -> dict[int, list[Anomaly]]:
+    def _anomalies_by_target(self, anomalies: list[Anomaly]) -> dict[int, list[Anomaly]]:
+        """Maps each rollback target in the shared or remote tier to the anomalies that keep it."""
         found: dict[int, list[Anomaly]] = {}
         tiers = [tier for tier in self.tiers() if tier.name != LOCAL] if anomalies else []
         saved = [[checkpoint.step for checkpoint in tier.committed()] for tier in tiers]
@@ -110,18 +122,18 @@ class Catalog:
         return found
 
     def rows(self) -> list[dict[str, Any]]:
-        """One for each step, with what keeps it and whether an anomaly casts doubt on it. No shard is read."""
+        """Returns a row for each step: its tiers, what keeps it, and whether it is suspect. No shard file is read."""
         rows: dict[int, dict[str, Any]] = {}
         anomalies = self.anomalies()
-        ways_back = self._ways_back(anomalies)
+        by_target = self._anomalies_by_target(anomalies)
         for checkpoint in self.copies():
             step = checkpoint.step
             if step not in rows:
                 rows[step] = {"step": step, "tiers": [], "pinned": False, "milestone": False, "held_for": []}
-                rows[step]["way_back_from"] = [anomaly.step for anomaly in ways_back.get(step, [])]
+                rows[step]["way_back_from"] = [anomaly.step for anomaly in by_target.get(step, [])]
                 rows[step]["suspect"] = any(step > anomaly.sound_step for anomaly in anomalies)
             row = rows[step]
-            if row["tiers"] in ([], [LOCAL]):
+            if row["tiers"] in ([], [LOCAL]):  # The summary is of the fastest tier that outlasts the job, if any.
                 row |= checkpoint.summary()
             row["tiers"].append(checkpoint.tier)
             row["pinned"] |= checkpoint.is_pinned()
@@ -130,36 +142,46 @@ class Catalog:
         return list(rows.values())
 
     def newest_step(self) -> int:
+        """Returns the newest step in the shared or remote tier. Raises `InputError` if there is none."""
         if not (durable := self.copies(on_nodes=False)):
             raise InputError(f"{self._path} has no checkpoint yet")
         return durable[-1].step
 
     def nearest(self, step: int | None) -> Checkpoint:
-        """S3 is asked only if the run directory has no answer."""
+        """Returns the shared or remote checkpoint of `step`, or the newest.
+
+        The remote tier is contacted only if the run directory has none.
+        """
         near = [c for tier in self._tiers if tier.name != LOCAL for c in tier.committed() if step in (None, c.step)]
-        return near[-1] if near else self.copies(self.newest_step() if step is None else step, on_nodes=False)[0]
+        if near:
+            return near[-1]
+        return self.copies(self.newest_step() if step is None else step, on_nodes=False)[0]
 
     def pin(self, step: int, pinned: bool) -> list[str]:
-        """Gives the tiers that hold the step."""
+        """Pins or unpins a step in the shared and remote tiers, and returns the names of those that have it."""
         copies = self.copies(step, on_nodes=False)
         for checkpoint in copies:
             marker = checkpoint.folder / PIN
-            marker.write_bytes(b"") if pinned else marker.remove()
-        if not (held := [checkpoint.tier for checkpoint in copies if checkpoint.is_committed()]):
+            if pinned:
+                marker.write_bytes(b"")
+            else:
+                marker.remove()
+        held = [checkpoint.tier for checkpoint in copies if checkpoint.is_committed()]
+        if not held:
             raise InputError(f"the checkpoint of step {step} was pruned just now")
         return held
 
     def prune(self, settings: CheckpointConfig, *, dry_run: bool) -> list[Checkpoint]:
-        """A pin or a milestone in one tier holds in all."""
+        """Prunes the shared and remote tiers, and returns what is removed. A pin or milestone in one holds in both."""
         spared = {c.step for c in self.copies(on_nodes=False) if c.is_pinned() or c.is_milestone()}
         spared.update(awaited_steps(self.run) if self.run else ())
         anomalies = self.anomalies()
-        act = retention.surplus if dry_run else retention.prune
+        act = retention.prunable if dry_run else retention.prune
         return [c for tier in self.tiers() if tier.name != LOCAL for c in act(tier, settings, anomalies, spared)]
 
 
 def is_remote_folder(path: str) -> bool:
-    """Whether `path` is a ``checkpoint.remote``, or a backup laid out like one, and not a run directory."""
+    """Returns whether `path` is a ``checkpoint.remote``, or a backup laid out like one, and not a run directory."""
     if path.startswith("s3://"):
         return True
     names = locate(path).names()
@@ -167,9 +189,9 @@ def is_remote_folder(path: str) -> bool:
 
 
 def doubts_about(checkpoint: Checkpoint) -> list[str]:
-    """A warning for each open anomaly that may have reached a checkpoint.
+    """Returns a warning for each open anomaly that may have affected a checkpoint.
 
-    One that is no longer in its run or remote folder is judged by what was open when it was saved.
+    One that is no longer in its run or remote folder is judged by the anomalies that were open when it was saved.
     """
     root = checkpoint.folder.parent.parent
     is_current = checkpoint.folder.parent.name.startswith("checkpoints")
@@ -188,13 +210,17 @@ def doubts_about(checkpoint: Checkpoint) -> list[str]:
 
 
 def folder_checkpoint(path: str) -> Checkpoint | None:
-    """The checkpoint whose own folder `path` is, even if that was copied out of its run."""
+    """Returns the checkpoint whose own folder is `path`, even if that was copied out of its run. None if it is not."""
     file = locate(path) / MANIFEST
-    if file.is_file() and (manifest := file.read_json()).get("format") == MANIFEST_FORMAT.name:
+    manifest = file.read_json() if file.is_file() else {}
+    if manifest.get("format") == MANIFEST_FORMAT.name:
         return Checkpoint(file.parent, manifest.get("step", 0))
     return None
 
 
 def choose(path: str, step: int | None) -> Checkpoint:
-    """Of a run or its remote tier, the newest checkpoint or that of `step`; or the one whose folder `path` is."""
+    """Returns the checkpoint that a command's arguments name.
+
+    `path` is one checkpoint's folder, or a run or remote folder. Of the latter, it takes `step` or else the newest.
+    """
     return folder_checkpoint(path) or Catalog(path, lambda _: None).nearest(step)

@@ -1,6 +1,6 @@
-"""A run's holds on the checkpoints of other runs that it reads: ``model.pretrained`` and ``distill.teachers``.
+"""Holds: a run's claims on the checkpoints of other runs that it reads, ``model.pretrained`` and its teachers.
 
-A hold is a file in the checkpoint's ``holds/``, named after the run that needs it. Retention passes over such a folder.
+A hold is a file in the checkpoint's ``holds/``, named after the run that needs it. Retention skips such a checkpoint.
 """
 
 from __future__ import annotations
@@ -20,7 +20,10 @@ _FORMAT = RecordFormat(version=1)
 
 
 def checkpoints_needed(config: Config) -> list[str]:
-    """The checkpoints of other runs that a start would read. Teachers are read at every start."""
+    """Returns the checkpoints of other runs that a start would read.
+
+    Teachers are read at every start, and ``model.pretrained`` only until the run has a shared checkpoint.
+    """
     paths = [teacher.path for teacher in config.distill.teachers]
     if config.model.pretrained and Tier.shared(RunDir(config.run.dir)).newest_step() is None:
         paths.append(config.model.pretrained)
@@ -28,7 +31,7 @@ def checkpoints_needed(config: Config) -> list[str]:
 
 
 def held_path(config: Config, path: str) -> str:
-    """Where the checkpoint that the run holds as `path` is now. A rollback of its own run may have moved it."""
+    """Returns where the checkpoint that the run holds as `path` is now. A rollback of its own run may have moved it."""
     run = RunDir(config.run.dir)
     folder = locate(path)
     if isinstance(folder, LocalPath) and FOLDER_NAME.fullmatch(folder.name) and run.exists():
@@ -38,14 +41,14 @@ def held_path(config: Config, path: str) -> str:
 
 
 def hold(config: Config, path: str) -> str | None:
-    """Holds one checkpoint for the run. Gives a warning if it may be pruned and cannot be held."""
+    """Puts the run's hold on a checkpoint. Returns a warning if that fails and the checkpoint may be pruned."""
     run = RunDir(config.run.dir)
     folder = locate(held_path(config, path))
     file = folder / _hold_name(run)
     try:
         if (folder / MANIFEST).is_file() and not file.is_file():
             _FORMAT.write(file, {"dir": str(run), "host": socket.gethostname()})
-        if not (folder / MANIFEST).is_file():
+        if not (folder / MANIFEST).is_file():  # Checked again, since it may have been pruned in between.
             file.remove()
             raise InputError(f"the checkpoint {folder} is gone. Name one that k3 checkpoint list shows.")
     except OSError as error:
@@ -60,14 +63,18 @@ def hold(config: Config, path: str) -> str | None:
 
 
 def update_holds(config: Config, earlier: Config | None) -> list[str]:
-    """Holds what the run needs, and lets go of what it, or its `earlier` config, needs no more. Gives warnings."""
-    warnings = [warning for path in checkpoints_needed(config) if (warning := hold(config, path))]
-    let_go_of_unneeded(config, earlier)
-    return warnings
+    """Holds what the run needs, and releases what it or its `earlier` config no longer needs. Returns any warnings."""
+    warnings = [hold(config, path) for path in checkpoints_needed(config)]
+    release_unneeded_holds(config, earlier)
+    return [warning for warning in warnings if warning]
 
 
-def let_go_of_unneeded(config: Config, earlier: Config | None = None) -> None:
-    for path in {*_named(config), *(_named(earlier) if earlier else ())} - set(checkpoints_needed(config)):
+def release_unneeded_holds(config: Config, earlier: Config | None = None) -> None:
+    """Ends the run's holds on what `config` or `earlier` names, and no start would read any more."""
+    named = set(_named_checkpoints(config))
+    if earlier:
+        named.update(_named_checkpoints(earlier))
+    for path in named - set(checkpoints_needed(config)):
         let_go(config, path)
 
 
@@ -79,7 +86,7 @@ def let_go(config: Config, path: str) -> None:
 
 
 def holders(checkpoint: Checkpoint) -> list[str]:
-    """The directories of the runs that hold a checkpoint."""
+    """Returns the directories of the runs that hold a checkpoint."""
     folder = checkpoint.folder / HOLDS
     found = []
     for name in folder.names():
@@ -93,7 +100,7 @@ def end_holds(checkpoint: Checkpoint) -> None:
     (checkpoint.folder / HOLDS).remove_tree()
 
 
-def _named(config: Config) -> list[str]:
+def _named_checkpoints(config: Config) -> list[str]:
     return [*filter(None, [config.model.pretrained]), *(teacher.path for teacher in config.distill.teachers)]
 
 

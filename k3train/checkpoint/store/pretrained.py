@@ -1,4 +1,7 @@
-"""Settings that name another run. The config's own loader knows no run directory, so this one is the public one."""
+"""Loads configs whose ``model.pretrained`` or teachers name another run, and resolves those to checkpoints.
+
+`k3train.config.loader` knows nothing of run directories, so the public `load_config` is the one here.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +25,13 @@ def load_config(source: str | os.PathLike[str], overrides: Iterable[str | Settin
     Raises `ValueError` with the key and its place if a setting is unknown, repeated or out of range.
     """
     config = loader.load_config(source, overrides, sizes_of)
-    return _pinned(config, _own_config(config.run.dir) if config.model.pretrained or config.distill.teachers else None)
+    names_other_runs = config.model.pretrained or config.distill.teachers
+    return _resolve_runs(config, _own_config(config.run.dir) if names_other_runs else None)
 
 
 def load_without_run(source: str, overrides: Iterable[str]) -> Config:
-    """For a command that trains nothing, so that whatever is in ``run.dir`` has no say."""
-    return _pinned(loader.load_config(source, overrides, lambda path, _: _sizes_at(path)), None)
+    """Like `load_config`, but ignores whatever is in ``run.dir``. It is for commands that train nothing."""
+    return _resolve_runs(loader.load_config(source, overrides, lambda path, _: _sizes_at(path)), None)
 
 
 def load_run_config(run: RunDir, overrides: Iterable[str]) -> Config:
@@ -35,11 +39,14 @@ def load_run_config(run: RunDir, overrides: Iterable[str]) -> Config:
     if not overrides:
         return run.config()
     run.check_config_file()
-    return _pinned(loader.load_saved(run.config_file, overrides, sizes_of), _own_config(str(run.path)))
+    return _resolve_runs(loader.load_saved(run.config_file, overrides, sizes_of), _own_config(str(run.path)))
 
 
 def checkpoint_at(path: str) -> Checkpoint | None:
-    """A run's newest, or the one whose folder `path` is. A folder in the released layout has none."""
+    """Returns the checkpoint that `path` names: a run's newest, or the one in that folder.
+
+    Returns None for a model in the Hugging Face format, and raises `InputError` for anything else.
+    """
     folder = locate(path)
     if (folder / "config.json").is_file():
         return None
@@ -57,6 +64,7 @@ def checkpoint_at(path: str) -> Checkpoint | None:
 
 
 def state_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns the state of a checkpoint that the user has named. Damage raises `InputError`."""
     try:
         return checkpoint.state()
     except DamagedCheckpoint as error:
@@ -64,7 +72,10 @@ def state_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def unusable(checkpoint: Checkpoint, damage: object) -> InputError:
-    """No older one is taken in its place, as a resume would: those are other weights than the user asked for."""
+    """Returns the error for a damaged checkpoint that the user has named.
+
+    Unlike a resume, this does not fall back on an older one: those are other weights than the user asked for.
+    """
     return InputError(
         f"the checkpoint {checkpoint.folder} is damaged: {damage}. Name the folder of one that k3 checkpoint verify "
         "finds whole."
@@ -72,9 +83,9 @@ def unusable(checkpoint: Checkpoint, damage: object) -> InputError:
 
 
 def model_of(state: dict[str, Any]) -> ModelConfig:
-    """The model of a checkpoint's state, without special ids that mean nothing under the run's tokenizer.
+    """Returns the model config in a checkpoint's state, without special ids that do not fit the run's tokenizer.
 
-    K3 ends a message with the id after its [EOS].
+    An end id that is one above the tokenizer's fits too, since K3 ends a message with the id after its [EOS].
     """
     model = state["config"]["model"]
     eos_id = state["tokenizer"]["eos_id"]
@@ -84,12 +95,13 @@ def model_of(state: dict[str, Any]) -> ModelConfig:
 
 
 def lies_in(path: str, folder: str) -> bool:
+    """Returns whether `path` is `folder` or is inside it, after following symbolic links."""
     inner, outer = (text if text.startswith("s3://") else os.path.realpath(text) for text in (path, folder))
     return f"{inner}/".startswith(f"{outer}/")
 
 
 def _own_config(run_dir: str) -> Config | None:
-    """That of the run's newest checkpoint. A run that has only made steps has its saved one."""
+    """Returns the config that a run has trained with: its newest checkpoint's or, without one, its saved one."""
     run = RunDir(run_dir)
     if state := newest_run_state(run):
         return loader.from_dict(state["config"])
@@ -97,10 +109,14 @@ def _own_config(run_dir: str) -> Config | None:
 
 
 def sizes_of(path: str, run_dir: str) -> ModelConfig:
-    """Of ``model.pretrained``. A run that has a checkpoint knows them without it."""
+    """Returns the model config of ``model.pretrained=path``.
+
+    A run in `run_dir` that began from `path` knows it already, so `path` then need not exist any more.
+    """
     path = str(locate(path))
     run_dir = str(locate(run_dir))
-    if (own := _own_config(run_dir)) and own.model.pretrained and _was(path, own.model.pretrained):
+    own = _own_config(run_dir)
+    if own and own.model.pretrained and _names_checkpoint(path, own.model.pretrained):
         return own.model
     if lies_in(path, run_dir) and not (locate(path) / "config.json").is_file():
         raise InputError(
@@ -111,6 +127,7 @@ def sizes_of(path: str, run_dir: str) -> ModelConfig:
 
 
 def _sizes_at(path: str) -> ModelConfig:
+    """Reads the model config from a Hugging Face folder or a checkpoint."""
     if (locate(path) / "config.json").is_file():
         return hf_config.read_config(locate(path))
     try:
@@ -121,23 +138,31 @@ def _sizes_at(path: str) -> ModelConfig:
         raise InputError(f"model.pretrained: {error}") from None
 
 
-def _was(path: str, pinned: str) -> bool:
-    return path in (pinned, str(locate(pinned).parent.parent))
+def _names_checkpoint(path: str, resolved: str) -> bool:
+    """Returns whether `path` is the checkpoint folder `resolved`, or the run that it is in."""
+    return path in (resolved, str(locate(resolved).parent.parent))
 
 
-def _pinned(config: Config, own: Config | None) -> Config:
-    """With a checkpoint's folder in place of each run, which may train on. A run keeps those that it began with."""
+def _resolve_runs(config: Config, own: Config | None) -> Config:
+    """Replaces each run that `config` names by one checkpoint's folder, since that run may train on.
 
-    def pin(path: str, earlier: Iterable[str | None]) -> str:
-        if kept := next((pinned for pinned in earlier if pinned and _was(path, pinned)), None):
+    `own` is the config that this run has trained with, if any. The checkpoints that it began with are kept.
+    """
+
+    def resolve(path: str, earlier: Iterable[str | None]) -> str:
+        if kept := next((resolved for resolved in earlier if resolved and _names_checkpoint(path, resolved)), None):
             return kept
-        # A recipe can be read and planned before what it names is there. The checks before a start refuse it.
+        # A recipe can be read and planned before what it names is there. Validation refuses it at a start.
         with suppress(InputError):
-            if not FOLDER_NAME.fullmatch(locate(path).name) and (checkpoint := checkpoint_at(path)):
+            is_resolved = FOLDER_NAME.fullmatch(locate(path).name)
+            checkpoint = None if is_resolved else checkpoint_at(path)
+            if checkpoint:
                 return str(checkpoint.folder)
         return path
 
-    taught = [teacher.path for teacher in own.distill.teachers] if own else []
-    teachers = tuple(t.model_copy(update={"path": pin(t.path, taught)}) for t in config.distill.teachers)
-    first = config.model.pretrained and pin(config.model.pretrained, [own.model.pretrained] if own else [])
-    return config.replace(model={"pretrained": first}, distill={"teachers": teachers})
+    own_teachers = [teacher.path for teacher in own.distill.teachers] if own else []
+    teachers = tuple(
+        teacher.model_copy(update={"path": resolve(teacher.path, own_teachers)}) for teacher in config.distill.teachers
+    )
+    pretrained = config.model.pretrained and resolve(config.model.pretrained, [own.model.pretrained] if own else [])
+    return config.replace(model={"pretrained": pretrained}, distill={"teachers": teachers})

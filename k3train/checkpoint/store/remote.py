@@ -1,4 +1,4 @@
-"""``checkpoint.remote``: a copy of a run's checkpoints, with all that another cluster needs to go on from them."""
+"""The remote tier, ``checkpoint.remote``: a copy of a run's checkpoints, from which another cluster can resume."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from k3train.checkpoint.store import remote_owner
 from k3train.checkpoint.store.remote_owner import Owner
-from k3train.checkpoint.store.retention import lasting
+from k3train.checkpoint.store.retention import permanent_steps
 from k3train.checkpoint.store.tiers import (
     INDEX,
     MANIFEST,
@@ -34,34 +34,38 @@ from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath, locate
 from k3train.storage.timeouts import while_progressing
 
-# The request by which a run directory that has adopted a remote folder knows that it must not start from step 1.
+# A request that marks a run directory as having adopted a remote folder, so that it must not start from step 1.
 ADOPTED = "adopt"
 
 
 @dataclass(frozen=True)
 class RemoteTier(Tier):
-    """S3 cannot rename, and may be away at a rollback. So each branch has a folder, and nothing ever moves."""
+    """The checkpoints in a remote folder that belong to the current branch of the rollback `history`.
 
-    lineage: RollbackHistory
+    S3 cannot rename, and may be unreachable during a rollback. So each branch uploads to a folder of its own, and
+    nothing is ever moved.
+    """
+
+    history: RollbackHistory
 
     @classmethod
     def published(cls, folder: StoragePath) -> RemoteTier:
-        """By what the remote folder itself knows of rollbacks."""
+        """Returns the tier by the remote folder's own copy of the rollback history. It needs no run directory."""
         return cls(REMOTE, folder / "checkpoints", RollbackHistory.read(folder))
 
     def _of_branch(self, branch: int) -> Tier:
         return Tier(REMOTE, self.root.parent / f"{self.root.name}-branch-{branch}" if branch else self.root)
 
     def at(self, step: int) -> Checkpoint:
-        return self._of_branch(self.lineage.branch_of(step)).at(step)
+        return self._of_branch(self.history.branch_of(step)).at(step)
 
     def folders(self) -> list[Checkpoint]:
-        found = [c for branch in range(self.lineage.branch + 1) for c in self._of_branch(branch).folders()]
+        found = [c for branch in range(self.history.branch + 1) for c in self._of_branch(branch).folders()]
         return sorted((c for c in found if c == self.at(c.step)), key=lambda checkpoint: checkpoint.step)
 
 
 class Remote:
-    """A remote folder, as one run sees it. Nothing is read from it or written to it without a check of its owner."""
+    """A remote folder, as one run sees it. Callers check its owner before they read from it or write to it."""
 
     def __init__(self, run: RunDir, url: str) -> None:
         self._run = run
@@ -73,6 +77,7 @@ class Remote:
 
     @property
     def tier(self) -> RemoteTier:
+        """The folder's checkpoints, by the run directory's rollback history."""
         return RemoteTier(REMOTE, self._root / self._run.checkpoints.name, RollbackHistory.of(self._run))
 
     def check_owner(self) -> None:
@@ -84,26 +89,32 @@ class Remote:
 
     def claim(self) -> None:
         """Checks the owner, makes a free folder the run's own, and brings its records up to date."""
-        if remote_owner.check_owner(self._run, self._root) != (owner := Owner.of(self._run)):
+        recorded_owner = remote_owner.check_owner(self._run, self._root)
+        owner = Owner.of(self._run)
+        if recorded_owner != owner:
             owner.write(self._root)
-        if (lineage := RollbackHistory.of(self._run)).rollbacks and lineage != RollbackHistory.read(self._root):
-            lineage.write(self._root)
+        history = RollbackHistory.of(self._run)
+        if history.rollbacks and history != RollbackHistory.read(self._root):
+            history.write(self._root)
         _copy_anomalies(locate(self._run.path), self._root)
 
     def check_adoptable(self) -> RemoteTier:
-        """Gives the folder's checkpoints. A run that has its own must have uploaded these, or be a copy."""
+        """Returns the folder's checkpoints if the run may take it over, and raises `InputError` if not.
+
+        It may if it has no checkpoints of its own, or has the same ones: it uploaded them, or is a copy of the run that
+        did.
+        """
         theirs = RemoteTier.published(self._root)
-        if (own_step := newest_step(self._run)) is None:
+        own_step = newest_step(self._run)
+        if own_step is None:
             return theirs
         step = min(own_step, theirs.newest_step() or 0)
         own = Tier.shared(self._run).at(step)
-        rollbacks = [rollback.id for rollback in theirs.lineage.rollbacks]
-        if not (
-            rollbacks == [rollback.id for rollback in RollbackHistory.of(self._run).rollbacks]
-            and own.is_committed()
-            and theirs.at(step).is_committed()
-            and own.manifest() == theirs.at(step).manifest()
-        ):
+        uploaded = theirs.at(step)
+        their_rollbacks = [rollback.id for rollback in theirs.history.rollbacks]
+        own_rollbacks = [rollback.id for rollback in RollbackHistory.of(self._run).rollbacks]
+        is_comparable = their_rollbacks == own_rollbacks and own.is_committed() and uploaded.is_committed()
+        if not (is_comparable and own.manifest() == uploaded.manifest()):
             raise InputError(
                 f"run.dir={self._run} has checkpoints of its own, which are not those in {self}. "
                 "Go on from that folder in a new run.dir."
@@ -112,17 +123,16 @@ class Remote:
 
     @contextmanager
     def adopting(self) -> Iterator[None]:
-        """Makes the run the folder's owner, whoever was. An error in the block gives the folder back."""
-        lineage = self.check_adoptable().lineage
+        """Makes the run the folder's owner, whoever was before. An error in the block restores the earlier owner."""
+        history = self.check_adoptable().history
         folder = locate(self._run.path)
-        if lineage.rollbacks and newest_step(self._run) is None:
-            # The journal does not come with it.
-            RollbackHistory(tuple(replace(rollback, line={}, settled=True) for rollback in lineage.rollbacks)).write(
-                folder
-            )
+        if history.rollbacks and newest_step(self._run) is None:
+            # The metrics log and the abandoned checkpoints do not come with the folder.
+            inherited = tuple(replace(rollback, line={}, settled=True) for rollback in history.rollbacks)
+            RollbackHistory(inherited).write(folder)
         if (newest_step(self._run) or 0) < (self.tier.newest_step() or 0):
             _copy_anomalies(self._root, folder)
-        for checkpoint in committed(self._run):  # What the folder has of them may be another run's by now.
+        for checkpoint in committed(self._run):  # Their half-uploaded shards may be another run's by now.
             end_upload(checkpoint)
         self._run.request(ADOPTED)
         forget_original_remote(self._run.path)
@@ -139,18 +149,18 @@ class Remote:
             raise
 
     def wanted(self, settings: CheckpointConfig) -> tuple[list[Checkpoint], set[int]]:
-        """What the run keeps, newest first; and which of those steps no newer one displaces."""
+        """Returns the shared checkpoints that the remote tier should have, newest first, and their permanent steps."""
         ours = committed(self._run)
-        for_good = lasting(ours, settings, anomalies.open_anomalies(self._run))
-        return [c for c in reversed(ours) if c.step in for_good or c in ours[-settings.keep :]], for_good
+        permanent = permanent_steps(ours, settings, anomalies.open_anomalies(self._run))
+        return [c for c in reversed(ours) if c.step in permanent or c in ours[-settings.keep :]], permanent
 
-    def update_marks(self, wanted: list[Checkpoint], for_good: set[int]) -> None:
-        """Passes on the pins and milestones that were made after an upload, as during an outage."""
+    def update_markers(self, wanted: list[Checkpoint], permanent: set[int]) -> None:
+        """Copies the pins and milestone markers that were made after an upload, for instance during an outage."""
         for checkpoint in wanted:
-            if checkpoint.step in for_good and not self.lacks(checkpoint):
-                self._copy_marks(checkpoint)
+            if checkpoint.step in permanent and not self.lacks(checkpoint):
+                self._copy_markers(checkpoint)
 
-    def _copy_marks(self, checkpoint: Checkpoint) -> None:
+    def _copy_markers(self, checkpoint: Checkpoint) -> None:
         """Makes the remote copy a milestone, or pinned, if the shared one is."""
         target = self.tier.at(checkpoint.step).folder
         for name in (PIN, MILESTONE):
@@ -158,10 +168,14 @@ class Remote:
                 (target / name).write_bytes(b"")
 
     def lacks(self, checkpoint: Checkpoint) -> bool:
+        """Returns whether the remote tier has no committed copy of a shared checkpoint."""
         return not self.tier.at(checkpoint.step).is_committed()
 
     def unfinished_upload(self) -> Checkpoint | None:
-        """The checkpoint of which some shards have arrived, perhaps in an earlier attempt."""
+        """Returns the checkpoint of which only some shards have arrived, perhaps in an earlier attempt.
+
+        It clears the upload marker of any other that it comes across.
+        """
         for checkpoint in filter(Checkpoint.is_uploading, committed(self._run)):
             if self.lacks(checkpoint) and self._shard_sizes(checkpoint):
                 return checkpoint
@@ -169,15 +183,20 @@ class Remote:
         return None
 
     def begin_upload(self, checkpoint: Checkpoint) -> None:
-        """Marks the shared checkpoint. While the mark is there, each shard in the remote folder is known to be its."""
+        """Clears stale remote shards, and marks the shared checkpoint as uploading.
+
+        While that marker exists, any shard in the remote folder is known to be this checkpoint's, and is not sent
+        again.
+        """
         if checkpoint.is_uploading():
             return
         for name in self._shard_sizes(checkpoint):  # They may be damaged, or of a step that was made again since.
             (self.tier.at(checkpoint.step).folder / name).remove()
-        with suppress(OSError):  # It may be a colleague's run.
+        with suppress(OSError):  # The run may be a colleague's, and read-only.
             Path(checkpoint.folder.path, UPLOADING).touch()
 
     def missing_shards(self, checkpoint: Checkpoint) -> list[str]:
+        """Returns the shard files that are not in the remote folder at their full size."""
         entries = checkpoint.manifest()["files"]
         arrived = self._shard_sizes(checkpoint)
         return [name for name in checkpoint.shard_names() if arrived.get(name) != entries[name]["size"]]
@@ -187,23 +206,23 @@ class Remote:
         return {name: size for name, size in files if name.startswith("rank-")}
 
     def publish(self, checkpoint: Checkpoint) -> None:
-        """Once the shards are there. The manifest goes last, and is the commit."""
+        """Uploads the small files once the shards are there. The manifest goes last, and commits the remote copy."""
         self.check_owner()  # An upload can take an hour, in which another run may have adopted the folder.
         target = self.tier.at(checkpoint.step).folder
         files = locate(self._run.model_files)
         for name in set(files.names()) - set(self._model_files.names()):
             (self._model_files / name).write_bytes((files / name).read_bytes())
-        self._copy_marks(checkpoint)
+        self._copy_markers(checkpoint)
         for name in (INDEX, STATE, MANIFEST):
             (target / name).write_bytes((checkpoint.folder / name).read_bytes())
         end_upload(checkpoint)
         target.drop_partial_writes()
 
     def catch_up(self, settings: CheckpointConfig) -> list[int]:
-        """Uploads the backlog from this one process, and gives its steps."""
+        """Uploads all missing checkpoints from this one process, as ``k3 sync`` does, and returns their steps."""
         self.claim()
-        wanted, for_good = self.wanted(settings)
-        self.update_marks(wanted, for_good)
+        wanted, permanent = self.wanted(settings)
+        self.update_markers(wanted, permanent)
         backlog = list(filter(self.lacks, wanted))
         for checkpoint in backlog:
             if faulty := checkpoint.faulty_files():
@@ -214,18 +233,19 @@ class Remote:
                 send = partial((target / name).copy_from, (checkpoint.folder / name).path)
                 while_progressing(settings.remote_timeout_seconds, target / name, send)
             self.publish(checkpoint)
-        for checkpoint in committed(self._run):  # One that a run left half sent, and no longer keeps.
+        for checkpoint in committed(self._run):  # The run may have left one half sent that it no longer keeps.
             end_upload(checkpoint)
         return [checkpoint.step for checkpoint in backlog]
 
 
 def end_upload(checkpoint: Checkpoint) -> None:
-    """Lets retention have the shared checkpoint. Another upload of it would begin afresh."""
+    """Clears a shared checkpoint's upload marker. It may then be pruned, and another upload would begin afresh."""
     with suppress(OSError):
         (checkpoint.folder / UPLOADING).remove()
 
 
 def _copy_anomalies(source: StoragePath, target: StoragePath) -> None:
+    """Copies the files about anomalies from one folder to another, where they differ."""
     for name in anomalies.FILES:
         if (source / name).is_file():
             content = (source / name).read_bytes()

@@ -19,9 +19,9 @@ _FORMAT = RecordFormat(version=1, name="k3train-remote", if_damaged="Restore it,
 
 @dataclass(frozen=True)
 class Owner:
-    """A run, and its newest attempt when it last wrote to the folder.
+    """The run that owns a remote folder, and its newest attempt when it last wrote there.
 
-    A restored backup of the run directory has the id, and lacks that attempt.
+    The attempt exposes a run directory that was restored from a backup: it has the same id, but lacks that attempt.
     """
 
     id: str
@@ -32,7 +32,9 @@ class Owner:
 
     @classmethod
     def of(cls, run: RunDir) -> Owner:
-        number = attempt.number if (attempt := latest_attempt(run)) else 0
+        """Returns the record that `run` would write as the owner."""
+        attempt = latest_attempt(run)
+        number = attempt.number if attempt else 0
         return cls(run.identity().id, str(run), socket.gethostname(), number, attempt_started(run, number))
 
     @classmethod
@@ -46,19 +48,20 @@ class Owner:
         _FORMAT.write(folder / FILE, asdict(self))
 
     def is_run(self, run: RunDir) -> bool:
+        """Returns whether `run` is this owner: it has the same id, and the recorded attempt."""
         if not run.exists() or run.identity().id != self.id:
             return False
         return self.attempt_started is None or self.attempt_started == attempt_started(run, self.attempt)
 
     def has_left(self, run: RunDir) -> bool:
-        """Whether the owner's directory is known to be gone, or to be `run` now."""
+        """Returns whether the owner's directory is known to be gone, or to hold `run` now."""
         if self.dir == str(run):
             return True
         return self.host == socket.gethostname() and not RunDir(self.dir).exists()
 
 
 def holds_work(folder: StoragePath) -> bool:
-    """Whether a folder has any file that a run's uploads or its retention could touch."""
+    """Returns whether a folder has any file that a run's uploads or its retention could touch."""
     names = folder.names()
     if {identity.FILE, "rollbacks.json"} & set(names):
         return True
@@ -67,23 +70,26 @@ def holds_work(folder: StoragePath) -> bool:
 
 
 def check_not_original_remote(run: RunDir, folder: StoragePath) -> None:
-    """Refuses a copy the remote folder of its original. That needs no answer from the folder."""
+    """Raises `InputError` if `run` is a copy and `folder` is its original's. The folder is not contacted."""
     original = run.identity().copied_from if run.exists() else None
     if original and original.remote == str(folder):
         raise InputError(
             f"{run} is a copy of {original.dir}, and checkpoint.remote={folder} is that run's. Give the copy its own: "
             f"k3 resume {shlex.quote(str(run))} checkpoint.remote=NEW. If it takes the original's place, as after a "
-            f"move to another file system: {_adoption(folder, str(run))}"
+            f"move to another file system: {_adoption_command(folder, str(run))}"
         )
 
 
 def check_owner(run: RunDir, folder: StoragePath) -> Owner | None:
-    """Refuses a folder that is another run's, or has work of no known owner. Gives the owner if that is `run`."""
+    """Raises `InputError` if the folder is another run's, or has work of no known owner.
+
+    Returns the owner's record if that is `run`, and None if the folder is free.
+    """
     check_not_original_remote(run, folder)
     owner = Owner.read(folder)
     if owner and owner.is_run(run):
         return owner
-    ways = f"Give this run a folder of its own, or take that work over: {_adoption(folder, 'NEW')}"
+    ways = f"Give this run a folder of its own, or take that work over: {_adoption_command(folder, 'NEW')}"
     if holds_work(folder):
         whose = f"another run, {owner.dir} on {owner.host}" if owner else "an unknown run"
         raise InputError(f"checkpoint.remote={folder} holds the checkpoints of {whose}. {ways}")
@@ -95,5 +101,5 @@ def check_owner(run: RunDir, folder: StoragePath) -> Owner | None:
     return None
 
 
-def _adoption(folder: StoragePath, run_dir: str) -> str:
+def _adoption_command(folder: StoragePath, run_dir: str) -> str:
     return shlex.join(["k3", "resume", str(folder), f"run.dir={run_dir}"])

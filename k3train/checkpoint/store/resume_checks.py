@@ -1,4 +1,4 @@
-"""What a resume may not change."""
+"""Refuses the changes of config that a resume cannot make."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from k3train.errors import InputError
 
 
 def check_continues(config: Config, state: dict[str, Any]) -> None:
-    """`state` is a checkpoint's."""
+    """Raises `InputError` unless `config` can continue from a checkpoint's `state`.
+
+    The architecture, the first weights, the held-out data and whether the run is RL must all be unchanged.
+    """
     saved = state["config"]
     before = {"model": ModelConfig.model_validate(saved["model"]).architecture}
     place = f"run.dir={config.run.dir} has a checkpoint of step {state['step']}"
@@ -34,6 +37,7 @@ def check_continues(config: Config, state: dict[str, Any]) -> None:
 
 
 def check_same_tokenizer(state: dict[str, Any], name: str, fingerprint: str) -> None:
+    """Raises `InputError` unless the data's tokenizer, given by `name` and `fingerprint`, is the checkpoint's."""
     if state["tokenizer"]["fingerprint"] != fingerprint:
         raise InputError(
             f"the checkpoint of step {state['step']} was trained with the tokenizer {state['tokenizer']['name']}, but "

@@ -1,4 +1,4 @@
-"""Which checkpoints a tier keeps, and taking the others away so that no one sees half of one."""
+"""Retention: which checkpoints a tier keeps, and how the others are removed so that no reader sees half of one."""
 
 from __future__ import annotations
 
@@ -19,40 +19,46 @@ _TRASH = ".trash-"
 
 
 def milestones(steps: Sequence[int], every: int | None) -> set[int]:
-    """The first step at or after each multiple of `every`, so that a save that came late still counts."""
-    return (
-        set({step // every: step for step in sorted(steps, reverse=True) if step >= every}.values()) if every else set()
-    )
+    """Returns the first of `steps` at or after each multiple of `every`, so that a save that came late still counts."""
+    if not every:
+        return set()
+    first_in_interval: dict[int, int] = {}
+    for step in sorted(steps):
+        if step >= every:
+            first_in_interval.setdefault(step // every, step)
+    return set(first_in_interval.values())
 
 
 def milestone_steps(checkpoints: Sequence[Checkpoint], settings: CheckpointConfig) -> set[int]:
-    """The milestones by these settings, and those that were milestones by earlier ones."""
+    """Returns the steps that are milestones under these settings, or were under earlier ones."""
     steps = [checkpoint.step for checkpoint in checkpoints]
     found = milestones(steps, settings.keep_every_steps)
     for checkpoint in checkpoints:
-        if checkpoint.step not in found and (
-            checkpoint.is_milestone() or checkpoint.step in milestones(steps, _interval_when_saved(checkpoint))
-        ):
+        if checkpoint.step in found:
+            continue
+        if checkpoint.is_milestone() or checkpoint.step in milestones(steps, _interval_when_saved(checkpoint)):
             found.add(checkpoint.step)
     return found
 
 
 def _interval_when_saved(checkpoint: Checkpoint) -> int | None:
-    """Its own ``keep_every_steps``, for a checkpoint that no pruning has marked yet."""
+    """Returns the ``keep_every_steps`` in a checkpoint's own config. It matters until a pruning has marked it."""
     try:
         return checkpoint.state()["config"]["checkpoint"]["keep_every_steps"]
     except (DamagedCheckpoint, FileNotFoundError, KeyError):
         return None
 
 
-def lasting(checkpoints: Sequence[Checkpoint], settings: CheckpointConfig, anomalies: Sequence[Anomaly]) -> set[int]:
-    """The steps that no newer checkpoint displaces: milestones, pins, and the way back to before each anomaly."""
+def permanent_steps(
+    checkpoints: Sequence[Checkpoint], settings: CheckpointConfig, anomalies: Sequence[Anomaly]
+) -> set[int]:
+    """Returns the steps that no newer checkpoint displaces: milestones, pins, and each anomaly's rollback targets."""
     pinned = {checkpoint.step for checkpoint in checkpoints if checkpoint.is_pinned()}
-    return milestone_steps(checkpoints, settings) | pinned | _way_back(checkpoints, anomalies)
+    return milestone_steps(checkpoints, settings) | pinned | _rollback_targets(checkpoints, anomalies)
 
 
-def _way_back(checkpoints: Sequence[Checkpoint], anomalies: Sequence[Anomaly]) -> set[int]:
-    """A checkpoint that lacks a file is no way back, so the one before it is held."""
+def _rollback_targets(checkpoints: Sequence[Checkpoint], anomalies: Sequence[Anomaly]) -> set[int]:
+    """Returns the anomalies' rollback targets. One that lacks a file is useless, so the next best takes its place."""
     by_step = {checkpoint.step: checkpoint for checkpoint in checkpoints}
     while damaged := [step for step in held_steps(anomalies, by_step) if not by_step[step].has_all_files()]:
         for step in damaged:
@@ -60,39 +66,45 @@ def _way_back(checkpoints: Sequence[Checkpoint], anomalies: Sequence[Anomaly]) -
     return held_steps(anomalies, by_step)
 
 
-def surplus(
+def prunable(
     tier: Tier, settings: CheckpointConfig, anomalies: Sequence[Anomaly], spared: Collection[int] = ()
 ) -> list[Checkpoint]:
-    """What pruning would remove.
+    """Returns the checkpoints that `prune` would remove. The steps in `spared` are kept as well as the usual ones.
 
-    A checkpoint stays until `keep` newer ones have all their files. That holds too for one that seems to lack some,
-    since a listing can be stale. A later folder may be a save under way.
+    A checkpoint stays until `keep` newer ones have all their files. That holds even for one that seems to lack some,
+    since a listing can be stale. A folder after the newest complete one stays too: it may be a save in progress.
     """
     everything = tier.folders()
     committed = [checkpoint for checkpoint in everything if checkpoint.is_committed()]
-    whole = list(islice((c.step for c in reversed(committed) if c.has_all_files()), settings.keep))
-    if not whole:
+    newest_first = (checkpoint.step for checkpoint in reversed(committed) if checkpoint.has_all_files())
+    complete = list(islice(newest_first, settings.keep))
+    if not complete:
         return []
-    recent = [c.step for c in committed if len(whole) < settings.keep or c.step >= whole[-1]]
-    kept = {*recent, *spared, *lasting(committed, settings, anomalies)}
+    recent = [
+        checkpoint.step for checkpoint in committed if len(complete) < settings.keep or checkpoint.step >= complete[-1]
+    ]
+    kept = {*recent, *spared, *permanent_steps(committed, settings, anomalies)}
     if settings.remote and tier.name == SHARED:
         kept |= {checkpoint.step for checkpoint in committed if checkpoint.is_uploading()}
-    displaced = [c for c in everything if c.step < whole[0] and c.step not in kept]
+    displaced = [
+        checkpoint for checkpoint in everything if checkpoint.step < complete[0] and checkpoint.step not in kept
+    ]
     return [checkpoint for checkpoint in displaced if not (checkpoint.is_held() and checkpoint.is_committed())]
 
 
 def prune(
     tier: Tier, settings: CheckpointConfig, anomalies: Sequence[Anomaly], spared: Collection[int] = ()
 ) -> list[Checkpoint]:
-    """Removes the surplus, and gives what it removed."""
-    if tier.name == SHARED:  # Uploads come out of order, so the remote tier gets its marks from this one.
+    """Removes the checkpoints that retention does not keep, and returns them."""
+    if tier.name == SHARED:  # Uploads come out of order, so the remote tier copies its markers from this one.
         _mark_milestones(tier.committed(), settings)
-    removed = [checkpoint for checkpoint in surplus(tier, settings, anomalies, spared) if discard(checkpoint)]
+    removed = [checkpoint for checkpoint in prunable(tier, settings, anomalies, spared) if discard(checkpoint)]
     empty_trash(tier)
     return removed
 
 
 def _mark_milestones(checkpoints: Sequence[Checkpoint], settings: CheckpointConfig) -> None:
+    """Puts a marker in each milestone's folder, so that a later change of the settings does not unmake it."""
     steps = milestone_steps(checkpoints, settings)
     for checkpoint in checkpoints:
         if checkpoint.step in steps and not checkpoint.is_milestone():
@@ -101,10 +113,10 @@ def _mark_milestones(checkpoints: Sequence[Checkpoint], settings: CheckpointConf
 
 
 def discard(checkpoint: Checkpoint) -> bool:
-    """Takes a checkpoint away, and gives whether it did.
+    """Removes a checkpoint, and returns whether it did.
 
-    On a file system this is a rename, and `empty_trash` does the slow part. A pin or a hold that came meanwhile
-    undoes it.
+    On a file system this is a rename, and `empty_trash` does the slow part. It is undone if a pin or a hold has
+    appeared meanwhile. In S3 the manifest is deleted first.
     """
     folder = checkpoint.folder
     if not isinstance(folder, LocalPath):
@@ -122,13 +134,14 @@ def discard(checkpoint: Checkpoint) -> bool:
 
 
 def empty_trash(tier: Tier) -> None:
+    """Deletes the folders that `discard` has renamed."""
     if isinstance(tier.root, LocalPath):
         for folder in Path(tier.root).glob(f"{_TRASH}*"):
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def set_aside(checkpoint: Checkpoint, attempt: int) -> None:
-    """A damaged checkpoint is kept for whoever wants to look, where it cannot pass for a good one."""
+    """Keeps a damaged checkpoint for inspection, renamed or without its manifest so that it cannot pass for good."""
     folder = checkpoint.folder
     if isinstance(folder, LocalPath):
         os.rename(folder, Path(folder).with_name(f"damaged-{checkpoint.step:08d}-attempt-{attempt}"))

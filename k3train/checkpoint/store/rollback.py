@@ -1,4 +1,8 @@
-"""Carries out a rollback. Writing its record is the commit, and whoever holds the lease next finishes the rest."""
+"""Carries out a rollback.
+
+Adding it to ``rollbacks.json`` commits it. The abandoned branch's checkpoints are moved away afterwards, and if that is
+interrupted, the next holder of the lease finishes it.
+"""
 
 from __future__ import annotations
 
@@ -25,76 +29,93 @@ _CLOCK_SKEW_SECONDS = 3600
 
 
 def new_rollback(to: int, skip: tuple[int, int] | None, reason: str, *, automatic: bool, in_remote: bool) -> Rollback:
+    """Makes a rollback to step `to`, ready to be requested. The arguments are `Rollback`'s fields."""
     return Rollback(uuid.uuid4().hex, time.time(), to, list(skip) if skip else None, automatic, reason, in_remote)
 
 
 def abandoned(run: RunDir, branch: int) -> Tier:
-    """The checkpoints that the rollback which began `branch` left behind."""
+    """Returns the checkpoints that were left behind by the rollback that began `branch`."""
     return Tier(SHARED, locate(run.path / f"rolled-back-{branch}"))
 
 
 def carry_out(run: RunDir, config: Config, attempt: int, record: Callable[[Event], None]) -> None:
-    """Whatever was asked for or left half done. For the holder of the lease, while no rank trains."""
-    _settle(run, attempt, record)
+    """Finishes an interrupted rollback, and then makes the requested one, if any.
+
+    The holder of the lease calls it, while no rank trains. `record` adds an event to the event log.
+    """
+    _finish_last_rollback(run, attempt, record)
     try:
-        wanted = asked_for(run)
+        requested = asked_for(run)
     except InputError as error:
         record(RollbackFailed(reason=str(error)))
-        return run.withdraw(REQUEST)
-    if wanted is None:
+        run.withdraw(REQUEST)
         return
-    lineage = RollbackHistory.of(run)
-    if all(rollback.id != wanted.id for rollback in lineage.rollbacks):
-        here = any(tier.at(wanted.to).is_committed() for tier in (Tier.shared(run), Tier.local(run)))
-        if wanted.to and not (here or wanted.in_remote):
-            record(RollbackFailed(id=wanted.id, step=wanted.to, reason=f"the checkpoint of step {wanted.to} is gone"))
+    if requested is None:
+        return
+    history = RollbackHistory.of(run)
+    if all(rollback.id != requested.id for rollback in history.rollbacks):
+        here = any(tier.at(requested.to).is_committed() for tier in (Tier.shared(run), Tier.local(run)))
+        if requested.to and not (here or requested.in_remote):
+            record(
+                RollbackFailed(
+                    id=requested.id, step=requested.to, reason=f"the checkpoint of step {requested.to} is gone"
+                )
+            )
         else:
-            begun = RollbackHistory((*lineage.rollbacks, _filled_in(wanted, run, config, lineage)))
+            begun = RollbackHistory((*history.rollbacks, _with_details(requested, run, config, history)))
             confirm_lease(run, attempt)
             begun.write(locate(run.path))
-            _settle(run, attempt, record)
+            _finish_last_rollback(run, attempt, record)
     run.withdraw(REQUEST)
 
 
-def _filled_in(wanted: Rollback, run: RunDir, config: Config, lineage: RollbackHistory) -> Rollback:
-    gaps = lineage.gaps()
-    if wanted.skip:
-        changes = [
+def _with_details(requested: Rollback, run: RunDir, config: Config, history: RollbackHistory) -> Rollback:
+    """Returns the requested rollback with the fields that are known only when it is carried out."""
+    gaps = history.gaps()
+    if requested.skip:
+        boundaries = [
             new.first_step
             for old, new in itertools.pairwise(stages_of(config))
             if (old.seq_len, old.global_batch, old.sources) != (new.seq_len, new.global_batch, new.sources)
         ]
-        gaps = with_skip(gaps, wanted.skip[0], wanted.skip[1], changes)
-    lines = (line for line in run.metrics.backward() if line["step"] <= wanted.to and lineage.has(line))
-    line = next(lines, {}) if wanted.to else {}
+        gaps = with_skip(gaps, requested.skip[0], requested.skip[1], boundaries)
+    records = (
+        metrics for metrics in run.metrics.backward() if metrics["step"] <= requested.to and history.has(metrics)
+    )
+    metrics = next(records, {}) if requested.to else {}
     return replace(
-        wanted,
+        requested,
         from_step=last_line(run).get("step", 0),
         gaps=[list(gap) for gap in gaps],
-        line=line if line.get("step") == wanted.to else {"step": wanted.to},
+        line=metrics if metrics.get("step") == requested.to else {"step": requested.to},
     )
 
 
-def _settle(run: RunDir, attempt: int, record: Callable[[Event], None]) -> None:
-    """``checkpoint.remote`` needs nothing: each branch has a folder of its own there."""
-    lineage = RollbackHistory.of(run)
-    if not lineage.rollbacks or (rollback := lineage.rollbacks[-1]).settled:
+def _finish_last_rollback(run: RunDir, attempt: int, record: Callable[[Event], None]) -> None:
+    """Moves away the checkpoints that the last rollback abandoned, and records its event. It is safe to repeat.
+
+    ``checkpoint.remote`` needs nothing, since each branch has a folder of its own there.
+    """
+    history = RollbackHistory.of(run)
+    if not history.rollbacks or history.rollbacks[-1].settled:
         return
-    kept = abandoned(run, lineage.branch)
+    rollback = history.rollbacks[-1]
+    destination = abandoned(run, history.branch)
     for tier in (Tier.local(run), Tier.shared(run)):
-        for checkpoint in [c for c in Tier(tier.name, tier.root).folders() if c.step > rollback.to]:
+        everything = Tier(tier.name, tier.root).folders()  # The run's own tier would hide the abandoned ones.
+        for checkpoint in [c for c in everything if c.step > rollback.to]:
             confirm_lease(run, attempt)
             if tier.name == LOCAL or not checkpoint.is_committed():
                 retention.discard(checkpoint)
             else:
-                os.makedirs(kept.root.path, exist_ok=True)
-                os.rename(checkpoint.folder.path, kept.at(checkpoint.step).folder.path)
+                os.makedirs(destination.root.path, exist_ok=True)
+                os.rename(checkpoint.folder.path, destination.at(checkpoint.step).folder.path)
         sync_folder(tier.root.path)
     recent = itertools.takewhile(lambda event: event.time > rollback.time - _CLOCK_SKEW_SECONDS, run.events.backward())
-    if not any(isinstance(event, RolledBack) and event.branch == lineage.branch for event in recent):
+    if not any(isinstance(event, RolledBack) and event.branch == history.branch for event in recent):
         record(
             RolledBack(
-                branch=lineage.branch,
+                branch=history.branch,
                 step=rollback.to,
                 from_step=rollback.from_step,
                 skip=(rollback.skip[0], rollback.skip[1]) if rollback.skip else None,
@@ -103,4 +124,4 @@ def _settle(run: RunDir, attempt: int, record: Callable[[Event], None]) -> None:
             )
         )
     confirm_lease(run, attempt)
-    RollbackHistory((*lineage.rollbacks[:-1], replace(rollback, settled=True))).write(locate(run.path))
+    RollbackHistory((*history.rollbacks[:-1], replace(rollback, settled=True))).write(locate(run.path))

@@ -1,4 +1,4 @@
-"""The checkpoint folders of a run, and their manifests. A folder is a checkpoint once it has its manifest."""
+"""`Checkpoint` and `Tier`: a run's checkpoint folders. A folder is committed once it has its manifest."""
 
 from __future__ import annotations
 
@@ -22,13 +22,14 @@ MANIFEST_FORMAT = RecordFormat(version=1, name="k3train-checkpoint")
 MANIFEST = "manifest.json"
 INDEX = "index.json"
 STATE = "state.json"
-# What keeps a checkpoint from being pruned, in its folder: three empty files, and a folder with a file for each hold.
+# Markers in a checkpoint's folder that keep it from being pruned: three empty files, and a folder of other runs' holds.
 PIN = "pinned"
 UPLOADING = "uploading"
 MILESTONE = "milestone"
 HOLDS = "holds"
 # Marks a folder as an export that may be written again.
 UNFINISHED_EXPORT = ".unfinished-export"
+# The tiers: the nodes' own memory or disks, the run directory, and ``checkpoint.remote``.
 LOCAL = "local"
 SHARED = "shared"
 REMOTE = "remote"
@@ -36,22 +37,29 @@ FOLDER_NAME = re.compile(r"step-(\d{8,})")
 
 
 class DamagedCheckpoint(K3Error):
-    """Bytes that are missing, or are not the ones that were committed."""
+    """A checkpoint's bytes are missing, or differ from those that were committed."""
 
 
 def file_entry(size: int, checked: bytes) -> dict[str, Any]:
-    """`checked` is a small file whole, or a shard's header, which holds the checksums of all its data."""
+    """Returns a file's entry in the manifest.
+
+    `checked` is what the checksum covers: all of a JSON file, or a shard file's header, which has the checksums of its
+    data.
+    """
     return {"size": size, "checksum": xxhash.xxh3_64_hexdigest(checked)}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The folder of one step in one tier. It may be uncommitted, or not exist at all."""
+
     folder: StoragePath
     step: int
     tier: str = SHARED
 
     @property
     def model_files(self) -> StoragePath:
+        """The folder with the tokenizer's files, in the checkpoint's run directory or remote folder."""
         return self.folder.parent.parent / "model-files"
 
     def is_pinned(self) -> bool:
@@ -61,11 +69,11 @@ class Checkpoint:
         return (self.folder / MILESTONE).is_file()
 
     def is_uploading(self) -> bool:
-        """Whether its upload has begun and not ended."""
+        """Returns whether its upload has begun and not ended."""
         return (self.folder / UPLOADING).is_file()
 
     def is_held(self) -> bool:
-        """Whether another run needs it."""
+        """Returns whether another run needs it. See `holds`."""
         return bool((self.folder / HOLDS).names())
 
     def is_committed(self) -> bool:
@@ -103,7 +111,7 @@ class Checkpoint:
         return has_header and has_entries and manifest["step"] == self.step and {INDEX, STATE} <= files.keys()
 
     def read(self, name: str, manifest: dict[str, Any]) -> dict[str, Any]:
-        """One of the small JSON files, checked against the manifest."""
+        """Reads ``index.json`` or ``state.json``, and checks it against the manifest."""
         file = self.folder / name
         data = file.read_bytes() if file.is_file() else None
         if data is None or file_entry(len(data), data) != manifest["files"][name]:
@@ -111,25 +119,27 @@ class Checkpoint:
         return json.loads(data)
 
     def state(self) -> dict[str, Any]:
+        """Reads ``state.json``: all saved state that is not a tensor, such as the config and the data position."""
         return self.read(STATE, self.manifest())
 
     def shard_names(self) -> list[str]:
         return sorted(self.manifest()["files"].keys() - {INDEX, STATE})
 
     def has_all_files(self) -> bool:
+        """Returns whether the manifest can be read, and every file in it is there at its size."""
         try:
             return not self.faulty_files()
         except DamagedCheckpoint:
             return False
 
     def faulty_files(self) -> list[str]:
-        """By their sizes alone."""
+        """Returns the files that are missing or of the wrong size. No checksum is verified."""
         files = self.manifest()["files"]
         sizes = dict(self.folder.walk())
         return sorted(name for name, entry in files.items() if sizes.get(name) != entry["size"])
 
     def summary(self) -> dict[str, Any]:
-        """From the manifest alone."""
+        """Returns the step, path, size, commit time and any damage to the manifest. Only the manifest is read."""
         row: dict[str, Any] = {"step": self.step, "path": str(self.folder), "bytes": None, "time": None, "damage": None}
         try:
             manifest = self.manifest()
@@ -140,23 +150,27 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Tier:
-    """A folder of checkpoint folders."""
+    """A folder of checkpoint folders. `name` is `LOCAL`, `SHARED` or `REMOTE`."""
 
     name: str
     root: StoragePath
 
     @classmethod
     def shared(cls, run: RunDir) -> Tier:
+        """Returns the run's checkpoints on the shared file system."""
         return _RunTier(SHARED, locate(run.checkpoints), run)
 
     @classmethod
     def local(cls, run: RunDir) -> Tier:
-        """All of a node-local checkpoint but its shards, so that it has one commit, which a login node can see."""
+        """Returns the JSON files of the run's node-local checkpoints.
+
+        They are in the run directory, so that such a checkpoint has one commit, which a login node can see.
+        """
         return _RunTier(LOCAL, locate(run.path / "local-checkpoints"), run)
 
     @classmethod
     def on_this_node(cls, run: RunDir, local_dir: str) -> Tier:
-        """The shards of those. Runs may share a `local_dir`."""
+        """Returns the shard files of node-local checkpoints that this node has. Runs may share a `local_dir`."""
         path = os.path.expandvars(local_dir)
         if unset := re.search(r"\$\{?\w+\}?", path):
             raise InputError(f"checkpoint.local_dir={local_dir} needs {unset[0]}, which is not set on this node")
@@ -166,7 +180,7 @@ class Tier:
         return Checkpoint(self.root / f"step-{step:08d}", step, self.name)
 
     def folders(self) -> list[Checkpoint]:
-        """Committed or not, oldest first."""
+        """Returns all checkpoint folders, committed or not, oldest first."""
         matches = filter(None, map(FOLDER_NAME.fullmatch, self.root.names()))
         return [self.at(step) for step in sorted(int(match[1]) for match in matches)]
 
@@ -174,41 +188,43 @@ class Tier:
         return [checkpoint for checkpoint in self.folders() if checkpoint.is_committed()]
 
     def newest_step(self) -> int | None:
+        """Returns the step of the newest committed checkpoint, if any."""
         return next((c.step for c in reversed(self.folders()) if c.is_committed()), None)
 
 
 @dataclass(frozen=True)
 class _RunTier(Tier):
-    """A rollback that was cut short has left checkpoints here which are no longer the run's."""
+    """A tier in a run directory. It hides the abandoned checkpoints that an interrupted rollback has left there."""
 
     run: RunDir
 
     def folders(self) -> list[Checkpoint]:
-        lineage = RollbackHistory.of(self.run)
-        return [checkpoint for checkpoint in super().folders() if not lineage.hides(checkpoint.step)]
+        history = RollbackHistory.of(self.run)
+        return [checkpoint for checkpoint in super().folders() if not history.hides(checkpoint.step)]
 
 
 def node_folder_name(run: RunDir) -> str:
-    """The name of the run's folder in ``checkpoint.local_dir``."""
+    """Returns the name of the run's folder in ``checkpoint.local_dir``."""
     return f"run-{run.identity().id}"
 
 
 def committed(run: RunDir) -> list[Checkpoint]:
-    """On the shared file system."""
+    """Returns the run's committed checkpoints on the shared file system, oldest first."""
     return Tier.shared(run).committed()
 
 
 def newest_step(run: RunDir) -> int | None:
-    """On the nodes or on the shared file system."""
+    """Returns the run's newest committed step, on the nodes or on the shared file system."""
     return max(filter(None, (Tier.local(run).newest_step(), Tier.shared(run).newest_step())), default=None)
 
 
 def newest_run_state(run: RunDir) -> dict[str, Any] | None:
-    """The state of the run's newest checkpoint on the nodes or on the shared file system."""
+    """Returns the state of the run's newest undamaged checkpoint, on the nodes or on the shared file system."""
     return newest_state([*Tier.local(run).committed(), *Tier.shared(run).committed()])
 
 
 def newest_state(checkpoints: Sequence[Checkpoint]) -> dict[str, Any] | None:
+    """Returns the state of the newest of `checkpoints` whose state is not damaged."""
     for checkpoint in sorted(checkpoints, key=lambda checkpoint: -checkpoint.step):
         try:
             return checkpoint.state()
