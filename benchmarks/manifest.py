@@ -51,8 +51,8 @@ def _blank(shape: tuple[int, ...]) -> torch.Tensor:
     return torch.empty(shape, device="meta")
 
 
-def pieces_by_rank(config: Config, ranks: int) -> Iterator[dict[str, TensorShard]]:
-    """Each rank's weights, router biases and optimizer state, by the real model and cuts, on the meta device."""
+def shards_by_rank(config: Config, ranks: int) -> Iterator[dict[str, TensorShard]]:
+    """Yields each rank's weights, router biases and optimizer state, as the real model is sharded, without memory."""
     config = fit_to_ranks(config, ranks, "the benchmark")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
@@ -60,17 +60,18 @@ def pieces_by_rank(config: Config, ranks: int) -> Iterator[dict[str, TensorShard
         stages = [_stage(config, layers, mesh) for layers in stage_layers(config)]
     finally:
         dist.destroy_process_group()
-    for alike, biases in stages:
+    for families, biases in stages:
         for rank in range(ranks // len(stages)):
             shards = {name: TensorShard.whole(bias, primary=rank == 0) for name, bias in biases.items()}
-            for names, of_each in alike:
-                shards |= dict.fromkeys(names, of_each[rank])
+            for names, by_rank in families:
+                shards |= dict.fromkeys(names, by_rank[rank])
             yield shards
 
 
 def _stage(
     config: Config, layers: range, mesh: Mesh
 ) -> tuple[list[tuple[list[str], list[TensorShard]]], dict[str, torch.Tensor]]:
+    """Returns a pipeline stage's tensor families, each as (names, every rank's shard), and its router biases."""
     with torch.device("meta"):
         model = K3(config.model, layers)
     names = defaultdict(list)
@@ -78,20 +79,20 @@ def _stage(
         shape = tuple(weight.shape)
         state = ["momentum"] if muon_rows(name, shape, config.model) else ["mean", "square"]
         names[shape, cuts_of(name, shape, mesh)] += [f"model/{name}", *(f"optimizer/{kind}/{name}" for kind in state)]
-    alike = []
-    for (shape, cuts), family in names.items():
+    families = []
+    for (shape, placements), family in names.items():
         shards = []
-        first = dict[str, int]()
-        for rank, saved in enumerate(boxes_of(shape, cuts, mesh).tolist()):
-            data = _blank(tuple(stop - start for start, stop in saved))
-            offset = tuple(start for start, _ in saved)
-            shards.append(TensorShard(data, shape, offset, first.setdefault(str(saved), rank) == rank))
-        alike.append((family, shards))
-    return alike, {f"model/{name}": bias for name, bias in model.named_buffers()}
+        first_holder = dict[str, int]()
+        for rank, bounds in enumerate(boxes_of(shape, placements, mesh).tolist()):
+            data = _blank(tuple(stop - start for start, stop in bounds))
+            offset = tuple(start for start, _ in bounds)
+            shards.append(TensorShard(data, shape, offset, first_holder.setdefault(str(bounds), rank) == rank))
+        families.append((family, shards))
+    return families, {f"model/{name}": bias for name, bias in model.named_buffers()}
 
 
 def _post_and_collect(entries: list[dict[str, Any]]) -> None:
-    """Through a real store on loopback. One process plays every rank, and the store's server."""
+    """Gathers a save's receipts through a real store on loopback. One process plays every rank and the server."""
     listener = socket.create_server(("127.0.0.1", 0))
     store = dist.TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach())
     dist.init_process_group("fake", store=store, rank=0, world_size=len(entries))
@@ -105,7 +106,7 @@ def _post_and_collect(entries: list[dict[str, Any]]) -> None:
 
 
 def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float], dict[str, float]]:
-    """CPU seconds, and sizes. The shards have their real headers and sizes, and are holes beyond the header."""
+    """Returns CPU seconds and sizes. The shard files have their real headers and sizes, and are otherwise sparse."""
     times: dict[str, float] = {}
 
     def timed(name: str, work: Callable[[], object], rounds: int = 3) -> None:
@@ -116,16 +117,18 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
 
     folder.mkdir()
     checkpoint = Checkpoint(locate(folder), 1)
-    specs = []
+    rank_specs = []
     files = {}
-    twins = {}
+    twins = {}  # Shard files with the same header are hard links to the first.
     entries = 0
-    for rank, shards in enumerate(pieces_by_rank(config, ranks)):
+    for rank, shards in enumerate(shards_by_rank(config, ranks)):
         written = written_by(shards)
         name = shard_name(rank)
-        spec = RankShardSpec.of(written)
-        entries = entries + len(written)
-        twin = twins.setdefault((spec.digest, str([saved[len(saved) // 2 :] for saved in spec.slices])), name)
+        rank_spec = RankShardSpec.of(written)
+        entries += len(written)
+        twin = twins.setdefault(
+            (rank_spec.digest, str([bounds[len(bounds) // 2 :] for bounds in rank_spec.slices])), name
+        )
         if twin == name:
             header, specs = blank_header({key: shard.data for key, shard in written.items()})
             files[name] = file_entry(len(header) + sum(spec.nbytes for spec in specs.values()), header)
@@ -133,12 +136,12 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
             os.truncate(folder / name, files[name]["size"])
         else:
             files[name] = files[twin]
-            spec = replace(spec, families=None)
+            rank_spec = replace(rank_spec, families=None)
             os.link(folder / twin, folder / name)
-        specs.append(spec)
+        rank_specs.append(rank_spec)
         if rank == ranks // 2:
             own = shards
-    index = build_index(specs)
+    index = build_index(rank_specs)
 
     def commit() -> None:
         for name, data in ((INDEX, index), (STATE, b"{}")):
@@ -151,19 +154,19 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
         for name in checkpoint.shard_names():
             reader.with_shard(name, lambda _: None)
 
-    timed("a rank outlines its pieces, at a start", lambda: RankShardSpec.of(written_by(own)))
-    timed("rank 0 builds the index, at a start", lambda: build_index(specs))
+    timed("a rank describes its shards, at a start", lambda: RankShardSpec.of(written_by(own)))
+    timed("rank 0 builds the index, at a start", lambda: build_index(rank_specs))
     timed("all ranks report to rank 0, at a save", lambda: _post_and_collect(list(files.values())))
     timed("rank 0 writes the index and the manifest, at a save", commit)
     timed("rank 0 checks every file's size, before it prunes", checkpoint.has_all_files)
     timed("one process verifies every header by the manifest", verify, rounds=1)
     timed("rank 0 reads and checks the records, at a resume", lambda: CheckpointMetadata.read(checkpoint))
     saved = CheckpointMetadata.read(checkpoint).index
-    other = next(pieces_by_rank(config, _SIZES[0]))
+    other = next(shards_by_rank(config, _SIZES[0]))
     timed("a rank plans its reads, in the same layout", lambda: plan_reads(saved, own))
     timed(f"a rank plans its reads, as one of {_SIZES[0]}", lambda: plan_reads(saved, other))
     assert checkpoint.has_all_files()
-    sent = sum(len(json.dumps([spec.digest, spec.slices, spec.families])) for spec in specs)
+    sent = sum(len(json.dumps([rank_spec.digest, rank_spec.slices, rank_spec.families])) for rank_spec in rank_specs)
     return times, {
         "entries, in millions": entries / 1e6,
         "TB of state": sum(entry["size"] for entry in files.values()) / 1e12,

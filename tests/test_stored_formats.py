@@ -34,7 +34,7 @@ def test_a_version_1_dataset():
 
 
 def test_a_version_1_run_goes_on_as_it_did_then(tmp_path):
-    """Two ranks saved it, after two stages. Its next steps cross the end of an epoch."""
+    """Two ranks saved it, after two training phases. Its next steps cross the end of an epoch."""
     run = RunDir.open(shutil.copytree(SAMPLE / "run", tmp_path / "run"))
     assert k3train.Run(run.path).status()["state"] == "finished" and find_damage(committed(run)[-1]) is None
     config = load_run_config(run, [f"data.sources=[{SAMPLE / 'dataset'}]", "train.steps=8", "parallel.dp=1"])

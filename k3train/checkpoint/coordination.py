@@ -90,7 +90,7 @@ def _poll_seconds(began: float, longest: float) -> float:
 
 
 def fresh_prefix() -> str:
-    """Returns an unused prefix for store keys. All ranks call it together, from their main threads."""
+    """Returns an unused prefix for store keys. All ranks call it together from their main threads, and agree."""
     return f"k3/{next(_PREFIX_NUMBERS)}"
 
 
@@ -100,7 +100,7 @@ def is_first_to_claim(key: str) -> bool:
 
 
 class StoreScatter:
-    """Scatters JSON values through the store: rank 0 writes them all, and each rank fetches only those that it needs."""
+    """Scatters JSON values through the store: rank 0 writes them all, and each rank fetches only what it needs."""
 
     def __init__(self, prefix: str) -> None:
         self._store = _store()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 from contextlib import suppress
 from typing import Any
 
 from k3train.config import ModelConfig
 from k3train.data.chat.jinja import TEMPLATE_FILE, chat_template, merges_across_pieces
 from k3train.data.chat.system_prompts import STYLE_FILE, style_bytes, style_of_run
+from k3train.data.dataset import PATCH, PATCHES_PER_TOKEN
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.sources import BYTES
 from k3train.data.tokenizer import END_OF_MESSAGE, Tokenizer, load_tokenizer
@@ -18,10 +20,11 @@ from k3train.storage import StoragePath
 _GENERATION_FILE = "generation_config.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 # vLLM reads this file even for text alone. The values are those by which k3train prepares images and videos.
+# Importing the decoders for their limits would load Pillow and FFmpeg, so a test compares those instead.
 _PREPROCESSOR_FILE = "preprocessor_config.json"
 _PREPROCESSING = {
-    "patch_size": 14,
-    "merge_kernel_size": 2,
+    "patch_size": PATCH,
+    "merge_kernel_size": math.isqrt(PATCHES_PER_TOKEN),
     "in_patch_limit": 65536,
     "patch_limit_on_one_side": 512,
     "fixed_output_tokens": None,

@@ -33,19 +33,36 @@ def steps(run):
 
 def before_each_step(trainer, call):
     step = trainer.train_step
-    trainer.train_step = lambda: (call(trainer.step + 1), step())[1]
+
+    def train_step():
+        call(trainer.step + 1)
+        return step()
+
+    trainer.train_step = train_step
 
 
 def hold_shards(trainer, gate):
+    """Calls `gate` before each shard file is written."""
     create = LocalPath.create
-    LocalPath.create = lambda self: (self.name.startswith("rank-") and gate(self), create(self))[1]
+
+    def gated(self):
+        if self.name.startswith("rank-"):
+            gate(self)
+        return create(self)
+
+    LocalPath.create = gated
 
 
 def block_the_writer_until_step_6(trainer):
     save_policy.WAIT_SECONDS = 0.1
     opened = threading.Event()
     hold_shards(trainer, lambda _: opened.wait())
-    before_each_step(trainer, lambda step: step == 6 and opened.set())
+
+    def open_at_step_6(step):
+        if step == 6:
+            opened.set()
+
+    before_each_step(trainer, open_at_step_6)
 
 
 def test_a_blocked_writer_holds_up_no_step_and_saves_the_values_of_its_own(text_data, tmp_path):

@@ -1,4 +1,4 @@
-"""From the released layout, through a run, and back."""
+"""Exports: from the Hugging Face format, through a run, and back."""
 
 import json
 import shutil

@@ -1,3 +1,5 @@
+"""Saves and resumes through the real training loop, with kills, damaged files and a lost lease."""
+
 import json
 import os
 import shutil
@@ -75,7 +77,7 @@ DAMAGE = {
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_damage_is_found_and_never_loaded(kind, unbroken, text_data, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
-    (name, damage) = DAMAGE[kind]
+    name, damage = DAMAGE[kind]
     damage(run / "checkpoints/step-00000004" / name)
     assert name in find_damage(Tier.shared(RunDir(run)).at(4))
     assert run_loop(quick(run, text_data, *SETTINGS)) == 0

@@ -48,8 +48,8 @@ def test_the_index_costs_tensors_plus_ranks_and_a_reader_only_what_it_reads():
         assert len(everyone[5].slices) == 1 and len({spec.digest for spec in everyone}) == 3
         return lines_run(lambda: build_index(everyone)), lines_run(lambda: plan_reads(index, own))
 
-    (small, planning) = costs(16, 4)
-    (many_ranks, planning_among_many) = costs(256, 4)
+    small, planning = costs(16, 4)
+    many_ranks, planning_among_many = costs(256, 4)
     assert many_ranks <= 16 * small and planning_among_many == planning
     assert costs(256, 32)[0] - many_ranks == costs(16, 32)[0] - small
 
@@ -85,9 +85,10 @@ def _watched_loop(config, attempt):
     coordination.StoreGather.post = post
     coordination._RANKS_PER_KEY = 3
     dist.all_gather_object = dist.gather_object = forbidden
-    link = RankReporter(RunDir(config.run.dir), attempt)
-    link.node = os.environ["NODE"] = "aabb"[dist.get_rank()]
-    loop = Trainer(config, Mesh(config.parallel, torch.device("cpu")), link)
+    reporter = RankReporter(RunDir(config.run.dir), attempt)
+    reporter.node = "aabb"[dist.get_rank()]
+    os.environ["NODE"] = reporter.node
+    loop = Trainer(config, Mesh(config.parallel, torch.device("cpu")), reporter)
     assert loop.run() == 0
     return touched, posted
 

@@ -11,10 +11,13 @@ import requests
 
 from k3train import load_config
 from k3train.checkpoint.export import RECORD_FILE
+from k3train.checkpoint.serving_files import _PREPROCESSING
 from k3train.data.chat.system_prompts import OUR_WORDING
 from k3train.data.chat.template import RenderedChat
 from k3train.data.prepare.conversations import read_conversation
+from k3train.data.prepare.prepare import PrepareOptions
 from k3train.data.prepare.records import Fields
+from k3train.data.prepare.vision import images, videos
 from k3train.data.tokenizer import load_tokenizer
 from k3train.monitoring.provenance import source_commit
 from k3train.rundir import RunDir
@@ -175,3 +178,11 @@ def test_a_port_of_moonshots_encoder_gives_our_pieces():
         conversation = read_conversation(messages, keywords, Fields("text", True, locate(".")))
         pieces = [piece for piece, _ in RenderedChat(conversation, tokenizer.special, wording, prompt=True).pieces]
         assert pieces == [tokenizer.special[text] if is_special else text for text, is_special in theirs]
+
+
+def test_an_engine_is_given_the_limits_by_which_images_and_videos_are_prepared():
+    assert _PREPROCESSING["in_patch_limit"] == PrepareOptions.max_patches
+    assert _PREPROCESSING["in_patch_limit_each_frame"] == images._MAX_FRAME_PATCHES
+    assert _PREPROCESSING["patch_limit_on_one_side"] * _PREPROCESSING["patch_size"] == images._LONGEST_SIDE
+    assert _PREPROCESSING["temporal_merge_kernel_size"] == images._FRAMES_PER_ITEM
+    assert _PREPROCESSING["sample_fps"] == videos.FRAMES_PER_SECOND

@@ -103,7 +103,7 @@ def test_the_others_send_the_shard_of_a_rank_that_cannot(text_data, tmp_path):
 
 def until_step_3_is_saved(run, target, on_progress):
     wait_for(lambda: events(run, "checkpoint", tier="shared", step=3) or on_progress(), "the last save")
-    time.sleep(0.5)  # And its pruning.
+    wait_for(lambda: not (run / "checkpoints/step-00000002").exists() or on_progress(), "the pruning after it")
 
 
 def uploading_step_1_to_the_end(run, trainer):

@@ -1,3 +1,5 @@
+"""The run directory: its logs, its identity and its lease."""
+
 import json
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of what keeps a run safe from mistakes."""
+
 import pytest
 
 from tests.support.training import quick

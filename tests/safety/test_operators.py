@@ -49,7 +49,7 @@ class Model:
     step: int = 0
     weights: dict = field(default_factory=dict)  # Their hash after each step.
     shared: set = field(default_factory=set)  # The checkpoints that it must have.
-    lasting: set = field(default_factory=set)  # Milestones and pins.
+    permanent: set = field(default_factory=set)  # Milestones and pins.
     interval: int | None = None
 
 
@@ -110,8 +110,8 @@ class Operators(RuleBasedStateMachine):
         """Runs `command` for so many more steps, and checks what it began from."""
         log = self.root / "weights.jsonl"
         log.write_text("")
-        patience = 60 if self.is_reachable else 0.05
-        overrides = f"train.steps={run.step + steps}", f"checkpoint.remote_timeout_seconds={patience}"
+        timeout = 60 if self.is_reachable else 0.05
+        overrides = f"train.steps={run.step + steps}", f"checkpoint.remote_timeout_seconds={timeout}"
         assert command(*overrides, prepare=partial(log_weights, log)) == 0
         for line in log.read_text().splitlines():
             step, before, after = json.loads(line)
@@ -121,21 +121,21 @@ class Operators(RuleBasedStateMachine):
             run.weights[step] = after
             run.shared.add(step)
             if run.interval and step % run.interval == 0:
-                run.lasting.add(step)
+                run.permanent.add(step)
         self.retain(run, KEEP)
         self.upload(run)
 
     def retain(self, run, keep):
-        run.shared = set(sorted(run.shared)[-keep:]) | (run.shared & run.lasting)
+        run.shared = set(sorted(run.shared)[-keep:]) | (run.shared & run.permanent)
 
     def upload(self, run):
         if self.is_reachable and self.may_use_remote(run):
             self.owner = run
-            lasting = {
-                step for step in self.uploaded if step in run.lasting and self.uploaded[step] == run.weights[step]
+            permanent = {
+                step for step in self.uploaded if step in run.permanent and self.uploaded[step] == run.weights[step]
             }
-            self.uploaded = {step: run.weights[step] for step in run.shared | lasting}
-            self.marked = set(run.lasting)
+            self.uploaded = {step: run.weights[step] for step in run.shared | permanent}
+            self.marked = set(run.permanent)
 
     def train_if_allowed(self, run, command, steps):
         is_foreign = self.is_reachable and self.owner not in (None, run)
@@ -219,7 +219,7 @@ class Operators(RuleBasedStateMachine):
     def adopt_the_remote(self):
         step = max(saved_steps(self.remote))
         run = Model(self.new_folder(), step=step, weights=dict(self.uploaded))
-        run.lasting = self.owner.lasting & self.marked & set(self.uploaded)
+        run.permanent = self.owner.permanent & self.marked & set(self.uploaded)
         self.owner = run
         self.runs.append(run)
         with self.acting(run):
@@ -235,7 +235,7 @@ class Operators(RuleBasedStateMachine):
             roll_back(RunDir(run.folder), to, (to + 1, to + 1), "a test", 5, print)
         run.step = to
         run.shared = {step for step in run.shared if step <= to}
-        run.lasting = {step for step in run.lasting if step <= to}
+        run.permanent = {step for step in run.permanent if step <= to}
         if self.is_reachable and self.may_use_remote(run):
             self.owner = run
             self.uploaded = {
@@ -250,7 +250,7 @@ class Operators(RuleBasedStateMachine):
             catalog.prune(catalog.config().checkpoint.model_copy(update={"keep": 1}), dry_run=False)
         self.retain(run, 1)
         if self.is_reachable and self.may_use_remote(run):
-            kept = {max(self.uploaded, default=0), *run.lasting}
+            kept = {max(self.uploaded, default=0), *run.permanent}
             self.uploaded = {step: weights for step, weights in self.uploaded.items() if step in kept}
 
     @rule(index=any_run, which=any_checkpoint, then_prunes=st.booleans())
@@ -260,7 +260,7 @@ class Operators(RuleBasedStateMachine):
             step = sorted(run.shared)[which % len(run.shared)]
             with self.acting(run):
                 Catalog(str(run.folder), print).pin(step, True)
-            run.lasting.add(step)
+            run.permanent.add(step)
             if self.is_reachable and self.may_use_remote(run):
                 self.marked.add(step)
         if then_prunes:

@@ -1,4 +1,4 @@
-"""Retention keeps milestones, and the way back to before a spike, a divergence or corruption."""
+"""Retention keeps milestones, and a rollback target from before a spike, a divergence or corruption."""
 
 import json
 import math
@@ -36,7 +36,7 @@ def flip_a_bit(rank, before_step, trainer):
 
 
 def raise_the_loss(first, last, trainer):
-    """As the watches and the journal see it."""
+    """Raises the loss that the callbacks and the metrics log see."""
     step = trainer.train_step
 
     def train_step():
@@ -54,7 +54,7 @@ def corrupted(config_of, tmp_path):
     return tmp_path / "run"
 
 
-def test_corruption_keeps_the_way_back_in_both_tiers_until_it_is_released(corrupted, tmp_path):
+def test_corruption_keeps_a_rollback_target_in_both_tiers_until_it_is_released(corrupted, tmp_path):
     remote = tmp_path / "remote"
     assert saved_steps(corrupted) == saved_steps(remote) == [4, 6, 10, 12, 14]
     for where in (corrupted, remote):
@@ -86,7 +86,7 @@ def test_a_suspect_checkpoint_is_told_as_one_wherever_it_is(corrupted, tmp_path)
     assert not doubts_about(choose(str(corrupted), 4))
 
 
-def test_a_run_that_adopts_the_remote_keeps_its_way_back(corrupted, tmp_path):
+def test_a_run_that_adopts_the_remote_keeps_its_rollback_target(corrupted, tmp_path):
     assert adopt(tmp_path / "remote", tmp_path / "new", "train.steps=20") == 0
     assert saved_steps(tmp_path / "remote") == [4, 6, 16, 18, 20]
     with pytest.raises(k3train.errors.K3Error, match="step 7 may have been miscomputed"):
@@ -94,20 +94,20 @@ def test_a_run_that_adopts_the_remote_keeps_its_way_back(corrupted, tmp_path):
 
 
 def test_a_rollback_to_before_it_closes_an_anomaly(corrupted):
-    """The replay differs from the spoilt steps, and that is no new finding."""
+    """The re-run steps differ from the corrupted ones, and that is no new finding."""
     roll_back(RunDir(corrupted), 4, None, "a test", 5, print)
     assert resume(corrupted) == 0 and saved_steps(corrupted) == [10, 12, 14]
     check_resolved(RunDir(corrupted))
 
 
-def test_a_finding_that_is_only_in_the_journal_counts_too(corrupted):
+def test_a_finding_that_is_only_in_the_event_log_counts_too(corrupted):
     """As the first release left it."""
     (corrupted / "anomalies.json").unlink()
     prune_to_one(corrupted)
     assert resume(corrupted, "train.steps=20") == 0 and saved_steps(corrupted) == [4, 6, 16, 18, 20]
 
 
-def test_a_damaged_checkpoint_is_no_way_back(corrupted, config_of, tmp_path):
+def test_a_damaged_checkpoint_is_no_rollback_target(corrupted, config_of, tmp_path):
     config = config_of(tmp_path / "b", "train.steps=14", "checkpoint.keep=9")
     start(config, prepare=partial(flip_a_bit, 0, 7))
     (tmp_path / "b/checkpoints/step-00000004/rank-00000.safetensors").unlink()
@@ -122,7 +122,7 @@ def test_a_checkpoint_that_seems_damaged_displaces_none_and_stays_its_time(confi
     assert resume(tmp_path, "train.steps=10") == 0 and saved_steps(tmp_path) == [6, 8, 10]
 
 
-def test_a_spike_holds_the_way_back_for_as_long_as_it_lasts(config_of, tmp_path):
+def test_a_spike_holds_a_rollback_target_for_as_long_as_it_lasts(config_of, tmp_path):
     config = config_of(tmp_path, "train.steps=22", "checkpoint.keep=1")
     spike = partial(raise_the_loss, 12, 18)
     assert start(config, prepare=spike, stop_after=18) == 75 and saved_steps(tmp_path) == [10, 18]

@@ -5,7 +5,6 @@ import os
 import shutil
 import socket
 import threading
-import time
 from functools import partial
 
 import boto3
@@ -18,6 +17,7 @@ from k3train.rundir import RunDir
 from k3train.storage import locate
 from k3train.storage import s3 as s3_module
 from tests.support.commands import events, k3, k3_json, refusal, training
+from tests.support.services import wait_for
 from tests.support.training import differing, quick, run_loop, saved_tensors
 
 pytestmark = pytest.mark.xdist_group("s3")
@@ -108,8 +108,7 @@ def until_s3_has_failed(thaw, trainer):
 
     def train_step():
         if trainer.step == 9:
-            while not events(trainer.config.run.dir, "checkpoint_failed"):
-                time.sleep(0.05)
+            wait_for(lambda: events(trainer.config.run.dir, "checkpoint_failed"), "a failed upload")
             open(thaw, "w").close()
         return step()
 
@@ -120,11 +119,11 @@ def until_s3_has_failed(thaw, trainer):
 def test_a_stalled_server_holds_up_no_step_and_gets_what_it_missed(s3, s3_server, text_data, tmp_path):
     def stall():
         with s3_server.stalled():
-            while not (tmp_path / "thaw").exists():
-                time.sleep(0.05)
+            wait_for((tmp_path / "thaw").exists, "the signal to bring S3 back")
 
     attempt(tmp_path / "run", text_data, s3, "train.steps=2")
-    (thread := threading.Thread(target=stall, daemon=True)).start()
+    thread = threading.Thread(target=stall, daemon=True)
+    thread.start()
     try:
         settings = "train.steps=12", "checkpoint.remote_timeout_seconds=10"
         assert (
