@@ -166,12 +166,14 @@ class TurnQueue:
         The further back a rank is, the less often it polls the store.
         """
         began = time.monotonic()
-        while (finished := self.finished_turns()) >= 0:
+        while True:
+            finished = self.finished_turns()
+            if finished < 0:
+                return False
             waves_ahead = (place - finished) // self._at_once
             if waves_ahead < 1:
                 return True
             time.sleep(min(waves_ahead * _poll_seconds(began, 1.0), _LONGEST_TURN_POLL_SECONDS))
-        return False
 
     def end(self, *, failed: bool) -> None:
         """Ends a turn. With `failed`, it cancels all turns that have not begun."""

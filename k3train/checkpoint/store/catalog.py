@@ -143,7 +143,8 @@ class Catalog:
 
     def newest_step(self) -> int:
         """Returns the newest step in the shared or remote tier. Raises `InputError` if there is none."""
-        if not (durable := self.copies(on_nodes=False)):
+        durable = self.copies(on_nodes=False)
+        if not durable:
             raise InputError(f"{self._path} has no checkpoint yet")
         return durable[-1].step
 
