@@ -1,11 +1,18 @@
-"""Starting a run from Python, and a handle on it."""
+"""The Python API: `train`, `submit`, and `Run`, a handle on a run directory.
+
+Every start of a run goes through one of four functions here: `run_locally`, `submit_to_slurm`, `resume_run` and
+`adopt_run`. They are not public. The public functions and the ``k3`` commands both call them, and differ only in how
+they show warnings and results.
+"""
 
 from __future__ import annotations
 
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +34,57 @@ from k3train.rundir.rollbacks import RollbackHistory
 from k3train.rundir.salvage import find_run
 from k3train.storage import locate
 
+Notify = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class SubmitOptions:
+    """The flags of ``k3 submit``, which ``k3 resume`` takes too."""
+
+    dry_run: bool = False  # Check the job and return its batch script, but submit nothing.
+    gpu: str | None = None  # The kind of GPU that the job will get, for a cluster where Slurm does not say.
+    force: bool = False  # Skip the check that the job fits its GPUs and nodes.
+    new_code: bool = False  # Run this k3train, and not the snapshot with which the run has trained so far.
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The result of training on this machine, or as one rank of a torchrun or srun job."""
+
+    config: Config
+    stopped: bool  # It was stopped before its last step, and can be resumed.
+    is_rank_zero: bool  # False in the other processes of a torchrun or srun job, which should print nothing.
+
+
+@dataclass(frozen=True)
+class Submitted:
+    """A job that is now in Slurm's queue."""
+
+    config: Config
+    job_id: str
+    gpus_per_node: int
+    ranks_per_node: int
+
+
+@dataclass(frozen=True)
+class SubmitOutput:
+    """Text to show as it is: a dry run's batch script, or what the run's own code snapshot printed as it submitted."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class AlreadyFinished:
+    """The result of resuming a finished run on Slurm with no change. No job was submitted."""
+
+    step: int
+
+
+StartResult = Trained | Submitted | SubmitOutput | AlreadyFinished
+
 
 class Run:
-    """A run directory, whoever started the run and wherever it runs."""
+    """A handle on a run directory. It works whoever started the run, and wherever it runs."""
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
         self._run = RunDir(dir)
@@ -39,31 +94,35 @@ class Run:
 
     @property
     def dir(self) -> Path:
+        """The run directory."""
         return self._run.path
 
     def status(self) -> dict[str, Any]:
-        """What ``k3 status --json`` prints."""
+        """Returns the run's status, as ``k3 status --json`` prints it."""
         return status(find_run(self.dir))
 
     def metrics(self) -> list[dict[str, Any]]:
-        """One line of ``metrics.jsonl`` for each step, in order. Of a replayed step, the last.
+        """Returns one record of ``metrics.jsonl`` for each step, in order.
 
-        Steps that a rollback has undone are left out.
+        A step that was re-run after a restart has its last record. Steps that a rollback has undone are left out.
         """
         run = RunDir.open(self.dir)
-        lines = list[dict[str, Any]]()
-        for line in filter(RollbackHistory.of(run).has, run.metrics.entries()):
-            while lines and lines[-1]["step"] >= line["step"]:
-                lines.pop()
-            lines.append(line)
-        return lines
+        records: list[dict[str, Any]] = []
+        for record in filter(RollbackHistory.of(run).has, run.metrics.entries()):
+            while records and records[-1]["step"] >= record["step"]:
+                records.pop()
+            records.append(record)
+        return records
 
     def wait(self, timeout: float | None = None) -> dict[str, Any]:
-        """The status, once the run has finished, stopped or failed. Raises `TimeoutError` after `timeout` seconds."""
+        """Waits until the run has finished, stopped or failed, and returns its status.
+
+        Raises `TimeoutError` after `timeout` seconds.
+        """
         return control.wait(find_run(self.dir), timeout)
 
     def stop(self) -> dict[str, Any]:
-        """Makes the run save and stay stopped, and gives the status once it has."""
+        """Makes the run save and stay stopped, waits for that, and returns its status."""
         return control.stop(find_run(self.dir), None)
 
     def resume(
@@ -76,22 +135,149 @@ class Run:
         new_code: bool = False,
         new_data: bool = False,
     ) -> Run:
-        """Goes on from the saved config under ``key=value`` overrides, by default where the run last ran.
+        """Continues the run from its saved config and newest checkpoint, as ``k3 resume`` does.
 
-        It returns as `train` does, or on Slurm as `submit` does. `new_data` is ``k3 resume --new-data``.
+        `overrides` are ``key=value`` settings. `slurm` says where to run: by default, where the run last ran. On this
+        machine the call blocks as `train` does, and on Slurm it returns at once as `submit` does. `new_data` accepts
+        data that has changed under its path. The other arguments are those of `submit`.
         """
-        run = RunDir.open(self.dir)
-        config = resumed_config(run, overrides)
-        on_slurm = last_job(run) is not None if slurm is None else slurm
-        with accepting_new_data(config) if new_data else nullcontext():
-            if on_slurm:
-                _submit(config, Intent.RESUME, gpu, force, new_code)
-            else:
-                _train(config, Intent.RESUME)
+        options = SubmitOptions(gpu=gpu, force=force, new_code=new_code)
+        result = resume_run(RunDir.open(self.dir), overrides, options, _warn_caller, slurm=slurm, new_data=new_data)
+        if isinstance(result, AlreadyFinished):
+            _warn_caller(f"{self.dir} finished at step {result.step}. To go further, resume it with train.steps=N")
         return self
 
 
+def train(config: Config) -> Run:
+    """Trains in new processes on this machine until the run finishes or is stopped.
+
+    It continues from the newest checkpoint if there is one. A ``run.dir`` that holds another experiment is refused:
+    use `Run.resume` to change a run on purpose. Raises `ValueError` for bad input, and another exception if the run
+    fails.
+    """
+    run_locally(config, Intent.TRAIN, _warn_caller)
+    return Run(config.run.dir)
+
+
+def submit(config: Config, *, gpu: str | None = None, force: bool = False, new_code: bool = False) -> Run:
+    """Checks the config, submits it to Slurm and returns at once.
+
+    Raises `ValueError` for bad input, and, unless `force` is set, for a job that does not fit its GPUs. `gpu` names
+    their kind where Slurm does not. A run that has trained on Slurm keeps its snapshot of k3train, unless `new_code`
+    is set.
+    """
+    submit_to_slurm(config, Intent.TRAIN, SubmitOptions(gpu=gpu, force=force, new_code=new_code), _warn_caller)
+    return Run(config.run.dir)
+
+
+def _warn_caller(message: str) -> None:
+    """Issues a Python warning that points at the line which called into k3train."""
+    frame = inspect.currentframe()
+    stacklevel = 1
+    while frame and frame.f_globals.get("__name__", "").startswith("k3train."):
+        frame = frame.f_back
+        stacklevel += 1
+    warnings.warn(message, stacklevel=stacklevel)
+
+
+def run_locally(config: Config, intent: Intent, warn: Notify) -> Trained:
+    """Trains on this machine, or as one rank of the torchrun or srun job that started this process."""
+    from k3train.launch.config_warnings import cautions
+    from k3train.launch.follower import follow
+    from k3train.launch.supervisor.local_launcher import LocalLauncher
+    from k3train.launch.supervisor.supervisor import Supervisor
+
+    fitted, environment = place(config)
+    if environment.leads:
+        for message in cautions(config, adopts=intent == Intent.ADOPT):
+            warn(message)
+        outcome = Supervisor(fitted, LocalLauncher(environment), intent=intent).run()
+    else:
+        outcome = follow(environment, Path(fitted.run.dir), fitted.parallel.timeout_seconds)
+    return Trained(config, stopped=outcome == "stopped", is_rank_zero=environment.leads)
+
+
+def submit_to_slurm(
+    config: Config, intent: Intent, options: SubmitOptions, warn: Notify, inform: Notify | None = None
+) -> Submitted | SubmitOutput:
+    """Checks a job and submits it. `inform` gets the previews of what the run will train on."""
+    from k3train.launch.config_warnings import cautions
+    from k3train.launch.memory_check import check_fit
+    from k3train.launch.slurm.submit import Submission
+
+    submission = Submission(config, intent, new_code=options.new_code)
+    if inform:
+        for preview in submission.previews:
+            inform(preview)
+    for message in cautions(config, adopts=intent == Intent.ADOPT):
+        warn(message)
+    memory_warnings = [] if options.force else check_fit(submission.config, submission.ranks_per_node, options.gpu)
+    for message in (*submission.warnings, *memory_warnings):
+        warn(message)
+    if submission.own_code:
+        return SubmitOutput(submission.hand_over(warn, dry_run=options.dry_run))
+    if options.dry_run:
+        return SubmitOutput(submission.script())
+    return Submitted(config, submission.submit(warn), submission.gpus, submission.ranks_per_node)
+
+
+def resume_run(
+    run: RunDir,
+    overrides: Iterable[str],
+    options: SubmitOptions,
+    warn: Notify,
+    inform: Notify | None = None,
+    *,
+    slurm: bool | None,
+    new_data: bool,
+) -> StartResult:
+    """Continues a run from its saved config. If `slurm` is None, it runs where it last ran."""
+    overrides = list(overrides)
+    config = resumed_config(run, overrides)
+    if slurm is None:
+        slurm = last_job(run) is not None
+    if not overrides and (slurm or options.dry_run):
+        now = status(run)
+        if now["state"] == "finished":
+            return AlreadyFinished(now["step"])
+        if not options.gpu and last_job(run) is not None:
+            options = replace(options, force=True)  # The very same job has been let through before.
+    return _start(config, Intent.RESUME, options, warn, inform, slurm=slurm, new_data=new_data)
+
+
+def adopt_run(
+    url: str,
+    overrides: Iterable[str],
+    options: SubmitOptions,
+    warn: Notify,
+    inform: Notify,
+    *,
+    slurm: bool | None,
+    new_data: bool,
+) -> StartResult:
+    """Takes over a ``checkpoint.remote`` folder, and continues its run in a new run directory; by default, locally."""
+    config = adopted_config(url, overrides, inform)
+    return _start(config, Intent.ADOPT, options, warn, inform, slurm=bool(slurm), new_data=new_data)
+
+
+def _start(
+    config: Config,
+    intent: Intent,
+    options: SubmitOptions,
+    warn: Notify,
+    inform: Notify | None,
+    *,
+    slurm: bool,
+    new_data: bool,
+) -> StartResult:
+    with accepting_new_data(config, dry_run=options.dry_run) if new_data else nullcontext():
+        if slurm or options.dry_run:
+            return submit_to_slurm(config, intent, options, warn, inform)
+        return run_locally(config, intent, warn)
+
+
 def resumed_config(run: RunDir, overrides: Iterable[str]) -> Config:
+    """Returns the config with which a run resumes: the saved one, with `overrides` applied."""
     config = load_run_config(run, overrides)
     if config.run.dir != str(run):
         raise InputError(f"run.dir cannot be changed by a resume. Copy {run} there, and resume the copy.")
@@ -99,14 +285,17 @@ def resumed_config(run: RunDir, overrides: Iterable[str]) -> Config:
 
 
 def _without_earlier_rewarm(config: Config, saved: Config | None) -> Config:
-    """A saved ``optim.rewarm_steps`` was asked for with the saved schedule, so a new schedule does not inherit it."""
+    """Drops a saved ``optim.rewarm_steps`` if the schedule has changed, since it was meant for the old schedule."""
     if config.was_typed("optim.rewarm_steps") or (saved and schedules_of(saved) == schedules_of(config)):
         return config
     return config.replace(optim={"rewarm_steps": None})
 
 
 def accepting_new_data(config: Config, *, dry_run: bool = False) -> AbstractContextManager[None]:
-    """Lets the run take the data that its paths now hold. That lasts, unless the block is refused or a `dry_run`."""
+    """Returns a context in which the run accepts the data that its paths now hold.
+
+    The acceptance is kept afterwards, unless the block is refused or this is a `dry_run`. Only rank 0 records it.
+    """
     from k3train.data.sources import current_fingerprints
 
     if not (JobEnvironment.inherited() or JobEnvironment.local(1)).leads:
@@ -115,7 +304,7 @@ def accepting_new_data(config: Config, *, dry_run: bool = False) -> AbstractCont
 
 
 def adopted_config(url: str, overrides: Iterable[str], warn: Callable[[str], None]) -> Config:
-    """The config of the newest checkpoint in a remote folder, for a run that takes the folder over."""
+    """Returns the config for a run that takes over a remote folder: that of its newest checkpoint, with `overrides`."""
     remote = str(locate(url))
     saved = Catalog(url, warn).config()
     config = _without_earlier_rewarm(with_overrides(saved, overrides), saved)
@@ -130,66 +319,12 @@ def adopted_config(url: str, overrides: Iterable[str], warn: Callable[[str], Non
 
 
 def place(config: Config) -> tuple[Config, JobEnvironment]:
-    """Joins the job of torchrun or srun if there is one; otherwise all ranks run here."""
+    """Returns the config fitted to the number of ranks, and the job that this process is part of.
+
+    That is the job of torchrun or srun if there is one. Otherwise all ranks run on this machine.
+    """
     if not isinstance(config, Config):
         raise InputError(f"expected a config from k3train.load_config, not a {type(config).__name__}")
-    placement = JobEnvironment.inherited() or JobEnvironment.local(world_size(config))
-    return fit_to_ranks(
-        config, placement.world_size, "srun" if placement.kind == "slurm" else placement.kind
-    ), placement
-
-
-def train_here(config: Config, intent: Intent = Intent.TRAIN) -> str:
-    """How the attempt ended: finished or stopped."""
-    from k3train.launch.follower import follow
-    from k3train.launch.supervisor.local_launcher import LocalLauncher
-    from k3train.launch.supervisor.supervisor import Supervisor
-
-    config, placement = place(config)
-    if placement.leads:
-        return Supervisor(config, LocalLauncher(placement), intent=intent).run()
-    return follow(placement, Path(config.run.dir), config.parallel.timeout_seconds)
-
-
-def train(config: Config) -> Run:
-    """Trains in new processes on this machine, from the newest checkpoint if there is one, until finished or stopped.
-
-    A ``run.dir`` that holds another experiment is refused: `Run.resume` changes a run on purpose.
-    Raises `ValueError` for bad input, and another exception if the run fails.
-    """
-    _train(config, Intent.TRAIN)
-    return Run(config.run.dir)
-
-
-def _train(config: Config, intent: Intent) -> None:
-    from k3train.launch.config_warnings import cautions
-
-    if place(config)[1].leads:
-        for message in cautions(config):
-            warnings.warn(message, stacklevel=3)
-    train_here(config, intent)
-
-
-def submit(config: Config, *, gpu: str | None = None, force: bool = False, new_code: bool = False) -> Run:
-    """Checks the config, submits it to Slurm and returns at once.
-
-    Raises `ValueError` for bad input, and unless `force` for a job that its GPUs cannot hold. `gpu` names their kind
-    where Slurm does not. A run that has trained on Slurm keeps its copy of k3train, unless `new_code`.
-    """
-    _submit(config, Intent.TRAIN, gpu, force, new_code)
-    return Run(config.run.dir)
-
-
-def _submit(config: Config, intent: Intent, gpu: str | None, force: bool, new_code: bool) -> None:
-    from k3train.launch.config_warnings import cautions
-    from k3train.launch.memory_check import check_fit
-    from k3train.launch.slurm.submit import Submission
-
-    submission = Submission(config, intent, new_code=new_code)
-    tight = [] if force else check_fit(submission.config, submission.ranks_per_node, gpu)
-    for message in (*cautions(config), *submission.warnings, *tight):
-        warnings.warn(message, stacklevel=3)
-    if submission.own_code:
-        submission.hand_over(warnings.warn)
-    else:
-        submission.submit(warnings.warn)
+    environment = JobEnvironment.inherited() or JobEnvironment.local(world_size(config))
+    launcher = "srun" if environment.kind == "slurm" else environment.kind
+    return fit_to_ranks(config, environment.world_size, launcher), environment

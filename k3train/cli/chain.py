@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from k3train.cli import checkpoint, train
-from k3train.cli.common import print_rows, say, typed, warn
-from k3train.errors import EXIT_STOPPED, InputError, K3Error, did_you_mean
+from k3train.cli.common import inform, print_fields, say, shell_path, warn
+from k3train.errors import EXIT_STOPPED, K3Error
 
 if TYPE_CHECKING:
     from k3train.config.chain import ChainStep, TrainStep
+    from k3train.workflows.chain.results import StepScore
 
 
 def chain(
@@ -33,104 +34,100 @@ def chain(
 
     The same command again skips what has finished, and resumes the rest.
     """
-    from k3train.config.chain import BUILTIN_FOLDER, ExportStep, TrainStep, read_chain
-    from k3train.launch.job_environment import JobEnvironment
-    from k3train.workflows.chain.runner import about, check_ahead, foresee, remaining
+    from k3train.workflows.chain.checks import check_steps, predict_configs, unfinished_steps
+    from k3train.workflows.chain.runner import load_steps
 
     overrides = list(words or ())
-    file = overrides.pop(0) if overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0])) else None
-    folder = dir or (f"runs/{os.path.splitext(os.path.basename(file))[0]}" if file else BUILTIN_FOLDER)
-    stages = read_chain(file, folder, overrides)
-    if until:
-        if until not in (names := [stage.name for stage in stages]):
-            raise InputError(f"--until {until} is not one of {', '.join(names)}.{did_you_mean(until, names)}")
-        stages = stages[: names.index(until) + 1]
-    if JobEnvironment.inherited():
-        raise InputError("k3 chain starts each stage's ranks itself. Run it once, without torchrun or srun.")
-    configs = foresee(stages)
-    left = stages if dry_run else remaining(stages, configs, warn)
-    check_ahead(left, configs, slurm=slurm)
+    file = None
+    if overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0])):
+        file = overrides.pop(0)
+    steps = load_steps(file, dir, overrides, until)
+    configs = predict_configs(steps)
+    to_do = steps if dry_run else unfinished_steps(steps, configs, warn)
+    check_steps(to_do, configs, slurm=slurm)
     if dry_run:
-        for stage in stages:
-            say(shlex.join(["k3", *_words(stage, slurm)]))
+        for step in steps:
+            say(shlex.join(["k3", *_command_of(step, slurm)]))
         return
-    for number, stage in enumerate(stages, 1):
-        say(f"== {stage.name}, stage {number} of {len(stages)}" + ("" if stage in left else ": finished earlier"))
-        if stage in left and isinstance(stage, ExportStep):
-            with about(stage):
-                checkpoint.export(stage.source, _shown(stage), checkpoint.Format(stage.format))
-        elif stage in left and isinstance(stage, TrainStep) and not (_submit if slurm else _train)(stage):
+    for number, step in enumerate(steps, 1):
+        say(f"== {step.name}, stage {number} of {len(steps)}" + ("" if step in to_do else ": finished earlier"))
+        if step in to_do and not _run_step(step, slurm):
             say("To go on: run the same command again")
             raise typer.Exit(EXIT_STOPPED)
-    _conclude(stages)
+    _print_results(steps)
 
 
-def _shown(stage: ChainStep) -> str:
-    return shlex.split(typed(stage.folder.path))[0]
+def _relative_folder(step: ChainStep) -> str:
+    """Returns the step's folder as `shell_path` does, but without quotes."""
+    return shlex.split(shell_path(step.folder.path))[0]
 
 
-def _words(stage: ChainStep, slurm: bool) -> list[str]:
+def _command_of(step: ChainStep, slurm: bool) -> list[str]:
+    """Returns the arguments of the ``k3`` command that would do this step alone."""
     from k3train.config.chain import ExportStep, TrainStep
 
-    if isinstance(stage, TrainStep):
-        return stage.words("submit" if slurm else "train")
-    assert isinstance(stage, ExportStep)
-    return ["checkpoint", "export", stage.source, "--out", _shown(stage), "--format", stage.format]
+    if isinstance(step, TrainStep):
+        return step.words("submit" if slurm else "train")
+    assert isinstance(step, ExportStep)
+    return ["checkpoint", "export", step.source, "--out", _relative_folder(step), "--format", step.format]
 
 
-def _train(stage: TrainStep) -> bool:
-    """Gives whether the chain goes on."""
-    from k3train.api import train_here
-    from k3train.workflows.chain.runner import about, config_of, was_signalled
+def _run_step(step: ChainStep, slurm: bool) -> bool:
+    """Does one step, and returns whether the chain should go on."""
+    from k3train.config.chain import ExportStep, TrainStep
+    from k3train.workflows.chain.checks import errors_naming
+    from k3train.workflows.chain.runner import run_step_locally, submit_step
 
-    train.warn_before_start(config := config_of(stage))
-    with about(stage):
-        return train_here(config) == "finished" and not was_signalled(stage)
+    if isinstance(step, ExportStep):
+        with errors_naming(step):
+            checkpoint.export(step.source, _relative_folder(step), checkpoint.Format(step.format))
+        return True
+    assert isinstance(step, TrainStep)
+    if not slurm:
+        return run_step_locally(step, warn)
+    if submitted := submit_step(step, warn, inform):
+        train.report_submission(submitted)
+    return _wait_for_job(step)
 
 
-def _submit(stage: TrainStep) -> bool:
-    """A job that an earlier call has left in the queue is only waited for."""
+def _wait_for_job(step: TrainStep) -> bool:
+    """Waits for a step's Slurm job, and returns whether it finished. Ctrl-C ends the wait, and not the job."""
     from k3train.api import Run
-    from k3train.oncall.status import ACTIVE
-    from k3train.rundir import RunDir
-    from k3train.rundir.experiment import Intent
-    from k3train.workflows.chain.runner import about, config_of
 
-    run = Run(stage.folder.path)
-    if not (RunDir(run.dir).config_file.is_file() and run.status()["state"] in ACTIVE):
-        config = config_of(stage)
-        with about(stage):
-            train.submit_config(config, Intent.TRAIN, dry_run=False, gpu=None, force=False, new_code=False)
+    run = Run(step.folder.path)
     try:
         now = run.wait()
     except KeyboardInterrupt:
-        say(f"The job of stage {stage.name} goes on. To stop it: k3 stop {typed(run.dir)}")
+        say(f"The job of stage {step.name} goes on. To stop it: k3 stop {shell_path(run.dir)}")
         return False
     if now["state"] == "failed":
-        raise K3Error(f"stage {stage.name} failed: {now['reason']}. See k3 why {typed(run.dir)}")
+        raise K3Error(f"stage {step.name} failed: {now['reason']}. See k3 why {shell_path(run.dir)}")
     say(f"{now['state']} at step {now['step']}")
     return now["state"] == "finished"
 
 
-def _conclude(stages: Sequence[ChainStep]) -> None:
+def _print_results(steps: Sequence[ChainStep]) -> None:
+    """Prints each step's validation metrics, each student beside its teachers, and a command to try the last model."""
     from k3train.config.chain import ExportStep
-    from k3train.workflows.chain.results import matches, results
+    from k3train.workflows.chain.results import compare_with_teachers, step_scores
 
-    found = results(stages)
-    rows = dict[str, str]()
-    for name, result in found.items():
-        figures = []
-        for key in result.figures():
-            moved = key in result.first and result.first != result.last
-            figures.append(f"{key} " + (f"{result.first[key]:.2f} -> " if moved else "") + f"{result.last[key]:.2f}")
-        rows[name] = ", ".join(figures) or "not validated"
-    if rows:
+    scores = step_scores(steps)
+    if scores:
         say("\nOn held-out data, from each stage's first validation to its last:")
-        print_rows(rows)
-    for match in matches(found):
-        share = f"{match.ours / match.theirs:.0%} of" if match.theirs > 0 else "against"
-        teacher = f"the {match.theirs:.2f} of its teacher, {match.teacher}"
-        say(f"On the domain {match.domain}, {match.student} has {match.ours:.2f}: {share} {teacher}")
-    last = stages[-1]
-    prompt = last.prompt if isinstance(last, ExportStep) and last.prompt else None
-    say(f"\nTo try it: k3 generate {typed(last.folder.path)} {shlex.quote(prompt) if prompt else 'PROMPT'}")
+        print_fields({name: _score_text(score) for name, score in scores.items()})
+    for pair in compare_with_teachers(scores):
+        share = f"{pair.student_reward / pair.teacher_reward:.0%} of" if pair.teacher_reward > 0 else "against"
+        teacher = f"the {pair.teacher_reward:.2f} of its teacher, {pair.teacher}"
+        say(f"On the domain {pair.domain}, {pair.student} has {pair.student_reward:.2f}: {share} {teacher}")
+    last = steps[-1]
+    prompt = shlex.quote(last.prompt) if isinstance(last, ExportStep) and last.prompt else "PROMPT"
+    say(f"\nTo try it: k3 generate {shell_path(last.folder.path)} {prompt}")
+
+
+def _score_text(score: StepScore) -> str:
+    parts = []
+    for name in score.main_metrics():
+        has_changed = name in score.first and score.first != score.last
+        before = f"{score.first[name]:.2f} -> " if has_changed else ""
+        parts.append(f"{name} {before}{score.last[name]:.2f}")
+    return ", ".join(parts) or "not validated"

@@ -1,48 +1,53 @@
-"""Commands on checkpoints."""
+"""``k3 checkpoint`` and its subcommands, and ``k3 eval``."""
 
 from __future__ import annotations
 
 import enum
 import math
 import time
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
-from k3train.cli.common import Json, Step, byte_progress, group, print_json, print_rows, say, warn
+from k3train.cli.common import Json, Step, byte_progress, group, inform, print_fields, print_json, say, warn
 from k3train.errors import EXIT_FAILED, InputError
 
 app = group("List, verify, pin, release, prune and export checkpoints.")
 
 
 class Format(enum.StrEnum):
+    """The formats of an export."""
+
     plain = "plain"
     mxfp4 = "mxfp4"
 
 
-Store = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or its checkpoint.remote.")]
+RunOrRemote = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or its checkpoint.remote.")]
 
 
 @app.command("list")
-def list_(run: Store, json: Json = False) -> None:
+def list_(run: RunOrRemote, json: Json = False) -> None:
     """List a run's committed checkpoints in all tiers, oldest first."""
     from k3train.checkpoint.store.catalog import Catalog
     from k3train.monitoring.format import amount
 
-    rows = Catalog(run, warn).rows()
+    rows = Catalog(run, inform).rows()
     if json:
         print_json(rows)
         return
     for row in rows:
-        details = (
-            row["damage"] or f"{amount(row['bytes'], 'B'):>8}  {time.strftime('%F %T', time.localtime(row['time']))}"
-        )
+        details = row["damage"]
+        if not details:
+            saved_at = time.strftime("%F %T", time.localtime(row["time"]))
+            details = f"{amount(row['bytes'], 'B'):>8}  {saved_at}"
         say(f"step {row['step']:<8}  {details}  {', '.join(row['tiers'])}  {_notes(row)}".rstrip())
     if not rows:
         say("no checkpoint yet")
 
 
 def _notes(row: dict[str, Any]) -> str:
+    """Says what keeps a checkpoint from being pruned, and whether it is suspect."""
     notes = [name for name in ("pinned", "milestone") if row[name]]
     notes += [f"kept as the way back from step {step}" for step in row["way_back_from"]]
     notes += [f"held for {holder}" for holder in row["held_for"]]
@@ -53,39 +58,25 @@ def _notes(row: dict[str, Any]) -> str:
 
 @app.command()
 def verify(
-    run: Store, step: Annotated[int | None, typer.Option(help="By default, all.")] = None, json: Json = False
+    run: RunOrRemote, step: Annotated[int | None, typer.Option(help="By default, all.")] = None, json: Json = False
 ) -> None:
     """Read every byte of a run's checkpoints, in each tier that this machine can see. Exit 1 if any is damaged."""
-    from k3train.checkpoint.store.catalog import Catalog, folder_checkpoint
+    from k3train.workflows.checkpoints import copy_name, verify_checkpoints
 
-    catalog = None if (alone := folder_checkpoint(run)) else Catalog(run, warn)
-    checkpoints = catalog.copies(step) if catalog else [alone] if alone else []
-    if not checkpoints:
-        raise InputError(f"{run} has no checkpoint yet")
-
-    from k3train.checkpoint.reader import find_damage
-
-    results: list[dict[str, Any]] = []
-    for checkpoint in checkpoints:
-        name = f"step {checkpoint.step}" + ("" if checkpoint.tier == "shared" else f" ({checkpoint.tier})")
-        shards = catalog.shards_here(checkpoint) if catalog else checkpoint.folder
-        if shards is None:
-            warn(f"{name}: not read, since its shards are on other nodes. A resume checks them")
-            continue
-        damage = find_damage(checkpoint, shards)
-        if damage is None or checkpoint.is_committed():  # A live run may have pruned it meanwhile.
-            results.append({"step": checkpoint.step, "tier": checkpoint.tier, "damage": damage})
-            if not json:
-                say(f"{name}: " + (f"damaged: {damage}" if damage else "ok"))
+    results = []
+    for result in verify_checkpoints(run, step, inform):
+        results.append(result)
+        if not json:
+            say(f"{copy_name(result.step, result.tier)}: " + (f"damaged: {result.damage}" if result.damage else "ok"))
     if json:
-        print_json(results)
-    if any(result["damage"] for result in results):
+        print_json([asdict(result) for result in results])
+    if any(result.damage for result in results):
         raise typer.Exit(EXIT_FAILED)
 
 
 @app.command()
 def pin(
-    run: Store,
+    run: RunOrRemote,
     number: Annotated[int | None, typer.Argument(metavar="[STEP]", help="By default, the newest.")] = None,
     step: Annotated[int | None, typer.Option(hidden=True)] = None,
     remove: Annotated[bool, typer.Option("--remove", help="Let retention have it again.")] = False,
@@ -93,23 +84,24 @@ def pin(
     """Keep a checkpoint for good, on the shared file system and in S3."""
     from k3train.checkpoint.store.catalog import Catalog
 
-    catalog = Catalog(run, warn)
-    chosen = next((given for given in (number, step) if given is not None), None)
-    chosen = catalog.newest_step() if chosen is None else chosen
+    catalog = Catalog(run, inform)
+    chosen = step if number is None else number
+    if chosen is None:
+        chosen = catalog.newest_step()
     tiers = catalog.pin(chosen, not remove)
     say(f"{'unpinned' if remove else 'pinned'} step {chosen} ({', '.join(tiers)})")
 
 
 @app.command()
 def release(
-    run: Store,
+    run: RunOrRemote,
     step: Annotated[int | None, typer.Option(help="Release this checkpoint only, from other runs' holds too.")] = None,
     json: Json = False,
 ) -> None:
-    """Accept a spike, a divergence or a corruption finding, so that retention may remove the way back."""
-    from k3train.oncall.release import release as release_held
+    """Accept a spike, a divergence or a corruption finding, so that retention may remove its rollback target."""
+    import k3train.oncall.release
 
-    released = release_held(run, step, warn)
+    released = k3train.oncall.release.release(run, step, inform)
     if json:
         print_json(released)
         return
@@ -122,7 +114,7 @@ def release(
 
 @app.command()
 def prune(
-    run: Store,
+    run: RunOrRemote,
     keep: Annotated[int | None, typer.Option(min=1, help="By default, checkpoint.keep.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")] = False,
     json: Json = False,
@@ -130,7 +122,7 @@ def prune(
     """Remove all but the newest checkpoints, the milestones, the pinned and the held."""
     from k3train.checkpoint.store.catalog import Catalog
 
-    catalog = Catalog(run, warn)
+    catalog = Catalog(run, inform)
     settings = catalog.config().checkpoint
     removed = catalog.prune(settings.model_copy(update={"keep": keep or settings.keep}), dry_run=dry_run)
     if json:
@@ -144,44 +136,40 @@ def prune(
 
 @app.command()
 def export(
-    run: Store,
+    run: RunOrRemote,
     out: Annotated[str, typer.Option(help="A new folder, local or s3://.")],
     format: Annotated[
         Format, typer.Option(help="The training precision, or the release's MXFP4 experts.")
     ] = Format.plain,
     step: Step = None,
 ) -> None:
-    """Write a checkpoint in the released Hugging Face layout."""
-    from k3train.checkpoint.store.catalog import choose, doubts_about
-
-    checkpoint = choose(run, step)
-    for doubt in doubts_about(checkpoint):
-        warn(f"warning: {doubt}")
-
-    from k3train.checkpoint.export import Export
+    """Write a checkpoint in the Hugging Face format of the released model."""
     from k3train.monitoring.format import amount
     from k3train.storage import locate
+    from k3train.workflows.checkpoints import prepare_export
 
-    job = Export(checkpoint, packed=format == Format.mxfp4)
-    for warning in job.warnings:
-        warn(f"warning: {warning}")
+    chosen_step, job = prepare_export(run, step, warn, mxfp4=format == Format.mxfp4)
     with byte_progress("exporting", job.layout.total_bytes) as progress:
         job.write(locate(out), progress)
     size = amount(job.layout.total_bytes, "B")
-    say(f"exported step {checkpoint.step} to {out}: {size} in {len(job.layout.files)} files")
+    say(f"exported step {chosen_step} to {out}: {size} in {len(job.layout.files)} files")
 
 
 def _print_rewards(result: dict[str, Any]) -> None:
-    several = result["domains"] if len(result["domains"]) > 1 else {}
-    rows = {"step": result["step"]}
-    for suffix, own in [("", result), *((f"/{domain}", own) for domain, own in several.items())]:
-        rows[f"reward{suffix}"] = "none: no verifier scored it" if own["reward"] is None else f"{own['reward']:.4f}"
-    counts = {name: f"{result[name]:,}" for name in ("answers", "truncated", "failed") if result[name]}
-    print_rows(rows | {"length": f"{result['length']:.1f}"} | counts)
+    """Prints the result of evaluating an RL run: the reward, also by domain if there are several, and the counts."""
+    rewards = {"reward": result["reward"]}
+    if len(result["domains"]) > 1:
+        rewards |= {f"reward/{domain}": metrics["reward"] for domain, metrics in result["domains"].items()}
+    fields = {"step": result["step"]}
+    for name, reward in rewards.items():
+        fields[name] = "none: no verifier scored it" if reward is None else f"{reward:.4f}"
+    fields["length"] = f"{result['length']:.1f}"
+    fields |= {name: f"{result[name]:,}" for name in ("answers", "truncated", "failed") if result[name]}
+    print_fields(fields)
 
 
 def evaluate(
-    source: Annotated[str, typer.Argument(metavar="RUN", help="A run, one of its checkpoints, or a released folder.")],
+    source: Annotated[str, typer.Argument(metavar="RUN", help="A run, one of its checkpoints, or an exported model.")],
     rest: Annotated[
         list[str] | None, typer.Argument(metavar="[DATASET | KEY=VALUE]...", help="Such as parallel.dp=8.")
     ] = None,
@@ -193,18 +181,20 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Give a checkpoint's loss on any dataset, or its reward on the problems that RL held out."""
+    import k3train.workflows.evaluate
     from k3train.storage import locate
-    from k3train.workflows import evaluate as evaluation
 
+    # A word with "=" is an override, unless a folder has that name.
     overrides = [word for word in rest or () if "=" in word and not locate(word).names()]
     datasets = [*(data or ()), *(word for word in rest or () if word not in overrides)]
-    if (result := evaluation.evaluate(source, step, datasets, overrides, sequences)) is None:
+    result = k3train.workflows.evaluate.evaluate(source, step, datasets, overrides, sequences)
+    if result is None:  # Under torchrun or srun, only rank 0 gets the result.
         return
-    if "reward" in result:
-        return print_json(result) if json else _print_rewards(result)
-    if not math.isfinite(result["loss"]):
+    if "reward" not in result and not math.isfinite(result["loss"]):
         raise InputError(f"the loss of {source} is not finite: its weights hold NaN or have diverged")
     if json:
         print_json(result)
+    elif "reward" in result:
+        _print_rewards(result)
     else:
-        print_rows({"step": result["step"], "loss": f"{result['loss']:.4f}", "tokens": f"{result['tokens']:,}"})
+        print_fields({"step": result["step"], "loss": f"{result['loss']:.4f}", "tokens": f"{result['tokens']:,}"})

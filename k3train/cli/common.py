@@ -1,4 +1,4 @@
-"""Arguments that several commands take, and ways to print."""
+"""Arguments that several commands take, and the functions with which all of them print."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
+
+from k3train.cli.render.table import table
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a recipe that 'k3 config' lists.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100.")]
@@ -20,42 +22,52 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def group(help: str) -> typer.Typer:
+    """Returns a group of subcommands, with plain help text and plain tracebacks."""
     return typer.Typer(
         help=help, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
     )
 
 
 def say(text: str) -> None:
+    """Prints to stdout, with control characters escaped."""
     from k3train.monitoring.format import printable
 
     print(printable(text), flush=True)
 
 
-def warn(text: str) -> None:
+def inform(text: str) -> None:
+    """Prints to stderr, with control characters escaped."""
     from k3train.monitoring.format import printable
 
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    inform(f"warning: {text}")
 
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_rows(rows: Mapping[str, object]) -> None:
-    """Names and values in two columns. A row with no value is left out."""
-    width = max(map(len, rows))
-    say("\n".join(f"{name:<{width}}  {value}" for name, value in rows.items() if value is not None))
+def print_table(rows: Iterable[Sequence[object]], *, right: Collection[int] = ()) -> None:
+    say("\n".join(table(rows, right=right)))
 
 
-def typed(path: str | os.PathLike[str]) -> str:
-    """A path as the user would type it from here."""
+def print_fields(fields: Mapping[str, object]) -> None:
+    """Prints names and values in two columns. A field whose value is None is left out."""
+    print_table((name, value) for name, value in fields.items() if value is not None)
+
+
+def shell_path(path: str | os.PathLike[str]) -> str:
+    """Returns a path as the user would type it: quoted, and relative if it lies under the working directory."""
     relative = os.path.relpath(path)
     return shlex.quote(os.fspath(path) if relative.startswith("..") else relative)
 
 
 @contextmanager
 def byte_progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and nothing otherwise. The call takes the bytes that are done."""
+    """Shows a progress bar if stderr is a terminal. Yields a function that takes the number of bytes done so far."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return

@@ -1,4 +1,4 @@
-"""Commands on a run that exists. None of them loads torch."""
+"""``k3 logs``, ``k3 save`` and ``k3 stop``. None of them loads torch."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from k3train.cli.common import RunPath, say, typed, warn
+from k3train.cli.common import RunPath, inform, say, shell_path, warn
 
 Wait = Annotated[bool, typer.Option("--wait/--no-wait", help="Return once it is done, or at once.")]
 Timeout = Annotated[float, typer.Option(min=1, help="Seconds to wait.")]
@@ -27,12 +27,14 @@ def logs(
     from k3train.oncall.logs import read_log
     from k3train.rundir.salvage import find_run
 
+    if follow is None:
+        follow = sys.stdout.isatty()
     printed = False
-    for text in read_log(find_run(run), attempt, node, lines, sys.stdout.isatty() if follow is None else follow):
+    for text in read_log(find_run(run), attempt, node, lines, follow):
         print(printable(text), end="", flush=True)
         printed = True
     if not printed:
-        warn(f"{run} has no log yet")
+        inform(f"{run} has no log yet")
 
 
 def save(run: RunPath, wait: Wait = True, timeout: Timeout = 1800) -> None:
@@ -57,11 +59,9 @@ def stop(run: RunPath, wait: Wait = True, timeout: Timeout = 1800) -> None:
         say("it will save and stop at the end of its step")
     else:
         saved = "no checkpoint" if now["checkpoint_step"] is None else f"a checkpoint of step {now['checkpoint_step']}"
-        say(
-            f"{now['state']}, with {saved}."
-            + (f" To go on: k3 resume {typed(now['dir'])}" if now["state"] != "finished" else "")
-        )
+        hint = "" if now["state"] == "finished" else f" To go on: k3 resume {shell_path(now['dir'])}"
+        say(f"{now['state']}, with {saved}.{hint}")
         if now.get("upload_backlog"):
-            say(f"checkpoint.remote is behind. To upload the rest: k3 sync {typed(now['dir'])}")
+            say(f"checkpoint.remote is behind. To upload the rest: k3 sync {shell_path(now['dir'])}")
     for note in now["unreadable"]:
-        warn(f"warning: {note}")
+        warn(note)

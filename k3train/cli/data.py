@@ -1,15 +1,15 @@
-"""Commands on datasets."""
+"""``k3 data prepare``, ``k3 data inspect`` and ``k3 data show``."""
 
 from __future__ import annotations
 
-import json as json_text
+import json as json_module
 import re
-from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from k3train.cli.common import Json, RunPath, byte_progress, group, print_json, print_rows, say, warn
+from k3train.cli.common import Json, RunPath, byte_progress, group, inform, print_fields, print_json, say
 from k3train.errors import InputError, some
 
 if TYPE_CHECKING:
@@ -17,9 +17,7 @@ if TYPE_CHECKING:
     from k3train.rundir import RunDir
 
 app = group("Prepare and inspect datasets.")
-_MOST_SKIPS_SHOWN = 100
-_MOST_FIELDS_NAMED = 200
-_MOST_SEGMENTS_SHOWN = 12
+_MAX_SEGMENTS_SHOWN = 12
 
 
 @app.command()
@@ -33,11 +31,11 @@ def prepare(
         typer.Option(metavar="NAME", help="Read the records as if they lacked this field. Repeatable."),
     ] = None,
     skip_bad: Annotated[
-        bool, typer.Option("--skip-bad", help="Leave out and count broken records and pictures.")
+        bool, typer.Option("--skip-bad", help="Leave out and count broken records and images.")
     ] = False,
-    images: Annotated[bool, typer.Option("--images/--no-images", help="Read or ignore pictures and videos.")] = True,
+    images: Annotated[bool, typer.Option("--images/--no-images", help="Read or ignore images and videos.")] = True,
     max_patches: Annotated[
-        int, typer.Option(min=4, max=65536, help="Shrink larger pictures to this many patches.")
+        int, typer.Option(min=4, max=65536, help="Shrink larger images to this many patches.")
     ] = 65536,
     share: Annotated[str, typer.Option(metavar="I/N", help="Be job I, from 0, of N that make one dataset.")] = "0/1",
     workers: Annotated[int | None, typer.Option(min=1, help="Threads. By default, one for each core.")] = None,
@@ -53,77 +51,50 @@ def prepare(
     tar shards and Megatron .bin/.idx. Conversations are put into K3's chat format. It shows the first document as it
     will be trained on, and names every field that it does not read.
     """
-    from k3train.data.chat.system_prompts import OUR_WORDING, own_wording_warning, read_style, style_beside
-    from k3train.data.prepare.encode import DatasetKind
-    from k3train.data.prepare.inputs import find_inputs
-    from k3train.data.prepare.prepare import Preparation, PrepareOptions, without_side_tables
-    from k3train.data.tokenizer import load_tokenizer
-    from k3train.storage import locate
+    from k3train.data.prepare.prepare import PrepareOptions
+    from k3train.workflows.prepare_data import DatasetBuilder
 
-    match = re.fullmatch(r"(\d{1,5})/(\d{1,5})", share)
-    if not match or int(match[1]) >= int(match[2]):
-        raise InputError(f"--share {share} must be I/N with I from 0 to N - 1, as in --share $SLURM_ARRAY_TASK_ID/16")
-    style = read_style(locate(wording)) if wording else style_beside(locate(tokenizer))
-    texts = style.wording if style else OUR_WORDING
-    own_share = int(match[1]), int(match[2])
     options = PrepareOptions(
-        text_field, images, max_patches, skip_bad, own_share, workers, texts, tuple(ignore_field or ())
+        text_field=text_field,
+        images=images,
+        max_patches=max_patches,
+        skip_bad=skip_bad,
+        share=_parse_share(share),
+        workers=workers,
+        ignored_fields=tuple(ignore_field or ()),
     )
-    files, passed_over = find_inputs(inputs, locate(out))
-    files, side_tables = without_side_tables(files, options)
-    if passed_over or side_tables:
-        warn(f"not read as corpus files: {some([*side_tables, *passed_over], 3)}")
-    job = Preparation(files, locate(out), load_tokenizer(tokenizer, split_pattern), options)
-    if wording and job.kind is not DatasetKind.CHAT:
-        warn("warning: --wording has no effect, since the inputs are not conversations")
-    shown = iter(range(_MOST_SKIPS_SHOWN))
-    job.on_skip = lambda message: None if next(shown, None) is None else warn(f"skipped {message}")
-    job.on_unread = _UnreadFields(is_plain=job.kind is DatasetKind.TEXT).name
-    job.on_first = lambda segments: (warn if json else say)(_first_document(segments))
-    with byte_progress("preparing", job.total_bytes) as job.on_progress:
-        manifest = job.run()
-    if job.is_outdated:
-        warn(f"warning: an earlier release made {out}, and read fewer masks and forms. Prepare it into a new folder")
-    job.on_unread(set(job.unread))
-    for reason, count in job.left_out.items():
-        warn(f"left out {count:,} of the records, which {reason}")
-    reading = {"unread_fields": job.unread, "left_out": dict(job.left_out)}
+    builder = DatasetBuilder(
+        inputs, out, options, inform, tokenizer=tokenizer, split_pattern=split_pattern, wording_file=wording
+    )
+    job = builder.job
+    show_preview = inform if json else say
+    with byte_progress("preparing", job.total_bytes) as on_progress:
+        manifest = builder.run(on_progress, lambda segments: show_preview(_first_document(segments)))
+    builder.report(manifest)
+    not_read = {"unread_fields": job.unread, "left_out": dict(job.left_out)}
     if manifest:
-        own = manifest.chat and own_wording_warning(texts, manifest.chat.options)
-        if own and tokenizer != "bytes" and (wording or not style):
-            warn(f"warning: {own}")
-        _print(manifest, json, reading)
+        _print_manifest(manifest, json, not_read)
     elif json:
-        print_json({"share": share, "unfinished": job.unfinished} | reading)
+        print_json({"share": share, "unfinished": job.unfinished} | not_read)
     else:
         say(f"share {share} is done. {out} is complete once these have run: {some(job.unfinished)}")
 
 
-class _UnreadFields:
-    """Warns of each unread field once, as soon as it is met."""
-
-    def __init__(self, *, is_plain: bool) -> None:
-        self._is_plain = is_plain
-        self._named: set[str] = set()
-
-    def name(self, fields: Iterable[str]) -> None:
-        from k3train.data.prepare.dialects import MESSAGE_FIELDS
-
-        new = sorted(set(fields) - self._named)
-        if not new or len(self._named) >= _MOST_FIELDS_NAMED:
-            return
-        self._named.update(new)
-        listing = next((name for name in new if self._is_plain and name in MESSAGE_FIELDS), None)
-        hint = f". To tune on the conversations: --text-field {listing}" if listing else ""
-        warn(f"warning: these fields are not read, and have no effect: {some(new, _MOST_FIELDS_NAMED)}{hint}")
+def _parse_share(text: str) -> tuple[int, int]:
+    """Parses ``--share I/N`` into this job's index and the number of jobs."""
+    match = re.fullmatch(r"(\d{1,5})/(\d{1,5})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"--share {text} must be I/N with I from 0 to N - 1, as in --share $SLURM_ARRAY_TASK_ID/16")
+    return int(match[1]), int(match[2])
 
 
 def _first_document(segments: list[dict[str, Any]]) -> str:
+    """Formats the preview of a corpus's first document, marked by what is trained on."""
     from k3train.monitoring.format import abridged
 
     lines = ["The first document. Lines with + are trained on, and lines with . are not."]
-    lines += [_with_margin(abridged(part["text"]), trained=part["trained"]) for part in segments[:_MOST_SEGMENTS_SHOWN]]
-    if len(segments) > _MOST_SEGMENTS_SHOWN:
+    lines += [_with_margin(abridged(part["text"]), trained=part["trained"]) for part in segments[:_MAX_SEGMENTS_SHOWN]]
+    if len(segments) > _MAX_SEGMENTS_SHOWN:
         lines.append("    and so on")
     return "\n".join(lines)
 
@@ -143,7 +114,7 @@ def inspect(
         opened.verify()
     else:
         opened.manifest.check_shards(opened.folder)
-    _print(opened.manifest, json)
+    _print_manifest(opened.manifest, json)
 
 
 @app.command()
@@ -158,41 +129,63 @@ def show(
 
     Of reinforcement learning, the sample rollouts that were kept nearest to the step.
     """
-    from k3train.oncall.inspect_batch import PastBatch
     from k3train.rundir import RunDir
 
-    if not (match := re.fullmatch(r"(\d*)(?:(:)(\d*))?", rows or ":")):
-        raise InputError(f"--rows {rows} must be a row, or A:B for rows A to B - 1, as in --rows 0:4")
-    first = int(match[1] or 0)
+    selection = _RowSelection.parse(rows)
+    folder = RunDir.open(run)
+    if folder.config().rl.tasks:
+        _show_rollouts(folder, step, attempt, selection, json)
+    else:
+        _show_batch(run, step, attempt, selection, json)
 
-    def chosen(count: int, of_step: int) -> range:
-        if numbers := range(count)[first : (int(match[3]) if match[3] else None) if match[2] else first + 1]:
-            return numbers
-        raise InputError(f"--rows {rows}: step {of_step} has rows 0 to {count - 1}")
 
-    if (folder := RunDir.open(run)).config().rl.tasks:
-        _show_rollouts(folder, step, attempt, chosen, json)
-        return
+@dataclass(frozen=True)
+class _RowSelection:
+    """The rows of a batch that ``--rows`` asks for: from `start` up to, but not including, `stop`."""
+
+    text: str | None  # The option as it was typed.
+    start: int
+    stop: int | None
+
+    @classmethod
+    def parse(cls, text: str | None) -> _RowSelection:
+        match = re.fullmatch(r"(?P<start>\d*)(?:(?P<colon>:)(?P<stop>\d*))?", text or ":")
+        if not match:
+            raise InputError(f"--rows {text} must be a row, or A:B for rows A to B - 1, as in --rows 0:4")
+        start = int(match["start"] or 0)
+        if not match["colon"]:
+            return cls(text, start, start + 1)
+        return cls(text, start, int(match["stop"]) if match["stop"] else None)
+
+    def within(self, count: int, step: int) -> range:
+        """Returns the selected row numbers of a step that has `count` rows. Raises if there are none."""
+        numbers = range(count)[self.start : self.stop]
+        if not numbers:
+            raise InputError(f"--rows {self.text}: step {step} has rows 0 to {count - 1}")
+        return numbers
+
+
+def _show_batch(run: str, step: int, attempt: int | None, selection: _RowSelection, json: bool) -> None:
+    from k3train.oncall.inspect_batch import PastBatch
+
     batch = PastBatch(run, step, attempt)
     summary = batch.summary
-    numbers = chosen(summary["global_batch"], step)
-    if json:
-        print(json_text.dumps(summary)[:-1] + ', "rows": [')
+    numbers = selection.within(summary["global_batch"], step)
+    if json:  # Row by row, since the whole batch may not fit in memory.
+        print(json_module.dumps(summary).removesuffix("}") + ', "rows": [')
         for row in batch.rows(numbers):
-            print(json_text.dumps(row) + "," * (row["row"] != numbers[-1]))
+            print(json_module.dumps(row) + ("" if row["row"] == numbers[-1] else ","))
         print("]}")
         return
-    ran = f"as attempt {summary['attempt']} had it" if summary["attempt"] else "which has not run yet"
+    origin = f"as attempt {summary['attempt']} had it" if summary["attempt"] else "which has not run yet"
     sizes = f"{summary['global_batch']} rows of {summary['seq_len']:,} tokens, {summary['targets']:,} targets"
-    say(f"step {step}, {ran}: {sizes}, hash {summary['batch_hash']}")
+    say(f"step {step}, {origin}: {sizes}, hash {summary['batch_hash']}")
     for source in summary["sources"]:
         say(f"{source['rows']:>6} rows from {source['path']}")
     say("Lines with + are trained on, and lines with . are not.")
     for row in batch.rows(numbers):
-        say(
-            f"\nrow {row['row']}, from {row['source']}"
-            + f", {row['padding']:,} tokens of padding" * bool(row["padding"])
-        )
+        padding = f", {row['padding']:,} tokens of padding" if row["padding"] else ""
+        say(f"\nrow {row['row']}, from {row['source']}{padding}")
         for document in row["documents"]:
             start = f" from its token {document['start']:,}" if document["start"] else ""
             counts = f"{document['tokens']:,} tokens, {document['targets']:,} targets"
@@ -201,21 +194,13 @@ def show(
                 say(_with_margin(segment["text"], trained=segment["trained"]))
 
 
-def _show_rollouts(
-    run: RunDir, step: int, attempt: int | None, chosen: Callable[[int, int], range], json: bool
-) -> None:
+def _show_rollouts(run: RunDir, step: int, attempt: int | None, selection: _RowSelection, json: bool) -> None:
     from k3train.monitoring.report.incidents import one_line
     from k3train.monitoring.report.rollouts import facts, passages
-    from k3train.rundir.model_stats import interval
-    from k3train.rundir.samples import nearest_samples
+    from k3train.oncall.inspect_batch import sample_rollouts
 
-    config = run.config()
-    if step > config.train.steps:
-        raise InputError(f"--step {step} is beyond the last step of {run}, {config.train.steps}")
-    if not (found := nearest_samples(run, step, attempt)):
-        when = f"some at one step in {interval(config.train.steps)}" if config.rl.samples else "none, with rl.samples=0"
-        raise InputError(f"{f'attempt {attempt} of ' * bool(attempt)}{run} has kept no rollouts. It keeps {when}.")
-    rows = [{"row": number} | found.samples[number] for number in chosen(len(found.samples), found.step)]
+    found = sample_rollouts(run, step, attempt)
+    rows = [{"row": number} | found.samples[number] for number in selection.within(len(found.samples), found.step)]
     if json:
         print_json({"step": found.step, "attempt": found.attempt, "rows": rows})
         return
@@ -224,22 +209,30 @@ def _show_rollouts(
     say("Lines with + are the model's own, and lines with . are not trained on.")
     for row in rows:
         say(f"\nrow {row['row']}: {one_line(facts(row))}")
-        for passage in passages(row):
-            say(f"  {one_line(passage.speaker)}\n{_with_margin(passage.text, trained=passage.trained)}")
+        for turn in passages(row):
+            say(f"  {one_line(turn.speaker)}\n{_with_margin(turn.text, trained=turn.trained)}")
 
 
 def _with_margin(text: str, *, trained: bool) -> str:
+    """Marks each line of a text with ``+`` if it is trained on, and with ``.`` if it is not."""
     margin = "    + " if trained else "    . "
     return margin + text.replace("\n", "\n" + margin)
 
 
-def _print(manifest: Manifest, json: bool, more_json: dict[str, Any] | None = None) -> None:
-    counts = {name: getattr(manifest, name) for name in ("documents", "tokens", "media", "skipped", "max_token_id")}
-    names: dict[str, Any] = {"tokenizer": manifest.tokenizer.name, "fingerprint": manifest.fingerprint}
-    counts["vocab_size"] = manifest.tokenizer.vocab_size
+def _print_manifest(manifest: Manifest, json: bool, more_json: dict[str, Any] | None = None) -> None:
+    """Prints a dataset's counts and its tokenizer. Counts of 0 are shown only in JSON."""
+    counts = {
+        "documents": manifest.documents,
+        "tokens": manifest.tokens,
+        "media": manifest.media,
+        "skipped": manifest.skipped,
+        "max_token_id": manifest.max_token_id,
+        "vocab_size": manifest.tokenizer.vocab_size,
+    }
     if chat := manifest.chat:
         counts |= {"conversations": manifest.documents, "trained_tokens": chat.trained_tokens, "longest": chat.longest}
+    names: dict[str, Any] = {"tokenizer": manifest.tokenizer.name, "fingerprint": manifest.fingerprint}
     if json:
         print_json(counts | names | (more_json or {}))
     else:
-        print_rows({name: f"{count:,}" for name, count in counts.items() if count} | names)
+        print_fields({name: f"{count:,}" for name, count in counts.items() if count} | names)

@@ -1,4 +1,4 @@
-"""Commands for a run that has become slow or whose loss has spiked. Neither loads torch."""
+"""``k3 rollback`` and ``k3 profile``, for a run whose loss has spiked or that has become slow. Neither loads torch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from k3train.cli.common import Json, RunPath, print_json, say, typed, warn
+from k3train.cli.common import Json, RunPath, inform, print_json, print_table, say, shell_path, warn
 from k3train.errors import InputError
 from k3train.oncall.user import user_name
 
@@ -18,11 +18,14 @@ Timeout = Annotated[float, typer.Option(min=1, help="Seconds to wait.")]
 _RANKS_SHOWN = 16
 
 
-def _skip(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*(\d{1,12})(?::(\d{1,12}))?\s*", text)
-    if not match or not 0 < (first := int(match[1])) <= (last := int(match[2] or match[1])):
-        raise InputError(f"--skip {text} is not a first and a last step, such as 120:135. Steps count from 1.")
-    return first, last
+def _parse_skip(text: str) -> tuple[int, int]:
+    """Parses ``--skip A:B``, or ``--skip A``, into the first and the last step."""
+    if match := re.fullmatch(r"\s*(\d{1,12})(?::(\d{1,12}))?\s*", text):
+        first = int(match[1])
+        last = int(match[2] or match[1])
+        if 0 < first <= last:
+            return first, last
+    raise InputError(f"--skip {text} is not a first and a last step, such as 120:135. Steps count from 1.")
 
 
 def rollback(
@@ -43,18 +46,22 @@ def rollback(
     from k3train.rundir import RunDir
 
     why = f"k3 rollback by {user_name()}" + (f": {' '.join(reason.split())}" if reason else "")
-    done = roll_back(RunDir.open(run), to, None if skip is None else _skip(skip), why, timeout if wait else 0, warn)
+    folder = RunDir.open(run)
+    skipped_steps = None if skip is None else _parse_skip(skip)
+    outcome = roll_back(folder, to, skipped_steps, why, timeout if wait else 0, inform)
     if json:
-        return print_json(done)
-    skipping = f", skipping {batches(*done['skip'])}" if done["skip"] else ""
-    if not done["done"]:
-        when = "when its job starts" if done["state"] == "queued" else "at the end of its step"
-        return say(f"it will go back to step {to} {when}{skipping}")
-    say(f"rolled back from step {done['from_step']} to {to}{skipping}")
-    if done["kept"]:
-        say(f"the old branch's checkpoints are kept in {typed(os.path.dirname(done['kept'][0]['path']))}")
-    if done["state"] not in ACTIVE:
-        say(f"To go on: k3 resume {typed(done['dir'])}")
+        print_json(outcome)
+        return
+    skipping = f", skipping {batches(*outcome['skip'])}" if outcome["skip"] else ""
+    if not outcome["done"]:
+        when = "when its job starts" if outcome["state"] == "queued" else "at the end of its step"
+        say(f"it will go back to step {to} {when}{skipping}")
+        return
+    say(f"rolled back from step {outcome['from_step']} to {to}{skipping}")
+    if outcome["kept"]:
+        say(f"the old branch's checkpoints are kept in {shell_path(os.path.dirname(outcome['kept'][0]['path']))}")
+    if outcome["state"] not in ACTIVE:
+        say(f"To go on: k3 resume {shell_path(outcome['dir'])}")
 
 
 def profile(
@@ -69,6 +76,7 @@ def profile(
     json: Json = False,
 ) -> None:
     """Show each rank's time in compute, waiting and data, and trace the next steps."""
+    from k3train.monitoring.format import step_range
     from k3train.oncall.profile import choose_ranks, trace
     from k3train.rundir.salvage import find_run
     from k3train.rundir.timing import read_timing
@@ -83,35 +91,39 @@ def profile(
         print_json({"timing": timing, "trace": traced})
     elif traced:
         for error in traced["errors"]:
-            warn(f"warning: tracing failed on {error}")
+            warn(f"tracing failed on {error}")
         files = traced["files"]
-        place = os.path.dirname(files[0]) if files[1:] else files[0]
-        first = traced["step"]
-        last = traced["step"] + traced["steps"] - 1
-        which = f"steps {first} to {last}" if last > first else f"step {first}"
-        say(f"traced {which} into {typed(place)}. Perfetto opens such a file.")
+        path = os.path.dirname(files[0]) if len(files) > 1 else files[0]
+        traced_steps = step_range(traced["step"], traced["step"] + traced["steps"] - 1)
+        say(f"traced {traced_steps} into {shell_path(path)}. Perfetto opens such a file.")
     elif steps:
-        say(f"it will trace its next steps into {typed(folder.path / 'profiles')}")
+        say(f"it will trace its next steps into {shell_path(folder.path / 'profiles')}")
     elif not timing:
         say("no step has been timed: see resilience.timing_every_steps")
 
 
 def _print_times(timing: dict[str, Any], ranks: list[int] | None) -> None:
-    """Without `ranks`, the slowest."""
+    """Prints the compute, waiting and data times of `ranks`, or by default of the slowest ranks."""
     from k3train.monitoring.format import duration
 
-    table = timing["ranks"]
-    everyone = range(len(table["node"]))
-    longest = max(table["compute"], default=0) or 1
-    worst = sorted(everyone, key=lambda rank: -table["ratio"][rank] - table["data"][rank] / longest)
-    shown = worst[:_RANKS_SHOWN] if ranks is None else [rank for rank in ranks if rank in everyone]
+    columns = timing["ranks"]  # Each column has one value for each rank.
+    all_ranks = range(len(columns["node"]))
+    longest_compute = max(columns["compute"], default=0) or 1
+
+    def slowness(rank: int) -> float:
+        return columns["ratio"][rank] + columns["data"][rank] / longest_compute
+
+    if ranks is None:
+        shown = sorted(all_ranks, key=slowness, reverse=True)[:_RANKS_SHOWN]
+    else:
+        shown = [rank for rank in ranks if rank in all_ranks]
     say(f"step {timing['step']}, {duration(time.time() - timing['time'])} ago: {timing['summary']}")
-    rows = [["rank", "node", "stage", "compute", "waiting", "data", "compute/peers", "expert load"]]
+    header = ["rank", "node", "stage", "compute", "waiting", "data", "compute/peers", "expert load"]
+    rows = []
     for rank in shown:
-        seconds = [f"{table[name][rank]:.3f} s" for name in ("compute", "wait", "data")]
-        ratios = [f"{table[name][rank]:.2f}" for name in ("ratio", "expert_load")]
-        rows.append([str(rank), table["node"][rank], str(table["stage"][rank]), *seconds, *ratios])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    say("\n".join("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows))
-    if ranks is None and worst[_RANKS_SHOWN:]:
-        say(f"and {len(worst) - _RANKS_SHOWN} faster ranks: see --ranks or --json")
+        seconds = [f"{columns[name][rank]:.3f} s" for name in ("compute", "wait", "data")]
+        ratios = [f"{columns[name][rank]:.2f}" for name in ("ratio", "expert_load")]
+        rows.append([rank, columns["node"][rank], columns["stage"][rank], *seconds, *ratios])
+    print_table([header, *rows], right=range(len(header)))
+    if ranks is None and len(all_ranks) > _RANKS_SHOWN:
+        say(f"and {len(all_ranks) - _RANKS_SHOWN} faster ranks: see --ranks or --json")

@@ -1,4 +1,4 @@
-"""The command that samples from a model."""
+"""``k3 generate``: samples from a model, and prints the tokens as they come."""
 
 from __future__ import annotations
 
@@ -11,19 +11,24 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from k3train.cli.common import Json, Step, print_json, warn
+from k3train.cli.common import Json, Step, inform, print_json, warn
 from k3train.errors import InputError
 
+# What is printed before the text of each channel of a chat reply.
 _LABELS = {"think": "[thinking] ", "response": "[response] ", "call": "[tool call] "}
 
 
 class Effort(StrEnum):
+    """The values of ``--effort``."""
+
     low = "low"
     high = "high"
     max = "max"
 
 
 class Precision(StrEnum):
+    """The values of ``--dtype``."""
+
     float64 = "float64"
     float32 = "float32"
     bfloat16 = "bfloat16"
@@ -45,7 +50,7 @@ def generate(
     system: Annotated[str | None, Option(help="A system message.")] = None,
     image: Annotated[
         list[str] | None,
-        Option("--image", "--video", metavar="FILE", help="A picture or a video, before the text or at <image>."),
+        Option("--image", "--video", metavar="FILE", help="An image or a video, before the text or at <image>."),
     ] = None,
     think: Annotated[
         bool | None, Option("--think/--no-think", help="By default, as in most of what it was tuned on.")
@@ -60,7 +65,7 @@ def generate(
     top_p: Annotated[float | None, Option(help="Draw from the likeliest that have this much probability.")] = None,
     seed: Annotated[int, Option(help="The same seed draws the same tokens.")] = 0,
     qat: Annotated[
-        bool | None, Option("--qat/--no-qat", help="Quantise the routed experts. By default, if the run did.")
+        bool | None, Option("--qat/--no-qat", help="Quantize the routed experts. By default, if the run did.")
     ] = None,
     draft_tokens: Annotated[
         int | None,
@@ -70,7 +75,7 @@ def generate(
     dtype: Annotated[Precision | None, Option(help="By default, the run's or the folder's.")] = None,
     tokenizer: Annotated[str | None, Option(help="For a model that has none beside it.")] = None,
     split_pattern: Annotated[str | None, Option(help="For a tiktoken file. By default, K3's.")] = None,
-    max_patches: Annotated[int, Option(min=4, max=65536, help="Shrink larger pictures to this many patches.")] = 65536,
+    max_patches: Annotated[int, Option(min=4, max=65536, help="Shrink larger images to this many patches.")] = 65536,
     json: Json = False,
 ) -> None:
     """Continue a text, or reply in a conversation, token by token."""
@@ -85,36 +90,53 @@ def generate(
         raise InputError("give the prompt once: as PROMPT or with --prompt")
     if effort and think is False:
         raise InputError("--effort says how much to think, so it cannot go with --no-think")
-    model = ModelSource(source, step, warn, draft_tokens)
+    model = ModelSource(source, step, warn, draft_tokens, device=device, dtype=dtype, qat=qat)
     text = prompt_option if prompt is None else prompt
     if text == "-" or (text is None and not (messages or image)):
-        text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-        if not (text := re.sub(r"\r?\n\Z", "", text)):
+        text = _read_stdin()
+        if not text:
             raise InputError(f'there is no prompt. Give one, as in k3 generate {source} "Hello", or --messages FILE.')
-    asked = Prompt(text, image or (), messages, system, think, effort and effort.value, max_patches)
-    if chat is False and (asked.needs_chat or wording):
+    full_prompt = Prompt(text, image or (), messages, system, think, effort and effort.value, max_patches)
+    if chat is False and (full_prompt.needs_chat or wording):
         raise InputError("--messages, --system, --think, --effort and --wording are for chat, not for --no-chat")
-    chat = bool(model.style or asked.needs_chat or wording) if chat is None else chat
-    model.qat, model.dtype, model.device = model.qat if qat is None else qat, dtype or model.dtype, device
+    if chat is None:
+        chat = bool(model.style or full_prompt.needs_chat or wording)
     if temperature is None:
         temperature = 1.0 if top_k or top_p else 0.0
-    sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p or 1.0}
-    screen = _Screen("" if chat else text or "")
+    sampling = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p or 1.0,
+        "seed": seed,
+    }
+    printer = _StreamPrinter("" if chat else text or "")
     style = model.chat_style(wording) if chat else None
-    show = (lambda *_: None) if json else screen.show
-    result = model.answer(asked, model.tokenizer(tokenizer, split_pattern), style, sampling | {"seed": seed}, show)
+    show = (lambda *_: None) if json else printer.show
+    result = model.answer(full_prompt, model.tokenizer(tokenizer, split_pattern), style, sampling, show)
     if json:
         print_json(result)
         return
     print(flush=True)
     if accepted := result["accepted_length"]:
-        warn(f"accepted length {accepted:.2f}: the tokens for each pass of the model")
+        inform(f"accepted length {accepted:.2f}: the tokens for each pass of the model")
     if chat and result["finish_reason"] == "length":
-        warn(f"warning: the reply was cut at --max-new-tokens {max_new_tokens}")
+        warn(f"the reply was cut at --max-new-tokens {max_new_tokens}")
 
 
-class _Screen:
-    """A reply with nothing but a response has no label. A completion follows its `prompt`."""
+def _read_stdin() -> str:
+    """Returns piped text without its last newline. On a terminal it returns nothing, and does not wait for input."""
+    if sys.stdin.isatty():
+        return ""
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    return re.sub(r"\r?\n\Z", "", text)
+
+
+class _StreamPrinter:
+    """Prints generated text as it comes, with a label wherever the channel changes.
+
+    A reply that has only a response gets no label. A plain completion is printed after its `prompt`.
+    """
 
     def __init__(self, prompt: str) -> None:
         self._channel: str | None = None

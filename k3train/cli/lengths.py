@@ -1,4 +1,4 @@
-"""``k3 lengths``."""
+"""``k3 lengths``: measures the reference lengths on which RL's length budgets are based."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from k3train.cli.common import ConfigName, Json, Overrides, print_json, say, typed
+from k3train.cli.common import ConfigName, Json, Overrides, print_json, say, shell_path
 
 
 def lengths(
@@ -26,11 +26,13 @@ def lengths(
     from k3train.checkpoint.store.pretrained import load_without_run
     from k3train.workflows import eval_rollouts
 
-    if (result := eval_rollouts.lengths(load_without_run(config, overrides or ()), out, answers, problems)) is None:
+    result = eval_rollouts.lengths(load_without_run(config, overrides or ()), out, answers, problems)
+    if result is None:  # Under torchrun or srun, only rank 0 gets the result.
         return
     if json:
-        return print_json(result)
+        print_json(result)
+        return
     for group in result["groups"]:
         spread = "{least:g} to {most:g} {counts} tokens, with a median of {median:g}".format(**group)
         say(f"{group['domain']}: {group['problems']:,} problems of {spread}")
-    say(f"To use them: rl.reference_lengths={out if '://' in out else typed(result['out'])}")
+    say(f"To use them: rl.reference_lengths={out if '://' in out else shell_path(result['out'])}")

@@ -1,4 +1,4 @@
-"""The entry point: the list of commands, and errors as one message and an exit status."""
+"""The entry point of ``k3``. It lists the commands, and turns an error into one message and an exit status."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from k3train.cli import chain, checkpoint, control, data, debug, doctor, generate, lengths, oncall, plan, report, train
-from k3train.cli.common import group, warn
+from k3train.cli.common import group, inform
 from k3train.errors import EXIT_BAD_INPUT, EXIT_FAILED, K3Error
 
 app = group(
@@ -63,17 +63,21 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    pass
+    pass  # Typer takes the options that come before a command from this signature.
 
 
-def _skip_the_last_collections() -> None:
-    """With torch or MLflow loaded they take over a second. Triton alone reports what they would have freed."""
+def _skip_garbage_collection_at_exit() -> None:
+    """Skips the interpreter's last garbage collections, which take over a second with torch or MLflow loaded.
+
+    With Triton loaded they are kept, because it prints a report of the objects that they would have freed.
+    """
     if "triton" not in sys.modules:
         gc.freeze()
 
 
 def main() -> None:
-    atexit.register(_skip_the_last_collections)
+    """Runs the command in ``sys.argv``. An expected error is printed without a traceback, and without secrets."""
+    atexit.register(_skip_garbage_collection_at_exit)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -83,8 +87,8 @@ def main() -> None:
     except (K3Error, OSError) as error:
         from k3train.config.secrets import redact
 
-        warn(f"error: {redact(str(error))}")
+        inform(f"error: {redact(str(error))}")
         if isinstance(error, K3Error):
             sys.exit(error.exit_code)
-        mistyped = FileNotFoundError | NotADirectoryError | IsADirectoryError | PermissionError | FileExistsError
-        sys.exit(EXIT_BAD_INPUT if isinstance(error, mistyped) else EXIT_FAILED)
+        bad_path = FileNotFoundError | NotADirectoryError | IsADirectoryError | PermissionError | FileExistsError
+        sys.exit(EXIT_BAD_INPUT if isinstance(error, bad_path) else EXIT_FAILED)

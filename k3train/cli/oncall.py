@@ -1,62 +1,56 @@
-"""The questions of the person on call. None of them loads torch."""
+"""``k3 status``, ``list``, ``why``, ``stacks`` and ``exclude``, for the person on call. None of them loads torch."""
 
 from __future__ import annotations
 
 import json as json_module
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from k3train.cli.common import Json, RunPath, print_json, say, typed, warn
+from k3train.cli.common import Json, RunPath, print_json, say, shell_path, warn
 from k3train.errors import InputError
 
-_CLEAR = "\x1b[H\x1b[2J"
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 Timeout = Annotated[float, typer.Option(min=1, help="Seconds to wait for a live run's answer.")]
 
 
-def _show(lines: Iterable[str]) -> None:
+def _print_answer(answer: Any, render: Callable[[Any], Iterable[str]], json: bool) -> None:
+    """Prints an answer as JSON, or as the lines that `render` makes of it."""
     from k3train.cli.render.oncall import text_of
 
-    say(text_of(lines))
+    if json:
+        print_json(answer)
+    else:
+        say(text_of(render(answer)))
 
 
 def status(
     run: RunPath,
     json: Json = False,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Go on until the run ends.")] = False,
-    interval: Annotated[float, typer.Option(min=0.1, help="Seconds between the looks of --watch.")] = 5,
+    interval: Annotated[float, typer.Option(min=0.1, help="Seconds between the updates of --watch.")] = 5,
 ) -> None:
     """Show whether a run is advancing, and how far it is."""
+    import k3train.oncall.status
     from k3train.cli.render.oncall import status_lines
-    from k3train.launch.activity import ACTIVE
-    from k3train.oncall import status as states
+    from k3train.oncall.control import watch_status
     from k3train.rundir.salvage import find_run
 
     folder = find_run(run)
     if not watch:
-        now = states.status(folder)
-        return print_json(now) if json else _show(status_lines(now))
+        _print_answer(k3train.oncall.status.status(folder), status_lines, json)
+        return
     with suppress(KeyboardInterrupt):
-        while True:
-            try:
-                now = states.status(folder)
-            except OSError as error:  # A file system that is away for a moment.
-                if isinstance(error, FileNotFoundError):
-                    find_run(run)
-                warn(f"warning: {error}")
+        for now in watch_status(folder, interval, warn):
+            if json:
+                print(json_module.dumps(now), flush=True)
             else:
-                if json:
-                    print(json_module.dumps(now), flush=True)
-                else:
-                    print((_CLEAR if sys.stdout.isatty() else "\n") + time.strftime("%Y-%m-%d %H:%M:%S %Z"))
-                    _show(status_lines(now))
-                if now["state"] not in ACTIVE:
-                    return None
-            time.sleep(interval)
+                print((_CLEAR_SCREEN if sys.stdout.isatty() else "\n") + time.strftime("%Y-%m-%d %H:%M:%S %Z"))
+                _print_answer(now, status_lines, json=False)
 
 
 def list_runs(
@@ -65,24 +59,23 @@ def list_runs(
     json: Json = False,
 ) -> None:
     """List the runs under a folder, those in trouble first."""
+    import k3train.oncall.list_runs
     from k3train.cli.render.oncall import list_lines
-    from k3train.oncall import list_runs as listing
 
-    runs = listing.list_runs(folder, depth)
-    if json:
-        print_json(runs)
+    runs = k3train.oncall.list_runs.list_runs(folder, depth)
+    if runs or json:
+        _print_answer(runs, list_lines, json)
     else:
-        _show(list_lines(runs) if runs else [f"There is no run within {depth} levels of {typed(folder)}"])
+        say(f"There is no run within {depth} levels of {shell_path(folder)}")
 
 
 def why(run: RunPath, json: Json = False) -> None:
     """Say why a run stopped: the first failing rank, what was done, and what to do now."""
+    import k3train.oncall.why
     from k3train.cli.render.oncall import why_lines
-    from k3train.oncall.why import why as explain
     from k3train.rundir.salvage import find_run
 
-    answer = explain(find_run(run))
-    print_json(answer) if json else _show(why_lines(answer))
+    _print_answer(k3train.oncall.why.why(find_run(run)), why_lines, json)
 
 
 def stacks(
@@ -97,12 +90,12 @@ def stacks(
     Asking live ranks needs write access to the run. Without it, or once the run has ended, the newest saved stacks
     are shown.
     """
+    import k3train.oncall.stacks
     from k3train.cli.render.oncall import stacks_lines
-    from k3train.oncall import stacks as hanging
     from k3train.rundir.salvage import find_run
 
-    answer = hanging.stacks(find_run(run), attempt, timeout)
-    print_json(answer) if json else _show(stacks_lines(answer, everything))
+    answer = k3train.oncall.stacks.stacks(find_run(run), attempt, timeout)
+    _print_answer(answer, lambda stacks: stacks_lines(stacks, everything), json)
 
 
 def exclude(
@@ -119,18 +112,18 @@ def exclude(
     A live job saves its step, and a spare takes the node's place. It needs write access to the run.
     """
     from k3train.cli.render.oncall import exclude_lines
-    from k3train.oncall import exclude as exclusions
+    from k3train.oncall.exclude import exclude_nodes, list_excluded, readmit_nodes
     from k3train.rundir.salvage import find_run
 
     folder = find_run(run)
     if remove and (now or reason):
         raise InputError("--remove lets a node back in, so it takes neither --now nor --reason")
     if not nodes and (remove or now or reason):
-        raise InputError(f"name a node: k3 exclude {typed(folder.path)} NODE")
+        raise InputError(f"name a node: k3 exclude {shell_path(folder.path)} NODE")
     if not nodes:
-        answer = exclusions.listing(folder)
+        answer = list_excluded(folder)
     elif remove:
-        answer = exclusions.readmit(folder, nodes)
+        answer = readmit_nodes(folder, nodes)
     else:
-        answer = exclusions.exclude(folder, nodes, reason, now=now, timeout=timeout)
-    print_json(answer) if json else _show(exclude_lines(answer))
+        answer = exclude_nodes(folder, nodes, reason, now=now, timeout=timeout)
+    _print_answer(answer, exclude_lines, json)

@@ -1,4 +1,4 @@
-"""Commands that show a run's history: as a report, or in MLflow. None of them loads torch."""
+"""``k3 report``, ``k3 ui`` and ``k3 sync``: a run's history, as a report or in MLflow. None of them loads torch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from k3train.cli.common import Json, RunPath, print_json, say, typed, warn
+from k3train.cli.common import Json, RunPath, print_json, say, shell_path, warn
 from k3train.errors import InputError
 
 Uri = Annotated[str | None, typer.Option(help="Another MLflow than the run's own, such as sqlite:///mine.db.")]
@@ -29,30 +29,32 @@ def report(
     from k3train.rundir.salvage import find_run
 
     folder = find_run(run)
-    if html and html.is_dir():
-        raise InputError(f"--html {html} is a folder. Name a file, such as {html / 'report.html'}.")
-    if (
-        html
-        and html.exists()
-        and html.suffix not in (".html", ".htm")
-        and html.resolve().is_relative_to(folder.path.resolve())
-    ):
-        raise InputError(f"--html {html} would overwrite a file of the run. Name another, such as report.html.")
+    if html:
+        _check_html_path(html, folder.path)
     now = status(folder)
     for note in now["unreadable"]:
-        warn(f"warning: {note}")
-    found = Report(RunHistory(folder).update(), RunState(now["state"], now["reason"]))
+        warn(note)
+    run_report = Report(RunHistory(folder).update(), RunState(now["state"], now["reason"]))
     if html:
         from k3train.monitoring.report.html import as_html
 
         html.parent.mkdir(parents=True, exist_ok=True)
-        html.write_text(as_html(found), encoding="utf-8")
+        html.write_text(as_html(run_report), encoding="utf-8")
     if json:
-        print_json(found.summary())
+        print_json(run_report.summary())
     else:
-        say(as_text(found, shutil.get_terminal_size((110, 0)).columns, unicode="utf" in sys.stdout.encoding.lower()))
+        width = shutil.get_terminal_size(fallback=(110, 0)).columns
+        say(as_text(run_report, width, unicode="utf" in sys.stdout.encoding.lower()))
         if html:
-            say(f"\nThe report is in {typed(html)}")
+            say(f"\nThe report is in {shell_path(html)}")
+
+
+def _check_html_path(html: Path, run_dir: Path) -> None:
+    if html.is_dir():
+        raise InputError(f"--html {html} is a folder. Name a file, such as {html / 'report.html'}.")
+    is_file_of_run = html.exists() and html.resolve().is_relative_to(run_dir.resolve())
+    if is_file_of_run and html.suffix not in (".html", ".htm"):
+        raise InputError(f"--html {html} would overwrite a file of the run. Name another, such as report.html.")
 
 
 def ui(
@@ -75,16 +77,17 @@ def sync(run: RunPath, uri: Uri = None, json: Json = False) -> None:
     from k3train.rundir import RunDir
 
     folder = RunDir.open(run)
-    sent = dict[str, Any]()
+    result: dict[str, Any] = {}
     server = redact(ui.destination(folder, uri))
     try:
-        steps = sent["uploaded_steps"] = control.upload(folder)
+        steps = control.upload(folder)
+        result["uploaded_steps"] = steps
         if steps is not None and not json:
             say("checkpoint.remote is up to date" + (f", with steps {', '.join(map(str, steps))}" if steps else ""))
-    finally:
-        mirror = ui.sync(folder, uri)
-        sent |= {"mlflow_run_id": mirror.run_id, "mlflow_url": mirror.page(server) if is_server(server) else None}
+    finally:  # MLflow is brought up to date even if the upload fails.
+        synced = ui.sync(folder, uri)
+        result |= {"mlflow_run_id": synced.run_id, "mlflow_url": synced.page(server) if is_server(server) else None}
         if not json:
-            say(f"MLflow run {mirror.run_id} is up to date")
+            say(f"MLflow run {synced.run_id} is up to date")
     if json:
-        print_json(sent)
+        print_json(result)

@@ -1,1 +1,5 @@
-"""Answers for the person on call. They come from the run directory and from Slurm, and need no torch."""
+"""What the commands for the person on call do: status, why, stacks, exclude, stop, rollback and the like.
+
+They work from the run directory and from Slurm, and never import torch. Most return the dictionary that their command
+prints with ``--json``. `cli.render.oncall` turns those into text.
+"""

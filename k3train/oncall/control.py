@@ -1,9 +1,13 @@
-"""Asking a run, wherever it runs, to save or to stop. The request comes first, and needs no other file of the run."""
+"""Asks a run to save or to stop, waits for it, and uploads the checkpoints that it left behind.
+
+A request is an empty file in the run's ``requests/`` folder. It is made before anything else is read, so that it works
+even if the run's other files are damaged.
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,63 +18,70 @@ from k3train.errors import InputError, K3Error
 from k3train.launch.activity import ACTIVE, RunActivity, activity, quick_activity
 from k3train.launch.slurm.client import cancel
 from k3train.launch.slurm.watchdog_job import WatchdogJob
+from k3train.oncall.polling import poll
 from k3train.oncall.status import status
 from k3train.rundir import RunDir
-from k3train.rundir.events import Start, Synced
+from k3train.rundir.events import Synced
 from k3train.rundir.jobs import current_job, newest_record
 from k3train.rundir.lease import check_record
 from k3train.rundir.records import UNREADABLE
+from k3train.rundir.salvage import find_run
 from k3train.storage.timeouts import within
 
-_ANSWER_SECONDS = 15
-
-
-def pauses(seconds: float | None, longest: float = 5.0) -> Iterator[None]:
-    """Yields at once, and then after ever longer pauses, for `seconds`."""
-    deadline = None if seconds is None else time.monotonic() + seconds
-    pause = 0.1
-    yield
-    while deadline is None or time.monotonic() < deadline:
-        time.sleep(pause := min(1.3 * pause, longest))
-        yield
-
-
-def takes_requests(run: RunDir) -> bool:
-    """Whether the newest supervisor answers requests for stacks and exclusions. One that is not up yet will."""
-    start = next(run.events_of(Start), None)
-    return start is None or start.answers
+_REMOTE_TIMEOUT_SECONDS = 15
 
 
 def wait(run: RunDir, timeout: float | None) -> dict[str, Any]:
-    for _ in pauses(timeout):
-        if (now := status(run))["state"] not in ACTIVE:
+    """Waits until the run has finished, stopped or failed, and returns its status."""
+    for _ in poll(timeout):
+        now = status(run)
+        if now["state"] not in ACTIVE:
             return now
     raise TimeoutError(f"{run} is still {now['state']} after {timeout:g} s")
 
 
-def stop(run: RunDir, timeout: float | None) -> dict[str, Any]:
-    """The request stays until the user starts the run again, so no requeue can undo it. A timeout of 0 only asks.
+def watch_status(run: RunDir, interval: float, warn: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+    """Yields the status every `interval` seconds until the run has ended. A file system error skips one update."""
+    while True:
+        try:
+            now = status(run)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError):
+                find_run(run.path)  # Raises if the run directory itself is gone.
+            warn(str(error))
+        else:
+            yield now
+            if now["state"] not in ACTIVE:
+                return
+        time.sleep(interval)
 
-    A job that cannot be cancelled stays queued. It ends as it starts, without a step.
+
+def stop(run: RunDir, timeout: float | None) -> dict[str, Any]:
+    """Asks the run to save and stop, waits for that, and returns its status. A `timeout` of 0 does not wait.
+
+    The request stays until the user starts the run again, so no requeue can undo it. A queued job is cancelled. If that
+    fails it stays queued, and ends as soon as it starts, without making a step.
     """
     was_requested = run.requested("stop")
-    refusal = _request(run, "stop")
+    write_error = _request(run, "stop")
     first = quick_activity(run)
-    if refusal and first.is_active:
-        raise refusal
+    if write_error and first.is_active:
+        raise write_error
     if not first.is_active:
-        if not (refusal or was_requested) and _is_surely_over(run, first):
+        is_our_request = not write_error and not was_requested
+        if is_our_request and _is_surely_over(run, first):
             run.withdraw("stop")
-        return _summary(run, first)
-    for now in _watch(run, first, timeout):
+        return _best_status(run, first)
+    for now in _poll_activity(run, first, timeout):
         if now.state == "queued" and not _cancel_waiting_job(run, now):
-            return _summary(run, now)
+            return _best_status(run, now)
         if not now.is_active:
-            return _summary(run, now)
+            return _best_status(run, now)
+        # A starting supervisor takes the lease and then clears old stop requests, which may have cleared this one.
         if now.attempt and first.attempt and now.attempt.holder == first.attempt.holder and now.attempt.is_live():
-            _request(run, "stop")  # A start takes the lease, and then clears the request of the stop before it.
+            _request(run, "stop")
     if timeout == 0:
-        return _summary(run, now)
+        return _best_status(run, now)
     raise K3Error(
         f"{run} is still {now.state} after {timeout:g} s. It will stop at the end of its step"
         + (f"; scancel {now.job.id} ends it without waiting." if now.job else ".")
@@ -78,16 +89,16 @@ def stop(run: RunDir, timeout: float | None) -> dict[str, Any]:
 
 
 def save(run: RunDir, timeout: float | None) -> dict[str, Any]:
-    """A timeout of 0 only asks."""
-    if refusal := _request(run, "save"):
-        raise refusal
+    """Asks the run to save a checkpoint, waits for that, and returns its status. A `timeout` of 0 does not wait."""
+    if write_error := _request(run, "save"):
+        raise write_error
     first = quick_activity(run)
     if first.state != "running":
         run.withdraw("save")
         raise InputError(f"{run} is {first.state}, so there is nothing new to save")
-    for now in _watch(run, first, timeout):
+    for now in _poll_activity(run, first, timeout):
         if timeout == 0 or not run.requested("save"):
-            return _summary(run, now)
+            return _best_status(run, now)
         if not now.is_active:
             run.withdraw("save")
             raise K3Error(f"{run} {now.state} before it could save")
@@ -95,7 +106,7 @@ def save(run: RunDir, timeout: float | None) -> dict[str, Any]:
 
 
 def _request(run: RunDir, name: str) -> InputError | None:
-    """Makes the request as an empty file, which a full disk has room for. Gives the error if it cannot."""
+    """Makes a request, as an empty file, for which even a full disk has room. Returns the error if it cannot."""
     file = run.path / "requests" / name
     try:
         if not run.requested(name):
@@ -106,12 +117,12 @@ def _request(run: RunDir, name: str) -> InputError | None:
     return None
 
 
-def _watch(run: RunDir, first: RunActivity, timeout: float | None) -> Iterator[RunActivity]:
-    """Yields `first`, and then a new look after each pause. A file system that is away for a moment costs one."""
-    looks = pauses(timeout, longest=2)
-    next(looks)
+def _poll_activity(run: RunDir, first: RunActivity, timeout: float | None) -> Iterator[RunActivity]:
+    """Yields `first`, and then the run's activity at each poll. A file system error skips one poll."""
+    polls = poll(timeout, max_delay=2)
+    next(polls)
     yield first
-    for _ in looks:
+    for _ in polls:
         try:
             now = quick_activity(run)
         except OSError:
@@ -120,7 +131,7 @@ def _watch(run: RunDir, first: RunActivity, timeout: float | None) -> Iterator[R
 
 
 def _is_surely_over(run: RunDir, now: RunActivity) -> bool:
-    """Whether nothing but a person can start the run again."""
+    """Returns whether only a person can start the run again, and no requeue or watchdog."""
     try:
         check_record(run)
         newest_record(run)
@@ -135,7 +146,11 @@ def _is_surely_over(run: RunDir, now: RunActivity) -> bool:
 
 
 def _cancel_waiting_job(run: RunDir, now: RunActivity) -> bool:
-    """Gives False if the job will stay in the queue: Slurm does not obey, or the job may be another directory's."""
+    """Cancels the run's queued job and its watchdog.
+
+    Returns False if the job will stay in the queue: Slurm refuses or does not answer, or the job may belong to another
+    run directory, of which this one is a copy.
+    """
     if now.slurm is None:
         return False
     if now.slurm.is_running:  # It has saved, and is about to go back into the queue.
@@ -148,24 +163,30 @@ def _cancel_waiting_job(run: RunDir, now: RunActivity) -> bool:
     return False
 
 
-def _summary(run: RunDir, now: RunActivity) -> dict[str, Any]:
-    """The status, with no new question to Slurm; or, if there is none to be had, the little that is known."""
+def _best_status(run: RunDir, now: RunActivity) -> dict[str, Any]:
+    """Returns the status without asking Slurm again; or, if even that fails, the few keys that stop and save need."""
     try:
         return status(run, lambda _: now.slurm)
     except Exception as error:
         shared = Tier.shared(run)
-        step = Tier(shared.name, shared.root).newest_step()
+        step = Tier(shared.name, shared.root).newest_step()  # Without the rollback history, which may be damaged.
         facts = {"dir": str(run), "state": now.state, "reason": now.reason, "job_id": now.job and now.job.id}
         return facts | {"checkpoint_step": step, "shared_checkpoint_step": step, "unreadable": [str(error)]}
 
 
 def upload(run: RunDir) -> list[int] | None:
-    """Gives the steps that it sent to ``checkpoint.remote``. Nothing if there is none, or while the run does so."""
+    """Uploads the checkpoints that ``checkpoint.remote`` lacks, and returns their steps.
+
+    Returns None if the run has no remote folder, or is running and so uploads them itself.
+    """
     settings = run.config().checkpoint
-    if not settings.remote or (now := activity(run)).state == "running":
+    if not settings.remote:
+        return None
+    now = activity(run)
+    if now.state == "running":
         return None
     remote = Remote(run, settings.remote)
-    within(_ANSWER_SECONDS, remote, remote.check_owner)
+    within(_REMOTE_TIMEOUT_SECONDS, remote, remote.check_owner)
     if steps := sorted(remote.catch_up(settings)):
         with suppress(OSError):  # It may be a colleague's run.
             run.events.drop_torn_line()

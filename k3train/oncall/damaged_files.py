@@ -1,4 +1,4 @@
-"""What cannot be read of a run directory. Each damaged file costs an answer only the parts that need it."""
+"""Reads a run's files so that a damaged one loses only the parts of the status that need it."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ from k3train.errors import K3Error
 from k3train.rundir import RunDir, anomalies, jobs, lease, timing
 from k3train.storage import locate
 
-Part = TypeVar("Part")
+Value = TypeVar("Value")
 Default = TypeVar("Default")
 
 
 class DamagedFiles:
-    """Collects a sentence for each file of `run` that cannot be read."""
+    """Collects in `notes` a sentence for each file of `run` that cannot be read.
+
+    The constructor checks the small files. `config` is the run's config, or None if that is damaged.
+    """
 
     def __init__(self, run: RunDir) -> None:
         self.notes: list[str] = []
@@ -26,10 +29,10 @@ class DamagedFiles:
         self.read("the job's record", lambda: jobs.newest_record(run), None)
         self.read("released.json", lambda: anomalies.read_released(locate(run.path)), None)
         self.read("timing.json", lambda: timing.stored_timing(run), None)
-        self.read("mlflow.json", self._check_link, None)
+        self.read("mlflow.json", self._check_mlflow_file, None)
 
-    def read(self, name: str, reader: Callable[[], Part], default: Default) -> Part | Default:
-        """What `reader` gives; or, if it fails in any way, `default`."""
+    def read(self, name: str, reader: Callable[[], Value], default: Default) -> Value | Default:
+        """Returns what `reader` returns. If it raises anything, notes that under `name` and returns `default`."""
         try:
             return reader()
         except Exception as error:
@@ -39,6 +42,6 @@ class DamagedFiles:
                 self.notes.append(note)
             return default
 
-    def _check_link(self) -> None:
+    def _check_mlflow_file(self) -> None:
         with suppress(FileNotFoundError):
             locate(self._run.path / "mlflow.json").read_json()

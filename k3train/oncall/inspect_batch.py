@@ -1,4 +1,4 @@
-"""The global batch that a run had at a step, made again and checked against the journal's hash of it."""
+"""``k3 data show``: rebuilds the global batch of one step, or finds the rollouts that an RL run kept near it."""
 
 from __future__ import annotations
 
@@ -25,107 +25,151 @@ from k3train.orchestrator.pretrained_source import inherited_history
 from k3train.rundir import RunDir
 from k3train.rundir.events import Ready
 from k3train.rundir.lease import attempt_folder
+from k3train.rundir.model_stats import interval
 from k3train.rundir.rollbacks import Gap, RollbackHistory
+from k3train.rundir.samples import Samples, nearest_samples
 from k3train.storage import locate
 
 
+def sample_rollouts(run: RunDir, step: int, attempt: int | None) -> Samples:
+    """Returns the sample rollouts that an RL run kept nearest to `step`. Raises `InputError` if it kept none."""
+    config = run.config()
+    if step > config.train.steps:
+        raise InputError(f"--step {step} is beyond the last step of {run}, {config.train.steps}")
+    if samples := nearest_samples(run, step, attempt):
+        return samples
+    who = f"attempt {attempt} of {run}" if attempt else str(run)
+    when = f"some at one step in {interval(config.train.steps)}" if config.rl.samples else "none, with rl.samples=0"
+    raise InputError(f"{who} has kept no rollouts. It keeps {when}.")
+
+
 class PastBatch:
-    """As `attempt` had it, by default the last that ran the step. Of a step yet to come, as it will be."""
+    """The global batch of one step, rebuilt from the datasets and checked against the hash in the metrics log.
+
+    It is the batch that `attempt` had, by default the last attempt that ran the step. For a step that has not run yet,
+    it is the batch that the step will have. `summary` has its sizes, sources and hash, and `rows` its contents.
+    """
 
     def __init__(self, path: str, step: int, attempt: int | None) -> None:
         self._run = RunDir.open(path)
         self._step = step
         self._config = self._run.config()
-        self._shelf = OpenDatasets(BlockCache(self._config.data.cache_mb << 20))
-        lines = (line for line in self._run.metrics.backward() if line.get("step") == step and "batch_hash" in line)
-        lineage = RollbackHistory.of(self._run)
-        line = next((line for line in lines if attempt == line["attempt"] or (not attempt and lineage.has(line))), None)
-        if line is None and attempt is not None:
+        self._datasets = OpenDatasets(BlockCache(self._config.data.cache_mb << 20))
+        rollbacks = RollbackHistory.of(self._run)
+        record = self._metrics_record(attempt, rollbacks)
+        if record is None and attempt is not None:
             raise InputError(f"attempt {attempt} of {path} did not run step {step}")
-        if line is None and step > self._config.train.steps:
+        if record is None and step > self._config.train.steps:
             raise InputError(f"--step {step} is beyond the last step of {path}, {self._config.train.steps}")
         failure: K3Error = K3Error(
-            f"step {step} had the batch {line and line['batch_hash']}, which the run's checkpoints and datasets no "
+            f"step {step} had the batch {record and record['batch_hash']}, which the run's checkpoints and datasets no "
             "longer give. Has a dataset been prepared again, or have the checkpoints been removed?"
         )
-        attempt = line["attempt"] if line else None
-        for history in self._histories(attempt, lineage.gaps(line.get("branch", 0) if line else None)):
+        attempt = record["attempt"] if record else None
+        skipped = rollbacks.gaps(record.get("branch", 0) if record else None)
+        for build_state in self._candidate_states(attempt, skipped):
             try:
-                self._history = history()
-                self.summary: dict[str, Any] = self._summarise() | {"attempt": attempt}
+                self._data_state = build_state()
+                self.summary: dict[str, Any] = self._summarize() | {"attempt": attempt}
             except InputError as error:
                 failure = error
                 continue
-            if line is None or line["batch_hash"] == self.summary["batch_hash"]:
+            if record is None or record["batch_hash"] == self.summary["batch_hash"]:
                 return
         raise failure
 
-    def _histories(self, attempt: int | None, gaps: list[Gap]) -> Iterator[Callable[[], DataState]]:
-        """The newest checkpoint knows the steps up to its own. Others follow from an attempt's start and settings."""
+    def _metrics_record(self, attempt: int | None, rollbacks: RollbackHistory) -> dict[str, Any] | None:
+        """Returns the step's newest metrics record: of `attempt`, or else one that no rollback has undone."""
+        for record in self._run.metrics.backward():
+            if record.get("step") != self._step or "batch_hash" not in record:
+                continue
+            if record["attempt"] == attempt or (not attempt and rollbacks.has(record)):
+                return record
+        return None
+
+    def _candidate_states(self, attempt: int | None, skipped: list[Gap]) -> Iterator[Callable[[], DataState]]:
+        """Yields functions that each build a data state which may have produced the step, the likeliest first.
+
+        The newest checkpoint's state covers the steps up to its own, and is advanced under the current config for later
+        ones. If that gives another hash, the state is advanced from each start of `attempt`, under that attempt's
+        config. `skipped` are the batches that rollbacks have left out.
+        """
         run = self._run
         state = newest_run_state(run) or {"step": 0, "data": []}
-        saved = DataState.from_json(state["data"], gaps)
+        saved = DataState.from_json(state["data"], skipped)
         if not state["step"]:
             with suppress(InputError, OSError):
                 saved = inherited_history(self._config)
 
-        def continued(config: Config, step: int) -> DataState:
-            with closing(Loader(config, DataState.from_json(saved.to_json(step), gaps), step)) as loader:
+        def advance(config: Config, step: int) -> DataState:
+            with closing(Loader(config, DataState.from_json(saved.to_json(step), skipped), step)) as loader:
                 return loader.history
 
         if state["step"] >= self._step:
             yield lambda: saved
         else:
-            yield lambda: continued(self._config, state["step"])
-        starts = (ready for ready in run.events_of(Ready) if ready.attempt == attempt)
-        if attempt and (file := locate(attempt_folder(run, attempt) / "config.json")).is_file():
-            try:
-                config = from_dict(file.read_json())
-            except ValueError:  # The attempt's copy of its config is damaged.
-                return
-            for start in starts:
-                yield functools.partial(continued, config, start.step)
+            yield lambda: advance(self._config, state["step"])
+        if not attempt:
+            return
+        file = locate(attempt_folder(run, attempt) / "config.json")
+        if not file.is_file():
+            return
+        try:
+            config = from_dict(file.read_json())
+        except ValueError:  # The attempt's copy of its config is damaged.
+            return
+        for ready in run.events_of(Ready):
+            if ready.attempt == attempt:
+                yield functools.partial(advance, config, ready.step)
 
-    def _summarise(self) -> dict[str, Any]:
-        period = self._history.period(self._step)
+    def _summarize(self) -> dict[str, Any]:
+        """Builds every row of the batch, and returns its hash, its sizes and the rows from each source."""
+        phase = self._data_state.period(self._step)
         # A dataset may have moved since, to where the config now has it.
-        for path in [*(share.path for share in period.shares), *(path for _, path in named_sources(self._config))]:
-            if any(share.dataset not in self._shelf.by_fingerprint for share in period.shares):
+        for path in [*(source.path for source in phase.shares), *(path for _, path in named_sources(self._config))]:
+            if any(source.dataset not in self._datasets.by_fingerprint for source in phase.shares):
                 with suppress(InputError, OSError):
-                    self._shelf.open(path)
-        if lost := [share.path for share in period.shares if share.dataset not in self._shelf.by_fingerprint]:
+                    self._datasets.open(path)
+        if lost := [source.path for source in phase.shares if source.dataset not in self._datasets.by_fingerprint]:
             raise InputError(f"step {self._step} read the dataset {lost[0]}, which is gone or now holds other data")
-        high = low = targets = 0
+        hash_high = 0
+        hash_low = 0
+        targets = 0
         sources: Counter[str] = Counter()
-        for number in range(period.global_batch):
-            row, fingerprint, _ = self._row(number)
-            terms = row.hash_terms(number)
-            high = high + terms[0]
-            low = low + terms[1]
-            targets = targets + int((row.targets >= 0).sum())
+        for number in range(phase.global_batch):
+            row, fingerprint, _ = self._build_row(number)
+            high, low = row.hash_terms(number)
+            hash_high += high
+            hash_low += low
+            targets += int((row.targets >= 0).sum())
             sources[fingerprint] += 1
         return {
             "step": self._step,
-            "batch_hash": batch_hash(high, low),
-            "global_batch": period.global_batch,
-            "seq_len": period.seq_len,
+            "batch_hash": batch_hash(hash_high, hash_low),
+            "global_batch": phase.global_batch,
+            "seq_len": phase.seq_len,
             "targets": targets,
             "sources": [
-                {"path": str(self._shelf.by_fingerprint[fingerprint].folder), "fingerprint": fingerprint, "rows": rows}
+                {
+                    "path": str(self._datasets.by_fingerprint[fingerprint].folder),
+                    "fingerprint": fingerprint,
+                    "rows": rows,
+                }
                 for fingerprint, rows in sources.most_common()
             ],
         }
 
-    def _row(self, number: int) -> tuple[Batch, str, list[Span]]:
-        dataset, spans, limit = self._shelf.row(self._history, self._step, number)
-        row = Batch.empty(1, self._history.period(self._step).seq_len)
+    def _build_row(self, number: int) -> tuple[Batch, str, list[Span]]:
+        """Returns one row as a batch of its own, its dataset's fingerprint, and the spans that it was read from."""
+        dataset, spans, limit = self._datasets.row(self._data_state, self._step, number)
+        row = Batch.empty(1, self._data_state.period(self._step).seq_len)
         spans = list(spans)
         row.fill(0, dataset, spans, limit)
         return row, dataset.manifest.fingerprint, spans
 
     def rows(self, numbers: range) -> Iterator[dict[str, Any]]:
-        """One at a time, since a batch may have a hundred million tokens."""
+        """Yields the contents of the given rows, one at a time, since a batch may have a hundred million tokens."""
         tokenizer = load_tokenizer(self.summary["sources"][0]["path"])
         for number in numbers:
-            row, fingerprint, spans = self._row(number)
-            yield {"row": number} | row_contents(row, self._shelf.by_fingerprint[fingerprint], spans, tokenizer)
+            row, fingerprint, spans = self._build_row(number)
+            yield {"row": number} | row_contents(row, self._datasets.by_fingerprint[fingerprint], spans, tokenizer)

@@ -1,4 +1,4 @@
-"""All runs under a folder."""
+"""``k3 list``: finds the runs under a folder, and gets the status of each."""
 
 from __future__ import annotations
 
@@ -16,49 +16,53 @@ from k3train.rundir.jobs import likely_job
 from k3train.rundir.records import UNREADABLE
 from k3train.rundir.salvage import find_run
 
-_ORDER = ("stalled", "failed", "unreadable", "running", "queued", "stopped", "finished")
+_STATE_ORDER = ("stalled", "failed", "unreadable", "running", "queued", "stopped", "finished")
 
 
 def list_runs(folder: str, depth: int) -> list[dict[str, Any]]:
-    """The status of each, those that need a person first. Slurm is asked once."""
+    """Returns the status of each run within `depth` levels, those that need attention first. Slurm is asked once."""
     root = Path(os.path.abspath(os.path.expanduser(folder)))
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give one that holds run directories.")
-    os.listdir(root)  # To be refused here is an error, and further down it is not.
-    runs = [RunDir(path) for path in _find(root, depth)]
-    jobs = set()
+    os.listdir(root)  # Raises if the folder itself cannot be read. Unreadable folders below it are skipped.
+    runs = [RunDir(path) for path in _find_runs(root, depth)]
+    job_ids = set()
     for run in runs:
         with suppress(OSError):
-            jobs |= {job.id} if (job := likely_job(run)) else set()
-    known = job_states(sorted(jobs)) if jobs else {}
+            if job := likely_job(run):
+                job_ids.add(job.id)
+    slurm_states = job_states(sorted(job_ids)) if job_ids else {}
     rows = []
     for run in runs:
         try:
-            rows.append(status(find_run(run.path), known.get))
+            rows.append(status(find_run(run.path), slurm_states.get))
         except (K3Error, *UNREADABLE) as error:
             rows.append({"name": run.path.name, "dir": str(run), "state": "unreadable", "reason": str(error)})
-    return sorted(rows, key=lambda row: (_ORDER.index(row["state"]), row.get("step_age_seconds") or 0))
+    return sorted(rows, key=lambda row: (_STATE_ORDER.index(row["state"]), row.get("step_age_seconds") or 0))
 
 
 def _is_run(folder: Path) -> bool:
-    """Any two of a run's marks will do, since one may have been lost."""
+    """Returns whether a folder has at least two of a run's three marker files. One may have been lost."""
     marks = [name for name in ("run.json", "config.yaml", "attempts/0001/lease.json") if (folder / name).is_file()]
     return len(marks) >= 2
 
 
-def _find(root: Path, depth: int) -> Iterator[Path]:
-    """Level by level, and never into a run or a dataset, which may have millions of files."""
+def _find_runs(root: Path, depth: int) -> Iterator[Path]:
+    """Yields run directories, level by level. It never enters a run or a dataset, which may have millions of files."""
     level = [root]
     seen = set()
     for _ in range(depth + 1):
         below = []
         for folder in level:
             with suppress(OSError):
-                if (real := folder.resolve()) in seen:
+                real = folder.resolve()
+                if real in seen:  # Reached before, through a symbolic link.
                     continue
                 seen.add(real)
                 if _is_run(folder):
                     yield folder
                 elif not (folder / "zarr.json").exists():
-                    below += sorted(e.path for e in os.scandir(folder) if e.is_dir() and not e.name.startswith("."))
+                    below += sorted(
+                        entry.path for entry in os.scandir(folder) if entry.is_dir() and not entry.name.startswith(".")
+                    )
         level = [Path(path) for path in below]

@@ -1,4 +1,4 @@
-"""Reads a run's logs, across its attempts."""
+"""``k3 logs``: finds a run's log file and follows it, from one attempt to the next."""
 
 from __future__ import annotations
 
@@ -19,10 +19,15 @@ _POLLS_PER_STATUS = 10
 
 
 def log_path(run: RunDir, attempt: int | None, node: str | None) -> Path | None:
-    """By default the log of the supervisor's node in the last attempt, or Slurm's own if the job never got that far."""
+    """Returns the log file of a node in an attempt, or None if there is none yet.
+
+    The default is the supervisor's node in the last attempt; or Slurm's own log, if the newest job has not begun an
+    attempt.
+    """
     latest = latest_attempt(run)
     job = likely_job(run, latest)
-    if attempt is None and node is None and job and (latest is None or latest.job != job.id):
+    wants_default = attempt is None and node is None
+    if wants_default and job and (latest is None or latest.job != job.id):
         return next(iter(sorted((run.logs / "slurm").glob(f"{job.id}_0_log.out"))), None)
     number = attempt or (latest.number if latest else 0)
     logs = {file.stem: file for file in sorted(run.attempt_logs(number).glob("*.log"))}
@@ -33,7 +38,7 @@ def log_path(run: RunDir, attempt: int | None, node: str | None) -> Path | None:
 
 
 def read_log(run: RunDir, attempt: int | None, node: str | None, lines: int, follow: bool) -> Iterator[str]:
-    """The last `lines` lines; and with `follow`, all that comes until the run has ended."""
+    """Yields the last `lines` lines of a log; and then, with `follow`, all new text until the run has ended."""
     path = log_path(run, attempt, node)
     offset = 0
     polls = 0
@@ -53,11 +58,12 @@ def read_log(run: RunDir, attempt: int | None, node: str | None, lines: int, fol
             yield text
         if newest and newest != path:
             path = newest
-            (text, offset) = _read_from(newest, 0)
+            text, offset = _read_from(newest, 0)
             yield text
 
 
 def _read_from(path: Path, offset: int) -> tuple[str, int]:
+    """Returns the text from the byte `offset` to the end of the file, and the offset of that end."""
     with open(path, "rb") as stream:
         stream.seek(offset)
         return stream.read().decode(errors="replace"), stream.tell()

@@ -1,4 +1,4 @@
-"""What to do now: a few words, and a command that can be pasted."""
+"""Works out the advice under ``next`` in ``k3 status`` and ``k3 why``: what to do, and a command to paste for it."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ from k3train.launch.supervisor.restart_policy import FailureKind
 from k3train.rundir import RunDir
 from k3train.rundir.rollbacks import last_line
 
-Advice = dict[str, str]
+Advice = dict[str, str]  # It has a "purpose" in a few words, and a shell "command".
 
 
 def advise(run: RunDir, purpose: str, command: str, *arguments: object) -> Advice:
-    """Node names come from the journal, so they are quoted like all else."""
+    """Returns the advice to run ``k3 COMMAND RUN ARGUMENTS``.
+
+    Every word is quoted, since some, such as node names, come from the event log and cannot be trusted.
+    """
     return {"purpose": purpose, "command": shlex.join(["k3", *command.split(), str(run), *map(str, arguments)])}
 
 
@@ -25,39 +28,41 @@ def is_read_only(run: RunDir) -> bool:
     return not os.access(run.path, os.W_OK)
 
 
-def for_state(run: RunDir, now: dict[str, Any]) -> list[Advice]:
+def advice_for_status(run: RunDir, now: dict[str, Any]) -> list[Advice]:
+    """Returns the advice for a run's state, its slow ranks, its uploads and its findings. `now` is its status."""
     state = now["state"]
     reason = now["reason"] or ""
     job = now["job_id"]
-    steps = []
+    advice = []
     if state == "failed":
-        steps = [advise(run, "See why", "why")]
+        advice = [advise(run, "See why", "why")]
     elif state == "stopped":
-        steps = [advise(run, "Go on", "resume")]
+        advice = [advise(run, "Go on", "resume")]
     elif state == "stalled" and now["slurm_state"] == "SUSPENDED":
-        steps = [_slurm("See who has suspended it", "show", "job", job)]
+        advice = [_advise_scontrol("See who has suspended it", "show", "job", job)]
     elif state == "stalled" and ("beating" in reason or "has not started" in reason):
-        steps = [advise(run, "See its last words", "logs", "--no-follow")]
-        steps += [_slurm("Start the job again", "requeue", job)] if now["slurm_state"] else []
+        advice = [advise(run, "See its last words", "logs", "--no-follow")]
+        if now["slurm_state"]:
+            advice.append(_advise_scontrol("Start the job again", "requeue", job))
     elif state == "stalled":
-        steps = [advise(run, "See who is hanging", "stacks")]
+        advice = [advise(run, "See who is hanging", "stacks")]
     elif state == "queued" and "held" in reason.lower():
-        steps = [_slurm("Let it start", "release", job)]
+        advice = [_advise_scontrol("Let it start", "release", job)]
     if now["timing"] and now["timing"]["cause"]:
-        steps.append(advise(run, "See each rank's times", "profile", "--steps", 0))
+        advice.append(advise(run, "See each rank's times", "profile", "--steps", 0))
     if now["upload_backlog"] and state not in ("running", "stalled", "queued"):
-        steps.append(advise(run, "Upload the rest", "sync"))
+        advice.append(advise(run, "Upload the rest", "sync"))
     for finding in (*now["findings"], *now["anomalies"]):
-        steps += [step for step in finding["next"] if step not in steps]
-    return steps
+        advice += [item for item in finding["next"] if item not in advice]
+    return advice
 
 
-def _slurm(purpose: str, *words: str) -> Advice:
+def _advise_scontrol(purpose: str, *words: str) -> Advice:
     return {"purpose": purpose, "command": shlex.join(["scontrol", *words])}
 
 
-def _allowance(config: Config, error: str) -> str:
-    """The setting that a hang has outlasted."""
+def _timeout_key(config: Config, error: str) -> str:
+    """Returns the key under ``resilience`` of the timeout that a hang ran into, judging by its error message."""
     if re.search(r"(save|commit|snapshot|trace) of step", error):
         return "save_timeout_seconds"
     start = config.resilience.start_timeout_seconds
@@ -66,24 +71,16 @@ def _allowance(config: Config, error: str) -> str:
 
 
 def for_failure(run: RunDir, config: Config, kind: str, node: str | None, attempt: int, error: str) -> list[Advice]:
-    """For a run that has given up. `node` is the one at fault, if the run can do without it and still uses it."""
+    """Returns the advice for a run that has given up, by the `kind` of its failure.
+
+    `node` is the node at fault, if the run still uses it and can do without it.
+    """
     leave_out = [advise(run, f"If {node} is at fault, leave it out", "exclude", node)] if node else []
     resume = advise(run, "Go on", "resume")
     if kind == FailureKind.OUT_OF_MEMORY:
-        half = config.rl.prompts // 2 if config.rl.tasks else 0
-        sampling = "Or, if it was sampling, with fewer rollouts"
-        fewer = [advise(run, sampling, "resume", f"rl.prompts={half}")] if half else []
-        stage = stage_at(config, last_line(run).get("step", 0) + 1)
-        if (size := stage.micro_batch) > 1:
-            smaller = f"{key_of(config, stage, 'micro_batch')}={max(n for n in range(1, size) if size % n == 0)}"
-            return [advise(run, "Go on with smaller micro-batches", "resume", smaller), *fewer]
-        plan = shlex.join(["k3", "plan", str(run.config_file)])
-        steps = [{"purpose": "Find a layout that fits", "command": plan}]
-        if config.memory.policy("residuals") != "recompute":
-            steps.insert(0, advise(run, "Go on, keeping fewer activations", "resume", "memory.residuals=recompute"))
-        return steps + fewer
+        return _advice_for_out_of_memory(run, config)
     if kind == FailureKind.HANG:
-        key = _allowance(config, error)
+        key = _timeout_key(config, error)
         seconds = 4 * getattr(config.resilience, key)
         longer = [f"resilience.{key}={seconds:g}"]
         if seconds > config.parallel.timeout_seconds:  # The ranks that wait would give up first.
@@ -105,3 +102,21 @@ def for_failure(run: RunDir, config: Config, kind: str, node: str | None, attemp
     if kind == FailureKind.TIME_LIMIT:
         return [advise(run, "With a longer slurm.time or slurm.signal_seconds added, go on", "resume")]
     return [*leave_out, resume]
+
+
+def _advice_for_out_of_memory(run: RunDir, config: Config) -> list[Advice]:
+    advice = []
+    phase = stage_at(config, last_line(run).get("step", 0) + 1)
+    if phase.micro_batch > 1:
+        next_smaller = max(size for size in range(1, phase.micro_batch) if phase.micro_batch % size == 0)
+        override = f"{key_of(config, phase, 'micro_batch')}={next_smaller}"
+        advice.append(advise(run, "Go on with smaller micro-batches", "resume", override))
+    else:
+        if config.memory.policy("residuals") != "recompute":
+            advice.append(advise(run, "Go on, keeping fewer activations", "resume", "memory.residuals=recompute"))
+        plan = shlex.join(["k3", "plan", str(run.config_file)])
+        advice.append({"purpose": "Find a layout that fits", "command": plan})
+    if config.rl.tasks and config.rl.prompts > 1:
+        override = f"rl.prompts={config.rl.prompts // 2}"
+        advice.append(advise(run, "Or, if it was sampling, with fewer rollouts", "resume", override))
+    return advice

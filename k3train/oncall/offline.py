@@ -1,4 +1,4 @@
-"""Changes to a run that is not running, made by a command on a login node."""
+"""Helpers for the commands that change a run while it is not running, such as a rollback from a login node."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from k3train.rundir.jobs import last_job
 from k3train.rundir.lease import Lease, latest_attempt
 from k3train.storage.timeouts import within
 
-_ANSWER_SECONDS = 15
+_REMOTE_TIMEOUT_SECONDS = 15
 
 
-def offline_attempt(run: RunDir) -> Lease | None:
-    """Takes the lease, unless the run has been started just now.
+def begin_offline_attempt(run: RunDir) -> Lease | None:
+    """Takes the run's lease as a new attempt, so that this process may write to the run.
 
-    The attempt counts as one of the last job, so that the run resumes where it last ran.
+    Returns None if someone has just started the run. The attempt is recorded under the last Slurm job, so that the run
+    still resumes where it last ran.
     """
     run.create()
     last = latest_attempt(run)
@@ -31,15 +32,19 @@ def offline_attempt(run: RunDir) -> Lease | None:
     return lease
 
 
-def tell_remote(run: RunDir, news: str, warn: Callable[[str], None]) -> None:
-    """Brings the remote folder's records of rollbacks and anomalies up to date, if it answers."""
-    if not (url := run.config().checkpoint.remote):
+def update_remote(run: RunDir, change: str, inform: Callable[[str], None]) -> None:
+    """Copies the run's records of rollbacks and anomalies to ``checkpoint.remote``.
+
+    If the remote folder does not answer, `inform` gets a warning that names the `change` which it lacks.
+    """
+    url = run.config().checkpoint.remote
+    if not url:
         return
     remote = Remote(run, url)
     try:
-        within(_ANSWER_SECONDS, remote, remote.claim)
+        within(_REMOTE_TIMEOUT_SECONDS, remote, remote.claim)
     except (OSError, InputError) as error:
-        warn(
-            f"warning: {remote} has not heard of {news}: {str(error).rstrip('.')}. Until k3 sync or k3 resume of this "
-            "directory reaches it, a new cluster that resumes from it gets the run as it was before."
+        inform(
+            f"warning: {remote} has not heard of {change}: {str(error).rstrip('.')}. Until k3 sync or k3 resume of "
+            "this directory reaches it, a new cluster that resumes from it gets the run as it was before."
         )

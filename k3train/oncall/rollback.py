@@ -1,4 +1,7 @@
-"""Rolls a run back, wherever it is: a live run does it at its restart, and for any other it is done here."""
+"""``k3 rollback``: takes a run back to a checkpoint.
+
+A live or queued run gets a request, and rolls back when its ranks next start. For any other run, this process does it.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,8 @@ from k3train.config import Config
 from k3train.config.serialize import as_dict, changes_since, describe
 from k3train.errors import InputError, K3Error, some
 from k3train.launch.activity import RunActivity, activity
-from k3train.oncall.control import pauses
-from k3train.oncall.offline import offline_attempt, tell_remote
+from k3train.oncall.offline import begin_offline_attempt, update_remote
+from k3train.oncall.polling import poll
 from k3train.rundir import RunDir
 from k3train.rundir.events import RollbackFailed
 from k3train.rundir.rollbacks import (
@@ -31,24 +34,26 @@ from k3train.rundir.rollbacks import (
 )
 from k3train.storage import locate
 
-Skip = tuple[int, int] | None
+Skip = tuple[int, int] | None  # The first and the last step whose batches are left out.
+# The settings that decide which batch a step gets.
 _DATA_KEYS = ("data.sources", "data.seq_len", "train.global_batch", "run.seed", "stages")
 
 
 def roll_back(
-    run: RunDir, to: int, skip: Skip, reason: str, timeout: float, warn: Callable[[str], None]
+    run: RunDir, to: int, skip: Skip, reason: str, timeout: float, inform: Callable[[str], None]
 ) -> dict[str, Any]:
-    """A timeout of 0 only asks a live run. The same call again finishes one that was cut short, and begins no other.
+    """Rolls a run back to step `to`, and returns the outcome. A `timeout` of 0 does not wait for a live run.
 
-    A rollback that has begun is always finished. One that has not is called off if this call crashes or is interrupted.
-    If it is killed, only the supervisor that was running then may begin it. Only a request that this call has reported
-    as waiting is left for a later start.
+    Repeating an interrupted call finishes that rollback, and does not begin another. A rollback that has begun is
+    always finished. One that has not is called off if this call crashes or is interrupted. If this process is killed,
+    only the supervisor that was running at the time may begin it. A request is left for a later start only if this call
+    has reported it as waiting.
     """
     config = run.config()
-    under_way = _under_way(run, to, skip)
-    wanted = under_way or _checked_rollback(run, config, to, skip, reason, warn)
+    under_way = _same_rollback_under_way(run, to, skip)
+    wanted = under_way or _checked_rollback(run, config, to, skip, reason, inform)
     try:
-        outcome = _wait_for_outcome(run, config, wanted, timeout, warn, is_asked_for=under_way is not None)
+        outcome = _wait_for_outcome(run, config, wanted, timeout, inform, is_asked_for=under_way is not None)
     except BaseException:
         if under_way is None:
             _call_off(run, wanted)
@@ -62,28 +67,33 @@ def roll_back(
 
 
 def _checked_rollback(
-    run: RunDir, config: Config, to: int, skip: Skip, reason: str, warn: Callable[[str], None]
+    run: RunDir, config: Config, to: int, skip: Skip, reason: str, inform: Callable[[str], None]
 ) -> Rollback:
+    """Checks the target and the skipped steps, and returns the record of a new rollback."""
     _check_skip(config, to, skip)
-    target = _target(run, to, warn) if to else None
+    target = _find_target(run, to, inform) if to else None
     if not skip and to == last_line(run).get("step", 0):
         raise InputError(f"{run} is at step {to}, and with no --skip there is nothing to roll back")
     if to == 0:
-        _hold_first_weights(config, warn)
+        _hold_first_weights(config, inform)
     if skip and target:
-        _warn_of_other_data(config, target, warn)
+        _warn_of_other_data(config, target, inform)
     return new_rollback(to, skip, reason, automatic=False, in_remote=bool(target and target.tier == REMOTE))
 
 
 def _wait_for_outcome(
-    run: RunDir, config: Config, wanted: Rollback, timeout: float, warn: Callable[[str], None], *, is_asked_for: bool
+    run: RunDir, config: Config, wanted: Rollback, timeout: float, inform: Callable[[str], None], *, is_asked_for: bool
 ) -> dict[str, Any] | None:
-    """The outcome, unless the time runs out."""
-    for _ in pauses(timeout):
+    """Does the rollback here, or asks the run for it and waits. Returns None if the time runs out.
+
+    The run may start or end meanwhile, so its state is looked at in each poll. `is_asked_for` says that an earlier call
+    has made the request.
+    """
+    for _ in poll(timeout):
         now = activity(run)
-        if is_asked_for and _is_over(run, wanted):
+        if is_asked_for and _has_ended(run, wanted):
             return _outcome(run, wanted, now.state)
-        if not now.is_active and _carry_out_here(run, config, wanted, warn):
+        if not now.is_active and _roll_back_offline(run, config, wanted, inform):
             return _outcome(run, wanted, activity(run).state)
         if now.state == "queued" or timeout == 0:
             if now.state == "queued" or not is_asked_for:
@@ -96,22 +106,29 @@ def _wait_for_outcome(
 
 
 def _live_holder(now: RunActivity) -> str | None:
-    """None for a job whose supervisor is yet to take the lease, and will find the request as it starts."""
+    """Returns the live supervisor's id in the lease, to which a request is addressed.
+
+    Returns None if the job's supervisor has yet to take the lease. It will find the request as it starts.
+    """
     return now.attempt.holder if now.attempt and now.attempt.pid and now.attempt.is_live() else None
 
 
 def _call_off(run: RunDir, wanted: Rollback) -> None:
+    """Withdraws the request for this rollback, if it is still waiting."""
     with suppress(OSError):
         if (pending := requested_rollback(run)) and pending.id == wanted.id:
             run.withdraw(REQUEST)
 
 
-def _under_way(run: RunDir, to: int, skip: Skip) -> Rollback | None:
-    """The very same rollback, if it has been asked for and no step has followed it."""
-    lineage = RollbackHistory.of(run)
+def _same_rollback_under_way(run: RunDir, to: int, skip: Skip) -> Rollback | None:
+    """Returns the rollback with these arguments, if it has been requested or done and no step has followed it.
+
+    Raises `InputError` if a different one is waiting.
+    """
+    history = RollbackHistory.of(run)
     same = (to, list(skip) if skip else None)
     pending = None
-    with suppress(InputError):  # A request that is damaged or has lapsed gives way.
+    with suppress(InputError):  # A request that is damaged or has lapsed does not block a new one.
         pending = asked_for(run)
     if pending and (pending.to, pending.skip) != same:
         flags = f"--to {pending.to}" + (" --skip {}:{}".format(*pending.skip) if pending.skip else "")
@@ -119,8 +136,13 @@ def _under_way(run: RunDir, to: int, skip: Skip) -> Rollback | None:
             f"another rollback of {run} is under way ({pending.reason}). To see it through: k3 rollback {run} {flags}. "
             f"If it has not begun, deleting {run.request_file(REQUEST)} calls it off."
         )
-    untried = next(run.metrics.backward(), {}).get("branch", 0) < lineage.branch
-    return pending or next((r for r in lineage.rollbacks[-1:] if untried and (r.to, r.skip) == same), None)
+    if pending:
+        return pending
+    if not history.rollbacks:
+        return None
+    last = history.rollbacks[-1]
+    has_stepped_since = next(run.metrics.backward(), {}).get("branch", 0) >= history.branch
+    return last if not has_stepped_since and (last.to, last.skip) == same else None
 
 
 def _check_skip(config: Config, to: int, skip: Skip) -> None:
@@ -133,11 +155,14 @@ def _check_skip(config: Config, to: int, skip: Skip) -> None:
         raise InputError(f"--skip {skip[0]}:{skip[1]} begins after the run's last step, {config.train.steps}")
 
 
-def _target(run: RunDir, to: int, warn: Callable[[str], None]) -> Checkpoint:
-    """One that is only on the nodes would not last until it is needed. S3 is asked only if it has to be."""
+def _find_target(run: RunDir, to: int, inform: Callable[[str], None]) -> Checkpoint:
+    """Returns an intact checkpoint of step `to`, on the shared file system or else in ``checkpoint.remote``.
+
+    A node-local copy does not count, since it may be gone before it is needed. S3 is asked only if it has to be.
+    """
     copies = committed(run)
     if not any(checkpoint.step == to and checkpoint.has_all_files() for checkpoint in copies):
-        copies = Catalog(str(run), warn).copies(on_nodes=False)
+        copies = Catalog(str(run), inform).copies(on_nodes=False)
     steps = sorted({checkpoint.step for checkpoint in copies})
     if to not in steps:
         before = max((step for step in steps if step < to), default=0)
@@ -146,35 +171,42 @@ def _target(run: RunDir, to: int, warn: Callable[[str], None]) -> Checkpoint:
             f"{run} has no checkpoint of step {to} on the shared file system or in checkpoint.remote{others}. "
             f"The nearest before it is --to {before}" + ("." if before else ", the start.")
         )
-    if (whole := next((c for c in copies if c.step == to and c.has_all_files()), None)) is None:
-        raise InputError(f"the checkpoint of step {to} is damaged: see k3 checkpoint verify {run}. Choose another.")
-    return whole
+    for checkpoint in copies:
+        if checkpoint.step == to and checkpoint.has_all_files():
+            return checkpoint
+    raise InputError(f"the checkpoint of step {to} is damaged: see k3 checkpoint verify {run}. Choose another.")
 
 
-def _hold_first_weights(config: Config, warn: Callable[[str], None]) -> None:
-    """A run that goes back to its start needs ``model.pretrained`` again."""
+def _hold_first_weights(config: Config, inform: Callable[[str], None]) -> None:
+    """Holds the checkpoint that ``model.pretrained`` names, which a run that goes back to step 0 needs again."""
     path = config.model.pretrained
-    if path and FOLDER_NAME.fullmatch(locate(path).name) and (warning := hold(config, path)):
-        warn(f"warning: {warning}")
+    if path and FOLDER_NAME.fullmatch(locate(path).name):
+        warning = hold(config, path)
+        if warning:
+            inform(f"warning: {warning}")
 
 
-def _warn_of_other_data(config: Config, target: Checkpoint, warn: Callable[[str], None]) -> None:
+def _warn_of_other_data(config: Config, target: Checkpoint, inform: Callable[[str], None]) -> None:
     changes = changes_since(target.state()["config"], as_dict(config))
-    if changes := {key: change for key, change in changes.items() if key in _DATA_KEYS}:
-        warn(
+    changes = {key: change for key, change in changes.items() if key in _DATA_KEYS}
+    if changes:
+        inform(
             f"warning: the data's settings have changed since step {target.step} ({describe(changes)}). "
             "--skip counts in the batches that today's settings give, which may not be those that the steps had."
         )
 
 
-def _is_over(run: RunDir, wanted: Rollback) -> bool:
+def _has_ended(run: RunDir, wanted: Rollback) -> bool:
+    """Returns whether the rollback is neither waiting nor half done. It has then succeeded or failed."""
     pending = requested_rollback(run)
-    return (pending is None or pending.id != wanted.id) and all(r.settled for r in RollbackHistory.of(run).rollbacks)
+    is_waiting = pending is not None and pending.id == wanted.id
+    return not is_waiting and all(rollback.settled for rollback in RollbackHistory.of(run).rollbacks)
 
 
-def _carry_out_here(run: RunDir, config: Config, wanted: Rollback, warn: Callable[[str], None]) -> bool:
-    """Gives False if the run has been started just now, and has to be asked."""
-    if (lease := offline_attempt(run)) is None:
+def _roll_back_offline(run: RunDir, config: Config, wanted: Rollback, inform: Callable[[str], None]) -> bool:
+    """Does the rollback in this process. Returns False if the run has just been started, and so has to be asked."""
+    lease = begin_offline_attempt(run)
+    if lease is None:
         return False
     reason = "a rollback was cut short; if it had begun, the next start finishes it"
     try:
@@ -187,23 +219,26 @@ def _carry_out_here(run: RunDir, config: Config, wanted: Rollback, warn: Callabl
             log.write_bytes(f"{reason}. The log before that: k3 logs --attempt {lease.number - 1}\n".encode())
     finally:
         lease.release("stopped", reason)
-    tell_remote(run, "the rollback", warn)
+    update_remote(run, "the rollback", inform)
     return True
 
 
 def _outcome(run: RunDir, wanted: Rollback, state: str) -> dict[str, Any]:
-    is_over = _is_over(run, wanted)
+    """Returns what ``k3 rollback --json`` prints. Raises `K3Error` if the rollback has failed."""
+    has_ended = _has_ended(run, wanted)
     rollbacks = RollbackHistory.of(run).rollbacks
     branch = next((number for number, rollback in enumerate(rollbacks, 1) if rollback.id == wanted.id), None)
-    if is_over and branch is None:
+    if has_ended and branch is None:
         # The failure of a request that could not be read has neither an id nor a step.
-        failures = (e.reason for e in run.events_of(RollbackFailed) if e.id == wanted.id or e.step is None)
+        failures = (
+            event.reason for event in run.events_of(RollbackFailed) if event.id == wanted.id or event.step is None
+        )
         raise K3Error(f"{run} was not rolled back: {next(failures, 'the request was withdrawn')}")
     kept = abandoned(run, branch).committed() if branch else []
     return {
         "dir": str(run),
         "state": state,
-        "done": is_over,
+        "done": has_ended,
         "branch": branch,
         "step": wanted.to,
         "from_step": rollbacks[branch - 1].from_step if branch else None,

@@ -1,4 +1,7 @@
-"""What the newest events say that is still worth knowing. They are given newest first."""
+"""Works out the warnings in a run's status: uploads that are behind, recent findings, and open anomalies.
+
+`recent` is always the end of the event log, newest first.
+"""
 
 from __future__ import annotations
 
@@ -16,30 +19,43 @@ from k3train.rundir import RunDir, events
 from k3train.rundir.anomalies import open_anomalies
 from k3train.rundir.events import Event
 
-RECENT_EVENTS = 10_000
-_RECENT_SECONDS = 24 * 3600  # Before the newest event.
-_MOST = 6
+RECENT_EVENTS = 10_000  # How many events, from the end of the log, the on-call commands read.
+_RECENT_SECONDS = 24 * 3600  # Findings this much older than the newest event are left out.
+_MAX_FINDINGS = 6
 _UNDONE_BY_ROLLBACK = (events.Spike, events.Divergence, events.ExpertCollapse, events.StepSkipped)
-_WORTH_KNOWING = (
+_REPORTED_EVENTS = (
     *_UNDONE_BY_ROLLBACK,
-    *(events.RolledBack, events.RollbackFailed, events.SlowHostFound, events.Faulted, events.KernelFailed),
-    *(events.SaveFailed, events.CheckpointDamaged, events.CheckpointSkipped, events.UploadAbandoned),
-    *(events.Recurring, events.RolloutsRestarted, events.AlertFailed, events.JobRevived),
+    events.RolledBack,
+    events.RollbackFailed,
+    events.SlowHostFound,
+    events.Faulted,
+    events.KernelFailed,
+    events.SaveFailed,
+    events.CheckpointDamaged,
+    events.CheckpointSkipped,
+    events.UploadAbandoned,
+    events.Recurring,
+    events.RolloutsRestarted,
+    events.AlertFailed,
+    events.JobRevived,
 )
-Topic = tuple[str, str | None]
+Topic = tuple[str, str | None]  # An event's kind, and what it is about, such as a node or a checkpoint tier.
 
 
-def uploads(run: RunDir, config: Config, recent: Sequence[Event]) -> tuple[int | None, list[int] | None]:
-    """The newest step in ``checkpoint.remote``, and the steps that it lacks. S3 may be down, and is not asked."""
+def upload_state(run: RunDir, config: Config, recent: Sequence[Event]) -> tuple[int | None, list[int] | None]:
+    """Returns the newest step in ``checkpoint.remote``, and the steps that it still lacks.
+
+    Both come from the event log, since S3 may be down. Both are None for a run that has no remote folder.
+    """
     if not config.checkpoint.remote:
         return None, None
     sent: set[int] = set()
-    ceiling = math.inf  # Later steps have been rolled back.
+    last_valid_step = math.inf  # Later steps have been rolled back.
     oldest = 0
     for event in recent:
         steps = []
         if isinstance(event, events.RolledBack):
-            ceiling = min(ceiling, event.step)
+            last_valid_step = min(last_valid_step, event.step)
         elif isinstance(event, events.Synced):
             steps = event.steps
         elif isinstance(event, events.Saved | events.Resumed) and event.tier == REMOTE:
@@ -48,71 +64,80 @@ def uploads(run: RunDir, config: Config, recent: Sequence[Event]) -> tuple[int |
             break  # Earlier uploads went to another folder.
         if isinstance(event, events.Saved):
             oldest = event.step
-        sent.update(step for step in steps if step <= ceiling)
+        sent.update(step for step in steps if step <= last_valid_step)
+    # If the log is longer than `recent`, nothing is known about the uploads of steps before its oldest save.
     known_from = oldest if len(recent) == RECENT_EVENTS else 0
     wanted = (checkpoint.step for checkpoint in Remote(run, config.checkpoint.remote).wanted(config.checkpoint)[0])
     return max(sent, default=None), sorted(step for step in wanted if step > known_from and step not in sent)
 
 
-def findings(run: RunDir, recent: Sequence[Event], bad: Collection[str], uploading: bool) -> list[dict[str, Any]]:
-    """The newest of each kind that nothing has put right since. Of divergences the first, which spoils the rest."""
-    found: dict[Topic, Event] = {}
+def recent_findings(
+    run: RunDir, recent: Sequence[Event], bad_nodes: Collection[str], uploading: bool
+) -> list[dict[str, Any]]:
+    """Returns the newest event on each topic that nothing has put right since, with a count and advice.
+
+    For divergences it is the first one, since that spoils all later steps. `uploading` says that uploads are still
+    behind.
+    """
+    reported: dict[Topic, Event] = {}
     counts: Counter[Topic] = Counter()
-    mended: set[Topic] = {(events.SlowHostFound.kind, node) for node in bad}
+    resolved: set[Topic] = {(events.SlowHostFound.kind, node) for node in bad_nodes}
     if not uploading:
-        mended |= {(events.UploadAbandoned.kind, None), (events.SaveFailed.kind, REMOTE)}
-    ceiling = math.inf  # Later steps have been rolled back.
+        resolved |= {(events.UploadAbandoned.kind, None), (events.SaveFailed.kind, REMOTE)}
+    last_valid_step = math.inf  # Later steps have been rolled back.
     for event in recent:
         if recent[0].time - event.time > _RECENT_SECONDS:
             break
         if isinstance(event, events.Saved):
-            mended.add((events.SaveFailed.kind, event.tier))
+            resolved.add((events.SaveFailed.kind, event.tier))
         elif isinstance(event, events.RolledBack):
-            ceiling = min(ceiling, event.step)
-            mended.add((events.RollbackFailed.kind, None))
+            last_valid_step = min(last_valid_step, event.step)
+            resolved.add((events.RollbackFailed.kind, None))
         topic = topic_of(event)
-        is_undone = isinstance(event, _UNDONE_BY_ROLLBACK) and event.step > ceiling
+        is_undone = isinstance(event, _UNDONE_BY_ROLLBACK) and event.step > last_valid_step
         is_rollback = isinstance(event, events.Faulted) and event.fault_class == "spike"
-        if not isinstance(event, _WORTH_KNOWING) or topic in mended or is_undone or is_rollback:
+        if not isinstance(event, _REPORTED_EVENTS) or topic in resolved:
+            continue
+        if is_undone or is_rollback:
             continue
         counts[topic] += 1
-        if topic not in found or isinstance(event, events.Divergence):
-            found[topic] = event
-    worst_first = sorted(found.items(), key=lambda item: not isinstance(item[1], events.Divergence))
-    return [_finding(run, event, counts[topic], bad) for topic, event in worst_first[:_MOST]]
+        if topic not in reported or isinstance(event, events.Divergence):
+            reported[topic] = event
+    worst_first = sorted(reported.items(), key=lambda item: not isinstance(item[1], events.Divergence))
+    return [_describe_finding(run, event, counts[topic], bad_nodes) for topic, event in worst_first[:_MAX_FINDINGS]]
 
 
-def _finding(run: RunDir, event: Event, count: int, bad: Collection[str]) -> dict[str, Any]:
+def _describe_finding(run: RunDir, event: Event, count: int, bad_nodes: Collection[str]) -> dict[str, Any]:
     entry = events.as_entry(event)
     facts = {key: entry.get(key) for key in ("kind", "time", "attempt", "step", "node", "rank")}
-    text = event_line(event) or entry["reason"]  # A fault that ended the run has no line.
-    return facts | {"text": text.removeprefix("warning: "), "count": count, "next": _advice(run, event, bad)}
+    text = event_line(event) or entry["reason"]  # `event_line` has no text for a fault that ended the run.
+    return facts | {"text": text.removeprefix("warning: "), "count": count, "next": _advice(run, event, bad_nodes)}
 
 
-def _advice(run: RunDir, event: Event, bad: Collection[str]) -> list[Advice]:
-    if isinstance(event, events.SlowHostFound | events.Divergence) and event.node and event.node not in bad:
+def _advice(run: RunDir, event: Event, bad_nodes: Collection[str]) -> list[Advice]:
+    if isinstance(event, events.SlowHostFound | events.Divergence) and event.node and event.node not in bad_nodes:
         return [advise(run, f"Leave {event.node} out", "exclude", event.node)]
     if not isinstance(event, events.Spike):
         return []
-    steps = [advise(run, f"See the batch of step {event.step}", "data show", "--step", event.step)]
+    advice = [advise(run, f"See the batch of step {event.step}", "data show", "--step", event.step)]
     if before := [checkpoint.step for checkpoint in Tier.shared(run).committed() if checkpoint.step < event.step]:
         arguments = "--to", before[-1], "--skip", f"{event.step}:{event.step}"
-        steps.append(advise(run, "If the loss stays high, go back", "rollback", *arguments))
-    return steps
+        advice.append(advise(run, "If the loss stays high, go back", "rollback", *arguments))
+    return advice
 
 
-def anomalies(run: RunDir, *, is_active: bool) -> list[dict[str, Any]]:
-    """The open anomalies, however old, each with the shared checkpoints that it holds."""
-    found = open_anomalies(run)
-    saved = [checkpoint.step for checkpoint in Tier.shared(run).committed()] if found else []
+def describe_anomalies(run: RunDir, *, is_active: bool) -> list[dict[str, Any]]:
+    """Returns the open anomalies, however old, each with the shared checkpoints that it holds as rollback targets."""
+    anomalies = open_anomalies(run)
+    saved = [checkpoint.step for checkpoint in Tier.shared(run).committed()] if anomalies else []
     rows = []
-    for anomaly in found:
+    for anomaly in anomalies:
         held = sorted(anomaly.way_back(saved))
-        steps = []
+        advice = []
         if anomaly.cause != "spike" or not is_active:  # A spike may yet end by itself.
-            if held and anomaly is found[0] and anomaly.cause != "unknown":
-                steps.append(advise(run, "Go back to before it", "rollback", "--to", held[0]))
-            steps.append(advise(run, "Or accept the later checkpoints", "checkpoint release"))
+            if held and anomaly is anomalies[0] and anomaly.cause != "unknown":
+                advice.append(advise(run, "Go back to before it", "rollback", "--to", held[0]))
+            advice.append(advise(run, "Or accept the later checkpoints", "checkpoint release"))
         facts = {"cause": anomaly.cause, "step": anomaly.step, "time": anomaly.time, "text": anomaly.reason}
-        rows.append(facts | {"held_steps": held, "next": steps})
+        rows.append(facts | {"held_steps": held, "next": advice})
     return rows

@@ -1,4 +1,7 @@
-"""A run's state, from its directory and, where there is one, from Slurm. It reads only the ends of the journals."""
+"""``k3 status``: a run's state and progress, from its directory and from Slurm.
+
+Only the ends of the metrics log and the event log are read, so a long run answers as quickly as a short one.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,8 @@ from k3train.monitoring.format import duration
 from k3train.monitoring.mlflow.url import mlflow_link
 from k3train.monitoring.primary_metric import FIGURES, headline
 from k3train.oncall.damaged_files import DamagedFiles
-from k3train.oncall.next_steps import for_state
-from k3train.oncall.run_warnings import RECENT_EVENTS, anomalies, findings, uploads
+from k3train.oncall.next_steps import advice_for_status
+from k3train.oncall.run_warnings import RECENT_EVENTS, describe_anomalies, recent_findings, upload_state
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import bad_nodes
 from k3train.rundir.events import Event, Faulted, NodeExcluded, Ready, Signalled
@@ -28,53 +31,65 @@ from k3train.rundir.rollbacks import RollbackHistory, asked_for, last_line
 from k3train.rundir.salvage import last_known_config
 from k3train.rundir.timing import read_timing
 
-# A run is stalled after so many seconds without a step, or so many usual steps if that is longer.
-_STEPPING = 30, 5
-_AT_OTHER_WORK = 1800, 20  # As it starts or saves. Any event then counts as a sign of life.
+# A run is stalled after this many seconds without a step, or after this many usual step times if that is longer.
+_STALL_SECONDS = 30
+_STALL_STEPS = 5
+# The same while it does something slower than a step, such as starting or saving. Any event then counts as progress.
+_SLOW_WORK_STALL_SECONDS = 1800
+_SLOW_WORK_STALL_STEPS = 20
 _RECENT_STEPS = 50
 
 
 def status(run: RunDir, ask_slurm: AskSlurm | None = None) -> dict[str, Any]:
-    """A file that cannot be read costs only the parts that need it, and is named in `unreadable`."""
+    """Returns what ``k3 status --json`` prints.
+
+    A file that cannot be read loses only the keys that need it, and is named under ``unreadable``. `ask_slurm` replaces
+    the call to Slurm, for a caller that already knows the job's state.
+    """
     damage = DamagedFiles(run)
     config = damage.config or last_known_config(run)
-    seen = _with_recorded_end(run, config, activity(run, ask_slurm))
-    attempt = seen.attempt
-    job = seen.job
-    slurm = seen.slurm
+    observed = _with_recorded_end(run, config, activity(run, ask_slurm))
+    attempt = observed.attempt
+    job = observed.job
+    slurm = observed.slurm
     events: list[Event] = damage.read("events.jsonl", lambda: list(islice(run.events.backward(), RECENT_EVENTS)), [])
-    lineage = damage.read("rollbacks.json", lambda: RollbackHistory.of(run), None)
-    lines: list[Entry] = damage.read("metrics.jsonl", lambda: _recent_lines(run, lineage), [])
-    line = lines[0] if lines else {}
+    rollbacks = damage.read("rollbacks.json", lambda: RollbackHistory.of(run), None)
+    records: list[Entry] = damage.read("metrics.jsonl", lambda: _recent_records(run, rollbacks), [])
+    record = records[0] if records else {}
     tiers = [Tier.local(run), Tier.shared(run)]
-    if lineage is None:  # All that their folders hold counts.
+    if rollbacks is None:  # Without the rollback history, every checkpoint in the tiers' folders counts.
         tiers = [Tier(tier.name, tier.root) for tier in tiers]
     saved = {tier.name: damage.read("the checkpoints", tier.newest_step, None) for tier in tiers}
-    uploaded, backlog = damage.read("the uploads", lambda: uploads(run, config, events), (None, None))
+    uploaded, backlog = damage.read("the uploads", lambda: upload_state(run, config, events), (None, None))
     state, reason = damage.read(
-        "the progress", lambda: _health(run, config, seen, lines, events, bool(backlog)), (seen.state, seen.reason)
+        "the progress",
+        lambda: _state_and_reason(run, config, observed, records, events, bool(backlog)),
+        (observed.state, observed.reason),
     )
-    pace = _pace(lines)
-    waits = slurm is not None and slurm.is_waiting
-    left = max(config.train.steps - line.get("step", 0), 0)
-    bad: list[str] = damage.read("bad-nodes", lambda: bad_nodes(run), [])
-    found: list[dict[str, Any]] = damage.read("the findings", lambda: findings(run, events, bad, bool(backlog)), [])
+    seconds_per_step = _seconds_per_step(records)
+    is_queued = slurm is not None and slurm.is_waiting
+    steps_left = max(config.train.steps - record.get("step", 0), 0)
+    excluded_nodes: list[str] = damage.read("bad-nodes", lambda: bad_nodes(run), [])
+    findings: list[dict[str, Any]] = damage.read(
+        "the findings", lambda: recent_findings(run, events, excluded_nodes, bool(backlog)), []
+    )
     rollback = damage.read("the request for a rollback", lambda: asked_for(run), None)
     now = {
         "name": config.run.name,
         "dir": str(run),
         "state": state,
         "reason": reason,
-        "step": line.get("step", 0),
+        "step": record.get("step", 0),
         "steps": config.train.steps,
         "headline": headline(config),
-        "loss": line.get("loss"),
-        **{name: _newest(lines if name.startswith("val_") else lines[:1], name) for name in FIGURES},
-        "tokens_per_second": line.get("tokens_per_second"),
-        "mfu": line.get("mfu"),
-        "step_seconds": line.get("seconds"),
-        "step_age_seconds": time.time() - line["time"] if "time" in line else None,
-        "seconds_left": left * pace if pace else None,
+        "loss": record.get("loss"),
+        # Validation does not run at every step, so its metrics may come from an earlier one.
+        **{name: _newest_value(records if name.startswith("val_") else records[:1], name) for name in FIGURES},
+        "tokens_per_second": record.get("tokens_per_second"),
+        "mfu": record.get("mfu"),
+        "step_seconds": record.get("seconds"),
+        "step_age_seconds": time.time() - record["time"] if "time" in record else None,
+        "seconds_left": steps_left * seconds_per_step if seconds_per_step else None,
         "attempt": attempt.number if attempt else 0,
         "host": attempt and attempt.host,
         "checkpoint_step": max(filter(None, saved.values()), default=None),
@@ -82,110 +97,140 @@ def status(run: RunDir, ask_slurm: AskSlurm | None = None) -> dict[str, Any]:
         "shared_checkpoint_step": saved["shared"],
         "remote_checkpoint_step": uploaded,
         "upload_backlog": backlog,
-        "bad_nodes": bad,
+        "bad_nodes": excluded_nodes,
         "job_id": job.id if job else attempt and attempt.job,
         "slurm_state": slurm and slurm.state,
         "slurm_reason": slurm and slurm.reason,
-        "slurm_start_time": slurm.start if slurm and waits else None,
+        "slurm_start_time": slurm.start if slurm and is_queued else None,
         "slurm_seconds_left": slurm.end - time.time() if slurm and slurm.end and slurm.is_running else None,
-        "timing": _timing(run, attempt) if state == "running" else None,
+        "timing": _timing_summary(run, attempt) if state == "running" else None,
         "pending_rollback_step": rollback.to if rollback else None,
         "mlflow_url": damage.read("run.json", lambda: mlflow_link(run), None),
-        "findings": [finding for finding in found if state != "failed" or finding["kind"] != "fault"],
-        "anomalies": damage.read("the anomalies", lambda: anomalies(run, is_active=state in ACTIVE), None) or [],
+        "findings": [finding for finding in findings if state != "failed" or finding["kind"] != "fault"],
+        "anomalies": damage.read("the anomalies", lambda: describe_anomalies(run, is_active=state in ACTIVE), None)
+        or [],
         "unreadable": damage.notes,
     }
-    return now | {"next": for_state(run, now)}
+    return now | {"next": advice_for_status(run, now)}
 
 
-def _with_recorded_end(run: RunDir, config: Config, seen: RunActivity) -> RunActivity:
-    """Asks Slurm's accounting, which can be slow, only where the run has left no word of its end."""
-    is_forgotten = seen.slurm is not None and seen.slurm.state == "GONE"
-    if seen.job and is_forgotten and seen.state == "failed" and seen.reason != (seen.attempt and seen.attempt.reason):
-        end = recorded_end(seen.job.id, config.slurm.options.get("job-name") or config.run.name)
-        return judged(run, seen.attempt, seen.job, end) if end else seen
-    return seen
+def _with_recorded_end(run: RunDir, config: Config, observed: RunActivity) -> RunActivity:
+    """Adds how the job ended from Slurm's accounting, if Slurm has forgotten it and the run did not record its end.
+
+    Accounting can be slow, so it is asked in no other case.
+    """
+    is_forgotten = observed.slurm is not None and observed.slurm.state == "GONE"
+    recorded_reason = observed.attempt.reason if observed.attempt else None
+    is_unexplained = observed.state == "failed" and observed.reason != recorded_reason
+    if observed.job and is_forgotten and is_unexplained:
+        end = recorded_end(observed.job.id, config.slurm.options.get("job-name") or config.run.name)
+        return judged(run, observed.attempt, observed.job, end) if end else observed
+    return observed
 
 
-def _recent_lines(run: RunDir, lineage: RollbackHistory | None) -> list[Entry]:
-    """Newest first."""
-    lines = list(islice(run.metrics.backward(), _RECENT_STEPS))
-    if lineage and lines and lines[0].get("branch", 0) < lineage.branch:
+def _recent_records(run: RunDir, rollbacks: RollbackHistory | None) -> list[Entry]:
+    """Returns the last metrics records, newest first."""
+    records = list(islice(run.metrics.backward(), _RECENT_STEPS))
+    if rollbacks and records and records[0].get("branch", 0) < rollbacks.branch:
         return [last_line(run)]  # It has been rolled back, and has made no step since.
-    return lines
+    return records
 
 
-def _health(
-    run: RunDir, config: Config, seen: RunActivity, lines: Sequence[Entry], events: Sequence[Event], uploading: bool
+def _state_and_reason(
+    run: RunDir,
+    config: Config,
+    observed: RunActivity,
+    records: Sequence[Entry],
+    events: Sequence[Event],
+    uploading: bool,
 ) -> tuple[str, str | None]:
-    """The state and its reason. A run that is running may turn out to be stalled."""
-    attempt = seen.attempt
-    slurm = seen.slurm
-    if seen.state == "running" and seen.reason == "starting":
-        if slurm and slurm.start and (waited := time.time() - slurm.start) > config.resilience.start_timeout_seconds:
+    """Returns the run's state and the reason for it. A run that appears to be running may turn out to be stalled."""
+    attempt = observed.attempt
+    slurm = observed.slurm
+    if observed.state == "running" and observed.reason == "starting":
+        waited = time.time() - slurm.start if slurm and slurm.start else 0
+        if waited > config.resilience.start_timeout_seconds:
             return "stalled", f"its job has run for {duration(waited)}, and the trainer has not started"
-    elif seen.state == "running" and attempt and attempt.state == "running":
+    elif observed.state == "running" and attempt and attempt.state == "running":
         if slurm and slurm.state in ("SUSPENDED", "STOPPED"):
             return "stalled", "Slurm has suspended its job"
         if attempt.is_silent() or attempt.process_exists() is False:
             return "stalled", "its launcher has stopped beating"
-        return _advance(run, config, attempt, lines, events, uploading)
-    return seen.state, seen.reason
+        return _judge_progress(run, config, attempt, records, events, uploading)
+    return observed.state, observed.reason
 
 
-def _newest(lines: Sequence[Entry], name: str) -> float | None:
-    return next((line[name] for line in lines if name in line and line.get("branch") == lines[0].get("branch")), None)
+def _newest_value(records: Sequence[Entry], name: str) -> float | None:
+    """Returns a metric's newest value since the last rollback."""
+    for record in records:
+        if name in record and record.get("branch") == records[0].get("branch"):
+            return record[name]
+    return None
 
 
-def _timing(run: RunDir, attempt: Attempt | None) -> dict[str, Any] | None:
+def _timing_summary(run: RunDir, attempt: Attempt | None) -> dict[str, Any] | None:
+    """Returns the latest timing of the ranks, if the current attempt made it."""
     timing = read_timing(run)
     if timing and attempt and timing["attempt"] == attempt.number:
         return {key: timing[key] for key in ("step", "summary", "cause", "median", "slowest")}
     return None
 
 
-def _pace(lines: Sequence[Entry]) -> float | None:
-    """Seconds from step to step, with what lies between them. `lines` are newest first."""
-    own = takewhile(lambda line: line.get("attempt") == lines[0].get("attempt"), lines)
-    if len(times := [line["time"] for line in own if "time" in line]) > 1:
+def _seconds_per_step(records: Sequence[Entry]) -> float | None:
+    """Returns the newest attempt's median time from one step to the next. `records` are newest first."""
+    of_attempt = takewhile(lambda record: record.get("attempt") == records[0].get("attempt"), records)
+    times = [record["time"] for record in of_attempt if "time" in record]
+    if len(times) > 1:
         return median(later - earlier for later, earlier in pairwise(times))
-    return lines[0].get("seconds") if lines else None
+    return records[0].get("seconds") if records else None
 
 
-def _advance(
-    run: RunDir, config: Config, attempt: Attempt, lines: Sequence[Entry], events: Sequence[Event], uploading: bool
+def _judge_progress(
+    run: RunDir, config: Config, attempt: Attempt, records: Sequence[Entry], events: Sequence[Event], uploading: bool
 ) -> tuple[str, str | None]:
-    """Of an attempt that is alive."""
-    line = lines[0] if lines else {}
-    usual = _pace(lines) or 0.0
-    train = config.train
-    step = line.get("step", 0)
-    own = list(takewhile(lambda event: event.attempt == attempt.number, events))
-    kinds = {type(event) for event in own}
-    stage = stage_at(config, step + 1)
-    folder = Tier.shared(run).at(step)
-    swapping = any(isinstance(event, NodeExcluded) and event.effect for event in own)
-    ending = step >= train.steps or Signalled in kinds or run.requested("stop") or swapping
-    work = None
-    if isinstance(next((event for event in own if isinstance(event, Faulted | Ready)), None), Faulted):
-        work = "restarting"
-    elif line.get("attempt") != attempt.number:
-        work = "in its first step" if Ready in kinds else "starting"
-    elif folder.folder.names() and not folder.is_committed():
-        work = f"saving step {step}"
-    elif ending and uploading and folder.is_committed():
-        work = "uploading its last checkpoint"
-    elif stage.first_step == step + 1:
-        work = f"in the first step of stage {stage.index}"
-    if work:
-        sign = max(attempt.started, line.get("time", 0), *(event.time for event in own[:1]))
+    """Returns ``running`` or ``stalled``, and the reason, for an attempt whose supervisor is alive."""
+    record = records[0] if records else {}
+    usual_seconds = _seconds_per_step(records) or 0.0
+    attempt_events = list(takewhile(lambda event: event.attempt == attempt.number, events))
+    if work := _slow_work(run, config, attempt, record, attempt_events, uploading):
+        last_event_time = attempt_events[0].time if attempt_events else 0
+        idle = time.time() - max(attempt.started, record.get("time", 0), last_event_time)
         sampling = 60 * config.alerts.stall_minutes if config.rl.tasks else 0  # A first step of RL can take hours.
-        if (idle := time.time() - sign) > max(_AT_OTHER_WORK[0], _AT_OTHER_WORK[1] * usual, sampling):
+        if idle > max(_SLOW_WORK_STALL_SECONDS, _SLOW_WORK_STALL_STEPS * usual_seconds, sampling):
             return "stalled", f"{work}, with no sign of progress for {duration(idle)}"
         return "running", work
-    validates = step + 1 == train.steps or (train.eval_every_steps and (step + 1) % train.eval_every_steps == 0)
-    batch = config.rl.prompts if config.rl.tasks else stage.global_batch
-    steps = _STEPPING[1] * (1 + (train.eval_sequences / batch if validates else 0))
-    if (idle := time.time() - line.get("time", attempt.started)) > max(_STEPPING[0], steps * usual):
-        return "stalled", f"no step for {duration(idle)}, where one takes {usual:.3g} s"
+
+    train = config.train
+    next_step = record.get("step", 0) + 1
+    work_in_steps = 1.0
+    if next_step == train.steps or (train.eval_every_steps and next_step % train.eval_every_steps == 0):
+        batch = config.rl.prompts if config.rl.tasks else stage_at(config, next_step).global_batch
+        work_in_steps += train.eval_sequences / batch  # The step is followed by a validation.
+    idle = time.time() - record.get("time", attempt.started)
+    if idle > max(_STALL_SECONDS, _STALL_STEPS * work_in_steps * usual_seconds):
+        return "stalled", f"no step for {duration(idle)}, where one takes {usual_seconds:.3g} s"
     return "running", None
+
+
+def _slow_work(
+    run: RunDir, config: Config, attempt: Attempt, record: Entry, attempt_events: Sequence[Event], uploading: bool
+) -> str | None:
+    """Names what the attempt is doing, if that may take much longer than a step. `record` is of the last step."""
+    step = record.get("step", 0)
+    kinds = {type(event) for event in attempt_events}
+    fault_or_start = next((event for event in attempt_events if isinstance(event, Faulted | Ready)), None)
+    if isinstance(fault_or_start, Faulted):
+        return "restarting"
+    if record.get("attempt") != attempt.number:
+        return "in its first step" if Ready in kinds else "starting"
+    checkpoint = Tier.shared(run).at(step)
+    if checkpoint.folder.names() and not checkpoint.is_committed():
+        return f"saving step {step}"
+    is_replacing_node = any(isinstance(event, NodeExcluded) and event.effect for event in attempt_events)
+    is_ending = step >= config.train.steps or Signalled in kinds or run.requested("stop") or is_replacing_node
+    if is_ending and uploading and checkpoint.is_committed():
+        return "uploading its last checkpoint"
+    phase = stage_at(config, step + 1)
+    if phase.first_step == step + 1:
+        return f"in the first step of stage {phase.index}"
+    return None

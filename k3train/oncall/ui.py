@@ -1,4 +1,4 @@
-"""Serves a run's MLflow database on this machine, and keeps it filled from the journals."""
+"""``k3 ui`` and ``k3 sync``: copies a run's logs into MLflow, and serves MLflow on this machine if it has no server."""
 
 from __future__ import annotations
 
@@ -31,38 +31,44 @@ from k3train.network.owner_relay import OwnerRelay
 from k3train.oncall.status import status
 from k3train.rundir import RunDir
 
-_USUAL_PORT = 5000
+_DEFAULT_PORT = 5000
 _START_SECONDS = 180
 
 
-def known_state(run: RunDir) -> RunState:
-    """With what Slurm knows, such as that a job was cancelled in the queue."""
+def _state_with_slurm(run: RunDir) -> RunState:
+    """Returns the run's state, including what only Slurm knows, such as that a job was cancelled in the queue."""
     now = status(run)
     return RunState(now["state"], now["reason"])
 
 
-def _asking_slurm_seldom() -> Callable[[RunDir], RunState]:
-    """Once a minute, or when the run directory says something new."""
-    ask = functools.lru_cache(maxsize=1)(lambda run, *_: known_state(run))
+def _cached_state_reader() -> Callable[[RunDir], RunState]:
+    """Returns `_state_with_slurm`, cached: Slurm is asked once a minute, or when the run directory's state changes."""
+    ask = functools.lru_cache(maxsize=1)(lambda run, *_: _state_with_slurm(run))
     return lambda run: ask(run, state_of(run), time.monotonic() // 60)
 
 
 def destination(run: RunDir, uri: str | None) -> str:
+    """Returns the tracking URI to use: `uri` if it is given, or else the run's own."""
     return tracking_uri(load_run_config(run, [f"mlflow.uri={uri}"] if uri else []))
 
 
 def sync(run: RunDir, uri: str | None = None) -> MlflowSync:
+    """Sends MLflow whatever it lacks of the run. Returns the `MlflowSync`, which has the run's id and page."""
     uri = destination(run, uri)
     try:
-        mirror = MlflowSync(run, uri, known_state)
-        mirror.sync()
+        synced = MlflowSync(run, uri, _state_with_slurm)
+        synced.sync()
     except Exception as error:  # MLflow passes on the errors of HTTP, SQL and artifact stores as they are.
         raise K3Error(f"MLflow at {redact(uri)} cannot be filled: {reason_for(error, uri)}") from None
-    return mirror
+    return synced
 
 
 def show(run: RunDir, port: int | None, say: Callable[[str], None], uri: str | None = None) -> None:
-    """Says where the run's page is. With a database and no server, serves it until a signal comes."""
+    """Syncs the run and tells `say` where its MLflow page is.
+
+    If the tracking URI is a database and not a server, this also serves it and keeps it up to date, until a signal
+    comes.
+    """
     uri = destination(run, uri)
     ended = threading.Event()
     if is_server(uri):
@@ -76,11 +82,11 @@ def show(run: RunDir, port: int | None, say: Callable[[str], None], uri: str | N
         threading.Thread(target=relay.serve_forever, daemon=True).start()
         stack.callback(relay.shutdown)
         stack.enter_context(on_stop_signal(lambda _: ended.set()))
-        mirror = sync(run, uri)
-        server = stack.enter_context(_serving(uri, port, relay.target, ended))
+        synced = sync(run, uri)
+        server = stack.enter_context(_mlflow_server(uri, port, relay.target, ended))
         if ended.is_set():
             return
-        say(f"The run is at {mirror.page(f'http://{LOOPBACK}:{port}')}")
+        say(f"The run is at {synced.page(f'http://{LOOPBACK}:{port}')}")
         say(f"From another machine, first: ssh -L {port}:{LOOPBACK}:{port} {socket.gethostname()}")
         say("Following the run. Ctrl-C ends this, and not the run.")
         follow(
@@ -88,22 +94,26 @@ def show(run: RunDir, port: int | None, say: Callable[[str], None], uri: str | N
             uri,
             lambda seconds: ended.wait(seconds) or server.poll() is not None,
             lambda why: say(f"warning: {why}"),
-            _asking_slurm_seldom(),
+            _cached_state_reader(),
         )
         if not ended.is_set():
             raise K3Error(f"the MLflow server exited with status {server.returncode}")
 
 
 def _relay_on_free_port(wanted: int | None, target: Path) -> OwnerRelay:
-    for port in [wanted] if wanted else range(_USUAL_PORT, _USUAL_PORT + 100):
+    """Opens the relay that lets only this user through to MLflow, on the `wanted` port or else the first free one."""
+    for port in [wanted] if wanted else range(_DEFAULT_PORT, _DEFAULT_PORT + 100):
         with suppress(OSError):
             return OwnerRelay(port, target)
-    raise InputError(f"--port {wanted or _USUAL_PORT} is in use. Choose another.")
+    raise InputError(f"--port {wanted or _DEFAULT_PORT} is in use. Choose another.")
 
 
 @contextmanager
-def _serving(uri: str, port: int, unix_socket: Path, ended: threading.Event) -> Iterator[subprocess.Popen[bytes]]:
-    """Runs MLflow's server. It asks for no password, so it listens only on `unix_socket`, behind the relay's `port`."""
+def _mlflow_server(uri: str, port: int, unix_socket: Path, ended: threading.Event) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs an MLflow server for the block. It is healthy when the block begins, unless `ended` has been set.
+
+    MLflow asks for no password, so it listens only on `unix_socket`, behind the relay on `port`.
+    """
     command = [sys.executable, "-P", "-m", "mlflow", "server", f"--host={LOOPBACK}", f"--port={port}", "--workers=1"]
     command.append(f"--uvicorn-opts=--uds {shlex.quote(str(unix_socket))}")
     # A database's password must not show in the list of processes.
@@ -123,7 +133,7 @@ def _serving(uri: str, port: int, unix_socket: Path, ended: threading.Event) -> 
             yield server
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)  # It has children, and its database needs no goodbye.
+                os.killpg(server.pid, signal.SIGKILL)  # With its children. The database needs no clean shutdown.
             server.wait()
 
 

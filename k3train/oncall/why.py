@@ -1,4 +1,8 @@
-"""Why a run stopped: the first failure and not its echoes, what was done about it, and what is left to do."""
+"""``k3 why``: finds the fault that ended a run, what was done about it, and what is left to do.
+
+One failure makes all other ranks fail too. The supervisor has already picked the root cause, and recorded it as one
+`Faulted` event. This module adds the traceback from the logs, and explains the endings that left no such event.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from k3train.launch.supervisor.restart_policy import FailureKind
 from k3train.monitoring.primary_metric import FIGURES
 from k3train.oncall.logs import log_path
 from k3train.oncall.next_steps import Advice, advise, for_failure
-from k3train.oncall.rank_coordinates import degrees_of, place_of
+from k3train.oncall.rank_coordinates import degrees_of, shared_coordinates
 from k3train.oncall.run_warnings import RECENT_EVENTS
 from k3train.oncall.status import status
 from k3train.rundir import RunDir
@@ -39,38 +43,45 @@ from k3train.rundir.events import (
 )
 from k3train.rundir.salvage import last_known_config
 
-_LOG_TAIL = 1 << 22
+_LOG_TAIL_BYTES = 1 << 22
 _LOG_LINES = 12
-_MOST_EARLIER = 20
-_DONE = {"restart": "restarted all ranks", "requeue": "put the job back into the queue", "fail": "gave up"}
+_MAX_EARLIER_FAULTS = 20
+_ACTION_TEXT = {"restart": "restarted all ranks", "requeue": "put the job back into the queue", "fail": "gave up"}
+_KIND_BY_SLURM_STATE = {
+    "OUT_OF_MEMORY": FailureKind.OUT_OF_MEMORY,
+    "NODE_FAIL": FailureKind.NODE,
+    "TIMEOUT": FailureKind.TIME_LIMIT,
+}
 _NO_FAULT = dict.fromkeys(("class", "rank", "host", "place", "error", "action", "time", "attempt", "log"))
+# In a node's log: a Python traceback, and the stack that faulthandler prints when a signal kills a process.
 _TRACEBACK = r"(?m)^(?:rank (\d+): )?Traceback \(most recent call last\):\n(?: .*\n)+.*"
 _FATAL = r"(?m)^Fatal Python error: .*\n(?:.*\n)*?Current thread .*\n(?: .*\n)+"
 
 
 def why(run: RunDir) -> dict[str, Any]:
-    """Of a run that goes on or has finished, the newest fault that it has survived."""
+    """Returns what ``k3 why --json`` prints. For a live or finished run, it describes the newest fault."""
     now = status(run)
     state = now["state"]
     events = list(islice(run.events.backward(), RECENT_EVENTS))
     faults = [event for event in events if isinstance(event, Faulted)]
-    # A job that has not got as far as the trainer has no attempt of its own.
+    # A job that has not got as far as the trainer has no attempt, so the last attempt's events say nothing about it.
     last_job = next((event.job for event in events if isinstance(event, Start)), None)
     unstarted = now["slurm_state"] is not None and last_job != now["job_id"]
-    last = [] if unstarted else list(takewhile(lambda event: event.attempt == now["attempt"], events))
-    final = next((fault for fault in faults if fault in last and fault.action != "restart"), None)
+    attempt_events = [] if unstarted else list(takewhile(lambda event: event.attempt == now["attempt"], events))
+    final = next((fault for fault in faults if fault in attempt_events and fault.action != "restart"), None)
     answer = {key: now[key] for key in ("dir", "state", "reason", "step", "checkpoint_step", "job_id", "slurm_state")}
     answer |= {key: now[key] for key in ("headline", *FIGURES)}
     answer |= _NO_FAULT | {"done": [], "traceback": [], "log_tail": [], "ended_it": state in ("failed", "stopped")}
     if final and state in ("failed", "queued"):
-        answer |= _incident(run, final, events) | {"ended_it": True}
-    elif state in ("failed", "stopped") or (state == "queued" and last):
-        answer |= _ending(run, now, last) | {"ended_it": True}
+        answer |= _describe_fault(run, final, events) | {"ended_it": True}
+    elif state in ("failed", "stopped") or (state == "queued" and attempt_events):
+        answer |= _describe_ending(run, now, attempt_events) | {"ended_it": True}
         final = None
-    elif final := next(iter(faults), None):
-        answer |= _incident(run, final, events)
+    elif faults:
+        final = faults[0]
+        answer |= _describe_fault(run, final, events)
     earlier = [fault for fault in faults if fault is not final]
-    answer["earlier"] = [_brief(fault) for fault in earlier[:_MOST_EARLIER]]
+    answer["earlier"] = [_summarize_fault(fault) for fault in earlier[:_MAX_EARLIER_FAULTS]]
     answer["earlier_count"] = len(earlier)
     answer["findings"] = [finding for finding in now["findings"] if finding["kind"] != "fault"]
     answer["anomalies"] = now["anomalies"]
@@ -78,7 +89,7 @@ def why(run: RunDir) -> dict[str, Any]:
     return answer | {"next": _advice(run, now, answer)}
 
 
-def _brief(fault: Faulted) -> dict[str, Any]:
+def _summarize_fault(fault: Faulted) -> dict[str, Any]:
     return {
         "time": fault.time,
         "attempt": fault.attempt,
@@ -91,108 +102,123 @@ def _brief(fault: Faulted) -> dict[str, Any]:
     }
 
 
-def _incident(run: RunDir, fault: Faulted, events: Sequence[Event]) -> dict[str, Any]:
-    found = _brief(fault)
+def _describe_fault(run: RunDir, fault: Faulted, events: Sequence[Event]) -> dict[str, Any]:
+    """Describes a fault in full: the rank's coordinates, its traceback, its log, and what was done about it."""
+    description = _summarize_fault(fault)
     attempt = fault.attempt
     rank = fault.rank
     log = _log_of(run, attempt, fault.node)
-    own = [event for event in reversed(events) if event.attempt == attempt]
-    done = [f"excluded {event.node}" for event in own if isinstance(event, NodeExcluded) and event.time >= fault.time]
-    done += [f"saved the stacks of {event.ranks} ranks" for event in own if isinstance(event, StacksSaved)]
-    said = f"{found['error'].rstrip('.')}. "
-    verdict = fault.reason.partition(said)[2] if fault.action == "fail" else ""
-    done.append(_DONE.get(fault.action, "stopped") + (f": {verdict}" if verdict else ""))
+    matching = [event for event in reversed(events) if event.attempt == attempt]
+    done = [
+        f"excluded {event.node}" for event in matching if isinstance(event, NodeExcluded) and event.time >= fault.time
+    ]
+    done += [f"saved the stacks of {event.ranks} ranks" for event in matching if isinstance(event, StacksSaved)]
+    # If the run gave up, the fault's reason is its error followed by a sentence that says why.
+    verdict = fault.reason.partition(f"{description['error'].rstrip('.')}. ")[2] if fault.action == "fail" else ""
+    done.append(_ACTION_TEXT.get(fault.action, "stopped") + (f": {verdict}" if verdict else ""))
     if fault.action != "fail":
-        resumes = (e for e in reversed(events) if isinstance(e, Resumed | Ready) and e.attempt > attempt)
+        resumes = (
+            event for event in reversed(events) if isinstance(event, Resumed | Ready) and event.attempt > attempt
+        )
         if resumed := next(resumes, None):
             again = max(fault.step - resumed.step, 0)
             done.append(f"went on from step {resumed.step}" + (f", with {again} to replay" if again else ""))
-    trace = _hung_at(run, attempt, rank) if found["class"] == FailureKind.HANG else _trace(log, rank, found["error"])
-    degrees = degrees_of(run, attempt)
-    place = None if rank is None else {axis: at for axis, at in place_of(rank, degrees).items() if degrees[axis] > 1}
-    return found | {"place": place, "done": done, "traceback": trace, "log": log and str(log)}
+    if description["class"] == FailureKind.HANG:
+        trace = _stack_at_hang(run, attempt, rank)
+    else:
+        trace = _traceback(log, rank, description["error"])
+    place = None if rank is None else shared_coordinates([rank], degrees_of(run, attempt))
+    return description | {"place": place, "done": done, "traceback": trace, "log": log and str(log)}
 
 
-def _ending(run: RunDir, now: dict[str, Any], last: Sequence[Event]) -> dict[str, Any]:
-    """With no fault to show for it. `last` are the events of its last attempt."""
-    end = next((event for event in last if isinstance(event, Failed | Stopped | Requeued)), None)
+def _describe_ending(run: RunDir, now: dict[str, Any], attempt_events: Sequence[Event]) -> dict[str, Any]:
+    """Describes the end of a run that recorded no fault for it: a stop, a requeue, bad input, or a kill."""
+    end = next((event for event in attempt_events if isinstance(event, Failed | Stopped | Requeued)), None)
     error = (end and end.reason) or now["reason"]
-    kinds = {type(event) for event in last}
-    found = {"error": error, "time": end and end.time, "attempt": now["attempt"] if last else None}
+    kinds = {type(event) for event in attempt_events}
+    description = {"error": error, "time": end and end.time, "attempt": now["attempt"] if attempt_events else None}
     if now["state"] == "stopped":
-        return found | {
+        return description | {
             "class": FailureKind.USER_STOP if now["attempt"] or now["job_id"] else None,
             "error": now["reason"],
         }
     if now["state"] == "queued":
-        timed = TimedOut in kinds or error == "SIGUSR2"
-        kind = (
-            FailureKind.TIME_LIMIT
-            if timed
-            else FailureKind.PREEMPTED
-            if end or Signalled in kinds
-            else FailureKind.KILLED
-        )
-        found |= {} if end else {"error": "its processes were ended before they could say why"}
-        return found | {"class": kind, "action": "requeue", "done": [_DONE["requeue"]]}
-    by_slurm = {
-        "OUT_OF_MEMORY": FailureKind.OUT_OF_MEMORY,
-        "NODE_FAIL": FailureKind.NODE,
-        "TIMEOUT": FailureKind.TIME_LIMIT,
-    }
-    kind = FailureKind.BAD_INPUT if end or not last else by_slurm.get(now["slurm_state"], FailureKind.KILLED)
-    if end and now["anomalies"] and (now["shared_checkpoint_step"] or 0) >= now["steps"]:
+        if TimedOut in kinds or error == "SIGUSR2":  # Slurm sends SIGUSR2 shortly before the time limit.
+            kind = FailureKind.TIME_LIMIT
+        elif end or Signalled in kinds:
+            kind = FailureKind.PREEMPTED
+        else:
+            kind = FailureKind.KILLED
+        if not end:
+            description["error"] = "its processes were ended before they could say why"
+        return description | {"class": kind, "action": "requeue", "done": [_ACTION_TEXT["requeue"]]}
+    has_reached_last_step = (now["shared_checkpoint_step"] or 0) >= now["steps"]
+    if end and now["anomalies"] and has_reached_last_step:
         kind = FailureKind.ANOMALY
-    if not end and last:
-        signs = [event.time for event in last if not isinstance(event, Synced | JobHeld | JobRevived)]
+    elif end or not attempt_events:
+        kind = FailureKind.BAD_INPUT
+    else:  # It was killed. The time is that of its last sign of life; other processes write the events left out here.
+        kind = _KIND_BY_SLURM_STATE.get(now["slurm_state"], FailureKind.KILLED)
+        signs = [event.time for event in attempt_events if not isinstance(event, Synced | JobHeld | JobRevived)]
         signs.append(next(run.metrics.backward(), {}).get("time", 0))
-        found |= {"host": now["host"], "time": max(signs)}
+        description |= {"host": now["host"], "time": max(signs)}
     log = log_path(run, None, None)
     tail = [] if end else _tail(log).splitlines()[-_LOG_LINES:]
-    return found | {"class": kind, "log": log and str(log), "log_tail": tail}
+    return description | {"class": kind, "log": log and str(log), "log_tail": tail}
 
 
 def _log_of(run: RunDir, attempt: int, node: str | None) -> Path | None:
-    """A log has the host's own name, of which Slurm's is often the first part."""
+    """Returns a node's log. The file has the host's own name, of which Slurm's name is often only the first part."""
     logs = sorted(run.attempt_logs(attempt).glob("*.log"), key=lambda file: file.stem != node)
     return next((file for file in logs if node and file.stem.split(".")[0] == node.split(".")[0]), None)
 
 
 def _tail(log: Path | None) -> str:
     with suppress(OSError), open(log or os.devnull, "rb") as stream:
-        stream.seek(max(0, os.fstat(stream.fileno()).st_size - _LOG_TAIL))
+        stream.seek(max(0, os.fstat(stream.fileno()).st_size - _LOG_TAIL_BYTES))
         return stream.read().decode(errors="replace")
     return ""
 
 
-def _trace(log: Path | None, rank: int | None, error: str) -> list[str]:
-    """Innermost first. A node logs one traceback for all its ranks that have the same, so it may be under another."""
+def _traceback(log: Path | None, rank: int | None, error: str) -> list[str]:
+    """Returns the frames of the error from a node's log, innermost first.
+
+    A node logs one traceback for all its ranks that have the same one, so it may stand under another rank's number.
+    """
     text = _tail(log)
     if raised := re.match(r"raised (\w+)", error):
         alike = [match for match in re.finditer(_TRACEBACK, text) if raised[1] in match[0].rpartition("\n")[2]]
         match = next((match for match in alike if match[1] == str(rank)), next(iter(alike), None))
         return frames(match[0], is_traceback=True) if match else []
-    if error.startswith(("was killed by", "was aborted by an")) and (match := re.search(_FATAL, text)):
-        return frames(match[0].rpartition("Current thread")[2])
+    if error.startswith(("was killed by", "was aborted by an")):
+        match = re.search(_FATAL, text)
+        return frames(match[0].rpartition("Current thread")[2]) if match else []
     return []
 
 
-def _hung_at(run: RunDir, attempt: int, rank: int | None) -> list[str]:
-    taken = hang_census(run, attempt)
-    own = (stack for stack in (taken.stacks if taken else ()) if rank in stack.ranks)
-    return next((frames(stack.threads()[0]) for stack in own), [])
+def _stack_at_hang(run: RunDir, attempt: int, rank: int | None) -> list[str]:
+    """Returns the frames of a rank's main thread, from the stacks that were saved when the attempt hung."""
+    dump = hang_census(run, attempt)
+    matching = (stack for stack in (dump.stacks if dump else ()) if rank in stack.ranks)
+    return next((frames(stack.threads()[0]) for stack in matching), [])
 
 
 def _advice(run: RunDir, now: dict[str, Any], answer: dict[str, Any]) -> list[Advice]:
     kind = answer["class"]
     host = answer["host"]
-    usable = host if now["slurm_state"] and host not in now["bad_nodes"] else None
-    steps = [step for step in now["next"] if not step["command"].startswith("k3 why")]
+    excludable_host = host if now["slurm_state"] and host not in now["bad_nodes"] else None
+    advice = [item for item in now["next"] if not item["command"].startswith("k3 why")]
     if now["state"] == "failed":
-        return for_failure(run, last_known_config(run), kind, usable, answer["attempt"], answer["error"] or "") + steps
+        return (
+            for_failure(run, last_known_config(run), kind, excludable_host, answer["attempt"], answer["error"] or "")
+            + advice
+        )
     if now["state"] == "running" and not answer["ended_it"]:
         if kind == FailureKind.HANG:
-            steps.append(advise(run, "See where it hung", "stacks", "--attempt", answer["attempt"]))
-        if usable and any(fault["host"] == usable for fault in answer["earlier"]) and kind != FailureKind.SPIKE:
-            steps.append(advise(run, f"{usable} has been at fault before. Leave it out", "exclude", usable))
-    return steps
+            advice.append(advise(run, "See where it hung", "stacks", "--attempt", answer["attempt"]))
+        has_failed_before = any(fault["host"] == host for fault in answer["earlier"])
+        if excludable_host and has_failed_before and kind != FailureKind.SPIKE:
+            advice.append(
+                advise(run, f"{excludable_host} has been at fault before. Leave it out", "exclude", excludable_host)
+            )
+    return advice

@@ -1,1 +1,3 @@
-"""Jobs other than one training run: chains of runs, the cluster check, evaluation and generation."""
+"""Jobs other than one training run: preparing data, planning, chains of runs, evaluation, generation, export, and
+checks of a machine or a cluster.
+"""

@@ -1,4 +1,7 @@
-"""Generates from a run's checkpoint or a released folder, in this process. Torch is loaded once the input is sound."""
+"""``k3 generate``: loads a checkpoint or a Hugging Face folder, and generates from it in this process.
+
+torch is imported only after the input has been checked, so that a mistake is reported at once.
+"""
 
 from __future__ import annotations
 
@@ -32,42 +35,59 @@ if TYPE_CHECKING:
     from k3train.model.generation.sequence import Generation
     from k3train.model.k3 import K3
 
-_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2}
+_BYTES_PER_PARAMETER = {"float64": 8, "float32": 4, "bfloat16": 2}
 
 
 class ModelSource:
-    """`dtype`, `qat`, `style` and `device` start as the model was trained, and may be changed before `answer`."""
+    """A model to generate from: a run, one of its checkpoints, or a Hugging Face folder.
+
+    `dtype` and `qat` default to how the model was trained, and `draft_tokens` (the tokens that speculative decoding
+    proposes at a time) to how its draft was tuned. The attribute `style` is the chat format in which it was tuned, or
+    None. The weights are read only in `answer`.
+    """
 
     def __init__(
-        self, path: str, step: int | None, warn: Callable[[str], None], draft_tokens: int | None = None
+        self,
+        path: str,
+        step: int | None,
+        warn: Callable[[str], None],
+        draft_tokens: int | None = None,
+        *,
+        device: str = "auto",
+        dtype: str | None = None,
+        qat: bool | None = None,
     ) -> None:
         self._path = path
         self._warn = warn
-        self.device = "auto"
-        exported = (locate(path) / "config.json").is_file()
-        if exported and step is not None:
+        self._device = device
+        is_exported = (locate(path) / "config.json").is_file()
+        if is_exported and step is not None:
             raise InputError(f"--step {step} applies to a run, and {path} is a model in the released layout")
-        self._origin = origin = (
-            PretrainedSource.of_release(locate(path))
-            if exported
-            else PretrainedSource.of_checkpoint(choose(path, step))
-        )
-        self.dtype = origin.dtype
-        self.qat = origin.qat
-        self.style = origin.style
-        self._model, tuned = (origin.model, 0) if draft_tokens == 0 else origin.with_draft()
-        self._draft_tokens = tuned if draft_tokens is None else draft_tokens
-        if self._draft_tokens and not self._model.num_nextn_predict_layers:
+        if is_exported:
+            self._source = PretrainedSource.of_release(locate(path))
+        else:
+            self._source = PretrainedSource.of_checkpoint(choose(path, step))
+        self._dtype = dtype or self._source.dtype
+        self._qat = self._source.qat if qat is None else qat
+        self.style = self._source.style
+        if draft_tokens == 0:
+            self._model_config = self._source.model
+            self._draft_tokens = 0
+        else:
+            self._model_config, tuned_for = self._source.with_draft()
+            self._draft_tokens = tuned_for if draft_tokens is None else draft_tokens
+        if self._draft_tokens and not self._model_config.num_nextn_predict_layers:
             raise InputError(
                 f"--draft-tokens {draft_tokens} needs a draft or an MTP layer, and {path} has neither. "
                 "A run with draft.tune=true makes one."
             )
-        if not (self._draft_tokens or exported):
-            self._model = self._model.without_mtp
+        if not self._draft_tokens and not is_exported:
+            self._model_config = self._model_config.without_mtp
 
     def tokenizer(self, name: str | None, split_pattern: str | None) -> Tokenizer:
-        name = name or self._origin.tokenizer_name()
-        trained_with = self._origin.trained_with
+        """Loads the named tokenizer, or else the model's own. It must be the one with which the model was trained."""
+        name = name or self._source.tokenizer_name()
+        trained_with = self._source.trained_with
         if name is None:
             raise InputError(f"{self._path} has no tokenizer beside it. Name one with --tokenizer, such as bytes.")
         tokenizer = load_tokenizer(name, split_pattern, stored=trained_with)
@@ -79,7 +99,10 @@ class ModelSource:
         return tokenizer
 
     def chat_style(self, wording: str | None) -> ChatStyle:
-        """A model that has no style of its own is taken for the release."""
+        """Returns the chat format to use, with the option texts of the file `wording` if one is given.
+
+        A model that does not record a format is treated as the released K3, which thinks before it answers.
+        """
         own = self.style or ChatStyle(OUR_WORDING, thinking=True)
         return ChatStyle(read_style(locate(wording)).wording, own.thinking) if wording else own
 
@@ -91,30 +114,37 @@ class ModelSource:
         sampling: dict[str, Any],
         show: Callable[[str, str], None],
     ) -> dict[str, Any]:
-        """`show` gets each channel's text as it comes: think, response and call, or text if there is no `style`."""
+        """Generates a reply or a completion, and returns it as ``k3 generate --json`` prints it.
+
+        With a `style` the prompt is a conversation, and otherwise plain text. `sampling` has arguments of
+        `Generator.add`. `show` is called with a channel and its text as tokens come. The channels are think, response
+        and call in a conversation, and text otherwise.
+        """
         encoded = prompt.encode(tokenizer, style)
-        stops = [tokenizer.info.eos_id]
-        self._check(encoded, tokenizer)
+        stop_ids = [tokenizer.info.eos_id]
+        self._check_prompt(encoded, tokenizer)
+        self._check_fits(_free_memory(), "this machine")
         if style:
-            stops.append(tokenizer.special[END_OF_MESSAGE])
-            if not self.style and (warning := own_wording_warning(style.wording, encoded.chat.keys() & style.wording)):
-                self._warn(f"warning: {warning}")
+            stop_ids.append(tokenizer.special[END_OF_MESSAGE])
+            warning = own_wording_warning(style.wording, encoded.chat.keys() & style.wording)
+            if warning and not self.style:
+                self._warn(warning)
         reply = ReplyParser(tokenizer, show, thinking=thinks(encoded))
         stream = StreamingDetokenizer(tokenizer)
 
-        def take(token: int) -> None:
+        def on_token(token: int) -> None:
             if style:
                 reply.add(token)
-            elif token not in stops:
+            elif token not in stop_ids:
                 show("text", stream.add(token))
 
-        sequence = self._generate(encoded, sampling | {"stop_ids": stops}, take)
+        sequence = self._generate(encoded, sampling | {"stop_ids": stop_ids}, on_token)
         tokens = sequence.tokens
-        checkpoint = self._origin.checkpoint
-        stopped = bool(tokens) and tokens[-1] in stops
+        checkpoint = self._source.checkpoint
+        stopped = bool(tokens) and tokens[-1] in stop_ids
         result = {
             "step": checkpoint.step if checkpoint else None,
-            "text": tokenizer.decode(tokens[: len(tokens) - stopped]),
+            "text": tokenizer.decode(tokens[:-1] if stopped else tokens),
             "finish_reason": "stop" if stopped else "length",
             "prompt_tokens": encoded.tokens.tolist(),
             "tokens": tokens,
@@ -126,33 +156,36 @@ class ModelSource:
         show("text", stream.flush())
         return result
 
-    def _check(self, prompt: Encoded, tokenizer: Tokenizer) -> None:
-        model = self._model
+    def _check_prompt(self, prompt: Encoded, tokenizer: Tokenizer) -> None:
+        model = self._model_config
         if not len(prompt.tokens):
             raise InputError("the prompt is empty, and the model needs at least one token to go on from")
-        if (largest := int(prompt.tokens.max())) >= model.vocab_size:
+        largest = int(prompt.tokens.max())
+        if largest >= model.vocab_size:
             raise InputError(
                 f"the prompt has token id {largest}, outside the model's vocabulary of {model.vocab_size}. "
                 f"Is {tokenizer.info.name} its tokenizer?"
             )
         if prompt.items and not model.vision:
             raise InputError(f"{self._path} has no vision tower, so it cannot take a picture")
-        self._check_fits(_free_memory(), "this machine")
 
     def _check_fits(self, free: int, where: str) -> None:
-        counts = parameters(self._model)
+        """Raises `InputError` if the weights need more than the `free` bytes of the device named `where`."""
+        counts = parameters(self._model_config)
         count = counts.total + counts.mtp
-        if (needed := count * _BYTES[self.dtype]) > free:
-            narrower = "--dtype bfloat16 would fit" if count * _BYTES["bfloat16"] <= free else None
+        needed = count * _BYTES_PER_PARAMETER[self._dtype]
+        if needed > free:
+            smaller_dtype = "--dtype bfloat16 would fit" if count * _BYTES_PER_PARAMETER["bfloat16"] <= free else None
             raise InputError(
-                f"{self._path} has {amount(count)} parameters, which take {amount(needed, 'B')} in {self.dtype}, but "
+                f"{self._path} has {amount(count)} parameters, which take {amount(needed, 'B')} in {self._dtype}, but "
                 f"{where} has {amount(free, 'B')} free. k3 generate holds the whole model in one process: "
-                f"{narrower or 'give its export to a serving engine instead'}."
+                f"{smaller_dtype or 'give its export to a serving engine instead'}."
             )
 
-    def _generate(self, prompt: Encoded, sampling: dict[str, Any], take: Callable[[int], None]) -> Generation:
+    def _generate(self, prompt: Encoded, sampling: dict[str, Any], on_token: Callable[[int], None]) -> Generation:
+        """Loads the model and samples one sequence, calling `on_token` with each token."""
         if "torch" not in sys.modules:
-            default_to_fitting_threads(self._model, 1)
+            default_to_fitting_threads(self._model_config, 1)
         use_local_caches()  # torch has Triton kernels of its own.
 
         import torch
@@ -160,11 +193,11 @@ class ModelSource:
         from k3train.model.generation.generator import Generator
 
         generator = Generator(self._load(), draft_tokens=self._draft_tokens)
-        pictures = dict[str, Any]()
+        media: dict[str, Any] = {}
         if items := [item for _, item in prompt.items]:
             patches = torch.from_numpy(np.concatenate([item.patches for item in items]))
-            pictures = {"pixel_values": (patches / 255 - 0.5) / 0.5, "grid_thws": [item.grid for item in items]}
-        sequence = generator.add(prompt.tokens.tolist(), **sampling, **pictures)
+            media = {"pixel_values": (patches / 255 - 0.5) / 0.5, "grid_thws": [item.grid for item in items]}
+        sequence = generator.add(prompt.tokens.tolist(), **sampling, **media)
         while len(generator):
             shown = len(sequence.tokens)
             generator.step()
@@ -173,10 +206,11 @@ class ModelSource:
                     raise InputError(
                         f"the logits of {self._path} are not finite: its weights hold NaN or have diverged"
                     )
-                take(token)
+                on_token(token)
         return sequence
 
     def _load(self) -> K3:
+        """Builds the model, reads its weights, and moves it to the device."""
         import torch
 
         from k3train.checkpoint.export import MODEL_PREFIX
@@ -184,28 +218,34 @@ class ModelSource:
         from k3train.model.hf.load_save import filled_model
         from k3train.model.hf.reader import HFReader
 
-        name = self.device if self.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-        if (device := torch.device(name)).type == "cuda":
-            if (device.index or 0) >= (visible := torch.cuda.device_count()):
+        name = self._device
+        if name == "auto":
+            name = "cuda" if torch.cuda.is_available() else "cpu"
+        device = torch.device(name)
+        if device.type == "cuda":
+            visible = torch.cuda.device_count()
+            if (device.index or 0) >= visible:
                 raise InputError(f"--device {name}: torch {torch.__version__} sees {visible} CUDA GPUs")
             self._check_fits(torch.cuda.mem_get_info(device)[0], name)
-        if checkpoint := self._origin.checkpoint:
-            reader = CheckpointReader(checkpoint)
 
-            def fill(pieces: dict[str, Any]) -> None:
-                reader.fill({MODEL_PREFIX + key: piece for key, piece in pieces.items()})
+        def read_weights(shards: dict[str, Any]) -> None:
+            if checkpoint := self._source.checkpoint:
+                CheckpointReader(checkpoint).fill({MODEL_PREFIX + key: shard for key, shard in shards.items()})
+            else:
+                HFReader(self._source.files, self._model_config).fill(shards)
 
-        read = fill if checkpoint else HFReader(self._origin.files, self._model).fill
-        return filled_model(self._model, read, getattr(torch, self.dtype), qat=self.qat).to(device)
+        return filled_model(self._model_config, read_weights, getattr(torch, self._dtype), qat=self._qat).to(device)
 
 
 def _free_memory() -> int:
-    """Within the limit of a Slurm job or a container, if there is one."""
+    """Returns the host's available bytes, capped by the cgroup limit of a Slurm job or a container."""
     free = psutil.virtual_memory().available
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
-            root, limit = ("memory", "memory.limit_in_bytes") if controllers == "memory" else ("", "memory.max")
+            is_cgroup_v1 = controllers == "memory"
+            root = "memory" if is_cgroup_v1 else ""
+            limit = "memory.limit_in_bytes" if is_cgroup_v1 else "memory.max"
             for group in (Path(name), *Path(name).parents):
                 with suppress(OSError, ValueError):
                     free = min(free, int(Path(f"/sys/fs/cgroup/{root}{group}", limit).read_text()))

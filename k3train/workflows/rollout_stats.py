@@ -1,4 +1,8 @@
-"""The sums of a survey's answers, and the file from which a ``k3 lengths`` that was cut short goes on."""
+"""Sums the rewards and lengths of the answers that ``k3 eval`` and ``k3 lengths`` sample.
+
+The ranks sample the problems in waves: they send `Answered` events, and then one `Progressed` event when a wave is
+complete. ``k3 lengths`` also saves the sums to a file, so that it can continue after an interruption.
+"""
 
 from __future__ import annotations
 
@@ -19,43 +23,46 @@ from k3train.rundir.events import Answered, Progressed
 from k3train.storage import LocalPath, StoragePath
 
 VERSION = 1
-_KEEP_SECONDS = 120.0
+_SAVE_EVERY_SECONDS = 120.0
 _TASK_KEYS = ("environment", "path", "options", "domain", "effort", "max_new_tokens", "judge_weight")
 
 
 def remove_tally(file: StoragePath) -> None:
+    """Removes the file of a `ResumableRolloutStats`, and the private values that go with it."""
     file.remove()
     shutil.rmtree(_private_folder(file), ignore_errors=True)
 
 
 def _private_folder(file: StoragePath) -> Path:
-    """For the tasks' options, since the file itself may be in S3."""
+    """Returns the local folder for the tasks' private options, which must not go into `file`: that may be in S3."""
     if isinstance(file, LocalPath):
         return Path(f"{file}.private")
     return user_folder() / "lengths" / hashlib.sha256(str(file).encode()).hexdigest()[:16]
 
 
 class RolloutStats:
-    """It counts whole waves only, so it always holds all answers to the first `done` problems, and no others."""
+    """Sums of the sampled answers. Only whole waves count, so it holds all answers to the first `done` problems."""
 
     def __init__(self, config: Config) -> None:
         self._tasks = config.rl.tasks
-        self._wave = list[dict[str, Any]]()
+        self._wave: list[dict[str, Any]] = []  # The answers of the wave that is not complete yet.
         self.done = 0
-        self.problems = 0
-        self.fault = ""
+        self.problems = 0  # How many there are in all.
+        self.fault = ""  # Why the first failed rollout failed.
         self.sums: dict[str, Counter[str]] = defaultdict(Counter)  # By domain.
+        # The length of each answer, by the problem's id. A group is a domain and whether thinking is counted.
         self.lengths: dict[Group, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
 
     @property
     def total(self) -> Counter[str]:
+        """The sums over all domains."""
         total = Counter[str]()
         for sums in self.sums.values():
             total.update(sums)
         return total
 
     def hear(self, event: Answered | Progressed) -> None:
-        """Answers count once their whole wave has come."""
+        """Takes an event from the ranks. Answers are added to the sums once their wave is complete."""
         if isinstance(event, Answered):
             self._wave += event.rows
             return
@@ -66,7 +73,7 @@ class RolloutStats:
         self.problems = event.problems
 
     def keep(self) -> None:
-        """For a later start, if this kind has one."""
+        """Saves the sums for a later start. This class has no file, so it does nothing."""
 
     def _add(self, row: dict[str, Any]) -> None:
         task = self._tasks[row["task"]]
@@ -82,14 +89,18 @@ class RolloutStats:
 
 
 class ResumableRolloutStats(RolloutStats):
-    """It begins with what `file` holds."""
+    """`RolloutStats` that are saved to `file` every two minutes, and that start from what the file holds.
+
+    `answers` and `limit` are the ``--answers`` and ``--problems`` of ``k3 lengths``. A file that was written with other
+    settings is refused.
+    """
 
     def __init__(self, config: Config, answers: int, limit: int | None, file: StoragePath) -> None:
         super().__init__(config)
         self.file = file
-        self._kept = time.monotonic()
+        self._saved_at = time.monotonic()
         self._private = _private_folder(file)
-        # What decides the answers. The layout and the size of a wave do not.
+        # The settings that decide the answers. The parallel layout and the size of a wave do not.
         self._settings = {
             "--answers": answers,
             "--problems": limit,
@@ -115,7 +126,8 @@ class ResumableRolloutStats(RolloutStats):
     def _read(self) -> None:
         try:
             record = self.file.read_json()
-            if (version := record["version"]) == VERSION:
+            version = record["version"]
+            if version == VERSION:
                 changes = differences(self._public(record["settings"]), self._public(self._settings))
                 self.done = int(record["done"])
                 self.problems = int(record["problems"])
@@ -134,15 +146,18 @@ class ResumableRolloutStats(RolloutStats):
         if self.done and isinstance(event, Progressed) and event.problems != self.problems:
             raise self._unusable(f"was begun with {self.problems:,} problems, and there are now {event.problems:,}")
         super().hear(event)
-        if time.monotonic() - self._kept > _KEEP_SECONDS:
+        if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
             self.keep()
 
     def keep(self) -> None:
         if self.lengths:
-            groups = [{"domain": d, "thinking": t, "lengths": lengths} for (d, t), lengths in self.lengths.items()]
+            groups = [
+                {"domain": domain, "thinking": thinking, "lengths": lengths}
+                for (domain, thinking), lengths in self.lengths.items()
+            ]
             counts = {"done": self.done, "problems": self.problems, "fault": self.fault, "sums": self.sums}
             write_private(self._private, markers_in(self._private, private_values("", self._settings)))
             self.file.write_json(
                 {"version": VERSION, "settings": self._public(self._settings), **counts, "groups": groups}
             )
-        self._kept = time.monotonic()
+        self._saved_at = time.monotonic()

@@ -32,13 +32,13 @@ def planted_error():
     raise ZeroDivisionError({HOSTILE!r} + " error")
 def plant():
     if module := sys.modules.get("k3train.orchestrator.lm_module"):
-        step = module.Trainer.train_step
+        step = module.LMTrainModule.train_step
         def faulty(*arguments):
             order = pathlib.Path(__file__).with_name(f"rank-{{sys.modules['torch.distributed'].get_rank()}}")
             if order.exists():
                 globals()[order.read_text()]()
             return step(*arguments)
-        module.Trainer.train_step = faulty
+        module.LMTrainModule.train_step = faulty
 os.register_at_fork(after_in_child=plant)
 """
 
@@ -81,7 +81,8 @@ def night(text_data, tmp_path_factory):
         seen.running = status(RunDir(run))
         order(3, "planted_nap")
         wait_for((folder / "asleep").exists, "the rank to fall asleep")
-        patch.setattr(status_module, "_STEPPING", (3, 0))
+        patch.setattr(status_module, "_STALL_SECONDS", 3)
+        patch.setattr(status_module, "_STALL_STEPS", 0)
         wait_for(lambda: status(RunDir(run))["state"] == "stalled" or events(run, "fault"), "the stall")
         seen.stalled = status(RunDir(run))
         seen.live = stacks(RunDir(run), None, 60)

@@ -1,4 +1,4 @@
-"""The on-call answers at 4,096 ranks, on other releases' runs, and in states that are slow to bring about."""
+"""The on-call commands on run directories that the tests write: at 4,096 ranks, and in states that are rare."""
 
 import json
 import shlex
@@ -21,10 +21,10 @@ from k3train.launch.common.stack_dump import STALL, StackDump
 from k3train.launch.common.stacks import Stack
 from k3train.launch.slurm.client import JobState
 from k3train.launch.supervisor.restart_policy import FailureKind
-from k3train.oncall import exclude
+from k3train.oncall.exclude import exclude_nodes, readmit_nodes
 from k3train.oncall.list_runs import list_runs
 from k3train.oncall.next_steps import for_failure
-from k3train.oncall.rank_coordinates import place_of
+from k3train.oncall.rank_coordinates import coordinates_of
 from k3train.oncall.stacks import stacks
 from k3train.oncall.status import status
 from k3train.oncall.why import why
@@ -37,15 +37,15 @@ from k3train.rundir.lease import Lease
 FROZEN = Path(__file__).parents[1] / "frozen/v1"
 
 
-def made(folder, *settings):
+def new_run(folder, *settings):
     run = RunDir(folder)
     run.create()
     run.save_config(load_config("tiny", ["train.steps=1000", *settings]))
     return run
 
 
-def held_elsewhere(run, job=None, **changes):
-    """By a supervisor on another machine, whose last heartbeat was just now."""
+def lease_elsewhere(run, job=None, **changes):
+    """Gives the run's lease to a supervisor on another machine, whose last heartbeat was just now."""
     lease = Lease(run, None, job, 0)
     lease.release("running", None)
     file = lease.folder / "lease.json"
@@ -53,29 +53,30 @@ def held_elsewhere(run, job=None, **changes):
     file.write_text(json.dumps(record | changes))
 
 
-def stepped(run, last, seconds, ago):
+def write_steps(run, last, seconds, ago):
+    """Logs the four steps up to `last`, each of `seconds`. The last of them ended `ago` seconds ago."""
     for step in range(last - 3, last + 1):
         moment = time.time() - ago - (last - step) * seconds
         run.metrics.append({"attempt": 1, "step": step, "loss": 2.0, "seconds": seconds, "time": moment})
 
 
-def saved(run, *steps):
+def write_checkpoints(run, *steps):
     for step in steps:
         Tier.shared(run).at(step).commit({}, 1)
 
 
-def test_a_place_in_the_mesh_is_megatrons():
+def test_rank_coordinates_follow_megatrons_order():
     degrees = {"pp": 2, "dp": 3, "cp": 2, "tp": 4, "ep": 6}
     dense = RankGenerator(tp=4, ep=1, dp=3, pp=2, cp=2, order=_ORDER)
     folded = RankGenerator(tp=1, ep=6, dp=4, pp=2, cp=1, order=_ORDER)
     for axis, degree in degrees.items():
         for group in (folded if axis == "ep" else dense).get_ranks(axis):
-            assert [place_of(rank, degrees)[axis] for rank in group] == list(range(degree))
+            assert [coordinates_of(rank, degrees)[axis] for rank in group] == list(range(degree))
 
 
 def test_one_rank_among_4096_is_named_on_one_screen_though_others_are_as_rare(tmp_path):
-    run = made(tmp_path, "parallel.pp=8", "parallel.dp=256", "parallel.tp=2", "train.global_batch=4096")
-    held_elsewhere(run, state="failed")
+    run = new_run(tmp_path, "parallel.pp=8", "parallel.dp=256", "parallel.tp=2", "train.global_batch=4096")
+    lease_elsewhere(run, state="failed")
     hang_of(4096, culprit=2077).save(run.attempt_logs(1))
     answer = stacks(run, None, 1)
     assert sum(len(group["ranks"]) == 1 for group in answer["groups"]) > 10
@@ -102,22 +103,13 @@ def test_on_gpus_the_flight_recorders_tell_what_the_stacks_cannot(begun, open_in
     assert StackDump.of(0, 1, True, alike, progress).suspects == expected
 
 
-def test_the_first_releases_run_and_stacks(tmp_path):
+def test_a_stored_run_and_its_stacks_can_be_read(tmp_path):
     run = RunDir(shutil.copytree(FROZEN / "run", tmp_path / "run"))
     assert why_lines(why(run))[0] == "It has finished. No fault is on record." and not stacks(run, None, 1)["groups"]
     logs = run.attempt_logs(1)
-    tops = ["torch/distributed/distributed_c10d.py", "data/loader.py"]
     logs.mkdir(parents=True, exist_ok=True)
-    stack = 'rank {} on vm, in step 2\nCurrent thread 0x00007f0{} (most recent call first):\n  File "{}", line 7 in f\n'
-    (logs / "stacks.txt").write_text("\n".join(stack.format(rank, rank, top) for rank, top in enumerate(tops)))
-    assert [group["stack"] for group in stacks(run, None, 1)["groups"]] == [[f"{top}:7 in f"] for top in tops[::-1]]
     shutil.copy(FROZEN / "hang/stacks.json", logs)
     assert [(suspect["rank"], suspect["host"]) for suspect in stacks(run, 1, 1)["suspects"]] == [(3, "node2")]
-
-    record_job(run, "999999", 0)
-    held_elsewhere(run, job="999999")
-    assert "a release that cannot be asked" in stacks(run, None, 1)["note"] and not run.requests()
-    assert exclude.exclude(run, ["node1"], None, now=False, timeout=1)["changed"][0]["effect"] == "old"
 
 
 @pytest.mark.parametrize(
@@ -132,9 +124,9 @@ def test_the_first_releases_run_and_stacks(tmp_path):
     ],
 )
 def test_a_stall_is_judged_by_the_usual_step(seconds, ago, settings, state, tmp_path):
-    run = made(tmp_path, *settings)
-    held_elsewhere(run)
-    stepped(run, 10, seconds, ago)
+    run = new_run(tmp_path, *settings)
+    lease_elsewhere(run)
+    write_steps(run, 10, seconds, ago)
     now = status(run)
     assert now["state"] == state and now["seconds_left"] == pytest.approx(990 * seconds, rel=0.5)
 
@@ -152,18 +144,18 @@ def test_a_stall_is_judged_by_the_usual_step(seconds, ago, settings, state, tmp_
     ],
 )
 def test_a_dead_job_is_not_running_and_a_hidden_one_is_not_dead(silence, slurm, state, tmp_path):
-    run = made(tmp_path)
+    run = new_run(tmp_path)
     record_job(run, "999999", 0)
-    held_elsewhere(run, job="999999", heartbeat=time.time() - silence)
-    stepped(run, 10, 1, 0)
+    lease_elsewhere(run, job="999999", heartbeat=time.time() - silence)
+    write_steps(run, 10, 1, 0)
     assert status(run, lambda _: slurm and JobState(slurm))["state"] == state
 
 
 def test_findings_come_with_their_commands_and_go_once_put_right(tmp_path):
-    run = made(tmp_path / "run", "checkpoint.remote=s3://never/asked")
-    held_elsewhere(run)
-    stepped(run, 30, 1, 0)
-    saved(run, 10, 20, 30)
+    run = new_run(tmp_path / "run", "checkpoint.remote=s3://never/asked")
+    lease_elsewhere(run)
+    write_steps(run, 30, 1, 0)
+    write_checkpoints(run, 10, 20, 30)
     run.record(1, Saved(tier="remote", step=10, bytes=1, seconds=1))
     run.record(1, SaveFailed(tier="remote", step=20, reason="S3 is down"))
     run.record(1, SlowHostFound(step=22, node="a; rm x", ranks=[3], ratio=1.8, swap=False))
@@ -186,8 +178,8 @@ def test_findings_come_with_their_commands_and_go_once_put_right(tmp_path):
 
 
 def test_the_way_back_leads_to_before_the_first_divergence_can_have_begun(tmp_path):
-    run = made(tmp_path, "resilience.compare_every_steps=20")
-    saved(run, 10, 20, 30, 50)
+    run = new_run(tmp_path, "resilience.compare_every_steps=20")
+    write_checkpoints(run, 10, 20, 30, 50)
     for step in (40, 60):
         run.record(1, Divergence(step=step, check="replicas", rank=3, node="a", reason="its copy differs"))
     now = status(run)
@@ -198,17 +190,17 @@ def test_the_way_back_leads_to_before_the_first_divergence_can_have_begun(tmp_pa
 
 @pytest.mark.parametrize("check", ["weights", "replay"])
 def test_the_checkpoint_just_before_a_divergence_may_hold_it(check, tmp_path):
-    run = made(tmp_path)
-    saved(run, 10, 20)
+    run = new_run(tmp_path)
+    write_checkpoints(run, 10, 20)
     run.record(1, Divergence(step=21, check=check, reason="it differs"))
     assert status(run)["anomalies"][0]["next"][0]["command"].endswith("--to 10")
 
 
 def test_one_who_cannot_ask_gets_the_stacks_of_this_stall_and_of_no_earlier_one(tmp_path):
-    run = made(tmp_path)
-    held_elsewhere(run)
+    run = new_run(tmp_path)
+    lease_elsewhere(run)
     run.record(1, Start(host="a", job=None, ranks=8))
-    stepped(run, 10, 1, 100)
+    write_steps(run, 10, 1, 100)
     for ago, suspects in ((50, [5]), (150, [])):
         replace(hang_of(8, culprit=5), hang=False, time=time.time() - ago).save(run.attempt_logs(1), STALL)
         assert [suspect["rank"] for suspect in stacks(run, None, 1)["suspects"]] == suspects
@@ -216,7 +208,7 @@ def test_one_who_cannot_ask_gets_the_stacks_of_this_stall_and_of_no_earlier_one(
 
 @pytest.mark.parametrize("size", [1, 4])
 def test_each_resume_that_is_advised_is_a_valid_one(size, tmp_path):
-    run = made(tmp_path, f"train.micro_batch={size}")
+    run = new_run(tmp_path, f"train.micro_batch={size}")
     before = as_dict(run.config())
     for kind in set(FailureKind) - {FailureKind.ANOMALY}:
         commands = [shlex.split(step["command"]) for step in for_failure(run, run.config(), kind, "a", 1, "")]
@@ -225,8 +217,8 @@ def test_each_resume_that_is_advised_is_a_valid_one(size, tmp_path):
 
 
 def test_the_advice_changes_the_setting_that_was_at_fault(tmp_path):
-    run = made(tmp_path, "stages=[{steps: 10}, {steps: 990, micro_batch: 4}]")
-    stepped(run, 10, 1, 0)
+    run = new_run(tmp_path, "stages=[{steps: 10}, {steps: 990, micro_batch: 4}]")
+    write_steps(run, 10, 1, 0)
 
     def change(kind, error=""):
         return for_failure(run, run.config(), kind, None, 1, error)[-1]["command"].split()[-1]
@@ -242,18 +234,18 @@ def test_the_advice_changes_the_setting_that_was_at_fault(tmp_path):
 
 
 def test_a_later_sync_does_not_move_the_time_of_a_kill(tmp_path):
-    run = made(tmp_path)
-    held_elsewhere(run, heartbeat=time.time() - 600)
+    run = new_run(tmp_path)
+    lease_elsewhere(run, heartbeat=time.time() - 600)
     run.events.append(Start(time=time.time() - 900, attempt=1, host="a", job=None, ranks=1))
-    stepped(run, 10, 1, 600)
+    write_steps(run, 10, 1, 600)
     run.record(1, Synced(steps=[10]))
     assert why(run)["class"] == "killed" and time.time() - why(run)["time"] == pytest.approx(600, abs=60)
 
 
 def test_status_and_why_read_only_the_ends_of_the_journals(tmp_path, monkeypatch):
-    run = made(tmp_path)
+    run = new_run(tmp_path)
     parsed = []
-    stepped(run, 10, 1, 0)
+    write_steps(run, 10, 1, 0)
     run.record(1, Saved(tier="local", step=5, bytes=1, seconds=1))
     for each in (run.metrics, run.events):
         each.path.write_text(each.path.read_text() * 100_000)
@@ -263,9 +255,9 @@ def test_status_and_why_read_only_the_ends_of_the_journals(tmp_path, monkeypatch
 
 def test_a_list_puts_trouble_first_and_outlives_a_broken_run(tmp_path):
     shutil.copytree(FROZEN / "run", tmp_path / "old")
-    made(tmp_path / "team/broken").config_file.write_text("train: [")
+    new_run(tmp_path / "team/broken").config_file.write_text("train: [")
     code = "import sys; from k3train.rundir import RunDir, lease; lease.Lease(RunDir(sys.argv[1]), None, None, 0)"
-    subprocess.run([sys.executable, "-c", code, str(made(tmp_path / "team/a/killed"))], check=True)
+    subprocess.run([sys.executable, "-c", code, str(new_run(tmp_path / "team/a/killed"))], check=True)
     (tmp_path / "team/loop").symlink_to(tmp_path)
     runs = list_runs(str(tmp_path), 4)
     assert [(Path(now["dir"]).name, now["state"]) for now in runs] == [
@@ -277,11 +269,11 @@ def test_a_list_puts_trouble_first_and_outlives_a_broken_run(tmp_path):
 
 
 def test_only_the_name_of_a_node_can_be_excluded(tmp_path):
-    run = made(tmp_path)
+    run = new_run(tmp_path)
     for word in ("../config.yaml", "", ".", "-w", "a b", "a,,b"):
         with pytest.raises(ValueError, match="is not the name of a node"):
-            exclude.exclude(run, [word], None, now=False, timeout=1)
-    assert exclude.exclude(run, ["a,b"], "ECC", now=False, timeout=1)["excluded"][0]["reason"].endswith(": ECC")
+            exclude_nodes(run, [word], None, now=False, timeout=1)
+    assert exclude_nodes(run, ["a,b"], "ECC", now=False, timeout=1)["excluded"][0]["reason"].endswith(": ECC")
     with pytest.raises(ValueError, match=r"does not exclude c. It excludes a, b"):
-        exclude.readmit(run, ["a", "c"])
-    assert [row["node"] for row in exclude.readmit(run, ["a"])["excluded"]] == status(run)["bad_nodes"] == ["b"]
+        readmit_nodes(run, ["a", "c"])
+    assert [row["node"] for row in readmit_nodes(run, ["a"])["excluded"]] == status(run)["bad_nodes"] == ["b"]

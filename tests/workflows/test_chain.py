@@ -11,8 +11,8 @@ from k3train.config.chain import read_chain
 from k3train.data.synthetic.sorting import numbers, sorting_records
 from k3train.launch.validate import check_run
 from k3train.posttrain.rl.prompt_sampler import Split
-from k3train.workflows.chain.results import matches, results
-from k3train.workflows.chain.runner import check_ahead, config_of, foresee, remaining
+from k3train.workflows.chain.checks import check_steps, load_step_config, predict_configs, unfinished_steps
+from k3train.workflows.chain.results import compare_with_teachers, step_scores
 from tests.support.commands import events, k3, k3_json, refusal, started, wait_for_step
 from tests.support.training import run_loop
 
@@ -46,16 +46,17 @@ def file(tmp_path, text_data):
 
 
 def left(file, folder, *overrides, warn=pytest.fail):
-    stages = read_chain(str(file), str(folder), overrides)
-    check_ahead(stages, configs := foresee(stages), slurm=False)
-    return [stage.name for stage in remaining(stages, configs, warn)]
+    steps = read_chain(str(file), str(folder), overrides)
+    configs = predict_configs(steps)
+    check_steps(steps, configs, slurm=False)
+    return [step.name for step in unfinished_steps(steps, configs, warn)]
 
 
 def test_a_chain_skips_what_has_finished_and_resumes_the_rest(file, tmp_path):
     folder = tmp_path / "runs/mine"
     first, second, _ = read_chain(str(file), str(folder))
     assert left(file, folder, "checkpoint.remote=/tmp/${run.name}") == ["first", "second", "out"]
-    assert run_loop(config_of(first)) == 0 and run_loop(config_of(second), stop_after=1) == 75
+    assert run_loop(load_step_config(first)) == 0 and run_loop(load_step_config(second), stop_after=1) == 75
     said = k3("chain", "mine.yaml", cwd=tmp_path).stdout
     assert "first, stage 1 of 3: finished earlier" in said and len(events(first.folder.path, "ready")) == 1
     assert [event["step"] for event in events(second.folder.path, "ready")] == [0, 1]
@@ -66,15 +67,15 @@ def test_a_chain_skips_what_has_finished_and_resumes_the_rest(file, tmp_path):
 
     # The commands of a dry run give the same configs.
     commands = k3("chain", file, "--dir", folder, "--dry-run").stdout.splitlines()
-    for stage, (_, verb, config, *overrides) in zip((first, second), map(shlex.split, commands), strict=False):
-        assert verb == "train" and k3train.load_config(config, overrides) == config_of(stage)
+    for step, (_, verb, config, *overrides) in zip((first, second), map(shlex.split, commands), strict=False):
+        assert verb == "train" and k3train.load_config(config, overrides) == load_step_config(step)
 
     warnings = []
     assert left(file, folder, "optim.lr=1", warn=warnings.append) == [] and "optim.lr: 0.003 -> 1.0" in warnings[0]
     with pytest.raises(ValueError, match=r"stage second was made from stage first.*mine/second \S+mine/out$"):
         left(file, folder, "train.steps=3")
     shutil.rmtree(folder / "first")
-    assert run_loop(config_of(first)) == 0
+    assert run_loop(load_step_config(first)) == 0
     with pytest.raises(ValueError, match="stage second was made from stage first, which has changed"):
         left(file, folder)
 
@@ -110,7 +111,7 @@ def test_the_builtin_chain_makes_what_its_recipes_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match=r"needs runs/chain/sft, runs/chain/up, .*: k3 chain --until down$"):
         check_run(k3train.load_config("tiny-mopd"))
-    ours = foresee(read_chain(None, "runs/chain"))
+    ours = predict_configs(read_chain(None, "runs/chain"))
     recipe = k3train.load_config("tiny-mopd")
     assert ours["sft"].model.architecture == recipe.model.architecture and ours["distil"].distill == recipe.distill
     assert "Did you mean down?" in refusal("chain", "--until", "dwon", cwd=tmp_path)
@@ -146,13 +147,13 @@ def test_on_slurm_each_stage_waits_for_the_last(cluster, file, tmp_path):
 @pytest.mark.timeout(1800)
 def test_the_builtin_chain_learns(tmp_path):
     said = k3("chain", "--dir", tmp_path).stdout
-    found = results(read_chain(None, str(tmp_path)))
+    found = step_scores(read_chain(None, str(tmp_path)))
     for own, other in (("up", "down"), ("down", "up")):
         expert = found[own]
         assert expert.reward(own) > max(0.8, expert.first[f"val_reward/{own}"] + 0.3)
         assert expert.reward(other) < 0.6 * found[other].reward(other)
-    pairs = matches(found)
+    pairs = compare_with_teachers(found)
     assert [(match.student, match.teacher) for match in pairs] == [("distil", "up"), ("distil", "down")]
-    assert all(match.ours >= 0.9 * match.theirs for match in pairs)
+    assert all(match.student_reward >= 0.9 * match.teacher_reward for match in pairs)
     reply = k3_json(*shlex.split(said.splitlines()[-1])[4:])
     assert reply["message"]["content"] == "down 732" and reply["accepted_length"] > 3

@@ -1,58 +1,49 @@
-"""A plan for the terminal, from the values that ``--json`` prints."""
+"""Turns the result of ``k3 plan`` into text. Every `Values` here is a part of what ``k3 plan --json`` prints."""
 
 from __future__ import annotations
 
 import shlex
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from k3train.cli.render.durations import precise_duration
+from k3train.cli.render.table import table
 from k3train.config.memory import KINDS
 from k3train.monitoring.format import amount, duration
+from k3train.planner.hardware import GIB
 from k3train.planner.search import MOST_GPUS
 
 Values = dict[str, Any]
-_GIB = 2**30
 _WIDTH = 116
-_MOST_STAGES = 8
-_FORMS = {"triton": "Triton", "torch": "PyTorch"}
-_USES = {"gathered_weights": "gathered"}
-_HOST = {"checkpoint_snapshot": "the checkpoint's snapshot", "local_checkpoints": "checkpoints in /dev/shm"}
-_HOST |= {"paused_rollouts": "paused rollouts"}
-_PHASES = {"training": "in training", "sampling": "in sampling", "teacher": "under a teacher"}
+_MAX_STAGES_SHOWN = 8
+# The words for some of the JSON's keys and values.
+_BACKEND_NAMES = {"triton": "Triton", "torch": "PyTorch"}
+_GPU_MEMORY_USES = {"gathered_weights": "gathered"}
+_HOST_MEMORY_USES = {
+    "checkpoint_snapshot": "the checkpoint's snapshot",
+    "local_checkpoints": "checkpoints in /dev/shm",
+    "paused_rollouts": "paused rollouts",
+}
+_RL_PHASES = {"training": "in training", "sampling": "in sampling", "teacher": "under a teacher"}
 
 
-def _table(rows: Sequence[Sequence[object]], left: Iterable[int] = (0,)) -> str:
-    cells = [list(map(str, row)) for row in rows]
-    left = set(left)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = (
-        "  ".join(
-            cell.ljust(width) if n in left else cell.rjust(width)
-            for n, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in cells
-    )
-    return "\n".join(f"  {line}".rstrip() for line in lines)
+def _table(rows: Sequence[Sequence[object]], left: Collection[int] = (0,)) -> str:
+    """Returns an indented table. Its columns are right-aligned, except those in `left`."""
+    right = [column for column in range(len(rows[0])) if column not in left]
+    return "\n".join(table(rows, right=right, indent="  "))
 
 
-def _facts(rows: dict[str, str]) -> str:
+def _wrapped_fields(rows: dict[str, str]) -> str:
+    """Returns names and sentences in two columns, with the sentences wrapped."""
     return "\n".join(
         textwrap.fill(text, _WIDTH, initial_indent=f"  {name:<13}", subsequent_indent=" " * 15)
         for name, text in rows.items()
     )
 
 
-def _time(seconds: float) -> str:
-    if seconds > 2 * 86400:
-        return f"{seconds / 86400:,.{int(seconds < 1e6)}f} days"
-    return (
-        f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s" if seconds < 999.5 else duration(seconds)
-    )
-
-
 def _unit(gib: float) -> tuple[str, float]:
-    """The unit for a table whose largest size is `gib`, and how many of it make a GiB."""
+    """Returns the unit for a table whose largest size is `gib`, and how many of that unit make a GiB."""
     return ("GiB", 1) if gib >= 1 else ("MiB", 1024)
 
 
@@ -61,86 +52,130 @@ def _size(gib: float) -> str:
     return f"{gib * scale:,.{1 if gib * scale < 100 else 0}f} {name}"
 
 
-def _policies(memory: dict[str, str], has_tower: bool) -> str:
-    """Of the kinds that have an effect, those that differ from the default."""
-    kinds = [kind for kind in KINDS if kind != "dispatch" and (has_tower or kind != "vision")]
-    usual = memory["activations"]
+def _memory_policy(memory: dict[str, str], has_vision: bool) -> str:
+    """Summarizes a layout's ``memory`` section in a few words, such as "recompute sublayers, optimizer on host"."""
+    kinds = [kind for kind in KINDS if kind != "dispatch" and (has_vision or kind != "vision")]
+    default = memory["activations"]
     if memory["residuals"] == "recompute":
-        words = ["recompute layers", *([] if usual in ("keep", "recompute") else [f"{usual} their inputs"])]
+        words = ["recompute layers"]
+        if default not in ("keep", "recompute"):
+            words.append(f"{default} their inputs")
     elif all(memory[kind] == ("keep" if kind == "residuals" else "recompute") for kind in kinds):
         words = ["recompute sublayers"]
     else:
-        named: dict[str, list[str]] = {}
-        for kind in (*kinds, *(["dispatch"] if memory["dispatch"] not in ("recompute", usual) else [])):
-            if memory[kind] != usual:
-                named.setdefault(memory[kind], []).append(kind)
-        words = [f"{policy} {'+'.join(names)}" for policy, names in named.items()]
-        words = [usual, *words] if usual != "keep" or memory["dispatch"] == "keep" or not words else words
-        words[0] += " with dispatch" * (memory["dispatch"] == usual != "recompute")
-    hosted = [name for name in ("optimizer", "gradients") if memory[name] == "host"]
-    return ", ".join(words + [f"{'+'.join(hosted)} on host"] * bool(hosted))
+        words = _default_and_exceptions(memory, kinds)
+    if on_host := [name for name in ("optimizer", "gradients") if memory[name] == "host"]:
+        words.append(f"{'+'.join(on_host)} on host")
+    return ", ".join(words)
+
+
+def _default_and_exceptions(memory: dict[str, str], kinds: list[str]) -> list[str]:
+    """Names the policy of ``memory.activations``, and then the kinds of activation that have another.
+
+    "keep" goes unsaid beside exceptions. The dispatch is recomputed unless it is named.
+    """
+    default = memory["activations"]
+    dispatch = memory["dispatch"]
+    if dispatch not in ("recompute", default):
+        kinds = [*kinds, "dispatch"]
+    exceptions: dict[str, list[str]] = {}
+    for kind in kinds:
+        if memory[kind] != default:
+            exceptions.setdefault(memory[kind], []).append(kind)
+    words = [f"{policy} {'+'.join(names)}" for policy, names in exceptions.items()]
+    if default != "keep" or dispatch == "keep" or not words:
+        words.insert(0, default)
+    if dispatch == default and default != "recompute":
+        words[0] += " with dispatch"
+    return words
 
 
 def _ranking(plan: Values, layouts: dict[str, Values]) -> str:
-    rows: list[list[object]] = [
-        ["", "dp", "tp", "cp", "pp", "ep", "micro", "sharding", "peak", "step", "MFU", "memory policy"]
-    ]
-    for name, layout in layouts.items():
-        pp = f"{layout['pp']}" + f"x{layout['virtual_stages']}" * (layout["virtual_stages"] > 1)
-        rows.append(
-            [
-                name,
-                *(layout[axis] for axis in ("dp", "tp", "cp")),
-                pp + "z" * (layout["schedule"] == "zero_bubble"),
-                f"{layout['ep']}" + "b" * layout["balanced_experts"],
-                layout["micro_batch"],
-                layout["sharding"] + f"x{layout['replicas']}" * (layout["replicas"] > 1),
-                _size(layout["peak_memory_gib"]),
-                _time(layout["step_seconds"]),
-                f"{layout['mfu']:.1%}",
-                _policies(layout["memory"], bool(plan["parameters"]["vision"]))
-                + "  DOES NOT FIT" * (not layout["fits"]),
-            ]
-        )
-    notes = {
+    """Returns the table of `layouts`, whose keys label the rows, and a legend for the marks in it."""
+    header = ["", "dp", "tp", "cp", "pp", "ep", "micro", "sharding", "peak", "step", "MFU", "memory policy"]
+    has_vision = bool(plan["parameters"]["vision"])
+    rows = [[label, *_layout_cells(layout, has_vision)] for label, layout in layouts.items()]
+    text = _table([header, *rows], left=[header.index(name) for name in ("", "sharding", "memory policy")])
+    marks = {
         "x after pp: virtual stages": any(layout["virtual_stages"] > 1 for layout in layouts.values()),
         "z: zero-bubble": any(layout["schedule"] == "zero_bubble" for layout in layouts.values()),
         "b: balanced experts": any(layout["balanced_experts"] for layout in layouts.values()),
         "x after sharding: replicas": any(layout["replicas"] > 1 for layout in layouts.values()),
     }
-    legend = "; ".join(note for note, used in notes.items() if used)
-    return _table(rows, (0, 7, 11)) + f"\n  ({legend})" * bool(legend)
+    legend = "; ".join(mark for mark, is_used in marks.items() if is_used)
+    return f"{text}\n  ({legend})" if legend else text
 
 
-def _some_stages(stages: list[Values]) -> list[Values]:
-    """The ends, and the fullest of the rest."""
-    fullest = sorted(stages[1:-1], key=lambda stage: -stage["peak_memory_gib"])[: _MOST_STAGES - 2]
+def _layout_cells(layout: Values, has_vision: bool) -> list[object]:
+    pp = str(layout["pp"])
+    if layout["virtual_stages"] > 1:
+        pp += f"x{layout['virtual_stages']}"
+    if layout["schedule"] == "zero_bubble":
+        pp += "z"
+    ep = f"{layout['ep']}b" if layout["balanced_experts"] else layout["ep"]
+    sharding = layout["sharding"]
+    if layout["replicas"] > 1:
+        sharding += f"x{layout['replicas']}"
+    policy = _memory_policy(layout["memory"], has_vision)
+    if not layout["fits"]:
+        policy += "  DOES NOT FIT"
+    return [
+        layout["dp"],
+        layout["tp"],
+        layout["cp"],
+        pp,
+        ep,
+        layout["micro_batch"],
+        sharding,
+        _size(layout["peak_memory_gib"]),
+        precise_duration(layout["step_seconds"]),
+        f"{layout['mfu']:.1%}",
+        policy,
+    ]
+
+
+def _stages_to_show(stages: list[Values]) -> list[Values]:
+    """Returns the first and the last pipeline stage, and those of the rest that take the most memory."""
+    fullest = sorted(stages[1:-1], key=lambda stage: -stage["peak_memory_gib"])[: _MAX_STAGES_SHOWN - 2]
     return [stage for stage in stages if stage is stages[0] or stage is stages[-1] or stage in fullest]
 
 
-def _layers(runs: list[list[int]]) -> str:
-    named = [f"{first}-{last}" if last > first else str(first) for first, last in runs]
+def _layer_ranges(ranges: list[list[int]]) -> str:
+    named = [f"{first}-{last}" if last > first else str(first) for first, last in ranges]
     return ", ".join(named if len(named) <= 3 else [named[0], "...", named[-1]])
 
 
 def _details(plan: Values, layout: Values) -> list[str]:
-    (unit, scale) = _unit(layout["peak_memory_gib"])
-    stages = _some_stages(layout["stages"])
+    """Returns the paragraphs about one layout: its memory, its traffic, and its costs in time and storage."""
+    return [_memory_table(layout), *filter(None, [_traffic_table(layout)]), _costs(plan, layout)]
+
+
+def _memory_table(layout: Values) -> str:
+    unit, scale = _unit(layout["peak_memory_gib"])
+    stages = _stages_to_show(layout["stages"])
     memory: list[list[object]] = [
-        ["stage", "layers", *(_USES.get(use, use) for use in stages[0]["peak_memory_gib_by_use"]), "peak"]
+        ["stage", "layers", *(_GPU_MEMORY_USES.get(use, use) for use in stages[0]["peak_memory_gib_by_use"]), "peak"]
     ]
     for stage in stages:
         sizes = (*stage["peak_memory_gib_by_use"].values(), stage["peak_memory_gib"])
-        memory.append([stage["stage"], _layers(stage["layers"]), *(f"{size * scale:.1f}" for size in sizes)])
-    shown = f", for {len(stages)} of the {layout['pp']} stages" * (len(stages) < layout["pp"])
-    parts = [f"GPU memory at each stage's peak, in {unit}{shown}:\n{_table(memory, (0, 1))}"]
-    if axes := {axis: sent for axis, sent in layout["traffic"].items() if sent["bytes"]}:
-        links = [
-            [name, *(amount(sent[key], "B") if sent[key] else "-" for sent in axes.values())]
-            for name, key in (("NVLink", "nvlink_bytes"), ("network", "network_bytes"))
-        ]
-        parts.append(f"What a GPU of the busiest stage sends in a step:\n{_table([['', *axes], *links])}")
+        memory.append([stage["stage"], _layer_ranges(stage["layers"]), *(f"{size * scale:.1f}" for size in sizes)])
+    shown = f", for {len(stages)} of the {layout['pp']} stages" if len(stages) < layout["pp"] else ""
+    return f"GPU memory at each stage's peak, in {unit}{shown}:\n{_table(memory, left=(0, 1))}"
 
+
+def _traffic_table(layout: Values) -> str | None:
+    axes = {axis: sent for axis, sent in layout["traffic"].items() if sent["bytes"]}
+    if not axes:
+        return None
+    links = [
+        [name, *(amount(sent[key], "B") if sent[key] else "-" for sent in axes.values())]
+        for name, key in (("NVLink", "nvlink_bytes"), ("network", "network_bytes"))
+    ]
+    return f"What a GPU of the busiest stage sends in a step:\n{_table([['', *axes], *links])}"
+
+
+def _costs(plan: Values, layout: Values) -> str:
+    """Returns the list of a layout's step time, host memory, checkpoint size and goodput."""
     saving = layout["saving"]
     assumed = plan["assumptions"]
     seconds = layout["step_seconds"]
@@ -150,30 +185,33 @@ def _details(plan: Values, layout: Values) -> list[str]:
         if part >= 0.005 * seconds
     )
     host = ", ".join(
-        f"{_HOST.get(use, use)} {_size(size)}" for use, size in layout["host_memory_gib_by_use"].items() if size
+        f"{_HOST_MEMORY_USES.get(use, use)} {_size(size)}"
+        for use, size in layout["host_memory_gib_by_use"].items()
+        if size
     )
     configured = ""
     if saving["configured_goodput"]:
-        configured = (
-            f"; {saving['configured_goodput']:.1%} as configured, every {_time(saving['configured_every_seconds'])}"
-        )
+        interval = precise_duration(saving["configured_every_seconds"])
+        configured = f"; {saving['configured_goodput']:.1%} as configured, every {interval}"
     node = _size(plan["hardware"]["host_memory_gib"])
-    written = _time(saving["write_seconds"])
+    stall = precise_duration(saving["stall_seconds"])
+    restart = precise_duration(assumed["restart_seconds"])
+    written = precise_duration(saving["write_seconds"])
     whole = amount(layout["checkpoint_bytes"], "B")
     each = amount(layout["checkpoint_bytes_per_node"], "B")
     facts = {
-        "Step": f"about {_time(seconds)}, for {amount(layout['tokens_per_second'])} tokens/s and "
+        "Step": f"about {precise_duration(seconds)}, for {amount(layout['tokens_per_second'])} tokens/s and "
         f"{layout['mfu']:.1%} MFU: {spent}",
         "Pipeline": f"the bubble is {layout['bubble']:.1%} of the step; micro-batches: {layout['micro_batches']:,}",
         "Host memory": f"{_size(layout['host_memory_gib'])} of a node's {node}: {host}",
         "Local disk": f"{amount(layout['local_disk_bytes'], 'B')} a node, if checkpoint.local_dir is set",
-        "Checkpoint": f"{whole}, or {each} a node. A save stalls the step for {_time(saving['stall_seconds'])}, "
+        "Checkpoint": f"{whole}, or {each} a node. A save stalls the step for {stall}, "
         f"and is written in {written} at {assumed['storage_bandwidth']:g} GB/s",
         "Uploads": f"checkpoint.remote needs {saving['upload_gbit_per_second']:.3g} Gbit/s to get every save, and "
         f"{saving['daily_upload_gbit_per_second']:.3g} Gbit/s for one a day",
-        "Goodput": f"{saving['goodput']:.1%} at the best interval, {_time(saving['best_every_seconds'])} "
+        "Goodput": f"{saving['goodput']:.1%} at the best interval, {precise_duration(saving['best_every_seconds'])} "
         f"(checkpoint.every_steps={saving['best_every_steps']}){configured}. That is with a fault every "
-        f"{_time(saving['seconds_between_faults'])}, and {_time(assumed['restart_seconds'])} to restart",
+        f"{precise_duration(saving['seconds_between_faults'])}, and {restart} to restart",
     }
     if layout["pp"] == 1:
         del facts["Pipeline"]
@@ -183,122 +221,165 @@ def _details(plan: Values, layout: Values) -> list[str]:
         facts["Step"] += ". That leaves sampling out, and has every rollout fill a row"
         facts["Rollouts"] = _rollouts(sampled)
         facts["Goodput"] = facts.pop("Goodput").replace(f" (checkpoint.every_steps={saving['best_every_steps']})", "")
-    return [*parts, _facts(facts)]
+    return _wrapped_fields(facts)
 
 
 def _rollouts(sampled: Values) -> str:
-    peaks = ", ".join(f"{_size(gib)} {_PHASES[name]}" for name, gib in sampled["peak_memory_gib_by_phase"].items())
+    """Describes the memory and the weight traffic of an RL layout's sampling."""
+    peaks = ", ".join(f"{_size(gib)} {_RL_PHASES[name]}" for name, gib in sampled["peak_memory_gib_by_phase"].items())
     text = (
         f"{sampled['sequences']:,} on a GPU, with a cache of up to {_size(sampled['cache_gib'])}. The peak is {peaks}"
     )
     if seconds := sampled["fetching_seconds"]:
         count = sampled["max_new_tokens"]
-        text += f". Weights are fetched for every token, which alone takes {_time(seconds)}"
-        text += f", or {_time(count * seconds)} for {count:,}"
+        text += f". Weights are fetched for every token, which alone takes {precise_duration(seconds)}"
+        text += f", or {precise_duration(count * seconds)} for {count:,}"
     return text
 
 
-def _command(typed: list[str], layout: Values) -> str:
+def _submit_command(arguments: list[str], layout: Values) -> str:
+    """Returns the ``k3 submit`` command for a layout, wrapped so that it can be pasted."""
+    new_overrides = [override for override in layout["overrides"] if override not in arguments]
     lines = ["  k3 submit"]
-    for word in map(shlex.quote, [*typed, *(w for w in layout["overrides"] if w not in typed)]):
-        lines += ["    "] if len(lines[-1]) + len(word) > _WIDTH - 3 else []
+    for word in map(shlex.quote, [*arguments, *new_overrides]):
+        if len(lines[-1]) + len(word) > _WIDTH - 3:
+            lines.append("    ")
         lines[-1] += f" {word}"
     return " \\\n".join(lines)
 
 
-def report(plan: Values, typed: list[str], *, own: bool) -> str:
-    """`typed` is the config and the overrides of the command line. With `own`, the details are of its own layout."""
+def plan_text(plan: Values, arguments: list[str], *, details_given: bool) -> str:
+    """Returns the whole plan as text.
+
+    `arguments` are the config and the overrides from the command line. The details are those of the best layout, or
+    with `details_given` those of the config's own.
+    """
+    layouts = {str(number): layout for number, layout in enumerate(plan["layouts"], 1)}
+    if plan["given"]:
+        layouts["given"] = plan["given"]
+    parts = [_heading(plan)]
+    if layouts:
+        parts.append(_ranking(plan, layouts))
+    if any(layout["rollouts"] for layout in layouts.values()):
+        parts.append("Rollouts need tp = cp = pp = 1. Step times leave out sampling, which usually takes longer.")
+    if plan["given_fault"]:
+        parts.append(textwrap.fill(f"The config's own layout cannot run here: {plan['given_fault']}", _WIDTH))
+    if detailed := layouts.get("given" if details_given else "1"):
+        batch = f"{detailed['global_batch']:,} x {detailed['seq_len']:,} tokens a step"
+        parts += [f"{'The given layout' if details_given else 'Layout 1'}, at {batch}", *_details(plan, detailed)]
+    if plan["layouts"]:
+        parts.append(f"To run {'layout 1' if details_given else 'it'}:\n{_submit_command(arguments, layouts['1'])}")
+    else:
+        parts += _nothing_fits(plan, arguments)
+    return "\n\n".join([*parts, _assumptions(plan)])
+
+
+def _gpus(plan: Values) -> str:
+    return f"{plan['gpus']:,} x {plan['hardware']['name']}"
+
+
+def _heading(plan: Values) -> str:
     hardware = plan["hardware"]
     counts = plan["parameters"]
-    assumed = plan["assumptions"]
-    machine = f"{plan['gpus']:,} x {hardware['name']}"
-    parts = [
-        f"{amount(counts['total'])} parameters, {amount(counts['active'])} of them active, on {machine} "
+    lines = [
+        f"{amount(counts['total'])} parameters, {amount(counts['active'])} of them active, on {_gpus(plan)} "
         f"({plan['nodes']:,} x {hardware['gpus_per_node']}). "
         f"Tensors may take {_size(hardware['usable_memory_gib'])} of a GPU's {_size(hardware['memory_gib'])}."
     ]
     if plan["fixed"]:
-        parts[0] += "\n" + textwrap.fill(f"Fixed as typed: {', '.join(plan['fixed'])}.", _WIDTH)
-    if assumed["device"] == "cpu":
-        parts[0] += "\nIt has train.device=cpu. Memory is as on CPUs, and times are as if they were these GPUs."
-    layouts = {str(number): layout for number, layout in enumerate(plan["layouts"], 1)}
-    if layouts or plan["given"]:
-        parts.append(_ranking(plan, layouts | ({"given": plan["given"]} if plan["given"] else {})))
-    if plan["given_fault"]:
-        parts.append(textwrap.fill(f"The config's own layout cannot run here: {plan['given_fault']}", _WIDTH))
-    if chosen := plan["given"] if own else layouts.get("1"):
-        batch = f"{chosen['global_batch']:,} x {chosen['seq_len']:,} tokens a step"
-        parts += [f"{'The given layout' if own else 'Layout 1'}, at {batch}", *_details(plan, chosen)]
-    if layouts:
-        parts.append(f"To run {'it' if not own else 'layout 1'}:\n{_command(typed, layouts['1'])}")
-    elif other := plan["nearest_gpus_layout"] or plan["fewest_gpus_layout"]:
-        verdict = f"No layout fits {machine}. The fewest GPUs on which one does are {plan['fewest_gpus']:,}"
-        if plan["nearest_gpus"]:
-            verdict += ", but not every larger number divides the batch and the experts. "
-            verdict += f"The nearest below that does is {plan['nearest_gpus']:,}"
-        parts += [
-            f"{textwrap.fill(verdict, _WIDTH)}:",
-            _ranking(plan, {"": other}),
-            _command(typed, other),
-        ]
-    else:
+        lines.append(textwrap.fill(f"Fixed as typed: {', '.join(plan['fixed'])}.", _WIDTH))
+    if plan["assumptions"]["device"] == "cpu":
+        lines.append("It has train.device=cpu. Memory is as on CPUs, and times are as if they were these GPUs.")
+    return "\n".join(lines)
+
+
+def _nothing_fits(plan: Values, arguments: list[str]) -> list[str]:
+    """Returns the paragraphs that say on how many GPUs a layout would fit, and which."""
+    other = plan["nearest_gpus_layout"] or plan["fewest_gpus_layout"]
+    if not other:
         advice = "Fix fewer settings, or use" if plan["fixed"] else "Use"
-        parts.append(
-            f"No layout fits {machine}, nor any number up to {MOST_GPUS:,}. {advice} shorter sequences or larger GPUs."
-        )
-    if any(layout["rollouts"] for layout in (*layouts.values(), *filter(None, [plan["given"]]))):
-        parts.insert(2, "Rollouts need tp = cp = pp = 1. Step times leave out sampling, which usually takes longer.")
-    pictures = f", {assumed['media_share']:.0%} of tokens from pictures" if assumed["media_share"] else ""
-    footnote = (
-        f"Memory and traffic are worked out from the code, with the operators' {_FORMS[assumed['forms']]} forms, "
-        f"even routing{pictures} and one document a row. Times are estimates that no GPU has checked: "
+        verdict = f"No layout fits {_gpus(plan)}, nor any number up to {MOST_GPUS:,}"
+        return [f"{verdict}. {advice} shorter sequences or larger GPUs."]
+    verdict = f"No layout fits {_gpus(plan)}. The fewest GPUs on which one does are {plan['fewest_gpus']:,}"
+    if plan["nearest_gpus"]:
+        verdict += ", but not every larger number divides the batch and the experts. "
+        verdict += f"The nearest below that does is {plan['nearest_gpus']:,}"
+    return [f"{textwrap.fill(verdict, _WIDTH)}:", _ranking(plan, {"": other}), _submit_command(arguments, other)]
+
+
+def _assumptions(plan: Values) -> str:
+    hardware = plan["hardware"]
+    assumed = plan["assumptions"]
+    images = f", {assumed['media_share']:.0%} of tokens from pictures" if assumed["media_share"] else ""
+    backend = _BACKEND_NAMES[assumed["forms"]]
+    text = (
+        f"Memory and traffic are worked out from the code, with the operators' {backend} forms, "
+        f"even routing{images} and one document a row. Times are estimates that no GPU has checked: "
         f"{assumed['share_of_peak_flops']:.0%} of {hardware['tflops']:g} TFLOP/s, and "
         f"{assumed['share_of_peak_bandwidth']:.0%} of {hardware['nvlink_bandwidth']:g} GB/s on NVLink and of "
         f"{hardware['network_bandwidth']:g} GB/s on the network."
     )
-    return "\n\n".join([*parts, textwrap.fill(footnote, _WIDTH)])
+    return textwrap.fill(text, _WIDTH)
 
 
-def _beside(planned: float, measured: float, text: str) -> str:
-    return f"{text} ({planned / measured - 1:+.1%})" if measured else text
+def _plan_error(planned: float, measured: float) -> str:
+    """Returns by how much the plan was out, such as " (+1.2%)"."""
+    return f" ({planned / measured - 1:+.1%})" if measured else ""
 
 
-def rehearsal(plan: Values) -> str:
+def _rehearsed_stage(layout: Values, stage: Values, axes: list[str], scale: float) -> list[object]:
+    """Returns one stage's row: its measured peak and traffic, each with the plan's error."""
+    planned = layout["stages"][stage["stage"]]
+    is_comparable = planned["seq_len"] == stage["seq_len"]
+    peak_gib = stage["peak_bytes"] / GIB
+    peak = f"{peak_gib * scale:.1f}"
+    if is_comparable:
+        # In RL, only the training phase is rehearsed.
+        training_gib = layout["rollouts"]["peak_memory_gib_by_phase"].get("training") if layout["rollouts"] else None
+        peak += _plan_error(training_gib or planned["peak_memory_gib"], peak_gib)
+    traffic = []
+    for axis in axes:
+        sent = stage["traffic"][axis]["bytes"]
+        error = _plan_error(planned["traffic"][axis]["bytes"], sent) if is_comparable else ""
+        traffic.append(amount(sent, "B") + error)
+    collectives = sum(axis["count"] for axis in stage["traffic"].values())
+    return [stage["stage"], f"{stage['seq_len']:,}", peak, f"{collectives:,}", *traffic]
+
+
+def rehearsal_text(plan: Values) -> str:
+    """Returns what a rehearsal measured, beside what the plan had predicted."""
     measured = plan["rehearsal"]
     layout = plan["given"] if measured["layout"] == "given" else plan["layouts"][0]
     unit, scale = _unit(measured["peak_memory_gib"])
     axes = [
         axis for axis in layout["traffic"] if any(stage["traffic"][axis]["bytes"] > 999 for stage in measured["stages"])
     ]
-    rows: list[list[object]] = [["stage", "tokens", f"peak {unit}", "collectives", *axes]]
-    for stage in measured["stages"]:
-        planned = layout["stages"][stage["stage"]]
-        peak = stage["peak_bytes"] / _GIB
-        sent = stage["traffic"]
-        expected = (layout["rollouts"] or {}).get("peak_memory_gib_by_phase", {}).get("training")
-        cells = [(expected or planned["peak_memory_gib"], peak, f"{peak * scale:.1f}")]
-        cells += [
-            (planned["traffic"][axis]["bytes"], sent[axis]["bytes"], amount(sent[axis]["bytes"], "B")) for axis in axes
-        ]
-        shown = [_beside(*cell) if planned["seq_len"] == stage["seq_len"] else cell[2] for cell in cells]
-        rows.append(
-            [
-                stage["stage"],
-                f"{stage['seq_len']:,}",
-                shown[0],
-                f"{sum(axis['count'] for axis in sent.values()):,}",
-                *shown[1:],
-            ]
-        )
+    header = ["stage", "tokens", f"peak {unit}", "collectives", *axes]
+    rows = [_rehearsed_stage(layout, stage, axes, scale) for stage in measured["stages"]]
     sampling = f" of training, and {_size(layout['peak_memory_gib'])} planned in all" if layout["rollouts"] else ""
     verdict = "fits" if measured["fits"] else "DOES NOT FIT"
     summary = (
         f"It {verdict}: {_size(measured['peak_memory_gib'])} at the peak{sampling}, where tensors may take "
-        f"{_size(plan['hardware']['usable_memory_gib'])}. "
-        f"Its checkpoint is {amount(measured['checkpoint_bytes'], 'B')}. "
-        f"A rank exchanges with up to {measured['peers']:,} peers by all-to-all or point to point. "
+        f"{_size(plan['hardware']['usable_memory_gib'])}. {_checkpoint_and_peers(measured)} "
         f"The rehearsal took {duration(measured['seconds'])}. {' '.join(measured['notes'])}"
     )
     name = "the given layout" if measured["layout"] == "given" else "layout 1"
     title = f"Measured in a rehearsal of {name} on fake tensors, with how far the plan was out:"
-    return f"\n{title}\n{_table(rows)}\n\n{textwrap.fill(summary, _WIDTH)}"
+    return f"\n{title}\n{_table([header, *rows])}\n\n{textwrap.fill(summary, _WIDTH)}"
+
+
+def draft_rehearsal_text(measured: Values, usable_bytes: float) -> str:
+    """Returns what the rehearsal of a draft model's tuning measured. There is no plan to compare it with."""
+    verdict = "fits" if measured["fits"] else "DOES NOT FIT"
+    return (
+        f"The draft's tuning {verdict} in the given layout: {measured['peak_memory_gib']:,.2f} GiB at the peak, where "
+        f"tensors may take {usable_bytes / GIB:,.1f} GiB. {_checkpoint_and_peers(measured)} "
+        f"{' '.join(measured['notes'])}"
+    )
+
+
+def _checkpoint_and_peers(measured: Values) -> str:
+    return (
+        f"Its checkpoint is {amount(measured['checkpoint_bytes'], 'B')}. "
+        f"A rank exchanges with up to {measured['peers']:,} peers by all-to-all or point to point."
+    )

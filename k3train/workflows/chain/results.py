@@ -1,9 +1,10 @@
-"""What a chain's stages have reached on held-out data."""
+"""Collects the validation metrics of a chain's steps, and compares each distilled student with its teachers."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from k3train.api import Run
 from k3train.checkpoint.store.pretrained import lies_in
@@ -14,21 +15,21 @@ from k3train.rundir import RunDir
 
 @dataclass(frozen=True)
 class StepScore:
-    """`first` and `last` are the figures of its first and its last validation."""
+    """The ``val_*`` metrics of a training step, at its `first` and at its `last` validation."""
 
     config: Config
     first: dict[str, float]
     last: dict[str, float]
 
     def reward(self, domain: str) -> float | None:
-        """A run with one domain does not name it."""
-        alone = {task.domain for task in self.config.rl.tasks} == {domain}
-        return self.last.get("val_reward" if alone else f"val_reward/{domain}")
+        """Returns the last validation reward on a domain. A run with only one domain logs it without the name."""
+        is_only_domain = {task.domain for task in self.config.rl.tasks} == {domain}
+        return self.last.get("val_reward" if is_only_domain else f"val_reward/{domain}")
 
-    def figures(self) -> list[str]:
-        """The names of those that tell most."""
-        for start in ("val_reward/", "val_reward", "val_accepted_length", "val_loss"):
-            if names := [name for name in self.last if name.startswith(start)]:
+    def main_metrics(self) -> list[str]:
+        """Returns the names of the most telling metrics: rewards, or else the accepted length, or else losses."""
+        for prefix in ("val_reward/", "val_reward", "val_accepted_length", "val_loss"):
+            if names := [name for name in self.last if name.startswith(prefix)]:
                 return names
         return []
 
@@ -40,34 +41,47 @@ class TeacherComparison:
     student: str
     teacher: str
     domain: str
-    ours: float
-    theirs: float
+    student_reward: float
+    teacher_reward: float
 
 
-def results(stages: Sequence[ChainStep]) -> dict[str, StepScore]:
-    found = {}
-    for stage in stages:
-        if isinstance(stage, TrainStep):
-            lines = [line for line in Run(stage.folder.path).metrics() if any(key.startswith("val_") for key in line)]
-            first, last = (
-                {k: v for k, v in line.items() if k.startswith("val_")} for line in (lines[:1] + lines[-1:] or [{}, {}])
-            )
-            found[stage.name] = StepScore(RunDir(stage.folder.path).config(), first, last)
-    return found
+def step_scores(steps: Sequence[ChainStep]) -> dict[str, StepScore]:
+    """Returns the score of each training step, by its name."""
+    scores = {}
+    for step in steps:
+        if isinstance(step, TrainStep):
+            validations = list(filter(None, map(_validation_metrics, Run(step.folder.path).metrics()))) or [{}]
+            scores[step.name] = StepScore(RunDir(step.folder.path).config(), validations[0], validations[-1])
+    return scores
 
 
-def matches(found: dict[str, StepScore]) -> list[TeacherComparison]:
-    pairs = []
-    for name, student in found.items():
-        distill = student.config.distill
-        tasks = student.config.rl.tasks
-        taught = ((distill.teacher_of(t.domain, effort), t.domain) for t in tasks for effort in t.effort or (None,))
-        for index, domain in dict.fromkeys(taught):
-            for other, teacher in found.items():
-                if index is not None and lies_in(distill.teachers[index].path, teacher.config.run.dir):
-                    ours = student.reward(domain)
-                    theirs = teacher.reward(domain)
-                    pairs += (
-                        [] if ours is None or theirs is None else [TeacherComparison(name, other, domain, ours, theirs)]
+def _validation_metrics(record: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in record.items() if name.startswith("val_")}
+
+
+def compare_with_teachers(scores: dict[str, StepScore]) -> list[TeacherComparison]:
+    """Returns a comparison for each domain on which one step of the chain was distilled from another."""
+    comparisons = []
+    for student_name, student in scores.items():
+        for teacher_path, domain in _teachers_and_domains(student.config):
+            for teacher_name, teacher in scores.items():
+                if not lies_in(teacher_path, teacher.config.run.dir):
+                    continue
+                student_reward = student.reward(domain)
+                teacher_reward = teacher.reward(domain)
+                if student_reward is not None and teacher_reward is not None:
+                    comparisons.append(
+                        TeacherComparison(student_name, teacher_name, domain, student_reward, teacher_reward)
                     )
-    return pairs
+    return comparisons
+
+
+def _teachers_and_domains(config: Config) -> list[tuple[str, str]]:
+    """Returns the path of each teacher with each domain that it teaches."""
+    distill = config.distill
+    taught = dict.fromkeys(
+        (distill.teacher_of(task.domain, effort), task.domain)
+        for task in config.rl.tasks
+        for effort in task.effort or (None,)
+    )
+    return [(distill.teachers[index].path, domain) for index, domain in taught if index is not None]
