@@ -1,1 +1,4 @@
-"""Showing a run: in the terminal, a report, MLflow and alerts. All read the journals, so none can hold up a step."""
+"""Shows a run in the terminal, a report, MLflow, metric sinks and alerts, and detects loss spikes and stragglers.
+
+The displays read the run's metrics log and event log from outside the ranks, so none of them can hold up a step.
+"""

@@ -1,4 +1,8 @@
-"""The process that wakes someone. It reads the journals, and keeps in ``alerts.json`` how far it has told them."""
+"""The sidecar that sends alerts to a webhook: for failures, stalls, loss spikes and the end of the run.
+
+It reads the event log and the metrics log. ``alerts.json`` holds what it has already sent, so that a restart repeats
+no alert.
+"""
 
 from __future__ import annotations
 
@@ -8,40 +12,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from typing import NamedTuple
 
 from k3train.checkpoint.store.tiers import LOCAL, REMOTE, SHARED
 from k3train.errors import InputError
-from k3train.monitoring.format import duration, headline_words
+from k3train.monitoring.event_text import safe_event_text
+from k3train.monitoring.format import duration, primary_metric_text
 from k3train.monitoring.mlflow.url import mlflow_link
-from k3train.monitoring.primary_metric import headline
-from k3train.monitoring.report.incidents import in_words
+from k3train.monitoring.primary_metric import has_rollouts, headline
 from k3train.monitoring.sidecar import Sidecar
 from k3train.monitoring.state import KILLED, state_of
 from k3train.monitoring.webhook import Undelivered, post
-from k3train.rundir import RunDir
-from k3train.rundir.events import (
-    AlertFailed,
-    Divergence,
-    EnvironmentFailed,
-    Event,
-    Failed,
-    Faulted,
-    Finished,
-    JobHeld,
-    JobRevived,
-    RequeueFailed,
-    RollbackFailed,
-    RolledBack,
-    Saved,
-    SaveFailed,
-    Spike,
-    Stopped,
-    Synced,
-    UploadAbandoned,
-    UploadsRecovered,
-    UploadUnderWay,
-    VerdictsLost,
-)
+from k3train.rundir import RunDir, events
+from k3train.rundir.events import Event
 from k3train.rundir.lease import latest_attempt
 from k3train.rundir.records import UNREADABLE, Count, as_record
 from k3train.rundir.salvage import last_known_config
@@ -49,206 +32,280 @@ from k3train.storage import locate
 
 VERSION = 1
 _POLL_SECONDS = 1.0
-_LONGEST_PAUSE_SECONDS = 60.0
-# At most this many messages in this long, apart from a run's last. What has to wait goes out together.
-_MESSAGES = 5
-_WINDOW_SECONDS = 600.0
-_MOST_LINES = 6
-_STALE_SECONDS = 86400.0
-# The shares of a step's rollouts or verdicts whose loss wakes someone, and under which that is over.
-_MANY_LOST = 0.1
-_FEW_LOST = 0.02
-_EVENTS_SEARCHED = 100
+_MAX_BACKOFF_SECONDS = 60.0
+_BACKOFF_AFTER_END_SECONDS = 2.0
+# The rate limit, which a run's last message ignores. Alerts that have to wait go out together in one message.
+_MAX_MESSAGES = 5
+_RATE_WINDOW_SECONDS = 600.0
+_MAX_ALERTS_SHOWN = 6  # In one message.
+_STALE_SECONDS = 86400.0  # Anything older raises no alert.
+# Losing this share of a step's rollouts or verdicts raises an alert, and losing less than the second clears it.
+_LOST_SHARE_TO_ALERT = 0.1
+_LOST_SHARE_TO_CLEAR = 0.02
+_EVENTS_SEARCHED_FOR_CAUSE = 100
 _TIERS = {LOCAL: "saves on the nodes", SHARED: "saves in the run directory", REMOTE: "uploads to checkpoint.remote"}
-_LOSSES = {EnvironmentFailed.kind: "rollouts", VerdictsLost.kind: "verdicts"}
 
 
 @dataclass(frozen=True)
 class AlertState:
-    offset: Count  # In the journal of events.
-    stalled_at: float | None = None  # The last sign of life before a stall that has been told, and is not over.
-    killed: int = 0  # The last attempt whose death has been told.
-    times: list[float] = field(default_factory=list)  # Of the last few messages.
-    losing: list[str] = field(default_factory=list)  # The kinds of loss that have been told, and are not over.
-    failing: dict[str, float] = field(default_factory=dict)  # Since when each tier's saves have failed.
-    outages: list[str] = field(default_factory=list)  # Those of these tiers that have been told.
+    """What has been sent so far. It is stored in ``alerts.json``, so the fields' names must not change."""
+
+    offset: Count
+    """The byte of the event log up to which events have been handled."""
+    stalled_at: float | None = None
+    """While a reported stall lasts, the time of the last sign of life before it."""
+    killed: int = 0
+    """The last attempt whose launcher was reported as killed."""
+    times: list[float] = field(default_factory=list)
+    """When the recent messages were sent, for the rate limit."""
+    losing: list[str] = field(default_factory=list)
+    """The event kinds of lost rollouts or verdicts that have been reported, and have not cleared."""
+    failing: dict[str, float] = field(default_factory=dict)
+    """For each checkpoint tier whose saves are failing, the time of the first failure."""
+    outages: list[str] = field(default_factory=list)
+    """Those of the failing tiers that have been reported."""
+
+
+class _Alert(NamedTuple):
+    topic: str  # One of ``alerts.topics``.
+    text: str
+
+
+class _LostWork(NamedTuple):
+    """How many of a step's rollouts, or of its judge's verdicts, were lost."""
+
+    event_kind: str
+    noun: str
+    lost: int
+    total: int
 
 
 class Alerts:
-    """A run that has never had a webhook is told from `offset` on."""
+    """Finds a run's new alerts and sends them. Without an ``alerts.json``, it starts at byte `offset` of the event log.
+
+    Each ``_check`` method appends to a list of alerts and returns the next state, which is kept only once the alerts
+    have been delivered.
+    """
 
     def __init__(self, run: RunDir, offset: int) -> None:
         self._run = run
         self._config = last_known_config(run)
         self._file = locate(run.path / "alerts.json")
-        self._told = AlertState(offset)
+        self._state = AlertState(offset)
         with suppress(*UNREADABLE):
-            if (stored := self._file.read_json()).pop("version", None) == VERSION:
-                self._told = as_record(stored, AlertState, self._file)
-        self._keep(self._told)
+            stored = self._file.read_json()
+            if stored.get("version") == VERSION:
+                self._state = as_record(stored, AlertState, self._file)
+        self._save_state()
 
-    def _keep(self, told: AlertState) -> None:
-        self._told = told
-        stored = {"version": VERSION, **asdict(told)}
+    def send(self, *, last: bool) -> None:
+        """Sends all new alerts in one message. If that raises `Undelivered`, the next call finds them again.
+
+        `last` says that the run has ended, so the rate limit does not apply.
+        """
+        now = time.time()
+        state = self._state
+        recent_times = [sent for sent in state.times if 0 <= now - sent < _RATE_WINDOW_SECONDS]
+        if len(recent_times) >= _MAX_MESSAGES and not last:
+            return
+        alerts: list[_Alert] = []
+        for event, offset in self._run.events.read(state.offset):
+            state = replace(state, offset=offset)
+            if now - event.time >= _STALE_SECONDS:
+                continue
+            if topic := _alert_topic(event):
+                alerts.append(_Alert(topic, self._describe(event, topic)))
+            state = self._check_storage(event, state, alerts)
+        state = self._check_lost_work(state, alerts)
+        state = self._check_progress(state, alerts)
+        if not any(alert.topic in self._config.alerts.topics for alert in alerts):
+            self._state = state
+            return
+        post(self._config.alerts.url(), self._message(alerts))
+        self._state = replace(state, times=[*recent_times, now])
+        self._save_state()
+
+    def _save_state(self) -> None:
+        stored = {"version": VERSION, **asdict(self._state)}
         for key in ("losing", "failing", "outages"):  # They are optional in this version of the format.
             if not stored[key]:
                 del stored[key]
-        with suppress(OSError):  # A full disk is a reason to be woken, and no reason to be woken twice.
+        with suppress(OSError):  # Alerts must go on when the disk is full. The state in memory prevents repeats.
             self._file.write_json(stored)
 
-    def send(self, *, last: bool) -> None:
-        """One message with all that is new, if there is any. If that raises `Undelivered`, it all stays new."""
-        now = time.time()
-        told = self._told
-        recent = [moment for moment in told.times if 0 <= now - moment < _WINDOW_SECONDS]
-        if len(recent) >= _MESSAGES and not last:
-            return
-        news: list[tuple[str | None, str]] = []
-        for event, offset in self._run.events.read(told.offset):
-            told = replace(told, offset=offset)
-            if now - event.time < _STALE_SECONDS and (topic := _topic(event)):
-                news.append((topic, self._words(event, topic)))
-            if now - event.time < _STALE_SECONDS:
-                told = self._follow_tiers(event, told, news)
-        told = self._look(self._count_losses(told, news), news)
-        if not (lines := [words for topic, words in news if topic in self._config.alerts.topics]):
-            self._told = told
-            return
-        if (beyond := len(lines) - _MOST_LINES) > 0:
-            lines[2 : 2 + beyond] = [f"... and {beyond} more"]
-        trouble = any(topic != "finish" for topic, _ in news)
+    def _message(self, alerts: list[_Alert]) -> list[str]:
+        """Returns the lines of a message: the alerts of the wanted topics, a command to run, and the MLflow page."""
+        lines = [alert.text for alert in alerts if alert.topic in self._config.alerts.topics]
+        excess = len(lines) - _MAX_ALERTS_SHOWN
+        if excess > 0:
+            lines[2 : 2 + excess] = [f"... and {excess} more"]
         lines[0] = f"{self._config.run.name}: {lines[0]}"
-        lines += [f"k3 {'why' if trouble else 'report'} {shlex.quote(str(self._run))}"]
-        post(self._config.alerts.url(), [*lines, *filter(None, [mlflow_link(self._run)])])
-        self._keep(replace(told, times=[*recent, now]))
+        command = "report" if all(alert.topic == "finish" for alert in alerts) else "why"
+        lines.append(f"k3 {command} {shlex.quote(str(self._run))}")
+        if url := mlflow_link(self._run):
+            lines.append(url)
+        return lines
 
-    def _words(self, event: Event, topic: str) -> str:
-        words = in_words(event) or event.kind
-        if isinstance(event, Faulted):
-            return f"{'stalled' if topic == 'stall' else 'failure'} after step {event.step}, {words}"
-        if isinstance(event, Finished) and (line := next(self._run.metrics.backward(), None)):
-            return f"{words}, with a {headline_words(line, headline(self._config)).replace(' ', ' of ', 1)}"
-        return words
+    def _describe(self, event: Event, topic: str) -> str:
+        text = safe_event_text(event) or event.kind
+        if isinstance(event, events.Faulted):
+            return f"{'stalled' if topic == 'stall' else 'failure'} after step {event.step}, {text}"
+        if isinstance(event, events.Finished) and (record := next(self._run.metrics.backward(), None)):
+            name, _, value = primary_metric_text(record, headline(self._config)).partition(" ")
+            return f"{text}, with a {name} of {value}"
+        return text
 
-    def _follow_tiers(self, event: Event, told: AlertState, news: list[tuple[str | None, str]]) -> AlertState:
-        """Tells of a tier whose saves have failed for ``alerts.storage_minutes``, and of its return."""
-        if isinstance(event, SaveFailed) and event.tier in _TIERS:
-            since = told.failing.get(event.tier, event.time)
-            told = replace(told, failing=told.failing | {event.tier: since})
-            if event.time - since >= 60 * self._config.alerts.storage_minutes and event.tier not in told.outages:
-                words = f"{_TIERS[event.tier]} have failed for {duration(event.time - since)}: {event.reason}"
-                news.append(("failure", words))
-                return replace(told, outages=[*told.outages, event.tier])
-        elif isinstance(event, Stopped | Failed | Finished):
-            return replace(told, failing={}, outages=[])
-        elif isinstance(event, Saved | UploadsRecovered | Synced) or (
-            isinstance(event, UploadUnderWay) and event.has_advanced
-        ):
-            tier = event.tier if isinstance(event, Saved) else REMOTE
-            if tier in told.outages:
-                news.append(("failure", f"{_TIERS[tier]} work again"))
-            failing = {name: since for name, since in told.failing.items() if name != tier}
-            return replace(told, failing=failing, outages=[name for name in told.outages if name != tier])
-        elif isinstance(event, UploadAbandoned) and event.step >= self._config.train.steps:
-            news.append(("failure", in_words(event) or event.kind))
-        return told
+    def _check_storage(self, event: Event, state: AlertState, alerts: list[_Alert]) -> AlertState:
+        """Alerts when a checkpoint tier has failed for ``alerts.storage_minutes``, and when it works again."""
+        if isinstance(event, events.SaveFailed) and event.tier in _TIERS:
+            since = state.failing.get(event.tier, event.time)
+            state = replace(state, failing=state.failing | {event.tier: since})
+            if event.time - since >= 60 * self._config.alerts.storage_minutes and event.tier not in state.outages:
+                text = f"{_TIERS[event.tier]} have failed for {duration(event.time - since)}: {event.reason}"
+                alerts.append(_Alert("failure", text))
+                return replace(state, outages=[*state.outages, event.tier])
+        elif isinstance(event, events.Stopped | events.Failed | events.Finished):
+            return replace(state, failing={}, outages=[])
+        elif tier := _tier_that_works(event):
+            if tier in state.outages:
+                alerts.append(_Alert("failure", f"{_TIERS[tier]} work again"))
+            failing = {name: since for name, since in state.failing.items() if name != tier}
+            return replace(state, failing=failing, outages=[name for name in state.outages if name != tier])
+        elif isinstance(event, events.UploadAbandoned) and event.step >= self._config.train.steps:
+            alerts.append(_Alert("failure", safe_event_text(event) or event.kind))
+        return state
 
-    def _count_losses(self, told: AlertState, news: list[tuple[str | None, str]]) -> AlertState:
-        """A broken environment or judge ends no run while others still give rewards, so nothing else would tell."""
-        line = next(self._run.metrics.backward(), {})
-        losing = list(told.losing)
-        current = time.time() - line.get("time", 0.0) < _STALE_SECONDS
-        failed, trained, unjudged, asked = (
-            line.get(name) or 0 for name in ("failed", "rollouts", "judge_lost", "judge_asked")
-        )
-        # The failures are those of all rounds of sampling, and a step trains on the last.
-        sampled = failed + trained * (line.get("sampling_rounds") or 1)
-        counts = (failed, sampled), (unjudged, asked)
-        for (kind, name), (lost, count) in zip(_LOSSES.items(), counts, strict=True):
-            if current and lost and kind not in losing and lost >= _MANY_LOST * count:
-                recent = itertools.islice(self._run.events.backward(), _EVENTS_SEARCHED)
-                cause = next((in_words(event) for event in recent if event.kind == kind), None)
-                words = f"step {line['step']} lost {lost} of its {count} {name}"
-                news.append(("failure", f"{words}. The latest: {cause}" if cause else words))
+    def _check_lost_work(self, state: AlertState, alerts: list[_Alert]) -> AlertState:
+        """Alerts when the newest RL step has lost many rollouts or verdicts, and when that clears.
+
+        A broken environment or judge does not end the run while others still give rewards, so nothing else would say.
+        """
+        record = next(self._run.metrics.backward(), {})
+        if not has_rollouts(record):
+            return state
+        is_recent = time.time() - record["time"] < _STALE_SECONDS
+        losing = list(state.losing)
+        for kind, noun, lost, total in _lost_work(record):
+            is_losing = lost > 0 and lost >= _LOST_SHARE_TO_ALERT * total
+            if is_recent and is_losing and kind not in losing:
+                newest_events = itertools.islice(self._run.events.backward(), _EVENTS_SEARCHED_FOR_CAUSE)
+                cause = next((safe_event_text(event) for event in newest_events if event.kind == kind), None)
+                text = f"step {record['step']} lost {lost} of its {total} {noun}"
+                alerts.append(_Alert("failure", f"{text}. The latest: {cause}" if cause else text))
                 losing.append(kind)
-            elif kind in losing and lost < _FEW_LOST * count:
-                news.append(("failure", f"{name} are coming in again, at step {line['step']}"))
+            elif kind in losing and lost < _LOST_SHARE_TO_CLEAR * total:
+                alerts.append(_Alert("failure", f"{noun} are coming in again, at step {record['step']}"))
                 losing.remove(kind)
-        return replace(told, losing=losing)
+        return replace(state, losing=losing)
 
-    def _look(self, told: AlertState, news: list[tuple[str | None, str]]) -> AlertState:
-        """For what no event tells: that nothing happens."""
-        state = state_of(self._run)
+    def _check_progress(self, state: AlertState, alerts: list[_Alert]) -> AlertState:
+        """Alerts for what leaves no event: a launcher that was killed, a stall, and the end of a stall."""
+        run_state = state_of(self._run)
         attempt = latest_attempt(self._run)
         if attempt is None:
-            return told
-        line = next(self._run.metrics.backward(), {})
-        step = line.get("step", 0)
-        stepped = line.get("time", 0.0)
-        if state.reason == KILLED and told.killed != attempt.number:
-            news.append(("failure", f"failed after step {step}: its launcher on {attempt.host} was killed"))
-            return replace(told, killed=attempt.number)
-        if not state.is_live:
-            return replace(told, stalled_at=None)
-        if told.stalled_at is not None:
-            if stepped > told.stalled_at:
-                news.append(("stall", f"advancing again, at step {step}"))
-                return replace(told, stalled_at=None)
-            return told
-        allowed = 60 * self._config.alerts.stall_minutes
-        sign = max(stepped, attempt.started)
-        if line.get("attempt") != attempt.number:
-            allowed = max(allowed, self._config.resilience.start_timeout_seconds)
-        elif step >= self._config.train.steps:  # Its last checkpoint may be on its way to S3.
-            sign = max(sign, *(event.time for event in itertools.islice(self._run.events.backward(), 1)), 0)
-        if (idle := time.time() - sign) > allowed:
-            news.append(("stall", f"stalled: no step for {duration(idle)}, after step {step}"))
-            return replace(told, stalled_at=sign)
-        return told
+            return state
+        record = next(self._run.metrics.backward(), {})
+        step = record.get("step", 0)
+        stepped_at = record.get("time", 0.0)
+        if run_state.reason == KILLED and state.killed != attempt.number:
+            alerts.append(_Alert("failure", f"failed after step {step}: its launcher on {attempt.host} was killed"))
+            return replace(state, killed=attempt.number)
+        if not run_state.is_live:
+            return replace(state, stalled_at=None)
+        if state.stalled_at is not None:
+            if stepped_at > state.stalled_at:
+                alerts.append(_Alert("stall", f"advancing again, at step {step}"))
+                return replace(state, stalled_at=None)
+            return state
+
+        timeout = 60 * self._config.alerts.stall_minutes
+        last_sign_of_life = max(stepped_at, attempt.started)
+        if record.get("attempt") != attempt.number:  # The attempt is still starting.
+            timeout = max(timeout, self._config.resilience.start_timeout_seconds)
+        elif step >= self._config.train.steps:  # Its last checkpoint may be uploading, which only events show.
+            newest_event = next(self._run.events.backward(), None)
+            last_sign_of_life = max(last_sign_of_life, newest_event.time if newest_event else 0)
+        idle_seconds = time.time() - last_sign_of_life
+        if idle_seconds > timeout:
+            alerts.append(_Alert("stall", f"stalled: no step for {duration(idle_seconds)}, after step {step}"))
+            return replace(state, stalled_at=last_sign_of_life)
+        return state
 
 
-def _topic(event: Event) -> str | None:
-    """Which of ``alerts.topics`` the event belongs to, if any."""
+def _alert_topic(event: Event) -> str | None:
+    """Returns the entry of ``alerts.topics`` that the event belongs to, or None if it raises no alert."""
     match event:
-        # A fault that ends the run is told by that end, and a spike's by the spike.
-        case Faulted(action="restart" | "requeue") if event.fault_class != "spike":
+        # A fault that ends the run is reported by the Failed event, and a spike's fault by the Spike event.
+        case events.Faulted(action="restart" | "requeue") if event.fault_class != "spike":
             return "stall" if event.fault_class == "hang" else "failure"
-        case Failed() | Divergence() | RequeueFailed() | JobHeld() | JobRevived():
+        case events.Failed() | events.Divergence() | events.RequeueFailed() | events.JobHeld() | events.JobRevived():
             return "failure"
-        case Spike() | RolledBack(automatic=True) | RollbackFailed():
+        case events.Spike() | events.RolledBack(automatic=True) | events.RollbackFailed():
             return "spike"
-        case Finished():
+        case events.Finished():
             return "finish"
     return None
 
 
+def _tier_that_works(event: Event) -> str | None:
+    """Returns the checkpoint tier that the event shows to be working, if there is one."""
+    match event:
+        case events.Saved():
+            return event.tier
+        case events.UploadsRecovered() | events.Synced() | events.UploadUnderWay(has_advanced=True):
+            return REMOTE
+    return None
+
+
+def _lost_work(record: dict[str, int | None]) -> list[_LostWork]:
+    """Returns the lost rollouts and the lost verdicts of an RL step's metrics record."""
+    failed = record.get("failed") or 0
+    # "failed" counts all rounds of sampling, but "rollouts" only the last, on which the step trains.
+    sampled = failed + (record.get("rollouts") or 0) * (record.get("sampling_rounds") or 1)
+    return [
+        _LostWork(events.EnvironmentFailed.kind, "rollouts", failed, sampled),
+        _LostWork(events.VerdictsLost.kind, "verdicts", record.get("judge_lost") or 0, record.get("judge_asked") or 0),
+    ]
+
+
 def follow(alerts: Alerts, wait: Callable[[float], bool], report: Callable[[str], None]) -> bool:
-    """Sends until `wait` says that it is over, and then until all is delivered. `report` hears of each outage once."""
-    over = False
-    pause = _POLL_SECONDS
+    """Sends alerts until the run ends, and then until all are delivered. Returns False if that cannot succeed.
+
+    `wait(seconds)` sleeps, and returns whether the run has ended. `report` gets the reason for each outage once.
+    """
+    has_ended = False
+    is_failing = False
+    delay = _POLL_SECONDS
     while True:
         try:
-            alerts.send(last=over)
-            pause = _POLL_SECONDS
-            if over:
+            alerts.send(last=has_ended)
+            if has_ended:
                 return True
+            is_failing = False
+            delay = _POLL_SECONDS
         except (Undelivered, InputError, OSError) as error:
-            if pause == _POLL_SECONDS:
+            if not is_failing:
                 report(str(error))
-            if over and not (isinstance(error, Undelivered) and error.passing):
+            is_failing = True
+            retry_after = error.retry_after if isinstance(error, Undelivered) else 0
+            if not has_ended:
+                delay = max(min(2 * delay, _MAX_BACKOFF_SECONDS), retry_after)
+            elif isinstance(error, Undelivered) and error.is_transient:
+                delay = max(_BACKOFF_AFTER_END_SECONDS, retry_after)
+                time.sleep(delay)  # After the end, `wait` returns at once.
+            else:
                 return False
-            pause = max(2.0 if over else min(2 * pause, _LONGEST_PAUSE_SECONDS), getattr(error, "pause", 0))
-            if over:
-                time.sleep(pause)
-        over = wait(pause)
+        has_ended = wait(delay)
 
 
 def main(sidecar: Sidecar, offset: str) -> int:
+    """Runs the sidecar, and returns its exit status. `offset` is the event log's size when the supervisor began."""
+
     def report(reason: str) -> None:
-        sidecar.record(AlertFailed(reason=reason))
+        sidecar.record(events.AlertFailed(reason=reason))
 
     try:
         last_known_config(sidecar.run).alerts.url()
-    except InputError as error:  # Now, and not on the night that it is needed.
+    except InputError as error:  # A missing URL is reported at the start, not when the first alert is due.
         report(str(error))
     return 0 if follow(Alerts(sidecar.run, int(offset)), sidecar.wait, report) else 1

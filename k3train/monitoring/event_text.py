@@ -1,24 +1,35 @@
-"""Events in words, for the terminal, the logs, the report and alerts."""
+"""Describes each kind of event in one line, for the terminal, the logs, the report and alerts."""
 
 from __future__ import annotations
 
 from k3train.config.serialize import describe
 from k3train.errors import some
-from k3train.monitoring.format import amount, batches, step_range
+from k3train.monitoring.format import amount, batches, one_line, step_range
 from k3train.monitoring.provenance import code_name
+from k3train.monitoring.sinks.events import SinkFailed
 from k3train.rundir import events
 from k3train.rundir.events import Event
 
-_PLACES = {"local": " on the nodes", "remote": " in checkpoint.remote"}
-_ACTIONS = {"restart": "Going on", "requeue": "The job needs other nodes"}
+_TIER_PHRASES = {"local": " on the nodes", "remote": " in checkpoint.remote"}
+_ACTION_PHRASES = {"restart": "Going on", "requeue": "The job needs other nodes"}
 
 
 def event_line(event: Event) -> str | None:
-    """One line for a person, or None for an event that is not worth one."""
-    return _of_attempts(event) or _of_nodes(event) or _of_checkpoints(event) or _of_training(event)
+    """Returns the event's line for the log and the terminal, or None if the event is not shown."""
+    return _attempt_line(event) or _node_line(event) or _checkpoint_line(event) or _training_line(event)
 
 
-def fault_words(fault: events.Faulted) -> str:
+def safe_event_text(event: Event) -> str | None:
+    """Returns the event's line without a "warning:" prefix, and made safe to show anywhere.
+
+    Unlike `event_line`, it also describes a fault that ended the run.
+    """
+    if text := event_line(event):
+        return one_line(text.removeprefix("warning: "))
+    return one_line(_fault_text(event)) if isinstance(event, events.Faulted) else None
+
+
+def _fault_text(fault: events.Faulted) -> str:
     return f"fault ({fault.fault_class.replace('_', ' ')}): {fault.reason}"
 
 
@@ -26,7 +37,7 @@ def _plural(count: int, noun: str) -> str:
     return noun if count == 1 else f"{noun}s"
 
 
-def _of_attempts(event: Event) -> str | None:
+def _attempt_line(event: Event) -> str | None:
     match event:
         case events.Start():
             return f"attempt {event.attempt} starts on {event.host}"
@@ -48,8 +59,8 @@ def _of_attempts(event: Event) -> str | None:
             return f"warning: job {event.job} is held ({event.reason}). To let it start: scontrol release {event.job}"
         case events.JobRevived():
             return f"warning: {event.reason}. The run is back in the queue as job {event.job}"
-        case events.Faulted() if event.action in _ACTIONS:
-            return f"{fault_words(event).rstrip('.')}. {_ACTIONS[event.action]}"
+        case events.Faulted() if event.action in _ACTION_PHRASES:
+            return f"{_fault_text(event).rstrip('.')}. {_ACTION_PHRASES[event.action]}"
         case events.Finished():
             return f"finished at step {event.step}"
         case events.Stopped():
@@ -62,10 +73,12 @@ def _of_attempts(event: Event) -> str | None:
             return f"warning: MLflow is behind ({event.reason}). Nothing is lost: k3 sync fills it in"
         case events.AlertFailed():
             return f"warning: alerts are not getting through: {event.reason}"
+        case SinkFailed():
+            return f"warning: the metric sink {event.sink} is behind: {one_line(event.reason)}"
     return None
 
 
-def _of_nodes(event: Event) -> str | None:
+def _node_line(event: Event) -> str | None:
     match event:
         case events.NodeExcluded():
             return f"excluded {event.node}: {event.reason}"
@@ -85,14 +98,14 @@ def _of_nodes(event: Event) -> str | None:
         case events.NvmlUnread():
             return f"warning: NVML cannot be read, so the GPUs' load and temperature are not recorded: {event.reason}"
         case events.KernelsChosen():
-            return _kernels(event)
+            return _kernels_line(event)
         case events.KernelFailed():
-            form = f"the {event.backend} form of {event.operator}"
-            return f"warning: {form} FAILED its check, and is not used: {event.reason}"
+            backend = f"the {event.backend} form of {event.operator}"
+            return f"warning: {backend} FAILED its check, and is not used: {event.reason}"
     return None
 
 
-def _kernels(event: events.KernelsChosen) -> str:
+def _kernels_line(event: events.KernelsChosen) -> str:
     operators: dict[str, list[str]] = {}
     for operator, backend in event.choice.items():
         operators.setdefault(backend, []).append(operator)
@@ -100,14 +113,15 @@ def _kernels(event: events.KernelsChosen) -> str:
     return f"kernels: {listed}" if event.tried else f"kernels, as recorded: {listed}"
 
 
-def _of_checkpoints(event: Event) -> str | None:
+def _checkpoint_line(event: Event) -> str | None:
     match event:
         case events.Resumed():
-            return f"resumed from the checkpoint of step {event.step}{_place(event.tier)}"
-        case events.Saved() if event.tier != "local":  # Those come every few steps.
-            return f"saved step {event.step}{_place(event.tier)} ({amount(event.bytes, 'B')} in {event.seconds:.1f} s)"
+            return f"resumed from the checkpoint of step {event.step}{_tier_phrase(event.tier)}"
+        case events.Saved() if event.tier != "local":  # Local saves come every few steps.
+            cost = f"{amount(event.bytes, 'B')} in {event.seconds:.1f} s"
+            return f"saved step {event.step}{_tier_phrase(event.tier)} ({cost})"
         case events.SaveFailed():
-            return f"warning: a save{_place(event.tier)} failed, and will be tried again: {event.reason}"
+            return f"warning: a save{_tier_phrase(event.tier)} failed, and will be tried again: {event.reason}"
         case events.SavePutOff():
             return f"warning: the save of step {event.step} is put off until the last one has been written"
         case events.SaveUnmirrored():
@@ -115,7 +129,7 @@ def _of_checkpoints(event: Event) -> str | None:
         case events.CheckpointDamaged():
             return f"warning: the checkpoint of step {event.step} is damaged, and is not uploaded: {event.reason}"
         case events.CheckpointSkipped():
-            return f"skipped the checkpoint of step {event.step}{_place(event.tier)}: {event.reason}"
+            return f"skipped the checkpoint of step {event.step}{_tier_phrase(event.tier)}: {event.reason}"
         case events.CopySkipped():
             return f"warning: a shard of step {event.step} came from its other copy: {event.reason}"
         case events.RemoteUnread():
@@ -127,11 +141,11 @@ def _of_checkpoints(event: Event) -> str | None:
     return None
 
 
-def _place(tier: str) -> str:
-    return _PLACES.get(tier, "")
+def _tier_phrase(tier: str) -> str:
+    return _TIER_PHRASES.get(tier, "")
 
 
-def _of_training(event: Event) -> str | None:
+def _training_line(event: Event) -> str | None:
     match event:
         case events.StageBegan():
             batch = f"{event.global_batch} sequences of {event.seq_len} tokens"
@@ -139,7 +153,7 @@ def _of_training(event: Event) -> str | None:
         case events.DataWarning():
             return f"warning: {event.reason}"
         case events.RateChanged():
-            return _rate_changed(event)
+            return _rate_change_line(event)
         case events.DataChanged():
             change = f"fingerprint {event.earlier_fingerprint[:8]} -> {event.fingerprint[:8]}"
             return f"from step {event.step}, {event.path} holds other data, as accepted by --new-data ({change})"
@@ -172,14 +186,17 @@ def _of_training(event: Event) -> str | None:
             return f"warning: tracing failed: {event.reason}"
         case events.EnvironmentFailed():
             rollouts = f"{event.count} {_plural(event.count, 'rollout')} of {event.domain}"
-            return f"warning: {rollouts} failed in {_steps_of(event)}: {event.reason}"
+            return f"warning: {rollouts} failed in {_step_range_of(event)}: {event.reason}"
         case events.VerdictsLost():
-            return f"warning: {event.count} of the judge's verdicts went missing in {_steps_of(event)}: {event.reason}"
+            verdicts = f"{event.count} of the judge's verdicts"
+            return f"warning: {verdicts} went missing in {_step_range_of(event)}: {event.reason}"
         case events.NoAdvantage():
             groups = f"{event.count} {_plural(event.count, 'prompt')}"
-            return f"warning: {_steps_of(event)} changed no weight: for each of {groups}, all answers had one reward"
+            return (
+                f"warning: {_step_range_of(event)} changed no weight: for each of {groups}, all answers had one reward"
+            )
         case events.JudgeBiased():
-            matches = f"{event.count} matches by {_steps_of(event)}"
+            matches = f"{event.count} matches by {_step_range_of(event)}"
             return f"warning: the judge goes by the order of the answers: of {matches}, {event.reason}"
         case events.RolloutsRestarted():
             prompts = f"{event.prompts} {_plural(event.prompts, 'prompt')}"
@@ -187,19 +204,19 @@ def _of_training(event: Event) -> str | None:
     return None
 
 
-def _rate_changed(event: events.RateChanged) -> str:
+def _rate_change_line(event: events.RateChanged) -> str:
     points = {event.step: event.rate, event.top_step: event.top_rate, event.last_step: event.last_rate}
-    course = ", ".join(f"{rate:.3g} at step {step}" for step, rate in points.items())
+    schedule = ", ".join(f"{rate:.3g} at step {step}" for step, rate in points.items())
     hint = ". To warm up to the schedule, resume with optim.rewarm_steps=N" if event.below_schedule else ""
-    return f"the learning rate goes on from {event.earlier_rate:.3g}: {course}{hint}"
+    return f"the learning rate goes on from {event.earlier_rate:.3g}: {schedule}{hint}"
 
 
-def _steps_of(event: events.Recurring) -> str:
+def _step_range_of(event: events.Recurring) -> str:
     return step_range(event.step, event.last_step or event.step)
 
 
 def topic_of(event: Event) -> tuple[str, str | None]:
-    """What two events share if one repeats the other: the kind, and the tier, node or domain where it matters."""
+    """Returns a key that is equal for an event and its repeats: its kind, and its tier, node, domain or sink."""
     match event:
         case events.SaveFailed():
             return event.kind, event.tier
@@ -207,4 +224,6 @@ def topic_of(event: Event) -> tuple[str, str | None]:
             return event.kind, event.node
         case events.EnvironmentFailed():
             return event.kind, event.domain
+        case SinkFailed():
+            return event.kind, event.sink
     return event.kind, None

@@ -1,21 +1,44 @@
-"""Steps and quantities in words."""
+"""Formats numbers, durations and metrics records for people, and makes untrusted text safe to show."""
 
 from __future__ import annotations
 
 import re
 
+from k3train.config import Config
+from k3train.config.secrets import redact
 from k3train.monitoring.primary_metric import beside_headline, has_rollouts, of_validation, reward_words
 from k3train.rundir.journal import Entry
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Text from logs or data must not steer the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+    """Escapes control characters other than tab and newline, so that text from logs or data cannot steer a terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def escape_unprintable(text: str, keep: str = "") -> str:
+    """Escapes each unprintable character that is not in `keep`, including those that reverse the text's direction."""
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
+def one_line(text: object, limit: int = 600) -> str:
+    """Returns untrusted text as one printable line without URL credentials, cut to about `limit` characters."""
+    line = redact(" ".join(str(text).split()))
+    if len(line) > limit:
+        line = line[: limit - 3] + "..."
+    return escape_unprintable(line)
+
+
+def abridged(text: str, limit: int = 600) -> str:
+    """Cuts the middle out of a text that is longer than `limit`."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [{len(text) - limit:,} more characters] {text[-(limit // 2) :]}"
 
 
 def amount(value: float, unit: str = "") -> str:
+    """Formats a quantity to three digits: "1.5B" for a count, and "1.5 GB" with a `unit`."""
     for prefix in ("", "k", "M", "G" if unit else "B", "T", "P"):
         if value < 999.5 or prefix == "P":
             break
@@ -24,12 +47,21 @@ def amount(value: float, unit: str = "") -> str:
 
 
 def duration(seconds: float) -> str:
+    """Formats a duration roughly: "45 s", "12 min" or "3.5 h"."""
     if seconds < 120:
         return f"{max(seconds, 0):.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def precise_duration(seconds: float) -> str:
+    """Formats a duration with one decimal and its sign, for tables whose rows should add up."""
+    if abs(seconds) < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if abs(seconds) < 7200 else f"{seconds / 3600:.1f} h"
+
+
 def number(value: float | None) -> str:
+    """Formats a loss or a norm. The metrics log has None for one that was not finite."""
     return "not finite" if value is None else f"{value:.4f}"
 
 
@@ -38,38 +70,41 @@ def step_range(first: int, last: int) -> str:
 
 
 def batches(first: int, last: int) -> str:
+    """Names the batches of a range of steps: "the batches of steps 3 to 5"."""
     return f"the {'batch' if first == last else 'batches'} of {step_range(first, last)}"
 
 
-def headline_words(figures: Entry, name: str) -> str:
-    return f"{name} {(reward_words if name == 'reward' else number)(figures.get(name))}"
+def layout_text(config: Config) -> str:
+    """Formats the parallel layout: "dp=2 tp=1 cp=1 pp=1 ep=2"."""
+    parallel = config.parallel
+    return f"dp={parallel.dp or 1} tp={parallel.tp} cp={parallel.cp} pp={parallel.pp} ep={parallel.ep}"
 
 
-def step_summary(line: Entry) -> str:
-    first = headline_words(line, "reward" if has_rollouts(line) else "loss")
-    parts = [first, *beside_headline(line)]
-    if line.get("tokens_per_second") is not None:
-        parts.append(f"{amount(line['tokens_per_second'])} tokens/s")
-    if line.get("mfu") is not None:
-        parts.append(f"MFU {line['mfu']:.1%}")
+def primary_metric_text(metrics: Entry, key: str) -> str:
+    """Formats the loss or the reward, whichever `key` is, with its name."""
+    value = metrics.get(key)
+    return f"{key} {reward_words(value) if key == 'reward' else number(value)}"
+
+
+def step_summary(record: Entry) -> str:
+    """Formats a step's main metrics and its speed, for the progress bar."""
+    parts = [primary_metric_text(record, "reward" if has_rollouts(record) else "loss"), *beside_headline(record)]
+    if record.get("tokens_per_second") is not None:
+        parts.append(f"{amount(record['tokens_per_second'])} tokens/s")
+    if record.get("mfu") is not None:
+        parts.append(f"MFU {record['mfu']:.1%}")
     return "  ".join(parts)
 
 
-def step_line(line: Entry, steps: int) -> str:
-    parts = [f"step {line['step']}/{steps}", step_summary(line)]
-    if "grad_norm" in line:
-        parts.append(f"grad norm {number(line['grad_norm'])}")
-    if line.get("lr") is not None:
-        parts.append(f"lr {line['lr']:.2e}")
-    if line.get("expert_load") is not None:
-        parts.append(f"busiest expert {line['expert_load']:.2f}x")
-    if "val_loss" in line:
-        parts.append(f"validation loss {number(line['val_loss'])}")
-    return "  ".join(parts + of_validation(line))
-
-
-def abridged(text: str, limit: int = 600) -> str:
-    """A long text without its middle."""
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]} [{len(text) - limit:,} more characters] {text[-(limit // 2) :]}"
+def step_line(record: Entry, total_steps: int) -> str:
+    """Formats a step as a line for the log and the terminal."""
+    parts = [f"step {record['step']}/{total_steps}", step_summary(record)]
+    if "grad_norm" in record:
+        parts.append(f"grad norm {number(record['grad_norm'])}")
+    if record.get("lr") is not None:
+        parts.append(f"lr {record['lr']:.2e}")
+    if record.get("expert_load") is not None:
+        parts.append(f"busiest expert {record['expert_load']:.2f}x")
+    if "val_loss" in record:
+        parts.append(f"validation loss {number(record['val_loss'])}")
+    return "  ".join(parts + of_validation(record))

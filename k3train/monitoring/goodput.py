@@ -1,7 +1,8 @@
-"""Where a run's time went. Each stretch lies between two records of the run, and what those are gives its cause.
+"""Computes goodput: divides a run's wall-clock time into intervals, and puts each in a category.
 
-The steps' own times come from another clock than the records. So the stretches need not add up to the wall clock,
-and what they miss it by is shown, and given to no cause.
+An interval lies between two records of the run, and the kinds of those records decide its category. The durations of
+steps come from another clock than the records' timestamps, so the intervals need not add up to the wall-clock time.
+The report shows the difference as unexplained, and gives it to no category.
 """
 
 from __future__ import annotations
@@ -10,10 +11,12 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from k3train.monitoring.history import RunHistory
+from k3train.monitoring.metric_names import GOODPUT
 from k3train.monitoring.provenance import read_origin
 from k3train.monitoring.state import RunState
 from k3train.rundir.events import Ended, Event, Faulted, Profiled, Ready, Start
@@ -22,7 +25,8 @@ from k3train.rundir.lease import latest_attempt, read_attempt
 from k3train.rundir.records import UNREADABLE, Moment, as_record, read_record
 from k3train.storage import locate
 
-LOSSES = {
+# The categories that count against goodput, with the report's description of each.
+LOST_TIME_CAUSES = {
     "queue": "waiting for Slurm",
     "startup": "starting, loading and warming up",
     "save": "waiting for checkpoints",
@@ -33,69 +37,76 @@ LOSSES = {
     "rollback": "steps that a rollback undid",
     "slow_steps": "what steps took beyond the usual, if five times as long",
     "validation": "validating on held-out data",
-    "overhead": "between steps: the journal, checks and traces",
+    "overhead": "between steps: logging, checks and traces",
     "shutdown": "leaving, after the last save",
 }
-USES = ("training", *LOSSES, "stopped")
-_CODE = {name: code for code, name in enumerate(USES)}
-_FAULTS = {"hang": "hang", "spike": "rollback"}  # Any other class is a crash.
-# A step is slow at this many usual ones, and only if that is more than jitter.
+CATEGORIES = ("training", *LOST_TIME_CAUSES, "stopped")
+_INDEX = {name: index for index, name in enumerate(CATEGORIES)}
+_FAULT_CATEGORIES = {"hang": "hang", "spike": "rollback"}  # Any other class of fault is a crash.
+# A step is slow if it takes this many times the usual, and the excess is more than jitter.
 _SLOW_RATIO = 5
 _JITTER_SECONDS = 2.0
-_CATCHING_SECONDS = 10.0  # From asking for the stacks to the decision, at most.
+_OVERDUE_SECONDS = 30.0  # The least time without a step that can count as a hang.
+_STACK_DUMP_SECONDS = 10.0  # The most time from asking the ranks for their stacks to declaring a hang.
 
 
 @dataclass
 class AttemptSpan:
-    """One attempt."""
+    """When one attempt ran, how it ended, and where its time went."""
 
     number: int
     job: str | None
     began: float
     ended: float
-    end: str  # One of the four ends, or restarted, killed or running.
+    end: str
+    """One of finished, failed, stopped, requeued, restarted, killed and running."""
     steps: tuple[int, int] | None = None
+    """Its first and last step."""
     fault: Faulted | None = None
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # With the wait before it.
+    """The fault that ended it."""
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The time in each category, including the wait before the attempt."""
+
+
+class _Intervals(NamedTuple):
+    """Intervals of time, as arrays of equal length."""
+
+    ends: np.ndarray
+    lengths: np.ndarray
+    categories: np.ndarray  # Indices into CATEGORIES.
 
 
 class TimeBreakdown:
-    """`ends`, `lengths` and `uses` describe every stretch, the last as an index into `USES`."""
+    """A run's wall-clock time by category and by attempt.
+
+    `seconds` has the total of each category, between the timestamps `began` and `ended`. `rerun` and `undone` are
+    masks over the rows of the history: the steps that were run again after a restart, and those that a rollback undid.
+    """
 
     def __init__(self, history: RunHistory, state: RunState, total_steps: int) -> None:
         self._history = history
         self._total_steps = total_steps
         self._now = time.time()
-        self._parts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
-        self.replayed, self.undone = history.fates()
-        self.lives: list[AttemptSpan] = []
-        by_attempt: dict[int, list[Event]] = defaultdict(list)
-        for event in history.events:
-            by_attempt[event.attempt].append(event)
-        attempts = history.columns["attempt"]
-        self._jobs = _submissions(history)
-        order = np.argsort(attempts, kind="stable")
-        ordered = attempts[order]
-        starts = {event.attempt: event.time for event in history.events if isinstance(event, Start)}
-        holder = latest_attempt(history.run) if state.is_live else None
-        live = holder.number if holder and (holder.is_live() or state.name == "stalled") else None
-        for number in sorted({*starts, *np.unique(attempts).tolist()}):
-            rows = order[slice(*np.searchsorted(ordered, [number, number + 1]))]
-            self._add_attempt(number, by_attempt[number], rows, starts.get(number + 1), live=number == live)
-        self.ended = self.lives[-1].ended if self.lives else self._now
-        if state.name == "queued":
-            last_job = next(reversed(self._jobs), None)
-            self._add_wait(AttemptSpan(0, last_job, self._now, self._now, "running"))
-            self.ended = max(self.ended, self._now)
+        self._submitted_at = _submission_times(history)
+        self._chunks = [_Intervals(np.empty(0), np.empty(0), np.empty(0, np.int8))]
+        self.rerun, self.undone = history.rerun_and_undone()
+        self.attempts: list[AttemptSpan] = []
+        self._add_attempts(state)
 
-        empty = np.empty(0), np.empty(0), np.empty(0, np.int8)
-        self.ends, self.lengths, self.uses = map(np.concatenate, zip(empty, *self._parts, strict=True))
-        self._parts = []
-        first_job = self.lives[0].job if self.lives else next(reversed(self._jobs), None)
-        began = self.lives[0].began if self.lives else self.ended
-        self.began = min(began, self._jobs.get(first_job or "", began)) if self.lives or len(self.ends) else began
-        totals = np.bincount(self.uses, self.lengths, len(USES))
-        self.seconds = {name: float(total) for name, total in zip(USES, totals, strict=True)}
+        last_job = next(reversed(self._submitted_at), None)
+        self.ended = self.attempts[-1].ended if self.attempts else self._now
+        if state.name == "queued":
+            self._add_wait_before(AttemptSpan(0, last_job, self._now, self._now, "running"))
+            self.ended = max(self.ended, self._now)
+        self._intervals = _Intervals(*map(np.concatenate, zip(*self._chunks, strict=True)))
+        self._chunks = []
+
+        self.began = self.attempts[0].began if self.attempts else self.ended
+        first_job = self.attempts[0].job if self.attempts else last_job
+        if first_job in self._submitted_at and (self.attempts or len(self._intervals.ends)):
+            self.began = min(self.began, self._submitted_at[first_job])
+        totals = np.bincount(self._intervals.categories, self._intervals.lengths, len(CATEGORIES))
+        self.seconds = {name: float(total) for name, total in zip(CATEGORIES, totals, strict=True)}
 
     @property
     def wall_seconds(self) -> float:
@@ -103,173 +114,240 @@ class TimeBreakdown:
 
     @property
     def goodput(self) -> float:
-        """A run that its owner has stopped loses nothing by that."""
-        meant = self.wall_seconds - self.seconds["stopped"]
-        return min(self.seconds["training"] / meant, 1.0) if meant > 0 else 0.0
+        """The share of the wall-clock time that went to training. Time stopped on purpose does not count."""
+        intended = self.wall_seconds - self.seconds["stopped"]
+        return min(self.seconds["training"] / intended, 1.0) if intended > 0 else 0.0
 
-    def until(self, moments: np.ndarray) -> dict[str, np.ndarray]:
-        """The seconds of each use up to each of `moments`."""
+    def seconds_until(self, timestamps: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the cumulative seconds of each category at each of `timestamps`."""
+        intervals = self._intervals
         totals = {}
-        for name, code in _CODE.items():
-            mine = np.flatnonzero(self.uses == code)
-            mine = mine[np.argsort(self.ends[mine], kind="stable")]
-            ends = np.append(self.ends[mine], np.inf)
-            lengths = np.append(self.lengths[mine], 0)
-            open_one = np.searchsorted(ends, moments, side="right")
-            part = np.clip(moments - ends[open_one] + lengths[open_one], 0, None)
-            totals[name] = (np.cumsum(lengths) - lengths)[open_one] + part
+        for name, index in _INDEX.items():
+            chosen = np.flatnonzero(intervals.categories == index)
+            chosen = chosen[np.argsort(intervals.ends[chosen], kind="stable")]
+            ends = np.append(intervals.ends[chosen], np.inf)
+            lengths = np.append(intervals.lengths[chosen], 0)
+            # All intervals before the first unfinished one count in full, and that one as far as it has got.
+            unfinished = np.searchsorted(ends, timestamps, side="right")
+            elapsed = np.clip(timestamps - ends[unfinished] + lengths[unfinished], 0, None)
+            totals[name] = (np.cumsum(lengths) - lengths)[unfinished] + elapsed
         return totals
 
-    def _add(self, life: AttemptSpan, use: str, start: float, end: float) -> None:
-        self._add_many(life, np.array([end]), np.array([end - start]), np.array([_CODE[use]]))
+    def _add_interval(self, span: AttemptSpan, category: str, start: float, end: float) -> None:
+        self._add_intervals(span, np.array([end]), np.array([end - start]), np.array([_INDEX[category]]))
 
-    def _add_many(self, life: AttemptSpan, ends: np.ndarray, lengths: np.ndarray, uses: np.ndarray) -> None:
-        real = lengths > 0
-        self._parts.append((ends[real], lengths[real], uses[real].astype(np.int8)))
-        for name, total in zip(USES, np.bincount(uses[real], lengths[real], len(USES)), strict=True):
-            life.seconds[name] += float(total)
+    def _add_intervals(self, span: AttemptSpan, ends: np.ndarray, lengths: np.ndarray, categories: np.ndarray) -> None:
+        kept = lengths > 0
+        self._chunks.append(_Intervals(ends[kept], lengths[kept], categories[kept].astype(np.int8)))
+        totals = np.bincount(categories[kept], lengths[kept], len(CATEGORIES))
+        for name, total in zip(CATEGORIES, totals, strict=True):
+            span.seconds[name] += float(total)
 
-    def _add_wait(self, life: AttemptSpan) -> None:
-        """From the last attempt's end, or from the first submission, to the beginning of `life`."""
-        submitted = min(self._jobs.get(life.job or "", life.began), life.began)
-        if not self.lives:
-            self._add(life, "queue", submitted, life.began)
-            return
-        last = self.lives[-1]
-        if last.end == "restarted":
-            self._add(life, "startup", last.ended, life.began)
-        elif life.job and life.job == last.job and life.job in self._jobs:
-            self._add(life, "queue", last.ended, life.began)
-        else:
-            submitted = max(submitted, last.ended)
-            self._add(life, "down" if last.end in ("failed", "killed") else "stopped", last.ended, submitted)
-            self._add(life, "queue", submitted, life.began)
+    def _add_attempts(self, state: RunState) -> None:
+        history = self._history
+        events: dict[int, list[Event]] = defaultdict(list)
+        for event in history.events:
+            events[event.attempt].append(event)
+        start_times = {event.attempt: event.time for event in history.events if isinstance(event, Start)}
+        latest = latest_attempt(history.run) if state.is_live else None
+        live_number = latest.number if latest and (latest.is_live() or state.name == "stalled") else None
+
+        attempt_column = history.columns["attempt"]
+        order = np.argsort(attempt_column, kind="stable")
+        sorted_attempts = attempt_column[order]
+        for number in sorted({*start_times, *np.unique(attempt_column).tolist()}):
+            first, stop = np.searchsorted(sorted_attempts, [number, number + 1])
+            next_start = start_times.get(number + 1)
+            self._add_attempt(number, events[number], order[first:stop], next_start, is_live=number == live_number)
 
     def _add_attempt(
-        self, number: int, events: list[Event], rows: np.ndarray, next_start: float | None, *, live: bool
+        self, number: int, events: list[Event], rows: np.ndarray, next_start: float | None, *, is_live: bool
     ) -> None:
+        """Adds one attempt from its events and its `rows` of the history. `next_start` is when the next one began."""
         columns = self._history.columns
-        launcher = _launcher(self._history, number)
-        stepped = float(columns["time"][rows[0]] - np.nan_to_num(columns["seconds"][rows[0]])) if len(rows) else None
+        launcher = _launcher_times(self._history, number)
+        has_steps = len(rows) > 0
+        first_step_began = None
+        if has_steps:
+            first_step_began = float(columns["time"][rows[0]] - np.nan_to_num(columns["seconds"][rows[0]]))
         start = next((event for event in events if isinstance(event, Start)), None)
-        ready = next((event.time for event in events if isinstance(event, Ready)), stepped)
-        started = start.time if start else stepped
-        assert started is not None  # An attempt is known by its start or by its steps.
-        began = min(launcher.launched or started, started)
-        began = max(began, self.lives[-1].ended) if self.lives else began
-        last = float(columns["time"][rows[-1]]) if len(rows) else ready or began
-        faults = [event for event in events if isinstance(event, Faulted)]
-        # A fault from before the last step was outlived, or is an earlier attempt's that this one found.
-        fault = faults[-1] if faults and faults[-1].time >= last - (_JITTER_SECONDS if len(rows) else 0) else None
-        life = AttemptSpan(number, start.job if start else None, began, last, "running", fault=fault)
-        if end := next((event for event in reversed(events) if isinstance(event, Ended)), None):
-            life.end = end.kind
-            life.ended = max(end.time, launcher.left)
-        elif live:
-            life.ended = self._now
-        else:
-            life.end, life.ended = self._lease_end(number, fault, last)
-        life.ended = min(life.ended, max(next_start or life.ended, last))
-        self._add_wait(life)
-        usual = 0.0
-        if ready is not None:
-            self._add(life, "startup", began, ready)
-        if len(rows):
-            assert ready is not None
-            usual = self._add_steps(life, rows, ready, [event for event in events if isinstance(event, Profiled)])
-        self._add_tail(life, last, usual, ready is not None)
-        self.lives.append(life)
+        ready_at = next((event.time for event in events if isinstance(event, Ready)), first_step_began)
+        started_at = start.time if start else first_step_began
+        assert started_at is not None  # An attempt is known by its start or by its steps.
+        began = min(launcher.launched or started_at, started_at)
+        if self.attempts:
+            began = max(began, self.attempts[-1].ended)
+        last_progress = float(columns["time"][rows[-1]]) if has_steps else ready_at or began
 
-    def _lease_end(self, number: int, fault: Faulted | None, last_step: float) -> tuple[str, float]:
-        """For an attempt whose end is not in the journal."""
-        last_sign = fault.time if fault else last_step
+        # A fault from before the last step did not end the attempt, or is an earlier attempt's that this one found.
+        faults = [event for event in events if isinstance(event, Faulted)]
+        tolerance = _JITTER_SECONDS if has_steps else 0
+        fault = faults[-1] if faults and faults[-1].time >= last_progress - tolerance else None
+        span = AttemptSpan(number, start.job if start else None, began, last_progress, "running", fault=fault)
+        if end := next((event for event in reversed(events) if isinstance(event, Ended)), None):
+            span.end = end.kind
+            span.ended = max(end.time, launcher.left)
+        elif is_live:
+            span.ended = self._now
+        else:
+            span.end, span.ended = self._end_from_lease(number, fault, last_progress)
+        span.ended = min(span.ended, max(next_start or span.ended, last_progress))
+
+        self._add_wait_before(span)
+        usual_step_seconds = 0.0
+        if ready_at is not None:
+            self._add_interval(span, "startup", began, ready_at)
+            if has_steps:
+                profiles = [event for event in events if isinstance(event, Profiled)]
+                usual_step_seconds = self._add_steps(span, rows, ready_at, profiles)
+        self._add_tail(span, last_progress, usual_step_seconds, was_ready=ready_at is not None)
+        self.attempts.append(span)
+
+    def _end_from_lease(self, number: int, fault: Faulted | None, last_progress: float) -> tuple[str, float]:
+        """Returns how and when an attempt ended, if the event log does not say."""
+        last_sign_of_life = fault.time if fault else last_progress
         with suppress(*UNREADABLE):
             lease = read_attempt(self._history.run, number)
-            return "killed" if lease.state == "running" else lease.state, max(lease.heartbeat, last_sign)
-        return "restarted" if fault and fault.action == "restart" else "killed", last_sign
+            end = "killed" if lease.state == "running" else lease.state
+            return end, max(lease.heartbeat, last_sign_of_life)
+        end = "restarted" if fault and fault.action == "restart" else "killed"
+        return end, last_sign_of_life
 
-    def _add_steps(self, life: AttemptSpan, rows: np.ndarray, ready: float, profiles: list[Profiled]) -> float:
-        """Gives the time of a usual step at the attempt's end."""
+    def _add_wait_before(self, span: AttemptSpan) -> None:
+        """Adds the time from the previous attempt's end, or from the first submission, to the beginning of `span`."""
+        submitted = min(self._submitted_at.get(span.job or "", span.began), span.began)
+        if not self.attempts:
+            self._add_interval(span, "queue", submitted, span.began)
+            return
+        previous = self.attempts[-1]
+        was_requeued = span.job == previous.job and span.job in self._submitted_at
+        if previous.end == "restarted":
+            self._add_interval(span, "startup", previous.ended, span.began)
+        elif was_requeued:
+            self._add_interval(span, "queue", previous.ended, span.began)
+        else:
+            submitted = max(submitted, previous.ended)
+            category = "down" if previous.end in ("failed", "killed") else "stopped"
+            self._add_interval(span, category, previous.ended, submitted)
+            self._add_interval(span, "queue", submitted, span.began)
+
+    def _add_steps(self, span: AttemptSpan, rows: np.ndarray, ready_at: float, profiles: list[Profiled]) -> float:
+        """Adds an attempt's steps and the gaps between them. Returns the usual duration of its last steps.
+
+        All arrays here have one value for each of `rows`.
+        """
         columns = self._history.columns
-        step, ends, stage = (columns[name][rows] for name in ("step", "time", "stage"))
+        step = columns["step"][rows]
+        ends = columns["time"][rows]
         seconds = np.nan_to_num(columns["seconds"][rows])
-        life.steps = int(step[0]), int(step[-1])
-        # The first step at new shapes also connects, compiles and allocates.
-        firsts = np.flatnonzero(np.diff(stage, prepend=-1))
-        usual = seconds.copy()
-        warming = np.zeros(len(rows), bool)
-        warming[firsts] = True
-        for first, stop in zip(firsts, [*firsts[1:], len(rows)], strict=True):
-            if stop - first > 1:
-                usual[first:stop] = np.quantile(seconds[first + 1 : stop], 0.5, method="lower")
-        traced = np.zeros(len(rows), bool)
+        span.steps = (int(step[0]), int(step[-1]))
+        usual, is_warmup = _usual_durations(seconds, columns["stage"][rows])
+        is_profiled = np.zeros(len(rows), bool)
         for profile in profiles:
-            traced |= (step >= profile.step) & (step <= profile.step + profile.steps)
+            is_profiled |= (step >= profile.step) & (step <= profile.step + profile.steps)
+        # A frozen rank is woken to dump its stack, and may then finish the very step in which it hung.
+        hang_time = span.fault.time if span.fault and span.fault.fault_class == "hang" else np.inf
+        is_near_hang = ends > hang_time - _STACK_DUMP_SECONDS
 
-        beyond = seconds - usual
-        beyond *= (beyond > _JITTER_SECONDS) & (warming | (seconds > _SLOW_RATIO * usual))
-        # A frozen rank is woken for its stack, and may finish the very step in which it hung.
-        hung_at = life.fault.time if life.fault and life.fault.fault_class == "hang" else np.inf
-        caught = ends > hung_at - _CATCHING_SECONDS
-        beyond = np.where(hung := caught & (beyond > 0) & ~warming, seconds, beyond)
-        use = np.select([self.undone[rows], self.replayed[rows]], [_CODE["rollback"], _CODE["replay"]], 0)
-        self._add_many(life, ends, seconds - beyond, use)
-        causes = {"hang": hung, "startup": warming, "overhead": traced}
-        use = np.select(list(causes.values()), [_CODE[name] for name in causes], _CODE["slow_steps"])
-        self._add_many(life, ends - seconds + beyond, beyond, use)
+        # The steps. What an unusually long one took beyond the usual has a category of its own.
+        excess = seconds - usual
+        is_long = (excess > _JITTER_SECONDS) & (is_warmup | (seconds > _SLOW_RATIO * usual))
+        is_hung = is_near_hang & is_long & ~is_warmup
+        excess = np.select([is_hung, is_long], [seconds, excess], 0.0)
+        categories = _first_match({"rollback": self.undone[rows], "replay": self.rerun[rows]}, "training")
+        self._add_intervals(span, ends, seconds - excess, categories)
+        categories = _first_match({"hang": is_hung, "startup": is_warmup, "overhead": is_profiled}, "slow_steps")
+        self._add_intervals(span, ends - seconds + excess, excess, categories)
 
-        gaps = ends - seconds - np.concatenate([[ready], ends[:-1]])
-        stalls = {save.step + 1: save.stall for save in self._history.saves.get(life.number, ())}
-        after_save = np.isin(step, list(stalls))
-        validated = np.any([~np.isnan(column[rows]) for name, column in columns.items() if name.startswith("val_")], 0)
-        stall = np.zeros(len(rows))
-        both = np.flatnonzero(after_save & validated)
-        stall[both] = np.minimum(gaps[both], [stalls[number] for number in step[both].tolist()])
-        self._add_many(life, ends - seconds - gaps + stall, stall, np.full(len(rows), _CODE["save"]))
-        causes = {
-            "rollback": np.diff(columns["branch"][rows], prepend=columns["branch"][rows[0]]) != 0,
-            "validation": validated,
-            "hang": caught & (gaps > np.maximum(_SLOW_RATIO * usual, _JITTER_SECONDS)),
-            "save": after_save,
-            "slow_steps": ~traced & (gaps > np.maximum(_SLOW_RATIO * usual, _JITTER_SECONDS)),
+        # The gap before each step. If it holds both a save and a validation, the save gets its recorded stall.
+        gaps = ends - seconds - np.concatenate([[ready_at], ends[:-1]])
+        stall_before = {save.step + 1: save.stall for save in self._history.saves.get(span.number, ())}
+        is_after_save = np.isin(step, list(stall_before))
+        validation_columns = [column for name, column in columns.items() if name.startswith("val_")]
+        is_validated = np.any([~np.isnan(column[rows]) for column in validation_columns], 0)
+        stalls = np.zeros(len(rows))
+        both = np.flatnonzero(is_after_save & is_validated)
+        stalls[both] = np.minimum(gaps[both], [stall_before[number] for number in step[both].tolist()])
+        self._add_intervals(span, ends - seconds - gaps + stalls, stalls, np.full(len(rows), _INDEX["save"]))
+        is_long_gap = gaps > np.maximum(_SLOW_RATIO * usual, _JITTER_SECONDS)
+        branch = columns["branch"][rows]
+        conditions = {
+            "rollback": np.diff(branch, prepend=branch[0]) != 0,
+            "validation": is_validated,
+            "hang": is_near_hang & is_long_gap,
+            "save": is_after_save,
+            "slow_steps": ~is_profiled & is_long_gap,
         }
-        use = np.select(list(causes.values()), [_CODE[name] for name in causes], _CODE["overhead"])
-        self._add_many(life, ends - seconds, gaps - stall, use)
+        self._add_intervals(span, ends - seconds, gaps - stalls, _first_match(conditions, "overhead"))
         return float(usual[-1])
 
-    def _add_tail(self, life: AttemptSpan, last: float, usual: float, was_ready: bool) -> None:
-        """From the attempt's last step to its end."""
-        saved = max((save.time for save in self._history.saves.get(life.number, ())), default=0.0)
-        overdue = life.ended - last > max(_SLOW_RATIO * usual, 30.0)
-        if life.fault:
-            use = _FAULTS.get(life.fault.fault_class, "crash")
-            until = life.fault.time
-            use = use if was_ready or use == "hang" else "startup"
-        elif life.end == "running" and life.steps and not overdue:
-            life.ended = last  # A step is under way, and counts once it is done.
+    def _add_tail(self, span: AttemptSpan, last_progress: float, usual_step_seconds: float, *, was_ready: bool) -> None:
+        """Adds the time from an attempt's last step to its end."""
+        last_save = max((save.time for save in self._history.saves.get(span.number, ())), default=0.0)
+        is_overdue = span.ended - last_progress > max(_SLOW_RATIO * usual_step_seconds, _OVERDUE_SECONDS)
+        until = span.ended
+        if span.fault:
+            category = _FAULT_CATEGORIES.get(span.fault.fault_class, "crash")
+            if not was_ready and category != "hang":
+                category = "startup"
+            until = span.fault.time
+        elif span.end == "running" and span.steps and not is_overdue:
+            span.ended = last_progress  # A step is under way, and counts once it is done.
             return
-        elif life.end == "running" and life.steps:
-            use = "save" if life.steps[1] >= self._total_steps else "hang"
-            until = life.ended
-        elif life.end == "running" or not was_ready:
-            use = "startup"
-            until = life.ended
-        elif life.end in ("killed", "failed"):
-            use = "crash"
-            until = life.ended
-        elif saved > last:
-            use = "save"
-            until = saved
-        else:  # It was told to leave, and did not save.
-            use = "hang" if overdue and life.end != "finished" else "shutdown"
-            until = life.ended
-        until = min(max(until, last), life.ended)
-        self._add(life, use, last, until)
-        self._add(life, "startup" if life.end in ("restarted", "running") else "shutdown", until, life.ended)
+        elif span.end == "running" and span.steps:
+            category = "save" if span.steps[1] >= self._total_steps else "hang"
+        elif span.end == "running" or not was_ready:
+            category = "startup"
+        elif span.end in ("killed", "failed"):
+            category = "crash"
+        elif last_save > last_progress:
+            category = "save"
+            until = last_save
+        else:  # It was told to exit, and did not save.
+            category = "hang" if is_overdue and span.end != "finished" else "shutdown"
+        until = min(max(until, last_progress), span.ended)
+        self._add_interval(span, category, last_progress, until)
+        self._add_interval(span, "startup" if span.end in ("restarted", "running") else "shutdown", until, span.ended)
 
 
-def _submissions(history: RunHistory) -> dict[str, float]:
-    """When each job was submitted, in that order."""
+def goodput_metrics(history: RunHistory, breakdown: TimeBreakdown, rows: np.ndarray) -> list[dict[str, float]]:
+    """Returns the ``goodput/`` metrics from the run's beginning up to each of these rows of the history.
+
+    A cause of lost time appears once it has cost something.
+    """
+    times = history.columns["time"][rows]
+    spent = breakdown.seconds_until(times)
+    intended = np.maximum(times - breakdown.began - spent["stopped"], 1e-9)
+    series = {f"goodput/lost_{cause}_seconds": spent[cause].round(1) for cause in LOST_TIME_CAUSES}
+    series[GOODPUT] = np.minimum(spent["training"] / intended, 1).round(4)
+    return [
+        {name: float(values[index]) for name, values in series.items() if values[index] or name == GOODPUT}
+        for index in range(len(rows))
+    ]
+
+
+def _usual_durations(seconds: np.ndarray, phases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns, for each step, the median duration in its training phase, and whether it is that phase's first.
+
+    The first step at new shapes also connects, compiles and allocates, so the median leaves it out.
+    """
+    firsts = np.flatnonzero(np.diff(phases, prepend=-1))
+    is_warmup = np.zeros(len(seconds), bool)
+    is_warmup[firsts] = True
+    usual = seconds.copy()
+    for first, stop in zip(firsts, [*firsts[1:], len(seconds)], strict=True):
+        if stop - first > 1:
+            usual[first:stop] = np.quantile(seconds[first + 1 : stop], 0.5, method="lower")
+    return usual, is_warmup
+
+
+def _first_match(conditions: dict[str, np.ndarray], default: str) -> np.ndarray:
+    """Returns, for each element, the index of the first category whose mask is true there."""
+    return np.select(list(conditions.values()), [_INDEX[name] for name in conditions], _INDEX[default])
+
+
+def _submission_times(history: RunHistory) -> dict[str, float]:
+    """Returns when each Slurm job was submitted, by job id, oldest first."""
     folder = locate(history.run.path / "jobs")
     times = {}
     for name in folder.names():
@@ -280,14 +358,14 @@ def _submissions(history: RunHistory) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
-class _Launcher:
-    """When an attempt's launcher began and left, as far as that is on record."""
+class _LauncherTimes:
+    """When an attempt's launcher started and exited, as far as ``origin.json`` says."""
 
     launched: Moment | None = None
     left: Moment = 0.0
 
 
-def _launcher(history: RunHistory, attempt: int) -> _Launcher:
+def _launcher_times(history: RunHistory, attempt: int) -> _LauncherTimes:
     with suppress(*UNREADABLE):
-        return as_record(read_origin(history.run, attempt), _Launcher, "origin.json")
-    return _Launcher()
+        return as_record(read_origin(history.run, attempt), _LauncherTimes, "origin.json")
+    return _LauncherTimes()

@@ -1,4 +1,4 @@
-"""A run's journals in memory: the steps as columns, of some 70 bytes a step, and the events that are not routine."""
+"""Loads a run's metrics log and event log into memory, for the report and for goodput."""
 
 from __future__ import annotations
 
@@ -15,112 +15,140 @@ from k3train.rundir.journal import Entry, Journal, parse_line
 from k3train.rundir.metrics_records import is_step_line
 
 _BLOCK_BYTES = 1 << 18
-_WHOLE = {"attempt": np.int32, "branch": np.int32, "stage": np.int32, "step": np.int64}
-_EXACT = ("time", "seconds", "loss")
-_ROUGH = ("val_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "expert_load")
-_TYPES: dict[str, Any] = _WHOLE | dict.fromkeys(_EXACT, np.float64) | dict.fromkeys(_ROUGH, np.float32)
+_INTEGER_COLUMNS = {"attempt": np.int32, "branch": np.int32, "stage": np.int32, "step": np.int64}
+_FLOAT64_COLUMNS = dict.fromkeys(("time", "seconds", "loss"), np.float64)
+_FLOAT32_COLUMNS = dict.fromkeys(("val_loss", "grad_norm", "lr", "tokens_per_second", "mfu", "expert_load"), np.float32)
+_COLUMN_TYPES: dict[str, Any] = {**_INTEGER_COLUMNS, **_FLOAT64_COLUMNS, **_FLOAT32_COLUMNS}
 
 
 class Save(NamedTuple):
+    """A checkpoint that was written."""
+
     step: int
     time: float
-    stall: float
+    stall: float  # The seconds for which training waited for it.
 
 
 class RunHistory:
-    """A value that a line lacks is NaN, or 0 in a column of whole numbers. Only a run that has one of the
-    `FIGURES`, or a domain's reward, gets its column."""
+    """A run's metrics as numpy columns with a row for each record (about 70 bytes a step), and its events.
+
+    A value that a record lacks is NaN, or 0 in an integer column. The post-training metrics in `FIGURES`, and the
+    rewards of each domain, get a column only in a run that has them.
+    """
 
     def __init__(self, run: RunDir) -> None:
         self.run = run
-        self.columns = {name: np.empty(0, kind) for name, kind in _TYPES.items()}
+        self.columns = {name: np.empty(0, dtype) for name, dtype in _COLUMN_TYPES.items()}
         self.events: list[Event] = []  # All but saves, which can come every few steps.
-        self.saves: dict[int, list[Save]] = {}  # By attempt. An upload is none: no step waits for it.
-        self._metrics_read = self._events_read = 0
+        self.saves: dict[int, list[Save]] = {}  # By attempt. Uploads are left out, since no step waits for them.
+        self._metrics_offset = 0
+        self._events_offset = 0
 
     def update(self) -> RunHistory:
-        """Reads what the journals have gained."""
-        parts = {name: [column] for name, column in self.columns.items()}
-        for lines, self._metrics_read in _blocks(self.run.metrics, self._metrics_read):  # noqa: B020
-            for name in _figures_in(lines) - parts.keys():
-                self.columns[name] = np.full(sum(map(len, parts["step"])), np.nan, np.float32)
-                parts[name] = [self.columns[name]]
+        """Reads what both logs have gained since the last call, and returns self."""
+        self._read_metrics()
+        self._read_events()
+        return self
+
+    def _read_metrics(self) -> None:
+        chunks = {name: [column] for name, column in self.columns.items()}
+        for records, offset in _read_blocks(self.run.metrics, self._metrics_offset):
+            self._metrics_offset = offset
+            for name in _optional_metrics_in(records) - chunks.keys():
+                self.columns[name] = np.full(sum(map(len, chunks["step"])), np.nan, np.float32)
+                chunks[name] = [self.columns[name]]
             with np.errstate(over="ignore"):
-                for name, pieces in parts.items():
-                    column = np.nan_to_num(_column(lines, name)) if name in _WHOLE else _column(lines, name)
-                    pieces.append(column.astype(self.columns[name].dtype))
+                for name, column_chunks in chunks.items():
+                    column = _column(records, name)
+                    if name in _INTEGER_COLUMNS:
+                        column = np.nan_to_num(column)
+                    column_chunks.append(column.astype(self.columns[name].dtype))
         for name in self.columns:
-            if len(pieces := parts.pop(name)) > 1:
-                self.columns[name] = np.concatenate(pieces)
-        for event, self._events_read in self.run.events.read(self._events_read):  # noqa: B020
+            column_chunks = chunks.pop(name)  # Frees each column's chunks before the next is joined.
+            if len(column_chunks) > 1:
+                self.columns[name] = np.concatenate(column_chunks)
+
+    def _read_events(self) -> None:
+        for event, offset in self.run.events.read(self._events_offset):
+            self._events_offset = offset
             if not isinstance(event, Saved):
                 self.events.append(event)
             elif event.tier != "remote":
                 save = Save(event.step, event.time, event.stall_seconds or 0.0)
                 self.saves.setdefault(event.attempt, []).append(save)
-        return self
 
-    def forks(self) -> dict[int, int]:
-        """For each branch that a rollback began, the step that it went back to."""
+    def rollback_targets(self) -> dict[int, int]:
+        """Returns, for each branch that a rollback began, the step that the rollback went back to."""
         branch = self.columns["branch"]
         step = self.columns["step"]
-        # A run that was taken over from S3 can begin on any branch.
-        firsts = np.flatnonzero(np.diff(branch, prepend=branch[:1]) > 0)
-        seen = {int(branch[at]): int(step[at]) - 1 for at in firsts}
-        return seen | {event.branch: event.step for event in self.events if isinstance(event, RolledBack)}
+        # The first row begins no branch: a run that was taken over from S3 can start on any.
+        first_rows = np.flatnonzero(np.diff(branch, prepend=branch[:1]) > 0)
+        from_metrics = {int(branch[row]): int(step[row]) - 1 for row in first_rows}
+        from_events = {event.branch: event.step for event in self.events if isinstance(event, RolledBack)}
+        return from_metrics | from_events
 
-    def fates(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each line: whether it repeats a step of its branch, and whether a rollback has undone it."""
+    def rerun_and_undone(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns two masks over the rows: the steps that their branch had already run, and those a rollback undid."""
         branch = self.columns["branch"]
         step = self.columns["step"]
-        forks = self.forks()
-        replayed = np.zeros(len(step), bool)
+        targets = self.rollback_targets()
+        rerun = np.zeros(len(step), bool)
         undone = np.zeros(len(step), bool)
         for number in np.unique(branch).tolist():
             rows = np.flatnonzero(branch == number)
             steps = step[rows]
-            replayed[rows] = steps <= np.maximum.accumulate(np.concatenate([[forks.get(number, 0)], steps]))[:-1]
-            undone[rows] = steps > min((to for later, to in forks.items() if later > number), default=np.inf)
-        return replayed, undone
+            highest_before = np.maximum.accumulate(np.concatenate([[targets.get(number, 0)], steps]))[:-1]
+            rerun[rows] = steps <= highest_before
+            later_targets = [target for later, target in targets.items() if later > number]
+            undone[rows] = steps > min(later_targets, default=np.inf)
+        return rerun, undone
 
 
-def _figures_in(lines: list[Entry]) -> set[str]:
-    """Pre-training has millions of lines, so the ends of a block say whether all its keys are worth a look."""
-    if not any(has_rollouts(line) or "accepted_length" in line for line in lines[:1] + lines[-1:]):
+def _optional_metrics_in(records: list[Entry]) -> set[str]:
+    """Returns the names of the post-training metrics in a block of records.
+
+    Pre-training has millions of records, so the first and the last decide whether the rest are looked at.
+    """
+    if not any(has_rollouts(record) or "accepted_length" in record for record in records[:1] + records[-1:]):
         return set()
-    return {name for name in set[str]().union(*lines) if name in FIGURES or name.startswith(("reward/", "val_reward/"))}
+    keys = set[str]().union(*records)
+    return {key for key in keys if key in FIGURES or key.startswith(("reward/", "val_reward/"))}
 
 
-def _blocks(journal: Journal[Entry], offset: int) -> Iterator[tuple[list[Entry], int]]:
-    """The lines of steps, a block at a time, each with the offset after it."""
+def _read_blocks(metrics_log: Journal[Entry], offset: int) -> Iterator[tuple[list[Entry], int]]:
+    """Yields the records from byte `offset` in blocks, each with the offset after it."""
     block = []
     end = offset
-    for line, end in journal.lines(offset):
+    for line, end in metrics_log.lines(offset):
         block.append(line)
         if end - offset >= _BLOCK_BYTES:
-            yield _steps_in(block), end
+            yield _parse_block(block), end
             block = []
             offset = end
     if block:
-        yield _steps_in(block), end
+        yield _parse_block(block), end
 
 
-def _steps_in(block: list[bytes]) -> list[Entry]:
-    """orjson is several times as fast as the journal's own reader, which is needed only where a line is damaged."""
+def _parse_block(lines: list[bytes]) -> list[Entry]:
+    """Returns the usable records among `lines`.
+
+    orjson is several times as fast as the log's own parser, which is needed only if a line is damaged.
+    """
     try:
-        entries = list(map(orjson.loads, block))
+        entries = list(map(orjson.loads, lines))
     except ValueError:
-        entries = list(map(parse_line, block))
-    return list(filter(_has_a_place, entries))
+        entries = list(map(parse_line, lines))
+    return list(filter(_is_usable, entries))
 
 
-def _has_a_place(entry: Any) -> bool:
-    """Whether a line tells of a step, and of the attempt whose time that took."""
+def _is_usable(entry: Any) -> bool:
+    """Returns whether a parsed line describes a step, and names the attempt that ran it."""
     return type(entry) is dict and "attempt" in entry and is_step_line(entry)
 
 
-def _column(lines: list[Entry], name: str) -> np.ndarray:
-    values = [line.get(name) for line in lines]
+def _column(records: list[Entry], name: str) -> np.ndarray:
+    """Returns each record's value for `name` as float64, with NaN where it has no number."""
+    values = [record.get(name) for record in records]
     if values.count(None) == len(values):
         return np.full(len(values), np.nan)
     if not set(map(type, values)) <= {int, float}:

@@ -1,4 +1,7 @@
-"""The figure by which a run is judged. The loss of reinforcement learning hovers around 0, and says nothing."""
+"""Chooses and formats the metric by which a run is judged: the loss, or the reward in reinforcement learning (RL).
+
+The loss of RL stays near 0, and says nothing about progress.
+"""
 
 from __future__ import annotations
 
@@ -7,39 +10,44 @@ from typing import Any
 
 from k3train.config import Config
 
-# Of a step's line. Only some methods have them, and a step whose rollouts all failed has no means.
-FIGURES = (
-    *("reward", "val_reward", "length", "staleness", "teacher_gap"),
-    *("accepted_length", "val_accepted_length"),
-)
+# The keys of a metrics record that only RL, distillation or draft tuning write. A step whose rollouts all failed has
+# none of the means.
+FIGURES = ("reward", "val_reward", "length", "staleness", "teacher_gap", "accepted_length", "val_accepted_length")
+_SECONDARY_FORMATS = {
+    "length": "length {:,.1f}",
+    "staleness": "staleness {:.2f}",
+    "teacher_gap": "teacher gap {:.3f}",
+    "accepted_length": "accepted length {:.2f}",
+}
+_VALIDATION_FORMATS = {
+    "val_reward": "validation reward {:.3f}",
+    "val_accepted_length": "validation accepted length {:.2f}",
+}
 
 
 def headline(config: Config) -> str:
+    """Returns the key of the run's primary metric."""
     return "reward" if config.rl.tasks else "loss"
 
 
-def has_rollouts(line: Mapping[str, Any]) -> bool:
-    return "rollouts" in line
+def has_rollouts(record: Mapping[str, Any]) -> bool:
+    """Returns whether a metrics record comes from a step of RL or distillation."""
+    return "rollouts" in record
 
 
 def reward_words(reward: float | None) -> str:
     return "none" if reward is None else f"{reward:.3f}"
 
 
-def beside_headline(figures: Mapping[str, Any]) -> list[str]:
-    forms = {
-        "length": "length {:,.1f}",
-        "staleness": "staleness {:.2f}",
-        "teacher_gap": "teacher gap {:.3f}",
-        "accepted_length": "accepted length {:.2f}",
-    }
-    return _filled(forms, figures)
+def beside_headline(metrics: Mapping[str, Any]) -> list[str]:
+    """Returns a phrase, such as "length 12.5", for each metric that is shown next to the primary one."""
+    return _phrases(_SECONDARY_FORMATS, metrics)
 
 
-def of_validation(figures: Mapping[str, Any]) -> list[str]:
-    forms = {"val_reward": "validation reward {:.3f}", "val_accepted_length": "validation accepted length {:.2f}"}
-    return _filled(forms, figures)
+def of_validation(metrics: Mapping[str, Any]) -> list[str]:
+    """Returns a phrase for each validation metric other than the loss."""
+    return _phrases(_VALIDATION_FORMATS, metrics)
 
 
-def _filled(forms: dict[str, str], figures: Mapping[str, Any]) -> list[str]:
-    return [form.format(figures[key]) for key, form in forms.items() if figures.get(key) is not None]
+def _phrases(formats: dict[str, str], metrics: Mapping[str, Any]) -> list[str]:
+    return [template.format(metrics[key]) for key, template in formats.items() if metrics.get(key) is not None]

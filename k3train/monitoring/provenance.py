@@ -1,4 +1,7 @@
-"""``attempts/N/origin.json``: the code that an attempt ran, and when its launcher began and left."""
+"""Identifies the code that is running, and reads and writes ``attempts/N/origin.json``.
+
+That file records which code an attempt ran, and when its launcher started and exited.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +23,16 @@ from k3train.rundir.lease import attempt_folder
 from k3train.storage import locate
 
 VERSION = 1
-COMMIT_FILE = "COMMIT"  # Beside a job's copy of the package.
+COMMIT_FILE = "COMMIT"  # It lies beside a job's snapshot of the package, and has the commit.
 _FILE = "origin.json"
 PACKAGE = Path(__file__).parents[1]
 
 
 def read_origin(run: RunDir, attempt: int) -> dict[str, Any]:
-    """Any of `code`, `commit`, `launched` and `left`."""
+    """Returns an attempt's record, or an empty dict if it cannot be read.
+
+    It has any of `code` (the package's digest), `commit`, and the times `launched` and `left` of the launcher.
+    """
     with suppress(OSError, InputError):
         value = locate(attempt_folder(run, attempt) / _FILE).read_json()
         return value if value.get("version") == VERSION else {}
@@ -34,6 +40,7 @@ def read_origin(run: RunDir, attempt: int) -> dict[str, Any]:
 
 
 def add_to_origin(run: RunDir, attempt: int, **facts: Any) -> None:
+    """Merges `facts` into an attempt's record. A failure to write is ignored."""
     with suppress(OSError):
         locate(attempt_folder(run, attempt) / _FILE).write_json(
             read_origin(run, attempt) | facts | {"version": VERSION}
@@ -41,7 +48,10 @@ def add_to_origin(run: RunDir, attempt: int, **facts: Any) -> None:
 
 
 def process_began() -> float:
-    """psutil's answer is off by up to a second, because it goes through the time of the boot."""
+    """Returns when this process started, in seconds since 1970.
+
+    It reads /proc, because psutil's answer goes through the boot time and is off by up to a second.
+    """
     with suppress(OSError, AttributeError):
         ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
         return time.time() - max(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 0)
@@ -50,7 +60,7 @@ def process_began() -> float:
 
 @functools.cache
 def code_digest() -> str:
-    """A hash of this package's files. Unlike a commit, it tells one edited checkout from another."""
+    """Returns a hash of this package's files. Unlike a commit, it tells one edited checkout from another."""
     digest = xxhash.xxh3_64()
     for file in sorted(PACKAGE.rglob("*")):
         if "__pycache__" not in file.parts and file.is_file():
@@ -59,7 +69,7 @@ def code_digest() -> str:
 
 
 def code_name(digest: str | None, commit: str | None) -> str:
-    """Names some code for a person, by whichever is known."""
+    """Describes a version of the code by its digest and its commit, as far as they are known."""
     parts = [f"code {digest}"] if digest else []
     if commit:
         parts.append(f"commit {commit[:12]}{', edited' if commit.endswith('-dirty') else ''}")
@@ -67,7 +77,7 @@ def code_name(digest: str | None, commit: str | None) -> str:
 
 
 def code_change(run: RunDir, attempt: int) -> CodeChanged | None:
-    """The event for an attempt that runs other code than the last one that is on record."""
+    """Returns the event to record if `attempt` runs other code than the last attempt that has a record."""
     earlier = (read_origin(run, number) for number in range(attempt - 1, 0, -1))
     before = next(filter(None, earlier), None)
     now = read_origin(run, attempt)
@@ -80,7 +90,7 @@ def code_change(run: RunDir, attempt: int) -> CodeChanged | None:
 
 
 def source_commit() -> str | None:
-    """Of this package: in a job's copy, in a clone, or installed from a git URL."""
+    """Returns this package's git commit, if it runs from a job's snapshot, a clone, or an install from a git URL."""
     from importlib.metadata import PackageNotFoundError, distribution
 
     root = PACKAGE.parent

@@ -1,6 +1,8 @@
-"""A process that watches a run beside its supervisor, until that closes its standard input.
+"""The entry point and the shared parts of a sidecar: a process that follows a run's logs beside its supervisor.
 
-If the supervisor is killed instead, it stays a few seconds to say so. No one else would.
+Usage: ``python -m k3train.monitoring.sidecar SUPERVISOR_PID MODULE RUN_DIR [ARGUMENT...]``, which calls
+``MODULE.main(sidecar, *arguments)``. The supervisor signals the end of the run by closing the sidecar's standard input.
+If the supervisor is killed instead, the sidecar stays for a few seconds to report that, since nothing else would.
 """
 
 from __future__ import annotations
@@ -16,21 +18,23 @@ from k3train.rundir import RunDir
 from k3train.rundir.events import Event
 from k3train.rundir.lease import latest_attempt
 
-_ORPHAN_SECONDS = 12.0
+_ORPHAN_SECONDS = 12.0  # How long a sidecar may outlive its supervisor.
 
 
 class Sidecar:
-    def __init__(self, run: RunDir, supervisor: int) -> None:
-        self.run = run
-        self._supervisor = supervisor
-        self._over = threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
+    """A sidecar's view of its run and its supervisor."""
 
-    def _watch(self) -> None:
+    def __init__(self, run: RunDir, supervisor_pid: int) -> None:
+        self.run = run
+        self._supervisor_pid = supervisor_pid
+        self._run_ended = threading.Event()
+        threading.Thread(target=self._watch_supervisor, daemon=True).start()
+
+    def _watch_supervisor(self) -> None:
         while os.read(0, 1024):
             pass
         time.sleep(0.1)  # A process that is killed closes its files a moment before it is gone.
-        self._over.set()
+        self._run_ended.set()
         while not self.is_orphan:
             time.sleep(0.2)
         time.sleep(_ORPHAN_SECONDS)
@@ -38,20 +42,22 @@ class Sidecar:
 
     @property
     def is_orphan(self) -> bool:
-        return os.getppid() != self._supervisor
+        """Whether the supervisor has exited."""
+        return os.getppid() != self._supervisor_pid
 
     def wait(self, seconds: float) -> bool:
-        """Gives whether it is over."""
-        return self._over.wait(seconds)
+        """Sleeps for `seconds` or until the run ends, and returns whether it has ended."""
+        return self._run_ended.wait(seconds)
 
     def record(self, event: Event) -> None:
-        """An orphan does not: the journal may have its next writer."""
+        """Appends an event to the event log. An orphan records nothing, since a new supervisor may own the log."""
         with suppress(OSError):
             if not self.is_orphan:
-                self.run.record(attempt.number if (attempt := latest_attempt(self.run)) else 0, event)
+                attempt = latest_attempt(self.run)
+                self.run.record(attempt.number if attempt else 0, event)
 
 
 if __name__ == "__main__":
-    _, _supervisor, _module, _path, *_arguments = sys.argv
-    _sidecar = Sidecar(RunDir(_path), int(_supervisor))
+    _, _supervisor_pid, _module, _path, *_arguments = sys.argv
+    _sidecar = Sidecar(RunDir(_path), int(_supervisor_pid))
     os._exit(importlib.import_module(_module).main(_sidecar, *_arguments))

@@ -1,4 +1,4 @@
-"""Notices a loss that is far above the usual one. All follows from the losses so far, so a resume changes nothing."""
+"""Detects loss spikes: losses far above the usual level, measured against the loss's own noise."""
 
 from __future__ import annotations
 
@@ -9,27 +9,43 @@ from dataclasses import dataclass, field
 
 from k3train.config.resilience import SPIKE_WINDOW
 
-_FEWEST = 8
-_RECENT = 8
-_LEAST_RISE = 0.05  # Of the usual loss. A large batch has so little noise that a harmless ripple would stand out.
+_MIN_STEPS_FOR_NOISE = 8
+_RECENT_STEPS = 8
+# The smallest spike, as a share of the usual loss. A large batch has so little noise that a harmless rise would count.
+_MIN_RELATIVE_RISE = 0.05
+# For Gaussian noise, the standard deviation over the mean absolute difference of two samples.
 _SIGMA_PER_DIFFERENCE = math.sqrt(math.pi) / 2
 
 
 @dataclass
 class LossSpikeDetector:
-    losses: list[float] = field(default_factory=list)  # The last that were not part of a spike.
-    length: int = 0  # The steps of the spike that is under way.
-    first_step: int = 0  # Of that spike.
-    best: float | None = None  # The lowest median of a full window.
-    earlier: float | None = None  # The usual loss under the settings before these.
+    """Follows the loss step by step. A spike is under way while `length` is above 0.
+
+    The fields are its whole state, and are saved in checkpoints under these names, so a resume changes no result.
+    """
+
+    losses: list[float] = field(default_factory=list)
+    """The last `SPIKE_WINDOW` losses that were not part of a spike."""
+    length: int = 0
+    """The number of steps in the present spike."""
+    first_step: int = 0
+    """The step at which that spike began."""
+    best: float | None = None
+    """The lowest median that a full window has had."""
+    earlier: float | None = None
+    """The usual loss before the data or the quantization last changed."""
 
     @property
     def usual(self) -> float:
-        """The recent losses follow a falling curve, and the best window does not follow a rising one."""
+        """The level against which a loss is judged.
+
+        It is the lowest of three medians. That of the recent losses follows a falling curve, and `best` does not
+        follow a rising one.
+        """
         if not self.losses:
             assert self.earlier is not None
             return self.earlier
-        level = min(statistics.median(self.losses[-_RECENT:]), statistics.median(self.losses))
+        level = min(statistics.median(self.losses[-_RECENT_STEPS:]), statistics.median(self.losses))
         return level if self.best is None else min(level, self.best)
 
     @property
@@ -38,36 +54,44 @@ class LossSpikeDetector:
         return self.length >= SPIKE_WINDOW
 
     def for_other_data(self) -> LossSpikeDetector:
-        """A watch for steps whose losses cannot be compared with these."""
+        """Returns a new detector for steps whose losses cannot be compared with these, as after a change of data."""
         return LossSpikeDetector(earlier=self.usual if self.losses else self.earlier)
 
     def add(self, step: int, loss: float, threshold: float, uniform_loss: float) -> None:
-        """A spike lasts until the loss is half-way back. `uniform_loss` is that of a model that knows nothing."""
+        """Takes one step's loss.
+
+        A spike begins when the loss is `threshold` standard deviations above the usual, and lasts until it is half-way
+        back. `uniform_loss` is the loss of a uniform guess, log(vocab_size).
+        """
         if self.has_diverged:
             self.losses = []
             self.length = 0
             self.best = None
             self.earlier = None
         if self._is_high(loss, threshold, uniform_loss):
-            if not self.length:
+            if self.length == 0:
                 self.first_step = step
             self.length += 1
             return
-        self.losses = [*self.losses[1 - SPIKE_WINDOW :], loss]
+        self.losses = [*self.losses, loss][-SPIKE_WINDOW:]
         self.length = 0
         if len(self.losses) == SPIKE_WINDOW:
             level = statistics.median(self.losses)
             self.best = level if self.best is None else min(self.best, level)
 
     def _is_high(self, loss: float, threshold: float, uniform_loss: float) -> bool:
-        if len(self.losses) >= _FEWEST:
+        if len(self.losses) >= _MIN_STEPS_FOR_NOISE:
             return loss - self.usual > self._allowed_rise(threshold) / (2 if self.length else 1)
-        # Too few steps say nothing of the noise. Twice a guess's loss is a blow-up on any data.
+        # There are too few steps to estimate the noise. But twice the loss of a uniform guess is a spike on any data.
         has_level = bool(self.losses) or self.earlier is not None
         return has_level and loss > 2 * max(self.usual, uniform_loss)
 
     def _allowed_rise(self, threshold: float) -> float:
-        """Noise is measured from step to step, which a trend hardly touches. Few steps say little of it."""
-        differences = [abs(b - a) for a, b in itertools.pairwise(self.losses)]
+        """Returns how far above the usual a loss may be.
+
+        The noise is estimated from the differences between consecutive steps, which a trend hardly affects. The
+        estimate is widened while it rests on few steps.
+        """
+        differences = [abs(after - before) for before, after in itertools.pairwise(self.losses)]
         noise = _SIGMA_PER_DIFFERENCE * statistics.fmean(differences) * (1 + 2 / len(differences))
-        return max(threshold * noise, _LEAST_RISE * abs(self.usual))
+        return max(threshold * noise, _MIN_RELATIVE_RISE * abs(self.usual))

@@ -1,4 +1,4 @@
-"""A run's state as far as its directory tells it. ``k3 status`` also asks Slurm."""
+"""Works out a run's state from its directory alone. ``k3 status`` also asks Slurm."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ KILLED = "it was killed, and can be resumed"
 
 
 class RunState(NamedTuple):
-    name: str  # As in ``k3 status``.
+    """A run's state, and the reason for it if it is not running."""
+
+    name: str  # One of queued, running, stalled, finished, stopped and failed, as in ``k3 status``.
     reason: str | None = None
 
     @property
@@ -21,15 +23,18 @@ class RunState(NamedTuple):
 
 
 def state_of(run: RunDir) -> RunState:
+    """Returns the state that the run's newest lease and job record imply."""
     attempt = latest_attempt(run)
     job = likely_job(run, attempt)
-    if attempt is None or (job and attempt.number <= job.after_attempt):
-        return RunState("queued") if job else RunState("stopped", "it has not started")
+    if job and (attempt is None or attempt.number <= job.after_attempt):
+        return RunState("queued")
+    if attempt is None:
+        return RunState("stopped", "it has not started")
     if attempt.state == "requeued":
         return RunState("queued", attempt.reason)
     if attempt.state not in ("running", "restarted"):
         return RunState(attempt.state, attempt.reason)
     if attempt.state == "restarted" or attempt.is_live():
         return RunState("running")
-    # It may have ended in the moment since its record was read.
+    # The lease says "running", but its holder is gone. It may have ended normally just after the lease was read.
     return RunState("failed", KILLED) if latest_attempt(run) == attempt else state_of(run)

@@ -12,7 +12,7 @@ from k3train.monitoring import alerts
 from k3train.monitoring.alerts import Alerts, follow
 from k3train.monitoring.webhook import Undelivered, post
 from tests.support.services import free_ports
-from tests.support.written_runs import HOSTILE, Story, listening
+from tests.support.written_runs import HOSTILE, FakeRun, listening
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def webhook(tmp_path, monkeypatch):
 def live(tmp_path, webhook, *overrides):
     """A run whose last step ended a moment ago."""
     return (
-        Story(tmp_path / "run", f"alerts.webhook={webhook.url}", *overrides, ago=16)
+        FakeRun(tmp_path / "run", f"alerts.webhook={webhook.url}", *overrides, ago=16)
         .start()
         .steps(1, 3)
         .lease("running")
@@ -33,57 +33,57 @@ def live(tmp_path, webhook, *overrides):
 
 
 def test_each_thing_is_told_once_across_restarts_and_outages(tmp_path, webhook):
-    story = live(tmp_path, webhook)
+    fake = live(tmp_path, webhook)
     reports = []
     pauses = []
-    story.fault("killed", reason="an old story").start(ready=None)
-    Alerts(story.run, story.run.events.size()).send(last=False)
+    fake.fault("killed", reason="an old fault").start(ready=None)
+    Alerts(fake.run, fake.run.events.size()).send(last=False)
     assert webhook.texts == []
 
-    story.fault("hang").start(ready=None)
+    fake.fault("hang").start(ready=None)
     webhook.statuses += [500, 429, 503]
-    assert follow(Alerts(story.run, 0), lambda pause: pauses.append(pause) or len(pauses) == 4, reports.append)
+    assert follow(Alerts(fake.run, 0), lambda pause: pauses.append(pause) or len(pauses) == 4, reports.append)
     assert (pauses, reports) == ([7, 14, 28, 1], ["the webhook answered with status 500"])
     assert len(webhook.texts) == 1 and webhook.texts[0].startswith("run: stalled after step 1, fault (hang): rank 1")
 
-    story.event("spike", step=9, loss=8.0, expected=2.0).end("finished")
+    fake.event("spike", step=9, loss=8.0, expected=2.0).end("finished")
     webhook.statuses += [404, 404]
-    assert not follow(Alerts(story.run, 0), lambda _: True, reports.append)
+    assert not follow(Alerts(fake.run, 0), lambda _: True, reports.append)
     for _ in range(2):
-        Alerts(story.run, 0).send(last=True)
+        Alerts(fake.run, 0).send(last=True)
     assert len(webhook.texts) == 2 and "spike" in webhook.texts[1] and "finished" in webhook.texts[1]
     assert reports[1] == "the webhook answered with status 404. Check alerts.webhook"
 
 
 def test_a_crash_loop_is_no_storm_and_its_end_gets_through(tmp_path, webhook):
-    story = live(tmp_path, webhook)
+    fake = live(tmp_path, webhook)
     for _ in range(25):
-        Alerts(story.fault("crash").start(ready=None).run, 0).send(last=False)
+        Alerts(fake.fault("crash").start(ready=None).run, 0).send(last=False)
     assert len(webhook.texts) == 5
-    Alerts(story.fault("crash", action="fail").end("failed", reason="it gave up").run, 0).send(last=True)
+    Alerts(fake.fault("crash", action="fail").end("failed", reason="it gave up").run, 0).send(last=True)
     assert len(webhook.texts) == 6 and "and 15 more" in webhook.texts[5] and "failed: it gave up" in webhook.texts[5]
 
 
 def test_a_stall_is_told_once_and_so_is_its_end(tmp_path, webhook, monkeypatch):
-    story = live(tmp_path, webhook, "alerts.stall_minutes=1")
-    Alerts(story.run, 0).send(last=False)
+    fake = live(tmp_path, webhook, "alerts.stall_minutes=1")
+    Alerts(fake.run, 0).send(last=False)
     assert webhook.texts == []
     later = time.time() + 100
     monkeypatch.setattr(alerts.time, "time", lambda: later)
-    story.lease("running", after=100)
+    fake.lease("running", after=100)
     for _ in range(2):
-        Alerts(story.run, 0).send(last=False)
-    story.steps(4, 4)
+        Alerts(fake.run, 0).send(last=False)
+    fake.steps(4, 4)
     for _ in range(2):
-        Alerts(story.run, 0).send(last=False)
+        Alerts(fake.run, 0).send(last=False)
     assert [text.split(":")[1].split(",")[0] for text in webhook.texts] == [" stalled", " advancing again"]
 
 
 def test_many_lost_rollouts_or_verdicts_are_told_once_and_so_is_their_return(tmp_path, webhook):
-    story = live(tmp_path, webhook).event("environment_failed", step=5, count=30, domain="mail", reason="no database")
+    fake = live(tmp_path, webhook).event("environment_failed", step=5, count=30, domain="mail", reason="no database")
     for step, (failed, lost) in enumerate([(9, 0), (30, 0), (30, 0), (5, 40), (30, 40), (1, 0), (0, 0)], 4):
-        story.steps(step, step, 1, failed=failed, rollouts=100 - failed, judge_asked=40, judge_lost=lost)
-        Alerts(story.run, 0).send(last=False)
+        fake.steps(step, step, 1, failed=failed, rollouts=100 - failed, judge_asked=40, judge_lost=lost)
+        Alerts(fake.run, 0).send(last=False)
     assert [text.split("\nk3 why")[0] for text in webhook.texts] == [
         "run: step 5 lost 30 of its 100 rollouts. The latest: 30 rollouts of mail failed in step 5: no database",
         "run: step 7 lost 40 of its 40 verdicts",
@@ -92,8 +92,8 @@ def test_many_lost_rollouts_or_verdicts_are_told_once_and_so_is_their_return(tmp
 
 
 def test_only_the_chosen_topics_are_sent_and_a_stop_wakes_no_one(tmp_path, webhook):
-    story = live(tmp_path, webhook, "alerts.topics=[failure,finish]").event("spike", step=9, loss=8.0, expected=2.0)
-    Alerts(story.fault("hang").start(ready=None).end("stopped", reason="k3 stop").run, 0).send(last=True)
+    fake = live(tmp_path, webhook, "alerts.topics=[failure,finish]").event("spike", step=9, loss=8.0, expected=2.0)
+    Alerts(fake.fault("hang").start(ready=None).end("stopped", reason="k3 stop").run, 0).send(last=True)
     assert webhook.texts == []
 
 
@@ -137,18 +137,18 @@ def test_a_file_with_the_url_may_come_from_any_editor(tmp_path, encoding):
 
 def test_a_tier_that_keeps_failing_is_told_once_and_a_blip_never(tmp_path, monkeypatch):
     def fail(after):
-        story.event("checkpoint_failed", after, tier="remote", step=1, reason="it has made no progress")
+        fake.event("checkpoint_failed", after, tier="remote", step=1, reason="it has made no progress")
 
-    story = Story(tmp_path / "run").start()
+    fake = FakeRun(tmp_path / "run").start()
     with listening() as webhook:
         monkeypatch.setenv("K3_WEBHOOK", webhook.url)
         for recovery in ({"kind": "uploads_recovered"}, {"kind": "stopped", "step": 1, "reason": None}):
             fail(1800)
-            story.event(after=1, **recovery)
+            fake.event(after=1, **recovery)
         for _ in range(3):
             fail(600)
-            story.event("upload_under_way", 450, step=1, sent=0, shards=8, has_advanced=False)
-        story.event("upload_under_way", 450, step=1, sent=2, shards=8, has_advanced=True).end("stopped")
-        Alerts(story.run, 0).send(last=True)
+            fake.event("upload_under_way", 450, step=1, sent=0, shards=8, has_advanced=False)
+        fake.event("upload_under_way", 450, step=1, sent=2, shards=8, has_advanced=True).end("stopped")
+        Alerts(fake.run, 0).send(last=True)
     failing, back, _ = webhook.texts[0].splitlines()
     assert "uploads to checkpoint.remote have failed for 1" in failing and back.endswith("work again")

@@ -21,7 +21,7 @@ from tests.support.mlflow_servers import runs_of
 from tests.support.poisoned_data import POISONED, poisoned  # noqa: F401
 from tests.support.reports import report
 from tests.support.services import unavailable, wait_for
-from tests.support.written_runs import HOSTILE, Story, listening
+from tests.support.written_runs import HOSTILE, FakeRun, listening
 
 pytestmark = pytest.mark.xdist_group("slurm")  # That worker has the MLflow server.
 HANG_SECONDS = 4
@@ -124,9 +124,9 @@ def test_chromium_opens_on_the_loss_chart_of_the_restarted_run(troubled, browser
 
 
 def test_chromium_shows_hostile_text_as_text_and_fetches_nothing(browser, tmp_path):
-    story = Story(tmp_path / "run", "run.name=<b>x</b>").start(job=HOSTILE).steps(1, 5)
-    story.fault(HOSTILE, reason=HOSTILE).start().end("failed", reason=HOSTILE)
-    (tmp_path / "report.html").write_text(as_html(report(story.run)), encoding="utf-8")
+    fake = FakeRun(tmp_path / "run", "run.name=<b>x</b>").start(job=HOSTILE).steps(1, 5)
+    fake.fault(HOSTILE, reason=HOSTILE).start().end("failed", reason=HOSTILE)
+    (tmp_path / "report.html").write_text(as_html(report(fake.run)), encoding="utf-8")
     with browser.new_page() as page:
         fetched = []
         page.on("request", lambda request: fetched.append(request.url.partition(":")[0]))

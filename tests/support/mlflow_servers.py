@@ -45,9 +45,9 @@ def relay(uri, host=None, loses=lambda count: False, largest=math.inf):
             server.shutdown()
 
 
-def runs_of(uri, story):
+def runs_of(uri, fake):
     """Oldest first, each with a way to its charts."""
     client = connect(uri)
-    experiment = client.get_experiment_by_name(story.config.mlflow.experiment).experiment_id
+    experiment = client.get_experiment_by_name(fake.config.mlflow.experiment).experiment_id
     found = sorted(client.search_runs([experiment]), key=lambda run: run.info.run_name)
     return found, lambda run, key: sorted((p.step, p.value) for p in client.get_metric_history(run.info.run_id, key))

@@ -17,7 +17,7 @@ from k3train.storage import locate
 HOSTILE = (
     "<script>window.ran=1</script><img src=x onerror=window.ran=1> \x1b[2J\u202e <!channel> @here $\\x$ \udcff\nend"
 )
-# The fields that no story is about.
+# The fields that no fake is about.
 _USUAL = {
     "ready": {"step": 0, "parameters": 1, "active_parameters": 1, "ranks": 1, "device": "cpu"},
     "fault": {"message": "broke", "counts": True, "checkpoint_step": 0},
@@ -26,7 +26,7 @@ _USUAL = {
 }
 
 
-class Story:
+class FakeRun:
     """Each call writes what a run would, `after` that many seconds."""
 
     def __init__(self, folder, *overrides, ago=20000):

@@ -1,13 +1,15 @@
-"""The processes beside a supervisor that tell others of its run: MLflow's feeder, and the one that sends alerts."""
+"""Starts and stops a supervisor's sidecars: the processes that feed MLflow, the metric sinks and the alert webhook."""
 
 from __future__ import annotations
 
+import functools
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from k3train.config import Config
 from k3train.config.deferred import is_deferred
@@ -17,23 +19,23 @@ from k3train.launch.common.subprocesses import signals_held
 from k3train.launch.supervisor.local_launcher import log_file
 from k3train.monitoring.mlflow.client import tracking_uri
 from k3train.monitoring.provenance import add_to_origin, code_digest, process_began, source_commit
+from k3train.monitoring.sinks.events import SinkFailed
+from k3train.monitoring.sinks.registry import configured_sinks
 from k3train.rundir import RunDir
 from k3train.rundir.events import AlertFailed, Event, MlflowBehind
 
-_FEEDER = "k3train.monitoring.mlflow.sidecar"
-_ALERTS = "k3train.monitoring.alerts"
-# How long each may take to catch up after each kind of end. A requeue must come before the time limit does.
-_PATIENCE_SECONDS = {
-    _ALERTS: {"finished": 20, "failed": 30, "stopped": 5, "requeued": 3},
-    _FEEDER: {"finished": 120, "failed": 30, "stopped": 20, "requeued": 3},
-}
+# The seconds that a sidecar gets to catch up, by how the run ended. A requeue must happen before the time limit does.
+_ALERTS_TIMEOUTS = {"finished": 20, "failed": 30, "stopped": 5, "requeued": 3}
+_MLFLOW_TIMEOUTS = {"finished": 120, "failed": 30, "stopped": 20, "requeued": 3}
+_SINK_TIMEOUTS = {"finished": 30, "failed": 20, "stopped": 15, "requeued": 3}
 
 
 def check_observers(config: Config) -> None:
-    """Refuses a start whose MLflow or webhook is named by a variable that is not set, or cannot work."""
+    """Raises `InputError` if the MLflow server or the webhook is named by a variable that is unset, or cannot work."""
     if config.mlflow.enabled:
         uri = config.mlflow.resolved_uri() or os.environ.get(TRACKING_VARIABLE, "")
-        if uri.startswith("databricks") and not (name := config.mlflow.experiment).startswith("/"):
+        name = config.mlflow.experiment
+        if uri.startswith("databricks") and not name.startswith("/"):
             raise InputError(
                 f"on Databricks an experiment is named by its path, and mlflow.experiment={name} is none. "
                 f"Set mlflow.experiment=/Users/YOUR-ADDRESS/{name} or /Shared/{name}."
@@ -42,66 +44,112 @@ def check_observers(config: Config) -> None:
         config.alerts.url()
 
 
+@dataclass
+class _SidecarProcess:
+    """One sidecar: how to start it, and its process once it has been started."""
+
+    module: str
+    """The module whose ``main(sidecar, *arguments)`` it runs."""
+    arguments: list[str]
+    timeouts: Mapping[str, int]
+    failure_event: Callable[..., Event]
+    """Makes the event that reports a timeout, from the keyword `reason`."""
+    environment: dict[str, str] = field(default_factory=dict)
+    """The variables that it gets besides the supervisor's."""
+    has_watchdog_retry: bool = True
+    """Whether the run's watchdog job can finish its work if it fails."""
+    process: subprocess.Popen[bytes] | None = None
+
+
 class Sidecars:
-    """`submitted` says that this process is a job's batch script."""
+    """The sidecars of one supervisor. It also records each attempt's code version and launch times.
+
+    `submitted` says that this process is a Slurm job's batch script.
+    """
 
     def __init__(self, config: Config, *, submitted: bool) -> None:
-        self._config = config
         self._run = RunDir(config.run.dir)
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._offset = self._run.events.size()
+        self._sidecars = _wanted_sidecars(config, self._run)
         self._commit = source_commit()
-        # A command's imports are part of the run's start. A user's own program may have been at other things.
+        # The imports of the k3 command count as start-up time. A user's own program may have done other work first.
         is_command = getattr(sys.modules["__main__"], "__package__", None) == "k3train" or sys.argv[0].endswith("/k3")
         self._launched: float | None = process_began() if submitted or is_command else time.time()
 
     def announce(self, attempt: int) -> None:
-        launched = self._launched
+        """Writes the attempt's code version to its ``origin.json``, and for the first attempt the launch time too."""
+        launch_time = {"launched": self._launched} if self._launched else {}
         self._launched = None
-        add_to_origin(
-            self._run, attempt, code=code_digest(), commit=self._commit, **({"launched": launched} if launched else {})
-        )
+        add_to_origin(self._run, attempt, code=code_digest(), commit=self._commit, **launch_time)
 
     def start(self, attempt: int) -> None:
-        """Those that are not running. Compute nodes leave the default SQLite file alone: a shared one is not safe."""
-        if self._config.alerts.wanted:
-            self._start(_ALERTS, attempt, str(self._offset))
-        if self._config.mlflow.enabled and ("SLURM_JOB_ID" not in os.environ or self._names_mlflow()):
-            self._start(_FEEDER, attempt)
-
-    def _names_mlflow(self) -> bool:
-        with suppress(InputError):  # The feeder reports it.
-            return self._config.mlflow.resolved_uri() is not None
-        return True
-
-    def _start(self, module: str, attempt: int, *arguments: str) -> None:
-        if module in self._processes and self._processes[module].poll() is None:
-            return
-        command = [sys.executable, "-P", "-m", "k3train.monitoring.sidecar", str(os.getpid()), module, str(self._run)]
-        # Credentials go by the environment: the saved config has none.
-        environment = dict(os.environ)
-        with suppress(InputError):
-            environment[TRACKING_VARIABLE] = tracking_uri(self._config)
-        with suppress(OSError), open(log_file(self._run.attempt_logs(attempt)), "ab") as log, signals_held():
-            self._processes[module] = subprocess.Popen(
-                [*command, *arguments], stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
-            )
+        """Starts each sidecar that is not running. Its output goes to the log of `attempt`."""
+        launcher = [sys.executable, "-P", "-m", "k3train.monitoring.sidecar", str(os.getpid())]
+        for sidecar in self._sidecars:
+            if sidecar.process and sidecar.process.poll() is None:
+                continue
+            with suppress(OSError), open(log_file(self._run.attempt_logs(attempt)), "ab") as log, signals_held():
+                sidecar.process = subprocess.Popen(
+                    [*launcher, sidecar.module, str(self._run), *sidecar.arguments],
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    env=os.environ | sidecar.environment,
+                )
 
     def end(self, attempt: int, state: str, record: Callable[[Event], None]) -> bool:
-        """Waits for them to tell of the end, and gives whether they have. The journal and the lease have it by now."""
+        """Tells the sidecars that the run has ended in `state`, and waits for them until their timeouts.
+
+        Returns whether MLflow and the webhook are up to date. The event log and the lease must already have the end.
+        """
         self.start(attempt)
         began = time.monotonic()
-        for process in self._processes.values():
-            assert process.stdin is not None
-            process.stdin.close()
-        for module, process in self._processes.items():
-            patience = _PATIENCE_SECONDS[module][state]
+        for sidecar in self._sidecars:
+            if sidecar.process and sidecar.process.stdin:
+                sidecar.process.stdin.close()
+        is_up_to_date = True
+        for sidecar in sorted(self._sidecars, key=lambda sidecar: sidecar.timeouts[state]):
+            if sidecar.process is None:
+                continue
+            timeout = sidecar.timeouts[state]
             try:
-                process.wait(max(began + patience - time.monotonic(), 0))
+                sidecar.process.wait(max(began + timeout - time.monotonic(), 0))
             except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
-                reason = f"it had not caught up {patience} s after the end"
-                record(MlflowBehind(reason=reason) if module == _FEEDER else AlertFailed(reason=reason))
+                sidecar.process.kill()
+                sidecar.process.wait()
+                record(sidecar.failure_event(reason=f"it had not caught up {timeout} s after the end"))
+            if sidecar.process.returncode and sidecar.has_watchdog_retry:
+                is_up_to_date = False
         add_to_origin(self._run, attempt, left=time.time())
-        return not any(process.returncode for process in self._processes.values())
+        return is_up_to_date
+
+
+def _wanted_sidecars(config: Config, run: RunDir) -> list[_SidecarProcess]:
+    sidecars = []
+    if config.alerts.wanted:
+        offset = str(run.events.size())
+        sidecars.append(_SidecarProcess("k3train.monitoring.alerts", [offset], _ALERTS_TIMEOUTS, AlertFailed))
+    if _feeds_mlflow(config):
+        mlflow = _SidecarProcess("k3train.monitoring.mlflow.sidecar", [], _MLFLOW_TIMEOUTS, MlflowBehind)
+        with suppress(InputError):  # The credentials go through the environment, since the saved config has none.
+            mlflow.environment[TRACKING_VARIABLE] = tracking_uri(config)
+        sidecars.append(mlflow)
+    for sink in configured_sinks(config):
+        failure_event = functools.partial(SinkFailed, sink=sink.name)
+        module = "k3train.monitoring.sinks.sidecar"
+        sidecars.append(_SidecarProcess(module, [sink.name], _SINK_TIMEOUTS, failure_event, has_watchdog_retry=False))
+    return sidecars
+
+
+def _feeds_mlflow(config: Config) -> bool:
+    """Returns whether to start MLflow's sidecar.
+
+    A Slurm job leaves the default SQLite file alone, because SQLite is not safe on a shared file system.
+    """
+    if not config.mlflow.enabled:
+        return False
+    if "SLURM_JOB_ID" not in os.environ:
+        return True
+    try:
+        return config.mlflow.resolved_uri() is not None
+    except InputError:
+        return True  # The sidecar reports the error.

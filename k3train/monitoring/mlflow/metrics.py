@@ -1,4 +1,4 @@
-"""The metrics that MLflow gets. Its page groups them by what comes before the slash."""
+"""Turns metrics records, checkpoint events and goodput into MLflow's data points."""
 
 from __future__ import annotations
 
@@ -8,115 +8,73 @@ from typing import NamedTuple
 
 import numpy as np
 
-from k3train.monitoring.goodput import LOSSES, TimeBreakdown
+from k3train.monitoring.goodput import TimeBreakdown, goodput_metrics
 from k3train.monitoring.history import RunHistory
+from k3train.monitoring.metric_names import GOODPUT, METRIC_NAMES, named_metrics
 from k3train.rundir.events import Saved
 from k3train.rundir.journal import Entry
 
-METRIC_NAMES = {
-    "loss": "loss/train",
-    "val_loss": "loss/validation",
-    "mtp_loss": "loss/mtp",
-    "reward": "reward/train",
-    "val_reward": "reward/validation",
-    "score": "reward/verifier_score",
-    "length": "length/mean",
-    "max_length": "length/max",
-    "val_length": "length/validation",
-    "staleness": "staleness/mean",
-    "max_staleness": "staleness/max",
-    "rollouts": "rollouts/trained",
-    **{key: f"rollouts/{key}" for key in ("paused", "failed", "truncated", "over_budget", "sampling_rounds")},
-    "groups": "groups/sampled",
-    "groups_without_advantage": "groups/without_advantage",
-    "tool_calls": "tools/calls",
-    "malformed_calls": "tools/malformed_calls",
-    "tool_errors": "tools/errors",
-    **{key: f"policy/{key}" for key in ("entropy", "clipped", "log_prob_gap", "teacher_gap")},
-    **{f"judge_{key}": f"judge/{key}" for key in ("asked", "retried", "lost", "first_wins")},
-    "accepted_length": "draft/accepted_length",
-    "val_accepted_length": "draft/validation_accepted_length",
-    "generated_tokens": "data/generated_tokens",
-    "rollout_seconds": "speed/rollout_seconds",
-    "grad_norm": "optimizer/grad_norm",
-    "lr": "optimizer/lr",
-    "max_attention_score": "optimizer/max_attention_score",
-    "tokens_per_second": "speed/tokens_per_second",
-    "mfu": "speed/mfu",
-    "seconds": "speed/step_seconds",
-    **{key: f"speed/{key}" for key in ("compute_seconds", "wait_seconds", "data_seconds", "slowest_rank_ratio")},
-    "expert_load": "experts/load_max_over_mean",
-    "idle_experts": "experts/idle_share",
-    "expert_rank_load": "experts/rank_load_max_over_mean",
-    "tokens_seen": "data/tokens_seen",
-    "seq_len": "data/seq_len",
-    **{key: f"system/{key}" for key in ("rank_memory_gib", "host_memory_percent", "rank_cpu_percent")},
-    **{key: f"system/{key}" for key in ("gpu_memory_gib", "gpu_reserved_gib", "gpu_busy_percent", "gpu_celsius")},
-}
-_BY_DOMAIN = {"reward": "reward/by_domain", "val_reward": "reward/validation_by_domain", "length": "length/by_domain"}
-GOODPUT = "goodput/share"
-# The page sorts its groups by name, and would open on checkpoints. So a few charts are also in a first group.
-_FIRST = {"loss/train": "loss", "speed/tokens_per_second": "tokens_per_second", GOODPUT: "goodput"}
-_FIRST |= {METRIC_NAMES[key]: key for key in ("reward", "length", "staleness", "accepted_length")}
-FIRST_GROUP = "at_a_glance/"
-SAVES_GROUP = "checkpoints/"
+CHECKPOINT_GROUP = "checkpoints/"
+# MLflow's page sorts its groups by name, and would open on "checkpoints". So the main charts are repeated in this one.
+_OVERVIEW_GROUP = "at_a_glance/"
+_OVERVIEW_KEYS = ("loss", "tokens_per_second", "reward", "length", "staleness", "accepted_length")
+_OVERVIEW_NAMES = {METRIC_NAMES[key]: key for key in _OVERVIEW_KEYS} | {GOODPUT: "goodput"}
 
 
 class Point(NamedTuple):
-    """The arguments of MLflow's `Metric`. Each has the journal's own time."""
+    """One value of one metric. The fields are the arguments of MLflow's `Metric`."""
 
     key: str
     value: float
-    timestamp: int
+    timestamp: int  # In milliseconds. It is the time of the record, not that of the upload.
     step: int
 
 
-def with_first_group(points: Sequence[Point]) -> list[Point]:
-    sampled = any(point.key == METRIC_NAMES["rollouts"] for point in points)
-    first = {key: name for key, name in _FIRST.items() if not (sampled and name == "loss")}
-    return [*(p._replace(key=FIRST_GROUP + first[p.key]) for p in points if p.key in first), *points]
+def with_overview(points: Sequence[Point]) -> list[Point]:
+    """Returns the points, and copies of the main ones in the overview group. In RL the loss is not a main one."""
+    names = dict(_OVERVIEW_NAMES)
+    if any(point.key == METRIC_NAMES["rollouts"] for point in points):
+        del names[METRIC_NAMES["loss"]]
+    copies = [point._replace(key=_OVERVIEW_GROUP + names[point.key]) for point in points if point.key in names]
+    return [*copies, *points]
 
 
-def of_step(line: Entry) -> list[Point]:
-    parts = (key.partition("/") for key in line if "/" in key)
-    by_domain = {
-        f"{key}/{domain}": f"{_BY_DOMAIN[key]}/{domain[:200]}" for key, _, domain in parts if key in _BY_DOMAIN
-    }
-    return _named(line, METRIC_NAMES | by_domain if by_domain else METRIC_NAMES)
+def step_points(record: Entry) -> list[Point]:
+    """Returns the points of a step that has run for the first time."""
+    return _points(named_metrics(record), record["time"], record["step"])
 
 
-def _named(line: Entry, names: dict[str, str]) -> list[Point]:
-    values = {name: math.nan if line[key] is None else line[key] for key, name in names.items() if key in line}
-    return [Point(name, value, int(1000 * line["time"]), line["step"]) for name, value in values.items()]
+def rerun_points(record: Entry, history: RunHistory) -> list[Point]:
+    """Returns the points of a step that was re-run after a restart.
 
-
-def of_replay(line: Entry, history: RunHistory) -> list[Point]:
-    """A step keeps its first values. A replay that gives another loss is charted apart, under its attempt."""
+    A step keeps its first values, so there are none unless the loss differs. Then the loss and the reward are charted
+    separately, under the attempt's number.
+    """
     columns = history.columns
-    earlier = columns["loss"][(columns["step"] == line["step"]) & (columns["branch"] == line.get("branch", 0))]
-    same = len(earlier) and (earlier[0] == line["loss"] or (line["loss"] is None and math.isnan(earlier[0])))
-    return [] if same else _named(line, {key: f"replay/attempt_{line['attempt']}/{key}" for key in ("loss", "reward")})
+    is_same_step = (columns["step"] == record["step"]) & (columns["branch"] == record.get("branch", 0))
+    values = {key: math.nan if record[key] is None else record[key] for key in ("loss", "reward") if key in record}
+    if np.array_equal(columns["loss"][is_same_step][:1], [values["loss"]], equal_nan=True):
+        return []
+    metrics = {f"replay/attempt_{record['attempt']}/{key}": value for key, value in values.items()}
+    return _points(metrics, record["time"], record["step"])
 
 
-def of_save(save: Saved) -> list[Point]:
+def checkpoint_points(save: Saved) -> list[Point]:
+    """Returns a save's duration and, for the run directory's tier, its size and the time that training waited."""
     values: dict[str, float | None] = {f"{save.tier}_seconds": save.seconds}
     if save.tier == "shared":
         values |= {"stall_seconds": save.stall_seconds, "gigabytes": save.bytes / 1e9}
-    when = int(1000 * save.time), save.step
-    return [Point(SAVES_GROUP + name, value, *when) for name, value in values.items() if value is not None]
+    metrics = {CHECKPOINT_GROUP + name: value for name, value in values.items() if value is not None}
+    return _points(metrics, save.time, save.step)
 
 
-def of_goodput(history: RunHistory, account: TimeBreakdown, rows: np.ndarray) -> list[Point]:
-    """Over the run's whole life, up to each of these lines. A cause appears once it has cost something."""
-    times = history.columns["time"][rows]
-    steps = history.columns["step"][rows]
-    spent = account.until(times)
-    meant = np.maximum(times - account.began - spent["stopped"], 1e-9)
-    series = {f"goodput/lost_{cause}_seconds": spent[cause].round(1) for cause in LOSSES}
-    series[GOODPUT] = np.minimum(spent["training"] / meant, 1).round(4)
-    return [
-        Point(name, float(values[at]), int(1000 * times[at]), int(steps[at]))
-        for at in range(len(rows))
-        for name, values in series.items()
-        if values[at] or name == GOODPUT
-    ]
+def goodput_points(history: RunHistory, breakdown: TimeBreakdown, rows: np.ndarray) -> list[Point]:
+    """Returns the points of goodput and lost time at these rows of the history."""
+    points = []
+    for row, metrics in zip(rows, goodput_metrics(history, breakdown, rows), strict=True):
+        points += _points(metrics, history.columns["time"][row], int(history.columns["step"][row]))
+    return points
+
+
+def _points(metrics: dict[str, float], time: float, step: int) -> list[Point]:
+    return [Point(name, value, int(1000 * time), step) for name, value in metrics.items()]

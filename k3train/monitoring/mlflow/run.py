@@ -1,4 +1,7 @@
-"""One MLflow run. A training run has one, and another for each rollback, so that no chart goes backwards."""
+"""Creates and updates one MLflow run.
+
+A training run has one MLflow run, and another for each rollback, so that no chart goes backwards.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 from k3train.config.serialize import flatten
 from k3train.errors import K3Error
-from k3train.monitoring.mlflow.metrics import FIRST_GROUP, SAVES_GROUP, Point, with_first_group
+from k3train.monitoring.mlflow.metrics import CHECKPOINT_GROUP, Point, with_overview
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 _ID_TAG = "k3.id"
-LONGEST_VALUE = 5000
+_CREATED_TAG = "k3.created"
+_LONGEST_VALUE = 5000  # Of a tag or a parameter.
 
 
-def experiment_id(client: MlflowClient, name: str, artifact_root: str | None) -> str:
+def find_or_create_experiment(client: MlflowClient, name: str, artifact_root: str | None) -> str:
+    """Returns the id of the experiment called `name`. Raises `K3Error` if it has been deleted."""
     from mlflow.exceptions import MlflowException
 
     if client.get_experiment_by_name(name) is None:
@@ -34,90 +40,103 @@ def experiment_id(client: MlflowClient, name: str, artifact_root: str | None) ->
 
 
 class MlflowRun:
-    """Finds the run whose tag is `identity`, or creates it. It sends only what differs from what MLflow has."""
+    """An MLflow run whose methods send only what differs from what the server has, so each is safe to repeat.
+
+    It is the run whose ``k3.id`` tag is `identity`. If there is none, it is created with `name` and the start time
+    `began`.
+    """
 
     def __init__(self, client: MlflowClient, experiment: str, identity: str, name: str, began: float) -> None:
         self.client = client
-
-        def ours() -> list[Any]:
-            matches = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{identity}'")
-            return sorted(matches, key=lambda match: (float(match.data.tags.get("k3.created", 0)), match.info.run_id))
-
-        if not (found := ours()):
-            tags = {_ID_TAG: identity, "k3.created": str(time.time())}
+        runs = _search(client, experiment, identity)
+        if not runs:
+            tags = {_ID_TAG: identity, _CREATED_TAG: str(time.time())}
             created = client.create_run(experiment, int(1000 * began), tags, name)
-            found = ours() or [created]  # A search can lag behind.
-        for duplicate in found[1:]:  # Two mirrors began at once.
+            runs = _search(client, experiment, identity) or [created]  # The search index can lag behind.
+        for duplicate in runs[1:]:  # Two processes created the run at the same time. The older one stays.
             client.delete_run(duplicate.info.run_id)
-        self.id: str = found[0].info.run_id
-        self._unordered: dict[str, set[tuple[int, int]]] = {}  # By key: each stored point's step and timestamp.
-        self._take(found[0])
+        self.id: str = runs[0].info.run_id
+        self._checkpoint_points: dict[str, set[tuple[int, int]]] = {}  # By key: each stored step and timestamp.
+        self._cache(runs[0])
 
-    def _take(self, found: Any) -> None:
-        self.tags: dict[str, str] = dict(found.data.tags)
-        self._status = found.info.status
-        self._parameters = set(found.data.params)
-        self._last_steps = {metric.key: metric.step for metric in found.data.to_proto().metrics}
-        # In a run that an earlier release began, the first group's charts would lack their beginning.
-        keys = found.data.metrics
-        self._has_first_group = "loss/train" not in keys or any(key.startswith(FIRST_GROUP) for key in keys)
-        self._ended: int | None = found.info.end_time
+    def _cache(self, run: Run) -> None:
+        self.tags: dict[str, str] = dict(run.data.tags)
+        self._status = run.info.status
+        self._parameters = set(run.data.params)
+        self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+        self._end_time: int | None = run.info.end_time
 
     def refresh(self) -> None:
-        """Another process may have been at it."""
-        self._take(self.client.get_run(self.id))
+        """Reads the run from the server again, since another process may have changed it."""
+        self._cache(self.client.get_run(self.id))
 
-    def tag(self, tags: Mapping[str, object]) -> None:
+    def set_tags(self, tags: Mapping[str, object]) -> None:
+        """Sets each tag whose value is not None."""
         from mlflow.entities import RunTag
 
-        texts = {key: str(value)[:LONGEST_VALUE] for key, value in tags.items() if value is not None}
+        texts = {key: str(value)[:_LONGEST_VALUE] for key, value in tags.items() if value is not None}
         if changed := {key: text for key, text in texts.items() if self.tags.get(key) != text}:
             self.client.log_batch(self.id, tags=[RunTag(key, text) for key, text in changed.items()])
             self.tags |= changed
 
-    def untag(self, key: str) -> None:
+    def delete_tag(self, key: str) -> None:
         if self.tags.pop(key, None) is not None:
             self.client.delete_tag(self.id, key)
 
-    def log(self, points: Sequence[Point]) -> None:
-        """Sends the points that MLflow lacks. Servers before 3.10 refuse a large batch that repeats one."""
+    def log_points(self, points: Sequence[Point]) -> None:
+        """Sends the points that MLflow lacks. Servers before 3.10 refuse a large batch that repeats a stored point."""
         from mlflow.entities import Metric
 
-        points = with_first_group(points) if self._has_first_group else points
-        if new := [point for point in dict.fromkeys(points) if not self._has(point)]:
+        new = [point for point in dict.fromkeys(with_overview(points)) if not self._is_stored(point)]
+        if new:
             self.client.log_batch(self.id, metrics=[Metric(*point) for point in new])
         for point in new:
             self._last_steps[point.key] = max(point.step, self._last_steps.get(point.key, point.step))
-            self._unordered.get(point.key, set()).add((point.step, point.timestamp))
+            if point.key in self._checkpoint_points:
+                self._checkpoint_points[point.key].add((point.step, point.timestamp))
 
-    def _has(self, point: Point) -> bool:
-        """Points are sent in the order of their steps, apart from those of saves: an older step may be saved later."""
+    def _is_stored(self, point: Point) -> bool:
+        """Returns whether the server has the point.
+
+        Points are sent in the order of their steps, so a key's last step decides. Checkpoints are the exception, since
+        an older step may be saved later.
+        """
         if point.step > self._last_steps.get(point.key, -1):
             return False
-        if not point.key.startswith(SAVES_GROUP):
+        if not point.key.startswith(CHECKPOINT_GROUP):
             return True
-        if point.key not in self._unordered:
+        if point.key not in self._checkpoint_points:
             history = self.client.get_metric_history(self.id, point.key)
-            self._unordered[point.key] = {(stored.step, stored.timestamp) for stored in history}
-        return (point.step, point.timestamp) in self._unordered[point.key]
+            self._checkpoint_points[point.key] = {(stored.step, stored.timestamp) for stored in history}
+        return (point.step, point.timestamp) in self._checkpoint_points[point.key]
 
-    def offer_parameters(self, config: dict[str, Any]) -> None:
-        """MLflow refuses to change a parameter, so the first that come stay. Those of a failed send are completed."""
+    def log_parameters_once(self, config: dict[str, Any]) -> None:
+        """Logs a config as the run's parameters, unless it has those of another config. MLflow cannot change them.
+
+        If an earlier call was cut short, this sends the rest.
+        """
         from mlflow.entities import Param
 
-        offered = [
-            Param(key, str(value)[:LONGEST_VALUE]) for key, value in flatten(config).items() if value is not None
-        ]
+        values = {key: value for key, value in flatten(config).items() if value is not None}
+        parameters = [Param(key, str(value)[:_LONGEST_VALUE]) for key, value in values.items()]
         stored = len(self._parameters)
-        if stored < len(offered) and self._parameters == {parameter.key for parameter in offered[:stored]}:
-            self.client.log_batch(self.id, params=offered[stored:])
-            self._parameters = {parameter.key for parameter in offered}
+        if stored < len(parameters) and self._parameters == {parameter.key for parameter in parameters[:stored]}:
+            self.client.log_batch(self.id, params=parameters[stored:])
+            self._parameters = set(values)
 
     def set_status(self, status: str, ended: float) -> None:
+        """Sets MLflow's status. `ended` is the end time in seconds, and applies only to a status that is final."""
+        end_time = int(1000 * ended)
         if status in ("RUNNING", "SCHEDULED"):
             if status != self._status:
                 self.client.update_run(self.id, status)
-        elif (status, int(1000 * ended)) != (self._status, self._ended):
-            self.client.set_terminated(self.id, status, int(1000 * ended))
-            self._ended = int(1000 * ended)
+        elif status != self._status or end_time != self._end_time:
+            self.client.set_terminated(self.id, status, end_time)
+            self._end_time = end_time
         self._status = status
+
+
+def _search(client: MlflowClient, experiment: str, identity: str) -> list[Run]:
+    """Returns the runs that have this ``k3.id``, oldest first."""
+    runs = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{identity}'")
+    return sorted(runs, key=lambda run: (float(run.data.tags.get(_CREATED_TAG, 0)), run.info.run_id))

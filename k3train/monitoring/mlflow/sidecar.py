@@ -1,4 +1,4 @@
-"""The process that keeps MLflow up to date beside a trainer."""
+"""The sidecar process that keeps MLflow up to date while a run trains, and retries when it fails."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from k3train.monitoring.state import RunState, state_of
 from k3train.rundir import RunDir
 from k3train.rundir.events import MlflowBehind
 
-_PAUSE_SECONDS = 2.0
-_LONGEST_PAUSE_SECONDS = 60.0
+_POLL_SECONDS = 2.0
+_MAX_BACKOFF_SECONDS = 60.0
 _CREDENTIALS = "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
+# For each pattern in an error's text, what the user should do.
 _FIXES = {
     r"Host header": "Start the server with --allowed-hosts '{host}:*,localhost:*'.",
     r"error code 401|UNAUTHENTICATED|not authenticated": f"Export {_CREDENTIALS}.",
@@ -28,7 +29,7 @@ _FIXES = {
 
 
 def reason_for(error: Exception, uri: str = "") -> str:
-    """MLflow's message on one line, with the fix for the failures that it explains worst."""
+    """Returns MLflow's error on one line and without secrets, followed by the fix if it is a known failure."""
     query = uri.partition("?")[2]
     text = redact(" ".join(without_values(str(error), {"the query of mlflow.uri": query}).split()))
     host = re.search(r"://([\w.-]+)", redact(uri))
@@ -43,35 +44,40 @@ def follow(
     report: Callable[[str], None],
     state: Callable[[RunDir], RunState] = state_of,
 ) -> bool:
-    """Syncs until `wait` says that it is over, and once more. `report` hears of each outage once.
+    """Syncs repeatedly until the run ends, and then once more. Returns whether the last sync succeeded.
 
-    Gives whether the last sync succeeded.
+    `wait(seconds)` sleeps, and returns whether the run has ended. `report` gets the reason for each outage once.
     """
-    mirror = None
-    over = False
-    pause = _PAUSE_SECONDS
+    mlflow_sync = None
+    has_ended = False
+    is_failing = False
+    delay = _POLL_SECONDS
     while True:
         try:
-            mirror = mirror or MlflowSync(run, uri, state)
-            mirror.sync()
-            pause = _PAUSE_SECONDS
-        except Exception as error:  # Whatever is wrong with MLflow, the journal has it all for the next try.
-            if pause == _PAUSE_SECONDS:
+            mlflow_sync = mlflow_sync or MlflowSync(run, uri, state)
+            mlflow_sync.sync()
+            is_failing = False
+            delay = _POLL_SECONDS
+        except Exception as error:  # Whatever is wrong with MLflow, the logs keep everything for the next try.
+            if not is_failing:
                 report(reason_for(error, uri))
-            mirror = None
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-        if over:
-            return mirror is not None
-        over = wait(pause)
+            mlflow_sync = None
+            is_failing = True
+            delay = min(2 * delay, _MAX_BACKOFF_SECONDS)
+        if has_ended:
+            return not is_failing
+        has_ended = wait(delay)
 
 
 def main(sidecar: Sidecar) -> int:
+    """Runs the sidecar, and returns its exit status."""
+
     def report(reason: str) -> None:
         sidecar.record(MlflowBehind(reason=reason))
 
     try:
         uri = tracking_uri(sidecar.run.config())
-    except InputError as error:  # The job has not inherited a variable.
+    except InputError as error:  # The job has not inherited a variable that the URI names.
         report(str(error))
         return 1
     return 0 if follow(sidecar.run, uri, sidecar.wait, report) else 1

@@ -1,7 +1,7 @@
-"""Copies a run's journals into MLflow.
+"""Copies a run's metrics log, event log and files into MLflow.
 
-How far it has come is a tag of the first MLflow run, and a point that MLflow already has is left out. So any process,
-on any machine, may take over at any time, and nothing is lost or doubled.
+The cursor, which says how far the copy has got, is a tag of the first MLflow run, and points that MLflow already has
+are skipped. So any process on any machine can take over at any time, and nothing is lost or sent twice.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,14 +21,16 @@ from k3train.checkpoint.store.tiers import committed
 from k3train.config.loader import from_dict
 from k3train.config.secrets import redact
 from k3train.config.serialize import as_dict, changes_since, describe, without_private_values
+from k3train.monitoring.event_text import safe_event_text
+from k3train.monitoring.format import one_line
 from k3train.monitoring.goodput import TimeBreakdown
 from k3train.monitoring.history import RunHistory
+from k3train.monitoring.metric_names import GOODPUT
 from k3train.monitoring.mlflow import artifacts, metrics
-from k3train.monitoring.mlflow import tags as labels
 from k3train.monitoring.mlflow.client import artifact_root, connect, databricks_host
-from k3train.monitoring.mlflow.run import MlflowRun, experiment_id
-from k3train.monitoring.mlflow.url import remember_link
-from k3train.monitoring.report.incidents import in_words, one_line
+from k3train.monitoring.mlflow.run import MlflowRun, find_or_create_experiment
+from k3train.monitoring.mlflow.tags import attempt_tags, dataset_inputs
+from k3train.monitoring.mlflow.url import save_mlflow_url
 from k3train.monitoring.report.report import Report
 from k3train.monitoring.state import RunState, state_of
 from k3train.rundir import RunDir
@@ -35,10 +38,11 @@ from k3train.rundir.events import CodeChanged, JobEnding, Profiled, RolledBack, 
 from k3train.rundir.journal import Journal, Record
 from k3train.rundir.lease import Attempt, attempt_folder, latest_attempt
 from k3train.rundir.model_stats import interval
+from k3train.rundir.records import as_record
 from k3train.rundir.samples import read_samples, sampled_steps
 from k3train.storage import locate
 
-_STATUS = {
+_MLFLOW_STATUS = {
     "queued": "SCHEDULED",
     "running": "RUNNING",
     "stalled": "RUNNING",
@@ -47,254 +51,345 @@ _STATUS = {
     "failed": "FAILED",
 }
 _CURSOR_TAG = "k3.cursor"
-# Offsets in the two journals; the newest branch and its highest step; the last attempt whose config was sent, and whose
-# datasets were; how many events have had their files sent; and the last step whose rollouts were, with its branch.
-_NOTHING_SENT = dict.fromkeys(
-    ("offset", "events", "branch", "step", "attempt", "datasets", "attached", "sampled", "sampled_on"), 0
-)
-_LINES_AT_ONCE = 500
-# While a run goes on, its pictures are drawn again after this long: with a new event, and without one.
-_REDRAW_SECONDS = 30.0, 300.0
+_NOTE_TAG = "mlflow.note.content"
+_RECORDS_PER_BATCH = 500
+# How often the report of a run that goes on is drawn again: if there is a new event, and if there are only new steps.
+_REDRAW_AFTER_EVENT_SECONDS = 30.0
+_REDRAW_AFTER_STEPS_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
-class _Fork:
-    """A rollback, as MLflow shows it."""
+class _Cursor:
+    """How much MLflow has. It is stored as JSON, so the fields' names must not change."""
 
-    step: int
+    offset: int = 0  # In the metrics log, in bytes.
+    events: int = 0  # The offset in the event log.
+    branch: int = 0  # The newest branch.
+    step: int = 0  # That branch's highest step.
+    attempt: int = 0  # The last attempt whose config was sent.
+    datasets: int = 0  # The last attempt whose datasets were sent.
+    attached: int = 0  # The number of events whose traces or stack dumps were uploaded.
+    sampled: int = 0  # The last step whose sample rollouts were uploaded.
+    sampled_on: int = 0  # The newest branch at that time.
+
+
+@dataclass(frozen=True)
+class _Rollback:
+    """What MLflow shows of a rollback."""
+
+    step: int  # The step that it went back to.
     time: float
-    skip: list[int] | None = None
+    skip: list[int] | None = None  # The first and the last step whose batches are skipped.
     reason: str | None = None
 
 
+class _ReportInputs(NamedTuple):
+    """The report is drawn again only if one of these has changed."""
+
+    record_count: int
+    event_count: int
+    state: str
+
+
 class MlflowSync:
-    """`run_id` is of the newest branch. `state` may know more than the run directory does."""
+    """Brings MLflow at `uri` up to date with a run directory, at each call of `sync`.
+
+    `state` returns the run's state, and may know more than the run directory does, by asking Slurm.
+    `run_id` is the id of the MLflow run of the newest branch. Each rollback begins a branch.
+    """
 
     def __init__(self, run: RunDir, uri: str, state: Callable[[RunDir], RunState] = state_of) -> None:
         self._run = run
         self._uri = uri
-        self._state = state
+        self._get_state = state
         self._client = connect(uri)
         self._config = run.config()
         self._history = RunHistory(run)
-        self.experiment_id = experiment_id(self._client, self._config.mlflow.experiment, artifact_root(uri))
-        self._branches: dict[int, MlflowRun] = {}
-        self._root = self._branch(0)
+        self.experiment_id = find_or_create_experiment(self._client, self._config.mlflow.experiment, artifact_root(uri))
+        self._branch_runs: dict[int, MlflowRun] = {}
+        self._root = self._run_of_branch(0)
         self.run_id = self._root.id
-        self._cursor = _NOTHING_SENT
-        self._labelled = 0
-        self._accounted = -1
-        self._drawn: tuple[int, int, str] | None = None
+        self._cursor = _Cursor()
+        self._tagged_attempt = 0
+        self._last_goodput_row = -1
+        self._drawn_inputs: _ReportInputs | None = None
         self._drawn_at = -math.inf
 
-    def page(self, server: str) -> str:
-        if server.startswith("databricks"):
-            return f"{databricks_host(server)}/ml/experiments/{self.experiment_id}/runs/{self.run_id}"
-        return f"{server.partition('?')[0].rstrip('/')}/{self._address(self.run_id)}"
-
-    def _address(self, run_id: str) -> str:
-        return f"#/experiments/{self.experiment_id}/runs/{run_id}/model-metrics?workflowType=machine_learning"
-
-    def _branch(self, number: int) -> MlflowRun:
-        if number not in self._branches and number and number not in self._history.forks():
-            self._branches[number] = self._root  # The run began on it.
-        if number not in self._branches:
-            identity = self._run.identity()
-            name = self._config.run.name
-            began = self._rollbacks()[number].time if number else identity.time
-            key, name = (f"{identity.id}-{number}", f"{name} (rollback {number})") if number else (identity.id, name)
-            self._branches[number] = MlflowRun(self._client, self.experiment_id, key, name, began)
-        return self._branches[number]
-
-    def _rollbacks(self) -> dict[int, _Fork]:
-        """By the branch that each began. One whose event is lost is told by the first step of its branch."""
-        events = {event.branch: event for event in self._history.events if isinstance(event, RolledBack)}
-        columns = self._history.columns
-        forks = {}
-        for number, step in sorted(self._history.forks().items()):
-            if event := events.get(number):
-                forks[number] = _Fork(step, event.time, list(event.skip) if event.skip else None, event.reason)
-            else:
-                forks[number] = _Fork(step, float(columns["time"][np.argmax(columns["branch"] == number)]))
-        return forks
-
-    def _branch_at(self, moment: float) -> MlflowRun:
-        return self._branch(max((n for n, fork in self._rollbacks().items() if fork.time <= moment), default=0))
-
     def sync(self) -> None:
-        """Sends what is new. Files go last: an artifact store that fails must not hold up the charts."""
-        # Read first, so that MLflow never shows an end before the last step.
-        state = self._state(self._run)
+        """Sends what is new. Files go last, so that a failing artifact store does not hold up the charts."""
+        # The state is read first, so that MLflow never shows an end before the last step.
+        state = self._get_state(self._run)
         attempt = latest_attempt(self._run)
         self._history.update()
         self._root.refresh()
-        self._cursor = _NOTHING_SENT | json.loads(self._root.tags.get(_CURSOR_TAG, "{}"))
-        if attempt and attempt.number != self._labelled:
+        self._cursor = as_record(json.loads(self._root.tags.get(_CURSOR_TAG, "{}")), _Cursor, _CURSOR_TAG)
+        if attempt and attempt.number != self._tagged_attempt:
             self._config = self._run.config()
         newest = self._link_branches()
         self._send_configs(attempt.number if attempt else 0, newest)
         self._send_code_changes()
         self._send_steps()
-        self._send_saves()
+        self._send_checkpoints()
         self._send_goodput(state)
-        self._send_state(newest, self._foreseen(state, attempt), attempt)
-        self._send_files(newest, state)
+        self._send_state(newest, self._expected_state(state, attempt), attempt)
+        self._send_report(newest, state)
+        self._send_event_files()
         if self._config.rl.tasks:
             self._send_samples(newest)
 
-    def _foreseen(self, state: RunState, attempt: Attempt | None) -> RunState:
-        """A job that Slurm is ending may be killed before it can say so, and must not be left as running."""
-        endings = (e for e in reversed(self._history.events) if isinstance(e, JobEnding))
-        if (ending := next(endings, None)) and attempt and ending.attempt == attempt.number and state.is_live:
-            return RunState("stopped", "scancel") if ending.cancelled else RunState("queued")
-        return state
+    def page(self, server: str) -> str:
+        """Returns the URL of the run's page on `server`."""
+        if server.startswith("databricks"):
+            return f"{databricks_host(server)}/ml/experiments/{self.experiment_id}/runs/{self.run_id}"
+        return f"{server.partition('?')[0].rstrip('/')}/{self._relative_url(self.run_id)}"
 
-    def _advance(self, **cursor: int) -> None:
-        self._root.tag({_CURSOR_TAG: json.dumps(self._cursor | cursor)})
-        self._cursor = self._cursor | cursor
+    def _relative_url(self, run_id: str) -> str:
+        return f"#/experiments/{self.experiment_id}/runs/{run_id}/model-metrics?workflowType=machine_learning"
+
+    def _advance_cursor(self, **fields: int) -> None:
+        cursor = replace(self._cursor, **fields)
+        self._root.set_tags({_CURSOR_TAG: json.dumps(asdict(cursor))})
+        self._cursor = cursor
+
+    def _rollbacks(self) -> dict[int, _Rollback]:
+        """Returns the rollbacks by the branch that each began. If an event is lost, the branch's first step serves."""
+        events = {event.branch: event for event in self._history.events if isinstance(event, RolledBack)}
+        columns = self._history.columns
+        rollbacks = {}
+        for branch, step in sorted(self._history.rollback_targets().items()):
+            if event := events.get(branch):
+                rollbacks[branch] = _Rollback(step, event.time, list(event.skip) if event.skip else None, event.reason)
+            else:
+                first_row = np.argmax(columns["branch"] == branch)
+                rollbacks[branch] = _Rollback(step, float(columns["time"][first_row]))
+        return rollbacks
+
+    def _run_of_branch(self, branch: int) -> MlflowRun:
+        """Returns a branch's MLflow run, which it creates if there is none."""
+        if branch in self._branch_runs:
+            return self._branch_runs[branch]
+        identity = self._run.identity()
+        name = self._config.run.name
+        if branch == 0:
+            mlflow_run = MlflowRun(self._client, self.experiment_id, identity.id, name, identity.time)
+        elif rollback := self._rollbacks().get(branch):
+            name = f"{name} (rollback {branch})"
+            mlflow_run = MlflowRun(self._client, self.experiment_id, f"{identity.id}-{branch}", name, rollback.time)
+        else:  # This run directory began on that branch, as after a takeover from S3.
+            mlflow_run = self._root
+        self._branch_runs[branch] = mlflow_run
+        return mlflow_run
+
+    def _run_at(self, timestamp: float) -> MlflowRun:
+        """Returns the MLflow run of the branch that was the newest at that time."""
+        return self._run_of_branch(_branch_at(timestamp, self._rollbacks()))
 
     def _link_branches(self) -> MlflowRun:
-        """Ends each branch that a rollback left, and gives the newest."""
+        """Ends the MLflow run of each branch that a rollback left, and links it to the next. Returns the newest run."""
         old = self._root
-        for number, fork in self._rollbacks().items():
-            new = self._branch(number)
-            note = f"A rollback to step {fork.step} began this run, from [another]({self._address(old.id)})."
-            facts = {"step": fork.step, "skip": fork.skip, "reason": fork.reason, "of": old.id}
-            new.tag({f"k3.rollback_{name}": one_line(value) for name, value in facts.items() if value is not None})
-            new.tag({"mlflow.parentRunId": self._root.id, "k3.run_dir": self._run.path})
-            if "k3.continued_in" not in old.tags:  # Once, because people write in these notes too.
-                onward = f"Rolled back to step {fork.step}. It goes on in [a new run]({self._address(new.id)})."
-                new.tag({"mlflow.note.content": note})
-                old.tag({"mlflow.note.content": f"{old.tags.get('mlflow.note.content', '')}\n\n{onward}".strip()})
-            old.tag({"k3.continued_in": new.id, "k3.state": "rolled back"})
-            old.set_status("KILLED", fork.time)
+        for branch, rollback in self._rollbacks().items():
+            new = self._run_of_branch(branch)
+            facts = {"step": rollback.step, "skip": rollback.skip, "reason": rollback.reason, "of": old.id}
+            new.set_tags({f"k3.rollback_{name}": one_line(value) for name, value in facts.items() if value is not None})
+            new.set_tags({"mlflow.parentRunId": self._root.id, "k3.run_dir": self._run.path})
+            if "k3.continued_in" not in old.tags:  # The notes are written only once, because people edit them too.
+                back = (
+                    f"A rollback to step {rollback.step} began this run, from [another]({self._relative_url(old.id)})."
+                )
+                onward = (
+                    f"Rolled back to step {rollback.step}. It goes on in [a new run]({self._relative_url(new.id)})."
+                )
+                new.set_tags({_NOTE_TAG: back})
+                old.set_tags({_NOTE_TAG: f"{old.tags.get(_NOTE_TAG, '')}\n\n{onward}".strip()})
+            old.set_tags({"k3.continued_in": new.id, "k3.state": "rolled back"})
+            old.set_status("KILLED", rollback.time)
             old = new
-        if old is not self._root:
-            old.refresh()
-        self.run_id = old.id
+        newest = old
+        if newest is not self._root:
+            newest.refresh()
+        self.run_id = newest.id
         if self._uri.startswith(("http://", "https://")):
-            remember_link(self._run, self.page(redact(self._uri)))
-        return old
+            save_mlflow_url(self._run, self.page(redact(self._uri)))
+        return newest
 
-    def _send_configs(self, attempts: int, newest: MlflowRun) -> None:
-        """A branch's first config is its parameters, and changes are tags."""
-        before = None
-        first = min(self._cursor["attempt"], self._cursor["datasets"])
-        for number in range(max(first, 1), attempts + 1) if first < attempts else ():
-            file = locate(attempt_folder(self._run, number) / "config.json")
+    def _send_configs(self, last_attempt: int, newest: MlflowRun) -> None:
+        """Sends each branch's first config as its parameters, later changes as tags, and each attempt's datasets."""
+        last_sent = min(self._cursor.attempt, self._cursor.datasets)
+        # The last attempt that was sent is read again, to find what the next one changed.
+        attempts = range(max(last_sent, 1), last_attempt + 1) if last_sent < last_attempt else ()
+        previous_values = None
+        for attempt in attempts:
+            file = locate(attempt_folder(self._run, attempt) / "config.json")
             if not file.is_file():
                 continue
             values = without_private_values(file.read_json(), str(self._run))
-            branches = self._history.columns["branch"]
-            own = branches[self._history.columns["attempt"] == number]
-            starts = [e.time for e in self._history.events if isinstance(e, Start) and e.attempt == number]
-            tracked = self._branch(int(own[0])) if len(own) else self._branch_at(starts[0] if starts else math.inf)
-            tracked.offer_parameters(values)
-            if before is not None and (changes := changes_since(before, values)):
-                tracked.tag({f"k3.changes.attempt_{number}": describe(changes)})
-            if number > first:
-                self._client.log_inputs(tracked.id, labels.dataset_inputs(from_dict(values)))
-                self._advance(attempt=max(number, self._cursor["attempt"]), datasets=number)
-            before = values
-        if newest is not self._root and "k3.layout" not in newest.tags:  # It may have begun inside an attempt.
-            newest.offer_parameters(as_dict(self._config))
-            self._client.log_inputs(newest.id, labels.dataset_inputs(self._config))
+            mlflow_run = self._run_of_attempt(attempt)
+            mlflow_run.log_parameters_once(values)
+            changes = changes_since(previous_values, values) if previous_values is not None else None
+            if changes:
+                mlflow_run.set_tags({f"k3.changes.attempt_{attempt}": describe(changes)})
+            if attempt > last_sent:
+                self._client.log_inputs(mlflow_run.id, dataset_inputs(from_dict(values)))
+                self._advance_cursor(attempt=max(attempt, self._cursor.attempt), datasets=attempt)
+            previous_values = values
+        if newest is not self._root and "k3.layout" not in newest.tags:  # Its branch may have begun inside an attempt.
+            newest.log_parameters_once(as_dict(self._config))
+            self._client.log_inputs(newest.id, dataset_inputs(self._config))
+
+    def _run_of_attempt(self, attempt: int) -> MlflowRun:
+        """Returns the MLflow run of the branch on which an attempt began."""
+        columns = self._history.columns
+        branches = columns["branch"][columns["attempt"] == attempt]
+        if len(branches):
+            return self._run_of_branch(int(branches[0]))
+        starts = (event.time for event in self._history.events if isinstance(event, Start) and event.attempt == attempt)
+        return self._run_at(next(starts, math.inf))
 
     def _send_code_changes(self) -> None:
         for event in self._history.events:
             if isinstance(event, CodeChanged):
-                self._branch_at(event.time).tag({f"k3.code_changes.attempt_{event.attempt}": in_words(event)})
+                self._run_at(event.time).set_tags({f"k3.code_changes.attempt_{event.attempt}": safe_event_text(event)})
 
     def _send_steps(self) -> None:
-        for lines, offset in _batches(self._run.metrics, self._cursor["offset"]):
+        for records, offset in _read_batches(self._run.metrics, self._cursor.offset):
             self._history.update()
-            branch = self._cursor["branch"]
-            highest = self._cursor["step"]
-            found: dict[int, list[metrics.Point]] = defaultdict(list)
-            for line in (line for line in lines if {"step", "time", "attempt", "loss"} <= line.keys()):
-                if line.get("branch", 0) != branch:
-                    branch = line.get("branch", 0)
-                    highest = 0
-                found[branch] += (
-                    metrics.of_step(line) if line["step"] > highest else metrics.of_replay(line, self._history)
-                )
-                highest = max(highest, line["step"])
-            for number, new in found.items():
-                self._branch(number).log(new)
-            self._advance(offset=offset, branch=branch, step=highest)
+            branch = self._cursor.branch
+            highest_step = self._cursor.step
+            points: dict[int, list[metrics.Point]] = defaultdict(list)  # By branch.
+            for record in records:
+                if "loss" not in record:
+                    continue
+                if record.get("branch", 0) != branch:
+                    branch = record.get("branch", 0)
+                    highest_step = 0
+                if record["step"] > highest_step:
+                    points[branch] += metrics.step_points(record)
+                    highest_step = record["step"]
+                else:
+                    points[branch] += metrics.rerun_points(record, self._history)
+            self._log_by_branch(points)
+            self._advance_cursor(offset=offset, branch=branch, step=highest_step)
 
-    def _send_saves(self) -> None:
-        for events, offset in _batches(self._run.events, self._cursor["events"]):
-            began = {number: fork.time for number, fork in self._rollbacks().items()}
-            found: dict[int, list[metrics.Point]] = defaultdict(list)
-            for event in (event for event in events if isinstance(event, Saved)):
-                found[max((n for n in began if began[n] <= event.time), default=0)] += metrics.of_save(event)
-            for number, new in found.items():
-                self._branch(number).log(new)
-            self._advance(events=offset)
+    def _send_checkpoints(self) -> None:
+        for events, offset in _read_batches(self._run.events, self._cursor.events):
+            rollbacks = self._rollbacks()
+            points: dict[int, list[metrics.Point]] = defaultdict(list)  # By branch.
+            for event in events:
+                if isinstance(event, Saved):
+                    points[_branch_at(event.time, rollbacks)] += metrics.checkpoint_points(event)
+            self._log_by_branch(points)
+            self._advance_cursor(events=offset)
+
+    def _log_by_branch(self, points: dict[int, list[metrics.Point]]) -> None:
+        for branch, branch_points in points.items():
+            self._run_of_branch(branch).log_points(branch_points)
 
     def _send_goodput(self, state: RunState) -> None:
-        """Later records can change what a moment counts as. So MLflow is asked which steps it has, and keeps those."""
+        """Sends goodput at regular steps, and at the last step of a run that has ended.
+
+        Later records can change the category of earlier time. So a step that MLflow already has keeps its values.
+        """
         steps = self._history.columns["step"]
         branches = self._history.columns["branch"]
-        wanted = np.flatnonzero(steps % interval(self._config.train.steps) == 0)
+        due_rows = np.flatnonzero(steps % interval(self._config.train.steps) == 0)
         if len(steps) and not state.is_live:
-            wanted = np.union1d(wanted, [len(steps) - 1])
-        if not len(wanted := wanted[wanted > self._accounted]):
+            due_rows = np.union1d(due_rows, [len(steps) - 1])
+        due_rows = due_rows[due_rows > self._last_goodput_row]
+        if not len(due_rows):
             return
-        account = TimeBreakdown(self._history, state, self._config.train.steps)
-        for number in np.unique(branches[wanted]).tolist():
-            tracked = self._branch(number)
-            known = [point.step for point in self._client.get_metric_history(tracked.id, metrics.GOODPUT)]
-            rows = wanted[(branches[wanted] == number) & ~account.replayed[wanted] & ~np.isin(steps[wanted], known)]
-            tracked.log(metrics.of_goodput(self._history, account, rows))
-        self._accounted = int(wanted[-1])
+        breakdown = TimeBreakdown(self._history, state, self._config.train.steps)
+        for branch in np.unique(branches[due_rows]).tolist():
+            mlflow_run = self._run_of_branch(branch)
+            stored_steps = [point.step for point in self._client.get_metric_history(mlflow_run.id, GOODPUT)]
+            is_new = ~breakdown.rerun[due_rows] & ~np.isin(steps[due_rows], stored_steps)
+            rows = due_rows[(branches[due_rows] == branch) & is_new]
+            mlflow_run.log_points(metrics.goodput_points(self._history, breakdown, rows))
+        self._last_goodput_row = int(due_rows[-1])
 
-    def _send_state(self, tracked: MlflowRun, state: RunState, attempt: Attempt | None) -> None:
-        saved = committed(self._run)[-1:]
+    def _expected_state(self, state: RunState, attempt: Attempt | None) -> RunState:
+        """Returns the state that the run is about to have, if Slurm is ending its job, and otherwise `state`.
+
+        Such a job may be killed before it can record its end, and MLflow must not be left showing it as running.
+        """
+        ending = next((event for event in reversed(self._history.events) if isinstance(event, JobEnding)), None)
+        if state.is_live and ending and attempt and ending.attempt == attempt.number:
+            return RunState("stopped", "scancel") if ending.cancelled else RunState("queued")
+        return state
+
+    def _send_state(self, mlflow_run: MlflowRun, state: RunState, attempt: Attempt | None) -> None:
+        """Sets the status, and the tags that describe the state, the newest checkpoint and the newest attempt."""
         tags: dict[str, object] = {"k3.run_dir": self._run.path, "k3.state": state.name}
-        tags |= {"k3.checkpoint_step": saved[0].step, "k3.checkpoint": saved[0].folder} if saved else {}
-        tracked.tag(tags | (labels.attempt_tags(self._run, attempt, self._config) if attempt else {}))
-        tracked.tag({"k3.reason": one_line(state.reason)}) if state.reason else tracked.untag("k3.reason")
-        self._labelled = attempt.number if attempt else 0
-        unstarted = attempt is None and state.name == "stopped"
+        if checkpoints := committed(self._run):
+            tags |= {"k3.checkpoint_step": checkpoints[-1].step, "k3.checkpoint": checkpoints[-1].folder}
+        if attempt:
+            tags |= attempt_tags(self._run, attempt, self._config)
+        mlflow_run.set_tags(tags)
+        if state.reason:
+            mlflow_run.set_tags({"k3.reason": one_line(state.reason)})
+        else:
+            mlflow_run.delete_tag("k3.reason")
+        self._tagged_attempt = attempt.number if attempt else 0
+        is_unstarted = attempt is None and state.name == "stopped"
         ended = attempt.heartbeat if attempt else self._run.identity().time
-        tracked.set_status("SCHEDULED" if unstarted else _STATUS[state.name], ended)
+        mlflow_run.set_status("SCHEDULED" if is_unstarted else _MLFLOW_STATUS[state.name], ended)
 
-    def _send_files(self, tracked: MlflowRun, state: RunState) -> None:
-        events = self._history.events
-        now = len(self._history.columns["step"]), len(events), state.name
-        # A job that goes back into the queue has seconds left, and so is not made to draw.
-        goes_on = state.is_live or state.name == "queued"
-        pause = goes_on * _REDRAW_SECONDS[self._drawn is not None and self._drawn[1] == len(events)]
-        if now != self._drawn and time.monotonic() - self._drawn_at >= pause:
-            artifacts.send_pictures(tracked, Report(self._history, state))
-            self._drawn = now
+    def _send_report(self, mlflow_run: MlflowRun, state: RunState) -> None:
+        """Draws and uploads the report: at intervals while the run goes on, and at once when it has ended."""
+        inputs = _ReportInputs(len(self._history.columns["step"]), len(self._history.events), state.name)
+        # A job that is being requeued has only seconds left, so it counts as going on.
+        if not state.is_live and state.name != "queued":
+            redraw_seconds = 0.0
+        elif self._drawn_inputs and self._drawn_inputs.event_count == inputs.event_count:
+            redraw_seconds = _REDRAW_AFTER_STEPS_SECONDS
+        else:
+            redraw_seconds = _REDRAW_AFTER_EVENT_SECONDS
+        if inputs != self._drawn_inputs and time.monotonic() - self._drawn_at >= redraw_seconds:
+            artifacts.upload_report(mlflow_run, Report(self._history, state))
+            self._drawn_inputs = inputs
             self._drawn_at = time.monotonic()
-        attached = [event for event in events if isinstance(event, Profiled | StacksSaved)]
-        for count, event in list(enumerate(attached, 1))[self._cursor["attached"] :]:
-            artifacts.send_attached(self._branch_at(event.time), self._run, event)
-            self._advance(attached=count)
+
+    def _send_event_files(self) -> None:
+        events = [event for event in self._history.events if isinstance(event, Profiled | StacksSaved)]
+        for event in events[self._cursor.attached :]:
+            artifacts.upload_event_files(self._run_at(event.time), self._run, event)
+            self._advance_cursor(attached=self._cursor.attached + 1)
 
     def _send_samples(self, newest: MlflowRun) -> None:
-        """After a rollback, a step's file is the old branch's until the new one has written it again."""
-        forks = self._history.forks()
+        """Uploads the new sample rollouts.
+
+        After a rollback, a step's file still holds the old branch's samples until the new branch rewrites it. The
+        cursor does not move past such a file.
+        """
         steps = self._history.columns["step"]
-        branch = max(forks, default=0)
-        sent = min(
-            [self._cursor["sampled"], *(to for number, to in forks.items() if number > self._cursor["sampled_on"])]
-        )
-        for step in sampled_steps(self._run) if len(steps) else ():
-            if sent < step <= steps[-1] and (samples := read_samples(self._run, step)):
-                owner = self._branch_at(samples.time)
-                artifacts.send_samples(owner, samples, self._config.run.name)
-                if owner is newest or step <= forks.get(branch, 0):
-                    self._advance(sampled=step, sampled_on=branch)
+        if not len(steps):
+            return
+        targets = self._history.rollback_targets()
+        newest_branch = max(targets, default=0)
+        new_targets = [step for branch, step in targets.items() if branch > self._cursor.sampled_on]
+        last_sent = min([self._cursor.sampled, *new_targets])
+        for step in sampled_steps(self._run):
+            samples = read_samples(self._run, step) if last_sent < step <= steps[-1] else None
+            if not samples:
+                continue
+            owner = self._run_at(samples.time)
+            artifacts.upload_samples(owner, samples, self._config.run.name)
+            if owner is newest or step <= targets.get(newest_branch, 0):
+                self._advance_cursor(sampled=step, sampled_on=newest_branch)
 
 
-def _batches(journal: Journal[Record], offset: int) -> Iterator[tuple[list[Record], int]]:
-    """Up to where the journal ends now, so that a run that is faster than the server cannot keep a sync going."""
-    end = journal.size()
-    while offset < end and (lines := list(itertools.islice(journal.read(offset), _LINES_AT_ONCE))):
-        offset = lines[-1][1]
-        yield [line for line, _ in lines], offset
+def _branch_at(timestamp: float, rollbacks: dict[int, _Rollback]) -> int:
+    return max((branch for branch, rollback in rollbacks.items() if rollback.time <= timestamp), default=0)
+
+
+def _read_batches(log: Journal[Record], offset: int) -> Iterator[tuple[list[Record], int]]:
+    """Yields a log's records from byte `offset` in batches, each with the offset after it.
+
+    It stops at the log's present end, so that a run that is faster than the server cannot keep a sync going.
+    """
+    end = log.size()
+    while offset < end:
+        batch = list(itertools.islice(log.read(offset), _RECORDS_PER_BATCH))
+        if not batch:
+            return
+        _, offset = batch[-1]
+        yield [record for record, _ in batch], offset

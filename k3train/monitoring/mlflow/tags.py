@@ -1,4 +1,4 @@
-"""What an MLflow run says about itself: its tags and its datasets."""
+"""Builds the tags and the dataset inputs of an MLflow run."""
 
 from __future__ import annotations
 
@@ -14,34 +14,32 @@ from k3train.config.serialize import as_dict
 from k3train.data.manifest import Manifest
 from k3train.data.sources import named_sources
 from k3train.errors import InputError
+from k3train.monitoring.format import layout_text, one_line
 from k3train.monitoring.provenance import read_origin
-from k3train.monitoring.report.incidents import one_line
 from k3train.rundir import RunDir
 from k3train.rundir.lease import Attempt, attempt_folder
 from k3train.storage import locate
 from k3train.storage.timeouts import within
 
 if TYPE_CHECKING:
-    from mlflow.entities import DatasetInput
+    from mlflow.entities import Dataset, DatasetInput
 
 _LONGEST_NODE_LIST = 4000
 _MANIFEST_SECONDS = 5
 
 
-def layout(config: Config) -> str:
-    return " ".join(f"{axis}={getattr(config.parallel, axis) or 1}" for axis in ("dp", "tp", "cp", "pp", "ep"))
-
-
 def attempt_tags(run: RunDir, attempt: Attempt, config: Config) -> dict[str, object]:
+    """Returns the tags that say where an attempt ran, in which layout, with which code and as which user."""
     nodes = [attempt.host] if attempt.host else []
     with suppress(OSError):
         table = (attempt_folder(run, attempt.number) / "nodes.txt").read_text(errors="replace")
         nodes = [line.partition("\t")[0] for line in table.splitlines()]
     owner = None
-    with suppress(OSError, KeyError):  # Not whoever runs k3 sync.
+    with suppress(OSError, KeyError):  # The user who ran the attempt, who need not be the one who runs k3 sync.
         owner = attempt_folder(run, attempt.number).owner()
-    # An attempt that only rolled the run back has no record, and changed no code.
-    origin: dict[str, Any] = next(filter(None, (read_origin(run, n) for n in range(attempt.number, 0, -1))), {})
+    # An attempt that only rolled the run back has no origin.json. It changed no code, so an earlier one serves.
+    origins = (read_origin(run, number) for number in range(attempt.number, 0, -1))
+    origin: dict[str, Any] = next(filter(None, origins), {})
     commit = origin.get("commit")
     return {
         "k3.attempt": attempt.number,
@@ -49,39 +47,54 @@ def attempt_tags(run: RunDir, attempt: Attempt, config: Config) -> dict[str, obj
         "k3.nodes": one_line(",".join(nodes), _LONGEST_NODE_LIST) or None,
         "k3.node_count": len(nodes) or None,
         "k3.ranks": world_size(config),
-        "k3.layout": layout(config),
+        "k3.layout": layout_text(config),
         "k3.commit": commit,
         "k3.code": origin.get("code"),
         "mlflow.user": owner,
         "mlflow.source.name": "k3train",
-        "mlflow.source.git.commit": commit and commit.removesuffix("-dirty"),
+        "mlflow.source.git.commit": commit.removesuffix("-dirty") if commit else None,
     }
 
 
 def dataset_inputs(config: Config) -> list[DatasetInput]:
-    """The digest is of the content, where this machine can read the dataset, and otherwise of its path."""
-    from mlflow.entities import Dataset, DatasetInput, InputTag
+    """Returns the run's datasets and RL tasks as MLflow inputs."""
+    from mlflow.entities import DatasetInput, InputTag
 
     inputs = []
     for key, path in named_sources(config):
-        digest = hashlib.sha256(path.encode()).hexdigest()
-        profile = None
-        if not path.startswith(BUILTIN_PREFIX):
-            with suppress(InputError, OSError):
-                found = within(_MANIFEST_SECONDS, path, lambda path=path: Manifest.read(locate(path)))  # type: ignore[misc]
-                sizes = {"documents": found.documents, "tokens": found.tokens, "tokenizer": found.tokenizer.name}
-                digest = found.fingerprint
-                profile = json.dumps(sizes)
-        name = path.rstrip("/").rpartition("/")[2][:200]
-        kind = "s3" if path.startswith("s3://") else "local"
-        dataset = Dataset(name, digest[:16], kind, json.dumps({"uri": path}), profile=profile)
-        use = InputTag("mlflow.data.context", "validation" if key == "data.validation" else "training")
-        inputs.append(DatasetInput(dataset, [use]))
-    for task, public in zip(config.rl.tasks, as_dict(config)["rl"]["tasks"], strict=True):
-        source = json.dumps({"uri": task.path or task.environment})
-        name = (task.path or task.environment).rstrip("/").rpartition("/")[2][:200]
-        digest = hashlib.sha256(f"{source}{task.domain}{public['options']}".encode()).hexdigest()
-        profile = json.dumps({"environment": task.environment, "domain": task.domain, "weight": task.weight})
-        dataset = Dataset(name, digest[:16], "s3" if "s3://" in source else "local", source, profile=profile)
-        inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", "rollouts")]))
+        context = "validation" if key == "data.validation" else "training"
+        inputs.append(DatasetInput(_prepared_dataset(path), [InputTag("mlflow.data.context", context)]))
+    for task in as_dict(config)["rl"]["tasks"]:
+        inputs.append(DatasetInput(_task_dataset(task), [InputTag("mlflow.data.context", "rollouts")]))
     return inputs
+
+
+def _prepared_dataset(path: str) -> Dataset:
+    """Describes a dataset. The digest is of its content if this machine can read it, and otherwise of its path."""
+    from mlflow.entities import Dataset
+
+    digest = hashlib.sha256(path.encode()).hexdigest()
+    profile = None
+    if not path.startswith(BUILTIN_PREFIX):
+        with suppress(InputError, OSError):
+            manifest = within(_MANIFEST_SECONDS, path, lambda: Manifest.read(locate(path)))
+            sizes = {"documents": manifest.documents, "tokens": manifest.tokens, "tokenizer": manifest.tokenizer.name}
+            digest = manifest.fingerprint
+            profile = json.dumps(sizes)
+    source_type = "s3" if path.startswith("s3://") else "local"
+    return Dataset(_dataset_name(path), digest[:16], source_type, json.dumps({"uri": path}), profile=profile)
+
+
+def _task_dataset(task: dict[str, Any]) -> Dataset:
+    """Describes an entry of ``rl.tasks``, which must be in its public form, with markers for private options."""
+    from mlflow.entities import Dataset
+
+    uri = task["path"] or task["environment"]
+    source = json.dumps({"uri": uri})
+    digest = hashlib.sha256(f"{source}{task['domain']}{task['options']}".encode()).hexdigest()
+    profile = json.dumps({key: task[key] for key in ("environment", "domain", "weight")})
+    return Dataset(_dataset_name(uri), digest[:16], "s3" if "s3://" in uri else "local", source, profile=profile)
+
+
+def _dataset_name(uri: str) -> str:
+    return uri.rstrip("/").rpartition("/")[2][:200]

@@ -1,4 +1,4 @@
-"""``mlflow.json``: where a run's page is, for commands that must not wait for MLflow."""
+"""Reads and writes ``mlflow.json``, which has the URL of a run's page, for commands that must not wait for MLflow."""
 
 from __future__ import annotations
 
@@ -14,15 +14,16 @@ _FILE = "mlflow.json"
 
 
 def mlflow_link(run: RunDir) -> str | None:
-    """Nothing until the run has reached a server."""
+    """Returns the URL of the run's MLflow page, or None if the run has not reached a server yet."""
     with suppress(OSError, InputError):
-        value = locate(run.path / _FILE).read_json()
-        if value.get("version") == VERSION and value.get("id") == run.identity().id:  # A copy has its own page.
-            return redact(str(value["url"])) if "url" in value else None
+        stored = locate(run.path / _FILE).read_json()
+        if stored.get("version") == VERSION and stored.get("id") == run.identity().id:  # A copied run has another id.
+            return redact(str(stored["url"])) if "url" in stored else None
     return None
 
 
-def remember_link(run: RunDir, url: str) -> None:
-    with suppress(OSError):  # It may be a colleague's run.
+def save_mlflow_url(run: RunDir, url: str) -> None:
+    """Stores the URL, unless the run directory is read-only, as a colleague's may be."""
+    with suppress(OSError):
         if mlflow_link(run) != url:
             locate(run.path / _FILE).write_json({"version": VERSION, "id": run.identity().id, "url": url})

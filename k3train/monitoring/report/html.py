@@ -1,4 +1,8 @@
-"""The report as one HTML file."""
+"""Renders the report and sample rollouts as HTML, from the Jinja templates in ``templates/``.
+
+Each page is one file that runs no script and fetches nothing. Much of its text comes from logs, data or the model, so
+every value is escaped.
+"""
 
 from __future__ import annotations
 
@@ -7,113 +11,103 @@ import functools
 import time
 from typing import Any
 
-from k3train.monitoring.format import amount, number
-from k3train.monitoring.mlflow.tags import layout
+import jinja2
+from markupsafe import Markup
+
+from k3train.monitoring.format import amount, layout_text, number, one_line, precise_duration
 from k3train.monitoring.primary_metric import reward_words
-from k3train.monitoring.report import plots, rollouts
-from k3train.monitoring.report.incidents import label
-from k3train.monitoring.report.markup import Markup, document, table, tag
-from k3train.monitoring.report.report import Report, span, time_rows
-from k3train.rundir.samples import nearest_samples
+from k3train.monitoring.report import plots
+from k3train.monitoring.report.incidents import incident_label
+from k3train.monitoring.report.report import Report, time_rows
+from k3train.monitoring.report.rollouts import facts, passages
+from k3train.rundir.samples import Samples, nearest_samples
 
-_MOST_ROWS = 200
-
-
-def _picture(picture: Any, report: Report, words: str) -> Markup | None:
-    drawn = plots.draw(picture, report, "svg")
-    return tag("img", alt=words, src=f"data:image/svg+xml;base64,{base64.b64encode(drawn).decode()}") if drawn else None
-
-
-def _when(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(moment))
+_MAX_TABLE_ROWS = 200
+_LONGEST_VALUE = 1000
 
 
 def as_html(report: Report) -> str:
+    """Returns the report as an HTML page."""
     summary = report.summary()
-    drawn = _picture(plots.curves, report, f"{report.headline.capitalize()} and other curves by step")
-    curves = tag("section", drawn) if drawn else None
-    learning = report.headline == "reward"
-    samples = nearest_samples(report.history.run, summary["step"]) if learning else None
-    maps = [
-        _picture(plots.expert_load, report, "Expert load by layer"),
-        _picture(plots.attn_res, report, "AttnRes weights by depth"),
-    ]
-    state = tag("span", summary["state"], class_=f"state {summary['state']}")
-    model = report.config.model.preset
-    period = f"{_when(summary['began'])} to {_when(summary['ended'])} UTC"
-    parts = (
-        tag("h1", summary["name"], Markup(" "), state),
-        tag("p", " · ".join(filter(None, [model and f"model {model}", layout(report.config), period]))),
-        tag("p", summary["reason"]) if summary["reason"] else None,
-        _tiles(summary),
-        curves if learning else None,
-        rollouts.section(samples, opened=False) if samples else None,
-        _times(report, summary),
-        _incidents(report),
-        None if learning else curves,
-        tag("section", *maps, class_="maps") if any(maps) else None,
-        _attempts(summary["attempts"]),
+    is_rl = report.primary_metric == "reward"
+    return _render(
+        "report.html.jinja",
+        summary=summary,
+        is_rl=is_rl,
+        model=report.config.model.preset,
+        layout=layout_text(report.config),
+        tiles=_tiles(summary, is_rl=is_rl),
+        time_rows=time_rows(summary),
+        colors=plots.CATEGORY_COLORS,
+        samples=nearest_samples(report.history.run, summary["step"]) if is_rl else None,
+        curves=_data_url(plots.curves, report),
+        timeline=_data_url(functools.partial(plots.timeline, legend=False), report),
+        expert_load=_data_url(plots.expert_load, report),
+        attn_res=_data_url(plots.attn_res, report),
+        max_rows=_MAX_TABLE_ROWS,
     )
-    return document(f"{summary['name']}: k3 report", *parts)
 
 
-def _tiles(summary: dict[str, Any]) -> Markup:
-    learning = summary["headline"] == "reward"
-    accepted = summary["val_accepted_length"] or summary["accepted_length"]
-    tiles = {
-        "Reward": reward_words(summary["reward"]) if learning and summary["step"] else None,
-        "In validation": None if summary["val_reward"] is None else reward_words(summary["val_reward"]),
-        "Goodput": f"{summary['goodput']:.1%}",
-        "Wall clock": span(summary["wall_seconds"]),
-        "Lost": span(sum(summary["lost_seconds"].values())),
-        f"Step, of {summary['steps']:,}": f"{summary['step']:,}",
-        "Loss": number(summary["loss"]) if summary["step"] and not learning else None,
-        "Accepted length": accepted and f"{accepted:.2f}",
-        "Tokens a second": summary["tokens_per_second"] and amount(summary["tokens_per_second"]),
-    }
-    shown = (tag("div", tag("span", name, class_="faint"), tag("b", value)) for name, value in tiles.items() if value)
-    return tag("div", *shown, class_="tiles")
+def rollouts_as_html(samples: Samples, run_name: str) -> str:
+    """Returns one step's sample rollouts as an HTML page."""
+    return _render("rollouts.html.jinja", samples=samples, run_name=run_name)
 
 
-def _times(report: Report, summary: dict[str, Any]) -> Markup:
-    rows = []
-    for use, seconds, share, words in time_rows(summary):
-        colour = f"background: {plots.COLOURS.get(use, 'black')}"
-        name = tag("span", tag("i", class_="key", style=colour), use.replace("_", " "))
-        bar = share and tag("i", style=f"{colour}; width: {min(max(share, 0), 1):.1%}")
-        percent = None if share is None else f"{share:.1%}"
-        rows.append([name, span(seconds), percent, bar or None, tag("span", words, class_="faint")])
-    timeline = _picture(functools.partial(plots.timeline, legend=False), report, "The run's timeline")
-    return tag("section", tag("h2", "Where the time went"), timeline, table((), rows, "times"))
+def _tiles(summary: dict[str, Any], *, is_rl: bool) -> dict[str, str]:
+    """Returns the key numbers at the top of the report, by their labels."""
+    tiles = {}
+    if is_rl and summary["step"]:
+        tiles["Reward"] = reward_words(summary["reward"])
+    if summary["val_reward"] is not None:
+        tiles["In validation"] = reward_words(summary["val_reward"])
+    tiles["Goodput"] = f"{summary['goodput']:.1%}"
+    tiles["Wall clock"] = precise_duration(summary["wall_seconds"])
+    tiles["Lost"] = precise_duration(sum(summary["lost_seconds"].values()))
+    tiles[f"Step, of {summary['steps']:,}"] = f"{summary['step']:,}"
+    if not is_rl and summary["step"]:
+        tiles["Loss"] = number(summary["loss"])
+    if accepted_length := summary["val_accepted_length"] or summary["accepted_length"]:
+        tiles["Accepted length"] = f"{accepted_length:.2f}"
+    if summary["tokens_per_second"]:
+        tiles["Tokens a second"] = amount(summary["tokens_per_second"])
+    return tiles
 
 
-def _incidents(report: Report) -> Markup:
-    rows = [
-        [
-            count,
-            _when(i["time"]),
-            i["step"],
-            label(i),
-            span(i["lost_seconds"]) if i["lost_seconds"] else None,
-            i["text"],
-        ]
-        for count, i in list(enumerate(report.incidents, 1))[-_MOST_ROWS:]
-    ]
-    listed = table(["", "Time, UTC", "Step", "Kind", "Cost", "What happened"], rows) if rows else tag("p", "None.")
-    return tag("section", tag("h2", "Incidents"), _left_out(len(report.incidents)), listed)
+def _data_url(plot: plots.Plot, report: Report) -> Markup | None:
+    """Draws a plot, and returns it as the ``src`` of an image. Base64 has no character that needs escaping."""
+    svg = plots.render(plot, report, "svg")
+    return Markup(f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}") if svg else None
 
 
-def _attempts(attempts: list[dict[str, Any]]) -> Markup | None:
-    rows = [
-        [
-            *(a["attempt"], _when(a["began"]), span(a["ended"] - a["began"])),
-            *(a["steps"] and "{:,} to {:,}".format(*a["steps"]), a["job"], a["end"]),
-        ]
-        for a in attempts[-_MOST_ROWS:]
-    ]
-    listed = table(["", "Began, UTC", "Lasted", "Steps", "Slurm job", "End"], rows)
-    return tag("section", tag("h2", "Attempts"), _left_out(len(attempts)), listed) if rows else None
+def _render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
 
 
-def _left_out(count: int) -> Markup | None:
-    return tag("p", f"The last {_MOST_ROWS} of {count}. k3 report --json has all.") if count > _MOST_ROWS else None
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("k3train.monitoring.report"),
+        autoescape=True,
+        finalize=_sanitize,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(
+        duration=precise_duration,
+        incident_label=incident_label,
+        percent="{:.1%}".format,
+        sample_summary=facts,
+        thousands="{:,}".format,
+        transcript=passages,
+        utc=lambda timestamp: time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(timestamp)),
+    )
+    return environment
+
+
+def _sanitize(value: object) -> str:
+    """Prepares each value that a template prints, before it is escaped: plain text becomes one safe line."""
+    if isinstance(value, Markup):
+        return value
+    return "" if value is None else one_line(value, _LONGEST_VALUE)

@@ -1,86 +1,87 @@
-"""What happened to a run besides its steps, with what each failure cost."""
+"""Lists a run's incidents, which are its failures, warnings and other unusual events, with the time that each cost."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
-from k3train.config.secrets import redact
-from k3train.monitoring.event_text import event_line, fault_words, topic_of
+from k3train.monitoring.event_text import safe_event_text, topic_of
+from k3train.monitoring.format import one_line
 from k3train.monitoring.goodput import TimeBreakdown
 from k3train.monitoring.history import RunHistory
 from k3train.rundir import events
 from k3train.rundir.events import Event
 from k3train.rundir.journal import Entry
 
-_ROUTINE = (
-    *(events.Start, events.Ready, events.Resumed, events.KernelsChosen, events.StageBegan, events.Signalled),
-    *(events.StacksSaved, events.Profiled, events.Synced, events.ReplayAgrees, events.Finished),
+Incident = dict[str, Any]  # As in the output of ``k3 report --json``.
+_ROUTINE_EVENTS = (
+    events.Start,
+    events.Ready,
+    events.Resumed,
+    events.KernelsChosen,
+    events.StageBegan,
+    events.Signalled,
+    events.StacksSaved,
+    events.Profiled,
+    events.Synced,
+    events.ReplayAgrees,
+    events.Finished,
     events.UploadUnderWay,
     events.UploadsRecovered,
 )
-_LONGEST_TEXT = 600
 
 
-def one_line(text: object, limit: int = _LONGEST_TEXT) -> str:
-    """Text from a log or from data, with nothing left in it that moves a cursor, starts a line or turns the script."""
-    words = redact(" ".join(str(text).split()))
-    words = words if len(words) <= limit else words[: limit - 3] + "..."
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in words)
-
-
-def in_words(event: Event) -> str | None:
-    """The event's line, safe to show anywhere. Unlike `event_line`, it has words for a fault that ended the run."""
-    if text := event_line(event):
-        return one_line(text.removeprefix("warning: "))
-    return one_line(fault_words(event)) if isinstance(event, events.Faulted) else None
-
-
-def incidents(history: RunHistory, account: TimeBreakdown) -> list[dict[str, Any]]:
-    """Oldest first. One that ended an attempt has the seconds until the run was as far again."""
-    costs = {}
-    found = []
-    for life, following in zip(account.lives, [*account.lives[1:], None], strict=False):
-        cost = life.seconds["hang"] + life.seconds["crash"] + life.seconds["shutdown"]
-        if following:
-            cost += sum(following.seconds[use] for use in ("down", "queue", "startup", "replay"))
-        costs[life.number] = cost
-        if life.end == "killed" and not life.fault:
-            text = "the launcher was killed, or its machine was lost"
-            killed = {
-                "time": life.ended,
-                "attempt": life.number,
-                "kind": "killed",
-                "step": life.steps and life.steps[1],
-            }
-            found.append(_incident(killed, text, cost))
-    fatal = {life.number: life.fault for life in account.lives}
-    for event in _merged(history.events):
-        fault = fatal.get(event.attempt)
-        is_failure = isinstance(event, events.Failed | events.Requeued)
-        is_rollback = isinstance(event, events.Faulted) and event.fault_class == "spike"
-        if isinstance(event, _ROUTINE) or (is_failure and fault) or is_rollback or not (words := in_words(event)):
+def list_incidents(history: RunHistory, breakdown: TimeBreakdown) -> list[Incident]:
+    """Returns the incidents, oldest first. One that ended an attempt has its cost in ``lost_seconds``."""
+    costs = _restart_costs(breakdown)
+    incidents = []
+    for span in breakdown.attempts:
+        if span.end == "killed" and not span.fault:  # Nothing was left to record an event.
+            last_step = span.steps[1] if span.steps else None
+            entry = {"time": span.ended, "attempt": span.number, "kind": "killed", "step": last_step}
+            incidents.append(_incident(entry, "the launcher was killed, or its machine was lost", costs[span.number]))
+    fatal_faults = {span.number: span.fault for span in breakdown.attempts}
+    for event in _merge_recurring(history.events):
+        fault = fatal_faults.get(event.attempt)
+        is_bad_end = isinstance(event, events.Failed | events.Requeued)
+        # The fault stands for the end that it caused, and the rollback for the fault that carried it out.
+        is_duplicate = (is_bad_end and fault) or (isinstance(event, events.Faulted) and event.fault_class == "spike")
+        if isinstance(event, _ROUTINE_EVENTS) or is_duplicate:
             continue
-        lost = costs.get(event.attempt) if event is fault or is_failure else None
-        found.append(_incident(events.as_entry(event), words, lost))
-    return sorted(found, key=lambda incident: incident["time"])
+        if text := safe_event_text(event):
+            cost = costs.get(event.attempt) if event is fault or is_bad_end else None
+            incidents.append(_incident(events.as_entry(event), text, cost))
+    return sorted(incidents, key=lambda incident: incident["time"])
 
 
-def _merged(journal: list[Event]) -> list[Event]:
-    """What can come in every step is one incident for each attempt and domain, with its first reason."""
+def incident_label(incident: Incident) -> str:
+    """Returns a word or two for the kind of incident, such as "hang"."""
+    return one_line(incident["class"] or incident["kind"], 24).replace("_", " ")
+
+
+def _restart_costs(breakdown: TimeBreakdown) -> dict[int, float]:
+    """Returns, for each attempt, the seconds from its last step until the run had got that far again."""
+    costs = {}
+    for span, following in zip(breakdown.attempts, [*breakdown.attempts[1:], None], strict=False):
+        costs[span.number] = span.seconds["hang"] + span.seconds["crash"] + span.seconds["shutdown"]
+        if following:
+            costs[span.number] += sum(following.seconds[cause] for cause in ("down", "queue", "startup", "replay"))
+    return costs
+
+
+def _merge_recurring(all_events: list[Event]) -> list[Event]:
+    """Merges the events that can come in every step into one for each attempt and topic, with the first reason."""
     merged: dict[object, Event] = {}
-    for place, event in enumerate(journal):
-        topic = (topic_of(event), event.attempt) if isinstance(event, events.Recurring) else place
-        first = merged.setdefault(topic, event)
-        if first is not event and isinstance(first, events.Recurring) and isinstance(event, events.Recurring):
-            merged[topic] = replace(first, count=first.count + event.count, last_step=event.step)
+    for index, event in enumerate(all_events):
+        key = (topic_of(event), event.attempt) if isinstance(event, events.Recurring) else index
+        earlier = merged.get(key)
+        if isinstance(earlier, events.Recurring) and isinstance(event, events.Recurring):
+            merged[key] = replace(earlier, count=earlier.count + event.count, last_step=event.step)
+        else:
+            merged[key] = event
     return list(merged.values())
 
 
-def _incident(entry: Entry, text: str, cost: float | None) -> dict[str, Any]:
-    facts = {key: entry.get(key) for key in ("time", "attempt", "kind", "class", "step", "node", "rank")}
-    return facts | {"text": text, "lost_seconds": cost}
-
-
-def label(incident: dict[str, Any]) -> str:
-    return one_line(incident["class"] or incident["kind"], 24).replace("_", " ")
+def _incident(entry: Entry, text: str, cost: float | None) -> Incident:
+    fields = {key: entry.get(key) for key in ("time", "attempt", "kind", "class", "step", "node", "rank")}
+    return fields | {"text": text, "lost_seconds": cost}

@@ -1,10 +1,11 @@
-"""The pictures of the report and of MLflow's artifacts. No text from a run's logs or data gets into them."""
+"""Draws the plots of the HTML report and of MLflow's artifacts. No text from a run's logs or data gets into them."""
 
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Callable
-from typing import cast
+from typing import Literal
 
 import matplotlib
 import numpy as np
@@ -14,10 +15,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, PercentFormatter
 
-from k3train.monitoring.goodput import USES
-from k3train.monitoring.report.report import Report
+from k3train.monitoring.goodput import CATEGORIES, TimeBreakdown
+from k3train.monitoring.report.report import Curve, Report
 
-COLOURS = {
+Plot = Callable[[Report], Figure | None]
+CATEGORY_COLORS = {
     "training": "#2f9e6e",
     "queue": "#8a9bb0",
     "startup": "#f2b134",
@@ -33,11 +35,11 @@ COLOURS = {
     "shutdown": "#b08968",
     "stopped": "#e7e9ee",
 }
-_LINE = "#2563c9"
-_SECOND = "#e8833a"
-_INK = "#475063"
-_FAINT = "#c9ced8"
-_DOMAIN_COLOURS = ("#2f9e6e", "#9b6bd3", "#8c2a25", "#5cc3d1", "#b08968", "#44403c")
+_TRAINING_COLOR = "#2563c9"
+_VALIDATION_COLOR = "#e8833a"
+_TEXT_COLOR = "#475063"
+_AXIS_COLOR = "#c9ced8"
+_DOMAIN_COLORS = ("#2f9e6e", "#9b6bd3", "#8c2a25", "#5cc3d1", "#b08968", "#44403c")
 _STYLE = {
     "font.size": 9,
     "axes.titlesize": 10,
@@ -45,17 +47,21 @@ _STYLE = {
     "axes.titlelocation": "left",
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.edgecolor": _FAINT,
+    "axes.edgecolor": _AXIS_COLOR,
     "grid.color": "#eceef2",
     "legend.frameon": False,
     "svg.fonttype": "none",
-    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _TEXT_COLOR),
 }
-_POINTS = 500
-_MOST_NUMBERS = 40
-_BAND_PIXELS = 36
-_UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
-_CURVES = {
+_CURVE_POINTS = 500
+_PROGRESS_POINTS = 2000
+_MAX_NUMBERED_INCIDENTS = 40
+_MAX_TICKS = 12
+_BAND_WIDTH_PIXELS = 1000
+_BAND_HEIGHT_PIXELS = 36
+_TIME_UNITS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
+# The titles of the small panels. The first four metrics that a run has are shown.
+_SECONDARY_CURVES = {
     "length": "Tokens an answer",
     "staleness": "Staleness, in steps",
     "teacher_gap": "Gap to the teacher",
@@ -68,143 +74,191 @@ _CURVES = {
 }
 
 
-def draw(picture: Callable[[Report], Figure | None], report: Report, kind: str) -> bytes | None:
-    """As `svg` or `png`; or nothing, if the run has no data for it."""
+def render(plot: Plot, report: Report, file_format: Literal["svg", "png"]) -> bytes | None:
+    """Draws a plot and returns its file's content, or None if the run has no data for it."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        if (figure := picture(report)) is None:
+        figure = plot(report)
+        if figure is None:
             return None
         stream = io.BytesIO()
-        figure.savefig(stream, format=kind, dpi=130, metadata={"Date": None} if kind == "svg" else None)
+        figure.savefig(stream, format=file_format, dpi=130, metadata={"Date": None} if file_format == "svg" else None)
     return stream.getvalue()
 
 
-def _panel(width: float, height: float, left: float, right: float, top: float, bottom: float) -> Axes:
-    """All in inches. Fixed margins draw in a third of the time of a layout engine."""
-    box = left / width, bottom / height, 1 - (left + right) / width, 1 - (top + bottom) / height
-    return Figure((width, height)).add_axes(box)
-
-
 def timeline(report: Report, *, legend: bool = True) -> Figure | None:
-    """What each moment went to, and how far the run was. Incidents have the numbers of their list."""
-    account = report.account
-    columns = report.history.columns
-    if account.wall_seconds <= 0:
+    """Plots the step over wall-clock time, with the incidents, above a band that shows where the time went."""
+    breakdown = report.breakdown
+    if breakdown.wall_seconds <= 0:
         return None
-    unit, size = next(item for item in _UNITS if account.wall_seconds >= 2 * item[1] or item[1] == 1)
+    unit = next((name for name, seconds in _TIME_UNITS.items() if breakdown.wall_seconds >= 2 * seconds), "seconds")
     figure = Figure((11, 2.9 if legend else 2.55))
-    foot = 0.28 if legend else 0.18
-    progress = figure.add_axes((0.06, foot + 0.17, 0.925, 0.72 - foot))
-    band = figure.add_axes((0.06, foot, 0.925, 0.14), sharex=progress)
-    edges = np.linspace(account.began, account.ended, 1001)
-    spent = account.until(edges)
-    places = (edges - account.began) / size
-    ceilings = np.cumsum([np.diff(spent[use]) / np.diff(edges) for use in USES], axis=0)
-    heights = (np.arange(_BAND_PIXELS) + 0.5) / _BAND_PIXELS
-    palette = to_rgba_array([*(COLOURS[use] for use in USES), "white"])
-    pixels = palette[(ceilings < heights[:, None, None]).sum(1)]
-    band.imshow(pixels, extent=(0, places[-1], 0, 1), origin="lower", aspect="auto", interpolation="none")
-    band.set(ylim=(0, 1), yticks=[], xlim=(0, places[-1]), xlabel=f"{unit} since the run began")
-    band.spines["left"].set_visible(False)
-
-    rows = np.arange(len(columns["step"]))
-    breaks = np.flatnonzero(np.diff(columns["attempt"]) | np.diff(columns["branch"])) + 1
-    shown = [part[np.r_[0 : len(part) : len(rows) // 2000 + 1, -1]] for part in np.split(rows, breaks) if len(part)]
-    if shown:
-        times = np.concatenate([np.append(columns["time"][part] - account.began, np.nan) for part in shown])
-        steps = np.concatenate([np.append(columns["step"][part], np.nan) for part in shown])
-        progress.plot(times / size, steps, color=_LINE, linewidth=1.6)
-    progress.set(ylabel="step", ylim=(0, None))
-    progress.yaxis.set(major_locator=MaxNLocator(4, integer=True), major_formatter=EngFormatter(sep=""))
-    progress.tick_params(axis="x", bottom=False, labelbottom=False)
-    progress.grid(axis="y")
-
-    moments = np.clip([incident["time"] - account.began for incident in report.incidents], 0, account.wall_seconds)
-    above = progress.get_xaxis_transform()
-    marks = np.unique(np.round(moments / account.wall_seconds, 3)) * places[-1]
-    few = len(moments) <= _MOST_NUMBERS
-    progress.vlines(marks, 0 if few else 0.94, 1, COLOURS["hang"], ":" if few else "-", linewidth=0.8, transform=above)
-    free_from = -np.inf
-    for number, moment in enumerate(moments if few else (), 1):
-        place = max(moment / size, free_from)
-        free_from = place + 0.02 * places[-1]
-        disc = {"boxstyle": "circle,pad=0.25", "facecolor": COLOURS["hang"], "linewidth": 0}
-        progress.text(place, 1.05, str(number), transform=above, ha="center", color="white", size=7.5, bbox=disc)
+    bottom = 0.28 if legend else 0.18
+    progress = figure.add_axes((0.06, bottom + 0.17, 0.925, 0.72 - bottom))
+    band = figure.add_axes((0.06, bottom, 0.925, 0.14), sharex=progress)
+    _draw_time_band(band, breakdown, unit)
+    _draw_progress(progress, report, _TIME_UNITS[unit])
+    _draw_incidents(progress, report, _TIME_UNITS[unit])
     if legend:
-        visible = [use for use in USES if account.seconds[use] >= 0.002 * account.wall_seconds]
-        keys = [Patch(color=COLOURS[use], label=use.replace("_", " ")) for use in visible]
-        figure.legend(handles=keys, loc="lower center", ncols=len(USES), handlelength=1, columnspacing=1.2)
+        visible = [name for name in CATEGORIES if breakdown.seconds[name] >= 0.002 * breakdown.wall_seconds]
+        handles = [Patch(color=CATEGORY_COLORS[name], label=name.replace("_", " ")) for name in visible]
+        figure.legend(handles=handles, loc="lower center", ncols=len(CATEGORIES), handlelength=1, columnspacing=1.2)
     return figure
+
+
+def _draw_time_band(axes: Axes, breakdown: TimeBreakdown, unit: str) -> None:
+    """Draws an image in which each column of pixels stacks the categories' shares of its slice of time."""
+    edges = np.linspace(breakdown.began, breakdown.ended, _BAND_WIDTH_PIXELS + 1)
+    spent = breakdown.seconds_until(edges)
+    shares = [np.diff(spent[name]) / np.diff(edges) for name in CATEGORIES]
+    tops = np.cumsum(shares, axis=0)  # [categories, columns]
+    heights = (np.arange(_BAND_HEIGHT_PIXELS) + 0.5) / _BAND_HEIGHT_PIXELS
+    palette = to_rgba_array([*(CATEGORY_COLORS[name] for name in CATEGORIES), "white"])
+    pixels = palette[(tops < heights[:, None, None]).sum(1)]  # [rows, columns, 4]
+    end = breakdown.wall_seconds / _TIME_UNITS[unit]
+    axes.imshow(pixels, extent=(0, end, 0, 1), origin="lower", aspect="auto", interpolation="none")
+    axes.set(ylim=(0, 1), yticks=[], xlim=(0, end), xlabel=f"{unit} since the run began")
+    axes.spines["left"].set_visible(False)
+
+
+def _draw_progress(axes: Axes, report: Report, unit_seconds: int) -> None:
+    """Draws the step over time, as a line that breaks at each restart and rollback."""
+    columns = report.history.columns
+    rows = np.arange(len(columns["step"]))
+    if len(rows):
+        breaks = np.flatnonzero(np.diff(columns["attempt"]) | np.diff(columns["branch"])) + 1
+        stride = len(rows) // _PROGRESS_POINTS + 1
+        segments = [np.append(segment[::stride], segment[-1]) for segment in np.split(rows, breaks)]
+        # matplotlib breaks a line at NaN.
+        times = np.concatenate([np.append(columns["time"][segment], np.nan) for segment in segments])
+        steps = np.concatenate([np.append(columns["step"][segment], np.nan) for segment in segments])
+        axes.plot((times - report.breakdown.began) / unit_seconds, steps, color=_TRAINING_COLOR, linewidth=1.6)
+    axes.set(ylabel="step", ylim=(0, None))
+    axes.yaxis.set(major_locator=MaxNLocator(4, integer=True), major_formatter=EngFormatter(sep=""))
+    axes.tick_params(axis="x", bottom=False, labelbottom=False)
+    axes.grid(axis="y")
+
+
+def _draw_incidents(axes: Axes, report: Report, unit_seconds: int) -> None:
+    """Marks each incident. If there are few, each gets a line and its number in the report's list."""
+    breakdown = report.breakdown
+    color = CATEGORY_COLORS["hang"]
+    end = breakdown.wall_seconds / unit_seconds
+    positions = np.clip([(incident["time"] - breakdown.began) / unit_seconds for incident in report.incidents], 0, end)
+    marks = np.unique(np.round(positions / end, 3)) * end
+    transform = axes.get_xaxis_transform()  # x in data units, and y from 0 to 1.
+    if len(positions) > _MAX_NUMBERED_INCIDENTS:
+        axes.vlines(marks, 0.94, 1, color, "-", linewidth=0.8, transform=transform)
+        return
+    axes.vlines(marks, 0, 1, color, ":", linewidth=0.8, transform=transform)
+    circle = {"boxstyle": "circle,pad=0.25", "facecolor": color, "linewidth": 0}
+    x = -np.inf
+    for number, position in enumerate(positions, 1):
+        x = max(position, x + 0.02 * end)  # Keeps the circles from overlapping.
+        axes.text(x, 1.05, str(number), transform=transform, ha="center", color="white", size=7.5, bbox=circle)
 
 
 def curves(report: Report) -> Figure | None:
-    first = report.headline
-    if (main := report.curve(first, _POINTS)) is None:
+    """Plots the primary metric by step in a large panel, and up to four other metrics beside it."""
+    primary_curve = report.curve(report.primary_metric, _CURVE_POINTS)
+    if primary_curve is None:
         return None
-    others = [(name, curve) for name in _CURVES if (curve := report.curve(name, _POINTS // 2))][:4]
     figure = Figure((11, 3.9))
     grid = figure.add_gridspec(2, 4, left=0.06, right=0.985, top=0.92, bottom=0.12, hspace=0.5, wspace=0.3)
-    places = [grid[:, :2], *(grid[index // 2, 2 + index % 2] for index in range(len(others)))]
-    for place, (name, curve) in zip(places, [(first, main), *others], strict=True):
-        axes = figure.add_subplot(place, title=_CURVES.get(name, first.capitalize()))
-        axes.fill_between(curve.steps, curve.low, curve.high, color=_LINE, alpha=0.3, linewidth=0.8)
-        dot = "." if len(curve.steps) == 1 else None
-        axes.plot(curve.steps, curve.mean, color=_LINE, linewidth=1.2, marker=dot, label="training")
-        axes.xaxis.set(major_locator=MaxNLocator(4, integer=True), major_formatter=EngFormatter(sep=""))
-        axes.yaxis.set_major_locator(MaxNLocator(6 if name == first else 3, steps=[1, 2, 5, 10]))
-        plain = FuncFormatter(lambda value, _: f"{value:.4g}")
-        axes.yaxis.set_major_formatter(
-            {"tokens_per_second": EngFormatter(sep=""), "mfu": PercentFormatter(1)}.get(name, plain)
-        )
-        if name not in (first, "teacher_gap"):
-            axes.update_datalim([(curve.steps[0], bottom := int(name in ("expert_load", "accepted_length")))])
-            axes.autoscale_view()
-            axes.set_ylim(bottom=bottom)
-        if validation := report.curve(f"val_{name}", 60):
-            axes.plot(validation.steps, validation.mean, "o", color=_SECOND, markersize=4, label="validation")
-        axes.grid(axis="y")
-    axes = figure.axes[0]
-    for index, undone in enumerate(report.undone(_POINTS // 5)):
-        axes.plot(undone.steps, undone.high, color=COLOURS["rollback"], linewidth=1, label=None if index else "undone")
-    domains = dict.fromkeys(task.domain for task in report.config.rl.tasks)
-    for domain, colour in zip(domains, _DOMAIN_COLOURS, strict=False):
-        for key, mark, words in (("reward", "--", ""), ("val_reward", "x", ", validation")):
-            if own := report.curve(f"{key}/{domain}", _POINTS // 10):
-                axes.plot(own.steps, own.mean, mark, color=colour, linewidth=1, label=domain[:24].lstrip("_") + words)
-    axes.set_xlabel("step")
-    axes.legend(loc="upper right" if first == "loss" else "best")
+    primary_axes = figure.add_subplot(grid[:, :2], title=report.primary_metric.capitalize())
+    _draw_curve(primary_axes, report, report.primary_metric, primary_curve)
+    _draw_undone_and_domains(primary_axes, report)
+    primary_axes.set_xlabel("step")
+    primary_axes.legend(loc="upper right" if report.primary_metric == "loss" else "best")
+
+    free_cells = [grid[0, 2], grid[0, 3], grid[1, 2], grid[1, 3]]
+    for name, title in _SECONDARY_CURVES.items():
+        curve = report.curve(name, _CURVE_POINTS // 2) if free_cells else None
+        if curve:
+            _draw_curve(figure.add_subplot(free_cells.pop(0), title=title), report, name, curve)
     return figure
 
 
+def _draw_curve(axes: Axes, report: Report, name: str, curve: Curve) -> None:
+    """Draws a metric's mean and range, and its validation values if it has any."""
+    is_primary = name == report.primary_metric
+    axes.fill_between(curve.steps, curve.low, curve.high, color=_TRAINING_COLOR, alpha=0.3, linewidth=0.8)
+    marker = "." if len(curve.steps) == 1 else None
+    axes.plot(curve.steps, curve.mean, color=_TRAINING_COLOR, linewidth=1.2, marker=marker, label="training")
+    axes.xaxis.set(major_locator=MaxNLocator(4, integer=True), major_formatter=EngFormatter(sep=""))
+    axes.yaxis.set_major_locator(MaxNLocator(6 if is_primary else 3, steps=[1, 2, 5, 10]))
+    formatters = {"tokens_per_second": EngFormatter(sep=""), "mfu": PercentFormatter(1)}
+    axes.yaxis.set_major_formatter(formatters.get(name, FuncFormatter(lambda value, _: f"{value:.4g}")))
+    if not is_primary and name != "teacher_gap":  # These axes start at the lowest value that the metric can have.
+        bottom = 1 if name in ("expert_load", "accepted_length") else 0
+        axes.update_datalim([(curve.steps[0], bottom)])
+        axes.autoscale_view()
+        axes.set_ylim(bottom=bottom)
+    if validation := report.curve(f"val_{name}", 60):
+        axes.plot(validation.steps, validation.mean, "o", color=_VALIDATION_COLOR, markersize=4, label="validation")
+    axes.grid(axis="y")
+
+
+def _draw_undone_and_domains(axes: Axes, report: Report) -> None:
+    """Adds to the primary panel the steps that rollbacks undid, and the reward of each RL domain."""
+    for index, undone in enumerate(report.undone_curves(_CURVE_POINTS // 5)):
+        label = "undone" if index == 0 else None
+        axes.plot(undone.steps, undone.high, color=CATEGORY_COLORS["rollback"], linewidth=1, label=label)
+    domains = dict.fromkeys(task.domain for task in report.config.rl.tasks)
+    for domain, color in zip(domains, _DOMAIN_COLORS, strict=False):
+        label = domain[:24].lstrip("_")  # A legend hides a label that starts with an underscore.
+        for key, style, suffix in (("reward", "--", ""), ("val_reward", "x", ", validation")):
+            if curve := report.curve(f"{key}/{domain}", _CURVE_POINTS // 10):
+                axes.plot(curve.steps, curve.mean, style, color=color, linewidth=1, label=label + suffix)
+
+
 def expert_load(report: Report) -> Figure | None:
-    if not (reading := report.reading) or not reading.expert_load:
+    """Plots each expert's newest load, relative to its layer's mean, as a heat map."""
+    stats = report.model_stats
+    if not stats or not stats.expert_load:
         return None
-    load = np.array(reading.expert_load, float)
-    axes = _panel(5.2 if load.shape[1] <= 128 else 11, 3.6, 0.65, 0.1, 0.35, 0.5)
-    share = np.log2(np.maximum(load / load.mean(1, keepdims=True), 1e-3))
-    image = axes.imshow(share, cmap="RdBu_r", norm=Normalize(-2, 2), aspect="auto", interpolation="none")
-    rows = range(0, len(load), -(-len(load) // 12))
-    axes.set_yticks(rows, [str(reading.expert_layers[row]) for row in rows])
-    axes.set(title=f"Expert load over the mean, step {reading.step}", xlabel="expert", ylabel="layer")
+    load = np.array(stats.expert_load, float)  # [layers, experts]
+    figure, axes = _heat_map_figure(is_wide=load.shape[1] > 128, left_margin=0.65)
+    log_ratio = np.log2(np.maximum(load / load.mean(1, keepdims=True), 1e-3))
+    image = axes.imshow(log_ratio, cmap="RdBu_r", norm=Normalize(-2, 2), aspect="auto", interpolation="none")
+    rows = range(0, len(load), math.ceil(len(load) / _MAX_TICKS))
+    axes.set_yticks(rows, [str(stats.expert_layers[row]) for row in rows])
+    axes.set(title=f"Expert load over the mean, step {stats.step}", xlabel="expert", ylabel="layer")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    bar = axes.figure.colorbar(image, extend="both")
-    bar.set_ticks(range(-2, 3), labels=["¼×", "½×", "1×", "2×", "4×"])
-    return cast(Figure, axes.figure)
+    colorbar = figure.colorbar(image, extend="both")
+    colorbar.set_ticks(range(-2, 3), labels=["¼×", "½×", "1×", "2×", "4×"])
+    return figure
 
 
 def attn_res(report: Report) -> Figure | None:
-    if not (reading := report.reading) or not any(reading.attn_res):
+    """Plots the newest Attention Residuals (AttnRes) weights: how much each sublayer reads from each earlier block."""
+    stats = report.model_stats
+    if not stats or not any(stats.attn_res):
         return None
-    weights = np.full((max(map(len, reading.attn_res)), len(reading.attn_res)), np.nan)
-    for depth, row in enumerate(reading.attn_res):
+    weights = np.full((max(map(len, stats.attn_res)), len(stats.attn_res)), np.nan)  # [blocks, sublayers]
+    for depth, row in enumerate(stats.attn_res):
         weights[: len(row), depth] = row
-    layers = len(reading.attn_res) // 2
-    axes = _panel(5.2 if layers <= 32 else 11, 3.6, 0.95, 0.1, 0.35, 0.5)
-    colours = matplotlib.colormaps["viridis"].with_extremes(bad="white")
-    image = axes.imshow(weights, cmap=colours, vmin=0, vmax=1, aspect="auto", origin="lower", interpolation="none")
-    sources = range(0, len(weights), -(-len(weights) // 12))
-    axes.set_yticks(sources, [f"block {source}" if source else "embedding" for source in sources])
-    ticks = range(0, layers - layers // 16, -(-layers // 12))
+    layers = len(stats.attn_res) // 2  # Each layer has two columns, and the output has the last.
+    figure, axes = _heat_map_figure(is_wide=layers > 32, left_margin=0.95)
+    colors = matplotlib.colormaps["viridis"].with_extremes(bad="white")
+    image = axes.imshow(weights, cmap=colors, vmin=0, vmax=1, aspect="auto", origin="lower", interpolation="none")
+    blocks = range(0, len(weights), math.ceil(len(weights) / _MAX_TICKS))
+    axes.set_yticks(blocks, [f"block {block}" if block else "embedding" for block in blocks])
+    ticks = range(0, layers - layers // 16, math.ceil(layers / _MAX_TICKS))  # Leaves room for the label "out".
     axes.set_xticks([*(2 * layer + 0.5 for layer in ticks), 2 * layers], [*map(str, ticks), "out"])
-    axes.set(title=f"AttnRes weights by depth, step {reading.step}", xlabel="layer: its attention, then its MLP")
-    axes.figure.colorbar(image)
-    return cast(Figure, axes.figure)
+    axes.set(title=f"AttnRes weights by depth, step {stats.step}", xlabel="layer: its attention, then its MLP")
+    figure.colorbar(image)
+    return figure
+
+
+def _heat_map_figure(*, is_wide: bool, left_margin: float) -> tuple[Figure, Axes]:
+    """Returns a figure with one panel. Sizes are in inches. Fixed margins draw in a third of a layout engine's time."""
+    width = 11 if is_wide else 5.2
+    height = 3.6
+    right_margin = 0.1
+    top_margin = 0.35
+    bottom_margin = 0.5
+    panel_width = width - left_margin - right_margin
+    panel_height = height - top_margin - bottom_margin
+    figure = Figure((width, height))
+    axes = figure.add_axes((left_margin / width, bottom_margin / height, panel_width / width, panel_height / height))
+    return figure, axes

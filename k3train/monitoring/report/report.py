@@ -1,4 +1,4 @@
-"""All that ``k3 report`` says of a run, and the curves that it draws. It only reads the run directory."""
+"""Gathers what ``k3 report`` shows of a run: goodput, incidents and curves. It only reads the run directory."""
 
 from __future__ import annotations
 
@@ -8,96 +8,113 @@ from typing import Any
 
 import numpy as np
 
-from k3train.monitoring.goodput import LOSSES, TimeBreakdown
+from k3train.monitoring.goodput import LOST_TIME_CAUSES, TimeBreakdown
 from k3train.monitoring.history import RunHistory
 from k3train.monitoring.primary_metric import FIGURES, headline
-from k3train.monitoring.report.incidents import incidents
+from k3train.monitoring.report.incidents import list_incidents
 from k3train.monitoring.state import RunState
 from k3train.rundir.model_stats import newest_reading
 from k3train.rundir.salvage import last_known_config
 
+_MIN_SHOWN_SECONDS = 0.05
+
 
 @dataclass(frozen=True)
 class Curve:
-    """Each point stands for a run of steps, so that a spike shows however long the run is."""
+    """A metric over the steps, downsampled. Each array has one value for each point, which covers a range of steps.
 
-    steps: np.ndarray
+    A point keeps the range's minimum and maximum besides its mean, so a spike of one step shows in a run of any length.
+    """
+
+    steps: np.ndarray  # The last step of each range.
     mean: np.ndarray
     low: np.ndarray
     high: np.ndarray
 
 
 class Report:
+    """The data of a run's report. The modules `text`, `html` and `plots` render it."""
+
     def __init__(self, history: RunHistory, state: RunState) -> None:
         self.config = last_known_config(history.run)
         self.state = state
         self.history = history
-        self.account = TimeBreakdown(history, state, self.config.train.steps)
-        self.incidents = incidents(history, self.account)
-        self.headline = headline(self.config)
-        self.reading = newest_reading(history.run)
-        self._standing = np.flatnonzero(~self.account.replayed & ~self.account.undone)
+        self.breakdown = TimeBreakdown(history, state, self.config.train.steps)
+        self.incidents = list_incidents(history, self.breakdown)
+        self.primary_metric = headline(self.config)
+        self.model_stats = newest_reading(history.run)
+        # The rows of the history that count: the first run of each step that no rollback has undone.
+        self._kept_rows = np.flatnonzero(~self.breakdown.rerun & ~self.breakdown.undone)
 
     def summary(self) -> dict[str, Any]:
-        """What ``--json`` prints."""
-        account = self.account
-        seconds = self.account.seconds
-        speeds = self.history.columns["tokens_per_second"][self._standing]
+        """Returns what ``k3 report --json`` prints."""
+        breakdown = self.breakdown
+        seconds = breakdown.seconds
+        speeds = self.history.columns["tokens_per_second"][self._kept_rows]
         speeds = speeds[np.isfinite(speeds)]
         return {
             "name": self.config.run.name,
             "dir": str(self.history.run),
             "state": self.state.name,
             "reason": self.state.reason,
-            "step": int(self._last("step") or 0),
+            "step": int(self._at_last_step("step") or 0),
             "steps": self.config.train.steps,
-            "headline": self.headline,
-            "loss": self._last("loss"),
-            **{name: self._newest(name) for name in FIGURES},
+            "headline": self.primary_metric,
+            "loss": self._at_last_step("loss"),
+            **{name: self._newest_value(name) for name in FIGURES},
             "tokens_per_second": float(np.median(speeds)) if len(speeds) else None,
-            "began": account.began,
-            "ended": account.ended,
-            "goodput": account.goodput,
-            "wall_seconds": account.wall_seconds,
+            "began": breakdown.began,
+            "ended": breakdown.ended,
+            "goodput": breakdown.goodput,
+            "wall_seconds": breakdown.wall_seconds,
             "training_seconds": seconds["training"],
-            "lost_seconds": {cause: seconds[cause] for cause in LOSSES},
+            "lost_seconds": {cause: seconds[cause] for cause in LOST_TIME_CAUSES},
             "stopped_seconds": seconds["stopped"],
-            "unexplained_seconds": account.wall_seconds - sum(seconds.values()),
+            "unexplained_seconds": breakdown.wall_seconds - sum(seconds.values()),
             "attempts": [
-                {"attempt": life.number, "job": life.job, "began": life.began, "ended": life.ended}
-                | {"steps": life.steps, "end": life.end}
-                for life in account.lives
+                {
+                    "attempt": span.number,
+                    "job": span.job,
+                    "began": span.began,
+                    "ended": span.ended,
+                    "steps": span.steps,
+                    "end": span.end,
+                }
+                for span in breakdown.attempts
             ],
             "incidents": self.incidents,
         }
 
-    def _last(self, name: str) -> float | None:
-        value = float(self.history.columns[name][self._standing[-1]]) if len(self._standing) else math.nan
+    def curve(self, name: str, points: int) -> Curve | None:
+        """Returns a metric's curve with at most `points` points, or None if no step has a finite value of it.
+
+        Steps that a rollback undid are left out, and a step that was re-run has its first value.
+        """
+        return self._downsample(self._kept_rows, name, points)
+
+    def undone_curves(self, points: int) -> list[Curve]:
+        """Returns the primary metric over the steps that rollbacks undid, as one curve for each branch."""
+        rows = np.flatnonzero(self.breakdown.undone & ~self.breakdown.rerun)
+        branches = self.history.columns["branch"][rows]
+        curves = [self._downsample(rows[branches == n], self.primary_metric, points) for n in np.unique(branches)]
+        return [curve for curve in curves if curve]
+
+    def _at_last_step(self, name: str) -> float | None:
+        value = float(self.history.columns[name][self._kept_rows[-1]]) if len(self._kept_rows) else math.nan
         return value if math.isfinite(value) else None
 
-    def _newest(self, name: str) -> float | None:
-        """Of a figure that some steps lack, to the digits that its column has."""
-        curve = self.curve(name, len(self._standing))
+    def _newest_value(self, name: str) -> float | None:
+        """Returns the newest value of a metric that some steps lack, rounded to the precision of its float32 column."""
+        curve = self.curve(name, len(self._kept_rows))
         return float(f"{curve.mean[-1]:.7g}") if curve else None
 
-    def curve(self, name: str, points: int) -> Curve | None:
-        """Of the steps that stand, each with its first value."""
-        return self._curve(self._standing, name, points)
-
-    def undone(self, points: int) -> list[Curve]:
-        """The headline of each branch that a rollback left."""
-        rows = np.flatnonzero(self.account.undone & ~self.account.replayed)
-        branches = self.history.columns["branch"][rows]
-        curves = (self._curve(rows[branches == number], self.headline, points) for number in np.unique(branches))
-        return list(filter(None, curves))
-
-    def _curve(self, rows: np.ndarray, name: str, points: int) -> Curve | None:
+    def _downsample(self, rows: np.ndarray, name: str, points: int) -> Curve | None:
         if name not in self.history.columns:
             return None
         values = self.history.columns[name][rows]
-        known = np.isfinite(values)
-        values = values[known].astype(np.float64)
-        steps = self.history.columns["step"][rows[known]]
+        is_finite = np.isfinite(values)
+        values = values[is_finite].astype(np.float64)
+        steps = self.history.columns["step"][rows[is_finite]]
         if not len(values):
             return None
         starts = np.unique(np.linspace(0, len(values), points, endpoint=False).astype(int))
@@ -108,22 +125,35 @@ class Report:
         return Curve(steps[starts + counts - 1], mean, low, high)
 
 
-def span(seconds: float) -> str:
-    """More exact than `wording.duration`, because these are to be added up."""
-    if abs(seconds) < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if abs(seconds) < 7200 else f"{seconds / 3600:.1f} h"
+@dataclass(frozen=True)
+class TimeRow:
+    """A row of the table of where the time went."""
+
+    category: str
+    seconds: float
+    share: float | None  # Of the time that was meant for training. Time stopped on purpose has none.
+    description: str
+
+    @property
+    def bar_length(self) -> float:
+        """The share, clipped to between 0 and 1."""
+        return min(max(self.share or 0, 0), 1)
 
 
-def time_rows(summary: dict[str, Any]) -> list[tuple[str, float, float | None, str]]:
-    """Each use that took any time, with its seconds, its share of the time that was meant for training, and words."""
-    meant = max(summary["wall_seconds"] - summary["stopped_seconds"], 1e-9)
-    losses = sorted(summary["lost_seconds"].items(), key=lambda item: -item[1])
-    rows = [("training", summary["training_seconds"], "steps that stand")]
-    rows += [(cause, seconds, LOSSES[cause]) for cause, seconds in losses if seconds >= 0.05]
-    if abs(summary["unexplained_seconds"]) >= max(0.05, 0.001 * meant):
-        rows.append(("unexplained", summary["unexplained_seconds"], "the records disagree: check the nodes' clocks"))
-    shared: list[tuple[str, float, float | None, str]] = [(n, s, s / meant, words) for n, s, words in rows]
+def time_rows(summary: dict[str, Any]) -> list[TimeRow]:
+    """Returns a row for each category that took any time: training first, then the lost time, largest first."""
+    intended = max(summary["wall_seconds"] - summary["stopped_seconds"], 1e-9)
+
+    def row(category: str, seconds: float, description: str) -> TimeRow:
+        return TimeRow(category, seconds, seconds / intended, description)
+
+    rows = [row("training", summary["training_seconds"], "steps that were not lost or rolled back")]
+    for cause, seconds in sorted(summary["lost_seconds"].items(), key=lambda item: -item[1]):
+        if seconds >= _MIN_SHOWN_SECONDS:
+            rows.append(row(cause, seconds, LOST_TIME_CAUSES[cause]))
+    unexplained = summary["unexplained_seconds"]
+    if abs(unexplained) >= max(_MIN_SHOWN_SECONDS, 0.001 * intended):
+        rows.append(row("unexplained", unexplained, "the records disagree: check the nodes' clocks"))
     if summary["stopped_seconds"]:
-        shared.append(("stopped", summary["stopped_seconds"], None, "on purpose, so not counted in goodput"))
-    return shared
+        rows.append(TimeRow("stopped", summary["stopped_seconds"], None, "on purpose, so not counted in goodput"))
+    return rows

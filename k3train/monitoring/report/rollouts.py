@@ -1,4 +1,7 @@
-"""Sample rollouts for people to read. Models and environments wrote them, so any part may be missing or odd."""
+"""Turns a sample rollout into a transcript that people can read.
+
+Models and environments wrote the samples, so any part of one may be missing or of an unexpected type.
+"""
 
 from __future__ import annotations
 
@@ -7,102 +10,107 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from k3train.config.secrets import redact
-from k3train.monitoring.report.markup import Markup, document, table, tag, verbatim
-from k3train.rundir.samples import Sample, Samples
+from k3train.monitoring.format import escape_unprintable
+from k3train.rundir.samples import Sample
+
+_SUMMARY_FORMATS = {
+    "reward": "reward {}",
+    "score": "verifier's score {}",
+    "length": "{} tokens",
+    "staleness": "staleness {}",
+    "domain": "domain {}",
+    "effort": "effort {}",
+    "problem": "problem {}",
+}
 
 
 class TranscriptTurn(NamedTuple):
-    speaker: str
+    speaker: str  # A role, or a phrase such as "assistant thinks".
     text: str
-    trained: bool
+    trained: bool  # Whether the model generated it, so that it counts in the loss.
 
 
 def facts(sample: Sample) -> str:
-    forms = {
-        "reward": "reward {}",
-        "score": "verifier's score {}",
-        "length": "{} tokens",
-        "staleness": "staleness {}",
-        "domain": "domain {}",
-        "effort": "effort {}",
-        "problem": "problem {}",
-    }
-    parts = [form.format(_plain(sample[key])) for key, form in forms.items() if sample.get(key) is not None]
-    return ", ".join(parts + ["cut short"] * (sample.get("finish") == "length"))
+    """Returns a one-line summary of a sample: its reward, length, domain and so on."""
+    known = [key for key in _SUMMARY_FORMATS if sample.get(key) is not None]
+    parts = [_SUMMARY_FORMATS[key].format(_safe_text(sample[key])) for key in known]
+    if sample.get("finish") == "length":
+        parts.append("cut short")
+    return ", ".join(parts)
 
 
 def passages(sample: Sample) -> Iterator[TranscriptTurn]:
-    for key in ("prompt", "messages"):
-        for message in _listed(sample.get(key)):
-            if not isinstance(message, dict):
-                yield TranscriptTurn("prompt" if key == "prompt" else "...", _plain(message), False)
-                continue
-            role = _plain(message.get("role"))
-            trained = key == "messages" and role == "assistant"
-            if thinking := message.get("reasoning_content"):
-                yield TranscriptTurn(f"{role} thinks", _plain(thinking), trained)
-            calls = _listed(message.get("tool_calls"))
-            if message.get("content") or not calls:
-                yield TranscriptTurn(role, "".join(map(_part, _listed(message.get("content")))), trained)
-            for call in calls:
-                function = call.get("function", call) if isinstance(call, dict) else call
-                named = isinstance(function, dict)
-                text = f"{function.get('name')}({_plain(function.get('arguments'))})" if named else _plain(call)
-                yield TranscriptTurn(f"{role} calls", text, trained)
-            for call in _listed(message.get("invalid_tool_calls")):
-                function = call.get("function") if isinstance(call, dict) else None
-                text = _plain(function.get("arguments") if isinstance(function, dict) else call)
-                yield TranscriptTurn(f"{role} writes a malformed call", text, trained)
-    for verdict in _listed(sample.get("verdicts")):
-        yield TranscriptTurn("judge", _verdict(verdict, sample.get("entry")), False)
+    """Yields the transcript of a sample: its prompt, the conversation, and the judge's verdicts."""
+    for message in _as_list(sample.get("prompt")):
+        if isinstance(message, dict):
+            yield from _message_turns(message, is_prompt=True)
+        else:
+            yield TranscriptTurn("prompt", _safe_text(message), False)
+    for message in _as_list(sample.get("messages")):
+        if isinstance(message, dict):
+            yield from _message_turns(message, is_prompt=False)
+        else:  # The note that stands for the middle of a very long conversation.
+            yield TranscriptTurn("...", _safe_text(message), False)
+    for verdict in _as_list(sample.get("verdicts")):
+        yield TranscriptTurn("judge", _verdict_text(verdict, sample.get("entry")), False)
 
 
-def _verdict(verdict: Any, entry: int | None) -> str:
-    """The sample's own scores come first."""
+def _message_turns(message: dict[str, Any], *, is_prompt: bool) -> Iterator[TranscriptTurn]:
+    """Yields the thinking, the content and the tool calls of a chat message in OpenAI's format."""
+    role = _safe_text(message.get("role"))
+    trained = role == "assistant" and not is_prompt
+    if thinking := message.get("reasoning_content"):
+        yield TranscriptTurn(f"{role} thinks", _safe_text(thinking), trained)
+    calls = _as_list(message.get("tool_calls"))
+    if message.get("content") or not calls:
+        yield TranscriptTurn(role, "".join(map(_content_text, _as_list(message.get("content")))), trained)
+    for call in calls:
+        function = call.get("function", call) if isinstance(call, dict) else call
+        if isinstance(function, dict):
+            text = _safe_text(f"{function.get('name')}({_safe_text(function.get('arguments'))})")
+        else:
+            text = _safe_text(call)
+        yield TranscriptTurn(f"{role} calls", text, trained)
+    for call in _as_list(message.get("invalid_tool_calls")):
+        function = call.get("function") if isinstance(call, dict) else None
+        text = _safe_text(function.get("arguments") if isinstance(function, dict) else call)
+        yield TranscriptTurn(f"{role} writes a malformed call", text, trained)
+
+
+def _verdict_text(verdict: Any, own_answer: int | None) -> str:
+    """Describes the judge's verdict on a pair of answers. The scores of the answer numbered `own_answer` come first."""
     try:
-        own, other = ("b", "a") if verdict["b"] == entry else ("a", "b")
+        own, other = ("b", "a") if verdict["b"] == own_answer else ("a", "b")
         totals = dict(zip("ab", verdict["totals"], strict=True))
-        winner = verdict["winner"]
-        result = "ties with" if winner is None else "beats" if winner == verdict[own] else "loses to"
-        rows = [row for row in verdict["rubric"] if isinstance(row, dict)]
-        head = f"answer {verdict[own]} {result} answer {verdict[other]}, {totals[own]:.3g} to {totals[other]:.3g}"
-        return "\n".join(
-            [head, *(f"  {r[own]:g} to {r[other]:g}, weight {r['weight']:g}: {r['criterion']}" for r in rows)]
-        )
+        if verdict["winner"] is None:
+            result = "ties with"
+        elif verdict["winner"] == verdict[own]:
+            result = "beats"
+        else:
+            result = "loses to"
+        lines = [f"answer {verdict[own]} {result} answer {verdict[other]}, {totals[own]:.3g} to {totals[other]:.3g}"]
+        for row in verdict["rubric"]:
+            if isinstance(row, dict):
+                lines.append(f"  {row[own]:g} to {row[other]:g}, weight {row['weight']:g}: {row['criterion']}")
+        return _safe_text("\n".join(lines))
     except (KeyError, TypeError, ValueError):
-        return _plain(verdict)
+        return _safe_text(verdict)
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
-def _part(part: Any) -> str:
-    return _plain(part.get("text", f"[{part.get('type')}]") if isinstance(part, dict) else part)
+def _content_text(part: Any) -> str:
+    """Returns the text of one part of a message's content, or a placeholder such as "[image]"."""
+    return _safe_text(part.get("text", f"[{part.get('type')}]") if isinstance(part, dict) else part)
 
 
-def _plain(value: Any) -> str:
-    """Nothing in it moves a cursor or turns the script, and no URL in it has a password."""
+def _safe_text(value: Any) -> str:
+    """Returns any JSON value as text that keeps its lines, but has no other control characters or URL credentials."""
     if isinstance(value, float):
         return f"{value:.4g}"
-    text = redact(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-    return "".join(letter if letter.isprintable() or letter in "\n\t" else ascii(letter)[1:-1] for letter in text)
-
-
-def section(samples: Samples, *, opened: bool) -> Markup:
-    def shown(sample: Sample) -> Markup:
-        rows = [
-            [
-                tag("span", p.speaker, class_="faint"),
-                tag("pre", verbatim(p.text), class_="trained" if p.trained else ""),
-            ]
-            for p in passages(sample)
-        ]
-        return tag("details", tag("summary", facts(sample)), table((), rows, "turns"), **{"open": ""} if opened else {})
-
-    title = tag("h2", f"Sample rollouts of step {samples.step:,}")
-    return tag("section", title, tag("p", "What is shaded is the model's own."), *map(shown, samples.samples))
-
-
-def as_html(samples: Samples, name: str) -> str:
-    return document(f"{name}: rollouts of step {samples.step}", section(samples, opened=True))
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return escape_unprintable(redact(text), keep="\n\t")

@@ -1,4 +1,4 @@
-"""The mirror on older MLflow servers, behind proxies, and on Databricks."""
+"""The mlflow_sync on older MLflow servers, behind proxies, and on Databricks."""
 
 import math
 import os
@@ -14,7 +14,7 @@ from k3train.monitoring.mlflow.run import MlflowRun
 from k3train.monitoring.mlflow.sync import MlflowSync
 from tests.support.mlflow_servers import relay, runs_of
 from tests.support.services import MLFLOW_PASSWORD
-from tests.support.written_runs import Story
+from tests.support.written_runs import FakeRun
 
 pytestmark = pytest.mark.xdist_group("slurm")  # That worker has the MLflow server.
 
@@ -27,39 +27,39 @@ def server(request, monkeypatch):
 
 
 def test_a_feeder_that_dies_between_each_batch_and_its_cursor_is_carried_on(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(artifacts, "send_pictures", lambda *_: None)
-    story = Story(tmp_path / "run", f"mlflow.experiment={tmp_path.name}").start().steps(1, 300)
-    story.steps(301, 302, loss=math.nan)
+    monkeypatch.setattr(artifacts, "upload_report", lambda *_: None)
+    fake = FakeRun(tmp_path / "run", f"mlflow.experiment={tmp_path.name}").start().steps(1, 300)
+    fake.steps(301, 302, loss=math.nan)
     saves = [*range(200, 260), *range(100, 160)]  # An older step can be saved later.
     for step in saves:
-        story.save(step, after=1)
-    story.end("finished")
-    advance = MlflowSync._advance
+        fake.save(step, after=1)
+    fake.end("finished")
+    advance = MlflowSync._advance_cursor
     cut = set()
 
-    def dying(mirror, **cursor):
+    def dying(mlflow_sync, **cursor):
         if (name := next(iter(cursor))) not in cut:
             cut.add(name)
             raise KeyboardInterrupt
-        advance(mirror, **cursor)
+        advance(mlflow_sync, **cursor)
 
-    monkeypatch.setattr(MlflowSync, "_advance", dying)
+    monkeypatch.setattr(MlflowSync, "_advance_cursor", dying)
     for _ in ("attempt", "offset", "events"):
         with pytest.raises(KeyboardInterrupt):
-            MlflowSync(story.run, server).sync()
-    story.save(50, after=1)
-    MlflowSync(story.run, server).sync()
-    (run,), chart = runs_of(server, story)
+            MlflowSync(fake.run, server).sync()
+    fake.save(50, after=1)
+    MlflowSync(fake.run, server).sync()
+    (run,), chart = runs_of(server, fake)
     assert chart(run, "loss/train")[:300] == [(step, 1 / step) for step in range(1, 301)]
     assert len(chart(run, "loss/train")) == 302 and run.info.status == "FINISHED"
     assert [step for step, _ in chart(run, "checkpoints/gigabytes")] == sorted([50, *saves])
 
 
 def test_the_report_reaches_every_server(server, tmp_path):
-    story = Story(tmp_path / "run", f"mlflow.experiment={tmp_path.name}").start().steps(1, 3).end("finished")
-    mirror = MlflowSync(story.run, server)
-    mirror.sync()
-    assert {"config.yaml", "report.html"} <= {file.path for file in connect(server).list_artifacts(mirror.run_id)}
+    fake = FakeRun(tmp_path / "run", f"mlflow.experiment={tmp_path.name}").start().steps(1, 3).end("finished")
+    mlflow_sync = MlflowSync(fake.run, server)
+    mlflow_sync.sync()
+    assert {"config.yaml", "report.html"} <= {file.path for file in connect(server).list_artifacts(mlflow_sync.run_id)}
 
 
 def test_parameters_that_were_cut_short_are_completed_and_no_others_added(mlflow_server, tmp_path):
@@ -67,35 +67,35 @@ def test_parameters_that_were_cut_short_are_completed_and_no_others_added(mlflow
     experiment = client.create_experiment(tmp_path.name)
     config = {f"key{number}": number for number in range(150)}
     first = MlflowRun(client, experiment, "id", "run", 0)
-    first.offer_parameters(dict(list(config.items())[:100]))  # MLflow sends them by the hundred.
+    first.log_parameters_once(dict(list(config.items())[:100]))  # MLflow sends them by the hundred.
     for offered in (config, {"new": 1} | config):
-        MlflowRun(client, experiment, "id", "run", 0).offer_parameters(offered)
+        MlflowRun(client, experiment, "id", "run", 0).log_parameters_once(offered)
     assert client.get_run(first.id).data.params == {key: str(value) for key, value in config.items()}
 
 
 def test_a_file_that_a_proxy_refuses_holds_up_no_other(mlflow_server, tmp_path, monkeypatch):
-    monkeypatch.setattr(artifacts, "send_pictures", lambda *_: None)
-    story = Story(tmp_path / "run").start().steps(1, 2)
+    monkeypatch.setattr(artifacts, "upload_report", lambda *_: None)
+    fake = FakeRun(tmp_path / "run").start().steps(1, 2)
     for step, size in ((1, 1 << 20), (2, 10)):
-        (story.run.path / f"profiles/step-{step}").mkdir(parents=True)
-        (story.run.path / f"profiles/step-{step}/rank-0.json").write_bytes(bytes(size))
-        story.event("profile", step=step, steps=1, files=[f"profiles/step-{step}/rank-0.json"])
+        (fake.run.path / f"profiles/step-{step}").mkdir(parents=True)
+        (fake.run.path / f"profiles/step-{step}/rank-0.json").write_bytes(bytes(size))
+        fake.event("profile", step=step, steps=1, files=[f"profiles/step-{step}/rank-0.json"])
     with relay(mlflow_server, largest=1 << 19) as uri:
-        mirror = MlflowSync(story.run, uri)
-        mirror.sync()
+        mlflow_sync = MlflowSync(fake.run, uri)
+        mlflow_sync.sync()
         client = connect(uri)
-        assert [file.path for file in client.list_artifacts(mirror.run_id, "profiles")] == ["profiles/step-2"]
-        assert client.get_run(mirror.run_id).data.tags["k3.refused_artifact"] == "profiles/step-1/rank-0.json"
+        assert [file.path for file in client.list_artifacts(mlflow_sync.run_id, "profiles")] == ["profiles/step-2"]
+        assert client.get_run(mlflow_sync.run_id).data.tags["k3.refused_artifact"] == "profiles/step-1/rank-0.json"
 
 
 @pytest.mark.parametrize(("cancelled", "status"), [(True, "KILLED"), (False, "SCHEDULED")])
 def test_a_job_that_slurm_is_ending_is_no_longer_running(cancelled, status, mlflow_server, tmp_path, monkeypatch):
-    monkeypatch.setattr(artifacts, "send_pictures", lambda *_: None)
-    story = Story(tmp_path / "run", ago=12).submit("1").start(job="1").steps(1, 1).lease("running")
-    story.event("job_ending", cancelled=cancelled)
-    mirror = MlflowSync(story.run, mlflow_server)
-    mirror.sync()
-    assert connect(mlflow_server).get_run(mirror.run_id).info.status == status
+    monkeypatch.setattr(artifacts, "upload_report", lambda *_: None)
+    fake = FakeRun(tmp_path / "run", ago=12).submit("1").start(job="1").steps(1, 1).lease("running")
+    fake.event("job_ending", cancelled=cancelled)
+    mlflow_sync = MlflowSync(fake.run, mlflow_server)
+    mlflow_sync.sync()
+    assert connect(mlflow_server).get_run(mlflow_sync.run_id).info.status == status
 
 
 def test_a_new_run_that_the_search_does_not_show_yet_is_used(mlflow_server, tmp_path, monkeypatch):
@@ -112,8 +112,8 @@ def test_databricks_needs_a_path_for_a_name_and_has_pages_of_its_own(mlflow_serv
     monkeypatch.setenv("DATABRICKS_HOST", "http://127.0.0.1:9/")
     monkeypatch.setenv("DATABRICKS_TOKEN", "test")
     monkeypatch.setenv("MLFLOW_ENABLE_DB_SDK", "false")  # It would call the host.
-    mirror = MlflowSync(Story(tmp_path / "run").run, mlflow_server)
-    assert mirror.page("databricks") == f"http://127.0.0.1:9/ml/experiments/{mirror.experiment_id}/runs/{mirror.run_id}"
+    mlflow_sync = MlflowSync(FakeRun(tmp_path / "run").run, mlflow_server)
+    assert mlflow_sync.page("databricks") == f"http://127.0.0.1:9/ml/experiments/{mlflow_sync.experiment_id}/runs/{mlflow_sync.run_id}"
 
 
 def test_the_database_is_made_without_a_link_across_folders(tmp_path, monkeypatch):
