@@ -14,6 +14,7 @@ _SEEDS = 10
 
 
 def _compare(inputs: Inputs) -> None:
+    """Prints the goodput of each restart policy, over the same random failures."""
     traces = [draw_failures(inputs, seed) for seed in range(_SEEDS)]
     failures = statistics.mean(map(len, traces))
     report(
@@ -30,7 +31,8 @@ def _compare(inputs: Inputs) -> None:
         mean = statistics.mean(goodputs)
         paid_for = given.nodes / (given.nodes + given.spare_nodes)
         spread = f"{mean:.1%} ({min(goodputs):.1%} to {max(goodputs):.1%})"
-        report(f"  goodput of {name}", spread + (f"; {mean * paid_for:.1%} counting the spares" * (paid_for < 1)))
+        with_spares = f"; {mean * paid_for:.1%} counting the spares" if paid_for < 1 else ""
+        report(f"  goodput of {name}", spread + with_spares)
         shares = {cause: statistics.mean(run.seconds[cause] / run.now for run in runs) for cause in runs[0].seconds}
         report("    the rest", ", ".join(f"{cause} {share:.1%}" for cause, share in shares.items() if cause != "kept"))
         actions = sum((run.actions for run in runs), Counter[str]())

@@ -1,4 +1,4 @@
-"""k3 report on a million steps, beside only parsing the journal with the standard library"""
+"""k3 report on a million steps, beside only parsing the metrics log with the standard library"""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ SAVE_EVERY = 5
 
 
 def lengthen(run: Path) -> None:
-    """Its one real line becomes a long run, with a save every few steps and a crash now and then."""
+    """Turns a run of one real step into a long one, with a save every few steps and a crash now and then."""
     line = json.loads((run / "metrics.jsonl").read_text())
     shutil.rmtree(run / "attempts")
     now = line["time"] - 1.1 * STEPS
@@ -43,7 +43,7 @@ def lengthen(run: Path) -> None:
 
 
 def cost(*arguments: object) -> tuple[float, float]:
-    """CPU seconds, and the peak of memory in MB."""
+    """Runs a k3 command, and returns its CPU seconds and its peak memory in MB."""
     process = subprocess.Popen([*K3, *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
@@ -56,8 +56,8 @@ def main(folder: Path) -> None:
     k3("train", "tiny", "train.steps=1", "train.eval_sequences=0", "mlflow.enabled=false", f"run.dir={run}")
     lengthen(run)
     began = time.process_time()
-    with open(run / "metrics.jsonl") as journal:
-        for line in journal:
+    with open(run / "metrics.jsonl") as metrics_log:
+        for line in metrics_log:
             json.loads(line)
     report("json.loads of every line", f"{time.process_time() - began:.1f} CPU s")
     report("k3 report", "{:.1f} CPU s, {:.0f} MB".format(*cost("report", run)))

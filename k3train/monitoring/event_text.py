@@ -100,7 +100,7 @@ def _node_line(event: Event) -> str | None:
         case events.KernelsChosen():
             return _kernels_line(event)
         case events.KernelFailed():
-            backend = f"the {event.backend} form of {event.operator}"
+            backend = f"the {event.backend} backend of {event.operator}"
             return f"warning: {backend} FAILED its check, and is not used: {event.reason}"
     return None
 

@@ -1,3 +1,5 @@
+"""Alerts, against a real webhook server."""
+
 import os
 import stat
 import time
@@ -23,7 +25,7 @@ def webhook(tmp_path, monkeypatch):
 
 
 def live(tmp_path, webhook, *overrides):
-    """A run whose last step ended a moment ago."""
+    """Returns a live run whose last step ended a moment ago."""
     return (
         FakeRun(tmp_path / "run", f"alerts.webhook={webhook.url}", *overrides, ago=16)
         .start()
@@ -32,18 +34,18 @@ def live(tmp_path, webhook, *overrides):
     )
 
 
-def test_each_thing_is_told_once_across_restarts_and_outages(tmp_path, webhook):
+def test_each_thing_is_sent_once_across_restarts_and_outages(tmp_path, webhook):
     fake = live(tmp_path, webhook)
     reports = []
-    pauses = []
+    delays = []
     fake.fault("killed", reason="an old fault").start(ready=None)
     Alerts(fake.run, fake.run.events.size()).send(last=False)
     assert webhook.texts == []
 
     fake.fault("hang").start(ready=None)
     webhook.statuses += [500, 429, 503]
-    assert follow(Alerts(fake.run, 0), lambda pause: pauses.append(pause) or len(pauses) == 4, reports.append)
-    assert (pauses, reports) == ([7, 14, 28, 1], ["the webhook answered with status 500"])
+    assert follow(Alerts(fake.run, 0), lambda delay: delays.append(delay) or len(delays) == 4, reports.append)
+    assert (delays, reports) == ([7, 14, 28, 1], ["the webhook answered with status 500"])
     assert len(webhook.texts) == 1 and webhook.texts[0].startswith("run: stalled after step 1, fault (hang): rank 1")
 
     fake.event("spike", step=9, loss=8.0, expected=2.0).end("finished")
@@ -55,7 +57,7 @@ def test_each_thing_is_told_once_across_restarts_and_outages(tmp_path, webhook):
     assert reports[1] == "the webhook answered with status 404. Check alerts.webhook"
 
 
-def test_a_crash_loop_is_no_storm_and_its_end_gets_through(tmp_path, webhook):
+def test_a_crash_loop_is_rate_limited_and_its_end_gets_through(tmp_path, webhook):
     fake = live(tmp_path, webhook)
     for _ in range(25):
         Alerts(fake.fault("crash").start(ready=None).run, 0).send(last=False)
@@ -64,7 +66,7 @@ def test_a_crash_loop_is_no_storm_and_its_end_gets_through(tmp_path, webhook):
     assert len(webhook.texts) == 6 and "and 15 more" in webhook.texts[5] and "failed: it gave up" in webhook.texts[5]
 
 
-def test_a_stall_is_told_once_and_so_is_its_end(tmp_path, webhook, monkeypatch):
+def test_a_stall_is_sent_once_and_so_is_its_end(tmp_path, webhook, monkeypatch):
     fake = live(tmp_path, webhook, "alerts.stall_minutes=1")
     Alerts(fake.run, 0).send(last=False)
     assert webhook.texts == []
@@ -79,7 +81,7 @@ def test_a_stall_is_told_once_and_so_is_its_end(tmp_path, webhook, monkeypatch):
     assert [text.split(":")[1].split(",")[0] for text in webhook.texts] == [" stalled", " advancing again"]
 
 
-def test_many_lost_rollouts_or_verdicts_are_told_once_and_so_is_their_return(tmp_path, webhook):
+def test_many_lost_rollouts_or_verdicts_are_sent_once_and_so_is_their_return(tmp_path, webhook):
     fake = live(tmp_path, webhook).event("environment_failed", step=5, count=30, domain="mail", reason="no database")
     for step, (failed, lost) in enumerate([(9, 0), (30, 0), (30, 0), (5, 40), (30, 40), (1, 0), (0, 0)], 4):
         fake.steps(step, step, 1, failed=failed, rollouts=100 - failed, judge_asked=40, judge_lost=lost)
@@ -91,7 +93,7 @@ def test_many_lost_rollouts_or_verdicts_are_told_once_and_so_is_their_return(tmp
     ]
 
 
-def test_only_the_chosen_topics_are_sent_and_a_stop_wakes_no_one(tmp_path, webhook):
+def test_only_the_chosen_topics_are_sent_and_a_stop_sends_nothing(tmp_path, webhook):
     fake = live(tmp_path, webhook, "alerts.topics=[failure,finish]").event("spike", step=9, loss=8.0, expected=2.0)
     Alerts(fake.fault("hang").start(ready=None).end("stopped", reason="k3 stop").run, 0).send(last=True)
     assert webhook.texts == []
@@ -135,7 +137,7 @@ def test_a_file_with_the_url_may_come_from_any_editor(tmp_path, encoding):
     assert load_config("tiny", [f"alerts.webhook={tmp_path / 'hook'}"]).alerts.url() == "https://example.org/a"
 
 
-def test_a_tier_that_keeps_failing_is_told_once_and_a_blip_never(tmp_path, monkeypatch):
+def test_a_tier_that_keeps_failing_is_sent_once_and_a_blip_never(tmp_path, monkeypatch):
     def fail(after):
         fake.event("checkpoint_failed", after, tier="remote", step=1, reason="it has made no progress")
 

@@ -1,3 +1,5 @@
+"""The monitoring files that earlier releases stored."""
+
 import json
 import shutil
 from pathlib import Path
@@ -17,8 +19,8 @@ def test_the_files_of_version_1_are_read(tmp_path):
         shutil.copytree(FROZEN / sample, tmp_path, dirs_exist_ok=True)
     pass_for_the_original(tmp_path)
     run = RunDir(tmp_path)
-    reading = newest_reading(RunDir(tmp_path))
-    assert (reading.step, reading.expert_layers, sum(reading.expert_load[0]), len(reading.attn_res)) == (
+    stats = newest_reading(RunDir(tmp_path))
+    assert (stats.step, stats.expert_layers, sum(stats.expert_load[0]), len(stats.attn_res)) == (
         100,
         [1],
         128,

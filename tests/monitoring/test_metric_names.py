@@ -15,7 +15,14 @@ FROZEN = Path(__file__).parents[1] / "frozen" / "v1"
 
 def test_unknown_keys_are_custom_unless_they_have_a_slash():
     bookkeeping = {"step": 1, "time": 2.0, "attempt": 1, "branch": 1, "stage": 0, "tokens": 8, "skipped": True}
-    record = bookkeeping | {"loss": 2.0, "z_loss": 0.3, "val_loss/code": 4, "loss/train": 5, "entropy": 6, "reward/x": 7}
+    record = bookkeeping | {
+        "loss": 2.0,
+        "z_loss": 0.3,
+        "val_loss/code": 4,
+        "loss/train": 5,
+        "entropy": 6,
+        "reward/x": 7,
+    }
     common = {"loss/train": 2, "custom/z_loss": 0.3, "val_loss/code": 4, "custom/loss/train": 5}
     assert named_metrics(record) == common | {"custom/entropy": 6, "reward/x": 7}
     rl_names = {"rollouts/trained": 8, "policy/entropy": 6, "reward/by_domain/x": 7}

@@ -40,12 +40,12 @@ def test_a_judged_run_from_the_command_to_mlflow(tmp_path, mlflow_server):
     assert {request.headers["Authorization"] for request in server.requests} == {f"Bearer {KEY}"}
     assert not [file for file in run.path.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
 
-    lines = run.metrics.entries()
-    assert sum(line["judge_asked"] for line in lines) == len(server.requests) - 1
-    assert sum(line["judge_lost"] for line in lines) == len(events(run.path, "verdicts_lost")) == 1
+    records = run.metrics.entries()
+    assert sum(record["judge_asked"] for record in records) == len(server.requests) - 1
+    assert sum(record["judge_lost"] for record in records) == len(events(run.path, "verdicts_lost")) == 1
     assert "1 of the judge's verdicts went missing" in shown and "validation reward" in shown
-    assert f"step 4/4  reward {lines[-1]['reward']:.3f}  length" in shown
-    assert k3_json("status", run)["reward"] == lines[-1]["reward"]
+    assert f"step 4/4  reward {records[-1]['reward']:.3f}  length" in shown
+    assert k3_json("status", run)["reward"] == records[-1]["reward"]
     assert "\n  judge\n    . answer " in k3("data", "show", run, "--step", 4).stdout
 
     client, found, chart = tracked(mlflow_server, tmp_path.name)
@@ -55,7 +55,7 @@ def test_a_judged_run_from_the_command_to_mlflow(tmp_path, mlflow_server):
         "judge_asked": "judge/asked",
         "groups": "groups/sampled",
     }.items():
-        assert chart(name) == [(line["step"], line[key]) for line in lines]
+        assert chart(name) == [(record["step"], record[key]) for record in records]
     assert {
         "reward/by_domain/judged",
         "reward/validation",

@@ -28,8 +28,8 @@ HANG_SECONDS = 4
 
 
 def beyond_a_checkpoint(run, attempt):
-    """Further than ever, and where a restart has steps to replay."""
-    furthest = max((line["step"] for line in RunDir(run).metrics.entries()), default=0)
+    """Waits until the run is further than ever, and far enough past a checkpoint that a restart re-runs steps."""
+    furthest = max((record["step"] for record in RunDir(run).metrics.entries()), default=0)
     wait_for_step(run, furthest // 20 * 20 + 25, attempt)
 
 
@@ -71,13 +71,15 @@ def browser():
 @pytest.mark.same_share("the troubled run")
 def test_the_times_add_up_to_a_stopwatch_and_each_is_what_it_says(troubled):
     found = k3_json("report", troubled.run)
-    lines = RunDir(troubled.run).metrics.entries()
+    records = RunDir(troubled.run).metrics.entries()
     lost = found["lost_seconds"]
     assert found["training_seconds"] + sum(lost.values()) == pytest.approx(troubled.wall, rel=0.02)
     assert found["goodput"] == pytest.approx(found["training_seconds"] / troubled.wall, rel=0.02)
     assert lost["hang"] >= HANG_SECONDS and lost["hang"] == pytest.approx(troubled.hung, abs=1)
-    again = [line for at, line in enumerate(lines) if line["step"] in {earlier["step"] for earlier in lines[:at]}]
-    assert len(again) >= 2 and 0 < lost["replay"] <= sum(line["seconds"] for line in again) + 1e-6
+    again = [
+        record for at, record in enumerate(records) if record["step"] in {earlier["step"] for earlier in records[:at]}
+    ]
+    assert len(again) >= 2 and 0 < lost["replay"] <= sum(record["seconds"] for record in again) + 1e-6
     assert lost["save"] > 0 and lost["startup"] > 1 and lost["queue"] == lost["down"] == 0
     assert lost["overhead"] < 0.1 * troubled.wall
     assert [(i["class"], i["rank"]) for i in found["incidents"] if i["class"]] == [("killed", 0), ("hang", 0)]
@@ -86,9 +88,9 @@ def test_the_times_add_up_to_a_stopwatch_and_each_is_what_it_says(troubled):
 @pytest.mark.slow
 @pytest.mark.same_share("the troubled run")
 def test_the_webhook_hears_each_once_and_its_url_is_nowhere(troubled, mlflow_server):
-    told = "\n".join(troubled.webhook.texts)
-    assert [told.count(words) for words in ("fault (killed)", "stalled after", "finished at step 100")] == [1, 1, 1]
-    assert mlflow_link(RunDir(troubled.run)) in told
+    alerts = "\n".join(troubled.webhook.texts)
+    assert [alerts.count(words) for words in ("fault (killed)", "stalled after", "finished at step 100")] == [1, 1, 1]
+    assert mlflow_link(RunDir(troubled.run)) in alerts
     files = [file.read_bytes() for file in troubled.run.rglob("*") if file.is_file()]
     assert b"s3cr3t" not in b"".join(files) + f"{troubled.output}{tracked(mlflow_server, 'troubled')[1]}".encode()
 
@@ -97,7 +99,7 @@ def test_the_webhook_hears_each_once_and_its_url_is_nowhere(troubled, mlflow_ser
 @pytest.mark.same_share("the troubled run")
 def test_mlflow_has_one_run_with_all_that_its_page_needs(troubled, mlflow_server, text_data):
     client, found, history = tracked(mlflow_server, "troubled")
-    assert history("loss/train") == [(line["step"], line["loss"]) for line in k3train.Run(troubled.run).metrics()]
+    assert history("loss/train") == [(record["step"], record["loss"]) for record in k3train.Run(troubled.run).metrics()]
     groups = {"at_a_glance", "loss", "speed", "experts", "system", "checkpoints", "goodput", "optimizer", "data"}
     assert {key.partition("/")[0] for key in found.data.metrics} == groups and found.info.status == "FINISHED"
     assert [step for step, _ in history("goodput/share")] == list(range(10, 101, 10))
@@ -118,7 +120,7 @@ def test_chromium_opens_on_the_loss_chart_of_the_restarted_run(troubled, browser
         page.set_default_timeout(180_000)
         page.goto(mlflow_link(RunDir(troubled.run)))
         card = page.get_by_test_id("experiment-view-compare-runs-card").filter(has_text="at_a_glance/loss")
-        card.locator(".js-plotly-plot .scatterlayer path.js-line").first.wait_for()
+        card.locator(".js-plotly-plot .scatterlayer path.js-record").first.wait_for()
         steps = card.locator(".js-plotly-plot").evaluate("plot => plot.data.find(trace => trace.x.length).x")
     assert steps == list(range(1, 101))
 
@@ -190,14 +192,14 @@ def test_a_real_spike_rollback_and_trace_are_shown(poisoned, text_data, mlflow_s
             assert job.wait(120) == 75
         k3("rollback", run, "--to", 28)
         k3("resume", run, "train.steps=32")
-    told = "\n".join(webhook.texts)
-    assert f"step {POISONED}" in told and told.count("rolled back from") == 1 and "fault" not in told
+    alerts = "\n".join(webhook.texts)
+    assert f"step {POISONED}" in alerts and alerts.count("rolled back from") == 1 and "fault" not in alerts
 
     runs, chart = runs_of(mlflow_server, SimpleNamespace(config=run.config()))
     assert [found.info.status for found in runs] == ["KILLED", "KILLED", "FINISHED"]
     for branch, found in enumerate(runs):
-        lines = [line for line in run.metrics.entries() if line.get("branch", 0) == branch]
-        assert chart(found, "loss/train") == [(line["step"], line["loss"]) for line in lines]
+        records = [record for record in run.metrics.entries() if record.get("branch", 0) == branch]
+        assert chart(found, "loss/train") == [(record["step"], record["loss"]) for record in records]
     assert connect(mlflow_server).list_artifacts(runs[1].info.run_id, "profiles")
     assert "speed/compute_seconds" in runs[1].data.metrics
     found = k3_json("report", run)

@@ -1,4 +1,4 @@
-"""Reinforcement learning and draft tuning in the terminal, the report and MLflow, from journals written by hand."""
+"""Reinforcement learning and draft tuning in the terminal, the report and MLflow, on fake runs."""
 
 import json
 import time
@@ -41,7 +41,7 @@ def learn(fake, first, last, **more):
         line = {"loss": -0.01 * (step % 2), "grad_norm": 1.0, "lr": 1e-3, "rollouts": 16, "reward": reward}
         line |= {"length": 12.5, "staleness": 0.25, "reward/sums": 2 * reward, "reward/mail": 0.0}
         validated = {"val_reward": 0.375, "val_reward/sums": 0.75} if step % 10 == 0 else {}
-        fake.steps(step, step, after=3 * bool(validated), **line, **validated, **more)
+        fake.steps(step, step, after=3 if validated else 0, **line, **validated, **more)
     return fake
 
 
@@ -55,11 +55,11 @@ def test_every_view_leads_with_the_reward(fake, tmp_path):
         fake.event("environment_failed", step=step, count=2, domain="mail", reason=HOSTILE)
     fake.event("verdicts_lost", step=25, count=5, reason="status 503")
     fake.event("rollouts_restarted", step=25, prompts=1, reason="rl.tasks has changed").end("stopped", reason="asked")
-    figures = "0.400, length 12.5, staleness 0.25, validation reward 0.375"
+    metrics = "0.400, length 12.5, staleness 0.25, validation reward 0.375"
     now = status(fake.run)
     for lines in (status_lines(now), why_lines(why(fake.run))):
         text = " ".join(" ".join(lines).split())
-        assert f"reward {figures}" in text and "loss" not in text
+        assert f"reward {metrics}" in text and "loss" not in text
         assert "(one of 3): 2 rollouts of mail failed in step 25" in text and "5 of the judge's verdicts" in text
     other = status(FakeRun(tmp_path / "plain").start().steps(1, 2).end("stopped").run)
     head, first, second = list_lines([now, other])
@@ -71,7 +71,7 @@ def test_every_view_leads_with_the_reward(fake, tmp_path):
 
     report = Report(RunHistory(fake.run).update(), state_of(fake.run))
     text = as_text(report, 100, unicode=True)
-    assert f"reward {figures}" in text and "\nReward\n      0.4" in text and "-0.08" in text and "Loss" not in text
+    assert f"reward {metrics}" in text and "\nReward\n      0.4" in text and "-0.08" in text and "Loss" not in text
     assert report.summary()["lost_seconds"]["validation"] == pytest.approx(6)
     assert [incident["text"].partition(":")[0] for incident in report.incidents][:3] == [
         "6 rollouts of mail failed in steps 23 to 25",
@@ -80,7 +80,7 @@ def test_every_view_leads_with_the_reward(fake, tmp_path):
     ]
 
 
-def test_a_step_without_means_and_figures_that_begin_late(tmp_path, monkeypatch):
+def test_a_step_without_means_and_metrics_that_begin_late(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "_BLOCK_BYTES", 500)
     fake = FakeRun(tmp_path / "rl", TASKS).start().steps(1, 9, rollouts=0, loss=0.0, grad_norm=0.0, lr=0.1)
     assert "reward none" in step_line(fake.run.metrics.entries()[-1], 9)
@@ -94,8 +94,8 @@ def test_a_step_without_means_and_figures_that_begin_late(tmp_path, monkeypatch)
 
 
 def test_a_draft_shows_its_accepted_length_beside_its_loss(tmp_path):
-    figures = {"accepted_length": 2.5, "val_accepted_length": 2.25, "grad_norm": 1.0, "lr": 0.1}
-    run = FakeRun(tmp_path / "draft").start().steps(1, 4, **figures).end("stopped").run
+    metrics = {"accepted_length": 2.5, "val_accepted_length": 2.25, "grad_norm": 1.0, "lr": 0.1}
+    run = FakeRun(tmp_path / "draft").start().steps(1, 4, **metrics).end("stopped").run
     report = as_text(Report(RunHistory(run).update(), state_of(run)), 100, unicode=True)
     for text in (step_line(run.metrics.entries()[-1], 4), "\n".join(status_lines(status(run))), report):
         assert "0.2500" in text and "accepted length 2.50" in text and "validation accepted length 2.25" in text
@@ -128,7 +128,7 @@ def test_samples_stay_small_and_keep_their_ends(tmp_path):
 def test_samples_of_version_1_are_read():
     found = read_samples(RunDir(Path(__file__).parents[1] / "frozen/v1/monitoring"), 10)
     assert (found.attempt, found.samples[0]["reward"]) == (1, 1)
-    assert [tuple(passage) for passage in passages(found.samples[0])] == [
+    assert [tuple(turn) for turn in passages(found.samples[0])] == [
         ("user", "Tell Ann.", False),
         ("assistant thinks", "By mail.", True),
         ("assistant calls", 'send({"to": "Ann"})', True),
@@ -163,6 +163,15 @@ def test_what_the_model_wrote_stays_text(fake):
     assert shown.startswith("step 20, the nearest to 18") and "    . 1+1=\n  assistant\n    + 2\n" in shown
     assert "\n    + end" in shown and not any(bad in shown + page.text for bad in ("\x1b", "\u202e", "s3cr3t"))
     assert k3_json("data", "show", run, "--step", 9, "--rows", 0)["rows"] == [{"row": 0} | sample("ten")]
+
+
+def test_tool_names_and_verdicts_cannot_steer_a_terminal():
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": HOSTILE, "arguments": "{}"}}]}
+    rubric = [{"a": 1, "b": 2, "weight": 1, "criterion": HOSTILE}]
+    verdict = {"a": 0, "b": 1, "totals": [1, 2], "winner": 1, "rubric": rubric}
+    call, judged = passages({"messages": [message], "verdicts": [verdict], "entry": 0})
+    for turn in (call, judged):
+        assert r"\x1b[2J\u202e" in turn.text and turn.text.replace("\n", "").isprintable()
 
 
 @pytest.mark.xdist_group("slurm")

@@ -4,6 +4,7 @@ from k3train.monitoring.mlflow.client import connect
 
 
 def tracked(uri, experiment):
+    """Returns a client, the experiment's only run, and a function that gives its chart of a key."""
     client = connect(uri)
     (found,) = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
     return (

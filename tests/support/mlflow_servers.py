@@ -1,4 +1,4 @@
-"""The way to an MLflow server, and what is on it."""
+"""A faulty proxy in front of an MLflow server, and a reader for a run's branches on that server."""
 
 import contextlib
 import http.client
@@ -11,9 +11,10 @@ from k3train.monitoring.mlflow.client import connect
 
 @contextlib.contextmanager
 def relay(uri, host=None, loses=lambda count: False, largest=math.inf):
-    """The server under the name `host`, on a network that `loses` some answers after the server has acted.
+    """Yields the URL of a proxy for the server at `uri`.
 
-    It refuses a request of more than `largest` bytes.
+    It sends `host` as the Host header, refuses a request of more than `largest` bytes, and drops the answer to each
+    request for whose number `loses` is true, after the server has acted on it.
     """
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -24,7 +25,7 @@ def relay(uri, host=None, loses=lambda count: False, largest=math.inf):
                 return self.send_error(413)
             upstream.request(self.command, self.path, body, dict(self.headers) | ({"Host": host} if host else {}))
             answer = upstream.getresponse()
-            server.count = server.count + 1
+            server.count += 1
             content = answer.read()
             if not loses(server.count):
                 self.send_response(answer.status)
@@ -46,7 +47,7 @@ def relay(uri, host=None, loses=lambda count: False, largest=math.inf):
 
 
 def runs_of(uri, fake):
-    """Oldest first, each with a way to its charts."""
+    """Returns the experiment's MLflow runs, oldest first, and a function that gives a run's chart of a key."""
     client = connect(uri)
     experiment = client.get_experiment_by_name(fake.config.mlflow.experiment).experiment_id
     found = sorted(client.search_runs([experiment]), key=lambda run: run.info.run_name)

@@ -36,7 +36,9 @@ class RecordingSink(MetricSink):
             marker.write_text(str(os.getpid()))
             self._fail()
         run = self._run
-        self._buffer.append({"branch": run.branch, "step": step, "metrics": metrics, "id": run.id, "config": run.config})
+        self._buffer.append(
+            {"branch": run.branch, "step": step, "metrics": metrics, "id": run.id, "config": run.config}
+        )
 
     def flush(self):
         with open(self._file, "a") as stream:

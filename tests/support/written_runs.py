@@ -1,4 +1,4 @@
-"""Run directories written by hand, with times that are known exactly; and a webhook that listens."""
+"""Fake run directories, whose times are known exactly, and a webhook server that records what it is sent."""
 
 import contextlib
 import http.server
@@ -17,8 +17,8 @@ from k3train.storage import locate
 HOSTILE = (
     "<script>window.ran=1</script><img src=x onerror=window.ran=1> \x1b[2J\u202e <!channel> @here $\\x$ \udcff\nend"
 )
-# The fields that no fake is about.
-_USUAL = {
+# By kind of event, the required fields that no test is about.
+_DEFAULT_FIELDS = {
     "ready": {"step": 0, "parameters": 1, "active_parameters": 1, "ranks": 1, "device": "cpu"},
     "fault": {"message": "broke", "counts": True, "checkpoint_step": 0},
     "spike": {"branch": 0, "grad_norm": 1.0},
@@ -27,7 +27,10 @@ _USUAL = {
 
 
 class FakeRun:
-    """Each call writes what a run would, `after` that many seconds."""
+    """Writes a run directory as a launcher and a trainer would. The run began `ago` seconds before now.
+
+    Each method moves the clock `now` on by `after` seconds, writes its records, and returns self.
+    """
 
     def __init__(self, folder, *overrides, ago=20000):
         self.run = RunDir(folder)
@@ -41,18 +44,19 @@ class FakeRun:
 
     def event(self, kind, after=0, **details):
         self.now += after
-        line = {"time": self.now, "attempt": self.attempt, "kind": kind, **_USUAL.get(kind, {}), **details}
-        Journal(self.run.events.path, dict, dict).append(line)
+        entry = {"time": self.now, "attempt": self.attempt, "kind": kind, **_DEFAULT_FIELDS.get(kind, {}), **details}
+        Journal(self.run.events.path, dict, dict).append(entry)
         return self
 
     def submit(self, job, after=0):
-        self.now, folder = self.now + after, locate(self.run.path / "jobs")
+        self.now += after
+        folder = locate(self.run.path / "jobs")
         record = {"id": job, "time": self.now, "after_attempt": self.attempt}
         (folder / f"{len(folder.names()) + 1:04d}.json").write_json(record)
         return self
 
     def start(self, after=0, ready=10, job=None):
-        self.attempt = self.attempt + 1
+        self.attempt += 1
         self._job = job
         self.event("start", after, host="node1", job=job, ranks=1)
         self._started = self.now
@@ -70,9 +74,9 @@ class FakeRun:
         self.now += after
         for step in range(first, last + 1):
             self.now += seconds
-            line = {"attempt": self.attempt, "step": step, "loss": self.branch + 1 / step, "seconds": seconds}
-            line |= {"tokens_per_second": 512 / seconds, "time": self.now}
-            self.run.metrics.append(line | ({"branch": self.branch} if self.branch else {}) | more)
+            entry = {"attempt": self.attempt, "step": step, "loss": self.branch + 1 / step, "seconds": seconds}
+            entry |= {"tokens_per_second": 512 / seconds, "time": self.now}
+            self.run.metrics.append(entry | ({"branch": self.branch} if self.branch else {}) | more)
         return self
 
     def save(self, step, after=0, stall=0.5):
@@ -96,7 +100,7 @@ class FakeRun:
 
 @contextlib.contextmanager
 def listening():
-    """It answers with each of `statuses` first, and keeps in `texts` what it accepts."""
+    """Yields a webhook server at `url`. It first answers with each of `statuses`, and keeps accepted `texts`."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):

@@ -60,7 +60,7 @@ class WandbSink(MetricSink):
             resume=None if os.environ.get("WANDB_MODE") == "offline" else "allow",
             settings=settings,
         )
-        self._first_missing_step = self._run.starting_step
+        self._first_missing_step = self._run.step
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         if step >= self._first_missing_step:  # After a kill, the server already has most of what is sent again.

@@ -1,4 +1,4 @@
-"""The mlflow_sync on older MLflow servers, behind proxies, and on Databricks."""
+"""MlflowSync on older MLflow servers, behind proxies, and on Databricks."""
 
 import math
 import os
@@ -26,7 +26,7 @@ def server(request, monkeypatch):
     return request.getfixturevalue(request.param)
 
 
-def test_a_feeder_that_dies_between_each_batch_and_its_cursor_is_carried_on(server, tmp_path, monkeypatch):
+def test_a_sync_that_dies_between_each_batch_and_its_cursor_is_continued(server, tmp_path, monkeypatch):
     monkeypatch.setattr(artifacts, "upload_report", lambda *_: None)
     fake = FakeRun(tmp_path / "run", f"mlflow.experiment={tmp_path.name}").start().steps(1, 300)
     fake.steps(301, 302, loss=math.nan)
@@ -35,11 +35,12 @@ def test_a_feeder_that_dies_between_each_batch_and_its_cursor_is_carried_on(serv
         fake.save(step, after=1)
     fake.end("finished")
     advance = MlflowSync._advance_cursor
-    cut = set()
+    interrupted = set()
 
     def dying(mlflow_sync, **cursor):
-        if (name := next(iter(cursor))) not in cut:
-            cut.add(name)
+        name = next(iter(cursor))
+        if name not in interrupted:
+            interrupted.add(name)
             raise KeyboardInterrupt
         advance(mlflow_sync, **cursor)
 
@@ -101,8 +102,8 @@ def test_a_job_that_slurm_is_ending_is_no_longer_running(cancelled, status, mlfl
 def test_a_new_run_that_the_search_does_not_show_yet_is_used(mlflow_server, tmp_path, monkeypatch):
     client = connect(mlflow_server)
     monkeypatch.setattr(MlflowClient, "search_runs", lambda *_: [])
-    tracked = MlflowRun(client, client.create_experiment(tmp_path.name), "id", "run", 0)
-    assert client.get_run(tracked.id).data.tags["k3.id"] == "id"
+    mlflow_run = MlflowRun(client, client.create_experiment(tmp_path.name), "id", "run", 0)
+    assert client.get_run(mlflow_run.id).data.tags["k3.id"] == "id"
 
 
 def test_databricks_needs_a_path_for_a_name_and_has_pages_of_its_own(mlflow_server, tmp_path, monkeypatch):
@@ -113,7 +114,10 @@ def test_databricks_needs_a_path_for_a_name_and_has_pages_of_its_own(mlflow_serv
     monkeypatch.setenv("DATABRICKS_TOKEN", "test")
     monkeypatch.setenv("MLFLOW_ENABLE_DB_SDK", "false")  # It would call the host.
     mlflow_sync = MlflowSync(FakeRun(tmp_path / "run").run, mlflow_server)
-    assert mlflow_sync.page("databricks") == f"http://127.0.0.1:9/ml/experiments/{mlflow_sync.experiment_id}/runs/{mlflow_sync.run_id}"
+    assert (
+        mlflow_sync.page("databricks")
+        == f"http://127.0.0.1:9/ml/experiments/{mlflow_sync.experiment_id}/runs/{mlflow_sync.run_id}"
+    )
 
 
 def test_the_database_is_made_without_a_link_across_folders(tmp_path, monkeypatch):

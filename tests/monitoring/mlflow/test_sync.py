@@ -1,4 +1,4 @@
-"""The mlflow_sync against a real server: rollbacks, states, files, and all that can be wrong with the way to it."""
+"""MlflowSync against a real server: rollbacks, states, files, and faults of the network."""
 
 import json
 
@@ -20,13 +20,13 @@ pytestmark = pytest.mark.xdist_group("slurm")  # That worker has the MLflow serv
 
 
 @pytest.fixture
-def undrawn(monkeypatch):
-    """Pictures take a second, and the real run's test has them."""
+def no_report(monkeypatch):
+    """Skips the report, which takes a second to draw. test_real_run.py covers it."""
     monkeypatch.setattr(artifacts, "upload_report", lambda *_: None)
 
 
 @pytest.mark.parametrize("live", [True, False], ids=["as it goes", "afterwards"])
-def test_a_rollback_starts_a_linked_run(mlflow_server, tmp_path, undrawn, live):
+def test_a_rollback_starts_a_linked_run(mlflow_server, tmp_path, no_report, live):
     fake = FakeRun(tmp_path / "run").start().steps(1, 12).save(10).end("stopped")
     mlflow_sync = MlflowSync(fake.run, mlflow_server)
     for write_more in (
@@ -54,14 +54,14 @@ def test_a_rollback_starts_a_linked_run(mlflow_server, tmp_path, undrawn, live):
     assert runs[2].data.tags["k3.rollback_skip"] == "[11, 12]" and third in mlflow_link(fake.run)
 
 
-def test_a_run_that_was_taken_over_on_a_later_branch_is_one_run(mlflow_server, tmp_path, undrawn):
+def test_a_run_that_was_taken_over_on_a_later_branch_is_one_run(mlflow_server, tmp_path, no_report):
     fake = FakeRun(tmp_path / "run").start().steps(11, 12, branch=2).end("finished")
     MlflowSync(fake.run, mlflow_server).sync()
     (run,), chart = runs_of(mlflow_server, fake)
     assert len(chart(run, "loss/train")) == 2 and run.info.status == "FINISHED"
 
 
-def test_the_state_follows_the_run(mlflow_server, tmp_path, undrawn):
+def test_the_state_follows_the_run(mlflow_server, tmp_path, no_report):
     fake = FakeRun(tmp_path / "run", ago=12)
     seen = []
     mlflow_sync = MlflowSync(fake.run, mlflow_server)
@@ -69,7 +69,7 @@ def test_the_state_follows_the_run(mlflow_server, tmp_path, undrawn):
         lambda: fake.submit("1"),
         lambda: fake.start(job="1").steps(1, 1),
         lambda: fake.end("requeued"),
-        lambda: fake.start(job="1", ready=0).lease("running", after=-60),  # It has not beaten for a minute.
+        lambda: fake.start(job="1", ready=0).lease("running", after=-60),  # No heartbeat for a minute.
         lambda: fake.start(job="1", ready=0).end("stopped", reason="k3 stop"),
         lambda: fake.submit("2"),
         lambda: fake.start(job="2", ready=0).end("finished"),
@@ -82,7 +82,7 @@ def test_the_state_follows_the_run(mlflow_server, tmp_path, undrawn):
     assert run.data.tags["k3.slurm_job"] == "2" and "k3.reason" not in run.data.tags
 
 
-def test_lost_answers_lose_and_double_nothing(mlflow_server, tmp_path, undrawn):
+def test_lost_answers_lose_and_double_nothing(mlflow_server, tmp_path, no_report):
     fake = FakeRun(tmp_path / "run").start().steps(1, 510).save(510).end("finished")
     reports = []
     for loss_at in range(2, 100):  # Each try gets one request further, or finishes.
@@ -96,7 +96,7 @@ def test_lost_answers_lose_and_double_nothing(mlflow_server, tmp_path, undrawn):
     assert chart(run, "checkpoints/shared_seconds") == [(510, 3)]
 
 
-def test_what_the_first_release_stored_is_carried_on(mlflow_server, tmp_path, undrawn):
+def test_what_the_first_release_stored_is_continued(mlflow_server, tmp_path, no_report):
     fake = FakeRun(tmp_path / "run").start().steps(1, 10).save(10).end("stopped")
     client = connect(mlflow_server)
     cursor = {"offset": fake.run.metrics.size(), "events": 0, "branch": 0, "step": 10, "attempt": 1, "datasets": 1}
@@ -118,7 +118,7 @@ def test_what_the_first_release_stored_is_carried_on(mlflow_server, tmp_path, un
     ]
 
 
-def test_a_trace_is_sent_and_no_file_from_outside_the_run(mlflow_server, tmp_path, undrawn):
+def test_a_trace_is_sent_and_no_file_from_outside_the_run(mlflow_server, tmp_path, no_report):
     fake = FakeRun(tmp_path / "run").start().steps(1, 2)
     folder = tmp_path / "run/profiles/step-2"
     folder.mkdir(parents=True)

@@ -1,3 +1,5 @@
+"""Goodput and the report, on runs whose times are known exactly."""
+
 import json
 import shutil
 import subprocess
@@ -18,10 +20,14 @@ FROZEN = Path(__file__).parents[2] / "frozen" / "v1"
 
 
 def spent(fake):
-    """Every use that took any time."""
+    """Returns the seconds of each category that took any time."""
     found = report(fake.run).summary()
-    others = {use: found[f"{use}_seconds"] for use in ("training", "stopped", "unexplained")}
-    return {use: round(seconds, 2) for use, seconds in (found["lost_seconds"] | others).items() if abs(seconds) > 0.005}
+    others = {category: found[f"{category}_seconds"] for category in ("training", "stopped", "unexplained")}
+    return {
+        category: round(seconds, 2)
+        for category, seconds in (found["lost_seconds"] | others).items()
+        if abs(seconds) > 0.005
+    }
 
 
 def test_each_second_of_a_job_goes_to_its_cause(tmp_path):
@@ -99,8 +105,8 @@ def test_records_that_disagree_are_shown_and_given_to_no_cause(tmp_path):
 def test_damaged_and_torn_lines_harm_nothing(tmp_path):
     fake = FakeRun(tmp_path).start().steps(1, 2)
     history = RunHistory(fake.run).update()
-    for journal in (fake.run.metrics, fake.run.events):
-        with open(journal.path, "ab") as stream:
+    for log in (fake.run.metrics, fake.run.events):
+        with open(log.path, "ab") as stream:
             stream.write(b'\0\0\0\n[1]\n{"step": "x", "kind": 3}\n')
     fake.steps(3, 4, loss=None, grad_norm="big").event("from_a_later_release").event("node_excluded").end("finished")
     with open(fake.run.metrics.path, "ab") as stream:
@@ -119,7 +125,11 @@ def test_a_spike_of_one_step_shows_in_a_long_run(tmp_path):
 
 def test_text_stays_text_in_the_terminal(tmp_path):
     fake = (
-        FakeRun(tmp_path).start().steps(1, 5).fault("crash", reason=HOSTILE, action="fail").end("failed", reason=HOSTILE)
+        FakeRun(tmp_path)
+        .start()
+        .steps(1, 5)
+        .fault("crash", reason=HOSTILE, action="fail")
+        .end("failed", reason=HOSTILE)
     )
     text = as_text(report(fake.run), 120, unicode=True)
     assert all(line.isprintable() for line in text.split("\n")) and r"\x1b[2J\u202e" in text and "\nend" not in text

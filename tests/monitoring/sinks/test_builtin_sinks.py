@@ -86,7 +86,9 @@ def test_prometheus_serves_the_newest_values_on_loopback(tmp_path):
         assert expected.items() <= gauges(answers(url).decode()).items()
         fake.rollback(1).steps(2, 2)
         delivery.deliver(close=False)
-        assert {("k3_step", "step"): 2, ("k3_rollbacks", "rollbacks"): 1}.items() <= gauges(answers(url).decode()).items()
+        assert {("k3_step", "step"): 2, ("k3_rollbacks", "rollbacks"): 1}.items() <= gauges(
+            answers(url).decode()
+        ).items()
     finally:
         delivery.deliver(close=True)
     assert answers(url) is None
