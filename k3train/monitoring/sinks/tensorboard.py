@@ -25,7 +25,7 @@ class TensorBoardSink(MetricSink):
 
     def start(self, run: RunInfo) -> None:
         # TensorBoard's EventFileWriter writes from a thread, and its flush() hangs once that has met a full disk.
-        from tensorboard.summary.writer.record_writer import RecordWriter
+        from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
         name = re.sub(r"[^\w.-]", "_", run.name)[:100]
         suffix = f"-rollback-{run.branch}" if run.branch else ""
@@ -51,6 +51,6 @@ class TensorBoardSink(MetricSink):
         self._writer.close()
 
     def _write(self, **fields: Any) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
 
         self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
