@@ -11,18 +11,31 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import asdict
 from multiprocessing.connection import Connection as PipeEnd
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.measure import report
 from k3train import load_config
-from k3train.launch.common.rpc import Connection, Message
+from k3train.launch.common.faults import Fault, Symptom
+from k3train.launch.common.messages import (
+    CheckLink,
+    CheckStorage,
+    FaultReport,
+    HaltRanks,
+    Heartbeat,
+    Message,
+    MissingPaths,
+    RanksDone,
+    Ready,
+    Setup,
+    StartRanks,
+)
+from k3train.launch.common.rpc import Connection, SupervisorAddress
 from k3train.launch.common.subprocesses import allow_many_files
 from k3train.launch.job_environment import JobEnvironment
+from k3train.launch.slurm.client import SlurmJobStatus
 from k3train.launch.supervisor.local_launcher import LocalLauncher
-from k3train.launch.supervisor.restart_policy import Fault, SlurmJobStatus, Symptom
 from k3train.launch.supervisor.supervisor import Supervisor
 
 _SIZES = (64, 128, 256, 512, 2048)
@@ -38,114 +51,119 @@ _AGREE = "to agree on a restart, with a spare"
 _SILENT = f"to notice a silent one, which is allowed {_SILENCE_SECONDS} s"
 
 
-class Lap(NamedTuple):
+class Timing(NamedTuple):
     seconds: float
     cpu_seconds: float  # The supervisor's.
 
 
-class SimulatedHosts(LocalLauncher):
+class SimulatedLauncher(LocalLauncher):
     """A submitted job whose agents are started by `on_start`, and whose lost nodes stay lost."""
 
-    def __init__(self, nodes: int, spares: int, on_start: Callable[[Sequence[str], Message], None]) -> None:
+    def __init__(self, nodes: int, spares: int, on_start: Callable[[Sequence[str], SupervisorAddress], None]) -> None:
         super().__init__(JobEnvironment.local(nodes * _RANKS))
         self.ranks = _RANKS
         self.needed = nodes
         self._on_start = on_start
         self.names = [f"node{number}" for number in range(nodes + spares)]
 
-    def job(self) -> SlurmJobStatus:
+    def job_status(self) -> SlurmJobStatus:
         return SlurmJobStatus.RUNNING
 
-    def start(self, names: Sequence[str], invitation: Message, logs: Path) -> None:
-        self._on_start(names, invitation)
+    def start(self, names: Sequence[str], address: SupervisorAddress, logs: Path) -> None:
+        self._on_start(names, address)
 
     def may_start_again(self, name: str, *, silent: bool) -> bool:
         return False
 
 
-class Swarm:
+class SimulatedAgents:
     """Agents that say what real ones do, on real connections."""
 
-    def __init__(self, names: Sequence[str], invitation: Message) -> None:
+    def __init__(self, names: Sequence[str], address: SupervisorAddress) -> None:
         self._selector = selectors.DefaultSelector()
         self._beat_at = time.monotonic()
-        self.channels = {name: Connection.to_supervisor(name, invitation) for name in names}
+        self.connections = {name: Connection.to_supervisor(name, address) for name in names}
         self.working: list[str] = []
-        for name, channel in self.channels.items():
-            self._selector.register(channel, selectors.EVENT_READ, name)
+        for name, connection in self.connections.items():
+            self._selector.register(connection, selectors.EVENT_READ, name)
 
     def ready(self, name: str) -> None:
-        """It has passed whatever check it was given."""
+        """Reports the node as ready, having passed whatever check it was given."""
         switch = int(name.removeprefix("node")) // _NODES_A_SWITCH
         route = [f"spine{switch // 8}", f"leaf{switch}"]
-        self.channels[name].send("ready", host="127.0.0.1", port=1, route=route, passed=True)
+        self.connections[name].send(Ready("127.0.0.1", 1, route, passed_check=True))
 
-    def wait_for(self, kind: str, count: int) -> None:
-        """Until that many have had a message of this kind."""
+    def wait_for(self, kind: type[Message], count: int) -> None:
+        """Answers the supervisor until `count` agents have had a message of this kind. Those become `working`."""
         names = []
         while len(names) < count:
             for key, _ in self._selector.select(0.05):
-                for message in self.channels[key.data].receive():
-                    names += [key.data] if message["type"] == kind else []
-                    if "paths" in message:
-                        self.channels[key.data].send("unseen", paths=[])
-                    if message["type"] in ("setup", "check"):
+                for message in self.connections[key.data].receive():
+                    if isinstance(message, kind):
+                        names.append(key.data)
+                    if isinstance(message, CheckStorage):
+                        self.connections[key.data].send(MissingPaths([]))
+                    if isinstance(message, Setup | CheckStorage | CheckLink):
                         self.ready(key.data)
-                assert not self.channels[key.data].closed, "the supervisor has hung up"
+                assert not self.connections[key.data].closed, "the supervisor has hung up"
             if time.monotonic() - self._beat_at > 0.05:
                 self._beat_at = time.monotonic()
-                for channel in self.channels.values():
-                    channel.beat()
+                for connection in self.connections.values():
+                    connection.heartbeat()
         self.working = names
 
     def mute(self) -> Connection:
-        channel = self.channels.pop(self.working.pop(len(self.working) // 2))
-        self._selector.unregister(channel)
-        return channel
+        """Stops serving one working agent, and returns its connection."""
+        connection = self.connections.pop(self.working.pop(len(self.working) // 2))
+        self._selector.unregister(connection)
+        return connection
 
     def recover(self) -> None:
-        """Every node's ranks have seen their peer go."""
+        """Has every working node report that its ranks have lost a peer, and then that it is ready."""
         for name in self.working:
             fault = Fault(
                 Symptom.RAISED, "raised DistBackendError: NCCL error: remote process exited", name, 0, time.time()
             )
-            self.channels[name].send("fault", fault=asdict(fault))
+            self.connections[name].send(FaultReport(fault))
             self.ready(name)
 
 
 def _play(pipe: PipeEnd, nodes: int, with_silence: bool) -> None:
     allow_many_files()
-    names, invitation = pipe.recv()
-    figures = defaultdict[str, list[Lap]](list)
+    names, address = pipe.recv()
+    timings_by_name = defaultdict[str, list[Timing]](list)
     supervisor = ctypes.c_int()
     ctypes.CDLL(None).clock_getcpuclockid(os.getppid(), ctypes.byref(supervisor))
 
     @contextmanager
-    def lap(name: str) -> Iterator[None]:
+    def timing(name: str) -> Iterator[None]:
         began = time.perf_counter()
         used = time.clock_gettime(supervisor.value)
         yield
-        figures[name].append(Lap(time.perf_counter() - began, time.clock_gettime(supervisor.value) - used))
+        timings_by_name[name].append(Timing(time.perf_counter() - began, time.clock_gettime(supervisor.value) - used))
 
-    with lap(_GATHER):
-        swarm = Swarm(names, invitation)
-        swarm.wait_for("start", nodes)
-    for death in range(_DEATHS + with_silence):
-        channel = swarm.mute()
-        with lap(_NOTICE if death < _DEATHS else _SILENT):
-            channel.close() if death < _DEATHS else channel.send("beat")
-            swarm.wait_for("halt", nodes - 1)
-        with lap(_AGREE):
-            swarm.recover()
-            swarm.wait_for("start", nodes)
-    for name in swarm.working:
-        swarm.channels[name].send("done", status=0)
-    pipe.send(dict(figures))
+    with timing(_GATHER):
+        agents = SimulatedAgents(names, address)
+        agents.wait_for(StartRanks, nodes)
+    for death in range(_DEATHS + 1 if with_silence else _DEATHS):
+        connection = agents.mute()
+        with timing(_NOTICE if death < _DEATHS else _SILENT):
+            if death < _DEATHS:
+                connection.close()
+            else:
+                connection.send(Heartbeat())
+            agents.wait_for(HaltRanks, nodes - 1)
+        with timing(_AGREE):
+            agents.recover()
+            agents.wait_for(StartRanks, nodes)
+    for name in agents.working:
+        agents.connections[name].send(RanksDone(0))
+    pipe.send(dict(timings_by_name))
     pipe.recv()
 
 
-def job(folder: Path, nodes: int, *, with_silence: bool) -> dict[str, list[Lap]]:
-    """The agents are in a process of their own, which takes the times."""
+def job(folder: Path, nodes: int, *, with_silence: bool) -> dict[str, list[Timing]]:
+    """Supervises a simulated job in which nodes die, and returns the timings that the agents' process has taken."""
     ranks = nodes * _RANKS
     layout = [f"parallel.dp={ranks}", f"train.global_batch={ranks}", "parallel.ep=64", "model.num_experts=64"]
     limits = [f"resilience.hang_timeout_seconds={_SILENCE_SECONDS}", "resilience.max_restarts_without_progress=9"]
@@ -155,7 +173,7 @@ def job(folder: Path, nodes: int, *, with_silence: bool) -> dict[str, list[Lap]]
     agents.start()
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            ending = Supervisor(config, SimulatedHosts(nodes, _SPARES, lambda *order: ours.send(order))).run()
+            ending = Supervisor(config, SimulatedLauncher(nodes, _SPARES, lambda *order: ours.send(order))).run()
         assert ending == "finished"
         return ours.recv()
     finally:
@@ -164,18 +182,23 @@ def job(folder: Path, nodes: int, *, with_silence: bool) -> dict[str, list[Lap]]
 
 
 def main(folder: Path) -> None:
-    figures: dict[str, dict[int, list[Lap]]] = defaultdict(lambda: defaultdict(list))
+    timings_by_name: dict[str, dict[int, list[Timing]]] = defaultdict(lambda: defaultdict(list))
     for number in range(_JOBS):
         for nodes in _SIZES:
             for name, values in job(folder / f"{nodes}-{number}", nodes, with_silence=number == 0).items():
-                figures[name][nodes] += values
+                timings_by_name[name][nodes] += values
     report("agents", "".join(f"{nodes:>8}" for nodes in _SIZES))
     report("the best of each in ms, and 512 over 64", "", "8, which is linear")
     for name in (_GATHER, _NOTICE, _AGREE):
         for column, title in enumerate((name, "    the supervisor's CPU in that")):
-            best = {nodes: min(lap[column] for lap in laps) for nodes, laps in figures[name].items()}
+            best = {
+                nodes: min(timing[column] for timing in timings) for nodes, timings in timings_by_name[name].items()
+            }
             row = "".join(f"{1000 * seconds:8.1f}" for seconds in best.values())
             report(title, f"{row}{best[512] / best[64]:8.1f}")
-    silent = [laps[0] for laps in figures[_SILENT].values()]
-    report(f"seconds {_SILENT}", "".join(f"{lap.seconds:8.2f}" for lap in silent))
-    report("    the supervisor's share of a core", "".join(f"{lap.cpu_seconds / lap.seconds:8.1%}" for lap in silent))
+    silent = [timings[0] for timings in timings_by_name[_SILENT].values()]
+    report(f"seconds {_SILENT}", "".join(f"{timing.seconds:8.2f}" for timing in silent))
+    report(
+        "    the supervisor's share of a core",
+        "".join(f"{timing.cpu_seconds / timing.seconds:8.1%}" for timing in silent),
+    )

@@ -1,1 +1,5 @@
-"""Where processes run: on this machine, under torchrun or srun, or as a Slurm job. Only `node.py` loads torch."""
+"""Starts runs and keeps them alive: validates a config, submits it to Slurm, and supervises its ranks.
+
+A job has one supervisor (`supervisor`), and on each node an agent (`agent`) that forks the node's ranks. `slurm`
+submits the job and talks to the scheduler. Only `agent` loads torch.
+"""

@@ -1,4 +1,7 @@
-"""Whether a run is queued, running or over, from its lease, its job record and Slurm. No damaged file makes it fail."""
+"""Works out whether a run is queued, running or over, from its lease, its job record and Slurm.
+
+No damaged file makes it fail.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,8 @@ AskSlurm = Callable[[str], JobState | None]
 
 @dataclass(frozen=True)
 class RunActivity:
+    """A run's state and the reason for it, with the records that they follow from."""
+
     state: str  # As in ``k3 status``, where a run that is running may also be stalled.
     reason: str | None
     attempt: Attempt | None
@@ -30,6 +35,7 @@ class RunActivity:
 
 
 def activity(run: RunDir, ask_slurm: AskSlurm | None = None) -> RunActivity:
+    """Returns the run's current state. `ask_slurm` replaces the call to squeue, for a caller that has the answer."""
     attempt = latest_attempt(run)
     job = likely_job(run, attempt)
     slurm = (ask_slurm or job_state)(job.id) if job else None
@@ -42,7 +48,7 @@ def activity(run: RunDir, ask_slurm: AskSlurm | None = None) -> RunActivity:
 
 
 def quick_activity(run: RunDir) -> RunActivity:
-    """As `activity`, but a fresh heartbeat spares the question to Slurm, which can take 20 seconds to fail."""
+    """Like `activity`, but skips squeue, which can take 20 seconds to fail, if the heartbeat is fresh."""
     attempt = latest_attempt(run)
     if attempt and _has_fresh_heartbeat(attempt):
         return RunActivity("running", None, attempt, likely_job(run, attempt), None)
@@ -50,7 +56,7 @@ def quick_activity(run: RunDir) -> RunActivity:
 
 
 def judged(run: RunDir, attempt: Attempt | None, job: JobRecord | None, slurm: JobState | None) -> RunActivity:
-    """The activity that follows from these records and this answer of Slurm's."""
+    """Returns the state that follows from these records and this answer of Slurm's."""
     return RunActivity(*_state(run, attempt, job, slurm), attempt, job, slurm)
 
 
@@ -74,13 +80,15 @@ def _has_fresh_heartbeat(attempt: Attempt) -> bool:
 def _state(
     run: RunDir, attempt: Attempt | None, job: JobRecord | None, slurm: JobState | None
 ) -> tuple[str, str | None]:
+    """Returns the run's state, and the reason for it if there is one."""
     if job and attempt and attempt.job != job.id:
         attempt = None  # It was before this job.
     if attempt and attempt.state == "finished":
         return "finished", None
     if job and slurm:
         this_start = attempt is not None and attempt.restarts == slurm.restarts
-        if slurm.is_waiting or (slurm.is_ending and slurm.restarts > (attempt.restarts if attempt else 0)):
+        is_being_requeued = slurm.is_ending and slurm.restarts > (attempt.restarts if attempt else 0)
+        if slurm.is_waiting or is_being_requeued:
             return "queued", slurm.reason
         if slurm.is_running and not this_start:
             return "running", "starting"
@@ -96,9 +104,8 @@ def _state(
         return "stopped", "it has not started"
     if attempt.state not in ("running", "restarted"):
         return attempt.state.replace("requeued", "stopped"), attempt.reason
-    if attempt.is_live() and not (
-        slurm.is_over if slurm else job is None and attempt.process_exists() is None and job_is_over(attempt)
-    ):
+    # The lease says that the attempt is running. It may have been killed.
+    if attempt.is_live() and not _slurm_says_over(attempt, job, slurm):
         return "running", None
     if slurm and slurm.is_running:
         return "running", None
@@ -106,3 +113,10 @@ def _state(
         return "stopped", "scancel"
     how = f" ({slurm.state})" if slurm and slurm.state != "GONE" else ""
     return "failed", f"it was killed{how}, and can be resumed"
+
+
+def _slurm_says_over(attempt: Attempt, job: JobRecord | None, slurm: JobState | None) -> bool:
+    """Whether Slurm knows the attempt to be over. One under the user's own srun has a job, but no job record."""
+    if slurm:
+        return slurm.is_over
+    return job is None and attempt.process_exists() is None and job_is_over(attempt)

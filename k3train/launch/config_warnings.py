@@ -1,4 +1,4 @@
-"""What a run may do and its user may not mean, told before it starts or queues."""
+"""Warns, before a run starts or queues, of settings that are valid but probably not what the user means."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ANSWER_SECONDS = 10
 
 
 def cautions(config: Config, *, adopts: bool = False) -> list[str]:
-    """The warnings for a start, which may be one that `adopts` its remote folder.
+    """Returns the warnings for a start. `adopts` says that the run takes over its remote folder, and resumes from that.
 
     Whatever cannot be read is left to `check_run`, which refuses it.
     """
@@ -33,9 +33,9 @@ def cautions(config: Config, *, adopts: bool = False) -> list[str]:
         step = state["step"] if state else 0
         if step >= config.train.steps:
             return found
-        found += _long_warmups(config, step)
+        found += _warmup_warnings(config, step)
         if state:
-            found += _rate_after_resume(config, state)
+            found += _lr_warnings_at_resume(config, state)
         if not config.rl.tasks:
             past = DataState.from_json(state.get("data", []), state.get("gaps", ())) if state else None
             found += repeat_warnings(config, past or inherited_history(config), step)
@@ -43,13 +43,16 @@ def cautions(config: Config, *, adopts: bool = False) -> list[str]:
 
 
 def _newest_state(config: Config, adopts: bool) -> dict[str, Any] | None:
-    if adopts and (url := config.checkpoint.remote):
+    """Returns the state of the checkpoint that the run would resume from."""
+    url = config.checkpoint.remote
+    if adopts and url:
         return within(_ANSWER_SECONDS, url, lambda: newest_state(RemoteTier.published(locate(url)).committed()))
     run = RunDir(config.run.dir)
     return newest_run_state(run)
 
 
-def _long_warmups(config: Config, step: int) -> list[str]:
+def _warmup_warnings(config: Config, step: int) -> list[str]:
+    """Warns of each schedule still ahead of `step` that ends before its warm-up does."""
     found = []
     for schedule in schedules_of(config):
         warmup = schedule.peak_step - schedule.start
@@ -61,7 +64,8 @@ def _long_warmups(config: Config, step: int) -> list[str]:
     return found
 
 
-def _rate_after_resume(config: Config, state: dict[str, Any]) -> list[str]:
+def _lr_warnings_at_resume(config: Config, state: dict[str, Any]) -> list[str]:
+    """Warns if a schedule that has changed since the checkpoint will not give the learning rate that it seems to."""
     step = state["step"]
     earlier = ResumableSchedule.of_checkpoint(state)
     old = earlier.schedule

@@ -1,4 +1,4 @@
-"""Refuses a job that its GPUs cannot hold, before it waits a day in the queue to find out."""
+"""Refuses a job whose estimated memory does not fit its GPUs or nodes, before it waits a day in the queue."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from k3train.planner.activation_model.sizes import Conditions
 from k3train.planner.fit import PROCESS_BYTES, loads
 from k3train.planner.hardware import GIB, KINDS, hardware_of, kinds_named
 
-# On a CPU: a rank's Python and torch; the agent, the supervisor and its observers; and the heap, which never shrinks.
-_CPU_PROCESS_BYTES = GIB
-_LAUNCHER_BYTES = 2 * GIB
-_CPU_PEAK_RATIO = 2
+# For a job on CPUs:
+_CPU_PROCESS_BYTES = GIB  # A rank's Python and torch.
+_LAUNCHER_BYTES = 2 * GIB  # The agent, the supervisor and its sidecars.
+_CPU_PEAK_RATIO = 2  # The heap, which never shrinks, over the tensors' peak.
 _PHASES = {
     "sampling": " while it samples (the cache grows with rl.prompts, rl.answers and data.seq_len)",
     "teacher": " while a teacher's shards are beside the student's",
@@ -29,13 +29,14 @@ _PHASES = {
 
 
 def kinds_asked_for(config: Config) -> set[str]:
+    """Returns the kinds of GPU that the config's gres, constraint or partition names."""
     options = config.slurm.options
     asked = kinds_named(options.get("gres", "")) or kinds_named(options.get("constraint", ""))
     return asked or kinds_named(config.slurm.partition or "")
 
 
 def conditions_of(config: Config, media_share: float = MEDIA_SHARE) -> Conditions:
-    """A config can be planned before its teachers are there."""
+    """Returns the planner's conditions for the config, with the sizes of those teachers that exist already."""
     sizes = []
     for teacher in config.distill.teachers:
         with suppress(InputError, OSError):
@@ -44,22 +45,32 @@ def conditions_of(config: Config, media_share: float = MEDIA_SHARE) -> Condition
 
 
 def node_bytes(config: Config, ranks_per_node: int) -> float:
-    """The memory that a node's processes need. A job without GPUs has its tensors there too."""
-    every = list(loads(config, conditions_of(config)))
+    """Returns the host memory that a node's processes need. A job without GPUs has its tensors there too."""
+    rank_loads = list(loads(config, conditions_of(config)))
     if config.train.device != "cpu":
-        return max(sum(load.host().values()) for load in every) * ranks_per_node
-    rank = max(sum(load.host().values()) - PROCESS_BYTES + _CPU_PEAK_RATIO * load.usage.peak for load in every)
+        return max(sum(load.host().values()) for load in rank_loads) * ranks_per_node
+    rank = max(sum(load.host().values()) - PROCESS_BYTES + _CPU_PEAK_RATIO * load.usage.peak for load in rank_loads)
     return (rank + _CPU_PROCESS_BYTES) * ranks_per_node + _LAUNCHER_BYTES
 
 
 def node_request(config: Config, gpus: int, ranks_per_node: int) -> NodeRequest:
+    """Asks Slurm for the partition's kinds of node, and returns what the job asks of each node."""
     kinds = node_kinds(partition_of(config.slurm))
     needed = functools.cache(functools.partial(node_bytes, config, ranks_per_node))
     return NodeRequest(config.slurm.resolved(), gpus, ranks_per_node, kinds, needed)
 
 
+def _kinds_offered(request: NodeRequest) -> set[str]:
+    """Returns the kinds of GPU in the partition, or none unless every node with GPUs names its kind."""
+    offered = [kinds_named(kind.description) for kind in request.kinds if "gpu" in kind.description]
+    return set.union(*offered) if offered and all(offered) else set()
+
+
 def check_fit(config: Config, ranks_per_node: int, gpu: str | None = None) -> list[str]:
-    """Gives warnings. Where the job might get one of several kinds of GPU, it is judged by the largest."""
+    """Raises `InputError` if the job cannot fit in memory, and returns warnings if it barely does.
+
+    `gpu` names the kind of GPU. Where the job might get one of several kinds, it is judged by the largest.
+    """
     if gpu:
         hardware_of(gpu)
     if config.train.device == "cpu":
@@ -68,22 +79,17 @@ def check_fit(config: Config, ranks_per_node: int, gpu: str | None = None) -> li
         return ["the memory of draft.tune=true is not checked here. k3 plan CONFIG --rehearse measures it"]
     gpus = config.slurm.gres_gpus or config.slurm.gpus_per_node or ranks_per_node
     request = node_request(config, gpus, ranks_per_node)
-    offered = [kinds_named(kind.description) for kind in request.kinds if "gpu" in kind.description]
-    kinds = (
-        {gpu.lower()}
-        if gpu
-        else kinds_asked_for(config) or (set.union(*offered) if offered and all(offered) else set())
-    )
+    kinds = {gpu.lower()} if gpu else kinds_asked_for(config) or _kinds_offered(request)
     kind = max(kinds or KINDS, key=lambda name: KINDS[name].memory_gib)
     hardware = KINDS[kind]
-    every = list(loads(config, conditions_of(config)))
-    fullest = max(every, key=lambda load: load.usage.peak)
-    host = max(sum(load.host().values()) for load in every) * ranks_per_node
+    rank_loads = list(loads(config, conditions_of(config)))
+    fullest = max(rank_loads, key=lambda load: load.usage.peak)
+    host = max(sum(load.host().values()) for load in rank_loads) * ranks_per_node
 
-    stage = f" on pipeline stage {fullest.rank.number}" * (config.parallel.pp > 1)
+    where = f" on pipeline stage {fullest.rank.number}" if config.parallel.pp > 1 else ""
     phase = next(name for name, usage in fullest.phases.items() if usage is fullest.usage)
-    stage += _PHASES.get(phase, "")
-    needs = f"the job's tensors need {fullest.usage.peak / GIB:,.1f} GiB of a GPU{stage}"
+    where += _PHASES.get(phase, "")
+    needs = f"the job's tensors need {fullest.usage.peak / GIB:,.1f} GiB of a GPU{where}"
     has = f"{'each' if kinds else 'even a'} {hardware.name} has {hardware.memory_gib:g} GiB"
     search = f"k3 plan CONFIG --gpus {world_size(config)} --gpu {kind if kinds else 'KIND'} lists the layouts that fit"
     insist = "To submit it anyway, add --force."

@@ -1,4 +1,4 @@
-"""What a start by a person changes on disk, once its checks have passed. A local run and a submitted one share it."""
+"""Prepares the run directory when a user starts a run, locally or on Slurm, once validation has passed."""
 
 from __future__ import annotations
 
@@ -55,6 +55,7 @@ def preparing_start(config: Config, intent: Intent) -> Iterator[list[str]]:
 
 
 def _doubts_about_sources(config: Config) -> list[str]:
+    """Returns a warning for each doubt on record about the checkpoints of other runs that this one reads."""
     doubts = []
     for path in checkpoints_needed(config):
         with suppress(OSError, InputError, DamagedCheckpoint):  # Whoever reads the checkpoint reports that.

@@ -1,4 +1,4 @@
-"""One start of the ranks for something other than training: no lease, no run directory and no restart."""
+"""Starts the ranks once for an evaluation: with no lease, no run directory and no restart."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any
 
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED, InputError, K3Error
-from k3train.launch.common.rpc import Message, event_in
+from k3train.launch.common.faults import root_cause
+from k3train.launch.common.messages import Evaluate, EventReport, Message, SampleRollouts, StopSignal
 from k3train.launch.common.subprocesses import on_stop_signal
 from k3train.launch.job_environment import AddressFile, JobEnvironment
 from k3train.launch.supervisor.local_launcher import LocalLauncher
 from k3train.launch.supervisor.node_pool import NodePool
-from k3train.launch.supervisor.restart_policy import root_cause
 from k3train.monitoring.event_text import event_line
 from k3train.monitoring.format import printable
 from k3train.rundir.events import Answered, Evaluated, KernelFailed, Progressed
@@ -24,19 +24,23 @@ from k3train.rundir.events import Answered, Evaluated, KernelFailed, Progressed
 
 def run_once(
     config: Config,
-    placement: JobEnvironment,
-    task: dict[str, Any],
+    job_env: JobEnvironment,
+    task: Evaluate | SampleRollouts,
     on_answers: Callable[[Answered | Progressed], None] = lambda _: None,
 ) -> dict[str, Any]:
-    """Gives rank 0's result."""
+    """Runs `task` on new ranks, and returns rank 0's result. `on_answers` gets the events of sampling as they come.
+
+    If the ranks fail, their logs are kept and the error says where.
+    """
     logs = Path(tempfile.mkdtemp(prefix="k3-eval-"))
-    board = AddressFile(placement, Path.cwd())
-    heard: set[str | None] = set()
+    address_file = AddressFile(job_env, Path.cwd())
+    signals: list[int] = []
     result: dict[str, Any] = {}
 
-    def hear(news: Message) -> None:
-        heard.add(news.get("type"))
-        event = event_in(news)
+    def on_message(node: str, message: Message) -> None:
+        if isinstance(message, StopSignal):
+            signals.append(message.number)
+        event = message.event() if isinstance(message, EventReport) else None
         if isinstance(event, KernelFailed):
             print(printable(str(event_line(event))), file=sys.stderr, flush=True)
         elif isinstance(event, Answered | Progressed):
@@ -44,25 +48,27 @@ def run_once(
         elif isinstance(event, Evaluated):
             result.update(event.result)
 
-    fleet = NodePool(config, LocalLauncher(placement), logs, hear)
+    pool = NodePool(config, LocalLauncher(job_env), logs, on_message)
     status = None
 
     def signalled() -> bool:
-        return "signal" in heard
+        return bool(signals)
 
     try:
-        board.post(fleet.invitation)
-        with on_stop_signal(lambda _: heard.add("signal")):
-            if not (faults := fleet.gather(signalled)) and not signalled():
-                status = fleet.run(0, logs, signalled, task)
-                faults = [] if status is not None else fleet.gather(signalled)
+        address_file.write(pool.address)
+        with on_stop_signal(signals.append):
+            faults = pool.gather(signalled)
+            if not faults and not signalled():
+                status = pool.run(task, 0, logs, signalled, recheck=False)
+                faults = [] if status is not None else pool.gather(signalled)
     finally:
-        board.remove()
-        fleet.close(EXIT_FAILED if status is None else status)
+        address_file.remove()
+        pool.close(EXIT_FAILED if status is None else status)
     if status is None:
         cause = root_cause(faults) if faults else None
         if cause and "K3Error" in cause.types:
-            raise (InputError if "InputError" in cause.types else K3Error)(str(cause))
+            error_class = InputError if "InputError" in cause.types else K3Error
+            raise error_class(str(cause))
         raise K3Error(f"{cause or 'it was stopped by a signal'}. The logs are in {logs}")
     shutil.rmtree(logs)
     return result

@@ -1,4 +1,4 @@
-"""Everything that can be refused before a process starts or a job queues."""
+"""Validates a config against its run directory, data and pretrained weights, before a process starts or a job queues."""
 
 from __future__ import annotations
 
@@ -33,27 +33,26 @@ from k3train.storage import Refused, locate
 from k3train.storage.timeouts import within
 
 _ANSWER_SECONDS = 10
-_OF_DATASETS = (
+# Settings that only training on datasets uses.
+_DATASET_KEYS = (
     *("data.sources", "data.validation", "data.cache_mb", "train.global_batch", "train.mtp_loss_weight"),
     *("resilience.spike_threshold", "resilience.max_rollbacks"),
 )
 
 
 def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = False) -> Notes:
-    """Refuses what would fail later, or would harm a run's work. It changes nothing.
+    """Raises `InputError` for a start that would fail later, or would harm a run's work. It changes nothing.
 
-    When it is repeated `in_job`, it asks neither the remote folder nor the judge's probe, which must stop no training.
+    Returns warnings and previews for the user. When it is repeated `in_job`, it asks neither the remote folder nor the
+    judge, since their outage must stop no training.
     """
     notes = Notes()
     run = RunDir(config.run.dir)
     run.check_usable()
     if config.checkpoint.remote == config.run.dir:
         raise InputError(f"checkpoint.remote={run} is run.dir itself. Name a folder in S3, or on another file system.")
-    if (
-        config.checkpoint.remote
-        and config.model.pretrained
-        and lies_in(config.model.pretrained, config.checkpoint.remote)
-    ):
+    remote = config.checkpoint.remote
+    if remote and config.model.pretrained and lies_in(config.model.pretrained, remote):
         raise InputError(
             f"a run cannot start from itself: model.pretrained={config.model.pretrained} is in checkpoint.remote. "
             "Give the new run a checkpoint.remote of its own."
@@ -94,7 +93,11 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = F
 
 
 def _check_remote(remote: Remote, own: dict[str, Any] | None, intent: Intent) -> dict[str, Any] | None:
-    """Gives the state that the run would resume from. A refusal is a mistake, but silence may pass."""
+    """Checks that ``checkpoint.remote`` is this run's and writable. Returns the state that the run would resume from.
+
+    `own` is the state of the run's newest checkpoint on disk. A store that refuses is an error. One that does not
+    answer is none, unless the run is to be taken over from it.
+    """
 
     def ask() -> dict[str, Any] | None:
         if intent == Intent.ADOPT:
@@ -119,7 +122,7 @@ def _check_remote(remote: Remote, own: dict[str, Any] | None, intent: Intent) ->
 
 
 def _check_experiment(run: RunDir, config: Config, state: dict[str, Any] | None) -> None:
-    """A directory in which no step has been made holds no experiment yet."""
+    """Refuses a run directory that holds another experiment. One in which no step has been made holds none yet."""
     step = state["step"] if state else last_line(run).get("step", 0)
     saved = run.saved_config() or (from_dict(state["config"]) if state else None)
     if not (step and saved):
@@ -135,72 +138,92 @@ def _check_experiment(run: RunDir, config: Config, state: dict[str, Any] | None)
 
 
 def idle_settings(config: Config) -> list[str]:
-    """A warning for each setting that the user gave and that this config does not use."""
-    parallel = config.parallel
-    stages = config.stages
-    unused = {
-        "optim.decay_fraction": config.optim.schedule != "wsd" and "without optim.schedule=wsd",
-        "optim.min_lr_ratio": config.optim.schedule == "constant" and "under optim.schedule=constant",
-        "train.mtp_loss_weight": not config.model.num_nextn_predict_layers
-        and "without model.num_nextn_predict_layers=1",
-        "checkpoint.local_every_steps": not config.checkpoint.local_dir and "without checkpoint.local_dir",
-        "checkpoint.remote_ranks": not config.checkpoint.remote and "without checkpoint.remote",
-        "checkpoint.remote_timeout_seconds": not config.checkpoint.remote and "without checkpoint.remote",
-        "checkpoint.remote_outage_minutes": not config.checkpoint.remote and "without checkpoint.remote",
-        "parallel.balanced_experts": parallel.balanced_experts and parallel.ep == 1 and "without parallel.ep",
-        "parallel.context_attention": parallel.context_attention != "auto"
-        and parallel.cp == 1
-        and "without parallel.cp",
-    }
-    for key in ("data.seq_len", "data.sources", "train.global_batch", "train.micro_batch"):
-        overridden = bool(stages) and all(getattr(stage, key.partition(".")[2]) for stage in stages)
-        unused[key] = overridden and "while every stage sets its own"
-    resilience = config.resilience
-    for key in ("rollback_after_steps", "rollback_margin_steps"):
-        unused[f"resilience.{key}"] = not resilience.max_rollbacks and "without resilience.max_rollbacks"
-    unused["resilience.slow_host_ratio"] = not resilience.timing_every_steps and "without resilience.timing_every_steps"
-    no_spare = resilience.replace_slow_hosts and not config.slurm.spare_nodes
-    unused["resilience.replace_slow_hosts"] = no_spare and "without slurm.spare_nodes"
-    replays = config.memory.policy("residuals") == "recompute"
-    for kind in ("kda", "mla", "feed_forward", "experts", "dispatch"):
-        unused[f"memory.{kind}"] = replays and "while memory.residuals=recompute replays whole layers"
-    unused["memory.vision"] = not config.model.vision and "without a vision tower"
-    unused |= _idle_in_rl(config)
-    for key in ("draft.unroll", "draft.pretrain_steps", "model.draft_blocks"):
-        unused[key] = not config.draft.tune and "without draft.tune=true"
-    if config.draft.tune and config.model.pretrained:
-        unused["draft.pretrain_steps"] = unused["train.mtp_loss_weight"] = "while a pretrained model's draft is tuned"
-    idle = [f"{key} has no effect {why}" for key, why in unused.items() if why and config.was_typed(key)]
-    if config.draft.tune and not config.drafts_at(steps := config.train.steps):
+    """Returns a warning for each setting that the user gave and that this config does not use."""
+    idle = [
+        f"{key} has no effect {why}" for key, why in _unused_settings(config).items() if why and config.was_typed(key)
+    ]
+    steps = config.train.steps
+    if config.draft.tune and not config.drafts_at(steps):
         idle.append(f"draft.tune has no effect: train.steps={steps} ends within the first draft.pretrain_steps")
     return idle
 
 
-def _idle_in_rl(config: Config) -> dict[str, str]:
+def _unused_settings(config: Config) -> dict[str, str | None]:
+    """Returns, for each setting that can be without effect, the reason if it is so in this config, or else None."""
+    unused: dict[str, str | None] = {}
+
+    def unused_if(condition: object, why: str, *keys: str) -> None:
+        unused.update(dict.fromkeys(keys, why if condition else None))
+
+    model = config.model
+    parallel = config.parallel
+    resilience = config.resilience
+    unused_if(config.optim.schedule != "wsd", "without optim.schedule=wsd", "optim.decay_fraction")
+    unused_if(config.optim.schedule == "constant", "under optim.schedule=constant", "optim.min_lr_ratio")
+    unused_if(not model.num_nextn_predict_layers, "without model.num_nextn_predict_layers=1", "train.mtp_loss_weight")
+    unused_if(not config.checkpoint.local_dir, "without checkpoint.local_dir", "checkpoint.local_every_steps")
+    for name in ("remote_ranks", "remote_timeout_seconds", "remote_outage_minutes"):
+        unused_if(not config.checkpoint.remote, "without checkpoint.remote", f"checkpoint.{name}")
+    unused_if(parallel.balanced_experts and parallel.ep == 1, "without parallel.ep", "parallel.balanced_experts")
+    unused_if(
+        parallel.context_attention != "auto" and parallel.cp == 1, "without parallel.cp", "parallel.context_attention"
+    )
+    for key in ("data.seq_len", "data.sources", "train.global_batch", "train.micro_batch"):
+        overridden = config.stages and all(getattr(phase, key.partition(".")[2]) for phase in config.stages)
+        unused_if(overridden, "while every stage sets its own", key)
+    for name in ("rollback_after_steps", "rollback_margin_steps"):
+        unused_if(not resilience.max_rollbacks, "without resilience.max_rollbacks", f"resilience.{name}")
+    unused_if(not resilience.timing_every_steps, "without resilience.timing_every_steps", "resilience.slow_host_ratio")
+    has_no_spare = resilience.replace_slow_hosts and not config.slurm.spare_nodes
+    unused_if(has_no_spare, "without slurm.spare_nodes", "resilience.replace_slow_hosts")
+    recomputes_layers = config.memory.policy("residuals") == "recompute"
+    for kind in ("kda", "mla", "feed_forward", "experts", "dispatch"):
+        unused_if(recomputes_layers, "while memory.residuals=recompute replays whole layers", f"memory.{kind}")
+    unused_if(not model.vision, "without a vision tower", "memory.vision")
+    unused.update(_unused_in_rl(config))
+    unused_if(
+        not config.draft.tune, "without draft.tune=true", "draft.unroll", "draft.pretrain_steps", "model.draft_blocks"
+    )
+    if config.draft.tune and model.pretrained:
+        for key in ("draft.pretrain_steps", "train.mtp_loss_weight"):
+            unused[key] = "while a pretrained model's draft is tuned"
+    return unused
+
+
+def _unused_in_rl(config: Config) -> dict[str, str]:
+    """Returns the settings that are without effect because the run does RL, or does not, each with the reason."""
     settings = config.rl
     teachers = config.distill.teachers
     judged = any(task.judge_weight for task in settings.tasks)
-    sections = {
-        "rl": not settings.tasks and "without rl.tasks",
-        "judge": not judged and "without a task that has a judge_weight",
-        "distill": not teachers and "without distill.teachers",
-    }
-    keys = [key for key in known_keys() if key.count(".") == 1 and key not in ("rl.tasks", "distill.teachers")]
-    unused = {key: why for key in keys if (why := sections.get(key.partition(".")[0]))}
+    unused_sections = {}
+    if not settings.tasks:
+        unused_sections["rl"] = "without rl.tasks"
+    if not judged:
+        unused_sections["judge"] = "without a task that has a judge_weight"
+    if not teachers:
+        unused_sections["distill"] = "without distill.teachers"
+    unused = {}
+    for key in known_keys():
+        section = key.partition(".")[0]
+        if section in unused_sections and key.count(".") == 1 and key not in ("rl.tasks", "distill.teachers"):
+            unused[key] = unused_sections[section]
     if settings.tasks:
-        unused |= dict.fromkeys(_OF_DATASETS, "with rl.tasks")
+        unused |= dict.fromkeys(_DATASET_KEYS, "with rl.tasks")
         if not any(map(settings.budget_of, settings.tasks)) and not (judged and config.judge.length_limit):
             unused["rl.reference_lengths"] = "without an effort_budget or judge.length_limit"
     return unused
 
 
 def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
-    """The MTP layer, the draft and the whole vision tower may be added or left out. The rest must be the folder's."""
+    """Refuses a config whose model or tokenizer is not that of ``model.pretrained``.
+
+    The multi-token prediction (MTP) layer, the draft and the whole vision tower may be added or left out.
+    """
     assert config.model.pretrained is not None
     try:
-        origin = read_held_origin(config, config.model.pretrained)
-        origin.check_files()
-        source = origin.with_draft()[0] if config.model.num_nextn_predict_layers else origin.model
+        pretrained = read_held_origin(config, config.model.pretrained)
+        pretrained.check_files()
+        source = pretrained.with_draft()[0] if config.model.num_nextn_predict_layers else pretrained.model
     except InputError as error:
         raise InputError(f"model.pretrained: {error}") from None
     ours = config.model.architecture
@@ -211,27 +234,26 @@ def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
         raise InputError(
             f"the config changes the model of model.pretrained={config.model.pretrained}: {describe(changes)}"
         )
-    own = origin.trained_with
-    name = origin.tokenizer_name()
+    own = pretrained.trained_with
+    name = pretrained.tokenizer_name()
     if own is None and name:
         from k3train.data.tokenizer import load_tokenizer
 
         with suppress(InputError):  # A tokenizer that cannot be read says nothing about the data.
             own = load_tokenizer(name).info
-    if (
-        own
-        and own.fingerprint != tokenizer.fingerprint
-        and (origin.checkpoint or own.vocab_size <= config.model.vocab_size)
-    ):
+    # The tokenizer beside a model in Hugging Face format says nothing if it is too large to be that model's.
+    is_known = own is not None and (pretrained.checkpoint or own.vocab_size <= config.model.vocab_size)
+    if own and is_known and own.fingerprint != tokenizer.fingerprint:
         raise InputError(
             f"the data was prepared with the tokenizer {tokenizer.name}, which is not that of "
-            f"model.pretrained={origin.path}. Prepare it with --tokenizer {name or own.name}."
+            f"model.pretrained={pretrained.path}. Prepare it with --tokenizer {name or own.name}."
         )
 
 
 def check_resolved(run: RunDir) -> None:
-    """Keeps a run that has reached its last step with an open anomaly from ending as a success."""
-    if not (found := anomalies.open_anomalies(run)):
+    """Raises if a run has reached its last step with an open anomaly, so that it does not end as a success."""
+    found = anomalies.open_anomalies(run)
+    if not found:
         return
     if found[0].cause == "unknown":
         raise K3Error(
@@ -246,10 +268,10 @@ def check_resolved(run: RunDir) -> None:
 
 
 def check_made(paths: Sequence[str]) -> None:
-    """Some recipes start or learn from the runs of the built-in chain."""
+    """Refuses paths that are runs of the built-in chain without a checkpoint yet. Some recipes start from those."""
     named = [path for path in map(locate, paths) if path.parent == locate(BUILTIN_FOLDER)]
-    stages = read_chain(None, BUILTIN_FOLDER) if named else []
-    runs = [stage for stage in stages if isinstance(stage, TrainStep) and stage.folder in named]
+    steps = read_chain(None, BUILTIN_FOLDER) if named else []
+    runs = [step for step in steps if isinstance(step, TrainStep) and step.folder in named]
     if missing := [run.name for run in runs if not committed(RunDir(run.folder.path))]:
         raise InputError(
             f"the config needs {', '.join(f'{BUILTIN_FOLDER}/{name}' for name in missing)}, where there is no "

@@ -1,4 +1,4 @@
-"""The one address of this machine on which a job listens."""
+"""Chooses the one address of this machine on which a job listens."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ LOOPBACK = "127.0.0.1"
 INTERFACE = "K3_SOCKET_IFNAME"
 # All nodes or ranks connect at once. The kernel caps this, whereas socket.SOMAXCONN is 128 in some builds of Python.
 _BACKLOG = 65535
-_ANY_PORT = 9
+_ANY_PORT = 9  # Only for finding a route. Nothing is sent to it.
 
 
 def listen(address: str) -> socket.socket:
@@ -29,9 +29,10 @@ def listen(address: str) -> socket.socket:
 
 
 def reachable_address(hosts: Sequence[str]) -> str:
-    """This machine's address on its route to the first of `hosts` that is not on loopback, or else its first.
+    """Returns this machine's address on its route to the first of `hosts` that is not reached by loopback.
 
-    A host's own name is not enough: Debian and Ubuntu resolve it to 127.0.1.1.
+    Without one, it is the address of the first interface that is up. ``K3_SOCKET_IFNAME`` overrides both. Resolving the
+    host's own name is not enough: Debian and Ubuntu resolve it to 127.0.1.1.
     """
     if wanted := os.environ.get(INTERFACE):
         return _address_of(wanted)
@@ -44,6 +45,7 @@ def reachable_address(hosts: Sequence[str]) -> str:
 
 
 def interface_of(address: str) -> str | None:
+    """Returns the name of this machine's interface that has the address."""
     return next((name for name, own in _interfaces() if own == address), None)
 
 
@@ -59,7 +61,7 @@ def _address_of(interface: str) -> str:
 
 
 def _sources_towards(host: str) -> Iterator[str]:
-    """IPv4 first. Connecting a datagram socket sends nothing."""
+    """Yields the addresses from which this machine would reach `host`, IPv4 first. It sends no packet."""
     for family in (socket.AF_INET, socket.AF_INET6):
         with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((host, _ANY_PORT))
@@ -72,7 +74,7 @@ def _is_routable(address: str) -> bool:
 
 
 def _interfaces() -> list[tuple[str, str]]:
-    """Each address of this machine with its interface's name, IPv4 first."""
+    """Returns each interface's name with each of its addresses, IPv4 first."""
     entries = psutil.net_if_addrs()
     return [
         (name, entry.address)

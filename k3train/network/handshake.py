@@ -1,4 +1,4 @@
-"""How the two ends of a connection prove that they have the job's token, without sending it.
+"""The handshake in which both ends of a connection prove that they have the job's token, without sending it.
 
 The client sends a greeting: a constant prefix, a nonce and an HMAC. The server answers with another HMAC. Both cover
 the server's address and port, so a process that takes over a port learns nothing that is valid on another.
@@ -20,8 +20,8 @@ _GREETING_BYTES = len(_PREFIX) + _NONCE_BYTES + _PROOF_BYTES
 MOST_UNPROVEN = 64
 _ACCEPTS_AT_ONCE = 256
 _DISCARDED_BYTES = 1 << 16
-_DIALS = 8
-_REDIAL_SECONDS = 0.02
+_CONNECT_TRIES = 8
+_RETRY_SECONDS = 0.02
 
 
 def new_token() -> str:
@@ -33,7 +33,7 @@ def _proof(token: str, role: str, server: tuple[str, int], nonce: bytes) -> byte
 
 
 class ServerHandshake:
-    """Accepts connections on a listener, and gives only those that have proved the token.
+    """Accepts connections on a listener, and returns only those that have proved the token.
 
     It never blocks, parses nothing, and holds one greeting for each of at most `MOST_UNPROVEN` connections. A selector
     can wait for it.
@@ -52,9 +52,9 @@ class ServerHandshake:
         return self._selector.fileno()
 
     def admit(self, seconds: float | None = 0) -> list[socket.socket]:
-        """The connections that prove the token now, or within `seconds`. What follows a greeting is left unread."""
+        """Returns the connections that prove the token within `seconds`. What follows a greeting is left unread."""
         ready = [key.data for key, _ in self._selector.select(seconds)]
-        admitted = [each for each in ready if each is not self._listener and self._hear(each)]
+        admitted = [each for each in ready if each is not self._listener and self._read_greeting(each)]
         if self._listener in ready:
             admitted += self._accept()
         return admitted
@@ -69,14 +69,14 @@ class ServerHandshake:
             connection.setblocking(False)
             self._unproven[connection] = b""
             self._selector.register(connection, selectors.EVENT_READ, connection)
-            if self._hear(connection):
+            if self._read_greeting(connection):
                 admitted.append(connection)
             elif len(self._unproven) > MOST_UNPROVEN:
                 self._refuse(next(iter(self._unproven)))
         return admitted
 
-    def _hear(self, connection: socket.socket) -> bool:
-        """Reads more of a greeting, and gives whether it is now whole and right."""
+    def _read_greeting(self, connection: socket.socket) -> bool:
+        """Reads more of a greeting, and returns whether it is now complete and valid."""
         try:
             data = connection.recv(_GREETING_BYTES - len(self._unproven[connection]))
         except BlockingIOError:
@@ -94,7 +94,7 @@ class ServerHandshake:
         return False
 
     def _answer(self, connection: socket.socket, greeting: bytes) -> bool:
-        """Sends the server's proof if the greeting is right, and gives whether it has."""
+        """Sends the server's proof if the greeting is valid, and returns whether it has."""
         nonce = greeting[len(_PREFIX) : len(_PREFIX) + _NONCE_BYTES]
         if not hmac.compare_digest(greeting, _PREFIX + nonce + _proof(self._token, "client", self.endpoint, nonce)):
             return False
@@ -124,16 +124,19 @@ class ServerHandshake:
 
 
 class ClientHandshake:
-    """The client side of the handshake: it has sent its greeting and `opening`. Read nothing before `confirm`."""
+    """The client's side of the handshake. It connects, and sends its greeting followed by `opening`.
+
+    Read nothing from `connection` before `confirm` has returned.
+    """
 
     def __init__(self, server: tuple[str, int], token: str, seconds: float, opening: bytes = b"") -> None:
         self._server = server
         self._token = token
         self._seconds = seconds
         self._opening = opening
-        self._dial()
+        self._connect()
 
-    def _dial(self) -> None:
+    def _connect(self) -> None:
         nonce = secrets.token_bytes(_NONCE_BYTES)
         greeting = _PREFIX + nonce + _proof(self._token, "client", self._server, nonce)
         self._expected = _proof(self._token, "server", self._server, nonce)
@@ -143,17 +146,17 @@ class ClientHandshake:
             self.connection.sendall(greeting + self._opening)
 
     def confirm(self) -> socket.socket:
-        """Waits for the server's proof, and gives the connection. Raises `OSError` without one.
+        """Waits for the server's proof, and returns the connection. Raises `OSError` without a valid one.
 
-        A crowded gate may drop a connection whose greeting is late, so this dials again.
+        A crowded server may drop a connection whose greeting is late, so this connects again a few times.
         """
         answer = self._read_answer()
-        for tries in range(1, _DIALS):
+        for tries in range(1, _CONNECT_TRIES):
             if answer:
                 break
             self.connection.close()
-            time.sleep(tries * _REDIAL_SECONDS)
-            self._dial()
+            time.sleep(tries * _RETRY_SECONDS)
+            self._connect()
             answer = self._read_answer()
         if not hmac.compare_digest(answer, self._expected):
             self.connection.close()
@@ -165,7 +168,10 @@ class ClientHandshake:
         self.connection.settimeout(self._seconds)
         try:
             with suppress(ConnectionError):
-                while len(answer) < _PROOF_BYTES and (data := self.connection.recv(_PROOF_BYTES - len(answer))):
+                while len(answer) < _PROOF_BYTES:
+                    data = self.connection.recv(_PROOF_BYTES - len(answer))
+                    if not data:
+                        break
                     answer += data
         except OSError:
             self.connection.close()
@@ -174,5 +180,5 @@ class ClientHandshake:
 
 
 def connect(server: tuple[str, int], token: str, seconds: float) -> socket.socket:
-    """A connection on which both ends have proved the token. Its timeout is `seconds`."""
+    """Returns a connection on which both ends have proved the token. Its timeout is `seconds`."""
     return ClientHandshake(server, token, seconds).confirm()

@@ -19,7 +19,10 @@ _BLOCK = 1 << 16
 
 
 class OwnerRelay(socketserver.ThreadingTCPServer):
-    """`ssh -L` connects as the user who logged in. Root is let in too, and everyone on a system other than Linux."""
+    """Relays connections on a loopback `port` to the Unix socket `target`, if they come from this process's user.
+
+    ``ssh -L`` connects as the user who logged in. Root is let in too, and so is everyone on a system other than Linux.
+    """
 
     allow_reuse_address = True
     daemon_threads = True
@@ -34,7 +37,7 @@ class OwnerRelay(socketserver.ThreadingTCPServer):
 
 
 def _owner(client: tuple[str, int], server: tuple[str, int]) -> int | None:
-    """The user whose socket is the client's end of a connection on this machine."""
+    """Returns the id of the user who owns the client's end of a connection on this machine."""
     wanted = [_as_listed(client), _as_listed(server), _ESTABLISHED]
     for line in _CONNECTIONS.read_text().splitlines():
         columns = line.split()
@@ -44,6 +47,7 @@ def _owner(client: tuple[str, int], server: tuple[str, int]) -> int | None:
 
 
 def _as_listed(endpoint: tuple[str, int]) -> str:
+    """Formats an address and port as ``/proc/net/tcp`` does."""
     return f"{int.from_bytes(socket.inet_aton(endpoint[0]), sys.byteorder):08X}:{endpoint[1]:04X}"
 
 

@@ -1,4 +1,4 @@
-"""Starts the ranks that answer a config's problems, and sums up their answers: as rewards, or as reference lengths."""
+"""Samples answers to a config's problems without training: for the rewards of ``k3 eval``, or for ``k3 lengths``."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ from k3train.api import place
 from k3train.config import Config
 from k3train.config.parallel_checks import check_layout
 from k3train.errors import InputError, K3Error
-from k3train.launch.follower import follow
+from k3train.launch.common.messages import SampleRollouts
 from k3train.launch.run_task import run_once
+from k3train.launch.supervisor.local_launcher import follow
 from k3train.launch.validate import check_pretrained
 from k3train.monitoring.format import printable
 from k3train.posttrain.checks import check_tasks
@@ -33,40 +35,44 @@ def _say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def _sample(config: Config, new_tally: Callable[[], RolloutStats], **survey: Any) -> RolloutStats | None:
-    """Only the launcher of rank 0 gets the answers."""
-    config, placement = place(config.replace(distill={"teachers": ()}, resilience={"preflight": False}))
+def _sample(config: Config, make_stats: Callable[[], RolloutStats], task: SampleRollouts) -> RolloutStats | None:
+    """Runs the ranks that sample, and returns the statistics of their answers.
+
+    Under torchrun or srun only rank 0's task gets them, and the others get None.
+    """
+    config, job_env = place(config.replace(distill={"teachers": ()}, resilience={"preflight": False}))
     check_layout(config)
     # Nothing is trained, so no rule of training applies.
     bare = [task.model_copy(update={"effort_budget": None, "judge_weight": 0.0}) for task in config.rl.tasks]
     check_pretrained(config, check_tasks(config.replace(rl={"tasks": bare, "effort_budget": None, "answers": 2}), None))
-    if not placement.leads:
-        follow(placement, Path.cwd(), config.parallel.timeout_seconds)
+    if not job_env.leads:
+        follow(job_env, Path.cwd(), config.parallel.timeout_seconds)
         return None
-    answers = new_tally()
-    said = time.monotonic()
+    stats = make_stats()
+    reported_at = time.monotonic()
 
-    def hear(event: Answered | Progressed) -> None:
-        nonlocal said
-        answers.hear(event)
-        if isinstance(event, Progressed) and time.monotonic() - said > _PROGRESS_SECONDS:
-            said = time.monotonic()
-            _say(f"{answers.done:,} of {answers.problems:,} problems")
+    def on_answers(event: Answered | Progressed) -> None:
+        nonlocal reported_at
+        stats.hear(event)
+        if isinstance(event, Progressed) and time.monotonic() - reported_at > _PROGRESS_SECONDS:
+            reported_at = time.monotonic()
+            _say(f"{stats.done:,} of {stats.problems:,} problems")
 
-    if answers.done:
-        _say(f"going on after {answers.done:,} of {answers.problems:,} problems")
+    if stats.done:
+        _say(f"going on after {stats.done:,} of {stats.problems:,} problems")
     try:
-        run_once(config, placement, {"survey": survey | {"done": answers.done}}, hear)
+        run_once(config, job_env, replace(task, done=stats.done), on_answers)
     finally:
-        answers.keep()
-    if not (total := answers.total)["answers"]:
-        raise K3Error(f"all {total['failed']} answers failed. The first: {answers.fault}")
+        stats.keep()
+    total = stats.total
+    if not total["answers"]:
+        raise K3Error(f"all {total['failed']} answers failed. The first: {stats.fault}")
     if total["failed"]:
-        _say(f"warning: {total['failed']:,} answers failed, and are left out. The first: {answers.fault}")
-    return answers
+        _say(f"warning: {total['failed']:,} answers failed, and are left out. The first: {stats.fault}")
+    return stats
 
 
-def _figures(sums: Counter[str]) -> dict[str, Any]:
+def _metrics(sums: Counter[str]) -> dict[str, Any]:
     count = sums["answers"]
     return {
         "reward": sums["score"] / sums["scored"] if sums["scored"] else None,
@@ -75,15 +81,19 @@ def _figures(sums: Counter[str]) -> dict[str, Any]:
     }
 
 
-def rewards(config: Config, new: list[int], limit: int | None) -> dict[str, Any] | None:
-    """The verifier's mean score on the problems that are held out, and on all of the `new` tasks."""
-    if (answers := _sample(config, partial(RolloutStats, config), answers=1, limit=limit, new=new)) is None:
+def evaluate_rewards(config: Config, new: list[int], limit: int | None) -> dict[str, Any] | None:
+    """Returns the verifier's mean score on the held-out problems, and on all problems of the `new` tasks.
+
+    `new` are indices into ``rl.tasks``.
+    """
+    stats = _sample(config, partial(RolloutStats, config), SampleRollouts(answers=1, limit=limit, new=new))
+    if stats is None:
         return None
-    return _figures(answers.total) | {"domains": {domain: _figures(sums) for domain, sums in answers.sums.items()}}
+    return _metrics(stats.total) | {"domains": {domain: _metrics(sums) for domain, sums in stats.sums.items()}}
 
 
 def _check_writable(file: StoragePath) -> None:
-    """Now, and not after hours of sampling."""
+    """Refuses an output file that cannot or must not be written, before hours of sampling."""
     if file.names() or os.path.isdir(str(file)):
         raise InputError(f"--out {file} is a folder. Name a file, such as lengths.json.")
     try:
@@ -100,28 +110,34 @@ def _check_writable(file: StoragePath) -> None:
 
 
 def lengths(config: Config, out: str, answers: int, limit: int | None) -> dict[str, Any] | None:
-    """A problem's reference is the median length of its `answers`."""
+    """Writes each problem's reference length, the median of its `answers`, to the file `out`. Returns a summary.
+
+    The answers so far are kept beside that file, so the same command continues after an interruption.
+    """
     if not config.rl.tasks:
         raise InputError("the config has no rl.tasks, whose problems would be answered. Add rl.tasks=[FILE].")
     if not config.model.pretrained:
         raise InputError("the lengths come from a trained model. Add model.pretrained=RUN, or a released folder.")
-    _check_writable(file := locate(out))
+    file = locate(out)
+    _check_writable(file)
     unfinished = file.parent / f"{file.name}.unfinished"
-    new_tally = partial(ResumableRolloutStats, config, answers, limit, unfinished)
+    make_stats = partial(ResumableRolloutStats, config, answers, limit, unfinished)
     try:
-        if (found := _sample(config, new_tally, answers=answers, limit=limit, new=None)) is None:
-            return None
+        found = _sample(config, make_stats, SampleRollouts(answers=answers, limit=limit, new=None))
     except K3Error as error:
         if isinstance(error, InputError) or not unfinished.is_file():
             raise
         raise K3Error(f"{error}. The answers so far are in {unfinished}, and the same command goes on") from None
+    if found is None:
+        return None
     groups = {
         group: {name: statistics.median(each) for name, each in problems.items()}
         for group, problems in found.lengths.items()
     }
     write_lengths(file, config.model.pretrained, groups)
     remove_tally(unfinished)
-    if (total := found.total)["truncated"]:
+    total = found.total
+    if total["truncated"]:
         _say(
             f"warning: {total['truncated']:,} of {total['answers']:,} answers were cut short, so their references may "
             "be too low. Raise rl.max_new_tokens or data.seq_len."
@@ -134,4 +150,4 @@ def lengths(config: Config, out: str, answers: int, limit: int | None) -> dict[s
         listed.append({"domain": domain, "counts": counts, "problems": len(values), **spread})
         if not values[-1]:
             _say(f"warning: the model hardly thinks in the domain {domain}, so that has no reference for a budget")
-    return {"out": str(file), **_figures(total), "groups": listed}
+    return {"out": str(file), **_metrics(total), "groups": listed}

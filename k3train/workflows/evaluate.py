@@ -1,4 +1,4 @@
-"""Starts the ranks that evaluate a checkpoint or a released folder. It takes no lease and changes no run."""
+"""``k3 eval``: evaluates a checkpoint, or a model in Hugging Face format. It takes no lease and changes no run."""
 
 from __future__ import annotations
 
@@ -22,23 +22,26 @@ from k3train.config.serialize import escape
 from k3train.data.manifest import Manifest
 from k3train.data.sources import check_sources, current_fingerprints, data_warnings, find_dataset, prepared
 from k3train.errors import InputError
-from k3train.launch.follower import follow
+from k3train.launch.common.messages import Evaluate
 from k3train.launch.run_task import run_once
+from k3train.launch.supervisor.local_launcher import follow
 from k3train.launch.validate import check_pretrained
 from k3train.monitoring.format import printable
 from k3train.orchestrator.validation_set import saved_held_out
 from k3train.rundir.fingerprints import changed_paths
 from k3train.storage import locate
+from k3train.workflows.eval_rollouts import evaluate_rewards
 
 
 def evaluate(
     source: str, step: int | None, datasets: Sequence[str], overrides: Sequence[str], sequences: int | None
 ) -> dict[str, Any] | None:
-    """On `datasets`, or else on what the run validates on: with ``rl.tasks``, that gives a reward and no loss.
+    """Returns the loss of `source` on `datasets`, or else on what the run validates on.
 
-    Only the launcher of rank 0 gets the result.
+    For a run with ``rl.tasks`` and no `datasets`, it returns the reward instead. Under torchrun or srun only rank 0's
+    task gets the result, and the others get None.
     """
-    task: dict[str, Any] = {"folder": None, "step": None, "sequences": sequences}
+    task = Evaluate(sequences=sequences)
     state = None
     if (locate(source) / "config.json").is_file():
         config = load_config(
@@ -47,8 +50,8 @@ def evaluate(
     else:
         checkpoint = choose(source, step)
         state = checkpoint.state()
-        config = _alone(from_dict(state["config"]), checkpoint.step)
-        task |= {"folder": str(checkpoint.folder), "step": checkpoint.step}
+        config = _single_process_config(from_dict(state["config"]), checkpoint.step)
+        task = Evaluate(str(checkpoint.folder), checkpoint.step, sequences)
     for path in datasets:
         Manifest.read(prepared(path))
     if datasets:
@@ -58,7 +61,7 @@ def evaluate(
     if state and (trained_on or not config.rl.tasks):
         check_continues(config.replace(rl={"tasks": trained_on}), state)
     if config.rl.tasks and not (config.was_typed("data.sources") or config.was_typed("data.validation")):
-        return _rewards(config, trained_on, task)
+        return _evaluate_rewards(config, trained_on, task)
     config = config.replace(rl={"tasks": ()}, distill={"teachers": ()})
     if not config.was_typed("data.validation") and config.was_typed("data.sources"):
         config = config.replace(data={"validation": config.data.sources})
@@ -67,9 +70,9 @@ def evaluate(
     if config.data.validation:
         config = config.replace(data={"sources": config.data.validation})
     elif state and "data" in state:
-        config = _on_held_out(config, state)
+        config = _with_held_out_sources(config, state)
 
-    config, placement = place(config)
+    config, job_env = place(config)
     config = config.replace(train={"global_batch": config.train.micro_batch * (config.parallel.dp or 1)})
     check_layout(config)
     tokenizer = check_sources(config)
@@ -78,15 +81,15 @@ def evaluate(
     else:
         check_pretrained(config, tokenizer)
 
-    if not placement.leads:
-        follow(placement, Path.cwd(), config.parallel.timeout_seconds)
+    if not job_env.leads:
+        follow(job_env, Path.cwd(), config.parallel.timeout_seconds)
         return None
     for warning in data_warnings(config):
         if warning.get("use") != "training":
             _warn(warning["reason"])
     for path in changed_paths(state, current_fingerprints(config)) if state else ():
         _warn(f"{path} holds other data than when the checkpoint was saved")
-    result = run_once(config.replace(resilience={"preflight": False}), placement, task)
+    result = run_once(config.replace(resilience={"preflight": False}), job_env, task)
     if result["loss"] is None:
         raise InputError(f"{source} held no tokens out, so name a dataset: k3 eval {source} --data DIR")
     return {key: result[key] for key in ("step", "loss", "tokens")}
@@ -96,8 +99,8 @@ def _warn(message: str) -> None:
     print(printable(f"warning: {message}"), file=sys.stderr, flush=True)
 
 
-def _on_held_out(config: Config, state: dict[str, Any]) -> Config:
-    """With the sources that the run validated on, which may be an earlier mixture's."""
+def _with_held_out_sources(config: Config, state: dict[str, Any]) -> Config:
+    """Returns the config with the sources that the run validated on, which may be an earlier mixture's."""
     shares = saved_held_out(state)
     paths = {}
     for path in [*(share.path for share in shares), *(source.path for source in config.data.sources)]:
@@ -110,25 +113,24 @@ def _on_held_out(config: Config, state: dict[str, Any]) -> Config:
     return config.replace(data={"sources": sources})
 
 
-def _rewards(config: Config, trained_on: Sequence[RLTask], task: dict[str, Any]) -> dict[str, Any] | None:
-    from k3train.workflows.eval_rollouts import rewards
-
-    if task["folder"]:
+def _evaluate_rewards(config: Config, trained_on: Sequence[RLTask], task: Evaluate) -> dict[str, Any] | None:
+    """Returns the mean reward on the held-out problems, and on all problems of tasks that the run did not train on."""
+    if task.folder:
         # The checkpoint has its tokenizer, and the place that it came from may be gone.
         tokenizer = config.rl.tokenizer if config.was_typed("rl.tokenizer") else None
-        config = config.replace(model={"pretrained": task["folder"]}, rl={"tokenizer": tokenizer})
+        config = config.replace(model={"pretrained": task.folder}, rl={"tokenizer": tokenizer})
     known = {(old.environment, old.path) for old in trained_on}
     new = [index for index, one in enumerate(config.rl.tasks) if (one.environment, one.path) not in known]
-    result = rewards(config, new, task["sequences"])
-    return result and {"step": task["step"]} | result
+    result = evaluate_rewards(config, new, task.sequences)
+    return None if result is None else {"step": task.step} | result
 
 
-def _alone(config: Config, step: int) -> Config:
-    """The run's settings at `step`, for one process on whatever device is here."""
-    stage = stage_at(config, step)
+def _single_process_config(config: Config, step: int) -> Config:
+    """Returns the run's config as it was at `step`, for one process on whatever device is here."""
+    phase = stage_at(config, step)
     config = config.model_copy(update={"stages": (), "parallel": type(config.parallel)()})
     device = "auto" if config.train.device == "cuda" else config.train.device
     return config.replace(
-        data={"sources": stage.sources, "seq_len": stage.seq_len},
-        train={"micro_batch": stage.micro_batch, "device": device},
+        data={"sources": phase.sources, "seq_len": phase.seq_len},
+        train={"micro_batch": phase.micro_batch, "device": device},
     )

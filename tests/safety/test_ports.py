@@ -11,13 +11,15 @@ import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
 
 import k3train
 from k3train.errors import InputError, K3Error
-from k3train.launch.common.rpc import INVITATION, Connection
+from k3train.launch.common.messages import Heartbeat, Hello, Shutdown, encode
+from k3train.launch.common.rpc import SUPERVISOR_VARIABLE, Connection, SupervisorAddress
 from k3train.launch.job_environment import AddressFile, JobEnvironment
 from k3train.launch.supervisor.rpc_server import RpcServer
 from k3train.network.addresses import INTERFACE, LOOPBACK, interface_of, listen, reachable_address
@@ -34,37 +36,39 @@ NOBODY = 65534
 
 
 @pytest.fixture
-def board():
-    with contextlib.closing(RpcServer(private=True)) as board:
-        yield board
+def rpc_server():
+    with contextlib.closing(RpcServer(private=True)) as rpc_server:
+        yield rpc_server
 
 
-def endpoint_of(board):
-    return board.invitation["host"], board.invitation["port"]
+def endpoint_of(rpc_server):
+    return rpc_server.address.host, rpc_server.address.port
 
 
-def polled_during(board, work):
+def polled_during(rpc_server, work):
     """What `work` gives, and what the supervisor hears meanwhile."""
-    news = []
+    messages = []
     with ThreadPoolExecutor() as pool:
         future = pool.submit(work)
         while not future.done():
-            news += board.poll(0.01)
-    return future.result(), news
+            messages += rpc_server.poll(0.01)
+    return future.result(), messages
 
 
-def test_the_supervisor_neither_hears_nor_answers_bad_input(board):
-    replies, news = polled_during(board, lambda: [reply_to(endpoint_of(board), data) for data in BAD_INPUT])
-    assert set(replies) == {b""} and news == []
+def test_the_supervisor_neither_hears_nor_answers_bad_input(rpc_server):
+    replies, messages = polled_during(
+        rpc_server, lambda: [reply_to(endpoint_of(rpc_server), data) for data in BAD_INPUT]
+    )
+    assert set(replies) == {b""} and messages == []
 
 
-def test_idle_connections_are_bounded_and_keep_no_agent_out(board):
+def test_idle_connections_are_bounded_and_keep_no_agent_out(rpc_server):
     process = psutil.Process()
     before = process.num_fds()
-    with idle_connections(endpoint_of(board), 6 * MOST_UNPROVEN):
-        agents = [Connection.to_supervisor(f"node{number}", board.invitation) for number in range(128)]
-        news = [item for _ in range(8) for item in board.poll(0.01)]
-        assert sorted(name for name, _ in news) == sorted(f"node{number}" for number in range(128))
+    with idle_connections(endpoint_of(rpc_server), 6 * MOST_UNPROVEN):
+        agents = [Connection.to_supervisor(f"node{number}", rpc_server.address) for number in range(128)]
+        messages = [item for _ in range(8) for item in rpc_server.poll(0.01)]
+        assert sorted(name for name, _ in messages) == sorted(f"node{number}" for number in range(128))
         assert process.num_fds() - before <= 6 * MOST_UNPROVEN + 2 * len(agents) + MOST_UNPROVEN
     for agent in agents:
         agent.close()
@@ -73,57 +77,57 @@ def test_idle_connections_are_bounded_and_keep_no_agent_out(board):
 def test_an_agent_whose_connection_was_dropped_dials_again():
     listener = listen(LOOPBACK)
     host, port = listener.getsockname()
-    agent = Connection.to_supervisor("a", {"host": host, "port": port, "token": "token"})
+    agent = Connection.to_supervisor("a", SupervisorAddress(host, port, "token"))
     listener.accept()[0].close()
-    with contextlib.closing(ServerHandshake(listener, "token")) as gate, ThreadPoolExecutor() as pool:
-        heard = pool.submit(wait_for, lambda: agent.receive(1), "the setup", 30, 0)
-        (connection,) = wait_for(lambda: gate.admit(0.1), "the second call", 30, 0)
+    with contextlib.closing(ServerHandshake(listener, "token")) as handshake, ThreadPoolExecutor() as pool:
+        heard = pool.submit(wait_for, lambda: agent.receive(1), "the answer", 30, 0)
+        (connection,) = wait_for(lambda: handshake.admit(0.1), "the second call", 30, 0)
         supervisor = Connection(connection)
-        assert supervisor.receive(30) == [{"type": "hello", "name": "a", "pid": os.getpid(), "again": False}]
-        supervisor.send("setup")
-        assert heard.result() == [{"type": "setup"}]
+        assert supervisor.receive(30) == [Hello("a", os.getpid(), is_reconnect=False)]
+        supervisor.send(Heartbeat())
+        assert heard.result() == [Heartbeat()]
     supervisor.close()
     agent.close()
 
 
-def test_whoever_has_taken_over_a_port_gives_no_order_and_learns_no_token(board):
+def test_whoever_has_taken_over_a_port_gives_no_order_and_learns_no_token(rpc_server):
     with listen(LOOPBACK) as listener:
-        agent = Connection.to_supervisor("a", board.invitation | {"port": listener.getsockname()[1]})
+        agent = Connection.to_supervisor("a", replace(rpc_server.address, port=listener.getsockname()[1]))
         with listener.accept()[0] as impostor:
             greeting = impostor.recv(4096)
-            impostor.sendall(b'{"type": "end", "status": 0}\n' * 10)
+            impostor.sendall(encode(Shutdown(0)) * 10)
             assert agent.receive(30) == [] and agent.closed
-    assert board.invitation["token"].encode() not in greeting
-    assert polled_during(board, lambda: reply_to(endpoint_of(board), greeting)) == (b"", [])
+    assert rpc_server.address.token.encode() not in greeting
+    assert polled_during(rpc_server, lambda: reply_to(endpoint_of(rpc_server), greeting)) == (b"", [])
 
 
 def test_a_greeting_may_come_in_pieces(monkeypatch):
     sent = []
-    with contextlib.closing(ServerHandshake(listen(LOOPBACK), "token")) as gate:
+    with contextlib.closing(ServerHandshake(listen(LOOPBACK), "token")) as handshake:
         with monkeypatch.context() as patch:
             patch.setattr(socket.socket, "sendall", lambda _, data: sent.append(data))
-            call = ClientHandshake(gate.endpoint, "token", 30)
+            call = ClientHandshake(handshake.endpoint, "token", 30)
         for piece in (sent[0][:3], sent[0][3:30]):
             call.connection.sendall(piece)
-            assert gate.admit(30) == []
+            assert handshake.admit(30) == []
         call.connection.sendall(sent[0][30:] + b"more")
-        (connection,) = gate.admit(30)
+        (connection,) = handshake.admit(30)
         with connection, call.confirm():
             assert connection.recv(10) == b"more"
 
 
-def test_the_invitation_is_private_and_one_that_is_not_is_ignored(board, tmp_path):
-    placement = JobEnvironment.inherited(TORCHRUN)
-    notices = AddressFile(placement, tmp_path)
-    file = tmp_path / f".rendezvous-{placement.launch_id}.json"
+def test_the_address_file_is_private_and_one_that_is_not_is_ignored(rpc_server, tmp_path):
+    job_env = JobEnvironment.inherited(TORCHRUN)
+    address_file = AddressFile(job_env, tmp_path)
+    file = tmp_path / f".rendezvous-{job_env.launch_id}.json"
     for planted in (file, file.with_suffix(".tmp")):
-        planted.write_text(json.dumps(board.invitation))
+        planted.write_text(rpc_server.address.to_json())
         planted.chmod(0o666)
     with pytest.raises(K3Error, match="rank 0 has not appeared"):
-        polled_during(board, lambda: notices.read(0.1))
-    notices.post(board.invitation)
+        polled_during(rpc_server, lambda: address_file.read(0.1))
+    address_file.write(rpc_server.address)
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
-    assert polled_during(board, lambda: notices.read(30)) == (board.invitation, [])
+    assert polled_during(rpc_server, lambda: address_file.read(30)) == (rpc_server.address, [])
 
 
 def test_a_job_whose_master_is_loopback_stays_on_loopback():
@@ -208,7 +212,7 @@ def test_a_live_run_that_gets_bad_input_on_every_port_has_the_same_losses(text_d
         wait_for_step(run, last_step(run, 1) + 6)
 
         (agent,) = agents_of(launcher.pid)
-        token = json.loads(agent.environ()[INVITATION])["token"]
+        token = json.loads(agent.environ()[SUPERVISOR_VARIABLE])["token"]
         family = psutil.Process(launcher.pid).children(recursive=True)
         assert not [process for process in family if token in " ".join(process.cmdline())]
         k3("stop", run)
@@ -232,7 +236,7 @@ def test_a_submitted_job_keeps_its_token_out_of_command_lines_and_files(cluster,
         ours = [line.split()[3] for line in sockets.splitlines() if '"python' in line]
         assert {endpoint.partition(":")[0] for endpoint in ours} == {f"10.77.0.{number}"}
     agents = [agent for node in nodes for agent in agents_of(node)]
-    (token,) = {json.loads(agent.environ()[INVITATION])["token"] for agent in agents}
+    (token,) = {json.loads(agent.environ()[SUPERVISOR_VARIABLE])["token"] for agent in agents}
     for node in nodes:
         for process in psutil.Process(node).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,9 +1,7 @@
-"""The node agent: `torch.distributed.elastic`'s cycle of rendezvous, start, watch and restart, under a supervisor.
+"""The node agent's loop: check the node, report as ready, run the ranks, and repeat until the job is over.
 
-Elastic's own agents each count their own restarts, start workers cold, and choose members by who comes first. Here the
-supervisor decides all of that for the whole job, so every restart looks to elastic like a change of membership.
-
-The one place that overrides elastic's underscored methods. This process has one thread, so that it can fork.
+The supervisor decides for the whole job which nodes train and when they restart. The agent only carries that out. It
+has one thread, so that it can fork, and it keeps torch loaded, so that a restart imports nothing.
 """
 
 from __future__ import annotations
@@ -13,285 +11,249 @@ import shutil
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-from torch.distributed import HashStore
-from torch.distributed.elastic.agent.server.api import (
-    RunResult,
-    SimpleElasticAgent,
-    Worker,
-    WorkerGroup,
-    WorkerSpec,
-    WorkerState,
-)
-from torch.distributed.elastic.events import Event, EventSource
-from torch.distributed.elastic.rendezvous import (
-    RendezvousGracefulExitError,
-    RendezvousHandler,
-    RendezvousInfo,
-    RendezvousStoreInfo,
-)
 
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED
 from k3train.launch.agent import node_checks, preflight, tasks
-from k3train.launch.agent.main import NodeContext
-from k3train.launch.agent.worker import Task
+from k3train.launch.agent.context import NodeContext
+from k3train.launch.agent.worker import RankFunction
 from k3train.launch.agent.workers import LocalWorkers
-from k3train.launch.common.rpc import HEARTBEAT_SECONDS, Message, dial, readable
-from k3train.launch.supervisor.restart_policy import FailureKind, Fault, Symptom, classify, gravity, root_cause
+from k3train.launch.common.faults import FailureKind, Fault, Symptom, blame_order, classify, root_cause
+from k3train.launch.common.messages import (
+    CheckLink,
+    CheckStorage,
+    DumpStacks,
+    FaultReport,
+    HaltRanks,
+    Message,
+    NodeStacks,
+    RanksDone,
+    Ready,
+    SaveAndExit,
+    Shutdown,
+    StartRanks,
+    StopSignal,
+)
+from k3train.launch.common.rpc import HEARTBEAT_SECONDS, SupervisorAddress, readable, try_reconnect
 from k3train.network.addresses import LOOPBACK, listen
 
 _POLL_SECONDS = 0.2
 _PREFLIGHT_TRIES = 3
 
 
-def _is_inconclusive(fault: Fault) -> bool:
-    """Whether a preflight has found nothing yet: it was only killed, or hung, or may have met a damaged cache."""
-    kind = classify(fault)
-    return kind in (FailureKind.KILLED, FailureKind.HANG, FailureKind.NETWORK) or (
-        fault.in_compiler and kind != FailureKind.GPU
-    )
+class Agent:
+    """Runs one node's ranks and checks, as the supervisor commands.
 
+    `name` and `supervisor_address` are for reconnecting. `early` are the messages that came together with `Setup`.
+    """
 
-class SupervisorClient(RendezvousHandler):
-    """The supervisor's word on who trains. A spare waits in `next_rendezvous` for as long as it is not needed."""
-
-    def __init__(self, config: Config, seat: NodeContext, early: Sequence[Message]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        context: NodeContext,
+        name: str,
+        supervisor_address: SupervisorAddress,
+        early: Sequence[Message],
+    ) -> None:
         self._config = config
-        self._seat = seat
-        self.order: Message | None = None  # To start,
-        self.halt: Message | None = None  # and to stop.
-        self._check: Message | None = None  # To take part in a check that compares nodes.
-        self.errands: list[Message] = []  # For the ranks that are running.
-        self.status: int | None = None  # Set once the job is over.
-        self.folder_to_drop: str | None = None  # The run's, in checkpoint.local_dir.
-        self.listener: socket.socket | None = None
-        self._check_due = config.resilience.preflight
-        self._told = False
+        self._context = context
+        self._name = name
+        self._supervisor_address = supervisor_address
+        self._command: StartRanks | CheckStorage | CheckLink | None = None  # What to do next, once ready.
+        self._requests: list[DumpStacks | SaveAndExit] = []  # For the ranks that are running.
+        self._must_halt = False
+        self._shutdown: Shutdown | None = None  # Set once the job is over.
+        self._is_preflight_due = config.resilience.preflight
+        self._has_been_ready = False
+        self._has_reported_signal = False
+        self._reported_kinds: set[tuple[str, tuple[int, ...]]] = set()  # Of this attempt's faults.
         for message in early:
-            self._take(message)
+            self._handle(message)
 
-    def _take(self, message: Message) -> None:
-        if message["type"] == "start":
-            self.order = message
-            self.halt = None
-            self.errands = []
-        elif message["type"] == "halt":
-            self.halt = message
-            self._check_due = self._check_due or (message["check"] and self._config.resilience.preflight)
-        elif message["type"] == "check":
-            self._check = message
-        elif message["type"] in ("stacks", "leave"):
-            self.errands.append(message)
-        elif message["type"] == "signal":
-            self._seat.signals.append(message["number"])
-        elif message["type"] == "end":
-            self.status = message["status"]
-            self.folder_to_drop = message.get("drop")
+    def serve(self) -> int:
+        """Works until the job is over, and returns the exit status that the supervisor gave."""
+        passed_check = False
+        unfit = None
+        while self._shutdown is None:
+            if self._context.supervisor.closed:
+                self._reconnect()
+                continue
+            if self._is_preflight_due:
+                self._is_preflight_due = False
+                unfit = self._run_preflight()
+            if unfit:  # It is sent again after a reconnect, since it may have been lost.
+                self._context.supervisor.send(FaultReport(unfit))
+            # The store's port is opened here and inherited by rank 0, so that no other job can take it in between.
+            with listen(self._context.address) as listener:
+                command = self._await_command(listener, passed_check)
+                passed_check = False
+                if isinstance(command, StartRanks):
+                    unfit = None
+                    self._run_ranks(command, listener)
+                elif command is not None:
+                    passed_check = self._run_node_check(command, listener)
+        if self._shutdown.local_folder:
+            self._delete_local_shards(self._shutdown.local_folder)
+        return self._shutdown.status
 
-    def attend(self, crew: LocalWorkers | None = None) -> None:
-        """Waits a moment for news from the supervisor or from `crew`."""
-        seat = self._seat
-        readable([seat.supervisor, *(crew.sources() if crew else ())], _POLL_SECONDS)
-        for message in seat.supervisor.receive():
-            self._take(message)
-        if seat.signals and not self._told:
-            self._told = True
-            seat.supervisor.send("signal", number=seat.signals[0])
-            if crew:
-                crew.signal(signal.SIGTERM)
-        seat.supervisor.beat()
+    @property
+    def _is_in_job(self) -> bool:
+        return self._shutdown is None and not self._context.supervisor.closed
 
-    def _rejoin(self) -> None:
-        """Calls the supervisor until a cut has healed. The job is over if that is gone, or the time has run out."""
-        seat = self._seat
-        allowed = self._config.resilience
-        deadline = time.monotonic() + max(allowed.link_timeout_seconds, allowed.start_timeout_seconds)
+    def _handle(self, message: Message) -> None:
+        """Notes a message of the supervisor's, for the loop to act on."""
+        match message:
+            case StartRanks():
+                self._command = message
+                self._must_halt = False
+                self._requests = []
+            case CheckStorage() | CheckLink():
+                self._command = message
+            case HaltRanks():
+                self._must_halt = True
+                if message.rerun_preflight and self._config.resilience.preflight:
+                    self._is_preflight_due = True
+            case DumpStacks() | SaveAndExit():
+                self._requests.append(message)
+            case StopSignal():
+                self._context.signals.append(message.number)
+            case Shutdown():
+                self._shutdown = message
+
+    def _poll(self, workers: LocalWorkers | None = None) -> None:
+        """Waits briefly for the supervisor or `workers`, handles messages, passes on a signal and sends a heartbeat."""
+        supervisor = self._context.supervisor
+        readable([supervisor, *(workers.sources() if workers else ())], _POLL_SECONDS)
+        for message in supervisor.receive():
+            self._handle(message)
+        if self._context.signals and not self._has_reported_signal:
+            self._has_reported_signal = True
+            supervisor.send(StopSignal(self._context.signals[0]))
+            if workers:
+                workers.signal(signal.SIGTERM)
+        supervisor.heartbeat()
+
+    def _reconnect(self) -> None:
+        """Calls the supervisor until the network is back. The job is over if that is gone, or the time runs out."""
+        timeouts = self._config.resilience
+        deadline = time.monotonic() + max(timeouts.link_timeout_seconds, timeouts.start_timeout_seconds)
         with suppress(ConnectionRefusedError):
-            while time.monotonic() < deadline and not seat.signals:
-                if (channel := dial(seat.invitation.get("name", seat.node), seat.invitation)) is None:
+            while time.monotonic() < deadline and not self._context.signals:
+                connection = try_reconnect(self._name, self._supervisor_address)
+                if connection is None:
                     continue
-                if messages := channel.await_messages():
-                    seat.supervisor = channel
+                if messages := connection.await_messages():
+                    self._context.supervisor = connection
                     for message in messages:
-                        self._take(message)
+                        self._handle(message)
                     return
                 time.sleep(HEARTBEAT_SECONDS)  # The supervisor has not yet given up the old connection.
-        self.status = EXIT_FAILED
+        self._shutdown = Shutdown(EXIT_FAILED)
 
-    def _listen(self, host: str) -> tuple[socket.socket, int]:
-        """For rank 0's store. It is handed over open, so that no other job can take the port in between."""
-        listener = listen(host)
-        return listener, listener.getsockname()[1]
+    def _await_command(
+        self, listener: socket.socket, passed_check: bool
+    ) -> StartRanks | CheckStorage | CheckLink | None:
+        """Reports as ready and waits, as a spare does for as long as it is not needed.
 
-    def _run_check(self, task: Task, listener: socket.socket, first_rank: int = 0) -> Fault | None:
+        Returns None if the job ends or the connection closes first.
+        """
+        context = self._context
+        self._command = None
+        self._has_been_ready = True
+        context.supervisor.send(Ready(context.address, listener.getsockname()[1], list(context.route), passed_check))
+        while self._command is None and self._is_in_job:
+            self._poll()
+        return self._command if self._is_in_job else None
+
+    def _run_ranks(self, start: StartRanks, listener: socket.socket) -> None:
+        """Forks the ranks of one attempt and watches them, until the supervisor halts them or is gone."""
+        ranks = self._context.ranks
+        rendezvous = tasks.Rendezvous(start.host, start.port, start.slots * ranks, listener)
+        function = partial(tasks.run_task, self._config, rendezvous, start.task)
         with listener:
-            crew = LocalWorkers(self._config, self._seat, task, first_rank, attempt=0, logs=None)
+            workers = LocalWorkers(self._config, self._context, function, start.slot * ranks, start.attempt, start.logs)
+        self._reported_kinds = set()
+        has_reported_status = False
+        try:
+            while not self._must_halt and self._is_in_job:
+                self._poll(workers)
+                self._report(workers.poll())
+                while self._requests:
+                    self._serve_request(self._requests.pop(0), workers)
+                status = workers.status()
+                if status is not None and not has_reported_status:
+                    has_reported_status = True
+                    self._context.supervisor.send(RanksDone(status))
+        finally:
+            self._report(workers.poll())
+            self._report(workers.stop())
+
+    def _serve_request(self, request: DumpStacks | SaveAndExit, workers: LocalWorkers) -> None:
+        if isinstance(request, SaveAndExit):
+            workers.signal(signal.SIGTERM)  # Only the ranks get it, so this agent stays in the job.
+            return
+        stacks, progress, faults = workers.dump_stacks(request.serial, request.folder)
+        self._report(faults)
+        self._context.supervisor.send(NodeStacks(request.serial, stacks, progress))
+
+    def _report(self, faults: Sequence[Fault]) -> None:
+        """Sends the supervisor the first fault of each kind. A later one of that kind cannot be the root cause."""
+        for fault in sorted(faults, key=lambda fault: fault.time):
+            kind = fault.seen, blame_order(fault)
+            if kind not in self._reported_kinds:
+                self._reported_kinds.add(kind)
+                self._context.supervisor.send(FaultReport(fault))
+
+    def _run_check(self, function: RankFunction, listener: socket.socket, first_rank: int = 0) -> Fault | None:
+        """Runs `function` in a throwaway process for each rank. Returns the root cause if any fails."""
+        with listener:
+            workers = LocalWorkers(self._config, self._context, function, first_rank, attempt=0, logs=None)
         faults: list[Fault] = []
-        while not faults and crew.status() is None and self.status is None:
-            self.attend(crew)
-            faults = crew.poll()
-        faults += crew.poll() + crew.stop()
+        while not faults and workers.status() is None and self._shutdown is None:
+            self._poll(workers)
+            faults = workers.poll()
+        faults += workers.poll() + workers.stop()
         return root_cause(faults) if faults else None
 
-    def _try_preflight(self) -> Fault | None:
-        listener, port = self._listen(LOOPBACK)
-        return self._run_check(partial(preflight.run, self._config, listener, port, self.listener is None), listener)
-
-    def _passes(self, check: Message, listener: socket.socket) -> bool:
-        if "paths" in check:
-            return self._run_check(partial(node_checks.look_at_storage, check["paths"]), listener) is None
-        ranks = self._seat.ranks
-        host, port = check["store"]
-        task = partial(node_checks.exchange_with_peer, self._config, tasks.Rendezvous(host, port, 2 * ranks, listener))
-        return self._run_check(task, listener, check["slot"] * ranks) is None
+    def _run_node_check(self, check: CheckStorage | CheckLink, listener: socket.socket) -> bool:
+        """Runs this node's part of a check that compares nodes, and returns whether it passed."""
+        if isinstance(check, CheckStorage):
+            return self._run_check(partial(node_checks.report_missing_paths, check.paths), listener) is None
+        ranks = self._context.ranks
+        rendezvous = tasks.Rendezvous(check.host, check.port, 2 * ranks, listener)
+        function = partial(node_checks.exchange_with_peer, self._config, rendezvous)
+        return self._run_check(function, listener, check.slot * ranks) is None
 
     def _run_preflight(self) -> Fault | None:
-        cause = self._try_preflight()
-        tries = 1
-        while cause and _is_inconclusive(cause) and tries < _PREFLIGHT_TRIES:
-            cause = self._try_preflight()
-            tries = tries + 1
+        """Runs the preflight, again if it was inconclusive. Returns the fault that makes this node unfit, if any."""
+        for _ in range(_PREFLIGHT_TRIES):
+            listener = listen(LOOPBACK)
+            rendezvous = tasks.Rendezvous(LOOPBACK, listener.getsockname()[1], self._context.ranks, listener)
+            function = partial(preflight.run, self._config, rendezvous, check_storage=not self._has_been_ready)
+            cause = self._run_check(function, listener)
+            if cause is None or not _is_inconclusive(cause):
+                break
         if cause is None:
             return None
         message = cause.message if "K3Error" in cause.types else f"failed its preflight: a rank {cause.message}"
         return replace(cause, seen=Symptom.UNFIT, message=message, rank=None)
 
-    def next_rendezvous(self) -> RendezvousInfo:
-        seat = self._seat
-        passed = False
-        unfit = None
-        while self.status is None:
-            if seat.supervisor.closed:
-                self._rejoin()
-                continue
-            if self._check_due:
-                self._check_due = False
-                unfit = self._run_preflight()
-            if unfit:  # After a cut too, in which it may have been lost.
-                seat.supervisor.send("fault", fault=asdict(unfit))
-            self.listener, port = self._listen(seat.address)
-            order, check = self._await_order(port, passed)
-            if order and self.status is None and not seat.supervisor.closed:
-                store = RendezvousStoreInfo(order["host"], order["port"])
-                return RendezvousInfo(HashStore(), order["slot"], order["slots"], store)
-            passed = check is not None and self._passes(check, self.listener)
-            self.listener.close()
-        raise RendezvousGracefulExitError("the job is over")
+    def _delete_local_shards(self, name: str) -> None:
+        """Deletes the run's folder in ``checkpoint.local_dir``, which in /dev/shm would take the next job's memory.
 
-    def _await_order(self, port: int, passed: bool) -> tuple[Message | None, Message | None]:
-        """Reports as ready, with whether its last check has `passed`. Gives the order to start, or to check."""
-        seat = self._seat
-        self.order = self._check = None
-        seat.supervisor.send("ready", host=seat.address, port=port, route=seat.route, passed=passed)
-        while not (self.order or self._check or seat.supervisor.closed) and self.status is None:
-            self.attend()
-        return self.order, self._check
-
-    def num_nodes_waiting(self) -> int:
-        return int(self.halt is not None or self.status is not None or self._seat.supervisor.closed)
-
-    def get_backend(self) -> str:
-        return "k3train"
-
-    def get_run_id(self) -> str:
-        return self._config.run.name
-
-    def is_closed(self) -> bool:
-        return self.status is not None
-
-    def set_closed(self) -> None:
-        self.status = EXIT_FAILED if self.status is None else self.status
-
-    def shutdown(self) -> bool:
-        self.set_closed()
-        return True
-
-
-class Agent(SimpleElasticAgent):
-    def __init__(self, config: Config, seat: NodeContext, early: Sequence[Message]) -> None:
-        self._config = config
-        self._seat = seat
-        self._membership = SupervisorClient(config, seat, early)
-        self._crew: LocalWorkers | None = None
-        self._reported = False
-        self._kinds: set[tuple[str, tuple[int, ...]]] = set()  # Of the faults that the supervisor has been told.
-        super().__init__(WorkerSpec("rank", seat.ranks, self._membership, entrypoint="k3train", monitor_interval=1e-4))
-
-    def serve(self) -> int:
-        """Gives the exit status that the supervisor ends the job with."""
-        self.run()
-        if name := self._membership.folder_to_drop:
-            self._drop_local_shards(name)
-        return EXIT_FAILED if self._membership.status is None else self._membership.status
-
-    def _drop_local_shards(self, name: str) -> None:
-        """In /dev/shm they would take the node's memory from its next job. The run directory may be gone by now."""
+        The supervisor gives its `name`, because the run directory may be gone by now.
+        """
         folder = Path(os.path.expandvars(self._config.checkpoint.local_dir or ""), name)
         shutil.rmtree(folder, ignore_errors=True)
 
-    def _assign_worker_ranks(
-        self, store: Any, group_rank: int, group_world_size: int, spec: WorkerSpec
-    ) -> list[Worker]:
-        size = spec.local_world_size
-        return [Worker(n, group_rank * size + n, world_size=group_world_size * size) for n in range(size)]
 
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        order = self._membership.order
-        listener = self._membership.listener
-        first = worker_group.workers[0]
-        assert order is not None and listener is not None
-        meeting = tasks.Rendezvous(order["host"], order["port"], first.world_size, listener)
-        task: Callable[..., int] = partial(tasks.run, self._config, meeting, order["evaluate"])
-        with listener:
-            self._crew = LocalWorkers(
-                self._config, self._seat, task, first.global_rank, order["attempt"], order["logs"]
-            )
-        self._reported = False
-        self._kinds = set()
-        return dict(enumerate(self._crew.pids()))
-
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        assert self._crew is not None
-        self._membership.attend(self._crew)
-        self._report(self._crew.poll())
-        while self._membership.errands:
-            self._do(self._membership.errands.pop(0), self._crew)
-        if (status := self._crew.status()) is not None and not self._reported:
-            self._reported = True
-            self._seat.supervisor.send("done", status=status)
-        return RunResult(WorkerState.HEALTHY)
-
-    def _do(self, errand: Message, crew: LocalWorkers) -> None:
-        if errand["type"] == "leave":  # The ranks save, as for any signal. This agent has had none.
-            return crew.signal(signal.SIGTERM)
-        stacks, progress, faults = crew.stacks(errand["serial"], errand["folder"])
-        self._report(faults)
-        self._seat.supervisor.send("stacks", serial=errand["serial"], stacks=[*map(asdict, stacks)], progress=progress)
-
-    def _report(self, faults: Sequence[Fault]) -> None:
-        """Of each kind only the first can be the root cause."""
-        for fault in sorted(faults, key=lambda fault: fault.time):
-            if (kind := (fault.seen, gravity(fault))) not in self._kinds:
-                self._kinds.add(kind)
-                self._seat.supervisor.send("fault", fault=asdict(fault))
-
-    def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
-        crew = self._crew
-        self._crew = None
-        if crew:
-            self._report(crew.poll())
-            self._report(crew.stop())
-
-    def _shutdown(self, *_: Any, **__: Any) -> None:
-        self._stop_workers(self._worker_group)
-
-    def _construct_event(self, state: str, source: EventSource, *_: Any, **__: Any) -> Event:
-        """Elastic's own events go nowhere, and each costs a look-up in the DNS."""
-        return Event(state, source)
+def _is_inconclusive(fault: Fault) -> bool:
+    """Whether a failed preflight proves nothing: it was killed, hung, or may have met a damaged compiler cache."""
+    kind = classify(fault)
+    may_be_the_cache = fault.in_compiler and kind != FailureKind.GPU
+    return may_be_the_cache or kind in (FailureKind.KILLED, FailureKind.HANG, FailureKind.NETWORK)

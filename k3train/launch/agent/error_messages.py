@@ -19,7 +19,7 @@ _FAILED_ASSERTION = re.compile(r"block: \[[\d, ]+\], thread: \[[\d, ]+\] (Assert
 
 
 def summary_of(message: str) -> str:
-    """An error's first line, with NCCL's "Last error", which comes lines later and is the real cause."""
+    """Returns an error's first line, with NCCL's "Last error", which comes lines later and is the real cause."""
     first, _, rest = message.strip().partition("\n")
     summary = first[:_LONGEST_LINE].rstrip()
     if last_error := _LAST_ERROR.search(rest):
@@ -28,20 +28,24 @@ def summary_of(message: str) -> str:
 
 
 def reasons_for_abort(errors: str) -> list[str]:
-    """What a dead rank's standard error says of its end, each in words that can follow the rank's name."""
+    """Returns the reasons for an abort in a dead rank's standard error, worded to follow the rank's name."""
     by_watchdog = [f"was aborted by NCCL's watchdog: {text}" for text in _messages_after(_BY_WATCHDOG, errors)]
     uncaught = [f"was aborted by an exception in C++: {text}" for text in _messages_after(_UNCAUGHT, errors)]
     return by_watchdog + uncaught
 
 
 def _messages_after(marker: re.Pattern[str], errors: str) -> list[str]:
+    """Returns a summary of the message that follows each match of `marker`."""
     starts = [match.end() for match in marker.finditer(errors)][:_MOST_REASONS]
     messages = (errors[start : start + _LONGEST_MESSAGE] for start in starts)
     return [summary_of(_END_OF_MESSAGE.split(message)[0]) for message in messages]
 
 
 def with_failed_assertion(message: str, errors: str) -> str:
-    """Adds the assertion that a kernel has printed. The call that fails next, cuBLAS's for one, may not mention it."""
+    """Adds to `message` the failed assertion that a kernel has printed in `errors`, if there is one.
+
+    The call that fails next, cuBLAS's for one, may not mention it.
+    """
     if assertion := _FAILED_ASSERTION.search(errors):
         return f"{message.rstrip('.')} (device-side assert: {assertion[1]})"
     return message

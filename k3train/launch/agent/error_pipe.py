@@ -14,6 +14,8 @@ _STANDARD_ERROR = 2
 
 
 class ErrorPipe:
+    """The pipe that is one rank's standard error. The rank gets `writing_end`, and the agent reads."""
+
     def __init__(self, log: Path | None) -> None:
         self._log = log
         self._tail = b""
@@ -24,7 +26,7 @@ class ErrorPipe:
         return self._reading_end
 
     def forward(self) -> None:
-        """Copies what has come to the log; with none, or on a full disk, to the agent's own standard error."""
+        """Copies new output to the log. Without one, or on a full disk, it goes to the agent's standard error."""
         try:
             data = os.read(self._reading_end, _KEPT_BYTES)
         except BlockingIOError:
@@ -41,7 +43,7 @@ class ErrorPipe:
             os.write(_STANDARD_ERROR, data)
 
     def tail(self) -> str:
-        """The last that the rank has written, up to this moment."""
+        """Returns the end of all that the rank has written so far."""
         self.forward()
         return self._tail.decode(errors="replace")
 

@@ -1,4 +1,8 @@
-"""Finds out, beside a rank's main thread, whether its GPU waits for others, is busy or is stuck."""
+"""Finds out whether a rank's GPU waits for other ranks, is busy or is stuck. It runs beside the main thread.
+
+The rank records a CUDA event (a *mark*) before and after each wait for other ranks. The last mark that the GPU has
+passed tells where it is.
+"""
 
 from __future__ import annotations
 
@@ -16,38 +20,38 @@ from k3train.storage.timeouts import within
 T = TypeVar("T")
 _ANSWER_SECONDS = 3.0
 _SECOND_LOOK_SECONDS = 1.0
-_LONGEST_WORK_SECONDS = 10.0  # Between two waits.
+_LONGEST_WORK_SECONDS = 10.0  # A GPU that computes for longer between two waits may be stuck.
 
 
 def has_gpu() -> bool:
     return waits.stream_marks is not None
 
 
-def ask_driver(question: Callable[[], T]) -> T:
-    """Calls `question` in a thread of its own, and raises `TimeoutError` if it blocks."""
+def ask_driver(query: Callable[[], T]) -> T:
+    """Calls `query` in a thread of its own, and raises `TimeoutError` if it blocks."""
 
     def on_own_gpu() -> T:
         if waits.stream_marks is not None:
             # A new thread begins on GPU 0, where its first call would make a context and take another rank's memory.
             torch.cuda.set_device(waits.stream_marks.device)
-        return question()
+        return query()
 
     return within(_ANSWER_SECONDS, "the driver", on_own_gpu)
 
 
 def gpu_state(hang_timeout_seconds: float) -> GpuState:
-    """The state of this rank's GPU. Raises the GPU's error, if it has one."""
+    """Returns the state of this rank's GPU. Raises the GPU's error, if it has one."""
     marks = waits.stream_marks
     if marks is None:
         return GpuState.UNKNOWN
-    patience = min(_LONGEST_WORK_SECONDS, hang_timeout_seconds / 2)
+    stuck_after = min(_LONGEST_WORK_SECONDS, hang_timeout_seconds / 2)
     try:
-        return ask_driver(lambda: _state_by(marks, patience))
+        return ask_driver(lambda: _state_from_marks(marks, stuck_after))
     except TimeoutError:
         return GpuState.UNRESPONSIVE
 
 
-def _state_by(marks: StreamMarks, patience: float) -> GpuState:
+def _state_from_marks(marks: StreamMarks, stuck_after: float) -> GpuState:
     position = marks.position()
     if position is None:
         return GpuState.UNKNOWN
@@ -55,7 +59,7 @@ def _state_by(marks: StreamMarks, patience: float) -> GpuState:
         return GpuState.WAITING
     if position.next_mark is None:
         return GpuState.UNKNOWN
-    if time.monotonic() - position.next_mark.recorded_at < patience:
+    if time.monotonic() - position.next_mark.recorded_at < stuck_after:
         return GpuState.BUSY
     # A GPU that has long waited for another has old marks ahead of it too, but it passes them.
     time.sleep(_SECOND_LOOK_SECONDS)

@@ -1,14 +1,15 @@
-"""Whether a node is fit to train. Each of its ranks runs this in a process that is then thrown away."""
+"""Checks that a node is fit to train: its storage, a matmul on each device, Triton, and an all-reduce.
+
+Each of the node's ranks runs this in a throwaway process.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
-import socket
 import stat
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -19,49 +20,52 @@ from k3train.config.backends import obstacle
 from k3train.errors import InputError
 from k3train.kernels.trial_errors import in_one_line, is_verdict
 from k3train.launch.agent.tasks import Rendezvous
-from k3train.launch.supervisor.restart_policy import FailureKind, Fault, Symptom, classify
-from k3train.network.addresses import LOOPBACK
+from k3train.launch.agent.worker import AgentReporter
+from k3train.launch.common.faults import FailureKind, Fault, Symptom, classify
 from k3train.orchestrator.distributed import choose_device, join, leave_together
 
-if TYPE_CHECKING:
-    from k3train.launch.agent.worker import AgentReporter
-
-_SIDE = {"cpu": 128, "cuda": 4096}
-_SECONDS = 300.0
-_LIKE_TMP = 0o1777
+_MATRIX_SIDE = {"cpu": 128, "cuda": 4096}
+_TIMEOUT_SECONDS = 300.0
+_TMP_MODE = 0o1777
 
 
-def run(config: Config, listener: socket.socket, port: int, first: bool, link: AgentReporter) -> int:
-    """Only the `first` looks at storage: later, an outage of that would make every node look bad."""
-    seat = link.seat
-    seconds = min(_SECONDS, config.resilience.start_timeout_seconds)
-    store = Rendezvous(LOOPBACK, port, seat.ranks, listener).store(link.index, link.token, seconds)
-    link.expect("main", "its look at the storage", seconds)
-    if first and link.index == 0:
-        _check_storage(config, link)
-    link.expect("main", "a matrix product", seconds)
-    device = choose_device(config, link.local_rank)
-    _check_product(device, link.local_rank)
+def run(config: Config, rendezvous: Rendezvous, reporter: AgentReporter, *, check_storage: bool) -> int:
+    """Runs one rank's preflight, and raises if it fails.
+
+    Only a node's first preflight should `check_storage`: later, an outage of the storage would fail every node.
+    """
+    seconds = min(_TIMEOUT_SECONDS, config.resilience.start_timeout_seconds)
+    store = rendezvous.store(reporter.index, reporter.token, seconds)
+    reporter.expect("main", "its look at the storage", seconds)
+    if check_storage and reporter.index == 0:
+        _check_storage(config, reporter)
+    reporter.expect("main", "a matrix product", seconds)
+    device = choose_device(config, reporter.local_rank)
+    _check_matmul(device, reporter.local_rank)
     if _may_use_triton(config, device):
-        link.expect("main", "a Triton kernel", seconds)
-        check_triton(device, link)
-    link.expect("main", "an all-reduce", seconds)
-    join(config, device, store, link.index, seat.ranks)
-    check_all_reduce(device, link.index, seat.ranks)
-    leave_together(device, store, link.index, seat.ranks)
+        reporter.expect("main", "a Triton kernel", seconds)
+        check_triton(device, reporter)
+    reporter.expect("main", "an all-reduce", seconds)
+    join(config, device, store, reporter.index, rendezvous.ranks)
+    check_all_reduce(device, reporter.index, rendezvous.ranks)
+    leave_together(device, store, reporter.index, rendezvous.ranks)
     return 0
 
 
 def check_all_reduce(device: torch.device, rank: int, ranks: int) -> None:
-    values = torch.full((_SIDE[device.type] ** 2,), rank + 1.0, device=device)
+    """Raises `ArithmeticError` unless an all-reduce on the default process group gives the right sum."""
+    values = torch.full((_MATRIX_SIDE[device.type] ** 2,), rank + 1.0, device=device)
     dist.all_reduce(values)
     if not (values == ranks * (ranks + 1) / 2).all():
         raise ArithmeticError(f"an all-reduce among {ranks} ranks gave a wrong sum")
 
 
-def _check_product(device: torch.device, local_rank: int) -> None:
-    """Small whole numbers, whose products are exact in any order and on the matrix units; checked by row sums."""
-    side = _SIDE[device.type]
+def _check_matmul(device: torch.device, local_rank: int) -> None:
+    """Multiplies two matrices on the device, and checks the row sums against the CPU's.
+
+    The entries are -1, 0 and 1, so the result is exact in any order of summation and on the matrix units.
+    """
+    side = _MATRIX_SIDE[device.type]
     a, b = torch.randint(-1, 2, (2, side, side), generator=torch.Generator().manual_seed(0)).float()
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     sums = (a.to(device, dtype) @ b.to(device, dtype)).double().sum(1).cpu()
@@ -78,8 +82,11 @@ def _may_use_triton(config: Config, device: torch.device) -> bool:
     return kernels.backend != "torch" or kernels.compile
 
 
-def check_triton(device: torch.device, link: AgentReporter) -> None:
-    """Compiles and launches one kernel. A GPU that Triton has no code for passes: the trials find that out."""
+def check_triton(device: torch.device, reporter: AgentReporter) -> None:
+    """Compiles and launches one Triton kernel.
+
+    A GPU that Triton cannot generate code for passes: kernel selection finds that out, and uses another backend.
+    """
     try:
         from k3train.launch.agent.triton_probe import gives_right_result
 
@@ -91,21 +98,24 @@ def check_triton(device: torch.device, link: AgentReporter) -> None:
             raise
         cache = os.environ.get("TRITON_CACHE_DIR", "its cache")
         raise InputError(
-            f"{link.node} cannot launch a Triton kernel ({in_one_line(error)}). Triton needs a C compiler (gcc, or CC),"
-            " Python.h (python3-dev), libcuda.so.1 (known to ldconfig, or in TRITON_LIBCUDA_PATH) and room in"
+            f"{reporter.node} cannot launch a Triton kernel ({in_one_line(error)}). Triton needs a C compiler (gcc, or"
+            " CC), Python.h (python3-dev), libcuda.so.1 (known to ldconfig, or in TRITON_LIBCUDA_PATH) and room in"
             f" {cache}. Install what is missing, or set kernels.backend=torch and kernels.compile=false."
         ) from error
     if not is_right:
-        raise ArithmeticError(f"device {link.local_rank} gave a wrong result in a Triton kernel")
+        raise ArithmeticError(f"device {reporter.local_rank} gave a wrong result in a Triton kernel")
 
 
-def _check_storage(config: Config, link: AgentReporter) -> None:
-    """A disk that is only full passes: that is the saves' to report, and it may not last."""
-    if not (link.run.exists() and os.access(link.run.path, os.W_OK)):
-        raise InputError(f"{link.node} cannot write in run.dir={link.run}. All nodes must share that folder.")
+def _check_storage(config: Config, reporter: AgentReporter) -> None:
+    """Checks that the node can write in the run directory and in ``checkpoint.local_dir``.
+
+    A disk that is only full passes: the saves report that, and it may not last.
+    """
+    if not (reporter.run.exists() and os.access(reporter.run.path, os.W_OK)):
+        raise InputError(f"{reporter.node} cannot write in run.dir={reporter.run}. All nodes must share that folder.")
     if folder := config.checkpoint.local_dir:
-        root = Tier.on_this_node(link.run, folder).root
-        probe = root / f"probe-{link.node}-{os.getpid()}"
+        root = Tier.on_this_node(reporter.run, folder).root
+        probe = root / f"probe-{reporter.node}-{os.getpid()}"
         data = os.urandom(4096)
         try:
             _make_for_all_users(Path(root.parent.path))
@@ -115,12 +125,14 @@ def _check_storage(config: Config, link: AgentReporter) -> None:
             probe.remove()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise InputError(f"{link.node} cannot use checkpoint.local_dir={folder}: {error.strerror}.") from None
+                raise InputError(
+                    f"{reporter.node} cannot use checkpoint.local_dir={folder}: {error.strerror}."
+                ) from None
 
 
 def _make_for_all_users(folder: Path) -> None:
-    """Makes a folder in /dev/shm or /tmp like its parent, or it would keep the node's next user out."""
+    """Makes a folder in /dev/shm or /tmp writable by all, like its parent, so the node's next user can use it."""
     with suppress(FileExistsError, FileNotFoundError):
-        if stat.S_IMODE(folder.parent.stat().st_mode) == _LIKE_TMP:
+        if stat.S_IMODE(folder.parent.stat().st_mode) == _TMP_MODE:
             folder.mkdir()
-            folder.chmod(_LIKE_TMP)
+            folder.chmod(_TMP_MODE)

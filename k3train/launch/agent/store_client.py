@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from k3train.launch.agent.store_server import frame, is_whole, value_in
+from k3train.launch.agent.store_server import decode_frame, frame, is_complete
 from k3train.network.handshake import connect
 
 _BLOCK = 1 << 16
@@ -23,7 +23,10 @@ def _as_bytes(value: str | bytes) -> bytes:
 
 
 class JobStore(dist.Store):
-    """It connects at its first use. Keep a reference to it: a process group holds only its C++ part."""
+    """A client of the store in `store_server`, which connects at its first use.
+
+    Keep a reference to it: a process group holds only its C++ part.
+    """
 
     timeout: timedelta  # torch's stubs lack it.
 
@@ -36,8 +39,12 @@ class JobStore(dist.Store):
         self._lock = threading.Lock()
         self._clones: list[JobStore] = []
 
-    def _ask(self, *request: Any, timeout: timedelta | None = None) -> Any:
-        """Raises only torch's errors, which count as the network's. An `OSError` would count as the storage's."""
+    def _request(self, *request: Any, timeout: timedelta | None = None) -> Any:
+        """Sends one request and returns the reply.
+
+        It raises only torch's errors, which are classified as network faults. An `OSError` would count as a storage
+        fault.
+        """
         seconds = (timeout or self.timeout).total_seconds()
         with self._lock:
             connection = self._connection or self._connect()
@@ -56,7 +63,7 @@ class JobStore(dist.Store):
             return reply
 
     def _connect(self) -> socket.socket:
-        """Until rank 0 has started the server, its backlog may overflow."""
+        """Connects, retrying until the timeout. The listener's backlog may overflow before rank 0 serves it."""
         seconds = self.timeout.total_seconds()
         deadline = time.monotonic() + seconds
         while True:
@@ -71,37 +78,37 @@ class JobStore(dist.Store):
         return f"rank 0's store on port {self._server[1]} of {self._server[0]}"
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._ask("set", {key: _as_bytes(value)})
+        self._request("set", {key: _as_bytes(value)})
 
     def multi_set(self, keys: Sequence[str], values: Sequence[str | bytes]) -> None:
-        self._ask("set", dict(zip(keys, map(_as_bytes, values), strict=True)))
+        self._request("set", dict(zip(keys, map(_as_bytes, values), strict=True)))
 
     def append(self, key: str, value: str | bytes) -> None:
-        self._ask("append", key, _as_bytes(value))
+        self._request("append", key, _as_bytes(value))
 
     def add(self, key: str, value: int) -> int:
-        return self._ask("add", key, value)
+        return self._request("add", key, value)
 
     def compare_set(self, key: str, expected_value: str | bytes, desired_value: str | bytes) -> bytes:
-        return self._ask("compare_set", key, _as_bytes(expected_value), _as_bytes(desired_value))
+        return self._request("compare_set", key, _as_bytes(expected_value), _as_bytes(desired_value))
 
     def get(self, key: str) -> bytes:
-        return self._ask("get", [key])[0]
+        return self._request("get", [key])[0]
 
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
-        return self._ask("get", list(keys))
+        return self._request("get", list(keys))
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
-        self._ask("wait", list(keys), timeout=timeout)
+        self._request("wait", list(keys), timeout=timeout)
 
     def check(self, keys: Sequence[str]) -> bool:
-        return self._ask("check", list(keys))
+        return self._request("check", list(keys))
 
     def delete_key(self, key: str) -> bool:
-        return self._ask("delete", key)
+        return self._request("delete", key)
 
     def num_keys(self) -> int:
-        return self._ask("count")
+        return self._request("count")
 
     # The names by which torch's C++ calls these two.
     deleteKey = delete_key
@@ -120,8 +127,9 @@ def _exchange(connection: socket.socket, request: object, seconds: float) -> Any
     connection.settimeout(seconds)
     connection.sendall(frame(request))
     received = bytearray()
-    while not is_whole(received):
-        if not (data := connection.recv(_BLOCK)):
+    while not is_complete(received):
+        data = connection.recv(_BLOCK)
+        if not data:
             raise ConnectionError("connection closed")
         received += data
-    return value_in(received)
+    return decode_frame(received)

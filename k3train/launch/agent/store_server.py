@@ -14,6 +14,7 @@ import struct
 import traceback
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,17 +28,17 @@ _WAITING_OPERATIONS = ("get", "wait")
 
 
 def frame(value: Any) -> bytes:
-    """A request, which is an operation's name and its arguments, or the reply to one."""
+    """Encodes a request or a reply, after its length. A request is an operation's name and its arguments."""
     body = marshal.dumps(value)
     return _HEADER.pack(len(body)) + body
 
 
-def is_whole(received: bytearray) -> bool:
+def is_complete(received: bytearray) -> bool:
     """Whether all of a frame has come. A client has one request open at a time, so nothing follows it."""
     return len(received) >= _HEADER.size and len(received) == _HEADER.size + _HEADER.unpack_from(received)[0]
 
 
-def value_in(received: bytearray) -> Any:
+def decode_frame(received: bytearray) -> Any:
     return marshal.loads(received[_HEADER.size :])
 
 
@@ -46,7 +47,18 @@ class _Table:
 
     def __init__(self) -> None:
         self.values: dict[str, bytearray] = {}
-        self.new_keys: list[str] = []
+        self.new_keys: list[str] = []  # Those whose waiters have not been woken yet.
+        self.operations: dict[str, Callable[..., Any]] = {
+            "set": self.set,
+            "append": self.append,
+            "add": self.add,
+            "compare_set": self.compare_set,
+            "get": self.get,
+            "wait": self.wait,
+            "check": self.check,
+            "delete": self.delete,
+            "count": self.count,
+        }
 
     def _entry(self, key: str) -> bytearray:
         if key not in self.values:
@@ -89,6 +101,8 @@ class _Table:
 
 @dataclass(eq=False)
 class _Client:
+    """One rank's connection, with its partly received request and its partly sent reply."""
+
     connection: socket.socket
     received: bytearray = field(default_factory=bytearray)
     unsent: memoryview = field(default_factory=lambda: memoryview(b""))
@@ -97,14 +111,14 @@ class _Client:
 
 
 class _Server:
-    """One thread that never blocks on a client, so that a rank that is frozen holds up no other."""
+    """The store's event loop. It never blocks on a client, so a frozen rank holds up no other."""
 
-    def __init__(self, gate: ServerHandshake) -> None:
-        self._gate = gate
+    def __init__(self, handshake: ServerHandshake) -> None:
+        self._handshake = handshake
         self._table = _Table()
         self._waiting: dict[str, list[tuple[_Client, Any]]] = defaultdict(list)  # Requests, by a key that they lack.
         self._selector = selectors.DefaultSelector()
-        self._selector.register(gate, selectors.EVENT_READ)
+        self._selector.register(handshake, selectors.EVENT_READ)
 
     def serve_forever(self) -> None:
         while True:
@@ -120,7 +134,7 @@ class _Server:
                     self._receive(client)
 
     def _admit(self) -> None:
-        for connection in self._gate.admit():
+        for connection in self._handshake.admit():
             connection.setblocking(False)
             self._selector.register(connection, selectors.EVENT_READ, _Client(connection))
 
@@ -132,28 +146,32 @@ class _Server:
         except OSError:
             data = b""
         if not data:
-            return self._drop(client)
+            self._drop(client)
+            return
         client.received += data
-        if is_whole(client.received):
-            request = value_in(client.received)
+        if is_complete(client.received):
+            request = decode_frame(client.received)
             client.received.clear()
-            self._handle(client, request)  # Its reply goes first: rank 0 may leave, and end this, once it is woken.
-            self._wake()
+            self._handle(client, request)  # Reply first: once rank 0 is woken it may exit, which ends this server.
+            self._wake_waiters()
 
-    def _wake(self) -> None:
+    def _wake_waiters(self) -> None:
+        """Retries the requests that wait for a key that has just been set."""
         while self._table.new_keys:
             for client, request in self._waiting.pop(self._table.new_keys.pop(), ()):
                 self._handle(client, request)
 
     def _handle(self, client: _Client, request: Any) -> None:
+        """Answers a request, or parks it until the first key that it lacks is set."""
         if client.is_gone:
             return
         operation, *arguments = request
         if operation in _WAITING_OPERATIONS:
             for key in arguments[0]:
                 if key not in self._table.values:
-                    return self._waiting[key].append((client, request))
-        client.unsent = memoryview(frame(getattr(self._table, operation)(*arguments)))
+                    self._waiting[key].append((client, request))
+                    return
+        client.unsent = memoryview(frame(self._table.operations[operation](*arguments)))
         self._send(client)
 
     def _send(self, client: _Client) -> None:
@@ -162,7 +180,8 @@ class _Server:
         except BlockingIOError:
             sent = 0
         except OSError:
-            return self._drop(client)
+            self._drop(client)
+            return
         client.unsent = client.unsent[sent:] or memoryview(b"")  # An empty slice would keep the whole reply alive.
         if client.is_slow != bool(client.unsent):
             client.is_slow = bool(client.unsent)
@@ -175,25 +194,31 @@ class _Server:
         client.connection.close()
 
 
-def _close_files_but(kept: int) -> None:
-    """The agent learns of a rank's end when its files close. Standard streams stay open."""
-    gc.freeze()  # A collected file of the parent's would close whatever has its number by then.
+def _close_files_except(kept: int) -> None:
+    """Closes all files inherited from rank 0, except `kept` and the standard streams.
+
+    The agent learns of a rank's end when its files close, so this process must not hold them open.
+    """
+    gc.freeze()  # Or collecting an inherited file object would close whatever has its descriptor by then.
     for descriptor in map(int, os.listdir("/dev/fd")):
         if descriptor > 2 and descriptor != kept:
-            with suppress(OSError):  # The listing's own.
+            with suppress(OSError):  # The descriptor of the listing itself is closed already.
                 os.close(descriptor)
 
 
 def fork_server(listener: socket.socket, token: str) -> int:
-    """Serves the store on `listener` in a child that ends with this process, and gives its id. Call it before CUDA."""
+    """Serves the store on `listener` in a child that ends with this process, and returns the child's pid.
+
+    Call it before CUDA starts.
+    """
     parent = os.getpid()
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # It needs no other thread's lock.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # The child takes no thread's lock.
         child = os.fork()
     if child:
         return child
     try:
         die_with(parent)
-        _close_files_but(listener.fileno())
+        _close_files_except(listener.fileno())
         _Server(ServerHandshake(listener, token)).serve_forever()
     except Exception:
         traceback.print_exc()

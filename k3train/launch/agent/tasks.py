@@ -1,11 +1,11 @@
-"""What a rank is forked for: it joins the others, and trains or evaluates."""
+"""Runs a rank's task: joins the other ranks, and trains, evaluates or checks the cluster."""
 
 from __future__ import annotations
 
 import socket
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
@@ -14,19 +14,22 @@ from k3train.config import Config
 from k3train.errors import InputError
 from k3train.launch.agent.store_client import JobStore
 from k3train.launch.agent.store_server import fork_server
+from k3train.launch.agent.worker import AgentReporter
+from k3train.launch.common.messages import CheckCluster, Evaluate, SampleRollouts, Task
 from k3train.launch.common.subprocesses import require_connections
-from k3train.rundir.cluster_check import is_checkup
 from k3train.rundir.events import Evaluated
 from k3train.storage import locate
 
 if TYPE_CHECKING:
-    from k3train.launch.agent.worker import AgentReporter
     from k3train.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where the ranks find their store. Rank 0 serves it on its agent's `listener`."""
+    """The address of the key-value store through which `ranks` ranks find each other.
+
+    Rank 0 serves it on `listener`, which its agent has opened. On the other ranks that socket is only closed.
+    """
 
     host: str
     port: int
@@ -34,7 +37,7 @@ class Rendezvous:
     listener: socket.socket
 
     def store(self, rank: int, token: str, seconds: float) -> dist.Store:
-        """Rank 0 forks here, so this comes before CUDA has started."""
+        """Returns this rank's client of the store. Rank 0 forks the server here, so call it before CUDA starts."""
         timeout = timedelta(seconds=seconds)
         with self.listener:
             if self.ranks == 1:
@@ -47,14 +50,15 @@ class Rendezvous:
         return JobStore((self.host, self.port), token, timeout)
 
 
-def run(config: Config, meeting: Rendezvous, evaluation: dict[str, Any] | None, link: AgentReporter) -> int:
+def run_task(config: Config, rendezvous: Rendezvous, task: Task, reporter: AgentReporter) -> int:
+    """Runs `task` on this rank, and returns its exit status."""
     from k3train.orchestrator.distributed import choose_device, connected_mesh, join, leave_together
 
-    store = meeting.store(link.rank, link.token, config.parallel.timeout_seconds)
+    store = rendezvous.store(reporter.rank, reporter.token, config.parallel.timeout_seconds)
     try:
-        device = choose_device(config, link.local_rank)
+        device = choose_device(config, reporter.local_rank)
     except InputError as error:
-        if config.resilience.preflight:  # It was there then, so the config is not to blame.
+        if config.resilience.preflight:  # The preflight found the GPU, so the config is not to blame.
             raise RuntimeError(f"a GPU is lost: {error}") from None
         raise
 
@@ -62,30 +66,31 @@ def run(config: Config, meeting: Rendezvous, evaluation: dict[str, Any] | None, 
     from k3train.orchestrator.trainer import Trainer
     from k3train.posttrain.registry import method_of
 
-    if not evaluation and is_checkup(config):
+    if isinstance(task, CheckCluster):
         from k3train.orchestrator.cluster_check.rank import check_up
 
-        status = check_up(config, device, store, link, link.rank, meeting.ranks)
+        status = check_up(config, device, store, reporter, reporter.rank, rendezvous.ranks)
     else:
-        join(config, device, store, link.rank, meeting.ranks)
+        join(config, device, store, reporter.rank, rendezvous.ranks)
         mesh = connected_mesh(config, device)
-        if evaluation:
-            _evaluate(config, mesh, evaluation, link)
+        if isinstance(task, Evaluate | SampleRollouts):
+            _evaluate(config, mesh, task, reporter)
             status = 0
         else:
-            status = Trainer(config, mesh, link, method_of(config, link)).run()
-    leave_together(device, store, link.rank, meeting.ranks)
+            status = Trainer(config, mesh, reporter, method_of(config, reporter)).run()
+    leave_together(device, store, reporter.rank, rendezvous.ranks)
     return status
 
 
-def _evaluate(config: Config, mesh: Mesh, evaluation: dict[str, Any], link: AgentReporter) -> None:
+def _evaluate(config: Config, mesh: Mesh, task: Evaluate | SampleRollouts, reporter: AgentReporter) -> None:
+    """Runs an evaluation. Rank 0 sends the result to the launching process as an event."""
     from k3train.orchestrator.evaluation import evaluate
     from k3train.posttrain.rl.evaluate import survey
 
-    if "survey" in evaluation:
-        result = survey(config, mesh, link, **evaluation["survey"])
+    if isinstance(task, SampleRollouts):
+        result = survey(config, mesh, reporter, answers=task.answers, limit=task.limit, new=task.new, done=task.done)
     else:
-        checkpoint = evaluation["folder"] and Checkpoint(locate(evaluation["folder"]), evaluation["step"])
-        result = evaluate(config, mesh, link, checkpoint, evaluation["sequences"])
-    if link.rank == 0:
-        link.record(Evaluated(result=result))
+        checkpoint = Checkpoint(locate(task.folder), task.step or 0) if task.folder else None
+        result = evaluate(config, mesh, reporter, checkpoint, task.sequences)
+    if reporter.rank == 0:
+        reporter.record(Evaluated(result=result))

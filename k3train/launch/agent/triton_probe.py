@@ -1,4 +1,4 @@
-"""The smallest Triton kernel, for the preflight. Launching it takes all that Triton needs of a node."""
+"""A minimal Triton kernel for the preflight. Launching it needs all that Triton needs of a node."""
 
 import torch
 import triton

@@ -1,1 +1,1 @@
-"""What the supervisor, the agents and the ranks share: messages, stacks and subprocesses."""
+"""What the supervisor, the agents and the ranks share: messages, faults, stacks and subprocess helpers."""

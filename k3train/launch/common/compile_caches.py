@@ -1,4 +1,4 @@
-"""Where Triton and torch.compile keep what they compile: on the node, and out of other users' reach.
+"""Puts the caches of Triton and torch.compile on the node, in a folder that other users cannot write in.
 
 Triton's default is the home folder, in which thousands of ranks would write the same files over NFS. torch's is a
 folder in /tmp with a name that anyone can take first. Both hold code that is loaded as it is found.
@@ -20,13 +20,14 @@ _OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def use_local_caches() -> list[Path]:
-    """Sets each cache's variable, unless the user has chosen a place, and gives the folders. Call it before torch."""
+    """Sets each cache's variable, unless the user has, and returns the folders. Call it before importing torch."""
     wanted = {}
     if not (os.environ.get("TRITON_CACHE_DIR") or os.environ.get("TRITON_HOME")):
         wanted["TRITON_CACHE_DIR"] = "triton"
     if _is_torchs_default(os.environ.get("TORCHINDUCTOR_CACHE_DIR")):
         wanted["TORCHINDUCTOR_CACHE_DIR"] = "inductor"
-    if not wanted or (root := _private_folder()) is None:
+    root = _private_folder() if wanted else None
+    if root is None:
         return []
     for variable, name in wanted.items():
         os.environ[variable] = str(root / name)
@@ -34,13 +35,17 @@ def use_local_caches() -> list[Path]:
 
 
 def clear_caches(folders: Iterable[Path]) -> None:
-    """Empties them. A damaged file would otherwise fail every later attempt on this node."""
+    """Deletes the caches. A damaged file would otherwise fail every later attempt on this node."""
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_torchs_default(folder: str | None) -> bool:
-    """torch exports its default as it is imported, so a script that starts a run hands that on."""
+    """Whether `folder` is unset or torch's default.
+
+    torch exports its default as it is imported, so a script that starts a run passes that on without the user's
+    choosing it.
+    """
     if not folder:
         return True
     with suppress(KeyError, OSError):
@@ -49,7 +54,10 @@ def _is_torchs_default(folder: str | None) -> bool:
 
 
 def _private_folder() -> Path | None:
-    """The same folder at each start, if possible. The host's name keeps nodes apart even where TMPDIR is shared."""
+    """Returns a folder of this user's alone, the same at each start if possible.
+
+    Its name has the host's, which keeps nodes apart even where TMPDIR is shared.
+    """
     name = f"k3train-{os.getuid()}-{socket.gethostname()}"
     places = (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm", os.path.expanduser("~"))
     for place in filter(None, places):

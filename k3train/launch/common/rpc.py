@@ -1,4 +1,4 @@
-"""Messages between a supervisor, its agents and their ranks: lines of JSON on a socket."""
+"""Connections between the supervisor, its agents and their ranks. Each carries `messages` as lines of JSON."""
 
 from __future__ import annotations
 
@@ -9,57 +9,77 @@ import socket
 import threading
 import time
 from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import wait
 from typing import Any
 
+from k3train.launch.common.messages import Heartbeat, Hello, Message, decode, encode
 from k3train.network.handshake import ClientHandshake
-from k3train.rundir.events import Event, from_entry
 
-Message = dict[str, Any]
-# How an agent finds its supervisor. It is in the environment because a command line is there for all to see.
-INVITATION = "K3_SUPERVISOR"
-SENTINEL = "sentinel"  # What the name of each begins with.
+# Holds the supervisor's address and token. They are in the environment because any user can read a command line.
+SUPERVISOR_VARIABLE = "K3_SUPERVISOR"
+MONITOR_PREFIX = "monitor "  # How the names of the supervisor's monitors begin. All other callers are agents.
 HEARTBEAT_SECONDS = 1.0
-_DIAL_SECONDS = 5.0
+_RECONNECT_SECONDS = 5.0
 _UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 _DEAD_PEER_SECONDS = 60
 _BLOCK = 1 << 20
 
 
-def _line(type: str, **fields: Any) -> bytes:
-    return json.dumps({"type": type, **fields}).encode() + b"\n"
+@dataclass(frozen=True)
+class SupervisorAddress:
+    """Where the supervisor listens, and the job's token."""
+
+    host: str
+    port: int
+    token: str = field(repr=False)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> SupervisorAddress:
+        return cls(**json.loads(text))
+
+    @classmethod
+    def pop_from_environment(cls) -> SupervisorAddress:
+        """Reads the address and removes its variable, so that child processes do not inherit the token."""
+        return cls.from_json(os.environ.pop(SUPERVISOR_VARIABLE))
 
 
 class Connection:
-    """One end of a connection. It raises nothing: one whose other end has gone is `closed`."""
+    """One end of a socket that carries messages. Any thread may send.
+
+    Sending and receiving raise nothing: once the other end has gone, `receive` sets `closed`.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._lock = threading.RLock()
         self._unread = b""
         self._sent_at = 0.0
-        self._unconfirmed: ClientHandshake | None = None
+        self._pending_handshake: ClientHandshake | None = None
         self.closed = False
         self.is_cut = False  # Whether the network has ended it, so that the other end may still be there.
-        self._use(connection)
+        self._set_socket(connection)
 
-    def _use(self, connection: socket.socket) -> None:
+    def _set_socket(self, connection: socket.socket) -> None:
         self._socket = connection
-        # A host without power sends no reset.
+        # A host without power sends no reset, so unacknowledged data must time out.
         if connection.family != socket.AF_UNIX and hasattr(socket, "TCP_USER_TIMEOUT"):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _DEAD_PEER_SECONDS)
 
     @classmethod
-    def to_supervisor(cls, name: str, invitation: Message, *, again: bool = False) -> Connection:
-        """Does not wait for the supervisor. Nothing is received until that has proved the token too.
+    def to_supervisor(cls, name: str, address: SupervisorAddress, *, is_reconnect: bool = False) -> Connection:
+        """Connects to the supervisor and sends `Hello`, without waiting for an answer.
 
-        `again` says that this process has lost its earlier connection.
+        Nothing is received until the supervisor has proved the token too.
         """
-        server = invitation["host"], invitation["port"]
-        hello = _line("hello", name=name, pid=os.getpid(), again=again)
-        call = ClientHandshake(server, invitation["token"], _DIAL_SECONDS if again else _DEAD_PEER_SECONDS, hello)
-        channel = cls(call.connection)
-        channel._unconfirmed = call
-        return channel
+        hello = encode(Hello(name, os.getpid(), is_reconnect))
+        timeout = _RECONNECT_SECONDS if is_reconnect else _DEAD_PEER_SECONDS
+        handshake = ClientHandshake((address.host, address.port), address.token, timeout, hello)
+        connection = cls(handshake.connection)
+        connection._pending_handshake = handshake
+        return connection
 
     @property
     def own_address(self) -> str:
@@ -69,38 +89,39 @@ class Connection:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, type: str, **fields: Any) -> None:
+    def send(self, message: Message) -> None:
         with self._lock:
             try:
-                self._socket.sendall(_line(type, **fields))
+                self._socket.sendall(encode(message))
             except OSError as error:
                 self.is_cut |= error.errno in _UNREACHABLE
                 self._stop_sending()
             self._sent_at = time.monotonic()
 
     def _stop_sending(self) -> None:
-        """What has already arrived can still be read, and then `receive` finds the end."""
+        """Shuts the socket down. What has already arrived can still be read, and then `receive` finds the end."""
         try:
             self._socket.shutdown(socket.SHUT_RDWR)
         except OSError:
             return
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
+        """Sends a heartbeat, unless something was sent within the last `HEARTBEAT_SECONDS`."""
         if time.monotonic() - self._sent_at >= HEARTBEAT_SECONDS:
-            self.send("beat")
+            self.send(Heartbeat())
 
     def receive(self, seconds: float = 0) -> list[Message]:
-        """What has come, or comes within `seconds`."""
+        """Returns the messages that have come, waiting up to `seconds` for the first bytes."""
         if self.closed or not readable([self], seconds):
             return []
-        if self._unconfirmed:
-            self._confirm(self._unconfirmed)
+        if self._pending_handshake:
+            self._confirm(self._pending_handshake)
             return self.receive()
         try:
             data = self._socket.recv(_BLOCK)
             *lines, self._unread = (self._unread + data).split(b"\n")
-            messages = [json.loads(line) for line in lines]
-        except (OSError, ValueError, RecursionError) as error:
+            messages = [decode(line) for line in lines]
+        except (OSError, ValueError) as error:
             self.is_cut |= getattr(error, "errno", None) in _UNREACHABLE
             data = b""
             messages = []
@@ -109,16 +130,17 @@ class Connection:
         return messages
 
     def await_messages(self) -> list[Message]:
-        """The next that come. There are none if it closes first."""
+        """Blocks until messages come and returns them. Returns none if the connection closes first."""
         messages: list[Message] = []
         while not (messages or self.closed):
             messages = self.receive(HEARTBEAT_SECONDS)
         return messages
 
-    def _confirm(self, call: ClientHandshake) -> None:
-        self._unconfirmed = None
+    def _confirm(self, handshake: ClientHandshake) -> None:
+        """Completes the handshake, and closes the connection if the server cannot prove the token."""
+        self._pending_handshake = None
         try:
-            self._use(call.confirm())
+            self._set_socket(handshake.confirm())
             self._socket.settimeout(None)
         except OSError:
             self.close()
@@ -128,10 +150,13 @@ class Connection:
         self._socket.close()
 
 
-def dial(name: str, invitation: Message) -> Connection | None:
-    """One try to reach the supervisor again. Raises `ConnectionRefusedError` if its host answers that it is gone."""
+def try_reconnect(name: str, address: SupervisorAddress) -> Connection | None:
+    """Tries once to reach the supervisor again, and returns None if the network is still down.
+
+    Raises `ConnectionRefusedError` if its host answers that it is gone.
+    """
     try:
-        return Connection.to_supervisor(name, invitation, again=True)
+        return Connection.to_supervisor(name, address, is_reconnect=True)
     except ConnectionRefusedError:
         raise
     except OSError:
@@ -140,15 +165,16 @@ def dial(name: str, invitation: Message) -> Connection | None:
 
 
 def readable(sources: Iterable[Any], seconds: float) -> list[Any]:
+    """Waits up to `seconds`, and returns the connections and descriptors that can be read. Skips closed ones."""
     return wait([source for source in sources if not getattr(source, "closed", False)], seconds)
 
 
-def invitation() -> Message:
-    return json.loads(os.environ.pop(INVITATION))
-
-
 class SuspendAwareClock:
-    """Stands still while this process does, so that no one looks hung after ``scontrol suspend`` or Ctrl-Z."""
+    """A monotonic clock that does not count the time in which this process was suspended.
+
+    So nothing looks hung after ``scontrol suspend`` or Ctrl-Z. It must be read often: a longer gap than `_LONGEST_TICK`
+    counts as a suspension.
+    """
 
     _LONGEST_TICK = 2.0
 
@@ -161,8 +187,3 @@ class SuspendAwareClock:
         self._last = time.monotonic()
         self._now += min(self._last - last, self._LONGEST_TICK)
         return self._now
-
-
-def event_in(message: Message) -> Event | None:
-    """The event that a rank has sent in this message, if it is such a one."""
-    return from_entry(message["event"]) if message.get("type") == "event" else None

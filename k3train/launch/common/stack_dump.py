@@ -1,40 +1,40 @@
-"""Where all ranks were at one moment, which of them held the others up, and the files that keep this."""
+"""The stacks of all ranks at one moment, the ranks that probably hold the others up, and the files that keep this."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from k3train.launch.common.stacks import GpuState, Stack, merged, read_ranks
+from k3train.launch.common.stacks import GpuState, Stack, merged
 from k3train.rundir import RunDir
 from k3train.rundir.records import UNREADABLE, Moment, as_record, read_versioned
 from k3train.storage import locate
 
 FORMAT = "k3train-stacks"
 VERSION = 1
-REQUEST = "stacks"
-# In an attempt's logs.
-TEXT = "stacks.txt"
-FLIGHT = "flight-recorder"
+REQUEST = "stacks"  # The name of the request that ``k3 stacks`` makes in the run directory.
+# Files in an attempt's log folder.
+TEXT = "stacks.txt"  # After a hang, for a person to read.
+FLIGHT = "flight-recorder"  # After a hang, a folder with each rank's recent collectives.
 HANG = "stacks.json"
-ASKED = "stacks-asked.json"
-STALL = "stacks-stall.json"
-_HEADING = re.compile(r"(?m)^rank (\d+) on ([^\s,]+)(.*)\n(?:The same in (.*)\.\n)?")
+ASKED = "stacks-asked.json"  # The answer to the last request.
+STALL = "stacks-stall.json"  # Taken unasked when a step took unusually long.
 
 
 @dataclass(frozen=True)
 class StackDump:
+    """The stacks of an attempt's ranks at one moment. Its fields are the keys of the stored file."""
+
     time: Moment
     attempt: int
-    hang: bool  # Whether the ranks were ended for it.
+    hang: bool  # Whether the ranks were killed for it.
     stacks: list[Stack]
-    suspects: list[int] = field(default_factory=list)
+    suspects: list[int] = field(default_factory=list)  # The ranks that the others probably wait for.
     collectives: dict[str, list[int]] = field(default_factory=dict)  # The ranks that wait in each kind.
-    unanswered: list[str] = field(default_factory=list)  # Nodes.
+    unanswered: list[str] = field(default_factory=list)  # The nodes that sent no stacks in time.
 
     @classmethod
     def of(
@@ -46,82 +46,91 @@ class StackDump:
         progress: Mapping[int, dict[str, Any]],
         stuck: Collection[int] = (),
     ) -> StackDump:
-        """`progress` is of each rank's collectives and GPU. `stuck` ranks are known to be so in their own work."""
+        """Merges the stacks and finds the suspects.
+
+        `progress` has, by rank, the state of its collectives and GPU (see `messages.NodeStacks`). `stuck` are ranks
+        that are known to be stuck in their own work.
+        """
         alike = merged(stacks)
         collectives = dict[str, list[int]]()
-        for rank, own in sorted(progress.items()):
-            if own["open"]:
-                collectives.setdefault(own["open"]["name"], []).append(rank)
+        for rank, entry in sorted(progress.items()):
+            if entry["open"]:
+                collectives.setdefault(entry["open"]["name"], []).append(rank)
         return cls(time, attempt, hang, alike, _suspects(alike, progress, stuck), collectives)
 
     def save(self, logs: Path, name: str = HANG) -> None:
+        """Writes the dump as `name` in an attempt's log folder, and after a hang also as text."""
         if self.hang:
             locate(logs / TEXT).write_bytes("\n".join(map(str, self.stacks)).encode(errors="backslashreplace"))
         locate(logs / name).write_json({"format": FORMAT, "version": VERSION} | asdict(self))
 
 
 def _suspects(stacks: Sequence[Stack], progress: Mapping[int, dict[str, Any]], stuck: Collection[int]) -> list[int]:
-    """Not the rare ones, but those that the others wait for. A pipeline has many rare ranks that only wait."""
+    """Returns the ranks that probably caused the hang: those that other ranks are blocked on.
+
+    A rare stack is no evidence, since a pipeline has many ranks with rare stacks that only wait.
+    """
     everyone = {rank for stack in stacks for rank in stack.ranks}
-    if frozen := {rank for stack in stacks if stack.is_frozen for rank in stack.ranks} | (everyone & {*stuck}):
+    frozen = {rank for stack in stacks if stack.is_frozen for rank in stack.ranks} | (everyone & set(stuck))
+    if frozen:
         return sorted(frozen)
-    opened = {rank: own["open"] for rank, own in progress.items() if own["open"]}
-    awaited: dict[str, int] = {}
-    for collective in opened.values():
+
+    # Collectives are numbered within their process group.
+    open_collectives = {rank: entry["open"] for rank, entry in progress.items() if entry["open"]}
+    awaited: dict[str, int] = {}  # By group, the highest that a rank waits in.
+    for collective in open_collectives.values():
         awaited[collective["group"]] = max(awaited.get(collective["group"], 0), collective["number"])
-    slowest: dict[str, int] = {}
-    late = set()
-    for rank, own in progress.items():
-        for group, number in own["begun"].items():
+    slowest: dict[str, int] = {}  # By group, the highest that all ranks have begun.
+    late = set()  # The ranks that have not begun a collective that others wait in.
+    for rank, entry in progress.items():
+        for group, number in entry["begun"].items():
             slowest[group] = min(slowest.get(group, number), number)
-            late |= {rank} if number < awaited.get(group, 0) else set()
-    held_up = {rank for rank, own in opened.items() if not own["group"] or slowest[own["group"]] < own["number"]}
-    # On a GPU the main thread runs ahead of its collectives, and waits for them wherever it next needs a value.
+            if number < awaited.get(group, 0):
+                late.add(rank)
+    # The ranks that wait for a late one themselves, or in a send or receive.
+    held_up = {
+        rank
+        for rank, collective in open_collectives.items()
+        if not collective["group"] or slowest[collective["group"]] < collective["number"]
+    }
+    # On a GPU the main thread runs ahead of its collectives, and waits for them wherever it next needs a value. So a
+    # rank that seems busy is at its own work only if it has no open collective.
     busy = {rank for stack in stacks if not stack.waits for rank in stack.ranks}
-    free = busy - opened.keys()
+    at_own_work = busy - open_collectives.keys()
     by_gpu: dict[str, set[int]] = {state: set() for state in GpuState}
-    for rank, own in progress.items():
-        by_gpu[own.get("gpu", GpuState.UNKNOWN)].add(rank)
+    for rank, entry in progress.items():
+        by_gpu[entry.get("gpu", GpuState.UNKNOWN)].add(rank)
+
     # The strongest evidence first. A sound GPU's driver can block too, behind a call that waits for a collective.
     candidates = (
         by_gpu[GpuState.STUCK],
-        free & late,
+        at_own_work & late,
         by_gpu[GpuState.UNRESPONSIVE],
-        free,
+        at_own_work,
         late - held_up,
         busy - by_gpu[GpuState.WAITING],
     )
     for candidate in candidates:
-        if candidate < everyone and (ranks := candidate - by_gpu[GpuState.BUSY]):
-            return sorted(ranks)
+        suspects = candidate - by_gpu[GpuState.BUSY]
+        if suspects and candidate < everyone:  # What is true of all ranks singles out none.
+            return sorted(suspects)
     return []
 
 
 def read_census(file: Path) -> StackDump | None:
+    """Reads a saved dump. Returns None if it is missing, damaged or of a newer version."""
     with suppress(*UNREADABLE):
-        census = as_record(read_versioned(locate(file), FORMAT, VERSION), StackDump, file)
-        return census if all(stack.ranks for stack in census.stacks) else None
-    return None
-
-
-def _read_text(file: Path, attempt: int) -> StackDump | None:
-    """All that the first release kept."""
-    with suppress(OSError):
-        parts = _HEADING.split(file.read_text(errors="replace"))[1:]
-        stacks = []
-        for rank, node, state, others, text in zip(*(parts[at::5] for at in range(5)), strict=True):
-            stack = Stack([int(rank), *read_ranks(others or "")], node, state, text)
-            stacks.append(replace(stack, waits="distributed_c10d.py" in stack.threads()[0].partition("\n")[0]))
-        return StackDump.of(file.stat().st_mtime, attempt, True, stacks, {}) if stacks else None
+        dump = as_record(read_versioned(locate(file), FORMAT, VERSION), StackDump, file)
+        return dump if all(stack.ranks for stack in dump.stacks) else None
     return None
 
 
 def hang_census(run: RunDir, attempt: int) -> StackDump | None:
-    logs = run.attempt_logs(attempt)
-    return read_census(logs / HANG) or _read_text(logs / TEXT, attempt)
+    """Returns the dump of the hang that ended the attempt, if one did."""
+    return read_census(run.attempt_logs(attempt) / HANG)
 
 
 def newest_census(run: RunDir, attempts: Iterable[int]) -> StackDump | None:
-    """Of the first of `attempts` that has one. A hang is the last thing in its attempt."""
+    """Returns the last dump of the first of `attempts` that has one. A hang's is always its attempt's last."""
     found = (hang_census(run, number) or read_census(run.attempt_logs(number) / ASKED) for number in attempts)
-    return next((census for census in found if census and census.stacks), None)
+    return next((dump for dump in found if dump and dump.stacks), None)

@@ -1,4 +1,4 @@
-"""The ranks' stacks. Those that are alike are kept once, so the odd one stands out among thousands."""
+"""Holds, merges and formats the ranks' Python stacks. Equal ones are merged, so the odd one stands out among thousands."""
 
 from __future__ import annotations
 
@@ -8,9 +8,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+# What a `Stack.state` can say of its ranks.
 STOPPED = "was stopped by a signal"
 SILENT = "does not answer"
 STUCK_GPU = "with a stuck GPU"
+# A rank's own work begins inside these files. The last two are the first release's, whose logs are still read.
+_OUTERMOST_FILES = (
+    "k3train/launch/agent/tasks.py",
+    "k3train/launch/agent/worker.py",
+    "k3train/launch/node/work.py",
+    "k3train/launch/node/rank.py",
+)
 _THREAD = re.compile(r"(?m)^(?:Current t|T)hread 0x.*")
 _FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+|\?+),? in (.*)$')
 # The innermost frame of a thread that has nothing to do.
@@ -29,9 +37,11 @@ class GpuState(StrEnum):
 
 @dataclass(frozen=True)
 class Stack:
+    """The stacks of all threads of a rank, or of several ranks whose stacks are the same."""
+
     ranks: list[int]
     node: str  # Of the first rank.
-    state: str  # As it follows the node's name: ", in step 3".
+    state: str  # Text that follows the node's name, such as ", in step 3".
     text: str  # As faulthandler prints it, with the main thread last.
     nodes: list[str] = field(default_factory=list)  # Of each rank, if known.
     waits: bool = False  # Whether the main thread is in a call that waits for other ranks.
@@ -42,20 +52,27 @@ class Stack:
 
     @property
     def is_frozen(self) -> bool:
+        """Whether its ranks are stopped, or do not answer."""
         return STOPPED in self.state or SILENT in self.state
 
     def threads(self) -> list[str]:
-        """The main thread, and then the others that are at work."""
+        """Returns the main thread's stack, and then those of the other threads that are not idle."""
         *others, main = [thread.strip("\n") for thread in _THREAD.split(self.text)]
         busy = (thread for thread in others if _FRAME.search(thread) and not _IDLE.search(thread.partition("\n")[0]))
         return [main, *sorted(set(busy))]
 
 
 def frames(text: str, *, is_traceback: bool = False) -> list[str]:
-    """Innermost first, as far as the rank's own work goes, and with paths from the package on."""
+    """Returns the frames of one stack or traceback as ``file:line in function``, innermost first.
+
+    The launcher's own frames are left out, and paths begin at their package.
+    """
     found: list[str] = []
-    for file, line, function in _FRAME.findall(text)[:: -1 if is_traceback else 1]:
-        if file.endswith(("k3train/launch/agent/tasks.py", "k3train/launch/agent/worker.py")) and found:
+    matches = _FRAME.findall(text)
+    if is_traceback:
+        matches.reverse()
+    for file, line, function in matches:
+        if file.endswith(_OUTERMOST_FILES) and found:
             break
         found.append(f"{_short(file)}:{line} in {function}")
     return found
@@ -67,7 +84,7 @@ def _short(file: str) -> str:
 
 
 def merged(stacks: Iterable[Stack]) -> list[Stack]:
-    """In the order of their first ranks."""
+    """Merges the stacks that have the same state and the same busy threads. Returns them by their first ranks."""
     alike: dict[tuple[str, ...], list[Stack]] = {}
     for stack in sorted(stacks, key=lambda stack: stack.ranks[0]):
         alike.setdefault((stack.state, *stack.threads()), []).append(stack)
@@ -81,7 +98,7 @@ def merged(stacks: Iterable[Stack]) -> list[Stack]:
 
 
 def spell_ranks(ranks: Iterable[int], most: int | None = None) -> str:
-    """As in ``ranks 1-7, 12``, with at `most` so many parts."""
+    """Formats ranks as in ``ranks 1-7, 12``. After `most` ranges, the rest are only counted."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         if runs and runs[-1][1] == rank - 1:
@@ -89,12 +106,6 @@ def spell_ranks(ranks: Iterable[int], most: int | None = None) -> str:
         else:
             runs.append([rank, rank])
     text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
-    if rest := most and sum(last - first + 1 for first, last in runs[most:]):
-        text += f" and {rest} more"
+    if most and runs[most:]:
+        text += f" and {sum(last - first + 1 for first, last in runs[most:])} more"
     return f"rank {text}" if text.isdigit() else f"ranks {text}"
-
-
-def read_ranks(text: str) -> list[int]:
-    """What `spell_ranks` has spelt in full."""
-    runs = re.findall(r"(\d+)(?:-(\d+))?", text)
-    return [rank for first, last in runs for rank in range(int(first), int(last or first) + 1)]

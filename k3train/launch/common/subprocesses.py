@@ -1,4 +1,4 @@
-"""Starting helper processes that outlive neither their parent nor a signal that was meant for it."""
+"""Process helpers: starts children that die with their parent, handles stop signals, and raises the open-file limit."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _OWN_FILES = 128  # What a process has open besides its connections.
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """A child that starts in this block receives no stop signal until it is ready for one."""
+    """Blocks the stop signals. A child that starts in this block receives none until it unblocks them."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -34,7 +34,10 @@ def signals_held() -> Iterator[None]:
 
 
 def handle_stop_signals(handler: Callable[[int], None]) -> dict[signal.Signals, Any]:
-    """Gives the earlier handlers. Outside the main thread, and for a hang-up under nohup, they are left in place."""
+    """Installs `handler` for the stop signals, and returns the earlier handlers.
+
+    It does nothing outside the main thread, and leaves SIGHUP ignored under nohup.
+    """
     numbers = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
     if threading.current_thread() is not threading.main_thread():
         numbers = []
@@ -43,6 +46,7 @@ def handle_stop_signals(handler: Callable[[int], None]) -> dict[signal.Signals, 
 
 @contextmanager
 def on_stop_signal(handler: Callable[[int], None]) -> Iterator[None]:
+    """Calls `handler` for each stop signal during the block, and then restores the earlier handlers."""
     before = handle_stop_signals(handler)
     try:
         yield
@@ -61,7 +65,7 @@ def spawn(module: str, arguments: Sequence[str], **options: Any) -> subprocess.P
 
 
 def die_with(parent: int) -> None:
-    """So that a SIGKILL of the launcher leaves nothing behind that could still write to the run."""
+    """Has this process killed when `parent` ends, so that no orphan of a killed launcher can write to the run."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -85,18 +89,26 @@ def leave(status: int) -> None:
 
 
 def allow_many_files() -> None:
-    """Rank 0 has a connection to every rank, and a supervisor to every node. The usual soft limit is 1,024."""
-    soft, hard = (limit % 2**63 for limit in resource.getrlimit(resource.RLIMIT_NOFILE))
+    """Raises the soft limit on open files, which is usually 1,024.
+
+    Rank 0's store has a connection to every rank, and the supervisor to every node.
+    """
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = (limit % 2**63 for limit in limits)  # "Unlimited" may be -1.
     for wanted in (1 << 20, 1 << 13):  # macOS has a ceiling of its own.
         with suppress(ValueError, OSError):
-            limits = max(soft, min(hard, wanted)), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            return resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), limits[1]))
+            return
 
 
 def require_connections(count: int, who: str, whom: str) -> None:
-    """With too few descriptors, the last to connect would wait until they are taken for dead."""
+    """Raises `InputError` unless this process may open `count` connections. `who` and `whom` word the message.
+
+    With too few descriptors, the last to connect would wait until they are taken for dead.
+    """
     allow_many_files()
-    if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63) < count + _OWN_FILES:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63
+    if limit < count + _OWN_FILES:
         raise InputError(
             f"{who} needs a connection to each of {count} {whom}, but may open only {limit} files on "
             f"{os.uname().nodename}. Have the hard limit (ulimit -Hn; LimitNOFILE in slurmd's unit) raised to "
@@ -105,6 +117,7 @@ def require_connections(count: int, who: str, whom: str) -> None:
 
 
 def call(module: str, *arguments: str) -> None:
+    """Runs ``module.main(*arguments)``, and exits with its result."""
     leave(importlib.import_module(module).main(*arguments))
 
 

@@ -1,4 +1,4 @@
-"""How many threads a rank computes with, and how they wait."""
+"""Chooses how many OpenMP threads a rank computes with, and how they wait."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ _NARROWEST_FOR_THREADS = 512
 
 
 def default_to_fitting_threads(model: ModelConfig, ranks_on_node: int, most: int | None = None) -> None:
-    """Sets what the user has not, before torch is imported. A rank gets its share of the cores, and at `most` so many.
+    """Sets ``OMP_NUM_THREADS`` and ``OMP_WAIT_POLICY``, unless the user has. Call it before torch is imported.
 
-    Threads sleep while they wait. By default they spin, and beside other processes each then spins away the time
-    that its partner needs: a step can take fifty times as long.
+    A rank gets its share of the physical cores, and no more than `most`. Its threads sleep while they wait. OpenMP's
+    default is to spin, and beside other processes each thread then uses up the time that its partner needs: a step can
+    take fifty times as long.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if cores > 2:

@@ -1,1 +1,1 @@
-"""Slurm: the batch script, what runs inside the job, and asking the scheduler about it."""
+"""Slurm: submitting a job (`submit`), what runs inside it (`job_main`, `launcher`), and calling Slurm (`client`)."""

@@ -1,4 +1,4 @@
-"""Questions and orders to Slurm. `squeue` is current, where `sacct` can lag or be off."""
+"""Calls Slurm's commands and parses their output. States come from squeue, since sacct can lag or be turned off."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import subprocess
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
 from k3train.errors import K3Error, RequeueRefused
 from k3train.launch.common.subprocesses import signals_held
-from k3train.launch.supervisor.restart_policy import SlurmJobStatus
 from k3train.rundir.lease import Attempt
 
 _TIMEOUT_SECONDS = 20
@@ -29,34 +29,47 @@ _BUSY_WORDS = ("try again", "Unable to contact", "timed out", "Zero Bytes")
 _OUT_OF_SERVICE = ("down", "drain", "fail", "inval", "maint")
 
 
+class SlurmJobStatus(StrEnum):
+    """What Slurm is doing with the run's own job."""
+
+    RUNNING = "running"
+    TIMED_OUT = "timed_out"
+    PREEMPTED = "preempted"
+    REQUEUED = "requeued"
+    CANCELLED = "cancelled"
+
+
 @dataclass(frozen=True)
 class JobState:
+    """What Slurm says of a job. `state` is Slurm's own word, or GONE for a job that it has forgotten."""
+
     state: str
     reason: str | None = None
-    restarts: int = 0
-    preempted: bool = False
+    restarts: int = 0  # How often it has been requeued.
+    preempted: bool = False  # Whether a preemption is ending it, or has.
     partition: str = ""
     nodes: str = ""  # In Slurm's short form.
-    start: int | None = None  # Of a job that waits, Slurm's guess.
+    start: int | None = None  # A Unix time, like `end`. For a job that waits, it is Slurm's estimate.
     end: int | None = None
     cpus: int = 0  # Of a node.
     batch_host: str | None = None
     in_grace_time: bool = False  # Whether it has been preempted, and may run on for a while.
-    has_priority: bool = True
+    has_priority: bool = True  # A held job has priority 0.
     may_requeue: bool = True
 
     @property
     def is_held(self) -> bool:
-        """Also of a job that is still ending, and will wait held."""
+        """Whether the job is held, or is still ending and will then be."""
         return not (self.has_priority or self.is_running or self.is_over)
 
     @property
     def was_killed(self) -> bool:
+        """Whether a node's failure, a limit, a preemption or a signal ended it."""
         return self.state in _KILLED_STATES or (self.reason or "").startswith(_KILLED_REASONS)
 
     @property
     def has_failed(self) -> bool:
-        """Also of a job that is still ending."""
+        """Whether the job has failed or was killed, and was not cancelled. It may still be ending."""
         by_itself = self.state == "FAILED" or (self.reason or "").startswith("NonZeroExitCode")
         return self.state != "CANCELLED" and (by_itself or self.was_killed)
 
@@ -77,22 +90,23 @@ class JobState:
         return not (self.is_waiting or self.is_running or self.is_ending)
 
     def fate(self, restarts: int) -> SlurmJobStatus:
-        """Of the start that `restarts` others came before. A job that ends for no given reason was cancelled."""
+        """Returns what has become of the job's start number `restarts`, counted from 0.
+
+        A job that ends for no given reason was cancelled.
+        """
         if self.is_waiting or self.restarts > restarts:
             return SlurmJobStatus.REQUEUED
         if self.is_running:
             return SlurmJobStatus.RUNNING
-        return (
-            SlurmJobStatus.TIMED_OUT
-            if self.reason == "TimeLimit"
-            else SlurmJobStatus.PREEMPTED
-            if self.preempted
-            else SlurmJobStatus.CANCELLED
-        )
+        if self.reason == "TimeLimit":
+            return SlurmJobStatus.TIMED_OUT
+        return SlurmJobStatus.PREEMPTED if self.preempted else SlurmJobStatus.CANCELLED
 
 
 @dataclass(frozen=True)
 class NodeKind:
+    """The resources of some nodes of a partition."""
+
     description: str  # Its gres and features.
     memory: int  # In bytes.
     cpus: int
@@ -101,6 +115,7 @@ class NodeKind:
 def _call(
     *command: str, text: str = "", environment: Mapping[str, str] = os.environ
 ) -> subprocess.CompletedProcess[str]:
+    """Runs a command with `text` as its input. One that is missing or times out counts as having failed."""
     # A user's own defaults for these commands could hide the job or change the columns.
     environment = {k: v for k, v in environment.items() if not k.startswith(("SQUEUE_", "SINFO_", "SCANCEL_"))}
     try:
@@ -118,22 +133,23 @@ def _call(
 
 
 def job_state(job: str) -> JobState | None:
-    """Nothing, if Slurm cannot be asked. A job that it has forgotten is over."""
+    """Returns the job's state, or None if Slurm cannot be asked. A job that Slurm has forgotten is over."""
     return job_states([job]).get(job)
 
 
 def job_states(jobs: Collection[str]) -> dict[str, JobState]:
-    """By one question. Empty, if Slurm cannot be asked."""
+    """Returns the jobs' states, from one call of squeue. The result is empty if Slurm cannot be asked."""
     columns = ",".join(f"{field}:|" for field in _FIELDS)
     answer = _call("squeue", "--noheader", "--states=all", f"--jobs={','.join(jobs)}", f"--Format={columns}")
     if answer.returncode and "Invalid job id" not in answer.stderr:
         return {}
     rows = [[word.strip() for word in line.split("|")] for line in answer.stdout.splitlines()]
-    known = {row[0]: _read_state(*row[: len(_FIELDS)]) for row in rows if len(row) > len(_FIELDS)}
+    known = {row[0]: _parse_state(*row[: len(_FIELDS)]) for row in rows if len(row) > len(_FIELDS)}
     return {job: known.get(job, JobState("GONE")) for job in jobs}
 
 
-def _read_state(job: str, state: str, *rest: str) -> JobState:
+def _parse_state(job: str, state: str, *rest: str) -> JobState:
+    """Parses one row of squeue, whose columns are `_FIELDS`."""
     *numbers, partition, nodes, batch_host, reason = rest
     restarts, start, preempt, end, cpus, priority, requeue = (int(word) if word.isdigit() else None for word in numbers)
     in_grace_time = start is not None and preempt is not None and preempt >= start
@@ -155,7 +171,7 @@ def _read_state(job: str, state: str, *rest: str) -> JobState:
 
 
 def _was_cancelled(job: str) -> bool:
-    """While a preempted job ends, only accounting tells whether someone has cancelled it in its grace time."""
+    """Whether someone has cancelled a preempted job in its grace time. While it ends, only accounting tells that."""
     for _ in range(_ACCOUNTING_TRIES):
         state = _call("sacct", "--noheader", "--allocations", "--parsable2", f"--jobs={job}", "--format=State").stdout
         if not state.startswith("RUNNING"):
@@ -165,12 +181,15 @@ def _was_cancelled(job: str) -> bool:
 
 
 def waiting_jobs(name: str) -> list[str]:
-    """The ids of this user's jobs of that name in the queue."""
-    return _order("squeue", "--noheader", "--me", "--states=PENDING", f"--name={name}", "--format=%i").split()
+    """Returns the ids of this user's pending jobs of that name."""
+    return _call_or_raise("squeue", "--noheader", "--me", "--states=PENDING", f"--name={name}", "--format=%i").split()
 
 
 def recorded_end(job: str, name: str) -> JobState | None:
-    """How a job ended that squeue has forgotten, as it does after five minutes. Ids recur, so the name must fit."""
+    """Returns from accounting how a job ended that squeue has forgotten, as it does after five minutes.
+
+    Job ids are reused, so the name must match too.
+    """
     asked = "--noheader", "--allocations", "--parsable2", f"--jobs={job}", f"--name={name}", "--format=State"
     words = _call("sacct", *asked).stdout.split()
     return JobState(words[0]) if words and JobState(words[0]).is_over else None
@@ -183,11 +202,12 @@ def job_is_over(attempt: Attempt) -> bool:
 
 
 def expand(nodes: str) -> list[str]:
+    """Returns the names in a node list such as ``node[1-4]``."""
     return _call("scontrol", "show", "hostnames", nodes).stdout.split() if nodes else []
 
 
 def nodes_in_service(partition: str | None) -> dict[str, bool] | None:
-    """Whether each node of the partition, or of the default one, takes jobs. Nothing, if Slurm cannot be asked."""
+    """Returns whether each node of the partition, or of the default one, takes jobs. None if Slurm cannot be asked."""
     answer = _call(
         "sinfo", "--noheader", "--Node", "--format=%N %T %P", *([f"--partition={partition}"] if partition else [])
     )
@@ -197,7 +217,7 @@ def nodes_in_service(partition: str | None) -> dict[str, bool] | None:
 
 
 def node_kinds(partition: str | None) -> list[NodeKind]:
-    """Each kind of node in the partition, or in the default one."""
+    """Returns each kind of node in the partition, or in the default one."""
     where = [f"--partition={partition}"] if partition else []
     answer = _call("sinfo", "--noheader", "--exact", "--format=%P|%m|%c|%G %f", *where)
     rows = [line.split("|", 3) for line in answer.stdout.splitlines()]
@@ -207,34 +227,41 @@ def node_kinds(partition: str | None) -> list[NodeKind]:
 
 
 def has_slingshot() -> bool:
+    """Whether the cluster's network is HPE Slingshot."""
     lines = _call("scontrol", "show", "config").stdout.splitlines()
     return any(line.startswith("SwitchType") and "slingshot" in line for line in lines)
 
 
-def _order(*command: str) -> str:
-    if (answer := _call(*command)).returncode:
+def _call_or_raise(*command: str) -> str:
+    answer = _call(*command)
+    if answer.returncode:
         raise K3Error(f"{' '.join(command)} failed: {answer.stderr.strip()}")
     return answer.stdout
 
 
 def _is_busy(error: K3Error) -> bool:
-    """Whether Slurm has not answered, or has asked for patience."""
+    """Whether Slurm has not answered, or has asked to try again."""
     return any(words in str(error) for words in _BUSY_WORDS)
 
 
 def requeue(job: str, restarts: int, *, even_if_failed: bool = False) -> bool:
-    """Gives whether the job will start again. Slurm would revive a cancelled one too, so each try looks first."""
+    """Requeues the job's start number `restarts`, and returns whether the job will start again.
+
+    Slurm would revive a cancelled job too, so each try checks the state first. A failed job counts as cancelled, unless
+    `even_if_failed`. Raises `RequeueRefused` if Slurm refuses, and `K3Error` if it does not answer for a minute.
+    """
     deadline = time.monotonic() + _RETRY_SECONDS
     while True:
         now = job_state(job)
         try:
             if now is None:
                 raise K3Error(f"Slurm does not answer, so job {job} has not been requeued")
-            if (fate := now.fate(restarts)) == SlurmJobStatus.REQUEUED:
+            fate = now.fate(restarts)
+            if fate == SlurmJobStatus.REQUEUED:
                 return True
             if fate == SlurmJobStatus.CANCELLED and not (even_if_failed and now.has_failed):
                 return False
-            _order("scontrol", "requeue", job)
+            _call_or_raise("scontrol", "requeue", job)
             return True
         except K3Error as error:
             is_late = time.monotonic() > deadline
@@ -246,11 +273,11 @@ def requeue(job: str, restarts: int, *, even_if_failed: bool = False) -> bool:
 
 
 def update(job: str, **fields: object) -> None:
-    """Just after a requeue, Slurm refuses for a moment."""
+    """Sets fields of a job with scontrol. It retries, because Slurm refuses for a moment just after a requeue."""
     deadline = time.monotonic() + _RETRY_SECONDS
     while True:
         try:
-            _order("scontrol", "update", f"JobId={job}", *(f"{name}={value}" for name, value in fields.items()))
+            _call_or_raise("scontrol", "update", f"JobId={job}", *(f"{name}={value}" for name, value in fields.items()))
             return
         except K3Error as error:
             if time.monotonic() > deadline or not _is_busy(error):
@@ -259,13 +286,14 @@ def update(job: str, **fields: object) -> None:
 
 
 def submit(options: Sequence[str], script: str, environment: Mapping[str, str]) -> None:
-    if (answer := _call("sbatch", *options, text=script, environment=environment)).returncode:
+    answer = _call("sbatch", *options, text=script, environment=environment)
+    if answer.returncode:
         raise K3Error(f"sbatch failed: {' '.join(answer.stderr.split())}")
 
 
 def release(job: str) -> None:
-    _order("scontrol", "release", job)
+    _call_or_raise("scontrol", "release", job)
 
 
 def cancel(job: str) -> None:
-    _order("scancel", job)
+    _call_or_raise("scancel", job)

@@ -1,4 +1,8 @@
-"""A copy of k3train in the run directory, so that a run's jobs keep the code that it was first submitted with."""
+"""The copy of the code in the run directory, with which a run's jobs keep the code that it was submitted with.
+
+A snapshot is a folder ``code/DIGEST/``. It holds ``k3train/``, and in ``user-code/`` the user's own modules that the
+config names, if there are any.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +13,12 @@ import shutil
 import subprocess
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import xxhash
 import yaml
 
 from k3train.config import Config
@@ -22,11 +27,14 @@ from k3train.config.private import is_sensitive, private_values
 from k3train.config.serialize import as_written, as_yaml, differences
 from k3train.config.yaml_reader import parse_file
 from k3train.errors import EXIT_BAD_INPUT, InputError, K3Error, some
+from k3train.launch.slurm import user_code
 from k3train.launch.slurm.environment import for_sbatch
 from k3train.monitoring.provenance import COMMIT_FILE, PACKAGE, code_digest, code_name, source_commit
 from k3train.rundir import RunDir
 from k3train.rundir.jobs import last_job
 
+_USER_CODE = "user-code"  # No module can have this name.
+_K3TRAIN_DIGEST_FILE = "K3TRAIN_DIGEST"  # Beside user code, where the folder's name is not the digest of k3train alone.
 _IN_SCRIPT = re.compile(r"^export PYTHONPATH=.*/code/([0-9a-f]{16})\b", re.MULTILINE)
 # Any user can list a process's arguments, so these come on standard input. It works with every release.
 _MAIN = f"import json, sys; sys.argv[1:] = json.load(sys.stdin); from {PACKAGE.name}.cli.main import main; main()"
@@ -38,43 +46,81 @@ _RESOURCES = re.compile(
 
 @dataclass(frozen=True)
 class CodeSnapshot:
-    """A folder under ``code/``, named by the digest of the package in it."""
+    """A folder under ``code/``, named by the digest of all code in it."""
 
     folder: Path
 
     @classmethod
-    def of_this_package(cls, run: RunDir) -> CodeSnapshot:
-        return cls(run.path / "code" / code_digest())
+    def of_this_package(cls, run: RunDir, user_files: Mapping[Path, user_code.SourceFile]) -> CodeSnapshot:
+        """Returns the snapshot that holds this k3train and `user_files`. It may not have been written yet."""
+        if not user_files:
+            return cls(run.path / "code" / code_digest())
+        digest = xxhash.xxh3_64(code_digest().encode())
+        for path, file in sorted(user_files.items()):
+            digest.update(os.fsencode(f"{path}\0{file.link}\0{len(file.content)}\0") + file.content)
+        return cls(run.path / "code" / digest.hexdigest())
+
+    @classmethod
+    def running(cls) -> CodeSnapshot:
+        """Returns the snapshot that this process, which is part of a submitted job, has imported k3train from."""
+        return cls(PACKAGE.parent)
 
     @classmethod
     def of_last_job(cls, run: RunDir) -> CodeSnapshot | None:
-        """The copy that the run last ran on Slurm: the one in that job's script, or else the last to be submitted."""
+        """Returns the snapshot that the run's last job names in its script, or else the last to be submitted."""
         copies = {package.parent.name: package.parent for package in run.path.glob(f"code/[!.]*/{PACKAGE.name}")}
-        if not (copies and (job := last_job(run))):
+        job = last_job(run) if copies else None
+        if job is None:
             return None
         with suppress(OSError):
             script = (run.logs / "slurm" / f"{job.id}_submission.sh").read_text(errors="replace")
-            if (named := _IN_SCRIPT.search(script)) and named[1] in copies:
+            named = _IN_SCRIPT.search(script)
+            if named and named[1] in copies:
                 return cls(copies[named[1]])
         return cls(max(copies.values(), key=os.path.getmtime))
 
     def __str__(self) -> str:
         file = self.folder / COMMIT_FILE
         commit = file.read_text().strip() if file.is_file() else None
-        return code_name(self.folder.name, commit)
+        return code_name(self.k3train_digest(), commit)
 
-    def write(self) -> None:
-        """Copies this package into the folder, unless it is there."""
+    @property
+    def user_folder(self) -> Path:
+        """The folder of the user's own modules. It exists only if the config names any."""
+        return self.folder / _USER_CODE
+
+    @property
+    def pins_user_code(self) -> bool:
+        """Whether its k3train copies the user's modules when it submits a job. The first release did not."""
+        return (self.folder / PACKAGE.name / "launch" / "slurm" / "user_code.py").is_file()
+
+    def k3train_digest(self) -> str:
+        """Returns the digest of its k3train alone, as `code_digest` gives it."""
+        file = self.folder / _K3TRAIN_DIGEST_FILE
+        return file.read_text() if file.is_file() else self.folder.name
+
+    def python_path(self) -> str:
+        """Returns the entries that go first on a job's ``PYTHONPATH``."""
+        return f"{self.folder}{os.pathsep}{self.user_folder}"
+
+    def write(self, user_files: Mapping[Path, user_code.SourceFile]) -> None:
+        """Copies this package and `user_files` into the folder, unless that exists. It appears whole or not at all."""
         if not self.folder.exists():
             draft = self.folder.with_name(f".{uuid.uuid4().hex}")
             shutil.copytree(PACKAGE, draft / PACKAGE.name)
             (draft / COMMIT_FILE).write_text(source_commit() or "")
+            if user_files:
+                (draft / _K3TRAIN_DIGEST_FILE).write_text(code_digest())
+                user_code.write_files(user_files, draft / _USER_CODE)
             draft.rename(self.folder)
         with suppress(OSError):  # It may be a colleague's.
             os.utime(self.folder)
 
     def check_keeps_secrets(self, run: RunDir, config: Config, warn: Callable[[str], None]) -> None:
-        """A copy from before private values saves them for all to read, and would take a marker for the value."""
+        """Refuses to hand a config's new private values to a k3train that would not keep them private.
+
+        A release from before private values saves them for all to read, and would take their marker for the value.
+        """
         if (self.folder / PACKAGE.name / "config" / "private.py").is_file():
             return
         settings = parse_file(run.config_file.read_bytes(), str(run.config_file))
@@ -93,18 +139,22 @@ class CodeSnapshot:
             warn(f"the run's own k3train saves {some(private)} where others can read it. With --new-code it is private")
 
     def resume(self, run: RunDir, config: Config, flags: Sequence[str]) -> str:
-        """Runs this copy's own ``k3 resume --slurm``, since only it knows the config and the script that it needs."""
+        """Runs this snapshot's own ``k3 resume --slurm``, and returns what that printed.
+
+        Only its k3train knows the config and the batch script that it needs.
+        """
         overrides = _overrides(run.config(), config)
         arguments = json.dumps(["resume", str(run), *overrides, "--slurm", *flags])
         command = [sys.executable, "-P", "-c", _MAIN]
-        paths = [str(self.folder), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [self.python_path(), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = for_sbatch(config.slurm) | {"PYTHONPATH": os.pathsep.join(paths)}
         done = subprocess.run(
             command, input=arguments, capture_output=True, text=True, errors="replace", env=environment
         )
         if done.returncode:
             problem = done.stderr.strip().rpartition("error: ")[2][-2000:]
-            raise (InputError if done.returncode == EXIT_BAD_INPUT else K3Error)(
+            error_class = InputError if done.returncode == EXIT_BAD_INPUT else K3Error
+            raise error_class(
                 f"the run's own copy of k3train ({self}) did not submit it: {problem.rstrip('.')}. To go on with this "
                 "k3train instead, add --new-code."
             )
@@ -112,7 +162,7 @@ class CodeSnapshot:
 
 
 def _overrides(saved: Config, config: Config) -> list[str]:
-    """The ``key=value`` words that turn one config into the other."""
+    """Returns the ``key=value`` arguments that turn the `saved` config into `config`."""
     changes = differences(*(yaml.safe_load(as_yaml(each)) for each in (saved, config)))
     values = {key: new for key, (_, new) in changes.items()}
     if values:

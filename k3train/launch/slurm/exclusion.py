@@ -14,37 +14,49 @@ from k3train.rundir.bad_nodes import bad_nodes, excluded_by_hand, has_had_bad_no
 
 @dataclass(frozen=True)
 class NodeExclusion:
+    """How many nodes a job asks for, and which it excludes."""
+
     nodes: int  # Spares included.
-    bad: list[str]
-    own: str | None  # The user's own --exclude.
+    bad: list[str]  # The run's bad nodes that it excludes.
+    user_exclude: str | None  # The user's own --exclude.
 
     @property
     def exclude(self) -> str | None:
-        return ",".join(filter(None, [self.own, *self.bad])) or None
+        """The value for sbatch's ``--exclude``."""
+        return ",".join(filter(None, [self.user_exclude, *self.bad])) or None
 
 
 def fit(slurm: SlurmConfig, bad: Sequence[str], in_service: Mapping[str, bool]) -> tuple[int, list[str]]:
-    """Spares are given up first. If the job still cannot run, the nodes that failed longest ago get another chance."""
+    """Returns how many nodes to ask for and which of `bad` to exclude, so that the partition can run the job.
+
+    `bad` is ordered from the oldest failure on. Spares are given up first. If the job still cannot run, the nodes that
+    failed longest ago get another chance.
+    """
     bad = [node for node in bad if node in in_service]
     bad = bad[max(0, len(bad) + slurm.nodes - len(in_service)) :]
     offered = [node for node in bad if in_service[node]]
-    if 0 < (lacking := slurm.nodes + len(offered) - sum(in_service.values())) <= len(offered):
+    lacking = slurm.nodes + len(offered) - sum(in_service.values())
+    if 0 < lacking <= len(offered):
         bad = [node for node in bad if node not in offered[:lacking]]
     usable = sum(in_service.values()) - sum(in_service[node] for node in set(bad))
     return min(max(usable, slurm.nodes), slurm.nodes + slurm.spare_nodes), bad
 
 
-def request(run: RunDir, slurm: SlurmConfig, partition: str | None, doubted: str | None = None) -> NodeExclusion:
-    """A `doubted` node is avoided, and not remembered. One that a person has excluded gets no other chance."""
-    bad = list(dict.fromkeys(filter(None, [doubted, *bad_nodes(run)])))
-    own = resolved("slurm.options.exclude", slurm.options.get("exclude"))
+def request(run: RunDir, slurm: SlurmConfig, partition: str | None, avoid: str | None = None) -> NodeExclusion:
+    """Returns what the run's next job should ask for, given its bad nodes and the partition's state.
+
+    The node `avoid` is excluded this once, and not recorded. One that a person has excluded gets no other chance.
+    """
+    bad = list(dict.fromkeys(filter(None, [avoid, *bad_nodes(run)])))
+    user_exclude = resolved("slurm.options.exclude", slurm.options.get("exclude"))
     nodes = slurm.nodes + slurm.spare_nodes
-    if bad and (in_service := client.nodes_in_service(partition)):
+    in_service = client.nodes_in_service(partition) if bad else None
+    if in_service:
         by_hand = [node for node in excluded_by_hand(run) if node in in_service]
-        ruled_out = {*client.expand(own or ""), *by_hand}
+        ruled_out = {*client.expand(user_exclude or ""), *by_hand}
         nodes, bad = fit(slurm, bad, {node: serves for node, serves in in_service.items() if node not in ruled_out})
         bad += by_hand
-    return NodeExclusion(nodes, bad, own)
+    return NodeExclusion(nodes, bad, user_exclude)
 
 
 def requeue(
@@ -57,7 +69,7 @@ def requeue(
     *,
     even_if_failed: bool = False,
 ) -> bool:
-    """Puts the job back into the queue, off its bad nodes and off `avoid`. Gives whether it will start again.
+    """Puts the job back into the queue, off its bad nodes and off `avoid`. Returns whether it will start again.
 
     `cpus` are those of a node. Slurm takes a list of nodes to exclude only from a job that waits.
     """
@@ -70,7 +82,7 @@ def requeue(
 
 
 def amend(job: str, slurm: SlurmConfig, wanted: NodeExclusion, cpus: int) -> None:
-    """For a job that waits."""
+    """Changes the size and the excluded nodes of a job that waits in the queue. `cpus` are those of a node."""
     if slurm.spare_nodes and cpus:
         size = wanted.nodes
         client.update(job, NumNodes=f"{size}-{size}", NumTasks=size, NumCPUs=size * cpus)

@@ -1,4 +1,4 @@
-"""What a submitted job's batch script runs."""
+"""The entry point of a submitted job's batch script."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ from k3train.launch.common.subprocesses import die_with, handle_stop_signals
 
 
 def run_job(path: str, ranks: int) -> None:
-    """submitit's handlers ignore SIGTERM and requeue from inside a signal, before any save. Ours replace them."""
+    """Supervises the run at `path`, with `ranks` ranks on each node.
+
+    It first replaces submitit's signal handlers, which ignore SIGTERM and requeue the job before any save. The slow
+    imports come after that.
+    """
     signals: list[int] = []
     handle_stop_signals(signals.append)
     signal.signal(signal.SIGCONT, signal.SIG_DFL)

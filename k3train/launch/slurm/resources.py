@@ -1,4 +1,4 @@
-"""The CPUs and the memory that a job asks of each node."""
+"""Chooses the CPUs and the memory that a job asks of each node."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from k3train.config.slurm import SlurmConfig
 from k3train.errors import InputError
 from k3train.launch.slurm.client import NodeKind
 
-USUAL_GPUS = 8
+USUAL_GPUS = 8  # Of a node, where Slurm cannot be asked.
 _CPUS_PER_GPU = 8
 _MIB = 1 << 20
 _GIB = 1 << 30
@@ -33,6 +33,7 @@ class NodeRequest:
 
     @property
     def _usable(self) -> list[NodeKind]:
+        """The kinds of node that have enough GPUs."""
         return [kind for kind in self.kinds if _gpus_in(kind.description) >= self.gpus]
 
     @property
@@ -42,11 +43,12 @@ class NodeRequest:
         return self.gpus > 0 and all(_gpus_in(kind.description) == self.gpus for kind in self._usable)
 
     def _share(self, kind: NodeKind) -> float:
+        """Returns the fraction of such a node's GPUs that the job takes."""
         return self.gpus / _gpus_in(kind.description)
 
     @property
     def cpus(self) -> int:
-        """By default eight for each GPU, or fewer if that is more than the GPUs' share of a node."""
+        """The CPUs to ask for. By default eight for each GPU, or the GPUs' share of a node if that is less."""
         if given := self.slurm.sbatch_flags.get("cpus-per-task"):
             if not str(given).isdigit():
                 raise InputError("slurm.options.cpus-per-task must be a whole number")
@@ -57,7 +59,7 @@ class NodeRequest:
         return max(self.ranks, min([self.ranks * _CPUS_PER_GPU, *shares]))
 
     def defaults(self) -> dict[str, str | bool]:
-        """The sbatch options that the config leaves open. ``exclusive: false`` and ``mem: false`` ask for nothing.
+        """Returns values for sbatch's ``exclusive`` and ``mem``, unless the config sets them or gives them as false.
 
         A job with all of a node's GPUs takes the whole node. Beside a neighbour, Slurm can hide some of them from it.
         """
@@ -69,8 +71,10 @@ class NodeRequest:
         return found
 
     def _default_memory(self) -> str | None:
-        """A site's default goes by the CPUs, and is seldom enough. Slurm's 0 is all of a node's."""
-        if self.slurm.sbatch_flags.get("exclusive") is True or self._takes_all_gpus or (self.gpus and not self._usable):
+        """Returns the value for ``--mem``, where 0 is all of a node's. A site's own default is seldom enough."""
+        is_exclusive = self.slurm.sbatch_flags.get("exclusive") is True
+        is_node_unknown = self.gpus > 0 and not self._usable
+        if is_exclusive or self._takes_all_gpus or is_node_unknown:
             return "0"
         most = max((kind.memory for kind in self._usable), default=None)
         if most is not None and most <= _GIB:  # A site that does not schedule memory declares 1 MiB.
@@ -80,7 +84,7 @@ class NodeRequest:
         return f"{int(min(wanted, most or wanted)) // _MIB}M"
 
     def memory(self) -> int:
-        """The bytes that the job gets on a node. Where Slurm decides that, the most that it can be; 0 if unknown."""
+        """Returns the bytes that the job gets on a node: the most possible where Slurm decides, and 0 if unknown."""
         whole = max((kind.memory for kind in self.kinds), default=0)
         asked = self.slurm.sbatch_flags | self.defaults()
         if size := _bytes(asked.get("mem")):
@@ -95,10 +99,11 @@ class NodeRequest:
 
 
 def _gpus_in(description: str) -> int:
-    """Of gres such as ``gpu:8`` or ``gpu:h100:4(S:0-1),gpu:a100:2``."""
+    """Counts the GPUs in gres such as ``gpu:8`` or ``gpu:h100:4(S:0-1),gpu:a100:2``."""
     return sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,\s]+:)??(\d+)(?![^(,\s])", description)))
 
 
 def _bytes(size: object) -> int:
+    """Parses a size of Slurm's, such as ``64G``. The default unit is MiB. Anything else gives 0."""
     match = re.fullmatch(r"(\d+)([KMGT]?)B?", str(size).upper())
     return int(match[1]) << 10 * ("KMGT".index(match[2] or "M") + 1) if match else 0

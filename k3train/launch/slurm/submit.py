@@ -1,6 +1,6 @@
-"""A config as a Slurm job, through submitit: the batch script runs the supervisor, which starts the nodes' agents.
+"""Submits a config as a Slurm job through submitit. The batch script runs the supervisor, which starts the agents.
 
-The one place that uses submitit's private script text.
+This is the one place that uses submitit's private script text.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from k3train.errors import InputError, K3Error
 from k3train.launch.activity import refuse_if_queued
 from k3train.launch.memory_check import node_request
 from k3train.launch.prepare_run import claiming, preparing_start
-from k3train.launch.slurm import client, exclusion
+from k3train.launch.slurm import client, exclusion, user_code
 from k3train.launch.slurm.client import job_is_over
 from k3train.launch.slurm.code_snapshot import CodeSnapshot
 from k3train.launch.slurm.environment import check_environment, partition_of, withheld
@@ -49,12 +49,13 @@ from k3train.rundir.jobs import record_job
 from k3train.rundir.lease import wait_until_free
 
 # Why k3train could not follow a job with one of these options.
-_UNFOLLOWED = {
+_REFUSED_OPTIONS = {
     "clusters": "submit from that cluster's login node",
     **dict.fromkeys(("parsable", "quiet", "wait"), "k3train reads the job's id from what sbatch prints"),
     "test-only": "use --dry-run",
 }
-_GUARD = """\
+# Runs the supervisor in the background, so that the script can pass signals on and requeue the job if it is killed.
+_SUPERVISOR_WRAPPER = """\
 set +e # A signal interrupts wait, and that must not end the script.
 {command} &
 supervisor=$!
@@ -67,18 +68,22 @@ exit $status"""
 
 
 class _Executor(SlurmExecutor):
-    """It saves its own script with the run, and gives sbatch `real_script`, which has the private values."""
+    """submitit's executor, with the wrapper around its command.
+
+    It saves its own script, which has markers for private values, with the run. sbatch gets the file `real_script`
+    instead.
+    """
 
     real_script: str
     withheld: list[str]  # The variables that sbatch must not see.
 
     @classmethod
     def affinity(cls) -> int:
-        return 2  # A script can be printed where there is no Slurm.
+        return 2  # Always available, so that a script can be printed where there is no Slurm.
 
     @property
     def _submitit_command_str(self) -> str:
-        return _GUARD.format(command=super()._submitit_command_str)
+        return _SUPERVISOR_WRAPPER.format(command=super()._submitit_command_str)
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
         return ["env", *(f"-u{name}" for name in self.withheld), "sbatch", self.real_script]
@@ -88,7 +93,7 @@ class _Executor(SlurmExecutor):
 
 
 def as_job(config: Config) -> tuple[Config, int, int]:
-    """The config with the job's device and ranks; and a node's GPUs and ranks."""
+    """Returns the config with the job's device and number of ranks, and then a node's GPUs and its ranks."""
     slurm = config.slurm.resolved()
     device = config.train.device
     gpus = slurm.gres_gpus or slurm.gpus_per_node
@@ -106,10 +111,10 @@ def as_job(config: Config) -> tuple[Config, int, int]:
 
 
 class Submission:
-    """Checks all that can be checked without the queue, and changes nothing until `submit`.
+    """A job that is about to be submitted. Constructing it validates all that it can, and changes nothing.
 
-    A run that has trained on Slurm keeps its copy of the code, unless it is given `new_code`. If that copy is not this
-    package, it is `own_code`, and the job is submitted by `hand_over`.
+    Unless it is given `new_code`, a run that has trained on Slurm keeps its snapshot of the code. If that holds another
+    k3train than this one, it is `own_code`, and the job must be submitted with `hand_over` instead of `submit`.
     """
 
     def __init__(self, config: Config, intent: Intent = Intent.TRAIN, *, new_code: bool = False) -> None:
@@ -118,30 +123,53 @@ class Submission:
         self._run = RunDir(config.run.dir)
         if {"%", "\\", ":"} & set(config.run.dir):
             raise InputError(f"run.dir={config.run.dir} has %, \\ or :, which a log's path or PYTHONPATH cannot hold")
-        for name in _UNFOLLOWED.keys() & config.slurm.sbatch_flags.keys():
-            raise InputError(f"slurm.options cannot have {name}: {_UNFOLLOWED[name]}")
+        for name in _REFUSED_OPTIONS.keys() & config.slurm.sbatch_flags.keys():
+            raise InputError(f"slurm.options cannot have {name}: {_REFUSED_OPTIONS[name]}")
         self.warnings = check_environment(config.slurm) + _credential_warnings(config)
         check_observers(self.config)
-        notes = check_run(self.config, intent)
+        self._choose_code(new_code)
+        # The checks load the plugins, and must see the text that the job will run.
+        with user_code.importing_from(self._kept_user_folder):
+            notes = check_run(self.config, intent)
         self.previews = notes.previews
         self.warnings += notes.warnings
         self.warnings += split_groups(self.config.parallel, config.slurm.nodes, self.ranks_per_node)
         self.warnings += [warning["reason"] for warning in data_warnings(self.config, origin_if_there(self.config))]
-        self._code = CodeSnapshot.of_this_package(self._run)
-        self.own_code = None
-        if not new_code and self._run.metrics.size() and (last := CodeSnapshot.of_last_job(self._run)) != self._code:
-            self.own_code = last
 
-    def _executors(self, *forms: SlurmConfig) -> Iterator[_Executor]:
-        """One for each form of the ``slurm`` section: as written, resolved, or with markers. Slurm is asked once."""
+    def _choose_code(self, new_code: bool) -> None:
+        """Decides which k3train and which text of the user's modules the job runs."""
+        last = None if new_code else CodeSnapshot.of_last_job(self._run)
+        has_trained = self._run.metrics.size() > 0
+        self.own_code = last if last and has_trained and last.k3train_digest() != code_digest() else None
+        keeps_user_code = has_trained or self._intent == Intent.RESUME
+        self._kept_user_folder = last.user_folder if last and keeps_user_code else None
+
+        found = user_code.collect(self.config.plugin_classes, self._kept_user_folder)
+        self._user_files = found.files
+        self._code = CodeSnapshot.of_this_package(self._run, found.files)
+        if self.own_code and not self.own_code.pins_user_code and found.files:
+            self.warnings.append(
+                "the run's own k3train does not copy your modules, so the job imports them from where they are. "
+                "With --new-code they are copied"
+            )
+        else:
+            self.warnings += found.warnings
+
+    def _executors(self, *variants: SlurmConfig) -> Iterator[_Executor]:
+        """Yields an executor for each variant of the ``slurm`` section: as written, resolved, or with markers.
+
+        Slurm is asked only once for all of them.
+        """
         slurm = self.config.slurm.resolved()
         request = node_request(self.config, self.gpus, self.ranks_per_node)
         defaults = request.defaults()
         if "network" not in slurm.options and client.has_slingshot():
             defaults["network"] = "job_vni"  # Or an agent that is started again could not reach the others.
         wanted = exclusion.request(self._run, slurm, partition_of(slurm))
-        for form in forms:
-            executor = self._executor(form, request.cpus, defaults, replace(wanted, own=form.options.get("exclude")))
+        for variant in variants:
+            executor = self._executor(
+                variant, request.cpus, defaults, replace(wanted, user_exclude=variant.options.get("exclude"))
+            )
             executor.update_parameters(gpus_per_node=None if slurm.gres_gpus else self.gpus or None)
             yield executor
 
@@ -149,11 +177,12 @@ class Submission:
         self, slurm: SlurmConfig, cpus_per_task: int, defaults: dict[str, str | bool], wanted: exclusion.NodeExclusion
     ) -> _Executor:
         options = {name: value for name, value in slurm.sbatch_flags.items() if name != "cpus-per-task"} | defaults
-        options |= ({"exclude": wanted.exclude} if wanted.exclude else {}) | (
-            {"no-kill": True} if slurm.spare_nodes else {}
-        )
+        if wanted.exclude:
+            options["exclude"] = wanted.exclude
+        if slurm.spare_nodes:
+            options["no-kill"] = True
         step = shlex.join(agent_step(slurm, cpus_per_task))
-        code = f"export PYTHONPATH={shlex.quote(str(self._code.folder))}${{PYTHONPATH:+:$PYTHONPATH}}"
+        code = f"export PYTHONPATH={shlex.quote(self._code.python_path())}${{PYTHONPATH:+:$PYTHONPATH}}"
         executor = _Executor(self._run.logs / "slurm", python=f"{shlex.quote(sys.executable)} -P")
         executor.update_parameters(
             nodes=wanted.nodes,
@@ -174,12 +203,12 @@ class Submission:
         return executor
 
     def script(self) -> str:
-        """For the user's own eyes: it has the private values, and variables as they were written."""
+        """Returns the batch script for the user to read, with private values, and variables as they were written."""
         (executor,) = self._executors(self.config.slurm)
         return executor.script()
 
     def hand_over(self, warn: Callable[[str], None], *, dry_run: bool = False) -> str:
-        """Has `own_code` submit the job, or print its script. Gives what that printed."""
+        """Has `own_code` submit the job, or with `dry_run` print its script. Returns what that printed."""
         assert self.own_code
         this = code_name(code_digest(), source_commit())
         warn(f"the job runs the run's own k3train ({self.own_code}), not this one ({this}). --new-code changes that")
@@ -195,7 +224,7 @@ class Submission:
             return self.own_code.resume(self._run, self.config, flags)
 
     def submit(self, warn: Callable[[str], None]) -> str:
-        """Gives the job's id."""
+        """Saves the config and the code in the run directory, submits the job, and returns its id."""
         run = self._run
         if not shutil.which("sbatch"):
             raise InputError(
@@ -209,25 +238,30 @@ class Submission:
         with preparing_start(self.config, self._intent) as warnings:
             for warning in warnings:
                 warn(warning)
-            self._code.write()
+            self._code.write(self._user_files)
             job_id = self._sbatch()
         record_job(run, job_id, last_attempt)
-        self._secure_return(job_id, warn)
+        self._queue_watchdog(job_id, warn)
         return job_id
 
-    def _secure_return(self, job_id: str, warn: Callable[[str], None]) -> None:
-        """Checks that the job may be requeued, which a site's submit filter can forbid, and queues its watchdog."""
-        if (now := client.job_state(job_id)) and not now.may_requeue:
+    def _queue_watchdog(self, job_id: str, warn: Callable[[str], None]) -> None:
+        """Queues the job's watchdog. Warns if that fails, or if a site's submit filter has forbidden requeues."""
+        state = client.job_state(job_id)
+        if state and not state.may_requeue:
             warn(f"Slurm will not requeue job {job_id}, so the run fails at its time limit or a preemption")
         try:
             with _credentials_exported(self.config):
-                WatchdogJob(self._run, self.config.slurm, job_id, self._code.folder).schedule(FIRST_LOOK_SECONDS)
+                WatchdogJob(self._run, self.config.slurm, job_id, self._code).schedule(FIRST_LOOK_SECONDS)
         except K3Error as error:
             reason = without_values(str(error), texts_in("slurm.options", self.config.slurm.resolved().options))
             warn(f"job {job_id} has no watchdog, so it needs a person if it is killed whole or held: {reason}")
 
     def _sbatch(self) -> str:
-        """Slurm keeps a copy of the script, from which it also requeues the job."""
+        """Calls sbatch, and returns the job's id.
+
+        The script with the private values is only a temporary file. Slurm keeps a copy, from which it also requeues the
+        job.
+        """
         slurm = self.config.slurm.resolved()
         real, public = self._executors(slurm, SlurmConfig.model_validate(as_dict(self.config)["slurm"]))
         with tempfile.NamedTemporaryFile("w", prefix="k3-", suffix=".sh") as file, _credentials_exported(self.config):
@@ -253,10 +287,12 @@ def _credential_warnings(config: Config) -> list[str]:
 
 @contextmanager
 def _credentials_exported(config: Config) -> Iterator[None]:
-    """The job inherits the environment, which is the only way for a password in the URI to reach it."""
+    """Exports MLflow's URI while sbatch runs, if it has a password. The environment is its only way to the job."""
     before = dict(os.environ)
-    if config.mlflow.enabled and (uri := tracking_uri(config)) != without_credentials(uri):
-        os.environ[TRACKING_VARIABLE] = uri
+    if config.mlflow.enabled:
+        uri = tracking_uri(config)
+        if uri != without_credentials(uri):
+            os.environ[TRACKING_VARIABLE] = uri
     try:
         yield
     finally:

@@ -1,4 +1,7 @@
-"""The attempts of one supervisor, as the run directory, the terminal and MLflow hear of them."""
+"""Records a job's attempts in the run directory, and reads its earlier failures back after a requeue.
+
+An attempt is one start of the ranks. It has its own number, logs and copy of the config.
+"""
 
 from __future__ import annotations
 
@@ -12,74 +15,83 @@ from k3train.checkpoint.store.tiers import newest_step
 from k3train.config import Config
 from k3train.config.serialize import as_dict, changes_since
 from k3train.errors import InputError
+from k3train.launch.common.faults import FailureKind, Fault, Symptom
 from k3train.launch.common.stacks import spell_ranks
-from k3train.launch.job_environment import JobEnvironment
+from k3train.launch.job_environment import JobEnvironment, Route
 from k3train.launch.slurm.client import job_is_over
 from k3train.launch.supervisor.local_launcher import log_file
+from k3train.launch.supervisor.restart_policy import PastFailure
 from k3train.launch.supervisor.sidecars import Sidecars, check_observers
-from k3train.launch.supervisor.topology import Route
 from k3train.monitoring.console import Console
 from k3train.monitoring.event_text import event_line
 from k3train.monitoring.format import printable
 from k3train.monitoring.provenance import code_change
 from k3train.rundir import RunDir
-from k3train.rundir.events import ENDINGS, ConfigChanged, Event, Start
-from k3train.rundir.lease import Lease, attempt_folder
+from k3train.rundir.events import ENDINGS, ConfigChanged, Event, Faulted, PreemptedWithGrace, Signalled, Start, TimedOut
+from k3train.rundir.lease import Lease, attempt_folder, latest_attempt
 from k3train.storage import locate
 
 
 class Attempts:
-    """Holds the lease from here until `end`. Each start of the ranks is an attempt."""
+    """One supervisor's attempts. It writes the event log, and runs the console and the sidecars.
 
-    def __init__(self, config: Config, placement: JobEnvironment) -> None:
+    It holds the run's lease from its construction until `end`.
+    """
+
+    def __init__(self, config: Config, job_env: JobEnvironment) -> None:
         self._config = config
-        self._placement = placement
+        self._job_env = job_env
         self._run = RunDir(config.run.dir)
-        if placement.job is None:  # A job that has waited in the queue trains without them.
+        if job_env.job is None:  # A job that has waited in the queue trains even if MLflow or the webhook cannot work.
             check_observers(config)
         self._run.create()
-        self._lease = Lease(self._run, job_is_over, placement.job, placement.restarts)
+        self._lease = Lease(self._run, job_is_over, job_env.job, job_env.restarts)
         self._first = self._lease.number
-        self.is_all_told = False  # Whether MLflow and the webhook have the end.
+        self.is_end_reported = False  # Whether MLflow and the webhook have been told of the end.
         self._console: Console | None = None
-        self._observers = Sidecars(config, submitted=placement.job is not None)
+        self._sidecars = Sidecars(config, submitted=job_env.job is not None)
         self._earlier_config = self._run.config_file.read_bytes() if self._run.config_file.exists() else None
 
     @property
     def number(self) -> int:
+        """The current attempt's number."""
         return self._lease.number
 
     def begin(self) -> None:
+        """Records the start of the first attempt, and any change of code or config since the run's last."""
         run = self._run
         values = as_dict(self._config)
         run.events.drop_torn_line()
         self._console = Console(run, self._config.train.steps, log_file(run.attempt_logs(self.number)))
-        self._announce()
+        self._record_start()
         if change := code_change(run, self.number):
             self.record(change)
         earlier = (locate(attempt_folder(run, number) / "config.json") for number in range(self.number - 1, 0, -1))
-        if (file := next((f for f in earlier if f.is_file()), None)) and (
-            changes := changes_since(file.read_json(), values)
-        ):
+        last_config = next((file for file in earlier if file.is_file()), None)
+        changes = changes_since(last_config.read_json(), values) if last_config else {}
+        if changes:
             self.record(ConfigChanged(changes={key: (old, new) for key, (old, new) in changes.items()}))
 
     def renew(self, reason: str) -> None:
-        """Raises `OSError` while the disk is full, and may then be called again."""
+        """Ends the current attempt for `reason`, and begins the next.
+
+        Raises `OSError` while the disk is full, and may then be called again.
+        """
         self._lease.renew(reason)
         if self._console:
             self._console.go_on_in(log_file(self._run.attempt_logs(self.number)))
-        self._announce()
+        self._record_start()
 
-    def _announce(self) -> None:
+    def _record_start(self) -> None:
         self._run.metrics.drop_torn_line()
         with suppress(OSError):
             locate(self._lease.folder / "config.json").write_json(as_dict(self._config))
-        self._observers.announce(self.number)
-        placement = self._placement
-        self.record(Start(host=socket.gethostname(), job=placement.job, ranks=placement.world_size, answers=True))
+        self._sidecars.announce(self.number)
+        job_env = self._job_env
+        self.record(Start(host=socket.gethostname(), job=job_env.job, ranks=job_env.world_size, answers=True))
 
     def record_nodes(self, routes: Mapping[str, Route], ranks: int) -> None:
-        """For a person who has a rank's number from NCCL, and wants its node and switch."""
+        """Writes ``nodes.txt``, in which a person who has a rank's number from NCCL finds its node and switch."""
         lines = (
             f"{name}\t{spell_ranks(range(slot * ranks, (slot + 1) * ranks))}\t{'.'.join(route)}\n"
             for slot, (name, route) in enumerate(routes.items())
@@ -89,34 +101,90 @@ class Attempts:
                 locate(self._lease.folder / "nodes.txt").write_bytes("".join(lines).encode())
 
     def record(self, event: Event) -> None:
+        """Appends an event of the current attempt to the event log."""
         self.append(replace(event, attempt=self.number))
 
     def append(self, event: Event) -> None:
-        """A full disk is the one thing that the journal cannot tell."""
+        """Appends an event as it is. If the disk is full, it is also printed, since the log cannot tell that."""
         if not self._run.events.append(event) and (text := event_line(event)):
             with suppress(OSError):
                 print(printable(text), file=sys.stderr, flush=True)
 
     def catch_up(self) -> None:
+        """Writes the events that are waiting in memory because the disk was full."""
         self._run.events.catch_up()
 
-    def take_back_config(self) -> None:
-        """The next resume must not inherit a mistake."""
+    def restore_config(self) -> None:
+        """Restores the run's earlier config if this one made no step, so that the next resume inherits no mistake."""
         if self._earlier_config and next(self._run.metrics.backward(), {}).get("attempt", 0) < self._first:
             locate(self._run.config_file).write_bytes(self._earlier_config)
 
-    def feed_mlflow(self) -> None:
-        """And send alerts, unless both are under way."""
-        self._observers.start(self.number)
+    def start_sidecars(self) -> None:
+        """Starts the processes that feed MLflow and send alerts, unless they are running."""
+        self._sidecars.start(self.number)
 
     def end(self, state: str, reason: str | None) -> None:
-        """It may be called again, with an end that has turned out otherwise."""
+        """Records how the job ended, releases the lease, and waits for the sidecars to report it.
+
+        It may be called again if the end turns out otherwise, as when Slurm refuses a requeue.
+        """
         step = 0
         with suppress(OSError, InputError):
             step = newest_step(self._run) or 0
         self.record(ENDINGS[state](step=step, reason=reason))
         with suppress(OSError):
             self._lease.release(state, reason)
-        self.is_all_told = self._observers.end(self.number, state, self.record)
+        self.is_end_reported = self._sidecars.end(self.number, state, self.record)
         if self._console:
             self._console.close()
+
+
+def past_failures(run: RunDir, job: str | None) -> list[PastFailure]:
+    """Returns the failures of the job's earlier starts that count against its restarts, so a requeue resets no limit.
+
+    A rollback clears them, since the steps after it would not count as progress.
+    """
+    failures: list[PastFailure] = []
+    for fault in (event for event in _events_of_job(run, job) if isinstance(event, Faulted)):
+        if fault.fault_class == FailureKind.SPIKE:
+            failures = []
+        elif fault.counts:
+            failures.append(
+                PastFailure(fault.fault_class, fault.message, fault.node, fault.step, fault.checkpoint_step)
+            )
+    return failures
+
+
+def was_preempted_with_grace(run: RunDir, job: str | None) -> bool:
+    """Whether the job has ever requeued itself during a preemption's grace time."""
+    return any(isinstance(event, PreemptedWithGrace) for event in _events_of_job(run, job))
+
+
+def unexplained_end(run: RunDir, job: str | None) -> list[Fault]:
+    """Returns a fault if the job's last attempt was killed before it could record its end.
+
+    One that had been signalled first was preempted, which is not the run's fault.
+    """
+    last = latest_attempt(run)
+    if last is None or last.job != job or last.state != "running":
+        return []
+    kinds = {type(event) for event in _events_of_job(run, job) if event.attempt == last.number}
+    if TimedOut in kinds:
+        return [Fault(Symptom.TIMED_OUT, f"attempt {last.number} was killed at its time limit")]
+    if Signalled in kinds:
+        return []
+    return [Fault(Symptom.LOST, f"attempt {last.number} was killed, or lost its batch host {last.host}")]
+
+
+def _events_of_job(run: RunDir, job: str | None) -> list[Event]:
+    """Returns the events of the run's latest attempts, as far back as they were this job's. The oldest comes first."""
+    events: list[Event] = []
+    attempt: list[Event] = []
+    for event in run.events.backward():
+        attempt.append(event)
+        if isinstance(event, Start):
+            if event.job != job:
+                break
+            events += attempt
+            attempt = []
+    return events[::-1]

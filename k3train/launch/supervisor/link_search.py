@@ -1,4 +1,4 @@
-"""Finds the nodes whose link has failed, by trying nodes in pairs. It reads no clock, file or process."""
+"""Finds the nodes whose network link has failed, by testing nodes in pairs. It reads no clock, file or process."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 Pair = tuple[str, str]
-# Has all these pairs exchange data at once, and gives those that could not. No node is in two of them.
+# Has all these pairs exchange data at once, and returns those that could not. No node is in two of them.
 TryPairs = Callable[[Sequence[Pair]], Collection[Pair]]
-_MOST_WITNESS_ROUNDS = 3
+_MOST_CROSS_CHECK_ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class LinkDiagnosis:
+    """The result of a search for failed links."""
+
     bad: dict[str, list[str]]  # Each node at fault, with the peers that it did not reach.
     is_general: bool = False  # So many pairs fail that the network is at fault, and no node.
 
@@ -22,22 +24,22 @@ class LinkDiagnosis:
 
 
 def pairs_of_round(names: Sequence[str], number: int) -> list[Pair]:
-    """A round of a tournament in which each node meets every other. In the first, most pairs are far apart."""
-    seats: list[str | None] = [*names, None] if len(names) % 2 else [*names]
-    shift = number % (len(seats) - 1)
-    moving = seats[1:]
-    seats = [seats[0], *moving[shift:], *moving[:shift]]
-    pairs = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+    """Returns round `number` of a round-robin tournament among the nodes. In the first, most pairs are far apart."""
+    circle: list[str | None] = [*names, None] if len(names) % 2 else [*names]
+    shift = number % (len(circle) - 1)
+    moving = circle[1:]
+    circle = [circle[0], *moving[shift:], *moving[:shift]]
+    pairs = zip(circle[: len(circle) // 2], reversed(circle), strict=False)
     return [(one, other) for one, other in pairs if one is not None and other is not None]
 
 
 def find_bad_links(
     names: Sequence[str], rounds: Iterable[int], try_pairs: TryPairs, doubted: Collection[str] = ()
 ) -> LinkDiagnosis:
-    """Tries the `rounds` until a pair fails, and then finds which of its nodes is at fault.
+    """Tests the pairs of each of the `rounds` until some fail, and then finds which node of each is at fault.
 
-    Each of its nodes meets a witness from outside the pairs that failed, and then the pair is tried again.
-    Where nothing tells two apart, it is one that is `doubted`, or the later.
+    Each node of a failed pair is tested with a third node from outside those pairs, and then the pair is tested again.
+    If nothing tells its two nodes apart, the one that is `doubted` is blamed, or else the later in `names`.
     """
     has_passed: set[str] = set()
 
@@ -50,15 +52,16 @@ def find_bad_links(
     if not failed:
         return LinkDiagnosis({})
     suspects = [node for pair in failed for node in pair]
-    witnesses = sorted(set(names) - set(suspects), key=lambda node: (node not in has_passed, node))
-    if len(names) > 2 and len(suspects) > _MOST_WITNESS_ROUNDS * len(witnesses):
+    third_nodes = sorted(set(names) - set(suspects), key=lambda node: (node not in has_passed, node))
+    if len(names) > 2 and len(suspects) > _MOST_CROSS_CHECK_ROUNDS * len(third_nodes):
         return LinkDiagnosis({}, is_general=True)
 
-    unreached: dict[str, str] = {}  # The witness of each suspect that has failed with it too.
-    for at in range(0, len(suspects), len(witnesses)) if witnesses else ():
-        unreached |= failing(list(zip(suspects[at:], witnesses, strict=False)))
+    unreached: dict[str, str] = {}  # For each suspect that has failed with a third node too, that node.
+    if third_nodes:
+        for first in range(0, len(suspects), len(third_nodes)):
+            unreached |= failing(list(zip(suspects[first:], third_nodes, strict=False)))
     failed = failing(failed)  # The cut may have healed.
-    if failed and witnesses and not has_passed:
+    if failed and third_nodes and not has_passed:
         return LinkDiagnosis({}, is_general=True)
 
     place = {node: index for index, node in enumerate(names)}

@@ -1,8 +1,7 @@
-"""Where agents run, and how one is started there."""
+"""Starts an agent on this machine: for ``k3 train``, or for one task of torchrun or srun."""
 
 from __future__ import annotations
 
-import json
 import os
 import socket
 import subprocess
@@ -10,101 +9,135 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from k3train.launch.common.rpc import INVITATION, Message
-from k3train.launch.common.subprocesses import spawn
-from k3train.launch.job_environment import JobEnvironment, slurm_nodes
-from k3train.launch.slurm.client import JobState
-from k3train.launch.supervisor.restart_policy import SlurmJobStatus
+from k3train.errors import EXIT_STOPPED, K3Error
+from k3train.launch.common.rpc import SUPERVISOR_VARIABLE, SupervisorAddress
+from k3train.launch.common.subprocesses import on_stop_signal, spawn
+from k3train.launch.job_environment import AddressFile, JobEnvironment, slurm_nodes
+from k3train.launch.slurm.client import JobState, SlurmJobStatus
 
-_GOODBYE_SECONDS = 5
+_EXIT_SECONDS = 5
 
 
-def start_agent(invitation: Message, placement: JobEnvironment, log: Path | None) -> subprocess.Popen[bytes]:
-    """On this machine."""
-    seat = {"name": placement.name, "local_rank": placement.local_rank, "ranks_on_node": placement.ranks_on_node}
-    environment = {"PYTHONUNBUFFERED": "1", **os.environ, INVITATION: json.dumps(invitation | seat)}
+def start_agent(address: SupervisorAddress, job_env: JobEnvironment, log: Path | None) -> subprocess.Popen[bytes]:
+    """Starts an agent on this machine, with its output in `log` if that can be opened."""
+    arguments = [job_env.name, str(job_env.local_rank), str(job_env.ranks_on_node)]
+    environment = {"PYTHONUNBUFFERED": "1", **os.environ, SUPERVISOR_VARIABLE: address.to_json()}
     with ExitStack() as stack:
         output = None
         with suppress(OSError):
             output = stack.enter_context(open(log, "ab")) if log else None
         return spawn(
-            "k3train.launch.agent.main", [], stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
+            "k3train.launch.agent.main",
+            arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=environment,
         )
 
 
+def follow(job_env: JobEnvironment, folder: Path, timeout: float) -> str:
+    """Runs a task of torchrun or srun other than the first: one agent, under the first task's supervisor.
+
+    It waits up to `timeout` for the supervisor's `AddressFile` in `folder`. Returns "finished" or "stopped".
+    """
+    agent = start_agent(AddressFile(job_env, folder).read(timeout), job_env, None)
+    try:
+        with on_stop_signal(agent.send_signal):
+            status = agent.wait()
+    finally:
+        agent.kill()
+    if status not in (0, EXIT_STOPPED):
+        raise K3Error(f"rank {job_env.rank} ends with the job. Rank 0 has the reason.")
+    return "stopped" if status else "finished"
+
+
 def log_file(logs: Path) -> Path:
-    """One for each node."""
+    """Returns this node's log file in an attempt's log folder, and makes the folder if it can."""
     with suppress(OSError):
         logs.mkdir(parents=True, exist_ok=True)
     return logs / f"{socket.gethostname()}.log"
 
 
 class LocalLauncher:
-    """This machine. Under torchrun or srun, the other agents come by themselves or not at all."""
+    """The supervisor's interface to where its agents run. This one starts a single agent, on this machine.
 
-    def __init__(self, placement: JobEnvironment) -> None:
-        self.placement = placement
-        self.ranks = placement.ranks
-        self.needed = placement.world_size // placement.ranks
-        self.names = [placement.name_of(index) for index in range(self.needed)]  # In the order of their ranks.
-        self.private = placement.stays_on_this_machine()
+    Under torchrun or srun the other agents are started by their own tasks (see `follow`), and cannot be started again.
+    The methods about the Slurm job do nothing here. `SlurmLauncher` implements them.
+    """
+
+    def __init__(self, job_env: JobEnvironment) -> None:
+        self.job_env = job_env
+        self.ranks = job_env.ranks  # Of each agent.
+        self.needed = job_env.world_size // job_env.ranks  # The agents that train. Any others are spares.
+        self.names = [job_env.name_of(index) for index in range(self.needed)]  # In the order of their ranks.
+        self.private = job_env.stays_on_this_machine()
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def known_hosts(self) -> list[str]:
-        """Some of the job's machines, this one among them. The route to them gives the supervisor's address."""
-        if self.placement.kind == "slurm":
+        """Returns some of the job's machines. The route to them decides which address the supervisor listens on."""
+        if self.job_env.kind == "slurm":
             return [socket.gethostname(), *slurm_nodes()[:2]]
-        return [host for host in (self.placement.master, socket.gethostname()) if host]
+        return [host for host in (self.job_env.master, socket.gethostname()) if host]
 
-    def job(self) -> SlurmJobStatus | None:
-        """Nothing, unless k3train submitted the job."""
+    def job_status(self) -> SlurmJobStatus | None:
+        """Returns what Slurm is doing with the job, or None unless k3train submitted it."""
         return None
 
-    def state(self) -> JobState | None:
-        """All that Slurm says of a job that k3train submitted."""
+    def job_state(self) -> JobState | None:
+        """Returns all that Slurm says of the job, or None if it does not answer or k3train did not submit it."""
         return None
 
     def requeue(self) -> None:
-        """Raises `K3Error` if Slurm refuses, or does not answer."""
+        """Puts the job back into the queue. Raises `K3Error` if Slurm refuses, or does not answer."""
 
     def arm_watchdog(self) -> None:
-        """Has the job's watchdog wait for the job's end, off the run's bad nodes."""
+        """Has the job's watchdog wait for the job's end, and keeps it off the run's bad nodes."""
 
-    def leave(self, *, is_all_told: bool, was_preempted: bool) -> None:
-        """The last call of a job that is not to start again. Unless `is_all_told`, its watchdog tries once more."""
+    def leave(self, *, is_end_reported: bool, was_preempted: bool) -> None:
+        """Cleans up after a job that will not start again.
+
+        Unless `is_end_reported` to MLflow and the webhook, the watchdog stays in the queue to try once more.
+        """
 
     def on_termination(self, job: SlurmJobStatus | None) -> None:
-        """At SIGTERM."""
+        """Called at SIGTERM, with what Slurm is doing with the job."""
 
     def out_of_service(self) -> frozenset[str]:
+        """Returns the nodes that Slurm has down or drained."""
         return frozenset()
 
     def is_viable(self) -> bool:
+        """Whether the job can go on at all, which it cannot without its batch host."""
         return True
 
-    def shunned(self) -> dict[str, str]:
-        """The nodes that must not be used, each with the reason. Asked often."""
+    def unusable_nodes(self) -> dict[str, str]:
+        """Returns the nodes that must not be used, each with the reason. It is called often, and must not block."""
         return {}
 
-    def start(self, names: Sequence[str], invitation: Message, logs: Path) -> None:
-        if (own := self.placement.name) in names:
-            self._processes[own] = start_agent(invitation, self.placement, log_file(logs))
+    def start(self, names: Sequence[str], address: SupervisorAddress, logs: Path) -> None:
+        """Starts an agent on each of these nodes, without waiting for it."""
+        own = self.job_env.name
+        if own in names:
+            self._processes[own] = start_agent(address, self.job_env, log_file(logs))
 
     def may_start_again(self, name: str, *, silent: bool) -> bool:
-        """After its agent has gone or fallen `silent`, and been ended if that is possible."""
+        """Kills an agent that has gone or fallen `silent`, if possible, and returns whether another may be started."""
         if process := self._processes.get(name):
             process.kill()
             process.wait()
         return process is not None
 
     def exit_status(self, name: str) -> int | None:
-        """Of the process that started the agent, if that has ended."""
+        """Returns the exit status of the process that started the agent, or None while that runs."""
         return self._processes[name].poll() if name in self._processes else None
 
     def close(self, *, wait: bool) -> None:
-        """An agent that is still loading would not hear the goodbye for seconds."""
+        """Ends the agents. With `wait` they get a moment to exit by themselves, which is of no use to one still
+        loading.
+        """
         for process in self._processes.values():
             with suppress(subprocess.TimeoutExpired):
-                process.wait(_GOODBYE_SECONDS * wait)
+                process.wait(_EXIT_SECONDS if wait else 0)
             process.kill()
             process.wait()

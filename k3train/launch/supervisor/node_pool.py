@@ -1,360 +1,429 @@
-"""The agents of a job, as their supervisor sees them: which are fit, which train, and which wait as spares."""
+"""The supervisor's view of a job's nodes: which are fit, which train, and which wait as spares."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
 
 from k3train.config import Config
 from k3train.config.serialize import as_message
-from k3train.launch.common.rpc import SENTINEL, Message, SuspendAwareClock
+from k3train.errors import EXIT_FAILED
+from k3train.launch.common.faults import FailureKind, Fault, Symptom, classify, root_cause
+from k3train.launch.common.messages import (
+    CheckLink,
+    CheckStorage,
+    Disconnected,
+    FaultReport,
+    HaltRanks,
+    Heartbeat,
+    Hello,
+    Message,
+    MissingPaths,
+    NodeCutOff,
+    RanksDone,
+    Ready,
+    Setup,
+    Shutdown,
+    StartRanks,
+    StopSignal,
+    Task,
+)
+from k3train.launch.common.rpc import MONITOR_PREFIX, SuspendAwareClock
 from k3train.launch.common.subprocesses import require_connections
+from k3train.launch.job_environment import Route
+from k3train.launch.slurm.client import SlurmJobStatus
 from k3train.launch.supervisor.local_launcher import LocalLauncher
-from k3train.launch.supervisor.restart_policy import FailureKind, Fault, SlurmJobStatus, Symptom, classify, root_cause
 from k3train.launch.supervisor.rpc_server import RpcServer
-from k3train.launch.supervisor.topology import Route, seat, team_size
+from k3train.launch.supervisor.topology import assign_slots, nodes_per_group
 
 _POLL_SECONDS = 0.1
-_SILENCE_SECONDS = (10.0, 60.0)  # The bounds of how long an agent may say nothing.
+# An agent may be silent for the hang timeout, clamped to this range.
+_SHORTEST_SILENCE_SECONDS = 10.0
+_LONGEST_SILENCE_SECONDS = 60.0
 # Once enough nodes are ready for the first start, the others get this long, so that ranks follow the nodes' order.
 _STRAGGLER_SECONDS = 30.0
-_STARTS = 4  # Of an agent that keeps dying before it is ready.
-# Agents that are started again get a step each, which tells whose start failed. Beyond this many, they share.
+_MOST_STARTS = 4  # Of an agent that keeps dying before it is ready.
+# Agents that are started again get a Slurm step each, which tells whose start failed. Beyond this many, they share.
 _MOST_STEPS = 32
+_FAULTS_THAT_RERUN_PREFLIGHT = (FailureKind.GPU, FailureKind.HANG, FailureKind.NETWORK)
 
 
 class _State(Enum):
-    STARTING = auto()
-    READY = auto()
+    STARTING = auto()  # Its agent is loading, in its first preflight, or lost and expected back.
+    READY = auto()  # It runs no ranks. While others train, it is a spare.
     WORKING = auto()
-    HALTING = auto()
-    CHECKING = auto()
-    UNFIT = auto()
+    HALTING = auto()  # It has been told to kill its ranks.
+    CHECKING = auto()  # It takes part in a check that compares nodes.
+    UNFIT = auto()  # The job no longer uses it.
 
 
 @dataclass
 class _Node:
     name: str
-    heard: float
+    heard_at: float
     state: _State = _State.STARTING
     connected: bool = False
-    starts: int = 1
-    ending: Symptom = Symptom.UNFIT  # What it is if it cannot be started: dead, once it has been ready.
-    store: tuple[str, int] = ("", 0)  # Where it would serve rank 0's store.
+    starts: int = 1  # Of its agent, since it was last ready.
+    loss_symptom: Symptom = Symptom.UNFIT  # Its fault's if it cannot be started: DEAD, once it has been ready.
+    store: tuple[str, int] = ("", 0)  # Where it would serve the ranks' store.
     route: Route = ()
-    alone: bool = False  # Whether it was started again in a step of its own.
-    silence: str | None = None  # While it is cut off and may come back, what is said of it if it does not.
+    has_own_step: bool = False  # Whether its agent was started again in a Slurm step of its own.
+    cut_off_reason: str | None = (
+        None  # Set while it may come back from a cut. It is its fault's message if it does not.
+    )
+
+
+@dataclass
+class CheckResult:
+    """A node's answer to a check."""
+
+    passed: bool
+    missing_paths: list[str] | None = None  # For `CheckStorage`. None if the node's check did not get that far.
 
 
 class NodePool:
-    """`on_news` gets the events and stacks of ranks and the signals of agents, and an empty message at every poll.
+    """Starts the nodes' agents, tracks their states, commands them, and collects their faults.
 
-    Polls come as often as messages, so only the sweep, which goes by the clock, may look at every node.
-    A node that is cut off has `link_timeout` seconds to come back.
+    `on_message` gets a node's name and each message that is not about its state: events, stacks, signals and
+    `NodeCutOff`. `on_poll` is called at the end of every poll. A node that is cut off has `link_timeout` seconds to
+    come back. A method that waits takes `give_up`, and returns early once that is true.
+
+    There may be a poll for every message. So only `_check_timeouts`, which goes by the clock, may visit every node.
     """
 
     def __init__(
         self,
         config: Config,
-        hosts: LocalLauncher,
+        launcher: LocalLauncher,
         logs: Path,
-        on_news: Callable[[Message], None],
+        on_message: Callable[[str, Message], None],
+        on_poll: Callable[[], None] = lambda: None,
         link_timeout: float = 0.0,
     ) -> None:
-        require_connections(len(hosts.names), "the supervisor", "agents")
+        require_connections(len(launcher.names), "the supervisor", "agents")
         self._settings = config.resilience
-        self._hosts = hosts
+        self._launcher = launcher
         self._logs = logs
-        self._on_news = on_news
-        self._board = RpcServer(private=hosts.private, hosts=hosts.known_hosts())
+        self._on_message = on_message
+        self._on_poll = on_poll
+        self._server = RpcServer(private=launcher.private, hosts=launcher.known_hosts())
         self._clock = SuspendAwareClock()
-        self.invitation = self._board.invitation
+        self.address = self._server.address
         self.link_timeout = link_timeout
-        self.is_submitted = requeues = hosts.job() is not None
-        self._setup = {
-            "config": as_message(config),
-            "ranks": hosts.ranks,
-            "private": hosts.private,
-            "requeues": requeues,
-        }
-        self._nodes = {name: _Node(name, self._clock()) for name in hosts.names}
+        self.is_submitted = launcher.job_status() is not None
+        self._setup = Setup(as_message(config), launcher.ranks, launcher.private, requeues=self.is_submitted)
+        self._nodes = {name: _Node(name, self._clock()) for name in launcher.names}
         self._count = Counter({_State.STARTING: len(self._nodes)})
-        self._team = team_size(config.parallel, hosts.ranks) if requeues else 1
-        self._slots: list[_Node] = []
-        self._statuses: dict[str, int] = {}  # Of the nodes whose ranks have all left by themselves.
-        self._answers: dict[str, Message] = {}  # To the check under way.
+        self._group_size = nodes_per_group(config.parallel, launcher.ranks) if self.is_submitted else 1
+        self._slots: list[_Node] = []  # The nodes of the current or last attempt, in the order of their ranks.
+        self._statuses: dict[str, int] = {}  # Of the nodes whose ranks have all exited by themselves.
+        self._missing_paths: dict[str, list[str]] = {}  # With `_results`, the answers to the check under way.
+        self._results: dict[str, CheckResult] = {}
         self._to_start: list[_Node] = []
-        self._swept_at = self._clock()
+        self._timeouts_checked_at = self._clock()
         self._faults: list[Fault] = []
-        self._interrupted = self._job_is_ending = False
+        self._interrupted = False  # Whether a fault has ended the current attempt.
+        self._job_is_ending = False
         self._signal: int | None = None
-        self.on_hang: Callable[[Sequence[Fault]], list[Fault]] = lambda _: []  # While the ranks still hang.
-        self._shun()
-        hosts.start([node.name for node in self._in(_State.STARTING)], self.invitation, logs)
+        # Called with the faults of a hang while the ranks still hang. It returns further faults.
+        self.on_hang: Callable[[Sequence[Fault]], list[Fault]] = lambda _: []
+        self._drop_unusable_nodes()
+        launcher.start([node.name for node in self._in_state(_State.STARTING)], self.address, logs)
 
-    def _in(self, *states: _State) -> list[_Node]:
+    def _in_state(self, *states: _State) -> list[_Node]:
         return [node for node in self._nodes.values() if node.state in states]
 
-    def _put(self, node: _Node, state: _State) -> None:
+    def _set_state(self, node: _Node, state: _State) -> None:
         self._count[node.state] -= 1
         self._count[state] += 1
         node.state = state
 
     @property
     def spares(self) -> int:
-        return self._count[_State.READY] - self._hosts.needed
-
-    @property
-    def is_training(self) -> bool:
-        return self._count[_State.WORKING] > 0 and not self._interrupted
+        """Between attempts, the ready nodes beyond those needed. It is negative if too few are ready."""
+        return self._count[_State.READY] - self._launcher.needed
 
     @property
     def idle(self) -> int:
         """The spares that are ready, also while the others train."""
         return self.spares + self._count[_State.WORKING] + self._count[_State.HALTING]
 
+    @property
+    def is_training(self) -> bool:
+        return self._count[_State.WORKING] > 0 and not self._interrupted
+
     def has(self, name: str) -> bool:
+        """Whether the node is part of the job and still in use."""
         return name in self._nodes and self._nodes[name].state != _State.UNFIT
 
     def is_working(self, name: str) -> bool:
         return name in self._nodes and self._nodes[name].state == _State.WORKING
 
+    def ready(self) -> list[str]:
+        """Returns the names of the nodes that are ready."""
+        return [node.name for node in self._in_state(_State.READY)]
+
+    def store_of(self, name: str) -> tuple[str, int]:
+        """Returns the address at which a ready node would serve the ranks' store."""
+        return self._nodes[name].store
+
     def gather(self, give_up: Callable[[], bool]) -> list[Fault]:
-        """Waits until enough nodes are ready, or no more will be. Gives all faults since the last call."""
+        """Waits until enough nodes are ready, or no more will be. Returns the faults that have not been taken yet."""
         enough_since = None
         while not give_up():
             if self.spares >= 0 and enough_since is None:
                 enough_since = self._clock()
-            patient = not self._slots and self._clock() - (enough_since or self._clock()) < _STRAGGLER_SECONDS
-            awaited = self._count[_State.STARTING] and (patient or self.spares < 0)
-            if not (self._count[_State.HALTING] or awaited):
+            is_first_start = not self._slots
+            awaits_stragglers = is_first_start and self._clock() - (enough_since or self._clock()) < _STRAGGLER_SECONDS
+            awaits_starts = self._count[_State.STARTING] > 0 and (awaits_stragglers or self.spares < 0)
+            if not (self._count[_State.HALTING] or awaits_starts):
                 break
             self.poll()
         return self.take_faults()
 
-    def ready(self) -> list[str]:
-        return [node.name for node in self._in(_State.READY)]
-
-    def store_of(self, name: str) -> tuple[str, int]:
-        return self._nodes[name].store
-
-    def check(self, orders: Mapping[str, Message], give_up: Callable[[], bool]) -> dict[str, Message]:
-        """Has each of these ready nodes run a check. Gives the answers of those that are ready again."""
-        self._answers = {name: {} for name in orders}
-        for name, order in orders.items():
-            self._put(self._nodes[name], _State.CHECKING)
-            self._board.send(name, "check", **order)
+    def check(
+        self, checks: Mapping[str, CheckStorage | CheckLink], give_up: Callable[[], bool]
+    ) -> dict[str, CheckResult]:
+        """Has each of these ready nodes run its check. Returns the results of those that are ready again."""
+        self._missing_paths = {}
+        self._results = {}
+        for name, check in checks.items():
+            self._set_state(self._nodes[name], _State.CHECKING)
+            self._server.send(name, check)
         while self._count[_State.CHECKING] and not give_up():
             self.poll()
-        return {name: answer for name, answer in self._answers.items() if "passed" in answer}
+        return {name: self._results[name] for name in checks if name in self._results}
 
     def take_faults(self) -> list[Fault]:
+        """Returns the faults collected so far, and forgets them."""
         faults = self._faults
         self._faults = []
         return faults
 
-    def take_idle_losses(self) -> list[Fault]:
-        """The spares that have been found dead or unfit while the others train in peace."""
-        if not (self._faults and self._count[_State.WORKING]) or self._interrupted or self._job_is_ending:
+    def take_faults_of_spares(self) -> list[Fault]:
+        """Takes the faults of spares that were found dead or unfit while the other nodes train undisturbed."""
+        if not (self._faults and self.is_training) or self._job_is_ending:
             return []
-        self._job_is_ending = (
-            self._hosts.job() != SlurmJobStatus.RUNNING
-        )  # That is for good, so Slurm is not asked again.
+        # Spares also vanish when Slurm ends the job. That is final, so Slurm is not asked again.
+        self._job_is_ending = self._launcher.job_status() != SlurmJobStatus.RUNNING
         return [] if self._job_is_ending else self.take_faults()
 
     def missing(self) -> list[Fault]:
-        """For each node that was lost and has not come back."""
-        lost = [node for node in self._in(_State.STARTING) if node.ending == Symptom.DEAD and not node.connected]
+        """Returns a fault for each node that was lost and has not come back."""
+        starting = self._in_state(_State.STARTING)
+        lost = [node for node in starting if node.loss_symptom == Symptom.DEAD and not node.connected]
         return [Fault(Symptom.DEAD, "was lost", node.name, time=time.time()) for node in lost]
 
-    def seat(self) -> dict[str, Route]:
-        """Chooses the nodes for the next `run`, and gives them in the order of their ranks."""
-        ready = {node.name: node.route for node in self._in(_State.READY)}
-        before: list[str | None] = [node.name for node in self._slots] or [None] * self._hosts.needed
-        self._slots = [self._nodes[name] for name in seat(ready, before, self._team)]
+    def assign_slots(self) -> dict[str, Route]:
+        """Chooses the nodes for the next `run`, and returns them with their routes in the order of their ranks."""
+        ready = {node.name: node.route for node in self._in_state(_State.READY)}
+        before: list[str | None] = [node.name for node in self._slots] or [None] * self._launcher.needed
+        self._slots = [self._nodes[name] for name in assign_slots(ready, before, self._group_size)]
         return {node.name: node.route for node in self._slots}
 
     def run(
-        self, attempt: int, logs: Path, give_up: Callable[[], bool], evaluate: dict[str, Any] | None = None
+        self, task: Task, attempt: int, logs: Path, give_up: Callable[[], bool], *, recheck: bool = True
     ) -> int | None:
-        """Gives the ranks' exit status, or nothing after a fault."""
+        """Starts the ranks for `task`, and waits for them. Returns their exit status, or None after a fault.
+
+        After a fault the ranks are halted, and `gather` returns the faults. With `recheck`, a fault that may be the
+        hardware's has the nodes repeat their preflight.
+        """
         self._logs = logs
         self._statuses = {}
         self._interrupted = False
-        self.seat()
+        self.assign_slots()
         host, port = self._slots[0].store
-        order = {"attempt": attempt, "logs": str(logs), "evaluate": evaluate, "host": host, "port": port}
         for slot, node in enumerate(self._slots):
-            self._put(node, _State.WORKING)
-            self._board.send(node.name, "start", slot=slot, slots=len(self._slots), **order)
+            self._set_state(node, _State.WORKING)
+            self._server.send(node.name, StartRanks(task, attempt, str(logs), host, port, slot, len(self._slots)))
         while not self._interrupted:
             if len(self._statuses) == len(self._slots):
                 return self._statuses[self._slots[0].name]
             if give_up():
                 return None
             self.poll()
-        self._faults = self._faults or [Fault(Symptom.LOST, "Slurm has taken the batch host out of the job")]
-        if (kind := classify(root_cause(self._faults))) == FailureKind.HANG:
+        if not self._faults:
+            self._faults = [Fault(Symptom.LOST, "Slurm has taken the batch host out of the job")]
+        kind = classify(root_cause(self._faults))
+        if kind == FailureKind.HANG:
             self._faults.extend(self.on_hang(list(self._faults)))
-        self.halt(check=kind in (FailureKind.GPU, FailureKind.HANG, FailureKind.NETWORK) and evaluate is None)
+        self.halt(rerun_preflight=recheck and kind in _FAULTS_THAT_RERUN_PREFLIGHT)
         return None
 
-    def halt(self, *, check: bool) -> None:
-        for name in self.tell_workers("halt", check=check):
-            self._put(self._nodes[name], _State.HALTING)
+    def halt(self, *, rerun_preflight: bool) -> None:
+        """Has the working nodes kill their ranks, and then report as ready."""
+        for name in self.send_to_workers(HaltRanks(rerun_preflight)):
+            self._set_state(self._nodes[name], _State.HALTING)
 
-    def tell_workers(self, type: str, **fields: object) -> list[str]:
-        for name in (names := [node.name for node in self._in(_State.WORKING)]):
-            self._board.send(name, type, **fields)
+    def send_to_workers(self, message: Message) -> list[str]:
+        """Sends a message to the working nodes, and returns their names."""
+        names = [node.name for node in self._in_state(_State.WORKING)]
+        for name in names:
+            self._server.send(name, message)
         return names
 
+    def send_to_monitors(self, message: Message) -> None:
+        """Sends a message to the processes that watch this supervisor (see `slurm.supervisor_monitor`)."""
+        for name in self._server.callers():
+            if name.startswith(MONITOR_PREFIX):
+                self._server.send(name, message)
+
     def signal(self, number: int) -> None:
+        """Passes a stop signal on to all agents, and to any that connects later."""
         self._signal = number
-        self._board.send_to_all("signal", number=number)
+        self._server.send_to_all(StopSignal(number))
 
     def retire(self, name: str) -> None:
+        """Stops using a node and ends its agent, without a fault."""
         if node := self._nodes.get(name):
-            self._put(node, _State.UNFIT)
-            self._board.send(name, "end", status=1)
+            self._set_state(node, _State.UNFIT)
+            self._server.send(name, Shutdown(EXIT_FAILED))
 
     def expel(self, name: str, message: str) -> None:
-        self._condemn(self._nodes[name], Fault(Symptom.DEAD, message))
+        """Retires a node as if it had died. If it is working, that ends the attempt."""
+        self._fail(self._nodes[name], Fault(Symptom.DEAD, message))
 
     def reject(self, name: str, message: str) -> None:
-        """For a node that has failed a check."""
-        self._condemn(self._nodes[name], Fault(Symptom.UNFIT, message))
-
-    def tell_sentinels(self, type: str) -> None:
-        for name in self._board.callers():
-            if name.startswith(f"{SENTINEL} "):
-                self._board.send(name, type)
+        """Retires a node that has failed a check."""
+        self._fail(self._nodes[name], Fault(Symptom.UNFIT, message))
 
     def readmit(self, name: str) -> None:
+        """Starts a new agent on a retired node."""
         node = self._nodes[name]
         node.starts = 1
         node.connected = False
-        node.heard = self._clock()
-        node.silence = None
-        self._board.hang_up(name)
-        self._put(node, _State.STARTING)
+        node.heard_at = self._clock()
+        node.cut_off_reason = None
+        self._server.disconnect(name)
+        self._set_state(node, _State.STARTING)
         self._to_start.append(node)
 
     def poll(self) -> None:
-        for name, message in self._board.poll(_POLL_SECONDS):
+        """Waits briefly for messages and handles them. When it is time, also restarts agents and checks timeouts."""
+        for name, message in self._server.poll(_POLL_SECONDS):
             if name in self._nodes:
-                self._hear(self._nodes[name], message)
-        if (now := self._clock()) - self._swept_at >= _POLL_SECONDS:
-            self._swept_at = now
-            self._start_again()
-            self._sweep(now)
-        self._on_news({})
+                self._handle(self._nodes[name], message)
+        now = self._clock()
+        if now - self._timeouts_checked_at >= _POLL_SECONDS:
+            self._timeouts_checked_at = now
+            self._restart_agents()
+            self._check_timeouts(now)
+        self._on_poll()
 
-    def _start_again(self) -> None:
+    def close(self, status: int, local_folder: str | None = None) -> None:
+        """Ends all agents with `status`. They delete `local_folder` in ``checkpoint.local_dir``, if it is given."""
+        self._server.send_to_all(Shutdown(status, local_folder))
+        self._launcher.close(wait=not self._count[_State.STARTING])
+        self._server.close()
+
+    def _restart_agents(self) -> None:
         nodes = [node for node in self._to_start if node.state == _State.STARTING]
         self._to_start = []
-        size = max(1, -(-len(nodes) // _MOST_STEPS))
-        for step in (nodes[at : at + size] for at in range(0, len(nodes), size)):
-            step[0].alone = len(step) == 1
-            self._hosts.start([node.name for node in step], self.invitation, self._logs)
+        nodes_per_step = max(1, math.ceil(len(nodes) / _MOST_STEPS))
+        for first in range(0, len(nodes), nodes_per_step):
+            step = nodes[first : first + nodes_per_step]
+            step[0].has_own_step = len(step) == 1
+            self._launcher.start([node.name for node in step], self.address, self._logs)
 
-    def _sweep(self, now: float) -> None:
-        silence = min(max(self._settings.hang_timeout_seconds, _SILENCE_SECONDS[0]), _SILENCE_SECONDS[1])
-        starting = self._in(_State.STARTING)
-        for node in self._in(_State.READY, _State.WORKING, _State.HALTING, _State.CHECKING):
-            if now - node.heard > silence:
+    def _check_timeouts(self, now: float) -> None:
+        """Finds the nodes that have fallen silent, have not started, or have not come back from a cut."""
+        silence = min(max(self._settings.hang_timeout_seconds, _SHORTEST_SILENCE_SECONDS), _LONGEST_SILENCE_SECONDS)
+        starting = self._in_state(_State.STARTING)
+        for node in self._in_state(_State.READY, _State.WORKING, _State.HALTING, _State.CHECKING):
+            if now - node.heard_at > silence:
                 self._lose(node, f"has not been heard from for {silence:g} s", silent=True)
         for node in starting:
-            status = None if node.connected else self._hosts.exit_status(node.name)
-            if node.silence and status is None:
-                if now - node.heard > self.link_timeout:
-                    self._condemn(node, Fault(Symptom.DEAD, node.silence))
-            elif now - node.heard > self._settings.start_timeout_seconds:
+            status = None if node.connected else self._launcher.exit_status(node.name)
+            if node.cut_off_reason and status is None:
+                if now - node.heard_at > self.link_timeout:
+                    self._fail(node, Fault(Symptom.DEAD, node.cut_off_reason))
+            elif now - node.heard_at > self._settings.start_timeout_seconds:
                 self._lose(node, f"has not started in {self._settings.start_timeout_seconds:g} s", silent=True)
-            elif status is not None and status > 0 and node.alone:
-                self._condemn(node, Fault(node.ending, "cannot be started"))
+            elif status is not None and status > 0 and node.has_own_step:
+                self._fail(node, Fault(node.loss_symptom, "cannot be started"))
             elif status is not None:
                 self._lose(node, "cannot be started")
-        self._shun()
+        self._drop_unusable_nodes()
 
-    def _shun(self) -> None:
-        for name, reason in self._hosts.shunned().items():
+    def _drop_unusable_nodes(self) -> None:
+        for name, reason in self._launcher.unusable_nodes().items():
             if name in self._nodes:
-                self._condemn(self._nodes[name], Fault(Symptom.DEAD, reason))
-        self._interrupted = self._interrupted or not self._hosts.is_viable()
+                self._fail(self._nodes[name], Fault(Symptom.DEAD, reason))
+        self._interrupted = self._interrupted or not self._launcher.is_viable()
 
-    def _hear(self, node: _Node, message: Message) -> None:
-        node.heard = self._clock()
-        kind = message["type"]
+    def _handle(self, node: _Node, message: Message) -> None:
+        node.heard_at = self._clock()
         if node.state == _State.UNFIT:
-            self._board.send(node.name, "end", status=1)
-        elif kind == "hello":
-            node.connected = True
-            node.silence = None
-            self._board.send(node.name, "setup", **self._setup)
-            if self._signal:
-                self._board.send(node.name, "signal", number=self._signal)
-        elif kind == "unseen" and node.state == _State.CHECKING:
-            self._answers[node.name]["unseen"] = message["paths"]
-        elif kind == "ready":
-            if node.state == _State.CHECKING:
-                self._answers[node.name]["passed"] = message["passed"]
-            self._put(node, _State.READY)
-            node.store = (message["host"], message["port"])
-            node.route = tuple(message["route"])
-            node.starts = 0
-            node.ending = Symptom.DEAD
-        elif kind == "done":
-            self._statuses[node.name] = message["status"]
-        elif kind == "gone":
-            is_cut = message["is_cut"]
-            self._lose(node, "has been cut off" if is_cut else "has lost its agent", silent=is_cut)
-        elif kind == "fault" and message["fault"]["seen"] == Symptom.UNFIT:
-            self._condemn(node, Fault(**message["fault"]))
-        elif kind == "fault":
-            self._faults.append(Fault(**message["fault"]))
-            self._interrupted = True
-        elif kind != "beat":
-            self._on_news(message | {"name": node.name})
+            self._server.send(node.name, Shutdown(EXIT_FAILED))
+            return
+        match message:
+            case Heartbeat():
+                pass
+            case Hello():
+                node.connected = True
+                node.cut_off_reason = None
+                self._server.send(node.name, self._setup)
+                if self._signal:
+                    self._server.send(node.name, StopSignal(self._signal))
+            case MissingPaths(paths):
+                self._missing_paths[node.name] = paths
+            case Ready():
+                if node.state == _State.CHECKING:
+                    self._results[node.name] = CheckResult(message.passed_check, self._missing_paths.get(node.name))
+                self._set_state(node, _State.READY)
+                node.store = (message.host, message.port)
+                node.route = tuple(message.route)
+                node.starts = 0
+                node.loss_symptom = Symptom.DEAD
+            case RanksDone(status):
+                self._statuses[node.name] = status
+            case Disconnected(is_cut):
+                self._lose(node, "has been cut off" if is_cut else "has lost its agent", silent=is_cut)
+            case FaultReport(fault) if fault.seen == Symptom.UNFIT:
+                self._fail(node, fault)
+            case FaultReport(fault):
+                self._faults.append(fault)
+                self._interrupted = True
+            case _:
+                self._on_message(node.name, message)
 
-    def _note(self, node: _Node, message: str) -> None:
-        """Only a node at work interrupts the others."""
+    def _interrupt_if_working(self, node: _Node, message: str) -> None:
+        """Ends the attempt with a fault if the lost node's ranks were still running."""
         if node.state in (_State.WORKING, _State.HALTING) and node.name not in self._statuses:
             self._faults.append(Fault(Symptom.LOST, message, node.name, time=time.time()))
             self._interrupted = True
 
-    def _condemn(self, node: _Node, fault: Fault) -> None:
+    def _fail(self, node: _Node, fault: Fault) -> None:
+        """Records the fault as the node's, and retires the node."""
         if node.state != _State.UNFIT:
             if node.state == _State.WORKING:
-                self._note(node, fault.message)
+                self._interrupt_if_working(node, fault.message)
             self._faults.append(replace(fault, node=node.name, time=time.time()))
             self.retire(node.name)
 
     def _lose(self, node: _Node, message: str, *, silent: bool = False) -> None:
-        is_late = node.state == _State.STARTING and self._clock() - node.heard > self._settings.start_timeout_seconds
-        may_come_back = silent and not is_late and self.link_timeout > 0
-        node.silence = None
-        self._note(node, message)
-        self._board.hang_up(node.name)
-        self._put(node, _State.STARTING)
+        """Handles the loss of an agent: starts another, waits for a `silent` one to come back, or fails the node."""
+        waited = self._clock() - node.heard_at
+        never_started = node.state == _State.STARTING and waited > self._settings.start_timeout_seconds
+        may_come_back = silent and not never_started and self.link_timeout > 0
+        node.cut_off_reason = None
+        self._interrupt_if_working(node, message)
+        self._server.disconnect(node.name)
+        self._set_state(node, _State.STARTING)
         node.connected = False
-        node.alone = False
-        node.heard = self._clock()
-        if self._hosts.may_start_again(node.name, silent=silent) and node.starts < _STARTS:
+        node.has_own_step = False
+        node.heard_at = self._clock()
+        if self._launcher.may_start_again(node.name, silent=silent) and node.starts < _MOST_STARTS:
             node.starts = max(node.starts, 1) + 1
             self._to_start.append(node)
         elif may_come_back:
-            node.silence = message
-            self._on_news({"type": "awaited", "name": node.name, "reason": message})
+            node.cut_off_reason = message
+            self._on_message(node.name, NodeCutOff(message))
         else:
-            self._condemn(node, Fault(node.ending, message))
-
-    def close(self, status: int, drop: str | None = None) -> None:
-        """`drop` names the folder in ``checkpoint.local_dir`` that the nodes are to delete."""
-        self._board.send_to_all("end", status=status, drop=drop)
-        self._hosts.close(wait=not self._count[_State.STARTING])
-        self._board.close()
+            self._fail(node, Fault(node.loss_symptom, message))

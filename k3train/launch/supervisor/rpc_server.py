@@ -1,99 +1,114 @@
-"""The supervisor's end of its channels. Only a caller with the invitation's token is heard."""
+"""The supervisor's TCP server, which agents and monitors connect to. Only a caller with the job's token is heard."""
 
 from __future__ import annotations
 
 import selectors
 import socket
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from k3train.launch.common.rpc import Connection, Message
+from k3train.launch.common.messages import Disconnected, Hello, Message
+from k3train.launch.common.rpc import Connection, SupervisorAddress
 from k3train.network.addresses import LOOPBACK, listen, reachable_address
 from k3train.network.handshake import ServerHandshake, new_token
 
 _SEND_SECONDS = 10
 
 
-class RpcServer:
-    """The supervisor's listener and its callers. A poll costs what has come, however many callers are silent.
+class _Caller(NamedTuple):
+    connection: Connection
+    descriptor: int  # Kept for the selector, since a closed connection no longer knows it.
+    pid: int
 
-    A `private` one listens on loopback, and any other on this machine's address towards `hosts`.
+
+class RpcServer:
+    """Accepts callers, and exchanges messages with them by the names that they give in their `Hello`.
+
+    A poll's cost grows with the messages received, not with idle connections. A `private` server listens on loopback,
+    and any other on this machine's address towards `hosts`.
     """
 
     def __init__(self, *, private: bool, hosts: Sequence[str] = ()) -> None:
         token = new_token()
-        self._gate = ServerHandshake(listen(LOOPBACK if private else reachable_address(hosts)), token)
-        host, port = self._gate.endpoint
-        self.invitation: Message = {"host": host, "port": port, "token": token}
-        self._unnamed: dict[Connection, int] = {}  # With their descriptors, which a closed channel no longer knows.
-        self._callers: dict[str, tuple[Connection, int]] = {}
-        self._pids: dict[str, int] = {}
+        self._handshake = ServerHandshake(listen(LOOPBACK if private else reachable_address(hosts)), token)
+        host, port = self._handshake.endpoint
+        self.address = SupervisorAddress(host, port, token)
+        self._unnamed: dict[Connection, int] = {}  # Those whose `Hello` has not come, with their descriptors.
+        self._callers: dict[str, _Caller] = {}
+        # A key's data is a caller's name, an unnamed connection, or None for the listener.
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self._gate, selectors.EVENT_READ)
+        self._selector.register(self._handshake, selectors.EVENT_READ)
 
     def poll(self, seconds: float) -> list[tuple[str, Message]]:
-        """What has come, by caller. Each caller's first message is ``hello``, and its last is ``gone``."""
+        """Waits up to `seconds`, and returns the messages that have come, each with its caller's name.
+
+        A caller's first message is `Hello`, and its last is `Disconnected`.
+        """
         ready = [key.data for key, _ in self._selector.select(seconds)]
-        news = []
+        received: list[tuple[str, Message]] = []
         for name in (source for source in ready if isinstance(source, str)):
-            channel = self._callers[name][0]
-            news += [(name, message) for message in channel.receive()]
-            if channel.closed:
-                news.append((name, {"type": "gone", "is_cut": channel.is_cut}))
-                self.hang_up(name)
-        for channel in (source for source in ready if isinstance(source, Connection)):
-            news += self._introduce(channel)
+            connection = self._callers[name].connection
+            received += [(name, message) for message in connection.receive()]
+            if connection.closed:
+                received.append((name, Disconnected(connection.is_cut)))
+                self.disconnect(name)
+        for connection in (source for source in ready if isinstance(source, Connection)):
+            received += self._read_hello(connection)
         if None in ready:
-            for connection in self._gate.admit():
-                self._add(connection)
-        return news
+            for accepted in self._handshake.admit():
+                self._add(accepted)
+        return received
 
-    def _add(self, connection: socket.socket) -> None:
-        connection.settimeout(_SEND_SECONDS)
-        channel = Connection(connection)
-        self._unnamed[channel] = self._selector.register(channel.fileno(), selectors.EVENT_READ, channel).fd
+    def _add(self, accepted: socket.socket) -> None:
+        accepted.settimeout(_SEND_SECONDS)
+        connection = Connection(accepted)
+        self._unnamed[connection] = self._selector.register(connection.fileno(), selectors.EVENT_READ, connection).fd
 
-    def _drop(self, channel: Connection, descriptor: int) -> None:
+    def _drop(self, connection: Connection, descriptor: int) -> None:
         self._selector.unregister(descriptor)
-        channel.close()
+        connection.close()
 
-    def _introduce(self, channel: Connection) -> list[tuple[str, Message]]:
-        messages = channel.receive()
-        if not (messages or channel.closed):
+    def _read_hello(self, connection: Connection) -> list[tuple[str, Message]]:
+        """Registers a new connection under its name and returns its messages. Drops it if that name is connected."""
+        messages = connection.receive()
+        if not (messages or connection.closed):
             return []
-        descriptor = self._unnamed.pop(channel)
-        if not messages or (name := messages[0]["name"]) in self._callers:
-            self._drop(channel, descriptor)
-            return self._hear_of_cut(messages[0]) if messages else []
-        self._callers[name] = channel, descriptor
-        self._pids[name] = messages[0]["pid"]
-        self._selector.modify(descriptor, selectors.EVENT_READ, name)
-        return [(name, message) for message in messages]
-
-    def _hear_of_cut(self, hello: Message) -> list[tuple[str, Message]]:
-        """A caller that is back shows that its old connection is dead. Its next call is taken."""
-        name = hello["name"]
-        if not (hello["again"] and hello["pid"] == self._pids[name]):
+        descriptor = self._unnamed.pop(connection)
+        hello = messages[0] if messages else None
+        if not isinstance(hello, Hello):
+            self._drop(connection, descriptor)
             return []
-        self.hang_up(name)
-        return [(name, {"type": "gone", "is_cut": True})]
+        if existing := self._callers.get(hello.name):
+            self._drop(connection, descriptor)
+            if hello.is_reconnect and hello.pid == existing.pid:
+                # The same process is back, so its old connection is dead. Its next call will be accepted.
+                self.disconnect(hello.name)
+                return [(hello.name, Disconnected(is_cut=True))]
+            return []
+        self._callers[hello.name] = _Caller(connection, descriptor, hello.pid)
+        self._selector.modify(descriptor, selectors.EVENT_READ, hello.name)
+        return [(hello.name, message) for message in messages]
 
-    def send(self, name: str, type: str, **fields: object) -> None:
-        if name in self._callers:
-            self._callers[name][0].send(type, **fields)
+    def send(self, name: str, message: Message) -> None:
+        """Sends a message to that caller, if it is connected."""
+        if caller := self._callers.get(name):
+            caller.connection.send(message)
 
     def callers(self) -> list[str]:
         return list(self._callers)
 
-    def send_to_all(self, type: str, **fields: object) -> None:
-        for channel, _ in self._callers.values():
-            channel.send(type, **fields)
+    def send_to_all(self, message: Message) -> None:
+        for caller in self._callers.values():
+            caller.connection.send(message)
 
-    def hang_up(self, name: str) -> None:
-        if name in self._callers:
-            self._drop(*self._callers.pop(name))
+    def disconnect(self, name: str) -> None:
+        if caller := self._callers.pop(name, None):
+            self._drop(caller.connection, caller.descriptor)
 
     def close(self) -> None:
-        for channel, _ in (*self._unnamed.items(), *self._callers.values()):
-            channel.close()
+        for connection in self._unnamed:
+            connection.close()
+        for caller in self._callers.values():
+            caller.connection.close()
         self._selector.close()
-        self._gate.close()
+        self._handshake.close()

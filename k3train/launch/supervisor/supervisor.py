@@ -1,6 +1,7 @@
-"""Sees a run through its failures. It holds the lease, hears from every node, and does what the policy says.
+"""The supervisor's main loop: starts the ranks, waits for their end or a fault, and does what the policy decides.
 
-It never loads torch. There is one for a job: the ``k3 train`` process, or the batch script's.
+A job has one supervisor: the ``k3 train`` process, or the batch script's. It holds the run's lease, and never loads
+torch.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 from k3train.checkpoint.store import retention
 from k3train.checkpoint.store.holds import let_go
@@ -17,31 +19,35 @@ from k3train.checkpoint.store.tiers import Tier, newest_step, node_folder_name
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED, EXIT_STOPPED, InputError, K3Error, RequeueRefused
 from k3train.launch.activity import refuse_if_queued
-from k3train.launch.common.rpc import Message, event_in
+from k3train.launch.common import stack_dump
+from k3train.launch.common.faults import FailureKind, Fault, Symptom
+from k3train.launch.common.messages import (
+    CheckCluster,
+    EventReport,
+    Message,
+    NodeCutOff,
+    NodeStacks,
+    RunDirMissing,
+    StopSignal,
+    Train,
+)
 from k3train.launch.common.subprocesses import on_stop_signal
 from k3train.launch.job_environment import AddressFile
 from k3train.launch.prepare_run import preparing_start
-from k3train.launch.supervisor.attempts import Attempts
-from k3train.launch.supervisor.failure_history import strikes, unexplained_end, was_preempted_with_grace
-from k3train.launch.supervisor.hang_detector import Desk
+from k3train.launch.slurm.client import SlurmJobStatus
+from k3train.launch.supervisor.attempts import Attempts, past_failures, unexplained_end, was_preempted_with_grace
+from k3train.launch.supervisor.hang_detector import HangDetector
 from k3train.launch.supervisor.local_launcher import LocalLauncher
 from k3train.launch.supervisor.node_checks import NodeChecks, needed_paths
 from k3train.launch.supervisor.node_pool import NodePool
-from k3train.launch.supervisor.restart_policy import (
-    Decision,
-    FailureKind,
-    Fault,
-    JobSnapshot,
-    PastFailure,
-    RestartAction,
-    SlurmJobStatus,
-    Symptom,
-    decide,
-)
+from k3train.launch.supervisor.node_replacer import NodeReplacer
+from k3train.launch.supervisor.restart_policy import Decision, JobSnapshot, PastFailure, RestartAction, decide
+from k3train.launch.supervisor.run_dir_poller import RunDirPoller
 from k3train.launch.validate import check_resolved, check_run
 from k3train.monitoring.format import printable
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import bad_node_records, forget_bad_node, record_bad_node
+from k3train.rundir.cluster_check import is_checkup
 from k3train.rundir.events import (
     Faulted,
     JobEnding,
@@ -58,63 +64,94 @@ from k3train.rundir.experiment import Intent
 from k3train.rundir.rollbacks import last_line
 from k3train.storage import is_there
 
-_DOUBLE_PRESS_SECONDS = 1.0
-_FULL_DISK_PAUSE_SECONDS = 2.0
-_REQUEST_SECONDS = 0.5
-_STATUSES = {"finished": 0, "stopped": EXIT_STOPPED, "requeued": EXIT_STOPPED, "failed": EXIT_FAILED}
+_DOUBLE_PRESS_SECONDS = 1.0  # A second SIGINT within this time is the same Ctrl-C, passed on by another process.
+_FULL_DISK_RETRY_SECONDS = 2.0
+_REQUEST_SECONDS = 0.5  # Between two reads of the run directory.
+_EXIT_STATUSES = {"finished": 0, "stopped": EXIT_STOPPED, "requeued": EXIT_STOPPED, "failed": EXIT_FAILED}
+
+
+class _Ending(NamedTuple):
+    """How the job ends."""
+
+    state: str  # finished, stopped, requeued or failed
+    reason: str | None
+
+
+class _Signal(NamedTuple):
+    number: int
+    time: float
+
+    @property
+    def name(self) -> str:
+        return signal.Signals(self.number).name
 
 
 class Supervisor:
-    """`signals` are those that the caller has caught so far. Only a run that was not submitted has an `intent`."""
+    """Runs a job's attempts until the run finishes, stops, fails or goes back into the queue.
 
+    `signals` are the stop signals that the caller has caught so far. `intent` says how the user started a run that was
+    not submitted, and so is validated here.
+    """
+
+    # These exist once `run` has taken the lease.
     _attempts: Attempts
-    _fleet: NodePool
-    _desk: Desk
+    _pool: NodePool
+    _poller: RunDirPoller
+    _hang_detector: HangDetector
+    _replacer: NodeReplacer
 
     def __init__(
-        self, config: Config, hosts: LocalLauncher, signals: Sequence[int] = (), intent: Intent = Intent.TRAIN
+        self, config: Config, launcher: LocalLauncher, signals: Sequence[int] = (), intent: Intent = Intent.TRAIN
     ) -> None:
         self._intent = intent
         self._config = config
-        self._hosts = hosts
+        self._launcher = launcher
         self._run = RunDir(config.run.dir)
-        self._submitted = hosts.job() is not None
-        self._early = signals
-        self._caught = list[tuple[int, float]]()
-        self._signal: tuple[str, float] | None = None
-        self._progress = 0, 0
-        self._ending: tuple[str, str | None] = "failed", "the supervisor was interrupted"
-        self._is_checked = True  # False while the run could not be checked, perhaps for a lost mount.
-        self._abandoned = self._terminated = self._has_run = False
+        self._submitted = launcher.job_status() is not None
+        self._early_signals = signals
+        self._caught: list[_Signal] = []  # By the signal handler, and not handled yet.
+        self._signal: _Signal | None = None  # The first that any process of the job has had.
+        self._had_sigterm = False
+        self._is_abandoned = False  # Set by a second Ctrl-C, which ends the job without a save.
+        self._past_failures: list[PastFailure] = []
+        self._step = 0  # With `_checkpoint_step`, the run's progress when it could last be read.
+        self._checkpoint_step = 0
+        self._ending = _Ending("failed", "the supervisor was interrupted")
+        self._is_validated = True  # False while the run could not be validated, perhaps for a lost mount.
+        self._has_started_ranks = False
+        self._run_dir_polled_at = time.monotonic()
 
     def run(self) -> str:
-        """How it ended: finished, stopped or requeued. A failure is raised."""
+        """Runs the job, and returns how it ended: "finished", "stopped" or "requeued". Raises if it failed."""
         if self._submitted and self._run.requested("stop"):
-            self._hosts.leave(is_all_told=False, was_preempted=False)
+            self._launcher.leave(is_end_reported=False, was_preempted=False)
             return "stopped"
         if not self._submitted:
             for line in check_run(self._config, self._intent).lines():
                 print(printable(line), file=sys.stderr, flush=True)
             refuse_if_queued(self._run)
-        self._hosts.arm_watchdog()
-        job = self._hosts.placement.job
+        self._launcher.arm_watchdog()
+        job = self._launcher.job_env.job
         inherited = unexplained_end(self._run, job) if self._submitted else []
         self._attempts = self._first_attempt()
-        self._past = strikes(self._run, job) if self._submitted else []
-        with on_stop_signal(lambda number: self._caught.append((number, time.monotonic()))):
-            self._caught += [(number, time.monotonic()) for number in self._early]
+        self._past_failures = past_failures(self._run, job) if self._submitted else []
+        with on_stop_signal(lambda number: self._caught.append(_Signal(number, time.monotonic()))):
+            self._caught += [_Signal(number, time.monotonic()) for number in self._early_signals]
             try:
                 self._run_attempts(inherited)
-                if self._ending[0] == "requeued":
+                if self._ending.state == "requeued":
                     self._requeue()
             finally:
-                if self._submitted and self._ending[0] != "requeued":
+                if self._submitted and self._ending.state != "requeued":
                     was_preempted = was_preempted_with_grace(self._run, job)
-                    self._hosts.leave(is_all_told=self._attempts.is_all_told, was_preempted=was_preempted)
-        return self._ending[0]
+                    self._launcher.leave(is_end_reported=self._attempts.is_end_reported, was_preempted=was_preempted)
+        return self._ending.state
 
     def _run_attempts(self, inherited: list[Fault]) -> None:
-        """Runs the ranks until `_ending` is known, and records that."""
+        """Sets up the nodes, supervises until `_ending` is known, and records that.
+
+        `inherited` is the fault of a last start of this job that was killed, if any.
+        """
         config = self._config
         run = self._run
         attempts = self._attempts
@@ -127,52 +164,64 @@ class Supervisor:
                             print(printable(f"warning: {warning}"), file=sys.stderr, flush=True)
                 attempts.begin()
                 if self._submitted:
-                    self._check_run_again()
+                    self._validate_again()
                 logs = run.attempt_logs(attempts.number)
-                self._fleet = NodePool(config, self._hosts, logs, self._on_news, self._link_timeout)
-                stack.callback(lambda: self._fleet.close(_STATUSES[self._ending[0]], self._drop_local_tier()))
-                self._desk = Desk(config, self._fleet, attempts, submitted=self._submitted)
-                self._fleet.on_hang = self._desk.examine_hang
-                board = AddressFile(self._hosts.placement, run.path)
-                stack.callback(board.remove)
-                board.post(self._fleet.invitation)
-                attempts.feed_mlflow()
+                self._pool = NodePool(config, self._launcher, logs, self._on_message, self._on_poll, self._link_timeout)
+                stack.callback(lambda: self._pool.close(_EXIT_STATUSES[self._ending.state], self._drop_local_tier()))
+                self._poller = RunDirPoller(run, config.resilience.link_timeout_seconds, submitted=self._submitted)
+                self._replacer = NodeReplacer(run, self._pool, attempts, submitted=self._submitted)
+                self._hang_detector = HangDetector(config, self._pool, attempts)
+                self._pool.on_hang = self._hang_detector.examine_hang
+                address_file = AddressFile(self._launcher.job_env, run.path)
+                stack.callback(address_file.remove)
+                address_file.write(self._pool.address)
+                attempts.start_sidecars()
                 self._ending = self._supervise(inherited)
             except (K3Error, OSError) as error:
-                self._ending = "failed", str(error)
+                self._ending = _Ending("failed", str(error))
                 if isinstance(error, InputError):
-                    attempts.take_back_config()
+                    attempts.restore_config()
                 raise
 
     @property
     def _link_timeout(self) -> float:
-        """Without Slurm no other node can be had, so one that is cut off gets as long as for its start."""
-        allowed = self._config.resilience
-        return max(allowed.link_timeout_seconds, 0 if self._submitted else allowed.start_timeout_seconds)
+        """How long a node that is cut off is waited for.
 
-    def _check_run_again(self) -> None:
-        """Much can change while a job waits. If this host lacks a path, the other nodes are asked for it first."""
+        Without Slurm no other node can be had, so it gets at least as long as for its start.
+        """
+        timeouts = self._config.resilience
+        return max(timeouts.link_timeout_seconds, 0 if self._submitted else timeouts.start_timeout_seconds)
+
+    def _validate_again(self) -> None:
+        """Validates a submitted run once more, since much can change while a job waits.
+
+        If that fails while this host lacks a path, the result is put off until the nodes have compared their storage.
+        """
         try:
             check_run(self._config, Intent.RESUME, in_job=True)
         except (InputError, OSError):
-            if len(self._hosts.names) == 1 or all(map(is_there, needed_paths(self._config))):
+            if len(self._launcher.names) == 1 or all(map(is_there, needed_paths(self._config))):
                 raise
-            self._is_checked = False
+            self._is_validated = False
 
     def _requeue(self) -> None:
-        """A refusal fails the run. If Slurm does not answer, the job's watchdog takes over."""
-        if (now := self._hosts.state()) and now.in_grace_time:
+        """Requeues the job. A refusal fails the run. If Slurm does not answer, the job's watchdog takes over."""
+        state = self._launcher.job_state()
+        if state and state.in_grace_time:
             self._attempts.record(PreemptedWithGrace())
         try:
-            self._hosts.requeue()
+            self._launcher.requeue()
         except RequeueRefused as error:
-            self._ending = "failed", f"{error}. Go on with k3 resume"
+            self._ending = _Ending("failed", f"{error}. Go on with k3 resume")
             self._attempts.end(*self._ending)
             raise
 
     def _drop_local_tier(self) -> str | None:
-        """Forgets the checkpoints on the nodes if the shared tier has all that they have. Gives their folder's name."""
-        if not self._config.checkpoint.local_dir or self._ending[0] == "failed":
+        """Discards the node-local checkpoints if the shared tier has one as new, unless the run has failed.
+
+        Returns the name of their folder, for the agents to delete.
+        """
+        if not self._config.checkpoint.local_dir or self._ending.state == "failed":
             return None
         with suppress(OSError, InputError):
             local = Tier.local(self._run)
@@ -184,151 +233,205 @@ class Supervisor:
         return None
 
     def _first_attempt(self) -> Attempts:
-        """A job that has waited in the queue also waits for a full disk. A person at a terminal is told."""
+        """Takes the lease. A submitted job waits out a full disk, whereas a person at a terminal is told at once."""
         deadline = time.monotonic() + 60 * self._config.checkpoint.outage_minutes
         while True:
             try:
-                return Attempts(self._config, self._hosts.placement)
+                return Attempts(self._config, self._launcher.job_env)
             except OSError as error:
-                if not self._submitted or self._early or time.monotonic() > deadline:
+                if not self._submitted or self._early_signals or time.monotonic() > deadline:
                     raise K3Error(f"{self._run} cannot be written: {error}") from None
-            time.sleep(_FULL_DISK_PAUSE_SECONDS)
+            time.sleep(_FULL_DISK_RETRY_SECONDS)
 
-    def _supervise(self, faults: list[Fault]) -> tuple[str, str | None]:
-        fleet = self._fleet
+    def _supervise(self, faults: list[Fault]) -> _Ending:
+        """The main loop: gathers the nodes, decides about the last attempt's faults, and runs the next attempt."""
+        pool = self._pool
         attempts = self._attempts
-        swap = None
-        checks = NodeChecks(self._config, self._hosts, fleet, attempts.record, self._gives_up_waiting)
+        checks = NodeChecks(self._config, self._launcher, pool, attempts.record, self._gives_up_waiting)
+        swap = None  # The decision to restart, if the last attempt ended for a swap of nodes.
         while True:
-            faults += fleet.gather(self._gives_up_waiting)
+            faults += pool.gather(self._gives_up_waiting)
             self._await_run_directory()
-            faults = self._explained(faults, checks)
-            if self._abandoned:
-                return "stopped", "a second Ctrl-C, without saving"
-            if faults or fleet.spares < 0 or swap:
-                decision = self._decide(faults) if faults or fleet.spares < 0 else swap
-                assert decision is not None
+            faults = self._run_node_checks(faults, checks)
+            if self._is_abandoned:
+                return _Ending("stopped", "a second Ctrl-C, without saving")
+
+            decision = self._decide(faults) if faults or pool.spares < 0 else swap
+            if decision:
                 if decision.action != RestartAction.RESTART:
-                    return self._end(decision)
-                if self._has_run:
-                    self._pause(decision.pause)
+                    return self._ending_for(decision)
+                if self._has_started_ranks:
+                    self._wait(decision.backoff)
                     self._renew(decision.reason)
-                    if self._is_unwanted():
-                        return self._end(self._decide([]))
-                if (faults := fleet.take_faults()) or fleet.spares < 0:  # A node was lost meanwhile.
+                    if self._must_stop():
+                        return self._ending_for(self._decide([]))
+                faults = pool.take_faults()
+                if faults or pool.spares < 0:  # A node was lost meanwhile.
                     continue
-            self._has_run = True
+
             swap = None
-            self._desk.make_way()
-            attempts.record_nodes(fleet.seat(), self._hosts.ranks)
-            status = fleet.run(attempts.number, self._run.attempt_logs(attempts.number), lambda: self._abandoned)
-            if status and self._desk.swap and not self._is_unwanted():
-                swap = Decision(FailureKind.NODE, RestartAction.RESTART, self._desk.swap)
-                fleet.halt(check=False)
-            elif status is not None:
-                return self._end(self._decide([])) if status else self._finish()
+            status = self._run_ranks()
+            if status == 0:
+                return self._finish()
+            if status is None:  # After a fault, which the next `gather` returns.
+                continue
+            # The ranks have saved and exited early.
+            if self._replacer.swap_reason and not self._must_stop():
+                swap = Decision(FailureKind.NODE, RestartAction.RESTART, self._replacer.swap_reason)
+                pool.halt(rerun_preflight=False)
+            else:
+                return self._ending_for(self._decide([]))
+
+    def _run_ranks(self) -> int | None:
+        """Runs one attempt. Returns the ranks' exit status, or None after a fault or a second Ctrl-C."""
+        attempt = self._attempts.number
+        self._has_started_ranks = True
+        self._replacer.retire_unwanted()
+        self._attempts.record_nodes(self._pool.assign_slots(), self._launcher.ranks)
+        task = CheckCluster() if is_checkup(self._config) else Train()
+        return self._pool.run(task, attempt, self._run.attempt_logs(attempt), lambda: self._is_abandoned)
 
     def _gives_up_waiting(self) -> bool:
         """Whether to stop waiting for the nodes. Before the first start, only a second Ctrl-C does that."""
-        return self._abandoned or (self._has_run and (self._signal is not None or self._desk.stop_is_requested))
+        is_asked_to_stop = self._signal is not None or self._poller.stop_is_requested
+        return self._is_abandoned or (self._has_started_ranks and is_asked_to_stop)
 
     def _await_run_directory(self) -> None:
-        """No decision can be recorded without it. If only this host has lost it, the sentinel requeues the job."""
+        """Waits until the run directory is mounted, since no decision can be recorded without it.
+
+        If only this host has lost it, the supervisor's monitor requeues the job.
+        """
         deadline = time.monotonic() + 60 * self._config.checkpoint.outage_minutes
         while not (self._run.is_mounted() or self._signal or time.monotonic() > deadline):
-            self._pause(_REQUEST_SECONDS)
+            self._wait(_REQUEST_SECONDS)
 
-    def _explained(self, faults: list[Fault], checks: NodeChecks) -> list[Fault]:
-        """The faults, as the nodes' checks explain them and add to them."""
+    def _run_node_checks(self, faults: list[Fault], checks: NodeChecks) -> list[Fault]:
+        """Runs the checks that are due, and returns the faults as those explain them and add to them."""
         if self._gives_up_waiting():
             return faults
-        if self._has_run:
+        if self._has_started_ranks:
             return checks.after(faults)
         faults = faults + checks.before_first_start()
-        if not self._is_checked and not any(fault.seen == Symptom.UNFIT for fault in faults):
+        if not self._is_validated and not any(fault.seen == Symptom.UNFIT for fault in faults):
             check_run(self._config, Intent.RESUME, in_job=True)
-        self._is_checked = True
+        self._is_validated = True
         return faults
 
-    def _finish(self) -> tuple[str, None]:
+    def _finish(self) -> _Ending:
+        """Ends a run that has made its last step, and releases its holds on the teachers' checkpoints."""
         check_resolved(self._run)
         for teacher in self._config.distill.teachers:
             let_go(self._config, teacher.path)
-        return "finished", None
+        return _Ending("finished", None)
 
-    def _is_unwanted(self) -> bool:
+    def _must_stop(self) -> bool:
         return self._signal is not None or self._stop_is_requested()
 
     def _stop_is_requested(self) -> bool:
         return self._run.requested("stop")
 
-    def _on_news(self, message: Message) -> None:
-        if event := event_in(message):
-            self._attempts.append(event)
-        elif message.get("type") == "signal":
-            self._take_signal(message["number"], None)
-        elif message.get("type") == "awaited":
-            self._attempts.record(
-                NodeAwaited(node=message["name"], reason=message["reason"], seconds=self._link_timeout)
-            )
+    def _on_message(self, node: str, message: Message) -> None:
+        """Handles a message that the node pool passes on."""
+        match message:
+            case EventReport():
+                if event := message.event():
+                    self._attempts.append(event)
+                    self._replacer.handle_event(event)
+            case NodeStacks():
+                self._hang_detector.add_answer(node, message)
+            case StopSignal(number):
+                self._pass_on_first_signal(number)
+            case NodeCutOff(reason):
+                self._attempts.record(NodeAwaited(node=node, reason=reason, seconds=self._link_timeout))
+
+    def _on_poll(self) -> None:
+        """Does the work that must go on during any wait for the nodes. It runs after each poll of the pool."""
         while self._caught:
-            self._take_signal(*self._caught.pop(0))
-        self._exclude(self._fleet.take_idle_losses())
-        self._desk.attend(message)
+            self._handle_own_signal(self._caught.pop(0))
+        self._exclude(self._pool.take_faults_of_spares())
+        self._hang_detector.poll()
+        if time.monotonic() - self._run_dir_polled_at > _REQUEST_SECONDS:
+            self._run_dir_polled_at = time.monotonic()
+            self._poll_run_directory()
+            self._replacer.begin_swap()
         self._attempts.catch_up()
 
-    def _take_signal(self, number: int, when: float | None) -> None:
-        """`when` is given for a signal to this very process."""
+    def _poll_run_directory(self) -> None:
+        if state := self._poller.poll():
+            if state.stacks_requested:
+                self._hang_detector.request_dump(stack_dump.ASKED)
+            self._hang_detector.check_for_stall(state.metrics_size)
+            if state.exclusions is not None:
+                self._replacer.apply_exclusions(state.exclusions)
+        if self._poller.is_unreachable:
+            self._pool.send_to_monitors(RunDirMissing())
+
+    def _pass_on_first_signal(self, number: int) -> None:
+        """Records the first stop signal that any process of the job has had, and has all ranks save and exit."""
         if self._signal is None:
-            self._signal = signal.Signals(number).name, time.monotonic()
-            self._attempts.record(Signalled(signal=self._signal[0]))
-            self._fleet.signal(number)
-        elif number == signal.SIGINT and when and when - self._signal[1] > _DOUBLE_PRESS_SECONDS:
-            self._abandoned = True
-        if number == signal.SIGTERM and when and not self._terminated:
-            self._terminated = True
-            if missing := self._fleet.missing():  # Slurm may be ending the job for that very reason.
-                down = self._hosts.out_of_service()
+            self._signal = _Signal(number, time.monotonic())
+            self._attempts.record(Signalled(signal=self._signal.name))
+            self._pool.signal(number)
+
+    def _handle_own_signal(self, caught: _Signal) -> None:
+        """Handles a stop signal to this very process."""
+        if self._signal and caught.number == signal.SIGINT and caught.time - self._signal.time > _DOUBLE_PRESS_SECONDS:
+            self._is_abandoned = True
+        self._pass_on_first_signal(caught.number)
+        if caught.number == signal.SIGTERM and not self._had_sigterm:
+            self._had_sigterm = True
+            if missing := self._pool.missing():  # Slurm may be ending the job for that very reason.
+                down = self._launcher.out_of_service()
                 self._exclude([fault for fault in missing if fault.node in down])
             job = self._record_termination()
             try:
-                self._hosts.on_termination(job)
+                self._launcher.on_termination(job)
             except K3Error as error:  # The save matters more.
                 self._attempts.record(RequeueFailed(reason=str(error)))
 
     def _record_termination(self) -> SlurmJobStatus | None:
-        """Records what Slurm is doing with the job, since SIGKILL may come before the end does. Gives that."""
-        placement = self._hosts.placement
-        now = self._hosts.state()
-        job = now.fate(placement.restarts) if now else self._hosts.job()
+        """Records and returns what Slurm is doing with the job, since SIGKILL may come before the save ends."""
+        job_env = self._launcher.job_env
+        now = self._launcher.job_state()
+        job = now.fate(job_env.restarts) if now else self._launcher.job_status()
         if job == SlurmJobStatus.TIMED_OUT:
             self._attempts.record(TimedOut())
         if job not in (None, SlurmJobStatus.RUNNING):
             self._attempts.record(JobEnding(cancelled=job == SlurmJobStatus.CANCELLED))
-        if now and now.is_held and placement.job:
+        if now and now.is_held and job_env.job:
             reason = now.reason or "held"
-            self._attempts.record(JobHeld(job=placement.job, restarts=now.restarts, reason=reason, released=False))
+            self._attempts.record(JobHeld(job=job_env.job, restarts=now.restarts, reason=reason, released=False))
         return job
 
-    def _decide(self, faults: Sequence[Fault]) -> Decision:
-        """A signal that comes before the first start waits for a step, so that even the shortest job moves forward."""
-        run = self._run
-        fleet = self._fleet
-        job = self._hosts.job()
+    def _snapshot(self, faults: Sequence[Fault]) -> JobSnapshot:
+        """Collects what the restart policy needs to know.
+
+        A signal that came before the first start is left out. It waits for a step, so that even the shortest job
+        moves forward.
+        """
+        job = self._launcher.job_status()
         with suppress(OSError, InputError):  # The fault may be this very file system's.
-            self._progress = last_line(run).get("step", 0), newest_step(run) or 0
-        now = JobSnapshot(
-            self._config.resilience.max_restarts_without_progress,
-            *self._progress,
-            len(self._hosts.names),
-            fleet.spares,
-            job,
-            self._signal[0] if self._signal and self._has_run else None,
-            self._stop_is_requested(),
-            self._hosts.out_of_service() if any(fault.seen == Symptom.DEAD for fault in faults) else frozenset(),
-            self._hosts.is_viable(),
+            step = last_line(self._run).get("step", 0)
+            self._checkpoint_step = newest_step(self._run) or 0
+            self._step = step
+        has_dead_node = any(fault.seen == Symptom.DEAD for fault in faults)
+        return JobSnapshot(
+            limit=self._config.resilience.max_restarts_without_progress,
+            step=self._step,
+            checkpoint_step=self._checkpoint_step,
+            nodes=len(self._launcher.names),
+            spares=self._pool.spares,
+            job=job,
+            signal=self._signal.name if self._signal and self._has_started_ranks else None,
+            stop_requested=self._stop_is_requested(),
+            down=self._launcher.out_of_service() if has_dead_node else frozenset(),
+            viable=self._launcher.is_viable(),
         )
-        decision = decide(faults, self._past, now)
+
+    def _decide(self, faults: Sequence[Fault]) -> Decision:
+        """Asks the restart policy, records its decision, and excludes or readmits nodes as it says."""
+        now = self._snapshot(faults)
+        decision = decide(faults, self._past_failures, now)
         if cause := decision.cause:
             self._attempts.record(
                 Faulted(
@@ -343,55 +446,62 @@ class Supervisor:
                     checkpoint_step=now.checkpoint_step,
                 )
             )
-            self._past += [decision.strike(now)] if decision.counts else []
-            self._past = [] if decision.kind == FailureKind.SPIKE else self._past
+            if decision.kind == FailureKind.SPIKE:
+                self._past_failures = []  # After a rollback, the re-run steps would not count as progress.
+            elif decision.counts:
+                self._past_failures.append(decision.as_past_failure(now))
         self._exclude(decision.exclude)
         self._readmit(decision.cleared)
         return decision
 
     def _readmit(self, cleared: Sequence[PastFailure]) -> None:
-        """Lets the nodes back in that were excluded for one of these strikes, and for nothing else."""
+        """Removes the nodes from the run's bad nodes that were excluded for one of these failures, and for no other."""
         with suppress(OSError):
             records = bad_node_records(self._run) if cleared else {}
             for node, record in records.items():
-                own = tuple(strike.message for strike in cleared if strike.node == node)
+                own = tuple(failure.message for failure in cleared if failure.node == node)
                 if not record["by_hand"] and (record["reason"] or "").endswith(own):
                     forget_bad_node(self._run, node)
                     self._attempts.record(NodeReadmitted(node=node))
 
     def _exclude(self, faults: Sequence[Fault]) -> None:
+        """Retires the faults' nodes, and records them as the run's bad nodes."""
         for fault in faults:
             assert fault.node is not None
-            self._fleet.retire(fault.node)
+            self._pool.retire(fault.node)
             with suppress(OSError):
                 if record_bad_node(self._run, fault.node, str(fault)):
                     self._attempts.record(NodeExcluded(node=fault.node, reason=str(fault)))
         if faults:
-            self._hosts.arm_watchdog()
+            self._launcher.arm_watchdog()
 
-    def _end(self, decision: Decision) -> tuple[str, str]:
+    def _ending_for(self, decision: Decision) -> _Ending:
+        """Returns the ending for a decision not to restart. Raises if the decision is to fail."""
         if decision.action != RestartAction.FAIL:
-            return "requeued" if decision.action == RestartAction.REQUEUE else "stopped", decision.reason
+            return _Ending("requeued" if decision.action == RestartAction.REQUEUE else "stopped", decision.reason)
         types = decision.cause.types if decision.cause else ()
         hint = "" if "K3Error" in types else f" The logs are in {self._run.attempt_logs(self._attempts.number)}"
-        raise (InputError if "InputError" in types else K3Error)(decision.reason + hint)
+        error_class = InputError if "InputError" in types else K3Error
+        raise error_class(decision.reason + hint)
 
-    def _pause(self, seconds: float) -> None:
+    def _wait(self, seconds: float) -> None:
+        """Waits while it polls the nodes. A stop signal or ``k3 stop`` ends the wait."""
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not self._is_unwanted():
+        while time.monotonic() < deadline and not self._must_stop():
             # A poll ends with any node's heartbeat, which is too often to look into the run directory.
             look_at = min(deadline, time.monotonic() + _REQUEST_SECONDS)
             while time.monotonic() < look_at:
-                self._fleet.poll()
+                self._pool.poll()
 
     def _renew(self, reason: str) -> None:
+        """Begins the next attempt, waiting out a full disk for up to ``checkpoint.outage_minutes``."""
         deadline = time.monotonic() + 60 * self._config.checkpoint.outage_minutes
-        while not self._is_unwanted():
+        while not self._must_stop():
             try:
                 self._attempts.renew(reason)
-                self._attempts.feed_mlflow()
+                self._attempts.start_sidecars()
                 return
             except OSError as error:
                 if time.monotonic() > deadline:
                     raise K3Error(f"{self._run} cannot be written, so the run cannot restart: {error}") from None
-            self._pause(_FULL_DISK_PAUSE_SECONDS)
+            self._wait(_FULL_DISK_RETRY_SECONDS)

@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 
 from k3train import load_config
-from k3train.launch.supervisor.restart_policy import Fault, JobSnapshot, SlurmJobStatus, decide
+from k3train.launch.common.faults import Fault
+from k3train.launch.slurm.client import SlurmJobStatus
+from k3train.launch.supervisor.restart_policy import JobSnapshot, decide
 from k3train.launch.supervisor.supervisor import Supervisor
 from k3train.oncall.next_steps import for_failure
 from k3train.rundir import RunDir, bad_nodes
-from tests.support.crews import crew_of, wait_until
 from tests.support.gpu_errors import (
     FAILED_ASSERTION,
     HEARTBEAT_MONITOR,
@@ -25,6 +26,7 @@ from tests.support.gpu_errors import (
     nccl_error,
     uncaught,
 )
+from tests.support.workers import wait_until, workers_of
 
 ECC = "uncorrectable ECC error encountered"
 ILLEGAL = "an illegal memory access was encountered"
@@ -53,7 +55,7 @@ def raises(message, kind=RuntimeError, printing=""):
 
 def faults_of(folder, *endings, node="a"):
     """By rank, each of which ends in its own way."""
-    with crew_of(lambda link: endings[link.rank](), len(endings), folder, name=node) as running:
+    with workers_of(lambda reporter: endings[reporter.rank](), len(endings), folder, name=node) as running:
         wait_until(running, lambda: len(running.faults) == len(endings))
     return sorted(running.faults, key=lambda fault: fault.rank)
 
@@ -65,7 +67,7 @@ def decisions(attempts, steps=None):
     for faults, step in zip(attempts, steps or [7] * len(attempts), strict=True):
         now = JobSnapshot(5, step=step, nodes=4, spares=1, job=SlurmJobStatus.RUNNING)
         made.append(decide(faults, past, now))
-        past.append(made[-1].strike(now))
+        past.append(made[-1].as_past_failure(now))
     return made
 
 
@@ -192,7 +194,7 @@ def test_an_illegal_access_that_follows_its_step_to_another_node_is_a_bug_and_cl
     attempts = [[error_on("a")], [error_on("a", "misaligned address")], [error_on("spare")]]
     assert outcomes(attempts) == [("restart",), ("restart", "a"), ("fail",)]
     last = decisions(attempts)[-1]
-    assert last.kind == "crash" and {strike.node for strike in last.cleared} == {"a"}
+    assert last.kind == "crash" and {failure.node for failure in last.cleared} == {"a"}
     assert "a kernel is at fault" in last.reason
     assert outcomes([[error_on("a"), error_on("b")]] * 2) == [("restart",), ("fail",)]
 
@@ -203,7 +205,7 @@ def test_only_the_node_that_was_excluded_for_the_bug_is_let_back_in(tmp_path):
     for fault in (error_on("a"), error_on("b", ECC), error_on("d")):
         bad_nodes.record_bad_node(run, fault.node, str(fault))
     bad_nodes.record_by_hand(run, "c", str(error_on("c")), now=False)
-    cleared = [strike for node in "abc" for strike in decisions([[error_on(node)], [error_on("spare")]])[-1].cleared]
+    cleared = [failure for node in "abc" for failure in decisions([[error_on(node)], [error_on("spare")]])[-1].cleared]
     told = []
     attempts = SimpleNamespace(record=lambda event: told.append((event.kind, event.node)))
     Supervisor._readmit(SimpleNamespace(_run=run, _attempts=attempts), cleared)

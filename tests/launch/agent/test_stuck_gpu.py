@@ -1,4 +1,4 @@
-"""Which rank is named when a GPU stops. Real ranks under a real agent's crew, with stand-ins for CUDA's events."""
+"""Which rank is named when a GPU stops. Real ranks under `LocalWorkers`, with stand-ins for CUDA's events."""
 
 import ctypes
 import threading
@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from k3train.launch.agent import gpu_state, workers
+from k3train.launch.common.faults import classify
 from k3train.launch.common.stack_dump import StackDump
-from k3train.launch.supervisor.restart_policy import classify
 from k3train.parallel import stream_marks
 from k3train.parallel.comm_timer import CommTimer, waits
 from k3train.rundir.events import StepSkipped
-from tests.support.crews import crew_of, wait_until
+from tests.support.workers import wait_until, workers_of
 
 GPU = torch.device("cuda", 3)
 
@@ -80,18 +80,18 @@ class BlockingWithTheGil(Gpu):
         ctypes.PyDLL(None).sleep(1000)
 
 
-def census_of(gpus, tmp_path, monkeypatch, hang_timeout=0.2):
+def dump_of(gpus, tmp_path, monkeypatch, hang_timeout=0.2):
     """Every host has enqueued the same five waits, and is blocked on the same line."""
 
-    def task(link):
-        gpus[link.rank].install(setattr)
+    def task(reporter):
+        gpus[reporter.rank].install(setattr)
         waits.mark_streams(GPU)
         for _ in range(5):
             with waits, waits:
                 pass
         time.sleep(0.1)
-        link.expect("main", "step 3", 1000)
-        link.record(StepSkipped(step=1))  # Any event tells the test that the work is queued.
+        reporter.expect("main", "step 3", 1000)
+        reporter.record(StepSkipped(step=1))  # Any event tells the test that the work is queued.
         time.sleep(1000)
 
     monkeypatch.setattr(gpu_state, "_SECOND_LOOK_SECONDS", 0.01)
@@ -99,9 +99,9 @@ def census_of(gpus, tmp_path, monkeypatch, hang_timeout=0.2):
         monkeypatch.setattr(gpu_state, "_ANSWER_SECONDS", 1.0)
     if any(type(gpu) is BlockingWithTheGil for gpu in gpus):
         monkeypatch.setattr(workers, "_RECORD_SECONDS", 2.0)
-    with crew_of(task, len(gpus), tmp_path, f"resilience.hang_timeout_seconds={hang_timeout}") as node:
+    with workers_of(task, len(gpus), tmp_path, f"resilience.hang_timeout_seconds={hang_timeout}") as node:
         wait_until(node, lambda: len(node.events) == len(gpus))
-        stacks, progress, faults = node.crew.stacks(1, str(tmp_path / "flight"))
+        stacks, progress, faults = node.workers.dump_stacks(1, str(tmp_path / "flight"))
     assert all("in task" in stack.text for stack in stacks)
     return StackDump.of(0, 1, True, stacks, progress), faults
 
@@ -120,21 +120,21 @@ def census_of(gpus, tmp_path, monkeypatch, hang_timeout=0.2):
     ids=["stuck", "a chain waits", "stuck past its marks", "all wait", "busy", "blocks", "blocks behind a stuck one"],
 )
 def test_the_gpu_that_the_others_wait_for_is_named(gpus, suspects, tmp_path, monkeypatch):
-    census, faults = census_of(gpus, tmp_path, monkeypatch)
-    assert census.suspects == suspects and not faults
-    stuck = [rank for stack in census.stacks if stack.state == " with a stuck GPU, in step 3" for rank in stack.ranks]
+    dump, faults = dump_of(gpus, tmp_path, monkeypatch)
+    assert dump.suspects == suspects and not faults
+    stuck = [rank for stack in dump.stacks if stack.state == " with a stuck GPU, in step 3" for rank in stack.ranks]
     assert stuck == [rank for rank, gpu in enumerate(gpus) if gpu.passed == 4]
 
 
 def test_a_gpu_in_a_long_kernel_is_not_stuck(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_state, "_LONGEST_WORK_SECONDS", 300.0)
-    census, _ = census_of([Gpu(5), Gpu(4)], tmp_path, monkeypatch, hang_timeout=600)
-    assert census.suspects == []
+    dump, _ = dump_of([Gpu(5), Gpu(4)], tmp_path, monkeypatch, hang_timeout=600)
+    assert dump.suspects == []
 
 
 def test_the_error_of_a_gpu_that_hangs_is_its_fault(tmp_path, monkeypatch):
-    census, (fault,) = census_of([Gpu(5), Broken()], tmp_path, monkeypatch)
-    assert census.suspects == [1] and classify(fault) == "gpu"
+    dump, (fault,) = dump_of([Gpu(5), Broken()], tmp_path, monkeypatch)
+    assert dump.suspects == [1] and classify(fault) == "gpu"
     assert str(fault).startswith("rank 1 on a hung in step 3") and str(fault).endswith("ECC error encountered")
 
 

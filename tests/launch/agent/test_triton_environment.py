@@ -21,7 +21,7 @@ from k3train.launch.agent import preflight
 from k3train.launch.common.compile_caches import use_local_caches
 from k3train.launch.supervisor.restart_policy import JobSnapshot, decide
 from k3train.orchestrator.kernel_candidates import rank_sizes
-from tests.support.crews import crew_of, wait_until
+from tests.support.workers import wait_until, workers_of
 
 triton = pytest.importorskip("triton")
 from triton.compiler.errors import CompilationError  # noqa: E402
@@ -141,31 +141,31 @@ STALE = OSError(errno.ESTALE, "Stale file handle")
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
 def test_any_other_error_fails_the_attempt_which_is_retried(error, kind, tmp_path, monkeypatch):
-    fault = fault_of(lambda link: try_raising(error, monkeypatch), tmp_path)
+    fault = fault_of(lambda reporter: try_raising(error, monkeypatch), tmp_path)
     decision = decide([fault], [], JobSnapshot(5))
     assert (decision.kind, decision.action) == (kind, "restart")
     assert f"situ_glu could not be tried: it raised {type(error).__name__}" in decision.reason
 
 
 def fault_of(task, folder, caches=()):
-    with crew_of(task, 1, folder, compile_caches=caches) as node:
-        wait_until(node, lambda: node.faults or node.crew.status() is not None)
+    with workers_of(task, 1, folder, compile_caches=caches) as node:
+        wait_until(node, lambda: node.faults or node.workers.status() is not None)
     return node.faults[0] if node.faults else None
 
 
 def test_an_error_in_the_compiler_empties_the_nodes_caches_and_no_other_does(temporary):
     caches = use_local_caches()
     damaged = Path(FileCacheManager("key").put("", "kernel.json"))
-    assert fault_of(lambda link: json.loads(""), temporary, caches) and damaged.exists()
+    assert fault_of(lambda reporter: json.loads(""), temporary, caches) and damaged.exists()
 
-    def load(link):
+    def load(reporter):
         triton.compiler.CompiledKernel(None, {"kernel.json": str(damaged)}, "key")
 
     assert "JSONDecodeError" in fault_of(load, temporary, caches).message and not damaged.exists()
 
 
-def check_triton(link):
-    preflight.check_triton(CPU, link)
+def check_triton(reporter):
+    preflight.check_triton(CPU, reporter)
     return 0
 
 

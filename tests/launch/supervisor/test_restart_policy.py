@@ -1,8 +1,10 @@
 import pytest
 
 from k3train.config.slurm import SlurmConfig
+from k3train.launch.common.faults import Fault, classify
+from k3train.launch.slurm.client import SlurmJobStatus
 from k3train.launch.slurm.exclusion import fit
-from k3train.launch.supervisor.restart_policy import Fault, JobSnapshot, PastFailure, SlurmJobStatus, classify, decide
+from k3train.launch.supervisor.restart_policy import JobSnapshot, PastFailure, decide
 
 
 def raised(message, *types, node="a", time=0.0):
@@ -22,7 +24,7 @@ def actions(faults, steps, **situation):
     for step in steps:
         now = JobSnapshot(**{"limit": 2, "step": step} | situation)
         decision = decide(faults, past, now)
-        past += [decision.strike(now)] if decision.counts else []
+        past += [decision.as_past_failure(now)] if decision.counts else []
         done.append(decision.action)
     return done
 
@@ -87,8 +89,8 @@ def test_a_rollback_restarts_the_ranks_and_is_no_strike():
 
 def test_an_outage_of_storage_does_not_use_up_the_restarts_in_seconds():
     fault = raised("Input/output error", "OSError")
-    strike = PastFailure("storage", "", "a", 0, 0)
-    assert [decide([fault], [strike] * n, JobSnapshot(9)).pause for n in range(4)] == [0, 15, 45, 105]
+    failure = PastFailure("storage", "", "a", 0, 0)
+    assert [decide([fault], [failure] * n, JobSnapshot(9)).backoff for n in range(4)] == [0, 15, 45, 105]
 
 
 @pytest.mark.parametrize("faults", [[], [KILLED]], ids=["saved", "cut short"])

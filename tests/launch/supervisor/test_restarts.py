@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+from k3train.launch.common.messages import Disconnected, Hello
 from k3train.launch.common.rpc import Connection
 from k3train.launch.supervisor.rpc_server import RpcServer
 from k3train.rundir import RunDir
@@ -57,8 +58,8 @@ def test_a_killed_rank_a_frozen_rank_and_a_killed_agent_change_nothing(text_data
     assert (
         first.startswith("rank 0 on")
         and "was stopped by a signal" in second
-        and "loop.py" in first
-        and "loop.py" in second
+        and "trainer.py" in first
+        and "trainer.py" in second
     )
     assert all(fault["step"] - resume["step"] <= 6 for fault, resume in zip(faults, events(run, "resume"), strict=True))
     assert k3_json("status", run)["attempt"] == 4
@@ -84,13 +85,16 @@ def in_each_step(statement, folder, monkeypatch):
 def test_a_rank_that_lives_and_makes_no_progress_is_restarted_a_bounded_number_of_times(
     text_data, tmp_path, monkeypatch
 ):
-    in_each_step("time.sleep(1000) if os.path.exists(arguments[0]) else None", tmp_path, monkeypatch)
+    # Both attempts hang. The second makes a file once it has hung for twice the hang timeout.
+    hang = f"(time.sleep(8), open({str(tmp_path / 'outlasted')!r}, 'w').close(), time.sleep(1000))"
+    is_second = "os.path.exists(os.path.join(os.path.dirname(arguments[0]), 'attempts/0002'))"
+    statement = f"{hang} if {is_second} else time.sleep(1000) if os.path.exists(arguments[0]) else None"
+    in_each_step(statement, tmp_path, monkeypatch)
     run = tmp_path / "run"
     bounds = ["hang_timeout_seconds=4", "max_restarts_without_progress=1"]
     with started(*training(run, text_data, *(f"resilience.{bound}" for bound in bounds))) as launcher:
-        wait_for(lambda: len(events(run, "ready")) == 2, "the restart")
-        # This time it is in its first step, which has the allowance of a start. A stopped rank has not.
-        time.sleep(6)
+        wait_for((tmp_path / "outlasted").exists, "the second attempt to outlast the hang timeout")
+        # This time it is in its first step, which has the timeout of a start. A stopped rank has not.
         assert len(events(run, "fault")) == 1
         ranks_of(launcher.pid)[0].suspend()
         assert launcher.wait(60) == 1 and "max_restarts_without_progress" in launcher.stdout.read()
@@ -119,13 +123,13 @@ def test_a_machine_that_fails_its_preflight_trains_nothing(text_data, tmp_path):
 
 
 def test_the_supervisor_hears_only_callers_with_its_token():
-    board = RpcServer(private=True)
-    hello = json.dumps({"type": "hello", "name": "a", "token": "guess"}).encode() + b"\n"
-    strangers = [socket.create_connection(("127.0.0.1", board.invitation["port"])) for _ in range(4)]
+    server = RpcServer(private=True)
+    hello = json.dumps({"type": "Hello", "name": "a", "token": "guess"}).encode() + b"\n"
+    strangers = [socket.create_connection(("127.0.0.1", server.address.port)) for _ in range(4)]
     for stranger, words in zip(strangers, [hello, b"GET / HTTP/1.1\r\n\r\n", b"[1]\n", bytes(9000)], strict=True):
         stranger.sendall(words)
-    agent = Connection.to_supervisor("a", board.invitation)
-    assert [(name, message["type"]) for _ in range(3) for name, message in board.poll(0.1)] == [("a", "hello")]
+    agent = Connection.to_supervisor("a", server.address)
+    assert [(name, type(message)) for _ in range(3) for name, message in server.poll(0.1)] == [("a", Hello)]
     assert [stranger.recv(1) for stranger in strangers] == [b""] * 4
     agent.close()
-    assert board.poll(5) == [("a", {"type": "gone", "is_cut": False})]
+    assert server.poll(5) == [("a", Disconnected(is_cut=False))]

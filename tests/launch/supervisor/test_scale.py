@@ -9,15 +9,16 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import control
-from benchmarks.control import SimulatedHosts
+from benchmarks.control import SimulatedLauncher
 from k3train import load_config
 from k3train.launch.agent.dedup_log import DedupLog
+from k3train.launch.common.faults import Symptom
+from k3train.launch.common.messages import RanksDone, Ready, StartRanks, Train
 from k3train.launch.common.rpc import Connection
 from k3train.launch.common.stacks import Stack, merged
-from k3train.launch.supervisor import node_pool as fleet_module
+from k3train.launch.supervisor import node_pool as pool_module
 from k3train.launch.supervisor import supervisor as supervisor_module
 from k3train.launch.supervisor.node_pool import NodePool
-from k3train.launch.supervisor.restart_policy import Symptom
 from k3train.rundir import RunDir
 from tests.support.commands import events, started, training
 from tests.support.counting import lines_run
@@ -25,32 +26,32 @@ from tests.support.counting import lines_run
 
 def gathered(nodes, folder):
     """Lines that the supervisor runs for one attempt, if each message comes in a poll of its own."""
-    hosts = SimulatedHosts(nodes, 0, lambda *_: None)
-    fleet = NodePool(load_config("tiny", ["parallel.ep=8", "parallel.dp=8"]), hosts, folder, lambda _: None)
+    launcher = SimulatedLauncher(nodes, 0, lambda *_: None)
+    pool = NodePool(load_config("tiny", ["parallel.ep=8", "parallel.dp=8"]), launcher, folder, lambda *_: None)
     agents = []
     lines = 0
-    for name in hosts.names:
-        agents.append(Connection.to_supervisor(name, fleet.invitation))
+    for name in launcher.names:
+        agents.append(Connection.to_supervisor(name, pool.address))
         while not agents[-1].receive():
-            lines += lines_run(fleet.poll)
-        agents[-1].send("ready", host="127.0.0.1", port=1, route=[])
-        lines += lines_run(fleet.poll)
+            lines += lines_run(pool.poll)
+        agents[-1].send(Ready("127.0.0.1", 1, []))
+        lines += lines_run(pool.poll)
     waiting = iter(agents)
-    lines += lines_run(lambda: fleet.run(1, folder, lambda: next(waiting).send("done", status=0)))
-    assert all(agent.receive(5)[0]["type"] == "start" for agent in agents)
-    fleet.close(0)
+    lines += lines_run(lambda: pool.run(Train(), 1, folder, lambda: next(waiting).send(RanksDone(0))))
+    assert all(isinstance(agent.receive(5)[0], StartRanks) for agent in agents)
+    pool.close(0)
     for agent in agents:
         agent.close()
     return lines
 
 
 def test_the_supervisors_work_for_a_node_does_not_grow_with_the_nodes(tmp_path, monkeypatch):
-    monkeypatch.setattr(fleet_module, "AwakeClock", lambda: lambda: 0.0)
+    monkeypatch.setattr(pool_module, "SuspendAwareClock", lambda: lambda: 0.0)
     assert gathered(256, tmp_path) <= 16.5 * gathered(16, tmp_path)
 
 
 def test_one_node_that_breaks_the_launch_of_all_is_found_with_few_steps(tmp_path, monkeypatch):
-    class Aborting(SimulatedHosts):
+    class Aborting(SimulatedLauncher):
         """A step with the broken node in it fails as a whole, as srun's does."""
 
         def may_start_again(self, name, *, silent):
@@ -61,15 +62,15 @@ def test_one_node_that_breaks_the_launch_of_all_is_found_with_few_steps(tmp_path
 
     steps = []
     ticks = itertools.count()
-    monkeypatch.setattr(fleet_module, "AwakeClock", lambda: lambda: next(ticks) / 100)
-    hosts = Aborting(2048, 0, lambda names, _: steps.append(set(names)))
-    fleet = NodePool(load_config("tiny"), hosts, tmp_path, lambda _: None)
+    monkeypatch.setattr(pool_module, "SuspendAwareClock", lambda: lambda: next(ticks) / 100)
+    launcher = Aborting(2048, 0, lambda names, _: steps.append(set(names)))
+    pool = NodePool(load_config("tiny"), launcher, tmp_path, lambda *_: None)
     faults = []
-    monkeypatch.setattr(fleet._board, "poll", lambda _: [])
+    monkeypatch.setattr(pool._server, "poll", lambda _: [])
     while not faults:
-        fleet.poll()
-        faults = fleet.take_faults()
-    fleet.close(1)
+        pool.poll()
+        faults = pool.take_faults()
+    pool.close(1)
     assert [(fault.node, fault.seen) for fault in faults] == [("node700", Symptom.UNFIT)] and len(steps) < 70
 
 
@@ -78,9 +79,9 @@ def test_a_pause_looks_for_a_request_by_the_clock_however_many_heartbeats_come(t
     ticks = itertools.count()
     monkeypatch.setattr(supervisor_module, "time", SimpleNamespace(monotonic=lambda: next(ticks) / 2048))
     monkeypatch.setattr(RunDir, "requests", lambda _: looks.append(1) or [])
-    supervisor = supervisor_module.Supervisor(load_config("tiny"), SimulatedHosts(1, 0, None))
-    supervisor._fleet = SimpleNamespace(poll=lambda: None)
-    supervisor._pause(10)
+    supervisor = supervisor_module.Supervisor(load_config("tiny"), SimulatedLauncher(1, 0, None))
+    supervisor._pool = SimpleNamespace(poll=lambda: None)
+    supervisor._wait(10)
     assert 10 <= len(looks) <= 20
 
 
@@ -102,11 +103,11 @@ def test_the_limit_on_open_files_is_raised_or_named(hard, said):
 
 
 def test_a_log_has_once_what_differs_only_in_numbers(tmp_path):
-    echoes = DedupLog(tmp_path / "log")
+    log = DedupLog(tmp_path / "log")
     for rank in (10, 8, 9, 11, 13):
-        echoes.hear(rank, f"File a, line 3\nError: GPU {rank} at 0x{rank:x}f\n")
-    echoes.hear(12, "File a, line 4\nError: GPU 12 at 0xcf\n")
-    echoes.sum_up()
+        log.add(rank, f"File a, line 3\nError: GPU {rank} at 0x{rank:x}f\n")
+    log.add(12, "File a, line 4\nError: GPU 12 at 0xcf\n")
+    log.flush()
     assert (tmp_path / "log").read_text().splitlines() == [
         *("rank 10: File a, line 3", "Error: GPU 10 at 0xaf"),
         *("rank 12: File a, line 4", "Error: GPU 12 at 0xcf"),
@@ -127,14 +128,14 @@ def test_the_odd_stack_stands_out_among_4096():
 
 EVERY_RANK_FAILS = """
 import os, sys, warnings
-def fail(loop):
+def fail(*_):
     dist = sys.modules["torch.distributed"]
     warnings.warn(f"all is not well on {dist.get_rank()}")
     dist.barrier()
     raise ZeroDivisionError(f"on rank {dist.get_rank()}")
 def plant():
-    if loop := sys.modules.get("k3train.orchestrator.trainer"):
-        loop.Loop.__init__ = lambda self, *_: fail(self)
+    if trainer := sys.modules.get("k3train.orchestrator.trainer"):
+        trainer.Trainer.__init__ = fail
 os.register_at_fork(after_in_child=plant)
 """
 

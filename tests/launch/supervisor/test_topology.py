@@ -7,7 +7,8 @@ from collections import Counter
 import pytest
 
 from k3train.config.schema import ParallelConfig
-from k3train.launch.supervisor.topology import route_in, seat, split_groups, team_size
+from k3train.launch.job_environment import route_in
+from k3train.launch.supervisor.topology import assign_slots, nodes_per_group, split_groups
 from k3train.rundir import RunDir
 from k3train.rundir.lease import attempt_folder
 from tests.support.cluster import started_cluster
@@ -20,65 +21,65 @@ def routes_of(text):
     return {name: ("top", name[0]) for name in text.split()}
 
 
-def switches(order, routes, team):
-    return [len({routes[name] for name in order[at : at + team]}) for at in range(0, len(order), team)]
+def switches(order, routes, group_size):
+    return [len({routes[name] for name in order[at : at + group_size]}) for at in range(0, len(order), group_size)]
 
 
 def test_without_a_topology_ranks_follow_the_nodes_order_and_a_spare_takes_the_very_place():
     routes = dict.fromkeys("abcdef", ())
-    assert seat(routes, [None] * 4, 2) == list("abcd")
+    assert assign_slots(routes, [None] * 4, 2) == list("abcd")
     del routes["b"]
-    assert seat(routes, list("abcd"), 2) == list("aecd")
+    assert assign_slots(routes, list("abcd"), 2) == list("aecd")
 
 
 def test_teams_keep_to_a_switch_and_the_odd_nodes_are_the_spares():
     routes = routes_of("c1 a1 b1 a2 b2 a3")
-    assert seat(routes, [None] * 4, 2) == ["a1", "a2", "b1", "b2"]
+    assert assign_slots(routes, [None] * 4, 2) == ["a1", "a2", "b1", "b2"]
 
 
 def test_what_a_switch_has_left_is_joined_under_the_nearest_switch_above():
     routes = {"a": ("top", "x", "1"), "b": ("top", "y", "2"), "c": ("top", "x", "3"), "d": ("top", "y", "4")}
-    assert seat(routes, [None] * 4, 2) == list("acbd")
+    assert assign_slots(routes, [None] * 4, 2) == list("acbd")
 
 
 def test_the_spare_on_the_lost_nodes_switch_is_taken_and_no_other_node_moves():
     routes = routes_of("a2 b1 b2 b3 c1 a3")
-    assert seat(routes, ["a1", "a2", "b1", "b2"], 2) == ["a3", "a2", "b1", "b2"]
+    assert assign_slots(routes, ["a1", "a2", "b1", "b2"], 2) == ["a3", "a2", "b1", "b2"]
 
 
 def test_nodes_change_places_where_that_saves_switches_but_none_is_sent_away():
-    assert seat(routes_of("a2 a3 b1 c1 b2"), ["a1", "a2", "a3", "b1"], 2) == ["a3", "a2", "b2", "b1"]
+    assert assign_slots(routes_of("a2 a3 b1 c1 b2"), ["a1", "a2", "a3", "b1"], 2) == ["a3", "a2", "b2", "b1"]
     # Two spares could make a whole team, but a2 holds copies of the checkpoint.
-    assert seat(routes_of("a2 b1 b2 c1 c2"), ["a1", "a2", "b1", "b2"], 2) == ["c1", "a2", "b1", "b2"]
+    assert assign_slots(routes_of("a2 b1 b2 c1 c2"), ["a1", "a2", "b1", "b2"], 2) == ["c1", "a2", "b1", "b2"]
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_as_many_teams_as_can_be_are_on_one_switch_through_any_losses(seed):
     generator = random.Random(seed)
     for _ in range(60):
-        team = generator.randint(1, 6)
+        group_size = generator.randint(1, 6)
         teams = generator.randint(1, 6)
         spares = generator.randint(0, 5)
-        leaves = [generator.randrange(generator.randint(1, 8)) for _ in range(team * teams + spares)]
+        leaves = [generator.randrange(generator.randint(1, 8)) for _ in range(group_size * teams + spares)]
         routes = {f"n{n}": ("top", f"spine{leaf % 2}", f"leaf{leaf}") for n, leaf in enumerate(leaves)}
 
-        def most(names, team=team, teams=teams, routes=routes):
-            return min(teams, sum(count // team for count in Counter(map(routes.get, names)).values()))
+        def most(names, group_size=group_size, teams=teams, routes=routes):
+            return min(teams, sum(count // group_size for count in Counter(map(routes.get, names)).values()))
 
-        order = seat(routes, [None] * team * teams, team)
-        assert switches(order, routes, team).count(1) == most(routes)
+        order = assign_slots(routes, [None] * group_size * teams, group_size)
+        assert switches(order, routes, group_size).count(1) == most(routes)
         while len(routes) > len(order):
             count = min(generator.randint(1, 2), len(routes) - len(order), len(order))
             before = order
             lost = generator.sample(order, count)
             for name in lost:
                 del routes[name]
-            order = seat(routes, before, team)
+            order = assign_slots(routes, before, group_size)
             kept = set(before) - set(lost)
             assert len(set(order)) == len(before) and kept <= set(order) <= set(routes)
             choices = itertools.combinations(set(routes) - kept, len(lost))
-            assert switches(order, routes, team).count(1) == max(most([*kept, *choice]) for choice in choices)
-            assert seat(routes, order, team) == order
+            assert switches(order, routes, group_size).count(1) == max(most([*kept, *choice]) for choice in choices)
+            assert assign_slots(routes, order, group_size) == order
 
 
 def test_slurms_word_on_a_nodes_switches():
@@ -98,9 +99,9 @@ def test_slurms_word_on_a_nodes_switches():
         ({"tp": 3}, 3, ["parallel.tp=3"]),
     ],
 )
-def test_groups_that_cross_nodes_needlessly_are_named(layout, team, warned):
+def test_groups_that_cross_nodes_needlessly_are_named(layout, group_size, warned):
     parallel = ParallelConfig(**layout)
-    assert team_size(parallel, 8) == team
+    assert nodes_per_group(parallel, 8) == group_size
     assert [warning.split()[0] for warning in split_groups(parallel, 336, 8)] == warned
 
 
