@@ -11,15 +11,9 @@ from typing import Any, NamedTuple
 
 from k3train import load_config
 from k3train.config.flops import parameters, token_flops
-from k3train.launch.supervisor.restart_policy import (
-    Fault,
-    JobSnapshot,
-    PastFailure,
-    RestartAction,
-    SlurmJobStatus,
-    Symptom,
-    decide,
-)
+from k3train.launch.common.faults import Fault, Symptom
+from k3train.launch.slurm.client import SlurmJobStatus
+from k3train.launch.supervisor.restart_policy import JobSnapshot, PastFailure, RestartAction, decide
 
 DAY = 86400.0
 _GPUS_A_NODE = 8
@@ -283,7 +277,8 @@ class K3Train(PlainRequeue):
         faults = [fault for f in failures for fault in _as_seen(f, f"node{f.place}-{self._replaced[f.place]}")]
         decision = decide(faults, self._past, now)
         self.actions[decision.action] += 1
-        self._past += [decision.strike(now)] if decision.counts else []
+        if decision.counts:
+            self._past.append(decision.as_past_failure(now))
         gone = {names[str(fault.node)] for fault in decision.exclude}
         self._replaced.update(gone)
         self._spares -= len(gone - dead)
@@ -292,7 +287,7 @@ class K3Train(PlainRequeue):
                 self._local = 0
             self._move_to(max(self._local, self._shared))
             loading = self._local_seconds if self._local >= self._shared else inputs.shared_seconds
-            self._start_seconds = decision.pause + inputs.warm_start_seconds + loading * bool(self.step)
+            self._start_seconds = decision.backoff + inputs.warm_start_seconds + loading * bool(self.step)
         elif decision.action == RestartAction.REQUEUE:
             self._requeue()
         else:

@@ -1,4 +1,4 @@
-"""Validates a config against its run directory, data and pretrained weights, before a process starts or a job queues."""
+"""Validates a config against its run directory, data and weights, before a process starts or a job queues."""
 
 from __future__ import annotations
 

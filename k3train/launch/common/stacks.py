@@ -1,4 +1,4 @@
-"""Holds, merges and formats the ranks' Python stacks. Equal ones are merged, so the odd one stands out among thousands."""
+"""Merges and formats the ranks' Python stacks. Equal ones are merged, so the odd one stands out among thousands."""
 
 from __future__ import annotations
 

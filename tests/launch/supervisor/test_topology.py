@@ -89,7 +89,7 @@ def test_slurms_word_on_a_nodes_switches():
 
 
 @pytest.mark.parametrize(
-    ("layout", "team", "warned"),
+    ("layout", "group_size", "warned"),
     [
         ({"tp": 4, "ep": 64}, 8, []),
         ({"tp": 8, "cp": 4, "ep": 8}, 4, []),
