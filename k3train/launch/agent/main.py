@@ -140,7 +140,7 @@ def _preload(config: Config) -> None:
 
 
 def _import_trainer(config: Config) -> None:
-    from k3train.orchestrator import distributed  # noqa: F401
+    from k3train.orchestrator import distributed, evaluation, trainer  # noqa: F401
     from k3train.parallel.context.ulysses import import_deepspeed
     from k3train.posttrain import registry  # noqa: F401
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from k3train.launch.common.stacks import GpuState, Stack, merged
 from k3train.rundir import RunDir
-from k3train.rundir.records import UNREADABLE, Moment, as_record, read_versioned
+from k3train.rundir.records import Moment, RecordFormat
 from k3train.storage import locate
 
-FORMAT = "k3train-stacks"
-VERSION = 1
+_FORMAT = RecordFormat(version=1, name="k3train-stacks")
 REQUEST = "stacks"  # The name of the request that ``k3 stacks`` makes in the run directory.
 # Files in an attempt's log folder.
 TEXT = "stacks.txt"  # After a hang, for a person to read.
@@ -62,7 +60,7 @@ class StackDump:
         """Writes the dump as `name` in an attempt's log folder, and after a hang also as text."""
         if self.hang:
             locate(logs / TEXT).write_bytes("\n".join(map(str, self.stacks)).encode(errors="backslashreplace"))
-        locate(logs / name).write_json({"format": FORMAT, "version": VERSION} | asdict(self))
+        _FORMAT.write(locate(logs / name), asdict(self))
 
 
 def _suspects(stacks: Sequence[Stack], progress: Mapping[int, dict[str, Any]], stuck: Collection[int]) -> list[int]:
@@ -119,10 +117,8 @@ def _suspects(stacks: Sequence[Stack], progress: Mapping[int, dict[str, Any]], s
 
 def read_census(file: Path) -> StackDump | None:
     """Reads a saved dump. Returns None if it is missing, damaged or of a newer version."""
-    with suppress(*UNREADABLE):
-        dump = as_record(read_versioned(locate(file), FORMAT, VERSION), StackDump, file)
-        return dump if all(stack.ranks for stack in dump.stacks) else None
-    return None
+    dump = _FORMAT.read_informational(locate(file), StackDump)
+    return dump if dump and all(stack.ranks for stack in dump.stacks) else None
 
 
 def hang_census(run: RunDir, attempt: int) -> StackDump | None:

@@ -66,7 +66,8 @@ class NodeRequest:
         options = self.slurm.options
         is_whole = self._takes_all_gpus and not {"exclusive", "oversubscribe"} & options.keys()
         found: dict[str, str | bool] = {"exclusive": True} if is_whole else {}
-        if not any(name in options for name in _MEMORY_OPTIONS) and (memory := self._default_memory()):
+        memory = None if any(name in options for name in _MEMORY_OPTIONS) else self._default_memory()
+        if memory:
             found["mem"] = memory
         return found
 

@@ -106,7 +106,9 @@ class Attempts:
 
     def append(self, event: Event) -> None:
         """Appends an event as it is. If the disk is full, it is also printed, since the log cannot tell that."""
-        if not self._run.events.append(event) and (text := event_line(event)):
+        if self._run.events.append(event):
+            return
+        if text := event_line(event):
             with suppress(OSError):
                 print(printable(text), file=sys.stderr, flush=True)
 

@@ -212,7 +212,7 @@ def test_only_the_node_that_was_excluded_for_the_bug_is_let_back_in(tmp_path):
     assert sorted(bad_nodes.bad_nodes(run)) == ["b", "c", "d"] and told == [("node_readmitted", "a")]
 
 
-def test_a_longer_allowance_is_advised_with_a_timeout_that_lets_it_last(tmp_path):
+def test_a_longer_hang_timeout_is_advised_with_a_collective_timeout_that_lets_it_last(tmp_path):
     advice = for_failure(
         RunDir(tmp_path), load_config("tiny"), "hang", None, 1, "made no progress for 600 s, in step 3"
     )

@@ -82,7 +82,7 @@ def test_a_fault_that_will_repeat_stops_the_run_with_its_reason():
     assert "train.micro_batch" in decide([OUT_OF_MEMORY], past, JobSnapshot(9)).reason
 
 
-def test_a_rollback_restarts_the_ranks_and_is_no_strike():
+def test_a_rollback_restarts_the_ranks_and_does_not_count_as_a_failure():
     faults = [ECHO, raised("rolling back to step 4", "RollingBack", "K3Error", time=2.0)]
     assert actions(faults, [5, 5], limit=0) == ["restart"] * 2 and decide(faults, [], JobSnapshot(0)).kind == "spike"
 
@@ -107,7 +107,7 @@ def test_an_outage_of_storage_does_not_use_up_the_restarts_in_seconds():
         ({"signal": "SIGUSR2", "job": SlurmJobStatus.RUNNING, "stop_requested": True}, ("user_stop", "stop")),
     ],
 )
-def test_an_interruption_is_never_a_strike(faults, situation, expected):
+def test_an_interruption_never_counts_as_a_failure(faults, situation, expected):
     decision = decide(faults, [], JobSnapshot(0, **situation))
     assert (decision.kind, decision.action, decision.counts) == (*expected, False)
 

@@ -49,7 +49,7 @@ def test_the_spare_on_the_lost_nodes_switch_is_taken_and_no_other_node_moves():
 
 def test_nodes_change_places_where_that_saves_switches_but_none_is_sent_away():
     assert assign_slots(routes_of("a2 a3 b1 c1 b2"), ["a1", "a2", "a3", "b1"], 2) == ["a3", "a2", "b2", "b1"]
-    # Two spares could make a whole team, but a2 holds copies of the checkpoint.
+    # Two spares could make a whole group, but a2 holds copies of the checkpoint.
     assert assign_slots(routes_of("a2 b1 b2 c1 c2"), ["a1", "a2", "b1", "b2"], 2) == ["c1", "a2", "b1", "b2"]
 
 
@@ -58,15 +58,15 @@ def test_as_many_teams_as_can_be_are_on_one_switch_through_any_losses(seed):
     generator = random.Random(seed)
     for _ in range(60):
         group_size = generator.randint(1, 6)
-        teams = generator.randint(1, 6)
+        groups = generator.randint(1, 6)
         spares = generator.randint(0, 5)
-        leaves = [generator.randrange(generator.randint(1, 8)) for _ in range(group_size * teams + spares)]
+        leaves = [generator.randrange(generator.randint(1, 8)) for _ in range(group_size * groups + spares)]
         routes = {f"n{n}": ("top", f"spine{leaf % 2}", f"leaf{leaf}") for n, leaf in enumerate(leaves)}
 
-        def most(names, group_size=group_size, teams=teams, routes=routes):
-            return min(teams, sum(count // group_size for count in Counter(map(routes.get, names)).values()))
+        def most(names, group_size=group_size, groups=groups, routes=routes):
+            return min(groups, sum(count // group_size for count in Counter(map(routes.get, names)).values()))
 
-        order = assign_slots(routes, [None] * group_size * teams, group_size)
+        order = assign_slots(routes, [None] * group_size * groups, group_size)
         assert switches(order, routes, group_size).count(1) == most(routes)
         while len(routes) > len(order):
             count = min(generator.randint(1, 2), len(routes) - len(order), len(order))
