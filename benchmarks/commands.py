@@ -19,10 +19,14 @@ _RUNS = 100
 
 
 def hang_of(ranks: int, culprit: int) -> StackDump:
-    """Eight pipeline stages that each wait in a place of their own, and a few ranks that wait in rare ones."""
+    """Returns the stacks of a hang: eight pipeline stages that each wait in one place, and a few ranks in rare ones."""
 
     def stack(rank: int) -> Stack:
-        top = 0 if rank == culprit else rank + 100 if rank % 301 == 0 else 1 + rank * 8 // ranks
+        top = 1 + rank * 8 // ranks  # The line of the innermost frame, which tells the stacks apart.
+        if rank == culprit:
+            top = 0
+        elif rank % 301 == 0:
+            top = rank + 100
         lines = (f'  File "/opt/k3train/model/layers.py", line {line} in forward\n' for line in (top, *range(60)))
         text = f"Thread {rank:#018x} (most recent call first):\n{''.join(lines)}"
         node = f"node{rank // 8}"
@@ -41,7 +45,8 @@ def main(folder: Path) -> None:
     run.events.path.write_text(first + save * (_STEPS // 5) + "".join(rest))
     hang_of(4096, 2077).save(run.attempt_logs(1))
     for number in range(_RUNS):
-        (other := RunDir(folder / f"many/{number}")).create()
+        other = RunDir(folder / f"many/{number}")
+        other.create()
         other.save_config(load_config("tiny"))
     commands: dict[str, list[str | Path]] = {
         "k3 --help": ["--help"],

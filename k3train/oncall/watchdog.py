@@ -118,7 +118,7 @@ class Watchdog:
             return
         end = now if now.state != "GONE" else self._recorded_end(job_attempt)
         if run.requested("stop") or end.state == "CANCELLED":
-            # It was killed during its last save. The user asked for the stop, so that is not a failure.
+            # An attempt that is still marked as running was killed in its last save. That counts as a stop.
             if job_attempt and job_attempt.state == "running":
                 self._record_end(Stopped, "k3 stop" if run.requested("stop") else "scancel")
             return

@@ -66,21 +66,22 @@ def why(run: RunDir) -> dict[str, Any]:
     faults = [event for event in events if isinstance(event, Faulted)]
     # A job that has not got as far as the trainer has no attempt, so the last attempt's events say nothing about it.
     last_job = next((event.job for event in events if isinstance(event, Start)), None)
-    unstarted = now["slurm_state"] is not None and last_job != now["job_id"]
-    attempt_events = [] if unstarted else list(takewhile(lambda event: event.attempt == now["attempt"], events))
-    final = next((fault for fault in faults if fault in attempt_events and fault.action != "restart"), None)
+    is_unstarted = now["slurm_state"] is not None and last_job != now["job_id"]
+    attempt_events = [] if is_unstarted else list(takewhile(lambda event: event.attempt == now["attempt"], events))
+    # The fault that the answer is about: the one that ended the job, if there is one.
+    main_fault = next((fault for fault in faults if fault in attempt_events and fault.action != "restart"), None)
     answer = {key: now[key] for key in ("dir", "state", "reason", "step", "checkpoint_step", "job_id", "slurm_state")}
     answer |= {key: now[key] for key in ("headline", *FIGURES)}
     answer |= _NO_FAULT | {"done": [], "traceback": [], "log_tail": [], "ended_it": state in ("failed", "stopped")}
-    if final and state in ("failed", "queued"):
-        answer |= _describe_fault(run, final, events) | {"ended_it": True}
+    if main_fault and state in ("failed", "queued"):
+        answer |= _describe_fault(run, main_fault, events) | {"ended_it": True}
     elif state in ("failed", "stopped") or (state == "queued" and attempt_events):
         answer |= _describe_ending(run, now, attempt_events) | {"ended_it": True}
-        final = None
+        main_fault = None
     elif faults:
-        final = faults[0]
-        answer |= _describe_fault(run, final, events)
-    earlier = [fault for fault in faults if fault is not final]
+        main_fault = faults[0]
+        answer |= _describe_fault(run, main_fault, events)
+    earlier = [fault for fault in faults if fault is not main_fault]
     answer["earlier"] = [_summarize_fault(fault) for fault in earlier[:_MAX_EARLIER_FAULTS]]
     answer["earlier_count"] = len(earlier)
     answer["findings"] = [finding for finding in now["findings"] if finding["kind"] != "fault"]
@@ -108,27 +109,34 @@ def _describe_fault(run: RunDir, fault: Faulted, events: Sequence[Event]) -> dic
     attempt = fault.attempt
     rank = fault.rank
     log = _log_of(run, attempt, fault.node)
-    matching = [event for event in reversed(events) if event.attempt == attempt]
-    done = [
-        f"excluded {event.node}" for event in matching if isinstance(event, NodeExcluded) and event.time >= fault.time
-    ]
-    done += [f"saved the stacks of {event.ranks} ranks" for event in matching if isinstance(event, StacksSaved)]
-    # If the run gave up, the fault's reason is its error followed by a sentence that says why.
-    verdict = fault.reason.partition(f"{description['error'].rstrip('.')}. ")[2] if fault.action == "fail" else ""
-    done.append(_ACTION_TEXT.get(fault.action, "stopped") + (f": {verdict}" if verdict else ""))
-    if fault.action != "fail":
-        resumes = (
-            event for event in reversed(events) if isinstance(event, Resumed | Ready) and event.attempt > attempt
-        )
-        if resumed := next(resumes, None):
-            again = max(fault.step - resumed.step, 0)
-            done.append(f"went on from step {resumed.step}" + (f", with {again} to replay" if again else ""))
+    done = _actions_taken(fault, events)
     if description["class"] == FailureKind.HANG:
         trace = _stack_at_hang(run, attempt, rank)
     else:
         trace = _traceback(log, rank, description["error"])
     place = None if rank is None else shared_coordinates([rank], degrees_of(run, attempt))
     return description | {"place": place, "done": done, "traceback": trace, "log": log and str(log)}
+
+
+def _actions_taken(fault: Faulted, events: Sequence[Event]) -> list[str]:
+    """Lists what the supervisor did about a fault. `events` are newest first."""
+    in_attempt = [event for event in reversed(events) if event.attempt == fault.attempt]
+    excluded = [event for event in in_attempt if isinstance(event, NodeExcluded) and event.time >= fault.time]
+    actions = [f"excluded {event.node}" for event in excluded]
+    actions += [f"saved the stacks of {event.ranks} ranks" for event in in_attempt if isinstance(event, StacksSaved)]
+    action = _ACTION_TEXT.get(fault.action, "stopped")
+    if fault.action == "fail":
+        # The fault's reason is its error, followed by a sentence that says why the run gave up.
+        error = fault.message or fault.reason
+        why_it_gave_up = fault.reason.partition(f"{error.rstrip('.')}. ")[2]
+        return [*actions, f"{action}: {why_it_gave_up}" if why_it_gave_up else action]
+    actions.append(action)
+    for event in reversed(events):
+        if isinstance(event, Resumed | Ready) and event.attempt > fault.attempt:
+            lost_steps = max(fault.step - event.step, 0)
+            actions.append(f"went on from step {event.step}" + (f", with {lost_steps} to replay" if lost_steps else ""))
+            break
+    return actions
 
 
 def _describe_ending(run: RunDir, now: dict[str, Any], attempt_events: Sequence[Event]) -> dict[str, Any]:
@@ -206,19 +214,17 @@ def _stack_at_hang(run: RunDir, attempt: int, rank: int | None) -> list[str]:
 def _advice(run: RunDir, now: dict[str, Any], answer: dict[str, Any]) -> list[Advice]:
     kind = answer["class"]
     host = answer["host"]
-    excludable_host = host if now["slurm_state"] and host not in now["bad_nodes"] else None
+    # The host at fault, if it is a Slurm node that has not been excluded yet.
+    suspect = host if now["slurm_state"] and host not in now["bad_nodes"] else None
     advice = [item for item in now["next"] if not item["command"].startswith("k3 why")]
     if now["state"] == "failed":
         return (
-            for_failure(run, last_known_config(run), kind, excludable_host, answer["attempt"], answer["error"] or "")
-            + advice
+            for_failure(run, last_known_config(run), kind, suspect, answer["attempt"], answer["error"] or "") + advice
         )
     if now["state"] == "running" and not answer["ended_it"]:
         if kind == FailureKind.HANG:
             advice.append(advise(run, "See where it hung", "stacks", "--attempt", answer["attempt"]))
         has_failed_before = any(fault["host"] == host for fault in answer["earlier"])
-        if excludable_host and has_failed_before and kind != FailureKind.SPIKE:
-            advice.append(
-                advise(run, f"{excludable_host} has been at fault before. Leave it out", "exclude", excludable_host)
-            )
+        if suspect and has_failed_before and kind != FailureKind.SPIKE:
+            advice.append(advise(run, f"{suspect} has been at fault before. Leave it out", "exclude", suspect))
     return advice

@@ -227,14 +227,14 @@ class ModelSource:
             if (device.index or 0) >= visible:
                 raise InputError(f"--device {name}: torch {torch.__version__} sees {visible} CUDA GPUs")
             self._check_fits(torch.cuda.mem_get_info(device)[0], name)
+        if checkpoint := self._source.checkpoint:
+            reader = CheckpointReader(checkpoint)
 
-        def read_weights(shards: dict[str, Any]) -> None:
-            if checkpoint := self._source.checkpoint:
-                CheckpointReader(checkpoint).fill({MODEL_PREFIX + key: shard for key, shard in shards.items()})
-            else:
-                HFReader(self._source.files, self._model_config).fill(shards)
+            def fill_from_checkpoint(shards: dict[str, Any]) -> None:
+                reader.fill({MODEL_PREFIX + key: shard for key, shard in shards.items()})
 
-        return filled_model(self._model_config, read_weights, getattr(torch, self._dtype), qat=self._qat).to(device)
+        fill = fill_from_checkpoint if checkpoint else HFReader(self._source.files, self._model_config).fill
+        return filled_model(self._model_config, fill, getattr(torch, self._dtype), qat=self._qat).to(device)
 
 
 def _free_memory() -> int:

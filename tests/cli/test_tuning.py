@@ -33,7 +33,7 @@ ESCAPE = "\x1b[2J\r\nrow 9"
 
 
 def command(*arguments, stdin=None):
-    """In this process, which has torch loaded."""
+    """Runs a k3 command in this process, which already has torch loaded."""
     done = CliRunner().invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
     assert done.exit_code == 0, done.output
     return json.loads(done.stdout) if "--json" in arguments else done
@@ -186,7 +186,7 @@ def test_under_tp_ep_and_cp_the_gradients_are_those_of_one_process(layers, activ
 
 
 def right_answers(run):
-    """The share of held-out questions."""
+    """Returns the share of held-out questions that the run's model answers correctly."""
     pairs = [pair for fact in facts(held_out=True) for pair in fact.questions().items()]
     return sum(command("generate", run, question).stdout == f"{answer}\n" for question, answer in pairs) / len(pairs)
 

@@ -28,7 +28,7 @@ from tests.support.training import pass_for_the_original
 
 FAULTS = Path(__file__).parents[1] / "frozen/v1/faults"
 DEEP = b"[" * 100_000
-# In place of a line of either journal.
+# In place of a line of the metrics log or the event log.
 BAD_LINES = [
     b"",
     b"\0" * 100,
@@ -52,8 +52,8 @@ BAD_LINES = [
 ]
 
 
-def thawed(name, tmp_path):
-    """The run as itself and not a copy, with shards of the right sizes, and a remote tier that fails at once."""
+def copy_stored_run(name, tmp_path):
+    """Copies a stored run so that it passes for the original, with shards of the right sizes and a broken remote."""
     run = RunDir(shutil.copytree(FAULTS / name, tmp_path / "run"))
     pass_for_the_original(run.path)
     for manifest in run.checkpoints.glob("*/manifest.json"):
@@ -65,14 +65,14 @@ def thawed(name, tmp_path):
     return run
 
 
-def beating(run):
+def make_live(run):
     """Makes the last attempt one that is alive on another machine."""
     file = max(run.path.glob("attempts/*/lease.json"))
     file.write_text(json.dumps(json.loads(file.read_text()) | {"state": "running", "heartbeat": time.time()}))
 
 
 def next_start(run):
-    """What a start does about rollbacks."""
+    """Does what a start of the run does about rollbacks."""
     lease = Lease(run, lambda _: True, None, 0)
     carry_out(run, run.config(), lease.number, lambda event: run.record(lease.number, event))
     lease.release("stopped", None)
@@ -89,7 +89,7 @@ def next_start(run):
     ],
 )
 def test_every_command_on_a_run_that_an_earlier_release_left(name, state, words, tmp_path):
-    run = thawed(name, tmp_path)
+    run = copy_stored_run(name, tmp_path)
     now = ask_the_run_directory(run.path)
     assert now["state"] == state and words in invoke("status", run)
     ask_the_storage(run.path)
@@ -106,8 +106,8 @@ def test_every_command_on_a_run_that_an_earlier_release_left(name, state, words,
 
 
 def test_every_command_on_a_live_run_of_an_earlier_release_whose_remote_is_down(tmp_path):
-    run = thawed("outage-live", tmp_path)
-    beating(run)
+    run = copy_stored_run("outage-live", tmp_path)
+    make_live(run)
     now = ask_the_run_directory(run.path)
     assert now["state"] in ("running", "stalled") and now["upload_backlog"] == [4, 6, 8]
     ask_the_storage(run.path)
@@ -119,7 +119,7 @@ def test_every_command_on_a_live_run_of_an_earlier_release_whose_remote_is_down(
 
 def test_a_bad_line_costs_that_line_only(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "_LONGEST_LINE", 1 << 12)
-    run = thawed("corruption", tmp_path)
+    run = copy_stored_run("corruption", tmp_path)
     lines = run.metrics.entries()
     recorded = run.events.entries()
     console = Console(run, 14, tmp_path / "log")
@@ -137,8 +137,8 @@ def test_a_bad_line_costs_that_line_only(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("value", [None, "text", [], 1e300, float("inf")])
-def test_a_bad_lesser_figure_costs_that_figure_only(value, tmp_path):
-    run = thawed("corruption", tmp_path)
+def test_a_bad_minor_metric_costs_that_metric_only(value, tmp_path):
+    run = copy_stored_run("corruption", tmp_path)
     console = Console(run, 15, tmp_path / "log")
     names = ("mfu", "expert_load", "val_loss", "failed", "rollouts", "length", "reward", "batch_hash")
     line = {"attempt": 1, "step": 15, "time": time.time(), "tokens_per_second": 1.0, **dict.fromkeys(names, value)}
@@ -189,7 +189,7 @@ def spoil(run, how, contents):
 
 @pytest.mark.parametrize("name", CONTENTS)
 def test_a_damaged_file_costs_status_only_its_part(name, tmp_path):
-    run = thawed("outage-ended", tmp_path)
+    run = copy_stored_run("outage-ended", tmp_path)
     for how in SPOILERS:
         spoil(run, how, {name: CONTENTS[name]})
         now = k3train.Run(run.path).status()
@@ -201,7 +201,7 @@ def test_a_damaged_file_costs_status_only_its_part(name, tmp_path):
 
 @pytest.mark.parametrize("how", SPOILERS)
 def test_a_run_is_seen_and_stopped_with_all_its_files_damaged(how, tmp_path):
-    run = thawed("outage-live", tmp_path)
+    run = copy_stored_run("outage-live", tmp_path)
     spoil(run, how, CONTENTS | QUIET)
     assert ask_the_run_directory(run.path)["state"] in ("running", "stalled")
     ask_the_storage(run.path, may_refuse=True)
@@ -211,7 +211,7 @@ def test_a_run_is_seen_and_stopped_with_all_its_files_damaged(how, tmp_path):
 
 
 def test_the_request_is_made_before_slurm_is_asked(tmp_path, monkeypatch):
-    run = thawed("crash", tmp_path)
+    run = copy_stored_run("crash", tmp_path)
     record_job(run, "7", activity(run).attempt.number)
     asked = []
     monkeypatch.setattr("k3train.launch.activity.job_state", lambda _: asked.append(run.requested("stop")))
@@ -221,7 +221,7 @@ def test_the_request_is_made_before_slurm_is_asked(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("is_damaged", [False, True])
 def test_a_copy_never_cancels_its_originals_job(is_damaged, tmp_path, monkeypatch):
-    run = thawed("crash", tmp_path)
+    run = copy_stored_run("crash", tmp_path)
     record_job(run, "7", activity(run).attempt.number)
     cancelled = []
     monkeypatch.setattr(control, "cancel", cancelled.append)
@@ -235,14 +235,14 @@ def test_a_copy_never_cancels_its_originals_job(is_damaged, tmp_path, monkeypatc
 
 
 def test_a_stop_of_a_run_that_is_over_leaves_nothing(tmp_path):
-    run = thawed("crash", tmp_path)
+    run = copy_stored_run("crash", tmp_path)
     assert k3train.Run(run.path).stop()["state"] == "failed" and not run.requests()
     assert "does not exist" in invoke("stop", tmp_path / "mistyped", may_refuse=True)
     assert not (tmp_path / "mistyped").exists()
 
 
 def test_the_request_that_an_earlier_releases_crashed_rollback_left_is_not_carried_out(tmp_path):
-    run = thawed("outage-rollback", tmp_path)
+    run = copy_stored_run("outage-rollback", tmp_path)
     assert run.requested("rollback") and status(run)["pending_rollback_step"] is None
     next_start(run)
     assert not RollbackHistory.of(run).rollbacks and not run.requests()
@@ -252,7 +252,7 @@ def test_the_request_that_an_earlier_releases_crashed_rollback_left_is_not_carri
 @pytest.mark.parametrize("is_live", [False, True])
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_rollback_that_is_cut_short_before_it_begins_never_fires(is_live, is_killed, tmp_path, monkeypatch):
-    run = thawed("corruption", tmp_path)
+    run = copy_stored_run("corruption", tmp_path)
     supervisor = Lease(run, lambda _: True, None, 0) if is_live else None
 
     def ask_and_end(*arguments):
@@ -276,7 +276,7 @@ def test_a_rollback_that_is_cut_short_before_it_begins_never_fires(is_live, is_k
 
 
 def test_a_rollback_that_was_reported_as_waiting_is_done_by_a_later_start(tmp_path, monkeypatch):
-    run = thawed("corruption", tmp_path)
+    run = copy_stored_run("corruption", tmp_path)
     supervisor = Lease(run, lambda _: True, None, 0)
     assert "it will go back" in invoke("rollback", run, "--to", 10, "--no-wait")
     supervisor.release("failed", "a test")

@@ -56,14 +56,17 @@ def read_only(run, view):
 
 
 @pytest.fixture(scope="module")
-def night(text_data, tmp_path_factory):
-    """What was seen while the run lived. Rank 3 is the last of a pipeline, so the others wait in several ways."""
-    folder = tmp_path_factory.mktemp("night")
-    run = folder / "runs/night's run"
+def observed(text_data, tmp_path_factory):
+    """Runs a job through a hang and two crashes, and returns what the commands said while it was alive.
+
+    The rank that hangs is the last of a pipeline, so the others wait for it in several ways.
+    """
+    folder = tmp_path_factory.mktemp("observed")
+    run = folder / "runs/someone's run"
     seen = SimpleNamespace(folder=folder)
     (folder / "sitecustomize.py").write_text(PLANTED)
 
-    def order(rank, fault):
+    def inject(rank, fault):
         (folder / "order").write_text(fault)
         (folder / "order").rename(folder / f"rank-{rank}")
 
@@ -79,7 +82,7 @@ def night(text_data, tmp_path_factory):
         wait_for(lambda: events(run, "checkpoint", tier="remote"), "an upload")
         wait_for(lambda: status(RunDir(run))["timing"], "the ranks' times")
         seen.running = status(RunDir(run))
-        order(3, "planted_nap")
+        inject(3, "planted_nap")
         wait_for((folder / "asleep").exists, "the rank to fall asleep")
         patch.setattr(status_module, "_STALL_SECONDS", 3)
         patch.setattr(status_module, "_STALL_STEPS", 0)
@@ -94,63 +97,63 @@ def night(text_data, tmp_path_factory):
         if os.geteuid() == 0:
             with contextlib.suppress(pytest.skip.Exception), read_only(run, folder / "view") as view:
                 seen.colleague = k3("stacks", view).stdout
-        order(2, "planted_error")
+        inject(2, "planted_error")
         assert launcher.wait(120) == 1 and watcher.wait(60) == 0
     seen.run = run
     return seen
 
 
-def test_status_tells_a_run_that_advances_from_one_that_does_not(night):
-    now = night.running
+def test_status_tells_a_run_that_advances_from_one_that_does_not(observed):
+    now = observed.running
     assert now["state"] == "running" and now["seconds_left"] > 1000 * now["step_seconds"]
     assert now["timing"]["median"]["compute"] > 0
     assert 2 <= now["remote_checkpoint_step"] <= now["shared_checkpoint_step"]
-    assert night.stalled["state"] == "stalled" and "no step for" in night.stalled["reason"]
-    assert shlex.split(night.stalled["next"][0]["command"]) == ["k3", "stacks", str(night.run)]
-    watched = [json.loads(line)["state"] for line in (night.folder / "watched").read_text().splitlines()]
+    assert observed.stalled["state"] == "stalled" and "no step for" in observed.stalled["reason"]
+    assert shlex.split(observed.stalled["next"][0]["command"]) == ["k3", "stacks", str(observed.run)]
+    watched = [json.loads(line)["state"] for line in (observed.folder / "watched").read_text().splitlines()]
     assert (watched[0], watched[-1]) == ("running", "failed")
 
 
-def test_stacks_name_the_live_rank_that_sleeps_and_harm_no_run(night):
-    assert night.well["live"] and night.well["ranks"] == 4 and night.well["attempt"] == 1
-    live = night.live
+def test_stacks_name_the_live_rank_that_sleeps_and_harm_no_run(observed):
+    assert observed.well["live"] and observed.well["ranks"] == 4 and observed.well["attempt"] == 1
+    live = observed.live
     place = {"pp": 1, "dp": 1, "cp": 0, "tp": 0, "ep": 0}
     assert live["live"] and live["suspects"] == [{"rank": 3, "host": HOST, "place": place}]
     first, *others = live["groups"]
     assert first["ranks"] == [3] and first["stack"][0].endswith("in planted_nap") and not first["waits"]
     assert sorted(rank for group in others for rank in group["ranks"]) == [0, 1, 2]
     assert all(group["waits"] for group in others)
-    assert read_census(night.run / "logs/attempt-0001/stacks-stall.json").suspects == [3]
-    assert [fault["class"] for fault in events(night.run, "fault")] == ["hang", "crash", "crash"]
+    assert read_census(observed.run / "logs/attempt-0001/stacks-stall.json").suspects == [3]
+    assert [fault["class"] for fault in events(observed.run, "fault")] == ["hang", "crash", "crash"]
 
 
-def test_a_hang_is_laid_to_that_rank_and_saves_the_flight_recorder(night):
-    survived = night.survived
+def test_a_hang_is_laid_to_that_rank_and_saves_the_flight_recorder(observed):
+    survived = observed.survived
     assert [survived[key] for key in ("class", "rank", "action", "ended_it")] == ["hang", 3, "restart", False]
     assert survived["traceback"][0].endswith("in planted_nap") and survived["done"][-1].startswith("went on from")
-    saved = k3_json("stacks", night.run)
+    saved = k3_json("stacks", observed.run)
     assert not saved["live"] and saved["hang"] and [suspect["rank"] for suspect in saved["suspects"]] == [3]
     records = [json.loads(file.read_text())["entries"] for file in sorted(Path(saved["flight_recorder"]).iterdir())]
     assert [all(entry["retired"] for entry in record) for record in records][2:] == [False, True]
     assert any(entry["profiling_name"] == "gloo:all_reduce" for entry in records[3])
 
 
-def test_why_names_the_rank_that_threw_and_not_those_that_lost_it(night):
-    answer = k3_json("why", night.run)
+def test_why_names_the_rank_that_threw_and_not_those_that_lost_it(observed):
+    answer = k3_json("why", observed.run)
     found = [answer[key] for key in ("state", "class", "rank", "host", "place", "action")]
     assert found == ["failed", "crash", 2, HOST, {"pp": 1, "dp": 0}, "fail"]
     assert answer["error"] == f"raised ZeroDivisionError: {HOSTILE} error" and "twice" in answer["done"][-1]
     assert answer["traceback"][0].endswith("in planted_error") and answer["traceback"][-1].startswith("k3train/orch")
     assert [(fault["class"], fault["rank"]) for fault in answer["earlier"]] == [("crash", 2), ("hang", 3)]
-    text = k3("why", night.run).stdout
+    text = k3("why", observed.run).stdout
     assert text.startswith(f"failed: rank 2 on {HOST} (pp=1 dp=0) raised ZeroDivisionError") and "gloo" not in text
-    assert shlex.split(text.splitlines()[-1]) in (["k3", name, str(night.run)] for name in ("resume", "sync"))
+    assert shlex.split(text.splitlines()[-1]) in (["k3", name, str(observed.run)] for name in ("resume", "sync"))
 
 
-def test_text_stays_text_and_a_torn_line_harms_nothing(night, tmp_path):
-    run = shutil.copytree(night.run, tmp_path / "copy")
-    for journal in ("metrics.jsonl", "events.jsonl"):
-        with open(run / journal, "a") as stream:
+def test_text_stays_text_and_a_torn_line_harms_nothing(observed, tmp_path):
+    run = shutil.copytree(observed.run, tmp_path / "copy")
+    for log in ("metrics.jsonl", "events.jsonl"):
+        with open(run / log, "a") as stream:
             stream.write('{"time": 1, "attempt": 3, "kind": "finished", "step": 99999')
     for command in (["status", run], ["why", run], ["list", tmp_path]):
         text = subprocess.run([*K3, *command], capture_output=True, check=True).stdout.decode()
@@ -158,9 +161,9 @@ def test_text_stays_text_and_a_torn_line_harms_nothing(night, tmp_path):
         assert all(line.isprintable() for line in text.split("\n"))
 
 
-def test_a_colleague_is_told_what_needs_write_access(night, tmp_path):
-    with read_only(night.run, tmp_path / "view") as view:
+def test_a_colleague_is_told_what_needs_write_access(observed, tmp_path):
+    with read_only(observed.run, tmp_path / "view") as view:
         assert "its owner has to run k3 resume" in k3("why", view).stdout
         assert "needs write access" in k3("exclude", view, "node1", status=2).stderr
-    first, second, third, *_ = night.colleague.splitlines()
+    first, second, third, *_ = observed.colleague.splitlines()
     assert "needs write access" in first and "NOT LIVE" in second and third.startswith(f"Hanging: rank 3 on {HOST}")

@@ -38,7 +38,7 @@ def steps(checkpoints):
     return [checkpoint.step for checkpoint in checkpoints]
 
 
-def back(run, to, skip=None):
+def roll_back_to(run, to, skip=None):
     warnings = []
     return roll_back(RunDir.open(run), to, skip, "a test", 60, warnings.append) | {"warnings": warnings}
 
@@ -116,7 +116,7 @@ def test_skipped_batches_stay_out_through_resumes_layouts_and_further_rollbacks(
     assert k3_json("data", "show", run, "--step", 7)["batch_hash"] == first[8]
     assert k3_json("data", "show", run, "--step", 7, "--attempt", 1)["batch_hash"] == first[6]
 
-    assert back(run, 2, (4, 4))["branch"] == 2
+    assert roll_back_to(run, 2, (4, 4))["branch"] == 2
     assert run_loop(quick(run, text_data, *SETTINGS, "train.steps=8")) == 0
     assert hashes(run) == first[:3] + first[4:5] + first[7:11]
     assert (run / "metrics.jsonl").read_bytes().startswith(journal) and not events(run, "divergence")
@@ -140,14 +140,14 @@ def test_no_tier_gives_back_the_old_branch_even_if_s3_was_away(s3, text_data, tm
     first = hashes(run)
     with monkeypatch.context() as away:
         away.setattr(Remote, "claim", lambda _: (_ for _ in ()).throw(OSError("it does not answer")))
-        assert "has not heard of the rollback" in back(run, 2, (3, 3))["warnings"][0]
+        assert "has not heard of the rollback" in roll_back_to(run, 2, (3, 3))["warnings"][0]
     assert [(e["step"], e["tier"]) for e in attempt(run, 4)] == [(2, "shared")]
     assert [row["step"] for row in Catalog(s3, print).rows()] == [2, 4]
     assert steps(Remote(RunDir(new), s3).tier.committed()) == [2, 4, 6, 8]  # The old branch is still there.
 
     # To a step that only S3 has, and on to a cluster that has nothing else.
     shutil.rmtree(run / "checkpoints/step-00000002")
-    assert back(run, 2, (4, 4))["warnings"] == []
+    assert roll_back_to(run, 2, (4, 4))["warnings"] == []
     RunDir(new).create()
     with Remote(RunDir(new), s3).adopting():
         pass
@@ -182,14 +182,14 @@ def test_a_rollback_that_is_killed_anywhere_is_either_not_begun_or_finished_late
             # A killed process holds no lease.
             patched.setattr("k3train.rundir.lease._process", lambda _: "another")
             try:
-                back(folder.path, 6, (8, 8))
+                roll_back_to(folder.path, 6, (8, 8))
                 break
             except Killed:
                 pass
         assert newest_step(folder) == (6 if RollbackHistory.of(folder).branch else 12)
         if (folder.checkpoints / "step-00000012").exists() and abandoned(folder, 1).committed():
             halfway.append(shutil.copytree(folder.path, tmp_path / f"halfway-{count}"))
-        assert back(folder.path, 6, (8, 8))["branch"] == 1 and len(events(folder.path, "rollback")) == 1
+        assert roll_back_to(folder.path, 6, (8, 8))["branch"] == 1 and len(events(folder.path, "rollback")) == 1
         assert (steps(committed(folder)), steps(abandoned(folder, 1).committed())) == ([2, 4, 6], [8, 10, 12])
     assert count > 8 and len(halfway) == 2
 
@@ -204,10 +204,10 @@ def test_a_rollback_that_is_killed_anywhere_is_either_not_begun_or_finished_late
 def test_a_request_whose_checkpoint_has_gone_is_dropped_and_nothing_else(run):
     ask_for(RunDir(run), new_rollback(4, (5, 5), "a test", automatic=False, in_remote=False))
     with pytest.raises(InputError, match=r"under way .* --to 4 --skip 5:5"):
-        back(run, 2)
+        roll_back_to(run, 2)
     shutil.rmtree(run / "checkpoints/step-00000004")
     with pytest.raises(K3Error, match="checkpoint of step 4 is gone"):
-        back(run, 4, (5, 5))
+        roll_back_to(run, 4, (5, 5))
     (run / "requests/rollback").touch()
     carry_out(RunDir(run), RunDir(run).config(), 2, functools.partial(RunDir(run).record, 2))
     assert newest_step(RunDir(run)) == 12 and len(hashes(run)) == 12 and not RunDir(run).requests()
@@ -217,7 +217,7 @@ def test_a_request_that_is_called_off_is_not_blamed_on_an_earlier_failure(run, m
     RunDir(run).record(1, RollbackFailed(id="earlier", step=2, reason="the checkpoint of step 2 is gone"))
     monkeypatch.setattr("k3train.oncall.rollback.ask_for", lambda *_: None)  # As if its file were deleted at once.
     with pytest.raises(K3Error, match="the request was withdrawn"):
-        back(run, 4, (5, 5))
+        roll_back_to(run, 4, (5, 5))
 
 
 def test_a_copy_that_is_rolled_back_neither_takes_nor_changes_the_originals_remote(run, tmp_path):
@@ -227,7 +227,7 @@ def test_a_copy_that_is_rolled_back_neither_takes_nor_changes_the_originals_remo
     original.save_config(config := load_run_config(original, [f"checkpoint.remote={url}", "checkpoint.keep=1"]))
     assert Remote(original, url).catch_up(config.checkpoint) == [12]
     copy = shutil.copytree(run, tmp_path / "copy")
-    assert "is a copy of" in back(copy, 0, (1, 1))["warnings"][0] and choose(url, None).step == 12
+    assert "is a copy of" in roll_back_to(copy, 0, (1, 1))["warnings"][0] and choose(url, None).step == 12
     with pytest.raises(InputError, match="is a copy of"):
         check_run(RunDir(copy).config())
 
@@ -252,8 +252,8 @@ def test_a_mistake_is_refused_with_its_fix_and_changes_nothing(run):
         (12, None, "nothing to roll back"),
     ):
         with pytest.raises(InputError, match=words):
-            back(run, to, skip)
+            roll_back_to(run, to, skip)
     assert "such as 120:135" in refusal("rollback", run, "--to", 4, "--skip", "7:5")
     assert sorted(run.rglob("*")) == before
     RunDir(run).save_config(load_run_config(RunDir(run), ["train.global_batch=4"]))
-    assert "train.global_batch: 2 -> 4" in back(run, 4, (6, 6))["warnings"][0]
+    assert "train.global_batch: 2 -> 4" in roll_back_to(run, 4, (6, 6))["warnings"][0]

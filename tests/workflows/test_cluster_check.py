@@ -21,12 +21,13 @@ def plant():
         from k3train.orchestrator.lm_module import LMTrainModule
         from k3train.parallel.group import Group
 
-        scatter, load = Group._scatter, LMTrainModule.load
+        scatter = Group._scatter
+        load = LMTrainModule.load
         Group._scatter = lambda group, x: scatter(group, x * 1.05 if group.axis == "tp" else x)
 
-        def forgetful(trainer, reader):
-            load(trainer, reader)
-            next(iter(trainer.optimizer.muon.momentum.values())).data.zero_()
+        def forgetful(train_module, reader):
+            load(train_module, reader)
+            next(iter(train_module.optimizer.muon.momentum.values())).data.zero_()
 
         LMTrainModule.load = forgetful
 
