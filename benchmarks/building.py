@@ -1,4 +1,4 @@
-"""how long one rank of the full model takes to cut its weights and plan Muon, as the job grows"""
+"""how long one rank of the full model takes to shard its weights and plan Muon, as the job grows"""
 
 from __future__ import annotations
 

@@ -24,19 +24,20 @@ def losses(config: Config) -> list[float]:
     trainer.start()
     for _ in range(_SHARED_STEPS):
         trainer.train_step()
-    fork = {name: piece.data.clone() for name, piece in trainer.pieces.items()}
+    fork = {name: shard.data.clone() for name, shard in trainer.pieces.items()}
     found = []
     plain = config
-    quantised = config.replace(train={"qat": True})
-    for trained, validated in ((plain, (plain, quantised)), (quantised, (quantised,))):
+    quantized = config.replace(train={"qat": True})
+    for trained, validated in ((plain, (plain, quantized)), (quantized, (quantized,))):
         branch = new_trainer(trained)
         branch.start()
         branch.step = _SHARED_STEPS
-        for name, piece in branch.pieces.items():
-            piece.data.copy_(fork[name])
+        for name, shard in branch.pieces.items():
+            shard.data.copy_(fork[name])
         for _ in range(_TUNING_STEPS):
             branch.train_step()
-        for branch.config in validated:
+        for validation_config in validated:
+            branch.config = validation_config
             found.append(branch.validate())
         branch.close()
     trainer.close()

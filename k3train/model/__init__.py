@@ -1,7 +1,17 @@
-"""Kimi K3 as plain modules.
+"""Kimi K3 as plain PyTorch modules. Start with `k3.py` (the whole model) and `backbone.py` (one layer).
 
-Shapes: B rows, T tokens, d the model's width, H heads, E experts, k chosen experts.
-No module assumes how many heads, experts or tokens it holds, so `k3train.parallel` can cut its weights and
-replace its seams: a layer's `product`, `Recurrence`, `Attend`, `Dispatch`,
-the head's `VocabularyShare`, and a range of layers.
+Letters in shapes: B sequences, T tokens, d the model's width, H heads, D a head's width, E experts, k experts per token
+and V the vocabulary.
+
+Nothing here knows of ranks, and no module assumes how many heads, experts or tokens it holds. So `k3train.parallel` can
+shard the weights, build a range of the layers, and assign its own objects to these injection points:
+
+    `module.tp`: tensor parallelism's collectives (`injection.py`)
+    `module.activations`: activation checkpointing, FP8 storage and offload (`injection.py`)
+    `Embedding.lookup`, `LMHead.vocab_shard`: a part of the vocabulary
+    `KDACore.recurrence`, `MLA.attend`: context parallelism, and the caches of generation
+    `LatentMoE.dispatch`: expert parallelism
+    `Linear.matmul`, `Experts.matmul`: the zero-bubble schedule's deferred weight gradients
+
+`k3train.config.parameters` lists every parameter with its sharding, optimizer and Hugging Face name.
 """

@@ -1,7 +1,8 @@
-"""A layer under Block Attention Residuals, and the layers that read the result.
+"""The decoder layer under Block Attention Residuals (AttnRes), and the layers after the last one.
 
-There is no residual stream. A token carries its finished blocks and the running sum of the open one, and each
-sublayer reads a learned softmax mix of those. Here they are one tuple, `sources`, with the running sum last.
+There is no residual stream. The layers are grouped in blocks, and a token carries the summed outputs of each finished
+block (the embedding is the first) and the running sum of the current block. Each sublayer reads a learned softmax mix
+of those. They are passed as one tuple, `residual_blocks`, with the running sum last.
 """
 
 from __future__ import annotations
@@ -18,27 +19,26 @@ from k3train.kernels.precision import widen
 from k3train.kernels.reference.attn_res import mix
 from k3train.kernels.reference.loss import VocabShard
 from k3train.kernels.registry import ops
+from k3train.model.injection import HasActivationPolicy, HasTensorParallel, sublayer
 from k3train.model.kda import KDA
 from k3train.model.layers import FeedForward, Linear, RMSNorm, Weight
 from k3train.model.mla import MLA
 from k3train.model.moe import LatentMoE
 
+# The finished AttnRes blocks and the running sum, each [B, T, d].
 Sources = tuple[Tensor, ...]
-OtherLoss = Callable[[Tensor, Tensor, VocabShard], tuple[Tensor, Tensor]]
+# Takes the hidden states, this rank's rows of the head's weight, and where those are in the vocabulary.
+CustomLoss = Callable[[Tensor, Tensor, VocabShard], tuple[Tensor, Tensor]]
 
 
-def _query(norm: RMSNorm, query: Weight) -> Tensor:
+def _mix_query(norm: RMSNorm, query: Weight) -> Tensor:
+    """Returns the query [d] of an AttnRes mix, with the gain of the keys' norm folded into it."""
     return widen(norm.weight) * widen(query.weight[0])
 
 
-def _read(sources: Sources, norm: RMSNorm, query: Weight, then: RMSNorm) -> Tensor:
-    """A single source is its own mix, and the query gets no gradient from it."""
-    return (
-        ops.mix_and_norm(sources, _query(norm, query), then.weight, norm.eps) if len(sources) > 1 else then(sources[0])
-    )
+class DecoderLayer(nn.Module, HasActivationPolicy):
+    """A KDA or MLA sublayer, then a dense MLP or an MoE. With `opens_block`, it begins a new AttnRes block."""
 
-
-class DecoderLayer(nn.Module):
     def __init__(self, config: ModelConfig, *, mla: bool, dense: bool, opens_block: bool) -> None:
         super().__init__()
         width = config.hidden_size
@@ -57,38 +57,51 @@ class DecoderLayer(nn.Module):
         else:
             self.block_sparse_moe = LatentMoE(config)
 
-    def blocks(self, sources: Sources) -> Sources:
-        """The blocks that are finished once this layer has begun."""
-        return sources if self.opens_block else sources[:-1]
+    def blocks(self, residual_blocks: Sources) -> Sources:
+        """Returns the blocks that are finished once this layer has begun."""
+        return residual_blocks if self.opens_block else residual_blocks[:-1]
 
-    def forward(self, sources: Sources, documents: Documents) -> Tensor:
-        """The new running sum."""
-        x = _read(sources, self.self_attention_res_norm, self.self_attention_res_proj, self.input_layernorm)
+    @sublayer("residuals")
+    def forward(self, residual_blocks: Sources, documents: Documents) -> Tensor:
+        """Returns the running sum [B, T, d], with this layer's two outputs added."""
+        x = self._mix(residual_blocks, self.self_attention_res_norm, self.self_attention_res_proj, self.input_layernorm)
         running = self.self_attn(x, documents)
         if not self.opens_block:
-            running = sources[-1] + running
-        x = _read((*self.blocks(sources), running), self.mlp_res_norm, self.mlp_res_proj, self.post_attention_layernorm)
+            running = residual_blocks[-1] + running
+        with_running = (*self.blocks(residual_blocks), running)
+        x = self._mix(with_running, self.mlp_res_norm, self.mlp_res_proj, self.post_attention_layernorm)
         return running + (self.mlp(x) if self.dense else self.block_sparse_moe(x))
+
+    def _mix(self, residual_blocks: Sources, key_norm: RMSNorm, query: Weight, input_norm: RMSNorm) -> Tensor:
+        """Returns a sublayer's input: the softmax mix of the blocks, normalized by `input_norm`."""
+        if len(residual_blocks) == 1:  # One block is its own mix, and the query gets no gradient from it.
+            return input_norm(residual_blocks[0])
+        return self.activations.elementwise(
+            ops.mix_and_norm, residual_blocks, _mix_query(key_norm, query), input_norm.weight, key_norm.eps
+        )
 
 
 class FinalNorm(nn.Module):
+    """The AttnRes mix after the last layer, and the norm before the LM head."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.output_attn_res_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.output_attn_res_proj = Weight(1, config.hidden_size)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, sources: Sources) -> tuple[Tensor, Tensor]:
-        """The last mix, and the same normalised for the head."""
-        feature = mix(sources, _query(self.output_attn_res_norm, self.output_attn_res_proj), self.norm.eps)
+    def forward(self, residual_blocks: Sources) -> tuple[Tensor, Tensor]:
+        """Returns the mix, which the MTP layer reads, and the normalized mix, which the head reads."""
+        feature = mix(residual_blocks, _mix_query(self.output_attn_res_norm, self.output_attn_res_proj), self.norm.eps)
         return feature, self.norm(feature)
 
 
 class MTPLayer(nn.Module):
-    """Multi-token prediction. Its wiring is unpublished; this is DeepSeek-V3's, around one MLA and MoE layer.
+    """The multi-token prediction (MTP) layer. K3's wiring is unpublished, so this is DeepSeek-V3's.
 
-    The backbone's last mix at token t and the embedding of token t + 1 predict token t + 2, through the same head.
-    As a draft it also reads earlier blocks, and goes on from its own last mix.
+    The backbone's last mix at token t and the embedding of token t + 1 pass through one MLA and MoE layer, and predict
+    token t + 2 through the shared head. As a draft for speculative decoding, it also reads earlier AttnRes blocks, and
+    feeds its own last mix back in to predict further tokens.
     """
 
     def __init__(self, config: ModelConfig) -> None:
@@ -102,44 +115,49 @@ class MTPLayer(nn.Module):
         width = config.hidden_size
         self.feature_proj = Linear(len(self.blocks) * width, width) if self.blocks else None
 
-    def fuse(self, sources: Sources, last_mix: Tensor) -> Tensor:
-        """A draft's feature. An earlier block gives its sum, and the last one the mix that the head reads."""
+    def fuse(self, residual_blocks: Sources, last_mix: Tensor) -> Tensor:
+        """Returns a draft's input feature: a projection of the chosen earlier blocks and the backbone's last mix."""
         if self.feature_proj is None:
             return last_mix
-        return self.feature_proj(torch.cat([*(sources[block] for block in self.blocks[:-1]), last_mix], -1))
+        return self.feature_proj(torch.cat([*(residual_blocks[block] for block in self.blocks[:-1]), last_mix], -1))
 
     def _join(self, feature: Tensor, next_embedding: Tensor) -> Tensor:
         return self.input_proj(torch.cat([self.feature_norm(feature), self.embedding_norm(next_embedding)], -1))
 
     def latent(self, feature: Tensor, next_embedding: Tensor) -> Tensor:
-        """All that later tokens see of these, which takes neither attention nor experts."""
+        """Returns the tokens' MLA latents, for the cache. Later tokens see nothing else, so no more is computed."""
         mixer = self.layer.self_attn
         assert isinstance(mixer, MLA)
         return mixer.latent(self.layer.input_layernorm(self._join(feature, next_embedding)))
 
     def forward(self, feature: Tensor, next_embedding: Tensor, documents: Documents) -> tuple[Tensor, Tensor]:
-        """As `FinalNorm` gives them."""
+        """Returns the layer's last mix and the normalized mix, as `FinalNorm` does."""
         x = self._join(feature, next_embedding)
         return self.readout((x, self.layer((x,), documents)))
 
 
-class LMHead(Weight):
+class LMHead(Weight, HasTensorParallel):
+    """The output projection onto the vocabulary, fused with the loss in training."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config.vocab_size, config.hidden_size)
-        self.share = VocabShard()
+        self.vocab_shard = VocabShard()
 
     def forward(
-        self, hidden: Tensor, targets: Tensor | OtherLoss | None = None, weights: Tensor | None = None
+        self, hidden: Tensor, targets: Tensor | CustomLoss | None = None, weights: Tensor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """The logits; or, given targets and their weights, the weighted loss and each token's own.
+        """Returns the logits or a loss for `hidden` [B, T, d].
 
-        Another loss comes through here too, since only within this call is the weight gathered.
+        Without `targets`, it returns the logits. With `targets` and `weights` [B, T], it returns the weighted sum of
+        the cross-entropy and each token's own. If `targets` is a `CustomLoss`, it returns that one's result. A custom
+        loss has to come through this call, because FSDP gathers the weight only for its duration.
         """
+        hidden = self.tp.gather(hidden)
         if callable(targets):
-            return targets(hidden, self.weight, self.share)
+            return targets(hidden, self.weight, self.vocab_shard)
         if targets is None or weights is None:
             return F.linear(hidden, self.weight)
         total, losses = ops.linear_cross_entropy(
-            hidden.flatten(0, -2), self.weight, targets.flatten(), weights.flatten(), self.share
+            hidden.flatten(0, -2), self.weight, targets.flatten(), weights.flatten(), self.vocab_shard
         )
         return total, losses.view_as(targets)

@@ -1,4 +1,4 @@
-"""Quantile Balancing: the router bias that would have given every expert the same load in the last step."""
+"""Quantile Balancing: sets the router's bias to the one that would have given every expert the same load last step."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ BINS = 1000
 
 
 class RouterStats:
-    """What one router saw in a step. Both tables are integers, so their sums do not depend on the order."""
+    """One router's counts over a step. They are integers, so their sums do not depend on the order of addition.
+
+    `load` [E] counts each expert's tokens. `histogram` [E, BINS], if wanted, counts each expert's margins: the score
+    that a token's experts had to beat, less this expert's score.
+    """
 
     def __init__(self, experts: int, device: torch.device, *, histogram: bool) -> None:
         self.load = torch.zeros(experts, dtype=torch.long, device=device)
@@ -24,9 +28,10 @@ class RouterStats:
 
 
 def balanced_bias(histogram: Tensor, bias: Tensor, chosen_per_token: int) -> Tensor:
-    """The next bias, from the global batch's histogram [E, BINS] that was taken under `bias`.
+    """Returns the next bias, from the global batch's histogram [E, BINS] that was taken under `bias`.
 
-    An expert is chosen where its bias exceeds cutoff − score, so the k/E quantile of that margin gives it its share.
+    An expert is chosen where its bias exceeds the margin cutoff − score. So with the k/E quantile of that margin as its
+    bias, it gets an even share of the tokens.
     """
     cumulative = histogram.cumsum(1)
     target = cumulative[:, -1:].double() * chosen_per_token / len(bias)

@@ -1,7 +1,7 @@
-"""Initial weights that depend on the seed and the tensor's name, and not on how the tensor is cut.
+"""Initial weights that depend on the seed and the tensor's name, but not on how the tensor is sharded.
 
-A tensor is tiled over its last two dimensions, and each tile has a random stream of its own. A rank draws only
-the tiles that its piece touches.
+A tensor is tiled over its last two dimensions, and each tile has a random stream of its own. A rank draws only the
+tiles that its shard touches.
 """
 
 from __future__ import annotations
@@ -9,71 +9,72 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
-import re
 from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 
 from k3train.config import ModelConfig
-from k3train.config.param_names import DRAFT_INPUT
+from k3train.config.parameters import Init, parameter_specs
 from k3train.model.shard import TensorShard
 
 _TILE = (32, 1024)
-_STEP_RANGE = (0.001, 0.1)
+_STEP_RANGE = (0.001, 0.1)  # Of softplus(dt_bias).
 Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
 
 @torch.no_grad()
-def initialise(pieces: Mapping[str, TensorShard], config: ModelConfig, seed: int) -> None:
-    for name, piece in pieces.items():
-        if name == DRAFT_INPUT:  # [0 0 I]
-            piece.data.zero_().diagonal(piece.shape[1] - piece.shape[0] + piece.offset[0] - piece.offset[1]).fill_(1)
-        elif isinstance(rule := _rule(name, piece, config), float):
-            piece.data.fill_(rule)
+def initialise(shards: Mapping[str, TensorShard], config: ModelConfig, seed: int) -> None:
+    """Fills each shard with its part of the initial value that the table of parameters gives its tensor."""
+    specs = parameter_specs(config)
+    for name, shard in shards.items():
+        init = specs[name].init
+        if init is Init.ZEROS:
+            shard.data.zero_()
+        elif init is Init.ONES:
+            shard.data.fill_(1.0)
+        elif init is Init.PASS_LAST_INPUT:
+            rows, columns = shard.shape
+            shard.data.zero_().diagonal(columns - rows + shard.offset[0] - shard.offset[1]).fill_(1)
         else:
-            _draw_tiles(piece, rule, f"{seed}/{name}")
+            _draw_tiles(shard, _distribution(init, shard.shape, config), f"{seed}/{name}")
 
 
-def _rule(name: str, piece: TensorShard, config: ModelConfig) -> float | Draw:
-    if name.endswith(("A_log", "e_score_correction_bias", "res_proj.weight")):
-        return 0.0
-    if re.search(r"norm\d?\.weight$", name):
-        return 1.0
-    if name.endswith("dt_bias"):
+def _distribution(init: Init, shape: tuple[int, ...], config: ModelConfig) -> Draw:
+    if init is Init.STEP_BIAS:
         return _step_bias
-    if name.endswith("conv1d.weight"):
+    if init is Init.CONVOLUTION:
         # PyTorch's default for a convolution. At a matrix's scale, KDA's output would start below its norm's ε.
-        bound = piece.shape[-1] ** -0.5
-        return lambda generator, shape: generator.uniform(-bound, bound, shape)
-    if len(piece.shape) < 2:
-        raise NotImplementedError(f"no initial value is defined for {name}")
-    return lambda generator, shape: generator.standard_normal(shape, np.float32) * config.initializer_range
+        bound = shape[-1] ** -0.5
+        return lambda generator, size: generator.uniform(-bound, bound, size)
+    return lambda generator, size: generator.standard_normal(size, np.float32) * config.initializer_range
 
 
 def _step_bias(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """As in Mamba-2: the inverse softplus of a log-uniform step."""
+    """Draws `dt_bias` as Mamba-2 does: the inverse softplus of a log-uniform step size."""
     low, high = map(math.log, _STEP_RANGE)
     return np.log(np.expm1(np.exp(generator.uniform(low, high, shape))))
 
 
-def _draw_tiles(piece: TensorShard, draw: Draw, key: str) -> None:
-    dimensions = len(piece.shape)
+def _draw_tiles(shard: TensorShard, draw: Draw, key: str) -> None:
+    """Fills `shard` tile by tile. Each tile's generator is seeded by `key` and the tile's position."""
+    dimensions = len(shard.shape)
     tile = list((1,) * (dimensions - 2) + _TILE[-dimensions:])
-    if dimensions > 2 and math.prod(piece.shape[1:]) <= _TILE[1]:
-        tile = [_TILE[0], *piece.shape[1:]]  # A convolution is a matrix with short rows.
+    if dimensions > 2 and math.prod(shard.shape[1:]) <= _TILE[1]:
+        tile = [_TILE[0], *shard.shape[1:]]  # A convolution is a matrix with short rows.
     touched = [
         range(start // side * side, start + length, side)
-        for start, length, side in zip(piece.offset, piece.data.shape, tile, strict=True)
+        for start, length, side in zip(shard.offset, shard.data.shape, tile, strict=True)
     ]
-    # Tiles are small, so a piece on a GPU is assembled on the host and copied once.
-    host = piece if piece.data.is_cpu else piece.holding(torch.empty_like(piece.data, device="cpu"))
+    # Tiles are small, so a shard on a GPU is assembled on the host and copied once.
+    host = shard if shard.data.is_cpu else shard.holding(torch.empty_like(shard.data, device="cpu"))
     for corner in itertools.product(*touched):
-        size = tuple(min(side, total - start) for side, total, start in zip(tile, piece.shape, corner, strict=True))
+        size = tuple(min(side, total - start) for side, total, start in zip(tile, shard.shape, corner, strict=True))
         if overlap := host.overlap(corner, size):
-            # torch's CPU generator keeps 32 bits of a seed, and K3 has 85 million tiles.
+            # Not torch's CPU generator: it keeps only 32 bits of a seed, and K3 has 85 million tiles.
             entropy = int.from_bytes(hashlib.blake2b(f"{key}/{corner}".encode(), digest_size=16).digest())
             values = draw(np.random.Generator(np.random.PCG64(entropy)), size)
-            overlap[0].copy_(torch.from_numpy(values)[overlap[1]])
-    if host is not piece:
-        piece.data.copy_(host.data)
+            target, within_tile = overlap
+            target.copy_(torch.from_numpy(values)[within_tile])
+    if host is not shard:
+        shard.data.copy_(host.data)

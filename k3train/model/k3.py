@@ -1,4 +1,4 @@
-"""The whole model, or one range of its layers."""
+"""The whole model, or one pipeline stage's range of its layers."""
 
 from __future__ import annotations
 
@@ -8,17 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from k3train.config import ModelConfig
-from k3train.errors import InputError
+from k3train.config.parameters import MERGE, PATCH, parameter_specs, table_differences
+from k3train.errors import InputError, some
 from k3train.kernels.documents import Documents
 from k3train.model.backbone import DecoderLayer, FinalNorm, LMHead, MTPLayer, Sources
 from k3train.model.layers import Embedding
-from k3train.model.vision import MERGE, PATCH, Grid, Vision
+from k3train.model.vision import Grid, Vision
 
 
 class K3(nn.Module):
-    """With `layers`, only that range: the first range has the embeddings too, and the last has the head.
+    """Kimi K3. With `layers`, it has only that range; the first range has the embeddings, and the last has the head.
 
-    Every tensor has the same name in a range as in the whole.
+    Every tensor has the same name in a range as in the whole model. The weights start uninitialized.
     """
 
     def __init__(self, config: ModelConfig, layers: range | None = None) -> None:
@@ -46,8 +47,19 @@ class K3(nn.Module):
             self.readout = FinalNorm(config)
             self.lm_head = LMHead(config)
         self.mtp = MTPLayer(config) if config.num_nextn_predict_layers and self.is_last else None
-        # Whoever gives it a tuned draft sets this to the steps for which that was unrolled.
+        # If a tuned draft is loaded, the number of steps for which it was unrolled. Generation drafts that many tokens.
         self.draft_tokens = 0
+        self._check_parameters(layers)
+
+    def _check_parameters(self, layers: range) -> None:
+        """Raises an error if the modules and the table of parameters disagree."""
+        shapes = {name: tuple(tensor.shape) for name, tensor in self.state_dict(keep_vars=True).items()}
+        differences = table_differences(parameter_specs(self.config, layers), shapes)
+        if differences:
+            raise RuntimeError(
+                f"the model differs from the table of parameters: {some(differences)}. "
+                "Change k3train/config/parameters.py to match, so that each is sharded, optimized and exported."
+            )
 
     def forward(
         self,
@@ -57,25 +69,30 @@ class K3(nn.Module):
         pixel_values: Tensor | None = None,
         grid_thws: Tensor | Sequence[Sequence[int]] | None = None,
     ) -> Tensor:
-        """Logits [B, T, V] for `input_ids` [B, T].
+        """Returns the logits [B, T, V] for `input_ids` [B, T].
 
-        `cu_seqlens` gives document edges in the B·T tokens; nothing crosses an edge or a row's end.
-        `pixel_values` [Σ t·h·w, 3, 14, 14] and `grid_thws` [items, 3] fill the media ids, of which an item has h·w/4.
+        `cu_seqlens` gives the document boundaries in the B·T tokens. No token sees across a boundary or the end of its
+        sequence. The embeddings of `pixel_values` [Σ t·h·w, 3, 14, 14] with `grid_thws` [items, 3] replace the media
+        placeholder ids, of which each image or video has h·w/4.
         """
         self.check_ids(input_ids)
         documents = Documents.from_cu_seqlens(cu_seqlens, input_ids.shape[0], input_ids.shape[1], input_ids.device)
         x = self.embed_tokens(input_ids.long())
-        if (media := self.media_embeddings(input_ids, pixel_values, grid_thws)) is not None:
+        media = self.media_embeddings(input_ids, pixel_values, grid_thws)
+        if media is not None:
             x = x.masked_scatter(input_ids.eq(self.config.media_placeholder_token_id or 0)[..., None], media)
-        return self.lm_head(self.readout(self.run_layers((x,), documents))[1])
+        _, hidden = self.readout(self.run_layers((x,), documents))
+        return self.lm_head(hidden)
 
-    def run_layers(self, sources: Sources, documents: Documents) -> Sources:
+    def run_layers(self, residual_blocks: Sources, documents: Documents) -> Sources:
+        """Runs this range of layers, and returns the AttnRes blocks and the running sum after it."""
         for layer in self.layers.values():
             assert isinstance(layer, DecoderLayer)
-            sources = (*layer.blocks(sources), layer(sources, documents))
-        return sources
+            residual_blocks = (*layer.blocks(residual_blocks), layer(residual_blocks, documents))
+        return residual_blocks
 
     def check_ids(self, input_ids: Tensor) -> None:
+        """Raises `InputError` unless `input_ids` is [B, T] and within the vocabulary."""
         if input_ids.ndim != 2 or input_ids.is_floating_point() or not input_ids.numel():
             raise InputError(f"input_ids must be integers [B, T]; got {input_ids.dtype} {list(input_ids.shape)}")
         for token in map(int, input_ids.aminmax()):
@@ -85,7 +102,7 @@ class K3(nn.Module):
     def media_embeddings(
         self, input_ids: Tensor, pixels: Tensor | None, grid_thws: Tensor | Sequence[Sequence[int]] | None
     ) -> Tensor | None:
-        """One for each media id in `input_ids`, or none without pictures."""
+        """Returns an embedding for each media placeholder in `input_ids`, or None without images or videos."""
         if pixels is None and grid_thws is None:
             return None
         if pixels is None or grid_thws is None:
@@ -101,10 +118,10 @@ class K3(nn.Module):
         if list(pixels.shape) != expected:
             raise InputError(f"grid_thws needs pixel_values of shape {expected}; got {list(pixels.shape)}")
         assert self.config.media_placeholder_token_id is not None
-        places = input_ids == self.config.media_placeholder_token_id
+        is_media = input_ids == self.config.media_placeholder_token_id
         tokens = sum(h * w for _, h, w in grids) // MERGE**2
-        if int(places.sum()) != tokens:
+        if int(is_media.sum()) != tokens:
             raise InputError(
-                f"input_ids holds the media id {int(places.sum())} times, but grid_thws makes {tokens} media tokens"
+                f"input_ids holds the media id {int(is_media.sum())} times, but grid_thws makes {tokens} media tokens"
             )
         return self.vision(pixels.to(self.vision.patch_proj.weight.device), grids)

@@ -1,6 +1,8 @@
-"""Kimi Delta Attention: a linear-time token mixer with a decay for each key channel."""
+"""Kimi Delta Attention (KDA): linear attention by the delta rule, with a decay for each key channel."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,25 +10,40 @@ from torch import Tensor, nn
 from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
 from k3train.kernels.registry import ops
+from k3train.model.injection import HasActivationPolicy, HasTensorParallel, sublayer
 from k3train.model.layers import Linear, RMSNorm, Weight
 
-Gate = tuple[Tensor, Tensor, float]  # dt_bias, A_log and the lower bound.
+
+class Decay(NamedTuple):
+    """The parameters that turn the forget gate's logits into each key channel's decay."""
+
+    dt_bias: Tensor  # [H, D]
+    A_log: Tensor  # [H]
+    lower_bound: float  # Of one token's log-decay.
 
 
-class InnerKDA:
-    """The two steps of KDA that look back along the sequence."""
+class InnerKDA(HasActivationPolicy):
+    """The two steps of KDA that read earlier tokens. Context parallelism and generation replace them."""
 
     def convolve(self, inputs: list[Tensor], weights: list[Tensor], documents: Documents) -> list[Tensor]:
-        return [ops.short_convolution(x, weight, documents) for x, weight in zip(inputs, weights, strict=True)]
+        """Applies a short causal convolution to each of q, k and v [B, T, H·D], with its weight [H·D, taps]."""
+        return [
+            self.activations.elementwise(ops.short_convolution, x, weight, documents)
+            for x, weight in zip(inputs, weights, strict=True)
+        ]
 
     def scan(
-        self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, gate: Gate, documents: Documents
+        self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, decay: Decay, documents: Documents
     ) -> Tensor:
-        return ops.gated_kda(q, k, v, forget, write, *gate, documents)[0]
+        """Runs the gated delta rule along the sequence, and returns its output [B, T, H, D].
+
+        `q`, `k`, `v` and the forget gate's logits are [B, T, H, D]. The write gate's logits are [B, T, H].
+        """
+        return ops.gated_kda(q, k, v, forget, write, *decay, documents)[0]
 
 
-class KDACore(nn.Module):
-    """All of KDA between its projections. Its weights and its arithmetic stay in float32."""
+class KDACore(nn.Module, HasActivationPolicy):
+    """All of KDA between its input and output projections. Its weights and arithmetic stay in float32."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -44,14 +61,19 @@ class KDACore(nn.Module):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, gate: Tensor, documents: Documents
     ) -> Tensor:
+        """Returns [B, T, H·D], from inputs of that shape. `write` is [B, T, H], and `gate` is the output gate."""
         taps = [conv.weight[:, 0] for conv in (self.q_conv1d, self.k_conv1d, self.v_conv1d)]
         q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in self.recurrence.convolve([q, k, v], taps, documents))
-        decay = self.dt_bias.view(-1, self.head_dim), self.A_log, self.lower_bound
+        decay = Decay(self.dt_bias.view(-1, self.head_dim), self.A_log, self.lower_bound)
         output = self.recurrence.scan(q, k, v, forget.view_as(k), write, decay, documents)
-        return ops.gated_rms_norm(output, self.o_norm.weight, gate.view_as(output), self.o_norm.eps).flatten(-2)
+        gate = gate.view_as(output)
+        gated = self.activations.elementwise(ops.gated_rms_norm, output, self.o_norm.weight, gate, self.o_norm.eps)
+        return gated.flatten(-2)
 
 
-class KDA(nn.Module):
+class KDA(nn.Module, HasTensorParallel, HasActivationPolicy):
+    """The KDA sublayer. `f_a_proj` and `f_b_proj` give the forget gate, and `b_proj` the write gate (β)."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         width = config.hidden_size
@@ -66,9 +88,12 @@ class KDA(nn.Module):
         self.core = KDACore(config)
         self.o_proj = Linear(channels, width)
 
+    @sublayer("kda")
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
+        x = self.tp.gather(x)
         q = self.q_proj(x)
         k = self.k_proj(x)
         v = self.v_proj(x)
         forget = self.f_b_proj(self.f_a_proj(x))
-        return self.o_proj(self.core(q, k, v, forget, self.b_proj(x), self.g_proj(x), documents))
+        heads = self.core(q, k, v, forget, self.b_proj(x), self.g_proj(x), documents)
+        return self.tp.reduce_scatter(self.o_proj(heads))

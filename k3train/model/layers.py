@@ -1,4 +1,4 @@
-"""The small layers that the rest is made of. Their weights start empty: `init.py` or a checkpoint fills them."""
+"""The basic layers. Their weights start uninitialized: `init.py` or a checkpoint fills them."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from k3train.config import ModelConfig
 from k3train.kernels.cpu import linear
 from k3train.kernels.reference.norms import rms_normalise
 from k3train.kernels.registry import ops
+from k3train.model.injection import HasActivationPolicy, HasTensorParallel, sublayer
 
 
 class Weight(nn.Module):
-    """One tensor, under the name that the release gives it."""
+    """A module that only holds a `weight`, so that the tensor has the name that the release gives it."""
 
     def __init__(self, *shape: int) -> None:
         super().__init__()
@@ -25,45 +26,59 @@ class Weight(nn.Module):
         return " × ".join(map(str, self.weight.shape))
 
 
-class Linear(Weight):
-    def __init__(self, in_width: int, out_width: int) -> None:
+class Linear(Weight, HasActivationPolicy):
+    """A linear layer without a bias. Unless `allow_fp8` is false, its input and output may be stored in FP8."""
+
+    def __init__(self, in_width: int, out_width: int, *, allow_fp8: bool = True) -> None:
         super().__init__(out_width, in_width)
-        self.product: Callable[[Tensor, Tensor], Tensor] = linear
+        self.allow_fp8 = allow_fp8
+        self.matmul: Callable[[Tensor, Tensor], Tensor] = linear
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(x, self.weight)
+        if self.allow_fp8:
+            return self.activations.matmul(self.matmul, x, self.weight)
+        return self.matmul(x, self.weight)
 
 
-class Embedding(Weight):
+class Embedding(Weight, HasTensorParallel):
+    """The token embeddings. Under tensor parallelism each rank looks up its part of the vocabulary."""
+
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__(vocab_size, width)
         self.lookup: Callable[[Tensor, Tensor], Tensor] = F.embedding
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.lookup(ids, self.weight)
+        return self.tp.reduce_scatter(self.lookup(ids, self.weight))
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * rms_normalise(x, eps)
 
 
-class RMSNorm(Weight):
+class RMSNorm(Weight, HasActivationPolicy):
+    """RMS normalization over the last dimension, with a gain. ``kernels.compile`` compiles its `normalise`."""
+
     def __init__(self, width: int, eps: float) -> None:
         super().__init__(width)
         self.eps = eps
         self.normalise: Callable[[Tensor, Tensor, float], Tensor] = _rms_norm
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.normalise(x, self.weight, self.eps)
+        return self.activations.elementwise(lambda x: self.normalise(x, self.weight, self.eps), x)
 
 
-class FeedForward(nn.Module):
+class FeedForward(nn.Module, HasTensorParallel, HasActivationPolicy):
+    """A gated MLP with SiTU-GLU, a soft-capped SwiGLU. It is both the dense layer's MLP and the shared experts."""
+
     def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
-        self.caps = config.activation_situ_beta, config.activation_situ_linear_beta
+        self.caps = (config.activation_situ_beta, config.activation_situ_linear_beta)  # Of the gate and of up.
         self.gate_proj = Linear(config.hidden_size, width)
         self.up_proj = Linear(config.hidden_size, width)
         self.down_proj = Linear(width, config.hidden_size)
 
+    @sublayer("feed_forward")
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(ops.situ_glu(self.gate_proj(x), self.up_proj(x), *self.caps))
+        x = self.tp.gather(x)
+        hidden = self.activations.elementwise(ops.situ_glu, self.gate_proj(x), self.up_proj(x), *self.caps)
+        return self.tp.reduce_scatter(self.down_proj(hidden))

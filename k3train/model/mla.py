@@ -1,4 +1,8 @@
-"""Gated multi-head latent attention, with no position encoding."""
+"""Gated multi-head latent attention (MLA), with no position encoding.
+
+Keys and values are expanded from one small latent per token. It has two parts: a compressed vector of `kv_lora_rank`
+values, and a key of `qk_rope_head_dim` values that all heads share. K3 does not rotate that key, despite the name.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +13,39 @@ from torch import Tensor, nn
 from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
 from k3train.kernels.registry import ops
+from k3train.model.injection import HasActivationPolicy, HasTensorParallel, sublayer
 from k3train.model.layers import Linear, RMSNorm, Weight
 
 # The released code gives these two norms their own ε, whatever the config says.
 _LATENT_EPS = 1e-6
 
 
-class InnerAttention:
-    """Attention over keys and values that are expanded from the latent."""
+class InnerAttention(HasActivationPolicy):
+    """The step of MLA that reads earlier tokens. Context parallelism and generation replace it.
+
+    In its methods, `expansion` is the weight of `kv_b_proj`: [H·(own key + value), rank].
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         self.latent_widths = config.kv_lora_rank, config.qk_rope_head_dim
         self.head_widths = config.qk_nope_head_dim, config.v_head_dim
 
     def expand(self, latent: Tensor, expansion: Tensor) -> tuple[Tensor, Tensor]:
-        """`latent` [..., rank + shared key] to keys and values [..., H, D]."""
+        """Expands `latent` [..., rank + shared key] to keys and values [..., H, D]."""
+        return self.activations.elementwise(self._expand, latent, expansion, allow_fp8=False)
+
+    def _expand(self, latent: Tensor, expansion: Tensor) -> tuple[Tensor, Tensor]:
         compressed, shared_key = latent.split(self.latent_widths, -1)
         by_head = F.linear(compressed, expansion).unflatten(-1, (-1, sum(self.head_widths)))
         own_key, value = by_head.split(self.head_widths, -1)
         return torch.cat([own_key, shared_key[..., None, :].expand(*own_key.shape[:-1], -1)], -1), value
 
     def fold(self, q: Tensor, expansion: Tensor) -> tuple[Tensor, Tensor]:
-        """Queries [B, T, H, rank + shared key] for the latent itself, and what expands it to values [H, Dv, rank]."""
+        """Absorbs the key expansion into the queries, so that they can attend to the latent itself.
+
+        Returns those queries [B, T, H, rank + shared key], and the weight [H, Dv, rank] that expands an attended latent
+        to values.
+        """
         to_keys, to_values = expansion.unflatten(0, (q.shape[2], -1)).split(self.head_widths, 1)
         own, shared = q.split([self.head_widths[0], self.latent_widths[1]], -1)
         return torch.cat([torch.einsum("bthk,hkr->bthr", own, to_keys), shared], -1), to_values
@@ -38,11 +53,13 @@ class InnerAttention:
     def __call__(
         self, q: Tensor, latent: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None
     ) -> Tensor:
-        """The heads' outputs [B, T, H, Dv]. Raises `peak` [H], if given, to each head's largest score."""
+        """Returns the heads' outputs [B, T, H, Dv]. `peak` [H], if given, is raised to each head's top score."""
         return ops.causal_attention(q, *self.expand(latent, expansion), documents, peak)
 
 
-class MLA(nn.Module):
+class MLA(nn.Module, HasTensorParallel, HasActivationPolicy):
+    """The MLA sublayer, with a sigmoid gate on the heads' outputs."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         width = config.hidden_size
@@ -50,7 +67,8 @@ class MLA(nn.Module):
         self.query_width = config.qk_nope_head_dim + config.qk_rope_head_dim
         self.q_a_proj = Linear(width, config.q_lora_rank)
         self.q_a_layernorm = RMSNorm(config.q_lora_rank, _LATENT_EPS)
-        self.q_b_proj = Linear(config.q_lora_rank, heads * self.query_width)
+        # Attention's backward pass needs exactly the queries from which its log-sum-exp came.
+        self.q_b_proj = Linear(config.q_lora_rank, heads * self.query_width, allow_fp8=False)
         self.kv_a_proj_with_mqa = Linear(width, config.kv_lora_rank + config.qk_rope_head_dim)
         self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, _LATENT_EPS)
         self.kv_b_proj = Weight(heads * (config.qk_nope_head_dim + config.v_head_dim), config.kv_lora_rank)
@@ -61,11 +79,14 @@ class MLA(nn.Module):
         self.peak_scores: Tensor | None = None
 
     def latent(self, x: Tensor) -> Tensor:
+        """Returns the tokens' latents [B, T, rank + shared key]."""
         compressed, shared_key = self.kv_a_proj_with_mqa(x).split(self.attend.latent_widths, -1)
         return torch.cat([self.kv_a_layernorm(compressed), shared_key], -1)
 
+    @sublayer("mla")
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
+        x = self.tp.gather(x)
         q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))).unflatten(-1, (-1, self.query_width))
         peak = self.peak_scores if self.training else None
         heads = self.attend(q, self.latent(x), self.kv_b_proj.weight, documents, peak)
-        return self.o_proj(heads.flatten(-2) * self.g_proj(x).sigmoid())
+        return self.tp.reduce_scatter(self.o_proj(heads.flatten(-2) * self.g_proj(x).sigmoid()))

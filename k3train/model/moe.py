@@ -1,4 +1,7 @@
-"""Stable LatentMoE: routed experts in a narrow latent space, beside shared experts at full width."""
+"""Stable LatentMoE: routed experts in a narrow latent space, beside shared experts at the model's full width.
+
+A *pair* is one token with one of its k chosen experts. The experts compute one row for each pair.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,13 @@ from k3train.kernels.reference.quantize import E4M3
 from k3train.kernels.reference.router_scores import router_scores
 from k3train.kernels.registry import ops
 from k3train.model.balancing import RouterStats
+from k3train.model.injection import HasActivationPolicy, sublayer
 from k3train.model.layers import FeedForward, Linear, RMSNorm, Weight
 
 
-class Router(Weight):
+class Router(Weight, HasActivationPolicy):
+    """Chooses each token's top k experts by score plus bias. The bias balances the load, and is not in the weights."""
+
     e_score_correction_bias: Tensor
 
     def __init__(self, config: ModelConfig) -> None:
@@ -25,24 +31,25 @@ class Router(Weight):
         self.chosen = config.num_experts_per_token
         self.scale = config.routed_scaling_factor
         self.register_buffer("e_score_correction_bias", torch.empty(config.num_experts, dtype=torch.float32))
-        # The trainer puts a tally here, to balance and to report the load.
+        # The optimizer puts its statistics here, to balance the experts and to report their load.
         self.tally: RouterStats | None = None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their weights, both [tokens, k]."""
+        """Returns each token's experts and their routing weights, both [tokens, k]."""
         scores = router_scores(x, self.weight)
-        ids = self.choose(scores.detach())
+        ids = self.activations.once(lambda: self.choose(scores.detach()))
         weights = scores.gather(1, ids)
         if self.chosen > 1:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return ids, weights * self.scale
 
     def choose(self, scores: Tensor) -> Tensor:
+        """Returns the chosen experts [tokens, k]. In training it also adds them to the step's statistics."""
         tables = (self.tally.load, self.tally.histogram) if self.training and self.tally else (None, None)
         return ops.choose_experts(scores, self.e_score_correction_bias, self.chosen, *tables)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
-        """Casting a model must not round the bias: its differences decide near ties."""
+        """Keeps the bias in float32 when the model is cast, because its small differences decide near ties."""
         bias = self.e_score_correction_bias
         super()._apply(fn, *args, **kwargs)
         if self.e_score_correction_bias.dtype != bias.dtype:
@@ -51,16 +58,16 @@ class Router(Weight):
 
 
 class ReplicatedWeights(Protocol):
-    """Copies of other ranks' experts, which have `rows` rows to compute here."""
+    """Temporary copies of other ranks' experts, with which this rank computes `rows` pairs for them."""
 
     rows: int
 
     def start(self, stacks: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        """Lends from this rank's `stacks`. The returned call waits for the copies that it borrows."""
+        """Starts sending experts from this rank's `stacks`. Returns a call that waits for the copies that it gets."""
 
 
-class Experts(nn.Module):
-    """The routed experts' matrices, stacked. As in the release, w1 is the gate, w3 goes up and w2 goes down."""
+class Experts(nn.Module, HasActivationPolicy):
+    """The routed experts' matrices, stacked. As in the release, w1 is the gate projection, w3 up and w2 down."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -71,52 +78,69 @@ class Experts(nn.Module):
         self.w1 = nn.Parameter(torch.empty(experts, width, latent))
         self.w2 = nn.Parameter(torch.empty(experts, latent, width))
         self.w3 = nn.Parameter(torch.empty(experts, width, latent))
-        self.product: Callable[[Tensor, Tensor, Tensor], Tensor] = grouped_linear
-        # Whoever gives it weights in MXFP4 sets this, and the inputs of its products are then rounded to MXFP8.
+        self.matmul: Callable[[Tensor, Tensor, Tensor], Tensor] = grouped_linear
+        # Set while the weights are rounded to MXFP4. The inputs of the matmuls are then rounded to MXFP8.
         self.quantised = False
 
     def as_input(self, x: Tensor) -> Tensor:
-        """It works row by row, so a token is rounded once, before it is copied to its experts."""
-        return ops.round_to_mx(x, E4M3) if self.quantised else x
+        """Rounds a matmul's input to MXFP8 if the experts are quantized.
 
-    def forward(self, x: Tensor, weights: Tensor, counts: Tensor, loan: ReplicatedWeights | None = None) -> Tensor:
-        """`x` [pairs, latent] and its routing `weights` [pairs] are sorted by expert, with `counts` rows each.
-
-        The experts of a `loan`, and their rows, follow those that are at home here.
+        Rounding is row by row, so a token can be rounded once, before it is copied to its k experts.
         """
-        stacks = self.w1, self.w2, self.w3
-        if loan is None:
+        return self.activations.elementwise(ops.round_to_mx, x, E4M3) if self.quantised else x
+
+    def forward(self, x: Tensor, weights: Tensor, counts: Tensor, replicas: ReplicatedWeights | None = None) -> Tensor:
+        """Returns each pair's output [pairs, latent], already multiplied by its routing weight.
+
+        `x` [pairs, latent] and the routing `weights` [pairs] are sorted by expert, and `counts` has each expert's
+        number of rows. The experts of `replicas`, and their rows, come after this rank's own.
+        """
+        stacks = (self.w1, self.w2, self.w3)
+        if replicas is None:
             return self.feed_forward(x, weights, counts, *stacks)
         own_counts = counts[: len(self.w1)]
-        borrowed_counts = counts[len(self.w1) :]
-        own, guests = x.tensor_split([len(x) - loan.rows])
-        own_weights, guest_weights = weights.tensor_split([len(own)])
-        copies = loan.start(stacks)
-        at_home = self.feed_forward(own, own_weights, own_counts, *stacks)
-        return torch.cat([at_home, self.feed_forward(guests, guest_weights, borrowed_counts, *copies())])
+        replica_counts = counts[len(self.w1) :]
+        own_x, replica_x = x.tensor_split([len(x) - replicas.rows])
+        own_weights, replica_weights = weights.tensor_split([len(own_x)])
+        wait_for_copies = replicas.start(stacks)
+        own_output = self.feed_forward(own_x, own_weights, own_counts, *stacks)
+        replica_output = self.feed_forward(replica_x, replica_weights, replica_counts, *wait_for_copies())
+        return torch.cat([own_output, replica_output])
 
+    @sublayer("experts")
     def feed_forward(self, x: Tensor, weights: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
-        hidden = ops.situ_glu(self.product(x, w1, counts), self.product(x, w3, counts), *self.caps, weights)
-        return self.product(self.as_input(hidden), w2, counts)
+        hidden = self.activations.elementwise(
+            ops.situ_glu, self.matmul(x, w1, counts), self.matmul(x, w3, counts), *self.caps, weights
+        )
+        return self.matmul(self.as_input(hidden), w2, counts)
 
 
-class TokenDispatcher:
-    """Takes tokens to their experts and brings the results back."""
+class TokenDispatcher(HasActivationPolicy):
+    """Copies tokens to their experts and sums the results, on one rank. Expert parallelism replaces it."""
 
     def start(
         self, project: Callable[[], Tensor], ids: Tensor, weights: Tensor, experts: Experts
     ) -> Callable[[], Tensor]:
-        """Sets ``project()`` on its way. The returned call waits, and gives the weighted sums [tokens, latent]."""
+        """Starts the dispatch, and returns a call that finishes it and gives the weighted sums [tokens, latent].
+
+        The caller can run the shared experts in between. `project()` gives the tokens in the latent space; it is a
+        call so that a dispatcher can start its own communication first. `ids` and `weights` are [tokens, k].
+        """
         order = ids.flatten().argsort(stable=True)
         inverse = inverse_permutation(order)
-        arrived = self.spread(project(), order, inverse), permute(weights.flatten(), order, inverse)
-        return lambda: ops.combine(experts(*arrived, count(ids, len(experts.w1))), order, inverse, ids.shape[1])
+        rows = self.activations.dispatch(ops.permute, project(), order, inverse)
+        row_weights = permute(weights.flatten(), order, inverse)
 
-    def spread(self, latent: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        return ops.permute(latent, order, inverse)
+        def finish() -> Tensor:
+            outputs = experts(rows, row_weights, count(ids, len(experts.w1)))
+            return ops.combine(outputs, order, inverse, ids.shape[1])
+
+        return finish
 
 
 class LatentMoE(nn.Module):
+    """The MoE sublayer: shared(x) + up(norm(Σ weight · expert(down(x))))."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         latent = config.routed_expert_hidden_size

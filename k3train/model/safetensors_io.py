@@ -1,6 +1,6 @@
-"""Safetensors files, written a tensor at a time and read a range at a time, on any storage.
+"""Safetensors files that are written a tensor at a time and read a range of rows at a time, on any storage.
 
-The safetensors library writes from a whole file's tensors in memory and reads local files only.
+The safetensors library needs all of a file's tensors in memory to write it, and reads only local files.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class TensorSpec:
 
 
 def encode_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> bytes:
-    """What comes before the data of `specs`, which follow in order, without gaps."""
+    """Returns the bytes that precede the data of `specs`. The data must follow in the same order, without gaps."""
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     position = 0
     for name, spec in specs.items():
@@ -54,15 +54,18 @@ def encode_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) 
 
 
 def widest_first(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
-    """An order in which every tensor is aligned to its own dtype."""
+    """Returns `specs` with the widest dtypes first, so that every tensor is aligned to its own dtype."""
     return dict(sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
 def as_bytes(tensor: Tensor) -> memoryview:
+    """Returns a tensor's bytes. For a contiguous CPU tensor this is a writable view, not a copy."""
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 class SafetensorsFile:
+    """A safetensors file that is open for reading. Opening it reads only the header."""
+
     def __init__(self, location: Readable) -> None:
         self.location = location
         prefix = location.read_range(0, _LENGTH_BYTES)
@@ -79,7 +82,7 @@ class SafetensorsFile:
             raise InputError(f"{location} is not a readable safetensors file: {cause}") from None
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        """A tensor, or a range of its first dimension."""
+        """Reads a tensor, or a range of its first dimension."""
         spec = self.specs[name]
         start, stop, _ = rows.indices(spec.shape[0] if spec.shape else 1)
         row_bytes = TensorSpec(spec.shape[1:], spec.dtype).nbytes

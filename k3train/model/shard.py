@@ -1,4 +1,4 @@
-"""A rank's part of a tensor. Initialisation, optimizers, checkpoints and the released format all speak in these."""
+"""`TensorShard`, the type in which initialization, optimizers, checkpoints and exports handle sharded tensors."""
 
 from __future__ import annotations
 
@@ -10,23 +10,24 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class TensorShard:
-    """`data` is the box at `offset` of a tensor of `shape`. Of the ranks with the same box, one is `primary`."""
+    """One rank's rectangular slice of a tensor."""
 
     data: Tensor
-    shape: tuple[int, ...]
-    offset: tuple[int, ...]
-    primary: bool = True
+    shape: tuple[int, ...]  # Of the whole tensor.
+    offset: tuple[int, ...]  # Of `data` within the whole tensor.
+    primary: bool = True  # True on exactly one of the ranks with the same slice, which saves it and counts it in norms.
 
     @classmethod
     def whole(cls, data: Tensor, primary: bool = True) -> TensorShard:
+        """Returns the shard that is all of `data`."""
         return cls(data, tuple(data.shape), (0,) * data.ndim, primary)
 
     def holding(self, data: Tensor) -> TensorShard:
-        """The same box of another tensor of the same shape."""
+        """Returns the same slice of another tensor of the same shape, such as a weight's gradient."""
         return replace(self, data=data)
 
     def overlap(self, offset: Sequence[int], size: Sequence[int]) -> tuple[Tensor, tuple[slice, ...]] | None:
-        """The part of `data` that lies in another box, and where it is in that box."""
+        """Returns the part of `data` within the slice at `offset` of `size`, and its place in that slice, or None."""
         mine = []
         theirs = []
         for start, length, other_start, other_length in zip(self.offset, self.data.shape, offset, size, strict=True):
@@ -40,4 +41,5 @@ class TensorShard:
 
 
 def whole_pieces(model: nn.Module) -> dict[str, TensorShard]:
+    """Returns all tensors of an unsharded model as shards."""
     return {name: TensorShard.whole(tensor) for name, tensor in model.state_dict().items()}

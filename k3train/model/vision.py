@@ -1,6 +1,7 @@
-"""MoonViT-V2 and its projector: pictures and clips to embeddings.
+"""The vision tower, MoonViT-V2, and its projector, which turn images and videos into token embeddings.
 
-An item is t frames of h × w patches. Patches are ordered by item, frame, row and column.
+An *item* is one image or video. Its *grid* (t, h, w) is t frames of h × w patches. Patches are ordered by item, frame,
+row and column.
 """
 
 from __future__ import annotations
@@ -13,25 +14,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from k3train.config import VisionConfig
+from k3train.config.parameters import MERGE, PATCH
 from k3train.kernels.precision import widen
 from k3train.kernels.reference.experts import inverse_permutation
 from k3train.kernels.registry import ops
+from k3train.model.injection import HasActivationPolicy, sublayer
 from k3train.model.layers import Linear, RMSNorm, Weight
 
-PATCH = 14
-MERGE = 2
 Grid = tuple[int, int, int]
 # PyTorch's default for float32, which the released tower keeps under bfloat16 too.
 _EPS = 2.0**-23
-_THETA = 10000.0
+_THETA = 10000.0  # The base of the rotary and the temporal position encodings.
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Applies the rotary position encoding to neighbouring pairs of channels."""
     a, b = widen(x).unflatten(-1, (-1, 2)).unbind(-1)
     return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2).to(x.dtype)
 
 
-class VisionBlock(nn.Module):
+class VisionBlock(nn.Module, HasActivationPolicy):
+    """A pre-norm transformer block, whose attention is bidirectional within each item."""
+
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         width = config.hidden_size
@@ -43,8 +47,9 @@ class VisionBlock(nn.Module):
         self.fc0 = Linear(width, config.intermediate_size)
         self.fc1 = Linear(config.intermediate_size, width)
 
+    @sublayer("vision")
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, batches: list[tuple[int, int]]) -> Tensor:
-        """`batches` cuts the patches into runs of (items, patches of each). Attention stays within an item."""
+        """Transforms `x` [patches, width]. `batches` divides it into runs of (items, patches per item)."""
         q, k, v = self.wqkv(self.norm0(x)).unflatten(-1, (3, self.heads, -1)).unbind(1)
         sizes = [items * patches for items, patches in batches]
         runs = zip(
@@ -60,12 +65,17 @@ class VisionBlock(nn.Module):
 
 @functools.lru_cache(maxsize=256)
 def _resampling(source: int, target: int, device: torch.device) -> Tensor:
-    """Bilinear resizing along one axis as a matrix [target, source], whose gradient is deterministic on a GPU."""
+    """Returns linear interpolation along one axis as a matrix [target, source].
+
+    Unlike `F.interpolate`, a matmul has a deterministic gradient on a GPU.
+    """
     with torch.inference_mode(False):
         return F.interpolate(torch.eye(source, dtype=torch.float64)[None], target, mode="linear")[0].T.to(device)
 
 
-class Vision(nn.Module):
+class Vision(nn.Module, HasActivationPolicy):
+    """The tower and the projector."""
+
     def __init__(self, config: VisionConfig, text_width: int) -> None:
         super().__init__()
         width = config.hidden_size
@@ -80,31 +90,38 @@ class Vision(nn.Module):
         self.post_norm = RMSNorm(text_width, config.projector_ln_eps)
 
     def forward(self, pixel_values: Tensor, grids: Sequence[Grid]) -> Tensor:
-        """`pixel_values` [Σ t·h·w, 3, 14, 14] to embeddings [Σ h·w/4, d]."""
+        """Encodes the items' `pixel_values` [Σ t·h·w, 3, 14, 14] as embeddings [Σ h·w/4, d]."""
+        with self.activations.stored_as("vision"):
+            return self._encode(pixel_values, grids)
+
+    def _encode(self, pixel_values: Tensor, grids: Sequence[Grid]) -> Tensor:
         weight = self.patch_proj.weight
         x = F.linear(pixel_values.to(weight.dtype).flatten(1), weight.flatten(1))
 
         # Items of one shape run as one batch.
-        members: dict[Grid, list[int]] = {}
+        items_by_grid: dict[Grid, list[int]] = {}
         for index, grid in enumerate(grids):
-            members.setdefault(grid, []).append(index)
-        order = [index for indices in members.values() for index in indices]
+            items_by_grid.setdefault(grid, []).append(index)
+        order = [index for indices in items_by_grid.values() for index in indices]
         x = ops.permute(x, *_rows_in_order(order, [t * h * w for t, h, w in grids], x.device))
-        batches = [(len(indices), t * h * w) for (t, h, w), indices in members.items()]
+        batches = [(len(indices), t * h * w) for (t, h, w), indices in items_by_grid.items()]
 
-        x = x + torch.cat([self._positions(grid).repeat(len(items), 1) for grid, items in members.items()]).to(x.dtype)
-        angles = torch.cat([self._angles(h, w).repeat(len(items) * t, 1) for (t, h, w), items in members.items()])
+        x = x + torch.cat([self._positions(grid).repeat(len(items), 1) for grid, items in items_by_grid.items()]).to(
+            x.dtype
+        )
+        angles = torch.cat([self._angles(h, w).repeat(len(items) * t, 1) for (t, h, w), items in items_by_grid.items()])
         cos, sin = (y[:, None].to(x.device, widen(weight[:0]).dtype) for y in (angles.cos(), angles.sin()))
         for block in self.blocks:
             x = block(x, cos, sin, batches)
 
         runs = self.final_layernorm(x).split([items * patches for items, patches in batches])
-        merged = torch.cat([_merge(run, grid) for run, grid in zip(runs, members, strict=True)])
+        merged = torch.cat([_merge(run, grid) for run, grid in zip(runs, items_by_grid, strict=True)])
         features = self.post_norm(self.text_proj(F.gelu(self.merge_proj(merged))))
         sorting, unsorting = _rows_in_order(order, [h * w // MERGE**2 for _, h, w in grids], x.device)
         return ops.permute(features, unsorting, sorting)
 
     def _positions(self, grid: Grid) -> Tensor:
+        """Returns an item's position embeddings [t·h·w, width]: the resized table, plus sinusoids for the frames."""
         frames, height, width = grid
         table = widen(self.pos_emb.weight)
         rows = _resampling(table.shape[0], height, table.device).to(table.dtype)
@@ -117,14 +134,14 @@ class Vision(nn.Module):
         return (spatial + torch.cat([angles.sin(), angles.cos()], 1).to(table)[:, None]).flatten(0, 1)
 
     def _angles(self, height: int, width: int) -> Tensor:
-        """[h·w, D/2]: channel pairs turn by the column and by the row alternately."""
+        """Returns a frame's rotary angles [h·w, D/2]. Channel pairs rotate by column and by row alternately."""
         rates = _THETA ** (-torch.arange(0, self.head_dim, 4).double() / self.head_dim)
         patches = torch.arange(height * width)[:, None]
         return torch.stack([patches % width * rates, patches // width * rates], -1).flatten(1)
 
 
 def _rows_in_order(order: list[int], sizes: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The permutation that puts runs of rows of `sizes` in `order`, and its inverse."""
+    """Returns the permutation that puts runs of `sizes` rows in `order`, and its inverse."""
     runs = torch.arange(sum(sizes)).split(sizes)
     rows = torch.cat([runs[index] for index in order])
     return rows.to(device, non_blocking=True), inverse_permutation(rows).to(device, non_blocking=True)

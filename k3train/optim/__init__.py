@@ -1,1 +1,4 @@
-"""K3's recipe: Per-Head Muon, AdamW, QK-Clip, Quantile Balancing, gradient clipping and the schedule."""
+"""K3's optimizer: Per-Head Muon, AdamW, QK-Clip, Quantile Balancing, gradient clipping and the learning rate.
+
+`optimizer.Optimizer` puts them together.
+"""

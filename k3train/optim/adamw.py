@@ -1,4 +1,4 @@
-"""AdamW on a rank's pieces. It is elementwise, so it needs no other rank."""
+"""AdamW on a rank's shards. It is elementwise, so it needs no communication."""
 
 from __future__ import annotations
 
@@ -10,30 +10,40 @@ from torch.optim.adamw import adamw
 
 from k3train.config.schema import OptimConfig
 from k3train.model.shard import TensorShard
-from k3train.optim.param_groups import decays
-from k3train.optim.state_offload import Homes
-from k3train.parallel.state_offload import chunks
+from k3train.parallel.state_offload import StateOffload, row_chunks
 
 
 class AdamW:
-    def __init__(self, weights: Mapping[str, TensorShard], settings: OptimConfig, homes: Homes) -> None:
-        self._weights = weights
+    """torch's fused AdamW, applied in chunks so that its state and the gradients may be kept on the host.
+
+    It updates the `weights` that are named in `decays`, which says whether each has weight decay. `mean` and `square`
+    are the first and second moments.
+    """
+
+    def __init__(
+        self,
+        weights: Mapping[str, TensorShard],
+        decays: Mapping[str, bool],
+        settings: OptimConfig,
+        state_offload: StateOffload,
+        gradient_offload: StateOffload,
+    ) -> None:
+        self._weights = {name: weights[name] for name in decays}
+        self._decays = decays
         self._settings = settings
-        self._homes = homes
-        self.mean = homes.new_state(weights)
-        self.square = homes.new_state(weights)
+        self._state_offload = state_offload
+        self._gradient_offload = gradient_offload
+        self.mean = state_offload.zero_shards(self._weights)
+        self.square = state_offload.zero_shards(self._weights)
 
     @torch.no_grad()
     def step(self, gradients: Mapping[str, Tensor], lr: float, updates_so_far: Tensor, scale: float = 1.0) -> None:
-        """For `scale` times the gradients, which it may overwrite."""
-        for decayed in (True, False):
-            active = {
-                name: gradients[name]
-                for name, piece in self._weights.items()
-                if name in gradients and decays(name, piece.shape) == decayed
-            }
-            for batch in chunks(active):
-                self._update(batch, active, scale, lr, self._settings.weight_decay * decayed, updates_so_far)
+        """Updates the weights by `scale` times the gradients, which it may overwrite."""
+        for decays in (True, False):
+            weight_decay = self._settings.weight_decay if decays else 0.0
+            names = [name for name in self._weights if name in gradients and self._decays[name] == decays]
+            for batch in row_chunks({name: gradients[name] for name in names}):
+                self._update(batch, gradients, scale, lr, weight_decay, updates_so_far)
 
     def _update(
         self,
@@ -45,12 +55,11 @@ class AdamW:
         updates_so_far: Tensor,
     ) -> None:
         settings = self._settings
-        home = self._homes.state
-        kept = [moment[name].data[rows] for moment in (self.mean, self.square) for name, rows in batch]
-        moments = [home.fetch(part) for part in kept]
+        stored = [moment[name].data[rows] for moment in (self.mean, self.square) for name, rows in batch]
+        moments = [self._state_offload.fetch(part) for part in stored]
         adamw(
             [self._weights[name].data[rows] for name, rows in batch],
-            [self._homes.gradient(gradients[name][rows], scale) for name, rows in batch],
+            [self._gradient_offload.fetch_scaled(gradients[name][rows], scale) for name, rows in batch],
             moments[: len(batch)],
             moments[len(batch) :],
             [],
@@ -64,5 +73,5 @@ class AdamW:
             eps=settings.adam_eps,
             maximize=False,
         )
-        for part, moment in zip(kept, moments, strict=True):
-            home.put_back(part, moment)
+        for part, moment in zip(stored, moments, strict=True):
+            self._state_offload.put_back(part, moment)

@@ -1,4 +1,8 @@
-"""The learning rate that a run really has: its schedule's, until a resume changes the schedule."""
+"""Keeps the learning rate continuous when a resume changes the schedule, for example by adding steps.
+
+Following the new schedule as configured could make the rate jump. Instead the run goes on from the rate that it had, by
+a *detour* (`Rewarmup`) that its checkpoints record.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +17,10 @@ from k3train.optim.lr_schedule import DECAY_KEYS, LRSchedule, schedule_at
 
 @dataclass(frozen=True)
 class Rewarmup:
-    """From `rate` at `step`, a line up to `top_rate` at `top_step`, and from there the rest of the schedule's decay.
+    """A detour from the schedule: a linear warm-up, and then the rest of the schedule's decay, rescaled to fit.
 
-    Without a warm-up the two points are one. Checkpoints hold these fields.
+    The warm-up goes from `rate` at `step` to `top_rate` at `top_step`. If there is no warm-up, the two points are the
+    same. Checkpoints store these fields.
     """
 
     step: int
@@ -26,25 +31,26 @@ class Rewarmup:
 
 @dataclass(frozen=True)
 class ResumableSchedule:
-    """A schedule, and the detour from it if there is one."""
+    """The rates that a run really uses: its configured schedule, and the detour from it if a resume made one."""
 
     schedule: LRSchedule
     detour: Rewarmup | None = None
 
     @classmethod
     def at(cls, config: Config, step: int, detour: Rewarmup | None) -> ResumableSchedule:
-        """The course that `step` is on. A detour ends with the schedule in which it began."""
+        """Returns the schedule in effect at `step`. A detour ends with the schedule in which it began."""
         schedule = schedule_at(config, step)
         return cls(schedule, detour if detour and detour.step > schedule.start else None)
 
     @classmethod
     def of_checkpoint(cls, state: dict[str, Any]) -> ResumableSchedule:
+        """Returns the schedule that was in effect when a checkpoint's `state` was saved."""
         detour = state.get("lr_detour")
         return cls.at(from_dict(state["config"]), state["step"], Rewarmup(**detour) if detour else None)
 
     @property
     def top_step(self) -> int:
-        """The step after which the rate rises no more."""
+        """The step after which the rate no longer rises."""
         return self.detour.top_step if self.detour else self.schedule.peak_step
 
     def rate(self, step: int) -> float:
@@ -53,24 +59,24 @@ class ResumableSchedule:
         if detour is None:
             return schedule.rate(step)
         if step < detour.top_step:
-            share = (step - detour.step) / (detour.top_step - detour.step)
-            return min(detour.rate + share * (detour.top_rate - detour.rate), schedule.warmed_rate(step))
+            progress = (step - detour.step) / (detour.top_step - detour.step)
+            return min(detour.rate + progress * (detour.top_rate - detour.rate), schedule.warmed_rate(step))
         top = detour.top_rate
         planned = schedule.warmed_rate(detour.top_step)
         if math.isclose(top, planned) or (top > planned and detour.top_step > detour.step):
             return schedule.warmed_rate(step)
-        left = schedule.decay_left(detour.top_step)
-        if top <= schedule.floor or not left:
+        decay_left = schedule.decay_left(detour.top_step)
+        if top <= schedule.floor or not decay_left:
             return top
-        return min(top, schedule.floor + (top - schedule.floor) * schedule.decay_left(step) / left)
+        return min(top, schedule.floor + (top - schedule.floor) * schedule.decay_left(step) / decay_left)
 
 
 def resumed_course(
     earlier: ResumableSchedule, earlier_rewarm_steps: int | None, config: Config, step: int
 ) -> ResumableSchedule:
-    """The course after `step`, for a run that came there on the `earlier` one.
+    """Returns the schedule for the steps after `step`, for a run that got there on `earlier` and resumes with `config`.
 
-    ``optim.rewarm_steps`` acts once: when it is new, or comes with a new schedule.
+    ``optim.rewarm_steps`` acts once: when it differs from `earlier_rewarm_steps`, or comes with a changed schedule.
     """
     schedule = schedule_at(config, step + 1)
     rewarm_steps = config.optim.rewarm_steps
@@ -93,7 +99,7 @@ def resumed_course(
 
 
 def _rate_under_new_peak(earlier: ResumableSchedule, schedule: LRSchedule, step: int) -> float:
-    """The rate of `step`, as a change of ``optim.lr`` makes it."""
+    """Returns the rate to go on from at `step`: the earlier rate, adjusted for any change of ``optim.lr``."""
     old = earlier.schedule.settings
     new = schedule.settings
     rate = earlier.rate(step)
@@ -110,7 +116,7 @@ def _rate_under_new_peak(earlier: ResumableSchedule, schedule: LRSchedule, step:
 
 
 def _rest_of_warmup(earlier: ResumableSchedule, schedule: LRSchedule, step: int, rate: float) -> Rewarmup:
-    """A warm-up that is under way goes on, and no faster than before."""
+    """Returns the detour that continues a warm-up under way, no faster than before."""
     detour = Rewarmup(step, rate, max(earlier.top_step, schedule.peak_step), schedule.settings.lr)
     if earlier.detour:
         return replace(detour, top_rate=earlier.detour.top_rate * schedule.settings.lr / earlier.schedule.settings.lr)

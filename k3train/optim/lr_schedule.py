@@ -1,4 +1,4 @@
-"""The learning rate that the settings give each step, by Megatron's scheduler. Only computing a rate loads torch."""
+"""The learning rate that the config gives each step, by Megatron's scheduler. Only computing a rate imports torch."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from types import SimpleNamespace
 
 from k3train.config.schema import Config, OptimConfig
 
-_WARMUP_SHARE = 0.01
+_DEFAULT_WARMUP_FRACTION = 0.01
 _STYLES = {"cosine": "cosine", "wsd": "WSD", "constant": "constant"}
 DECAY_KEYS = {"schedule", "decay_fraction", "min_lr_ratio"}
 
 
 def _warmup_steps(settings: OptimConfig, steps: int) -> int:
-    return round(_WARMUP_SHARE * steps) if settings.warmup_steps is None else settings.warmup_steps
+    return round(_DEFAULT_WARMUP_FRACTION * steps) if settings.warmup_steps is None else settings.warmup_steps
 
 
 def learning_rate(settings: OptimConfig, steps: int, step: int) -> float:
-    """For step `step` of 1 to `steps`. It reaches the peak at the end of the warm-up and the floor at the last step."""
+    """Returns the rate of `step`, from 1 to `steps`. It peaks at the warm-up's end and is lowest at the last step."""
     from k3train.parallel.megatron import OptimizerParamScheduler
 
     warmup = _warmup_steps(settings, steps)
@@ -43,9 +43,9 @@ def learning_rate(settings: OptimConfig, steps: int, step: int) -> float:
 
 @dataclass(frozen=True)
 class LRSchedule:
-    """The rates of the `steps` steps that follow step `start`, in a run that no resume has changed."""
+    """The configured rates of the `steps` steps after step `start`. `lr_resume.py` adjusts them after a resume."""
 
-    settings: OptimConfig  # All that does not bear on the rate has its default.
+    settings: OptimConfig  # Settings that do not affect the rate have their defaults, so schedules can be compared.
     start: int
     steps: int
 
@@ -66,17 +66,17 @@ class LRSchedule:
         return learning_rate(self.settings, self.steps, step - self.start)
 
     def warmed_rate(self, step: int) -> float:
-        """The rate, with the peak in place of the warm-up."""
+        """Returns the rate of `step`, but the peak rate for the steps of the warm-up."""
         return self.rate(max(step, self.peak_step))
 
     def decay_left(self, step: int) -> float:
-        """The share of the decay that is still to come: 1 until it begins, and 0 at the floor."""
+        """Returns the fraction of the decay that is still to come: 1 until it begins, and 0 at the floor."""
         unit = self.settings.model_copy(update={"lr": 1.0, "min_lr_ratio": 0.0})
         return LRSchedule(unit, self.start, self.steps).warmed_rate(step)
 
 
 def schedules_of(config: Config) -> list[LRSchedule]:
-    """The run's schedules. If it pre-trains a model and then tunes its draft, each of the two has a whole one."""
+    """Returns the run's schedules: one, or two if it pre-trains a model and then tunes its draft."""
     settings = OptimConfig(**config.optim.model_dump(include={"lr", "warmup_steps", *DECAY_KEYS}))
     before = config.steps_before_draft
     both = LRSchedule(settings, 0, before), LRSchedule(settings, before, config.train.steps - before)
@@ -84,4 +84,5 @@ def schedules_of(config: Config) -> list[LRSchedule]:
 
 
 def schedule_at(config: Config, step: int) -> LRSchedule:
+    """Returns the schedule that `step` belongs to."""
     return [schedule for schedule in schedules_of(config) if schedule.start < max(step, 1)][-1]

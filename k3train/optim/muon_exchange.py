@@ -1,8 +1,8 @@
-"""Carries out one exchange of Muon's moves, in two hops.
+"""Sends Muon's transfers point to point, in up to two hops.
 
-In the first hop every move leaves its source, for its target or for its relay. In the second the relays pass on what
-they got. All that one rank has for another in a hop is one message. Both order its parts by their sources, then by
-their targets, and then as the plan has them.
+In the first hop every transfer leaves its source, for its target or for its relay. In the second, the relays pass on
+what they received. All that one rank has for another in a hop is one message. Sender and receiver both order its parts
+by source, then by target, and then as the plan lists them.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from k3train.parallel.group import Group
 
 @dataclass(frozen=True)
 class MuonExchange:
-    """Moves travel among `group` as tensors of `dtype`."""
+    """Sends transfers among `group`, as tensors of `dtype`."""
 
     group: Group
     dtype: torch.dtype
@@ -34,14 +34,17 @@ class MuonExchange:
         read: Callable[[Transfer], Tensor],
         write: Callable[[Transfer, Tensor], object],
     ) -> None:
-        """Reads each `leaving` move once, writes each `arriving` one, and passes on the `relayed`."""
-        me = self.group.rank
-        for move in leaving:
-            if move.peer == me:
-                write(move, read(move))
-        leaving = [move for move in leaving if move.peer != me]
-        direct = [move for move in arriving if move.peer != me and move.relay is None]
-        indirect = [move for move in arriving if move.relay is not None]
+        """Sends the `leaving` transfers, receives the `arriving` ones, and passes on the `relayed`.
+
+        `read` is called once for each leaving transfer's values, and `write` with each arriving transfer's.
+        """
+        rank = self.group.rank
+        for transfer in leaving:
+            if transfer.peer == rank:
+                write(transfer, read(transfer))
+        leaving = [transfer for transfer in leaving if transfer.peer != rank]
+        direct = [transfer for transfer in arriving if transfer.peer != rank and transfer.relay is None]
+        indirect = [transfer for transfer in arriving if transfer.relay is not None]
         self._second_hop(self._first_hop(leaving, direct, relayed, read, write), indirect, write)
 
     def _first_hop(
@@ -52,22 +55,26 @@ class MuonExchange:
         read: Callable[[Transfer], Tensor],
         write: Callable[[Transfer, Tensor], object],
     ) -> dict[int, Tensor]:
-        """Gives the messages of the second hop, by target."""
+        """Runs the first hop, and returns the messages to relay in the second, by target."""
 
         def route(part: Transfer | Relayed) -> tuple[int, int]:
             return (part.peer, self.group.rank) if isinstance(part, Transfer) else (part.source, part.target)
 
-        leaving = sorted(leaving, key=lambda move: (move.neighbour, move.peer))
-        sent, slots = self._messages([move.neighbour for move in leaving], [move.values for move in leaving])
-        for move, slot in zip(leaving, slots, strict=True):
-            slot.view(move.size).copy_(read(move))
-        coming: list[Transfer | Relayed] = sorted([*direct, *relayed], key=route)
-        received, slots = self._messages([route(part)[0] for part in coming], [part.values for part in coming])
+        leaving = sorted(leaving, key=lambda transfer: (transfer.neighbour, transfer.peer))
+        sent, slots = self._allocate_messages(
+            [transfer.neighbour for transfer in leaving], [transfer.values for transfer in leaving]
+        )
+        for transfer, slot in zip(leaving, slots, strict=True):
+            slot.view(transfer.size).copy_(read(transfer))
+        incoming: list[Transfer | Relayed] = sorted([*direct, *relayed], key=route)
+        received, slots = self._allocate_messages(
+            [route(part)[0] for part in incoming], [part.values for part in incoming]
+        )
         self.group.send_and_receive(sent, received)
         del sent
 
         onward: dict[int, list[Tensor]] = {}
-        for part, slot in zip(coming, slots, strict=True):
+        for part, slot in zip(incoming, slots, strict=True):
             if isinstance(part, Transfer):
                 write(part, slot.view(part.size))
             else:
@@ -77,14 +84,16 @@ class MuonExchange:
     def _second_hop(
         self, sent: dict[int, Tensor], indirect: Sequence[Transfer], write: Callable[[Transfer, Tensor], object]
     ) -> None:
-        coming = sorted(indirect, key=lambda move: (move.neighbour, move.peer))
-        received, slots = self._messages([move.neighbour for move in coming], [move.values for move in coming])
+        incoming = sorted(indirect, key=lambda transfer: (transfer.neighbour, transfer.peer))
+        received, slots = self._allocate_messages(
+            [transfer.neighbour for transfer in incoming], [transfer.values for transfer in incoming]
+        )
         self.group.send_and_receive(sent, received)
-        for move, slot in zip(coming, slots, strict=True):
-            write(move, slot.view(move.size))
+        for transfer, slot in zip(incoming, slots, strict=True):
+            write(transfer, slot.view(transfer.size))
 
-    def _messages(self, ranks: list[int], sizes: list[int]) -> tuple[dict[int, Tensor], Sequence[Tensor]]:
-        """One buffer for parts of `sizes`, in the order of their `ranks`: as a message by rank, and as the parts."""
+    def _allocate_messages(self, ranks: list[int], sizes: list[int]) -> tuple[dict[int, Tensor], Sequence[Tensor]]:
+        """Allocates one buffer for parts of `sizes`, sorted by their `ranks`. Returns its views by rank and by part."""
         if not ranks:
             return {}, []
         totals: Counter[int] = Counter()

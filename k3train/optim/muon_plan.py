@@ -1,8 +1,14 @@
-"""Who orthogonalises what. Every rank works out the same plan from the layout, without a message.
+"""Assigns Muon's orthogonalizations to ranks. Every rank computes the same plan from the layout, without messages.
 
-A task is a range of whole units (heads or experts, or a whole matrix) of one weight. Its owner is the least busy
-of the ranks that hold some of it, so each unit is computed once and what a rank holds whole does not travel.
-Weights that are cut alike are planned together, so the cost is that of the ranks plus the tasks, not their product.
+Terms:
+    unit: The rows that must be orthogonalized together: a head, an expert or a whole matrix.
+    job: A range of whole units of one weight.
+    holder: A rank whose shard overlaps a job. Holders with the same slice are replicas of each other.
+    owner: The holder that orthogonalizes a job. It fetches the momentum and returns the update to every holder.
+    round: The jobs that are exchanged and computed together. `ROUND_VALUES` bounds a round's temporaries.
+
+The owner is the least busy holder, so each unit is computed once, and a job that one rank holds whole is never sent.
+Weights that are sharded alike are planned together, so the cost grows with ranks plus jobs, not with their product.
 """
 
 from __future__ import annotations
@@ -25,6 +31,8 @@ ROUND_VALUES = 1 << 26
 
 @dataclass(frozen=True)
 class MuonJob:
+    """Rows (or experts) `start` to `stop` of the weight `name`. `rows` is the weight's `muon_blocks`."""
+
     name: str
     start: int
     stop: int
@@ -33,18 +41,18 @@ class MuonJob:
 
 @dataclass(frozen=True)
 class Transfer:
-    """A box of a task, and the other rank concerned. Its holder is number `copy` of the ranks with that box."""
+    """One holder's slice of a job, sent between that holder and the job's owner."""
 
-    task: MuonJob
-    peer: int
-    offset: tuple[int, ...]
+    job: MuonJob
+    peer: int  # The rank at the other end.
+    offset: tuple[int, ...]  # Within the whole weight.
     size: tuple[int, ...]
-    copy: int
+    replica: int  # The holder's index among the ranks with this slice.
     relay: int | None  # The rank through which it travels, unless it goes directly.
 
     @property
     def neighbour(self) -> int:
-        """The rank that this one sends it to or receives it from."""
+        """The rank to which this rank sends it, or from which it receives it: the relay or else the peer."""
         return self.peer if self.relay is None else self.relay
 
     @property
@@ -54,38 +62,38 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Relayed:
-    """A move between two other ranks, as its relay sees it."""
+    """A transfer between two other ranks, as its relay sees it."""
 
     source: int
     target: int
     values: int
-    copy: int
+    replica: int
 
 
 @dataclass
 class Round:
-    """One rank's view. All ranks list their moves in the order of the tasks. Those with the rank itself are copies."""
+    """One rank's part in a round. All ranks list transfers in the order of the jobs. One to itself is a local copy."""
 
-    owned: list[MuonJob] = field(default_factory=list)
+    owned: list[MuonJob] = field(default_factory=list)  # The jobs that this rank orthogonalizes.
     supplies: list[Transfer] = field(default_factory=list)  # Momentum that this rank gives to owners.
     fetches: list[Transfer] = field(default_factory=list)  # Momentum that it takes, as an owner.
     returns: list[Transfer] = field(default_factory=list)  # Updates that it gives, as an owner, to every holder.
     updates: list[Transfer] = field(default_factory=list)  # Updates that it takes.
     relayed_supplies: list[Relayed] = field(default_factory=list)
     relayed_returns: list[Relayed] = field(default_factory=list)
-    waves: int = 1  # A large update goes to a few of its replicas at a time.
+    waves: int = 1  # The updates are returned in this many parts, so a large one goes to a few replicas at a time.
 
 
 @dataclass
-class _Pool:
-    """A run of units that the same ranks hold, in each of some weights that are cut alike."""
+class _JobPool:
+    """A range of units that the same ranks hold, in each of the weights `names`, which are sharded alike."""
 
     names: list[str]
     rows: tuple[int, ...]
     shape: list[int]
-    edges: list[int]  # Of its tasks.
+    job_edges: list[int]  # The rows at which its jobs start, and the row at which the last one stops.
     holders: np.ndarray
-    boxes: np.ndarray  # Of the holders.
+    slices: np.ndarray  # Each holder's slice, as [holders, dimensions, 2].
 
     @property
     def cost_of_a_row(self) -> int:
@@ -93,60 +101,79 @@ class _Pool:
 
     @cached_property
     def replicas(self) -> dict[tuple[int, ...], list[int]]:
-        """The holders of each box, which is given as start, stop, start, stop..."""
+        """The holders of each slice, keyed by the slice's bounds: start, stop, start, stop and so on."""
         found = defaultdict(list)
-        for holder, box in zip(self.holders.tolist(), self.boxes.reshape(len(self.boxes), -1).tolist(), strict=True):
-            found[tuple(box)].append(holder)
+        for holder, bounds in zip(
+            self.holders.tolist(), self.slices.reshape(len(self.slices), -1).tolist(), strict=True
+        ):
+            found[tuple(bounds)].append(holder)
         return found
 
 
-def _pools(names: list[str], boxes: np.ndarray, rows: tuple[int, ...]) -> Iterator[_Pool]:
-    shape = boxes[..., 1].max(0).tolist()
-    unit = 1 if len(shape) == 3 else sum(rows)
-    filled = np.flatnonzero((boxes[..., 1] > boxes[..., 0]).all(1))
-    starts, stops = boxes[filled, 0].T
-    edges = np.unique(np.concatenate([starts // unit, -(-stops // unit), -(-starts // unit), stops // unit]))
-    runs: list[list[int]] = [[] for _ in edges[1:]]
-    spans = np.searchsorted(edges, [starts // unit, -(-stops // unit)]).tolist()
-    for rank, first, last in zip(filled.tolist(), *spans, strict=True):
-        for holders in runs[first:last]:
+def _pools(names: list[str], slices: np.ndarray, rows: tuple[int, ...]) -> Iterator[_JobPool]:
+    """Divides weights that are sharded alike into ranges of units with the same holders, and each range into jobs."""
+    shape = slices[..., 1].max(0).tolist()
+    unit_rows = 1 if len(shape) == 3 else sum(rows)  # In a stack of experts, dimension 0 counts experts.
+    nonempty = np.flatnonzero((slices[..., 1] > slices[..., 0]).all(1))
+    starts, stops = slices[nonempty, 0].T
+    first_units = starts // unit_rows
+    end_units = -(-stops // unit_rows)
+    # The set of holders can change only on either side of a unit in which a shard starts or stops.
+    edges = np.unique(np.concatenate([first_units, end_units, -(-starts // unit_rows), stops // unit_rows]))
+    holders_by_range: list[list[int]] = [[] for _ in edges[1:]]
+    spans = np.searchsorted(edges, [first_units, end_units]).tolist()
+    for rank, first, last in zip(nonempty.tolist(), *spans, strict=True):
+        for holders in holders_by_range[first:last]:
             holders.append(rank)
-    most = max(1, ROUND_VALUES // (unit * math.prod(shape[1:])))
-    for (first, last), holders in zip(itertools.pairwise(edges.tolist()), runs, strict=True):
-        count = min(last - first, max(len(holders), -((first - last) // most)))
-        tasks = [(first + (last - first) * index // count) * unit for index in range(count + 1)]
-        yield _Pool(names, rows, shape, tasks, np.array(holders), boxes[holders])
+    units_per_round = max(1, ROUND_VALUES // (unit_rows * math.prod(shape[1:])))
+    for (first, last), holders in zip(itertools.pairwise(edges.tolist()), holders_by_range, strict=True):
+        units = last - first
+        # A job for each holder, or more if those would not fit in a round.
+        jobs = min(units, max(len(holders), -(-units // units_per_round)))
+        job_edges = [(first + units * index // jobs) * unit_rows for index in range(jobs + 1)]
+        yield _JobPool(names, rows, shape, job_edges, np.array(holders), slices[holders])
 
 
-def _cut_alike(boxes: Mapping[str, np.ndarray], rows: Mapping[str, tuple[int, ...]]) -> list[list[str]]:
-    contents = {key: array.tobytes() for key, array in {id(array): array for array in boxes.values()}.items()}
+def _sharded_alike(slices: Mapping[str, np.ndarray], rows: Mapping[str, tuple[int, ...]]) -> list[list[str]]:
+    """Groups the weights that have the same slices and the same blocks. Many share one array, which is read once."""
+    contents = {key: array.tobytes() for key, array in {id(array): array for array in slices.values()}.items()}
     alike = defaultdict(list)
     for name, blocks in rows.items():
-        alike[contents[id(boxes[name])], blocks].append(name)
+        alike[contents[id(slices[name])], blocks].append(name)
     return list(alike.values())
 
 
-def _room(used: int, values: int) -> int:
-    """The first round that takes `values` more. `used` counts the rounds before as full."""
-    return used // ROUND_VALUES + (used % ROUND_VALUES + min(values, ROUND_VALUES) > ROUND_VALUES)
+def _first_round_with_room(used: int, values: int) -> int:
+    """Returns the first round in which a rank has room for `values` more.
+
+    `used` is the rank's position in its rounds laid end to end: the earlier rounds count as full.
+    """
+    current, used_of_current = divmod(used, ROUND_VALUES)
+    return current if used_of_current + min(values, ROUND_VALUES) <= ROUND_VALUES else current + 1
 
 
-def _after(used: int, number: int, values: int) -> int:
-    return max(used, number * ROUND_VALUES) + min(values, ROUND_VALUES)
+def _used_after(used: int, round_index: int, values: int) -> int:
+    """Returns `used` after a rank has taken on `values` in that round."""
+    return max(used, round_index * ROUND_VALUES) + min(values, ROUND_VALUES)
 
 
 def plan_rounds(
-    boxes: Mapping[str, np.ndarray], rows: Mapping[str, tuple[int, ...]], me: int
+    slices: Mapping[str, np.ndarray], rows: Mapping[str, tuple[int, ...]], rank: int
 ) -> tuple[list[Round], np.ndarray]:
-    """This rank's rounds, and each rank's share of the arithmetic."""
-    ranks = len(next(iter(boxes.values())))
-    pools = [pool for names in _cut_alike(boxes, rows) for pool in _pools(names, boxes[names[0]], rows[names[0]])]
-    # Tasks without a choice of owner go first, then the dearest.
-    pools.sort(key=lambda pool: (len(pool.holders) > 1, (pool.edges[0] - pool.edges[1]) * pool.cost_of_a_row))
+    """Returns the rounds of `rank`, and the amount of arithmetic that each of the stage's ranks gets.
+
+    `slices` has every rank's slice of each weight, as `ParallelModel.boxes` does. `rows` has the `muon_blocks` of the
+    weights that Muon updates.
+    """
+    ranks = len(next(iter(slices.values())))
+    pools = [pool for names in _sharded_alike(slices, rows) for pool in _pools(names, slices[names[0]], rows[names[0]])]
+    # Jobs without a choice of owner go first, then the costliest.
+    pools.sort(key=lambda pool: (len(pool.holders) > 1, (pool.job_edges[0] - pool.job_edges[1]) * pool.cost_of_a_row))
 
     grid = RankGrid.of(ranks)
-    my_row = grid.row(me)
+    my_row = grid.row(rank)
     work = [0] * ranks
+    # How much of its rounds each rank has used, as an owner and as a holder. See `_first_round_with_room`.
     as_owner = [0] * ranks
     as_holder = np.zeros(ranks, np.int64)
     rounds: dict[int, Round] = defaultdict(Round)
@@ -156,47 +183,48 @@ def plan_rounds(
         held = int(as_holder[pool.holders].max())
         cost = pool.cost_of_a_row
         width = math.prod(pool.shape[1:])
-        copies = int((pool.boxes == pool.boxes[0]).all((1, 2)).sum())
-        longest, *others = np.diff(pool.boxes)[..., 0].max(0).tolist()
-        mine = tuple(pool.boxes[pool.holders == me].flatten().tolist())
+        replicas = int((pool.slices == pool.slices[0]).all((1, 2)).sum())
+        longest, *others = np.diff(pool.slices)[..., 0].max(0).tolist()
+        own_bounds = tuple(pool.slices[pool.holders == rank].flatten().tolist())
         # The holders for which this rank is the relay, whenever another rank of its row is the owner.
-        in_my_column = (pool.holders - me) % grid.width == 0
-        relays_for = [
+        in_my_column = (pool.holders - rank) % grid.width == 0
+        relayed_holders = [
             index for index in np.flatnonzero(in_my_column).tolist() if int(pool.holders[index]) not in my_row
         ]
-        tasks = [
-            (start, stop, (stop - start) * width * copies, min(stop - start, longest) * math.prod(others))
-            for start, stop in itertools.pairwise(pool.edges)
+        # For each job: its rows, the values that its owner returns, and the most values that one holder has of it.
+        jobs = [
+            (start, stop, (stop - start) * width * replicas, min(stop - start, longest) * math.prod(others))
+            for start, stop in itertools.pairwise(pool.job_edges)
         ]
-        for name, (start, stop, returned, share) in itertools.product(pool.names, tasks):
+        for name, (start, stop, returned, share) in itertools.product(pool.names, jobs):
             owner = idlest[0][1]
             work[owner] += (stop - start) * cost
             heapq.heapreplace(idlest, (work[owner], owner))
-            number = max(_room(as_owner[owner], returned), _room(held, share))
-            as_owner[owner] = _after(as_owner[owner], number, returned)
-            held = _after(held, number, share)
-            current = rounds[number]
+            round_index = max(_first_round_with_room(as_owner[owner], returned), _first_round_with_room(held, share))
+            as_owner[owner] = _used_after(as_owner[owner], round_index, returned)
+            held = _used_after(held, round_index, share)
+            current = rounds[round_index]
             if returned > ROUND_VALUES:
-                current.waves = max(current.waves, -(-copies // max(1, ROUND_VALUES * copies // returned)))
-            if mine:
-                _add_moves(current, MuonJob(name, start, stop, pool.rows), pool, grid, mine, owner, me)
-            if relays_for and owner in my_row and grid.relay(int(pool.holders[relays_for[0]]), owner) == me:
-                _add_relayed(current, MuonJob(name, start, stop, pool.rows), pool, grid, relays_for, owner)
+                current.waves = max(current.waves, -(-replicas // max(1, ROUND_VALUES * replicas // returned)))
+            if own_bounds:
+                _add_transfers(current, MuonJob(name, start, stop, pool.rows), pool, grid, own_bounds, owner, rank)
+            if relayed_holders and owner in my_row and grid.relay(int(pool.holders[relayed_holders[0]]), owner) == rank:
+                _add_relayed(current, MuonJob(name, start, stop, pool.rows), pool, grid, relayed_holders, owner)
         as_holder[pool.holders] = held
-    return [rounds[number] for number in sorted(rounds)], np.array(work, np.float64)
+    return [rounds[round_index] for round_index in sorted(rounds)], np.array(work, np.float64)
 
 
-def _part(box: tuple[int, ...], task: MuonJob) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The offset and the size of the part of `box` that is in `task`."""
-    starts = (max(box[0], task.start), *box[2::2])
-    stops = (min(box[1], task.stop), *box[3::2])
+def _part_in_job(bounds: tuple[int, ...], job: MuonJob) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the offset and the size of the part of a slice that lies within `job`."""
+    starts = (max(bounds[0], job.start), *bounds[2::2])
+    stops = (min(bounds[1], job.stop), *bounds[3::2])
     return starts, tuple(stop - start for start, stop in zip(starts, stops, strict=True))
 
 
 def _supplier(holders: list[int], owner: int, grid: RankGrid) -> int:
-    """Of the ranks with the same box, one in the row nearest to the owner's.
+    """Returns which of the replicas `holders` sends the momentum to `owner`: one in the nearest row of the grid.
 
-    Its column is the one most like the owner's, so that the owners of a row do not all use the same relay.
+    Its column is the one most like the owner's, so that the owners in a row do not all use the same relay.
     """
     if len(holders) == 1:
         return holders[0]
@@ -204,29 +232,35 @@ def _supplier(holders: list[int], owner: int, grid: RankGrid) -> int:
     return min(holders, key=lambda holder: (abs(holder // width - owner // width), (holder ^ owner) % width))
 
 
-def _add_moves(
-    current: Round, task: MuonJob, pool: _Pool, grid: RankGrid, mine: tuple[int, ...], owner: int, me: int
+def _add_transfers(
+    current: Round, job: MuonJob, pool: _JobPool, grid: RankGrid, own_bounds: tuple[int, ...], owner: int, rank: int
 ) -> None:
-    copies = pool.replicas[mine]
-    current.updates.append(Transfer(task, owner, *_part(mine, task), copies.index(me), grid.relay(me, owner)))
-    if _supplier(copies, owner, grid) == me:
+    """Adds the transfers of `job` for `rank`, which holds the slice `own_bounds` and may be the owner."""
+    replicas = pool.replicas[own_bounds]
+    current.updates.append(
+        Transfer(job, owner, *_part_in_job(own_bounds, job), replicas.index(rank), grid.relay(rank, owner))
+    )
+    if _supplier(replicas, owner, grid) == rank:
         current.supplies.append(current.updates[-1])
-    if owner == me:
-        current.owned.append(task)
-        for box, holders in pool.replicas.items():
-            part = _part(box, task)
-            moves = [Transfer(task, holder, *part, copy, grid.relay(holder, me)) for copy, holder in enumerate(holders)]
-            current.returns += moves
-            current.fetches.append(moves[holders.index(_supplier(holders, owner, grid))])
+    if owner == rank:
+        current.owned.append(job)
+        for bounds, holders in pool.replicas.items():
+            part = _part_in_job(bounds, job)
+            transfers = [
+                Transfer(job, holder, *part, replica, grid.relay(holder, rank))
+                for replica, holder in enumerate(holders)
+            ]
+            current.returns += transfers
+            current.fetches.append(transfers[holders.index(_supplier(holders, owner, grid))])
 
 
-def _add_relayed(current: Round, task: MuonJob, pool: _Pool, grid: RankGrid, indices: list[int], owner: int) -> None:
-    """Adds the moves between `owner` and the pool's holders at `indices`."""
-    boxes = pool.boxes[indices].reshape(len(indices), -1).tolist()
-    for holder, box in zip(pool.holders[indices].tolist(), map(tuple, boxes), strict=True):
-        copies = pool.replicas[box]
-        values = math.prod(_part(box, task)[1])
-        copy = copies.index(holder)
-        current.relayed_returns.append(Relayed(owner, holder, values, copy))
-        if _supplier(copies, owner, grid) == holder:
-            current.relayed_supplies.append(Relayed(holder, owner, values, copy))
+def _add_relayed(current: Round, job: MuonJob, pool: _JobPool, grid: RankGrid, indices: list[int], owner: int) -> None:
+    """Adds the transfers that this rank relays, between `owner` and the pool's holders at `indices`."""
+    slices = pool.slices[indices].reshape(len(indices), -1).tolist()
+    for holder, bounds in zip(pool.holders[indices].tolist(), map(tuple, slices), strict=True):
+        replicas = pool.replicas[bounds]
+        values = math.prod(_part_in_job(bounds, job)[1])
+        replica = replicas.index(holder)
+        current.relayed_returns.append(Relayed(owner, holder, values, replica))
+        if _supplier(replicas, owner, grid) == holder:
+            current.relayed_supplies.append(Relayed(holder, owner, values, replica))

@@ -1,4 +1,4 @@
-"""Everything that changes the model once the gradient is known."""
+"""The optimizer step: gradient clipping, Muon and AdamW, QK-Clip, and the update of the routers' biases."""
 
 from __future__ import annotations
 
@@ -6,66 +6,70 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from k3train.model.shard import TensorShard
 from k3train.optim.adamw import AdamW
 from k3train.optim.muon import Muon
-from k3train.optim.param_groups import muon_rows
+from k3train.optim.param_groups import param_groups
 from k3train.optim.qk_clip import QKClip
 from k3train.optim.router_balancing import RouterBalancer
-from k3train.optim.state_offload import Homes
 from k3train.parallel.parallelize import ParallelModel
-from k3train.parallel.state_offload import StateOffload, chunks
+from k3train.parallel.state_offload import StateOffload, row_chunks
 
 
 @dataclass(frozen=True)
 class Update:
-    """The same on every rank."""
+    """The metrics of one optimizer step, which are the same on every rank."""
 
-    is_finite: bool  # Whether the gradient was.
-    grad_norm: float
-    max_score: float | None
-    expert_load: float
-    idle_experts: float
-    rank_load: float
+    is_finite: bool  # Whether the gradient was finite. If not, the step changed nothing.
+    grad_norm: float  # Before clipping.
+    max_score: float | None  # MLA's largest attention score, if QK-Clip is on.
+    expert_load: float  # In the worst layer, the busiest expert's tokens over the mean.
+    idle_experts: float  # In the worst layer, the fraction of experts that got no token.
+    rank_load: float  # In the worst layer, the busiest expert-parallel rank's work over the mean.
 
 
 class Optimizer:
+    """Updates a `ParallelModel` from its gradients. All ranks must call its methods together."""
+
     def __init__(self, model: ParallelModel) -> None:
         self._model = model
         self._settings = model.config.optim
         memory = model.config.memory
         device = model.mesh.device
-        self._homes = Homes(StateOffload(memory.optimizer, device), StateOffload(memory.gradients, device))
+        self._state_offload = StateOffload(memory.optimizer, device)
+        self._gradient_offload = StateOffload(memory.gradients, device)
         self._qk_clip = QKClip(model, self._settings.qk_clip) if self._settings.qk_clip else None
-        self._updates = torch.zeros(1, dtype=torch.long, device=model.mesh.device)
+        self._updates = torch.zeros(1, dtype=torch.long, device=device)  # The steps that were not skipped.
         self._state: dict[str, TensorShard] = {}
         self.follow_frozen()
 
     def follow_frozen(self) -> None:
-        """Updates what is not in the model's `frozen`. A weight that joins those keeps its state."""
+        """Rebuilds the optimizers for the model's current `frozen`. A newly frozen weight keeps its state."""
         model = self._model
-        homes = self._homes
-        trained = {name: piece for name, piece in model.weights.items() if name not in model.frozen}
-        blocks = {name: muon_rows(name, piece.shape, model.config.model) for name, piece in trained.items()}
-        rows = {name: block for name, block in blocks.items() if block}
-        self.muon = Muon(model.weights, model.boxes, rows, model.mesh.stage, self._settings, model.dtype, homes)
-        self._adamw = AdamW({name: model.weights[name] for name in blocks if name not in rows}, self._settings, homes)
+        settings = self._settings
+        groups = param_groups(model.config.model, (name for name in model.weights if name not in model.frozen))
+        offloads = (self._state_offload, self._gradient_offload)
+        self.muon = Muon(model.weights, model.boxes, groups.muon, model.mesh.stage, settings, model.dtype, *offloads)
+        self._adamw = AdamW(model.weights, groups.adamw, settings, *offloads)
         self._balancer = RouterBalancer(model)
-        kinds = {"momentum": self.muon.momentum, "mean": self._adamw.mean, "square": self._adamw.square}
-        for kind, pieces in kinds.items():
-            pieces |= {name: self._state.setdefault(f"{kind}/{name}", piece) for name, piece in pieces.items()}
+        # State from before this call replaces the new optimizers' zeros.
+        states = {"momentum": self.muon.momentum, "mean": self._adamw.mean, "square": self._adamw.square}
+        for kind, shards in states.items():
+            for name, zeros in shards.items():
+                shards[name] = self._state.setdefault(f"{kind}/{name}", zeros)
 
     def state(self) -> dict[str, TensorShard]:
-        """The live tensors. All exist from the start, so a checkpoint can never lack one in silence."""
+        """Returns the live state tensors. All exist from the start, so a checkpoint can never silently lack one."""
         return self._state | {"updates": TensorShard.whole(self._updates, primary=self._model.mesh.world.rank == 0)}
 
     def gradient_norm(self) -> float:
-        """Over the whole model, with each value counted once however many ranks hold it."""
+        """Returns the norm of the whole model's gradient. Each value counts once, however many ranks hold it."""
         total = torch.zeros((), dtype=torch.float64, device=self._model.mesh.device)
         counted = {name: g for name, g in self._model.gradients().items() if self._model.weights[name].primary}
-        fetch = self._homes.gradients.fetch
-        for batch in chunks(counted):
+        fetch = self._gradient_offload.fetch
+        for batch in row_chunks(counted):
             # Row by row, because a float32 norm of many millions of values drifts on a CPU.
             norms = [torch.linalg.vector_norm(fetch(counted[name][rows]), dim=-1).flatten() for name, rows in batch]
             total += torch.cat(norms).double().square().sum()
@@ -76,27 +80,39 @@ class Optimizer:
         return self._end_step(lr)
 
     def skip_step(self) -> Update:
-        """Ends a step and changes nothing. Even with no gradient, Muon would move almost in full by its momentum."""
+        """Ends a step without an update. A zero gradient would not do, since Muon would move by its momentum."""
         return self._end_step(None)
 
     @torch.no_grad()
     def _end_step(self, lr: float | None) -> Update:
-        gradients = self._model.gradients()
+        """Collects the step's statistics, and updates the model unless `lr` is None or the gradient is not finite."""
         norm = self.gradient_norm()
-        limit = self._settings.clip_grad_norm
-        applied = lr is not None and math.isfinite(norm)
         loads = self._balancer.loads()
         peaks = self._qk_clip.collect() if self._qk_clip else loads[:0]
-        if lr is not None and applied:
-            scale = limit / norm if limit and norm > limit else 1.0
-            self.muon.step(gradients, lr, scale)
-            self._adamw.step(gradients, lr, self._updates, scale)
-            self._updates += 1
-            if self._qk_clip:
-                self._qk_clip.apply(peaks)
-        self._balancer.finish_step(update=applied)
+        if lr is not None and math.isfinite(norm):
+            self._update(lr, norm, peaks)
+        self._balancer.clear_stats()
 
         score = peaks.max()[None] if peaks.numel() else loads.new_tensor([-math.inf])
-        # This waits for the device, and so for the state's way back to the host.
-        max_score, *worst = self._model.mesh.world.all_max(torch.cat([score, loads])).tolist()
-        return Update(math.isfinite(norm), norm, max_score if math.isfinite(max_score) else None, *worst)
+        # This waits for the device, and so also for the copies of offloaded state to the host.
+        highest = self._model.mesh.world.all_max(torch.cat([score, loads]))
+        max_score, expert_load, idle_experts, rank_load = highest.tolist()
+        return Update(
+            is_finite=math.isfinite(norm),
+            grad_norm=norm,
+            max_score=max_score if math.isfinite(max_score) else None,
+            expert_load=expert_load,
+            idle_experts=idle_experts,
+            rank_load=rank_load,
+        )
+
+    def _update(self, lr: float, grad_norm: float, peaks: Tensor) -> None:
+        gradients = self._model.gradients()
+        limit = self._settings.clip_grad_norm
+        scale = limit / grad_norm if limit and grad_norm > limit else 1.0
+        self.muon.step(gradients, lr, scale)
+        self._adamw.step(gradients, lr, self._updates, scale)
+        self._updates += 1
+        if self._qk_clip:
+            self._qk_clip.apply(peaks)
+        self._balancer.update_biases()

@@ -10,6 +10,8 @@ from k3train.parallel.parallelize import ParallelModel
 
 
 class QKClip:
+    """Gives each of this rank's MLA layers a tensor in which to record its heads' largest scores, and acts on them."""
+
     def __init__(self, model: ParallelModel, threshold: float) -> None:
         self._model = model
         self._threshold = threshold
@@ -23,24 +25,32 @@ class QKClip:
             layer.peak_scores = peaks.chunk(tp.size)[tp.rank]
 
     def collect(self) -> Tensor:
-        """[layers here, heads]: the largest scores in the global batch. The next step starts afresh."""
+        """Returns the global batch's largest scores [this rank's MLA layers, heads], and resets the records."""
         peaks = self._model.mesh.stage.all_max(self._peaks.clone()) if self._names else self._peaks
         self._peaks.fill_(-torch.inf)
         return peaks
 
     @torch.no_grad()
     def apply(self, peaks: Tensor) -> None:
-        """With γ = threshold / peak: a head's own query and key take √γ each; its query for the shared key takes γ."""
+        """Scales each head's scores by γ = min(1, threshold / peak).
+
+        A head's own query and key weights are each scaled by √γ. The shared key belongs to all heads and is left alone,
+        so the head's query for it is scaled by γ.
+        """
         config = self._model.config.model
-        own = config.qk_nope_head_dim
-        shared = config.qk_rope_head_dim
-        value = config.v_head_dim
+        own_key_width = config.qk_nope_head_dim
+        shared_key_width = config.qk_rope_head_dim
+        value_width = config.v_head_dim
         for name, peak in zip(self._names, peaks, strict=True):
             gamma = (self._threshold / peak.clamp(min=self._threshold))[:, None]
-            root = gamma.sqrt().expand(-1, own)
-            scales = {"q_b_proj": gamma.expand(-1, shared), "kv_b_proj": torch.ones_like(gamma).expand(-1, value)}
+            root = gamma.sqrt().expand(-1, own_key_width)
+            scales = {
+                "q_b_proj": gamma.expand(-1, shared_key_width),
+                "kv_b_proj": torch.ones_like(gamma).expand(-1, value_width),
+            }
             for matrix, rest in scales.items():
-                if (key := f"{name}.{matrix}.weight") in self._model.frozen:
+                key = f"{name}.{matrix}.weight"
+                if key in self._model.frozen:
                     continue
-                piece = self._model.weights[key]
-                piece.data.mul_(torch.cat([root, rest], 1).view(-1, 1).narrow(0, piece.offset[0], len(piece.data)))
+                shard = self._model.weights[key]
+                shard.data.mul_(torch.cat([root, rest], 1).view(-1, 1).narrow(0, shard.offset[0], len(shard.data)))

@@ -1,4 +1,4 @@
-"""Sums what the routers saw over the global batch, to balance them and to report their load."""
+"""Sums the routers' statistics over the global batch, to update their biases and to report the experts' load."""
 
 from __future__ import annotations
 
@@ -14,25 +14,30 @@ _BIAS = "gate.e_score_correction_bias"
 
 
 class RouterBalancer:
+    """Gives each of this rank's routers a `RouterStats`, and reads them at the end of each step."""
+
     def __init__(self, model: ParallelModel) -> None:
         self._group = model.mesh.stage
         self._device = model.mesh.device
         self._layers = [layer for _, layer in model.modules(LatentMoE)]
         balancing = model.config.train.balancing == "quantile"
         experts = model.config.model.num_experts
-        self._tallies = [
+        self._stats = [
             RouterStats(experts, self._device, histogram=balancing and f"{name}.{_BIAS}" not in model.frozen)
             for name, _ in model.modules(LatentMoE)
         ]
-        for layer, tally in zip(self._layers, self._tallies, strict=True):
-            layer.gate.tally = tally
+        for layer, stats in zip(self._layers, self._stats, strict=True):
+            layer.gate.tally = stats
 
     def loads(self) -> Tensor:
-        """Over the layers here, the worst of: the busiest expert's load over the mean; the share of experts that got
-        no token; and this rank's token-expert pairs over the mean of the expert ranks."""
+        """Returns three measures of imbalance, each for the worst of this rank's layers.
+
+        They are the busiest expert's load over the mean, the fraction of experts that got no token, and this rank's
+        token-expert pairs over the mean of the expert-parallel ranks.
+        """
         if not self._layers:
             return torch.zeros(3, device=self._device)
-        load = self._group.all_reduce(torch.stack([tally.load for tally in self._tallies])).float()
+        load = self._group.all_reduce(torch.stack([stats.load for stats in self._stats])).float()
         dispatches = [layer.dispatch for layer in self._layers if isinstance(layer.dispatch, ExpertParallel)]
         on_rank = max((dispatch.take_load() for dispatch in dispatches), default=1.0)
         used = load.any(1)  # Not every objective runs the MTP layer.
@@ -40,9 +45,13 @@ class RouterBalancer:
         idle = ((load == 0).float().mean(1) * used).max()
         return torch.stack([busiest, idle, load.new_tensor(on_rank)])
 
-    def finish_step(self, *, update: bool) -> None:
-        for layer, tally in zip(self._layers, self._tallies, strict=True):
-            if update and tally.histogram is not None:
+    def update_biases(self) -> None:
+        """Applies Quantile Balancing to each router whose bias is neither frozen nor switched off."""
+        for layer, stats in zip(self._layers, self._stats, strict=True):
+            if stats.histogram is not None:
                 bias = layer.gate.e_score_correction_bias
-                bias.copy_(balanced_bias(self._group.all_reduce(tally.histogram), bias, layer.gate.chosen))
-            tally.clear()
+                bias.copy_(balanced_bias(self._group.all_reduce(stats.histogram), bias, layer.gate.chosen))
+
+    def clear_stats(self) -> None:
+        for stats in self._stats:
+            stats.clear()

@@ -1,1 +1,1 @@
-"""Wraps the model for a layout of ranks. `sharded.ShardedModel` puts the kinds of parallelism together."""
+"""Data, tensor, context, expert and pipeline parallelism. `parallelize.ParallelModel` puts them together."""

@@ -1,4 +1,4 @@
-"""A differentiable all-to-all in two halves, so that other work can run while rows travel, forward and backward."""
+"""A differentiable all-to-all with a separate start and wait, so that compute overlaps it in both passes."""
 
 from __future__ import annotations
 
@@ -10,33 +10,38 @@ from torch import Tensor
 
 
 class Transport(Protocol):
-    """What moves the rows. A `Group` is one, and a faster one needs only this method.
+    """A backend for all-to-all. `Group` is one; another needs only this method."""
 
-    It gives a new tensor, with storage of its own, that holds the arriving rows once the returned call is over.
-    """
+    def begin_all_to_all(self, x: Tensor, send: list[int], receive: list[int]) -> tuple[Tensor, Callable[[], Any]]:
+        """Starts sending `send[r]` rows of `x` to each rank r, and receiving `receive[r]` rows from it.
 
-    def begin_all_to_all(self, x: Tensor, send: list[int], receive: list[int]) -> tuple[Tensor, Callable[[], Any]]: ...
+        Returns a new tensor with storage of its own, and a call that waits until that holds the received rows.
+        """
 
 
 def start_exchange(transport: Transport, x: Tensor, send: list[int], receive: list[int]) -> Callable[[], Tensor]:
-    """Sends `send[r]` rows of `x` to each rank r. The returned call waits and gives the rows that came, by rank."""
-    flight = _Flight(transport, send, receive)
-    ticket = _Start.apply(x, flight)
-    return lambda: _Wait.apply(ticket, flight)
+    """Starts sending `send[r]` rows of `x` to each rank r. Returns a call that waits and gives the rows received."""
+    exchange = _Exchange(transport, send, receive)
+    placeholder = _Start.apply(x, exchange)
+    return lambda: _Wait.apply(placeholder, exchange)
 
 
-class _Flight:
+class _Exchange:
+    """The state that `_Start` and `_Wait` share. In the backward pass they swap roles, and the rows flow back."""
+
     def __init__(self, transport: Transport, send: list[int], receive: list[int]) -> None:
         self._transport = transport
-        self._sizes = (send, receive)
+        self._send = send
+        self._receive = receive
         self._under_way: list[tuple[Tensor, Callable[[], Any]]] = []
 
-    def depart(self, x: Tensor, backward: bool) -> Tensor:
-        """Gives an empty tensor, which orders the two halves in the graph while the rows travel beside it."""
-        self._under_way.append(self._transport.begin_all_to_all(x, *self._sizes[:: -1 if backward else 1]))
+    def start(self, x: Tensor, backward: bool) -> Tensor:
+        """Starts the transfer. Returns an empty tensor, which only links the two halves in the autograd graph."""
+        send, receive = (self._receive, self._send) if backward else (self._send, self._receive)
+        self._under_way.append(self._transport.begin_all_to_all(x, send, receive))
         return x.new_empty(0)
 
-    def land(self) -> Tensor:
+    def wait_for_rows(self) -> Tensor:
         arriving, wait = self._under_way.pop()
         wait()
         return arriving
@@ -44,21 +49,21 @@ class _Flight:
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, flight: _Flight) -> Tensor:
-        ctx.flight = flight
-        return flight.depart(x, backward=False)
+    def forward(ctx: Any, x: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.start(x, backward=False)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.flight.land(), None
+        return ctx.exchange.wait_for_rows(), None
 
 
 class _Wait(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ticket: Tensor, flight: _Flight) -> Tensor:
-        ctx.flight = flight
-        return flight.land()
+    def forward(ctx: Any, placeholder: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.wait_for_rows()
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None]:
-        return ctx.flight.depart(d_y, backward=True), None
+        return ctx.exchange.start(d_y, backward=True), None

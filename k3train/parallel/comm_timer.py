@@ -1,4 +1,4 @@
-"""How long this rank waits for others. Every place that blocks on a collective does so ``with waits``."""
+"""Measures how long this rank waits for other ranks. All code that blocks on a collective runs ``with waits``."""
 
 from __future__ import annotations
 
@@ -16,20 +16,23 @@ T = TypeVar("T")
 
 
 class CommTimer:
-    """On a GPU it is the stream that waits and not the host, so events in the stream mark the times."""
+    """A reentrant context manager that times the waits within it, for the detection of stragglers.
+
+    On a GPU it is the stream that waits and not the host, so the times come from CUDA events.
+    """
 
     def __init__(self) -> None:
-        self._marks: list[Any] | None = None
+        self._timestamps: list[Any] | None = None  # The start and end of each wait, while `measured` is open.
         self._on_gpu = False
         self._depth = 0
-        self.seconds = 0.0  # Within the last `measured`.
+        self.seconds = 0.0  # The total wait within the last `measured`.
         self.stream_marks: StreamMarks | None = None
 
     def mark_streams(self, device: torch.device) -> None:
-        """From now on, marks every wait on a GPU, measured or not, so that a stuck GPU can be told from its peers."""
+        """From now on, marks every wait in the GPU's stream, so that a stuck GPU can be told from its waiting peers."""
         self.stream_marks = StreamMarks(device) if device.type == "cuda" else None
 
-    def _mark(self) -> Any:
+    def _timestamp(self) -> Any:
         if not self._on_gpu:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
@@ -39,20 +42,22 @@ class CommTimer:
     def __enter__(self) -> None:
         self._depth += 1
         if self._depth == 1:
-            self._note(begins_wait=True)
+            self._record(begins_wait=True)
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
         if self._depth == 0:
-            self._note(begins_wait=False)
+            self._record(begins_wait=False)
 
-    def _note(self, *, begins_wait: bool) -> None:
+    def _record(self, *, begins_wait: bool) -> None:
         if self.stream_marks is not None:
             self.stream_marks.add(begins_wait=begins_wait)
-        if self._marks is not None:
-            self._marks.append(self._mark())
+        if self._timestamps is not None:
+            self._timestamps.append(self._timestamp())
 
     def counting(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Returns a wrapper of `function` whose whole duration counts as a wait."""
+
         @functools.wraps(function)
         def counted(*args: Any, **kwargs: Any) -> T:
             with self:
@@ -62,26 +67,29 @@ class CommTimer:
 
     @contextmanager
     def ignored(self) -> Iterator[None]:
-        """Around work whose whole time is booked elsewhere."""
-        marks = self._marks
-        self._marks = None
+        """A context whose waits are not counted, for work whose whole time is accounted for elsewhere."""
+        timestamps = self._timestamps
+        self._timestamps = None
         try:
             yield
         finally:
-            self._marks = marks
+            self._timestamps = timestamps
 
     @contextmanager
     def measured(self, device: torch.device) -> Iterator[None]:
-        """Around work that ends by waiting for the device, so that all the events have passed."""
-        marks: list[Any] = []
-        self._marks = marks
+        """A context that sums the waits within it into `seconds`.
+
+        The work within should end by waiting for the device, so that all the events have passed.
+        """
+        timestamps: list[Any] = []
+        self._timestamps = timestamps
         self._on_gpu = device.type == "cuda"
         self._depth = 0
         try:
             yield
         finally:
-            self._marks = None
-        spans = list(zip(marks[::2], marks[1::2], strict=True))
+            self._timestamps = None
+        spans = list(zip(timestamps[::2], timestamps[1::2], strict=True))
         if self._on_gpu:
             for _, end in spans:
                 end.synchronize()

@@ -1,11 +1,12 @@
-"""Uses each of a rank's groups once in every way that training will, before the model is built.
+"""Warms up NCCL: uses each of a rank's groups once in every way that training will, before the model is built.
 
-NCCL connects a peer or an algorithm when it is first used, and takes GPU memory for it then. In the middle of a step
-torch's cache may hold all of that memory, and NCCL cannot make torch free it.
+NCCL connects a peer or an algorithm when it is first used, and takes GPU memory for it then. In the middle of a step,
+torch's caching allocator may hold all of that memory, and NCCL cannot make torch free it.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 import torch
@@ -13,21 +14,22 @@ import torch.distributed as dist
 
 from k3train.config import Config
 from k3train.config.parallel_checks import uses_ulysses
+from k3train.config.parameters import parameter_specs
 from k3train.config.phases import stages_of
 from k3train.parallel.fsdp import replicas_of, shards_of
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.rank_grid import RankGrid
-from k3train.planner.activation_model.weights import units_of
+from k3train.parallel.sharding import gathered_size
 
-_MOST_VALUES = 1 << 28  # 1 GiB of float32.
+_MAX_MESSAGE_VALUES = 1 << 28  # 1 GiB of float32.
 _SIZE_RATIO = 8
 
 
 def connect(config: Config, mesh: Mesh) -> None:
     """Connects the collectives and the peers of a run. All ranks call it together."""
     device = mesh.device
-    sizes = _message_sizes(config)
+    sizes = _message_sizes(config, mesh)
     sharded = [mesh.dense_shards, mesh.expert_shards]
 
     for group in (mesh.world, mesh.stage, mesh.dp, mesh.tp, *map(replicas_of, sharded)):
@@ -57,40 +59,52 @@ def connect(config: Config, mesh: Mesh) -> None:
 
 
 def doubling_hops(ranks: int) -> list[int]:
-    """The distances 1, 2, 4, … by which RL's rollouts travel among `ranks` ranks."""
+    """Returns the distances 1, 2, 4, … over which RL's rollouts are sent among `ranks` ranks."""
     return [1 << bit for bit in range((ranks - 1).bit_length())]
 
 
-def _message_sizes(config: Config) -> list[int]:
-    """Numbers of values, from a few to about the run's largest message.
+def _largest_fsdp_unit(config: Config, mesh: Mesh) -> int:
+    """Returns about the most values that FSDP gathers at once: a layer, its experts, the head or the vision tower."""
+    sizes: Counter[tuple[str, bool]] = Counter()
+    for name, spec in parameter_specs(config.model).items():
+        first, second, *_ = name.split(".")
+        module = f"{first}.{second}" if first in ("layers", "mtp") else first
+        sizes[module, spec.is_expert_stack] += gathered_size(spec, mesh)
+    return max(sizes.values())
+
+
+def _message_sizes(config: Config, mesh: Mesh) -> list[int]:
+    """Returns message sizes, in values, from a few up to about the run's largest message.
 
     NCCL chooses an algorithm by a message's size, and connects all of that algorithm's channels at once.
     """
-    weights = max(unit.whole for unit in units_of(config).everything)
-    tokens = max(stage.micro_batch * stage.seq_len for stage in stages_of(config))
-    sizes = [min(_MOST_VALUES, max(weights, tokens * config.model.hidden_size))]
+    weights = _largest_fsdp_unit(config, mesh)
+    tokens = max(phase.micro_batch * phase.seq_len for phase in stages_of(config))
+    sizes = [min(_MAX_MESSAGE_VALUES, max(weights, tokens * config.model.hidden_size))]
     while sizes[0] >= _SIZE_RATIO:
         sizes.insert(0, sizes[0] // _SIZE_RATIO)
     return sizes
 
 
-def _parts(group: Group, sizes: Iterable[int]) -> list[int]:
-    """One rank's part of each message, without repeats. A group of one sends none."""
+def _sizes_per_rank(group: Group, sizes: Iterable[int]) -> list[int]:
+    """Returns one rank's part of each message size, without repeats. A group of one rank has none."""
     return sorted({max(1, size // group.size) for size in sizes}) if group.size > 1 else []
 
 
 def _connect_all_reduce(group: Group, sizes: Iterable[int], device: torch.device) -> None:
-    for size in sizes if group.size > 1 else ():
+    if group.size == 1:
+        return
+    for size in sizes:
         group.all_reduce(torch.zeros(size, device=device))
 
 
 def _connect_all_gather(group: Group, sizes: Iterable[int], device: torch.device) -> None:
-    for part in _parts(group, sizes):
+    for part in _sizes_per_rank(group, sizes):
         group.stack(torch.zeros(part, device=device))
 
 
 def _connect_reduce_scatter(group: Group, sizes: Iterable[int], device: torch.device) -> None:
-    for part in _parts(group, sizes):
+    for part in _sizes_per_rank(group, sizes):
         group.sum_and_split(torch.zeros(group.size, part, device=device))
 
 
@@ -108,7 +122,7 @@ def _connect_peers(group: Group, peers: list[int], device: torch.device) -> None
 
 
 def _pipeline_neighbours(group: Group, virtual_stages: int) -> list[int]:
-    """The ranks of the stages before and after this rank's. With virtual stages, the first follows the last."""
+    """Returns the ranks of the stages before and after this rank's. With virtual stages, they form a ring."""
     neighbours = {group.rank - 1, group.rank + 1}
     if virtual_stages > 1:
         neighbours = {rank % group.size for rank in neighbours}

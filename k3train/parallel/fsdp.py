@@ -1,4 +1,7 @@
-"""Data parallelism by FSDP2: weights, gradients and optimizer state sharded over the ranks that hold the same cut."""
+"""Data parallelism by FSDP2: shards weights, gradients and optimizer state over the ranks with the same weights.
+
+This file holds nearly all uses of FSDP2's private API; docs/development.md lists them.
+"""
 
 from __future__ import annotations
 
@@ -24,19 +27,22 @@ from k3train.parallel.comm_timer import waits
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
 
-# It warns against changing such an output in place, which nothing here does.
+# FSDP warns against changing such an output in place, which nothing here does.
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
 
 
 def parameter_groups(unit: Any) -> list[Any]:
-    """FSDP has no public way to end a backward pass by hand. torch's own pipelining goes through these too."""
+    """Returns a unit's private `FSDPParamGroup`s.
+
+    FSDP has no public way to end a backward pass by hand. torch's own pipelining uses these objects too.
+    """
     state = unit._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]
 
 
-def _count_waits(unit: Any) -> None:
-    """FSDP's collectives, and its waits for them, are within these. So are its copies to and from their buffers."""
+def _time_collectives(unit: Any) -> None:
+    """Makes the time in FSDP's collectives count in `waits`. That includes copies to and from their buffers."""
     for group in parameter_groups(unit):
         for name in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward"):
             setattr(group, name, waits.counting(getattr(group, name)))
@@ -45,14 +51,17 @@ def _count_waits(unit: Any) -> None:
 
 
 def replicas_of(shards: DeviceMesh) -> Group:
-    """The ranks with this rank's shard. FSDP is not told of them: it would keep their sum on the device."""
+    """Returns the ranks that hold the same shard as this rank, under hybrid sharding.
+
+    FSDP is not told of them, because it would keep their summed gradients on the device. `ParallelModel` sums them.
+    """
     if shards.ndim == 1:
         return Group([dist.get_rank()], None, "replicas")
     return Group(dist.get_process_group_ranks(shards.get_group(0)), shards.get_group(0), "replicas")
 
 
 def shards_of(shards: DeviceMesh) -> Group:
-    """The ranks among which FSDP gathers and reduces."""
+    """Returns the ranks among which FSDP gathers and reduces."""
     group = shards.get_group(shards.ndim - 1)
     return Group(dist.get_process_group_ranks(group), group, "dp")
 
@@ -62,7 +71,10 @@ def _within_replica(shards: DeviceMesh) -> DeviceMesh:
 
 
 class _SharedChunks(TorchFunctionMode):
-    """FSDP makes every rank's chunk of every weight, to learn two sizes. Without values, a few can stand for all."""
+    """Makes `torch.chunk` of a meta tensor return the same few objects, to speed up `fully_shard`.
+
+    FSDP makes every rank's chunk of every weight, only to learn two sizes. That is slow with thousands of ranks.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not torch.chunk or args[0].device.type != "meta":
@@ -71,46 +83,47 @@ class _SharedChunks(TorchFunctionMode):
 
     @staticmethod
     def _chunk(x: torch.Tensor, chunks: int, dim: int = 0) -> list[torch.Tensor]:
-        each = -(-x.shape[dim] // chunks)
-        full, rest = divmod(x.shape[dim], each)
-        filled = [x.narrow(dim, 0, each)] * full + [x.narrow(dim, 0, rest)] * bool(rest)
+        chunk_size = -(-x.shape[dim] // chunks)
+        full, rest = divmod(x.shape[dim], chunk_size)
+        filled = [x.narrow(dim, 0, chunk_size)] * full
+        if rest:
+            filled.append(x.narrow(dim, 0, rest))
         return filled + [x.new_empty(0)] * (chunks - len(filled))
 
 
 class FSDPStage:
-    """Shards a pipeline stage, and decides for each backward pass what is reduced and what is freed.
+    """Wraps a pipeline stage in FSDP, and decides for each backward pass what is reduced and what is freed.
 
     ``zero1`` reduces gradients once a step. ``zero2`` reduces them after every micro-batch, so that only a shard is
     kept. Both gather weights once a step. ``zero3`` also frees each layer's weights after every use.
+
+    A *unit* is a module that FSDP gathers and reduces as one. `dims` gives the dimension to shard for each parameter,
+    and `dtype` is the precision of the forward and backward passes.
     """
 
     def __init__(
         self, stage: nn.Module, mesh: Mesh, dims: dict[nn.Parameter, int], config: Config, dtype: torch.dtype
     ) -> None:
         sharding = config.parallel.sharding
-        # A unit on one rank has nothing to reduce. But that is how a gradient gets to the host, and under the
-        # zero-bubble schedule it sets the order of the additions, which must not depend on where they end up.
-        eager_alone = config.memory.gradients == "host" or config.parallel.schedule == "zero_bubble"
+        # A unit on one rank has nothing to reduce. But FSDP's reduction is how a gradient gets to the host. Under the
+        # zero-bubble schedule it also sets the order of the additions, which must not depend on where gradients live.
+        reduce_when_unsharded = config.memory.gradients == "host" or config.parallel.schedule == "zero_bubble"
         dense = _within_replica(mesh.dense_shards)
         expert = _within_replica(mesh.expert_shards)
         self._frees_weights = sharding == "zero3"
-        self._eager: set[nn.Module] = set()  # The units that reduce after every micro-batch.
-        units = (
-            DecoderLayer,
-            Experts,
-            Embedding,
-            Vision,
-            FinalNorm,
-            LMHead,
-            *((KDACore,) if dtype != torch.float32 else ()),
-        )
-        self._units: list[Any] = []
-        for module in [*(m for m in reversed(list(stage.modules())) if isinstance(m, units)), stage]:
+        self._reduce_every_pass: set[nn.Module] = set()  # The units that reduce after every micro-batch.
+        unit_classes: tuple[type[nn.Module], ...] = (DecoderLayer, Experts, Embedding, Vision, FinalNorm, LMHead)
+        if dtype != torch.float32:
+            unit_classes += (KDACore,)  # It computes in float32, and a unit has one precision.
+        inner_first = [module for module in reversed(list(stage.modules())) if isinstance(module, unit_classes)]
+        self._units: list[Any] = []  # The root is the last.
+        for module in [*inner_first, stage]:
             # Master weights and the sum of gradients are float32 under any compute precision.
             compute = torch.float32 if isinstance(module, KDACore) else dtype
             shards = expert if isinstance(module, Experts) else dense
-            if sharding != "zero1" if shards.size() > 1 else eager_alone:
-                self._eager.add(module)
+            reduces_every_pass = (sharding != "zero1") if shards.size() > 1 else reduce_when_unsharded
+            if reduces_every_pass:
+                self._reduce_every_pass.add(module)
             with _SharedChunks():
                 unit: Any = fully_shard(
                     module,
@@ -123,7 +136,7 @@ class FSDPStage:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             if shards.size() > 1:
-                _count_waits(unit)
+                _time_collectives(unit)
             self._units.append(unit)
         self._groups = [group for unit in self._units for group in parameter_groups(unit)]
         self._unit_of = {inner: unit for unit in reversed(self._units) for inner in unit.modules()}
@@ -133,34 +146,38 @@ class FSDPStage:
             inner = [module for module in layer.modules() if isinstance(module, FSDPModule) and module is not layer]
             layer.set_modules_to_forward_prefetch([*inner, *layers[index + 1 : index + 2]])
 
-    def _set(self, *, reduce: bool, last: bool) -> None:
+    def _configure(self, *, reduce: bool, last: bool) -> None:
         self._units[-1].set_is_last_backward(last)
         for unit in self._units:
-            reducing = reduce and (last or unit in self._eager)
+            reducing = reduce and (last or unit in self._reduce_every_pass)
             unit.set_requires_gradient_sync(reducing, recurse=False)
             unit.set_reshard_after_backward(last or self._frees_weights, recurse=False)
 
     def before_backward(self, *, last: bool, weights_follow: bool) -> None:
-        """With `weights_follow`, most weight gradients come later, and `add_weight_gradients` reduces."""
-        self._set(reduce=not weights_follow, last=last)
+        """Prepares a backward pass, which may be the step's `last`.
+
+        With `weights_follow`, most weight gradients come later, so the reduction is left to `add_weight_gradients`.
+        """
+        self._configure(reduce=not weights_follow, last=last)
 
     def add_weight_gradients(self, work: dict[nn.Module, list[Callable[[], None]]], *, last: bool) -> None:
-        """Does the modules' deferred `work` a unit at a time, so that only one unit's gradients are ever whole."""
+        """Computes and reduces deferred weight gradients a unit at a time, so that only one unit's are unsharded."""
         by_unit: dict[Any, list[Callable[[], None]]] = {}
         for module in list(work):
             by_unit.setdefault(self._unit_of[module], []).extend(work.pop(module))
-        self._set(reduce=True, last=last)
+        self._configure(reduce=True, last=last)
         for unit, queue in by_unit.items():
             while queue:
                 queue.pop()()
             for group in parameter_groups(unit):
-                for reducing in (False, last or unit in self._eager):  # First into float32, then across ranks.
+                # The first call accumulates into float32, and the second reduces across ranks.
+                for reducing in (False, last or unit in self._reduce_every_pass):
                     unit.set_requires_gradient_sync(reducing, recurse=False)
                     group.post_backward()
         self._units[-1]._get_fsdp_state()._root_post_backward_final_callback()
 
     def forget_passes(self) -> None:
-        """FSDP notes the order of each forward pass for a backward pass, also when none will come."""
+        """Clears FSDP's record of forward passes, which it keeps for a backward pass even if none will come."""
         for group in self._groups:
             group._post_forward_indices.clear()
             group.comm_ctx.post_forward_order = []

@@ -1,4 +1,4 @@
-"""A rank's float32 pieces of the gradient, from FSDP's reduce-scatter until the optimizer has used them."""
+"""A rank's float32 gradient shards, from FSDP's reduce-scatter until the optimizer has used them."""
 
 from __future__ import annotations
 
@@ -10,53 +10,58 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from k3train.parallel.group import Group
-from k3train.parallel.state_offload import StateOffload, chunks
+from k3train.parallel.state_offload import StateOffload, row_chunks
 
 
 class Gradients:
-    def __init__(self, parameters: Mapping[str, Tensor], home: StateOffload) -> None:
+    """The gradients of `parameters`: in their `.grad`, or accumulated in host memory if `offload` says so."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], offload: StateOffload) -> None:
         self._parameters = parameters
-        self.home = home
-        self._begun: set[str] = set()
+        self.offload = offload
+        self._has_gradient: set[str] = set()
         self._on_host: dict[str, Tensor] = {}
-        if home.is_host:
-            self._on_host = home.zeros_like({name: local(parameter) for name, parameter in parameters.items()})
+        if offload.is_host:
+            self._on_host = offload.zeros_like({name: local(parameter) for name, parameter in parameters.items()})
             for name, parameter in parameters.items():
-                parameter.register_post_accumulate_grad_hook(partial(self._send_home, name))
+                parameter.register_post_accumulate_grad_hook(partial(self._accumulate_on_host, name))
 
     def clear(self) -> None:
-        self._begun.clear()
+        self._has_gradient.clear()
         for parameter in self._parameters.values():
             parameter.grad = None
 
-    def pieces(self) -> dict[str, Tensor]:
-        if self.home.is_host:
-            return {name: total for name, total in self._on_host.items() if name in self._begun}
+    def shards(self) -> dict[str, Tensor]:
+        """Returns this rank's shard of each gradient that a backward pass has produced since `clear`."""
+        if self.offload.is_host:
+            return {name: total for name, total in self._on_host.items() if name in self._has_gradient}
         return {name: local(p.grad) for name, p in self._parameters.items() if p.grad is not None}
 
-    def _send_home(self, name: str, parameter: Tensor) -> None:
-        """FSDP calls this in the stream of its reduce-scatter, so the copies run beside the backward pass.
+    def _accumulate_on_host(self, name: str, parameter: Tensor) -> None:
+        """Adds a micro-batch's gradient to the sum on the host, and frees it on the device.
 
-        The sum so far comes to the device for the addition: on the host it would hold up the backward pass.
+        FSDP calls this hook in the stream of its reduce-scatter, so the copies overlap with the backward pass. The sum
+        so far is brought to the device for the addition, because adding on the host would hold up the backward pass.
         """
         assert parameter.grad is not None
         new = local(parameter.grad)
         total = self._on_host[name]
-        if name in self._begun:
-            for ((_, rows),) in chunks({name: total}):
-                new[rows].add_(self.home.fetch(total[rows]))
-        self.home.put_back(total, new)
-        self._begun.add(name)
+        if name in self._has_gradient:
+            for ((_, rows),) in row_chunks({name: total}):
+                new[rows].add_(self.offload.fetch(total[rows]))
+        self.offload.put_back(total, new)
+        self._has_gradient.add(name)
         parameter.grad = None
 
     def sum_over(self, group: Group, names: Iterable[str]) -> None:
+        """All-reduces the gradients of `names` over `group`, in buckets of a bounded size."""
         if group.size == 1:
             return
-        pieces = self.pieces()
-        for batch in chunks({name: pieces[name] for name in names if name in pieces}):
-            parts = [pieces[name][rows].view(-1) for name, rows in batch]
+        shards = self.shards()
+        for batch in row_chunks({name: shards[name] for name in names if name in shards}):
+            parts = [shards[name][rows].view(-1) for name, rows in batch]
             sizes = [part.numel() for part in parts]
-            bucket = torch.empty(sum(sizes), dtype=torch.float32, device=self.home.device)
+            bucket = torch.empty(sum(sizes), dtype=torch.float32, device=self.offload.device)
             for part, slot in zip(parts, bucket.split(sizes), strict=True):
                 slot.copy_(part, non_blocking=True)
             for part, slot in zip(parts, group.all_reduce(bucket).split(sizes), strict=True):
@@ -65,6 +70,7 @@ class Gradients:
 
 
 def local(tensor: Tensor) -> Tensor:
+    """Returns this rank's shard of a DTensor, outside autograd."""
     assert isinstance(tensor, DTensor)
     with torch.no_grad():
         return tensor.to_local().detach()

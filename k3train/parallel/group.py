@@ -1,4 +1,4 @@
-"""Some ranks, and the collectives among them. A group of one does nothing, so callers need no special case."""
+"""A group of ranks and its collectives. In a group of one they do nothing, so callers need no special case."""
 
 from __future__ import annotations
 
@@ -17,16 +17,21 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 class Group:
+    """A process group, with collectives that count their bytes and their waiting time.
+
+    `ranks` are the members' global ranks, and `rank` is this rank's index among them. `axis` names the group's role.
+    """
+
     def __init__(self, ranks: Sequence[int], process_group: Any, axis: str = "world") -> None:
         self.ranks = list(ranks)
         self.process_group = process_group
         self.axis = axis
         self.size = len(ranks)
         self.rank = self.ranks.index(dist.get_rank())
-        self.sent_bytes = 0  # What this rank has contributed for other ranks.
+        self.sent_bytes = 0  # The payload that this rank has sent to others.
 
     def all_reduce(self, x: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-        """In place."""
+        """All-reduces `x` in place, and returns it."""
         if self.size > 1:
             self.sent_bytes += x.nbytes
             with waits:
@@ -37,12 +42,12 @@ class Group:
         return self.all_reduce(x, dist.ReduceOp.MAX)
 
     def stack(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, as [size, ...]. Each rank's gradient is the sum of what all ranks send back for it."""
-        return _Dual.apply(x, self._gather, self._scatter) if self.size > 1 else x[None]
+        """All-gathers `x` as [size, ...]. It is differentiable: the backward pass is a reduce-scatter."""
+        return _CollectiveWithTranspose.apply(x, self._gather, self._scatter) if self.size > 1 else x[None]
 
     def sum_and_split(self, x: Tensor) -> Tensor:
-        """The sum over ranks of ``x[self.rank]``: the transpose of `stack`."""
-        return _Dual.apply(x, self._scatter, self._gather) if self.size > 1 else x[0]
+        """Reduce-scatters `x` [size, ...]: returns the sum over ranks of ``x[self.rank]``. It is differentiable."""
+        return _CollectiveWithTranspose.apply(x, self._scatter, self._gather) if self.size > 1 else x[0]
 
     def _gather(self, x: Tensor) -> Tensor:
         self.sent_bytes += x.nbytes
@@ -59,7 +64,7 @@ class Group:
         return total
 
     def begin_all_to_all(self, x: Tensor, send: list[int], receive: list[int]) -> tuple[Tensor, Callable[[], Any]]:
-        """Starts sending `send[r]` rows of `x` to each rank r. Gives the buffer for the rows that come, and a wait."""
+        """Starts sending `send[r]` rows of `x` to each rank r. Returns the receive buffer and a call that waits."""
         if self.size == 1:
             return x.clone(), lambda: None
         self.sent_bytes += x.nbytes - x[: send[self.rank]].nbytes
@@ -68,9 +73,10 @@ class Group:
         return arriving, waits.counting(work.wait)
 
     def send_and_receive(self, leaving: Mapping[int, Tensor], arriving: Mapping[int, Tensor]) -> None:
-        """Sends to some ranks of the group and receives from some, in one batch. Empty tensors do not travel.
+        """Sends `leaving` and receives into `arriving`, both keyed by rank in the group, in one batch.
 
-        Ranks with nothing to exchange need not call it, unless it is the group's first operation.
+        Empty tensors are skipped. Ranks with nothing to exchange need not call this, unless it is the group's first
+        operation.
         """
         self.sent_bytes += sum(x.nbytes for x in leaving.values())
         operations = [
@@ -85,7 +91,9 @@ class Group:
                     work.wait()
 
 
-class _Dual(torch.autograd.Function):
+class _CollectiveWithTranspose(torch.autograd.Function):
+    """Applies `operation` in the forward pass, and `transpose` to the gradient in the backward pass."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, operation: Callable[[Tensor], Tensor], transpose: Callable[[Tensor], Tensor]

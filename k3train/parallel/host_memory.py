@@ -1,4 +1,7 @@
-"""Host memory beside a device's. Where the device is a CPU the two are one, so a count of them needs this mark."""
+"""Allocates host memory, and marks it as such.
+
+When the device is a CPU, host and device memory are the same. The mark lets a dry run count them apart.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ _thread = threading.local()
 
 @contextmanager
 def on_host() -> Iterator[None]:
-    """What this thread allocates within is the host's."""
+    """A context in which this thread's allocations count as host memory."""
     before = allocating_on_host()
     _thread.on_host = True
     try:
@@ -28,6 +31,6 @@ def allocating_on_host() -> bool:
 
 
 def host_like(x: Tensor) -> Tensor:
-    """Empty and contiguous. It is pinned if `x` is on a GPU, so that copies need not block."""
+    """Returns an empty, contiguous host tensor like `x`. It is pinned if `x` is on a GPU, so copies need not block."""
     with on_host():
         return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=x.is_cuda)

@@ -1,4 +1,4 @@
-"""What a trainer takes from megatron-core, without the seconds that its import would spend on loading a compiler."""
+"""Imports the two classes that k3train uses from megatron-core, without its seconds of loading torch's compiler."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NO_COMPILER = "TORCHDYNAMO_DISABLE"
 
 @contextmanager
 def _uncompiled() -> Iterator[None]:
-    """Its layers, which are not used, are decorated with `torch.compile`."""
+    """Disables `torch.compile`, which decorates Megatron's layers. Those are imported but never used."""
     before = os.environ.get(_NO_COMPILER)
     os.environ[_NO_COMPILER] = "1"
     try:
@@ -26,6 +26,6 @@ def _uncompiled() -> Iterator[None]:
             os.environ[_NO_COMPILER] = before
 
 
-with _uncompiled(), warnings.catch_warnings(action="ignore"):  # It misses Transformer Engine and Apex.
+with _uncompiled(), warnings.catch_warnings(action="ignore"):  # It warns that Transformer Engine and Apex are missing.
     from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
     from megatron.core.parallel_state import RankGenerator

@@ -1,6 +1,6 @@
-"""Megatron's rank layout: tensor ranks are neighbours, then context, data and pipeline ranks.
+"""The process groups of a layout, in Megatron's rank order: tp varies fastest, then cp, dp and pp.
 
-Experts fold over the same ranks of a pipeline stage in an order of their own, with expert ranks as neighbours.
+Expert parallelism reuses the ranks of a pipeline stage in an order of its own, in which ep varies fastest.
 """
 
 from __future__ import annotations
@@ -22,7 +22,15 @@ _ORDER = "tp-cp-ep-dp-pp"
 
 
 class Mesh:
-    """This rank's groups. Every rank makes only its own, so start-up does not grow with the job."""
+    """This rank's groups. Every rank creates only its own, so start-up time does not grow with the job.
+
+    Attributes:
+        world, tp, cp, dp, pp, ep: The whole job, and this rank's group along each axis.
+        sequence: The tp × cp ranks that share the tokens of a sequence.
+        stage: The tp × cp × dp ranks that share a pipeline stage's layers.
+        expert_shards, dense_shards: FSDP's meshes, for the routed experts and for all other weights.
+        places: For each of "tp", "ep", "dense" and "expert", the coordinate of every rank of `stage` on that axis.
+    """
 
     def __init__(self, parallel: ParallelConfig, device: torch.device) -> None:
         self.device = device
@@ -36,19 +44,18 @@ class Mesh:
         folded = RankGenerator(tp=1, ep=ep, dp=dp * tp * cp // ep, pp=pp, cp=1, order=_ORDER)
 
         self.world = Group(range(dist.get_world_size()), dist.group.WORLD)
-        self._known: dict[tuple[int, ...], Any] = {tuple(self.world.ranks): dist.group.WORLD}
+        self._process_groups: dict[tuple[int, ...], Any] = {tuple(self.world.ranks): dist.group.WORLD}
         self.tp, self.cp, self.dp, self.pp = (self._group(dense, axis) for axis in ("tp", "cp", "dp", "pp"))
         self.ep = self._group(folded, "ep")
-        self.sequence = self._group(dense, "tp-cp", "sequence")  # The ranks that share a row's tokens.
-        self.stage = self._group(dense, "tp-cp-dp", "stage")  # The ranks that share a range of layers.
+        self.sequence = self._group(dense, "tp-cp", "sequence")
+        self.stage = self._group(dense, "tp-cp-dp", "stage")
         if device.type == "cuda":
             # All ranks must join the operation in which NCCL makes a communicator, and Muon's involve only some.
             self.stage.all_reduce(torch.zeros(1, device=device))
 
-        self.dense_shards = self._shard_mesh(_mine(dense, "cp-dp"), parallel.replicas)
-        self.expert_shards = self._shard_mesh(_mine(folded, "dp"), math.gcd(parallel.replicas, folded.dp))
+        self.dense_shards = self._shard_mesh(_own_ranks(dense, "cp-dp"), parallel.replicas)
+        self.expert_shards = self._shard_mesh(_own_ranks(folded, "dp"), math.gcd(parallel.replicas, folded.dp))
 
-        # The place along each axis of every rank of the stage, by its rank in `stage`.
         members = np.arange(self.stage.size)
         self.places = {"tp": members % tp, "ep": members % ep}
         for name, index, mesh in (
@@ -61,14 +68,17 @@ class Mesh:
         return dist.new_group(ranks, self._timeout, use_local_synchronization=True)
 
     def _group(self, generator: RankGenerator, axes: str, name: str | None = None) -> Group:
-        """Axes with the same ranks share a communicator. FSDP has its own, so that its transfers overlap these."""
-        ranks = _mine(generator, axes)
-        if len(ranks) > 1 and tuple(ranks) not in self._known:
-            self._known[tuple(ranks)] = self._process_group(ranks)
-        return Group(ranks, self._known.get(tuple(ranks)), name or axes)
+        """Returns this rank's group along `axes`.
+
+        Axes with the same ranks share a communicator. FSDP has its own, so that its transfers can overlap theirs.
+        """
+        ranks = _own_ranks(generator, axes)
+        if len(ranks) > 1 and tuple(ranks) not in self._process_groups:
+            self._process_groups[tuple(ranks)] = self._process_group(ranks)
+        return Group(ranks, self._process_groups.get(tuple(ranks)), name or axes)
 
     def _shard_mesh(self, ranks: list[int], replicas: int) -> DeviceMesh:
-        """For FSDP: `ranks` as `replicas` copies, each sharded over neighbours."""
+        """Returns a mesh for FSDP that divides `ranks` into `replicas` copies, each sharded over neighbours."""
         if replicas == 1:
             return DeviceMesh.from_group(self._process_group(ranks), self.device.type, mesh_dim_names=("shard",))
         grid = torch.tensor(ranks).view(replicas, -1)
@@ -77,6 +87,7 @@ class Mesh:
         return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=("replicate", "shard"))
 
 
-def _mine(generator: RankGenerator, axes: str) -> list[int]:
+def _own_ranks(generator: RankGenerator, axes: str) -> list[int]:
+    """Returns the global ranks of this rank's group along `axes`."""
     rank = dist.get_rank()
     return next(ranks for ranks in generator.get_ranks(axes) if rank in ranks)

@@ -1,7 +1,7 @@
-"""Quantization-aware training under FSDP: the experts that it gathers are the MXFP4 of the float32 master weights.
+"""Quantization-aware training under FSDP: the experts that FSDP gathers are the master weights rounded to MXFP4.
 
-Each rank rounds its own shard, once a step, exactly as an export would. FSDP then gathers from that copy, however
-often it has to, and the gradient reaches the master weights as if they had been used.
+Each rank rounds its own shard once a step, exactly as an export would. FSDP then gathers from that copy, however often
+it has to. The gradient is applied to the float32 master weights, as a straight-through estimator.
 """
 
 from __future__ import annotations
@@ -18,21 +18,24 @@ from k3train.kernels.registry import ops
 from k3train.model.moe import Experts
 from k3train.parallel.fsdp import parameter_groups
 
-_AT_ONCE = 1 << 24
+_VALUES_PER_CHUNK = 1 << 24
 
 
 def _rounded(shard: Tensor, dtype: torch.dtype) -> Tensor:
     copy = torch.empty_like(shard, dtype=dtype)
-    for target, source in zip(copy.split(_AT_ONCE), shard.split(_AT_ONCE), strict=True):
+    for target, source in zip(copy.split(_VALUES_PER_CHUNK), shard.split(_VALUES_PER_CHUNK), strict=True):
         target.copy_(ops.round_to_mx(source, E2M1))
     return copy
 
 
 @contextmanager
-def quantised_experts(stage: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """No expert's weights may be gathered on entry."""
+def quantized_experts(stage: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """A context in which FSDP gathers the stage's experts from MXFP4-rounded copies of their shards.
+
+    No expert's weights may be in a gathered state on entry.
+    """
     units: list[Any] = [module for module in stage.modules() if isinstance(module, Experts)]
-    stage._get_fsdp_state()._lazy_init()  # type: ignore[operator]  # It would otherwise undo what follows.
+    stage._get_fsdp_state()._lazy_init()  # type: ignore[operator]  # Run later, it would undo what follows.
     shards = [shard for unit in units for group in parameter_groups(unit) for shard in group.fsdp_params]
     masters = [shard._sharded_param_data for shard in shards]
     try:

@@ -1,8 +1,8 @@
-"""The routes of Muon's messages, which bound the number of ranks that one rank exchanges with.
+"""Routes Muon's messages over a grid of ranks, to bound the number of peers that one rank exchanges with.
 
 NCCL keeps sockets, queue pairs and buffers for every peer, and a matrix may be sharded over thousands of ranks. So the
-ranks of a stage stand in rows, and each exchanges only with its own row and column. Any other message passes through
-a relay: the rank in the row of the matrix's owner and the column of the shard's holder.
+ranks of a stage are arranged in a grid, and each exchanges only with its own row and column. Any other message passes
+through a relay: the rank in the row of the matrix's owner and the column of the shard's holder.
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ class RankGrid:
 
     @classmethod
     def of(cls, ranks: int) -> RankGrid:
-        """The grid of a stage. Its rows are single nodes if that gives few enough, so that one hop is on NVLink."""
+        """Returns the grid for a stage of `ranks`.
+
+        Each row is one node, so that one hop is on NVLink, unless that would make too many rows.
+        """
         if ranks <= MOST_ROWS:
             return cls(ranks, 1)
         width = NODE_RANKS
@@ -40,11 +43,11 @@ class RankGrid:
         return range(rank % self.width, self.ranks, self.width)
 
     def peers(self, rank: int) -> list[int]:
-        """All the ranks that `rank` may exchange with."""
+        """Returns all the ranks that `rank` may exchange with."""
         return sorted({*self.row(rank), *self.column(rank)} - {rank})
 
     def relay(self, holder: int, owner: int) -> int | None:
-        """The rank that passes messages on between these two, or None if they exchange directly."""
+        """Returns the rank that passes on messages between these two, or None if they exchange directly."""
         row = self.row(owner)
         if holder in row or holder % self.width == owner % self.width:
             return None

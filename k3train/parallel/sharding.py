@@ -1,59 +1,88 @@
-"""How each parameter is cut over the ranks of its stage, and so which box of it any rank holds."""
+"""Turns a parameter's spec into placements on the mesh, and those into the slice of it that each rank holds.
+
+A parameter is divided twice: by tensor or expert parallelism, as `k3train.config.parameters` says, and then by FSDP.
+"""
 
 from __future__ import annotations
 
 import functools
-import re
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from k3train.model.hf.names import is_expert_stack
+from k3train.config.parameters import ParameterSpec, Split
+from k3train.model.hf.names import spec_by_name
 from k3train.parallel.mesh import Mesh
-
-# Tensor parallelism cuts these by output row: whole heads, FFN channels, or the vocabulary.
-_BY_ROW = re.compile(
-    r"(embed_tokens|lm_head|\.(q|k|v|g|b|f_b|q_b|kv_b|gate|up)_proj|_conv1d)\.weight$|\.(A_log|dt_bias)$"
-)
-_BY_COLUMN = re.compile(r"\.(o|down)_proj\.weight$")
 
 
 @dataclass(frozen=True)
 class Placement:
+    """Divides a tensor's dimension `dim` into `parts` along a mesh axis. With one part, the axis replicates it."""
+
     dim: int
     axis: str  # A key of `Mesh.places`.
     parts: int
 
 
-def cuts_of(name: str, shape: tuple[int, ...], mesh: Mesh) -> tuple[Placement, Placement]:
-    """The model-parallel cut, and FSDP's cut of what that leaves."""
-    if is_expert_stack(name):
+class Placements(NamedTuple):
+    """A parameter's two placements, in the order in which they apply."""
+
+    model_parallel: Placement
+    fsdp: Placement
+
+
+def placements_of(spec: ParameterSpec, mesh: Mesh) -> Placements:
+    if spec.is_expert_stack:
+        experts, rows, _ = spec.shape
         shards = mesh.expert_shards.size(mesh.expert_shards.ndim - 1)
-        # Whole experts spare Muon all traffic. Where they do not go round, FSDP can cut rows if those divide.
-        dim = 1 if shape[0] // mesh.ep.size % shards and shape[1] % shards == 0 else 0
-        return Placement(0, "ep", mesh.ep.size), Placement(dim, "expert", shards)
-    by_column = bool(_BY_COLUMN.search(name))
-    tensor = Placement(int(by_column), "tp", mesh.tp.size if by_column or _BY_ROW.search(name) else 1)
-    return tensor, Placement(0, "dense", mesh.dense_shards.size(mesh.dense_shards.ndim - 1))
+        # Shards of whole experts spare Muon all communication. If a rank's experts do not divide evenly, FSDP shards
+        # the rows of each expert, provided that those do.
+        experts_divide = experts // mesh.ep.size % shards == 0
+        fsdp_dim = 1 if not experts_divide and rows % shards == 0 else 0
+        return Placements(Placement(0, "ep", mesh.ep.size), Placement(fsdp_dim, "expert", shards))
+    tp_dim = 1 if spec.split is Split.INPUTS else 0
+    tp_parts = 1 if spec.split is Split.NONE else mesh.tp.size
+    shards = mesh.dense_shards.size(mesh.dense_shards.ndim - 1)
+    return Placements(Placement(tp_dim, "tp", tp_parts), Placement(0, "dense", shards))
+
+
+def cuts_of(name: str, shape: tuple[int, ...], mesh: Mesh) -> Placements:
+    """As `placements_of`, for callers with no config."""
+    return placements_of(replace(spec_by_name(name), shape=shape), mesh)
 
 
 @functools.lru_cache(maxsize=256)
-def boxes_of(shape: tuple[int, ...], cuts: tuple[Placement, ...], mesh: Mesh) -> np.ndarray:
-    """[ranks of the stage, dimensions, 2]: the start and stop of each rank's box. Cuts round as `torch.chunk` does."""
+def boxes_of(shape: tuple[int, ...], placements: Placements, mesh: Mesh) -> np.ndarray:
+    """Returns each stage rank's slice of a tensor, as [ranks, dimensions, 2]: a start and a stop in each dimension.
+
+    Sizes that do not divide are rounded as by `torch.chunk`, so the last ranks may have short or empty slices.
+    """
     start = np.zeros((mesh.stage.size, len(shape)), np.int64)
     stop = start + shape
-    for cut in cuts:
-        first = start[:, cut.dim].copy()
-        last = stop[:, cut.dim].copy()
-        each = -(-(last - first) // cut.parts)
-        start[:, cut.dim] = np.minimum(first + each * (mesh.places[cut.axis] % cut.parts), last)
-        stop[:, cut.dim] = np.minimum(start[:, cut.dim] + each, last)
+    for placement in placements:
+        dim = placement.dim
+        first = start[:, dim].copy()
+        last = stop[:, dim].copy()
+        part_size = -(-(last - first) // placement.parts)
+        start[:, dim] = np.minimum(first + part_size * (mesh.places[placement.axis] % placement.parts), last)
+        stop[:, dim] = np.minimum(start[:, dim] + part_size, last)
     return np.stack([start, stop], -1)
 
 
 @functools.lru_cache(maxsize=256)
-def is_first_holder(shape: tuple[int, ...], cuts: tuple[Placement, ...], mesh: Mesh) -> bool:
-    """Whether no lower rank of the stage has this rank's box."""
-    boxes = boxes_of(shape, cuts, mesh)
-    me = mesh.stage.rank
-    return not (boxes[:me] == boxes[me]).all((1, 2)).any()
+def is_first_holder(shape: tuple[int, ...], placements: Placements, mesh: Mesh) -> bool:
+    """Returns whether this rank is the lowest of the stage's ranks that hold its slice."""
+    slices = boxes_of(shape, placements, mesh)
+    rank = mesh.stage.rank
+    return not (slices[:rank] == slices[rank]).all((1, 2)).any()
+
+
+def gathered_size(spec: ParameterSpec, mesh: Mesh) -> int:
+    """Returns the number of values that FSDP gathers on a rank for this parameter, with its padding."""
+    model_parallel, fsdp = placements_of(spec, mesh)
+    shape = list(spec.shape)
+    shape[model_parallel.dim] //= model_parallel.parts
+    shape[fsdp.dim] += -shape[fsdp.dim] % fsdp.parts
+    return math.prod(shape)

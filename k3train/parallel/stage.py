@@ -1,4 +1,4 @@
-"""A range of layers on one rank's tokens: from ids or from the previous stage, to the next stage or to the loss."""
+"""One pipeline stage's forward pass, and the micro-batch and the objective that it works on."""
 
 from __future__ import annotations
 
@@ -14,24 +14,32 @@ from k3train.data.batch import Batch
 from k3train.kernels.documents import Documents
 from k3train.model.backbone import Sources
 from k3train.model.k3 import K3
-from k3train.parallel.activations.saved_tensors import opened
+from k3train.parallel.activations.policies import MemoryPolicy
+from k3train.parallel.activations.saved_tensors import managed_by
 from k3train.parallel.context.segments import SplitDocuments
 from k3train.parallel.sequence_layout import TokenLayout
-from k3train.parallel.vision_balance import share_media
+from k3train.parallel.vision_balance import assign_media
 
 
 class Objective(Protocol):
-    """What is minimised. It also adds to `terms` sums for the journal, in each micro-batch's `sums`."""
+    """The function that training minimizes, called by the last pipeline stage for each micro-batch.
+
+    It also adds its metrics to the micro-batch's `sums`, a vector of `terms` values.
+    """
 
     @property
     def terms(self) -> int: ...
 
-    def __call__(self, model: K3, micro: MicroBatch, sources: Sources) -> Tensor:
-        """The micro-batch's term of the objective, from the last layer's `sources`."""
+    def __call__(self, model: K3, micro: MicroBatch, residual_blocks: Sources, /) -> Tensor:
+        """Returns the micro-batch's term of the objective, from the last layer's AttnRes blocks."""
 
 
 class MicroBatch:
-    """`rows` says where it lies in this rank's batch."""
+    """The sequences of one forward pass, with their layout over the ranks and their objective.
+
+    `batch` has the whole sequences, on the host, and `rows` says which of this rank's sequences they are. The objective
+    adds its metrics to `sums`.
+    """
 
     def __init__(self, batch: Batch, rows: slice, layout: TokenLayout, objective: Objective) -> None:
         self.batch = batch
@@ -41,46 +49,57 @@ class MicroBatch:
         self.sums = torch.zeros(objective.terms, dtype=torch.float64, device=layout.mesh.device)
 
     def on_device(self, values: np.ndarray) -> Tensor:
-        """This context rank's columns."""
+        """Moves this context-parallel rank's tokens of `values` [B, T] to the device."""
         return torch.from_numpy(values[:, self.layout.context]).to(self.layout.mesh.device, non_blocking=True)
 
     @cached_property
     def documents(self) -> Documents:
+        """The boundaries of the packed documents, as the token mixers need them."""
         mesh = self.layout.mesh
         whole = Documents.from_starts(torch.from_numpy(self.batch.starts), mesh.device)
         return SplitDocuments(whole, mesh.cp) if mesh.cp.size > 1 else whole
 
 
 class PipelineStage(nn.Module):
-    def __init__(self, model: K3) -> None:
+    """A range of layers, as the root module for FSDP. The first stage embeds tokens; the last computes the loss."""
+
+    def __init__(self, model: K3, memory_policy: MemoryPolicy) -> None:
         super().__init__()
         self.model = model
-        self.layers_learn = True
+        self.layers_need_gradients = True
+        self._memory_policy = memory_policy
 
-    def forward(self, micro: MicroBatch | Callable[[K3], Sources], *sources: Tensor) -> Sources:
-        """The sources after this stage's layers; from the last stage, the micro-batch's term of the objective.
+    def forward(self, micro: MicroBatch | Callable[[K3], Sources], *residual_blocks: Tensor) -> Sources:
+        """Returns the AttnRes blocks after this stage's layers or, from the last stage, the micro-batch's loss.
 
-        Other work on the model comes through here too, since FSDP must see every pass begin at its root.
+        `micro` may instead be any function of the model, such as a step of generation. That too has to come through
+        this call, because FSDP must see every forward pass begin at its root module.
         """
+        return self._memory_policy.run_stage(self._forward, micro, residual_blocks)
+
+    def _forward(self, micro: MicroBatch | Callable[[K3], Sources], residual_blocks: Sources) -> Sources:
         if not isinstance(micro, MicroBatch):
             return micro(self.model)
-        if self.layers_learn:
-            sources = self._run_layers(micro, sources)
+        if self.layers_need_gradients:
+            residual_blocks = self._run_layers(micro, residual_blocks)
         else:
-            with torch.no_grad(), opened(None):
-                sources = self._run_layers(micro, sources)
-            # A pipeline runs every stage's backward pass. This one's ends at once.
-            sources = tuple(x.detach().requires_grad_(not self.model.is_last) for x in sources)
-        return (micro.objective(self.model, micro, sources),) if self.model.is_last else sources
+            with torch.no_grad(), managed_by(None):
+                residual_blocks = self._run_layers(micro, residual_blocks)
+            # A pipeline runs every stage's backward pass. These leaves make this stage's end at once.
+            residual_blocks = tuple(x.detach().requires_grad_(not self.model.is_last) for x in residual_blocks)
+        if self.model.is_last:
+            return (micro.objective(self.model, micro, residual_blocks),)
+        return residual_blocks
 
-    def _run_layers(self, micro: MicroBatch, sources: Sources) -> Sources:
-        return self.model.run_layers((self._embed(micro),) if self.model.is_first else sources, micro.documents)
+    def _run_layers(self, micro: MicroBatch, residual_blocks: Sources) -> Sources:
+        return self.model.run_layers((self._embed(micro),) if self.model.is_first else residual_blocks, micro.documents)
 
     def _embed(self, micro: MicroBatch) -> Tensor:
+        """Returns this rank's token embeddings, with those of images and videos in their places."""
         x = self.model.embed_tokens(micro.on_device(micro.batch.ids))
         if torch.is_grad_enabled() and not x.requires_grad and not self.model.is_last:
-            x.requires_grad_()  # A pipeline runs every stage's backward pass, also that of a frozen one.
+            x.requires_grad_()  # A pipeline runs every stage's backward pass, even that of a frozen stage.
         if self.model.vision is None:
             return x
-        share = share_media(micro.batch.media, micro.layout, self.model.config)
-        return share.route.move(self.model.vision(share.pixel_values, share.grids), x)
+        media = assign_media(micro.batch.media, micro.layout, self.model.config)
+        return media.exchange.move(self.model.vision(media.pixel_values, media.grids), x)

@@ -1,4 +1,4 @@
-"""CUDA events at the start and end of each wait for other ranks, which tell how far a GPU has come."""
+"""CUDA events at the start and end of each wait for other ranks. In a hang, they show how far a GPU has come."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _KEPT_MARKS = 4096
 
 @dataclass(frozen=True)
 class Mark:
+    """The event at the start (`begins_wait`) or the end of one wait. `number` counts all marks from 0."""
+
     number: int
     begins_wait: bool
     recorded_at: float  # By the host's monotonic clock.
@@ -22,14 +24,14 @@ class Mark:
 
 @dataclass(frozen=True)
 class Position:
-    """Where a GPU is among the marks. If it is not `waiting`, it computes what comes before `next_mark`."""
+    """Where a GPU is among the marks. If it is not `waiting`, it is computing what comes before `next_mark`."""
 
     waiting: bool
     next_mark: Mark | None
 
 
 class StreamMarks:
-    """The newest marks in one GPU's streams. Adding one neither waits for the GPU nor asks it anything."""
+    """The newest marks in one GPU's streams. Adding one neither waits for the GPU nor queries it."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -43,9 +45,9 @@ class StreamMarks:
         self._count += 1
 
     def position(self) -> Position | None:
-        """Asks the GPU which marks it has passed. Nothing, if it may be behind all that are kept.
+        """Queries which marks the GPU has passed. Returns None if it may be behind all the marks that are kept.
 
-        Any thread may call it that has made `device` its own. On a broken GPU it may block or raise.
+        Any thread may call this once it has made `device` its current device. On a broken GPU it may block or raise.
         """
         marks = self._marks.copy()
         for mark in marks:

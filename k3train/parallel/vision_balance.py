@@ -1,4 +1,4 @@
-"""Spreads a micro-batch's pictures, by cost, over the ranks that share its rows."""
+"""Balances the vision tower's work: divides a micro-batch's images and videos among its tp × cp ranks, by FLOPs."""
 
 from __future__ import annotations
 
@@ -12,47 +12,51 @@ from torch import Tensor
 
 from k3train.config import ModelConfig
 from k3train.config.flops import item_flops
+from k3train.config.parameters import MERGE, PATCH
 from k3train.data.batch import MediaSpan
-from k3train.model.vision import MERGE, PATCH, Grid
+from k3train.model.vision import Grid
 from k3train.parallel.sequence_layout import RowExchange, TokenLayout
 
 
 @dataclass(frozen=True)
-class VisionBalancer:
-    """What this rank's tower encodes, and where the features go."""
+class MediaAssignment:
+    """The items that this rank encodes, and the exchange that takes their embeddings to their tokens' ranks."""
 
     pixel_values: Tensor
     grids: list[Grid]
-    route: RowExchange
+    exchange: RowExchange
 
 
-def spread(costs: Sequence[float], ranks: int) -> list[int]:
-    """A rank for each item: the dearest first, each to the rank with the least so far."""
+def assign_by_cost(costs: Sequence[float], ranks: int) -> list[int]:
+    """Returns a rank for each item. The costliest items go first, each to the rank with the least work so far."""
     loads = [(0.0, rank) for rank in range(ranks)]
     owners = [0] * len(costs)
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        load, owners[index] = loads[0]
-        heapq.heapreplace(loads, (load + costs[index], owners[index]))
+        load, rank = loads[0]
+        owners[index] = rank
+        heapq.heapreplace(loads, (load + costs[index], rank))
     return owners
 
 
-def share_media(media: Sequence[MediaSpan], layout: TokenLayout, config: ModelConfig) -> VisionBalancer:
+def assign_media(media: Sequence[MediaSpan], layout: TokenLayout, config: ModelConfig) -> MediaAssignment:
+    """Returns this rank's part of a micro-batch's `media`. All ranks compute the same assignment."""
     group = layout.mesh.sequence
     device = layout.mesh.device
-    owners = spread([item_flops(config, placed.item.grid) for placed in media], group.size)
-    produced = [0] * group.size
+    owners = assign_by_cost([item_flops(config, span.item.grid) for span in media], group.size)
+    produced = [0] * group.size  # The embeddings that each rank has made so far.
+    # For each media token: the rank that encodes it, its index there, and its row and column in the micro-batch.
     tokens = [np.zeros((4, 0), np.int64)]
-    for placed, owner in zip(media, owners, strict=True):
-        steps = np.arange(placed.count)
-        features = produced[owner] + placed.skip + steps
-        tokens.append(np.stack(np.broadcast_arrays(owner, features, placed.row, placed.column + steps)))
-        produced[owner] += placed.item.tokens
+    for span, owner in zip(media, owners, strict=True):
+        steps = np.arange(span.count)
+        features = produced[owner] + span.skip + steps
+        tokens.append(np.stack(np.broadcast_arrays(owner, features, span.row, span.column + steps)))
+        produced[owner] += span.item.tokens
     source, index, row, column = np.concatenate(tokens, 1)
 
-    mine = [placed.item for placed, owner in zip(media, owners, strict=True) if owner == group.rank]
-    # A rank with no picture encodes a blank one and uses none of it. So every rank joins the tower's collectives,
+    own_items = [span.item for span, owner in zip(media, owners, strict=True) if owner == group.rank]
+    # A rank with no item encodes a blank one and uses none of it. So every rank joins the tower's collectives,
     # and the tower's gradient is zero rather than missing.
-    patches = np.concatenate([item.patches for item in mine] or [np.zeros((MERGE**2, 3, PATCH, PATCH), np.uint8)])
+    patches = np.concatenate([item.patches for item in own_items] or [np.zeros((MERGE**2, 3, PATCH, PATCH), np.uint8)])
     pixel_values = (torch.from_numpy(patches).to(device) / 255 - 0.5) / 0.5
-    route = RowExchange(group, device, source, index, *layout.place(row, column))
-    return VisionBalancer(pixel_values, [item.grid for item in mine] or [(1, MERGE, MERGE)], route)
+    exchange = RowExchange(group, device, source, index, *layout.place(row, column))
+    return MediaAssignment(pixel_values, [item.grid for item in own_items] or [(1, MERGE, MERGE)], exchange)

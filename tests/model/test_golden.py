@@ -32,7 +32,8 @@ def test_logits_loss_and_every_gradient(case):
         assert ids.sort().values.tolist() == expected[f"probe.layers.{layer}.expert_ids"].flatten(0, 1).tolist()
     assert (logits - expected["logits"]).abs().max() < 5e-4
     assert abs(loss - expected["loss"]) < 1e-5
-    assert_golden_gradients({name: p.grad for name, p in model.named_parameters() if p.grad is not None}, expected)
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    assert_golden_gradients(gradients, expected, model.config)
 
 
 @pytest.mark.parametrize("case", ["b", "c"])

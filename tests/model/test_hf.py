@@ -81,7 +81,7 @@ def test_saving_over_a_sharded_model_leaves_no_old_file(tmp_path):
     assert differing(read_folder(tmp_path), read_folder(GOLDEN / "a")) == []
 
 
-def test_a_piece_reads_only_its_own_bytes(tmp_path, monkeypatch):
+def test_a_shard_reads_only_its_own_bytes(tmp_path, monkeypatch):
     model = load_model(GOLDEN / "b")
     name = "layers.2.block_sparse_moe.experts.w1"
     write(model, tmp_path, packed=True)
@@ -89,9 +89,9 @@ def test_a_piece_reads_only_its_own_bytes(tmp_path, monkeypatch):
     read = []
     original = LocalPath.read_into
     monkeypatch.setattr(LocalPath, "read_into", lambda *args: read.append(len(args[2])) or original(*args))
-    piece = TensorShard(torch.empty(3, 16, 32), (12, 64, 32), (6, 48, 0))
-    folder.fill({name: piece})
-    assert torch.equal(piece.data, model.state_dict()[name][6:9, 48:])
+    shard = TensorShard(torch.empty(3, 16, 32), (12, 64, 32), (6, 48, 0))
+    folder.fill({name: shard})
+    assert torch.equal(shard.data, model.state_dict()[name][6:9, 48:])
     assert sum(read) == 3 * 16 * (16 + 1)
 
 

@@ -16,22 +16,24 @@ from k3train.model.shard import TensorShard, whole_pieces
 from tests.support.numerics import GOLDEN, error, golden, new_model
 
 
-class Watch(TorchDispatchMode):
-    """The number of operations, and the largest tensor that any makes."""
+class OperationCounter(TorchDispatchMode):
+    """Counts the operations, and records the size of the largest tensor that any makes."""
 
-    calls = largest = 0
+    calls = 0
+    largest = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         sizes = [x.untyped_storage().nbytes() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
-        self.calls, self.largest = self.calls + 1, max([self.largest, *sizes])
+        self.calls += 1
+        self.largest = max([self.largest, *sizes])
         return result
 
 
-def watched(model, length, **options):
-    with Watch() as watch:
+def count_operations(model, length, **options):
+    with OperationCounter() as counter:
         model(torch.randint(256, (1, length)), **options).sum().backward()
-    return watch
+    return counter
 
 
 def slowly_decaying():
@@ -55,12 +57,16 @@ def test_packed_documents_are_as_if_alone():
 def test_no_buffer_grows_with_the_square_of_the_length(packed):
     model = new_model("model.num_hidden_layers=2")
     model.layers["1"].self_attn.peak_scores = torch.zeros(4)
-    short, long = (watched(model, n, cu_seqlens=[0, 5, n // 4, n] if packed else None).largest for n in (1024, 4096))
+    short, long = (
+        count_operations(model, n, cu_seqlens=[0, 5, n // 4, n] if packed else None).largest for n in (1024, 4096)
+    )
     assert long < 4.5 * short
 
 
 def test_the_work_does_not_loop_over_experts():
-    few, many = (watched(new_model("model.num_hidden_layers=2", f"model.num_experts={n}"), 16).calls for n in (4, 64))
+    few, many = (
+        count_operations(new_model("model.num_hidden_layers=2", f"model.num_experts={n}"), 16).calls for n in (4, 64)
+    )
     assert few == many
 
 
@@ -82,11 +88,11 @@ def test_initialisation_fills_everything_and_follows_the_seed():
 @pytest.mark.parametrize(
     ("shape", "offset", "size"), [((70, 2100), (30, 1000), (37, 1070)), ((3, 40, 1030), (1, 31, 0), (2, 5, 1030))]
 )
-def test_a_piece_across_tiles_has_the_values_of_the_whole(shape, offset, size):
+def test_a_shard_across_tiles_has_the_values_of_the_whole(shape, offset, size):
     whole = TensorShard.whole(torch.empty(shape))
     part = TensorShard(torch.empty(size), shape, offset)
-    for piece in (whole, part):
-        initialise({"w": piece}, new_model().config, 7)
+    for shard in (whole, part):
+        initialise({"lm_head.weight": shard}, new_model().config, 7)
     assert torch.equal(part.data, whole.overlap(offset, size)[0])
     assert len(whole.data.unique()) > 0.99 * whole.data.numel()
 
@@ -101,15 +107,15 @@ def test_the_histogram_gives_the_exact_quantile_within_a_bin():
     loads = []
     for _ in range(6):
         best = (scores + bias).topk(k + 1).values
-        tally = RouterStats(experts, scores.device, histogram=True)
+        stats = RouterStats(experts, scores.device, histogram=True)
         for part in torch.arange(tokens).tensor_split([7, 3000]):
-            choose_experts(scores[part], bias, k, tally.load, tally.histogram)
+            choose_experts(scores[part], bias, k, stats.load, stats.histogram)
         exact = (best[:, -1:] - scores).kthvalue(tokens * k // experts + 1, 0).values
         width = (bias.max() - bias.min() + 2) / BINS
-        bias = balanced_bias(tally.histogram, bias, k)
+        bias = balanced_bias(stats.histogram, bias, k)
         assert (bias - (exact - exact.mean())).abs().max() <= width
-        assert tally.load.sum() == tokens * k
-        loads.append(tally.load.max() / tally.load.float().mean())
+        assert stats.load.sum() == tokens * k
+        loads.append(stats.load.max() / stats.load.float().mean())
     assert loads[0] > 2 and loads[-1] < 1.05
 
 

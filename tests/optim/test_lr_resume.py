@@ -17,7 +17,7 @@ def changed(config, steps=None, **optim):
 
 
 def rates(first, *resumes):
-    """By step. Each resume is the step of a checkpoint, and the config that goes on from it."""
+    """Returns the rates by step. Each resume is the step of a checkpoint, and the config that goes on from it."""
     found = {}
     config = first
     detour = None
@@ -79,11 +79,11 @@ def test_a_drafts_tuning_has_a_schedule_of_its_own():
 
 def test_the_long_context_recipes_have_their_documented_rates():
     configs = [load_config(name, ["data.sources=[/x]"]) for name in ("k3-pretrain", "k3-64k", "k3-256k", "k3-1m")]
-    course = ResumableSchedule(schedule_at(configs[0], 1))
+    schedule = ResumableSchedule(schedule_at(configs[0], 1))
     found = []
     for before, config in itertools.pairwise(configs):
-        course = resumed_course(course, None, config, before.train.steps)
-        found += [course.rate(before.train.steps + 1), course.rate(config.train.steps)]
+        schedule = resumed_course(schedule, None, config, before.train.steps)
+        found += [schedule.rate(before.train.steps + 1), schedule.rate(config.train.steps)]
     assert found == pytest.approx([2e-5, 2e-5, 2e-5, 5e-6, 5e-6, 0], rel=0.002)
 
 

@@ -13,19 +13,18 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from k3train import load_config
 from k3train.config.parallel_checks import fit_to_ranks, world_size
+from k3train.config.parameters import parameter_specs
 from k3train.config.schema import OptimConfig
-from k3train.model.hf.names import model_shapes
 from k3train.model.shard import TensorShard
 from k3train.optim import muon_plan
 from k3train.optim.muon import Muon
 from k3train.optim.muon_plan import plan_rounds
-from k3train.optim.param_groups import muon_rows
-from k3train.optim.state_offload import Homes
-from k3train.parallel import rank_grid as grids
+from k3train.optim.param_groups import param_groups
+from k3train.parallel import rank_grid
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.rank_grid import RankGrid
-from k3train.parallel.sharding import boxes_of, cuts_of
+from k3train.parallel.sharding import boxes_of, placements_of
 from k3train.parallel.state_offload import StateOffload
 from k3train.planner.activation_model.muon import relayed_bytes, travelling_values
 from k3train.planner.activation_model.weights import units_of, value_bytes
@@ -43,43 +42,43 @@ WEIGHTS = {
 }
 
 
-def box_of(weight, rank):
+def slice_of(weight, rank):
     row_parts, column_parts = weight.parts
     places = rank // column_parts % row_parts, rank % column_parts
-    box = []
+    bounds = []
     for size, parts, place in zip(weight.shape, weight.parts, places, strict=True):
         each = -(-size // parts)
-        box.append([min(size, place * each), min(size, (place + 1) * each)])
-    return box
+        bounds.append([min(size, place * each), min(size, (place + 1) * each)])
+    return bounds
 
 
-def two_steps(group, boxes):
-    """On the same random weights and gradients, whatever the boxes."""
+def two_steps(group, slices):
+    """Runs two steps of Muon on the same random weights and gradients, however they are sharded."""
     generator = torch.Generator().manual_seed(0)
 
-    def random_pieces():
-        pieces = {}
+    def random_shards():
+        shards = {}
         for name, weight in WEIGHTS.items():
-            box = boxes[name][group.rank].tolist()
-            data = torch.randn(weight.shape, generator=generator)[tuple(slice(*ends) for ends in box)]
-            pieces[name] = TensorShard(data.clone(), weight.shape, tuple(start for start, _ in box))
-        return pieces
+            bounds = slices[name][group.rank].tolist()
+            data = torch.randn(weight.shape, generator=generator)[tuple(slice(*ends) for ends in bounds)]
+            shards[name] = TensorShard(data.clone(), weight.shape, tuple(start for start, _ in bounds))
+        return shards
 
-    weights = random_pieces()
+    weights = random_shards()
     rows = {name: weight.rows for name, weight in WEIGHTS.items()}
-    homes = Homes(StateOffload("device", CPU), StateOffload("device", CPU))
-    muon = Muon(weights, boxes, rows, group, OptimConfig(), torch.float32, homes)
+    on_device = StateOffload("device", CPU)
+    muon = Muon(weights, slices, rows, group, OptimConfig(), torch.float32, on_device, on_device)
     for _ in range(2):
-        muon.step({name: piece.data for name, piece in random_pieces().items()}, 0.1)
+        muon.step({name: shard.data for name, shard in random_shards().items()}, 0.1)
     return SimpleNamespace(weights=snapshot(weights), rounds=muon.rounds)
 
 
 def steps_in_grids(widths):
-    """By the grid's width, and for one process under the key "alone"."""
+    """Returns the results of `two_steps` by the grid's width, and for one process under the key "alone"."""
     muon_plan.ROUND_VALUES = 2000
     whole = {name: np.array([[[0, size] for size in weight.shape]]) for name, weight in WEIGHTS.items()}
     results = {"alone": two_steps(Group([dist.get_rank()], None), whole)}
-    boxes = {name: np.array([box_of(weight, rank) for rank in range(RANKS)]) for name, weight in WEIGHTS.items()}
+    slices = {name: np.array([slice_of(weight, rank) for rank in range(RANKS)]) for name, weight in WEIGHTS.items()}
     messages = []
     send = dist.batch_isend_irecv
 
@@ -89,8 +88,8 @@ def steps_in_grids(widths):
 
     dist.batch_isend_irecv = recording
     for width in widths:
-        muon_plan.Grid = SimpleNamespace(of=lambda ranks, width=width: RankGrid(ranks, width))
-        results[width] = two_steps(Group(range(RANKS), dist.group.WORLD), boxes)
+        muon_plan.RankGrid = SimpleNamespace(of=lambda ranks, width=width: RankGrid(ranks, width))
+        results[width] = two_steps(Group(range(RANKS), dist.group.WORLD), slices)
         results[width].messages = list(messages)
         messages.clear()
     return results
@@ -130,22 +129,24 @@ def recipe(name):
 
 
 def planner_of(config):
-    """A function that gives any rank's real rounds."""
+    """Returns a function that gives any rank's real rounds."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size(config))
     try:
         mesh = Mesh(config.parallel, CPU)
     finally:
         dist.destroy_process_group()
-    shapes = model_shapes(config.model)
-    rows = {name: blocks for name, shape in shapes.items() if (blocks := muon_rows(name, shape, config.model))}
-    boxes = {name: boxes_of(shapes[name], cuts_of(name, shapes[name], mesh), mesh) for name in rows}
-    return lambda rank: plan_rounds(boxes, rows, rank)[0]
+    specs = parameter_specs(config.model)
+    rows = param_groups(config.model, specs).muon
+    slices = {name: boxes_of(specs[name].shape, placements_of(specs[name], mesh), mesh) for name in rows}
+    return lambda rank: plan_rounds(slices, rows, rank)[0]
 
 
 def neighbours(rounds):
     found = set()
     for current in rounds:
-        found |= {move.neighbour for move in current.supplies + current.fetches + current.returns + current.updates}
+        found |= {
+            transfer.neighbour for transfer in current.supplies + current.fetches + current.returns + current.updates
+        }
         for part in current.relayed_supplies + current.relayed_returns:
             found |= {part.source, part.target}
     return found
@@ -182,15 +183,17 @@ def test_the_real_plan_keeps_to_the_grid_and_a_relay_holds_little(name):
 
 @pytest.mark.parametrize("layout", ["dp=32 ep=2", "dp=8 tp=2 cp=2 ep=8 replicas=2"])
 def test_the_planner_counts_the_bytes_that_relays_send(layout, monkeypatch):
-    monkeypatch.setattr(grids, "MOST_ROWS", 16)
-    monkeypatch.setattr(grids, "NODE_RANKS", 4)
+    monkeypatch.setattr(rank_grid, "MOST_ROWS", 16)
+    monkeypatch.setattr(rank_grid, "NODE_RANKS", 4)
     config = load_config("tiny", ["model.num_hidden_layers=4", *(f"parallel.{word}" for word in layout.split())])
     ranks = world_size(config)
     plan = planner_of(config)
     sent = Counter()
     for rank in range(ranks):
         for current in plan(rank):
-            sent["own"] += sum(move.values for move in current.supplies + current.returns if move.peer != rank)
+            sent["own"] += sum(
+                transfer.values for transfer in current.supplies + current.returns if transfer.peer != rank
+            )
             sent["relayed"] += sum(part.values for part in current.relayed_supplies + current.relayed_returns)
     units = units_of(config).everything
     own = sum(count * travelling_values(unit, config.parallel.tp, config.parallel.ep) for unit, count in units.items())

@@ -13,7 +13,7 @@ from k3train.optim import muon_plan
 from k3train.optim.lr_schedule import learning_rate
 from k3train.optim.muon import newton_schulz
 from k3train.optim.muon_plan import plan_rounds
-from k3train.optim.param_groups import muon_rows
+from k3train.optim.param_groups import param_groups
 from tests.support.numerics import error
 from tests.support.ranks import new_trainer, on_ranks
 from tests.support.training import quick
@@ -22,8 +22,8 @@ LR = 0.01
 DECAY = 0.1
 
 
-def orthogonalised(matrix):
-    """By the singular values, in float64."""
+def orthogonalized(matrix):
+    """Applies the Newton-Schulz polynomial to the singular values, in float64."""
     u, s, v = torch.linalg.svd(matrix.double() / matrix.double().norm(), full_matrices=False)
     for _ in range(5):
         s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
@@ -31,7 +31,7 @@ def orthogonalised(matrix):
 
 
 def blocks_of(name, tensor):
-    """For tiny: heads of 16, a shared key of 8 and a latent of 16."""
+    """Returns Muon's blocks of one of tiny's weights: it has heads of 16, a shared key of 8 and a latent of 16."""
     if ".experts." in name:
         return list(tensor)
     rows = {"q_b_proj": [16, 8] * 4, "kv_b_proj": [16] * 8, "kv_a_proj_with_mqa": [16, 8]}
@@ -42,7 +42,7 @@ def blocks_of(name, tensor):
 def two_steps_against_references(config):
     trainer = new_trainer(config)
     trainer.start()
-    weights = {name: piece.data for name, piece in trainer.model.weights.items()}
+    weights = {name: shard.data for name, shard in trainer.model.weights.items()}
     copies = {name: torch.nn.Parameter(tensor.clone()) for name, tensor in weights.items()}
     plain = {n for n, t in weights.items() if t.ndim == 1 or "conv1d" in n or "res_proj" in n}
     decayed = {n for n in weights if n.startswith(("embed_tokens", "lm_head")) or n.endswith(".b_proj.weight")}
@@ -62,7 +62,7 @@ def two_steps_against_references(config):
             momentum[name] = 0.95 * momentum.get(name, 0) + copies[name].grad
             ahead = copies[name].grad + 0.95 * momentum[name]
             for weight, block in zip(blocks_of(name, copies[name].data), blocks_of(name, ahead), strict=True):
-                weight -= LR * (0.2 * math.sqrt(max(block.shape)) * orthogonalised(block) + DECAY * weight)
+                weight -= LR * (0.2 * math.sqrt(max(block.shape)) * orthogonalized(block) + DECAY * weight)
         for name, tensor in weights.items():
             assert error(tensor - before[name], copies[name] - before[name]) < 1e-3, name
 
@@ -87,7 +87,7 @@ def muon_against_deepspeed(config):
     gradients = list(torch.randn(3, 64, 64))
     for gradient, theirs in zip(gradients, deepspeeds_updates(gradients), strict=True):
         before = weight.clone()
-        others = {key: torch.randn_like(piece.data) for key, piece in trainer.model.weights.items()}
+        others = {key: torch.randn_like(shard.data) for key, shard in trainer.model.weights.items()}
         trainer.optimizer.muon.step(others | {name: gradient.clone()}, 1.0)
         # DeepSpeed works in bfloat16 and scales in another way, so only the direction of each head is compared.
         assert torch.cosine_similarity((before - weight).view(4, -1), theirs.view(4, -1)).min() > 0.999
@@ -140,47 +140,50 @@ def test_each_block_has_one_owner_and_the_work_is_even(monkeypatch):
     model = load_config("small").model
     ranks = 16
     shapes = model_shapes(model)
-    rows = {name: blocks for name, shape in shapes.items() if (blocks := muon_rows(name, shape, model))}
-    boxes = {name: np.array([[[0, size] for size in shapes[name]]] * ranks) for name in rows}
-    for name, box in boxes.items():  # Two replicas of eight shards.
+    rows = param_groups(model, shapes).muon
+    slices = {name: np.array([[[0, size] for size in shapes[name]]] * ranks) for name in rows}
+    for name, bounds in slices.items():  # Two replicas of eight shards.
         edges = np.linspace(0, shapes[name][0], 9).astype(int)
-        box[:, 0] = np.tile(np.stack([edges[:-1], edges[1:]], 1), (2, 1))
-    plans = [plan_rounds(boxes, rows, rank) for rank in range(ranks)]
-    tasks = [task for rounds, _ in plans for current in rounds for task in current.owned]
+        bounds[:, 0] = np.tile(np.stack([edges[:-1], edges[1:]], 1), (2, 1))
+    plans = [plan_rounds(slices, rows, rank) for rank in range(ranks)]
+    jobs = [job for rounds, _ in plans for current in rounds for job in current.owned]
     for name in rows:
-        assert sorted(row for t in tasks if t.name == name for row in range(t.start, t.stop)) == list(
+        assert sorted(row for t in jobs if t.name == name for row in range(t.start, t.stop)) == list(
             range(shapes[name][0])
         )
     assert plans[0][1].max() < 1.1 * plans[0][1].mean()
     for rank, (rounds, _) in enumerate(plans):
         for number, current in enumerate(rounds):
-            sizes = [(task.stop - task.start) * math.prod(shapes[task.name][1:]) for task in current.owned]
+            sizes = [(job.stop - job.start) * math.prod(shapes[job.name][1:]) for job in current.owned]
             assert len(sizes) == 1 or sum(sizes) <= 1 << 18
-            assert sum(math.prod(move.size) for move in current.fetches) == sum(sizes)
-            for move in current.fetches:
-                assert (move.task, rank, move.offset) in [
-                    (m.task, m.peer, m.offset) for m in plans[move.peer][0][number].supplies
+            assert sum(math.prod(transfer.size) for transfer in current.fetches) == sum(sizes)
+            for transfer in current.fetches:
+                assert (transfer.job, rank, transfer.offset) in [
+                    (m.job, m.peer, m.offset) for m in plans[transfer.peer][0][number].supplies
                 ]
 
 
 @pytest.mark.parametrize(("ranks", "replicas"), [(16, 1), (16, 8), (4096, 2)])
 def test_no_rank_holds_more_than_a_round_at_once(ranks, replicas, monkeypatch):
     """One matrix is too large to divide, and far too large to send to all its replicas at once."""
-    monkeypatch.setattr(muon_plan, "ROUND_VALUES", limit := 1 << 22)
+    limit = 1 << 22
+    monkeypatch.setattr(muon_plan, "ROUND_VALUES", limit)
     shapes = {f"heads.{n}": (4096, 512) for n in range(40)} | {f"whole.{n}": (4096, 2048) for n in range(9)}
     rows = {name: (4096 if name.startswith("whole") else 128,) for name in shapes}
     edges = np.linspace(0, 4096, ranks // replicas + 1).astype(int)
     held = np.tile(np.stack([edges[:-1], edges[1:]], 1), (replicas, 1))
-    boxes = {name: np.stack([held, np.tile([0, shape[1]], (ranks, 1))], 1) for name, shape in shapes.items()}
+    slices = {name: np.stack([held, np.tile([0, shape[1]], (ranks, 1))], 1) for name, shape in shapes.items()}
 
-    def values(moves):
-        return sum(math.prod(move.size) for move in moves)
+    def values(transfers):
+        return sum(math.prod(transfer.size) for transfer in transfers)
 
-    for me in (0, 5, ranks - 1):
-        rounds, _ = plan_rounds(boxes, rows, me)
+    for rank in (0, 5, ranks - 1):
+        rounds, _ = plan_rounds(slices, rows, rank)
         assert sum(values(r.updates) for r in rounds) == sum(map(math.prod, shapes.values())) * replicas // ranks
         for current in rounds:
-            most = 4096 * 2048 if any(task.name.startswith("whole") for task in current.owned) else limit
+            most = 4096 * 2048 if any(job.name.startswith("whole") for job in current.owned) else limit
             assert values(current.updates) <= limit and values(current.fetches) <= most
             for wave in range(current.waves):
-                assert values(move for move in current.returns if move.copy % current.waves == wave) <= most
+                assert (
+                    values(transfer for transfer in current.returns if transfer.replica % current.waves == wave) <= most
+                )

@@ -21,14 +21,14 @@ SMALLER = ["model.num_hidden_layers=4", "data.seq_len=16"]
 
 
 def smallest(data, layout, *more):
-    """The config with two layers, or with one for each stage of a longer pipeline."""
+    """Returns the config with two layers, or with one for each stage of a longer pipeline."""
     parallel = configured(data, layout).parallel
     layers = max(2, parallel.pp * parallel.virtual_stages)
     return configured(data, layout, *TWO_LAYERS, f"model.num_hidden_layers={layers}", "data.seq_len=16", *more)
 
 
-def cut_small():
-    """So that a tiny model takes many chunks, rounds and waves, as the full one does."""
+def use_small_chunks():
+    """Makes a tiny model take many chunks, rounds and waves, as the full one does."""
     state_offload.CHUNK_VALUES = 3000
     muon_plan.ROUND_VALUES = 6000
 
@@ -45,26 +45,26 @@ def spoil_one_step(trainer):
     trainer.optimizer.step = spoiled
 
 
-def legs(config, mesh, places, folder):
-    """Three steps, of which the second is skipped. The last follows a resume, and has the second of `places`."""
+def three_steps(config, mesh, places, folder):
+    """Runs three steps and skips the second. The third follows a resume, with the second of `places`."""
     first, second = (LMTrainModule(config.replace(memory=memory), mesh) for memory in places)
     first.start()
-    lines = [first.train_step()]
+    records = [first.train_step()]
     spoil_one_step(first)
-    lines.append(first.train_step())
+    records.append(first.train_step())
     save(first, folder)
     torch.distributed.barrier()
     second.load(CheckpointReader(Tier.shared(RunDir(folder)).at(2)))
-    lines.append(second.train_step())
-    assert [line.get("skipped") for line in lines] == [None, True, None]
-    assert lines[0]["grad_norm"] > 0.5 and lines[0]["max_attention_score"] > 0.8
+    records.append(second.train_step())
+    assert [record.get("skipped") for record in records] == [None, True, None]
+    assert records[0]["grad_norm"] > 0.5 and records[0]["max_attention_score"] > 0.8
     return snapshot(second.model.weights | second.model.biases | second.optimizer.state())
 
 
 def each_way(config, ways, folder):
-    cut_small()
+    use_small_chunks()
     mesh = Mesh(config.parallel, torch.device("cpu"))
-    return [legs(config, mesh, places, folder / str(index)) for index, places in enumerate(ways)]
+    return [three_steps(config, mesh, places, folder / str(index)) for index, places in enumerate(ways)]
 
 
 def assert_same_bits(config, folder, *ways):
@@ -99,7 +99,7 @@ def test_the_host_changes_no_bit(layout, dtype, mixed_data, tmp_path):
 
 def one_step(config, small):
     if small:
-        cut_small()
+        use_small_chunks()
     trainer = new_trainer(config)
     trainer.start()
     trainer.train_step()
@@ -115,7 +115,7 @@ def test_chunks_rounds_and_waves_do_not_change_the_step(text_data, tmp_path):
 
 
 def metered(config):
-    cut_small()
+    use_small_chunks()
     return [measure_step(config.replace(memory=memory)) for memory in ({}, BOTH)]
 
 

@@ -20,17 +20,17 @@ CPU = torch.device("cpu")
 
 
 def mixer(kind, group=None):
-    """With slow decay, so that a leak does not fade before it shows."""
+    """Returns a KDA or MLA layer, parallel over `group` if given. KDA decays slowly, so that a leak does not fade."""
     model = new_model("model.num_hidden_layers=2", "model.initializer_range=0.2")
     layer = model.layers["0" if kind == "kda" else "1"].self_attn
     if kind == "kda":
         layer.core.dt_bias.data.fill_(-8.0)
-        layer.core.recurrence = StateScan(group) if group else layer.core.recurrence
+        if group:
+            layer.core.recurrence = StateScan(group)
     else:
         layer.peak_scores = torch.full((4,), -torch.inf)
-        layer.attend = (
-            {"ulysses": Ulysses, "latent": LatentExchange}[kind](model.config, group) if group else layer.attend
-        )
+        if group:
+            layer.attend = {"ulysses": Ulysses, "latent": LatentExchange}[kind](model.config, group)
     return layer
 
 
@@ -78,7 +78,8 @@ def bytes_sent(kind, lengths):
     mesh = context_mesh()
     sent = []
     for length in lengths:
-        mesh.cp.sent_bytes, documents = 0, SplitDocuments(Documents.from_cu_seqlens(None, 1, length, CPU), mesh.cp)
+        mesh.cp.sent_bytes = 0
+        documents = SplitDocuments(Documents.from_cu_seqlens(None, 1, length, CPU), mesh.cp)
         mixer(kind, mesh.cp)(torch.randn(1, length // 2, 64), documents).sum().backward()
         sent.append(mesh.cp.sent_bytes)
     return sent
@@ -88,9 +89,8 @@ def test_kda_sends_the_same_at_any_length():
     short, long = on_ranks(2, bytes_sent, "kda", [4096, 65536])[0]
     state = 4 * 16 * (16 + 16)
     halo = 3 * 3 * 64
-    assert (
-        short == long == 2 * (3 * state + 2 * halo) * 4
-    )  # Two segments, in float32. Backward gathers the state again.
+    # Two segments, in float32. The backward pass gathers the state again.
+    assert short == long == 2 * (3 * state + 2 * halo) * 4
 
 
 def test_the_latent_exchange_sends_only_the_latent():

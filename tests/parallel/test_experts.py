@@ -5,7 +5,7 @@ import torch
 
 from k3train import load_config
 from k3train.config.memory import MemoryConfig
-from k3train.parallel.activations.policies import apply_memory_policies
+from k3train.parallel.activations.policies import MemoryPolicy, apply_memory_policy
 from k3train.parallel.expert.dispatch import ExpertParallel
 from k3train.parallel.expert.plan import balanced_quota
 from k3train.parallel.mesh import Mesh
@@ -62,14 +62,20 @@ def all_to_one_rank(balanced):
 
     stacks = []
     feed_forward = split.experts.feed_forward
-    split.experts.feed_forward = lambda *a: (stacks.append(weakref.ref(a[3].untyped_storage())), feed_forward(*a))[1]
-    apply_memory_policies(split, MemoryConfig(dispatch="keep"))
+
+    def note_stack(x, weights, counts, w1, w2, w3):
+        stacks.append(weakref.ref(w1.untyped_storage()))
+        return feed_forward(x, weights, counts, w1, w2, w3)
+
+    split.experts.feed_forward = note_stack
+    policy = MemoryPolicy(MemoryConfig(dispatch="keep"))
+    apply_memory_policy(split, policy)
 
     torch.manual_seed(0)
     x, d_y = torch.randn(2, RANKS, 9, 64)
     expected = whole(x)
-    output = split(x[mesh.ep.rank])
-    assert [stack() is not None for stack in stacks] == [True, False][: 1 + balanced], "borrowed copies are freed"
+    output = policy.run_stage(split, x[mesh.ep.rank])
+    assert [stack() is not None for stack in stacks] == ([True, False] if balanced else [True]), "replicas are freed"
     expected.backward(d_y)
     output.backward(d_y[mesh.ep.rank])
     assert error(output, expected[mesh.ep.rank]) < 1e-5

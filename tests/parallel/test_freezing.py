@@ -8,17 +8,11 @@ from k3train.checkpoint.store.tiers import committed
 from k3train.config.parallel_checks import world_size
 from k3train.config.param_names import frozen_names, tensor_names
 from k3train.errors import InputError
-from k3train.model.hf.names import model_shapes
 from k3train.rundir import RunDir
 from tests.support.layouts import beyond, configured, save
 from tests.support.ranks import assemble, new_trainer, on_ranks, snapshot
 
 HALF = "train.freeze=[embed_tokens, vision, 'layers.[0-3]']"
-
-
-def test_the_names_are_the_models():
-    model = load_config("tiny-vision", ["model.num_nextn_predict_layers=1"]).model
-    assert sorted(tensor_names(model)) == sorted(model_shapes(model))
 
 
 def test_a_pattern_fits_whole_parts_of_our_names_or_the_releases():

@@ -50,15 +50,15 @@ def gradients(case, config):
 @pytest.mark.parametrize("layout", ["tp=2", "dp=2 ep=2", "cp=2", "pp=2"])
 @pytest.mark.parametrize("case", ["a", "b", "c"])
 def test_golden_loss_and_gradients(case, layout):
-    """In case c the second row is all padding: one data rank has no target and no picture."""
+    """In case c the second row is all padding: one data rank has no target and no image."""
     folder = GOLDEN / ("b/packed" if case == "b" else case)
     config = load_config("tiny", [f"model.pretrained={folder}", *(f"parallel.{s}" for s in layout.split())])
     losses, snapshots = zip(*on_ranks(2, gradients, case, config), strict=True)
     assert abs(losses[0] - golden(case)["loss"]) < 1e-5
-    assert_golden_gradients(assemble(snapshots), golden(case))
+    assert_golden_gradients(assemble(snapshots), golden(case), config.model)
 
 
-def test_pictures_are_spread_by_cost():
+def test_images_are_assigned_by_cost():
     costs = [9, 1, 1, 5, 4, 1, 3, 3]
-    owners = vision_balance.spread(costs, 3)
+    owners = vision_balance.assign_by_cost(costs, 3)
     assert [sum(c for c, owner in zip(costs, owners, strict=True) if owner == rank) for rank in range(3)] == [9, 9, 9]

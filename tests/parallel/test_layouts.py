@@ -1,4 +1,4 @@
-"""Every layout is the same run as one process, with packed documents, pictures and the MTP layer."""
+"""Every layout is the same run as one process, with packed documents, images and the MTP layer."""
 
 import functools
 import shutil
@@ -42,19 +42,22 @@ LAYOUTS = [
 
 
 def fewest_layers(layout):
-    """The overrides for a layout's smallest telling model. Only a pipeline's stages need to begin within a block."""
+    """Returns the overrides for a layout's smallest useful model. Only a pipeline needs longer blocks."""
     return () if has_pipeline(layout) else TWO_LAYERS
 
 
 def economical(data, layout, *more):
-    """With the fewest micro-batches that still accumulate: at this size, their number is what takes the time."""
+    """Returns a config with the fewest micro-batches that still accumulate. Their number is what takes the time."""
     parallel = configured(data, layout).parallel
     return configured(data, layout, f"train.micro_batch={2 if (parallel.dp or 1) * parallel.pp == 1 else 1}", *more)
 
 
 def train(config, source, step, steps, target):
     trainer = new_trainer(config)
-    trainer.load(CheckpointReader(Tier.shared(RunDir(source)).at(step))) if source else trainer.start()
+    if source:
+        trainer.load(CheckpointReader(Tier.shared(RunDir(source)).at(step)))
+    else:
+        trainer.start()
     lines = [trainer.train_step() for _ in range(steps)]
     if target:
         save(trainer, target)
@@ -62,12 +65,12 @@ def train(config, source, step, steps, target):
 
 
 def observe(config, folder):
-    """The first weights; then, from the one-process checkpoint, a gradient, an update and two more steps."""
+    """Records the initial weights, and then a gradient, an update and two more steps from the reference checkpoint."""
     trainer = new_trainer(config)
     model = trainer.model
     seen = {}
-    for piece in (model.weights | model.biases).values():
-        piece.data.fill_(torch.nan)
+    for shard in (model.weights | model.biases).values():
+        shard.data.fill_(torch.nan)
     trainer.start()
     seen["initial"] = snapshot(model.weights | model.biases)
     trainer.load(CheckpointReader(Tier.shared(RunDir(folder)).at(START)))

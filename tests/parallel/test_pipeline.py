@@ -56,7 +56,7 @@ def test_block_traffic_follows_the_cached_formula(ranks, virtual, text_data, tmp
 
 
 def gradient_memory(config):
-    """In bytes: the gradients' shards, and the most that is ever unsharded. Also how often weights are gathered."""
+    """Returns the bytes of the gradients' shards, the most that is ever unsharded, and the gathers per unit."""
     trainer = new_trainer(config)
     held = []
     trainer.start()

@@ -75,13 +75,13 @@ def test_it_is_the_same_in_any_layout_and_starts_with_its_stage(mixed_data):
 
 
 def test_a_loaded_model_computes_as_training_did():
-    plain, quantised = (k3train.load_model(GOLDEN / "b", qat=qat) for qat in (False, True))
+    plain, quantized = (k3train.load_model(GOLDEN / "b", qat=qat) for qat in (False, True))
     ids = golden("b")["input_ids"][:1]
-    assert error(quantised(ids), plain(ids)) > 0
-    made = k3train.generate(quantised, ids[:, :9], 5)
-    assert made[:, 9:].equal(quantised(made[:, :-1])[:, 8:].argmax(-1))
+    assert error(quantized(ids), plain(ids)) > 0
+    made = k3train.generate(quantized, ids[:, :9], 5)
+    assert made[:, 9:].equal(quantized(made[:, :-1])[:, 8:].argmax(-1))
     name = "layers.1.block_sparse_moe.experts.w2"
-    assert quantised.get_parameter(name).equal(ops.round_to_mx(plain.get_parameter(name), E2M1))
+    assert quantized.get_parameter(name).equal(ops.round_to_mx(plain.get_parameter(name), E2M1))
 
 
 def test_widths_that_cannot_be_packed_are_refused():

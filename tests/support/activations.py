@@ -1,4 +1,4 @@
-"""What a forward pass leaves for the backward pass."""
+"""Measures the activations that a forward pass saves for the backward pass."""
 
 import torch
 
@@ -12,7 +12,7 @@ def with_memory(config, policies):
 
 
 def saved_bytes(config):
-    """On the device and on the host, at the end of the first micro-batch's forward pass. Also gives the trainer."""
+    """Returns the bytes that the first micro-batch's forward pass leaves on device and host, and the module."""
     mesh = Mesh(config.parallel, torch.device("cpu"))
     readings = []
     with MeasuringMode(mesh.device) as meter:
@@ -20,8 +20,8 @@ def saved_bytes(config):
         trainer.start()
 
         def read(*_):
-            ledgers = meter.device, meter.host
-            readings.append([sum(b.size for b in x.live.values() if b.use == "temporaries") for x in ledgers])
+            trackers = meter.device, meter.host
+            readings.append([sum(b.size for b in x.live.values() if b.use == "temporaries") for x in trackers])
 
         stage = next(iter(trainer.model._stages.values())).module
         with stage.register_forward_pre_hook(read), stage.register_forward_hook(read):

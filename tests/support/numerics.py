@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 from k3train import load_config
-from k3train.model.hf.names import is_expert_stack, released_name
+from k3train.config.parameters import parameter_specs
+from k3train.model.hf.names import expert_name
 from k3train.model.init import initialise
 from k3train.model.k3 import K3
 from k3train.model.shard import whole_pieces
@@ -15,7 +16,7 @@ GOLDEN = Path(__file__).parents[1] / "golden"
 
 
 def error(actual, expected):
-    """The largest difference over the reference's largest magnitude."""
+    """Returns the largest difference over the reference's largest magnitude."""
     assert actual.shape == expected.shape
     difference = (actual.detach().double() - expected.detach().double()).abs().max()
     return float(difference / expected.detach().abs().max().clamp(min=1e-30))
@@ -25,19 +26,24 @@ def golden(case):
     return load_file(GOLDEN / case / "expected.safetensors")
 
 
-def by_released_name(tensors):
-    released = {}
+def by_hf_name(tensors, config):
+    specs = parameter_specs(config)
+    renamed = {}
     for name, tensor in tensors.items():
-        if is_expert_stack(name):
-            released |= {released_name(name, expert): matrix for expert, matrix in enumerate(tensor)}
+        spec = specs[name]
+        if spec.is_expert_stack:
+            renamed |= {expert_name(spec, expert): matrix for expert, matrix in enumerate(tensor)}
         else:
-            released[released_name(name)] = tensor
-    return released
+            renamed[spec.hf_name] = tensor
+    return renamed
 
 
-def assert_golden_gradients(gradients, expected):
-    """Within the tolerance of tests/golden/README.md, and none where the released code gives none."""
-    ours = by_released_name(gradients)
+def assert_golden_gradients(gradients, expected, config):
+    """Checks gradients against the released code's, within the tolerance of tests/golden/README.md.
+
+    Where the released code gives no gradient, ours must be zero.
+    """
+    ours = by_hf_name(gradients, config)
     theirs = {name.removeprefix("grad."): tensor for name, tensor in expected.items() if name.startswith("grad.")}
     assert not [name for name in ours.keys() - theirs.keys() if ours[name].any()]
     errors = {name: error(ours[name], tensor) for name, tensor in theirs.items()}
@@ -56,7 +62,7 @@ def new_model(*overrides, seed=0):
 
 
 def recurrent_kda(q, k, v, log_decay, beta, starts=None, state=None):
-    """Token by token, in float64."""
+    """Computes KDA's recurrence token by token, in float64."""
     q, k, v, log_decay, beta = (x.double() for x in (q, k, v, log_decay, beta))
     state = q.new_zeros(q.shape[0], q.shape[2], q.shape[3], v.shape[3]) if state is None else state.double()
     outputs = []

@@ -8,5 +8,5 @@ def gradients(config):
     trainer.start()
     before = snapshot(trainer.model.weights)
     loss = trainer.compute_gradients()["loss"]
-    assert all((piece.data.numpy() == before[name][2]).all() for name, piece in trainer.model.weights.items())
+    assert all((shard.data.numpy() == before[name][2]).all() for name, shard in trainer.model.weights.items())
     return loss, snapshot(trainer.model.weights, trainer.model.gradients()), trainer.validate()

@@ -1,1 +1,4 @@
-"""Generation with K3's own caches: KDA's fixed state and convolution history, and MLA's compressed latent."""
+"""Text generation with K3's caches: KDA's fixed-size state and convolution history, and MLA's latents.
+
+`generate.py` is the one-call interface to `generator.Generator`, which does continuous batching.
+"""

@@ -1,4 +1,4 @@
-"""One forward pass in which each of some cached sequences goes on by a chunk of tokens."""
+"""One forward pass that advances each of some cached sequences by a chunk of tokens: prefill and decode alike."""
 
 from __future__ import annotations
 
@@ -13,43 +13,52 @@ from k3train.model.generation.cache import Cache, CacheRows, CacheSlot
 from k3train.model.generation.cached_layers import CachedMixers, PackedChunks
 from k3train.model.k3 import K3
 
-Chunks = Mapping[CacheSlot, Sequence[int]]
+Chunks = Mapping[CacheSlot, Sequence[int]]  # The ids by which each sequence advances.
 
 
 class ChunkedForward:
-    """The tokens of all chunks lie in one row, in their order. Neighbours of one length are computed as a batch."""
+    """Runs the backbone on chunks that are packed in one row. Neighbouring chunks of one length form a batch."""
 
     def __init__(self, model: K3, cache: Cache) -> None:
         self._model = model
         self._cache = cache
         self._mixers = CachedMixers(model)
-        self._trials: list[CacheRows] = []
+        self._uncommitted: list[CacheRows] = []
 
     def embed(self, chunks: Chunks) -> Tensor:
+        """Returns the embeddings [1, N, d] of all the chunks' tokens."""
         ids = list(itertools.chain.from_iterable(chunks.values()))
         return self._model.embed_tokens(torch.tensor([ids], device=self._cache.device))
 
-    def read(self, chunks: Chunks, embeddings: Tensor, on_trial: Container[CacheSlot] = ()) -> Sources:
-        """If any chunk is `on_trial`, `keep` must follow before the cache is used again."""
+    def read(self, chunks: Chunks, embeddings: Tensor, speculative: Container[CacheSlot] = ()) -> Sources:
+        """Runs the layers on the chunks' `embeddings`, updates the cache, and returns the AttnRes blocks.
+
+        If any sequence is in `speculative`, `keep` must be called before the cache is used again.
+        """
         cache = self._cache
         batches = []
-        for (length, trial), alike in itertools.groupby(chunks, lambda place: (len(chunks[place]), place in on_trial)):
-            places = list(alike)
-            for place in places:
-                cache.make_room(place, length)
-            batches.append(CacheRows(places, length, cache.device, on_trial=trial))
-        self._trials = [rows for rows in batches if rows.on_trial]
-        with self._mixers.in_place():
-            sources = self._model.run_layers((embeddings,), PackedChunks(cache, batches))
-        for place, ids in chunks.items():
-            place.length += len(ids)
-        return sources
+        for (length, is_speculative), alike in itertools.groupby(
+            chunks, lambda entry: (len(chunks[entry]), entry in speculative)
+        ):
+            entries = list(alike)
+            for entry in entries:
+                cache.make_room(entry, length)
+            batches.append(CacheRows(entries, length, cache.device, speculative=is_speculative))
+        self._uncommitted = [rows for rows in batches if rows.speculative]
+        with self._mixers.installed():
+            residual_blocks = self._model.run_layers((embeddings,), PackedChunks(cache, batches))
+        for entry, ids in chunks.items():
+            entry.length += len(ids)
+        return residual_blocks
 
     def keep(self, counts: Mapping[CacheSlot, int]) -> None:
-        """Leaves the cache as if each chunk on trial had ended after that many tokens. Later latents are never read."""
-        for rows in self._trials:
-            kept = torch.tensor([counts[place] for place in rows.places], device=self._cache.device)
-            while rows.pending:
-                rows.pending.pop()(kept)
-            for place in rows.places:
-                place.length -= rows.shape[1] - counts[place]
+        """Leaves the cache as if each speculative chunk had ended after its count of tokens.
+
+        The latents of the rejected tokens stay in their pages, but are never read.
+        """
+        for rows in self._uncommitted:
+            kept = torch.tensor([counts[entry] for entry in rows.entries], device=self._cache.device)
+            while rows.pending_commits:
+                rows.pending_commits.pop()(kept)
+            for entry in rows.entries:
+                entry.length -= rows.shape[1] - counts[entry]

@@ -1,4 +1,4 @@
-"""The MTP layer as a draft: it follows what the model has read, and proposes the tokens after that."""
+"""The MTP layer as the draft model of speculative decoding."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from k3train.model.k3 import K3
 
 
 class Drafter:
-    """Its latent at a position comes from the model's feature there, and from the token after it."""
+    """Proposes up to `tokens` next tokens for each sequence, and keeps the draft's cache in step with the model's.
+
+    The draft's latent at a position comes from the backbone's feature there, and from the token after it.
+    """
 
     def __init__(self, model: K3, cache: Cache, tokens: int) -> None:
         assert model.mtp is not None
@@ -25,39 +28,49 @@ class Drafter:
         self._tokens = tokens
         self._mixers = CachedMixers(model)
 
-    def propose(self, places: Mapping[Generation, CacheSlot]) -> Proposal:
-        """For sequences that the model has read up to their last token. `follow` writes over the chain's latents."""
+    def propose(self, entries: Mapping[Generation, CacheSlot]) -> Proposal:
+        """Drafts tokens for sequences that the model has read up to, but not including, their last token.
+
+        The latents that this writes to the cache are provisional: `follow` overwrites them.
+        """
         model = self._model
         cache = self._cache
-        count = min(self._tokens, max(s.sampling.max_new_tokens - len(s.tokens) for s in places))
-        for place in places.values():
-            cache.make_room(place, count)
-        proposal = Proposal([s.sampling for s in places], [len(s.tokens) for s in places])
-        feature = cache[DRAFT_FEATURE][[place.slot for place in places.values()]][None]
-        ids = torch.tensor([sequence.tokens[-1] for sequence in places], device=cache.device)
-        with self._mixers.in_place():
+        count = min(self._tokens, max(s.sampling.max_new_tokens - len(s.tokens) for s in entries))
+        for entry in entries.values():
+            cache.make_room(entry, count)
+        proposal = Proposal([s.sampling for s in entries], [len(s.tokens) for s in entries])
+        feature = cache[DRAFT_FEATURE][[entry.slot for entry in entries.values()]][None]
+        ids = torch.tensor([sequence.tokens[-1] for sequence in entries], device=cache.device)
+        with self._mixers.installed():
             for step in range(count):
                 rows = CacheRows(
-                    [CacheSlot(p.slot, p.pages, p.length - 1 + step) for p in places.values()], 1, cache.device
+                    [CacheSlot(entry.slot, entry.pages, entry.length - 1 + step) for entry in entries.values()],
+                    1,
+                    cache.device,
                 )
                 feature, hidden = self._layer(feature, model.embed_tokens(ids[None]), PackedChunks(cache, [rows]))
                 ids = proposal.add(model.lm_head(hidden[0]))
         return proposal
 
-    def follow(self, sources: Sources, kept: Mapping[CacheSlot, range]) -> None:
-        """`kept` says where in the `sources` [1, N, d] of a pass lie the tokens that each place has gained by it."""
+    def follow(self, residual_blocks: Sources, kept: Mapping[CacheSlot, range]) -> None:
+        """Updates the draft's cache after a pass of the model.
+
+        `kept` gives the indices, in that pass's `residual_blocks` [1, N, d], of the tokens that each sequence has kept.
+        """
         cache = self._cache
-        slots = [place.slot for place in kept]
-        features = self._layer.fuse(sources, self._model.readout(sources)[0])[0]
-        before = features.roll(1, 0)
-        before[[span[0] for span in kept.values()]] = cache[DRAFT_FEATURE][slots]
+        slots = [entry.slot for entry in kept]
+        features = self._layer.fuse(residual_blocks, self._model.readout(residual_blocks)[0])[0]
+        previous_features = features.roll(1, 0)
+        previous_features[[span[0] for span in kept.values()]] = cache[DRAFT_FEATURE][slots]
         cache[DRAFT_FEATURE][slots] = features[[span[-1] for span in kept.values()]]
         tokens = []
-        writes = []
-        for place, span in kept.items():
-            for position, token in enumerate(span, place.length - len(span) - 1):
+        write_indices = []
+        for entry, span in kept.items():
+            for position, token in enumerate(span, entry.length - len(span) - 1):
                 if position >= 0:
                     tokens.append(token)
-                    writes.append(place.pages[position // PAGE] * PAGE + position % PAGE)
+                    write_indices.append(entry.pages[position // PAGE] * PAGE + position % PAGE)
         if tokens:
-            cache[DRAFT_LATENT].flatten(0, 1)[writes] = self._layer.latent(before[tokens], sources[0][0, tokens])
+            cache[DRAFT_LATENT].flatten(0, 1)[write_indices] = self._layer.latent(
+                previous_features[tokens], residual_blocks[0][0, tokens]
+            )

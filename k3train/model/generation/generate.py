@@ -1,4 +1,4 @@
-"""Generation in one call."""
+"""`k3train.generate`: generation for a batch of prompts in one call."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ def generate(
     pixel_values: Tensor | None = None,
     grid_thws: Tensor | Sequence[Sequence[int]] | None = None,
 ) -> Any:
-    """Each prompt and its continuation, in the form of `input_ids`: a tensor [B, T] or [T], or lists of any lengths.
+    """Returns each prompt with its continuation, in the form of `input_ids`.
 
-    A row ends with its first new id in `stop_ids`, which then pads it in a tensor. Row r samples with `seed` + r.
-    `pixel_values` and `grid_thws` hold the pictures of all rows in order, as the model takes them.
-    `draft_tokens` is as in `Generator`.
+    That is a tensor [B, T] or [T], or lists of any lengths. A row ends with its first new id in `stop_ids`, which then
+    pads it in a tensor. Row r samples with `seed` + r. `pixel_values` and `grid_thws` hold the images and videos of all
+    rows in order, as the model takes them. `draft_tokens` is as in `Generator`.
     """
     generator = Generator(model, draft_tokens=draft_tokens)
     stops = tuple(stop_ids)
@@ -48,9 +48,9 @@ def generate(
     with torch.no_grad():
         media = model.media_embeddings(torch.tensor([i for s in sequences for i in s.prompt]), pixel_values, grid_thws)
     if media is not None:
-        shares = [sum(token == model.config.media_placeholder_token_id for token in s.prompt) for s in sequences]
-        for sequence, share in zip(sequences, media.split(shares), strict=True):
-            sequence._media = share
+        media_counts = [sum(token == model.config.media_placeholder_token_id for token in s.prompt) for s in sequences]
+        for sequence, embeddings in zip(sequences, media.split(media_counts), strict=True):
+            sequence._media = embeddings
     while len(generator):
         generator.step()
     rows = [sequence.prompt + sequence.tokens for sequence in sequences]

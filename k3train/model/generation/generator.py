@@ -1,4 +1,4 @@
-"""A batch that sequences join and leave. Each step gives every sequence tokens, or reads a chunk of its prompt."""
+"""Continuous batching with chunked prefill: a batch that sequences join and leave between steps."""
 
 from __future__ import annotations
 
@@ -22,9 +22,14 @@ Ids = Tensor | Sequence[int]
 
 
 class Generator:
-    """At most `max_batch` sequences have a cache at a time; the rest wait. A step reads `chunk` tokens of prompts.
+    """Generates for many sequences at once. Each step gives a sequence tokens, or prefills a chunk of its prompt.
 
-    A step verifies `draft_tokens` from the MTP layer: by default as many as that was tuned for, and none if it was not.
+    Args:
+        model: A model from `load_model`.
+        max_batch: The most sequences that have a cache at a time. The rest wait.
+        chunk: The most prompt tokens that one step reads.
+        draft_tokens: The tokens that the MTP layer drafts for each step. The default is as many as it was tuned for,
+            and none if it was not tuned.
     """
 
     def __init__(
@@ -46,12 +51,12 @@ class Generator:
         self._chunk = chunk
         self._cache = Cache(model.config, model.lm_head.weight.dtype, model.lm_head.weight.device, draft=drafted > 0)
         self._drafter = Drafter(model, self._cache, drafted) if drafted else None
-        self._reader = ChunkedForward(model, self._cache)
-        self._waiting: dict[Generation, None] = {}
+        self._chunked_forward = ChunkedForward(model, self._cache)
+        self._waiting: dict[Generation, None] = {}  # An ordered set.
         self._running: dict[Generation, CacheSlot] = {}
 
     def __len__(self) -> int:
-        """The sequences that are neither finished nor paused."""
+        """Returns the number of sequences that are neither finished nor paused."""
         return len(self._waiting) + len(self._running)
 
     @torch.no_grad()
@@ -68,6 +73,7 @@ class Generator:
         pixel_values: Tensor | None = None,
         grid_thws: Tensor | Sequence[Sequence[int]] | None = None,
     ) -> Generation:
+        """Adds a prompt to the batch, and returns the `Generation` that `step` will extend."""
         ids = torch.as_tensor(input_ids, device=self._cache.device)
         if ids.ndim != 1 or not len(ids):
             raise InputError(f"a prompt is a list of one or more ids; got the shape {list(ids.shape)}")
@@ -80,19 +86,20 @@ class Generator:
 
     @torch.no_grad()
     def pause(self, sequence: Generation) -> None:
-        """Takes it out of the batch, with its cache moved to the host."""
+        """Takes a sequence out of the batch, and moves its cache to the host."""
         self._waiting.pop(sequence, None)
-        if place := self._running.pop(sequence, None):
-            sequence._cache = self._cache.read(place)
-            sequence._seen = place.length
-            self._cache.close(place)
+        if entry := self._running.pop(sequence, None):
+            sequence._cache = self._cache.read(entry)
+            sequence._seen = entry.length
+            self._cache.close(entry)
 
     def resume(self, sequence: Generation) -> None:
-        """In this generator or another, for a model of the same sizes."""
+        """Returns a sequence to the batch. It may come from another generator, for a model of the same sizes."""
         shapes = {name: tuple(tensor.shape) for name, tensor in sequence._cache.items()}
         ours = self._cache.shapes(sequence._seen)
-        unshared = (shapes.keys() ^ ours.keys()) & {DRAFT_FEATURE, DRAFT_LATENT}
-        if shapes and {name for name, _ in shapes.items() ^ ours.items()} - unshared:
+        draft_only = (shapes.keys() ^ ours.keys()) & {DRAFT_FEATURE, DRAFT_LATENT}
+        differing = {name for name, _ in shapes.items() ^ ours.items()}
+        if shapes and differing - draft_only:
             raise InputError("this sequence was paused under a model of other sizes, so its cache does not fit")
         self._model.check_ids(torch.tensor([sequence.prompt + sequence.tokens]))
         if not sequence.finished and sequence not in self._running:
@@ -100,43 +107,53 @@ class Generator:
 
     @torch.no_grad()
     def step(self) -> list[Generation]:
-        """Gives the sequences that got a token, or with a draft several. A finished one has left the batch."""
+        """Runs one forward pass, and returns the sequences that got a token or, with a draft, several.
+
+        A sequence that is finished has left the batch.
+        """
         self._admit()
         chunks = self._next_chunks()
         if not chunks:
             return []
-        places = {sequence: self._running[sequence] for sequence in chunks}
-        ready = [s for s, ids in chunks.items() if places[s].length + len(ids) == len(s.prompt) + len(s.tokens)]
-        trying = {s: places[s] for s in ready if s.tokens and self._drafter}
-        proposal = self._drafter.propose(trying) if self._drafter and trying else None
-        for sequence, drafted in zip(trying, proposal.tokens.tolist() if proposal else (), strict=True):
-            chunks[sequence] += drafted
-        sources = self._forward(chunks, set(trying.values()))
+        entries = {sequence: self._running[sequence] for sequence in chunks}
+        # The sequences that this pass reads to their end, and which therefore get a token.
+        ready = [s for s, ids in chunks.items() if entries[s].length + len(ids) == len(s.prompt) + len(s.tokens)]
+        speculating: dict[Generation, CacheSlot] = {}
+        proposal = None
+        if self._drafter:
+            speculating = {sequence: entries[sequence] for sequence in ready if sequence.tokens}
+            if speculating:
+                proposal = self._drafter.propose(speculating)
+                for sequence, drafted in zip(speculating, proposal.tokens.tolist(), strict=True):
+                    chunks[sequence] += drafted
+
+        residual_blocks = self._forward(chunks, set(speculating.values()))
         edges = itertools.accumulate(map(len, chunks.values()), initial=0)
+        # Each sequence's tokens, as indices in the packed row.
         spans = dict(zip(chunks, itertools.starmap(range, itertools.pairwise(edges)), strict=True))
 
-        if plain := [sequence for sequence in ready if sequence not in trying]:
-            logits = self._logits(sources, [spans[sequence][-1] for sequence in plain])
-            chosen = choose_tokens(logits, [s.sampling for s in plain], [len(s.tokens) for s in plain])
-            for sequence, token, log_prob in zip(plain, *(x.tolist() for x in chosen), strict=True):
-                sequence.tokens.append(token)
-                sequence.log_probs.append(log_prob)
+        undrafted = [sequence for sequence in ready if sequence not in speculating]
+        if undrafted:
+            _append_sampled(undrafted, self._logits(residual_blocks, [spans[sequence][-1] for sequence in undrafted]))
         if proposal:
-            logits = self._logits(sources, [index for sequence in trying for index in spans[sequence]])
-            for sequence, given in zip(trying, proposal.verify(logits.unflatten(0, (len(trying), -1))), strict=True):
-                spans[sequence] = spans[sequence][: _extend(sequence, given)]
-            self._reader.keep({place: len(spans[sequence]) for sequence, place in trying.items()})
+            logits = self._logits(residual_blocks, [index for sequence in speculating for index in spans[sequence]])
+            results = proposal.verify(logits.unflatten(0, (len(speculating), -1)))
+            for sequence, verified in zip(speculating, results, strict=True):
+                kept = _append_verified(sequence, verified)
+                spans[sequence] = spans[sequence][:kept]
+            self._chunked_forward.keep({entry: len(spans[sequence]) for sequence, entry in speculating.items()})
         if self._drafter:
-            self._drafter.follow(sources, {places[sequence]: span for sequence, span in spans.items()})
+            self._drafter.follow(residual_blocks, {entries[sequence]: span for sequence, span in spans.items()})
         for sequence in ready:
             if sequence.finished:
                 self._cache.close(self._running.pop(sequence))
         return ready
 
-    def _logits(self, sources: Sources, indices: list[int]) -> Tensor:
-        return self._model.lm_head(self._model.readout(tuple(x[0, indices] for x in sources))[1])
+    def _logits(self, residual_blocks: Sources, indices: list[int]) -> Tensor:
+        return self._model.lm_head(self._model.readout(tuple(x[0, indices] for x in residual_blocks))[1])
 
     def _admit(self) -> None:
+        """Gives waiting sequences a cache entry, as far as `max_batch` allows."""
         for sequence in list(itertools.islice(self._waiting, self._max_batch - len(self._running))):
             del self._waiting[sequence]
             saved = sequence._cache
@@ -148,29 +165,33 @@ class Generator:
             self._running[sequence] = self._cache.restore(saved, seen) if usable else self._cache.open()
 
     def _next_chunks(self) -> dict[Generation, list[int]]:
-        """The ids that each sequence goes on by, shortest first. No long prompt holds up those that are under way."""
+        """Returns the ids by which each sequence advances in this step, shortest first.
+
+        Prompts share a budget of `chunk` tokens, so a long one does not hold up the sequences that are decoding.
+        """
         chunks = {}
         budget = self._chunk
-        for sequence, place in self._running.items():
-            into_tokens = place.length - len(sequence.prompt)
-            if into_tokens >= 0 and into_tokens == len(sequence.tokens) - 1:
+        for sequence, entry in self._running.items():
+            new_tokens_seen = entry.length - len(sequence.prompt)
+            if new_tokens_seen >= 0 and new_tokens_seen == len(sequence.tokens) - 1:
                 chunks[sequence] = sequence.tokens[-1:]
             elif budget:
-                # With a draft the last token waits for its trial, so that the draws are those of an unbroken run.
-                again = sequence.tokens[into_tokens : -1 if self._drafter else None]
-                unread = sequence.prompt[place.length : place.length + budget] or again[:budget]
+                # With a draft, the last token is left for a speculative step, so the draws are as without a pause.
+                unread_tokens = sequence.tokens[new_tokens_seen : -1 if self._drafter else None]
+                unread = sequence.prompt[entry.length : entry.length + budget] or unread_tokens[:budget]
                 chunks[sequence] = unread
-                budget = budget - len(unread)
+                budget -= len(unread)
         return dict(sorted(chunks.items(), key=lambda item: (len(item[1]), not item[0].tokens)))
 
-    def _forward(self, chunks: dict[Generation, list[int]], on_trial: set[CacheSlot]) -> Sources:
-        by_place = {self._running[sequence]: ids for sequence, ids in chunks.items()}
-        x = self._reader.embed(by_place)
+    def _forward(self, chunks: dict[Generation, list[int]], speculative: set[CacheSlot]) -> Sources:
+        by_entry = {self._running[sequence]: ids for sequence, ids in chunks.items()}
+        x = self._chunked_forward.embed(by_entry)
         for (sequence, ids), part in zip(chunks.items(), x[0].split(list(map(len, chunks.values()))), strict=True):
-            self._put_media(sequence, ids, part)
-        return self._reader.read(by_place, x, on_trial)
+            self._insert_media(sequence, ids, part)
+        return self._chunked_forward.read(by_entry, x, speculative)
 
-    def _put_media(self, sequence: Generation, ids: list[int], embeddings: Tensor) -> None:
+    def _insert_media(self, sequence: Generation, ids: list[int], embeddings: Tensor) -> None:
+        """Overwrites the `embeddings` of the media placeholders among `ids` with those of the images and videos."""
         media_id = self._model.config.media_placeholder_token_id
         seen = self._running[sequence].length
         if sequence._media is not None and seen < len(sequence.prompt):
@@ -179,12 +200,22 @@ class Generator:
             embeddings[here] = sequence._media[first : first + len(here)].to(embeddings)
 
 
-def _extend(sequence: Generation, given: list[tuple[int, float]]) -> int:
-    """Gives the number of tokens that it took before it was finished."""
-    before = len(sequence.tokens)
-    for token, log_prob in itertools.takewhile(lambda _: not sequence.finished, given):
+def _append_sampled(sequences: list[Generation], logits: Tensor) -> None:
+    """Samples one token for each sequence from its row of `logits`."""
+    tokens, log_probs = choose_tokens(logits, [s.sampling for s in sequences], [len(s.tokens) for s in sequences])
+    for sequence, token, log_prob in zip(sequences, tokens.tolist(), log_probs.tolist(), strict=True):
         sequence.tokens.append(token)
         sequence.log_probs.append(log_prob)
-    taken = len(sequence.tokens) - before
-    sequence._verified = sequence._verified[0] + 1, sequence._verified[1] + taken
+
+
+def _append_verified(sequence: Generation, verified: list[tuple[int, float]]) -> int:
+    """Appends the `verified` tokens until the sequence is finished, and returns how many it took."""
+    taken = 0
+    for token, log_prob in verified:
+        if sequence.finished:
+            break
+        sequence.tokens.append(token)
+        sequence.log_probs.append(log_prob)
+        taken += 1
+    sequence._verified = sequence._verified.after_pass(taken)
     return taken

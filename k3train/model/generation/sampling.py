@@ -1,4 +1,4 @@
-"""From logits to tokens. A draw depends on the sequence's seed and position alone, and so not on its batch."""
+"""Samples tokens from logits. A draw depends only on the sequence's seed and position, and so not on its batch."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from k3train.errors import InputError
 
 @dataclass(frozen=True)
 class Sampling:
+    """One sequence's settings. A temperature of 0 is greedy. Saved sequences store these fields."""
+
     max_new_tokens: int
     temperature: float
     top_k: int | None
@@ -35,45 +37,54 @@ class Sampling:
 
 
 def choose_tokens(logits: Tensor, settings: Sequence[Sampling], positions: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """For `logits` [rows, V]: the tokens, and the model's own log-probabilities of them, before any setting."""
+    """Samples a token for each row of `logits` [rows, V], at its position among its sequence's new tokens.
+
+    Returns the tokens and the model's own log-probabilities of them, before temperature, top-k and top-p.
+    """
     log_probabilities = logits.float().log_softmax(-1)
     tokens = log_probabilities.argmax(-1)
-    for setting, rows in _alike(settings).items():
+    for setting, rows in _rows_by_filter(settings).items():
         draws = uniform([settings[row] for row in rows], [positions[row] for row in rows], logits.device)
-        tokens[rows] = pick(_weights(log_probabilities[rows], *setting), draws)
+        tokens[rows] = pick(_filtered_weights(log_probabilities[rows], *setting), draws)
     return tokens, log_probabilities.gather(1, tokens[:, None])[:, 0]
 
 
 def distributions(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
-    """[rows, V]: what `choose_tokens` draws from, for settings that all have a temperature."""
+    """Returns the probabilities [rows, V] that `choose_tokens` samples from. No temperature may be 0."""
     found = torch.empty_like(logits, dtype=torch.float32)
-    for setting, rows in _alike(settings).items():
-        weights = _weights(logits[rows].float(), *setting)
+    for setting, rows in _rows_by_filter(settings).items():
+        weights = _filtered_weights(logits[rows].float(), *setting)
         found[rows] = weights.div_(weights.sum(-1, keepdim=True)).float()
     return found
 
 
 def uniform(settings: Sequence[Sampling], positions: Sequence[int], device: torch.device, use: str = "") -> Tensor:
-    """It lies in (0, 1], so a token without weight is never drawn. Each `use` has draws of its own."""
+    """Returns a random number for each row, from a hash of its seed, its position and `use`.
+
+    The numbers lie in (0, 1], so a token of zero weight is never drawn.
+    """
     keys = (f"{each.seed} {position}{use}" for each, position in zip(settings, positions, strict=True))
     draws = [xxhash.xxh3_64_intdigest(key.encode()) >> 11 for key in keys]
     return (torch.tensor(draws, dtype=torch.float64, device=device) + 1) / 2**53
 
 
 def pick(weights: Tensor, draws: Tensor) -> Tensor:
+    """Samples an index from each row of unnormalized `weights`, by inverting its cumulative sum at `draws`."""
     ends = weights.cumsum(-1, dtype=torch.float64)
     return torch.searchsorted(ends, draws[:, None] * ends[:, -1:])[:, 0].clamp_(max=ends.shape[1] - 1)
 
 
-def _alike(settings: Sequence[Sampling]) -> dict[tuple[float, int | None, float], list[int]]:
-    alike: dict[tuple[float, int | None, float], list[int]] = {}
+def _rows_by_filter(settings: Sequence[Sampling]) -> dict[tuple[float, int | None, float], list[int]]:
+    """Groups the rows that are not greedy by their temperature, top-k and top-p."""
+    rows_by_filter: dict[tuple[float, int | None, float], list[int]] = {}
     for row, each in enumerate(settings):
         if each.temperature:
-            alike.setdefault((each.temperature, each.top_k, each.top_p), []).append(row)
-    return alike
+            rows_by_filter.setdefault((each.temperature, each.top_k, each.top_p), []).append(row)
+    return rows_by_filter
 
 
-def _weights(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:
+def _filtered_weights(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:
+    """Returns unnormalized probabilities after temperature, top-k and top-p."""
     weights = (logits - logits.amax(-1, keepdim=True)).double().div_(temperature).exp_()
     if top_k or top_p < 1:
         best, order = weights.sort(descending=True, stable=True)

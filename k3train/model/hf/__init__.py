@@ -1,1 +1,4 @@
-"""The layout in which Moonshot released K3: ``config.json`` and safetensors files, plain or with MXFP4 experts."""
+"""Import and export in the Hugging Face format of Moonshot's release.
+
+That is ``config.json`` and safetensors files, with the experts either unquantized or in MXFP4.
+"""

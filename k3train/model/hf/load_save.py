@@ -1,4 +1,4 @@
-"""A whole model from and to the released layout."""
+"""Loads and saves a whole model, in one process, in the Hugging Face format."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from k3train.config import ModelConfig, hf_config
+from k3train.config.parameters import parameter_specs
 from k3train.errors import InputError
 from k3train.kernels.reference.quantize import E2M1, GROUP, round_to_mx
-from k3train.model.hf.names import is_expert_stack, stored_dtype
+from k3train.model.hf.names import storage_dtype
 from k3train.model.hf.reader import HFReader
 from k3train.model.hf.writer import HFLayout
 from k3train.model.k3 import K3
@@ -25,11 +26,11 @@ _SINGLE_FILE_BYTES = 1 << 30
 def load_model(
     folder: str | os.PathLike[str], dtype: torch.dtype = torch.float32, *, qat: bool = False, draft: bool = True
 ) -> nn.Module:
-    """Reads a local or ``s3://`` folder in the released layout, plain or MXFP4, into a model on the CPU.
+    """Reads a local or ``s3://`` folder in the Hugging Face format, plain or MXFP4, into a model on the CPU.
 
-    Router biases and KDA's decay, convolutions and output norm stay in float32 under a narrower `dtype`.
-    With `qat`, the routed experts compute as under ``train.qat``: in MXFP4, on inputs in MXFP8.
-    With `draft`, it takes the folder's draft too, if there is one, and generation then uses that.
+    Router biases and KDA's decay, convolutions and output norm stay in float32 under a narrower `dtype`. With `qat`,
+    the routed experts compute as under ``train.qat``: in MXFP4, on inputs in MXFP8. With `draft`, the folder's draft is
+    loaded too, if there is one, and generation then uses it.
     """
     location = locate(folder)
     config = hf_config.read_config(location)
@@ -42,17 +43,21 @@ def load_model(
 def filled_model(
     config: ModelConfig, fill: Callable[[dict[str, TensorShard]], None], dtype: torch.dtype, *, qat: bool
 ) -> K3:
+    """Builds a model on the CPU, and has `fill` write the values of its tensors. `qat` is as in `load_model`."""
     if qat and config.unpackable:
         raise InputError(f"qat needs a model whose experts' widths are multiples of {GROUP}")
     with torch.device("meta"):
         model = K3(config)
-    empty = {name: torch.empty(t.shape, dtype=stored_dtype(name, dtype)) for name, t in model.state_dict().items()}
+    specs = parameter_specs(config)
+    empty = {name: torch.empty(spec.shape, dtype=storage_dtype(spec, dtype)) for name, spec in specs.items()}
     model.load_state_dict(empty, assign=True)
-    pieces = whole_pieces(model)
-    stacks = {name: pieces.pop(name) for name in list(pieces) if qat and is_expert_stack(name)}
-    fill(pieces)
-    for name, stack in stacks.items():  # From float32, since rounding twice would move some ties.
-        fill({name: TensorShard.whole(exact := torch.empty(stack.shape))})
+    shards = whole_pieces(model)
+    stacks = {name: shards.pop(name) for name in list(shards) if qat and specs[name].is_expert_stack}
+    fill(shards)
+    for name, stack in stacks.items():
+        # Quantized from float32, because rounding to `dtype` first would move some ties.
+        exact = torch.empty(stack.shape)
+        fill({name: TensorShard.whole(exact)})
         for matrix, values in zip(stack.data, exact, strict=True):
             matrix.copy_(round_to_mx(values, E2M1))
     for module in model.modules():
@@ -62,7 +67,7 @@ def filled_model(
 
 
 def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Writes a model from `load_model` in the released layout, in its own precision, over any model that is there."""
+    """Writes a model from `load_model` in the Hugging Face format and its own dtype, over any model that is there."""
     if not isinstance(model, K3):
         raise InputError(f"save_model takes a model from load_model, not a {type(model).__name__}")
     state = model.state_dict()

@@ -1,4 +1,4 @@
-"""MXFP4: 4-bit floats (E2M1), two to a byte, with a power-of-two scale for each run of 32 input columns."""
+"""Packs and unpacks MXFP4: 4-bit floats (E2M1), two to a byte, with a power-of-two scale for each 32 input columns."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ _SIGN_BIT = 8
 
 
 def _powers(scale: Tensor) -> Tensor:
-    """2^(scale − 127), exactly. The format keeps 255 for NaN."""
+    """Returns 2^(scale − 127), exactly. The format reserves 255 for NaN."""
     table = torch.tensor([2.0 ** (code - BIAS) for code in range(255)] + [torch.nan], device=scale.device)
     return table[scale.int()]
 
 
 def decode(packed: Tensor, scale: Tensor) -> Tensor:
-    """`packed` [out, in/2] and `scale` [out, in/32], both uint8, to float32 [out, in]."""
+    """Unpacks `packed` [out, in/2] with `scale` [out, in/32], both uint8, to float32 [out, in]."""
     values = torch.tensor([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)], device=packed.device)
     every_byte = torch.arange(256, device=packed.device)
     pairs = torch.stack([values[every_byte & 15], values[every_byte >> 4]], 1)  # The even column is the low nibble.
@@ -27,7 +27,10 @@ def decode(packed: Tensor, scale: Tensor) -> Tensor:
 
 
 def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight as quantization-aware training rounds it. Values that came from `decode` are kept exactly."""
+    """Returns `packed` and `scale` for a weight, rounded as in quantization-aware training.
+
+    Values that came from `decode` are kept exactly.
+    """
     elements, exponents = quantise(weight, E2M1)
     signs = elements.signbit().to(torch.uint8) * _SIGN_BIT
     magnitudes = torch.tensor(_MAGNITUDES, device=weight.device)

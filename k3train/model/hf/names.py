@@ -1,35 +1,52 @@
-"""What each of our tensors is called in the release, and how it is stored there."""
+"""The names and dtypes under which the Hugging Face format stores the tensors of `k3train.config.parameters`."""
 
 from __future__ import annotations
 
+import functools
+import re
+
 import torch
 
-from k3train.config import ModelConfig
-from k3train.config.param_names import as_released
-from k3train.model.k3 import K3
+from k3train.config import ModelConfig, VisionConfig
+from k3train.config.parameters import ParameterSpec, parameter_specs
 
 
-def released_name(name: str, expert: int | None = None) -> str:
-    """For a stack of experts, the name of one expert's plain matrix."""
-    return as_released(name) if expert is None else expert_name(as_released(name), expert)
-
-
-def expert_name(stack: str, expert: int) -> str:
-    prefix, _, matrix = stack.rpartition(".")
+def expert_name(spec: ParameterSpec, expert: int) -> str:
+    """Returns the Hugging Face name of one expert's matrix in a stack: ``experts.w1`` has ``experts.7.w1.weight``."""
+    prefix, _, matrix = spec.hf_name.rpartition(".")
     return f"{prefix}.{expert}.{matrix}.weight"
 
 
-def is_expert_stack(name: str) -> bool:
-    return name.endswith((".experts.w1", ".experts.w2", ".experts.w3"))
-
-
-def stored_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
-    """KDA's core and the router bias are float32 in a model of any lower precision."""
-    if name.endswith("e_score_correction_bias"):
+def storage_dtype(spec: ParameterSpec, model_dtype: torch.dtype) -> torch.dtype:
+    """Returns a tensor's dtype in a model of `model_dtype`. The routers' biases are float32 even under float64."""
+    if spec.is_buffer:
         return torch.float32
-    return torch.promote_types(dtype, torch.float32) if ".core." in name else dtype
+    return torch.promote_types(model_dtype, torch.float32) if spec.float32 else model_dtype
 
 
 def model_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    with torch.device("meta"):
-        return {name: tuple(tensor.shape) for name, tensor in K3(config).state_dict().items()}
+    return {name: spec.shape for name, spec in parameter_specs(config).items()}
+
+
+def spec_by_name(name: str) -> ParameterSpec:
+    """Returns the spec of such a tensor in the full K3, for callers with no config. Its sizes are not the caller's."""
+    return _specs_without_indices()[_without_index(name)]
+
+
+def _without_index(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".", name)
+
+
+@functools.cache
+def _specs_without_indices() -> dict[str, ParameterSpec]:
+    parts = {"vision": VisionConfig(), "num_nextn_predict_layers": 1, "draft_blocks": (1,)}
+    specs = parameter_specs(ModelConfig().model_copy(update=parts))
+    return {_without_index(name): spec for name, spec in specs.items()}
+
+
+def is_expert_stack(name: str) -> bool:
+    return spec_by_name(name).is_expert_stack
+
+
+def stored_dtype(name: str, model_dtype: torch.dtype) -> torch.dtype:
+    return storage_dtype(spec_by_name(name), model_dtype)

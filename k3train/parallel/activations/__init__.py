@@ -1,1 +1,1 @@
-"""Where activations wait between the forward and the backward pass. The model knows nothing of it."""
+"""Activation checkpointing, FP8 storage and offload to the host. Start with `policies.py`."""

@@ -1,4 +1,4 @@
-"""Copies to the host and back. On a GPU they have a stream of their own, so they overlap with the layers."""
+"""Asynchronous copies to the host and back. On a GPU they have a stream of their own, so they overlap with compute."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _begin_copies(targets: Sequence[Tensor], sources: Sequence[Tensor], device: torch.device) -> Callable[[], None]:
-    """The returned call makes the device's own stream wait for the copies. The host never waits."""
+    """Starts the copies, and returns a call that makes the current stream wait for them. The host never waits."""
     if device.type != "cuda":
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
@@ -32,13 +32,17 @@ def _begin_copies(targets: Sequence[Tensor], sources: Sequence[Tensor], device: 
 
 
 class InFlightCopies:
-    """Tensors on the device that a copy is still reading or writing. Their memory is not reused before its end."""
+    """Holds the device tensors that copies are still reading or writing, so that their memory is not reused.
+
+    Dropping this object makes the current stream wait for the copies.
+    """
 
     def __init__(self, on_device: Sequence[Tensor], wait: Callable[[], None]) -> None:
         self._on_device = on_device
         self._wait = wait
 
     def finish(self) -> Sequence[Tensor]:
+        """Makes the current stream wait for the copies, and returns the device tensors."""
         self._wait()
         self._wait = lambda: None
         return self._on_device
@@ -48,17 +52,19 @@ class InFlightCopies:
 
 
 def to_host(tensors: Sequence[Tensor]) -> tuple[list[Tensor], InFlightCopies]:
+    """Starts copying `tensors` to pinned host memory. Returns the host tensors and the copies under way."""
     copies = [host_like(x) for x in tensors]
     return copies, InFlightCopies(tensors, _begin_copies(copies, tensors, tensors[0].device))
 
 
 def to_device(tensors: Sequence[Tensor], device: torch.device) -> InFlightCopies:
+    """Starts copying `tensors` to `device`. The result's `finish` returns the new tensors."""
     copies = [torch.empty(x.shape, dtype=x.dtype, device=device) for x in tensors]
     return InFlightCopies(copies, _begin_copies(copies, tensors, device))
 
 
 def read_later(x: Tensor) -> Callable[[], Tensor]:
-    """The returned call waits for `x` alone, and not for what the device is given in the meantime."""
+    """Starts copying `x` to the host. Returns a call that waits for that copy, but not for later work, and gives it."""
     if not x.is_cuda:
         return x.cpu
     copy = host_like(x).copy_(x, non_blocking=True)

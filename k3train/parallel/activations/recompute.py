@@ -1,7 +1,8 @@
-"""Recomputation: a call whose saved tensors are dropped, and made again when the backward pass first wants one.
+"""Activation checkpointing: a call's saved tensors are dropped, and recomputed when the backward pass first needs one.
 
-`torch.utils.checkpoint` cannot drop a call's results, which is all that an elementwise operation has to give up.
-The replay's own graph is thrown away, so gradients flow through the first one, and come out the same to the bit.
+`torch.utils.checkpoint` is not used, because it cannot drop a call's results, which are all that an elementwise
+operation has to give up. The recomputation's own autograd graph is thrown away. Gradients flow through the forward
+pass's graph, so they are the same bit for bit.
 """
 
 from __future__ import annotations
@@ -16,30 +17,36 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from k3train.parallel.activations.storage import Saved, SavedStorage, unpack, whole
+from k3train.parallel.activations.storage import Saved, SavedStorage, flat_storage, unpack
 
 T = TypeVar("T")
-_remember: Callable[[Callable[[], Any]], Any] | None = None
+# Within a checkpointed call, this records or repeats the results of `once`.
+_decision_handler: Callable[[Callable[[], Any]], Any] | None = None
 
 
 def once(decide: Callable[[], T]) -> T:
-    """A replay takes the first pass's answer, so what `decide` counts is counted once, and no shape changes."""
-    return decide() if _remember is None else _remember(decide)
+    """Returns ``decide()``, except in a recomputation, which gets the forward pass's result again.
+
+    So whatever `decide` counts is counted once, and no shape that depends on its result can change.
+    """
+    return decide() if _decision_handler is None else _decision_handler(decide)
 
 
 @contextmanager
-def _remembering(how: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
-    global _remember
-    before = _remember
-    _remember = how
+def _handling_decisions(handler: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    global _decision_handler
+    before = _decision_handler
+    _decision_handler = handler
     try:
         yield
     finally:
-        _remember = before
+        _decision_handler = before
 
 
 @dataclass(frozen=True)
 class Argument:
+    """A tensor argument of a checkpointed call, saved under its own memory policy."""
+
     saved: Saved
     requires_grad: bool
 
@@ -49,6 +56,7 @@ class Argument:
 
 
 def map_nested(kind: type[T], change: Callable[[T], Any], value: Any) -> Any:
+    """Applies `change` to each instance of `kind` within nested tuples and lists."""
     if type(value) in (tuple, list):
         return type(value)(map_nested(kind, change, item) for item in value)
     return change(value) if isinstance(value, kind) else value
@@ -60,89 +68,106 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-class _Enough(Exception):
-    pass
+class _StopEarly(Exception):
+    """Ends a recomputation once it has produced the last tensor that the backward pass needs."""
 
 
 class RecomputedTensor(SavedStorage):
-    def __init__(self, replay: Recomputation, x: Tensor) -> None:
-        self._replay: Recomputation | None = replay
+    """A dropped storage, which is restored by running its recomputation."""
+
+    def __init__(self, recomputation: Recomputation, x: Tensor) -> None:
+        self._recomputation: Recomputation | None = recomputation
         self._bytes = x.untyped_storage().nbytes()
 
-    def fill(self) -> None:
-        assert self._replay is not None
-        self._replay.run()
+    def restore(self) -> None:
+        assert self._recomputation is not None
+        self._recomputation.run()
 
     def hold(self, flat: Tensor) -> None:
         assert flat.nbytes == self._bytes, "a recomputation gave a tensor of another size than the forward pass"
         self.flat = flat
-        self._replay = None
+        self._recomputation = None
 
 
 class Recomputation:
-    """`arguments` has an `Argument` for each tensor. The `quiet` modules replay as in evaluation, counting nothing."""
+    """One checkpointed call, and the tensors that were dropped from it.
 
-    def __init__(self, call: Callable[..., Any], arguments: Sequence[Any], quiet: Sequence[nn.Module] = ()) -> None:
-        self._call = call
+    `arguments` has an `Argument` in place of each tensor. The `eval_modules` are in evaluation mode during the
+    recomputation, so that they add nothing to the step's statistics.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], arguments: Sequence[Any], eval_modules: Sequence[nn.Module] = ()
+    ) -> None:
+        self._function = function
         self._arguments = arguments
-        self._quiet = quiet
-        self._answers: list[Any] = []
-        self._by_turn: dict[int, weakref.ref[RecomputedTensor]] = {}
-        self._by_result: dict[int, weakref.ref[RecomputedTensor]] = {}
+        self._eval_modules = eval_modules
+        self._decisions: list[Any] = []
+        self._dropped_saved: dict[int, weakref.ref[RecomputedTensor]] = {}
+        self._dropped_results: dict[int, weakref.ref[RecomputedTensor]] = {}
 
-    def drop_saved(self, turn: int, x: Tensor) -> RecomputedTensor:
-        """`x` is the call's saved tensor number `turn`."""
-        self._by_turn[turn] = weakref.ref(store := RecomputedTensor(self, x))
-        return store
+    def drop_saved(self, saved_index: int, x: Tensor) -> RecomputedTensor:
+        """Returns a stand-in for `x`, which is number `saved_index` among the tensors that the call saves."""
+        storage = RecomputedTensor(self, x)
+        self._dropped_saved[saved_index] = weakref.ref(storage)
+        return storage
 
     def drop_result(self, index: int, x: Tensor) -> RecomputedTensor:
-        self._by_result[index] = weakref.ref(store := RecomputedTensor(self, x))
-        return store
+        """Returns a stand-in for `x`, which is number `index` among the tensors that the call returns."""
+        storage = RecomputedTensor(self, x)
+        self._dropped_results[index] = weakref.ref(storage)
+        return storage
 
     @contextmanager
     def first_pass(self) -> Iterator[None]:
-        def note(decide: Callable[[], Any]) -> Any:
-            self._answers.append(decide())
-            return self._answers[-1]
+        """A context for the call's forward pass, which records the results of `once`."""
 
-        with _remembering(note):
+        def record(decide: Callable[[], Any]) -> Any:
+            self._decisions.append(decide())
+            return self._decisions[-1]
+
+        with _handling_decisions(record):
             yield
 
     def run(self) -> None:
+        """Runs the call again, and restores each dropped tensor that is still needed."""
         arguments = map_nested(Argument, Argument.get, self._arguments)
-        answers = iter(self._answers)
-        results = {index: store for index, ref in self._by_result.items() if (store := ref())}
-        # What follows the last saved tensor, such as a sublayer's last product, is of no use to the backward pass.
-        last = None if results else max(self._by_turn)
-        turn = -1
+        decisions = iter(self._decisions)
+        referents = {index: reference() for index, reference in self._dropped_results.items()}
+        results = {index: storage for index, storage in referents.items() if storage}
+        # What follows the last saved tensor, such as a sublayer's last matmul, is of no use to the backward pass.
+        last_needed = None if results else max(self._dropped_saved)
+        saved_index = -1
 
-        def catch(x: Tensor) -> None:
-            nonlocal turn
-            turn += 1
-            if turn in self._by_turn and (store := self._by_turn[turn]()):
-                store.hold(whole(x))
-            if turn == last:
-                raise _Enough
+        def capture(x: Tensor) -> None:
+            nonlocal saved_index
+            saved_index += 1
+            reference = self._dropped_saved.get(saved_index)
+            storage = reference() if reference else None
+            if storage:
+                storage.hold(flat_storage(x))
+            if saved_index == last_needed:
+                raise _StopEarly
 
         with (
-            suppress(_Enough),
-            _evaluating(self._quiet),
-            _remembering(lambda _: next(answers)),
-            torch.set_grad_enabled(bool(self._by_turn)),
-            saved_tensors_hooks(catch, unpack),
+            suppress(_StopEarly),
+            _evaluating(self._eval_modules),
+            _handling_decisions(lambda _: next(decisions)),
+            torch.set_grad_enabled(bool(self._dropped_saved)),
+            saved_tensors_hooks(capture, unpack),
         ):
-            made = tensors_in(self._call(*arguments))
-            for index, store in results.items():
-                store.hold(whole(made[index]))
+            outputs = tensors_in(self._function(*arguments))
+            for index, storage in results.items():
+                storage.hold(flat_storage(outputs[index]))
 
 
 @contextmanager
 def _evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
     training = [module for module in modules if module.training]
     for module in training:
-        vars(module)["training"] = False
+        module.training = False
     try:
         yield
     finally:
         for module in training:
-            vars(module)["training"] = True
+            module.training = True

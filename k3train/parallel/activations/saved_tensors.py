@@ -1,6 +1,6 @@
-"""Decides, for each tensor that a stage's forward pass saves, how it waits for the backward pass.
+"""Decides, for each tensor that a stage's forward pass saves, how it is stored until the backward pass.
 
-A tensor has the policy of the first kind that claims it, or else that of the sublayer that saves it.
+A tensor gets the policy of the first kind of activation that claims it, or else that of the sublayer that saves it.
 """
 
 from __future__ import annotations
@@ -25,76 +25,94 @@ from k3train.parallel.activations.storage import (
     Saved,
     SavedStorage,
     SavedView,
+    flat_storage,
     unpack,
-    whole,
 )
 
-_open: SavedTensorManager | None = None
+_active: SavedTensorManager | None = None
 
 
-def open_ledger() -> SavedTensorManager | None:
-    """There is none outside a training stage's forward pass, or inside a call that will be replayed."""
-    return _open
+def active_manager() -> SavedTensorManager | None:
+    """Returns the manager of the training forward pass under way. There is none inside a checkpointed call."""
+    return _active
 
 
 @contextmanager
-def opened(ledger: SavedTensorManager | None) -> Iterator[None]:
-    global _open
-    before = _open
-    _open = ledger
+def managed_by(manager: SavedTensorManager | None) -> Iterator[None]:
+    """A context in which `manager` is the active one."""
+    global _active
+    before = _active
+    _active = manager
     try:
         yield
     finally:
-        _open = before
+        _active = before
 
 
 def is_weight(x: Tensor) -> bool:
+    """Returns whether `x` is a parameter or a view of one. FSDP manages their memory, so no policy applies."""
     return isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter)
 
 
 @dataclass
-class _Note:
+class _StorageInfo:
+    """What the manager has decided about one storage."""
+
     policy: Policy | None = None
-    roundable: bool = False
-    store: SavedStorage | None = None
+    allows_fp8: bool = False
+    saved: SavedStorage | None = None  # Its stand-in, once it has been rounded, offloaded or dropped.
 
 
 class SavedTensorManager:
+    """Applies the memory policies to the tensors that one forward pass of a stage saves, by autograd's hooks."""
+
     def __init__(self, memory: MemoryConfig) -> None:
         self.memory = memory
-        self._notes = WeakIdKeyDictionary()
-        self._policy: Policy = "keep"
-        self._shelf = PrefetchGroup(None)
-        self._leaving: tuple[list[InFlightCopies], list[InFlightCopies]] = ([], [])
+        self._infos = WeakIdKeyDictionary()  # A `_StorageInfo` for each live storage.
+        self._policy: Policy = "keep"  # The current sublayer's.
+        self._prefetch_group = PrefetchGroup(None)
+        # The copies to the host that this sublayer and the previous one began.
+        self._copies: list[InFlightCopies] = []
+        self._previous_copies: list[InFlightCopies] = []
 
-    def _note(self, x: Tensor) -> _Note:
-        note: _Note = self._notes.setdefault(x.untyped_storage(), _Note())
-        return note
+    def _info(self, x: Tensor) -> _StorageInfo:
+        info: _StorageInfo = self._infos.setdefault(x.untyped_storage(), _StorageInfo())
+        return info
 
     def claim(self, tensors: Any, policy: Policy | None = None) -> None:
-        """For `policy`, or the present sublayer's."""
-        for note in map(self._note, tensors_in(tensors)):
-            note.policy = note.policy or policy or self._policy
+        """Gives `policy`, or the current sublayer's, to those of the nested `tensors` that have none yet."""
+        for info in map(self._info, tensors_in(tensors)):
+            info.policy = info.policy or policy or self._policy
 
-    def allow_rounding(self, tensors: Any) -> None:
-        """FP8 is for what products and elementwise operations take and give. Statistics and states stay exact."""
+    def allow_fp8(self, tensors: Any) -> None:
+        """Marks `tensors` as safe to store in FP8.
+
+        Only the inputs and outputs of matmuls and elementwise operations are marked. Statistics and states stay exact.
+        """
         for x in tensors_in(tensors):
-            self._note(x).roundable |= x.ndim > 1
+            self._info(x).allows_fp8 |= x.ndim > 1
 
     def close(self, outputs: Any) -> None:
-        """The pipeline holds a stage's outputs in any case, so a second copy of one is dropped."""
+        """Ends the forward pass. The pipeline holds a stage's `outputs` anyway, so second copies are dropped."""
         for x in tensors_in(outputs):
-            if store := self._note(x).store:
-                store.hold(whole(x))
-        self._notes.clear()
-        self._leaving = [], []
+            if saved := self._info(x).saved:
+                saved.hold(flat_storage(x))
+        self._infos.clear()
+        self._previous_copies = []
+        self._copies = []
 
     def next_sublayer(self) -> None:
-        """Copies to the host have one sublayer's time to finish. Then the device waits, which bounds their memory."""
-        self._shelf, self._leaving = PrefetchGroup(self._shelf), (self._leaving[1], [])
+        """Begins a sublayer, and makes the device wait for the copies to the host of the sublayer before the last.
+
+        So a copy has one sublayer's time to finish, and at most two sublayers' activations are still on the device.
+        """
+        self._prefetch_group = PrefetchGroup(self._prefetch_group)
+        self._previous_copies = self._copies  # Dropping the older list is what waits.
+        self._copies = []
 
     @contextmanager
     def saving(self, policy: Policy) -> Iterator[None]:
+        """A context in which saved tensors that nothing has claimed get `policy`."""
         before = self._policy
         self._policy = policy
         try:
@@ -104,25 +122,28 @@ class SavedTensorManager:
             self._policy = before
 
     def _pack(self, x: Tensor) -> Saved:
+        """The pack hook: returns `x` itself if it is kept, and otherwise a view of its stand-in."""
         if is_weight(x):
             return x.detach()
-        note = self._note(x)
-        note.policy = note.policy or self._policy
-        if note.store is None and note.policy != "keep" and x.is_floating_point():
-            rounded = note.roundable and "fp8" in note.policy
-            offloaded = "offload" in note.policy
+        info = self._info(x)
+        info.policy = info.policy or self._policy
+        if info.saved is None and info.policy != "keep" and x.is_floating_point():
+            rounded = info.allows_fp8 and "fp8" in info.policy
+            offloaded = "offload" in info.policy
             if rounded or offloaded:
-                note.store = parked = OffloadedStorage(whole(x), rounded=rounded)
+                info.saved = OffloadedStorage(flat_storage(x), rounded=rounded)
                 if offloaded:
-                    self._leaving[1].append(parked.offload())
-        if note.store is None:
-            note.policy = "keep"
+                    self._copies.append(info.saved.offload())
+        if info.saved is None:
+            info.policy = "keep"
             return x.detach()
-        if "offload" in note.policy:
-            self._shelf.stores.append(weakref.ref(note.store))
-        return SavedView(note.store, x, self._shelf)
+        if "offload" in info.policy:
+            self._prefetch_group.storages.append(weakref.ref(info.saved))
+        return SavedView(info.saved, x, self._prefetch_group)
 
-    def _arguments(self, arguments: Sequence[Any], copy_weights: bool = False) -> Any:
+    def _save_arguments(self, arguments: Sequence[Any], copy_weights: bool = False) -> Any:
+        """Returns `arguments` with each tensor saved under its policy, as an `Argument`."""
+
         def keep(x: Tensor) -> Argument:
             if is_weight(x):
                 return Argument(x.detach().clone() if copy_weights else x, x.requires_grad)
@@ -130,52 +151,57 @@ class SavedTensorManager:
 
         return map_nested(Tensor, keep, arguments)
 
-    def remake_from(self, x: Tensor, remake: Callable[..., Tensor], *arguments: Any) -> None:
-        """Whoever saves `x` will get ``remake(*arguments)`` for it."""
-        self._notes[x.untyped_storage()] = _Note(
-            "recompute", store=Recomputation(remake, self._arguments(arguments)).drop_result(0, x)
-        )
+    def recompute_from(self, x: Tensor, function: Callable[..., Tensor], *arguments: Any) -> None:
+        """Drops `x`: any operation that saves it gets ``function(*arguments)`` in the backward pass instead."""
+        recomputation = Recomputation(function, self._save_arguments(arguments))
+        self._infos[x.untyped_storage()] = _StorageInfo("recompute", saved=recomputation.drop_result(0, x))
 
     def recompute(
         self,
-        call: Callable[..., Any],
+        function: Callable[..., Any],
         arguments: Sequence[Any],
         *,
-        results: bool,
-        quiet: Sequence[nn.Module] = (),
+        drop_results: bool,
+        eval_modules: Sequence[nn.Module] = (),
         copy_weights: bool = False,
     ) -> Any:
-        """Keeps the arguments alone. With `results`, whoever saves one of those gets it from the replay too.
+        """Checkpoints ``function(*arguments)``: saves the arguments, and drops the tensors that the call saves.
 
-        `copy_weights` is for small ones that may be sharded again by the time that a result is wanted.
+        With `drop_results`, later operations that save one of the results get it from the recomputation too.
+        `eval_modules` is as in `Recomputation`. `copy_weights` saves copies of the weights among the arguments; it is
+        for small ones that FSDP may have sharded again by the time that a result is needed.
         """
-        replay = Recomputation(call, self._arguments(arguments, copy_weights), quiet)
+        recomputation = Recomputation(function, self._save_arguments(arguments, copy_weights), eval_modules)
         dropped = WeakIdKeyDictionary()
-        turns = itertools.count()
+        saved_indices = itertools.count()
 
         def pack(x: Tensor) -> Saved:
-            turn = next(turns)
+            saved_index = next(saved_indices)
             storage = x.untyped_storage()
-            if is_weight(x) or storage in self._notes:
+            if is_weight(x) or storage in self._infos:
                 return self._pack(x)
             if storage not in dropped:
-                dropped[storage] = replay.drop_saved(turn, x)
-            return SavedView(dropped[storage], x, self._shelf)
+                dropped[storage] = recomputation.drop_saved(saved_index, x)
+            return SavedView(dropped[storage], x, self._prefetch_group)
 
-        with opened(None), replay.first_pass(), saved_tensors_hooks(pack, unpack):
-            made = call(*arguments)
-        for index, x in enumerate(tensors_in(made) if results else ()):
-            if (storage := x.untyped_storage()) not in self._notes:
-                self._notes[storage] = _Note("recompute", store=dropped.get(storage) or replay.drop_result(index, x))
-        return made
+        with managed_by(None), recomputation.first_pass(), saved_tensors_hooks(pack, unpack):
+            results = function(*arguments)
+        if drop_results:
+            for index, x in enumerate(tensors_in(results)):
+                storage = x.untyped_storage()
+                if storage not in self._infos:
+                    saved = dropped.get(storage) or recomputation.drop_result(index, x)
+                    self._infos[storage] = _StorageInfo("recompute", saved=saved)
+        return results
 
 
-def derived(kind: str, x: Tensor, remake: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Gives `x`, as an activation of `kind` that ``remake(*arguments)`` can make again."""
-    if _open is not None:
-        _open.allow_rounding(x)
-        if (policy := _open.memory.policy(kind)) == "recompute":
-            _open.remake_from(x, remake, *arguments)
+def mark_recomputable(kind: str, x: Tensor, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Returns `x`, marked as an activation of `kind` that ``function(*arguments)`` can compute again."""
+    if _active is not None:
+        _active.allow_fp8(x)
+        policy = _active.memory.policy(kind)
+        if policy == "recompute":
+            _active.recompute_from(x, function, *arguments)
         else:
-            _open.claim(x, policy)
+            _active.claim(x, policy)
     return x

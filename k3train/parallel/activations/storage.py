@@ -1,7 +1,7 @@
-"""What stands in for a saved tensor until the backward pass asks for it.
+"""The objects that autograd holds in place of saved tensors that were rounded, offloaded or dropped.
 
 The unit is a tensor's whole storage. However many operations save it, and through whichever views, it is stored once
-and brought back once. It is freed with the last of those operations.
+and restored once. It is freed with the last of those operations.
 """
 
 from __future__ import annotations
@@ -16,87 +16,95 @@ from k3train.kernels.fp8 import from_fp8, to_fp8
 from k3train.parallel.activations.offload import InFlightCopies, to_device, to_host
 
 
-def whole(x: Tensor) -> Tensor:
-    """All of `x`'s storage, flat and outside the graph."""
+def flat_storage(x: Tensor) -> Tensor:
+    """Returns all of `x`'s storage as a vector, detached from the graph."""
     return x.detach().as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
 
 
 class SavedStorage:
+    """The storage of a saved tensor, in a form from which it can be restored. Once restored, it is in `flat`."""
+
     flat: Tensor | None = None
 
     def prefetch(self) -> None:
-        """Starts whatever need not be waited for."""
+        """Starts the part of the restoration that can run in the background."""
 
-    def fill(self) -> None:
-        """Sets `flat`."""
+    def restore(self) -> None:
+        """Finishes the restoration, and sets `flat`."""
         raise NotImplementedError
 
     def hold(self, flat: Tensor) -> None:
-        """Takes the storage as it is, and lets go of all else."""
+        """Takes `flat` as the restored storage, and frees every other form of it."""
         self.flat = flat
 
 
 class OffloadedStorage(SavedStorage):
-    """In FP8, on the host, or both."""
+    """A storage that is kept in FP8 (if `rounded`), on the host (after `offload`), or both."""
 
     def __init__(self, flat: Tensor, *, rounded: bool) -> None:
         self._length = len(flat)
         self._device = flat.device
         self._rounded = rounded
-        self._parts: Sequence[Tensor] = to_fp8(flat) if rounded else (flat,)
-        self._away = False
-        self._returning: InFlightCopies | None = None
+        self._parts: Sequence[Tensor] = to_fp8(flat) if rounded else (flat,)  # In FP8: values and scales.
+        self._on_host = False
+        self._incoming: InFlightCopies | None = None
 
     def offload(self) -> InFlightCopies:
-        self._parts, leaving = to_host(self._parts)
-        self._away = True
-        return leaving
+        self._parts, copies = to_host(self._parts)
+        self._on_host = True
+        return copies
 
     def prefetch(self) -> None:
-        if self._away:
-            self._away, self._returning = False, to_device(self._parts, self._device)
+        if self._on_host:
+            self._incoming = to_device(self._parts, self._device)
+            self._on_host = False
 
-    def fill(self) -> None:
+    def restore(self) -> None:
         self.prefetch()
-        parts = self._returning.finish() if self._returning else self._parts
+        parts = self._incoming.finish() if self._incoming else self._parts
         self.hold(from_fp8(parts[0], parts[1], self._length) if self._rounded else parts[0])
 
     def hold(self, flat: Tensor) -> None:
         self.flat = flat
         self._parts = ()
-        self._away = False
-        self._returning = None
+        self._on_host = False
+        self._incoming = None
 
 
 class PrefetchGroup:
-    """What one sublayer has offloaded. When the backward pass reaches a shelf, the one before it sets out too."""
+    """One sublayer's offloaded activations. Reaching them in the backward pass prefetches the previous sublayer's."""
 
-    def __init__(self, before: PrefetchGroup | None) -> None:
-        self._before = before if before is None or before.stores else before._before  # type: PrefetchGroup | None
-        self.stores: list[weakref.ref[SavedStorage]] = []
+    def __init__(self, previous: PrefetchGroup | None) -> None:
+        if previous is not None and not previous.storages:
+            previous = previous._previous  # Skip a sublayer that offloaded nothing.
+        self._previous: PrefetchGroup | None = previous
+        self.storages: list[weakref.ref[SavedStorage]] = []
 
-    def reach(self) -> None:
-        for shelf in (self, self._before):
-            while shelf and shelf.stores:
-                if store := shelf.stores.pop()():
-                    store.prefetch()
+    def prefetch(self) -> None:
+        """Starts the copies to the device for this sublayer and the previous one, if they have not begun."""
+        for group in (self, self._previous):
+            while group and group.storages:
+                storage = group.storages.pop()()
+                if storage:
+                    storage.prefetch()
 
 
 class SavedView:
-    """One operation's claim on a store."""
+    """One saved tensor, as a view of a `SavedStorage`."""
 
-    def __init__(self, store: SavedStorage, x: Tensor, shelf: PrefetchGroup) -> None:
-        self._store = store
-        self._shelf = shelf
+    def __init__(self, storage: SavedStorage, x: Tensor, prefetch_group: PrefetchGroup) -> None:
+        self._storage = storage
+        self._prefetch_group = prefetch_group
         self._dtype = x.dtype
         self._layout = (x.shape, x.stride(), x.storage_offset())
 
     def get(self) -> Tensor:
-        self._shelf.reach()
-        if self._store.flat is None:
+        """Returns the tensor, and restores its storage first if no other view has."""
+        self._prefetch_group.prefetch()
+        if self._storage.flat is None:
             with torch.no_grad():
-                self._store.fill()
-        flat = self._store.flat
+                self._storage.restore()
+        flat = self._storage.flat
         assert flat is not None
         return (flat if flat.dtype == self._dtype else flat.view(self._dtype)).as_strided(*self._layout)
 
@@ -105,4 +113,5 @@ Saved = Tensor | SavedView
 
 
 def unpack(saved: Saved) -> Tensor:
+    """The unpack hook for `saved_tensors_hooks`."""
     return saved.get() if isinstance(saved, SavedView) else saved

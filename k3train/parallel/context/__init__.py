@@ -1,1 +1,1 @@
-"""Context parallelism: each rank has two segments of every row, and the token mixers reach across."""
+"""Context parallelism: each rank has two segments of every sequence, and KDA and MLA communicate across ranks."""

@@ -1,6 +1,7 @@
-"""MLA across ranks by DeepSpeed's Ulysses: an all-to-all trades this rank's tokens for some heads of all tokens.
+"""MLA under context parallelism by DeepSpeed's Ulysses.
 
-The one place that uses DeepSpeed's private `_SeqAllToAll`.
+An all-to-all turns all heads of this rank's tokens into some heads of all tokens, and another turns them back. This is
+the one file that uses DeepSpeed's private `_SeqAllToAll`.
 """
 
 from __future__ import annotations
@@ -18,12 +19,12 @@ from k3train.parallel.comm_timer import waits
 from k3train.parallel.context.segments import in_rank_order, in_sequence_order
 from k3train.parallel.group import Group
 
-_TOKENS = 1
-_HEADS = 2
+_TOKEN_DIM = 1
+_HEAD_DIM = 2
 
 
 def import_deepspeed() -> Any:
-    """It takes seconds, so it waits until a layout needs it."""
+    """Imports DeepSpeed. That takes seconds, so it is put off until a layout needs it."""
     import deepspeed
     import deepspeed.sequence.layer
 
@@ -40,27 +41,33 @@ def _all_to_all() -> Any:
 
 
 class Ulysses(InnerAttention):
+    """MLA's attention over a context-parallel `group`, whose size must divide this rank's heads."""
+
     def __init__(self, config: ModelConfig, group: Group) -> None:
         super().__init__(config)
         self._group = group
 
-    def _trade(self, x: Tensor, split: int, join: int) -> Tensor:
+    def _exchange(self, x: Tensor, split: int, join: int) -> Tensor:
+        """Scatters dimension `split` of `x` over the ranks and gathers dimension `join`. Both passes count as waits."""
         self._group.sent_bytes += x.nbytes - x.nbytes // self._group.size
         with waits:
-            traded = _all_to_all()(self._group.process_group, x, split, join, 0)
-        if traded.grad_fn is not None:
-            traded.grad_fn.register_prehook(lambda _: waits.__enter__())
-            traded.grad_fn.register_hook(lambda *_: waits.__exit__())
-        return traded
+            exchanged = _all_to_all()(self._group.process_group, x, split, join, 0)
+        if exchanged.grad_fn is not None:
+            exchanged.grad_fn.register_prehook(lambda _: waits.__enter__())
+            exchanged.grad_fn.register_hook(lambda *_: waits.__exit__())
+        return exchanged
 
     def __call__(
         self, q: Tensor, latent: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None
     ) -> Tensor:
         ranks = self._group.size
         by_segment = (
-            self._trade(x, _HEADS, _TOKENS).unflatten(1, (2 * ranks, -1)) for x in (q, *self.expand(latent, expansion))
+            self._exchange(x, _HEAD_DIM, _TOKEN_DIM).unflatten(1, (2 * ranks, -1))
+            for x in (q, *self.expand(latent, expansion))
         )
         q, k, v = (in_sequence_order(x, ranks).flatten(1, 2) for x in by_segment)
         own_peak = None if peak is None else peak.chunk(ranks)[self._group.rank]
         output = ops.causal_attention(q, k, v, documents, own_peak)
-        return self._trade(in_rank_order(output.unflatten(1, (2 * ranks, -1)), ranks).flatten(1, 2), _TOKENS, _HEADS)
+        return self._exchange(
+            in_rank_order(output.unflatten(1, (2 * ranks, -1)), ranks).flatten(1, 2), _TOKEN_DIM, _HEAD_DIM
+        )

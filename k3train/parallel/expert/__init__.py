@@ -1,1 +1,1 @@
-"""Expert parallelism: each rank has some experts, and tokens travel to them in the latent width."""
+"""Expert parallelism: each rank owns some of the experts, and tokens are sent to them at the latent width."""

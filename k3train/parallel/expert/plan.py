@@ -1,6 +1,6 @@
-"""Which rank computes how many of each expert's token-expert pairs. Tensor arithmetic only, on the device.
+"""Decides how many of each expert's token-expert pairs each rank computes. It runs on the device, without a sync.
 
-Shapes: R ranks, E experts. Rank r is the home of experts r·E/R onward.
+Letters in shapes: R ranks, E experts. Rank r owns (is the *home* of) experts r·E/R to (r + 1)·E/R − 1.
 """
 
 from __future__ import annotations
@@ -10,22 +10,23 @@ from torch import Tensor
 
 
 def overlap(ends_a: Tensor, sizes_a: Tensor, ends_b: Tensor, sizes_b: Tensor) -> Tensor:
-    """The common length of intervals that are given by their ends and sizes."""
+    """Returns the length of the intersection of intervals, each given by its end and its size."""
     return (torch.minimum(ends_a, ends_b) - torch.maximum(ends_a - sizes_a, ends_b - sizes_b)).clamp(min=0)
 
 
 def home_quota(pairs: Tensor, ranks: int) -> Tensor:
-    """[R, E], for `pairs` [E] in the whole group: every expert is computed at home."""
+    """Returns the quota [R, E] in which each expert's `pairs` [E], from the whole group, are computed by its owner."""
     at_home = torch.eye(ranks, dtype=pairs.dtype, device=pairs.device).repeat_interleave(len(pairs) // ranks, 1)
     return at_home * pairs
 
 
 def balanced_quota(pairs: Tensor, ranks: int) -> Tensor:
-    """[R, E] in which every rank has exactly the mean, and takes pairs from one other rank at most (MoonEP).
+    """Returns a quota [R, E] in which every rank computes exactly the mean number of pairs, as in MoonEP.
 
-    Line up the shortfalls of the light ranks, and beside them the excesses of the heavy ones. A light rank is
-    filled whole by the heavy rank at which its shortfall begins. That may leave the donor short in turn, and the
-    next heavy rank fills it. A donor gives its busiest experts first, which keeps the copies few.
+    A rank takes pairs from at most one other rank, its donor. The shortfalls of the underloaded ranks are laid end to
+    end, and so are the excesses of the overloaded ones. An underloaded rank is filled wholly by the overloaded rank
+    within whose excess its shortfall begins. That may leave the donor short in turn, and the next overloaded rank then
+    fills it. A donor gives from its busiest experts first, so that few experts have to be replicated.
     """
     by_home = pairs.view(ranks, -1)
     surplus = by_home.sum(1) - pairs.sum() // ranks

@@ -1,7 +1,7 @@
-"""Copies hot experts to the ranks that help with them.
+"""Temporary replicas of busy experts, on the ranks that take over some of their tokens (``balanced_experts``).
 
-The copies exist only while their layer computes: they are freed after the forward pass and fetched again for the
-backward pass. So all layers and micro-batches share the same spare memory, which one rank's experts bound.
+The replicas exist only while their layer computes: they are freed after the forward pass and fetched again for the
+backward pass. So all layers and micro-batches share the same spare memory, at most the size of one rank's experts.
 """
 
 from __future__ import annotations
@@ -11,34 +11,44 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from k3train.parallel.activations.saved_tensors import open_ledger
+from k3train.parallel.activations.saved_tensors import active_manager
 from k3train.parallel.all_to_all import Transport, start_exchange
 
 
 class ExpertReplicas:
-    """`quota` [R, E], on the host, says how many of each expert's pairs each rank computes."""
+    """One MoE layer's exchange of expert weights, for one micro-batch.
 
-    def __init__(self, quota: Tensor, me: int, transport: Transport, device: torch.device) -> None:
+    `quota` [ranks, E], on the host, says how many of each expert's pairs each rank computes. `experts` has the ids of
+    the other ranks' experts that this rank computes with, and `rows` the number of their pairs.
+    """
+
+    def __init__(self, quota: Tensor, rank: int, transport: Transport, device: torch.device) -> None:
         ranks = len(quota)
-        away = quota.view(ranks, ranks, -1) * (1 - torch.eye(ranks, dtype=quota.dtype))[..., None]  # [taker, home, e]
-        self.borrowed = away[me].flatten().nonzero()[:, 0]
-        self.rows = int(away[me].sum())
-        self._lent = away[:, me].nonzero()[:, 1].to(device, non_blocking=True)
-        self._sizes = away[:, me].count_nonzero(1).tolist(), away[me].count_nonzero(1).tolist()
+        # The pairs that are computed away from their expert's owner: [computing rank, owner, the owner's expert].
+        remote = quota.view(ranks, ranks, -1) * (1 - torch.eye(ranks, dtype=quota.dtype))[..., None]
+        self.experts = remote[rank].flatten().nonzero()[:, 0]
+        self.rows = int(remote[rank].sum())
+        self._sent_experts = remote[:, rank].nonzero()[:, 1].to(device, non_blocking=True)
+        self._send_sizes = remote[:, rank].count_nonzero(1).tolist()
+        self._receive_sizes = remote[rank].count_nonzero(1).tolist()
         self._transport = transport
 
     def start(self, stacks: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        """A copy's gradient returns home by the same exchange."""
-        waits = [self._lend(stack) for stack in stacks]
+        """Starts the exchange for each of `stacks`, and returns a call that waits and gives the replicas.
+
+        A replica's gradient returns to its owner by the same exchange in reverse.
+        """
+        waits = [self._send(stack) for stack in stacks]
 
         def wait() -> list[Tensor]:
             copies = [wait_for_one() for wait_for_one in waits]
-            if ledger := open_ledger():
+            if manager := active_manager():
                 for copy, stack in zip(copies, stacks, strict=True):
-                    ledger.remake_from(copy, lambda stack: self._lend(stack)(), stack)
+                    manager.recompute_from(copy, lambda stack: self._send(stack)(), stack)
             return copies
 
         return wait
 
-    def _lend(self, stack: Tensor) -> Callable[[], Tensor]:
-        return start_exchange(self._transport, stack.index_select(0, self._lent), *self._sizes)
+    def _send(self, stack: Tensor) -> Callable[[], Tensor]:
+        weights = stack.index_select(0, self._sent_experts)
+        return start_exchange(self._transport, weights, self._send_sizes, self._receive_sizes)

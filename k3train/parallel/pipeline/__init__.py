@@ -1,1 +1,1 @@
-"""Pipeline parallelism, of which one stage on one rank is the plain case: gradient accumulation."""
+"""Pipeline parallelism. A pipeline of one stage is plain gradient accumulation, so every run goes through here."""

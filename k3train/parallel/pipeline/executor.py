@@ -1,7 +1,7 @@
-"""Carries out a rank's order of work for one step.
+"""Executes one rank's pipeline schedule for one step: forward and backward passes, sends and receives.
 
-A stage needs every AttnRes block before it. A rank keeps the blocks that its earlier stage had for the same
-micro-batch, so only the rest travel. The gradients of kept blocks stay on the rank in the same way.
+A stage needs every AttnRes block before it. With virtual stages, a rank keeps the blocks that its earlier stage had for
+the same micro-batch, so only the newer ones are sent. The gradients of the kept blocks stay on the rank likewise.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from k3train.parallel.comm_timer import waits
 from k3train.parallel.fsdp import FSDPStage
 from k3train.parallel.group import Group
 from k3train.parallel.pipeline.schedule import PipelineAction
-from k3train.parallel.pipeline.zero_bubble import DeferredWeights, Work
+from k3train.parallel.pipeline.zero_bubble import DeferredWeights, DeferredWork
 from k3train.parallel.stage import MicroBatch, PipelineStage
 
 _Key = tuple[int, int]  # A stage and a micro-batch.
@@ -27,6 +27,8 @@ _Key = tuple[int, int]  # A stage and a micro-batch.
 
 @dataclass(frozen=True)
 class LocalStage:
+    """One of this rank's pipeline stages. It has `deferred` under the zero-bubble schedule."""
+
     module: PipelineStage
     sharding: FSDPStage
     deferred: DeferredWeights | None
@@ -34,8 +36,10 @@ class LocalStage:
 
 @dataclass(frozen=True)
 class _Transfer:
+    """A send or a receive under way, which the schedule's action number `action_index` posted."""
+
     peer: int
-    turn: int
+    action_index: int
     tensors: list[Tensor]
     works: list[Any]
 
@@ -47,7 +51,15 @@ class _Transfer:
 
 
 class PipelineExecutor:
-    """`incoming[s]` is the range of sources that is sent to stage s, each shaped like `empty()`."""
+    """Holds a step's activations and transfers between the actions of its schedule.
+
+    Args:
+        stages: This rank's stages, by their index in the pipeline.
+        incoming: For each stage of the pipeline, the indices of the AttnRes blocks that are sent to it.
+        group: The pipeline-parallel group.
+        micros: The step's micro-batches.
+        new_buffer: Allocates a tensor in which to receive one block or its gradient.
+    """
 
     def __init__(
         self,
@@ -55,45 +67,58 @@ class PipelineExecutor:
         incoming: Sequence[range],
         group: Group,
         micros: Sequence[MicroBatch],
-        empty: Callable[[], Tensor],
+        new_buffer: Callable[[], Tensor],
     ) -> None:
         self._stages = stages
         self._incoming = incoming
         self._group = group
         self._micros = micros
-        self._empty = empty
-        self._turn = 0
+        self._new_buffer = new_buffer
+        self._action_index = 0
         self._sends: list[_Transfer] = []
         self._receives: dict[_Key, _Transfer] = {}
         self._inputs: dict[_Key, list[Tensor]] = {}
         self._outputs: dict[_Key, Sequence[Tensor]] = {}
-        self._to_return: dict[_Key, list[Tensor]] = {}
-        self._kept_gradients: dict[_Key, list[Tensor]] = {}
-        self._weight_work: dict[_Key, Work] = {}
-        self._finished: Counter[int] = Counter()
+        self._input_gradients: dict[_Key, list[Tensor]] = {}
+        self._kept_gradients: dict[_Key, list[Tensor]] = {}  # For a stage, from this rank's next virtual stage.
+        self._weight_work: dict[_Key, DeferredWork] = {}
+        self._backward_passes: Counter[int] = Counter()
 
     def run(self, order: Sequence[PipelineAction]) -> None:
-        for self._turn, action in enumerate(order):
-            getattr(self, f"_{action.kind}")(action.stage, action.micro)
+        """Executes the actions in `order`, and waits for the last sends."""
+        handlers: dict[str, Callable[[int, int], None]] = {
+            "forward": self._forward,
+            "backward": self._backward,
+            "backward_inputs": self._backward_inputs,
+            "backward_weights": self._backward_weights,
+            "send_forward": self._send_forward,
+            "receive_forward": self._receive_forward,
+            "send_backward": self._send_backward,
+            "receive_backward": self._receive_backward,
+        }
+        for index, action in enumerate(order):
+            self._action_index = index
+            handlers[action.kind](action.stage, action.micro)
         for send in self._sends:
             send.wait()
 
     def _forward(self, stage: int, micro: int) -> None:
         kept = self._outputs.get((stage - self._group.size, micro), ())[: self._incoming[stage].start]
-        sources = [*kept, *self._arrived(stage, micro)]
-        self._inputs[stage, micro] = [x.detach().requires_grad_(torch.is_grad_enabled()) for x in sources]
+        residual_blocks = [*kept, *self._wait_for_receive(stage, micro)]
+        self._inputs[stage, micro] = [x.detach().requires_grad_(torch.is_grad_enabled()) for x in residual_blocks]
         self._outputs[stage, micro] = self._stages[stage].module(self._micros[micro], *self._inputs[stage, micro])
 
     def _backward(self, stage: int, micro: int, weights_follow: bool = False) -> None:
+        """Runs a stage's backward pass. With `weights_follow`, most weight gradients are deferred."""
         outputs = self._outputs.pop((stage, micro))
         inputs = self._inputs.pop((stage, micro))
-        gradients: dict[int, Tensor | None] = {0: None}
+        gradients: dict[int, Tensor | None] = {0: None}  # By output. The last stage's only output is the loss.
         if stage + 1 < len(self._incoming):
-            gradients = dict(zip(self._incoming[stage + 1], self._arrived(stage, micro), strict=True))
+            gradients = dict(zip(self._incoming[stage + 1], self._wait_for_receive(stage, micro), strict=True))
             for index, kept in enumerate(self._kept_gradients.pop((stage, micro), ())):
                 sent = gradients.get(index)
                 gradients[index] = kept if sent is None else kept + sent
-        last = not weights_follow and self._is_last(stage)
+        last = not weights_follow and self._count_backward(stage)
         self._stages[stage].sharding.before_backward(last=last, weights_follow=weights_follow)
         torch.autograd.backward([outputs[index] for index in gradients], list(gradients.values()))
 
@@ -102,7 +127,7 @@ class PipelineExecutor:
         if first_sent:
             self._kept_gradients[stage - self._group.size, micro] = d_inputs[:first_sent]
         if stage:
-            self._to_return[stage, micro] = d_inputs[first_sent:]
+            self._input_gradients[stage, micro] = d_inputs[first_sent:]
 
     def _backward_inputs(self, stage: int, micro: int) -> None:
         self._backward(stage, micro, weights_follow=True)
@@ -113,24 +138,27 @@ class PipelineExecutor:
     def _backward_weights(self, stage: int, micro: int) -> None:
         with torch.no_grad():
             work = self._weight_work.pop((stage, micro))
-            self._stages[stage].sharding.add_weight_gradients(work, last=self._is_last(stage))
+            self._stages[stage].sharding.add_weight_gradients(work, last=self._count_backward(stage))
 
-    def _is_last(self, stage: int) -> bool:
-        self._finished[stage] += 1
-        return self._finished[stage] == len(self._micros)
+    def _count_backward(self, stage: int) -> bool:
+        """Counts one finished backward pass of `stage`, and returns whether it is the step's last."""
+        self._backward_passes[stage] += 1
+        return self._backward_passes[stage] == len(self._micros)
 
     def _send_forward(self, stage: int, micro: int) -> None:
         self._send(stage + 1, self._outputs[stage, micro][self._incoming[stage + 1].start :])
 
     def _send_backward(self, stage: int, micro: int) -> None:
-        self._send(stage - 1, self._to_return.pop((stage, micro)))
+        self._send(stage - 1, self._input_gradients.pop((stage, micro)))
 
     def _receive_forward(self, stage: int, micro: int) -> None:
-        self._receives[stage, micro] = self._post(dist.irecv, stage - 1, [self._empty() for _ in self._incoming[stage]])
+        self._receives[stage, micro] = self._post(
+            dist.irecv, stage - 1, [self._new_buffer() for _ in self._incoming[stage]]
+        )
 
     def _receive_backward(self, stage: int, micro: int) -> None:
         self._receives[stage, micro] = self._post(
-            dist.irecv, stage + 1, [self._empty() for _ in self._incoming[stage + 1]]
+            dist.irecv, stage + 1, [self._new_buffer() for _ in self._incoming[stage + 1]]
         )
 
     def _send(self, to_stage: int, tensors: Sequence[Tensor]) -> None:
@@ -138,17 +166,19 @@ class PipelineExecutor:
         self._sends.append(self._post(dist.isend, to_stage, [x.detach().contiguous() for x in tensors]))
 
     def _post(self, operation: Any, stage: int, tensors: list[Tensor]) -> _Transfer:
+        """Starts `dist.isend` or `dist.irecv` of `tensors` with the rank that has `stage`."""
         peer = self._group.ranks[stage % self._group.size]
         works = dist.batch_isend_irecv([dist.P2POp(operation, x, peer, self._group.process_group) for x in tensors])
-        return _Transfer(peer, self._turn, tensors, works)
+        return _Transfer(peer, self._action_index, tensors, works)
 
-    def _arrived(self, stage: int, micro: int) -> list[Tensor]:
+    def _wait_for_receive(self, stage: int, micro: int) -> list[Tensor]:
+        """Returns the tensors that were sent for this pass, if any, and frees the sends that must be done by then."""
         receive = self._receives.pop((stage, micro), None)
         if receive is None:
             return []
         tensors = receive.wait()
-        # Both ranks post their transfers in one order. So the peer has asked for all that was sent to it before.
-        for send in [s for s in self._sends if s.peer == receive.peer and s.turn < receive.turn]:
+        # Both ranks post their transfers in the same order, so the peer has already posted receives for earlier sends.
+        for send in [s for s in self._sends if s.peer == receive.peer and s.action_index < receive.action_index]:
             send.wait()
             self._sends = [other for other in self._sends if other is not send]
         return tensors

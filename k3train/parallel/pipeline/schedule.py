@@ -1,8 +1,9 @@
-"""The order of a rank's work in a step, from `torch.distributed.pipelining`.
+"""The order of a rank's pipeline actions in a step, from the schedules of `torch.distributed.pipelining`.
 
-The one place that reads that package's private actions. Its schedules order the compute and place the sends and
-receives so that no pair of ranks can deadlock. Its stages are not used: they keep a receive buffer for every
-micro-batch of the step and a whole stage's gradients unsharded, and cannot share blocks between virtual stages.
+This is the one file that reads that package's private actions. Its schedules order the compute, and place the sends and
+receives so that no pair of ranks can deadlock. Its `PipelineStage` is not used: that keeps a receive buffer for every
+micro-batch of the step and a whole stage's gradients unsharded, and cannot share AttnRes blocks between virtual stages.
+`executor.py` takes its place.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import functools
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+# Our name for each of torch's actions. The rest are for FSDP, which `FSDPStage` drives itself.
 _KINDS = {
     "FORWARD": "forward",
     "FULL_BACKWARD": "backward",
@@ -24,13 +26,16 @@ _KINDS = {
 
 
 class PipelineAction(NamedTuple):
-    kind: str
-    stage: int
-    micro: int
+    """One action of a schedule."""
+
+    kind: str  # A value of `_KINDS`.
+    stage: int  # In the whole pipeline. Rank r has stages r, r + pp, and so on.
+    micro: int  # The micro-batch.
 
 
 @functools.lru_cache(maxsize=8)
 def training_order(name: str, rank: int, ranks: int, virtual_stages: int, micro_batches: int) -> list[PipelineAction]:
+    """Returns one pipeline rank's actions for a training step, under the schedule `name`."""
     if ranks == 1:
         return [PipelineAction(kind, 0, micro) for micro in range(micro_batches) for kind in ("forward", "backward")]
     from torch.distributed.pipelining import schedules
@@ -59,19 +64,25 @@ def training_order(name: str, rank: int, ranks: int, virtual_stages: int, micro_
 
 
 def _one_f_one_b(rank: int, ranks: int, micro_batches: int) -> list[str]:
-    """Each rank runs as many forward passes ahead as there are ranks after it."""
+    """Returns 1F1B in torch's notation. A rank runs as many forward passes ahead as there are ranks after it."""
     ahead = ranks - 1 - rank
     order = []
     for tick in range(micro_batches + ahead):
-        order += [f"{rank}F{tick}"] * (tick < micro_batches) + [f"{rank}B{tick - ahead}"] * (tick >= ahead)
+        if tick < micro_batches:
+            order.append(f"{rank}F{tick}")
+        if tick >= ahead:
+            order.append(f"{rank}B{tick - ahead}")
     return order
 
 
 def evaluation_order(rank: int, ranks: int, virtual_stages: int) -> list[PipelineAction]:
-    """One micro-batch, forward only."""
+    """Returns one pipeline rank's actions for the forward pass of one micro-batch."""
     total = ranks * virtual_stages
     order = []
     for stage in range(rank, total, ranks):
-        kinds = ["receive_forward"] * (stage > 0) + ["forward"] + ["send_forward"] * (stage < total - 1)
-        order += [PipelineAction(kind, stage, 0) for kind in kinds]
+        if stage > 0:
+            order.append(PipelineAction("receive_forward", stage, 0))
+        order.append(PipelineAction("forward", stage, 0))
+        if stage < total - 1:
+            order.append(PipelineAction("send_forward", stage, 0))
     return order

@@ -1,4 +1,4 @@
-"""Splits a backward pass for the zero-bubble schedule: weight gradients wait, while input gradients move on."""
+"""Splits the backward pass for the zero-bubble schedule: input gradients come first, and weight gradients later."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from k3train.kernels.reference.experts import grouped_linear, grouped_weight_gra
 from k3train.model.layers import Linear
 from k3train.model.moe import Experts
 
-Work = dict[nn.Module, list[Callable[[], None]]]
+# For each module, the calls that add its deferred weight gradients.
+DeferredWork = dict[nn.Module, list[Callable[[], None]]]
 
 
 def _linear_weight_gradient(x: Tensor, d_y: Tensor) -> Tensor:
@@ -22,21 +23,23 @@ def _linear_weight_gradient(x: Tensor, d_y: Tensor) -> Tensor:
 
 
 class DeferredWeights:
+    """Replaces the matmuls of a model's linear layers and experts by ones that queue their weight gradients."""
+
     def __init__(self, model: nn.Module) -> None:
-        self._queue: Work = {}
+        self._queue: DeferredWork = {}
         for module in model.modules():
             if isinstance(module, Linear):
-                module.product = partial(self._product, module, linear, _linear_weight_gradient)
+                module.matmul = partial(self._matmul, module, linear, _linear_weight_gradient)
             elif isinstance(module, Experts):
-                module.product = partial(self._product, module, grouped_linear, grouped_weight_gradient)
+                module.matmul = partial(self._matmul, module, grouped_linear, grouped_weight_gradient)
 
-    def take(self) -> Work:
-        """What the backward passes since the last call left to do."""
+    def take(self) -> DeferredWork:
+        """Returns and forgets the work that backward passes have queued since the last call."""
         queue = self._queue
         self._queue = {}
         return queue
 
-    def _product(
+    def _matmul(
         self,
         module: nn.Module,
         forward: Callable[..., Tensor],
@@ -45,10 +48,10 @@ class DeferredWeights:
         weight: Tensor,
         *rest: Tensor,
     ) -> Tensor:
-        # A borrowed expert is no parameter: its gradient has to travel home within the backward pass.
-        if not (
-            torch.is_grad_enabled() and x.requires_grad and weight.requires_grad and isinstance(weight, nn.Parameter)
-        ):
+        """Returns ``forward(x, weight, *rest)``, whose backward pass queues ``gradient(x, d_y, *rest)``."""
+        needs_both_gradients = torch.is_grad_enabled() and x.requires_grad and weight.requires_grad
+        # A replica of another rank's expert is no parameter: its gradient must be sent back within the backward pass.
+        if not (needs_both_gradients and isinstance(weight, nn.Parameter)):
             return forward(x, weight, *rest)
 
         def accumulate(x: Tensor, d_y: Tensor) -> None:
@@ -60,11 +63,11 @@ class DeferredWeights:
 
         # Still a parameter, so that no memory policy takes it for an activation.
         constant = nn.Parameter(weight.detach(), requires_grad=False)
-        return _Deferring.apply(forward(x, constant, *rest), x.detach(), defer)
+        return _DeferWeightGradient.apply(forward(x, constant, *rest), x.detach(), defer)
 
 
-class _Deferring(torch.autograd.Function):
-    """Passes `y` on. `x` is saved like any activation, under its memory policy."""
+class _DeferWeightGradient(torch.autograd.Function):
+    """The identity on `y`, whose backward pass calls ``defer(x, d_y)``. `x` is saved under its memory policy."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, defer: Callable[[Tensor, Tensor], None]) -> Tensor:

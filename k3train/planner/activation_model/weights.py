@@ -1,4 +1,8 @@
-"""The weights of one rank, in the units in which FSDP gathers and reduces them. It follows `parallel/sharding.py`."""
+"""The planner's view of one rank's weights, in the units in which FSDP gathers and reduces them.
+
+The weights come from `k3train.config.parameters`. Their sharding follows `parallel/sharding.py`, and the units follow
+`parallel/fsdp.py`.
+"""
 
 from __future__ import annotations
 
@@ -9,27 +13,28 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from k3train.config import Config, ModelConfig, VisionConfig
+from k3train.config import Config, ModelConfig
+from k3train.config.parameters import ParameterSpec, Split, parameter_specs
+
+# `PlannedWeight.cut` for each way to split a parameter.
+_CUTS = {Split.NONE: "", Split.OUTPUTS: "rows", Split.INPUTS: "columns", Split.EXPERTS: "experts"}
 
 
 class PlannedWeight(NamedTuple):
-    """As the tensor or expert cut leaves it. `block` is the rows of Muon's unit, and 0 means AdamW.
-
-    A stack of experts is given as the matrix whose rows FSDP shards; `matrix` then has each expert's own shape.
-    """
+    """One rank's part of a weight under tensor or expert parallelism, flattened to a matrix whose rows FSDP shards."""
 
     rows: int
     columns: int = 1
-    block: int = 0
-    cut: str = ""  # "rows" or "columns" over the tensor ranks, or "experts".
-    matrix: tuple[int, int] | None = None
+    block: int = 0  # The rows that Muon treats together: a head, an expert or the whole matrix. 0 means AdamW.
+    cut: str = ""  # "rows" or "columns" over the tensor-parallel ranks, "experts", or "" if it is replicated.
+    matrix: tuple[int, int] | None = None  # For a stack of experts, the shape of one expert.
 
 
-Weights = dict[str, PlannedWeight]  # By name, without its ".weight".
+Specs = dict[str, ParameterSpec]  # By name within a module, without its ".weight".
 
 
 class Sharding(NamedTuple):
-    """How many ranks share a unit's master weights, and how many such sets there are."""
+    """The number of ranks over which a unit's master weights are sharded, and the number of such groups."""
 
     shards: int = 1
     replicas: int = 1
@@ -37,17 +42,20 @@ class Sharding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """Sizes are in values, with the padding that lets every shard be the same size."""
+    """The weights that FSDP gathers and reduces together.
 
-    kind: str
-    weights: tuple[PlannedWeight, ...]  # Those that are trained.
-    frozen: frozenset[str]  # The last parts of the names of the others.
+    Sizes count values on one tensor- or expert-parallel rank, with the padding that makes all FSDP shards equal.
+    """
+
+    kind: str  # "table" (the embedding or the head), "vision", "layer", "core", "experts", "readout" or "mtp".
+    weights: tuple[PlannedWeight, ...]  # The trained weights.
+    frozen: frozenset[str]  # The last parts of the frozen weights' names.
     sharding: Sharding
-    width: int  # The bytes of a value in the passes.
-    whole: int
-    trained: int
-    muon: int  # The part of `trained` that has one tensor of optimizer state. The rest has two.
-    by_rows: bool  # A stack of experts that is sharded within each expert takes a copy to put in order.
+    width: int  # Bytes per value in the forward and backward passes.
+    whole: int  # The size of all its weights, gathered.
+    trained: int  # The part of `whole` that is not frozen.
+    muon: int  # The part of `trained` that has one tensor of optimizer state. AdamW's part has two.
+    by_rows: bool  # Whether FSDP shards each expert's rows. Gathering then needs a copy, to put them in order.
 
     @property
     def shard(self) -> int:
@@ -58,193 +66,161 @@ class Unit:
         return self.trained // self.sharding.shards
 
 
-def _under(prefix: str, weights: Weights) -> Weights:
-    return {prefix + name: weight for name, weight in weights.items()}
-
-
-def _whole(rows: int, columns: int) -> PlannedWeight:
-    return PlannedWeight(rows, columns, rows)
-
-
-def _feed_forward(m: ModelConfig, width: int, tp: int) -> Weights:
-    up = PlannedWeight(width // tp, m.hidden_size, width, "rows")
-    down = PlannedWeight(m.hidden_size, width // tp, m.hidden_size, "columns")
-    return {"gate_proj": up, "up_proj": up, "down_proj": down}
-
-
-def _kda(m: ModelConfig, tp: int) -> Weights:
-    d = m.hidden_size
-    heads = m.kda_num_heads // tp
-    size = m.kda_head_dim
-    return {f"{name}_proj": PlannedWeight(heads * size, d, size, "rows") for name in "qkvg"} | {
-        "f_a_proj": _whole(size, d),
-        "f_b_proj": PlannedWeight(heads * size, size, size, "rows"),
-        "b_proj": PlannedWeight(heads, d, 0, "rows"),
-        "o_proj": PlannedWeight(d, heads * size, d, "columns"),
-    }
-
-
-def _core(m: ModelConfig, tp: int) -> Weights:
-    heads = m.kda_num_heads // tp
-    size = m.kda_head_dim
-    taps = {f"{name}_conv1d": PlannedWeight(heads * size, m.short_conv_kernel_size, 0, "rows") for name in "qkv"}
-    gates = {"dt_bias": PlannedWeight(heads * size, 1, 0, "rows"), "A_log": PlannedWeight(heads, 1, 0, "rows")}
-    return _under("self_attn.core.", taps | gates | {"o_norm": PlannedWeight(size)})
-
-
-def _mla(m: ModelConfig, tp: int) -> Weights:
-    d = m.hidden_size
-    heads = m.num_attention_heads // tp
-    query = m.qk_nope_head_dim + m.qk_rope_head_dim
-    key_value = m.qk_nope_head_dim + m.v_head_dim
+@functools.lru_cache(maxsize=256)
+def _specs_under(model: ModelConfig, prefix: str) -> Specs:
+    """Returns the parameters, without buffers, whose names begin with `prefix`."""
     return {
-        "q_a_proj": _whole(m.q_lora_rank, d),
-        "q_a_layernorm": PlannedWeight(m.q_lora_rank),
-        "q_b_proj": PlannedWeight(heads * query, m.q_lora_rank, query, "rows"),
-        "kv_a_proj_with_mqa": _whole(m.kv_lora_rank + m.qk_rope_head_dim, d),
-        "kv_a_layernorm": PlannedWeight(m.kv_lora_rank),
-        "kv_b_proj": PlannedWeight(heads * key_value, m.kv_lora_rank, key_value, "rows"),
-        "g_proj": PlannedWeight(heads * m.v_head_dim, d, m.v_head_dim, "rows"),
-        "o_proj": PlannedWeight(d, heads * m.v_head_dim, d, "columns"),
+        name.removeprefix(prefix).removesuffix(".weight"): spec
+        for name, spec in parameter_specs(model).items()
+        if name.startswith(prefix) and not spec.is_buffer
     }
 
 
-def _layer(m: ModelConfig, mla: bool, dense: bool, tp: int) -> Weights:
-    d = m.hidden_size
-    latent = m.routed_expert_hidden_size
-    norms = ("self_attention_res_norm", "input_layernorm", "mlp_res_norm", "post_attention_layernorm")
-    weights = dict.fromkeys(norms, PlannedWeight(d)) | dict.fromkeys(
-        ("self_attention_res_proj", "mlp_res_proj"), PlannedWeight(1, d)
-    )
-    weights |= _under("self_attn.", (_mla if mla else _kda)(m, tp))
-    if dense:
-        return weights | _under("mlp.", _feed_forward(m, m.intermediate_size, tp))
-    routing = {"gate": _whole(m.num_experts, d), "routed_expert_norm": PlannedWeight(latent)}
-    routing |= {"routed_expert_down_proj": _whole(latent, d), "routed_expert_up_proj": _whole(d, latent)}
-    shared = _under("shared_experts.", _feed_forward(m, m.num_shared_experts * m.moe_intermediate_size, tp))
-    return weights | _under("block_sparse_moe.", routing | shared)
+def _dense_weight(spec: ParameterSpec, tp: int) -> PlannedWeight:
+    rows = spec.shape[0]
+    columns = math.prod(spec.shape[1:])
+    if spec.split is Split.OUTPUTS:
+        rows //= tp
+    elif spec.split is Split.INPUTS:
+        columns //= tp
+    return PlannedWeight(rows, columns, sum(spec.muon_blocks or ()), _CUTS[spec.split])
 
 
-def _experts(m: ModelConfig, ep: int, shards: int) -> Weights:
-    count = m.num_experts // ep
-    up = (m.moe_intermediate_size, m.routed_expert_hidden_size)
-    stacks = {}
-    for name, (rows, columns) in {"w1": up, "w2": up[::-1], "w3": up}.items():
-        by_rows = count % shards and rows % shards == 0
-        shape = (rows, count * columns, rows) if by_rows else (count, rows * columns, 1)
-        stacks[name] = PlannedWeight(*shape, "experts", (rows, columns))
-    return _under("block_sparse_moe.experts.", stacks)
-
-
-def _vision(v: VisionConfig, text_width: int) -> Weights:
-    d = v.hidden_size
-    inner = v.intermediate_size
-    merged = 4 * v.hidden_size
-    block = {
-        "norm0": PlannedWeight(d),
-        "wqkv": PlannedWeight(3 * v.qkv_hidden_size, d),
-        "wo": PlannedWeight(d, v.qkv_hidden_size),
-    }
-    block |= {"norm1": PlannedWeight(d), "fc0": PlannedWeight(inner, d), "fc1": PlannedWeight(d, inner)}
-    return {f"blocks.{n}.{name}": weight for n in range(v.num_hidden_layers) for name, weight in block.items()} | {
-        "patch_proj": PlannedWeight(d, 3 * 14 * 14),
-        "pos_emb": PlannedWeight(v.pos_emb_height, v.pos_emb_width * d),
-        "final_layernorm": PlannedWeight(d),
-        "merge_proj": PlannedWeight(merged, merged),
-        "text_proj": PlannedWeight(text_width, merged),
-        "post_norm": PlannedWeight(text_width),
-    }
+def _expert_stack(spec: ParameterSpec, ep: int, shards: int) -> PlannedWeight:
+    all_experts, rows, columns = spec.shape
+    experts = all_experts // ep
+    if experts % shards and rows % shards == 0:  # FSDP shards the rows of each expert.
+        return PlannedWeight(rows, experts * columns, rows, _CUTS[spec.split], (rows, columns))
+    return PlannedWeight(experts, rows * columns, 1, _CUTS[spec.split], (rows, columns))
 
 
 class LayerUnits(NamedTuple):
-    """In float32, KDA's small weights have no unit of their own."""
+    """The units of one decoder layer."""
 
     own: Unit
-    core: Unit | None
+    core: Unit | None  # KDA's float32 weights, if the rest of the layer computes in a lower precision.
     experts: Unit | None
 
 
 class Units:
-    """A model's units under one layout. Those that are alike are one object."""
+    """A model's FSDP units under one layout. Layers that are alike share their `Unit` objects.
+
+    `width` is the bytes per value of ``train.dtype``, and `frozen` has the names of the frozen tensors.
+    """
 
     def __init__(
-        self, m: ModelConfig, width: int, tp: int, ep: int, dense: Sharding, expert: Sharding, frozen: frozenset[str]
+        self,
+        model: ModelConfig,
+        width: int,
+        tp: int,
+        ep: int,
+        dense: Sharding,
+        expert: Sharding,
+        frozen: frozenset[str],
     ) -> None:
-        self._model = m
+        self._model = model
         self._width = width
         self._tp = tp
         self._ep = ep
         self._dense = dense
         self._expert = expert
         self._frozen = {name.removesuffix(".weight") for name in frozen}
-        self._alike: dict[object, LayerUnits] = {}
-        d = m.hidden_size
-        mla = m.mla_layers
+        self._layers_by_kind: dict[object, LayerUnits] = {}
+        mla_layers = model.mla_layers
         self.layers = [
-            self._layer(f"layers.{n}.", n in mla, n < m.first_k_dense_replace) for n in range(m.num_hidden_layers)
+            self._layer(f"layers.{index}.", mla=index in mla_layers, dense=index < model.first_k_dense_replace)
+            for index in range(model.num_hidden_layers)
         ]
-        table = PlannedWeight(m.vocab_size // tp, d, 0, "rows")
-        self.embedding, self.head = (self._unit("table", "", {name: table}) for name in ("embed_tokens", "lm_head"))
-        readout = {
-            "output_attn_res_norm": PlannedWeight(d),
-            "output_attn_res_proj": PlannedWeight(1, d),
-            "norm": PlannedWeight(d),
-        }
-        self.readout, self.mtp_readout = (self._unit("readout", at, readout) for at in ("readout.", "mtp.readout."))
-        self.vision = self._unit("vision", "vision.", _vision(m.vision, d)) if m.vision else None
-        joining = {"feature_norm": PlannedWeight(d), "embedding_norm": PlannedWeight(d), "input_proj": _whole(d, 2 * d)}
-        joining |= {"feature_proj": _whole(d, len(m.draft_blocks) * d)} if m.draft_blocks else {}
-        self.mtp = self._unit("mtp", "mtp.", joining)
-        self.mtp_layer = self._layer("mtp.layer.", True, False)
-        self.everything = Counter(self.of_stage(range(m.num_hidden_layers)))
+        specs = parameter_specs(model)
+        self.embedding = self._unit("table", "", {"embed_tokens": specs["embed_tokens.weight"]})
+        self.head = self._unit("table", "", {"lm_head": specs["lm_head.weight"]})
+        self.readout = self._unit("readout", "readout.", _specs_under(model, "readout."))
+        self.vision = self._unit("vision", "vision.", _specs_under(model, "vision.")) if model.vision else None
 
-    def _unit(self, kind: str, prefix: str, weights: Weights) -> Unit:
-        sharding = self._expert if kind == "experts" else self._dense
-        trained = tuple(weight for name, weight in weights.items() if prefix + name not in self._frozen)
-        frozen = frozenset(name.rpartition(".")[2] for name in weights if prefix + name in self._frozen)
-        frozen -= {name.rpartition(".")[2] for name in weights if prefix + name not in self._frozen}
+        # These exist even for a model without an MTP layer, which `of_stage` then leaves out.
+        with_mtp = model.model_copy(update={"num_nextn_predict_layers": 1})
+        mtp_inputs = {name: spec for name, spec in _specs_under(with_mtp, "mtp.").items() if "." not in name}
+        self.mtp = self._unit("mtp", "mtp.", mtp_inputs)
+        self.mtp_layer = self._layer("mtp.layer.", mla=True, dense=False, model=with_mtp)
+        self.mtp_readout = self._unit("readout", "mtp.readout.", _specs_under(with_mtp, "mtp.readout."))
+        self.everything = Counter(self.of_stage(range(model.num_hidden_layers)))
 
-        def padded(some: Iterable[PlannedWeight]) -> int:
+    def _unit(self, kind: str, prefix: str, specs: Specs) -> Unit:
+        """Builds the unit of `specs`, whose full names begin with `prefix`."""
+        if kind == "experts":
+            sharding = self._expert
+            weights = {name: _expert_stack(spec, self._ep, sharding.shards) for name, spec in specs.items()}
+        else:
+            sharding = self._dense
+            weights = {name: _dense_weight(spec, self._tp) for name, spec in specs.items()}
+        trained = {name: weight for name, weight in weights.items() if prefix + name not in self._frozen}
+        frozen = _last_parts(weights) - _last_parts(trained)
+
+        def padded_size(some: Iterable[PlannedWeight]) -> int:
             return sum(-(-weight.rows // sharding.shards) * sharding.shards * weight.columns for weight in some)
 
-        sizes = padded(weights.values()), padded(trained), padded(weight for weight in trained if weight.block)
-        by_rows = kind == "experts" and any(weight.block > 1 for weight in weights.values())
-        return Unit(kind, trained, frozen, sharding, 4 if kind == "core" else self._width, *sizes, by_rows)
+        return Unit(
+            kind=kind,
+            weights=tuple(trained.values()),
+            frozen=frozen,
+            sharding=sharding,
+            width=4 if kind == "core" else self._width,
+            whole=padded_size(weights.values()),
+            trained=padded_size(trained.values()),
+            muon=padded_size(weight for weight in trained.values() if weight.block),
+            by_rows=kind == "experts" and any(weight.block > 1 for weight in weights.values()),
+        )
 
-    def _layer(self, prefix: str, mla: bool, dense: bool) -> LayerUnits:
-        key = mla, dense, frozenset(name.removeprefix(prefix) for name in self._frozen if name.startswith(prefix))
-        if key not in self._alike:
-            m = self._model
-            apart = self._width < 4 and not mla
-            core = {} if mla else _core(m, self._tp)
-            self._alike[key] = LayerUnits(
-                self._unit("layer", prefix, _layer(m, mla, dense, self._tp) | ({} if apart else core)),
-                self._unit("core", prefix, core) if apart else None,
-                None if dense else self._unit("experts", prefix, _experts(m, self._ep, self._expert.shards)),
+    def _layer(self, prefix: str, *, mla: bool, dense: bool, model: ModelConfig | None = None) -> LayerUnits:
+        frozen = frozenset(name.removeprefix(prefix) for name in self._frozen if name.startswith(prefix))
+        key = (mla, dense, frozen)
+        if key not in self._layers_by_kind:
+            own: Specs = {}
+            core: Specs = {}
+            experts: Specs = {}
+            for name, spec in _specs_under(model or self._model, prefix).items():
+                if spec.is_expert_stack:
+                    experts[name] = spec
+                elif spec.float32 and self._width < 4:
+                    core[name] = spec
+                else:
+                    own[name] = spec
+            self._layers_by_kind[key] = LayerUnits(
+                own=self._unit("layer", prefix, own),
+                core=self._unit("core", prefix, core) if core else None,
+                experts=self._unit("experts", prefix, experts) if experts else None,
             )
-        return self._alike[key]
+        return self._layers_by_kind[key]
 
     def of_stage(self, layers: range) -> list[Unit]:
+        """Returns the units of the pipeline stage with these layers, in the order of the forward pass."""
         units: list[Unit | None] = [self.embedding, self.vision] if layers.start == 0 else []
         units += [unit for index in layers for unit in self.layers[index]]
         if layers.stop == len(self.layers):
             units += [self.readout, self.head]
-            units += [self.mtp, *self.mtp_layer, self.mtp_readout] * self._model.num_nextn_predict_layers
-        return list(filter(None, units))
+            if self._model.num_nextn_predict_layers:
+                units += [self.mtp, *self.mtp_layer, self.mtp_readout]
+        return [unit for unit in units if unit is not None]
+
+
+def _last_parts(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(name.rpartition(".")[2] for name in names)
 
 
 units_for = functools.lru_cache(maxsize=1024)(Units)
 
 
 def value_bytes(config: Config) -> int:
+    """Returns the size of one value in the forward and backward passes."""
     return 2 if config.train.dtype == "bfloat16" else 4
 
 
 def units_of(config: Config) -> Units:
-    p = config.parallel
-    holders = (p.dp or 1) * p.cp
-    expert_holders = holders * p.tp // p.ep
-    expert_replicas = math.gcd(p.replicas, expert_holders)
-    dense = Sharding(holders // p.replicas, p.replicas)
+    """Returns the units of a run's model under its layout."""
+    parallel = config.parallel
+    dense_holders = (parallel.dp or 1) * parallel.cp
+    expert_holders = dense_holders * parallel.tp // parallel.ep
+    expert_replicas = math.gcd(parallel.replicas, expert_holders)
+    dense = Sharding(dense_holders // parallel.replicas, parallel.replicas)
     expert = Sharding(expert_holders // expert_replicas, expert_replicas)
-    return units_for(config.model, value_bytes(config), p.tp, p.ep, dense, expert, config.frozen)
+    return units_for(config.model, value_bytes(config), parallel.tp, parallel.ep, dense, expert, config.frozen)

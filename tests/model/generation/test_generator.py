@@ -44,7 +44,7 @@ def finish(generator):
 
 @pytest.mark.parametrize("case", ["a", "b", "c"])
 def test_token_by_token_alone_and_in_a_mixed_batch(case, monkeypatch):
-    monkeypatch.setattr(cached_layers, "_MOST_SCORES", 1)
+    monkeypatch.setattr(cached_layers, "_MAX_SCORES", 1)
     model = model_of(case)
     expected = golden(case)
     logits = {}
@@ -146,7 +146,7 @@ def test_generate_answers_in_the_form_of_its_input():
     assert not twins[0].equal(twins[1]) and twins[1].equal(k3train.generate(model, ids[0], 6, 2.0, seed=8))
 
 
-def test_generate_shares_pictures_among_rows():
+def test_generate_shares_images_among_rows():
     model = model_of("c")
     expected = golden("c")
     media = {name: expected[name] for name in ("pixel_values", "grid_thws")}

@@ -38,9 +38,9 @@ def scripted(monkeypatch):
     propose = Drafter.propose
 
     def script(truths, wrong):
-        def scripted_propose(drafter, places):
-            proposal = propose(drafter, places)
-            for row, sequence in enumerate(places):
+        def scripted_propose(drafter, entries):
+            proposal = propose(drafter, entries)
+            for row, sequence in enumerate(entries):
                 truth = next(t.tokens for t in truths if t.prompt == sequence.prompt)[len(sequence.tokens) :]
                 mistake = wrong(sequence)
                 for step, (tokens, token) in enumerate(zip(proposal._tokens, truth, strict=False)):
@@ -58,7 +58,7 @@ def test_greedy_tokens_are_plain_decodings_with_a_rejection_at_every_position(qa
     truths = plain(qat)
     gains = set()
     passes = []
-    scripted(truths, lambda sequence: (sequence._verified[0] + len(sequence.prompt)) % 8)
+    scripted(truths, lambda sequence: (sequence._verified.passes + len(sequence.prompt)) % 8)
     generator = Generator(model, draft_tokens=7, max_batch=2, chunk=24)
     sequences = [generator.add(prompt, max_new_tokens=37) for prompt in PROMPTS]
     with model.layers["0"].register_forward_hook(lambda *_: passes.append(1)):
@@ -120,7 +120,7 @@ def test_real_drafts_give_the_same_tokens_and_a_tuned_one_in_fewer_passes():
     assert lengths[0] > 2 and max(lengths[1:]) < 1.2
 
 
-def test_pictures_reach_the_model_and_the_draft():
+def test_images_reach_the_model_and_the_draft():
     source = k3train.load_model(GOLDEN / "c")
     expected = golden("c")
     model = new_model(f"model.pretrained={GOLDEN / 'c'}", "draft.tune=true")
@@ -140,7 +140,7 @@ def test_sampled_tokens_have_the_models_distribution(temperature, top_k):
         generator.add([0], max_new_tokens=4, temperature=temperature, top_k=top_k, seed=seed) for seed in range(draws)
     ]
     finish(generator)
-    assert {sequence._verified[0] for sequence in sequences} == {1, 2, 3}
+    assert {sequence._verified.passes for sequence in sequences} == {1, 2, 3}
 
     outcomes = torch.tensor(list(itertools.product(range(3), repeat=4)))
     with torch.no_grad():

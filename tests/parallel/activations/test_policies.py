@@ -1,13 +1,18 @@
-"""Memory policies change what waits on the device, and nothing else."""
+"""Memory policies change which activations stay on the device, and nothing else."""
 
 import pytest
 import torch
 
-from k3train.config.memory import KINDS
+from k3train.config.memory import KINDS, MemoryConfig
 from k3train.config.parallel_checks import world_size
+from k3train.kernels.documents import Documents
+from k3train.kernels.registry import ops
+from k3train.model.kda import KDA
 from k3train.model.moe import Router
+from k3train.parallel.activations.policies import MemoryPolicy, apply_memory_policy
 from tests.support.activations import with_memory
 from tests.support.layouts import VARIANTS, configured, has_pipeline
+from tests.support.numerics import new_model
 from tests.support.ranks import new_trainer, on_ranks
 
 # They have every kind of activation, and one of them begins within an AttnRes block.
@@ -21,7 +26,7 @@ EXACT = [
     f"{SUBLAYERS} elementwise=recompute activations=offload",
     "elementwise=recompute",
 ]
-# The stated errors. A layer that is replayed from rounded inputs carries their error through all of itself.
+# The stated errors. A layer that is recomputed from rounded inputs carries their error through all of itself.
 ROUNDED = {"activations=fp8_offload elementwise=recompute": 0.1, "activations=fp8 residuals=recompute": 0.2}
 
 
@@ -53,6 +58,39 @@ def compare(config, exact, rounded):
 def check(config, exact, rounded):
     for errors in on_ranks(world_size(config), compare, config, exact, rounded):
         assert all(0 < error < limit for error, limit in zip(errors, rounded.values(), strict=True)), errors
+
+
+class DoubledKDA(KDA):
+    def forward(self, x, documents):
+        return 2 * super().forward(x, documents)
+
+
+def run_both_passes(layer, memory):
+    policy = MemoryPolicy(memory)
+    apply_memory_policy(layer, policy)
+    documents = Documents.from_cu_seqlens(None, 1, 8, torch.device("cpu"))
+    policy.run_stage(layer, torch.randn(1, 8, 64, requires_grad=True), documents).sum().backward()
+
+
+@pytest.mark.parametrize(("policy", "passes"), [("keep", 1), ("recompute", 2)])
+def test_a_subclass_of_kda_gets_the_policy_of_kda(policy, passes):
+    model = new_model("model.num_hidden_layers=2")
+    layer = DoubledKDA(model.config)
+    layer.load_state_dict(model.layers["0"].self_attn.state_dict())
+    calls = []
+    layer.q_proj.register_forward_hook(lambda *_: calls.append(None))
+    run_both_passes(layer, MemoryConfig(kda=policy))
+    assert len(calls) == passes
+
+
+def test_a_policy_patches_neither_methods_nor_operators():
+    layer = new_model("model.num_hidden_layers=2").layers["0"].self_attn
+    operators = dict(vars(ops))
+    unchanged = []
+    layer.core.register_forward_pre_hook(lambda *_: unchanged.append(vars(ops) == operators))
+    run_both_passes(layer, MemoryConfig(activations="fp8", elementwise="recompute"))
+    assert unchanged == [True]
+    assert [module for module in layer.modules() if "forward" in vars(module)] == []
 
 
 def test_each_kind_alone(mixed_data):

@@ -18,10 +18,10 @@ def sizes(data, policies):
 def test_each_kind_leaves_the_device_and_together_they_cut_four_times():
     together = ["activations=recompute", "activations=offload dispatch=offload", "activations=fp8_offload"]
     policies = ["", "activations=fp8", *together, *(f"{kind}=recompute" for kind in KINDS)]
-    (kept, host), rounded, replayed, offloaded, both, *alone = on_ranks(1, sizes, "builtin:colours", policies)[0]
-    assert host == rounded[1] == replayed[1] == 0 and rounded[0] < kept
+    (kept, host), rounded, recomputed, offloaded, both, *alone = on_ranks(1, sizes, "builtin:colours", policies)[0]
+    assert host == rounded[1] == recomputed[1] == 0 and rounded[0] < kept
     assert all(device < kept for device, _ in alone)
-    assert max(replayed[0], offloaded[0]) < kept / 4
+    assert max(recomputed[0], offloaded[0]) < kept / 4
     assert sum(offloaded) == pytest.approx(kept, rel=0.02), "each tensor is stored once"
     assert both[1] < offloaded[1]
 

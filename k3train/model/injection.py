@@ -1,0 +1,90 @@
+"""The injection points of tensor parallelism and of the activation policies (checkpointing, FP8 and offload).
+
+The modules call these objects where a parallel layout or a policy has work to do. The classes here do none, so a model
+that is left alone is a plain model on one device. `k3train.parallel` assigns subclasses to the modules' attributes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar, cast
+
+from torch import Tensor, nn
+
+T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class TensorParallel:
+    """The two collectives around a tensor-parallel module. On one rank both are the identity."""
+
+    def gather(self, x: Tensor) -> Tensor:
+        """All-gathers the sequence: this rank's tokens [B, T / tp, d] to all tokens [B, T, d]."""
+        return x
+
+    def reduce_scatter(self, y: Tensor) -> Tensor:
+        """Sums the ranks' partial outputs [B, T, d], and returns this rank's tokens of the sum [B, T / tp, d]."""
+        return y
+
+
+class HasTensorParallel:
+    """A module whose weights tensor parallelism divides, and whose forward pass therefore calls `tp`."""
+
+    tp = TensorParallel()
+
+
+class ActivationPolicy:
+    """Decides how activations are kept for the backward pass. This one leaves them to autograd.
+
+    Each method that takes a `function` returns ``function(*arguments)``. A policy that recomputes calls the function
+    again in the backward pass, so every activation that the function reads must be among the arguments.
+    """
+
+    def sublayer(self, kind: str, module: nn.Module, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs a part of `module` under the policy ``memory.<kind>``."""
+        return function(*arguments)
+
+    def elementwise(self, function: Callable[..., T], *arguments: Any, allow_fp8: bool = True) -> T:
+        """Runs an operation that is cheap to repeat, under the policy ``memory.elementwise``."""
+        return function(*arguments)
+
+    def matmul(self, function: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
+        """Runs a matmul whose input and output may be stored in FP8."""
+        return function(x, weight)
+
+    def dispatch(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Runs the operation that copies tokens to their experts, under the policy ``memory.dispatch``."""
+        return function(*arguments)
+
+    def once(self, function: Callable[[], T]) -> T:
+        """Makes a decision that a recomputation must reuse rather than repeat."""
+        return function()
+
+    def stored_as(self, kind: str) -> AbstractContextManager[None]:
+        """Returns a context whose saved tensors are stored as those of `kind`, but are never recomputed."""
+        return nullcontext()
+
+
+class HasActivationPolicy:
+    """A module, or a part of one, that runs its operations through `activations`."""
+
+    activations = ActivationPolicy()
+
+
+def sublayer(kind: str) -> Callable[[Method], Method]:
+    """Decorates a module's method, so that it runs under the policy ``memory.<kind>``.
+
+    A subclass inherits the policy with the method. If it replaces the method without calling `super()`, it decorates
+    its own.
+    """
+
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def under_policy(self: Any, *arguments: Any) -> Any:
+            return self.activations.sublayer(kind, self, functools.partial(method, self), *arguments)
+
+        return cast(Method, under_policy)
+
+    return decorate
