@@ -77,10 +77,12 @@ class Muon:
         if not self._weights:
             return
         torch._foreach_mul_([shard.data for shard in self._weights.values()], 1 - lr * self._settings.weight_decay)
+
+        def update_momentum(transfer: Transfer) -> Tensor:
+            return self._update_momentum(transfer, gradients[transfer.job.name], scale)
+
         for current in self.rounds:
-            self._run_round(
-                current, lambda transfer: self._update_momentum(transfer, gradients[transfer.job.name], scale), lr
-            )
+            self._run_round(current, update_momentum, lr)
 
     def _update_momentum(self, transfer: Transfer, gradients: Tensor, scale: float) -> Tensor:
         """Adds the gradient to one transfer's slice of the momentum, and returns the direction to orthogonalize."""
@@ -131,9 +133,9 @@ class Muon:
                 batches.setdefault(blocks.shape[1:], []).append(blocks)
         for shape, members in batches.items():
             updates = torch.cat(members)
-            blocks_per_call = (
-                max(1, _CACHED_VALUES * torch.get_num_threads() // math.prod(shape)) if updates.is_cpu else len(updates)
-            )
+            blocks_per_call = len(updates)
+            if updates.is_cpu:
+                blocks_per_call = max(1, _CACHED_VALUES * torch.get_num_threads() // math.prod(shape))
             for part in updates.split(blocks_per_call):
                 part.copy_(newton_schulz(part, self._settings.newton_schulz_steps))
             for blocks, update in zip(members, updates.split([len(blocks) for blocks in members]), strict=True):

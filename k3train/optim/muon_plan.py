@@ -20,6 +20,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -84,6 +85,15 @@ class Round:
     waves: int = 1  # The updates are returned in this many parts, so a large one goes to a few replicas at a time.
 
 
+class _JobSize(NamedTuple):
+    """The extent of one job, which is the same in each weight of a pool."""
+
+    start: int
+    stop: int
+    returned: int  # The values that its owner sends back, counting every replica.
+    largest_slice: int  # The most values that one holder has of it.
+
+
 @dataclass
 class _JobPool:
     """A range of units that the same ranks hold, in each of the weights `names`, which are sharded alike."""
@@ -97,7 +107,21 @@ class _JobPool:
 
     @property
     def cost_of_a_row(self) -> int:
+        """An estimate of the Newton-Schulz arithmetic for one row, or for one expert of a stack."""
         return math.prod(self.shape[1:]) * min(max(self.rows), self.shape[-1])
+
+    def job_sizes(self, replica_count: int) -> list[_JobSize]:
+        row_values = math.prod(self.shape[1:])
+        most_rows, *other_sides = np.diff(self.slices)[..., 0].max(0).tolist()
+        return [
+            _JobSize(
+                start,
+                stop,
+                returned=(stop - start) * row_values * replica_count,
+                largest_slice=min(stop - start, most_rows) * math.prod(other_sides),
+            )
+            for start, stop in itertools.pairwise(self.job_edges)
+        ]
 
     @cached_property
     def replicas(self) -> dict[tuple[int, ...], list[int]]:
@@ -171,44 +195,42 @@ def plan_rounds(
     pools.sort(key=lambda pool: (len(pool.holders) > 1, (pool.job_edges[0] - pool.job_edges[1]) * pool.cost_of_a_row))
 
     grid = RankGrid.of(ranks)
-    my_row = grid.row(rank)
+    own_row = grid.row(rank)
     work = [0] * ranks
     # How much of its rounds each rank has used, as an owner and as a holder. See `_first_round_with_room`.
     as_owner = [0] * ranks
     as_holder = np.zeros(ranks, np.int64)
     rounds: dict[int, Round] = defaultdict(Round)
     for pool in pools:
-        idlest = [(work[holder], holder) for holder in pool.holders.tolist()]
-        heapq.heapify(idlest)
+        holders_by_work = [(work[holder], holder) for holder in pool.holders.tolist()]
+        heapq.heapify(holders_by_work)
         held = int(as_holder[pool.holders].max())
         cost = pool.cost_of_a_row
-        width = math.prod(pool.shape[1:])
-        replicas = int((pool.slices == pool.slices[0]).all((1, 2)).sum())
-        longest, *others = np.diff(pool.slices)[..., 0].max(0).tolist()
+        replica_count = int((pool.slices == pool.slices[0]).all((1, 2)).sum())
         own_bounds = tuple(pool.slices[pool.holders == rank].flatten().tolist())
         # The holders for which this rank is the relay, whenever another rank of its row is the owner.
-        in_my_column = (pool.holders - rank) % grid.width == 0
+        in_own_column = (pool.holders - rank) % grid.width == 0
         relayed_holders = [
-            index for index in np.flatnonzero(in_my_column).tolist() if int(pool.holders[index]) not in my_row
+            index for index in np.flatnonzero(in_own_column).tolist() if int(pool.holders[index]) not in own_row
         ]
-        # For each job: its rows, the values that its owner returns, and the most values that one holder has of it.
-        jobs = [
-            (start, stop, (stop - start) * width * replicas, min(stop - start, longest) * math.prod(others))
-            for start, stop in itertools.pairwise(pool.job_edges)
-        ]
-        for name, (start, stop, returned, share) in itertools.product(pool.names, jobs):
-            owner = idlest[0][1]
+        sizes = pool.job_sizes(replica_count)
+        for name, (start, stop, returned, largest_slice) in itertools.product(pool.names, sizes):
+            owner = holders_by_work[0][1]
             work[owner] += (stop - start) * cost
-            heapq.heapreplace(idlest, (work[owner], owner))
-            round_index = max(_first_round_with_room(as_owner[owner], returned), _first_round_with_room(held, share))
+            heapq.heapreplace(holders_by_work, (work[owner], owner))
+            round_index = max(
+                _first_round_with_room(as_owner[owner], returned), _first_round_with_room(held, largest_slice)
+            )
             as_owner[owner] = _used_after(as_owner[owner], round_index, returned)
-            held = _used_after(held, round_index, share)
+            held = _used_after(held, round_index, largest_slice)
             current = rounds[round_index]
             if returned > ROUND_VALUES:
-                current.waves = max(current.waves, -(-replicas // max(1, ROUND_VALUES * replicas // returned)))
+                replicas_per_wave = max(1, ROUND_VALUES * replica_count // returned)
+                current.waves = max(current.waves, -(-replica_count // replicas_per_wave))
             if own_bounds:
                 _add_transfers(current, MuonJob(name, start, stop, pool.rows), pool, grid, own_bounds, owner, rank)
-            if relayed_holders and owner in my_row and grid.relay(int(pool.holders[relayed_holders[0]]), owner) == rank:
+            may_relay = relayed_holders and owner in own_row
+            if may_relay and grid.relay(int(pool.holders[relayed_holders[0]]), owner) == rank:
                 _add_relayed(current, MuonJob(name, start, stop, pool.rows), pool, grid, relayed_holders, owner)
         as_holder[pool.holders] = held
     return [rounds[round_index] for round_index in sorted(rounds)], np.array(work, np.float64)
@@ -237,11 +259,10 @@ def _add_transfers(
 ) -> None:
     """Adds the transfers of `job` for `rank`, which holds the slice `own_bounds` and may be the owner."""
     replicas = pool.replicas[own_bounds]
-    current.updates.append(
-        Transfer(job, owner, *_part_in_job(own_bounds, job), replicas.index(rank), grid.relay(rank, owner))
-    )
+    own = Transfer(job, owner, *_part_in_job(own_bounds, job), replicas.index(rank), grid.relay(rank, owner))
+    current.updates.append(own)
     if _supplier(replicas, owner, grid) == rank:
-        current.supplies.append(current.updates[-1])
+        current.supplies.append(own)
     if owner == rank:
         current.owned.append(job)
         for bounds, holders in pool.replicas.items():

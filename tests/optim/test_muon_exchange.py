@@ -32,7 +32,7 @@ from tests.support.ranks import assemble, on_ranks, snapshot
 
 CPU = torch.device("cpu")
 RANKS = 8
-# Each weight's shape, the rows of Muon's blocks, and the parts into which its rows and its columns are cut.
+# Each weight's shape, the rows of Muon's blocks, and the parts into which its rows and its columns are divided.
 WEIGHTS = {
     "whole": SimpleNamespace(shape=(29, 24), rows=(29,), parts=(8, 1)),
     "heads": SimpleNamespace(shape=(72, 16), rows=(16, 8), parts=(8, 1)),

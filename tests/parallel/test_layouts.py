@@ -58,10 +58,10 @@ def train(config, source, step, steps, target):
         trainer.load(CheckpointReader(Tier.shared(RunDir(source)).at(step)))
     else:
         trainer.start()
-    lines = [trainer.train_step() for _ in range(steps)]
+    records = [trainer.train_step() for _ in range(steps)]
     if target:
         save(trainer, target)
-    return lines
+    return records
 
 
 def observe(config, folder):
@@ -87,11 +87,11 @@ def observe(config, folder):
         return step(lr)
 
     trainer.optimizer.step = look_first
-    seen["lines"] = [trainer.train_step()]
+    seen["records"] = [trainer.train_step()]
     seen["weights"] = snapshot(model.weights)
     seen["biases"] = snapshot(model.biases)
     seen["optimizer"] = snapshot(trainer.optimizer.state())
-    seen["lines"] += [trainer.train_step() for _ in range(2)]
+    seen["records"] += [trainer.train_step() for _ in range(2)]
     return seen
 
 
@@ -101,7 +101,9 @@ def observed(config, folder):
         key: assemble(rank[key] for rank in ranks) for key in ("initial", "gradients", "weights", "biases", "optimizer")
     }
     for rank in ranks:
-        assert [line["grad_norm"] for line in rank["lines"]] == [line["grad_norm"] for line in ranks[0]["lines"]]
+        assert [record["grad_norm"] for record in rank["records"]] == [
+            record["grad_norm"] for record in ranks[0]["records"]
+        ]
     return ranks[0] | whole | {"routing": {name: load for rank in ranks for name, load in rank["routing"].items()}}
 
 
@@ -122,7 +124,7 @@ def reference_for(mixed_data, tmp_path_factory):
         start = tmp_path_factory.mktemp("start")
         on_ranks(1, train, config, None, 0, START, start)
         seen = observed(config, start)
-        assert seen["lines"][0]["grad_norm"] > 0.5 and seen["lines"][0]["max_attention_score"] > 0.8
+        assert seen["records"][0]["grad_norm"] > 0.5 and seen["records"][0]["max_attention_score"] > 0.8
         assert seen["gradients"]["vision.patch_proj.weight"].any() and seen["gradients"]["mtp.input_proj.weight"].any()
         return Reference(start=start, seen=seen)
 
@@ -137,18 +139,20 @@ def assert_same_run(seen, reference):
         assert beyond(seen[key], reference[key], 1e-4) == {}, key
     for name, bias in reference["biases"].items():
         assert (seen["biases"][name] - bias).abs().max() <= 2 / BINS
-    first = seen["lines"][0]
-    expected = reference["lines"][0]
+    first = seen["records"][0]
+    expected = reference["records"][0]
     for key in ("loss", "mtp_loss", "grad_norm", "max_attention_score", "expert_load"):
         assert first[key] == pytest.approx(expected[key], rel=1e-4), key
-    assert_same_curve(seen["lines"], reference["lines"])
+    assert_same_curve(seen["records"], reference["records"])
 
 
-def assert_same_curve(lines, expected, tolerance=1e-4):
-    assert [(x["step"], x["batch_hash"], x["tokens"]) for x in lines] == [
+def assert_same_curve(records, expected, tolerance=1e-4):
+    assert [(x["step"], x["batch_hash"], x["tokens"]) for x in records] == [
         (x["step"], x["batch_hash"], x["tokens"]) for x in expected
     ]
-    assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], rel=tolerance)
+    assert [record["loss"] for record in records] == pytest.approx(
+        [record["loss"] for record in expected], rel=tolerance
+    )
 
 
 def every_layout(*always, promise=None):
@@ -171,7 +175,7 @@ def test_float32_matches_one_process(layout, mixed_data, reference_for):
     seen = observed(economical(mixed_data, layout, *sizes), reference.start)
     assert_same_run(seen, reference.seen)
     if "balanced_experts=true" in layout and "ep=1" not in layout:
-        assert [line["expert_rank_load"] for line in seen["lines"]] == [1.0] * 3
+        assert [record["expert_rank_load"] for record in seen["records"]] == [1.0] * 3
 
 
 def test_the_micro_batch_does_not_matter(mixed_data, reference_for):
@@ -185,18 +189,18 @@ def test_bfloat16_stays_near_float32(layout, mixed_data, reference_for):
     sizes = fewest_layers(layout)
     reference = reference_for(*sizes)
     config = economical(mixed_data, layout, *sizes, "train.dtype=bfloat16")
-    lines = on_ranks(world_size(config), train, config, reference.start, START, 2, None)[0]
-    expected = reference.seen["lines"]
-    assert_same_curve(lines, expected[:2], tolerance=0.02)
-    assert lines[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=0.1)
-    assert lines[0]["loss"] != expected[0]["loss"]
+    records = on_ranks(world_size(config), train, config, reference.start, START, 2, None)[0]
+    expected = reference.seen["records"]
+    assert_same_curve(records, expected[:2], tolerance=0.02)
+    assert records[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=0.1)
+    assert records[0]["loss"] != expected[0]["loss"]
 
 
 def test_a_run_moves_from_layout_to_layout(mixed_data, reference_for, tmp_path):
     reference = reference_for(*TWO_LAYERS)
     folder = shutil.copytree(reference.start, tmp_path / "run")
-    lines = []
+    records = []
     for step, layout in enumerate(["tp=2 ep=2", "cp=2 pp=2", ""], START):
         config = economical(mixed_data, layout, *TWO_LAYERS)
-        lines += on_ranks(world_size(config), train, config, folder, step, 1, folder)[0]
-    assert_same_curve(lines, reference.seen["lines"])
+        records += on_ranks(world_size(config), train, config, folder, step, 1, folder)[0]
+    assert_same_curve(records, reference.seen["records"])

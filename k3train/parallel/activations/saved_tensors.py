@@ -107,7 +107,7 @@ class SavedTensorManager:
         So a copy has one sublayer's time to finish, and at most two sublayers' activations are still on the device.
         """
         self._prefetch_group = PrefetchGroup(self._prefetch_group)
-        self._previous_copies = self._copies  # Dropping the older list is what waits.
+        self._previous_copies = self._copies  # This drops the older copies, and `InFlightCopies.__del__` waits.
         self._copies = []
 
     @contextmanager

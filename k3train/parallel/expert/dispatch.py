@@ -18,8 +18,8 @@ from k3train.parallel.activations.offload import read_later
 from k3train.parallel.activations.recompute import once
 from k3train.parallel.activations.saved_tensors import mark_recomputable
 from k3train.parallel.all_to_all import Transport, start_exchange
+from k3train.parallel.expert.plan import balanced_quota, home_quota, overlap
 from k3train.parallel.expert.replication import ExpertReplicas
-from k3train.parallel.expert.sizes import balanced_quota, home_quota, overlap
 from k3train.parallel.group import Group
 
 

@@ -92,10 +92,10 @@ def test_a_stop_or_the_limit_ends_a_drafted_run(scripted):
     truth = plain(False)[2]
     scripted([truth], lambda _: None)
     generator = Generator(model_of(qat=False), draft_tokens=7)
-    cut = [generator.add(truth.prompt, max_new_tokens=count) for count in range(1, 11)]
+    limited = [generator.add(truth.prompt, max_new_tokens=count) for count in range(1, 11)]
     stopped = [generator.add(truth.prompt, stop_ids=[token]) for token in truth.tokens[:10]]
     finish(generator)
-    assert [(s.finished, s.tokens, len(s.log_probs)) for s in cut] == [
+    assert [(s.finished, s.tokens, len(s.log_probs)) for s in limited] == [
         ("length", truth.tokens[:count], count) for count in range(1, 11)
     ]
     assert [(s.finished, s.tokens) for s in stopped] == [
