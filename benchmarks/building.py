@@ -17,7 +17,7 @@ from k3train.parallel.parallelize import ParallelModel
 
 
 def seconds(ranks: int, pp: int) -> float:
-    """On the fake process group, with weights that have no storage."""
+    """Returns the CPU time to build one rank, on the fake process group and with weights that have no storage."""
     layout = [f"parallel.dp={ranks // pp}", f"parallel.pp={pp}", "parallel.ep=64", "parallel.sharding=zero3"]
     config = load_config("tiny", ["model.preset=k3", "train.dtype=bfloat16", *layout])
     dist.init_process_group("fake", store=FakeStore(), rank=ranks // 2 + 5, world_size=ranks)

@@ -21,6 +21,7 @@ _MILLION = 1 << 20
 
 
 def million_tokens() -> tuple[float, int, int]:
+    """Returns the seconds, added memory and bytes sent for both passes of a KDA layer on one of four ranks."""
     cpu = torch.device("cpu")
     mesh = Mesh(load_config("tiny", ["parallel.cp=4"]).parallel, cpu)
     layer = new_model("model.hidden_size=32", "model.kda_num_heads=2").layers["0"].self_attn

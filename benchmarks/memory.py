@@ -1,4 +1,4 @@
-"""each memory policy on small: the activations that wait on the device, the time of both passes, and the gradient"""
+"""each memory policy on small: the activations kept on the device, the time of both passes, and the gradient"""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ _TUNING_STEPS = 40
 
 
 def losses(config: Config) -> list[float]:
-    """Both branches see the same batches at the same rates."""
+    """Returns the three validation losses. Both branches see the same batches at the same learning rates."""
     trainer = new_trainer(config)
     trainer.start()
     for _ in range(_SHARED_STEPS):

@@ -21,18 +21,18 @@ from tests.support.training import run_loop
 
 
 def exporting(run: str, out: Path, packed: bool) -> int:
-    """After a tiny export, so that the libraries' code is in memory already."""
+    """Returns the memory that an export adds. A tiny export goes first, to load the libraries' code."""
     Export(choose(f"{out.parent}/tiny", None), packed=packed).write(locate(f"{out}-tiny"))
     return added_memory(lambda: Export(choose(run, None), packed=packed).write(locate(out)))
 
 
 def importing(config: Config, tiny: Config) -> int:
-    """Beyond the rank's own share."""
+    """Returns the memory that an import adds to a rank, beyond its own shards."""
     mesh = Mesh(config.parallel, torch.device("cpu"))
     fill_first_weights(ParallelModel(tiny, mesh))
     model = ParallelModel(config, mesh)
-    for piece in model.weights.values():
-        piece.data.zero_()
+    for shard in model.weights.values():
+        shard.data.zero_()
     return added_memory(lambda: fill_first_weights(model))
 
 
@@ -52,8 +52,8 @@ def main(folder: Path) -> None:
         for packed in (False, True):
             out = folder / f"{layers}-{packed}"
             written = on_ranks(1, exporting, config.run.dir, out, packed)[0]
-            sources = (load_config("tiny", [f"model.pretrained={f}", "parallel.dp=2"]) for f in (out, f"{out}-tiny"))
-            read = max(on_ranks(2, importing, *sources))
+            configs = (load_config("tiny", [f"model.pretrained={f}", "parallel.dp=2"]) for f in (out, f"{out}-tiny"))
+            read = max(on_ranks(2, importing, *configs))
             largest = max(file.stat().st_size for file in out.iterdir())
             what = f"{parameters(config.model).total / 1e6:.0f}M parameters, {'MXFP4' if packed else 'float32'}"
             report(

@@ -13,12 +13,12 @@ from k3train.orchestrator.distributed import keep_freed_memory
 from tests.support.ranks import new_trainer, on_ranks
 
 _APART = "two separate runs"
-_STAGES = "stages=[{steps: 1, seq_len: 64, global_batch: 2}, {steps: 1}]"
+_PHASES = "stages=[{steps: 1, seq_len: 64, global_batch: 2}, {steps: 1}]"
 _TARGETS = {"dp=2": "80%", "dp=2 ep=2": "80%", "cp=2": "75%", "tp=2": "", "pp=2": ""}
 
 
 def rate(config: Config) -> float:
-    """Of a whole step, optimizer included, after a short one."""
+    """Returns the tokens per second of a whole step, optimizer included, after a short warm-up step."""
     keep_freed_memory()
     trainer = new_trainer(config)
     trainer.start()
@@ -28,7 +28,7 @@ def rate(config: Config) -> float:
 
 def measured(layout: str) -> float:
     settings = [f"parallel.{setting}" for setting in layout.split() if "=" in setting]
-    config = load_config("small", ["train.device=cpu", _STAGES, *settings])
+    config = load_config("small", ["train.device=cpu", _PHASES, *settings])
     copies = 2 if layout == _APART else 1
     with ThreadPoolExecutor(copies) as pool:
         return copies * min(pool.map(lambda _: on_ranks(world_size(config), rate, config)[0], range(copies)))
