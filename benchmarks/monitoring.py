@@ -1,4 +1,4 @@
-"""all that watches a run, as a share of a step of small on two ranks"""
+"""all callbacks and logging, as a share of a step of small on two ranks"""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ _STEPS = 3
 
 
 def _rank(rank: int, config: Config, attempt: int, folder: Path) -> None:
-    """A difference of two whole steps would drown in noise. So this adds up the CPU time of all but the training."""
+    """Runs one rank, and adds up the CPU time that a step spends outside the training itself.
+
+    The difference between steps with and without monitoring would be smaller than their noise.
+    """
     torch.set_num_threads(1)
     device = torch.device("cpu")
     spent = Counter[tuple[int, str]]()
@@ -43,7 +46,7 @@ def _rank(rank: int, config: Config, attempt: int, folder: Path) -> None:
     trainer = loop._trainer
     step = 0
 
-    def count(owner: Any, name: str, account: str) -> None:
+    def count(owner: Any, name: str, category: str) -> None:
         real: Callable[..., Any] = getattr(owner, name)
 
         @functools.wraps(real)
@@ -52,7 +55,7 @@ def _rank(rank: int, config: Config, attempt: int, folder: Path) -> None:
             try:
                 return real(*args, **kwargs)
             finally:
-                spent[step, account] += time.thread_time() - began
+                spent[step, category] += time.thread_time() - began
 
         setattr(owner, name, counted)
 
@@ -60,7 +63,7 @@ def _rank(rank: int, config: Config, attempt: int, folder: Path) -> None:
     count(loop._store, "after_step", "all")
     count(trainer, "compute_gradients", "training")
     count(trainer.optimizer, "step", "training")
-    # What runs within the training's own calls.
+    # Monitoring that runs inside the calls that count as training.
     for name in ("_after_router", "_before_attention", "_before_mlp", "_before_output"):
         count(model_stats._Probe, name, "within")
     for name in ("__enter__", "__exit__"):
@@ -72,21 +75,22 @@ def _rank(rank: int, config: Config, attempt: int, folder: Path) -> None:
     assert waits.seconds > 0
     if rank == 0:
         for number, what in (
-            (2, "an ordinary step: journal, spikes, weight guard"),
-            (3, "with timing, gauges and hashes"),
+            (2, "an ordinary step: metrics log, spike check, weight checksums"),
+            (3, "with timing, model statistics and hashes"),
         ):
             training = spent[number, "training"] - spent[number, "within"]
-            watching = spent[number, "all"] - training
-            report(what, f"{watching / training:.2%} ({1000 * watching:.0f} ms of {training:.1f} s)", "under 1%")
+            monitoring = spent[number, "all"] - training
+            report(what, f"{monitoring / training:.2%} ({1000 * monitoring:.0f} ms of {training:.1f} s)", "under 1%")
     trainer.close()
     dist.barrier()
 
 
-def _judging(ranks: int) -> float:
-    slowness = StragglerDetector([f"node{rank // 8}" for rank in range(ranks)], 8, 1.25)
+def _detection_seconds(ranks: int) -> float:
+    """Returns the seconds that rank 0 needs to look for stragglers among so many ranks."""
+    detector = StragglerDetector([f"node{rank // 8}" for rank in range(ranks)], 8, 1.25)
     sample = RankTimes(*np.random.default_rng(0).uniform(1, 1.1, (len(RankTimes._fields), ranks)))
     times = [
-        seconds(lambda: (slowness.add(sample), slowness.slow_hosts(), slowness.picture())) for _ in range(2 * SAMPLES)
+        seconds(lambda: (detector.add(sample), detector.slow_hosts(), detector.picture())) for _ in range(2 * SAMPLES)
     ]
     return min(times[SAMPLES:])
 
@@ -102,4 +106,4 @@ def main(folder: Path) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(_rank, (config, lease.number, folder), _RANKS)
     lease.release("finished", None)
-    report("rank 0 judges the times of 4,096 ranks", f"{1000 * _judging(4096):.1f} ms")
+    report("rank 0 judges the times of 4,096 ranks", f"{1000 * _detection_seconds(4096):.1f} ms")

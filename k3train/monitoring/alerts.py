@@ -26,11 +26,11 @@ from k3train.monitoring.webhook import Undelivered, post
 from k3train.rundir import RunDir, events
 from k3train.rundir.events import Event
 from k3train.rundir.lease import latest_attempt
-from k3train.rundir.records import UNREADABLE, Count, as_record
+from k3train.rundir.records import Count, RecordFormat
 from k3train.rundir.salvage import last_known_config
 from k3train.storage import locate
 
-VERSION = 1
+_FORMAT = RecordFormat(version=1)
 _POLL_SECONDS = 1.0
 _MAX_BACKOFF_SECONDS = 60.0
 _BACKOFF_AFTER_END_SECONDS = 2.0
@@ -91,11 +91,7 @@ class Alerts:
         self._run = run
         self._config = last_known_config(run)
         self._file = locate(run.path / "alerts.json")
-        self._state = AlertState(offset)
-        with suppress(*UNREADABLE):
-            stored = self._file.read_json()
-            if stored.get("version") == VERSION:
-                self._state = as_record(stored, AlertState, self._file)
+        self._state = _FORMAT.read_informational(self._file, AlertState) or AlertState(offset)
         self._save_state()
 
     def send(self, *, last: bool) -> None:
@@ -126,12 +122,12 @@ class Alerts:
         self._save_state()
 
     def _save_state(self) -> None:
-        stored = {"version": VERSION, **asdict(self._state)}
+        stored = asdict(self._state)
         for key in ("losing", "failing", "outages"):  # They are optional in this version of the format.
             if not stored[key]:
                 del stored[key]
         with suppress(OSError):  # Alerts must go on when the disk is full. The state in memory prevents repeats.
-            self._file.write_json(stored)
+            _FORMAT.write(self._file, stored)
 
     def _message(self, alerts: list[_Alert]) -> list[str]:
         """Returns the lines of a message: the alerts of the wanted topics, a command to run, and the MLflow page."""
@@ -288,7 +284,7 @@ def follow(alerts: Alerts, wait: Callable[[float], bool], report: Callable[[str]
                 report(str(error))
             is_failing = True
             retry_after = error.retry_after if isinstance(error, Undelivered) else 0
-            if not has_ended:
+            if not has_ended:  # The delay doubles from the server's Retry-After, if that is longer.
                 delay = max(min(2 * delay, _MAX_BACKOFF_SECONDS), retry_after)
             elif isinstance(error, Undelivered) and error.is_transient:
                 delay = max(_BACKOFF_AFTER_END_SECONDS, retry_after)

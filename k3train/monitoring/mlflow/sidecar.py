@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from k3train.backoff import Backoff
 from k3train.config.secrets import redact, without_values
 from k3train.errors import InputError
 from k3train.monitoring.mlflow.client import tracking_uri
@@ -50,22 +51,20 @@ def follow(
     """
     mlflow_sync = None
     has_ended = False
-    is_failing = False
-    delay = _POLL_SECONDS
+    backoff = Backoff(2 * _POLL_SECONDS, _MAX_BACKOFF_SECONDS)
     while True:
         try:
             mlflow_sync = mlflow_sync or MlflowSync(run, uri, state)
             mlflow_sync.sync()
-            is_failing = False
+            backoff.reset()
             delay = _POLL_SECONDS
         except Exception as error:  # Whatever is wrong with MLflow, the logs keep everything for the next try.
-            if not is_failing:
+            if backoff.failures == 0:
                 report(reason_for(error, uri))
             mlflow_sync = None
-            is_failing = True
-            delay = min(2 * delay, _MAX_BACKOFF_SECONDS)
+            delay = backoff.fail()
         if has_ended:
-            return not is_failing
+            return backoff.failures == 0
         has_ended = wait(delay)
 
 

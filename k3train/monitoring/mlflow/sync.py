@@ -189,8 +189,10 @@ class MlflowSync:
         old = self._root
         for branch, rollback in self._rollbacks().items():
             new = self._run_of_branch(branch)
-            facts = {"step": rollback.step, "skip": rollback.skip, "reason": rollback.reason, "of": old.id}
-            new.set_tags({f"k3.rollback_{name}": one_line(value) for name, value in facts.items() if value is not None})
+            details = {"step": rollback.step, "skip": rollback.skip, "reason": rollback.reason, "of": old.id}
+            new.set_tags(
+                {f"k3.rollback_{name}": one_line(value) for name, value in details.items() if value is not None}
+            )
             new.set_tags({"mlflow.parentRunId": self._root.id, "k3.run_dir": self._run.path})
             if "k3.continued_in" not in old.tags:  # The notes are written only once, because people edit them too.
                 back = (

@@ -7,17 +7,18 @@ from contextlib import suppress
 from k3train.config.secrets import redact
 from k3train.errors import InputError
 from k3train.rundir import RunDir
+from k3train.rundir.records import RecordFormat
 from k3train.storage import locate
 
-VERSION = 1
+_FORMAT = RecordFormat(version=1)
 _FILE = "mlflow.json"
 
 
 def mlflow_link(run: RunDir) -> str | None:
     """Returns the URL of the run's MLflow page, or None if the run has not reached a server yet."""
     with suppress(OSError, InputError):
-        stored = locate(run.path / _FILE).read_json()
-        if stored.get("version") == VERSION and stored.get("id") == run.identity().id:  # A copied run has another id.
+        stored = _FORMAT.read(locate(run.path / _FILE))
+        if stored.get("id") == run.identity().id:  # A copied run has another id.
             return redact(str(stored["url"])) if "url" in stored else None
     return None
 
@@ -26,4 +27,4 @@ def save_mlflow_url(run: RunDir, url: str) -> None:
     """Stores the URL, unless the run directory is read-only, as a colleague's may be."""
     with suppress(OSError):
         if mlflow_link(run) != url:
-            locate(run.path / _FILE).write_json({"version": VERSION, "id": run.identity().id, "url": url})
+            _FORMAT.write(locate(run.path / _FILE), {"id": run.identity().id, "url": url})

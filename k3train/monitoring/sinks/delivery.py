@@ -21,10 +21,10 @@ from k3train.monitoring.state import state_of
 from k3train.rundir import RunDir
 from k3train.rundir.journal import Entry
 from k3train.rundir.model_stats import interval
-from k3train.rundir.records import UNREADABLE, Count, as_record
+from k3train.rundir.records import UNREADABLE, Count, RecordFormat, as_record
 from k3train.storage import locate
 
-VERSION = 1
+_FORMAT = RecordFormat(version=1)
 _FLUSH_SECONDS = 1.0
 
 
@@ -162,8 +162,8 @@ class SinkDelivery:
     def _read_cursor(self) -> Cursor:
         """Returns the stored cursor, or the start of the log if there is none that is readable and for this sink."""
         with suppress(*UNREADABLE):
-            stored = self._file.read_json()
-            if stored.get("version") == VERSION and all(stored.get(k) == v for k, v in self._destination.items()):
+            stored = _FORMAT.read(self._file)
+            if all(stored.get(key) == value for key, value in self._destination.items()):
                 return as_record(stored, Cursor, self._file)
         return Cursor()
 
@@ -171,4 +171,4 @@ class SinkDelivery:
         self._stored = self._logged
         with suppress(OSError):  # On a full disk delivery goes on, and the next sidecar repeats some steps.
             self._run.check_mounted()
-            self._file.write_json({"version": VERSION, **self._destination, **asdict(self._stored)})
+            _FORMAT.write(self._file, self._destination | asdict(self._stored))

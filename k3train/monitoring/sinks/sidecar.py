@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from k3train.backoff import Backoff
 from k3train.errors import InputError
 from k3train.monitoring.sidecar import Sidecar
 from k3train.monitoring.sinks.delivery import SinkDelivery
@@ -24,26 +25,27 @@ def follow(delivery: SinkDelivery, wait: Callable[[float], bool], report: Callab
     `wait(seconds)` sleeps, and returns whether the run has ended. `report` gets the reason for each outage once.
     """
     has_ended = wait(0)
-    failures = 0  # In a row.
+    backoff = Backoff(2 * _POLL_SECONDS, _MAX_BACKOFF_SECONDS)
     tries_left = _TRIES_AFTER_END
     while True:
         try:
             delivery.deliver(close=has_ended)
         except (SinkError, InputError, OSError) as error:
-            if failures == 0:
+            if backoff.failures == 0:
                 report(str(error))
-            failures += 1
+            delay = backoff.fail()
         else:
             if has_ended:
                 return True
-            failures = 0
+            backoff.reset()
+            delay = _POLL_SECONDS
         if has_ended:
             tries_left -= 1
             if tries_left == 0:
                 return False
             time.sleep(_POLL_SECONDS)
         else:
-            has_ended = wait(min(_POLL_SECONDS * 2 ** min(failures, 10), _MAX_BACKOFF_SECONDS))
+            has_ended = wait(delay)
 
 
 def sync_sinks(run: RunDir) -> dict[str, str]:
