@@ -44,7 +44,7 @@ class SubmitOptions:
     dry_run: bool = False  # Check the job and return its batch script, but submit nothing.
     gpu: str | None = None  # The kind of GPU that the job will get, for a cluster where Slurm does not say.
     force: bool = False  # Skip the check that the job fits its GPUs and nodes.
-    new_code: bool = False  # Run this k3train, and not the snapshot with which the run has trained so far.
+    new_code: bool = False  # Take a new snapshot of k3train and the user's modules, in place of the run's own.
 
 
 @dataclass(frozen=True)
@@ -163,8 +163,8 @@ def submit(config: Config, *, gpu: str | None = None, force: bool = False, new_c
     """Checks the config, submits it to Slurm and returns at once.
 
     Raises `ValueError` for bad input, and, unless `force` is set, for a job that does not fit its GPUs. `gpu` names
-    their kind where Slurm does not. A run that has trained on Slurm keeps its snapshot of k3train, unless `new_code`
-    is set.
+    their kind where Slurm does not. A run that has trained on Slurm keeps its snapshot of k3train and of the user's
+    modules, unless `new_code` is set.
     """
     submit_to_slurm(config, Intent.TRAIN, SubmitOptions(gpu=gpu, force=force, new_code=new_code), _warn_caller)
     return Run(config.run.dir)
@@ -183,18 +183,17 @@ def _warn_caller(message: str) -> None:
 def run_locally(config: Config, intent: Intent, warn: Notify) -> Trained:
     """Trains on this machine, or as one rank of the torchrun or srun job that started this process."""
     from k3train.launch.config_warnings import cautions
-    from k3train.launch.follower import follow
-    from k3train.launch.supervisor.local_launcher import LocalLauncher
+    from k3train.launch.supervisor.local_launcher import LocalLauncher, follow
     from k3train.launch.supervisor.supervisor import Supervisor
 
-    fitted, environment = place(config)
-    if environment.leads:
+    fitted, job_env = place(config)
+    if job_env.leads:
         for message in cautions(config, adopts=intent == Intent.ADOPT):
             warn(message)
-        outcome = Supervisor(fitted, LocalLauncher(environment), intent=intent).run()
+        outcome = Supervisor(fitted, LocalLauncher(job_env), intent=intent).run()
     else:
-        outcome = follow(environment, Path(fitted.run.dir), fitted.parallel.timeout_seconds)
-    return Trained(config, stopped=outcome == "stopped", is_rank_zero=environment.leads)
+        outcome = follow(job_env, Path(fitted.run.dir), fitted.parallel.timeout_seconds)
+    return Trained(config, stopped=outcome == "stopped", is_rank_zero=job_env.leads)
 
 
 def submit_to_slurm(
@@ -325,6 +324,6 @@ def place(config: Config) -> tuple[Config, JobEnvironment]:
     """
     if not isinstance(config, Config):
         raise InputError(f"expected a config from k3train.load_config, not a {type(config).__name__}")
-    environment = JobEnvironment.inherited() or JobEnvironment.local(world_size(config))
-    launcher = "srun" if environment.kind == "slurm" else environment.kind
-    return fit_to_ranks(config, environment.world_size, launcher), environment
+    job_env = JobEnvironment.inherited() or JobEnvironment.local(world_size(config))
+    launcher = "srun" if job_env.kind == "slurm" else job_env.kind
+    return fit_to_ranks(config, job_env.world_size, launcher), job_env

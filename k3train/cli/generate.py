@@ -13,6 +13,7 @@ from typer import Option
 
 from k3train.cli.common import Json, Step, inform, print_json, warn
 from k3train.errors import InputError
+from k3train.text import decode_text
 
 # What is printed before the text of each channel of a chat reply.
 _LABELS = {"think": "[thinking] ", "response": "[response] ", "call": "[tool call] "}
@@ -128,7 +129,10 @@ def _read_stdin() -> str:
     """Returns piped text without its last newline. On a terminal it returns nothing, and does not wait for input."""
     if sys.stdin.isatty():
         return ""
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    try:
+        text = decode_text(sys.stdin.buffer.read())
+    except UnicodeError:
+        raise InputError("the prompt on stdin begins as UTF-16 text does, but is not valid UTF-16") from None
     return re.sub(r"\r?\n\Z", "", text)
 
 

@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check, print the batch script, and submit nothing.")]
 Force = Annotated[bool, typer.Option("--force", help="Submit even a job that does not fit its GPUs or nodes.")]
-NewCode = Annotated[bool, typer.Option("--new-code", help="On Slurm, run this k3train instead of the run's own copy.")]
+NewCode = Annotated[
+    bool,
+    typer.Option(
+        "--new-code", help="On Slurm, run this k3train and your modules as they are now, not the run's own copy."
+    ),
+]
 NewData = Annotated[bool, typer.Option("--new-data", help="Accept data that has changed under its path.")]
 Gpu = Annotated[
     str | None,

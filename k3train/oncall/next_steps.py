@@ -9,7 +9,7 @@ from typing import Any
 
 from k3train.config import Config
 from k3train.config.phases import key_of, stage_at
-from k3train.launch.supervisor.restart_policy import FailureKind
+from k3train.launch.common.faults import FailureKind
 from k3train.rundir import RunDir
 from k3train.rundir.rollbacks import last_line
 

@@ -14,9 +14,9 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
+from k3train.launch.common.faults import FailureKind
 from k3train.launch.common.stack_dump import hang_census
 from k3train.launch.common.stacks import frames
-from k3train.launch.supervisor.restart_policy import FailureKind
 from k3train.monitoring.primary_metric import FIGURES
 from k3train.oncall.logs import log_path
 from k3train.oncall.next_steps import Advice, advise, for_failure

@@ -117,6 +117,11 @@ def test_generate_computes_as_the_run_did_and_prompts_in_its_style(tuned, tmp_pa
         best.values.tolist(), abs=1e-4
     )
     assert command("generate", tmp_path / "out", "--qat", *options, stdin="Hi\n") == made | {"step": None}
+    assert command("generate", tmp_path / "out", "--qat", *options, stdin="Hi\r\n".encode("utf-16")) == made | {
+        "step": None
+    }
+    with pytest.raises(InputError, match="not valid UTF-16"):
+        command("generate", tmp_path / "out", *options, stdin="Hi".encode("utf-16")[:-1])
     assert command("generate", run, "Hi", "--no-qat", *options)["log_probs"] != made["log_probs"]
 
     earlier = command("generate", run, "é", "--step", 2, *options)

@@ -17,10 +17,10 @@ from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.checkpoint.store.tiers import Tier
 from k3train.cli.render.oncall import list_lines, stacks_lines, status_lines, why_lines
 from k3train.config.serialize import as_dict
+from k3train.launch.common.faults import FailureKind
 from k3train.launch.common.stack_dump import STALL, StackDump
 from k3train.launch.common.stacks import Stack
 from k3train.launch.slurm.client import JobState
-from k3train.launch.supervisor.restart_policy import FailureKind
 from k3train.oncall.exclude import exclude_nodes, readmit_nodes
 from k3train.oncall.list_runs import list_runs
 from k3train.oncall.next_steps import for_failure
