@@ -29,7 +29,10 @@ _SDPA = {
 
 
 def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """It does not find the largest score, which ours does. Flash takes one width only, so its values are padded."""
+    """Runs one SDPA kernel. Unlike ours, it does not find the largest score.
+
+    The flash kernel takes one width only, so its values are padded.
+    """
     width = v.shape[-1]
     if backend == SDPBackend.FLASH_ATTENTION:
         v = F.pad(v, (0, q.shape[-1] - width))
@@ -39,6 +42,7 @@ def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def compare(model: ModelConfig, length: int, device: torch.device) -> None:
+    """Reports the speed of the Triton backend and of each SDPA kernel on one sequence of `length` tokens."""
     heads = model.num_attention_heads
     key_width = model.qk_nope_head_dim + model.qk_rope_head_dim
     random = partial(torch.randn, 1, length, heads, dtype=torch.bfloat16, device=device)

@@ -21,6 +21,7 @@ _LENGTHS = (2048, 8192, 65536)
 
 
 def both_passes(function: Callable[..., tuple[torch.Tensor, object]], length: int) -> Callable[[], object]:
+    """Returns a callable that runs `function` forward and backward on `length` random tokens."""
     shape = 1, length, _HEADS, _WIDTH
     q, k = (F.normalize(torch.randn(shape), dim=-1) for _ in range(2))
     inputs = [x.requires_grad_() for x in (q, k, torch.randn(shape), -5 * torch.rand(shape), torch.rand(shape[:3]))]
@@ -29,11 +30,12 @@ def both_passes(function: Callable[..., tuple[torch.Tensor, object]], length: in
 
 
 def against_transformers(condition: str, target: str) -> None:
+    """Reports our speedup over transformers' PyTorch KDA, if that is installed."""
     if find_spec("transformers"):
         from transformers.models.kimi_linear.modeling_kimi_linear import chunk_kimi_delta_attention
 
-        peer, own = (both_passes(function, _LENGTHS[0]) for function in (chunk_kimi_delta_attention, kda))
-        theirs, *ours = side_by_side(peer, *[own] * 5, rounds=2)
+        their_pass, our_pass = (both_passes(function, _LENGTHS[0]) for function in (chunk_kimi_delta_attention, kda))
+        theirs, *ours = side_by_side(their_pass, *[our_pass] * 5, rounds=2)
         report(f"speed over transformers' {theirs:.1f} s, {condition}", f"{theirs / min(ours):.0f}", target)
 
 

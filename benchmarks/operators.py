@@ -1,4 +1,4 @@
-"""each operator forward and backward in every back end that runs here, beside its floor"""
+"""each operator forward and backward in every backend that runs here, beside its floor"""
 
 from __future__ import annotations
 
@@ -24,31 +24,35 @@ _ROUNDS = 10
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations a second, of `torch.mm`."""
+    """Returns the FLOPs a second of `torch.mm`."""
     side = 8192 if device.type == "cuda" else 1024
     a, b, out = torch.randn(3, side, side, dtype=dtype, device=device)
     return 2 * side**3 / best_seconds(partial(torch.mm, a, b, out=out), device, _ROUNDS)
 
 
 def onednn_rate(device: torch.device, dtype: torch.dtype) -> float | None:
-    """The same through oneDNN, on a processor where the model's large products go that way."""
+    """Returns the FLOPs a second of a matmul through oneDNN, or None where the model's matmuls do not use it."""
     a, b = torch.randn(2, 1024, 1024, dtype=dtype, device=device)
-    return 2 * len(a) ** 3 / best_seconds(partial(cpu.linear, a, b), device, _ROUNDS) if cpu.suits(a, b) else None
+    return 2 * len(a) ** 3 / best_seconds(partial(cpu.linear, a, b), device, _ROUNDS) if cpu.uses_onednn(a, b) else None
 
 
 def report_over_onednn(operations_per_second: float, device: torch.device, dtype: torch.dtype) -> None:
+    """Reports a rate as a share of oneDNN's, where the model uses oneDNN."""
     if rate := onednn_rate(device, dtype):
         report(f"  the same over oneDNN's {rate / 1e9:,.0f} GFLOP/s", f"{operations_per_second / rate:.0%}")
 
 
 def bandwidth(device: torch.device) -> float:
-    """Bytes read and written a second, by a pass over more than any cache holds."""
+    """Returns the bytes read and written a second by a pass over more memory than any cache holds."""
     source, target = torch.ones(2, 1 << (28 if device.type == "cuda" else 26), device=device)
     return 2 * source.nbytes / best_seconds(partial(torch.neg, source, out=target), device, _ROUNDS)
 
 
 def _measure(operator: str, sizes: KernelSizes, device: torch.device, rate: float, bytes_per_second: float) -> bool:
-    """Gives whether every form was right."""
+    """Reports each backend's time beside the operator's floor, and returns whether all passed their check.
+
+    The floor is the roofline bound: the time for the operator's FLOPs at `rate`, or for its bytes, whichever is longer.
+    """
     on_gpu = device.type == "cuda"
     case = make_case(operator, sizes, device)
     floor, bound = max((case.operations / rate, "operations"), (case.bytes / bytes_per_second, "bytes"))
@@ -63,9 +67,9 @@ def _measure(operator: str, sizes: KernelSizes, device: torch.device, rate: floa
         if trial.seconds is None:
             report(f"  {trial.backend}", f"FAILED: {trial.problem}")
             continue
-        figure = f"{1000 * trial.seconds:9.3f} ms, {floor / trial.seconds:4.0%} of the floor's speed"
-        streams = trial.backend == "triton" and bound == "bytes" and operator != "kda"
-        report(f"  {trial.backend}", figure, "80%" if streams else "")
+        timing = f"{1000 * trial.seconds:9.3f} ms, {floor / trial.seconds:4.0%} of the floor's speed"
+        is_memory_bound = trial.backend == "triton" and bound == "bytes" and operator != "kda"
+        report(f"  {trial.backend}", timing, "80%" if is_memory_bound else "")
     # Not for the residuals, where our use of fla repeats its forward pass.
     if operator == "kda" and {"triton", "fla"} <= seconds.keys():
         ratio = seconds["fla"] / seconds["triton"]
@@ -83,11 +87,12 @@ def main(folder: Path) -> None:
     rate = matmul_rate(device, getattr(torch, sizes.dtype))
     bytes_per_second = bandwidth(device)
     report(f"{config.model.preset} on {device_name(device)}", f"{sizes.length} tokens in {sizes.dtype}")
-    report("matrix products", f"{rate / 1e9:,.0f} GFLOP/s")
+    report("matmuls", f"{rate / 1e9:,.0f} GFLOP/s")
     if faster := onednn_rate(device, getattr(torch, sizes.dtype)):
         report("  through oneDNN, which the floors do not use", f"{faster / 1e9:,.0f} GFLOP/s")
     report("memory", f"{bytes_per_second / 1e9:,.1f} GB/s")
-    # fla may tune its residuals for minutes, which must not cost the other figures their place in a limited time.
+    # fla may tune its residuals for minutes, so they go last, in case the benchmark runs out of time.
     operators = sorted(OPERATORS, key=lambda name: name == "residuals")
-    if wrong := [name for name in operators if not _measure(name, sizes, device, rate, bytes_per_second)]:
-        raise SystemExit(f"a form of {', '.join(wrong)} failed its check")
+    wrong = [name for name in operators if not _measure(name, sizes, device, rate, bytes_per_second)]
+    if wrong:
+        raise SystemExit(f"a backend of {', '.join(wrong)} failed its check")

@@ -1,6 +1,14 @@
-"""K3's operators, as functions of tensors.
+"""K3's operators as functions of tensors, each with several interchangeable backends.
 
-Shapes: B rows, T tokens, H heads, D channels of a head, E experts, N chunks, C tokens of a chunk.
+    reference/   PyTorch. It runs anywhere, documents each operator's contract, and is what the others must match.
+    triton/      Our Triton kernels, under the same module names and signatures.
+    fla/         Adapters for flash-linear-attention's Kimi Delta Attention (KDA) and Attention Residuals (AttnRes).
+    registry     `ops`, through which the model calls the backend that was selected.
+    autoselect   Checks and times the backends on this device.
+
+Letters in shapes: B sequences (the rows of a batch), T tokens of a sequence, H heads, D channels of a query or key
+head, Dv channels of a value head, d the hidden size, E experts, N chunks, C tokens of a chunk. A name that begins with
+`d_` is the gradient of the loss with respect to the rest of the name.
 """
 
 from k3train.kernels.reference.kda import kda

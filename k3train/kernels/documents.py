@@ -1,4 +1,4 @@
-"""Where the documents of a packed batch begin, and the indices that operators derive from that."""
+"""Document boundaries in a packed batch, and the indices that operators derive from them."""
 
 from __future__ import annotations
 
@@ -17,18 +17,21 @@ _SHORTEST_BUCKET = 16
 
 @dataclass(frozen=True)
 class Buckets:
-    """Documents grouped by length and padded at their ends, so that each group is a plain batch."""
+    """Documents grouped by length and right-padded, so that each group is an ordinary batch for SDPA."""
 
     gather: list[Tensor]  # For each group, [documents, longest]: indices into the B·T tokens.
     real: list[Tensor]  # For each group, [documents, longest]: false on padding.
-    scatter: Tensor  # [B·T]: each token's place in the groups, flattened and joined.
+    scatter: Tensor  # [B·T]: each token's index in the groups, once they are flattened and concatenated.
 
 
 class Documents:
-    """`offsets` [B, T] gives each token's distance from the start of its document, and stays on the host.
+    """The document boundaries of one micro-batch.
 
-    A row whose first offset is above 0 continues a document from tokens that are elsewhere.
-    Built once for a micro-batch and shared by all layers, so no layer waits for the device.
+    `offsets` [B, T] gives each token's distance from the start of its document, so 0 marks a start. A row whose first
+    offset is above 0 continues a document whose earlier tokens are elsewhere, such as on another context-parallel rank.
+
+    `offsets` stays on the host, and `device` is where the derived tensors go. All layers share one instance, so no
+    layer has to synchronize with the device to learn the boundaries.
     """
 
     def __init__(self, offsets: Tensor, device: torch.device) -> None:
@@ -37,7 +40,10 @@ class Documents:
 
     @classmethod
     def from_starts(cls, starts: Tensor, device: torch.device) -> Self:
-        """`starts` [B, T] is true on the first token of a document. Every row starts one."""
+        """Builds the boundaries from `starts` [B, T], which is true on each document's first token.
+
+        Every row starts a document, whatever `starts` says of its first token.
+        """
         positions = torch.arange(starts.shape[1])
         return cls(positions - torch.where(starts, positions, 0).cummax(1).values, device)
 
@@ -45,16 +51,16 @@ class Documents:
     def from_cu_seqlens(
         cls, cu_seqlens: Tensor | Sequence[int] | None, rows: int, length: int, device: torch.device
     ) -> Self:
+        """Builds the boundaries from cumulative document lengths over the `rows` × `length` tokens, row after row.
+
+        Every row starts a document, so None gives one document for each row.
+        """
         starts = torch.zeros(rows * length + 1, dtype=torch.bool)
         if cu_seqlens is not None:
             edges = torch.as_tensor(cu_seqlens).to("cpu", torch.long)
-            if (
-                edges.ndim != 1
-                or len(edges) < 2
-                or edges[0] != 0
-                or edges[-1] != rows * length
-                or (edges.diff() < 0).any()
-            ):
+            is_list = edges.ndim == 1 and len(edges) >= 2
+            spans_batch = is_list and edges[0] == 0 and edges[-1] == rows * length
+            if not spans_batch or (edges.diff() < 0).any():
                 raise InputError(
                     f"cu_seqlens must rise from 0 to the {rows * length} tokens of the batch, row after row; "
                     f"got {edges.flatten()[:8].tolist()}{'...' if edges.numel() > 8 else ''}"
@@ -69,11 +75,15 @@ class Documents:
 
     @cached_property
     def device_offsets(self) -> Tensor:
+        """`offsets`, copied to the device once."""
         return self.offsets.to(self.device, non_blocking=True)
 
     @cached_property
     def buckets(self) -> Buckets:
-        """Lengths in a group differ by at most a factor of two: few groups, and at most twice the tokens."""
+        """The documents, grouped by the power of two that their length rounds up to.
+
+        That gives few groups, and padding at most doubles the tokens.
+        """
         starts = self.offsets == 0
         starts[:, 0] = True
         first = starts.flatten().nonzero()[:, 0]

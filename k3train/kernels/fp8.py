@@ -1,7 +1,7 @@
-"""Block-wise FP8, in which an activation can wait for the backward pass.
+"""Block-wise FP8 compression, for activations that are saved for the backward pass.
 
-Each block of 128 values has a scale that is a power of two, so scaling itself rounds nothing. A value comes back
-within 2⁻⁴ of itself, or within 2⁻¹⁷ of its block's largest.
+Each block of 128 values has a scale that is a power of two, so scaling itself rounds nothing. After a round trip, a
+value's error is at most 2⁻⁴ of the value, or 2⁻¹⁷ of its block's largest.
 """
 
 from __future__ import annotations
@@ -16,14 +16,15 @@ _LEAST_EXPONENT = -126
 
 
 def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """For a flat `x`: the values [blocks, 128], and their scales [blocks, 1] in `x`'s dtype."""
+    """Compresses a flat `x`. Returns the FP8 values [blocks, 128], and their scales [blocks, 1] in `x`'s dtype."""
     blocks = (F.pad(x, (0, -len(x) % BLOCK)) if len(x) % BLOCK else x).view(-1, BLOCK)
     largest = torch.maximum(blocks.amax(1, keepdim=True), -blocks.amin(1, keepdim=True))
     exponents = torch.frexp(largest.float() / _LARGEST).exponent.clamp_(min=_LEAST_EXPONENT)
-    # What is not finite stays so, however the cast treats it.
+    # A block with a NaN or an infinity gets a NaN scale, so that the cast to FP8 cannot hide it.
     scales = torch.where(largest.isfinite(), exponents.float().exp2_(), torch.nan).to(x.dtype)
     return (blocks / scales).to(torch.float8_e4m3fn), scales
 
 
 def from_fp8(values: Tensor, scales: Tensor, length: int) -> Tensor:
+    """Inverts `to_fp8`. `length` is the number of values before padding."""
     return values.to(scales.dtype).mul_(scales).view(-1)[:length]

@@ -1,4 +1,4 @@
-"""Pins host memory where it is. torch's own pinned allocator would round its size up to a power of two."""
+"""Pins existing host memory in place. torch's own pinned allocator would round its size up to a power of two."""
 
 from __future__ import annotations
 

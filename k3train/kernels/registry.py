@@ -1,37 +1,53 @@
-"""Which form of each operator this process uses. The model calls them as ``ops.gated_kda(...)``."""
+"""The table of operators, and `ops`, which holds the backend that this process uses for each.
+
+The model calls operators as ``ops.gated_kda(...)``, so a backend can be swapped without touching the model.
+"""
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from k3train.kernels.reference import attention, attn_res, convolution, experts, kda, loss, norms, quantize, router
 
-# Each operator's module, which has the same name in every back end, and its functions.
+
+class Operator(NamedTuple):
+    """A group of functions for which one backend is selected."""
+
+    module: str  # It has the same name in every backend's package.
+    functions: tuple[str, ...]
+
+
+# The keys are stored in kernels.json and in checkpoints.
 OPERATORS = {
-    "kda": ("kda", ("gated_kda",)),
-    "residuals": ("attn_res", ("mix_and_norm",)),
-    "attention": ("attention", ("causal_attention", "block_attention", "block_attention_backward")),
-    "convolution": ("convolution", ("short_convolution",)),
-    "gated_norm": ("norms", ("gated_rms_norm",)),
-    "situ_glu": ("experts", ("situ_glu",)),
-    "permute": ("experts", ("permute", "combine")),
-    "router": ("router", ("choose_experts",)),
-    "loss": ("loss", ("linear_cross_entropy",)),
-    "quantise": ("quantize", ("round_to_mx",)),
+    "kda": Operator("kda", ("gated_kda",)),
+    "residuals": Operator("attn_res", ("mix_and_norm",)),
+    "attention": Operator("attention", ("causal_attention", "block_attention", "block_attention_backward")),
+    "convolution": Operator("convolution", ("short_convolution",)),
+    "gated_norm": Operator("norms", ("gated_rms_norm",)),
+    "situ_glu": Operator("experts", ("situ_glu",)),
+    "permute": Operator("experts", ("permute", "combine")),
+    "router": Operator("router", ("choose_experts",)),
+    "loss": Operator("loss", ("linear_cross_entropy",)),
+    "quantise": Operator("quantize", ("round_to_mx",)),
 }
 _PACKAGES = {"torch": "k3train.kernels.reference", "triton": "k3train.kernels.triton", "fla": "k3train.kernels.fla"}
 
 
 def form(operator: str, backend: str) -> dict[str, Callable[..., Any]]:
-    """The operator's functions by name. Raises `ImportError` if the back end is not installed, or lacks it."""
-    module, names = OPERATORS[operator]
-    found = importlib.import_module(f"{_PACKAGES[backend]}.{module}")
-    return {name: getattr(found, name) for name in names}
+    """Imports one backend of an operator, and returns its functions by name.
+
+    Raises `ImportError` if the backend is not installed or does not implement the operator.
+    """
+    entry = OPERATORS[operator]
+    module = importlib.import_module(f"{_PACKAGES[backend]}.{entry.module}")
+    return {name: getattr(module, name) for name in entry.functions}
 
 
 class Operators:
+    """The operator functions in use. All are PyTorch's until `use` selects other backends."""
+
     def __init__(self) -> None:
         self.gated_kda = kda.gated_kda
         self.mix_and_norm = attn_res.mix_and_norm
@@ -41,7 +57,6 @@ class Operators:
         self.causal_attention = attention.causal_attention
         self.block_attention = attention.block_attention
         self.block_attention_backward = attention.block_attention_backward
-
         self.situ_glu = experts.situ_glu
         self.permute = experts.permute
         self.combine = experts.combine
@@ -49,9 +64,10 @@ class Operators:
         self.round_to_mx = quantize.round_to_mx
 
     def use(self, choice: Mapping[str, str]) -> None:
-        """`choice` gives a back end for some of the operators."""
+        """Switches backends. `choice` maps operator names to backend names; other operators stay as they are."""
         for operator, backend in choice.items():
-            vars(self).update(form(operator, backend))
+            for name, function in form(operator, backend).items():
+                setattr(self, name, function)
 
 
 ops = Operators()

@@ -1,4 +1,4 @@
-"""Each operator's forward and backward pass on random inputs of given sizes, in whichever form it is handed."""
+"""Test cases for backend selection: each operator's forward and backward pass on random inputs of given sizes."""
 
 from __future__ import annotations
 
@@ -14,68 +14,71 @@ from k3train.kernels.reference.experts import inverse_permutation
 from k3train.kernels.reference.loss import VocabShard
 from k3train.kernels.reference.quantize import E2M1, E4M3, GROUP
 
-Form = Mapping[str, Callable[..., Any]]
+BackendFunctions = Mapping[str, Callable[..., Any]]  # One backend's functions for an operator, by name.
 Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class KernelSizes:
-    """What one rank computes at a time."""
+    """The sizes at which one rank calls the operators. The fields are stored in ``kernels.json``."""
 
     dtype: str
-    rows: int
-    length: int  # Of a row, as a sublayer sees it.
-    attended: int  # Of a row, as attention sees it.
-    tokens: int  # Between sublayers, and in the MoE.
+    rows: int  # Sequences in a micro-batch.
+    length: int  # Tokens of a sequence, as a sublayer sees it.
+    attended: int  # Tokens of a sequence, as attention sees it. Context parallelism makes this differ from `length`.
+    tokens: int  # Tokens of the micro-batch on this rank between sublayers, and in the MoE.
     hidden: int
-    sources: int
-    eps: float
+    sources: int  # The most residual blocks that AttnRes mixes.
+    eps: float  # Of RMSNorm.
     kda_heads: int
-    kda_width: int
-    taps: int
-    lower_bound: float
-    segments: bool  # Whether a row is two segments that continue from other ranks, which KDA summarises.
-    heads: int
+    kda_width: int  # Channels of a KDA head.
+    taps: int  # The kernel size of KDA's convolution.
+    lower_bound: float  # Of KDA's log decay.
+    segments: bool  # Whether context parallelism splits a row into two segments that continue from other ranks.
+    heads: int  # Of softmax attention, like the next two.
     key_width: int
     value_width: int
-    blocks: bool  # Whether attention goes a block of keys at a time.
+    blocks: bool  # Whether attention runs on one block of keys at a time.
     experts: int
-    chosen: int
-    bins: int
-    latent: int
-    expert_width: int
-    dense_width: int
-    caps: tuple[float, float]
+    chosen: int  # Experts for each token: the k of top-k.
+    bins: int  # Of the router's balancing histogram.
+    latent: int  # The width of a routed expert's input and output.
+    expert_width: int  # The intermediate width of a routed expert.
+    dense_width: int  # The intermediate width of the shared experts together.
+    caps: tuple[float, float]  # SiTU-GLU's soft caps on its gate and up inputs.
     vocabulary: int
-    packed: bool = True
-    routed: bool = True
+    packed: bool = True  # Whether a row holds several documents.
+    routed: bool = True  # Whether SiTU-GLU runs in the routed experts, or else in the shared ones.
 
     def within(self, tokens: int) -> KernelSizes:
+        """Returns these sizes, with the micro-batch limited to `tokens` tokens."""
         length = min(self.length, tokens)
         attended = min(self.attended, tokens)
         rows = min(self.rows, tokens // max(length, attended))
         return replace(self, rows=rows, length=length, attended=attended, tokens=min(self.tokens, tokens))
 
     def variants(self, operator: str) -> list[KernelSizes]:
-        """These sizes, and the other way in which a run calls the operator."""
+        """Returns these sizes, followed by the other way in which a run calls `operator`, if there is one."""
         if operator in ("kda", "convolution", "attention"):
             return [self, replace(self, packed=not self.packed)]
         if operator == "situ_glu":
             return [self, replace(self, routed=not self.routed)]
-        return [self, replace(self, sources=2)] if operator == "residuals" and self.sources > 2 else [self]
+        if operator == "residuals" and self.sources > 2:
+            return [self, replace(self, sources=2)]
+        return [self]
 
 
 @dataclass(frozen=True)
 class Case:
-    """`run` gives all outputs and gradients. No form can multiply or move less than is counted here."""
+    """One operator's inputs, ready to run with any backend, and lower bounds on the work for the benchmarks."""
 
-    run: Callable[[Form], Tensors]
-    operations: float
-    bytes: int
+    run: Callable[[BackendFunctions], Tensors]  # Runs both passes, and returns all outputs and gradients by name.
+    operations: float  # The fewest matmul FLOPs that any backend needs.
+    bytes: int  # The fewest bytes that any backend must read and write.
 
 
-class _Maker:
-    """It has a generator of its own, so every form and every rank gets the same inputs."""
+class _InputFactory:
+    """Makes random inputs. It has a seeded generator of its own, so every backend and rank gets the same ones."""
 
     def __init__(self, sizes: KernelSizes, device: torch.device) -> None:
         self.sizes = sizes
@@ -84,6 +87,7 @@ class _Maker:
         self._generator = torch.Generator(device).manual_seed(0)
 
     def normal(self, *shape: int, scale: float = 1.0, mean: float = 0.0, wide: bool = False) -> Tensor:
+        """Returns normally distributed values in the compute dtype, or in float32 if `wide`."""
         empty = torch.empty(shape, dtype=torch.float32 if wide else self.dtype, device=self.device)
         return empty.normal_(mean, scale, generator=self._generator)
 
@@ -91,10 +95,17 @@ class _Maker:
         return torch.randint(low, high, shape, generator=self._generator, device=self.device)
 
     def documents(self, rows: int, length: int, continuing: bool = False) -> Documents:
-        """Each row has other edges, off the edges of tiles, and a document of one token."""
+        """Returns document boundaries that are likely to expose a kernel's mistakes.
+
+        In a packed batch they differ from row to row, avoid the edges of tiles, and include a document of one token.
+        With `continuing`, rows begin inside a document, except for the last of several.
+        """
+        # Column 0 stands for the tokens before the row, and is dropped at the end.
         starts = torch.zeros(rows, length + 1, dtype=torch.bool)
-        for row in range(rows * self.sizes.packed):
-            starts[row, [(edge + 3 * row) % length + 1 for edge in (length // 9, length // 9 + 1, length // 3 + 1)]] = 1
+        if self.sizes.packed:
+            edges = (length // 9, length // 9 + 1, length // 3 + 1)
+            for row in range(rows):
+                starts[row, [(edge + 3 * row) % length + 1 for edge in edges]] = True
         starts[:, 1] = not continuing
         starts[-1, 1] |= rows > 1
         return Documents(Documents.from_starts(starts, self.device).offsets[:, 1:].contiguous(), self.device)
@@ -108,181 +119,209 @@ class _Maker:
         *,
         reads: int = 2,
     ) -> Case:
-        """`forward` takes a form and the `inputs`, which the two passes read `reads` times between them."""
+        """Returns the case that calls `forward` and then differentiates it with respect to all `inputs`.
+
+        `forward` takes a backend's functions and the `inputs`, and returns its outputs by name. `d_outputs` holds the
+        gradients of those that have one. `reads` is how often the two passes together must read the inputs.
+        """
         leaves = [x.requires_grad_() for x in inputs.values()]
 
-        def run(form: Form) -> Tensors:
+        def run(functions: BackendFunctions) -> Tensors:
             with torch.enable_grad():
-                outputs = forward(form, *leaves)
+                outputs = forward(functions, *leaves)
                 gradients = torch.autograd.grad([outputs[name] for name in d_outputs], leaves, list(d_outputs.values()))
             by_name = {f"the gradient of {name}": d for name, d in zip(inputs, gradients, strict=True)}
             return {f"the {name}": y.detach() for name, y in outputs.items()} | by_name
 
-        moved = (reads + 1) * sum(x.nbytes for x in leaves) + 2 * sum(y.nbytes for y in d_outputs.values())
-        return Case(run, operations, moved)
+        bytes_moved = (reads + 1) * sum(x.nbytes for x in leaves) + 2 * sum(y.nbytes for y in d_outputs.values())
+        return Case(run, operations, bytes_moved)
 
 
-def _kda(make: _Maker, s: KernelSizes) -> Case:
-    heads = s.kda_heads
-    width = s.kda_width
-    rows, length, values = (2 * s.rows, s.length // 2, 2 * width) if s.segments else (s.rows, s.length, width)
+def _kda(make: _InputFactory, sizes: KernelSizes) -> Case:
+    heads = sizes.kda_heads
+    width = sizes.kda_width
+    rows = sizes.rows
+    length = sizes.length
+    values = width
+    if sizes.segments:  # Each segment is a row, with values of twice the width for its summary. See `gated_kda`.
+        rows *= 2
+        length //= 2
+        values *= 2
     tokens = (rows, length, heads)
-    documents = make.documents(rows, length, s.segments)
+    documents = make.documents(rows, length, sizes.segments)
     inputs = {
         "q": make.normal(*tokens, width),
         "k": make.normal(*tokens, width),
         "v": make.normal(*tokens, values),
         "forget": make.normal(*tokens, width),
         "write": make.normal(*tokens),
-        # From almost no decay, without which a leak between documents would fade unseen, to the strongest.
+        # Decays range from the strongest to almost none. Under strong decay alone, a leak between documents would fade.
         "dt_bias": make.normal(heads, width, scale=4, mean=-4, wide=True),
         "A_log": make.normal(heads, scale=0.3, wide=True),
     }
     d_outputs = {"output": make.normal(*tokens, values)}
-    if s.segments:
+    if sizes.segments:
         inputs["the entering state"] = make.normal(rows, heads, width, values, wide=True)
         d_outputs["last state"] = make.normal(rows, heads, width, values, scale=width**-0.5, wide=True)
 
-    def forward(form: Form, *x: Tensor) -> Tensors:
-        output, state = form["gated_kda"](*x[:7], s.lower_bound, documents, *x[7:])
+    def forward(functions: BackendFunctions, *x: Tensor) -> Tensors:
+        output, state = functions["gated_kda"](*x[:7], sizes.lower_bound, documents, *x[7:])
         return {"output": output, "last state": state}
 
-    return make.case(inputs, forward, d_outputs, 18 * width * values * s.rows * s.length * heads)
+    return make.case(inputs, forward, d_outputs, 18 * width * values * sizes.rows * sizes.length * heads)
 
 
-def _residuals(make: _Maker, s: KernelSizes) -> Case:
-    shape = 1, s.tokens, s.hidden
+def _residuals(make: _InputFactory, sizes: KernelSizes) -> Case:
+    shape = 1, sizes.tokens, sizes.hidden
     inputs = {
-        "query": make.normal(s.hidden, scale=s.hidden**-0.5, wide=True),
-        "weight": make.normal(s.hidden, scale=0.2, mean=1),
-    } | {f"source {index}": make.normal(*shape, scale=1 + index / 2) for index in range(s.sources)}
+        "query": make.normal(sizes.hidden, scale=sizes.hidden**-0.5, wide=True),
+        "weight": make.normal(sizes.hidden, scale=0.2, mean=1),
+    } | {f"source {index}": make.normal(*shape, scale=1 + index / 2) for index in range(sizes.sources)}
     return make.case(
         inputs,
-        lambda form, query, weight, *sources: {"output": form["mix_and_norm"](sources, query, weight, s.eps)},
+        lambda functions, query, weight, *sources: {
+            "output": functions["mix_and_norm"](sources, query, weight, sizes.eps)
+        },
         {"output": make.normal(*shape)},
     )
 
 
-def _attention(make: _Maker, s: KernelSizes) -> Case:
-    tokens = (s.rows, s.attended, s.heads)
-    documents = make.documents(s.rows, s.attended)
-    q = make.normal(*tokens, s.key_width)
-    k = make.normal(*tokens, s.key_width)
-    v = make.normal(*tokens, s.value_width)
-    d_output = make.normal(*tokens, s.value_width)
-    per_pair = 6 * s.heads * (s.key_width + s.value_width)
+def _attention(make: _InputFactory, sizes: KernelSizes) -> Case:
+    tokens = (sizes.rows, sizes.attended, sizes.heads)
+    documents = make.documents(sizes.rows, sizes.attended)
+    q = make.normal(*tokens, sizes.key_width)
+    k = make.normal(*tokens, sizes.key_width)
+    v = make.normal(*tokens, sizes.value_width)
+    d_output = make.normal(*tokens, sizes.value_width)
+    flops_per_pair = 6 * sizes.heads * (sizes.key_width + sizes.value_width)
 
-    def whole(form: Form, *qkv: Tensor) -> Tensors:
-        peak = torch.full((s.heads,), -torch.inf, device=make.device)
-        return {"output": form["causal_attention"](*qkv, documents, peak), "largest score": peak}
+    def attend_all(functions: BackendFunctions, *qkv: Tensor) -> Tensors:
+        peak = torch.full((sizes.heads,), -torch.inf, device=make.device)
+        return {"output": functions["causal_attention"](*qkv, documents, peak), "largest score": peak}
 
-    def block(form: Form) -> Tensors:
-        """The first row's queries against its keys, less a few of each so that the diagonal is shifted."""
-        shift = s.attended // 16
+    def attend_block(functions: BackendFunctions) -> Tensors:
+        """Attends within the first row. Its first few queries are left out, so that the diagonal is shifted."""
+        shift = sizes.attended // 16
         arguments = q[0, shift:], k[0], v[0], documents.device_offsets[0, shift:], shift
-        output, log_sum_exp, largest = form["block_attention"](*arguments)
-        along = torch.linalg.vecdot(d_output[0, shift:].float(), output.float()).T
-        gradients = form["block_attention_backward"](*arguments, d_output[0, shift:], log_sum_exp, along)
+        output, log_sum_exp, largest = functions["block_attention"](*arguments)
+        delta = torch.linalg.vecdot(d_output[0, shift:].float(), output.float()).T
+        gradients = functions["block_attention_backward"](*arguments, d_output[0, shift:], log_sum_exp, delta)
         by_name = {f"the gradient of {name}": d for name, d in zip("qkv", gradients, strict=True)}
         return {"the output": output, "the log-sum-exp": log_sum_exp, "the largest score": largest} | by_name
 
-    if s.blocks:
-        pairs = int((documents.offsets[0, s.attended // 16 :] + 1).sum())
-        return Case(block, per_pair * pairs, 6 * q[0].nbytes + 5 * v[0].nbytes)
+    if sizes.blocks:
+        pairs = int((documents.offsets[0, sizes.attended // 16 :] + 1).sum())
+        return Case(attend_block, flops_per_pair * pairs, 6 * q[0].nbytes + 5 * v[0].nbytes)
     pairs = int((documents.offsets + 1).sum())
-    return make.case({"q": q, "k": k, "v": v}, whole, {"output": d_output}, per_pair * pairs)
+    return make.case({"q": q, "k": k, "v": v}, attend_all, {"output": d_output}, flops_per_pair * pairs)
 
 
-def _convolution(make: _Maker, s: KernelSizes) -> Case:
-    rows, length = (2 * s.rows, s.length // 2 + s.taps - 1) if s.segments else (s.rows, s.length)
-    shape = (rows, length, s.kda_heads * s.kda_width)
+def _convolution(make: _InputFactory, sizes: KernelSizes) -> Case:
+    rows = sizes.rows
+    length = sizes.length
+    if sizes.segments:  # Each segment is a row, preceded by the tokens that its first output reads.
+        rows *= 2
+        length = length // 2 + sizes.taps - 1
+    shape = (rows, length, sizes.kda_heads * sizes.kda_width)
     documents = make.documents(rows, length)
     return make.case(
-        {"x": make.normal(*shape), "weight": make.normal(shape[-1], s.taps, scale=0.5, wide=True)},
-        lambda form, x, weight: {"output": form["short_convolution"](x, weight, documents)},
+        {"x": make.normal(*shape), "weight": make.normal(shape[-1], sizes.taps, scale=0.5, wide=True)},
+        lambda functions, x, weight: {"output": functions["short_convolution"](x, weight, documents)},
         {"output": make.normal(*shape)},
     )
 
 
-def _gated_norm(make: _Maker, s: KernelSizes) -> Case:
-    shape = s.rows, s.length, s.kda_heads, s.kda_width
-    weight = make.normal(s.kda_width, scale=0.2, mean=1, wide=True)
+def _gated_norm(make: _InputFactory, sizes: KernelSizes) -> Case:
+    shape = sizes.rows, sizes.length, sizes.kda_heads, sizes.kda_width
+    weight = make.normal(sizes.kda_width, scale=0.2, mean=1, wide=True)
     return make.case(
         {"x": make.normal(*shape), "weight": weight, "gate": make.normal(*shape)},
-        lambda form, *x: {"output": form["gated_rms_norm"](*x, s.eps)},
+        lambda functions, *x: {"output": functions["gated_rms_norm"](*x, sizes.eps)},
         {"output": make.normal(*shape)},
     )
 
 
-def _situ_glu(make: _Maker, s: KernelSizes) -> Case:
-    shape = (s.tokens * s.chosen, s.expert_width) if s.routed else (s.rows, s.length, s.dense_width)
-    inputs = {"gate": make.normal(*shape, scale=s.caps[0]), "up": make.normal(*shape, scale=s.caps[1] / 2)}
-    if s.routed:
+def _situ_glu(make: _InputFactory, sizes: KernelSizes) -> Case:
+    shape = (
+        (sizes.tokens * sizes.chosen, sizes.expert_width)
+        if sizes.routed
+        else (sizes.rows, sizes.length, sizes.dense_width)
+    )
+    inputs = {"gate": make.normal(*shape, scale=sizes.caps[0]), "up": make.normal(*shape, scale=sizes.caps[1] / 2)}
+    if sizes.routed:
         inputs["weights"] = make.normal(shape[0], wide=True).sigmoid()
     return make.case(
         inputs,
-        lambda form, gate, up, *weights: {"output": form["situ_glu"](gate, up, *s.caps, *weights)},
+        lambda functions, gate, up, *weights: {"output": functions["situ_glu"](gate, up, *sizes.caps, *weights)},
         {"output": make.normal(*shape)},
     )
 
 
-def _permute(make: _Maker, s: KernelSizes) -> Case:
-    pairs = s.tokens * s.chosen
-    order = make.integers(0, s.experts, pairs).argsort(stable=True)
+def _permute(make: _InputFactory, sizes: KernelSizes) -> Case:
+    pairs = sizes.tokens * sizes.chosen
+    order = make.integers(0, sizes.experts, pairs).argsort(stable=True)
     inverse = inverse_permutation(order)
 
-    def forward(form: Form, x: Tensor, outputs: Tensor) -> Tensors:
+    def forward(functions: BackendFunctions, x: Tensor, outputs: Tensor) -> Tensors:
         return {
-            "permuted rows": form["permute"](x, order, inverse),
-            "combined rows": form["combine"](outputs, order, inverse, s.chosen),
+            "permuted rows": functions["permute"](x, order, inverse),
+            "combined rows": functions["combine"](outputs, order, inverse, sizes.chosen),
         }
 
-    inputs = {"the tokens": make.normal(s.tokens, s.latent), "the experts' output": make.normal(pairs, s.latent)}
-    d_outputs = {"permuted rows": make.normal(pairs, s.latent), "combined rows": make.normal(s.tokens, s.latent)}
+    inputs = {
+        "the tokens": make.normal(sizes.tokens, sizes.latent),
+        "the experts' output": make.normal(pairs, sizes.latent),
+    }
+    d_outputs = {
+        "permuted rows": make.normal(pairs, sizes.latent),
+        "combined rows": make.normal(sizes.tokens, sizes.latent),
+    }
     return make.case(inputs, forward, d_outputs, reads=1)
 
 
-def _router(make: _Maker, s: KernelSizes) -> Case:
-    """The bins span a prime number of 256ths, so no margin is near an edge and the counts must agree exactly."""
-    scores = make.integers(1, 256, s.tokens, s.experts) / 256
-    bias = make.integers(0, 10, s.experts) / 256
+def _router(make: _InputFactory, sizes: KernelSizes) -> Case:
+    """The histogram spans a prime number of 256ths, so no margin is near a bin's edge: counts must match exactly."""
+    scores = make.integers(1, 256, sizes.tokens, sizes.experts) / 256
+    bias = make.integers(0, 10, sizes.experts) / 256
     bias[0] = 0
     bias[-1] = 9 / 256
 
-    def run(form: Form) -> Tensors:
-        load = bias.new_zeros(s.experts, dtype=torch.long)
-        histogram = bias.new_zeros(s.experts, s.bins, dtype=torch.int)
-        ids = form["choose_experts"](scores, bias, s.chosen, load, histogram)
+    def run(functions: BackendFunctions) -> Tensors:
+        load = bias.new_zeros(sizes.experts, dtype=torch.long)
+        histogram = bias.new_zeros(sizes.experts, sizes.bins, dtype=torch.int)
+        ids = functions["choose_experts"](scores, bias, sizes.chosen, load, histogram)
         return {"the choice": ids, "the load": load, "the histogram": histogram}
 
-    return Case(run, 0, scores.nbytes + 8 * s.tokens * s.chosen + 8 * s.experts * s.bins)
+    return Case(run, 0, scores.nbytes + 8 * sizes.tokens * sizes.chosen + 8 * sizes.experts * sizes.bins)
 
 
-def _loss(make: _Maker, s: KernelSizes) -> Case:
-    tokens = s.rows * s.length
-    targets = make.integers(0, s.vocabulary, tokens)
+def _loss(make: _InputFactory, sizes: KernelSizes) -> Case:
+    tokens = sizes.rows * sizes.length
+    targets = make.integers(0, sizes.vocabulary, tokens)
     targets[1::7] = -1
     weights = (targets >= 0) / tokens
 
-    def forward(form: Form, hidden: Tensor, head: Tensor) -> Tensors:
-        total, losses = form["linear_cross_entropy"](hidden, head, targets, weights, VocabShard())
+    def forward(functions: BackendFunctions, hidden: Tensor, head: Tensor) -> Tensors:
+        total, losses = functions["linear_cross_entropy"](hidden, head, targets, weights, VocabShard())
         return {"total": total, "loss of a token": losses}
 
     inputs = {
-        "hidden": make.normal(tokens, s.hidden),
-        "head": make.normal(s.vocabulary, s.hidden, scale=s.hidden**-0.5),
+        "hidden": make.normal(tokens, sizes.hidden),
+        "head": make.normal(sizes.vocabulary, sizes.hidden, scale=sizes.hidden**-0.5),
     }
-    return make.case(inputs, forward, {"total": weights.new_full((), 0.5)}, 6 * tokens * s.hidden * s.vocabulary)
+    return make.case(
+        inputs, forward, {"total": weights.new_full((), 0.5)}, 6 * tokens * sizes.hidden * sizes.vocabulary
+    )
 
 
-def _quantise(make: _Maker, s: KernelSizes) -> Case:
-    """As bits, since the forms must agree exactly."""
-    width = max(s.expert_width // GROUP, 1) * GROUP
-    x = make.normal(s.tokens * s.chosen, width)
-    weight = make.normal(s.latent, width, scale=0.02, wide=True)
+def _quantize(make: _InputFactory, sizes: KernelSizes) -> Case:
+    """The results are compared as integers, since the backends must agree bit for bit."""
+    width = max(sizes.expert_width // GROUP, 1) * GROUP
+    x = make.normal(sizes.tokens * sizes.chosen, width)
+    weight = make.normal(sizes.latent, width, scale=0.02, wide=True)
 
-    def run(form: Form) -> Tensors:
-        rounded = {"the MXFP8": form["round_to_mx"](x, E4M3), "the MXFP4": form["round_to_mx"](weight, E2M1)}
+    def run(functions: BackendFunctions) -> Tensors:
+        rounded = {"the MXFP8": functions["round_to_mx"](x, E4M3), "the MXFP4": functions["round_to_mx"](weight, E2M1)}
         return {name: y.view(torch.int16) for name, y in rounded.items()}
 
     return Case(run, 0, 2 * (x.nbytes + weight.nbytes))
@@ -298,9 +337,10 @@ _CASES = {
     "permute": _permute,
     "router": _router,
     "loss": _loss,
-    "quantise": _quantise,
+    "quantise": _quantize,
 }
 
 
 def make_case(operator: str, sizes: KernelSizes, device: torch.device) -> Case:
-    return _CASES[operator](_Maker(sizes, device), sizes)
+    """Returns the test case of `operator`, with its inputs allocated on `device`."""
+    return _CASES[operator](_InputFactory(sizes, device), sizes)

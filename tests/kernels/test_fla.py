@@ -1,4 +1,4 @@
-"""The calls into fla. Without a GPU, its two functions are replaced by slow ones that do what it documents."""
+"""The fla adapters. Without a GPU, fla's two functions are replaced by slow ones that do what it documents."""
 
 import contextlib
 import importlib
@@ -53,6 +53,7 @@ def fused_attnres(query, residuals, rms_weight, output_rms_weight, rms_eps=1e-6)
 
 @pytest.fixture
 def adapters(device, monkeypatch):
+    """Yields the KDA and AttnRes adapter modules, freshly imported over the real fla or over the stand-ins above."""
     if device.type == "cuda":
         pytest.importorskip("fla")
     else:

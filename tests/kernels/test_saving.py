@@ -1,4 +1,4 @@
-"""What the memory policies need of every form: that all it keeps goes through autograd, and is only read."""
+"""Every backend saves tensors only through autograd, and never changes them. Offloading and FP8 storage need both."""
 
 from dataclasses import replace
 
@@ -30,12 +30,13 @@ def test_the_backward_pass_works_from_copies_and_changes_none(operator, backend,
     packed = []
     contexts = []
 
-    def noting(function):
+    def recording_contexts(function):
         def call(*arguments):
             result = function(*arguments)
             nodes = [y.grad_fn for y in (result if isinstance(result, tuple) else [result])]
             while nodes:
-                if node := nodes.pop():
+                node = nodes.pop()
+                if node:
                     contexts.append(list(getattr(node, "__dict__", {}).values()))
                     nodes += [parent for parent, _ in node.next_functions]
             return result
@@ -47,7 +48,7 @@ def test_the_backward_pass_works_from_copies_and_changes_none(operator, backend,
         return packed[-1][0]
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
-        actual = case.run({name: noting(function) for name, function in functions.items()})
+        actual = case.run({name: recording_contexts(function) for name, function in functions.items()})
     assert not holds_a_tensor(contexts)
     assert all(torch.equal(used, spare) for used, spare in packed)
     torch.testing.assert_close(actual, case.run(functions))

@@ -1,4 +1,4 @@
-"""Compiles, without a GPU, every Triton kernel that a call would launch, specialised as that launch would be."""
+"""Compiles, without a GPU, every Triton kernel that a call would launch, specialized as that launch would be."""
 
 import re
 import subprocess
@@ -12,11 +12,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-SHARED_MEMORY = {90: 232448, 100: 232448}
+SHARED_MEMORY = {90: 232448, 100: 232448}  # The bytes that one program may use, on Hopper and on Blackwell.
 
 
 @dataclass(frozen=True)
 class Compiled:
+    """The resources that one compiled kernel uses."""
+
     name: str
     architecture: int
     registers: int
@@ -27,7 +29,10 @@ class Compiled:
 
 
 def launches_of(call):
-    """`call` works on the meta device, so anything in it that waits for a value is an error."""
+    """Returns the kernel, arguments and keywords of each launch that `call` makes, without running any.
+
+    `call` works on the meta device, so anything in it that waits for a value is an error.
+    """
     launches = []
 
     def record(kernel, *arguments, grid, warmup, **keywords):
@@ -42,6 +47,7 @@ def launches_of(call):
 
 
 def compile_launch(kernel, arguments, keywords, architecture):
+    """Compiles one recorded launch for a CUDA `architecture`, and returns the resources that it uses."""
     target = GPUTarget("cuda", architecture, 32)
     backend = make_backend(target)
     bound, specialisation, options = create_function_from_signature(kernel.signature, kernel.params, backend)(
@@ -63,7 +69,7 @@ def compile_launch(kernel, arguments, keywords, architecture):
 
 
 def assert_fit(call, architectures=tuple(SHARED_MEMORY)):
-    """Within shared memory, with no spill, and on the tensor cores wherever it multiplies matrices."""
+    """Asserts that each kernel of `call` fits shared memory, never spills, and uses tensor cores if it can."""
     results = {compile_launch(*launch, architecture) for launch in launches_of(call) for architecture in architectures}
     print(*sorted(map(str, results)), sep="\n")
     assert [

@@ -1,19 +1,20 @@
-"""An operator against its formula in float64."""
+"""Helpers that check a kernel against its formula in float64, and that compile it at full size."""
 
 import torch
 
 from tests.support.numerics import error
 
-# The interpreter cuts bfloat16 off instead of rounding it, which costs up to one whole step of 2⁻⁷.
+# The interpreter truncates to bfloat16 instead of rounding, which costs up to one whole step of 2⁻⁷.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2**-7}
 
 
 def strided(x):
+    """Returns a copy of `x` that is not contiguous."""
     return torch.stack([x, x], -1)[..., 0]
 
 
 def assert_matches(function, formula, inputs, device):
-    """In output and all gradients. `function` gets strided inputs and a strided gradient."""
+    """Compares `function` with `formula` in output and all gradients. It gets strided inputs and a strided gradient."""
     ours = [strided(x.to(device)).requires_grad_() for x in inputs]
     theirs = [x.double().requires_grad_() for x in inputs]
     actual = function(*ours)
@@ -28,6 +29,7 @@ def assert_matches(function, formula, inputs, device):
 
 
 def meta(*shape, dtype=torch.bfloat16):
+    """Returns a tensor on the meta device, which needs a gradient if it is floating-point."""
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
 
 

@@ -10,7 +10,7 @@ ELEMENTS = {"E2M1": (E2M1, ml_dtypes.float4_e2m1fn), "E4M3": (E4M3, ml_dtypes.fl
 
 
 def edges(kind):
-    """Every value of the type, every tie, and the float32 neighbours of both."""
+    """Returns every value of the ml_dtypes type `kind`, every tie between two, and the float32 neighbours of both."""
     values = np.arange(2 ** ml_dtypes.finfo(kind).bits, dtype=np.uint8).view(kind).astype(np.float32)
     values = np.unique(values[np.isfinite(values)])
     points = np.concatenate([values, (values[1:] + values[:-1]) / 2, np.float32([0.0, -0.0, 1e-42, -1e-42])])
@@ -18,7 +18,7 @@ def edges(kind):
 
 
 def hard_groups(kind):
-    """The edges under scales from the least to nearly the greatest, and groups of zeros and of subnormals."""
+    """Returns groups [n, 32] of the `edges` at scales from least to nearly greatest, and of zeros and subnormals."""
     points = edges(kind)
     largest = float(ml_dtypes.finfo(kind).max)
     groups = np.pad(points, (0, -len(points) % 31)).reshape(-1, 31).clip(-largest, largest)

@@ -1,1 +1,1 @@
-"""KDA and AttnRes by flash-linear-attention, behind the signatures of the PyTorch forms. It needs a GPU."""
+"""The flash-linear-attention (fla) backend of KDA and AttnRes, with the signatures of `reference`. It needs a GPU."""

@@ -1,4 +1,4 @@
-"""Attention Residuals by fla's `fused_attnres`."""
+"""Attention Residuals through fla's `fused_attnres`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _ALIGNMENT_BYTES = 16
 
 
 def mix_and_norm(sources: Sequence[Tensor], query: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """See `reference.attn_res.mix_and_norm`. Raises `InputError` for a hidden size that fla cannot handle."""
     dtype = sources[-1].dtype
     if len(query) * dtype.itemsize % _ALIGNMENT_BYTES:  # Its kernels assume this without checking.
         raise InputError(f"fla needs hidden states of a multiple of {_ALIGNMENT_BYTES} bytes, not {len(query)} {dtype}")
@@ -22,15 +23,15 @@ def mix_and_norm(sources: Sequence[Tensor], query: Tensor, weight: Tensor, eps: 
 
 
 def _fused(eps: float, query: Tensor, weight: Tensor, *sources: Tensor) -> Tensor:
-    # The weight of the keys' norm is in `query` already.
+    # The weight of the keys' RMSNorm is already folded into `query`, so fla gets ones.
     return fused_attnres(query, sources, torch.ones_like(query), weight, rms_eps=eps)
 
 
 class _MixAndNorm(torch.autograd.Function):
-    """Saves the inputs itself, and runs fla's forward pass again for the backward pass.
+    """Calls fla without a graph, saves the inputs itself, and recomputes the forward pass during the backward pass.
 
-    fla keeps the sources in an attribute of its graph. There no memory policy finds them, so every sublayer's input
-    would stay on the GPU, however it was meant to be offloaded or rounded.
+    fla keeps the sources in an attribute of its graph, where saved-tensor hooks cannot see them. Every sublayer's input
+    would then stay on the GPU, even if it was meant to be offloaded or stored in FP8.
     """
 
     @staticmethod

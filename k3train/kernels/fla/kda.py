@@ -1,4 +1,7 @@
-"""KDA by fla's `chunk_kda`, which takes packed documents as the sequences of one long row, each with its own state."""
+"""Kimi Delta Attention through fla's `chunk_kda`.
+
+fla takes packed documents as the variable-length sequences of one long row, each with its own state.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +19,20 @@ _WIDEST_KEY = 256
 
 
 class _Sequences(NamedTuple):
-    edges: Tensor
-    host_edges: Tensor
+    """The documents of a batch as fla's sequences."""
+
+    edges: Tensor  # [documents + 1]: cu_seqlens, on the device.
+    host_edges: Tensor  # The same on the host.
     firsts: Tensor  # [B]: the first sequence of each row.
-    lasts: Tensor
+    lasts: Tensor  # [B]: the last sequence of each row.
 
 
 @lru_cache(maxsize=64)
 def _sequences(documents: Documents) -> _Sequences:
-    """Kept for all layers, because fla knows the indices that it has derived by the identity of the edges."""
+    """Converts the boundaries for fla.
+
+    It is cached so that all layers pass the same tensor: fla caches its own indices by the identity of `cu_seqlens`.
+    """
     starts = documents.offsets == 0
     starts[:, 0] = True
     edges = torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([starts.numel()])])
@@ -45,6 +53,7 @@ def gated_kda(
     documents: Documents | None,
     initial_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """See `reference.kda.gated_kda`. Raises `InputError` for heads that are too wide for fla."""
     if k.shape[-1] > _WIDEST_KEY:
         raise InputError(f"fla takes KDA heads of at most {_WIDEST_KEY} channels, and these have {k.shape[-1]}")
     scan = partial(
@@ -59,7 +68,7 @@ def gated_kda(
         output_final_state=True,
     )
     state = None if initial_state is None else initial_state.float()
-    if state is not None and documents is not None:  # A row that starts a document drops what enters it.
+    if state is not None and documents is not None:  # A row that starts a document ignores its initial state.
         state = torch.where(documents.device_offsets[:, 0, None, None, None] > 0, state, 0)
     if documents is None or not documents.packed:
         return scan(q, k, v, forget, write, initial_state=state)

@@ -1,4 +1,7 @@
-"""The mix of Attention Residuals."""
+"""Attention Residuals (AttnRes): a sublayer's input is a softmax-weighted mix of the residual blocks before it.
+
+The *sources* vᵢ are those blocks, and a learned query scores each of them for each token.
+"""
 
 from __future__ import annotations
 
@@ -13,24 +16,27 @@ from k3train.kernels.reference.norms import inverse_norm, rms_gradients
 
 
 def mix(sources: Sequence[Tensor], query: Tensor, eps: float) -> Tensor:
-    """Σᵢ softmaxᵢ(query · vᵢ / rms(vᵢ))·vᵢ over `sources`, each [..., d], computed in float32."""
+    """Returns Σᵢ softmaxᵢ(query · vᵢ / rms(vᵢ))·vᵢ for `sources` vᵢ [..., d] and `query` [d], computed in float32."""
     return _Mix.apply(query, None, eps, *sources)
 
 
 def mix_and_norm(sources: Sequence[Tensor], query: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The RMSNorm of `mix`, by `weight` [d], in the last source's dtype."""
+    """Returns the RMSNorm of `mix`, with `weight` [d], in the last source's dtype."""
     return _Mix.apply(query, weight, eps, *sources)
 
 
-def _mixed(sources: Sequence[Tensor], shares: Tensor) -> Tensor:
-    mixed = sources[0] * shares[0, ..., None]
-    for source, share in zip(sources[1:], shares[1:, ..., None], strict=True):
-        mixed.addcmul_(source, share)
+def _weighted_sum(sources: Sequence[Tensor], probabilities: Tensor) -> Tensor:
+    mixed = sources[0] * probabilities[0, ..., None]
+    for source, probability in zip(sources[1:], probabilities[1:, ..., None], strict=True):
+        mixed.addcmul_(source, probability)
     return mixed
 
 
 class _Mix(torch.autograd.Function):
-    """Saves the sources themselves, which all layers share, and two numbers for each token and source."""
+    """The mix, followed by an RMSNorm if there is a `weight`.
+
+    It saves the sources themselves, which all layers share, and two numbers for each token and source.
+    """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, weight: Tensor | None, eps: float, *sources: Tensor) -> Tensor:
@@ -43,7 +49,7 @@ class _Mix(torch.autograd.Function):
         scores = torch.stack(dots) * inverse_rms
         ctx.save_for_backward(query, weight, inverse_rms, scores, *sources)
         ctx.eps = eps
-        mixed = _mixed(sources, scores.softmax(0))
+        mixed = _weighted_sum(sources, scores.softmax(0))
         if weight is not None:
             mixed.mul_(inverse_norm(mixed, 1 / len(query), eps)).mul_(weight)
         return mixed.to(sources[-1].dtype)
@@ -53,19 +59,19 @@ class _Mix(torch.autograd.Function):
         query, weight, inverse_rms, scores, *sources = ctx.saved_tensors
         d_mixed = widen(d_y)
         d_weight = None
-        shares = scores.softmax(0)
+        probabilities = scores.softmax(0)
         if weight is not None:
-            mixed = _mixed(sources, shares)
+            mixed = _weighted_sum(sources, probabilities)
             inverse = inverse_norm(mixed, 1 / len(query), ctx.eps)
             d_mixed, d_weight = rms_gradients(d_mixed, mixed.mul_(inverse), inverse, weight)[:2]
             del mixed
-        d_shares = torch.stack([(d_mixed * source).sum(-1) for source in sources])
-        d_dots = shares * (d_shares - (shares * d_shares).sum(0)) * inverse_rms
+        d_probabilities = torch.stack([(d_mixed * source).sum(-1) for source in sources])
+        d_dots = probabilities * (d_probabilities - (probabilities * d_probabilities).sum(0)) * inverse_rms
         through_rms = d_dots * scores * inverse_rms / -len(query)
         d_query = torch.zeros_like(query)
         d_sources = []
-        for source, share, d_dot, shrink in zip(sources, shares, d_dots, through_rms, strict=True):
+        for source, probability, d_dot, rms_term in zip(sources, probabilities, d_dots, through_rms, strict=True):
             d_query += d_dot.flatten() @ widen(source).flatten(0, -2)
-            d_source = (d_mixed * share[..., None]).addcmul_(d_dot[..., None], query)
-            d_sources.append(d_source.addcmul_(source, shrink[..., None]).to(source.dtype))
+            d_source = (d_mixed * probability[..., None]).addcmul_(d_dot[..., None], query)
+            d_sources.append(d_source.addcmul_(source, rms_term[..., None]).to(source.dtype))
         return d_query, d_weight, None, *d_sources

@@ -1,4 +1,8 @@
-"""Moving tokens into expert order, the experts' products and activation, and moving the results back."""
+"""The operators of the routed experts: token permutation, grouped matmuls, and the SiTU-GLU activation.
+
+A *pair* is a token with one of the experts chosen for it. A token has `copies` pairs, the k of top-k, numbered from
+token·copies. `order` [pairs] lists the pairs sorted by expert, and `inverse` [pairs] is each pair's index in `order`.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ _ALIGNMENT_BYTES = 16
 
 
 def count(ids: Tensor, bins: int) -> Tensor:
-    """How often each of 0 to `bins` − 1 occurs. Unlike `bincount`, it does not wait for the device."""
+    """Returns how often each of 0 to `bins` − 1 occurs in `ids`. Unlike `bincount`, it does not wait for the device."""
     ids = ids.flatten()
     return ids.new_zeros(bins).scatter_add_(0, ids, torch.ones_like(ids))
 
@@ -26,31 +30,41 @@ def inverse_permutation(order: Tensor) -> Tensor:
 
 
 def permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    """Rows `order` of `x` with each row repeated to make ``len(order)`` in all. `inverse` undoes `order`."""
-    return PermuteFunction.apply(x, order, inverse, len(order) // len(x) if len(x) else 1, _spread, _collect)
+    """Copies the rows of `x` [tokens, d] into expert order, once for each of a token's pairs. Returns [pairs, d]."""
+    copies = len(order) // len(x) if len(x) else 1
+    return PermuteFunction.apply(x, order, inverse, copies, _spread, _collect)
 
 
 def combine(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
-    """The transpose of `permute`: the sum of each token's `copies` rows, taken in float32 and given in `x`'s dtype."""
+    """Sums each token's `copies` rows of `x` [pairs, d] into [tokens, d]. This is the transpose of `permute`.
+
+    The sum is taken in float32, and returned in `x`'s dtype.
+    """
     return PermuteFunction.apply(x, order, inverse, copies, _collect, _spread)
 
 
+# Moves rows in one direction, given (x, order, inverse, copies).
 Move = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 class PermuteFunction(torch.autograd.Function):
-    """`back` is the transpose of `move`. Indexing would instead add gradients with atomics, in no fixed order."""
+    """Applies `move` in the forward pass, and its `transpose` in the backward pass.
+
+    Plain indexing would add the gradients with atomics, in no fixed order, and so would not repeat bit for bit.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, copies: int, move: Move, back: Move) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, copies: int, move: Move, transpose: Move
+    ) -> Tensor:
         ctx.save_for_backward(order, inverse)
         ctx.copies = copies
-        ctx.back = back
+        ctx.transpose = transpose
         return move(x, order, inverse, copies)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.back(d_y, *ctx.saved_tensors, ctx.copies), None, None, None, None, None
+        return ctx.transpose(d_y, *ctx.saved_tensors, ctx.copies), None, None, None, None, None
 
 
 def _spread(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
@@ -66,19 +80,24 @@ def _collect(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
 
 
 def situ_glu(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float, weights: Tensor | None = None) -> Tensor:
-    """β₁·tanh(gate/β₁) · σ(gate) · β₂·tanh(up/β₂), with β₁ and β₂ the caps, times each row's weight.
+    """K3's gated activation, a SwiGLU with soft caps: β₁·tanh(gate/β₁) · σ(gate) · β₂·tanh(up/β₂).
 
-    With the routing `weights` [rows] applied here, their gradient needs no copy of the experts' output.
+    β₁ is `gate_cap`, β₂ is `up_cap`, and `gate` and `up` are [..., width]. Each row is multiplied by its routing weight
+    in `weights` [...], if given. Applying the weights here means that their gradient needs no copy of the experts'
+    output.
     """
     return _SituGlu.apply(gate, up, gate_cap, up_cap, weights)
 
 
 def _factors(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns tanh(gate/β₁), σ(gate) and tanh(up/β₂), in float32 or wider."""
     gate = widen(gate)
     return cpu.tanh(gate, gate_cap), gate.sigmoid(), cpu.tanh(widen(up), up_cap)
 
 
 class _SituGlu(torch.autograd.Function):
+    """SiTU-GLU. It saves only its inputs, and works in place to limit temporary memory."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, gate_cap: float, up_cap: float, weights: Tensor | None) -> Tensor:
         ctx.save_for_backward(gate, up, weights)
@@ -103,61 +122,70 @@ class _SituGlu(torch.autograd.Function):
 
 
 def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    """`x` [pairs, in], sorted by expert with `counts` [E] rows each, times `weight` [E, out, in]."""
-    return _padded_linear(x, weight, counts) if x.dtype == torch.float64 else _GroupedLinear.apply(x, weight, counts)
+    """Applies each expert's matrix in `weight` [E, out, in] to its rows of `x` [pairs, in]. Returns [pairs, out].
+
+    `x` is sorted by expert, and `counts` [E] gives each expert's number of rows.
+    """
+    if x.dtype == torch.float64:
+        return _padded_linear(x, weight, counts)
+    return _GroupedLinear.apply(x, weight, counts)
 
 
 def grouped_weight_gradient(x: Tensor, d_y: Tensor, counts: Tensor) -> Tensor:
-    """The gradient of `grouped_linear` with respect to its weight."""
+    """Returns the gradient [E, out, in] of `grouped_linear`'s weight, given that of its output, `d_y` [pairs, out]."""
     if not len(x):
         return x.new_zeros(len(counts), d_y.shape[1], x.shape[1])
-    if cpu.suits(x, d_y, len(counts)):
-        return cpu.grouped_outer_product(d_y, x, counts)
+    if cpu.uses_onednn(x, d_y, len(counts)):
+        return cpu.grouped_transposed_matmul(d_y, x, counts)
     d_weight = F.grouped_mm(_aligned(d_y).T, _aligned(x), offs=counts.cumsum(0, dtype=torch.int32))
     if not x.is_cpu:  # Some GPU kernels leave the result of an empty group unwritten.
         d_weight.masked_fill_((counts == 0)[:, None, None], 0)
     return d_weight[:, : d_y.shape[1], : x.shape[1]]
 
 
-def _grouped_product(x: Tensor, weight: Tensor, counts: Tensor, *, transposed: bool) -> Tensor:
+def _grouped_matmul(x: Tensor, weight: Tensor, counts: Tensor, *, transposed: bool) -> Tensor:
+    """Multiplies each group of rows by its matrix, or by its transpose, through oneDNN or `grouped_mm`."""
     width = weight.shape[1 if transposed else 2]
     if not len(x):
         return x.new_empty(0, width)
-    if cpu.suits(x, weight, len(counts)):
-        return cpu.grouped_product(x, weight.mT if transposed else weight, counts)
+    if cpu.uses_onednn(x, weight, len(counts)):
+        return cpu.grouped_matmul(x, weight.mT if transposed else weight, counts)
     weight = _aligned(weight, both=True)
     y = F.grouped_mm(_aligned(x), weight.mT if transposed else weight, offs=counts.cumsum(0, dtype=torch.int32))
     return y if y.shape[1] == width else y[:, :width].contiguous()
 
 
 class _GroupedLinear(torch.autograd.Function):
-    """With no rows at all it still gives gradients, of zero, because other ranks wait for them."""
+    """`grouped_linear`. Even with no rows it returns gradients, of zero, because other ranks wait for them."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight, counts)
-        return _grouped_product(x, weight, counts, transposed=True)
+        return _grouped_matmul(x, weight, counts, transposed=True)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, counts = ctx.saved_tensors
         d_weight = grouped_weight_gradient(x, d_y, counts) if ctx.needs_input_grad[1] else None
-        return _grouped_product(d_y, weight, counts, transposed=False), d_weight, None
+        return _grouped_matmul(d_y, weight, counts, transposed=False), d_weight, None
 
 
 def _aligned(x: Tensor, both: bool = False) -> Tensor:
-    """`grouped_mm` wants rows of a multiple of 16 bytes, as K3's are. On a GPU, each must also start at one."""
+    """Returns `x`, padded or copied if need be, so that `grouped_mm` accepts it. `both` pads the last two dimensions.
+
+    A row's length must be a multiple of 16 bytes, as K3's are. On a GPU, so must the address at which each row starts.
+    """
     multiple = _ALIGNMENT_BYTES // x.element_size()
     padding = (0, -x.shape[-1] % multiple, 0, -x.shape[-2] % multiple if both else 0)
     if any(padding):
         return F.pad(x, padding).contiguous()
     # A view into a larger buffer may be contiguous, and still start anywhere.
-    misplaced = any(elements % multiple for elements in (x.storage_offset(), *x.stride()[:-1]))
-    return x.clone(memory_format=torch.contiguous_format) if misplaced else x.contiguous()
+    misaligned = any(elements % multiple for elements in (x.storage_offset(), *x.stride()[:-1]))
+    return x.clone(memory_format=torch.contiguous_format) if misaligned else x.contiguous()
 
 
 def _padded_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    """`grouped_mm` has no float64, which only checks use: pad every group to the longest."""
+    """`grouped_linear` for float64, which checks use and `grouped_mm` lacks. It pads every group to the longest."""
     real = torch.arange(int(counts.max()), device=x.device) < counts[:, None]
     padded = x.new_zeros(*real.shape, x.shape[1]).index_put((real,), x)
     return (padded @ weight.mT)[real]

@@ -1,10 +1,18 @@
-"""Kimi Delta Attention: as a public function, and as K3 uses it."""
+"""Kimi Delta Attention (KDA): linear attention whose state decays per channel and is updated by the delta rule.
+
+Each head has a state S [D, Dv]. A token has a query q [D], a key k [D], a value v [Dv], a log decay g [D] that is at
+most 0, and a write strength β. It updates the state and reads its output o [Dv] from it:
+
+    S ← Diag(e^g)·S;    S ← S + β·k·(v − Sᵀk)ᵀ;    o = Sᵀq
+
+The state is zeroed at the start of each document. `kda` is the public function, and `gated_kda` is the operator that
+the model calls.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -12,14 +20,10 @@ from torch import Tensor
 
 from k3train.errors import InputError
 from k3train.kernels.documents import Documents
+from k3train.kernels.kda_constants import DECAY_RUN, L2_EPS, MAX_EXPONENT
 from k3train.kernels.precision import widen
 from k3train.kernels.reference.kda_chunks import recurrence
-from k3train.kernels.reference.norms import l2_normalise
-
-CHUNK = 16
-L2_EPS = 1e-6
-# The largest −G of a chunk. K3 bounds g by −5, which is what makes a chunk 16 tokens long.
-_MAX_EXPONENT = 80.0
+from k3train.kernels.reference.norms import l2_normalize
 
 
 def kda(
@@ -36,14 +40,16 @@ def kda(
     """Kimi Delta Attention, differentiable in every tensor.
 
     `q`, `k` and `log_decay` (at most 0) are [B, T, H, D], `v` is [B, T, H, Dv] and `beta` is [B, T, H]. `q` and `k`
-    are used as given: neither scaled nor normalised. `cu_seqlens` gives document edges in the B·T tokens; the state
+    are used as given: neither scaled nor normalized. `cu_seqlens` gives document edges in the B·T tokens; the state
     is zeroed at each edge inside a row. `initial_state` [B, H, D, Dv] enters each row's first document.
 
     Returns the output [B, T, H, Dv] in `v`'s dtype, and the float32 state after each row's last token.
     """
     if backend not in ("auto", "torch", "triton"):
         raise InputError(f"backend={backend!r} is not available; use 'auto', 'torch' or 'triton'")
-    if q.ndim != 4 or not q.shape == k.shape == log_decay.shape or not v.shape[:-1] == beta.shape == q.shape[:3]:
+    keys_match = q.ndim == 4 and q.shape == k.shape == log_decay.shape
+    tokens_match = v.shape[:-1] == beta.shape == q.shape[:3]
+    if not (keys_match and tokens_match):
         shapes = ", ".join(str(list(x.shape)) for x in (q, k, v, log_decay, beta))
         raise InputError(f"kda takes q, k, v and log_decay as [B, T, H, D] and beta as [B, T, H]; got {shapes}")
     state_shape = (q.shape[0], *q.shape[2:], v.shape[-1])
@@ -54,19 +60,20 @@ def kda(
     documents = None
     if cu_seqlens is not None:
         documents = Documents.from_cu_seqlens(cu_seqlens, q.shape[0], q.shape[1], q.device)
-        documents.offsets[:, 0] = 1
+        documents.offsets[:, 0] = 1  # Each row continues a document, so that `initial_state` enters it.
     strongest = -float(log_decay.detach().min()) if log_decay.numel() else 0.0
-    within_bound = strongest * CHUNK <= _MAX_EXPONENT
-    if backend == "triton" or (backend == "auto" and q.is_cuda and within_bound and _suits_triton(q, v)):
+    within_bound = strongest * DECAY_RUN <= MAX_EXPONENT
+    auto_picks_triton = backend == "auto" and q.is_cuda and within_bound and _suits_triton(q, v)
+    if backend == "triton" or auto_picks_triton:
         if not within_bound:
-            raise InputError(f"backend='triton' needs a log_decay of at least {-_MAX_EXPONENT / CHUNK:g}")
+            raise InputError(f"backend='triton' needs a log_decay of at least {-MAX_EXPONENT / DECAY_RUN:g}")
         with torch.cuda.device_of(q):  # Triton launches on the current GPU, wherever the tensors are.
-            output, state = _triton_form(q)(q, k, v, log_decay, beta, documents, initial_state)
+            output, state = _load_triton_kda(q)(q, k, v, log_decay, beta, documents, initial_state)
     elif within_bound:
         output, state = chunked_kda(q, k, v, log_decay, beta, documents, initial_state)
-    else:  # That needs shorter chunks. Past e^−80 a decay is zero in any case.
-        chunk = int(_MAX_EXPONENT / strongest) if strongest < _MAX_EXPONENT else 1
-        log_decay = log_decay.clamp(min=-_MAX_EXPONENT)
+    else:  # A stronger decay needs shorter chunks. Below e^−80, a decay is as good as zero.
+        chunk = int(MAX_EXPONENT / strongest) if strongest < MAX_EXPONENT else 1
+        log_decay = log_decay.clamp(min=-MAX_EXPONENT)
         output, state = chunked_kda(q, k, v, log_decay, beta, documents, initial_state, chunk)
     return output.to(v.dtype), state
 
@@ -75,10 +82,12 @@ def _suits_triton(q: Tensor, v: Tensor) -> bool:
     return find_spec("triton") is not None and q.dtype != torch.float64 and q.shape[-1] <= 128 and v.shape[-1] <= 256
 
 
-def _triton_form(q: Tensor) -> Callable[..., tuple[Tensor, Tensor]]:
+def _load_triton_kda(q: Tensor) -> Callable[..., tuple[Tensor, Tensor]]:
     if find_spec("triton") is None or not (q.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
         raise InputError("backend='triton' needs Triton, and either tensors on a GPU or TRITON_INTERPRET=1")
-    return import_module("k3train.kernels.triton.kda").chunked_kda
+    from k3train.kernels.triton import kda as triton_kda  # Triton is optional, and slow to import.
+
+    return triton_kda.chunked_kda
 
 
 def gated_kda(
@@ -93,14 +102,21 @@ def gated_kda(
     documents: Documents | None,
     initial_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """KDA as K3 uses it. `q`, `k` and `forget` are [B, T, H, D], `write` [B, T, H], `dt_bias` [H, D] and `A_log` [H].
+    """KDA as K3 uses it, including the normalization of q and k and the two gates.
 
-    q and k are normalised, and q is scaled by D^−½;  g = lower_bound·σ(e^A_log·(forget + dt_bias));  β = σ(write).
-    Gives the output in `v`'s dtype, and the last state in float32 or wider. From the state [0 | I] and with the
-    values [V | 0], that state is a segment's summary: its state from zero, and its transition.
+    `q`, `k` and `forget` are [B, T, H, D], `v` is [B, T, H, Dv], `write` is [B, T, H], `dt_bias` is [H, D] and `A_log`
+    is [H]. q and k are L2-normalized, and q is scaled by D^−½. With σ the sigmoid, the gates are
+
+        g = lower_bound·σ(e^A_log·(forget + dt_bias));    β = σ(write)
+
+    `initial_state` [B, H, D, Dv] enters each row that continues a document. Returns the output [B, T, H, Dv] in `v`'s
+    dtype, and the final state in float32 or wider.
+
+    The final state is affine in the initial one, which context parallelism uses. Given the initial state [0 | I] and
+    the values [V | 0], the final state is a segment's *summary*: its state from zero, beside its transition matrix.
     """
-    q = l2_normalise(widen(q), L2_EPS, q.shape[-1] ** -0.5)
-    k = l2_normalise(widen(k), L2_EPS)
+    q = l2_normalize(widen(q), L2_EPS, q.shape[-1] ** -0.5)
+    k = l2_normalize(widen(k), L2_EPS)
     log_decay = lower_bound * torch.sigmoid(widen(A_log).exp()[:, None] * (widen(forget) + dt_bias))
     output, state = chunked_kda(q, k, v, log_decay, widen(write).sigmoid(), documents, initial_state)
     return output.to(v.dtype), state
@@ -114,9 +130,9 @@ def chunked_kda(
     beta: Tensor,
     documents: Documents | None,
     initial_state: Tensor | None = None,
-    chunk: int = CHUNK,
+    chunk: int = DECAY_RUN,
 ) -> tuple[Tensor, Tensor]:
-    """`kda` for a decay that is known to be within the bound. Both results are float32 or wider."""
+    """Computes `kda` for a `log_decay` known to be at least −80 / `chunk`. Both results are float32 or wider."""
     dtype = torch.promote_types(q.dtype, torch.float32)
     state = q.new_zeros(len(q), *q.shape[2:], v.shape[-1]) if initial_state is None else initial_state
     if documents is not None and not documents.packed and initial_state is None:

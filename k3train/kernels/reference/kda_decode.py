@@ -1,4 +1,4 @@
-"""Kimi Delta Attention for one token, as generation needs it."""
+"""Kimi Delta Attention for one token, the decode step of generation."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from k3train.kernels.kda_constants import L2_EPS
 from k3train.kernels.precision import widen
-from k3train.kernels.reference.kda import L2_EPS
 
 
 def gated_kda_step(
@@ -21,11 +21,11 @@ def gated_kda_step(
     lower_bound: float,
     initial_state: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """`gated_kda` at T = 1. It writes over `initial_state` [B, H, D, Dv]."""
+    """Computes `kda.gated_kda` at T = 1, without a gradient. It updates `initial_state` [B, H, D, Dv] in place."""
     query, key = (x * (x.square().sum(-1, keepdim=True) + L2_EPS).rsqrt() for x in (widen(q[:, 0]), widen(k[:, 0])))
     decay = (lower_bound * F.sigmoid(widen(A_log).exp()[:, None] * (widen(forget[:, 0]) + dt_bias))).exp_()
     state = initial_state.mul_(decay[..., None])
-    surprise = (v[:, 0, :, None] - key[:, :, None] @ state) * widen(write[:, 0, :, None, None]).sigmoid()
-    state.addcmul_(key[..., None], surprise)
+    update = (v[:, 0, :, None] - key[:, :, None] @ state) * widen(write[:, 0, :, None, None]).sigmoid()
+    state.addcmul_(key[..., None], update)
     output = torch.matmul(query[:, :, None] * q.shape[-1] ** -0.5, state)
     return output.transpose(1, 2).to(v.dtype), state

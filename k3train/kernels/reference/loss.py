@@ -1,4 +1,4 @@
-"""The output projection and cross-entropy together, a few rows of logits at a time."""
+"""The LM head fused with cross-entropy, so that only a chunk of the logits exists at a time."""
 
 from __future__ import annotations
 
@@ -17,47 +17,61 @@ _CHUNK_LOGITS = 1 << 26
 
 @dataclass(frozen=True)
 class VocabShard:
-    """The rows of the head that are here. `gather` stacks a tensor from every holder of a share."""
+    """This rank's part of the vocabulary under tensor parallelism. The default is the whole vocabulary."""
 
-    first: int = 0
-    gather: Callable[[Tensor], Tensor] = lambda x: x[None]
+    first: int = 0  # The token id of the shard's first row.
+    gather: Callable[[Tensor], Tensor] = lambda x: x[None]  # All-gathers a tensor from the shards, as [shards, ...].
 
 
 def linear_cross_entropy(
-    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, share: VocabShard
+    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, shard: VocabShard
 ) -> tuple[Tensor, Tensor]:
-    """Σ weight·loss, and each token's loss without a gradient. A negative target has loss 0 and needs weight 0.
+    """Returns Σ weight·loss, and each token's loss [tokens] without a gradient.
 
-    `hidden` is [tokens, d], `head` is [vocabulary, d], and `targets` and `weights` are [tokens].
+    `hidden` is [tokens, d], `head` is this rank's `shard` of the LM head [vocabulary, d], and `targets` and `weights`
+    are [tokens]. A negative target is ignored: its loss is 0, and its weight must be 0.
     """
-    return LinearCrossEntropy.apply(hidden, head, targets, weights, share, Logits, torch.is_grad_enabled())
+    return LinearCrossEntropy.apply(hidden, head, targets, weights, shard, Logits, torch.is_grad_enabled())
 
 
 class Logits:
-    """A chunk's `values` [rows, vocabulary here], with `targets` counted from the first column. Some lie outside."""
+    """One chunk of logits, `values` [rows, this shard's vocabulary]. The Triton backend overrides every method.
+
+    `targets` [rows] are relative to the shard's first id, so those of other shards are out of range.
+    """
 
     @staticmethod
     def rows(vocabulary: int) -> int:
+        """Returns the number of tokens in a chunk."""
         return max(1, _CHUNK_LOGITS // vocabulary)
 
     def __init__(self, values: Tensor, targets: Tensor) -> None:
         self._values = widen(values)
-        self._here = (targets[:, None] >= 0) & (targets[:, None] < values.shape[1])
-        self._targets = targets[:, None] * self._here
+        self._in_shard = (targets[:, None] >= 0) & (targets[:, None] < values.shape[1])
+        self._targets = targets[:, None] * self._in_shard
 
     def summary(self) -> Tensor:
-        """[rows, 2]: the log-sum-exp, and the target's logit or else 0."""
-        picked = self._values.gather(1, self._targets) * self._here
+        """Returns [rows, 2]: the log-sum-exp over this shard, and the target's logit, or 0 if it lies elsewhere."""
+        picked = self._values.gather(1, self._targets) * self._in_shard
         return torch.cat([self._values.logsumexp(1, keepdim=True), picked], 1)
 
-    def into_gradient(self, log_total: Tensor, weights: Tensor) -> Tensor:
-        """weight·(softmax − one-hot), written over the logits."""
-        probabilities = self._values.sub_(log_total[:, None]).exp_()
-        return probabilities.scatter_add_(1, self._targets, -self._here.to(probabilities.dtype)).mul_(weights[:, None])
+    def into_gradient(self, log_sum_exp: Tensor, weights: Tensor) -> Tensor:
+        """Overwrites the logits with their gradient, weight·(softmax − one-hot), and returns it.
+
+        `log_sum_exp` [rows] is over the whole vocabulary.
+        """
+        probabilities = self._values.sub_(log_sum_exp[:, None]).exp_()
+        return probabilities.scatter_add_(1, self._targets, -self._in_shard.to(probabilities.dtype)).mul_(
+            weights[:, None]
+        )
 
 
 class LinearCrossEntropy(torch.autograd.Function):
-    """The weights are known in advance, so each chunk's gradient is taken while its logits exist."""
+    """The chunked loss, for any backend's `logits_type`.
+
+    The tokens' weights are known in advance, so the forward pass computes each chunk's gradients while its logits
+    exist. The backward pass only scales them.
+    """
 
     @staticmethod
     def forward(
@@ -66,31 +80,31 @@ class LinearCrossEntropy(torch.autograd.Function):
         head: Tensor,
         targets: Tensor,
         weights: Tensor,
-        share: VocabShard,
-        form: type[Logits],
-        train: bool,
+        shard: VocabShard,
+        logits_type: type[Logits],
+        needs_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
         losses = torch.empty_like(weights)
-        rows = form.rows(len(head))
-        if train:
+        rows = logits_type.rows(len(head))
+        if needs_gradient:
             d_hidden = torch.empty_like(hidden)
             d_head = torch.zeros_like(head, dtype=weights.dtype)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
-            logits = form(linear(hidden[chunk], head), targets[chunk] - share.first)
-            partial = share.gather(logits.summary())
-            log_total = partial[..., 0].logsumexp(0)
-            losses[chunk] = (log_total - partial[..., 1].sum(0)) * (targets[chunk] >= 0)
-            if train:
-                d_logits = logits.into_gradient(log_total, weights[chunk]).to(hidden.dtype)
+            logits = logits_type(linear(hidden[chunk], head), targets[chunk] - shard.first)
+            summaries = shard.gather(logits.summary())
+            log_sum_exp = summaries[..., 0].logsumexp(0)
+            losses[chunk] = (log_sum_exp - summaries[..., 1].sum(0)) * (targets[chunk] >= 0)
+            if needs_gradient:
+                d_logits = logits.into_gradient(log_sum_exp, weights[chunk]).to(hidden.dtype)
                 d_hidden[chunk] = linear(d_logits, head.T)
                 if d_head.dtype == hidden.dtype:
                     d_head.addmm_(d_logits.T, hidden[chunk])
                 else:
                     d_head += d_logits.T @ hidden[chunk]
                 del d_logits
-            del logits  # Before the next chunk's are made.
-        if train:
+            del logits  # Free them before the next chunk's are allocated.
+        if needs_gradient:
             ctx.save_for_backward(d_hidden, d_head.to(head.dtype))
         ctx.mark_non_differentiable(losses)
         return losses @ weights, losses

@@ -1,7 +1,7 @@
-"""The one quantiser of training, generation and export: MXFP4 for weights and MXFP8 for activations.
+"""Microscaling (MX) quantization, shared by training, generation and export: MXFP4 weights and MXFP8 activations.
 
-Each run of 32 values along the last dimension has a scale 2^k, with the least k that clips nothing. Values go to the
-nearest of the element type, and ties to the even one.
+Each group of 32 values along the last dimension has a scale 2^k, with the least k that clips nothing. The scaled values
+are rounded to the nearest value of the element type, with ties to even.
 """
 
 from __future__ import annotations
@@ -14,70 +14,83 @@ from typing import Any
 import torch
 from torch import Tensor
 
-GROUP = 32
-BIAS = 127  # Of float32's exponent, and of a stored scale.
-_FRACTION = 23
+GROUP = 32  # Values that share a scale.
+BIAS = 127  # The exponent bias of float32, and of a stored scale.
+_FRACTION_BITS = 23  # Of float32.
 
 
 @dataclass(frozen=True)
 class Element:
+    """A small floating-point type, in which the values of an MX group are stored."""
+
     fraction_bits: int
     least_exponent: int  # Below 2 to this power, values are subnormal.
     largest: float
 
     @property
     def largest_bits(self) -> int:
+        """The float32 bit pattern of the largest value."""
         return int(struct.unpack("<i", struct.pack("<f", self.largest))[0])
 
     @property
     def least_bits(self) -> int:
-        return (self.least_exponent + BIAS) << _FRACTION
+        """The float32 bit pattern of the least normal value."""
+        return (self.least_exponent + BIAS) << _FRACTION_BITS
 
     @property
     def shift_bits(self) -> int:
-        """Takes the bits of 2^e to those of the number whose float32 neighbours are as far apart as elements at 2^e."""
-        return ((_FRACTION - self.fraction_bits) << _FRACTION) + (1 << (_FRACTION - 1))
+        """What to add to the bit pattern of 2^e to get the large number that `nearest` adds and subtracts.
+
+        Around that number, float32 values are as far apart as this type's values are at 2^e.
+        """
+        return ((_FRACTION_BITS - self.fraction_bits) << _FRACTION_BITS) + (1 << (_FRACTION_BITS - 1))
 
 
-E2M1 = Element(1, 0, 6.0)
-E4M3 = Element(3, -6, 448.0)
+E2M1 = Element(fraction_bits=1, least_exponent=0, largest=6.0)  # Of MXFP4.
+E4M3 = Element(fraction_bits=3, least_exponent=-6, largest=448.0)  # Of MXFP8.
 
 
 def nearest(x: Tensor, element: Element) -> Tensor:
-    """Of float32 `x`, saturating. Adding a large number and taking it away leaves the rounding to the hardware."""
+    """Rounds float32 `x` to the nearest value of the element type, saturating at its largest.
+
+    Adding a large number and subtracting it again makes the hardware do the rounding.
+    """
     clamped = x.clamp(-element.largest, element.largest)
-    exponents = (clamped.view(torch.int32) & (255 << _FRACTION)).clamp_(element.least_bits, element.largest_bits)
+    exponents = (clamped.view(torch.int32) & (255 << _FRACTION_BITS)).clamp_(element.least_bits, element.largest_bits)
     large = exponents.add_(element.shift_bits).view(torch.float32)
     return clamped.add_(large).sub_(large).copysign_(x)
 
 
 def quantise(x: Tensor, element: Element) -> tuple[Tensor, Tensor]:
-    """The elements [..., groups, 32] in float32, and each group's k [..., groups, 1]."""
+    """Returns the quantized elements [..., groups, 32] in float32, and each group's exponent k [..., groups, 1]."""
     groups = x.float().unflatten(-1, (-1, GROUP))
     largest = groups.abs().amax(-1, keepdim=True).view(torch.int32) & 0x7FFFFFFF
-    exponents = ((largest - element.largest_bits + (1 << _FRACTION) - 1) >> _FRACTION).clamp_(-BIAS, BIAS - 1)
-    return nearest(groups * _power(-exponents), element), exponents
+    # k = ceil(log2(largest / element.largest)), computed exactly on the bit patterns.
+    exponents = ((largest - element.largest_bits + (1 << _FRACTION_BITS) - 1) >> _FRACTION_BITS).clamp_(-BIAS, BIAS - 1)
+    return nearest(groups * _power_of_two(-exponents), element), exponents
 
 
-def _power(exponents: Tensor) -> Tensor:
-    """2^k exactly, from k = −127, which is subnormal."""
-    return ((exponents + BIAS) << _FRACTION).clamp_(min=1 << (_FRACTION - 1)).view(torch.float32)
+def _power_of_two(exponents: Tensor) -> Tensor:
+    """Returns 2^k exactly, down to k = −127, which is subnormal."""
+    return ((exponents + BIAS) << _FRACTION_BITS).clamp_(min=1 << (_FRACTION_BITS - 1)).view(torch.float32)
 
 
-def _rounded(x: Tensor, element: Element) -> Tensor:
+def _round_trip(x: Tensor, element: Element) -> Tensor:
     elements, exponents = quantise(x, element)
-    return elements.mul_(_power(exponents)).flatten(-2).to(x.dtype)
+    return elements.mul_(_power_of_two(exponents)).flatten(-2).to(x.dtype)
 
 
 def round_to_mx(x: Tensor, element: Element) -> Tensor:
-    """What `x` would decode to, in its own dtype. The gradient passes straight through."""
-    return StraightThrough.apply(x, _rounded, element)
+    """Fake quantization: returns `x` quantized and dequantized, in its own dtype, with a straight-through gradient."""
+    return StraightThrough.apply(x, _round_trip, element)
 
 
 class StraightThrough(torch.autograd.Function):
+    """Applies a backend's `round_trip` in the forward pass, and passes the gradient through unchanged."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rounded: Callable[[Tensor, Element], Tensor], element: Element) -> Tensor:
-        return rounded(x, element)
+    def forward(ctx: Any, x: Tensor, round_trip: Callable[[Tensor, Element], Tensor], element: Element) -> Tensor:
+        return round_trip(x, element)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None, None]:

@@ -1,4 +1,4 @@
-"""The router's choice of experts, and the counts that balancing needs."""
+"""The router's top-k choice of experts, and the statistics that load balancing needs."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ from k3train.kernels.reference.experts import count
 
 @torch.no_grad()
 def choose_experts(scores: Tensor, bias: Tensor, k: int, load: Tensor | None, histogram: Tensor | None) -> Tensor:
-    """The `k` best of `scores` [tokens, E] + `bias` [E], best first. NaN beats all, and a tie goes to the lower id.
+    """Returns the ids [tokens, k] of the `k` largest of `scores` [tokens, E] + `bias` [E], the largest first.
 
-    Adds each expert's tokens to `load` [E], and each cutoff − score to `histogram` [E, bins]. A token's cutoff is the
-    best biased score that was not chosen.
+    NaN ranks above everything, and a tie goes to the lower id.
+
+    It adds each expert's number of tokens to `load` [E], and counts each token's margin for each expert in `histogram`
+    [E, bins], where those are given. The margin is cutoff − score: the bias at which the expert would tie with the
+    cutoff, which is the token's best biased score that was not chosen.
     """
     best, ids = (scores + bias).sort(descending=True, stable=True)  # `topk` breaks ties differently on each device.
     ids = ids[:, :k].contiguous()
@@ -27,6 +30,9 @@ def choose_experts(scores: Tensor, bias: Tensor, k: int, load: Tensor | None, hi
 
 
 def bin_edges(bias: Tensor, bins: int) -> tuple[Tensor, Tensor]:
-    """The first edge and the width. Scores lie in (0, 1), so cutoff − score is within 1 of the biases."""
+    """Returns the lower edge of the histogram, and the width of a bin.
+
+    Scores lie in (0, 1), so every margin is within 1 of the range of the biases.
+    """
     lowest, highest = bias.aminmax()
     return lowest - 1, (highest - lowest + 2) / bins

@@ -12,12 +12,12 @@ from k3train.kernels.precision import widen
 
 
 def router_scores(x: Tensor, weight: Tensor) -> Tensor:
-    """σ(x·weightᵀ), for `x` [tokens, d] and `weight` [E, d]."""
+    """Returns σ(x·weightᵀ) [tokens, E] in float32 or wider, for `x` [tokens, d] and `weight` [E, d]."""
     return _Scores.apply(x, weight)
 
 
 class _Scores(torch.autograd.Function):
-    """Saves its inputs as they came. Their float32 copies would be among a layer's largest activations."""
+    """Saves its inputs in their own dtype. Float32 copies would be among a layer's largest activations."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:

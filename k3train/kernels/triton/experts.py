@@ -1,4 +1,4 @@
-"""Moving tokens to and from expert order, and SiTU-GLU."""
+"""Token permutation to and from expert order, and the SiTU-GLU activation. `reference.experts` explains the terms."""
 
 from typing import Any
 
@@ -12,14 +12,18 @@ from k3train.kernels.triton.rows import load_wide, logistic, row_sums, rows_of, 
 
 
 def permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    return PermuteFunction.apply(x, order, inverse, len(order) // len(x) if len(x) else 1, _spread, _collect)
+    """See `reference.experts.permute`."""
+    copies = len(order) // len(x) if len(x) else 1
+    return PermuteFunction.apply(x, order, inverse, copies, _spread, _collect)
 
 
 def combine(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+    """See `reference.experts.combine`."""
     return PermuteFunction.apply(x, order, inverse, copies, _collect, _spread)
 
 
 def situ_glu(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float, weights: Tensor | None = None) -> Tensor:
+    """See `reference.experts.situ_glu`."""
     weights = None if weights is None else weights.contiguous()
     return _SituGlu.apply(gate.contiguous(), up.contiguous(), weights, float(gate_cap), float(up_cap))
 
@@ -37,6 +41,7 @@ def _collect(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
 
 
 def _move(tokens: Tensor, pairs: Tensor, inverse: Tensor, copies: int, *, spread: bool) -> None:
+    """Launches `_move_rows`, which writes `pairs` if `spread`, and otherwise `tokens`."""
     if tokens.numel():
         width = tokens.shape[1:].numel()
         rows, columns = tile(width, 2048 if copies == 1 else 1024, 512)
@@ -56,10 +61,14 @@ def _move_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Both directions go token by token, so that each row crosses the memory bus once."""
-    across = (WIDTH + COLUMNS - 1) // COLUMNS
-    row = rows_of(tl.program_id(0) // across, ROWS)
-    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    """One program moves a tile [ROWS, COLUMNS] of `tokens` [count, WIDTH] to or from `pairs` [count·COPIES, WIDTH].
+
+    With SPREAD it copies each token to its COPIES rows, which `inverse` lists. Otherwise it sums those rows into the
+    token, in float32. Both directions go token by token, so each row is read or written once.
+    """
+    column_tiles = (WIDTH + COLUMNS - 1) // COLUMNS
+    row = rows_of(tl.program_id(0) // column_tiles, ROWS)
+    column = tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < count) & (column < WIDTH)
     value = tl.load(tokens + row * WIDTH + column, inside) if SPREAD else tl.zeros((ROWS, COLUMNS), tl.float32)
     for copy in tl.static_range(COPIES):
@@ -73,6 +82,8 @@ def _move_rows(
 
 
 class _SituGlu(torch.autograd.Function):
+    """SiTU-GLU. It saves only its inputs."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weights: Tensor | None, gate_cap: float, up_cap: float) -> Tensor:
         count = gate.shape[:-1].numel()
@@ -95,7 +106,10 @@ class _SituGlu(torch.autograd.Function):
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """The series takes over near zero, where the closed form cancels. The hardware's own tanh has only 11 bits."""
+    """Returns tanh(x) as 2σ(2x) − 1, or by its Taylor series near zero, where that difference loses precision.
+
+    The hardware's own tanh has only 11 bits.
+    """
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
     return tl.where(square < 0.04, series, 2 * logistic(2 * x) - 1)
@@ -114,6 +128,10 @@ def _situ_forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """One program computes ROWS rows of `y` from `gates` and `ups`, all [count, WIDTH], COLUMNS channels at a time.
+
+    `weights` [count] holds the routing weights, or is None.
+    """
     row = rows_of(tl.program_id(0), ROWS)
     weight = 1.0 if weights is None else load_wide(weights + row, row < count)
     for start in range(0, WIDTH, COLUMNS):
@@ -122,8 +140,8 @@ def _situ_forward(
         inside = (row < count) & (column < WIDTH)
         gate = load_wide(gates + at, inside)
         up = load_wide(ups + at, inside)
-        product = _tanh(gate * (1 / GATE_CAP)) * logistic(gate) * _tanh(up * (1 / UP_CAP))
-        tl.store(y + at, product * (weight * GATE_CAP * UP_CAP), inside)
+        activation = _tanh(gate * (1 / GATE_CAP)) * logistic(gate) * _tanh(up * (1 / UP_CAP))
+        tl.store(y + at, activation * (weight * GATE_CAP * UP_CAP), inside)
 
 
 @triton.jit
@@ -142,6 +160,7 @@ def _situ_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """One program computes ROWS rows of `d_gates` and `d_ups` [count, WIDTH], and of `d_weights` [count] if given."""
     row = rows_of(tl.program_id(0), ROWS)
     weight = 1.0 if weights is None else load_wide(weights + row, row < count)
     d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -151,11 +170,11 @@ def _situ_backward(
         inside = (row < count) & (column < WIDTH)
         gate = load_wide(gates + at, inside)
         up = load_wide(ups + at, inside)
-        incoming = load_wide(d_y + at, inside)
+        d_output = load_wide(d_y + at, inside)
         capped_gate = _tanh(gate * (1 / GATE_CAP))
         sigmoid = logistic(gate)
         capped_up = _tanh(up * (1 / UP_CAP))
-        shared = incoming * sigmoid
+        shared = d_output * sigmoid
         slope = 1 - capped_gate * capped_gate + GATE_CAP * capped_gate * (1 - sigmoid)
         tl.store(d_gates + at, shared * capped_up * slope * (weight * UP_CAP), inside)
         tl.store(d_ups + at, shared * capped_gate * (1 - capped_up * capped_up) * (weight * GATE_CAP), inside)

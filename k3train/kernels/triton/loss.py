@@ -1,4 +1,4 @@
-"""The vocabulary loss with two passes over a chunk's logits, which stay in the type that the product gave them."""
+"""The fused LM head and cross-entropy. Two kernels pass over a chunk's logits, which stay in the matmul's dtype."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from torch import Tensor
 
 from k3train.kernels.reference.loss import LinearCrossEntropy, Logits, VocabShard
 
-# Every chunk reads and writes the head's whole gradient, so it needs many rows to pay for that.
-# For K3 their logits take 1.3 GB in bf16.
+# Every chunk reads and writes the head's whole gradient, so a chunk needs many rows to amortize that.
+# At K3's vocabulary, the logits of this many rows take 1.3 GB in bf16.
 _CHUNK_ROWS = 4096
 _COLUMNS = 4096
 
 
 def linear_cross_entropy(
-    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, share: VocabShard
+    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, shard: VocabShard
 ) -> tuple[Tensor, Tensor]:
-    return LinearCrossEntropy.apply(hidden, head, targets, weights, share, _FusedLogits, torch.is_grad_enabled())
+    """See `reference.loss.linear_cross_entropy`."""
+    return LinearCrossEntropy.apply(hidden, head, targets, weights, shard, _FusedLogits, torch.is_grad_enabled())
 
 
 class _FusedLogits(Logits):
+    """`Logits` with a kernel for each of its two passes, and no float32 copy of the values."""
+
     @staticmethod
     def rows(vocabulary: int) -> int:
         return _CHUNK_ROWS
@@ -34,22 +37,26 @@ class _FusedLogits(Logits):
     def summary(self) -> Tensor:
         rows, vocabulary = self._values.shape
         summary = self._values.new_empty(rows, 2, dtype=torch.float32)
-        _summarise[rows,](self._values, self._targets, summary, vocabulary, self._columns, num_warps=8)
+        _summarize[rows,](self._values, self._targets, summary, vocabulary, self._columns, num_warps=8)
         return summary
 
-    def into_gradient(self, log_total: Tensor, weights: Tensor) -> Tensor:
+    def into_gradient(self, log_sum_exp: Tensor, weights: Tensor) -> Tensor:
         rows, vocabulary = self._values.shape
         # Neighbouring programs work on neighbouring memory.
         _into_gradient[triton.cdiv(vocabulary, self._columns), rows](
-            self._values, self._targets, log_total.contiguous(), weights.contiguous(), vocabulary, self._columns
+            self._values, self._targets, log_sum_exp.contiguous(), weights.contiguous(), vocabulary, self._columns
         )
         return self._values
 
 
 @triton.jit
-def _summarise(
+def _summarize(
     logits: tl.tensor, targets: tl.tensor, summary: tl.tensor, VOCABULARY: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
+    """One program reduces one row of `logits` [rows, VOCABULARY], COLUMNS at a time, to its row of `summary` [rows, 2].
+
+    That is the log-sum-exp, computed online, and the target's logit, or 0 if the target is in another shard.
+    """
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
     largest = tl.full([], -float("inf"), tl.float32)
@@ -69,15 +76,19 @@ def _summarise(
 def _into_gradient(
     logits: tl.tensor,
     targets: tl.tensor,
-    log_total: tl.tensor,
+    log_sum_exp: tl.tensor,
     weights: tl.tensor,
     VOCABULARY: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """One program overwrites COLUMNS logits of one row with their gradient, weight·(softmax − one-hot).
+
+    `logits` is [rows, VOCABULARY], and `targets`, `log_sum_exp` and `weights` are [rows].
+    """
     row = tl.program_id(1).to(tl.int64)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    places = logits + row * VOCABULARY + columns
-    real = columns < VOCABULARY
-    probabilities = tl.exp(tl.load(places, real, -float("inf")).to(tl.float32) - tl.load(log_total + row))
+    pointers = logits + row * VOCABULARY + columns
+    valid = columns < VOCABULARY
+    probabilities = tl.exp(tl.load(pointers, valid, -float("inf")).to(tl.float32) - tl.load(log_sum_exp + row))
     gradient = tl.where(columns == tl.load(targets + row), probabilities - 1, probabilities) * tl.load(weights + row)
-    tl.store(places, gradient.to(logits.dtype.element_ty), real)
+    tl.store(pointers, gradient.to(logits.dtype.element_ty), valid)

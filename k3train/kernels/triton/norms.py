@@ -1,4 +1,4 @@
-"""The gated RMSNorm of KDA's output. It saves only its inputs."""
+"""The gated RMSNorm of KDA's output, y = weight · x/rms(x) · σ(gate). It saves only its inputs."""
 
 from typing import Any
 
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from k3train.kernels.triton.rows import load_wide, logistic, row_sums, rows_of, tile
 
-# The most tiles whose share of the weight's gradient one program sums, and the programs that fill a GPU.
-_STEPS = 16
-_PROGRAMS = 2048
+# A program of the backward pass takes several tiles, so that there are fewer partial sums of the weight's gradient.
+_STEPS = 16  # The most tiles that it takes.
+_PROGRAMS = 2048  # The number of programs that fills a GPU.
 
 
 def gated_rms_norm(x: Tensor, weight: Tensor, gate: Tensor, eps: float) -> Tensor:
+    """See `reference.norms.gated_rms_norm`."""
     return _GatedNorm.apply(x.contiguous(), weight.contiguous(), gate.contiguous(), eps)
 
 
@@ -55,6 +56,7 @@ def _gated_norm_forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """One program computes ROWS rows of `y` from `xs` and `gates`, all [count, WIDTH], and `weights` [WIDTH]."""
     row = rows_of(tl.program_id(0), ROWS)
     column = tl.arange(0, COLUMNS)[None, :]
     at = row * WIDTH + column
@@ -81,6 +83,10 @@ def _gated_norm_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """One program computes `d_x` and `d_gates` [count, WIDTH] for `steps` consecutive tiles of ROWS rows.
+
+    It writes its sum for the weight's gradient to its row of `d_weights` [programs, WIDTH].
+    """
     program = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, COLUMNS)[None, :]
     weight = load_wide(weights + column, column < WIDTH)
@@ -91,13 +97,13 @@ def _gated_norm_backward(
         inside = (row < count) & (column < WIDTH)
         x = load_wide(xs + at, inside)
         gate = load_wide(gates + at, inside)
-        incoming = load_wide(d_y + at, inside)
+        d_output = load_wide(d_y + at, inside)
         inverse = tl.where(row < count, tl.rsqrt(row_sums(x * x) / WIDTH + eps), 0.0)
-        normal = x * inverse
+        normalized = x * inverse
         sigmoid = logistic(gate)
-        d_weight += incoming * sigmoid * normal
-        d_normal = incoming * sigmoid * weight
-        along = d_normal * normal
-        tl.store(d_gates + at, along * (1 - sigmoid), inside)
-        tl.store(d_x + at, (d_normal - normal * (row_sums(along) / WIDTH)) * inverse, inside)
+        d_weight += d_output * sigmoid * normalized
+        d_normalized = d_output * sigmoid * weight
+        d_y_times_y = d_normalized * normalized
+        tl.store(d_gates + at, d_y_times_y * (1 - sigmoid), inside)
+        tl.store(d_x + at, (d_normalized - normalized * (row_sums(d_y_times_y) / WIDTH)) * inverse, inside)
     tl.store(d_weights + program * WIDTH + column, tl.sum(d_weight, 0, keep_dims=True), column < WIDTH)

@@ -1,4 +1,4 @@
-"""Rounding to MXFP4 or MXFP8 in one pass, to the same bits as the PyTorch form."""
+"""Fake quantization to MXFP4 or MXFP8 in one pass, with the same bits as the PyTorch backend."""
 
 import torch
 import triton
@@ -8,18 +8,20 @@ from torch import Tensor
 from k3train.kernels.reference.quantize import GROUP, Element, StraightThrough
 from k3train.kernels.triton.rows import load_wide, rows_of
 
-_GROUPS = 128
+_GROUPS_PER_PROGRAM = 128
 
 
 def round_to_mx(x: Tensor, element: Element) -> Tensor:
-    return StraightThrough.apply(x, _rounded, element)
+    """See `reference.quantize.round_to_mx`."""
+    return StraightThrough.apply(x, _round_trip, element)
 
 
-def _rounded(x: Tensor, element: Element) -> Tensor:
-    x, groups = x.contiguous(), x.unflatten(-1, (-1, GROUP)).numel() // GROUP
+def _round_trip(x: Tensor, element: Element) -> Tensor:
+    groups = x.unflatten(-1, (-1, GROUP)).numel() // GROUP  # This raises unless a row is whole groups.
+    x = x.contiguous()
     y = torch.empty_like(x)
     bits = (element.largest_bits, element.least_bits, element.shift_bits)
-    _round_groups[(triton.cdiv(groups, _GROUPS),)](x, y, groups, *bits, _GROUPS, GROUP)
+    _round_groups[(triton.cdiv(groups, _GROUPS_PER_PROGRAM),)](x, y, groups, *bits, _GROUPS_PER_PROGRAM, GROUP)
     return y
 
 
@@ -34,12 +36,16 @@ def _round_groups(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """One program quantizes and dequantizes ROWS groups of `xs` [groups, COLUMNS] into `y`, with a scale 2^k for each.
+
+    LARGEST, LEAST and SHIFT are the bit patterns of the `Element`. The steps are those of `reference.quantize`.
+    """
     row = rows_of(tl.program_id(0), ROWS)
     at = row * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = row < groups
     x = load_wide(xs + at, inside)
     bits = x.to(tl.int32, bitcast=True)
-    # As integers, since a maximum of floats would pass over a NaN.
+    # Magnitudes are compared as integers, since a maximum of floats would ignore a NaN.
     magnitudes = bits & 0x7FFFFFFF
     k = tl.minimum(tl.maximum((tl.max(magnitudes, 1, keep_dims=True) - LARGEST + 0x7FFFFF) >> 23, -127), 126)
     scaled = tl.abs(x) * ((127 - k) << 23).to(tl.float32, bitcast=True)

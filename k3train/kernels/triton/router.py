@@ -1,4 +1,4 @@
-"""The router's top k, load and histogram, in one pass over the scores."""
+"""The router's top-k choice, expert load and balancing histogram, in one pass over the scores."""
 
 import torch
 import triton
@@ -14,6 +14,7 @@ _HIGHEST = tl.constexpr(2**31 - 1)
 
 @torch.no_grad()
 def choose_experts(scores: Tensor, bias: Tensor, k: int, load: Tensor | None, histogram: Tensor | None) -> Tensor:
+    """See `reference.router.choose_experts`."""
     tokens, experts = scores.shape
     ids = scores.new_empty(tokens, k, dtype=torch.long)
     bins = 0 if histogram is None else histogram.shape[1]
@@ -26,8 +27,8 @@ def choose_experts(scores: Tensor, bias: Tensor, k: int, load: Tensor | None, hi
 
 
 @triton.jit
-def _ordered(bits: tl.tensor) -> tl.tensor:
-    """A float's bits to an integer that sorts as the float does, and back."""
+def _sort_key(bits: tl.tensor) -> tl.tensor:
+    """Maps a float32's bits to an int32 that sorts as the float does. The map is its own inverse."""
     return tl.where(bits < 0, bits ^ _HIGHEST, bits)
 
 
@@ -47,23 +48,28 @@ def _choose(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """One program writes `ids` [count, K] for ROWS tokens of `scores` [count, EXPERTS], by K rounds of argmax.
+
+    It adds to `load` [EXPERTS] and `histogram` [EXPERTS, BINS], unless they are None. These are integer atomics, so
+    their order does not matter. `low` and `bin_width` point to the histogram's lower edge and the width of a bin.
+    """
     row = rows_of(tl.program_id(0), ROWS)
     expert = tl.arange(0, COLUMNS)[None, :]
     inside = (row < count) & (expert < EXPERTS)
     biased = load_wide(scores + row * EXPERTS + expert, inside) + load_wide(bias + expert, expert < EXPERTS)
-    # Every real key, that of −∞ too, is above those of padding and of experts already taken.
-    keys = _ordered(tl.where(biased == 0, 0, biased.to(tl.int32, bitcast=True)))
+    # −0 counts as 0, and NaN ranks highest. Padding and experts already chosen get _LOWEST, which is below even −∞.
+    keys = _sort_key(tl.where(biased == 0, 0, biased.to(tl.int32, bitcast=True)))
     keys = tl.where(expert < EXPERTS, tl.where(biased != biased, _HIGHEST, keys), _LOWEST)
-    for place in range(K):
+    for rank in range(K):
         best = tl.min(tl.where(keys == tl.max(keys, 1, keep_dims=True), expert, COLUMNS), 1, keep_dims=True)
         keys = tl.where(expert == best, _LOWEST, keys)
-        tl.store(ids + row * K + place, best, row < count)
+        tl.store(ids + row * K + rank, best, row < count)
         if load is not None:
             tl.atomic_add(load + best, 1, row < count, sem="relaxed")
     if histogram is not None:
-        cutoff = _ordered(tl.max(keys, 1, keep_dims=True)).to(tl.float32, bitcast=True)
+        cutoff = _sort_key(tl.max(keys, 1, keep_dims=True)).to(tl.float32, bitcast=True)
         margin = cutoff - load_wide(scores + row * EXPERTS + expert, inside)
-        # Rounded as PyTorch rounds it, or a margin on an edge would change bins. A NaN fails the comparison.
+        # Rounded as PyTorch rounds it, or a margin on an edge would change bins. NaN goes to bin 0.
         position = tl.div_rn(margin - tl.load(low), tl.load(bin_width).to(tl.float32))
         bins = tl.minimum(tl.where(position > 0, position, 0.0), BINS - 1.0).to(tl.int32)
         tl.atomic_add(histogram + (expert * BINS + bins), 1, inside, sem="relaxed")

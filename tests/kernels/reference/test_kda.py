@@ -1,3 +1,5 @@
+"""The public `kda` function on the PyTorch backend, against the token-by-token recurrence in float64."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from tests.support.numerics import error, recurrent_kda
 
 
 def inputs(length, decay, rows=2, heads=3, keys=8, values=12):
+    """Returns q, k, v, log_decay, beta and an initial state. `decay` is the range of log_decay."""
     torch.manual_seed(length)
     q, k = (F.normalize(torch.randn(rows, length, heads, keys), dim=-1) for _ in range(2))
     low, high = decay
@@ -22,6 +25,7 @@ def inputs(length, decay, rows=2, heads=3, keys=8, values=12):
 
 
 def assert_matches(actual, expected, leaves, scale=1.0):
+    """Compares the outputs, and the gradients of `leaves` for random output gradients of size `scale`."""
     weights = [torch.randn_like(x) * scale for x in actual]
     gradients = [
         torch.autograd.grad(ys, leaves, [w.to(y.dtype) for w, y in zip(weights, ys, strict=True)])
@@ -36,7 +40,8 @@ def assert_matches(actual, expected, leaves, scale=1.0):
     "decay", [(-5, -5), (-5, 0), (-1e-3, 0), (-30, 0)], ids=["strongest", "any", "slow", "unbounded"]
 )
 def test_output_state_and_gradients_match_the_recurrence(length, decay):
-    *tensors, state = leaves = inputs(length, decay)
+    leaves = inputs(length, decay)
+    *tensors, state = leaves
     assert_matches(kda(*tensors, initial_state=state), recurrent_kda(*tensors, state=state), leaves)
 
 
@@ -47,7 +52,8 @@ def test_large_gradients_stay_finite_at_the_strongest_decay():
 
 @pytest.mark.parametrize("decay", [(-5, -5), (-1e-2, 0)])
 def test_documents_restart_the_state(decay):
-    *tensors, state = leaves = inputs(50, decay)
+    leaves = inputs(50, decay)
+    *tensors, state = leaves
     edges = [0, 1, 2, 15, 16, 17, 32, 49, 50, 70, 100]
     starts = torch.zeros(100, dtype=torch.bool)
     starts[[edge for edge in edges if edge % 50]] = True
@@ -57,9 +63,11 @@ def test_documents_restart_the_state(decay):
 
 @pytest.mark.parametrize("decay", [(-5, -5), (-1e-2, 0)])
 def test_documents_that_span_blocks_and_end_on_their_edges(decay):
-    *tensors, state = leaves = inputs(530, decay, heads=1)
+    leaves = inputs(530, decay, heads=1)
+    *tensors, state = leaves
     starts = torch.zeros(1060, dtype=torch.bool)
-    starts[edges := [100, 256, 257, 530 + 300, 530 + 511, 530 + 512]] = True
+    edges = [100, 256, 257, 530 + 300, 530 + 511, 530 + 512]
+    starts[edges] = True
     actual = kda(*tensors, initial_state=state, cu_seqlens=[0, *edges, 1060])
     assert_matches(actual, recurrent_kda(*tensors, starts=starts.view(2, 530), state=state), leaves)
 

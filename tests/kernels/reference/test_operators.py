@@ -9,7 +9,7 @@ from k3train.kernels.reference import attention, loss
 from k3train.kernels.reference.attn_res import mix, mix_and_norm
 from k3train.kernels.reference.convolution import short_convolution
 from k3train.kernels.reference.experts import grouped_linear, grouped_weight_gradient, situ_glu
-from k3train.kernels.reference.norms import gated_rms_norm, l2_normalise, rms_normalise
+from k3train.kernels.reference.norms import gated_rms_norm, l2_normalize, rms_normalise
 from tests.support.numerics import error
 from tests.support.operator_checks import assert_same, leaves
 
@@ -20,10 +20,10 @@ EDGES = [0, 1, 3, 4, 40, 75, 110, 150]
 def test_norms():
     (x,) = leaves((3, 5, 7))
     assert_same(rms_normalise(x, 0.1), F.rms_norm(x, [7], eps=0.1), [x])
-    assert_same(l2_normalise(x, 0.1, 3.0), 3 * x / (x.square().sum(-1, keepdim=True) + 0.1).sqrt(), [x])
+    assert_same(l2_normalize(x, 0.1, 3.0), 3 * x / (x.square().sum(-1, keepdim=True) + 0.1).sqrt(), [x])
 
 
-def test_situ_glu_where_the_caps_bite():
+def test_situ_glu_where_the_caps_matter():
     gate, up = leaves((9, 11), (9, 11), scale=15)
     assert_same(situ_glu(gate, up, 4, 25), 4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (up / 25).tanh(), [gate, up])
 
@@ -37,8 +37,8 @@ def test_mix():
 
 def test_convolution_restarts_at_documents():
     x, weight = inputs = leaves((2, 75, 6), (6, 4))
-    pieces = x.flatten(0, 1).tensor_split(EDGES[1:-1])
-    expected = torch.cat([F.conv1d(F.pad(piece.T, (3, 0)), weight[:, None], groups=6).T for piece in pieces])
+    by_document = x.flatten(0, 1).tensor_split(EDGES[1:-1])
+    expected = torch.cat([F.conv1d(F.pad(document.T, (3, 0)), weight[:, None], groups=6).T for document in by_document])
     documents = Documents.from_cu_seqlens(EDGES, 2, 75, CPU)
     assert_same(short_convolution(x, weight, documents), F.silu(expected).view_as(x), inputs)
 

@@ -1,4 +1,4 @@
-"""The quantiser against ml_dtypes."""
+"""The quantizer against ml_dtypes."""
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +10,7 @@ from k3train.model.hf import mxfp4
 from tests.support.mx_values import ELEMENTS, edges, hard_groups, same_bits
 
 
-def independent(x, kind):
+def round_with_ml_dtypes(x, kind):
     x = x.double().numpy()
     largest = float(ml_dtypes.finfo(kind).max)
     with np.errstate(divide="ignore"):
@@ -32,8 +32,9 @@ def test_groups_and_the_gradient(name):
     element, kind = ELEMENTS[name]
     x = torch.cat([hard_groups(kind), torch.randn(500, 32)]).requires_grad_()
     rounded = round_to_mx(x, element)
-    assert same_bits(rounded.detach(), independent(x.detach(), kind))
-    assert torch.autograd.grad(rounded, x, d_y := torch.randn_like(x))[0].equal(d_y)
+    assert same_bits(rounded.detach(), round_with_ml_dtypes(x.detach(), kind))
+    d_y = torch.randn_like(x)
+    assert torch.autograd.grad(rounded, x, d_y)[0].equal(d_y)
     for bad in (torch.nan, torch.inf):
         assert not round_to_mx(torch.ones(32).index_fill(0, torch.tensor([5]), bad), element)[5].isfinite()
 

@@ -17,15 +17,15 @@ from tests.support.compiling import assert_fit
 from tests.support.numerics import error
 
 EDGES = [0, 1, 2, 5, 31, 32, 64, 65, 75, 150]
-ALONE = SimpleNamespace(rank=0, size=1, stack=lambda x: x[None])
+ONE_RANK_GROUP = SimpleNamespace(rank=0, size=1, stack=lambda x: x[None])
 
 
-def reference(q, k, v, reach, shift):
-    """For one row: the output, and the log-sum-exp and largest score [H, Tq]."""
+def reference(q, k, v, offsets, shift):
+    """Returns one row's output [Tq, H, Dv], and each query's log-sum-exp and largest score [H, Tq]."""
     outputs = []
     totals = []
     peaks = []
-    for i, back in enumerate(reach.tolist()):
+    for i, back in enumerate(offsets.tolist()):
         seen = slice(max(i + shift - back, 0), max(i + shift + 1, 0))
         scores = torch.einsum("hd,khd->hk", q[i], k[seen]) / q.shape[-1] ** 0.5
         outputs.append(torch.einsum("hk,khd->hd", scores.softmax(1), v[seen]))
@@ -34,7 +34,7 @@ def reference(q, k, v, reach, shift):
     return torch.stack(outputs), torch.stack(totals, 1), torch.stack(peaks, 1)
 
 
-def exact(*tensors):
+def float64_leaves(*tensors):
     return [x.detach().double().requires_grad_() for x in tensors]
 
 
@@ -48,8 +48,9 @@ def inputs(device, rows, length, heads, width, value_width, dtype=torch.float32)
 
 
 def compare(q, k, v, documents, d_output, tolerance=1e-4):
+    """Checks the fused output, largest scores and gradients against `reference`."""
     ours = [x.requires_grad_() for x in (q, k, v)]
-    theirs = exact(q, k, v)
+    theirs = float64_leaves(q, k, v)
     outputs, _, peaks = zip(*(reference(*row, 0) for row in zip(*theirs, documents.offsets, strict=True)), strict=True)
     expected = torch.stack(outputs)
     peak = torch.full((q.shape[2],), -torch.inf, device=q.device)
@@ -106,23 +107,25 @@ def test_nothing_leaks_between_documents(device):
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize("form", [plain, fused], ids=["torch", "triton"])
+@pytest.mark.parametrize("backend", [plain, fused], ids=["torch", "triton"])
 @pytest.mark.parametrize("shift", [-35, 1, 50], ids=["keys_ahead", "keys_beside", "keys_behind"])
-def test_a_block_that_some_queries_cannot_see(form, shift, device, monkeypatch):
+def test_a_block_that_some_queries_cannot_see(backend, shift, device, monkeypatch):
     monkeypatch.setitem(plain._TILE_SCORES, device.type == "cpu", 1)
     q, k, v = (x[0] for x in inputs(device, 1, 71, 2, 24, 16))
     k = k[:45]
     v = v[:45]
-    reach = torch.cat([torch.arange(48, 98), torch.tensor([0]), torch.arange(20)]).to(device)
-    theirs = exact(q, k, v)
+    offsets = torch.cat([torch.arange(48, 98), torch.tensor([0]), torch.arange(20)]).to(device)
+    theirs = float64_leaves(q, k, v)
     d_output = torch.randn(71, 2, 16, device=device)
-    expected, totals, peaks = reference(*theirs, reach, shift)
-    output, log_sum_exp, largest = form.block_attention(q, k, v, reach, shift)
+    expected, totals, peaks = reference(*theirs, offsets, shift)
+    output, log_sum_exp, largest = backend.block_attention(q, k, v, offsets, shift)
     blind = totals.isinf()
     assert blind.any() and torch.equal(log_sum_exp == -torch.inf, blind)
     assert error(output, expected) < 1e-4 and error(log_sum_exp[~blind], totals[~blind]) < 1e-5
     assert error(largest, peaks.amax(1)) < 1e-5
-    ours = form.block_attention_backward(q, k, v, reach, shift, d_output, log_sum_exp, (d_output * output).sum(-1).T)
+    ours = backend.block_attention_backward(
+        q, k, v, offsets, shift, d_output, log_sum_exp, (d_output * output).sum(-1).T
+    )
     for actual, wanted in zip(ours, torch.autograd.grad(expected, theirs, d_output.double()), strict=True):
         assert error(actual, wanted) < 1e-4
 
@@ -137,9 +140,9 @@ def test_the_latent_exchange_merges_fused_blocks(dtype, tolerance, device, monke
     documents = Documents.from_cu_seqlens([0, 3, 37, 42], 1, 42, device)
     leaves = torch.randn(1, 42, 2, 24), torch.randn(1, 42, 24), torch.randn(2 * 32, 16) / 4
     ours = [x.to(device, dtype).requires_grad_() for x in leaves]
-    theirs = exact(*ours)
+    theirs = float64_leaves(*ours)
     peak = torch.full((2,), -torch.inf, device=device)
-    output = latent.LatentExchange(config, ALONE)(*ours, documents, peak)
+    output = latent.LatentExchange(config, ONE_RANK_GROUP)(*ours, documents, peak)
     expected, _, largest = reference(
         theirs[0][0], *InnerAttention(config).expand(theirs[1][0], theirs[2]), *documents.offsets, 0
     )
@@ -165,7 +168,7 @@ def test_compiles_for_a_million_tokens_and_for_the_latent_exchange(monkeypatch):
         peak = torch.empty(96, device=meta)
         output = fused.causal_attention(q, k, v, documents, peak)
         output.backward(torch.empty_like(output))
-        exchange = latent.LatentExchange(load_config("tiny", ["model.preset=k3"]).model, ALONE)
+        exchange = latent.LatentExchange(load_config("tiny", ["model.preset=k3"]).model, ONE_RANK_GROUP)
         compressed = q.new_empty(1, 4096, 576)
         expansion = q.new_empty(96 * 256, 512)
         exchange(

@@ -1,3 +1,5 @@
+"""The Triton AttnRes kernels against their formula in float64."""
+
 import pytest
 import torch
 
@@ -25,7 +27,7 @@ def test_mix_and_norm(shape, count, query_scale, eps, dtype, device, monkeypatch
 
     def formula(*inputs):
         sources = torch.stack(inputs[:-2])
-        (query, weight) = inputs[-2:]
+        query, weight = inputs[-2:]
         return weight * normal(((normal(sources) @ query).softmax(0)[..., None] * sources).sum(0))
 
     monkeypatch.setattr(attn_res, "_PROGRAMS", 2)

@@ -1,3 +1,5 @@
+"""The Triton convolution against a token-by-token sum in float64."""
+
 import pytest
 import torch
 

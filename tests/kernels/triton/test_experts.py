@@ -1,17 +1,19 @@
+"""Token permutation and SiTU-GLU, in both backends, against their formulas in float64."""
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from k3train.kernels.reference import experts as torch_form
-from k3train.kernels.triton import experts as triton_form
+from k3train.kernels.reference import experts as torch_backend
+from k3train.kernels.triton import experts as triton_backend
 from tests.support.compiling import assert_fit
 from tests.support.kernel_checks import assert_matches, backward, meta
 
-both_forms = pytest.mark.parametrize("form", [torch_form, triton_form], ids=["torch", "triton"])
+both_backends = pytest.mark.parametrize("backend", [torch_backend, triton_backend], ids=["torch", "triton"])
 
 
-@both_forms
+@both_backends
 @pytest.mark.parametrize(
     ("tokens", "copies", "width", "dtype"),
     [
@@ -22,25 +24,25 @@ both_forms = pytest.mark.parametrize("form", [torch_form, triton_form], ids=["to
         (5, 16, 24, torch.bfloat16),
     ],
 )
-def test_permute_and_combine(form, tokens, copies, width, dtype, device):
+def test_permute_and_combine(backend, tokens, copies, width, dtype, device):
     torch.manual_seed(0)
     order = torch.randperm(tokens * copies)
     indices = order.to(device), order.argsort().to(device)
     picks = torch.eye(tokens, dtype=torch.float64).repeat_interleave(copies, 0)[order]
     x = torch.randn(tokens, width).to(dtype)
     pairs = torch.randn(len(order), width).to(dtype)
-    assert_matches(lambda x: form.permute(x, *indices), lambda x: picks @ x, [x], device)
-    assert_matches(lambda x: form.combine(x, *indices, copies), lambda x: picks.T @ x, [pairs], device)
+    assert_matches(lambda x: backend.permute(x, *indices), lambda x: picks @ x, [x], device)
+    assert_matches(lambda x: backend.combine(x, *indices, copies), lambda x: picks.T @ x, [pairs], device)
 
 
-@both_forms
-def test_combine_sums_in_float32(form, device):
+@both_backends
+def test_combine_sums_in_float32(backend, device):
     order = torch.arange(3, device=device)
     pairs = torch.tensor([[512], [1], [-512]], dtype=torch.bfloat16, device=device)
-    assert form.combine(pairs, order, order, 3).item() == 1
+    assert backend.combine(pairs, order, order, 3).item() == 1
 
 
-@both_forms
+@both_backends
 @pytest.mark.parametrize(
     ("shape", "scale", "weighted", "dtype"),
     [
@@ -52,14 +54,16 @@ def test_combine_sums_in_float32(form, device):
         ((5, 48), 3, True, torch.bfloat16),
     ],
 )
-def test_situ_glu(form, shape, scale, weighted, dtype, device):
+def test_situ_glu(backend, shape, scale, weighted, dtype, device):
     def formula(gate, up, weights=None):
         y = 4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (up / 25).tanh()
         return y * weights[:, None] if weighted else y
 
     torch.manual_seed(0)
-    inputs = [*(scale * torch.randn(2, *shape)).to(dtype), *[torch.rand(shape[0])] * weighted]
-    assert_matches(lambda gate, up, *weights: form.situ_glu(gate, up, 4, 25, *weights), formula, inputs, device)
+    inputs = list((scale * torch.randn(2, *shape)).to(dtype))
+    if weighted:
+        inputs.append(torch.rand(shape[0]))
+    assert_matches(lambda gate, up, *weights: backend.situ_glu(gate, up, 4, 25, *weights), formula, inputs, device)
 
 
 @pytest.mark.compiles
@@ -67,10 +71,10 @@ def test_they_fit_at_full_size():
     def call():
         tokens = 2**20
         order = meta(16 * tokens, dtype=torch.long)
-        pairs = triton_form.permute(triton_form.permute(meta(tokens, 3584), order, order), order, order)
-        backward(triton_form.combine(pairs, order, order, 16))
+        pairs = triton_backend.permute(triton_backend.permute(meta(tokens, 3584), order, order), order, order)
+        backward(triton_backend.combine(pairs, order, order, 16))
         weights = meta(len(order), dtype=torch.float32)
-        backward(triton_form.situ_glu(meta(len(order), 3072), meta(len(order), 3072), 4, 25, weights))
-        backward(triton_form.situ_glu(meta(1, tokens, 33792), meta(1, tokens, 33792), 4, 25))
+        backward(triton_backend.situ_glu(meta(len(order), 3072), meta(len(order), 3072), 4, 25, weights))
+        backward(triton_backend.situ_glu(meta(1, tokens, 33792), meta(1, tokens, 33792), 4, 25))
 
     assert_fit(call)

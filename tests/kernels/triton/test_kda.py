@@ -1,3 +1,5 @@
+"""The Triton KDA kernels against the token-by-token recurrence in float64."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ pytest.importorskip("triton")
 from k3train.kernels.documents import Documents
 from k3train.kernels.triton.kda import chunked_kda, gated_kda
 from tests.support.compiling import assert_fit
+from tests.support.kernel_checks import strided
 from tests.support.numerics import error, recurrent_kda
 
 BOUND = -5.0
@@ -40,10 +43,12 @@ def plain_inputs(length, width, log_decay):
 
 
 def starts_at(length, *rows):
+    """Returns the mask [B, T] of document starts, from a set of positions for each row."""
     return torch.tensor([[t in row for t in range(length)] for row in rows])
 
 
 def documents_of(starts, device):
+    """Returns the boundaries for `starts`. A row that does not begin with a start continues an earlier document."""
     positions = torch.arange(starts.shape[1])
     return Documents(positions - torch.where(starts, positions, -3).cummax(1).values, device)
 
@@ -64,12 +69,11 @@ def kernels(starts, **inputs):
     return chunked_kda(**inputs, documents=documents)
 
 
-def strided(x):
-    return torch.stack([x, x], -1)[..., 0]
-
-
 def results(function, inputs, starts, where, gradient_scale=1.0):
-    """Both results and every gradient. The inputs and the incoming gradients are strided."""
+    """Returns both results and every gradient, by name. `where` is a device or a dtype.
+
+    The inputs and the incoming gradients are strided.
+    """
     leaves = {name: strided(x.to(where)).requires_grad_() for name, x in inputs.items()}
     outputs = function(starts, **leaves)
     torch.manual_seed(1)
@@ -125,15 +129,7 @@ def test_a_key_that_repeats(device):
 def test_bfloat16(device, bias):
     inputs = gated_inputs(1, 100, 1, 32, 32, bias)
     inputs |= {name: inputs[name].bfloat16() for name in ("q", "k", "v", "forget", "write")}
-    actual = assert_matches(
-        inputs,
-        starts_at(
-            100,
-            {85},
-        ),
-        device,
-        tolerance=4e-2,
-    )
+    actual = assert_matches(inputs, starts_at(100, {85}), device, tolerance=4e-2)
     assert (actual["output"].dtype, actual["state"].dtype) == (torch.bfloat16, torch.float32)
 
 

@@ -58,18 +58,27 @@ def test_losses_and_gradients(vocabulary, width, scale, dtype, tolerance, device
         assert torch.equal(loss.linear_cross_entropy(*arguments, VocabShard())[1], losses)
 
 
-def test_a_vocabulary_in_two_shares(device):
+def test_a_vocabulary_in_two_shards(device):
     hidden, head, targets, weights = arguments = inputs(device, 150, 8)
 
     def run(first, gather):
         return loss.linear_cross_entropy(hidden, head[first : first + 75], targets, weights, VocabShard(first, gather))
 
-    sent = {0: [], 75: []}
-    for first, messages in sent.items():
-        run(first, lambda x, messages=messages: messages.append(x) or x[None])
-    (low, losses), (high, _) = (
-        run(first, lambda x, other=sent[75 - first]: torch.stack([x, other.pop(0)])) for first in sent
-    )
+    def summaries_of(first):
+        """Returns what the shard would send to the other one, chunk by chunk."""
+        sent = []
+
+        def record(x):
+            sent.append(x)
+            return x[None]
+
+        run(first, record)
+        return sent
+
+    from_low = summaries_of(0)
+    from_high = summaries_of(75)
+    low, losses = run(0, lambda x: torch.stack([x, from_high.pop(0)]))
+    high, _ = run(75, lambda x: torch.stack([x, from_low.pop(0)]))
     ours = losses, *torch.autograd.grad(3 * (low + high), (hidden, head))
     for actual, wanted in zip(ours, reference(*arguments), strict=True):
         assert error(actual, wanted) < 1e-4

@@ -1,3 +1,5 @@
+"""The Triton gated RMSNorm against its formula in float64."""
+
 import pytest
 import torch
 

@@ -1,26 +1,28 @@
+"""The Triton router against the PyTorch one, which it must match exactly, and against a plain sort."""
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from k3train.kernels.reference import router as torch_form
-from k3train.kernels.triton import router as triton_form
+from k3train.kernels.reference import router as torch_backend
+from k3train.kernels.triton import router as triton_backend
 from tests.support.compiling import assert_fit
 from tests.support.kernel_checks import meta, strided
 
 BINS = 1000
 
 
-def tally(form, scores, bias, k, device):
-    """The tables start at one, so that overwriting them shows."""
+def choose_and_count(backend, scores, bias, k, device):
+    """Returns the ids, the load and the histogram. The counts start at one, so that a backend that overwrites fails."""
     load = torch.ones(len(bias), dtype=torch.long, device=device)
     histogram = torch.ones(len(bias), BINS, dtype=torch.int32, device=device)
-    ids = form.choose_experts(strided(scores.to(device)), bias.to(device), k, load, histogram)
+    ids = backend.choose_experts(strided(scores.to(device)), bias.to(device), k, load, histogram)
     return ids.cpu(), load.cpu() - 1, histogram.cpu() - 1
 
 
 def assert_identical(scores, bias, k, device):
-    ours, theirs = (tally(form, scores, bias, k, device) for form in (triton_form, torch_form))
+    ours, theirs = (choose_and_count(backend, scores, bias, k, device) for backend in (triton_backend, torch_backend))
     assert all(a.dtype == b.dtype and a.equal(b) for a, b in zip(ours, theirs, strict=True))
     return ours
 
@@ -58,7 +60,7 @@ def test_each_table_is_optional(device):
     bias = torch.zeros(8, device=device)
     load = torch.zeros(8, dtype=torch.long, device=device)
     for table in (None, load):
-        assert triton_form.choose_experts(scores, bias, 2, table, None).equal(scores.topk(2).indices)
+        assert triton_backend.choose_experts(scores, bias, 2, table, None).equal(scores.topk(2).indices)
     assert load.sum() == 10
 
 
@@ -67,7 +69,7 @@ def test_it_fits_at_full_size():
     def call():
         scores = meta(2**20, 896, dtype=torch.float32)
         bias = meta(896, dtype=torch.float32)
-        triton_form.choose_experts(scores, bias, 16, meta(896, dtype=torch.long), meta(896, BINS, dtype=torch.int32))
-        triton_form.choose_experts(scores, bias, 16, None, None)
+        triton_backend.choose_experts(scores, bias, 16, meta(896, dtype=torch.long), meta(896, BINS, dtype=torch.int32))
+        triton_backend.choose_experts(scores, bias, 16, None, None)
 
     assert_fit(call)

@@ -1,6 +1,9 @@
-"""The gradients. One kernel owns a tile of queries and another a tile of keys, so no sum needs an atomic.
+"""Attention's backward pass. One kernel computes dQ and another dK and dV, so that no sum needs an atomic.
 
-With P = exp(S − log_sum_exp) and along = Σ dO·O:  dS = P·(dO Vᵀ − along),  dQ = dS K,  dK = dSᵀ Q,  dV = Pᵀ dO.
+Both recompute the scaled scores S = Q·Kᵀ/√D. With O the output, P = exp(S − log_sum_exp) the softmax, and delta = Σ
+dO·O over each query's channels:
+
+    dS = P·(dO Vᵀ − delta);    dQ = dS K/√D;    dK = dSᵀ Q/√D;    dV = Pᵀ dO
 """
 
 from __future__ import annotations
@@ -14,35 +17,35 @@ from k3train.kernels.triton.attention.tiles import (
     LOG2_E,
     Tiling,
     aligned_empty,
-    halves,
+    descriptor,
     head_start,
-    hide,
     load,
-    load_halves,
-    product,
+    load_split,
+    mask_scores,
+    matmul,
+    split_descriptors,
     store,
     visible_keys,
-    whole,
     zeros,
 )
 
 _QUERY_TILING = Tiling(queries=128, keys=64, warps=8, stages=3)
 # At K3's widths, dK and dV take 160 of a thread's 255 registers.
 _KEY_TILING = Tiling(queries=32, keys=128, warps=8, stages=3)
-_ALONG_TOKENS = 64
+_DELTA_TOKENS = 64
 
 
-def along_output(output: Tensor, d_output: Tensor) -> Tensor:
-    """Σ d_output·output, as [B, H, T]."""
+def compute_delta(output: Tensor, d_output: Tensor) -> Tensor:
+    """Returns Σ d_output·output over the channels, as [B, H, T] in float32."""
     rows, length, heads, _ = output.shape
-    along = output.new_empty(rows, heads, length, dtype=torch.float32)
-    _along_output[triton.cdiv(length, _ALONG_TOKENS), heads, rows](
-        whole(output, _ALONG_TOKENS), whole(d_output, _ALONG_TOKENS), along, length, TOKENS=_ALONG_TOKENS
+    delta = output.new_empty(rows, heads, length, dtype=torch.float32)
+    _delta[triton.cdiv(length, _DELTA_TOKENS), heads, rows](
+        descriptor(output, _DELTA_TOKENS), descriptor(d_output, _DELTA_TOKENS), delta, length, TOKENS=_DELTA_TOKENS
     )
-    return along
+    return delta
 
 
-def gradients(
+def attention_backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -50,29 +53,30 @@ def gradients(
     shift: int,
     d_output: Tensor,
     log_sum_exp: Tensor,
-    along: Tensor,
+    delta: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of `q`, `k` and `v`. `log_sum_exp` and `delta` are [B, H, Tq]; see `attention_forward`."""
     rows, query_count, heads, width = q.shape
     key_count = k.shape[1]
     d_q, d_k, d_v = (aligned_empty(x, x.shape[-1]) for x in (q, k, v))
 
     def inputs(tiling: Tiling) -> tuple[object, ...]:
-        by_query = *halves(q, tiling.queries), whole(d_output, tiling.queries), log_sum_exp, along
-        return *by_query, *halves(k, tiling.keys), whole(v, tiling.keys), query_count, key_count, shift
+        by_query = *split_descriptors(q, tiling.queries), descriptor(d_output, tiling.queries), log_sum_exp, delta
+        return *by_query, *split_descriptors(k, tiling.keys), descriptor(v, tiling.keys), query_count, key_count, shift
 
     tiling = _QUERY_TILING.for_type(q)
     _query_gradient[triton.cdiv(query_count, tiling.queries), heads, rows](
-        *inputs(tiling), first_keys, *halves(d_q, tiling.queries), SCALE=width**-0.5, **tiling.options
+        *inputs(tiling), first_keys, *split_descriptors(d_q, tiling.queries), SCALE=width**-0.5, **tiling.options
     )
-    # A key is seen until a query's document starts after it.
+    # [B, Tk]: one past the last query that sees each key, which is the first query whose document starts after it.
     keys = torch.arange(key_count, dtype=torch.int32, device=q.device).repeat(rows, 1)
     query_stops = torch.searchsorted(first_keys, keys, right=True, out_int32=True)
     tiling = _KEY_TILING.for_type(q)
     _key_gradients[triton.cdiv(key_count, tiling.keys), heads, rows](
         *inputs(tiling),
         query_stops,
-        *halves(d_k, tiling.keys),
-        whole(d_v, tiling.keys),
+        *split_descriptors(d_k, tiling.keys),
+        descriptor(d_v, tiling.keys),
         SCALE=width**-0.5,
         **tiling.options,
     )
@@ -80,17 +84,18 @@ def gradients(
 
 
 @triton.jit(do_not_specialize=["length"])
-def _along_output(
+def _delta(
     output: tl.tensor_descriptor,
     d_output: tl.tensor_descriptor,
-    along: tl.tensor,
+    delta: tl.tensor,
     length: tl.tensor,
     TOKENS: tl.constexpr,
 ) -> None:
+    """One program computes `delta` [B, H, length] for TOKENS tokens of one head."""
     start = tl.program_id(0) * TOKENS
     tokens = start + tl.arange(0, TOKENS)
     terms = load(output, start, 0).to(tl.float32) * load(d_output, start, 0).to(tl.float32)
-    tl.store(along + head_start(length) + tokens, tl.sum(terms, 1), tokens < length)
+    tl.store(delta + head_start(length) + tokens, tl.sum(terms, 1), tokens < length)
 
 
 @triton.jit(do_not_specialize=["query_count", "key_count", "shift"])
@@ -99,7 +104,7 @@ def _query_gradient(
     q_rest: tl.tensor_descriptor,
     d_output: tl.tensor_descriptor,
     log_sum_exp: tl.tensor,
-    along: tl.tensor,
+    delta: tl.tensor,
     k: tl.tensor_descriptor,
     k_rest: tl.tensor_descriptor,
     v: tl.tensor_descriptor,
@@ -113,30 +118,31 @@ def _query_gradient(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """One program computes dQ [QUERIES, D] for one tile of queries in one head, KEYS keys at a time."""
     # The last queries see the most keys, so they start first.
     start = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES
     queries = start + tl.arange(0, QUERIES)
     first, stop = visible_keys(first_keys, queries, query_count, key_count, shift)
-    shared_first = tl.max(first)
-    shared_stop = tl.min(stop)
-    query, query_rest = load_halves(q, q_rest, start)
-    d_mixed = load(d_output, start, 0)
-    places = head_start(query_count) + queries
-    real = queries < query_count
-    base = tl.load(log_sum_exp + places, real, 0.0) * LOG2_E
-    centre = tl.load(along + places, real, 0.0)
+    unmasked_first = tl.max(first)
+    unmasked_stop = tl.min(stop)
+    query, query_rest = load_split(q, q_rest, start)
+    d_out = load(d_output, start, 0)
+    row_offsets = head_start(query_count) + queries
+    valid = queries < query_count
+    base = tl.load(log_sum_exp + row_offsets, valid, 0.0) * LOG2_E
+    row_delta = tl.load(delta + row_offsets, valid, 0.0)
     d_query = zeros(QUERIES, q)
     d_query_rest = zeros(QUERIES, q_rest)
     for key_start in range(tl.min(first), tl.max(stop), KEYS):
-        key, key_rest = load_halves(k, k_rest, key_start)
-        # Chaining these products would deepen the pipeline on sm_100, beyond its shared memory with Triton 3.6.
-        scores = product(query, key.T) * (SCALE * LOG2_E) - base[:, None]
-        scores += product(query_rest, key_rest.T) * (SCALE * LOG2_E)
-        if (key_start < shared_first) | (key_start + KEYS > shared_stop):
-            scores = hide(scores, key_start, first, stop)
-        d_scores = tl.exp2(scores) * (product(d_mixed, load(v, key_start, 0).T) - centre[:, None])
-        d_query = product(d_scores, key, d_query)
-        d_query_rest = product(d_scores, key_rest, d_query_rest)
+        key, key_rest = load_split(k, k_rest, key_start)
+        # With Triton 3.6, chaining these two matmuls would deepen the pipeline beyond the shared memory of sm_100.
+        scores = matmul(query, key.T) * (SCALE * LOG2_E) - base[:, None]
+        scores += matmul(query_rest, key_rest.T) * (SCALE * LOG2_E)
+        if (key_start < unmasked_first) | (key_start + KEYS > unmasked_stop):
+            scores = mask_scores(scores, key_start, first, stop)
+        d_scores = tl.exp2(scores) * (matmul(d_out, load(v, key_start, 0).T) - row_delta[:, None])
+        d_query = matmul(d_scores, key, d_query)
+        d_query_rest = matmul(d_scores, key_rest, d_query_rest)
     store(d_q, start, 0, d_query * SCALE)
     store(d_q_rest, start, d_query.shape[1], d_query_rest * SCALE)
 
@@ -147,7 +153,7 @@ def _key_gradients(
     q_rest: tl.tensor_descriptor,
     d_output: tl.tensor_descriptor,
     log_sum_exp: tl.tensor,
-    along: tl.tensor,
+    delta: tl.tensor,
     k: tl.tensor_descriptor,
     k_rest: tl.tensor_descriptor,
     v: tl.tensor_descriptor,
@@ -162,34 +168,37 @@ def _key_gradients(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Scores are [keys, queries] here, so that they go into the next product straight from the registers."""
+    """One program computes dK [KEYS, D] and dV [KEYS, Dv] for one tile of keys in one head, QUERIES queries at a time.
+
+    Scores are transposed here, [KEYS, QUERIES], so that they go into the next matmul straight from the registers.
+    """
     start = tl.program_id(0) * KEYS
     keys = start + tl.arange(0, KEYS)
     first = tl.maximum(keys - shift, 0)
     stop = tl.load(query_stops + tl.program_id(2).to(tl.int64) * key_count + keys, keys < key_count, 0)
-    shared_first = tl.max(first)
-    shared_stop = tl.min(stop)
-    key, key_rest = load_halves(k, k_rest, start)
+    unmasked_first = tl.max(first)
+    unmasked_stop = tl.min(stop)
+    key, key_rest = load_split(k, k_rest, start)
     value = load(v, start, 0)
     log_sum_exp += head_start(query_count)
-    along += head_start(query_count)
+    delta += head_start(query_count)
     d_key = zeros(KEYS, k)
     d_key_rest = zeros(KEYS, k_rest)
     d_value = zeros(KEYS, v)
     for query_start in range(tl.min(first), tl.max(stop), QUERIES):
         queries = query_start + tl.arange(0, QUERIES)
-        query, query_rest = load_halves(q, q_rest, query_start)
-        d_mixed = load(d_output, query_start, 0)
+        query, query_rest = load_split(q, q_rest, query_start)
+        d_out = load(d_output, query_start, 0)
         base = tl.load(log_sum_exp + queries, queries < query_count, 0.0) * LOG2_E
-        scores = product(key_rest, query_rest.T, product(key, query.T)) * (SCALE * LOG2_E) - base[None, :]
-        if (query_start < shared_first) | (query_start + QUERIES > shared_stop):
-            scores = hide(scores, query_start, first, stop)
+        scores = matmul(key_rest, query_rest.T, matmul(key, query.T)) * (SCALE * LOG2_E) - base[None, :]
+        if (query_start < unmasked_first) | (query_start + QUERIES > unmasked_stop):
+            scores = mask_scores(scores, query_start, first, stop)
         weights = tl.exp2(scores)
-        d_value = product(weights, d_mixed, d_value)
-        centre = tl.load(along + queries, queries < query_count, 0.0)
-        d_scores = weights * (product(value, d_mixed.T) - centre[None, :])
-        d_key = product(d_scores, query, d_key)
-        d_key_rest = product(d_scores, query_rest, d_key_rest)
+        d_value = matmul(weights, d_out, d_value)
+        row_delta = tl.load(delta + queries, queries < query_count, 0.0)
+        d_scores = weights * (matmul(value, d_out.T) - row_delta[None, :])
+        d_key = matmul(d_scores, query, d_key)
+        d_key_rest = matmul(d_scores, query_rest, d_key_rest)
     store(d_k, start, 0, d_key * SCALE)
     store(d_k_rest, start, d_key.shape[1], d_key_rest * SCALE)
     store(d_v, start, 0, d_value)

@@ -1,4 +1,4 @@
-"""The output, the log-sum-exp and the largest score, in one pass over the keys that a tile of queries can see."""
+"""Attention's forward pass, with an online softmax over the keys that a tile of queries can see."""
 
 from __future__ import annotations
 
@@ -11,33 +11,36 @@ from k3train.kernels.triton.attention.tiles import (
     LOG2_E,
     Tiling,
     aligned_empty,
-    halves,
+    descriptor,
     head_start,
-    hide,
     load,
-    load_halves,
-    product,
+    load_split,
+    mask_scores,
+    matmul,
+    split_descriptors,
     store,
     visible_keys,
-    whole,
     zeros,
 )
 
 _TILING = Tiling(queries=128, keys=64, warps=8, stages=3)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor, shift: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The output [B, Tq, H, Dv], the log-sum-exp [B, H, Tq] and each head's largest score [H]."""
+def attention_forward(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor, shift: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the output [B, Tq, H, Dv], the log-sum-exp [B, H, Tq] and each head's largest score [H].
+
+    `q` is [B, Tq, H, D], `k` is [B, Tk, H, D] and `v` is [B, Tk, H, Dv], all `aligned`. `first_keys` is [B, Tq].
+    """
     rows, length, heads, width = q.shape
     tiling = _TILING.for_type(q)
     tiles = triton.cdiv(length, tiling.queries)
     output = aligned_empty(q, v.shape[-1])
     log_sum_exp, peaks = (q.new_empty(rows, heads, size, dtype=torch.float32) for size in (length, tiles))
     _attend[tiles, heads, rows](
-        *halves(q, tiling.queries),
-        *halves(k, tiling.keys),
-        whole(v, tiling.keys),
-        whole(output, tiling.queries),
+        *split_descriptors(q, tiling.queries),
+        *split_descriptors(k, tiling.keys),
+        descriptor(v, tiling.keys),
+        descriptor(output, tiling.queries),
         log_sum_exp,
         peaks,
         first_keys,
@@ -68,32 +71,37 @@ def _attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """One program computes the output [QUERIES, Dv] of one tile of queries in one head, KEYS keys at a time.
+
+    It also writes those queries' `log_sum_exp` [B, H, Tq], and the tile's largest score to `peaks` [B, H, tiles].
+    """
     # The last queries see the most keys, so they start first.
     start = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES
     queries = start + tl.arange(0, QUERIES)
     first, stop = visible_keys(first_keys, queries, query_count, key_count, shift)
-    shared_first = tl.max(first)
-    shared_stop = tl.min(stop)
-    query, query_rest = load_halves(q, q_rest, start)
+    # All queries of the tile see the keys in this range, so tiles of keys within it need no mask.
+    unmasked_first = tl.max(first)
+    unmasked_stop = tl.min(stop)
+    query, query_rest = load_split(q, q_rest, start)
     # Scores are in base 2 until the end.
     largest = tl.full([QUERIES], -float("inf"), tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
-    mixed = zeros(QUERIES, v)
+    accumulator = zeros(QUERIES, v)
     for key_start in range(tl.min(first), tl.max(stop), KEYS):
-        key, key_rest = load_halves(k, k_rest, key_start)
-        scores = product(query_rest, key_rest.T, product(query, key.T))
-        if (key_start < shared_first) | (key_start + KEYS > shared_stop):
-            scores = hide(scores, key_start, first, stop)
+        key, key_rest = load_split(k, k_rest, key_start)
+        scores = matmul(query_rest, key_rest.T, matmul(query, key.T))
+        if (key_start < unmasked_first) | (key_start + KEYS > unmasked_stop):
+            scores = mask_scores(scores, key_start, first, stop)
         new_largest = tl.maximum(largest, tl.max(scores, 1) * (SCALE * LOG2_E))
         base = tl.where(new_largest == -float("inf"), 0.0, new_largest)
-        shrink = tl.exp2(largest - base)
+        rescale = tl.exp2(largest - base)
         weights = tl.exp2(scores * (SCALE * LOG2_E) - base[:, None])
         largest = new_largest
-        total = total * shrink + tl.sum(weights, 1)
-        mixed = product(weights, load(v, key_start, 0), mixed * shrink[:, None])
+        total = total * rescale + tl.sum(weights, 1)
+        accumulator = matmul(weights, load(v, key_start, 0), accumulator * rescale[:, None])
     total = tl.where(total == 0, 1.0, total)
-    store(output, start, 0, mixed * (1 / total)[:, None])
-    real = queries < query_count
-    tl.store(log_sum_exp + head_start(query_count) + queries, (largest + tl.log2(total)) / LOG2_E, real)
-    peak = tl.max(tl.where(real, largest, -float("inf"))) / LOG2_E
+    store(output, start, 0, accumulator * (1 / total)[:, None])
+    valid = queries < query_count
+    tl.store(log_sum_exp + head_start(query_count) + queries, (largest + tl.log2(total)) / LOG2_E, valid)
+    peak = tl.max(tl.where(valid, largest, -float("inf"))) / LOG2_E
     tl.store(peaks + head_start(tl.num_programs(0)) + tl.program_id(0), peak)

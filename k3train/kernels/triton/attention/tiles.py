@@ -1,7 +1,9 @@
-"""Tiles of [B, T, H, D] tensors, moved by tensor descriptors.
+"""What the attention kernels share: loading and storing tiles of [B, T, H, D] tensors through tensor descriptors.
 
-A descriptor addresses in 64 bits, reads zeros beyond a tensor's edge and writes nothing there. It also keeps
-addresses out of the registers, which the accumulators all but fill.
+A descriptor (TMA, on Hopper and later) addresses in 64 bits, reads zeros beyond a tensor's edge and writes nothing
+there. It also keeps addresses out of the registers, which the accumulators nearly fill.
+
+Every kernel's grid is (tiles of tokens, H, B), so the helpers here take the head and the row from the program's id.
 """
 
 from __future__ import annotations
@@ -16,47 +18,59 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 LOG2_E = tl.constexpr(1.4426950408889634)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _ALIGNMENT = 16  # Bytes, for a descriptor's address and strides.
-_NARROWEST = 16  # Channels, for a product of tiles.
+_NARROWEST = 16  # The fewest channels that `tl.dot` takes.
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """A kernel's launch settings: the queries and keys in a tile, and Triton's `num_warps` and `num_stages`."""
+
     queries: int
     keys: int
     warps: int
     stages: int
 
     def for_type(self, x: Tensor) -> Tiling:
-        """Float32 takes twice the shared memory, and is multiplied in registers."""
-        return self if x.element_size() == 2 else Tiling(32, 32, 8, 1)
+        """Returns this tiling for a 16-bit `x`, or a smaller one for float32.
+
+        Float32 takes twice the shared memory, and is multiplied in registers.
+        """
+        return self if x.element_size() == 2 else Tiling(queries=32, keys=32, warps=8, stages=1)
 
     @property
     def options(self) -> dict[str, int]:
+        """The keyword arguments for a launch."""
         compiler = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         return {"QUERIES": self.queries, "KEYS": self.keys, **compiler}
 
 
 def aligned_empty(like: Tensor, width: int) -> Tensor:
-    """[B, T, H, `width`], laid out so that a descriptor can address it."""
+    """Allocates [B, T, H, `width`] with the leading sizes of `like`, in a layout that a descriptor can address."""
     padding = -width % (_ALIGNMENT // like.element_size())
     x = like.new_empty(*like.shape[:-1], width + padding)
     return x[..., :width] if padding else x
 
 
 def aligned(x: Tensor) -> Tensor:
-    """`x` itself if a descriptor can address it, and otherwise a copy."""
+    """Returns `x` itself if a descriptor can address it, and otherwise a copy."""
     steps = [stride * x.element_size() for stride in x.stride()[:-1]]
-    if x.stride(-1) == 1 and all(steps) and not any(place % _ALIGNMENT for place in (x.data_ptr(), *steps)):
+    has_plain_strides = x.stride(-1) == 1 and all(steps)
+    if has_plain_strides and not any(place % _ALIGNMENT for place in (x.data_ptr(), *steps)):
         return x
     return aligned_empty(x, x.shape[-1]).copy_(x)
 
 
-def whole(x: Tensor, tokens: int) -> TensorDescriptor:
+def descriptor(x: Tensor, tokens: int) -> TensorDescriptor:
+    """Returns a descriptor for tiles of `tokens` tokens and all channels of one head."""
     return _describe(x, tokens, x.shape[-1])
 
 
-def halves(x: Tensor, tokens: int) -> tuple[TensorDescriptor, TensorDescriptor]:
-    """The first channels and the rest. A tile's width is a power of two, so 192 goes as 128 + 64 rather than 256."""
+def split_descriptors(x: Tensor, tokens: int) -> tuple[TensorDescriptor, TensorDescriptor]:
+    """Returns two descriptors, for the first channels of a head and for the rest.
+
+    A tile's width must be a power of two, so K3's 192 channels are loaded as 128 + 64 rather than padded to 256. The
+    kernels call the two parts `q` and `q_rest`, or `k` and `k_rest`.
+    """
     width = max(_NARROWEST, triton.next_power_of_2(x.shape[-1]) // 2)
     return _describe(x, tokens, width), _describe(x, tokens, x.shape[-1] - width)
 
@@ -68,37 +82,40 @@ def _describe(x: Tensor, tokens: int, width: int) -> TensorDescriptor:
 
 @triton.jit
 def load(x: tl.tensor_descriptor, token: tl.tensor, channel: tl.constexpr) -> tl.tensor:
-    """Axis 1 of every grid counts heads, and axis 2 rows."""
+    """Loads the tile [tokens, channels] that starts at `token` and `channel`, in this program's row and head."""
     tile = x.load([tl.program_id(2), tl.program_id(1), token, channel])
     return tile.reshape(tile.shape[2], tile.shape[3])
 
 
 @triton.jit
-def load_halves(x: tl.tensor_descriptor, rest: tl.tensor_descriptor, token: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def load_split(x: tl.tensor_descriptor, rest: tl.tensor_descriptor, token: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Loads both parts of a tile, through the descriptors from `split_descriptors`."""
     return load(x, token, 0), load(rest, token, x.block_shape[3])
 
 
 @triton.jit
 def store(x: tl.tensor_descriptor, token: tl.tensor, channel: tl.constexpr, tile: tl.tensor) -> None:
+    """Stores `tile` [tokens, channels] from `token` and `channel`, in this program's row and head."""
     tile = tile.to(x.dtype).reshape(1, 1, tile.shape[0], tile.shape[1])
     x.store([tl.program_id(2), tl.program_id(1), token, channel], tile)
 
 
 @triton.jit
 def zeros(tokens: tl.constexpr, x: tl.tensor_descriptor) -> tl.tensor:
+    """Returns a float32 accumulator of `tokens` rows, as wide as a tile of `x`."""
     return tl.zeros([tokens, tl.constexpr(x.block_shape[3])], tl.float32)
 
 
 @triton.jit
 def head_start(length: tl.tensor) -> tl.tensor:
-    """Where this program's row and head begin in a tensor [B, H, `length`]."""
+    """Returns the offset at which this program's row and head begin in a tensor [B, H, `length`]."""
     return (tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * length
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None = None) -> tl.tensor:
-    """`total` + `a`·`b` in float32, with `a` rounded to the type of `b`."""
-    if _INTERPRETED:  # Its products in bf16 are wrong.
+def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor | None = None) -> tl.tensor:
+    """Returns `total` + `a`·`b` in float32, with `a` first rounded to the dtype of `b`."""
+    if _INTERPRETED:  # The interpreter's bf16 matmuls are wrong.
         b = b.to(tl.float32)
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
 
@@ -107,14 +124,14 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor | None = None) -> tl.te
 def visible_keys(
     first_keys: tl.tensor, queries: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, shift: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first key that each query sees, and one past its last. Queries beyond the end repeat the last one's."""
+    """Returns the first key that each query sees, and one past its last. Padding repeats the last query's range."""
     queries = tl.minimum(queries, query_count - 1)
     first = tl.load(first_keys + tl.program_id(2).to(tl.int64) * query_count + queries)
     return first, tl.minimum(queries + shift + 1, key_count)
 
 
 @triton.jit
-def hide(scores: tl.tensor, start: tl.tensor, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """−∞ outside each row's columns from `first` up to `stop`, for a tile whose first column is `start`."""
+def mask_scores(scores: tl.tensor, start: tl.tensor, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """Sets each row of `scores` to −∞ outside its columns [first, stop). The tile's first column is `start`."""
     columns = tl.arange(0, scores.shape[1])[None, :]
     return tl.where((columns >= (first - start)[:, None]) & (columns < (stop - start)[:, None]), scores, -float("inf"))

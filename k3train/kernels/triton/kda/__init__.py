@@ -1,12 +1,25 @@
-"""Kimi Delta Attention in chunks of 64 tokens.
+"""Kimi Delta Attention in Triton, in chunks of C = 64 tokens. `reference.kda` has the recurrence for one token.
 
-With G the running sum of g in a chunk and K̃ = β·K, let Q⁺ = Q·e^G, K⁺ = K·e^G, K⁻ = K̃·e^−G and Kᵉ = K̃·e^(G_last − G):
+Q, K, V and O hold a chunk's q, k, v and o as rows, and S [D, Dv] is the state that enters the chunk. G [C, D] is the
+running sum of the log decay g within the chunk, and G_last is its last row. With the tensors that hold them:
 
-    P = Lower(Q⁺·K⁻ᵀ);   M = (I + StrictLower(K⁺·K⁻ᵀ))⁻¹
-    E = M·(V − K⁺·S);   O = Q⁺·S + P·E;   S ← Diag(e^G_last)·S + Kᵉᵀ·E
+    Q⁺ = Q·e^G                        `q_entry`: queries that read S, with the decay since the chunk's start
+    K⁺ = K·e^G                        `k_entry` holds −K⁺: keys that read S
+    K⁻ = β·K·e^−G                     keys that write; never formed, since e^−G would overflow (see `tiles`)
+    Kᵉ = β·K·e^(G_last − G)           `k_exit`: keys that write, with the decay until the chunk's end
+    P = Lower(Q⁺·K⁻ᵀ)                 `scores` [C, C]
+    M = (I + StrictLower(K⁺·K⁻ᵀ))⁻¹   `inverse` [C, C]
+    E = M·(V − K⁺·S)                  `errors`: each token's prediction error, v − Sᵀk
 
-E holds each token's surprise, v − Sᵀk. Only the inputs are saved: the backward pass computes the rest again.
-If q, k and v are bfloat16, so are the operands of the products; otherwise they are float32. Sums are float32.
+    O = Q⁺·S + P·E;      S ← Diag(e^G_last)·S + Kᵉᵀ·E
+
+The forward pass is `describe_chunks` (document masks), `prepare_chunks` (all that does not depend on S) and
+`scan_forward`. Only the inputs are saved. The backward pass runs those three again, then `scan_backward` and
+`chunk_gradients`.
+
+A *tile* is one head's chunk. Among the kernels' constants, V is the width Dv, DP and VP are D and Dv padded, and BD and
+BV are the blocks of those channels that a kernel handles at a time. WORK is the dtype of matmul operands: bfloat16 if
+q, k and v all are, and otherwise float32. Sums are float32.
 """
 
 from __future__ import annotations
@@ -36,6 +49,7 @@ def gated_kda(
     documents: Documents | None,
     initial_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """See `reference.kda.gated_kda`."""
     offsets = None if documents is None else documents.device_offsets
     return _KDA.apply(float(lower_bound), v.dtype, q, k, forget, dt_bias, A_log, offsets, write, v, initial_state)
 
@@ -49,28 +63,29 @@ def chunked_kda(
     documents: Documents | None,
     initial_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The same kernels without the norm and the gates. `log_decay` is within [−5, 0]. Both results are float32."""
+    """KDA without the normalization and the gates. `log_decay` must be within [−5, 0]. Both results are float32."""
     offsets = None if documents is None else documents.device_offsets
     return _KDA.apply(0.0, torch.float32, q, k, log_decay, None, None, offsets, beta, v, initial_state)
 
 
 class _Terms(NamedTuple):
-    """For each tile: Q⁺, −K⁺, Kᵉ, P, M and e^G_last."""
+    """The terms of each tile that do not depend on the state, in the order in which the kernels take them."""
 
-    q_entry: Tensor
-    k_entry: Tensor
-    k_exit: Tensor
-    scores: Tensor
-    inverse: Tensor
-    decay: Tensor
+    q_entry: Tensor  # [tiles, C, DP]: Q⁺.
+    k_entry: Tensor  # [tiles, C, DP]: −K⁺.
+    k_exit: Tensor  # [tiles, C, DP]: Kᵉ.
+    scores: Tensor  # [tiles, C, C]: P.
+    inverse: Tensor  # [tiles, C, C]: M.
+    decay: Tensor  # [tiles, DP]: e^G_last, in float32.
 
 
 def _padded(width: int) -> int:
+    """Rounds a width up to one that `tl.dot` takes: a power of two, and at least 16."""
     return max(16, triton.next_power_of_2(width))
 
 
 class _Plan:
-    """A call's sizes and launch settings. DP and VP are D and Dv padded; BD and BV are blocks of them."""
+    """The sizes and launch settings of one call, which its forward and backward pass share."""
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, lower_bound: float) -> None:
         rows, length, heads, width = q.shape
@@ -84,35 +99,46 @@ class _Plan:
         self.state_shape = rows, heads, width, values
         self.width = _padded(width)
         # At K3's sizes, a program takes a whole head: 96 of them fit an H100 at once, and each term is read once.
-        roomy = self.work == torch.bfloat16 and self.width <= 128
-        scanned = min(_padded(values), 128 if roomy else 32)
-        self.scan_grid = rows * heads, triton.cdiv(values, scanned)
-        self.values = self.scan_grid[1] * scanned
+        fits_whole_head = self.work == torch.bfloat16 and self.width <= 128
+        value_block = min(_padded(values), 128 if fits_whole_head else 32)
+        self.scan_grid = rows * heads, triton.cdiv(values, value_block)
+        self.values = self.scan_grid[1] * value_block
 
+        # The keyword arguments of each launch.
         keys = {"length": length, "H": heads, "D": width, "DP": self.width}
         both = keys | {"V": values, "VP": self.values}
-        self.scan = both | {"BV": scanned, "num_warps": 8 if scanned == 128 else 4, "num_stages": 2 if roomy else 1}
+        self.scan = both | {
+            "BV": value_block,
+            "num_warps": 8 if value_block == 128 else 4,
+            "num_stages": 2 if fits_whole_head else 1,
+        }
         self.prepare = keys | {"BD": min(self.width, 32), "num_warps": 4, "num_stages": 1}
         # Blocks of 32 channels just overflow the registers. Without maxnreg, ptxas may choose to spill even these.
-        self.gradients = both | {"BD": 16, "BV": min(scanned, 32), "num_warps": 4, "num_stages": 1, "maxnreg": 255}
+        self.gradients = both | {"BD": 16, "BV": min(value_block, 32), "num_warps": 4, "num_stages": 1, "maxnreg": 255}
 
-    def for_each_tile(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def per_tile(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Allocates [tiles, *shape], by default in the dtype of matmul operands."""
         return torch.empty(self.tiles, *shape, dtype=dtype or self.work, device=self.device)
 
-    def describe(self, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
+    def chunk_masks(self, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Launches `describe_chunks`, and returns its `firsts` and `masks`."""
         chunk = CHUNK.value
-        fine = torch.float16 if self.work == torch.bfloat16 else self.work
+        mask_dtype = torch.float16 if self.work == torch.bfloat16 else self.work
         firsts = torch.empty(self.chunks, chunk, dtype=torch.int32, device=self.device)
-        masks = torch.empty(self.chunks, MASKS.value, chunk, chunk, dtype=fine, device=self.device)
+        masks = torch.empty(self.chunks, MASKS.value, chunk, chunk, dtype=mask_dtype, device=self.device)
         describe_chunks[(self.chunks,)](offsets, firsts, masks, self.length)
         return firsts, masks
 
     def terms(self, inputs: list[Any], write: Tensor) -> tuple[Tensor, _Terms]:
+        """Launches `prepare_chunks`, and returns its `scales` and the terms.
+
+        `inputs` holds q, k, forget, dt_bias, A_log, firsts and masks.
+        """
         chunk = CHUNK.value
-        q_entry, k_entry, k_exit = (self.for_each_tile(chunk, self.width) for _ in range(3))
-        scores, inverse = (self.for_each_tile(chunk, chunk) for _ in range(2))
-        terms = _Terms(q_entry, k_entry, k_exit, scores, inverse, self.for_each_tile(self.width, dtype=torch.float32))
-        scales = self.for_each_tile(3, chunk, dtype=torch.float32)
+        q_entry, k_entry, k_exit = (self.per_tile(chunk, self.width) for _ in range(3))
+        scores, inverse = (self.per_tile(chunk, chunk) for _ in range(2))
+        terms = _Terms(q_entry, k_entry, k_exit, scores, inverse, self.per_tile(self.width, dtype=torch.float32))
+        scales = self.per_tile(3, chunk, dtype=torch.float32)
         prepare_chunks[(self.tiles,)](*inputs, write, scales, *terms, self.lower_bound, **self.prepare)
         return scales, terms
 
@@ -122,17 +148,19 @@ def _contiguous(tensors: tuple[Tensor | None, ...]) -> list[Any]:
 
 
 class _KDA(torch.autograd.Function):
-    """`tensors` are q, k, forget, dt_bias, A_log, the offsets, write, v and the entering state.
+    """KDA's forward and backward pass. `dtype` is that of the output.
 
-    Without dt_bias and A_log, q and k are used as given, and forget and write are g and β themselves.
+    `tensors` are q, k, forget, dt_bias, A_log, the document offsets, write, v and the initial state. If dt_bias and
+    A_log are None, q and k are used as given, and forget and write are g and β themselves.
     """
 
     @staticmethod
     def forward(ctx: Any, lower_bound: float, dtype: torch.dtype, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
         *inputs, offsets, write, v, initial = _contiguous(tensors)
-        plan = ctx.plan = _Plan(inputs[0], inputs[1], v, lower_bound)
+        plan = _Plan(inputs[0], inputs[1], v, lower_bound)
+        ctx.plan = plan
         ctx.save_for_backward(*tensors)
-        inputs += plan.describe(offsets)
+        inputs += plan.chunk_masks(offsets)
         output = torch.empty_like(v, dtype=dtype)
         final = v.new_empty(plan.state_shape, dtype=torch.float32)
         _, terms = plan.terms(inputs, write)
@@ -144,27 +172,30 @@ class _KDA(torch.autograd.Function):
         *inputs, offsets, write, v, initial = _contiguous(ctx.saved_tensors)
         plan: _Plan = ctx.plan
         _, heads, width, _ = plan.state_shape
-        inputs += plan.describe(offsets)
+        # Recompute the forward pass, keeping each chunk's S and E this time.
+        inputs += plan.chunk_masks(offsets)
         scales, terms = plan.terms(inputs, write)
-        states, d_states = (plan.for_each_tile(plan.values, plan.width) for _ in range(2))
-        surprises = plan.for_each_tile(plan.values, CHUNK.value)
-        scan_forward[plan.scan_grid](*terms, v, initial, None, None, states, surprises, **plan.scan)
+        states, d_states = (plan.per_tile(plan.values, plan.width) for _ in range(2))
+        errors = plan.per_tile(plan.values, CHUNK.value)
+        scan_forward[plan.scan_grid](*terms, v, initial, None, None, states, errors, **plan.scan)
 
         d_output = d_output.to(plan.work).contiguous()
         d_v = torch.empty_like(d_output)
         d_initial = torch.empty_like(initial) if ctx.needs_input_grad[-1] else None
         scan_backward[plan.scan_grid](*terms, d_output, d_final.contiguous(), d_v, d_initial, d_states, **plan.scan)
 
-        inputs += scales, terms.decay, states, d_states, surprises, d_output, d_v
+        # `inputs` grows into the leading arguments of `chunk_gradients`, in their order.
+        inputs += scales, terms.decay, states, d_states, errors, d_output, d_v
         del terms
-        d_pairs = plan.for_each_tile(2, LEVELS.value, CHUNK.value, CHUNK.value)
-        d_own = plan.for_each_tile(CHUNK.value, dtype=torch.float32)
+        d_pairs = plan.per_tile(2, LEVELS.value, CHUNK.value, CHUNK.value)
+        d_diagonal = plan.per_tile(CHUNK.value, dtype=torch.float32)
         d_q, d_k, d_forget, d_write = (torch.empty_like(x) for x in (*inputs[:3], write))
-        d_gate = None if inputs[3] is None else plan.for_each_tile(2, width, dtype=torch.float32)
+        d_gate = None if inputs[3] is None else plan.per_tile(2, width, dtype=torch.float32)
         chunk_gradients[(plan.tiles,)](
-            *inputs, d_pairs, d_own, d_q, d_k, d_forget, d_write, d_gate, plan.lower_bound, **plan.gradients
+            *inputs, d_pairs, d_diagonal, d_q, d_k, d_forget, d_write, d_gate, plan.lower_bound, **plan.gradients
         )
-        d_dt_bias = d_A_log = None
+        d_dt_bias = None
+        d_A_log = None
         if d_gate is not None:
             d_dt_bias, by_channel = d_gate.view(plan.chunks, heads, 2, width).sum(0).unbind(1)
             d_A_log = by_channel.sum(1)

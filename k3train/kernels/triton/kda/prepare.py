@@ -1,22 +1,25 @@
-"""The terms of a chunk that do not depend on the state, for all chunks at once."""
+"""The first KDA kernel: the terms that do not depend on the state, for all chunks in parallel.
+
+The package's docstring explains the symbols.
+"""
 
 import triton
 import triton.language as tl
 
-from k3train.kernels.reference.kda import L2_EPS
+from k3train.kernels.kda_constants import L2_EPS
 from k3train.kernels.triton.kda.tiles import (
     CHUNK,
     LEVELS,
     MASKS,
     block,
+    decay_from_entry,
+    decay_to_exit,
     document_starts,
     dot,
-    fine,
-    from_entry,
     gate_logits,
     level_factors,
     level_pairs,
-    to_exit,
+    prefer_fp16,
     token_scales,
     tokens_of,
 )
@@ -25,24 +28,26 @@ _L2_EPS = tl.constexpr(L2_EPS)
 
 
 @triton.jit
-def _inverse_norms(x: tl.tensor, real: tl.tensor, H: tl.constexpr, D: tl.constexpr, DP: tl.constexpr) -> tl.tensor:
-    rows = tl.load(x + block(CHUNK, DP, H * D), real[:, None] & (tl.arange(0, DP) < D)[None, :], 0).to(tl.float32)
+def _inverse_norms(x: tl.tensor, valid: tl.tensor, H: tl.constexpr, D: tl.constexpr, DP: tl.constexpr) -> tl.tensor:
+    """Returns 1/‖x‖ [C] for the tokens of one tile, whose first value `x` points to."""
+    rows = tl.load(x + block(CHUNK, DP, H * D), valid[:, None] & (tl.arange(0, DP) < D)[None, :], 0).to(tl.float32)
     return tl.rsqrt(tl.sum(rows * rows, 1) + _L2_EPS)
 
 
 @triton.jit
 def _invert(lower: tl.tensor, WORK: tl.constexpr) -> tl.tensor:
-    """(I + lower)⁻¹, doubling the diagonal blocks: [[A, 0], [C, B]]⁻¹ has −B⁻¹·C·A⁻¹ in its corner.
+    """Returns (I + lower)⁻¹ for a strictly lower triangular `lower` [C, C], by block substitution.
 
-    This is substitution by blocks. A series in the powers of `lower` would cancel badly when keys repeat.
+    It starts with the inverses of the 2 × 2 diagonal blocks, and doubles their size five times: the lower left corner
+    of [[A, 0], [C, B]]⁻¹ is −B⁻¹·C·A⁻¹. A series in the powers of `lower` would cancel badly when keys repeat.
     """
     apart = tl.arange(0, CHUNK)[:, None] ^ tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
-    negated = fine(-lower, WORK)
+    negated = prefer_fp16(-lower, WORK)
     for doubling in range(1, 6):
-        blocks = fine(inverse, WORK)
+        blocks = prefer_fp16(inverse, WORK)
         corners = tl.where(apart >> doubling == 1, negated, tl.zeros_like(negated))
-        inverse = dot(fine(dot(blocks, corners), WORK), blocks, inverse)
+        inverse = dot(prefer_fp16(dot(blocks, corners), WORK), blocks, inverse)
     return inverse
 
 
@@ -70,55 +75,61 @@ def prepare_chunks(
     DP: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
+    """One program computes one tile's terms, BD channels at a time.
+
+    It reads `q`, `k` and `forget` [B, T, H, D], `write` [B, T, H], `dt_bias` [H, D], `A_log` [H], and the `firsts` and
+    `masks` of `describe_chunks`. It writes the tile's `scales` [3, C] (see `token_scales`), Q⁺, −K⁺ and Kᵉ [C, DP], P
+    and M [C, C], and e^G_last [DP].
+    """
     WORK: tl.constexpr = scores.dtype.element_ty
     tile = tl.program_id(0).to(tl.int64)
     row_chunk = tile // H
     head = tile % H
-    token, real = tokens_of(row_chunk, length)
+    token, valid = tokens_of(row_chunk, length)
     first, last = document_starts(firsts, row_chunk)
     masks += row_chunk * MASKS * CHUNK * CHUNK
     i = tl.arange(0, CHUNK)
     origin = (token * H + head) * D
 
-    beta = tl.load(write + token * H + head + i * H, real, 0).to(tl.float32)
+    beta = tl.load(write + token * H + head + i * H, valid, 0).to(tl.float32)
     q_scale = tl.full([CHUNK], 1.0, tl.float32)
     k_scale = q_scale
     if A_log is not None:
         rate = tl.exp(tl.load(A_log + head).to(tl.float32))
         beta = tl.sigmoid(beta)
-        q_scale = _inverse_norms(q + origin, real, H, D, DP) * D**-0.5
-        k_scale = _inverse_norms(k + origin, real, H, D, DP)
+        q_scale = _inverse_norms(q + origin, valid, H, D, DP) * D**-0.5
+        k_scale = _inverse_norms(k + origin, valid, H, D, DP)
     scales += tile * 3 * CHUNK
     tl.store(scales + i, q_scale)
     tl.store(scales + CHUNK + i, k_scale)
     tl.store(scales + 2 * CHUNK + i, beta)
-    # Loaded again, they come in the layout that each use needs, and take no registers in between.
+    # The scales are reloaded at each use. They then come in the layout needed there, and take no registers in between.
     tl.debug_barrier()
 
-    # q and k stay as they were loaded, which takes half the registers. Their scales are applied to the results.
+    # q and k stay in their own dtype, which takes half the registers. Their scales are applied to the results.
     qk = tl.zeros([CHUNK, CHUNK], tl.float32)
     kk = tl.zeros([CHUNK, CHUNK], tl.float32)
-    own = tl.zeros([CHUNK], tl.float32)
+    diagonal = tl.zeros([CHUNK], tl.float32)
     for start in range(0, DP, BD):
         channels = start + tl.arange(0, BD)
-        inside = real[:, None] & (channels < D)[None, :]
+        inside = valid[:, None] & (channels < D)[None, :]
         at = origin + (start + block(CHUNK, BD, H * D))
         queries = tl.load(q + at, inside, 0)
         keys = tl.load(k + at, inside, 0)
         g = tl.load(forget + at, inside, 0).to(tl.float32)
         if A_log is not None:
             g = tl.where(inside, lower_bound * tl.sigmoid(gate_logits(g, dt_bias + head * D, rate, channels, D)), 0.0)
-        # From the unrounded g, since this one compounds over the whole sequence.
+        # The state's decay uses the unrounded g, since its error compounds over the whole sequence.
         tl.store(decay + tile * DP + channels, tl.where(last < 0, tl.exp(tl.sum(g, 0)), 0.0))
-        g = fine(g, WORK)
+        g = prefer_fp16(g, WORK)
 
         out = tile * CHUNK * DP + (start + block(CHUNK, BD, DP))
         q_scale, k_scale, beta = token_scales(scales)
-        entering = from_entry(g, masks, first)
+        entering = decay_from_entry(g, masks, first)
         tl.store(q_entry + out, queries * entering * q_scale[:, None])
         tl.store(k_entry + out, keys * entering * -k_scale[:, None])
-        tl.store(k_exit + out, keys * to_exit(g, masks, last) * (k_scale * beta)[:, None])
-        own += tl.sum(queries.to(tl.float32) * keys, 1)
+        tl.store(k_exit + out, keys * decay_to_exit(g, masks, last) * (k_scale * beta)[:, None])
+        diagonal += tl.sum(queries.to(tl.float32) * keys, 1)
         for level in range(LEVELS):
             later, earlier = level_factors(g, masks, level)
             pairs = level_pairs(first, level)
@@ -128,7 +139,7 @@ def prepare_chunks(
 
     q_scale, k_scale, beta = token_scales(scales)
     columns = (k_scale * beta)[None, :]
-    qk = tl.where(i[:, None] == i[None, :], own[:, None], qk)
+    qk = tl.where(i[:, None] == i[None, :], diagonal[:, None], qk)
     square = block(CHUNK, CHUNK, CHUNK)
     tl.store(scores + tile * CHUNK * CHUNK + square, qk * q_scale[:, None] * columns)
     tl.store(inverse + tile * CHUNK * CHUNK + square, _invert(kk * k_scale[:, None] * columns, WORK))
