@@ -30,7 +30,7 @@ dist.run.main()
 
 
 def bare_rank(path: str) -> None:
-    """The same loop and checkpoints as torchrun's own worker, with no supervisor or agent for it to wait for."""
+    """Runs the trainer as torchrun's own worker, with the same checkpoints and no supervisor or agent."""
     import torch
     import torch.distributed as dist
 
@@ -50,6 +50,8 @@ def bare_rank(path: str) -> None:
 
 
 def recovery_seconds(command: list[str], run: RunDir) -> float:
+    """Starts a job, kills a rank several times, and returns the median time to the next finished step."""
+
     def lines(attempt: int, count: int) -> list[dict[str, float]]:
         while len(found := [line for line in run.metrics.entries() if line["attempt"] == attempt]) < count:
             assert job.poll() is None, "the job has ended"

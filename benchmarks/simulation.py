@@ -1,4 +1,7 @@
-"""A job's time through seeded failures, step by step, for the benchmark ``goodput``. Only the policy is real code."""
+"""Simulates a job's time through seeded failures, step by step, for the benchmark ``goodput``.
+
+Only the restart policy is real code.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +26,14 @@ _SETTING = "assumed: as in k3-pretrain"
 
 
 def _input(value: object, source: str) -> Any:
+    """Returns a dataclass field with this default, and with where the number comes from."""
     return field(default=value, metadata={"source": source})
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """The numbers that the simulation rests on, each marked as measured or assumed."""
+
     gpus: int
     spare_nodes: int
     days: float = _input(30, "assumed")
@@ -38,7 +44,7 @@ class Inputs:
     notice_error_seconds: float = _input(
         1, "assumed: a GPU or software fault raises; benchmarks/control.py has the rest"
     )
-    notice_host_seconds: float = _input(60, "assumed: a host falls silent, and gets its whole allowance")
+    notice_host_seconds: float = _input(60, "assumed: a host falls silent, and gets its whole timeout")
     notice_hang_seconds: float = _input(_RECIPE.resilience.hang_timeout_seconds, f"{_SETTING}; network faults hang too")
     mfu: float = _input(0.3, "assumed, of an H100's 989 TFLOP/s, with k3-pretrain's batch at both sizes")
     state_bytes: float = _input(8 * parameters(_RECIPE.model).total, "measured: benchmarks/manifest.py")
@@ -72,7 +78,7 @@ class Inputs:
 
     @property
     def local_seconds(self) -> float:
-        """For one copy."""
+        """The time to write one node-local copy of a checkpoint."""
         return self.state_bytes / self.nodes / self.local_bytes_per_second
 
     @property
@@ -87,17 +93,20 @@ class Failure(NamedTuple):
 
 
 def draw_failures(inputs: Inputs, seed: int) -> list[Failure]:
+    """Returns the failures of the whole run, as a Poisson process."""
     generator = random.Random(seed)
     failures = []
-    now = 0.0
     kinds, weights = zip(*inputs.kinds, strict=True)
-    while (now := now + generator.expovariate(inputs.failures_per_gpu_day * inputs.gpus / DAY)) < inputs.days * DAY:
+    rate = inputs.failures_per_gpu_day * inputs.gpus / DAY
+    now = generator.expovariate(rate)
+    while now < inputs.days * DAY:
         failures.append(Failure(now, generator.choices(kinds, weights)[0], generator.randrange(inputs.nodes)))
+        now += generator.expovariate(rate)
     return failures
 
 
-def _as_seen(failure: Failure, node: str) -> list[Fault]:
-    """What the supervisor hears of it, with the complaint of a bystander."""
+def _faults_of(failure: Failure, node: str) -> list[Fault]:
+    """Returns the faults that the supervisor would see for a failure, with the network error of another node."""
     own = {
         "gpu": [(Symptom.RAISED, "raised RuntimeError: CUDA error: uncorrectable ECC error encountered")],
         "software": [(Symptom.RAISED, "raised RuntimeError: a bug")],
@@ -109,16 +118,16 @@ def _as_seen(failure: Failure, node: str) -> list[Fault]:
     return [*(Fault(seen, message, node, time=failure.time) for seen, message in own), bystander]
 
 
-class _Struck(Exception):
+class _FailureStruck(Exception):
     pass
 
 
-class _Over(Exception):
+class _TimeIsUp(Exception):
     pass
 
 
 class PlainRequeue:
-    """It saves at Young's best interval while all wait, and goes through the queue after any failure.
+    """The baseline: it saves at Young's optimal interval while all ranks wait, and requeues after any failure.
 
     It notices a failure as fast as k3train does, is warned of its time limit, and never needs a person.
     """
@@ -131,8 +140,11 @@ class PlainRequeue:
             ("kept", "lost steps", "saves", "noticing", "starts", "queue"), 0.0
         )
         self.actions = Counter[str]()
-        self.now = self._job_began = self._saved_at = 0.0
-        self.step = self._shared = 0
+        self.now = 0.0
+        self._job_began = 0.0
+        self._saved_at = 0.0
+        self.step = 0
+        self._shared_step = 0  # That of the newest checkpoint on the shared file system.
         self._start_seconds = inputs.cold_start_seconds
         between = math.sqrt(2 * inputs.shared_seconds * DAY / (inputs.failures_per_gpu_day * inputs.gpus))
         self.every_steps = max(1, round(between / self._step_seconds))
@@ -149,9 +161,9 @@ class PlainRequeue:
                         self._after_step()
                     self._blocking_save()
                     self._at_time_limit()
-                except _Struck:
+                except _FailureStruck:
                     self._recover(self._notice())
-        except _Over:
+        except _TimeIsUp:
             return self
 
     @property
@@ -159,50 +171,53 @@ class PlainRequeue:
         return self.seconds["kept"] / self.now
 
     def _spend(self, cause: str, seconds: float, *, exposed: bool = True) -> None:
+        """Advances the clock, and books the time under `cause`. If `exposed`, a failure cuts that short."""
         horizon = self.inputs.days * DAY
         failure = self._failures[0].time if exposed and self._failures else math.inf
         end = min(self.now + seconds, failure, horizon)
         self.seconds[cause] += end - self.now
         self.now = end
         if end in (horizon, failure):
-            raise _Over if end == horizon else _Struck
+            raise _TimeIsUp if end == horizon else _FailureStruck
 
     def _move_to(self, step: int) -> None:
-        """A step's time is lost until the step ends, and again if a restart goes back before it."""
+        """Sets the current step. A step's time counts as lost until it ends, and again if a restart undoes it."""
         moved = (step - self.step) * self._step_seconds
         self.step = step
         self.seconds["kept"] += moved
         self.seconds["lost steps"] -= moved
 
-    def _until_now(self) -> list[Failure]:
+    def _take_due_failures(self) -> list[Failure]:
         due = sum(failure.time <= self.now for failure in self._failures)
         return [self._failures.popleft() for _ in range(due)]
 
     def _notice(self) -> list[Failure]:
-        """Gives the failure, and any that came meanwhile."""
+        """Spends the time that it takes to notice the next failure. Returns that, and any that came meanwhile."""
         inputs = self.inputs
         kind = self._failures[0].kind
         hang = inputs.notice_hang_seconds
         waits = {"host": inputs.notice_host_seconds, "network": hang, "hang": hang}
         self._spend("noticing", waits.get(kind, inputs.notice_error_seconds), exposed=False)
-        return self._until_now()
+        return self._take_due_failures()
 
     def _blocking_save(self) -> None:
-        if self._shared != self.step:
+        if self._shared_step != self.step:
             self._spend("saves", self.inputs.shared_seconds)
-            self._shared, self._saved_at = self.step, self.now
+            self._shared_step = self.step
+            self._saved_at = self.now
 
     def _requeue(self, wait: float = 0.0) -> None:
-        """What fails while the job has no nodes is not its loss."""
+        """Goes through the queue, and back to the last shared checkpoint. Failures meanwhile do not hit the job."""
         inputs = self.inputs
-        self._move_to(self._shared)
+        self._move_to(self._shared_step)
         self._spend("queue", wait + inputs.queue_seconds, exposed=False)
-        self._until_now()
-        self._job_began = self._saved_at = self.now
-        self._start_seconds = inputs.cold_start_seconds + inputs.shared_seconds * bool(self.step)
+        self._take_due_failures()
+        self._job_began = self.now
+        self._saved_at = self.now
+        self._start_seconds = inputs.cold_start_seconds + (inputs.shared_seconds if self.step else 0)
 
     def _after_step(self) -> None:
-        if self.step - self._shared >= self.every_steps:
+        if self.step - self._shared_step >= self.every_steps:
             self._blocking_save()
 
     def _at_time_limit(self) -> None:
@@ -214,13 +229,13 @@ class PlainRequeue:
 
 
 class K3Train(PlainRequeue):
-    """Saves go on beside the steps and count from their commit. `decide` says what follows each failure."""
+    """k3train: saves run beside the steps and count once committed, and `decide` says what follows each failure."""
 
     def __init__(self, inputs: Inputs, failures: Sequence[Failure]) -> None:
         super().__init__(inputs, failures)
         self._stall = inputs.stall_seconds
         self._local_seconds = inputs.local_seconds
-        self._local = 0
+        self._local_step = 0
         self._spares = inputs.spare_nodes
         self._past = list[PastFailure]()
         self._writing: dict[str, tuple[float, int]] = {}  # By tier: when it commits, and its step.
@@ -229,40 +244,43 @@ class K3Train(PlainRequeue):
 
     def _commit(self, now: float) -> None:
         done = {tier: self._writing.pop(tier)[1] for tier, (end, _) in list(self._writing.items()) if end <= now}
-        self._local, self._shared = done.get("local", self._local), done.get("shared", self._shared)
+        self._local_step = done.get("local", self._local_step)
+        self._shared_step = done.get("shared", self._shared_step)
 
     def _after_step(self) -> None:
-        """A save that falls due while the last is being written is put off."""
+        """Starts the saves that are due. One that falls due while the last is being written is put off."""
         inputs = self.inputs
         self._commit(self.now)
         self._local_is_owed = self._local_is_owed or self.step % inputs.local_every_steps == 0
         shared = self.now - self._saved_at >= inputs.shared_every_seconds and "shared" not in self._writing
         if (shared or self._local_is_owed) and "local" not in self._writing:
             self._spend("saves", self._stall)
-            self._local_is_owed, end = False, self.now + 2 * self._local_seconds
+            self._local_is_owed = False
+            end = self.now + 2 * self._local_seconds
             self._writing["local"] = end, self.step
             if shared:
                 self._writing["shared"] = (end + inputs.shared_seconds, self.step)
                 self._saved_at = self.now
 
     def _blocking_save(self) -> None:
-        """It waits for the saves under way first."""
+        """Waits for the saves under way, and then saves while all ranks wait."""
         self._spend("saves", max([self.now, *(end for end, _ in self._writing.values())]) - self.now)
         self._commit(math.inf)
         super()._blocking_save()
 
     def _requeue(self, wait: float = 0.0) -> None:
-        self._local, self._spares = 0, self.inputs.spare_nodes
+        self._local_step = 0
+        self._spares = self.inputs.spare_nodes
         super()._requeue(wait)
 
-    def _situation(self, **facts: Any) -> JobSnapshot:
+    def _snapshot(self, **facts: Any) -> JobSnapshot:
         inputs = self.inputs
-        newest = max(self._local, self._shared)
+        newest = max(self._local_step, self._shared_step)
         nodes = inputs.nodes + inputs.spare_nodes
         return JobSnapshot(inputs.max_restarts, self.step, newest, nodes, self._spares, SlurmJobStatus.RUNNING, **facts)
 
     def _at_time_limit(self) -> None:
-        assert decide([], self._past, self._situation(signal="SIGUSR2")).action == RestartAction.REQUEUE
+        assert decide([], self._past, self._snapshot(signal="SIGUSR2")).action == RestartAction.REQUEUE
         self._requeue()
 
     def _recover(self, failures: list[Failure]) -> None:
@@ -273,8 +291,8 @@ class K3Train(PlainRequeue):
         self._writing.clear()
         dead = {failure.place for failure in failures if failure.kind == "host"}
         self._spares -= len(dead)
-        now = self._situation(viable=0 not in dead)  # The first node is the batch host.
-        faults = [fault for f in failures for fault in _as_seen(f, f"node{f.place}-{self._replaced[f.place]}")]
+        now = self._snapshot(viable=0 not in dead)  # The first node is the batch host.
+        faults = [fault for f in failures for fault in _faults_of(f, f"node{f.place}-{self._replaced[f.place]}")]
         decision = decide(faults, self._past, now)
         self.actions[decision.action] += 1
         if decision.counts:
@@ -284,10 +302,10 @@ class K3Train(PlainRequeue):
         self._spares -= len(gone - dead)
         if decision.action == RestartAction.RESTART:
             if any((place + inputs.nodes // 2) % inputs.nodes in gone for place in gone):  # Both copies.
-                self._local = 0
-            self._move_to(max(self._local, self._shared))
-            loading = self._local_seconds if self._local >= self._shared else inputs.shared_seconds
-            self._start_seconds = decision.backoff + inputs.warm_start_seconds + loading * bool(self.step)
+                self._local_step = 0
+            self._move_to(max(self._local_step, self._shared_step))
+            loading = self._local_seconds if self._local_step >= self._shared_step else inputs.shared_seconds
+            self._start_seconds = decision.backoff + inputs.warm_start_seconds + (loading if self.step else 0)
         elif decision.action == RestartAction.REQUEUE:
             self._requeue()
         else:

@@ -1,3 +1,5 @@
+"""One run on a real Slurm cluster survives a series of faults, and ends as the unbroken run does."""
+
 import collections
 import os
 
@@ -39,7 +41,7 @@ def site(tmp_path, text_data, s3, s3_server, monkeypatch):
 
 
 def soak(site, ranks, seed, faults, names=None):
-    """On two nodes, with one to spare."""
+    """Runs a job on two nodes with one spare, injects the faults, and compares the result with an unbroken run."""
     run = site.run
     cluster = site.cluster
     settings = [*SETTINGS, f"parallel.dp={ranks // 4}"]
@@ -50,8 +52,8 @@ def soak(site, ranks, seed, faults, names=None):
     ]
     nodes = [f"slurm.ranks_per_node={ranks // 2}", "slurm.spare_nodes=1", "mlflow.enabled=false"]
     k3(*submission(run, site.data, *settings, *BOUNDS, *tiers, *nodes), env=OVER_THE_FABRIC)
-    tormentor = FaultInjector(site, seed)
-    tormentor.torment(faults, names)
+    injector = FaultInjector(site, seed)
+    injector.inject(faults, names)
     k3("stop", run)
     wait_for(cluster.is_empty, "the job to end")
     assert [process for node in cluster.nodes for process in cluster.processes_on(node)] == []
@@ -61,7 +63,7 @@ def soak(site, ranks, seed, faults, names=None):
 
     lines = RunDir(run).metrics.entries()
     steps = lines[-1]["step"]
-    print(f"{faults} faults on {cluster('sinfo', '--version').strip()}: {dict(tormentor.done)}")
+    print(f"{faults} faults on {cluster('sinfo', '--version').strip()}: {dict(injector.done)}")
     print(f"{len(events(run, 'start'))} attempts, {steps} steps, {len(lines) - steps} replayed")
     print(f"resumed from {dict(collections.Counter(event['tier'] for event in events(run, 'resume')))}")
     print(f"skipped {len(events(run, 'checkpoint_skipped'))} checkpoints")

@@ -23,7 +23,11 @@ _NETWORK_NAMESPACE = 0x40000000
 
 
 class Cluster:
-    """Each node has a disk of its own at `local`. Ranks talk over the fabric, and all else over the other network."""
+    """A running test cluster. Calling it runs a command, and returns the output.
+
+    Each node has a disk of its own at `local`. Ranks talk over the fabric (``ib0``), and all else over the other
+    network.
+    """
 
     def __init__(self, folder, nodes, settings):
         self.folder = Path(folder)
@@ -59,7 +63,7 @@ class Cluster:
         return int((self.folder / "pid" / name).read_text().split()[0])
 
     def processes_on(self, node):
-        """The jobs' own, without Slurm's daemons, whose names may end in Debian's -wlm."""
+        """Returns the jobs' processes on a node, without Slurm's daemons, whose names may end in Debian's -wlm."""
         found = []
         for process in psutil.Process(self.pid_of(node)).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -67,18 +71,18 @@ class Cluster:
         return found
 
     def kill_all_processes(self):
-        """As if at the same instant: none can act on another's death."""
+        """Kills all jobs' processes. They are suspended first, so that none can act on another's death."""
         processes = [process for node in self.nodes for process in self.processes_on(node)]
-        for strike in (psutil.Process.suspend, psutil.Process.kill):
+        for action in (psutil.Process.suspend, psutil.Process.kill):
             for process in processes:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    strike(process)
+                    action(process)
 
     def cut_power(self, node):
         self.sandbox("kill-node", node)
 
     def declare_down(self, node):
-        """As Slurm does by itself after `SlurmdTimeout`."""
+        """Marks a node as down, as Slurm does by itself after `SlurmdTimeout`."""
         self("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
 
     @contextlib.contextmanager
@@ -127,7 +131,7 @@ class Cluster:
         return url
 
     def _socket_on(self, host):
-        """A socket stays in the namespace in which it was made, so only a passing thread has to enter that."""
+        """Returns a new socket in a host's network namespace. Only a short-lived thread has to enter that."""
 
         def make():
             with open(f"/proc/{self.pid_of(f'net-{host}')}/ns/net") as namespace:
@@ -173,7 +177,9 @@ def _relay(listener, address, new_socket, target):
 
 @contextlib.contextmanager
 def started_cluster(nodes, **settings):
-    """`settings` are the sandbox's, without their prefix. The nodes see the mounts that this machine has now."""
+    """Starts a cluster. `settings` are the sandbox's, without their prefix. The nodes see this machine's current
+    mounts.
+    """
     if not Path("/opt/slurm-sandbox/24.11/.installed").exists() or os.geteuid() != 0:
         unavailable("this needs Slurm, and root to start it")
     with tempfile.TemporaryDirectory(prefix="k3-slurm-", dir="/tmp") as folder:
@@ -195,7 +201,7 @@ def slurm_cluster():
 
 @pytest.fixture
 def cluster(slurm_cluster, monkeypatch):
-    """With all nodes in service, and no job."""
+    """The session's cluster, with all nodes in service and no job."""
     slurm_cluster.use(monkeypatch)
     for node in slurm_cluster.nodes:
         slurm_cluster.sandbox("revive-node", node)

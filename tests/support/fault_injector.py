@@ -1,4 +1,4 @@
-"""Does to one run on Slurm, in an order that a seed gives, all that a cluster can."""
+"""Injects every kind of cluster fault into one run on Slurm, in a seeded order."""
 
 import collections
 import contextlib
@@ -51,6 +51,8 @@ WEIGHTS = {
 
 @dataclasses.dataclass
 class Site:
+    """The cluster, the storage and the run that a soak test uses."""
+
     cluster: Cluster
     run: Path
     data: str
@@ -62,6 +64,8 @@ class Site:
 
 
 class FaultInjector:
+    """Each public method other than `inject` causes one fault, and is named in `WEIGHTS`."""
+
     def __init__(self, site, seed):
         self._site = site
         self._cluster = site.cluster
@@ -70,25 +74,27 @@ class FaultInjector:
         self._key_number = 0
         self.done = collections.Counter()
 
-    def torment(self, faults, names=None):
-        """`names`, or else random ones until `faults` have been done."""
-        self._advance()
+    def inject(self, faults, names=None):
+        """Causes `faults` faults, first `names` and then random ones, and waits for the run to recover from each."""
+        self._await_progress()
         while self.done.total() < faults:
             name = names.pop(0) if names else self._random.choices(list(WEIGHTS), WEIGHTS.values())[0]
             began = time.monotonic()
             getattr(self, name)()
             self.done[name] += 1
-            self._look()
-            self._advance()
-            self._act()
+            self._check_status()
+            self._await_progress()
+            self._run_on_call_commands()
             print(f"{self.done.total():4} {name:20} {time.monotonic() - began:5.1f} s, step {self._step()}", flush=True)
 
-    def _look(self):
-        """What a person on call does first, while the run is still recovering."""
+    def _check_status(self):
+        """Runs the commands that a person on call tries first, while the run is still recovering."""
         assert ask_the_run_directory(self._run.path)["state"] in ("running", "stalled", "queued")
 
-    def _act(self):
-        """The commands that leave the run's steps as they are. The bad nodes are mended by now, and are let back in."""
+    def _run_on_call_commands(self):
+        """Runs the commands that leave the run's steps as they are, and readmits the bad nodes, which are mended by
+        now.
+        """
         run = self._run.path
         ask_the_storage(run)
         assert "saved step" in invoke("save", run)
@@ -106,7 +112,7 @@ class FaultInjector:
         return wait_for(check, what, seconds=300, pause=pause)
 
     def _training_nodes(self):
-        """Those of the newest attempt, once it has chosen them."""
+        """Returns the nodes of the newest attempt, once it has chosen them."""
 
         def read():
             with contextlib.suppress(FileNotFoundError):
@@ -120,7 +126,7 @@ class FaultInjector:
     def _ranks(self):
         return [rank for node in self._training_nodes() for rank in ranks_of(self._cluster.pid_of(node))]
 
-    def _restarts(self, attempt):
+    def _await_restart(self, attempt):
         self._wait(lambda: self._attempt() > attempt, "the restart", pause=0.002)
 
     def _step(self):
@@ -129,19 +135,19 @@ class FaultInjector:
     def _attempt(self):
         return next((start.attempt for start in self._run.events_of(Start)), 0)
 
-    def _advance(self):
-        """Until the newest attempt has gone beyond all before it."""
+    def _await_progress(self):
+        """Waits until the run has made a step beyond all before it."""
         furthest = max((line["step"] for line in self._run.metrics.entries()), default=0)
         self._wait(lambda: self._step() > furthest, "progress")
 
-    def _strike(self, how="kill", moment=lambda: None):
-        """At `moment`, one of the ranks. It returns once the next attempt has begun."""
+    def _hit_rank(self, how="kill", moment=lambda: None):
+        """Kills or suspends a random rank once `moment` has returned, and waits for the next attempt."""
         attempt = self._attempt()
         ranks = self._wait(self._ranks, "a rank", pause=0.005)
         moment()
         with contextlib.suppress(psutil.NoSuchProcess):
             getattr(self._random.choice(ranks), how)()
-        self._restarts(attempt)
+        self._await_restart(attempt)
 
     def _any_moment(self):
         time.sleep(self._random.uniform(0, 0.5))
@@ -158,42 +164,44 @@ class FaultInjector:
         self._wait(is_saving, "a save", pause=0.0005)
 
     def _in_a_load(self):
-        """Between the ranks' fork and their first step, which is mostly joining up and loading."""
+        """Returns at some time between the ranks' fork and their first step, which they mostly spend loading."""
         ready = events(self._run.path, "ready")[-1]
         usual = ready["time"] - events(self._run.path, "start", attempt=ready["attempt"])[0]["time"]
         time.sleep(self._random.uniform(0.5, 1) * min(usual, 3))
 
     def kill(self):
-        self._strike("kill", self._any_moment)
+        self._hit_rank("kill", self._any_moment)
 
     def kill_in_a_save(self):
-        self._strike("kill", self._in_a_save)
+        self._hit_rank("kill", self._in_a_save)
 
     def kill_in_a_load(self):
         self.kill()
-        self._strike("kill", self._in_a_load)
+        self._hit_rank("kill", self._in_a_load)
 
     def kill_in_a_restart(self):
         self.kill()
-        self._strike("kill")
+        self._hit_rank("kill")
 
     def freeze(self):
-        self._strike("suspend", self._any_moment)
+        self._hit_rank("suspend", self._any_moment)
 
     def freeze_in_a_save(self):
-        self._strike("suspend", self._in_a_save)
+        self._hit_rank("suspend", self._in_a_save)
 
     def freeze_in_a_load(self):
         self.kill()
-        self._strike("suspend", self._in_a_load)
+        self._hit_rank("suspend", self._in_a_load)
 
-    def _spoil(self, change):
-        """A shard of the newest checkpoint, in one tier or in several. An older one stays whole."""
+    def _corrupt(self, change):
+        """Corrupts a shard of the newest checkpoint, in one tier or several, and kills a rank. An older one stays
+        whole.
+        """
         self._wait(
             lambda: len(events(self._run.path, "checkpoint", tier="shared", attempt=self._attempt())) > 1, "saves"
         )
 
-        def spoil():
+        def corrupt():
             step = f"step-{committed(self._run)[-1].step:08d}"
             folders = [
                 *self._cluster.folder.glob("nodes/*/local/run-*/step-*"),
@@ -205,25 +213,25 @@ class FaultInjector:
                     file = folder / self._random.choice([name for name in folder.names() if name.startswith("rank-")])
                     file.write_bytes(change(file.read_bytes()))
 
-        def all_still_and_spoil():
+        def freeze_and_corrupt():
             for rank in self._ranks():
                 rank.suspend()
-            spoil()
+            corrupt()
 
-        self._strike("kill", all_still_and_spoil)
+        self._hit_rank("kill", freeze_and_corrupt)
 
     def damage_shards(self):
         def change(data):
             at = self._random.randrange(len(data))
             return data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :]
 
-        self._spoil(change)
+        self._corrupt(change)
 
     def truncate_shards(self):
-        self._spoil(lambda data: data[: self._random.randrange(len(data))])
+        self._corrupt(lambda data: data[: self._random.randrange(len(data))])
 
     def fill_the_disk(self):
-        """Until a save has failed, which the nodes' own disks show by having a later one.
+        """Fills the shared disk until a save has failed, which the nodes' own disks show by having a later one.
 
         Half the time, a rank dies while nothing can be written.
         """
@@ -250,11 +258,11 @@ class FaultInjector:
             if self._random.random() < 0.5:
                 self.kill()
             for _ in range(4):
-                self._advance()
-            self._look()
+                self._await_progress()
+            self._check_status()
 
     def expire_credentials(self):
-        """Until an upload has failed for it. The same attempt or a later one then reads the new key."""
+        """Expires the S3 key until an upload has failed, and then provides a new one."""
 
         def count(kind):
             return len(events(self._run.path, kind, tier="remote"))
@@ -268,7 +276,7 @@ class FaultInjector:
         self._wait(lambda: count("checkpoint") > uploads, "an upload", pause=0.2)
 
     def _cut(self, *interface):
-        """Until the job has gone on without the node, or has begun to wait for it."""
+        """Cuts a node's link until the job has gone on without the node, or has begun to wait for it."""
         attempt = self._attempt()
         waits = len(events(self._run.path, "node_awaited"))
         self._any_moment()
@@ -278,7 +286,7 @@ class FaultInjector:
                 "the cut to be noticed",
                 pause=0.2,
             )
-        self._restarts(attempt)
+        self._await_restart(attempt)
 
     def cut_the_fabric(self):
         self._cut("ib0")
@@ -287,13 +295,13 @@ class FaultInjector:
         self._cut()
 
     def _hide(self, folder):
-        """Until the node has been given up."""
+        """Hides a folder from one node until that is excluded."""
         attempt = self._attempt()
         node = self._any_node()
         self._any_moment()
         with self._cluster.hidden(node, folder):
             self._wait(lambda: node in bad_nodes(self._run), f"{node} to be excluded", pause=0.2)
-        self._restarts(attempt)
+        self._await_restart(attempt)
 
     def hide_the_data(self):
         self._hide(self._site.data)
@@ -301,7 +309,7 @@ class FaultInjector:
     def hide_the_run(self):
         self._hide(self._run.path.parent)
 
-    def _strike_agent(self, how):
+    def _hit_agent(self, how):
         attempt = self._attempt()
         agents = agents_of(self._cluster.pid_of(self._any_node()))
         self._any_moment()
@@ -310,13 +318,13 @@ class FaultInjector:
             waits = len(events(self._run.path, "node_awaited"))
             self._wait(lambda: len(events(self._run.path, "node_awaited")) > waits, "its silence", pause=0.2)
             agents[0].resume()
-        self._restarts(attempt)
+        self._await_restart(attempt)
 
     def kill_the_agent(self):
-        self._strike_agent("kill")
+        self._hit_agent("kill")
 
     def freeze_the_agent(self):
-        self._strike_agent("suspend")
+        self._hit_agent("suspend")
 
     def kill_the_supervisor(self):
         attempt = self._attempt()
@@ -326,10 +334,10 @@ class FaultInjector:
             with contextlib.suppress(psutil.NoSuchProcess):
                 if "submitit.core._submit" in process.cmdline():
                     process.kill()
-        self._restarts(attempt)
+        self._await_restart(attempt)
 
     def kill_the_job(self):
         attempt = self._attempt()
         self._any_moment()
         self._cluster.kill_all_processes()
-        self._restarts(attempt)
+        self._await_restart(attempt)

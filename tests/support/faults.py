@@ -1,4 +1,4 @@
-"""Breaking a run, and showing that it made no difference."""
+"""Helpers to break a run, and to show that this made no difference."""
 
 import contextlib
 import os
@@ -17,6 +17,8 @@ ENDLESS = ["train.steps=1000000", "optim.schedule=constant", "optim.warmup_steps
 
 
 def flip(position):
+    """Returns a function that flips one bit of a file, in the byte at `position`."""
+
     def damage(file):
         data = bytearray(file.read_bytes())
         data[position] ^= 1
@@ -39,23 +41,25 @@ def _with(processes, word):
     found = []
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [process] if word in process.cmdline() else []
+            if word in process.cmdline():
+                found.append(process)
     return found
 
 
 def agents_of(root):
-    """Among the descendants of the process `root`."""
+    """Returns the agents among the descendants of the process `root`."""
     family = _with(psutil.Process(root).children(recursive=True), "k3train.launch.agent.main")
     agents = []
     for process in family:
         with contextlib.suppress(psutil.NoSuchProcess):
             is_forked = "k3train.launch.agent.main" in process.parent().cmdline()
-            agents += [] if is_forked or process.name() == "srun" else [process]
+            if not is_forked and process.name() != "srun":
+                agents.append(process)
     return agents
 
 
 def ranks_of(root):
-    """In the order in which they were forked."""
+    """Returns the ranks of those agents, in the order in which they were forked."""
     ranks = []
     for agent in agents_of(root):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -64,7 +68,7 @@ def ranks_of(root):
 
 
 def assert_as_if_unbroken(run, data, *settings, state="finished"):
-    """Every line that any attempt wrote, and all of the final state."""
+    """Asserts that every metrics record of every attempt, and the final state, equal those of an unbroken run."""
     lines = RunDir(run).metrics.entries()
     reference = f"{os.fspath(run)}-unbroken"
     assert k3train.Run(run).status()["state"] == state

@@ -13,6 +13,8 @@ OVER_THE_FABRIC = {"GLOO_SOCKET_IFNAME": "ib0"}
 
 
 class Submitted:
+    """Submits an endless run, and follows it through its attempts."""
+
     def __init__(self, cluster, run, data, *more, env=None, **options):
         self.cluster = cluster
         self.run = run
@@ -27,13 +29,13 @@ class Submitted:
         return self.cluster.field(self.id, name)
 
     def trains_again(self):
-        """In the next attempt, beyond every step so far."""
+        """Waits until the next attempt has gone beyond every step so far."""
         self._attempt += 1
         steps = (line["step"] for line in RunDir(self.run).metrics.entries() if line["attempt"] < self._attempt)
         wait_for_step(self.run, max(steps, default=0) + 6, self._attempt)
 
     def nodes(self):
-        """Those that have trained in the attempt, in the order of their ranks."""
+        """Returns the nodes that have trained in the current attempt, sorted by name."""
         lines = (self.run / f"attempts/{self._attempt:04d}/nodes.txt").read_text().splitlines()
         return sorted(line.split()[0] for line in lines)
 
@@ -48,7 +50,7 @@ class Submitted:
         return self.finishes_in_its_next_start()
 
     def finishes_in_its_next_start(self):
-        """A requeued job reads its config afresh."""
+        """Gives the run an end a few steps ahead, which a requeued job reads from its config."""
         folder = RunDir(self.run)
         last = max((line["step"] for line in folder.metrics.entries()), default=0)
         folder.save_config(load_run_config(folder, [f"train.steps={last + 3}"]))

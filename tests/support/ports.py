@@ -15,9 +15,9 @@ BAD_INPUT = [
     b'{"a":' * 100000 + b"\n",
     b"[1]\n",
     b"null\n",
-    json.dumps({"type": "hello", "name": [], "token": {}}).encode() + b"\n",
-    '{"type": "hello", "name": "a", "token": "é\u2603"}\n'.encode(),
-    b'{"type": "signal", "number": 15}\n',
+    json.dumps({"type": "Hello", "name": [], "token": {}}).encode() + b"\n",
+    '{"type": "Hello", "name": "a", "token": "é\u2603"}\n'.encode(),
+    b'{"type": "StopSignal", "number": 15}\n',
     b"\xff\xfe\x00\n",
     b"x" * (4 << 20),
     b"GET /step-00000001/rank-00000.safetensors HTTP/1.1\r\nRange: bytes=0-9\r\n\r\n",
@@ -39,7 +39,7 @@ def listeners(root, with_children=True):
 
 
 def reply_to(endpoint, data):
-    """All that the server sends before it closes."""
+    """Sends `data`, and returns all that the server sends before it closes."""
     reply = b""
     with socket.create_connection(endpoint, 30) as connection, contextlib.suppress(ConnectionError):
         connection.sendall(data)
@@ -52,7 +52,7 @@ def reply_to(endpoint, data):
 
 @contextlib.contextmanager
 def idle_connections(endpoint, count):
-    """Half of them send nothing, and half the start of a greeting."""
+    """Holds `count` connections open. Half of them send nothing, and half the start of a greeting."""
     with contextlib.ExitStack() as stack:
         for number in range(count):
             connection = stack.enter_context(socket.create_connection(endpoint, 30))

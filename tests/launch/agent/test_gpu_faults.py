@@ -54,14 +54,14 @@ def raises(message, kind=RuntimeError, printing=""):
 
 
 def faults_of(folder, *endings, node="a"):
-    """By rank, each of which ends in its own way."""
+    """Runs a rank for each way to end, and returns their faults by rank."""
     with workers_of(lambda reporter: endings[reporter.rank](), len(endings), folder, name=node) as running:
         wait_until(running, lambda: len(running.faults) == len(endings))
     return sorted(running.faults, key=lambda fault: fault.rank)
 
 
 def decisions(attempts, steps=None):
-    """On Slurm with a spare, for the faults of each attempt. By default all fail at the same step."""
+    """Returns the decision for each attempt's faults, on Slurm with a spare. By default all fail at one step."""
     past = []
     made = []
     for faults, step in zip(attempts, steps or [7] * len(attempts), strict=True):

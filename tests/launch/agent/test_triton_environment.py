@@ -84,7 +84,7 @@ def compilation_error(reason, during=None):
 
 
 def try_raising(error, monkeypatch, module="k3train.kernels.triton.experts"):
-    """The trial of a Triton form whose `module` raises `error`."""
+    """Runs the trial of a Triton backend whose `module` raises `error`."""
     scope = {"__name__": module, "error": error}
     exec("def launch(*arguments): raise error", scope)
     real = autoselect.form

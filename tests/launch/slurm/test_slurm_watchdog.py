@@ -21,7 +21,7 @@ def watchdog_of(job):
 
 
 def wake_watchdog(job):
-    """Spares the test the minutes until its next look."""
+    """Starts the queued watchdog now, instead of minutes later."""
     job.cluster("scontrol", "update", f"JobId={watchdog_of(job)}", "StartTime=now")
 
 

@@ -4,7 +4,6 @@ import importlib
 import os
 import shutil
 import stat
-import subprocess
 import sys
 from importlib.util import spec_from_file_location
 from pathlib import Path
@@ -17,7 +16,7 @@ from k3train.launch.slurm import user_code
 from k3train.launch.slurm.code_snapshot import CodeSnapshot
 from k3train.monitoring.provenance import PACKAGE, code_digest
 from k3train.rundir import RunDir
-from tests.support.commands import k3, k3_json, submission
+from tests.support.commands import k3, k3_json
 from tests.support.services import wait_for
 
 NEVER_RUN = "raise SystemExit('it was imported')\n"
@@ -140,52 +139,68 @@ def test_the_checks_import_the_kept_text_and_leave_the_process_as_it_was(work, t
     assert sys.modules.pop("loaded_twice") is own and str(tmp_path / "kept") not in sys.path
 
 
-CALLBACK = """
-import k3train
+ENVIRONMENT = """
+import os, pathlib, k3train
 {imports}
 
-class Mark(k3train.Callback):
-    def post_step(self, trainer, metrics):
-        metrics["{key}"] = {value}
+class Marking(k3train.Environment):
+    def __len__(self):
+        return 16
+
+    def start(self, index):
+        return k3train.Problem(str(index), max_turns=1)
+
+    def verify(self):
+        if "SLURM_JOB_ID" in os.environ:
+            pathlib.Path(os.environ["MARKS"], {mark}).touch()
+        return 1.0
 """
-ONE_NODE = ["slurm.nodes=1", "resilience.preflight=false", "mlflow.enabled=false"]
-
-
-def finish(cluster, run):
-    """Returns the last step's metrics, once the run has finished."""
-    assert k3train.Run(run).wait(200)["state"] == "finished", k3("logs", run).stdout
-    wait_for(cluster.is_empty, "the job to end")
-    return k3train.Run(run).metrics()[-1]
+CONFIG = """
+extends: tiny-rl
+model: {num_hidden_layers: 1, full_attn_layers: [1]}
+train: {steps: 1, eval_sequences: 0}
+rl: {prompts: 8, answers: 2, max_new_tokens: 2, tasks: [{environment: "mine:Marking"}]}
+slurm: {gpus_per_node: 0, options: {hold: true}}
+resilience.preflight: false
+mlflow.enabled: false
+"""
 
 
 @pytest.mark.slow
 @pytest.mark.promise
 @pytest.mark.xdist_group("slurm")
-def test_a_job_and_its_resumes_run_the_text_that_was_submitted(cluster, text_data, work, tmp_path):
+def test_a_job_and_its_resumes_run_the_text_that_was_submitted(cluster, work, tmp_path, monkeypatch):
     run = tmp_path / "run"
-    mine = CALLBACK.format(imports="import sibling", key="first", value="sibling.VALUE")
-    write(work, {"mine.py": mine, "sibling.py": "VALUE = 1"})
-    held = ["train.steps=1", "train.callbacks=[mine:Mark]", "slurm.options.hold=true"]
-    k3(*submission(run, text_data, *ONE_NODE, *held))
-    (work / "mine.py").unlink()
-    write(work, {"sibling.py": "VALUE = 22"})
-    subprocess.run(["scontrol", "release", k3_json("status", run)["job_id"]], check=True)
-    assert finish(cluster, run)["first"] == 1
+    marks = tmp_path / "marks"
+    monkeypatch.setenv("MARKS", str(marks))
 
-    # Another k3train hands the resume over to the run's own, which pins the new callback.
+    def marks_of_the_job():
+        """Releases the held job, and returns the files that its environments have made."""
+        shutil.rmtree(marks, ignore_errors=True)
+        marks.mkdir()
+        cluster("scontrol", "release", k3_json("status", run)["job_id"])
+        assert k3train.Run(run).wait(200)["state"] == "finished", k3("logs", run).stdout
+        wait_for(cluster.is_empty, "the job to end")
+        return sorted(os.listdir(marks))
+
+    mine = ENVIRONMENT.format(imports="import sibling", mark="sibling.MARK")
+    write(work, {"mine.py": mine, "sibling.py": "MARK = 'first'", "config.yaml": CONFIG})
+    k3("submit", "config.yaml", f"run.dir={run}")
+    (work / "mine.py").unlink()
+    write(work, {"sibling.py": "MARK = 'first-edited'"})
+    assert marks_of_the_job() == ["first"]
+
+    # Another k3train hands the resume over to the run's own, which copies the new environment.
     shutil.copytree(PACKAGE, tmp_path / "checkout/k3train")
     write(tmp_path, {"checkout/k3train/edited.py": ""})
-    write(work, {"later.py": CALLBACK.format(imports="", key="second", value=3)})
-    both = ["train.steps=2", "train.callbacks=[mine:Mark, later:Mark]"]
-    said = k3("resume", run, *both, env={"PYTHONPATH": str(tmp_path / "checkout")})
+    write(work, {"later.py": ENVIRONMENT.format(imports="", mark="'second'")})
+    both = "rl.tasks=[{environment: 'mine:Marking'}, {environment: 'later:Marking'}]"
+    said = k3("resume", run, "train.steps=2", both, env={"PYTHONPATH": str(tmp_path / "checkout")})
     assert "the run's own k3train" in said.stderr
     (work / "later.py").unlink()
-    subprocess.run(["scontrol", "release", k3_json("status", run)["job_id"]], check=True)
-    last = finish(cluster, run)
-    assert (last["step"], last["first"], last["second"]) == (2, 1, 3)
+    assert marks_of_the_job() == ["first", "second"]
 
-    write(work, {"mine.py": mine, "later.py": CALLBACK.format(imports="", key="second", value=44)})
+    write(work, {"mine.py": mine, "later.py": ENVIRONMENT.format(imports="", mark="'second-edited'")})
     assert "not your edited one" in k3("resume", run, "train.steps=3", "--dry-run").stderr
-    k3("resume", run, "train.steps=3", "slurm.options.hold=false", "--new-code")
-    last = finish(cluster, run)
-    assert (last["step"], last["first"], last["second"]) == (3, 22, 44)
+    k3("resume", run, "train.steps=3", "--new-code")
+    assert marks_of_the_job() == ["first-edited", "second-edited"]

@@ -18,7 +18,7 @@ ON_SLURM = {"job": SlurmJobStatus.RUNNING, "nodes": 4}
 
 
 def actions(faults, steps, **situation):
-    """What is done when `faults` come after each of `steps`."""
+    """Returns what is decided when `faults` come after each of `steps`."""
     past = []
     done = []
     for step in steps:

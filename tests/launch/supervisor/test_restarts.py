@@ -19,7 +19,7 @@ from tests.support.services import wait_for
 
 
 def go_further(run, attempt):
-    """Beyond every step so far."""
+    """Waits until `attempt` has gone beyond every step so far."""
     wait_for_step(run, max((line["step"] for line in RunDir(run).metrics.entries()), default=0) + 4, attempt)
 
 
@@ -76,7 +76,7 @@ sys.addaudithook(fault)
 
 
 def in_each_step(statement, folder, monkeypatch):
-    """Rank 0 runs `statement` as it is about to write a step's line."""
+    """Rank 0 runs `statement` as it is about to write a step's metrics record."""
     (folder / "sitecustomize.py").write_text(SITE.format(statement))
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])]))
 
