@@ -92,9 +92,8 @@ def run_worker(
     os.close(error_pipe)
     faulthandler.enable()
     warnings.showwarning = lambda text, kind, file, line, *_: reporter.log(f"{file}:{line}: {kind.__name__}: {text}")
-    start_stack_reporter(
-        reporter.agent, reporter.rank
-    )  # Started first, so that its thread keeps the stop signals blocked.
+    # The thread is started first, so that it keeps the stop signals blocked.
+    start_stack_reporter(reporter.agent, reporter.rank)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
         status = function(reporter)
@@ -103,9 +102,9 @@ def run_worker(
         is_k3_error = isinstance(error, K3Error)
         message = str(error) if is_k3_error else f"raised {type(error).__name__}: {summary_of(str(error))}"
         types = [kind.__name__ for kind in type(error).__mro__]
-        # The traceback is sent before the fault, because the agent kills this process once the supervisor has heard.
         fault = Fault(Symptom.RAISED, redact(message), reporter.node, reporter.rank, time.time(), types)
         fault = replace(fault, in_compiler=_is_from_compiler(error), missing=_missing_file(error))
+        # The traceback is sent before the fault, because the agent kills this process once the supervisor has heard.
         if log or not is_k3_error:
             reporter.log(message if is_k3_error else traceback.format_exc())
         reporter.agent.send(FaultReport(fault))

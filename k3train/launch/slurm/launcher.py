@@ -99,10 +99,8 @@ class SlurmLauncher(LocalLauncher):
     def requeue(self) -> None:
         if not self._is_requeued:
             self._is_requeued = exclusion.requeue(self._run, self._slurm, self.id, self.restarts, self._cpus)
-            with (
-                self._watchdog_lock,
-                suppress(K3Error, OSError),
-            ):  # A held job would never end, so it checks by the clock.
+            # The watchdog now goes by the clock: if Slurm holds the requeued job, its end would never come.
+            with self._watchdog_lock, suppress(K3Error, OSError):
                 self._watchdog.schedule(FIRST_LOOK_SECONDS if self._is_requeued else None)
 
     def arm_watchdog(self) -> None:

@@ -126,10 +126,10 @@ class Submission:
         for name in _REFUSED_OPTIONS.keys() & config.slurm.sbatch_flags.keys():
             raise InputError(f"slurm.options cannot have {name}: {_REFUSED_OPTIONS[name]}")
         self.warnings = check_environment(config.slurm) + _credential_warnings(config)
-        check_observers(self.config)
         self._choose_code(new_code)
         # The checks load the plugins, and must see the text that the job will run.
         with user_code.importing_from(self._kept_user_folder):
+            check_observers(self.config)
             notes = check_run(self.config, intent)
         self.previews = notes.previews
         self.warnings += notes.warnings

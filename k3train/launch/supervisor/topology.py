@@ -180,6 +180,7 @@ def _regroup(slots: list[str], before: Sequence[str | None], routes: Routes, gro
     new = _form_groups(list(home), routes, group_size)
 
     def cost(groups: Iterable[list[str]]) -> list[int]:
+        """Returns how many groups span several leaf switches, and then the sums of their spans."""
         spans = [_span(members, routes) for members in groups]
         return [sum(lowest > 1 for lowest, _ in spans), *map(sum, zip(*spans, strict=True))]
 
@@ -187,6 +188,7 @@ def _regroup(slots: list[str], before: Sequence[str | None], routes: Routes, gro
         return slots
     assigned = set(before)
     homes = (Counter(home[name] for name in members if name in assigned) for members in new)
+    # The new group with the most nodes at a position has the first claim to it.
     claims = [(-count, at, number) for number, counts in enumerate(homes) for at, count in counts.items()]
     moved = list(slots)
     settled: dict[int, int] = {}  # The number of the new group that takes each position.

@@ -15,7 +15,7 @@ import os, socket, sys, time
 
 def plant():
     if socket.gethostname() == "node2" and "k3train.model.backbone" in sys.modules:
-        head = sys.modules["k3train.model.backbone"].Head
+        head = sys.modules["k3train.model.backbone"].LMHead
         real = head.forward
         head.forward = lambda *arguments: (time.sleep(1.5), real(*arguments))[1]
 
