@@ -15,16 +15,21 @@ if TYPE_CHECKING:
     from k3train.model.generation.generator import Generator
     from k3train.model.generation.sequence import Generation
     from k3train.model.hf.load_save import load_model, save_model
+    from k3train.orchestrator.callbacks.base import Callback
+    from k3train.orchestrator.losses.base import Loss, ZLoss
     from k3train.posttrain.environments.answer_matching import check_answer
     from k3train.posttrain.environments.interface import Environment, Problem, ToolError
 
 __all__ = [
+    "Callback",
     "Environment",
     "Generation",
     "Generator",
+    "Loss",
     "Problem",
     "Run",
     "ToolError",
+    "ZLoss",
     "check_answer",
     "generate",
     "load_config",
@@ -34,13 +39,16 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {
+_MODULE_OF = {
+    "Callback": "k3train.orchestrator.callbacks.base",
     "Environment": "k3train.posttrain.environments.interface",
     "Generation": "k3train.model.generation.sequence",
     "Generator": "k3train.model.generation.generator",
+    "Loss": "k3train.orchestrator.losses.base",
     "Problem": "k3train.posttrain.environments.interface",
     "Run": "k3train.api",
     "ToolError": "k3train.posttrain.environments.interface",
+    "ZLoss": "k3train.orchestrator.losses.base",
     "check_answer": "k3train.posttrain.environments.answer_matching",
     "generate": "k3train.model.generation.generate",
     "load_config": "k3train.checkpoint.store.pretrained",
@@ -54,9 +62,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "kernels":
         return importlib.import_module("k3train.kernels")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'k3train' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -11,8 +11,10 @@ import os
 import re
 import sys
 import traceback
+import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from k3train.config.deferred import quotable_values, resolved
@@ -33,6 +35,38 @@ def build_plugin(key: str, plugin: PluginConfig, base: type[T], builtin: Mapping
     """
     plugin_class = load_class(f"{key}.class", plugin.class_name, base, builtin)
     return instantiate(key, plugin.class_name, plugin_class, plugin.options)
+
+
+def check_plugin(key: str, plugin: PluginConfig, base: type[T], builtin: Mapping[str, str] | None = None) -> None:
+    """Refuses a plugin whose class cannot be loaded, or does not take its options. It does not call the constructor."""
+    plugin_class = load_class(f"{key}.class", plugin.class_name, base, builtin)
+    _arguments(key, plugin.class_name, plugin_class, resolved(f"{key}.options", plugin.options), {})
+
+
+def loaded_source_files(class_names: Iterable[str]) -> list[Path]:
+    """Returns the source files of the user's code behind these classes, as far as this process has imported it.
+
+    That is each class's package and, unless that is an installed one, the modules that lie beside it.
+    """
+    folders = set()
+    for class_name in class_names:
+        package = class_name.partition(":")[0].partition(".")[0]
+        module = sys.modules.get(package) if ":" in class_name and package != __package__ else None
+        if module is None:
+            continue
+        # A module has its file, and a package its folders.
+        for place in map(Path, getattr(module, "__path__", None) or [module.__file__ or ""]):
+            folders.add(place if "-packages" in str(place) else place.parent)
+    files = set()
+    for name, module in list(sys.modules.items()) if folders else ():
+        file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
+        if not (isinstance(file, str) and file.endswith(".py")) or file.startswith(_PACKAGE_FOLDER):
+            continue
+        package = name.partition(".")[0]
+        homes = {Path(file), *Path(file).parents}
+        if any(homes & {folder / package, folder / f"{package}.py"} or folder.stem == package for folder in folders):
+            files.add(Path(file))
+    return sorted(file for file in files if file.is_file())
 
 
 def load_class(setting: str, name: str, base: type[T], builtin: Mapping[str, str] | None = None) -> type[T]:

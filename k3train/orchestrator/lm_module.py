@@ -1,11 +1,11 @@
-"""Learning to predict the tokens of datasets: pre-training and supervised tuning."""
+"""Next-token training on prepared datasets: pre-training and supervised fine-tuning."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,11 +21,13 @@ from k3train.data.loader import Loader
 from k3train.data.manifest import TOKENIZER_FOLDER, TokenizerInfo
 from k3train.data.state import DataState, SourceWeight
 from k3train.errors import InputError
-from k3train.orchestrator.losses import CrossEntropyLoss
+from k3train.orchestrator.losses.custom import build_custom_loss
+from k3train.orchestrator.losses.next_token import NextTokenObjective
 from k3train.orchestrator.pretrained_source import inherited_history
 from k3train.orchestrator.train_module import TrainModule
 from k3train.orchestrator.validation import validation_loss
 from k3train.orchestrator.validation_set import ValidationSet, saved_held_out
+from k3train.parallel.mesh import Mesh
 from k3train.rundir.events import Event, ValidationChanged, ValidationSkipped
 from k3train.rundir.fingerprints import check_same_data, saved_fingerprints
 from k3train.rundir.rollbacks import Gap
@@ -35,39 +37,56 @@ class UnusableData(InputError):
     """Some rank's data has changed or is damaged. All ranks raise it together, with their state as it was."""
 
 
+class BatchTotals(NamedTuple):
+    """What a rank's batch holds."""
+
+    targets: list[int]
+    """The number of targets of each prediction head."""
+    megaflops: int
+    """The model's operations on it, in millions."""
+
+
 class LMTrainModule(TrainModule):
+    """Trains on batches from a `Loader`, with cross-entropy or the loss in ``train.loss``."""
+
     loader: Loader
-    _held_out: tuple[SourceWeight, ...] = ()
     _validation_set: ValidationSet
 
-    def _open(self, reader: CheckpointReader | None) -> None:
+    def __init__(self, config: Config, mesh: Mesh) -> None:
+        self._custom_loss = build_custom_loss(config, mesh.device)  # First, so that a mistake in it shows at once.
+        super().__init__(config, mesh)
+        self._held_out: tuple[SourceWeight, ...] = ()  # The datasets whose ends the run validates on.
+
+    def _open_data(self, reader: CheckpointReader | None) -> None:
         if reader is None:
-            pretrained = self.config.model.pretrained
-            self._open_data(read_once(lambda: inherited_history(self.config)) if pretrained else DataState(), ())
+            data_state = DataState()
+            if self.config.model.pretrained:
+                data_state = read_once(lambda: inherited_history(self.config))
+            self._open_loader(data_state, ())
             self._validation_set = self._next_validation_set()
             return
         state = reader.state
         gaps = [(step, count) for step, count in state.get("gaps", ())]
         held_out = saved_held_out(state)
-        self._open_data(DataState.from_json(state["data"], gaps), held_out)
+        self._open_loader(DataState.from_json(state["data"], gaps), held_out)
         check_same_data(self.config, state, self.fingerprints)
         fingerprints = self.fingerprints | saved_fingerprints(state)
         self._validation_set = ValidationSet.at(from_dict(state["config"]), self.step, held_out, fingerprints)
 
-    def _position(self) -> dict[str, Any]:
+    def _data_state(self) -> dict[str, Any]:
         history = self.loader.history
         return {
             "data": history.to_json(self.step),
-            "gaps": [gap for gap in history.gaps if gap[0] <= self.step],
+            "gaps": [(step, count) for step, count in history.gaps if step <= self.step],
             "held_out": [asdict(share) for share in self._held_out],
         }
 
-    def pass_over(self, gaps: Sequence[Gap]) -> None:
-        if coming := [gap for gap in gaps if gap[0] > self.step]:
+    def skip_batches(self, skips: Sequence[Gap]) -> None:
+        if coming := [(step, count) for step, count in skips if step > self.step]:
             past = self.loader.history
             self.loader.follow(DataState.from_json(past.to_json(self.step), past.gaps + coming), self.step)
 
-    def _open_data(self, history: DataState, held_out: Sequence[SourceWeight]) -> None:
+    def _open_loader(self, history: DataState, held_out: Sequence[SourceWeight]) -> None:
         self.close()
         self.loader = Loader(self.config, history, self.step, self.mesh.dp.rank, self.mesh.dp.size)
         self.fingerprints = self.loader.fingerprints()
@@ -81,7 +100,8 @@ class LMTrainModule(TrainModule):
     def take_events(self) -> list[Event]:
         earlier = self._validation_set
         self._validation_set = self._next_validation_set()
-        if self.step < self.config.train.steps and (change := self._validation_set.change_from(earlier)):
+        change = self._validation_set.change_from(earlier)
+        if change and self.step < self.config.train.steps:
             self._events.append(ValidationChanged(step=self.step + 1, reason=change))
         return super().take_events()
 
@@ -104,28 +124,30 @@ class LMTrainModule(TrainModule):
         return {name: (folder / name).read_bytes() for name in folder.names()}
 
     def loss_regime(self) -> list[int]:
-        """Other data, or quantised experts, have a loss of their own."""
+        """The loss jumps with a new mixture of data, and when quantization starts or ends."""
         return [self.loader.history.period(self.step).first_step, stage_at(self.config, self.step).qat]
 
-    def compute_gradients(self) -> dict[str, Any]:
-        """Each target weighs one over the global batch's count, whichever rank has it."""
-        config = self.config
+    def forward_backward(self) -> dict[str, Any]:
         step = self.step + 1
-        began = time.perf_counter()
+        phase = stage_at(self.config, step)
+        start_time = time.perf_counter()
         fault = None
         try:
             batch = self.loader.batch(step)
         except InputError as error:
             fault = error
-            batch = Batch.empty(1, stage_at(config, step).seq_len)
-        self.data_seconds = time.perf_counter() - began
-        local = [*self._totals(batch), *batch.hash_terms(self.loader.rows(step).start)]
-        self.own_megaflops = local[-3]
-        *counts, megaflops, high, low = self._sum_unless_fault(local, fault)
-        stage = stage_at(config, step)
-        with self.model.quantised(stage.qat):
-            metrics = self._learn(batch, stage.micro_batch, counts)
-        return metrics | {"batch_hash": batch_hash(high, low), "flops": megaflops * 1e6}
+            batch = Batch.empty(1, phase.seq_len)
+        self.data_seconds = time.perf_counter() - start_time
+
+        own = self._batch_totals(batch)
+        self.own_megaflops = own.megaflops
+        own_hash = batch.hash_terms(self.loader.rows(step).start)
+        megaflops, hash_high, hash_low, *targets = self._sum_unless_fault(
+            [own.megaflops, *own_hash, *own.targets], fault
+        )
+        with self.model.quantised(phase.qat):
+            metrics = self._backpropagate(batch, phase.micro_batch, targets)
+        return metrics | {"batch_hash": batch_hash(hash_high, hash_low), "flops": megaflops * 1e6}
 
     def _sum_unless_fault(self, terms: list[int], fault: InputError | None) -> list[int]:
         """Sums `terms` over the data-parallel ranks. Raises `UnusableData` on all ranks if any has a `fault`.
@@ -141,25 +163,34 @@ class LMTrainModule(TrainModule):
             raise UnusableData(message, missing=missing)
         return [total // (world.size // self.mesh.dp.size) for total in sums]
 
-    def _totals(self, batch: Batch) -> list[int]:
-        """This rank's terms of the counts that `_learn` takes, and then its MFLOPs."""
-        return totals(batch, self.config)
+    def _batch_totals(self, batch: Batch) -> BatchTotals:
+        return batch_totals(batch, self.config)
 
-    def _learn(self, batch: Batch, micro_batch: int, counts: list[int]) -> dict[str, Any]:
-        targets, second_targets = (max(count, 1) for count in counts)
-        objective = CrossEntropyLoss(1 / targets, self.config.train.mtp_loss_weight / second_targets)
+    def _backpropagate(self, batch: Batch, micro_batch: int, targets: list[int]) -> dict[str, Any]:
+        """Runs the forward and backward passes, and returns the losses.
+
+        `targets` counts those of the global batch. Each weighs one over that count, whichever rank has it.
+        """
+        next_targets, mtp_targets = (max(count, 1) for count in targets)
+        mtp_weight = self.config.train.mtp_loss_weight / mtp_targets
+        objective = NextTokenObjective(1 / next_targets, mtp_weight, self._custom_loss)
         sums = self.model.forward_backward(batch, micro_batch, objective)
-        loss_sum, second_sum = self.mesh.world.all_reduce(sums).tolist()
-        second = {"mtp_loss": second_sum / second_targets} if self.config.model.num_nextn_predict_layers else {}
-        return {"loss": loss_sum / targets, "tokens": counts[0]} | second
+        loss_sum, mtp_loss_sum, *custom_sums = self.mesh.world.all_reduce(sums).tolist()
+        metrics = {"loss": loss_sum / next_targets, "tokens": targets[0]}
+        if self.config.model.num_nextn_predict_layers:
+            metrics["mtp_loss"] = mtp_loss_sum / mtp_targets
+        if self._custom_loss:
+            for name, total in zip(self._custom_loss.metric_names, custom_sums, strict=True):
+                metrics[name] = total / next_targets
+        return metrics
 
     def _validation_batches(self, on_batch: Callable[[], None]) -> list[Batch]:
-        """This rank's batches. There are none on any rank if one cannot read its own, which stops no training."""
-        stage = stage_at(self.config, self.step)
+        """Returns this rank's validation batches. If any rank cannot read its own, all get none."""
+        phase = stage_at(self.config, self.step)
         batches = []
         fault = None
         try:
-            for batch in self.loader.validation(stage, self.config.train.eval_sequences, stage.micro_batch):
+            for batch in self.loader.validation(phase, self.config.train.eval_sequences, phase.micro_batch):
                 on_batch()
                 batches.append(batch)
         except InputError as error:
@@ -172,25 +203,27 @@ class LMTrainModule(TrainModule):
         return batches
 
     def validate(self, on_batch: Callable[[], None] = lambda: None) -> float | None:
+        """Returns the validation loss, or None if there is no validation data."""
         batches = self._validation_batches(on_batch)
         qat = stage_at(self.config, self.step).qat
         return validation_loss(self.model, batches, on_batch, qat=qat)[0] if batches else None
 
     def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
-        return {} if (loss := self.validate(on_batch)) is None else {"val_loss": loss}
+        loss = self.validate(on_batch)
+        return {} if loss is None else {"val_loss": loss}
 
 
 def mean_keys(batch: Batch) -> float:
-    """The tokens to which a token attends, within its document."""
+    """Returns the mean number of tokens to which a token attends, within its document."""
     starts = batch.starts.copy()
     starts[:, 0] = True
     lengths = np.diff(np.flatnonzero(starts), append=starts.size)
     return float((lengths * (lengths + 1) / 2).sum()) / starts.size
 
 
-def totals(batch: Batch, config: Config) -> list[int]:
-    """The targets, the MTP layer's targets, and the model's MFLOPs."""
+def batch_totals(batch: Batch, config: Config) -> BatchTotals:
+    """Counts a batch's targets, for the next token and for the MTP layer, and the model's operations on it."""
     flops = batch.ids.size * token_flops(config.model, mean_keys(batch))
     flops += sum(item_flops(config.model, placed.item.grid) for placed in batch.media)
     second = (batch.second_targets() >= 0).sum() if config.model.num_nextn_predict_layers else 0
-    return [int((batch.targets >= 0).sum()), int(second), round(flops / 1e6)]
+    return BatchTotals([int((batch.targets >= 0).sum()), int(second)], round(flops / 1e6))

@@ -1,4 +1,4 @@
-"""All the state of a run on one rank, and one step of it. Methods differ in their batches and their loss."""
+"""The base class of the training methods: pre-training and SFT, RL and distillation, and draft tuning."""
 
 from __future__ import annotations
 
@@ -33,11 +33,15 @@ from k3train.rundir.rollbacks import Gap
 
 
 def model_pieces(model: ParallelModel) -> dict[str, TensorShard]:
-    return {MODEL_PREFIX + name: piece for name, piece in (model.weights | model.biases).items()}
+    """Returns this rank's shards of the weights and router biases, by their names in a checkpoint."""
+    return {MODEL_PREFIX + name: shard for name, shard in (model.weights | model.biases).items()}
 
 
 class TrainModule(ABC):
-    """Holds nothing useful until `start` or `load`."""
+    """Owns one rank's model, optimizer and data position, and computes a step. Subclasses supply batches and a loss.
+
+    Call `start` or `load_checkpoint` before the first step. All ranks call every method together.
+    """
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.config = config
@@ -47,48 +51,57 @@ class TrainModule(ABC):
             compile_norms(self.model)
         self.optimizer = Optimizer(self.model)
         self._random = RandomState(mesh, config.run.seed)
-        self._tensors = model_pieces(self.model) | {f"optimizer/{k}": p for k, p in self.optimizer.state().items()}
-        self.pieces = self._tensors | self._random.pieces
-        self.step = self._tokens_seen = self.skipped_in_a_row = 0
+        optimizer_state = {f"optimizer/{name}": shard for name, shard in self.optimizer.state().items()}
+        self._model_and_optimizer = model_pieces(self.model) | optimizer_state
+        # This rank's shard of every tensor in a checkpoint.
+        self.pieces = self._model_and_optimizer | self._random.pieces
+        self.step = 0  # The last step done.
+        self.skipped_in_a_row = 0  # The latest steps whose gradient was not finite.
+        self._tokens_seen = 0
         self.fingerprints: dict[str, str] = {}  # Of the data that it has open, by the paths in the config.
-        self.has_gradient = True  # `compute_gradients` clears it for a step that has nothing to learn from.
-        self._detour: Rewarmup | None = None
+        self.has_gradient = True  # `forward_backward` clears it for a step that has nothing to learn from.
+        self._rewarmup: Rewarmup | None = None
         self._events: list[Event] = []
-        self.before_update: Callable[[], None] = lambda: None
-        self.untraced: Callable[[], AbstractContextManager[None]] = nullcontext
-        # Of the last step, on this rank.
+        # A context whose work stays out of a profiler trace. `ProfilerCallback` sets it.
+        self.pause_profiler: Callable[[], AbstractContextManager[None]] = nullcontext
+        # This rank's time to get its batch, and its share of the model's operations, in the last step.
         self.data_seconds = 0.0
         self.own_megaflops = 0
         self._peak_tflops = config.train.peak_tflops or peak_tflops(device_name(mesh.device), config.train.dtype)
 
     def start(self) -> None:
-        """Also after a `load` that failed half-way."""
+        """Puts everything at the start of the run. It may follow a `load_checkpoint` that failed half-way."""
         fill_first_weights(self.model)
-        for piece in self.optimizer.state().values():
-            piece.data.zero_()
+        for shard in self.optimizer.state().values():
+            shard.data.zero_()
         self._random.reseed(0)
-        self.step = self._tokens_seen = self.skipped_in_a_row = 0
-        self._detour = None
+        self.step = 0
+        self.skipped_in_a_row = 0
+        self._tokens_seen = 0
+        self._rewarmup = None
         self._events = []
-        self._open(None)
+        self._open_data(None)
 
-    def load(self, reader: CheckpointReader) -> None:
+    def load_checkpoint(self, reader: CheckpointReader) -> None:
+        """Restores the weights, the optimizer, the random generators and the data position."""
         state = reader.state
-        patterns = (tuple(state["config"]["train"].get(key, ())) for key in ("freeze", "unfreeze"))
-        # A weight that was frozen until now has no optimizer state yet.
-        was_frozen = frozen_names(self.config.model, *patterns)
-        stored = dict(self._tensors)
+        saved_train = state["config"]["train"]
+        freeze = tuple(saved_train.get("freeze", ()))
+        unfreeze = tuple(saved_train.get("unfreeze", ()))
+        was_frozen = frozen_names(self.config.model, freeze, unfreeze)
+        stored = dict(self._model_and_optimizer)
         for name in self.optimizer.state():
             if name.partition("/")[2] in was_frozen:
+                # A weight that was frozen until now has no optimizer state in the checkpoint.
                 stored.pop(f"optimizer/{name}").data.zero_()
         reader.fill(stored)
         self._random.restore(reader)
         self.step = state["step"]
-        self._tokens_seen = state["tokens_seen"]
         self.skipped_in_a_row = state["skipped_in_a_row"]
+        self._tokens_seen = state["tokens_seen"]
         self._events = []
-        self._resume_rate(state)
-        self._open(reader)
+        self._resume_lr_schedule(state)
+        self._open_data(reader)
         earlier = saved_fingerprints(state)
         self._events += [
             DataChanged(
@@ -97,132 +110,153 @@ class TrainModule(ABC):
             for path in changed_paths(state, self.fingerprints)
         ]
 
-    def _resume_rate(self, state: dict[str, Any]) -> None:
+    def _resume_lr_schedule(self, state: dict[str, Any]) -> None:
+        """Continues from the checkpoint's learning rate, also where the resume has changed the schedule."""
         earlier = ResumableSchedule.of_checkpoint(state)
-        course = resumed_course(earlier, state["config"]["optim"].get("rewarm_steps"), self.config, self.step)
-        self._detour = course.detour
-        if course != earlier and course.schedule.start < self.step < course.schedule.last_step:
-            self._events += _rate_change(earlier, course, self.step)
+        resumed = resumed_course(earlier, state["config"]["optim"].get("rewarm_steps"), self.config, self.step)
+        self._rewarmup = resumed.detour
+        if resumed != earlier and resumed.schedule.start < self.step < resumed.schedule.last_step:
+            self._events += _rate_change_events(earlier, resumed, self.step)
 
-    def take_events(self) -> list[Event]:
-        """The events, not given before, about what has changed or gone wrong."""
-        events = self._events
-        self._events = []
-        return events
-
-    def data_in_use(self) -> object:
-        """What identifies the data that this rank has open. It must be equal on all."""
-        return self.fingerprints
-
-    def capture(self) -> dict[str, Any]:
-        """Brings `pieces` up to date, and gives the rest of the state."""
+    def state_dict(self) -> dict[str, Any]:
+        """Brings the checkpoint's tensors up to date, and returns the rest of the state as JSON values."""
         self._random.capture()
         return {
             "step": self.step,
             "tokens_seen": self._tokens_seen,
             "skipped_in_a_row": self.skipped_in_a_row,
-            "lr_detour": asdict(self._detour) if self._detour else None,
+            "lr_detour": asdict(self._rewarmup) if self._rewarmup else None,
             "fingerprints": self.fingerprints,
-            **self._position(),
+            **self._data_state(),
             "tokenizer": asdict(self.tokenizer_info()),
             "config": as_dict(self.config),
         }
 
-    def train_step(self) -> dict[str, Any]:
-        """Gives the step's line of the journal, which is the same on every rank apart from its times."""
-        began = time.perf_counter()
-        config = self.config
-        measured = self.compute_gradients()
+    @abstractmethod
+    def forward_backward(self) -> dict[str, Any]:
+        """Computes the gradients of the next step, and returns its metrics over the global batch.
+
+        They include ``loss``, ``tokens``, ``batch_hash`` and ``flops``. ``positions`` counts the tokens that were
+        computed, where that is not the batch's size times its length.
+        """
+
+    def optim_step(self, measured: dict[str, Any], start_time: float) -> dict[str, Any]:
+        """Updates the weights, and returns the step's metrics, which are the same on all ranks apart from the times.
+
+        `measured` is the result of `forward_backward`, and `start_time` was `time.perf_counter` before that.
+        """
         self.step += 1
-        lr = ResumableSchedule.at(config, self.step, self._detour).rate(self.step)
-        self.before_update()
+        lr = ResumableSchedule.at(self.config, self.step, self._rewarmup).rate(self.step)
         update = self.optimizer.step(lr) if self.has_gradient else self.optimizer.skip_step()
         self._tokens_seen += measured["tokens"]
         self.skipped_in_a_row = 0 if update.is_finite else self.skipped_in_a_row + 1
+        seconds = time.perf_counter() - start_time
 
-        seconds = time.perf_counter() - began
-        stage = stage_at(config, self.step)
+        phase = stage_at(self.config, self.step)
         flops = measured.pop("flops")
-        positions = measured.pop("positions", stage.global_batch * stage.seq_len)
-        line = {
+        positions = measured.pop("positions", phase.global_batch * phase.seq_len)
+        metrics = {
             "step": self.step,
             **measured,
             "grad_norm": update.grad_norm,
             "lr": lr,
             "tokens_seen": self._tokens_seen,
+            "seconds": seconds,
+            "tokens_per_second": positions / seconds,
         }
-        line |= {"seconds": seconds, "tokens_per_second": positions / seconds}
-        where_known = {
-            "mfu": self._peak_tflops and flops / seconds / (self._peak_tflops * 1e12 * self.mesh.world.size),
-            "expert_load": update.expert_load or None,
-            "idle_experts": update.idle_experts if update.expert_load else None,
-            "expert_rank_load": update.rank_load if self.mesh.ep.size > 1 else None,
-            "max_attention_score": update.max_score,
-            "stage": stage.index if config.stages else None,
-            "seq_len": stage.seq_len if config.stages else None,
-            "skipped": not update.is_finite or None,
-        }
-        return line | {key: value for key, value in where_known.items() if value is not None}
+        if self._peak_tflops:
+            metrics["mfu"] = flops / seconds / (self._peak_tflops * 1e12 * self.mesh.world.size)
+        if update.expert_load:
+            metrics["expert_load"] = update.expert_load
+            metrics["idle_experts"] = update.idle_experts
+        if self.mesh.ep.size > 1:
+            metrics["expert_rank_load"] = update.rank_load
+        if update.max_score is not None:
+            metrics["max_attention_score"] = update.max_score
+        if self.config.stages:
+            metrics["stage"] = phase.index
+            metrics["seq_len"] = phase.seq_len
+        if not update.is_finite:
+            metrics["skipped"] = True
+        return metrics
+
+    def train_step(self) -> dict[str, Any]:
+        """Runs a whole step without a `Trainer` and its callbacks, as rehearsals and checks do."""
+        start_time = time.perf_counter()
+        return self.optim_step(self.forward_backward(), start_time)
 
     def validation_is_due(self) -> bool:
+        """Returns whether the step just done is followed by a validation."""
         train = self.config.train
-        regular = train.eval_every_steps and self.step % train.eval_every_steps == 0
-        return bool(train.eval_sequences and (regular or self.step == train.steps))
-
-    @abstractmethod
-    def _open(self, reader: CheckpointReader | None) -> None:
-        """Puts the source of batches at its start, or where the checkpoint has it.
-
-        It leaves `fingerprints` set, and refuses data that has changed since the checkpoint.
-        """
-
-    @abstractmethod
-    def _position(self) -> dict[str, Any]:
-        """What `_open` needs of a checkpoint's state."""
-
-    @abstractmethod
-    def pass_over(self, gaps: Sequence[Gap]) -> None:
-        """Leaves out the batches of those gaps that are yet to come. A checkpoint knows the earlier ones."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    @abstractmethod
-    def tokenizer_info(self) -> TokenizerInfo: ...
-
-    @abstractmethod
-    def tokenizer_files(self) -> dict[str, bytes]: ...
-
-    @abstractmethod
-    def loss_regime(self) -> list[int] | None:
-        """The losses of steps with the same regime can be compared. Without one, the loss says nothing of health."""
-
-    @abstractmethod
-    def compute_gradients(self) -> dict[str, Any]:
-        """For the next step. Gives at least its loss, tokens, batch_hash and flops."""
+        is_regular = train.eval_every_steps and self.step % train.eval_every_steps == 0
+        return bool(train.eval_sequences and (is_regular or self.step == train.steps))
 
     @abstractmethod
     def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
-        """Figures for the step's line, from data that is not trained on."""
+        """Returns metrics on data that is not trained on. It calls `on_batch` to show that it has not hung."""
+
+    def take_events(self) -> list[Event]:
+        """Returns the events that have arisen since the last call."""
+        events = self._events
+        self._events = []
+        return events
+
+    def data_in_use(self) -> object:
+        """Returns what identifies the data that this rank has open. It must be equal on all ranks."""
+        return self.fingerprints
+
+    @abstractmethod
+    def _open_data(self, reader: CheckpointReader | None) -> None:
+        """Puts the source of batches at its start, or where the checkpoint has it.
+
+        It sets `fingerprints`, and refuses data that has changed since the checkpoint.
+        """
+
+    @abstractmethod
+    def _data_state(self) -> dict[str, Any]:
+        """Returns the part of a checkpoint's state that `_open_data` reads."""
+
+    @abstractmethod
+    def skip_batches(self, skips: Sequence[Gap]) -> None:
+        """Leaves out the batches that rollbacks have skipped, from now on. A checkpoint knows the earlier ones."""
+
+    @abstractmethod
+    def loss_regime(self) -> list[int] | None:
+        """Returns a key that changes when the loss is expected to jump, as with new data.
+
+        The spike detector compares only losses with the same key. With None, the loss says nothing of the run's health.
+        """
+
+    @abstractmethod
+    def tokenizer_info(self) -> TokenizerInfo:
+        """Returns the tokenizer and the chat style that the model has been trained with."""
+
+    @abstractmethod
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """Returns the tokenizer's files by name, which the run keeps for exports."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stops the threads and processes that supply batches."""
 
 
-def _rate_change(earlier: ResumableSchedule, course: ResumableSchedule, step: int) -> list[RateChanged]:
-    """The event for a new course, unless it has the earlier one's rates, as a longer constant one does."""
+def _rate_change_events(earlier: ResumableSchedule, resumed: ResumableSchedule, step: int) -> list[RateChanged]:
+    """Returns the event for a changed schedule, or none if its rates are the same, as with a longer constant one."""
     first = step + 1
-    last = course.schedule.last_step
-    top = min(max(course.top_step, first), last)
+    last = resumed.schedule.last_step
+    top = min(max(resumed.top_step, first), last)
     probes = first, top, (first + last) // 2, min(earlier.schedule.last_step, last), last
-    if not course.detour and all(math.isclose(course.rate(probe), earlier.rate(probe)) for probe in probes):
+    if not resumed.detour and all(math.isclose(resumed.rate(probe), earlier.rate(probe)) for probe in probes):
         return []
-    planned = course.schedule.warmed_rate(top) if course.detour else course.rate(top)
+    planned = resumed.schedule.warmed_rate(top) if resumed.detour else resumed.rate(top)
     event = RateChanged(
         step=first,
         earlier_rate=earlier.rate(step),
-        rate=course.rate(first),
+        rate=resumed.rate(first),
         top_step=top,
-        top_rate=course.rate(top),
+        top_rate=resumed.rate(top),
         last_step=last,
-        last_rate=course.rate(last),
-        below_schedule=course.rate(top) < planned and not math.isclose(course.rate(top), planned),
+        last_rate=resumed.rate(last),
+        below_schedule=resumed.rate(top) < planned and not math.isclose(resumed.rate(top), planned),
     )
     return [event]

@@ -1,4 +1,4 @@
-"""The loop around the step: resume, journal, validate, save, and stop when all ranks agree to."""
+"""The training loop of one rank."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import shlex
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from k3train.checkpoint.coordination import from_first_rank
 from k3train.checkpoint.manager import CheckpointManager
@@ -14,15 +15,16 @@ from k3train.checkpoint.reader import CheckpointReader
 from k3train.checkpoint.save_policy import WAIT_SECONDS
 from k3train.checkpoint.store.resume_checks import check_continues
 from k3train.checkpoint.store.rollback import carry_out
+from k3train.checkpoint.store.tiers import Checkpoint
 from k3train.config import Config
 from k3train.config.flops import parameters
 from k3train.config.phases import stage_at
 from k3train.data.sources import data_warnings
 from k3train.errors import EXIT_STOPPED, InputError, NotFinite
 from k3train.monitoring.provenance import read_origin
+from k3train.orchestrator.callbacks.base import Metrics
 from k3train.orchestrator.callbacks.callback_list import CallbackList
-from k3train.orchestrator.callbacks.model_stats import Gauges
-from k3train.orchestrator.callbacks.router_collapse import RouterCollapseCallback
+from k3train.orchestrator.callbacks.user import build_user_callbacks
 from k3train.orchestrator.kernel_candidates import device_name
 from k3train.orchestrator.kernel_selection import KernelSelection
 from k3train.orchestrator.lm_module import LMTrainModule, UnusableData
@@ -31,194 +33,246 @@ from k3train.orchestrator.pretrained_source import origin_if_there
 from k3train.orchestrator.train_module import TrainModule
 from k3train.parallel.comm_timer import waits
 from k3train.parallel.mesh import Mesh
-from k3train.rundir.events import DataWarning, Event, ExpertCollapse, Ready, Resumed, StageBegan, StepSkipped
+from k3train.rundir.events import DataWarning, Event, Ready, Resumed, StageBegan, StepSkipped
 from k3train.rundir.identity import read_identity
 from k3train.rundir.lease import confirm_lease
 from k3train.rundir.reporter import RankReporter
 from k3train.rundir.rollbacks import RollbackHistory
 
 
-def _made_by(link: RankReporter) -> dict[str, str | None]:
-    """The run and the code that a checkpoint records as its makers."""
-    origin = read_origin(link.run, link.attempt)
-    return {"run_id": read_identity(link.run.path).id, "commit": origin.get("commit"), "code": origin.get("code")}
-
-
 class Trainer:
-    """Only rank 0 writes to the journal of steps."""
+    """Resumes a run, and then steps, validates and saves checkpoints until it is finished or stopped.
 
-    _watches: CallbackList
+    The `TrainModule` decides what a step computes, and callbacks run around it. Every rank has a trainer, and only
+    rank 0's writes the metrics log. `TrainerView` describes the attributes that callbacks use.
+    """
+
+    _callbacks: CallbackList
 
     def __init__(
         self,
         config: Config,
         mesh: Mesh,
-        link: RankReporter,
-        build: Callable[[Config, Mesh], TrainModule] = LMTrainModule,
+        reporter: RankReporter,
+        build_module: Callable[[Config, Mesh], TrainModule] = LMTrainModule,
     ) -> None:
-        self._config = config
-        self._mesh = mesh
-        self._link = link
-        self._run = link.run
-        self._leads = mesh.world.rank == 0
+        self.config = config
+        self.mesh = mesh
+        self.reporter = reporter
+        self.rank = mesh.world.rank
+        self.world_size = mesh.world.size
+        self.device = mesh.device
+        self.run_dir = Path(reporter.run.path)
+        self.step = 0
+        self.is_warmup_step = True
+        self._user_callbacks = build_user_callbacks(config, mesh.device)
         waits.mark_streams(mesh.device)
-        self._backends = backends = KernelSelection(config, mesh, link)
-        self._trainer = trainer = build(config, mesh)
-        self._made_by = _made_by(link) if self._leads else {}
-        self._store = CheckpointManager(
-            config,
-            link,
-            mesh.device,
-            trainer.pieces,
-            lambda: trainer.capture() | backends.state() | self._watches.state() | {"made_by": self._made_by},
-        )
-        self._collapse = RouterCollapseCallback(config.model)
-        self._gauges = Gauges(trainer.model, link)
-        self._stage: int | None = None
-        self._on_branch: dict[str, int] = {}
+        self._kernels = KernelSelection(config, mesh, reporter)
+        self.module = build_module(config, mesh)
+        self.model = self.module.model
+        self._made_by = _provenance(reporter) if self.rank == 0 else {}
+        self._checkpoints = CheckpointManager(config, reporter, mesh.device, self.module.pieces, self._state_dict)
+        self._phase_index: int | None = None
+        self._branch = 0  # The number of rollbacks so far.
 
-    def run(self) -> int:
-        """Gives the exit status."""
-        trainer = self._trainer
-        steps = self._config.train.steps
-        stopping = False
-        self._begin()
+    def fit(self) -> int:
+        """Trains until the last step or a request to stop, and returns the exit status."""
+        last_step = self.config.train.steps
+        self._set_up()
         # A stop is looked for only after a step, so that even the shortest Slurm job moves the run forward.
-        while trainer.step < steps and not stopping:
+        should_stop = False
+        while self.module.step < last_step and not should_stop:
             try:
-                self._step()
+                self._train_step()
             except UnusableData as error:
                 self._save_and_fail(error)
-            self._link.expect("main", f"the end of step {trainer.step}", self._between_steps)
-            self._store.keep_way_back(self._watches.way_back)
-            stopping = self._store.after_step(
-                trainer.step, steady=not trainer.skipped_in_a_row, corrupted=self._watches.found_corruption
+            should_stop = self._checkpoint_if_due()
+            if self._checkpoints.trace_is_requested and self.step < last_step and not should_stop:
+                self._callbacks.profiler.accept_request()
+        self._callbacks.close()
+        self._checkpoints.finish(self.step)
+        self.module.close()
+        return 0 if self.step >= last_step else EXIT_STOPPED
+
+    def _train_step(self) -> None:
+        """Runs one step, from reading its batch to recording its metrics."""
+        module = self.module
+        callbacks = self._callbacks
+        self._begin_step()
+        callbacks.pre_step(self)
+
+        start_time = time.perf_counter()
+        measured = module.forward_backward()
+        callbacks.pre_optim_step(self)
+        metrics = module.optim_step(measured, start_time)
+        callbacks.post_optim_step(self, metrics)
+
+        if module.validation_is_due():
+            metrics |= module.validation(lambda: self._set_deadline(f"validation at step {self.step}"))
+        callbacks.post_step(self, metrics)
+        self._record_metrics(metrics)
+        callbacks.post_record(self, metrics)
+        self._record_module_events()
+        self._check_finite()
+
+    def _begin_step(self) -> None:
+        """Advances `step`, sets its deadline, and records the start of a training phase."""
+        self.step = self.module.step + 1
+        phase = stage_at(self.config, self.step)
+        self.is_warmup_step = phase.index != self._phase_index
+        self._phase_index = phase.index
+        self._set_deadline(f"step {self.step}")
+        if self.config.stages and phase.first_step == self.step:
+            self._record_event(
+                StageBegan(step=self.step, stage=phase.index, seq_len=phase.seq_len, global_batch=phase.global_batch)
             )
-            if self._store.trace_is_requested and trainer.step < steps and not stopping:
-                self._watches.tracing.accept()
-        self._watches.close()
-        self._store.finish(trainer.step)
-        trainer.close()
-        return 0 if trainer.step >= steps else EXIT_STOPPED
+
+    def _set_deadline(self, activity: str) -> None:
+        """Tells the node's agent how long `activity` may take before this rank counts as hung."""
+        settings = self.config.resilience
+        seconds = settings.hang_timeout_seconds
+        if self.is_warmup_step:
+            seconds = max(seconds, settings.start_timeout_seconds)
+        self.reporter.expect("main", activity, seconds)
+
+    def _check_finite(self) -> None:
+        """Records a step that was skipped for a non-finite gradient, and fails the run after too many in a row."""
+        skipped = self.module.skipped_in_a_row
+        if not skipped:
+            return
+        self._record_event(StepSkipped(step=self.step))
+        # A run must not end as a success in the middle of a divergence.
+        ends_diverged = self.step == self.config.train.steps and skipped >= min(2, self.step)
+        if ends_diverged or skipped > self.config.optim.max_skipped_steps:
+            raise NotFinite(
+                f"the loss or its gradient was not finite in {skipped} steps in a row, up to step {self.step}. "
+                "No such step changed the weights. Resume with a lower optim.lr, or check the data."
+            )
+
+    def _set_up(self) -> None:
+        """Resumes or initializes the model, chooses the kernels, and starts the callbacks."""
+        config = self.config
+        reporter = self.reporter
+        # A rollback that was asked for, or cut short, decides which checkpoint is the newest.
+        from_first_rank(lambda: carry_out(reporter.run, config, reporter.attempt, reporter.record))
+        resumed, state = self._resume_or_start()
+        self.step = self.module.step
+        self._check_ranks_share_data()
+        # It is read only now, since the resume may have fetched it from checkpoint.remote.
+        rollbacks = from_first_rank(lambda: RollbackHistory.of(reporter.run))
+        self._branch = rollbacks.branch
+        self.module.skip_batches(rollbacks.gaps())
+        self._kernels.settle(state)
+
+        self._callbacks = CallbackList(
+            self, self._user_callbacks, rollbacks, resumed, self._kernels.state(), self._checkpoints.anomalies
+        )
+        if state:
+            self._callbacks.load_state_dict(state)
+        self._callbacks.pre_train(self)
+        self._checkpoints.on_corruption = self._callbacks.corruption.report_from_any_rank
+
+        if self.rank == 0:
+            keep_model_files(reporter.run, config, self.module.tokenizer_files, resumed)
+            for warning in data_warnings(config, origin_if_there(config)):
+                self._record_event(DataWarning(**warning))
+        self._record_ready()
+        self._record_module_events()
+        self._protect_rollback_target()
+        self._checkpoints.begin(self.step)
+
+    def _resume_or_start(self) -> tuple[Checkpoint | None, dict[str, Any] | None]:
+        """Loads the newest whole checkpoint and returns it with its state, or else starts the run afresh."""
+        loaded_states = []
+
+        def load(reader: CheckpointReader) -> None:
+            check_continues(self.config, reader.state)
+            self.module.load_checkpoint(reader)
+            loaded_states.append(reader.state)
+
+        resumed = self._checkpoints.resume(load)
+        if resumed is None:
+            self.module.start()
+            return None, None
+        self._record_event(Resumed(step=resumed.step, tier=resumed.tier))
+        return resumed, loaded_states[-1]
+
+    def _check_ranks_share_data(self) -> None:
+        own = self.module.data_in_use()
+        if from_first_rank(lambda: own) != own:
+            raise InputError(
+                f"rank {self.rank} on {self.reporter.node} finds other data than rank 0 under the same paths. "
+                "It changed as the run started, or the nodes' copies differ. Make them equal, and resume."
+            )
+
+    def _state_dict(self) -> dict[str, Any]:
+        """Returns all that a checkpoint holds besides its tensors."""
+        state = self.module.state_dict() | self._kernels.state() | self._callbacks.state_dict()
+        return state | {"made_by": self._made_by}
+
+    def _checkpoint_if_due(self) -> bool:
+        """Starts any save that is due after this step, and returns whether the ranks have agreed to stop."""
+        seconds = self.config.resilience.hang_timeout_seconds + WAIT_SECONDS
+        self.reporter.expect("main", f"the end of step {self.step}", seconds)
+        self._protect_rollback_target()
+        return self._checkpoints.after_step(
+            self.step,
+            steady=not self.module.skipped_in_a_row,
+            corrupted=self._callbacks.weight_checksums.changed_at == self.step,
+        )
+
+    def _protect_rollback_target(self) -> None:
+        """Keeps the checkpoint that an automatic rollback would need from being pruned."""
+        if self._callbacks.loss_spikes:
+            self._checkpoints.keep_way_back(self._callbacks.loss_spikes.rollback_target)
 
     def _save_and_fail(self, error: UnusableData) -> NoReturn:
-        """The step that met the data has changed nothing, so all before it are kept."""
-        step = self._trainer.step
-        self._watches.close()
-        if step:
-            self._store.finish(step)
-        self._trainer.close()
-        resume = f"k3 resume {shlex.quote(str(self._run))}"
-        saved = f", and step {step} is saved" if step else ""
+        """Saves the last finished step, and fails the run. The step that met the bad data has changed nothing."""
+        self.step = self.module.step
+        self._callbacks.close()
+        if self.step:
+            self._checkpoints.finish(self.step)
+        self.module.close()
+        resume = f"k3 resume {shlex.quote(str(self.reporter.run))}"
+        saved = f", and step {self.step} is saved" if self.step else ""
         raise InputError(
             f"{str(error).rstrip('.')}. The run has not trained on that{saved}. Put the data back and go on with "
             f"{resume}, or take new data with {resume} --new-data",
             missing=error.missing,
         )
 
-    def _check_ranks_share_data(self) -> None:
-        own = self._trainer.data_in_use()
-        if from_first_rank(lambda: own) != own:
-            raise InputError(
-                f"rank {self._mesh.world.rank} on {self._link.node} finds other data than rank 0 under the same paths. "
-                "It changed as the run started, or the nodes' copies differ. Make them equal, and resume."
-            )
+    def _record_metrics(self, metrics: Metrics) -> None:
+        if self.rank != 0:
+            return
+        run = self.reporter.run
+        confirm_lease(run, self.reporter.attempt)
+        branch = {"branch": self._branch} if self._branch else {}
+        run.metrics.append({"attempt": self.reporter.attempt, **branch, **metrics, "time": time.time()})
 
-    def _record_trainer_events(self) -> None:
-        for event in self._trainer.take_events():
-            self._record(replace(event, time=time.time()))
-
-    @property
-    def _between_steps(self) -> float:
-        return self._config.resilience.hang_timeout_seconds + WAIT_SECONDS
-
-    def _record(self, event: Event) -> None:
-        if self._leads:
-            self._link.record(event)
-
-    def _begin(self) -> None:
-        config = self._config
-        trainer = self._trainer
-        states = []
-        from_first_rank(lambda: carry_out(self._run, config, self._link.attempt, self._link.record))
-
-        def load(reader: CheckpointReader) -> None:
-            check_continues(config, reader.state)
-            trainer.load(reader)
-            states.append(reader.state)
-
-        if resumed := self._store.resume(load):
-            self._record(Resumed(step=resumed.step, tier=resumed.tier))
-        else:
-            trainer.start()
-        self._check_ranks_share_data()
-        lineage = from_first_rank(
-            lambda: RollbackHistory.of(self._run)
-        )  # Only now: it may have come from checkpoint.remote.
-        trainer.pass_over(lineage.gaps())
-        self._backends.settle(states[-1] if resumed else None)
-        self._on_branch = {"branch": lineage.branch} if lineage.branch else {}
-        saved = states[-1] if resumed else {}
-        self._watches = CallbackList(
-            trainer, self._link, lineage, self._backends.state(), resumed, saved, self._store.anomalies
-        )
-        self._store.on_corruption = self._watches.hear_of_corruption
-        if self._leads:
-            keep_model_files(self._run, config, trainer.tokenizer_files, resumed)
-            for warning in data_warnings(config, origin_if_there(config)):
-                self._record(DataWarning(**warning))
-        counts = parameters(config.model)
-        self._record(
+    def _record_ready(self) -> None:
+        counts = parameters(self.config.model)
+        determinism = self._callbacks.determinism
+        self._record_event(
             Ready(
-                step=trainer.step,
+                step=self.step,
                 parameters=counts.total + counts.mtp,
                 active_parameters=counts.active,
-                ranks=self._mesh.world.size,
-                device=device_name(self._mesh.device),
-                course=self._watches.course,
+                ranks=self.world_size,
+                device=device_name(self.device),
+                course=determinism.fingerprint if determinism else None,
             )
         )
-        self._record_trainer_events()
-        self._store.keep_way_back(self._watches.way_back)
-        self._store.begin(trainer.step)
 
-    def _step(self) -> None:
-        config = self._config
-        trainer = self._trainer
-        allowed = self._config.resilience
-        stage = stage_at(config, trainer.step + 1)
-        # The first step at new shapes also connects, compiles and allocates.
-        warming = stage.index != self._stage
-        self._stage = stage.index
-        seconds = max(allowed.hang_timeout_seconds, warming * allowed.start_timeout_seconds)
-        self._link.expect("main", f"step {trainer.step + 1}", seconds)
-        if config.stages and stage.first_step == trainer.step + 1:
-            self._record(
-                StageBegan(
-                    step=stage.first_step,
-                    stage=stage.index,
-                    seq_len=stage.seq_len,
-                    global_batch=stage.global_batch,
-                )
-            )
-        line = self._gauges.around(trainer.step + 1, lambda: self._watches.around(trainer.train_step, warming=warming))
-        self._watches.check_weights()
-        if trainer.validation_is_due():
-            line |= trainer.validation(lambda: self._link.expect("main", f"validation at step {trainer.step}", seconds))
-        if self._leads:
-            confirm_lease(self._run, self._link.attempt)
-            self._run.metrics.append({"attempt": self._link.attempt, **self._on_branch, **line, "time": time.time()})
-        self._watches.after_step(line)
-        self._record_trainer_events()
-        if self._collapse.begins(line.get("expert_load")):
-            self._record(ExpertCollapse(step=trainer.step, expert_load=line["expert_load"]))
-        if trainer.skipped_in_a_row:
-            self._record(StepSkipped(step=trainer.step))
-            # A run must not end as a success in the middle of a divergence.
-            ending = trainer.step == config.train.steps and trainer.skipped_in_a_row >= min(2, trainer.step)
-            if ending or trainer.skipped_in_a_row > config.optim.max_skipped_steps:
-                raise NotFinite(
-                    f"the loss or its gradient was not finite in {trainer.skipped_in_a_row} steps in a row, "
-                    f"up to step {trainer.step}. No such step changed the weights. "
-                    "Resume with a lower optim.lr, or check the data."
-                )
+    def _record_module_events(self) -> None:
+        for event in self.module.take_events():
+            self._record_event(replace(event, time=time.time()))
+
+    def _record_event(self, event: Event) -> None:
+        if self.rank == 0:
+            self.reporter.record(event)
+
+
+def _provenance(reporter: RankReporter) -> dict[str, str | None]:
+    """Returns the run and the code that a checkpoint records as its makers."""
+    origin = read_origin(reporter.run, reporter.attempt)
+    return {"run_id": read_identity(reporter.run.path).id, "commit": origin.get("commit"), "code": origin.get("code")}

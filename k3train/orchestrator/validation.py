@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from k3train.data.batch import Batch
-from k3train.orchestrator.losses import CrossEntropyLoss
+from k3train.orchestrator.losses.next_token import NextTokenObjective
 from k3train.parallel.parallelize import ParallelModel
 
 
 def validation_loss(
     model: ParallelModel, batches: Iterable[Batch], on_batch: Callable[[], None], *, qat: bool
 ) -> tuple[float | None, int]:
-    """The mean next-token loss, if there is any target, and the number of targets."""
+    """Returns the mean next-token cross-entropy over all ranks, or None without a target, and the number of targets."""
     counted = 0
 
     def counting() -> Iterator[Batch]:
@@ -26,7 +26,7 @@ def validation_loss(
 
     mesh = model.mesh
     with model.quantised(qat):
-        sums = model.evaluate(counting(), CrossEntropyLoss())
+        sums = model.evaluate(counting(), NextTokenObjective())
     total = mesh.world.all_reduce(sums)
     count = int(mesh.dp.all_reduce(torch.tensor(counted, device=mesh.device)))
     return total[0].item() / count if count else None, count

@@ -1,1 +1,1 @@
-"""What hangs off the step loop to notice trouble. None of it changes a result."""
+"""Callbacks: code that the `Trainer` calls around each step. Those here watch for trouble, and change no result."""

@@ -1,113 +1,110 @@
-"""All the watches, as the loop sees them."""
+"""All the callbacks of a run, in the order in which they are called."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 from k3train.checkpoint.coordination import to_first_rank
 from k3train.checkpoint.store.tiers import Checkpoint
-from k3train.orchestrator.callbacks.determinism import DeterminismCheck
+from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
+from k3train.orchestrator.callbacks.corruption import CorruptionReporter
+from k3train.orchestrator.callbacks.determinism import DeterminismCallback
 from k3train.orchestrator.callbacks.loss_spikes import LossSpikeCallback
+from k3train.orchestrator.callbacks.model_stats import ModelStatsCallback
 from k3train.orchestrator.callbacks.profiler import ProfilerCallback
+from k3train.orchestrator.callbacks.router_collapse import RouterCollapseCallback
 from k3train.orchestrator.callbacks.stragglers import StragglerCallback
+from k3train.orchestrator.callbacks.system_stats import SystemStatsCallback
+from k3train.orchestrator.callbacks.user import UserCallback
 from k3train.orchestrator.callbacks.weight_checksums import WeightChecksumCallback
-from k3train.orchestrator.train_module import TrainModule
-from k3train.rundir.anomalies import AnomalyLog, of_corruption
-from k3train.rundir.events import Divergence
-from k3train.rundir.reporter import RankReporter
+from k3train.rundir.anomalies import AnomalyLog
 from k3train.rundir.rollbacks import RollbackHistory
 
-Line = dict[str, Any]
 
+class CallbackList(Callback):
+    """Calls each hook of the built-in callbacks and of the user's. All ranks build it together, after any resume.
 
-class CallbackList:
-    """All ranks make one once the trainer holds its state.
-
-    `saved` is the state of the checkpoint `resumed`. Only rank 0 has `anomalies`.
+    Args:
+        resumed: The checkpoint that the run has resumed from, if any.
+        kernels: The chosen kernel backends, on which the run's exact numbers depend.
+        anomalies: The run's log of anomalies. Only rank 0 has it, and so the callbacks that write to it.
     """
 
     def __init__(
         self,
-        trainer: TrainModule,
-        link: RankReporter,
-        lineage: RollbackHistory,
-        kernels: object,
+        trainer: TrainerView,
+        user_callbacks: Sequence[UserCallback],
+        rollbacks: RollbackHistory,
         resumed: Checkpoint | None,
-        saved: dict[str, Any],
+        kernels: object,
         anomalies: AnomalyLog | None,
     ) -> None:
-        config = trainer.config
-        mesh = trainer.mesh
-        nodes = to_first_rank(link.node)
-        self._trainer = trainer
-        self.tracing = ProfilerCallback(config, mesh, link)
-        self._link = link
-        self._branch = lineage.branch
-        self._anomalies = anomalies
-        self._timing = StragglerCallback(trainer, link, nodes)
-        self._weights = WeightChecksumCallback(trainer.model, link, nodes, self._report)
-        trainer.before_update = self._weights.before_update
-        trainer.untraced = self.tracing.paused
-        self._on_first_rank: tuple[LossSpikeCallback, DeterminismCheck] | None = None
+        nodes = to_first_rank(trainer.reporter.node)
+        self._user_callbacks = user_callbacks
+        self.profiler = ProfilerCallback(trainer)
+        self.corruption = CorruptionReporter(trainer.config, trainer.reporter, rollbacks.branch, anomalies)
+        self.weight_checksums = WeightChecksumCallback(trainer, nodes, self.corruption)
+        self._callbacks: list[Callback] = [
+            # The first, so that its timing ends before the collectives of the others.
+            StragglerCallback(trainer, nodes, self.profiler),
+            self.profiler,
+            ModelStatsCallback(),
+            SystemStatsCallback(),
+            *user_callbacks,
+            # After the user's, whose post_optim_step may change the weights.
+            self.weight_checksums,
+        ]
+        self.loss_spikes: LossSpikeCallback | None = None
+        self.determinism: DeterminismCallback | None = None
+        self._built_in_by_state_key: dict[str, Callback] = {}
         if anomalies:
-            self._on_first_rank = (
-                LossSpikeCallback(trainer, link, lineage, resumed, saved.get("spikes"), anomalies),
-                DeterminismCheck(
-                    config, mesh.device, kernels, link, lineage, trainer.step, saved.get("replay"), self._report
-                ),
-            )
+            self.loss_spikes = LossSpikeCallback(trainer, rollbacks, resumed, anomalies)
+            self.determinism = DeterminismCallback(trainer, kernels, rollbacks, self.corruption)
+            self._built_in_by_state_key = {"spikes": self.loss_spikes, "replay": self.determinism}
+            self._callbacks += [self.loss_spikes, self.determinism, RouterCollapseCallback(trainer.config.model)]
 
-    def _report(self, finding: Divergence) -> None:
-        self._link.record(finding)
-        self._add_corruption(finding)
+    def pre_train(self, trainer: TrainerView) -> None:
+        for callback in self._callbacks:
+            callback.pre_train(trainer)
 
-    def _add_corruption(self, finding: Divergence) -> None:
-        if self._anomalies and self._on_first_rank:
-            self._on_first_rank[1].start_own_course()
-            every = self._trainer.config.resilience.compare_every_steps
-            self._anomalies.add(of_corruption(replace(finding, attempt=self._link.attempt), self._branch, every))
+    def pre_step(self, trainer: TrainerView) -> None:
+        for callback in self._callbacks:
+            callback.pre_step(trainer)
 
-    @property
-    def found_corruption(self) -> bool:
-        """Whether this rank has found its own weights changed in the last step."""
-        return self._weights.changed_at == self._trainer.step
+    def pre_optim_step(self, trainer: TrainerView) -> None:
+        for callback in self._callbacks:
+            callback.pre_optim_step(trainer)
 
-    def hear_of_corruption(self, step: int) -> None:
-        """Some rank's `found_corruption` was true. Its event, with the details, goes to the journal by itself."""
-        self._add_corruption(Divergence(step=step, check="weights", reason="a rank found its weights changed"))
+    def post_optim_step(self, trainer: TrainerView, metrics: Metrics) -> None:
+        for callback in self._callbacks:
+            callback.post_optim_step(trainer, metrics)
 
-    def state(self) -> dict[str, Any]:
-        if self._on_first_rank is None:
-            return {}
-        spikes, replay = self._on_first_rank
-        return {"spikes": spikes.state(), "replay": replay.state()}
+    def post_step(self, trainer: TrainerView, metrics: Metrics) -> None:
+        for callback in self._callbacks:
+            callback.post_step(trainer, metrics)
 
-    @property
-    def course(self) -> str | None:
-        return self._on_first_rank[1].course if self._on_first_rank else None
-
-    @property
-    def way_back(self) -> int | None:
-        return self._on_first_rank[0].way_back if self._on_first_rank else None
-
-    def around(self, train_step: Callable[[], Line], *, warming: bool) -> Line:
-        """The times of a step that is `warming` up, or is traced, are not the usual ones."""
-        if warming:
-            self._timing.forget()
-        with self.tracing.step(self._trainer.step + 1):
-            return train_step() if warming or self.tracing.is_on else self._timing.around(train_step)
-
-    def check_weights(self) -> None:
-        """Straight after the update, since a change before this goes unseen."""
-        self._weights.after_step(self._trainer.step)
-
-    def after_step(self, line: Line) -> None:
-        for watch in self._on_first_rank or ():
-            watch.after_step(line)
-        self.tracing.after_step()
+    def post_record(self, trainer: TrainerView, metrics: Metrics) -> None:
+        for callback in self._callbacks:
+            callback.post_record(trainer, metrics)
 
     def close(self) -> None:
-        self.tracing.after_step(is_last=True)
-        self._timing.flush()
+        for callback in self._callbacks:
+            callback.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the callbacks' part of a checkpoint's state. The user's lie under ``callbacks``, by name."""
+        state = {key: callback.state_dict() for key, callback in self._built_in_by_state_key.items()}
+        user_states = {callback.name: callback.state_dict() for callback in self._user_callbacks}
+        if any(user_states.values()):
+            state["callbacks"] = user_states
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores the callbacks from a checkpoint's state. One that the checkpoint lacks starts afresh."""
+        for key, callback in self._built_in_by_state_key.items():
+            if saved := state.get(key):
+                callback.load_state_dict(saved)
+        for user_callback in self._user_callbacks:
+            if saved := state.get("callbacks", {}).get(user_callback.name):
+                user_callback.load_state_dict(saved)

@@ -5,30 +5,43 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_ROW = 1024
+_ROW = 1024  # Each checksum covers this many values.
 _JOINED_VALUES = 1 << 20  # Small tensors are copied together, up to this many values.
-_ODD = -0x61C8864680B583EB
+_ODD = -0x61C8864680B583EB  # An odd 64-bit multiplier, so that no product with it loses a bit.
+
+
+class _Span(NamedTuple):
+    """Consecutive values of one tensor, which `rows` checksums cover."""
+
+    tensor: str
+    first_value: int
+    rows: int
 
 
 class Checksums:
-    """A sum of the bit patterns of each `_ROW` values. No change of one value leaves it the same."""
+    """Computes the sum of the bit patterns of each `_ROW` values of some tensors. Any change of one value shows."""
 
     def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
         self._device = device
         self._batches: list[list[Tensor]] = []  # Each has a whole number of rows.
-        self._stretches: list[tuple[str, int, int]] = []  # In the order of their rows: a name, its first value, rows.
+        self._spans: list[_Span] = []  # In the order of their checksums.
         zeros = torch.zeros(_ROW, dtype=torch.int32, device=device)
         small = []
         for name, tensor in tensors.items():
             bits = tensor.view(-1).view(torch.int32) if tensor.numel() else zeros[:0]
-            if whole := len(bits) // _ROW * _ROW if len(bits) > _JOINED_VALUES // 16 else 0:
+            # The whole rows of a large tensor are summed in place. All else is copied together with other tensors.
+            is_large = len(bits) > _JOINED_VALUES // 16
+            whole = len(bits) // _ROW * _ROW if is_large else 0
+            if whole:
                 self._batches.append([bits[:whole]])
-                self._stretches.append((name, 0, whole // _ROW))
-            small += [(name, whole, bits[whole:])] if len(bits) > whole else []
+                self._spans.append(_Span(name, 0, whole // _ROW))
+            if len(bits) > whole:
+                small.append((name, whole, bits[whole:]))
         room = 0
         for name, first, bits in small:
             if len(bits) > room:
@@ -36,26 +49,26 @@ class Checksums:
                 self._batches.append([])
             padding = -len(bits) % _ROW
             self._batches[-1] += [bits, zeros[:padding]] if padding else [bits]
-            self._stretches.append((name, first, (len(bits) + padding) // _ROW))
+            self._spans.append(_Span(name, first, (len(bits) + padding) // _ROW))
             room -= len(bits) + padding
         self._rows = [sum(map(len, batch)) // _ROW for batch in self._batches]
-        self._starts = [0, *itertools.accumulate(rows for _, _, rows in self._stretches)]
+        self._starts = [0, *itertools.accumulate(span.rows for span in self._spans)]
 
     def take(self) -> Tensor:
-        """It does not wait for the device."""
+        """Computes the checksums of the tensors' present values, without waiting for the device."""
         sums = torch.empty(self._starts[-1], dtype=torch.int32, device=self._device)
         for batch, out in zip(self._batches, sums.split(self._rows) if self._rows else (), strict=True):
-            bits = torch.cat(batch) if batch[1:] else batch[0]
+            bits = torch.cat(batch) if len(batch) > 1 else batch[0]
             torch.sum(bits.view(-1, _ROW), 1, dtype=torch.int32, out=out)
         return sums
 
-    def place(self, row: int) -> tuple[str, int]:
-        """The tensor that one of the sums is of, and its first value."""
+    def locate(self, row: int) -> tuple[str, int]:
+        """Returns the tensor that checksum number `row` covers, and the index of its first value there."""
         index = bisect.bisect_right(self._starts, row) - 1
-        name, first, _ = self._stretches[index]
-        return name, first + (row - self._starts[index]) * _ROW
+        span = self._spans[index]
+        return span.tensor, span.first_value + (row - self._starts[index]) * _ROW
 
 
 def digest(sums: Tensor) -> Tensor:
-    """64 bits for all of them, in which their order counts."""
+    """Combines checksums into one 64-bit number, which depends on their order."""
     return (sums * (torch.arange(1, 2 * len(sums) + 1, 2, device=sums.device) * _ODD)).sum()

@@ -1,145 +1,181 @@
-"""Rank 0 compares the steps that a restart repeats with their first results.
+"""Checks that the steps which a restart runs again give the results that they first gave.
 
-A course names all that decides a run's numbers: its settings, code and kind of device, and each change of those on
-the way. A checkpoint carries its course, and attempts on the same course must agree.
+Only attempts with the same determinism fingerprint are compared. It is a hash of all that decides a run's exact
+numbers: the settings, the code and the kind of device, and each earlier change of those. A checkpoint carries it.
 """
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
-import k3train
 from k3train.config import Config
 from k3train.config.serialize import as_dict, flatten
+from k3train.monitoring.provenance import PACKAGE
+from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
+from k3train.orchestrator.callbacks.corruption import CorruptionReporter
 from k3train.orchestrator.kernel_candidates import device_name
+from k3train.plugins import loaded_source_files
 from k3train.rundir.anomalies import last_sound_step
 from k3train.rundir.events import Divergence, Ready, ReplayAgrees
 from k3train.rundir.journal import Entry
-from k3train.rundir.reporter import RankReporter
 from k3train.rundir.rollbacks import RollbackHistory
 
-_SETTINGS = (
+# The prefixes of the settings that decide a run's numbers, and of those among them that do not.
+_DECISIVE_SETTINGS = (
     *("run.seed", "model.", "data.", "stages", "train.", "optim.", "parallel.", "memory.", "kernels."),
     *("rl.", "judge.", "distill.", "draft."),
 )
-_HARMLESS = ("data.cache_mb", "data.validation", "train.eval_", "train.peak_", "train.steps", "parallel.timeout_")
-# A dataset may have been prepared again, and another train.steps may or may not have moved the schedule.
+_HARMLESS_SETTINGS = (
+    *("data.cache_mb", "data.validation"),
+    *("train.eval_", "train.peak_", "train.steps", "parallel.timeout_"),
+)
+# Steps are compared only if these metrics are equal. A dataset may have been prepared again, and a change of
+# train.steps may or may not have moved the learning rate.
 _INPUTS = "batch_hash", "lr"
-# Where kernels add in no fixed order, results drift apart from step to step. So only the first few say anything.
+# Where kernels add in no fixed order, results drift apart from step to step. So only the first few steps are compared,
+# within these relative tolerances.
 _TOLERANCES = {"loss": 0.005, "mtp_loss": 0.005, "grad_norm": 0.1}
-_TOLERANT_STEPS = 10
-# An attempt that got further than the last one lies behind this many lines of earlier steps at most.
-_LINES_BEHIND = 2000
-
-
-def _digest(*parts: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
-
-
-def _circumstances(config: Config, device: torch.device, kernels: object) -> str:
-    values = flatten(as_dict(config))
-    settings = sorted((k, v) for k, v in values.items() if k.startswith(_SETTINGS) and not k.startswith(_HARMLESS))
-    code = [xxhash.xxh3_64_hexdigest(f.read_bytes()) for f in sorted(Path(k3train.__file__).parent.rglob("*.py"))]
-    on_cpu = device.type == "cpu" and [torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()]
-    return _digest(settings, code, kernels, torch.__version__, device_name(device), on_cpu)
+_INEXACT_STEPS = 10
+# The search backward through the metrics log ends after this many records from before the resumed step.
+_MAX_OLDER_RECORDS = 2000
 
 
 def is_exact(config: Config, device: torch.device) -> bool:
+    """Returns whether a step repeats bit for bit."""
     return device.type == "cpu" or config.train.deterministic
 
 
-class DeterminismCheck:
-    """`saved` is what `state` gave when the checkpoint of `step` was made."""
+class DeterminismCallback(Callback):
+    """Compares re-run steps with their first results, and reports a difference as corruption. It runs on rank 0."""
 
     def __init__(
-        self,
-        config: Config,
-        device: torch.device,
-        kernels: object,
-        link: RankReporter,
-        lineage: RollbackHistory,
-        step: int,
-        saved: dict[str, str] | None,
-        report: Callable[[Divergence], None],
+        self, trainer: TrainerView, kernels: object, rollbacks: RollbackHistory, corruption: CorruptionReporter
     ) -> None:
-        self._report = report
-        self._compare_every_steps = config.resilience.compare_every_steps
-        self._link = link
-        self._exact = is_exact(config, device)
-        self._start = step
-        self._circumstances = _circumstances(config, device, kernels)
-        unchanged = saved is not None and saved["circumstances"] == self._circumstances
-        self.course = saved["course"] if saved and unchanged else _digest(saved, step, self._circumstances)
-        # RL's loss and gradient can be nothing but rounding, which no tolerance allows for.
-        self._first = self._first_results(lineage) if self._exact or not config.rl.tasks else {}
-        self._compared = 0
-        if not self._exact:
-            self.start_own_course()
+        self._config = trainer.config
+        self._reporter = trainer.reporter
+        self._rollbacks = rollbacks
+        self._corruption = corruption
+        self._is_exact = is_exact(trainer.config, trainer.device)
+        self._resumed_step = trainer.step
+        self._setup_hash = _hash_setup(trainer.config, trainer.device, kernels)
+        self.fingerprint = _hash(None, self._resumed_step, self._setup_hash)
+        self._first_results: dict[int, Entry] = {}  # By step, for the steps that are still to be compared.
+        self._steps_compared = 0
+        corruption.add_listener(self._fork_fingerprint)
 
-    def state(self) -> dict[str, str]:
-        return {"circumstances": self._circumstances, "course": self.course}
+    def state_dict(self) -> dict[str, Any]:
+        return {"circumstances": self._setup_hash, "course": self.fingerprint}
 
-    def start_own_course(self) -> None:
-        """From here on, the run's numbers may differ from those of any other attempt on its course."""
-        self.course = _digest(self.course, self._link.attempt)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["circumstances"] == self._setup_hash:
+            self.fingerprint = state["course"]
+        else:
+            self.fingerprint = _hash(state, self._resumed_step, self._setup_hash)
 
-    def _first_results(self, lineage: RollbackHistory) -> dict[int, Entry]:
-        run = self._link.run
-        lines = list[Entry]()
-        behind = 0
-        last = math.inf if self._exact else self._start + _TOLERANT_STEPS
-        for line in run.metrics.backward():
-            if self._start < line["step"] <= last and lineage.repeats(line) and line.keys() >= {*_INPUTS}:
-                lines.append({key: line[key] for key in ("attempt", "step", *_INPUTS, *_TOLERANCES) if key in line})
-            elif (behind := behind + (line["step"] <= self._start)) > _LINES_BEHIND:
-                break
-        unknown = {line["attempt"] for line in lines}
-        alike = set()
-        for ready in run.events_of(Ready) if unknown else ():
-            if ready.course == self.course:
-                alike.add(ready.attempt)
-            unknown.discard(ready.attempt)
-            if not unknown:
-                break
-        return {line["step"]: line for line in self._sound(lines) if line["attempt"] in alike}
+    def pre_train(self, trainer: TrainerView) -> None:
+        # In RL, the loss and the gradient can consist of rounding errors alone, which no tolerance allows for.
+        if self._is_exact or not self._config.rl.tasks:
+            self._first_results = self._read_first_results()
+        if not self._is_exact:
+            self._fork_fingerprint()
 
-    def _sound(self, lines: list[Entry]) -> list[Entry]:
-        """Without the results that a finding has put in doubt. A sound replay would differ from those."""
-        for finding in self._link.run.events_of(Divergence) if lines else ():
-            if finding.check != "loss":
-                last = last_sound_step(finding, self._compare_every_steps)
-                lines = [line for line in lines if line["step"] <= last or line["attempt"] > finding.attempt]
-        return lines
-
-    def after_step(self, line: Entry) -> None:
-        step = line["step"]
-        if (first := self._first.pop(step, None)) is None:
+    def post_record(self, trainer: TrainerView, metrics: Metrics) -> None:
+        first = self._first_results.pop(trainer.step, None)
+        if first is None:
             return
-        if any(first[key] != line[key] for key in _INPUTS):
-            return self._give_up()
-        recorded = (key for key in _TOLERANCES if key in first)
-        if key := next((key for key in recorded if self._differs(key, first[key], line.get(key))), None):
-            reason = f"its {key} is {line.get(key)!r}, and was {first[key]!r} in attempt {first['attempt']}"
-            self._report(Divergence(step=step, check="replay", reason=reason))
-            return self._give_up()
-        self._compared += 1
-        if not self._first:
-            self._link.record(ReplayAgrees(step=step, steps=self._compared, exact=self._exact))
+        if any(first[key] != metrics[key] for key in _INPUTS):
+            self._stop_comparing()
+            return
+        for key in _TOLERANCES:
+            if key in first and self._differs(key, first[key], metrics.get(key)):
+                reason = f"its {key} is {metrics.get(key)!r}, and was {first[key]!r} in attempt {first['attempt']}"
+                self._corruption.report(Divergence(step=trainer.step, check="replay", reason=reason))
+                self._stop_comparing()
+                return
+        self._steps_compared += 1
+        if not self._first_results:
+            self._reporter.record(ReplayAgrees(step=trainer.step, steps=self._steps_compared, exact=self._is_exact))
 
-    def _give_up(self) -> None:
-        """Every later step would differ too."""
-        self._first = {}
-        self.start_own_course()
+    def _fork_fingerprint(self) -> None:
+        """Gives this attempt a fingerprint of its own, since its numbers may from now on differ from any other's."""
+        self.fingerprint = _hash(self.fingerprint, self._reporter.attempt)
 
-    def _differs(self, key: str, first: float | None, now: Any) -> bool:
-        """The journal has null for what was not finite."""
-        if first is None or now is None or not math.isfinite(now):
-            return first is not None or (now is not None and math.isfinite(now))
-        return not math.isclose(first, now, rel_tol=0 if self._exact else _TOLERANCES[key])
+    def _stop_comparing(self) -> None:
+        """Ends the comparison after a step that differs, since every later step would differ too."""
+        self._first_results = {}
+        self._fork_fingerprint()
+
+    def _differs(self, key: str, first: float | None, now: float | None) -> bool:
+        """Compares a metric with its first value. The log has None for a value that was not finite."""
+        if now is None or not math.isfinite(now):
+            return first is not None
+        if first is None:
+            return True
+        return not math.isclose(first, now, rel_tol=0 if self._is_exact else _TOLERANCES[key])
+
+    def _read_first_results(self) -> dict[int, Entry]:
+        """Returns, by step, the records that attempts with this fingerprint have left of the steps to come."""
+        records = self._without_doubtful(self._records_after_resumed_step())
+        comparable = self._attempts_with_this_fingerprint({record["attempt"] for record in records})
+        return {record["step"]: record for record in records if record["attempt"] in comparable}
+
+    def _records_after_resumed_step(self) -> list[Entry]:
+        """Returns the records of the steps that this attempt runs again, newest first."""
+        records = []
+        older_records = 0
+        last_step = math.inf if self._is_exact else self._resumed_step + _INEXACT_STEPS
+        for record in self._reporter.run.metrics.backward():
+            if record["step"] <= self._resumed_step:
+                older_records += 1
+                if older_records > _MAX_OLDER_RECORDS:
+                    break
+            elif record["step"] <= last_step and self._rollbacks.repeats(record) and record.keys() >= {*_INPUTS}:
+                keys = ("attempt", "step", *_INPUTS, *_TOLERANCES)
+                records.append({key: record[key] for key in keys if key in record})
+        return records
+
+    def _attempts_with_this_fingerprint(self, attempts: set[int]) -> set[int]:
+        matching: set[int] = set()
+        unseen = set(attempts)
+        if not unseen:
+            return matching
+        for ready in self._reporter.run.events_of(Ready):
+            if ready.course == self.fingerprint:
+                matching.add(ready.attempt)
+            unseen.discard(ready.attempt)
+            if not unseen:
+                break
+        return matching
+
+    def _without_doubtful(self, records: list[Entry]) -> list[Entry]:
+        """Drops the records that a finding of corruption has put in doubt. A correct re-run would differ from them."""
+        if not records:
+            return records
+        for finding in self._reporter.run.events_of(Divergence):
+            if finding.check != "loss":
+                last = last_sound_step(finding, self._config.resilience.compare_every_steps)
+                records = [each for each in records if each["step"] <= last or each["attempt"] > finding.attempt]
+        return records
+
+
+def _hash(*parts: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
+
+
+def _hash_setup(config: Config, device: torch.device, kernels: object) -> str:
+    """Hashes the settings, the code of k3train and of the user's plugins, the kernels and the kind of device."""
+    settings = sorted(
+        (key, value)
+        for key, value in flatten(as_dict(config)).items()
+        if key.startswith(_DECISIVE_SETTINGS) and not key.startswith(_HARMLESS_SETTINGS)
+    )
+    files: list[Path] = [*sorted(PACKAGE.rglob("*.py")), *loaded_source_files(config.plugin_classes.values())]
+    code = [xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in files]
+    cpu = [torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()] if device.type == "cpu" else None
+    return _hash(settings, code, kernels, torch.__version__, device_name(device), cpu)

@@ -1,4 +1,4 @@
-"""Rank 0 reports a spike of the loss or a divergence, and asks for a rollback where the config allows one."""
+"""Reports loss spikes and divergence, and asks for a rollback where the config allows one."""
 
 from __future__ import annotations
 
@@ -9,105 +9,121 @@ from typing import Any
 from k3train.checkpoint.store.rollback import new_rollback
 from k3train.checkpoint.store.tiers import REMOTE, Checkpoint, Tier
 from k3train.monitoring.spike_detector import LossSpikeDetector
-from k3train.orchestrator.train_module import TrainModule
+from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
 from k3train.rundir.anomalies import AnomalyLog, of_loss
 from k3train.rundir.events import Divergence, RollbackFailed, Spike
-from k3train.rundir.reporter import RankReporter
 from k3train.rundir.rollbacks import REQUEST, RollbackHistory, ask_for
 
 
-class LossSpikeCallback:
-    """`saved` is what `state` gave when the checkpoint `resumed` was made."""
+class LossSpikeCallback(Callback):
+    """Feeds each step's loss to a `LossSpikeDetector`, and acts on what that finds. It runs on rank 0."""
 
     def __init__(
-        self,
-        trainer: TrainModule,
-        link: RankReporter,
-        lineage: RollbackHistory,
-        resumed: Checkpoint | None,
-        saved: dict[str, Any] | None,
-        anomalies: AnomalyLog,
+        self, trainer: TrainerView, rollbacks: RollbackHistory, resumed: Checkpoint | None, anomalies: AnomalyLog
     ) -> None:
-        self._anomalies = anomalies
-        self._trainer = trainer
-        self._link = link
+        self._module = trainer.module
+        self._reporter = trainer.reporter
         self._settings = trainer.config.resilience
-        self._branch = lineage.branch
-        self._left = self._settings.max_rollbacks - sum(rollback.automatic for rollback in lineage.rollbacks)
-        self._in_remote = resumed.step if resumed and resumed.tier == REMOTE else None
-        self._regime: list[int] = saved["regime"] if saved else []
-        self._watch = LossSpikeDetector(**saved["watch"]) if saved else LossSpikeDetector()
+        self._anomalies = anomalies
+        self._branch = rollbacks.branch
+        automatic = [rollback for rollback in rollbacks.rollbacks if rollback.automatic]
+        self._rollbacks_left = self._settings.max_rollbacks - len(automatic)
+        self._remote_step = resumed.step if resumed and resumed.tier == REMOTE else None
+        self._regime: list[int] = []
+        self._detector = LossSpikeDetector()
 
-    def state(self) -> dict[str, Any]:
-        return {"regime": self._regime, "watch": asdict(self._watch)}
+    def state_dict(self) -> dict[str, Any]:
+        return {"regime": self._regime, "watch": asdict(self._detector)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._regime = state["regime"]
+        self._detector = LossSpikeDetector(**state["watch"])
 
     @property
-    def way_back(self) -> int | None:
-        """The last step that the next automatic rollback would keep, if there may be one."""
-        first = self._watch.first_step if self._watch.length else self._trainer.step + 1
-        return first - 1 - self._settings.rollback_margin_steps if self._left > 0 else None
+    def rollback_target(self) -> int | None:
+        """The last step that the next automatic rollback would keep, or None if the run has no rollbacks left."""
+        if self._rollbacks_left <= 0:
+            return None
+        first_bad_step = self._detector.first_step if self._detector.length else self._module.step + 1
+        return first_bad_step - 1 - self._settings.rollback_margin_steps
 
-    def after_step(self, line: dict[str, Any]) -> None:
-        step = line["step"]
-        loss = line["loss"]
-        if (regime := self._trainer.loss_regime()) is None:
+    def post_record(self, trainer: TrainerView, metrics: Metrics) -> None:
+        step = trainer.step
+        loss = metrics["loss"]
+        regime = self._module.loss_regime()
+        if regime is None:
             return
         if regime != self._regime:
-            if self._watch.length and not self._watch.has_diverged:
-                self._report_divergence(f"had not come back when the data changed at step {step}")
-            self._regime = regime
-            self._watch = self._watch.for_other_data()
-        if not (line["tokens"] and math.isfinite(loss)):
+            self._change_regime(regime, step)
+        if not (metrics["tokens"] and math.isfinite(loss)):
             return
-        watch = self._watch
-        watch.add(step, loss, self._settings.spike_threshold, math.log(self._trainer.config.model.vocab_size))
-        if watch.has_diverged:
+        detector = self._detector
+        detector.add(step, loss, self._settings.spike_threshold, math.log(trainer.config.model.vocab_size))
+        if detector.has_diverged:
             self._report_divergence(f"is still {loss:.4f} at step {step}")
-        elif watch.length:
-            reason = f"the loss spiked at step {watch.first_step}, from about {watch.usual:.4f}, and has not come back"
-            self._anomalies.add(of_loss("spike", watch.first_step, self._branch, reason))
+        elif detector.length:
+            first = detector.first_step
+            reason = f"the loss spiked at step {first}, from about {detector.usual:.4f}, and has not come back"
+            self._anomalies.add(of_loss("spike", first, self._branch, reason))
         else:
             self._anomalies.end_spikes(self._branch, step)
-        if watch.length == 1 and not self._is_known(step):
-            self._link.record(
-                Spike(step=step, branch=self._branch, loss=loss, expected=watch.usual, grad_norm=line["grad_norm"])
+        if detector.length == 1 and not self._is_recorded(step):
+            self._reporter.record(
+                Spike(
+                    step=step, branch=self._branch, loss=loss, expected=detector.usual, grad_norm=metrics["grad_norm"]
+                )
             )
-        if watch.length == self._settings.rollback_after_steps and self._settings.max_rollbacks:
+        if detector.length == self._settings.rollback_after_steps and self._settings.max_rollbacks:
             try:
-                self._ask(step)
+                self._request_rollback(step)
             except OSError as error:
-                self._link.record(RollbackFailed(step=step, reason=str(error)))
+                self._reporter.record(RollbackFailed(step=step, reason=str(error)))
+
+    def _change_regime(self, regime: list[int], step: int) -> None:
+        """Starts a new baseline for the loss. A spike that is still open can then never be seen to end."""
+        if self._detector.length and not self._detector.has_diverged:
+            self._report_divergence(f"had not come back when the data changed at step {step}")
+        self._regime = regime
+        self._detector = self._detector.for_other_data()
 
     def _report_divergence(self, outcome: str) -> None:
-        """The spike becomes an anomaly that no later loss ends."""
-        first = self._watch.first_step
-        reason = f"the loss rose from about {self._watch.usual:.4f}, and {outcome}"
+        """Turns the open spike into a divergence, which is an anomaly that no later loss ends."""
+        first = self._detector.first_step
+        reason = f"the loss rose from about {self._detector.usual:.4f}, and {outcome}"
         if self._anomalies.add(of_loss("divergence", first, self._branch, f"it diverged at step {first}: {reason}")):
-            self._link.record(Divergence(step=first, check="loss", reason=reason))
+            self._reporter.record(Divergence(step=first, check="loss", reason=reason))
         self._anomalies.end_spikes(self._branch, first)
 
-    def _is_known(self, step: int) -> bool:
+    def _is_recorded(self, step: int) -> bool:
+        """Returns whether an earlier attempt has already recorded a spike at this step."""
         try:
-            return any(spike.step == step and spike.branch == self._branch for spike in self._link.run.events_of(Spike))
+            spikes = self._reporter.run.events_of(Spike)
+            return any(spike.step == step and spike.branch == self._branch for spike in spikes)
         except OSError:
             return False
 
-    def _ask(self, step: int) -> None:
-        run = self._link.run
-        first = self._watch.first_step
-        way_back = self.way_back
-        if way_back is None:
+    def _request_rollback(self, step: int) -> None:
+        """Asks for a rollback to the newest checkpoint before the spike's margin, skipping the spike's batches."""
+        run = self._reporter.run
+        first = self._detector.first_step
+        target = self.rollback_target
+        if target is None:
             reason = f"it has used the {self._settings.max_rollbacks} of resilience.max_rollbacks"
-            return self._link.record(RollbackFailed(step=step, reason=reason))
-        shared, local = ([c.step for c in tier.committed()] for tier in (Tier.shared(run), Tier.local(run)))
-        steps = sorted({*shared, *filter(None, [self._in_remote])}) or [0]
-        # Should the nodes lose theirs, the resume takes an older one and repeats the steps between.
-        steps += [kept for kept in local if steps[0] < kept <= way_back]
+            self._reporter.record(RollbackFailed(step=step, reason=reason))
+            return
+        shared = [checkpoint.step for checkpoint in Tier.shared(run).committed()]
+        local = [checkpoint.step for checkpoint in Tier.local(run).committed()]
+        remote = [self._remote_step] if self._remote_step else []
+        saved_steps = sorted({*shared, *remote}) or [0]
+        oldest = saved_steps[0]
+        # A node-local checkpoint counts only if an older durable one exists. Should the nodes lose theirs, the resume
+        # takes that one and runs the steps between again.
+        saved_steps += [saved for saved in local if oldest < saved <= target]
         # Where the margin reaches beyond the oldest checkpoint, that one has to do.
-        to = max((kept for kept in steps if kept <= way_back), default=steps[0])
+        to = max((saved for saved in saved_steps if saved <= target), default=oldest)
         if to >= first:
-            self._link.record(RollbackFailed(step=step, reason=f"no checkpoint is from before step {first}"))
+            self._reporter.record(RollbackFailed(step=step, reason=f"no checkpoint is from before step {first}"))
         elif not run.requested(REQUEST):
-            skip = (max(to, way_back) + 1, step)
+            skip = (max(to, target) + 1, step)
             reason = f"the loss spiked at step {first}"
             ask_for(run, new_rollback(to, skip, reason, automatic=True, in_remote=to not in (0, *shared, *local)))

@@ -1,4 +1,4 @@
-"""Traces the next steps of some ranks with torch's profiler, when ``k3 profile`` asks."""
+"""Traces the next steps of some ranks with torch's profiler, when ``k3 profile`` asks for that."""
 
 from __future__ import annotations
 
@@ -7,119 +7,139 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from k3train.checkpoint.coordination import from_first_rank, to_first_rank
-from k3train.config import Config
 from k3train.errors import InputError
-from k3train.parallel.mesh import Mesh
+from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
 from k3train.rundir.events import Profiled, ProfileFailed
 from k3train.rundir.profiles import REQUEST, ProfileRequest, trace_file, wished_for
-from k3train.rundir.reporter import RankReporter
 from k3train.storage import locate
 
+_MAX_ERRORS_IN_EVENT = 8
 
-class ProfilerCallback:
-    """All ranks call it together. A trace that fails is reported, and the run goes on."""
 
-    def __init__(self, config: Config, mesh: Mesh, link: RankReporter) -> None:
-        self._mesh = mesh
-        self._link = link
-        self._allowance = config.resilience.save_timeout_seconds
-        self._wish: ProfileRequest | None = None
-        self._profiler: Any = None
-        self._steps: list[int] = []
+class ProfilerCallback(Callback):
+    """Records the trace that a `ProfileRequest` asks for. A trace that fails is reported, and the run goes on."""
+
+    def __init__(self, trainer: TrainerView) -> None:
+        self._rank = trainer.rank
+        self._reporter = trainer.reporter
+        self._export_timeout = trainer.config.resilience.save_timeout_seconds
+        self._request: ProfileRequest | None = None
+        self._profiler: Any = None  # Only on the ranks that the request names.
+        self._step_label = ExitStack()
+        self._traced_steps: list[int] = []
         self._error: str | None = None
 
     @property
-    def is_on(self) -> bool:
-        return self._wish is not None
+    def is_tracing(self) -> bool:
+        """Whether any rank is being traced."""
+        return self._request is not None
 
-    def accept(self) -> None:
-        """Rank 0 has seen a request. One that comes during a trace waits for its end."""
-        if self._wish is None:
-            self._wish = from_first_rank(self._take_request)
+    def accept_request(self) -> None:
+        """Takes the request that rank 0 has seen. All ranks call it. One made during a trace waits for its end."""
+        if self._request is None:
+            self._request = from_first_rank(self._take_request)
+
+    def pre_train(self, trainer: TrainerView) -> None:
+        trainer.module.pause_profiler = self._paused
+
+    def pre_step(self, trainer: TrainerView) -> None:
+        if self._request is None:
+            return
+        if not self._traced_steps and self._rank in self._request.ranks:
+            with self._catching_errors():
+                activities = [ProfilerActivity.CPU]
+                if trainer.device.type == "cuda":
+                    activities.append(ProfilerActivity.CUDA)
+                profiler = profile(activities=activities, record_shapes=True)
+                profiler.start()
+                self._profiler = profiler
+        self._traced_steps.append(trainer.step)
+        self._step_label.enter_context(record_function(f"step {trainer.step}"))
+
+    def post_optim_step(self, trainer: TrainerView, metrics: Metrics) -> None:
+        self._step_label.close()
+
+    def post_record(self, trainer: TrainerView, metrics: Metrics) -> None:
+        if self._request is not None and len(self._traced_steps) >= self._request.steps:
+            self._finish_trace(self._request)
+
+    def close(self) -> None:
+        self._step_label.close()
+        if self._request is not None and self._traced_steps:
+            self._finish_trace(self._request)
 
     def _take_request(self) -> ProfileRequest | None:
-        """It is withdrawn at once, so that a trace which takes a rank down is not begun again."""
+        """Reads the request and deletes it at once, so that a trace which takes a rank down is not begun again."""
         try:
             try:
-                return wished_for(self._link.run)
+                return wished_for(self._reporter.run)
             finally:
-                self._link.run.withdraw(REQUEST)
+                self._reporter.run.withdraw(REQUEST)
         except (OSError, InputError) as error:
-            self._link.record(ProfileFailed(id=None, reason=str(error)))
+            self._reporter.record(ProfileFailed(id=None, reason=str(error)))
             return None
 
     @contextmanager
-    def step(self, step: int) -> Iterator[None]:
-        if self._wish is None:
-            yield
-            return
-        if not self._steps and self._mesh.world.rank in self._wish.ranks:
-            with self._attempting():
-                on_gpu = [ProfilerActivity.CUDA] * (self._mesh.device.type == "cuda")
-                profiler = profile(activities=[ProfilerActivity.CPU, *on_gpu], record_shapes=True)
-                profiler.start()
-                self._profiler = profiler
-        self._steps.append(step)
-        with record_function(f"step {step}"):
-            yield
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Around work that repeats what the trace has already."""
-        self._collect(wanted=False)
+    def _paused(self) -> Iterator[None]:
+        """Leaves work out of the trace. It is for work that repeats what the trace has already."""
+        self._set_collecting(False)
         yield
-        self._collect(wanted=True)
+        self._set_collecting(True)
 
-    def _collect(self, *, wanted: bool) -> None:
+    def _set_collecting(self, enabled: bool) -> None:
         if self._profiler is not None:
-            with self._attempting():
-                self._profiler.toggle_collection_dynamic(wanted, self._profiler.activities)
+            with self._catching_errors():
+                self._profiler.toggle_collection_dynamic(enabled, self._profiler.activities)
 
     @contextmanager
-    def _attempting(self) -> Iterator[None]:
+    def _catching_errors(self) -> Iterator[None]:
+        """Keeps any error of the profiler for the report, and silences its warnings."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 yield
         except Exception as error:
-            self._error = f"rank {self._mesh.world.rank} on {self._link.node}: {error}"
+            self._error = f"rank {self._rank} on {self._reporter.node}: {error}"
 
-    def after_step(self, *, is_last: bool = False) -> None:
-        wish = self._wish
-        steps = self._steps
-        link = self._link
-        if wish is None or not steps or (len(steps) < wish.steps and not is_last):
-            return
-        link.expect("main", f"the trace of step {steps[0]}", self._allowance)
-        file = None
+    def _finish_trace(self, request: ProfileRequest) -> None:
+        """Exports each traced rank's file, and has rank 0 record the outcome."""
+        first_step = self._traced_steps[0]
+        self._reporter.expect("main", f"the trace of step {first_step}", self._export_timeout)
+        own_file = None
         if self._profiler is not None:
-            with self._attempting():
-                file = self._export(trace_file(steps[0], self._mesh.world.rank))
-        reports = to_first_rank([file, self._error])
-        errors = [error for _, error in reports if error]
-        if files := [file for file, _ in reports if file]:
-            link.record(Profiled(id=wish.id, step=steps[0], steps=len(steps), files=files, errors=errors[:8]))
-        elif reports:
-            link.record(ProfileFailed(id=wish.id, reason=next(iter(errors), "the run has none of those ranks")))
-        from_first_rank(lambda: None)  # The others must not begin a step, with its shorter allowance, meanwhile.
-        self._wish = None
+            with self._catching_errors():
+                own_file = self._export(trace_file(first_step, self._rank))
+        outcomes = to_first_rank([own_file, self._error])
+        if self._rank == 0:
+            files = [file for file, _ in outcomes if file]
+            errors = [error for _, error in outcomes if error][:_MAX_ERRORS_IN_EVENT]
+            if files:
+                steps = len(self._traced_steps)
+                self._reporter.record(Profiled(id=request.id, step=first_step, steps=steps, files=files, errors=errors))
+            else:
+                reason = errors[0] if errors else "the run has none of those ranks"
+                self._reporter.record(ProfileFailed(id=request.id, reason=reason))
+        # A barrier: the other ranks must not begin a step, with its shorter timeout, while some still export.
+        from_first_rank(lambda: None)
+        self._request = None
         self._profiler = None
-        self._steps = []
+        self._traced_steps = []
         self._error = None
 
     def _export(self, name: str) -> str:
+        """Stops the profiler, and writes its trace, compressed, to the file `name` in the run directory."""
         self._profiler.stop()
         with tempfile.TemporaryDirectory() as folder:
             self._profiler.export_chrome_trace(f"{folder}/trace.json")
             with (
                 open(f"{folder}/trace.json", "rb") as source,
-                locate(self._link.run.path / name).create() as stream,
-                gzip.GzipFile(fileobj=stream, mode="wb", compresslevel=1) as packed,
+                locate(self._reporter.run.path / name).create() as stream,
+                gzip.GzipFile(fileobj=stream, mode="wb", compresslevel=1) as compressed,
             ):
-                shutil.copyfileobj(source, packed)
+                shutil.copyfileobj(source, compressed)
         return name

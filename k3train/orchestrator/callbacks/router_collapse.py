@@ -1,19 +1,26 @@
-"""Notices when routing has collapsed onto a few experts."""
+"""Reports when routing has collapsed onto a few experts."""
 
 from __future__ import annotations
 
 from k3train.config import ModelConfig
+from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
+from k3train.rundir.events import ExpertCollapse
 
-_STEPS = 10
+_STEPS_IN_A_ROW = 10
 
 
-class RouterCollapseCallback:
-    """Collapse is an expert that nearly every token chooses, or that has eight times its share, ten steps running."""
+class RouterCollapseCallback(Callback):
+    """Records an event when one expert is overloaded for ten steps in a row. It runs on rank 0.
+
+    An expert is overloaded if nearly every token chooses it, or if it has eight times the mean load.
+    """
 
     def __init__(self, model: ModelConfig) -> None:
         self._threshold = min(8.0, 0.9 * model.num_experts / model.num_experts_per_token)
-        self._steps = 0
+        self._overloaded_steps = 0
 
-    def begins(self, busiest_over_mean: float | None) -> bool:
-        self._steps = self._steps + 1 if (busiest_over_mean or 0) >= self._threshold else 0
-        return self._steps == _STEPS
+    def post_record(self, trainer: TrainerView, metrics: Metrics) -> None:
+        load = metrics.get("expert_load", 0)
+        self._overloaded_steps = self._overloaded_steps + 1 if load >= self._threshold else 0
+        if self._overloaded_steps == _STEPS_IN_A_ROW:
+            trainer.reporter.record(ExpertCollapse(step=trainer.step, expert_load=load))

@@ -1,97 +1,120 @@
-"""Times each rank's compute, waiting and data in one step of a few, and reports a slow host."""
+"""Finds stragglers: hosts whose ranks compute more slowly than the others, and so hold up every step."""
 
 from __future__ import annotations
 
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from k3train.model.moe import Experts
 from k3train.monitoring.straggler_detector import RankTimes, StragglerDetector
-from k3train.orchestrator.train_module import TrainModule
+from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
+from k3train.orchestrator.callbacks.profiler import ProfilerCallback
 from k3train.parallel.comm_timer import waits
 from k3train.rundir.events import SlowHostFound
-from k3train.rundir.reporter import RankReporter
 from k3train.rundir.timing import write_timing
 from k3train.storage.timeouts import in_background
 
 _SECONDS_BETWEEN_WRITES = 5.0
-_LAST_WRITE_SECONDS = 1.0
+_FLUSH_TIMEOUT_SECONDS = 1.0
 
 
-class StragglerCallback:
-    """All ranks call it together. `nodes` names each rank's on rank 0."""
+class StragglerCallback(Callback):
+    """Times every rank's compute, waiting and data loading in some steps, and reports a slow host from rank 0.
 
-    def __init__(self, trainer: TrainModule, link: RankReporter, nodes: Sequence[str]) -> None:
-        self._trainer = trainer
-        self._link = link
+    On rank 0, `nodes` has the node of each rank. Steps that warm up or that `profiler` traces are not timed.
+    """
+
+    def __init__(self, trainer: TrainerView, nodes: Sequence[str], profiler: ProfilerCallback) -> None:
+        self._reporter = trainer.reporter
         self._settings = trainer.config.resilience
+        self._profiler = profiler
         self._experts = [module for _, module in trainer.model.modules(Experts)]
-        sample = bool(trainer.config.rl.tasks)
-        self._slowness = StragglerDetector(nodes, trainer.mesh.pp.size, self._settings.slow_host_ratio, sample=sample)
-        self._flagged: set[str] = set()
-        self._unwritten: int | None = None  # A step.
-        self._writing: Future[None] | None = None
+        self._detector = StragglerDetector(
+            nodes, trainer.mesh.pp.size, self._settings.slow_host_ratio, sample=bool(trainer.config.rl.tasks)
+        )
+        self._measuring: ExitStack | None = None  # The hooks and the timer of the step that is being timed.
+        self._expert_rows = 0
+        self._reported_nodes: set[str] = set()
+        self._unwritten_step: int | None = None
+        self._write: Future[None] | None = None
         self._written_at = -math.inf
 
-    def forget(self) -> None:
-        """The steps that follow are of another size."""
-        self.flush()
-        self._slowness.forget()
-
-    def around(self, train_step: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        trainer = self._trainer
+    def pre_step(self, trainer: TrainerView) -> None:
+        if trainer.is_warmup_step:
+            # The steps from here on may have another size, so earlier times cannot be compared with theirs.
+            self._flush()
+            self._detector.forget()
+            return
         every = self._settings.timing_every_steps
-        if not every or (trainer.step + 1) % every:
-            return train_step()
-        rows = list[int]()
-        world = trainer.mesh.world
+        if self._profiler.is_tracing or not every or trainer.step % every:
+            return
+        self._expert_rows = 0
+        self._measuring = ExitStack()
+        for experts in self._experts:
+            self._measuring.enter_context(experts.register_forward_pre_hook(self._count_expert_rows))
+        self._measuring.enter_context(waits.measured(trainer.device))
 
-        def count(experts: Experts, arguments: tuple[Tensor, ...]) -> None:
-            rows.append(len(arguments[0]) * experts.training)
+    def post_optim_step(self, trainer: TrainerView, metrics: Metrics) -> None:
+        if self._measuring is None:
+            return
+        self._stop_measuring()
+        module = trainer.module
+        compute_seconds = max(metrics["seconds"] - waits.seconds - module.data_seconds, 0.0)
+        own = RankTimes(compute_seconds, waits.seconds, module.data_seconds, self._expert_rows, module.own_megaflops)
+        table = torch.zeros(len(own), trainer.world_size, device=trainer.device)
+        table[:, trainer.rank] = torch.tensor(own)
+        trainer.mesh.world.all_reduce(table)
+        if trainer.rank == 0:
+            metrics.update(self._detector.add(RankTimes(*table.cpu().double().numpy())))
+            self._report(trainer.step)
 
-        with ExitStack() as stack:
-            for experts in self._experts:
-                stack.enter_context(experts.register_forward_pre_hook(count))
-            stack.enter_context(waits.measured(trainer.mesh.device))
-            line = train_step()
-        compute = max(line["seconds"] - waits.seconds - trainer.data_seconds, 0.0)
-        own = RankTimes(compute, waits.seconds, trainer.data_seconds, sum(rows), trainer.own_megaflops)
-        table = torch.zeros(len(own), world.size, device=trainer.mesh.device)
-        table[:, world.rank] = torch.tensor(own)
-        world.all_reduce(table)
-        return line if world.rank else line | self._judge(RankTimes(*table.cpu().double().numpy()))
+    def close(self) -> None:
+        self._stop_measuring()
+        self._flush()
 
-    def _judge(self, sample: RankTimes) -> dict[str, float]:
-        figures = self._slowness.add(sample)
-        self._unwritten = self._trainer.step
-        if host := next((host for host in self._slowness.slow_hosts() if host.node not in self._flagged), None):
-            self._flagged.add(host.node)
+    def _count_expert_rows(self, experts: Experts, arguments: tuple[Tensor, ...]) -> None:
+        if experts.training:
+            self._expert_rows += len(arguments[0])
+
+    def _stop_measuring(self) -> None:
+        if self._measuring is not None:
+            self._measuring.close()
+            self._measuring = None
+
+    def _report(self, step: int) -> None:
+        """Records a newly found slow host, and writes ``timing.json`` if that is due."""
+        self._unwritten_step = step
+        host = next((host for host in self._detector.slow_hosts() if host.node not in self._reported_nodes), None)
+        if host:
+            self._reported_nodes.add(host.node)
             swap = self._settings.replace_slow_hosts
-            self._link.record(
-                SlowHostFound(step=self._trainer.step, node=host.node, ranks=host.ranks, ratio=host.ratio, swap=swap)
+            self._reporter.record(
+                SlowHostFound(step=step, node=host.node, ranks=host.ranks, ratio=host.ratio, swap=swap)
             )
         if host or time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES:
-            self._write()
-        return figures
+            self._start_write()
 
-    def _write(self) -> None:
-        """A file system that is slow or full costs the picture, and no step."""
-        if self._unwritten is not None and (self._writing is None or self._writing.done()):
-            header = {"step": self._unwritten, "attempt": self._link.attempt, "time": time.time()}
-            write = functools.partial(write_timing, self._link.run, header | self._slowness.picture())
-            self._writing = in_background(write)
-            self._written_at = time.monotonic()
-            self._unwritten = None
+    def _start_write(self) -> None:
+        """Writes ``timing.json`` in the background, so that a slow or full file system delays no step."""
+        is_writing = self._write is not None and not self._write.done()
+        if self._unwritten_step is None or is_writing:
+            return
+        header = {"step": self._unwritten_step, "attempt": self._reporter.attempt, "time": time.time()}
+        timing = header | self._detector.picture()
+        self._write = in_background(functools.partial(write_timing, self._reporter.run, timing))
+        self._written_at = time.monotonic()
+        self._unwritten_step = None
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
+        """Writes the newest times. The first round may only wait for an older write to end."""
         for _ in range(2):
-            self._write()
-            wait(filter(None, [self._writing]), _LAST_WRITE_SECONDS)
+            self._start_write()
+            if self._write is not None:
+                wait([self._write], _FLUSH_TIMEOUT_SECONDS)

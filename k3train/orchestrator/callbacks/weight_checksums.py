@@ -1,107 +1,133 @@
-"""Looks for weights that hardware has changed: a rank's own between two updates, and one copy among its replicas."""
+"""Detects weights that faulty hardware has changed, by checksums."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from k3train.errors import some
+from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
 from k3train.orchestrator.callbacks.checksums import Checksums, digest
+from k3train.orchestrator.callbacks.corruption import CorruptionReporter
 from k3train.parallel.parallelize import ParallelModel
 from k3train.parallel.sharding import cuts_of
 from k3train.rundir.events import Divergence
-from k3train.rundir.reporter import RankReporter
 
 # All weights of a kind have their copies on the same ranks.
-_KINDS = _BIASES, _EXPERTS, _CUT, _WHOLE = "router biases", "experts", "tensor-parallel weights", "weights"
+_BIASES = "router biases"
+_EXPERTS = "experts"
+_TENSOR_PARALLEL = "tensor-parallel weights"
+_OTHERS = "weights"
+_KINDS = _BIASES, _EXPERTS, _TENSOR_PARALLEL, _OTHERS
 
 
-def _by_kind(model: ParallelModel) -> tuple[dict[str, dict[str, Tensor]], dict[str, int]]:
-    """This rank's tensors, and for each kind a number that is the same on exactly the ranks with the same values."""
+def _group_by_kind(model: ParallelModel) -> tuple[dict[str, dict[str, Tensor]], dict[str, int]]:
+    """Returns this rank's tensors by kind, and an id for each kind that only the ranks with the same shard share."""
     mesh = model.mesh
     tensors: dict[str, dict[str, Tensor]] = {kind: {} for kind in _KINDS}
     tensors[_BIASES] = {name: piece.data for name, piece in model.biases.items()}
     places = dict.fromkeys(_KINDS, 0)
     for name, piece in model.weights.items():
         cuts = cut, shard = cuts_of(name, piece.shape, mesh)
-        kind = _EXPERTS if cut.axis == "ep" else _CUT if cut.parts > 1 else _WHOLE
+        if cut.axis == "ep":
+            kind = _EXPERTS
+        elif cut.parts > 1:
+            kind = _TENSOR_PARALLEL
+        else:
+            kind = _OTHERS
         tensors[kind][name] = piece.data
         first, second = (int(mesh.places[each.axis][mesh.stage.rank]) % each.parts for each in cuts)
         places[kind] = first * shard.parts + second
     return tensors, {kind: mesh.pp.rank * mesh.stage.size + place for kind, place in places.items()}
 
 
-class WeightChecksumCallback:
-    """All ranks call it together. `nodes` names each rank's on rank 0."""
+class WeightChecksumCallback(Callback):
+    """Detects silent corruption of the weights, by two checks.
 
-    def __init__(
-        self, model: ParallelModel, link: RankReporter, nodes: Sequence[str], report: Callable[[Divergence], None]
-    ) -> None:
-        self._on_finding = report
-        self._config = model.config
-        self._mesh = model.mesh
-        self._link = link
+    Each rank checks that its shards have not changed between one update and the next. Every few steps, rank 0 also
+    checks that all copies of a shard are equal. On rank 0, `nodes` has the node of each rank.
+    """
+
+    def __init__(self, trainer: TrainerView, nodes: Sequence[str], corruption: CorruptionReporter) -> None:
+        self._corruption = corruption
+        self._mesh = trainer.mesh
+        self._node = trainer.reporter.node
         self._nodes = nodes
-        tensors, self._holders = _by_kind(model)
-        self._checksums = [Checksums(tensors[kind], model.mesh.device) for kind in _KINDS]
-        self._guards = model.config.resilience.guard_weights
-        self._after_update = self._take() if self._guards else []
+        tensors, self._shard_ids = _group_by_kind(trainer.model)
+        self._checksums = [Checksums(tensors[kind], trainer.device) for kind in _KINDS]
+        self._checks_own_shards = trainer.config.resilience.guard_weights
+        self._after_update: list[Tensor] = []
         self._before_update: list[Tensor] = []
         self.changed_at: int | None = None  # The first step in which this rank found its own weights changed.
-        self._reported: set[tuple[int, int]] = set()
+        self._reported: set[tuple[str, int]] = (
+            set()
+        )  # The kinds and ids of the shards whose copies are known to differ.
 
-    def _take(self) -> list[Tensor]:
+    def pre_train(self, trainer: TrainerView) -> None:
+        if self._checks_own_shards:
+            self._after_update = self._compute()
+
+    def pre_optim_step(self, trainer: TrainerView) -> None:
+        if self._checks_own_shards:
+            self._before_update = self._compute()
+
+    def post_optim_step(self, trainer: TrainerView, metrics: Metrics) -> None:
+        """Checks the weights. The optimizer step has waited for the device, so reading from it costs nothing here."""
+        step = trainer.step
+        if self._checks_own_shards and self.changed_at is None:
+            self._check_own_shards(step)
+        every = trainer.config.resilience.compare_every_steps
+        is_due = bool(every and (step % every == 0 or step == trainer.config.train.steps))
+        compares_copies = is_due and self._mesh.stage.size > 1
+        if self._checks_own_shards or compares_copies:
+            self._after_update = self._compute()
+        if compares_copies:
+            self._compare_copies(step)
+
+    def _compute(self) -> list[Tensor]:
         return [checksums.take() for checksums in self._checksums]
 
-    def before_update(self) -> None:
-        self._before_update = self._take() if self._guards else []
-
-    def after_step(self, step: int) -> None:
-        """The step has ended by waiting for the device, so reading from it here holds nothing up."""
-        if self._before_update and self.changed_at is None:
-            self._check_own(step)
-        every = self._config.resilience.compare_every_steps
-        compares = every and self._mesh.stage.size > 1 and (step % every == 0 or step == self._config.train.steps)
-        self._after_update = self._take() if self._guards or compares else []
-        if compares:
-            self._compare(step)
-
-    def _check_own(self, step: int) -> None:
+    def _check_own_shards(self, step: int) -> None:
+        """Reports the first tensor that changed between the previous update and this one."""
         for checksums, then, now in zip(self._checksums, self._after_update, self._before_update, strict=True):
             if not torch.equal(then, now):
                 self.changed_at = step
                 rank = self._mesh.world.rank
-                node = self._link.node
-                name, first = checksums.place(int((then != now).nonzero()[0]))
+                node = self._node
+                name, first = checksums.locate(int((then != now).nonzero()[0]))
                 reason = f"rank {rank} on {node} found its part of {name} changed, near value {first}, with no update"
-                self._on_finding(
+                self._corruption.report(
                     Divergence(step=step, check="weights", rank=rank, node=node, tensor=name, reason=reason)
                 )
                 return
 
-    def _compare(self, step: int) -> None:
+    def _compare_copies(self, step: int) -> None:
+        """Gathers each rank's digests, and has rank 0 report the shards whose copies differ."""
         world = self._mesh.world
         kinds = len(_KINDS)
+        # A row for each rank: whether its own check has failed, then its shard id of each kind, then their digests.
         table = torch.zeros(world.size, 1 + 2 * kinds, dtype=torch.long, device=self._mesh.device)
-        table[world.rank, : 1 + kinds] = torch.tensor([self.changed_at is not None, *self._holders.values()])
+        table[world.rank, : 1 + kinds] = torch.tensor([int(self.changed_at is not None), *self._shard_ids.values()])
         table[world.rank, 1 + kinds :] = torch.stack([digest(sums) for sums in self._after_update])
         world.all_reduce(table)
-        if world.rank == 0:
-            changed, *columns = table.T.tolist()
-            for index in range(kinds):
-                copies: dict[int, dict[int, int]] = defaultdict(dict)
-                for rank, (holder, value) in enumerate(zip(columns[index], columns[kinds + index], strict=True)):
-                    copies[holder][rank] = value
-                differing = [key for key, values in copies.items() if len(set(values.values())) > 1]
-                # A difference stays, and a fault that spoils all sets of copies needs no event for each.
-                if news := [holder for holder in differing if (index, holder) not in self._reported]:
-                    self._report(step, _KINDS[index], copies[news[0]], changed)
-                    self._reported |= {(index, holder) for holder in news}
+        if world.rank != 0:
+            return
+        changed, *columns = table.T.tolist()
+        for kind, shard_ids, digests in zip(_KINDS, columns[:kinds], columns[kinds:], strict=True):
+            copies: dict[int, dict[int, int]] = defaultdict(dict)  # Each rank's digest, by shard id.
+            for rank, (shard_id, value) in enumerate(zip(shard_ids, digests, strict=True)):
+                copies[shard_id][rank] = value
+            differing = [shard_id for shard_id, values in copies.items() if len(set(values.values())) > 1]
+            # A difference stays, so it is reported once. One event stands for all the shards of a kind.
+            if new := [shard_id for shard_id in differing if (kind, shard_id) not in self._reported]:
+                self._report(step, kind, copies[new[0]], changed)
+                self._reported |= {(kind, shard_id) for shard_id in new}
 
     def _report(self, step: int, kind: str, copies: dict[int, int], changed: Sequence[int]) -> None:
+        """Names the odd ranks: those outside the majority, or without one those whose own check has failed."""
         usual, votes = Counter(copies.values()).most_common(1)[0]
         if 2 * votes > len(copies):
             odd = [rank for rank, value in copies.items() if value != usual]
@@ -115,4 +141,4 @@ class WeightChecksumCallback:
         else:
             reason = f"the copies of the {kind} differ between {who}, with no majority"
         node = nodes.pop() if len(nodes) == 1 else None
-        self._on_finding(Divergence(step=step, check="replicas", rank=rank, node=node, ranks=odd, reason=reason))
+        self._corruption.report(Divergence(step=step, check="replicas", rank=rank, node=node, ranks=odd, reason=reason))

@@ -25,7 +25,7 @@ def train_and_die(team: CheckGroup) -> None:
     """The last rank dies, and leaves the others waiting in a collective until their agents end them."""
     halfway = team.config.replace(train={"steps": team.config.train.steps // 2})
     with team.together("the run that is to be killed"):
-        Trainer(halfway, connected_mesh(halfway, team.device), team.link).run()
+        Trainer(halfway, connected_mesh(halfway, team.device), team.link).fit()
         team.wait_for_all()
         if team.rank == team.size - 1:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -36,7 +36,7 @@ def check_resume(team: CheckGroup) -> None:
     with team.together("the resumed run"):
         mesh = connected_mesh(config, team.device)
         loop = _OpenLoop(config, mesh, team.link)
-        loop.run()
+        loop.fit()
         team.link.expect("main", "the unbroken run", config.resilience.hang_timeout_seconds)
         unbroken = LMTrainModule(config, mesh)
         unbroken.start()

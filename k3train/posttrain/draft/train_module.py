@@ -14,7 +14,7 @@ from k3train.config.param_names import DRAFT_INPUT, frozen_backbone
 from k3train.config.phases import stage_at
 from k3train.data.batch import Batch
 from k3train.model.backbone import MTPLayer
-from k3train.orchestrator.lm_module import LMTrainModule, mean_keys
+from k3train.orchestrator.lm_module import BatchTotals, LMTrainModule, mean_keys
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.draft.attention import UnrolledAttention
 from k3train.posttrain.draft.objective import Acceptance, drafted
@@ -35,30 +35,30 @@ class DraftTrainModule(LMTrainModule):
             mixer: Any = layer.layer.self_attn
             mixer.attend = UnrolledAttention(config.model, mesh.cp, mixer.attend)
 
-    def compute_gradients(self) -> dict[str, Any]:
+    def forward_backward(self) -> dict[str, Any]:
         tuning = self.step >= self._before
         frozen = self._always_frozen | (frozen_backbone(self.config.model) if tuning else {DRAFT_INPUT})
         if frozen != self.model.frozen:
             self.model.frozen = frozen
             self.optimizer.follow_frozen()
         self.model.skip_layers_backward(tuning)
-        return super().compute_gradients()
+        return super().forward_backward()
 
-    def _totals(self, batch: Batch) -> list[int]:
+    def _batch_totals(self, batch: Batch) -> BatchTotals:
         if self.step < self._before:
-            return super()._totals(batch)
+            return super()._batch_totals(batch)
         model = self.config.model
         flops = batch.ids.size * draft_flops(model, mean_keys(batch), self._unroll)
         flops += sum(item_flops(model, placed.item.grid) for placed in batch.media) / 3
-        return [*drafted(batch, self._unroll).sum((1, 2)).tolist(), round(flops / 1e6)]
+        return BatchTotals(drafted(batch, self._unroll).sum((1, 2)).tolist(), round(flops / 1e6))
 
-    def _learn(self, batch: Batch, micro_batch: int, counts: list[int]) -> dict[str, Any]:
+    def _backpropagate(self, batch: Batch, micro_batch: int, targets: list[int]) -> dict[str, Any]:
         if self.step < self._before:
-            return super()._learn(batch, micro_batch, counts)
-        weight = 1 / max(sum(counts), 1)
+            return super()._backpropagate(batch, micro_batch, targets)
+        weight = 1 / max(sum(targets), 1)
         sums = self.model.forward_backward(batch, micro_batch, Acceptance(self._unroll, weight))
         loss, *accepted = self.mesh.world.all_reduce(sums).tolist()
-        return {"loss": loss * weight, "tokens": counts[0], "accepted_length": accepted_length(accepted, counts)}
+        return {"loss": loss * weight, "tokens": targets[0], "accepted_length": accepted_length(accepted, targets)}
 
     def loss_regime(self) -> list[int]:
         return [*super().loss_regime(), self._unroll * (self.step > self._before)]

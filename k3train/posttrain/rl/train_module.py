@@ -20,7 +20,7 @@ from k3train.data.chat.system_prompts import OUR_WORDING
 from k3train.data.manifest import ChatStyle, TokenizerInfo
 from k3train.data.sources import current_fingerprints
 from k3train.errors import K3Error
-from k3train.orchestrator.lm_module import totals
+from k3train.orchestrator.lm_module import batch_totals
 from k3train.orchestrator.pretrained_source import inherited_order
 from k3train.orchestrator.train_module import TrainModule
 from k3train.parallel.comm_timer import waits
@@ -75,7 +75,7 @@ class RLTrainModule(TrainModule):
         self._has_chatted = False  # Whether any prompt has been in the chat format.
         self._writing: list[Future[None]] = []
 
-    def _open(self, reader: CheckpointReader | None) -> None:
+    def _open_data(self, reader: CheckpointReader | None) -> None:
         config = self.config
         self._first_step = self.step + 1
         if reader:
@@ -83,18 +83,20 @@ class RLTrainModule(TrainModule):
             self._transcript = Transcript.resumed(config, reader.state, reader.checkpoint.model_files)
         else:
             self._transcript = Transcript.at_first(config)
-        self._sampler = RolloutEngine(self.model, self._pool, self._transcript, self._beat, lambda: self.untraced())
+        self._sampler = RolloutEngine(
+            self.model, self._pool, self._transcript, self._beat, lambda: self.pause_profiler()
+        )
         if reader is None:
             self.backlog.begin(read_once(lambda: inherited_order(config)))
         elif restarted := self.backlog.restore(reader, new_data=bool(changed_paths(reader.state, self.fingerprints))):
             self._record(RolloutsRestarted(step=self.step + 1, prompts=restarted[0], reason=restarted[1]))
 
-    def _position(self) -> dict[str, Any]:
+    def _data_state(self) -> dict[str, Any]:
         return {"rl": self.backlog.capture()}
 
-    def pass_over(self, gaps: Sequence[Gap]) -> None:
+    def skip_batches(self, skips: Sequence[Gap]) -> None:
         self._gaps = {}
-        for step, count in gaps:
+        for step, count in skips:
             self._gaps[step] = self._gaps.get(step, 0) + count
 
     def close(self) -> None:
@@ -139,7 +141,7 @@ class RLTrainModule(TrainModule):
         if self.mesh.world.rank == 0:
             self._link.record(event)
 
-    def compute_gradients(self) -> dict[str, Any]:
+    def forward_backward(self) -> dict[str, Any]:
         config = self.config
         step = self.step + 1
         began = time.perf_counter()
@@ -229,8 +231,9 @@ class RLTrainModule(TrainModule):
         self, hashes: list[int], packed: Packed, objective: PolicyObjective, sums: torch.Tensor, generated: int
     ) -> dict[str, Any]:
         ranks = self.mesh.dp
-        (tokens, _, self.own_megaflops) = totals(packed.batch, self.config)
-        own: list[float] = [tokens, self.own_megaflops, generated, *hashes]
+        totals = batch_totals(packed.batch, self.config)
+        self.own_megaflops = totals.megaflops
+        own: list[float] = [totals.targets[0], self.own_megaflops, generated, *hashes]
         own += [float(values.sum(dtype="float64")) for values in (packed.staleness, packed.log_probs)]
         every = ranks.all_reduce(torch.cat([sums, sums.new_tensor(own)])).tolist()
         loss, clipped, behind, tokens, megaflops, generated, high, low, staleness, log_probs = every

@@ -1,0 +1,43 @@
+"""Records silent data corruption, whichever callback has found it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from k3train.config import Config
+from k3train.rundir.anomalies import AnomalyLog, of_corruption
+from k3train.rundir.events import Divergence
+from k3train.rundir.reporter import RankReporter
+
+
+class CorruptionReporter:
+    """Turns a finding into an event and, on rank 0, into an anomaly, which keeps the last sound checkpoint."""
+
+    def __init__(self, config: Config, reporter: RankReporter, branch: int, anomalies: AnomalyLog | None) -> None:
+        self._compare_every_steps = config.resilience.compare_every_steps
+        self._reporter = reporter
+        self._branch = branch
+        self._anomalies = anomalies
+        self._listeners: list[Callable[[], None]] = []
+
+    def add_listener(self, listener: Callable[[], None]) -> None:
+        """Has rank 0 call `listener` at each finding."""
+        self._listeners.append(listener)
+
+    def report(self, finding: Divergence) -> None:
+        """Records a finding of this rank."""
+        self._reporter.record(finding)
+        self._open_anomaly(finding)
+
+    def report_from_any_rank(self, step: int) -> None:
+        """Notes that some rank has found its weights changed. That rank has recorded the event with the details."""
+        self._open_anomaly(Divergence(step=step, check="weights", reason="a rank found its weights changed"))
+
+    def _open_anomaly(self, finding: Divergence) -> None:
+        if not self._anomalies:
+            return
+        for listener in self._listeners:
+            listener()
+        finding = replace(finding, attempt=self._reporter.attempt)
+        self._anomalies.add(of_corruption(finding, self._branch, self._compare_every_steps))
