@@ -278,7 +278,7 @@ def _shapes(config):
         try_candidates(config, operator, CPU, lambda _: None)
     trainer = new_trainer(config)
     trainer.start()
-    trainer.compute_gradients()
+    trainer.forward_backward()
     return seen
 
 

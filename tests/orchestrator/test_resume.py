@@ -15,8 +15,8 @@ def lines(run):
 
 def draws_random_numbers(trainer):
     """Nothing in pre-training does, so this stands in for what will."""
-    step = trainer.train_step
-    trainer.train_step = lambda: step() | {"drawn": torch.rand(()).item()}
+    step = trainer.forward_backward
+    trainer.forward_backward = lambda: step() | {"drawn": torch.rand(()).item()}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_stages_resume_inside_and_between(text_data, tmp_path):
 
 
 def poison(trainer, steps=(2,)):
-    compute = trainer.compute_gradients
+    compute = trainer.forward_backward
 
     def poisoned():
         result = compute()
@@ -79,7 +79,7 @@ def poison(trainer, steps=(2,)):
             trainer.model.gradients()["lm_head.weight"][0, 0] = torch.nan
         return result
 
-    trainer.compute_gradients = poisoned
+    trainer.forward_backward = poisoned
 
 
 def poison_all(trainer):

@@ -9,7 +9,7 @@ import k3train
 from k3train.checkpoint.export import Export
 from k3train.checkpoint.store.catalog import choose
 from k3train.data.synthetic.builtin import COLOURS, colour_records
-from k3train.orchestrator.losses import CrossEntropyLoss
+from k3train.orchestrator.losses.next_token import NextTokenObjective
 from k3train.storage import locate
 from tests.support.corpora import all_tokens, prepare, write_jsonl, write_video
 from tests.support.ranks import new_trainer, on_ranks
@@ -56,7 +56,7 @@ def tower_gradients(config):
     assert batch.media
     for ranks_with_pictures in (2, 1, 0):
         media = batch.media if trainer.mesh.dp.rank < ranks_with_pictures else []
-        trainer.model.forward_backward(dataclasses.replace(batch, media=media), 1, CrossEntropyLoss(1.0))
+        trainer.model.forward_backward(dataclasses.replace(batch, media=media), 1, NextTokenObjective(1.0))
         norms.append(
             sum(g.abs().sum().item() for name, g in trainer.model.gradients().items() if name.startswith("vision."))
         )

@@ -27,7 +27,7 @@ def _step(config):
     trainer.start()
     assert trainer.loader.batch(1).starts[:, 1:].any(), "no documents are packed"
     with torch.profiler.profile() if config.kernels.compile else contextlib.nullcontext() as profile:
-        loss = trainer.compute_gradients()["loss"]
+        loss = trainer.forward_backward()["loss"]
     return {
         "loss": loss,
         "validation loss": trainer.validate(),

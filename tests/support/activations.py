@@ -25,6 +25,6 @@ def saved_bytes(config):
 
         stage = next(iter(trainer.model._stages.values())).module
         with stage.register_forward_pre_hook(read), stage.register_forward_hook(read):
-            trainer.compute_gradients()
+            trainer.forward_backward()
     (device_before, host_before), (device, host) = readings[:2]
     return device - device_before, host - host_before, trainer

@@ -104,7 +104,7 @@ def _attempt(config, number, machine, stop_after):
     try:
         link.loop = Trainer(config, Mesh(config.parallel, torch.device("cpu")), link)
         link.stop_after = stop_after
-        status = link.loop.run()
+        status = link.loop.fit()
     except K3Error as error:
         return SimpleNamespace(status=str(error))
     choice = link.loop._backends.state().get("kernels", {}).get("choice", {})

@@ -7,6 +7,6 @@ def gradients(config):
     trainer = new_trainer(config)
     trainer.start()
     before = snapshot(trainer.model.weights)
-    loss = trainer.compute_gradients()["loss"]
+    loss = trainer.forward_backward()["loss"]
     assert all((shard.data.numpy() == before[name][2]).all() for name, shard in trainer.model.weights.items())
     return loss, snapshot(trainer.model.weights, trainer.model.gradients()), trainer.validate()

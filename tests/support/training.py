@@ -42,7 +42,7 @@ class StoppingLink(RankReporter):
 
     def signalled(self):
         """Only the last rank gets the signal."""
-        return dist.get_rank() == dist.get_world_size() - 1 and self.loop._trainer.step == self.stop_after
+        return dist.get_rank() == dist.get_world_size() - 1 and self.loop.module.step == self.stop_after
 
 
 def _join(config, store, rank, count):
@@ -59,8 +59,8 @@ def _loop(config, attempt, stop_after, prepare, nodes, environment):
         link.loop = Trainer(config, connected_mesh(config, device), link, method_of(config, link))
         link.stop_after = stop_after
         if prepare:
-            prepare(link.loop._trainer)
-        return link.loop.run()
+            prepare(link.loop.module)
+        return link.loop.fit()
     except K3Error as error:
         return str(error)
 

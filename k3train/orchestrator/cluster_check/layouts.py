@@ -58,7 +58,7 @@ def _step(config: Config, seed: int, device: torch.device) -> _Step:
     trainer = LMTrainModule(config.replace(run={"seed": seed}), Mesh(config.parallel, device))
     model = trainer.model
     trainer.start()
-    values = {"the loss": TensorShard.whole(torch.tensor([trainer.compute_gradients()["loss"]]))}
+    values = {"the loss": TensorShard.whole(torch.tensor([trainer.forward_backward()["loss"]]))}
     for name, gradient in model.gradients().items():
         values[f"the gradient of {name}"] = model.weights[name].holding(gradient.to("cpu", copy=True))
     loads = {name: router.tally.load for name, router in model.modules(Router) if router.tally}

@@ -10,15 +10,8 @@ import torch
 from k3train.orchestrator.cluster_check.group import CheckGroup
 from k3train.orchestrator.distributed import connected_mesh
 from k3train.orchestrator.lm_module import LMTrainModule
-from k3train.orchestrator.train_module import TrainModule
 from k3train.orchestrator.trainer import Trainer
 from k3train.rundir.cluster_check import Finding
-
-
-class _OpenLoop(Trainer):
-    @property
-    def trainer(self) -> TrainModule:
-        return self._trainer
 
 
 def train_and_die(team: CheckGroup) -> None:
@@ -35,15 +28,15 @@ def check_resume(team: CheckGroup) -> None:
     config = team.config
     with team.together("the resumed run"):
         mesh = connected_mesh(config, team.device)
-        loop = _OpenLoop(config, mesh, team.link)
-        loop.fit()
+        resumed = Trainer(config, mesh, team.link)
+        resumed.fit()
         team.link.expect("main", "the unbroken run", config.resilience.hang_timeout_seconds)
         unbroken = LMTrainModule(config, mesh)
         unbroken.start()
-        while unbroken.step < loop.trainer.step:
+        while unbroken.step < resumed.step:
             unbroken.train_step()
         unbroken.close()
-    ours, theirs = (t.model.weights | t.model.biases | t.optimizer.state() for t in (loop.trainer, unbroken))
+    ours, theirs = (t.model.weights | t.model.biases | t.optimizer.state() for t in (resumed.module, unbroken))
     wrong = [name for name, piece in ours.items() if not torch.equal(piece.data, theirs[name].data)]
     if found := [(names, who) for names, who in team.share([wrong, team.me]) if names]:
         detail = f"{found[0][0][0]} differs from an unbroken run's, at {found[0][1]}"

@@ -19,16 +19,16 @@ EXPERTS = "experts.w2"
 
 def flips(plan, trainer):
     """`plan` has a step, a rank, the end of a tensor's name and a bit for each flip, which comes before that step."""
-    real = trainer.train_step
+    real = trainer.forward_backward
 
-    def train_step():
+    def forward_backward():
         for step, rank, suffix, bit in plan:
             if (step, rank) == (trainer.step + 1, dist.get_rank()):
                 data = next(piece.data for name, piece in trainer.model.weights.items() if name.endswith(suffix))
                 data.view(-1).view(torch.int32)[-1] ^= 1 << bit
         return real()
 
-    trainer.train_step = train_step
+    trainer.forward_backward = forward_backward
 
 
 def flipping(*plan):
@@ -77,14 +77,14 @@ def test_a_rank_finds_the_lowest_bit_in_a_shard_that_has_no_copy_and_settles_a_t
 
 def shifts_a_bias(trainer):
     """Biases are made anew in each step, on a scale that their extremes set. So most flips are gone by its end."""
-    real = trainer.train_step
+    real = trainer.forward_backward
 
-    def train_step():
+    def forward_backward():
         if (trainer.step, dist.get_rank()) == (3, 3):
             next(iter(trainer.model.biases.values())).data[0] += 0.5
         return real()
 
-    trainer.train_step = train_step
+    trainer.forward_backward = forward_backward
 
 
 @pytest.mark.slow

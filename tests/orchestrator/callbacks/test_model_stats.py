@@ -2,53 +2,49 @@ import numpy as np
 import pytest
 import torch
 
-from k3train.config.parallel_checks import world_size
 from k3train.kernels.registry import ops
-from k3train.orchestrator.callbacks.model_stats import Gauges
 from k3train.orchestrator.lm_module import LMTrainModule
 from k3train.parallel.mesh import Mesh
 from k3train.rundir import RunDir
 from k3train.rundir.model_stats import newest_reading
-from k3train.rundir.reporter import RankReporter
 from tests.support.ranks import on_ranks
-from tests.support.training import quick
+from tests.support.training import quick, run_loop
 
 SIZES = ["model.num_hidden_layers=4", "model.attn_res_block_size=2", "train.steps=2", "optim.lr=0.2", "data.seq_len=32"]
 
 
-def _train(config, watched):
-    """Gives the lines; and unwatched, the shares that the model's own mixes of the last step had."""
-    trainer = LMTrainModule(config, Mesh(config.parallel, torch.device("cpu")))
+def _train_without_callbacks(config):
+    """Returns the metrics of two steps, and the shares that the model's own mixes had in the second."""
+    module = LMTrainModule(config, Mesh(config.parallel, torch.device("cpu")))
     mixes = []
     mix = ops.mix_and_norm
-    trainer.start()
-    gauges = Gauges(trainer.model, RankReporter(RunDir(config.run.dir), 1))
+    module.start()
 
     def spy(sources, query, weight, eps):
         keys = torch.stack(sources).detach().flatten(1, -2)
         mixes.append((keys @ query.detach() / (keys.square().mean(-1) + eps).sqrt()).softmax(0).mean(1).tolist())
         return mix(sources, query, weight, eps)
 
-    if watched:
-        return [gauges.around(step, trainer.train_step) for step in (1, 2)], None
-    first = trainer.train_step()
+    first = module.train_step()
     ops.mix_and_norm = spy
-    return [first, trainer.train_step()], mixes
+    return [first, module.train_step()], mixes
 
 
-def train(folder, data, watched, *more):
-    config = quick(folder, data, *SIZES, *more)
-    return *on_ranks(world_size(config), _train, config, watched)[0], newest_reading(RunDir(folder))
+def train(folder, data, *more):
+    """Returns the metrics and the last model statistics of a run."""
+    assert run_loop(quick(folder, data, *SIZES, *more)) == 0
+    return list(RunDir(folder).metrics.entries()), newest_reading(RunDir(folder))
 
 
 @pytest.fixture(scope="module")
 def alone(text_data, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("alone"), text_data, True, "train.micro_batch=2")
+    return train(tmp_path_factory.mktemp("alone"), text_data, "train.micro_batch=2")
 
 
 def test_a_reading_is_what_the_model_did_and_changes_nothing(alone, text_data, tmp_path):
-    (lines, _, reading) = alone
-    (plain, mixes, _) = train(tmp_path, text_data, False, "train.micro_batch=2")
+    lines, reading = alone
+    config = quick(tmp_path, text_data, *SIZES, "train.micro_batch=2")
+    ((plain, mixes),) = on_ranks(1, _train_without_callbacks, config)
     assert [(line["loss"], line["grad_norm"]) for line in lines] == [
         (line["loss"], line["grad_norm"]) for line in plain
     ]
@@ -69,8 +65,8 @@ def test_a_reading_is_what_the_model_did_and_changes_nothing(alone, text_data, t
 )
 def test_a_reading_does_not_depend_on_the_layout(alone, text_data, tmp_path, layout):
     rows = [] if "dp=2" in layout else ["train.micro_batch=2"]
-    expected = alone[2]
-    reading = train(tmp_path, text_data, True, *rows, *layout.split())[2]
+    expected = alone[1]
+    reading = train(tmp_path, text_data, *rows, *layout.split())[1]
     assert reading.expert_layers == expected.expert_layers
     assert np.sum(reading.expert_load, 1).tolist() == np.sum(expected.expert_load, 1).tolist()
     assert np.abs(np.subtract(reading.expert_load, expected.expert_load)).max() <= 2  # Rounding can flip a near tie.

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import torch
 
 from k3train.monitoring.event_text import event_line
-from k3train.orchestrator.callbacks.model_stats import Gauges
+from k3train.orchestrator.callbacks.system_stats import SystemStatsCallback
 from k3train.rundir import RunDir
 from k3train.rundir.reporter import RankReporter
 
@@ -14,10 +14,10 @@ def test_a_run_says_once_that_nvml_cannot_be_read(tmp_path, capsys):
     run.create()
     absent = torch.device("cuda", 99)
     for rank in (0, 1):
-        model = SimpleNamespace(mesh=SimpleNamespace(world=SimpleNamespace(rank=rank)))
-        gauges = Gauges(model, RankReporter(run, 1))
+        trainer = SimpleNamespace(rank=rank, device=absent, reporter=RankReporter(run, 1))
+        callback = SystemStatsCallback()
         for read in (torch.cuda.utilization, torch.cuda.temperature) * 2:
-            assert gauges._sensor(read, absent) == -math.inf
+            assert callback._read_sensor(trainer, read) == -math.inf
     (event,) = run.events.entries()
     assert event_line(event).startswith("warning: NVML cannot be read")
     assert capsys.readouterr().err.count("NVML cannot be read") == 1
