@@ -1,1 +1,1 @@
-"""One rank's run: its state, a step, the loop around it, and evaluation."""
+"""What one rank runs: the `Trainer` loop, the `TrainModule` that computes a step, callbacks and losses."""

@@ -1,4 +1,4 @@
-"""The settings of torch's GPU allocator."""
+"""Configures torch's GPU memory allocator."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ RESERVED_BYTES = 1 << 30
 
 
 def _settings() -> str | None:
+    """Returns the allocator settings in the environment, if the user has made any."""
     return next((os.environ[name] for name in _VARIABLES if name in os.environ), None)
 
 
@@ -57,6 +58,7 @@ def _barrier(mesh: Mesh) -> None:
 
 
 def _ranks_on_this_gpu(mesh: Mesh) -> int:
+    """Counts the ranks that use this rank's GPU. There are several only under ``K3_SHARE_GPU``."""
     if not shares_gpu():
         return 1
     identity = zlib.crc32(str(torch.cuda.get_device_properties(mesh.device).uuid).encode())

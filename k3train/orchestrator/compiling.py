@@ -1,4 +1,4 @@
-"""``kernels.compile``: torch.compile on what is bound by memory and has no kernel of its own in use.
+"""Applies torch.compile, under ``kernels.compile``, to the memory-bound parts that use no kernel of their own.
 
 Those parts take tensors alone. They hold no collective, no hook of a layout and no document edges, which would break
 the graph or compile it again for every batch.
@@ -15,14 +15,15 @@ from k3train.kernels.registry import form, ops
 from k3train.model.layers import RMSNorm
 from k3train.parallel.parallelize import ParallelModel
 
-# Whether its shapes vary. An expert rank gets another number of rows in every layer.
+# The operators to compile, and whether their shapes vary. An expert rank gets another number of rows in every layer.
 _DYNAMIC = {"residuals": False, "gated_norm": False, "situ_glu": True}
-# Each width, number of sources and stage has a graph of its own.
-_GRAPHS = 256
+# Each width, number of AttnRes blocks and training phase has a graph of its own.
+_MAX_GRAPHS = 256
 
 
 def compile_operators(choice: Mapping[str, str]) -> None:
-    torch._dynamo.config.recompile_limit = _GRAPHS
+    """Compiles the elementwise operators for which `choice` has the PyTorch backend."""
+    torch._dynamo.config.recompile_limit = _MAX_GRAPHS
     for operator, dynamic in _DYNAMIC.items():
         if choice[operator] == "torch":
             for name, function in form(operator, "torch").items():
@@ -30,13 +31,16 @@ def compile_operators(choice: Mapping[str, str]) -> None:
 
 
 def _compiled_for_training(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
-    """Without gradients, Dynamo shifts the arguments of an autograd function that takes any number of them."""
+    """Returns a function that is compiled where gradients are enabled, and runs eagerly elsewhere.
+
+    Without gradients, Dynamo shifts the arguments of an autograd function that takes any number of them.
+    """
     compiled = torch.compile(function, dynamic=dynamic)
     return lambda *arguments: (compiled if torch.is_grad_enabled() else function)(*arguments)
 
 
 def compile_norms(model: ParallelModel) -> None:
-    """The vision tower's shapes change with every picture."""
+    """Compiles the RMSNorms, except those of the vision tower, whose shapes change with every image."""
     for name, norm in model.modules(RMSNorm):
         if not name.startswith("vision."):
             norm.normalise = torch.compile(norm.normalise, dynamic=False)

@@ -1,4 +1,4 @@
-"""Which of the visible GPUs a rank takes."""
+"""Decides which of the visible GPUs a rank takes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ def shares_gpu(environment: Mapping[str, str] = os.environ) -> bool:
 
 
 def gpu_index(local_rank: int, visible: int, environment: Mapping[str, str] = os.environ) -> int:
-    """The index of this rank's GPU. It is `visible` or more if the rank has none."""
+    """Returns the index of this rank's GPU. It is `visible` or more if the rank has none."""
     if not visible:
         return 0
     if shares_gpu(environment):
@@ -28,7 +28,7 @@ def _listed_gpus(environment: Mapping[str, str]) -> list[str]:
 
 
 def _is_bound(local_rank: int, environment: Mapping[str, str]) -> bool:
-    """Whether the rank is a Slurm task that sees only some of its node's GPUs."""
+    """Returns whether the rank is a Slurm task that sees only some of its node's GPUs."""
     if environment.get("SLURM_LOCALID", str(local_rank)) != str(local_rank):
         return False  # It is one of several ranks within a task, and they all see the task's GPUs.
     binding = environment.get("SLURM_GPU_BIND") or environment.get("SLURM_TRES_BIND", "").partition("gpu:")[2]

@@ -1,4 +1,4 @@
-"""Gives a process its device, joins it to the other ranks, and lets them all leave together."""
+"""Sets up and ends `torch.distributed` in a rank: its device, its process groups, and a clean exit."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _MALLOC_OPTIONS = {-1: -1, -4: 0}
 
 
 def choose_device(config: Config, local_rank: int) -> torch.device:
+    """Returns this rank's device according to ``train.device``, and makes a GPU the current one."""
     wanted = config.train.device
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
@@ -41,13 +42,17 @@ def choose_device(config: Config, local_rank: int) -> torch.device:
 
 
 def keep_freed_memory() -> None:
-    """For training on a CPU. glibc would give each large tensor's pages back, and fault them in again for the next."""
+    """Makes glibc keep freed memory, for training on a CPU.
+
+    Otherwise it gives each large tensor's pages back, and faults them in again for the next tensor.
+    """
     if platform.libc_ver()[0] == "glibc":
         for option, value in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)
 
 
 def join(config: Config, device: torch.device, store: dist.Store, rank: int, world_size: int) -> None:
+    """Initializes the default process group: NCCL on a GPU, and gloo on a CPU."""
     if device.type == "cpu":
         keep_freed_memory()
     elif shares_gpu():
@@ -67,7 +72,10 @@ def join(config: Config, device: torch.device, store: dist.Store, rank: int, wor
 
 
 def connected_mesh(config: Config, device: torch.device) -> Mesh:
-    """The groups of a process that has joined. On a GPU, NCCL has taken its memory, and torch keeps to the rest."""
+    """Builds the process groups after `join`.
+
+    On a GPU it also connects them, so that NCCL takes its memory now, and limits torch to the rest.
+    """
     mesh = Mesh(config.parallel, device)
     if device.type == "cuda":
         connect(config, mesh)

@@ -1,4 +1,4 @@
-"""The loss of a checkpoint, or of a released folder, on any dataset."""
+"""A rank's part of ``k3 eval``: the loss of a checkpoint, or of a Hugging Face folder, on any dataset."""
 
 from __future__ import annotations
 
@@ -20,19 +20,20 @@ from k3train.rundir.reporter import RankReporter
 
 
 def evaluate(
-    config: Config, mesh: Mesh, link: RankReporter, checkpoint: Checkpoint | None, sequences: int | None
+    config: Config, mesh: Mesh, reporter: RankReporter, checkpoint: Checkpoint | None, sequences: int | None
 ) -> dict[str, Any]:
+    """Returns the step, the mean loss and the count of targets. Without `checkpoint`, it loads ``model.pretrained``."""
     reader = CheckpointReader(checkpoint) if checkpoint else None
-    KernelSelection(config, mesh, link, in_run=False).settle(reader.state if reader else None)
+    KernelSelection(config, mesh, reporter, in_run=False).settle(reader.state if reader else None)
     model = ParallelModel(config, mesh)
     if reader:
         reader.fill(model_pieces(model))
     else:
         fill_first_weights(model)
     loader = Loader(config, DataState(), 0, mesh.dp.rank, mesh.dp.size)
-    allowance = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
-    stage = stage_at(config, 1)
-    batches = loader.validation(stage, sequences, stage.micro_batch)
-    loss, tokens = validation_loss(model, batches, lambda: link.expect("main", "a batch", allowance), qat=stage.qat)
+    timeout = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
+    phase = stage_at(config, 1)
+    batches = loader.validation(phase, sequences, phase.micro_batch)
+    loss, tokens = validation_loss(model, batches, lambda: reporter.expect("main", "a batch", timeout), qat=phase.qat)
     loader.close()
     return {"step": checkpoint.step if checkpoint else None, "loss": loss, "tokens": tokens}

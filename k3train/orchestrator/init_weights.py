@@ -1,4 +1,4 @@
-"""A model's first weights: from the seed, a released folder or another run's checkpoint."""
+"""Gives a model its first weights: from the seed, a Hugging Face folder or another run's checkpoint."""
 
 from __future__ import annotations
 
@@ -21,11 +21,12 @@ from k3train.model.shard import TensorShard
 from k3train.parallel.parallelize import ParallelModel
 from k3train.storage import locate
 
-# The parts that a model may have and its origin lack.
+# The parts that a model may have although its pretrained weights lack them.
 _ADDABLE = ("mtp.", "vision.")
 
 
 def fill_first_weights(model: ParallelModel) -> None:
+    """Loads what ``model.pretrained`` has, and initializes all other weights from the seed."""
     config = model.config
     pieces = model.weights | model.biases
     filled: set[str] = set()
@@ -36,7 +37,11 @@ def fill_first_weights(model: ParallelModel) -> None:
 
 
 def fill_from(path: str, pieces: Mapping[str, TensorShard]) -> set[str]:
-    """Gives the names that it has filled: all, but for those of an added part. In a job, all ranks call it together."""
+    """Loads shards from the checkpoint or Hugging Face folder at `path`, and returns the names that it has filled.
+
+    Those are all of them, except for an MTP layer or a vision tower that the source lacks. In a job, all ranks call it
+    together.
+    """
     found = read_once(lambda: _open(path))
     if isinstance(found, Exception):
         raise found
@@ -46,22 +51,25 @@ def fill_from(path: str, pieces: Mapping[str, TensorShard]) -> set[str]:
             model = hf_config.with_draft(locate(path), model)[0]
         folder = HFReader(locate(path), model)
         wanted = {name: p for name, p in pieces.items() if name in folder.shapes or not name.startswith(_ADDABLE)}
-        if strange := wanted.keys() - folder.shapes.keys():
-            raise InputError(f"{path} lacks {min(strange)}")
+        if missing := wanted.keys() - folder.shapes.keys():
+            raise InputError(f"{path} lacks {min(missing)}")
         folder.fill(wanted)
         return set(wanted)
-    checkpoint, records = found
-    held = {name.removeprefix(MODEL_PREFIX) for name in records.index.tensors}
-    wanted = {name: piece for name, piece in pieces.items() if name in held or not name.startswith(_ADDABLE)}
+    checkpoint, metadata = found
+    stored = {name.removeprefix(MODEL_PREFIX) for name in metadata.index.tensors}
+    wanted = {name: piece for name, piece in pieces.items() if name in stored or not name.startswith(_ADDABLE)}
     try:
-        CheckpointReader(checkpoint, records=records).fill({MODEL_PREFIX + name: p for name, p in wanted.items()})
+        CheckpointReader(checkpoint, records=metadata).fill({MODEL_PREFIX + name: p for name, p in wanted.items()})
     except DamagedCheckpoint as error:
         raise unusable(checkpoint, error) from None
     return set(wanted)
 
 
 def _open(path: str) -> tuple[Checkpoint, CheckpointMetadata] | Exception | None:
-    """An error is given and not raised, so that every rank ends with it."""
+    """Opens the checkpoint at `path`, or returns None for a Hugging Face folder.
+
+    An error is returned and not raised, so that every rank can end with it.
+    """
     try:
         if (checkpoint := checkpoint_at(path)) is None:
             return None

@@ -1,4 +1,4 @@
-"""Which forms of the operators a config may use, the sizes to try them at, and which of them wins."""
+"""Decides which kernel backends a config may use, at which sizes they are tried, and which one wins."""
 
 from __future__ import annotations
 
@@ -22,19 +22,22 @@ _IN_FLA = ("kda", "residuals")
 
 
 def rank_sizes(config: Config) -> KernelSizes:
-    """Of the stage with the longest rows. Experts are taken to get even shares, under any ``parallel.ep``."""
+    """Returns the sizes of one rank's operators in the training phase with the longest sequences.
+
+    It assumes that all experts get equal shares of the tokens, under any ``parallel.ep``.
+    """
     model = config.model
     tp = config.parallel.tp
     cp = config.parallel.cp
-    stage = max(stages_of(config), key=lambda stage: (stage.seq_len, stage.micro_batch))
-    length = stage.seq_len // cp
+    phase = max(stages_of(config), key=lambda phase: (phase.seq_len, phase.micro_batch))
+    length = phase.seq_len // cp
     ulysses = uses_ulysses(config)
     return KernelSizes(
         dtype=config.train.dtype,
-        rows=stage.micro_batch,
+        rows=phase.micro_batch,
         length=length,
-        attended=stage.seq_len if ulysses or cp == 1 else length // 2,
-        tokens=stage.micro_batch * length // tp,
+        attended=phase.seq_len if ulysses or cp == 1 else length // 2,
+        tokens=phase.micro_batch * length // tp,
         hidden=model.hidden_size,
         sources=math.ceil(model.num_hidden_layers / model.attn_res_block_size) + 1,
         eps=model.rms_norm_eps,
@@ -59,10 +62,12 @@ def rank_sizes(config: Config) -> KernelSizes:
 
 
 def device_name(device: torch.device) -> str:
+    """Returns the GPU's model name, or ``cpu``."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
 def versions() -> dict[str, str | None]:
+    """Returns the versions of the kernel libraries, with None for one that is not installed."""
     found: dict[str, str | None] = {"torch": str(torch.__version__)}
     for name in ("triton", "fla-core"):
         found[name] = next((distribution.version for distribution in metadata.distributions(name=name)), None)
@@ -70,16 +75,20 @@ def versions() -> dict[str, str | None]:
 
 
 def backends_of(operator: str) -> tuple[str, ...]:
+    """Returns the backends that implement `operator`."""
     return ("torch", "triton", "fla") if operator in _IN_FLA else ("torch", "triton")
 
 
 def demanded(config: Config, operator: str) -> str | None:
-    """The back end that ``kernels.backend`` leaves no choice but."""
+    """Returns the backend that ``kernels.backend`` prescribes for `operator`, or None if it leaves a choice."""
     return config.kernels.backend if config.kernels.backend in backends_of(operator) else None
 
 
 def try_candidates(config: Config, operator: str, device: torch.device, begin: Callable[[str], None]) -> list[Trial]:
-    """One for each back end that has the operator, tried or not."""
+    """Checks and times each backend of `operator` on this rank. `begin` is called with a backend before its trial.
+
+    A backend that may not or cannot be used gets a trial too, which has the reason.
+    """
     reasons = {backend: _why_untried(config, operator, backend, device) for backend in backends_of(operator)}
     usable = [backend for backend, reason in reasons.items() if not reason]
     tried = try_forms(operator, usable, affordable(rank_sizes(config), device), device, begin)
@@ -87,6 +96,7 @@ def try_candidates(config: Config, operator: str, device: torch.device, begin: C
 
 
 def _why_untried(config: Config, operator: str, backend: str, device: torch.device) -> str | None:
+    """Returns the reason why `backend` is not to be tried, if there is one."""
     wanted = demanded(config, operator)
     if wanted and backend not in (wanted, "torch"):
         return f"kernels.backend={wanted}"
@@ -96,7 +106,7 @@ def _why_untried(config: Config, operator: str, backend: str, device: torch.devi
 
 
 def uneven_installation(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]) -> str | None:
-    """An error's message, if some ranks could not try a back end that others could."""
+    """Returns an error message if some ranks could not try a backend that others could."""
     for backend in backends_of(by_rank[0][0].operator):
         trials = [next(trial for trial in own if trial.backend == backend) for own in by_rank]
         untried = [rank for rank, trial in enumerate(trials) if trial.problem and not trial.failed]
@@ -110,27 +120,27 @@ def uneven_installation(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]
 
 
 def over_ranks(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]) -> list[Trial]:
-    """A form is as slow as on its slowest rank, and has failed if it has on any."""
+    """Merges the ranks' trials. A backend is as slow as on its slowest rank, and has failed if it has on any."""
     merged = []
     for backend in backends_of(by_rank[0][0].operator):
         trials = [next(trial for trial in own if trial.backend == backend) for own in by_rank]
-        out = [rank for rank, trial in enumerate(trials) if trial.problem]
-        if not out:
+        with_problem = [rank for rank, trial in enumerate(trials) if trial.problem]
+        if not with_problem:
             error = max(t.error or 0 for t in trials)
             seconds = max(t.seconds or 0 for t in trials)
             merged.append(replace(trials[0], error=error, seconds=seconds))
-        elif len(out) == len(trials):
+        elif len(with_problem) == len(trials):
             merged.append(trials[0])
         else:
-            first = trials[out[0]]
-            more = f" (and {len(out) - 1} more)" if out[1:] else ""
-            where = f"on rank {out[0]} on {nodes[out[0]]}{more}"
+            first = trials[with_problem[0]]
+            more = f" (and {len(with_problem) - 1} more)" if len(with_problem) > 1 else ""
+            where = f"on rank {with_problem[0]} on {nodes[with_problem[0]]}{more}"
             merged.append(replace(first, problem=f"{where}, {first.problem}"))
     return merged
 
 
 def winner(config: Config, trials: Sequence[Trial]) -> Trial:
-    """Of one operator's trials. A back end that the config demands wins even if it failed."""
+    """Returns the fastest of one operator's trials. A backend that the config prescribes wins even if it failed."""
     if wanted := demanded(config, trials[0].operator):
         return next(trial for trial in trials if trial.backend == wanted)
     return min(trials, key=lambda trial: math.inf if trial.seconds is None else trial.seconds)

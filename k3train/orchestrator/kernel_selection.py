@@ -1,4 +1,4 @@
-"""Gives all ranks the same form of each operator, and a resumed run the forms that it had."""
+"""Chooses the fastest correct backend of each operator: the same on all ranks, and the same again after a resume."""
 
 from __future__ import annotations
 
@@ -33,69 +33,76 @@ from k3train.rundir.reporter import RankReporter
 
 
 def holds_trials(device: torch.device) -> bool:
-    """On a CPU, Triton is interpreted and fla does not run, so there is nothing to find out."""
+    """Returns whether backends are tried on `device`. On a CPU, Triton is only interpreted and fla does not run."""
     return device.type != "cpu"
 
 
 class KernelSelection:
-    """All ranks make one before the model takes up the device's memory, and `settle` it before the first step.
+    """Tries the backends of each operator, and puts the winners to use.
 
-    Only with `in_run` does it read and write the run directory.
+    All ranks build it before the model takes up the device's memory, and call `settle` before the first step. It reads
+    and writes the run directory only with `in_run`.
     """
 
-    def __init__(self, config: Config, mesh: Mesh, link: RankReporter, *, in_run: bool = True) -> None:
+    def __init__(self, config: Config, mesh: Mesh, reporter: RankReporter, *, in_run: bool = True) -> None:
         check_backend(config, on_cpu=not holds_trials(mesh.device))
         self._config = config
         self._device = mesh.device
-        self._link = link
-        self._leads = mesh.world.rank == 0
+        self._reporter = reporter
+        self._is_rank0 = mesh.world.rank == 0
         self._in_run = in_run
         self._choice = dict.fromkeys(OPERATORS, "triton" if config.kernels.backend == "triton" else "torch")
         self._trials: list[Trial] = []
-        self._provisional: list[str] = []  # The operators that have the PyTorch form for want of Triton.
+        self._provisional: list[str] = []  # Operators that use PyTorch only because Triton was unavailable.
         self._recorded: dict[str, Any] | None = None
-        self._scope: dict[str, str] = {}  # What a choice holds for.
+        self._scope: dict[str, str] = {}  # The device and the setting for which a choice holds.
         if holds_trials(mesh.device) and config.kernels.backend != "torch":
             self._choose()
 
     def _choose(self) -> None:
+        """Takes the run's recorded choice if that still holds, and otherwise tries every operator."""
         kinds = to_first_rank(device_name(self._device))
         self._scope = {
             "device": from_first_rank(lambda: " and ".join(sorted(set(kinds)))),
             "setting": self._config.kernels.backend,
         }
-        self._recorded = from_first_rank(lambda: read_kernels(self._link.run) if self._in_run else None)
+        self._recorded = from_first_rank(lambda: read_kernels(self._reporter.run) if self._in_run else None)
         record = self._in_scope(self._recorded)
-        # What this release leaves provisional waits for other libraries. What an earlier one left is tried at once.
+        # Provisional operators are tried again when the libraries change. A record from before that field existed may
+        # hide a passing failure of Triton, so its doubtful operators are tried again at once.
         recorded = record["choice"] if "provisional" in record else _binding_choice(record)
         usable = to_first_rank(all(_loads(operator, recorded.get(operator)) for operator in OPERATORS))
         if from_first_rank(lambda: all(usable) and record.get("checked_with") == self._checked_with()):
             self._choice = recorded
             self._provisional = provisional_operators(record)
             return
-        nodes = to_first_rank(self._link.node)
+        nodes = to_first_rank(self._reporter.node)
         for operator in OPERATORS:
             self._try(operator, nodes)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-        self._expect("its start")
+        self._set_deadline("its start")
 
     def _in_scope(self, record: dict[str, Any] | None) -> dict[str, Any]:
-        """The record if it is for this device and setting, or else an empty one."""
+        """Returns `record` if it is for this device and this ``kernels.backend``, or else an empty one."""
         return record if record and self._scope.items() <= record.items() else {}
 
     def _checked_with(self) -> dict[str, Any]:
-        """A form that passed under one of these has yet to pass under another."""
+        """Returns the versions and sizes under which backends are tried. If they change, the trials are repeated."""
         sizes = json.loads(json.dumps(asdict(rank_sizes(self._config))))
         return versions() | {"deterministic": self._config.train.deterministic, "sizes": sizes}
 
-    def _expect(self, activity: str) -> None:
-        allowed = self._config.resilience
-        self._link.expect("main", activity, max(allowed.start_timeout_seconds, allowed.hang_timeout_seconds))
+    def _set_deadline(self, activity: str) -> None:
+        settings = self._config.resilience
+        self._reporter.expect("main", activity, max(settings.start_timeout_seconds, settings.hang_timeout_seconds))
 
     def _try(self, operator: str, nodes: list[str]) -> None:
+        """Tries the backends of `operator` on all ranks, and chooses the winner."""
         own = try_candidates(
-            self._config, operator, self._device, lambda backend: self._expect(f"the {backend} form of {operator}")
+            self._config,
+            operator,
+            self._device,
+            lambda backend: self._set_deadline(f"the {backend} backend of {operator}"),
         )
         by_rank = [[Trial(**trial) for trial in each] for each in to_first_rank([asdict(trial) for trial in own])]
         if message := from_first_rank(lambda: uneven_installation(by_rank, nodes)):
@@ -103,13 +110,13 @@ class KernelSelection:
         trials = from_first_rank(lambda: over_ranks(by_rank, nodes))
         self._trials += trials
         for trial in trials:
-            if trial.failed and self._leads:
-                self._link.record(KernelFailed(operator=operator, backend=trial.backend, reason=trial.problem))
+            if trial.failed and self._is_rank0:
+                self._reporter.record(KernelFailed(operator=operator, backend=trial.backend, reason=trial.problem))
         best = winner(self._config, trials)
         if best.problem:
             raise K3Error(
-                f"kernels.backend={best.backend}, but its form of {operator} failed the check: {best.problem}. "
-                "kernels.backend=auto uses only the forms that pass."
+                f"kernels.backend={best.backend}, but its {operator} failed the check: {best.problem}. "
+                "kernels.backend=auto uses only the backends that pass."
             )
         self._choice[operator] = best.backend
         lacks_triton = any(trial.backend == "triton" and trial.problem and not trial.failed for trial in trials)
@@ -117,32 +124,36 @@ class KernelSelection:
             self._provisional.append(operator)
 
     def settle(self, state: dict[str, Any] | None) -> None:
-        """`state` is that of the checkpoint that was loaded. After new trials, an earlier form stays if it passed."""
+        """Makes the choice final, records it, and puts it to use.
+
+        `state` is that of the loaded checkpoint. After new trials, the run keeps an earlier backend if it has passed,
+        so that its numbers do not change.
+        """
         if self._trials:
             passed = {(trial.operator, trial.backend) for trial in self._trials if not trial.problem}
             saved = self._in_scope((state or {}).get("kernels"))
             # An earlier release's checkpoint does not say which of its choices were fair, and its trials do.
             earlier = saved if "provisional" in saved else self._in_scope(self._recorded) or saved
             self._choice |= dict(pair for pair in _binding_choice(earlier).items() if pair in passed)
-            if self._leads and self._in_run:
-                confirm_lease(self._link.run, self._link.attempt)
+            if self._is_rank0 and self._in_run:
+                confirm_lease(self._reporter.run, self._reporter.attempt)
                 evidence = {"checked_with": self._checked_with(), "trials": [asdict(t) for t in self._trials]}
-                write_kernels(self._link.run, self.state()["kernels"] | evidence)
-        if self._scope and self._leads:
-            self._link.record(KernelsChosen(choice=self._choice, tried=bool(self._trials)))
+                write_kernels(self._reporter.run, self.state()["kernels"] | evidence)
+        if self._scope and self._is_rank0:
+            self._reporter.record(KernelsChosen(choice=self._choice, tried=bool(self._trials)))
         ops.use(self._choice)
         if self._config.kernels.compile:
             compile_operators(self._choice)
 
     def state(self) -> dict[str, Any]:
-        """For a checkpoint, which may be resumed without its run directory."""
+        """Returns the choice for a checkpoint, which may be resumed without its run directory."""
         if not self._scope:
             return {}
         return {"kernels": self._scope | {"choice": self._choice, "provisional": self._provisional}}
 
 
 def _binding_choice(record: dict[str, Any]) -> dict[str, str]:
-    """The part of an earlier choice that a run keeps."""
+    """Returns the part of an earlier choice that a run keeps: all but the provisional operators."""
     if not record:
         return {}
     provisional = provisional_operators(record)
@@ -150,6 +161,7 @@ def _binding_choice(record: dict[str, Any]) -> dict[str, str]:
 
 
 def _loads(operator: str, backend: str | None) -> bool:
+    """Returns whether `backend` can be imported for `operator`."""
     try:
         return backend is not None and bool(form(operator, backend))
     except Exception:  # The trial that follows says why.

@@ -1,4 +1,7 @@
-"""Keeps with the run what an export needs beside the weights, since its dataset or first folder may be deleted."""
+"""Copies into the run directory the files that an export needs beside the weights, such as the tokenizer.
+
+The dataset or the pretrained folder that they come from may be deleted before the export.
+"""
 
 from __future__ import annotations
 
@@ -19,26 +22,32 @@ _BESIDE_WEIGHTS = (".py", ".jinja", "config.json", "LICENSE")
 def keep_model_files(
     run: RunDir, config: Config, tokenizer: Callable[[], dict[str, bytes]], resumed: Checkpoint | None
 ) -> None:
-    """Those that came with the checkpoint, if it is from another cluster."""
+    """Fills the run's folder of model files, unless a resumed run has it already.
+
+    A run that resumes on another cluster takes the files that came with its checkpoint.
+    """
     if resumed and run.model_files.exists():
         return
-    files = {name: (resumed.model_files / name).read_bytes() for name in resumed.model_files.names()} if resumed else {}
-    draft = locate(f"{run.model_files}.partial")
-    for stale in (draft, locate(run.model_files)):
+    files = {}
+    if resumed:
+        files = {name: (resumed.model_files / name).read_bytes() for name in resumed.model_files.names()}
+    partial = locate(f"{run.model_files}.partial")
+    for stale in (partial, locate(run.model_files)):
         stale.remove_tree()
-    os.mkdir(draft.path)
+    os.mkdir(partial.path)
     for name, content in (files or _first_files(config, tokenizer)).items():
-        (draft / name).write_bytes(content)
-    os.rename(draft.path, run.model_files)
+        (partial / name).write_bytes(content)
+    os.rename(partial.path, run.model_files)
 
 
 def _first_files(config: Config, tokenizer: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
-    """The files and the chat style of ``model.pretrained``, and those of the run's `tokenizer` unless that has one."""
+    """Returns the files and chat style of ``model.pretrained``, and the run's `tokenizer` if those include none."""
     files = {}
     if config.model.pretrained:
-        origin = read_held_origin(config, config.model.pretrained)
-        folder = origin.files
+        source = read_held_origin(config, config.model.pretrained)
+        folder = source.files
         names = [name for name in folder.names() if TOKENIZER_FILES.fullmatch(name) or name.endswith(_BESIDE_WEIGHTS)]
         files = {name: (folder / name).read_bytes() for name in names}
-        files |= {STYLE_FILE: style_bytes(origin.style)} if origin.style else {}
+        if source.style:
+            files[STYLE_FILE] = style_bytes(source.style)
     return files if files.keys() & {"tokenizer.json", "tiktoken.model"} else files | tokenizer()

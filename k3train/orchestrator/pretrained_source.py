@@ -1,4 +1,4 @@
-"""Weights that a run starts or learns from: a released folder, or another run's checkpoint. It needs no torch."""
+"""Describes the weights that a run starts from or distills from. This module does not import torch."""
 
 from __future__ import annotations
 
@@ -21,23 +21,27 @@ from k3train.storage import StoragePath, locate
 
 @dataclass(frozen=True)
 class PretrainedSource:
+    """A Hugging Face folder or another run's checkpoint, with what is known of the model in it."""
+
     path: str  # For a run, the folder of one checkpoint.
     model: ModelConfig
     files: StoragePath  # The tokenizer's, and whatever else an export has beside its weights.
     style: ChatStyle | None
     dtype: str
-    qat: bool = False  # A released folder does not say.
+    qat: bool = False  # Whether it was trained with quantization. A Hugging Face folder does not say.
     checkpoint: Checkpoint | None = None
     trained_with: TokenizerInfo | None = None
 
     @classmethod
     def of_release(cls, folder: StoragePath) -> PretrainedSource:
+        """Describes a Hugging Face folder."""
         model = hf_config.read_config(folder)
-        narrow = (folder / "config.json").read_json().get("dtype") == "bfloat16"
-        return cls(str(folder), model, folder, style_beside(folder), "bfloat16" if narrow else "float32")
+        is_bfloat16 = (folder / "config.json").read_json().get("dtype") == "bfloat16"
+        return cls(str(folder), model, folder, style_beside(folder), "bfloat16" if is_bfloat16 else "float32")
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> PretrainedSource:
+        """Describes a run's checkpoint."""
         state = state_of(checkpoint)
         files = checkpoint.model_files
         config = from_dict(state["config"])
@@ -49,19 +53,19 @@ class PretrainedSource:
         )
 
     def with_draft(self) -> tuple[ModelConfig, int]:
-        """The model with any draft, and the steps for which that was tuned."""
+        """Returns the model's config with any draft layer, and the number of tokens that the draft was tuned for."""
         if self.checkpoint is None:
             return hf_config.with_draft(self.files, self.model)
         return self.model, from_dict(state_of(self.checkpoint)["config"]).drafts_at(self.checkpoint.step)
 
     def tokenizer_name(self) -> str | None:
-        """What `load_tokenizer` takes."""
+        """Returns the argument for `load_tokenizer`, or None if the tokenizer is unknown."""
         if {"tokenizer.json", "tiktoken.model"} & set(self.files.names()):
             return str(self.files)
         return "bytes" if self.trained_with and self.trained_with.name == "bytes" else None
 
     def check_files(self) -> None:
-        """By their names or sizes, for a login node. Whoever reads a checkpoint checks its bytes."""
+        """Refuses missing or truncated files. It reads only names and sizes, so it is quick on a login node."""
         if self.checkpoint:
             if faulty := self.checkpoint.faulty_files():
                 raise unusable(self.checkpoint, f"it lacks all or part of {some(faulty)}")
@@ -70,35 +74,35 @@ class PretrainedSource:
 
 
 def read_origin(path: str) -> PretrainedSource:
-    """`path` is a run directory, its ``checkpoint.remote``, the folder of one checkpoint, or a released folder."""
+    """Describes `path`: a run directory, its ``checkpoint.remote``, one checkpoint, or a Hugging Face folder."""
     checkpoint = checkpoint_at(path)
     return PretrainedSource.of_checkpoint(checkpoint) if checkpoint else PretrainedSource.of_release(locate(path))
 
 
 def read_held_origin(config: Config, path: str) -> PretrainedSource:
-    """The run's ``model.pretrained`` or one of its teachers, even if a rollback of its own run has moved it."""
+    """Describes the run's ``model.pretrained`` or a teacher, even if a rollback of its own run has moved it."""
     return read_origin(held_path(config, path))
 
 
 def _parent_state(config: Config) -> dict[str, Any]:
-    """The state of the checkpoint that ``model.pretrained`` names. Released weights have none."""
+    """Returns the state of the checkpoint that ``model.pretrained`` names. A Hugging Face folder has none."""
     checkpoint = checkpoint_at(held_path(config, config.model.pretrained)) if config.model.pretrained else None
     return state_of(checkpoint) if checkpoint else {}
 
 
 def inherited_history(config: Config) -> DataState:
-    """Where a new run begins in each dataset: after what the run of its first weights has read."""
+    """Returns where a new run begins in each dataset: after what the run of its first weights has read."""
     state = _parent_state(config)
     return DataState.from_json(state.get("data", []), state.get("gaps", ())).handed_down(state.get("step", 0))
 
 
 def inherited_order(config: Config) -> dict[str, Any] | None:
-    """Where a new run begins in the order of RL's prompts, if the run of its first weights has drawn any."""
+    """Returns where a new run begins in RL's prompts, if the run of its first weights has drawn any."""
     return _parent_state(config).get("rl", {}).get("order")
 
 
 def origin_if_there(config: Config) -> PretrainedSource | None:
-    """That of ``model.pretrained``, which a run that has a checkpoint of its own can do without."""
+    """Describes ``model.pretrained`` if it can still be read. A run with a checkpoint can do without it."""
     with suppress(InputError, OSError):
         return read_held_origin(config, config.model.pretrained) if config.model.pretrained else None
     return None

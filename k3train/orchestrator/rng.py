@@ -1,4 +1,4 @@
-"""Each rank's random generators, as rows of a table that a checkpoint holds."""
+"""Saves and restores each rank's random number generators."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from k3train.parallel.mesh import Mesh
 
 
 class RandomState:
+    """This rank's torch generators. In a checkpoint, their states are its row of a table with one for each rank."""
+
     def __init__(self, mesh: Mesh, seed: int) -> None:
         self._seed = seed
         self._rank = mesh.world.rank
@@ -24,15 +26,17 @@ class RandomState:
         }
 
     def reseed(self, step: int) -> None:
+        """Seeds the generators from the run's seed, the rank and `step`."""
         for generator in self._generators.values():
             generator.manual_seed(hash((self._seed, self._rank, step)))
 
     def capture(self) -> None:
+        """Copies the generators' states into the checkpoint's tensors."""
         for name, generator in self._generators.items():
             self.pieces[name].data[0] = generator.get_state()
 
     def restore(self, reader: CheckpointReader) -> None:
-        """Under another number of ranks or kind of device there is no state to continue, and a fresh one begins."""
+        """Restores the generators. With another number of ranks or kind of device, it seeds them afresh."""
         self.reseed(reader.checkpoint.step)
         for name, piece in self.pieces.items():
             if tuple(reader.index.tensors.get(name, {}).get("shape", ())) == piece.shape:

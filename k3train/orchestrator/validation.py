@@ -1,4 +1,4 @@
-"""The loss on data that is not trained on."""
+"""Computes the loss on data that is not trained on."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which data a run validates on, and how that has changed."""
+"""Identifies the data that a run validates on, so that a change of it can be reported."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from k3train.errors import some
 
 
 def saved_held_out(state: dict[str, Any]) -> tuple[SourceWeight, ...]:
-    """The sources on whose held-out ends a checkpoint's run validates. By default, its last mixture."""
+    """Returns the datasets on whose held-out ends a checkpoint's run validates. By default, its last mixture."""
     return tuple(SourceWeight(**share) for share in state.get("held_out") or state["data"][-1]["shares"])
 
 
 @dataclass(frozen=True)
 class ValidationSet:
-    """All that decides the rows on which ``val_loss`` is measured."""
+    """All that decides the sequences on which ``val_loss`` is measured."""
 
     datasets: tuple[tuple[str, float | None], ...]  # Fingerprints and weights.
     is_held_out: bool
@@ -31,6 +31,7 @@ class ValidationSet:
     def at(
         cls, config: Config, step: int, held_out: Sequence[SourceWeight], fingerprints: Mapping[str, str]
     ) -> ValidationSet:
+        """Returns the validation set at `step`: ``data.validation``, or else the ends of the datasets in `held_out`."""
         named = config.data.validation
         datasets = [(fingerprints.get(source.path, source.path), source.weight) for source in named]
         return cls(
@@ -42,7 +43,7 @@ class ValidationSet:
         )
 
     def change_from(self, earlier: ValidationSet) -> str | None:
-        """In words, if losses on the two cannot be compared."""
+        """Describes how this set differs from `earlier`, or returns None if losses on the two can be compared."""
         changes = []
         if (self.datasets, self.is_held_out) != (earlier.datasets, earlier.is_held_out):
             same_names = self._name() == earlier._name()

@@ -69,7 +69,7 @@ def test_the_fastest_form_that_passes_on_every_rank_is_chosen(config):
     assert failed["triton convolution"].startswith("on rank 1 on ") and "the choice differs" in failed["triton router"]
     assert all(words_of(event).startswith("warning: ") for event in events(two.run.dir, "kernel_failed"))
     assert words_of(*events(two.run.dir, "kernels")).startswith("kernels: triton for kda, loss; torch for residuals")
-    assert result.expected["the triton form of loss"] == two.resilience.start_timeout_seconds
+    assert result.expected["the triton backend of loss"] == two.resilience.start_timeout_seconds
     timed = {(t["backend"], t["operator"]): t["seconds"] for t in read_kernels(RunDir(two.run.dir))["trials"]}
     assert timed["triton", "gated_norm"] == 2.5 and timed["fla", "kda"] is None
 
@@ -181,7 +181,7 @@ def test_settings_overrule_speed(config, setting, own):
 def test_a_named_back_end_that_fails_is_an_error_on_every_rank(config):
     named = config("kernels.backend=triton", "parallel.dp=2")
     status = attempt(named, Machine(flaws={"triton gated_norm on 1": "gradient"})).status
-    assert "kernels.backend=triton, but its form of gated_norm failed the check: on rank 1" in status
+    assert "kernels.backend=triton, but its gated_norm failed the check: on rank 1" in status
     assert read_kernels(RunDir(named.run.dir)) is None
 
 

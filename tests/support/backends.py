@@ -110,7 +110,7 @@ def _attempt(config, number, machine, stop_after):
     choice = link.loop._backends.state().get("kernels", {}).get("choice", {})
     own = {operator: backend for operator, backend in choice.items() if backend != "torch"}
     return SimpleNamespace(
-        status=status, own=own, expected=link.expected, tried=any("form of" in a for a in link.expected)
+        status=status, own=own, expected=link.expected, tried=any("backend of" in a for a in link.expected)
     )
 
 

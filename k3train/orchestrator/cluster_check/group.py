@@ -1,4 +1,4 @@
-"""The ranks of a check. They meet afresh for each part of it, so that no communicator outlives its use."""
+"""The ranks that run the cluster check, and their ways to work together."""
 
 from __future__ import annotations
 
@@ -20,10 +20,15 @@ from k3train.rundir.reporter import RankReporter
 
 @dataclass
 class CheckGroup:
+    """One rank's handle on all `size` ranks of the check.
+
+    Each part of the check gets a new process group, so that no communicator outlives its use.
+    """
+
     config: Config
     device: torch.device
     store: dist.Store
-    link: RankReporter
+    reporter: RankReporter
     rank: int
     size: int
     _meetings: int = 0
@@ -33,12 +38,14 @@ class CheckGroup:
         return self.size // self.config.slurm.nodes
 
     def _fresh_store(self) -> dist.Store:
+        """Returns a view of the store whose keys no earlier call has used. All ranks call it together."""
         self._meetings += 1
         return dist.PrefixStore(f"{CHECKUP}/{self._meetings}", self.store)
 
     @contextmanager
     def together(self, activity: str) -> Iterator[None]:
-        self.link.expect("main", activity, self.config.resilience.hang_timeout_seconds)
+        """Runs `activity` in a new process group of all ranks."""
+        self.reporter.expect("main", activity, self.config.resilience.hang_timeout_seconds)
         join(self.config, self.device, self._fresh_store(), self.rank, self.size)
         yield
         self.wait_for_all()
@@ -46,7 +53,8 @@ class CheckGroup:
 
     @contextmanager
     def alone(self, activity: str) -> Iterator[None]:
-        self.link.expect("main", activity, self.config.resilience.hang_timeout_seconds)
+        """Runs `activity` in a process group of this rank only."""
+        self.reporter.expect("main", activity, self.config.resilience.hang_timeout_seconds)
         join(self.config, self.device, dist.HashStore(), 0, 1)
         yield
         dist.destroy_process_group()
@@ -57,7 +65,7 @@ class CheckGroup:
         total.item()
 
     def share(self, value: Any) -> list[Any]:
-        """Every rank's `value`. They go through the store: a verdict must not travel by the link that it is about."""
+        """Returns every rank's `value`. They go through the store, since the link under test may be faulty."""
         store: Any = self._fresh_store()  # torch's stubs lack `append`.
         store.append("values", json.dumps([self.rank, value]) + "\n")
         if store.add("count", 1) == self.size:
@@ -68,8 +76,10 @@ class CheckGroup:
 
     @property
     def me(self) -> str:
-        return f"rank {self.rank} on {self.link.node}"
+        """This rank and its node, for messages."""
+        return f"rank {self.rank} on {self.reporter.node}"
 
     def report(self, finding: Finding) -> None:
+        """Has rank 0 record the result of a check."""
         if self.rank == 0:
-            self.link.record(Checked(**asdict(finding)))
+            self.reporter.record(Checked(**asdict(finding)))

@@ -1,4 +1,4 @@
-"""One step of a small K3 under each layout that the ranks allow, against the same step in one process."""
+"""Checks one step of a small K3, under each layout that the ranks allow, against the same step in one process."""
 
 from __future__ import annotations
 
@@ -20,18 +20,21 @@ from k3train.orchestrator.lm_module import LMTrainModule
 from k3train.parallel.mesh import Mesh
 from k3train.rundir.cluster_check import Finding
 
-# Of a tensor's largest value. Rounding stays far below it, and a fault of a layout far above.
+# Relative to a tensor's largest value. Rounding stays far below it, and a fault of a layout far above.
 TOLERANCE = 1e-3
 _SEEDS = 3
 
 
 @dataclass(frozen=True)
 class _Step:
+    """A step's loss, gradients and updated weights by name, and each router's count of tokens for each expert."""
+
     values: dict[str, TensorShard]
     routing: dict[str, list[int]]
 
 
 def _layouts(config: Config, ranks: int) -> Iterator[tuple[str, Config]]:
+    """Yields the name and the config of each layout that fits `ranks`."""
     degree = math.gcd(ranks, 4)
     experts = math.gcd(ranks, config.model.num_experts)
     on_host = {"optimizer": "host", "gradients": "host"}
@@ -55,53 +58,59 @@ def _layouts(config: Config, ranks: int) -> Iterator[tuple[str, Config]]:
 
 
 def _step(config: Config, seed: int, device: torch.device) -> _Step:
-    trainer = LMTrainModule(config.replace(run={"seed": seed}), Mesh(config.parallel, device))
-    model = trainer.model
-    trainer.start()
-    values = {"the loss": TensorShard.whole(torch.tensor([trainer.forward_backward()["loss"]]))}
+    """Runs one step from the weights of `seed`."""
+    module = LMTrainModule(config.replace(run={"seed": seed}), Mesh(config.parallel, device))
+    model = module.model
+    module.start()
+    values = {"the loss": TensorShard.whole(torch.tensor([module.forward_backward()["loss"]]))}
     for name, gradient in model.gradients().items():
         values[f"the gradient of {name}"] = model.weights[name].holding(gradient.to("cpu", copy=True))
     loads = {name: router.tally.load for name, router in model.modules(Router) if router.tally}
     routing = {name: model.mesh.stage.all_reduce(load.clone()).tolist() for name, load in loads.items()}
-    trainer.optimizer.step(config.optim.lr)
+    module.optimizer.step(config.optim.lr)
     # AdamW needs no other rank, and its first step turns a gradient's rounding into a whole step.
-    for name in trainer.optimizer.muon.momentum:
+    for name in module.optimizer.muon.momentum:
         values[f"the updated {name}"] = model.weights[name].holding(model.weights[name].data.cpu())
-    trainer.close()
+    module.close()
     return _Step(values, routing)
 
 
-def _errors(pieces: Mapping[str, TensorShard], wholes: Mapping[str, TensorShard]) -> Iterator[tuple[float, str]]:
+def _errors(pieces: Mapping[str, TensorShard], references: Mapping[str, TensorShard]) -> Iterator[tuple[float, str]]:
+    """Yields each shard's largest error, relative to the whole tensor's largest value, with its name."""
     for name, piece in pieces.items():
-        if name in wholes and (overlap := wholes[name].overlap(piece.offset, piece.data.shape)):
-            error = (piece.data - overlap[0]).abs().max() / wholes[name].data.abs().max().clamp(min=1e-30)
+        if name in references and (overlap := references[name].overlap(piece.offset, piece.data.shape)):
+            error = (piece.data - overlap[0]).abs().max() / references[name].data.abs().max().clamp(min=1e-30)
             yield error.nan_to_num(nan=math.inf).item(), name
 
 
-def _check(team: CheckGroup, name: str, config: Config, reference: Callable[[int], _Step]) -> Finding:
-    """Rounding can send a token that is all but tied to another expert. Then another seed decides."""
+def _check(group: CheckGroup, name: str, config: Config, reference: Callable[[int], _Step]) -> Finding:
+    """Compares one layout with the reference.
+
+    Rounding can send a token to another expert where two are nearly tied. Then the check is repeated with another seed.
+    """
     for seed in range(_SEEDS):
         expected = reference(seed)
-        with team.together(f"the check of the layout {name}"):
-            seen = _step(config, seed, team.device)
+        with group.together(f"the check of the layout {name}"):
+            seen = _step(config, seed, group.device)
         rerouted = any(load != expected.routing[layer] for layer, load in seen.routing.items())
-        ranks = team.share([*max(_errors(seen.values, expected.values)), team.me, rerouted])
-        error, what, who, _ = max(ranks)
+        own_error, own_what = max(_errors(seen.values, expected.values))
+        error, what, who = max(group.share([own_error, own_what, group.me]))
         if error <= TOLERANCE:
             return Finding("layout", name, "passed", "loss, gradients and update are one process's", error=error)
-        if not any(rank[-1] for rank in ranks):
+        if not any(group.share(rerouted)):
             break
     detail = f"{what} differs from one process's, at {who}"
     return Finding("layout", name, "failed", detail, error=error if math.isfinite(error) else None)
 
 
-def check_layouts(team: CheckGroup) -> None:
-    config = team.config.replace(train={"dtype": "float32"}, parallel={"dp": None})
+def check_layouts(group: CheckGroup) -> None:
+    """Checks and reports every layout."""
+    config = group.config.replace(train={"dtype": "float32"}, parallel={"dp": None})
 
     @functools.cache
     def reference(seed: int) -> _Step:
-        with team.alone("a step in one process"):
-            return _step(config.replace(train={"micro_batch": config.train.global_batch}), seed, team.device)
+        with group.alone("a step in one process"):
+            return _step(config.replace(train={"micro_batch": config.train.global_batch}), seed, group.device)
 
-    for name, laid_out in _layouts(config, team.size):
-        team.report(_check(team, name, laid_out, reference))
+    for name, laid_out in _layouts(config, group.size):
+        group.report(_check(group, name, laid_out, reference))

@@ -1,4 +1,4 @@
-"""The bandwidth of each link, with all ranks using it at once as in training, and whether it delivers what it got."""
+"""Measures each kind of link, with all ranks using it at once as in training, and checks the data that arrives."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,64 +21,71 @@ _VALUES = {"cuda": 1 << 26, "cpu": 1 << 21}
 _REPEATS = 5
 
 
-def check_links(team: CheckGroup) -> None:
+class _LinkResult(NamedTuple):
+    rate: float
+    who: str
+    intact: bool
+
+
+def check_links(group: CheckGroup) -> None:
+    """Checks and reports the links within a node, between nodes, to the GPU, and to the shared file system."""
     for name, check in (
         ("within a node", _within_a_node),
         ("between nodes", _between_nodes),
         ("host and device", _host_and_device),
         ("the shared file system", _file_system),
     ):
-        with team.together(f"the check of the link: {name}"):
-            check(team)
+        with group.together(f"the check of the link: {name}"):
+            check(group)
 
 
-def _pattern(team: CheckGroup, rank: int) -> Tensor:
-    """Small whole numbers, whose sums are exact."""
-    return ((torch.arange(_VALUES[team.device.type], device=team.device) + rank) % 251).float()
+def _pattern(group: CheckGroup, rank: int) -> Tensor:
+    """Returns the test data of `rank`: small whole numbers, whose sums are exact."""
+    return ((torch.arange(_VALUES[group.device.type], device=group.device) + rank) % 251).float()
 
 
-def _seconds(team: CheckGroup, transfer: Callable[[], object], repeats: int = _REPEATS) -> float:
-    """If it is repeated, the first time is left out: that one also connects."""
+def _seconds(group: CheckGroup, transfer: Callable[[], object], repeats: int = _REPEATS) -> float:
+    """Returns the mean time of `transfer`. With repeats, one untimed call comes first, which also connects."""
     if repeats > 1:
         transfer()
-    team.wait_for_all()
+    group.wait_for_all()
     began = time.perf_counter()
     for _ in range(repeats):
         transfer()
-    if team.device.type == "cuda":
+    if group.device.type == "cuda":
         torch.cuda.synchronize()
     return (time.perf_counter() - began) / repeats
 
 
-def _report(team: CheckGroup, name: str, how: str, rate: float, intact: bool) -> None:
-    """The figure is the slowest rank's, since a step waits for that one."""
-    ranks = team.share([rate, team.me, intact])
-    (slowest, who, _) = min(ranks)
-    median = statistics.median(rank[0] for rank in ranks)
-    if damaged := [rank[1] for rank in ranks if not rank[2]]:
-        team.report(Finding("link", name, "failed", f"{damaged[0]} got wrong data", slowest))
+def _report(group: CheckGroup, name: str, how: str, rate: float, intact: bool) -> None:
+    """Reports the slowest rank's `rate` in bytes a second, since a step waits for that rank, or any wrong data."""
+    results = [_LinkResult(*result) for result in group.share(_LinkResult(rate, group.me, intact))]
+    slowest, who, _ = min(results)
+    median = statistics.median(result.rate for result in results)
+    if damaged := [result.who for result in results if not result.intact]:
+        group.report(Finding("link", name, "failed", f"{damaged[0]} got wrong data", slowest))
     else:
         detail = f"{how}; slowest is {who}, at {slowest / median:.0%} of the median"
-        team.report(Finding("link", name, "passed", detail, slowest))
+        group.report(Finding("link", name, "passed", detail, slowest))
 
 
-def _within_a_node(team: CheckGroup) -> None:
-    count = team.per_node
+def _within_a_node(group: CheckGroup) -> None:
+    count = group.per_node
     if count == 1:
-        team.report(Finding("link", "within a node", "skipped", "a node has one rank"))
+        group.report(Finding("link", "within a node", "skipped", "a node has one rank"))
         return
-    ranks = [rank for rank in range(team.size) if rank // count == team.rank // count]
-    group = dist.new_group(ranks, use_local_synchronization=True)
-    values = _pattern(team, team.rank)
-    dist.all_reduce(values, group=group)
-    intact = torch.equal(values, sum((_pattern(team, rank) for rank in ranks[1:]), _pattern(team, ranks[0])))
-    seconds = _seconds(team, lambda: dist.all_reduce(values, group=group))
-    _report(team, "within a node", "all-reduce", 2 * (count - 1) / count * values.nbytes / seconds, intact)
+    ranks = [rank for rank in range(group.size) if rank // count == group.rank // count]
+    process_group = dist.new_group(ranks, use_local_synchronization=True)
+    values = _pattern(group, group.rank)
+    dist.all_reduce(values, group=process_group)
+    intact = torch.equal(values, sum((_pattern(group, rank) for rank in ranks[1:]), _pattern(group, ranks[0])))
+    seconds = _seconds(group, lambda: dist.all_reduce(values, group=process_group))
+    _report(group, "within a node", "all-reduce", 2 * (count - 1) / count * values.nbytes / seconds, intact)
 
 
-def _between_nodes(team: CheckGroup) -> None:
-    peer = (team.rank + team.per_node) % team.size
-    leaving = _pattern(team, team.rank)
+def _between_nodes(group: CheckGroup) -> None:
+    peer = (group.rank + group.per_node) % group.size
+    leaving = _pattern(group, group.rank)
     arriving = torch.zeros_like(leaving)
 
     def swap() -> None:
@@ -86,26 +94,26 @@ def _between_nodes(team: CheckGroup) -> None:
         ):
             work.wait()
 
-    rate = leaving.nbytes / _seconds(team, swap)
-    _report(team, "between nodes", "each way", rate, torch.equal(arriving, _pattern(team, peer)))
+    rate = leaving.nbytes / _seconds(group, swap)
+    _report(group, "between nodes", "each way", rate, torch.equal(arriving, _pattern(group, peer)))
 
 
-def _host_and_device(team: CheckGroup) -> None:
-    values = _pattern(team, team.rank)
+def _host_and_device(group: CheckGroup) -> None:
+    values = _pattern(group, group.rank)
     host = host_like(values)
     back = torch.zeros_like(values)
-    down = _seconds(team, lambda: host.copy_(values, non_blocking=True))
-    up = _seconds(team, lambda: back.copy_(host, non_blocking=True))
+    down = _seconds(group, lambda: host.copy_(values, non_blocking=True))
+    up = _seconds(group, lambda: back.copy_(host, non_blocking=True))
     how = "pinned memory" if values.is_cuda else "no GPU, so a copy in memory"
-    _report(team, "host to device", how, values.nbytes / up, torch.equal(back, host.to(team.device)))
-    _report(team, "device to host", how, values.nbytes / down, torch.equal(host, values.cpu()))
+    _report(group, "host to device", how, values.nbytes / up, torch.equal(back, host.to(group.device)))
+    _report(group, "device to host", how, values.nbytes / down, torch.equal(host, values.cpu()))
 
 
-def _file_system(team: CheckGroup) -> None:
-    """A rank reads what the other node wrote, so that no cache of its own has it."""
-    peer = (team.rank + team.per_node) % team.size
-    mine, theirs = (team.link.run.path / f"probe-{rank}" for rank in (team.rank, peer))
-    values = _pattern(team, team.rank).cpu()
+def _file_system(group: CheckGroup) -> None:
+    """Has each rank write a file, and read one that another node wrote, which no cache of its own can have."""
+    peer = (group.rank + group.per_node) % group.size
+    mine, theirs = (group.reporter.run.path / f"probe-{rank}" for rank in (group.rank, peer))
+    values = _pattern(group, group.rank).cpu()
     read = torch.full_like(values, -1)
 
     def write() -> None:
@@ -119,8 +127,8 @@ def _file_system(team: CheckGroup) -> None:
             file.readinto(as_bytes(read))
 
     try:
-        _report(team, "shared files, write", "with fsync", values.nbytes / _seconds(team, write, 1), True)
-        rate = values.nbytes / _seconds(team, read_back, 1)
-        _report(team, "shared files, read", "another node's", rate, torch.equal(read, _pattern(team, peer).cpu()))
+        _report(group, "shared files, write", "with fsync", values.nbytes / _seconds(group, write, 1), True)
+        rate = values.nbytes / _seconds(group, read_back, 1)
+        _report(group, "shared files, read", "another node's", rate, torch.equal(read, _pattern(group, peer).cpu()))
     finally:
         mine.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The order of the checks. The first start of the ranks ends with a kill, and the next finds its checkpoint."""
+"""A rank's entry point in the cluster check."""
 
 from __future__ import annotations
 
@@ -14,12 +14,19 @@ from k3train.orchestrator.cluster_check.resume import check_resume, train_and_di
 from k3train.rundir.reporter import RankReporter
 
 
-def check_up(config: Config, device: torch.device, store: dist.Store, link: RankReporter, rank: int, ranks: int) -> int:
-    team = CheckGroup(config, device, store, link, rank, ranks)
-    if any(team.share(newest_step(link.run))):
-        check_resume(team)
+def check_up(
+    config: Config, device: torch.device, store: dist.Store, reporter: RankReporter, rank: int, ranks: int
+) -> int:
+    """Runs this start's part of the check, and returns the exit status.
+
+    The first start checks links and layouts, and ends by killing a rank. The restart finds a checkpoint, and checks the
+    resume.
+    """
+    group = CheckGroup(config, device, store, reporter, rank, ranks)
+    if any(group.share(newest_step(reporter.run))):
+        check_resume(group)
     else:
-        check_links(team)
-        check_layouts(team)
-        train_and_die(team)
+        check_links(group)
+        check_layouts(group)
+        train_and_die(group)
     return 0

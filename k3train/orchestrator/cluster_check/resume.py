@@ -1,4 +1,4 @@
-"""A rank is killed once there is a checkpoint. What the supervisor restarts must end as an unbroken run does."""
+"""Checks recovery: a rank is killed after a checkpoint, and the restarted run must end as an unbroken one does."""
 
 from __future__ import annotations
 
@@ -14,23 +14,24 @@ from k3train.orchestrator.trainer import Trainer
 from k3train.rundir.cluster_check import Finding
 
 
-def train_and_die(team: CheckGroup) -> None:
-    """The last rank dies, and leaves the others waiting in a collective until their agents end them."""
-    halfway = team.config.replace(train={"steps": team.config.train.steps // 2})
-    with team.together("the run that is to be killed"):
-        Trainer(halfway, connected_mesh(halfway, team.device), team.link).fit()
-        team.wait_for_all()
-        if team.rank == team.size - 1:
+def train_and_die(group: CheckGroup) -> None:
+    """Trains for half the steps and kills the last rank. The others wait in a collective until they are ended."""
+    halfway = group.config.replace(train={"steps": group.config.train.steps // 2})
+    with group.together("the run that is to be killed"):
+        Trainer(halfway, connected_mesh(halfway, group.device), group.reporter).fit()
+        group.wait_for_all()
+        if group.rank == group.size - 1:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def check_resume(team: CheckGroup) -> None:
-    config = team.config
-    with team.together("the resumed run"):
-        mesh = connected_mesh(config, team.device)
-        resumed = Trainer(config, mesh, team.link)
+def check_resume(group: CheckGroup) -> None:
+    """Resumes the run, and compares its weights and optimizer state with those of an unbroken run."""
+    config = group.config
+    with group.together("the resumed run"):
+        mesh = connected_mesh(config, group.device)
+        resumed = Trainer(config, mesh, group.reporter)
         resumed.fit()
-        team.link.expect("main", "the unbroken run", config.resilience.hang_timeout_seconds)
+        group.reporter.expect("main", "the unbroken run", config.resilience.hang_timeout_seconds)
         unbroken = LMTrainModule(config, mesh)
         unbroken.start()
         while unbroken.step < resumed.step:
@@ -38,8 +39,9 @@ def check_resume(team: CheckGroup) -> None:
         unbroken.close()
     ours, theirs = (t.model.weights | t.model.biases | t.optimizer.state() for t in (resumed.module, unbroken))
     wrong = [name for name, piece in ours.items() if not torch.equal(piece.data, theirs[name].data)]
-    if found := [(names, who) for names, who in team.share([wrong, team.me]) if names]:
-        detail = f"{found[0][0][0]} differs from an unbroken run's, at {found[0][1]}"
+    if found := [(names, who) for names, who in group.share([wrong, group.me]) if names]:
+        names, who = found[0]
+        detail = f"{names[0]} differs from an unbroken run's, at {who}"
     else:
         detail = "weights and optimizer state are an unbroken run's, bit for bit"
-    team.report(Finding("resume", "after SIGKILL of a rank", "failed" if found else "passed", detail))
+    group.report(Finding("resume", "after SIGKILL of a rank", "failed" if found else "passed", detail))

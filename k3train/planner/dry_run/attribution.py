@@ -1,4 +1,4 @@
-"""Tells from the Python stack on whose behalf an operation runs, so that the measured code needs no marks."""
+"""Tells from the Python stack which code an operation serves, so that the measured code needs no annotations."""
 
 from __future__ import annotations
 
@@ -28,11 +28,12 @@ _AXES = {"optim/": "optimizer", "parallel/pipeline/": "pp", "parallel/context/":
 
 @functools.cache
 def our_file(filename: str) -> str | None:
-    """Its path in the package, unless it is a library's or the rehearsal's own."""
+    """Returns a file's path within k3train, or None if it is a library's or the rehearsal's own."""
     return filename.removeprefix(_ROOT) if filename.startswith(_ROOT) and not filename.startswith(_OWN) else None
 
 
 def _use(code: CodeType) -> str | None:
+    """Returns the use of the memory that a function allocates, if it is one of `_USES`."""
     return _USES.get(code.co_name) if _FSDP in code.co_filename or our_file(code.co_filename) else None
 
 
@@ -44,20 +45,23 @@ def _frames() -> Iterator[FrameType]:
 
 
 def allocator() -> tuple[str | None, str]:
-    """The use of what is being allocated, if that is plain, and the line that asks for it."""
+    """Returns the use of the memory that is being allocated, if the stack tells it, and the line that asks for it."""
     for frame in _frames():
         code = frame.f_code
         if code.co_name in _USES and (use := _use(code)):
             return use, code.co_name
         if code.co_name == "_engine_run_backward":
             break
-        if (file := our_file(code.co_filename)) and file != "kernels/cpu.py":  # That only passes a product on.
+        if (file := our_file(code.co_filename)) and file != "kernels/cpu.py":  # That only forwards a matmul.
             return frame.f_back and _use(frame.f_back.f_code), f"{file}:{frame.f_lineno}"
     return None, ""
 
 
 def axis() -> str:
-    """Of the collective that is being called. Its communicator cannot tell: axes with the same ranks share one."""
+    """Returns the parallel axis of the collective that is being called.
+
+    Its communicator cannot tell that, since axes with the same ranks share one.
+    """
     found = None
     for frame in _frames():
         filename = frame.f_code.co_filename
@@ -77,7 +81,7 @@ def axis() -> str:
 
 
 def action(frames: Iterable[FrameType] | None = None) -> PipelineAction | None:
-    """The step of the pipeline's schedule that is under way."""
+    """Returns the action of the pipeline schedule that is under way, in `frames` or on the present stack."""
     for frame in _frames() if frames is None else frames:
         if frame.f_code.co_qualname == "PipelineExecutor.run":
             return frame.f_locals.get("action")

@@ -1,4 +1,4 @@
-"""Says where in a job a fault lies."""
+"""Turns what goes wrong in a rehearsal into a message that says where in the job it happened."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from k3train.planner.dry_run import attribution
 from k3train.planner.dry_run.options import RehearsalFault
 
 _WORK = {"send": "its send", "receive": "its receive", "backward": "the backward pass", "forward": "the forward pass"}
-_ENDS = ("send_forward", "receive_forward", 1), ("send_backward", "receive_backward", -1)
+# Each send, the receive that matches it, and the distance to the stage that receives.
+_TRANSFER_PAIRS = ("send_forward", "receive_forward", 1), ("send_backward", "receive_backward", -1)
 
 
 def explain(error: BaseException, doing: str) -> str:
-    """What the rank was doing, in which module and at which line, and what went wrong."""
+    """Describes an exception: what the rank was doing, in which module, at which line, and what went wrong."""
     walked = list(traceback.walk_tb(error.__traceback__))
     frames = [frame for frame, _ in walked]
     if action := attribution.action(frames):
@@ -35,9 +36,12 @@ def explain(error: BaseException, doing: str) -> str:
 
 
 def check_transfers(transfers: Mapping[tuple[str, int], list[str]], stages: set[int]) -> None:
-    """Between those of the `stages` that are neighbours. A real job would hang, or go on with wrong values."""
+    """Checks that each pipeline stage sends the tensors that its neighbour expects.
+
+    Only the rehearsed `stages` are compared. With a mismatch, a real job would hang or go on with wrong values.
+    """
     for stage in sorted(stages):
-        for send, receive, step in _ENDS:
+        for send, receive, step in _TRANSFER_PAIRS:
             sent = transfers.get((send, stage), [])
             expected = transfers.get((receive, stage + step), [])
             if stage + step in stages and sent != expected:

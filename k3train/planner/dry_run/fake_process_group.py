@@ -18,20 +18,27 @@ from k3train.planner.dry_run.traffic import group_of
 
 
 def join_fake_group(rank: int, ranks: int) -> None:
+    """Makes this process `rank` of a fake job of `ranks` ranks."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     start = dist.all_to_all_single
 
     @functools.wraps(start)
     def holding(*args: Any, **kwargs: Any) -> Any:
-        """A real transfer keeps its tensors alive."""
+        """Starts an all-to-all that keeps its tensors alive until it is waited for, as a real one does."""
         work = start(*args, **kwargs)
-        return work and SimpleNamespace(wait=lambda: (work.wait(), args)[0])
+        if not work:
+            return work
+        return SimpleNamespace(wait=work.wait, tensors=args)
 
     dist.all_to_all_single = holding
 
 
 class FakeCollectives:
-    """`transfers` has, for each kind of action and stage, the tensors of its first micro-batch."""
+    """Executes collectives by checking their arguments, and moving nothing.
+
+    `transfers` has the types and shapes that the first micro-batch sends or receives, by kind of action and pipeline
+    stage.
+    """
 
     def __init__(self) -> None:
         self.transfers: dict[tuple[str, int], list[str]] = {}
@@ -48,6 +55,7 @@ class FakeCollectives:
 
 
 def _check(name: str, arguments: Mapping[str, Any]) -> None:
+    """Raises the error that NCCL would for these arguments, if any."""
     ranks = group_of(arguments).size()
     tensors = [x for x in (*arguments.values(), *arguments.get("tensors", ())) if isinstance(x, Tensor)]
     shapes = " and ".join(str(list(x.shape)) for x in tensors)
@@ -61,5 +69,6 @@ def _check(name: str, arguments: Mapping[str, Any]) -> None:
         for side in ("input", "output"):
             rows = len(arguments[side])
             split = arguments[f"{side}_split_sizes"]
-            if (len(split), sum(split)) != (ranks, rows) if split else rows % ranks:
+            fits = (len(split) == ranks and sum(split) == rows) if split else rows % ranks == 0
+            if not fits:
                 raise RuntimeError(f"an all-to-all of {ranks} ranks cannot split {rows} {side} rows as {split}")

@@ -17,6 +17,7 @@ from torch import Tensor, UntypedStorage
 from k3train.parallel.host_memory import allocating_on_host
 from k3train.planner.dry_run.shapes import OutputSpec, describe, results_of
 
+# Tensors of these types hold indices and counts, and are computed for real.
 _EXACT = {torch.int64, torch.int32, torch.bool, torch.float64}
 _CPU = torch.device("cpu")
 _aten = torch.ops.aten
@@ -26,11 +27,15 @@ _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
 def on_device(x: Tensor) -> bool:
+    """Returns whether `x` is a fake tensor that stands for one in GPU memory."""
     return not getattr(x.untyped_storage(), "on_host", True)
 
 
 def allow_resizing() -> None:
-    """For good, in this process. A fake storage keeps its extent, and tells the size that it was last given."""
+    """Lets fake storages be resized, as FSDP does to free memory. It patches torch for the rest of the process.
+
+    A fake storage keeps its real extent, and reports the size that it was last given.
+    """
     resize = UntypedStorage.resize_
     nbytes = UntypedStorage.nbytes
 
@@ -48,7 +53,7 @@ def allow_resizing() -> None:
 
 
 class FakeTensors:
-    """Call it in place of an operator, from a dispatch mode."""
+    """Executes an operator on fake tensors. A dispatch mode calls it in place of the operator."""
 
     def __init__(self) -> None:
         self._zeros: list[np.ndarray] = []
@@ -58,8 +63,10 @@ class FakeTensors:
         self._direct: dict[Any, bool] = {}
 
     def __call__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (direct := self._direct.get(operator)) is None:
-            direct = self._direct[operator] = _writes_no_values(operator)
+        direct = self._direct.get(operator)
+        if direct is None:
+            direct = _writes_no_values(operator)
+            self._direct[operator] = direct
         if direct or torch._C._get_dispatch_mode(_FAKE_MODE) is not None:  # DTensor finds its shapes under that.
             return operator(*args, **kwargs)
         key: list[Any] = [operator, *kwargs]
@@ -78,11 +85,13 @@ class FakeTensors:
         if exact:
             value = operator(*args, **kwargs)
             return value.zero_() if operator in _UNFILLED else value
-        if (results := self._known.get(signature := tuple(key), self)) is self:
-            results = self._known[signature] = results_of(operator, args, kwargs)
-        return self._make(results, tensors)
+        signature = tuple(key)
+        if signature not in self._known:
+            self._known[signature] = results_of(operator, args, kwargs)
+        return self._make(self._known[signature], tensors)
 
     def _make(self, result: Any, tensors: list[Tensor]) -> Any:
+        """Builds the operator's results from their `OutputSpec`s, as new fake tensors or as views of its `tensors`."""
         if isinstance(result, tuple | list):
             return type(result)([self._make(one, tensors) for one in result])
         if not isinstance(result, OutputSpec):
@@ -96,6 +105,7 @@ class FakeTensors:
         return source.as_strided(result.shape, result.stride, source.storage_offset() + result.offset)
 
     def _storage(self, size: int) -> UntypedStorage:
+        """Returns a storage of `size` bytes on the shared pages of zeros, which grow when they must."""
         if size > self._extent:
             self._extent = 1 << max(size, mmap.PAGESIZE).bit_length()
             self._zeros.append(np.frombuffer(mmap.mmap(-1, self._extent, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8))
@@ -106,7 +116,7 @@ class FakeTensors:
 
 
 def _writes_no_values(operator: Any) -> bool:
-    """It makes a view, or reads a number, which from a fake tensor is zero."""
+    """Returns whether an operator can run as it is: it makes a view, or reads a number, which will be zero."""
     schema = operator._schema
     reads_only = not schema.is_mutable and not any("Tensor" in str(value.type) for value in schema.returns)
     return operator.is_view or reads_only or torch.Tag.inplace_view in operator.tags or operator.namespace == "profiler"

@@ -1,4 +1,4 @@
-"""Rehearses each pipeline rank in a fork of this process, and compares what they found."""
+"""The rehearsal's own process. It rehearses each pipeline rank in a fork, and compares what they found."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from k3train.planner.dry_run.rank import RankDryRun
 from k3train.planner.dry_run.shard_check import Shapes, index_of, whole_shapes
 
 Reading = dict[str, Any]
-_EVIDENCE = "transfers", "outlines", "tensors"  # It is compared here, and goes no further.
+_EVIDENCE = "transfers", "outlines", "tensors"  # Keys that are only compared here, and not reported.
 
 
 def _rehearse_rank(config: Config, options: DryRunOptions, index: int, shapes: Shapes, pipe: Any) -> None:
@@ -36,6 +36,7 @@ def _rehearse_rank(config: Config, options: DryRunOptions, index: int, shapes: S
 
 
 def rehearse_job(config: Config, options: DryRunOptions, progress: Callable[[str], None]) -> dict[str, Any]:
+    """Rehearses the pipeline ranks, `options.processes` at a time, and returns the job's results."""
     torch.set_num_threads(1)
     if uses_ulysses(config):
         import_deepspeed()  # Once for all, and not among fake tensors.
@@ -48,7 +49,7 @@ def rehearse_job(config: Config, options: DryRunOptions, progress: Callable[[str
         while waiting or running:
             while waiting and len(running) < options.processes:
                 index = waiting.pop(0)
-                (pipe, its_end) = context.Pipe(duplex=False)
+                pipe, its_end = context.Pipe(duplex=False)
                 process = context.Process(target=_rehearse_rank, args=(config, options, index, shapes, its_end))
                 process.start()
                 its_end.close()
@@ -69,6 +70,7 @@ def rehearse_job(config: Config, options: DryRunOptions, progress: Callable[[str
 
 
 def _next_message(pipe: Any, index: int, process: Any) -> Any:
+    """Returns a fork's next message, which is a line of progress or its results. Its error is raised."""
     try:
         message = pipe.recv()
     except EOFError:
@@ -80,6 +82,7 @@ def _next_message(pipe: Any, index: int, process: Any) -> Any:
 
 
 def _compared(config: Config, by_rank: list[list[Reading]], shapes: Shapes) -> dict[str, Any]:
+    """Checks the ranks' transfers and shards against each other, and merges their results."""
     pp = config.parallel.pp
     firsts = [readings[0] for readings in by_rank]
     stages = {reading["stage"] + pp * n for reading in firsts for n in range(config.parallel.virtual_stages)}
@@ -97,7 +100,7 @@ def _compared(config: Config, by_rank: list[list[Reading]], shapes: Shapes) -> d
 
 
 def _end_with_the_input() -> None:
-    """So that a caller that is killed leaves nothing running."""
+    """Kills this process group when standard input closes, so that a killed caller leaves nothing running."""
     os.read(0, 1)
     os.killpg(os.getpid(), signal.SIGKILL)
 

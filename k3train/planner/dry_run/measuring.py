@@ -1,4 +1,4 @@
-"""A trainer's step under the meter."""
+"""Builds a `TrainModule` and runs its step under a `MeasuringMode`."""
 
 from __future__ import annotations
 
@@ -16,33 +16,37 @@ from k3train.planner.dry_run.options import TRAINER
 
 
 def metered_trainer(config: Config, mesh: Mesh, meter: MeasuringMode, kind: str = TRAINER) -> LMTrainModule:
-    trainer = pkgutil.resolve_name(kind)(config, mesh)
+    """Builds the module of the class named `kind`, and tells `meter` which memory is weights and optimizer state."""
+    module = pkgutil.resolve_name(kind)(config, mesh)
     gc.collect()
     for block in (*meter.device.live.values(), *meter.host.live.values()):
         block.use = "optimizer"
-    meter.claim("weights", (piece.data for piece in (trainer.model.weights | trainer.model.biases).values()))
-    return trainer
+    meter.claim("weights", (piece.data for piece in (module.model.weights | module.model.biases).values()))
+    return module
 
 
-def metered_step(trainer: LMTrainModule, meter: MeasuringMode) -> None:
-    """Without the garbage collector, on whose timing a job's memory must not depend."""
+def metered_step(module: LMTrainModule, meter: MeasuringMode) -> None:
+    """Runs and measures one step. The garbage collector is off, since a job's memory must not depend on its timing."""
     gc.collect()
     gc.disable()
     try:
         meter.restart()
-        trainer.train_step()
+        module.train_step()
     finally:
         gc.enable()
-    meter.claim("gradients", trainer.model.gradients().values())
+    meter.claim("gradients", module.model.gradients().values())
 
 
 def measure_step(config: Config, device: torch.device | None = None, kind: str = TRAINER) -> dict[str, Any]:
-    """On every rank of a real job: the meter's reading of its second step, when all that lasts has been made."""
+    """Measures a rank of a real job, to compare it with a rehearsal.
+
+    It takes the second step, when all lasting memory has been allocated.
+    """
     mesh = Mesh(config.parallel, device or torch.device("cpu"))
     with MeasuringMode(mesh.device) as meter:
-        trainer = metered_trainer(config, mesh, meter, kind)
-        trainer.start()
+        module = metered_trainer(config, mesh, meter, kind)
+        module.start()
         for _ in range(2):
-            metered_step(trainer, meter)
-        trainer.close()
+            metered_step(module, meter)
+        module.close()
     return {"rank": mesh.world.rank, "stage": mesh.pp.rank} | meter.reading()

@@ -1,4 +1,4 @@
-"""The fewest micro-batches with which a pipeline rank holds as much at once as with all of them."""
+"""Finds the fewest micro-batches with which a pipeline rank reaches the memory peak of its whole step."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from k3train.parallel.pipeline.schedule import PipelineAction, training_order
 # The first gathers the weights and the last reduces the gradients. Each one more adds the same traffic.
 FIRST_AND_LAST = 2
 _Moments = dict[tuple[str, int, bool], set[frozenset[tuple[tuple[str, int], int]]]]
-# What an action begins to hold, and what it lets go.
+# What each kind of action begins to hold, and what it frees.
 _HOLDS = {
     "receive_forward": ("inputs", None),
     "forward": ("activations", "inputs"),
@@ -23,7 +23,7 @@ _HOLDS = {
 
 
 def _moments(order: Sequence[PipelineAction]) -> _Moments:
-    """For each kind of work on each stage, before and after there are gradients: all that is held when it begins."""
+    """Returns what is held at the start of each action, by kind, stage and whether all gradients exist yet."""
     held: Counter[tuple[str, int]] = Counter()
     moments: _Moments = {}
     settled: set[int] = set()
@@ -32,14 +32,19 @@ def _moments(order: Sequence[PipelineAction]) -> _Moments:
         if not kind.startswith(("send", "receive")):
             moments.setdefault((kind, stage, settled == stages), set()).add(frozenset(held.items()))
         begun, ended = _HOLDS.get(kind, (None, None))
-        held += Counter([(begun, stage)] if begun else [])
-        held -= Counter((what, stage) for what in (ended, "gradients" if ended == "activations" else None) if what)
+        if begun:
+            held[begun, stage] += 1
+        if ended:
+            held -= Counter([(ended, stage)])
+        if ended == "activations":
+            held -= Counter([("gradients", stage)])
         if kind in ("backward", "backward_weights"):
             settled.add(stage)
     return moments
 
 
 def _covers(few: _Moments, all_of_them: _Moments) -> bool:
+    """Returns whether every state in `all_of_them` holds no more than some state at the same moment in `few`."""
     return all(
         any(Counter(dict(held)) <= Counter(dict(other)) for other in few.get(moment, ()))
         for moment, states in all_of_them.items()
@@ -48,6 +53,8 @@ def _covers(few: _Moments, all_of_them: _Moments) -> bool:
 
 
 def enough_micro_batches(parallel: ParallelConfig, rank: int, count: int) -> int:
+    """Returns how many of the step's `count` micro-batches the pipeline `rank` has to rehearse."""
+
     def moments(micro_batches: int) -> _Moments:
         return _moments(training_order(parallel.schedule, rank, parallel.pp, parallel.virtual_stages, micro_batches))
 

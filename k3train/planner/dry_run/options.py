@@ -1,4 +1,4 @@
-"""What a rehearsal assumes, and how it fails."""
+"""The assumptions of a rehearsal, and its error."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ TRAINER = "k3train.orchestrator.lm_module:LMTrainModule"
 
 
 class RehearsalFault(K3Error):
-    """The job would fail."""
+    """The rehearsal has found that the job would fail."""
 
 
 @dataclass(frozen=True)
 class DryRunOptions:
+    """The arguments of `rehearse`, with their defaults resolved. `processes` ranks are rehearsed at a time."""
+
     gpu: bool
     forms: str
     imbalance: float
@@ -23,4 +25,4 @@ class DryRunOptions:
     media_share: float
     pipeline_ranks: tuple[int, ...]
     processes: int
-    trainer: str = TRAINER  # By name, since the caller has no torch, and the class may be of a higher floor.
+    trainer: str = TRAINER  # The `TrainModule` class. It is given by name, since the caller has no torch.

@@ -27,29 +27,32 @@ from k3train.planner.dry_run.shard_check import Shapes, plan_checkpoint
 from k3train.planner.dry_run.traffic import Traffic
 
 
-def distinct_stages(config: Config) -> list[PhaseSettings]:
-    """Of the run's stages with the same micro-batch and precision, the one with the most of them."""
-    reached = [stage for stage in stages_of(config) if stage.first_step <= config.train.steps]
+def distinct_phases(config: Config) -> list[PhaseSettings]:
+    """Returns the training phases to rehearse: of those with equal shapes, the one with the largest batch."""
+    reached = [phase for phase in stages_of(config) if phase.first_step <= config.train.steps]
     by_shape = {(s.seq_len, s.micro_batch, s.qat): s for s in sorted(reached, key=lambda s: (s.global_batch, -s.index))}
-    return sorted(by_shape.values(), key=lambda stage: stage.index)
+    return sorted(by_shape.values(), key=lambda phase: phase.index)
 
 
 class RankDryRun:
+    """The rehearsal of the first rank of pipeline stage `index`. It patches its process for good."""
+
     def __init__(self, config: Config, options: DryRunOptions, index: int, progress: Callable[[str], None]) -> None:
         self._config = config
         self._options = options
         self._index = index
         self._progress = progress
         self._name = f"pipeline rank {index} of {config.parallel.pp}"
-        self._fakes = FakeTensors()
-        self._wire = FakeCollectives()
+        self._fake_tensors = FakeTensors()
+        self._collectives = FakeCollectives()
         self._meter = MeasuringMode(torch.device("cpu"), self._execute)
 
     def _execute(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return (self._wire if operator.namespace == "c10d" else self._fakes)(operator, args, kwargs)
+        return (self._collectives if operator.namespace == "c10d" else self._fake_tensors)(operator, args, kwargs)
 
     @contextmanager
     def _doing(self, what: str, where: str = "") -> Iterator[None]:
+        """Turns an exception during `what` into a `RehearsalFault` that says where it happened."""
         try:
             yield
         except (MemoryError, OSError) as error:
@@ -61,7 +64,7 @@ class RankDryRun:
             raise RehearsalFault(f"{self._name}{where}, {explain(error, what)}") from error
 
     def rehearse(self, shapes: Shapes) -> list[dict[str, Any]]:
-        """A reading for each of the `distinct_stages`. `shapes` are those of the whole model's tensors."""
+        """Returns the measurements for each of the `distinct_phases`. `shapes` are those of the unsharded model."""
         config = self._config
         options = self._options
         ranks = world_size(self._config)
@@ -80,33 +83,35 @@ class RankDryRun:
         stubs.route_evenly(mesh.ep, config, options)
         with self._meter:
             with self._doing("while its model is built"):
-                self._trainer = metered_trainer(config, mesh, self._meter, options.trainer)
-            readings = [self._rehearse_stage(stage) for stage in distinct_stages(config)]
+                self._module = metered_trainer(config, mesh, self._meter, options.trainer)
+            readings = [self._rehearse_phase(phase) for phase in distinct_phases(config)]
         with self._doing("in the checkpoint"):
-            checkpoint = plan_checkpoint(self._trainer, shapes)
+            checkpoint = plan_checkpoint(self._module, shapes)
         return [{"rank": mesh.world.rank, "stage": self._index} | reading | checkpoint for reading in readings]
 
-    def _rehearse_stage(self, stage: PhaseSettings) -> dict[str, Any]:
-        where = f" at {stage.seq_len} tokens" if self._config.stages else ""
-        count = stage.global_batch // (self._trainer.mesh.dp.size * stage.micro_batch)
+    def _rehearse_phase(self, phase: PhaseSettings) -> dict[str, Any]:
+        """Measures a shortened step of one training phase, and extrapolates its traffic to the whole step."""
+        where = f" at {phase.seq_len} tokens" if self._config.stages else ""
+        count = phase.global_batch // (self._module.mesh.dp.size * phase.micro_batch)
         with self._doing("in the step", where):
             few = enough_micro_batches(self._config.parallel, self._index, count)
             self._progress(f"{self._name}{where}: {few} of {count} micro-batches")
             # The peak is that of the second step, which has all that a first one makes and keeps.
-            shorter = self._step(stage, min(FIRST_AND_LAST, count))
-            longer = self._step(stage, few)
+            shorter = self._step(phase, min(FIRST_AND_LAST, count))
+            longer = self._step(phase, few)
         if few < count:
             longer.extend(shorter, few - FIRST_AND_LAST, count - few)
-        shape = {"data_stage": stage.index, "seq_len": stage.seq_len, "micro_batch": stage.micro_batch}
+        shape = {"data_stage": phase.index, "seq_len": phase.seq_len, "micro_batch": phase.micro_batch}
         counts = {"micro_batches": count, "rehearsed_micro_batches": few}
-        return shape | counts | self._meter.reading() | {"transfers": dict(self._wire.transfers)}
+        return shape | counts | self._meter.reading() | {"transfers": dict(self._collectives.transfers)}
 
-    def _step(self, stage: PhaseSettings, micro_batches: int) -> Traffic:
-        count = micro_batches * stage.micro_batch
+    def _step(self, phase: PhaseSettings, micro_batches: int) -> Traffic:
+        """Runs a step of `micro_batches` on stub data, and returns its traffic."""
+        count = micro_batches * phase.micro_batch
         share = self._options.media_share
-        rows: Any = stubs.StubLoader(self._config, count, stage.seq_len, share)
-        self._trainer.loader = rows
-        self._trainer.step = max(stage.first_step - 1, self._config.steps_before_draft)
-        self._wire.transfers.clear()
-        metered_step(self._trainer, self._meter)
+        rows: Any = stubs.StubLoader(self._config, count, phase.seq_len, share)
+        self._module.loader = rows
+        self._module.step = max(phase.first_step - 1, self._config.steps_before_draft)
+        self._collectives.transfers.clear()
+        metered_step(self._module, self._meter)
         return self._meter.traffic

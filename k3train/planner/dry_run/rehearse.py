@@ -70,6 +70,7 @@ def rehearse(
 
 
 def _check(config: Config, options: DryRunOptions) -> None:
+    """Refuses options that are out of range."""
     pp = config.parallel.pp
     ranks = options.pipeline_ranks
     for fits, rule in (
@@ -86,6 +87,7 @@ def _check(config: Config, options: DryRunOptions) -> None:
 
 
 def _assumptions(config: Config, options: DryRunOptions) -> list[str]:
+    """Returns, as sentences for the user, what the rehearsal has assumed or left out."""
     parallel = config.parallel
     notes = ["Each row is one document."]
     each = config.model.num_experts // parallel.ep
@@ -107,6 +109,7 @@ def _assumptions(config: Config, options: DryRunOptions) -> list[str]:
 
 
 def _in_a_child(config: Config, options: DryRunOptions, progress: Callable[[str], None]) -> dict[str, Any]:
+    """Runs `job.py` in a process group of its own, passes on its progress, and returns its result."""
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "PYTHONFAULTHANDLER": "1"}
     reading, writing = os.pipe()
     with tempfile.TemporaryFile() as log, Connection(reading, writable=False) as messages:

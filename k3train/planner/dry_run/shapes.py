@@ -1,4 +1,4 @@
-"""What an operator returns, found once for each combination of shapes by running it on the meta device."""
+"""Finds the shapes of an operator's results by running it on the meta device."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 @dataclass(frozen=True, slots=True)
 class OutputSpec:
-    """A tensor in a new storage of `size` bytes, or else in that of the `source`-th tensor of the arguments."""
+    """One result of an operator. It has a new storage of `size` bytes, or is a view of argument tensor `source`."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -37,7 +37,7 @@ def describe(values: Any, key: list[Any], tensors: list[Tensor]) -> None:
 
 
 def results_of(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The operator's value with a `OutputSpec` for each tensor. Raises what it raises for arguments that do not fit."""
+    """Returns the operator's result with an `OutputSpec` for each tensor, or raises its error for bad arguments."""
     inputs: list[Tensor] = []
 
     def on_meta(x: Tensor) -> Tensor:
@@ -65,14 +65,14 @@ def results_of(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
-    """torch's own rule takes only bf16, and compares no sizes."""
+    """The shape rule of `grouped_mm`. torch's own takes only bfloat16, and compares no sizes."""
     if a.shape[-1] != b.shape[-2] or a.dtype != b.dtype or (b.ndim == 3 and len(b) != len(offs)):
         raise RuntimeError(f"cannot multiply {list(a.shape)} by {list(b.shape)} in {len(offs)} groups")
     return a.new_empty(*(offs.shape if b.ndim == 2 else ()), len(a), b.shape[-1])
 
 
-def _product(operator: Any) -> Any:
-    """The meta device lets mixed types pass, which no other device does."""
+def _with_dtype_check(operator: Any) -> Any:
+    """Wraps a matmul so that it refuses mixed types. The meta device lets them pass, and no other device does."""
 
     def checked(*args: Any, **kwargs: Any) -> Tensor:
         if len({x.dtype for x in args}) > 1:
@@ -84,5 +84,6 @@ def _product(operator: Any) -> Any:
 
 _aten = torch.ops.aten
 _RULES = {_aten._grouped_mm.default: _grouped_mm} | {
-    operator.default: _product(operator.default) for operator in (_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm)
+    operator.default: _with_dtype_check(operator.default)
+    for operator in (_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm)
 }

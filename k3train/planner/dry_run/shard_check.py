@@ -1,4 +1,4 @@
-"""Whether the ranks' pieces make up the whole model, each value once, and the checkpoint that they would write."""
+"""Checks that the ranks' shards cover the model exactly once, and computes the checkpoint that they would write."""
 
 from __future__ import annotations
 
@@ -25,12 +25,16 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def whole_shapes(config: Config) -> Shapes:
+    """Returns the shape of each tensor of the unsharded model."""
     with torch.device("meta"):
         return {name: tuple(x.shape) for name, x in K3(config.model).state_dict().items()}
 
 
 def writers(name: str, boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """The ranks of the stage that write some of a weight. Together they must write all of it once."""
+    """Returns the ranks of the stage that save a part of a weight, and checks that they save each value once.
+
+    `boxes` is [ranks, dimensions, 2]: the start and end of each rank's slice.
+    """
     firsts = np.sort(np.unique(boxes.reshape(len(boxes), -1), axis=0, return_index=True)[1])
     ranks = firsts[(np.diff(boxes[firsts]) > 0).all((1, 2))]
     distinct = boxes[ranks]
@@ -48,21 +52,24 @@ def writers(name: str, boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return ranks
 
 
-def _pieces_of_others(
-    trainer: LMTrainModule, shapes: Shapes
+def _shards_of_all_ranks(
+    module: LMTrainModule, shapes: Shapes
 ) -> tuple[list[dict[str, TensorShard]], dict[str, list[str]]]:
-    """What each rank of the stage writes, with one tensor standing for all that are cut alike; and those."""
-    boxes = trainer.model.boxes
-    ranks = trainer.mesh.stage.ranks
+    """Returns the shards that each rank of the stage saves, and the groups of tensors that are sharded alike.
+
+    Only the first tensor of each group has shards, which stand for the whole group.
+    """
+    boxes = module.model.boxes
+    ranks = module.mesh.stage.ranks
     alike: dict[Any, list[str]] = defaultdict(list)
-    for key, piece in trainer.pieces.items():
+    for key, piece in module.pieces.items():
         name = key.rpartition("/")[2]
         alike[(boxes[name].tobytes(), shapes[name], piece.data.dtype) if name in boxes else key].append(key)
     blank = functools.cache(lambda size, dtype: torch.empty(size, dtype=dtype, device="meta"))
     by_rank: list[dict[str, TensorShard]] = [{} for _ in ranks]
     for key, *_ in alike.values():
         name = key.rpartition("/")[2]
-        piece = trainer.pieces[key]
+        piece = module.pieces[key]
         if name in boxes:
             for rank in writers(name, boxes[name], shapes[name]).tolist():
                 start, stop = boxes[name][rank].T
@@ -74,39 +81,39 @@ def _pieces_of_others(
     return by_rank, {keys[0]: keys for keys in alike.values()}
 
 
-def plan_checkpoint(trainer: LMTrainModule, shapes: Shapes) -> dict[str, Any]:
-    """For the stage of which `trainer` is the first rank. The other ranks' pieces follow from their boxes."""
-    own = written_by(trainer.pieces)
-    by_rank, alike = _pieces_of_others(trainer, shapes)
-    outlines = [RankShardSpec.of(own)]
+def plan_checkpoint(module: LMTrainModule, shapes: Shapes) -> dict[str, Any]:
+    """Returns the sizes and the shard specs of a pipeline stage's checkpoint, from its first rank's module."""
+    own = written_by(module.pieces)
+    by_rank, alike = _shards_of_all_ranks(module, shapes)
+    specs = [RankShardSpec.of(own)]
     sizes = [sum(piece.data.nbytes for piece in own.values())]
     named = set()
     for pieces in by_rank[1:]:
-        outline = RankShardSpec.of(pieces)
+        spec = RankShardSpec.of(pieces)
         families = None
-        if outline.digest not in named:
-            named.add(outline.digest)
-            families = [(s, d, [k for key in keys for k in alike[key]]) for s, d, keys in outline.families or ()]
-        outlines.append(replace(outline, families=families))
+        if spec.digest not in named:
+            named.add(spec.digest)
+            families = [(s, d, [k for key in keys for k in alike[key]]) for s, d, keys in spec.families or ()]
+        specs.append(replace(spec, families=families))
         sizes.append(sum(piece.data.nbytes * len(alike[key]) for key, piece in pieces.items()))
     shard = shard_size({key: piece.data for key, piece in own.items()})
     return {
         "checkpoint_bytes": sum(sizes),
         "shard_bytes": shard,
         "largest_shard_bytes": max(sizes) + shard - sizes[0],  # With a header like this one's.
-        "outlines": outlines,
-        "tensors": [*trainer.model.weights, *trainer.model.biases],
+        "outlines": specs,
+        "tensors": [*module.model.weights, *module.model.biases],
     }
 
 
 def index_of(stages: Sequence[Mapping[str, Any]], shapes: Shapes) -> bytes:
-    """The job's ``index.json``, from the plans of all its pipeline ranks."""
+    """Builds the job's ``index.json`` from the `plan_checkpoint` of every pipeline rank."""
     counts = Counter(name for stage in stages for name in stage["tensors"])
     if missing := [name for name in shapes if not counts[name]]:
         raise RehearsalFault(f"no pipeline stage has {some(missing)}, so no checkpoint would")
     if twice := [name for name, count in counts.items() if count > 1]:
         raise RehearsalFault(f"more than one pipeline stage has {some(twice)}")
     try:
-        return build_index([outline for stage in stages for outline in stage["outlines"]])
+        return build_index([spec for stage in stages for spec in stage["outlines"]])
     except AssertionError as error:
         raise RehearsalFault(f"in the checkpoint's index: {error}") from None

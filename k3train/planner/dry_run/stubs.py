@@ -1,4 +1,4 @@
-"""What a rehearsal has in place of data, of the routers' choices and of a GPU. Each lasts as long as its process."""
+"""Stubs for the data, the routers' choices and the GPU in a rehearsal. Each patch lasts as long as its process."""
 
 from __future__ import annotations
 
@@ -26,19 +26,19 @@ _LARGEST_GRID = 2**31 - 1, 65535, 65535
 
 
 class StubLoader:
-    """In place of the loader. Each row is one document, whose pictures take `media_share` of its tokens."""
+    """A loader of constant batches. Each sequence is one document, whose images take `media_share` of its tokens."""
 
     def __init__(self, config: Config, rows: int, length: int, media_share: float) -> None:
         side = PICTURE_PATCHES
-        picture = MediaItem((1, side, side), np.zeros((side * side, 3, PATCH, PATCH), np.uint8))
+        image = MediaItem((1, side, side), np.zeros((side * side, 3, PATCH, PATCH), np.uint8))
         tokens = int(length * media_share) if config.model.vision else 0
         self._batch = Batch.empty(rows, length)
         self._batch.starts[:, 0] = True
         self._batch.targets[:, tokens:-1] = 0
         self._batch.media.extend(
-            MediaSpan(picture, row, column, 0, min(picture.tokens, tokens - column))
+            MediaSpan(image, row, column, 0, min(image.tokens, tokens - column))
             for row in range(rows)
-            for column in range(0, tokens, picture.tokens)
+            for column in range(0, tokens, image.tokens)
         )
 
     def batch(self, step: int) -> Batch:
@@ -49,7 +49,10 @@ class StubLoader:
 
 
 def route_evenly(group: Group, config: Config, options: DryRunOptions) -> None:
-    """Gives the expert ranks' counts, which they would gather. Balanced ranks each borrow from the next."""
+    """Makes up the experts' token counts, which the ranks of `group` would gather from their routers.
+
+    With balanced experts, each rank also computes some experts of the next rank.
+    """
     experts = config.model.num_experts
     choose = ops.choose_experts
     gather = group.stack
@@ -78,11 +81,16 @@ def route_evenly(group: Group, config: Config, options: DryRunOptions) -> None:
         lent = torch.arange(experts) % each < (each if options.borrowed is None else options.borrowed)
         return home_quota(totals * ~lent, ranks) + home_quota(totals * lent, ranks).roll(-1, 0)
 
-    ops.choose_experts, group.stack, dispatch.balanced_quota = choose_and_count, gather_counts, lend  # type: ignore[assignment,method-assign]
+    ops.choose_experts = choose_and_count  # type: ignore[assignment]
+    group.stack = gather_counts  # type: ignore[assignment,method-assign]
+    dispatch.balanced_quota = lend
 
 
 def skip_like_blocks() -> None:
-    """A million tokens make hundreds of blocks of keys. After two of one shape, more take no more memory."""
+    """Makes latent context parallelism compute only two blocks of keys of each shape.
+
+    A million tokens make hundreds of blocks, and further ones of a shape take no more memory.
+    """
     blocks = LatentExchange.blocks
 
     def shape(entry: Any) -> tuple[int, ...]:
@@ -97,12 +105,12 @@ def skip_like_blocks() -> None:
 
 
 def pass_for_a_gpu() -> None:
-    """The code then takes the paths and the tile sizes that it has for an accelerator."""
+    """Makes fake tensors deny that they are on a CPU, so that the code takes its GPU paths and tile sizes."""
     Tensor.is_cpu = property(lambda x: not on_device(x))  # type: ignore[assignment]
 
 
 def use_triton_without_launches() -> None:
-    """The wrappers allocate and save what they do on a GPU."""
+    """Uses the Triton backends, but only checks each launch. They allocate what they do on a GPU."""
     from triton.runtime.jit import JITFunction
 
     def check_grid(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:

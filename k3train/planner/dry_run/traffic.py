@@ -1,4 +1,4 @@
-"""The bytes that a rank must send to other ranks, by the best algorithm for large messages.
+"""Counts the bytes that a rank sends to other ranks, assuming the best algorithm for large messages.
 
 Among n ranks: an all-gather sends its own part n − 1 times, a reduce-scatter (n − 1)/n of its input, an all-reduce
 twice that, and an all-to-all all but the rows that stay.
@@ -8,20 +8,28 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 AXES = ("dp", "tp", "cp", "ep", "pp", "sequence", "optimizer", "other")
-Key = tuple[str, str, int]  # An axis, a kind of collective, and the number of ranks in it.
+
+
+class Key(NamedTuple):
+    """A kind of collective on one parallel axis, among a number of ranks."""
+
+    axis: str
+    kind: str
+    ranks: int
 
 
 def group_of(arguments: Mapping[str, Any]) -> Any:
+    """Returns the process group among the arguments of an operation of `torch.ops.c10d`."""
     return dist.ProcessGroup.unbox(arguments["process_group"])
 
 
 def sent(operation: str, arguments: Mapping[str, Any]) -> tuple[str, int] | None:
-    """The kind and the bytes of an operation of `torch.ops.c10d`, unless it sends nothing."""
+    """Returns the kind and the bytes of an operation of `torch.ops.c10d`, or None if it sends nothing."""
     group = group_of(arguments)
     others = group.size() - 1
     if not others or operation in ("recv_", "barrier"):
@@ -44,7 +52,7 @@ def sent(operation: str, arguments: Mapping[str, Any]) -> tuple[str, int] | None
 
 
 def peers(operation: str, arguments: Mapping[str, Any]) -> set[int]:
-    """The other ranks of the job that NCCL connects for a send, a receive or an all-to-all.
+    """Returns the other ranks that NCCL connects for a send, a receive or an all-to-all.
 
     For an all-to-all that is its whole group, whatever the sizes. Other collectives use rings and trees, and give none.
     """
@@ -58,6 +66,8 @@ def peers(operation: str, arguments: Mapping[str, Any]) -> set[int]:
 
 
 class Traffic:
+    """The number and the bytes of a rank's collectives, and the ranks that it exchanges with directly."""
+
     def __init__(self) -> None:
         self.peers: set[int] = set()
         self.counts: Counter[Key] = Counter()
@@ -68,18 +78,19 @@ class Traffic:
         self.bytes[key] += size
 
     def extend(self, fewer: Traffic, apart: int, more: int) -> None:
-        """To a step of `more` further micro-batches, given that of a step with `apart` fewer."""
+        """Extrapolates to a step with `more` further micro-batches. `fewer` is the traffic with `apart` fewer."""
         for own, other in ((self.counts, fewer.counts), (self.bytes, fewer.bytes)):
             for key in own:
                 own[key] += (own[key] - other[key]) * more // apart
 
     def by_axis(self) -> dict[str, dict[str, Any]]:
+        """Returns the totals and the collectives of each parallel axis, as JSON values."""
         axes: dict[str, dict[str, Any]] = {axis: {"count": 0, "bytes": 0, "collectives": []} for axis in AXES}
         for key in sorted(self.counts):
-            axis = axes[key[0]]
+            axis = axes[key.axis]
             count = self.counts[key]
             size = self.bytes[key]
             axis["count"] += count
             axis["bytes"] += size
-            axis["collectives"].append({"kind": key[1], "ranks": key[2], "count": count, "bytes": size})
+            axis["collectives"].append({"kind": key.kind, "ranks": key.ranks, "count": count, "bytes": size})
         return axes

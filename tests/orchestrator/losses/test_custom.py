@@ -57,6 +57,7 @@ def test_cross_entropy_as_a_custom_loss_is_the_default(mixed_data):
     expected, expected_gradients = step(mixed_data, "", "train.micro_batch=2")
     metrics, gradients = step(mixed_data, "", "train.micro_batch=2", f"train.loss={PLUGINS}:CrossEntropy")
     assert beyond(gradients, expected_gradients, 1e-5) == {}
+    assert metrics.pop("batch_hash") == expected.pop("batch_hash")
     assert metrics == pytest.approx(expected | {"total_loss": expected["loss"]}, rel=1e-6)
 
 
