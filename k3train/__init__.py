@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from k3train.model.generation.generator import Generator
     from k3train.model.generation.sequence import Generation
     from k3train.model.hf.load_save import load_model, save_model
+    from k3train.monitoring.sinks.base import MetricSink, RunInfo
     from k3train.orchestrator.callbacks.base import Callback
     from k3train.orchestrator.losses.base import Loss, ZLoss
     from k3train.posttrain.environments.answer_matching import check_answer
@@ -26,8 +27,10 @@ __all__ = [
     "Generation",
     "Generator",
     "Loss",
+    "MetricSink",
     "Problem",
     "Run",
+    "RunInfo",
     "ToolError",
     "ZLoss",
     "check_answer",
@@ -45,8 +48,10 @@ _MODULE_OF = {
     "Generation": "k3train.model.generation.sequence",
     "Generator": "k3train.model.generation.generator",
     "Loss": "k3train.orchestrator.losses.base",
+    "MetricSink": "k3train.monitoring.sinks.base",
     "Problem": "k3train.posttrain.environments.interface",
     "Run": "k3train.api",
+    "RunInfo": "k3train.monitoring.sinks.base",
     "ToolError": "k3train.posttrain.environments.interface",
     "ZLoss": "k3train.orchestrator.losses.base",
     "check_answer": "k3train.posttrain.environments.answer_matching",

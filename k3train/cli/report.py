@@ -70,7 +70,7 @@ def ui(
 
 
 def sync(run: RunPath, uri: Uri = None, json: Json = False) -> None:
-    """Send MLflow and checkpoint.remote whatever they lack of a run."""
+    """Send MLflow, metric sinks and checkpoint.remote whatever they lack of a run."""
     from k3train.config.secrets import redact
     from k3train.monitoring.mlflow.client import is_server
     from k3train.oncall import control, ui
@@ -89,5 +89,6 @@ def sync(run: RunPath, uri: Uri = None, json: Json = False) -> None:
         result |= {"mlflow_run_id": synced.run_id, "mlflow_url": synced.page(server) if is_server(server) else None}
         if not json:
             say(f"MLflow run {synced.run_id} is up to date")
+    ui.fill_sinks(folder)
     if json:
         print_json(result)

@@ -342,6 +342,14 @@ class Config(Section):
         return self if model == self.model else self.model_copy(update={"model": model})
 
     @model_validator(mode="after")
+    def _uses_its_loss(self) -> Self:
+        if self.train.loss and self.rl.tasks:
+            raise ValueError("train.loss would have no effect with rl.tasks, which have an objective of their own")
+        if self.train.loss and self.draft.tune and not self.steps_before_draft:
+            raise ValueError("train.loss would have no effect with draft.tune, which has an objective of its own")
+        return self
+
+    @model_validator(mode="after")
     def _can_freeze(self) -> Self:
         frozen_names(self.model, self.train.freeze, self.train.unfreeze)  # It raises if a pattern matches nothing.
         return self

@@ -21,6 +21,8 @@ from k3train.config.serialize import describe, differences
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.sources import check_sources, current_fingerprints, find_dataset
 from k3train.errors import InputError, K3Error
+from k3train.monitoring.sinks.registry import check_sinks
+from k3train.orchestrator.plugin_checks import check_train_plugins
 from k3train.orchestrator.pretrained_source import read_held_origin
 from k3train.posttrain.draft.checks import check_draft
 from k3train.posttrain.notes import Notes
@@ -76,6 +78,9 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = F
     check_layout(config)
     check_backend(config, on_cpu=config.train.device == "cpu")
     read_kernels(run)
+    if not in_job:  # In the job, the ranks load their plugins themselves, and no sink may stop training.
+        check_train_plugins(config)
+        check_sinks(config)
     if config.draft.tune:
         check_draft(config, state)
     if config.rl.tasks:

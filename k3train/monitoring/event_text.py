@@ -6,9 +6,8 @@ from k3train.config.serialize import describe
 from k3train.errors import some
 from k3train.monitoring.format import amount, batches, one_line, step_range
 from k3train.monitoring.provenance import code_name
-from k3train.monitoring.sinks.events import SinkFailed
 from k3train.rundir import events
-from k3train.rundir.events import Event
+from k3train.rundir.events import Event, SinkFailed
 
 _TIER_PHRASES = {"local": " on the nodes", "remote": " in checkpoint.remote"}
 _ACTION_PHRASES = {"restart": "Going on", "requeue": "The job needs other nodes"}

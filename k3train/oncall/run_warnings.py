@@ -37,6 +37,7 @@ _REPORTED_EVENTS = (
     events.Recurring,
     events.RolloutsRestarted,
     events.AlertFailed,
+    events.SinkFailed,
     events.JobRevived,
 )
 Topic = tuple[str, str | None]  # An event's kind, and what it is about, such as a node or a checkpoint tier.

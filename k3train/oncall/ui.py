@@ -21,10 +21,12 @@ from pathlib import Path
 from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.config.secrets import redact
 from k3train.errors import InputError, K3Error
+from k3train.launch.activity import activity
 from k3train.launch.common.subprocesses import on_stop_signal
 from k3train.monitoring.mlflow.client import QUIET_ENVIRONMENT, is_server, tracking_uri
 from k3train.monitoring.mlflow.sidecar import follow, reason_for
 from k3train.monitoring.mlflow.sync import MlflowSync
+from k3train.monitoring.sinks.sidecar import sync_sinks
 from k3train.monitoring.state import RunState, state_of
 from k3train.network.addresses import LOOPBACK
 from k3train.network.owner_relay import OwnerRelay
@@ -61,6 +63,17 @@ def sync(run: RunDir, uri: str | None = None) -> MlflowSync:
     except Exception as error:  # MLflow passes on the errors of HTTP, SQL and artifact stores as they are.
         raise K3Error(f"MLflow at {redact(uri)} cannot be filled: {reason_for(error, uri)}") from None
     return synced
+
+
+def fill_sinks(run: RunDir) -> None:
+    """Gives the metric sinks of a run that is over the steps that they lack.
+
+    That runs the classes which the run's config names, so it is done only for the user who owns that config.
+    """
+    if not run.config().monitoring.sinks or run.config_file.stat().st_uid != os.getuid() or activity(run).is_active:
+        return
+    if failures := sync_sinks(run):
+        raise K3Error("; ".join(f"the sink {name} cannot be filled: {reason}" for name, reason in failures.items()))
 
 
 def show(run: RunDir, port: int | None, say: Callable[[str], None], uri: str | None = None) -> None:

@@ -567,6 +567,13 @@ class AlertFailed(Event, kind="alert_failed"):
 # Messages from rank 0 to a command that trains nothing, such as k3 eval. They reach no event log.
 
 
+class SinkFailed(Event, kind="sink_failed"):
+    """A metric sink raised, hung or crashed. It is recorded once for each outage."""
+
+    sink: str
+    reason: str
+
+
 class Answered(Event, kind="answers"):
     """Rank 0 reports a batch of sampled answers."""
 

@@ -16,7 +16,17 @@ KIT = ROOT / ".gpu-kit"
 LARGEST_BYTES = 40_000_000
 
 # These come with their dependencies. hjson is DeepSpeed's.
-_WITH_DEPENDENCIES = ["backports.zstd", "google-crc32c", "hjson", "omegaconf", "orjson", "pydantic", "submitit", "zarr"]
+_WITH_DEPENDENCIES = [
+    "backports.zstd",
+    "cachetools",
+    "google-crc32c",
+    "hjson",
+    "omegaconf",
+    "orjson",
+    "pydantic",
+    "submitit",
+    "zarr",
+]
 # These come alone, since they depend on torch.
 _ALONE = ["fla-core", "megatron-core"]
 # Published only as source. Its wheel is pure Python, so one that is built here suits any machine.

@@ -19,10 +19,9 @@ from k3train.launch.common.subprocesses import signals_held
 from k3train.launch.supervisor.local_launcher import log_file
 from k3train.monitoring.mlflow.client import tracking_uri
 from k3train.monitoring.provenance import add_to_origin, code_digest, process_began, source_commit
-from k3train.monitoring.sinks.events import SinkFailed
 from k3train.monitoring.sinks.registry import configured_sinks
 from k3train.rundir import RunDir
-from k3train.rundir.events import AlertFailed, Event, MlflowBehind
+from k3train.rundir.events import AlertFailed, Event, MlflowBehind, SinkFailed
 
 # The seconds that a sidecar gets to catch up, by how the run ended. A requeue must happen before the time limit does.
 _ALERTS_TIMEOUTS = {"finished": 20, "failed": 30, "stopped": 5, "requeued": 3}

@@ -9,10 +9,10 @@ from k3train.backoff import Backoff
 from k3train.errors import InputError
 from k3train.monitoring.sidecar import Sidecar
 from k3train.monitoring.sinks.delivery import SinkDelivery
-from k3train.monitoring.sinks.events import SinkFailed
 from k3train.monitoring.sinks.registry import configured_sinks
 from k3train.monitoring.sinks.worker import SinkError
 from k3train.rundir import RunDir
+from k3train.rundir.events import SinkFailed
 
 _POLL_SECONDS = 1.0
 _MAX_BACKOFF_SECONDS = 60.0

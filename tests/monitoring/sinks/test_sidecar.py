@@ -8,7 +8,7 @@ import pytest
 import k3train
 from k3train.launch.supervisor import sidecars
 from k3train.launch.supervisor.sidecars import Sidecars
-from k3train.monitoring.sinks.events import SinkFailed
+from k3train.rundir.events import SinkFailed
 from tests.support.commands import events, k3, submission, training
 from tests.support.faults import all_gone
 from tests.support.services import wait_for
