@@ -8,6 +8,7 @@ import pytest
 import k3train
 from k3train.launch.supervisor import sidecars
 from k3train.launch.supervisor.sidecars import Sidecars
+from k3train.oncall import ui
 from k3train.rundir.events import SinkFailed
 from tests.support.commands import events, k3, submission, training
 from tests.support.faults import all_gone
@@ -66,3 +67,15 @@ def test_a_submitted_job_feeds_its_sinks(cluster, text_data, tmp_path):
     k3(*submission(run, text_data, "train.steps=3", "mlflow.enabled=false", "monitoring.sinks=tensorboard"))
     wait_for(cluster.is_empty, "the job's end", seconds=300)
     assert_tensorboard_has_the_losses(run, 3)
+
+
+def test_k3_sync_fills_the_sink_of_a_finished_run_for_its_owner_only(tmp_path, monkeypatch):
+    file = tmp_path / "sink.jsonl"
+    fake = FakeRun(tmp_path / "run", sinks_setting((RECORDING, {"file": file})))
+    fake.start().steps(1, 3).end("finished")
+    with monkeypatch.context() as patch:
+        patch.setattr("os.getuid", lambda: 54321)
+        ui.fill_sinks(fake.run)
+    assert not file.exists()
+    k3("sync", fake.run, cwd=REPOSITORY)
+    assert [row["step"] for row in recorded(file)] == [1, 2, 3]
