@@ -28,12 +28,12 @@ from k3train.checkpoint.shards import blank_header, shard_name
 from k3train.checkpoint.store.tiers import INDEX, MANIFEST, STATE, Checkpoint, file_entry
 from k3train.config import Config
 from k3train.config.parallel_checks import fit_to_ranks
+from k3train.config.parameters import parameter_specs
 from k3train.config.pipeline_split import stage_layers
 from k3train.model.k3 import K3
 from k3train.model.shard import TensorShard
-from k3train.optim.param_groups import muon_rows
 from k3train.parallel.mesh import Mesh
-from k3train.parallel.sharding import boxes_of, cuts_of
+from k3train.parallel.sharding import boxes_of, placements_of
 from k3train.storage import locate
 
 _SIZES = (512, 1024, 2048, 4096)
@@ -75,10 +75,14 @@ def _stage(
     with torch.device("meta"):
         model = K3(config.model, layers)
     names = defaultdict(list)
-    for name, weight in model.named_parameters():
-        shape = tuple(weight.shape)
-        state = ["momentum"] if muon_rows(name, shape, config.model) else ["mean", "square"]
-        names[shape, cuts_of(name, shape, mesh)] += [f"model/{name}", *(f"optimizer/{kind}/{name}" for kind in state)]
+    specs = parameter_specs(config.model)
+    for name, _ in model.named_parameters():
+        spec = specs[name]
+        state = ["momentum"] if spec.muon_blocks else ["mean", "square"]
+        names[spec.shape, placements_of(spec, mesh)] += [
+            f"model/{name}",
+            *(f"optimizer/{kind}/{name}" for kind in state),
+        ]
     families = []
     for (shape, placements), family in names.items():
         shards = []

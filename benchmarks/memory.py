@@ -28,7 +28,7 @@ _POLICIES = [
 
 def measure(config: Config) -> None:
     devices, hosts, trainers = zip(*(saved_bytes(with_memory(config, p)) for p in _POLICIES), strict=True)
-    times = side_by_side(*(trainer.compute_gradients for trainer in trainers), rounds=2)
+    times = side_by_side(*(trainer.forward_backward for trainer in trainers), rounds=2)
     exact = trainers[0].model.gradients()
     length = torch.stack([gradient.norm() for gradient in exact.values()]).norm()
     for policies, device, host, took, trainer in zip(_POLICIES, devices, hosts, times, trainers, strict=True):

@@ -42,8 +42,8 @@ def _rank(rank: int, config: Config, attempt: int, folder: Path) -> None:
     device = torch.device("cpu")
     spent = Counter[tuple[int, str]]()
     join(config, device, dist.FileStore(str(folder / "store"), _RANKS), rank, _RANKS)
-    loop: Any = Trainer(config, Mesh(config.parallel, device), RankReporter(RunDir(config.run.dir), attempt))
-    trainer = loop._trainer
+    trainer: Any = Trainer(config, Mesh(config.parallel, device), RankReporter(RunDir(config.run.dir), attempt))
+    module = trainer.module
     step = 0
 
     def count(owner: Any, name: str, category: str) -> None:
@@ -59,19 +59,19 @@ def _rank(rank: int, config: Config, attempt: int, folder: Path) -> None:
 
         setattr(owner, name, counted)
 
-    count(loop, "_step", "all")
-    count(loop._store, "after_step", "all")
-    count(trainer, "compute_gradients", "training")
-    count(trainer.optimizer, "step", "training")
+    count(trainer, "_train_step", "all")
+    count(trainer, "_checkpoint_if_due", "all")
+    count(module, "forward_backward", "training")
+    count(module.optimizer, "step", "training")
     # Monitoring that runs inside the calls that count as training.
     for name in ("_after_router", "_before_attention", "_before_mlp", "_before_output"):
-        count(model_stats._Probe, name, "within")
+        count(model_stats._StatsCollector, name, "within")
     for name in ("__enter__", "__exit__"):
         count(CommTimer, name, "within")
-    loop._begin()
+    trainer._set_up()
     for step in range(1, _STEPS + 1):  # noqa: B007
-        loop._step()
-        loop._store.after_step(trainer.step, steady=True)
+        trainer._train_step()
+        trainer._checkpoint_if_due()
     assert waits.seconds > 0
     if rank == 0:
         for number, what in (
@@ -81,7 +81,7 @@ def _rank(rank: int, config: Config, attempt: int, folder: Path) -> None:
             training = spent[number, "training"] - spent[number, "within"]
             monitoring = spent[number, "all"] - training
             report(what, f"{monitoring / training:.2%} ({1000 * monitoring:.0f} ms of {training:.1f} s)", "under 1%")
-    trainer.close()
+    module.close()
     dist.barrier()
 
 

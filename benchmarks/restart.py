@@ -46,7 +46,7 @@ def bare_rank(path: str) -> None:
     attempt_folder(run, attempt).mkdir(parents=True, exist_ok=True)
     store, rank, ranks = next(dist.rendezvous("env://"))
     join(config, device, dist.PrefixStore(str(attempt), store), rank, ranks)
-    Trainer(config, Mesh(config.parallel, device), RankReporter(run, attempt)).run()
+    Trainer(config, Mesh(config.parallel, device), RankReporter(run, attempt)).fit()
 
 
 def recovery_seconds(command: list[str], run: RunDir) -> float:

@@ -44,7 +44,7 @@ def main(folder: Path) -> None:
     trainer.start()
     for piece in trainer.optimizer.state().values():
         piece.data.copy_(torch.rand(piece.data.shape))  # Untouched zeros are all one page, and copy faster.
-    store = CheckpointManager(config, RankReporter(run, lease.number), device, trainer.pieces, trainer.capture)
+    store = CheckpointManager(config, RankReporter(run, lease.number), device, trainer.pieces, trainer.state_dict)
     size = sum(piece.data.nbytes for piece in trainer.pieces.values())
     source = torch.randint(256, (size,), dtype=torch.uint8)
     target = torch.zeros(size, dtype=torch.uint8)

@@ -28,8 +28,3 @@ def param_groups(config: ModelConfig, names: Iterable[str]) -> ParamGroups:
         else:
             groups.adamw[name] = spec.weight_decay
     return groups
-
-
-def muon_rows(name: str, shape: tuple[int, ...], config: ModelConfig) -> tuple[int, ...] | None:
-    """Returns a parameter's `ParameterSpec.muon_blocks`."""
-    return parameter_specs(config)[name].muon_blocks

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from k3train.config.parameters import ParameterSpec, Split
-from k3train.model.hf.names import spec_by_name
 from k3train.parallel.mesh import Mesh
 
 
@@ -46,11 +45,6 @@ def placements_of(spec: ParameterSpec, mesh: Mesh) -> Placements:
     tp_parts = 1 if spec.split is Split.NONE else mesh.tp.size
     shards = mesh.dense_shards.size(mesh.dense_shards.ndim - 1)
     return Placements(Placement(tp_dim, "tp", tp_parts), Placement(0, "dense", shards))
-
-
-def cuts_of(name: str, shape: tuple[int, ...], mesh: Mesh) -> Placements:
-    """As `placements_of`, for callers with no config."""
-    return placements_of(replace(spec_by_name(name), shape=shape), mesh)
 
 
 @functools.lru_cache(maxsize=256)

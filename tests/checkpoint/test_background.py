@@ -32,13 +32,13 @@ def steps(run):
 
 
 def before_each_step(trainer, call):
-    step = trainer.train_step
+    step = trainer.forward_backward
 
-    def train_step():
+    def forward_backward():
         call(trainer.step + 1)
         return step()
 
-    trainer.train_step = train_step
+    trainer.forward_backward = forward_backward
 
 
 def hold_shards(trainer, gate):

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from k3train import load_config, load_model
+from k3train.config.parameters import parameter_specs
 from k3train.launch.validate import check_run
 from k3train.model.hf import mxfp4
-from k3train.model.hf.names import is_expert_stack, stored_dtype
+from k3train.model.hf.names import storage_dtype
 from k3train.rundir import RunDir
 from tests.support.commands import k3, k3_json, refusal
 from tests.support.corpora import all_tokens, prepare, write_jsonl
@@ -51,13 +52,15 @@ def test_an_export_holds_the_runs_weights_and_tokenizer(trained, tmp_path):
 
 
 def test_an_mxfp4_export_rounds_each_tensor_as_the_release_does(trained, tmp_path):
+    model = load_model(export(trained, tmp_path, packed=True))
+    specs = parameter_specs(model.config)
     expected = {
         name: mxfp4.decode(*mxfp4.encode(t))
-        if is_expert_stack(name)
-        else t.to(stored_dtype(name, torch.bfloat16)).float()
+        if specs[name].is_expert_stack
+        else t.to(storage_dtype(specs[name], torch.bfloat16)).float()
         for name, t in without_mtp(trained).items()
     }
-    assert differing(load_model(export(trained, tmp_path, packed=True)).state_dict(), expected) == []
+    assert differing(model.state_dict(), expected) == []
 
 
 @pytest.mark.slow

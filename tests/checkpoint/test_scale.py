@@ -72,7 +72,7 @@ def _watched_loop(config, attempt):
 
     def watch(event, arguments):
         if event in ("open", "os.listdir", "os.scandir") and str(arguments[0]).startswith(config.run.dir):
-            touched[loop._trainer.step if loop else 0, os.path.basename(arguments[0])] += 1
+            touched[loop.module.step if loop else 0, os.path.basename(arguments[0])] += 1
 
     def post(self, receipt, real=coordination.StoreGather.post):
         posted.append(len(json.dumps(receipt)))
@@ -89,7 +89,7 @@ def _watched_loop(config, attempt):
     reporter.node = "aabb"[dist.get_rank()]
     os.environ["NODE"] = reporter.node
     loop = Trainer(config, Mesh(config.parallel, torch.device("cpu")), reporter)
-    assert loop.run() == 0
+    assert loop.fit() == 0
     return touched, posted
 
 

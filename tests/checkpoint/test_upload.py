@@ -108,14 +108,14 @@ def until_step_3_is_saved(run, target, on_progress):
 
 def uploading_step_1_to_the_end(run, trainer):
     copying(partial(until_step_3_is_saved, run), trainer)
-    step = trainer.train_step
+    step = trainer.forward_backward
 
-    def train_step():
+    def forward_backward():
         if trainer.step == 1:
             wait_for((run / "checkpoints/step-00000001/uploading").exists, "the upload to begin")
         return step()
 
-    trainer.train_step = train_step
+    trainer.forward_backward = forward_backward
 
 
 def test_a_checkpoint_that_was_kept_for_its_upload_is_pruned_after_it(text_data, tmp_path):

@@ -29,16 +29,16 @@ BUDGETS = {
 
 def _count_the_second_step(folder, trainer):
     """From its start to the third's, so that the loop's own waits count too. The first step is looked into."""
-    train_step = trainer.train_step
+    forward_backward = trainer.forward_backward
 
     def counted():
         if trainer.step == 1:
             synchronisations.clear()
         if trainer.step == 2:
             Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(synchronisations))
-        return train_step()
+        return forward_backward()
 
-    trainer.train_step = counted
+    trainer.forward_backward = counted
 
 
 def _waits_in_a_step(tmp_path, data, settings, recipe="tiny"):

@@ -32,13 +32,13 @@ def planted_error():
     raise ZeroDivisionError({HOSTILE!r} + " error")
 def plant():
     if module := sys.modules.get("k3train.orchestrator.lm_module"):
-        step = module.LMTrainModule.train_step
+        step = module.LMTrainModule.forward_backward
         def faulty(*arguments):
             order = pathlib.Path(__file__).with_name(f"rank-{{sys.modules['torch.distributed'].get_rank()}}")
             if order.exists():
                 globals()[order.read_text()]()
             return step(*arguments)
-        module.LMTrainModule.train_step = faulty
+        module.LMTrainModule.forward_backward = faulty
 os.register_at_fork(after_in_child=plant)
 """
 

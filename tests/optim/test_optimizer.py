@@ -50,7 +50,7 @@ def two_steps_against_references(config):
     adam = torch.optim.AdamW(groups, LR, (0.9, 0.95), 1e-8)
     momentum = {}
     for _ in range(2):
-        trainer.compute_gradients()
+        trainer.forward_backward()
         generator = torch.Generator().manual_seed(len(momentum))
         before = {n: t.clone() for n, t in weights.items()}
         for name, gradient in trainer.model.gradients().items():
@@ -106,7 +106,7 @@ def peaks_before_and_after(config):
     shared_key = trainer.model.weights[f"{name}.kv_a_proj_with_mqa.weight"].data
     before = shared_key.clone()
     for _ in range(2):
-        trainer.compute_gradients()
+        trainer.forward_backward()
         peaks.append(layer.peak_scores.tolist())
         trainer.optimizer.step(0.0)
     assert torch.equal(before, shared_key)

@@ -54,7 +54,7 @@ def three_steps(config, mesh, places, folder):
     records.append(first.train_step())
     save(first, folder)
     torch.distributed.barrier()
-    second.load(CheckpointReader(Tier.shared(RunDir(folder)).at(2)))
+    second.load_checkpoint(CheckpointReader(Tier.shared(RunDir(folder)).at(2)))
     records.append(second.train_step())
     assert [record.get("skipped") for record in records] == [None, True, None]
     assert records[0]["grad_norm"] > 0.5 and records[0]["max_attention_score"] > 0.8

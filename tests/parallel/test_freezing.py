@@ -43,7 +43,7 @@ def step(config, folder):
     model = trainer.model
     trainer.start()
     before = snapshot(model.weights | model.biases)
-    trainer.compute_gradients()
+    trainer.forward_backward()
     gradients = snapshot(model.weights, model.gradients())
     trainer.optimizer.step(0.01)
     trainer.step += 1
@@ -52,7 +52,7 @@ def step(config, folder):
     if folder:
         save(trainer, folder)
         thawed = new_trainer(config.replace(train={"freeze": (), "unfreeze": ()}))
-        thawed.load(CheckpointReader(committed(RunDir(folder))[-1]))
+        thawed.load_checkpoint(CheckpointReader(committed(RunDir(folder))[-1]))
         assert "skipped" not in thawed.train_step()
     return seen
 

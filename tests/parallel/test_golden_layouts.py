@@ -8,7 +8,7 @@ from k3train import load_config
 from k3train.data.batch import Batch, MediaSpan
 from k3train.data.dataset import MediaItem
 from k3train.orchestrator.init_weights import fill_first_weights
-from k3train.orchestrator.losses import CrossEntropyLoss
+from k3train.orchestrator.losses.next_token import NextTokenObjective
 from k3train.parallel import vision_balance
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.parallelize import ParallelModel
@@ -42,7 +42,7 @@ def gradients(case, config):
     each = 2 // mesh.dp.size
     fill_first_weights(model)
     sums = model.forward_backward(
-        batch.rows(each * mesh.dp.rank, each * (mesh.dp.rank + 1)), 1, CrossEntropyLoss(weight)
+        batch.rows(each * mesh.dp.rank, each * (mesh.dp.rank + 1)), 1, NextTokenObjective(weight)
     )
     return mesh.world.all_reduce(sums)[0].item() * weight, snapshot(model.weights, model.gradients())
 

@@ -55,7 +55,7 @@ def economical(data, layout, *more):
 def train(config, source, step, steps, target):
     trainer = new_trainer(config)
     if source:
-        trainer.load(CheckpointReader(Tier.shared(RunDir(source)).at(step)))
+        trainer.load_checkpoint(CheckpointReader(Tier.shared(RunDir(source)).at(step)))
     else:
         trainer.start()
     records = [trainer.train_step() for _ in range(steps)]
@@ -73,7 +73,7 @@ def observe(config, folder):
         shard.data.fill_(torch.nan)
     trainer.start()
     seen["initial"] = snapshot(model.weights | model.biases)
-    trainer.load(CheckpointReader(Tier.shared(RunDir(folder)).at(START)))
+    trainer.load_checkpoint(CheckpointReader(Tier.shared(RunDir(folder)).at(START)))
     seen["validation"] = trainer.validate()
 
     step = trainer.optimizer.step

@@ -39,7 +39,7 @@ def test_one_f_one_b_holds_no_more_micro_batches_than_there_are_later_ranks():
 def pipeline_bytes(config):
     trainer = new_trainer(config)
     trainer.start()
-    trainer.compute_gradients()
+    trainer.forward_backward()
     return trainer.mesh.pp.sent_bytes
 
 
@@ -72,7 +72,7 @@ def gradient_memory(config):
     for group in groups:
         group.post_backward = functools.partial(measuring, group.post_backward)
     with torch.profiler.profile() as profile:
-        trainer.compute_gradients()
+        trainer.forward_backward()
     gathers = sum(event.count for event in profile.key_averages() if event.key == "c10d::_allgather_base_")
     return sum(g.nbytes for g in trainer.model.gradients().values()), max(held), gathers / len(groups)
 

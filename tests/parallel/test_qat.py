@@ -42,7 +42,7 @@ def train_and_watch(config, folder):
         return round_to_mx(x, element)
 
     ops.round_to_mx = counting
-    trainer.compute_gradients()
+    trainer.forward_backward()
     return used, rounded[E2M1], rounded[E4M3]
 
 

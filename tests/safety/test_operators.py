@@ -55,19 +55,19 @@ class Model:
 
 def log_weights(file, trainer):
     """Writes down the weights that each step begins and ends with."""
-    step = trainer.train_step
+    optim_step = trainer.optim_step
 
     def digest():
         return xxhash.xxh3_64_hexdigest(trainer.model.weights["lm_head.weight"].data.numpy().tobytes())
 
-    def train_step():
+    def logging_step(*arguments):
         before = digest()
-        line = step()
+        line = optim_step(*arguments)
         with open(file, "a") as stream:
             print(json.dumps([line["step"], before, digest()]), file=stream)
         return line
 
-    trainer.train_step = train_step
+    trainer.optim_step = logging_step
 
 
 class Operators(RuleBasedStateMachine):

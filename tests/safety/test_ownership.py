@@ -200,14 +200,14 @@ def test_a_run_with_no_inode_on_record_is_still_told_from_its_copy(original, rem
 
 
 def mend_at_step_2(remote, trainer):
-    step = trainer.train_step
+    step = trainer.forward_backward
 
-    def train_step():
+    def forward_backward():
         if trainer.step == 1:
             make_reachable(remote)
         return step()
 
-    trainer.train_step = train_step
+    trainer.forward_backward = forward_backward
 
 
 def test_a_run_that_could_not_reach_its_remote_checks_the_owner_before_it_uploads(

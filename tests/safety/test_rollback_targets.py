@@ -25,25 +25,25 @@ from tests.support.written_runs import listening
 
 
 def flip_a_bit(rank, before_step, trainer):
-    step = trainer.train_step
+    step = trainer.forward_backward
 
-    def train_step():
+    def forward_backward():
         if trainer.step + 1 == before_step and dist.get_rank() == rank:
             trainer.model.weights["lm_head.weight"].data.view(-1).numpy().view(np.int32)[3] ^= 1
         return step()
 
-    trainer.train_step = train_step
+    trainer.forward_backward = forward_backward
 
 
 def raise_the_loss(first, last, trainer):
     """Raises the loss that the callbacks and the metrics log see."""
-    step = trainer.train_step
+    step = trainer.forward_backward
 
-    def train_step():
+    def forward_backward():
         line = step()
-        return line | {"loss": line["loss"] + 50} if first <= line["step"] <= last else line
+        return line | {"loss": line["loss"] + 50} if first <= trainer.step + 1 <= last else line
 
-    trainer.train_step = train_step
+    trainer.forward_backward = forward_backward
 
 
 @pytest.fixture

@@ -22,15 +22,15 @@ from tests.support.training import resume, saved_steps, start
 
 
 def write_at(step, file, trainer):
-    train_step = trainer.train_step
+    forward_backward = trainer.forward_backward
 
     def writing():
         if trainer.step + 1 == step:
             file.parent.mkdir(exist_ok=True)
             file.write_text("")
-        return train_step()
+        return forward_backward()
 
-    trainer.train_step = writing
+    trainer.forward_backward = writing
 
 
 def stall_the_shards(run, trainer):

@@ -106,15 +106,15 @@ def test_a_checkpoint_without_fingerprints_knows_its_sources(config_of, tmp_path
 
 
 def swap_before_step_3(folder, other, trainer):
-    train_step = trainer.train_step
+    forward_backward = trainer.forward_backward
 
     def step():
         if trainer.step == 2 and trainer.mesh.world.rank == 0:
             os.rename(folder, f"{folder}-earlier")
             os.rename(other, folder)
-        return train_step()
+        return forward_backward()
 
-    trainer.train_step = step
+    trainer.forward_backward = step
 
 
 @pytest.mark.parametrize("layout", ["parallel.tp=2", pytest.param("parallel.dp=2", marks=pytest.mark.slow)])

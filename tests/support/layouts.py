@@ -80,7 +80,7 @@ def save(trainer, folder):
     run = RunDir(folder)
     attempt_folder(run, 1).mkdir(parents=True, exist_ok=True)
     config = trainer.config.replace(checkpoint={"keep": 9})
-    CheckpointManager(config, RankReporter(run, 1), trainer.mesh.device, trainer.pieces, trainer.capture).finish(
+    CheckpointManager(config, RankReporter(run, 1), trainer.mesh.device, trainer.pieces, trainer.state_dict).finish(
         trainer.step
     )
 

@@ -22,14 +22,14 @@ def plant():
         from k3train.parallel.group import Group
 
         scatter = Group._scatter
-        load = LMTrainModule.load
+        load = LMTrainModule.load_checkpoint
         Group._scatter = lambda group, x: scatter(group, x * 1.05 if group.axis == "tp" else x)
 
         def forgetful(train_module, reader):
             load(train_module, reader)
             next(iter(train_module.optimizer.muon.momentum.values())).data.zero_()
 
-        LMTrainModule.load = forgetful
+        LMTrainModule.load_checkpoint = forgetful
 
 os.register_at_fork(after_in_child=plant)
 """

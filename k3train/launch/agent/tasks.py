@@ -77,7 +77,7 @@ def run_task(config: Config, rendezvous: Rendezvous, task: Task, reporter: Agent
             _evaluate(config, mesh, task, reporter)
             status = 0
         else:
-            status = Trainer(config, mesh, reporter, method_of(config, reporter)).run()
+            status = Trainer(config, mesh, reporter, method_of(config, reporter)).fit()
     leave_together(device, store, reporter.rank, rendezvous.ranks)
     return status
 

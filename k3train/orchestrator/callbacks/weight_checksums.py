@@ -13,7 +13,7 @@ from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
 from k3train.orchestrator.callbacks.checksums import Checksums, digest
 from k3train.orchestrator.callbacks.corruption import CorruptionReporter
 from k3train.parallel.parallelize import ParallelModel
-from k3train.parallel.sharding import cuts_of
+from k3train.parallel.sharding import placements_of
 from k3train.rundir.events import Divergence
 
 # All weights of a kind have their copies on the same ranks.
@@ -28,19 +28,19 @@ def _group_by_kind(model: ParallelModel) -> tuple[dict[str, dict[str, Tensor]], 
     """Returns this rank's tensors by kind, and an id for each kind that only the ranks with the same shard share."""
     mesh = model.mesh
     tensors: dict[str, dict[str, Tensor]] = {kind: {} for kind in _KINDS}
-    tensors[_BIASES] = {name: piece.data for name, piece in model.biases.items()}
+    tensors[_BIASES] = {name: shard.data for name, shard in model.biases.items()}
     places = dict.fromkeys(_KINDS, 0)
-    for name, piece in model.weights.items():
-        cuts = cut, shard = cuts_of(name, piece.shape, mesh)
-        if cut.axis == "ep":
+    for name, shard in model.weights.items():
+        split, fsdp_split = placements_of(model.specs[name], mesh)
+        if split.axis == "ep":
             kind = _EXPERTS
-        elif cut.parts > 1:
+        elif split.parts > 1:
             kind = _TENSOR_PARALLEL
         else:
             kind = _OTHERS
-        tensors[kind][name] = piece.data
-        first, second = (int(mesh.places[each.axis][mesh.stage.rank]) % each.parts for each in cuts)
-        places[kind] = first * shard.parts + second
+        tensors[kind][name] = shard.data
+        first, second = (int(mesh.places[each.axis][mesh.stage.rank]) % each.parts for each in (split, fsdp_split))
+        places[kind] = first * fsdp_split.parts + second
     return tensors, {kind: mesh.pp.rank * mesh.stage.size + place for kind, place in places.items()}
 
 

@@ -104,15 +104,15 @@ def test_an_upload_that_stalls_is_given_up_and_publishes_nothing(s3, s3_server, 
 def until_s3_has_failed(thaw, trainer):
     """Steps go on for as long as S3 is away, and then it is brought back."""
     tier_state._FIRST_BACKOFF_SECONDS = 0.1
-    step = trainer.train_step
+    step = trainer.forward_backward
 
-    def train_step():
+    def forward_backward():
         if trainer.step == 9:
             wait_for(lambda: events(trainer.config.run.dir, "checkpoint_failed"), "a failed upload")
             open(thaw, "w").close()
         return step()
 
-    trainer.train_step = train_step
+    trainer.forward_backward = forward_backward
 
 
 @pytest.mark.slow

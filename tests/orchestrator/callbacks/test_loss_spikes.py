@@ -14,7 +14,7 @@ from k3train.monitoring.spike_detector import LossSpikeDetector
 from k3train.rundir import RunDir
 from tests.support.commands import events, k3, k3_json, refusal, started, training, wait_for_step
 from tests.support.faults import ENDLESS
-from tests.support.poisoned_data import POISONED
+from tests.support.poisoned_data import POISONED, poisoned  # noqa: F401
 from tests.support.services import wait_for
 from tests.support.training import quick, run_loop
 

@@ -33,7 +33,7 @@ ROUNDED = {"activations=fp8_offload elementwise=recompute": 0.1, "activations=fp
 def observe(config, policies):
     trainer = new_trainer(with_memory(config, policies))
     trainer.start()
-    loss = trainer.compute_gradients()["loss"]
+    loss = trainer.forward_backward()["loss"]
     counted = {name: (r.tally.load, r.tally.histogram) for name, r in trainer.model.modules(Router)}
     peaks = {name: m.peak_scores for name, m in trainer.model.modules(torch.nn.Module) if hasattr(m, "peak_scores")}
     trainer.close()

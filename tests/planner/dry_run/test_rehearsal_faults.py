@@ -16,13 +16,12 @@ from tests.support.rehearsing import configured, rehearsed
 
 
 def experts_too_wide():
-    build = Experts.__init__
+    feed_forward = Experts.feed_forward
 
-    def wrongly(experts, config):
-        build(experts, config)
-        experts.w2 = torch.nn.Parameter(torch.empty(*experts.w2.shape[:2], experts.w2.shape[2] + 8))
+    def wrongly(experts, x, weights, counts, w1, w2, w3):
+        return feed_forward(experts, x, weights, counts, w1, torch.nn.functional.pad(w2, (0, 8)), w3)
 
-    Experts.__init__ = wrongly
+    Experts.feed_forward = wrongly
 
 
 def sends_in_another_type():

@@ -176,8 +176,9 @@ def one_step(config):
     steps = weakref.WeakSet()
     attend = UnrolledAttention.__call__
     UnrolledAttention.__call__ = lambda self, *arguments: steps.add(arguments[3]) or attend(self, *arguments)
-    trainer.before_update = lambda: seen.update(gradients=snapshot(model.weights, model.gradients()))
-    line = trainer.train_step()
+    measured = trainer.forward_backward()
+    seen["gradients"] = snapshot(model.weights, model.gradients())
+    line = trainer.optim_step(measured, start_time=0.0)
     assert recorded and not any(recorded)
     assert not steps, "the chains' latents outlive the step"
     assert all("/mtp." in name for name in trainer.optimizer.state() if name != "updates")

@@ -10,7 +10,6 @@ import k3train
 from k3train.errors import EXIT_STOPPED, InputError
 from k3train.launch.validate import check_run, idle_settings
 from k3train.model.hf import mxfp4
-from k3train.model.hf.names import is_expert_stack
 from k3train.rundir import RunDir
 from k3train.rundir.experiment import Intent
 from tests.support.commands import exact, k3, k3_json, refusal
@@ -81,7 +80,7 @@ def test_an_export_carries_the_draft_apart_from_the_released_layout(tuned, tmp_p
     assert k3train.load_model(tmp_path / "again").mtp is None
 
     packed = k3train.load_model(export(tuned, tmp_path / "packed", packed=True)).state_dict()
-    stacks = [name for name in weights if name.startswith("mtp.") and is_expert_stack(name)]
+    stacks = [name for name in weights if name.startswith("mtp.") and ".experts." in name]
     assert len(stacks) == 3 and all(packed[n].equal(mxfp4.decode(*mxfp4.encode(weights[n]))) for n in stacks)
 
 

@@ -25,7 +25,7 @@ def _third_step(config):
     for _ in range(2):
         learner.train_step()
     learning.pack = lambda harvest, *rest: seen.extend(harvest.own) or pack(harvest, *rest)
-    line = learner.compute_gradients()
+    line = learner.forward_backward()
     model = learner.model
     learner.close()
     return line, seen, snapshot(model.weights | model.biases), snapshot(model.weights, model.gradients())

@@ -17,7 +17,7 @@ def _first_step(config):
     pack = learning.pack
     learner._link.expect = lambda _, activity, seconds: allowed.setdefault(activity, seconds)
     learning.pack = lambda *arguments: packs.append(pack(*arguments)) or packs[0]
-    learner.compute_gradients()
+    learner.forward_backward()
     learner.close()
     return allowed, packs[0].batch
 
