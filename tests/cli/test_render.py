@@ -2,8 +2,8 @@
 
 import pytest
 
-from k3train.cli.render.durations import long_duration, precise_duration
 from k3train.cli.render.table import table
+from k3train.monitoring.format import long_duration, precise_duration
 
 
 def test_a_table_aligns_its_columns_and_leaves_no_trailing_space():

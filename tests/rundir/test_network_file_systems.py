@@ -13,9 +13,10 @@ import torch.distributed as dist
 
 from k3train import load_config
 from k3train.errors import K3Error
+from k3train.launch.common.faults import FailureKind, Fault, Symptom, classify
 from k3train.launch.supervisor import node_checks
 from k3train.launch.supervisor.node_checks import NodeChecks
-from k3train.launch.supervisor.restart_policy import FailureKind, Fault, Symptom, classify
+from k3train.launch.supervisor.node_pool import CheckResult
 from k3train.rundir import RunDir, lease
 from k3train.rundir.lease import Attempt, Lease, attempt_folder, confirm_lease, wait_until_free
 from k3train.storage import LocalPath, locate
@@ -112,8 +113,8 @@ class Nodes:
 
     def check(self, orders, give_up):
         return {
-            name: {"unseen": {*self._unseen[name]} & {*order["paths"]}, "passed": True}
-            for name, order in orders.items()
+            name: CheckResult(True, [path for path in check.paths if path in self._unseen[name]])
+            for name, check in orders.items()
         }
 
     def poll(self):

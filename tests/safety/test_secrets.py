@@ -93,6 +93,8 @@ def leaks(folder):
     """
     found = set()
     for file in filter(Path.is_file, folder.rglob("*")):
+        if "/user-code/tests/" in str(file):
+            continue  # The job's copy of the test environment includes this file, which spells the secrets out.
         is_private = not file.stat().st_mode & 0o077
         pattern = rb"CANARY(?:-variable|-indirect| shell)" if is_private else rb"CANARY[\w-]*"
         found |= {(str(file.relative_to(folder)), word) for word in re.findall(pattern, file.read_bytes())}

@@ -10,11 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from k3train.cli.common import shell_path
-from k3train.cli.render.durations import long_duration
 from k3train.cli.render.table import table
 from k3train.errors import some
 from k3train.launch.common.stacks import spell_ranks
-from k3train.monitoring.format import amount, number
+from k3train.monitoring.format import amount, long_duration, number
 from k3train.monitoring.primary_metric import beside_headline, of_validation, reward_words
 from k3train.oncall.next_steps import is_read_only
 from k3train.rundir import RunDir

@@ -7,10 +7,9 @@ import textwrap
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from k3train.cli.render.durations import precise_duration
 from k3train.cli.render.table import table
 from k3train.config.memory import KINDS
-from k3train.monitoring.format import amount, duration
+from k3train.monitoring.format import amount, duration, precise_duration
 from k3train.planner.hardware import GIB
 from k3train.planner.search import MOST_GPUS
 

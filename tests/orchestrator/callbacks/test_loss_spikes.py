@@ -1,5 +1,6 @@
 """Spikes: what counts as one, and a poisoned batch in a real run."""
 
+# ruff: noqa: F811
 import gzip
 import json
 import math
