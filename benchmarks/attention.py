@@ -16,7 +16,7 @@ from k3train import load_config
 from k3train.config import ModelConfig
 from k3train.kernels.autoselect import best_seconds
 from k3train.kernels.documents import Documents
-from k3train.kernels.registry import form
+from k3train.kernels.registry import load_backend
 from k3train.orchestrator.kernel_candidates import device_name
 
 _LENGTHS = (8192, 32768)
@@ -58,7 +58,7 @@ def compare(model: ModelConfig, length: int, device: torch.device) -> None:
 
     documents = Documents.from_cu_seqlens(None, 1, length, device)
     peak = torch.full((heads,), -torch.inf, device=device)
-    ours = both_passes(partial(form("attention", "triton")["causal_attention"], documents=documents, peak=peak))
+    ours = both_passes(partial(load_backend("attention", "triton")["causal_attention"], documents=documents, peak=peak))
     report(f"{length} tokens, {heads} heads: triton", speed(ours))
     for name, backend in _SDPA.items():
         try:

@@ -10,7 +10,7 @@ import torch
 from benchmarks.measure import k3, report, side_by_side
 from k3train import Generation, Generator, load_config
 from k3train.checkpoint.store.catalog import choose
-from k3train.config.phases import stage_at
+from k3train.config.phases import phase_at
 from k3train.data.loader import Loader
 from k3train.data.state import DataState
 from k3train.model.hf.load_save import filled_model
@@ -52,7 +52,7 @@ def main(folder: Path) -> None:
 
     before, after = map(model_at, steps)
     loader = Loader(config, DataState(), 0, 0, 1)
-    held_out = loader.validation(stage_at(config, 1), _PROMPTS, 1)
+    held_out = loader.validation(phase_at(config, 1), _PROMPTS, 1)
     prompts = [batch.ids[0, :_PROMPT_TOKENS].tolist() for batch in held_out]
     loader.close()
 

@@ -72,7 +72,7 @@ class Replay:
     def as_input(self, experts: Experts, x: torch.Tensor) -> torch.Tensor:
         """Its rows are the tokens, or else each token's copies in the order of their experts."""
         own = self._as_input(experts, x)
-        if not experts.quantised or self._mode == "off":
+        if not experts.quantized or self._mode == "off":
             return own
         if len(x) == len(self._keys):
             keys: list[tuple[Any, ...]] = [(experts, key) for key in self._keys]

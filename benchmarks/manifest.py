@@ -22,7 +22,7 @@ from benchmarks.measure import report
 from k3train import load_config
 from k3train.checkpoint.coordination import StoreGather
 from k3train.checkpoint.dcp import plan_reads
-from k3train.checkpoint.index import RankShardSpec, build_index, written_by
+from k3train.checkpoint.index import RankShardSpec, build_index, shards_to_save
 from k3train.checkpoint.reader import CheckpointMetadata, CheckpointReader
 from k3train.checkpoint.shards import blank_header, shard_name
 from k3train.checkpoint.store.tiers import INDEX, MANIFEST, STATE, Checkpoint, file_entry
@@ -33,7 +33,7 @@ from k3train.config.pipeline_split import stage_layers
 from k3train.model.k3 import K3
 from k3train.model.shard import TensorShard
 from k3train.parallel.mesh import Mesh
-from k3train.parallel.sharding import boxes_of, placements_of
+from k3train.parallel.sharding import placements_of, slices_of
 from k3train.storage import locate
 
 _SIZES = (512, 1024, 2048, 4096)
@@ -87,7 +87,7 @@ def _stage(
     for (shape, placements), family in names.items():
         shards = []
         first_holder = dict[str, int]()
-        for rank, bounds in enumerate(boxes_of(shape, placements, mesh).tolist()):
+        for rank, bounds in enumerate(slices_of(shape, placements, mesh).tolist()):
             data = _blank(tuple(stop - start for start, stop in bounds))
             offset = tuple(start for start, _ in bounds)
             shards.append(TensorShard(data, shape, offset, first_holder.setdefault(str(bounds), rank) == rank))
@@ -126,7 +126,7 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
     twins = {}  # Shard files with the same header are hard links to the first.
     entries = 0
     for rank, shards in enumerate(shards_by_rank(config, ranks)):
-        written = written_by(shards)
+        written = shards_to_save(shards)
         name = shard_name(rank)
         rank_spec = RankShardSpec.of(written)
         entries += len(written)
@@ -156,9 +156,9 @@ def measure(config: Config, ranks: int, folder: Path) -> tuple[dict[str, float],
     def verify() -> None:
         reader = CheckpointReader(checkpoint)
         for name in checkpoint.shard_names():
-            reader.with_shard(name, lambda _: None)
+            reader.with_shard_file(name, lambda _: None)
 
-    timed("a rank describes its shards, at a start", lambda: RankShardSpec.of(written_by(own)))
+    timed("a rank describes its shards, at a start", lambda: RankShardSpec.of(shards_to_save(own)))
     timed("rank 0 builds the index, at a start", lambda: build_index(rank_specs))
     timed("all ranks report to rank 0, at a save", lambda: _post_and_collect(list(files.values())))
     timed("rank 0 writes the index and the manifest, at a save", commit)

@@ -90,7 +90,7 @@ def _detection_seconds(ranks: int) -> float:
     detector = StragglerDetector([f"node{rank // 8}" for rank in range(ranks)], 8, 1.25)
     sample = RankTimes(*np.random.default_rng(0).uniform(1, 1.1, (len(RankTimes._fields), ranks)))
     times = [
-        seconds(lambda: (detector.add(sample), detector.slow_hosts(), detector.picture())) for _ in range(2 * SAMPLES)
+        seconds(lambda: (detector.add(sample), detector.slow_hosts(), detector.diagnosis())) for _ in range(2 * SAMPLES)
     ]
     return min(times[SAMPLES:])
 

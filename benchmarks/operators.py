@@ -11,9 +11,9 @@ import torch
 
 from benchmarks.measure import report
 from k3train import load_config
-from k3train.config.backends import obstacle
+from k3train.config.backends import why_unavailable
 from k3train.kernels import cpu
-from k3train.kernels.autoselect import best_seconds, try_forms
+from k3train.kernels.autoselect import best_seconds, try_backends
 from k3train.kernels.registry import OPERATORS
 from k3train.kernels.selection_inputs import KernelSizes, make_case
 from k3train.orchestrator.distributed import choose_device, keep_freed_memory
@@ -59,9 +59,9 @@ def _measure(operator: str, sizes: KernelSizes, device: torch.device, rate: floa
     del case
     report(f"{operator}: the floor, by {bound}", f"{1000 * floor:9.3f} ms")
     # The interpreter's times say nothing.
-    backends = [b for b in backends_of(operator) if b == "torch" or (on_gpu and not obstacle(b, on_cpu=False))]
+    backends = [b for b in backends_of(operator) if b == "torch" or (on_gpu and not why_unavailable(b, on_cpu=False))]
     with candidates_compiled_in_parallel() if "fla" in backends else nullcontext():
-        trials = try_forms(operator, backends, sizes, device, lambda _: None)
+        trials = try_backends(operator, backends, sizes, device, lambda _: None)
     seconds = {trial.backend: trial.seconds for trial in trials if trial.seconds}
     for trial in trials:
         if trial.seconds is None:

@@ -17,7 +17,7 @@ import tokenizers
 
 from benchmarks.measure import added_memory, report, side_by_side
 from k3train.data.dataset import Dataset
-from k3train.data.prepare.inputs import find_inputs
+from k3train.data.prepare.files.inputs import find_inputs
 from k3train.data.prepare.prepare import Preparation, PrepareOptions
 from k3train.data.sources import prepared
 from k3train.data.tokenizer import K3_PATTERN, load_tokenizer

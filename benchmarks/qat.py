@@ -12,7 +12,7 @@ from benchmarks.measure import report
 from k3train import load_config
 from k3train.config import Config
 from k3train.orchestrator.distributed import join
-from tests.support.ranks import new_trainer
+from tests.support.ranks import new_module
 
 _SHARED_STEPS = 80
 _TUNING_STEPS = 40
@@ -20,19 +20,19 @@ _TUNING_STEPS = 40
 
 def losses(config: Config) -> list[float]:
     """Returns the three validation losses. Both branches see the same batches at the same learning rates."""
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     trainer.start()
     for _ in range(_SHARED_STEPS):
         trainer.train_step()
-    fork = {name: shard.data.clone() for name, shard in trainer.pieces.items()}
+    fork = {name: shard.data.clone() for name, shard in trainer.checkpoint_shards.items()}
     found = []
     plain = config
     quantized = config.replace(train={"qat": True})
     for trained, validated in ((plain, (plain, quantized)), (quantized, (quantized,))):
-        branch = new_trainer(trained)
+        branch = new_module(trained)
         branch.start()
         branch.step = _SHARED_STEPS
-        for name, shard in branch.pieces.items():
+        for name, shard in branch.checkpoint_shards.items():
             shard.data.copy_(fork[name])
         for _ in range(_TUNING_STEPS):
             branch.train_step()

@@ -16,15 +16,15 @@ from k3train.config.parallel_checks import fit_to_ranks
 from k3train.planner.activation_model.sizes import Conditions
 from k3train.planner.dry_run.measuring import measure_step
 from k3train.planner.dry_run.rehearse import rehearse
-from k3train.planner.fit import loads
+from k3train.planner.fit import peak_memories
 from k3train.planner.hardware import GIB, hardware_of
-from tests.support.ranks import new_trainer, on_ranks
+from tests.support.ranks import new_module, on_ranks
 
 
 def allocator_peak(config: Config) -> int:
     """By the allocator's own record, with no meter in the way. It has the kernels' workspaces too."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        trainer = new_trainer(config)
+        trainer = new_module(config)
         trainer.start()
         for _ in range(2):
             trainer.train_step()
@@ -43,7 +43,7 @@ def full_size(name: str) -> None:
     report(f"{name}: the rehearsal takes", took, "300 s, 16 GB")
     peak = max(stage["peak_bytes"] for stage in found["stages"])
     report(f"{name}: peak", f"{peak / GIB:.1f} GiB", f"under {hardware_of('h100').usable_bytes / GIB:.1f} GiB")
-    planned = max(load.usage.peak for load in loads(config, Conditions.of(config)))
+    planned = max(load.usage.peak for load in peak_memories(config, Conditions.of(config)))
     report(f"{name}: the plan's peak over the rehearsal's", f"{planned / peak:.3f}", "0.9 to 1.1")
 
 

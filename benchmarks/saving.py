@@ -44,8 +44,10 @@ def main(folder: Path) -> None:
     trainer.start()
     for piece in trainer.optimizer.state().values():
         piece.data.copy_(torch.rand(piece.data.shape))  # Untouched zeros are all one page, and copy faster.
-    store = CheckpointManager(config, RankReporter(run, lease.number), device, trainer.pieces, trainer.state_dict)
-    size = sum(piece.data.nbytes for piece in trainer.pieces.values())
+    store = CheckpointManager(
+        config, RankReporter(run, lease.number), device, trainer.checkpoint_shards, trainer.state_dict
+    )
+    size = sum(piece.data.nbytes for piece in trainer.checkpoint_shards.values())
     source = torch.randint(256, (size,), dtype=torch.uint8)
     target = torch.zeros(size, dtype=torch.uint8)
 
@@ -58,7 +60,7 @@ def main(folder: Path) -> None:
             time.sleep(0.05)
         rounds.append((copy, stall, write, saves[-1].seconds - stall))
     copy, stall, write, background = map(statistics.median, zip(*rounds, strict=True))
-    report(f"state, in {len(trainer.pieces)} tensors", f"{size / 1e9:.2f} GB")
+    report(f"state, in {len(trainer.checkpoint_shards)} tensors", f"{size / 1e9:.2f} GB")
     report(f"the step's stall ({stall:.3f} s) over a plain copy", f"{stall / copy:.2f}", "at most 1.5")
     speed = f"background write, to its commit ({size / background / 1e9:.2f} GB/s)"
     report(f"{speed}, over a plain one", f"{write / background:.0%}", "80%")

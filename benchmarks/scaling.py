@@ -10,7 +10,7 @@ from k3train import load_config
 from k3train.config import Config
 from k3train.config.parallel_checks import world_size
 from k3train.orchestrator.distributed import keep_freed_memory
-from tests.support.ranks import new_trainer, on_ranks
+from tests.support.ranks import new_module, on_ranks
 
 _APART = "two separate runs"
 _PHASES = "stages=[{steps: 1, seq_len: 64, global_batch: 2}, {steps: 1}]"
@@ -20,7 +20,7 @@ _TARGETS = {"dp=2": "80%", "dp=2 ep=2": "80%", "cp=2": "75%", "tp=2": "", "pp=2"
 def rate(config: Config) -> float:
     """Returns the tokens per second of a whole step, optimizer included, after a short warm-up step."""
     keep_freed_memory()
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     trainer.start()
     trainer.train_step()
     return trainer.train_step()["tokens_per_second"]

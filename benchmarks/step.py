@@ -15,7 +15,7 @@ from benchmarks.measure import report, seconds
 from benchmarks.operators import matmul_rate, report_over_onednn
 from k3train import load_config
 from k3train.config import Config
-from k3train.config.backends import obstacle
+from k3train.config.backends import why_unavailable
 from k3train.kernels.registry import OPERATORS, ops
 from k3train.orchestrator.distributed import choose_device, connected_mesh, join
 from k3train.orchestrator.kernel_candidates import device_name
@@ -95,7 +95,7 @@ def on_a_gpu(config: Config) -> None:
     """One run goes on through all the timings, since drawing its first weights takes longer than they do."""
     trainer, _ = _start_trainer(config, choose_device(config, 0))
     for name, replaced in _REPLACED.items():
-        if reasons := [reason for backend in replaced.values() if (reason := obstacle(backend, on_cpu=False))]:
+        if reasons := [reason for backend in replaced.values() if (reason := why_unavailable(backend, on_cpu=False))]:
             report(name, f"not measured: {reasons[0]}")
             continue
         ops.use(dict.fromkeys(OPERATORS, "triton") | replaced)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from k3train.checkpoint.store.catalog import Catalog
+from k3train.checkpoint.store.fingerprints import accepting
 from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.config import Config
 from k3train.config.loader import with_overrides
@@ -28,7 +29,6 @@ from k3train.oncall.status import status
 from k3train.optim.lr_schedule import schedules_of
 from k3train.rundir import RunDir
 from k3train.rundir.experiment import Intent
-from k3train.rundir.fingerprints import accepting
 from k3train.rundir.jobs import last_job
 from k3train.rundir.rollbacks import RollbackHistory
 from k3train.rundir.salvage import find_run
@@ -182,13 +182,13 @@ def _warn_caller(message: str) -> None:
 
 def run_locally(config: Config, intent: Intent, warn: Notify) -> Trained:
     """Trains on this machine, or as one rank of the torchrun or srun job that started this process."""
-    from k3train.launch.config_warnings import cautions
+    from k3train.launch.config_warnings import config_warnings_for
     from k3train.launch.supervisor.local_launcher import LocalLauncher, follow
     from k3train.launch.supervisor.supervisor import Supervisor
 
-    fitted, job_env = place(config)
+    fitted, job_env = fit_to_environment(config)
     if job_env.leads:
-        for message in cautions(config, adopts=intent == Intent.ADOPT):
+        for message in config_warnings_for(config, adopts=intent == Intent.ADOPT):
             warn(message)
         outcome = Supervisor(fitted, LocalLauncher(job_env), intent=intent).run()
     else:
@@ -200,7 +200,7 @@ def submit_to_slurm(
     config: Config, intent: Intent, options: SubmitOptions, warn: Notify, inform: Notify | None = None
 ) -> Submitted | SubmitOutput:
     """Checks a job and submits it. `inform` gets the previews of what the run will train on."""
-    from k3train.launch.config_warnings import cautions
+    from k3train.launch.config_warnings import config_warnings_for
     from k3train.launch.memory_check import check_fit
     from k3train.launch.slurm.submit import Submission
 
@@ -208,7 +208,7 @@ def submit_to_slurm(
     if inform:
         for preview in submission.previews:
             inform(preview)
-    for message in cautions(config, adopts=intent == Intent.ADOPT):
+    for message in config_warnings_for(config, adopts=intent == Intent.ADOPT):
         warn(message)
     memory_warnings = [] if options.force else check_fit(submission.config, submission.ranks_per_node, options.gpu)
     for message in (*submission.warnings, *memory_warnings):
@@ -317,7 +317,7 @@ def adopted_config(url: str, overrides: Iterable[str], warn: Callable[[str], Non
     return config.replace(checkpoint={"remote": remote})
 
 
-def place(config: Config) -> tuple[Config, JobEnvironment]:
+def fit_to_environment(config: Config) -> tuple[Config, JobEnvironment]:
     """Returns the config fitted to the number of ranks, and the job that this process is part of.
 
     That is the job of torchrun or srun if there is one. Otherwise all ranks run on this machine.

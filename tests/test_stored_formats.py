@@ -18,7 +18,7 @@ from k3train.data.dataset import Dataset
 from k3train.rundir import RunDir
 from k3train.rundir.anomalies import open_anomalies, published_anomalies
 from k3train.rundir.experiment import Intent
-from k3train.rundir.rollbacks import asked_for
+from k3train.rundir.rollbacks import pending_rollback
 from k3train.storage import locate
 from tests.support.commands import events
 from tests.support.training import adopt, pass_for_the_original, start
@@ -80,4 +80,4 @@ def test_version_1_records_of_anomalies_holds_copies_and_owners(tmp_path):
 
 
 def test_a_version_1_request_for_a_rollback_waits_for_the_next_start():
-    assert asked_for(RunDir(SAMPLE / "safety/run")).to == 4
+    assert pending_rollback(RunDir(SAMPLE / "safety/run")).to == 4

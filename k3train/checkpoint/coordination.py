@@ -37,7 +37,7 @@ class Receipt(TypedDict, total=False):
     damage: str  # Why a shard file failed its checksums.
 
 
-def from_first_rank(compute: Callable[[], T]) -> T:
+def broadcast_from_rank0(compute: Callable[[], T]) -> T:
     """Calls `compute` on rank 0 alone, and returns its result on every rank. The result must be picklable."""
     objects: list[Any] = [compute() if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(objects)
@@ -46,7 +46,7 @@ def from_first_rank(compute: Callable[[], T]) -> T:
 
 def read_once(read: Callable[[], T]) -> T:
     """Has rank 0 call `read` for all ranks. A process without a process group calls it itself."""
-    return from_first_rank(read) if dist.is_initialized() else read()
+    return broadcast_from_rank0(read) if dist.is_initialized() else read()
 
 
 def _store() -> Any:
@@ -54,7 +54,7 @@ def _store() -> Any:
     return dist.group.WORLD.get_group_store()
 
 
-def to_first_rank(value: object) -> list[Any]:
+def gather_to_rank0(value: object) -> list[Any]:
     """Gathers a JSON value from each rank. Returns them in rank order on rank 0, and [] on the others.
 
     It uses the store, since a gather by NCCL would leave rank 0 with GPU buffers for every other rank. Ranks share

@@ -30,7 +30,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
-from k3train.checkpoint.index import CheckpointIndex, written_by
+from k3train.checkpoint.index import CheckpointIndex, shards_to_save
 from k3train.checkpoint.shards import ShardFile, Snapshot, shard_name
 from k3train.model.shard import TensorShard
 
@@ -62,7 +62,7 @@ class SnapshotWriter(SavePlanner):
     """Copies the tensor shards that this rank saves into its `snapshot`, by a plan that is made once."""
 
     def __init__(self, shards: Mapping[str, TensorShard]) -> None:
-        self.written = written_by(shards)
+        self.written = shards_to_save(shards)
         self._plan = SavePlan([_write_item(name, shard) for name, shard in self.written.items()])
         self.snapshot = Snapshot({name: shard.data for name, shard in self.written.items()})
 

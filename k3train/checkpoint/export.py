@@ -17,8 +17,8 @@ from k3train.data.manifest import TokenizerInfo
 from k3train.errors import InputError, some
 from k3train.model.hf.writer import HFLayout
 from k3train.model.shard import TensorShard
-from k3train.rundir.records import RecordFormat
 from k3train.storage import StoragePath
+from k3train.storage.records import RecordFormat
 
 MODEL_PREFIX = "model/"  # What the names of the model's tensors begin with in a checkpoint.
 RECORD_FILE = "k3train_export.json"
@@ -36,7 +36,7 @@ class Export:
         self._reader = CheckpointReader(checkpoint)
         state = self._reader.state
         self._config = from_dict(state["config"])
-        unroll = self._config.drafts_at(checkpoint.step)
+        unroll = self._config.draft_tokens_at(checkpoint.step)
         model = model_of(state) if unroll else model_of(state).without_mtp
         self._serving = ServingFiles(model, TokenizerInfo.from_json(state["tokenizer"]), checkpoint.model_files)
         self.warnings = self._serving.warnings

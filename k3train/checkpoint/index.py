@@ -18,13 +18,13 @@ import torch
 import xxhash
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 
-from k3train.checkpoint.coordination import fresh_prefix, is_first_to_claim, to_first_rank
+from k3train.checkpoint.coordination import fresh_prefix, gather_to_rank0, is_first_to_claim
 from k3train.errors import InputError, some
 from k3train.model.safetensors_io import DTYPE_NAMES, DTYPES
 from k3train.model.shard import TensorShard
 
 
-def written_by(shards: Mapping[str, TensorShard]) -> dict[str, TensorShard]:
+def shards_to_save(shards: Mapping[str, TensorShard]) -> dict[str, TensorShard]:
     """Returns the shards that this rank saves: those that are not empty, and of which it has the primary replica.
 
     Only one replica of a slice is primary, so no rank needs to know another's plan.
@@ -70,7 +70,7 @@ def gather_index(written: Mapping[str, TensorShard]) -> bytes | None:
     own = RankShardSpec.of(written)
     if not is_first_to_claim(f"{fresh_prefix()}/{own.digest}"):
         own = replace(own, families=None)
-    gathered = to_first_rank(vars(own))
+    gathered = gather_to_rank0(vars(own))
     return build_index([RankShardSpec(**spec) for spec in gathered]) if gathered else None
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypedDict
 
 import torch.distributed as dist
 
-from k3train.checkpoint.coordination import StoreScatter, fresh_prefix, to_first_rank
+from k3train.checkpoint.coordination import StoreScatter, fresh_prefix, gather_to_rank0
 from k3train.checkpoint.peer_server import PeerAddress, PeerFile, ShardServer
 from k3train.checkpoint.reader import Copies
 from k3train.checkpoint.store.tiers import Tier
@@ -58,7 +58,7 @@ class LocalTier:
         self._folder = Tier.on_this_node(reporter.run, local_dir)
         server = ShardServer(self._folder.root, reporter.node, reporter.address, reporter.token)
         directory = StoreScatter(fresh_prefix())
-        directory.fill(_node_directory(to_first_rank(asdict(server.address))))
+        directory.fill(_node_directory(gather_to_rank0(asdict(server.address))))
         self._node_entry: Callable[[str], _NodeEntry] = functools.cache(directory.read)
         own_entry = self._node_entry(self._node)
         self._is_first_on_node = own_entry["servers"][0] == asdict(server.address)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from k3train.checkpoint.async_writer import AsyncShardWriter
-from k3train.checkpoint.coordination import from_first_rank
+from k3train.checkpoint.coordination import broadcast_from_rank0
 from k3train.checkpoint.dcp import SnapshotWriter
 from k3train.checkpoint.index import gather_index
 from k3train.checkpoint.local_tier import LocalTier
@@ -33,28 +33,28 @@ class CheckpointManager:
 
     All ranks must call every method together. The order is `resume`, `begin`, `after_step` for each step, and `finish`.
 
-    `pieces` are this rank's live tensor shards. `capture` is called before each save: it brings them up to date, and
+    `shards` are this rank's live tensor shards. `state_dict` is called before each save: it brings them up to date, and
     returns the rest of the state, for ``state.json``.
     """
 
     def __init__(
         self,
         config: Config,
-        link: RankReporter,
+        reporter: RankReporter,
         device: torch.device,
-        pieces: Mapping[str, TensorShard],
-        capture: Callable[[], dict[str, Any]],
+        shards: Mapping[str, TensorShard],
+        state_dict: Callable[[], dict[str, Any]],
     ) -> None:
         self._config = config
-        self._reporter = link
+        self._reporter = reporter
         self._device = device
-        self._capture = capture
+        self._state_dict = state_dict
         settings = config.checkpoint
-        self._snapshot_writer = SnapshotWriter(pieces)
+        self._snapshot_writer = SnapshotWriter(shards)
         index = gather_index(self._snapshot_writer.written)
-        self._local_tier = LocalTier(link, settings.local_dir) if settings.local_dir else None
-        self._shard_writer = AsyncShardWriter(config, link, self._snapshot_writer.snapshot, self._local_tier)
-        self._policy = SavePolicy(link, config, index) if index else None  # Only rank 0 has one.
+        self._local_tier = LocalTier(reporter, settings.local_dir) if settings.local_dir else None
+        self._shard_writer = AsyncShardWriter(config, reporter, self._snapshot_writer.snapshot, self._local_tier)
+        self._policy = SavePolicy(reporter, config, index) if index else None  # Only rank 0 has one.
         # These counts are the same on all ranks. They name the store keys of each save and upload.
         self._saves = 0
         self._uploads = 0
@@ -64,7 +64,7 @@ class CheckpointManager:
         # Called on all ranks, with the step, when any rank reports corrupted weights.
         self.on_corruption: Callable[[int], None] = lambda step: None
         # Whether ``k3 profile`` waits for a trace. It travels in the `SaveDecision`, to spare a collective.
-        self.trace_is_requested = False
+        self.profile_is_requested = False
 
     @property
     def anomalies(self) -> AnomalyLog | None:
@@ -75,7 +75,7 @@ class CheckpointManager:
         """Calls `load` on checkpoints, newest first, until one loads on every rank. Returns that one, if any."""
         return Resume(self._reporter, self._config.checkpoint, self._local_tier).run(load)
 
-    def keep_way_back(self, step: int | None) -> None:
+    def keep_rollback_target(self, step: int | None) -> None:
         """Protects a rollback target from pruning: the newest checkpoint at or before `step`, and all later ones."""
         if self._policy:
             self._policy.committer.rollback_target = step
@@ -96,7 +96,7 @@ class CheckpointManager:
         decision = self._carry_out(step, replace(decision, stop=stop, corrupted=corrupted))
         if decision.roll_back:
             raise RollingBack(f"the ranks leave step {step} for a rollback")
-        self.trace_is_requested = decision.profile
+        self.profile_is_requested = decision.profile
         return decision.stop
 
     def finish(self, step: int) -> None:
@@ -108,7 +108,7 @@ class CheckpointManager:
         reporter = self._reporter
         decision = SaveDecision(pruning=True)  # Assumed until the first all-reduce tells.
         while not decision.done:
-            reporter.expect("main", "its last save", self._config.resilience.hang_timeout_seconds)
+            reporter.set_deadline("main", "its last save", self._config.resilience.hang_timeout_seconds)
             will_requeue = reporter.requeues and reporter.signalled() and step < self._config.train.steps
             proposed = SaveDecision()
             if self._policy:
@@ -117,7 +117,7 @@ class CheckpointManager:
         self._raise_if_outage()
 
     def _raise_if_outage(self) -> None:
-        if outage := from_first_rank(lambda: self._policy.outage if self._policy else None):
+        if outage := broadcast_from_rank0(lambda: self._policy.outage if self._policy else None):
             raise StorageOutage(outage)
 
     def _carry_out(self, step: int, proposed: SaveDecision) -> SaveDecision:
@@ -151,8 +151,10 @@ class CheckpointManager:
     def _save(self, step: int, tiers: list[str]) -> None:
         """Takes the snapshot, and starts the threads that write and commit it."""
         began = time.perf_counter()
-        self._reporter.expect("main", f"its snapshot of step {step}", self._config.resilience.save_timeout_seconds)
-        state = self._capture()
+        self._reporter.set_deadline(
+            "main", f"its snapshot of step {step}", self._config.resilience.save_timeout_seconds
+        )
+        state = self._state_dict()
         self._snapshot_writer.take_snapshot()
         self._saves += 1
         if self._policy:

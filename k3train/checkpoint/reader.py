@@ -65,7 +65,7 @@ class CheckpointReader:
             raise DamagedCheckpoint(f"the manifest of {self.checkpoint.folder} does not list {name}")
         return ShardFile(file, self._manifest["files"][name])
 
-    def with_shard(self, name: str, use: Callable[[ShardFile], None]) -> None:
+    def with_shard_file(self, name: str, use: Callable[[ShardFile], None]) -> None:
         """Calls `use` on each copy of a shard file until one succeeds. Raises `DamagedCheckpoint` if none does.
 
         An I/O error counts as a bad copy in the node-local tier, and raises `UnreadableCheckpoint` in the others.
@@ -85,12 +85,12 @@ class CheckpointReader:
     def fill(self, shards: Mapping[str, TensorShard]) -> None:
         """Fills `shards` in place. Raises `InputError` if the checkpoint lacks one, or has it in another shape."""
         self.index.check(shards, self.checkpoint.folder)
-        load_shards(self.index, shards, self.with_shard)
+        load_shards(self.index, shards, self.with_shard_file)
 
     def verify(self) -> None:
         """Reads every shard file, and checks all its checksums."""
         for name in self.checkpoint.shard_names():
-            self.with_shard(name, ShardFile.verify)
+            self.with_shard_file(name, ShardFile.verify)
 
 
 def find_damage(checkpoint: Checkpoint, shards: StoragePath | None = None) -> str | None:

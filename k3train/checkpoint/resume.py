@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from k3train.checkpoint.coordination import from_first_rank, to_first_rank
+from k3train.checkpoint.coordination import broadcast_from_rank0, gather_to_rank0
 from k3train.checkpoint.local_tier import LocalTier
 from k3train.checkpoint.reader import CheckpointMetadata, CheckpointReader, UnreadableCheckpoint
 from k3train.checkpoint.store import retention
@@ -76,16 +76,16 @@ class Resume:
         holdings = []
         if self._local_tier:
             own = _Holdings(self._reporter.node, self._local_tier.holdings())
-            holdings = [_Holdings(*values) for values in to_first_rank(own)]
+            holdings = [_Holdings(*values) for values in gather_to_rank0(own)]
         resumed = None
         candidates = self._candidates(holdings)  # A generator, which only rank 0 advances.
-        while candidate := from_first_rank(lambda: next(candidates, None)):
+        while candidate := broadcast_from_rank0(lambda: next(candidates, None)):
             flaw = self._try_to_load(candidate, load)
             if flaw is None:
                 resumed = candidate.checkpoint
                 break
             self._flaws[candidate.checkpoint] = flaw
-        if error := from_first_rank(lambda: self._conclude(resumed)):
+        if error := broadcast_from_rank0(lambda: self._conclude(resumed)):
             raise K3Error(error)
         if self._local_tier:
             # The all-reduce before the first save keeps any rank from writing to a peer that is still pruning.
@@ -170,16 +170,16 @@ class Resume:
     def _try_to_load(self, candidate: _Candidate, load: Callable[[CheckpointReader], None]) -> _Flaw | None:
         """Has every rank load a candidate. Returns None if all succeed, and otherwise the same flaw on all."""
         checkpoint = candidate.checkpoint
-        metadata = from_first_rank(lambda: self._read_metadata(checkpoint))
+        metadata = broadcast_from_rank0(lambda: self._read_metadata(checkpoint))
         if isinstance(metadata, _Flaw):
             return metadata
         own_report = self._load_on_this_rank(candidate, metadata, load)
-        reports = [_LoadReport(*values) for values in to_first_rank(own_report)]
+        reports = [_LoadReport(*values) for values in gather_to_rank0(own_report)]
         bad_copies = [report.bad_copy for report in reports if report.bad_copy]
         if bad_copies:
             self._reporter.record(CopySkipped(step=checkpoint.step, reason=bad_copies[0]))
         flaws = [_Flaw(report.error, report.is_damage) for report in reports if report.error is not None]
-        return from_first_rank(lambda: self._verdict(checkpoint, flaws[0]) if flaws else None)
+        return broadcast_from_rank0(lambda: self._verdict(checkpoint, flaws[0]) if flaws else None)
 
     def _load_on_this_rank(
         self, candidate: _Candidate, metadata: CheckpointMetadata, load: Callable[[CheckpointReader], None]
@@ -258,7 +258,7 @@ class Resume:
             if not resumed or checkpoint.step != resumed.step:
                 retention.discard(checkpoint)
         if resumed:
-            reporter.run.withdraw(ADOPTED)
+            reporter.run.clear_request(ADOPTED)
         # An unfinished checkpoint may be what has filled the disk, so its space is freed now.
         in_background(lambda: retention.empty_trash(Tier.shared(reporter.run)))
         return None

@@ -223,7 +223,7 @@ class SavePolicy:
     def _on_shared_commit(self) -> None:
         """Runs in the committer's thread."""
         if self._requested_save_has_begun:
-            self._reporter.run.withdraw("save")
+            self._reporter.run.clear_request("save")
             self._requested_save_has_begun = False
         if self._uploader:
             self._uploader.wake()
@@ -234,7 +234,7 @@ class SavePolicy:
         requests = self._reporter.run.requests()
         self._stop_is_requested = "stop" in requests
         if "save" in requests:  # The last step is saved already.
-            self._reporter.run.withdraw("save")
+            self._reporter.run.clear_request("save")
 
     def _seconds_waited_for(self, what: str) -> float:
         """Returns the seconds since the first call with this argument."""

@@ -195,8 +195,8 @@ def _show_batch(run: str, step: int, attempt: int | None, selection: _RowSelecti
 
 
 def _show_rollouts(run: RunDir, step: int, attempt: int | None, selection: _RowSelection, json: bool) -> None:
-    from k3train.monitoring.report.incidents import one_line
-    from k3train.monitoring.report.rollouts import facts, passages
+    from k3train.monitoring.format import one_line
+    from k3train.monitoring.report.rollouts import sample_summary, transcript_turns
     from k3train.oncall.inspect_batch import sample_rollouts
 
     found = sample_rollouts(run, step, attempt)
@@ -208,8 +208,8 @@ def _show_rollouts(run: RunDir, step: int, attempt: int | None, selection: _RowS
     say(f"step {found.step}{nearest}, as attempt {found.attempt} had it: {len(found.samples)} sample rollouts")
     say("Lines with + are the model's own, and lines with . are not trained on.")
     for row in rows:
-        say(f"\nrow {row['row']}: {one_line(facts(row))}")
-        for turn in passages(row):
+        say(f"\nrow {row['row']}: {one_line(sample_summary(row))}")
+        for turn in transcript_turns(row):
             say(f"  {one_line(turn.speaker)}\n{_with_margin(turn.text, trained=turn.trained)}")
 
 

@@ -70,9 +70,9 @@ def _check_machine(config: Config, *, json: bool) -> None:
 
 
 def _check_cluster(user_config: Config, *, keep_time: bool, json: bool) -> None:
-    from k3train.workflows.cluster_check.job import check_cluster, checkup_config
+    from k3train.workflows.cluster_check.job import check_cluster, cluster_check_config
 
-    config = checkup_config(user_config, keep_time=keep_time)
+    config = cluster_check_config(user_config, keep_time=keep_time)
     job_id, findings = check_cluster(config, inform)
     failed = [finding.name for finding in findings if finding.status == "failed"]
     if json:

@@ -190,7 +190,7 @@ class ModelConfig(Section):
         return self.model_copy(update={"num_nextn_predict_layers": 0, "draft_blocks": ()})
 
     @property
-    def unpackable(self) -> str | None:
+    def width_unfit_for_mxfp4(self) -> str | None:
         """The first expert width that MXFP4's block size does not divide, as ``model.KEY=VALUE``, or None."""
         widths = {key: getattr(self, key) for key in ("routed_expert_hidden_size", "moe_intermediate_size")}
         return next((f"model.{key}={width}" for key, width in widths.items() if width % MX_BLOCK_SIZE), None)

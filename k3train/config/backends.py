@@ -12,7 +12,7 @@ from k3train.errors import InputError
 _NEEDS = {"torch": {}, "triton": {"triton": "triton"}, "fla": {"fla": "'k3train[fla]'", "triton": "triton"}}
 
 
-def obstacle(backend: str, *, on_cpu: bool) -> str | None:
+def why_unavailable(backend: str, *, on_cpu: bool) -> str | None:
     """Returns the reason why the backend cannot run here, or None if it can."""
     for module, requirement in _NEEDS[backend].items():
         if find_spec(module) is None:
@@ -29,5 +29,5 @@ def check_backend(config: Config, *, on_cpu: bool) -> None:
     backend = config.kernels.backend
     if backend == "auto":
         return
-    if reason := obstacle(backend, on_cpu=on_cpu):
+    if reason := why_unavailable(backend, on_cpu=on_cpu):
         raise InputError(f"kernels.backend={backend} cannot be used: {reason}. kernels.backend=auto works anywhere.")

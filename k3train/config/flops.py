@@ -12,7 +12,7 @@ _PATCH_VALUES = 3 * 14 * 14
 # patches (frames, rows, columns).
 MEDIA_SHARE = 0.25
 IMAGE_GRID = (1, 32, 32)
-PICTURE_TOKENS = 256
+IMAGE_TOKENS = 256
 # Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first pattern that matches the device's name counts.
 _PEAK_TFLOPS = {
     r"\bH100 PCIe": 756.0,
@@ -150,7 +150,7 @@ def draft_flops(model: ModelConfig, keys: float, unroll: int) -> float:
     return sum(layer_flops(model, keys)) / 3 + head + 4 * fusing + unroll * step
 
 
-def item_flops(model: ModelConfig, grid: tuple[int, int, int]) -> float:
+def image_flops(model: ModelConfig, grid: tuple[int, int, int]) -> float:
     """Returns the FLOPs of the vision tower and projector, forward and backward, for one image or video.
 
     `grid` is its size in patches: frames, rows and columns.
@@ -162,14 +162,14 @@ def item_flops(model: ModelConfig, grid: tuple[int, int, int]) -> float:
     return patches * (6 * by_patch + attention) + 6 * by_token * grid[1] * grid[2] / 4
 
 
-def pictures(length: int, media_share: float) -> int:
+def images_per_sequence(length: int, media_share: float) -> int:
     """Returns the number of whole images that a sequence of `length` tokens is assumed to have."""
-    return int(length * media_share) // PICTURE_TOKENS
+    return int(length * media_share) // IMAGE_TOKENS
 
 
 def tower_flops(model: ModelConfig, length: int, media_share: float = MEDIA_SHARE) -> float:
     """Returns the vision tower's FLOPs for each token of a sequence, at the assumed share of image tokens."""
-    return pictures(length, media_share) * item_flops(model, IMAGE_GRID) / length if model.vision else 0.0
+    return images_per_sequence(length, media_share) * image_flops(model, IMAGE_GRID) / length if model.vision else 0.0
 
 
 def peak_tflops(device_name: str, dtype: str) -> float | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from k3train.config import Config
-from k3train.config.phases import PhaseSettings, key_of, stages_of
+from k3train.config.phases import PhaseSettings, key_of, phases_of
 from k3train.errors import InputError
 
 # Called as require(key, value, fits, problem). It raises InputError unless fits(value).
@@ -79,7 +79,7 @@ def _check(config: Config, require: Require) -> None:
     _check_tensor(config, require)
     _check_experts_and_data(config, require)
     _check_pipeline(config, require)
-    for phase in stages_of(config):
+    for phase in phases_of(config):
         _check_batch(config, phase, require)
 
 

@@ -20,7 +20,7 @@ class PhaseSettings:
     qat: bool
 
 
-def stages_of(config: Config) -> list[PhaseSettings]:
+def phases_of(config: Config) -> list[PhaseSettings]:
     """Returns the run's phases. A run without ``stages`` has one. The last phase lasts until the run ends."""
     phases = []
     first_step = 1
@@ -45,9 +45,9 @@ def stages_of(config: Config) -> list[PhaseSettings]:
     return phases
 
 
-def stage_at(config: Config, step: int) -> PhaseSettings:
+def phase_at(config: Config, step: int) -> PhaseSettings:
     """Returns the phase to which a step belongs."""
-    return [phase for phase in stages_of(config) if phase.first_step <= max(step, 1)][-1]
+    return [phase for phase in phases_of(config) if phase.first_step <= max(step, 1)][-1]
 
 
 def key_of(config: Config, phase: PhaseSettings, field: str) -> str:

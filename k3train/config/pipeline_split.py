@@ -52,7 +52,7 @@ def _balanced_split(costs: tuple[float, ...], parts: int) -> tuple[int, ...]:
     return best[len(costs)][1]
 
 
-def incoming(stages: Sequence[range], stage: int, ranks: int, block_size: int) -> range:
+def incoming_residuals(stages: Sequence[range], stage: int, ranks: int, block_size: int) -> range:
     """Returns the indices of the residual tensors that are sent to `stage`, among `ranks` pipeline ranks.
 
     A stage's inputs are the finished AttnRes blocks, and then the running sum. With virtual stages, its rank already

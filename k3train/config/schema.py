@@ -66,7 +66,7 @@ class DataSource(Section):
         return {"path": value} if isinstance(value, str) else value
 
 
-Sources = Annotated[tuple[DataSource, ...], BeforeValidator(listed)]
+ResidualBlocks = Annotated[tuple[DataSource, ...], BeforeValidator(listed)]
 
 
 _NO_DATA = "needs at least one dataset with a weight above 0; k3 data prepare makes one"
@@ -82,11 +82,11 @@ def _check_mixture(sources: tuple[DataSource, ...] | None) -> tuple[DataSource, 
 class DataConfig(Section):
     """The ``data`` section: what the run trains and validates on."""
 
-    sources: Sources = ()
+    sources: ResidualBlocks = ()
     """The datasets to train on, each a path or `{path, weight}`."""
     seq_len: Annotated[Positive, Field(ge=2)] = 8192
     """Tokens in a sequence."""
-    validation: Sources = ()
+    validation: ResidualBlocks = ()
     """Datasets to validate on, in the form of `sources`. By default, the held-out ends of the [first
     mixture](data.md#validation).
     """
@@ -112,7 +112,7 @@ class TrainingPhase(Section):
     """Replaces `train.global_batch`."""
     micro_batch: Positive | None = None
     """Replaces `train.micro_batch`."""
-    sources: Sources | None = None
+    sources: ResidualBlocks | None = None
     """Replaces `data.sources`."""
     qat: bool | None = None
     """Replaces `train.qat`."""
@@ -327,9 +327,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _can_quantize(self) -> Self:
-        if self.model.unpackable and (self.train.qat or any(phase.qat for phase in self.stages)):
+        if self.model.width_unfit_for_mxfp4 and (self.train.qat or any(phase.qat for phase in self.stages)):
             raise ValueError(
-                f"qat=true scales runs of {MX_BLOCK_SIZE} values, so {self.model.unpackable} must be a multiple"
+                f"qat=true scales runs of {MX_BLOCK_SIZE} values, so {self.model.width_unfit_for_mxfp4} must be a multiple"
             )
         return self
 
@@ -376,7 +376,7 @@ class Config(Section):
         classes |= {f"rl.tasks.{index}": task.environment for index, task in enumerate(self.rl.tasks)}
         return classes
 
-    def drafts_at(self, step: int) -> int:
+    def draft_tokens_at(self, step: int) -> int:
         """Returns how many tokens the draft in the checkpoint of `step` is tuned to propose, or 0 if it has none."""
         return self.draft.unroll if self.draft.tune and step > self.steps_before_draft else 0
 

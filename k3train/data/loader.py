@@ -46,10 +46,10 @@ class Loader:
         self._rank = rank
         self._ranks = ranks
         self._cache = BlockCache(config.data.cache_mb << 20)
-        self.shelf = OpenDatasets(self._cache)
+        self.open_datasets = OpenDatasets(self._cache)
         self._step = step + 1
-        self.history = plan_phases(config, history, step, self.shelf.find)
-        self.held_out = self.history.period(step + 1).shares  # The sources on whose held-out ends it validates.
+        self.history = plan_phases(config, history, step, self.open_datasets.find)
+        self.held_out = self.history.phase(step + 1).shares  # The sources on whose held-out ends it validates.
         self._prefetched: dict[int, Future[Batch]] = {}
         self._manifest_check: Future[None] | None = None
         self._manifest_checks = 0
@@ -58,44 +58,44 @@ class Loader:
 
     def follow(self, history: DataState, step: int) -> None:
         """Replaces the data state, as of `step`, and keeps the datasets open. Call it before the first `batch`."""
-        self.history = plan_phases(self._config, history, step, self.shelf.find)
+        self.history = plan_phases(self._config, history, step, self.open_datasets.find)
 
     def close(self) -> None:
         self._prefetcher.shutdown(cancel_futures=True)
         self._readers.shutdown(cancel_futures=True)
 
-    def any_dataset(self) -> Dataset:
+    def tokenizer_dataset(self) -> Dataset:
         """Returns a dataset of the current step from which to take the tokenizer, which all of them share.
 
         If the step has conversations, it is their source with the largest weight, which then also gives the chat style.
         """
-        sources = sorted(self.history.period(self._step).shares, key=lambda source: -source.weight)
-        datasets = [self.shelf.by_fingerprint[source.dataset] for source in sources]
+        sources = sorted(self.history.phase(self._step).shares, key=lambda source: -source.weight)
+        datasets = [self.open_datasets.by_fingerprint[source.dataset] for source in sources]
         return next((dataset for dataset in datasets if dataset.manifest.tokenizer.chat), datasets[0])
 
     def _source_weights(self, configured: Sequence[DataSource]) -> tuple[SourceWeight, ...]:
-        return source_weights(configured, self._config.data.holdout, self.shelf.find)
+        return source_weights(configured, self._config.data.holdout, self.open_datasets.find)
 
     def fingerprints(self) -> dict[str, str]:
         """Opens every dataset that the config names, and returns the fingerprints by path.
 
         From here on, none of them can change unnoticed.
         """
-        return {path: self.shelf.open(path).manifest.fingerprint for _, path in named_sources(self._config)}
+        return {path: self.open_datasets.open(path).manifest.fingerprint for _, path in named_sources(self._config)}
 
     def keep_held_out(self, sources: Sequence[SourceWeight]) -> None:
         """Keeps validating on the held-out ends of an earlier mixture, if all its datasets can still be opened."""
-        known = self.shelf.by_fingerprint
+        known = self.open_datasets.by_fingerprint
         for source in sources:
             if source.dataset not in known:
                 with suppress(InputError, FileNotFoundError, PermissionError):
-                    self.shelf.open(source.path)
+                    self.open_datasets.open(source.path)
         if all(source.dataset in known for source in sources):
             self.held_out = tuple(replace(source, path=str(known[source.dataset].folder)) for source in sources)
 
     def rows(self, step: int) -> range:
         """Returns which rows of the step's global batch are this rank's."""
-        per_rank = self.history.period(step).global_batch // self._ranks
+        per_rank = self.history.phase(step).global_batch // self._ranks
         return range(self._rank * per_rank, (self._rank + 1) * per_rank)
 
     def batch(self, step: int) -> Batch:
@@ -110,8 +110,8 @@ class Loader:
     def _read(self, step: int) -> Batch:
         if self._rank == 0:
             self._check_next_source(step)
-        rows = [self.shelf.row(self.history, step, row) for row in self.rows(step)]
-        return self._pack(rows, len(rows), self.history.period(step).seq_len)
+        rows = [self.open_datasets.row(self.history, step, row) for row in self.rows(step)]
+        return self._pack(rows, len(rows), self.history.phase(step).seq_len)
 
     def _check_next_source(self, step: int) -> None:
         """Checks the manifest of one source, each in turn, and raises if the previous check found a change.
@@ -123,8 +123,8 @@ class Loader:
             with suppress(OSError):
                 self._manifest_check.result()
             self._manifest_check = None
-        sources = self.history.period(step).shares
-        guard = self.shelf.by_fingerprint[sources[self._manifest_checks % len(sources)].dataset].guard
+        sources = self.history.phase(step).shares
+        guard = self.open_datasets.by_fingerprint[sources[self._manifest_checks % len(sources)].dataset].guard
         if guard and not self._manifest_check:
             self._manifest_check = in_background(guard.check_manifest)
             self._manifest_checks += 1
@@ -156,8 +156,10 @@ class Loader:
         quotas = []
         total = 0
         for source in sources:
-            dataset = self.shelf.by_fingerprint[source.dataset]
-            available = self.shelf.validation_slice(dataset, source.tokens if uses_held_out else 0, phase.seq_len)
+            dataset = self.open_datasets.by_fingerprint[source.dataset]
+            available = self.open_datasets.validation_slice(
+                dataset, source.tokens if uses_held_out else 0, phase.seq_len
+            )
             count = len(available)
             if sequences is not None:
                 count = min(count, max(1, round(sequences * source.weight / total_weight)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from k3train.config import Config
-from k3train.config.phases import stage_at, stages_of
+from k3train.config.phases import phase_at, phases_of
 from k3train.config.schema import DataSource
 from k3train.data.manifest import Manifest, training_tokens
 from k3train.data.state import DataState, MixturePhase, SourceWeight
@@ -34,7 +34,7 @@ def source_weights(sources: Sequence[DataSource], holdout: float, find: Finder) 
 
 def plan_phases(config: Config, state: DataState, step: int, find: Finder) -> DataState:
     """Returns the `state` of a run that has finished `step`, extended by the training phases that remain."""
-    for phase in stages_of(config)[stage_at(config, step + 1).index :]:
+    for phase in phases_of(config)[phase_at(config, step + 1).index :]:
         first_step = max(phase.first_step, step + 1)
         sources = source_weights(phase.sources, config.data.holdout, find)
         state = state.continued(MixturePhase(first_step, phase.seq_len, phase.global_batch, config.run.seed, sources))

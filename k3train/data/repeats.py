@@ -33,7 +33,7 @@ def _repeated_sources(config: Config, state: DataState, step: int, find: Finder)
     paths = {find(path)[1].fingerprint: path for _, path in named_sources(config)}
     # For each dataset, its entry and the sequence length in each phase that reads it.
     uses: dict[str, list[tuple[SourceWeight, int]]] = defaultdict(list)
-    for phase in state.periods:
+    for phase in state.phases:
         if phase.first_step <= last_step:
             for source in phase.shares:
                 uses[source.dataset].append((source, phase.seq_len))

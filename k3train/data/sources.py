@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 
 from k3train.config import Config
 from k3train.config.fields import BUILTIN_PREFIX
-from k3train.config.phases import key_of, stages_of
-from k3train.data.chat.system_prompts import own_wording_warning, style_beside
+from k3train.config.phases import key_of, phases_of
+from k3train.data.chat.system_prompts import default_wording_warning, style_in_folder
 from k3train.data.manifest import BYTES, MANIFEST, VERSION, ChatStyle, Manifest, TokenizerInfo
 from k3train.errors import InputError, did_you_mean
 from k3train.storage import StoragePath, locate
@@ -103,7 +103,7 @@ def current_fingerprints(config: Config) -> dict[str, str]:
 
 def named_sources(config: Config) -> Iterator[tuple[str, str]]:
     """Yields the config key and the path of each dataset that the run reads."""
-    keys = {s.path: key_of(config, phase, "sources") for phase in stages_of(config) for s in phase.sources}
+    keys = {s.path: key_of(config, phase, "sources") for phase in phases_of(config) for s in phase.sources}
     keys = keys | {s.path: "data.validation" for s in config.data.validation if s.path not in keys}
     return ((key, path) for path, key in keys.items())
 
@@ -183,10 +183,10 @@ def data_warnings(config: Config, pretrained: PretrainedModel | None = None) -> 
             reason = f"{path} and {others[0]} word their option messages differently. Prepare both with one --wording"
             warnings.append({"dataset": path, "reason": reason})
         seen.append(this)
-        default_wording = own_wording_warning(this.wording, this.used)
+        default_wording = default_wording_warning(this.wording, this.used)
         if config.model.pretrained and default_wording:
             files = pretrained.files if pretrained else locate(config.model.pretrained)
-            tuned = pretrained.style if pretrained else style_beside(files)
+            tuned = pretrained.style if pretrained else style_in_folder(files)
             # A run that began from random weights has no config.json, and has never seen the release's wording.
             if (files / "config.json").is_file() and not (tuned and tuned.wording == this.wording):
                 warnings.append({"dataset": path, "reason": f"in {path}, {default_wording}"})

@@ -61,35 +61,35 @@ class DataState:
     Each of `gaps` is a step and a count: so many batches are skipped before that step, as a rollback may ask.
     """
 
-    def __init__(self, periods: Sequence[MixturePhase] = (), gaps: Sequence[tuple[int, int]] = ()) -> None:
-        self.periods = list(periods)
+    def __init__(self, phases: Sequence[MixturePhase] = (), gaps: Sequence[tuple[int, int]] = ()) -> None:
+        self.phases = list(phases)
         self.gaps = list(gaps)
-        self._mixtures = [_mixture(phase.shares) for phase in periods]
+        self._mixtures = [_mixture(phase.shares) for phase in phases]
         self._samplers: dict[tuple[int, int], SourceSampler] = {}  # By the indices of the phase and the source.
 
     @classmethod
     def from_json(cls, stored: list[dict[str, Any]], gaps: Sequence[tuple[int, int]] = ()) -> DataState:
-        periods = [
+        phases = [
             replace(MixturePhase(**phase), shares=tuple(SourceWeight(**source) for source in phase["shares"]))
             for phase in stored
         ]
-        return cls(periods, gaps)
+        return cls(phases, gaps)
 
     def to_json(self, step: int) -> list[dict[str, Any]]:
         """Returns the phases that had begun by `step`, for a checkpoint."""
-        return [asdict(phase) for phase in self.periods if phase.first_step <= step]
+        return [asdict(phase) for phase in self.phases if phase.first_step <= step]
 
     def continued(self, phase: MixturePhase) -> DataState:
         """Returns this state with `phase` added, unless it changes nothing. Each source keeps its position."""
-        if self.periods and self.periods[-1] == phase and self.periods[-1].first_step != _INHERITED:
+        if self.phases and self.phases[-1] == phase and self.phases[-1].first_step != _INHERITED:
             return self
         read = self.tokens_read(phase.first_step - 1)
         sources = tuple(replace(source, offset=read.get(source.dataset, 0)) for source in phase.shares)
-        return DataState([*self.periods, replace(phase, shares=sources)], self.gaps)
+        return DataState([*self.phases, replace(phase, shares=sources)], self.gaps)
 
-    def handed_down(self, step: int) -> DataState:
+    def inherited_at(self, step: int) -> DataState:
         """Returns the first state of a new run that starts from this one's `step`. Each source keeps its position."""
-        inherited = [replace(phase, first_step=_INHERITED) for phase in self.periods if phase.first_step <= step]
+        inherited = [replace(phase, first_step=_INHERITED) for phase in self.phases if phase.first_step <= step]
         if not inherited:
             return DataState()
         read = self.tokens_read(step)
@@ -107,8 +107,8 @@ class DataState:
     def tokens_read(self, step: int) -> dict[str, int]:
         """Returns how many tokens have been read from each dataset by the end of `step`, by its fingerprint."""
         read: dict[str, int] = {}
-        last_steps = [phase.first_step - 1 for phase in self.periods[1:]] + [step]
-        for phase, mixture, last_step in zip(self.periods, self._mixtures, last_steps, strict=False):
+        last_steps = [phase.first_step - 1 for phase in self.phases[1:]] + [step]
+        for phase, mixture, last_step in zip(self.phases, self._mixtures, last_steps, strict=False):
             if phase.first_step <= step:
                 sequences = self._batches(phase, min(last_step, step)) * phase.global_batch
                 for source, count in zip(phase.shares, mixture.counts(sequences), strict=True):
@@ -116,11 +116,11 @@ class DataState:
         return read
 
     def _index(self, step: int) -> int:
-        return bisect.bisect_right(self.periods, step, key=lambda phase: phase.first_step) - 1
+        return bisect.bisect_right(self.phases, step, key=lambda phase: phase.first_step) - 1
 
-    def period(self, step: int) -> MixturePhase:
+    def phase(self, step: int) -> MixturePhase:
         """Returns the phase that `step` belongs to."""
-        return self.periods[self._index(step)]
+        return self.phases[self._index(step)]
 
     def sequence(
         self,
@@ -130,7 +130,7 @@ class DataState:
     ) -> tuple[SourceWeight, Iterable[Span]]:
         """Returns the source of a row of a step's global batch, and the spans of it that the row holds."""
         index = self._index(step)
-        phase = self.periods[index]
+        phase = self.phases[index]
         sequence_in_phase = (self._batches(phase, step) - 1) * phase.global_batch + row
         source_index, earlier = self._mixtures[index].deal(sequence_in_phase)
         source = phase.shares[source_index]
@@ -144,7 +144,7 @@ class DataState:
         # The fingerprint enters the seed, so that sources of equal size are not read in lockstep.
         return [
             SamplerPhase(source.offset, phase.seq_len, phase.seed ^ int(dataset[:15], 16))
-            for phase in self.periods[: last_index + 1]
+            for phase in self.phases[: last_index + 1]
             for source in phase.shares
             if source.dataset == dataset
         ]

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from k3train.kernels.registry import form
+from k3train.kernels.registry import load_backend
 from k3train.kernels.selection_inputs import BackendFunctions, KernelSizes, Tensors, make_case
 from k3train.kernels.trial_errors import TrialError, in_one_line, is_verdict
 
@@ -41,7 +41,7 @@ class Trial:
     failed: bool = False  # False for a backend that was not tried, although that has a `problem` too.
 
 
-def affordable(sizes: KernelSizes, device: torch.device) -> KernelSizes:
+def limit_to_device(sizes: KernelSizes, device: torch.device) -> KernelSizes:
     """Returns `sizes`, reduced so that the PyTorch backends are quick on a CPU, or fit a third of a GPU's memory."""
     if device.type == "cpu":
         sizes = replace(sizes, vocabulary=min(sizes.vocabulary, _CPU_LM_HEAD_ELEMENTS // sizes.hidden))
@@ -53,7 +53,7 @@ def affordable(sizes: KernelSizes, device: torch.device) -> KernelSizes:
     return sizes.within(max(_CPU_TOKENS, min(_GPU_TOKENS, fitting_tokens // _CPU_TOKENS * _CPU_TOKENS)))
 
 
-def try_forms(
+def try_backends(
     operator: str, backends: Sequence[str], sizes: KernelSizes, device: torch.device, on_start: Callable[[str], None]
 ) -> list[Trial]:
     """Checks and times each of `backends` for `operator`, and returns their trials in the same order.
@@ -68,7 +68,7 @@ def try_forms(
         for variant in reversed(sizes.variants(operator)):
             on_start("torch")
             case = make_case(operator, variant, device)
-            expected = case.run(form(operator, "torch"))
+            expected = case.run(load_backend(operator, "torch"))
             for backend, trial in trials.items():
                 if backend != "torch" and not trial.failed:
                     on_start(backend)
@@ -111,7 +111,7 @@ def _catch_failure(trial: Trial, device: torch.device, work: Callable[[], Trial]
 
 def _check(trial: Trial, run: Callable[[BackendFunctions], Tensors], expected: Tensors, dtype: str) -> Trial:
     """Runs the trial's backend, and returns the trial with its error, or as failed. Integers must match exactly."""
-    actual = run(form(trial.operator, trial.backend))
+    actual = run(load_backend(trial.operator, trial.backend))
     worst = trial.error or 0.0
     for name, reference in expected.items():
         result = actual[name]
@@ -141,7 +141,7 @@ def _relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def _time(trial: Trial, run: Callable[[BackendFunctions], Tensors], device: torch.device) -> Trial:
-    return replace(trial, seconds=best_seconds(partial(run, form(trial.operator, trial.backend)), device))
+    return replace(trial, seconds=best_seconds(partial(run, load_backend(trial.operator, trial.backend)), device))
 
 
 def _synchronize(device: torch.device) -> None:

@@ -35,7 +35,7 @@ OPERATORS = {
 _PACKAGES = {"torch": "k3train.kernels.reference", "triton": "k3train.kernels.triton", "fla": "k3train.kernels.fla"}
 
 
-def form(operator: str, backend: str) -> dict[str, Callable[..., Any]]:
+def load_backend(operator: str, backend: str) -> dict[str, Callable[..., Any]]:
     """Imports one backend of an operator, and returns its functions by name.
 
     Raises `ImportError` if the backend is not installed or does not implement the operator.
@@ -66,7 +66,7 @@ class Operators:
     def use(self, choice: Mapping[str, str]) -> None:
         """Switches backends. `choice` maps operator names to backend names; other operators stay as they are."""
         for operator, backend in choice.items():
-            for name, function in form(operator, backend).items():
+            for name, function in load_backend(operator, backend).items():
                 setattr(self, name, function)
 
 

@@ -14,7 +14,7 @@ from k3train.errors import K3Error
 from k3train.launch.validate import idle_settings
 from k3train.optim.lr_resume import ResumableSchedule
 from k3train.optim.lr_schedule import schedule_at, schedules_of
-from k3train.orchestrator.pretrained_source import inherited_history
+from k3train.orchestrator.pretrained_source import inherited_data_state
 from k3train.rundir import RunDir
 from k3train.storage import locate
 from k3train.storage.timeouts import within
@@ -22,7 +22,7 @@ from k3train.storage.timeouts import within
 _ANSWER_SECONDS = 10
 
 
-def cautions(config: Config, *, adopts: bool = False) -> list[str]:
+def config_warnings_for(config: Config, *, adopts: bool = False) -> list[str]:
     """Returns the warnings for a start. `adopts` says that the run takes over its remote folder, and resumes from that.
 
     Whatever cannot be read is left to `check_run`, which refuses it.
@@ -38,7 +38,7 @@ def cautions(config: Config, *, adopts: bool = False) -> list[str]:
             found += _lr_warnings_at_resume(config, state)
         if not config.rl.tasks:
             past = DataState.from_json(state.get("data", []), state.get("gaps", ())) if state else None
-            found += repeat_warnings(config, past or inherited_history(config), step)
+            found += repeat_warnings(config, past or inherited_data_state(config), step)
     return found
 
 

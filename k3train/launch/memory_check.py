@@ -13,9 +13,9 @@ from k3train.errors import InputError
 from k3train.launch.slurm.client import node_kinds
 from k3train.launch.slurm.environment import partition_of
 from k3train.launch.slurm.resources import NodeRequest
-from k3train.orchestrator.pretrained_source import read_held_origin
+from k3train.orchestrator.pretrained_source import read_held_pretrained
 from k3train.planner.activation_model.sizes import Conditions
-from k3train.planner.fit import PROCESS_BYTES, loads
+from k3train.planner.fit import PROCESS_BYTES, peak_memories
 from k3train.planner.hardware import GIB, KINDS, hardware_of, kinds_named
 
 # For a job on CPUs:
@@ -40,13 +40,13 @@ def conditions_of(config: Config, media_share: float = MEDIA_SHARE) -> Condition
     sizes = []
     for teacher in config.distill.teachers:
         with suppress(InputError, OSError):
-            sizes.append(read_held_origin(config, teacher.path).model)
+            sizes.append(read_held_pretrained(config, teacher.path).model)
     return replace(Conditions.of(config, media_share), teachers=tuple(sizes))
 
 
 def node_bytes(config: Config, ranks_per_node: int) -> float:
     """Returns the host memory that a node's processes need. A job without GPUs has its tensors there too."""
-    rank_loads = list(loads(config, conditions_of(config)))
+    rank_loads = list(peak_memories(config, conditions_of(config)))
     if config.train.device != "cpu":
         return max(sum(load.host().values()) for load in rank_loads) * ranks_per_node
     rank = max(sum(load.host().values()) - PROCESS_BYTES + _CPU_PEAK_RATIO * load.usage.peak for load in rank_loads)
@@ -82,7 +82,7 @@ def check_fit(config: Config, ranks_per_node: int, gpu: str | None = None) -> li
     kinds = {gpu.lower()} if gpu else kinds_asked_for(config) or _kinds_offered(request)
     kind = max(kinds or KINDS, key=lambda name: KINDS[name].memory_gib)
     hardware = KINDS[kind]
-    rank_loads = list(loads(config, conditions_of(config)))
+    rank_loads = list(peak_memories(config, conditions_of(config)))
     fullest = max(rank_loads, key=lambda load: load.usage.peak)
     host = max(sum(load.host().values()) for load in rank_loads) * ranks_per_node
 

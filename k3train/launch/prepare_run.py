@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from k3train.checkpoint.store.catalog import doubts_about, folder_checkpoint
+from k3train.checkpoint.store.catalog import folder_checkpoint, suspect_warnings
 from k3train.checkpoint.store.holds import checkpoints_needed, held_path, update_holds
 from k3train.checkpoint.store.remote import Remote
 from k3train.checkpoint.store.tiers import DamagedCheckpoint
@@ -45,7 +45,7 @@ def preparing_start(config: Config, intent: Intent) -> Iterator[list[str]]:
     with claiming(config, intent) as warnings:
         earlier = run.config_file.read_bytes() if run.config_file.exists() else None
         run.save_config(config)
-        run.withdraw("stop")
+        run.clear_request("stop")
         try:
             yield warnings
         except Exception:
@@ -60,5 +60,5 @@ def _doubts_about_sources(config: Config) -> list[str]:
     for path in checkpoints_needed(config):
         with suppress(OSError, InputError, DamagedCheckpoint):  # Whoever reads the checkpoint reports that.
             if checkpoint := folder_checkpoint(held_path(config, path)):
-                doubts += [f"{path}: {doubt}" for doubt in doubts_about(checkpoint)]
+                doubts += [f"{path}: {doubt}" for doubt in suspect_warnings(checkpoint)]
     return doubts

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from k3train.checkpoint.store.fingerprints import check_same_data, saved_fingerprints
 from k3train.checkpoint.store.holds import held_path
-from k3train.checkpoint.store.pretrained import lies_in
+from k3train.checkpoint.store.pretrained import is_inside
 from k3train.checkpoint.store.remote import Remote
 from k3train.checkpoint.store.resume_checks import check_continues, check_same_tokenizer
 from k3train.checkpoint.store.tiers import Tier, committed, newest_run_state, newest_state
@@ -23,14 +24,13 @@ from k3train.data.sources import check_sources, current_fingerprints, find_datas
 from k3train.errors import InputError, K3Error
 from k3train.monitoring.sinks.registry import check_sinks
 from k3train.orchestrator.plugin_checks import check_train_plugins
-from k3train.orchestrator.pretrained_source import read_held_origin
+from k3train.orchestrator.pretrained_source import read_held_pretrained
 from k3train.posttrain.draft.checks import check_draft
 from k3train.posttrain.notes import Notes
 from k3train.rundir import RunDir, anomalies
 from k3train.rundir.experiment import Intent, check_same_experiment
-from k3train.rundir.fingerprints import check_same_data, saved_fingerprints
 from k3train.rundir.kernels import read_kernels
-from k3train.rundir.rollbacks import last_line
+from k3train.rundir.rollbacks import current_metrics_record
 from k3train.storage import Refused, locate
 from k3train.storage.timeouts import within
 
@@ -54,7 +54,7 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = F
     if config.checkpoint.remote == config.run.dir:
         raise InputError(f"checkpoint.remote={run} is run.dir itself. Name a folder in S3, or on another file system.")
     remote = config.checkpoint.remote
-    if remote and config.model.pretrained and lies_in(config.model.pretrained, remote):
+    if remote and config.model.pretrained and is_inside(config.model.pretrained, remote):
         raise InputError(
             f"a run cannot start from itself: model.pretrained={config.model.pretrained} is in checkpoint.remote. "
             "Give the new run a checkpoint.remote of its own."
@@ -70,7 +70,7 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = F
             )
     else:
         sources = [*filter(None, [config.model.pretrained]), *(teacher.path for teacher in config.distill.teachers)]
-        check_made([held_path(config, path) for path in sources])
+        check_chain_runs_exist([held_path(config, path) for path in sources])
     if intent == Intent.TRAIN:
         _check_experiment(run, config, state)
     if config.alerts.webhook and config.was_typed("alerts.webhook"):
@@ -128,7 +128,7 @@ def _check_remote(remote: Remote, own: dict[str, Any] | None, intent: Intent) ->
 
 def _check_experiment(run: RunDir, config: Config, state: dict[str, Any] | None) -> None:
     """Refuses a run directory that holds another experiment. One in which no step has been made holds none yet."""
-    step = state["step"] if state else last_line(run).get("step", 0)
+    step = state["step"] if state else current_metrics_record(run).get("step", 0)
     saved = run.saved_config() or (from_dict(state["config"]) if state else None)
     if not (step and saved):
         return
@@ -148,7 +148,7 @@ def idle_settings(config: Config) -> list[str]:
         f"{key} has no effect {why}" for key, why in _unused_settings(config).items() if why and config.was_typed(key)
     ]
     steps = config.train.steps
-    if config.draft.tune and not config.drafts_at(steps):
+    if config.draft.tune and not config.draft_tokens_at(steps):
         idle.append(f"draft.tune has no effect: train.steps={steps} ends within the first draft.pretrain_steps")
     return idle
 
@@ -226,7 +226,7 @@ def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
     """
     assert config.model.pretrained is not None
     try:
-        pretrained = read_held_origin(config, config.model.pretrained)
+        pretrained = read_held_pretrained(config, config.model.pretrained)
         pretrained.check_files()
         source = pretrained.with_draft()[0] if config.model.num_nextn_predict_layers else pretrained.model
     except InputError as error:
@@ -265,14 +265,14 @@ def check_resolved(run: RunDir) -> None:
             f"the run has made and saved its last step, but {found[0].reason}. If 'k3 report {run}' shows no spike or "
             f"finding, accept the result with 'k3 checkpoint release {run}'."
         )
-    held = found[0].way_back([checkpoint.step for checkpoint in Tier.shared(run).committed()])
+    held = found[0].rollback_targets([checkpoint.step for checkpoint in Tier.shared(run).committed()])
     raise K3Error(
         f"the run has made and saved its last step, but {found[0].reason.rstrip('.')}. Go back with "
         f"'k3 rollback {run} --to {min(held, default=0)}', or accept the result with 'k3 checkpoint release {run}'."
     )
 
 
-def check_made(paths: Sequence[str]) -> None:
+def check_chain_runs_exist(paths: Sequence[str]) -> None:
     """Refuses paths that are runs of the built-in chain without a checkpoint yet. Some recipes start from those."""
     named = [path for path in map(locate, paths) if path.parent == locate(BUILTIN_FOLDER)]
     steps = read_chain(None, BUILTIN_FOLDER) if named else []

@@ -26,7 +26,7 @@ from k3train.model.mla import MLA
 from k3train.model.moe import LatentMoE
 
 # The finished AttnRes blocks and the running sum, each [B, T, d].
-Sources = tuple[Tensor, ...]
+ResidualBlocks = tuple[Tensor, ...]
 # Takes the hidden states, this rank's rows of the head's weight, and where those are in the vocabulary.
 CustomLoss = Callable[[Tensor, Tensor, VocabShard], tuple[Tensor, Tensor]]
 
@@ -57,12 +57,12 @@ class DecoderLayer(nn.Module, HasActivationPolicy):
         else:
             self.block_sparse_moe = LatentMoE(config)
 
-    def blocks(self, residual_blocks: Sources) -> Sources:
+    def blocks(self, residual_blocks: ResidualBlocks) -> ResidualBlocks:
         """Returns the blocks that are finished once this layer has begun."""
         return residual_blocks if self.opens_block else residual_blocks[:-1]
 
     @sublayer("residuals")
-    def forward(self, residual_blocks: Sources, documents: Documents) -> Tensor:
+    def forward(self, residual_blocks: ResidualBlocks, documents: Documents) -> Tensor:
         """Returns the running sum [B, T, d], with this layer's two outputs added."""
         x = self._mix(residual_blocks, self.self_attention_res_norm, self.self_attention_res_proj, self.input_layernorm)
         running = self.self_attn(x, documents)
@@ -72,7 +72,7 @@ class DecoderLayer(nn.Module, HasActivationPolicy):
         x = self._mix(with_running, self.mlp_res_norm, self.mlp_res_proj, self.post_attention_layernorm)
         return running + (self.mlp(x) if self.dense else self.block_sparse_moe(x))
 
-    def _mix(self, residual_blocks: Sources, key_norm: RMSNorm, query: Weight, input_norm: RMSNorm) -> Tensor:
+    def _mix(self, residual_blocks: ResidualBlocks, key_norm: RMSNorm, query: Weight, input_norm: RMSNorm) -> Tensor:
         """Returns a sublayer's input: the softmax mix of the blocks, normalized by `input_norm`."""
         if len(residual_blocks) == 1:  # One block is its own mix, and the query gets no gradient from it.
             return input_norm(residual_blocks[0])
@@ -90,7 +90,7 @@ class FinalNorm(nn.Module):
         self.output_attn_res_proj = Weight(1, config.hidden_size)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, residual_blocks: Sources) -> tuple[Tensor, Tensor]:
+    def forward(self, residual_blocks: ResidualBlocks) -> tuple[Tensor, Tensor]:
         """Returns the mix, which the MTP layer reads, and the normalized mix, which the head reads."""
         feature = mix(residual_blocks, _mix_query(self.output_attn_res_norm, self.output_attn_res_proj), self.norm.eps)
         return feature, self.norm(feature)
@@ -115,7 +115,7 @@ class MTPLayer(nn.Module):
         width = config.hidden_size
         self.feature_proj = Linear(len(self.blocks) * width, width) if self.blocks else None
 
-    def fuse(self, residual_blocks: Sources, last_mix: Tensor) -> Tensor:
+    def fuse(self, residual_blocks: ResidualBlocks, last_mix: Tensor) -> Tensor:
         """Returns a draft's input feature: a projection of the chosen earlier blocks and the backbone's last mix."""
         if self.feature_proj is None:
             return last_mix

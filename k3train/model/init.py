@@ -24,7 +24,7 @@ Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
 
 @torch.no_grad()
-def initialise(shards: Mapping[str, TensorShard], config: ModelConfig, seed: int) -> None:
+def initialize(shards: Mapping[str, TensorShard], config: ModelConfig, seed: int) -> None:
     """Fills each shard with its part of the initial value that the table of parameters gives its tensor."""
     specs = parameter_specs(config)
     for name, shard in shards.items():

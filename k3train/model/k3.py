@@ -11,7 +11,7 @@ from k3train.config import ModelConfig
 from k3train.config.parameters import MERGE, PATCH, parameter_specs, table_differences
 from k3train.errors import InputError, some
 from k3train.kernels.documents import Documents
-from k3train.model.backbone import DecoderLayer, FinalNorm, LMHead, MTPLayer, Sources
+from k3train.model.backbone import DecoderLayer, FinalNorm, LMHead, MTPLayer, ResidualBlocks
 from k3train.model.layers import Embedding
 from k3train.model.vision import Grid, Vision
 
@@ -84,7 +84,7 @@ class K3(nn.Module):
         _, hidden = self.readout(self.run_layers((x,), documents))
         return self.lm_head(hidden)
 
-    def run_layers(self, residual_blocks: Sources, documents: Documents) -> Sources:
+    def run_layers(self, residual_blocks: ResidualBlocks, documents: Documents) -> ResidualBlocks:
         """Runs this range of layers, and returns the AttnRes blocks and the running sum after it."""
         for layer in self.layers.values():
             assert isinstance(layer, DecoderLayer)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from k3train.config import ModelConfig
 from k3train.kernels.cpu import linear
-from k3train.kernels.reference.norms import rms_normalise
+from k3train.kernels.reference.norms import rms_normalize
 from k3train.kernels.registry import ops
 from k3train.model.injection import HasActivationPolicy, HasTensorParallel, sublayer
 
@@ -52,19 +52,19 @@ class Embedding(Weight, HasTensorParallel):
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * rms_normalise(x, eps)
+    return weight * rms_normalize(x, eps)
 
 
 class RMSNorm(Weight, HasActivationPolicy):
-    """RMS normalization over the last dimension, with a gain. ``kernels.compile`` compiles its `normalise`."""
+    """RMS normalization over the last dimension, with a gain. ``kernels.compile`` compiles its `normalize`."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__(width)
         self.eps = eps
-        self.normalise: Callable[[Tensor, Tensor, float], Tensor] = _rms_norm
+        self.normalize: Callable[[Tensor, Tensor, float], Tensor] = _rms_norm
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.activations.elementwise(lambda x: self.normalise(x, self.weight, self.eps), x)
+        return self.activations.elementwise(lambda x: self.normalize(x, self.weight, self.eps), x)
 
 
 class FeedForward(nn.Module, HasTensorParallel, HasActivationPolicy):

@@ -32,7 +32,7 @@ class Router(Weight, HasActivationPolicy):
         self.scale = config.routed_scaling_factor
         self.register_buffer("e_score_correction_bias", torch.empty(config.num_experts, dtype=torch.float32))
         # The optimizer puts its statistics here, to balance the experts and to report their load.
-        self.tally: RouterStats | None = None
+        self.stats: RouterStats | None = None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each token's experts and their routing weights, both [tokens, k]."""
@@ -45,7 +45,7 @@ class Router(Weight, HasActivationPolicy):
 
     def choose(self, scores: Tensor) -> Tensor:
         """Returns the chosen experts [tokens, k]. In training it also adds them to the step's statistics."""
-        tables = (self.tally.load, self.tally.histogram) if self.training and self.tally else (None, None)
+        tables = (self.stats.load, self.stats.histogram) if self.training and self.stats else (None, None)
         return ops.choose_experts(scores, self.e_score_correction_bias, self.chosen, *tables)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
@@ -80,14 +80,14 @@ class Experts(nn.Module, HasActivationPolicy):
         self.w3 = nn.Parameter(torch.empty(experts, width, latent))
         self.matmul: Callable[[Tensor, Tensor, Tensor], Tensor] = grouped_linear
         # Set while the weights are rounded to MXFP4. The inputs of the matmuls are then rounded to MXFP8.
-        self.quantised = False
+        self.quantized = False
 
     def as_input(self, x: Tensor) -> Tensor:
         """Rounds a matmul's input to MXFP8 if the experts are quantized.
 
         Rounding is row by row, so a token can be rounded once, before it is copied to its k experts.
         """
-        return self.activations.elementwise(ops.round_to_mx, x, E4M3) if self.quantised else x
+        return self.activations.elementwise(ops.round_to_mx, x, E4M3) if self.quantized else x
 
     def forward(self, x: Tensor, weights: Tensor, counts: Tensor, replicas: ReplicatedWeights | None = None) -> Tensor:
         """Returns each pair's output [pairs, latent], already multiplied by its routing weight.

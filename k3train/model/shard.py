@@ -40,6 +40,6 @@ class TensorShard:
         return self.data[tuple(mine)], tuple(theirs)
 
 
-def whole_pieces(model: nn.Module) -> dict[str, TensorShard]:
+def whole_shards(model: nn.Module) -> dict[str, TensorShard]:
     """Returns all tensors of an unsharded model as shards."""
     return {name: TensorShard.whole(tensor) for name, tensor in model.state_dict().items()}

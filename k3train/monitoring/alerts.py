@@ -19,16 +19,16 @@ from k3train.errors import InputError
 from k3train.monitoring.event_text import safe_event_text
 from k3train.monitoring.format import duration, primary_metric_text
 from k3train.monitoring.mlflow.url import mlflow_link
-from k3train.monitoring.primary_metric import has_rollouts, headline
+from k3train.monitoring.primary_metric import has_rollouts, primary_metric_key
 from k3train.monitoring.sidecar import Sidecar
 from k3train.monitoring.state import KILLED, state_of
 from k3train.monitoring.webhook import Undelivered, post
 from k3train.rundir import RunDir, events
 from k3train.rundir.events import Event
 from k3train.rundir.lease import latest_attempt
-from k3train.rundir.records import Count, RecordFormat
 from k3train.rundir.salvage import last_known_config
 from k3train.storage import locate
+from k3train.storage.records import Count, RecordFormat
 
 _FORMAT = RecordFormat(version=1)
 _POLL_SECONDS = 1.0
@@ -147,7 +147,7 @@ class Alerts:
         if isinstance(event, events.Faulted):
             return f"{'stalled' if topic == 'stall' else 'failure'} after step {event.step}, {text}"
         if isinstance(event, events.Finished) and (record := next(self._run.metrics.backward(), None)):
-            name, _, value = primary_metric_text(record, headline(self._config)).partition(" ")
+            name, _, value = primary_metric_text(record, primary_metric_key(self._config)).partition(" ")
             return f"{text}, with a {name} of {value}"
         return text
 

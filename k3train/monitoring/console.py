@@ -40,7 +40,7 @@ class Console:
         self._thread = threading.Thread(target=self._follow, name="k3-console", daemon=True)
         self._thread.start()
 
-    def go_on_in(self, log_file: Path) -> None:
+    def switch_log_file(self, log_file: Path) -> None:
         """Writes what is pending to the present log file, and switches to another, as for a new attempt."""
         self._show_new()
         self._log_file = log_file

@@ -6,7 +6,7 @@ import re
 
 from k3train.config import Config
 from k3train.config.secrets import redact
-from k3train.monitoring.primary_metric import beside_headline, has_rollouts, of_validation, reward_words
+from k3train.monitoring.primary_metric import has_rollouts, reward_text, secondary_metric_phrases, validation_phrases
 from k3train.rundir.journal import Entry
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -83,12 +83,15 @@ def layout_text(config: Config) -> str:
 def primary_metric_text(metrics: Entry, key: str) -> str:
     """Formats the loss or the reward, whichever `key` is, with its name."""
     value = metrics.get(key)
-    return f"{key} {reward_words(value) if key == 'reward' else number(value)}"
+    return f"{key} {reward_text(value) if key == 'reward' else number(value)}"
 
 
 def step_summary(record: Entry) -> str:
     """Formats a step's main metrics and its speed, for the progress bar."""
-    parts = [primary_metric_text(record, "reward" if has_rollouts(record) else "loss"), *beside_headline(record)]
+    parts = [
+        primary_metric_text(record, "reward" if has_rollouts(record) else "loss"),
+        *secondary_metric_phrases(record),
+    ]
     if record.get("tokens_per_second") is not None:
         parts.append(f"{amount(record['tokens_per_second'])} tokens/s")
     if record.get("mfu") is not None:
@@ -107,7 +110,7 @@ def step_line(record: Entry, total_steps: int) -> str:
         parts.append(f"busiest expert {record['expert_load']:.2f}x")
     if "val_loss" in record:
         parts.append(f"validation loss {number(record['val_loss'])}")
-    return "  ".join(parts + of_validation(record))
+    return "  ".join(parts + validation_phrases(record))
 
 
 _DAY_SECONDS = 86400
@@ -121,7 +124,7 @@ def long_duration(seconds: float) -> str:
     return f"{seconds / _DAY_SECONDS:,.{decimals}f} days"
 
 
-def precise_duration(seconds: float) -> str:
+def significant_duration(seconds: float) -> str:
     """Formats a time as `long_duration` does, but with three significant digits below 1,000 seconds."""
     if seconds < 0.9995:
         return f"{seconds * 1000:.3g} ms"

@@ -22,8 +22,8 @@ from k3train.monitoring.state import RunState
 from k3train.rundir.events import Ended, Event, Faulted, Profiled, Ready, Start
 from k3train.rundir.jobs import JobRecord
 from k3train.rundir.lease import latest_attempt, read_attempt
-from k3train.rundir.records import UNREADABLE, Moment, as_record, read_record
 from k3train.storage import locate
+from k3train.storage.records import UNREADABLE, Moment, as_record, read_record
 
 # The categories that count against goodput, with the report's description of each.
 LOST_TIME_CAUSES = {

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from k3train.monitoring.primary_metric import FIGURES, has_rollouts
+from k3train.monitoring.primary_metric import POSTTRAINING_METRICS, has_rollouts
 from k3train.rundir import RunDir
 from k3train.rundir.events import Event, RolledBack, Saved
 from k3train.rundir.journal import Entry, Journal, parse_line
-from k3train.rundir.metrics_records import is_step_line
+from k3train.rundir.metrics_records import is_metrics_record
 
 _BLOCK_BYTES = 1 << 18
 _INTEGER_COLUMNS = {"attempt": np.int32, "branch": np.int32, "stage": np.int32, "step": np.int64}
@@ -32,7 +32,7 @@ class Save(NamedTuple):
 class RunHistory:
     """A run's metrics as numpy columns with a row for each record (about 70 bytes a step), and its events.
 
-    A value that a record lacks is NaN, or 0 in an integer column. The post-training metrics in `FIGURES`, and the
+    A value that a record lacks is NaN, or 0 in an integer column. The post-training metrics in `POSTTRAINING_METRICS`, and the
     rewards of each domain, get a column only in a run that has them.
     """
 
@@ -112,7 +112,7 @@ def _optional_metrics_in(records: list[Entry]) -> set[str]:
     if not any(has_rollouts(record) or "accepted_length" in record for record in records[:1] + records[-1:]):
         return set()
     keys = set[str]().union(*records)
-    return {key for key in keys if key in FIGURES or key.startswith(("reward/", "val_reward/"))}
+    return {key for key in keys if key in POSTTRAINING_METRICS or key.startswith(("reward/", "val_reward/"))}
 
 
 def _read_blocks(metrics_log: Journal[Entry], offset: int) -> Iterator[tuple[list[Entry], int]]:
@@ -143,7 +143,7 @@ def _parse_block(lines: list[bytes]) -> list[Entry]:
 
 def _is_usable(entry: Any) -> bool:
     """Returns whether a parsed line describes a step, and names the attempt that ran it."""
-    return type(entry) is dict and "attempt" in entry and is_step_line(entry)
+    return type(entry) is dict and "attempt" in entry and is_metrics_record(entry)
 
 
 def _column(records: list[Entry], name: str) -> np.ndarray:

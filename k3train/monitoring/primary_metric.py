@@ -12,7 +12,15 @@ from k3train.config import Config
 
 # The keys of a metrics record that only RL, distillation or draft tuning write. A step whose rollouts all failed has
 # none of the means.
-FIGURES = ("reward", "val_reward", "length", "staleness", "teacher_gap", "accepted_length", "val_accepted_length")
+POSTTRAINING_METRICS = (
+    "reward",
+    "val_reward",
+    "length",
+    "staleness",
+    "teacher_gap",
+    "accepted_length",
+    "val_accepted_length",
+)
 _SECONDARY_FORMATS = {
     "length": "length {:,.1f}",
     "staleness": "staleness {:.2f}",
@@ -25,7 +33,7 @@ _VALIDATION_FORMATS = {
 }
 
 
-def headline(config: Config) -> str:
+def primary_metric_key(config: Config) -> str:
     """Returns the key of the run's primary metric."""
     return "reward" if config.rl.tasks else "loss"
 
@@ -35,16 +43,16 @@ def has_rollouts(record: Mapping[str, Any]) -> bool:
     return "rollouts" in record
 
 
-def reward_words(reward: float | None) -> str:
+def reward_text(reward: float | None) -> str:
     return "none" if reward is None else f"{reward:.3f}"
 
 
-def beside_headline(metrics: Mapping[str, Any]) -> list[str]:
+def secondary_metric_phrases(metrics: Mapping[str, Any]) -> list[str]:
     """Returns a phrase, such as "length 12.5", for each metric that is shown next to the primary one."""
     return _phrases(_SECONDARY_FORMATS, metrics)
 
 
-def of_validation(metrics: Mapping[str, Any]) -> list[str]:
+def validation_phrases(metrics: Mapping[str, Any]) -> list[str]:
     """Returns a phrase for each validation metric other than the loss."""
     return _phrases(_VALIDATION_FORMATS, metrics)
 

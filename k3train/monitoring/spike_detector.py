@@ -53,7 +53,7 @@ class LossSpikeDetector:
         """Whether the spike has lasted a whole window. Later steps are judged by the new level."""
         return self.length >= SPIKE_WINDOW
 
-    def for_other_data(self) -> LossSpikeDetector:
+    def after_data_change(self) -> LossSpikeDetector:
         """Returns a new detector for steps whose losses cannot be compared with these, as after a change of data."""
         return LossSpikeDetector(earlier=self.usual if self.losses else self.earlier)
 

@@ -94,7 +94,7 @@ class StragglerDetector:
             hosts.setdefault(node, SlowHost(node, [], float(ratio[rank]))).ranks.append(rank)
         return [host._replace(ranks=sorted(host.ranks)) for host in hosts.values()]
 
-    def picture(self) -> dict[str, Any]:
+    def diagnosis(self) -> dict[str, Any]:
         """Returns the content of ``timing.json``: the diagnosis, and each rank's medians over the samples."""
         medians = self._medians()
         ratio = self._relative_to_peers(medians.compute)

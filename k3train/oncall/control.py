@@ -24,8 +24,8 @@ from k3train.rundir import RunDir
 from k3train.rundir.events import Synced
 from k3train.rundir.jobs import current_job, newest_record
 from k3train.rundir.lease import check_record
-from k3train.rundir.records import UNREADABLE
 from k3train.rundir.salvage import find_run
+from k3train.storage.records import UNREADABLE
 from k3train.storage.timeouts import within
 
 _REMOTE_TIMEOUT_SECONDS = 15
@@ -70,7 +70,7 @@ def stop(run: RunDir, timeout: float | None) -> dict[str, Any]:
     if not first.is_active:
         is_our_request = not write_error and not was_requested
         if is_our_request and _is_surely_over(run, first):
-            run.withdraw("stop")
+            run.clear_request("stop")
         return _best_status(run, first)
     for now in _poll_activity(run, first, timeout):
         if now.state == "queued" and not _cancel_waiting_job(run, now):
@@ -94,13 +94,13 @@ def save(run: RunDir, timeout: float | None) -> dict[str, Any]:
         raise write_error
     first = quick_activity(run)
     if first.state != "running":
-        run.withdraw("save")
+        run.clear_request("save")
         raise InputError(f"{run} is {first.state}, so there is nothing new to save")
     for now in _poll_activity(run, first, timeout):
         if timeout == 0 or not run.requested("save"):
             return _best_status(run, now)
         if not now.is_active:
-            run.withdraw("save")
+            run.clear_request("save")
             raise K3Error(f"{run} {now.state} before it could save")
     raise K3Error(f"{run} has not saved after {timeout:g} s. It will at the end of its step.")
 

@@ -21,12 +21,12 @@ from k3train.data.state import DataState
 from k3train.data.tokenizer import load_tokenizer
 from k3train.data.zarr_io import BlockCache
 from k3train.errors import InputError, K3Error
-from k3train.orchestrator.pretrained_source import inherited_history
+from k3train.orchestrator.pretrained_source import inherited_data_state
 from k3train.rundir import RunDir
 from k3train.rundir.events import Ready
 from k3train.rundir.lease import attempt_folder
 from k3train.rundir.model_stats import interval
-from k3train.rundir.rollbacks import Gap, RollbackHistory
+from k3train.rundir.rollbacks import RollbackHistory, SkippedBatches
 from k3train.rundir.samples import Samples, nearest_samples
 from k3train.storage import locate
 
@@ -66,7 +66,7 @@ class PastBatch:
             "longer give. Has a dataset been prepared again, or have the checkpoints been removed?"
         )
         attempt = record["attempt"] if record else None
-        skipped = rollbacks.gaps(record.get("branch", 0) if record else None)
+        skipped = rollbacks.skipped_batches(record.get("branch", 0) if record else None)
         for build_state in self._candidate_states(attempt, skipped):
             try:
                 self._data_state = build_state()
@@ -83,11 +83,13 @@ class PastBatch:
         for record in self._run.metrics.backward():
             if record.get("step") != self._step or "batch_hash" not in record:
                 continue
-            if record["attempt"] == attempt or (not attempt and rollbacks.has(record)):
+            if record["attempt"] == attempt or (not attempt and rollbacks.contains(record)):
                 return record
         return None
 
-    def _candidate_states(self, attempt: int | None, skipped: list[Gap]) -> Iterator[Callable[[], DataState]]:
+    def _candidate_states(
+        self, attempt: int | None, skipped: list[SkippedBatches]
+    ) -> Iterator[Callable[[], DataState]]:
         """Yields functions that each build a data state which may have produced the step, the likeliest first.
 
         The newest checkpoint's state covers the steps up to its own, and is advanced under the current config for later
@@ -99,7 +101,7 @@ class PastBatch:
         saved = DataState.from_json(state["data"], skipped)
         if not state["step"]:
             with suppress(InputError, OSError):
-                saved = inherited_history(self._config)
+                saved = inherited_data_state(self._config)
 
         def advance(config: Config, step: int) -> DataState:
             with closing(Loader(config, DataState.from_json(saved.to_json(step), skipped), step)) as loader:
@@ -124,7 +126,7 @@ class PastBatch:
 
     def _summarize(self) -> dict[str, Any]:
         """Builds every row of the batch, and returns its hash, its sizes and the rows from each source."""
-        phase = self._data_state.period(self._step)
+        phase = self._data_state.phase(self._step)
         # A dataset may have moved since, to where the config now has it.
         for path in [*(source.path for source in phase.shares), *(path for _, path in named_sources(self._config))]:
             if any(source.dataset not in self._datasets.by_fingerprint for source in phase.shares):
@@ -162,7 +164,7 @@ class PastBatch:
     def _build_row(self, number: int) -> tuple[Batch, str, list[Span]]:
         """Returns one row as a batch of its own, its dataset's fingerprint, and the spans that it was read from."""
         dataset, spans, limit = self._datasets.row(self._data_state, self._step, number)
-        row = Batch.empty(1, self._data_state.period(self._step).seq_len)
+        row = Batch.empty(1, self._data_state.phase(self._step).seq_len)
         spans = list(spans)
         row.fill(0, dataset, spans, limit)
         return row, dataset.manifest.fingerprint, spans

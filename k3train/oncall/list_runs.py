@@ -13,8 +13,8 @@ from k3train.launch.slurm.client import job_states
 from k3train.oncall.status import status
 from k3train.rundir import RunDir
 from k3train.rundir.jobs import likely_job
-from k3train.rundir.records import UNREADABLE
 from k3train.rundir.salvage import find_run
+from k3train.storage.records import UNREADABLE
 
 _STATE_ORDER = ("stalled", "failed", "unreadable", "running", "queued", "stopped", "finished")
 

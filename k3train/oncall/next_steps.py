@@ -8,10 +8,10 @@ import shlex
 from typing import Any
 
 from k3train.config import Config
-from k3train.config.phases import key_of, stage_at
+from k3train.config.phases import key_of, phase_at
 from k3train.launch.common.faults import FailureKind
 from k3train.rundir import RunDir
-from k3train.rundir.rollbacks import last_line
+from k3train.rundir.rollbacks import current_metrics_record
 
 Advice = dict[str, str]  # It has a "purpose" in a few words, and a shell "command".
 
@@ -70,7 +70,9 @@ def _timeout_key(config: Config, error: str) -> str:
     return "start_timeout_seconds" if is_first_step or "in its start" in error else "hang_timeout_seconds"
 
 
-def for_failure(run: RunDir, config: Config, kind: str, node: str | None, attempt: int, error: str) -> list[Advice]:
+def advice_for_failure(
+    run: RunDir, config: Config, kind: str, node: str | None, attempt: int, error: str
+) -> list[Advice]:
     """Returns the advice for a run that has given up, by the `kind` of its failure.
 
     `node` is the node at fault, if the run still uses it and can do without it.
@@ -91,7 +93,9 @@ def for_failure(run: RunDir, config: Config, kind: str, node: str | None, attemp
         return []  # Each anomaly has its own advice.
     if kind == FailureKind.NOT_FINITE:
         return [
-            advise(run, "See the last batch", "data show", "--step", max(last_line(run).get("step", 1), 1)),
+            advise(
+                run, "See the last batch", "data show", "--step", max(current_metrics_record(run).get("step", 1), 1)
+            ),
             advise(run, "Go on with half the learning rate", "resume", f"optim.lr={config.optim.lr / 2:g}"),
         ]
     if kind in (FailureKind.STORAGE, FailureKind.STORAGE_OUTAGE):
@@ -106,7 +110,7 @@ def for_failure(run: RunDir, config: Config, kind: str, node: str | None, attemp
 
 def _advice_for_out_of_memory(run: RunDir, config: Config) -> list[Advice]:
     advice = []
-    phase = stage_at(config, last_line(run).get("step", 0) + 1)
+    phase = phase_at(config, current_metrics_record(run).get("step", 0) + 1)
     if phase.micro_batch > 1:
         next_smaller = max(size for size in range(1, phase.micro_batch) if phase.micro_batch % size == 0)
         override = f"{key_of(config, phase, 'micro_batch')}={next_smaller}"

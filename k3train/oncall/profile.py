@@ -12,7 +12,7 @@ from k3train.oncall.polling import poll
 from k3train.oncall.status import status
 from k3train.rundir import RunDir
 from k3train.rundir.events import Profiled, ProfileFailed
-from k3train.rundir.profiles import REQUEST, ProfileRequest, wish_for
+from k3train.rundir.profiles import REQUEST, ProfileRequest, request_profile
 from k3train.rundir.salvage import last_known_config
 from k3train.rundir.timing import read_timing
 
@@ -53,7 +53,7 @@ def trace(run: RunDir, steps: int, ranks: list[int], timeout: float) -> dict[str
     request = ProfileRequest(uuid.uuid4().hex, steps, ranks)
     offset = run.events.size()
     tracing_attempt = None  # The attempt that has taken the request.
-    wish_for(run, request)
+    request_profile(run, request)
     if timeout == 0:
         return None
     for _ in poll(timeout):
@@ -67,7 +67,7 @@ def trace(run: RunDir, steps: int, ranks: list[int], timeout: float) -> dict[str
             if isinstance(event, ProfileFailed) and event.id in (None, request.id):
                 raise K3Error(f"tracing failed: {event.reason}")
         if now["state"] not in _LIVE_STATES:
-            run.withdraw(REQUEST)
+            run.clear_request(REQUEST)
             raise K3Error(f"{run} is {now['state']}, and was not traced")
         if not is_pending:
             tracing_attempt = tracing_attempt or now["attempt"]

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from k3train.rundir import RunDir
 from k3train.rundir.lease import attempt_folder
-from k3train.rundir.records import UNREADABLE, as_record
 from k3train.rundir.salvage import last_known_config
 from k3train.storage import locate
+from k3train.storage.records import UNREADABLE, as_record
 
 Degrees = dict[str, int]  # The size of each parallel axis.
 _AXES = ("pp", "dp", "cp", "tp", "ep")

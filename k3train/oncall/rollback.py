@@ -13,7 +13,7 @@ from typing import Any
 
 from k3train.checkpoint.store.catalog import Catalog
 from k3train.checkpoint.store.holds import hold
-from k3train.checkpoint.store.rollback import abandoned, carry_out, new_rollback
+from k3train.checkpoint.store.rollback import abandoned, carry_out_rollback, new_rollback
 from k3train.checkpoint.store.tiers import FOLDER_NAME, REMOTE, SHARED, Checkpoint, committed
 from k3train.config import Config
 from k3train.config.serialize import as_dict, changes_since, describe
@@ -27,9 +27,9 @@ from k3train.rundir.rollbacks import (
     REQUEST,
     Rollback,
     RollbackHistory,
-    ask_for,
-    asked_for,
-    last_line,
+    current_metrics_record,
+    pending_rollback,
+    request_rollback,
     requested_rollback,
 )
 from k3train.storage import locate
@@ -72,7 +72,7 @@ def _checked_rollback(
     """Checks the target and the skipped steps, and returns the record of a new rollback."""
     _check_skip(config, to, skip)
     target = _find_target(run, to, inform) if to else None
-    if not skip and to == last_line(run).get("step", 0):
+    if not skip and to == current_metrics_record(run).get("step", 0):
         raise InputError(f"{run} is at step {to}, and with no --skip there is nothing to roll back")
     if to == 0:
         _hold_first_weights(config, inform)
@@ -97,10 +97,10 @@ def _wait_for_outcome(
             return _outcome(run, wanted, activity(run).state)
         if now.state == "queued" or timeout == 0:
             if now.state == "queued" or not is_asked_for:
-                ask_for(run, wanted)
+                request_rollback(run, wanted)
             return _outcome(run, wanted, now.state)
         if not is_asked_for:
-            ask_for(run, wanted, _live_holder(now))
+            request_rollback(run, wanted, _live_holder(now))
             is_asked_for = True
     return None
 
@@ -117,7 +117,7 @@ def _call_off(run: RunDir, wanted: Rollback) -> None:
     """Withdraws the request for this rollback, if it is still waiting."""
     with suppress(OSError):
         if (pending := requested_rollback(run)) and pending.id == wanted.id:
-            run.withdraw(REQUEST)
+            run.clear_request(REQUEST)
 
 
 def _same_rollback_under_way(run: RunDir, to: int, skip: Skip) -> Rollback | None:
@@ -129,7 +129,7 @@ def _same_rollback_under_way(run: RunDir, to: int, skip: Skip) -> Rollback | Non
     same = (to, list(skip) if skip else None)
     pending = None
     with suppress(InputError):  # A request that is damaged or has lapsed does not block a new one.
-        pending = asked_for(run)
+        pending = pending_rollback(run)
     if pending and (pending.to, pending.skip) != same:
         flags = f"--to {pending.to}" + (" --skip {}:{}".format(*pending.skip) if pending.skip else "")
         raise InputError(
@@ -210,8 +210,8 @@ def _roll_back_offline(run: RunDir, config: Config, wanted: Rollback, inform: Ca
         return False
     reason = "a rollback was cut short; if it had begun, the next start finishes it"
     try:
-        ask_for(run, wanted, lease.holder)
-        carry_out(run, config, lease.number, functools.partial(run.record, lease.number))
+        request_rollback(run, wanted, lease.holder)
+        carry_out_rollback(run, config, lease.number, functools.partial(run.record, lease.number))
         is_made = any(rollback.id == wanted.id for rollback in RollbackHistory.of(run).rollbacks)
         reason = f"rolled back to step {wanted.to}" if is_made else "its rollback failed"
         with suppress(OSError):

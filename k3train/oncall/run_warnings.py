@@ -133,7 +133,7 @@ def describe_anomalies(run: RunDir, *, is_active: bool) -> list[dict[str, Any]]:
     saved = [checkpoint.step for checkpoint in Tier.shared(run).committed()] if anomalies else []
     rows = []
     for anomaly in anomalies:
-        held = sorted(anomaly.way_back(saved))
+        held = sorted(anomaly.rollback_targets(saved))
         advice = []
         if anomaly.cause != "spike" or not is_active:  # A spike may yet end by itself.
             if held and anomaly is anomalies[0] and anomaly.cause != "unknown":

@@ -8,7 +8,7 @@ from typing import Any
 
 from k3train.errors import InputError
 from k3train.launch.common import stack_dump
-from k3train.launch.common.stack_dump import StackDump, newest_census, read_census
+from k3train.launch.common.stack_dump import StackDump, newest_stack_dump, read_stack_dump
 from k3train.launch.common.stacks import STUCK_GPU, Stack, frames
 from k3train.monitoring.format import duration
 from k3train.oncall.next_steps import Advice, advise
@@ -35,9 +35,9 @@ def stacks(run: RunDir, attempt: int | None, timeout: float) -> dict[str, Any]:
         dump, note = _request_dump(run, now, timeout)
     live = dump is not None
     if attempt:
-        dump = newest_census(run, [attempt])
+        dump = newest_stack_dump(run, [attempt])
     elif not live:
-        dump = _dump_of_this_stall(run, now) or newest_census(run, range(now["attempt"], 0, -1))
+        dump = _dump_of_this_stall(run, now) or newest_stack_dump(run, range(now["attempt"], 0, -1))
     answer = {"dir": str(run), "state": now["state"], "live": live, "note": note, "attempt": attempt}
     if dump is None:
         return answer | {"time": None, "ranks": 0, "suspects": [], "groups": [], "next": []}
@@ -98,13 +98,13 @@ def _request_dump(run: RunDir, now: dict[str, Any], timeout: float) -> tuple[Sta
                 return None, "No rank is alive just now: the nodes are being started or checked."
     finally:
         with suppress(OSError):
-            run.withdraw(stack_dump.REQUEST)
+            run.clear_request(stack_dump.REQUEST)
     return None, f"The run's supervisor on {now['host']} has not answered in {timeout:g} s."
 
 
 def _dump_of_this_stall(run: RunDir, now: dict[str, Any]) -> StackDump | None:
     """Returns the stacks that a stalled run saved by itself, if it saved them after its last step."""
-    dump = read_census(run.attempt_logs(now["attempt"]) / stack_dump.STALL)
+    dump = read_stack_dump(run.attempt_logs(now["attempt"]) / stack_dump.STALL)
     age = now["step_age_seconds"]
     if dump is None or now["state"] != "stalled" or not age:
         return None
@@ -117,7 +117,7 @@ def _requested_dump(run: RunDir) -> StackDump | None:
     logs = run.attempt_logs(attempt.number if attempt else 0)
     # List the folder, and do not just open the file: NFS caches that a name was missing, but a listing bypasses that.
     return (
-        read_census(logs / stack_dump.ASKED)
+        read_stack_dump(logs / stack_dump.ASKED)
         if any(file.name == stack_dump.ASKED for file in logs.glob("*.json"))
         else None
     )

@@ -13,12 +13,12 @@ from typing import Any
 
 from k3train.checkpoint.store.tiers import Tier
 from k3train.config import Config
-from k3train.config.phases import stage_at
+from k3train.config.phases import phase_at
 from k3train.launch.activity import ACTIVE, AskSlurm, RunActivity, activity, judged
 from k3train.launch.slurm.client import recorded_end
 from k3train.monitoring.format import duration
 from k3train.monitoring.mlflow.url import mlflow_link
-from k3train.monitoring.primary_metric import FIGURES, headline
+from k3train.monitoring.primary_metric import POSTTRAINING_METRICS, primary_metric_key
 from k3train.oncall.damaged_files import DamagedFiles
 from k3train.oncall.next_steps import advice_for_status
 from k3train.oncall.run_warnings import RECENT_EVENTS, describe_anomalies, recent_findings, upload_state
@@ -27,7 +27,7 @@ from k3train.rundir.bad_nodes import bad_nodes
 from k3train.rundir.events import Event, Faulted, NodeExcluded, Ready, Signalled
 from k3train.rundir.journal import Entry
 from k3train.rundir.lease import Attempt
-from k3train.rundir.rollbacks import RollbackHistory, asked_for, last_line
+from k3train.rundir.rollbacks import RollbackHistory, current_metrics_record, pending_rollback
 from k3train.rundir.salvage import last_known_config
 from k3train.rundir.timing import read_timing
 
@@ -73,7 +73,7 @@ def status(run: RunDir, ask_slurm: AskSlurm | None = None) -> dict[str, Any]:
     findings: list[dict[str, Any]] = damage.read(
         "the findings", lambda: recent_findings(run, events, excluded_nodes, bool(backlog)), []
     )
-    rollback = damage.read("the request for a rollback", lambda: asked_for(run), None)
+    rollback = damage.read("the request for a rollback", lambda: pending_rollback(run), None)
     now = {
         "name": config.run.name,
         "dir": str(run),
@@ -81,10 +81,13 @@ def status(run: RunDir, ask_slurm: AskSlurm | None = None) -> dict[str, Any]:
         "reason": reason,
         "step": record.get("step", 0),
         "steps": config.train.steps,
-        "headline": headline(config),
+        "headline": primary_metric_key(config),
         "loss": record.get("loss"),
         # Validation does not run at every step, so its metrics may come from an earlier one.
-        **{name: _newest_value(records if name.startswith("val_") else records[:1], name) for name in FIGURES},
+        **{
+            name: _newest_value(records if name.startswith("val_") else records[:1], name)
+            for name in POSTTRAINING_METRICS
+        },
         "tokens_per_second": record.get("tokens_per_second"),
         "mfu": record.get("mfu"),
         "step_seconds": record.get("seconds"),
@@ -132,7 +135,7 @@ def _recent_records(run: RunDir, rollbacks: RollbackHistory | None) -> list[Entr
     """Returns the last metrics records, newest first."""
     records = list(islice(run.metrics.backward(), _RECENT_STEPS))
     if rollbacks and records and records[0].get("branch", 0) < rollbacks.branch:
-        return [last_line(run)]  # It has been rolled back, and has made no step since.
+        return [current_metrics_record(run)]  # It has been rolled back, and has made no step since.
     return records
 
 
@@ -204,7 +207,7 @@ def _judge_progress(
     next_step = record.get("step", 0) + 1
     work_in_steps = 1.0
     if next_step == train.steps or (train.eval_every_steps and next_step % train.eval_every_steps == 0):
-        batch = config.rl.prompts if config.rl.tasks else stage_at(config, next_step).global_batch
+        batch = config.rl.prompts if config.rl.tasks else phase_at(config, next_step).global_batch
         work_in_steps += train.eval_sequences / batch  # The step is followed by a validation.
     idle = time.time() - record.get("time", attempt.started)
     if idle > max(_STALL_SECONDS, _STALL_STEPS * work_in_steps * usual_seconds):
@@ -230,7 +233,7 @@ def _slow_work(
     is_ending = step >= config.train.steps or Signalled in kinds or run.requested("stop") or is_replacing_node
     if is_ending and uploading and checkpoint.is_committed():
         return "uploading its last checkpoint"
-    phase = stage_at(config, step + 1)
+    phase = phase_at(config, step + 1)
     if phase.first_step == step + 1:
         return f"in the first step of stage {phase.index}"
     return None

@@ -24,7 +24,7 @@ from k3train.errors import InputError, K3Error
 from k3train.launch.activity import activity
 from k3train.launch.common.subprocesses import on_stop_signal
 from k3train.monitoring.mlflow.client import QUIET_ENVIRONMENT, is_server, tracking_uri
-from k3train.monitoring.mlflow.sidecar import follow, reason_for
+from k3train.monitoring.mlflow.sidecar import describe_mlflow_error, follow
 from k3train.monitoring.mlflow.sync import MlflowSync
 from k3train.monitoring.sinks.sidecar import sync_sinks
 from k3train.monitoring.state import RunState, state_of
@@ -61,7 +61,7 @@ def sync(run: RunDir, uri: str | None = None) -> MlflowSync:
         synced = MlflowSync(run, uri, _state_with_slurm)
         synced.sync()
     except Exception as error:  # MLflow passes on the errors of HTTP, SQL and artifact stores as they are.
-        raise K3Error(f"MLflow at {redact(uri)} cannot be filled: {reason_for(error, uri)}") from None
+        raise K3Error(f"MLflow at {redact(uri)} cannot be filled: {describe_mlflow_error(error, uri)}") from None
     return synced
 
 

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from k3train.launch.common.faults import FailureKind
-from k3train.launch.common.stack_dump import hang_census
+from k3train.launch.common.stack_dump import hang_stack_dump
 from k3train.launch.common.stacks import frames
-from k3train.monitoring.primary_metric import FIGURES
+from k3train.monitoring.primary_metric import POSTTRAINING_METRICS
 from k3train.oncall.logs import log_path
-from k3train.oncall.next_steps import Advice, advise, for_failure
+from k3train.oncall.next_steps import Advice, advice_for_failure, advise
 from k3train.oncall.rank_coordinates import degrees_of, shared_coordinates
 from k3train.oncall.run_warnings import RECENT_EVENTS
 from k3train.oncall.status import status
@@ -71,7 +71,7 @@ def why(run: RunDir) -> dict[str, Any]:
     # The fault that the answer is about: the one that ended the job, if there is one.
     main_fault = next((fault for fault in faults if fault in attempt_events and fault.action != "restart"), None)
     answer = {key: now[key] for key in ("dir", "state", "reason", "step", "checkpoint_step", "job_id", "slurm_state")}
-    answer |= {key: now[key] for key in ("headline", *FIGURES)}
+    answer |= {key: now[key] for key in ("headline", *POSTTRAINING_METRICS)}
     answer |= _NO_FAULT | {"done": [], "traceback": [], "log_tail": [], "ended_it": state in ("failed", "stopped")}
     if main_fault and state in ("failed", "queued"):
         answer |= _describe_fault(run, main_fault, events) | {"ended_it": True}
@@ -206,7 +206,7 @@ def _traceback(log: Path | None, rank: int | None, error: str) -> list[str]:
 
 def _stack_at_hang(run: RunDir, attempt: int, rank: int | None) -> list[str]:
     """Returns the frames of a rank's main thread, from the stacks that were saved when the attempt hung."""
-    dump = hang_census(run, attempt)
+    dump = hang_stack_dump(run, attempt)
     matching = (stack for stack in (dump.stacks if dump else ()) if rank in stack.ranks)
     return next((frames(stack.threads()[0]) for stack in matching), [])
 
@@ -219,7 +219,8 @@ def _advice(run: RunDir, now: dict[str, Any], answer: dict[str, Any]) -> list[Ad
     advice = [item for item in now["next"] if not item["command"].startswith("k3 why")]
     if now["state"] == "failed":
         return (
-            for_failure(run, last_known_config(run), kind, suspect, answer["attempt"], answer["error"] or "") + advice
+            advice_for_failure(run, last_known_config(run), kind, suspect, answer["attempt"], answer["error"] or "")
+            + advice
         )
     if now["state"] == "running" and not answer["ended_it"]:
         if kind == FailureKind.HANG:

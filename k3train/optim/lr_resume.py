@@ -71,7 +71,7 @@ class ResumableSchedule:
         return min(top, schedule.floor + (top - schedule.floor) * schedule.decay_left(step) / decay_left)
 
 
-def resumed_course(
+def resumed_schedule(
     earlier: ResumableSchedule, earlier_rewarm_steps: int | None, config: Config, step: int
 ) -> ResumableSchedule:
     """Returns the schedule for the steps after `step`, for a run that got there on `earlier` and resumes with `config`.

@@ -186,7 +186,7 @@ def plan_rounds(
 ) -> tuple[list[Round], np.ndarray]:
     """Returns the rounds of `rank`, and the amount of arithmetic that each of the stage's ranks gets.
 
-    `slices` has every rank's slice of each weight, as `ParallelModel.boxes` does. `rows` has the `muon_blocks` of the
+    `slices` has every rank's slice of each weight, as `ParallelModel.slices` does. `rows` has the `muon_blocks` of the
     weights that Muon updates.
     """
     ranks = len(next(iter(slices.values())))

@@ -51,7 +51,7 @@ class Optimizer:
         settings = self._settings
         groups = param_groups(model.config.model, (name for name in model.weights if name not in model.frozen))
         offloads = (self._state_offload, self._gradient_offload)
-        self.muon = Muon(model.weights, model.boxes, groups.muon, model.mesh.stage, settings, model.dtype, *offloads)
+        self.muon = Muon(model.weights, model.slices, groups.muon, model.mesh.stage, settings, model.dtype, *offloads)
         self._adamw = AdamW(model.weights, groups.adamw, settings, *offloads)
         self._balancer = RouterBalancer(model)
         # State from before this call replaces the new optimizers' zeros.

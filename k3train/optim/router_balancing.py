@@ -27,7 +27,7 @@ class RouterBalancer:
             for name, _ in model.modules(LatentMoE)
         ]
         for layer, stats in zip(self._layers, self._stats, strict=True):
-            layer.gate.tally = stats
+            layer.gate.stats = stats
 
     def loads(self) -> Tensor:
         """Returns three measures of imbalance, each for the worst of this rank's layers.

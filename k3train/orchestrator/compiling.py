@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from k3train.kernels.registry import form, ops
+from k3train.kernels.registry import load_backend, ops
 from k3train.model.layers import RMSNorm
 from k3train.parallel.parallelize import ParallelModel
 
@@ -26,7 +26,7 @@ def compile_operators(choice: Mapping[str, str]) -> None:
     torch._dynamo.config.recompile_limit = _MAX_GRAPHS
     for operator, dynamic in _DYNAMIC.items():
         if choice[operator] == "torch":
-            for name, function in form(operator, "torch").items():
+            for name, function in load_backend(operator, "torch").items():
                 setattr(ops, name, _compiled_for_training(function, dynamic))
 
 
@@ -43,4 +43,4 @@ def compile_norms(model: ParallelModel) -> None:
     """Compiles the RMSNorms, except those of the vision tower, whose shapes change with every image."""
     for name, norm in model.modules(RMSNorm):
         if not name.startswith("vision."):
-            norm.normalise = torch.compile(norm.normalise, dynamic=False)
+            norm.normalize = torch.compile(norm.normalize, dynamic=False)

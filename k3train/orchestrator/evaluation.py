@@ -7,12 +7,12 @@ from typing import Any
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.checkpoint.store.tiers import Checkpoint
 from k3train.config import Config
-from k3train.config.phases import stage_at
+from k3train.config.phases import phase_at
 from k3train.data.loader import Loader
 from k3train.data.state import DataState
 from k3train.orchestrator.init_weights import fill_first_weights
 from k3train.orchestrator.kernel_selection import KernelSelection
-from k3train.orchestrator.train_module import model_pieces
+from k3train.orchestrator.train_module import model_shards
 from k3train.orchestrator.validation import validation_loss
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.parallelize import ParallelModel
@@ -27,13 +27,15 @@ def evaluate(
     KernelSelection(config, mesh, reporter, in_run=False).settle(reader.state if reader else None)
     model = ParallelModel(config, mesh)
     if reader:
-        reader.fill(model_pieces(model))
+        reader.fill(model_shards(model))
     else:
         fill_first_weights(model)
     loader = Loader(config, DataState(), 0, mesh.dp.rank, mesh.dp.size)
     timeout = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
-    phase = stage_at(config, 1)
+    phase = phase_at(config, 1)
     batches = loader.validation(phase, sequences, phase.micro_batch)
-    loss, tokens = validation_loss(model, batches, lambda: reporter.expect("main", "a batch", timeout), qat=phase.qat)
+    loss, tokens = validation_loss(
+        model, batches, lambda: reporter.set_deadline("main", "a batch", timeout), qat=phase.qat
+    )
     loader.close()
     return {"step": checkpoint.step if checkpoint else None, "loss": loss, "tokens": tokens}

@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from k3train.checkpoint.coordination import from_first_rank, read_once
+from k3train.checkpoint.coordination import broadcast_from_rank0, read_once
 from k3train.checkpoint.export import MODEL_PREFIX
 from k3train.checkpoint.reader import CheckpointMetadata, CheckpointReader
 from k3train.checkpoint.store.holds import held_path
-from k3train.checkpoint.store.pretrained import checkpoint_at, unusable
+from k3train.checkpoint.store.pretrained import checkpoint_at, damaged_checkpoint_error
 from k3train.checkpoint.store.tiers import Checkpoint, DamagedCheckpoint
 from k3train.config import hf_config
 from k3train.errors import InputError
 from k3train.model.hf.reader import HFReader
-from k3train.model.init import initialise
+from k3train.model.init import initialize
 from k3train.model.shard import TensorShard
 from k3train.parallel.parallelize import ParallelModel
 from k3train.storage import locate
@@ -28,15 +28,15 @@ _ADDABLE = ("mtp.", "vision.")
 def fill_first_weights(model: ParallelModel) -> None:
     """Loads what ``model.pretrained`` has, and initializes all other weights from the seed."""
     config = model.config
-    pieces = model.weights | model.biases
+    shards = model.weights | model.biases
     filled: set[str] = set()
     if named := config.model.pretrained:
-        path = from_first_rank(lambda: held_path(config, named)) if dist.is_initialized() else named
-        filled = fill_from(path, pieces)
-    initialise({name: piece for name, piece in pieces.items() if name not in filled}, config.model, config.run.seed)
+        path = broadcast_from_rank0(lambda: held_path(config, named)) if dist.is_initialized() else named
+        filled = fill_from(path, shards)
+    initialize({name: shard for name, shard in shards.items() if name not in filled}, config.model, config.run.seed)
 
 
-def fill_from(path: str, pieces: Mapping[str, TensorShard]) -> set[str]:
+def fill_from(path: str, shards: Mapping[str, TensorShard]) -> set[str]:
     """Loads shards from the checkpoint or Hugging Face folder at `path`, and returns the names that it has filled.
 
     Those are all of them, except for an MTP layer or a vision tower that the source lacks. In a job, all ranks call it
@@ -47,21 +47,21 @@ def fill_from(path: str, pieces: Mapping[str, TensorShard]) -> set[str]:
         raise found
     if found is None:
         model = hf_config.read_config(locate(path))
-        if any(name.startswith("mtp.") for name in pieces):
+        if any(name.startswith("mtp.") for name in shards):
             model = hf_config.with_draft(locate(path), model)[0]
         folder = HFReader(locate(path), model)
-        wanted = {name: p for name, p in pieces.items() if name in folder.shapes or not name.startswith(_ADDABLE)}
+        wanted = {name: p for name, p in shards.items() if name in folder.shapes or not name.startswith(_ADDABLE)}
         if missing := wanted.keys() - folder.shapes.keys():
             raise InputError(f"{path} lacks {min(missing)}")
         folder.fill(wanted)
         return set(wanted)
     checkpoint, metadata = found
     stored = {name.removeprefix(MODEL_PREFIX) for name in metadata.index.tensors}
-    wanted = {name: piece for name, piece in pieces.items() if name in stored or not name.startswith(_ADDABLE)}
+    wanted = {name: shard for name, shard in shards.items() if name in stored or not name.startswith(_ADDABLE)}
     try:
         CheckpointReader(checkpoint, records=metadata).fill({MODEL_PREFIX + name: p for name, p in wanted.items()})
     except DamagedCheckpoint as error:
-        raise unusable(checkpoint, error) from None
+        raise damaged_checkpoint_error(checkpoint, error) from None
     return set(wanted)
 
 
@@ -76,6 +76,6 @@ def _open(path: str) -> tuple[Checkpoint, CheckpointMetadata] | Exception | None
         try:
             return checkpoint, replace(CheckpointMetadata.read(checkpoint), state={})
         except DamagedCheckpoint as error:
-            return unusable(checkpoint, error)
+            return damaged_checkpoint_error(checkpoint, error)
     except (InputError, OSError) as error:
         return error

@@ -10,11 +10,11 @@ from importlib import metadata
 import torch
 
 from k3train.config import Config
-from k3train.config.backends import obstacle
+from k3train.config.backends import why_unavailable
 from k3train.config.parallel_checks import uses_ulysses
-from k3train.config.phases import stages_of
+from k3train.config.phases import phases_of
 from k3train.errors import some
-from k3train.kernels.autoselect import Trial, affordable, try_forms
+from k3train.kernels.autoselect import Trial, limit_to_device, try_backends
 from k3train.kernels.selection_inputs import KernelSizes
 from k3train.model.balancing import BINS
 
@@ -29,7 +29,7 @@ def rank_sizes(config: Config) -> KernelSizes:
     model = config.model
     tp = config.parallel.tp
     cp = config.parallel.cp
-    phase = max(stages_of(config), key=lambda phase: (phase.seq_len, phase.micro_batch))
+    phase = max(phases_of(config), key=lambda phase: (phase.seq_len, phase.micro_batch))
     length = phase.seq_len // cp
     ulysses = uses_ulysses(config)
     return KernelSizes(
@@ -79,7 +79,7 @@ def backends_of(operator: str) -> tuple[str, ...]:
     return ("torch", "triton", "fla") if operator in _IN_FLA else ("torch", "triton")
 
 
-def demanded(config: Config, operator: str) -> str | None:
+def prescribed_backend(config: Config, operator: str) -> str | None:
     """Returns the backend that ``kernels.backend`` prescribes for `operator`, or None if it leaves a choice."""
     return config.kernels.backend if config.kernels.backend in backends_of(operator) else None
 
@@ -91,18 +91,18 @@ def try_candidates(config: Config, operator: str, device: torch.device, begin: C
     """
     reasons = {backend: _why_untried(config, operator, backend, device) for backend in backends_of(operator)}
     usable = [backend for backend, reason in reasons.items() if not reason]
-    tried = try_forms(operator, usable, affordable(rank_sizes(config), device), device, begin)
+    tried = try_backends(operator, usable, limit_to_device(rank_sizes(config), device), device, begin)
     return tried + [Trial(operator, backend, problem=reason) for backend, reason in reasons.items() if reason]
 
 
 def _why_untried(config: Config, operator: str, backend: str, device: torch.device) -> str | None:
     """Returns the reason why `backend` is not to be tried, if there is one."""
-    wanted = demanded(config, operator)
+    wanted = prescribed_backend(config, operator)
     if wanted and backend not in (wanted, "torch"):
         return f"kernels.backend={wanted}"
     if backend == "fla" and not wanted and config.train.deterministic:
         return "it tunes itself anew at each start, and train.deterministic=true"
-    return obstacle(backend, on_cpu=device.type == "cpu")
+    return why_unavailable(backend, on_cpu=device.type == "cpu")
 
 
 def uneven_installation(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]) -> str | None:
@@ -119,7 +119,7 @@ def uneven_installation(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]
     return None
 
 
-def over_ranks(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]) -> list[Trial]:
+def merge_trials(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]) -> list[Trial]:
     """Merges the ranks' trials. A backend is as slow as on its slowest rank, and has failed if it has on any."""
     merged = []
     for backend in backends_of(by_rank[0][0].operator):
@@ -141,6 +141,6 @@ def over_ranks(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]) -> list
 
 def winner(config: Config, trials: Sequence[Trial]) -> Trial:
     """Returns the fastest of one operator's trials. A backend that the config prescribes wins even if it failed."""
-    if wanted := demanded(config, trials[0].operator):
+    if wanted := prescribed_backend(config, trials[0].operator):
         return next(trial for trial in trials if trial.backend == wanted)
     return min(trials, key=lambda trial: math.inf if trial.seconds is None else trial.seconds)

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from k3train.checkpoint.coordination import from_first_rank, to_first_rank
+from k3train.checkpoint.coordination import broadcast_from_rank0, gather_to_rank0
 from k3train.config import Config
 from k3train.config.backends import check_backend
 from k3train.errors import K3Error
 from k3train.kernels.autoselect import Trial
-from k3train.kernels.registry import OPERATORS, form, ops
+from k3train.kernels.registry import OPERATORS, load_backend, ops
 from k3train.kernels.trial_errors import TrialError
 from k3train.orchestrator.compiling import compile_operators
 from k3train.orchestrator.kernel_candidates import (
     device_name,
-    over_ranks,
+    merge_trials,
     rank_sizes,
     try_candidates,
     uneven_installation,
@@ -32,7 +32,7 @@ from k3train.rundir.lease import confirm_lease
 from k3train.rundir.reporter import RankReporter
 
 
-def holds_trials(device: torch.device) -> bool:
+def tries_backends(device: torch.device) -> bool:
     """Returns whether backends are tried on `device`. On a CPU, Triton is only interpreted and fla does not run."""
     return device.type != "cpu"
 
@@ -45,7 +45,7 @@ class KernelSelection:
     """
 
     def __init__(self, config: Config, mesh: Mesh, reporter: RankReporter, *, in_run: bool = True) -> None:
-        check_backend(config, on_cpu=not holds_trials(mesh.device))
+        check_backend(config, on_cpu=not tries_backends(mesh.device))
         self._config = config
         self._device = mesh.device
         self._reporter = reporter
@@ -56,27 +56,27 @@ class KernelSelection:
         self._provisional: list[str] = []  # Operators that use PyTorch only because Triton was unavailable.
         self._recorded: dict[str, Any] | None = None
         self._scope: dict[str, str] = {}  # The device and the setting for which a choice holds.
-        if holds_trials(mesh.device) and config.kernels.backend != "torch":
+        if tries_backends(mesh.device) and config.kernels.backend != "torch":
             self._choose()
 
     def _choose(self) -> None:
         """Takes the run's recorded choice if that still holds, and otherwise tries every operator."""
-        kinds = to_first_rank(device_name(self._device))
+        kinds = gather_to_rank0(device_name(self._device))
         self._scope = {
-            "device": from_first_rank(lambda: " and ".join(sorted(set(kinds)))),
+            "device": broadcast_from_rank0(lambda: " and ".join(sorted(set(kinds)))),
             "setting": self._config.kernels.backend,
         }
-        self._recorded = from_first_rank(lambda: read_kernels(self._reporter.run) if self._in_run else None)
+        self._recorded = broadcast_from_rank0(lambda: read_kernels(self._reporter.run) if self._in_run else None)
         record = self._in_scope(self._recorded)
         # Provisional operators are tried again when the libraries change. A record from before that field existed may
         # hide a passing failure of Triton, so its doubtful operators are tried again at once.
         recorded = record["choice"] if "provisional" in record else _binding_choice(record)
-        usable = to_first_rank(all(_loads(operator, recorded.get(operator)) for operator in OPERATORS))
-        if from_first_rank(lambda: all(usable) and record.get("checked_with") == self._checked_with()):
+        usable = gather_to_rank0(all(_loads(operator, recorded.get(operator)) for operator in OPERATORS))
+        if broadcast_from_rank0(lambda: all(usable) and record.get("checked_with") == self._checked_with()):
             self._choice = recorded
             self._provisional = provisional_operators(record)
             return
-        nodes = to_first_rank(self._reporter.node)
+        nodes = gather_to_rank0(self._reporter.node)
         for operator in OPERATORS:
             self._try(operator, nodes)
         if self._device.type == "cuda":
@@ -94,7 +94,9 @@ class KernelSelection:
 
     def _set_deadline(self, activity: str) -> None:
         settings = self._config.resilience
-        self._reporter.expect("main", activity, max(settings.start_timeout_seconds, settings.hang_timeout_seconds))
+        self._reporter.set_deadline(
+            "main", activity, max(settings.start_timeout_seconds, settings.hang_timeout_seconds)
+        )
 
     def _try(self, operator: str, nodes: list[str]) -> None:
         """Tries the backends of `operator` on all ranks, and chooses the winner."""
@@ -104,10 +106,10 @@ class KernelSelection:
             self._device,
             lambda backend: self._set_deadline(f"the {backend} backend of {operator}"),
         )
-        by_rank = [[Trial(**trial) for trial in each] for each in to_first_rank([asdict(trial) for trial in own])]
-        if message := from_first_rank(lambda: uneven_installation(by_rank, nodes)):
+        by_rank = [[Trial(**trial) for trial in each] for each in gather_to_rank0([asdict(trial) for trial in own])]
+        if message := broadcast_from_rank0(lambda: uneven_installation(by_rank, nodes)):
             raise TrialError(message)
-        trials = from_first_rank(lambda: over_ranks(by_rank, nodes))
+        trials = broadcast_from_rank0(lambda: merge_trials(by_rank, nodes))
         self._trials += trials
         for trial in trials:
             if trial.failed and self._is_rank0:
@@ -163,6 +165,6 @@ def _binding_choice(record: dict[str, Any]) -> dict[str, str]:
 def _loads(operator: str, backend: str | None) -> bool:
     """Returns whether `backend` can be imported for `operator`."""
     try:
-        return backend is not None and bool(form(operator, backend))
+        return backend is not None and bool(load_backend(operator, backend))
     except Exception:  # The trial that follows says why.
         return False

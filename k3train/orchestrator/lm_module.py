@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from k3train.checkpoint.coordination import from_first_rank, read_once, to_first_rank
+from k3train.checkpoint.coordination import broadcast_from_rank0, gather_to_rank0, read_once
 from k3train.checkpoint.reader import CheckpointReader
+from k3train.checkpoint.store.fingerprints import check_same_data, saved_fingerprints
 from k3train.config import Config
-from k3train.config.flops import item_flops, token_flops
+from k3train.config.flops import image_flops, token_flops
 from k3train.config.loader import from_dict
-from k3train.config.phases import stage_at
+from k3train.config.phases import phase_at
 from k3train.data.batch import Batch, batch_hash
 from k3train.data.loader import Loader
 from k3train.data.manifest import TOKENIZER_FOLDER, TokenizerInfo
@@ -23,14 +24,13 @@ from k3train.data.state import DataState, SourceWeight
 from k3train.errors import InputError
 from k3train.orchestrator.losses.custom import build_custom_loss
 from k3train.orchestrator.losses.next_token import NextTokenObjective
-from k3train.orchestrator.pretrained_source import inherited_history
+from k3train.orchestrator.pretrained_source import inherited_data_state
 from k3train.orchestrator.train_module import TrainModule
 from k3train.orchestrator.validation import validation_loss
 from k3train.orchestrator.validation_set import ValidationSet, saved_held_out
 from k3train.parallel.mesh import Mesh
 from k3train.rundir.events import Event, ValidationChanged, ValidationSkipped
-from k3train.rundir.fingerprints import check_same_data, saved_fingerprints
-from k3train.rundir.rollbacks import Gap
+from k3train.rundir.rollbacks import SkippedBatches
 
 
 class UnusableData(InputError):
@@ -61,7 +61,7 @@ class LMTrainModule(TrainModule):
         if reader is None:
             data_state = DataState()
             if self.config.model.pretrained:
-                data_state = read_once(lambda: inherited_history(self.config))
+                data_state = read_once(lambda: inherited_data_state(self.config))
             self._open_loader(data_state, ())
             self._validation_set = self._next_validation_set()
             return
@@ -81,7 +81,7 @@ class LMTrainModule(TrainModule):
             "held_out": [asdict(share) for share in self._held_out],
         }
 
-    def skip_batches(self, skips: Sequence[Gap]) -> None:
+    def skip_batches(self, skips: Sequence[SkippedBatches]) -> None:
         if coming := [(step, count) for step, count in skips if step > self.step]:
             past = self.loader.history
             self.loader.follow(DataState.from_json(past.to_json(self.step), past.gaps + coming), self.step)
@@ -113,23 +113,23 @@ class LMTrainModule(TrainModule):
             self.loader.close()
 
     def tokenizer_info(self) -> TokenizerInfo:
-        tokenizer = self.loader.any_dataset().manifest.tokenizer
+        tokenizer = self.loader.tokenizer_dataset().manifest.tokenizer
         if tokenizer.chat is None:
             return tokenizer
-        can_think = any(dataset.manifest.has_thinking for dataset in self.loader.shelf.by_fingerprint.values())
+        can_think = any(dataset.manifest.has_thinking for dataset in self.loader.open_datasets.by_fingerprint.values())
         return replace(tokenizer, chat=replace(tokenizer.chat, can_think=can_think))
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        folder = self.loader.any_dataset().folder / TOKENIZER_FOLDER
+        folder = self.loader.tokenizer_dataset().folder / TOKENIZER_FOLDER
         return {name: (folder / name).read_bytes() for name in folder.names()}
 
     def loss_regime(self) -> list[int]:
         """The loss jumps with a new mixture of data, and when quantization starts or ends."""
-        return [self.loader.history.period(self.step).first_step, stage_at(self.config, self.step).qat]
+        return [self.loader.history.phase(self.step).first_step, phase_at(self.config, self.step).qat]
 
     def forward_backward(self) -> dict[str, Any]:
         step = self.step + 1
-        phase = stage_at(self.config, step)
+        phase = phase_at(self.config, step)
         start_time = time.perf_counter()
         fault = None
         try:
@@ -145,7 +145,7 @@ class LMTrainModule(TrainModule):
         megaflops, hash_high, hash_low, *targets = self._sum_unless_fault(
             [own.megaflops, *own_hash, *own.targets], fault
         )
-        with self.model.quantised(phase.qat):
+        with self.model.quantized(phase.qat):
             metrics = self._backpropagate(batch, phase.micro_batch, targets)
         return metrics | {"batch_hash": batch_hash(hash_high, hash_low), "flops": megaflops * 1e6}
 
@@ -158,8 +158,8 @@ class LMTrainModule(TrainModule):
         own = torch.tensor([*terms, 1 if fault else 0], device=self.mesh.device)
         *sums, faults = world.all_reduce(own).tolist()
         if faults:
-            reports = to_first_rank(fault and [str(fault), fault.missing])
-            message, missing = from_first_rank(lambda: next(filter(None, reports)))
+            reports = gather_to_rank0(fault and [str(fault), fault.missing])
+            message, missing = broadcast_from_rank0(lambda: next(filter(None, reports)))
             raise UnusableData(message, missing=missing)
         return [total // (world.size // self.mesh.dp.size) for total in sums]
 
@@ -186,7 +186,7 @@ class LMTrainModule(TrainModule):
 
     def _validation_batches(self, on_batch: Callable[[], None]) -> list[Batch]:
         """Returns this rank's validation batches. If any rank cannot read its own, all get none."""
-        phase = stage_at(self.config, self.step)
+        phase = phase_at(self.config, self.step)
         batches = []
         fault = None
         try:
@@ -205,7 +205,7 @@ class LMTrainModule(TrainModule):
     def validate(self, on_batch: Callable[[], None] = lambda: None) -> float | None:
         """Returns the validation loss, or None if there is no validation data."""
         batches = self._validation_batches(on_batch)
-        qat = stage_at(self.config, self.step).qat
+        qat = phase_at(self.config, self.step).qat
         return validation_loss(self.model, batches, on_batch, qat=qat)[0] if batches else None
 
     def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
@@ -224,6 +224,6 @@ def mean_keys(batch: Batch) -> float:
 def batch_totals(batch: Batch, config: Config) -> BatchTotals:
     """Counts a batch's targets, for the next token and for the MTP layer, and the model's operations on it."""
     flops = batch.ids.size * token_flops(config.model, mean_keys(batch))
-    flops += sum(item_flops(config.model, placed.item.grid) for placed in batch.media)
+    flops += sum(image_flops(config.model, placed.item.grid) for placed in batch.media)
     second = (batch.second_targets() >= 0).sum() if config.model.num_nextn_predict_layers else 0
     return BatchTotals([int((batch.targets >= 0).sum()), int(second)], round(flops / 1e6))

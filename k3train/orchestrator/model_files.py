@@ -12,14 +12,14 @@ from k3train.checkpoint.store.tiers import Checkpoint
 from k3train.config import Config
 from k3train.data.chat.system_prompts import STYLE_FILE, style_bytes
 from k3train.data.tokenizer import TOKENIZER_FILES
-from k3train.orchestrator.pretrained_source import read_held_origin
+from k3train.orchestrator.pretrained_source import read_held_pretrained
 from k3train.rundir import RunDir
 from k3train.storage import locate
 
 _BESIDE_WEIGHTS = (".py", ".jinja", "config.json", "LICENSE")
 
 
-def keep_model_files(
+def copy_model_files(
     run: RunDir, config: Config, tokenizer: Callable[[], dict[str, bytes]], resumed: Checkpoint | None
 ) -> None:
     """Fills the run's folder of model files, unless a resumed run has it already.
@@ -44,7 +44,7 @@ def _first_files(config: Config, tokenizer: Callable[[], dict[str, bytes]]) -> d
     """Returns the files and chat style of ``model.pretrained``, and the run's `tokenizer` if those include none."""
     files = {}
     if config.model.pretrained:
-        source = read_held_origin(config, config.model.pretrained)
+        source = read_held_pretrained(config, config.model.pretrained)
         folder = source.files
         names = [name for name in folder.names() if TOKENIZER_FILES.fullmatch(name) or name.endswith(_BESIDE_WEIGHTS)]
         files = {name: (folder / name).read_bytes() for name in names}

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from k3train.checkpoint.store.holds import held_path
-from k3train.checkpoint.store.pretrained import checkpoint_at, model_of, state_of, unusable
+from k3train.checkpoint.store.pretrained import checkpoint_at, damaged_checkpoint_error, model_of, state_of
 from k3train.checkpoint.store.tiers import Checkpoint
 from k3train.config import Config, ModelConfig, hf_config
 from k3train.config.loader import from_dict
-from k3train.config.phases import stage_at
-from k3train.data.chat.system_prompts import style_beside, style_of_run
+from k3train.config.phases import phase_at
+from k3train.data.chat.system_prompts import style_in_folder, style_of_run
 from k3train.data.manifest import ChatStyle, TokenizerInfo
 from k3train.data.state import DataState
 from k3train.errors import InputError, some
@@ -33,11 +33,11 @@ class PretrainedSource:
     trained_with: TokenizerInfo | None = None
 
     @classmethod
-    def of_release(cls, folder: StoragePath) -> PretrainedSource:
+    def of_hf_folder(cls, folder: StoragePath) -> PretrainedSource:
         """Describes a Hugging Face folder."""
         model = hf_config.read_config(folder)
         is_bfloat16 = (folder / "config.json").read_json().get("dtype") == "bfloat16"
-        return cls(str(folder), model, folder, style_beside(folder), "bfloat16" if is_bfloat16 else "float32")
+        return cls(str(folder), model, folder, style_in_folder(folder), "bfloat16" if is_bfloat16 else "float32")
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> PretrainedSource:
@@ -47,7 +47,7 @@ class PretrainedSource:
         config = from_dict(state["config"])
         tokenizer = TokenizerInfo.from_json(state["tokenizer"])
         style = style_of_run(tokenizer.chat, files)
-        qat = stage_at(config, checkpoint.step).qat
+        qat = phase_at(config, checkpoint.step).qat
         return cls(
             str(checkpoint.folder), model_of(state), files, style, config.train.dtype, qat, checkpoint, tokenizer
         )
@@ -56,7 +56,7 @@ class PretrainedSource:
         """Returns the model's config with any draft layer, and the number of tokens that the draft was tuned for."""
         if self.checkpoint is None:
             return hf_config.with_draft(self.files, self.model)
-        return self.model, from_dict(state_of(self.checkpoint)["config"]).drafts_at(self.checkpoint.step)
+        return self.model, from_dict(state_of(self.checkpoint)["config"]).draft_tokens_at(self.checkpoint.step)
 
     def tokenizer_name(self) -> str | None:
         """Returns the argument for `load_tokenizer`, or None if the tokenizer is unknown."""
@@ -68,20 +68,20 @@ class PretrainedSource:
         """Refuses missing or truncated files. It reads only names and sizes, so it is quick on a login node."""
         if self.checkpoint:
             if faulty := self.checkpoint.faulty_files():
-                raise unusable(self.checkpoint, f"it lacks all or part of {some(faulty)}")
+                raise damaged_checkpoint_error(self.checkpoint, f"it lacks all or part of {some(faulty)}")
         elif missing := sorted(set(hf_config.weight_files(self.files).values()) - set(self.files.names())):
             raise InputError(f"{self.path} lacks {some(missing)}, which its index lists")
 
 
-def read_origin(path: str) -> PretrainedSource:
+def read_pretrained(path: str) -> PretrainedSource:
     """Describes `path`: a run directory, its ``checkpoint.remote``, one checkpoint, or a Hugging Face folder."""
     checkpoint = checkpoint_at(path)
-    return PretrainedSource.of_checkpoint(checkpoint) if checkpoint else PretrainedSource.of_release(locate(path))
+    return PretrainedSource.of_checkpoint(checkpoint) if checkpoint else PretrainedSource.of_hf_folder(locate(path))
 
 
-def read_held_origin(config: Config, path: str) -> PretrainedSource:
+def read_held_pretrained(config: Config, path: str) -> PretrainedSource:
     """Describes the run's ``model.pretrained`` or a teacher, even if a rollback of its own run has moved it."""
-    return read_origin(held_path(config, path))
+    return read_pretrained(held_path(config, path))
 
 
 def _parent_state(config: Config) -> dict[str, Any]:
@@ -90,10 +90,10 @@ def _parent_state(config: Config) -> dict[str, Any]:
     return state_of(checkpoint) if checkpoint else {}
 
 
-def inherited_history(config: Config) -> DataState:
+def inherited_data_state(config: Config) -> DataState:
     """Returns where a new run begins in each dataset: after what the run of its first weights has read."""
     state = _parent_state(config)
-    return DataState.from_json(state.get("data", []), state.get("gaps", ())).handed_down(state.get("step", 0))
+    return DataState.from_json(state.get("data", []), state.get("gaps", ())).inherited_at(state.get("step", 0))
 
 
 def inherited_order(config: Config) -> dict[str, Any] | None:
@@ -101,8 +101,8 @@ def inherited_order(config: Config) -> dict[str, Any] | None:
     return _parent_state(config).get("rl", {}).get("order")
 
 
-def origin_if_there(config: Config) -> PretrainedSource | None:
+def pretrained_if_readable(config: Config) -> PretrainedSource | None:
     """Describes ``model.pretrained`` if it can still be read. A run with a checkpoint can do without it."""
     with suppress(InputError, OSError):
-        return read_held_origin(config, config.model.pretrained) if config.model.pretrained else None
+        return read_held_pretrained(config, config.model.pretrained) if config.model.pretrained else None
     return None

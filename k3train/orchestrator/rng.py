@@ -21,7 +21,7 @@ class RandomState:
             self._generators["random/cuda"] = torch.cuda.default_generators[mesh.device.index]
         self.reseed(0)
         states = {name: generator.get_state()[None] for name, generator in self._generators.items()}
-        self.pieces = {
+        self.checkpoint_shards = {
             name: TensorShard(s, (mesh.world.size, s.shape[1]), (self._rank, 0)) for name, s in states.items()
         }
 
@@ -33,12 +33,12 @@ class RandomState:
     def capture(self) -> None:
         """Copies the generators' states into the checkpoint's tensors."""
         for name, generator in self._generators.items():
-            self.pieces[name].data[0] = generator.get_state()
+            self.checkpoint_shards[name].data[0] = generator.get_state()
 
     def restore(self, reader: CheckpointReader) -> None:
         """Restores the generators. With another number of ranks or kind of device, it seeds them afresh."""
         self.reseed(reader.checkpoint.step)
-        for name, piece in self.pieces.items():
-            if tuple(reader.index.tensors.get(name, {}).get("shape", ())) == piece.shape:
-                reader.fill({name: piece})
-                self._generators[name].set_state(piece.data[0].clone())
+        for name, shard in self.checkpoint_shards.items():
+            if tuple(reader.index.tensors.get(name, {}).get("shape", ())) == shard.shape:
+                reader.fill({name: shard})
+                self._generators[name].set_state(shard.data[0].clone())

@@ -12,14 +12,15 @@ from typing import Any
 
 from k3train.checkpoint.export import MODEL_PREFIX
 from k3train.checkpoint.reader import CheckpointReader
+from k3train.checkpoint.store.fingerprints import changed_paths, saved_fingerprints
 from k3train.config import Config
 from k3train.config.flops import peak_tflops
 from k3train.config.param_names import frozen_names
-from k3train.config.phases import stage_at
+from k3train.config.phases import phase_at
 from k3train.config.serialize import as_dict
 from k3train.data.manifest import TokenizerInfo
 from k3train.model.shard import TensorShard
-from k3train.optim.lr_resume import ResumableSchedule, Rewarmup, resumed_course
+from k3train.optim.lr_resume import ResumableSchedule, Rewarmup, resumed_schedule
 from k3train.optim.optimizer import Optimizer
 from k3train.orchestrator.compiling import compile_norms
 from k3train.orchestrator.init_weights import fill_first_weights
@@ -28,11 +29,10 @@ from k3train.orchestrator.rng import RandomState
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.parallelize import ParallelModel
 from k3train.rundir.events import DataChanged, Event, RateChanged
-from k3train.rundir.fingerprints import changed_paths, saved_fingerprints
-from k3train.rundir.rollbacks import Gap
+from k3train.rundir.rollbacks import SkippedBatches
 
 
-def model_pieces(model: ParallelModel) -> dict[str, TensorShard]:
+def model_shards(model: ParallelModel) -> dict[str, TensorShard]:
     """Returns this rank's shards of the weights and router biases, by their names in a checkpoint."""
     return {MODEL_PREFIX + name: shard for name, shard in (model.weights | model.biases).items()}
 
@@ -52,9 +52,9 @@ class TrainModule(ABC):
         self.optimizer = Optimizer(self.model)
         self._random = RandomState(mesh, config.run.seed)
         optimizer_state = {f"optimizer/{name}": shard for name, shard in self.optimizer.state().items()}
-        self._model_and_optimizer = model_pieces(self.model) | optimizer_state
+        self._model_and_optimizer = model_shards(self.model) | optimizer_state
         # This rank's shard of every tensor in a checkpoint.
-        self.pieces = self._model_and_optimizer | self._random.pieces
+        self.checkpoint_shards = self._model_and_optimizer | self._random.checkpoint_shards
         self.step = 0  # The last step done.
         self.skipped_in_a_row = 0  # The latest steps whose gradient was not finite.
         self._tokens_seen = 0
@@ -113,7 +113,7 @@ class TrainModule(ABC):
     def _resume_lr_schedule(self, state: dict[str, Any]) -> None:
         """Continues from the checkpoint's learning rate, also where the resume has changed the schedule."""
         earlier = ResumableSchedule.of_checkpoint(state)
-        resumed = resumed_course(earlier, state["config"]["optim"].get("rewarm_steps"), self.config, self.step)
+        resumed = resumed_schedule(earlier, state["config"]["optim"].get("rewarm_steps"), self.config, self.step)
         self._rewarmup = resumed.detour
         if resumed != earlier and resumed.schedule.start < self.step < resumed.schedule.last_step:
             self._events += _rate_change_events(earlier, resumed, self.step)
@@ -152,7 +152,7 @@ class TrainModule(ABC):
         self.skipped_in_a_row = 0 if update.is_finite else self.skipped_in_a_row + 1
         seconds = time.perf_counter() - start_time
 
-        phase = stage_at(self.config, self.step)
+        phase = phase_at(self.config, self.step)
         flops = measured.pop("flops")
         positions = measured.pop("positions", phase.global_batch * phase.seq_len)
         metrics = {
@@ -217,7 +217,7 @@ class TrainModule(ABC):
         """Returns the part of a checkpoint's state that `_open_data` reads."""
 
     @abstractmethod
-    def skip_batches(self, skips: Sequence[Gap]) -> None:
+    def skip_batches(self, skips: Sequence[SkippedBatches]) -> None:
         """Leaves out the batches that rollbacks have skipped, from now on. A checkpoint knows the earlier ones."""
 
     @abstractmethod

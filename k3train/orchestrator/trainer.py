@@ -9,16 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from k3train.checkpoint.coordination import from_first_rank
+from k3train.checkpoint.coordination import broadcast_from_rank0
 from k3train.checkpoint.manager import CheckpointManager
 from k3train.checkpoint.reader import CheckpointReader
 from k3train.checkpoint.save_policy import WAIT_SECONDS
 from k3train.checkpoint.store.resume_checks import check_continues
-from k3train.checkpoint.store.rollback import carry_out
+from k3train.checkpoint.store.rollback import carry_out_rollback
 from k3train.checkpoint.store.tiers import Checkpoint
 from k3train.config import Config
 from k3train.config.flops import parameters
-from k3train.config.phases import stage_at
+from k3train.config.phases import phase_at
 from k3train.data.sources import data_warnings
 from k3train.errors import EXIT_STOPPED, InputError, NotFinite
 from k3train.monitoring.provenance import read_origin
@@ -28,8 +28,8 @@ from k3train.orchestrator.callbacks.user import build_user_callbacks
 from k3train.orchestrator.kernel_candidates import device_name
 from k3train.orchestrator.kernel_selection import KernelSelection
 from k3train.orchestrator.lm_module import LMTrainModule, UnusableData
-from k3train.orchestrator.model_files import keep_model_files
-from k3train.orchestrator.pretrained_source import origin_if_there
+from k3train.orchestrator.model_files import copy_model_files
+from k3train.orchestrator.pretrained_source import pretrained_if_readable
 from k3train.orchestrator.train_module import TrainModule
 from k3train.parallel.comm_timer import waits
 from k3train.parallel.mesh import Mesh
@@ -71,7 +71,9 @@ class Trainer:
         self.module = build_module(config, mesh)
         self.model = self.module.model
         self._made_by = _provenance(reporter) if self.rank == 0 else {}
-        self._checkpoints = CheckpointManager(config, reporter, mesh.device, self.module.pieces, self._state_dict)
+        self._checkpoints = CheckpointManager(
+            config, reporter, mesh.device, self.module.checkpoint_shards, self._state_dict
+        )
         self._phase_index: int | None = None
         self._branch = 0  # The number of rollbacks so far.
 
@@ -87,7 +89,7 @@ class Trainer:
             except UnusableData as error:
                 self._save_and_fail(error)
             should_stop = self._checkpoint_if_due()
-            if self._checkpoints.trace_is_requested and self.step < last_step and not should_stop:
+            if self._checkpoints.profile_is_requested and self.step < last_step and not should_stop:
                 self._callbacks.profiler.accept_request()
         self._callbacks.close()
         self._checkpoints.finish(self.step)
@@ -118,7 +120,7 @@ class Trainer:
     def _begin_step(self) -> None:
         """Advances `step`, sets its deadline, and records the start of a training phase."""
         self.step = self.module.step + 1
-        phase = stage_at(self.config, self.step)
+        phase = phase_at(self.config, self.step)
         self.is_warmup_step = phase.index != self._phase_index
         self._phase_index = phase.index
         self._set_deadline(f"step {self.step}")
@@ -133,7 +135,7 @@ class Trainer:
         seconds = settings.hang_timeout_seconds
         if self.is_warmup_step:
             seconds = max(seconds, settings.start_timeout_seconds)
-        self.reporter.expect("main", activity, seconds)
+        self.reporter.set_deadline("main", activity, seconds)
 
     def _check_finite(self) -> None:
         """Records a step that was skipped for a non-finite gradient, and fails the run after too many in a row."""
@@ -154,14 +156,14 @@ class Trainer:
         config = self.config
         reporter = self.reporter
         # A rollback that was asked for, or cut short, decides which checkpoint is the newest.
-        from_first_rank(lambda: carry_out(reporter.run, config, reporter.attempt, reporter.record))
+        broadcast_from_rank0(lambda: carry_out_rollback(reporter.run, config, reporter.attempt, reporter.record))
         resumed, state = self._resume_or_start()
         self.step = self.module.step
         self._check_ranks_share_data()
         # It is read only now, since the resume may have fetched it from checkpoint.remote.
-        rollbacks = from_first_rank(lambda: RollbackHistory.of(reporter.run))
+        rollbacks = broadcast_from_rank0(lambda: RollbackHistory.of(reporter.run))
         self._branch = rollbacks.branch
-        self.module.skip_batches(rollbacks.gaps())
+        self.module.skip_batches(rollbacks.skipped_batches())
         self._kernels.settle(state)
 
         self._callbacks = CallbackList(
@@ -173,8 +175,8 @@ class Trainer:
         self._checkpoints.on_corruption = self._callbacks.corruption.report_from_any_rank
 
         if self.rank == 0:
-            keep_model_files(reporter.run, config, self.module.tokenizer_files, resumed)
-            for warning in data_warnings(config, origin_if_there(config)):
+            copy_model_files(reporter.run, config, self.module.tokenizer_files, resumed)
+            for warning in data_warnings(config, pretrained_if_readable(config)):
                 self._record_event(DataWarning(**warning))
         self._record_ready()
         self._record_module_events()
@@ -199,7 +201,7 @@ class Trainer:
 
     def _check_ranks_share_data(self) -> None:
         own = self.module.data_in_use()
-        if from_first_rank(lambda: own) != own:
+        if broadcast_from_rank0(lambda: own) != own:
             raise InputError(
                 f"rank {self.rank} on {self.reporter.node} finds other data than rank 0 under the same paths. "
                 "It changed as the run started, or the nodes' copies differ. Make them equal, and resume."
@@ -213,7 +215,7 @@ class Trainer:
     def _checkpoint_if_due(self) -> bool:
         """Starts any save that is due after this step, and returns whether the ranks have agreed to stop."""
         seconds = self.config.resilience.hang_timeout_seconds + WAIT_SECONDS
-        self.reporter.expect("main", f"the end of step {self.step}", seconds)
+        self.reporter.set_deadline("main", f"the end of step {self.step}", seconds)
         self._protect_rollback_target()
         return self._checkpoints.after_step(
             self.step,
@@ -224,7 +226,7 @@ class Trainer:
     def _protect_rollback_target(self) -> None:
         """Keeps the checkpoint that an automatic rollback would need from being pruned."""
         if self._callbacks.loss_spikes:
-            self._checkpoints.keep_way_back(self._callbacks.loss_spikes.rollback_target)
+            self._checkpoints.keep_rollback_target(self._callbacks.loss_spikes.rollback_target)
 
     def _save_and_fail(self, error: UnusableData) -> NoReturn:
         """Saves the last finished step, and fails the run. The step that met the bad data has changed nothing."""

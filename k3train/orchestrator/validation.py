@@ -25,7 +25,7 @@ def validation_loss(
             yield batch
 
     mesh = model.mesh
-    with model.quantised(qat):
+    with model.quantized(qat):
         sums = model.evaluate(counting(), NextTokenObjective())
     total = mesh.world.all_reduce(sums)
     count = int(mesh.dp.all_reduce(torch.tensor(counted, device=mesh.device)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from k3train.config import Config
-from k3train.config.phases import stage_at
+from k3train.config.phases import phase_at
 from k3train.data.state import SourceWeight
 from k3train.errors import some
 
@@ -37,7 +37,7 @@ class ValidationSet:
         return cls(
             datasets=tuple(datasets or ((share.dataset, share.weight) for share in held_out)),
             is_held_out=not named,
-            seq_len=stage_at(config, step).seq_len,
+            seq_len=phase_at(config, step).seq_len,
             sequences=config.train.eval_sequences,
             paths=tuple([source.path for source in named] or [share.path for share in held_out]),
         )

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from k3train.config import Config
 from k3train.config.parallel_checks import uses_ulysses
 from k3train.config.parameters import parameter_specs
-from k3train.config.phases import stages_of
+from k3train.config.phases import phases_of
 from k3train.parallel.fsdp import replicas_of, shards_of
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
@@ -79,7 +79,7 @@ def _message_sizes(config: Config, mesh: Mesh) -> list[int]:
     NCCL chooses an algorithm by a message's size, and connects all of that algorithm's channels at once.
     """
     weights = _largest_fsdp_unit(config, mesh)
-    tokens = max(phase.micro_batch * phase.seq_len for phase in stages_of(config))
+    tokens = max(phase.micro_batch * phase.seq_len for phase in phases_of(config))
     sizes = [min(_MAX_MESSAGE_VALUES, max(weights, tokens * config.model.hidden_size))]
     while sizes[0] >= _SIZE_RATIO:
         sizes.insert(0, sizes[0] // _SIZE_RATIO)

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from k3train.config import Config
 from k3train.config.parallel_checks import uses_ulysses
 from k3train.config.parameters import parameter_specs
-from k3train.config.pipeline_split import incoming, stage_layers
+from k3train.config.pipeline_split import incoming_residuals, stage_layers
 from k3train.data.batch import Batch
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.k3 import K3
 from k3train.model.kda import KDACore
 from k3train.model.mla import MLA
@@ -39,7 +39,7 @@ from k3train.parallel.pipeline.schedule import PipelineAction, evaluation_order,
 from k3train.parallel.pipeline.zero_bubble import DeferredWeights
 from k3train.parallel.qat import quantized_experts
 from k3train.parallel.sequence_layout import TokenLayout
-from k3train.parallel.sharding import boxes_of, is_first_holder, placements_of
+from k3train.parallel.sharding import is_first_holder, placements_of, slices_of
 from k3train.parallel.stage import MicroBatch, Objective, PipelineStage
 from k3train.parallel.state_offload import StateOffload
 from k3train.parallel.tensor import apply_tensor_parallel
@@ -54,7 +54,7 @@ class ParallelModel:
         specs: The table of the whole model's parameters.
         weights: This rank's shards of the float32 master weights, by their names in the whole model.
         biases: The routers' biases, which every rank of a stage holds whole.
-        boxes: For each weight, every stage rank's slice of it, as `boxes_of` gives them.
+        boxes: For each weight, every stage rank's slice of it, as `slices_of` gives them.
         frozen: The names of the tensors that are not updated.
     """
 
@@ -62,14 +62,15 @@ class ParallelModel:
         self.config = config
         self.mesh = mesh
         self.dtype: torch.dtype = getattr(torch, config.train.dtype)
-        self.boxes: dict[str, np.ndarray] = {}
+        self.slices: dict[str, np.ndarray] = {}
         self.specs = parameter_specs(config.model)
         self._replicated_over_tp: list[str] = []
         self.frozen = config.frozen
         ranges = stage_layers(config)
         # For each stage, the indices of the AttnRes blocks that the stage before it sends.
         self._incoming = [range(0)] + [
-            incoming(ranges, stage, mesh.pp.size, config.model.attn_res_block_size) for stage in range(1, len(ranges))
+            incoming_residuals(ranges, stage, mesh.pp.size, config.model.attn_res_block_size)
+            for stage in range(1, len(ranges))
         ]
         self._stages = {index: self._build(ranges[index]) for index in range(mesh.pp.rank, len(ranges), mesh.pp.size)}
         self._models = [stage.module.model for stage in self._stages.values()]
@@ -111,7 +112,7 @@ class ParallelModel:
         for name, whole in list(model.named_parameters()):
             spec = self.specs[name]
             placements = placements_of(spec, mesh)
-            self.boxes[name] = boxes_of(spec.shape, placements, mesh)
+            self.slices[name] = slices_of(spec.shape, placements, mesh)
             split = placements.model_parallel
             if split.axis == "tp" and split.parts < mesh.tp.size:
                 self._replicated_over_tp.append(name)
@@ -141,7 +142,7 @@ class ParallelModel:
     def _shard(self, name: str, parameter: Tensor) -> TensorShard:
         """Returns this rank's shard of an FSDP parameter. The two share their storage."""
         spec = self.specs[name]
-        bounds = self.boxes[name][self.mesh.stage.rank]
+        bounds = self.slices[name][self.mesh.stage.rank]
         data = local(parameter)
         assert list(data.shape) == np.diff(bounds)[:, 0].tolist(), f"FSDP and sharding.py disagree on {name}"
         primary = is_first_holder(spec.shape, placements_of(spec, self.mesh), self.mesh)
@@ -152,7 +153,7 @@ class ParallelModel:
         return ((name, m) for model in self._models for name, m in model.named_modules() if isinstance(m, kind))
 
     @contextmanager
-    def quantised(self, wanted: bool) -> Iterator[None]:
+    def quantized(self, wanted: bool) -> Iterator[None]:
         """A context in which, if `wanted`, the routed experts compute in MXFP4, as they will be served."""
         with ExitStack() as stack:
             if wanted:
@@ -205,7 +206,7 @@ class ParallelModel:
         return model
 
     @contextmanager
-    def inferring(self) -> Iterator[Callable[[Callable[[K3], Sources]], Sources]]:
+    def inferring(self) -> Iterator[Callable[[Callable[[K3], ResidualBlocks]], ResidualBlocks]]:
         """A context for inference. It yields a function that runs ``work(self.whole)`` under FSDP.
 
         All ranks must call the same modules, equally often. The last step's gradients are dropped, to make room for
@@ -214,7 +215,7 @@ class ParallelModel:
         (stage,) = self._stages.values()
         self._gradients.clear()
 
-        def call(work: Callable[[K3], Sources]) -> Sources:
+        def call(work: Callable[[K3], ResidualBlocks]) -> ResidualBlocks:
             stage.sharding.forget_passes()
             return stage.module(work)
 

@@ -42,10 +42,10 @@ def quantized_experts(stage: nn.Module, dtype: torch.dtype) -> Iterator[None]:
         for shard, master in zip(shards, masters, strict=True):
             shard._sharded_param_data = _rounded(master.detach(), dtype)
         for unit in units:
-            unit.quantised = True
+            unit.quantized = True
         yield
     finally:
         for shard, master in zip(shards, masters, strict=True):
             shard._sharded_param_data = master
         for unit in units:
-            unit.quantised = False
+            unit.quantized = False

@@ -48,7 +48,7 @@ def placements_of(spec: ParameterSpec, mesh: Mesh) -> Placements:
 
 
 @functools.lru_cache(maxsize=256)
-def boxes_of(shape: tuple[int, ...], placements: Placements, mesh: Mesh) -> np.ndarray:
+def slices_of(shape: tuple[int, ...], placements: Placements, mesh: Mesh) -> np.ndarray:
     """Returns each stage rank's slice of a tensor, as [ranks, dimensions, 2]: a start and a stop in each dimension.
 
     Sizes that do not divide are rounded as by `torch.chunk`, so the last ranks may have short or empty slices.
@@ -68,7 +68,7 @@ def boxes_of(shape: tuple[int, ...], placements: Placements, mesh: Mesh) -> np.n
 @functools.lru_cache(maxsize=256)
 def is_first_holder(shape: tuple[int, ...], placements: Placements, mesh: Mesh) -> bool:
     """Returns whether this rank is the lowest of the stage's ranks that hold its slice."""
-    slices = boxes_of(shape, placements, mesh)
+    slices = slices_of(shape, placements, mesh)
     rank = mesh.stage.rank
     return not (slices[:rank] == slices[rank]).all((1, 2)).any()
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from k3train.data.batch import Batch
 from k3train.kernels.documents import Documents
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.k3 import K3
 from k3train.parallel.activations.policies import MemoryPolicy
 from k3train.parallel.activations.saved_tensors import managed_by
@@ -30,7 +30,7 @@ class Objective(Protocol):
     @property
     def terms(self) -> int: ...
 
-    def __call__(self, model: K3, micro: MicroBatch, residual_blocks: Sources, /) -> Tensor:
+    def __call__(self, model: K3, micro: MicroBatch, residual_blocks: ResidualBlocks, /) -> Tensor:
         """Returns the micro-batch's term of the objective, from the last layer's AttnRes blocks."""
 
 
@@ -69,7 +69,7 @@ class PipelineStage(nn.Module):
         self.layers_need_gradients = True
         self._memory_policy = memory_policy
 
-    def forward(self, micro: MicroBatch | Callable[[K3], Sources], *residual_blocks: Tensor) -> Sources:
+    def forward(self, micro: MicroBatch | Callable[[K3], ResidualBlocks], *residual_blocks: Tensor) -> ResidualBlocks:
         """Returns the AttnRes blocks after this stage's layers or, from the last stage, the micro-batch's loss.
 
         `micro` may instead be any function of the model, such as a step of generation. That too has to come through
@@ -77,7 +77,9 @@ class PipelineStage(nn.Module):
         """
         return self._memory_policy.run_stage(self._forward, micro, residual_blocks)
 
-    def _forward(self, micro: MicroBatch | Callable[[K3], Sources], residual_blocks: Sources) -> Sources:
+    def _forward(
+        self, micro: MicroBatch | Callable[[K3], ResidualBlocks], residual_blocks: ResidualBlocks
+    ) -> ResidualBlocks:
         if not isinstance(micro, MicroBatch):
             return micro(self.model)
         if self.layers_need_gradients:
@@ -91,7 +93,7 @@ class PipelineStage(nn.Module):
             return (micro.objective(self.model, micro, residual_blocks),)
         return residual_blocks
 
-    def _run_layers(self, micro: MicroBatch, residual_blocks: Sources) -> Sources:
+    def _run_layers(self, micro: MicroBatch, residual_blocks: ResidualBlocks) -> ResidualBlocks:
         return self.model.run_layers((self._embed(micro),) if self.model.is_first else residual_blocks, micro.documents)
 
     def _embed(self, micro: MicroBatch) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from k3train.config import ModelConfig
-from k3train.config.flops import item_flops
+from k3train.config.flops import image_flops
 from k3train.config.parameters import MERGE, PATCH
 from k3train.data.batch import MediaSpan
 from k3train.model.vision import Grid
@@ -42,7 +42,7 @@ def assign_media(media: Sequence[MediaSpan], layout: TokenLayout, config: ModelC
     """Returns this rank's part of a micro-batch's `media`. All ranks compute the same assignment."""
     group = layout.mesh.sequence
     device = layout.mesh.device
-    owners = assign_by_cost([item_flops(config, span.item.grid) for span in media], group.size)
+    owners = assign_by_cost([image_flops(config, span.item.grid) for span in media], group.size)
     produced = [0] * group.size  # The embeddings that each rank has made so far.
     # For each media token: the rank that encodes it, its index there, and its row and column in the micro-batch.
     tokens = [np.zeros((4, 0), np.int64)]

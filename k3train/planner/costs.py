@@ -16,7 +16,7 @@ from typing import NamedTuple
 from k3train.config import Config
 from k3train.config.flops import layer_flops
 from k3train.config.phases import PhaseSettings
-from k3train.config.pipeline_split import incoming, layer_costs, stage_layers
+from k3train.config.pipeline_split import incoming_residuals, layer_costs, stage_layers
 from k3train.parallel.rank_grid import RankGrid
 from k3train.planner.activation_model import muon, pipeline_order
 from k3train.planner.activation_model.fsdp import reduces_each_time
@@ -327,7 +327,11 @@ class PipelineCost:
         stages = stage_layers(config)
         costs = layer_costs(model, phase.seq_len)
         # The residual tensors that cross each boundary between stages, with none before the first or after the last.
-        sent = [0, *(len(incoming(stages, n, pp, model.attn_res_block_size)) for n in range(1, len(stages))), 0]
+        sent = [
+            0,
+            *(len(incoming_residuals(stages, n, pp, model.attn_res_block_size)) for n in range(1, len(stages))),
+            0,
+        ]
         # These three are by rank.
         layers = [sum(map(len, stages[rank::pp])) for rank in range(pp)]
         flops = [sum(sum(costs[stage.start : stage.stop]) for stage in stages[rank::pp]) for rank in range(pp)]

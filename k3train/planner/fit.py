@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from k3train.config import Config
-from k3train.config.phases import PhaseSettings, stages_of
+from k3train.config.phases import PhaseSettings, phases_of
 from k3train.planner.activation_model import rollouts
 from k3train.planner.activation_model.rank_memory import RankMemory, step_usage
 from k3train.planner.activation_model.sizes import Conditions
@@ -70,7 +70,7 @@ def distinct_phases(config: Config) -> list[PhaseSettings]:
     """Returns the training phases that differ in their memory, the one with the largest micro-batch first."""
     phases = {
         (phase.seq_len, phase.micro_batch, phase.global_batch, phase.qat): phase
-        for phase in reversed(stages_of(config))
+        for phase in reversed(phases_of(config))
     }
 
     def size(phase: PhaseSettings) -> tuple[int, int, int, bool]:
@@ -79,7 +79,7 @@ def distinct_phases(config: Config) -> list[PhaseSettings]:
     return sorted(phases.values(), key=size, reverse=True)
 
 
-def loads(config: Config, conditions: Conditions) -> Iterator[PeakMemory]:
+def peak_memories(config: Config, conditions: Conditions) -> Iterator[PeakMemory]:
     """Yields the peak memory of each pipeline rank. The first and the last come first, as the likeliest not to fit."""
     ranks = config.parallel.pp
     for number in dict.fromkeys([0, ranks - 1, *range(ranks)]):

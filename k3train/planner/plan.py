@@ -106,7 +106,7 @@ class Planner:
         """Returns one layout's settings, memory, traffic, step time and checkpoints, as a plan lists them."""
         parallel = config.parallel
         hardware = self._hardware_for(world_size(config))
-        peaks = sorted(fit.loads(config, self.conditions), key=lambda peak: peak.rank.number)
+        peaks = sorted(fit.peak_memories(config, self.conditions), key=lambda peak: peak.rank.number)
         phase = fit.distinct_phases(config)[0]
         stages = [self._describe_rank(peak, hardware) for peak in peaks]
         compute = costs.ComputeCost.of(config, phase, self.conditions, hardware)

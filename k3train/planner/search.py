@@ -20,7 +20,7 @@ from k3train.planner.activation_model import rollouts
 from k3train.planner.activation_model.sizes import Conditions
 from k3train.planner.checkpoint_interval import checkpoint_bytes
 from k3train.planner.costs import ComputeCost, PipelineCost, WeightCost, step_seconds
-from k3train.planner.fit import PINNED_OVERHEAD, PROCESS_BYTES, distinct_phases, loads
+from k3train.planner.fit import PINNED_OVERHEAD, PROCESS_BYTES, distinct_phases, peak_memories
 from k3train.planner.hardware import Hardware
 from k3train.planner.search_space import SearchSpace, setting
 
@@ -125,7 +125,9 @@ class Search:
         config = candidate.config()
         if not is_valid(config):
             return None
-        too_full = next((rank for rank in loads(config, self._conditions) if not rank.fits(self.hardware)), None)
+        too_full = next(
+            (rank for rank in peak_memories(config, self._conditions) if not rank.fits(self.hardware)), None
+        )
         if too_full is None:
             return config
         training_peak = too_full.phases["training"].peak

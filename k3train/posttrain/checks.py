@@ -15,7 +15,7 @@ from k3train.data.manifest import TokenizerInfo
 from k3train.data.tokenizer import load_tokenizer
 from k3train.errors import InputError, some
 from k3train.monitoring.format import abridged
-from k3train.orchestrator.pretrained_source import read_held_origin
+from k3train.orchestrator.pretrained_source import read_held_pretrained
 from k3train.posttrain.environments.pool import TaskSummary, inspect_tasks
 from k3train.posttrain.environments.protocol import EnvironmentFault, ResetResult
 from k3train.posttrain.notes import Notes
@@ -136,7 +136,9 @@ def as_teacher(config: Config, model: ModelConfig) -> Config:
     """For the forward pass of a model of those sizes, in the run's layout."""
     model = model.model_copy(update={"num_nextn_predict_layers": 0, "vision": None, "pretrained": None})
     config = config.model_copy(update={"model": model, "memory": MemoryConfig()})
-    return config.replace(train={"freeze": (), "unfreeze": (), "qat": config.train.qat and not model.unpackable})
+    return config.replace(
+        train={"freeze": (), "unfreeze": (), "qat": config.train.qat and not model.width_unfit_for_mxfp4}
+    )
 
 
 def _check_teachers(config: Config, tokenizer: TokenizerInfo) -> None:
@@ -149,7 +151,7 @@ def _check_teachers(config: Config, tokenizer: TokenizerInfo) -> None:
                 )
     for index, teacher in enumerate(config.distill.teachers):
         try:
-            origin = read_held_origin(config, teacher.path)
+            origin = read_held_pretrained(config, teacher.path)
             origin.check_files()
             check_layout(as_teacher(config, origin.model))
             name = origin.tokenizer_name()

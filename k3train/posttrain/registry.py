@@ -14,7 +14,7 @@ from k3train.posttrain.rl.train_module import RLTrainModule
 from k3train.rundir.reporter import RankReporter
 
 
-def method_of(config: Config, link: RankReporter) -> Callable[[Config, Mesh], TrainModule]:
+def train_module_for(config: Config, link: RankReporter) -> Callable[[Config, Mesh], TrainModule]:
     if config.rl.tasks:
         return functools.partial(RLTrainModule, link=link)
     return DraftTrainModule if config.draft.tune else LMTrainModule

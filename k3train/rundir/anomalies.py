@@ -21,11 +21,11 @@ import xxhash
 
 from k3train.errors import InputError
 from k3train.rundir.events import Divergence, RolledBack
-from k3train.rundir.records import Count, Moment, RecordFormat, as_record
-from k3train.rundir.rollbacks import RollbackHistory, last_line
+from k3train.rundir.rollbacks import RollbackHistory, current_metrics_record
 from k3train.rundir.run_dir import RunDir
 from k3train.rundir.salvage import last_known_config
 from k3train.storage import StoragePath, locate
+from k3train.storage.records import Count, Moment, RecordFormat, as_record
 
 _FORMAT = RecordFormat(version=1, name="k3train-anomalies")
 _ANOMALIES_FILE = "anomalies.json"
@@ -47,7 +47,7 @@ class Anomaly:
     time: Moment
     reason: str
 
-    def way_back(self, steps: Collection[int]) -> set[int]:
+    def rollback_targets(self, steps: Collection[int]) -> set[int]:
         """Returns the rollback targets among the checkpoints of `steps`, which retention must keep.
 
         They are the newest from before the anomaly and the newest that is surely sound. If none is surely sound, the
@@ -60,7 +60,7 @@ class Anomaly:
         return {max(before), max(sound, default=min(before))} if before else set()
 
 
-def of_loss(cause: Cause, step: int, branch: int, reason: str) -> Anomaly:
+def loss_anomaly(cause: Cause, step: int, branch: int, reason: str) -> Anomaly:
     """Makes the anomaly for a spike or divergence in the loss of `step`.
 
     That loss comes from the weights of the step before, so the last sound step is two back.
@@ -77,7 +77,7 @@ def last_sound_step(finding: Divergence, compare_every_steps: int) -> int:
     return finding.step - (compare_every_steps if finding.check == "replicas" else 2)
 
 
-def of_corruption(finding: Divergence, branch: int, compare_every_steps: int) -> Anomaly:
+def corruption_anomaly(finding: Divergence, branch: int, compare_every_steps: int) -> Anomaly:
     """Makes the anomaly for corrupted weights or a miscomputed step."""
     sound_step = last_sound_step(finding, compare_every_steps)
     name = f"corruption-{finding.attempt}-{finding.step}-{finding.check}"
@@ -87,7 +87,7 @@ def of_corruption(finding: Divergence, branch: int, compare_every_steps: int) ->
 
 def held_steps(anomalies: Iterable[Anomaly], steps: Collection[int]) -> set[int]:
     """Returns those of `steps` that are a rollback target of any of the anomalies."""
-    return {step for anomaly in anomalies for step in anomaly.way_back(steps)}
+    return {step for anomaly in anomalies for step in anomaly.rollback_targets(steps)}
 
 
 def open_anomalies(run: RunDir) -> list[Anomaly]:
@@ -102,7 +102,7 @@ def open_anomalies(run: RunDir) -> list[Anomaly]:
         except InputError as error:
             found = [
                 *_corruption_in_event_log(run),
-                _anomaly_for_damaged_file(folder, error, last_line(run).get("step", 0)),
+                _anomaly_for_damaged_file(folder, error, current_metrics_record(run).get("step", 0)),
             ]
     return _still_open(found, folder, RollbackHistory.of(run)) if found else []
 
@@ -133,7 +133,9 @@ class AnomalyLog:
             stored = _read_anomalies(self._file.parent)
         except InputError as error:
             stored = []
-            self._damage = _anomaly_for_damaged_file(self._file.parent, error, last_line(run).get("step", 0))
+            self._damage = _anomaly_for_damaged_file(
+                self._file.parent, error, current_metrics_record(run).get("step", 0)
+            )
         # The event log also has what another rank found just before a crash.
         self._found = {anomaly.id: anomaly for anomaly in (*stored, *_corruption_in_event_log(run))}
 
@@ -202,7 +204,7 @@ def _anomaly_for_damaged_file(folder: StoragePath, error: InputError, last_step:
 def _still_open(found: Sequence[Anomaly], folder: StoragePath, history: RollbackHistory) -> list[Anomaly]:
     """Returns those of `found` that are neither undone by a rollback nor released, earliest step first."""
     released = _released_ids(folder) if found else []
-    not_undone = (anomaly for anomaly in found if history.has({"step": anomaly.step, "branch": anomaly.branch}))
+    not_undone = (anomaly for anomaly in found if history.contains({"step": anomaly.step, "branch": anomaly.branch}))
     return sorted((anomaly for anomaly in not_undone if anomaly.id not in released), key=lambda anomaly: anomaly.step)
 
 
@@ -218,7 +220,7 @@ def _corruption_in_event_log(run: RunDir) -> list[Anomaly]:
     def branch_at(moment: float) -> int:
         return min((later.branch - 1 for later in rollbacks if later.time > moment), default=newest)
 
-    return [of_corruption(finding, branch_at(finding.time), every) for finding in reversed(findings)]
+    return [corruption_anomaly(finding, branch_at(finding.time), every) for finding in reversed(findings)]
 
 
 def _read_anomalies(folder: StoragePath) -> list[Anomaly]:

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from k3train.errors import InputError
-from k3train.rundir.records import Moment, read_record
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath, locate
+from k3train.storage.records import Moment, read_record
 
 REQUEST = "exclude"  # Tells a live supervisor to read the folder again.
 

@@ -24,7 +24,7 @@ class Finding:
     error: float | None = None  # The difference from the reference result, for a numerical check.
 
 
-def is_checkup(config: Config) -> bool:
+def is_cluster_check(config: Config) -> bool:
     """Returns whether the run is the test job of ``k3 doctor --cluster``.
 
     The name is compared first, so that the ranks of other runs never touch the file system for this.

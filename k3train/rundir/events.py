@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, dataclass_transform
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from k3train.rundir.records import Moment
+from k3train.storage.records import Moment
 
 _CLASSES: dict[str, type[Event]] = {}
 

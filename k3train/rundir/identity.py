@@ -16,8 +16,8 @@ from typing import Any
 
 from k3train.config.yaml_reader import parse_file
 from k3train.errors import InputError
-from k3train.rundir.records import RecordFormat, as_record
 from k3train.storage import locate
+from k3train.storage.records import RecordFormat, as_record
 
 FILE = "run.json"
 _FORMAT = RecordFormat(version=1, name="k3train-run")

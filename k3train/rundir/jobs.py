@@ -11,9 +11,9 @@ from pydantic import Field
 
 from k3train.errors import InputError
 from k3train.rundir.lease import Attempt, latest_attempt
-from k3train.rundir.records import UNREADABLE, Count, Moment, read_record
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
+from k3train.storage.records import UNREADABLE, Count, Moment, read_record
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from k3train.rundir.records import RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
+from k3train.storage.records import RecordFormat
 
 _FILE = "kernels.json"
 _FORMAT = RecordFormat(version=1, name="k3train-kernels", if_damaged="Delete it, and the kernels are tried again.")

@@ -21,9 +21,9 @@ import psutil
 
 from k3train.errors import InputError, K3Error
 from k3train.rundir.events import ENDINGS, Ended, Start
-from k3train.rundir.records import UNREADABLE, Count, Moment, read_record
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
+from k3train.storage.records import UNREADABLE, Count, Moment, read_record
 
 HEARTBEAT_SECONDS = 2.0
 EXPIRY_SECONDS = 30.0  # Without a heartbeat for this long, a holder on another machine counts as dead.

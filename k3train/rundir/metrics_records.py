@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from k3train.rundir.journal import Entry
-from k3train.rundir.records import LATEST_TIME
+from k3train.storage.records import LATEST_TIME
 
 _LARGEST = 1e100  # No real metric comes near it, and sums of smaller values cannot overflow.
 # The upper limit of each integer that places a record in the run.
@@ -19,7 +19,7 @@ _NUMBERS = (int, float)
 _OTHER_TYPES = {"batch_hash": str, "skipped": bool}  # The values that are not numbers.
 
 
-def is_step_line(entry: Entry) -> bool:
+def is_metrics_record(entry: Entry) -> bool:
     """Returns whether an entry is a valid metrics record: its time, counters and core metrics are in range."""
     moment = entry.get("time", math.nan)
     if "step" not in entry or type(moment) not in _NUMBERS or not 0 <= moment < LATEST_TIME:
@@ -38,7 +38,7 @@ def is_step_line(entry: Entry) -> bool:
 
 def sanitize_metrics(entry: Entry) -> Entry | None:
     """Returns the record without any metric of the wrong type or size, or None if it is not a valid record."""
-    if not is_step_line(entry):
+    if not is_metrics_record(entry):
         return None
     record: Entry = {"attempt": 0}
     for name, value in entry.items():

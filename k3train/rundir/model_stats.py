@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import orjson
 
-from k3train.rundir.records import RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
+from k3train.storage.records import RecordFormat
 
 _FORMAT = RecordFormat(version=1)
 _FILE = "gauges.json"
@@ -31,10 +31,10 @@ def interval(steps: int) -> int:
     return min(max(steps // 1000 * 10, 10), 200)
 
 
-def write_reading(run: RunDir, stats: ModelStats) -> None:
+def write_model_stats(run: RunDir, stats: ModelStats) -> None:
     locate(run.path / _FILE).write_bytes(orjson.dumps(_FORMAT.with_header(vars(stats))))
 
 
-def newest_reading(run: RunDir) -> ModelStats | None:
+def read_model_stats(run: RunDir) -> ModelStats | None:
     """Returns the newest statistics, or None if there are none that this version can read."""
     return _FORMAT.read_informational(locate(run.path / _FILE), ModelStats)

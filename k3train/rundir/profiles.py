@@ -19,12 +19,12 @@ class ProfileRequest:
     ranks: list[int]
 
 
-def wish_for(run: RunDir, request: ProfileRequest) -> None:
+def request_profile(run: RunDir, request: ProfileRequest) -> None:
     """Asks the live run for a profile."""
     run.request(REQUEST, **asdict(request))
 
 
-def wished_for(run: RunDir) -> ProfileRequest:
+def read_profile_request(run: RunDir) -> ProfileRequest:
     """Reads the pending request. Raises `InputError` if it is malformed."""
     file = run.request_file(REQUEST)
     value = file.read_json()

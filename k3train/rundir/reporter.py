@@ -41,7 +41,7 @@ class RankReporter:
         """Logs a message that many ranks may produce at once. Under an agent, a node's log has it only once."""
         print(text.rstrip(), file=sys.stderr, flush=True)
 
-    def expect(self, thread: str, activity: str, seconds: float | None) -> None:
+    def set_deadline(self, thread: str, activity: str, seconds: float | None) -> None:
         """Sets the hang deadline of `thread` to `seconds` from now, or clears it if `seconds` is None.
 
         If the deadline passes before the next call, the rank is reported as hung in `activity`.
@@ -50,8 +50,8 @@ class RankReporter:
     @contextmanager
     def deadline(self, activity: str, seconds: float) -> Iterator[None]:
         """Reports a hang in `activity` if the block takes longer than `seconds`. It is for background threads."""
-        self.expect(activity, activity, seconds)
+        self.set_deadline(activity, activity, seconds)
         try:
             yield
         finally:
-            self.expect(activity, activity, None)
+            self.set_deadline(activity, activity, None)

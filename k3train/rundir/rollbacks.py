@@ -17,9 +17,9 @@ from k3train.errors import InputError
 from k3train.rundir.journal import Entry
 from k3train.rundir.lease import latest_attempt
 from k3train.rundir.metrics_records import sanitize_metrics
-from k3train.rundir.records import Count, Moment, RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath, locate
+from k3train.storage.records import Count, Moment, RecordFormat
 
 _FORMAT = RecordFormat(
     version=1,
@@ -30,7 +30,7 @@ _FORMAT = RecordFormat(
 _REQUEST_FORMAT = RecordFormat(version=1, name="k3train-rollbacks")
 FILE = "rollbacks.json"
 REQUEST = "rollback"
-Gap = tuple[int, int]  # Skipped batches, as (step, count): `count` batches are skipped before `step`.
+SkippedBatches = tuple[int, int]  # Skipped batches, as (step, count): `count` batches are skipped before `step`.
 Pair = Annotated[list[Count], Field(min_length=2, max_length=2)]
 
 
@@ -82,7 +82,7 @@ class RollbackHistory:
         """The number of the current branch."""
         return len(self.rollbacks)
 
-    def gaps(self, branch: int | None = None) -> list[Gap]:
+    def skipped_batches(self, branch: int | None = None) -> list[SkippedBatches]:
         """Returns the batches that `branch` skips, by default the current one."""
         made = self.rollbacks[:branch]
         return [(step, count) for step, count in made[-1].gaps] if made else []
@@ -91,7 +91,7 @@ class RollbackHistory:
         """Returns the branch that made, or will make, the run's `step`."""
         return max((number for number, rollback in enumerate(self.rollbacks, 1) if rollback.to < step), default=0)
 
-    def has(self, record: Entry) -> bool:
+    def contains(self, record: Entry) -> bool:
         """Returns whether the step of a metrics record still belongs to the run: no later rollback has undone it."""
         return all(record["step"] <= rollback.to for rollback in self.rollbacks[record.get("branch", 0) :])
 
@@ -106,7 +106,7 @@ class RollbackHistory:
         return any(not rollback.settled and step > rollback.to for rollback in self.rollbacks)
 
 
-def last_line(run: RunDir) -> Entry:
+def current_metrics_record(run: RunDir) -> Entry:
     """Returns the metrics record of the step where the run stands, or {} if there is none.
 
     Just after a rollback, that is the record of the rollback's target. If the rollback history cannot be read, it is
@@ -121,7 +121,7 @@ def last_line(run: RunDir) -> Entry:
     return record
 
 
-def ask_for(run: RunDir, rollback: Rollback, holder: str | None = None) -> None:
+def request_rollback(run: RunDir, rollback: Rollback, holder: str | None = None) -> None:
     """Requests a rollback.
 
     If `holder` names the holder of the lease, only that process may begin it. Otherwise any later start does.
@@ -129,7 +129,7 @@ def ask_for(run: RunDir, rollback: Rollback, holder: str | None = None) -> None:
     run.request(REQUEST, **_REQUEST_FORMAT.with_header({"rollback": asdict(rollback), "holder": holder}))
 
 
-def asked_for(run: RunDir) -> Rollback | None:
+def pending_rollback(run: RunDir) -> Rollback | None:
     """Returns the requested rollback, if any. Raises `InputError` if the request is damaged or has lapsed."""
     request = _read_request(run) if run.requested(REQUEST) else None
     if request is None:
@@ -181,7 +181,9 @@ def awaited_steps(run: RunDir) -> list[int]:
     return [rollback.to] if rollback else []
 
 
-def with_skip(gaps: Sequence[Gap], first: int, last: int, boundaries: Collection[int]) -> list[Gap]:
+def add_skipped_batches(
+    gaps: Sequence[SkippedBatches], first: int, last: int, boundaries: Collection[int]
+) -> list[SkippedBatches]:
     """Returns `gaps` extended to skip the batches that steps `first` to `last` now train on.
 
     `boundaries` are the steps at which other data settings begin. They stay where they are, so the batches that move up

@@ -158,6 +158,6 @@ class RunDir:
     def requested(self, name: str) -> bool:
         return name in self.requests()
 
-    def withdraw(self, name: str) -> None:
+    def clear_request(self, name: str) -> None:
         """Removes a request, if it is pending."""
         self.request_file(name).remove()

@@ -8,9 +8,9 @@ from contextlib import suppress
 from k3train.config import Config
 from k3train.config.loader import from_dict
 from k3train.rundir.lease import attempt_folder, latest_number
-from k3train.rundir.records import UNREADABLE
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
+from k3train.storage.records import UNREADABLE
 
 
 def find_run(path: str | os.PathLike[str]) -> RunDir:

@@ -10,10 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from k3train.rundir.records import RecordFormat
 from k3train.rundir.rollbacks import RollbackHistory
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath, locate
+from k3train.storage.records import RecordFormat
 
 _FORMAT = RecordFormat(version=1)
 MAX_BYTES = 2**20  # Of a file.

@@ -7,9 +7,9 @@ from typing import Any
 
 import orjson
 
-from k3train.rundir.records import Count, Moment, RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
+from k3train.storage.records import Count, Moment, RecordFormat
 
 _FORMAT = RecordFormat(version=1)
 _FILE = "timing.json"

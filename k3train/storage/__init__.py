@@ -9,7 +9,7 @@ from k3train.storage.base import Readable, Refused, Stamp, StoragePath
 from k3train.storage.local import LocalPath
 from k3train.storage.s3 import S3Path
 
-__all__ = ["LocalPath", "Readable", "Refused", "Stamp", "StoragePath", "is_there", "locate"]
+__all__ = ["LocalPath", "Readable", "Refused", "Stamp", "StoragePath", "is_visible", "locate"]
 
 
 def locate(path: str | os.PathLike[str] | StoragePath) -> StoragePath:
@@ -22,7 +22,7 @@ def locate(path: str | os.PathLike[str] | StoragePath) -> StoragePath:
     return LocalPath(os.path.abspath(os.path.expanduser(text)))
 
 
-def is_there(path: str) -> bool:
+def is_visible(path: str) -> bool:
     """Returns whether this machine sees a file or a non-empty folder at `path`.
 
     An empty folder does not count, since that is what a lost mount leaves behind.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from k3train.checkpoint.store.catalog import Catalog, choose, doubts_about, folder_checkpoint
+from k3train.checkpoint.store.catalog import Catalog, choose, folder_checkpoint, suspect_warnings
 from k3train.errors import InputError
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def verify_checkpoints(path: str, step: int | None, inform: Callable[[str], None
 def prepare_export(path: str, step: int | None, warn: Callable[[str], None], *, mxfp4: bool) -> tuple[int, Export]:
     """Chooses a checkpoint, by default the newest. Returns its step, and an export that is ready to be written."""
     checkpoint = choose(path, step)
-    for doubt in doubts_about(checkpoint):
+    for doubt in suspect_warnings(checkpoint):
         warn(doubt)
 
     from k3train.checkpoint.export import Export

@@ -57,14 +57,14 @@ def describe_machine() -> dict[str, Any]:
 
 def check_kernels(config: Config) -> dict[str, Any]:
     """Checks and times each backend of each operator. Returns the ``device``, the ``sizes`` and the ``kernels``."""
-    from k3train.kernels.autoselect import affordable
+    from k3train.kernels.autoselect import limit_to_device
     from k3train.kernels.registry import OPERATORS
     from k3train.orchestrator.distributed import choose_device
     from k3train.orchestrator.kernel_candidates import device_name, rank_sizes
 
     device = choose_device(config, 0)
     check_backend(config, on_cpu=device.type == "cpu")
-    sizes = affordable(rank_sizes(config), device)
+    sizes = limit_to_device(rank_sizes(config), device)
     kernels = [row for operator in OPERATORS for row in _try_backends(config, operator, device)]
     return {"device": device_name(device), "sizes": asdict(sizes), "kernels": kernels}
 
@@ -74,7 +74,7 @@ def _try_backends(config: Config, operator: str, device: torch.device) -> list[d
     import torch
 
     from k3train.kernels.trial_errors import TrialError
-    from k3train.orchestrator.kernel_candidates import demanded, try_candidates, winner
+    from k3train.orchestrator.kernel_candidates import prescribed_backend, try_candidates, winner
 
     try:
         trials = try_candidates(config, operator, device, lambda _: None)
@@ -84,7 +84,7 @@ def _try_backends(config: Config, operator: str, device: torch.device) -> list[d
         raise K3Error(f"{error}.") from None
     best = winner(config, trials).backend
     why_others_lose = "slower"
-    if wanted := demanded(config, operator):
+    if wanted := prescribed_backend(config, operator):
         why_others_lose = f"kernels.backend={wanted}"
     elif device.type == "cpu":
         best = "torch"

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from k3train.api import place
+from k3train.api import fit_to_environment
 from k3train.config import Config
 from k3train.config.parallel_checks import check_layout
 from k3train.errors import InputError, K3Error
@@ -26,7 +26,7 @@ from k3train.posttrain.checks import check_tasks
 from k3train.posttrain.rl.reference_lengths import read_lengths, write_lengths
 from k3train.rundir.events import Answered, Progressed
 from k3train.storage import StoragePath, locate
-from k3train.workflows.rollout_stats import ResumableRolloutStats, RolloutStats, remove_tally
+from k3train.workflows.rollout_stats import ResumableRolloutStats, RolloutStats, remove_saved_stats
 
 _PROGRESS_SECONDS = 30.0
 
@@ -40,7 +40,7 @@ def _sample(config: Config, make_stats: Callable[[], RolloutStats], task: Sample
 
     Under torchrun or srun only rank 0's task gets them, and the others get None.
     """
-    config, job_env = place(config.replace(distill={"teachers": ()}, resilience={"preflight": False}))
+    config, job_env = fit_to_environment(config.replace(distill={"teachers": ()}, resilience={"preflight": False}))
     check_layout(config)
     # Nothing is trained, so no rule of training applies.
     bare = [task.model_copy(update={"effort_budget": None, "judge_weight": 0.0}) for task in config.rl.tasks]
@@ -53,7 +53,7 @@ def _sample(config: Config, make_stats: Callable[[], RolloutStats], task: Sample
 
     def on_answers(event: Answered | Progressed) -> None:
         nonlocal reported_at
-        stats.hear(event)
+        stats.add_event(event)
         if isinstance(event, Progressed) and time.monotonic() - reported_at > _PROGRESS_SECONDS:
             reported_at = time.monotonic()
             _say(f"{stats.done:,} of {stats.problems:,} problems")
@@ -63,7 +63,7 @@ def _sample(config: Config, make_stats: Callable[[], RolloutStats], task: Sample
     try:
         run_once(config, job_env, replace(task, done=stats.done), on_answers)
     finally:
-        stats.keep()
+        stats.save()
     total = stats.total
     if not total["answers"]:
         raise K3Error(f"all {total['failed']} answers failed. The first: {stats.fault}")
@@ -135,7 +135,7 @@ def lengths(config: Config, out: str, answers: int, limit: int | None) -> dict[s
         for group, problems in found.lengths.items()
     }
     write_lengths(file, config.model.pretrained, groups)
-    remove_tally(unfinished)
+    remove_saved_stats(unfinished)
     total = found.total
     if total["truncated"]:
         _say(

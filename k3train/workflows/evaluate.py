@@ -9,13 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from k3train.api import place
+from k3train.api import fit_to_environment
 from k3train.checkpoint.store.catalog import choose
+from k3train.checkpoint.store.fingerprints import changed_paths
 from k3train.checkpoint.store.resume_checks import check_continues, check_same_tokenizer
 from k3train.config import Config, load_config
 from k3train.config.loader import from_dict, with_overrides
 from k3train.config.parallel_checks import check_layout
-from k3train.config.phases import stage_at
+from k3train.config.phases import phase_at
 from k3train.config.posttrain import RLTask
 from k3train.config.schema import DataSource
 from k3train.config.serialize import escape
@@ -28,7 +29,6 @@ from k3train.launch.supervisor.local_launcher import follow
 from k3train.launch.validate import check_pretrained
 from k3train.monitoring.format import printable
 from k3train.orchestrator.validation_set import saved_held_out
-from k3train.rundir.fingerprints import changed_paths
 from k3train.storage import locate
 from k3train.workflows.eval_rollouts import evaluate_rewards
 
@@ -72,7 +72,7 @@ def evaluate(
     elif state and "data" in state:
         config = _with_held_out_sources(config, state)
 
-    config, job_env = place(config)
+    config, job_env = fit_to_environment(config)
     config = config.replace(train={"global_batch": config.train.micro_batch * (config.parallel.dp or 1)})
     check_layout(config)
     tokenizer = check_sources(config)
@@ -127,7 +127,7 @@ def _evaluate_rewards(config: Config, trained_on: Sequence[RLTask], task: Evalua
 
 def _single_process_config(config: Config, step: int) -> Config:
     """Returns the run's config as it was at `step`, for one process on whatever device is here."""
-    phase = stage_at(config, step)
+    phase = phase_at(config, step)
     config = config.model_copy(update={"stages": (), "parallel": type(config.parallel)()})
     device = "auto" if config.train.device == "cuda" else config.train.device
     return config.replace(

@@ -19,14 +19,14 @@ from k3train.checkpoint.store.catalog import choose
 from k3train.config.flops import parameters
 from k3train.data.chat.parser import ReplyParser
 from k3train.data.chat.prompts import Prompt, thinks
-from k3train.data.chat.system_prompts import OUR_WORDING, own_wording_warning, read_style
+from k3train.data.chat.system_prompts import DEFAULT_WORDING, default_wording_warning, read_style
 from k3train.data.detokenizer import StreamingDetokenizer
 from k3train.data.manifest import ChatStyle
 from k3train.data.prepare.encode import Encoded
 from k3train.data.tokenizer import END_OF_MESSAGE, Tokenizer, load_tokenizer
 from k3train.errors import InputError
 from k3train.launch.common.compile_caches import use_local_caches
-from k3train.launch.common.threads import default_to_fitting_threads
+from k3train.launch.common.threads import set_default_threads
 from k3train.monitoring.format import amount
 from k3train.orchestrator.pretrained_source import PretrainedSource
 from k3train.storage import locate
@@ -64,7 +64,7 @@ class ModelSource:
         if is_exported and step is not None:
             raise InputError(f"--step {step} applies to a run, and {path} is a model in the released layout")
         if is_exported:
-            self._source = PretrainedSource.of_release(locate(path))
+            self._source = PretrainedSource.of_hf_folder(locate(path))
         else:
             self._source = PretrainedSource.of_checkpoint(choose(path, step))
         self._dtype = dtype or self._source.dtype
@@ -103,7 +103,7 @@ class ModelSource:
 
         A model that does not record a format is treated as the released K3, which thinks before it answers.
         """
-        own = self.style or ChatStyle(OUR_WORDING, thinking=True)
+        own = self.style or ChatStyle(DEFAULT_WORDING, thinking=True)
         return ChatStyle(read_style(locate(wording)).wording, own.thinking) if wording else own
 
     def answer(
@@ -126,7 +126,7 @@ class ModelSource:
         self._check_fits(_free_memory(), "this machine")
         if style:
             stop_ids.append(tokenizer.special[END_OF_MESSAGE])
-            warning = own_wording_warning(style.wording, encoded.chat.keys() & style.wording)
+            warning = default_wording_warning(style.wording, encoded.chat.keys() & style.wording)
             if warning and not self.style:
                 self._warn(warning)
         reply = ReplyParser(tokenizer, show, thinking=thinks(encoded))
@@ -185,7 +185,7 @@ class ModelSource:
     def _generate(self, prompt: Encoded, sampling: dict[str, Any], on_token: Callable[[int], None]) -> Generation:
         """Loads the model and samples one sequence, calling `on_token` with each token."""
         if "torch" not in sys.modules:
-            default_to_fitting_threads(self._model_config, 1)
+            set_default_threads(self._model_config, 1)
         use_local_caches()  # torch has Triton kernels of its own.
 
         import torch

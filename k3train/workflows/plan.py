@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from k3train.config import Config
-from k3train.config.flops import PICTURE_TOKENS, pictures
+from k3train.config.flops import IMAGE_TOKENS, images_per_sequence
 from k3train.config.parallel_checks import fit_to_ranks, world_size
 from k3train.config.yaml_reader import parse_override
 from k3train.launch.memory_check import conditions_of, kinds_asked_for
@@ -71,7 +71,7 @@ class PlanJob:
         layout = plan["given"] if given else plan["layouts"][0]
         seq_len = layout["seq_len"]
         # The plan rounds the share to whole images in a sequence, so the rehearsal must too.
-        media_share = pictures(seq_len, self._media_share) * PICTURE_TOKENS / seq_len
+        media_share = images_per_sequence(seq_len, self._media_share) * IMAGE_TOKENS / seq_len
         measured = rehearse(config, media_share=media_share, progress=progress)
         result = self._with_verdict(name, measured)
         if layout["rollouts"]:  # Only training is rehearsed. RL's other phases must fit as they were planned.
@@ -128,8 +128,8 @@ def _choose_hardware(config: Config, gpu: str | None, changes: Mapping[str, Any]
     if gpu:
         kind = hardware_of(gpu)
     else:
-        asked_for = [KINDS[name] for name in kinds_asked_for(config)] or [KINDS["h100"]]
-        kind = min(asked_for, key=lambda candidate: candidate.memory_gib)
+        pending_rollback = [KINDS[name] for name in kinds_asked_for(config)] or [KINDS["h100"]]
+        kind = min(pending_rollback, key=lambda candidate: candidate.memory_gib)
     fields = _without_none({"tflops": config.train.peak_tflops, "gpus_per_node": _gpus_per_node(config)})
     fields |= _without_none(changes)
     if "memory_gib" in fields and not gpu:  # With another amount of memory, it is no longer the default kind.

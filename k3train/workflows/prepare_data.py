@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from k3train.data.chat.system_prompts import OUR_WORDING, own_wording_warning, read_style, style_beside
+from k3train.data.chat.system_prompts import DEFAULT_WORDING, default_wording_warning, read_style, style_in_folder
 from k3train.data.manifest import Manifest
-from k3train.data.prepare.dialects import MESSAGE_FIELDS
 from k3train.data.prepare.encode import DatasetKind
-from k3train.data.prepare.inputs import find_inputs
+from k3train.data.prepare.files.inputs import find_inputs
+from k3train.data.prepare.parsing.dialects import MESSAGE_FIELDS
 from k3train.data.prepare.prepare import Preparation, PrepareOptions, without_side_tables
 from k3train.data.tokenizer import load_tokenizer
 from k3train.errors import some
@@ -42,8 +42,8 @@ class DatasetBuilder:
         self._inform = inform
         self._skips_shown = 0
         self._fields_named: set[str] = set()
-        style = read_style(locate(wording_file)) if wording_file else style_beside(locate(tokenizer))
-        self._wording = style.wording if style else OUR_WORDING
+        style = read_style(locate(wording_file)) if wording_file else style_in_folder(locate(tokenizer))
+        self._wording = style.wording if style else DEFAULT_WORDING
         # The wording matters only with a released model's tokenizer, and one that came with the tokenizer is right.
         self._checks_wording = tokenizer != "bytes" and (bool(wording_file) or not style)
         options = replace(options, wording=self._wording)
@@ -77,7 +77,7 @@ class DatasetBuilder:
         for reason, count in self.job.left_out.items():
             self._inform(f"left out {count:,} of the records, which {reason}")
         if manifest and manifest.chat and self._checks_wording:
-            warning = own_wording_warning(self._wording, manifest.chat.options)
+            warning = default_wording_warning(self._wording, manifest.chat.options)
             if warning:
                 self._inform(f"warning: {warning}")
 

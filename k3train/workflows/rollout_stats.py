@@ -27,7 +27,7 @@ _SAVE_EVERY_SECONDS = 120.0
 _TASK_KEYS = ("environment", "path", "options", "domain", "effort", "max_new_tokens", "judge_weight")
 
 
-def remove_tally(file: StoragePath) -> None:
+def remove_saved_stats(file: StoragePath) -> None:
     """Removes the file of a `ResumableRolloutStats`, and the private values that go with it."""
     file.remove()
     shutil.rmtree(_private_folder(file), ignore_errors=True)
@@ -61,7 +61,7 @@ class RolloutStats:
             total.update(sums)
         return total
 
-    def hear(self, event: Answered | Progressed) -> None:
+    def add_event(self, event: Answered | Progressed) -> None:
         """Takes an event from the ranks. Answers are added to the sums once their wave is complete."""
         if isinstance(event, Answered):
             self._wave += event.rows
@@ -72,7 +72,7 @@ class RolloutStats:
         self.done = event.done
         self.problems = event.problems
 
-    def keep(self) -> None:
+    def save(self) -> None:
         """Saves the sums for a later start. This class has no file, so it does nothing."""
 
     def _add(self, row: dict[str, Any]) -> None:
@@ -142,14 +142,14 @@ class ResumableRolloutStats(RolloutStats):
         if changes:
             raise self._unusable(f"has the answers so far of other settings ({describe(changes)})")
 
-    def hear(self, event: Answered | Progressed) -> None:
+    def add_event(self, event: Answered | Progressed) -> None:
         if self.done and isinstance(event, Progressed) and event.problems != self.problems:
             raise self._unusable(f"was begun with {self.problems:,} problems, and there are now {event.problems:,}")
-        super().hear(event)
+        super().add_event(event)
         if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
-            self.keep()
+            self.save()
 
-    def keep(self) -> None:
+    def save(self) -> None:
         if self.lengths:
             groups = [
                 {"domain": domain, "thinking": thinking, "lengths": lengths}

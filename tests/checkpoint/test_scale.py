@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from k3train.checkpoint import coordination
 from k3train.checkpoint.dcp import plan_reads
-from k3train.checkpoint.index import CheckpointIndex, RankShardSpec, build_index, written_by
+from k3train.checkpoint.index import CheckpointIndex, RankShardSpec, build_index, shards_to_save
 from k3train.checkpoint.shards import Snapshot, shard_size
 from k3train.model.shard import TensorShard
 from k3train.orchestrator.trainer import Trainer
@@ -36,7 +36,7 @@ def rows_of(rank, ranks, tensors):
 
 
 def specs(ranks, tensors):
-    return [RankShardSpec.of(written_by(rows_of(rank, ranks, tensors))) for rank in range(ranks)]
+    return [RankShardSpec.of(shards_to_save(rows_of(rank, ranks, tensors))) for rank in range(ranks)]
 
 
 def test_the_index_costs_tensors_plus_ranks_and_a_reader_only_what_it_reads():

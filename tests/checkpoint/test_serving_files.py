@@ -12,11 +12,11 @@ import requests
 from k3train import load_config
 from k3train.checkpoint.export import RECORD_FILE
 from k3train.checkpoint.serving_files import _PREPROCESSING
-from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.chat.system_prompts import DEFAULT_WORDING
 from k3train.data.chat.template import RenderedChat
-from k3train.data.prepare.conversations import read_conversation
+from k3train.data.prepare.parsing.conversations import read_conversation
 from k3train.data.prepare.prepare import PrepareOptions
-from k3train.data.prepare.records import Fields
+from k3train.data.prepare.records import ParseOptions
 from k3train.data.prepare.vision import images, videos
 from k3train.data.tokenizer import load_tokenizer
 from k3train.monitoring.provenance import source_commit
@@ -142,7 +142,7 @@ def test_transformers_gives_our_ids_by_the_exports_template(tuned):
         "found = [tokenizer.apply_chat_template(messages, **options, **more) for messages, more in given]"
     )
     cases = list(map(random_request, range(300)))
-    assert peer(script, cases, tuned) == [our_prompt(*case, load_tokenizer("bytes"), OUR_WORDING) for case in cases]
+    assert peer(script, cases, tuned) == [our_prompt(*case, load_tokenizer("bytes"), DEFAULT_WORDING) for case in cases]
 
 
 @pytest.mark.peers
@@ -175,7 +175,7 @@ def test_a_port_of_moonshots_encoder_gives_our_pieces():
     tokenizer = load_tokenizer("bytes")
     cases = list(map(random_request, range(600)))
     for (messages, keywords), theirs in zip(cases, peer(script, cases), strict=True):
-        conversation = read_conversation(messages, keywords, Fields("text", True, locate(".")))
+        conversation = read_conversation(messages, keywords, ParseOptions("text", True, locate(".")))
         pieces = [piece for piece, _ in RenderedChat(conversation, tokenizer.special, wording, prompt=True).pieces]
         assert pieces == [tokenizer.special[text] if is_special else text for text, is_special in theirs]
 

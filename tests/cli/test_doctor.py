@@ -29,7 +29,7 @@ def test_a_wrong_kernel_is_an_error(monkeypatch, right):
 
     monkeypatch.setitem(sys.modules, "k3train.kernels.triton.convolution", SimpleNamespace(**locals()))
     monkeypatch.setattr("k3train.kernels.registry.OPERATORS", {"convolution": OPERATORS["convolution"]})
-    monkeypatch.setattr("k3train.orchestrator.kernel_candidates.obstacle", lambda backend, on_cpu: None)
+    monkeypatch.setattr("k3train.orchestrator.kernel_candidates.why_unavailable", lambda backend, on_cpu: None)
     done = CliRunner().invoke(app, ["doctor", "tiny", *SHORT, "--json"])
     report = json.JSONDecoder().raw_decode(done.stdout)[0]
     reference, candidate = report["kernels"]

@@ -3,7 +3,7 @@
 import pytest
 
 from k3train.cli.render.table import table
-from k3train.monitoring.format import long_duration, precise_duration
+from k3train.monitoring.format import long_duration, significant_duration
 
 
 def test_a_table_aligns_its_columns_and_leaves_no_trailing_space():
@@ -28,4 +28,4 @@ def test_a_table_aligns_its_columns_and_leaves_no_trailing_space():
     ],
 )
 def test_durations(seconds, long, precise):
-    assert (long_duration(seconds), precise_duration(seconds)) == (long, precise)
+    assert (long_duration(seconds), significant_duration(seconds)) == (long, precise)

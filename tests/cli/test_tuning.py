@@ -12,7 +12,7 @@ from k3train.checkpoint.export import Export
 from k3train.checkpoint.store.tiers import committed
 from k3train.cli.main import app
 from k3train.config.parallel_checks import world_size
-from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.chat.system_prompts import DEFAULT_WORDING
 from k3train.data.sources import data_warnings
 from k3train.data.synthetic.riddles import TOOLS, facts
 from k3train.errors import InputError, K3Error
@@ -46,7 +46,7 @@ def tuned(tmp_path_factory):
     noise(28, 28).save(folder / "a.png")
     records = [{"messages": [user(f"q{n}{ESCAPE}"), assistant(f"a{n}", reasoning="hm")]} for n in range(30)]
     records.insert(0, {"messages": [user("long" * 200), assistant("never")]})
-    wording = OUR_WORDING | {"thinking-effort": "E={}"}
+    wording = DEFAULT_WORDING | {"thinking-effort": "E={}"}
     chats = prepare(write_jsonl(folder / "chats.jsonl", records), folder / "chats", wording=wording).folder
     plain = prepare(write_jsonl(folder / "plain.jsonl", [f"text {n} é" for n in range(90)]), folder / "plain").folder
     settings = "checkpoint.every_steps=2", "checkpoint.keep=9", "train.qat=true", "optim.schedule=constant"

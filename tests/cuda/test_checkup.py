@@ -8,7 +8,7 @@ from k3train.orchestrator.cluster_check.group import CheckGroup
 from k3train.orchestrator.distributed import choose_device
 from k3train.rundir import RunDir
 from k3train.rundir.reporter import RankReporter
-from k3train.workflows.cluster_check.job import checkup_config
+from k3train.workflows.cluster_check.job import cluster_check_config
 from tests.support.commands import events
 from tests.support.ranks import on_ranks
 
@@ -27,7 +27,9 @@ def _check_links(config):
 
 
 def test_every_link_passes(tmp_path):
-    config = checkup_config(load_config("tiny", [f"run.dir={tmp_path}/run", "train.device=cuda"]), keep_time=False)
+    config = cluster_check_config(
+        load_config("tiny", [f"run.dir={tmp_path}/run", "train.device=cuda"]), keep_time=False
+    )
     RunDir(config.run.dir).create()
     on_ranks(4, _check_links, config)
     checks = {event["name"]: event for event in events(config.run.dir, "checkup")}

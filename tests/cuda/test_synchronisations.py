@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from k3train import load_config
-from k3train.kernels.registry import OPERATORS, form
+from k3train.kernels.registry import OPERATORS, load_backend
 from k3train.kernels.selection_inputs import make_case
 from k3train.orchestrator.kernel_candidates import rank_sizes
 from tests.simulated_cuda.streams import synchronisations
@@ -68,7 +68,7 @@ def _waits_of_the_triton_forms():
     cases = {operator: make_case(operator, sizes, torch.device("cuda")) for operator in OPERATORS}
     synchronisations.clear()
     for operator, case in cases.items():
-        case.run(form(operator, "triton"))
+        case.run(load_backend(operator, "triton"))
     return dict(synchronisations)
 
 

@@ -5,7 +5,7 @@ import pytest
 import zarr
 
 from k3train import load_config
-from k3train.config.phases import stage_at
+from k3train.config.phases import phase_at
 from k3train.data import zarr_io
 from k3train.data.batch import NO_TARGET, Batch
 from k3train.data.dataset import Dataset
@@ -61,7 +61,7 @@ def test_held_out_tokens_are_validated_on_and_never_trained_on(tmp_path):
     dataset = prepare(write_jsonl(tmp_path / "a.jsonl", ["t" * 29] * 30 + ["v" * 29] * 10), tmp_path / "out")
     source = loader(dataset.folder, "data.holdout=0.25")
     assert not any(ord("v") in source.batch(step).ids or ord("v") in source.batch(step).targets for step in range(1, 9))
-    stage = stage_at(load_config("tiny", [f"data.sources=[{dataset.folder}]"]), 1)
+    stage = phase_at(load_config("tiny", [f"data.sources=[{dataset.folder}]"]), 1)
     shares = [
         list(loader(dataset.folder, "data.holdout=0.25", rank=r, ranks=2).validation(stage, None, 2)) for r in range(2)
     ]

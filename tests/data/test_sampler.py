@@ -81,5 +81,5 @@ def test_new_batch_sizes_and_mixtures_neither_repeat_nor_skip():
         for row in range(settings.global_batch):
             source, spans = state.sequence(step, row)
             read[source.path] += positions(spans)
-    assert len(state.periods) == 4
+    assert len(state.phases) == 4
     assert sorted(read["a"][:a]) == list(range(a)) and sorted(read["b"][:b]) == list(range(b))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from k3train.kernels.reference.experts import grouped_linear
-from k3train.kernels.registry import OPERATORS, form
+from k3train.kernels.registry import OPERATORS, load_backend
 from k3train.kernels.selection_inputs import make_case
 from tests.support.gpu_sizes import RECIPES, checked_error, sizes_of
 from tests.support.numerics import error
@@ -28,9 +28,9 @@ def test_the_triton_form_matches_the_pytorch_form(operator, recipe, record_prope
 def test_the_triton_form_repeats_bit_for_bit(operator, device):
     """With every multiprocessor busy. A race shows here, also where its error is within the tolerance."""
     case = make_case(operator, sizes_of("k3").within(4096), device)
-    first = case.run(form(operator, "triton"))
+    first = case.run(load_backend(operator, "triton"))
     for _ in range(3):
-        again = case.run(form(operator, "triton"))
+        again = case.run(load_backend(operator, "triton"))
         assert [name for name in first if not torch.equal(first[name], again[name])] == []
 
 

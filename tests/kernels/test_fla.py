@@ -12,7 +12,7 @@ import torch
 
 from k3train import load_config
 from k3train.errors import InputError
-from k3train.kernels.autoselect import try_forms
+from k3train.kernels.autoselect import try_backends
 from k3train.kernels.documents import Documents
 from k3train.kernels.reference import kda
 from k3train.orchestrator.kernel_candidates import rank_sizes
@@ -72,7 +72,7 @@ def test_it_passes_its_trial(adapters, device, operator, cp):
     config = load_config(
         "tiny", [f"parallel.cp={cp}", f"train.dtype={dtype}", "data.seq_len=40", "train.micro_batch=2"]
     )
-    (trial,) = try_forms(operator, ["fla"], rank_sizes(config), device, lambda _: None)
+    (trial,) = try_backends(operator, ["fla"], rank_sizes(config), device, lambda _: None)
     assert trial.problem is None and (device.type == "cuda" or trial.error < 1e-4)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from k3train import load_config
-from k3train.kernels.registry import OPERATORS, form
+from k3train.kernels.registry import OPERATORS, load_backend
 from k3train.kernels.selection_inputs import make_case
 from k3train.orchestrator.kernel_candidates import rank_sizes
 
@@ -26,7 +26,7 @@ def test_the_backward_pass_works_from_copies_and_changes_none(operator, backend,
         pytest.importorskip("triton")
     odd = {"kda_heads": 1, "heads": 1, "key_width": 7, "value_width": 5}
     case = make_case(operator, replace(rank_sizes(load_config("tiny")).within(12), **odd), device)
-    functions = form(operator, backend)
+    functions = load_backend(operator, backend)
     packed = []
     contexts = []
 

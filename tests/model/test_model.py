@@ -11,8 +11,8 @@ import k3train.model
 from k3train import load_model
 from k3train.kernels.reference.router import choose_experts
 from k3train.model.balancing import BINS, RouterStats, balanced_bias
-from k3train.model.init import initialise
-from k3train.model.shard import TensorShard, whole_pieces
+from k3train.model.init import initialize
+from k3train.model.shard import TensorShard, whole_shards
 from tests.support.numerics import GOLDEN, error, golden, new_model
 
 
@@ -76,7 +76,7 @@ def test_initialisation_fills_everything_and_follows_the_seed():
     first = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     for tensor in model.state_dict().values():
         tensor.fill_(torch.nan)
-    initialise(whole_pieces(model), model.config, 0)
+    initialize(whole_shards(model), model.config, 0)
     assert all(torch.equal(tensor, first[name]) for name, tensor in model.state_dict().items())
     assert not torch.equal(other_seed.lm_head.weight, model.lm_head.weight)
     assert not torch.equal(model.embed_tokens.weight, model.lm_head.weight)
@@ -92,7 +92,7 @@ def test_a_shard_across_tiles_has_the_values_of_the_whole(shape, offset, size):
     whole = TensorShard.whole(torch.empty(shape))
     part = TensorShard(torch.empty(size), shape, offset)
     for shard in (whole, part):
-        initialise({"lm_head.weight": shard}, new_model().config, 7)
+        initialize({"lm_head.weight": shard}, new_model().config, 7)
     assert torch.equal(part.data, whole.overlap(offset, size)[0])
     assert len(whole.data.unique()) > 0.99 * whole.data.numel()
 

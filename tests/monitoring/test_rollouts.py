@@ -17,7 +17,7 @@ from k3train.monitoring.mlflow.client import connect
 from k3train.monitoring.mlflow.sync import MlflowSync
 from k3train.monitoring.report.html import as_html
 from k3train.monitoring.report.report import Report
-from k3train.monitoring.report.rollouts import passages
+from k3train.monitoring.report.rollouts import transcript_turns
 from k3train.monitoring.report.text import as_text
 from k3train.monitoring.state import state_of
 from k3train.oncall.status import status
@@ -118,7 +118,7 @@ def test_samples_stay_small_and_keep_their_ends(tmp_path):
     long, many, short = read_samples(run, 7).samples
     text = long["messages"][0]["content"]
     assert text.startswith("first") and text.endswith("last") and "characters left out" in text
-    assert many["messages"][-1] == turns[-1] and "[4,900 left out]" in [p.text for p in passages(many)]
+    assert many["messages"][-1] == turns[-1] and "[4,900 left out]" in [p.text for p in transcript_turns(many)]
     assert short == sample("a") | {"score": None}
     (tmp_path / "samples/step-00000008.json").write_text(json.dumps({"version": 2, "samples": [{}]}))
     (tmp_path / "samples/step-00000009.json").write_text('{"version": 1, "sam')
@@ -128,7 +128,7 @@ def test_samples_stay_small_and_keep_their_ends(tmp_path):
 def test_samples_of_version_1_are_read():
     found = read_samples(RunDir(Path(__file__).parents[1] / "frozen/v1/monitoring"), 10)
     assert (found.attempt, found.samples[0]["reward"]) == (1, 1)
-    assert [tuple(turn) for turn in passages(found.samples[0])] == [
+    assert [tuple(turn) for turn in transcript_turns(found.samples[0])] == [
         ("user", "Tell Ann.", False),
         ("assistant thinks", "By mail.", True),
         ("assistant calls", 'send({"to": "Ann"})', True),
@@ -169,7 +169,7 @@ def test_tool_names_and_verdicts_cannot_steer_a_terminal():
     message = {"role": "assistant", "tool_calls": [{"function": {"name": HOSTILE, "arguments": "{}"}}]}
     rubric = [{"a": 1, "b": 2, "weight": 1, "criterion": HOSTILE}]
     verdict = {"a": 0, "b": 1, "totals": [1, 2], "winner": 1, "rubric": rubric}
-    call, judged = passages({"messages": [message], "verdicts": [verdict], "entry": 0})
+    call, judged = transcript_turns({"messages": [message], "verdicts": [verdict], "entry": 0})
     for turn in (call, judged):
         assert r"\x1b[2J\u202e" in turn.text and turn.text.replace("\n", "").isprintable()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import k3train
-from k3train.checkpoint.store.rollback import carry_out
+from k3train.checkpoint.store.rollback import carry_out_rollback
 from k3train.launch.activity import activity
 from k3train.launch.slurm.client import JobState
 from k3train.monitoring.alerts import Alerts
@@ -74,7 +74,7 @@ def make_live(run):
 def next_start(run):
     """Does what a start of the run does about rollbacks."""
     lease = Lease(run, lambda _: True, None, 0)
-    carry_out(run, run.config(), lease.number, lambda event: run.record(lease.number, event))
+    carry_out_rollback(run, run.config(), lease.number, lambda event: run.record(lease.number, event))
     lease.release("stopped", None)
 
 
@@ -256,12 +256,12 @@ def test_a_rollback_that_is_cut_short_before_it_begins_never_fires(is_live, is_k
     supervisor = Lease(run, lambda _: True, None, 0) if is_live else None
 
     def ask_and_end(*arguments):
-        ask_for(*arguments)
+        request_rollback(*arguments)
         assert status(run)["pending_rollback_step"] == 10
         raise KeyboardInterrupt
 
-    ask_for = rollback.ask_for
-    monkeypatch.setattr(rollback, "ask_for", ask_and_end)
+    request_rollback = rollback.request_rollback
+    monkeypatch.setattr(rollback, "request_rollback", ask_and_end)
     if is_killed:
         monkeypatch.setattr(rollback, "_call_off", lambda *_: None)
     with pytest.raises(KeyboardInterrupt):

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from k3train.launch.common.stack_dump import read_census
+from k3train.launch.common.stack_dump import read_stack_dump
 from k3train.oncall import status as status_module
 from k3train.oncall.stacks import stacks
 from k3train.oncall.status import status
@@ -123,7 +123,7 @@ def test_stacks_name_the_live_rank_that_sleeps_and_harm_no_run(observed):
     assert first["ranks"] == [3] and first["stack"][0].endswith("in planted_nap") and not first["waits"]
     assert sorted(rank for group in others for rank in group["ranks"]) == [0, 1, 2]
     assert all(group["waits"] for group in others)
-    assert read_census(observed.run / "logs/attempt-0001/stacks-stall.json").suspects == [3]
+    assert read_stack_dump(observed.run / "logs/attempt-0001/stacks-stall.json").suspects == [3]
     assert [fault["class"] for fault in events(observed.run, "fault")] == ["hang", "crash", "crash"]
 
 

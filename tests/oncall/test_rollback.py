@@ -13,7 +13,7 @@ import k3train
 from k3train.checkpoint.store.catalog import Catalog, choose
 from k3train.checkpoint.store.pretrained import load_run_config
 from k3train.checkpoint.store.remote import Remote
-from k3train.checkpoint.store.rollback import abandoned, carry_out, new_rollback
+from k3train.checkpoint.store.rollback import abandoned, carry_out_rollback, new_rollback
 from k3train.checkpoint.store.tiers import committed, newest_step
 from k3train.data.state import DataState, MixturePhase, SourceWeight
 from k3train.errors import InputError, K3Error
@@ -21,7 +21,7 @@ from k3train.launch.validate import check_run
 from k3train.oncall.rollback import roll_back
 from k3train.rundir import RunDir
 from k3train.rundir.events import RollbackFailed
-from k3train.rundir.rollbacks import RollbackHistory, ask_for, last_line, with_skip
+from k3train.rundir.rollbacks import RollbackHistory, add_skipped_batches, current_metrics_record, request_rollback
 from k3train.rundir.timing import read_timing
 from k3train.storage import LocalPath
 from tests.support.commands import events, exact, k3, k3_json, refusal
@@ -64,7 +64,7 @@ def test_any_skips_leave_the_batches_of_each_stage_as_if_those_had_never_been_th
         return made
 
     def batch(made, step):
-        return [made.sequence(step, row) for row in range(made.period(step).global_batch)]
+        return [made.sequence(step, row) for row in range(made.phase(step).global_batch)]
 
     generator = random.Random(0)
     stages = (range(1, 12), range(12, 20), range(20, 30))
@@ -74,15 +74,15 @@ def test_any_skips_leave_the_batches_of_each_stage_as_if_those_had_never_been_th
         for _ in range(4):
             first = generator.randint(1, 25)
             skipped = range(first, first + generator.randint(1, 5))
-            gaps = with_skip(gaps, skipped[0], skipped[-1], [12, 20])
+            gaps = add_skipped_batches(gaps, skipped[0], skipped[-1], [12, 20])
             for stage, places in zip(stages, left, strict=True):
                 places[: len(stage)] = [
                     place for step, place in zip(stage, places, strict=False) if step not in skipped
                 ]
         ours = history(gaps)
-        for period, stage, places in zip(history(()).periods, stages, left, strict=True):
+        for phase, stage, places in zip(history(()).phases, stages, left, strict=True):
             assert [batch(ours, step) for step in stage] == [
-                batch(DataState([period]), stage[0] + place) for place in places[: len(stage)]
+                batch(DataState([phase]), stage[0] + place) for place in places[: len(stage)]
             ]
 
 
@@ -91,7 +91,7 @@ def test_a_later_period_reads_on_from_behind_the_skipped_batches():
     history = (
         DataState((), [(3, 4)]).continued(MixturePhase(1, 8, 2, 0, shares)).continued(MixturePhase(6, 8, 3, 0, shares))
     )
-    assert history.periods[1].shares[0].offset == (5 + 4) * 2 * 8
+    assert history.phases[1].shares[0].offset == (5 + 4) * 2 * 8
 
 
 def test_skipped_batches_stay_out_through_resumes_layouts_and_further_rollbacks(run, trained, text_data):
@@ -202,20 +202,22 @@ def test_a_rollback_that_is_killed_anywhere_is_either_not_begun_or_finished_late
 
 
 def test_a_request_whose_checkpoint_has_gone_is_dropped_and_nothing_else(run):
-    ask_for(RunDir(run), new_rollback(4, (5, 5), "a test", automatic=False, in_remote=False))
+    request_rollback(RunDir(run), new_rollback(4, (5, 5), "a test", automatic=False, in_remote=False))
     with pytest.raises(InputError, match=r"under way .* --to 4 --skip 5:5"):
         roll_back_to(run, 2)
     shutil.rmtree(run / "checkpoints/step-00000004")
     with pytest.raises(K3Error, match="checkpoint of step 4 is gone"):
         roll_back_to(run, 4, (5, 5))
     (run / "requests/rollback").touch()
-    carry_out(RunDir(run), RunDir(run).config(), 2, functools.partial(RunDir(run).record, 2))
+    carry_out_rollback(RunDir(run), RunDir(run).config(), 2, functools.partial(RunDir(run).record, 2))
     assert newest_step(RunDir(run)) == 12 and len(hashes(run)) == 12 and not RunDir(run).requests()
 
 
 def test_a_request_that_is_called_off_is_not_blamed_on_an_earlier_failure(run, monkeypatch):
     RunDir(run).record(1, RollbackFailed(id="earlier", step=2, reason="the checkpoint of step 2 is gone"))
-    monkeypatch.setattr("k3train.oncall.rollback.ask_for", lambda *_: None)  # As if its file were deleted at once.
+    monkeypatch.setattr(
+        "k3train.oncall.rollback.request_rollback", lambda *_: None
+    )  # As if its file were deleted at once.
     with pytest.raises(K3Error, match="the request was withdrawn"):
         roll_back_to(run, 4, (5, 5))
 
@@ -235,7 +237,11 @@ def test_a_copy_that_is_rolled_back_neither_takes_nor_changes_the_originals_remo
 def test_the_frozen_records_are_read():
     frozen = RunDir(Path(__file__).parents[1] / "frozen/v1/diagnostics")
     lineage = RollbackHistory.of(frozen)
-    assert (lineage.gaps(1), lineage.gaps(), last_line(frozen)["step"]) == ([(6, 2)], [(4, 1), (5, 2)], 2)
+    assert (lineage.skipped_batches(1), lineage.skipped_batches(), current_metrics_record(frozen)["step"]) == (
+        [(6, 2)],
+        [(4, 1), (5, 2)],
+        2,
+    )
     assert [lineage.branch_of(step) for step in (2, 3)] == [0, 2]
     assert read_timing(frozen)["slowest"]["node"] == "b" and read_timing(frozen)["cause"] == "slow_host"
 

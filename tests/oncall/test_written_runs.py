@@ -23,7 +23,7 @@ from k3train.launch.common.stacks import Stack
 from k3train.launch.slurm.client import JobState
 from k3train.oncall.exclude import exclude_nodes, readmit_nodes
 from k3train.oncall.list_runs import list_runs
-from k3train.oncall.next_steps import for_failure
+from k3train.oncall.next_steps import advice_for_failure
 from k3train.oncall.rank_coordinates import coordinates_of
 from k3train.oncall.stacks import stacks
 from k3train.oncall.status import status
@@ -211,7 +211,7 @@ def test_each_resume_that_is_advised_is_a_valid_one(size, tmp_path):
     run = new_run(tmp_path, f"train.micro_batch={size}")
     before = as_dict(run.config())
     for kind in set(FailureKind) - {FailureKind.ANOMALY}:
-        commands = [shlex.split(step["command"]) for step in for_failure(run, run.config(), kind, "a", 1, "")]
+        commands = [shlex.split(step["command"]) for step in advice_for_failure(run, run.config(), kind, "a", 1, "")]
         resumes = [words[3:] for words in commands if words[:2] == ["k3", "resume"]]
         assert resumes and all(as_dict(load_run_config(run, changes)) != before for changes in resumes if changes)
 
@@ -221,7 +221,7 @@ def test_the_advice_changes_the_setting_that_was_at_fault(tmp_path):
     write_steps(run, 10, 1, 0)
 
     def change(kind, error=""):
-        return for_failure(run, run.config(), kind, None, 1, error)[-1]["command"].split()[-1]
+        return advice_for_failure(run, run.config(), kind, None, 1, error)[-1]["command"].split()[-1]
 
     assert change(FailureKind.OUT_OF_MEMORY) == "stages.1.micro_batch=2"
     for late, setting in {

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from k3train import load_config
-from k3train.optim.lr_resume import ResumableSchedule, resumed_course
+from k3train.optim.lr_resume import ResumableSchedule, resumed_schedule
 from k3train.optim.lr_schedule import schedule_at
 
 BASE = load_config("tiny", ["optim.lr=1", "optim.warmup_steps=4", "train.steps=40"])
@@ -24,7 +24,7 @@ def rates(first, *resumes):
     for step in itertools.count(1):
         for new in [new for at, new in resumes if at == step - 1]:
             earlier = ResumableSchedule.at(config, step - 1, detour)
-            detour = resumed_course(earlier, config.optim.rewarm_steps, new, step - 1).detour
+            detour = resumed_schedule(earlier, config.optim.rewarm_steps, new, step - 1).detour
             config = new
         if step > config.train.steps:
             return found
@@ -82,7 +82,7 @@ def test_the_long_context_recipes_have_their_documented_rates():
     schedule = ResumableSchedule(schedule_at(configs[0], 1))
     found = []
     for before, config in itertools.pairwise(configs):
-        schedule = resumed_course(schedule, None, config, before.train.steps)
+        schedule = resumed_schedule(schedule, None, config, before.train.steps)
         found += [schedule.rate(before.train.steps + 1), schedule.rate(config.train.steps)]
     assert found == pytest.approx([2e-5, 2e-5, 2e-5, 5e-6, 5e-6, 0], rel=0.002)
 

@@ -24,7 +24,7 @@ from k3train.parallel import rank_grid
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.rank_grid import RankGrid
-from k3train.parallel.sharding import boxes_of, placements_of
+from k3train.parallel.sharding import placements_of, slices_of
 from k3train.parallel.state_offload import StateOffload
 from k3train.planner.activation_model.muon import relayed_bytes, travelling_values
 from k3train.planner.activation_model.weights import units_of, value_bytes
@@ -137,7 +137,7 @@ def planner_of(config):
         dist.destroy_process_group()
     specs = parameter_specs(config.model)
     rows = param_groups(config.model, specs).muon
-    slices = {name: boxes_of(specs[name].shape, placements_of(specs[name], mesh), mesh) for name in rows}
+    slices = {name: slices_of(specs[name].shape, placements_of(specs[name], mesh), mesh) for name in rows}
     return lambda rank: plan_rounds(slices, rows, rank)[0]
 
 

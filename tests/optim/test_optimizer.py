@@ -15,7 +15,7 @@ from k3train.optim.muon import newton_schulz
 from k3train.optim.muon_plan import plan_rounds
 from k3train.optim.param_groups import param_groups
 from tests.support.numerics import error
-from tests.support.ranks import new_trainer, on_ranks
+from tests.support.ranks import new_module, on_ranks
 from tests.support.training import quick
 
 LR = 0.01
@@ -40,7 +40,7 @@ def blocks_of(name, tensor):
 
 
 def two_steps_against_references(config):
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     trainer.start()
     weights = {name: shard.data for name, shard in trainer.model.weights.items()}
     copies = {name: torch.nn.Parameter(tensor.clone()) for name, tensor in weights.items()}
@@ -79,7 +79,7 @@ def deepspeeds_updates(gradients):
 
 
 def muon_against_deepspeed(config):
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     name = "layers.0.self_attn.q_proj.weight"
     trainer.start()
     torch.manual_seed(0)
@@ -99,7 +99,7 @@ def test_per_head_muon_agrees_with_deepspeed(text_data, tmp_path):
 
 
 def peaks_before_and_after(config):
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     peaks = []
     trainer.start()
     ((name, layer),) = trainer.model.modules(MLA)

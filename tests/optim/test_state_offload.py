@@ -13,7 +13,7 @@ from k3train.parallel.mesh import Mesh
 from k3train.planner.dry_run.measuring import measure_step
 from k3train.rundir import RunDir
 from tests.support.layouts import TWO_LAYERS, beyond, configured, random_layout, save
-from tests.support.ranks import assemble, new_trainer, on_ranks, snapshot
+from tests.support.ranks import assemble, new_module, on_ranks, snapshot
 from tests.support.training import differing, quick
 
 BOTH = {"optimizer": "host", "gradients": "host"}
@@ -100,7 +100,7 @@ def test_the_host_changes_no_bit(layout, dtype, mixed_data, tmp_path):
 def one_step(config, small):
     if small:
         use_small_chunks()
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     trainer.start()
     trainer.train_step()
     assert not small or max(current.waves for current in trainer.optimizer.muon.rounds) > 1

@@ -25,7 +25,7 @@ from k3train.rundir.kernels import provisional_operators, read_kernels
 from k3train.rundir.reporter import RankReporter
 from tests.support.backends import Machine, attempt
 from tests.support.commands import events, exact, words_of
-from tests.support.ranks import new_trainer, on_ranks
+from tests.support.ranks import new_module, on_ranks
 from tests.support.training import differing, quick, run_loop, saved_tensors
 
 CPU = torch.device("cpu")
@@ -102,7 +102,7 @@ class WithoutLibcuda(Machine):
 def test_an_error_of_the_environment_fails_the_attempt_and_the_next_gets_the_fast_forms(config):
     RunDir(config().run.dir).create()
     (said,) = on_ranks(1, _error_of_trials, config(), WithoutLibcuda())
-    assert "triton form of convolution could not be tried: it raised AssertionError: libcuda.so cannot found" in said
+    assert "triton backend of convolution could not be tried: it raised AssertionError: libcuda.so cannot found" in said
     assert attempt(config(), FAST).own == FAST_CHOICE and not failures(config())
 
 
@@ -272,11 +272,11 @@ def _shapes(config):
 
     for module, names in OPERATORS.values():
         for name in names:
-            setattr(sys.modules[f"k3train.kernels.{module}"], name, note("trial", name, getattr(ops, name)))
+            setattr(sys.modules[f"k3train.kernels.reference.{module}"], name, note("trial", name, getattr(ops, name)))
             setattr(ops, name, note("step", name, getattr(ops, name)))
     for operator in OPERATORS:
         try_candidates(config, operator, CPU, lambda _: None)
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     trainer.start()
     trainer.forward_backward()
     return seen

@@ -10,12 +10,12 @@ from k3train import load_config
 from k3train.checkpoint.export import Export
 from k3train.checkpoint.store.catalog import choose
 from k3train.checkpoint.store.remote import Remote
-from k3train.data.chat.system_prompts import style_beside
+from k3train.data.chat.system_prompts import style_in_folder
 from k3train.data.manifest import TokenizerInfo
 from k3train.launch.validate import check_pretrained, check_run
 from k3train.model.shard import TensorShard
 from k3train.orchestrator.init_weights import fill_from
-from k3train.orchestrator.pretrained_source import read_origin
+from k3train.orchestrator.pretrained_source import read_pretrained
 from k3train.rundir import RunDir
 from k3train.storage import locate
 from tests.support.training import differing, quick, run_loop, saved_weights
@@ -55,11 +55,13 @@ def test_a_run_starts_from_a_run_in_another_layout_and_outlives_it(first, traine
     weights = saved_weights(tmp_path / "second")
     assert differing(weights, saved_weights(trained)) == [] and "mtp.input_proj.weight" in weights
     Export(choose(str(tmp_path / "second"), None), packed=False).write(out := locate(tmp_path / "out"))
-    assert style_beside(out) == read_origin(str(trained)).style is not None and (out / "tokenizer.json").is_file()
+    assert (
+        style_in_folder(out) == read_pretrained(str(trained)).style is not None and (out / "tokenizer.json").is_file()
+    )
 
 
 def test_only_an_added_part_may_be_missing(trained):
-    origin = read_origin(str(trained / "checkpoints/step-00000002"))
+    origin = read_pretrained(str(trained / "checkpoints/step-00000002"))
     whole = saved_weights(trained)["lm_head.weight"]
     assert origin.qat and origin.tokenizer_name() == str(trained / "model-files")
     rows = TensorShard(torch.empty(7, 64, dtype=torch.bfloat16), (256, 64), (100, 0))

@@ -12,7 +12,7 @@ from k3train.data.synthetic.builtin import COLOURS, colour_records
 from k3train.orchestrator.losses.next_token import NextTokenObjective
 from k3train.storage import locate
 from tests.support.corpora import all_tokens, prepare, write_jsonl, write_video
-from tests.support.ranks import new_trainer, on_ranks
+from tests.support.ranks import new_module, on_ranks
 from tests.support.training import quick, run_loop
 
 
@@ -49,7 +49,7 @@ def test_tiny_vision_learns_what_only_the_picture_tells(shuffled, tmp_path):
 
 def tower_gradients(config):
     """With pictures on every rank, then on one only, then on none."""
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     norms = []
     trainer.start()
     batch = trainer.loader.batch(1)

@@ -10,7 +10,7 @@ from k3train.config.param_names import frozen_names, tensor_names
 from k3train.errors import InputError
 from k3train.rundir import RunDir
 from tests.support.layouts import beyond, configured, save
-from tests.support.ranks import assemble, new_trainer, on_ranks, snapshot
+from tests.support.ranks import assemble, new_module, on_ranks, snapshot
 
 HALF = "train.freeze=[embed_tokens, vision, 'layers.[0-3]']"
 
@@ -39,7 +39,7 @@ def test_a_pattern_without_effect_is_refused(settings, message):
 
 
 def step(config, folder):
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     model = trainer.model
     trainer.start()
     before = snapshot(model.weights | model.biases)
@@ -51,7 +51,7 @@ def step(config, folder):
     assert not [name for name in trainer.optimizer.state() if name.partition("/")[2] in model.frozen]
     if folder:
         save(trainer, folder)
-        thawed = new_trainer(config.replace(train={"freeze": (), "unfreeze": ()}))
+        thawed = new_module(config.replace(train={"freeze": (), "unfreeze": ()}))
         thawed.load_checkpoint(CheckpointReader(committed(RunDir(folder))[-1]))
         assert "skipped" not in thawed.train_step()
     return seen

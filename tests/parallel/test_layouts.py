@@ -15,7 +15,7 @@ from k3train.model.balancing import BINS
 from k3train.model.moe import Router
 from k3train.rundir import RunDir
 from tests.support.layouts import TWO_LAYERS, VARIANTS, beyond, configured, has_pipeline, random_layout, save
-from tests.support.ranks import assemble, new_trainer, on_ranks, snapshot
+from tests.support.ranks import assemble, new_module, on_ranks, snapshot
 
 # On one worker, which makes each reference once.
 pytestmark = pytest.mark.xdist_group("layouts")
@@ -53,7 +53,7 @@ def economical(data, layout, *more):
 
 
 def train(config, source, step, steps, target):
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     if source:
         trainer.load_checkpoint(CheckpointReader(Tier.shared(RunDir(source)).at(step)))
     else:
@@ -66,7 +66,7 @@ def train(config, source, step, steps, target):
 
 def observe(config, folder):
     """Records the initial weights, and then a gradient, an update and two more steps from the reference checkpoint."""
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     model = trainer.model
     seen = {}
     for shard in (model.weights | model.biases).values():
@@ -82,7 +82,7 @@ def observe(config, folder):
         if "gradients" not in seen:
             seen["gradients"] = snapshot(model.weights, model.gradients())
             seen["routing"] = {
-                n: model.mesh.stage.all_reduce(r.tally.load.clone()).tolist() for n, r in model.modules(Router)
+                n: model.mesh.stage.all_reduce(r.stats.load.clone()).tolist() for n, r in model.modules(Router)
             }
         return step(lr)
 

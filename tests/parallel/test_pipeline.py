@@ -7,7 +7,7 @@ import torch
 from k3train.config.parallel_checks import world_size
 from k3train.parallel.fsdp import parameter_groups
 from k3train.parallel.pipeline.schedule import training_order
-from tests.support.ranks import new_trainer, on_ranks
+from tests.support.ranks import new_module, on_ranks
 from tests.support.training import quick
 
 
@@ -37,7 +37,7 @@ def test_one_f_one_b_holds_no_more_micro_batches_than_there_are_later_ranks():
 
 
 def pipeline_bytes(config):
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     trainer.start()
     trainer.forward_backward()
     return trainer.mesh.pp.sent_bytes
@@ -57,7 +57,7 @@ def test_block_traffic_follows_the_cached_formula(ranks, virtual, text_data, tmp
 
 def gradient_memory(config):
     """Returns the bytes of the gradients' shards, the most that is ever unsharded, and the gathers per unit."""
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     held = []
     trainer.start()
     (stage,) = trainer.model._stages.values()

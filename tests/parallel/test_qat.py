@@ -15,14 +15,14 @@ from k3train.storage import locate
 from tests.support.layouts import beyond, configured, save
 from tests.support.numerics import GOLDEN, error, golden
 from tests.support.qat import gradients
-from tests.support.ranks import assemble, new_trainer, on_ranks
+from tests.support.ranks import assemble, new_module, on_ranks
 
 SMALL = "model.num_hidden_layers=3", "model.num_nextn_predict_layers=0", "train.qat=true"
 
 
 def train_and_watch(config, folder):
     """Saves after two steps. Gives what the third step's forward pass used, and how many values it rounded."""
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     used = {}
     rounded = {E2M1: 0, E4M3: 0}
     trainer.start()

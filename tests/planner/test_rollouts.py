@@ -14,7 +14,7 @@ from k3train.parallel.mesh import Mesh
 from k3train.planner.activation_model.rollouts import cache_bytes
 from k3train.planner.checkpoint_interval import Reliability
 from k3train.planner.dry_run.measuring_mode import MeasuringMode
-from k3train.planner.fit import loads
+from k3train.planner.fit import peak_memories
 from k3train.planner.hardware import KINDS
 from k3train.planner.plan import Planner
 from k3train.posttrain.rl.train_module import RLTrainModule
@@ -63,7 +63,7 @@ def test_the_cache_decides_whether_a_job_fits():
 def test_one_teacher_is_on_the_gpu_and_all_may_be_on_the_host(tmp_path):
     def load(teachers, *more):
         config = load_config("tiny-rl", [f"distill.teachers=[{teachers}]", *more])
-        return next(loads(config, conditions_of(config)))
+        return next(peak_memories(config, conditions_of(config)))
 
     one = load("a")
     two = load("a, {path: b, domain: x}", "distill.keep_on_host=true")
@@ -99,7 +99,7 @@ def test_real_ranks_sample_within_the_plan(tmp_path, layout):
     sizes = ["data.seq_len=256", "rl.prompts=8", "rl.answers=4", "rl.prefill_tokens=512", "train.micro_batch=16"]
     tasks = [f"rl.tasks=[{tmp_path / 'long.jsonl'}]", "rl.samples=0", f"run.dir={tmp_path}", "rl.max_new_tokens=2"]
     config = load_config("tiny-rl", [*sizes, *tasks, "parallel.dp=2", *layout.split()])
-    planned = next(loads(config, conditions_of(config))).phases["sampling"].peak
+    planned = next(peak_memories(config, conditions_of(config))).phases["sampling"].peak
     measured = max(on_ranks(2, _sampling_peak, config))
     assert measured <= planned <= 1.5 * measured
 

@@ -135,11 +135,11 @@ def kept(file, *overrides, answers=2):
 def test_a_version_1_unfinished_file_is_taken_up_and_keeps_whole_waves_only(tmp_path):
     tally = kept(file := shutil.copy(UNFINISHED, tmp_path), "rl.prompts=1", "parallel.dp=2")
     row = {"task": 0, "id": "c", "length": 5, "counts_thinking": False, "generated": 5, "truncated": False}
-    tally.hear(Answered(rows=[row | {"score": 1, "fault": None}]))
-    tally.keep()
+    tally.add_event(Answered(rows=[row | {"score": 1, "fault": None}]))
+    tally.save()
     assert (kept(file).done, kept(file).lengths) == (2, {("general", False): {"a": [3, 4], "b": [7, 7]}})
-    tally.hear(Progressed(done=3, problems=1000))
-    tally.keep()
+    tally.add_event(Progressed(done=3, problems=1000))
+    tally.save()
     assert (kept(file).done, kept(file).total["answers"], kept(file).lengths["general", False]["c"]) == (3, 5, [5])
 
 
@@ -147,7 +147,7 @@ def test_an_unfinished_file_of_anything_else_is_refused_and_left(tmp_path):
     with pytest.raises(InputError, match=r"--answers: 2 -> 3, rl.temperature: 1.0 -> 0.5\). To begin again"):
         kept(UNFINISHED, "rl.temperature=0.5", answers=3)
     with pytest.raises(InputError, match="begun with 1,000 problems, and there are now 999"):
-        kept(UNFINISHED).hear(Progressed(done=2, problems=999))
+        kept(UNFINISHED).add_event(Progressed(done=2, problems=999))
     text = UNFINISHED.read_text()
     for wrong, message in [(text[:99], "damaged"), ("[]", "damaged"), (text.replace('n": 1', 'n": 2'), "version 2")]:
         (tmp_path / "u").write_text(wrong)

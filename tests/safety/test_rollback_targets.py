@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import k3train
-from k3train.checkpoint.store.catalog import choose, doubts_about
+from k3train.checkpoint.store.catalog import choose, suspect_warnings
 from k3train.checkpoint.store.tiers import MILESTONE
 from k3train.launch.validate import check_resolved
 from k3train.monitoring.spike_detector import LossSpikeDetector
@@ -81,9 +81,9 @@ def test_a_finding_on_another_rank_comes_before_that_steps_save(config_of, tmp_p
 def test_a_suspect_checkpoint_is_told_as_one_wherever_it_is(corrupted, tmp_path):
     alone = shutil.copytree(corrupted / "checkpoints/step-00000014", tmp_path / "elsewhere/last")
     for where in (corrupted, tmp_path / "remote", alone):
-        (doubt,) = doubts_about(choose(str(where), None))
+        (doubt,) = suspect_warnings(choose(str(where), None))
         assert "step 14 is suspect: step 7 may have been miscomputed" in doubt
-    assert not doubts_about(choose(str(corrupted), 4))
+    assert not suspect_warnings(choose(str(corrupted), 4))
 
 
 def test_a_run_that_adopts_the_remote_keeps_its_rollback_target(corrupted, tmp_path):
@@ -162,8 +162,8 @@ def test_a_rise_too_slow_for_any_window_is_found():
 
 def test_a_blow_up_is_found_in_the_first_steps_and_just_after_a_change_of_data():
     assert first_spike([5.5, 5.0, 4.8, 491]) == 4 and first_spike([20, 12, 5, 4]) is None
-    assert first_spike([491], LossSpikeDetector([2.0] * 9).for_other_data()) == 1
-    assert first_spike([5.5, 5.6, 5.4], LossSpikeDetector([2.0] * 9).for_other_data()) is None
+    assert first_spike([491], LossSpikeDetector([2.0] * 9).after_data_change()) == 1
+    assert first_spike([5.5, 5.6, 5.4], LossSpikeDetector([2.0] * 9).after_data_change()) is None
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ from k3train.rundir import RunDir
 from k3train.rundir.events import ConfigChanged
 from k3train.rundir.experiment import Intent, check_same_experiment
 from k3train.storage import locate
-from k3train.workflows.rollout_stats import ResumableRolloutStats, remove_tally
+from k3train.workflows.rollout_stats import ResumableRolloutStats, remove_saved_stats
 from tests.support.commands import events, k3, refusal
 from tests.support.keyed_environment import digest
 from tests.support.services import wait_for
@@ -260,13 +260,13 @@ def test_unfinished_lengths_know_their_options_without_holding_them(planted, tmp
     file = locate(tmp_path / "site/lengths.json.unfinished")
     stats = ResumableRolloutStats(load_config(planted[0]), 1, None, file)
     stats.lengths["general", False]["a"].append(1)
-    stats.keep()
+    stats.save()
     assert leaks(tmp_path / "site") == [] and ResumableRolloutStats(load_config(planted[0]), 1, None, file).lengths
     with pytest.raises(
         ValueError, match=r"other settings \(rl.tasks.0.options.literal: <private:\w+> -> <private:\w+>\)"
     ):
         ResumableRolloutStats(load_config(planted[0], ["rl.tasks.0.options.literal=other"]), 1, None, file)
-    remove_tally(file)
+    remove_saved_stats(file)
     assert os.listdir(tmp_path / "site") == []
 
 

@@ -12,14 +12,14 @@ import pytest
 
 import k3train
 from k3train.api import accepting_new_data, resumed_config
+from k3train.checkpoint.store.fingerprints import check_same_data
 from k3train.data.loader import Loader
 from k3train.data.state import DataState
-from k3train.launch.config_warnings import cautions
+from k3train.launch.config_warnings import config_warnings_for
 from k3train.launch.validate import check_run
 from k3train.oncall.rollback import roll_back
 from k3train.rundir import RunDir
 from k3train.rundir.experiment import Intent
-from k3train.rundir.fingerprints import check_same_data
 from k3train.storage import locate
 from tests.support.commands import events, exact, k3, refusal, words_of
 from tests.support.corpora import prepare, sentences, write_jsonl
@@ -230,7 +230,7 @@ def test_what_is_told_before_the_queue(tmp_path):
     folder = dataset(tmp_path / "data")
 
     def told(*overrides):
-        return " ".join(cautions(quick(tmp_path / "run", folder, "data.holdout=0", *overrides)))
+        return " ".join(config_warnings_for(quick(tmp_path / "run", folder, "data.holdout=0", *overrides)))
 
     assert told("train.steps=70") == ""
     assert f"{folder} is repeated: by step 1125 the model will have had 16 epochs" in told("train.steps=1125")
@@ -242,7 +242,7 @@ def test_what_is_told_before_the_queue(tmp_path):
 
 @pytest.mark.parametrize("recipe", ["tiny", "demo", "small", "tiny-vision", "tiny-sft", "tiny-draft", "tiny-rl"])
 def test_a_recipe_is_quiet(recipe, tmp_path):
-    assert cautions(k3train.load_config(recipe, [f"run.dir={tmp_path}/run"])) == []
+    assert config_warnings_for(k3train.load_config(recipe, [f"run.dir={tmp_path}/run"])) == []
 
 
 def test_python_and_the_commands_tell_it_at_a_resume(config_of, tmp_path):

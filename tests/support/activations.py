@@ -3,7 +3,7 @@
 import torch
 
 from k3train.parallel.mesh import Mesh
-from k3train.planner.dry_run.measuring import metered_trainer
+from k3train.planner.dry_run.measuring import build_measured_module
 from k3train.planner.dry_run.measuring_mode import MeasuringMode
 
 
@@ -16,7 +16,7 @@ def saved_bytes(config):
     mesh = Mesh(config.parallel, torch.device("cpu"))
     readings = []
     with MeasuringMode(mesh.device) as meter:
-        trainer = metered_trainer(config, mesh, meter)
+        trainer = build_measured_module(config, mesh, meter)
         trainer.start()
 
         def read(*_):

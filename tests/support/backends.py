@@ -11,7 +11,7 @@ import torch.distributed as dist
 from k3train.config.parallel_checks import world_size
 from k3train.errors import K3Error
 from k3train.kernels import autoselect
-from k3train.kernels.registry import OPERATORS, form
+from k3train.kernels.registry import OPERATORS, load_backend
 from k3train.orchestrator import kernel_candidates, kernel_selection
 from k3train.orchestrator.trainer import Trainer
 from k3train.parallel.mesh import Mesh
@@ -69,11 +69,11 @@ class Machine:
 
             return call
 
-        real = {operator: form(operator, "torch") for operator in OPERATORS}
+        real = {operator: load_backend(operator, "torch") for operator in OPERATORS}
         made = {}
         for operator, (module, _) in OPERATORS.items():
             for backend in kernel_candidates.backends_of(operator):
-                name = f"k3train.kernels.{'' if backend == 'torch' else backend + '.'}{module}"
+                name = f"k3train.kernels.{'reference' if backend == 'torch' else backend}.{module}"
                 whole = vars(importlib.import_module(f"k3train.kernels.reference.{module}"))
                 functions = {n: stand_in(f"{backend} {operator}", f) for n, f in real[operator].items()}
                 if self._lacks(backend, rank):
@@ -82,10 +82,10 @@ class Machine:
                     vars(made.setdefault(name, SimpleNamespace(**whole))).update(functions)
         sys.modules.update(made)
         autoselect.time = SimpleNamespace(perf_counter=lambda: clock.now)
-        kernel_candidates.obstacle = lambda backend, on_cpu: (
+        kernel_candidates.why_unavailable = lambda backend, on_cpu: (
             "it is not installed" if self._lacks(backend, rank) else None
         )
-        kernel_selection.holds_trials = lambda device: True
+        kernel_selection.tries_backends = lambda device: True
         kernel_selection.check_backend = lambda config, on_cpu: None
         kernel_selection.device_name = lambda device: self.name
 
@@ -94,7 +94,7 @@ class Machine:
 
 
 class _Link(StoppingLink):
-    def expect(self, thread, activity, seconds):
+    def set_deadline(self, thread, activity, seconds):
         vars(self).setdefault("expected", {})[activity] = seconds
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from k3train.data.dataset import Dataset
-from k3train.data.prepare.inputs import find_inputs
+from k3train.data.prepare.files.inputs import find_inputs
 from k3train.data.prepare.prepare import Preparation, PrepareOptions
 from k3train.data.tokenizer import load_tokenizer
 from k3train.storage import locate

@@ -6,9 +6,9 @@ import torch
 
 from k3train import load_config
 from k3train.model.hf.load_save import filled_model
-from k3train.model.init import initialise
+from k3train.model.init import initialize
 from k3train.model.k3 import K3
-from k3train.model.shard import whole_pieces
+from k3train.model.shard import whole_shards
 
 FROZEN_DRAFT = Path(__file__).parents[1] / "frozen" / "v1" / "draft"
 # Three blocks, with both mixers. Wide weights leave no term too small to show a mistake.
@@ -20,7 +20,7 @@ def random_drafter(*overrides, qat=False, dtype=torch.float32) -> K3:
     config = load_config("tiny", [*SIZES, "draft.tune=true", *overrides]).model
     random = torch.Generator().manual_seed(0)
     source = K3(config)
-    initialise(pieces := whole_pieces(source), config, 0)
+    initialize(pieces := whole_shards(source), config, 0)
     for name, piece in pieces.items():
         if name.endswith(("feature_proj.weight", "res_proj.weight")):
             piece.data.add_(torch.randn(piece.shape, generator=random), alpha=0.1)

@@ -1,7 +1,7 @@
 """The sizes at which kernels are checked. Later runs and benchmarks have the same, and so find them compiled."""
 
 from k3train import load_config
-from k3train.kernels.autoselect import affordable, try_forms
+from k3train.kernels.autoselect import limit_to_device, try_backends
 from k3train.orchestrator.distributed import choose_device
 from k3train.orchestrator.kernel_candidates import rank_sizes
 from tests.support.commands import QUICK
@@ -25,7 +25,7 @@ def sizes_of(name):
 def checked_error(operator, backend, sizes):
     """How far a form is from the PyTorch one, in the check that a run makes as it starts. It must pass that check."""
     device = choose_device(load_config("tiny", ["train.device=cuda"]), 0)  # It also sets SDPA up as a run has it.
-    sizes = affordable(sizes, device).within(_TOKENS)
-    (trial,) = try_forms(operator, [backend], sizes, device, lambda _: None)
+    sizes = limit_to_device(sizes, device).within(_TOKENS)
+    (trial,) = try_backends(operator, [backend], sizes, device, lambda _: None)
     assert trial.problem is None
     return trial.error

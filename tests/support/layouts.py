@@ -80,9 +80,9 @@ def save(trainer, folder):
     run = RunDir(folder)
     attempt_folder(run, 1).mkdir(parents=True, exist_ok=True)
     config = trainer.config.replace(checkpoint={"keep": 9})
-    CheckpointManager(config, RankReporter(run, 1), trainer.mesh.device, trainer.pieces, trainer.state_dict).finish(
-        trainer.step
-    )
+    CheckpointManager(
+        config, RankReporter(run, 1), trainer.mesh.device, trainer.checkpoint_shards, trainer.state_dict
+    ).finish(trainer.step)
 
 
 def beyond(actual, expected, limit):

@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 from k3train import load_config
 from k3train.config.parameters import parameter_specs
 from k3train.model.hf.names import expert_name
-from k3train.model.init import initialise
+from k3train.model.init import initialize
 from k3train.model.k3 import K3
-from k3train.model.shard import whole_pieces
+from k3train.model.shard import whole_shards
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -57,7 +57,7 @@ def read_folder(folder):
 def new_model(*overrides, seed=0):
     config = load_config("tiny", overrides).model
     model = K3(config)
-    initialise(whole_pieces(model), config, seed)
+    initialize(whole_shards(model), config, seed)
     return model
 
 

@@ -1,10 +1,10 @@
 """The gradients of quantization-aware training."""
 
-from tests.support.ranks import new_trainer, snapshot
+from tests.support.ranks import new_module, snapshot
 
 
 def gradients(config):
-    trainer = new_trainer(config)
+    trainer = new_module(config)
     trainer.start()
     before = snapshot(trainer.model.weights)
     loss = trainer.forward_backward()["loss"]

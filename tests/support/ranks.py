@@ -61,7 +61,7 @@ def on_ranks(count, function, *arguments, join=_join_by_gloo, seconds=HANG_SECON
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(count)]
 
 
-def new_trainer(config):
+def new_module(config):
     return LMTrainModule(config, Mesh(config.parallel, torch.device("cpu")))
 
 

@@ -3,9 +3,9 @@
 import json
 import random
 
-from k3train.data.prepare.conversations import read_conversation
 from k3train.data.prepare.encode import DatasetKind, Encoder
-from k3train.data.prepare.records import Fields
+from k3train.data.prepare.parsing.conversations import read_conversation
+from k3train.data.prepare.records import ParseOptions
 from k3train.storage import locate
 
 _TEXTS = ["Hi", " é三🙂 ", 'a "b" & \\c\\n', "two\nlines\t", "{x}, [y]: z", "<b>it's</b>"]
@@ -63,5 +63,5 @@ def random_request(seed):
 
 def our_prompt(messages, keywords, tokenizer, wording):
     """Returns the ids that k3train's own encoder gives a request."""
-    conversation = read_conversation(messages, keywords, Fields("text", True, locate(".")))
+    conversation = read_conversation(messages, keywords, ParseOptions("text", True, locate(".")))
     return Encoder(tokenizer, 0, DatasetKind.CHAT, wording).prompt(conversation).tokens.tolist()

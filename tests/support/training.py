@@ -23,7 +23,7 @@ from k3train.model.safetensors_io import DTYPES
 from k3train.model.shard import TensorShard
 from k3train.orchestrator.distributed import choose_device, connected_mesh, join
 from k3train.orchestrator.trainer import Trainer
-from k3train.posttrain.registry import method_of
+from k3train.posttrain.registry import train_module_for
 from k3train.rundir import RunDir
 from k3train.rundir.experiment import Intent
 from k3train.rundir.lease import Lease
@@ -56,7 +56,7 @@ def _loop(config, attempt, stop_after, prepare, nodes, environment):
         link.node = os.environ["NODE"] = nodes[dist.get_rank()]
     device = choose_device(config, dist.get_rank())
     try:
-        link.loop = Trainer(config, connected_mesh(config, device), link, method_of(config, link))
+        link.loop = Trainer(config, connected_mesh(config, device), link, train_module_for(config, link))
         link.stop_after = stop_after
         if prepare:
             prepare(link.loop.module)

@@ -7,7 +7,7 @@ import pytest
 
 from k3train import load_config
 from k3train.launch.slurm.submit import Submission
-from k3train.workflows.cluster_check.job import checkup_config
+from k3train.workflows.cluster_check.job import cluster_check_config
 from tests.support.commands import k3, refusal, started
 from tests.support.services import wait_for
 
@@ -82,7 +82,7 @@ def test_ctrl_c_cancels_the_job_and_a_refused_job_leaves_nothing(cluster, tmp_pa
 
 def test_a_large_jobs_config_gives_a_short_job_on_two_of_its_nodes(tmp_path):
     user = load_config("k3-pretrain", ["data.sources=[x]", f"run.dir={tmp_path}/big", "slurm.account=ours"])
-    submission = Submission(checkup_config(user, keep_time=False))
+    submission = Submission(cluster_check_config(user, keep_time=False))
     for wanted in ("--nodes=2", "--gpus-per-node=8", "--time=00:30:00", "--account=ours"):
         assert f"#SBATCH {wanted}\n" in submission.script()
     assert submission.config.train.device == "cuda" and submission.config.run.dir.startswith(f"{tmp_path}/doctor-")

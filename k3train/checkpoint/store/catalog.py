@@ -117,7 +117,7 @@ class Catalog:
         tiers = [tier for tier in self.tiers() if tier.name != LOCAL] if anomalies else []
         saved = [[checkpoint.step for checkpoint in tier.committed()] for tier in tiers]
         for anomaly in anomalies:
-            for step in {step for steps in saved for step in anomaly.way_back(steps)}:
+            for step in {step for steps in saved for step in anomaly.rollback_targets(steps)}:
                 found.setdefault(step, []).append(anomaly)
         return found
 
@@ -189,7 +189,7 @@ def is_remote_folder(path: str) -> bool:
     return "owner.json" in names or ("checkpoints" in names and "run.json" not in names)
 
 
-def doubts_about(checkpoint: Checkpoint) -> list[str]:
+def suspect_warnings(checkpoint: Checkpoint) -> list[str]:
     """Returns a warning for each open anomaly that may have affected a checkpoint.
 
     One that is no longer in its run or remote folder is judged by the anomalies that were open when it was saved.

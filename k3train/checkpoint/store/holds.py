@@ -12,9 +12,9 @@ from pathlib import Path
 from k3train.checkpoint.store.tiers import FOLDER_NAME, HOLDS, MANIFEST, MILESTONE, PIN, Checkpoint, Tier
 from k3train.config import Config
 from k3train.errors import InputError
-from k3train.rundir.records import RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import LocalPath, StoragePath, locate
+from k3train.storage.records import RecordFormat
 
 _FORMAT = RecordFormat(version=1)
 
@@ -75,10 +75,10 @@ def release_unneeded_holds(config: Config, earlier: Config | None = None) -> Non
     if earlier:
         named.update(_named_checkpoints(earlier))
     for path in named - set(checkpoints_needed(config)):
-        let_go(config, path)
+        release_hold(config, path)
 
 
-def let_go(config: Config, path: str) -> None:
+def release_hold(config: Config, path: str) -> None:
     """Ends the run's hold on a checkpoint, if it has one. A hold that cannot be removed only costs space."""
     with suppress(OSError):
         if FOLDER_NAME.fullmatch(locate(path).name):

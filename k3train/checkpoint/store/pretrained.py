@@ -68,10 +68,10 @@ def state_of(checkpoint: Checkpoint) -> dict[str, Any]:
     try:
         return checkpoint.state()
     except DamagedCheckpoint as error:
-        raise unusable(checkpoint, error) from None
+        raise damaged_checkpoint_error(checkpoint, error) from None
 
 
-def unusable(checkpoint: Checkpoint, damage: object) -> InputError:
+def damaged_checkpoint_error(checkpoint: Checkpoint, damage: object) -> InputError:
     """Returns the error for a damaged checkpoint that the user has named.
 
     Unlike a resume, this does not fall back on an older one: those are other weights than the user asked for.
@@ -94,7 +94,7 @@ def model_of(state: dict[str, Any]) -> ModelConfig:
     return ModelConfig.model_validate(model | {"preset": None, "pretrained": None})
 
 
-def lies_in(path: str, folder: str) -> bool:
+def is_inside(path: str, folder: str) -> bool:
     """Returns whether `path` is `folder` or is inside it, after following symbolic links."""
     inner, outer = (text if text.startswith("s3://") else os.path.realpath(text) for text in (path, folder))
     return f"{inner}/".startswith(f"{outer}/")
@@ -118,7 +118,7 @@ def sizes_of(path: str, run_dir: str) -> ModelConfig:
     own = _own_config(run_dir)
     if own and own.model.pretrained and _names_checkpoint(path, own.model.pretrained):
         return own.model
-    if lies_in(path, run_dir) and not (locate(path) / "config.json").is_file():
+    if is_inside(path, run_dir) and not (locate(path) / "config.json").is_file():
         raise InputError(
             f"a run cannot start from itself: model.pretrained={path}, and run.dir={run_dir}. Give the new run a "
             "run.dir of its own, or go on with k3 resume."

@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 from k3train.errors import InputError
 from k3train.rundir import identity
 from k3train.rundir.lease import attempt_started, latest_attempt
-from k3train.rundir.records import RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath
+from k3train.storage.records import RecordFormat
 
 FILE = "owner.json"
 _FORMAT = RecordFormat(version=1, name="k3train-remote", if_damaged="Restore it, or use another folder.")

@@ -16,11 +16,18 @@ from dataclasses import replace
 from k3train.checkpoint.store import retention
 from k3train.checkpoint.store.tiers import LOCAL, SHARED, Tier
 from k3train.config import Config
-from k3train.config.phases import stages_of
+from k3train.config.phases import phases_of
 from k3train.errors import InputError
 from k3train.rundir.events import Event, RollbackFailed, RolledBack
 from k3train.rundir.lease import confirm_lease
-from k3train.rundir.rollbacks import REQUEST, Rollback, RollbackHistory, asked_for, last_line, with_skip
+from k3train.rundir.rollbacks import (
+    REQUEST,
+    Rollback,
+    RollbackHistory,
+    add_skipped_batches,
+    current_metrics_record,
+    pending_rollback,
+)
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 from k3train.storage.local import sync_folder
@@ -38,17 +45,17 @@ def abandoned(run: RunDir, branch: int) -> Tier:
     return Tier(SHARED, locate(run.path / f"rolled-back-{branch}"))
 
 
-def carry_out(run: RunDir, config: Config, attempt: int, record: Callable[[Event], None]) -> None:
+def carry_out_rollback(run: RunDir, config: Config, attempt: int, record: Callable[[Event], None]) -> None:
     """Finishes an interrupted rollback, and then makes the requested one, if any.
 
     The holder of the lease calls it, while no rank trains. `record` adds an event to the event log.
     """
     _finish_last_rollback(run, attempt, record)
     try:
-        requested = asked_for(run)
+        requested = pending_rollback(run)
     except InputError as error:
         record(RollbackFailed(reason=str(error)))
-        run.withdraw(REQUEST)
+        run.clear_request(REQUEST)
         return
     if requested is None:
         return
@@ -66,26 +73,26 @@ def carry_out(run: RunDir, config: Config, attempt: int, record: Callable[[Event
             confirm_lease(run, attempt)
             begun.write(locate(run.path))
             _finish_last_rollback(run, attempt, record)
-    run.withdraw(REQUEST)
+    run.clear_request(REQUEST)
 
 
 def _with_details(requested: Rollback, run: RunDir, config: Config, history: RollbackHistory) -> Rollback:
     """Returns the requested rollback with the fields that are known only when it is carried out."""
-    gaps = history.gaps()
+    gaps = history.skipped_batches()
     if requested.skip:
         boundaries = [
             new.first_step
-            for old, new in itertools.pairwise(stages_of(config))
+            for old, new in itertools.pairwise(phases_of(config))
             if (old.seq_len, old.global_batch, old.sources) != (new.seq_len, new.global_batch, new.sources)
         ]
-        gaps = with_skip(gaps, requested.skip[0], requested.skip[1], boundaries)
+        gaps = add_skipped_batches(gaps, requested.skip[0], requested.skip[1], boundaries)
     records = (
-        metrics for metrics in run.metrics.backward() if metrics["step"] <= requested.to and history.has(metrics)
+        metrics for metrics in run.metrics.backward() if metrics["step"] <= requested.to and history.contains(metrics)
     )
     metrics = next(records, {}) if requested.to else {}
     return replace(
         requested,
-        from_step=last_line(run).get("step", 0),
+        from_step=current_metrics_record(run).get("step", 0),
         gaps=[list(gap) for gap in gaps],
         line=metrics if metrics.get("step") == requested.to else {"step": requested.to},
     )

@@ -13,10 +13,10 @@ from typing import Any
 import xxhash
 
 from k3train.errors import InputError, K3Error
-from k3train.rundir.records import RecordFormat
 from k3train.rundir.rollbacks import RollbackHistory
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath, locate
+from k3train.storage.records import RecordFormat
 
 MANIFEST_FORMAT = RecordFormat(version=1, name="k3train-checkpoint")
 MANIFEST = "manifest.json"

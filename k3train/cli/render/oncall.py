@@ -12,9 +12,9 @@ from typing import Any
 from k3train.cli.common import shell_path
 from k3train.cli.render.table import table
 from k3train.errors import some
-from k3train.launch.common.stacks import spell_ranks
+from k3train.launch.common.stacks import format_ranks
 from k3train.monitoring.format import amount, long_duration, number
-from k3train.monitoring.primary_metric import beside_headline, of_validation, reward_words
+from k3train.monitoring.primary_metric import reward_text, secondary_metric_phrases, validation_phrases
 from k3train.oncall.next_steps import is_read_only
 from k3train.rundir import RunDir
 
@@ -115,11 +115,11 @@ def _primary_metric(now: Answer) -> str:
     """Formats the run's loss, or in RL its reward."""
     if not now["step"]:
         return ""
-    return reward_words(now["reward"]) if now["headline"] == "reward" else number(now[now["headline"]])
+    return reward_text(now["reward"]) if now["headline"] == "reward" else number(now[now["headline"]])
 
 
 def _metrics_field(now: Answer) -> tuple[str, str]:
-    return now["headline"], ", ".join([_primary_metric(now), *beside_headline(now), *of_validation(now)])
+    return now["headline"], ", ".join([_primary_metric(now), *secondary_metric_phrases(now), *validation_phrases(now)])
 
 
 def status_lines(now: Answer) -> list[str]:
@@ -238,7 +238,7 @@ def why_lines(answer: Answer) -> list[str]:
 
 def _group_ranks(group: Answer) -> str:
     """Names the ranks that share a stack, with their hosts and the coordinates that they have in common."""
-    ranks = spell_ranks(group["ranks"], _MAX_RANK_RANGES)
+    ranks = format_ranks(group["ranks"], _MAX_RANK_RANGES)
     if len(group["ranks"]) > 2:
         ranks = f"{len(group['ranks'])} ranks ({ranks.removeprefix('ranks ')})"
     return f"{ranks} on {some(group['hosts'], 3)}{_coordinates(group['place'])}"
@@ -260,7 +260,7 @@ def _hang_verdict(answer: Answer) -> str:
     who = f"rank {first['rank']} on {first['host']}{_coordinates(place)}"
     if len(suspects) > 1:
         hosts = dict.fromkeys(suspect["host"] or "another node" for suspect in suspects)
-        who = f"{spell_ranks([suspect['rank'] for suspect in suspects], _MAX_RANK_RANGES)} on {some(hosts, 3)}"
+        who = f"{format_ranks([suspect['rank'] for suspect in suspects], _MAX_RANK_RANGES)} on {some(hosts, 3)}"
     others = ""
     if rest > 1:
         others = f" The other {rest} wait."

@@ -9,7 +9,7 @@ from typing import Any
 
 from k3train.cli.render.table import table
 from k3train.config.memory import KINDS
-from k3train.monitoring.format import amount, duration, precise_duration
+from k3train.monitoring.format import amount, duration, significant_duration
 from k3train.planner.hardware import GIB
 from k3train.planner.search import MOST_GPUS
 
@@ -127,7 +127,7 @@ def _layout_cells(layout: Values, has_vision: bool) -> list[object]:
         layout["micro_batch"],
         sharding,
         _size(layout["peak_memory_gib"]),
-        precise_duration(layout["step_seconds"]),
+        significant_duration(layout["step_seconds"]),
         f"{layout['mfu']:.1%}",
         policy,
     ]
@@ -190,16 +190,16 @@ def _costs(plan: Values, layout: Values) -> str:
     )
     configured = ""
     if saving["configured_goodput"]:
-        interval = precise_duration(saving["configured_every_seconds"])
+        interval = significant_duration(saving["configured_every_seconds"])
         configured = f"; {saving['configured_goodput']:.1%} as configured, every {interval}"
     node = _size(plan["hardware"]["host_memory_gib"])
-    stall = precise_duration(saving["stall_seconds"])
-    restart = precise_duration(assumed["restart_seconds"])
-    written = precise_duration(saving["write_seconds"])
+    stall = significant_duration(saving["stall_seconds"])
+    restart = significant_duration(assumed["restart_seconds"])
+    written = significant_duration(saving["write_seconds"])
     whole = amount(layout["checkpoint_bytes"], "B")
     each = amount(layout["checkpoint_bytes_per_node"], "B")
     facts = {
-        "Step": f"about {precise_duration(seconds)}, for {amount(layout['tokens_per_second'])} tokens/s and "
+        "Step": f"about {significant_duration(seconds)}, for {amount(layout['tokens_per_second'])} tokens/s and "
         f"{layout['mfu']:.1%} MFU: {spent}",
         "Pipeline": f"the bubble is {layout['bubble']:.1%} of the step; micro-batches: {layout['micro_batches']:,}",
         "Host memory": f"{_size(layout['host_memory_gib'])} of a node's {node}: {host}",
@@ -208,9 +208,9 @@ def _costs(plan: Values, layout: Values) -> str:
         f"and is written in {written} at {assumed['storage_bandwidth']:g} GB/s",
         "Uploads": f"checkpoint.remote needs {saving['upload_gbit_per_second']:.3g} Gbit/s to get every save, and "
         f"{saving['daily_upload_gbit_per_second']:.3g} Gbit/s for one a day",
-        "Goodput": f"{saving['goodput']:.1%} at the best interval, {precise_duration(saving['best_every_seconds'])} "
+        "Goodput": f"{saving['goodput']:.1%} at the best interval, {significant_duration(saving['best_every_seconds'])} "
         f"(checkpoint.every_steps={saving['best_every_steps']}){configured}. That is with a fault every "
-        f"{precise_duration(saving['seconds_between_faults'])}, and {restart} to restart",
+        f"{significant_duration(saving['seconds_between_faults'])}, and {restart} to restart",
     }
     if layout["pp"] == 1:
         del facts["Pipeline"]
@@ -231,8 +231,8 @@ def _rollouts(sampled: Values) -> str:
     )
     if seconds := sampled["fetching_seconds"]:
         count = sampled["max_new_tokens"]
-        text += f". Weights are fetched for every token, which alone takes {precise_duration(seconds)}"
-        text += f", or {precise_duration(count * seconds)} for {count:,}"
+        text += f". Weights are fetched for every token, which alone takes {significant_duration(seconds)}"
+        text += f", or {significant_duration(count * seconds)} for {count:,}"
     return text
 
 

@@ -8,7 +8,7 @@ from importlib import resources
 
 from k3train.data.chat.template import Conversation, Message, RenderedChat, ToolCall
 from k3train.data.manifest import ChatStyle
-from k3train.data.prepare.dialects import EFFORTS
+from k3train.data.prepare.parsing.dialects import EFFORTS
 from k3train.data.tokenizer import Tokenizer
 
 TEMPLATE_FILE = "chat_template.jinja"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from k3train.config import Config
-from k3train.config.phases import key_of, stages_of
+from k3train.config.phases import key_of, phases_of
 from k3train.data.chat.length_index import LengthIndex
 from k3train.data.dataset import Dataset
 from k3train.data.manifest import Manifest, training_tokens
@@ -26,7 +26,7 @@ def _readings(config: Config, path: str, manifest: Manifest) -> dict[_Reading, s
     edge = training_tokens(manifest, config.data.holdout)
     is_validation_source = any(source.path == path for source in config.data.validation)
     readings = {}
-    for phase in reversed(stages_of(config)):
+    for phase in reversed(phases_of(config)):
         if phase.seq_len >= manifest.chat.longest:
             continue
         key = key_of(config, phase, "seq_len")

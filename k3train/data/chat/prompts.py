@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.chat.system_prompts import DEFAULT_WORDING
 from k3train.data.manifest import ChatStyle
-from k3train.data.prepare.conversations import read_conversation
-from k3train.data.prepare.dialects import MESSAGE_FIELDS
 from k3train.data.prepare.encode import THINKING, DatasetKind, Encoded, Encoder
+from k3train.data.prepare.parsing.conversations import read_conversation
+from k3train.data.prepare.parsing.dialects import MESSAGE_FIELDS
 from k3train.data.prepare.parsing.plain import read_segments
-from k3train.data.prepare.records import BrokenRecord, Fields, check_encoding, parse_json
-from k3train.data.prepare.tracking import TrackedObject
+from k3train.data.prepare.parsing.tracking import TrackedObject
+from k3train.data.prepare.records import BrokenRecord, ParseOptions, check_encoding, parse_json
 from k3train.data.tokenizer import Tokenizer
 from k3train.errors import InputError
 from k3train.storage import locate
@@ -40,14 +40,14 @@ class Prompt:
     def encode(self, tokenizer: Tokenizer, style: ChatStyle | None) -> Encoded:
         """Encodes the prompt as a conversation in that `style`, or for None as plain text."""
         kind = DatasetKind.CHAT if style else DatasetKind.TEXT
-        encoder = Encoder(tokenizer, self.max_patches, kind, style.wording if style else OUR_WORDING)
+        encoder = Encoder(tokenizer, self.max_patches, kind, style.wording if style else DEFAULT_WORDING)
         paths = [path if path.startswith("data:") or "://" in path else str(locate(path)) for path in self.images]
         try:
             check_encoding(f"{self.text}{self.system}")
             if style:
                 return self._encode_chat(encoder, style, paths)
             record = TrackedObject({"text": self.text or "", "images": paths})
-            return encoder.text(read_segments(record, Fields("text", True, locate("."))))
+            return encoder.text(read_segments(record, ParseOptions("text", True, locate("."))))
         except BrokenRecord as error:
             raise InputError(f"{self.messages or 'the prompt'}: {error}") from None
 
@@ -55,7 +55,7 @@ class Prompt:
         """Encodes the system text, the file's messages and the user's turn. Options override the file's."""
         record = self._read_record()
         folder = locate(self.messages).parent if self.messages else locate(".")
-        fields = Fields("text", True, folder)
+        fields = ParseOptions("text", True, folder)
         listed = TrackedObject(record).get(*MESSAGE_FIELDS)
         conversation = read_conversation(listed, record, fields) if self.messages else None
         if self.text is not None or paths:

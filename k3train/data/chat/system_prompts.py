@@ -18,7 +18,7 @@ STYLE_FILE = "chat_style.json"
 _BODIES = "option_message_bodies"
 _VERSION = 1
 # {} stands for the effort level, or for JSON. A dataset and a run keep the wording that they were made with.
-OUR_WORDING = {
+DEFAULT_WORDING = {
     "tool-declare": "Tools: {}",
     "tool-declare (mid-conversation)": "More tools: {}",
     "thinking-effort": "Effort: {}",
@@ -42,24 +42,26 @@ def read_style(file: StoragePath) -> ChatStyle:
         raise InputError(f"{file} has a newer format than this k3train reads. Upgrade k3train.")
     bodies = content.get(_BODIES)
     if not isinstance(bodies, dict) or not bodies:
-        raise InputError(f"{file} needs an object {_BODIES}, with a text for any of: {', '.join(OUR_WORDING)}")
+        raise InputError(f"{file} needs an object {_BODIES}, with a text for any of: {', '.join(DEFAULT_WORDING)}")
     for name, text in bodies.items():
-        if name not in OUR_WORDING:
-            raise InputError(f"{file}: there is no option message {name!r}.{did_you_mean(name, OUR_WORDING)}")
-        if not isinstance(text, str) or text.count("{}") != OUR_WORDING[name].count("{}"):
-            wanted = "one {}, for its value" if "{}" in OUR_WORDING[name] else "no {}"
+        if name not in DEFAULT_WORDING:
+            raise InputError(f"{file}: there is no option message {name!r}.{did_you_mean(name, DEFAULT_WORDING)}")
+        if not isinstance(text, str) or text.count("{}") != DEFAULT_WORDING[name].count("{}"):
+            wanted = "one {}, for its value" if "{}" in DEFAULT_WORDING[name] else "no {}"
             raise InputError(f"{file}: {name!r} must be a text with {wanted}")
-    return ChatStyle(OUR_WORDING | bodies, content.get("thinking") is not False, content.get("can_think") is not False)
+    return ChatStyle(
+        DEFAULT_WORDING | bodies, content.get("thinking") is not False, content.get("can_think") is not False
+    )
 
 
-def style_beside(folder: StoragePath) -> ChatStyle | None:
+def style_in_folder(folder: StoragePath) -> ChatStyle | None:
     """Returns the style in a model's folder. Only an export that was tuned on conversations has one."""
     return read_style(folder / STYLE_FILE) if (folder / STYLE_FILE).is_file() else None
 
 
 def style_of_run(own: ChatStyle | None, model_files: StoragePath) -> ChatStyle | None:
     """Returns the style of a run's model: that of its `own` data, or else that of the model that it began from."""
-    earlier = style_beside(model_files)
+    earlier = style_in_folder(model_files)
     if own is None or own.can_think:
         return own or earlier
     # The release thinks, and has no file that says so.
@@ -75,9 +77,9 @@ def style_bytes(style: ChatStyle) -> bytes:
     return json.dumps(content, indent=1).encode() + b"\n"
 
 
-def own_wording_warning(wording: Mapping[str, str], used: Iterable[str]) -> str | None:
+def default_wording_warning(wording: Mapping[str, str], used: Iterable[str]) -> str | None:
     """Returns a warning if any of the `used` option messages has k3train's default wording."""
-    ours = [name for name in sorted(used) if wording[name] == OUR_WORDING[name]]
+    ours = [name for name in sorted(used) if wording[name] == DEFAULT_WORDING[name]]
     if not ours:
         return None
     return (

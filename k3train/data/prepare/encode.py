@@ -12,12 +12,12 @@ from enum import Enum
 
 import numpy as np
 
-from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.chat.system_prompts import DEFAULT_WORDING
 from k3train.data.chat.template import Conversation, RenderedChat, check_chat_tokens
 from k3train.data.dataset import MediaItem
 from k3train.data.prepare.files.webdataset import Sample, read_sample
 from k3train.data.prepare.parsing.documents import Document, read_document
-from k3train.data.prepare.records import BrokenRecord, Fields, LeftOut, Media, Record, Segment, Untrained
+from k3train.data.prepare.records import BrokenRecord, LeftOut, Media, ParseOptions, Record, Segment, Untrained
 from k3train.data.prepare.vision.spool import Spool, SpooledItem
 from k3train.data.tokenizer import (
     END_OF_MESSAGE,
@@ -68,7 +68,7 @@ class Encoded:
     chat: Counter[str] = field(default_factory=Counter)
 
 
-def parse_record(record: Record, fields: Fields) -> Document:
+def parse_record(record: Record, fields: ParseOptions) -> Document:
     """Parses a record of any file format into a document.
 
     Raises `LeftOut` for a record that has nothing to train on, and `BrokenRecord` for one that cannot be read.
@@ -95,7 +95,7 @@ class Encoder:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, max_patches: int, kind: DatasetKind, wording: dict[str, str] = OUR_WORDING
+        self, tokenizer: Tokenizer, max_patches: int, kind: DatasetKind, wording: dict[str, str] = DEFAULT_WORDING
     ) -> None:
         self._tokenizer = tokenizer
         self._max_patches = max_patches
@@ -106,7 +106,7 @@ class Encoder:
         if kind is DatasetKind.CHAT:
             check_chat_tokens(tokenizer)
 
-    def __call__(self, records: Sequence[Record], fields: Fields) -> Encoded:
+    def __call__(self, records: Sequence[Record], fields: ParseOptions) -> Encoded:
         """Encodes a batch of records. Those that are broken or left out are noted in the result."""
         result = Encoded(np.empty(0, self.dtype))
         documents = []

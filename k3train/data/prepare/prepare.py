@@ -18,19 +18,19 @@ from typing import Any
 
 import numpy as np
 
-from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.chat.system_prompts import DEFAULT_WORDING
 from k3train.data.dataset import digest
 from k3train.data.inspect import marked_texts
 from k3train.data.manifest import INDEX, MANIFEST, TOKENIZER_FOLDER, ChatStyle, Conversations, Manifest, Part
-from k3train.data.prepare import dialects
 from k3train.data.prepare.encode import IN_CHAT_FORMAT, THINKING, TRAINED, DatasetKind, Encoded, Encoder, parse_record
 from k3train.data.prepare.files.delimited import header_names
-from k3train.data.prepare.inputs import Input, split_into_shares
+from k3train.data.prepare.files.inputs import Input, split_into_shares
+from k3train.data.prepare.files.readers import read_records
+from k3train.data.prepare.files.reading import SKIP_BAD_FIX, FileReading
+from k3train.data.prepare.parsing import dialects
 from k3train.data.prepare.parsing.documents import BrokenConversation, has_prompt_and_reply
-from k3train.data.prepare.readers import read_records
-from k3train.data.prepare.reading import SKIP_BAD_FIX, FileReading
-from k3train.data.prepare.records import BrokenRecord, Fields, LeftOut, Record
-from k3train.data.prepare.tracking import TrackedObject
+from k3train.data.prepare.parsing.tracking import TrackedObject
+from k3train.data.prepare.records import BrokenRecord, LeftOut, ParseOptions, Record
 from k3train.data.prepare.writer import PartWriter, write_index
 from k3train.data.tokenizer import Tokenizer
 from k3train.data.zarr_io import write_group
@@ -63,7 +63,7 @@ class PrepareOptions:
     skip_bad: bool = False  # Whether to skip and count broken records, and not stop at the first.
     share: tuple[int, int] = (0, 1)  # This job's index, and the number of jobs that divide the files.
     workers: int | None = None  # Threads. None means one for each core.
-    wording: dict[str, str] = field(default_factory=OUR_WORDING.copy)  # Of the option messages.
+    wording: dict[str, str] = field(default_factory=DEFAULT_WORDING.copy)  # Of the option messages.
     ignored_fields: tuple[str, ...] = ()
 
     @property
@@ -72,11 +72,11 @@ class PrepareOptions:
         others = (*dialects.MESSAGE_FIELDS, *dialects.PROMPT_FIELDS, "chosen") if self.text_field == "text" else ()
         return self.text_field, *others
 
-    def fields(self, file: Input) -> Fields:
-        return Fields(self.text_field, self.images, file.location.parent, ignored=self.ignored_fields)
+    def fields(self, file: Input) -> ParseOptions:
+        return ParseOptions(self.text_field, self.images, file.location.parent, ignored=self.ignored_fields)
 
     def reading(self, file: Input, *, exact: bool = True) -> FileReading:
-        media = (*dialects.PICTURE_FIELDS, *dialects.CLIP_FIELDS) if self.images else ()
+        media = (*dialects.IMAGE_FIELDS, *dialects.VIDEO_FIELDS) if self.images else ()
         wanted = (self.text_field, *dialects.RECORD_FIELDS, *media)
         return FileReading(file, self.main_fields, wanted, exact, self.skip_bad)
 

@@ -92,7 +92,7 @@ Segment = str | np.ndarray | Media | Untrained
 
 
 @dataclass(frozen=True)
-class Fields:
+class ParseOptions:
     """The options for parsing the records of one file."""
 
     text: str  # The name of the field with the text, the token ids or the messages.
@@ -102,7 +102,7 @@ class Fields:
     ignored: tuple[str, ...] = ()  # The fields to treat as absent.
 
 
-def shown(value: Any) -> str:
+def excerpt(value: Any) -> str:
     """Returns the beginning of a value as JSON, for an error message."""
     return json.dumps(value, default=str, ensure_ascii=False)[:50]
 
@@ -127,7 +127,7 @@ def parse_json(line: str | bytes, *, exact: bool = True) -> Any:
         raise BrokenRecord("not usable JSON: it is nested too deeply, or has an endless number") from None
 
 
-def unpacked(value: Any, what: str) -> Any:
+def parse_if_text(value: Any, what: str) -> Any:
     """Parses a list or an object that a field holds as text: as JSON, or in Python's notation, as pandas writes it.
 
     A value that is not text is returned as it is. `what` names the field in an error.

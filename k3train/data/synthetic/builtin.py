@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from k3train.data.manifest import MANIFEST
-from k3train.data.prepare.inputs import find_inputs
+from k3train.data.prepare.files.inputs import find_inputs
 from k3train.data.prepare.prepare import Preparation, PrepareOptions
 from k3train.data.synthetic.riddles import riddle_records
 from k3train.data.synthetic.sorting import sorting_records

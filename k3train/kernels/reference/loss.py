@@ -31,10 +31,10 @@ def linear_cross_entropy(
     `hidden` is [tokens, d], `head` is this rank's `shard` of the LM head [vocabulary, d], and `targets` and `weights`
     are [tokens]. A negative target is ignored: its loss is 0, and its weight must be 0.
     """
-    return LinearCrossEntropy.apply(hidden, head, targets, weights, shard, Logits, torch.is_grad_enabled())
+    return LinearCrossEntropy.apply(hidden, head, targets, weights, shard, LogitsChunk, torch.is_grad_enabled())
 
 
-class Logits:
+class LogitsChunk:
     """One chunk of logits, `values` [rows, this shard's vocabulary]. The Triton backend overrides every method.
 
     `targets` [rows] are relative to the shard's first id, so those of other shards are out of range.
@@ -81,7 +81,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         targets: Tensor,
         weights: Tensor,
         shard: VocabShard,
-        logits_type: type[Logits],
+        logits_type: type[LogitsChunk],
         needs_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
         losses = torch.empty_like(weights)

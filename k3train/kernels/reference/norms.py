@@ -10,7 +10,7 @@ from torch import Tensor
 from k3train.kernels.precision import widen
 
 
-def rms_normalise(x: Tensor, eps: float) -> Tensor:
+def rms_normalize(x: Tensor, eps: float) -> Tensor:
     """Returns x / √(mean(x²) + eps) over the last dimension, in `x`'s dtype."""
     return _Normalize.apply(x, 1 / x.shape[-1], eps, 1.0)
 

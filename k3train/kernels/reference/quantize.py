@@ -61,7 +61,7 @@ def nearest(x: Tensor, element: Element) -> Tensor:
     return clamped.add_(large).sub_(large).copysign_(x)
 
 
-def quantise(x: Tensor, element: Element) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, element: Element) -> tuple[Tensor, Tensor]:
     """Returns the quantized elements [..., groups, 32] in float32, and each group's exponent k [..., groups, 1]."""
     groups = x.float().unflatten(-1, (-1, GROUP))
     largest = groups.abs().amax(-1, keepdim=True).view(torch.int32) & 0x7FFFFFFF
@@ -76,7 +76,7 @@ def _power_of_two(exponents: Tensor) -> Tensor:
 
 
 def _round_trip(x: Tensor, element: Element) -> Tensor:
-    elements, exponents = quantise(x, element)
+    elements, exponents = quantize(x, element)
     return elements.mul_(_power_of_two(exponents)).flatten(-2).to(x.dtype)
 
 

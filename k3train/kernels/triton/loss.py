@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from k3train.kernels.reference.loss import LinearCrossEntropy, Logits, VocabShard
+from k3train.kernels.reference.loss import LinearCrossEntropy, LogitsChunk, VocabShard
 
 # Every chunk reads and writes the head's whole gradient, so a chunk needs many rows to amortize that.
 # At K3's vocabulary, the logits of this many rows take 1.3 GB in bf16.
@@ -22,8 +22,8 @@ def linear_cross_entropy(
     return LinearCrossEntropy.apply(hidden, head, targets, weights, shard, _FusedLogits, torch.is_grad_enabled())
 
 
-class _FusedLogits(Logits):
-    """`Logits` with a kernel for each of its two passes, and no float32 copy of the values."""
+class _FusedLogits(LogitsChunk):
+    """`LogitsChunk` with a kernel for each of its two passes, and no float32 copy of the values."""
 
     @staticmethod
     def rows(vocabulary: int) -> int:

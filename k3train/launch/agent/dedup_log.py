@@ -8,14 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from k3train.launch.common.stacks import spell_ranks
+from k3train.launch.common.stacks import format_ranks
 
 _MOST_REMEMBERED = 1000
 
 
 @dataclass
 class _SeenText:
-    last_line: str
+    current_metrics_record: str
     ranks: dict[int, None] = field(default_factory=dict)  # A set, in the order in which they sent it.
 
 
@@ -43,7 +43,7 @@ class DedupLog:
         """Writes which other ranks sent each text, and forgets the texts."""
         for seen in self._seen.values():
             if others := list(seen.ranks)[1:]:
-                self._write(f"{spell_ranks(others)} too: {seen.last_line:.200}")
+                self._write(f"{format_ranks(others)} too: {seen.current_metrics_record:.200}")
         self._seen = {}
 
     def _write(self, text: str) -> None:

@@ -82,10 +82,10 @@ def main(name: str = "", local_rank: str = "0", ranks_on_node: str = "") -> int:
 
 
 def _set_threads(config: Config, context: NodeContext, ranks_on_node: int) -> None:
-    from k3train.launch.common.threads import default_to_fitting_threads
+    from k3train.launch.common.threads import set_default_threads
 
     cpus = os.environ.get("SLURM_CPUS_PER_TASK") if "SLURM_STEP_ID" in os.environ else None
-    default_to_fitting_threads(config.model, ranks_on_node, int(cpus) // context.ranks if cpus else None)
+    set_default_threads(config.model, ranks_on_node, int(cpus) // context.ranks if cpus else None)
 
 
 def _set_environment(context: NodeContext) -> None:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from k3train.checkpoint.store.tiers import Tier
 from k3train.config import Config
-from k3train.config.backends import obstacle
+from k3train.config.backends import why_unavailable
 from k3train.errors import InputError
 from k3train.kernels.trial_errors import in_one_line, is_verdict
 from k3train.launch.agent.tasks import Rendezvous
@@ -36,16 +36,16 @@ def run(config: Config, rendezvous: Rendezvous, reporter: AgentReporter, *, chec
     """
     seconds = min(_TIMEOUT_SECONDS, config.resilience.start_timeout_seconds)
     store = rendezvous.store(reporter.index, reporter.token, seconds)
-    reporter.expect("main", "its look at the storage", seconds)
+    reporter.set_deadline("main", "its look at the storage", seconds)
     if check_storage and reporter.index == 0:
         _check_storage(config, reporter)
-    reporter.expect("main", "a matrix product", seconds)
+    reporter.set_deadline("main", "a matrix product", seconds)
     device = choose_device(config, reporter.local_rank)
     _check_matmul(device, reporter.local_rank)
     if _may_use_triton(config, device):
-        reporter.expect("main", "a Triton kernel", seconds)
+        reporter.set_deadline("main", "a Triton kernel", seconds)
         check_triton(device, reporter)
-    reporter.expect("main", "an all-reduce", seconds)
+    reporter.set_deadline("main", "an all-reduce", seconds)
     join(config, device, store, reporter.index, rendezvous.ranks)
     check_all_reduce(device, reporter.index, rendezvous.ranks)
     leave_together(device, store, reporter.index, rendezvous.ranks)
@@ -78,7 +78,7 @@ def _may_use_triton(config: Config, device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     if kernels.backend == "auto" and not kernels.compile:
-        return obstacle("triton", on_cpu=False) is None
+        return why_unavailable("triton", on_cpu=False) is None
     return kernels.backend != "torch" or kernels.compile
 
 

@@ -64,12 +64,12 @@ def run_task(config: Config, rendezvous: Rendezvous, task: Task, reporter: Agent
 
     # The agent has these loaded already, unless they would have started CUDA in it. So they follow the device's choice.
     from k3train.orchestrator.trainer import Trainer
-    from k3train.posttrain.registry import method_of
+    from k3train.posttrain.registry import train_module_for
 
     if isinstance(task, CheckCluster):
-        from k3train.orchestrator.cluster_check.rank import check_up
+        from k3train.orchestrator.cluster_check.rank import run_cluster_check
 
-        status = check_up(config, device, store, reporter, reporter.rank, rendezvous.ranks)
+        status = run_cluster_check(config, device, store, reporter, reporter.rank, rendezvous.ranks)
     else:
         join(config, device, store, reporter.rank, rendezvous.ranks)
         mesh = connected_mesh(config, device)
@@ -77,7 +77,7 @@ def run_task(config: Config, rendezvous: Rendezvous, task: Task, reporter: Agent
             _evaluate(config, mesh, task, reporter)
             status = 0
         else:
-            status = Trainer(config, mesh, reporter, method_of(config, reporter)).fit()
+            status = Trainer(config, mesh, reporter, train_module_for(config, reporter)).fit()
     leave_together(device, store, reporter.rank, rendezvous.ranks)
     return status
 

@@ -68,7 +68,7 @@ class AgentReporter(RankReporter):
     def log(self, text: str) -> None:
         self.agent.send(LogText(redact(text)))
 
-    def expect(self, thread: str, activity: str, seconds: float | None) -> None:
+    def set_deadline(self, thread: str, activity: str, seconds: float | None) -> None:
         self.agent.send(SetDeadline(thread, activity, seconds))
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from k3train.launch.common.stacks import GpuState, Stack, merged
 from k3train.rundir import RunDir
-from k3train.rundir.records import Moment, RecordFormat
 from k3train.storage import locate
+from k3train.storage.records import Moment, RecordFormat
 
 _FORMAT = RecordFormat(version=1, name="k3train-stacks")
 REQUEST = "stacks"  # The name of the request that ``k3 stacks`` makes in the run directory.
@@ -115,18 +115,18 @@ def _suspects(stacks: Sequence[Stack], progress: Mapping[int, dict[str, Any]], s
     return []
 
 
-def read_census(file: Path) -> StackDump | None:
+def read_stack_dump(file: Path) -> StackDump | None:
     """Reads a saved dump. Returns None if it is missing, damaged or of a newer version."""
     dump = _FORMAT.read_informational(locate(file), StackDump)
     return dump if dump and all(stack.ranks for stack in dump.stacks) else None
 
 
-def hang_census(run: RunDir, attempt: int) -> StackDump | None:
+def hang_stack_dump(run: RunDir, attempt: int) -> StackDump | None:
     """Returns the dump of the hang that ended the attempt, if one did."""
-    return read_census(run.attempt_logs(attempt) / HANG)
+    return read_stack_dump(run.attempt_logs(attempt) / HANG)
 
 
-def newest_census(run: RunDir, attempts: Iterable[int]) -> StackDump | None:
+def newest_stack_dump(run: RunDir, attempts: Iterable[int]) -> StackDump | None:
     """Returns the last dump of the first of `attempts` that has one. A hang's is always its attempt's last."""
-    found = (hang_census(run, number) or read_census(run.attempt_logs(number) / ASKED) for number in attempts)
+    found = (hang_stack_dump(run, number) or read_stack_dump(run.attempt_logs(number) / ASKED) for number in attempts)
     return next((dump for dump in found if dump and dump.stacks), None)

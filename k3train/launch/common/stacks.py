@@ -47,7 +47,7 @@ class Stack:
     waits: bool = False  # Whether the main thread is in a call that waits for other ranks.
 
     def __str__(self) -> str:
-        others = f"The same in {spell_ranks(self.ranks[1:])}.\n" if self.ranks[1:] else ""
+        others = f"The same in {format_ranks(self.ranks[1:])}.\n" if self.ranks[1:] else ""
         return f"rank {self.ranks[0]} on {self.node}{self.state}\n{others}{self.text}"
 
     @property
@@ -97,7 +97,7 @@ def merged(stacks: Iterable[Stack]) -> list[Stack]:
     return result
 
 
-def spell_ranks(ranks: Iterable[int], most: int | None = None) -> str:
+def format_ranks(ranks: Iterable[int], most: int | None = None) -> str:
     """Formats ranks as in ``ranks 1-7, 12``. After `most` ranges, the rest are only counted."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):

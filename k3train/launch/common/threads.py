@@ -12,7 +12,7 @@ from k3train.config import ModelConfig
 _NARROWEST_FOR_THREADS = 512
 
 
-def default_to_fitting_threads(model: ModelConfig, ranks_on_node: int, most: int | None = None) -> None:
+def set_default_threads(model: ModelConfig, ranks_on_node: int, most: int | None = None) -> None:
     """Sets ``OMP_NUM_THREADS`` and ``OMP_WAIT_POLICY``, unless the user has. Call it before torch is imported.
 
     A rank gets its share of the physical cores, and no more than `most`. Its threads sleep while they wait. OpenMP's

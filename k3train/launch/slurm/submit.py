@@ -37,12 +37,12 @@ from k3train.launch.slurm.job_main import run_job
 from k3train.launch.slurm.launcher import agent_step
 from k3train.launch.slurm.resources import USUAL_GPUS
 from k3train.launch.slurm.watchdog_job import FIRST_LOOK_SECONDS, WatchdogJob
-from k3train.launch.supervisor.sidecars import check_observers
+from k3train.launch.supervisor.sidecars import check_mlflow_and_webhook
 from k3train.launch.supervisor.topology import split_groups
 from k3train.launch.validate import check_run
 from k3train.monitoring.mlflow.client import tracking_uri
 from k3train.monitoring.provenance import code_digest, code_name, source_commit
-from k3train.orchestrator.pretrained_source import origin_if_there
+from k3train.orchestrator.pretrained_source import pretrained_if_readable
 from k3train.rundir import RunDir
 from k3train.rundir.experiment import Intent
 from k3train.rundir.jobs import record_job
@@ -129,12 +129,14 @@ class Submission:
         self._choose_code(new_code)
         # The checks load the plugins, and must see the text that the job will run.
         with user_code.importing_from(self._kept_user_folder):
-            check_observers(self.config)
+            check_mlflow_and_webhook(self.config)
             notes = check_run(self.config, intent)
         self.previews = notes.previews
         self.warnings += notes.warnings
         self.warnings += split_groups(self.config.parallel, config.slurm.nodes, self.ranks_per_node)
-        self.warnings += [warning["reason"] for warning in data_warnings(self.config, origin_if_there(self.config))]
+        self.warnings += [
+            warning["reason"] for warning in data_warnings(self.config, pretrained_if_readable(self.config))
+        ]
 
     def _choose_code(self, new_code: bool) -> None:
         """Decides which k3train and which text of the user's modules the job runs."""

@@ -16,12 +16,12 @@ from k3train.config import Config
 from k3train.config.serialize import as_dict, changes_since
 from k3train.errors import InputError
 from k3train.launch.common.faults import FailureKind, Fault, Symptom
-from k3train.launch.common.stacks import spell_ranks
+from k3train.launch.common.stacks import format_ranks
 from k3train.launch.job_environment import JobEnvironment, Route
 from k3train.launch.slurm.client import job_is_over
 from k3train.launch.supervisor.local_launcher import log_file
 from k3train.launch.supervisor.restart_policy import PastFailure
-from k3train.launch.supervisor.sidecars import Sidecars, check_observers
+from k3train.launch.supervisor.sidecars import Sidecars, check_mlflow_and_webhook
 from k3train.monitoring.console import Console
 from k3train.monitoring.event_text import event_line
 from k3train.monitoring.format import printable
@@ -43,7 +43,7 @@ class Attempts:
         self._job_env = job_env
         self._run = RunDir(config.run.dir)
         if job_env.job is None:  # A job that has waited in the queue trains even if MLflow or the webhook cannot work.
-            check_observers(config)
+            check_mlflow_and_webhook(config)
         self._run.create()
         self._lease = Lease(self._run, job_is_over, job_env.job, job_env.restarts)
         self._first = self._lease.number
@@ -79,21 +79,21 @@ class Attempts:
         """
         self._lease.renew(reason)
         if self._console:
-            self._console.go_on_in(log_file(self._run.attempt_logs(self.number)))
+            self._console.switch_log_file(log_file(self._run.attempt_logs(self.number)))
         self._record_start()
 
     def _record_start(self) -> None:
         self._run.metrics.drop_torn_line()
         with suppress(OSError):
             locate(self._lease.folder / "config.json").write_json(as_dict(self._config))
-        self._sidecars.announce(self.number)
+        self._sidecars.record_origin(self.number)
         job_env = self._job_env
         self.record(Start(host=socket.gethostname(), job=job_env.job, ranks=job_env.world_size, answers=True))
 
     def record_nodes(self, routes: Mapping[str, Route], ranks: int) -> None:
         """Writes ``nodes.txt``, in which a person who has a rank's number from NCCL finds its node and switch."""
         lines = (
-            f"{name}\t{spell_ranks(range(slot * ranks, (slot + 1) * ranks))}\t{'.'.join(route)}\n"
+            f"{name}\t{format_ranks(range(slot * ranks, (slot + 1) * ranks))}\t{'.'.join(route)}\n"
             for slot, (name, route) in enumerate(routes.items())
         )
         if len(routes) > 1:

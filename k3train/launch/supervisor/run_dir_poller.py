@@ -65,7 +65,7 @@ class RunDirPoller:
         served = {stack_dump.REQUEST, bad_nodes.REQUEST} & set(requests)
         for name in served:
             with suppress(OSError):  # It may be a colleague's file, whose command then removes it.
-                self._run.withdraw(name)
+                self._run.clear_request(name)
         exclusions = None
         if self._submitted and (bad_nodes.REQUEST in served or not self._has_read_exclusions):
             exclusions = bad_nodes.excluded_by_hand(self._run)

@@ -29,7 +29,7 @@ _MLFLOW_TIMEOUTS = {"finished": 120, "failed": 30, "stopped": 20, "requeued": 3}
 _SINK_TIMEOUTS = {"finished": 30, "failed": 20, "stopped": 15, "requeued": 3}
 
 
-def check_observers(config: Config) -> None:
+def check_mlflow_and_webhook(config: Config) -> None:
     """Raises `InputError` if the MLflow server or the webhook is named by a variable that is unset, or cannot work."""
     if config.mlflow.enabled:
         uri = config.mlflow.resolved_uri() or os.environ.get(TRACKING_VARIABLE, "")
@@ -74,7 +74,7 @@ class Sidecars:
         is_command = getattr(sys.modules["__main__"], "__package__", None) == "k3train" or sys.argv[0].endswith("/k3")
         self._launched: float | None = process_began() if submitted or is_command else time.time()
 
-    def announce(self, attempt: int) -> None:
+    def record_origin(self, attempt: int) -> None:
         """Writes the attempt's code version to its ``origin.json``, and for the first attempt the launch time too."""
         launch_time = {"launched": self._launched} if self._launched else {}
         self._launched = None

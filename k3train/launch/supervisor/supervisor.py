@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from k3train.checkpoint.store import retention
-from k3train.checkpoint.store.holds import let_go
+from k3train.checkpoint.store.holds import release_hold
 from k3train.checkpoint.store.tiers import Tier, newest_step, node_folder_name
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED, EXIT_STOPPED, InputError, K3Error, RequeueRefused
@@ -47,7 +47,7 @@ from k3train.launch.validate import check_resolved, check_run
 from k3train.monitoring.format import printable
 from k3train.rundir import RunDir
 from k3train.rundir.bad_nodes import bad_node_records, forget_bad_node, record_bad_node
-from k3train.rundir.cluster_check import is_checkup
+from k3train.rundir.cluster_check import is_cluster_check
 from k3train.rundir.events import (
     Faulted,
     JobEnding,
@@ -61,8 +61,8 @@ from k3train.rundir.events import (
     TimedOut,
 )
 from k3train.rundir.experiment import Intent
-from k3train.rundir.rollbacks import last_line
-from k3train.storage import is_there
+from k3train.rundir.rollbacks import current_metrics_record
+from k3train.storage import is_visible
 
 _DOUBLE_PRESS_SECONDS = 1.0  # A second SIGINT within this time is the same Ctrl-C, passed on by another process.
 _FULL_DISK_RETRY_SECONDS = 2.0
@@ -200,7 +200,7 @@ class Supervisor:
         try:
             check_run(self._config, Intent.RESUME, in_job=True)
         except (InputError, OSError):
-            if len(self._launcher.names) == 1 or all(map(is_there, needed_paths(self._config))):
+            if len(self._launcher.names) == 1 or all(map(is_visible, needed_paths(self._config))):
                 raise
             self._is_validated = False
 
@@ -288,7 +288,7 @@ class Supervisor:
         self._has_started_ranks = True
         self._replacer.retire_unwanted()
         self._attempts.record_nodes(self._pool.assign_slots(), self._launcher.ranks)
-        task = CheckCluster() if is_checkup(self._config) else Train()
+        task = CheckCluster() if is_cluster_check(self._config) else Train()
         return self._pool.run(task, attempt, self._run.attempt_logs(attempt), lambda: self._is_abandoned)
 
     def _gives_up_waiting(self) -> bool:
@@ -321,7 +321,7 @@ class Supervisor:
         """Ends a run that has made its last step, and releases its holds on the teachers' checkpoints."""
         check_resolved(self._run)
         for teacher in self._config.distill.teachers:
-            let_go(self._config, teacher.path)
+            release_hold(self._config, teacher.path)
         return _Ending("finished", None)
 
     def _must_stop(self) -> bool:
@@ -411,7 +411,7 @@ class Supervisor:
         """
         job = self._launcher.job_status()
         with suppress(OSError, InputError):  # The fault may be this very file system's.
-            step = last_line(self._run).get("step", 0)
+            step = current_metrics_record(self._run).get("step", 0)
             self._checkpoint_step = newest_step(self._run) or 0
             self._step = step
         has_dead_node = any(fault.seen == Symptom.DEAD for fault in faults)

@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.generation.cache import Cache, CacheRows, CacheSlot
 from k3train.model.generation.cached_layers import CachedMixers, PackedChunks
 from k3train.model.k3 import K3
@@ -30,7 +30,7 @@ class ChunkedForward:
         ids = list(itertools.chain.from_iterable(chunks.values()))
         return self._model.embed_tokens(torch.tensor([ids], device=self._cache.device))
 
-    def read(self, chunks: Chunks, embeddings: Tensor, speculative: Container[CacheSlot] = ()) -> Sources:
+    def read(self, chunks: Chunks, embeddings: Tensor, speculative: Container[CacheSlot] = ()) -> ResidualBlocks:
         """Runs the layers on the chunks' `embeddings`, updates the cache, and returns the AttnRes blocks.
 
         If any sequence is in `speculative`, `keep` must be called before the cache is used again.

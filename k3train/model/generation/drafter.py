@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.generation.cache import DRAFT_FEATURE, DRAFT_LATENT, PAGE, Cache, CacheRows, CacheSlot
 from k3train.model.generation.cached_layers import CachedMixers, PackedChunks
 from k3train.model.generation.sequence import Generation
@@ -52,7 +52,7 @@ class Drafter:
                 ids = proposal.add(model.lm_head(hidden[0]))
         return proposal
 
-    def follow(self, residual_blocks: Sources, kept: Mapping[CacheSlot, range]) -> None:
+    def follow(self, residual_blocks: ResidualBlocks, kept: Mapping[CacheSlot, range]) -> None:
         """Updates the draft's cache after a pass of the model.
 
         `kept` gives the indices, in that pass's `residual_blocks` [1, N, d], of the tokens that each sequence has kept.

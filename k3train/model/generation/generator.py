@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from k3train.config.draft import MOST_DRAFT_TOKENS
 from k3train.errors import InputError
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.generation.cache import DRAFT_FEATURE, DRAFT_LATENT, Cache, CacheSlot
 from k3train.model.generation.chunked_forward import ChunkedForward
 from k3train.model.generation.drafter import Drafter
@@ -149,7 +149,7 @@ class Generator:
                 self._cache.close(self._running.pop(sequence))
         return ready
 
-    def _logits(self, residual_blocks: Sources, indices: list[int]) -> Tensor:
+    def _logits(self, residual_blocks: ResidualBlocks, indices: list[int]) -> Tensor:
         return self._model.lm_head(self._model.readout(tuple(x[0, indices] for x in residual_blocks))[1])
 
     def _admit(self) -> None:
@@ -183,7 +183,7 @@ class Generator:
                 budget -= len(unread)
         return dict(sorted(chunks.items(), key=lambda item: (len(item[1]), not item[0].tokens)))
 
-    def _forward(self, chunks: dict[Generation, list[int]], speculative: set[CacheSlot]) -> Sources:
+    def _forward(self, chunks: dict[Generation, list[int]], speculative: set[CacheSlot]) -> ResidualBlocks:
         by_entry = {self._running[sequence]: ids for sequence, ids in chunks.items()}
         x = self._chunked_forward.embed(by_entry)
         for (sequence, ids), part in zip(chunks.items(), x[0].split(list(map(len, chunks.values()))), strict=True):

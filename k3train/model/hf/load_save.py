@@ -17,7 +17,7 @@ from k3train.model.hf.reader import HFReader
 from k3train.model.hf.writer import HFLayout
 from k3train.model.k3 import K3
 from k3train.model.moe import Experts
-from k3train.model.shard import TensorShard, whole_pieces
+from k3train.model.shard import TensorShard, whole_shards
 from k3train.storage import locate
 
 _SINGLE_FILE_BYTES = 1 << 30
@@ -44,14 +44,14 @@ def filled_model(
     config: ModelConfig, fill: Callable[[dict[str, TensorShard]], None], dtype: torch.dtype, *, qat: bool
 ) -> K3:
     """Builds a model on the CPU, and has `fill` write the values of its tensors. `qat` is as in `load_model`."""
-    if qat and config.unpackable:
+    if qat and config.width_unfit_for_mxfp4:
         raise InputError(f"qat needs a model whose experts' widths are multiples of {GROUP}")
     with torch.device("meta"):
         model = K3(config)
     specs = parameter_specs(config)
     empty = {name: torch.empty(spec.shape, dtype=storage_dtype(spec, dtype)) for name, spec in specs.items()}
     model.load_state_dict(empty, assign=True)
-    shards = whole_pieces(model)
+    shards = whole_shards(model)
     stacks = {name: shards.pop(name) for name in list(shards) if qat and specs[name].is_expert_stack}
     fill(shards)
     for name, stack in stacks.items():
@@ -62,7 +62,7 @@ def filled_model(
             matrix.copy_(round_to_mx(values, E2M1))
     for module in model.modules():
         if isinstance(module, Experts):
-            module.quantised = qat
+            module.quantized = qat
     return model
 
 

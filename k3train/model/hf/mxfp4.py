@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from k3train.kernels.reference.quantize import BIAS, E2M1, GROUP, quantise
+from k3train.kernels.reference.quantize import BIAS, E2M1, GROUP, quantize
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SIGN_BIT = 8
@@ -31,7 +31,7 @@ def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
 
     Values that came from `decode` are kept exactly.
     """
-    elements, exponents = quantise(weight, E2M1)
+    elements, exponents = quantize(weight, E2M1)
     signs = elements.signbit().to(torch.uint8) * _SIGN_BIT
     magnitudes = torch.tensor(_MAGNITUDES, device=weight.device)
     codes = (torch.bucketize(elements.abs_(), magnitudes, out_int32=True).to(torch.uint8) + signs).flatten(-2)

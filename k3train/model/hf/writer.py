@@ -39,8 +39,8 @@ class HFLayout:
     def __init__(
         self, config: ModelConfig, dtype: torch.dtype, *, packed: bool, single_file_bytes: int = 0, unroll: int = 1
     ) -> None:
-        if packed and config.unpackable:
-            raise InputError(f"MXFP4 needs {config.unpackable} to be a multiple of {GROUP}")
+        if packed and config.width_unfit_for_mxfp4:
+            raise InputError(f"MXFP4 needs {config.width_unfit_for_mxfp4} to be a multiple of {GROUP}")
         self.config = config
         self.dtype = torch.bfloat16 if packed else dtype
         self.packed = packed

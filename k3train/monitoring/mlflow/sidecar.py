@@ -29,7 +29,7 @@ _FIXES = {
 }
 
 
-def reason_for(error: Exception, uri: str = "") -> str:
+def describe_mlflow_error(error: Exception, uri: str = "") -> str:
     """Returns MLflow's error on one line and without secrets, followed by the fix if it is a known failure."""
     query = uri.partition("?")[2]
     text = redact(" ".join(without_values(str(error), {"the query of mlflow.uri": query}).split()))
@@ -60,7 +60,7 @@ def follow(
             delay = _POLL_SECONDS
         except Exception as error:  # Whatever is wrong with MLflow, the logs keep everything for the next try.
             if backoff.failures == 0:
-                report(reason_for(error, uri))
+                report(describe_mlflow_error(error, uri))
             mlflow_sync = None
             delay = backoff.fail()
         if has_ended:

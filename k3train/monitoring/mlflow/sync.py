@@ -38,9 +38,9 @@ from k3train.rundir.events import CodeChanged, JobEnding, Profiled, RolledBack, 
 from k3train.rundir.journal import Journal, Record
 from k3train.rundir.lease import Attempt, attempt_folder, latest_attempt
 from k3train.rundir.model_stats import interval
-from k3train.rundir.records import as_record
 from k3train.rundir.samples import read_samples, sampled_steps
 from k3train.storage import locate
+from k3train.storage.records import as_record
 
 _MLFLOW_STATUS = {
     "queued": "SCHEDULED",

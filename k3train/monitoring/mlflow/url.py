@@ -7,8 +7,8 @@ from contextlib import suppress
 from k3train.config.secrets import redact
 from k3train.errors import InputError
 from k3train.rundir import RunDir
-from k3train.rundir.records import RecordFormat
 from k3train.storage import locate
+from k3train.storage.records import RecordFormat
 
 _FORMAT = RecordFormat(version=1)
 _FILE = "mlflow.json"

@@ -15,11 +15,11 @@ import jinja2
 from markupsafe import Markup
 
 from k3train.monitoring.format import amount, layout_text, number, one_line, precise_duration
-from k3train.monitoring.primary_metric import reward_words
+from k3train.monitoring.primary_metric import reward_text
 from k3train.monitoring.report import plots
 from k3train.monitoring.report.incidents import incident_label
 from k3train.monitoring.report.report import Report, time_rows
-from k3train.monitoring.report.rollouts import facts, passages
+from k3train.monitoring.report.rollouts import sample_summary, transcript_turns
 from k3train.rundir.samples import Samples, nearest_samples
 
 _MAX_TABLE_ROWS = 200
@@ -57,9 +57,9 @@ def _tiles(summary: dict[str, Any], *, is_rl: bool) -> dict[str, str]:
     """Returns the key numbers at the top of the report, by their labels."""
     tiles = {}
     if is_rl and summary["step"]:
-        tiles["Reward"] = reward_words(summary["reward"])
+        tiles["Reward"] = reward_text(summary["reward"])
     if summary["val_reward"] is not None:
-        tiles["In validation"] = reward_words(summary["val_reward"])
+        tiles["In validation"] = reward_text(summary["val_reward"])
     tiles["Goodput"] = f"{summary['goodput']:.1%}"
     tiles["Wall clock"] = precise_duration(summary["wall_seconds"])
     tiles["Lost"] = precise_duration(sum(summary["lost_seconds"].values()))
@@ -98,9 +98,9 @@ def _environment() -> jinja2.Environment:
         duration=precise_duration,
         incident_label=incident_label,
         percent="{:.1%}".format,
-        sample_summary=facts,
+        sample_summary=sample_summary,
         thousands="{:,}".format,
-        transcript=passages,
+        transcript=transcript_turns,
         utc=lambda timestamp: time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(timestamp)),
     )
     return environment

@@ -10,10 +10,10 @@ import numpy as np
 
 from k3train.monitoring.goodput import LOST_TIME_CAUSES, TimeBreakdown
 from k3train.monitoring.history import RunHistory
-from k3train.monitoring.primary_metric import FIGURES, headline
+from k3train.monitoring.primary_metric import POSTTRAINING_METRICS, primary_metric_key
 from k3train.monitoring.report.incidents import list_incidents
 from k3train.monitoring.state import RunState
-from k3train.rundir.model_stats import newest_reading
+from k3train.rundir.model_stats import read_model_stats
 from k3train.rundir.salvage import last_known_config
 
 _MIN_SHOWN_SECONDS = 0.05
@@ -41,8 +41,8 @@ class Report:
         self.history = history
         self.breakdown = TimeBreakdown(history, state, self.config.train.steps)
         self.incidents = list_incidents(history, self.breakdown)
-        self.primary_metric = headline(self.config)
-        self.model_stats = newest_reading(history.run)
+        self.primary_metric = primary_metric_key(self.config)
+        self.model_stats = read_model_stats(history.run)
         # The rows of the history that count: the first run of each step that no rollback has undone.
         self._kept_rows = np.flatnonzero(~self.breakdown.rerun & ~self.breakdown.undone)
 
@@ -61,7 +61,7 @@ class Report:
             "steps": self.config.train.steps,
             "headline": self.primary_metric,
             "loss": self._at_last_step("loss"),
-            **{name: self._newest_value(name) for name in FIGURES},
+            **{name: self._newest_value(name) for name in POSTTRAINING_METRICS},
             "tokens_per_second": float(np.median(speeds)) if len(speeds) else None,
             "began": breakdown.began,
             "ended": breakdown.ended,

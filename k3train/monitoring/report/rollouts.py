@@ -30,7 +30,7 @@ class TranscriptTurn(NamedTuple):
     trained: bool  # Whether the model generated it, so that it counts in the loss.
 
 
-def facts(sample: Sample) -> str:
+def sample_summary(sample: Sample) -> str:
     """Returns a one-line summary of a sample: its reward, length, domain and so on."""
     known = [key for key in _SUMMARY_FORMATS if sample.get(key) is not None]
     parts = [_SUMMARY_FORMATS[key].format(_safe_text(sample[key])) for key in known]
@@ -39,7 +39,7 @@ def facts(sample: Sample) -> str:
     return ", ".join(parts)
 
 
-def passages(sample: Sample) -> Iterator[TranscriptTurn]:
+def transcript_turns(sample: Sample) -> Iterator[TranscriptTurn]:
     """Yields the transcript of a sample: its prompt, the conversation, and the judge's verdicts."""
     for message in _as_list(sample.get("prompt")):
         if isinstance(message, dict):

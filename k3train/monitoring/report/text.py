@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from k3train.monitoring.format import amount, one_line, precise_duration, primary_metric_text
-from k3train.monitoring.primary_metric import beside_headline, of_validation
+from k3train.monitoring.primary_metric import secondary_metric_phrases, validation_phrases
 from k3train.monitoring.report.incidents import Incident
 from k3train.monitoring.report.report import Curve, Report, time_rows
 
@@ -46,7 +46,7 @@ def _header(summary: dict[str, Any]) -> list[str]:
     progress = [f"step {summary['step']} of {summary['steps']}"]
     if summary["step"]:
         progress.append(primary_metric_text(summary, summary["headline"]))
-    progress += [*beside_headline(summary), *of_validation(summary)]
+    progress += [*secondary_metric_phrases(summary), *validation_phrases(summary)]
     if summary["tokens_per_second"]:
         progress.append(f"{amount(summary['tokens_per_second'])} tokens/s")
     return [f"{one_line(summary['name'])}: {summary['state']}{reason}", ", ".join(progress)]

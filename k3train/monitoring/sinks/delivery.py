@@ -21,8 +21,8 @@ from k3train.monitoring.state import state_of
 from k3train.rundir import RunDir
 from k3train.rundir.journal import Entry
 from k3train.rundir.model_stats import interval
-from k3train.rundir.records import UNREADABLE, Count, RecordFormat, as_record
 from k3train.storage import locate
+from k3train.storage.records import UNREADABLE, Count, RecordFormat, as_record
 
 _FORMAT = RecordFormat(version=1)
 _FLUSH_SECONDS = 1.0

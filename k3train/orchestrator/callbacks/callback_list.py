@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from k3train.checkpoint.coordination import to_first_rank
+from k3train.checkpoint.coordination import gather_to_rank0
 from k3train.checkpoint.store.tiers import Checkpoint
 from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
 from k3train.orchestrator.callbacks.corruption import CorruptionReporter
@@ -40,7 +40,7 @@ class CallbackList(Callback):
         kernels: object,
         anomalies: AnomalyLog | None,
     ) -> None:
-        nodes = to_first_rank(trainer.reporter.node)
+        nodes = gather_to_rank0(trainer.reporter.node)
         self._user_callbacks = user_callbacks
         self.profiler = ProfilerCallback(trainer)
         self.corruption = CorruptionReporter(trainer.config, trainer.reporter, rollbacks.branch, anomalies)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from k3train.config import Config
-from k3train.rundir.anomalies import AnomalyLog, of_corruption
+from k3train.rundir.anomalies import AnomalyLog, corruption_anomaly
 from k3train.rundir.events import Divergence
 from k3train.rundir.reporter import RankReporter
 
@@ -40,4 +40,4 @@ class CorruptionReporter:
         for listener in self._listeners:
             listener()
         finding = replace(finding, attempt=self._reporter.attempt)
-        self._anomalies.add(of_corruption(finding, self._branch, self._compare_every_steps))
+        self._anomalies.add(corruption_anomaly(finding, self._branch, self._compare_every_steps))

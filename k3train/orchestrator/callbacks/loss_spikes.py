@@ -10,9 +10,9 @@ from k3train.checkpoint.store.rollback import new_rollback
 from k3train.checkpoint.store.tiers import REMOTE, Checkpoint, Tier
 from k3train.monitoring.spike_detector import LossSpikeDetector
 from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
-from k3train.rundir.anomalies import AnomalyLog, of_loss
+from k3train.rundir.anomalies import AnomalyLog, loss_anomaly
 from k3train.rundir.events import Divergence, RollbackFailed, Spike
-from k3train.rundir.rollbacks import REQUEST, RollbackHistory, ask_for
+from k3train.rundir.rollbacks import REQUEST, RollbackHistory, request_rollback
 
 
 class LossSpikeCallback(Callback):
@@ -64,7 +64,7 @@ class LossSpikeCallback(Callback):
         elif detector.length:
             first = detector.first_step
             reason = f"the loss spiked at step {first}, from about {detector.usual:.4f}, and has not come back"
-            self._anomalies.add(of_loss("spike", first, self._branch, reason))
+            self._anomalies.add(loss_anomaly("spike", first, self._branch, reason))
         else:
             self._anomalies.end_spikes(self._branch, step)
         if detector.length == 1 and not self._is_recorded(step):
@@ -84,13 +84,15 @@ class LossSpikeCallback(Callback):
         if self._detector.length and not self._detector.has_diverged:
             self._report_divergence(f"had not come back when the data changed at step {step}")
         self._regime = regime
-        self._detector = self._detector.for_other_data()
+        self._detector = self._detector.after_data_change()
 
     def _report_divergence(self, outcome: str) -> None:
         """Turns the open spike into a divergence, which is an anomaly that no later loss ends."""
         first = self._detector.first_step
         reason = f"the loss rose from about {self._detector.usual:.4f}, and {outcome}"
-        if self._anomalies.add(of_loss("divergence", first, self._branch, f"it diverged at step {first}: {reason}")):
+        if self._anomalies.add(
+            loss_anomaly("divergence", first, self._branch, f"it diverged at step {first}: {reason}")
+        ):
             self._reporter.record(Divergence(step=first, check="loss", reason=reason))
         self._anomalies.end_spikes(self._branch, first)
 
@@ -126,4 +128,6 @@ class LossSpikeCallback(Callback):
         elif not run.requested(REQUEST):
             skip = (max(to, target) + 1, step)
             reason = f"the loss spiked at step {first}"
-            ask_for(run, new_rollback(to, skip, reason, automatic=True, in_remote=to not in (0, *shared, *local)))
+            request_rollback(
+                run, new_rollback(to, skip, reason, automatic=True, in_remote=to not in (0, *shared, *local))
+            )

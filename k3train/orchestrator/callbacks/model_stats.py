@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from k3train.model.backbone import DecoderLayer, FinalNorm, Sources
+from k3train.model.backbone import DecoderLayer, FinalNorm, ResidualBlocks
 from k3train.model.layers import RMSNorm, Weight
 from k3train.model.moe import Router
 from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
 from k3train.parallel.parallelize import ParallelModel
 from k3train.rundir import RunDir
-from k3train.rundir.model_stats import ModelStats, interval, write_reading
+from k3train.rundir.model_stats import ModelStats, interval, write_model_stats
 from k3train.storage.timeouts import in_background
 
 _SAMPLED_TOKENS = 64  # The AttnRes weights are averaged over this many tokens of each rank's first micro-batch.
@@ -64,7 +64,7 @@ class ModelStatsCallback(Callback):
     def _start_write(self, run: RunDir, stats: ModelStats) -> None:
         """Writes in the background, or not at all while an earlier write lasts. A slow disk thus delays no step."""
         if self._write is None or self._write.done():
-            self._write = in_background(functools.partial(write_reading, run, stats))
+            self._write = in_background(functools.partial(write_model_stats, run, stats))
 
     def _wait_for_write(self) -> None:
         if self._write is not None:
@@ -86,7 +86,7 @@ class _StatsCollector:
         self.load = torch.zeros(depth, sizes.num_experts, dtype=torch.long, device=device)
         self.weights = torch.zeros(2 * depth + 1, -(-depth // sizes.attn_res_block_size) + 2, device=device)
         self._seen: set[int] = set()
-        self._sources: Sources = ()
+        self._sources: ResidualBlocks = ()
         for name, layer in model.modules(DecoderLayer):
             if name.startswith("layers."):
                 index = int(name.removeprefix("layers."))
@@ -102,8 +102,8 @@ class _StatsCollector:
 
     def _after_router(self, index: int, router: Router, *_: Any) -> None:
         """Copies the router's counts. They add up over the micro-batches, and the optimizer step clears them."""
-        if router.tally:
-            self.load[index] = router.tally.load
+        if router.stats:
+            self.load[index] = router.stats.load
 
     def _before_attention(self, index: int, layer: DecoderLayer, arguments: tuple[Any, ...]) -> None:
         if 2 * index not in self._seen:
@@ -123,7 +123,7 @@ class _StatsCollector:
             self._record_mix(2 * depth, sources, readout.output_attn_res_norm, readout.output_attn_res_proj)
 
     @torch.no_grad()
-    def _record_mix(self, row: int, sources: Sources, norm: RMSNorm, query: Weight) -> None:
+    def _record_mix(self, row: int, sources: ResidualBlocks, norm: RMSNorm, query: Weight) -> None:
         """Fills a row of `weights` with the mean softmax weight of each source."""
         self._seen.add(row)
         keys = F.rms_norm(torch.stack(sources), sources[0].shape[-1:], norm.weight.float(), norm.eps)

@@ -12,11 +12,11 @@ from typing import Any
 
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from k3train.checkpoint.coordination import from_first_rank, to_first_rank
+from k3train.checkpoint.coordination import broadcast_from_rank0, gather_to_rank0
 from k3train.errors import InputError
 from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
 from k3train.rundir.events import Profiled, ProfileFailed
-from k3train.rundir.profiles import REQUEST, ProfileRequest, trace_file, wished_for
+from k3train.rundir.profiles import REQUEST, ProfileRequest, read_profile_request, trace_file
 from k3train.storage import locate
 
 _MAX_ERRORS_IN_EVENT = 8
@@ -43,7 +43,7 @@ class ProfilerCallback(Callback):
     def accept_request(self) -> None:
         """Takes the request that rank 0 has seen. All ranks call it. One made during a trace waits for its end."""
         if self._request is None:
-            self._request = from_first_rank(self._take_request)
+            self._request = broadcast_from_rank0(self._take_request)
 
     def pre_train(self, trainer: TrainerView) -> None:
         trainer.module.pause_profiler = self._paused
@@ -78,9 +78,9 @@ class ProfilerCallback(Callback):
         """Reads the request and deletes it at once, so that a trace which takes a rank down is not begun again."""
         try:
             try:
-                return wished_for(self._reporter.run)
+                return read_profile_request(self._reporter.run)
             finally:
-                self._reporter.run.withdraw(REQUEST)
+                self._reporter.run.clear_request(REQUEST)
         except (OSError, InputError) as error:
             self._reporter.record(ProfileFailed(id=None, reason=str(error)))
             return None
@@ -109,12 +109,12 @@ class ProfilerCallback(Callback):
     def _finish_trace(self, request: ProfileRequest) -> None:
         """Exports each traced rank's file, and has rank 0 record the outcome."""
         first_step = self._traced_steps[0]
-        self._reporter.expect("main", f"the trace of step {first_step}", self._export_timeout)
+        self._reporter.set_deadline("main", f"the trace of step {first_step}", self._export_timeout)
         own_file = None
         if self._profiler is not None:
             with self._catching_errors():
                 own_file = self._export(trace_file(first_step, self._rank))
-        outcomes = to_first_rank([own_file, self._error])
+        outcomes = gather_to_rank0([own_file, self._error])
         if self._rank == 0:
             files = [file for file, _ in outcomes if file]
             errors = [error for _, error in outcomes if error][:_MAX_ERRORS_IN_EVENT]
@@ -125,7 +125,7 @@ class ProfilerCallback(Callback):
                 reason = errors[0] if errors else "the run has none of those ranks"
                 self._reporter.record(ProfileFailed(id=request.id, reason=reason))
         # A barrier: the other ranks must not begin a step, with its shorter timeout, while some still export.
-        from_first_rank(lambda: None)
+        broadcast_from_rank0(lambda: None)
         self._request = None
         self._profiler = None
         self._traced_steps = []

@@ -107,7 +107,7 @@ class StragglerCallback(Callback):
         if self._unwritten_step is None or is_writing:
             return
         header = {"step": self._unwritten_step, "attempt": self._reporter.attempt, "time": time.time()}
-        timing = header | self._detector.picture()
+        timing = header | self._detector.diagnosis()
         self._write = in_background(functools.partial(write_timing, self._reporter.run, timing))
         self._written_at = time.monotonic()
         self._unwritten_step = None

@@ -45,7 +45,7 @@ class CheckGroup:
     @contextmanager
     def together(self, activity: str) -> Iterator[None]:
         """Runs `activity` in a new process group of all ranks."""
-        self.reporter.expect("main", activity, self.config.resilience.hang_timeout_seconds)
+        self.reporter.set_deadline("main", activity, self.config.resilience.hang_timeout_seconds)
         join(self.config, self.device, self._fresh_store(), self.rank, self.size)
         yield
         self.wait_for_all()
@@ -54,7 +54,7 @@ class CheckGroup:
     @contextmanager
     def alone(self, activity: str) -> Iterator[None]:
         """Runs `activity` in a process group of this rank only."""
-        self.reporter.expect("main", activity, self.config.resilience.hang_timeout_seconds)
+        self.reporter.set_deadline("main", activity, self.config.resilience.hang_timeout_seconds)
         join(self.config, self.device, dist.HashStore(), 0, 1)
         yield
         dist.destroy_process_group()

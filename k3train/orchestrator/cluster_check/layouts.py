@@ -65,7 +65,7 @@ def _step(config: Config, seed: int, device: torch.device) -> _Step:
     values = {"the loss": TensorShard.whole(torch.tensor([module.forward_backward()["loss"]]))}
     for name, gradient in model.gradients().items():
         values[f"the gradient of {name}"] = model.weights[name].holding(gradient.to("cpu", copy=True))
-    loads = {name: router.tally.load for name, router in model.modules(Router) if router.tally}
+    loads = {name: router.stats.load for name, router in model.modules(Router) if router.stats}
     routing = {name: model.mesh.stage.all_reduce(load.clone()).tolist() for name, load in loads.items()}
     module.optimizer.step(config.optim.lr)
     # AdamW needs no other rank, and its first step turns a gradient's rounding into a whole step.
@@ -75,11 +75,11 @@ def _step(config: Config, seed: int, device: torch.device) -> _Step:
     return _Step(values, routing)
 
 
-def _errors(pieces: Mapping[str, TensorShard], references: Mapping[str, TensorShard]) -> Iterator[tuple[float, str]]:
+def _errors(shards: Mapping[str, TensorShard], references: Mapping[str, TensorShard]) -> Iterator[tuple[float, str]]:
     """Yields each shard's largest error, relative to the whole tensor's largest value, with its name."""
-    for name, piece in pieces.items():
-        if name in references and (overlap := references[name].overlap(piece.offset, piece.data.shape)):
-            error = (piece.data - overlap[0]).abs().max() / references[name].data.abs().max().clamp(min=1e-30)
+    for name, shard in shards.items():
+        if name in references and (overlap := references[name].overlap(shard.offset, shard.data.shape)):
+            error = (shard.data - overlap[0]).abs().max() / references[name].data.abs().max().clamp(min=1e-30)
             yield error.nan_to_num(nan=math.inf).item(), name
 
 

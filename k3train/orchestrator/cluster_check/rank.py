@@ -14,7 +14,7 @@ from k3train.orchestrator.cluster_check.resume import check_resume, train_and_di
 from k3train.rundir.reporter import RankReporter
 
 
-def check_up(
+def run_cluster_check(
     config: Config, device: torch.device, store: dist.Store, reporter: RankReporter, rank: int, ranks: int
 ) -> int:
     """Runs this start's part of the check, and returns the exit status.

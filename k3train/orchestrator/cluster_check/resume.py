@@ -31,14 +31,14 @@ def check_resume(group: CheckGroup) -> None:
         mesh = connected_mesh(config, group.device)
         resumed = Trainer(config, mesh, group.reporter)
         resumed.fit()
-        group.reporter.expect("main", "the unbroken run", config.resilience.hang_timeout_seconds)
+        group.reporter.set_deadline("main", "the unbroken run", config.resilience.hang_timeout_seconds)
         unbroken = LMTrainModule(config, mesh)
         unbroken.start()
         while unbroken.step < resumed.step:
             unbroken.train_step()
         unbroken.close()
     ours, theirs = (t.model.weights | t.model.biases | t.optimizer.state() for t in (resumed.module, unbroken))
-    wrong = [name for name, piece in ours.items() if not torch.equal(piece.data, theirs[name].data)]
+    wrong = [name for name, shard in ours.items() if not torch.equal(shard.data, theirs[name].data)]
     if found := [(names, who) for names, who in group.share([wrong, group.me]) if names]:
         names, who = found[0]
         detail = f"{names[0]} differs from an unbroken run's, at {who}"

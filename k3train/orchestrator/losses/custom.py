@@ -11,7 +11,7 @@ from k3train.config import Config
 from k3train.errors import InputError
 from k3train.kernels.cpu import linear
 from k3train.kernels.precision import widen
-from k3train.kernels.reference.loss import Logits, VocabShard
+from k3train.kernels.reference.loss import LogitsChunk, VocabShard
 from k3train.orchestrator.losses.base import Loss
 from k3train.plugins import build_plugin, describe_error
 
@@ -109,7 +109,7 @@ class _HeadAndLoss(torch.autograd.Function):
         values = weights.new_empty(1 + len(loss.metric_names), len(positions))
         d_hidden = torch.zeros_like(hidden)
         d_head = torch.zeros_like(head, dtype=weights.dtype)
-        rows = max(1, Logits.rows(loss.vocab_size) // _TENSORS_PER_CHUNK)
+        rows = max(1, LogitsChunk.rows(loss.vocab_size) // _TENSORS_PER_CHUNK)
         for start in range(0, len(positions), rows):
             chunk = slice(start, start + rows)
             inputs = hidden[positions[chunk]]

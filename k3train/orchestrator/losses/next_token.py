@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from k3train.kernels.reference.loss import VocabShard
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.k3 import K3
 from k3train.orchestrator.losses.custom import CustomLoss
 from k3train.parallel.stage import MicroBatch
@@ -35,7 +35,7 @@ class NextTokenObjective:
     def terms(self) -> int:
         return _CROSS_ENTROPY_TERMS + (len(self.custom_loss.metric_names) if self.custom_loss else 0)
 
-    def __call__(self, model: K3, micro: MicroBatch, sources: Sources) -> Tensor:
+    def __call__(self, model: K3, micro: MicroBatch, sources: ResidualBlocks) -> Tensor:
         feature, hidden = model.readout(sources)
         targets = [micro.batch.targets]
         if model.mtp is not None:

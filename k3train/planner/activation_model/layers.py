@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from k3train.config.flops import IMAGE_GRID, pictures
+from k3train.config.flops import IMAGE_GRID, images_per_sequence
 from k3train.planner.activation_model.attention import SymbolicAttention
 from k3train.planner.activation_model.passes import Passes, play, play_forward
 from k3train.planner.activation_model.sizes import MicroBatchSizes
@@ -196,7 +196,7 @@ class _SymbolicStage(SymbolicAttention):
         if self.model.vision is None:
             return x
         sequence_ranks = sizes.tp * sizes.cp
-        images = pictures(sizes.length, sizes.conditions.media_share) * sizes.sequences
+        images = images_per_sequence(sizes.length, sizes.conditions.media_share) * sizes.sequences
         with self.tape.unit(self.units.vision, last_to_reduce=True), self.tape.saving(sizes.memory.stored("vision")):
             features = self._tower(max(4, -(-images // sequence_ranks) * IMAGE_GRID[1] * IMAGE_GRID[2]))
         sent = features.size * (1 - 1 / sequence_ranks) if images else 0

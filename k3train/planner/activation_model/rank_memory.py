@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from k3train.config import Config
 from k3train.config.phases import PhaseSettings
-from k3train.config.pipeline_split import incoming, stage_layers
+from k3train.config.pipeline_split import incoming_residuals, stage_layers
 from k3train.planner.activation_model import pipeline_order
 from k3train.planner.activation_model.fsdp import ShardedStage
 from k3train.planner.activation_model.layers import residuals_before, trace_stage
@@ -64,7 +64,7 @@ class RankMemory:
         """Returns the indices of the residual tensors that are sent to a stage."""
         if not 0 < stage < len(self.ranges):
             return range(0)
-        return incoming(self.ranges, stage, self.config.parallel.pp, self.config.model.attn_res_block_size)
+        return incoming_residuals(self.ranges, stage, self.config.parallel.pp, self.config.model.attn_res_block_size)
 
 
 def state_bytes(units: Counter[Unit]) -> tuple[float, float, float]:

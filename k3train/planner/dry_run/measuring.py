@@ -15,17 +15,17 @@ from k3train.planner.dry_run.measuring_mode import MeasuringMode
 from k3train.planner.dry_run.options import TRAINER
 
 
-def metered_trainer(config: Config, mesh: Mesh, meter: MeasuringMode, kind: str = TRAINER) -> LMTrainModule:
+def build_measured_module(config: Config, mesh: Mesh, meter: MeasuringMode, kind: str = TRAINER) -> LMTrainModule:
     """Builds the module of the class named `kind`, and tells `meter` which memory is weights and optimizer state."""
     module = pkgutil.resolve_name(kind)(config, mesh)
     gc.collect()
     for block in (*meter.device.live.values(), *meter.host.live.values()):
         block.use = "optimizer"
-    meter.claim("weights", (piece.data for piece in (module.model.weights | module.model.biases).values()))
+    meter.claim("weights", (shard.data for shard in (module.model.weights | module.model.biases).values()))
     return module
 
 
-def metered_step(module: LMTrainModule, meter: MeasuringMode) -> None:
+def run_measured_step(module: LMTrainModule, meter: MeasuringMode) -> None:
     """Runs and measures one step. The garbage collector is off, since a job's memory must not depend on its timing."""
     gc.collect()
     gc.disable()
@@ -44,9 +44,9 @@ def measure_step(config: Config, device: torch.device | None = None, kind: str =
     """
     mesh = Mesh(config.parallel, device or torch.device("cpu"))
     with MeasuringMode(mesh.device) as meter:
-        module = metered_trainer(config, mesh, meter, kind)
+        module = build_measured_module(config, mesh, meter, kind)
         module.start()
         for _ in range(2):
-            metered_step(module, meter)
+            run_measured_step(module, meter)
         module.close()
     return {"rank": mesh.world.rank, "stage": mesh.pp.rank} | meter.reading()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from k3train.errors import K3Error
 
-PICTURE_PATCHES = 32  # Along each side.
+IMAGE_PATCHES = 32  # Along each side.
 TRAINER = "k3train.orchestrator.lm_module:LMTrainModule"
 
 

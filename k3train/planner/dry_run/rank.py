@@ -11,7 +11,7 @@ import torch
 
 from k3train.config import Config
 from k3train.config.parallel_checks import world_size
-from k3train.config.phases import PhaseSettings, stages_of
+from k3train.config.phases import PhaseSettings, phases_of
 from k3train.errors import InputError
 from k3train.kernels.registry import OPERATORS, ops
 from k3train.parallel.mesh import Mesh
@@ -19,7 +19,7 @@ from k3train.planner.dry_run import stubs
 from k3train.planner.dry_run.errors import explain
 from k3train.planner.dry_run.fake_process_group import FakeCollectives, join_fake_group
 from k3train.planner.dry_run.fake_tensors import FakeTensors, allow_resizing
-from k3train.planner.dry_run.measuring import metered_step, metered_trainer
+from k3train.planner.dry_run.measuring import build_measured_module, run_measured_step
 from k3train.planner.dry_run.measuring_mode import MeasuringMode
 from k3train.planner.dry_run.min_microbatches import FIRST_AND_LAST, enough_micro_batches
 from k3train.planner.dry_run.options import DryRunOptions, RehearsalFault
@@ -29,7 +29,7 @@ from k3train.planner.dry_run.traffic import Traffic
 
 def distinct_phases(config: Config) -> list[PhaseSettings]:
     """Returns the training phases to rehearse: of those with equal shapes, the one with the largest batch."""
-    reached = [phase for phase in stages_of(config) if phase.first_step <= config.train.steps]
+    reached = [phase for phase in phases_of(config) if phase.first_step <= config.train.steps]
     by_shape = {(s.seq_len, s.micro_batch, s.qat): s for s in sorted(reached, key=lambda s: (s.global_batch, -s.index))}
     return sorted(by_shape.values(), key=lambda phase: phase.index)
 
@@ -83,7 +83,7 @@ class RankDryRun:
         stubs.route_evenly(mesh.ep, config, options)
         with self._meter:
             with self._doing("while its model is built"):
-                self._module = metered_trainer(config, mesh, self._meter, options.trainer)
+                self._module = build_measured_module(config, mesh, self._meter, options.trainer)
             readings = [self._rehearse_phase(phase) for phase in distinct_phases(config)]
         with self._doing("in the checkpoint"):
             checkpoint = plan_checkpoint(self._module, shapes)
@@ -113,5 +113,5 @@ class RankDryRun:
         self._module.loader = rows
         self._module.step = max(phase.first_step - 1, self._config.steps_before_draft)
         self._collectives.transfers.clear()
-        metered_step(self._module, self._meter)
+        run_measured_step(self._module, self._meter)
         return self._meter.traffic

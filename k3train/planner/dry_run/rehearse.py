@@ -16,10 +16,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from k3train.config import Config
-from k3train.config.backends import obstacle
+from k3train.config.backends import why_unavailable
 from k3train.config.parallel_checks import check_layout, fit_to_ranks
 from k3train.errors import InputError, K3Error
-from k3train.planner.dry_run.options import PICTURE_PATCHES, TRAINER, DryRunOptions
+from k3train.planner.dry_run.options import IMAGE_PATCHES, TRAINER, DryRunOptions
 
 _MOST_PROCESSES = 8  # A login node is shared.
 _MANY_PEERS = 256
@@ -52,7 +52,7 @@ def rehearse(
         forms = (
             "triton" if config.kernels.backend == "triton" or (gpu and config.kernels.backend != "torch") else "torch"
         )
-        if forms == "triton" and (reason := obstacle("triton", on_cpu=False)):
+        if forms == "triton" and (reason := why_unavailable("triton", on_cpu=False)):
             forms = "torch"
             notes.append(f"It used the operators' PyTorch forms, which take more memory: {reason}.")
     ranks = tuple(range(config.parallel.pp) if pipeline_ranks is None else sorted(set(pipeline_ranks)))
@@ -82,7 +82,7 @@ def _check(config: Config, options: DryRunOptions) -> None:
     ):
         if not fits:
             raise InputError(rule)
-    if options.forms == "triton" and (reason := obstacle("triton", on_cpu=False)):
+    if options.forms == "triton" and (reason := why_unavailable("triton", on_cpu=False)):
         raise InputError(f"forms=triton cannot be rehearsed: {reason}")
 
 
@@ -97,7 +97,7 @@ def _assumptions(config: Config, options: DryRunOptions) -> list[str]:
     elif parallel.ep > 1:
         notes.append(f"A rank computes {min(options.imbalance, parallel.ep):g} times the mean of token-expert pairs.")
     if config.model.vision:
-        side = PICTURE_PATCHES
+        side = IMAGE_PATCHES
         notes.append(f"Pictures of {side} x {side} patches make up {options.media_share:.0%} of the tokens.")
     if config.steps_before_draft:
         notes.append("For the steps of draft.pretrain_steps, plan it with draft.tune=false.")

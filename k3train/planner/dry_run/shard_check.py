@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from k3train.checkpoint.index import RankShardSpec, build_index, written_by
+from k3train.checkpoint.index import RankShardSpec, build_index, shards_to_save
 from k3train.checkpoint.shards import shard_size
 from k3train.config import Config
 from k3train.errors import some
@@ -30,14 +30,14 @@ def whole_shapes(config: Config) -> Shapes:
         return {name: tuple(x.shape) for name, x in K3(config.model).state_dict().items()}
 
 
-def writers(name: str, boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def writers(name: str, slices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Returns the ranks of the stage that save a part of a weight, and checks that they save each value once.
 
-    `boxes` is [ranks, dimensions, 2]: the start and end of each rank's slice.
+    `slices` is [ranks, dimensions, 2]: the start and end of each rank's slice.
     """
-    firsts = np.sort(np.unique(boxes.reshape(len(boxes), -1), axis=0, return_index=True)[1])
-    ranks = firsts[(np.diff(boxes[firsts]) > 0).all((1, 2))]
-    distinct = boxes[ranks]
+    firsts = np.sort(np.unique(slices.reshape(len(slices), -1), axis=0, return_index=True)[1])
+    ranks = firsts[(np.diff(slices[firsts]) > 0).all((1, 2))]
+    distinct = slices[ranks]
     if (extent := tuple(distinct[..., 1].max(0).tolist())) != shape:
         raise ValueError(f"the pieces of {name} make a tensor of shape {list(extent)}, not {list(shape)}")
     # Between the edges of all boxes lie cells, each of which is wholly inside a box or outside it.
@@ -59,44 +59,44 @@ def _shards_of_all_ranks(
 
     Only the first tensor of each group has shards, which stand for the whole group.
     """
-    boxes = module.model.boxes
+    slices = module.model.slices
     ranks = module.mesh.stage.ranks
     alike: dict[Any, list[str]] = defaultdict(list)
-    for key, piece in module.pieces.items():
+    for key, tensor_shard in module.checkpoint_shards.items():
         name = key.rpartition("/")[2]
-        alike[(boxes[name].tobytes(), shapes[name], piece.data.dtype) if name in boxes else key].append(key)
+        alike[(slices[name].tobytes(), shapes[name], tensor_shard.data.dtype) if name in slices else key].append(key)
     blank = functools.cache(lambda size, dtype: torch.empty(size, dtype=dtype, device="meta"))
     by_rank: list[dict[str, TensorShard]] = [{} for _ in ranks]
     for key, *_ in alike.values():
         name = key.rpartition("/")[2]
-        piece = module.pieces[key]
-        if name in boxes:
-            for rank in writers(name, boxes[name], shapes[name]).tolist():
-                start, stop = boxes[name][rank].T
-                data = blank(tuple((stop - start).tolist()), piece.data.dtype)
+        tensor_shard = module.checkpoint_shards[key]
+        if name in slices:
+            for rank in writers(name, slices[name], shapes[name]).tolist():
+                start, stop = slices[name][rank].T
+                data = blank(tuple((stop - start).tolist()), tensor_shard.data.dtype)
                 by_rank[rank][key] = TensorShard(data, shapes[name], tuple(start.tolist()))
-        elif piece.data.numel() < math.prod(piece.shape):  # A table with a row for each rank.
-            for pieces, rank in zip(by_rank, ranks, strict=True):
-                pieces[key] = replace(piece, offset=(rank, *piece.offset[1:]))
+        elif tensor_shard.data.numel() < math.prod(tensor_shard.shape):  # A table with a row for each rank.
+            for shards, rank in zip(by_rank, ranks, strict=True):
+                shards[key] = replace(tensor_shard, offset=(rank, *tensor_shard.offset[1:]))
     return by_rank, {keys[0]: keys for keys in alike.values()}
 
 
 def plan_checkpoint(module: LMTrainModule, shapes: Shapes) -> dict[str, Any]:
     """Returns the sizes and the shard specs of a pipeline stage's checkpoint, from its first rank's module."""
-    own = written_by(module.pieces)
+    own = shards_to_save(module.checkpoint_shards)
     by_rank, alike = _shards_of_all_ranks(module, shapes)
     specs = [RankShardSpec.of(own)]
-    sizes = [sum(piece.data.nbytes for piece in own.values())]
+    sizes = [sum(tensor_shard.data.nbytes for tensor_shard in own.values())]
     named = set()
-    for pieces in by_rank[1:]:
-        spec = RankShardSpec.of(pieces)
+    for shards in by_rank[1:]:
+        spec = RankShardSpec.of(shards)
         families = None
         if spec.digest not in named:
             named.add(spec.digest)
             families = [(s, d, [k for key in keys for k in alike[key]]) for s, d, keys in spec.families or ()]
         specs.append(replace(spec, families=families))
-        sizes.append(sum(piece.data.nbytes * len(alike[key]) for key, piece in pieces.items()))
-    shard = shard_size({key: piece.data for key, piece in own.items()})
+        sizes.append(sum(tensor_shard.data.nbytes * len(alike[key]) for key, tensor_shard in shards.items()))
+    shard = shard_size({key: tensor_shard.data for key, tensor_shard in own.items()})
     return {
         "checkpoint_bytes": sum(sizes),
         "shard_bytes": shard,

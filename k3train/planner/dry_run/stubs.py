@@ -20,7 +20,7 @@ from k3train.parallel.expert import dispatch
 from k3train.parallel.expert.plan import balanced_quota, home_quota
 from k3train.parallel.group import Group
 from k3train.planner.dry_run.fake_tensors import on_device
-from k3train.planner.dry_run.options import PICTURE_PATCHES, DryRunOptions
+from k3train.planner.dry_run.options import IMAGE_PATCHES, DryRunOptions
 
 _LARGEST_GRID = 2**31 - 1, 65535, 65535
 
@@ -29,7 +29,7 @@ class StubLoader:
     """A loader of constant batches. Each sequence is one document, whose images take `media_share` of its tokens."""
 
     def __init__(self, config: Config, rows: int, length: int, media_share: float) -> None:
-        side = PICTURE_PATCHES
+        side = IMAGE_PATCHES
         image = MediaItem((1, side, side), np.zeros((side * side, 3, PATCH, PATCH), np.uint8))
         tokens = int(length * media_share) if config.model.vision else 0
         self._batch = Batch.empty(rows, length)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from k3train.kernels.cpu import linear
 from k3train.kernels.precision import widen
-from k3train.kernels.reference.loss import Logits, VocabShard
+from k3train.kernels.reference.loss import LogitsChunk, VocabShard
 
 # Below this the two distributions share nothing that float32 can tell, and the loss stays finite.
 _LEAST = 1e-30
@@ -40,7 +40,7 @@ class _Acceptance(torch.autograd.Function):
         ctx: Any, hidden: Tensor, head: Tensor, places: Tensor, weights: Tensor, share: VocabShard, train: bool
     ) -> tuple[Tensor, Tensor]:
         accepted = torch.empty_like(weights)
-        rows = max(1, Logits.rows(len(head)) // _AT_ONCE)
+        rows = max(1, LogitsChunk.rows(len(head)) // _AT_ONCE)
         if train:
             ctx.save_for_backward(d_hidden := torch.zeros_like(hidden))
         for start in range(0, len(places), rows):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from k3train.data.batch import Batch
 from k3train.kernels.reference.loss import VocabShard
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.k3 import K3
 from k3train.parallel.stage import MicroBatch
 from k3train.posttrain.draft.acceptance import acceptance_loss
@@ -32,7 +32,7 @@ def drafted(batch: Batch, unroll: int) -> np.ndarray:
     return np.stack(masks)
 
 
-def guesses(model: K3, micro: MicroBatch, sources: Sources, mix: Tensor, unroll: int) -> Iterator[Tensor]:
+def guesses(model: K3, micro: MicroBatch, sources: ResidualBlocks, mix: Tensor, unroll: int) -> Iterator[Tensor]:
     """Each step's input to the head, moved to the token at which the model predicts the same target."""
     assert model.mtp is not None
     feature = model.mtp.fuse(sources, mix)
@@ -56,7 +56,7 @@ class Acceptance:
     def terms(self) -> int:
         return 1 + self.unroll
 
-    def __call__(self, model: K3, micro: MicroBatch, sources: Sources) -> Tensor:
+    def __call__(self, model: K3, micro: MicroBatch, sources: ResidualBlocks) -> Tensor:
         with torch.no_grad():
             mix, target = model.readout(sources)
         masks = drafted(micro.batch, self.unroll)[:, :, micro.layout.context].reshape(self.unroll, -1)

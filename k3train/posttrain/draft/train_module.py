@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from k3train.config import Config
-from k3train.config.flops import draft_flops, item_flops
+from k3train.config.flops import draft_flops, image_flops
 from k3train.config.param_names import DRAFT_INPUT, frozen_backbone
-from k3train.config.phases import stage_at
+from k3train.config.phases import phase_at
 from k3train.data.batch import Batch
 from k3train.model.backbone import MTPLayer
 from k3train.orchestrator.lm_module import BatchTotals, LMTrainModule, mean_keys
@@ -49,7 +49,7 @@ class DraftTrainModule(LMTrainModule):
             return super()._batch_totals(batch)
         model = self.config.model
         flops = batch.ids.size * draft_flops(model, mean_keys(batch), self._unroll)
-        flops += sum(item_flops(model, placed.item.grid) for placed in batch.media) / 3
+        flops += sum(image_flops(model, placed.item.grid) for placed in batch.media) / 3
         return BatchTotals(drafted(batch, self._unroll).sum((1, 2)).tolist(), round(flops / 1e6))
 
     def _backpropagate(self, batch: Batch, micro_batch: int, targets: list[int]) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class DraftTrainModule(LMTrainModule):
         """The last step of pre-training also has the accepted length of the untuned MTP layer."""
         if self.step < self._before:
             return super().validation(on_batch)
-        stage = stage_at(self.config, self.step)
+        stage = phase_at(self.config, self.step)
         counts = np.zeros(self._unroll, np.int64)
         if not (read := self._validation_batches(on_batch)):
             return {}
@@ -81,7 +81,7 @@ class DraftTrainModule(LMTrainModule):
                 counts[:] += drafted(batch, self._unroll).sum((1, 2))
                 yield batch
 
-        with self.model.quantised(stage.qat):
+        with self.model.quantized(stage.qat):
             sums = self.model.evaluate(batches(), Acceptance(self._unroll))
         loss, *accepted = self.mesh.world.all_reduce(sums).tolist()
         totals = self.mesh.dp.all_reduce(torch.from_numpy(counts).to(self.mesh.device)).tolist()

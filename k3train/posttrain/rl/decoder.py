@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from torch import Tensor
 
 from k3train.data.sampler import salted
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.generation.cache import Cache, CacheSlot
 from k3train.model.generation.chunked_forward import ChunkedForward
 from k3train.model.generation.sampling import Sampling, choose_tokens
@@ -27,7 +27,7 @@ def tempered(hidden: Tensor, temperature: float) -> Tensor:
 class Decoder:
     """Its caches belong to one version of the weights. A rollout from before is read again, under the new ones."""
 
-    def __init__(self, model: ParallelModel, call: Callable[[Callable[[K3], Sources]], Sources]) -> None:
+    def __init__(self, model: ParallelModel, call: Callable[[Callable[[K3], ResidualBlocks]], ResidualBlocks]) -> None:
         self._config = model.config
         self._call = call
         self._cache = Cache(model.config.model, model.dtype, model.mesh.device)
@@ -84,7 +84,7 @@ class Decoder:
         return zip(ready, *(values.tolist() for values in chosen), strict=True)
 
     def _logits(self, chunks: dict[CacheSlot, Sequence[int]], rows: list[int]) -> Tensor:
-        def work(model: K3) -> Sources:
+        def work(model: K3) -> ResidualBlocks:
             sources = self._reader.read(chunks, self._reader.embed(chunks))
             hidden = model.readout(tuple(x[0, rows] for x in sources))[1]
             return (model.lm_head(tempered(hidden, self._config.rl.temperature)),)

@@ -58,7 +58,7 @@ class RolloutEngine:
         done = 0
         made = 0
         passed = 0
-        with self._model.quantised(self._config.train.qat), self._model.inferring() as call, ExitStack() as stack:
+        with self._model.quantized(self._config.train.qat), self._model.inferring() as call, ExitStack() as stack:
             self._beat()
             decoder = Decoder(self._model, call)
             due = episodes.calling(still_open)

@@ -84,7 +84,7 @@ def survey(
         model = ParallelModel(config, mesh)
         fill_first_weights(model)
         sampler = RolloutEngine(
-            model, pool, Transcript.at_first(config), lambda: link.expect("main", "answers", allowance)
+            model, pool, Transcript.at_first(config), lambda: link.set_deadline("main", "answers", allowance)
         )
         while wave := list(itertools.islice(draws, max(1, settings.prompts * settings.answers // answers))):
             own = [rollout for rollouts in sampler.complete(wave, answers) for rollout in rollouts]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from k3train.config import Config
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.k3 import K3
 from k3train.parallel.stage import MicroBatch
 from k3train.posttrain.rl.decoder import tempered
@@ -35,7 +35,7 @@ class PolicyObjective:
         self._teachers = teachers
         self.largest_gap = torch.zeros((), device=device)  # Between sampling and training, under the same weights.
 
-    def __call__(self, model: K3, micro: MicroBatch, sources: Sources) -> Tensor:
+    def __call__(self, model: K3, micro: MicroBatch, sources: ResidualBlocks) -> Tensor:
         settings = self._config.rl
         packed = self._packed
         (low, high) = self._config.rl.ratio_bounds

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k3train.checkpoint.coordination import from_first_rank
+from k3train.checkpoint.coordination import broadcast_from_rank0
 from k3train.config import Config
 from k3train.errors import InputError, some
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.k3 import K3
 from k3train.orchestrator.init_weights import fill_from
-from k3train.orchestrator.pretrained_source import read_held_origin
+from k3train.orchestrator.pretrained_source import read_held_pretrained
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.parallelize import ParallelModel
 from k3train.parallel.stage import MicroBatch
@@ -32,7 +32,7 @@ class _Scoring:
         self._temperature = temperature
         self.log_probs = list[Tensor]()
 
-    def __call__(self, model: K3, micro: MicroBatch, sources: Sources) -> Tensor:
+    def __call__(self, model: K3, micro: MicroBatch, sources: ResidualBlocks) -> Tensor:
         hidden = tempered(model.readout(sources)[1], self._temperature)
         self.log_probs.append(log_probs_of(model, hidden, micro.on_device(micro.batch.targets)))
         return self.log_probs[-1]
@@ -63,12 +63,12 @@ class _Shell:
 class Teachers:
     """All ranks call it together."""
 
-    def __init__(self, config: Config, mesh: Mesh, expect: Callable[[str], None]) -> None:
+    def __init__(self, config: Config, mesh: Mesh, set_deadline: Callable[[str], None]) -> None:
         self._config = config
-        self._expect = expect
+        self._expect = set_deadline
         # A teacher that is still training must not change from step to step, or from rank to rank.
-        self._origins = from_first_rank(
-            lambda: [read_held_origin(config, teacher.path) for teacher in config.distill.teachers]
+        self._origins = broadcast_from_rank0(
+            lambda: [read_held_pretrained(config, teacher.path) for teacher in config.distill.teachers]
         )
         configs = [as_teacher(config, origin.model) for origin in self._origins]
         shells = {sizes: _Shell(each, mesh) for sizes, each in {each.model: each for each in configs}.items()}
@@ -88,7 +88,7 @@ class Teachers:
                 self._expect(f"the pass of teacher {teacher}")
                 batches = (packed.batch.rows(first, min(first + size, rows.stop)) for first in rows[::size])
                 origin = self._origins[teacher]  # A released folder does not say how it was trained.
-                with shell.model.quantised(origin.qat if origin.checkpoint else shell.model.config.train.qat):
+                with shell.model.quantized(origin.qat if origin.checkpoint else shell.model.config.train.qat):
                     shell.model.evaluate(batches, scoring)
                 found[rows] = torch.cat(scoring.log_probs).cpu().numpy()
         return found

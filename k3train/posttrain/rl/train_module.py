@@ -14,9 +14,10 @@ import torch
 
 from k3train.checkpoint.coordination import read_once
 from k3train.checkpoint.reader import CheckpointReader
+from k3train.checkpoint.store.fingerprints import changed_paths, check_same_data
 from k3train.config import Config
 from k3train.data.batch import batch_hash
-from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.chat.system_prompts import DEFAULT_WORDING
 from k3train.data.manifest import ChatStyle, TokenizerInfo
 from k3train.data.sources import current_fingerprints
 from k3train.errors import K3Error
@@ -39,10 +40,9 @@ from k3train.posttrain.rl.teachers import Teachers
 from k3train.posttrain.rl.transcript import Transcript
 from k3train.posttrain.rl.validation import held_out_figures
 from k3train.rundir.events import EnvironmentFailed, Event, JudgeBiased, NoAdvantage, RolloutsRestarted, VerdictsLost
-from k3train.rundir.fingerprints import changed_paths, check_same_data
 from k3train.rundir.model_stats import interval
 from k3train.rundir.reporter import RankReporter
-from k3train.rundir.rollbacks import Gap
+from k3train.rundir.rollbacks import SkippedBatches
 from k3train.rundir.samples import write_samples
 from k3train.storage.timeouts import in_background
 
@@ -65,7 +65,7 @@ class RLTrainModule(TrainModule):
         self.fingerprints = current_fingerprints(config)
         self._syllabus = PromptSampler(config, self._pool.sizes)
         self.backlog = RolloutBuffer(config, mesh, self._syllabus)
-        self.pieces[TABLE] = self.backlog.table
+        self.checkpoint_shards[TABLE] = self.backlog.table
         self._judge = judge_for(config)
         reading = functools.partial(self._expect, slow=True)
         self._teachers = Teachers(config, mesh, reading) if config.distill.teachers else None
@@ -94,7 +94,7 @@ class RLTrainModule(TrainModule):
     def _data_state(self) -> dict[str, Any]:
         return {"rl": self.backlog.capture()}
 
-    def skip_batches(self, skips: Sequence[Gap]) -> None:
+    def skip_batches(self, skips: Sequence[SkippedBatches]) -> None:
         self._gaps = {}
         for step, count in skips:
             self._gaps[step] = self._gaps.get(step, 0) + count
@@ -110,7 +110,7 @@ class RLTrainModule(TrainModule):
         style = self._transcript.style
         thinks = [bool(task.effort) for task in self.config.rl.tasks if task.weight]
         if style is None and self._has_chatted:
-            style = ChatStyle(OUR_WORDING, thinking=2 * sum(thinks) >= len(thinks), can_think=False)
+            style = ChatStyle(DEFAULT_WORDING, thinking=2 * sum(thinks) >= len(thinks), can_think=False)
         if style and any(thinks):
             style = replace(style, can_think=True)
         return replace(self._transcript.tokenizer.info, chat=style)
@@ -135,7 +135,7 @@ class RLTrainModule(TrainModule):
         allowed = self.config.resilience
         slow = slow or self.step + 1 == self._first_step
         seconds = max(allowed.hang_timeout_seconds, slow * allowed.start_timeout_seconds)
-        self._link.expect("main", f"{activity} of step {self.step + 1}", seconds + more)
+        self._link.set_deadline("main", f"{activity} of step {self.step + 1}", seconds + more)
 
     def _record(self, event: Event) -> None:
         if self.mesh.world.rank == 0:
@@ -162,7 +162,7 @@ class RLTrainModule(TrainModule):
         self.data_seconds = time.perf_counter() - began
         self._expect("the update")
         objective = PolicyObjective(config, packed, taught, self.mesh.device)
-        with self.model.quantised(config.train.qat):
+        with self.model.quantized(config.train.qat):
             sums = self.model.forward_backward(packed.batch, packed.micro_batch, objective)
         line = self._measure(hash_terms(harvest, rewards), packed, objective, sums, counts.pop("generated_tokens"))
         self.has_gradient = teaches(rewards, config)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from k3train.api import place
-from k3train.checkpoint.store.pretrained import lies_in, load_config, sizes_of
+from k3train.api import fit_to_environment
+from k3train.checkpoint.store.pretrained import is_inside, load_config, sizes_of
 from k3train.checkpoint.store.tiers import UNFINISHED_EXPORT, Tier, newest_step
 from k3train.config import Config, ModelConfig, loader
 from k3train.config.chain import ChainStep, ExportStep, TrainStep
@@ -17,7 +17,7 @@ from k3train.config.serialize import as_written, describe, differences
 from k3train.data.sources import check_sources
 from k3train.errors import InputError
 from k3train.launch.slurm.submit import as_job
-from k3train.launch.supervisor.sidecars import check_observers
+from k3train.launch.supervisor.sidecars import check_mlflow_and_webhook
 from k3train.posttrain.environments.pool import inspect_tasks
 from k3train.rundir import RunDir
 from k3train.rundir.anomalies import open_anomalies
@@ -52,7 +52,7 @@ def predict_configs(steps: Sequence[ChainStep]) -> dict[str, Config]:
     models: dict[str, ModelConfig] = {}  # By the folder in which a step will put the model.
 
     def model_sizes(path: str, run_dir: str) -> ModelConfig:
-        predicted = (model for folder, model in models.items() if lies_in(str(locate(path)), folder))
+        predicted = (model for folder, model in models.items() if is_inside(str(locate(path)), folder))
         return next(predicted, None) or sizes_of(path, run_dir)
 
     for step in steps:
@@ -71,8 +71,8 @@ def predict_configs(steps: Sequence[ChainStep]) -> dict[str, Config]:
                 model = models.get(str(locate(step.source)))
                 if model is None:
                     continue
-                if step.format == "mxfp4" and model.unpackable:
-                    raise InputError(f"format=mxfp4 does not fit {model.unpackable}")
+                if step.format == "mxfp4" and model.width_unfit_for_mxfp4:
+                    raise InputError(f"format=mxfp4 does not fit {model.width_unfit_for_mxfp4}")
                 models[str(step.folder)] = model.without_mtp
     return configs
 
@@ -82,9 +82,9 @@ def check_steps(steps: Sequence[ChainStep], configs: dict[str, Config], *, slurm
     for step in steps:
         if config := configs.get(step.name):
             with errors_naming(step):
-                fitted = as_job(config)[0] if slurm else place(config)[0]
+                fitted = as_job(config)[0] if slurm else fit_to_environment(config)[0]
                 check_layout(fitted)
-                check_observers(config)
+                check_mlflow_and_webhook(config)
                 if any(task.judge_weight for task in config.rl.tasks):
                     config.judge.resolved()  # Raises if the judge's settings name a variable that is not set.
                 if config.rl.tasks:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from k3train.api import Run
-from k3train.checkpoint.store.pretrained import lies_in
+from k3train.checkpoint.store.pretrained import is_inside
 from k3train.config import Config
 from k3train.config.chain import ChainStep, TrainStep
 from k3train.rundir import RunDir
@@ -65,7 +65,7 @@ def compare_with_teachers(scores: dict[str, StepScore]) -> list[TeacherCompariso
     for student_name, student in scores.items():
         for teacher_path, domain in _teachers_and_domains(student.config):
             for teacher_name, teacher in scores.items():
-                if not lies_in(teacher_path, teacher.config.run.dir):
+                if not is_inside(teacher_path, teacher.config.run.dir):
                     continue
                 student_reward = student.reward(domain)
                 teacher_reward = teacher.reward(domain)

@@ -44,7 +44,7 @@ _SMALL_RUN = [
 ]
 
 
-def checkup_config(user_config: Config, *, keep_time: bool) -> Config:
+def cluster_check_config(user_config: Config, *, keep_time: bool) -> Config:
     """Returns the config of the check: a tiny model on two nodes, in a new folder beside the user's ``run.dir``.
 
     The Slurm settings, device, dtype and kernel backend come from `user_config`. Its time limit is kept only with

@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from k3train.data.chat.system_prompts import OUR_WORDING, read_style
+from k3train.data.chat.system_prompts import DEFAULT_WORDING, read_style
 from k3train.data.prepare.files import json_stream
 from k3train.data.tokenizer import load_tokenizer
 from k3train.storage import locate
@@ -97,13 +97,13 @@ def test_options_weights_and_arguments_that_cannot_be_parsed(rendered):
         {"messages": [user("Hi"), assistant(None, tool_calls=[call("f", '{"a": ')])], "tool_choice": TOOLS[0]},
     )
     more = 'More tools: [{"function":{"name":"add","parameters":{"a":1,"b":"é"}},"type":"function"}]'
-    asked = option("tool-choice", OUR_WORDING["tool-choice none"]) + option(
+    asked = option("tool-choice", DEFAULT_WORDING["tool-choice none"]) + option(
         "response-format", 'Answer with bare JSON of this schema: {"$id":1,"type":"object"}'
     )
     assert options == HI + YO.replace("«", "").replace("»", "") + option("tool-declare", more) + HI + asked + YO
     assert effort.startswith(option("thinking-effort", "Effort: low") + HI) and "‹think›«‹/think›" in effort
     assert silent == HI + YO
-    assert broken.startswith(HI + option("tool-choice", OUR_WORDING["tool-choice required"]))
+    assert broken.startswith(HI + option("tool-choice", DEFAULT_WORDING["tool-choice required"]))
     assert '‹call tool="f" index="1"›»‹json type="object"›{"a": ‹/json›«‹/call›' in broken
 
 

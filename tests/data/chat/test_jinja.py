@@ -6,7 +6,7 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from k3train.data.chat.jinja import chat_template, merges_across_pieces
-from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.chat.system_prompts import DEFAULT_WORDING
 from k3train.data.manifest import ChatStyle
 from k3train.data.tokenizer import load_tokenizer
 from tests.support.chat_samples import AGENT, SIMPLE
@@ -16,7 +16,7 @@ from tests.support.requests import our_prompt, random_request
 from tests.support.tokenizers import hugging_face
 
 BYTES = load_tokenizer("bytes")
-WORDING = OUR_WORDING | {"tool-declare": '# "Tools" {%- é\n```\n{}\n```'}
+WORDING = DEFAULT_WORDING | {"tool-declare": '# "Tools" {%- é\n```\n{}\n```'}
 
 
 def compiled(style):
@@ -58,7 +58,7 @@ def test_a_whole_conversation_is_as_it_was_trained_on(template, tmp_path):
     ],
 )
 def test_each_engines_switch_for_thinking(style, keywords, thinks):
-    text = compiled(ChatStyle(OUR_WORDING, *style)).render(
+    text = compiled(ChatStyle(DEFAULT_WORDING, *style)).render(
         messages=[user("Hi")], add_generation_prompt=True, **keywords
     )
     assert text.endswith("<|open|>think<|sep|>" if thinks else "<|open|>response<|sep|>")
@@ -82,5 +82,5 @@ def test_a_user_cannot_end_a_turn(template):
 def test_a_tokenizer_that_joins_the_pieces_of_a_tag_is_noticed(tmp_path):
     specials = ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"]
     words = hugging_face(tmp_path / "t.json", {"?": 0} | {token: n for n, token in enumerate(specials, 1)}, specials)
-    style = ChatStyle(OUR_WORDING, thinking=False)
+    style = ChatStyle(DEFAULT_WORDING, thinking=False)
     assert merges_across_pieces(style, load_tokenizer(str(words))) and not merges_across_pieces(style, BYTES)

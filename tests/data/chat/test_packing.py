@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from k3train import load_config
-from k3train.config.phases import stage_at
+from k3train.config.phases import phase_at
 from k3train.data.batch import NO_TARGET, batch_hash
 from k3train.data.chat.packing import Packing
-from k3train.data.chat.system_prompts import style_beside
+from k3train.data.chat.system_prompts import style_in_folder
 from k3train.data.dataset import Dataset
 from k3train.data.loader import Loader
 from k3train.data.prepare import prepare as prepare_module
@@ -56,7 +56,7 @@ def test_each_is_whole_and_comes_once_an_epoch_and_the_held_out_are_validated_on
     config = configured(chats.folder, "train.global_batch=1", "train.steps=999")
     loader = Loader(config, DataState(), 0)
     everything = conversations(chats)
-    trained = everything[: np.searchsorted(chats.edges_from(0), loader.history.period(1).shares[0].tokens)]
+    trained = everything[: np.searchsorted(chats.edges_from(0), loader.history.phase(1).shares[0].tokens)]
     rows = (conversations_in(loader.batch(step)) for step in range(1, 999))
     epochs = [[], []]
     for epoch in epochs:
@@ -66,7 +66,7 @@ def test_each_is_whole_and_comes_once_an_epoch_and_the_held_out_are_validated_on
     assert len(chats.manifest.parts) > 3 and len(set(map(tuple, epochs[0])) & set(map(tuple, epochs[1]))) < 40
     assert chats.edges_from(0)[len(trained)] / (len(epochs[0]) * 512) > 0.96
 
-    shares = [list(Loader(config, DataState(), 0, r, 2).validation(stage_at(config, 1), None, 3)) for r in range(2)]
+    shares = [list(Loader(config, DataState(), 0, r, 2).validation(phase_at(config, 1), None, 3)) for r in range(2)]
     validated = [text for batches in shares for batch in batches for text in conversations_in(batch)]
     assert len(shares[0]) == len(shares[1]) and sorted(validated) == sorted(everything[len(trained) :]) != []
     chats.verify()
@@ -159,4 +159,4 @@ def test_a_version_2_dataset_gives_the_batches_that_it_gave_then():
     loader = Loader(configured(dataset.folder, "train.global_batch=2", stages, "train.steps=8"), DataState(), 0)
     hashes = [batch_hash(*loader.batch(step).hash_terms(0)) for step in range(1, 9)]
     assert hashes == json.loads((sample / "batches.json").read_text())
-    assert style_beside(locate(sample)) == dataset.manifest.tokenizer.chat
+    assert style_in_folder(locate(sample)) == dataset.manifest.tokenizer.chat

@@ -6,7 +6,7 @@ import pytest
 
 from k3train.data.chat.parser import ReplyParser
 from k3train.data.chat.prompts import Prompt
-from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.chat.system_prompts import DEFAULT_WORDING
 from k3train.data.manifest import ChatStyle
 from k3train.data.tokenizer import load_tokenizer
 from tests.support.chat_samples import AGENT, ARGUMENTS, SIMPLE
@@ -19,7 +19,7 @@ def test_a_prompts_image_is_found_from_the_working_directory(tmp_path, monkeypat
     (tmp_path / "elsewhere").mkdir()
     write_jsonl(tmp_path / "elsewhere/a.json", [SIMPLE])
     prompt = Prompt("This?", ["at 12:30.png"], "elsewhere/a.json")
-    assert len(prompt.encode(load_tokenizer("bytes"), ChatStyle(OUR_WORDING, thinking=False)).items) == 1
+    assert len(prompt.encode(load_tokenizer("bytes"), ChatStyle(DEFAULT_WORDING, thinking=False)).items) == 1
 
 
 def test_a_reply_is_read_back_from_its_tokens(tmp_path):

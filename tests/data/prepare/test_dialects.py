@@ -6,7 +6,7 @@ import pytest
 
 from k3train.data.batch import Batch
 from k3train.data.prepare.parsing.documents import read_document
-from k3train.data.prepare.records import Fields
+from k3train.data.prepare.records import ParseOptions
 from k3train.storage import locate
 from tests.support.chat_samples import END, HI, SIMPLE, YO
 from tests.support.chats import assistant, call, conversations, result, user
@@ -114,7 +114,7 @@ FORMS = {
 
 
 def unread(record, text="text", **fields):
-    return sorted(read_document(record, Fields(text, True, locate("."), **fields)).unread)
+    return sorted(read_document(record, ParseOptions(text, True, locate("."), **fields)).unread)
 
 
 @pytest.mark.parametrize("form", FORMS)

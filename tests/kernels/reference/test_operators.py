@@ -9,7 +9,7 @@ from k3train.kernels.reference import attention, loss
 from k3train.kernels.reference.attn_res import mix, mix_and_norm
 from k3train.kernels.reference.convolution import short_convolution
 from k3train.kernels.reference.experts import grouped_linear, grouped_weight_gradient, situ_glu
-from k3train.kernels.reference.norms import gated_rms_norm, l2_normalize, rms_normalise
+from k3train.kernels.reference.norms import gated_rms_norm, l2_normalize, rms_normalize
 from tests.support.numerics import error
 from tests.support.operator_checks import assert_same, leaves
 
@@ -19,7 +19,7 @@ EDGES = [0, 1, 3, 4, 40, 75, 110, 150]
 
 def test_norms():
     (x,) = leaves((3, 5, 7))
-    assert_same(rms_normalise(x, 0.1), F.rms_norm(x, [7], eps=0.1), [x])
+    assert_same(rms_normalize(x, 0.1), F.rms_norm(x, [7], eps=0.1), [x])
     assert_same(l2_normalize(x, 0.1, 3.0), 3 * x / (x.square().sum(-1, keepdim=True) + 0.1).sqrt(), [x])
 
 

@@ -13,7 +13,7 @@ import torch
 
 from k3train.kernels.documents import Documents
 from k3train.kernels.reference.quantize import E2M1
-from k3train.kernels.registry import form
+from k3train.kernels.registry import load_backend
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="this needs the interpreter")
@@ -100,7 +100,7 @@ def last_rows(operator, rows):
 
     call = CALLS[operator]
     inputs = [filled(torch.empty(rows, *ROW[1:], dtype=torch.bfloat16)).requires_grad_() for _ in range(call.inputs)]
-    outputs = list(call.run(form(operator, "triton"), *inputs))
+    outputs = list(call.run(load_backend(operator, "triton"), *inputs))
     if outputs[0].requires_grad:
         outputs += torch.autograd.grad(outputs, inputs, [filled(torch.empty_like(y)) for y in outputs])
     return [y.detach()[-1].clone() for y in outputs]

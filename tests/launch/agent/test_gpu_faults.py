@@ -14,7 +14,7 @@ from k3train.launch.common.faults import Fault
 from k3train.launch.slurm.client import SlurmJobStatus
 from k3train.launch.supervisor.restart_policy import JobSnapshot, decide
 from k3train.launch.supervisor.supervisor import Supervisor
-from k3train.oncall.next_steps import for_failure
+from k3train.oncall.next_steps import advice_for_failure
 from k3train.rundir import RunDir, bad_nodes
 from tests.support.gpu_errors import (
     FAILED_ASSERTION,
@@ -213,7 +213,7 @@ def test_only_the_node_that_was_excluded_for_the_bug_is_let_back_in(tmp_path):
 
 
 def test_a_longer_hang_timeout_is_advised_with_a_collective_timeout_that_lets_it_last(tmp_path):
-    advice = for_failure(
+    advice = advice_for_failure(
         RunDir(tmp_path), load_config("tiny"), "hang", None, 1, "made no progress for 600 s, in step 3"
     )
     assert advice[-1]["command"].endswith("parallel.timeout_seconds=2400 resilience.hang_timeout_seconds=2400")

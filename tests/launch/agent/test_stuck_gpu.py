@@ -90,7 +90,7 @@ def dump_of(gpus, tmp_path, monkeypatch, hang_timeout=0.2):
             with waits, waits:
                 pass
         time.sleep(0.1)
-        reporter.expect("main", "step 3", 1000)
+        reporter.set_deadline("main", "step 3", 1000)
         reporter.record(StepSkipped(step=1))  # Any event tells the test that the work is queued.
         time.sleep(1000)
 

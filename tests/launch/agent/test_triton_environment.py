@@ -87,14 +87,14 @@ def try_raising(error, monkeypatch, module="k3train.kernels.triton.experts"):
     """Runs the trial of a Triton backend whose `module` raises `error`."""
     scope = {"__name__": module, "error": error}
     exec("def launch(*arguments): raise error", scope)
-    real = autoselect.form
+    real = autoselect.load_backend
 
-    def form(operator, backend):
+    def load_backend(operator, backend):
         return real(operator, backend) if backend == "torch" else {"situ_glu": scope["launch"]}
 
-    monkeypatch.setattr(autoselect, "form", form)
+    monkeypatch.setattr(autoselect, "load_backend", load_backend)
     sizes = rank_sizes(load_config("tiny")).within(8)
-    return autoselect.try_forms("situ_glu", ["triton"], sizes, CPU, lambda _: None)[0]
+    return autoselect.try_backends("situ_glu", ["triton"], sizes, CPU, lambda _: None)[0]
 
 
 @pytest.mark.parametrize(

@@ -22,5 +22,5 @@ def test_threads_never_spin_and_a_small_model_has_one(recipe, ranks, most, given
     monkeypatch.setattr(os, "environ", dict(given))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     monkeypatch.setattr(threads.psutil, "cpu_count", lambda logical: 32)
-    threads.default_to_fitting_threads(model, ranks, most)
+    threads.set_default_threads(model, ranks, most)
     assert (os.environ["OMP_NUM_THREADS"], os.environ["OMP_WAIT_POLICY"]) == wanted

@@ -7,7 +7,7 @@ import pytest
 from mlflow import MlflowClient
 
 from k3train import load_config
-from k3train.launch.supervisor.sidecars import check_observers
+from k3train.launch.supervisor.sidecars import check_mlflow_and_webhook
 from k3train.monitoring.mlflow import artifacts
 from k3train.monitoring.mlflow.client import connect
 from k3train.monitoring.mlflow.run import MlflowRun
@@ -108,8 +108,8 @@ def test_a_new_run_that_the_search_does_not_show_yet_is_used(mlflow_server, tmp_
 
 def test_databricks_needs_a_path_for_a_name_and_has_pages_of_its_own(mlflow_server, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"mlflow.experiment=/Users/"):
-        check_observers(load_config("tiny", ["mlflow.uri=databricks"]))
-    check_observers(load_config("tiny", ["mlflow.uri=databricks", "mlflow.experiment=/Shared/k3"]))
+        check_mlflow_and_webhook(load_config("tiny", ["mlflow.uri=databricks"]))
+    check_mlflow_and_webhook(load_config("tiny", ["mlflow.uri=databricks", "mlflow.experiment=/Shared/k3"]))
     monkeypatch.setenv("DATABRICKS_HOST", "http://127.0.0.1:9/")
     monkeypatch.setenv("DATABRICKS_TOKEN", "test")
     monkeypatch.setenv("MLFLOW_ENABLE_DB_SDK", "false")  # It would call the host.

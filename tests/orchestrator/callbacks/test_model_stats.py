@@ -6,7 +6,7 @@ from k3train.kernels.registry import ops
 from k3train.orchestrator.lm_module import LMTrainModule
 from k3train.parallel.mesh import Mesh
 from k3train.rundir import RunDir
-from k3train.rundir.model_stats import newest_reading
+from k3train.rundir.model_stats import read_model_stats
 from tests.support.ranks import on_ranks
 from tests.support.training import quick, run_loop
 
@@ -33,7 +33,7 @@ def _train_without_callbacks(config):
 def train(folder, data, *more):
     """Returns the metrics and the last model statistics of a run."""
     assert run_loop(quick(folder, data, *SIZES, *more)) == 0
-    return list(RunDir(folder).metrics.entries()), newest_reading(RunDir(folder))
+    return list(RunDir(folder).metrics.entries()), read_model_stats(RunDir(folder))
 
 
 @pytest.fixture(scope="module")

@@ -55,8 +55,8 @@ def scaled(ranks, skipping=None, **factors):
 )
 def test_each_cause_is_told_from_the_others_among_4096_ranks(change, cause, words):
     slowness = judged(change)
-    picture = slowness.picture()
-    assert picture["cause"] == cause and words in picture["summary"]
+    diagnosis = slowness.diagnosis()
+    assert diagnosis["cause"] == cause and words in diagnosis["summary"]
     assert [host.node for host in slowness.slow_hosts()] == ["node125"] * (cause == "slow_host")
 
 

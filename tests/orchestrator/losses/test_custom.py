@@ -11,14 +11,14 @@ from k3train.kernels.reference import loss as reference_loss
 from k3train.orchestrator.losses.custom import CustomLoss, build_custom_loss
 from tests.support.layouts import TWO_LAYERS, beyond, configured
 from tests.support.numerics import error
-from tests.support.ranks import assemble, new_trainer, on_ranks, snapshot
+from tests.support.ranks import assemble, new_module, on_ranks, snapshot
 
 PLUGINS = "tests.support.plugins"
 CPU = torch.device("cpu")
 
 
 def _step(config):
-    module = new_trainer(config)
+    module = new_module(config)
     module.start()
     metrics = module.forward_backward()
     return metrics, snapshot(module.model.weights, module.model.gradients())

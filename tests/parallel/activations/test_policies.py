@@ -13,7 +13,7 @@ from k3train.parallel.activations.policies import MemoryPolicy, apply_memory_pol
 from tests.support.activations import with_memory
 from tests.support.layouts import VARIANTS, configured, has_pipeline
 from tests.support.numerics import new_model
-from tests.support.ranks import new_trainer, on_ranks
+from tests.support.ranks import new_module, on_ranks
 
 # They have every kind of activation, and one of them begins within an AttnRes block.
 THREE_LAYERS = ["model.num_hidden_layers=3", "model.vision.num_hidden_layers=1"]
@@ -31,10 +31,10 @@ ROUNDED = {"activations=fp8_offload elementwise=recompute": 0.1, "activations=fp
 
 
 def observe(config, policies):
-    trainer = new_trainer(with_memory(config, policies))
+    trainer = new_module(with_memory(config, policies))
     trainer.start()
     loss = trainer.forward_backward()["loss"]
-    counted = {name: (r.tally.load, r.tally.histogram) for name, r in trainer.model.modules(Router)}
+    counted = {name: (r.stats.load, r.stats.histogram) for name, r in trainer.model.modules(Router)}
     peaks = {name: m.peak_scores for name, m in trainer.model.modules(torch.nn.Module) if hasattr(m, "peak_scores")}
     trainer.close()
     return {"loss": loss, "counted": counted, "peaks": peaks}, trainer.model.gradients()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from k3train import load_config
-from k3train.checkpoint.index import gather_index, written_by
+from k3train.checkpoint.index import gather_index, shards_to_save
 from k3train.checkpoint.shards import Snapshot
 from k3train.config.parallel_checks import world_size
 from k3train.config.schema import ParallelConfig
@@ -18,7 +18,7 @@ from k3train.parallel.host_memory import host_like
 from k3train.planner.dry_run.measuring_mode import MeasuringMode
 from k3train.planner.dry_run.min_microbatches import enough_micro_batches
 from k3train.planner.dry_run.rehearse import rehearse
-from tests.support.ranks import new_trainer, on_ranks
+from tests.support.ranks import new_module, on_ranks
 from tests.support.rehearsing import configured, measured_on_even_data, rehearsed
 
 KIB = 1024
@@ -48,7 +48,7 @@ def test_the_meter_follows_storages_and_tells_their_uses():
 
 def real_job(config):
     reading = measured_on_even_data(config)
-    written = written_by(new_trainer(config).pieces)
+    written = shards_to_save(new_module(config).checkpoint_shards)
     shard = len(Snapshot({name: piece.data for name, piece in written.items()}).bytes)
     values = sum(piece.data.nbytes for piece in written.values())
     return reading | {"shard_bytes": shard, "values": values, "index": gather_index(written)}

@@ -30,14 +30,14 @@ def sends_in_another_type():
 
 
 def one_rank_has_the_wrong_box():
-    boxes_of = parallelize.boxes_of
+    slices_of = parallelize.slices_of
 
     def wrongly(shape, cuts, mesh):
-        boxes = boxes_of(shape, cuts, mesh).copy()
+        boxes = slices_of(shape, cuts, mesh).copy()
         boxes[1, 0] -= shape == (256, 64)
         return boxes
 
-    parallelize.boxes_of = wrongly
+    parallelize.slices_of = wrongly
 
 
 def a_layer_on_no_stage():

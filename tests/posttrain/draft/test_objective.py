@@ -14,7 +14,7 @@ from k3train.kernels.documents import Documents
 from k3train.kernels.reference import loss as kernel_loss
 from k3train.kernels.reference.loss import VocabShard
 from k3train.model.generation.speculative import Proposal
-from k3train.model.init import initialise
+from k3train.model.init import initialize
 from k3train.model.shard import TensorShard
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.sequence_layout import TokenLayout
@@ -65,7 +65,7 @@ def test_before_tuning_the_draft_is_the_mtp_layer():
     sources = torch.randn(5, 1, 6, 64).unbind()
     assert model.mtp.fuse(sources[:4], sources[4]).equal(sources[4])
     whole = model.mtp.feature_proj.weight
-    initialise(
+    initialize(
         {"mtp.feature_proj.weight": (rows := TensorShard(torch.ones(9, 192), (64, 192), (20, 0)))}, model.config, 0
     )
     assert rows.data.equal(whole[20:29])

@@ -11,7 +11,7 @@ import pytest
 from k3train import load_config
 from k3train.data.chat.parser import ReplyParser
 from k3train.data.prepare.encode import DatasetKind, Encoder
-from k3train.data.prepare.records import Fields, Record
+from k3train.data.prepare.records import ParseOptions, Record
 from k3train.data.tokenizer import load_tokenizer
 from k3train.posttrain.environments.pool import EnvironmentPool
 from k3train.posttrain.rl.episodes import EpisodeRunner
@@ -35,7 +35,7 @@ def pool():
 def tuned_on(messages, tools=()):
     """The tokens that supervised tuning would have, and which of them it would train on."""
     record = Record("", 0, lambda: {"messages": messages, "tools": list(tools), "thinking_effort": "low"})
-    encoded = Encoder(TOKENIZER, 0, DatasetKind.CHAT)([record], Fields("text", True, locate(".")))
+    encoded = Encoder(TOKENIZER, 0, DatasetKind.CHAT)([record], ParseOptions("text", True, locate(".")))
     return encoded.tokens, encoded.trained
 
 

@@ -63,7 +63,7 @@ def test_the_judges_length_rule_counts_the_reply_too(tmp_path):
 
     row = {"task": 0, "id": "a", "length": 5, "counts_thinking": True, "generated": 30, "truncated": False}
     answers = RolloutStats(config)
-    answers.hear(Answered(rows=[row | {"score": None, "fault": None}]))
-    answers.hear(Progressed(done=1, problems=1))
+    answers.add_event(Answered(rows=[row | {"score": None, "fault": None}]))
+    answers.add_event(Progressed(done=1, problems=1))
     write_lengths(locate(tmp_path / "l.json"), "sft", {kind: {"a": x["a"][0]} for kind, x in answers.lengths.items()})
     assert on_ranks(1, _judged_lengths, config) == [([[1, 0]], [[5, 5]])]

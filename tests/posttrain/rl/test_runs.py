@@ -11,7 +11,7 @@ from k3train.checkpoint.store.tiers import committed
 from k3train.errors import EXIT_STOPPED
 from k3train.orchestrator.callbacks import determinism
 from k3train.rundir import RunDir
-from k3train.rundir.profiles import ProfileRequest, wish_for
+from k3train.rundir.profiles import ProfileRequest, request_profile
 from tests.support.commands import events, words_of
 from tests.support.judges import judging, verdict
 from tests.support.policies import talking
@@ -68,21 +68,21 @@ def test_the_layout_does_not_change_the_rollouts(tmp_path, terse, alone, layout,
 
 
 @pytest.fixture(scope="module")
-def quantised(tmp_path_factory, terse):
+def quantized(tmp_path_factory, terse):
     settings = "parallel.dp=2", "parallel.ep=2", "model.num_nextn_predict_layers=1", "train.qat=true", "train.steps=3"
     config = talking(tmp_path_factory.mktemp("qat") / "run", terse, *settings, "checkpoint.every_steps=2")
     return config, trained(config)
 
 
-def test_sampling_and_training_quantise_alike(quantised, alone):
+def test_sampling_and_training_quantise_alike(quantized, alone):
     """Quantising moves this model's log-probabilities by less than 1e-4 on average, so the gap must be far smaller."""
-    line = quantised[1][0]
+    line = quantized[1][0]
     assert line["batch_hash"] == alone[0]["batch_hash"]
     assert line["log_prob_gap"] < 5e-6 < abs(line["entropy"] - alone[0]["entropy"])
 
 
-def test_a_resume_with_paused_rollouts_is_invisible(quantised):
-    config, unbroken = quantised
+def test_a_resume_with_paused_rollouts_is_invisible(quantized):
+    config, unbroken = quantized
     tensors = saved_tensors(config.run.dir)
     committed(RunDir(config.run.dir))[-1].folder.remove_tree()
     assert unbroken[1]["paused"] and unbroken[2]["max_staleness"] and trained(config) == unbroken
@@ -184,7 +184,7 @@ def test_the_vision_tower_is_carried_along_unchanged(tmp_path):
 def test_a_profile_has_the_update_and_only_the_first_passes_of_sampling(tmp_path, terse):
     settings = "train.steps=3", "resilience.timing_every_steps=1", "rl.pause_share=1"
     (run := RunDir(tmp_path / "run")).create()
-    wish_for(run, ProfileRequest("a", 1, [0]))
+    request_profile(run, ProfileRequest("a", 1, [0]))
     trained(talking(run.path, terse, *settings))
     (event,) = events(run.path, "profile")
     traced = json.loads(gzip.decompress((run.path / event["files"][0]).read_bytes()))["traceEvents"]

@@ -15,7 +15,7 @@ def _first_step(config):
     allowed = {}
     packs = []
     pack = learning.pack
-    learner._link.expect = lambda _, activity, seconds: allowed.setdefault(activity, seconds)
+    learner._link.set_deadline = lambda _, activity, seconds: allowed.setdefault(activity, seconds)
     learning.pack = lambda *arguments: packs.append(pack(*arguments)) or packs[0]
     learner.forward_backward()
     learner.close()

@@ -8,10 +8,10 @@ from functools import partial
 from typing import IO, Any
 
 from k3train.data.prepare.files.compression import decompressed
+from k3train.data.prepare.files.reading import FileReading
 from k3train.data.prepare.parsing.media import has_video_column
-from k3train.data.prepare.reading import FileReading
+from k3train.data.prepare.parsing.tracking import folded
 from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, Record, refuse
-from k3train.data.prepare.tracking import folded
 from k3train.errors import InputError
 
 _ROWS_AT_ONCE = 256

@@ -12,10 +12,10 @@ from functools import partial
 from typing import IO
 
 from k3train.data.prepare.files.compression import READ_ERRORS, decompressed
+from k3train.data.prepare.files.reading import FileReading
 from k3train.data.prepare.parsing.media import has_video_column
-from k3train.data.prepare.reading import FileReading
+from k3train.data.prepare.parsing.tracking import folded
 from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, BrokenRecord, Cells, Record, check_encoding
-from k3train.data.prepare.tracking import folded
 from k3train.errors import InputError
 from k3train.storage import StoragePath
 from k3train.text import open_text

@@ -9,9 +9,9 @@ from functools import partial
 from typing import IO, Literal
 
 from k3train.data.prepare.files.compression import decompressed
-from k3train.data.prepare.messages import lists_messages
+from k3train.data.prepare.files.reading import FileReading
 from k3train.data.prepare.parsing.media import may_name_video
-from k3train.data.prepare.reading import FileReading
+from k3train.data.prepare.parsing.messages import lists_messages
 from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, Record, parse_json
 from k3train.errors import InputError
 from k3train.text import open_text

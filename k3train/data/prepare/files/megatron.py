@@ -12,9 +12,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from k3train.data.prepare.inputs import megatron_pair
+from k3train.data.prepare.files.inputs import megatron_pair
+from k3train.data.prepare.files.reading import FileReading
 from k3train.data.prepare.parsing.documents import Document
-from k3train.data.prepare.reading import FileReading
 from k3train.data.prepare.records import Record
 from k3train.errors import InputError
 from k3train.storage import LocalPath

@@ -11,23 +11,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
 
-from k3train.data.prepare import dialects
 from k3train.data.prepare.files.compression import COMPRESSED_NAME, READ_ERRORS, decompressed
-from k3train.data.prepare.messages import lists_messages
+from k3train.data.prepare.files.reading import FileReading
+from k3train.data.prepare.parsing import dialects
 from k3train.data.prepare.parsing.documents import Document, has_prompt_and_reply, read_document
 from k3train.data.prepare.parsing.media import IMAGE_NAME, VIDEO_NAME
-from k3train.data.prepare.reading import FileReading
+from k3train.data.prepare.parsing.messages import lists_messages
+from k3train.data.prepare.parsing.tracking import TrackedObject
 from k3train.data.prepare.records import (
     MAX_IMAGE_BYTES,
     MAX_RECORD_BYTES,
     BrokenRecord,
-    Fields,
+    ParseOptions,
     Record,
     check_encoding,
     parse_json,
     refuse,
 )
-from k3train.data.prepare.tracking import TrackedObject
 from k3train.errors import InputError, some
 from k3train.text import open_text
 
@@ -111,7 +111,7 @@ def _text_of(data: bytes) -> str:
     return text
 
 
-def read_sample(sample: Sample, fields: Fields) -> Document:
+def read_sample(sample: Sample, fields: ParseOptions) -> Document:
     """Reads a sample as one record, with its ``.json`` as the fields and its ``.txt`` as the text."""
     by_ending = {_ending(name): data for name, data in sample.members.items()}
     # Numbers in names order by value: 2.jpg comes before 10.jpg.
@@ -132,7 +132,7 @@ def read_sample(sample: Sample, fields: Fields) -> Document:
         if not (images or videos):
             raise BrokenRecord(f"the sample has neither text nor an image, only {', '.join(names)}")
         values[fields.text] = ""
-    if not any(map(record.key, (*dialects.PICTURE_FIELDS, *dialects.CLIP_FIELDS))):
+    if not any(map(record.key, (*dialects.IMAGE_FIELDS, *dialects.VIDEO_FIELDS))):
         values |= {"images": images, "videos": videos}
     document = read_document(values, replace(fields, members=sample.members))
     others = {name[name.index(".") :] for name in names if name not in read and "." in name}

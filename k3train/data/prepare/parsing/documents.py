@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from k3train.data.chat.template import Conversation, Message
-from k3train.data.prepare import dialects
-from k3train.data.prepare.conversations import SWITCH_WORDS, conversation_of
-from k3train.data.prepare.messages import lists_messages, messages_in, read_messages
+from k3train.data.prepare.parsing import dialects
+from k3train.data.prepare.parsing.conversations import SWITCH_WORDS, conversation_of
 from k3train.data.prepare.parsing.masks import check_preference, check_weight, flags_in
+from k3train.data.prepare.parsing.messages import lists_messages, messages_in, read_messages
 from k3train.data.prepare.parsing.plain import read_segments
-from k3train.data.prepare.questions import Question, posed
-from k3train.data.prepare.records import BrokenRecord, Fields, LeftOut, Segment, shown, unpacked
-from k3train.data.prepare.tracking import TrackedObject, as_text, is_empty
+from k3train.data.prepare.parsing.questions import Question, build_question
+from k3train.data.prepare.parsing.tracking import TrackedObject, as_text, is_empty
+from k3train.data.prepare.records import BrokenRecord, LeftOut, ParseOptions, Segment, excerpt, parse_if_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class BrokenConversation(BrokenRecord):
     """A broken record that is clearly meant as a conversation."""
 
 
-def read_document(value: Any, fields: Fields) -> Document:
+def read_document(value: Any, fields: ParseOptions) -> Document:
     """Reads a record's JSON value as a document.
 
     A record with a text is plain, whatever else it has, unless the text field lists messages.
@@ -58,7 +58,7 @@ def has_prompt_and_reply(record: TrackedObject, *, may_be_empty: bool = False) -
     return has_any(dialects.PROMPT_FIELDS) and has_any(dialects.REPLY_FIELDS)
 
 
-def _read_conversation(record: TrackedObject, fields: Fields) -> Conversation | None:
+def _read_conversation(record: TrackedObject, fields: ParseOptions) -> Conversation | None:
     """Returns the record's conversation, or None if it is a plain document."""
     messages = _find_messages(record, fields)
     if messages is None:
@@ -73,7 +73,7 @@ def _read_conversation(record: TrackedObject, fields: Fields) -> Conversation | 
     return conversation
 
 
-def _find_messages(record: TrackedObject, fields: Fields) -> list[Message] | None:
+def _find_messages(record: TrackedObject, fields: ParseOptions) -> list[Message] | None:
     """Returns the record's messages from whichever fields hold them, or None if it is a plain document."""
     if fields.text != "text" or not is_empty(record.peek("text")):
         return _messages_in_text_field(record, fields)
@@ -95,7 +95,7 @@ def _find_messages(record: TrackedObject, fields: Fields) -> list[Message] | Non
     return None
 
 
-def _messages_in_text_field(record: TrackedObject, fields: Fields) -> list[Message] | None:
+def _messages_in_text_field(record: TrackedObject, fields: ParseOptions) -> list[Message] | None:
     """Returns the messages in the field that ``--text-field`` names, if it holds any.
 
     JSON text counts as messages only in a field that is named for messages, or in a CSV file.
@@ -112,7 +112,7 @@ def _messages_in_text_field(record: TrackedObject, fields: Fields) -> list[Messa
     return _read_message_list(record, name, fields)
 
 
-def _read_message_list(record: TrackedObject, name: str, fields: Fields) -> list[Message]:
+def _read_message_list(record: TrackedObject, name: str, fields: ParseOptions) -> list[Message]:
     """Reads the list of messages in a field. If it ends in a question, a reply field of the record completes it."""
     messages = read_messages(record.get(name), record, name, fields)
     reply = record.first_filled(*dialects.REPLY_FIELDS)
@@ -122,7 +122,7 @@ def _read_message_list(record: TrackedObject, name: str, fields: Fields) -> list
     return messages
 
 
-def _read_prompt_and_reply(record: TrackedObject, reply: str, fields: Fields) -> list[Message]:
+def _read_prompt_and_reply(record: TrackedObject, reply: str, fields: ParseOptions) -> list[Message]:
     """Reads a record whose field `reply` has its reply. Replies within the prompt are not trained on."""
     name = record.first_filled(*dialects.PROMPT_FIELDS)
     listed = messages_in(record, reply)
@@ -137,28 +137,28 @@ def _read_prompt_and_reply(record: TrackedObject, reply: str, fields: Fields) ->
             message.trained = False
         return [*prompt, *_read_reply(record, reply, None, fields)]
     if not isinstance(given, str):
-        raise BrokenRecord(f"the field {name!r} must hold text or messages, not {shown(given)}")
-    question = posed(given, record)
+        raise BrokenRecord(f"the field {name!r} must hold text or messages, not {excerpt(given)}")
+    question = build_question(given, record)
     asking = Message("user", [question.text], number=1)
     return [*_read_history(record, fields), asking, *_read_reply(record, reply, question, fields)]
 
 
-def _read_history(record: TrackedObject, fields: Fields) -> list[Message]:
+def _read_history(record: TrackedObject, fields: ParseOptions) -> list[Message]:
     """Reads the earlier turns of a record in Alpaca's format: pairs of a prompt and a reply."""
     name = record.first_filled(*dialects.HISTORY_FIELDS)
-    pairs = unpacked(record.get(name), name) if name else None
+    pairs = parse_if_text(record.get(name), name) if name else None
     if not (name and pairs):
         return []
     if lists_messages(pairs):
         return read_messages(pairs, record, name, fields)
     if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-        raise BrokenRecord(f"{name} must list pairs of a prompt and a reply, not {shown(pairs)}")
+        raise BrokenRecord(f"{name} must list pairs of a prompt and a reply, not {excerpt(pairs)}")
     roles = ("user", "assistant")
     turns = [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
     return read_messages(turns, record, name, fields)
 
 
-def _read_reply(record: TrackedObject, name: str, question: Question | None, fields: Fields) -> list[Message]:
+def _read_reply(record: TrackedObject, name: str, question: Question | None, fields: ParseOptions) -> list[Message]:
     """Reads the reply in the field `name`, with the record's thinking. A number may stand for one of the choices."""
     given = as_text(record.get(name))
     if listed := messages_in(record, name):
@@ -169,7 +169,7 @@ def _read_reply(record: TrackedObject, name: str, question: Question | None, fie
     if isinstance(given, int | float):
         given = str(given)
     if not isinstance(given, str):
-        raise BrokenRecord(f"the field {name!r} must hold one reply, as text or messages, not {shown(given)}")
+        raise BrokenRecord(f"the field {name!r} must hold one reply, as text or messages, not {excerpt(given)}")
     reply = {"role": "assistant", "content": given}
     for thinking in dialects.RECORD_THINKING_FIELDS:
         thought = record.peek(thinking)

@@ -7,9 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from k3train.data.prepare.dialects import INVERTED_MASK_FIELDS, MASK_FIELDS, PREFERENCE_FIELDS, TOKEN_MASK_FIELDS
-from k3train.data.prepare.records import BrokenRecord, LeftOut, Segment, Untrained, shown, unpacked
-from k3train.data.prepare.tracking import TrackedObject, as_flag, is_empty
+from k3train.data.prepare.parsing.dialects import (
+    INVERTED_MASK_FIELDS,
+    MASK_FIELDS,
+    PREFERENCE_FIELDS,
+    TOKEN_MASK_FIELDS,
+)
+from k3train.data.prepare.parsing.tracking import TrackedObject, as_flag, is_empty
+from k3train.data.prepare.records import BrokenRecord, LeftOut, Segment, Untrained, excerpt, parse_if_text
 
 _NO_LABEL = -100
 _LARGEST_ID = 2**62
@@ -86,7 +91,7 @@ def flags_in(record: TrackedObject, name: str) -> list[bool] | None:
         return None
     if wrong := [value for value in listed if value not in (0, 1)]:
         raise BrokenRecord(
-            f"{name} must list 0s and 1s, not {shown(wrong[0])}. If it is no mask: --ignore-field {name}"
+            f"{name} must list 0s and 1s, not {excerpt(wrong[0])}. If it is no mask: --ignore-field {name}"
         )
     return [bool(value) for value in listed]
 
@@ -94,7 +99,7 @@ def flags_in(record: TrackedObject, name: str) -> list[bool] | None:
 def _list_in(record: TrackedObject, name: str) -> list[Any] | None:
     value = record.peek(name)
     if isinstance(value, str) and value.startswith("["):
-        value = unpacked(value, name)
+        value = parse_if_text(value, name)
     if is_empty(value) or not isinstance(value, list):
         return None
     record.mark_read(name)

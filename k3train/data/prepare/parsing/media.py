@@ -8,19 +8,19 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from k3train.data.prepare.dialects import CLIP_FIELDS, PICTURE_FIELDS
+from k3train.data.prepare.parsing.dialects import IMAGE_FIELDS, VIDEO_FIELDS
+from k3train.data.prepare.parsing.tracking import TrackedObject, folded
 from k3train.data.prepare.records import (
     MAX_IMAGE_BYTES,
     BrokenRecord,
-    Fields,
     Frame,
     Media,
+    ParseOptions,
     VideoFile,
     as_list,
-    shown,
-    unpacked,
+    excerpt,
+    parse_if_text,
 )
-from k3train.data.prepare.tracking import TrackedObject, folded
 from k3train.storage import StoragePath, locate
 
 IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|ppm|avif)$", re.IGNORECASE)
@@ -36,10 +36,10 @@ def may_name_video(line: str) -> bool:
 
 
 def has_video_column(names: Iterable[str]) -> bool:
-    return any(folded(name) in CLIP_FIELDS for name in names)
+    return any(folded(name) in VIDEO_FIELDS for name in names)
 
 
-def media_of(value: Any, fields: Fields, *, is_video: bool = False) -> Media:
+def media_of(value: Any, fields: ParseOptions, *, is_video: bool = False) -> Media:
     """Returns the image or the video file that a value names, or the video whose frames it lists.
 
     `is_video` says that the value stood where a video is expected. A file name's ending overrules it.
@@ -56,7 +56,7 @@ def media_of(value: Any, fields: Fields, *, is_video: bool = False) -> Media:
     return Media([], is_video=True, file=file)
 
 
-def _source(value: Any, fields: Fields) -> tuple[str, bytes | StoragePath]:
+def _source(value: Any, fields: ParseOptions) -> tuple[str, bytes | StoragePath]:
     """Returns the name of the file that a value gives, and its bytes if they are at hand, or else its path."""
     if isinstance(value, dict):
         if isinstance(value.get("data"), str):
@@ -65,7 +65,7 @@ def _source(value: Any, fields: Fields) -> tuple[str, bytes | StoragePath]:
     if isinstance(value, bytes):
         return _EMBEDDED, value
     if not isinstance(value, str):
-        raise BrokenRecord(f"an image must be given by its path, not by {shown(value)}")
+        raise BrokenRecord(f"an image must be given by its path, not by {excerpt(value)}")
     if value.startswith("data:"):
         return _EMBEDDED, _decode_base64(value.partition(",")[2])
     if fields.members is not None:
@@ -103,7 +103,7 @@ def _values(record: TrackedObject, name: str) -> list[Any]:
     """Returns the entries of one of the record's media fields, each an image or a video."""
     value = record.get(name)
     if isinstance(value, str) and re.match(r"""\[\s*[]["']""", value):
-        value = unpacked(value, name)
+        value = parse_if_text(value, name)
     # A list under "video", in the singular, is the frames of one video.
     return [value] if name == "video" and value else as_list(value)
 
@@ -114,15 +114,15 @@ class ListedMedia:
     A tag is a placeholder only if the record lists something of its kind. So ``<video>`` beside an image is text.
     """
 
-    def __init__(self, record: TrackedObject, fields: Fields, texts: Iterable[str]) -> None:
+    def __init__(self, record: TrackedObject, fields: ParseOptions, texts: Iterable[str]) -> None:
         self._images: list[Media] = []
         self._videos: list[Media] = []
-        for name in (*PICTURE_FIELDS, *CLIP_FIELDS):
+        for name in (*IMAGE_FIELDS, *VIDEO_FIELDS):
             if not fields.images:
                 record.mark_read(name)
                 continue
-            listed = self._videos if name in CLIP_FIELDS else self._images
-            listed += [media_of(value, fields, is_video=name in CLIP_FIELDS) for value in _values(record, name)]
+            listed = self._videos if name in VIDEO_FIELDS else self._images
+            listed += [media_of(value, fields, is_video=name in VIDEO_FIELDS) for value in _values(record, name)]
         self.count = len(self.unplaced)
         self.placed = 0
         tags = []

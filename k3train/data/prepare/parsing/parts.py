@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from k3train.data.prepare.dialects import (
+from k3train.data.prepare.parsing.dialects import (
     PART_BODIES,
     PART_TYPES,
     SOURCE_FIELDS,
@@ -15,8 +15,8 @@ from k3train.data.prepare.dialects import (
     PartKind,
 )
 from k3train.data.prepare.parsing.media import media_of
-from k3train.data.prepare.records import BrokenRecord, Fields, Media, shown
-from k3train.data.prepare.tracking import TrackedObject, as_text
+from k3train.data.prepare.parsing.tracking import TrackedObject, as_text
+from k3train.data.prepare.records import BrokenRecord, Media, ParseOptions, excerpt
 
 _OPENER = "<think>"
 _CLOSER = "</think>"
@@ -46,7 +46,7 @@ def text_in(part: TrackedObject) -> str:
 
 
 def unknown_part(part: TrackedObject) -> BrokenRecord:
-    return BrokenRecord(f"a part must be text, an image, thinking, a call or a result, not {shown(part.values)}")
+    return BrokenRecord(f"a part must be text, an image, thinking, a call or a result, not {excerpt(part.values)}")
 
 
 def thought_in(value: Any, parent: TrackedObject, name: str) -> str:
@@ -56,7 +56,7 @@ def thought_in(value: Any, parent: TrackedObject, name: str) -> str:
     if isinstance(value, list):
         return "\n\n".join(filter(None, (thought_in(item, parent, name) for item in value)))
     if not isinstance(value, dict):
-        raise BrokenRecord(f"reasoning must be text, not {shown(value)}")
+        raise BrokenRecord(f"reasoning must be text, not {excerpt(value)}")
     return thought_of(parent.child(value, name))
 
 
@@ -67,7 +67,7 @@ def thought_of(part: TrackedObject) -> str:
     return "" if name is None else thought_in(part.get(name), part, name)
 
 
-def media_in(part: TrackedObject, kind: PartKind, fields: Fields) -> list[Media]:
+def media_in(part: TrackedObject, kind: PartKind, fields: ParseOptions) -> list[Media]:
     """Returns a part's image or video, a placeholder if it names none, or nothing under ``--no-images``."""
     source = part.get(*SOURCE_FIELDS)
     is_video = kind is PartKind.VIDEO

@@ -5,18 +5,18 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from k3train.data.prepare.dialects import CLIP_FIELDS, PICTURE_FIELDS, PartKind
+from k3train.data.prepare.parsing.dialects import IMAGE_FIELDS, VIDEO_FIELDS, PartKind
 from k3train.data.prepare.parsing.masks import mask_of, masked_ids
 from k3train.data.prepare.parsing.media import ListedMedia, is_placeholder, media_of
 from k3train.data.prepare.parsing.parts import kind_of, media_in, text_in
-from k3train.data.prepare.records import BrokenRecord, Fields, Segment, Untrained, shown, unpacked
-from k3train.data.prepare.tracking import TrackedObject, as_text, is_empty
+from k3train.data.prepare.parsing.tracking import TrackedObject, as_text, is_empty
+from k3train.data.prepare.records import BrokenRecord, ParseOptions, Segment, Untrained, excerpt, parse_if_text
 from k3train.errors import did_you_mean
 
 _IDS_AS_TEXT = re.compile(r"\[\d+(?:, ?\d+)+\]")
 
 
-def read_segments(record: TrackedObject, fields: Fields) -> list[Segment]:
+def read_segments(record: TrackedObject, fields: ParseOptions) -> list[Segment]:
     """Returns the record's texts, token ids and media, in order. docs/data.md lists the forms."""
     name = fields.text
     if name == "text" and is_empty(record.peek(name)):
@@ -26,7 +26,7 @@ def read_segments(record: TrackedObject, fields: Fields) -> list[Segment]:
             name = "content"
     body = as_text(record.get(name))
     if record.has_only_text and name != "text" and _IDS_AS_TEXT.fullmatch(body or ""):
-        body = unpacked(body, name)
+        body = parse_if_text(body, name)
     if isinstance(body, list):
         if body and all(type(item) is int for item in body):
             outer, dot, _ = name.partition(".")
@@ -37,7 +37,7 @@ def read_segments(record: TrackedObject, fields: Fields) -> list[Segment]:
     if body is None and not _has_null(record, name):
         raise _no_field(record, name)
     if not isinstance(body, str | None):
-        raise BrokenRecord(f"the field {name!r} must hold text, not {shown(body)}")
+        raise BrokenRecord(f"the field {name!r} must hold text, not {excerpt(body)}")
     return _place_media([body or ""], record, fields)
 
 
@@ -60,7 +60,7 @@ def _no_field(record: TrackedObject, name: str) -> BrokenRecord:
     )
 
 
-def _read_interleaved(record: TrackedObject, fields: Fields) -> list[Segment]:
+def _read_interleaved(record: TrackedObject, fields: ParseOptions) -> list[Segment]:
     """Reads ``texts`` and ``images``: two lists of one length, with null in one where the other has an entry."""
     texts = record.get("texts")
     images = record.get("images")
@@ -76,7 +76,7 @@ def _read_interleaved(record: TrackedObject, fields: Fields) -> list[Segment]:
     return [segment for pair in pairs for segment in pair if segment is not None]
 
 
-def _read_part(given: Any, record: TrackedObject, name: str, fields: Fields) -> list[Segment]:
+def _read_part(given: Any, record: TrackedObject, name: str, fields: ParseOptions) -> list[Segment]:
     """Reads one entry of a list of parts, which is in the record's field `name`."""
     if isinstance(given, str):
         return [given]
@@ -92,12 +92,12 @@ def _read_part(given: Any, record: TrackedObject, name: str, fields: Fields) -> 
                 return [text]
             # Even an empty one marks the document as one with a mask.
             return [Untrained(""), text] if mask else [Untrained(text)]
-    raise BrokenRecord(f"a part must have 'text', 'image' or 'video'; got {shown(given)}")
+    raise BrokenRecord(f"a part must have 'text', 'image' or 'video'; got {excerpt(given)}")
 
 
-def _place_media(content: list[Segment], record: TrackedObject, fields: Fields) -> list[Segment]:
+def _place_media(content: list[Segment], record: TrackedObject, fields: ParseOptions) -> list[Segment]:
     """Puts the record's images and videos at the content's placeholders. With no placeholder, they come first."""
-    if not (any(map(record.key, (*PICTURE_FIELDS, *CLIP_FIELDS))) or any(map(is_placeholder, content))):
+    if not (any(map(record.key, (*IMAGE_FIELDS, *VIDEO_FIELDS))) or any(map(is_placeholder, content))):
         return content
     listed = ListedMedia(record, fields, [part for part in content if isinstance(part, str)])
     content = listed.with_placeholders(content)

@@ -10,9 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 from k3train.data.chat.template import ToolCall
-from k3train.data.prepare.dialects import ARGUMENT_FIELDS, CALL_ID_FIELDS, NAME_FIELDS, SCHEMA_FIELDS, TOOL_FIELDS
-from k3train.data.prepare.records import BrokenRecord, as_list, parse_json, shown, unpacked
-from k3train.data.prepare.tracking import TrackedObject
+from k3train.data.prepare.parsing.dialects import (
+    ARGUMENT_FIELDS,
+    CALL_ID_FIELDS,
+    NAME_FIELDS,
+    SCHEMA_FIELDS,
+    TOOL_FIELDS,
+)
+from k3train.data.prepare.parsing.tracking import TrackedObject
+from k3train.data.prepare.records import BrokenRecord, as_list, excerpt, parse_if_text, parse_json
 
 # In a JSON schema these keywords hold values, so a null under them is meant, and is not Arrow's padding.
 _VALUE_KEYWORDS = ("default", "const", "enum", "examples")
@@ -50,8 +56,8 @@ def without_padding(schema: Any, *, names: bool = False) -> Any:
 def read_tools(source: TrackedObject) -> list[Any]:
     """Returns the tools of a record or a system message, each in the format of OpenAI's chat API."""
     tools: list[Any] = []
-    for entry in as_list(unpacked(source.filled(*TOOL_FIELDS), "tools")):
-        tool = unpacked(entry, "a tool")
+    for entry in as_list(parse_if_text(source.filled(*TOOL_FIELDS), "tools")):
+        tool = parse_if_text(entry, "a tool")
         as_json(tool, "tools")
         tool = without_padding(tool)
         grouped = TrackedObject(tool).get("function_declarations") if isinstance(tool, dict) else None
@@ -63,7 +69,7 @@ def _declaration(tool: Any) -> dict[str, Any]:
     """Wraps a bare function as ``{"type": "function", "function": ...}``. One that is wrapped already stays."""
     function = (tool.get("function") or tool) if isinstance(tool, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BrokenRecord(f"a tool needs the name of a function: {shown(tool)}")
+        raise BrokenRecord(f"a tool needs the name of a function: {excerpt(tool)}")
     if function is not tool:
         return tool
     renamed = {"parameters" if key in SCHEMA_FIELDS else key: value for key, value in tool.items() if key != "type"}
@@ -75,10 +81,10 @@ def read_calls(given: Any, parent: TrackedObject, name: str) -> list[ToolCall]:
     if isinstance(given, str) and given.lstrip().startswith("<tool_call>"):
         given = _TAGGED_CALL.findall(given) or given
     calls = []
-    for entry in as_list(unpacked(given, "the call")):
-        call = unpacked(entry, "a tool call")
+    for entry in as_list(parse_if_text(given, "the call")):
+        call = parse_if_text(entry, "a tool call")
         if not isinstance(call, dict):
-            raise BrokenRecord(f"a tool call needs the name of a function: {shown(call)}")
+            raise BrokenRecord(f"a tool call needs the name of a function: {excerpt(call)}")
         calls.append(read_call(parent.child(call, name)))
     return calls
 
@@ -90,7 +96,7 @@ def read_call(call: TrackedObject) -> ToolCall:
     function = call.inner("function") or call
     name = function.get(*NAME_FIELDS)
     if not isinstance(name, str) or not name:
-        raise BrokenRecord(f"a tool call needs the name of a function: {shown(call.values)}")
+        raise BrokenRecord(f"a tool call needs the name of a function: {excerpt(call.values)}")
     given = function.get(*ARGUMENT_FIELDS)
     call_id = call.get(*CALL_ID_FIELDS, "id")
     try:
@@ -98,7 +104,7 @@ def read_call(call: TrackedObject) -> ToolCall:
     except BrokenRecord:
         return ToolCall(name, str(given), call_id)
     if not isinstance(arguments, dict | None):
-        raise BrokenRecord(f"the arguments of {name} must be a JSON object, not {shown(arguments)}")
+        raise BrokenRecord(f"the arguments of {name} must be a JSON object, not {excerpt(arguments)}")
     as_json(arguments, f"the arguments of {name}")
     return ToolCall(name, arguments or {}, call_id)
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from k3train.data.chat.template import Message
-from k3train.data.prepare import dialects
-from k3train.data.prepare.dialects import CALLING, THINKING, PartKind
+from k3train.data.prepare.parsing import dialects
+from k3train.data.prepare.parsing.dialects import CALLING, THINKING, PartKind
 from k3train.data.prepare.parsing.masks import mark_redundant_masks_read, mask_of, with_masked_spans
 from k3train.data.prepare.parsing.media import media_of
 from k3train.data.prepare.parsing.parts import (
@@ -23,8 +23,8 @@ from k3train.data.prepare.parsing.parts import (
     unknown_part,
 )
 from k3train.data.prepare.parsing.tools import as_json, read_call, read_calls, read_tools
-from k3train.data.prepare.records import BrokenRecord, Fields, Untrained, as_list, shown, unpacked
-from k3train.data.prepare.tracking import TrackedObject, as_text, folded
+from k3train.data.prepare.parsing.tracking import TrackedObject, as_text, folded
+from k3train.data.prepare.records import BrokenRecord, ParseOptions, Untrained, as_list, excerpt, parse_if_text
 from k3train.errors import did_you_mean
 
 # A list of objects, the first of which has a role.
@@ -64,21 +64,21 @@ def _as_object_list(value: Any) -> Any:
     return [value]
 
 
-def read_messages(listed: Any, record: TrackedObject, name: str, fields: Fields) -> list[Message]:
+def read_messages(listed: Any, record: TrackedObject, name: str, fields: ParseOptions) -> list[Message]:
     """Reads `listed`, which was found in the record's field `name`.
 
     The roles may still be `CALLING` and `THINKING`, which `conversations` merges into replies.
     """
-    listed = _as_object_list(unpacked(listed, "the list of messages"))
+    listed = _as_object_list(parse_if_text(listed, "the list of messages"))
     if not isinstance(listed, list) or not listed:
-        raise BrokenRecord(f"the messages must be a list of one or more, not {shown(listed)}")
+        raise BrokenRecord(f"the messages must be a list of one or more, not {excerpt(listed)}")
     messages = []
     for number, given in enumerate(listed, 1):
         try:
             if isinstance(given, str) and given.startswith("{"):
-                given = unpacked(given, "it")
+                given = parse_if_text(given, "it")
             if not isinstance(given, dict):
-                raise BrokenRecord(f"it must be an object with a role and content, not {shown(given)}")
+                raise BrokenRecord(f"it must be an object with a role and content, not {excerpt(given)}")
             messages += _MessageReader(record.child(given, name), number, fields).read()
         except BrokenRecord as error:
             raise BrokenRecord(f"message {number}: {error}") from None
@@ -88,7 +88,7 @@ def read_messages(listed: Any, record: TrackedObject, name: str, fields: Fields)
 class _MessageReader:
     """Reads one message. Tool results that it holds as parts become messages of their own."""
 
-    def __init__(self, source: TrackedObject, number: int, fields: Fields) -> None:
+    def __init__(self, source: TrackedObject, number: int, fields: ParseOptions) -> None:
         self._source = source
         self._fields = fields
         self._message = Message("", [], number=number)
@@ -130,7 +130,7 @@ class _MessageReader:
             given = given.get("role")
         role = dialects.ROLES.get(str(given).strip().lower())
         if role is None:
-            found = "it has no role" if given is None else f"the role {shown(given)} is unknown"
+            found = "it has no role" if given is None else f"the role {excerpt(given)} is unknown"
             near = "" if given is None else did_you_mean(str(given), dialects.ROLES)
             raise BrokenRecord(f"{found}.{near} The roles are system, user, assistant and tool")
         if role == "assistant" and self._source.get("channel") == dialects.THINKING_CHANNEL:
@@ -188,7 +188,7 @@ class _MessageReader:
                 part = parent.child(given, name)
                 self._read_part(part, kind_of(part))
             else:
-                raise BrokenRecord(f"content must be text, or a list of parts, not {shown(given)}")
+                raise BrokenRecord(f"content must be text, or a list of parts, not {excerpt(given)}")
 
     def _read_part(self, part: TrackedObject, kind: PartKind | None) -> None:
         """Adds a part to the message's content, thinking, calls or results, as its kind says."""

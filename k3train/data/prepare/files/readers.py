@@ -14,9 +14,9 @@ from k3train.data.prepare.files.delimited import delimited_records
 from k3train.data.prepare.files.formats import check_content
 from k3train.data.prepare.files.json_stream import json_records
 from k3train.data.prepare.files.megatron import megatron_records
+from k3train.data.prepare.files.reading import FileReading
 from k3train.data.prepare.files.webdataset import tar_records
 from k3train.data.prepare.parsing.documents import Document
-from k3train.data.prepare.reading import FileReading
 from k3train.data.prepare.records import BrokenRecord, Record, check_encoding
 from k3train.errors import InputError
 from k3train.text import open_text

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pytest
 
 from k3train.errors import InputError
-from k3train.rundir.records import Count, RecordFormat
 from k3train.storage import locate
+from k3train.storage.records import Count, RecordFormat
 
 FORMAT = RecordFormat(version=2, name="k3train-example")
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from k3train.data.chat.template import Conversation, Message
-from k3train.data.prepare.dialects import (
+from k3train.data.prepare.parsing.dialects import (
     CALLING,
     EFFORT_FIELDS,
     EFFORTS,
@@ -21,23 +21,23 @@ from k3train.data.prepare.dialects import (
     THINKING_SWITCHES,
     TOOL_CHOICES,
 )
-from k3train.data.prepare.messages import read_messages
 from k3train.data.prepare.parsing.media import ListedMedia, is_placeholder
+from k3train.data.prepare.parsing.messages import read_messages
 from k3train.data.prepare.parsing.parts import joined_thoughts
 from k3train.data.prepare.parsing.tools import read_tools, without_padded_arguments, without_padding, written_tools
-from k3train.data.prepare.records import BrokenRecord, Fields, Media, Untrained, shown, unpacked
-from k3train.data.prepare.tracking import TrackedObject
+from k3train.data.prepare.parsing.tracking import TrackedObject
+from k3train.data.prepare.records import BrokenRecord, Media, ParseOptions, Untrained, excerpt, parse_if_text
 
 SWITCH_WORDS = {"true": True, "on": True, "enabled": True, "false": False, "off": False, "disabled": False}
 
 
-def read_conversation(listed: Any, values: dict[str, Any], fields: Fields) -> Conversation:
+def read_conversation(listed: Any, values: dict[str, Any], fields: ParseOptions) -> Conversation:
     """Returns the conversation of the messages in `listed`, with the tools, images and options among `values`."""
     record = TrackedObject(values)
     return conversation_of(read_messages(listed, record, "messages", fields), record, fields)
 
 
-def conversation_of(given: list[Message], record: TrackedObject, fields: Fields) -> Conversation:
+def conversation_of(given: list[Message], record: TrackedObject, fields: ParseOptions) -> Conversation:
     """Returns the conversation of messages that `read_messages` gave, with what else their `record` has."""
     messages: list[Message] = []
     for message in given:
@@ -120,7 +120,7 @@ def _insert_result(messages: list[Message], result: Message) -> None:
         matching = [index for index, call in calls.items() if str(call.id) == str(result.call_id)]
         if not matching:
             ids = ", ".join(str(call.id) for call in caller.calls)
-            raise BrokenRecord(f"tool_call_id {shown(result.call_id)} is none of the calls before it: {ids}")
+            raise BrokenRecord(f"tool_call_id {excerpt(result.call_id)} is none of the calls before it: {ids}")
     else:
         matching = [index for index, call in calls.items() if call.tool == result.name] or list(calls)
     waiting = [index for index in matching if index not in answered]
@@ -132,7 +132,7 @@ def _insert_result(messages: list[Message], result: Message) -> None:
     messages.insert(first + len(earlier_results), result)
 
 
-def _place_media(messages: list[Message], record: TrackedObject, fields: Fields) -> None:
+def _place_media(messages: list[Message], record: TrackedObject, fields: ParseOptions) -> None:
     """Puts the record's images and videos at their placeholders, or else before the first user message's text.
 
     A tag in a reply is text, unless the other turns have placeholders for only some of the images.
@@ -156,7 +156,7 @@ def _place_media(messages: list[Message], record: TrackedObject, fields: Fields)
         raise BrokenRecord(f"the messages have {listed.placed} placeholders for {listed.count} images and videos")
 
 
-def _system_message(messages: list[Message], record: TrackedObject, fields: Fields) -> list[Message]:
+def _system_message(messages: list[Message], record: TrackedObject, fields: ParseOptions) -> list[Message]:
     """Returns the message for the record's ``system`` field, if any, as a list.
 
     The field stays unread if the messages begin with a different system message.
@@ -193,9 +193,9 @@ def _read_options(conversation: Conversation, record: TrackedObject) -> None:
 
 
 def _as_object(given: Any, name: str) -> dict[str, Any]:
-    value = unpacked(given, name) or {}
+    value = parse_if_text(given, name) or {}
     if not isinstance(value, dict):
-        raise BrokenRecord(f"{name} must be an object, not {shown(value)}")
+        raise BrokenRecord(f"{name} must be an object, not {excerpt(value)}")
     return value
 
 
@@ -205,7 +205,7 @@ def _read_effort(conversation: Conversation, source: TrackedObject) -> None:
         return
     level = str(effort).lower()
     if level not in (*EFFORTS, "none"):
-        raise BrokenRecord(f"the effort must be low, high or max, not {shown(effort)}")
+        raise BrokenRecord(f"the effort must be low, high or max, not {excerpt(effort)}")
     conversation.thinking = level != "none"
     conversation.effort = EFFORTS.get(level, "max")
 
@@ -222,21 +222,21 @@ def _read_switches(conversation: Conversation, source: TrackedObject) -> None:
 
 def _tool_choice(given: Any) -> str | None:
     """Returns required, none or None. K3 cannot ask for one function by name, so that counts as required."""
-    choice = unpacked(given, "tool_choice") if isinstance(given, str) and given.lstrip().startswith("{") else given
+    choice = parse_if_text(given, "tool_choice") if isinstance(given, str) and given.lstrip().startswith("{") else given
     if isinstance(choice, dict):
         choice = choice.get("type") or "function"
     if choice is not None and not (isinstance(choice, str) and choice in TOOL_CHOICES):
-        raise BrokenRecord(f"tool_choice must be auto, required, none or a function, not {shown(choice)}")
+        raise BrokenRecord(f"tool_choice must be auto, required, none or a function, not {excerpt(choice)}")
     return TOOL_CHOICES.get(choice or "auto")
 
 
 def _read_response_format(conversation: Conversation, given: Any) -> None:
     if isinstance(given, str) and given.lstrip().startswith("{"):
-        given = unpacked(given, "response_format")
+        given = parse_if_text(given, "response_format")
     outer = without_padding(given) if isinstance(given, dict) else {"type": given or "text"}
     kind = outer.get("type", outer or "text")
     if kind not in ("text", "json_object", "json_schema"):
-        raise BrokenRecord(f"response_format must be of type text, json_object or json_schema, not {shown(kind)}")
+        raise BrokenRecord(f"response_format must be of type text, json_object or json_schema, not {excerpt(kind)}")
     conversation.response_format = None if kind == "text" else kind
     if kind == "json_schema":
         inner = _as_object(outer.get("json_schema"), "json_schema")

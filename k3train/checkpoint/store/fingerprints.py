@@ -13,11 +13,11 @@ from typing import Any
 from k3train.config import Config
 from k3train.config.fields import BUILTIN_PREFIX
 from k3train.config.loader import from_dict
-from k3train.config.phases import stage_at
+from k3train.config.phases import phase_at
 from k3train.errors import InputError, some
-from k3train.rundir.records import RecordFormat
 from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
+from k3train.storage.records import RecordFormat
 
 FILE = "accepted-data.json"
 _FORMAT = RecordFormat(version=1, if_damaged="Delete it.")
@@ -32,7 +32,7 @@ def saved_fingerprints(state: dict[str, Any]) -> dict[str, str]:
     found = {source["path"]: source["dataset"] for mixture in mixtures for source in mixture["shares"]}
     if mixtures:
         # An entry has the folder in which it began, which is not the config's path of a moved or built-in dataset.
-        phase = stage_at(from_dict(state["config"]), state["step"])
+        phase = phase_at(from_dict(state["config"]), state["step"])
         configured = [source for source in phase.sources if source.weight != 0]
         stored = mixtures[-1]["shares"]
         if len(configured) == len(stored):

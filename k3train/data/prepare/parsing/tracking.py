@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from k3train.data.prepare.records import BrokenRecord, Cells, check_encoding, shown
+from k3train.data.prepare.records import BrokenRecord, Cells, check_encoding, excerpt
 
 _FLAG = re.compile(r"true|false|[01](?:[.,]0+)?")
 
@@ -93,7 +93,7 @@ class TrackedObject:
         flag = as_flag(value)
         if flag is None:
             raise BrokenRecord(
-                f"{name} must be 0 or 1, not {shown(value)}. If it is not about the loss: --ignore-field {name}"
+                f"{name} must be 0 or 1, not {excerpt(value)}. If it is not about the loss: --ignore-field {name}"
             )
         return flag
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from k3train.data.prepare.dialects import CHOICE_FIELDS, CONTEXT_FIELDS, INPUT_FIELDS, PROMPT_FIELDS
-from k3train.data.prepare.records import BrokenRecord, as_list, shown, unpacked
-from k3train.data.prepare.tracking import TrackedObject, as_text, folded, is_empty
+from k3train.data.prepare.parsing.dialects import CHOICE_FIELDS, CONTEXT_FIELDS, INPUT_FIELDS, PROMPT_FIELDS
+from k3train.data.prepare.parsing.tracking import TrackedObject, as_text, folded, is_empty
+from k3train.data.prepare.records import BrokenRecord, as_list, excerpt, parse_if_text
 
 _SHORT_CHARACTERS = 30
 _LETTERS = string.ascii_uppercase
@@ -27,7 +27,7 @@ class Question:
     has_numbers: bool  # Whether the record gives its choices as numbers, and not as text.
 
 
-def posed(question: str, record: TrackedObject, answer_field: str | None = None) -> Question:
+def build_question(question: str, record: TrackedObject, answer_field: str | None = None) -> Question:
     """Returns `question` with the record's context before it, and its input and choices after it.
 
     What the question already contains is not added again. `answer_field` is never added, even if it has the name of a
@@ -86,7 +86,7 @@ def _choices(record: TrackedObject) -> dict[str, str] | str:
     given = record.peek(name)
     if isinstance(given, str) and given.startswith(("[", "{")):
         with suppress(BrokenRecord):
-            given = unpacked(_with_commas(given), name)
+            given = parse_if_text(_with_commas(given), name)
     choices = given if isinstance(given, str) else _by_label(given)
     if choices:
         record.mark_read(name)
@@ -133,5 +133,5 @@ def _by_label(given: Any) -> dict[str, str]:
 
 def _choice_text(value: Any) -> str:
     if not isinstance(value, str | int | float):
-        raise BrokenRecord(f"a choice must be text or a number, not {shown(value)}")
+        raise BrokenRecord(f"a choice must be text or a number, not {excerpt(value)}")
     return str(value).strip()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
-from k3train.data.prepare.inputs import Input
+from k3train.data.prepare.files.inputs import Input
 from k3train.data.prepare.records import Record, refuse
 from k3train.errors import InputError
 
