@@ -108,7 +108,7 @@ class Run:
         """
         run = RunDir.open(self.dir)
         records: list[dict[str, Any]] = []
-        for record in filter(RollbackHistory.of(run).has, run.metrics.entries()):
+        for record in filter(RollbackHistory.of(run).contains, run.metrics.entries()):
             while records and records[-1]["step"] >= record["step"]:
                 records.pop()
             records.append(record)

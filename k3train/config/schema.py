@@ -329,7 +329,8 @@ class Config(Section):
     def _can_quantize(self) -> Self:
         if self.model.width_unfit_for_mxfp4 and (self.train.qat or any(phase.qat for phase in self.stages)):
             raise ValueError(
-                f"qat=true scales runs of {MX_BLOCK_SIZE} values, so {self.model.width_unfit_for_mxfp4} must be a multiple"
+                f"qat=true scales runs of {MX_BLOCK_SIZE} values, "
+                f"so {self.model.width_unfit_for_mxfp4} must be a multiple"
             )
         return self
 

@@ -32,7 +32,7 @@ class Save(NamedTuple):
 class RunHistory:
     """A run's metrics as numpy columns with a row for each record (about 70 bytes a step), and its events.
 
-    A value that a record lacks is NaN, or 0 in an integer column. The post-training metrics in `POSTTRAINING_METRICS`, and the
+    A value that a record lacks is NaN, or 0 in an integer column. The `POSTTRAINING_METRICS`, and the
     rewards of each domain, get a column only in a run that has them.
     """
 

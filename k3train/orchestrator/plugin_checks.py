@@ -34,11 +34,14 @@ def check_train_plugins(config: Config) -> None:
     names = ", ".join(dict.fromkeys(plugin.class_name for plugin in plugins.values()))
     # The options may be secrets, and any user can list a process's arguments, so they go by standard input.
     request = json.dumps({key: plugin.model_dump(mode="json") for key, plugin in plugins.items()})
+    # The caller may have put the run's own copy of the modules first on its path.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     timeout = config.resilience.start_timeout_seconds
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
             input=request,
+            env=environment,
             capture_output=True,
             text=True,
             errors="replace",

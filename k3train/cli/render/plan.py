@@ -208,7 +208,8 @@ def _costs(plan: Values, layout: Values) -> str:
         f"and is written in {written} at {assumed['storage_bandwidth']:g} GB/s",
         "Uploads": f"checkpoint.remote needs {saving['upload_gbit_per_second']:.3g} Gbit/s to get every save, and "
         f"{saving['daily_upload_gbit_per_second']:.3g} Gbit/s for one a day",
-        "Goodput": f"{saving['goodput']:.1%} at the best interval, {significant_duration(saving['best_every_seconds'])} "
+        "Goodput": f"{saving['goodput']:.1%} at the best interval, "
+        f"{significant_duration(saving['best_every_seconds'])} "
         f"(checkpoint.every_steps={saving['best_every_steps']}){configured}. That is with a fault every "
         f"{significant_duration(saving['seconds_between_faults'])}, and {restart} to restart",
     }

@@ -83,7 +83,7 @@ def route_evenly(group: Group, config: Config, options: DryRunOptions) -> None:
 
     ops.choose_experts = choose_and_count  # type: ignore[assignment]
     group.stack = gather_counts  # type: ignore[assignment,method-assign]
-    dispatch.balanced_quota = lend
+    dispatch.balanced_quota = lend  # type: ignore[assignment]
 
 
 def skip_like_blocks() -> None:
