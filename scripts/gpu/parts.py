@@ -66,8 +66,8 @@ PARTS = [
     ),
     Part(
         "operators",
-        "attention timed beside SDPA, KDA beside fla, and each operator beside its floor",
-        [benchmark_command("attention"), benchmark_command("operators")],
+        "the card's rates, attention timed beside SDPA, KDA beside fla, and each operator beside its floor",
+        [benchmark_command("rates"), benchmark_command("attention"), benchmark_command("operators")],
     ),
     Part("step", "the step of k3-1gpu, timed with our kernels, with SDPA and with fla", [benchmark_command("step")]),
 ]
