@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from importlib.util import find_spec
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.measure import report, seconds
+from benchmarks.measure import k3, report, seconds
 from benchmarks.operators import matmul_rate, report_over_onednn
 from k3train import load_config
 from k3train.config import Config
@@ -91,6 +92,13 @@ def on_a_cpu(config: Config) -> None:
         report(f"speed over transformers' {tokens / peer:,.0f} tokens/s", f"{peer / step['seconds']:.1f}", "3")
 
 
+def report_plan(recipe: str) -> None:
+    """Reports the step's time and peak memory that `k3 plan` predicts on an H100."""
+    planned = json.loads(k3("plan", recipe, "--given", "--gpu", "h100", "--json"))["given"]
+    speed = f"{planned['step_seconds']:.2f} s, {planned['tokens_per_second']:,.0f} tokens/s"
+    report("by k3 plan, for an H100", f"{speed}, {planned['peak_memory_gib']:.1f} GiB")
+
+
 def on_a_gpu(config: Config) -> None:
     """One run goes on through all the timings, since drawing its first weights takes longer than they do."""
     trainer, _ = _start_trainer(config, choose_device(config, 0))
@@ -113,6 +121,7 @@ def on_a_gpu(config: Config) -> None:
 
 def main(_: Path) -> None:
     if torch.cuda.is_available():
+        report_plan("k3-1gpu")
         on_a_gpu(load_config("k3-1gpu", ["data.sources=[builtin:python-stdlib]"]))
     else:
         on_a_cpu(load_config("small"))
