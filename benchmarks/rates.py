@@ -71,7 +71,7 @@ def grouped_products(model: ModelConfig, experts: int, rows: int) -> None:
     d_y = _random(experts * rows, outputs)
     counts = torch.full((experts,), rows, device="cuda")
     forward = partial(grouped_linear, x, _random(experts, outputs, inputs), counts)
-    products = {
+    products: dict[str, Callable[[], object]] = {
         f"grouped product, {experts} experts of {rows} rows, {inputs} to {outputs}": forward,
         "  the input's gradient": partial(torch.autograd.grad, forward(), x, d_y, retain_graph=True),
         "  the weight's gradient": partial(grouped_weight_gradient, x.detach(), d_y, counts),
