@@ -14,10 +14,10 @@ from benchmarks.measure import report
 from k3train import load_config
 from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
-from k3train.kernels.experts import grouped_linear, grouped_weight_gradient
-from k3train.kernels.operators import form
 from k3train.kernels.pinning import pin
-from k3train.orchestrator.candidates import device_name
+from k3train.kernels.reference.experts import grouped_linear, grouped_weight_gradient
+from k3train.kernels.registry import load_backend
+from k3train.orchestrator.kernel_candidates import device_name
 
 _TOKENS = 8192
 # A rank's experts and the rows of each, under even routing: at ep=16 and ep=32 in a pipeline, and at ep=64.
@@ -85,7 +85,7 @@ def attention(model: ModelConfig, documents: Documents) -> None:
     heads = model.num_attention_heads
     key_width = model.qk_nope_head_dim + model.qk_rope_head_dim
     inputs = [_random(1, _TOKENS, heads, width) for width in (key_width, key_width, model.v_head_dim)]
-    attend = partial(form("attention", "triton")["causal_attention"], documents=documents)
+    attend = partial(load_backend("attention", "triton")["causal_attention"], documents=documents)
     forward, backward = _time_passes(attend, inputs)
     operations = heads * (key_width + model.v_head_dim) * _TOKENS * (_TOKENS + 1)
     _report_rate(f"attention, {_TOKENS} tokens, {heads} heads: forward", operations, forward)
@@ -98,7 +98,7 @@ def kda(model: ModelConfig, documents: Documents, bytes_per_second: float) -> No
     width = model.kda_head_dim
     inputs = [_random(1, _TOKENS, heads, width) for _ in ("q", "k", "v", "forget")]
     inputs += [_random(1, _TOKENS, heads), _random(heads, width).float(), _random(heads).float()]
-    gated_kda = form("kda", "triton")["gated_kda"]
+    gated_kda = load_backend("kda", "triton")["gated_kda"]
     forward, backward = _time_passes(lambda *x: gated_kda(*x, model.gate_lower_bound, documents)[0], inputs)
     input_bytes = sum(x.nbytes for x in inputs)
     output_bytes = inputs[2].nbytes
