@@ -27,17 +27,17 @@ _POLICIES = [
 
 
 def measure(config: Config) -> None:
-    devices, hosts, trainers = zip(*(saved_bytes(with_memory(config, p)) for p in _POLICIES), strict=True)
-    times = side_by_side(*(trainer.forward_backward for trainer in trainers), rounds=2)
-    exact = trainers[0].model.gradients()
+    devices, hosts, modules = zip(*(saved_bytes(with_memory(config, p)) for p in _POLICIES), strict=True)
+    times = side_by_side(*(module.forward_backward for module in modules), rounds=2)
+    exact = modules[0].model.gradients()
     length = torch.stack([gradient.norm() for gradient in exact.values()]).norm()
-    for policies, device, host, took, trainer in zip(_POLICIES, devices, hosts, times, trainers, strict=True):
-        ours = trainer.model.gradients()
+    for policies, device, host, took, module in zip(_POLICIES, devices, hosts, times, modules, strict=True):
+        ours = module.model.gradients()
         error = torch.stack([(ours[name] - gradient).norm() for name, gradient in exact.items()]).norm() / length
         figure = f"{device / 1e6:5.1f} MB, {devices[0] / device:5.1f} times less; host {host / 1e6:3.0f} MB;"
         figure += f" time {took / times[0]:.2f}; " + (f"gradient off by {error:.1%}" if error else "same gradient")
         report(policies, figure, "4 times" if policies == _POLICIES[-1] else "")
-        trainer.close()
+        module.close()
 
 
 def main(_: Path) -> None:

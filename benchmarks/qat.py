@@ -20,11 +20,11 @@ _TUNING_STEPS = 40
 
 def losses(config: Config) -> list[float]:
     """Returns the three validation losses. Both branches see the same batches at the same learning rates."""
-    trainer = new_module(config)
-    trainer.start()
+    module = new_module(config)
+    module.start()
     for _ in range(_SHARED_STEPS):
-        trainer.train_step()
-    fork = {name: shard.data.clone() for name, shard in trainer.checkpoint_shards.items()}
+        module.train_step()
+    fork = {name: shard.data.clone() for name, shard in module.checkpoint_shards.items()}
     found = []
     plain = config
     quantized = config.replace(train={"qat": True})
@@ -40,7 +40,7 @@ def losses(config: Config) -> list[float]:
             branch.config = validation_config
             found.append(branch.validate())
         branch.close()
-    trainer.close()
+    module.close()
     return found
 
 

@@ -24,10 +24,10 @@ from tests.support.ranks import new_module, on_ranks
 def allocator_peak(config: Config) -> int:
     """By the allocator's own record, with no meter in the way. It has the kernels' workspaces too."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        trainer = new_module(config)
-        trainer.start()
+        module = new_module(config)
+        module.start()
         for _ in range(2):
-            trainer.train_step()
+            module.train_step()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 

@@ -40,30 +40,30 @@ def main(folder: Path) -> None:
     lease = Lease(run, lambda _: True, None, 0)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     join(config, device, dist.HashStore(), 0, 1)
-    trainer = LMTrainModule(config, Mesh(config.parallel, device))
-    trainer.start()
-    for piece in trainer.optimizer.state().values():
+    module = LMTrainModule(config, Mesh(config.parallel, device))
+    module.start()
+    for piece in module.optimizer.state().values():
         piece.data.copy_(torch.rand(piece.data.shape))  # Untouched zeros are all one page, and copy faster.
     store = CheckpointManager(
-        config, RankReporter(run, lease.number), device, trainer.checkpoint_shards, trainer.state_dict
+        config, RankReporter(run, lease.number), device, module.checkpoint_shards, module.state_dict
     )
-    size = sum(piece.data.nbytes for piece in trainer.checkpoint_shards.values())
+    size = sum(piece.data.nbytes for piece in module.checkpoint_shards.values())
     source = torch.randint(256, (size,), dtype=torch.uint8)
     target = torch.zeros(size, dtype=torch.uint8)
 
     rounds = []
-    for trainer.step in range(1, _ROUNDS + 1):
+    for module.step in range(1, _ROUNDS + 1):
         copy = seconds(partial(target.copy_, source))
-        write = seconds(partial(plain_write, folder / f"plain-{trainer.step}", source.numpy().data))
-        stall = seconds(partial(store.after_step, trainer.step, steady=True))
-        while len(saves := [event for event in run.events.entries() if isinstance(event, Saved)]) < trainer.step:
+        write = seconds(partial(plain_write, folder / f"plain-{module.step}", source.numpy().data))
+        stall = seconds(partial(store.after_step, module.step, steady=True))
+        while len(saves := [event for event in run.events.entries() if isinstance(event, Saved)]) < module.step:
             time.sleep(0.05)
         rounds.append((copy, stall, write, saves[-1].seconds - stall))
     copy, stall, write, background = map(statistics.median, zip(*rounds, strict=True))
-    report(f"state, in {len(trainer.checkpoint_shards)} tensors", f"{size / 1e9:.2f} GB")
+    report(f"state, in {len(module.checkpoint_shards)} tensors", f"{size / 1e9:.2f} GB")
     report(f"the step's stall ({stall:.3f} s) over a plain copy", f"{stall / copy:.2f}", "at most 1.5")
     speed = f"background write, to its commit ({size / background / 1e9:.2f} GB/s)"
     report(f"{speed}, over a plain one", f"{write / background:.0%}", "80%")
-    trainer.close()
+    module.close()
     lease.release("stopped", None)
     dist.destroy_process_group()

@@ -20,10 +20,10 @@ _TARGETS = {"dp=2": "80%", "dp=2 ep=2": "80%", "cp=2": "75%", "tp=2": "", "pp=2"
 def rate(config: Config) -> float:
     """Returns the tokens per second of a whole step, optimizer included, after a short warm-up step."""
     keep_freed_memory()
-    trainer = new_module(config)
-    trainer.start()
-    trainer.train_step()
-    return trainer.train_step()["tokens_per_second"]
+    module = new_module(config)
+    module.start()
+    module.train_step()
+    return module.train_step()["tokens_per_second"]
 
 
 def measured(layout: str) -> float:

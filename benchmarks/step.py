@@ -39,14 +39,14 @@ def _start_trainer(config: Config, device: torch.device) -> tuple[LMTrainModule,
     join(config, device, dist.HashStore(), 0, 1)
     rate = matmul_rate(device, getattr(torch, config.train.dtype))
     report(f"matrix products on {device_name(device)}", f"{rate / 1e9:,.0f} GFLOP/s")
-    trainer = LMTrainModule(config.replace(train={"peak_tflops": rate / 1e12}), connected_mesh(config, device))
-    trainer.start()
-    return trainer, rate
+    module = LMTrainModule(config.replace(train={"peak_tflops": rate / 1e12}), connected_mesh(config, device))
+    module.start()
+    return module, rate
 
 
-def _best_step(trainer: LMTrainModule) -> dict[str, Any]:
+def _best_step(module: LMTrainModule) -> dict[str, Any]:
     """The metrics of the faster of two steps."""
-    return min((trainer.train_step() for _ in range(2)), key=lambda line: line["seconds"])
+    return min((module.train_step() for _ in range(2)), key=lambda line: line["seconds"])
 
 
 def theirs(config: Config) -> float:
@@ -82,10 +82,10 @@ def on_a_cpu(config: Config) -> None:
     tokens = config.train.global_batch * config.data.seq_len
     # Before `join` tunes the heap, which its users do not get.
     peer = theirs(config) if find_spec("transformers") else None
-    trainer, rate = _start_trainer(config, device)
-    trainer.train_step()  # To warm up.
-    step = _best_step(trainer)
-    trainer.close()
+    module, rate = _start_trainer(config, device)
+    module.train_step()  # To warm up.
+    step = _best_step(module)
+    module.close()
     report(f"{step['tokens_per_second']:,.0f} tokens/s, in model FLOPs over that", f"{step['mfu']:.0%}", "50%")
     report_over_onednn(step["mfu"] * rate, device, getattr(torch, config.train.dtype))
     if peer:
@@ -101,7 +101,7 @@ def report_plan(recipe: str) -> None:
 
 def on_a_gpu(config: Config) -> None:
     """One run goes on through all the timings, since drawing its first weights takes longer than they do."""
-    trainer, _ = _start_trainer(config, choose_device(config, 0))
+    module, _ = _start_trainer(config, choose_device(config, 0))
     for name, replaced in _REPLACED.items():
         if reasons := [reason for backend in replaced.values() if (reason := why_unavailable(backend, on_cpu=False))]:
             report(name, f"not measured: {reasons[0]}")
@@ -109,14 +109,14 @@ def on_a_gpu(config: Config) -> None:
         ops.use(dict.fromkeys(OPERATORS, "triton") | replaced)
         torch.cuda.reset_peak_memory_stats()
         with candidates_compiled_in_parallel():
-            trainer.train_step()  # It compiles the kernels.
-            step = _best_step(trainer)
+            module.train_step()  # It compiles the kernels.
+            step = _best_step(module)
         speed = f"{step['seconds']:.2f} s, {step['tokens_per_second']:,.0f} tokens/s, {step['mfu']:.0%} of that rate"
         memory = f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GiB"
         report(name, f"{speed}, {memory}; loss {step['loss']:.3f} at step {step['step']}")
         if not math.isfinite(step["grad_norm"]):
             raise SystemExit(f"with {name}, the gradient is not finite")
-    trainer.close()
+    module.close()
 
 
 def main(_: Path) -> None:

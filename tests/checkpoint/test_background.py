@@ -31,17 +31,17 @@ def steps(run):
     return [checkpoint.step for checkpoint in committed(RunDir(run))]
 
 
-def before_each_step(trainer, call):
-    step = trainer.forward_backward
+def before_each_step(module, call):
+    step = module.forward_backward
 
     def forward_backward():
-        call(trainer.step + 1)
+        call(module.step + 1)
         return step()
 
-    trainer.forward_backward = forward_backward
+    module.forward_backward = forward_backward
 
 
-def hold_shards(trainer, gate):
+def hold_shards(module, gate):
     """Calls `gate` before each shard file is written."""
     create = LocalPath.create
 
@@ -53,16 +53,16 @@ def hold_shards(trainer, gate):
     LocalPath.create = gated
 
 
-def block_the_writer_until_step_6(trainer):
+def block_the_writer_until_step_6(module):
     save_policy.WAIT_SECONDS = 0.1
     opened = threading.Event()
-    hold_shards(trainer, lambda _: opened.wait())
+    hold_shards(module, lambda _: opened.wait())
 
     def open_at_step_6(step):
         if step == 6:
             opened.set()
 
-    before_each_step(trainer, open_at_step_6)
+    before_each_step(module, open_at_step_6)
 
 
 def test_a_blocked_writer_holds_up_no_step_and_saves_the_values_of_its_own(text_data, tmp_path):
@@ -74,12 +74,12 @@ def test_a_blocked_writer_holds_up_no_step_and_saves_the_values_of_its_own(text_
     assert differing(saved_tensors(tmp_path / "a"), saved_tensors(tmp_path / "b")) == []
 
 
-def slow_storage_under_watch(trainer):
+def slow_storage_under_watch(module):
     """After every rename in the run, something can be loaded, once anything could."""
-    run = RunDir(trainer.config.run.dir)
+    run = RunDir(module.config.run.dir)
     rename = os.rename
     save_policy.WAIT_SECONDS = 0
-    hold_shards(trainer, lambda _: time.sleep(0.2 * trainer.mesh.world.rank))
+    hold_shards(module, lambda _: time.sleep(0.2 * module.mesh.world.rank))
 
     def watched(*paths):
         rename(*paths)
@@ -98,7 +98,7 @@ def test_with_keep_1_and_slow_storage_a_good_checkpoint_exists_at_every_moment(t
     assert steps(tmp_path) == [25]
 
 
-def block_deletes(trainer):
+def block_deletes(module):
     save_policy._FINAL_PRUNING_SECONDS = 0.1
     retention.shutil = SimpleNamespace(rmtree=lambda *_, **__: threading.Event().wait())
 
@@ -110,21 +110,21 @@ def test_a_blocked_delete_delays_no_step_and_no_save(text_data, tmp_path):
     assert list(tmp_path.glob("checkpoints/.trash-*")) and steps(tmp_path)[-1] == 6
 
 
-def fill_the_disk(first, last, trainer):
+def fill_the_disk(first, last, module):
     tier_state._FIRST_BACKOFF_SECONDS = 0
-    ballast = f"{trainer.config.run.dir}/ballast"
+    ballast = f"{module.config.run.dir}/ballast"
 
     def fill_or_free(step):
         if step == first:
-            wait_for(lambda: events(trainer.config.run.dir, "checkpoint"), "the first save")
+            wait_for(lambda: events(module.config.run.dir, "checkpoint"), "the first save")
             with contextlib.suppress(OSError), open(ballast, "wb", buffering=0) as stream:
                 while True:
                     stream.write(bytes(1 << 16))
         elif step == last:
             os.remove(ballast)
 
-    if trainer.mesh.world.rank == 0:
-        before_each_step(trainer, fill_or_free)
+    if module.mesh.world.rank == 0:
+        before_each_step(module, fill_or_free)
 
 
 def test_a_disk_that_is_full_for_a_while_loses_no_line_and_a_full_one_stops_the_run(text_data, tmp_path):
@@ -165,7 +165,7 @@ def test_a_milestone_whose_save_came_late_is_kept():
     assert retention.milestones([4, 11, 13, 20, 45], 10) == {11, 20, 45}
 
 
-def failing(call, name, trainer):
+def failing(call, name, module):
     """A file system that gives EIO when `call` is asked about a file of that name in step 4."""
     owner = os if call == "stat" else LocalPath
     real = getattr(owner, call)

@@ -35,12 +35,12 @@ def steps(run):
     return [checkpoint.step for checkpoint in committed(RunDir(run))]
 
 
-def die_at(name, rank, trainer):
+def die_at(name, rank, module):
     """A power cut just as a file of step 3 would get its name."""
     replace = os.replace
 
     def dying(source, target):
-        if str(target).endswith(f"step-00000003/{name}") and trainer.mesh.world.rank == rank:
+        if str(target).endswith(f"step-00000003/{name}") and module.mesh.world.rank == rank:
             os._exit(9)
         replace(source, target)
 
@@ -142,12 +142,12 @@ def forbid_planning(_):
     manager.gather_index = manager.SnapshotWriter = None
 
 
-def lose_the_lease(trainer):
+def lose_the_lease(module):
     """While the shards are being written."""
     create = LocalPath.create
 
     def taking_over(self):
-        attempt_folder(RunDir(trainer.config.run.dir), 2).mkdir(exist_ok=True)
+        attempt_folder(RunDir(module.config.run.dir), 2).mkdir(exist_ok=True)
         return create(self)
 
     LocalPath.create = taking_over

@@ -27,7 +27,7 @@ SMALL = ["model.num_hidden_layers=1", "train.eval_sequences=0", "train.global_ba
 SMALL += ["optim.schedule=constant", "optim.warmup_steps=0"]
 
 
-def copying(hook, trainer):
+def copying(hook, module):
     """Calls `hook` with the target before each shard is copied to the remote folder."""
     tier_state._FIRST_BACKOFF_SECONDS = 0.05
     save_policy._FINAL_RETRY_SECONDS = 1.0
@@ -106,16 +106,16 @@ def until_step_3_is_saved(run, target, on_progress):
     wait_for(lambda: not (run / "checkpoints/step-00000002").exists() or on_progress(), "the pruning after it")
 
 
-def uploading_step_1_to_the_end(run, trainer):
-    copying(partial(until_step_3_is_saved, run), trainer)
-    step = trainer.forward_backward
+def uploading_step_1_to_the_end(run, module):
+    copying(partial(until_step_3_is_saved, run), module)
+    step = module.forward_backward
 
     def forward_backward():
-        if trainer.step == 1:
+        if module.step == 1:
             wait_for((run / "checkpoints/step-00000001/uploading").exists, "the upload to begin")
         return step()
 
-    trainer.forward_backward = forward_backward
+    module.forward_backward = forward_backward
 
 
 def test_a_checkpoint_that_was_kept_for_its_upload_is_pruned_after_it(text_data, tmp_path):
@@ -135,8 +135,8 @@ def holding_the_last_shard(folder, target, on_progress):
         wait_for(lambda: on_progress() or (folder / "forgotten").exists(), "the outage to end", seconds=30)
 
 
-def watching_the_outage(folder, trainer):
-    copying(partial(holding_the_last_shard, folder), trainer)
+def watching_the_outage(folder, module):
+    copying(partial(holding_the_last_shard, folder), module)
     forget_failures = tier_state.TierSaveState.forget_failures
 
     def noting_it(tier):
@@ -153,7 +153,7 @@ def test_an_outage_ends_with_the_first_shard_that_arrives_and_not_with_the_last(
     assert len(events(tmp_path / "run", "checkpoint_failed")) == 1 and saved_steps(tmp_path / "remote") == [1]
 
 
-def unreadable(trainer):
+def unreadable(module):
     read_into = LocalPath.read_into
 
     def failing(file, *arguments):

@@ -273,11 +273,11 @@ class _StreamThatNeverWaits(torch.cuda.Stream):
         pass
 
 
-def _offload_before_the_layer_is_done(trainer):
+def _offload_before_the_layer_is_done(module):
     offload._side_stream = functools.cache(_StreamThatNeverWaits)
 
 
-def _never_wait_for_offloads(trainer):
+def _never_wait_for_offloads(module):
     begin_copies = offload._begin_copies
 
     def begin_and_forget(targets, sources, device):
@@ -287,14 +287,14 @@ def _never_wait_for_offloads(trainer):
     offload._begin_copies = begin_and_forget
 
 
-def _log_the_loss_without_waiting(trainer):
-    all_reduce = trainer.mesh.world.all_reduce
+def _log_the_loss_without_waiting(module):
+    all_reduce = module.mesh.world.all_reduce
 
     def reduce_and_download(x, *operation):
         total = all_reduce(x, *operation)
         return total.to("cpu", non_blocking=True) if x.dtype == torch.float64 and x.ndim else total
 
-    trainer.mesh.world.all_reduce = reduce_and_download
+    module.mesh.world.all_reduce = reduce_and_download
 
 
 @pytest.mark.parametrize(
@@ -311,7 +311,7 @@ def test_a_wait_that_is_taken_out_of_the_product_is_missed(sabotage, kind, site,
     assert [finding for finding in take_findings() if finding.kind == kind and site in finding.message]
 
 
-def _read_snapshots_at_once(trainer):
+def _read_snapshots_at_once(module):
     """Through a memoryview, which no operator sees."""
     take = Snapshot.take
 

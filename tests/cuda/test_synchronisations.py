@@ -27,18 +27,18 @@ BUDGETS = {
 }
 
 
-def _count_the_second_step(folder, trainer):
+def _count_the_second_step(folder, module):
     """From its start to the third's, so that the loop's own waits count too. The first step is looked into."""
-    forward_backward = trainer.forward_backward
+    forward_backward = module.forward_backward
 
     def counted():
-        if trainer.step == 1:
+        if module.step == 1:
             synchronisations.clear()
-        if trainer.step == 2:
+        if module.step == 2:
             Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(synchronisations))
         return forward_backward()
 
-    trainer.forward_backward = counted
+    module.forward_backward = counted
 
 
 def _waits_in_a_step(tmp_path, data, settings, recipe="tiny"):

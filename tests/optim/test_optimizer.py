@@ -40,9 +40,9 @@ def blocks_of(name, tensor):
 
 
 def two_steps_against_references(config):
-    trainer = new_module(config)
-    trainer.start()
-    weights = {name: shard.data for name, shard in trainer.model.weights.items()}
+    module = new_module(config)
+    module.start()
+    weights = {name: shard.data for name, shard in module.model.weights.items()}
     copies = {name: torch.nn.Parameter(tensor.clone()) for name, tensor in weights.items()}
     plain = {n for n, t in weights.items() if t.ndim == 1 or "conv1d" in n or "res_proj" in n}
     decayed = {n for n in weights if n.startswith(("embed_tokens", "lm_head")) or n.endswith(".b_proj.weight")}
@@ -50,13 +50,13 @@ def two_steps_against_references(config):
     adam = torch.optim.AdamW(groups, LR, (0.9, 0.95), 1e-8)
     momentum = {}
     for _ in range(2):
-        trainer.forward_backward()
+        module.forward_backward()
         generator = torch.Generator().manual_seed(len(momentum))
         before = {n: t.clone() for n, t in weights.items()}
-        for name, gradient in trainer.model.gradients().items():
+        for name, gradient in module.model.gradients().items():
             copies[name].grad = gradient.normal_(generator=generator).clone()
         norm = torch.nn.utils.clip_grad_norm_(copies.values(), 1.0)
-        assert trainer.optimizer.step(LR).grad_norm == pytest.approx(norm.item(), rel=1e-5)
+        assert module.optimizer.step(LR).grad_norm == pytest.approx(norm.item(), rel=1e-5)
         adam.step()
         for name in weights.keys() - plain - decayed:
             momentum[name] = 0.95 * momentum.get(name, 0) + copies[name].grad
@@ -79,16 +79,16 @@ def deepspeeds_updates(gradients):
 
 
 def muon_against_deepspeed(config):
-    trainer = new_module(config)
+    module = new_module(config)
     name = "layers.0.self_attn.q_proj.weight"
-    trainer.start()
+    module.start()
     torch.manual_seed(0)
-    weight = trainer.model.weights[name].data
+    weight = module.model.weights[name].data
     gradients = list(torch.randn(3, 64, 64))
     for gradient, theirs in zip(gradients, deepspeeds_updates(gradients), strict=True):
         before = weight.clone()
-        others = {key: torch.randn_like(shard.data) for key, shard in trainer.model.weights.items()}
-        trainer.optimizer.muon.step(others | {name: gradient.clone()}, 1.0)
+        others = {key: torch.randn_like(shard.data) for key, shard in module.model.weights.items()}
+        module.optimizer.muon.step(others | {name: gradient.clone()}, 1.0)
         # DeepSpeed works in bfloat16 and scales in another way, so only the direction of each head is compared.
         assert torch.cosine_similarity((before - weight).view(4, -1), theirs.view(4, -1)).min() > 0.999
         assert torch.cosine_similarity(newton_schulz(gradient[None], 5).view(4, -1), theirs.view(4, -1)).max() < 0.97
@@ -99,16 +99,16 @@ def test_per_head_muon_agrees_with_deepspeed(text_data, tmp_path):
 
 
 def peaks_before_and_after(config):
-    trainer = new_module(config)
+    module = new_module(config)
     peaks = []
-    trainer.start()
-    ((name, layer),) = trainer.model.modules(MLA)
-    shared_key = trainer.model.weights[f"{name}.kv_a_proj_with_mqa.weight"].data
+    module.start()
+    ((name, layer),) = module.model.modules(MLA)
+    shared_key = module.model.weights[f"{name}.kv_a_proj_with_mqa.weight"].data
     before = shared_key.clone()
     for _ in range(2):
-        trainer.forward_backward()
+        module.forward_backward()
         peaks.append(layer.peak_scores.tolist())
-        trainer.optimizer.step(0.0)
+        module.optimizer.step(0.0)
     assert torch.equal(before, shared_key)
     return peaks
 

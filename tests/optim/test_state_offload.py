@@ -33,16 +33,16 @@ def use_small_chunks():
     muon_plan.ROUND_VALUES = 6000
 
 
-def spoil_one_step(trainer):
-    step = trainer.optimizer.step
+def spoil_one_step(module):
+    step = module.optimizer.step
 
     def spoiled(lr):
-        if trainer.mesh.world.rank == 0:
-            trainer.model.gradients()["embed_tokens.weight"][0, 0] = torch.nan
-        trainer.optimizer.step = step
+        if module.mesh.world.rank == 0:
+            module.model.gradients()["embed_tokens.weight"][0, 0] = torch.nan
+        module.optimizer.step = step
         return step(lr)
 
-    trainer.optimizer.step = spoiled
+    module.optimizer.step = spoiled
 
 
 def three_steps(config, mesh, places, folder):
@@ -100,11 +100,11 @@ def test_the_host_changes_no_bit(layout, dtype, mixed_data, tmp_path):
 def one_step(config, small):
     if small:
         use_small_chunks()
-    trainer = new_module(config)
-    trainer.start()
-    trainer.train_step()
-    assert not small or max(current.waves for current in trainer.optimizer.muon.rounds) > 1
-    return snapshot(trainer.model.weights | trainer.optimizer.state())
+    module = new_module(config)
+    module.start()
+    module.train_step()
+    assert not small or max(current.waves for current in module.optimizer.muon.rounds) > 1
+    return snapshot(module.model.weights | module.optimizer.state())
 
 
 def test_chunks_rounds_and_waves_do_not_change_the_step(text_data, tmp_path):

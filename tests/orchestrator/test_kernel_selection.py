@@ -276,9 +276,9 @@ def _shapes(config):
             setattr(ops, name, note("step", name, getattr(ops, name)))
     for operator in OPERATORS:
         try_candidates(config, operator, CPU, lambda _: None)
-    trainer = new_module(config)
-    trainer.start()
-    trainer.forward_backward()
+    train_module = new_module(config)
+    train_module.start()
+    train_module.forward_backward()
     return seen
 
 

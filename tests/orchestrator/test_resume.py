@@ -13,10 +13,10 @@ def lines(run):
     return k3train.Run(run).metrics()
 
 
-def draws_random_numbers(trainer):
+def draws_random_numbers(module):
     """Nothing in pre-training does, so this stands in for what will."""
-    step = trainer.forward_backward
-    trainer.forward_backward = lambda: step() | {"drawn": torch.rand(()).item()}
+    step = module.forward_backward
+    module.forward_backward = lambda: step() | {"drawn": torch.rand(()).item()}
 
 
 @pytest.mark.parametrize(
@@ -70,20 +70,20 @@ def test_stages_resume_inside_and_between(text_data, tmp_path):
     assert [event["step"] for event in events(tmp_path / "b", "stage")] == [1, 3, 6]
 
 
-def poison(trainer, steps=(2,)):
-    compute = trainer.forward_backward
+def poison(module, steps=(2,)):
+    compute = module.forward_backward
 
     def poisoned():
         result = compute()
-        if trainer.step + 1 in steps and trainer.mesh.world.rank == 1:
-            trainer.model.gradients()["lm_head.weight"][0, 0] = torch.nan
+        if module.step + 1 in steps and module.mesh.world.rank == 1:
+            module.model.gradients()["lm_head.weight"][0, 0] = torch.nan
         return result
 
-    trainer.forward_backward = poisoned
+    module.forward_backward = poisoned
 
 
-def poison_all(trainer):
-    poison(trainer, range(3, 99))
+def poison_all(module):
+    poison(module, range(3, 99))
 
 
 def test_a_gradient_that_is_not_finite_reaches_no_weight(text_data, tmp_path):
@@ -99,14 +99,14 @@ def test_a_gradient_that_is_not_finite_reaches_no_weight(text_data, tmp_path):
     assert committed(RunDir(tmp_path))[-1].step == 2
 
 
-def favour_two_experts(trainer):
-    start = trainer.start
+def favour_two_experts(module):
+    start = module.start
 
     def lopsided():
         start()
-        next(iter(trainer.model.biases.values())).data[:2] = 1
+        next(iter(module.model.biases.values())).data[:2] = 1
 
-    trainer.start = lopsided
+    module.start = lopsided
 
 
 def test_load_is_logged_from_step_one_and_only_an_unbalanced_router_stays_collapsed(text_data, tmp_path):

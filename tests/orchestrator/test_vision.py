@@ -49,16 +49,16 @@ def test_tiny_vision_learns_what_only_the_picture_tells(shuffled, tmp_path):
 
 def tower_gradients(config):
     """With pictures on every rank, then on one only, then on none."""
-    trainer = new_module(config)
+    module = new_module(config)
     norms = []
-    trainer.start()
-    batch = trainer.loader.batch(1)
+    module.start()
+    batch = module.loader.batch(1)
     assert batch.media
     for ranks_with_pictures in (2, 1, 0):
-        media = batch.media if trainer.mesh.dp.rank < ranks_with_pictures else []
-        trainer.model.forward_backward(dataclasses.replace(batch, media=media), 1, NextTokenObjective(1.0))
+        media = batch.media if module.mesh.dp.rank < ranks_with_pictures else []
+        module.model.forward_backward(dataclasses.replace(batch, media=media), 1, NextTokenObjective(1.0))
         norms.append(
-            sum(g.abs().sum().item() for name, g in trainer.model.gradients().items() if name.startswith("vision."))
+            sum(g.abs().sum().item() for name, g in module.model.gradients().items() if name.startswith("vision."))
         )
     return norms
 

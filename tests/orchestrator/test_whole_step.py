@@ -23,15 +23,15 @@ def _step(config):
     torch.compiler.set_stance(force_backend="aot_eager")
     mesh = Mesh(config.parallel, torch.device("cpu"))
     KernelSelection(config, mesh, RankReporter(RunDir(config.run.dir), 1)).settle(None)
-    trainer = LMTrainModule(config, mesh)
-    trainer.start()
-    assert trainer.loader.batch(1).starts[:, 1:].any(), "no documents are packed"
+    train_module = LMTrainModule(config, mesh)
+    train_module.start()
+    assert train_module.loader.batch(1).starts[:, 1:].any(), "no documents are packed"
     with torch.profiler.profile() if config.kernels.compile else contextlib.nullcontext() as profile:
-        loss = trainer.forward_backward()["loss"]
+        loss = train_module.forward_backward()["loss"]
     return {
         "loss": loss,
-        "validation loss": trainer.validate(),
-        "gradients": {name: gradient.numpy() for name, gradient in trainer.model.gradients().items()},
+        "validation loss": train_module.validate(),
+        "gradients": {name: gradient.numpy() for name, gradient in train_module.model.gradients().items()},
         "modules": {getattr(ops, name).__module__ for _, names in OPERATORS.values() for name in names},
         "compiled": profile and sum(event.name == "CompiledFunction" for event in profile.events()),
     }

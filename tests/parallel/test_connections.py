@@ -42,15 +42,15 @@ def connected_and_used(config):
     mesh = Mesh(config.parallel, CPU)
     with Uses() as connected:
         connect(config, mesh)
-    trainer = (
+    module = (
         RLTrainModule(config, mesh, RankReporter(RunDir(config.run.dir), 1))
         if config.rl.tasks
         else LMTrainModule(config, mesh)
     )
-    trainer.start()
+    module.start()
     with Uses() as used:
-        trainer.train_step()
-    trainer.close()
+        module.train_step()
+    module.close()
     return {"connected": connected.seen, "used": used.seen}
 
 

@@ -39,18 +39,18 @@ def test_a_pattern_without_effect_is_refused(settings, message):
 
 
 def step(config, folder):
-    trainer = new_module(config)
-    model = trainer.model
-    trainer.start()
+    module = new_module(config)
+    model = module.model
+    module.start()
     before = snapshot(model.weights | model.biases)
-    trainer.forward_backward()
+    module.forward_backward()
     gradients = snapshot(model.weights, model.gradients())
-    trainer.optimizer.step(0.01)
-    trainer.step += 1
+    module.optimizer.step(0.01)
+    module.step += 1
     seen = before, snapshot(model.weights | model.biases), gradients
-    assert not [name for name in trainer.optimizer.state() if name.partition("/")[2] in model.frozen]
+    assert not [name for name in module.optimizer.state() if name.partition("/")[2] in model.frozen]
     if folder:
-        save(trainer, folder)
+        save(module, folder)
         thawed = new_module(config.replace(train={"freeze": (), "unfreeze": ()}))
         thawed.load_checkpoint(CheckpointReader(committed(RunDir(folder))[-1]))
         assert "skipped" not in thawed.train_step()

@@ -53,30 +53,30 @@ def economical(data, layout, *more):
 
 
 def train(config, source, step, steps, target):
-    trainer = new_module(config)
+    module = new_module(config)
     if source:
-        trainer.load_checkpoint(CheckpointReader(Tier.shared(RunDir(source)).at(step)))
+        module.load_checkpoint(CheckpointReader(Tier.shared(RunDir(source)).at(step)))
     else:
-        trainer.start()
-    records = [trainer.train_step() for _ in range(steps)]
+        module.start()
+    records = [module.train_step() for _ in range(steps)]
     if target:
-        save(trainer, target)
+        save(module, target)
     return records
 
 
 def observe(config, folder):
     """Records the initial weights, and then a gradient, an update and two more steps from the reference checkpoint."""
-    trainer = new_module(config)
-    model = trainer.model
+    module = new_module(config)
+    model = module.model
     seen = {}
     for shard in (model.weights | model.biases).values():
         shard.data.fill_(torch.nan)
-    trainer.start()
+    module.start()
     seen["initial"] = snapshot(model.weights | model.biases)
-    trainer.load_checkpoint(CheckpointReader(Tier.shared(RunDir(folder)).at(START)))
-    seen["validation"] = trainer.validate()
+    module.load_checkpoint(CheckpointReader(Tier.shared(RunDir(folder)).at(START)))
+    seen["validation"] = module.validate()
 
-    step = trainer.optimizer.step
+    step = module.optimizer.step
 
     def look_first(lr):
         if "gradients" not in seen:
@@ -86,12 +86,12 @@ def observe(config, folder):
             }
         return step(lr)
 
-    trainer.optimizer.step = look_first
-    seen["records"] = [trainer.train_step()]
+    module.optimizer.step = look_first
+    seen["records"] = [module.train_step()]
     seen["weights"] = snapshot(model.weights)
     seen["biases"] = snapshot(model.biases)
-    seen["optimizer"] = snapshot(trainer.optimizer.state())
-    seen["records"] += [trainer.train_step() for _ in range(2)]
+    seen["optimizer"] = snapshot(module.optimizer.state())
+    seen["records"] += [module.train_step() for _ in range(2)]
     return seen
 
 

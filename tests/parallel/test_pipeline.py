@@ -37,10 +37,10 @@ def test_one_f_one_b_holds_no_more_micro_batches_than_there_are_later_ranks():
 
 
 def pipeline_bytes(config):
-    trainer = new_module(config)
-    trainer.start()
-    trainer.forward_backward()
-    return trainer.mesh.pp.sent_bytes
+    module = new_module(config)
+    module.start()
+    module.forward_backward()
+    return module.mesh.pp.sent_bytes
 
 
 @pytest.mark.parametrize(("ranks", "virtual"), [(4, 1), (4, 2), (2, 4)])
@@ -57,10 +57,10 @@ def test_block_traffic_follows_the_cached_formula(ranks, virtual, text_data, tmp
 
 def gradient_memory(config):
     """Returns the bytes of the gradients' shards, the most that is ever unsharded, and the gathers per unit."""
-    trainer = new_module(config)
+    module = new_module(config)
     held = []
-    trainer.start()
-    (stage,) = trainer.model._stages.values()
+    module.start()
+    (stage,) = module.model._stages.values()
     groups = [group for unit in stage.sharding._units for group in parameter_groups(unit)]
 
     def measuring(post_backward, *arguments):
@@ -72,9 +72,9 @@ def gradient_memory(config):
     for group in groups:
         group.post_backward = functools.partial(measuring, group.post_backward)
     with torch.profiler.profile() as profile:
-        trainer.forward_backward()
+        module.forward_backward()
     gathers = sum(event.count for event in profile.key_averages() if event.key == "c10d::_allgather_base_")
-    return sum(g.nbytes for g in trainer.model.gradients().values()), max(held), gathers / len(groups)
+    return sum(g.nbytes for g in module.model.gradients().values()), max(held), gathers / len(groups)
 
 
 @pytest.mark.slow

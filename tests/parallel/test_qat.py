@@ -22,14 +22,14 @@ SMALL = "model.num_hidden_layers=3", "model.num_nextn_predict_layers=0", "train.
 
 def train_and_watch(config, folder):
     """Saves after two steps. Gives what the third step's forward pass used, and how many values it rounded."""
-    trainer = new_module(config)
+    train_module = new_module(config)
     used = {}
     rounded = {E2M1: 0, E4M3: 0}
-    trainer.start()
+    train_module.start()
     for _ in range(2):
-        trainer.train_step()
-    save(trainer, folder)
-    for name, experts in trainer.model.modules(Experts):
+        train_module.train_step()
+    save(train_module, folder)
+    for name, experts in train_module.model.modules(Experts):
         experts.register_forward_pre_hook(
             lambda module, _, name=name: used.update(
                 {f"{name}.{key}": weight.detach().clone() for key, weight in module.named_parameters()}
@@ -42,7 +42,7 @@ def train_and_watch(config, folder):
         return round_to_mx(x, element)
 
     ops.round_to_mx = counting
-    trainer.forward_backward()
+    train_module.forward_backward()
     return used, rounded[E2M1], rounded[E4M3]
 
 

@@ -24,7 +24,7 @@ from tests.support.commands import events
 from tests.support.training import quick, run_loop, saved_steps
 
 
-def listing_badly(how, trainer):
+def listing_badly(how, module):
     names = LocalPath.names
 
     def bad_names(folder):
@@ -73,7 +73,7 @@ def test_nothing_is_written_into_the_bare_folder_under_a_lost_mount(tmp_path):
     held.release("stopped", None)
 
 
-def without_the_checkpoints(trainer):
+def without_the_checkpoints(module):
     """On rank 1 alone."""
     is_file = LocalPath.is_file
     size = LocalPath.size

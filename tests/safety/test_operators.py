@@ -53,12 +53,12 @@ class Model:
     interval: int | None = None
 
 
-def log_weights(file, trainer):
+def log_weights(file, module):
     """Writes down the weights that each step begins and ends with."""
-    optim_step = trainer.optim_step
+    optim_step = module.optim_step
 
     def digest():
-        return xxhash.xxh3_64_hexdigest(trainer.model.weights["lm_head.weight"].data.numpy().tobytes())
+        return xxhash.xxh3_64_hexdigest(module.model.weights["lm_head.weight"].data.numpy().tobytes())
 
     def logging_step(*arguments):
         before = digest()
@@ -67,7 +67,7 @@ def log_weights(file, trainer):
             print(json.dumps([line["step"], before, digest()]), file=stream)
         return line
 
-    trainer.optim_step = logging_step
+    module.optim_step = logging_step
 
 
 class Operators(RuleBasedStateMachine):

@@ -199,15 +199,15 @@ def test_a_run_with_no_inode_on_record_is_still_told_from_its_copy(original, rem
     assert RunDir(tmp_path / "moved").identity().id == stored["id"]
 
 
-def mend_at_step_2(remote, trainer):
-    step = trainer.forward_backward
+def mend_at_step_2(remote, module):
+    step = module.forward_backward
 
     def forward_backward():
-        if trainer.step == 1:
+        if module.step == 1:
             make_reachable(remote)
         return step()
 
-    trainer.forward_backward = forward_backward
+    module.forward_backward = forward_backward
 
 
 def test_a_run_that_could_not_reach_its_remote_checks_the_owner_before_it_uploads(

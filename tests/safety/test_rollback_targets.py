@@ -24,26 +24,26 @@ from tests.support.training import adopt, prune_to_one, resume, saved_steps, sta
 from tests.support.written_runs import listening
 
 
-def flip_a_bit(rank, before_step, trainer):
-    step = trainer.forward_backward
+def flip_a_bit(rank, before_step, module):
+    step = module.forward_backward
 
     def forward_backward():
-        if trainer.step + 1 == before_step and dist.get_rank() == rank:
-            trainer.model.weights["lm_head.weight"].data.view(-1).numpy().view(np.int32)[3] ^= 1
+        if module.step + 1 == before_step and dist.get_rank() == rank:
+            module.model.weights["lm_head.weight"].data.view(-1).numpy().view(np.int32)[3] ^= 1
         return step()
 
-    trainer.forward_backward = forward_backward
+    module.forward_backward = forward_backward
 
 
-def raise_the_loss(first, last, trainer):
+def raise_the_loss(first, last, module):
     """Raises the loss that the callbacks and the metrics log see."""
-    step = trainer.forward_backward
+    step = module.forward_backward
 
     def forward_backward():
         line = step()
-        return line | {"loss": line["loss"] + 50} if first <= trainer.step + 1 <= last else line
+        return line | {"loss": line["loss"] + 50} if first <= module.step + 1 <= last else line
 
-    trainer.forward_backward = forward_backward
+    module.forward_backward = forward_backward
 
 
 @pytest.fixture

@@ -21,23 +21,23 @@ from tests.support.services import wait_for
 from tests.support.training import resume, saved_steps, start
 
 
-def write_at(step, file, trainer):
-    forward_backward = trainer.forward_backward
+def write_at(step, file, module):
+    forward_backward = module.forward_backward
 
     def writing():
-        if trainer.step + 1 == step:
+        if module.step + 1 == step:
             file.parent.mkdir(exist_ok=True)
             file.write_text("")
         return forward_backward()
 
-    trainer.forward_backward = writing
+    module.forward_backward = writing
 
 
-def stall_the_shards(run, trainer):
+def stall_the_shards(run, module):
     """The remote folder still answers small questions."""
     upload._STOP_SECONDS = 0.5
     LocalPath.copy_from = lambda *_: time.sleep(3600)
-    write_at(3, run / "requests/stop", trainer)
+    write_at(3, run / "requests/stop", module)
 
 
 @pytest.mark.parametrize("remote", ["well", "down", "slow"])

@@ -105,16 +105,16 @@ def test_a_checkpoint_without_fingerprints_knows_its_sources(config_of, tmp_path
         check_same_data(config_of(tmp_path), state, {"builtin:python-stdlib": "other"})
 
 
-def swap_before_step_3(folder, other, trainer):
-    forward_backward = trainer.forward_backward
+def swap_before_step_3(folder, other, module):
+    forward_backward = module.forward_backward
 
     def step():
-        if trainer.step == 2 and trainer.mesh.world.rank == 0:
+        if module.step == 2 and module.mesh.world.rank == 0:
             os.rename(folder, f"{folder}-earlier")
             os.rename(other, folder)
         return forward_backward()
 
-    trainer.forward_backward = step
+    module.forward_backward = step
 
 
 @pytest.mark.parametrize("layout", ["parallel.tp=2", pytest.param("parallel.dp=2", marks=pytest.mark.slow)])

@@ -16,15 +16,15 @@ def saved_bytes(config):
     mesh = Mesh(config.parallel, torch.device("cpu"))
     readings = []
     with MeasuringMode(mesh.device) as meter:
-        trainer = build_measured_module(config, mesh, meter)
-        trainer.start()
+        train_module = build_measured_module(config, mesh, meter)
+        train_module.start()
 
         def read(*_):
             trackers = meter.device, meter.host
             readings.append([sum(b.size for b in x.live.values() if b.use == "temporaries") for x in trackers])
 
-        stage = next(iter(trainer.model._stages.values())).module
+        stage = next(iter(train_module.model._stages.values())).module
         with stage.register_forward_pre_hook(read), stage.register_forward_hook(read):
-            trainer.forward_backward()
+            train_module.forward_backward()
     (device_before, host_before), (device, host) = readings[:2]
-    return device - device_before, host - host_before, trainer
+    return device - device_before, host - host_before, train_module

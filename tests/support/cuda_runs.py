@@ -41,7 +41,7 @@ def assert_same_figures(run, reference, tolerance=1e-4):
         assert {name: line[name] for name in figures} == near, f"step {line['step']}"
 
 
-def _add_in_the_gpus_order(trainer):
+def _add_in_the_gpus_order(module):
     """Makes a rank on the CPU take the branches of the PyTorch forms that are meant for a GPU."""
     torch.Tensor.is_cpu = False
     torch.backends.cuda.enable_flash_sdp(False)  # The CPU's own too, which the simulated device does not have.

@@ -76,13 +76,13 @@ def has_pipeline(layout):
     return configured("builtin:colours", layout).parallel.pp > 1
 
 
-def save(trainer, folder):
+def save(module, folder):
     run = RunDir(folder)
     attempt_folder(run, 1).mkdir(parents=True, exist_ok=True)
-    config = trainer.config.replace(checkpoint={"keep": 9})
+    config = module.config.replace(checkpoint={"keep": 9})
     CheckpointManager(
-        config, RankReporter(run, 1), trainer.mesh.device, trainer.checkpoint_shards, trainer.state_dict
-    ).finish(trainer.step)
+        config, RankReporter(run, 1), module.mesh.device, module.checkpoint_shards, module.state_dict
+    ).finish(module.step)
 
 
 def beyond(actual, expected, limit):

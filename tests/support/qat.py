@@ -4,9 +4,9 @@ from tests.support.ranks import new_module, snapshot
 
 
 def gradients(config):
-    trainer = new_module(config)
-    trainer.start()
-    before = snapshot(trainer.model.weights)
-    loss = trainer.forward_backward()["loss"]
-    assert all((shard.data.numpy() == before[name][2]).all() for name, shard in trainer.model.weights.items())
-    return loss, snapshot(trainer.model.weights, trainer.model.gradients()), trainer.validate()
+    module = new_module(config)
+    module.start()
+    before = snapshot(module.model.weights)
+    loss = module.forward_backward()["loss"]
+    assert all((shard.data.numpy() == before[name][2]).all() for name, shard in module.model.weights.items())
+    return loss, snapshot(module.model.weights, module.model.gradients()), module.validate()

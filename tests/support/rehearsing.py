@@ -48,11 +48,11 @@ def measured_on_even_data(config, kind=TRAINER):
         ids = choose(*arguments)
         return ids.copy_(torch.arange(ids.numel()).view_as(ids) % config.model.num_experts)
 
-    def open_rows(trainer, *_):
-        rows = config.train.global_batch // trainer.mesh.dp.size
-        trainer.loader = stubs.StubLoader(config, rows, config.data.seq_len, MEDIA_SHARE)
+    def open_rows(module, *_):
+        rows = config.train.global_batch // module.mesh.dp.size
+        module.loader = stubs.StubLoader(config, rows, config.data.seq_len, MEDIA_SHARE)
         if config.parallel.balanced_experts:
-            stubs.route_evenly(trainer.mesh.ep, config, options(config))
+            stubs.route_evenly(module.mesh.ep, config, options(config))
 
     ops.choose_experts = in_turn
     LMTrainModule._open_data = open_rows

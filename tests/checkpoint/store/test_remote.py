@@ -101,18 +101,18 @@ def test_an_upload_that_stalls_is_given_up_and_publishes_nothing(s3, s3_server, 
     assert "up to date, with steps 2" in k3("sync", tmp_path).stdout and listed(s3) == {2: ["remote"]}
 
 
-def until_s3_has_failed(thaw, trainer):
+def until_s3_has_failed(thaw, module):
     """Steps go on for as long as S3 is away, and then it is brought back."""
     tier_state._FIRST_BACKOFF_SECONDS = 0.1
-    step = trainer.forward_backward
+    step = module.forward_backward
 
     def forward_backward():
-        if trainer.step == 9:
-            wait_for(lambda: events(trainer.config.run.dir, "checkpoint_failed"), "a failed upload")
+        if module.step == 9:
+            wait_for(lambda: events(module.config.run.dir, "checkpoint_failed"), "a failed upload")
             open(thaw, "w").close()
         return step()
 
-    trainer.forward_backward = forward_backward
+    module.forward_backward = forward_backward
 
 
 @pytest.mark.slow

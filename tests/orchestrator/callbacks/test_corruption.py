@@ -17,18 +17,18 @@ MATRIX = "self_attn.o_proj.weight"
 EXPERTS = "experts.w2"
 
 
-def flips(plan, trainer):
+def flips(plan, module):
     """`plan` has a step, a rank, the end of a tensor's name and a bit for each flip, which comes before that step."""
-    real = trainer.forward_backward
+    real = module.forward_backward
 
     def forward_backward():
         for step, rank, suffix, bit in plan:
-            if (step, rank) == (trainer.step + 1, dist.get_rank()):
-                data = next(piece.data for name, piece in trainer.model.weights.items() if name.endswith(suffix))
+            if (step, rank) == (module.step + 1, dist.get_rank()):
+                data = next(piece.data for name, piece in module.model.weights.items() if name.endswith(suffix))
                 data.view(-1).view(torch.int32)[-1] ^= 1 << bit
         return real()
 
-    trainer.forward_backward = forward_backward
+    module.forward_backward = forward_backward
 
 
 def flipping(*plan):
@@ -75,16 +75,16 @@ def test_a_rank_finds_the_lowest_bit_in_a_shard_that_has_no_copy_and_settles_a_t
     assert events(tmp_path, "divergence")[0]["tensor"].endswith(EXPERTS)
 
 
-def shifts_a_bias(trainer):
+def shifts_a_bias(module):
     """Biases are made anew in each step, on a scale that their extremes set. So most flips are gone by its end."""
-    real = trainer.forward_backward
+    real = module.forward_backward
 
     def forward_backward():
-        if (trainer.step, dist.get_rank()) == (3, 3):
-            next(iter(trainer.model.biases.values())).data[0] += 0.5
+        if (module.step, dist.get_rank()) == (3, 3):
+            next(iter(module.model.biases.values())).data[0] += 0.5
         return real()
 
-    trainer.forward_backward = forward_backward
+    module.forward_backward = forward_backward
 
 
 @pytest.mark.slow
@@ -132,9 +132,9 @@ def test_a_replay_is_compared_with_its_first_results_only_where_they_should_be_e
     assert attempt(start=4) == [("replay_agrees", 8)]
 
 
-def inexact(plan, trainer):
+def inexact(plan, module):
     determinism.is_exact = lambda *_: False
-    flips(plan, trainer)
+    flips(plan, module)
 
 
 def test_without_deterministic_kernels_only_a_gross_difference_counts(text_data, tmp_path):

@@ -69,9 +69,9 @@ def test_a_sample_costs_rank_0_no_python_for_each_rank_and_one_alone_proves_noth
     assert judged(scaled(0, compute=9), samples=SAMPLES - 1).slow_hosts() == []
 
 
-def sleeps_in_a_layer(rank, trainer, seconds=0.8):
+def sleeps_in_a_layer(rank, module, seconds=0.8):
     if dist.get_rank() == rank:
-        next(trainer.model.modules(DecoderLayer))[1].register_forward_hook(lambda *_: time.sleep(seconds))
+        next(module.model.modules(DecoderLayer))[1].register_forward_hook(lambda *_: time.sleep(seconds))
 
 
 def test_a_slow_rank_is_flagged_and_its_peers_are_seen_to_wait(text_data, tmp_path):
@@ -98,24 +98,24 @@ def test_on_every_axis_a_peers_delay_counts_as_waiting(layout, text_data, tmp_pa
     assert times["compute"][1] - times["compute"][0] > 0.8 * DELAY_SECONDS
 
 
-def sleeps_in_every_layer_both_ways(trainer):
+def sleeps_in_every_layer_both_ways(module):
     """For DELAY_SECONDS a step, in two layers."""
-    seconds = DELAY_SECONDS / 4 * trainer.mesh.dp.size / trainer.config.train.global_batch
+    seconds = DELAY_SECONDS / 4 * module.mesh.dp.size / module.config.train.global_batch
 
     def hook(_, __, output):
         time.sleep(seconds)
         output.register_hook(lambda _: time.sleep(seconds))
 
-    for _, layer in trainer.model.modules(DecoderLayer) if dist.get_rank() == 1 else ():
+    for _, layer in module.model.modules(DecoderLayer) if dist.get_rank() == 1 else ():
         layer.self_attn.o_proj.register_forward_hook(hook)
 
 
-def overloads_the_last_experts(trainer):
+def overloads_the_last_experts(module):
     """And makes each token cost its expert enough to stand out on a busy machine."""
-    for _, router in trainer.model.modules(Router):
+    for _, router in module.model.modules(Router):
         real = router.choose
         router.choose = lambda scores, real=real: real(scores + 9 * (torch.arange(scores.shape[1]) >= 4))
-    for _, experts in trainer.model.modules(Experts):
+    for _, experts in module.model.modules(Experts):
         experts.register_forward_hook(lambda _, inputs, __: time.sleep(len(inputs[0]) / 200))
 
 

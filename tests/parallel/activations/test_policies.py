@@ -31,13 +31,15 @@ ROUNDED = {"activations=fp8_offload elementwise=recompute": 0.1, "activations=fp
 
 
 def observe(config, policies):
-    trainer = new_module(with_memory(config, policies))
-    trainer.start()
-    loss = trainer.forward_backward()["loss"]
-    counted = {name: (r.stats.load, r.stats.histogram) for name, r in trainer.model.modules(Router)}
-    peaks = {name: m.peak_scores for name, m in trainer.model.modules(torch.nn.Module) if hasattr(m, "peak_scores")}
-    trainer.close()
-    return {"loss": loss, "counted": counted, "peaks": peaks}, trainer.model.gradients()
+    train_module = new_module(with_memory(config, policies))
+    train_module.start()
+    loss = train_module.forward_backward()["loss"]
+    counted = {name: (r.stats.load, r.stats.histogram) for name, r in train_module.model.modules(Router)}
+    peaks = {
+        name: m.peak_scores for name, m in train_module.model.modules(torch.nn.Module) if hasattr(m, "peak_scores")
+    }
+    train_module.close()
+    return {"loss": loss, "counted": counted, "peaks": peaks}, train_module.model.gradients()
 
 
 def compare(config, exact, rounded):

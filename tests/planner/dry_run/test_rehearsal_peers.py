@@ -29,7 +29,7 @@ def test_an_all_to_all_counts_its_whole_group():
 
 
 def reduce_a_transpose():
-    LMTrainModule.train_step = lambda trainer: trainer.mesh.world.all_reduce(torch.zeros(2, 3).T)
+    LMTrainModule.train_step = lambda module: module.mesh.world.all_reduce(torch.zeros(2, 3).T)
 
 
 def test_an_all_reduce_must_be_contiguous():
