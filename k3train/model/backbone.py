@@ -28,7 +28,7 @@ from k3train.model.moe import LatentMoE
 # The finished AttnRes blocks and the running sum, each [B, T, d].
 ResidualBlocks = tuple[Tensor, ...]
 # Takes the hidden states, this rank's rows of the head's weight, and where those are in the vocabulary.
-CustomLoss = Callable[[Tensor, Tensor, VocabShard], tuple[Tensor, Tensor]]
+HeadLoss = Callable[[Tensor, Tensor, VocabShard], tuple[Tensor, Tensor]]
 
 
 def _mix_query(norm: RMSNorm, query: Weight) -> Tensor:
@@ -144,12 +144,12 @@ class LMHead(Weight, HasTensorParallel):
         self.vocab_shard = VocabShard()
 
     def forward(
-        self, hidden: Tensor, targets: Tensor | CustomLoss | None = None, weights: Tensor | None = None
+        self, hidden: Tensor, targets: Tensor | HeadLoss | None = None, weights: Tensor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Returns the logits or a loss for `hidden` [B, T, d].
 
         Without `targets`, it returns the logits. With `targets` and `weights` [B, T], it returns the weighted sum of
-        the cross-entropy and each token's own. If `targets` is a `CustomLoss`, it returns that one's result. A custom
+        the cross-entropy and each token's own. If `targets` is a `HeadLoss`, it returns that one's result. A custom
         loss has to come through this call, because FSDP gathers the weight only for its duration.
         """
         hidden = self.tp.gather(hidden)
