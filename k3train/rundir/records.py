@@ -114,8 +114,3 @@ def as_record(value: object, kind: type[Record], file: object) -> Record:
 def read_record(file: StoragePath, kind: type[Record]) -> Record:
     """Reads a JSON file that has no version of its own, and validates it as a `kind`."""
     return as_record(file.read_json(), kind, file)
-
-
-def read_versioned(file: StoragePath, format: str, version: int) -> dict[str, Any]:
-    """Shorthand for `RecordFormat.read`."""
-    return RecordFormat(version, format).read(file)
