@@ -148,7 +148,7 @@ class Marking(k3train.Environment):
         return 16
 
     def start(self, index):
-        self.state = {}
+        self.state = index
         return k3train.Problem(str(index), max_turns=1)
 
     def verify(self):
