@@ -11,6 +11,6 @@ head, Dv channels of a value head, d the hidden size, E experts, N chunks, C tok
 `d_` is the gradient of the loss with respect to the rest of the name.
 """
 
-from k3train.kernels.reference.kda import kda
+from k3train.kernels.public_kda import kda
 
 __all__ = ["kda"]
