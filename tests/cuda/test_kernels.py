@@ -2,8 +2,8 @@
 
 import torch
 
+from k3train.kernels import kda
 from k3train.kernels.reference.experts import grouped_linear
-from k3train.kernels.reference.kda import kda
 from tests.support.numerics import error
 from tests.support.ranks import on_ranks
 
