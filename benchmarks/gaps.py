@@ -43,9 +43,9 @@ def _prefixes(tokens: Iterable[int]) -> Iterator[int]:
 class Replay:
     """Records each discrete decision of sampling, and runs each training pass once more with those."""
 
-    def __init__(self, learner: Any) -> None:
+    def __init__(self, module: Any) -> None:
         self.step = StepGaps()
-        self._learner = learner
+        self._module = module
         self._recorded: dict[tuple[Any, ...], torch.Tensor] = {}
         self._keys: list[int] = []  # Of the tokens of the pass that is under way.
         self._ids = torch.empty(0)  # The experts that the last router chose for those.
@@ -53,13 +53,13 @@ class Replay:
         self._run = Decoder.run
         self._choose = Router.choose
         self._as_input = Experts.as_input
-        self._forward_backward = learner.model.forward_backward
+        self._forward_backward = module.model.forward_backward
 
     def run(self, decoder: Decoder, chunks: Any) -> Any:
         self._mode = "record"
         self._keys = []
         for rollout, ids in chunks.items():
-            start = decoder._places[rollout].length
+            start = decoder._slots[rollout].length
             self._keys += list(_prefixes(rollout.tokens))[start : start + len(ids)]
         return self._run(decoder, chunks)
 
@@ -96,7 +96,7 @@ class Replay:
         for ids in np.split(batch.ids.ravel(), np.flatnonzero(batch.starts)[1:]):
             self._keys += _prefixes(ids.tolist())
         self._mode = "replay"
-        replayed = PolicyObjective(self._learner.config, objective._packed, None, torch.device("cpu"))
+        replayed = PolicyObjective(self._module.config, objective._packed, None, torch.device("cpu"))
         self._forward_backward(batch, len(batch.ids), replayed)
         self.step.replayed_gap = float(replayed.largest_gap)
         self._mode = "off"
@@ -105,9 +105,9 @@ class Replay:
 
 
 def _steps(config: Config) -> list[StepGaps]:
-    learner = new_learner(config)
-    replay = Replay(learner)
-    learner.model.forward_backward = replay.forward_backward
+    module = new_learner(config)
+    replay = Replay(module)
+    module.model.forward_backward = replay.forward_backward
     steps = []
     with (
         mock.patch.object(Decoder, "run", lambda decoder, chunks: replay.run(decoder, chunks)),
@@ -116,9 +116,9 @@ def _steps(config: Config) -> list[StepGaps]:
     ):
         for _ in range(_STEPS):
             replay.step = StepGaps()
-            line = learner.train_step()
+            line = module.train_step()
             steps.append(replace(replay.step, tokens=line["tokens"], gap=line["log_prob_gap"]))
-    learner.close()
+    module.close()
     return steps
 
 

@@ -1,4 +1,4 @@
-"""What can be refused of a run with ``rl.tasks`` before a process starts or a job queues. It needs no torch."""
+"""Validates a run with ``rl.tasks`` before a process starts or a job queues. It does not import torch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from k3train.orchestrator.pretrained_source import read_held_origin
 from k3train.posttrain.environments.pool import TaskSummary, inspect_tasks
 from k3train.posttrain.environments.protocol import EnvironmentFault, ResetResult
 from k3train.posttrain.notes import Notes
-from k3train.posttrain.rl.episodes import begin
+from k3train.posttrain.rl.episodes import begin_episode
 from k3train.posttrain.rl.prompt_sampler import PromptRef
 from k3train.posttrain.rl.reference_lengths import ReferenceLengths
 from k3train.posttrain.rl.rollout import Rollout
@@ -31,10 +31,10 @@ _SHOWN_CHARACTERS = 2000
 
 
 def check_tasks(config: Config, state: dict[str, Any] | None, notes: Notes | None = None) -> TokenizerInfo:
-    """Checks the tasks and the judge, and gives the run's tokenizer.
+    """Checks the tasks, the teachers and the judge, and returns the run's tokenizer.
 
-    `state` is that of the checkpoint from which the run would resume. The judge is probed only if there are `notes`,
-    so never inside a job.
+    `state` is that of the checkpoint from which the run would resume, if any. Previews and warnings go into `notes`.
+    The judge is probed only if `notes` is given, so never inside a job.
     """
     _check_groups(config)
     check_complete("rl.tasks", [{"options": task.options} for task in config.rl.tasks])
@@ -53,16 +53,16 @@ def check_tasks(config: Config, state: dict[str, Any] | None, notes: Notes | Non
     _check_teachers(config, tokenizer)
     references = ReferenceLengths(config)
     for index, summary in enumerate(inspect_tasks(config.rl.tasks, config.rl.call_timeout_seconds)):
-        _check_opening(config, index, summary.first, transcript, references)
+        _check_first_problem(config, index, summary.first, transcript, references)
         if notes:
-            _describe(config, index, summary, transcript, notes)
+            _add_notes(config, index, summary, transcript, notes)
     if any(task.judge_weight for task in config.rl.tasks):
         _check_judge(config, state, notes)
     return tokenizer
 
 
-def _describe(config: Config, index: int, summary: TaskSummary, transcript: Transcript, notes: Notes) -> None:
-    """Shows the first problem of a file as the model will read it, and names the file's unread fields."""
+def _add_notes(config: Config, index: int, summary: TaskSummary, transcript: Transcript, notes: Notes) -> None:
+    """Notes a file's unread fields, and its first problem as the model will read it."""
     task = config.rl.tasks[index]
     if summary.unread_fields:
         fields = some(summary.unread_fields, len(summary.unread_fields))
@@ -71,7 +71,7 @@ def _describe(config: Config, index: int, summary: TaskSummary, transcript: Tran
         )
     if task.environment != "answers" or str(task.path).startswith(BUILTIN_PREFIX):
         return
-    ids = transcript.opening(summary.first, next(iter(task.effort), None))
+    ids = transcript.encode_prompt(summary.first, next(iter(task.effort), None))
     prompt = textwrap.indent(abridged(transcript.tokenizer.decode(ids), _SHOWN_CHARACTERS), "    ")
     answers = " or ".join(abridged(answer) for answer in summary.first.state["answers"])
     accepted = f"\n  It accepts: {answers}" if answers else ""
@@ -83,7 +83,7 @@ def _check_judge(config: Config, state: dict[str, Any] | None, notes: Notes | No
     from k3train.posttrain.judge.probe import probe_judge
 
     has_answered = check_judge(config.judge)
-    # A judge that the run has trained with is not probed again, so that one bad moment of it blocks no resume.
+    # A judge that the run has trained with is not probed again, so that one bad verdict cannot block a resume.
     earlier = from_dict(state["config"]).judge if state else None
     is_new = earlier is None or (earlier.url, earlier.model) != (config.judge.url, config.judge.model)
     if not (notes and config.judge.probe and is_new):
@@ -95,10 +95,13 @@ def _check_judge(config: Config, state: dict[str, Any] | None, notes: Notes | No
 
 
 def _check_groups(config: Config) -> None:
+    """Checks that the settings fit the source of advantages: a group's rewards, or the teachers."""
     settings = config.rl
-    if settings.answers < 2 and not config.distill.teachers:
-        raise InputError("rl.answers=1 leaves an answer nothing to be compared with. Set 2 or more.")
-    for index, task in enumerate(settings.tasks if config.distill.teachers else ()):
+    if not config.distill.teachers:
+        if settings.answers < 2:
+            raise InputError("rl.answers=1 leaves an answer nothing to be compared with. Set 2 or more.")
+        return
+    for index, task in enumerate(settings.tasks):
         if task.judge_weight or settings.budget_of(task):
             raise InputError(
                 f"rl.tasks.{index} has a judge_weight or an effort_budget, but under distill.teachers the teachers "
@@ -106,23 +109,26 @@ def _check_groups(config: Config) -> None:
             )
 
 
-def _check_opening(
-    config: Config, index: int, opening: ResetResult, transcript: Transcript, references: ReferenceLengths
+def _check_first_problem(
+    config: Config, index: int, first: ResetResult, transcript: Transcript, references: ReferenceLengths
 ) -> None:
+    """Checks that a task's first problem can be posed at each effort, and has any reference length that is needed."""
     task = config.rl.tasks[index]
     for effort in task.effort or [None]:
         rollout = Rollout(PromptRef(0, index, 0, effort), 0)
         try:
-            begin(rollout, opening, transcript, config)
+            begin_episode(rollout, first, transcript, config)
         except (EnvironmentFault, InputError) as fault:
             raise InputError(f"rl.tasks.{index}, in its first problem: {fault}") from None
     if task.weight and config.rl.budget_of(task) and references.of(rollout) is None:
-        raise _no_lengths(config, index, "effort_budget", "thinking" if rollout.counts_thinking else "generated")
+        raise _missing_lengths_error(
+            config, index, "effort_budget", "thinking" if rollout.counts_thinking else "generated"
+        )
     if task.weight and task.judge_weight and config.judge.length_limit and references.of_generated(rollout) is None:
-        raise _no_lengths(config, index, "judge.length_limit", "generated")
+        raise _missing_lengths_error(config, index, "judge.length_limit", "generated")
 
 
-def _no_lengths(config: Config, index: int, rule: str, counted: str) -> InputError:
+def _missing_lengths_error(config: Config, index: int, rule: str, counted: str) -> InputError:
     file = config.rl.reference_lengths
     domain = config.rl.tasks[index].domain
     lacking = f": {file} has none of {counted} tokens in the domain {domain}" if file else ""
@@ -132,31 +138,37 @@ def _no_lengths(config: Config, index: int, rule: str, counted: str) -> InputErr
     )
 
 
-def as_teacher(config: Config, model: ModelConfig) -> Config:
-    """For the forward pass of a model of those sizes, in the run's layout."""
+def teacher_config(config: Config, model: ModelConfig) -> Config:
+    """Returns the config for a forward pass of the teacher `model`, in the run's layout."""
     model = model.model_copy(update={"num_nextn_predict_layers": 0, "vision": None, "pretrained": None})
     config = config.model_copy(update={"model": model, "memory": MemoryConfig()})
     return config.replace(train={"freeze": (), "unfreeze": (), "qat": config.train.qat and not model.unpackable})
 
 
 def _check_teachers(config: Config, tokenizer: TokenizerInfo) -> None:
-    for index, task in enumerate(config.rl.tasks if config.distill.teachers else ()):
-        for effort in (task.effort or [None]) if task.weight else ():
+    """Checks that each trained task has a teacher, and that each teacher fits the layout and the tokenizer."""
+    if not config.distill.teachers:
+        return
+    for index, task in enumerate(config.rl.tasks):
+        if not task.weight:
+            continue
+        for effort in task.effort or [None]:
             if config.distill.teacher_of(task.domain, effort) is None:
+                and_effort = f" and the effort {effort}" if effort else ""
                 raise InputError(
-                    f"rl.tasks.{index} has the domain {task.domain}{f' and the effort {effort}' * bool(effort)}, "
+                    f"rl.tasks.{index} has the domain {task.domain}{and_effort}, "
                     "for which distill.teachers has no teacher"
                 )
     for index, teacher in enumerate(config.distill.teachers):
         try:
-            origin = read_held_origin(config, teacher.path)
-            origin.check_files()
-            check_layout(as_teacher(config, origin.model))
-            name = origin.tokenizer_name()
-            theirs = origin.trained_with or (load_tokenizer(name).info if name else tokenizer)
-            if (theirs.fingerprint, origin.model.vocab_size) != (tokenizer.fingerprint, config.model.vocab_size):
+            source = read_held_origin(config, teacher.path)
+            source.check_files()
+            check_layout(teacher_config(config, source.model))
+            name = source.tokenizer_name()
+            theirs = source.trained_with or (load_tokenizer(name).info if name else tokenizer)
+            if (theirs.fingerprint, source.model.vocab_size) != (tokenizer.fingerprint, config.model.vocab_size):
                 raise InputError(
-                    f"{origin.path} has the tokenizer {theirs.name} and {origin.model.vocab_size} ids, but the student "
+                    f"{source.path} has the tokenizer {theirs.name} and {source.model.vocab_size} ids, but the student "
                     f"has {tokenizer.name} and {config.model.vocab_size}. They must be the same."
                 )
         except InputError as error:

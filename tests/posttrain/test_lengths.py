@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import signal
-import subprocess
+import sys
 
 import pytest
 
@@ -20,7 +20,7 @@ from k3train.rundir.events import Answered, Progressed
 from k3train.storage import locate
 from k3train.workflows import eval_rollouts
 from k3train.workflows.rollout_stats import ResumableRolloutStats
-from tests.support.commands import K3, k3, k3_json
+from tests.support.commands import k3, k3_json
 from tests.support.services import ROOT, running, wait_for
 from tests.support.training import run_loop
 
@@ -38,7 +38,6 @@ class Uneven(k3train.Environment):
 
     def start(self, index):
         if index == 2 and os.path.exists("hang"):
-            time.sleep(1)  # For the first wave to reach the launcher.
             open("hanging", "w").close()
             time.sleep(100)
         self.state = index
@@ -46,6 +45,15 @@ class Uneven(k3train.Environment):
 
     def verify(self):
         return self.state / (self.state != 3)
+"""
+# The k3 command, printing its progress after every wave.
+K3_WITH_PROGRESS = """
+import runpy
+from k3train.workflows import eval_rollouts
+
+assert eval_rollouts._PROGRESS_SECONDS
+eval_rollouts._PROGRESS_SECONDS = 0
+runpy.run_module("k3train", run_name="__main__")
 """
 
 
@@ -62,7 +70,7 @@ def test_a_version_1_file_gives_a_problem_its_length_or_its_own_or_the_median():
             Rollout(PromptRef(0, task, 0, None), 0, id=name, reference_length=own, counts_thinking=thinking)
         )
 
-    assert [of(dispatch.start(riddles(), 0)["id"]), of("b", 7), of("new", 7), of("new"), of("silent")] == [
+    assert [of(dispatch.start(riddles(), 0).id), of("b", 7), of("new", 7), of("new"), of("silent")] == [
         *(12.5, 100, 7, 30, 30)
     ]
     assert [of("a", task=1), of("a", thinking=False), of("a", 7, thinking=False)] == [None, None, 7]
@@ -75,7 +83,7 @@ def test_a_version_1_file_gives_a_problem_its_length_or_its_own_or_the_median():
         ('{"prompt": "a"}', "is not a file from k3 lengths"),
         (FROZEN.read_text()[:90], "not valid JSON"),
         (FROZEN.read_text().replace("30", "-1"), "the length of a must be"),
-        (FROZEN.read_text().replace('n": 1', 'n": 2'), "of version 2"),
+        (FROZEN.read_text().replace('n": 1', 'n": 2'), "has format version 2"),
     ],
     ids=range(5),
 )
@@ -114,10 +122,13 @@ def test_lengths_are_each_problems_own_through_a_fault_and_a_signal(run, tmp_pat
     overrides += ["rl.effort_budget=1", f"rl.reference_lengths={tmp_path / 'l.json'}"]
     command = ["lengths", "tiny-rl", *overrides, f"run.dir={run}", "--out", "l.json", "--answers", 3, "--json"]
     (tmp_path / "hang").touch()
-    with running([*K3, *command], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as first:
+    log = tmp_path / "stderr"
+    launcher = [sys.executable, "-c", K3_WITH_PROGRESS, *command]
+    with log.open("w") as stderr, running(launcher, cwd=tmp_path, stderr=stderr) as first:
         wait_for((tmp_path / "hanging").exists, "the second wave")
+        wait_for(lambda: "2 of 4 problems" in log.read_text(), "the launcher to get the first wave")
         os.killpg(first.pid, signal.SIGTERM)
-        assert first.wait(60) == 1 and "the same command goes on" in first.stderr.read()
+        assert first.wait(60) == 1 and "the same command goes on" in log.read_text()
     (tmp_path / "hang").unlink()
 
     done = k3(*command, "parallel.dp=2", "parallel.ep=2", cwd=tmp_path)

@@ -1,4 +1,8 @@
-"""The head and the acceptance loss −log Σ min(p, q) together, a few rows of logits at a time."""
+"""The LM head fused with the draft's acceptance loss, −log Σ min(p, q), computed a few rows of logits at a time.
+
+p is the model's next-token distribution and q is the draft's. Σ min(p, q) is the chance that speculative decoding
+accepts a token drawn from q.
+"""
 
 from __future__ import annotations
 
@@ -11,53 +15,62 @@ from k3train.kernels.cpu import linear
 from k3train.kernels.precision import widen
 from k3train.kernels.reference.loss import Logits, VocabShard
 
-# Below this the two distributions share nothing that float32 can tell, and the loss stays finite.
-_LEAST = 1e-30
-_AT_ONCE = 3  # p, q and their minimum.
+# A floor on Σ min(p, q), which keeps the loss finite when the two distributions do not overlap in float32.
+_MIN_OVERLAP = 1e-30
+_LIVE_LOGIT_TENSORS = 3  # Tensors of the size of the logits that are alive at once: p, q and their minimum.
 
 
 def acceptance_loss(
-    hidden: Tensor, head: Tensor, places: Tensor, weights: Tensor, share: VocabShard
+    hidden: Tensor, head: Tensor, positions: Tensor, weights: Tensor, vocab: VocabShard
 ) -> tuple[Tensor, Tensor]:
-    """Σ weight·loss, and without a gradient each Σ min(p, q), which is the chance that a drafted token is accepted.
+    """Returns the weighted sum of the losses, and each Σ min(p, q) as [steps, positions] without a gradient.
 
-    `hidden` is [1 + steps, tokens, d]: the model's, and then each step's guess at the same token. Only the tokens at
-    `places` count, with `weights` [steps, places]. The model and the `head` get no gradient.
+    - `hidden` [1 + steps, tokens, d]: the model's input to the head, and then each draft step's for the same target.
+    - `head` [vocabulary of this rank, d]: the head's weight, of which `vocab` describes the shard.
+    - `positions` [positions]: the tokens that count.
+    - `weights` [steps, positions]: the weight of each loss.
+
+    Neither the model's hidden states nor the head get a gradient.
     """
-    return _Acceptance.apply(hidden, head.detach(), places, weights, share, torch.is_grad_enabled())
+    return _AcceptanceLoss.apply(hidden, head.detach(), positions, weights, vocab, torch.is_grad_enabled())
 
 
-def _probabilities(hidden: Tensor, head: Tensor, share: VocabShard) -> Tensor:
+def _probabilities(hidden: Tensor, head: Tensor, vocab: VocabShard) -> Tensor:
+    """Returns this rank's columns of the softmax over the whole vocabulary."""
     logits = widen(linear(hidden, head))
-    return logits.sub_(share.gather(logits.logsumexp(1, keepdim=True)).logsumexp(0)).exp_()
+    return logits.sub_(vocab.gather(logits.logsumexp(1, keepdim=True)).logsumexp(0)).exp_()
 
 
-class _Acceptance(torch.autograd.Function):
-    """With A = Σ min(p, q) and B the sum of q where q < p, a logit's gradient is q·(B − [q < p]) / A."""
+class _AcceptanceLoss(torch.autograd.Function):
+    """Computes the gradient during the forward pass, so that no logits are kept.
+
+    With A = Σ min(p, q) and B the sum of q where q < p, a draft logit's gradient is q·(B − [q < p]) / A.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, places: Tensor, weights: Tensor, share: VocabShard, train: bool
+        ctx: Any, hidden: Tensor, head: Tensor, positions: Tensor, weights: Tensor, vocab: VocabShard, needs_grad: bool
     ) -> tuple[Tensor, Tensor]:
         accepted = torch.empty_like(weights)
-        rows = max(1, Logits.rows(len(head)) // _AT_ONCE)
-        if train:
-            ctx.save_for_backward(d_hidden := torch.zeros_like(hidden))
-        for start in range(0, len(places), rows):
+        rows = max(1, Logits.rows(len(head)) // _LIVE_LOGIT_TENSORS)
+        if needs_grad:
+            d_hidden = torch.zeros_like(hidden)
+            ctx.save_for_backward(d_hidden)
+        for start in range(0, len(positions), rows):
             chunk = slice(start, start + rows)
-            p = _probabilities(hidden[0, places[chunk]], head, share)
+            p = _probabilities(hidden[0, positions[chunk]], head, vocab)
             for step in range(len(weights)):
-                q = _probabilities(hidden[step + 1, places[chunk]], head, share)
-                both = torch.minimum(p, q)
-                overlap = both.sum(1)
-                below = both.mul_(q < p)
-                overlap, slack = share.gather(torch.stack([overlap, below.sum(1)])).sum(0)
-                accepted[step, chunk] = overlap.clamp_(min=_LEAST)
-                if train:
-                    d_logits = q.mul_(slack[:, None]).sub_(below).mul_((weights[step, chunk] / overlap)[:, None])
-                    d_hidden[step + 1, places[chunk]] = linear(d_logits.to(hidden.dtype), head.T)
+                q = _probabilities(hidden[step + 1, positions[chunk]], head, vocab)
+                minimum = torch.minimum(p, q)
+                overlap = minimum.sum(1)
+                below = minimum.mul_(q < p)  # q where q < p, and 0 elsewhere.
+                overlap, below_sum = vocab.gather(torch.stack([overlap, below.sum(1)])).sum(0)
+                accepted[step, chunk] = overlap.clamp_(min=_MIN_OVERLAP)
+                if needs_grad:
+                    d_logits = q.mul_(below_sum[:, None]).sub_(below).mul_((weights[step, chunk] / overlap)[:, None])
+                    d_hidden[step + 1, positions[chunk]] = linear(d_logits.to(hidden.dtype), head.T)
                     del d_logits
-                del q, both, below  # Before the next are made.
+                del q, minimum, below  # Frees them before the next step's are allocated.
         ctx.mark_non_differentiable(accepted)
         return -(weights * accepted.log()).sum(), accepted
 

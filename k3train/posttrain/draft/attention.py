@@ -1,7 +1,7 @@
-"""EAGLE-3's training-time attention. A chain of drafted tokens starts from every token at once.
+"""EAGLE-3's training-time attention, in which a chain of drafted tokens starts from every token at once.
 
-Step s of the chain from token t sees what it will see in generation: the first steps of the tokens up to t, which
-came from the model's own features, and steps 2 to s of its own chain.
+Step s of the chain from token t attends to what it would see in generation: the first steps of the tokens up to t,
+which came from the model's own features, and steps 2 to s of its own chain.
 """
 
 from __future__ import annotations
@@ -18,9 +18,10 @@ from k3train.parallel.group import Group
 
 
 class DraftStep(Documents):
-    """It has the latents of the `earlier` steps, the first of them for whole rows, and is given this step's.
+    """The document boundaries for one step of the chains, together with the MLA latents of the `earlier` steps.
 
-    They travel as an argument of the layer, so a recomputation finds them too.
+    The first step's latent covers whole sequences, gathered over the context-parallel ranks. The latents are passed to
+    the layer in its `documents` argument, so that activation recomputation finds them too.
     """
 
     def __init__(self, documents: Documents, earlier: tuple[Tensor, ...] = ()) -> None:
@@ -29,12 +30,17 @@ class DraftStep(Documents):
         self.earlier = earlier
         self._next: list[DraftStep] | None = []
 
-    def give(self, latent: Tensor) -> None:
+    def record_latent(self, latent: Tensor) -> None:
+        """Notes this step's latent for the next step. During recomputation it does nothing."""
         if self._next is not None:
             self._next.append(DraftStep(self.documents, (*self.earlier, latent)))
 
-    def following(self) -> DraftStep:
-        """From here on this one takes no latent. A recomputation holds it, so the graph would hold itself for ever."""
+    def next_step(self) -> DraftStep:
+        """Returns the step that follows, and stops recording.
+
+        Recomputation keeps this object in the autograd graph. If it kept its latent, the graph would refer to itself
+        and never be freed.
+        """
         assert self._next is not None
         (step,) = self._next
         self._next = None
@@ -42,28 +48,34 @@ class DraftStep(Documents):
 
 
 class UnrolledAttention(InnerAttention):
-    """Whatever is no `DraftStep` of a chain goes to the `usual` attention."""
+    """The inner attention of the MTP layer's MLA. Calls without a `DraftStep` go to `fallback`."""
 
-    def __init__(self, config: ModelConfig, context: Group, usual: InnerAttention) -> None:
+    def __init__(self, config: ModelConfig, context: Group, fallback: InnerAttention) -> None:
         super().__init__(config)
-        self._blocks = LatentExchange(config, context)
-        self._usual = usual
+        self._exchange = LatentExchange(config, context)
+        self._fallback = fallback
 
     def __call__(
         self, q: Tensor, latent: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None
     ) -> Tensor:
-        if not isinstance(step := documents, DraftStep):
-            return self._usual(q, latent, expansion, documents, peak)
-        step.give(latent := latent if step.earlier else self._blocks.gather(latent))
-        first, *own = *step.earlier, latent
-        past, log_total = self._blocks.attend(q, first, expansion, step.documents, peak)
-        if not own:
+        if not isinstance(documents, DraftStep):
+            return self._fallback(q, latent, expansion, documents, peak)
+        step = documents
+        if not step.earlier:
+            latent = self._exchange.gather(latent)
+        step.record_latent(latent)
+        first, *later = (*step.earlier, latent)
+        # Causal attention over all tokens' first steps. It also gives the log of its softmax's denominator.
+        past, log_total = self._exchange.attend(q, first, expansion, step.documents, peak)
+        if not later:
             return past
+        # Each token also attends to the later steps of its own chain.
         folded, to_values = self.fold(q, expansion)
-        latents = torch.stack(own, 2)  # [B, T, steps, rank + shared key]
+        latents = torch.stack(later, 2)  # [B, T, steps, rank + shared key]
         scores = widen(folded @ latents.mT) * q.shape[-1] ** -0.5  # [B, T, H, steps]
         if peak is not None:
             peak.clamp_(min=scores.detach().amax((0, 1, 3)))
-        shares = torch.cat([log_total[..., None], scores], -1).softmax(-1).to(q.dtype)
-        attended = shares[..., 1:] @ latents[..., : self.latent_widths[0]]
-        return shares[..., :1] * past + torch.einsum("bthr,hvr->bthv", attended, to_values)
+        # One softmax over both parts, in which the causal part counts as a single score.
+        probabilities = torch.cat([log_total[..., None], scores], -1).softmax(-1).to(q.dtype)
+        attended = probabilities[..., 1:] @ latents[..., : self.latent_widths[0]]
+        return probabilities[..., :1] * past + torch.einsum("bthr,hvr->bthv", attended, to_values)

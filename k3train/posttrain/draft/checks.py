@@ -1,4 +1,4 @@
-"""What can be refused of a run with ``draft.tune`` before a process starts or a job queues. It needs no torch."""
+"""Validates a run with ``draft.tune`` before a process starts or a job queues. It does not import torch."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from k3train.errors import InputError
 
 
 def check_draft(config: Config, state: dict[str, Any] | None) -> None:
-    """`state` is that of the checkpoint from which the run would resume."""
+    """Raises `InputError` if the draft cannot be tuned. `state` is that of the checkpoint to resume, if any."""
     if not (config.model.pretrained or config.draft.pretrain_steps):
         raise InputError(
             "draft.tune=true freezes the model, which would have only its random weights. Name a trained one in "
             "model.pretrained, or let this run train one in its first draft.pretrain_steps."
         )
-    for stage in stages_of(config):
-        if stage.seq_len <= config.draft.unroll:
+    for phase in stages_of(config):
+        if phase.seq_len <= config.draft.unroll:
             raise InputError(
-                f"{key_of(config, stage, 'seq_len')}={stage.seq_len} cannot hold a chain of "
+                f"{key_of(config, phase, 'seq_len')}={phase.seq_len} cannot hold a chain of "
                 f"draft.unroll={config.draft.unroll} steps. Set it to {config.draft.unroll + 1} or more."
             )
     tuned = set(tensor_names(config.model)) - frozen_backbone(config.model) - config.frozen

@@ -1,4 +1,4 @@
-"""The draft's objective: chains of its own outputs, held against the frozen model's distributions."""
+"""The draft's training objective: unrolls chains of its own outputs, and compares them with the frozen model."""
 
 from __future__ import annotations
 
@@ -19,21 +19,25 @@ from k3train.posttrain.draft.attention import DraftStep
 
 
 def drafted(batch: Batch, unroll: int) -> np.ndarray:
-    """[unroll, rows, T]: whether a step of some chain guesses the target here.
+    """Returns a mask [unroll, sequences, T] of the targets that each step of some chain predicts.
 
-    As in generation, a chain follows a token that the model wrote, and stays within what it writes.
+    As in generation, a chain starts after a token that the model wrote, and stays within what the model writes.
     """
     written = batch.targets >= 0
     reached = written
     masks = []
     for _ in range(unroll):
+        # A step reaches a position if the step before reached the previous one, in the same document.
         reached = written & ~batch.starts & np.pad(reached[:, :-1], ((0, 0), (1, 0)))
         masks.append(reached)
     return np.stack(masks)
 
 
-def guesses(model: K3, micro: MicroBatch, sources: Sources, mix: Tensor, unroll: int) -> Iterator[Tensor]:
-    """Each step's input to the head, moved to the token at which the model predicts the same target."""
+def draft_hidden_states(model: K3, micro: MicroBatch, sources: Sources, mix: Tensor, unroll: int) -> Iterator[Tensor]:
+    """Yields each step's input to the head, shifted to the position at which the model predicts the same target.
+
+    `sources` are the model's residual blocks, and `mix` is their last mix, before the final norm.
+    """
     assert model.mtp is not None
     feature = model.mtp.fuse(sources, mix)
     embedding = sources[0]
@@ -41,13 +45,16 @@ def guesses(model: K3, micro: MicroBatch, sources: Sources, mix: Tensor, unroll:
     for ahead in range(1, unroll + 1):
         embedding = micro.layout.shifted(embedding, 1)
         feature, hidden = model.mtp(feature, embedding, step)
-        step = step.following()
+        step = step.next_step()
         yield micro.layout.shifted(hidden, -ahead)
 
 
 @dataclass(frozen=True)
 class Acceptance:
-    """`weight` is what one guess adds to the objective. Its sums are the loss, and each step's chance of acceptance."""
+    """The `Objective` that tunes the draft. `weight` is the weight of each drafted token's loss.
+
+    Its sums are the unweighted loss, and then each step's chances of acceptance.
+    """
 
     unroll: int
     weight: float = 0.0
@@ -60,15 +67,16 @@ class Acceptance:
         with torch.no_grad():
             mix, target = model.readout(sources)
         masks = drafted(micro.batch, self.unroll)[:, :, micro.layout.context].reshape(self.unroll, -1)
-        wanted = np.flatnonzero(masks[0])  # The later steps guess at no other token.
-        places, counted = (torch.from_numpy(x).to(mix.device, non_blocking=True) for x in (wanted, masks[:, wanted]))
+        wanted = np.flatnonzero(masks[0])  # The later steps' positions are a subset of the first step's.
+        positions = torch.from_numpy(wanted).to(mix.device, non_blocking=True)
+        counted = torch.from_numpy(masks[:, wanted]).to(mix.device, non_blocking=True)
 
-        def loss(hidden: Tensor, head: Tensor, share: VocabShard) -> tuple[Tensor, Tensor]:
+        def loss(hidden: Tensor, head: Tensor, vocab: VocabShard) -> tuple[Tensor, Tensor]:
             by_step = hidden.reshape(self.terms, -1, hidden.shape[-1])
-            return acceptance_loss(by_step, head, places, counted * self.weight, share)
+            return acceptance_loss(by_step, head, positions, counted * self.weight, vocab)
 
         objective, accepted = model.lm_head(
-            torch.cat([target, *guesses(model, micro, sources, mix, self.unroll)]), loss
+            torch.cat([target, *draft_hidden_states(model, micro, sources, mix, self.unroll)]), loss
         )
         micro.sums[0] = -(accepted.log() * counted).sum(dtype=torch.float64)
         micro.sums[1:] = (accepted * counted).sum(1, dtype=torch.float64)

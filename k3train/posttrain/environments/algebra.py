@@ -1,8 +1,8 @@
-"""Compares two formulas with math-verify, in a process of its own and under limits of time and memory.
+"""Compares two formulas with math-verify, in a subprocess with limits on time and memory.
 
-A reply such as 9^9^9^9 keeps SymPy inside one call of C, where no Python signal handler runs, and math-verify's own
-limit works only on a main thread. So the kernel ends the process at the limit, and the next comparison starts another.
-The limit is of processor time, so that a busy machine gives the same verdicts.
+A reply such as 9^9^9^9 keeps SymPy inside one C call, where no Python signal handler runs, and math-verify's own
+timeout works only on the main thread. So the kernel kills the subprocess at the limit, and the next comparison starts
+another. The limit is on CPU time, so that a busy machine gives the same verdicts.
 """
 
 from __future__ import annotations
@@ -21,17 +21,16 @@ from contextlib import suppress
 from typing import Any
 
 from k3train.errors import K3Error
+from k3train.posttrain.environments.protocol import STOP_SIGNALS
 
-SECONDS = 5.0
+SECONDS = 5.0  # Of CPU time, for one comparison.
 _MEMORY_BYTES = 2 << 30
-# Slurm sends these to every process of a job, and a verdict must not depend on one.
-_IGNORED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 _RELATIVE_ERROR = 1e-4
-_TRIES = 2
+_TRIES = 2  # A process that dies for another reason than the time limit is started once more.
 
 
 class _Comparer:
-    """The process that compares for this one. It starts with the first comparison, and ends with this process."""
+    """Owns the subprocess. It starts with the first comparison, and ends with this process."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -53,8 +52,9 @@ class _Comparer:
         raise K3Error(f"the process that runs math-verify ended with status {status}. Is math-verify installed?")
 
     def _ask(self, request: str) -> str:
+        """Sends one request, and returns the line of the reply. That is empty if the subprocess has died."""
         if self._process is None:
-            # The order of a set must not decide a verdict.
+            # With a fixed hash seed, the iteration order of a set cannot change a verdict.
             variables = os.environ | {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
             command = [sys.executable, "-P", "-m", __name__]
             self._process = subprocess.Popen(
@@ -66,7 +66,7 @@ class _Comparer:
         return self._process.stdout.readline()
 
     def close(self) -> int | None:
-        """Ends the process, and gives its exit status."""
+        """Kills the subprocess, and returns its exit status."""
         process = self._process
         if process is None:
             return None
@@ -77,7 +77,7 @@ class _Comparer:
         return process.wait()
 
     def forget(self) -> None:
-        """Leaves the process to the parent of a fork."""
+        """Drops the handle in a forked child, so that only the parent uses the subprocess."""
         self._lock = threading.Lock()
         self._process = None
 
@@ -89,7 +89,7 @@ os.register_at_fork(after_in_child=_comparer.forget)
 
 @functools.lru_cache(maxsize=4096)
 def are_equal(answer: str, given: str) -> bool:
-    """Whether a formula in LaTeX equals the answer. One that cannot be parsed, or not within the limits, does not."""
+    """Returns whether a LaTeX formula equals the answer. One that does not parse, or exceeds a limit, does not."""
     return _comparer.compare(answer, given)
 
 
@@ -97,7 +97,7 @@ def _parsed(latex: str) -> list[Any]:
     from latex2sympy2_extended import NormalizationConfig
     from math_verify import LatexExtractionConfig, parse
 
-    # Its own removal of units would also take the m off 2m.
+    # math-verify's removal of units would also take the m off 2m.
     normalization = NormalizationConfig(units=False, malformed_operators=True, nits=True, equations=False)
     targets = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=normalization)]
     return parse(f"$$\\boxed{{{latex}}}$$", targets, extraction_mode="first_match", parsing_timeout=0)
@@ -110,7 +110,7 @@ def _verdict(answer: str, given: str) -> bool:
     target = _parsed(given)
     if not verify(gold, target, allow_set_relation_comp=True, timeout_seconds=None):
         return False
-    # It compares to six decimals, which makes all small numbers equal.
+    # math-verify compares to six decimals, which makes all small numbers equal.
     with suppress(TypeError, ValueError, ArithmeticError, AttributeError):
         first = complex(gold[0].doit())
         second = complex(target[0].doit())
@@ -120,11 +120,12 @@ def _verdict(answer: str, given: str) -> bool:
 
 
 def _serve() -> None:
-    for number in _IGNORED_SIGNALS:
+    """Answers requests from stdin, one JSON line each. It is the main loop of the subprocess."""
+    for number in STOP_SIGNALS:  # A verdict must not depend on whether one arrived.
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     logging.disable()
-    _verdict("1", "1")  # The imports count against no limit.
+    _verdict("1", "1")  # Warms up, so that the imports do not count against the limits.
     if resource.getrlimit(resource.RLIMIT_DATA)[1] == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     for line in sys.stdin:

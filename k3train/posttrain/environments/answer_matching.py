@@ -1,4 +1,7 @@
-"""Whether a reply gives an accepted answer: `extraction` finds what it gives, and `comparison` compares that."""
+"""Decides whether a reply gives an accepted answer. `CHECKS` has one function for each value of ``options.check``.
+
+`extraction` finds the final answer in the reply, and `comparison` compares it with the accepted ones.
+"""
 
 from __future__ import annotations
 
@@ -27,16 +30,18 @@ from k3train.posttrain.environments.extraction import (
     stated_answer,
     stated_value,
 )
-from k3train.posttrain.environments.notation import normalised, without_markup
+from k3train.posttrain.environments.notation import normalized, without_markup
 from k3train.posttrain.environments.quantities import Quantity
 
 Check = Literal["auto", "exact", "number", "boxed", "contains", "none"]
+# A choice's label in front of its text, such as "(B) " or "B. ".
 _LABEL = re.compile(r"^(?:\([A-E]\)|[A-E][).:])[.:]? ?(?=\S)")
+# What separates the numbers of a list, a sum or an equation. "1,200" and "3 * 10^8" stay whole.
 _BETWEEN_NUMBERS = re.compile(r" or | and |=|(?<=\d) ?(?:[-+*]|\\times) ?(?!10\^)|,(?!\d{3}(?!\d))")
 
 
 def check_answer(reply: str, answer: str | int | float | Sequence[str | int | float]) -> bool:
-    """Whether a reply gives that answer, or one of a list, as the ``answers`` environment judges by default.
+    """Returns whether a reply gives `answer`, or one of a list, as the ``answers`` environment judges by default.
 
     An answer may be a worked solution, whose result is marked with ``####`` or a box.
     """
@@ -49,7 +54,7 @@ def check_answer(reply: str, answer: str | int | float | Sequence[str | int | fl
 
 
 def result_of(answer: str | int | float) -> str:
-    """An accepted answer as text: of a worked solution, what is marked as its result."""
+    """Returns an accepted answer as text. Of a worked solution, it returns only the marked result."""
     text = answer if isinstance(answer, str) else json.dumps(answer)
     return marked_answer(text) or text.strip()
 
@@ -59,49 +64,54 @@ def is_number(text: str) -> bool:
 
 
 def auto(response: str, answers: Sequence[str]) -> bool:
-    """Takes a marked answer; else the whole response, if that is a formula; else a stated one; else the last."""
+    """Checks the response's final answer, after any thinking.
+
+    That is a marked answer; else the whole response, if it is one formula; else a stated answer; else the last value.
+    """
     response = response.rpartition("</think>")[2].strip()
     if response.startswith("<think>"):
         return False
     accepted = list(map(read_answer, answers))
     marked = marked_answer(response)
     if marked is None:
-        return _gives(response, accepted)
+        return _unmarked_reply_matches(response, accepted)
     if _is_accepted(marked, accepted):
         return True
     # After ####, words may follow the value. A box has nothing but the answer.
     is_sentence = marked != last_boxed(response) and _is_prose(marked)
-    return is_sentence and _gives(opening_value(marked) or marked, accepted)
+    return is_sentence and _unmarked_reply_matches(opening_value(marked) or marked, accepted)
 
 
 def _is_accepted(given: str, answers: Sequence[Answer]) -> bool:
-    """Whether a final answer is one of `answers`. One that names a choice stands or falls with its letter."""
+    """Returns whether a final answer is one of `answers`. One that names a choice is judged by its letter."""
     if any(is_same(given, answer) for answer in answers):
         return True
     if len(given) > LONGEST_FORMULA:
         return False
-    if (verdict := _by_letter(given, answers)) is not None:
+    verdict = _verdict_by_letter(given, answers)
+    if verdict is not None:
         return verdict
     unlabelled, labels = _LABEL.subn("", without_markup(given))
     return bool(labels) and any(is_same(unlabelled, answer) for answer in answers)
 
 
-def _by_letter(text: str, answers: Sequence[Answer]) -> bool | None:
-    """The verdict on a text that names a choice, if any answer is the letter of one."""
+def _verdict_by_letter(text: str, answers: Sequence[Answer]) -> bool | None:
+    """Returns whether `text` names an accepted choice. None means that it names none, or no answer is a letter."""
     letters = {letter_in(answer.text) for answer in answers if answer.kind is Kind.LETTER}
     letter = chosen_letter(text) if letters else None
     return None if letter is None else letter in letters
 
 
-def _gives(reply: str, answers: Sequence[Answer]) -> bool:
-    """Judges a reply that marks no answer."""
+def _unmarked_reply_matches(reply: str, answers: Sequence[Answer]) -> bool:
+    """Returns whether a reply without a box, ``####`` or ``<answer>`` gives one of `answers`."""
     if not _is_prose(reply):
         return _is_accepted(reply, answers)
     words = [answer for answer in answers if answer.kind in (Kind.LETTER, Kind.WORDS)]
     values = [answer for answer in answers if answer not in words]
     if exact(reply, [answer.text for answer in answers]) or any(is_same(reply, answer) for answer in words):
         return True
-    if (verdict := _by_letter(reply, answers)) is not None:
+    verdict = _verdict_by_letter(reply, answers)
+    if verdict is not None:
         return verdict
     stated = stated_answer(reply) if words else None
     if stated and any(is_same(stated, answer) for answer in words):
@@ -110,7 +120,7 @@ def _gives(reply: str, answers: Sequence[Answer]) -> bool:
 
 
 def _is_prose(text: str) -> bool:
-    """Whether a text is more than one formula with its unit."""
+    """Returns whether a text is more than one formula with its unit."""
     if len(text) > LONGEST_FORMULA or "\n" in text or is_words(text):
         return True
     formula = re.sub(r"\\(?:text|mbox|begin|end)\{[^{}]*\}|\\[a-zA-Z]+| (?:and|or) ", ",", Quantity.of(text).latex)
@@ -118,17 +128,18 @@ def _is_prose(text: str) -> bool:
 
 
 def _final_value(prose: str, answer: Answer) -> str:
-    """The value that some prose states as its answer, or else its last."""
+    """Returns the value that some prose states as its answer, or else the last value in it."""
     found = formulas(prose, symbolic=answer.has_variables, lists=answer.is_list)
     return stated_value(prose, lists=answer.is_list) or (found[-1] if found else "")
 
 
 def exact(response: str, answers: Sequence[str]) -> bool:
-    return normalised(response) in map(normalised, answers)
+    """Checks that the whole response is an answer, apart from case, spacing and the punctuation around it."""
+    return normalized(response) in map(normalized, answers)
 
 
 def number(response: str, answers: Sequence[str]) -> bool:
-    """Takes the marked number, or else the last. A number inside a power or a root does not count alone."""
+    """Checks the marked number, or else the last. A number inside a power or a root does not count alone."""
     marked = marked_answer(response)
     found = formulas(response if marked is None else marked)
     if not found:
@@ -138,26 +149,37 @@ def number(response: str, answers: Sequence[str]) -> bool:
 
 
 def boxed(response: str, answers: Sequence[str]) -> bool:
+    """Checks the content of the last box."""
     found = last_boxed(response)
     return bool(found and _is_accepted(found, list(map(read_answer, answers))))
 
 
 def contains(response: str, answers: Sequence[str]) -> bool:
-    """Looks for whole words, where the script has spaces: 12 is neither in 120 nor in 12.5."""
-    text = normalised(response)
-    return any(re.search(_whole(normalised(answer)), text) for answer in answers)
+    """Checks that the response has an answer as whole words: 12 is neither in 120 nor in 12.5."""
+    text = normalized(response)
+    return any(re.search(_whole_word_pattern(normalized(answer)), text) for answer in answers)
 
 
-def _whole(answer: str) -> str:
-    def joins(letter: str) -> bool:
+def _whole_word_pattern(answer: str) -> str:
+    """Returns a regex that finds `answer` between word boundaries. Scripts without spaces need no boundary."""
+
+    def is_word_character(letter: str) -> bool:
         return letter.isalnum() and unicodedata.east_asian_width(letter) != "W"
 
-    before = r"(?<![\da-zà-ӿ])" * joins(answer[0]) + r"(?<!\d[.,])" * answer[0].isdigit()
-    after = r"(?![\da-zà-ӿ])" * joins(answer[-1]) + r"(?![.,]\d)" * answer[-1].isdigit()
+    before = r"(?<![\da-zà-ӿ])" if is_word_character(answer[0]) else ""
+    after = r"(?![\da-zà-ӿ])" if is_word_character(answer[-1]) else ""
+    if answer[0].isdigit():
+        before += r"(?<!\d[.,])"
+    if answer[-1].isdigit():
+        after += r"(?![.,]\d)"
     return before + re.escape(answer) + after
 
 
 CHECKS: dict[str, Callable[[str, Sequence[str]], bool]] = {
-    **{check.__name__: check for check in (auto, exact, number, boxed, contains)},
+    "auto": auto,
+    "exact": exact,
+    "number": number,
+    "boxed": boxed,
+    "contains": contains,
     "none": lambda response, answers: False,
 }

@@ -1,26 +1,20 @@
-"""Problems with one turn, whose response is compared with the accepted answers."""
+"""The ``answers`` environment: single-turn problems whose response is compared with the accepted answers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
 from k3train.posttrain.environments.answer_matching import CHECKS, Check
 from k3train.posttrain.environments.dispatch import id_of
 from k3train.posttrain.environments.interface import Environment, Problem
-from k3train.posttrain.environments.problem_cache import ProblemCache
+from k3train.posttrain.environments.problem_cache import ProblemCache, ProblemRow, ProblemSource
 from k3train.posttrain.environments.protocol import Message
 
 
-class ProblemRow(NamedTuple):
-    prompt: str | list[Message]
-    answers: list[str]
-    name: str | None = None
-    reference_length: float | None = None
-
-
 class AnswerEnvironment(Environment):
-    def __init__(self, rows: Sequence[Any] | ProblemCache, check: Callable[[str, Sequence[str]], bool]) -> None:
+    """Poses `rows`, and scores 1 if ``check(response, answers)`` is true and 0 otherwise."""
+
+    def __init__(self, rows: Sequence[ProblemRow] | ProblemCache, check: Callable[[str, Sequence[str]], bool]) -> None:
         self._rows = rows
         self._check = check
 
@@ -28,7 +22,7 @@ class AnswerEnvironment(Environment):
         return len(self._rows)
 
     def start(self, index: int) -> Problem:
-        row = ProblemRow(*self._rows[range(len(self))[index]])
+        row = self._rows[index]
         self.state = {"answers": row.answers, "right": False}
         # Many files number their problems from 0, so a name alone would not tell them apart.
         name = None if row.name is None else f"{row.name}-{id_of(row.prompt)}"
@@ -42,7 +36,11 @@ class AnswerEnvironment(Environment):
 
 
 class Answers(AnswerEnvironment):
-    """The problems of a file. `unread_fields` are those of its records that had no effect."""
+    """An `AnswerEnvironment` over a file of problems. docs/environments.md explains the options.
+
+    `unread_fields` names the fields of its records that had no effect. `_store` is no option: it is the descriptor of
+    the cache file that the pool's workers share.
+    """
 
     def __init__(
         self,
@@ -56,17 +54,12 @@ class Answers(AnswerEnvironment):
         ignore_fields: tuple[str, ...] = (),
         _store: int | None = None,
     ) -> None:
-        def rows() -> Iterator[Any]:
-            """The problems, and then the unread fields."""
-            # It is slow to import, and only one worker needs it.
+        def open_file() -> ProblemSource:
+            # It is slow to import, and only the worker that fills the cache needs it.
             from k3train.posttrain.environments.problem_file import ProblemFile
 
-            file = ProblemFile(path, check, chat, prompt_field, answer_field, system, suffix, tuple(ignore_fields))
-            yield from file.rows()
-            yield sorted(file.unread)
+            return ProblemFile(path, check, chat, prompt_field, answer_field, system, suffix, tuple(ignore_fields))
 
-        super().__init__(ProblemCache(rows, _store), CHECKS[check])
-        self.unread_fields: list[str] = self._rows[-1]
-
-    def __len__(self) -> int:
-        return len(self._rows) - 1
+        cache = ProblemCache(open_file, _store)
+        super().__init__(cache, CHECKS[check])
+        self.unread_fields = cache.unread_fields

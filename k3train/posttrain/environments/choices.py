@@ -1,4 +1,7 @@
-"""Finds which of a problem's choices its answer means. Files give a letter, the choice's text, or an index."""
+"""Finds which choice the answer of a multiple-choice problem means. Files give a letter, the text, or an index.
+
+Throughout, `choices` maps each label to its text.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,11 @@ import re
 from enum import Enum
 from typing import Any
 
-from k3train.posttrain.environments.notation import normalised
+from k3train.posttrain.environments.notation import normalized
 
 
 class Notation(Enum):
-    """How a file names the right choice. Where several fit a whole file, the first counts."""
+    """How a file names the right choice. If several fit a file equally well, the first listed here is used."""
 
     LABEL = "label"
     TEXT = "text"
@@ -19,15 +22,18 @@ class Notation(Enum):
 
 
 def readings(answer: Any, choices: dict[str, str]) -> dict[Notation, str]:
-    """The label of the choice that the answer means, in each notation that fits it."""
+    """Returns, for each notation that can read the answer, the label of the choice that it then means."""
     text = str(answer).strip()
     labels = list(choices)
     found = {}
+    # A label, as in "B" or "(B)", perhaps with the choice's text after it, as in "B. red".
     named = re.fullmatch(r"\(?(\w)(?:\)?\.?|[).:]\s*(.+))", text, re.DOTALL)
     for label, choice in choices.items():
-        if named and named[1].upper() == label.upper() and (not named[2] or normalised(named[2]) == normalised(choice)):
-            found[Notation.LABEL] = label
-        if normalised(choice) == normalised(text) and (Notation.TEXT not in found or choice == text):
+        if named and named[1].upper() == label.upper():
+            text_agrees = not named[2] or normalized(named[2]) == normalized(choice)
+            if text_agrees:
+                found[Notation.LABEL] = label
+        if normalized(choice) == normalized(text) and (Notation.TEXT not in found or choice == text):
             found[Notation.TEXT] = label
     if re.fullmatch(r"\d{1,2}", text, re.ASCII):
         for notation, first in ((Notation.INDEX_FROM_0, 0), (Notation.INDEX_FROM_1, 1)):
@@ -37,28 +43,27 @@ def readings(answer: Any, choices: dict[str, str]) -> dict[Notation, str]:
 
 
 def several_labels(answer: str, choices: dict[str, str]) -> list[str]:
-    """The ways to write an answer that names several choices at once, as "AD" does. Any other answer has none."""
+    """Returns the accepted spellings of an answer that names several choices, such as "AD". Otherwise none."""
     labels = list(re.sub(r"[\s,]", "", answer))
-    if (
-        len(labels) < 2
-        or not all(label in choices and label.isalpha() for label in labels)
-        or readings(answer, choices)
-    ):
+    is_list_of_labels = len(labels) >= 2 and all(label in choices and label.isalpha() for label in labels)
+    if not is_list_of_labels or readings(answer, choices):
         return []
     return [joiner.join(labels) for joiner in ("", " ", ",", ", ")] + [f"{', '.join(labels[:-1])} and {labels[-1]}"]
 
 
 def accepted_for(label: str, choices: dict[str, str]) -> list[str]:
-    """The answers that mean a choice: its label, and its text unless that could pass for another choice."""
+    """Returns the answers that mean a choice: its label, and its text unless that could pass for another choice."""
     text = choices[label]
     digits = re.findall(r"\d+", text)
     others = [other for key, other in choices.items() if key != label]
-    is_label = any(normalised(text) == key.lower() for key in choices)
-    has_twin = any(_differ_in_words_only(text, other) for other in others) if digits else False
-    return [label] if is_label or has_twin or not text else [label, text]
+    is_label = any(normalized(text) == key.lower() for key in choices)
+    has_lookalike = any(_differ_in_words_only(text, other) for other in others) if digits else False
+    return [label] if is_label or has_lookalike or not text else [label, text]
 
 
 def _differ_in_words_only(first: str, second: str) -> bool:
+    """Returns whether two choices have the same numbers, as "5 boys" and "5 girls" do, and so could match as equal."""
+
     def without_words(text: str) -> str:
         return re.sub(r"(?<!\\)\b[^\W\d]+|\s", "", text)
 

@@ -1,4 +1,7 @@
-"""Carries out one call on an environment, and holds what it gives to the interface. Each gives a line of JSON."""
+"""Runs one call on an environment inside a worker, and validates what the environment returns.
+
+A value that breaks the interface raises `EnvironmentFault`. The `state` of a result is already serialized.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +14,47 @@ import orjson
 import xxhash
 
 from k3train.posttrain.environments.interface import Environment, Problem
-from k3train.posttrain.environments.protocol import TOOL_ERROR, EnvironmentFault, Message, all_calls
+from k3train.posttrain.environments.protocol import (
+    TOOL_ERROR,
+    ActCall,
+    Call,
+    EnvironmentFault,
+    Message,
+    ResetResult,
+    StartCall,
+    StepResult,
+    UnreadFieldsCall,
+    VerifyCall,
+    all_calls,
+)
+from k3train.text import replace_surrogates
 
-# These would come back from JSON as something else.
+# Makes orjson refuse dataclasses and dates, which would come back from JSON as something else.
 _STRICT = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
 
 
 def id_of(prompt: str | list[Message]) -> str:
+    """Returns the default id of a problem, which is a hash of its prompt."""
     return xxhash.xxh3_64_hexdigest(orjson.dumps(prompt, option=orjson.OPT_SORT_KEYS))
 
 
-def start(environment: Environment, index: int) -> dict[str, Any]:
-    if not isinstance(problem := environment.start(index), Problem):
+def run_call(environment: Environment, call: Call) -> ResetResult | StepResult | float | list[str]:
+    """Runs a call from the rank on the environment of its task."""
+    match call:
+        case StartCall():
+            return start(environment, call.problem)
+        case ActCall():
+            return act(environment, call.state, call.reply, call.last, call.verify)
+        case VerifyCall():
+            return verify(environment, call.state)
+        case UnreadFieldsCall():
+            return [str(name) for name in getattr(environment, "unread_fields", ())]
+
+
+def start(environment: Environment, index: int) -> ResetResult:
+    """Begins an episode of problem `index`."""
+    problem = environment.start(index)
+    if not isinstance(problem, Problem):
         raise EnvironmentFault(f"start must return a k3train.Problem, not {problem!r:.80}")
     tools = []
     if listed := environment.tools():
@@ -32,33 +64,37 @@ def start(environment: Environment, index: int) -> dict[str, Any]:
     _check_prompt(problem.prompt)
     if isinstance(problem.prompt, str) and tools:
         raise EnvironmentFault('tools need a prompt of messages, such as [{"role": "user", "content": "..."}]')
-    return {
-        "prompt": problem.prompt,
-        "state": _snapshot(environment),
-        "id": id_of(problem.prompt) if problem.id is None else str(problem.id),
-        "tools": tools,
-        "max_turns": _positive(problem, "max_turns", int),
-        "max_tokens": None if problem.max_tokens is None else _positive(problem, "max_tokens", int),
-        "reference_length": None if problem.reference_length is None else _positive(problem, "reference_length", float),
-    }
+    return ResetResult(
+        prompt=problem.prompt,
+        state=_snapshot(environment),
+        id=id_of(problem.prompt) if problem.id is None else str(problem.id),
+        tools=tools,
+        max_turns=_positive(problem, "max_turns", int),
+        max_tokens=None if problem.max_tokens is None else _positive(problem, "max_tokens", int),
+        reference_length=None if problem.reference_length is None else _positive(problem, "reference_length", float),
+    )
 
 
-def act(environment: Environment, state: Any, reply: Message, last: bool, verified: bool) -> dict[str, Any]:
+def act(environment: Environment, state: Any, reply: Message, last: bool, should_verify: bool) -> StepResult:
+    """Gives the model's reply to the environment in `state`. `ActCall` explains the arguments."""
     environment.restore(state)
-    reply = _mended(reply)
+    reply = _without_surrogates(reply)
     if reply.get("invalid_tool_calls"):
         messages = _errors_for(reply)
     else:
-        messages = _messages(environment.step(reply), [call["id"] for call in reply.get("tool_calls") or ()])
+        call_ids = [call["id"] for call in reply.get("tool_calls") or ()]
+        messages = _checked_messages(environment.step(reply), call_ids)
     snapshot = _snapshot(environment)
-    over = last or not messages
-    # From the snapshot, so that the score is the same as that of a later call of `verify`.
-    score = verify(environment, orjson.loads(orjson.dumps(snapshot))) if over and verified else None
-    return {"messages": [] if over else messages, "state": snapshot, "score": score}
+    is_over = last or not messages
+    score = None
+    if is_over and should_verify:
+        # The state goes through JSON, so that the score is the same as that of a later `VerifyCall`.
+        score = verify(environment, orjson.loads(orjson.dumps(snapshot)))
+    return StepResult(messages=[] if is_over else messages, state=snapshot, score=score)
 
 
 def _errors_for(reply: Message) -> list[Message]:
-    """The results of a reply with a malformed call. The environment sees no part of such a reply."""
+    """Returns an error message for each call of a reply with a malformed call. The environment sees none."""
     reasons = {call["id"]: "it was not run, since another call is malformed" for call in reply["tool_calls"]}
     reasons |= {call["id"]: f"the call is malformed: {call['error']}" for call in reply["invalid_tool_calls"]}
     return [
@@ -67,11 +103,8 @@ def _errors_for(reply: Message) -> list[Message]:
     ]
 
 
-def unread_fields(environment: Environment) -> list[str]:
-    return [str(name) for name in getattr(environment, "unread_fields", ())]
-
-
 def verify(environment: Environment, state: Any) -> float:
+    """Returns the verifier's score for `state`."""
     environment.restore(state)
     score: Any = environment.verify()
     if not hasattr(score, "__float__") or not math.isfinite(score):
@@ -80,20 +113,22 @@ def verify(environment: Environment, state: Any) -> float:
 
 
 def _positive(problem: Problem, name: str, kind: type) -> Any:
+    """Returns the problem's field `name` as a `kind`, which is int or float. It must be above 0."""
     value: Any = getattr(problem, name)
     if not isinstance(value, numbers.Integral if kind is int else numbers.Real) or not 0 < float(value) < 2**63:
-        raise EnvironmentFault(f"{name} must be a {'whole ' * (kind is int)}number above 0, not {value!r:.80}")
+        noun = "whole number" if kind is int else "number"
+        raise EnvironmentFault(f"{name} must be a {noun} above 0, not {value!r:.80}")
     return kind(value)
 
 
-def _is_plain(message: Any, *roles: str) -> bool:
+def _is_text_message(message: Any, *roles: str) -> bool:
     return isinstance(message, dict) and message.get("role") in roles and isinstance(message.get("content"), str)
 
 
 def _check_prompt(prompt: Any) -> None:
     if not isinstance(prompt, str | list) or not prompt:
         raise EnvironmentFault(f"a prompt must be text or a list of messages, and not empty: {prompt!r:.80}")
-    if isinstance(prompt, list) and not all(_is_plain(message, "system", "user") for message in prompt):
+    if isinstance(prompt, list) and not all(_is_text_message(message, "system", "user") for message in prompt):
         from k3train.data.prepare.records import BrokenRecord
         from k3train.data.prepare.tracking import TrackedObject
         from k3train.posttrain.environments.problem_file import text_messages
@@ -104,36 +139,38 @@ def _check_prompt(prompt: Any) -> None:
             raise EnvironmentFault(f"the prompt: {error}") from None
 
 
-def _mended(value: Any) -> Any:
-    """A model can write half a surrogate pair as an escape, and no snapshot could hold it."""
+def _without_surrogates(value: Any) -> Any:
+    """Replaces lone surrogates in a JSON value. A model can write one as an escape, and no snapshot could hold it."""
     if isinstance(value, dict):
-        return {key: _mended(item) for key, item in value.items()}
+        return {key: _without_surrogates(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_mended(item) for item in value]
-    return value.encode(errors="replace").decode() if isinstance(value, str) and not value.isascii() else value
+        return [_without_surrogates(item) for item in value]
+    return replace_surrogates(value, "?") if isinstance(value, str) and not value.isascii() else value
 
 
-def _messages(given: Any, calls: list[str]) -> list[Message]:
+def _checked_messages(given: Any, unanswered_ids: list[str]) -> list[Message]:
+    """Turns what `Environment.step` returned into messages. Each tool message must answer one of the calls."""
     if isinstance(given, str):
         given = [{"role": "user", "content": given}] if given else []
     if not isinstance(given, list | tuple | None):
         raise EnvironmentFault(f"step must return a list of messages, text or None, not {given!r:.80}")
     for message in given or ():
-        if not _is_plain(message, "tool", "user"):
+        if not _is_text_message(message, "tool", "user"):
             raise EnvironmentFault(f"a message from step needs the role tool or user, and text: {message!r:.120}")
         if message["role"] == "user":
-            calls = []
-        elif message.get("tool_call_id") in calls:
-            calls.remove(message["tool_call_id"])
+            unanswered_ids = []
+        elif message.get("tool_call_id") in unanswered_ids:
+            unanswered_ids.remove(message["tool_call_id"])
         else:
             raise EnvironmentFault(
                 "a tool message from step must have the tool_call_id of a call that has no result yet, and come "
                 f"before any user message: {message!r:.120}"
             )
-    return _mended(list(given or ()))
+    return _without_surrogates(list(given or ()))
 
 
 def _snapshot(environment: Environment) -> orjson.Fragment:
+    """Returns the environment's snapshot, serialized as JSON."""
     state = environment.snapshot()
     try:
         text = orjson.dumps(state, option=_STRICT)

@@ -1,4 +1,8 @@
-"""Finds the final answer in a reply or in a worked solution. It takes time linear in the text's length."""
+"""Finds the final answer in a reply or in a worked solution, in time linear in the text's length.
+
+An answer is *marked* (in a box, after ``####``, between ``<answer>`` tags), *stated* ("the answer is 5"), or merely the
+last formula in the prose. The patterns use possessive quantifiers (``*+``, ``++``) so that they cannot backtrack.
+"""
 
 from __future__ import annotations
 
@@ -7,34 +11,43 @@ import re
 from k3train.posttrain.environments.notation import as_latex, without_markup
 from k3train.posttrain.environments.quantities import KNOWN_UNIT, SCALE_WORDS
 
+# Only this much of a text, usually its end, is searched for an unmarked answer.
 _SEARCHED_CHARACTERS = 4000
 _MOST_WORDS_OF_UNIT = 2
 
+# Marked answers: in a box, after "####", or between <answer> tags.
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])[ \t]*+")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+# The content of a box without braces, as in "\boxed 5".
 _BARE_BOX = re.compile(r"[^\s$]*")
 _DOUBT = "maybe|perhaps|possibly|probably"
+# What may stand between two boxes that form one list.
 _BETWEEN_BOXES = re.compile(rf"(?:[\s$,(]|\\[()\[\], ]|\\q?quad|\\text\{{|\}}|and|or|{_DOUBT})*+")
 _JOINS = re.compile(rf",|and|or|{_DOUBT}")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t:]*+\n?+([^\n]*+)")
+# What follows the hashes in a Markdown heading such as "#### 1. Set up".
 _NUMBERED_HEADING = re.compile(r"\**\d+(?:[.):]|st|nd|rd|th)\**\s+\**[^\W\d]")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+# A phrase that states an answer, such as "the answer is" or "Answer:". Group 1 is the rest of its line.
 _PHRASE = re.compile(
     r"(?im)(?:\b(?:answer|(?:correct|right|best) (?:option|choice))(?:\*\*)?\s+(?:is|would be|will be)\b"
     r"|(?:^|(?<=[.!?] )|\b(?:final|the|correct) |[*#\"] ?)answer(?:\*\*|\")?\s*:|答案[是为:：])"
     r"[\s:：*\"]*+(?:approximately |about )?(?=([^\n]{0,400}+))"
 )
+# The end of a sentence. The full stop of an abbreviation or an initial is none.
 _SENTENCE_END = re.compile(r"(?<=\S)(?<!\b[A-Z][a-z])(?<!\b[A-Z])[.。!?](?:\s|$)|(?<=\b[A-Z])\.$")
 
-# A formula in prose is a run of these. Two letters make a word, unless they are in a command or between its braces.
+# A formula in prose is a run of `_SYMBOL`. Two letters make a word, except in a command or between its braces.
 _GROUP = r'\{(?:[^{}"]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}'
 _SYMBOL = (
     rf"\\(?![\[\]()])(?:[a-zA-Z]++|.)|{_GROUP}|\d|\.(?=\d)|(?<=\d)[,:](?=\d)|(?<=[\d)])!(?=\s*[=/*+-])"
     rf"|-(?!>| [AI] )|=(?!>)|(?<![-=])>|[+*/^_<%()\[\]]|(?<=\S)\||\|(?=\S)|(?<=\d)[a-z]{{2}}(?![a-zA-Z])"
     rf"|(?<![a-zA-Z'’])[a-zA-Z](?![a-zA-Z'’])|(?<=\d )(?:{'|'.join(SCALE_WORDS)}|percent)s?\b"
 )
+# What joins the alternatives in "4 or 5" and in "4, maybe 5".
 _OR = rf"(?:,? \(?(?:or|and|(?:or )?(?:{_DOUBT}))| [a-z]+ or) (?=[-(]?[\d\\]|[a-z] ?=)"
 _FORMULA = re.compile(rf"(?:{_SYMBOL})(?:(?:{_OR}|[ ]*+,?[ ]*+)(?:{_SYMBOL}))*+")
+# LaTeX between $$ $$, \[ \], \( \) or $ $, each in a group of its own.
 _DELIMITED = re.compile(
     r"\$\$([^$]++)\$\$|\\\[((?:(?!\\[\[\]]).)++)\\\]|\\\(((?:(?!\\[()]).)++)\\\)"
     r"|(?<![\\\d])\$((?:[^$\n\\]|\\.)++)\$(?!\d)",
@@ -43,6 +56,7 @@ _DELIMITED = re.compile(
 _PROSE_WORD = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}")
 _HAS_VALUE = re.compile(r"\d|\\(?:pi|infty|sqrt|frac)")
 _HAS_OPERATOR = re.compile(r"[-+*/^=<>\\]")
+# Words around a value that make it no answer: "not 5", "5 is wrong", "5 squared", "wait, it is 6".
 _DENIED_BEFORE = re.compile(
     r"(?i)(?:not|n't|\bnever|\b(?:anything but|(?:instead|half|root) of|(?:rather|less|more|greater|fewer|other) than))"
     r"\s*(?:be |exactly |equal (?:to )?)?$"
@@ -52,10 +66,13 @@ _CHANGED_AFTER = re.compile(r" (?:squared|cubed|factorial|halves|thirds|quarters
 _RETRACTED = re.compile(r"(?i)\b(?:wait|actually|wrong|mistake|correction|or) ?[,:]?\D{0,80}\d")
 _BOLD = re.compile(r"\*\*([^*\n]++)\*\*")
 _UNIT_AFTER = re.compile(rf" ?(?:square |sq |cubic )?{KNOWN_UNIT}(?:(?:/| per ){KNOWN_UNIT})?")
+# The words "a" and "I" at the edge of a formula, where they look like variables.
 _ARTICLES = re.compile(r"^(?:[aAI] (?=[-\d\\(]))|(?:,? [aAI])+$")
+# A remark in brackets after a value, as in "12 (3 * 4)".
 _REMARK = re.compile(r"(?<=[\d%}]) \([^()]*\)$")
 _RANGE = re.compile(r" ?(?:to|through) \d")
 
+# A choice at the start of a text; a second choice after it; and words that reject it.
 _NAMED_LETTER = re.compile(
     r"(?:(?i:option|choice) )?(?:[(\[]([A-Z])[)\]]|([A-Z])(?=[).:,]|$| \(| - | (?:because|since|as|is)\b))"
 )
@@ -64,9 +81,9 @@ _DISMISSED = re.compile(r"(?i)\b(?:wrong|incorrect|not (?:correct|right|the answ
 
 
 def last_boxed(text: str) -> str | None:
-    """What the last box holds. Boxes that are joined by a comma, "and" or "or" give one list.
+    """Returns the content of the last box, or None. Boxes joined by a comma, "and" or "or" give one list.
 
-    An empty box, as in a repeated instruction, is passed over. A last box that is never closed gives an empty text.
+    An empty box, as in a repeated instruction, is skipped. A last box that is never closed gives an empty text.
     """
     items: list[str] = []
     end = 0
@@ -78,20 +95,22 @@ def last_boxed(text: str) -> str | None:
         if inner := _BOX.match(content):
             content = _box_content(content, inner.end())[0]
         if content.strip():
-            is_joined = (
-                len(between) < 40
-                and _BETWEEN_BOXES.fullmatch(between)
-                and (_JOINS.search(between) or between in ("", " "))
-            )
-            if not is_joined:
+            if not _joins_boxes(between):
                 items.clear()
             items.append(content.strip())
         end = after
     return ", ".join(dict.fromkeys(items)) if items else None
 
 
+def _joins_boxes(between: str) -> bool:
+    """Returns whether the text between two boxes makes them items of one list."""
+    if len(between) >= 40 or not _BETWEEN_BOXES.fullmatch(between):
+        return False
+    return between in ("", " ") or bool(_JOINS.search(between))
+
+
 def _box_content(text: str, start: int) -> tuple[str, int | None]:
-    """What a box holds, and where it ends if it does."""
+    """Returns the content of the box whose argument begins at `start`, and its end, which is None if it is unclosed."""
     if not text.startswith("{", start):
         bare = _BARE_BOX.match(text, start)
         assert bare
@@ -105,7 +124,7 @@ def _box_content(text: str, start: int) -> tuple[str, int | None]:
 
 
 def marked_answer(text: str) -> str | None:
-    """The answer that is marked last: in a box, after ``####``, or between ``<answer>`` tags."""
+    """Returns the answer that is marked last: in a box, after ``####``, or between ``<answer>`` tags."""
     text = text.rstrip()
     has_box = bool(_BOX.search(text))
     marks = [(hashes.end(), hashes[1]) for hashes in _HASHES.finditer(text) if _is_mark(hashes, has_box)]
@@ -120,9 +139,10 @@ def marked_answer(text: str) -> str | None:
 
 
 def _is_mark(hashes: re.Match[str], has_box: bool) -> bool:
-    """Whether a line with ``####`` marks an answer, and is no heading in Markdown.
+    """Returns whether a line with ``####`` marks an answer, as opposed to being a Markdown heading.
 
-    It has to be the last line, or hold a value with at most its unit. Beside a box, it has to hold a value alone.
+    It has to be the last line, or hold a value with at most its unit. In a text with a box, it has to hold a value
+    alone.
     """
     if not hashes[1].strip():
         return False
@@ -136,14 +156,14 @@ def _is_mark(hashes: re.Match[str], has_box: bool) -> bool:
 
 
 def _opening_formula(line: str) -> re.Match[str] | None:
-    """The number or formula with which a line begins."""
-    formula = _FORMULA.match(_plain(line[:_SEARCHED_CHARACTERS]).lstrip(" *"))
+    """Matches the number or formula with which a line begins."""
+    formula = _FORMULA.match(_as_plain_latex(line[:_SEARCHED_CHARACTERS]).lstrip(" *"))
     is_value = formula and (_HAS_VALUE.search(formula[0]) or _HAS_OPERATOR.search(formula[0]))
     return formula if is_value and not _NUMBERED_HEADING.match(line) else None
 
 
 def opening_value(line: str, *, lists: bool = True) -> str | None:
-    """The value with which a line begins. The start of a range is none."""
+    """Returns the value with which a line begins, or None. For a range such as "3 to 5" it returns the whole line."""
     formula = _opening_formula(line)
     if formula is None:
         return None
@@ -153,14 +173,17 @@ def opening_value(line: str, *, lists: bool = True) -> str | None:
 
 
 def _statements(text: str) -> list[tuple[str, str]]:
-    """The sentence and all the rest after each "the answer is" or "Answer:" near a text's end, the last first."""
+    """Finds each "the answer is" or "Answer:" near the end of a text, the last first.
+
+    For each it returns the rest of that sentence, and all the text after the sentence.
+    """
     tail = text[-_SEARCHED_CHARACTERS:]
     sentences = [(_SENTENCE_END.split(phrase[1], maxsplit=1)[0], phrase.end()) for phrase in _PHRASE.finditer(tail)]
     return [(sentence.strip(), tail[start + len(sentence) :]) for sentence, start in reversed(sentences)]
 
 
 def stated_answer(text: str) -> str | None:
-    """The words that a text states as its answer, or that follow its only ``####``."""
+    """Returns the words that a text states as its answer, or that follow its only ``####``."""
     if statements := _statements(text):
         return re.split(",? (?:because|since) ", statements[0][0])[0]
     hashes = _HASHES.findall(text[-_SEARCHED_CHARACTERS:])
@@ -168,22 +191,29 @@ def stated_answer(text: str) -> str | None:
 
 
 def stated_value(text: str, *, lists: bool) -> str | None:
-    """The value that a text states as its answer. An equation with more numbers after it is only the working.
+    """Returns the value that a text states as its answer, or else the one bold value in its last line.
 
-    With no such statement, it is the one value in bold in the last line.
+    A statement does not count if it is taken back, or if it is an equation with more numbers after it, which makes it a
+    step of the working.
     """
     for sentence, rest in _statements(text):
         is_working = "=" in sentence and any(map(str.isdigit, rest))
-        if not is_working and not _RETRACTED.search(rest) and (value := opening_value(sentence, lists=lists)):
+        if is_working or _RETRACTED.search(rest):
+            continue
+        if value := opening_value(sentence, lists=lists):
             return value
     last_line = text[-_SEARCHED_CHARACTERS:].strip().rpartition("\n")[2]
     values = formulas(last_line, lists=lists)
-    bold = [value for phrase in _BOLD.findall(last_line) if (value := opening_value(phrase, lists=lists))]
+    openings = [opening_value(phrase, lists=lists) for phrase in _BOLD.findall(last_line)]
+    bold = [value for value in openings if value]
     return bold[0] if len(bold) == 1 and bold[0] in values and not _RETRACTED.search(last_line) else None
 
 
 def chosen_letter(text: str) -> str | None:
-    """The letter of the choice that a text states, ends on or begins with. It is empty if that is hedged."""
+    """Returns the letter of the choice that a text states, ends on or begins with.
+
+    It returns "" if the text hedges between choices, and None if it names none.
+    """
     lines = text.strip().splitlines() or [""]
     stated = [sentence for sentence, _ in _statements(text)]
     alone = [line for line in (lines[-1], lines[0]) if len(line.strip()) < 8]
@@ -199,36 +229,41 @@ def chosen_letter(text: str) -> str | None:
 
 
 def formulas(text: str, *, symbolic: bool = False, lists: bool = False) -> list[str]:
-    """The numbers and formulas near the end of some prose, in order and as LaTeX, each with its unit if that is known.
+    """Returns the numbers and formulas near the end of some prose, in order, as LaTeX with any known unit.
 
-    One that the text denies or asks about is left out. One with no number counts only if they may be `symbolic`.
-    A comma ends a formula, unless they may be `lists`.
+    One that the text denies or asks about is left out. With `symbolic`, a formula needs no number in it. With `lists`,
+    a comma does not end a formula.
     """
-    plain = _plain(text[-_SEARCHED_CHARACTERS:])
+    plain = _as_plain_latex(text[-_SEARCHED_CHARACTERS:])
     found: list[str] = []
     for match in _FORMULA.finditer(plain):
         is_denied = _DENIED_BEFORE.search(plain[max(0, match.start() - 24) : match.start()])
         # Two letters after a plus are variables, and a power after two letters is that of a unit.
-        is_a_part = match[0].endswith("+") or match[0].startswith("^") or _CHANGED_AFTER.match(plain, match.end())
-        if is_denied or is_a_part or _DENIED_AFTER.match(plain, match.end()):
+        is_fragment = match[0].endswith("+") or match[0].startswith("^") or _CHANGED_AFTER.match(plain, match.end())
+        if is_denied or is_fragment or _DENIED_AFTER.match(plain, match.end()):
             continue
+        # A sign at the start of a line, in a text of several lines, is a Markdown bullet.
         starts_line = not plain[max(0, match.start() - 8) : match.start()].rpartition("\n")[2].strip()
         whole = re.sub(r"^[-*>+] ", "", match[0]) if starts_line and "\n" in plain else match[0]
-        pieces = [whole] if lists or re.search(_OR, whole) else re.split(r", (?![^(\[{]*[)\]}])", whole)
+        items = [whole] if lists or re.search(_OR, whole) else re.split(r", (?![^(\[{]*[)\]}])", whole)
         unit = _UNIT_AFTER.match(plain, match.end())
-        pieces = [_trimmed(piece) for piece in pieces]
-        pieces[-1] += f" {unit[0].strip()}" if unit else ""
-        found += [piece for piece in pieces if _HAS_VALUE.search(piece) or (symbolic and _HAS_OPERATOR.search(piece))]
+        items = [_trimmed(item) for item in items]
+        if unit:
+            items[-1] += f" {unit[0].strip()}"
+        found += [item for item in items if _HAS_VALUE.search(item) or (symbolic and _HAS_OPERATOR.search(item))]
     return found
 
 
-def _plain(text: str) -> str:
-    """Prose with its mathematics in LaTeX, and with no delimiters or dollar signs."""
+def _as_plain_latex(text: str) -> str:
+    """Rewrites the mathematics in some prose as LaTeX, without delimiters or dollar signs."""
     return _DELIMITED.sub(_undelimited, as_latex(text)).replace("\\$", "").replace("$", "")
 
 
 def _undelimited(match: re.Match[str]) -> str:
-    """A formula without its delimiters, in braces if it might look like words. Two amounts of dollars stay."""
+    """Removes a formula's delimiters, and adds braces if it might look like words.
+
+    Prose between two amounts of dollars, as in "$5 and then $6", is left alone.
+    """
     inner = next(group for group in match.groups() if group is not None)
     if match[4] and _PROSE_WORD.search(re.sub(_GROUP, "", inner)):
         return match[0]
@@ -237,12 +272,14 @@ def _undelimited(match: re.Match[str]) -> str:
 
 
 def _trimmed(formula: str) -> str:
-    """A formula without the brackets, dashes, remarks and one-letter words of the sentence around it."""
+    """Strips from a formula the brackets, dashes, remarks and one-letter words of the sentence around it."""
     formula = re.sub(r"^[)\]=*_,/ ]+|[-*/_=<(\[, ]+$", "", formula)
     opened = sum(map(formula.count, "(["))
     closed = sum(map(formula.count, ")]"))
-    if opened > closed:
-        formula = formula[1:] if formula.startswith(("(", "[")) else formula.rpartition("(")[0] or formula
+    if opened > closed and formula.startswith(("(", "[")):
+        formula = formula[1:]
+    elif opened > closed:
+        formula = formula.rpartition("(")[0] or formula
     elif closed > opened:
         formula = formula.rstrip(")]")
     formula = _ARTICLES.sub("", formula.strip())

@@ -1,4 +1,4 @@
-"""What users implement. docs/environments.md has an example."""
+"""The interface that users implement to define an RL environment. docs/environments.md has an example."""
 
 from __future__ import annotations
 
@@ -7,68 +7,69 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from k3train.posttrain.environments.protocol import Message
+from k3train.posttrain.environments.protocol import Message, ToolError
 
-
-class ToolError(Exception):
-    """A tool refuses a call. The model reads the message, and the episode goes on."""
+__all__ = ["Environment", "Problem", "ToolError"]
 
 
 @dataclass(frozen=True)
 class Problem:
-    """How an episode begins. A `prompt` is chat messages in OpenAI's form, or plain text that the model continues."""
+    """How an episode begins. `prompt` is chat messages in OpenAI's format, or plain text for the model to continue."""
 
     prompt: str | list[Message]
     _: KW_ONLY
     max_turns: int = 16
-    max_tokens: int | None = None  # Generated, over all turns.
-    reference_length: float | None = None
+    max_tokens: int | None = None  # Generated tokens, over all turns.
+    reference_length: float | None = None  # In tokens. An effort budget is a multiple of it.
     id: str | None = None  # Names it in the file of reference lengths. By default, a hash of the prompt.
 
 
 class Environment(ABC):
-    """One object plays many episodes by turns: `restore` comes before each call, and `snapshot` after it.
+    """Poses problems, answers the model's turns, and scores the final state.
 
-    So whatever an episode changes belongs in `state`, unless those two are overridden.
+    One object serves many interleaved episodes: `restore` runs before each call, and `snapshot` after it. So whatever
+    an episode changes belongs in `state`, unless those two methods are overridden.
     """
 
     state: Any
 
     @abstractmethod
     def __len__(self) -> int:
-        """The number of problems."""
+        """Returns the number of problems."""
 
     @abstractmethod
     def start(self, index: int) -> Problem:
-        """Sets the state in which that problem begins, which must be the same each time."""
+        """Sets `state` for the beginning of a problem, and returns the problem. An index must always give the same."""
 
     @abstractmethod
     def verify(self) -> float:
-        """The reward for the final state, usually from 0 to 1."""
+        """Returns the reward for the final state, usually from 0 to 1."""
 
     def tools(self) -> Sequence[Callable[..., Any] | dict[str, Any]]:
-        """Functions, which the model knows by their names, annotations and docstrings.
+        """Returns the functions that the model may call. It sees their names, annotations and docstrings.
 
-        A declaration in OpenAI's form is shown as it stands, and `step` must then answer its calls.
+        A declaration in OpenAI's format is shown as it stands, and `step` must then answer its calls.
         """
         return ()
 
     def step(self, reply: Message) -> list[Message] | str | None:
-        """Answers the model's turn with tool or user messages, or a user's text. Nothing ends the episode.
+        """Answers the model's turn with tool or user messages, or with a user's text. None ends the episode.
 
-        By default it runs the reply's calls in order, so a reply with none is the last.
+        By default it runs the reply's tool calls in order, so a reply without any is the last.
         """
         if not reply.get("tool_calls"):
             return None
-        from k3train.posttrain.environments.tools import answer
+        # It imports pydantic, which a worker without tools need not load.
+        from k3train.posttrain.environments.tools import run_tool_call
 
-        return [answer(call, self.tools()) for call in reply["tool_calls"]]
+        return [run_tool_call(call, self.tools()) for call in reply["tool_calls"]]
 
     def snapshot(self) -> Any:
-        """All that `restore` needs, as JSON values."""
+        """Returns all that `restore` needs, as JSON values."""
         if not hasattr(self, "state"):
             raise AttributeError("start must set self.state, unless snapshot and restore are overridden")
         return self.state
 
     def restore(self, snapshot: Any) -> None:
+        """Returns the environment to the state of an earlier `snapshot`."""
         self.state = snapshot

@@ -1,4 +1,7 @@
-"""An assistant runs errands in a mailbox and a calendar. It never sees what the verifier expects."""
+"""The ``mailbox`` environment: the model manages a user's mail and calendar through tools.
+
+The expected outcome is never in the prompt or in a tool's output.
+"""
 
 from __future__ import annotations
 
@@ -20,20 +23,21 @@ from k3train.posttrain.environments.mailbox_tasks import (
     Kind,
     MailboxTask,
     clock,
-    errand_of,
+    generate_task,
 )
 
 _SYSTEM = (
     "You look after the user's mail and calendar for this week. A later mail overrides an earlier one. "
     "Do what the user asks and nothing else: send no other mail, and change no other event. Then say that it is done."
 )
-# With these a snapshot fits the default of rl.snapshot_kb, whatever the model writes.
+# With these limits a snapshot fits the default of rl.snapshot_kb, whatever the model writes.
 _MAX_SENT = 4
 _MAX_EVENTS = 16
-_errand_of = lru_cache(maxsize=4096)(errand_of)
+_cached_task = lru_cache(maxsize=4096)(generate_task)
 
 
-def _short(text: str, what: str, size: int) -> str:
+def _one_line(text: str, what: str, size: int) -> str:
+    """Collapses the white space in an argument, and refuses one of more than `size` bytes."""
     text = " ".join(re.sub(r"[\x00-\x1f]", " ", text).split())
     if len(text.encode()) > size:
         raise ToolError(f"the {what} is longer than {size} bytes")
@@ -41,22 +45,30 @@ def _short(text: str, what: str, size: int) -> str:
 
 
 def _minutes(time: str) -> int:
-    if not (match := re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])", time.strip())):
+    """Parses HH:MM into minutes from midnight."""
+    match = re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])", time.strip())
+    if not match:
         raise ToolError("start must be a time such as 09:30 or 14:00")
     return 60 * int(match[1]) + int(match[2])
 
 
 def _facts(pattern: str, text: str) -> set[str]:
+    """Returns the matches of `pattern` in a text, in lower case and without leading zeros."""
     return {fact.lstrip("0") for fact in re.findall(rf"\b(?:{pattern})", text.lower())}
 
 
-def _essence(event: CalendarEvent) -> CalendarEvent:
-    """A title counts by its topic, so that "Budget meeting" is as good as "budget"."""
+def _comparable(event: CalendarEvent) -> CalendarEvent:
+    """Reduces an event's title to its topic, so that "Budget meeting" is as good as "budget"."""
     topics = " ".join(sorted(_facts("|".join(TOPICS), event.title)))
     return event._replace(title=topics, attendees=tuple(sorted(event.attendees)))
 
 
 class Mailbox(Environment):
+    """Generates a week of mail and meetings for each problem. docs/environments.md explains the options.
+
+    The docstrings of the tool methods are part of the prompt, so changing one changes every rollout.
+    """
+
     def __init__(
         self,
         problems: Annotated[int, Field(gt=0)] = 100_000,
@@ -75,10 +87,11 @@ class Mailbox(Environment):
     def start(self, index: int) -> Problem:
         kind = self._kinds[index % len(self._kinds)]
         seed = f"{self._seed}-{index}"
-        events = _errand_of(kind, seed).events
+        events = _cached_task(kind, seed).events
         listed = {str(number): event._asdict() for number, event in enumerate(events, 1)}
+        # "errand" is all that is needed to generate the task again, and "made" is the last event id given out.
         self.state = {"errand": [kind, seed], "events": listed, "made": len(events), "sent": []}
-        prompt = [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": self._errand.request}]
+        prompt = [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": self._task.request}]
         return Problem(prompt, max_turns=self._max_turns, id=f"mailbox-{kind}-{seed}")
 
     def tools(self) -> Sequence[Callable[..., Any]]:
@@ -94,29 +107,32 @@ class Mailbox(Environment):
         words = set(query.lower().split())
         found = [
             f"{number} | {mail.sender} | {mail.subject}"
-            for number, mail in enumerate(self._errand.mails, 1)
+            for number, mail in enumerate(self._task.mails, 1)
             if all(word in " ".join(mail).lower() for word in words)
         ]
         return "\n".join(["id | from | subject", *found]) if found else "No mail fits."
 
     def read_mail(self, id: int) -> str:
-        if not 1 <= id <= len(self._errand.mails):
+        if not 1 <= id <= len(self._task.mails):
             raise ToolError(f"there is no mail {id}")
-        return "From: {}\nSubject: {}\n\n{}".format(*self._errand.mails[id - 1])
+        return "From: {}\nSubject: {}\n\n{}".format(*self._task.mails[id - 1])
 
     def send_mail(self, to: str, subject: str, body: str) -> str:
         """To one address. It cannot be undone."""
         if len(self.state["sent"]) >= _MAX_SENT:
             raise ToolError("the outbox is full")
-        self.state["sent"].append([self._address(to), f"{_short(subject, 'subject', 100)} {_short(body, 'body', 800)}"])
+        self.state["sent"].append(
+            [self._address(to), f"{_one_line(subject, 'subject', 100)} {_one_line(body, 'body', 800)}"]
+        )
         return "Sent."
 
     def list_events(self, day: Day | None = None) -> str:
         events = sorted(self._events().items(), key=lambda item: (DAYS.index(item[1].day), item[1].start))
         found = [
-            f"{key} | {it.day} {clock(it.start)}-{clock(it.start + it.minutes)} | {it.title} | {' '.join(it.attendees)}"
-            for key, it in events
-            if day in (None, it.day)
+            f"{key} | {event.day} {clock(event.start)}-{clock(event.start + event.minutes)} | {event.title} | "
+            + " ".join(event.attendees)
+            for key, event in events
+            if day in (None, event.day)
         ]
         return "\n".join(["id | time | title | attendees", *found]) if found else "No events."
 
@@ -128,7 +144,7 @@ class Mailbox(Environment):
             raise ToolError("the calendar is full")
         people = tuple(sorted(set(map(self._address, attendees))))
         key = str(self.state["made"] + 1)
-        self._put(key, CalendarEvent(_short(title, "title", 80), day, _minutes(start), minutes, people))
+        self._put(key, CalendarEvent(_one_line(title, "title", 80), day, _minutes(start), minutes, people))
         self.state["made"] += 1
         return f"Created event {key}."
 
@@ -138,34 +154,41 @@ class Mailbox(Environment):
         return "Moved."
 
     def cancel_event(self, id: int) -> str:
-        self._event(id)
+        self._event(id)  # Refuses an unknown id.
         del self.state["events"][str(id)]
         return "Cancelled."
 
     def verify(self) -> float:
-        """The share of the errand that is done, or 0 if anything else was changed or sent."""
-        errand = self._errand
-        before = Counter(map(_essence, errand.events))
-        after = Counter(map(_essence, self._events().values()))
-        gone = before - after
-        new = after - before
-        if gone - Counter(errand.gone) or new - Counter(errand.new):
+        """Returns the share of the task that is done, or 0 if anything else was changed or sent."""
+        task = self._task
+        before = Counter(map(_comparable, task.events))
+        after = Counter(map(_comparable, self._events().values()))
+        removed = before - after
+        added = after - before
+        if removed - Counter(task.removed) or added - Counter(task.added):
             return 0.0
-        # Half of a move is a meeting lost or doubled.
-        done = [(not errand.new or bool(new)) and event in gone for event in errand.gone]
-        done = done or [event in new for event in errand.new]
-        if not (letter := errand.letter):
+        if task.removed:
+            # Half of a move counts for nothing: it leaves a meeting lost or doubled.
+            is_replaced = not task.added or bool(added)
+            done = [is_replaced and event in removed for event in task.removed]
+        else:
+            done = [event in added for event in task.added]
+        expected = task.expected_mail
+        if expected is None:
             return 0.0 if self.state["sent"] else sum(done) / len(done)
         if not self.state["sent"]:
             return sum(done) / (len(done) + 1)
         (to, text), *more = self.state["sent"]
-        told, fact, also = (_facts(letter.pattern, words) for words in (text, letter.fact, letter.also))
-        # A mail that tells of what was not done is a false one.
-        return float(all(done) and not more and to == letter.to and fact <= told <= fact | also)
+        told = _facts(expected.pattern, text)
+        required = _facts(expected.pattern, expected.fact)
+        allowed = required | _facts(expected.pattern, expected.also)
+        is_right_mail = not more and to == expected.to and required <= told <= allowed
+        # A mail that reports what was not done is false, so it earns nothing.
+        return float(all(done) and is_right_mail)
 
     @property
-    def _errand(self) -> MailboxTask:
-        return _errand_of(*self.state["errand"])
+    def _task(self) -> MailboxTask:
+        return _cached_task(*self.state["errand"])
 
     def _events(self) -> dict[str, CalendarEvent]:
         return {key: CalendarEvent(**event) for key, event in self.state["events"].items()}
@@ -176,12 +199,15 @@ class Mailbox(Environment):
         return CalendarEvent(**self.state["events"][str(id)])
 
     def _put(self, key: str, event: CalendarEvent) -> None:
-        if clash := [other for other, it in self._events().items() if other != key and it.overlaps(event)]:
+        """Stores an event under `key`, unless it overlaps another."""
+        if clash := [other for other, event in self._events().items() if other != key and event.overlaps(event)]:
             raise ToolError(f"that overlaps event {clash[0]}")
         self.state["events"][key] = event._asdict()
 
     def _address(self, text: str) -> str:
-        known = {mail.sender for mail in self._errand.mails}.union(*(it.attendees for it in self._errand.events))
-        if (address := text.strip().lower()) not in known:
+        """Normalizes an address, and refuses one that occurs in no mail and no meeting."""
+        known = {mail.sender for mail in self._task.mails}.union(*(event.attendees for event in self._task.events))
+        address = text.strip().lower()
+        if address not in known:
             raise ToolError(f"{text[:60]!r} is not a known address")
         return address

@@ -1,4 +1,4 @@
-"""Brings the ways in which people type mathematics into one, which is LaTeX."""
+"""Normalizes text for comparison, and rewrites the many ways of typing mathematics as LaTeX."""
 
 from __future__ import annotations
 
@@ -34,7 +34,9 @@ _SIGNS = str.maketrans(
         **dict.fromkeys("€£¥₹", "$"),
     }
 )
+# The argument of a root: in brackets, in braces, or one number or variable.
 _OPERAND = r" ?(?:\(([^()]*+)\)|\{([^{}]*+)\}|(\d++(?:\.\d+)?|[a-z]\b))"
+# Patterns and their replacements, applied in this order.
 _SPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"<<[^<>]*+>>": "",  # GSM8K's notes for a calculator.
     rf"(?<![\\a-zA-Z])sqrt{_OPERAND}": r"\\sqrt{\1\2\3}",
@@ -51,9 +53,12 @@ _SPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"(?i)\b([ap])\.m\b\.?": r"\1m",
     r"\^(?:\(([^()]*+)\)|(-\d++|\d{2,}+))": r"^{\1\2}",
     r"\\[dtc]frac": r"\\frac",
+    # Thousands separators in LaTeX become commas.
     r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))": ",",
     r"\\(?:left|right|displaystyle)(?![a-zA-Z])|\\!": "",
+    # So do spaces, as in "1 200 000".
     r"(?<![\d.,])\d{1,3}(?: \d{3}){1,9}(?![\d/])": lambda match: match[0].replace(" ", ","),
+    # A mixed number, such as "2 1/2".
     r"(?<![\d./^_])(\d++) (\d++)/(\d++)": r"\1\\frac{\2}{\3}",
     r"(?<!\\)\\[,;: ]|\\q?quad|~": " ",
 }
@@ -63,7 +68,7 @@ DELIMITERS = re.compile(r"\\?\$|\\[()]|(?<!\\)\\[\[\]]")
 
 
 def as_latex(text: str) -> str:
-    """The text with its mathematics in LaTeX, however it was typed, and without Markdown's emphasis."""
+    """Rewrites the mathematics in a text as LaTeX, however it was typed, and removes Markdown emphasis."""
     text = _SUPERSCRIPTS.sub(lambda match: f"^{{{unicodedata.normalize('NFKC', match[0])}}}", text)
     text = _SUBSCRIPTS.sub(lambda match: f"_{{{unicodedata.normalize('NFKC', match[0])}}}", text)
     text = _VULGAR_FRACTION.sub(_as_frac, text)
@@ -78,15 +83,15 @@ def _as_frac(match: re.Match[str]) -> str:
     return f"\\frac{{{above}}}{{{below}}}"
 
 
-def normalised(text: str) -> str:
-    """The text without differences of case, width and spacing, or the quotes, emphasis and full stop around it."""
-    # Folding would make 4² into 42.
+def normalized(text: str) -> str:
+    """Removes differences of case, width and spacing, and the quotes, emphasis and full stop around the text."""
+    # Superscripts, subscripts and fractions are kept out of NFKC, which would turn 4² into 42.
     kept = re.split("([⁰¹²³⁴-⁹₀-₉¼-¾⅐-⅞]+)", text)
-    kept[::2] = [unicodedata.normalize("NFKC", piece) for piece in kept[::2]]
+    kept[::2] = [unicodedata.normalize("NFKC", part) for part in kept[::2]]
     words = " ".join("".join(kept).replace("−", "-").replace("’", "'").casefold().split())
     return words.lstrip("*`\"'“ ").rstrip("*`\"'”.。 ") or words
 
 
 def without_markup(text: str) -> str:
-    """The text without LaTeX's delimiters and its commands for text."""
+    """Applies `as_latex`, and then removes LaTeX's delimiters and its text commands."""
     return " ".join(TEXT_COMMAND.sub(r"\1", DELIMITERS.sub("", as_latex(text))).split())

@@ -1,6 +1,8 @@
-"""Rows of JSON in a file without a name, so that a worker holds none in memory and a new one reads none again.
+"""Keeps a task's parsed problems in an unnamed temporary file that a rank's workers share.
 
-The file is a header (the number of rows, and where their offsets begin), the rows, and the offsets.
+So no worker holds the problems in memory, and a new worker does not read the source again. The file has a header, the
+rows as JSON, their offsets, and the unread fields as JSON. The header is written last, so a file whose writer died
+still counts as empty.
 """
 
 from __future__ import annotations
@@ -11,16 +13,37 @@ import struct
 import tempfile
 from array import array
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import orjson
 
 from k3train.errors import InputError
+from k3train.posttrain.environments.protocol import Message
 
-_PAIR = struct.Struct("=QQ")
+_HEADER = struct.Struct("=QQQ")  # The number of rows, where their offsets begin, and the size of the unread fields.
+_ROW_BOUNDS = struct.Struct("=QQ")  # Two neighbouring offsets.
+_OFFSET_BYTES = 8
+
+
+class ProblemRow(NamedTuple):
+    """One single-turn problem, with the answers that are accepted."""
+
+    prompt: str | list[Message]
+    answers: list[str]
+    name: str | None = None  # The id that its file gives it.
+    reference_length: float | None = None
+
+
+class ProblemSource(Protocol):
+    """What fills a cache. `unread` names the fields that had no effect, and is complete once `rows` is exhausted."""
+
+    unread: set[str]
+
+    def rows(self) -> Iterable[ProblemRow]: ...
 
 
 def _lock(descriptor: int) -> bool:
+    """Waits for an exclusive lock on a file. Returns False if its file system has no locks."""
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_EX)
     except OSError:
@@ -29,14 +52,19 @@ def _lock(descriptor: int) -> bool:
 
 
 class ProblemCache:
-    def __init__(self, rows: Callable[[], Iterable[Any]], shared: int | None) -> None:
-        """Of the processes that have the file `shared`, the first fills it."""
+    """A read-only sequence of problems on disk.
+
+    `shared` is the descriptor of a file that several processes have. The first of them calls `open_source` and fills
+    the file, while the others wait. With None, this process fills a file of its own.
+    """
+
+    def __init__(self, open_source: Callable[[], ProblemSource], shared: int | None) -> None:
         if shared is not None and not _lock(shared):
             shared = None  # TMPDIR is on a file system without locks, so each process fills a file of its own.
         self._file = tempfile.TemporaryFile() if shared is None else open(os.dup(shared), "r+b")  # noqa: SIM115
         try:
-            if not any(os.pread(self._file.fileno(), _PAIR.size, 0)):
-                self._fill(rows())
+            if not any(self._read(0, _HEADER.size)):
+                self._fill(open_source())
         except OSError as error:
             where = tempfile.gettempdir()
             raise InputError(
@@ -45,23 +73,27 @@ class ProblemCache:
         finally:
             if shared is not None:
                 fcntl.lockf(shared, fcntl.LOCK_UN)
-        self._count, self._offsets = self._pair(0)
+        self._count, self._offsets_start, fields_size = _HEADER.unpack(self._read(0, _HEADER.size))
+        fields_start = self._offsets_start + _OFFSET_BYTES * (self._count + 1)
+        self.unread_fields: list[str] = orjson.loads(self._read(fields_start, fields_size))
 
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: int) -> Any:
-        begin, end = self._pair(self._offsets + 8 * range(self._count)[index])
-        return orjson.loads(os.pread(self._file.fileno(), end - begin, begin))
+    def __getitem__(self, index: int) -> ProblemRow:
+        index = range(self._count)[index]  # Checks the bounds, as a list would.
+        begin, end = _ROW_BOUNDS.unpack(self._read(self._offsets_start + _OFFSET_BYTES * index, _ROW_BOUNDS.size))
+        return ProblemRow(*orjson.loads(self._read(begin, end - begin)))
 
-    def _pair(self, at: int) -> tuple[int, ...]:
-        return _PAIR.unpack(os.pread(self._file.fileno(), _PAIR.size, at))
+    def _read(self, position: int, size: int) -> bytes:
+        return os.pread(self._file.fileno(), size, position)
 
-    def _fill(self, rows: Iterable[Any]) -> None:
-        offsets = array("Q", [_PAIR.size])
-        os.lseek(self._file.fileno(), _PAIR.size, os.SEEK_SET)  # The processes share one position.
-        for row in rows:
-            offsets.append(offsets[-1] + self._file.write(orjson.dumps(row)))
+    def _fill(self, source: ProblemSource) -> None:
+        offsets = array("Q", [_HEADER.size])
+        os.lseek(self._file.fileno(), _HEADER.size, os.SEEK_SET)  # The processes share one file position.
+        for row in source.rows():
+            offsets.append(offsets[-1] + self._file.write(orjson.dumps(tuple(row))))
         self._file.write(offsets)
+        fields_size = self._file.write(orjson.dumps(sorted(source.unread)))
         self._file.flush()
-        os.pwrite(self._file.fileno(), _PAIR.pack(len(offsets) - 1, offsets[-1]), 0)
+        os.pwrite(self._file.fileno(), _HEADER.pack(len(offsets) - 1, offsets[-1], fields_size), 0)

@@ -1,4 +1,4 @@
-"""Reads a file of problems with their answers. docs/environments.md lists the forms."""
+"""Reads a file of problems and their answers. docs/environments.md lists the formats and the field names."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ from k3train.errors import InputError, did_you_mean
 from k3train.posttrain.environments.answer_matching import Check, is_number, result_of
 from k3train.posttrain.environments.choices import Notation, accepted_for, readings, several_labels
 from k3train.posttrain.environments.extraction import marked_answer
+from k3train.posttrain.environments.problem_cache import ProblemRow
 from k3train.posttrain.environments.protocol import Message
 from k3train.storage import StoragePath, locate
 
-_PROMPTS = (*dialects.MESSAGE_FIELDS, *dialects.PROMPT_FIELDS, "content")
-_ANSWERS = (
+# The fields in which a prompt and an answer are looked for, in order of preference.
+_PROMPT_FIELDS = (*dialects.MESSAGE_FIELDS, *dialects.PROMPT_FIELDS, "content")
+_ANSWER_FIELDS = (
     *("answer", "answers", "final_answer", "expected_answer", "ground_truth", "reward_model.ground_truth"),
     *("correct_answer", "answer_key", "answer_idx", "answer_index"),
     *("target", "label", "solution", "output", "completion", "response", "correct"),
@@ -36,15 +38,16 @@ _INDEX_FIELDS = ("answer_idx", "answer_index")
 _FIELDS = Fields("text", True, locate("/"))
 _SHOWN_FAULTS = 20
 _MOST_UNREAD = 200
-# Fields that often hold the working too. Taken whole, that would make every response wrong.
-_WORKED = ("solution", "output", "completion", "response", "")
-_WORKED_CHARACTERS = 200
-_ANSWER_CHARACTERS = 2000
+# Fields that often hold a whole worked solution, which no response would equal. "" stands for a last assistant message.
+_SOLUTION_FIELDS = ("solution", "output", "completion", "response", "")
+# The longest unmarked answer that is accepted from such a field, and from any other.
+_MAX_SOLUTION_CHARACTERS = 200
+_MAX_ANSWER_CHARACTERS = 2000
 _ONLY_TEXT = "it has a picture, and rollouts take only text"
 
 
 def text_messages(listed: Any, record: TrackedObject, name: str) -> list[Message]:
-    """The messages in a record's field, in OpenAI's form whatever form they came in."""
+    """Converts the messages in a record's field `name` to OpenAI's format. Images and video are refused."""
     messages = conversation_of(read_messages(listed, record, name, _FIELDS), TrackedObject({}), _FIELDS).messages
     if any(isinstance(part, Media) for message in messages for part in message.content):
         raise BrokenRecord(_ONLY_TEXT)
@@ -69,7 +72,11 @@ def _in_openai_form(message: template.Message) -> Message:
     return plain
 
 
-def _missing(record: TrackedObject, what: str, chosen: str | None, usual: tuple[str, ...]) -> BrokenRecord:
+def _missing_field_error(record: TrackedObject, what: str, chosen: str | None, usual: tuple[str, ...]) -> BrokenRecord:
+    """Returns the error for a record without a prompt or an answer, whichever `what` names.
+
+    `chosen` is the field that the options name, if any, and `usual` are the fields that are tried otherwise.
+    """
     if empty := [name for name in ((chosen,) if chosen else usual) if record.key(name)]:
         return BrokenRecord(f"the field {empty[0]!r} is empty")
     has = f"the record has {', '.join(list(record.values)[:12]) or 'no fields'}."
@@ -80,6 +87,7 @@ def _missing(record: TrackedObject, what: str, chosen: str | None, usual: tuple[
 
 
 def _inputs(place: StoragePath) -> list[Input]:
+    """Returns the files to read: `place` itself, or the parts of a ``save_to_disk`` folder."""
     try:
         if not place.is_file():
             if saved := saved_dataset(place):
@@ -96,13 +104,16 @@ def _inputs(place: StoragePath) -> list[Input]:
 @dataclass(frozen=True)
 class _Prompt:
     content: str | list[Message]
-    choices: dict[str, str]
+    choices: dict[str, str]  # From label to text. Empty unless the question is multiple choice.
     last_reply: str | None = None  # The text of a last message that was the assistant's.
 
 
 @dataclass
 class ProblemFile:
-    """A file of problems, with the options of the ``answers`` environment. `rows` fills `unread`."""
+    """Parses a file of problems under the options of the ``answers`` environment.
+
+    As `rows` runs, `unread` collects the names of the fields that had no effect.
+    """
 
     path: str
     check: Check = "auto"
@@ -114,12 +125,13 @@ class ProblemFile:
     ignored: tuple[str, ...] = ()
     unread: set[str] = field(default_factory=set)
 
-    def rows(self) -> Iterator[tuple[Any, ...]]:
-        """The problems, each as an `answers.Row`. Bad lines are named together at the end."""
+    def rows(self) -> Iterator[ProblemRow]:
+        """Yields the problems. Bad records are reported together at the end, in one `InputError`."""
         if self.system and not self.chat:
             raise InputError("options.system needs options.chat=true")
         faults = []
-        bad = good = 0
+        bad = 0
+        good = 0
         for file, record in self._records():
             try:
                 yield self._row(self._tracked(record))
@@ -142,28 +154,35 @@ class ProblemFile:
 
     @property
     def _prompt_fields(self) -> tuple[str, ...]:
-        return (self.prompt_field,) if self.prompt_field else _PROMPTS
+        return (self.prompt_field,) if self.prompt_field else _PROMPT_FIELDS
 
     def _tracked(self, record: Record) -> TrackedObject:
+        """Parses a record into an object that notes which of its fields are read."""
         value = record.parse()
         value = {"messages": value} if lists_messages(value) else value
         if not isinstance(value, dict):
             raise BrokenRecord(f'it must be an object such as {{"prompt": "2+2?", "answer": "4"}}, not {shown(value)}')
         return TrackedObject(value, self.ignored)
 
-    def _row(self, record: TrackedObject) -> tuple[Any, ...]:
+    def _row(self, record: TrackedObject) -> ProblemRow:
         prompt = self._prompt(record)
         answers = [] if self.check == "none" else self._answers(record, prompt)
-        name = _whole(record.filled("id", "unique_id", "uuid"))
+        name = _int_if_whole(record.filled("id", "unique_id", "uuid"))
         length = record.filled("reference_length")
         if len(self.unread) < _MOST_UNREAD:
             self.unread.update(record.unread())
-        return prompt.content, answers, None if name is None else str(name), None if length is None else _length(length)
+        return ProblemRow(
+            prompt.content,
+            answers,
+            name=None if name is None else str(name),
+            reference_length=None if length is None else _reference_length(length),
+        )
 
     def _prompt(self, record: TrackedObject) -> _Prompt:
+        """Builds a record's prompt, with its context, choices, suffix and system message."""
         name = record.first_filled(*self._prompt_fields)
         if name is None:
-            raise _missing(record, "prompt", self.prompt_field, _PROMPTS)
+            raise _missing_field_error(record, "prompt", self.prompt_field, _PROMPT_FIELDS)
         if record.first_filled(*dialects.PICTURE_FIELDS, *dialects.CLIP_FIELDS):
             raise BrokenRecord(_ONLY_TEXT)
         given = as_text(record.get(name))
@@ -183,11 +202,11 @@ class ProblemFile:
             messages = text_messages(given, record, name)
             if messages[-1]["role"] == "assistant":
                 reply = messages.pop()["content"]
-        asking = [message for message in messages if message["role"] == "user"]
-        if not asking:
+        user_messages = [message for message in messages if message["role"] == "user"]
+        if not user_messages:
             raise BrokenRecord("there is no user message")
-        question = self._question(asking[-1]["content"], record)
-        asking[-1]["content"] = question.text + self.suffix
+        question = self._question(user_messages[-1]["content"], record)
+        user_messages[-1]["content"] = question.text + self.suffix
         if messages[0]["role"] != "system":
             field = record.first_filled(*dialects.SYSTEM_FIELDS)
             if self.system or field:
@@ -196,32 +215,33 @@ class ProblemFile:
         return _Prompt(messages, question.choices, reply)
 
     def _question(self, text: str, record: TrackedObject) -> Question:
-        """The question with its context. The field that holds the answer is never part of that."""
+        """Adds the record's context and choices to a question. The answer's field is never among them."""
         return posed(text, record, self.answer_field)
 
     def _given_answers(self, record: TrackedObject, prompt: _Prompt) -> tuple[str, list[Any]]:
-        """The field of the answers, which is empty for a last message, and the values in it."""
-        name = record.first_filled(*((self.answer_field,) if self.answer_field else _ANSWERS))
+        """Returns the name of the answer's field and the values in it. The name is "" for a last assistant message."""
+        name = record.first_filled(*((self.answer_field,) if self.answer_field else _ANSWER_FIELDS))
+        # Beside a final assistant message, a boolean such as `correct` says whether that message is right.
         is_verdict = prompt.last_reply and not self.answer_field and name and isinstance(record.peek(name), bool)
         if is_verdict and name and not record.get(name):
             raise BrokenRecord(f"its last message would be the answer, but {name} is false")
         if name is None or is_verdict:
             if self.answer_field or not prompt.last_reply:
-                raise _missing(record, "answer", self.answer_field, _ANSWERS)
+                raise _missing_field_error(record, "answer", self.answer_field, _ANSWER_FIELDS)
             return "", [prompt.last_reply]
-        if (inner := record.inner(name)) and inner.first_filled("text"):  # SQuAD's form.
-            given = inner.get("text")
-        else:
-            given = as_text(record.get(name))
+        inner = record.inner(name)  # SQuAD has {"answers": {"text": [...]}}.
+        given = inner.get("text") if inner and inner.first_filled("text") else as_text(record.get(name))
         if name == "answers" and isinstance(given, str) and given.startswith(('["', "['")):
             given = unpacked(given, name)
         if not isinstance(given, list):
             return name, [given]
+        # A list of flags, one for each choice.
         if len(given) == len(prompt.choices) and all(isinstance(flag, int) and flag in (0, 1) for flag in given):
             return name, [label for label, is_right in zip(prompt.choices, given, strict=True) if is_right]
         return name, given
 
     def _answers(self, record: TrackedObject, prompt: _Prompt) -> list[str]:
+        """Returns a record's accepted answers. A choice is accepted by its label, and usually by its text too."""
         name, listed = self._given_answers(record, prompt)
         answers = [self._answer(given, name) for given in listed]
         if prompt.choices and name in _INDEX_FIELDS:
@@ -234,12 +254,15 @@ class ProblemFile:
         return answers
 
     def _answer(self, given: Any, name: str) -> str:
+        """Returns one value of the field `name` as text. Of a worked solution, only the marked result is kept."""
         if not isinstance(given, str | int | float) or (isinstance(given, float) and not math.isfinite(given)):
             raise BrokenRecord(f"an answer must be text or a number, not {shown(given)} (in {name!r})")
-        text = result_of(_whole(given))
+        text = result_of(_int_if_whole(given))
         if not text:
             raise BrokenRecord("an answer is empty")
-        longest = _WORKED_CHARACTERS if name in _WORKED and not self.answer_field else _ANSWER_CHARACTERS
+        longest = (
+            _MAX_SOLUTION_CHARACTERS if name in _SOLUTION_FIELDS and not self.answer_field else _MAX_ANSWER_CHARACTERS
+        )
         if len(text) > longest and not marked_answer(str(given)):
             raise BrokenRecord(
                 f"the answer has {len(text)} characters. Mark its result with #### or \\boxed{{}}, or name a field "
@@ -251,7 +274,10 @@ class ProblemFile:
         return several_labels(answer, choices) or accepted_for(self._chosen(answer, choices), choices)
 
     def _chosen(self, answer: str, choices: dict[str, str]) -> str:
-        """The label of the choice that an answer means. If it could mean several, the whole file decides."""
+        """Returns the label of the choice that an answer means.
+
+        If notations disagree, as an index from 0 and one from 1 do, the one that fits most of the file decides.
+        """
         found = readings(answer, choices)
         if not found:
             raise BrokenRecord(f"the answer {shown(answer)} is none of its choices, by label, text or index")
@@ -262,7 +288,7 @@ class ProblemFile:
 
     @cached_property
     def _misfits(self) -> dict[Notation, int]:
-        """For each notation, the number of the file's answers that it cannot read."""
+        """Counts, for each notation, the file's answers that it cannot read. This reads the file a second time."""
         misfits = dict.fromkeys(Notation, 0)
         for _, record in self._records():
             try:
@@ -278,14 +304,15 @@ class ProblemFile:
         return misfits
 
 
-def _whole(value: Any) -> Any:
-    """A table with a gap in a column of whole numbers writes floats in the rest."""
+def _int_if_whole(value: Any) -> Any:
+    """Turns 3.0 into 3. A table stores a column of integers as floats if a value is missing."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _length(given: Any) -> float:
+def _reference_length(given: Any) -> float:
     try:
-        if not isinstance(given, bool) and 0 < (length := float(given)) < 2**63:
+        length = float(given)
+        if not isinstance(given, bool) and 0 < length < 2**63:
             return length
     except (TypeError, ValueError, OverflowError):
         pass

@@ -1,4 +1,4 @@
-"""Splits an answer into its formula and its unit, and reads a plain number exactly."""
+"""Splits an answer into its formula and its unit, and parses plain numbers exactly."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from fractions import Fraction
 from k3train.posttrain.environments.notation import DELIMITERS, TEXT_COMMAND, as_latex, without_markup
 
 SCALE_WORDS = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-# Each entry has the names of one unit.
+# Each entry lists the names of one unit. The first is the canonical one.
 _UNITS = (
     *("mm millimeter millimetre", "cm centimeter centimetre", "m meter metre", "km kilometer kilometre"),
     *("inch inches", "ft foot feet", "yd yard", "mi mile", "mph", "kph", "hz", "celsius", "fahrenheit"),
@@ -20,13 +20,14 @@ _PLURALS = {f"{name}s": names.split()[0] for names in _UNITS for name in names.s
 _UNIT_NAMES = _PLURALS | {name: names.split()[0] for names in _UNITS for name in names.split()}
 _POWER = r"(?:\^\{?-?\d\}?)?"
 KNOWN_UNIT = rf"(?i:{'|'.join(_UNIT_NAMES)})(?![a-zA-Z]){_POWER}"
-# Words after a number that change it, or take it back.
+# Words after a number that change it or take it back, and so are no unit.
 _NO_UNITS = re.compile(
     r"(?i)\b(?:or|not|no|maybe|plus|minus|less|fewer|half|halves|thirds|quarters|squared|cubed|factorial|wrong|incorrect|[a-z]+ths)\b"
 )
 
 _DEGREES = re.compile(r"\^ ?\{? ?\\circ ?\}? ?(?:([CF])\b|\\(?:text|mathrm)\{ ?([CF])\})?")
 DECIMAL = r"(?:\d{1,3}(?:,\d{3})++(?:\.\d*+)?|\d++(?:\.\d*+)?|\.\d++)(?:[eE][-+]?\d{1,3})?"
+# "1.2 thousand", "3 x 10^8" and the repeating decimal "0.1\overline{6}".
 _SCALED = re.compile(rf"({DECIMAL}) ?({'|'.join(SCALE_WORDS)})s?\b", re.IGNORECASE)
 _TIMES_TEN = re.compile(r"^([-+]?[\d.]+) ?(?:\\times|\\cdot|[*x]) ?10\^\{?(-?\d{1,3})(?!\d)\}?")
 _REPEATING = re.compile(r"(?<![\d.])(\d{0,30})\.(\d{0,30})\\overline\{(\d{1,30})\}")
@@ -43,12 +44,14 @@ _MOST_DIGITS = 1000
 
 @dataclass(frozen=True)
 class Quantity:
+    """A formula in LaTeX, and its unit if it has one."""
+
     latex: str
     unit: str = ""  # As plain text.
 
     @classmethod
     def of(cls, text: str, *, letters_are_units: bool = False) -> Quantity:
-        """Reads an answer. The m of "2m" is a variable, unless single `letters_are_units`."""
+        """Parses an answer. The m of "2m" is a variable, or with `letters_are_units` a unit."""
         latex = _DEGREES.sub(_temperature_scale, DELIMITERS.sub("", as_latex(text)))
         latex = " ".join(latex.split()).rstrip(".。 ")
         if wrapped := TEXT_COMMAND.fullmatch(latex):
@@ -68,20 +71,25 @@ class Quantity:
 
     @property
     def decimal(self) -> Fraction | None:
-        """The number, without any percent sign, if it is written as a plain decimal."""
+        """The exact value, ignoring a percent sign, if the formula is a plain decimal. Otherwise None."""
         return _decimal(re.sub(r"^([-+]) ", r"\1", self.latex.removesuffix("%")))
 
     def has_unit_like(self, other: Quantity) -> bool:
-        """Whether the two units agree, as far as both are given."""
-        known = _known_units(self.unit), _known_units(other.unit)
-        if all(known):
-            shorter = min(map(len, known))  # "18 dollars a day" is 18 dollars.
-            return known[0][:shorter] == known[1][:shorter]
+        """Returns whether the two units agree, as far as both are given."""
+        ours = _known_units(self.unit)
+        theirs = _known_units(other.unit)
+        if ours and theirs:
+            shorter = min(len(ours), len(theirs))  # "18 dollars a day" is 18 dollars.
+            return ours[:shorter] == theirs[:shorter]
+        if ours or theirs:
+            return True
+        # Other words, such as "apples", agree if any two begin alike.
         stems = [{word[:3] for word in re.findall("[a-z]{3,}", unit.lower())} for unit in (self.unit, other.unit)]
-        return any(known) or not all(stems) or bool(stems[0] & stems[1])
+        return not all(stems) or bool(stems[0] & stems[1])
 
 
 def _repeating(match: re.Match[str]) -> str:
+    """Rewrites a repeating decimal as a fraction."""
     whole, fixed, period = match.groups()
     return as_fraction((int(whole + fixed or 0) + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(fixed))
 
@@ -91,7 +99,7 @@ def _temperature_scale(match: re.Match[str]) -> str:
 
 
 def _is_unit(ending: str, letters_are_units: bool) -> bool:
-    """Whether what follows a value is a unit, and neither variables nor words that change the value."""
+    """Returns whether what follows a value is a unit, as opposed to variables or words that change the value."""
     if _NO_UNITS.search(ending.replace("months", "")):
         return False
     words = re.findall("[a-zA-Z]+", ending)
@@ -102,8 +110,12 @@ def _is_unit(ending: str, letters_are_units: bool) -> bool:
 
 
 def _known_units(unit: str) -> list[tuple[str, int]]:
-    """The known units in a text, each with its power."""
-    power = 2 if re.search(r"(?i)\bsq", unit) else 3 if re.search(r"(?i)\bcub", unit) else 1
+    """Returns the canonical name and the power of each known unit in a text."""
+    power = 1
+    if re.search(r"(?i)\bsq", unit):
+        power = 2
+    elif re.search(r"(?i)\bcub", unit):
+        power = 3
     named = re.findall(r"([a-z]+)\.?(?:\^\{?(-?\d))?", unit.lower().replace("mph", "mi/h").replace("kph", "km/h"))
     return [(_UNIT_NAMES[name], int(exponent or power)) for name, exponent in named if name in _UNIT_NAMES]
 
@@ -115,10 +127,11 @@ def _decimal(text: str) -> Fraction | None:
 
 
 def as_fraction(value: Fraction) -> str:
-    """The number in LaTeX."""
+    """Returns a number as a LaTeX fraction, or as an integer if it is one."""
     return str(value) if value.denominator == 1 else f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _scaled(match: re.Match[str]) -> str:
+    """Multiplies out a number with a scale word, such as "1.2 thousand"."""
     number = _decimal(match[1])
     return match[0] if number is None else as_fraction(number * SCALE_WORDS[match[2].lower()])

@@ -1,7 +1,8 @@
-"""The process that holds a rank's environments. It reads pickles from its rank, and answers in lines of JSON.
+"""The main program of an environment worker. It reads calls from its rank, and answers each as `protocol` describes.
 
-A request is a batch of calls with a time after which none but the first may begin. The worker looks at the clock only
-after it has sent the answer before, so past that time its rank knows which calls it can give to another.
+Calls come in batches with a deadline, after which no call but the first may begin. The worker reads the clock only
+after it has sent the previous reply. So once the deadline has passed, the rank knows which calls will not run here, and
+can give them to another worker.
 """
 
 from __future__ import annotations
@@ -13,23 +14,26 @@ import socket
 import sys
 import time
 from contextlib import suppress
-from typing import Any
-
-import orjson
 
 from k3train.errors import InputError
 from k3train.plugins import describe_error
 from k3train.posttrain.environments import dispatch
 from k3train.posttrain.environments.interface import Environment
-from k3train.posttrain.environments.loading import make
-from k3train.posttrain.environments.protocol import EnvironmentFault
-
-# Slurm sends these to every process of a job, and the rank needs its workers until it has saved.
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
-READY, DONE, FAULT, LATE = range(4)
+from k3train.posttrain.environments.loading import make_environment
+from k3train.posttrain.environments.protocol import (
+    STOP_SIGNALS,
+    Call,
+    CallBatch,
+    EnvironmentFault,
+    ReplyKind,
+    TaskSpec,
+    WorkerReply,
+)
+from k3train.text import replace_surrogates
 
 
 def _size(key: str, environment: Environment) -> int:
+    """Returns an environment's number of problems, which must not be 0."""
     try:
         size = len(environment)
     except Exception as error:
@@ -39,56 +43,60 @@ def _size(key: str, environment: Environment) -> int:
     return size
 
 
-def _answer(environments: list[Environment], call: bytes) -> bytes:
-    method, task, *arguments = pickle.loads(call)
+def _run_call(environments: list[Environment], pickled_call: bytes) -> bytes:
+    """Runs one call, and returns the line of its reply. A result that is not JSON is a fault too."""
+    call: Call = pickle.loads(pickled_call)
     try:
-        return _line(DONE, getattr(dispatch, method)(environments[task], *arguments))
+        return WorkerReply(ReplyKind.DONE, dispatch.run_call(environments[call.task], call)).to_line()
     except (EnvironmentFault, InputError) as error:
-        return _fault(str(error))
+        return _fault_line(str(error))
     except Exception as error:
-        return _fault(describe_error(error))
+        return _fault_line(describe_error(error))
 
 
-def _line(kind: int, value: Any) -> bytes:
-    return orjson.dumps([kind, value], option=orjson.OPT_APPEND_NEWLINE)
+def _fault_line(reason: str) -> bytes:
+    return WorkerReply(ReplyKind.FAULT, replace_surrogates(reason, "?")).to_line()
 
 
-def _fault(text: str) -> bytes:
-    return _line(FAULT, text.encode(errors="replace").decode())
+def _ignore_stop_signals(connection: socket.socket) -> None:
+    """Makes this process ignore `STOP_SIGNALS`. Its children neither ignore them nor hold the connection open.
 
+    It installs empty handlers. Programs that an environment starts would inherit SIG_IGN, and could not be stopped.
+    """
 
-def _shield(link: socket.socket) -> None:
-    """Handlers, because programs that an environment starts would inherit SIG_IGN, and it could not stop them."""
-
-    def forked() -> None:
-        os.close(link.detach()) if link.fileno() >= 0 else None
+    def reset_in_child() -> None:
+        if connection.fileno() >= 0:
+            os.close(connection.detach())
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
 
-    link.set_inheritable(False)
+    connection.set_inheritable(False)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    os.register_at_fork(after_in_child=forked)
+    os.register_at_fork(after_in_child=reset_in_child)
 
 
-def serve(link: socket.socket) -> None:
-    _shield(link)
-    requests = link.makefile("rb")
+def serve(connection: socket.socket) -> None:
+    """Builds the environments, and then runs batches of calls until the rank closes the connection."""
+    _ignore_stop_signals(connection)
+    requests = connection.makefile("rb")
     try:
-        tasks = pickle.load(requests)
-        environments = [make(*task) for task in tasks]
-        link.sendall(_line(READY, [_size(task[0], one) for task, one in zip(tasks, environments, strict=True)]))
+        tasks: list[TaskSpec] = pickle.load(requests)
+        environments = [make_environment(*task) for task in tasks]
+        sizes = [_size(task.key, environment) for task, environment in zip(tasks, environments, strict=True)]
     except InputError as error:
-        return link.sendall(_fault(str(error)))
+        connection.sendall(_fault_line(str(error)))
+        return
+    connection.sendall(WorkerReply(ReplyKind.READY, sizes).to_line())
     while True:
-        until, calls = pickle.load(requests)
-        for index, call in enumerate(calls):
-            if index and time.monotonic() >= until:
-                link.sendall(_line(LATE, None))
+        batch: CallBatch = pickle.load(requests)
+        for index, call in enumerate(batch.calls):
+            if index > 0 and time.monotonic() >= batch.deadline:
+                connection.sendall(WorkerReply(ReplyKind.LATE).to_line())
                 break
-            link.sendall(_answer(environments, call))
+            connection.sendall(_run_call(environments, call))
 
 
 if __name__ == "__main__":

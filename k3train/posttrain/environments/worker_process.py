@@ -1,4 +1,4 @@
-"""A worker as its rank sees it: starting it, speaking to it, and ending it with all that it has started."""
+"""A rank's handle on one environment worker: starts it, exchanges messages with it, and kills it."""
 
 from __future__ import annotations
 
@@ -10,35 +10,37 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
-import orjson
 import psutil
 
 from k3train.posttrain.environments import worker
+from k3train.posttrain.environments.protocol import STOP_SIGNALS, CallBatch, TaskSpec, WorkerReply
 
-# It leads the worker's process group, and kills that when the rank's end of its input closes. Unlike a death signal,
-# this also reaches what the worker has started, and does not depend on the thread that started the worker.
+# A shell that leads the worker's process group, and kills the group when the rank's end of its stdin closes. Unlike a
+# parent-death signal, this also reaches the worker's children, and outlives the thread that started the worker.
 _GUARD = "trap '' TERM INT USR1 USR2 HUP TTIN TTOU; read _; kill -s KILL 0"
 _SEND_SECONDS = 10.0
 
 
 class WorkerProcess:
-    def __init__(self, shared: Sequence[int]) -> None:
-        self.link, theirs = socket.socketpair()
-        self.link.settimeout(_SEND_SECONDS)
+    """One worker process and the socket to it. It inherits the open files in `shared_descriptors`."""
+
+    def __init__(self, shared_descriptors: Sequence[int]) -> None:
+        self.connection, workers_end = socket.socketpair()
+        self.connection.settimeout(_SEND_SECONDS)
         self._unread = bytearray()
-        # The order of a set must be the same in every worker.
+        # A fixed hash seed makes sets iterate in the same order in every worker.
         variables = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONHASHSEED": "0"}
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, worker.STOP_SIGNALS)
+        # The worker inherits this mask, so no stop signal ends it before it has installed its handlers.
+        previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0)
             try:
                 self._worker = subprocess.Popen(
-                    [sys.executable, "-P", "-u", "-m", worker.__name__, str(theirs.fileno())],
+                    [sys.executable, "-P", "-u", "-m", worker.__name__, str(workers_end.fileno())],
                     stdin=subprocess.DEVNULL,
                     stdout=2,
-                    pass_fds=[theirs.fileno(), *shared],
+                    pass_fds=[workers_end.fileno(), *shared_descriptors],
                     process_group=self._guard.pid,
                     env=variables,
                 )
@@ -46,47 +48,49 @@ class WorkerProcess:
                 self._guard.communicate()
                 raise
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-            theirs.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+            workers_end.close()
 
-    def send(self, request: Any) -> None:
-        """To a worker that waits for it. One that does not take it looks dead to `receive`."""
+    def send(self, request: list[TaskSpec] | CallBatch) -> None:
+        """Sends a request to a worker that is waiting for one. If that fails, `receive` reports the worker as gone."""
         try:
-            self.link.sendall(pickle.dumps(request))
+            self.connection.sendall(pickle.dumps(request))
         except OSError:
             with suppress(OSError):
-                self.link.shutdown(socket.SHUT_RDWR)
+                self.connection.shutdown(socket.SHUT_RDWR)
 
-    def receive(self) -> list[tuple[int, Any]] | None:
-        """The answers that have come whole, once the link is readable. None if the worker is gone."""
+    def receive(self) -> list[WorkerReply] | None:
+        """Returns the complete replies that have arrived, or None if the worker is gone. Call it when readable."""
         try:
-            data = self.link.recv(1 << 16)
+            data = self.connection.recv(1 << 16)
         except OSError:
             return None
         self._unread += data
         if b"\n" not in data:
             return [] if data else None
         *lines, self._unread = self._unread.split(b"\n")
-        return [orjson.loads(line) for line in lines]
+        return [WorkerReply.from_line(line) for line in lines]
 
-    def ending(self) -> str:
-        """How it went, for a worker that is gone."""
+    def describe_exit(self) -> str:
+        """Says how a worker that is gone ended, as the end of a sentence."""
         with suppress(subprocess.TimeoutExpired):
             status = self._worker.wait(0.5)
             return f"exited with status {status}" if status >= 0 else f"was killed ({signal.strsignal(-status)})"
         return "closed its link"
 
     def kill(self) -> None:
-        strays: list[psutil.Process] = []  # Those in process groups of their own.
+        """Kills the worker and every process that it has started."""
+        descendants: list[psutil.Process] = []  # Children that have left the process group need a kill of their own.
         with suppress(psutil.Error):
-            strays = psutil.Process(self._worker.pid).children(recursive=True) if self._worker.poll() is None else []
+            if self._worker.poll() is None:
+                descendants = psutil.Process(self._worker.pid).children(recursive=True)
         with suppress(OSError):
             os.killpg(self._guard.pid, signal.SIGKILL)
         self._worker.kill()
-        for process in strays:
+        for process in descendants:
             with suppress(psutil.Error):
                 process.kill()
-        self.link.close()
+        self.connection.close()
         self._guard.communicate()
-        with suppress(subprocess.TimeoutExpired):  # A dead file server can hold it.
+        with suppress(subprocess.TimeoutExpired):  # A process that waits for a dead file server cannot exit.
             self._worker.wait(1.0)

@@ -1,1 +1,5 @@
-"""The generative reward model: another model compares the answers to a prompt. No torch."""
+"""The generative reward model: a second model, behind an HTTP endpoint, compares the answers to a prompt.
+
+`tournament` pairs the answers and scores them. For each pair, `client` sends a `prompt` through `endpoint` and parses a
+`verdict`. `check` and `probe` test the judge before a job queues. Nothing here imports torch.
+"""

@@ -1,4 +1,4 @@
-"""Tries a judge on pairs of answers whose better one is known, in both orders."""
+"""Tests a judge on pairs of answers whose better one is known, in both orders."""
 
 from __future__ import annotations
 
@@ -22,9 +22,11 @@ _FIX = "Its rewards would be noise. Use a stronger judge.model, or set judge.pro
 
 
 class _Finding(Enum):
+    """How the judge did on one pair, over both orders."""
+
     RIGHT = "right"  # It prefers the right answer in both orders, or in one with a tie in the other.
     WRONG = "wrong"
-    FIRST = "first"
+    FIRST = "first"  # It prefers whichever answer comes first.
     SECOND = "second"
     TIED = "tied"
     MALFORMED = "malformed"
@@ -32,10 +34,10 @@ class _Finding(Enum):
 
 
 def probe_judge(settings: JudgeConfig) -> list[str]:
-    """Refuses a judge that fails on half of the pairs or more, and gives a warning for one that fails on any."""
+    """Raises `InputError` if the judge fails on half of the pairs or more. Returns a warning if it fails on any."""
     with ThreadPoolExecutor(1) as thread:  # The caller may have an event loop, as a notebook does.
-        rulings = thread.submit(asyncio.run, _rulings(settings)).result()
-    found = Counter(map(_finding, rulings[::2], rulings[1::2]))
+        results = thread.submit(asyncio.run, _judge_known_pairs(settings)).result()
+    found = Counter(map(_classify, results[::2], results[1::2]))
     judge = f"the judge {settings.model}"
     faults = {
         _Finding.FIRST: "chose the first answer in both orders",
@@ -54,25 +56,28 @@ def probe_judge(settings: JudgeConfig) -> list[str]:
     return [f"{summary} {', and '.join(failures)}. Watch judge/first_wins, and read its verdicts"] if failures else []
 
 
-async def _rulings(settings: JudgeConfig) -> list[JudgeResult]:
-    """Two for each pair, the right answer first and then second. The run's instructions might value something else."""
-    referee = JudgeClient(settings.model_copy(update={"instructions": None}))
+async def _judge_known_pairs(settings: JudgeConfig) -> list[JudgeResult]:
+    """Returns two results for each pair: with the right answer first, and with it second.
+
+    ``judge.instructions`` is left out, since it might value something other than being right.
+    """
+    client = JudgeClient(settings.model_copy(update={"instructions": None}))
     matches = [
-        referee.rule((("user", task),), (("assistant", first),), (("assistant", second),))
+        client.compare((("user", task),), (("assistant", first),), (("assistant", second),))
         for task, right, wrong in KNOWN_PAIRS
         for first, second in ((right, wrong), (wrong, right))
     ]
     try:
         return await asyncio.gather(*matches)
     finally:
-        await referee.close()
+        await client.close()
 
 
-def _finding(right_first: JudgeResult, right_second: JudgeResult) -> _Finding:
+def _classify(right_first: JudgeResult, right_second: JudgeResult) -> _Finding:
     if not (right_first.verdict and right_second.verdict):
         is_malformed = right_first.is_malformed or right_second.is_malformed
         return _Finding.MALFORMED if is_malformed else _Finding.UNANSWERED
-    # The lead of the first position in each.
+    # By how much the answer in the first position won, in each order.
     leads = [first - second for first, second in (right_first.verdict.totals, right_second.verdict.totals)]
     if min(leads) > 0:
         return _Finding.FIRST

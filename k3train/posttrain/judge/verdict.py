@@ -1,4 +1,4 @@
-"""Finds the verdict in a judge's reply, and accepts only a whole one."""
+"""Parses the verdict in a judge's reply. It is lenient about the form, but accepts only a complete verdict."""
 
 from __future__ import annotations
 
@@ -10,31 +10,38 @@ from dataclasses import dataclass
 from typing import Any
 
 TOP_SCORE = 10
+# The start of a JSON object, or the end of the judge's thinking.
 _START = re.compile(r'\{\s*"|</think(?:ing)?>')
 _THINKING = re.compile(r"\s*<think(?:ing)?>")
-_LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*")|,(?=\s*[]}])', re.DOTALL)
-_TWICE = object()
+# A trailing comma. Strings are matched too, in group 1, so that commas inside them are left alone.
+_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*")|,(?=\s*[]}])', re.DOTALL)
+_DUPLICATE = object()
 
 
 class Malformed(Exception):
-    """Its words go back to the judge and into events, so they never quote the reply."""
+    """A reply has no valid verdict. The message goes to the judge and into events, so it never quotes the reply."""
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A rubric of weighted criteria, and each answer's score on each."""
+
     criteria: list[str]
     weights: list[float]
     scores: tuple[list[float], list[float]]  # Of A and of B.
 
     @property
     def totals(self) -> list[float]:
-        """Weighted means, rounded so that the order of a sum breaks no tie."""
+        """The weighted mean scores of A and B, rounded so that the order of summation cannot break a tie."""
         shares = [weight / sum(self.weights) for weight in self.weights]
         return [round(sum(s * w for s, w in zip(side, shares, strict=True)), 9) for side in self.scores]
 
 
 def read_verdict(reply: str, code: str) -> Verdict:
-    """The last object after the judge's thinking that has `code`. Any other may be a quotation from an answer."""
+    """Parses the last JSON object after the judge's thinking whose id is `code`, or raises `Malformed`.
+
+    Any other object may be a quotation from an answer.
+    """
     found = None
     position = 0
     thinking = bool(_THINKING.match(reply))
@@ -43,8 +50,8 @@ def read_verdict(reply: str, code: str) -> Verdict:
         if start[0].startswith("<"):
             found = None
             thinking = False
-        elif (value := _object_at(reply, start.start(), code)) is not None:
-            found, position = value
+        elif parsed := _object_at(reply, start.start(), code):
+            found, position = parsed
     if thinking or found is None:
         raise Malformed("it does not end in a valid JSON object with the id that was given")
     rubric = found.get("rubric")
@@ -56,34 +63,38 @@ def read_verdict(reply: str, code: str) -> Verdict:
     criteria, weights = (list(column) for column in zip(*map(_criterion, rubric), strict=True))
     if not isinstance(scores, dict):
         raise Malformed("it has no scores, as one object with A and B")
-    sides = _unique([(name.removeprefix("answer").strip(" _"), side) for name, side in scores.items()])
+    sides = _dict_marking_duplicates([(name.removeprefix("answer").strip(" _"), side) for name, side in scores.items()])
     return Verdict(criteria, weights, (_scores(sides, "A", criteria), _scores(sides, "B", criteria)))
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A key that is given twice has no value that any check accepts."""
+def _dict_marking_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a dict with normalized keys. A key that occurs twice gets a value that no check accepts."""
     found: dict[str, Any] = {}
     for key, value in pairs:
-        found[_plain(key)] = _TWICE if _plain(key) in found else value
+        found[_normalized_key(key)] = _DUPLICATE if _normalized_key(key) in found else value
     return found
 
 
-def _plain(name: str) -> str:
+def _normalized_key(name: str) -> str:
     return name.strip().lower()
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
+_DECODER = json.JSONDecoder(object_pairs_hook=_dict_marking_duplicates, strict=False)
 
 
 def _object_at(reply: str, start: int, code: str) -> tuple[dict[str, Any], int] | None:
-    """With its end. One that has the code and breaks off still replaces an earlier draft."""
+    """Returns the JSON object at `start` and its end, or None if there is none with the id `code`.
+
+    One that has the id but breaks off gives an empty object, so that it still replaces an earlier draft.
+    """
     try:
         value, end = _DECODER.raw_decode(reply, start)
     except (ValueError, RecursionError):
+        # Only an object that opens with the id is repaired, and not the prompt's own template if that is quoted.
         if not re.compile(rf'\{{\s*"id"\s*:\s*"{code}"(?!, "rubric": \[\{{"criterion": <)').match(reply, start):
             return None
         try:
-            value, length = _DECODER.raw_decode(_LAST_COMMA.sub(lambda match: match[1] or " ", reply[start:]))
+            value, length = _DECODER.raw_decode(_TRAILING_COMMA.sub(lambda match: match[1] or " ", reply[start:]))
         except (ValueError, RecursionError):
             return {}, start + 1
         end = start + length
@@ -91,6 +102,7 @@ def _object_at(reply: str, start: int, code: str) -> tuple[dict[str, Any], int] 
 
 
 def _criterion(item: Any) -> tuple[str, float]:
+    """Returns the text and the weight of one item of a rubric."""
     item = item if isinstance(item, dict) else {"criterion": item}
     name = next((item[key] for key in ("criterion", "name", "criteria", "description") if key in item), None)
     if not isinstance(name, str) or not name.strip():
@@ -102,10 +114,11 @@ def _criterion(item: Any) -> tuple[str, float]:
 
 
 def _scores(sides: dict[str, Any], side: str, criteria: list[str]) -> list[float]:
+    """Returns one answer's scores in the rubric's order. The judge may give a list, or scores by criterion."""
     given = sides.get(side.lower())
-    names = [_plain(name) for name in criteria]
+    names = [_normalized_key(name) for name in criteria]
     if isinstance(given, list) and given and all(isinstance(item, dict) and "criterion" in item for item in given):
-        given = _unique([(str(item["criterion"]), item) for item in given])
+        given = _dict_marking_duplicates([(str(item["criterion"]), item) for item in given])
     if isinstance(given, dict) and sorted(given) == sorted(names):
         given = [given[name] for name in names]
     if not isinstance(given, list) or len(given) != len(criteria):
@@ -117,6 +130,7 @@ def _scores(sides: dict[str, Any], side: str, criteria: list[str]) -> list[float
 
 
 def _number(value: Any) -> float:
+    """Returns a value as a float, or NaN, which fails every check of a range."""
     if not isinstance(value, bool):
         with suppress(TypeError, ValueError, OverflowError):
             return float(value)

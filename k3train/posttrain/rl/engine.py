@@ -1,4 +1,4 @@
-"""Rollouts on all ranks in lockstep: in one tick, each that is writing gets one token."""
+"""Samples rollouts on all ranks in lockstep. In each *tick*, every rollout that is writing gets one token."""
 
 from __future__ import annotations
 
@@ -18,14 +18,16 @@ from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 from k3train.posttrain.rl.transcript import Transcript
 
 _EXACT_PATIENCE_SECONDS = 10.0
-_BEAT_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 _TRACED_PASSES = 16  # A profiler keeps every operator in memory, and sampling may make 100,000 passes.
 
 
 class RolloutEngine:
-    """All ranks call it together. `beat` is called often while they make progress or wait for an environment.
+    """Drives a rank's rollouts by alternating forward passes with calls to their environments.
 
-    While one rank waits for its environments, up to `patience` seconds, the others wait for it without a beat.
+    All ranks call its methods together. The callback `beat` renews the hang deadline, and is called often while the
+    ranks make progress or wait for an environment. While one rank waits for its environments, for up to `patience`
+    seconds, the others wait in a collective and cannot call it. `untraced` suspends the profiler.
     """
 
     def __init__(
@@ -40,70 +42,85 @@ class RolloutEngine:
         self._config = model.config
         self._ranks = model.mesh.dp
         self.episodes = EpisodeRunner(model.config, pool, transcript)
-        usual = _EXACT_PATIENCE_SECONDS * is_exact(model.config, model.mesh.device)
-        self.patience = usual if (given := model.config.rl.patience_seconds) is None else given
-        self._beat = beat
-        self._last_beat = 0.0
+        # Seconds that sampling waits for a call to an environment. Without waiting, a run depends on timing.
+        default = _EXACT_PATIENCE_SECONDS if is_exact(model.config, model.mesh.device) else 0.0
+        configured = model.config.rl.patience_seconds
+        self.patience = default if configured is None else configured
+        self._heartbeat = beat
+        self._last_heartbeat = 0.0
         self._untraced = untraced
 
     def sample(
-        self, rollouts: Sequence[Rollout], step: int, enough: Callable[[int, int], bool] = lambda *_: False
+        self, rollouts: Sequence[Rollout], step: int, should_pause: Callable[[int, int], bool] = lambda *_: False
     ) -> int:
-        """Goes on with this rank's open `rollouts`, and gives the number of tokens that it made for them.
+        """Continues this rank's open `rollouts`, and returns the number of tokens that it generated for them.
 
-        It ends once no rank has an open one, or by `enough` of all ranks' counts of those done and still open.
+        It stops when no rank has an open rollout, or when ``should_pause(done, open)`` is true of the counts over all
+        ranks. New tokens are marked with the training step `step`.
         """
         episodes = self.episodes
         still_open = list(rollouts)
         done = 0
-        made = 0
-        passed = 0
+        generated = 0
+        passes_run = 0
         with self._model.quantised(self._config.train.qat), self._model.inferring() as call, ExitStack() as stack:
-            self._beat()
+            self._heartbeat()
             decoder = Decoder(self._model, call)
-            due = episodes.calling(still_open)
+            waiting = episodes.submit_calls(still_open)
             while True:
-                episodes.settle(due, self.patience, self.beat)
-                if closed := [rollout for rollout in due if not rollout.is_open]:
+                episodes.collect_results(waiting, self.patience, self.beat)
+                if closed := [rollout for rollout in waiting if not rollout.is_open]:
                     decoder.release(closed)
                     done += sum(rollout.phase is RolloutPhase.DONE for rollout in closed)
                     still_open = [rollout for rollout in still_open if rollout.is_open]
-                # A call has the time of one tick, which it shares with the model.
-                due = episodes.calling(still_open)
+                # These calls run during this tick's forward passes, and are collected at the start of the next.
+                waiting = episodes.submit_calls(still_open)
                 writing = [rollout for rollout in still_open if rollout.phase is RolloutPhase.WRITING]
                 plan = decoder.plan(writing)
-                all_done, all_open, passes = self._agree(done, len(still_open), len(plan))
-                if not all_open or enough(all_done, all_open):
-                    return made
+                all_done, all_open, passes = self._reduce_counts(done, len(still_open), len(plan))
+                if not all_open or should_pause(all_done, all_open):
+                    return generated
                 if not passes:
-                    episodes.wait_for_any(due)
+                    episodes.wait_for_any(waiting)
                 for index in range(passes):
                     for rollout, token, log_prob in decoder.run(plan[index] if index < len(plan) else {}):
-                        episodes.write(rollout, token, log_prob, step)
-                    if (passed := passed + 1) == _TRACED_PASSES:
+                        episodes.add_token(rollout, token, log_prob, step)
+                    passes_run += 1
+                    if passes_run == _TRACED_PASSES:
                         stack.enter_context(self._untraced())
                     self.beat()
-                made += len(writing)
-                episodes.calling(writing)
+                generated += len(writing)
+                episodes.submit_calls(writing)
                 self.beat()
 
-    def _agree(self, done: int, still_open: int, passes: int) -> tuple[int, int, int]:
-        """The sums of the first two, and the most passes. For each token, a gather would go round all the ranks."""
+    def _reduce_counts(self, done: int, still_open: int, passes: int) -> tuple[int, int, int]:
+        """Returns the sums over all ranks of `done` and `still_open`, and the maximum of `passes`.
+
+        It runs for every token, so it avoids an all-gather. Only a tick with a long prefill needs a second all-reduce.
+        """
         own = torch.tensor([done, still_open, passes > 0, passes > 1], device=self._model.mesh.device)
-        done, still_open, some, several = self._ranks.all_reduce(own).tolist()
-        return done, still_open, int(self._ranks.all_max(own.new_tensor(passes))) if several else min(some, 1)
+        done, still_open, ranks_with_a_pass, ranks_with_more = self._ranks.all_reduce(own).tolist()
+        most_passes = int(self._ranks.all_max(own.new_tensor(passes))) if ranks_with_more else min(ranks_with_a_pass, 1)
+        return done, still_open, most_passes
 
     def beat(self) -> None:
-        if (now := time.monotonic()) - self._last_beat >= _BEAT_SECONDS:
-            self._last_beat = now
-            self._beat()
+        """Renews the hang deadline, at most every `_HEARTBEAT_SECONDS`."""
+        now = time.monotonic()
+        if now - self._last_heartbeat >= _HEARTBEAT_SECONDS:
+            self._last_heartbeat = now
+            self._heartbeat()
 
-    def complete(self, draws: Sequence[PromptRef], answers: int = 1) -> Iterator[list[Rollout]]:
-        """Whole answers that are not for training: this rank's share, of as many at a time as a step has."""
+    def complete(self, prompt_refs: Sequence[PromptRef], answers: int = 1) -> Iterator[list[Rollout]]:
+        """Samples `answers` whole answers to each prompt, for evaluation, and yields this rank's share of them.
+
+        It works in waves of as many rollouts as a training step has.
+        """
         at_once = max(1, self._config.rl.prompts * self._config.rl.answers // answers)
         ranks = self._ranks
-        for first in range(0, len(draws), at_once):
-            wanted = [(draw, answer) for draw in draws[first : first + at_once] for answer in range(answers)]
+        for first in range(0, len(prompt_refs), at_once):
+            wanted = [
+                (prompt_ref, answer) for prompt_ref in prompt_refs[first : first + at_once] for answer in range(answers)
+            ]
             share = wanted[ranks.rank * len(wanted) // ranks.size : (ranks.rank + 1) * len(wanted) // ranks.size]
             rollouts = [Rollout(*pair) for pair in share]
             self.sample(rollouts, 1)

@@ -1,4 +1,4 @@
-"""Takes a rank's rollouts through their turns: the model writes, the environment answers, the verifier scores."""
+"""Moves a rank's rollouts through their turns: the model writes, the environment answers, the verifier scores."""
 
 from __future__ import annotations
 
@@ -12,129 +12,149 @@ from k3train.config import Config
 from k3train.posttrain.environments.pool import EnvironmentPool
 from k3train.posttrain.environments.protocol import EnvironmentFault, ResetResult, StepResult
 from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
-from k3train.posttrain.rl.transcript import Transcript, Turn
+from k3train.posttrain.rl.transcript import Transcript, TurnParser
 
 _POLL_SECONDS = 0.1
 
 
-def begin(rollout: Rollout, opening: ResetResult, transcript: Transcript, config: Config) -> None:
-    """Raises `EnvironmentFault` for a problem that the run cannot pose."""
-    rollout.id = opening.id
-    rollout.prompt = opening.prompt
-    rollout.reference_length = opening.reference_length
-    ids = transcript.opening(opening, rollout.draw.effort)
+def begin_episode(rollout: Rollout, problem: ResetResult, transcript: Transcript, config: Config) -> None:
+    """Gives a rollout its prompt and its limits. Raises `EnvironmentFault` for a problem that the run cannot pose."""
+    rollout.id = problem.id
+    rollout.prompt = problem.prompt
+    rollout.reference_length = problem.reference_length
+    ids = transcript.encode_prompt(problem, rollout.prompt_ref.effort)
     room = config.data.seq_len
     if not 0 < len(ids) < room:
         raise EnvironmentFault(f"the prompt has {len(ids)} tokens, and needs from 1 to below data.seq_len={room}")
-    _keep_state(rollout, opening.state, config)
-    rollout.counts_thinking = rollout.draw.effort is not None and not opening.tools
-    rollout.turns_left = opening.max_turns
-    own_limit = config.rl.tasks[rollout.draw.task].max_new_tokens or config.rl.max_new_tokens
-    rollout.tokens_left = min(limit for limit in (opening.max_tokens, own_limit, room) if limit)
-    rollout.read(ids)
+    _store_state(rollout, problem.state, config)
+    rollout.counts_thinking = rollout.prompt_ref.effort is not None and not problem.tools
+    rollout.turns_left = problem.max_turns
+    own_limit = config.rl.tasks[rollout.prompt_ref.task].max_new_tokens or config.rl.max_new_tokens
+    rollout.tokens_left = min(limit for limit in (problem.max_tokens, own_limit, room) if limit)
+    rollout.append_context(ids)
 
 
-def _keep_state(rollout: Rollout, state: Any, config: Config) -> None:
-    if (size := len(json.dumps(state))) > config.rl.snapshot_kb << 10:
+def _store_state(rollout: Rollout, state: Any, config: Config) -> None:
+    size = len(json.dumps(state))
+    if size > config.rl.snapshot_kb << 10:
         raise EnvironmentFault(f"its snapshot has {size:,} bytes, more than rl.snapshot_kb={config.rl.snapshot_kb}")
     rollout.state = state
 
 
 class EpisodeRunner:
-    """Calls run beside the model. Their results count only in `settle`, so a run does not depend on their timing."""
+    """Connects rollouts to the environment pool.
+
+    Calls run in the background while the model generates. Their results take effect only in `collect_results`, so a run
+    does not depend on their timing as long as they return within the patience.
+    """
 
     def __init__(self, config: Config, pool: EnvironmentPool, transcript: Transcript) -> None:
         self._config = config
         self._pool = pool
         self._transcript = transcript
         self._calls: dict[Rollout, Future[Any]] = {}
-        self._slow: set[Future[Any]] = set()
-        self._turns: dict[Rollout, Turn] = {}
+        self._slow: set[Future[Any]] = set()  # Calls that have outlasted one wait.
+        self._turns: dict[Rollout, TurnParser] = {}
 
-    def calling(self, rollouts: Iterable[Rollout]) -> list[Rollout]:
-        """Those that wait for their environment. Each has a call under way afterwards."""
+    def submit_calls(self, rollouts: Iterable[Rollout]) -> list[Rollout]:
+        """Returns the rollouts that wait for their environment, after submitting a call for each that has none."""
         waiting = [rollout for rollout in rollouts if rollout.is_open and rollout.phase is not RolloutPhase.WRITING]
         for rollout in waiting:
             if rollout not in self._calls:
-                self._calls[rollout] = self._call(rollout)
+                self._calls[rollout] = self._submit_call(rollout)
         return waiting
 
-    def _call(self, rollout: Rollout) -> Future[Any]:
-        task = rollout.draw.task
+    def _submit_call(self, rollout: Rollout) -> Future[Any]:
+        task = rollout.prompt_ref.task
         if rollout.phase is RolloutPhase.STARTING:
-            return self._pool.start(task, rollout.draw.problem)
+            return self._pool.start(task, rollout.prompt_ref.problem)
         if rollout.phase is RolloutPhase.VERIFYING:
             return self._pool.verify(task, rollout.state)
         reply = rollout.messages[-1]
         last = not (rollout.turns_left and self._has_room(rollout, 0))
-        return self._pool.act(task, rollout.state, reply, last=last, verify=self._is_verified(rollout))
+        return self._pool.act(task, rollout.state, reply, last=last, verify=self._uses_verifier(rollout))
 
-    def _is_verified(self, rollout: Rollout) -> bool:
-        return self._config.rl.tasks[rollout.draw.task].judge_weight < 1
+    def _uses_verifier(self, rollout: Rollout) -> bool:
+        return self._config.rl.tasks[rollout.prompt_ref.task].judge_weight < 1
 
     def _has_room(self, rollout: Rollout, more: int) -> bool:
+        """Returns whether the rollout could generate a token after `more` further tokens of context."""
         return rollout.tokens_left > 0 and len(rollout.tokens) + more < self._config.data.seq_len
 
-    def write(self, rollout: Rollout, token: int, log_prob: float, step: int) -> None:
-        rollout.write(token, log_prob, step)
-        if chat := not isinstance(rollout.prompt, str):
-            if (turn := self._turns.get(rollout)) is None:
-                turn = self._turns[rollout] = Turn(self._transcript.tokenizer, rollout.draw.effort)
-            turn.extend(rollout.tokens[rollout.turn_start + turn.length :])
+    def add_token(self, rollout: Rollout, token: int, log_prob: float, step: int) -> None:
+        """Appends a sampled token. If that ends the model's turn, the reply is parsed and waits for the environment."""
+        rollout.append_generated(token, log_prob, step)
+        chat = not isinstance(rollout.prompt, str)
+        if chat:
+            if rollout not in self._turns:
+                self._turns[rollout] = TurnParser(self._transcript.tokenizer, rollout.prompt_ref.effort)
+            parser = self._turns[rollout]
+            parser.extend(rollout.tokens[rollout.turn_start + parser.length :])
         ended = self._transcript.ends_turn(token, chat=chat)
         if not ended and self._has_room(rollout, 0):
             return
         if turn := self._turns.pop(rollout, None):
             reply = turn.reply.message()
-            rollout.thought = rollout.thought + turn.thought
+            rollout.thought += turn.thought
             if not ended:
-                reply["tool_calls"] = []  # Half of its calls could do what the whole would not.
+                reply["tool_calls"] = []  # It was cut short, and running only some of its calls could do harm.
                 reply.pop("invalid_tool_calls", None)
         else:
-            reply = self._transcript.plain_reply(rollout.tokens[rollout.turn_start :])
+            reply = self._transcript.decode_plain_reply(rollout.tokens[rollout.turn_start :])
         rollout.messages.append(reply)
-        rollout.phase, rollout.turns_left, rollout.truncated = RolloutPhase.ACTING, rollout.turns_left - 1, not ended
+        rollout.phase = RolloutPhase.ACTING
+        rollout.turns_left -= 1
+        rollout.truncated = not ended
 
     def wait_for_any(self, rollouts: Iterable[Rollout]) -> None:
-        """For a moment at most."""
+        """Waits briefly for the call of any of these rollouts to finish."""
         wait([self._calls[rollout] for rollout in rollouts], _POLL_SECONDS, FIRST_COMPLETED)
 
-    def settle(self, rollouts: Sequence[Rollout], patience: float, beat: Callable[[], None]) -> None:
-        """Takes the results that come within `patience` seconds. No call is waited for twice."""
+    def collect_results(self, rollouts: Sequence[Rollout], patience: float, heartbeat: Callable[[], None]) -> None:
+        """Waits up to `patience` seconds for these rollouts' calls, and applies the results that have come.
+
+        A call that has outlasted one such wait is not waited for again.
+        """
         awaited = {self._calls[rollout] for rollout in rollouts} - self._slow
         deadline = time.monotonic() + patience
-        while awaited and (left := deadline - time.monotonic()) > 0:
+        while awaited:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                break
             awaited = wait(awaited, min(left, _POLL_SECONDS)).not_done
-            beat()
+            heartbeat()
         self._slow = {call for call in self._slow | awaited if not call.done()}
         for rollout in rollouts:
             if self._calls[rollout].done():
                 try:
-                    self._take(rollout, self._calls.pop(rollout).result())
+                    self._apply_result(rollout, self._calls.pop(rollout).result())
                 except EnvironmentFault as fault:
-                    rollout.phase, rollout.fault = RolloutPhase.FAILED, f"problem {rollout.draw.problem}: {fault}"
+                    rollout.phase = RolloutPhase.FAILED
+                    rollout.fault = f"problem {rollout.prompt_ref.problem}: {fault}"
                 if not rollout.is_open:
                     rollout.state = None
 
     def forget(self, rollouts: Iterable[Rollout]) -> None:
+        """Drops the pending calls and the half-parsed turns of rollouts that were abandoned."""
         for rollout in rollouts:
             self._calls.pop(rollout, None)
             self._turns.pop(rollout, None)
 
-    def _take(self, rollout: Rollout, result: ResetResult | StepResult | float) -> None:
+    def _apply_result(self, rollout: Rollout, result: ResetResult | StepResult | float) -> None:
         if isinstance(result, ResetResult):
-            return begin(rollout, result, self._transcript, self._config)
+            begin_episode(rollout, result, self._transcript, self._config)
+            return
         if not isinstance(result, StepResult) or not result.messages:
             rollout.phase = RolloutPhase.DONE
             rollout.score = result.score if isinstance(result, StepResult) else result
             return
-        _keep_state(rollout, result.state, self._config)
+        _store_state(rollout, result.state, self._config)
         chat = not isinstance(rollout.prompt, str)
-        effort = rollout.draw.effort
-        ids = self._transcript.between_turns(rollout.messages[-1], result.messages, chat=chat, effort=effort)
+        effort = rollout.prompt_ref.effort
+        ids = self._transcript.encode_between_turns(rollout.messages[-1], result.messages, chat=chat, effort=effort)
         if self._has_room(rollout, len(ids)):
             rollout.messages += result.messages
-            rollout.read(ids)
+            rollout.append_context(ids)
         else:
-            rollout.phase = RolloutPhase.VERIFYING if self._is_verified(rollout) else RolloutPhase.DONE
+            rollout.phase = RolloutPhase.VERIFYING if self._uses_verifier(rollout) else RolloutPhase.DONE
             rollout.truncated = True

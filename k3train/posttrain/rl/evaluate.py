@@ -1,4 +1,4 @@
-"""Has a model answer problems outside any run, for ``k3 lengths`` and ``k3 eval``. Rank 0 reports each answer."""
+"""Samples answers outside a training run, for ``k3 lengths`` and ``k3 eval``. Rank 0 reports each answer."""
 
 from __future__ import annotations
 
@@ -26,69 +26,88 @@ from k3train.rundir.reporter import RankReporter
 _ANSWERS_IN_A_MESSAGE = 256
 
 
-def _for_lengths(config: Config, sizes: Sequence[int], limit: int | None) -> tuple[int, Iterator[PromptRef]]:
-    """Each at its task's highest effort, so that all of a task's references are alike."""
+def _prompts_for_lengths(config: Config, sizes: Sequence[int], limit: int | None) -> tuple[int, Iterator[PromptRef]]:
+    """Returns the number of prompts for ``k3 lengths``, and the prompts: up to `limit` of each task, evenly spaced.
+
+    Each has its task's highest effort, so that all of a task's reference lengths are comparable.
+    """
     counts = [min(size, limit or size) for size in sizes]
     efforts = [max(task.effort, key=("low", "high", "max").index, default=None) for task in config.rl.tasks]
     chosen = ((task, n * sizes[task] // count) for task, count in enumerate(counts) for n in range(count))
     return sum(counts), (PromptRef(-1 - n, task, problem, efforts[task]) for n, (task, problem) in enumerate(chosen))
 
 
-def _for_scores(
+def _prompts_for_scores(
     config: Config, sizes: Sequence[int], limit: int | None, new: list[int]
 ) -> tuple[int, Iterator[PromptRef]]:
-    """What is held out, and all of the `new` tasks. With a `limit`, what a run of that many would validate on."""
-    syllabus = PromptSampler(config, sizes)
+    """Returns the number of prompts for ``k3 eval``, and the prompts.
+
+    They are the held-out problems, and all problems of the `new` tasks. With a `limit`, they are those on which a run
+    with that ``train.eval_sequences`` validates.
+    """
+    sampler = PromptSampler(config, sizes)
     splits = [Split(size, config.data.holdout) for size in sizes]
-    there = {
-        task: count for task, split in enumerate(splits) if (count := sizes[task] if task in new else split.held_out)
-    }
-    if not there:
+    usable = [sizes[task] if task in new else split.held_out for task, split in enumerate(splits)]
+    available = {task: count for task, count in enumerate(usable) if count}
+    if not available:
         raise InputError(f"data.holdout={config.data.holdout:g} held no problem out, so name some: rl.tasks=[FILE]")
-    counts = {task: max(1, limit // len(there)) if limit else count for task, count in there.items()}
-    spaced = ((task, n * there[task] // count) for task, count in counts.items() for n in range(count))
+    counts = {task: max(1, limit // len(available)) if limit else count for task, count in available.items()}
+    spaced = ((task, n * available[task] // count) for task, count in counts.items() for n in range(count))
     chosen = ((task, index if task in new else splits[task].for_validation(index)) for task, index in spaced)
-    return sum(counts.values()), (syllabus.draw(-1 - n, *place) for n, place in enumerate(chosen))
+    prompts = (sampler.prompt_for(-1 - n, task, problem) for n, (task, problem) in enumerate(chosen))
+    return sum(counts.values()), prompts
 
 
-def _bare(rollout: Rollout) -> Rollout:
-    """Rank 0 could not hold every rank's tokens."""
+def _without_content(rollout: Rollout) -> Rollout:
+    """Drops a rollout's tokens and messages, since rank 0 could not hold those of every rank."""
     del rollout.tokens[:], rollout.log_probs[:], rollout.steps[:]
     return replace(rollout, prompt="", messages=[], state=None)
 
 
 def _row(rollout: Rollout) -> dict[str, Any]:
     names = ("id", "length", "counts_thinking", "generated", "truncated", "score", "fault")
-    return {"task": rollout.draw.task} | {name: getattr(rollout, name) for name in names}
+    return {"task": rollout.prompt_ref.task} | {name: getattr(rollout, name) for name in names}
 
 
 def survey(
-    config: Config, mesh: Mesh, link: RankReporter, answers: int, limit: int | None, new: list[int] | None, done: int
+    config: Config,
+    mesh: Mesh,
+    reporter: RankReporter,
+    answers: int,
+    limit: int | None,
+    new: list[int] | None,
+    done: int,
 ) -> dict[str, Any]:
-    """With ``model.pretrained``. Without `new` it is for lengths, of all problems but the first `done`."""
+    """Samples `answers` answers to each prompt from ``model.pretrained``, and reports them as events.
+
+    For ``k3 eval``, `new` lists the tasks that the model was not trained on. For ``k3 lengths`` it is None. The first
+    `done` prompts are skipped, since an earlier command has answered them.
+    """
 
     def report(event: Answered | Progressed) -> None:
         if mesh.world.rank == 0:
-            link.record(event)
+            reporter.record(event)
 
     settings = config.rl
-    allowance = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
+    timeout = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
     with closing(EnvironmentPool(settings.tasks, settings.workers, settings.call_timeout_seconds)) as pool:
         if new is None:
-            count, draws = _for_lengths(config, pool.sizes, limit)
+            count, prompt_refs = _prompts_for_lengths(config, pool.sizes, limit)
         else:
-            count, draws = _for_scores(config, pool.sizes, limit, new)
-        draws = itertools.islice(draws, done, None)
+            count, prompt_refs = _prompts_for_scores(config, pool.sizes, limit, new)
+        prompt_refs = itertools.islice(prompt_refs, done, None)
         report(Progressed(done=done, problems=count))
-        KernelSelection(config, mesh, link, in_run=False).settle(None)
+        KernelSelection(config, mesh, reporter, in_run=False).settle(None)
         model = ParallelModel(config, mesh)
         fill_first_weights(model)
-        sampler = RolloutEngine(
-            model, pool, Transcript.at_first(config), lambda: link.expect("main", "answers", allowance)
+        engine = RolloutEngine(
+            model, pool, Transcript.at_first(config), lambda: reporter.expect("main", "answers", timeout)
         )
-        while wave := list(itertools.islice(draws, max(1, settings.prompts * settings.answers // answers))):
-            own = [rollout for rollouts in sampler.complete(wave, answers) for rollout in rollouts]
-            rows = [_row(rollout) for rollout in send_rollouts(mesh, ((0, _bare(rollout)) for rollout in own))]
+        while wave := list(itertools.islice(prompt_refs, max(1, settings.prompts * settings.answers // answers))):
+            own = [rollout for rollouts in engine.complete(wave, answers) for rollout in rollouts]
+            rows = [
+                _row(rollout) for rollout in send_rollouts(mesh, ((0, _without_content(rollout)) for rollout in own))
+            ]
             for first in range(0, len(rows), _ANSWERS_IN_A_MESSAGE):
                 report(Answered(rows=rows[first : first + _ANSWERS_IN_A_MESSAGE]))
             done += len(wave)

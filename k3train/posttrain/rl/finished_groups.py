@@ -1,8 +1,9 @@
-"""The prompts that a step has finished, with a few numbers for each answer that every rank knows."""
+"""The groups whose rollouts have all ended, with a few numbers for each rollout that every rank knows."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +15,21 @@ from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 
 
 def summed(mesh: Mesh, values: np.ndarray) -> np.ndarray:
-    """Where one rank has each value and the others have 0, the sum is exact."""
+    """All-reduces an array over the data-parallel ranks. It is exact where only one rank has each value."""
     return mesh.dp.all_reduce(torch.from_numpy(values).to(mesh.device)).cpu().numpy()
 
 
-def _call_counts(rollout: Rollout) -> tuple[int, int, int]:
-    """All its tool calls; those that are malformed; and the sound ones that their tool refused."""
-    calls = malformed = refused = 0
+class _CallCounts(NamedTuple):
+    total: int
+    malformed: int
+    refused: int  # Valid calls that their tool refused.
+
+
+def _call_counts(rollout: Rollout) -> _CallCounts:
+    """Counts a rollout's tool calls."""
+    calls = 0
+    malformed = 0
+    refused = 0
     was_run = False
     for message in rollout.messages:
         if message["role"] == "assistant":
@@ -29,11 +38,48 @@ def _call_counts(rollout: Rollout) -> tuple[int, int, int]:
             was_run = not message.get("invalid_tool_calls")
         elif was_run and message["role"] == "tool" and message["content"].startswith(TOOL_ERROR):
             refused += 1
-    return calls, malformed, refused
+    return _CallCounts(calls, malformed, refused)
+
+
+class _RolloutFacts(NamedTuple):
+    """The numbers of one rollout that all ranks learn. `FinishedGroups` explains them."""
+
+    done: bool
+    truncated: bool
+    is_chat: bool
+    tokens: int
+    generated: int
+    length: int
+    calls: int
+    malformed_calls: int
+    tool_errors: int
+    score: float
+    reference: float
+
+    @classmethod
+    def of(cls, rollout: Rollout, reference: float | None) -> _RolloutFacts:
+        calls = _call_counts(rollout)
+        return cls(
+            done=rollout.phase is RolloutPhase.DONE,
+            truncated=rollout.truncated,
+            is_chat=isinstance(rollout.prompt, list),
+            tokens=len(rollout.tokens),
+            generated=rollout.generated,
+            length=rollout.length,
+            calls=calls.total,
+            malformed_calls=calls.malformed,
+            tool_errors=calls.refused,
+            score=np.nan if rollout.score is None else rollout.score,
+            reference=np.nan if reference is None else reference,
+        )
 
 
 class FinishedGroups:
-    """`own` are the rollouts on this rank. Each array is [prompts, answers], with NaN for what is unknown."""
+    """Shares the numbers of finished rollouts among all ranks, which construct it together.
+
+    The rollouts themselves stay where they were sampled: `own` are this rank's. Each array is [prompts, answers], and
+    is the same on every rank. `reference_of` gives a rollout's reference length.
+    """
 
     def __init__(
         self,
@@ -45,18 +91,23 @@ class FinishedGroups:
     ) -> None:
         self.draws = draws
         self.own = own
-        self._prompts = {draw.serial: index for index, draw in enumerate(draws)}
-        facts = np.zeros((11, len(draws), answers))
+        self._prompts = {prompt_ref.serial: index for index, prompt_ref in enumerate(draws)}
+        table = np.zeros((len(_RolloutFacts._fields), len(draws), answers))
         for rollout in own:
-            sizes = len(rollout.tokens), rollout.generated, rollout.length
-            unknown = [np.nan if value is None else value for value in (rollout.score, reference_of(rollout))]
-            flags = rollout.phase is RolloutPhase.DONE, rollout.truncated, isinstance(rollout.prompt, list)
-            facts[:, *self.place(rollout)] = *flags, *sizes, *_call_counts(rollout), *unknown
-        facts = summed(mesh, facts)
-        self.done, self.truncated, self.is_chat = facts[:3].astype(bool)
-        self.tokens, self.generated, self.length = facts[3:6].astype(np.int64)
-        self.calls, self.malformed_calls, self.tool_errors = facts[6:9].astype(np.int64)
-        self.score, self.reference = facts[9:]
+            table[:, *self.place(rollout)] = _RolloutFacts.of(rollout, reference_of(rollout))
+        facts = dict(zip(_RolloutFacts._fields, summed(mesh, table), strict=True))
+        self.done = facts["done"].astype(bool)  # False if its environment failed.
+        self.truncated = facts["truncated"].astype(bool)
+        self.is_chat = facts["is_chat"].astype(bool)
+        self.tokens = facts["tokens"].astype(np.int64)  # With the prompt and the environment's turns.
+        self.generated = facts["generated"].astype(np.int64)
+        self.length = facts["length"].astype(np.int64)  # What an effort budget counts.
+        self.calls = facts["calls"].astype(np.int64)  # Tool calls.
+        self.malformed_calls = facts["malformed_calls"].astype(np.int64)
+        self.tool_errors = facts["tool_errors"].astype(np.int64)
+        self.score = facts["score"]  # The verifier's, or NaN.
+        self.reference = facts["reference"]  # The reference length, or NaN.
 
     def place(self, rollout: Rollout) -> tuple[int, int]:
-        return self._prompts[rollout.draw.serial], rollout.answer
+        """Returns a rollout's index in the arrays."""
+        return self._prompts[rollout.prompt_ref.serial], rollout.answer

@@ -1,4 +1,4 @@
-"""What the journal says of a step's rollouts, and the few that are kept to be read."""
+"""Computes the metrics of a step's rollouts, and picks a few sample rollouts for people to read."""
 
 from __future__ import annotations
 
@@ -22,97 +22,120 @@ _LONGEST_REASON = 1000
 
 
 def means(draws: Sequence[PromptRef], config: Config, among: np.ndarray, **values: np.ndarray) -> dict[str, float]:
-    """The mean of each of the `values` that is known, over all answers `among`; and by domain if there are several."""
-    domains = np.array([config.rl.tasks[draw.task].domain for draw in draws])[:, None]
-    several = len({task.domain for task in config.rl.tasks}) > 1
-    chosen = {"": among} | {f"/{name}": among & (domains == name) for name in sorted(set(domains[:, 0])) if several}
-    found = {name + suffix: x[mask & ~np.isnan(x)] for name, x in values.items() for suffix, mask in chosen.items()}
-    return {name: float(x.mean()) for name, x in found.items() if x.size}
+    """Returns the mean of each array [prompts, answers] in `values` over the mask `among`, leaving out NaN.
+
+    If the run has several domains, it also returns each mean by domain, as ``NAME/DOMAIN``.
+    """
+    domains = np.array([config.rl.tasks[prompt_ref.task].domain for prompt_ref in draws])[:, None]
+    masks = {"": among}  # By the suffix of the metric's name.
+    if len({task.domain for task in config.rl.tasks}) > 1:
+        masks |= {f"/{domain}": among & (domains == domain) for domain in sorted(set(domains[:, 0]))}
+    found = {}
+    for name, array in values.items():
+        for suffix, mask in masks.items():
+            selected = array[mask & ~np.isnan(array)]
+            if selected.size:
+                found[name + suffix] = float(selected.mean())
+    return found
 
 
 def figures(rounds: Sequence[tuple[FinishedGroups, Rewards]], config: Config) -> dict[str, float]:
-    """The figures of all of a step's rounds of sampling, of which it trains on the last.
+    """Returns the metrics of all of a step's rounds of sampling, although the step trains only on the last.
 
     The last alone would give too high a reward while most prompts fail, and too low a one once most are solved.
     """
-    harvests = [harvest for harvest, _ in rounds]
+    all_groups = [groups for groups, _ in rounds]
     rewards = [reward for _, reward in rounds]
 
     def joined(sources: Sequence[Any], name: str) -> np.ndarray:
         return np.concatenate([getattr(source, name) for source in sources])
 
     known = joined(rewards, "known")
-    generated = joined(harvests, "generated")
-    draws = [draw for harvest in harvests for draw in harvest.draws]
-    line = means(draws, config, known, reward=joined(rewards, "values"), length=generated)
-    scores = joined(harvests, "score")[known]
+    generated = joined(all_groups, "generated")
+    draws = [prompt_ref for groups in all_groups for prompt_ref in groups.draws]
+    metrics = means(draws, config, known, reward=joined(rewards, "values"), length=generated)
+    scores = joined(all_groups, "score")[known]
     if not np.isnan(scores).all():
-        line["score"] = float(np.nanmean(scores))
-    line["max_length"] = int(generated[known].max())
-    line["rollouts"] = int(rewards[-1].known.sum())
-    line["truncated"] = float(joined(harvests, "truncated")[known].mean())
+        metrics["score"] = float(np.nanmean(scores))
+    metrics["max_length"] = int(generated[known].max())
+    metrics["rollouts"] = int(rewards[-1].known.sum())
+    metrics["truncated"] = float(joined(all_groups, "truncated")[known].mean())
     if any(map(config.rl.budget_of, config.rl.tasks)):
-        line["over_budget"] = float(joined(rewards, "over_budget")[known].mean())
+        metrics["over_budget"] = float(joined(rewards, "over_budget")[known].mean())
     if not config.distill.teachers:
-        line["sampling_rounds"] = len(rounds)
-        line["groups"] = int(known.any(1).sum())
-        line["groups_without_advantage"] = line["groups"] - int(joined(rewards, "has_advantage").sum())
-    if calls := int(joined(harvests, "calls").sum()):
-        line["tool_calls"] = calls
-        line |= {name: int(joined(harvests, name).sum()) for name in ("malformed_calls", "tool_errors")}
-    return line | _judge_figures(sum((reward.judged.counts for reward in rewards), Counter()), config)
+        metrics["sampling_rounds"] = len(rounds)
+        metrics["groups"] = int(known.any(1).sum())
+        metrics["groups_without_advantage"] = metrics["groups"] - int(joined(rewards, "has_advantage").sum())
+    if calls := int(joined(all_groups, "calls").sum()):
+        metrics["tool_calls"] = calls
+        metrics |= {name: int(joined(all_groups, name).sum()) for name in ("malformed_calls", "tool_errors")}
+    return metrics | _judge_metrics(sum((reward.judged.counts for reward in rewards), Counter()), config)
 
 
-def _judge_figures(counts: Counter[str], config: Config) -> dict[str, float]:
+def _judge_metrics(counts: Counter[str], config: Config) -> dict[str, float]:
     if not any(task.judge_weight for task in config.rl.tasks):
         return {}
-    line: dict[str, float] = {f"judge_{name}": counts[name] for name in ("asked", "retried", "lost")}
+    metrics: dict[str, float] = {f"judge_{name}": counts[name] for name in ("asked", "retried", "lost")}
     if counts["decided"]:
-        line["judge_first_wins"] = counts["first_won"] / counts["decided"]
-    return line
+        metrics["judge_first_wins"] = counts["first_won"] / counts["decided"]
+    return metrics
 
 
 def first_said(mesh: Mesh, own: Any) -> Any:
-    """The JSON value of the lowest rank that has one, on every rank."""
+    """Returns, on every rank, the JSON value `own` of the lowest rank that has one, or None."""
     ranks = mesh.dp
     text = json.dumps(own).encode() if own else b""
     sizes = ranks.stack(torch.tensor(len(text), device=mesh.device)).tolist()
-    if (speaker := next((rank for rank, size in enumerate(sizes) if size), None)) is None:
+    sender = next((rank for rank, size in enumerate(sizes) if size), None)
+    if sender is None:
         return None
-    values = torch.tensor(list(text) if speaker == ranks.rank else [0] * sizes[speaker], device=mesh.device)
+    values = torch.tensor(list(text) if sender == ranks.rank else [0] * sizes[sender], device=mesh.device)
     return json.loads(bytes(ranks.all_reduce(values).tolist()))
 
 
 def first_fault(mesh: Mesh, config: Config, rollouts: Sequence[Rollout]) -> dict[str, str]:
+    """Returns, on every rank, the domain and the reason of the first failed rollout of any rank."""
     failed = next((rollout for rollout in rollouts if rollout.fault), None)
-    own = failed and {"domain": config.rl.tasks[failed.draw.task].domain, "reason": str(failed.fault)[:_LONGEST_REASON]}
+    own = None
+    if failed:
+        own = {"domain": config.rl.tasks[failed.prompt_ref.task].domain, "reason": str(failed.fault)[:_LONGEST_REASON]}
     return first_said(mesh, own)
 
 
-def samples(harvest: FinishedGroups, rewards: Rewards, config: Config, mesh: Mesh, step: int) -> list[dict[str, Any]]:
-    """On rank 0: the best and the worst answer of some prompts, with the domains in turn."""
-    turns = list[tuple[int, int]]()
-    seen = dict[str, int]()
+def _choose_samples(groups: FinishedGroups, rewards: Rewards, config: Config) -> set[tuple[int, int]]:
+    """Returns up to ``rl.samples`` places: the best and the worst answer of some prompts, taking domains in turn."""
+    seen: Counter[str] = Counter()
+    order = []  # Each prompt, after the number of earlier prompts in its domain.
     for prompt in np.flatnonzero(rewards.known.any(1)).tolist():
-        domain = config.rl.tasks[harvest.draws[prompt].task].domain
-        turns.append((seen.setdefault(domain, 0), prompt))
+        domain = config.rl.tasks[groups.draws[prompt].task].domain
+        order.append((seen[domain], prompt))
         seen[domain] += 1
-    pairs = [(p, int(pick(rewards.values[p]))) for _, p in sorted(turns) for pick in (np.nanargmax, np.nanargmin)]
-    wanted = set(list(dict.fromkeys(pairs))[: config.rl.samples])
-    unjudged = [rollout for rollout in harvest.own if not config.rl.tasks[rollout.draw.task].judge_weight]
+    places = [
+        (prompt, int(pick(rewards.values[prompt])))
+        for _, prompt in sorted(order)
+        for pick in (np.nanargmax, np.nanargmin)
+    ]
+    return set(list(dict.fromkeys(places))[: config.rl.samples])
+
+
+def samples(groups: FinishedGroups, rewards: Rewards, config: Config, mesh: Mesh, step: int) -> list[dict[str, Any]]:
+    """Gathers the step's sample rollouts on rank 0, as JSON records. The other ranks get an empty list."""
+    chosen = _choose_samples(groups, rewards, config)
+    unjudged = [rollout for rollout in groups.own if not config.rl.tasks[rollout.prompt_ref.task].judge_weight]
     kept = []
+    # A judged rollout has its verdicts only on the rank that ran its tournament.
     here = [*unjudged, *rewards.judged.rollouts]
-    for rollout in send_rollouts(mesh, ((0, r) for r in here if harvest.place(r) in wanted)):
+    for rollout in send_rollouts(mesh, ((0, r) for r in here if groups.place(r) in chosen)):
         sample = {
-            "domain": config.rl.tasks[rollout.draw.task].domain,
-            "effort": rollout.draw.effort,
+            "domain": config.rl.tasks[rollout.prompt_ref.task].domain,
+            "effort": rollout.prompt_ref.effort,
             "problem": rollout.id,
             "prompt": rollout.prompt,
             "messages": rollout.messages,
-            "reward": float(rewards.values[harvest.place(rollout)]),
+            "reward": float(rewards.values[groups.place(rollout)]),
             "score": rollout.score,
             "length": rollout.generated,
-            "staleness": step - next(made for made in rollout.steps if made),
+            "staleness": step - next(sampled_at for sampled_at in rollout.steps if sampled_at),
             "finish": "length" if rollout.truncated else "stop",
         }
         kept.append(sample | rollout.review)

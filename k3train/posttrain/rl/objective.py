@@ -1,7 +1,8 @@
-"""K3's objective: the mean over groups of Σ [clip(ρ, α, β)·A − τ·(log ρ)²] over the group's tokens, divided by them.
+"""K3's policy objective: for each group, the mean over its tokens of clip(ρ, α, β)·A − τ·(log ρ)².
 
-ρ is a token's probability now over that under the policy that made it. Outside [α, β] the first term has no gradient,
-whatever the sign of A. In distillation, A is the clipped log-ratio of the teacher to the present policy.
+A step maximizes the mean of that over the groups. ρ is the importance ratio: a token's probability now, over its
+probability under the policy that sampled it. A is the advantage. Outside [α, β] the first term has no gradient,
+whatever the sign of A. In distillation, A is the clipped log-ratio of the teacher to the current policy.
 """
 
 from __future__ import annotations
@@ -20,37 +21,47 @@ from k3train.posttrain.rl.packing import Packed
 
 @torch.no_grad()
 def log_probs_of(model: K3, hidden: Tensor, targets: Tensor) -> Tensor:
-    """0 where there is no target."""
+    """Returns the log-probability of each target, and 0 where there is no target."""
     return -model.lm_head(hidden, targets, torch.zeros_like(targets, dtype=torch.float32))[1]
 
 
 class PolicyObjective:
-    """Its sums: the loss, the clipped tokens, and the policy's log-probabilities less the teachers'."""
+    """The `Objective` of an RL or distillation step.
+
+    Its three sums are the loss, the number of clipped tokens, and the policy's log-probabilities minus the teachers'.
+    `teacher_log_probs` is given in distillation, and is shaped like the arrays of `packed`.
+    """
 
     terms = 3
 
-    def __init__(self, config: Config, packed: Packed, teachers: np.ndarray | None, device: torch.device) -> None:
+    def __init__(
+        self, config: Config, packed: Packed, teacher_log_probs: np.ndarray | None, device: torch.device
+    ) -> None:
         self._config = config
         self._packed = packed
-        self._teachers = teachers
-        self.largest_gap = torch.zeros((), device=device)  # Between sampling and training, under the same weights.
+        self._teacher_log_probs = teacher_log_probs
+        # The largest difference in log-probability between sampling and training, under the same weights.
+        self.largest_gap = torch.zeros((), device=device)
 
     def __call__(self, model: K3, micro: MicroBatch, sources: Sources) -> Tensor:
         settings = self._config.rl
         packed = self._packed
-        (low, high) = self._config.rl.ratio_bounds
-        arrays = packed.log_probs, packed.staleness, packed.advantages, packed.weights
-        old, staleness, advantages, weights = (micro.on_device(values[micro.rows]) for values in arrays)
+        low, high = settings.ratio_bounds
+        # Each is [sequences, T].
+        old_log_probs = micro.on_device(packed.log_probs[micro.rows])
+        staleness = micro.on_device(packed.staleness[micro.rows])
+        advantages = micro.on_device(packed.advantages[micro.rows])
+        weights = micro.on_device(packed.weights[micro.rows])
         targets = micro.on_device(micro.batch.targets)
         hidden = tempered(model.readout(sources)[1], settings.temperature)
 
         log_probs = log_probs_of(model, hidden, targets)
-        if self._teachers is not None:
-            lead = micro.on_device(self._teachers[micro.rows]) - log_probs
+        if self._teacher_log_probs is not None:
+            teacher_lead = micro.on_device(self._teacher_log_probs[micro.rows]) - log_probs
             bound = self._config.distill.max_advantage
-            advantages = lead.clamp(-bound, bound)
-            micro.sums[2] = -lead.sum(dtype=torch.float64)
-        log_ratio = log_probs - old
+            advantages = teacher_lead.clamp(-bound, bound)
+            micro.sums[2] = -teacher_lead.sum(dtype=torch.float64)
+        log_ratio = log_probs - old_log_probs
         ratio = log_ratio.exp()
         clipped = ratio.clamp(low, high)
         gain = clipped * advantages - settings.log_ratio_penalty * log_ratio.square()
@@ -58,6 +69,7 @@ class PolicyObjective:
         micro.sums[1] = (clipped != ratio).sum()
         self.largest_gap = torch.maximum(self.largest_gap, (log_ratio.abs() * (staleness == 0)).max())
 
-        # The gain's slope in log π. A cross-entropy with these weights has the loss's gradient, and holds no logits.
+        # The derivative of the gain by log π. A cross-entropy with these weights has the same gradient as the loss,
+        # and the fused head computes it without keeping the logits.
         slope = (clipped == ratio) * clipped * advantages - 2 * settings.log_ratio_penalty * log_ratio
         return model.lm_head(hidden, targets, weights * slope)[0]

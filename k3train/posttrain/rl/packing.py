@@ -1,10 +1,12 @@
-"""Packs a step's rollouts into rows, and deals the rows evenly to the ranks, wherever the rollouts were made."""
+"""Packs a step's rollouts into rows of ``data.seq_len`` tokens, and deals the rows evenly to the ranks."""
 
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,21 +18,25 @@ from k3train.posttrain.rl.exchange import send_rollouts
 from k3train.posttrain.rl.finished_groups import FinishedGroups, summed
 from k3train.posttrain.rl.rewards import Rewards, teaches
 
-_FILLER_TOKENS = 4096
+_MAX_PADDING_DOCUMENT = 4096
 
 
 def best_fit(lengths: Sequence[int], seq_len: int) -> list[tuple[int, int]]:
-    """A row and a column for each. From the longest on, each goes into the fullest row that has room."""
+    """Packs by best-fit decreasing, and returns each item's (row, column).
+
+    From the longest on, each item goes into the fullest row that has room for it.
+    """
     places = [(0, 0)] * len(lengths)
-    rooms = list[tuple[int, int]]()
+    rooms: list[tuple[int, int]] = []  # (free tokens, row), sorted.
     rows = 0
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        if (at := bisect.bisect_left(rooms, (lengths[index], 0))) < len(rooms):
+        at = bisect.bisect_left(rooms, (lengths[index], 0))
+        if at < len(rooms):
             room, row = rooms.pop(at)
         else:
             room = seq_len
             row = rows
-            rows = rows + 1
+            rows += 1
         places[index] = row, seq_len - room
         bisect.insort(rooms, (room - lengths[index], row))
     return places
@@ -38,87 +44,115 @@ def best_fit(lengths: Sequence[int], seq_len: int) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class Packed:
-    """A rank's rows. Each array is like ``batch.targets``, and says something of the token that is the target."""
+    """A rank's batch of rollouts. Each array is [rows, seq_len], and describes the token that is the target there."""
 
     batch: Batch
     micro_batch: int
-    parts: dict[int, range]  # The rows of each part. All ranks have the same.
-    log_probs: np.ndarray  # Of the policy that made it.
-    staleness: np.ndarray  # The updates since then.
+    parts: dict[int, range]  # The rows of each part, which in distillation is a teacher. All ranks have the same.
+    log_probs: np.ndarray  # Under the policy that sampled it.
+    staleness: np.ndarray  # The number of updates since it was sampled.
     advantages: np.ndarray
-    weights: np.ndarray  # One over its group's tokens and the number of groups; 0 unless the model made it.
+    weights: np.ndarray  # 1 / (its group's generated tokens · the number of groups), or 0 if it was not generated.
+
+
+class _Destination(NamedTuple):
+    """Where a rollout begins in the batch of some rank."""
+
+    rank: int
+    row: int
+    column: int
+
+
+def _assign_rows(
+    groups: FinishedGroups, known: np.ndarray, parts: Sequence[int], seq_len: int, rank_count: int
+) -> tuple[dict[tuple[int, int], _Destination], dict[int, range]]:
+    """Returns the destination of each (prompt, answer) in the mask `known`, and the rows of each part on a rank."""
+    destinations: dict[tuple[int, int], _Destination] = {}
+    part_rows: dict[int, range] = {}
+    first_row = 0
+    for part in sorted(set(parts)):
+        chosen = known & (np.array(parts) == part)[:, None]
+        # A rollout's last token is only a target, so it takes no position.
+        fitted = best_fit((groups.tokens[chosen] - 1).tolist(), seq_len)
+        if not fitted:
+            continue
+        for (prompt, answer), (row, column) in zip(np.argwhere(chosen).tolist(), fitted, strict=True):
+            destinations[prompt, answer] = _Destination(row % rank_count, first_row + row // rank_count, column)
+        rows_per_rank = max(row for row, _ in fitted) // rank_count + 1
+        part_rows[part] = range(first_row, first_row + rows_per_rank)
+        first_row += rows_per_rank
+    return destinations, part_rows
 
 
 def pack(
-    harvest: FinishedGroups, rewards: Rewards, parts: Sequence[int], config: Config, mesh: Mesh, step: int
+    groups: FinishedGroups, rewards: Rewards, parts: Sequence[int], config: Config, mesh: Mesh, step: int
 ) -> Packed:
-    """Prompts with different numbers in `parts` share no row."""
-    ranks = mesh.dp
+    """Sends the rollouts that have a reward to their ranks, and returns this rank's batch. All ranks call it together.
+
+    `parts` has a number for each prompt, and prompts with different numbers share no row.
+    """
     seq_len = config.data.seq_len
     known = rewards.known
-    places = dict[tuple[int, ...], tuple[int, int, int]]()
-    spans = dict[int, range]()
-    rows = 0
-    for part in sorted(set(parts)):
-        chosen = known & (np.array(parts) == part)[:, None]
-        if fitted := best_fit((harvest.tokens[chosen] - 1).tolist(), seq_len):
-            for answer, (row, column) in zip(np.argwhere(chosen).tolist(), fitted, strict=True):
-                places[tuple(answer)] = row % ranks.size, rows + row // ranks.size, column
-            spans[part] = range(rows, rows := rows + max(fitted)[0] // ranks.size + 1)
-    micro_batches = -(-rows // config.train.micro_batch)
-    micro_batch = -(-rows // micro_batches)
+    destinations, part_rows = _assign_rows(groups, known, parts, seq_len, mesh.dp.size)
+    rows = sum(map(len, part_rows.values()))
+    micro_batches = math.ceil(rows / config.train.micro_batch)
+    micro_batch = math.ceil(rows / micro_batches)
 
     shape = micro_batches * micro_batch, seq_len
     batch = Batch.empty(*shape)
-    filled = np.zeros(shape[0], int)
-    packed = Packed(batch, micro_batch, spans, *np.zeros((4, *shape), np.float32))
+    filled = np.zeros(shape[0], int)  # The columns in use in each row.
+    packed = Packed(batch, micro_batch, part_rows, *np.zeros((4, *shape), np.float32))
     advantages = rewards.advantages()
-    group_tokens = (harvest.generated * known).sum(1)
-    groups = np.count_nonzero(group_tokens)
+    group_tokens = (groups.generated * known).sum(1)
+    group_count = np.count_nonzero(group_tokens)
     learns = teaches(rewards, config)
-    trained = [rollout for rollout in harvest.own if known[harvest.place(rollout)]]
-    for rollout in send_rollouts(mesh, ((places[harvest.place(rollout)][0], rollout) for rollout in trained)):
-        _, row, column = places[place := harvest.place(rollout)]
+    trained = [rollout for rollout in groups.own if known[groups.place(rollout)]]
+    for rollout in send_rollouts(mesh, ((destinations[groups.place(rollout)].rank, rollout) for rollout in trained)):
+        prompt, answer = groups.place(rollout)
+        _, row, column = destinations[prompt, answer]
         tokens = np.array(rollout.tokens)
         steps = np.array(rollout.steps)[1:]
-        made = steps > 0
-        box = (row, slice(column, column + len(steps)))
-        batch.ids[box] = tokens[:-1]
-        batch.targets[box] = np.where(made, tokens[1:], NO_TARGET)
+        is_generated = steps > 0
+        span = (row, slice(column, column + len(steps)))
+        batch.ids[span] = tokens[:-1]
+        batch.targets[span] = np.where(is_generated, tokens[1:], NO_TARGET)
         batch.starts[row, column] = True
         filled[row] = max(filled[row], column + len(steps))
-        packed.log_probs[box] = rollout.log_probs[1:]
-        packed.staleness[box] = (step - steps) * made
-        packed.advantages[box] = advantages[place]
-        packed.weights[box] = made / (group_tokens[place[0]] * groups) if learns else 0
-    filler = _filler(harvest, known, mesh)
+        packed.log_probs[span] = rollout.log_probs[1:]
+        packed.staleness[span] = np.where(is_generated, step - steps, 0)
+        packed.advantages[span] = advantages[prompt, answer]
+        packed.weights[span] = is_generated / (group_tokens[prompt] * group_count) if learns else 0
+    padding = _padding_tokens(groups, known, mesh)
     for row, column in enumerate(filled):
-        batch.ids[row, column:] = np.resize(filler, seq_len - column)
-        batch.starts[row, column :: len(filler)] = True
+        batch.ids[row, column:] = np.resize(padding, seq_len - column)
+        batch.starts[row, column :: len(padding)] = True
     return packed
 
 
-def _filler(harvest: FinishedGroups, known: np.ndarray, mesh: Mesh) -> np.ndarray:
-    """Padding repeats the beginning of the longest rollout, as documents of their own.
+def _padding_tokens(groups: FinishedGroups, known: np.ndarray, mesh: Mesh) -> np.ndarray:
+    """Returns the document that is repeated to pad the rows: the beginning of the longest rollout.
 
-    How much there is depends on the layout. So it must show QK-Clip no score that the rollouts do not have, and no
-    rank may attend further in it than another does in those.
+    The amount of padding depends on the layout, so it must have no effect on the run. This choice shows QK-Clip no
+    attention score that the rollouts do not already have, and no rank attends further in it than some rank does in a
+    rollout.
     """
-    longest = np.unravel_index((harvest.tokens * known).argmax(), known.shape)
-    filler = np.zeros(min(harvest.tokens[longest] - 1, _FILLER_TOKENS), np.int64)
-    for rollout in (rollout for rollout in harvest.own if harvest.place(rollout) == longest):
-        filler[:] = rollout.tokens[: len(filler)]
-    return summed(mesh, filler)
+    longest = np.unravel_index((groups.tokens * known).argmax(), known.shape)
+    padding = np.zeros(min(groups.tokens[longest] - 1, _MAX_PADDING_DOCUMENT), np.int64)
+    for rollout in groups.own:
+        if groups.place(rollout) == longest:
+            padding[:] = rollout.tokens[: len(padding)]
+    return summed(mesh, padding)
 
 
-def hash_terms(harvest: FinishedGroups, rewards: Rewards) -> list[int]:
-    """Two sums. Added over all ranks, they identify what a step learns from, in any layout.
+def hash_terms(groups: FinishedGroups, rewards: Rewards) -> list[int]:
+    """Returns this rank's two terms of the batch hash. Summed over all ranks, they identify the batch in any layout.
 
-    A judge may answer otherwise in a replay, and an environment later. Neither must pass for a miscomputed step.
+    The hash covers the rewards and the step of each token. In a re-run a judge may answer differently, and an
+    environment later, and neither must be mistaken for a miscomputed step.
     """
     values = []
-    for rollout in harvest.own:
-        reward = str(rewards.values[harvest.place(rollout)].item() + 0.0).encode()
+    for rollout in groups.own:
+        reward = str(rewards.values[groups.place(rollout)].item() + 0.0).encode()  # + 0.0 turns -0.0 into 0.0.
         content = b"".join([rollout.tokens, rollout.steps, reward])
-        values.append(xxhash.xxh3_64_intdigest(content, seed=rollout.draw.serial << 16 ^ rollout.answer))
+        values.append(xxhash.xxh3_64_intdigest(content, seed=rollout.prompt_ref.serial << 16 ^ rollout.answer))
     return [sum(value >> 32 for value in values), sum(value & 0xFFFFFFFF for value in values)]

@@ -1,6 +1,7 @@
-"""Which problem each prompt of a run is, and which are held out. It is arithmetic, and the same on every rank.
+"""Decides which problem each prompt of a run is, and which problems are held out.
 
-The results are part of the checkpoint format. Any change here changes the prompts of every run that resumes.
+It is pure arithmetic, so every rank gets the same results. Those are part of the checkpoint format: any change here
+changes the prompts of every run that resumes.
 """
 
 from __future__ import annotations
@@ -23,16 +24,20 @@ _WEIGHT_UNITS = 1 << 32
 
 
 class PromptRef(NamedTuple):
-    """A prompt. Its `serial` seeds its answers, and is below 0 if it is not for training."""
+    """Identifies one prompt, without its text."""
 
-    serial: int
-    task: int
-    problem: int
+    serial: int  # Its number in the run, which seeds its answers. Negative if it is not for training.
+    task: int  # An index into ``rl.tasks``.
+    problem: int  # An index into that task's environment.
     effort: str | None
 
 
 class Split:
-    """One problem of each stretch is held out. So a sorted file gives a fair sample, and a longer one keeps them."""
+    """Divides a task's `size` problems into a training set and a held-out set, of which `holdout` is the share.
+
+    The problems are cut into spans of about 1 / `holdout`, and one of each span is held out. So a sorted file gives a
+    fair sample, and a file that grows keeps the problems that were held out.
+    """
 
     def __init__(self, size: int, holdout: float) -> None:
         self._size = size
@@ -41,30 +46,39 @@ class Split:
         self.training = size - self.held_out
 
     def _held_below(self, problem: int) -> int:
+        """Returns the number of whole spans before `problem`, which is also the index of its own span."""
         return problem * self._share.numerator // self._share.denominator
 
-    def _start(self, stretch: int) -> int:
-        return math.ceil(stretch / self._share)
+    def _span_start(self, span: int) -> int:
+        return math.ceil(span / self._share)
 
     def for_validation(self, index: int) -> int:
-        return self._start(index) + salted(0, index) % (self._start(index + 1) - self._start(index))
+        """Returns the held-out problem number `index`: a pseudo-random one of that span."""
+        return self._span_start(index) + salted(0, index) % (self._span_start(index + 1) - self._span_start(index))
 
     def for_training(self, index: int) -> int:
-        """As if the last of each stretch were held out, which then stands in for the one that is."""
+        """Returns the training problem number `index`.
+
+        It counts as if the last problem of each span were held out. That one then stands in for the one that is.
+        """
         problem = bisect.bisect_right(range(self._size), index, key=lambda p: p + 1 - self._held_below(p + 1))
-        stretch = self._held_below(problem)
-        taken = stretch < self.held_out and problem == self.for_validation(stretch)
-        return self._start(stretch + 1) - 1 if taken else problem
+        span = self._held_below(problem)
+        is_held_out = span < self.held_out and problem == self.for_validation(span)
+        return self._span_start(span + 1) - 1 if is_held_out else problem
 
 
 def _identity(task: RLTask, size: int) -> str:
-    """It outlasts a move to another folder, and a change of weight, effort or budget."""
+    """Returns a hash of a task's problems that survives a move of its file, and a new weight, effort or budget."""
     parts = [task.environment, posixpath.basename(task.path or ""), task.options, task.domain, size]
     return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
 class PromptSampler:
-    """Tasks take turns by weight, and each goes through its problems in a new order in every epoch."""
+    """Gives a run's prompts in order.
+
+    Tasks take turns by weight, and each goes through its problems in a new order in every epoch. `sizes` has each
+    task's number of problems.
+    """
 
     def __init__(self, config: Config, sizes: Sequence[int]) -> None:
         self._tasks = config.rl.tasks
@@ -73,47 +87,63 @@ class PromptSampler:
         self.identities = [_identity(task, size) for task, size in zip(self._tasks, sizes, strict=True)]
         self._trained = [index for index, task in enumerate(self._tasks) if task.weight]
         weights = [self._tasks[index].weight for index in self._trained]
-        self._blend = Mixture([max(1, round(weight / sum(weights) * _WEIGHT_UNITS)) for weight in weights])
+        self._mixture = Mixture([max(1, round(weight / sum(weights) * _WEIGHT_UNITS)) for weight in weights])
         self._serial = 0
-        self._drawn = dict[str, int]()
+        self._drawn: dict[str, int] = {}  # The prompts so far, by task identity.
 
     def state(self) -> dict[str, Any]:
         return {"serial": self._serial, "drawn": dict(self._drawn)}
 
     def restore(self, state: dict[str, Any] | None) -> None:
-        self._serial, self._drawn = (state["serial"], dict(state["drawn"])) if state else (0, {})
+        """Continues from a `state`, or with None from the beginning."""
+        self._serial = state["serial"] if state else 0
+        self._drawn = dict(state["drawn"]) if state else {}
 
     def next(self) -> PromptRef:
+        """Returns the next prompt for training."""
         serial = self._serial
-        self._serial = self._serial + 1
-        task = self._trained[self._blend.deal(serial)[0]]
+        self._serial += 1
+        task = self._trained[self._mixture.deal(serial)[0]]
         identity = self.identities[task]
         split = self._splits[task]
-        epoch, index = divmod(drawn := self._drawn.get(identity, 0), split.training)
+        drawn = self._drawn.get(identity, 0)
+        epoch, index = divmod(drawn, split.training)
         self._drawn[identity] = drawn + 1
         shuffled = permuted(index, split.training, salted(self._seed ^ int(identity, 16), epoch))
-        return self.draw(serial, task, split.for_training(shuffled))
+        return self.prompt_for(serial, task, split.for_training(shuffled))
 
-    def draw(self, serial: int, task: int, problem: int) -> PromptRef:
+    def prompt_for(self, serial: int, task: int, problem: int) -> PromptRef:
+        """Returns the prompt for a problem, with one of its task's efforts chosen by `serial`."""
         efforts = self._tasks[task].effort
         return PromptRef(serial, task, problem, efforts[salted(self._seed, serial) % len(efforts)] if efforts else None)
 
-    def could_draw(self, draw: PromptRef) -> bool:
-        """If not, it may have no teacher any more."""
-        return draw.task in self._trained and draw.effort in (self._tasks[draw.task].effort or [None])
+    def could_draw(self, prompt_ref: PromptRef) -> bool:
+        """Returns whether the current tasks could give this prompt. If not, it may have no teacher any more."""
+        return prompt_ref.task in self._trained and prompt_ref.effort in (self._tasks[prompt_ref.task].effort or [None])
 
-    def anew(self, draw: PromptRef, identity: str) -> PromptRef | None:
-        """A prompt from before a resume, if its problems are still trained on. Several tasks may have those."""
+    def remap(self, prompt_ref: PromptRef, identity: str) -> PromptRef | None:
+        """Maps a prompt from before a resume to a task that is still trained and has that `identity`, or to None.
+
+        Several tasks may have the same problems. The prompt keeps its own if it can.
+        """
         tasks = [task for task in self._trained if self.identities[task] == identity]
-        return self.draw(draw.serial, draw.task if draw.task in tasks else tasks[0], draw.problem) if tasks else None
+        if not tasks:
+            return None
+        task = prompt_ref.task if prompt_ref.task in tasks else tasks[0]
+        return self.prompt_for(prompt_ref.serial, task, prompt_ref.problem)
 
     def validation(self, count: int) -> list[PromptRef]:
-        """About `count` prompts, as many of each task that holds some out. A few problems come several times."""
+        """Returns about `count` held-out prompts, equally many of each task that has some.
+
+        If a task holds out fewer than that, its problems repeat.
+        """
         tasks = [task for task, split in enumerate(self._splits) if split.held_out]
-        draws = list[PromptRef]()
+        prompt_refs: list[PromptRef] = []
         for task in tasks:
             split = self._splits[task]
             each = max(1, count // len(tasks))
             for index in range(each):
-                draws.append(self.draw(-1 - len(draws), task, split.for_validation(index * split.held_out // each)))
-        return draws
+                prompt_refs.append(
+                    self.prompt_for(-1 - len(prompt_refs), task, split.for_validation(index * split.held_out // each))
+                )
+        return prompt_refs

@@ -1,4 +1,7 @@
-"""Each problem's reference length, which an effort budget and the judge's length rule multiply, and their file."""
+"""Each problem's reference length, and the file from ``k3 lengths`` that holds them.
+
+An effort budget and the judge's length limit are multiples of a reference length.
+"""
 
 from __future__ import annotations
 
@@ -11,27 +14,30 @@ import xxhash
 from k3train.config import Config
 from k3train.errors import InputError
 from k3train.posttrain.rl.rollout import Rollout
+from k3train.rundir.records import RecordFormat
 from k3train.storage import StoragePath, locate
 
-VERSION = 1
+_FORMAT = RecordFormat(version=1)
 # A domain, and whether its lengths count only thinking. Lengths of one kind say nothing of the other.
 Group = tuple[str, bool]
 
 
 def write_lengths(file: StoragePath, model: str, groups: Mapping[Group, Mapping[str, float]]) -> None:
+    """Writes the lengths that `model` gave, by group and problem id."""
     listed = [
         {"domain": domain, "counts": "thinking" if thinking else "generated", "lengths": lengths}
         for (domain, thinking), lengths in groups.items()
     ]
-    file.write_json({"version": VERSION, "model": model, "groups": listed})
+    _FORMAT.write(file, {"model": model, "groups": listed})
 
 
 def read_lengths(file: StoragePath) -> dict[Group, dict[str, float]]:
+    """Reads and validates a file from `write_lengths`."""
     if not file.is_file():
         raise InputError(f"{file} does not exist. Make it with k3 lengths CONFIG --out {file}")
     record = file.read_json()
-    if isinstance(version := record.get("version"), int) and version > VERSION and "groups" in record:
-        raise InputError(f"{file} is of version {version}, and this k3train reads up to {VERSION}. Upgrade it.")
+    if "groups" in record:  # Any other JSON file may have a version too.
+        _FORMAT.check_not_newer(record, file)
     try:
         thinking: dict[Any, bool] = {"thinking": True, "generated": False}
         groups = {(group["domain"], thinking[group["counts"]]): dict(group["lengths"]) for group in record["groups"]}
@@ -44,8 +50,8 @@ def read_lengths(file: StoragePath) -> dict[Group, dict[str, float]]:
     return groups
 
 
-class _Table:
-    """By hashes of the ids, since every rank holds one, perhaps of millions of problems."""
+class _LengthTable:
+    """Lengths by problem id. It keeps only hashes of the ids, since every rank may hold millions of them."""
 
     def __init__(self, lengths: Mapping[str, float]) -> None:
         hashes = np.fromiter((xxhash.xxh3_64_intdigest(name.encode()) for name in lengths), np.uint64, len(lengths))
@@ -55,17 +61,22 @@ class _Table:
         self.median = float(np.median(self._lengths))
 
     def get(self, name: str) -> float | None:
-        at = self._hashes.searchsorted(wanted := np.uint64(xxhash.xxh3_64_intdigest(name.encode())))
+        wanted = np.uint64(xxhash.xxh3_64_intdigest(name.encode()))
+        at = self._hashes.searchsorted(wanted)
         return float(self._lengths[at]) if at < len(self._hashes) and self._hashes[at] == wanted else None
 
 
 class ReferenceLengths:
-    """The file's length; or else the problem's own; or else its domain's median, so that none escapes a budget."""
+    """Looks up a rollout's reference length.
+
+    That is the file's length for its problem; else the problem's own; else the median of its domain, so that no problem
+    escapes a budget.
+    """
 
     def __init__(self, config: Config) -> None:
         settings = config.rl
         self._tasks = config.rl.tasks
-        self._tables = dict[Group, _Table]()
+        self._tables: dict[Group, _LengthTable] = {}
         used = any(
             settings.budget_of(task) or (task.judge_weight and config.judge.length_limit) for task in self._tasks
         )
@@ -74,19 +85,22 @@ class ReferenceLengths:
         except InputError as error:
             raise InputError(f"rl.reference_lengths: {error}") from None
         for group, lengths in groups.items():
-            # No multiple of 0 would leave room to think, so that is no reference.
+            # A length of 0 counts as missing, since no multiple of it would leave room to think.
             if usable := {name: length for name, length in lengths.items() if length}:
-                self._tables[group] = _Table(usable)
+                self._tables[group] = _LengthTable(usable)
 
     def of(self, rollout: Rollout) -> float | None:
-        """For an effort budget. A problem's own counts as that does."""
+        """Returns the reference for an effort budget. A problem's own length is taken to count what the budget does."""
         return self._find(rollout, rollout.counts_thinking, rollout.reference_length)
 
     def of_generated(self, rollout: Rollout) -> float | None:
-        """For the judge's rule, which is against wordy replies: a count of the thinking alone would miss those."""
+        """Returns the reference for the judge's length limit, which counts all generated tokens.
+
+        That limit is against wordy replies, which a count of the thinking alone would miss.
+        """
         return self._find(rollout, False, None if rollout.counts_thinking else rollout.reference_length)
 
     def _find(self, rollout: Rollout, thinking: bool, own: float | None) -> float | None:
-        if table := self._tables.get((self._tasks[rollout.draw.task].domain, thinking)):
+        if table := self._tables.get((self._tasks[rollout.prompt_ref.task].domain, thinking)):
             return table.get(rollout.id) or own or table.median
         return own

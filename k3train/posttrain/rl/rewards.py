@@ -1,4 +1,4 @@
-"""From the verifier's scores to rewards: the judge's share, and then the effort budget."""
+"""Computes rewards and advantages from the verifier's scores, the judge's scores and the effort budgets."""
 
 from __future__ import annotations
 
@@ -30,93 +30,114 @@ JUDGE_COUNTS = ("asked", "retried", "lost", "decided", "first_won")
 
 @dataclass
 class Judged:
-    """The judge's results. `counts` has `JUDGE_COUNTS` over all ranks, and the rest is of this rank's prompts."""
+    """The judge's results for one round of sampling."""
 
-    scores: np.ndarray
-    counts: Counter[str] = field(default_factory=Counter)
-    rollouts: list[Rollout] = field(default_factory=list)
-    reason: str | None = None
+    scores: np.ndarray  # [prompts, answers], on every rank. NaN for a judged answer with no decided match.
+    counts: Counter[str] = field(default_factory=Counter)  # `JUDGE_COUNTS`, summed over all ranks.
+    rollouts: list[Rollout] = field(default_factory=list)  # Those whose tournaments this rank ran.
+    reason: str | None = None  # Why this rank's first lost match got no verdict.
 
 
 @dataclass(frozen=True)
 class Rewards:
-    """[prompts, answers]. An answer whose environment or judge failed has NaN, and is left out of its group."""
+    """The rewards of the finished groups, the same on every rank."""
 
-    values: np.ndarray
-    over_budget: np.ndarray
+    values: np.ndarray  # [prompts, answers]. NaN if the environment or the judge failed, which leaves the answer out.
+    over_budget: np.ndarray  # [prompts, answers]. These answers have the reward -1.
     judged: Judged
 
     @property
     def known(self) -> np.ndarray:
+        """[prompts, answers]: whether each answer has a reward."""
         return ~np.isnan(self.values)
 
     @property
     def has_advantage(self) -> np.ndarray:
-        """For each prompt, whether its answers' rewards differ."""
+        """[prompts]: whether the rewards in each group differ."""
         return np.fmax.reduce(self.values, 1) > np.fmin.reduce(self.values, 1)
 
     def advantages(self) -> np.ndarray:
-        """Each reward less its prompt's mean. Among equal rewards it is exactly 0, whatever the mean's rounding."""
+        """Returns each reward minus its group's mean. Equal rewards give exactly 0, however the mean rounds."""
         counts = np.maximum(self.known.sum(1, keepdims=True), 1)
         return (self.values - np.nansum(self.values, 1, keepdims=True) / counts) * self.has_advantage[:, None]
 
 
-def rewards_of(harvest: FinishedGroups, config: Config, judged: Judged) -> Rewards:
-    tasks = [config.rl.tasks[draw.task] for draw in harvest.draws]
-    share = np.array([task.judge_weight for task in tasks])[:, None]
-    values = np.where(share < 1, (1 - share) * harvest.score, 0) + np.where(share > 0, share * judged.scores, 0)
+def rewards_of(groups: FinishedGroups, config: Config, judged: Judged) -> Rewards:
+    """Mixes the verifier's and the judge's scores by ``judge_weight``. An answer over its budget gets -1."""
+    tasks = [config.rl.tasks[prompt_ref.task] for prompt_ref in groups.draws]
+    judge_weights = np.array([task.judge_weight for task in tasks])[:, None]
+    values = np.where(judge_weights < 1, (1 - judge_weights) * groups.score, 0) + np.where(
+        judge_weights > 0, judge_weights * judged.scores, 0
+    )
     budgets = np.array([config.rl.budget_of(task) or np.nan for task in tasks])[:, None]
-    over = harvest.done & (harvest.length > budgets * harvest.reference)
-    return Rewards(np.where(over, -1.0, np.where(harvest.done, values, np.nan)), over, judged)
+    over = groups.done & (groups.length > budgets * groups.reference)
+    return Rewards(np.where(over, -1.0, np.where(groups.done, values, np.nan)), over, judged)
 
 
 def teaches(rewards: Rewards, config: Config) -> bool:
-    """Whether there is anything to learn. With no advantage, the penalty alone gives a gradient of mere rounding."""
+    """Returns whether the rewards give anything to learn from.
+
+    With no advantage, the log-ratio penalty alone would give a gradient of rounding noise, which Muon would scale up to
+    a full update.
+    """
     return bool(rewards.known.any() if config.distill.teachers else rewards.has_advantage.any())
 
 
 def judge_for(config: Config) -> Judge | None:
+    """Starts a `Judge` if any task needs one."""
     if not any(task.judge_weight for task in config.rl.tasks):
         return None
-    from k3train.posttrain.judge.tournament import Judge  # Its HTTP client would slow every restart.
+    from k3train.posttrain.judge.tournament import Judge  # Importing aiohttp would slow every restart.
 
     return Judge(config.judge)
 
 
 def judge_harvest(
-    harvest: FinishedGroups,
+    groups: FinishedGroups,
     config: Config,
     mesh: Mesh,
     judge: Judge | None,
     references: ReferenceLengths,
-    beat: Callable[[], None],
+    heartbeat: Callable[[], None],
 ) -> Judged:
-    """The ranks take turns to hold a prompt's tournament."""
-    result = Judged(np.zeros(harvest.done.shape))
+    """Runs a tournament for each judged group. All ranks call it together, and the groups are dealt to them in turn."""
+    result = Judged(np.zeros(groups.done.shape))
     if judge is None:
         return result
     from k3train.posttrain.judge.tournament import Entry
 
-    wanted = [r for r in harvest.own if config.rl.tasks[r.draw.task].judge_weight and harvest.done[harvest.place(r)]]
-    result.rollouts = send_rollouts(mesh, ((harvest.place(r)[0] % mesh.dp.size, r) for r in wanted))
-    groups = [list(group) for _, group in itertools.groupby(result.rollouts, lambda rollout: rollout.draw.serial)]
+    wanted = [r for r in groups.own if config.rl.tasks[r.prompt_ref.task].judge_weight and groups.done[groups.place(r)]]
+    result.rollouts = send_rollouts(mesh, ((groups.place(r)[0] % mesh.dp.size, r) for r in wanted))
+    own_groups = [
+        list(group) for _, group in itertools.groupby(result.rollouts, lambda rollout: rollout.prompt_ref.serial)
+    ]
     tournaments = []
-    for group in groups:
+    for group in own_groups:
         entries = [Entry(rollout.messages, rollout.generated) for rollout in group]
-        seed = salted(config.run.seed, group[0].draw.serial)
+        seed = salted(config.run.seed, group[0].prompt_ref.serial)
         tournaments.append(judge.rank(group[0].prompt, entries, references.of_generated(group[0]), seed))
-    while mesh.dp.all_max(torch.tensor(len(wait(tournaments, _POLL_SECONDS).not_done), device=mesh.device)):
-        beat()
-    counts = np.zeros(len(JUDGE_COUNTS), np.int64)
-    for group, tournament in zip(groups, tournaments, strict=True):
+    while True:  # Until no rank has a tournament under way.
+        unfinished = len(wait(tournaments, _POLL_SECONDS).not_done)
+        if not mesh.dp.all_max(torch.tensor(unfinished, device=mesh.device)):
+            break
+        heartbeat()
+    counts: Counter[str] = Counter()
+    for group, tournament in zip(own_groups, tournaments, strict=True):
         standings = tournament.result()
         for entry, (rollout, score) in enumerate(zip(group, standings.scores, strict=True)):
             rollout.review = {"entry": entry, "verdicts": [v for v in standings.verdicts if entry in (v["a"], v["b"])]}
-            result.scores[harvest.place(rollout)] = np.nan if score is None else score
+            result.scores[groups.place(rollout)] = np.nan if score is None else score
         decided = [verdict for verdict in standings.verdicts if verdict["winner"] is not None]
         first_won = sum(verdict["winner"] == verdict["a"] for verdict in decided)
-        counts += standings.asked, standings.retried, standings.lost, len(decided), first_won
+        counts.update(
+            asked=standings.asked,
+            retried=standings.retried,
+            lost=standings.lost,
+            decided=len(decided),
+            first_won=first_won,
+        )
         result.reason = result.reason or standings.reason
     result.scores = summed(mesh, result.scores)
-    result.counts = Counter(dict(zip(JUDGE_COUNTS, summed(mesh, counts).tolist(), strict=True)))
+    totals = summed(mesh, np.array([counts[name] for name in JUDGE_COUNTS], np.int64))
+    result.counts = Counter(dict(zip(JUDGE_COUNTS, totals.tolist(), strict=True)))
     return result

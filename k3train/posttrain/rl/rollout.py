@@ -1,4 +1,4 @@
-"""One answer to one prompt, at any point of its making, and its form as bytes."""
+"""The record of one rollout at any point of its episode, and its serialization."""
 
 from __future__ import annotations
 
@@ -13,80 +13,92 @@ from typing import Any
 from k3train.posttrain.environments.protocol import Message
 from k3train.posttrain.rl.prompt_sampler import PromptRef
 
-_ARRAYS = {"tokens": "i", "log_probs": "f", "steps": "i"}
+_ARRAYS = {"tokens": "i", "log_probs": "f", "steps": "i"}  # The per-token fields, with their type codes.
 
 
 class RolloutPhase(StrEnum):
-    """In all but `WRITING` and the last two, it waits for its environment."""
+    """Where a rollout stands in its episode."""
 
-    STARTING = "starting"
-    WRITING = "writing"
-    ACTING = "acting"
-    VERIFYING = "verifying"
+    STARTING = "starting"  # It waits for its environment to pose the problem.
+    WRITING = "writing"  # The model is generating its turn.
+    ACTING = "acting"  # It waits for its environment to answer that turn.
+    VERIFYING = "verifying"  # It ran out of room, and waits for its score.
     DONE = "done"
     FAILED = "failed"
 
 
 @dataclass(eq=False)
 class Rollout:
-    """`state` is the environment's snapshot from before any call that is under way, so the call can be repeated."""
+    """One answer to one prompt, finished or not.
 
-    draw: PromptRef
-    answer: int
+    Checkpoints store its fields by name, and `prompt_ref` as ``draw``.
+    """
+
+    prompt_ref: PromptRef
+    answer: int  # Its index in its group.
     phase: RolloutPhase = RolloutPhase.STARTING
-    # For each token. One that the model made has its log-probability then, and the step; all others have zeros.
+    # One entry for each token. A generated token has its log-probability when it was sampled, and the training step
+    # that sampled it. Tokens of the prompt and of the environment have 0 in both.
     tokens: array[int] = field(default_factory=lambda: array("i"))
     log_probs: array[float] = field(default_factory=lambda: array("f"))
     steps: array[int] = field(default_factory=lambda: array("i"))
-    id: str = ""
+    id: str = ""  # The problem's.
     prompt: str | list[Message] = ""
-    messages: list[Message] = field(default_factory=list)  # After the prompt.
-    state: Any = None
-    reference_length: float | None = None
-    counts_thinking: bool = False
-    turn_start: int = 0
+    messages: list[Message] = field(default_factory=list)  # All turns after the prompt.
+    state: Any = None  # The environment's snapshot from before any call under way, so that a resume can repeat that.
+    reference_length: float | None = None  # The problem's own, if it has one.
+    counts_thinking: bool = False  # Whether an effort budget counts only `thought`.
+    turn_start: int = 0  # The index in `tokens` at which the model's current turn begins.
     turns_left: int = 0
     tokens_left: int = 0
-    generated: int = 0
-    thought: int = 0
-    truncated: bool = False
-    score: float | None = None
+    generated: int = 0  # Tokens that the model generated, over all turns.
+    thought: int = 0  # Those of them that were thinking.
+    truncated: bool = False  # Whether a limit on tokens cut it short.
+    score: float | None = None  # The verifier's.
     review: dict[str, Any] = field(default_factory=dict)  # The judge's verdicts on it.
-    fault: str | None = None
+    fault: str | None = None  # Why it failed.
 
     @property
     def is_open(self) -> bool:
+        """Whether the episode is still going on."""
         return self.phase is not RolloutPhase.DONE and self.phase is not RolloutPhase.FAILED
 
     @property
     def length(self) -> int:
-        """What an effort budget counts."""
+        """The number of tokens that an effort budget counts."""
         return self.thought if self.counts_thinking else self.generated
 
-    def read(self, ids: Sequence[int]) -> None:
-        """Adds tokens that are not the model's, and so are never trained on. Its next turn follows them."""
+    def append_context(self, ids: Sequence[int]) -> None:
+        """Appends tokens of the prompt or the environment, which are never trained on, and begins the model's turn."""
         self.tokens.extend(ids)
         self.log_probs.extend([0.0] * len(ids))
         self.steps.extend([0] * len(ids))
-        self.phase, self.turn_start = RolloutPhase.WRITING, len(self.tokens)
+        self.phase = RolloutPhase.WRITING
+        self.turn_start = len(self.tokens)
 
-    def write(self, token: int, log_prob: float, step: int) -> None:
+    def append_generated(self, token: int, log_prob: float, step: int) -> None:
+        """Appends a token that the model sampled in training step `step`."""
         self.tokens.append(token)
         self.log_probs.append(log_prob)
         self.steps.append(step)
-        self.generated, self.tokens_left = self.generated + 1, self.tokens_left - 1
+        self.generated += 1
+        self.tokens_left -= 1
 
     def to_bytes(self) -> bytes:
-        """Deflated: a line of JSON, and then the three arrays, little-endian."""
-        record = json.dumps({name: value for name, value in vars(self).items() if name not in _ARRAYS})
-        return zlib.compress(b"".join([record.encode(), b"\n", *(getattr(self, name) for name in _ARRAYS)]), 1)
+        """Serializes the rollout as a zlib stream of one line of JSON and then the three arrays, little-endian."""
+        record = {"draw": self.prompt_ref}
+        record |= {name: value for name, value in vars(self).items() if name not in ("prompt_ref", *_ARRAYS)}
+        arrays = [getattr(self, name) for name in _ARRAYS]
+        return zlib.compress(b"".join([json.dumps(record).encode(), b"\n", *arrays]), 1)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Rollout:
-        """What follows the end of the stream is ignored."""
+        """Reverses `to_bytes`. Padding after the end of the stream is ignored."""
         line, _, values = zlib.decompressobj().decompress(data).partition(b"\n")
         record = json.loads(line)
-        each = len(values) // len(_ARRAYS)
+        array_bytes = len(values) // len(_ARRAYS)
         for index, (name, kind) in enumerate(_ARRAYS.items()):
-            record[name] = array(kind, values[index * each : (index + 1) * each])
-        return cls(**record | {"draw": PromptRef(*record["draw"]), "phase": RolloutPhase(record["phase"])})
+            record[name] = array(kind, values[index * array_bytes : (index + 1) * array_bytes])
+        record["prompt_ref"] = PromptRef(*record.pop("draw"))
+        record["phase"] = RolloutPhase(record["phase"])
+        return cls(**record)

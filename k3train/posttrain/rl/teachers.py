@@ -1,4 +1,4 @@
-"""The teachers' log-probabilities of the student's tokens. One teacher at a time has memory on the devices."""
+"""Computes the teachers' log-probabilities of the student's tokens. One teacher at a time is on the devices."""
 
 from __future__ import annotations
 
@@ -19,18 +19,20 @@ from k3train.orchestrator.pretrained_source import read_held_origin
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.parallelize import ParallelModel
 from k3train.parallel.stage import MicroBatch
-from k3train.posttrain.checks import as_teacher
+from k3train.posttrain.checks import teacher_config
 from k3train.posttrain.rl.decoder import tempered
 from k3train.posttrain.rl.objective import log_probs_of
 from k3train.posttrain.rl.packing import Packed
 
 
-class _Scoring:
+class _LogProbCollector:
+    """An `Objective` without a loss, which keeps each micro-batch's log-probabilities."""
+
     terms = 0
 
     def __init__(self, temperature: float) -> None:
         self._temperature = temperature
-        self.log_probs = list[Tensor]()
+        self.log_probs: list[Tensor] = []
 
     def __call__(self, model: K3, micro: MicroBatch, sources: Sources) -> Tensor:
         hidden = tempered(model.readout(sources)[1], self._temperature)
@@ -38,13 +40,13 @@ class _Scoring:
         return self.log_probs[-1]
 
 
-class _Shell:
-    """A sharded model of some sizes, whose weights have storage only while a teacher is in it."""
+class _TeacherModel:
+    """A sharded model whose weights have storage only while a teacher is loaded into it."""
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.model = ParallelModel(config, mesh)
-        self.pieces = self.model.weights | self.model.biases
-        storages = [piece.data.untyped_storage() for piece in self.model.weights.values()]
+        self.shards = self.model.weights | self.model.biases
+        storages = [shard.data.untyped_storage() for shard in self.model.weights.values()]
         self._storages = [(storage, storage.nbytes()) for storage in storages]
         self._release()
 
@@ -53,7 +55,8 @@ class _Shell:
             storage.resize_(0)
 
     @contextmanager
-    def occupied(self) -> Iterator[None]:
+    def allocated(self) -> Iterator[None]:
+        """Gives the weights zeroed storage for the length of the block."""
         for storage, size in self._storages:
             storage.resize_(size).fill_(0)  # FSDP pads uneven shards.
         yield
@@ -61,46 +64,53 @@ class _Shell:
 
 
 class Teachers:
-    """All ranks call it together."""
+    """The models of ``distill.teachers``. All ranks call it together.
 
-    def __init__(self, config: Config, mesh: Mesh, expect: Callable[[str], None]) -> None:
+    `set_deadline` renews the hang deadline, and takes the name of the activity that begins.
+    """
+
+    def __init__(self, config: Config, mesh: Mesh, set_deadline: Callable[[str], None]) -> None:
         self._config = config
-        self._expect = expect
-        # A teacher that is still training must not change from step to step, or from rank to rank.
-        self._origins = from_first_rank(
+        self._set_deadline = set_deadline
+        # Rank 0 resolves the checkpoints once, so that a teacher that is still training is the same for every step
+        # and every rank.
+        self._sources = from_first_rank(
             lambda: [read_held_origin(config, teacher.path) for teacher in config.distill.teachers]
         )
-        configs = [as_teacher(config, origin.model) for origin in self._origins]
-        shells = {sizes: _Shell(each, mesh) for sizes, each in {each.model: each for each in configs}.items()}
-        self._shells = [shells[each.model] for each in configs]
+        configs = [teacher_config(config, source.model) for source in self._sources]
+        # Teachers with the same architecture share one sharded model.
+        by_architecture = {each.model: each for each in configs}
+        holders = {architecture: _TeacherModel(each, mesh) for architecture, each in by_architecture.items()}
+        self._holders = [holders[each.model] for each in configs]
         self._on_host: dict[int, dict[str, Tensor]] = {}
 
     def log_probs(self, packed: Packed) -> np.ndarray:
-        """The parts of `packed` are the teachers' numbers."""
+        """Returns each target's log-probability under its teacher. The parts of `packed` are the teachers' indexes."""
         found = np.zeros_like(packed.log_probs)
         size = packed.micro_batch
         for teacher, rows in packed.parts.items():
-            shell = self._shells[teacher]
-            scoring = _Scoring(self._config.rl.temperature)
-            with shell.occupied():
-                self._expect(f"reading teacher {teacher}")
-                self._fill(teacher, shell)
-                self._expect(f"the pass of teacher {teacher}")
+            holder = self._holders[teacher]
+            collector = _LogProbCollector(self._config.rl.temperature)
+            with holder.allocated():
+                self._set_deadline(f"reading teacher {teacher}")
+                self._load(teacher, holder)
+                self._set_deadline(f"the pass of teacher {teacher}")
                 batches = (packed.batch.rows(first, min(first + size, rows.stop)) for first in rows[::size])
-                origin = self._origins[teacher]  # A released folder does not say how it was trained.
-                with shell.model.quantised(origin.qat if origin.checkpoint else shell.model.config.train.qat):
-                    shell.model.evaluate(batches, scoring)
-                found[rows] = torch.cat(scoring.log_probs).cpu().numpy()
+                source = self._sources[teacher]  # A Hugging Face folder does not say whether it had QAT.
+                with holder.model.quantised(source.qat if source.checkpoint else holder.model.config.train.qat):
+                    holder.model.evaluate(batches, collector)
+                found[rows] = torch.cat(collector.log_probs).cpu().numpy()
         return found
 
     @torch.no_grad()
-    def _fill(self, teacher: int, shell: _Shell) -> None:
+    def _load(self, teacher: int, holder: _TeacherModel) -> None:
+        """Fills the model with a teacher's weights, from host memory if they are kept there and otherwise from disk."""
         if teacher in self._on_host:
             for name, kept in self._on_host[teacher].items():
-                shell.pieces[name].data.copy_(kept, non_blocking=True)
+                holder.shards[name].data.copy_(kept, non_blocking=True)
             return
-        path = self._origins[teacher].path
-        if missing := sorted(shell.pieces.keys() - fill_from(path, shell.pieces)):
+        path = self._sources[teacher].path
+        if missing := sorted(holder.shards.keys() - fill_from(path, holder.shards)):
             raise InputError(f"distill.teachers.{teacher}.path={path} lacks {some(missing)}")
         if self._config.distill.keep_on_host:
-            self._on_host[teacher] = {name: piece.data.to("cpu", copy=True) for name, piece in shell.pieces.items()}
+            self._on_host[teacher] = {name: shard.data.to("cpu", copy=True) for name, shard in holder.shards.items()}

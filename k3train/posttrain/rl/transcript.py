@@ -1,4 +1,4 @@
-"""Between an episode's messages and its tokens. What the model wrote is never tokenized again."""
+"""Converts between an episode's messages and its tokens. What the model wrote is never tokenized again."""
 
 from __future__ import annotations
 
@@ -22,51 +22,57 @@ from k3train.posttrain.environments.protocol import EnvironmentFault, Message, R
 from k3train.storage import StoragePath, locate
 
 
-class Turn:
-    """Reads a reply as its tokens come. All ranks would wait for one that read a long reply at its end."""
+class TurnParser:
+    """Parses one reply of the model as its tokens come. Parsing a long reply at its end would stall every rank."""
 
     def __init__(self, tokenizer: Tokenizer, effort: str | None) -> None:
         self.reply = ReplyParser(tokenizer, lambda *_: None, thinking=effort is not None)
-        self.length = self.thought = 0  # Its tokens, and those that it made while thinking.
+        self.length = 0  # The tokens so far.
+        self.thought = 0  # Those of them that were thinking.
 
     def extend(self, tokens: Sequence[int]) -> None:
         for token in tokens:
-            self.thought += self.reply.is_thinking
+            if self.reply.is_thinking:
+                self.thought += 1
             self.reply.add(token)
         self.length += len(tokens)
 
 
 class Transcript:
-    """A fault in what an environment gave raises `EnvironmentFault`."""
+    """A run's tokenizer and chat style. An invalid message from an environment raises `EnvironmentFault`."""
 
     def __init__(self, tokenizer: Tokenizer, style: ChatStyle | None) -> None:
         self.tokenizer = tokenizer
         self.style = style
         self._fields = Fields("text", True, locate("."))
-        self._stops = {False: {tokenizer.info.eos_id}}
-        self._stops[True] = self._stops[False] | {tokenizer.special.get(END_OF_MESSAGE, tokenizer.info.eos_id)}
+        self._plain_stops = {tokenizer.info.eos_id}
+        self._chat_stops = self._plain_stops | {tokenizer.special.get(END_OF_MESSAGE, tokenizer.info.eos_id)}
 
     @classmethod
     def at_first(cls, config: Config) -> Transcript:
-        """For a run with no checkpoint yet: as ``model.pretrained`` was tuned."""
+        """Builds the transcript of a run without a checkpoint, from ``rl.tokenizer`` and ``model.pretrained``."""
         try:
-            origin = read_held_origin(config, config.model.pretrained) if config.model.pretrained else None
+            source = read_held_origin(config, config.model.pretrained) if config.model.pretrained else None
         except InputError as error:
             raise InputError(f"model.pretrained: {error}") from None
         name = config.rl.tokenizer
-        if name is None and origin and (name := origin.tokenizer_name()) is None:
-            raise InputError(f"model.pretrained={origin.path} has no tokenizer beside it. Name one in rl.tokenizer.")
+        if name is None and source:
+            name = source.tokenizer_name()
+            if name is None:
+                raise InputError(
+                    f"model.pretrained={source.path} has no tokenizer beside it. Name one in rl.tokenizer."
+                )
         try:
-            tokenizer = load_tokenizer(name or "bytes", stored=origin.trained_with if origin else None)
+            tokenizer = load_tokenizer(name or "bytes", stored=source.trained_with if source else None)
         except InputError as error:
             raise InputError(str(error).replace("--tokenizer ", "rl.tokenizer=")) from None
-        if origin and origin.trained_with and origin.trained_with.fingerprint == tokenizer.info.fingerprint:
-            tokenizer.info = replace(tokenizer.info, name=origin.trained_with.name)
-        return cls(tokenizer, origin.style if origin else None)
+        if source and source.trained_with and source.trained_with.fingerprint == tokenizer.info.fingerprint:
+            tokenizer.info = replace(tokenizer.info, name=source.trained_with.name)
+        return cls(tokenizer, source.style if source else None)
 
     @classmethod
     def resumed(cls, config: Config, state: dict[str, Any], files: StoragePath) -> Transcript:
-        """From a checkpoint's `state` and the `files` that go with it, so that ``model.pretrained`` may be gone."""
+        """Builds the transcript from a checkpoint's `state` and model `files`, so ``model.pretrained`` may be gone."""
         before = TokenizerInfo.from_json(state["tokenizer"])
         named = config.rl.tokenizer
         tokenizer = None
@@ -84,30 +90,34 @@ class Transcript:
         return cls(tokenizer, before.chat)
 
     def ends_turn(self, token: int, *, chat: bool) -> bool:
-        return token in self._stops[chat]
+        return token in (self._chat_stops if chat else self._plain_stops)
 
-    def opening(self, opening: ResetResult, effort: str | None) -> list[int]:
-        if not isinstance(opening.prompt, str):
-            return self._chat(self._conversation(opening.prompt, opening.tools), effort)
-        if effort or opening.tools:
+    def encode_prompt(self, problem: ResetResult, effort: str | None) -> list[int]:
+        """Returns the tokens of a problem's prompt, up to where the model's first turn begins."""
+        if not isinstance(problem.prompt, str):
+            return self._encode_chat(self._conversation(problem.prompt, problem.tools), effort)
+        if effort or problem.tools:
             raise EnvironmentFault("a prompt of plain text has no effort and no tools: those need messages")
-        return self._plain(opening.prompt)
+        return self._encode_plain(problem.prompt)
 
-    def plain_reply(self, tokens: Sequence[int]) -> Message:
+    def decode_plain_reply(self, tokens: Sequence[int]) -> Message:
+        """Returns the model's continuation of a plain-text prompt as a message, without its stop token."""
         text = tokens[:-1] if self.ends_turn(tokens[-1], chat=False) else tokens
         return {"role": "assistant", "content": self.tokenizer.decode(text)}
 
-    def between_turns(self, reply: Message, messages: list[Message], *, chat: bool, effort: str | None) -> list[int]:
-        """From the end of `reply` to where the next one starts."""
+    def encode_between_turns(
+        self, reply: Message, messages: list[Message], *, chat: bool, effort: str | None
+    ) -> list[int]:
+        """Returns the tokens from the end of `reply`, through the environment's `messages`, to the next reply."""
         if not chat:
-            return self._plain("".join(message["content"] for message in messages))
-        # The results find their calls in the reply, of which nothing else is needed.
+            return self._encode_plain("".join(message["content"] for message in messages))
+        # Tool results are rendered from the calls that they answer. So a stub of the reply is parsed, and then removed.
         calls = [call | {"function": {"name": call["function"]["name"] or "?"}} for call in all_calls(reply)]
         conversation = self._conversation([{"role": "assistant", "content": ".", "tool_calls": calls}, *messages], [])
         del conversation.messages[0]
-        return self._chat(conversation, effort, options=False)
+        return self._encode_chat(conversation, effort, options=False)
 
-    def _plain(self, text: str) -> list[int]:
+    def _encode_plain(self, text: str) -> list[int]:
         try:
             check_encoding(text)
         except BrokenRecord as error:
@@ -123,7 +133,8 @@ class Transcript:
             raise EnvironmentFault("a message has a picture, and rollouts take text only")
         return conversation
 
-    def _chat(self, conversation: Conversation, effort: str | None, *, options: bool = True) -> list[int]:
+    def _encode_chat(self, conversation: Conversation, effort: str | None, *, options: bool = True) -> list[int]:
+        """Encodes a conversation as a prompt. With `options`, it includes the chat format's option messages."""
         conversation.thinking = effort is not None
         conversation.effort = effort or "max"
         conversation.declares_options = options

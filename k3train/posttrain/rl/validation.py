@@ -1,4 +1,4 @@
-"""The verifier's mean score on problems that are not trained on."""
+"""Validation for RL: the verifier's mean score on held-out problems."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from k3train.posttrain.rl.prompt_sampler import PromptSampler
 
 
 def held_out_figures(
-    config: Config, mesh: Mesh, sampler: RolloutEngine, syllabus: PromptSampler, count: int
+    config: Config, mesh: Mesh, engine: RolloutEngine, sampler: PromptSampler, count: int
 ) -> dict[str, float]:
-    """One answer for each prompt, always from the same random numbers. No judge or budget applies."""
-    if not (draws := syllabus.validation(count)):
+    """Samples one answer to each of about `count` held-out prompts, and returns the mean score and length.
+
+    The random numbers are the same at every validation. No judge or effort budget applies.
+    """
+    if not (draws := sampler.validation(count)):
         return {}
-    own = [rollout for wave in sampler.complete(draws) for rollout in wave]
-    harvest = FinishedGroups(mesh, draws, 1, own, lambda _: None)
-    return means(harvest.draws, config, harvest.done, val_reward=harvest.score, val_length=harvest.generated)
+    own = [rollout for wave in engine.complete(draws) for rollout in wave]
+    groups = FinishedGroups(mesh, draws, 1, own, lambda _: None)
+    return means(groups.draws, config, groups.done, val_reward=groups.score, val_length=groups.generated)

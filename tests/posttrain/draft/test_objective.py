@@ -21,7 +21,7 @@ from k3train.parallel.sequence_layout import TokenLayout
 from k3train.parallel.stage import MicroBatch
 from k3train.posttrain.draft.acceptance import acceptance_loss
 from k3train.posttrain.draft.attention import UnrolledAttention
-from k3train.posttrain.draft.objective import Acceptance, guesses
+from k3train.posttrain.draft.objective import Acceptance, draft_hidden_states
 from k3train.posttrain.draft.train_module import DraftTrainModule
 from tests.support.drafts import SIZES, random_drafter
 from tests.support.layouts import beyond
@@ -82,7 +82,9 @@ def unrolled_logits(qat, documents):
     micro = MicroBatch(Batch(ids, ids, starts, []), slice(1), TokenLayout(mesh, *ids.shape), Acceptance(UNROLL))
     with torch.no_grad():
         sources = model.run_layers((model.embed_tokens(torch.from_numpy(ids)),), micro.documents)
-        return model.lm_head(torch.cat([*guesses(model, micro, sources, model.readout(sources)[0], UNROLL)])).numpy()
+        return model.lm_head(
+            torch.cat([*draft_hidden_states(model, micro, sources, model.readout(sources)[0], UNROLL)])
+        ).numpy()
 
 
 @pytest.mark.parametrize("qat", [False, True])
@@ -162,11 +164,11 @@ def reference(tmp_path_factory):
 
 
 def one_step(config):
-    trainer = DraftTrainModule(config, Mesh(config.parallel, CPU))
-    model = trainer.model
-    rows = 4 // trainer.mesh.dp.size
-    trainer.start()
-    trainer.loader.batch = lambda _: the_batch().rows(rows * trainer.mesh.dp.rank, rows * (trainer.mesh.dp.rank + 1))
+    module = DraftTrainModule(config, Mesh(config.parallel, CPU))
+    model = module.model
+    rows = 4 // module.mesh.dp.size
+    module.start()
+    module.loader.batch = lambda _: the_batch().rows(rows * module.mesh.dp.rank, rows * (module.mesh.dp.rank + 1))
     before = snapshot(model.weights | model.biases)
     recorded = []
     for name, module in model.modules(torch.nn.Module):
@@ -176,11 +178,11 @@ def one_step(config):
     steps = weakref.WeakSet()
     attend = UnrolledAttention.__call__
     UnrolledAttention.__call__ = lambda self, *arguments: steps.add(arguments[3]) or attend(self, *arguments)
-    trainer.before_update = lambda: seen.update(gradients=snapshot(model.weights, model.gradients()))
-    line = trainer.train_step()
+    module.before_update = lambda: seen.update(gradients=snapshot(model.weights, model.gradients()))
+    line = module.train_step()
     assert recorded and not any(recorded)
     assert not steps, "the chains' latents outlive the step"
-    assert all("/mtp." in name for name in trainer.optimizer.state() if name != "updates")
+    assert all("/mtp." in name for name in module.optimizer.state() if name != "updates")
     return line, before, snapshot(model.weights | model.biases), seen["gradients"]
 
 

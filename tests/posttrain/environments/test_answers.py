@@ -5,6 +5,7 @@ import json
 import tempfile
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +15,7 @@ from k3train.posttrain.environments.answer_matching import CHECKS
 from k3train.posttrain.environments.answers import Answers
 from k3train.posttrain.environments.builtin import digits, riddles
 from k3train.posttrain.environments.pool import EnvironmentPool, inspect_tasks
-from k3train.posttrain.environments.problem_cache import ProblemCache
+from k3train.posttrain.environments.problem_cache import ProblemCache, ProblemRow
 from k3train.storage import locate
 
 ASKED = [{"role": "user", "content": "2+2?"}]
@@ -184,7 +185,19 @@ def test_problems_are_kept_where_tmpdir_has_no_locks(monkeypatch):
 
     monkeypatch.setattr(fcntl, "lockf", no_locks)
     with tempfile.TemporaryFile() as shared:
-        assert list(ProblemCache(lambda: ["a", "b"], shared.fileno())) == ["a", "b"] and not shared.read()
+        rows = [ProblemRow("a", ["1"]), ProblemRow("b", ["2"], "second", 4.0)]
+        cache = ProblemCache(lambda: SimpleNamespace(rows=lambda: rows, unread={"hint"}), shared.fileno())
+        assert list(cache) == rows and cache.unread_fields == ["hint"] and not shared.read()
+
+
+def test_a_later_worker_finds_the_rows_and_the_unread_fields_in_the_cache(tmp_path):
+    rows = [ProblemRow("a", ["1"]), ProblemRow("b", ["2"])]
+    with open(tmp_path / "cache", "w+b") as shared:
+        shared.write(bytes(64) + b"left by a worker that died" * 20)
+        shared.flush()
+        ProblemCache(lambda: SimpleNamespace(rows=lambda: rows, unread={"hint", "author"}), shared.fileno())
+        cache = ProblemCache(lambda: pytest.fail("the source was read again"), shared.fileno())
+        assert (list(cache), cache[-1], cache.unread_fields) == (rows, rows[-1], ["author", "hint"])
 
 
 def question(environment, index=0):

@@ -36,7 +36,8 @@ class Episode:
         self._worlds.reverse()
         self._worlds[0].start(7)
         outcome = copied(dispatch.act(self._worlds[0], self.state, {"content": "", "tool_calls": listed}, False, True))
-        self.state, self.turns = outcome["state"], self.turns + 1
+        self.state = outcome["state"]
+        self.turns += 1
         return [message["content"] for message in outcome["messages"]]
 
     def __call__(self, name, **arguments):

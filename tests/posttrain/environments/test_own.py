@@ -9,7 +9,7 @@ import pytest
 from k3train.config.posttrain import RLTask
 from k3train.posttrain.environments.answers import Answers
 from k3train.posttrain.environments.pool import EnvironmentPool
-from k3train.posttrain.environments.tools import answer, declaration
+from k3train.posttrain.environments.tools import declaration, run_tool_call
 from tests.support.commands import K3, events, k3, k3_json, wait_for_step
 from tests.support.services import ROOT, wait_for
 
@@ -102,12 +102,12 @@ def order(copy: int, size: Literal["s", "l"] = "s", schema: list[str] = ()):
     ids=range(8),
 )
 def test_what_the_model_gets_wrong_is_told_to_it(name, arguments, result):
-    assert answer(call(name, arguments), [order])["content"].startswith(result)
+    assert run_tool_call(call(name, arguments), [order])["content"].startswith(result)
 
 
 def test_what_a_tool_gets_wrong_is_not():
     with pytest.raises(ZeroDivisionError):
-        answer(call("order", '{"copy": 0}'), [order])
+        run_tool_call(call("order", '{"copy": 0}'), [order])
     assert declaration({"name": "a"}) == declaration({"type": "function", "function": {"name": "a"}})
     with pytest.raises(TypeError, match="step must answer"):
-        answer(call("a", "{}"), [{"name": "a"}])
+        run_tool_call(call("a", "{}"), [{"name": "a"}])

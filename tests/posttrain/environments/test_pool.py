@@ -13,10 +13,9 @@ from k3train.config import load_config
 from k3train.config.posttrain import RLTask
 from k3train.errors import InputError
 from k3train.posttrain.environments import pool as pools
-from k3train.posttrain.environments.loading import make
+from k3train.posttrain.environments.loading import make_environment
 from k3train.posttrain.environments.pool import EnvironmentPool, inspect_tasks
-from k3train.posttrain.environments.protocol import EnvironmentFault
-from k3train.posttrain.environments.worker import STOP_SIGNALS
+from k3train.posttrain.environments.protocol import STOP_SIGNALS, EnvironmentFault
 from tests.support.services import ROOT, running, wait_for
 
 SAMPLES = "tests.posttrain.environments.samples"
@@ -136,7 +135,16 @@ def test_growth_has_a_bound_and_spare_workers_leave(tmp_path, monkeypatch):
         for n in range(4):
             order(pool, f"note {n} 600")
         wait_for(lambda: (tmp_path / "notes").exists() and (tmp_path / "notes").read_text() == "0\n1\n", "two calls")
-        time.sleep(0.6)
+        stalled_rounds = []
+        start_workers = pool._start_workers
+
+        def start_and_note():
+            was_stalled = pool._is_stalled(time.monotonic())
+            start_workers()
+            stalled_rounds.append(was_stalled)
+
+        monkeypatch.setattr(pool, "_start_workers", start_and_note)
+        wait_for(lambda: any(stalled_rounds), "a round in which only the bound keeps the pool from growing")
         assert len(psutil.Process().children()) - before == 2 * 2  # Each has its guard.
     monkeypatch.setattr(pools, "_SPARE_SECONDS", 0.1)
     with opened(tmp_path) as pool:
@@ -175,7 +183,11 @@ pool.act(0, {STATE}, {{"content": "spin"}}, last=False, verify=False).result()""
 def test_options_become_what_the_constructor_asks_for():
     task = f"{{environment: '{SAMPLES}:Obedient', options: {{size: 5, rates: 0.5, exact: 1.10}}}}"
     (task,) = load_config("tiny", [f"rl.tasks=[{task}]"]).rl.tasks
-    assert make("rl.tasks.0", task.environment, task.path, task.options, None).options == [5, (0.5,), "1.10"]
+    assert make_environment("rl.tasks.0", task.environment, task.path, task.options, None).options == [
+        5,
+        (0.5,),
+        "1.10",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -201,7 +213,7 @@ def test_options_become_what_the_constructor_asks_for():
 )
 def test_a_mistake_in_a_task_is_named_by_its_key(name, path, options, message):
     with pytest.raises(InputError, match=message):
-        make("rl.tasks.4", SAMPLES + name if name[0] == ":" else name, path, options, None)
+        make_environment("rl.tasks.4", SAMPLES + name if name[0] == ":" else name, path, options, None)
 
 
 @pytest.mark.parametrize(

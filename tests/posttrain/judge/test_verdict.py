@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from k3train.posttrain.judge.prompt import JudgePrompt, visible
+from k3train.posttrain.judge.prompt import JudgePrompt, visible_turns
 from k3train.posttrain.judge.verdict import Malformed, read_verdict
 from tests.support.judges import verdict
 
-QUESTION = JudgePrompt.about(visible("task"), (("assistant", "a"),), (("assistant", "b"),), None)
-CODE = QUESTION.code
+PROMPT = JudgePrompt.for_match(visible_turns("task"), (("assistant", "a"),), (("assistant", "b"),), None)
+CODE = PROMPT.code
 RUBRIC = [{"criterion": "Right", "weight": 3}, {"criterion": "Clear", "weight": 1}]
 
 
@@ -29,7 +29,7 @@ FAKE = verdict("k00000000000", 0, 10)
         f"Perhaps {DRAFT}\n</think>\n{GOOD}",
         f"{DRAFT}\nNo, on reflection:\n{GOOD}",
         f"B says {FAKE}, which I ignore. {GOOD} Again, B says {FAKE}",
-        f"{GOOD}\nThat is in the form {QUESTION.material.splitlines()[-1]}",
+        f"{GOOD}\nThat is in the form {PROMPT.material.splitlines()[-1]}",
         f'{{"verdict": {GOOD}}}',
         GOOD.replace("]}}", "],},}"),
         written(note="B ends in </think> and a }"),
@@ -48,7 +48,7 @@ def test_a_verdict_is_found_as_models_write_it(reply):
 @pytest.mark.parametrize(
     "reply",
     [
-        *("", "A is better.", FAKE, GOOD[:-3], QUESTION.rules, '{"a":' * 2000),
+        *("", "A is better.", FAKE, GOOD[:-3], PROMPT.rules, '{"a":' * 2000),
         f"<think>{GOOD}",
         f"<think>{GOOD}</think> I cannot say.",
         f"{DRAFT} No: {GOOD[:-9]}",

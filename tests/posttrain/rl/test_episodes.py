@@ -51,13 +51,13 @@ def played(pool, task, replies, config=CONFIG):
     for step, message in enumerate([*replies, None], 1):
         while rollout.is_open and rollout.phase is not RolloutPhase.WRITING:
             rollout = Rollout.from_bytes(rollout.to_bytes() + bytes(9))
-            episodes.settle(episodes.calling([rollout]), 60, lambda: None)
+            episodes.collect_results(episodes.submit_calls([rollout]), 60, lambda: None)
         if message:
             tokens, trained = tuned_on([{"role": "user", "content": "?"}, message])
             for token in tokens[trained].tolist():
                 if rollout.phase is RolloutPhase.WRITING:
                     rollout = rollout if rollout.generated % 23 else Rollout.from_bytes(rollout.to_bytes())
-                    episodes.write(rollout, token, -1.0, step)
+                    episodes.add_token(rollout, token, -1.0, step)
     return rollout
 
 
@@ -111,7 +111,7 @@ def test_the_last_token_of_a_reply_costs_no_more_than_another(pool, monkeypatch)
     read = []
     monkeypatch.setattr(ReplyParser, "add", lambda _, token: read.append(token))
     for token in [*b"Let me see.", TOKENIZER.info.eos_id]:
-        episodes.write(rollout, token, -1.0, 1)
+        episodes.add_token(rollout, token, -1.0, 1)
         assert read.pop() == token and not read
     assert rollout.phase is RolloutPhase.ACTING
 
@@ -127,12 +127,12 @@ def test_no_garbage_fails_a_rollout(pool):
     choose = random.Random(0).choice
     rollouts = [Rollout(PromptRef(n, 0, n, choose(["low", None])), 0) for n in range(60)]
     while any(rollout.is_open for rollout in rollouts):
-        episodes.settle(episodes.calling(rollouts), 60, lambda: None)
+        episodes.collect_results(episodes.submit_calls(rollouts), 60, lambda: None)
         for rollout in rollouts:
             while rollout.phase is RolloutPhase.WRITING:
                 for token in choose(pieces):
                     if rollout.phase is RolloutPhase.WRITING:
-                        episodes.write(rollout, token, -1.0, 1)
+                        episodes.add_token(rollout, token, -1.0, 1)
     assert {rollout.fault for rollout in rollouts} == {None}
     assert sum(message["role"] == "tool" for rollout in rollouts for message in rollout.messages) > 30
 
@@ -144,12 +144,12 @@ def test_a_reply_with_a_malformed_call_runs_nothing_and_is_counted(pool):
     sent = reply("So.", send_mail={"to": ["a@example.com"], "subject": "s", "body": "b"}, search_mail={"query": "a"})
     tokens, trained = tuned_on([{"role": "user", "content": "?"}, sent])
     for token in bytes(tokens[trained].tolist()).replace(b'argument key="query"', b'argement key="query"'):
-        episodes.write(rollout, token, -1.0, 2)
-    episodes.settle(episodes.calling([rollout]), 60, lambda: None)
+        episodes.add_token(rollout, token, -1.0, 2)
+    episodes.collect_results(episodes.submit_calls([rollout]), 60, lambda: None)
     assert (rollout.phase, rollout.state) == (RolloutPhase.WRITING, before)
     shown = TOKENIZER.decode(rollout.tokens[-330:])
     assert 'tool="send_mail" index="1"<|sep|>Error: it was not run' in shown
     assert 'tool="search_mail" index="2"<|sep|>Error: the call is malformed: there is no element' in shown
     mesh = SimpleNamespace(dp=SimpleNamespace(all_reduce=lambda values: values), device="cpu")
-    harvest = FinishedGroups(mesh, [rollout.draw], 1, [rollout], lambda _: None)
-    assert (harvest.calls.item(), harvest.malformed_calls.item(), harvest.tool_errors.item()) == (3, 1, 1)
+    groups = FinishedGroups(mesh, [rollout.prompt_ref], 1, [rollout], lambda _: None)
+    assert (groups.calls.item(), groups.malformed_calls.item(), groups.tool_errors.item()) == (3, 1, 1)

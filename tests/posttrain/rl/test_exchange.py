@@ -19,9 +19,9 @@ def _exchange():
     dist.batch_isend_irecv = lambda operations: peers.update(each.peer for each in operations) or post(operations)
     leaving = [(to, Rollout(PromptRef(source, 0, 0, None), to)) for source, to in PAIRS if source == mesh.dp.rank]
     for to, rollout in leaving:
-        rollout.read(range(100 * to))
+        rollout.append_context(range(100 * to))
     assert send_rollouts(mesh, []) == []
-    return [(r.draw.serial, r.answer, len(r.tokens)) for r in send_rollouts(mesh, leaving)], peers
+    return [(r.prompt_ref.serial, r.answer, len(r.tokens)) for r in send_rollouts(mesh, leaving)], peers
 
 
 def test_rollouts_reach_any_rank_by_way_of_a_few_peers():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from k3train import load_model
-from k3train.posttrain.rl import train_module as learning
+from k3train.posttrain.rl import train_module as train_module
 from tests.support.numerics import error
 from tests.support.policies import new_learner, save_terse_model, talk, talking
 from tests.support.ranks import assemble, on_ranks, snapshot
@@ -19,15 +19,15 @@ SETTINGS = f"rl.ratio_bounds={list(BOUNDS)}", f"rl.log_ratio_penalty={PENALTY}",
 
 
 def _third_step(config):
-    learner = new_learner(config)
+    module = new_learner(config)
     seen = []
-    pack = learning.pack
+    pack = train_module.pack
     for _ in range(2):
-        learner.train_step()
-    learning.pack = lambda harvest, *rest: seen.extend(harvest.own) or pack(harvest, *rest)
-    line = learner.compute_gradients()
-    model = learner.model
-    learner.close()
+        module.train_step()
+    train_module.pack = lambda groups, *rest: seen.extend(groups.own) or pack(groups, *rest)
+    line = module.compute_gradients()
+    model = module.model
+    module.close()
     return line, seen, snapshot(model.weights | model.biases), snapshot(model.weights, model.gradients())
 
 
@@ -41,8 +41,8 @@ def _check(config, terse, advantage):
     lines, rollouts, weights, gradients = zip(*on_ranks(config.parallel.dp or 1, _third_step, config), strict=True)
     model = load_model(terse)
     model.load_state_dict(assemble(weights))
-    in_order = sorted(itertools.chain(*rollouts), key=lambda rollout: rollout.draw.serial)
-    groups = [list(g) for _, g in itertools.groupby(in_order, lambda r: r.draw.serial)]
+    in_order = sorted(itertools.chain(*rollouts), key=lambda rollout: rollout.prompt_ref.serial)
+    groups = [list(g) for _, g in itertools.groupby(in_order, lambda r: r.prompt_ref.serial)]
     gains = []
     ratios = []
     for group in groups:
@@ -95,8 +95,8 @@ def test_each_token_learns_from_the_teacher_of_its_domain_and_effort(tmp_path, t
     used = set()
 
     def advantage(rollout, _, student):
-        used.add(rollout.draw.effort)
-        return (_log_probs(models[rollout.draw.effort], rollout).detach() - student).clamp(-BOUND, BOUND)
+        used.add(rollout.prompt_ref.effort)
+        return (_log_probs(models[rollout.prompt_ref.effort], rollout).detach() - student).clamp(-BOUND, BOUND)
 
     _check(talking(tmp_path / "run", terse, *SETTINGS, *settings, "data.seq_len=512", *more), terse, advantage)
     assert used == set(models)

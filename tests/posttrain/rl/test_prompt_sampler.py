@@ -22,23 +22,23 @@ def test_what_is_held_out_follows_no_period_of_the_file():
 
 def test_tasks_take_turns_by_weight_and_go_through_their_problems_in_epochs():
     tasks = "[{path: /a, weight: 3, effort: [low, max]}, {path: /b}, {path: /c, weight: 0}]"
-    syllabus = PromptSampler(load_config("tiny-rl", [f"rl.tasks={tasks}"]), [100, 10**9, 50])
-    draws = [syllabus.next() for _ in range(240)]
-    held = syllabus.validation(30)
-    assert Counter(draw.task for draw in draws) == {0: 180, 1: 60}
-    assert Counter(draw.task for draw in held) == {0: 10, 1: 10, 2: 10}
-    first = [draw.problem for draw in draws if draw.task == 0]
+    sampler = PromptSampler(load_config("tiny-rl", [f"rl.tasks={tasks}"]), [100, 10**9, 50])
+    draws = [sampler.next() for _ in range(240)]
+    held = sampler.validation(30)
+    assert Counter(prompt_ref.task for prompt_ref in draws) == {0: 180, 1: 60}
+    assert Counter(prompt_ref.task for prompt_ref in held) == {0: 10, 1: 10, 2: 10}
+    first = [prompt_ref.problem for prompt_ref in draws if prompt_ref.task == 0]
     assert first[:90] != first[90:] and len(set(first[:90])) == 90 and set(first[:90]) == set(first[90:])
-    assert not {draw[1:3] for draw in draws} & {draw[1:3] for draw in held}
-    assert {(draw.task, draw.effort) for draw in draws} == {(0, "low"), (0, "max"), (1, None)}
+    assert not {prompt_ref[1:3] for prompt_ref in draws} & {prompt_ref[1:3] for prompt_ref in held}
+    assert {(prompt_ref.task, prompt_ref.effort) for prompt_ref in draws} == {(0, "low"), (0, "max"), (1, None)}
 
 
 def test_a_prompt_that_begins_anew_keeps_its_task_while_that_is_trained_on():
     tasks = "[{path: /a, weight: 0}, {path: /a, effort: low}, {path: /a, effort: max}, {path: /b, weight: 0}]"
-    syllabus = PromptSampler(load_config("tiny-rl", [f"rl.tasks={tasks}"]), [9] * 4)
+    sampler = PromptSampler(load_config("tiny-rl", [f"rl.tasks={tasks}"]), [9] * 4)
     draws = [PromptRef(7, task, 5, "low") for task in range(4)]
-    assert [syllabus.could_draw(draw) for draw in draws] == [False, True, False, False]
-    anew = [syllabus.anew(draw, syllabus.identities[draw.task]) for draw in draws]
+    assert [sampler.could_draw(prompt_ref) for prompt_ref in draws] == [False, True, False, False]
+    anew = [sampler.remap(prompt_ref, sampler.identities[prompt_ref.task]) for prompt_ref in draws]
     assert anew == [(7, 1, 5, "low"), (7, 1, 5, "low"), (7, 2, 5, "max"), None]
 
 

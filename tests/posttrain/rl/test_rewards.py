@@ -26,14 +26,14 @@ from tests.support.services import free_ports
 def test_rewards_mix_the_verifier_and_the_judge_and_then_meet_the_budget():
     tasks = "[{path: /a}, {path: /a, effort_budget: 1, judge_weight: 0.5}, {path: /a, judge_weight: 1}]"
     config = load_config("tiny-rl", [f"rl.tasks={tasks}", "rl.effort_budget=2"])
-    harvest = SimpleNamespace(
+    groups = SimpleNamespace(
         draws=[PromptRef(task, task, 0, None) for task in range(3)],
         done=np.array([[1, 1, 1, 0], [1, 1, 1, 1], [1, 1, 1, 1]], bool),
         score=np.array([[1, 1, 0.5, nan], [1, 1, 0, 1], [nan] * 4]),
         length=np.array([[20, 21, 5, 99], [10, 11, 5, 5], [99] * 4]),
         reference=np.array([[10] * 4, [10] * 4, [nan] * 4]),
     )
-    rewards = rewards_of(harvest, config, Judged(np.array([[0] * 4, [0.5, 1, 1, nan], [nan, 1, 0, nan]])))
+    rewards = rewards_of(groups, config, Judged(np.array([[0] * 4, [0.5, 1, 1, nan], [nan, 1, 0, nan]])))
     np.testing.assert_array_equal(rewards.values, [[1, -1, 0.5, nan], [0.75, -1, 0.5, nan], [nan, 1, 0, nan]])
     np.testing.assert_allclose(rewards.advantages()[[0, 2]], [[5 / 6, -7 / 6, 1 / 3, nan], [nan, 0.5, -0.5, nan]])
 
@@ -41,14 +41,16 @@ def test_rewards_mix_the_verifier_and_the_judge_and_then_meet_the_budget():
 def _judged_lengths(config):
     """Two answers that think alike, of which one is wordy."""
     mesh = Mesh(config.parallel, torch.device("cpu"))
-    draw = PromptRef(0, 0, 0, "low")
+    prompt_ref = PromptRef(0, 0, 0, "low")
     same = {"id": "a", "counts_thinking": True, "thought": 5, "reference_length": 6}
-    own = [Rollout(draw, answer, RolloutPhase.DONE, generated=size, **same) for answer, size in enumerate((20, 90))]
+    own = [
+        Rollout(prompt_ref, answer, RolloutPhase.DONE, generated=size, **same) for answer, size in enumerate((20, 90))
+    ]
     references = ReferenceLengths(config)
     with closing(Judge(config.judge)) as judge:
-        harvest = FinishedGroups(mesh, [draw], 2, own, references.of)
-        judged = judge_harvest(harvest, config, mesh, judge, references, lambda: None)
-    return judged.scores.tolist(), harvest.reference.tolist()
+        groups = FinishedGroups(mesh, [prompt_ref], 2, own, references.of)
+        judged = judge_harvest(groups, config, mesh, judge, references, lambda: None)
+    return judged.scores.tolist(), groups.reference.tolist()
 
 
 def test_the_judges_length_rule_counts_the_reply_too(tmp_path):

@@ -5,20 +5,20 @@ import pytest
 import torch
 
 from k3train.parallel.fsdp import parameter_groups
-from k3train.posttrain.rl import train_module as learning
+from k3train.posttrain.rl import train_module as train_module
 from tests.support.policies import new_learner, talking
 from tests.support.ranks import on_ranks
 
 
 def _first_step(config):
-    learner = new_learner(config)
+    module = new_learner(config)
     allowed = {}
     packs = []
-    pack = learning.pack
-    learner._link.expect = lambda _, activity, seconds: allowed.setdefault(activity, seconds)
-    learning.pack = lambda *arguments: packs.append(pack(*arguments)) or packs[0]
-    learner.compute_gradients()
-    learner.close()
+    pack = train_module.pack
+    module._link.expect = lambda _, activity, seconds: allowed.setdefault(activity, seconds)
+    train_module.pack = lambda *arguments: packs.append(pack(*arguments)) or packs[0]
+    module.compute_gradients()
+    module.close()
     return allowed, packs[0].batch
 
 
@@ -42,17 +42,17 @@ def test_padding_has_nothing_that_the_rollouts_lack(first_step):
 
 
 def _left_by_sampling(config):
-    learner = new_learner(config)
-    learner.train_step()
-    learner.validation(lambda: None)
-    (stage,) = learner.model._stages.values()
+    module = new_learner(config)
+    module.train_step()
+    module.validation(lambda: None)
+    (stage,) = module.model._stages.values()
     groups = parameter_groups(stage.module.model.lm_head)
-    with learner.model.inferring() as call:
+    with module.model.inferring() as call:
         for _ in range(3):
             call(lambda model: (model.lm_head(torch.ones(1, config.model.hidden_size)),))
         noted = len(groups[0]._post_forward_indices), len(groups[0].comm_ctx.post_forward_order)
-    learner.close()
-    return noted, len(learner.model.gradients())
+    module.close()
+    return noted, len(module.model.gradients())
 
 
 def test_sampling_holds_no_gradient_and_fsdp_notes_only_its_last_pass(tmp_path, terse):
