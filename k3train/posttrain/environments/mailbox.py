@@ -200,8 +200,9 @@ class Mailbox(Environment):
 
     def _put(self, key: str, event: CalendarEvent) -> None:
         """Stores an event under `key`, unless it overlaps another."""
-        if clash := [other for other, event in self._events().items() if other != key and event.overlaps(event)]:
-            raise ToolError(f"that overlaps event {clash[0]}")
+        for other_key, other in self._events().items():
+            if other_key != key and other.overlaps(event):
+                raise ToolError(f"that overlaps event {other_key}")
         self.state["events"][key] = event._asdict()
 
     def _address(self, text: str) -> str:

@@ -51,7 +51,7 @@ class Episode:
         return sender, subject, self("read_mail", id=number)
 
     def score(self):
-        return dispatch.act(WORLDS[0], self.state, {"content": "Done.", "tool_calls": []}, False, True)["score"]
+        return dispatch.act(WORLDS[0], self.state, {"content": "Done.", "tool_calls": []}, False, True).score
 
 
 def minutes_of(time):
