@@ -1,4 +1,4 @@
-"""Small models with a draft."""
+"""Builds small random models with a draft."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ SIZES = ["model.num_hidden_layers=3", "model.attn_res_block_size=1", "model.init
 
 
 def random_drafter(*overrides, qat=False, dtype=torch.float32) -> K3:
-    """Its draft reads all three blocks, and its AttnRes queries are not zero."""
+    """Returns a random model whose draft reads all three blocks, and whose AttnRes queries are not zero."""
     config = load_config("tiny", [*SIZES, "draft.tune=true", *overrides]).model
     random = torch.Generator().manual_seed(0)
     source = K3(config)

@@ -1,4 +1,4 @@
-"""Small runs of RL, on a model whose turns are short and of uneven length."""
+"""Helpers for small RL runs, on a model whose turns are short and of uneven length."""
 
 import torch
 
@@ -12,11 +12,12 @@ from tests.support.numerics import new_model
 
 
 def talk(*settings):
+    """Returns an entry of ``rl.tasks`` for the `Talk` environment, as YAML."""
     return "{" + ", ".join(["environment: 'tests.support.worlds:Talk'", *settings]) + "}"
 
 
 def save_terse_model(folder, *overrides, seed=0):
-    """Random, but about one token in six ends its message."""
+    """Saves a random model in which about one token in six ends the message."""
     model = new_model("model.num_hidden_layers=2", "model.attn_res_block_size=1", *overrides, seed=seed)
     with torch.no_grad():
         model.embed_tokens.weight[:, 0] = 0.1
@@ -26,6 +27,7 @@ def save_terse_model(folder, *overrides, seed=0):
 
 
 def talking(run, model, *overrides):
+    """Returns the config of a four-step RL run of `model` in the `Talk` environment."""
     settings = [f"run.dir={run}", f"model.pretrained={model}", "rl.tokenizer=bytes", f"rl.tasks=[{talk()}]"]
     settings += ["rl.prompts=3", "rl.answers=4", "rl.pause_share=0.5", "rl.max_new_tokens=24", "data.seq_len=384"]
     settings += ["train.steps=4", "train.micro_batch=2", "train.eval_sequences=0", "optim.warmup_steps=0"]
@@ -33,8 +35,9 @@ def talking(run, model, *overrides):
 
 
 def new_learner(config):
+    """Returns a started `RLTrainModule` on this rank."""
     run = RunDir(config.run.dir)
     run.create()
-    learner = RLTrainModule(config, Mesh(config.parallel, torch.device("cpu")), RankReporter(run, 1))
-    learner.start()
-    return learner
+    module = RLTrainModule(config, Mesh(config.parallel, torch.device("cpu")), RankReporter(run, 1))
+    module.start()
+    return module

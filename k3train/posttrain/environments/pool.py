@@ -306,8 +306,10 @@ class EnvironmentPool:
             self._handle_failed_start(reason)
 
     def _handle_failed_start(self, reason: str) -> None:
-        """Fails the constructor if that is still waiting. Otherwise backs off, and fails the queued calls if no worker
-        is left to run them.
+        """Handles a worker that could not start.
+
+        It fails the constructor if that is still waiting. Otherwise it backs off, and fails the queued calls if no
+        worker is left to run them.
         """
         if not self._ready.done():
             raise InputError(reason)

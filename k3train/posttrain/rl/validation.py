@@ -17,7 +17,8 @@ def held_out_figures(
 
     The random numbers are the same at every validation. No judge or effort budget applies.
     """
-    if not (draws := sampler.validation(count)):
+    draws = sampler.validation(count)
+    if not draws:
         return {}
     own = [rollout for wave in engine.complete(draws) for rollout in wave]
     groups = FinishedGroups(mesh, draws, 1, own, lambda _: None)

@@ -41,11 +41,11 @@ def tuned(text_data, tmp_path_factory):
 
 
 def test_a_run_pretrains_and_then_changes_only_the_draft(tuned, tmp_path):
-    journal = lines(tuned)
-    assert ["mtp_loss" in line for line in journal] == [True, True, False, False, False]
-    assert [1 < line.get("accepted_length", 0) < 3 for line in journal] == [False, False, True, True, True]
-    assert [line["step"] for line in journal if "val_accepted_length" in line] == [2, 5]
-    assert journal[2]["lr"] == journal[0]["lr"] and journal[1]["val_loss"] > 4 > journal[4]["val_loss"]
+    records = lines(tuned)
+    assert ["mtp_loss" in line for line in records] == [True, True, False, False, False]
+    assert [1 < line.get("accepted_length", 0) < 3 for line in records] == [False, False, True, True, True]
+    assert [line["step"] for line in records if "val_accepted_length" in line] == [2, 5]
+    assert records[2]["lr"] == records[0]["lr"] and records[1]["val_loss"] > 4 > records[4]["val_loss"]
 
     untuned = export(tuned / "checkpoints/step-00000002", tmp_path / "untuned")
     assert not (untuned / "draft").exists()

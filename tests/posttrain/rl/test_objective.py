@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from k3train import load_model
-from k3train.posttrain.rl import train_module as train_module
+from k3train.posttrain.rl import train_module
 from tests.support.numerics import error
 from tests.support.policies import new_learner, save_terse_model, talk, talking
 from tests.support.ranks import assemble, on_ranks, snapshot

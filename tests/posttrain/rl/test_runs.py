@@ -68,21 +68,21 @@ def test_the_layout_does_not_change_the_rollouts(tmp_path, terse, alone, layout,
 
 
 @pytest.fixture(scope="module")
-def quantised(tmp_path_factory, terse):
+def quantized(tmp_path_factory, terse):
     settings = "parallel.dp=2", "parallel.ep=2", "model.num_nextn_predict_layers=1", "train.qat=true", "train.steps=3"
     config = talking(tmp_path_factory.mktemp("qat") / "run", terse, *settings, "checkpoint.every_steps=2")
     return config, trained(config)
 
 
-def test_sampling_and_training_quantise_alike(quantised, alone):
-    """Quantising moves this model's log-probabilities by less than 1e-4 on average, so the gap must be far smaller."""
-    line = quantised[1][0]
+def test_sampling_and_training_quantise_alike(quantized, alone):
+    """Quantizing moves this model's log-probabilities by less than 1e-4 on average, so the gap must be far smaller."""
+    line = quantized[1][0]
     assert line["batch_hash"] == alone[0]["batch_hash"]
     assert line["log_prob_gap"] < 5e-6 < abs(line["entropy"] - alone[0]["entropy"])
 
 
-def test_a_resume_with_paused_rollouts_is_invisible(quantised):
-    config, unbroken = quantised
+def test_a_resume_with_paused_rollouts_is_invisible(quantized):
+    config, unbroken = quantized
     tensors = saved_tensors(config.run.dir)
     committed(RunDir(config.run.dir))[-1].folder.remove_tree()
     assert unbroken[1]["paused"] and unbroken[2]["max_staleness"] and trained(config) == unbroken

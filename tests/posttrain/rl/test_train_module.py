@@ -1,11 +1,11 @@
-"""One rank's learner, outside the loop."""
+"""Tests one rank's `RLTrainModule`, without a `Trainer`."""
 
 import numpy as np
 import pytest
 import torch
 
 from k3train.parallel.fsdp import parameter_groups
-from k3train.posttrain.rl import train_module as train_module
+from k3train.posttrain.rl import train_module
 from tests.support.policies import new_learner, talking
 from tests.support.ranks import on_ranks
 
