@@ -21,6 +21,7 @@ from k3train.config.serialize import describe, differences
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.sources import check_sources, current_fingerprints, find_dataset
 from k3train.errors import InputError, K3Error
+from k3train.monitoring.sinks.registry import check_sinks
 from k3train.orchestrator.pretrained_source import read_held_origin
 from k3train.posttrain.draft.checks import check_draft
 from k3train.posttrain.notes import Notes
@@ -73,6 +74,8 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = F
         _check_experiment(run, config, state)
     if config.alerts.webhook and config.was_typed("alerts.webhook"):
         config.alerts.url()
+    if not in_job:
+        check_sinks(config)
     check_layout(config)
     check_backend(config, on_cpu=config.train.device == "cpu")
     read_kernels(run)

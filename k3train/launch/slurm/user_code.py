@@ -98,7 +98,10 @@ def write_files(files: Mapping[Path, SourceFile], folder: Path) -> None:
 
 @contextmanager
 def importing_from(folder: Path | None) -> Iterator[None]:
-    """Has imports look in `folder` first. Afterwards this process has its earlier modules of those names again."""
+    """Has imports look in `folder` first, in this process and in those that it starts, such as environment workers.
+
+    Afterwards this process has its earlier modules of those names again.
+    """
     if folder is None or not folder.is_dir():
         yield
         return
@@ -108,11 +111,17 @@ def importing_from(folder: Path | None) -> Iterator[None]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in top_level}
 
     earlier = unload()
+    earlier_path = os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), earlier_path]))
     sys.path.insert(0, str(folder))
     try:
         yield
     finally:
         sys.path.remove(str(folder))
+        if earlier_path is None:
+            del os.environ["PYTHONPATH"]
+        else:
+            os.environ["PYTHONPATH"] = earlier_path
         unload()
         sys.modules.update(earlier)
 

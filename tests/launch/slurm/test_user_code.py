@@ -4,6 +4,7 @@ import importlib
 import os
 import shutil
 import stat
+import subprocess
 import sys
 from importlib.util import spec_from_file_location
 from pathlib import Path
@@ -136,6 +137,9 @@ def test_the_checks_import_the_kept_text_and_leave_the_process_as_it_was(work, t
     own = importlib.import_module("loaded_twice")
     with user_code.importing_from(tmp_path / "kept"):
         assert importlib.import_module("loaded_twice").TEXT == "old"
+        child = [sys.executable, "-P", "-c", "import loaded_twice; print(loaded_twice.TEXT)"]
+        assert subprocess.check_output(child, text=True) == "old\n"
+    assert str(tmp_path / "kept") not in os.environ.get("PYTHONPATH", "")
     assert sys.modules.pop("loaded_twice") is own and str(tmp_path / "kept") not in sys.path
 
 
