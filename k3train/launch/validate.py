@@ -44,8 +44,8 @@ _DATASET_KEYS = (
 def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = False) -> Notes:
     """Raises `InputError` for a start that would fail later, or would harm a run's work. It changes nothing.
 
-    Returns warnings and previews for the user. When it is repeated `in_job`, it asks neither the remote folder nor the
-    judge, since their outage must stop no training.
+    Returns warnings and previews for the user. When it is repeated `in_job`, it skips the remote folder, the sinks and
+    the judge, since their failure must stop no training.
     """
     notes = Notes()
     run = RunDir(config.run.dir)
