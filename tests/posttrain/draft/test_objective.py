@@ -164,11 +164,13 @@ def reference(tmp_path_factory):
 
 
 def one_step(config):
-    module = DraftTrainModule(config, Mesh(config.parallel, CPU))
-    model = module.model
-    rows = 4 // module.mesh.dp.size
-    module.start()
-    module.loader.batch = lambda _: the_batch().rows(rows * module.mesh.dp.rank, rows * (module.mesh.dp.rank + 1))
+    train_module = DraftTrainModule(config, Mesh(config.parallel, CPU))
+    model = train_module.model
+    rows = 4 // train_module.mesh.dp.size
+    train_module.start()
+    train_module.loader.batch = lambda _: the_batch().rows(
+        rows * train_module.mesh.dp.rank, rows * (train_module.mesh.dp.rank + 1)
+    )
     before = snapshot(model.weights | model.biases)
     recorded = []
     for name, module in model.modules(torch.nn.Module):
@@ -178,11 +180,11 @@ def one_step(config):
     steps = weakref.WeakSet()
     attend = UnrolledAttention.__call__
     UnrolledAttention.__call__ = lambda self, *arguments: steps.add(arguments[3]) or attend(self, *arguments)
-    module.before_update = lambda: seen.update(gradients=snapshot(model.weights, model.gradients()))
-    line = module.train_step()
+    train_module.before_update = lambda: seen.update(gradients=snapshot(model.weights, model.gradients()))
+    line = train_module.train_step()
     assert recorded and not any(recorded)
     assert not steps, "the chains' latents outlive the step"
-    assert all("/mtp." in name for name in module.optimizer.state() if name != "updates")
+    assert all("/mtp." in name for name in train_module.optimizer.state() if name != "updates")
     return line, before, snapshot(model.weights | model.biases), seen["gradients"]
 
 
