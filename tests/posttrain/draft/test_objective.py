@@ -14,14 +14,14 @@ from k3train.kernels.documents import Documents
 from k3train.kernels.reference import loss as kernel_loss
 from k3train.kernels.reference.loss import VocabShard
 from k3train.model.generation.speculative import Proposal
-from k3train.model.init import initialize
+from k3train.model.init import initialise
 from k3train.model.shard import TensorShard
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.sequence_layout import TokenLayout
 from k3train.parallel.stage import MicroBatch
 from k3train.posttrain.draft.acceptance import acceptance_loss
 from k3train.posttrain.draft.attention import UnrolledAttention
-from k3train.posttrain.draft.objective import Acceptance, guesses
+from k3train.posttrain.draft.objective import Acceptance, draft_hidden_states
 from k3train.posttrain.draft.train_module import DraftTrainModule
 from tests.support.drafts import SIZES, random_drafter
 from tests.support.layouts import beyond
@@ -65,7 +65,7 @@ def test_before_tuning_the_draft_is_the_mtp_layer():
     sources = torch.randn(5, 1, 6, 64).unbind()
     assert model.mtp.fuse(sources[:4], sources[4]).equal(sources[4])
     whole = model.mtp.feature_proj.weight
-    initialize(
+    initialise(
         {"mtp.feature_proj.weight": (rows := TensorShard(torch.ones(9, 192), (64, 192), (20, 0)))}, model.config, 0
     )
     assert rows.data.equal(whole[20:29])
@@ -82,7 +82,9 @@ def unrolled_logits(qat, documents):
     micro = MicroBatch(Batch(ids, ids, starts, []), slice(1), TokenLayout(mesh, *ids.shape), Acceptance(UNROLL))
     with torch.no_grad():
         sources = model.run_layers((model.embed_tokens(torch.from_numpy(ids)),), micro.documents)
-        return model.lm_head(torch.cat([*guesses(model, micro, sources, model.readout(sources)[0], UNROLL)])).numpy()
+        return model.lm_head(
+            torch.cat([*draft_hidden_states(model, micro, sources, model.readout(sources)[0], UNROLL)])
+        ).numpy()
 
 
 @pytest.mark.parametrize("qat", [False, True])
@@ -162,11 +164,13 @@ def reference(tmp_path_factory):
 
 
 def one_step(config):
-    trainer = DraftTrainModule(config, Mesh(config.parallel, CPU))
-    model = trainer.model
-    rows = 4 // trainer.mesh.dp.size
-    trainer.start()
-    trainer.loader.batch = lambda _: the_batch().rows(rows * trainer.mesh.dp.rank, rows * (trainer.mesh.dp.rank + 1))
+    train_module = DraftTrainModule(config, Mesh(config.parallel, CPU))
+    model = train_module.model
+    rows = 4 // train_module.mesh.dp.size
+    train_module.start()
+    train_module.loader.batch = lambda _: the_batch().rows(
+        rows * train_module.mesh.dp.rank, rows * (train_module.mesh.dp.rank + 1)
+    )
     before = snapshot(model.weights | model.biases)
     recorded = []
     for name, module in model.modules(torch.nn.Module):
@@ -176,12 +180,11 @@ def one_step(config):
     steps = weakref.WeakSet()
     attend = UnrolledAttention.__call__
     UnrolledAttention.__call__ = lambda self, *arguments: steps.add(arguments[3]) or attend(self, *arguments)
-    measured = trainer.forward_backward()
-    seen["gradients"] = snapshot(model.weights, model.gradients())
-    line = trainer.optim_step(measured, start_time=0.0)
+    train_module.before_update = lambda: seen.update(gradients=snapshot(model.weights, model.gradients()))
+    line = train_module.train_step()
     assert recorded and not any(recorded)
     assert not steps, "the chains' latents outlive the step"
-    assert all("/mtp." in name for name in trainer.optimizer.state() if name != "updates")
+    assert all("/mtp." in name for name in train_module.optimizer.state() if name != "updates")
     return line, before, snapshot(model.weights | model.biases), seen["gradients"]
 
 

@@ -36,7 +36,8 @@ class Episode:
         self._worlds.reverse()
         self._worlds[0].start(7)
         outcome = copied(dispatch.act(self._worlds[0], self.state, {"content": "", "tool_calls": listed}, False, True))
-        self.state, self.turns = outcome["state"], self.turns + 1
+        self.state = outcome["state"]
+        self.turns += 1
         return [message["content"] for message in outcome["messages"]]
 
     def __call__(self, name, **arguments):
@@ -50,7 +51,7 @@ class Episode:
         return sender, subject, self("read_mail", id=number)
 
     def score(self):
-        return dispatch.act(WORLDS[0], self.state, {"content": "Done.", "tool_calls": []}, False, True)["score"]
+        return dispatch.act(WORLDS[0], self.state, {"content": "Done.", "tool_calls": []}, False, True).score
 
 
 def minutes_of(time):
