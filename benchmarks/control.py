@@ -24,10 +24,10 @@ from k3train.launch.common.messages import (
     FaultReport,
     HaltRanks,
     Heartbeat,
-    Message,
     MissingPaths,
+    NodeReady,
     RanksDone,
-    Ready,
+    RpcMessage,
     Setup,
     StartRanks,
 )
@@ -91,9 +91,9 @@ class SimulatedAgents:
         """Reports the node as ready, having passed whatever check it was given."""
         switch = int(name.removeprefix("node")) // _NODES_A_SWITCH
         route = [f"spine{switch // 8}", f"leaf{switch}"]
-        self.connections[name].send(Ready("127.0.0.1", 1, route, passed_check=True))
+        self.connections[name].send(NodeReady("127.0.0.1", 1, route, passed_check=True))
 
-    def wait_for(self, kind: type[Message], count: int) -> None:
+    def wait_for(self, kind: type[RpcMessage], count: int) -> None:
         """Answers the supervisor until `count` agents have had a message of this kind. Those become `working`."""
         names = []
         while len(names) < count:

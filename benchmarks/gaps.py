@@ -19,7 +19,7 @@ from k3train.config import Config
 from k3train.model.moe import Experts, Router
 from k3train.posttrain.rl.decoder import Decoder
 from k3train.posttrain.rl.objective import PolicyObjective
-from tests.support.policies import new_learner
+from tests.support.policies import new_rl_module
 from tests.support.ranks import on_ranks
 
 _STEPS = int(os.environ.get("STEPS", 60))
@@ -105,7 +105,7 @@ class Replay:
 
 
 def _steps(config: Config) -> list[StepGaps]:
-    module = new_learner(config)
+    module = new_rl_module(config)
     replay = Replay(module)
     module.model.forward_backward = replay.forward_backward
     steps = []

@@ -127,7 +127,8 @@ class ModelConfig(Section):
     num_nextn_predict_layers: Annotated[Count, Field(le=1)] = 0
     """Multi-token prediction (MTP) layers: 0 or 1."""
     draft_blocks: Annotated[tuple[Positive, ...], BeforeValidator(listed)] = ()
-    """The AttnRes blocks that a [draft](draft.md) reads, counted from 1 and ending with the last. By default, the
+    """The AttnRes blocks that a [draft](posttraining.md#the-draft) reads, counted from 1 and ending with the last.
+    By default, the
     first, the middle and the last.
     """
     vision: VisionConfig | None = None

@@ -16,7 +16,8 @@ class DraftConfig(Section):
     """How the MTP layer is tuned into a draft model for speculative decoding."""
 
     tune: bool = False
-    """Freezes the model, and tunes its MTP layer into a [draft](draft.md). It adds that layer to a model without one.
+    """Freezes the model, and tunes its MTP layer into a [draft](posttraining.md#the-draft). It adds that layer to a
+    model without one.
     """
     unroll: Annotated[Positive, Field(le=MOST_DRAFT_TOKENS)] = 7
     """The tokens that the draft predicts in a row in training, and by default in generation. At most 64."""

@@ -138,11 +138,12 @@ class TrainConfig(Section):
     balancing: Literal["quantile", "off"] = "quantile"
     """How the router biases balance the experts. `off` leaves them as they are, and is the default with `rl.tasks`."""
     qat: bool = False
-    """[Quantization-aware training](tuning.md#quantization-aware-training): the routed experts in MXFP4, on inputs in
+    """[Quantization-aware training](posttraining.md#quantization-aware-training): the routed experts in MXFP4, on
+    inputs in
     MXFP8.
     """
     freeze: Annotated[tuple[Line, ...], BeforeValidator(listed)] = ()
-    """[Patterns](tuning.md#freezing) for the tensors that are not trained."""
+    """[Patterns](posttraining.md#freezing) for the tensors that are not trained."""
     unfreeze: Annotated[tuple[Line, ...], BeforeValidator(listed)] = ()
     """Patterns for exceptions to `freeze`."""
     mtp_loss_weight: Real = 0.1

@@ -12,7 +12,7 @@ from typing import Any
 from k3train.config import Config
 from k3train.errors import EXIT_FAILED, InputError, K3Error
 from k3train.launch.common.faults import root_cause
-from k3train.launch.common.messages import Evaluate, EventReport, Message, SampleRollouts, StopSignal
+from k3train.launch.common.messages import Evaluate, EventReport, RpcMessage, SampleRollouts, StopSignal
 from k3train.launch.common.subprocesses import on_stop_signal
 from k3train.launch.job_environment import AddressFile, JobEnvironment
 from k3train.launch.supervisor.local_launcher import LocalLauncher
@@ -37,7 +37,7 @@ def run_once(
     signals: list[int] = []
     result: dict[str, Any] = {}
 
-    def on_message(node: str, message: Message) -> None:
+    def on_message(node: str, message: RpcMessage) -> None:
         if isinstance(message, StopSignal):
             signals.append(message.number)
         event = message.event() if isinstance(message, EventReport) else None

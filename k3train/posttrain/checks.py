@@ -15,7 +15,7 @@ from k3train.data.manifest import TokenizerInfo
 from k3train.data.tokenizer import load_tokenizer
 from k3train.errors import InputError, some
 from k3train.monitoring.format import abridged
-from k3train.orchestrator.pretrained_source import read_held_origin
+from k3train.orchestrator.pretrained_source import read_held_pretrained
 from k3train.posttrain.environments.pool import TaskSummary, inspect_tasks
 from k3train.posttrain.environments.protocol import EnvironmentFault, ResetResult
 from k3train.posttrain.notes import Notes
@@ -142,7 +142,9 @@ def teacher_config(config: Config, model: ModelConfig) -> Config:
     """Returns the config for a forward pass of the teacher `model`, in the run's layout."""
     model = model.model_copy(update={"num_nextn_predict_layers": 0, "vision": None, "pretrained": None})
     config = config.model_copy(update={"model": model, "memory": MemoryConfig()})
-    return config.replace(train={"freeze": (), "unfreeze": (), "qat": config.train.qat and not model.unpackable})
+    return config.replace(
+        train={"freeze": (), "unfreeze": (), "qat": config.train.qat and not model.width_unfit_for_mxfp4}
+    )
 
 
 def _check_teachers(config: Config, tokenizer: TokenizerInfo) -> None:
@@ -161,7 +163,7 @@ def _check_teachers(config: Config, tokenizer: TokenizerInfo) -> None:
                 )
     for index, teacher in enumerate(config.distill.teachers):
         try:
-            source = read_held_origin(config, teacher.path)
+            source = read_held_pretrained(config, teacher.path)
             source.check_files()
             check_layout(teacher_config(config, source.model))
             name = source.tokenizer_name()

@@ -1,4 +1,4 @@
-"""The method by which a config has the step loop learn."""
+"""Picks the `TrainModule` for a config."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from k3train.posttrain.rl.train_module import RLTrainModule
 from k3train.rundir.reporter import RankReporter
 
 
-def train_module_for(config: Config, link: RankReporter) -> Callable[[Config, Mesh], TrainModule]:
+def train_module_for(config: Config, reporter: RankReporter) -> Callable[[Config, Mesh], TrainModule]:
+    """Returns what builds the config's train module: for RL, for a draft, or for next-token training."""
     if config.rl.tasks:
-        return functools.partial(RLTrainModule, link=link)
+        return functools.partial(RLTrainModule, reporter=reporter)
     return DraftTrainModule if config.draft.tune else LMTrainModule

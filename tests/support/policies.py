@@ -34,7 +34,7 @@ def talking(run, model, *overrides):
     return load_config("tiny-rl", [*settings, "optim.lr=4e-3", "mlflow.enabled=false", *overrides])
 
 
-def new_learner(config):
+def new_rl_module(config):
     """Returns a started `RLTrainModule` on this rank."""
     run = RunDir(config.run.dir)
     run.create()

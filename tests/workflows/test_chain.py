@@ -10,7 +10,7 @@ import k3train
 from k3train.config.chain import read_chain
 from k3train.data.synthetic.sorting import numbers, sorting_records
 from k3train.launch.validate import check_run
-from k3train.posttrain.rl.prompt_sampler import Split
+from k3train.posttrain.rl.prompt_sampler import TaskSplit
 from k3train.workflows.chain.checks import check_steps, load_step_config, predict_configs, unfinished_steps
 from k3train.workflows.chain.results import compare_with_teachers, step_scores
 from tests.support.commands import events, k3, k3_json, refusal, started, wait_for_step
@@ -118,7 +118,7 @@ def test_the_builtin_chain_makes_what_its_recipes_name(tmp_path, monkeypatch):
 
 
 def test_the_builtin_conversations_leave_out_just_what_rl_validates_on():
-    split = Split(len(numbers()), k3train.load_config("tiny-expert").data.holdout)
+    split = TaskSplit(len(numbers()), k3train.load_config("tiny-expert").data.holdout)
     every = numbers()
     held_out = {every[split.for_validation(index)] for index in range(split.held_out)}
     assert set(every) - {record["messages"][0]["content"][-3:] for record in sorting_records()} == held_out

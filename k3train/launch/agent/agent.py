@@ -30,10 +30,10 @@ from k3train.launch.common.messages import (
     DumpStacks,
     FaultReport,
     HaltRanks,
-    Message,
+    NodeReady,
     NodeStacks,
     RanksDone,
-    Ready,
+    RpcMessage,
     SaveAndExit,
     Shutdown,
     StartRanks,
@@ -58,7 +58,7 @@ class Agent:
         context: NodeContext,
         name: str,
         supervisor_address: SupervisorAddress,
-        early: Sequence[Message],
+        early: Sequence[RpcMessage],
     ) -> None:
         self._config = config
         self._context = context
@@ -105,7 +105,7 @@ class Agent:
     def _is_in_job(self) -> bool:
         return self._shutdown is None and not self._context.supervisor.closed
 
-    def _handle(self, message: Message) -> None:
+    def _handle(self, message: RpcMessage) -> None:
         """Notes a message of the supervisor's, for the loop to act on."""
         match message:
             case StartRanks():
@@ -165,7 +165,9 @@ class Agent:
         context = self._context
         self._command = None
         self._has_been_ready = True
-        context.supervisor.send(Ready(context.address, listener.getsockname()[1], list(context.route), passed_check))
+        context.supervisor.send(
+            NodeReady(context.address, listener.getsockname()[1], list(context.route), passed_check)
+        )
         while self._command is None and self._is_in_job:
             self._poll()
         return self._command if self._is_in_job else None

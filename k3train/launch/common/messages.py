@@ -24,10 +24,10 @@ from k3train.launch.common.faults import Fault
 from k3train.launch.common.stacks import Stack
 from k3train.rundir.events import Event, from_entry
 
-_CLASSES: dict[str, type[Message]] = {}
+_CLASSES: dict[str, type[RpcMessage]] = {}
 
 
-class Message:
+class RpcMessage:
     """The base of all messages. Subclasses are dataclasses whose fields JSON can hold."""
 
     def __init_subclass__(cls) -> None:
@@ -39,12 +39,12 @@ class Message:
         return cls(**fields)
 
 
-def encode(message: Message) -> bytes:
+def encode(message: RpcMessage) -> bytes:
     """Returns the message as one line of JSON."""
     return json.dumps(message, default=_as_fields).encode() + b"\n"
 
 
-def decode(line: bytes) -> Message:
+def decode(line: bytes) -> RpcMessage:
     """Parses a line that `encode` wrote. Raises `ValueError` for anything else."""
     try:
         return _from_tagged(json.loads(line))
@@ -53,19 +53,19 @@ def decode(line: bytes) -> Message:
 
 
 def _as_fields(record: object) -> dict[str, Any]:
-    if isinstance(record, Message):
+    if isinstance(record, RpcMessage):
         return {"type": type(record).__name__, **vars(record)}
     return vars(record)
 
 
-def _from_tagged(fields: dict[str, Any]) -> Message:
+def _from_tagged(fields: dict[str, Any]) -> RpcMessage:
     return _CLASSES[fields.pop("type")].from_fields(fields)
 
 
 # Tasks. They are sent inside `StartRanks`.
 
 
-class Task(Message):
+class Task(RpcMessage):
     """What the ranks are started for."""
 
 
@@ -103,7 +103,7 @@ class SampleRollouts(Task):
 
 
 @dataclass(frozen=True)
-class Hello(Message):
+class Hello(RpcMessage):
     """The first message on every connection to the supervisor."""
 
     name: str
@@ -112,12 +112,12 @@ class Hello(Message):
 
 
 @dataclass(frozen=True)
-class Heartbeat(Message):
+class Heartbeat(RpcMessage):
     """Sent every second in which nothing else is."""
 
 
 @dataclass(frozen=True)
-class Ready(Message):
+class NodeReady(RpcMessage):
     """The node runs no ranks, and waits for a start or a check."""
 
     host: str  # With `port`, where it would serve the ranks' store if it got rank 0.
@@ -127,14 +127,14 @@ class Ready(Message):
 
 
 @dataclass(frozen=True)
-class RanksDone(Message):
+class RanksDone(RpcMessage):
     """All ranks of the node have exited by themselves, with this status."""
 
     status: int
 
 
 @dataclass(frozen=True)
-class NodeStacks(Message):
+class NodeStacks(RpcMessage):
     """The answer to `DumpStacks`."""
 
     serial: int
@@ -149,7 +149,7 @@ class NodeStacks(Message):
 
 
 @dataclass(frozen=True)
-class StopSignal(Message):
+class StopSignal(RpcMessage):
     """A process of the job has had a stop signal. An agent reports it, and the supervisor passes it to all agents."""
 
     number: int
@@ -159,7 +159,7 @@ class StopSignal(Message):
 
 
 @dataclass(frozen=True)
-class Setup(Message):
+class Setup(RpcMessage):
     """The answer to `Hello`."""
 
     config: dict[str, Any]
@@ -169,7 +169,7 @@ class Setup(Message):
 
 
 @dataclass(frozen=True)
-class StartRanks(Message):
+class StartRanks(RpcMessage):
     """Fork the ranks for one attempt."""
 
     task: Task
@@ -187,19 +187,19 @@ class StartRanks(Message):
 
 
 @dataclass(frozen=True)
-class HaltRanks(Message):
-    """Kill the ranks, and report as `Ready` again."""
+class HaltRanks(RpcMessage):
+    """Kill the ranks, and report as `NodeReady` again."""
 
     rerun_preflight: bool
 
 
 @dataclass(frozen=True)
-class SaveAndExit(Message):
+class SaveAndExit(RpcMessage):
     """Have the ranks save and exit, as for a stop signal. The job goes on, with a spare in some node's place."""
 
 
 @dataclass(frozen=True)
-class DumpStacks(Message):
+class DumpStacks(RpcMessage):
     """Collect the stacks of the node's ranks."""
 
     serial: int  # Identifies the request, so that a late answer to an earlier one is ignored.
@@ -207,14 +207,14 @@ class DumpStacks(Message):
 
 
 @dataclass(frozen=True)
-class CheckStorage(Message):
+class CheckStorage(RpcMessage):
     """Report which of these paths the node does not see."""
 
     paths: list[str]
 
 
 @dataclass(frozen=True)
-class CheckLink(Message):
+class CheckLink(RpcMessage):
     """Run an all-reduce with one other node."""
 
     slot: int  # 0 or 1: this node's position in the pair.
@@ -223,7 +223,7 @@ class CheckLink(Message):
 
 
 @dataclass(frozen=True)
-class Shutdown(Message):
+class Shutdown(RpcMessage):
     """Exit with `status`, because the job is over or no longer uses this node."""
 
     status: int
@@ -231,7 +231,7 @@ class Shutdown(Message):
 
 
 @dataclass(frozen=True)
-class RunDirMissing(Message):
+class RunDirMissing(RpcMessage):
     """Tells the supervisor's monitor that the batch host does not see the run directory."""
 
 
@@ -239,7 +239,7 @@ class RunDirMissing(Message):
 
 
 @dataclass(frozen=True)
-class FaultReport(Message):
+class FaultReport(RpcMessage):
     """A rank or a node has failed."""
 
     fault: Fault
@@ -250,7 +250,7 @@ class FaultReport(Message):
 
 
 @dataclass(frozen=True)
-class EventReport(Message):
+class EventReport(RpcMessage):
     """An event for the run's event log."""
 
     entry: dict[str, Any]
@@ -260,7 +260,7 @@ class EventReport(Message):
 
 
 @dataclass(frozen=True)
-class MissingPaths(Message):
+class MissingPaths(RpcMessage):
     """The answer to `CheckStorage`."""
 
     paths: list[str]
@@ -270,14 +270,14 @@ class MissingPaths(Message):
 
 
 @dataclass(frozen=True)
-class LogText(Message):
+class LogText(RpcMessage):
     """Text for the node's log, which keeps one copy of what several ranks say."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class SetDeadline(Message):
+class SetDeadline(RpcMessage):
     """Unless `thread` sends another within `seconds`, it hangs in `activity`. None clears the deadline."""
 
     thread: str
@@ -286,7 +286,7 @@ class SetDeadline(Message):
 
 
 @dataclass(frozen=True)
-class DumpRankStack(Message):
+class DumpRankStack(RpcMessage):
     """Asks a rank for a `RankStack`, a `RankGpuState`, a `RankCollectives` and a `DumpDone`, in that order."""
 
     serial: int
@@ -295,7 +295,7 @@ class DumpRankStack(Message):
 
 
 @dataclass(frozen=True)
-class DumpPart(Message):
+class DumpPart(RpcMessage):
     """One part of a rank's answer to `DumpRankStack`."""
 
     serial: int
@@ -329,14 +329,14 @@ class DumpDone(DumpPart):
 
 
 @dataclass(frozen=True)
-class Disconnected(Message):
+class Disconnected(RpcMessage):
     """An agent's connection has closed."""
 
     is_cut: bool  # Whether the network ended it, so that the agent may still be alive.
 
 
 @dataclass(frozen=True)
-class NodeCutOff(Message):
+class NodeCutOff(RpcMessage):
     """A node has fallen silent, and is given time to come back."""
 
     reason: str

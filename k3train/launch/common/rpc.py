@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import wait
 from typing import Any
 
-from k3train.launch.common.messages import Heartbeat, Hello, Message, decode, encode
+from k3train.launch.common.messages import Heartbeat, Hello, RpcMessage, decode, encode
 from k3train.network.handshake import ClientHandshake
 
 # Holds the supervisor's address and token. They are in the environment because any user can read a command line.
@@ -89,7 +89,7 @@ class Connection:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: RpcMessage) -> None:
         with self._lock:
             try:
                 self._socket.sendall(encode(message))
@@ -110,7 +110,7 @@ class Connection:
         if time.monotonic() - self._sent_at >= HEARTBEAT_SECONDS:
             self.send(Heartbeat())
 
-    def receive(self, seconds: float = 0) -> list[Message]:
+    def receive(self, seconds: float = 0) -> list[RpcMessage]:
         """Returns the messages that have come, waiting up to `seconds` for the first bytes."""
         if self.closed or not readable([self], seconds):
             return []
@@ -129,9 +129,9 @@ class Connection:
             self.close()
         return messages
 
-    def await_messages(self) -> list[Message]:
+    def await_messages(self) -> list[RpcMessage]:
         """Blocks until messages come and returns them. Returns none if the connection closes first."""
-        messages: list[Message] = []
+        messages: list[RpcMessage] = []
         while not (messages or self.closed):
             messages = self.receive(HEARTBEAT_SECONDS)
         return messages

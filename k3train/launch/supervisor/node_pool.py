@@ -22,11 +22,11 @@ from k3train.launch.common.messages import (
     HaltRanks,
     Heartbeat,
     Hello,
-    Message,
     MissingPaths,
     NodeCutOff,
+    NodeReady,
     RanksDone,
-    Ready,
+    RpcMessage,
     Setup,
     Shutdown,
     StartRanks,
@@ -101,7 +101,7 @@ class NodePool:
         config: Config,
         launcher: LocalLauncher,
         logs: Path,
-        on_message: Callable[[str, Message], None],
+        on_message: Callable[[str, RpcMessage], None],
         on_poll: Callable[[], None] = lambda: None,
         link_timeout: float = 0.0,
     ) -> None:
@@ -261,14 +261,14 @@ class NodePool:
         for name in self.send_to_workers(HaltRanks(rerun_preflight)):
             self._set_state(self._nodes[name], _State.HALTING)
 
-    def send_to_workers(self, message: Message) -> list[str]:
+    def send_to_workers(self, message: RpcMessage) -> list[str]:
         """Sends a message to the working nodes, and returns their names."""
         names = [node.name for node in self._in_state(_State.WORKING)]
         for name in names:
             self._server.send(name, message)
         return names
 
-    def send_to_monitors(self, message: Message) -> None:
+    def send_to_monitors(self, message: RpcMessage) -> None:
         """Sends a message to the processes that watch this supervisor (see `slurm.supervisor_monitor`)."""
         for name in self._server.callers():
             if name.startswith(MONITOR_PREFIX):
@@ -357,7 +357,7 @@ class NodePool:
                 self._fail(self._nodes[name], Fault(Symptom.DEAD, reason))
         self._interrupted = self._interrupted or not self._launcher.is_viable()
 
-    def _handle(self, node: _Node, message: Message) -> None:
+    def _handle(self, node: _Node, message: RpcMessage) -> None:
         node.heard_at = self._clock()
         if node.state == _State.UNFIT:
             self._server.send(node.name, Shutdown(EXIT_FAILED))
@@ -373,7 +373,7 @@ class NodePool:
                     self._server.send(node.name, StopSignal(self._signal))
             case MissingPaths(paths):
                 self._missing_paths[node.name] = paths
-            case Ready():
+            case NodeReady():
                 if node.state == _State.CHECKING:
                     self._results[node.name] = CheckResult(message.passed_check, self._missing_paths.get(node.name))
                 self._set_state(node, _State.READY)

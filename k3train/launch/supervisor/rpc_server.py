@@ -7,7 +7,7 @@ import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from k3train.launch.common.messages import Disconnected, Hello, Message
+from k3train.launch.common.messages import Disconnected, Hello, RpcMessage
 from k3train.launch.common.rpc import Connection, SupervisorAddress
 from k3train.network.addresses import LOOPBACK, listen, reachable_address
 from k3train.network.handshake import ServerHandshake, new_token
@@ -39,13 +39,13 @@ class RpcServer:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._handshake, selectors.EVENT_READ)
 
-    def poll(self, seconds: float) -> list[tuple[str, Message]]:
+    def poll(self, seconds: float) -> list[tuple[str, RpcMessage]]:
         """Waits up to `seconds`, and returns the messages that have come, each with its caller's name.
 
         A caller's first message is `Hello`, and its last is `Disconnected`.
         """
         ready = [key.data for key, _ in self._selector.select(seconds)]
-        received: list[tuple[str, Message]] = []
+        received: list[tuple[str, RpcMessage]] = []
         for name in (source for source in ready if isinstance(source, str)):
             connection = self._callers[name].connection
             received += [(name, message) for message in connection.receive()]
@@ -68,7 +68,7 @@ class RpcServer:
         self._selector.unregister(descriptor)
         connection.close()
 
-    def _read_hello(self, connection: Connection) -> list[tuple[str, Message]]:
+    def _read_hello(self, connection: Connection) -> list[tuple[str, RpcMessage]]:
         """Registers a new connection under its name and returns its messages. Drops it if that name is connected."""
         messages = connection.receive()
         if not (messages or connection.closed):
@@ -89,7 +89,7 @@ class RpcServer:
         self._selector.modify(descriptor, selectors.EVENT_READ, hello.name)
         return [(hello.name, message) for message in messages]
 
-    def send(self, name: str, message: Message) -> None:
+    def send(self, name: str, message: RpcMessage) -> None:
         """Sends a message to that caller, if it is connected."""
         if caller := self._callers.get(name):
             caller.connection.send(message)
@@ -97,7 +97,7 @@ class RpcServer:
     def callers(self) -> list[str]:
         return list(self._callers)
 
-    def send_to_all(self, message: Message) -> None:
+    def send_to_all(self, message: RpcMessage) -> None:
         for caller in self._callers.values():
             caller.connection.send(message)
 

@@ -24,9 +24,9 @@ from k3train.launch.common.faults import FailureKind, Fault, Symptom
 from k3train.launch.common.messages import (
     CheckCluster,
     EventReport,
-    Message,
     NodeCutOff,
     NodeStacks,
+    RpcMessage,
     RunDirMissing,
     StopSignal,
     Train,
@@ -330,7 +330,7 @@ class Supervisor:
     def _stop_is_requested(self) -> bool:
         return self._run.requested("stop")
 
-    def _on_message(self, node: str, message: Message) -> None:
+    def _on_message(self, node: str, message: RpcMessage) -> None:
         """Handles a message that the node pool passes on."""
         match message:
             case EventReport():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from k3train.kernels.cpu import linear
 from k3train.kernels.precision import widen
-from k3train.kernels.reference.loss import Logits, VocabShard
+from k3train.kernels.reference.loss import LogitsChunk, VocabShard
 
 # A floor on Σ min(p, q), which keeps the loss finite when the two distributions do not overlap in float32.
 _MIN_OVERLAP = 1e-30
@@ -52,7 +52,7 @@ class _AcceptanceLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, head: Tensor, positions: Tensor, weights: Tensor, vocab: VocabShard, needs_grad: bool
     ) -> tuple[Tensor, Tensor]:
         accepted = torch.empty_like(weights)
-        rows = max(1, Logits.rows(len(head)) // _LIVE_LOGIT_TENSORS)
+        rows = max(1, LogitsChunk.rows(len(head)) // _LIVE_LOGIT_TENSORS)
         if needs_grad:
             d_hidden = torch.zeros_like(hidden)
             ctx.save_for_backward(d_hidden)

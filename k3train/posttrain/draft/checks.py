@@ -7,7 +7,7 @@ from typing import Any
 from k3train.config import Config
 from k3train.config.loader import from_dict
 from k3train.config.param_names import frozen_backbone, tensor_names
-from k3train.config.phases import key_of, stages_of
+from k3train.config.phases import key_of, phases_of
 from k3train.errors import InputError
 
 
@@ -18,7 +18,7 @@ def check_draft(config: Config, state: dict[str, Any] | None) -> None:
             "draft.tune=true freezes the model, which would have only its random weights. Name a trained one in "
             "model.pretrained, or let this run train one in its first draft.pretrain_steps."
         )
-    for phase in stages_of(config):
+    for phase in phases_of(config):
         if phase.seq_len <= config.draft.unroll:
             raise InputError(
                 f"{key_of(config, phase, 'seq_len')}={phase.seq_len} cannot hold a chain of "

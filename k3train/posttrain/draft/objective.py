@@ -11,14 +11,14 @@ from torch import Tensor
 
 from k3train.data.batch import Batch
 from k3train.kernels.reference.loss import VocabShard
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.k3 import K3
 from k3train.parallel.stage import MicroBatch
 from k3train.posttrain.draft.acceptance import acceptance_loss
 from k3train.posttrain.draft.attention import DraftStep
 
 
-def drafted(batch: Batch, unroll: int) -> np.ndarray:
+def draft_masks(batch: Batch, unroll: int) -> np.ndarray:
     """Returns a mask [unroll, sequences, T] of the targets that each step of some chain predicts.
 
     As in generation, a chain starts after a token that the model wrote, and stays within what the model writes.
@@ -33,7 +33,9 @@ def drafted(batch: Batch, unroll: int) -> np.ndarray:
     return np.stack(masks)
 
 
-def draft_hidden_states(model: K3, micro: MicroBatch, sources: Sources, mix: Tensor, unroll: int) -> Iterator[Tensor]:
+def draft_hidden_states(
+    model: K3, micro: MicroBatch, sources: ResidualBlocks, mix: Tensor, unroll: int
+) -> Iterator[Tensor]:
     """Yields each step's input to the head, shifted to the position at which the model predicts the same target.
 
     `sources` are the model's residual blocks, and `mix` is their last mix, before the final norm.
@@ -50,7 +52,7 @@ def draft_hidden_states(model: K3, micro: MicroBatch, sources: Sources, mix: Ten
 
 
 @dataclass(frozen=True)
-class Acceptance:
+class AcceptanceObjective:
     """The `Objective` that tunes the draft. `weight` is the weight of each drafted token's loss.
 
     Its sums are the unweighted loss, and then each step's chances of acceptance.
@@ -63,10 +65,10 @@ class Acceptance:
     def terms(self) -> int:
         return 1 + self.unroll
 
-    def __call__(self, model: K3, micro: MicroBatch, sources: Sources) -> Tensor:
+    def __call__(self, model: K3, micro: MicroBatch, sources: ResidualBlocks) -> Tensor:
         with torch.no_grad():
             mix, target = model.readout(sources)
-        masks = drafted(micro.batch, self.unroll)[:, :, micro.layout.context].reshape(self.unroll, -1)
+        masks = draft_masks(micro.batch, self.unroll)[:, :, micro.layout.context].reshape(self.unroll, -1)
         wanted = np.flatnonzero(masks[0])  # The later steps' positions are a subset of the first step's.
         positions = torch.from_numpy(wanted).to(mix.device, non_blocking=True)
         counted = torch.from_numpy(masks[:, wanted]).to(mix.device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""Tuning the draft on datasets. Without a pretrained model, the run's first steps make one."""
+"""The train module that tunes the MTP layer into a draft for speculative decoding."""
 
 from __future__ import annotations
 
@@ -17,26 +17,32 @@ from k3train.model.backbone import MTPLayer
 from k3train.orchestrator.lm_module import BatchTotals, LMTrainModule, mean_keys
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.draft.attention import UnrolledAttention
-from k3train.posttrain.draft.objective import Acceptance, drafted
+from k3train.posttrain.draft.objective import AcceptanceObjective, draft_masks
 
 
 def accepted_length(sums: Sequence[float], counts: Sequence[float]) -> float:
-    """The tokens that a pass of the model is expected to give: its own, and each drafted one while all are accepted."""
+    """Returns the tokens that one pass of the model is expected to yield under speculative decoding.
+
+    That is its own token, and each drafted one while all before it are accepted. `sums` and `counts` give the mean
+    chance of acceptance at each drafted position.
+    """
     return 1 + float(np.cumprod(np.divide(sums, np.maximum(counts, 1))).sum())
 
 
 class DraftTrainModule(LMTrainModule):
+    """Trains the draft against the frozen model. Without a pretrained model, the run's first steps train one."""
+
     def __init__(self, config: Config, mesh: Mesh) -> None:
         super().__init__(config, mesh)
         self._unroll = config.draft.unroll
-        self._before = config.steps_before_draft
+        self._pretrain_steps = config.steps_before_draft
         self._always_frozen = self.model.frozen
         for _, layer in self.model.modules(MTPLayer):
-            mixer: Any = layer.layer.self_attn
-            mixer.attend = UnrolledAttention(config.model, mesh.cp, mixer.attend)
+            attention: Any = layer.layer.self_attn
+            attention.attend = UnrolledAttention(config.model, mesh.cp, attention.attend)
 
     def forward_backward(self) -> dict[str, Any]:
-        tuning = self.step >= self._before
+        tuning = self.step >= self._pretrain_steps
         frozen = self._always_frozen | (frozen_backbone(self.config.model) if tuning else {DRAFT_INPUT})
         if frozen != self.model.frozen:
             self.model.frozen = frozen
@@ -45,47 +51,51 @@ class DraftTrainModule(LMTrainModule):
         return super().forward_backward()
 
     def _batch_totals(self, batch: Batch) -> BatchTotals:
-        if self.step < self._before:
+        if self.step < self._pretrain_steps:
             return super()._batch_totals(batch)
         model = self.config.model
         flops = batch.ids.size * draft_flops(model, mean_keys(batch), self._unroll)
-        flops += sum(image_flops(model, placed.item.grid) for placed in batch.media) / 3
-        return BatchTotals(drafted(batch, self._unroll).sum((1, 2)).tolist(), round(flops / 1e6))
+        flops += sum(image_flops(model, span.item.grid) for span in batch.media) / 3
+        return BatchTotals(draft_masks(batch, self._unroll).sum((1, 2)).tolist(), round(flops / 1e6))
 
     def _backpropagate(self, batch: Batch, micro_batch: int, targets: list[int]) -> dict[str, Any]:
-        if self.step < self._before:
+        if self.step < self._pretrain_steps:
             return super()._backpropagate(batch, micro_batch, targets)
         weight = 1 / max(sum(targets), 1)
-        sums = self.model.forward_backward(batch, micro_batch, Acceptance(self._unroll, weight))
+        sums = self.model.forward_backward(batch, micro_batch, AcceptanceObjective(self._unroll, weight))
         loss, *accepted = self.mesh.world.all_reduce(sums).tolist()
         return {"loss": loss * weight, "tokens": targets[0], "accepted_length": accepted_length(accepted, targets)}
 
     def loss_regime(self) -> list[int]:
-        return [*super().loss_regime(), self._unroll * (self.step > self._before)]
+        """The loss also jumps where pre-training ends and the draft's tuning begins."""
+        return [*super().loss_regime(), self._unroll if self.step > self._pretrain_steps else 0]
 
     def validation_is_due(self) -> bool:
-        return super().validation_is_due() or bool(self.config.train.eval_sequences and self.step == self._before)
+        """Returns whether to validate now. It also does at the last step of pre-training."""
+        return super().validation_is_due() or bool(
+            self.config.train.eval_sequences and self.step == self._pretrain_steps
+        )
 
     def validation(self, on_batch: Callable[[], None]) -> dict[str, float]:
-        """The last step of pre-training also has the accepted length of the untuned MTP layer."""
-        if self.step < self._before:
+        """Returns the draft's loss and accepted length. At the end of pre-training, the loss is still the model's."""
+        if self.step < self._pretrain_steps:
             return super().validation(on_batch)
-        stage = phase_at(self.config, self.step)
+        phase = phase_at(self.config, self.step)
         counts = np.zeros(self._unroll, np.int64)
-        if not (read := self._validation_batches(on_batch)):
+        if not (own_batches := self._validation_batches(on_batch)):
             return {}
 
         def batches() -> Iterator[Batch]:
-            for batch in read:
+            for batch in own_batches:
                 on_batch()
-                counts[:] += drafted(batch, self._unroll).sum((1, 2))
+                counts[:] += draft_masks(batch, self._unroll).sum((1, 2))
                 yield batch
 
-        with self.model.quantized(stage.qat):
-            sums = self.model.evaluate(batches(), Acceptance(self._unroll))
+        with self.model.quantized(phase.qat):
+            sums = self.model.evaluate(batches(), AcceptanceObjective(self._unroll))
         loss, *accepted = self.mesh.world.all_reduce(sums).tolist()
         totals = self.mesh.dp.all_reduce(torch.from_numpy(counts).to(self.mesh.device)).tolist()
         if not totals[0]:
             return {}
-        found = {"val_loss": loss / sum(totals), "val_accepted_length": accepted_length(accepted, totals)}
-        return found | (super().validation(on_batch) if self.step == self._before else {})
+        metrics = {"val_loss": loss / sum(totals), "val_accepted_length": accepted_length(accepted, totals)}
+        return metrics | (super().validation(on_batch) if self.step == self._pretrain_steps else {})

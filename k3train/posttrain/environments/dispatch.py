@@ -129,8 +129,8 @@ def _check_prompt(prompt: Any) -> None:
     if not isinstance(prompt, str | list) or not prompt:
         raise EnvironmentFault(f"a prompt must be text or a list of messages, and not empty: {prompt!r:.80}")
     if isinstance(prompt, list) and not all(_is_text_message(message, "system", "user") for message in prompt):
+        from k3train.data.prepare.parsing.tracking import TrackedObject
         from k3train.data.prepare.records import BrokenRecord
-        from k3train.data.prepare.tracking import TrackedObject
         from k3train.posttrain.environments.problem_file import text_messages
 
         try:

@@ -11,14 +11,14 @@ from typing import Any
 
 from k3train.data.chat import template
 from k3train.data.prepare import dialects
-from k3train.data.prepare.conversations import conversation_of
-from k3train.data.prepare.inputs import Input, named_input, saved_dataset
-from k3train.data.prepare.messages import lists_messages, messages_in, read_messages
-from k3train.data.prepare.questions import Question, posed
-from k3train.data.prepare.readers import read_records
-from k3train.data.prepare.reading import FileReading
-from k3train.data.prepare.records import BrokenRecord, Fields, Media, Record, Untrained, shown, unpacked
-from k3train.data.prepare.tracking import TrackedObject, as_text
+from k3train.data.prepare.files.inputs import Input, named_input, saved_dataset
+from k3train.data.prepare.files.readers import read_records
+from k3train.data.prepare.files.reading import FileReading
+from k3train.data.prepare.parsing.conversations import conversation_of
+from k3train.data.prepare.parsing.messages import lists_messages, messages_in, read_messages
+from k3train.data.prepare.parsing.questions import Question, build_question
+from k3train.data.prepare.parsing.tracking import TrackedObject, as_text
+from k3train.data.prepare.records import BrokenRecord, Media, ParseOptions, Record, Untrained, excerpt, parse_if_text
 from k3train.errors import InputError, did_you_mean
 from k3train.posttrain.environments.answer_matching import Check, is_number, result_of
 from k3train.posttrain.environments.choices import Notation, accepted_for, readings, several_labels
@@ -35,7 +35,7 @@ _ANSWER_FIELDS = (
     *("target", "label", "solution", "output", "completion", "response", "correct"),
 )
 _INDEX_FIELDS = ("answer_idx", "answer_index")
-_FIELDS = Fields("text", True, locate("/"))
+_FIELDS = ParseOptions("text", True, locate("/"))
 _SHOWN_FAULTS = 20
 _MOST_UNREAD = 200
 # Fields that often hold a whole worked solution, which no response would equal. "" stands for a last assistant message.
@@ -161,7 +161,9 @@ class ProblemFile:
         value = record.parse()
         value = {"messages": value} if lists_messages(value) else value
         if not isinstance(value, dict):
-            raise BrokenRecord(f'it must be an object such as {{"prompt": "2+2?", "answer": "4"}}, not {shown(value)}')
+            raise BrokenRecord(
+                f'it must be an object such as {{"prompt": "2+2?", "answer": "4"}}, not {excerpt(value)}'
+            )
         return TrackedObject(value, self.ignored)
 
     def _row(self, record: TrackedObject) -> ProblemRow:
@@ -183,7 +185,7 @@ class ProblemFile:
         name = record.first_filled(*self._prompt_fields)
         if name is None:
             raise _missing_field_error(record, "prompt", self.prompt_field, _PROMPT_FIELDS)
-        if record.first_filled(*dialects.PICTURE_FIELDS, *dialects.CLIP_FIELDS):
+        if record.first_filled(*dialects.IMAGE_FIELDS, *dialects.VIDEO_FIELDS):
             raise BrokenRecord(_ONLY_TEXT)
         given = as_text(record.get(name))
         reply = None
@@ -195,7 +197,7 @@ class ProblemFile:
                 return _Prompt(question.text + self.suffix, question.choices)
             messages = [{"role": "user", "content": given}]
         elif not isinstance(given, str | list | dict):
-            raise BrokenRecord(f"the field {name!r} must hold text or messages, not {shown(given)}")
+            raise BrokenRecord(f"the field {name!r} must hold text or messages, not {excerpt(given)}")
         elif not self.chat:
             raise BrokenRecord(f"the field {name!r} holds messages, and options.chat=false needs text")
         else:
@@ -216,7 +218,7 @@ class ProblemFile:
 
     def _question(self, text: str, record: TrackedObject) -> Question:
         """Adds the record's context and choices to a question. The answer's field is never among them."""
-        return posed(text, record, self.answer_field)
+        return build_question(text, record, self.answer_field)
 
     def _given_answers(self, record: TrackedObject, prompt: _Prompt) -> tuple[str, list[Any]]:
         """Returns the name of the answer's field and the values in it. The name is "" for a last assistant message."""
@@ -232,7 +234,7 @@ class ProblemFile:
         inner = record.inner(name)  # SQuAD has {"answers": {"text": [...]}}.
         given = inner.get("text") if inner and inner.first_filled("text") else as_text(record.get(name))
         if name == "answers" and isinstance(given, str) and given.startswith(('["', "['")):
-            given = unpacked(given, name)
+            given = parse_if_text(given, name)
         if not isinstance(given, list):
             return name, [given]
         # A list of flags, one for each choice.
@@ -250,13 +252,13 @@ class ProblemFile:
             answers = [accepted for answer in answers for accepted in self._accepted_choices(answer, prompt.choices)]
         wrong = [answer for answer in answers if not is_number(answer)] if self.check == "number" else []
         if wrong and (not prompt.choices or wrong == answers):
-            raise BrokenRecord(f"the answer {shown(wrong[0])} is not a number, which options.check=number needs")
+            raise BrokenRecord(f"the answer {excerpt(wrong[0])} is not a number, which options.check=number needs")
         return answers
 
     def _answer(self, given: Any, name: str) -> str:
         """Returns one value of the field `name` as text. Of a worked solution, only the marked result is kept."""
         if not isinstance(given, str | int | float) or (isinstance(given, float) and not math.isfinite(given)):
-            raise BrokenRecord(f"an answer must be text or a number, not {shown(given)} (in {name!r})")
+            raise BrokenRecord(f"an answer must be text or a number, not {excerpt(given)} (in {name!r})")
         text = result_of(_int_if_whole(given))
         if not text:
             raise BrokenRecord("an answer is empty")
@@ -280,7 +282,7 @@ class ProblemFile:
         """
         found = readings(answer, choices)
         if not found:
-            raise BrokenRecord(f"the answer {shown(answer)} is none of its choices, by label, text or index")
+            raise BrokenRecord(f"the answer {excerpt(answer)} is none of its choices, by label, text or index")
         if len(set(found.values())) == 1:
             return next(iter(found.values()))
         fitting = [notation for notation in Notation if notation in found]
@@ -316,4 +318,4 @@ def _reference_length(given: Any) -> float:
             return length
     except (TypeError, ValueError, OverflowError):
         pass
-    raise BrokenRecord(f"reference_length must be a number of tokens above 0, not {shown(given)}")
+    raise BrokenRecord(f"reference_length must be a number of tokens above 0, not {excerpt(given)}")

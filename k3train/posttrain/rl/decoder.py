@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from torch import Tensor
 
 from k3train.data.sampler import salted
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.generation.cache import Cache, CacheSlot
 from k3train.model.generation.chunked_forward import ChunkedForward
 from k3train.model.generation.sampling import Sampling, choose_tokens
@@ -31,7 +31,7 @@ class Decoder:
     comes from `ParallelModel.inferring`, and runs a function on the model.
     """
 
-    def __init__(self, model: ParallelModel, call: Callable[[Callable[[K3], Sources]], Sources]) -> None:
+    def __init__(self, model: ParallelModel, call: Callable[[Callable[[K3], ResidualBlocks]], ResidualBlocks]) -> None:
         self._config = model.config
         self._call = call
         self._cache = Cache(model.config.model, model.dtype, model.mesh.device)
@@ -111,7 +111,7 @@ class Decoder:
     def _logits(self, chunks: dict[CacheSlot, Sequence[int]], rows: list[int]) -> Tensor:
         """Reads the chunks into their caches, and returns the logits at the positions `rows`."""
 
-        def forward(model: K3) -> Sources:
+        def forward(model: K3) -> ResidualBlocks:
             sources = self._forward.read(chunks, self._forward.embed(chunks))
             hidden = model.readout(tuple(x[0, rows] for x in sources))[1]
             return (model.lm_head(tempered(hidden, self._config.rl.temperature)),)

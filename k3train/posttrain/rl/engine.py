@@ -25,7 +25,8 @@ _TRACED_PASSES = 16  # A profiler keeps every operator in memory, and sampling m
 class RolloutEngine:
     """Drives a rank's rollouts by alternating forward passes with calls to their environments.
 
-    All ranks call its methods together. The callback `beat` renews the hang deadline, and is called often while the
+    All ranks call its methods together. The callback `heartbeat` renews the hang deadline, and is called often while
+    the
     ranks make progress or wait for an environment. While one rank waits for its environments, for up to `patience`
     seconds, the others wait in a collective and cannot call it. `untraced` suspends the profiler.
     """
@@ -35,7 +36,7 @@ class RolloutEngine:
         model: ParallelModel,
         pool: EnvironmentPool,
         transcript: Transcript,
-        beat: Callable[[], None],
+        heartbeat: Callable[[], None],
         untraced: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self._model = model
@@ -46,7 +47,7 @@ class RolloutEngine:
         default = _EXACT_PATIENCE_SECONDS if is_exact(model.config, model.mesh.device) else 0.0
         configured = model.config.rl.patience_seconds
         self.patience = default if configured is None else configured
-        self._heartbeat = beat
+        self._heartbeat = heartbeat
         self._last_heartbeat = 0.0
         self._untraced = untraced
 
@@ -63,12 +64,12 @@ class RolloutEngine:
         done = 0
         generated = 0
         passes_run = 0
-        with self._model.quantised(self._config.train.qat), self._model.inferring() as call, ExitStack() as stack:
+        with self._model.quantized(self._config.train.qat), self._model.inferring() as call, ExitStack() as stack:
             self._heartbeat()
             decoder = Decoder(self._model, call)
             waiting = episodes.submit_calls(still_open)
             while True:
-                episodes.collect_results(waiting, self.patience, self.beat)
+                episodes.collect_results(waiting, self.patience, self.heartbeat)
                 if closed := [rollout for rollout in waiting if not rollout.is_open]:
                     decoder.release(closed)
                     done += sum(rollout.phase is RolloutPhase.DONE for rollout in closed)
@@ -88,10 +89,10 @@ class RolloutEngine:
                     passes_run += 1
                     if passes_run == _TRACED_PASSES:
                         stack.enter_context(self._untraced())
-                    self.beat()
+                    self.heartbeat()
                 generated += len(writing)
                 episodes.submit_calls(writing)
-                self.beat()
+                self.heartbeat()
 
     def _reduce_counts(self, done: int, still_open: int, passes: int) -> tuple[int, int, int]:
         """Returns the sums over all ranks of `done` and `still_open`, and the maximum of `passes`.
@@ -103,7 +104,7 @@ class RolloutEngine:
         most_passes = int(self._ranks.all_max(own.new_tensor(passes))) if ranks_with_more else min(ranks_with_a_pass, 1)
         return done, still_open, most_passes
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Renews the hang deadline, at most every `_HEARTBEAT_SECONDS`."""
         now = time.monotonic()
         if now - self._last_heartbeat >= _HEARTBEAT_SECONDS:

@@ -17,7 +17,7 @@ from k3train.parallel.parallelize import ParallelModel
 from k3train.posttrain.environments.pool import EnvironmentPool
 from k3train.posttrain.rl.engine import RolloutEngine
 from k3train.posttrain.rl.exchange import send_rollouts
-from k3train.posttrain.rl.prompt_sampler import PromptRef, PromptSampler, Split
+from k3train.posttrain.rl.prompt_sampler import PromptRef, PromptSampler, TaskSplit
 from k3train.posttrain.rl.rollout import Rollout
 from k3train.posttrain.rl.transcript import Transcript
 from k3train.rundir.events import Answered, Progressed
@@ -46,7 +46,7 @@ def _prompts_for_scores(
     with that ``train.eval_sequences`` validates.
     """
     sampler = PromptSampler(config, sizes)
-    splits = [Split(size, config.data.holdout) for size in sizes]
+    splits = [TaskSplit(size, config.data.holdout) for size in sizes]
     usable = [sizes[task] if task in new else split.held_out for task, split in enumerate(splits)]
     available = {task: count for task, count in enumerate(usable) if count}
     if not available:
@@ -101,7 +101,7 @@ def survey(
         model = ParallelModel(config, mesh)
         fill_first_weights(model)
         engine = RolloutEngine(
-            model, pool, Transcript.at_first(config), lambda: reporter.expect("main", "answers", timeout)
+            model, pool, Transcript.at_first(config), lambda: reporter.set_deadline("main", "answers", timeout)
         )
         while wave := list(itertools.islice(prompt_refs, max(1, settings.prompts * settings.answers // answers))):
             own = [rollout for rollouts in engine.complete(wave, answers) for rollout in rollouts]

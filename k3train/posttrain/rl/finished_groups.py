@@ -84,15 +84,15 @@ class FinishedGroups:
     def __init__(
         self,
         mesh: Mesh,
-        draws: Sequence[PromptRef],
+        prompt_refs: Sequence[PromptRef],
         answers: int,
         own: Sequence[Rollout],
         reference_of: Callable[[Rollout], float | None],
     ) -> None:
-        self.draws = draws
+        self.prompt_refs = prompt_refs
         self.own = own
-        self._prompts = {prompt_ref.serial: index for index, prompt_ref in enumerate(draws)}
-        table = np.zeros((len(_RolloutFacts._fields), len(draws), answers))
+        self._prompts = {prompt_ref.serial: index for index, prompt_ref in enumerate(prompt_refs)}
+        table = np.zeros((len(_RolloutFacts._fields), len(prompt_refs), answers))
         for rollout in own:
             table[:, *self.place(rollout)] = _RolloutFacts.of(rollout, reference_of(rollout))
         facts = dict(zip(_RolloutFacts._fields, summed(mesh, table), strict=True))

@@ -21,12 +21,14 @@ from k3train.posttrain.rl.rollout import Rollout
 _LONGEST_REASON = 1000
 
 
-def means(draws: Sequence[PromptRef], config: Config, among: np.ndarray, **values: np.ndarray) -> dict[str, float]:
+def means(
+    prompt_refs: Sequence[PromptRef], config: Config, among: np.ndarray, **values: np.ndarray
+) -> dict[str, float]:
     """Returns the mean of each array [prompts, answers] in `values` over the mask `among`, leaving out NaN.
 
     If the run has several domains, it also returns each mean by domain, as ``NAME/DOMAIN``.
     """
-    domains = np.array([config.rl.tasks[prompt_ref.task].domain for prompt_ref in draws])[:, None]
+    domains = np.array([config.rl.tasks[prompt_ref.task].domain for prompt_ref in prompt_refs])[:, None]
     masks = {"": among}  # By the suffix of the metric's name.
     if len({task.domain for task in config.rl.tasks}) > 1:
         masks |= {f"/{domain}": among & (domains == domain) for domain in sorted(set(domains[:, 0]))}
@@ -39,7 +41,7 @@ def means(draws: Sequence[PromptRef], config: Config, among: np.ndarray, **value
     return found
 
 
-def figures(rounds: Sequence[tuple[FinishedGroups, Rewards]], config: Config) -> dict[str, float]:
+def step_metrics(rounds: Sequence[tuple[FinishedGroups, Rewards]], config: Config) -> dict[str, float]:
     """Returns the metrics of all of a step's rounds of sampling, although the step trains only on the last.
 
     The last alone would give too high a reward while most prompts fail, and too low a one once most are solved.
@@ -52,8 +54,8 @@ def figures(rounds: Sequence[tuple[FinishedGroups, Rewards]], config: Config) ->
 
     known = joined(rewards, "known")
     generated = joined(all_groups, "generated")
-    draws = [prompt_ref for groups in all_groups for prompt_ref in groups.draws]
-    metrics = means(draws, config, known, reward=joined(rewards, "values"), length=generated)
+    prompt_refs = [prompt_ref for groups in all_groups for prompt_ref in groups.prompt_refs]
+    metrics = means(prompt_refs, config, known, reward=joined(rewards, "values"), length=generated)
     scores = joined(all_groups, "score")[known]
     if not np.isnan(scores).all():
         metrics["score"] = float(np.nanmean(scores))
@@ -81,7 +83,7 @@ def _judge_metrics(counts: Counter[str], config: Config) -> dict[str, float]:
     return metrics
 
 
-def first_said(mesh: Mesh, own: Any) -> Any:
+def first_of_any_rank(mesh: Mesh, own: Any) -> Any:
     """Returns, on every rank, the JSON value `own` of the lowest rank that has one, or None."""
     ranks = mesh.dp
     text = json.dumps(own).encode() if own else b""
@@ -99,7 +101,7 @@ def first_fault(mesh: Mesh, config: Config, rollouts: Sequence[Rollout]) -> dict
     own = None
     if failed:
         own = {"domain": config.rl.tasks[failed.prompt_ref.task].domain, "reason": str(failed.fault)[:_LONGEST_REASON]}
-    return first_said(mesh, own)
+    return first_of_any_rank(mesh, own)
 
 
 def _choose_samples(groups: FinishedGroups, rewards: Rewards, config: Config) -> set[tuple[int, int]]:
@@ -107,7 +109,7 @@ def _choose_samples(groups: FinishedGroups, rewards: Rewards, config: Config) ->
     seen: Counter[str] = Counter()
     order = []  # Each prompt, after the number of earlier prompts in its domain.
     for prompt in np.flatnonzero(rewards.known.any(1)).tolist():
-        domain = config.rl.tasks[groups.draws[prompt].task].domain
+        domain = config.rl.tasks[groups.prompt_refs[prompt].task].domain
         order.append((seen[domain], prompt))
         seen[domain] += 1
     places = [

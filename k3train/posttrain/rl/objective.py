@@ -16,7 +16,7 @@ from k3train.model.backbone import ResidualBlocks
 from k3train.model.k3 import K3
 from k3train.parallel.stage import MicroBatch
 from k3train.posttrain.rl.decoder import tempered
-from k3train.posttrain.rl.packing import Packed
+from k3train.posttrain.rl.packing import PackedRollouts
 
 
 @torch.no_grad()
@@ -35,7 +35,7 @@ class PolicyObjective:
     terms = 3
 
     def __init__(
-        self, config: Config, packed: Packed, teacher_log_probs: np.ndarray | None, device: torch.device
+        self, config: Config, packed: PackedRollouts, teacher_log_probs: np.ndarray | None, device: torch.device
     ) -> None:
         self._config = config
         self._packed = packed

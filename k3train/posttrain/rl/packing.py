@@ -16,7 +16,7 @@ from k3train.data.batch import NO_TARGET, Batch
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.rl.exchange import send_rollouts
 from k3train.posttrain.rl.finished_groups import FinishedGroups, summed
-from k3train.posttrain.rl.rewards import Rewards, teaches
+from k3train.posttrain.rl.rewards import Rewards, has_learning_signal
 
 _MAX_PADDING_DOCUMENT = 4096
 
@@ -43,7 +43,7 @@ def best_fit(lengths: Sequence[int], seq_len: int) -> list[tuple[int, int]]:
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedRollouts:
     """A rank's batch of rollouts. Each array is [rows, seq_len], and describes the token that is the target there."""
 
     batch: Batch
@@ -86,7 +86,7 @@ def _assign_rows(
 
 def pack(
     groups: FinishedGroups, rewards: Rewards, parts: Sequence[int], config: Config, mesh: Mesh, step: int
-) -> Packed:
+) -> PackedRollouts:
     """Sends the rollouts that have a reward to their ranks, and returns this rank's batch. All ranks call it together.
 
     `parts` has a number for each prompt, and prompts with different numbers share no row.
@@ -101,11 +101,11 @@ def pack(
     shape = micro_batches * micro_batch, seq_len
     batch = Batch.empty(*shape)
     filled = np.zeros(shape[0], int)  # The columns in use in each row.
-    packed = Packed(batch, micro_batch, part_rows, *np.zeros((4, *shape), np.float32))
+    packed = PackedRollouts(batch, micro_batch, part_rows, *np.zeros((4, *shape), np.float32))
     advantages = rewards.advantages()
     group_tokens = (groups.generated * known).sum(1)
     group_count = np.count_nonzero(group_tokens)
-    learns = teaches(rewards, config)
+    learns = has_learning_signal(rewards, config)
     trained = [rollout for rollout in groups.own if known[groups.place(rollout)]]
     for rollout in send_rollouts(mesh, ((destinations[groups.place(rollout)].rank, rollout) for rollout in trained)):
         prompt, answer = groups.place(rollout)

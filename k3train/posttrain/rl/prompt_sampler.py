@@ -32,7 +32,7 @@ class PromptRef(NamedTuple):
     effort: str | None
 
 
-class Split:
+class TaskSplit:
     """Divides a task's `size` problems into a training set and a held-out set, of which `holdout` is the share.
 
     The problems are cut into spans of about 1 / `holdout`, and one of each span is held out. So a sorted file gives a
@@ -83,7 +83,7 @@ class PromptSampler:
     def __init__(self, config: Config, sizes: Sequence[int]) -> None:
         self._tasks = config.rl.tasks
         self._seed = config.run.seed
-        self._splits = [Split(size, config.data.holdout) for size in sizes]
+        self._splits = [TaskSplit(size, config.data.holdout) for size in sizes]
         self.identities = [_identity(task, size) for task, size in zip(self._tasks, sizes, strict=True)]
         self._trained = [index for index, task in enumerate(self._tasks) if task.weight]
         weights = [self._tasks[index].weight for index in self._trained]

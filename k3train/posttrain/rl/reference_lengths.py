@@ -14,8 +14,8 @@ import xxhash
 from k3train.config import Config
 from k3train.errors import InputError
 from k3train.posttrain.rl.rollout import Rollout
-from k3train.rundir.records import RecordFormat
 from k3train.storage import StoragePath, locate
+from k3train.storage.records import RecordFormat
 
 _FORMAT = RecordFormat(version=1)
 # A domain, and whether its lengths count only thinking. Lengths of one kind say nothing of the other.

@@ -29,7 +29,7 @@ JUDGE_COUNTS = ("asked", "retried", "lost", "decided", "first_won")
 
 
 @dataclass
-class Judged:
+class JudgeScores:
     """The judge's results for one round of sampling."""
 
     scores: np.ndarray  # [prompts, answers], on every rank. NaN for a judged answer with no decided match.
@@ -44,7 +44,7 @@ class Rewards:
 
     values: np.ndarray  # [prompts, answers]. NaN if the environment or the judge failed, which leaves the answer out.
     over_budget: np.ndarray  # [prompts, answers]. These answers have the reward -1.
-    judged: Judged
+    judged: JudgeScores
 
     @property
     def known(self) -> np.ndarray:
@@ -62,9 +62,9 @@ class Rewards:
         return (self.values - np.nansum(self.values, 1, keepdims=True) / counts) * self.has_advantage[:, None]
 
 
-def rewards_of(groups: FinishedGroups, config: Config, judged: Judged) -> Rewards:
+def rewards_of(groups: FinishedGroups, config: Config, judged: JudgeScores) -> Rewards:
     """Mixes the verifier's and the judge's scores by ``judge_weight``. An answer over its budget gets -1."""
-    tasks = [config.rl.tasks[prompt_ref.task] for prompt_ref in groups.draws]
+    tasks = [config.rl.tasks[prompt_ref.task] for prompt_ref in groups.prompt_refs]
     judge_weights = np.array([task.judge_weight for task in tasks])[:, None]
     values = np.where(judge_weights < 1, (1 - judge_weights) * groups.score, 0) + np.where(
         judge_weights > 0, judge_weights * judged.scores, 0
@@ -74,7 +74,7 @@ def rewards_of(groups: FinishedGroups, config: Config, judged: Judged) -> Reward
     return Rewards(np.where(over, -1.0, np.where(groups.done, values, np.nan)), over, judged)
 
 
-def teaches(rewards: Rewards, config: Config) -> bool:
+def has_learning_signal(rewards: Rewards, config: Config) -> bool:
     """Returns whether the rewards give anything to learn from.
 
     With no advantage, the log-ratio penalty alone would give a gradient of rounding noise, which Muon would scale up to
@@ -83,7 +83,7 @@ def teaches(rewards: Rewards, config: Config) -> bool:
     return bool(rewards.known.any() if config.distill.teachers else rewards.has_advantage.any())
 
 
-def judge_for(config: Config) -> Judge | None:
+def start_judge(config: Config) -> Judge | None:
     """Starts a `Judge` if any task needs one."""
     if not any(task.judge_weight for task in config.rl.tasks):
         return None
@@ -92,16 +92,16 @@ def judge_for(config: Config) -> Judge | None:
     return Judge(config.judge)
 
 
-def judge_harvest(
+def judge_groups(
     groups: FinishedGroups,
     config: Config,
     mesh: Mesh,
     judge: Judge | None,
     references: ReferenceLengths,
     heartbeat: Callable[[], None],
-) -> Judged:
+) -> JudgeScores:
     """Runs a tournament for each judged group. All ranks call it together, and the groups are dealt to them in turn."""
-    result = Judged(np.zeros(groups.done.shape))
+    result = JudgeScores(np.zeros(groups.done.shape))
     if judge is None:
         return result
     from k3train.posttrain.judge.tournament import Entry

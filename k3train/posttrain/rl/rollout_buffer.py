@@ -19,9 +19,9 @@ from k3train.model.shard import TensorShard
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.rl.prompt_sampler import PromptRef, PromptSampler
 from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
-from k3train.rundir.records import RecordFormat
+from k3train.storage.records import RecordFormat
 
-TABLE = "rl/rollouts"  # The table's name among the tensors of a checkpoint.
+ROLLOUT_TABLE = "rl/rollouts"  # The table's name among the tensors of a checkpoint.
 _FORMAT = RecordFormat(version=1)
 
 
@@ -39,7 +39,7 @@ class RolloutBuffer:
         self._capacity = np.diff(edges).tolist()  # How many rollouts each rank can hold.
         own = torch.zeros(self._capacity[ranks.rank], width, dtype=torch.uint8)
         self.table = TensorShard(own, shape, (int(edges[ranks.rank]), 0))
-        self.draws: list[PromptRef] = []  # The prompts of all ranks.
+        self.prompt_refs: list[PromptRef] = []  # The prompts of all ranks.
         self.rollouts: list[Rollout] = []  # This rank's.
         self._requeued: list[PromptRef] = []  # Prompts that lost their rollouts at a resume. They go first.
 
@@ -50,9 +50,9 @@ class RolloutBuffer:
         own = [sum(rollout.is_open for rollout in self.rollouts), len(self.rollouts)]
         under_way, held = ranks.stack(torch.tensor(own, device=self._mesh.device)).T.tolist()
         by_rollouts = settings.prompts - math.ceil(sum(under_way) / settings.answers)
-        count = min(by_rollouts, settings.backlog * settings.prompts - len(self.draws))
+        count = min(by_rollouts, settings.backlog * settings.prompts - len(self.prompt_refs))
         new = [self._requeued.pop(0) if self._requeued else self._sampler.next() for _ in range(count)]
-        self.draws += new
+        self.prompt_refs += new
 
         # Each new rollout goes to the rank with the fewest open ones, among those that have room.
         shares = [0] * ranks.size
@@ -67,7 +67,7 @@ class RolloutBuffer:
         places = (divmod(index, settings.answers) for index in range(first, first + shares[ranks.rank]))
         self.rollouts += [Rollout(new[prompt], answer) for prompt, answer in places]
 
-    def is_enough(self, done: int, still_open: int) -> bool:
+    def should_pause(self, done: int, still_open: int) -> bool:
         """Returns whether to pause: ``rl.pause_share`` of the rollouts are done, and some group can be trained on."""
         if done < self._settings.pause_share * (done + still_open) - 1e-9:
             return False
@@ -76,7 +76,7 @@ class RolloutBuffer:
 
     def _counts(self) -> np.ndarray:
         """Returns [2, prompts]: each prompt's open rollouts and its done ones, over all ranks."""
-        place = {prompt_ref.serial: index for index, prompt_ref in enumerate(self.draws)}
+        place = {prompt_ref.serial: index for index, prompt_ref in enumerate(self.prompt_refs)}
         counts = np.zeros((2, len(place)), np.int64)
         for rollout in self.rollouts:
             prompt = place[rollout.prompt_ref.serial]
@@ -92,22 +92,22 @@ class RolloutBuffer:
         Returns them, this rank's rollouts of them, and the number of rollouts that stay open on all ranks.
         """
         open_answers = self._counts()[0]
-        finished = [prompt_ref for prompt_ref, count in zip(self.draws, open_answers, strict=True) if not count]
+        finished = [prompt_ref for prompt_ref, count in zip(self.prompt_refs, open_answers, strict=True) if not count]
         leaving = {prompt_ref.serial for prompt_ref in finished}
         taken = [rollout for rollout in self.rollouts if rollout.prompt_ref.serial in leaving]
-        self.draws = [prompt_ref for prompt_ref in self.draws if prompt_ref.serial not in leaving]
+        self.prompt_refs = [prompt_ref for prompt_ref in self.prompt_refs if prompt_ref.serial not in leaving]
         self.rollouts = [rollout for rollout in self.rollouts if rollout.prompt_ref.serial not in leaving]
         return finished, taken, int(open_answers.sum())
 
     def drop(self) -> list[Rollout]:
         """Empties the buffer, and returns this rank's rollouts."""
         dropped = self.rollouts
-        self.draws = []
+        self.prompt_refs = []
         self.rollouts = []
         self._requeued = []
         return dropped
 
-    def capture(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Writes this rank's rollouts into `table`, and returns the rest of the state as JSON."""
         table = self.table.data.zero_().numpy()
         for row, rollout in zip(table, self.rollouts, strict=False):
@@ -119,7 +119,7 @@ class RolloutBuffer:
             "order": self._sampler.state(),
             "tasks": self._sampler.identities,
             "answers": self._settings.answers,
-            "begun": list(self.draws),
+            "begun": list(self.prompt_refs),
             "again": list(self._requeued),
         }
         return _FORMAT.with_header(state)
@@ -142,13 +142,13 @@ class RolloutBuffer:
         requeued = [PromptRef(*prompt_ref) for prompt_ref in state["again"]]
         saved_identities = state["tasks"]
         identities = self._sampler.identities
-        same_shape = tuple(reader.index.tensors[TABLE]["shape"]) == self.table.shape
+        same_shape = tuple(reader.index.tensors[ROLLOUT_TABLE]["shape"]) == self.table.shape
         same_tasks = (
             saved_identities == identities and not new_data and all(map(self._sampler.could_draw, (*begun, *requeued)))
         )
         if same_tasks and same_shape and state["answers"] == self._settings.answers:
-            reader.fill({TABLE: self.table})
-            self.draws = begun
+            reader.fill({ROLLOUT_TABLE: self.table})
+            self.prompt_refs = begun
             self._requeued = requeued
             # An unused row is all zeros, and a zlib stream never begins with 0.
             self.rollouts = [Rollout.from_bytes(row.tobytes()) for row in self.table.data.numpy() if row[0]]

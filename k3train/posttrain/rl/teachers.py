@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k3train.checkpoint.coordination import from_first_rank
+from k3train.checkpoint.coordination import broadcast_from_rank0
 from k3train.config import Config
 from k3train.errors import InputError, some
-from k3train.model.backbone import Sources
+from k3train.model.backbone import ResidualBlocks
 from k3train.model.k3 import K3
 from k3train.orchestrator.init_weights import fill_from
-from k3train.orchestrator.pretrained_source import read_held_origin
+from k3train.orchestrator.pretrained_source import read_held_pretrained
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.parallelize import ParallelModel
 from k3train.parallel.stage import MicroBatch
 from k3train.posttrain.checks import teacher_config
 from k3train.posttrain.rl.decoder import tempered
 from k3train.posttrain.rl.objective import log_probs_of
-from k3train.posttrain.rl.packing import Packed
+from k3train.posttrain.rl.packing import PackedRollouts
 
 
 class _LogProbCollector:
@@ -34,7 +34,7 @@ class _LogProbCollector:
         self._temperature = temperature
         self.log_probs: list[Tensor] = []
 
-    def __call__(self, model: K3, micro: MicroBatch, sources: Sources) -> Tensor:
+    def __call__(self, model: K3, micro: MicroBatch, sources: ResidualBlocks) -> Tensor:
         hidden = tempered(model.readout(sources)[1], self._temperature)
         self.log_probs.append(log_probs_of(model, hidden, micro.on_device(micro.batch.targets)))
         return self.log_probs[-1]
@@ -74,8 +74,8 @@ class Teachers:
         self._set_deadline = set_deadline
         # Rank 0 resolves the checkpoints once, so that a teacher that is still training is the same for every step
         # and every rank.
-        self._sources = from_first_rank(
-            lambda: [read_held_origin(config, teacher.path) for teacher in config.distill.teachers]
+        self._sources = broadcast_from_rank0(
+            lambda: [read_held_pretrained(config, teacher.path) for teacher in config.distill.teachers]
         )
         configs = [teacher_config(config, source.model) for source in self._sources]
         # Teachers with the same architecture share one sharded model.
@@ -84,7 +84,7 @@ class Teachers:
         self._holders = [holders[each.model] for each in configs]
         self._on_host: dict[int, dict[str, Tensor]] = {}
 
-    def log_probs(self, packed: Packed) -> np.ndarray:
+    def log_probs(self, packed: PackedRollouts) -> np.ndarray:
         """Returns each target's log-probability under its teacher. The parts of `packed` are the teachers' indexes."""
         found = np.zeros_like(packed.log_probs)
         size = packed.micro_batch
@@ -97,7 +97,7 @@ class Teachers:
                 self._set_deadline(f"the pass of teacher {teacher}")
                 batches = (packed.batch.rows(first, min(first + size, rows.stop)) for first in rows[::size])
                 source = self._sources[teacher]  # A Hugging Face folder does not say whether it had QAT.
-                with holder.model.quantised(source.qat if source.checkpoint else holder.model.config.train.qat):
+                with holder.model.quantized(source.qat if source.checkpoint else holder.model.config.train.qat):
                     holder.model.evaluate(batches, collector)
                 found[rows] = torch.cat(collector.log_probs).cpu().numpy()
         return found

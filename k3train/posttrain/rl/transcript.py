@@ -9,15 +9,15 @@ from typing import Any
 
 from k3train.config import Config
 from k3train.data.chat.parser import ReplyParser
-from k3train.data.chat.system_prompts import OUR_WORDING
+from k3train.data.chat.system_prompts import DEFAULT_WORDING
 from k3train.data.chat.template import Conversation
 from k3train.data.manifest import ChatStyle, TokenizerInfo
-from k3train.data.prepare.conversations import read_conversation
 from k3train.data.prepare.encode import DatasetKind, Encoder
-from k3train.data.prepare.records import BrokenRecord, Fields, check_encoding
+from k3train.data.prepare.parsing.conversations import read_conversation
+from k3train.data.prepare.records import BrokenRecord, ParseOptions, check_encoding
 from k3train.data.tokenizer import END_OF_MESSAGE, Tokenizer, load_tokenizer
 from k3train.errors import InputError
-from k3train.orchestrator.pretrained_source import read_held_origin
+from k3train.orchestrator.pretrained_source import read_held_pretrained
 from k3train.posttrain.environments.protocol import EnvironmentFault, Message, ResetResult, all_calls
 from k3train.storage import StoragePath, locate
 
@@ -44,7 +44,7 @@ class Transcript:
     def __init__(self, tokenizer: Tokenizer, style: ChatStyle | None) -> None:
         self.tokenizer = tokenizer
         self.style = style
-        self._fields = Fields("text", True, locate("."))
+        self._fields = ParseOptions("text", True, locate("."))
         self._plain_stops = {tokenizer.info.eos_id}
         self._chat_stops = self._plain_stops | {tokenizer.special.get(END_OF_MESSAGE, tokenizer.info.eos_id)}
 
@@ -52,7 +52,7 @@ class Transcript:
     def at_first(cls, config: Config) -> Transcript:
         """Builds the transcript of a run without a checkpoint, from ``rl.tokenizer`` and ``model.pretrained``."""
         try:
-            source = read_held_origin(config, config.model.pretrained) if config.model.pretrained else None
+            source = read_held_pretrained(config, config.model.pretrained) if config.model.pretrained else None
         except InputError as error:
             raise InputError(f"model.pretrained: {error}") from None
         name = config.rl.tokenizer
@@ -138,7 +138,7 @@ class Transcript:
         conversation.thinking = effort is not None
         conversation.effort = effort or "max"
         conversation.declares_options = options
-        encoder = Encoder(self.tokenizer, 0, DatasetKind.CHAT, self.style.wording if self.style else OUR_WORDING)
+        encoder = Encoder(self.tokenizer, 0, DatasetKind.CHAT, self.style.wording if self.style else DEFAULT_WORDING)
         try:
             return encoder.prompt(conversation).tokens.tolist()
         except UnicodeError as error:

@@ -10,16 +10,16 @@ from k3train.posttrain.rl.metrics import means
 from k3train.posttrain.rl.prompt_sampler import PromptSampler
 
 
-def held_out_figures(
+def validation_metrics(
     config: Config, mesh: Mesh, engine: RolloutEngine, sampler: PromptSampler, count: int
 ) -> dict[str, float]:
     """Samples one answer to each of about `count` held-out prompts, and returns the mean score and length.
 
     The random numbers are the same at every validation. No judge or effort budget applies.
     """
-    draws = sampler.validation(count)
-    if not draws:
+    prompt_refs = sampler.validation(count)
+    if not prompt_refs:
         return {}
-    own = [rollout for wave in engine.complete(draws) for rollout in wave]
-    groups = FinishedGroups(mesh, draws, 1, own, lambda _: None)
-    return means(groups.draws, config, groups.done, val_reward=groups.score, val_length=groups.generated)
+    own = [rollout for wave in engine.complete(prompt_refs) for rollout in wave]
+    groups = FinishedGroups(mesh, prompt_refs, 1, own, lambda _: None)
+    return means(groups.prompt_refs, config, groups.done, val_reward=groups.score, val_length=groups.generated)

@@ -13,7 +13,7 @@ from benchmarks.control import SimulatedLauncher
 from k3train import load_config
 from k3train.launch.agent.dedup_log import DedupLog
 from k3train.launch.common.faults import Symptom
-from k3train.launch.common.messages import RanksDone, Ready, StartRanks, Train
+from k3train.launch.common.messages import NodeReady, RanksDone, StartRanks, Train
 from k3train.launch.common.rpc import Connection
 from k3train.launch.common.stacks import Stack, merged
 from k3train.launch.supervisor import node_pool as pool_module
@@ -34,7 +34,7 @@ def gathered(nodes, folder):
         agents.append(Connection.to_supervisor(name, pool.address))
         while not agents[-1].receive():
             lines += lines_run(pool.poll)
-        agents[-1].send(Ready("127.0.0.1", 1, []))
+        agents[-1].send(NodeReady("127.0.0.1", 1, []))
         lines += lines_run(pool.poll)
     waiting = iter(agents)
     lines += lines_run(lambda: pool.run(Train(), 1, folder, lambda: next(waiting).send(RanksDone(0))))

@@ -14,14 +14,14 @@ from k3train.kernels.documents import Documents
 from k3train.kernels.reference import loss as kernel_loss
 from k3train.kernels.reference.loss import VocabShard
 from k3train.model.generation.speculative import Proposal
-from k3train.model.init import initialise
+from k3train.model.init import initialize
 from k3train.model.shard import TensorShard
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.sequence_layout import TokenLayout
 from k3train.parallel.stage import MicroBatch
 from k3train.posttrain.draft.acceptance import acceptance_loss
 from k3train.posttrain.draft.attention import UnrolledAttention
-from k3train.posttrain.draft.objective import Acceptance, draft_hidden_states
+from k3train.posttrain.draft.objective import AcceptanceObjective, draft_hidden_states
 from k3train.posttrain.draft.train_module import DraftTrainModule
 from tests.support.drafts import SIZES, random_drafter
 from tests.support.layouts import beyond
@@ -65,7 +65,7 @@ def test_before_tuning_the_draft_is_the_mtp_layer():
     sources = torch.randn(5, 1, 6, 64).unbind()
     assert model.mtp.fuse(sources[:4], sources[4]).equal(sources[4])
     whole = model.mtp.feature_proj.weight
-    initialise(
+    initialize(
         {"mtp.feature_proj.weight": (rows := TensorShard(torch.ones(9, 192), (64, 192), (20, 0)))}, model.config, 0
     )
     assert rows.data.equal(whole[20:29])
@@ -79,7 +79,9 @@ def unrolled_logits(qat, documents):
     mixer.attend = UnrolledAttention(model.config, mesh.cp, mixer.attend)
     ids = np.concatenate(documents)[None]
     starts = np.concatenate([np.arange(len(document)) == 0 for document in documents])[None]
-    micro = MicroBatch(Batch(ids, ids, starts, []), slice(1), TokenLayout(mesh, *ids.shape), Acceptance(UNROLL))
+    micro = MicroBatch(
+        Batch(ids, ids, starts, []), slice(1), TokenLayout(mesh, *ids.shape), AcceptanceObjective(UNROLL)
+    )
     with torch.no_grad():
         sources = model.run_layers((model.embed_tokens(torch.from_numpy(ids)),), micro.documents)
         return model.lm_head(
@@ -180,8 +182,9 @@ def one_step(config):
     steps = weakref.WeakSet()
     attend = UnrolledAttention.__call__
     UnrolledAttention.__call__ = lambda self, *arguments: steps.add(arguments[3]) or attend(self, *arguments)
-    train_module.before_update = lambda: seen.update(gradients=snapshot(model.weights, model.gradients()))
-    line = train_module.train_step()
+    measured = train_module.forward_backward()
+    seen["gradients"] = snapshot(model.weights, model.gradients())
+    line = train_module.optim_step(measured, start_time=0.0)
     assert recorded and not any(recorded)
     assert not steps, "the chains' latents outlive the step"
     assert all("/mtp." in name for name in train_module.optimizer.state() if name != "updates")

@@ -8,7 +8,7 @@ import torch
 from k3train import load_model
 from k3train.posttrain.rl import train_module
 from tests.support.numerics import error
-from tests.support.policies import new_learner, save_terse_model, talk, talking
+from tests.support.policies import new_rl_module, save_terse_model, talk, talking
 from tests.support.ranks import assemble, on_ranks, snapshot
 
 BOUNDS = (0.9, 1.1)
@@ -19,13 +19,13 @@ SETTINGS = f"rl.ratio_bounds={list(BOUNDS)}", f"rl.log_ratio_penalty={PENALTY}",
 
 
 def _third_step(config):
-    module = new_learner(config)
+    module = new_rl_module(config)
     seen = []
     pack = train_module.pack
     for _ in range(2):
         module.train_step()
     train_module.pack = lambda groups, *rest: seen.extend(groups.own) or pack(groups, *rest)
-    line = module.compute_gradients()
+    line = module.forward_backward()
     model = module.model
     module.close()
     return line, seen, snapshot(model.weights | model.biases), snapshot(model.weights, model.gradients())

@@ -14,7 +14,7 @@ from k3train.posttrain.judge.tournament import Judge
 from k3train.posttrain.rl.finished_groups import FinishedGroups
 from k3train.posttrain.rl.prompt_sampler import PromptRef
 from k3train.posttrain.rl.reference_lengths import ReferenceLengths, write_lengths
-from k3train.posttrain.rl.rewards import Judged, judge_harvest, rewards_of
+from k3train.posttrain.rl.rewards import JudgeScores, judge_groups, rewards_of
 from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 from k3train.rundir.events import Answered, Progressed
 from k3train.storage import locate
@@ -27,13 +27,13 @@ def test_rewards_mix_the_verifier_and_the_judge_and_then_meet_the_budget():
     tasks = "[{path: /a}, {path: /a, effort_budget: 1, judge_weight: 0.5}, {path: /a, judge_weight: 1}]"
     config = load_config("tiny-rl", [f"rl.tasks={tasks}", "rl.effort_budget=2"])
     groups = SimpleNamespace(
-        draws=[PromptRef(task, task, 0, None) for task in range(3)],
+        prompt_refs=[PromptRef(task, task, 0, None) for task in range(3)],
         done=np.array([[1, 1, 1, 0], [1, 1, 1, 1], [1, 1, 1, 1]], bool),
         score=np.array([[1, 1, 0.5, nan], [1, 1, 0, 1], [nan] * 4]),
         length=np.array([[20, 21, 5, 99], [10, 11, 5, 5], [99] * 4]),
         reference=np.array([[10] * 4, [10] * 4, [nan] * 4]),
     )
-    rewards = rewards_of(groups, config, Judged(np.array([[0] * 4, [0.5, 1, 1, nan], [nan, 1, 0, nan]])))
+    rewards = rewards_of(groups, config, JudgeScores(np.array([[0] * 4, [0.5, 1, 1, nan], [nan, 1, 0, nan]])))
     np.testing.assert_array_equal(rewards.values, [[1, -1, 0.5, nan], [0.75, -1, 0.5, nan], [nan, 1, 0, nan]])
     np.testing.assert_allclose(rewards.advantages()[[0, 2]], [[5 / 6, -7 / 6, 1 / 3, nan], [nan, 0.5, -0.5, nan]])
 
@@ -49,7 +49,7 @@ def _judged_lengths(config):
     references = ReferenceLengths(config)
     with closing(Judge(config.judge)) as judge:
         groups = FinishedGroups(mesh, [prompt_ref], 2, own, references.of)
-        judged = judge_harvest(groups, config, mesh, judge, references, lambda: None)
+        judged = judge_groups(groups, config, mesh, judge, references, lambda: None)
     return judged.scores.tolist(), groups.reference.tolist()
 
 

@@ -11,7 +11,7 @@ from k3train.checkpoint.store.tiers import committed
 from k3train.errors import EXIT_STOPPED
 from k3train.orchestrator.callbacks import determinism
 from k3train.rundir import RunDir
-from k3train.rundir.profiles import ProfileRequest, wish_for
+from k3train.rundir.profiles import ProfileRequest, request_profile
 from tests.support.commands import events, words_of
 from tests.support.judges import judging, verdict
 from tests.support.policies import talking
@@ -184,7 +184,7 @@ def test_the_vision_tower_is_carried_along_unchanged(tmp_path):
 def test_a_profile_has_the_update_and_only_the_first_passes_of_sampling(tmp_path, terse):
     settings = "train.steps=3", "resilience.timing_every_steps=1", "rl.pause_share=1"
     (run := RunDir(tmp_path / "run")).create()
-    wish_for(run, ProfileRequest("a", 1, [0]))
+    request_profile(run, ProfileRequest("a", 1, [0]))
     trained(talking(run.path, terse, *settings))
     (event,) = events(run.path, "profile")
     traced = json.loads(gzip.decompress((run.path / event["files"][0]).read_bytes()))["traceEvents"]

@@ -6,18 +6,18 @@ import torch
 
 from k3train.parallel.fsdp import parameter_groups
 from k3train.posttrain.rl import train_module
-from tests.support.policies import new_learner, talking
+from tests.support.policies import new_rl_module, talking
 from tests.support.ranks import on_ranks
 
 
 def _first_step(config):
-    module = new_learner(config)
+    module = new_rl_module(config)
     allowed = {}
     packs = []
     pack = train_module.pack
-    module._link.expect = lambda _, activity, seconds: allowed.setdefault(activity, seconds)
+    module._reporter.set_deadline = lambda _, activity, seconds: allowed.setdefault(activity, seconds)
     train_module.pack = lambda *arguments: packs.append(pack(*arguments)) or packs[0]
-    module.compute_gradients()
+    module.forward_backward()
     module.close()
     return allowed, packs[0].batch
 
@@ -42,7 +42,7 @@ def test_padding_has_nothing_that_the_rollouts_lack(first_step):
 
 
 def _left_by_sampling(config):
-    module = new_learner(config)
+    module = new_rl_module(config)
     module.train_step()
     module.validation(lambda: None)
     (stage,) = module.model._stages.values()
