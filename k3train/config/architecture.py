@@ -128,8 +128,7 @@ class ModelConfig(Section):
     """Multi-token prediction (MTP) layers: 0 or 1."""
     draft_blocks: Annotated[tuple[Positive, ...], BeforeValidator(listed)] = ()
     """The AttnRes blocks that a [draft](posttraining.md#the-draft) reads, counted from 1 and ending with the last.
-    By default, the
-    first, the middle and the last.
+    By default, the first, the middle and the last.
     """
     vision: VisionConfig | None = None
     """The vision tower's sizes, or `null` for none."""

@@ -139,8 +139,7 @@ class TrainConfig(Section):
     """How the router biases balance the experts. `off` leaves them as they are, and is the default with `rl.tasks`."""
     qat: bool = False
     """[Quantization-aware training](posttraining.md#quantization-aware-training): the routed experts in MXFP4, on
-    inputs in
-    MXFP8.
+    inputs in MXFP8.
     """
     freeze: Annotated[tuple[Line, ...], BeforeValidator(listed)] = ()
     """[Patterns](posttraining.md#freezing) for the tensors that are not trained."""

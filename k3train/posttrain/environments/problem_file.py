@@ -10,10 +10,10 @@ from functools import cached_property
 from typing import Any
 
 from k3train.data.chat import template
-from k3train.data.prepare import dialects
 from k3train.data.prepare.files.inputs import Input, named_input, saved_dataset
 from k3train.data.prepare.files.readers import read_records
 from k3train.data.prepare.files.reading import FileReading
+from k3train.data.prepare.parsing import dialects
 from k3train.data.prepare.parsing.conversations import conversation_of
 from k3train.data.prepare.parsing.messages import lists_messages, messages_in, read_messages
 from k3train.data.prepare.parsing.questions import Question, build_question

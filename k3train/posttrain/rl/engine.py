@@ -26,8 +26,7 @@ class RolloutEngine:
     """Drives a rank's rollouts by alternating forward passes with calls to their environments.
 
     All ranks call its methods together. The callback `heartbeat` renews the hang deadline, and is called often while
-    the
-    ranks make progress or wait for an environment. While one rank waits for its environments, for up to `patience`
+    the ranks make progress or wait for an environment. While one rank waits for its environments, for up to `patience`
     seconds, the others wait in a collective and cannot call it. `untraced` suspends the profiler.
     """
 
