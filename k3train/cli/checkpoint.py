@@ -49,7 +49,7 @@ def list_(run: RunOrRemote, json: Json = False) -> None:
 def _notes(row: dict[str, Any]) -> str:
     """Says what keeps a checkpoint from being pruned, and whether it is suspect."""
     notes = [name for name in ("pinned", "milestone") if row[name]]
-    notes += [f"kept as the way back from step {step}" for step in row["way_back_from"]]
+    notes += [f"kept as the rollback target for step {step}" for step in row["way_back_from"]]
     notes += [f"held for {holder}" for holder in row["held_for"]]
     if row["suspect"]:
         notes.append("SUSPECT")

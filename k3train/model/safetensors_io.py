@@ -32,6 +32,8 @@ _MAX_HEADER = 100 << 20
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """The shape and type of a tensor in a file."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 

@@ -30,6 +30,8 @@ class RankTimes(NamedTuple):
 
 
 class SlowHost(NamedTuple):
+    """A node that the detector has found to be a straggler."""
+
     node: str
     ranks: list[int]  # Its slow ranks.
     ratio: float  # The compute time of the slowest of them, over its peers' median.

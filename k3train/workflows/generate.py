@@ -167,7 +167,7 @@ class ModelSource:
                 f"Is {tokenizer.info.name} its tokenizer?"
             )
         if prompt.items and not model.vision:
-            raise InputError(f"{self._path} has no vision tower, so it cannot take a picture")
+            raise InputError(f"{self._path} has no vision tower, so it cannot take an image")
 
     def _check_fits(self, free: int, where: str) -> None:
         """Raises `InputError` if the weights need more than the `free` bytes of the device named `where`."""

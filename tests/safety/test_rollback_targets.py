@@ -63,7 +63,7 @@ def test_corruption_keeps_a_rollback_target_in_both_tiers_until_it_is_released(c
     (anomaly,) = status(RunDir(corrupted))["anomalies"]
     assert (anomaly["cause"], anomaly["step"], anomaly["held_steps"]) == ("corruption", 7, [4, 6])
     listed = k3("checkpoint", "list", corrupted).stdout.splitlines()
-    assert "way back from step 7" in listed[0] and ["SUSPECT" in line for line in listed] == [False, True, True]
+    assert "rollback target for step 7" in listed[0] and ["SUSPECT" in line for line in listed] == [False, True, True]
 
     assert "accepted: step 7 may have been miscomputed" in k3("checkpoint", "release", corrupted).stdout
     prune_to_one(remote)

@@ -310,7 +310,7 @@ def _nothing_fits(plan: Values, arguments: list[str]) -> list[str]:
 def _assumptions(plan: Values) -> str:
     hardware = plan["hardware"]
     assumed = plan["assumptions"]
-    images = f", {assumed['media_share']:.0%} of tokens from pictures" if assumed["media_share"] else ""
+    images = f", {assumed['media_share']:.0%} of tokens from images" if assumed["media_share"] else ""
     backend = _BACKEND_NAMES[assumed["forms"]]
     text = (
         f"Memory and traffic are worked out from the code, with the operators' {backend} forms, "

@@ -303,6 +303,8 @@ class DumpPart(RpcMessage):
 
 @dataclass(frozen=True)
 class RankStack(DumpPart):
+    """The Python stacks of a rank's threads."""
+
     text: str
     waits: bool  # Whether the main thread is in a call that waits for other ranks.
     has_gpu: bool
@@ -310,12 +312,16 @@ class RankStack(DumpPart):
 
 @dataclass(frozen=True)
 class RankGpuState(DumpPart):
+    """Whether a rank's GPU is busy, waits for others or is stuck."""
+
     state: str  # A `GpuState`.
     error: str | None = None
 
 
 @dataclass(frozen=True)
 class RankCollectives(DumpPart):
+    """How far a rank has come in the collectives of each process group."""
+
     # ``begun``: the number of the last collective begun in each group. ``open``: the oldest unfinished one, or None.
     progress: dict[str, Any]
 

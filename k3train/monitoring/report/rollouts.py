@@ -25,6 +25,8 @@ _SUMMARY_FORMATS = {
 
 
 class TranscriptTurn(NamedTuple):
+    """One part of a rollout, as it is shown to a reader."""
+
     speaker: str  # A role, or a phrase such as "assistant thinks".
     text: str
     trained: bool  # Whether the model generated it, so that it counts in the loss.

@@ -98,7 +98,7 @@ def _assumptions(config: Config, options: DryRunOptions) -> list[str]:
         notes.append(f"A rank computes {min(options.imbalance, parallel.ep):g} times the mean of token-expert pairs.")
     if config.model.vision:
         side = IMAGE_PATCHES
-        notes.append(f"Pictures of {side} x {side} patches make up {options.media_share:.0%} of the tokens.")
+        notes.append(f"Images of {side} x {side} patches make up {options.media_share:.0%} of the tokens.")
     if config.steps_before_draft:
         notes.append("For the steps of draft.pretrain_steps, plan it with draft.tune=false.")
     if config.rl.tasks:

@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 
 class CalendarEvent(NamedTuple):
+    """An appointment in a task's calendar."""
+
     title: str
     day: Day
     start: int  # In minutes from midnight.
@@ -36,6 +38,8 @@ class CalendarEvent(NamedTuple):
 
 
 class Mail(NamedTuple):
+    """A message in a task's inbox."""
+
     sender: str
     subject: str
     body: str

@@ -43,7 +43,7 @@ _SOLUTION_FIELDS = ("solution", "output", "completion", "response", "")
 # The longest unmarked answer that is accepted from such a field, and from any other.
 _MAX_SOLUTION_CHARACTERS = 200
 _MAX_ANSWER_CHARACTERS = 2000
-_ONLY_TEXT = "it has a picture, and rollouts take only text"
+_ONLY_TEXT = "it has an image, and rollouts take only text"
 
 
 def text_messages(listed: Any, record: TrackedObject, name: str) -> list[Message]:

@@ -88,6 +88,8 @@ class CallBatch(NamedTuple):
 
 
 class ReplyKind(IntEnum):
+    """What a worker's reply means, and so what its value is."""
+
     READY = 0  # The environments are built. The value lists each task's number of problems.
     DONE = 1  # The value is the result of the next call.
     FAULT = 2  # The value says why the next call failed, or why the environments could not be built.

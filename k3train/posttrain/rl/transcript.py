@@ -130,7 +130,7 @@ class Transcript:
         except BrokenRecord as error:
             raise EnvironmentFault(str(error)) from None
         if any(not isinstance(part, str) for message in conversation.messages for part in message.content):
-            raise EnvironmentFault("a message has a picture, and rollouts take text only")
+            raise EnvironmentFault("a message has an image, and rollouts take text only")
         return conversation
 
     def _encode_chat(self, conversation: Conversation, effort: str | None, *, options: bool = True) -> list[int]:

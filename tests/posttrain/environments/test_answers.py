@@ -138,7 +138,7 @@ def test_bad_lines_are_named_together_before_the_queue(tmp_path):
         '{"prompt": "a", "answer": "one"}': 'the answer "one" is not a number',
         '{"prompt": "a", "answer": 1, "reference_length": 0}': "reference_length must be",
         '{"messages": [{"role": "usr", "content": "a"}], "answer": 1}': 'message 1: the role "usr" is unknown',
-        json.dumps({"messages": picture, "answer": 1}): "it has a picture",
+        json.dumps({"messages": picture, "answer": 1}): "it has an image",
         json.dumps({"prompt": "a", "solution": "First, " * 40}): "the answer has 279 characters",
         "3": "it must be an object",
     }
