@@ -66,7 +66,7 @@ class DataSource(Section):
         return {"path": value} if isinstance(value, str) else value
 
 
-ResidualBlocks = Annotated[tuple[DataSource, ...], BeforeValidator(listed)]
+DataSources = Annotated[tuple[DataSource, ...], BeforeValidator(listed)]
 
 
 _NO_DATA = "needs at least one dataset with a weight above 0; k3 data prepare makes one"
@@ -82,11 +82,11 @@ def _check_mixture(sources: tuple[DataSource, ...] | None) -> tuple[DataSource, 
 class DataConfig(Section):
     """The ``data`` section: what the run trains and validates on."""
 
-    sources: ResidualBlocks = ()
+    sources: DataSources = ()
     """The datasets to train on, each a path or `{path, weight}`."""
     seq_len: Annotated[Positive, Field(ge=2)] = 8192
     """Tokens in a sequence."""
-    validation: ResidualBlocks = ()
+    validation: DataSources = ()
     """Datasets to validate on, in the form of `sources`. By default, the held-out ends of the [first
     mixture](data.md#validation).
     """
@@ -112,7 +112,7 @@ class TrainingPhase(Section):
     """Replaces `train.global_batch`."""
     micro_batch: Positive | None = None
     """Replaces `train.micro_batch`."""
-    sources: ResidualBlocks | None = None
+    sources: DataSources | None = None
     """Replaces `data.sources`."""
     qat: bool | None = None
     """Replaces `train.qat`."""
