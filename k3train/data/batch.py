@@ -45,7 +45,7 @@ class Batch:
         return cls(np.zeros(shape, np.int64), np.full(shape, NO_TARGET, np.int64), np.zeros(shape, bool), [])
 
     def fill(self, row: int, dataset: Dataset, spans: Iterable[Span], limit: int) -> None:
-        """Reads `spans` of the dataset into `row`, one after another.
+        """Reads `spans`, which are (start, stop) ranges of the dataset's tokens, into `row`, one after another.
 
         In plain text, the target of a span's last token is the token after the span, unless that lies at `limit` or
         later, where the held-out tokens begin. In a dataset with a loss mask, each span is one whole document.
@@ -68,6 +68,7 @@ class Batch:
                 targets[ends_document] = NO_TARGET
                 self.starts[row, column + 1 : end] = ends_document[: length - 1]
             if dataset.manifest.media and (tokens == tokenizer.media_id).any():
+                # An image's placeholder tokens are inputs only, and are never predicted.
                 targets[targets == tokenizer.media_id] = NO_TARGET
                 for position, item in dataset.items(start, stop):
                     first = max(position, start)
@@ -100,7 +101,8 @@ class Batch:
         """Returns the sums of the high and of the low 32 bits of the rows' hashes.
 
         `first_row` is the place of this batch in the global batch. Summed over all data-parallel ranks, the two terms
-        identify the global batch in any parallel layout.
+        identify the global batch in any parallel layout. Each row's hash is seeded by its global index, so the order of
+        the rows still counts.
         """
         hashes = [xxhash.xxh3_64(ids.data, seed=first_row + row) for row, ids in enumerate(self.ids)]
         for row_hash, starts in zip(hashes, self.starts, strict=True):

@@ -10,8 +10,10 @@ from k3train.data.manifest import MANIFEST, Manifest
 from k3train.errors import InputError
 from k3train.storage import Stamp, StoragePath
 
+# How far the storage's clock may lag this machine's.
 _CLOCK_SKEW_SECONDS = 2.0
-# Once this much has passed its checksums, the shards were probably only touched. Checking all would stall every step.
+# Once this many bytes have passed their checksums, probably only the shards' modification times have changed. No more
+# shards are then checked, since checking all would stall every step.
 _MOST_CHECKED_BYTES = 1 << 30
 
 
@@ -42,6 +44,7 @@ class ChangeGuard:
         if stamp is None or stamp != known:
             self.check_manifest()
             is_recent = stamp is None or stamp.modified > self._opened_at - _CLOCK_SKEW_SECONDS
+            # A shard that is seen for the first time, and is older than the guard, needs no checksum.
             if (known or is_recent) and self._checked_bytes < _MOST_CHECKED_BYTES:
                 self._check_shard(shard)
             self._trusted[shard.path] = stamp

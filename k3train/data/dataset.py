@@ -20,7 +20,7 @@ from k3train.storage import LocalPath, StoragePath
 
 PATCH = 14  # The side of an image patch, in pixels.
 PATCH_SHAPE = (3, PATCH, PATCH)
-PATCHES_PER_TOKEN = 4
+PATCHES_PER_TOKEN = 4  # Each 2 × 2 group of patches becomes one token.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class MediaItem:
 
 
 class Dataset:
-    """A prepared dataset. Positions count tokens through all its parts.
+    """A prepared dataset. It is stored in parts, and a position counts tokens through all of them.
 
     `cache` is used only if the folder is remote. If the dataset is `guarded`, a read raises once the folder holds other
     data.
@@ -103,7 +103,7 @@ class Dataset:
         return edges[edges >= position]
 
     def items(self, start: int, stop: int) -> Iterator[tuple[int, MediaItem]]:
-        """Yields each media item that has a token in the range, after the position of its first token."""
+        """Yields the position of the first token, and the item, for each media item that has a token in the range."""
         for index, first, last in self._by_part(start, stop):
             table = self._array(index, "media")
 
@@ -127,6 +127,7 @@ class Dataset:
         return listed if digest(listed) == part.checksum else None
 
     def _is_intact(self, shard: StoragePath) -> bool:
+        """Returns whether a shard matches the checksum that its part lists for it."""
         part_name, _, name = shard.path.removeprefix((self.folder / "").path).partition("/")
         listed = self._checksums(next(part for part in self.manifest.groups if part.name == part_name))
         return listed is not None and listed[name] == shard.checksum()

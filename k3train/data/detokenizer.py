@@ -5,7 +5,7 @@ from __future__ import annotations
 from k3train.data.tokenizer import Tokenizer
 
 _MAX_HELD_CHARACTERS = 3  # An incomplete UTF-8 character has up to 3 bytes, each of which may decode as U+FFFD.
-_KEPT_TOKENS = 16  # So many tokens are sure to include those bytes.
+_KEPT_TOKENS = 16  # The tokens that are kept when `_ids` grows too long. They are sure to include those bytes.
 
 
 class StreamingDetokenizer:
@@ -22,10 +22,12 @@ class StreamingDetokenizer:
         """Returns the text that this token completes, which may be empty."""
         self._ids.append(token)
         text = self._decode(self._ids)
+        # A U+FFFD at the end may be a character whose other bytes are still to come.
         complete = max(len(text.rstrip("\ufffd")), len(text) - _MAX_HELD_CHARACTERS)
         new = text[self._emitted : complete]
         self._emitted += len(new)
         if self._emitted >= len(text):
+            # Nothing is held back, so the tokens that were just decoded become the context for the next ones.
             self._ids = self._ids[self._context_tokens :]
             self._context_tokens = len(self._ids)
             self._emitted = len(self._decode(self._ids))

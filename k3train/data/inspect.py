@@ -23,6 +23,7 @@ def row_contents(row: Batch, dataset: Dataset, spans: Sequence[Span], tokenizer:
     ids = row.ids[0]
     documents = []
     column = 0
+    # A token is trained on if it is the target of the position before it.
     trained = np.append(False, row.targets[0, :-1] >= 0) if dataset.manifest.chat else np.ones(len(ids), bool)
     if dataset.manifest.media:
         trained &= ids != tokenizer.info.media_id

@@ -49,7 +49,8 @@ class Loader:
         self.open_datasets = OpenDatasets(self._cache)
         self._step = step + 1
         self.history = plan_phases(config, history, step, self.open_datasets.find)
-        self.held_out = self.history.phase(step + 1).shares  # The sources on whose held-out ends it validates.
+        # The sources to validate on. The last tokens of each source are held out of training for that.
+        self.held_out = self.history.phase(step + 1).shares
         self._prefetched: dict[int, Future[Batch]] = {}
         self._manifest_check: Future[None] | None = None
         self._manifest_checks = 0
@@ -57,7 +58,10 @@ class Loader:
         self._readers = ThreadPoolExecutor(_REMOTE_READERS, "k3-read")
 
     def follow(self, history: DataState, step: int) -> None:
-        """Replaces the data state, as of `step`, and keeps the datasets open. Call it before the first `batch`."""
+        """Replaces the data state by the `history` of a run that has finished `step`, and keeps the datasets open.
+
+        Call it before the first `batch`.
+        """
         self.history = plan_phases(self._config, history, step, self.open_datasets.find)
 
     def close(self) -> None:
@@ -65,9 +69,10 @@ class Loader:
         self._readers.shutdown(cancel_futures=True)
 
     def tokenizer_dataset(self) -> Dataset:
-        """Returns a dataset of the current step from which to take the tokenizer, which all of them share.
+        """Returns a dataset of the current step from which to take the tokenizer, which all its datasets share.
 
-        If the step has conversations, it is their source with the largest weight, which then also gives the chat style.
+        If the step has sources in the chat format, it is the one with the largest weight, which also gives the chat
+        style.
         """
         sources = sorted(self.history.phase(self._step).shares, key=lambda source: -source.weight)
         datasets = [self.open_datasets.by_fingerprint[source.dataset] for source in sources]
@@ -84,7 +89,7 @@ class Loader:
         return {path: self.open_datasets.open(path).manifest.fingerprint for _, path in named_sources(self._config)}
 
     def keep_held_out(self, sources: Sequence[SourceWeight]) -> None:
-        """Keeps validating on the held-out ends of an earlier mixture, if all its datasets can still be opened."""
+        """Keeps validating on the held-out tokens of an earlier mixture's `sources`, if all can still be opened."""
         known = self.open_datasets.by_fingerprint
         for source in sources:
             if source.dataset not in known:
@@ -145,13 +150,14 @@ class Loader:
         return batch
 
     def validation(self, phase: PhaseSettings, sequences: int | None, rows_at_once: int) -> Iterator[Batch]:
-        """Yields this rank's validation batches, from ``data.validation`` or else from the ends of `held_out`.
+        """Yields this rank's validation batches, from ``data.validation`` or else the held-out tokens of `held_out`.
 
         All ranks together get up to `sequences` evenly spaced sequences, or all of them for None. Every rank gets the
         same number of batches of `rows_at_once` rows, padded as needed.
         """
         uses_held_out = not self._config.data.validation
         sources = self.held_out if uses_held_out else self._source_weights(self._config.data.validation)
+        # The validation set is the sources' rows, one source after another. The ranks take batches of it in turn.
         total_weight = sum(source.weight for source in sources)
         quotas = []
         total = 0

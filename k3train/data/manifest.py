@@ -53,8 +53,8 @@ class ArrayLayout:
 
     length: int
     dtype: str
-    chunk_items: int
-    shard_chunks: int
+    chunk_items: int  # The items in a chunk.
+    shard_chunks: int  # The chunks in a full shard.
 
     @property
     def item_bytes(self) -> int:
@@ -77,7 +77,7 @@ class Part:
 
     name: str
     arrays: dict[str, ArrayLayout]
-    checksum: str  # Of the checksums of its shards, which the part's own manifest lists.
+    checksum: str  # A digest of its shards' checksums, which the part's own manifest lists.
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> Part:
@@ -98,9 +98,11 @@ class Part:
 class ChatStyle:
     """What a prompt needs in order to look like the conversations that a model was tuned on."""
 
-    wording: dict[str, str]  # The text of each option message, by its name. See `chat.system_prompts`.
+    # The text of each option message, by its name. Those are the system messages that declare tools, the thinking
+    # effort and the like: see `chat.system_prompts`.
+    wording: dict[str, str]
     thinking: bool  # Whether most of the conversations have thinking.
-    can_think: bool = True  # Whether any has. A dataset does not store it, since its option messages tell.
+    can_think: bool = True  # Whether any has thinking. A dataset does not store it: see `Manifest.has_thinking`.
 
 
 @dataclass(frozen=True)
@@ -127,24 +129,24 @@ BYTES = TokenizerInfo("bytes", "bytes", vocab_size=256, eos_id=253, media_id=254
 class Conversations:
     """What the manifest adds for a dataset with a loss mask (format version 2)."""
 
-    trained_tokens: int
+    trained_tokens: int  # How many tokens the loss covers.
     longest: int  # The tokens of the longest document.
     options: list[str]  # The names of the option messages that occur in the dataset.
-    index: Part
+    index: Part  # The group with ``lengths`` and ``by_length``.
 
 
 @dataclass(frozen=True)
 class Manifest:
     """A dataset's ``manifest.json``. It is written last, so a folder that has one is complete."""
 
-    fingerprint: str  # Of the content. It identifies a dataset wherever it is moved.
+    fingerprint: str  # A hash of the content. It identifies a dataset wherever it is moved.
     documents: int
     tokens: int
     media: int  # How many images, and groups of video frames.
     skipped: int  # How many broken records --skip-bad left out.
     max_token_id: int
     tokenizer: TokenizerInfo
-    inputs_digest: str  # Of the input files and options, by which a repeated command recognizes its own output.
+    inputs_digest: str  # A hash of the input files and options, by which a repeated command recognizes its output.
     parts: tuple[Part, ...]
     chat: Conversations | None = None
 

@@ -18,7 +18,8 @@ Finder = Callable[[str], tuple[StoragePath, Manifest]]
 def source_weights(sources: Sequence[DataSource], holdout: float, find: Finder) -> tuple[SourceWeight, ...]:
     """Resolves configured sources to datasets and weights, and drops those of weight 0.
 
-    If no source has a weight, they mix in proportion to their sizes. Copies of one dataset count as one source.
+    If no source has a weight, they mix in proportion to their sizes. Sources with the same content count as one, with
+    the sum of their weights. `holdout` is the fraction of each dataset that is kept for validation.
     """
     by_size = all(source.weight is None for source in sources)
     resolved: dict[str, SourceWeight] = {}

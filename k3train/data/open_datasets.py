@@ -25,7 +25,10 @@ class Row(NamedTuple):
 
 
 class OpenDatasets:
-    """The datasets that a run has opened, each guarded against change. Equal copies share one `Dataset`."""
+    """The datasets that a run has opened, each guarded against change.
+
+    Paths that hold the same content, and so have the same fingerprint, share one `Dataset`.
+    """
 
     def __init__(self, cache: BlockCache) -> None:
         self._cache = cache
@@ -67,7 +70,9 @@ class ValidationSlice:
     def __init__(self, dataset: Dataset, start: int, seq_len: int, conversations: LengthIndex | None) -> None:
         self._dataset = dataset
         self._seq_len = seq_len
+        # Where each row of plain text begins. The last token begins none, since it has no target.
         self._windows = range(start, dataset.manifest.tokens - 1, seq_len)
+        # Conversations are packed from offset 0, with the fixed seed 0.
         self._packed = conversations and PackedSampler(conversations, [SamplerPhase(0, seq_len, 0)])
 
     def __len__(self) -> int:

@@ -13,7 +13,7 @@ from k3train.data.sources import find_dataset, named_sources
 from k3train.data.state import DataState, SourceWeight
 from k3train.storage import StoragePath
 
-# The epochs from which a source counts as repeated. The built-in ones are small on purpose.
+# The number of epochs from which a source counts as repeated. Built-in datasets get more, as they are small on purpose.
 _REPEATED = 1.005
 _BUILTIN_REPEATED = 2.0
 
@@ -41,6 +41,7 @@ def _repeated_sources(config: Config, state: DataState, step: int, find: Finder)
     for fingerprint, path in paths.items():
         if read_at_end.get(fingerprint, 0) == read_now.get(fingerprint, 0):
             continue
+        # A phase reads the dataset from its own offset up to the next phase's.
         ends = [*(source.offset for source, _ in uses[fingerprint][1:]), read_at_end[fingerprint]]
         epochs = sum(
             (end - source.offset) / _epoch_tokens(*find(path), source.tokens, seq_len)
@@ -57,7 +58,10 @@ def _repeated_sources(config: Config, state: DataState, step: int, find: Finder)
 
 
 def _epoch_tokens(folder: StoragePath, manifest: Manifest, tokens: int, seq_len: int) -> int:
-    """Returns the total length of an epoch's rows. It includes padding, and not the conversations that are too long."""
+    """Returns the tokens in one epoch of a dataset's first `tokens`.
+
+    For conversations, that is the total length of the packed rows, with padding and without those that are too long.
+    """
     if not manifest.chat:
         return tokens
     # Imported late, so that a login node loads NumPy only for conversations.

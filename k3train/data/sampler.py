@@ -24,6 +24,7 @@ BLOCK = 1 << 24  # The tokens in a block of the epoch's permutation.
 _STREAM_TOKENS = 1 << 14  # The tokens in a stream, as far as the limits on the number of streams allow.
 _MIN_STREAMS = 64
 _MAX_STREAMS = 4096
+# Arithmetic wraps at 64 bits.
 _MASK = 2**64 - 1
 
 
@@ -45,6 +46,7 @@ def permuted(index: int, size: int, key: int) -> int:
 
     It is a Feistel network with cycle walking: the network is applied again until the result is in range.
     """
+    # The network permutes numbers of 2·`half` bits: the smallest even number of bits that holds every index.
     half = ((size - 1).bit_length() + 1) // 2
     mask = (1 << half) - 1
     while True:
@@ -60,8 +62,9 @@ def permuted(index: int, size: int, key: int) -> int:
 class Mixture:
     """Interleaves sources by integer weights, so that any run of sequences has each one's share to within a few.
 
-    The list of sources is halved recursively, and each half gets its rounded share. After as many sequences as the
-    weights add up to, each source has given exactly its weight.
+    The sources are the leaves of a binary tree, made by halving their list recursively. Each node gives its left half
+    that half's rounded share of the sequences so far, so one descent finds the source of any sequence. After as many
+    sequences as the weights add up to, each source has given exactly its weight.
     """
 
     def __init__(self, weights: Sequence[int]) -> None:
@@ -80,6 +83,7 @@ class Mixture:
         while high - low > 1:
             middle = (low + high) // 2
             before = self._to_the_left(index, low, middle, high)
+            # The sequence is the left half's if counting it raises that half's share.
             if self._to_the_left(index + 1, low, middle, high) > before:
                 high = middle
                 index = before
@@ -102,7 +106,7 @@ class Mixture:
 
 @dataclass(frozen=True)
 class SamplerPhase:
-    """The sequence length and shuffle seed of a source, from when `offset` of its tokens have been read."""
+    """The sequence length and shuffle seed that apply to a source once `offset` of its tokens have been read."""
 
     offset: int
     seq_len: int
@@ -139,6 +143,7 @@ class _Streams:
     def __init__(self, spans: _SpanList, head: int, phase: SamplerPhase) -> None:
         self._head = head
         self._seq_len = phase.seq_len
+        # Even salts order the streams. Odd ones permute the corpus, in `Sampler.sequence`.
         self._key = salted(phase.seed, 2 * spans.epoch)
         sequences = (spans.length - head) // phase.seq_len
         self._count = max(1, min(sequences, _MAX_STREAMS, max(_MIN_STREAMS, spans.length // _STREAM_TOKENS)))
@@ -173,13 +178,14 @@ class _Streams:
 class Sampler:
     """Finds the sequences of a plain-text source of `tokens` tokens, in the last of `phases`.
 
-    The earlier phases determine what the last one found unread of its first epoch.
+    The earlier phases are replayed to find what they left unread of the epoch in which the last one begins.
     """
 
     def __init__(self, tokens: int, phases: Sequence[SamplerPhase]) -> None:
         self._tokens = tokens
         self._phase = phases[0]
-        self._rest = _SpanList([(0, tokens)], 0, self._phase.seed)  # Of the epoch in which `_phase` began.
+        # What was unread of the current epoch when `_phase` began.
+        self._rest = _SpanList([(0, tokens)], 0, self._phase.seed)
         for phase in phases[1:]:
             if (phase.seq_len, phase.seed) != (self._phase.seq_len, self._phase.seed):
                 epoch_spans, position = self._locate(phase.offset - self._phase.offset)
@@ -206,6 +212,7 @@ class Sampler:
         while wanted:
             epoch_spans, start = self._locate(read)
             length = min(wanted, epoch_spans.length - start)
+            # A sequence that straddles two epochs is in no stream. It is the tail of one and the head of the next.
             if length == self._phase.seq_len:
                 start = self._streams(epoch_spans, start).start(start)
             for span in epoch_spans.cut(start, start + length):
@@ -222,6 +229,7 @@ class Sampler:
             block, inside = divmod(start, BLOCK)
             if block < blocks:  # A last, partial block stays last.
                 block = permuted(block, blocks, key)
+            # Adding `key` is the epoch's rotation.
             position = (block * BLOCK + inside + key) % self._tokens
             length = min(stop - start, BLOCK - inside, self._tokens - position)
             yield position, position + length

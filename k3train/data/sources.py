@@ -21,6 +21,7 @@ from k3train.storage import StoragePath, locate
 _BUILTIN = ("python-stdlib", "colours", "riddles", "sorting")
 _BUILTIN_WITH_IMAGES = ("colours",)
 _BUILTIN_CHAT = ("riddles", "sorting")
+# The script that `_build` runs in another process.
 _BUILD = """
 import sys
 from k3train.data.synthetic.builtin import build
@@ -161,8 +162,9 @@ def check_sources(config: Config) -> TokenizerInfo:
 def data_warnings(config: Config, pretrained: PretrainedModel | None = None) -> list[dict[str, Any]]:
     """Returns the warnings about the run's conversations, each as the details of an event, with its ``reason``.
 
-    They tell of conversations that are too long, and of option messages whose wording differs between two datasets or
-    from the pretrained model's. `pretrained` is needed only if ``model.pretrained`` names a run.
+    They tell of conversations that are too long, and of option messages (the system messages that declare tools, the
+    thinking effort and the like) whose wording differs between two datasets or from the pretrained model's.
+    `pretrained` is needed only if ``model.pretrained`` names a run.
     """
     warnings: list[dict[str, Any]] = []
     seen: list[_UsedWording] = []
@@ -187,7 +189,7 @@ def data_warnings(config: Config, pretrained: PretrainedModel | None = None) -> 
         if config.model.pretrained and default_wording:
             files = pretrained.files if pretrained else locate(config.model.pretrained)
             tuned = pretrained.style if pretrained else style_in_folder(files)
-            # A run that began from random weights has no config.json, and has never seen the release's wording.
+            # A run that began from random weights has no config.json, and has never seen Kimi K3's own wording.
             if (files / "config.json").is_file() and not (tuned and tuned.wording == this.wording):
                 warnings.append({"dataset": path, "reason": f"in {path}, {default_wording}"})
     return warnings

@@ -1,4 +1,9 @@
-"""The loader's resumable state: a short history of data settings, from which every step's global batch follows."""
+"""The loader's resumable state: a short history of data settings, from which every step's global batch follows.
+
+There is no cursor to save. A new phase begins whenever the sequence length, the batch size, the seed or the sources
+change, and records how many tokens had been read from each source by then. `sampler` computes the rest from the step
+number, so the state does not depend on the parallel layout.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +14,7 @@ from typing import Any, Protocol
 
 from k3train.data.sampler import Mixture, Sampler, SamplerPhase, Span
 
+# `Mixture` takes integer weights, so the weights are scaled to add up to about this.
 _WEIGHT_UNITS = 1 << 32
 # The `first_step` of a phase that was taken over from the run that this one began from. It has no steps in this run.
 _INHERITED = 0
@@ -36,7 +42,7 @@ class MixturePhase:
     seq_len: int
     global_batch: int
     seed: int
-    shares: tuple[SourceWeight, ...]  # The sources.
+    shares: tuple[SourceWeight, ...]  # The sources, with their weights.
 
 
 def _mixture(sources: Sequence[SourceWeight]) -> Mixture:
@@ -58,7 +64,7 @@ def _plain_sampler(source: SourceWeight, phases: Sequence[SamplerPhase]) -> Sour
 class DataState:
     """All the mixture phases that a run has had or plans, and the batches that it skips.
 
-    Each of `gaps` is a step and a count: so many batches are skipped before that step, as a rollback may ask.
+    Each of `gaps` is a step and a count: that many batches are skipped before that step, as after a rollback.
     """
 
     def __init__(self, phases: Sequence[MixturePhase] = (), gaps: Sequence[tuple[int, int]] = ()) -> None:
@@ -141,7 +147,8 @@ class DataState:
 
     def _sampler_phases(self, dataset: str, last_index: int) -> list[SamplerPhase]:
         """Returns how a dataset was read in each phase up to `last_index`."""
-        # The fingerprint enters the seed, so that sources of equal size are not read in lockstep.
+        # The fingerprint enters the seed, so that sources of equal size are not read in lockstep. Its first 15
+        # hex digits make 60 bits.
         return [
             SamplerPhase(source.offset, phase.seq_len, phase.seed ^ int(dataset[:15], 16))
             for phase in self.phases[: last_index + 1]

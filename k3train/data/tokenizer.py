@@ -109,6 +109,7 @@ def _find_files(name: str) -> dict[str, bytes]:
         files = files_in(folder)
         if files.keys() & {"tokenizer.json", "tiktoken.model"}:
             return files
+    # OWNER/MODEL. The first dot in MODEL must be followed by a digit, so that a mistyped file name does not match.
     is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w-]*(\.\d[\w.-]*)?", name)
     if is_hub_name and not place.names() and not place.parent.names():
         return _from_hub(name)
@@ -162,6 +163,7 @@ _BYTE_SPECIAL_IDS = dict(zip([*_BYTE_SPECIALS, "[BOS]", _EOS, MEDIA_PAD, "[PAD]"
 
 def _byte_files() -> dict[str, bytes]:
     """Returns the byte tokenizer's files in Hugging Face format, which spells each byte as a printable character."""
+    # This is GPT-2's byte-level alphabet. A printable byte stands for itself, and the others for U+0100 and up.
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     vocabulary = {chr(byte if byte in printable else 256 + others.index(byte)): byte for byte in range(245)}
@@ -248,7 +250,7 @@ class _HuggingFace(Tokenizer):
         declared = _declared_end(name, files)
         if eos_id is None:
             usual = (self.special[end] for end in self._USUAL_ENDS if end in self.special)
-            # A tokenizer with no end token gets the next free id as one.
+            # The declared end token comes first, then the usual spellings. With neither, the next free id serves.
             eos_id = int(vocabulary.get(declared, next(usual, size)))
         if declared and vocabulary.get(declared) == eos_id:
             self.special[declared] = eos_id
@@ -279,12 +281,17 @@ class _HuggingFace(Tokenizer):
 # The regular expression by which K3's tokenizer splits text before it merges bytes.
 K3_PATTERN = "|".join(
     [
+        # A run of Chinese characters.
         r"[\p{Han}]+",
+        # A word of other letters, with its capitals first. It may have one space or symbol before it, and an English
+        # contraction after it. The first form needs a lower-case letter, and the second a capital. Letters without case
+        # count as both.
         *(
             rf"[^\r\n\p{{L}}\p{{N}}]?[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]{upper}"
             rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]{lower}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
             for upper, lower in ("*+", "+*")
         ),
+        # Up to three digits; then punctuation; then three forms of white space.
         r"\p{N}{1,3}",
         r" ?[^\s\p{L}\p{N}]+[\r\n]*",
         r"\s*[\r\n]+",
@@ -301,12 +308,13 @@ class _Tiktoken(Tokenizer):
     """
 
     _SPECIAL_IDS = 256
-    # Where K3 has these tokens among the special ids.
+    # Where K3 has these tokens, counted from the first special id.
     _K3_OFFSETS = {_EOS: 1, MEDIA_BEGIN: 18, MEDIA_CONTENT: 19, MEDIA_END: 20, MEDIA_PAD: 21}  # noqa: RUF012
     _CHAT_OFFSETS = {END_OF_MESSAGE: 2, OPEN: 3, CLOSE: 4, SEPARATOR: 5}  # noqa: RUF012
     # K3's tokenizer cuts text at these lengths, and the cuts change the tokens.
     _LONGEST_TEXT = 400_000
     _LONGEST_RUN = 25_000
+    # A whole run of white space, or of anything else, that is longer than `_LONGEST_RUN`.
     _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN + 1},}}|(?<!\S)\S{{{_LONGEST_RUN + 1},}}")
 
     def __init__(self, name: str, files: dict[str, bytes], pattern: str) -> None:

@@ -1,5 +1,7 @@
 """Writes the shards of a zarr array as a stream, and reads ranges of them.
 
+A shard is one file of fixed-size chunks, each with its CRC: see `manifest.ArrayLayout`.
+
 zarr writes the metadata, and can read every array. The shards are handled here for two reasons. Their fixed layout
 makes a range one read with no index, which is many times faster than zarr. And a missing shard must be an error, where
 zarr would read zeros.
@@ -49,8 +51,8 @@ class ArrayWriter:
         self._shard = cleanup.enter_context(ExitStack())
         self._stream: IO[bytes] | None = None
         self._hash = xxhash.xxh3_64()
-        self._pending = b""  # Less than a chunk.
-        self._chunks = 0  # In the open shard.
+        self._pending = b""  # The bytes that do not fill a chunk yet.
+        self._chunks = 0  # How many chunks the open shard has.
         self.length = 0
         self.checksums: dict[str, str] = {}  # Of each finished shard, by its path inside the part.
 
@@ -70,7 +72,8 @@ class ArrayWriter:
         """Pads and writes the last chunk, finishes the shard, and writes the array's metadata."""
         if self._pending:
             self._write_chunks([_with_crc(self._pending.ljust(self._layout.chunk_bytes - CRC_BYTES, b"\0"))])
-        # An array of one shard gets a shard of its own size, and so a short index.
+        # The index has an entry for every chunk that a shard could hold. So an array that fits into one shard declares
+        # that shard to be no larger than it needs.
         shard_chunks = SHARD_CHUNKS if self.checksums else max(self._chunks, 1)
         if self._chunks:
             self._close_shard(shard_chunks)
@@ -196,4 +199,5 @@ class ArrayReader:
                     )
                 payloads.append(payload)
             chunk += count
+        # The last two arguments are the number of items, and the byte offset of `start` in the first chunk.
         return np.frombuffer(b"".join(payloads), self._dtype, stop - start, start % items * self._dtype.itemsize)

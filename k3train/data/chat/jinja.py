@@ -12,6 +12,7 @@ from k3train.data.prepare.parsing.dialects import EFFORTS
 from k3train.data.tokenizer import Tokenizer
 
 TEMPLATE_FILE = "chat_template.jinja"
+# The conversation that `merges_across_pieces` tokenizes in both ways.
 _SAMPLE = Conversation(
     [
         Message("user", ["Hello"]),

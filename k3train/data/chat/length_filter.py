@@ -15,13 +15,16 @@ from k3train.storage import StoragePath
 class _Reading(NamedTuple):
     """One way in which a run reads a dataset."""
 
-    use: str  # "training", which reads before `edge`, or "validation", which reads from it on.
+    use: str  # "training" or "validation".
     seq_len: int
-    edge: int
+    edge: int  # A token position. Training reads what lies before it, and validation what lies from it on.
 
 
 def _readings(config: Config, path: str, manifest: Manifest) -> dict[_Reading, str]:
-    """Returns the readings that some conversation is too long for, each with the config key of its length."""
+    """Returns the run's readings of a dataset whose sequence length is less than its longest conversation.
+
+    Each maps to the config key that sets that sequence length, in the first training phase that has it.
+    """
     assert manifest.chat
     edge = training_tokens(manifest, config.data.holdout)
     is_validation_source = any(source.path == path for source in config.data.validation)

@@ -14,8 +14,9 @@ from k3train.data.sampler import SamplerPhase, Span
 class LengthIndex:
     """Looks up the conversations that begin before token `edge`, or with `after`, those that begin from it on.
 
-    `counts` has how many there are of each length. Unless `edge` is 0, the boundaries after it are read into memory, so
-    they should be few, as those of a held-out end are.
+    `counts` maps each length to the number of those conversations that have it. `edge` is normally where the dataset's
+    held-out validation tokens begin. Unless it is 0, the document boundaries after it are read into memory, so they
+    should be few.
     """
 
     def __init__(self, dataset: Dataset, edge: int, *, after: bool) -> None:
@@ -26,7 +27,7 @@ class LengthIndex:
         if edge:
             lengths_after = np.diff(dataset.edges_from(edge))
             counts_after = np.bincount(np.searchsorted(lengths, lengths_after), minlength=len(lengths))
-        # Within a length the index is in the dataset's order, so the later ones come last.
+        # ``by_length`` lists the conversations of one length by position, so those after `edge` come last.
         firsts = np.cumsum(counts) - (counts_after if after else counts)
         sizes = counts_after if after else counts - counts_after
         # For each length, its first entry in the array ``by_length``.
@@ -50,7 +51,7 @@ class PackedSampler:
     def __init__(self, index: LengthIndex, phases: Sequence[SamplerPhase]) -> None:
         self._index = index
         self._packing = Packing(index.counts, phases)
-        self.rows = self._packing.rows  # In an epoch.
+        self.rows = self._packing.rows  # The number of rows in an epoch.
 
     def sequence(self, offset: int) -> Iterator[Span]:
         """Yields the spans of the row that comes after `offset` tokens of rows, padding included."""

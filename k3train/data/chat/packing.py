@@ -1,9 +1,9 @@
 """Packs whole conversations into rows and orders the rows, with no table that grows with the corpus.
 
-Rows are planned by best fit from the number of conversations of each length alone, many identical rows at a time. The
-plan has slots: for a length with n conversations, slots 0 to n − 1. An epoch interleaves the groups of identical rows
-evenly, and permutes the conversations of each length over their slots. So the unread rest of an epoch is a few ranges
-of slots, which are packed anew when the row length changes.
+A row is one training sequence. Rows are planned by best-fit bin packing of the histogram of lengths, many identical
+rows at a time. The plan names no conversation, only slots for them: a length with n conversations has slots 0 to n − 1.
+An epoch interleaves the groups of identical rows evenly, and permutes the conversations of each length over their
+slots. So the unread rest of an epoch is a few ranges of slots, which are packed anew when the row length changes.
 
 The results are part of the checkpoint format. Any change here changes the data of every run that resumes.
 """
@@ -34,8 +34,9 @@ class LengthRange(NamedTuple):
 class _Filling:
     """The contents of a group of identical rows, as a linked list with one node for each length in them.
 
-    Row r holds `each` slots of `length`, from slot `first` + r·`each` on, and all that row r + `shift` of `under`
-    holds.
+    A node says that row r of the group holds `each` conversations of `length` tokens, in the slots from `first` +
+    r·`each` on. `under` is the filling that those rows had before these were added. They may have been split off the
+    end of a larger group, so row r here is row r + `shift` of `under`.
     """
 
     length: int
@@ -77,11 +78,15 @@ class PackingPlan:
         self.rows = sum(group.rows for group in self.groups)
 
     def _packing_order(self, slots: LengthRange) -> tuple[bool, int, int]:
+        """Returns a sort key: long conversations first, by falling length, and then short ones in a scrambled order."""
         is_short = slots.length * _SHORT <= self._seq_len
         return is_short, salted(slots.length, slots.first) if is_short else -slots.length, slots.first
 
     def _pack(self, slots: LengthRange) -> None:
-        """Fills the best-fitting rows, or else new ones, with `each` conversations apiece until none is left."""
+        """Puts the slots into the best-fitting rows, or else into new ones, as many to a row as fit.
+
+        If a group has more rows than are needed, it is split, and its first rows stay as they were.
+        """
         length, first, left = slots
         while left:
             room, group = self._take_best_fit(length)
@@ -99,7 +104,10 @@ class PackingPlan:
             left -= each * filled
 
     def _take_best_fit(self, length: int) -> tuple[int, _RowGroup | None]:
-        """Removes the group with the least room that is enough, and returns its room and it. None means new rows."""
+        """Removes the group with the least free room that fits `length`, and returns that room and the group.
+
+        If no group fits, it returns the room of an empty row, and None.
+        """
         index = bisect.bisect_left(self._rooms, length)
         if index == len(self._rooms):
             return self._seq_len, None
@@ -126,6 +134,7 @@ class _Epoch:
         self.plan = plan
         self.number = number
         self.key = key
+        # Even salts order the groups of rows. Odd ones make `key`, in `Packing._new_epoch`.
         shuffle = salted(seed, 2 * number)
         order = sorted(range(len(plan.groups)), key=lambda index: salted(shuffle, index))
         self._groups = [plan.groups[index] for index in order]
@@ -147,7 +156,10 @@ class _Epoch:
 
 
 class Packing:
-    """Finds the rows of a source in the last of `phases`. `counts` has its number of conversations of each length."""
+    """Finds the rows of a source in the last of `phases`. `counts` has its number of conversations of each length.
+
+    The earlier phases are replayed to find what they left unread of the epoch in which the last one begins.
+    """
 
     def __init__(self, counts: dict[int, int], phases: Sequence[SamplerPhase]) -> None:
         self._counts = counts
@@ -155,7 +167,8 @@ class Packing:
         ranges = [LengthRange(length, 0, count) for length, count in counts.items()]
         self._plan = functools.lru_cache(maxsize=1)(lambda seq_len: PackingPlan(ranges, seq_len))
         self._whole_epoch = functools.lru_cache(maxsize=2)(self._new_epoch)
-        self._rest = self._whole_epoch(0, self._phase)  # Of the epoch in which `_phase` began.
+        # What was unread of the current epoch when `_phase` began.
+        self._rest = self._whole_epoch(0, self._phase)
         for phase in phases[1:]:
             if (phase.seq_len, phase.seed) != (self._phase.seq_len, self._phase.seed):
                 epoch, position = self._locate(phase.offset)

@@ -1,4 +1,9 @@
-"""Parses an assistant's reply from its tokens, as they are generated."""
+"""Parses an assistant's reply from its tokens, as they are generated.
+
+K3's chat format is like XML, with special tokens for the brackets: ``<|open|>call tool="find"<|sep|>`` opens an
+element, and ``<|close|>call<|sep|>`` closes it. The text between the two special tokens is called the tag's header. A
+reply is an optional ``think``, a ``response``, and then any ``tools``, which holds the ``call`` elements.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +20,9 @@ from k3train.data.tokenizer import CLOSE, END_OF_MESSAGE, OPEN, SEPARATOR, Token
 _CHANNEL_TAGS = ("think", "response", "message")
 _CALL_TAGS = ("tools", "call", "argument", "json")
 _ATTRIBUTE = re.compile(r' (\w+)="([^"]*)"')
+# An element's name, and then any attributes.
 _HEADER = re.compile(rf"\w+(?:{_ATTRIBUTE.pattern})*")
-# The element in which each of those may stand.
+# For each of `_CALL_TAGS`, the element in which it may stand. None is the reply itself.
 _PARENTS = {"tools": None, "call": "tools", "argument": "call", "json": "call"}
 
 
@@ -232,7 +238,8 @@ class CallReader:
         value: Any = self._value
         if kind != "string":
             try:
-                value = json.loads(value, parse_constant=int, object_pairs_hook=_unique)  # int refuses NaN.
+                # `parse_constant` is called for NaN and Infinity, which are not JSON. `int` raises for them.
+                value = json.loads(value, parse_constant=int, object_pairs_hook=_unique)
             except (ValueError, RecursionError):
                 self._fail(f"{key or 'json'} is not valid JSON")
                 return
@@ -260,6 +267,7 @@ class CallReader:
     def _end_call(self, error: str | None) -> None:
         if error:
             self._fail(error)
+        # Only the enclosing ``tools`` element stays open.
         self._open_tags = self._open_tags[:1] if self._open_tags[:1] == ["tools"] else []
         if self._call:
             self.calls.append(self._call)

@@ -29,8 +29,8 @@ class Prompt:
     messages: str | None = None  # The path of a conversation, which `text` follows as a last user message.
     system: str | None = None
     thinking: bool | None = None
-    effort: str | None = None
-    max_patches: int = 65536
+    effort: str | None = None  # The thinking effort. Giving one turns thinking on, unless `thinking` is False.
+    max_patches: int = 65536  # Larger images are shrunk.
 
     @property
     def needs_chat(self) -> bool:

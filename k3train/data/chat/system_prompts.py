@@ -60,11 +60,15 @@ def style_in_folder(folder: StoragePath) -> ChatStyle | None:
 
 
 def style_of_run(own: ChatStyle | None, model_files: StoragePath) -> ChatStyle | None:
-    """Returns the style of a run's model: that of its `own` data, or else that of the model that it began from."""
+    """Returns the chat style of a run's model: `own`, which is that of its data, or else the one in `model_files`.
+
+    `model_files` is the folder of the model that the run began from. If that model could think, the run's model still
+    can, even if its own data has no thinking.
+    """
     earlier = style_in_folder(model_files)
     if own is None or own.can_think:
         return own or earlier
-    # The release thinks, and has no file that says so.
+    # The Kimi K3 release can think, but has no ``chat_style.json``. It is recognized by its ``encoding_k3.py``.
     could_think = earlier.can_think if earlier else (model_files / "encoding_k3.py").is_file()
     return replace(own, can_think=could_think)
 

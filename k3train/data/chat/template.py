@@ -35,7 +35,7 @@ class Message:
     index: int = 0  # For a tool's result: the number, from 1, of the call that it answers.
     reasoning: str | None = None
     calls: list[ToolCall] = field(default_factory=list)
-    tools: list[Any] = field(default_factory=list)  # Those that a system message adds.
+    tools: list[Any] = field(default_factory=list)  # The tools that a system message declares mid-conversation.
     trained: bool = False  # Whether the loss covers it.
     masks_reasoning: bool = False  # Keeps the reasoning out of the loss, even if the rest is trained on.
     call_id: Any = None  # For a tool's result: the id of the call that it answers.
@@ -44,12 +44,12 @@ class Message:
 
 @dataclass
 class Conversation:
-    """Messages, and the options that the chat format turns into system messages."""
+    """Messages, and the options that the chat format turns into system messages, called option messages."""
 
     messages: list[Message]
     tools: list[Any] = field(default_factory=list)
-    thinking: bool | None = None  # None means: if any message has reasoning.
-    effort: str = "max"
+    thinking: bool | None = None  # None means that it thinks if any message has reasoning.
+    effort: str = "max"  # The thinking effort: low, high or max.
     tool_choice: str | None = None  # required or none
     response_format: str | None = None  # json_object or json_schema
     schema: Any = None  # For the response format json_schema.
@@ -73,7 +73,8 @@ class RenderedChat:
     """Renders a conversation into `pieces`: texts, special ids and images, each with whether the loss covers it.
 
     Each text is to be tokenized alone. The loss covers what the model would generate. With `prompt`, the pieces end
-    where the generation of the next reply starts.
+    where the generation of the next reply starts. `special` has the tokenizer's special ids, and `wording` has the text
+    of each option message, both by name.
     """
 
     def __init__(
@@ -91,6 +92,7 @@ class RenderedChat:
             self._add_option("tool-declare", _sorted_json(conversation.tools))
         if self._thinks and conversation.declares_options:
             self._add_option("thinking-effort", conversation.effort)
+        # The messages for the tool choice and the response format go just before the reply that they apply to.
         reply = len(messages) if prompt else _reply_to_options(conversation)
         self._add_messages(messages[:reply])
         if conversation.tool_choice:
@@ -182,6 +184,7 @@ class RenderedChat:
 
     def _add_arguments(self, arguments: dict[str, Any] | str) -> None:
         if isinstance(arguments, str):
+            # Arguments that are not valid JSON stay in the context, but the model is not taught to write them.
             with self._masked(True), self._element("json", type="object"):
                 self._add([arguments])
             return

@@ -58,13 +58,13 @@ class Encoded:
 
     tokens: np.ndarray
     ends: list[int] = field(default_factory=list)  # Where each document ends in `tokens`.
-    # Each media item, after the position of its first token.
+    # The position of each media item's first token, and the item.
     items: list[tuple[int, MediaItem | SpooledItem]] = field(default_factory=list)
     broken: list[str] = field(default_factory=list)  # The place and the error of each record that cannot be used.
     left_out: Counter[str] = field(default_factory=Counter)  # Valid records that give no document, by the reason.
     unread: set[str] = field(default_factory=set)  # The names of the fields that had no effect.
     trained: np.ndarray = field(default_factory=lambda: np.empty(0, bool))  # The loss mask. Empty for plain text.
-    # The counts under the keys above and, by its name, how many documents have each option message.
+    # Counts under TRAINED, IN_CHAT_FORMAT and THINKING, and under each option message's name, the documents with it.
     chat: Counter[str] = field(default_factory=Counter)
 
 
@@ -91,7 +91,8 @@ def parse_record(record: Record, fields: ParseOptions) -> Document:
 class Encoder:
     """Encodes the documents of one `kind` of dataset, and prompts for generation.
 
-    Images are shrunk to `max_patches`. Conversations get their option messages in this `wording`.
+    Images are shrunk to `max_patches`. `wording` has the texts of the option messages, which are the system messages
+    that declare a conversation's tools, thinking effort and the like.
     """
 
     def __init__(
@@ -144,7 +145,7 @@ class Encoder:
         marked = self._plain_pieces(document.content)
         if self._kind is DatasetKind.MASKED:
             if any(isinstance(piece, str) for piece, _ in marked):
-                # Text gets an end id, which is trained on if the last piece is. Token ids get none.
+                # A document of text gets an end id, trained on if its last piece is. One of token ids gets none.
                 _, ends_trained = marked[-1]
                 marked.append((np.array([self._tokenizer.info.eos_id]), ends_trained))
             else:
@@ -165,6 +166,7 @@ class Encoder:
         if {OPEN, SEPARATOR, END_OF_MESSAGE} <= special.keys() and special[END_OF_MESSAGE] in ids:
             yield IN_CHAT_FORMAT
             think = np.array([special[OPEN], *self._tokenizer.encode(["think"])[0], special[SEPARATOR]], ids.dtype)
+            # `think` is the tag that opens the thinking. NumPy cannot search for a run of ids, but bytes can.
             if think.tobytes() in ids.tobytes():
                 yield THINKING
 
@@ -197,6 +199,7 @@ class Encoder:
             for piece, trained in pieces:
                 if isinstance(piece, MediaItem | SpooledItem):
                     result.items.append((length, piece))
+                    # The item takes up a run of placeholder ids, which its embeddings will replace.
                     piece = np.broadcast_to(info.media_id or 0, piece.tokens)
                 ids = ids_by_text[piece] if isinstance(piece, str) else piece
                 if len(ids):

@@ -1,7 +1,11 @@
 """The job that prepares a dataset, or one share of it.
 
 The main thread reads records in batches, worker threads encode them, and the main thread writes the results in the
-inputs' order. Output goes into parts, each of which records where the next begins, so a killed job resumes.
+inputs' order. Output goes into parts, each of which records where in the inputs the next begins, so a killed job
+resumes.
+
+With ``--share``, several jobs each take a consecutive share of the input files, and write into one folder. The last to
+finish writes the manifest.
 """
 
 from __future__ import annotations
@@ -43,7 +47,8 @@ BATCH_BYTES = 1 << 20  # The input that a worker encodes at a time.
 # A record of a few bytes can name a large image, so a batch that may hold images is kept short.
 _BATCH_RECORDS = 4096
 _BATCH_RECORDS_WITH_IMAGES = 16
-# A part closes at a quarter of the work so far: a kill loses at most that, and a large corpus has few parts.
+# A part is closed once it is a quarter of all that was written before it, within these limits on `PartWriter.volume`.
+# So a killed job loses at most that much, and a large corpus has few parts.
 SMALLEST_PART = 1 << 24
 _LARGEST_PART = 1 << 32
 _MAX_SHOWN_TOKENS = 1 << 17
@@ -63,8 +68,9 @@ class PrepareOptions:
     skip_bad: bool = False  # Whether to skip and count broken records, and not stop at the first.
     share: tuple[int, int] = (0, 1)  # This job's index, and the number of jobs that divide the files.
     workers: int | None = None  # Threads. None means one for each core.
-    wording: dict[str, str] = field(default_factory=DEFAULT_WORDING.copy)  # Of the option messages.
-    ignored_fields: tuple[str, ...] = ()
+    # The texts of the system messages that declare tools, the thinking effort and the like.
+    wording: dict[str, str] = field(default_factory=DEFAULT_WORDING.copy)
+    ignored_fields: tuple[str, ...] = ()  # The fields of a record to treat as absent.
 
     @property
     def main_fields(self) -> tuple[str, ...]:
@@ -85,9 +91,9 @@ class PrepareOptions:
 class _Batch:
     """Consecutive records of one file, which a worker is encoding."""
 
-    file: int  # Its index in the share.
-    records_read: int  # Of that file, up to and including this batch.
-    bytes_read: int  # Of the whole share.
+    file: int  # The file's index in the share.
+    records_read: int  # How many of that file's records are read, up to and including this batch.
+    bytes_read: int  # How many bytes of the whole share are read by then.
     encoded: Future[Encoded]
 
 
@@ -99,7 +105,8 @@ class Preparation:
     - `on_unread` gets the fields that had no effect in each batch.
     - `on_first` gets the first document, as `marked_texts` gives it.
 
-    After `run`, `unread` and `left_out` sum up all the parts that the job knows of, including those of earlier tries.
+    After `run`, `unread` and `left_out` sum up all the parts that the job knows of, including those of earlier tries:
+    the names of the fields that had no effect, and the number of valid records that gave no document, by the reason.
     """
 
     def __init__(
@@ -131,7 +138,7 @@ class Preparation:
         self._identities = {file: file.identity() for file in inputs}
         self._inputs_digest = digest([settings, list(self._identities.values())])
         # A part stays valid for as long as the files up to its last one are unchanged.
-        self._digests: list[str] = []  # For each file, of the settings and all files up to it.
+        self._digests: list[str] = []  # For each file, a digest of the settings and of all files up to it.
         running = self._settings
         for file in self._files:
             running = digest([running, self._identities[file]])
@@ -181,6 +188,7 @@ class Preparation:
         manifest.check_shards(self._out)
         summaries = [(self._out / part.name / MANIFEST).read_json() for part in manifest.parts]
         self._sum_up(summaries)
+        # Only the summaries of an older release lack the key "unread".
         self.is_outdated = self.kind is not DatasetKind.TEXT and any("unread" not in part for part in summaries)
         return manifest
 
@@ -195,6 +203,7 @@ class Preparation:
             resume = summary["resume"]
             sizes = dict(file.parent.walk())
             has_all_shards = Part.from_json(summary["part"]).shards().items() <= sizes.items()
+            # A slice is used because the share may now have fewer files.
             has_same_inputs = self._digests[resume["file"] : resume["file"] + 1] == [resume["digest"]]
             skipped_unasked = summary["skipped"] and not self._options.skip_bad
             if not has_all_shards or not has_same_inputs or skipped_unasked:
@@ -203,6 +212,7 @@ class Preparation:
         first_stale = self._part_folder(len(parts)).name
         for name in self._out.names():
             if name.startswith(first_stale.rpartition("-")[0]) and name >= first_stale:
+                # The manifest goes first, so that a half-removed part never looks finished.
                 (self._out / name / MANIFEST).remove()
                 (self._out / name).remove_tree()
         return parts
@@ -211,6 +221,7 @@ class Preparation:
         """Reads the share from `first_file` on, without its first `skip` records, and submits batches to `pool`."""
         done = sum(file.size for file in self._files[:first_file])
         for index, file in enumerate(self._files[first_file:], first_file):
+            # Only conversations write JSON numbers back as text, so only they need huge integers to be exact.
             reading = self._options.reading(file, exact=self.kind is DatasetKind.CHAT)
             fields = self._options.fields(file)
             records: list[Record] = []
@@ -267,7 +278,7 @@ class Preparation:
         self.on_first(marked_texts(ids.tolist(), trained.tolist(), self._tokenizer))
 
     def _commit(self) -> Manifest | None:
-        """Writes the dataset's manifest if all shares are finished, which the last job to finish finds."""
+        """Writes and returns the dataset's manifest if all shares are finished. Otherwise it fills `unfinished`."""
         out = self._out
         count = self._options.share[1]
         names = set(out.names())
@@ -311,6 +322,7 @@ class Preparation:
     def _with_index(self, manifest: Manifest, counts: Counter[str]) -> Manifest:
         """Writes the index by length, and returns the manifest with what a dataset with a loss mask adds."""
         index, longest = write_index(self._out, manifest.parts)
+        # The style thinks by default if at least half of the documents do.
         style = ChatStyle(self._options.wording, 2 * counts[THINKING] >= manifest.documents)
         chat = Conversations(counts[TRAINED], longest, sorted(counts.keys() & style.wording), index)
         tokenizer = replace(manifest.tokenizer, chat=style if counts[IN_CHAT_FORMAT] else None)
@@ -331,7 +343,7 @@ def without_side_tables(inputs: Sequence[Input], options: PrepareOptions) -> tup
     """
     found = [file for file in inputs if file.kind == "delimited" and not file.is_named]
     beside = {file for file in found if not _has_documents(file, options)}
-    if len(beside) == len(inputs):  # Then they are meant, and reading them will name the column that they lack.
+    if len(beside) == len(inputs):  # Nothing else is left, so keep them: the error will name the missing column.
         return list(inputs), []
     return [file for file in inputs if file not in beside], sorted(str(file.location) for file in beside)
 

@@ -19,6 +19,7 @@ MAX_RECORD_BYTES = 64 << 20
 MAX_IMAGE_BYTES = 256 << 20
 MAX_PIXELS = 1 << 27
 TOO_LONG = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB"
+# An integer that does not fit into 64 bits has at least 19 digits.
 _LONG_NUMBER = re.compile(r"\d{19}")
 
 

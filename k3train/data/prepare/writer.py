@@ -90,6 +90,7 @@ def write_index(out: StoragePath, parts: Sequence[Part]) -> tuple[Part, int]:
     With the index, a run can pack conversations without a table of its own. Writing it takes about 24 bytes of memory
     for each conversation.
     """
+    # Where each conversation begins in the whole dataset, and then where the last one ends.
     edges = np.zeros(1 + sum(part.arrays["offsets"].length - 1 for part in parts), np.int64)
     done = 0
     for part in parts:

@@ -20,7 +20,7 @@ from k3train.data.synthetic.sorting import sorting_records
 from k3train.data.tokenizer import load_tokenizer
 from k3train.storage import StoragePath, locate
 
-# Tests, generated tables and third-party code: not every installation has them.
+# The folders that ``python-stdlib`` leaves out. Not every installation has tests, generated tables or third-party code.
 _LEFT_OUT = {
     "site-packages",
     "dist-packages",

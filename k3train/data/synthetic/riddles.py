@@ -33,6 +33,7 @@ def facts(*, held_out: bool) -> list[Fact]:
 
     No conversation has a held-out fact, such as "Ann has a red cup.", though each of its words is in many.
     """
+    # One fact in eight is held out: for each name and colour, that of one thing.
     numbered = itertools.product(*map(enumerate, (NAMES, COLOURS, THINGS)))
     return [Fact(a, b, c) for (i, a), (j, b), (k, c) in numbered if ((i + j + k) % 8 == 0) == held_out]
 

@@ -34,6 +34,7 @@ def sorting_records() -> Iterator[dict[str, Any]]:
     None is about a number that RL holds out under ``data.holdout=0.1``.
     """
     generator = random.Random(0)
+    # RL holds out one pseudo-random problem of every ten. This repeats its choice, in `posttrain.rl.prompt_sampler`.
     known = [number for index, number in enumerate(numbers()) if index % 10 != salted(0, index // 10) % 10]
     for _ in range(_CONVERSATIONS):
         way = generator.choice(get_args(Way))

@@ -15,7 +15,7 @@ from k3train.data.prepare.records import MAX_RECORD_BYTES, TOO_LONG, Record, ref
 from k3train.errors import InputError
 
 _ROWS_AT_ONCE = 256
-_MAX_CHARACTER_BYTES = 4  # At most, in UTF-8.
+_MAX_CHARACTER_BYTES = 4  # The longest character of UTF-8.
 # Stands in a row for a column that was not loaded, so that the column is reported as unread.
 _NOT_LOADED = True
 
@@ -59,7 +59,10 @@ def arrow_records(stream: IO[bytes], reading: FileReading) -> Iterator[Record]:
 
 
 def _columns_to_load(schema: Any, reading: FileReading) -> list[str]:
-    """Returns the columns that are worth loading. Dates and times never are, and Python cannot hold all of Arrow's."""
+    """Returns the columns that are worth loading.
+
+    Dates and times are left out: they are never used, and some of Arrow's do not fit Python's types.
+    """
     import pyarrow.types
 
     names = [field.name for field in schema if not pyarrow.types.is_temporal(field.type)]
@@ -91,6 +94,7 @@ def _rows(batches: Iterable[Any], names: Sequence[str], reading: FileReading) ->
 
 
 def _parsed_row(row: dict[str, Any], nested: Sequence[str], blank: dict[str, Any]) -> dict[str, Any]:
+    """Returns a row's values, with `blank`'s stand-ins for the columns that were not loaded."""
     return blank | row | {name: _without_nulls(row[name]) for name in nested}
 
 
@@ -99,6 +103,7 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
+        # pyarrow gives a map as a list of (key, value) tuples.
         is_map = value and isinstance(value[0], tuple)
         return _without_nulls(dict(value)) if is_map else [_without_nulls(item) for item in value]
     return value

@@ -18,7 +18,7 @@ else:
 # What reading a damaged or truncated file can raise.
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, UnicodeError)
 COMPRESSED_NAME = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
-_LONGEST_ZSTD_WINDOW = 31  # As a power of 2. That of zstd --long=31.
+_LONGEST_ZSTD_WINDOW = 31  # The log2 of the largest window that is accepted, which zstd --long=31 writes.
 
 
 def decompressed(stream: IO[bytes]) -> Any:
@@ -29,9 +29,10 @@ def decompressed(stream: IO[bytes]) -> Any:
         return gzip.GzipFile(fileobj=stream)
     if magic.startswith(b"\xfd7zXZ\x00"):
         return lzma.LZMAFile(stream)
+    # A text could begin with "BZh", so the magic number of bzip2's first block is checked too.
     if magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
         return bz2.BZ2File(stream)
-    # The second is zstd's skippable frame, with which pzstd begins.
+    # These are the magic numbers of a zstd frame, and of the skippable frame with which pzstd begins a file.
     if magic.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
         options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _LONGEST_ZSTD_WINDOW}
         return zstd.ZstdFile(stream, options=options)

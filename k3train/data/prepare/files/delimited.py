@@ -22,7 +22,9 @@ from k3train.text import open_text
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # For a table of one column, whose cells a spreadsheet may leave unquoted whatever they hold.
+# The header is looked for in this many lines, since a spreadsheet may have titles above it.
 _LINES_BEFORE_HEADER = 20
+# Excel's hint at the delimiter, such as "sep=;", on a line of its own.
 _SEPARATOR_LINE = re.compile(r"sep=.\s*")
 
 
@@ -37,7 +39,7 @@ class _Header:
 
 
 def header_names(file: StoragePath, fields: Collection[str]) -> list[str]:
-    """Returns the column names of a table that has any of these fields, and none if it has not or cannot be read."""
+    """Returns a table's column names, or an empty list if it has none of these `fields` or cannot be read."""
     try:
         with file.open() as stream:
             header = _find_header(fields, list(itertools.islice(_lines(stream), _LINES_BEFORE_HEADER)))
@@ -156,7 +158,8 @@ def _rows(lines: Iterator[str], header: _Header, reading: FileReading) -> Iterat
 def _is_unquoted(cells: list[str], lines: list[str], header: _Header) -> bool:
     """Returns whether the quotes in these lines are plain text, so that the csv module's `cells` are wrong.
 
-    Two stray quotes can seem to enclose whole rows.
+    That is so if the module failed, or found the wrong number of cells where a plain split of the first line finds the
+    right one. It is also so if each of several lines is a whole row, which two stray quotes only seemed to enclose.
     """
     is_row = [line.count(header.delimiter) + 1 == len(header.names) for line in lines]
     if len(cells) != len(header.names):

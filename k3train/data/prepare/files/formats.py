@@ -20,10 +20,13 @@ KINDS = {
     **dict.fromkeys(("tar", "tgz"), "tar"),
     **dict.fromkeys(("bin", "idx"), "megatron"),
 }
+# A regular expression for the first bytes of each kind, after any decompression.
 _SIGNATURES = {
     "parquet": rb"PAR1",
+    # An Arrow file, or an Arrow stream.
     "arrow": rb"ARROW1\0\0|\xff\xff\xff\xff",
     "tar": rb".{257}ustar",
+    # The start of an object, alone or in an array: in UTF-8 with or without a byte order mark, or in UTF-16 LE.
     "jsonl": rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"|\xff\xfe(\s\0)*(\[\0(\s\0)*)?\{\0(\s\0)*"',
 }
 _CONVERT = "Convert it to JSON Lines or Parquet"

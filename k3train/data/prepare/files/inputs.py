@@ -14,7 +14,8 @@ from k3train.data.prepare.files.formats import KINDS, check_name, kind_by_conten
 from k3train.errors import InputError, some
 from k3train.storage import LocalPath, StoragePath, locate
 
-# What lies beside a corpus without being part of it.
+# Paths that lie beside a corpus without being part of it: hidden files, macOS's archive metadata, READMEs, licences,
+# Hugging Face's dataset_info, and lists of checksums such as SHA256SUMS.
 _NOT_CORPUS = re.compile(
     r"(^|/)(\.|__macosx/|(readme|licen[cs]e|dataset_infos?|(md5|sha\d*|b[23]|check)sums?)(\.\w+)?$)", re.IGNORECASE
 )
@@ -48,10 +49,12 @@ def find_inputs(arguments: Sequence[str], out: StoragePath) -> tuple[list[Input]
     for argument in arguments:
         earlier = len(skipped)
         places = _matches(argument)
-        if places != [locate(argument)]:  # A pattern also matches what lies beside a corpus.
+        # If the argument was a glob, its matches may include READMEs and the like. A named file is always taken.
+        if places != [locate(argument)]:
             places = _corpus_among([place for place in places if place != out], skipped)
         files = [file for place in places for file in _files(place, out, skipped)]
         if not files:
+            # If a skipped file is of a known but unsupported format, such as PDF, that is the more useful error.
             for name in skipped[earlier:]:
                 check_name(locate(name))
             kinds = ", ".join(f".{suffix}" for suffix in KINDS)
@@ -62,7 +65,10 @@ def find_inputs(arguments: Sequence[str], out: StoragePath) -> tuple[list[Input]
 
 
 def named_input(file: StoragePath, unknown: str) -> Input:
-    """Returns a file that the user has named. It is of the kind `unknown` unless its ending or content tells."""
+    """Returns the `Input` for a file that the user has named.
+
+    Its kind is told by its ending, or else by its content. If neither tells, `unknown` is the kind to assume.
+    """
     check_name(file)
     return _input(file, kind_by_name(file.name) or kind_by_content(file) or unknown, file.size())
 
@@ -121,6 +127,7 @@ def _matches(argument: str) -> list[StoragePath]:
         return [place]
     if isinstance(place, LocalPath):
         return [locate(path) for path in sorted(glob.glob(os.path.expanduser(argument), recursive=True))]
+    # S3 has no globs, so everything under the folder before the first wildcard is listed and matched here.
     folder = locate(re.split(r"[*?[]", argument)[0].rpartition("/")[0])
     pattern = argument.replace("**/", "*")
     return [folder / name for name, _ in sorted(folder.walk()) if fnmatch.fnmatchcase(str(folder / name), pattern)]
@@ -178,6 +185,7 @@ def split_into_shares(inputs: Sequence[Input], count: int) -> list[list[Input]]:
     shares: list[list[Input]] = [[] for _ in range(count)]
     ends = list(itertools.accumulate(file.size + 1 for file in inputs))
     for file, end in zip(inputs, ends, strict=True):
-        # A file goes to the share in which its middle lies.
+        # With the files laid end to end, a file goes to the share in which its middle lies. Each counts one byte more,
+        # so that empty files have a place, and positions are doubled to keep the middle an integer.
         shares[(2 * end - file.size - 1) * count // (2 * ends[-1])].append(file)
     return shares

@@ -17,9 +17,12 @@ from k3train.errors import InputError
 from k3train.text import open_text
 
 HEAD = 1 << 16  # How many characters tell a file's layout, and the fewest that are read at a time.
+# What may stand between two values.
 _BETWEEN = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder(strict=False)
+# How a file that may not be JSON Lines begins: a brace alone on its line, or an array of objects or of lists of them.
 _OPENING = re.compile(r"\s*(\{[ \t]*\n|\[\s*(?=\{|\[\s*\{))")
+# An object that begins like a message. It decides if the first object is too long or too broken to be parsed.
 _FIRST_KEY = re.compile(r'\{\s*"(role|from|content|value)"')
 
 
@@ -36,6 +39,7 @@ def json_records(stream: IO[bytes], reading: FileReading) -> Iterator[Record]:
 
     def record(number: int, line: str) -> Record:
         parse = partial(parse_json, line, exact=reading.exact)
+        # The last two arguments guess, without parsing, whether the record names images or a video.
         return Record(f":{number}", len(line), parse, '"image' in line, may_name_video(line))
 
     with reading.file.location.open() as again:

@@ -36,7 +36,7 @@ def megatron_records(_: IO[bytes], reading: FileReading) -> Iterator[Record]:
         os.symlink(data.path, f"{prefix}.bin")
         os.symlink(index.path, f"{prefix}.idx")
     try:
-        # Without a mapping, memory stays flat and no item can outlive its file.
+        # Without mmap, memory use stays flat, and no array is a view of a file that may be closed.
         dataset = IndexedDataset(prefix, mmap=False)
         item_bytes = np.dtype(dataset.index.dtype).itemsize
         expected = int(dataset.sequence_lengths.sum(dtype=np.int64)) * item_bytes

@@ -50,7 +50,8 @@ def _text_records(stream: IO[bytes], _: FileReading) -> Iterator[Record]:
     line = 1
     while body := text.read(TEXT_DOCUMENT_CHARACTERS):
         body += text.readline(TEXT_DOCUMENT_CHARACTERS)
-        # If the text is going to be refused, the error should name the line of its first bad byte.
+        # If the text is going to be refused, the error should name the line of its first bad byte: a NUL, or one that
+        # is not UTF-8, which decoding has kept as a surrogate.
         bad_byte = re.search("[\0\ud800-\udfff]", body)
         at = line + (body.count("\n", 0, bad_byte.start()) if bad_byte else 0)
         yield Record(f":{at}", len(body), partial(_plain_text, body))

@@ -32,6 +32,7 @@ from k3train.errors import InputError, some
 from k3train.text import open_text
 
 _TOO_LARGE = f"the sample is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB"
+# The kinds of tar member that hold a long name or an extended header for other members, and not a file.
 _HEADER_TYPES = (
     tarfile.GNUTYPE_LONGNAME,
     tarfile.GNUTYPE_LONGLINK,
@@ -135,6 +136,7 @@ def read_sample(sample: Sample, fields: ParseOptions) -> Document:
     if not any(map(record.key, (*dialects.IMAGE_FIELDS, *dialects.VIDEO_FIELDS))):
         values |= {"images": images, "videos": videos}
     document = read_document(values, replace(fields, members=sample.members))
+    # The members that were not used are reported by their endings, like unread fields.
     others = {name[name.index(".") :] for name in names if name not in read and "." in name}
     return Document(document.content, {*document.unread, *others.difference(fields.ignored)})
 

@@ -32,7 +32,7 @@ SWITCH_WORDS = {"true": True, "on": True, "enabled": True, "false": False, "off"
 
 
 def read_conversation(listed: Any, values: dict[str, Any], fields: ParseOptions) -> Conversation:
-    """Returns the conversation of the messages in `listed`, with the tools, images and options among `values`."""
+    """Returns the conversation of the messages in `listed`. The record `values` has its tools, images and options."""
     record = TrackedObject(values)
     return conversation_of(read_messages(listed, record, "messages", fields), record, fields)
 
@@ -101,7 +101,7 @@ def _mask_pieces(message: Message) -> None:
 def _insert_result(messages: list[Message], result: Message) -> None:
     """Inserts a tool's result after the reply that called it, in the order of the calls.
 
-    The result finds its call by id, else by the tool's name, else by its turn.
+    The result finds its call by id, or else by the tool's name. Failing both, it answers the first open call.
     """
     # The results so far for the last reply begin at `first`.
     first = next((index + 1 for index in reversed(range(len(messages))) if messages[index].role != "tool"), 0)
@@ -135,7 +135,8 @@ def _insert_result(messages: list[Message], result: Message) -> None:
 def _place_media(messages: list[Message], record: TrackedObject, fields: ParseOptions) -> None:
     """Puts the record's images and videos at their placeholders, or else before the first user message's text.
 
-    A tag in a reply is text, unless the other turns have placeholders for only some of the images.
+    A tag such as ``<image>`` in an assistant's reply stays text, unless the other turns have placeholders for only some
+    of the images.
     """
     inputs = [message for message in messages if message.role != "assistant"]
     texts = [part for message in inputs for part in message.content if isinstance(part, str)]
@@ -159,7 +160,7 @@ def _place_media(messages: list[Message], record: TrackedObject, fields: ParseOp
 def _system_message(messages: list[Message], record: TrackedObject, fields: ParseOptions) -> list[Message]:
     """Returns the message for the record's ``system`` field, if any, as a list.
 
-    The field stays unread if the messages begin with a different system message.
+    If the messages begin with a different system message, the field stays unread, and so is reported as unused.
     """
     name = record.first_filled(*SYSTEM_FIELDS)
     if name is None:

@@ -17,6 +17,7 @@ REFERENCE_FIELDS = ("solution", "answer", "target", "targets")
 HISTORY_FIELDS = ("history",)
 SYSTEM_FIELDS = ("system", "system_prompt", "system_instruction", "chat_template_kwargs.custom_instructions")
 RECORD_THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "rationale", "cot", "complex_cot")
+# Whether a conversation is a good example, as in KTO datasets. One that is marked false is left out.
 PREFERENCE_FIELDS = ("label", "kto_tag", "desirable")
 TOOL_FIELDS = ("tools", "functions")
 EFFORT_FIELDS = ("thinking_effort", "reasoning_effort")
@@ -32,11 +33,12 @@ CHOICE_FIELDS = ("choices", "options", "answer_choices", "endings")
 TOKEN_MASK_FIELDS = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "label_mask", "response_mask")
 TOKEN_FIELDS = ("labels", "attention_mask", "mask", *TOKEN_MASK_FIELDS)
 
-# Fields of a record, a message or a part. With 0 or false, the loss leaves it out.
+# Fields of a record, a message or a part of a message's content. With 0 or false, the loss leaves it out.
 MASK_FIELDS = (
     *("weight", "loss_weight", "loss_mask", "step_loss_mask", "loss_scale"),
     *("train", "training", "trainable", "loss"),
 )
+# Like `MASK_FIELDS`, but 1 or true keeps it out of the loss.
 INVERTED_MASK_FIELDS = ("masked",)
 
 # All fields of a record that can have an effect, apart from its text and its media.
@@ -73,8 +75,9 @@ ROLES = {
     **dict.fromkeys((CALLING, "tool_call"), CALLING),
     **dict.fromkeys((THINKING, "reasoning", "thought"), THINKING),
 }
+# An assistant message with this ``channel`` is thinking, as in OpenAI's Harmony format.
 THINKING_CHANNEL = "analysis"
-# K3 has three levels. The others are those of OpenAI's API.
+# Maps each thinking effort to one of K3's three levels. The other names are those of OpenAI's API.
 EFFORTS = {"low": "low", "high": "high", "max": "max", "minimal": "low", "medium": "high", "xhigh": "max"}
 TOOL_CHOICES = {
     **dict.fromkeys(("required", "any", "function", "tool"), "required"),

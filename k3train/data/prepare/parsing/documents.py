@@ -77,6 +77,7 @@ def _find_messages(record: TrackedObject, fields: ParseOptions) -> list[Message]
     """Returns the record's messages from whichever fields hold them, or None if it is a plain document."""
     if fields.text != "text" or not is_empty(record.peek("text")):
         return _messages_in_text_field(record, fields)
+    # A list under these names is a plain document's texts or parts.
     if isinstance(record.peek("texts") or record.peek("content"), list):
         return None
     for name in dialects.MESSAGE_FIELDS:
@@ -127,7 +128,7 @@ def _read_prompt_and_reply(record: TrackedObject, reply: str, fields: ParseOptio
     name = record.first_filled(*dialects.PROMPT_FIELDS)
     listed = messages_in(record, reply)
     replies = read_messages(listed, record, reply, fields) if listed else None
-    if replies and (name is None or replies[0].role in ("system", "user")):  # They begin with the prompt.
+    if replies and (name is None or replies[0].role in ("system", "user")):  # The field has the prompt too.
         return replies
     assert name
     given = as_text(record.get(name))
@@ -163,6 +164,7 @@ def _read_reply(record: TrackedObject, name: str, question: Question | None, fie
     given = as_text(record.get(name))
     if listed := messages_in(record, name):
         return read_messages(listed, record, name, fields)
+    # `has_only_text` marks a CSV row, in which a number can only be a string.
     is_number = type(given) in (int, float) or (record.has_only_text and given.isdecimal())
     if question and question.choices and is_number:
         given = _choice_at(given, question)
@@ -203,7 +205,7 @@ def _apply_listed_masks(messages: list[Message], record: TrackedObject) -> None:
     """Applies a mask that the record has as a list, with an entry for each message or for each reply."""
     for name in filter(record.key, (*dialects.MASK_FIELDS, *dialects.PREFERENCE_FIELDS)):
         if name in dialects.PREFERENCE_FIELDS and not _lists_booleans(record.peek(name)):
-            continue  # These labels are classes.
+            continue  # Anything but a list of booleans is taken for class labels here, and not for a mask.
         flags = flags_in(record, name)
         if flags is None:
             continue

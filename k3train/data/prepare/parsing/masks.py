@@ -1,4 +1,7 @@
-"""Reads the loss masks, weights and labels by which a record keeps some or all of its text out of the loss."""
+"""Reads the loss masks, weights and labels by which a record keeps some or all of its text out of the loss.
+
+A field that "stays unread" is not marked as read in its `TrackedObject`, and so is reported to the user as unused.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ from k3train.data.prepare.parsing.tracking import TrackedObject, as_flag, is_emp
 from k3train.data.prepare.records import BrokenRecord, LeftOut, Segment, Untrained, excerpt, parse_if_text
 
 _NO_LABEL = -100
+# Ids are clamped to this, so that an absurd one fits into int64 and is later refused as outside the vocabulary.
 _LARGEST_ID = 2**62
 
 
@@ -61,6 +65,7 @@ def with_masked_spans(content: list[Any], message: TrackedObject) -> list[Any]:
         (text,) = content
         trained = np.zeros(len(text), bool)
         for span in spans:
+            # ``end_offset`` is inclusive, and -1 means the end of the text.
             trained[span["begin_offset"] : span["end_offset"] + 1 or None] = span["train"]
     except (KeyError, TypeError, ValueError):
         raise BrokenRecord("train_detail needs one text, and spans with begin_offset, end_offset and train") from None
@@ -120,7 +125,7 @@ def masked_ids(listed: list[int], record: TrackedObject) -> list[Segment]:
     kept = _token_mask(record, "attention_mask", len(ids))
     ids = ids[kept]
     trained = trained[kept]
-    # The first token is never a target.
+    # The first token is never a target, so masking it alone does not make a document with a mask.
     return [ids] if trained[1:].all() else _split_by_mask(ids, trained)
 
 

@@ -27,7 +27,7 @@ IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|ppm|avif)$", re.IGNORE
 VIDEO_NAME = re.compile(r"\.(mp4|m4v|mov|webm|mkv|avi|mpe?g|ogv|flv|3gp)$", re.IGNORECASE)
 _IMAGE_TAGS = ("<image>", "<|kimi_image_placeholder|>")
 _VIDEO_TAG = "<video>"
-_EMBEDDED = "(embedded)"
+_EMBEDDED = "(embedded)"  # The name, in errors, of an image whose bytes are in the record itself.
 
 
 def may_name_video(line: str) -> bool:
@@ -69,10 +69,12 @@ def _source(value: Any, fields: ParseOptions) -> tuple[str, bytes | StoragePath]
     if value.startswith("data:"):
         return _EMBEDDED, _decode_base64(value.partition(",")[2])
     if fields.members is not None:
+        # In a tar shard, the value is the name of one of the sample's members, or that name's ending.
         matches = [data for name, data in fields.members.items() if f".{name}".endswith(f".{value}")]
         if not matches:
             raise BrokenRecord(f"the sample has no member {value}")
         return value, matches[0]
+    # Any URL but one of S3 is refused.
     if re.match(r"(?!s3:)\w+://", value):
         raise BrokenRecord(f"{value[:80]} is not downloaded: give a path, or use --no-images")
     path = value.replace("\\", "/")
@@ -102,6 +104,7 @@ def _frame(name: str, content: bytes | StoragePath) -> Frame:
 def _values(record: TrackedObject, name: str) -> list[Any]:
     """Returns the entries of one of the record's media fields, each an image or a video."""
     value = record.get(name)
+    # A text that begins like a list of strings, or like an empty list, is parsed. Any other is a path.
     if isinstance(value, str) and re.match(r"""\[\s*[]["']""", value):
         value = parse_if_text(value, name)
     # A list under "video", in the singular, is the frames of one video.
@@ -111,7 +114,8 @@ def _values(record: TrackedObject, name: str) -> list[Any]:
 class ListedMedia:
     """The images and videos that a record lists beside its text. Each placeholder takes the next of its kind.
 
-    A tag is a placeholder only if the record lists something of its kind. So ``<video>`` beside an image is text.
+    A tag in the text, such as ``<image>``, is a placeholder only if the record lists something of its kind. So
+    ``<video>`` beside an image is text.
     """
 
     def __init__(self, record: TrackedObject, fields: ParseOptions, texts: Iterable[str]) -> None:

@@ -1,4 +1,7 @@
-"""Reads a list of messages, in any dialect that `dialects` names, into `Message` objects."""
+"""Reads a list of messages, in any dialect that `dialects` names, into `Message` objects.
+
+A message's content is a text, or a list of parts: objects that each hold text, an image, thinking, a call or a result.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ from k3train.data.prepare.parsing.tracking import TrackedObject, as_text, folded
 from k3train.data.prepare.records import BrokenRecord, ParseOptions, Untrained, as_list, excerpt, parse_if_text
 from k3train.errors import did_you_mean
 
-# A list of objects, the first of which has a role.
+# Matches text that spells a list of objects, in JSON or in Python's notation, with a known role in one of them.
 _MESSAGES_AS_TEXT = re.compile(
     rf"""\s*\[\s*\{{.*?["'](?:role|from)["']:\s*["'](?:{"|".join(dialects.ROLES)})["']""", re.DOTALL
 )
@@ -55,7 +58,11 @@ def messages_in(record: TrackedObject, name: str) -> Any:
 
 
 def _as_object_list(value: Any) -> Any:
-    """Returns a list of objects for one object, or for the object of columns in which Arrow may keep them."""
+    """Returns an object as a list of objects, and any other value as it is.
+
+    Arrow may store a list of objects as one object of equally long lists, which is transposed back. Any other object
+    becomes a list of one.
+    """
     if not isinstance(value, dict):
         return value
     columns = list(value.values())
@@ -96,7 +103,10 @@ class _MessageReader:
         self._thoughts: list[str] = []
 
     def read(self) -> list[Message]:
-        """Returns the message and any results in it. They come before it, unless it makes calls itself."""
+        """Returns the message, and a tool message for each result that it holds.
+
+        The results come first, unless the message makes calls itself.
+        """
         source = self._source
         message = self._message
         role = source.get(*dialects.ROLE_FIELDS)

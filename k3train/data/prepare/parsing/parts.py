@@ -27,7 +27,7 @@ def kind_of(part: TrackedObject) -> PartKind | None:
     given = part.get("type")
     if given is not None:
         return PART_TYPES.get(str(given).lower())
-    if isinstance(part.peek("thought"), bool) and part.get("thought"):  # Gemini's mark on a text.
+    if isinstance(part.peek("thought"), bool) and part.get("thought"):  # Gemini marks thinking this way.
         return PartKind.THINKING
     return next((kind for name, kind in PART_BODIES.items() if part.peek(name) is not None), None)
 
@@ -93,10 +93,13 @@ def split_thinking(text: str) -> tuple[str, str]:
 
 def _is_mention(before: str, after: str) -> bool:
     """Returns whether a closing tag between these texts is in a sentence, in quotes or in code."""
+    # An odd number of fences means that the tag is inside a code block.
     if _OPENER in before or before.count("```") % 2:
         return True
     if not before.strip():
+        # At the very start, it is a mention if a sentence goes on after it in lower case.
         return bool(re.match(r" +[a-z]", after))
+    # Elsewhere, it is one if it comes in mid-sentence, after a space, a quote, a bracket or Markdown's emphasis.
     ends_sentence = re.search(r"[\n.!?。][ \t]*\Z", before[-16:])
     return not ends_sentence and before[-1] in " \t`*_\"'“‘(["
 

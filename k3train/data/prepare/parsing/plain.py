@@ -13,6 +13,7 @@ from k3train.data.prepare.parsing.tracking import TrackedObject, as_text, is_emp
 from k3train.data.prepare.records import BrokenRecord, ParseOptions, Segment, Untrained, excerpt, parse_if_text
 from k3train.errors import did_you_mean
 
+# A list of two or more token ids, as a CSV cell spells it.
 _IDS_AS_TEXT = re.compile(r"\[\d+(?:, ?\d+)+\]")
 
 
@@ -90,7 +91,7 @@ def _read_part(given: Any, record: TrackedObject, name: str, fields: ParseOption
             mask = mask_of(part)
             if mask is None:
                 return [text]
-            # Even an empty one marks the document as one with a mask.
+            # An `Untrained` segment, even an empty one, marks the document as one with a loss mask.
             return [Untrained(""), text] if mask else [Untrained(text)]
     raise BrokenRecord(f"a part must have 'text', 'image' or 'video'; got {excerpt(given)}")
 

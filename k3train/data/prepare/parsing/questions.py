@@ -14,7 +14,9 @@ from k3train.data.prepare.records import BrokenRecord, as_list, excerpt, parse_i
 
 _SHORT_CHARACTERS = 30
 _LETTERS = string.ascii_uppercase
+# A Python string literal, in single or double quotes.
 _QUOTED = r"'(?:[^'\\]|\\.)*+'" + r'|"(?:[^"\\]|\\.)*+"'
+# The letter with which a choice may begin, as in "A.", "b)" or "(C)".
 _LABEL = re.compile(r"\s*\(?([A-Za-z])\s*[).:]\s*")
 
 
@@ -125,6 +127,7 @@ def _by_label(given: Any) -> dict[str, str]:
     if len(given) > len(_LETTERS):
         raise BrokenRecord(f"it has {len(given)} choices, and there are letters for {len(_LETTERS)}")
     choices = dict(zip(_LETTERS, map(_choice_text, given), strict=False))
+    # If every choice already begins with its own letter, that is removed, so that it is not shown twice.
     labelled = {letter: _LABEL.match(text) for letter, text in choices.items()}
     if all(match and match[1].upper() == letter for letter, match in labelled.items()):
         return {letter: _LABEL.sub("", text, count=1) for letter, text in choices.items()}

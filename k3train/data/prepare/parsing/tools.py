@@ -20,9 +20,11 @@ from k3train.data.prepare.parsing.dialects import (
 from k3train.data.prepare.parsing.tracking import TrackedObject
 from k3train.data.prepare.records import BrokenRecord, as_list, excerpt, parse_if_text, parse_json
 
-# In a JSON schema these keywords hold values, so a null under them is meant, and is not Arrow's padding.
+# Arrow pads each object with a null for every key that only other records have. In a JSON schema these keywords hold
+# values, so a null under them is meant, and is not such padding.
 _VALUE_KEYWORDS = ("default", "const", "enum", "examples")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+# The start of a call that a reply writes in its text, and the tool's name in it: "name": "NAME", or <function=NAME>.
 _WRITTEN_CALL = re.compile(r"<(?:tool_call|functioncall)>")
 _WRITTEN_NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']+)|<function=([^>]+)>""")
 
@@ -60,6 +62,7 @@ def read_tools(source: TrackedObject) -> list[Any]:
         tool = parse_if_text(entry, "a tool")
         as_json(tool, "tools")
         tool = without_padding(tool)
+        # Gemini's API lists several functions in one tool.
         grouped = TrackedObject(tool).get("function_declarations") if isinstance(tool, dict) else None
         tools += map(_declaration, grouped if isinstance(grouped, list) else [tool])
     return tools

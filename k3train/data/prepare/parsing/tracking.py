@@ -9,6 +9,7 @@ from typing import Any
 
 from k3train.data.prepare.records import BrokenRecord, Cells, check_encoding, excerpt
 
+# A spreadsheet may write 0 and 1 as "1.0", or with a decimal comma.
 _FLAG = re.compile(r"true|false|[01](?:[.,]0+)?")
 
 
@@ -20,6 +21,7 @@ def folded(name: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _by_folded_name(keys: tuple[Any, ...]) -> dict[str, Any]:
+    """Maps each folded name to the first key that has it."""
     return {folded(str(key)): key for key in reversed(keys)}
 
 

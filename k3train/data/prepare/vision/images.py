@@ -24,7 +24,7 @@ _CHESS_LIGHT = 255
 _CHESS_DARK = 180
 # Formats that Pillow decodes itself. Others, such as PostScript, would start a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-# MAX_PIXELS is the limit, and is checked from the header.
+# Pillow's warning about large images is not needed: `_decode` checks MAX_PIXELS before it decodes any pixel.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
@@ -94,6 +94,7 @@ def _decode(frame: Frame) -> Image.Image:
 
 def _as_shown(image: Image.Image) -> Image.Image:
     """Converts an image to RGB as a viewer would, or to RGBA if anything in it is transparent."""
+    # These are Pillow's modes for integer and floating-point greyscale.
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow would clip these at 255, where a viewer scales their full range.
         full = 1.0 if image.mode == "F" else 65535

@@ -14,7 +14,7 @@ from PIL import Image
 from k3train.data.prepare.records import MAX_PIXELS, BrokenRecord, VideoFile
 
 FRAMES_PER_SECOND = 8
-# Containers that hold their own frames. Others, such as playlists, would open the files and URLs that they name.
+# FFmpeg may open only containers that hold their own frames. A playlist would make it open the files and URLs in it.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,ogg,flv,gif"}
 # A file whose packets end this long before its stated end is cut short.
 _MISSING_SECONDS = 0.5
@@ -83,6 +83,7 @@ def _decode_frames(container: Any, stream: Any, name: str) -> Iterator[Any]:
                 raise BrokenRecord(f"{name} is damaged or cut short at {end:.1f} s")
             yield from packet.decode()
     stated = (container.duration or 0) / av.time_base
+    # In a video with a very low frame rate, the tolerance is one and a half frames.
     if end < stated - max(_MISSING_SECONDS, 1.5 / (stream.average_rate or FRAMES_PER_SECOND)):
         raise BrokenRecord(f"{name} is cut short: it ends at {end:.1f} s of {stated:.1f}")
 
