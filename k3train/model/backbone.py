@@ -27,12 +27,15 @@ from k3train.model.moe import LatentMoE
 
 # The finished AttnRes blocks and the running sum, each [B, T, d].
 ResidualBlocks = tuple[Tensor, ...]
-# Takes the hidden states, this rank's rows of the head's weight, and where those are in the vocabulary.
+# A custom loss. It takes the hidden states, this rank's rows of the head's weight, and their place in the vocabulary.
 HeadLoss = Callable[[Tensor, Tensor, VocabShard], tuple[Tensor, Tensor]]
 
 
 def _mix_query(norm: RMSNorm, query: Weight) -> Tensor:
-    """Returns the query [d] of an AttnRes mix, with the gain of the keys' norm folded into it."""
+    """Returns the query [d] of an AttnRes mix, with the gain of the keys' norm folded into it.
+
+    A mix is attention over depth: a token's keys are its RMS-normalized blocks, and the query is a learned vector.
+    """
     return widen(norm.weight) * widen(query.weight[0])
 
 
@@ -125,7 +128,10 @@ class MTPLayer(nn.Module):
         return self.input_proj(torch.cat([self.feature_norm(feature), self.embedding_norm(next_embedding)], -1))
 
     def latent(self, feature: Tensor, next_embedding: Tensor) -> Tensor:
-        """Returns the tokens' MLA latents, for the cache. Later tokens see nothing else, so no more is computed."""
+        """Returns the tokens' MLA latents, for the cache.
+
+        Later tokens read nothing else from this layer, so the rest of it is not computed.
+        """
         mixer = self.layer.self_attn
         assert isinstance(mixer, MLA)
         return mixer.latent(self.layer.input_layernorm(self._join(feature, next_embedding)))

@@ -13,8 +13,8 @@ BINS = 1000
 class RouterStats:
     """One router's counts over a step. They are integers, so their sums do not depend on the order of addition.
 
-    `load` [E] counts each expert's tokens. `histogram` [E, BINS], if wanted, counts each expert's margins: the score
-    that a token's experts had to beat, less this expert's score.
+    `load` [E] counts each expert's tokens. `histogram` [E, BINS], if wanted, counts each expert's margins. A token's
+    margin for an expert is cutoff − score, where the cutoff is the token's best biased score outside its top k.
     """
 
     def __init__(self, experts: int, device: torch.device, *, histogram: bool) -> None:
@@ -35,6 +35,7 @@ def balanced_bias(histogram: Tensor, bias: Tensor, chosen_per_token: int) -> Ten
     """
     cumulative = histogram.cumsum(1)
     target = cumulative[:, -1:].double() * chosen_per_token / len(bias)
+    # Finds the bin in which the count reaches `target`, and interpolates linearly within it.
     index = (cumulative < target.ceil()).sum(1, keepdim=True)
     inside = histogram.gather(1, index)
     fraction = ((target - (cumulative.gather(1, index) - inside)) / inside.clamp(min=1)).clamp(0, 1)

@@ -18,7 +18,7 @@ from k3train.config import ModelConfig
 from k3train.config.parameters import Init, parameter_specs
 from k3train.model.shard import TensorShard
 
-_TILE = (32, 1024)
+_TILE = (32, 1024)  # Rows and columns.
 _STEP_RANGE = (0.001, 0.1)  # Of softplus(dt_bias).
 Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
@@ -34,6 +34,7 @@ def initialize(shards: Mapping[str, TensorShard], config: ModelConfig, seed: int
         elif init is Init.ONES:
             shard.data.fill_(1.0)
         elif init is Init.PASS_LAST_INPUT:
+            # The matrix [0 … 0 I], whose output is the last part of its input. This shard gets its part of the I.
             rows, columns = shard.shape
             shard.data.zero_().diagonal(columns - rows + shard.offset[0] - shard.offset[1]).fill_(1)
         else:

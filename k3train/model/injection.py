@@ -59,7 +59,7 @@ class ActivationPolicy:
         return function(*arguments)
 
     def once(self, function: Callable[[], T]) -> T:
-        """Makes a decision that a recomputation must reuse rather than repeat."""
+        """Makes a decision, such as the router's choice of experts, that a recomputation must reuse and not repeat."""
         return function()
 
     def stored_as(self, kind: str) -> AbstractContextManager[None]:

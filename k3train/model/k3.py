@@ -1,4 +1,9 @@
-"""The whole model, or one pipeline stage's range of its layers."""
+"""The whole model, or one pipeline stage's range of its layers.
+
+K3 has no single residual stream. Under Block Attention Residuals (AttnRes), a layer reads the summed outputs of each
+earlier block of layers and the running sum of the current one. These tensors are the *AttnRes blocks*
+(`residual_blocks`); see `backbone.py`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Kimi Delta Attention (KDA): linear attention by the delta rule, with a decay for each key channel."""
+"""Kimi Delta Attention (KDA): linear attention by the delta rule, with a decay for each key channel.
+
+Each head has a state S, and each token updates it and reads it:  S ← Diag(e^g)·S;  S ← S + β·k·(v − Sᵀk)ᵀ;  o = Sᵀq.
+The forget gate gives the log-decay g = lower_bound·σ(e^A_log·(forget + dt_bias)), and the write gate β = σ(write).
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ class Decay(NamedTuple):
 
     dt_bias: Tensor  # [H, D]
     A_log: Tensor  # [H]
-    lower_bound: float  # Of one token's log-decay.
+    lower_bound: float  # The lowest log-decay that one token can have.
 
 
 class InnerKDA(HasActivationPolicy):

@@ -68,11 +68,14 @@ class RMSNorm(Weight, HasActivationPolicy):
 
 
 class FeedForward(nn.Module, HasTensorParallel, HasActivationPolicy):
-    """A gated MLP with SiTU-GLU, a soft-capped SwiGLU. It is both the dense layer's MLP and the shared experts."""
+    """A gated MLP with SiTU-GLU, a soft-capped SwiGLU. It is both the dense layer's MLP and the shared experts.
+
+    SiTU-GLU is β₁·tanh(gate/β₁) · σ(gate) · β₂·tanh(up/β₂), and `caps` is (β₁, β₂).
+    """
 
     def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
-        self.caps = (config.activation_situ_beta, config.activation_situ_linear_beta)  # Of the gate and of up.
+        self.caps = (config.activation_situ_beta, config.activation_situ_linear_beta)
         self.gate_proj = Linear(config.hidden_size, width)
         self.up_proj = Linear(config.hidden_size, width)
         self.down_proj = Linear(width, config.hidden_size)

@@ -23,7 +23,8 @@ _LATENT_EPS = 1e-6
 class InnerAttention(HasActivationPolicy):
     """The step of MLA that reads earlier tokens. Context parallelism and generation replace it.
 
-    In its methods, `expansion` is the weight of `kv_b_proj`: [H·(own key + value), rank].
+    In its methods, `expansion` is the weight of `kv_b_proj`: [H·(own key + value), rank]. A head's *own* key is the
+    part of its key that is not shared, of `qk_nope_head_dim` values, and *rank* is `kv_lora_rank`.
     """
 
     def __init__(self, config: ModelConfig) -> None:
@@ -53,7 +54,10 @@ class InnerAttention(HasActivationPolicy):
     def __call__(
         self, q: Tensor, latent: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None
     ) -> Tensor:
-        """Returns the heads' outputs [B, T, H, Dv]. `peak` [H], if given, is raised to each head's top score."""
+        """Returns the heads' outputs [B, T, H, Dv].
+
+        `peak` [H], if given, is a running maximum of each head's attention logits for QK-Clip. It is updated in place.
+        """
         return ops.causal_attention(q, *self.expand(latent, expansion), documents, peak)
 
 
@@ -67,7 +71,7 @@ class MLA(nn.Module, HasTensorParallel, HasActivationPolicy):
         self.query_width = config.qk_nope_head_dim + config.qk_rope_head_dim
         self.q_a_proj = Linear(width, config.q_lora_rank)
         self.q_a_layernorm = RMSNorm(config.q_lora_rank, _LATENT_EPS)
-        # Attention's backward pass needs exactly the queries from which its log-sum-exp came.
+        # The queries are never stored in FP8: attention's backward pass needs exactly those that gave its log-sum-exp.
         self.q_b_proj = Linear(config.q_lora_rank, heads * self.query_width, allow_fp8=False)
         self.kv_a_proj_with_mqa = Linear(width, config.kv_lora_rank + config.qk_rope_head_dim)
         self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, _LATENT_EPS)
@@ -75,7 +79,7 @@ class MLA(nn.Module, HasTensorParallel, HasActivationPolicy):
         self.g_proj = Linear(width, heads * config.v_head_dim)
         self.o_proj = Linear(heads * config.v_head_dim, width)
         self.attend = InnerAttention(config)
-        # QK-Clip puts a tensor [H] here, to learn each head's largest score in training.
+        # QK-Clip puts a tensor [H] here, to learn each head's maximum attention logit in training.
         self.peak_scores: Tensor | None = None
 
     def latent(self, x: Tensor) -> Tensor:

@@ -22,7 +22,10 @@ from k3train.model.layers import FeedForward, Linear, RMSNorm, Weight
 
 
 class Router(Weight, HasActivationPolicy):
-    """Chooses each token's top k experts by score plus bias. The bias balances the load, and is not in the weights."""
+    """Chooses each token's top k experts by score plus bias.
+
+    The bias balances the load. It affects only the choice: the routing weights come from the scores alone.
+    """
 
     e_score_correction_bias: Tensor
 
@@ -74,6 +77,7 @@ class Experts(nn.Module, HasActivationPolicy):
         experts = config.num_experts
         latent = config.routed_expert_hidden_size
         width = config.moe_intermediate_size
+        # The soft caps of the activation, SiTU-GLU, on the gate and on the up projection.
         self.caps = config.activation_situ_beta, config.activation_situ_linear_beta
         self.w1 = nn.Parameter(torch.empty(experts, width, latent))
         self.w2 = nn.Parameter(torch.empty(experts, latent, width))
@@ -126,6 +130,7 @@ class TokenDispatcher(HasActivationPolicy):
         The caller can run the shared experts in between. `project()` gives the tokens in the latent space; it is a
         call so that a dispatcher can start its own communication first. `ids` and `weights` are [tokens, k].
         """
+        # `order` sorts the pairs by expert. `permute` copies each token's row once for each of its pairs.
         order = ids.flatten().argsort(stable=True)
         inverse = inverse_permutation(order)
         rows = self.activations.dispatch(ops.permute, project(), order, inverse)

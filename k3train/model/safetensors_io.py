@@ -26,7 +26,7 @@ DTYPES = {
     "U8": torch.uint8,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_LENGTH_BYTES = 8
+_LENGTH_BYTES = 8  # A file begins with the length of its JSON header, in this many bytes.
 _MAX_HEADER = 100 << 20
 
 
@@ -51,6 +51,7 @@ def encode_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) 
         header[name] = {"dtype": DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": offsets}
         position += spec.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
+    # Pads the header, so that the data starts at a multiple of 8 bytes.
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 

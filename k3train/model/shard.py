@@ -27,7 +27,11 @@ class TensorShard:
         return replace(self, data=data)
 
     def overlap(self, offset: Sequence[int], size: Sequence[int]) -> tuple[Tensor, tuple[slice, ...]] | None:
-        """Returns the part of `data` within the slice at `offset` of `size`, and its place in that slice, or None."""
+        """Intersects this shard with another slice of the whole tensor, which starts at `offset` and has `size`.
+
+        Returns a view of the common part of `data` and that part's indices within the other slice, or None if the two
+        do not meet.
+        """
         mine = []
         theirs = []
         for start, length, other_start, other_length in zip(self.offset, self.data.shape, offset, size, strict=True):

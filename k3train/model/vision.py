@@ -22,7 +22,7 @@ from k3train.model.injection import HasActivationPolicy, sublayer
 from k3train.model.layers import Linear, RMSNorm, Weight
 
 Grid = tuple[int, int, int]
-# PyTorch's default for float32, which the released tower keeps under bfloat16 too.
+# The norms' ε. It is PyTorch's default for float32, which the released tower keeps under bfloat16 too.
 _EPS = 2.0**-23
 _THETA = 10000.0  # The base of the rotary and the temporal position encodings.
 
@@ -110,6 +110,7 @@ class Vision(nn.Module, HasActivationPolicy):
             x.dtype
         )
         angles = torch.cat([self._angles(h, w).repeat(len(items) * t, 1) for (t, h, w), items in items_by_grid.items()])
+        # The empty slice only serves to find the dtype: float32, or the weight's if that is wider.
         cos, sin = (y[:, None].to(x.device, widen(weight[:0]).dtype) for y in (angles.cos(), angles.sin()))
         for block in self.blocks:
             x = block(x, cos, sin, batches)

@@ -62,7 +62,9 @@ class AdamW:
             [self._gradient_offload.fetch_scaled(gradients[name][rows], scale) for name, rows in batch],
             moments[: len(batch)],
             moments[len(batch) :],
+            # `max_exp_avg_sqs`, which only AMSGrad uses.
             [],
+            # `state_steps`. torch increments each in place, so each chunk gets its own copy of the count.
             list(updates_so_far.float().repeat(len(batch)).unbind()),
             fused=True,
             amsgrad=False,

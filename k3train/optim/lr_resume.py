@@ -61,6 +61,7 @@ class ResumableSchedule:
         if step < detour.top_step:
             progress = (step - detour.step) / (detour.top_step - detour.step)
             return min(detour.rate + progress * (detour.top_rate - detour.rate), schedule.warmed_rate(step))
+        # The detour's warm-up is over. If it has met the configured schedule, the run follows that from here.
         top = detour.top_rate
         planned = schedule.warmed_rate(detour.top_step)
         if math.isclose(top, planned) or (top > planned and detour.top_step > detour.step):
@@ -68,6 +69,7 @@ class ResumableSchedule:
         decay_left = schedule.decay_left(detour.top_step)
         if top <= schedule.floor or not decay_left:
             return top
+        # Otherwise the rate falls from `top` to the floor, in the shape of the schedule's remaining decay.
         return min(top, schedule.floor + (top - schedule.floor) * schedule.decay_left(step) / decay_left)
 
 
@@ -80,6 +82,7 @@ def resumed_schedule(
     """
     schedule = schedule_at(config, step + 1)
     rewarm_steps = config.optim.rewarm_steps
+    # A schedule that begins here, such as that of a draft's tuning, has no earlier rate to continue.
     if schedule.start == step:
         return ResumableSchedule(schedule)
     if schedule == earlier.schedule and rewarm_steps in (None, earlier_rewarm_steps):
@@ -95,6 +98,7 @@ def resumed_schedule(
         return ResumableSchedule(schedule)
     if is_warming and rate < schedule.warmed_rate(step):
         return ResumableSchedule(schedule, _rest_of_warmup(earlier, schedule, step, rate))
+    # A detour without a warm-up: the run decays from the rate that it has.
     return ResumableSchedule(schedule, Rewarmup(step, rate, step, rate))
 
 

@@ -1,11 +1,15 @@
 """Per-Head Muon over sharded weights.
 
+Muon orthogonalizes a weight's momentum to make its update. Here that is done in *blocks* of rows, such as each
+attention head's, and not for the whole matrix at once.
+
 For each a × b block of a weight W on its own, with gradient g, momentum M and the Newton-Schulz iteration NS:
     M ← μ·M + g
     W ← W − lr·(0.2·√max(a, b)·NS(M) + decay·W)
 
-Each rank keeps the momentum of its own shard. A block's owner assembles it, orthogonalizes it and sends the update
-back. `muon_plan.py` chooses the owners, and `muon_exchange.py` sends the messages.
+Each rank keeps the momentum of its own shard. One rank, a block's *owner*, assembles the block, orthogonalizes it and
+sends the update back. `muon_plan.py` chooses the owners and defines jobs, transfers and rounds. `muon_exchange.py`
+sends the messages.
 """
 
 from __future__ import annotations
@@ -44,10 +48,11 @@ def newton_schulz(x: Tensor, steps: int) -> Tensor:
 
 
 class Muon:
-    """Updates the weights named in `rows`, which gives their `muon_blocks`, together with the other ranks of `group`.
+    """Updates the weights named in `rows`, together with the other ranks of `group`.
 
-    `slices` has every rank's slice of each weight. Newton-Schulz and the messages are in `dtype`; momentum and weights
-    are float32.
+    `rows` gives the numbers of rows in each weight's blocks, as a pattern that repeats down the matrix
+    (`ParameterSpec.muon_blocks`). `slices` has every rank's slice of each weight. Newton-Schulz and the messages are in
+    `dtype`; momentum and weights are float32.
     """
 
     def __init__(
@@ -99,7 +104,8 @@ class Muon:
         """Sends the momentum to the owners, orthogonalizes this rank's jobs, and applies the returned updates."""
         supplied = {transfer.job for transfer in current.supplies}
         for transfer in current.updates:
-            if transfer.job not in supplied:  # A replica supplies it, but this rank's momentum must keep up.
+            # Another rank with the same slice sends this momentum, but this rank's copy must be updated too.
+            if transfer.job not in supplied:
                 update_momentum(transfer)
         jobs = {job: self._buffer(job) for job in current.owned}
         self._exchange.exchange(

@@ -3,6 +3,9 @@
 In the first hop every transfer leaves its source, for its target or for its relay. In the second, the relays pass on
 what they received. All that one rank has for another in a hop is one message. Sender and receiver both order its parts
 by source, then by target, and then as the plan lists them.
+
+A *transfer* is a slice of a weight's momentum or update, as `muon_plan.py` lists them. A *relay* is a third rank that
+forwards it, so that no rank needs a connection to every other (`k3train.parallel.rank_grid`).
 """
 
 from __future__ import annotations

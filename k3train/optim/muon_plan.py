@@ -6,6 +6,8 @@ Terms:
     holder: A rank whose shard overlaps a job. Holders with the same slice are replicas of each other.
     owner: The holder that orthogonalizes a job. It fetches the momentum and returns the update to every holder.
     round: The jobs that are exchanged and computed together. `ROUND_VALUES` bounds a round's temporaries.
+    relay: A third rank that forwards the messages between a holder and an owner. `RankGrid` chooses it.
+    pool: Jobs with the same holders, in weights that are sharded alike.
 
 The owner is the least busy holder, so each unit is computed once, and a job that one rank holds whole is never sent.
 Weights that are sharded alike are planned together, so the cost grows with ranks plus jobs, not with their product.
@@ -32,7 +34,10 @@ ROUND_VALUES = 1 << 26
 
 @dataclass(frozen=True)
 class MuonJob:
-    """Rows (or experts) `start` to `stop` of the weight `name`. `rows` is the weight's `muon_blocks`."""
+    """Rows (or experts) `start` to `stop` of the weight `name`.
+
+    `rows` is the weight's `muon_blocks`: the numbers of rows in the blocks of one unit, each orthogonalized separately.
+    """
 
     name: str
     start: int
@@ -207,6 +212,7 @@ def plan_rounds(
         held = int(as_holder[pool.holders].max())
         cost = pool.cost_of_a_row
         replica_count = int((pool.slices == pool.slices[0]).all((1, 2)).sum())
+        # This rank's slice as (start, stop, start, stop, …). It is empty if this rank is not a holder.
         own_bounds = tuple(pool.slices[pool.holders == rank].flatten().tolist())
         # The holders for which this rank is the relay, whenever another rank of its row is the owner.
         in_own_column = (pool.holders - rank) % grid.width == 0
@@ -251,6 +257,7 @@ def _supplier(holders: list[int], owner: int, grid: RankGrid) -> int:
     if len(holders) == 1:
         return holders[0]
     width = grid.width
+    # The width is a power of two, so the second key is the XOR of the two columns, which is 0 for the same column.
     return min(holders, key=lambda holder: (abs(holder // width - owner // width), (holder ^ owner) % width))
 
 

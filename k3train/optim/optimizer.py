@@ -24,7 +24,7 @@ class Update:
 
     is_finite: bool  # Whether the gradient was finite. If not, the step changed nothing.
     grad_norm: float  # Before clipping.
-    max_score: float | None  # MLA's largest attention score, if QK-Clip is on.
+    max_score: float | None  # MLA's maximum attention logit, if QK-Clip is on.
     expert_load: float  # In the worst layer, the busiest expert's tokens over the mean.
     idle_experts: float  # In the worst layer, the fraction of experts that got no token.
     rank_load: float  # In the worst layer, the busiest expert-parallel rank's work over the mean.
@@ -88,6 +88,7 @@ class Optimizer:
         """Collects the step's statistics, and updates the model unless `lr` is None or the gradient is not finite."""
         norm = self.gradient_norm()
         loads = self._balancer.loads()
+        # Each MLA head's maximum attention logit, [layers, heads]. Without QK-Clip it is an empty tensor.
         peaks = self._qk_clip.collect() if self._qk_clip else loads[:0]
         if lr is not None and math.isfinite(norm):
             self._update(lr, norm, peaks)

@@ -1,4 +1,8 @@
-"""QK-Clip: after an update, shrinks the query and key weights of each MLA head whose scores passed a threshold."""
+"""QK-Clip: after an update, shrinks the query and key weights of each MLA head whose scores passed a threshold.
+
+A *score* is an attention logit, and a head's *peak* is its maximum logit over the step. An MLA key has two parts: one
+that is the head's own (``nope``), and one that all heads share (``rope``).
+"""
 
 from __future__ import annotations
 
@@ -44,6 +48,8 @@ class QKClip:
         for name, peak in zip(self._names, peaks, strict=True):
             gamma = (self._threshold / peak.clamp(min=self._threshold))[:, None]
             root = gamma.sqrt().expand(-1, own_key_width)
+            # In both matrices a head's rows begin with those for its own key, which get `root`. These scale the rest:
+            # the query for the shared key, and the values.
             scales = {
                 "q_b_proj": gamma.expand(-1, shared_key_width),
                 "kv_b_proj": torch.ones_like(gamma).expand(-1, value_width),

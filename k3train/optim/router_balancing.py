@@ -1,4 +1,7 @@
-"""Sums the routers' statistics over the global batch, to update their biases and to report the experts' load."""
+"""Sums the routers' statistics over the global batch, to update their biases and to report the experts' load.
+
+The biases are set by Quantile Balancing, which needs no auxiliary loss. `k3train.model.balancing` has the rule.
+"""
 
 from __future__ import annotations
 

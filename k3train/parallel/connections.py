@@ -23,7 +23,7 @@ from k3train.parallel.rank_grid import RankGrid
 from k3train.parallel.sharding import gathered_size
 
 _MAX_MESSAGE_VALUES = 1 << 28  # 1 GiB of float32.
-_SIZE_RATIO = 8
+_SIZE_RATIO = 8  # Between one warm-up message's size and the next.
 
 
 def connect(config: Config, mesh: Mesh) -> None:
@@ -48,7 +48,7 @@ def connect(config: Config, mesh: Mesh) -> None:
         _connect_all_to_all(mesh.sequence, device)
 
     _connect_peers(mesh.pp, _pipeline_neighbours(mesh.pp, config.parallel.virtual_stages), device)
-    # Which of these Muon uses depends on the weights that are frozen, and those can change during a run.
+    # Muon's peers. Which of them it uses depends on the frozen weights, and those can change during a run.
     _connect_peers(mesh.stage, RankGrid.of(mesh.stage.size).peers(mesh.stage.rank), device)
     if config.rl.tasks:
         _connect_all_gather(mesh.dp, sizes, device)

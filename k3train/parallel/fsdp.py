@@ -51,9 +51,11 @@ def _time_collectives(unit: Any) -> None:
 
 
 def replicas_of(shards: DeviceMesh) -> Group:
-    """Returns the ranks that hold the same shard as this rank, under hybrid sharding.
+    """Returns the ranks that hold the same shard as this rank, under hybrid sharding (HSDP).
 
-    FSDP is not told of them, because it would keep their summed gradients on the device. `ParallelModel` sums them.
+    `shards` has the dimensions (replicate, shard), or only the second. FSDP is given only the shard dimension, because
+    its own all-reduce over the replicas would keep the summed gradients on the device, where they cannot be offloaded.
+    `ParallelModel` does that all-reduce instead.
     """
     if shards.ndim == 1:
         return Group([dist.get_rank()], None, "replicas")
@@ -67,6 +69,7 @@ def shards_of(shards: DeviceMesh) -> Group:
 
 
 def _within_replica(shards: DeviceMesh) -> DeviceMesh:
+    """Returns the mesh without its replicate dimension, if it has one. `replicas_of` says why."""
     return shards if shards.ndim == 1 else DeviceMesh.from_group(shards.get_group(1), shards.device_type)
 
 
@@ -105,8 +108,9 @@ class FSDPStage:
         self, stage: nn.Module, mesh: Mesh, dims: dict[nn.Parameter, int], config: Config, dtype: torch.dtype
     ) -> None:
         sharding = config.parallel.sharding
-        # A unit on one rank has nothing to reduce. But FSDP's reduction is how a gradient gets to the host. Under the
-        # zero-bubble schedule it also sets the order of the additions, which must not depend on where gradients live.
+        # A unit whose mesh is one rank has nothing to reduce, but in two cases it still runs FSDP's reduction after
+        # every micro-batch. With gradients on the host, the reduction is what triggers their offload. Under the
+        # zero-bubble schedule it also sets the order of the additions, which must be the same with and without offload.
         reduce_when_unsharded = config.memory.gradients == "host" or config.parallel.schedule == "zero_bubble"
         dense = _within_replica(mesh.dense_shards)
         expert = _within_replica(mesh.expert_shards)
@@ -130,6 +134,7 @@ class FSDPStage:
                     mesh=shards,
                     reshard_after_forward=self._frees_weights,
                     shard_placement_fn=lambda parameter: Shard(dims[parameter]),
+                    # The first two arguments are `param_dtype` and `reduce_dtype`.
                     mp_policy=MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False),
                 )
             # Each token's loss is already divided by the global count, so gradients are summed, never averaged.
@@ -139,14 +144,17 @@ class FSDPStage:
                 _time_collectives(unit)
             self._units.append(unit)
         self._groups = [group for unit in self._units for group in parameter_groups(unit)]
+        # Maps each module to the innermost unit that contains it: inner units come later, and overwrite outer ones.
         self._unit_of = {inner: unit for unit in reversed(self._units) for inner in unit.modules()}
-        # FSDP prefetches by itself only while the host runs ahead, and an expert exchange makes the host wait.
+        # FSDP's implicit prefetch works only while the CPU runs ahead of the GPU, and expert parallelism makes the CPU
+        # wait for the sizes of its all-to-all. So each layer explicitly prefetches its inner units and the next layer.
         layers: list[Any] = [module for module in stage.modules() if isinstance(module, DecoderLayer)]
         for index, layer in enumerate(layers):
             inner = [module for module in layer.modules() if isinstance(module, FSDPModule) and module is not layer]
             layer.set_modules_to_forward_prefetch([*inner, *layers[index + 1 : index + 2]])
 
     def _configure(self, *, reduce: bool, last: bool) -> None:
+        """Tells FSDP whether the coming backward pass may `reduce` gradients, and whether it is the step's `last`."""
         self._units[-1].set_is_last_backward(last)
         for unit in self._units:
             reducing = reduce and (last or unit in self._reduce_every_pass)
@@ -156,12 +164,16 @@ class FSDPStage:
     def before_backward(self, *, last: bool, weights_follow: bool) -> None:
         """Prepares a backward pass, which may be the step's `last`.
 
-        With `weights_follow`, most weight gradients come later, so the reduction is left to `add_weight_gradients`.
+        `weights_follow` is for the zero-bubble schedule, in which this pass computes the input gradients and most
+        weight gradients come later. The reduction is then left to `add_weight_gradients`.
         """
         self._configure(reduce=not weights_follow, last=last)
 
     def add_weight_gradients(self, work: dict[nn.Module, list[Callable[[], None]]], *, last: bool) -> None:
-        """Computes and reduces deferred weight gradients a unit at a time, so that only one unit's are unsharded."""
+        """Computes and reduces deferred weight gradients a unit at a time, so that only one unit's are unsharded.
+
+        `work` has, for each module, the calls that the zero-bubble schedule queued to compute its weight gradients.
+        """
         by_unit: dict[Any, list[Callable[[], None]]] = {}
         for module in list(work):
             by_unit.setdefault(self._unit_of[module], []).extend(work.pop(module))

@@ -41,6 +41,7 @@ class Mesh:
         pp = parallel.pp
         ep = parallel.ep
         dense = RankGenerator(tp=tp, ep=1, dp=dp, pp=pp, cp=cp, order=_ORDER)
+        # The same ranks as the routed experts see them: tp and cp are folded into ep and the experts' own dp.
         folded = RankGenerator(tp=1, ep=ep, dp=dp * tp * cp // ep, pp=pp, cp=1, order=_ORDER)
 
         self.world = Group(range(dist.get_world_size()), dist.group.WORLD)
@@ -50,7 +51,8 @@ class Mesh:
         self.sequence = self._group(dense, "tp-cp", "sequence")
         self.stage = self._group(dense, "tp-cp-dp", "stage")
         if device.type == "cuda":
-            # All ranks must join the operation in which NCCL makes a communicator, and Muon's involve only some.
+            # NCCL makes a communicator in a group's first operation, which all its ranks must join. Muon's sends and
+            # receives in this group involve only some ranks, so they must not be the first.
             self.stage.all_reduce(torch.zeros(1, device=device))
 
         self.dense_shards = self._shard_mesh(_own_ranks(dense, "cp-dp"), parallel.replicas)
@@ -78,7 +80,7 @@ class Mesh:
         return Group(ranks, self._process_groups.get(tuple(ranks)), name or axes)
 
     def _shard_mesh(self, ranks: list[int], replicas: int) -> DeviceMesh:
-        """Returns a mesh for FSDP that divides `ranks` into `replicas` copies, each sharded over neighbours."""
+        """Returns FSDP's mesh: `ranks` in `replicas` groups of neighbours, each sharding a full copy (HSDP)."""
         if replicas == 1:
             return DeviceMesh.from_group(self._process_group(ranks), self.device.type, mesh_dim_names=("shard",))
         grid = torch.tensor(ranks).view(replicas, -1)

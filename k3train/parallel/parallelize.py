@@ -1,7 +1,8 @@
 """Applies every kind of parallelism to the model, and runs its forward and backward passes.
 
 Each of a rank's pipeline stages is built on the meta device, divided for tensor and expert parallelism, given its
-collectives and its memory policy, wrapped in FSDP, and only then given storage.
+collectives and its memory policy (activation checkpointing, FP8 storage and offload), wrapped in FSDP, and only then
+given storage.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ class ParallelModel:
         specs: The table of the whole model's parameters.
         weights: This rank's shards of the float32 master weights, by their names in the whole model.
         biases: The routers' biases, which every rank of a stage holds whole.
-        boxes: For each weight, every stage rank's slice of it, as `slices_of` gives them.
+        slices: For each weight, the slice of it on every rank of the pipeline stage, as `slices_of` gives them.
         frozen: The names of the tensors that are not updated.
     """
 
@@ -67,7 +68,7 @@ class ParallelModel:
         self._replicated_over_tp: list[str] = []
         self.frozen = config.frozen
         ranges = stage_layers(config)
-        # For each stage, the indices of the AttnRes blocks that the stage before it sends.
+        # For each stage, the indices of the residual tensors (AttnRes blocks) that the stage before it sends.
         self._incoming = [range(0)] + [
             incoming_residuals(ranges, stage, mesh.pp.size, config.model.attn_res_block_size)
             for stage in range(1, len(ranges))
@@ -172,7 +173,8 @@ class ParallelModel:
     def forward_backward(self, batch: Batch, micro_batch: int, objective: Objective) -> Tensor:
         """Computes the gradient of the global objective, for this rank's `batch` in parts of `micro_batch` sequences.
 
-        Returns this rank's terms of the objective's sums. `gradients()` then has the gradient.
+        Returns this rank's contribution to the objective's metrics, as a vector of sums. `gradients()` then has the
+        gradient.
         """
         self._gradients.clear()
         parallel = self.config.parallel
@@ -183,6 +185,7 @@ class ParallelModel:
         self._free_weights()
         dense = [name for name in self.weights if not self.specs[name].is_expert_stack]
         experts = [name for name in self.weights if self.specs[name].is_expert_stack]
+        # Hybrid sharding's all-reduce over the replicas, which FSDP is not asked to do. See `replicas_of`.
         self._gradients.sum_over(self._dense_replicas, dense)
         self._gradients.sum_over(self._expert_replicas, experts)
         # A weight that every tensor-parallel rank holds whole has seen only that rank's tokens or heads.

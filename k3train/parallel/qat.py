@@ -35,7 +35,8 @@ def quantized_experts(stage: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     No expert's weights may be in a gathered state on entry.
     """
     units: list[Any] = [module for module in stage.modules() if isinstance(module, Experts)]
-    stage._get_fsdp_state()._lazy_init()  # type: ignore[operator]  # Run later, it would undo what follows.
+    # FSDP's lazy initialization resets `_sharded_param_data`, so it must run before that is replaced.
+    stage._get_fsdp_state()._lazy_init()  # type: ignore[operator]
     shards = [shard for unit in units for group in parameter_groups(unit) for shard in group.fsdp_params]
     masters = [shard._sharded_param_data for shard in shards]
     try:

@@ -3,6 +3,8 @@
 NCCL keeps sockets, queue pairs and buffers for every peer, and a matrix may be sharded over thousands of ranks. So the
 ranks of a stage are arranged in a grid, and each exchanges only with its own row and column. Any other message passes
 through a relay: the rank in the row of the matrix's owner and the column of the shard's holder.
+
+A matrix's *owner* is the rank that orthogonalizes it, and a *holder* is any rank with a shard of it.
 """
 
 from __future__ import annotations

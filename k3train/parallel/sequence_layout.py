@@ -1,8 +1,8 @@
 """Which tokens of a sequence each rank holds, and the exchange of embeddings between those ranks.
 
-Context parallelism divides a sequence into 2·cp segments and gives rank r segments r and 2·cp − 1 − r. With an early
-and a late segment each, all ranks have the same amount of causal attention. Sequence parallelism then divides each
-rank's tokens by tp.
+Context parallelism uses the zigzag split: it divides a sequence into 2·cp segments and gives rank r segments r and
+2·cp − 1 − r. With an early and a late segment each, all ranks have the same amount of causal attention. Sequence
+parallelism then divides each rank's tokens by tp.
 """
 
 from __future__ import annotations
@@ -67,6 +67,7 @@ class TokenLayout:
             positions = positions.reshape(2 * mesh.cp.size, -1)[segments_by_rank(mesh.cp.size)].flatten()
         self.context = positions.reshape(mesh.cp.size, -1)[mesh.cp.rank]
         self.local_length = length // mesh.sequence.size
+        # For each position in a sequence: the rank of the tp × cp group that has it, and its index on that rank.
         self._holder, self._index = np.divmod(np.argsort(positions), self.local_length)
         self._shifts: dict[int, RowExchange] = {}
 

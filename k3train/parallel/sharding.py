@@ -33,6 +33,7 @@ class Placements(NamedTuple):
 
 
 def placements_of(spec: ParameterSpec, mesh: Mesh) -> Placements:
+    """Returns how a parameter is divided: first by expert or tensor parallelism, and then by FSDP."""
     if spec.is_expert_stack:
         experts, rows, _ = spec.shape
         shards = mesh.expert_shards.size(mesh.expert_shards.ndim - 1)
@@ -49,7 +50,7 @@ def placements_of(spec: ParameterSpec, mesh: Mesh) -> Placements:
 
 @functools.lru_cache(maxsize=256)
 def slices_of(shape: tuple[int, ...], placements: Placements, mesh: Mesh) -> np.ndarray:
-    """Returns each stage rank's slice of a tensor, as [ranks, dimensions, 2]: a start and a stop in each dimension.
+    """Returns a tensor's slice on each rank of the pipeline stage, as [ranks, dimensions, 2]: starts and stops.
 
     Sizes that do not divide are rounded as by `torch.chunk`, so the last ranks may have short or empty slices.
     """

@@ -1,4 +1,9 @@
-"""One pipeline stage's forward pass, and the micro-batch and the objective that it works on."""
+"""One pipeline stage's forward pass, and the micro-batch and the objective that it works on.
+
+K3 has no single residual stream. Under Block Attention Residuals (AttnRes), a layer reads the summed outputs of each
+earlier block of layers and the running sum of the current one. These tensors are the *AttnRes blocks*
+(`residual_blocks`), and they are what one stage passes to the next.
+"""
 
 from __future__ import annotations
 
@@ -37,8 +42,8 @@ class Objective(Protocol):
 class MicroBatch:
     """The sequences of one forward pass, with their layout over the ranks and their objective.
 
-    `batch` has the whole sequences, on the host, and `rows` says which of this rank's sequences they are. The objective
-    adds its metrics to `sums`.
+    `batch` has the micro-batch's sequences at their full length, on the host. `rows` is their range within this rank's
+    batch for the whole step. The objective adds its metrics to `sums`.
     """
 
     def __init__(self, batch: Batch, rows: slice, layout: TokenLayout, objective: Objective) -> None:
@@ -54,26 +59,30 @@ class MicroBatch:
 
     @cached_property
     def documents(self) -> Documents:
-        """The boundaries of the packed documents, as the token mixers need them."""
+        """The boundaries of the packed documents, as the attention layers (KDA and MLA) need them."""
         mesh = self.layout.mesh
         whole = Documents.from_starts(torch.from_numpy(self.batch.starts), mesh.device)
         return SplitDocuments(whole, mesh.cp) if mesh.cp.size > 1 else whole
 
 
 class PipelineStage(nn.Module):
-    """A range of layers, as the root module for FSDP. The first stage embeds tokens; the last computes the loss."""
+    """A range of layers, as the root module for FSDP. The first stage embeds tokens; the last computes the loss.
+
+    `memory_policy` decides which activations are kept, recomputed, stored in FP8 or offloaded.
+    """
 
     def __init__(self, model: K3, memory_policy: MemoryPolicy) -> None:
         super().__init__()
         self.model = model
+        # False while only the draft model for speculative decoding is trained.
         self.layers_need_gradients = True
         self._memory_policy = memory_policy
 
     def forward(self, micro: MicroBatch | Callable[[K3], ResidualBlocks], *residual_blocks: Tensor) -> ResidualBlocks:
         """Returns the AttnRes blocks after this stage's layers or, from the last stage, the micro-batch's loss.
 
-        `micro` may instead be any function of the model, such as a step of generation. That too has to come through
-        this call, because FSDP must see every forward pass begin at its root module.
+        `micro` may instead be a function, such as a step of generation, and the result is then ``micro(self.model)``.
+        Such work has to come through this call, because FSDP must see every forward pass begin at its root module.
         """
         return self._memory_policy.run_stage(self._forward, micro, residual_blocks)
 
@@ -87,7 +96,8 @@ class PipelineStage(nn.Module):
         else:
             with torch.no_grad(), managed_by(None):
                 residual_blocks = self._run_layers(micro, residual_blocks)
-            # A pipeline runs every stage's backward pass. These leaves make this stage's end at once.
+            # The pipeline calls backward on every stage's outputs, so they must require gradients. As leaves of the
+            # graph, they make that backward pass stop before it reaches any layer.
             residual_blocks = tuple(x.detach().requires_grad_(not self.model.is_last) for x in residual_blocks)
         if self.model.is_last:
             return (micro.objective(self.model, micro, residual_blocks),)
@@ -104,4 +114,6 @@ class PipelineStage(nn.Module):
         if self.model.vision is None:
             return x
         media = assign_media(micro.batch.media, micro.layout, self.model.config)
+        # This rank encodes its share of the images and videos. An all-to-all then takes each embedding to the rank that
+        # has its placeholder token, and writes it over that token's row of `x`.
         return media.exchange.move(self.model.vision(media.pixel_values, media.grids), x)

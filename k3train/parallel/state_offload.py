@@ -21,7 +21,10 @@ CHUNK_VALUES = 1 << 25
 
 
 class StateOffload:
-    """Allocates one kind of state in its `place`, and brings it to `device` and back. On the device that is free."""
+    """Allocates one kind of state in its `place`, and brings it to `device` and back.
+
+    If the place is the device itself, fetching and putting back copy nothing.
+    """
 
     def __init__(self, place: Place, device: torch.device) -> None:
         self.is_host = place == "host"

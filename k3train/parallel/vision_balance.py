@@ -20,7 +20,7 @@ from k3train.parallel.sequence_layout import RowExchange, TokenLayout
 
 @dataclass(frozen=True)
 class MediaAssignment:
-    """The items that this rank encodes, and the exchange that takes their embeddings to their tokens' ranks."""
+    """The images and videos that this rank encodes, and the all-to-all that takes their embeddings to their tokens."""
 
     pixel_values: Tensor
     grids: list[Grid]
@@ -48,6 +48,7 @@ def assign_media(media: Sequence[MediaSpan], layout: TokenLayout, config: ModelC
     tokens = [np.zeros((4, 0), np.int64)]
     for span, owner in zip(media, owners, strict=True):
         steps = np.arange(span.count)
+        # The end of a row can cut an item. It is encoded whole, and the span uses its tokens from `skip` on.
         features = produced[owner] + span.skip + steps
         tokens.append(np.stack(np.broadcast_arrays(owner, features, span.row, span.column + steps)))
         produced[owner] += span.item.tokens
@@ -57,6 +58,7 @@ def assign_media(media: Sequence[MediaSpan], layout: TokenLayout, config: ModelC
     # A rank with no item encodes a blank one and uses none of it. So every rank joins the tower's collectives,
     # and the tower's gradient is zero rather than missing.
     patches = np.concatenate([item.patches for item in own_items] or [np.zeros((MERGE**2, 3, PATCH, PATCH), np.uint8)])
+    # Normalizes bytes to [−1, 1].
     pixel_values = (torch.from_numpy(patches).to(device) / 255 - 0.5) / 0.5
     exchange = RowExchange(group, device, source, index, *layout.place(row, column))
     return MediaAssignment(pixel_values, [item.grid for item in own_items] or [(1, MERGE, MERGE)], exchange)

@@ -1,8 +1,8 @@
 """The cache for generation: what KDA and MLA remember of each sequence.
 
 A sequence has one fixed-size slot, with every KDA layer's state and last convolution inputs, and as many pages of MLA
-latents as it needs. A draft adds its own latents, which lag one token behind, and the backbone's feature of the last
-token.
+latents as it needs. The draft model of speculative decoding adds its own latents, which lag one token behind, and its
+input feature for the last token, which comes from the backbone's hidden states.
 """
 
 from __future__ import annotations

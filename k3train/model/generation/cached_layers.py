@@ -1,4 +1,8 @@
-"""KDA's and MLA's inner steps over a cache. The rest of a layer works token by token, so it is the training code."""
+"""KDA's and MLA's inner steps over a cache. The rest of a layer works token by token, so it is the training code.
+
+The inner steps are the ones that read earlier tokens: KDA's convolution and recurrence, and MLA's attention.
+Speculative tokens may yet be rejected, so KDA's cache is updated for them only later, by the `_commit` functions.
+"""
 
 from __future__ import annotations
 
@@ -96,6 +100,7 @@ class _CachedKDA(InnerKDA):
         outputs = []
         for rows, parts in documents.split(q, k, v, forget, write):
             one_token = rows.shape[1] == 1
+            # Decoding takes a single step of the recurrence, and longer chunks use the training kernel.
             advance: Callable[..., Any] = gated_kda_step if one_token else partial(ops.gated_kda, documents=None)
             output, state = advance(*parts, *decay, initial_state=states[rows.slots])
             if rows.speculative:

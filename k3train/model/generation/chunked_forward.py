@@ -31,7 +31,7 @@ class ChunkedForward:
         return self._model.embed_tokens(torch.tensor([ids], device=self._cache.device))
 
     def read(self, chunks: Chunks, embeddings: Tensor, speculative: Container[CacheSlot] = ()) -> ResidualBlocks:
-        """Runs the layers on the chunks' `embeddings`, updates the cache, and returns the AttnRes blocks.
+        """Runs the layers on the chunks' `embeddings`, updates the cache, and returns the residual tensors.
 
         If any sequence is in `speculative`, `keep` must be called before the cache is used again.
         """

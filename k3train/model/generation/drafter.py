@@ -1,4 +1,4 @@
-"""The MTP layer as the draft model of speculative decoding."""
+"""The multi-token prediction (MTP) layer as the draft model of speculative decoding."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from k3train.model.k3 import K3
 class Drafter:
     """Proposes up to `tokens` next tokens for each sequence, and keeps the draft's cache in step with the model's.
 
-    The draft's latent at a position comes from the backbone's feature there, and from the token after it.
+    A *feature* is the hidden state that the draft takes from the backbone (`MTPLayer.fuse`). The draft's MLA latent at
+    a position comes from the feature there and from the token after it, so its cache is one token behind the model's.
     """
 
     def __init__(self, model: K3, cache: Cache, tokens: int) -> None:
@@ -60,6 +61,8 @@ class Drafter:
         cache = self._cache
         slots = [entry.slot for entry in kept]
         features = self._layer.fuse(residual_blocks, self._model.readout(residual_blocks)[0])[0]
+        # Each token is paired with the feature of the token before it. For a sequence's first token in this pass, that
+        # feature was cached by the previous pass.
         previous_features = features.roll(1, 0)
         previous_features[[span[0] for span in kept.values()]] = cache[DRAFT_FEATURE][slots]
         cache[DRAFT_FEATURE][slots] = features[[span[-1] for span in kept.values()]]
@@ -71,6 +74,7 @@ class Drafter:
                     tokens.append(token)
                     write_indices.append(entry.pages[position // PAGE] * PAGE + position % PAGE)
         if tokens:
+            # The first of the residual blocks is the tokens' embeddings.
             cache[DRAFT_LATENT].flatten(0, 1)[write_indices] = self._layer.latent(
                 previous_features[tokens], residual_blocks[0][0, tokens]
             )

@@ -98,6 +98,7 @@ class Generator:
         shapes = {name: tuple(tensor.shape) for name, tensor in sequence._cache.items()}
         ours = self._cache.shapes(sequence._seen)
         draft_only = (shapes.keys() ^ ours.keys()) & {DRAFT_FEATURE, DRAFT_LATENT}
+        # The cache tensors that only one side has, or whose shapes differ. Only the draft's may be one-sided.
         differing = {name for name, _ in shapes.items() ^ ours.items()}
         if shapes and differing - draft_only:
             raise InputError("this sequence was paused under a model of other sizes, so its cache does not fit")
@@ -160,7 +161,8 @@ class Generator:
             seen = sequence._seen
             sequence._cache = {}
             sequence._seen = 0
-            # One that was paused without a draft is read again, since the draft needs every token's features.
+            # A sequence that was paused without a draft is prefilled again, since the draft needs every token's
+            # features.
             usable = saved and seen and (DRAFT_FEATURE in saved or not self._drafter)
             self._running[sequence] = self._cache.restore(saved, seen) if usable else self._cache.open()
 
@@ -176,11 +178,13 @@ class Generator:
             if new_tokens_seen >= 0 and new_tokens_seen == len(sequence.tokens) - 1:
                 chunks[sequence] = sequence.tokens[-1:]
             elif budget:
-                # With a draft, the last token is left for a speculative step, so the draws are as without a pause.
+                # A resumed sequence may have to prefill its generated tokens too. With a draft, the last one is left
+                # for a speculative step, so that the random draws are the same as if it had never been paused.
                 unread_tokens = sequence.tokens[new_tokens_seen : -1 if self._drafter else None]
                 unread = sequence.prompt[entry.length : entry.length + budget] or unread_tokens[:budget]
                 chunks[sequence] = unread
                 budget -= len(unread)
+        # Neighbouring chunks of one length run as one batch, so the order keeps like chunks together.
         return dict(sorted(chunks.items(), key=lambda item: (len(item[1]), not item[0].tokens)))
 
     def _forward(self, chunks: dict[Generation, list[int]], speculative: set[CacheSlot]) -> ResidualBlocks:

@@ -61,9 +61,11 @@ def distributions(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
 def uniform(settings: Sequence[Sampling], positions: Sequence[int], device: torch.device, use: str = "") -> Tensor:
     """Returns a random number for each row, from a hash of its seed, its position and `use`.
 
-    The numbers lie in (0, 1], so a token of zero weight is never drawn.
+    `use` is a label that makes several draws at one position independent: speculative decoding has one to draft a token
+    and another to accept it. The numbers lie in (0, 1], so a token of zero weight is never drawn.
     """
     keys = (f"{each.seed} {position}{use}" for each, position in zip(settings, positions, strict=True))
+    # Keeps 53 of the hash's 64 bits, which is as many as a float64 holds exactly.
     draws = [xxhash.xxh3_64_intdigest(key.encode()) >> 11 for key in keys]
     return (torch.tensor(draws, dtype=torch.float64, device=device) + 1) / 2**53
 
@@ -90,6 +92,8 @@ def _filtered_weights(logits: Tensor, temperature: float, top_k: int | None, top
         best, order = weights.sort(descending=True, stable=True)
         if top_k:
             best[:, top_k:] = 0
+        # Top-p: a token stays if the likelier tokens together have less than `top_p` of the weight that top-k left. So
+        # the likeliest token always stays.
         best *= best.cumsum(-1) - best < top_p * best.sum(-1, keepdim=True)
         weights.scatter_(1, order, best)
     return weights

@@ -81,6 +81,7 @@ class Generation:
         data = locate(file).read_bytes()
         try:
             tensors = safetensors.torch.load(data)
+            # Safetensors begins with the header's length in 8 bytes. `load` does not return the header's metadata.
             header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
             record = json.loads(header["__metadata__"][FORMAT])
             if record["version"] != VERSION:

@@ -65,6 +65,7 @@ class Proposal:
                 tokens[rows, step] = x[:, 0].where(is_accepted, replacement)
             p = distributions(log_probabilities[rows, -1], self._settings)
             tokens[rows, -1] = pick(p, self._uniform(len(self._tokens), "", p.device))
+        # Each row keeps its tokens before the first rejection, and one more from the model.
         counts = accepted.cumprod(1).sum(1) + 1
         chosen = log_probabilities.gather(2, tokens[..., None])[..., 0]
         by_row = zip(counts.tolist(), tokens.tolist(), chosen.tolist(), strict=True)

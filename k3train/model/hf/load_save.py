@@ -29,8 +29,8 @@ def load_model(
     """Reads a local or ``s3://`` folder in the Hugging Face format, plain or MXFP4, into a model on the CPU.
 
     Router biases and KDA's decay, convolutions and output norm stay in float32 under a narrower `dtype`. With `qat`,
-    the routed experts compute as under ``train.qat``: in MXFP4, on inputs in MXFP8. With `draft`, the folder's draft is
-    loaded too, if there is one, and generation then uses it.
+    the routed experts compute as under ``train.qat``: in MXFP4, on inputs in MXFP8. With `draft`, the folder's draft
+    model for speculative decoding is loaded too, if there is one, and generation then uses it.
     """
     location = locate(folder)
     config = hf_config.read_config(location)

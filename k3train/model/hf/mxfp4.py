@@ -7,6 +7,7 @@ from torch import Tensor
 
 from k3train.kernels.reference.quantize import BIAS, E2M1, GROUP, quantize
 
+# The value of each 3-bit code. The fourth bit is the sign.
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SIGN_BIT = 8
 

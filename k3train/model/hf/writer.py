@@ -24,6 +24,7 @@ from k3train.storage import StoragePath
 # Takes the name of one of our tensors and a range of its first dimension, and returns those rows.
 Fetch = Callable[[str, slice], Tensor]
 _VALUES_PER_FETCH = 1 << 18
+# Matches model.safetensors, and shards such as model-00001-of-000096.safetensors.
 _WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 

@@ -73,7 +73,10 @@ class MemoryPolicy(ActivationPolicy):
         return manager.recompute(function, arguments, drop_results=False, eval_modules=list(module.modules()))
 
     def elementwise(self, function: Callable[..., T], *arguments: Any, allow_fp8: bool = True) -> T:
-        """The arguments follow the sublayer's policy. The results and all intermediates follow ``elementwise``."""
+        """Runs a cheap operation, whose results and intermediates follow the policy ``memory.elementwise``.
+
+        Its arguments follow the policy of the sublayer around it.
+        """
         manager = self._manager("elementwise")
         if manager is None:
             return function(*arguments)
@@ -82,7 +85,9 @@ class MemoryPolicy(ActivationPolicy):
         if allow_fp8:
             manager.allow_fp8(arguments)
         if policy == "recompute":
-            # The one operation that refuses FP8, MLA's expansion, is also the one whose weight is too large to copy.
+            # Weights are copied because FSDP may have freed them by the time of the recomputation. MLA's expansion of
+            # its latents has a weight too large to copy. It is the only operation that refuses FP8, so `allow_fp8` also
+            # tells it apart.
             return manager.recompute(function, arguments, drop_results=True, copy_weights=allow_fp8)
         with manager.saving(policy):
             results = function(*arguments)
@@ -114,7 +119,7 @@ class MemoryPolicy(ActivationPolicy):
 
 
 def apply_memory_policy(model: nn.Module, policy: MemoryPolicy) -> None:
-    """Assigns `policy` to the model's modules and to their exchangeable parts.
+    """Assigns `policy` to the model's modules and to their replaceable parts, such as the token dispatcher.
 
     Call it after context and expert parallelism have replaced those parts, so that their replacements get it.
     """

@@ -1,8 +1,8 @@
 """Activation checkpointing: a call's saved tensors are dropped, and recomputed when the backward pass first needs one.
 
-`torch.utils.checkpoint` is not used, because it cannot drop a call's results, which are all that an elementwise
-operation has to give up. The recomputation's own autograd graph is thrown away. Gradients flow through the forward
-pass's graph, so they are the same bit for bit.
+`torch.utils.checkpoint` is not used, because it cannot drop a call's results when later operations save them, and for
+an elementwise operation that is the only memory to be gained. The recomputation's own autograd graph is thrown away.
+Gradients flow through the forward pass's graph, so they are the same bit for bit.
 """
 
 from __future__ import annotations
@@ -27,7 +27,8 @@ _decision_handler: Callable[[Callable[[], Any]], Any] | None = None
 def once(decide: Callable[[], T]) -> T:
     """Returns ``decide()``, except in a recomputation, which gets the forward pass's result again.
 
-    So whatever `decide` counts is counted once, and no shape that depends on its result can change.
+    It is for decisions such as the router's choice of experts. Whatever `decide` counts is counted once, and no shape
+    that depends on its result can change.
     """
     return decide() if _decision_handler is None else _decision_handler(decide)
 
@@ -45,7 +46,7 @@ def _handling_decisions(handler: Callable[[Callable[[], Any]], Any]) -> Iterator
 
 @dataclass(frozen=True)
 class Argument:
-    """A tensor argument of a checkpointed call, saved under its own memory policy."""
+    """A tensor argument of a checkpointed call, which may itself be kept, offloaded, in FP8 or recomputed."""
 
     saved: Saved
     requires_grad: bool

@@ -1,6 +1,8 @@
 """Decides, for each tensor that a stage's forward pass saves, how it is stored until the backward pass.
 
-A tensor gets the policy of the first kind of activation that claims it, or else that of the sublayer that saves it.
+A *policy* is one of keep, recompute, fp8, offload and fp8_offload, and the config's ``memory`` section sets one for
+each kind of activation. A tensor gets the policy of the first kind that claims it (`claim`), or else that of the
+sublayer that saves it. Unless it is kept, autograd holds a *stand-in* from `storage.py` in its place.
 """
 
 from __future__ import annotations
@@ -93,7 +95,11 @@ class SavedTensorManager:
             self._info(x).allows_fp8 |= x.ndim > 1
 
     def close(self, outputs: Any) -> None:
-        """Ends the forward pass. The pipeline holds a stage's `outputs` anyway, so second copies are dropped."""
+        """Ends the forward pass.
+
+        The pipeline keeps a stage's `outputs` on the device anyway. So if one has a stand-in, that is pointed at the
+        output itself, and its rounded or offloaded copy is freed.
+        """
         for x in tensors_in(outputs):
             if saved := self._info(x).saved:
                 saved.hold(flat_storage(x))
@@ -178,6 +184,7 @@ class SavedTensorManager:
         def pack(x: Tensor) -> Saved:
             saved_index = next(saved_indices)
             storage = x.untyped_storage()
+            # Weights, and tensors known from outside the call, such as its arguments, are saved and not dropped.
             if is_weight(x) or storage in self._infos:
                 return self._pack(x)
             if storage not in dropped:

@@ -84,6 +84,7 @@ class PrefetchGroup:
         """Starts the copies to the device for this sublayer and the previous one, if they have not begun."""
         for group in (self, self._previous):
             while group and group.storages:
+                # The second call follows the weak reference. It gives None if the storage has been freed.
                 storage = group.storages.pop()()
                 if storage:
                     storage.prefetch()

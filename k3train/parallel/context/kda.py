@@ -1,4 +1,7 @@
-"""KDA under context parallelism. The size of its messages does not depend on the sequence length.
+"""Kimi Delta Attention (KDA) under context parallelism, with messages whose size is independent of the length.
+
+A sequence has a zigzag split into 2·cp segments, of which each rank has an early and a late one. KDA is a recurrence,
+but the ranks need not wait for each other's states.
 
 A segment's outputs and last state are affine in its entering state S:  O = O₀ + R·S  and  S' = S̃ + M·S. One pass from
 the state [0 | I], with values [V | 0], gives [O₀ | R] and [S̃ | M] together. An all-gather of [S̃ | M] and a scan over
@@ -22,7 +25,7 @@ from k3train.parallel.group import Group
 
 
 def _segments_as_batch(x: Tensor) -> Tensor:
-    """Reshapes [B, 2·S, ...] to [2·B, S, ...], so that each of the rank's two segments is a sequence of its own."""
+    """Reshapes [B, 2·L, ...] to [2·B, L, ...], so that each of the rank's two segments is a sequence of its own."""
     return x.reshape(2 * len(x), -1, *x.shape[2:])
 
 
@@ -55,6 +58,7 @@ class StateScan(InnerKDA):
         assert isinstance(documents, SplitDocuments)
         rows, _, heads, keys = k.shape
         widths = [v.shape[-1], keys]
+        # The entering state [0 | I] of the module's docstring. `padded` is [V | 0], and `summary` is [S̃ | M].
         initial_state = F.pad(widen(torch.eye(keys, dtype=k.dtype, device=k.device)), (widths[0], 0)).expand(
             2 * rows, heads, -1, -1
         )
@@ -63,6 +67,7 @@ class StateScan(InnerKDA):
 
         # Gathering again in the backward pass keeps a layer's memory from growing with the number of ranks.
         entering = checkpoint(self._entering_states, summary, widths, use_reentrant=False, preserve_rng_state=False)
+        # These are O₀ and R.
         from_zero, response = output.split(widths, -1)
         return (from_zero + torch.einsum("bthk,bhkv->bthv", response, entering.to(v.dtype))).reshape(v.shape)
 

@@ -2,6 +2,10 @@
 
 For K3 a latent is 576 values a token, where its keys and values are 30,720. No more than one block is ever expanded:
 the softmax is merged block by block, as in FlashAttention, and the backward pass expands each block again.
+
+The sequence has a zigzag split: it is cut into 2·cp segments, and rank r has the queries of segments r and 2·cp − 1 −
+r, one after the other. `expansion` is the weight that turns latents into keys and values. `peak` [H], if given, records
+each head's maximum attention logit for QK-Clip.
 """
 
 from __future__ import annotations
@@ -28,11 +32,11 @@ _BLOCK_KEYS = 8192
 
 @dataclass(frozen=True)
 class _Queries:
-    """The queries of one segment that see a block of keys. `reach` and `shift` are as in `block_attention`."""
+    """The queries of one segment that see a block of keys, with their causal mask for `ops.block_attention`."""
 
-    local: slice  # Among this rank's tokens.
-    reach: Tensor
-    shift: int
+    local: slice  # Their indices among this rank's tokens.
+    reach: Tensor  # Each query's distance from the start of its document, which is how far back it sees.
+    shift: int  # The position of the first query in the sequence, minus that of the block's first key.
 
 
 class LatentExchange(InnerAttention):
@@ -64,16 +68,19 @@ class LatentExchange(InnerAttention):
         segment_numbers = own_segments(self._group) if self._group.size > 1 else (0,)
         segment = q.shape[1] // len(segment_numbers)
         size = tile_size(q, q.shape[2]) if q.is_cpu else _BLOCK_KEYS
+        # The position in the whole sequence at which each of this rank's segments begins.
         firsts = [number * segment for number in segment_numbers]
         end = firsts[-1] + segment
         for row, offsets in enumerate(documents.offsets):
-            # For each of the rank's segments, the position at which each query's document starts.
+            # `offsets` is each token's distance from the start of its document. So for each of the rank's segments,
+            # this is the position at which each query's document starts.
             starts = [torch.arange(first, first + segment) - offsets[first : first + segment] for first in firsts]
             for start in range(max(int(starts[0][0]), 0), end, size):
                 block = slice(start, min(start + size, end))
                 query_ranges = []
                 for half, first in enumerate(firsts):
-                    # The queries from the block's first key on, until one's document starts beyond its last key.
+                    # `half` is 0 for the early segment and 1 for the late one. Its queries `low` to `high` see the
+                    # block: earlier ones precede all of its keys, and later ones are in documents that start after it.
                     low = max(start - first, 0)
                     high = int(torch.searchsorted(starts[half], block.stop))
                     if low < high:
@@ -104,6 +111,7 @@ class _BlockAttention(torch.autograd.Function):
             for queries in query_ranges:
                 here = row, queries.local
                 part, block_log_sum_exp, largest = ops.block_attention(q[here], k, v, queries.reach, queries.shift)
+                # The block's share of the softmax so far: e^new / (e^new + e^old), of the two log-sum-exps.
                 block_weight = (block_log_sum_exp.T - log_sum_exp[here]).sigmoid_()
                 output[here].lerp_(widen(part), block_weight[..., None])
                 log_sum_exp[here] = torch.logaddexp(log_sum_exp[here], block_log_sum_exp.T)
@@ -118,6 +126,7 @@ class _BlockAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_output: Tensor, d_log_sum_exp: Tensor) -> tuple[Tensor | None, ...]:
         q, latent, expansion, output, log_sum_exp = ctx.saved_tensors
+        # FlashAttention's row sums of dO·O. The gradient of the log-sum-exp enters through the same term.
         delta = (widen(d_output) * output).sum(-1).sub_(d_log_sum_exp)
         d_q, d_expansion = (torch.zeros_like(x, dtype=log_sum_exp.dtype) for x in (q, expansion))
         d_latent = torch.zeros_like(latent)

@@ -1,4 +1,8 @@
-"""The segments of a sequence under context parallelism, and its documents as one rank sees them."""
+"""The segments of a sequence under context parallelism, and its documents as one rank sees them.
+
+The split is the zigzag one: a sequence is cut into 2·cp equal segments, and rank r has segments r and 2·cp − 1 − r.
+That gives every rank the same amount of causal attention.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,7 @@ def own_segments(group: Group) -> tuple[int, int]:
 
 def in_sequence_order(x: Tensor, ranks: int) -> Tensor:
     """Reorders the segments of `x` [B, 2·ranks, ...] from the order of an all-gather to that of the text."""
+    # Each rank's early segment is at an even index, and its late one follows. The late ones are in reverse order.
     return torch.cat([x[:, 0::2], x[:, 1::2].flip(1)], 1) if ranks > 1 else x
 
 

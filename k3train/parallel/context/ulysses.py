@@ -51,6 +51,7 @@ class Ulysses(InnerAttention):
         """Scatters dimension `split` of `x` over the ranks and gathers dimension `join`. Both passes count as waits."""
         self._group.sent_bytes += x.nbytes - x.nbytes // self._group.size
         with waits:
+            # The last argument is the index of the batch dimension.
             exchanged = _all_to_all()(self._group.process_group, x, split, join, 0)
         if exchanged.grad_fn is not None:
             exchanged.grad_fn.register_prehook(lambda _: waits.__enter__())
@@ -61,11 +62,13 @@ class Ulysses(InnerAttention):
         self, q: Tensor, latent: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None
     ) -> Tensor:
         ranks = self._group.size
+        # Each rank has an early and a late segment (the zigzag split), so the gathered tokens have to be reordered.
         by_segment = (
             self._exchange(x, _HEAD_DIM, _TOKEN_DIM).unflatten(1, (2 * ranks, -1))
             for x in (q, *self.expand(latent, expansion))
         )
         q, k, v = (in_sequence_order(x, ranks).flatten(1, 2) for x in by_segment)
+        # `peak` [H] records each head's maximum attention logit for QK-Clip. This rank computes only some heads.
         own_peak = None if peak is None else peak.chunk(ranks)[self._group.rank]
         output = ops.causal_attention(q, k, v, documents, own_peak)
         return self._exchange(

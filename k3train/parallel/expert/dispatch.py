@@ -1,6 +1,7 @@
 """Sends each token-expert pair to the rank that computes it by all-to-all, and brings the result back.
 
-No pair is dropped: there is no capacity limit.
+A *pair* is one token with one of its top-k experts, and is one row of the all-to-all. No pair is dropped: there is no
+capacity limit.
 """
 
 from __future__ import annotations
@@ -24,7 +25,11 @@ from k3train.parallel.group import Group
 
 
 def _sorted_by(keys: Tensor, sizes: Tensor, total: int) -> Tensor:
-    """Returns the stable permutation that sorts `total` rows by `keys` [b]. The rows are in runs of `sizes` [a, b]."""
+    """Returns the stable permutation that sorts `total` rows by their keys.
+
+    The rows come in consecutive runs, whose lengths are `sizes` [a, b] in row-major order. All rows of run (i, j) have
+    the key ``keys[j]``.
+    """
     return keys.repeat(len(sizes)).repeat_interleave(sizes.flatten(), output_size=total).argsort(stable=True)
 
 
@@ -41,8 +46,8 @@ class _Plan(NamedTuple):
 class ExpertParallel(TokenDispatcher):
     """The token dispatcher for an expert-parallel `group` that holds `experts` experts in all.
 
-    If `balanced`, every rank computes the same number of pairs, with replicas of other ranks' experts where needed.
-    `transport` does the all-to-alls, and is the group itself by default.
+    If `balanced`, every rank computes the same number of pairs, with temporary copies (replicas) of other ranks'
+    experts where needed. `transport` does the all-to-alls, and is the group itself by default.
     """
 
     def __init__(self, group: Group, experts: int, *, balanced: bool, transport: Transport | None = None) -> None:
@@ -80,6 +85,7 @@ class ExpertParallel(TokenDispatcher):
     ) -> Callable[[], Tensor]:
         ranks = self._group.size
         rank = self._group.rank
+        # Under activation checkpointing, `once` gives the recomputation the forward pass's plan.
         leaving, arriving, quota, read_sizes = once(lambda: self._plan(ids))
         # Sort the pairs by the rank that computes them. Without balancing, sorting by expert does that.
         order = ids.flatten().argsort(stable=True)
@@ -88,7 +94,8 @@ class ExpertParallel(TokenDispatcher):
         inverse = inverse_permutation(order)
         latent = project()
         outgoing = ops.permute(latent, order, inverse)
-        # NCCL takes the sizes of an exchange from the host. While they get there, the device has the work above.
+        # NCCL takes the sizes of an all-to-all from the host. The work above keeps the device busy while they are
+        # copied there.
         sizes = read_sizes()
         send = sizes[:, 0].tolist()
         receive = sizes[:, 1].tolist()
@@ -97,7 +104,7 @@ class ExpertParallel(TokenDispatcher):
             self._routed += ids.numel()
 
         wait = start_exchange(self._transport, outgoing, send, receive)
-        # The routing weights have an exchange of their own. Joining them to the rows would copy every row twice more.
+        # The routing weights have their own all-to-all. Joining them to the rows would copy every row twice more.
         wait_for_weights = start_exchange(self._transport, permute(weights.flatten(), order, inverse), send, receive)
 
         # Rows arrive by source rank and must be sorted by slot: this rank's own experts, and then the replicas.
@@ -112,6 +119,7 @@ class ExpertParallel(TokenDispatcher):
         by_slot = _sorted_by(slot_of, arriving, sum(receive))
         by_source = inverse_permutation(by_slot)
 
+        # Under memory.dispatch=recompute, the backward pass calls this in place of saving the dispatched rows.
         def dispatch_again(latent: Tensor) -> Tensor:
             arrived = start_exchange(self._transport, ops.permute(latent, order, inverse), send, receive)()
             return ops.permute(arrived, by_slot, by_source)

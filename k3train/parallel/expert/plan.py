@@ -1,5 +1,6 @@
 """Decides how many of each expert's token-expert pairs each rank computes. It runs on the device, without a sync.
 
+A *pair* is one token with one of its top-k experts, and a *quota* [R, E] counts them by computing rank and expert.
 Letters in shapes: R ranks, E experts. Rank r owns (is the *home* of) experts r·E/R to (r + 1)·E/R − 1.
 """
 
@@ -34,14 +35,17 @@ def balanced_quota(pairs: Tensor, ranks: int) -> Tensor:
     excess = surplus.clamp(min=0)
     shortfall_ends = shortfall.cumsum(0)
     excess_ends = excess.cumsum(0)
+    # How much an overloaded rank gives beyond its excess, to finish filling the last rank that it fills.
     overdrawn = shortfall_ends[torch.searchsorted(shortfall_ends, excess_ends).clamp(max=ranks - 1)] - excess_ends
     heavy = excess > 0
+    # The pairs that each rank takes, and the point along the excesses at which that need begins.
     taken = torch.where(heavy, overdrawn, shortfall)
     begins = torch.where(heavy, excess_ends, shortfall_ends - shortfall)
     donor = torch.searchsorted(excess_ends, begins, right=True).clamp(max=ranks - 1)
 
     asked = taken[:, None] * (donor[:, None] == torch.arange(ranks, device=pairs.device))  # [taker, donor]
     busiest, order = by_home.sort(dim=1, descending=True, stable=True)
+    # Each donor's experts, busiest first, are dealt out to its takers in order: [taker, donor, donor's expert].
     moved = overlap(asked.cumsum(0)[..., None], asked[..., None], busiest.cumsum(1), busiest)
     moved = torch.zeros_like(moved).scatter_(2, order.expand_as(moved), moved).flatten(1)
     return moved + home_quota(pairs - moved.sum(0), ranks)

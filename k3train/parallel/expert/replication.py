@@ -16,10 +16,10 @@ from k3train.parallel.all_to_all import Transport, start_exchange
 
 
 class ExpertReplicas:
-    """One MoE layer's exchange of expert weights, for one micro-batch.
+    """One MoE layer's all-to-all of expert weights, for one micro-batch.
 
-    `quota` [ranks, E], on the host, says how many of each expert's pairs each rank computes. `experts` has the ids of
-    the other ranks' experts that this rank computes with, and `rows` the number of their pairs.
+    `quota` [ranks, E], on the host, says how many of each expert's token-expert pairs each rank computes. `experts` has
+    the ids of the other ranks' experts that this rank computes with, and `rows` the number of their pairs.
     """
 
     def __init__(self, quota: Tensor, rank: int, transport: Transport, device: torch.device) -> None:
@@ -34,14 +34,16 @@ class ExpertReplicas:
         self._transport = transport
 
     def start(self, stacks: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        """Starts the exchange for each of `stacks`, and returns a call that waits and gives the replicas.
+        """Starts an all-to-all for each of `stacks`, and returns a call that waits and gives the replicas.
 
-        A replica's gradient returns to its owner by the same exchange in reverse.
+        A stack is one weight matrix of all this rank's experts. A replica's gradient returns to its owner by the same
+        all-to-all in reverse.
         """
         waits = [self._send(stack) for stack in stacks]
 
         def wait() -> list[Tensor]:
             copies = [wait_for_one() for wait_for_one in waits]
+            # Autograd does not keep the replicas: the backward pass fetches them again.
             if manager := active_manager():
                 for copy, stack in zip(copies, stacks, strict=True):
                     manager.recompute_from(copy, lambda stack: self._send(stack)(), stack)

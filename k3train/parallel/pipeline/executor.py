@@ -1,7 +1,11 @@
 """Executes one rank's pipeline schedule for one step: forward and backward passes, sends and receives.
 
-A stage needs every AttnRes block before it. With virtual stages, a rank keeps the blocks that its earlier stage had for
-the same micro-batch, so only the newer ones are sent. The gradients of the kept blocks stay on the rank likewise.
+K3 has no single residual stream. Under Block Attention Residuals (AttnRes), a layer reads the summed outputs of each
+earlier block of layers and the running sum of the current one. These tensors are the *AttnRes blocks*, and a stage
+needs every one that came before it.
+
+With virtual stages, a rank keeps the blocks that its earlier stage had for the same micro-batch, so only the newer ones
+are sent. The gradients of the kept blocks stay on the rank likewise.
 """
 
 from __future__ import annotations
@@ -103,13 +107,14 @@ class PipelineExecutor:
             send.wait()
 
     def _forward(self, stage: int, micro: int) -> None:
+        # The blocks that are not sent come from this rank's previous virtual stage, which is pp stages back.
         kept = self._outputs.get((stage - self._group.size, micro), ())[: self._incoming[stage].start]
         residual_blocks = [*kept, *self._wait_for_receive(stage, micro)]
         self._inputs[stage, micro] = [x.detach().requires_grad_(torch.is_grad_enabled()) for x in residual_blocks]
         self._outputs[stage, micro] = self._stages[stage].module(self._micros[micro], *self._inputs[stage, micro])
 
     def _backward(self, stage: int, micro: int, weights_follow: bool = False) -> None:
-        """Runs a stage's backward pass. With `weights_follow`, most weight gradients are deferred."""
+        """Runs a stage's backward pass. With `weights_follow` (zero-bubble), most weight gradients are deferred."""
         outputs = self._outputs.pop((stage, micro))
         inputs = self._inputs.pop((stage, micro))
         gradients: dict[int, Tensor | None] = {0: None}  # By output. The last stage's only output is the loss.

@@ -41,6 +41,7 @@ def training_order(name: str, rank: int, ranks: int, virtual_stages: int, micro_
     from torch.distributed.pipelining import schedules
 
     total = ranks * virtual_stages
+    # Stand-ins for torch's stages, with only the attributes that a schedule reads to compute its order.
     stages: list[Any] = [
         SimpleNamespace(stage_index=index, num_stages=total, group_size=ranks, group_rank=rank, submod=None)
         for index in range(rank, total, ranks)
@@ -64,7 +65,10 @@ def training_order(name: str, rank: int, ranks: int, virtual_stages: int, micro_
 
 
 def _one_f_one_b(rank: int, ranks: int, micro_batches: int) -> list[str]:
-    """Returns 1F1B in torch's notation. A rank runs as many forward passes ahead as there are ranks after it."""
+    """Returns 1F1B in torch's notation. A rank runs as many forward passes ahead as there are ranks after it.
+
+    In that notation, ``2F5`` is stage 2's forward pass of micro-batch 5, and ``2B5`` is its backward pass.
+    """
     ahead = ranks - 1 - rank
     order = []
     for tick in range(micro_batches + ahead):

@@ -1,4 +1,8 @@
-"""Splits the backward pass for the zero-bubble schedule: input gradients come first, and weight gradients later."""
+"""Splits the backward pass for the zero-bubble schedule: input gradients come first, and weight gradients later.
+
+Each matmul runs on a detached weight, so that autograd computes only the gradient of its input. A node on its output
+catches the output's gradient, and queues a call that computes the weight's gradient when the schedule asks for it.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +54,8 @@ class DeferredWeights:
     ) -> Tensor:
         """Returns ``forward(x, weight, *rest)``, whose backward pass queues ``gradient(x, d_y, *rest)``."""
         needs_both_gradients = torch.is_grad_enabled() and x.requires_grad and weight.requires_grad
-        # A replica of another rank's expert is no parameter: its gradient must be sent back within the backward pass.
+        # Balanced expert parallelism also computes with temporary copies of other ranks' experts, which are not
+        # parameters. Their gradients cannot be deferred, because they are sent to the owners within the backward pass.
         if not (needs_both_gradients and isinstance(weight, nn.Parameter)):
             return forward(x, weight, *rest)
 
@@ -61,13 +66,17 @@ class DeferredWeights:
         def defer(x: Tensor, d_y: Tensor) -> None:
             self._queue.setdefault(module, []).append(partial(accumulate, x, d_y))
 
-        # Still a parameter, so that no memory policy takes it for an activation.
+        # Detached, so that autograd skips the weight's gradient. It is wrapped as a parameter because the saved-tensor
+        # hooks would otherwise take it for an activation, and might offload it or round it to FP8.
         constant = nn.Parameter(weight.detach(), requires_grad=False)
         return _DeferWeightGradient.apply(forward(x, constant, *rest), x.detach(), defer)
 
 
 class _DeferWeightGradient(torch.autograd.Function):
-    """The identity on `y`, whose backward pass calls ``defer(x, d_y)``. `x` is saved under its memory policy."""
+    """The identity on `y`, whose backward pass calls ``defer(x, d_y)``.
+
+    `x` is saved through autograd, so that recomputation, FP8 storage and offload apply to it as to any activation.
+    """
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, defer: Callable[[Tensor, Tensor], None]) -> Tensor:
