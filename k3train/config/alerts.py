@@ -91,6 +91,7 @@ def _is_url(text: str) -> bool:
     try:
         parts = urlsplit(text)
         plain = text.isprintable() and " " not in text
+        # Reading `port` raises ValueError if it is not a valid number.
         return plain and parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False

@@ -1,6 +1,7 @@
 """Reads the file of ``k3 chain``: a list of steps, each a training run or an export.
 
-In a step's settings, ``${NAME}`` stands for the folder of the earlier step NAME.
+The file has one section for each step, and error messages call a step a "stage". It is neither an optimizer step nor a
+pipeline stage. In a step's settings, ``${NAME}`` stands for the folder of the earlier step NAME.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from k3train.storage import StoragePath, locate
 BUILTIN_FOLDER = "runs/chain"
 _BUILTIN = Path(__file__).with_name("chain.yaml")
 _NAME = r"\w[\w-]*"
+# Matches ${NAME}, unless a backslash escapes it. A reference to a setting has a dot, and so does not match.
 _REFERENCE = re.compile(rf"(?<!\\)\$\{{({_NAME})\}}")
 _EXPORT_KEYS = ("export", "format", "prompt")
 _FORMATS = ("plain", "mxfp4")
@@ -46,7 +48,10 @@ class TrainStep(ChainStep):
     settings: tuple[Setting, ...]
 
     def words(self, verb: str) -> list[str]:
-        """Returns the arguments of the k3 command `verb` that runs this step by itself."""
+        """Returns the argv, after ``k3``, that runs this step by itself with the subcommand `verb`.
+
+        Credentials in URLs are left out.
+        """
         return [
             verb,
             self.config,
@@ -180,5 +185,8 @@ def _as_override_text(value: Any, *, inner: bool = True) -> str:
         return f"[{','.join(map(_as_override_text, value))}]"
     if value is None:
         return "null"
+    # A string needs no quotes if `parse_override` reads it back unchanged. An inner one is parsed as YAML, so it may
+    # have only the characters of names, paths and URLs. Any other must not begin with a bracket, a quote or ~, nor have
+    # white space at either end.
     bare = re.fullmatch(r"[\w/.]([\w./:@+-]*[\w/])?" if inner else r"[^\s\[{\"'~](.*\S)?", value)
     return value if bare and value.lower() != "null" else json.dumps(value, ensure_ascii=False)

@@ -1,7 +1,7 @@
 """Settings whose text is completed only where it is used, so that no secret is saved.
 
-Such *deferred* text names environment variables as ``${oc.env:NAME}``, or has markers for private values (see
-`private.py`).
+Such *deferred* text names environment variables as ``${oc.env:NAME}``, or has *markers*: random placeholders such as
+``<private:5f0c19ab>``, which stand for private values that are stored apart from the config (see `private.py`).
 """
 
 from __future__ import annotations
@@ -99,10 +99,12 @@ def for_the_shell(line: str) -> str:
     def expansion(match: re.Match[str]) -> str:
         if _is_escaped(match):
             return match[0]
+        # The shell's ${NAME?} fails if NAME is not set, and its ${NAME-default} gives the default.
         if match["default"] is None:
             word = f"${{{match['name']}?}}"
         else:
             word = f"${{{match['name']}-{default_of(match['default']) or ''}}}"
+        # The expansion must end up in double quotes. Inside single quotes, those are closed and then reopened.
         open_quote = _CLOSED_SHELL_TEXT.sub("", line[: match.start()], count=1)[:1]
         return match["backslashes"] + {"": f'"{word}"', '"': word, "'": f"'\"{word}\"'"}[open_quote]
 

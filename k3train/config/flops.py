@@ -1,4 +1,8 @@
-"""Counts a model's parameters and floating-point operations (FLOPs) from its sizes alone."""
+"""Counts a model's parameters and floating-point operations (FLOPs) from its sizes alone.
+
+The formulas sum the shapes in `parameters.py`. MLA (multi-head latent attention) and KDA (Kimi Delta Attention) are the
+two kinds of attention, AttnRes is the learned mix of residuals before each sublayer, and MTP is multi-token prediction.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,12 @@ from dataclasses import dataclass
 
 from k3train.config import ModelConfig, VisionConfig
 
-_PATCH_VALUES = 3 * 14 * 14
+_PATCH_VALUES = 3 * 14 * 14  # An RGB patch of 14 × 14 pixels.
 # A config does not say how many images its data has. This share of the tokens is assumed, in images of this many
 # patches (frames, rows, columns).
 MEDIA_SHARE = 0.25
 IMAGE_GRID = (1, 32, 32)
-IMAGE_TOKENS = 256
+IMAGE_TOKENS = 256  # The projector merges 2 × 2 patches into one token.
 # Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first pattern that matches the device's name counts.
 _PEAK_TFLOPS = {
     r"\bH100 PCIe": 756.0,
@@ -47,15 +51,19 @@ def _attention_parameters(model: ModelConfig, mla: bool) -> int:
     if mla:
         heads = model.num_attention_heads
         latent = model.kv_lora_rank + model.qk_rope_head_dim
+        # Each of the two latents has a down projection, a norm (the 1) and an up projection.
         query = model.q_lora_rank * (model.hidden_size + 1 + heads * (model.qk_nope_head_dim + model.qk_rope_head_dim))
         key_value = latent * model.hidden_size + model.kv_lora_rank * (
             1 + heads * (model.qk_nope_head_dim + model.v_head_dim)
         )
+        # The last term is the output gate and the output projection.
         return query + key_value + 2 * model.hidden_size * heads * model.v_head_dim
     channels = model.kda_num_heads * model.kda_head_dim
+    # Five full projections (q, k, v, gate and output), the decay's low-rank pair, and the write strength's.
     projections = (
         model.hidden_size * (5 * channels + model.kda_head_dim + model.kda_num_heads) + model.kda_head_dim * channels
     )
+    # The rest are three convolutions, dt_bias, A_log and the output norm.
     return projections + channels * (3 * model.short_conv_kernel_size + 1) + model.kda_num_heads + model.kda_head_dim
 
 
@@ -66,8 +74,10 @@ def _layer_parameters(model: ModelConfig, experts: int, *, mla: bool, dense: boo
     if dense:
         feed_forward = 3 * width * model.intermediate_size
     else:
+        # The router with its bias, and the projections into and out of the experts' latent width, with one norm.
         routing = model.num_experts * (width + 1) + latent * (2 * width + 1)
         feed_forward = routing + 3 * model.moe_intermediate_size * (experts * latent + model.num_shared_experts * width)
+    # Each of the two sublayers has three vectors: its own norm, and the norm and the query of its AttnRes mix.
     return 6 * width + _attention_parameters(model, mla) + feed_forward
 
 
@@ -81,6 +91,8 @@ def _parameters_by_layer(model: ModelConfig, experts: int) -> list[int]:
 
 def _mtp_parameters(model: ModelConfig, experts: int) -> int:
     layer = _layer_parameters(model, experts, mla=True, dense=False)
+    # Beside its decoder layer it has an input projection, a projection of the blocks that a draft reads, and 5 vectors:
+    # two input norms and the three of a final norm.
     return model.num_nextn_predict_layers * (
         layer + model.hidden_size * ((2 + len(model.draft_blocks)) * model.hidden_size + 5)
     )
@@ -98,7 +110,7 @@ def _vision_parameters(vision: VisionConfig, text_width: int) -> tuple[int, int]
 def parameters(model: ModelConfig) -> ParameterCounts:
     """Counts the model's parameters."""
     table = model.vocab_size * model.hidden_size
-    final_norm = 3 * model.hidden_size
+    final_norm = 3 * model.hidden_size  # The norm itself, and the norm and the query of the last AttnRes mix.
     vision = 0
     if tower := model.vision:
         positions = tower.pos_emb_height * tower.pos_emb_width * tower.hidden_size
@@ -145,7 +157,9 @@ def token_flops(model: ModelConfig, keys: float) -> float:
 def draft_flops(model: ModelConfig, keys: float, unroll: int) -> float:
     """Returns one token's FLOPs when tuning a draft. The layers only run forward, and the head gets no gradient."""
     head = 2 * model.vocab_size * model.hidden_size
+    # The projection of the AttnRes blocks that the draft reads. It runs once, and its input needs no gradient.
     fusing = len(model.draft_blocks) * model.hidden_size**2
+    # One of the `unroll` draft tokens: the MTP layer, and the head forward and back to its input.
     step = 6 * (_mtp_parameters(model, model.num_experts_per_token) - fusing) + _attention_flops(model, keys) + 2 * head
     return sum(layer_flops(model, keys)) / 3 + head + 4 * fusing + unroll * step
 

@@ -45,7 +45,7 @@ _TEXT_FIELDS = [
 ]
 REQUIRED_FIELDS = {*_TEXT_FIELDS, *_KDA_FIELDS} - _OPTIONAL
 
-# Switches of Moonshot's code, with K3's values. A folder with other values holds another architecture.
+# Switches of Moonshot's model code, with K3's values. A folder with other values holds another architecture.
 _FIXED_TEXT = {
     "hidden_act": "situ",
     "latent_moe_use_norm": True,

@@ -1,8 +1,15 @@
 """Expands the ``${…}`` in a config's values.
 
-OmegaConf follows the references to other settings. Environment variables are hidden from it between special bracket
-characters. Afterwards each variable is filled in, or else left as written if it has ended up in a setting that may hold
-a secret.
+A *sensitive* setting is one that may hold a secret, such as a URI or a plugin's options (see `private.is_sensitive`).
+Its environment variables must be saved by name and never by value, also when a reference copies them elsewhere. So:
+
+1. Each ``${oc.env:…}`` is put between sentinel characters, the "brackets", which hide it from OmegaConf. A variable in
+   a sensitive setting gets a different opening bracket, which marks it as tainted wherever it is copied.
+2. OmegaConf follows the references to other settings.
+3. In a sensitive setting, each variable is turned back into ``${oc.env:…}``. In any other it is filled in, or refused
+   if it is tainted.
+
+As in OmegaConf, an odd number of backslashes before ``${`` escapes it, and each pair there stands for one backslash.
 """
 
 from __future__ import annotations
@@ -16,11 +23,12 @@ from k3train.config.private import SHELL_KEYS, is_sensitive
 from k3train.config.references import SETTING, SYNTAX_HINT, VARIABLE_START, ExpansionLimit, references_in
 from k3train.errors import InputError
 
-# Unicode reserves these for a program's own use. The second begins a variable that a sensitive setting names.
+# The brackets are code points that Unicode reserves for a program's own use.
 _OPEN = "\ufdd0"
 _OPEN_SENSITIVE = "\ufdd1"
 _CLOSE = "\ufdd2"
 _BRACKETS = _OPEN + _OPEN_SENSITIVE + _CLOSE
+# Matches a bracketed variable with no other one in its default. The group is "NAME" or "NAME,default".
 _INNERMOST = re.compile(f"[{_OPEN}{_OPEN_SENSITIVE}]([^{_BRACKETS}]*){_CLOSE}")
 
 
@@ -50,7 +58,9 @@ def _bracket_variables(key: str, text: str) -> str:
     for reference in references_in(key, text):
         before = text[position : reference.start()]
         if re.match(VARIABLE_START, reference[0]):
+            # OmegaConf will not see this reference, so the backslashes before it are halved here.
             before = before[: len(before) - _final_backslashes(before) // 2]
+        # A ${section.key} is matched whole and kept, so any other } closes a variable.
         parts += [before, re.sub(rf"(?P<setting>{SETTING})|{VARIABLE_START}|\}}", bracket, reference[0])]
         position = reference.end()
     return "".join(parts) + text[position:]
@@ -75,12 +85,14 @@ def _finish_variables(key: str, text: str) -> str | None:
 
 def _as_written(key: str, text: str) -> str:
     """Turns the bracketed variables back into ``${oc.env:…}``, the form that `deferred.resolved` reads."""
+    # The split alternates between literal text and the inside of a variable.
     *pairs, last = _INNERMOST.split(text)
     parts = []
     for literal, inside in zip(pairs[::2], pairs[1::2], strict=True):
         written = f"${{oc.env:{inside}}}"
         if not VARIABLE.fullmatch(written) or set(literal) & set(_BRACKETS):
             raise InputError(f"{key} is saved as written, so the name and default of a variable must be plain text")
+        # The backslashes before the variable are doubled again, so that they do not escape it.
         parts += [_escaped(literal), "\\" * _final_backslashes(literal), written]
     return "".join(parts) + _escaped(last)
 

@@ -129,6 +129,7 @@ def _resolve(
     """
     layers = [*layers, _Layer(_parse_overrides(overrides), by_user=True)]
     settings = _merge(layers)
+    # The keys that the user gave, for `Config.was_typed`.
     typed = frozenset(setting.key for layer in layers if layer.by_user for setting in layer.settings)
 
     tree: dict[str, Any] = {"run": {}, "model": {}, "data": {}, "train": {}, "mlflow": {}}
@@ -178,6 +179,8 @@ def _read_private_values(tree: dict[str, Any], settings: list[Setting], folders:
     """Returns the values behind the markers in `tree`.
 
     A run's saved config may be reused for a new run, so every ``run.dir`` that a layer has named is searched.
+
+    A marker is the placeholder that a saved config has in place of a value that may be secret; see `private.py`.
     """
     private: dict[str, str] = {}
     if MARKER.search(repr(tree)):
@@ -195,6 +198,7 @@ def _put(tree: dict[str, Any], setting: Setting) -> None:
             raise InputError(f"{setting.origin}: {leaf} is a section; set its keys, as in {leaf}.KEY=VALUE")
         return
     node: Any = tree
+    # Each container is made by looking one name ahead: a number calls for a list, and any other name for a mapping.
     for depth, next_name in enumerate([*path, leaf][1:]):
         slot = _slot(node, path[depth], setting)
         child = node[slot] if isinstance(node, list) else node.get(slot)
@@ -215,6 +219,7 @@ def _as_container(key: str, value: Any, next_name: str) -> dict[str, Any] | list
         return [plugin] if is_list_of_one else plugin
     if name.isdigit() and isinstance(value, str):  # A source, task or teacher that was given by its path alone.
         return {"path": value}
+    # Slurm options given as [--mem=0] cannot take a key, so a longer key replaces the list.
     is_flag_list = isinstance(value, list) and name in ("options", "srun_options")
     if isinstance(value, dict | list) and not is_flag_list:
         return value

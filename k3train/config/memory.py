@@ -1,4 +1,8 @@
-"""The ``memory`` section: what happens to each kind of activation between the forward and the backward pass."""
+"""The ``memory`` section: what happens to each kind of activation between the forward and the backward pass.
+
+A *policy* keeps the activation on the device, recomputes it, stores it in FP8, offloads it to the host, or does both of
+the last two.
+"""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from k3train.errors import InputError
 
 # Called as require(key, value, fits, problem). It raises InputError unless fits(value).
 Require = Callable[[str, int, Callable[[int], bool], str], None]
-_SEARCH_DISTANCE = 1 << 15
+_SEARCH_DISTANCE = 1 << 15  # How far from a refused value `_nearest` looks.
 
 
 def world_size(config: Config) -> int:
@@ -153,6 +153,7 @@ def _check_batch(config: Config, phase: PhaseSettings, require: Require) -> None
     batch_key = key_of(config, phase, "global_batch")
     if phase.seq_len > longest:
         raise InputError(f"{length_key}={phase.seq_len} is more than model.max_position_embeddings={longest}")
+    # Context parallelism uses a zigzag split, in which each rank has two of 2 * cp equal segments.
     unit = parallel.tp * (2 * parallel.cp if parallel.cp > 1 else 1)
     factors = "2 * parallel.cp * parallel.tp" if parallel.cp > 1 else "parallel.tp"
     require(length_key, phase.seq_len, lambda n: n % unit == 0, f"is not a multiple of {factors} = {unit}")

@@ -40,7 +40,7 @@ class Init(Enum):
     ZEROS = auto()
     ONES = auto()
     CONVOLUTION = auto()  # Uniform in ±1/√taps.
-    STEP_BIAS = auto()  # Mamba-2's dt_bias.
+    STEP_BIAS = auto()  # The bias of KDA's decay gate, drawn as Mamba-2 draws its dt_bias.
     PASS_LAST_INPUT = auto()  # [0 … 0 I]: the output is the last part of the input.
 
 

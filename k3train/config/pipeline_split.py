@@ -1,4 +1,8 @@
-"""Divides the layers among the pipeline stages, and says which AttnRes blocks are sent to each stage."""
+"""Divides the layers among the pipeline stages, and says which AttnRes blocks are sent to each stage.
+
+With attention residuals (AttnRes), a layer reads a mix of the embeddings, the summed outputs of each finished block of
+layers, and the running sum of the current block. So several residual tensors cross a stage boundary, and not one.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,7 @@ def stage_layers(config: Config) -> list[range]:
 @functools.lru_cache(maxsize=16)
 def layer_costs(model: ModelConfig, length: int) -> tuple[float, ...]:
     """Returns each layer's FLOPs for one token. The first includes the vision tower, and the last the LM head."""
+    # Under a causal mask, the average token attends to half of the sequence.
     costs = layer_flops(model, length / 2)
     costs[0] += tower_flops(model, length)
     costs[-1] += head_flops(model, length / 2)

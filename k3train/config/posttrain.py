@@ -96,6 +96,8 @@ class RLConfig(Section):
         It has a row for each rollout that can be begun and not yet trained on, and a column for each byte of one.
         """
         rollouts = self.backlog * self.prompts * self.answers
+        # A rollout has three 4-byte arrays with an entry for each token, and 16 bytes a token leave room to spare. The
+        # extra KiB is for its other fields.
         return rollouts, 16 * seq_len + (self.snapshot_kb + 1) * 1024
 
     def budget_of(self, task: RLTask) -> float | None:

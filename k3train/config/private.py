@@ -26,6 +26,7 @@ OPTION_KEYS = (
     "judge.options",
     *(f"{key}.options" for key in PLUGIN_KEYS),
 )
+# Settings whose contents the schema cannot judge, so that all their literal text is private.
 FREE_FORM_KEYS = (*OPTION_KEYS, "slurm.setup", "judge.instructions")
 URI_KEYS = ("mlflow.uri", "judge.url", "alerts.webhook")
 
@@ -56,6 +57,7 @@ def concealed(key: str, value: Any, marker_of: Callable[[str], str]) -> Any:
 
     def conceal(name: str, text: str) -> str:
         if name == "mlflow.uri":
+            # The server's address stays readable. Only the query or fragment is hidden.
             address, *query = re.split(r"([?#])", without_credentials(text), maxsplit=1)
             return address + query[0] + _marked(query[1], marker_of) if query else address
         is_private = lies_under(name, FREE_FORM_KEYS) or (name == "alerts.webhook" and is_deferred(text))

@@ -1,4 +1,8 @@
-"""``private-UID.json``: the values behind a run's markers. Each user who starts the run has one, with mode 600."""
+"""``private-UID.json``: the values behind a run's markers. Each user who starts the run has one, with mode 600.
+
+A marker is the random placeholder that a run's readable files have in place of a value that may be secret; see
+`private.py`.
+"""
 
 from __future__ import annotations
 

@@ -14,12 +14,14 @@ from typing import Any
 from k3train.config.private import is_sensitive
 from k3train.errors import InputError
 
+# Matches a reference to another setting, such as ${run.name} or ${data.sources[0]}.
 SETTING = r"\$\{\s*[\w.\[\]-]+\s*\}"
 VARIABLE_START = r"\$\{\s*oc\.env\s*:"
 SYNTAX_HINT = (
     "Write ${section.key} for another setting, ${oc.env:NAME} or ${oc.env:NAME,default} for an environment variable, "
     "or \\${ for the characters themselves."
 )
+# Matches any ${ with the backslashes before it. An odd number of them escapes it.
 _START = re.compile(r"(?<!\\)(\\*)\$\{")
 _NESTED_DEFAULTS = 4
 _MAX_DEPTH = 40
@@ -38,6 +40,8 @@ def _reference_pattern(levels: int) -> str:
     """
     if not levels:
         return SETTING
+    # A variable's name and default are made of plain characters, a $ that opens nothing, quoted text without braces,
+    # and nested references.
     argument = rf"""(?:[^{{}}'"$]|\$(?!\{{)|'[^'{{}}]*'|"[^"{{}}]*"|(?<!\\)(?:{_reference_pattern(levels - 1)}))*+"""
     return rf"{SETTING}|{VARIABLE_START}{argument}\}}"
 
@@ -124,6 +128,7 @@ class ExpansionLimit:
         If the key leads through another reference, that reference is returned whole.
         """
         key = setting[2:-1].strip()
+        # Leading dots make a key relative: one is the section of `source`, and each further one goes up a level.
         dots = len(key) - len(key.lstrip("."))
         path: _KeyPath = ()
         value: Any = self._tree
@@ -131,6 +136,7 @@ class ExpansionLimit:
             if isinstance(value, str) and "${" in value:
                 break
             try:
+                # Indexing a range checks the index, and makes a negative one positive.
                 slot = range(len(value))[int(name)] if isinstance(value, list) else name
                 value = value[slot]
             except (LookupError, TypeError, ValueError):

@@ -9,14 +9,19 @@ from urllib.parse import quote
 
 TRACKING_VARIABLE = "MLFLOW_TRACKING_URI"
 _SECRET_WORD = r"(?:SECRET|PASSWORD|PASSWD|TOKEN|API_?KEY|ACCESS_KEY|K3_WEBHOOK)"
+# Matches shell text such as HF_TOKEN=abc. An empty value, or one that begins with $ or `, is no literal.
 _ASSIGNMENT = re.compile(rf"\b((?:\w+_)?{_SECRET_WORD}(?:_KEY|_ACCESS_KEY)?)=[\"']?(?![$`\"'\s]|$)", re.IGNORECASE)
+# Matches NAME=scheme://user:password@, with a literal password.
 _URL_ASSIGNMENT = re.compile(r"\b(\w+)=\S*://[^/\s:@]*:(?![$`])[^/\s]+@")
 _VARIABLE = r"\$\{oc\.env:[\w.-]+\}"
 # A user name and password that hold no secret, because the password is the name of a variable.
 _BY_VARIABLE = re.compile(rf"(?:(?:[\w.@-]*|{_VARIABLE}):)?{_VARIABLE}@")
+# Matches the user:password@ or user@ of a URL in running text.
 _USER_INFO = re.compile(r"(?<=://)(?:[^/\s:]{0,256}:\S{0,1024}|[^/\s]*)@")
+# Matches a query parameter such as token=abc, unless its value only names a variable.
 _QUERY_SECRET = re.compile(rf"(?<=[?&])\w*{_SECRET_WORD}\w*=(?!{_VARIABLE}(?:&|$))[^&\s]*&?", re.IGNORECASE)
-# People do not escape passwords, so one ends at the last @, unless that is in a query after a host and a path.
+# Splits a URI into its scheme, its user:password@ (perhaps empty) and the rest. People do not escape passwords, so one
+# ends at the last @, unless that is in a query after a host and a path.
 _URI = re.compile(
     r"(?P<scheme>(?!sqlite:|file:).*?://)"
     r"(?P<user>(?:[^/?#]*@)?(?=[\w.-]+(?::\d+)?/[^@?#]*\?\w+=)|.*@|)"

@@ -56,7 +56,7 @@ def _parse_options(value: Any) -> Any:
         pairs: list[list[str]] = []
         for word in (word for item in listed(value) for word in shlex.split(str(item))):
             if pairs and len(pairs[-1]) == 1 and not word.startswith("-"):
-                pairs[-1].append(word)
+                pairs[-1].append(word)  # The value of the flag before it, as in "--mem 4G".
             else:
                 pairs.append(word.split("=", 1))
         value = {pair[0]: pair[1] if len(pair) == 2 else "true" for pair in pairs}
@@ -133,6 +133,7 @@ class SlurmConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        # sbatch's --signal takes at most 65535 seconds.
         if self.warning_seconds >= min(60 * time_limit_minutes(self.time), 65536):
             raise ValueError(
                 f"slurm.signal_seconds={self.signal_seconds} must be less than slurm.time={self.time} and than 65536"
@@ -156,12 +157,14 @@ class SlurmConfig(Section):
         for key, value in texts_in("slurm", filled).items():
             if not value.isprintable():
                 raise InputError(f"{key}, with its variables filled in, must be one line of printable text")
+        # A variable that is empty or null turns its option off.
         given = {key: {name: value or "false" for name, value in options.items()} for key, options in filled.items()}
         return self.model_copy(update=given | {"setup": tuple(map(for_the_shell, self.setup))})
 
     @property
     def gres_gpus(self) -> int | None:
         """The number of GPUs on a node that ``options.gres`` asks for, as in ``gpu:h100:8``, or None."""
+        # Matches gpu[:TYPE][:COUNT] in a comma-separated list. A TYPE cannot be all digits.
         match = re.search(r"(?:^|,)gpu(?::(?!\d+(?:,|$))[^:,]+)?(?::(\d+))?(?:,|$)", self.options.get("gres", ""))
         return int(match[1] or 1) if match else None
 

@@ -19,7 +19,7 @@ from k3train.storage import StoragePath
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
-# Aliases let a few lines stand for billions of values.
+# These limits are needed because YAML's aliases let a few lines stand for billions of values.
 _MAX_VALUES = 200_000
 _MAX_BYTES = 16 << 20
 _MAX_DEPTH = 16

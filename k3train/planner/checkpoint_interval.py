@@ -14,7 +14,8 @@ from k3train.planner.activation_model.weights import Unit, units_of
 from k3train.planner.costs import host_rate
 from k3train.planner.hardware import Hardware
 
-# A node holds its own shards and its peer's, of the newest checkpoint and of the one being written.
+# The copies of a shard in the node-local checkpoint tier. A node holds its own shards and its peer's, of the newest
+# checkpoint and of the one being written.
 LOCAL_COPIES = 4
 
 
@@ -62,6 +63,7 @@ def saving_plan(
         return max(1, math.ceil(writing / step_seconds), round(seconds / step_seconds))
 
     def goodput(steps: int) -> float:
+        """Returns the share of the time that goes into steps which are kept, with a save every `steps` steps."""
         work = steps * step_seconds
         lost = (work + stall) / 2 + writing + reliability.restart_seconds
         return work / (work + stall) / (1 + lost / between_faults)
@@ -69,6 +71,7 @@ def saving_plan(
     settings = config.checkpoint
     periods = [(settings.every_steps or 0) * step_seconds, (settings.every_minutes or 0) * 60]
     configured = min(filter(None, periods), default=None)
+    # The Young-Daly interval: the square root of twice the cost of a save times the mean time between failures.
     best = steps_in(math.sqrt(2 * stall * between_faults))
     saved_every = steps_in(configured) * step_seconds if configured else None
     gigabits = 8 * checkpoint_bytes(config) / 1e9

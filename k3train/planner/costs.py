@@ -28,14 +28,14 @@ from k3train.planner.activation_model.usage import Usage
 from k3train.planner.activation_model.weights import Sharding, Unit, units_for, units_of, value_bytes
 from k3train.planner.hardware import Hardware
 
-# The shares of the peak rates that are assumed.
+# The shares of the peak FLOP/s and of the peak bandwidths that are assumed to be reached.
 ARITHMETIC = 0.65
 BANDWIDTH = 0.8
 LAUNCH_SECONDS = 5e-6  # For each operation.
 HOP_SECONDS = 5e-6  # For each rank in the ring of one of FSDP's collectives.
 IMBALANCE = 1.2  # Without balanced experts, the load of the busiest expert rank divided by the mean.
 BORROWED = 2  # With balanced experts, how many a rank copies in each layer.
-_FLOAT32_RATE = 1 / 16  # It does not use the tensor cores.
+_FLOAT32_RATE = 1 / 16  # Relative to bfloat16, since float32 does not use the tensor cores.
 
 
 def flop_rate(hardware: Hardware, itemsize: int) -> float:
@@ -173,6 +173,7 @@ def _traced_cost(sizes: MicroBatchSizes, hardware: Hardware) -> ComputeCost:
             "experts": expert_seconds,
             "exchanges": sum(_link_seconds(hardware, passes.sent[axis], share) for axis, share in shares.items()),
             "launches": sum(times for _, times in passes.work),
+            # The trace has ep=2, under which half of the tokens are sent.
             "dispatched": 2 * passes.sent["ep"],
         }
         totals.update({name: value * len(layers) for name, value in layer.items()})
@@ -362,7 +363,7 @@ def step_seconds(compute: ComputeCost, weights: WeightCost, pipeline: PipelineCo
     computing += compute.expert_seconds * (weights.imbalance - 1)
     dispatching = compute.dispatched_bytes * weights.dispatch_seconds_per_byte * weights.imbalance
     exchanging = compute.exchange_seconds + dispatching + 3 * weights.expert_copy_seconds
-    # FSDP shares the links with the exchanges, so only computing hides it.
+    # FSDP shares the links with the collectives of tp, cp and ep (`exchanging`), so only computing hides it.
     waiting = max(0.0, weights.fsdp_seconds - computing, compute.offload_seconds - computing - exchanging)
 
     passes = pipeline.micro_batches * pipeline.flops_share

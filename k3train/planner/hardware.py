@@ -50,6 +50,7 @@ class Hardware:
         return (ranks - in_one_domain) / (ranks - 1) if all_to_all else 1 / in_one_domain
 
 
+# The figures are in the order of the fields: GiB, TFLOP/s, and the bandwidths of memory, NVLink, network and host.
 KINDS = {
     "h100": Hardware("H100", 79.6, 989, 3350, 450),
     "h200": Hardware("H200", 140.4, 989, 4800, 450),
@@ -74,4 +75,5 @@ def kinds_named(text: str) -> set[str]:
 
     An H100 NVL does not count as an H100, since its memory has another size.
     """
+    # The lookahead rules out a longer number, "nvl" (but not "nvl72"), and a memory size such as "94gb".
     return set(re.findall(rf"(?<![a-z0-9])({'|'.join(KINDS)})(?![0-9]|.?nvl(?!\d)|.?9\d)", text.lower()))

@@ -69,6 +69,7 @@ class Planner:
             is_best = not found or _score(given_values) < 0.99 * _score(found[0][0])
             if is_best:
                 found = [(given_values, given), *found][:top]
+        # If nothing fits, the plan names the fewest GPUs that would do, and the most below `gpus` that would.
         fewest = None
         below = None
         if not found:

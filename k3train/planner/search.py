@@ -1,6 +1,10 @@
 """Finds the fastest layouts that fit.
 
 The rough estimates of `costs.py` rank all layouts. The best are then checked, one by one, with the activation model.
+
+A layout's *shape* is its dp, tp, cp and pp. Its *placement* is how its weights are sharded (ep, replicas, ZeRO stage,
+balanced experts), and whether gradients and optimizer state are on the host. Its *policies* say which activations are
+recomputed, stored in FP8 or offloaded.
 """
 
 from __future__ import annotations
@@ -40,6 +44,7 @@ class _Candidate(NamedTuple):
     serial: int
     """A unique number, which breaks ties."""
     rough_bytes: float
+    """The rough estimate of its peak memory on a GPU."""
     policy: MemoryConfig
     placed: Config
     scheduled: Config
@@ -83,7 +88,7 @@ class _ShapeSearch:
     queue: list[_Candidate]
     """The candidates that are left, as a heap."""
     errors: dict[tuple[str, str], float] = field(default_factory=dict)
-    """How far the rough estimate of memory was too low, by schedule and sharding. The policies change that little."""
+    """How far the rough estimate of memory was too low, by schedule and sharding. It barely depends on the policies."""
     tries: int = _TRIES
 
 

@@ -124,6 +124,7 @@ class SearchSpace:
             )
             for balanced in self._combinations(config, "parallel", balanced_experts={False, config.parallel.ep > 1})
             for kept in self._combinations(balanced, "memory", optimizer=("device", "host"))
+            # Gradients go to the host only if the optimizer state is there.
             for placed in self._combinations(kept, "memory", gradients=dict.fromkeys(("device", kept.memory.optimizer)))
             if self.fixed or (placed.parallel.sharding, placed.memory.gradients) != ("zero1", "host")
         ]

@@ -1,4 +1,9 @@
-"""The symbolic KDA and MLA sublayers, under tensor and context parallelism."""
+"""The symbolic KDA and MLA sublayers, under tensor and context parallelism.
+
+"Symbolic" means that each method records only sizes on a `Tape`: what the real code allocates, saves and sends. KDA is
+Kimi Delta Attention, and MLA is multi-head latent attention. Context parallelism uses a zigzag split, in which each
+rank has two of a sequence's 2 * cp *segments*.
+"""
 
 from __future__ import annotations
 
@@ -67,6 +72,7 @@ class SymbolicAttention(SymbolicOperators):
     def _convolve_segments(self, x: Value, channels: int) -> Value:
         """Records the convolution under context parallelism: each segment first gets the tokens just before it."""
         sizes = self.sizes
+        # The tokens that a segment needs from the one before it.
         halo = self.model.short_conv_kernel_size - 1
         if not halo:
             return self.convolution(x, channels)
@@ -78,8 +84,9 @@ class SymbolicAttention(SymbolicOperators):
     def _scan_segments(self, q: Value, k: Value, v: Value, forget: Value, write: Value) -> Value:
         """Records KDA under context parallelism.
 
-        Each segment is scanned from a zero state. The ranks then exchange summaries of their segments, and add the
-        effect of the state that really enters each.
+        Each segment is scanned from a zero state. The ranks then all-gather summaries of their segments, and add the
+        effect of the state that really enters each. The scan's values are twice as wide, so that it also gives the
+        outputs' response to that state. A summary is two float32 matrices for each head: a last state and a transition.
         """
         sizes = self.sizes
         size = self.model.kda_head_dim

@@ -1,5 +1,7 @@
-"""The memory that FSDP takes for one stage: gathered weights, gradients and their buffers. It mirrors
-`parallel/fsdp.py`.
+"""Simulates the memory that FSDP takes for one stage: gathered weights, gradients and their buffers.
+
+It mirrors `parallel/fsdp.py`. A *unit* is a set of weights that FSDP gathers and reduces together. `unit.width` is its
+bytes per value in the passes, and each 4 below is the bytes of a float32.
 """
 
 from __future__ import annotations
@@ -37,11 +39,11 @@ class ShardedStage:
         self._prefetches = _forward_prefetches(self._units)
         self._usage = Usage()
         self._gathered: set[Unit] = set()
-        self._arriving: set[Unit] = set()
+        self._arriving: set[Unit] = set()  # The units whose all-gather has started and is not yet waited for.
         # The bytes of this pass's unsharded gradients, in the precision of the passes.
         self._fresh: dict[Unit, float] = {}
         self._summed: dict[Unit, float] = {}  # The bytes of the float32 sums from earlier passes.
-        self._reduced: set[Unit] = set()
+        self._reduced: set[Unit] = set()  # The units whose sharded gradient has been allocated.
         # FSDP keeps the buffer of an all-gather or a reduce-scatter until the next one of its kind.
         self._last_gather = 0.0
         self._last_reduce = 0.0
@@ -63,7 +65,10 @@ class ShardedStage:
         return usage
 
     def backward(self, *, last: bool, weights_follow: bool) -> Usage:
-        """Returns the memory of a backward pass. With `weights_follow`, the weight gradients are deferred."""
+        """Returns the memory of a backward pass.
+
+        With `weights_follow`, a zero-bubble schedule defers the weight gradients to a later call of `weights`.
+        """
         return self._backward(self._passes.backward, reduce=not weights_follow, last=last and not weights_follow)
 
     def weights(self, *, last: bool) -> Usage:
@@ -80,6 +85,7 @@ class ShardedStage:
             if event is None:
                 continue
             kind, unit, size, reduces = event
+            # A float32 gradient is added straight into a complete float32 sum.
             adds_in_place = self._summed.get(unit) == 4 * unit.trained and unit.width == 4
             if kind == "gradient" and adds_in_place:
                 usage.add_briefly(size, GRADIENTS)

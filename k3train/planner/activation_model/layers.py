@@ -1,4 +1,9 @@
-"""The symbolic model of one pipeline stage: the embedding and the vision tower, the decoder layers, and the LM head."""
+"""The symbolic model of one pipeline stage: the embedding and the vision tower, the decoder layers, and the LM head.
+
+"Symbolic" means that each method records only sizes on a `Tape`; see `Tape.op` for the arguments. With attention
+residuals (AttnRes), a layer reads several *residuals*: the embeddings, the sum of each finished block of layers, and
+the running sum of the current block.
+"""
 
 from __future__ import annotations
 
@@ -107,6 +112,7 @@ class _SymbolicStage(SymbolicAttention):
         experts = model.num_experts
         pairs = tokens * model.num_experts_per_token  # One for each token and expert that it is routed to.
         upcast = (x.count + experts * d) * sizes.upcast_bytes
+        # The router's scores, and the routing weights below, are float32: 4 bytes a value.
         scores = self.op(
             [x],
             tokens * experts,
@@ -121,6 +127,7 @@ class _SymbolicStage(SymbolicAttention):
         weights = self.op(
             [scores], pairs, 4, extra_saved=4 * (pairs + tokens), saved_indices=8 * pairs, scratch=top_k_scratch
         )
+        # The token-expert pairs that this rank computes, if it is the busiest.
         arriving = pairs * (sizes.conditions.imbalance if sizes.ep > 1 and not sizes.balanced else 1)
         latent = self.to_mxfp8(self.linear("routed_expert_down_proj", x, d, width))
 
@@ -147,7 +154,10 @@ class _SymbolicStage(SymbolicAttention):
         return self.add(shared, routed)
 
     def _experts(self, rows: Value, weights: Value) -> Value:
-        """Records the routed experts, and with balanced experts also the copies from other ranks."""
+        """Records the routed experts.
+
+        With ``parallel.balanced_experts`` a rank also *borrows* hot experts: it copies their weights from their owner.
+        """
         model = self.model
         sizes = self.sizes
         width = model.routed_expert_hidden_size
@@ -177,6 +187,7 @@ class _SymbolicStage(SymbolicAttention):
                 sent=Sent("expert_copies", size, size),
             )
 
+        # One for each of the three weights of an expert.
         copies = [self.tape.derived("recompute", copy_experts) for _ in range(3)]
         outputs = self.tape.sublayer("experts", call, rows, weights)
         return self.op([outputs, *copies], outputs.count, saves=copies)
@@ -198,6 +209,7 @@ class _SymbolicStage(SymbolicAttention):
         sequence_ranks = sizes.tp * sizes.cp
         images = images_per_sequence(sizes.length, sizes.conditions.media_share) * sizes.sequences
         with self.tape.unit(self.units.vision, last_to_reduce=True), self.tape.saving(sizes.memory.stored("vision")):
+            # The images are shared among the ranks of a sequence. A rank without any runs 4 patches, one token.
             features = self._tower(max(4, -(-images // sequence_ranks) * IMAGE_GRID[1] * IMAGE_GRID[2]))
         sent = features.size * (1 - 1 / sequence_ranks) if images else 0
         return self.op([x, features], x.count, scratch=2 * features.size, sent=Sent("sequence", sent, sent))
@@ -224,7 +236,7 @@ class _SymbolicStage(SymbolicAttention):
             hidden = self.op([hidden], hidden.count, saves=[hidden])
             return self.add(x, self.linear("fc1", hidden, vision.intermediate_size, width))
 
-        pixels = 3 * 14 * 14
+        pixels = 3 * 14 * 14  # The values of one RGB patch.
         table = vision.pos_emb_height * vision.pos_emb_width
         extra_saved = patches * (pixels * self.sizes.itemsize + 4 * inner / vision.num_attention_heads)
         x = self.op(

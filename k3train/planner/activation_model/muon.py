@@ -37,6 +37,7 @@ def _values_by_slices(weight: PlannedWeight, shards: int, tp: int, ep: int) -> C
     across = placements if _spans_tensor_ranks(weight) else 1
     values = Counter[int]()
     for start in range(0, weight.rows, block):
+        # The key is the number of FSDP shards that the block's rows touch, times its tensor-parallel parts.
         values[((start + block - 1) // shard_rows - start // shard_rows + 1) * across] += (
             placements * block * weight.columns
         )
@@ -53,6 +54,7 @@ def travelling_values(unit: Unit, tp: int, ep: int) -> float:
     for weight, count in Counter(w for w in unit.weights if w.block).items():
         copies = unit.sharding.replicas * (1 if weight.cut else tp)
         for slices, values in _values_by_slices(weight, unit.sharding.shards, tp, ep).items():
+            # The owner fetches 1 - 1/slices of a block, and returns copies - 1/slices of it.
             total += count * values * (1 + copies - 2 / slices)
     return total
 
@@ -62,6 +64,8 @@ def _relayed_share(holders: int, stride: int, width: int) -> float:
     """Returns the share of the pairs of ranks that need a relay, among `holders` ranks that are `stride` apart.
 
     A pair needs one if it shares neither a row nor a column of the `RankGrid`, which has this `width`.
+
+    A relay is a third rank that passes the message on, so that no rank has too many peers.
     """
     pairs = 0.0
     for distance in range(1, holders):

@@ -1,4 +1,4 @@
-"""What each operator of `kernels` saves and what scratch memory it needs, with the PyTorch and the Triton backend."""
+"""Models what each operator of `kernels` saves and the scratch memory it needs, on the PyTorch and Triton backends."""
 
 from __future__ import annotations
 
@@ -141,7 +141,10 @@ class SymbolicOperators:
         return self.tape.elementwise(lambda: [self.op([x], x.count, passes_gradient=True, scratch=scratch)], x)[0]
 
     def kda(self, q: Value, k: Value, v: Value, forget: Value, write: Value, sequences: int) -> Value:
-        """Records Kimi Delta Attention. Under context parallelism, the values are wider than the keys."""
+        """Records Kimi Delta Attention. Under context parallelism, the values are wider than the keys.
+
+        `forget` is the input of the decay gate, and `write` that of the write strength β.
+        """
         size = self.model.kda_head_dim
         itemsize = self.sizes.itemsize
         head_tokens = q.count / size  # Tokens times heads.
@@ -213,6 +216,7 @@ class SymbolicOperators:
 
         Summing the results for a token takes a gathered copy of them, unless a kernel does it.
         """
+        # On a CPU in float32, the PyTorch backend needs no such copy either.
         fused = self.triton or not (self.sizes.conditions.gpu or self.sizes.upcast_bytes)
         copy = 0 if fused else max(count, x.count) * x.storage.itemsize
         scratch = copy if count < x.count else 0

@@ -1,4 +1,8 @@
-"""Plays a tape forward and backward, and counts each tensor from when it is made until its last use."""
+"""Plays a tape forward and backward, and counts each tensor from when it is made until its last use.
+
+A *tape* is the list of a stage's operations, with sizes in place of tensors (see `tape.py`). A *stash* is the copy of a
+saved activation that waits for the backward pass in FP8, on the host, or both.
+"""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ _ROUNDS = 3
 class Action(NamedTuple):
     """A pass, a send or a receive, for one micro-batch of one stage."""
 
-    kind: str
+    kind: str  # "forward", "backward", "backward_inputs", "backward_weights", or such as "send_forward".
     stage: int
     micro_batch: int
 
@@ -58,6 +58,7 @@ def _passes(schedule: str, rank: int, ranks: int, virtual_stages: int, micro_bat
     weights = in_rounds("backward_weights", stages[::-1]) if zero_bubble else deque()
     passes = deque(forward.popleft() for _ in range(warm_up(schedule, rank, ranks, virtual_stages, micro_batches)))
     for turn in range(total):
+        # Under zero bubble, rank r keeps its weight gradients r turns behind its input gradients.
         queues = (forward, backward, weights) if turn >= rank else (forward, backward)
         passes += [queue.popleft() for queue in queues if queue]
     return passes + weights

@@ -75,6 +75,7 @@ def state_bytes(units: Counter[Unit]) -> tuple[float, float, float]:
     for unit, count in units.items():
         weights += 4 * count * unit.shard
         gradients += 4 * count * unit.trained_shard
+        # All is float32. AdamW has two tensors of state for a weight, and Muon one.
         state += 4 * count * (2 * unit.trained - unit.muon) / unit.sharding.shards
     return weights, gradients, state
 
@@ -102,6 +103,7 @@ def resting_usage(rank: RankMemory) -> Usage:
     usage = Usage()
     weights, gradients, state = state_bytes(rank.units)
     routers = sum(count for unit, count in rank.units.items() if unit.kind == "experts")
+    # The second term is the routers' biases.
     usage.add(WEIGHTS, weights + 4 * routers * config.model.num_experts)
     usage.add(OPTIMIZER, routers * router_stats_bytes(config) + (state if config.memory.optimizer == "device" else 0))
     usage.add_on_host(host_state_bytes(config, gradients, state))
@@ -182,6 +184,7 @@ class _PipelineSimulation:
         """Frees a micro-batch's inputs, outputs and received gradients, and counts the gradients of its inputs."""
         layers = self._rank.ranges[stage]
         block = self._rank.config.model.attn_res_block_size
+        # The rank's next virtual stage is not sent the first `kept` residuals, since the rank has them already.
         kept = self._rank.sent_to(stage + self._rank.config.parallel.pp).start
         self._hold(inputs.stop - len(outputs) - kept, TEMPORARIES)
         # The running sum, and the blocks that were finished here.

@@ -49,6 +49,7 @@ def cache_bytes(config: Config) -> int:
     count = sequences(config)
     inner = model.kda_num_heads * model.kda_head_dim
     mla = len(model.mla_layers)
+    # One rollout's slot has, for each KDA layer, a float32 state and the last inputs of its three convolutions.
     slot = (
         (model.num_hidden_layers - mla)
         * inner
@@ -88,8 +89,8 @@ def sampling_usage(rank: RankMemory) -> Usage:
         usage.add(GATHERED, quantized_bytes(rank.units))
     usage.add(ACTIVATIONS, cache_bytes(config))
     usage.extend(_forward_usage(rank, config, 1, tokens))
-    # Generation also needs the largest of: MLA's folded queries with its scores, copies of one layer's KDA states, and
-    # the logits.
+    # Generation also needs the largest of: MLA's queries folded into the latent space (weight absorption) with its
+    # scores, copies of one layer's KDA states, and the logits.
     folded = (
         tokens * model.num_attention_heads * (model.kv_lora_rank + model.qk_rope_head_dim) * (value_bytes(config) + 12)
     )

@@ -1,6 +1,8 @@
 """Records a stage's operations, and what the memory policies do with each tensor that they save for backward.
 
-It mirrors `parallel/activations/`.
+It mirrors `parallel/activations/`, with sizes in place of tensors. A memory policy, from the config's ``memory``
+section, keeps a saved tensor, drops it to be recomputed, or *stashes* it: converts it to FP8, offloads it to the host,
+or both. `passes.py` then plays the tape to find the memory in use at each moment.
 """
 
 from __future__ import annotations
@@ -52,7 +54,7 @@ class Storage:
     policy: str | None = None
     """The memory policy that applies to it, once one does."""
     tracked: bool = False
-    """Whether it is known from outside a recomputed call. Such a call drops only the others."""
+    """Whether code outside a recomputed call has seen it. A recomputed call drops only untracked storages."""
     fp8_allowed: bool = False
     """Whether an FP8 policy may round it."""
     stashed: float = 0
@@ -273,6 +275,7 @@ class Tape:
         storage.policy = storage.policy or self._policy
         if not (storage.stashed or storage.recomputation or storage.policy == "keep"):
             if storage.fp8_allowed and "fp8" in storage.policy:
+                # One byte for each value, and a scale for each block.
                 storage.stashed = storage.count * (1 + storage.itemsize / _FP8_BLOCK)
             elif "offload" in storage.policy:
                 storage.stashed = storage.size

@@ -1,4 +1,4 @@
-"""The bytes that a rank sends to other ranks in a step, by axis, as the mean over the ranks of its pipeline rank.
+"""Estimates the bytes that a rank sends in a step, by parallel axis, as the mean over the ranks of its stage.
 
 Among n ranks an all-gather or a reduce-scatter sends (n − 1)/n of the whole, and an all-reduce twice that.
 """
@@ -14,6 +14,7 @@ from k3train.planner.activation_model.muon import relayed_bytes, travelling_valu
 from k3train.planner.activation_model.rank_memory import RankMemory, micro_batches, router_stats_bytes
 from k3train.planner.activation_model.weights import Unit, units_of
 
+# "sequence" is tp and cp together, the ranks that share a sequence. "dp" is FSDP.
 AXES = ("dp", "tp", "cp", "ep", "pp", "sequence", "optimizer")
 _SCALARS = 24  # The bytes of the gradient's norm, the largest score and the loads.
 

@@ -15,13 +15,14 @@ from k3train.parallel.pipeline.schedule import PipelineAction
 _ROOT = f"{Path(k3train.__file__).parent}/"
 _OWN = f"{Path(__file__).parent}/"
 _FSDP = "/torch/distributed/fsdp/"
-# The functions, FSDP's and ours, whose allocations have one use.
+# The functions, FSDP's and ours, whose allocations all count under one *use*, a category of the memory report.
 _USES = {
     "unshard": "gathered_weights",
     "wait_for_unshard": "gathered_weights",
     "post_backward": "gradients",
     "accumulate": "gradients",
 }
+# The axis under which traffic is reported, by a `Group`'s own axis, and by the folder of the calling code.
 _GROUPS = {"replicas": "dp"} | {name: name for name in ("tp", "cp", "ep", "pp", "sequence")}
 _AXES = {"optim/": "optimizer", "parallel/pipeline/": "pp", "parallel/context/": "cp"}
 

@@ -1,4 +1,4 @@
-"""Turns what goes wrong in a rehearsal into a message that says where in the job it happened."""
+"""Turns an error in a rehearsal (a dry run on fake tensors) into a message that says where in the job it happened."""
 
 from __future__ import annotations
 

@@ -59,15 +59,15 @@ class FakeTensors:
         self._zeros: list[np.ndarray] = []
         self._address = 0
         self._extent = -1
-        self._known: dict[tuple[Any, ...], Any] = {}
-        self._direct: dict[Any, bool] = {}
+        self._known: dict[tuple[Any, ...], Any] = {}  # The cached `results_of`, by the key from `describe`.
+        self._direct: dict[Any, bool] = {}  # The cached `_writes_no_values`, by operator.
 
     def __call__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         direct = self._direct.get(operator)
         if direct is None:
             direct = _writes_no_values(operator)
             self._direct[operator] = direct
-        if direct or torch._C._get_dispatch_mode(_FAKE_MODE) is not None:  # DTensor finds its shapes under that.
+        if direct or torch._C._get_dispatch_mode(_FAKE_MODE) is not None:  # DTensor infers shapes in that mode.
             return operator(*args, **kwargs)
         key: list[Any] = [operator, *kwargs]
         tensors: list[Tensor] = []
@@ -76,6 +76,8 @@ class FakeTensors:
         device = kwargs.get("device")
         if device.type == "meta" if device else any(x.is_meta for x in tensors):
             return operator(*args, **kwargs)
+        # An operator runs for real if its result and all its inputs have an `_EXACT` type, and no input is fake. Only a
+        # fake storage has the attribute `on_host`.
         exact = dtype in _EXACT if dtype else bool(tensors) or operator in _RANGES
         for x in tensors:
             storage = x.untyped_storage()

@@ -1,4 +1,7 @@
-"""The rehearsal's own process. It rehearses each pipeline rank in a fork, and compares what they found."""
+"""The process that runs a rehearsal, a dry run of a job on fake tensors.
+
+It rehearses each pipeline rank in a fork, and compares what the forks found.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ def rehearse_job(config: Config, options: DryRunOptions, progress: Callable[[str
     """Rehearses the pipeline ranks, `options.processes` at a time, and returns the job's results."""
     torch.set_num_threads(1)
     if uses_ulysses(config):
-        import_deepspeed()  # Once for all, and not among fake tensors.
+        import_deepspeed()  # Once for all forks, and before tensors are faked.
     shapes = whole_shapes(config)
     context = multiprocessing.get_context("fork")
     waiting = list(options.pipeline_ranks)

@@ -19,6 +19,7 @@ def build_measured_module(config: Config, mesh: Mesh, meter: MeasuringMode, kind
     """Builds the module of the class named `kind`, and tells `meter` which memory is weights and optimizer state."""
     module = pkgutil.resolve_name(kind)(config, mesh)
     gc.collect()
+    # Whatever is alive after the build and is not a weight counts as optimizer state.
     for block in (*meter.device.live.values(), *meter.host.live.values()):
         block.use = "optimizer"
     meter.claim("weights", (shard.data for shard in (module.model.weights | module.model.biases).values()))

@@ -20,6 +20,7 @@ from k3train.planner.dry_run.memory_tracker import Allocation, MemoryTracker
 Execute = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _REPORTED_SITES = 40
 _DETACH = torch.ops.aten.detach.default
+# torch.tensor(data) dispatches as this. It counts as a view, although its storage is new.
 _FROM_THE_HOST = torch.ops.aten.lift_fresh.default
 
 
@@ -48,7 +49,7 @@ class MeasuringMode(TorchDispatchMode):
         return False  # The wrapper that hides a mode from the compiler costs more than the mode.
 
     def __enter__(self) -> Self:
-        # FSDP and the experts' replicas free memory by resizing its storage, which is no operator.
+        # FSDP and the copies of hot experts free memory by resizing a storage, which no dispatch mode sees.
         resize = UntypedStorage.resize_
         self._resize = resize
 

@@ -21,7 +21,7 @@ class Allocation:
     use: str
     site: str
     in_backward: bool
-    born: int = 0
+    born: int = 0  # The tracker's count of allocations when this one was made.
 
 
 class MemoryTracker:

@@ -1,4 +1,9 @@
-"""Finds the fewest micro-batches with which a pipeline rank reaches the memory peak of its whole step."""
+"""Finds the fewest micro-batches with which a pipeline rank reaches the memory peak of its whole step.
+
+A dry run can then be that short. It counts what the rank holds (inputs, activations, gradients) at the start of each
+pass of the schedule. A shorter step will do if, for each such state of the whole step, it has one that holds at least
+as much.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +13,10 @@ from collections.abc import Sequence
 from k3train.config.schema import ParallelConfig
 from k3train.parallel.pipeline.schedule import PipelineAction, training_order
 
-# The first gathers the weights and the last reduces the gradients. Each one more adds the same traffic.
+# The first micro-batch gathers the weights and the last reduces the gradients. Each further one adds the same traffic.
 FIRST_AND_LAST = 2
+# Maps (kind of pass, stage, whether all gradients exist) to the states seen there. A state counts the micro-batches
+# held, by (what is held, stage).
 _Moments = dict[tuple[str, int, bool], set[frozenset[tuple[tuple[str, int], int]]]]
 # What each kind of action begins to hold, and what it frees.
 _HOLDS = {

@@ -1,4 +1,7 @@
-"""Rehearses the first rank of one pipeline stage, which has the largest shards. It takes a process of its own."""
+"""Rehearses (dry-runs on fake tensors) the first rank of one pipeline stage, which has the largest shards.
+
+It needs a process of its own, since it patches torch.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Starts a rehearsal in a process of its own, so that the caller imports no torch and keeps its own state."""
+"""Starts a rehearsal in a process of its own, so that the caller imports no torch and keeps its own state.
+
+A rehearsal is a dry run of the job's real code on fake tensors and a fake process group.
+"""
 
 from __future__ import annotations
 
@@ -39,8 +42,9 @@ def rehearse(
 ) -> dict[str, Any]:
     """Runs the step and a save of one rank of each pipeline stage on fake tensors. Raises `RehearsalFault`.
 
-    `forms` is ``triton`` or ``torch``. Without balanced experts, the rank computes `imbalance` times the mean of
-    pairs. With them it borrows `borrowed` experts in each layer, by default as many as it can.
+    `forms` is the kernel backend, ``triton`` or ``torch``. Without balanced experts, the rank computes `imbalance`
+    times the mean number of token-expert pairs. With them it copies `borrowed` experts from another rank in each layer,
+    by default as many as it can.
     """
     began = time.monotonic()
     gpu = config.train.device != "cpu" if gpu is None else gpu

@@ -12,19 +12,23 @@ from torch.utils._pytree import tree_map_only
 
 @dataclass(frozen=True, slots=True)
 class OutputSpec:
-    """One result of an operator. It has a new storage of `size` bytes, or is a view of argument tensor `source`."""
+    """Describes one result of an operator: a tensor with a new storage, or a view of one of the arguments."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
     dtype: torch.dtype
-    size: int
-    source: int | None
-    is_source: bool
+    size: int  # The bytes of its storage.
+    source: int | None  # The index, among the tensor arguments, of the one whose storage it shares. None if it is new.
+    is_source: bool  # Whether it is that very argument, as an in-place operator returns it, and not a view of it.
 
 
 def describe(values: Any, key: list[Any], tensors: list[Tensor]) -> None:
-    """Adds to `key` all that the results' shapes depend on, and to `tensors` those among the `values`."""
+    """Builds the key under which an operator's `results_of` are cached, from its argument `values`.
+
+    It appends to `key` everything that the results' shapes depend on. It also appends each tensor argument to
+    `tensors`, in the order that `OutputSpec.source` counts them.
+    """
     for value in values:
         if isinstance(value, Tensor):
             key += value.shape, value.stride(), value.dtype
@@ -83,6 +87,7 @@ def _with_dtype_check(operator: Any) -> Any:
 
 
 _aten = torch.ops.aten
+# What runs in place of an operator whose meta kernel does not check its arguments as a real device would.
 _RULES = {_aten._grouped_mm.default: _grouped_mm} | {
     operator.default: _with_dtype_check(operator.default)
     for operator in (_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm)

@@ -35,12 +35,14 @@ def writers(name: str, slices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray
 
     `slices` is [ranks, dimensions, 2]: the start and end of each rank's slice.
     """
+    # Of the ranks with the same slice, the first saves it. Ranks with an empty slice save nothing.
     firsts = np.sort(np.unique(slices.reshape(len(slices), -1), axis=0, return_index=True)[1])
     ranks = firsts[(np.diff(slices[firsts]) > 0).all((1, 2))]
     distinct = slices[ranks]
     if (extent := tuple(distinct[..., 1].max(0).tolist())) != shape:
         raise ValueError(f"the pieces of {name} make a tensor of shape {list(extent)}, not {list(shape)}")
-    # Between the edges of all boxes lie cells, each of which is wholly inside a box or outside it.
+    # Each slice is a box. All boxes' edges cut the tensor into cells, each wholly inside or outside any box, so it is
+    # enough to count the boxes that hold each cell.
     edges = [np.unique(np.append(distinct[:, axis], 0)) for axis in range(len(shape))]
     places = np.stack([np.searchsorted(along, distinct[:, axis]) for axis, along in enumerate(edges)], 1)
     holders = np.zeros([len(along) - 1 for along in edges], np.int64)
@@ -90,6 +92,7 @@ def plan_checkpoint(module: LMTrainModule, shapes: Shapes) -> dict[str, Any]:
     named = set()
     for shards in by_rank[1:]:
         spec = RankShardSpec.of(shards)
+        # As in a real save, only the first rank with each digest lists the names of its tensors.
         families = None
         if spec.digest not in named:
             named.add(spec.digest)

@@ -22,7 +22,7 @@ from k3train.parallel.group import Group
 from k3train.planner.dry_run.fake_tensors import on_device
 from k3train.planner.dry_run.options import IMAGE_PATCHES, DryRunOptions
 
-_LARGEST_GRID = 2**31 - 1, 65535, 65535
+_LARGEST_GRID = 2**31 - 1, 65535, 65535  # CUDA's limits on a launch grid.
 
 
 class StubLoader:
@@ -57,12 +57,14 @@ def route_evenly(group: Group, config: Config, options: DryRunOptions) -> None:
     choose = ops.choose_experts
     gather = group.stack
     each = experts // group.size
-    pairs = 0
+    pairs = 0  # This rank's tokens times top-k, from the router's latest call.
     shares = np.ones(experts)
     if not config.parallel.balanced_experts and group.size > 1:
         busiest = min(options.imbalance, group.size)
         shares *= (group.size - busiest) / (group.size - 1)
         shares[group.rank * each : (group.rank + 1) * each] = busiest
+    # A rank's pairs are cut at the experts' cumulative shares. Each rank rounds at another offset, so that the rounding
+    # evens out over the group.
     ends = np.append(0, shares.cumsum()) / shares.sum()
     roundings = (np.arange(group.size)[:, None] + 0.5) / group.size
 
@@ -77,6 +79,7 @@ def route_evenly(group: Group, config: Config, options: DryRunOptions) -> None:
         return torch.from_numpy(np.diff(np.floor(pairs * ends + roundings)).astype(np.int64))
 
     def lend(totals: Tensor, ranks: int) -> Tensor:
+        # The real plan runs for its allocations. The one returned moves the lent experts to the previous rank.
         balanced_quota(totals, ranks)
         lent = torch.arange(experts) % each < (each if options.borrowed is None else options.borrowed)
         return home_quota(totals * ~lent, ranks) + home_quota(totals * lent, ranks).roll(-1, 0)
