@@ -181,13 +181,17 @@ def _warn_caller(message: str) -> None:
 
 
 def run_locally(config: Config, intent: Intent, warn: Notify) -> Trained:
-    """Trains on this machine, or as one rank of the torchrun or srun job that started this process."""
+    """Trains on this machine, or as one rank of the torchrun or srun job that started this process.
+
+    `intent` says whether the user asked to train, resume or adopt, which decides what may differ from the run that the
+    directory already holds.
+    """
     from k3train.launch.config_warnings import config_warnings_for
     from k3train.launch.supervisor.local_launcher import LocalLauncher, follow
     from k3train.launch.supervisor.supervisor import Supervisor
 
     fitted, job_env = fit_to_environment(config)
-    if job_env.leads:
+    if job_env.leads:  # Rank 0 runs the supervisor. Any other task of the job only runs an agent under it.
         for message in config_warnings_for(config, adopts=intent == Intent.ADOPT):
             warn(message)
         outcome = Supervisor(fitted, LocalLauncher(job_env), intent=intent).run()
@@ -199,7 +203,10 @@ def run_locally(config: Config, intent: Intent, warn: Notify) -> Trained:
 def submit_to_slurm(
     config: Config, intent: Intent, options: SubmitOptions, warn: Notify, inform: Notify | None = None
 ) -> Submitted | SubmitOutput:
-    """Checks a job and submits it. `inform` gets the previews of what the run will train on."""
+    """Checks a job and submits it to Slurm. `inform` gets the previews of the data that the run will train on.
+
+    A run that is pinned to a snapshot of another k3train version is submitted by that snapshot instead.
+    """
     from k3train.launch.config_warnings import config_warnings_for
     from k3train.launch.memory_check import check_fit
     from k3train.launch.slurm.submit import Submission
@@ -240,7 +247,7 @@ def resume_run(
         if now["state"] == "finished":
             return AlreadyFinished(now["step"])
         if not options.gpu and last_job(run) is not None:
-            options = replace(options, force=True)  # The very same job has been let through before.
+            options = replace(options, force=True)  # This job was submitted before, so skip the check that it fits.
     return _start(config, Intent.RESUME, options, warn, inform, slurm=slurm, new_data=new_data)
 
 
@@ -285,15 +292,17 @@ def resumed_config(run: RunDir, overrides: Iterable[str]) -> Config:
 
 def _without_earlier_rewarm(config: Config, saved: Config | None) -> Config:
     """Drops a saved ``optim.rewarm_steps`` if the schedule has changed, since it was meant for the old schedule."""
+    # `was_typed` means that the user gave the key, and that it did not come from the saved config.
     if config.was_typed("optim.rewarm_steps") or (saved and schedules_of(saved) == schedules_of(config)):
         return config
     return config.replace(optim={"rewarm_steps": None})
 
 
 def accepting_new_data(config: Config, *, dry_run: bool = False) -> AbstractContextManager[None]:
-    """Returns a context in which the run accepts the data that its paths now hold.
+    """Returns a context in which the run accepts data that has changed under its configured paths (``--new-data``).
 
-    The acceptance is kept afterwards, unless the block is refused or this is a `dry_run`. Only rank 0 records it.
+    The acceptance is kept afterwards, unless the start inside the block is refused or this is a `dry_run`. Only rank 0
+    records it.
     """
     from k3train.data.sources import current_fingerprints
 

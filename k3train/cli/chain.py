@@ -1,4 +1,8 @@
-"""``k3 chain``: several runs, one after the other."""
+"""``k3 chain``: several runs, one after the other.
+
+What the code calls a step (`ChainStep`) is a whole training run or export, not an optimizer step. Messages and the YAML
+file call it a stage.
+"""
 
 from __future__ import annotations
 
@@ -73,7 +77,7 @@ def _command_of(step: ChainStep, slurm: bool) -> list[str]:
 
 
 def _run_step(step: ChainStep, slurm: bool) -> bool:
-    """Does one step, and returns whether the chain should go on."""
+    """Runs one training run or export of the chain, and returns whether the chain should go on."""
     from k3train.config.chain import ExportStep, TrainStep
     from k3train.workflows.chain.checks import errors_naming
     from k3train.workflows.chain.runner import run_step_locally, submit_step

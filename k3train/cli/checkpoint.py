@@ -50,6 +50,7 @@ def _notes(row: dict[str, Any]) -> str:
     """Says what keeps a checkpoint from being pruned, and whether it is suspect."""
     notes = [name for name in ("pinned", "milestone") if row[name]]
     notes += [f"kept as the rollback target for step {step}" for step in row["way_back_from"]]
+    # These are other runs that read the checkpoint, as their ``model.pretrained`` or as a teacher.
     notes += [f"held for {holder}" for holder in row["held_for"]]
     if row["suspect"]:
         notes.append("SUSPECT")
@@ -85,6 +86,7 @@ def pin(
     from k3train.checkpoint.store.catalog import Catalog
 
     catalog = Catalog(run, inform)
+    # The step may be given as an argument, or with the hidden option --step.
     chosen = step if number is None else number
     if chosen is None:
         chosen = catalog.newest_step()

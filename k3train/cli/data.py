@@ -149,6 +149,7 @@ class _RowSelection:
 
     @classmethod
     def parse(cls, text: str | None) -> _RowSelection:
+        # Accepts one row, "A", or a slice in which either end may be missing: "A:B", "A:", ":B" or ":".
         match = re.fullmatch(r"(?P<start>\d*)(?:(?P<colon>:)(?P<stop>\d*))?", text or ":")
         if not match:
             raise InputError(f"--rows {text} must be a row, or A:B for rows A to B - 1, as in --rows 0:4")
@@ -171,7 +172,7 @@ def _show_batch(run: str, step: int, attempt: int | None, selection: _RowSelecti
     batch = PastBatch(run, step, attempt)
     summary = batch.summary
     numbers = selection.within(summary["global_batch"], step)
-    if json:  # Row by row, since the whole batch may not fit in memory.
+    if json:  # One JSON object is streamed row by row, since the whole batch may not fit in memory.
         print(json_module.dumps(summary).removesuffix("}") + ', "rows": [')
         for row in batch.rows(numbers):
             print(json_module.dumps(row) + ("" if row["row"] == numbers[-1] else ","))

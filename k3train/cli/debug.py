@@ -111,6 +111,7 @@ def _print_times(timing: dict[str, Any], ranks: list[int] | None) -> None:
     longest_compute = max(columns["compute"], default=0) or 1
 
     def slowness(rank: int) -> float:
+        # The rank's compute time relative to its pipeline stage's median, plus its wait for data on a like scale.
         return columns["ratio"][rank] + columns["data"][rank] / longest_compute
 
     if ranks is None:

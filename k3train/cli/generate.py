@@ -15,7 +15,7 @@ from k3train.cli.common import Json, Step, inform, print_json, warn
 from k3train.errors import InputError
 from k3train.text import decode_text
 
-# What is printed before the text of each channel of a chat reply.
+# The label that is printed before each channel (kind of part) of a chat reply. A plain completion's channel is "text".
 _LABELS = {"think": "[thinking] ", "response": "[response] ", "call": "[tool call] "}
 
 
@@ -101,6 +101,7 @@ def generate(
     if chat is False and (full_prompt.needs_chat or wording):
         raise InputError("--messages, --system, --think, --effort and --wording are for chat, not for --no-chat")
     if chat is None:
+        # A model has a `style` if it was tuned in the chat format.
         chat = bool(model.style or full_prompt.needs_chat or wording)
     if temperature is None:
         temperature = 1.0 if top_k or top_p else 0.0

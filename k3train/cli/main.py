@@ -82,7 +82,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="k3")
-    except BrokenPipeError:
+    except BrokenPipeError:  # As in `k3 logs | head`. A normal exit would flush stdout and fail again.
         os._exit(EXIT_FAILED)
     except (K3Error, OSError) as error:
         from k3train.config.secrets import redact

@@ -1,4 +1,7 @@
-"""``k3 plan``: ranks the parallel layouts that fit some GPUs."""
+"""``k3 plan``: ranks the parallel layouts that fit some GPUs.
+
+A rehearsal (``--rehearse``) runs a layout on fake tensors, to measure the memory and traffic that the plan estimates.
+"""
 
 from __future__ import annotations
 

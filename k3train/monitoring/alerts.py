@@ -1,7 +1,7 @@
-"""The sidecar that sends alerts to a webhook: for failures, stalls, loss spikes and the end of the run.
+"""The sidecar process that sends alerts to a webhook: for failures, stalls, loss spikes and the end of the run.
 
-It reads the event log and the metrics log. ``alerts.json`` holds what it has already sent, so that a restart repeats
-no alert.
+It reads the event log and the metrics log. ``alerts.json`` holds what it has already sent, so that a restart repeats no
+alert.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _MAX_MESSAGES = 5
 _RATE_WINDOW_SECONDS = 600.0
 _MAX_ALERTS_SHOWN = 6  # In one message.
 _STALE_SECONDS = 86400.0  # Anything older raises no alert.
-# Losing this share of a step's rollouts or verdicts raises an alert, and losing less than the second clears it.
+# An RL step that loses the first share of its rollouts or verdicts raises an alert. Less than the second clears it.
 _LOST_SHARE_TO_ALERT = 0.1
 _LOST_SHARE_TO_CLEAR = 0.02
 _EVENTS_SEARCHED_FOR_CAUSE = 100
@@ -63,7 +63,7 @@ class AlertState:
     failing: dict[str, float] = field(default_factory=dict)
     """For each checkpoint tier whose saves are failing, the time of the first failure."""
     outages: list[str] = field(default_factory=list)
-    """Those of the failing tiers that have been reported."""
+    """The tiers in `failing` for which an alert has been sent."""
 
 
 class _Alert(NamedTuple):
@@ -72,7 +72,7 @@ class _Alert(NamedTuple):
 
 
 class _LostWork(NamedTuple):
-    """How many of a step's rollouts, or of its judge's verdicts, were lost."""
+    """How many of an RL step's rollouts failed, or how many verdicts of its judge model never came back."""
 
     event_kind: str
     noun: str
@@ -134,7 +134,7 @@ class Alerts:
         lines = [alert.text for alert in alerts if alert.topic in self._config.alerts.topics]
         excess = len(lines) - _MAX_ALERTS_SHOWN
         if excess > 0:
-            lines[2 : 2 + excess] = [f"... and {excess} more"]
+            lines[2 : 2 + excess] = [f"... and {excess} more"]  # The first two and the newest stay.
         lines[0] = f"{self._config.run.name}: {lines[0]}"
         command = "report" if all(alert.topic == "finish" for alert in alerts) else "why"
         lines.append(f"k3 {command} {shlex.quote(str(self._run))}")
@@ -167,6 +167,7 @@ class Alerts:
                 alerts.append(_Alert("failure", f"{_TIERS[tier]} work again"))
             failing = {name: since for name, since in state.failing.items() if name != tier}
             return replace(state, failing=failing, outages=[name for name in state.outages if name != tier])
+        # The final checkpoint did not reach the remote tier, and no later save will retry it.
         elif isinstance(event, events.UploadAbandoned) and event.step >= self._config.train.steps:
             alerts.append(_Alert("failure", safe_event_text(event) or event.kind))
         return state
@@ -174,7 +175,7 @@ class Alerts:
     def _check_lost_work(self, state: AlertState, alerts: list[_Alert]) -> AlertState:
         """Alerts when the newest RL step has lost many rollouts or verdicts, and when that clears.
 
-        A broken environment or judge does not end the run while others still give rewards, so nothing else would say.
+        A broken environment or judge does not end the run while others still give rewards, so it would go unnoticed.
         """
         record = next(self._run.metrics.backward(), {})
         if not has_rollouts(record):
@@ -195,7 +196,7 @@ class Alerts:
         return replace(state, losing=losing)
 
     def _check_progress(self, state: AlertState, alerts: list[_Alert]) -> AlertState:
-        """Alerts for what leaves no event: a launcher that was killed, a stall, and the end of a stall."""
+        """Alerts about what writes no event to the log: a launcher that was killed, a stall, and the end of a stall."""
         run_state = state_of(self._run)
         attempt = latest_attempt(self._run)
         if attempt is None:

@@ -1,8 +1,10 @@
-"""Computes goodput: divides a run's wall-clock time into intervals, and puts each in a category.
+"""Computes goodput: the share of a run's wall-clock time that went to useful training steps.
 
-An interval lies between two records of the run, and the kinds of those records decide its category. The durations of
-steps come from another clock than the records' timestamps, so the intervals need not add up to the wall-clock time.
-The report shows the difference as unexplained, and gives it to no category.
+The time is divided into intervals. Each lies between two records of the run (steps in the metrics log, or events), and
+the kinds of those records decide its category. An attempt is one start of the run; each restart begins another.
+
+The durations of steps come from another clock than the records' timestamps, so the intervals need not add up to the
+wall-clock time. The report shows the difference as unexplained, and gives it to no category.
 """
 
 from __future__ import annotations
@@ -47,7 +49,7 @@ _FAULT_CATEGORIES = {"hang": "hang", "spike": "rollback"}  # Any other class of 
 _SLOW_RATIO = 5
 _JITTER_SECONDS = 2.0
 _OVERDUE_SECONDS = 30.0  # The least time without a step that can count as a hang.
-_STACK_DUMP_SECONDS = 10.0  # The most time from asking the ranks for their stacks to declaring a hang.
+_STACK_DUMP_SECONDS = 10.0  # The longest time from asking the ranks for their stacks to declaring a hang.
 
 
 @dataclass
@@ -179,7 +181,8 @@ class TimeBreakdown:
             began = max(began, self.attempts[-1].ended)
         last_progress = float(columns["time"][rows[-1]]) if has_steps else ready_at or began
 
-        # A fault from before the last step did not end the attempt, or is an earlier attempt's that this one found.
+        # A fault from before the last step does not count: either the attempt survived it, or it is an earlier
+        # attempt's fault that this one recorded.
         faults = [event for event in events if isinstance(event, Faulted)]
         tolerance = _JITTER_SECONDS if has_steps else 0
         fault = faults[-1] if faults and faults[-1].time >= last_progress - tolerance else None
@@ -191,6 +194,7 @@ class TimeBreakdown:
             span.ended = self._now
         else:
             span.end, span.ended = self._end_from_lease(number, fault, last_progress)
+        # An attempt must not overlap the next one, nor end before its own last step.
         span.ended = min(span.ended, max(next_start or span.ended, last_progress))
 
         self._add_wait_before(span)
@@ -204,7 +208,7 @@ class TimeBreakdown:
         self.attempts.append(span)
 
     def _end_from_lease(self, number: int, fault: Faulted | None, last_progress: float) -> tuple[str, float]:
-        """Returns how and when an attempt ended, if the event log does not say."""
+        """Returns how and when an attempt ended, from the state and heartbeat in its lease, if no event says."""
         last_sign_of_life = fault.time if fault else last_progress
         with suppress(*UNREADABLE):
             lease = read_attempt(self._history.run, number)
@@ -234,7 +238,9 @@ class TimeBreakdown:
     def _add_steps(self, span: AttemptSpan, rows: np.ndarray, ready_at: float, profiles: list[Profiled]) -> float:
         """Adds an attempt's steps and the gaps between them. Returns the usual duration of its last steps.
 
-        All arrays here have one value for each of `rows`.
+        All arrays here have one value for each of `rows`. A record's time is the end of its step, so the time since the
+        previous record is laid out as: a stall for a save, the rest of the gap, the step's excess over the usual
+        duration, and the step itself.
         """
         columns = self._history.columns
         step = columns["step"][rows]
@@ -272,6 +278,7 @@ class TimeBreakdown:
         is_long_gap = gaps > np.maximum(_SLOW_RATIO * usual, _JITTER_SECONDS)
         branch = columns["branch"][rows]
         conditions = {
+            # The branch number goes up at each rollback. The first condition that holds decides the category.
             "rollback": np.diff(branch, prepend=branch[0]) != 0,
             "validation": is_validated,
             "hang": is_near_hang & is_long_gap,
@@ -327,9 +334,10 @@ def goodput_metrics(history: RunHistory, breakdown: TimeBreakdown, rows: np.ndar
 
 
 def _usual_durations(seconds: np.ndarray, phases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns, for each step, the median duration in its training phase, and whether it is that phase's first.
+    """Returns, for each step, the median duration in its training phase, and whether it is that phase's first step.
 
-    The first step at new shapes also connects, compiles and allocates, so the median leaves it out.
+    The first step with new tensor shapes also opens connections, compiles kernels and allocates memory, so the median
+    leaves it out.
     """
     firsts = np.flatnonzero(np.diff(phases, prepend=-1))
     is_warmup = np.zeros(len(seconds), bool)
@@ -362,7 +370,7 @@ class _LauncherTimes:
     """When an attempt's launcher started and exited, as far as ``origin.json`` says."""
 
     launched: Moment | None = None
-    left: Moment = 0.0
+    left: Moment = 0.0  # When it exited.
 
 
 def _launcher_times(history: RunHistory, attempt: int) -> _LauncherTimes:

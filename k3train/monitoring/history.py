@@ -32,8 +32,11 @@ class Save(NamedTuple):
 class RunHistory:
     """A run's metrics as numpy columns with a row for each record (about 70 bytes a step), and its events.
 
-    A value that a record lacks is NaN, or 0 in an integer column. The `POSTTRAINING_METRICS`, and the
-    rewards of each domain, get a column only in a run that has them.
+    A value that a record lacks is NaN, or 0 in an integer column. The `POSTTRAINING_METRICS`, and the rewards of each
+    domain, get a column only in a run that has them.
+
+    A step can have several rows, since restarts and rollbacks run steps again. The column ``attempt`` numbers the run's
+    starts, ``branch`` counts the rollbacks so far, and ``stage`` is the training phase, not a pipeline stage.
     """
 
     def __init__(self, run: RunDir) -> None:
@@ -97,6 +100,7 @@ class RunHistory:
         for number in np.unique(branch).tolist():
             rows = np.flatnonzero(branch == number)
             steps = step[rows]
+            # For each row, the highest step that its branch had reached before it, starting from the rollback's target.
             highest_before = np.maximum.accumulate(np.concatenate([[targets.get(number, 0)], steps]))[:-1]
             rerun[rows] = steps <= highest_before
             later_targets = [target for later, target in targets.items() if later > number]

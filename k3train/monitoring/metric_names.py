@@ -121,5 +121,6 @@ def _display_name(key: str, is_rl: bool) -> str:
 
 def _cleaned(name: str) -> str:
     """Returns a name that MLflow accepts. It refuses a whole batch of metrics if one name is not a plain path."""
+    # Refused characters become "_", and so do path parts that are empty, "." or begin with "..".
     parts = re.sub(r"[^\w/.: -]", "_", name[:_LONGEST_NAME]).split("/")
     return "/".join("_" if not part or part == "." or part.startswith("..") else part for part in parts)

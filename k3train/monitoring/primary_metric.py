@@ -10,15 +10,15 @@ from typing import Any
 
 from k3train.config import Config
 
-# The keys of a metrics record that only RL, distillation or draft tuning write. A step whose rollouts all failed has
-# none of the means.
+# The keys of a metrics record that only RL, distillation or draft tuning write. A step whose rollouts all failed
+# lacks those that are means over its rollouts.
 POSTTRAINING_METRICS = (
     "reward",
     "val_reward",
-    "length",
-    "staleness",
-    "teacher_gap",
-    "accepted_length",
+    "length",  # The mean number of generated tokens in a rollout.
+    "staleness",  # The mean number of weight updates since a trained token was sampled.
+    "teacher_gap",  # A token's log-probability minus the teacher's, which estimates their KL divergence.
+    "accepted_length",  # The expected tokens for each pass of the model, in speculative decoding with the draft.
     "val_accepted_length",
 )
 _SECONDARY_FORMATS = {

@@ -53,6 +53,8 @@ def process_began() -> float:
     It reads /proc, because psutil's answer goes through the boot time and is off by up to a second.
     """
     with suppress(OSError, AttributeError):
+        # Field 22 is the start time, in clock ticks since boot. Field 2, the name in brackets, may contain spaces, so
+        # the fields are counted from after it.
         ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
         return time.time() - max(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 0)
     return time.time()
@@ -97,6 +99,7 @@ def source_commit() -> str | None:
     with suppress(OSError):
         return (root / COMMIT_FILE).read_text().strip() or None
     if (root / ".git").exists():
+        # With all tags excluded, this prints the full hash, followed by "-dirty" if the checkout has been edited.
         command = ["git", "-C", str(root), "describe", "--always", "--abbrev=40", "--dirty", "--exclude=*"]
         with suppress(OSError, subprocess.SubprocessError):
             return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.strip()

@@ -1,4 +1,6 @@
-"""The entry point and the shared parts of a sidecar: a process that follows a run's logs beside its supervisor.
+"""The entry point and the shared parts of a sidecar: a separate process that follows a run's logs as they grow.
+
+The supervisor, the process that starts and restarts the ranks, runs sidecars for MLflow, alerts and metric sinks.
 
 Usage: ``python -m k3train.monitoring.sidecar SUPERVISOR_PID MODULE RUN_DIR [ARGUMENT...]``, which calls
 ``MODULE.main(sidecar, *arguments)``. The supervisor signals the end of the run by closing the sidecar's standard input.
@@ -31,7 +33,7 @@ class Sidecar:
         threading.Thread(target=self._watch_supervisor, daemon=True).start()
 
     def _watch_supervisor(self) -> None:
-        while os.read(0, 1024):
+        while os.read(0, 1024):  # Blocks until the supervisor closes this process's stdin, or dies.
             pass
         time.sleep(0.1)  # A process that is killed closes its files a moment before it is gone.
         self._run_ended.set()

@@ -13,7 +13,7 @@ _MIN_STEPS_FOR_NOISE = 8
 _RECENT_STEPS = 8
 # The smallest spike, as a share of the usual loss. A large batch has so little noise that a harmless rise would count.
 _MIN_RELATIVE_RISE = 0.05
-# For Gaussian noise, the standard deviation over the mean absolute difference of two samples.
+# For Gaussian noise, the ratio of the standard deviation to the mean absolute difference between two samples.
 _SIGMA_PER_DIFFERENCE = math.sqrt(math.pi) / 2
 
 
@@ -39,8 +39,8 @@ class LossSpikeDetector:
     def usual(self) -> float:
         """The level against which a loss is judged.
 
-        It is the lowest of three medians. That of the recent losses follows a falling curve, and `best` does not
-        follow a rising one.
+        It is the lowest of three medians: of the last few losses, of the whole window, and `best`. The first keeps up
+        with a falling curve, and `best` keeps a slowly rising loss from becoming the norm.
         """
         if not self.losses:
             assert self.earlier is not None

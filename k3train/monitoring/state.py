@@ -1,4 +1,8 @@
-"""Works out a run's state from its directory alone. ``k3 status`` also asks Slurm."""
+"""Works out a run's state from its directory alone. ``k3 status`` also asks Slurm.
+
+Each start of a run is an attempt, and has a lease: a file with its state, and a heartbeat that it renews while it is
+alive.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ def state_of(run: RunDir) -> RunState:
     """Returns the state that the run's newest lease and job record imply."""
     attempt = latest_attempt(run)
     job = likely_job(run, attempt)
-    if job and (attempt is None or attempt.number <= job.after_attempt):
+    if job and (attempt is None or attempt.number <= job.after_attempt):  # The job has not begun an attempt.
         return RunState("queued")
     if attempt is None:
         return RunState("stopped", "it has not started")
@@ -36,5 +40,6 @@ def state_of(run: RunDir) -> RunState:
         return RunState(attempt.state, attempt.reason)
     if attempt.state == "restarted" or attempt.is_live():
         return RunState("running")
-    # The lease says "running", but its holder is gone. It may have ended normally just after the lease was read.
+    # The lease says "running", but its holder is gone. It may have ended normally just after the lease was read,
+    # so it counts as killed only if the lease is still the same.
     return RunState("failed", KILLED) if latest_attempt(run) == attempt else state_of(run)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-SAMPLES = 4  # A host is slow if it is so in this many timed steps in a row.
+SAMPLES = 4  # A host is reported once it has been slow in this many timed steps in a row.
 # The share of a step that a rank's extra compute time, or its wait for data, must reach to be reported.
 _MIN_DELAY_SHARE = 0.05
 _MIN_DATA_SHARE = 0.1
@@ -25,7 +25,7 @@ class RankTimes(NamedTuple):
     compute: Any  # Seconds of computing.
     wait: Any  # Seconds blocked on communication.
     data: Any  # Seconds spent getting the batch.
-    expert_rows: Any  # The token-expert pairs that it computed.
+    expert_rows: Any  # The rows that its experts computed: one for each token and expert that it was routed to.
     flops: Any  # The FLOPs of its sequences, which long documents and images raise.
 
 
@@ -38,7 +38,7 @@ class SlowHost(NamedTuple):
 
 
 def _lower_median(values: np.ndarray) -> np.ndarray:
-    """Returns the lower median over the last axis, [..., n] -> [..., 1]. Of two hosts, that is the faster."""
+    """Returns the lower median over the last axis, [..., n] -> [..., 1]. With two hosts, it is the faster one's."""
     return np.sort(values)[..., (values.shape[-1] - 1) // 2, None]
 
 
@@ -66,7 +66,7 @@ class StragglerDetector:
         ratio = self._relative_to_peers(sample.compute)
         # This assumes that all of a rank's time grows with its load, so a heavy load is never mistaken for a slow host.
         work = np.maximum(self._relative_to_peers(sample.expert_rows), self._relative_to_peers(sample.flops))
-        delay = sample.compute * (1 - 1 / ratio)
+        delay = sample.compute * (1 - 1 / ratio)  # The seconds beyond the peers' median.
         delay_matters = delay >= _MIN_DELAY_SHARE * (sample.compute + sample.wait + sample.data)
         self._samples.append(sample)
         self._slow_masks.append((ratio / work.clip(min=1) >= self._threshold) & delay_matters)
@@ -153,6 +153,8 @@ class StragglerDetector:
         """Explains a rank's long compute time by its load, if that can. All three numbers are relative to its peers."""
         fact = f"rank {rank} on {self._nodes[rank]} computes {ratio:.2f} times as long"
         work = max(expert_load, batch_load)
+        # The load is blamed only if it is clearly raised (half-way to the threshold, on a log scale), and if the rank
+        # would no longer count as slow once its time is divided by it.
         if work < self._threshold**0.5 or ratio / work >= self._threshold:
             return None, f"{fact} as its peers, but has not done so steadily"
         if expert_load >= batch_load:

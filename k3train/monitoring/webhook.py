@@ -44,7 +44,7 @@ def post(url: str, lines: Sequence[str]) -> None:
     except Exception as error:  # The errors of requests and urllib3 quote the URL.
         raise Undelivered(f"the webhook cannot be reached from this node ({type(error).__name__})") from None
     if not 200 <= status < 300:
-        is_transient = status >= 500 or status in (408, 429)
+        is_transient = status >= 500 or status in (408, 429)  # Request Timeout, Too Many Requests.
         retry_after = min(float(header), _MAX_RETRY_AFTER_SECONDS) if header.isdecimal() else 0.0
         reason = f"the webhook answered with status {status}" + ("" if is_transient else ". Check alerts.webhook")
         raise Undelivered(reason, is_transient=is_transient, retry_after=retry_after)

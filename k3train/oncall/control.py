@@ -1,7 +1,8 @@
 """Asks a run to save or to stop, waits for it, and uploads the checkpoints that it left behind.
 
 A request is an empty file in the run's ``requests/`` folder. It is made before anything else is read, so that it works
-even if the run's other files are damaged.
+even if the run's other files are damaged. The watchdog is a small Slurm job that queues the run again if its own job is
+killed.
 """
 
 from __future__ import annotations
@@ -68,6 +69,7 @@ def stop(run: RunDir, timeout: float | None) -> dict[str, Any]:
     if write_error and first.is_active:
         raise write_error
     if not first.is_active:
+        # There is nothing to stop. Withdraw the request that this call made, unless the run may yet restart itself.
         is_our_request = not write_error and not was_requested
         if is_our_request and _is_surely_over(run, first):
             run.clear_request("stop")
@@ -77,7 +79,8 @@ def stop(run: RunDir, timeout: float | None) -> dict[str, Any]:
             return _best_status(run, now)
         if not now.is_active:
             return _best_status(run, now)
-        # A starting supervisor takes the lease and then clears old stop requests, which may have cleared this one.
+        # A supervisor that is starting takes the run's lease (its lock) and then clears old stop requests, perhaps
+        # this one too. So repeat the request for as long as the same supervisor holds the lease.
         if now.attempt and first.attempt and now.attempt.holder == first.attempt.holder and now.attempt.is_live():
             _request(run, "stop")
     if timeout == 0:
@@ -106,7 +109,7 @@ def save(run: RunDir, timeout: float | None) -> dict[str, Any]:
 
 
 def _request(run: RunDir, name: str) -> InputError | None:
-    """Makes a request, as an empty file, for which even a full disk has room. Returns the error if it cannot."""
+    """Creates a request file, and returns the error if it cannot. The file is empty, so a full disk has room for it."""
     file = run.path / "requests" / name
     try:
         if not run.requested(name):
@@ -131,9 +134,9 @@ def _poll_activity(run: RunDir, first: RunActivity, timeout: float | None) -> It
 
 
 def _is_surely_over(run: RunDir, now: RunActivity) -> bool:
-    """Returns whether only a person can start the run again, and no requeue or watchdog."""
+    """Returns whether the run stays down until a person starts it: no requeue or watchdog will."""
     try:
-        check_record(run)
+        check_record(run)  # These two raise if the lease or the job's record is damaged.
         newest_record(run)
     except UNREADABLE:
         return False

@@ -1,4 +1,7 @@
-"""``k3 exclude``: keeps a run off some nodes, lets them back in, or lists them."""
+"""``k3 exclude``: keeps a run off some nodes, lets them back in, or lists them.
+
+A spare is an idle node that the job has allocated (``slurm.spare_nodes``), ready to take an excluded node's place.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +49,7 @@ def list_excluded(run: RunDir) -> dict[str, Any]:
 def exclude_nodes(
     run: RunDir, words: Sequence[str], reason: str | None, *, now: bool, timeout: float
 ) -> dict[str, Any]:
-    """Excludes the nodes that `words` name, and returns the effect on each.
+    """Excludes the nodes that `words`, the command's arguments, name. Returns the effect on each node.
 
     With `now`, a live job ends its ranks at once, without a save. `timeout` is how long to wait for its answer.
     """

@@ -92,9 +92,10 @@ class PastBatch:
     ) -> Iterator[Callable[[], DataState]]:
         """Yields functions that each build a data state which may have produced the step, the likeliest first.
 
-        The newest checkpoint's state covers the steps up to its own, and is advanced under the current config for later
-        ones. If that gives another hash, the state is advanced from each start of `attempt`, under that attempt's
-        config. `skipped` are the batches that rollbacks have left out.
+        A data state says which part of which dataset each step reads. The newest checkpoint's state covers the steps up
+        to its own, and is advanced under the current config for later ones. If that gives another hash, the state is
+        advanced from each step at which `attempt` started, under that attempt's config. `skipped` are the batches that
+        rollbacks have left out.
         """
         run = self._run
         state = newest_run_state(run) or {"step": 0, "data": []}
@@ -127,13 +128,15 @@ class PastBatch:
     def _summarize(self) -> dict[str, Any]:
         """Builds every row of the batch, and returns its hash, its sizes and the rows from each source."""
         phase = self._data_state.phase(self._step)
-        # A dataset may have moved since, to where the config now has it.
+        # `phase.shares` are the mixture's sources, and each `source.dataset` is a fingerprint of the content. A dataset
+        # may have moved, so look for those fingerprints at the recorded paths and then at the config's present ones.
         for path in [*(source.path for source in phase.shares), *(path for _, path in named_sources(self._config))]:
             if any(source.dataset not in self._datasets.by_fingerprint for source in phase.shares):
                 with suppress(InputError, OSError):
                     self._datasets.open(path)
         if lost := [source.path for source in phase.shares if source.dataset not in self._datasets.by_fingerprint]:
             raise InputError(f"step {self._step} read the dataset {lost[0]}, which is gone or now holds other data")
+        # The batch's hash is made of two sums: of the high and of the low 32 bits of each row's hash.
         hash_high = 0
         hash_low = 0
         targets = 0

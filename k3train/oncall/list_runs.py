@@ -61,7 +61,7 @@ def _find_runs(root: Path, depth: int) -> Iterator[Path]:
                 seen.add(real)
                 if _is_run(folder):
                     yield folder
-                elif not (folder / "zarr.json").exists():
+                elif not (folder / "zarr.json").exists():  # That file marks a prepared dataset.
                     below += sorted(
                         entry.path for entry in os.scandir(folder) if entry.is_dir() and not entry.name.startswith(".")
                     )

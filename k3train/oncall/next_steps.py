@@ -41,6 +41,7 @@ def advice_for_status(run: RunDir, now: dict[str, Any]) -> list[Advice]:
     elif state == "stalled" and now["slurm_state"] == "SUSPENDED":
         advice = [_advise_scontrol("See who has suspended it", "show", "job", job)]
     elif state == "stalled" and ("beating" in reason or "has not started" in reason):
+        # The launcher's heartbeat has stopped, or never began, so nobody could answer a request for stacks.
         advice = [advise(run, "See its last words", "logs", "--no-follow")]
         if now["slurm_state"]:
             advice.append(_advise_scontrol("Start the job again", "requeue", job))
@@ -66,6 +67,7 @@ def _timeout_key(config: Config, error: str) -> str:
     if re.search(r"(save|commit|snapshot|trace) of step", error):
         return "save_timeout_seconds"
     start = config.resilience.start_timeout_seconds
+    # The message quotes the timeout that expired. If that is the longer one for a start, the first step hung.
     is_first_step = start > config.resilience.hang_timeout_seconds and f" for {start:g} s" in error
     return "start_timeout_seconds" if is_first_step or "in its start" in error else "hang_timeout_seconds"
 
@@ -85,7 +87,7 @@ def advice_for_failure(
         key = _timeout_key(config, error)
         seconds = 4 * getattr(config.resilience, key)
         longer = [f"resilience.{key}={seconds:g}"]
-        if seconds > config.parallel.timeout_seconds:  # The ranks that wait would give up first.
+        if seconds > config.parallel.timeout_seconds:  # The other ranks' collectives would time out first.
             longer.insert(0, f"parallel.timeout_seconds={seconds:g}")
         stacks = advise(run, "See where it hung", "stacks", "--attempt", attempt)
         return [stacks, *leave_out, resume, advise(run, "Or, if it may take that long", "resume", *longer)]

@@ -16,7 +16,7 @@ _REMOTE_TIMEOUT_SECONDS = 15
 
 
 def begin_offline_attempt(run: RunDir) -> Lease | None:
-    """Takes the run's lease as a new attempt, so that this process may write to the run.
+    """Takes the run's lease (the lock on its directory) as a new attempt, so that this process may write to the run.
 
     Returns None if someone has just started the run. The attempt is recorded under the last Slurm job, so that the run
     still resumes where it last ran.
@@ -42,6 +42,7 @@ def update_remote(run: RunDir, change: str, inform: Callable[[str], None]) -> No
         return
     remote = Remote(run, url)
     try:
+        # `claim` checks that the folder is this run's, and brings its records up to date.
         within(_REMOTE_TIMEOUT_SECONDS, remote, remote.claim)
     except (OSError, InputError) as error:
         inform(

@@ -31,6 +31,7 @@ def choose_ranks(run: RunDir, text: str | None) -> list[int]:
         return list(range(count))
     ranks: set[int] = set()
     for part in text.split(","):
+        # One rank, such as "3", or an inclusive range, such as "8-15".
         match = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not span:

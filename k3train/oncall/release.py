@@ -1,4 +1,8 @@
-"""``k3 checkpoint release``: accepts a run's anomalies, or ends other runs' holds, so that pruning may go on."""
+"""``k3 checkpoint release``: lets pruning remove checkpoints that an anomaly or another run has kept.
+
+An anomaly is a loss spike, a divergence or a corruption. While it is open, a checkpoint from before it is kept to roll
+back to. A hold is another run's claim on a checkpoint that it reads, as ``model.pretrained`` or as a teacher.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from k3train.storage import locate
 def release(path: str, step: int | None, inform: Callable[[str], None]) -> dict[str, Any]:
     """Closes all of a run's open anomalies, and returns what was released.
 
-    With `step`, it closes only those that hold that checkpoint, and also ends other runs' holds on it.
+    With `step`, it closes only the anomalies that keep that checkpoint, and also ends other runs' holds on it.
     """
     catalog = Catalog(path, inform)
     to_close = catalog.anomalies()

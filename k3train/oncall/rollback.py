@@ -1,6 +1,8 @@
 """``k3 rollback``: takes a run back to a checkpoint.
 
-A live or queued run gets a request, and rolls back when its ranks next start. For any other run, this process does it.
+A live or queued run gets a request file, and rolls back when its ranks next start. For any other run, this process
+takes the run's lease (the lock on its directory) and does the rollback itself. Each rollback begins a new branch of the
+run, and the abandoned branch's checkpoints are moved aside and kept.
 """
 
 from __future__ import annotations
@@ -45,9 +47,11 @@ def roll_back(
     """Rolls a run back to step `to`, and returns the outcome. A `timeout` of 0 does not wait for a live run.
 
     Repeating an interrupted call finishes that rollback, and does not begin another. A rollback that has begun is
-    always finished. One that has not is called off if this call crashes or is interrupted. If this process is killed,
-    only the supervisor that was running at the time may begin it. A request is left for a later start only if this call
-    has reported it as waiting.
+    always finished. One that has not is called off if this call crashes or is interrupted.
+
+    A forgotten request must not roll the run back long afterwards. So it is addressed to the supervisor that is
+    running, and if this process is killed, only that supervisor may begin it. A request is left for a later start only
+    if this call has told the user that it is waiting.
     """
     config = run.config()
     under_way = _same_rollback_under_way(run, to, skip)
@@ -178,7 +182,7 @@ def _find_target(run: RunDir, to: int, inform: Callable[[str], None]) -> Checkpo
 
 
 def _hold_first_weights(config: Config, inform: Callable[[str], None]) -> None:
-    """Holds the checkpoint that ``model.pretrained`` names, which a run that goes back to step 0 needs again."""
+    """Protects the checkpoint that ``model.pretrained`` names from pruning, since step 0 starts from it again."""
     path = config.model.pretrained
     if path and FOLDER_NAME.fullmatch(locate(path).name):
         warning = hold(config, path)

@@ -1,6 +1,8 @@
 """Works out the warnings in a run's status: uploads that are behind, recent findings, and open anomalies.
 
-`recent` is always the end of the event log, newest first.
+A finding is a recent event that deserves attention, such as a slow host or a failed save. An anomaly is a loss spike, a
+divergence or a corruption, which makes later checkpoints suspect until it is closed. The argument `recent` is always
+the end of the event log, newest first.
 """
 
 from __future__ import annotations
@@ -96,6 +98,7 @@ def recent_findings(
             resolved.add((events.RollbackFailed.kind, None))
         topic = topic_of(event)
         is_undone = isinstance(event, _UNDONE_BY_ROLLBACK) and event.step > last_valid_step
+        # A "spike" fault only means that the ranks exited for a rollback, which has an event of its own.
         is_rollback = isinstance(event, events.Faulted) and event.fault_class == "spike"
         if not isinstance(event, _REPORTED_EVENTS) or topic in resolved:
             continue
@@ -128,7 +131,7 @@ def _advice(run: RunDir, event: Event, bad_nodes: Collection[str]) -> list[Advic
 
 
 def describe_anomalies(run: RunDir, *, is_active: bool) -> list[dict[str, Any]]:
-    """Returns the open anomalies, however old, each with the shared checkpoints that it holds as rollback targets."""
+    """Returns the open anomalies, however old, each with the checkpoints that are kept to roll back to before it."""
     anomalies = open_anomalies(run)
     saved = [checkpoint.step for checkpoint in Tier.shared(run).committed()] if anomalies else []
     rows = []

@@ -1,4 +1,7 @@
-"""``k3 stacks``: gets the stacks of a run's live ranks, or else the newest saved ones, and finds who is hanging."""
+"""``k3 stacks``: gets the Python stacks of a run's live ranks, or else saved ones, and finds who is hanging.
+
+Ranks with the same stack form a group. The suspects are the ranks that the dump blames for holding the others up.
+"""
 
 from __future__ import annotations
 
@@ -52,6 +55,7 @@ def stacks(run: RunDir, attempt: int | None, timeout: float) -> dict[str, Any]:
     nodes: dict[int, str] = {}
     for stack in dump.stacks:
         nodes.update(zip(stack.ranks, stack.nodes or [stack.node], strict=False))
+    # After a hang, this folder has the dumps of PyTorch's flight recorder: each rank's most recent collectives.
     flight_recorder = run.attempt_logs(dump.attempt) / stack_dump.FLIGHT
     answer |= {
         "attempt": dump.attempt,
@@ -130,6 +134,7 @@ def _describe_group(
     ranks = set(stack.ranks)
     main, *others = stack.threads()
     collectives = sorted({collective_of[rank] for rank in ranks if rank in collective_of})
+    # `state` is an optional condition of the process, and then what it is doing, such as ", in step 3".
     condition, _, activity = stack.state.partition(", in ")
     return {
         "ranks": stack.ranks,

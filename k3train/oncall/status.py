@@ -1,6 +1,8 @@
 """``k3 status``: a run's state and progress, from its directory and from Slurm.
 
 Only the ends of the metrics log and the event log are read, so a long run answers as quickly as a short one.
+
+An attempt is one start of the run, and each restart begins another. A branch is the stretch between two rollbacks.
 """
 
 from __future__ import annotations
@@ -34,7 +36,7 @@ from k3train.rundir.timing import read_timing
 # A run is stalled after this many seconds without a step, or after this many usual step times if that is longer.
 _STALL_SECONDS = 30
 _STALL_STEPS = 5
-# The same while it does something slower than a step, such as starting or saving. Any event then counts as progress.
+# The same two limits during work that is slower than a step, such as starting or saving. Any event counts as progress.
 _SLOW_WORK_STALL_SECONDS = 1800
 _SLOW_WORK_STALL_STEPS = 20
 _RECENT_STEPS = 50
@@ -205,6 +207,7 @@ def _judge_progress(
 
     train = config.train
     next_step = record.get("step", 0) + 1
+    # The work that is expected before the next record, in units of one training step.
     work_in_steps = 1.0
     if next_step == train.steps or (train.eval_every_steps and next_step % train.eval_every_steps == 0):
         batch = config.rl.prompts if config.rl.tasks else phase_at(config, next_step).global_batch

@@ -45,6 +45,7 @@ def _state_with_slurm(run: RunDir) -> RunState:
 
 def _cached_state_reader() -> Callable[[RunDir], RunState]:
     """Returns `_state_with_slurm`, cached: Slurm is asked once a minute, or when the run directory's state changes."""
+    # The extra arguments only make the cache's key: the directory's state, and the current minute.
     ask = functools.lru_cache(maxsize=1)(lambda run, *_: _state_with_slurm(run))
     return lambda run: ask(run, state_of(run), time.monotonic() // 60)
 
@@ -151,6 +152,7 @@ def _mlflow_server(uri: str, port: int, unix_socket: Path, ended: threading.Even
 
 
 def _is_healthy(port: int) -> bool:
+    # The empty ProxyHandler makes the request ignore the environment's proxy settings.
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with direct.open(f"http://{LOOPBACK}:{port}/health", timeout=2):

@@ -42,7 +42,7 @@ def _is_current(run: RunDir, job: str) -> bool:
 
 
 class Watchdog:
-    """One check on a run's Slurm job. If the job needs watching after it, it queues the next watchdog.
+    """One check on a run's Slurm job. If the job still needs watching afterwards, the next watchdog is queued.
 
     `waited` is the delay, in seconds, with which this watchdog was queued. `last_waiting` is when the job was last
     known to be in the queue.
@@ -93,6 +93,7 @@ class Watchdog:
 
     def _handle_hold(self, now: JobState) -> None:
         """Records, once, that the queued job is held; and releases it if the hold is for a node's failure."""
+        # A job that the user submitted with sbatch's --hold is held on purpose.
         was_asked_for = not now.restarts and "hold" in self._config.slurm.resolved().sbatch_flags
         last_hold = next(self._run.events_of(JobHeld), None)
         is_recorded = last_hold is not None and (last_hold.job, last_hold.restarts) == (self._job, now.restarts)
@@ -116,12 +117,14 @@ class Watchdog:
         failure = next(run.events_of(Failed), None)
         if job and failure and failure.time > job.time:  # The job recorded a failure before it began an attempt.
             return
-        end = now if now.state != "GONE" else self._recorded_end(job_attempt)
+        end = now if now.state != "GONE" else self._recorded_end(job_attempt)  # GONE: Slurm has forgotten the job.
         if run.requested("stop") or end.state == "CANCELLED":
             # An attempt that is still marked as running was killed in its last save. That counts as a stop.
             if job_attempt and job_attempt.state == "running":
                 self._record_end(Stopped, "k3 stop" if run.requested("stop") else "scancel")
             return
+        # The job is worth queuing again if the trainer had started, if the batch host wrote no log at all, or if the
+        # job was killed. Otherwise it exited by itself before the trainer started, and would do so again.
         has_started = job_attempt is not None and (now.state == "GONE" or job_attempt.restarts == now.restarts)
         wrote_no_log = not has_started and not self._has_logged_since(now.start)
         if not (has_started or wrote_no_log or end.was_killed):
@@ -139,7 +142,7 @@ class Watchdog:
             self._record_end(Failed, f"{reason}, and cannot be queued again: {error}")
 
     def _recorded_end(self, attempt: Attempt | None) -> JobState:
-        """Returns how a job ended that Slurm has forgotten, from Slurm's accounting.
+        """Returns, from Slurm's accounting, the end of a job that is no longer in the queue's records.
 
         Without accounting it counts as cancelled. The exception is a job that ran after it was last seen in the queue,
         and then vanished with no notice of its end: that counts as killed.

@@ -53,8 +53,9 @@ _KIND_BY_SLURM_STATE = {
     "TIMEOUT": FailureKind.TIME_LIMIT,
 }
 _NO_FAULT = dict.fromkeys(("class", "rank", "host", "place", "error", "action", "time", "attempt", "log"))
-# In a node's log: a Python traceback, and the stack that faulthandler prints when a signal kills a process.
+# A Python traceback in a node's log: an optional "rank N: " (group 1), the indented frames, and the exception's line.
 _TRACEBACK = r"(?m)^(?:rank (\d+): )?Traceback \(most recent call last\):\n(?: .*\n)+.*"
+# What faulthandler prints when a signal kills a process, up to the end of the current thread's frames.
 _FATAL = r"(?m)^Fatal Python error: .*\n(?:.*\n)*?Current thread .*\n(?: .*\n)+"
 
 
@@ -72,6 +73,7 @@ def why(run: RunDir) -> dict[str, Any]:
     main_fault = next((fault for fault in faults if fault in attempt_events and fault.action != "restart"), None)
     answer = {key: now[key] for key in ("dir", "state", "reason", "step", "checkpoint_step", "job_id", "slurm_state")}
     answer |= {key: now[key] for key in ("headline", *POSTTRAINING_METRICS)}
+    # "done" lists what was done about the fault. "ended_it" says whether the answer is about what ended the run.
     answer |= _NO_FAULT | {"done": [], "traceback": [], "log_tail": [], "ended_it": state in ("failed", "stopped")}
     if main_fault and state in ("failed", "queued"):
         answer |= _describe_fault(run, main_fault, events) | {"ended_it": True}
@@ -165,7 +167,9 @@ def _describe_ending(run: RunDir, now: dict[str, Any], attempt_events: Sequence[
         kind = FailureKind.ANOMALY
     elif end or not attempt_events:
         kind = FailureKind.BAD_INPUT
-    else:  # It was killed. The time is that of its last sign of life; other processes write the events left out here.
+    else:
+        # It was killed, so give the time of its last sign of life. Synced, JobHeld and JobRevived are no such sign,
+        # since other processes write them.
         kind = _KIND_BY_SLURM_STATE.get(now["slurm_state"], FailureKind.KILLED)
         signs = [event.time for event in attempt_events if not isinstance(event, Synced | JobHeld | JobRevived)]
         signs.append(next(run.metrics.backward(), {}).get("time", 0))
@@ -195,6 +199,7 @@ def _traceback(log: Path | None, rank: int | None, error: str) -> list[str]:
     """
     text = _tail(log)
     if raised := re.match(r"raised (\w+)", error):
+        # The tracebacks whose last line names the same exception. This rank's own is preferred.
         alike = [match for match in re.finditer(_TRACEBACK, text) if raised[1] in match[0].rpartition("\n")[2]]
         match = next((match for match in alike if match[1] == str(rank)), next(iter(alike), None))
         return frames(match[0], is_traceback=True) if match else []

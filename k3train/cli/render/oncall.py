@@ -1,6 +1,8 @@
 """Turns the results of the on-call commands into text: the answer first, then the evidence, then commands to paste.
 
-An `Answer` is the dictionary that the command prints with ``--json``. One that is called `now` is a run's status.
+An `Answer` is the dictionary that the command prints with ``--json``. One that is called `now` is a run's status. Among
+the keys, ``headline`` names the run's main metric (loss or reward), ``place`` has a rank's coordinates on the parallel
+axes, and ``next`` lists the suggested commands.
 """
 
 from __future__ import annotations
@@ -25,6 +27,7 @@ _MAX_FRAMES = 8
 _MAX_EARLIER_FAULTS = 4
 _MAX_RANK_RANGES = 6
 _MAX_LINE_LENGTH = 2000
+# The commands that need write access to the run directory.
 _COMMANDS_THAT_WRITE = ("k3 resume", "k3 exclude", "k3 rollback", "k3 stop", "k3 sync", "k3 checkpoint release")
 # Frames of torch's own wrappers, which say nothing about where a rank is.
 _HIDDEN_FRAMES = ("torch/nn/modules/module.py", "torch/distributed/c10d_logger.py", "torch/utils/_contextlib.py")
@@ -69,6 +72,7 @@ def _finding(finding: Answer) -> str:
 
 
 def _anomaly(anomaly: Answer) -> str:
+    """Describes a spike, divergence or corruption, and the earlier checkpoints that are kept to roll back to."""
     steps = [str(step) for step in anomaly["held_steps"]]
     held = " and ".join(steps) if len(steps) <= 2 else some(steps, 8)
     targets = f"Kept from before it: step {held}" if held else "No checkpoint is from before it"
@@ -212,7 +216,7 @@ def why_lines(answer: Answer) -> list[str]:
     """Formats the result of ``k3 why``."""
     state = answer["state"]
     kind = answer["class"]
-    if answer["ended_it"]:
+    if answer["ended_it"]:  # The answer is about what ended the run, not about a fault that the run survived.
         lines = [f"{'back in the queue' if state == 'queued' else state}: {_fault(answer)}"]
     else:
         verdict = "It has finished" if state == "finished" else f"It has not stopped: it is {_state(answer)}"

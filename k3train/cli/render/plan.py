@@ -1,4 +1,9 @@
-"""Turns the result of ``k3 plan`` into text. Every `Values` here is a part of what ``k3 plan --json`` prints."""
+"""Turns the result of ``k3 plan`` into text. Every `Values` here is a part of what ``k3 plan --json`` prints.
+
+The "given" layout is the one in the user's config, as opposed to those that the search found. A "peak" is a GPU's peak
+memory. A memory policy says, for each kind of activation, whether it is kept, recomputed, stored in FP8 or offloaded. A
+rehearsal runs a layout on fake tensors, to measure what the plan estimates.
+"""
 
 from __future__ import annotations
 
@@ -55,6 +60,7 @@ def _memory_policy(memory: dict[str, str], has_vision: bool) -> str:
     """Summarizes a layout's ``memory`` section in a few words, such as "recompute sublayers, optimizer on host"."""
     kinds = [kind for kind in KINDS if kind != "dispatch" and (has_vision or kind != "vision")]
     default = memory["activations"]
+    # Recomputing the residuals means activation checkpointing of whole layers.
     if memory["residuals"] == "recompute":
         words = ["recompute layers"]
         if default not in ("keep", "recompute"):
@@ -69,9 +75,10 @@ def _memory_policy(memory: dict[str, str], has_vision: bool) -> str:
 
 
 def _default_and_exceptions(memory: dict[str, str], kinds: list[str]) -> list[str]:
-    """Names the policy of ``memory.activations``, and then the kinds of activation that have another.
+    """Names the default policy, ``memory.activations``, and then the kinds of activation that have another policy.
 
-    "keep" goes unsaid beside exceptions. The dispatch is recomputed unless it is named.
+    A default of "keep" is left out if there are exceptions. The kind "dispatch", the tokens that arrive at the experts,
+    does not follow the default: it is recomputed unless the text names it.
     """
     default = memory["activations"]
     dispatch = memory["dispatch"]
@@ -262,7 +269,7 @@ def plan_text(plan: Values, arguments: list[str], *, details_given: bool) -> str
         parts.append(_ranking(plan, layouts))
     if any(layout["rollouts"] for layout in layouts.values()):
         parts.append("Rollouts need tp = cp = pp = 1. Step times leave out sampling, which usually takes longer.")
-    if plan["given_fault"]:
+    if plan["given_fault"]:  # The reason why the given layout is invalid on these GPUs.
         parts.append(textwrap.fill(f"The config's own layout cannot run here: {plan['given_fault']}", _WIDTH))
     if detailed := layouts.get("given" if details_given else "1"):
         batch = f"{detailed['global_batch']:,} x {detailed['seq_len']:,} tokens a step"
@@ -351,6 +358,7 @@ def rehearsal_text(plan: Values) -> str:
     measured = plan["rehearsal"]
     layout = plan["given"] if measured["layout"] == "given" else plan["layouts"][0]
     unit, scale = _unit(measured["peak_memory_gib"])
+    # Only the parallel axes on which some stage sent at least 1 kB get a column.
     axes = [
         axis for axis in layout["traffic"] if any(stage["traffic"][axis]["bytes"] > 999 for stage in measured["stages"])
     ]

@@ -15,7 +15,7 @@ from k3train.rundir.samples import Samples
 
 _FAILURE_NOTE = "last-failed-upload.txt"
 _FAILING_TAG = "k3.failing_artifact"  # Its value is the number of failed tries, a space, and the artifact's path.
-_MAX_TRIES = 5  # One in each sync.
+_MAX_TRIES = 5  # Each sync tries a failing file once.
 _TOO_LARGE = re.compile(r"\b413 Client Error")
 
 
@@ -74,7 +74,8 @@ def _upload_file(mlflow_run: MlflowRun, file: Path, folder: str | None) -> None:
     try:
         mlflow_run.client.log_artifact(mlflow_run.id, str(file), folder)
     except Exception as error:  # MLflow passes on the errors of HTTP and of artifact stores as they are.
-        # This raises if the store takes no file at all, and then the failure does not count against this file.
+        # Upload a small note as a probe. If that raises too, the store is down, and the failure does not count
+        # against this file.
         note = f"{path} could not be uploaded. The run directory has it.\n"
         mlflow_run.client.log_text(mlflow_run.id, note, _FAILURE_NOTE)
         earlier_tries, _, failing_path = mlflow_run.tags.get(_FAILING_TAG, "0 ").partition(" ")

@@ -15,7 +15,8 @@ from k3train.rundir.events import Saved
 from k3train.rundir.journal import Entry
 
 CHECKPOINT_GROUP = "checkpoints/"
-# MLflow's page sorts its groups by name, and would open on "checkpoints". So the main charts are repeated in this one.
+# MLflow's page sorts its groups by name, and would open on "checkpoints". So the main charts are repeated in a
+# group whose name sorts first.
 _OVERVIEW_GROUP = "at_a_glance/"
 _OVERVIEW_KEYS = ("loss", "tokens_per_second", "reward", "length", "staleness", "accepted_length")
 _OVERVIEW_NAMES = {METRIC_NAMES[key]: key for key in _OVERVIEW_KEYS} | {GOODPUT: "goodput"}

@@ -120,6 +120,7 @@ class MlflowRun:
         values = {key: value for key, value in flatten(config).items() if value is not None}
         parameters = [Param(key, str(value)[:_LONGEST_VALUE]) for key, value in values.items()]
         stored = len(self._parameters)
+        # An interrupted call leaves a prefix of the parameters. Any other set of keys is from another config.
         if stored < len(parameters) and self._parameters == {parameter.key for parameter in parameters[:stored]}:
             self.client.log_batch(self.id, params=parameters[stored:])
             self._parameters = set(values)

@@ -2,6 +2,9 @@
 
 The cursor, which says how far the copy has got, is a tag of the first MLflow run, and points that MLflow already has
 are skipped. So any process on any machine can take over at any time, and nothing is lost or sent twice.
+
+A branch is the stretch of a run between two rollbacks, numbered from 0. Each has its own MLflow run, so that no chart
+goes backwards. That of branch 0 is the root. An attempt is one start of the run; each restart begins another.
 """
 
 from __future__ import annotations
@@ -60,7 +63,7 @@ _REDRAW_AFTER_STEPS_SECONDS = 300.0
 
 @dataclass(frozen=True)
 class _Cursor:
-    """How much MLflow has. It is stored as JSON, so the fields' names must not change."""
+    """How much of the run has been sent to MLflow. It is stored as JSON, so the fields' names must not change."""
 
     offset: int = 0  # In the metrics log, in bytes.
     events: int = 0  # The offset in the event log.
@@ -70,7 +73,7 @@ class _Cursor:
     datasets: int = 0  # The last attempt whose datasets were sent.
     attached: int = 0  # The number of events whose traces or stack dumps were uploaded.
     sampled: int = 0  # The last step whose sample rollouts were uploaded.
-    sampled_on: int = 0  # The newest branch at that time.
+    sampled_on: int = 0  # The newest branch at the time of that upload.
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ class _Rollback:
 
 
 class _ReportInputs(NamedTuple):
-    """The report is drawn again only if one of these has changed."""
+    """What the report depends on. It is drawn again only if one of these has changed."""
 
     record_count: int
     event_count: int
@@ -152,7 +155,10 @@ class MlflowSync:
         self._cursor = cursor
 
     def _rollbacks(self) -> dict[int, _Rollback]:
-        """Returns the rollbacks by the branch that each began. If an event is lost, the branch's first step serves."""
+        """Returns the rollbacks, keyed by the branch that each began.
+
+        If a rollback's event is lost, the time of the branch's first step stands in for the rollback's.
+        """
         events = {event.branch: event for event in self._history.events if isinstance(event, RolledBack)}
         columns = self._history.columns
         rollbacks = {}
@@ -234,7 +240,8 @@ class MlflowSync:
                 self._client.log_inputs(mlflow_run.id, dataset_inputs(from_dict(values)))
                 self._advance_cursor(attempt=max(attempt, self._cursor.attempt), datasets=attempt)
             previous_values = values
-        if newest is not self._root and "k3.layout" not in newest.tags:  # Its branch may have begun inside an attempt.
+        # A branch that began in the middle of an attempt got no config above. A run without this tag is new.
+        if newest is not self._root and "k3.layout" not in newest.tags:
             newest.log_parameters_once(as_dict(self._config))
             self._client.log_inputs(newest.id, dataset_inputs(self._config))
 

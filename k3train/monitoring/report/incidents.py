@@ -44,7 +44,8 @@ def list_incidents(history: RunHistory, breakdown: TimeBreakdown) -> list[Incide
     for event in _merge_recurring(history.events):
         fault = fatal_faults.get(event.attempt)
         is_bad_end = isinstance(event, events.Failed | events.Requeued)
-        # The fault stands for the end that it caused, and the rollback for the fault that carried it out.
+        # List each incident once. A failure or requeue is left out if its fault is listed. A "spike" fault only means
+        # that the ranks exited for a rollback, which has an event of its own.
         is_duplicate = (is_bad_end and fault) or (isinstance(event, events.Faulted) and event.fault_class == "spike")
         if isinstance(event, _ROUTINE_EVENTS) or is_duplicate:
             continue

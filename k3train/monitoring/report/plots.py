@@ -93,6 +93,7 @@ def timeline(report: Report, *, legend: bool = True) -> Figure | None:
     unit = next((name for name, seconds in _TIME_UNITS.items() if breakdown.wall_seconds >= 2 * seconds), "seconds")
     figure = Figure((11, 2.9 if legend else 2.55))
     bottom = 0.28 if legend else 0.18
+    # Each rectangle is (left, bottom, width, height), as shares of the figure.
     progress = figure.add_axes((0.06, bottom + 0.17, 0.925, 0.72 - bottom))
     band = figure.add_axes((0.06, bottom, 0.925, 0.14), sharex=progress)
     _draw_time_band(band, breakdown, unit)
@@ -113,6 +114,7 @@ def _draw_time_band(axes: Axes, breakdown: TimeBreakdown, unit: str) -> None:
     tops = np.cumsum(shares, axis=0)  # [categories, columns]
     heights = (np.arange(_BAND_HEIGHT_PIXELS) + 0.5) / _BAND_HEIGHT_PIXELS
     palette = to_rgba_array([*(CATEGORY_COLORS[name] for name in CATEGORIES), "white"])
+    # A pixel's category is the number of stacked categories that end below it. Above them all it is white.
     pixels = palette[(tops < heights[:, None, None]).sum(1)]  # [rows, columns, 4]
     end = breakdown.wall_seconds / _TIME_UNITS[unit]
     axes.imshow(pixels, extent=(0, end, 0, 1), origin="lower", aspect="auto", interpolation="none")
@@ -144,6 +146,7 @@ def _draw_incidents(axes: Axes, report: Report, unit_seconds: int) -> None:
     color = CATEGORY_COLORS["hang"]
     end = breakdown.wall_seconds / unit_seconds
     positions = np.clip([(incident["time"] - breakdown.began) / unit_seconds for incident in report.incidents], 0, end)
+    # Incidents within about a thousandth of the axis share one mark.
     marks = np.unique(np.round(positions / end, 3)) * end
     transform = axes.get_xaxis_transform()  # x in data units, and y from 0 to 1.
     if len(positions) > _MAX_NUMBERED_INCIDENTS:
@@ -230,7 +233,11 @@ def expert_load(report: Report) -> Figure | None:
 
 
 def attn_res(report: Report) -> Figure | None:
-    """Plots the newest Attention Residuals (AttnRes) weights: how much each sublayer reads from each earlier block."""
+    """Plots the newest Attention Residuals (AttnRes) weights: how much each sublayer reads from each earlier block.
+
+    With AttnRes, a sublayer's input is a learned weighted sum of the embedding and the outputs of earlier blocks of
+    layers, in place of the usual residual stream.
+    """
     stats = report.model_stats
     if not stats or not any(stats.attn_res):
         return None
@@ -251,7 +258,10 @@ def attn_res(report: Report) -> Figure | None:
 
 
 def _heat_map_figure(*, is_wide: bool, left_margin: float) -> tuple[Figure, Axes]:
-    """Returns a figure with one panel. Sizes are in inches. Fixed margins draw in a third of a layout engine's time."""
+    """Returns a figure with one panel. Sizes are in inches.
+
+    The margins are fixed, because that draws in a third of the time that matplotlib's layout engine takes.
+    """
     width = 11 if is_wide else 5.2
     height = 3.6
     right_margin = 0.1

@@ -117,6 +117,7 @@ class Report:
         steps = self.history.columns["step"][rows[is_finite]]
         if not len(values):
             return None
+        # Split the values into ranges of nearly equal size, and reduce each range to one point.
         starts = np.unique(np.linspace(0, len(values), points, endpoint=False).astype(int))
         counts = np.diff(starts, append=len(values))
         mean = np.add.reduceat(values, starts) / counts

@@ -80,7 +80,11 @@ def _message_turns(message: dict[str, Any], *, is_prompt: bool) -> Iterator[Tran
 
 
 def _verdict_text(verdict: Any, own_answer: int | None) -> str:
-    """Describes the judge's verdict on a pair of answers. The scores of the answer numbered `own_answer` come first."""
+    """Describes the judge's verdict on a pair of answers. The scores of the answer numbered `own_answer` come first.
+
+    A verdict has the two answers' numbers under ``a`` and ``b``, their ``totals``, the ``winner``'s number or None for
+    a tie, and a ``rubric`` with both answers' scores for each criterion.
+    """
     try:
         own, other = ("b", "a") if verdict["b"] == own_answer else ("a", "b")
         totals = dict(zip("ab", verdict["totals"], strict=True))

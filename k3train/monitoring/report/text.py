@@ -114,6 +114,7 @@ def _rasterize(curve: Curve, bottom: float, top: float, width: int, height: int)
     stretched_lower = np.maximum(lower, np.concatenate([lower[:1], upper[:-1]]))
     rows = np.arange(4 * height)[:, None]
     dots = (rows >= stretched_upper) & (rows <= stretched_lower)  # [4 * height, 2 * width]
+    # Cut the dots into cells of 4 rows by 2 columns, and add up the bits of each cell's dots.
     return np.einsum("hrwc,rc->hw", dots.reshape(height, 4, width, 2), _BRAILLE_BITS)
 
 

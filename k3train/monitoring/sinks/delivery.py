@@ -1,4 +1,8 @@
-"""Delivers the metrics log to one sink, and keeps in ``sinks/NAME.json`` how far the sink has stored it."""
+"""Delivers the metrics log to one sink, and keeps in ``sinks/NAME.json`` how far the sink has stored it.
+
+A sink may buffer, so there are two cursors: how far it has been given the log, and how far it has stored it. After a
+failure, delivery starts again from the second.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ class Cursor:
     branch: Count = 0
     """The number of rollbacks before the last step that was delivered."""
     step: Count = 0
-    """That step. A step that is re-run after a restart is not delivered again, so it keeps its first values."""
+    """The last step that was delivered. A step that is re-run after a restart is not delivered again."""
 
 
 class SinkDelivery:
@@ -49,7 +53,7 @@ class SinkDelivery:
         self._spec = spec
         self._public_config = as_dict(config)
         self._file = locate(run.path / "sinks" / f"{spec.name}.json")
-        # A cursor holds for one run and one set of options. Other options may name a destination that has nothing yet.
+        # A cursor is valid for one run and one set of options. Other options may name a destination that is empty.
         self._destination = {
             "id": run.identity().id,
             "options": self._public_config["monitoring"]["sinks"][spec.index]["options"],
@@ -74,7 +78,7 @@ class SinkDelivery:
 
     def _log_new_records(self) -> None:
         end = self._run.metrics.size()
-        if end < self._logged.offset:  # A power cut has shortened the log. The step still says what is new.
+        if end < self._logged.offset:  # A power cut has shortened the log. Read it again, and skip by step number.
             self._logged = Cursor(0, self._logged.branch, self._logged.step)
         flushed_at = time.monotonic()
         has_logged = False

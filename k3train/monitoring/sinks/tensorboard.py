@@ -34,7 +34,7 @@ class TensorBoardSink(MetricSink):
         # TensorBoard reads a folder's files in the order of their names.
         file = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
         self._writer = RecordWriter(file.open("xb"))
-        self._write(file_version="brain.Event:2")
+        self._write(file_version="brain.Event:2")  # The header with which an event file begins.
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         if not self._has_logged:

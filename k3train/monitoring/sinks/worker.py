@@ -29,7 +29,7 @@ from k3train.plugins import describe_error
 
 CALL_TIMEOUT_SECONDS = 120.0  # Longer than the 90 s after which wandb.init gives its own error.
 _EXIT_SECONDS = 1.0
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = 1  # The option of prctl(2) that sets the signal which a process gets when its parent dies.
 
 
 class SinkError(Exception):
@@ -57,6 +57,7 @@ class SinkWorker:
         self._socket.settimeout(CALL_TIMEOUT_SECONDS)
         self._replies = self._socket.makefile("rb")
         with child_socket:
+            # -P keeps the working directory off sys.path, and -u leaves the output unbuffered.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", __name__, str(child_socket.fileno())],
                 stdin=subprocess.DEVNULL,
