@@ -11,6 +11,6 @@ A save passes through these modules:
 4. `commit`: a thread on rank 0 collects the receipts, writes the `index` and the manifest, and prunes.
 5. `upload`: another thread on rank 0 has the ranks copy the checkpoint to the remote tier.
 
-`resume` and `reader` load a checkpoint, and `export` converts one to the Hugging Face format. `store` has all that
-needs no torch.
+`resume` and `reader` load a checkpoint, and `export` converts one to the Hugging Face format. The `store` package
+manages checkpoints as folders, and needs no torch.
 """

@@ -1,4 +1,9 @@
-"""Writes and uploads one rank's shard file in a background thread, while training goes on."""
+"""Writes and uploads one rank's shard file in a background thread, while training goes on.
+
+The file is written from the *snapshot*, a copy of the rank's tensors in host memory, to one or more *tiers*: ``local``
+(this node and a peer node), ``shared`` (the run directory) and ``remote`` (usually S3). The rank then posts a *receipt*
+with the outcome, which rank 0 needs in order to commit the checkpoint.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +53,7 @@ def upload_turns(serial: int, settings: CheckpointConfig) -> TurnQueue:
 
 
 class AsyncShardWriter:
-    """This rank's part of each save and upload. Whatever happens, it ends by posting a `Receipt` for rank 0."""
+    """Does this rank's part of each save and upload. Whatever happens, it ends by posting a `Receipt` for rank 0."""
 
     def __init__(
         self, config: Config, reporter: RankReporter, snapshot: Snapshot, local_tier: LocalTier | None
@@ -85,6 +90,7 @@ class AsyncShardWriter:
             for tier in tiers:
                 activity = f"its {tier} save of step {step}"
                 with self._receipt(tier, serial) as receipt, self._reporter.deadline(activity, timeout):
+                    # The checksums are computed once, for the first tier.
                     entry = entry or self._snapshot.seal()
                     receipt["entry"] = entry
                     if tier == SHARED:

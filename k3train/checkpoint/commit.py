@@ -1,4 +1,9 @@
-"""Commits a save on rank 0, in a background thread: collects the ranks' receipts, writes the manifest, and prunes."""
+"""Commits a save on rank 0, in a background thread: collects the ranks' receipts, writes the manifest, and prunes.
+
+A *receipt* is a rank's report that it has written its shard file, or why it could not. A folder counts as a checkpoint
+only once it has its manifest, which is written last. The ``local`` tier is on the nodes' own memory or disks, and the
+``shared`` tier is in the run directory.
+"""
 
 from __future__ import annotations
 
@@ -47,12 +52,13 @@ class Committer:
         self._tiers = {LOCAL: Tier.local(reporter.run), SHARED: Tier.shared(reporter.run)}
         self.tier_states = {LOCAL: TierSaveState(), SHARED: TierSaveState()}
         self.rollback_target: int | None = None  # Pruning keeps the newest checkpoint at or before this step.
-        self.snapshot_is_free = threading.Event()  # Set while no rank's writer needs its snapshot.
+        self.snapshot_is_free = threading.Event()  # Set while no rank needs the host copy of its tensors.
         self.snapshot_is_free.set()
-        self._warning: str | None = None  # That of the last local save.
+        self._warning: str | None = None  # The last local save's warning about missing copies.
         self._pruning_locks = {name: threading.Lock() for name in self._tiers}
         self._prunings: set[Future[None]] = set()
-        self._failing_since: dict[str, float] = {}  # For each node whose shared writes fail while others' succeed.
+        # For each node whose shared writes fail while others' succeed, when that began.
+        self._failing_since: dict[str, float] = {}
 
     def commit(self, step: int, serial: int, tiers: list[str], state: dict[str, Any], stall_seconds: float) -> None:
         """Waits for the ranks' receipts for save number `serial`, and commits it in each of `tiers` in turn.
@@ -62,9 +68,11 @@ class Committer:
         snapshot_is_held = True
         for name in tiers:
             receipts = StoreGather(name, serial).collect()
+            # A later tier needs the snapshot, unless every rank can copy from its node-local file instead.
             is_needed_later = name != tiers[-1] and not all(each.get("frees_snapshot") for each in receipts.values())
             if snapshot_is_held and not is_needed_later:
-                snapshot_is_held = False  # It is set only once: by the next tier's turn, a new save may hold it.
+                # The event is set only once: by the next tier's turn, a new save may be using the snapshot.
+                snapshot_is_held = False
                 self.snapshot_is_free.set()
             with self._reporter.deadline(f"its {name} commit of step {step}", self._timeout):
                 self._commit_tier(self._tiers[name].at(step), receipts, state, stall_seconds)
@@ -98,7 +106,10 @@ class Committer:
         tier_state.succeed(step)
 
     def _report_failing_nodes(self, receipts: dict[int, Receipt]) -> None:
-        """Reports each node that keeps failing as if it had lost the mount, unless most nodes fail like that."""
+        """Reports each node whose writes have looked like a lost mount for longer than ``lost_mount_seconds``.
+
+        No node is reported while most nodes fail in that way.
+        """
         errors = {receipt["node"]: receipt["error"] for receipt in receipts.values() if receipt.get("lost_mount")}
         nodes = {receipt["node"] for receipt in receipts.values()}
         if 2 * len(errors) > len(nodes):  # The file system is at fault, and not these nodes.
@@ -165,7 +176,7 @@ class Committer:
                 retention.empty_trash(tier)
 
     def _steps_for_rollbacks(self, tier: Tier) -> list[int]:
-        """Returns the steps that a requested rollback needs, and those from the `rollback_target` onward."""
+        """Returns the steps to spare: a requested rollback's target, and those from the `rollback_target` onward."""
         target = self.rollback_target
         steps = awaited_steps(self._reporter.run)
         if target is not None:

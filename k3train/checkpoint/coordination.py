@@ -1,4 +1,4 @@
-"""Small exchanges between ranks about checkpoints.
+"""Passes small messages about checkpoints between ranks: broadcast, gather, scatter, and a queue of turns.
 
 Only the broadcast is a collective. The rest goes through the process group's key-value store, which background threads
 can use while the main thread runs the step's collectives.
@@ -64,6 +64,7 @@ def gather_to_rank0(value: object) -> list[Any]:
     prefix = fresh_prefix()
     rank = dist.get_rank()
     ranks = dist.get_world_size()
+    # Each group of ranks appends to the keys of its first rank. The last one to arrive marks the group as full.
     first = rank - rank % _RANKS_PER_KEY
     store.append(f"{prefix}/{first}/lines", json.dumps([rank, value]) + "\n")
     if store.add(f"{prefix}/{first}/count", 1) == min(_RANKS_PER_KEY, ranks - first):
@@ -125,7 +126,8 @@ class StoreScatter:
 class StoreGather:
     """Gathers each rank's `Receipt` for one background task, which `tier` and `serial` identify.
 
-    Only rank 0 polls. No call blocks in the store, so other threads can go on using it.
+    `serial` numbers the saves, or the uploads, since the ranks started. Only rank 0 polls. No call blocks in the store,
+    so other threads can go on using it.
     """
 
     def __init__(self, tier: str, serial: int) -> None:
@@ -140,6 +142,7 @@ class StoreGather:
     def collect(self, on_wait: Callable[[], None] = lambda: None) -> dict[int, Receipt]:
         """Waits for every rank's receipt, and returns them by rank. `on_wait` is called at each poll."""
         began = time.monotonic()
+        # Adding 0 reads the counter. Unlike `get`, it does not block while the key is missing.
         while self._store.add(self._count, 0) < dist.get_world_size():
             on_wait()
             time.sleep(_poll_seconds(began, _LONGEST_POLL_SECONDS))
@@ -152,7 +155,8 @@ class StoreGather:
 class TurnQueue:
     """Lets ranks work in the order of their places in a queue, at most `at_once` at a time.
 
-    The store key counts the finished turns. A failure makes it negative, and then no further turn begins.
+    The store key counts the finished turns. A failure subtracts the world size, which makes the count negative, and
+    then no further turn begins.
     """
 
     def __init__(self, key: str, at_once: int) -> None:
@@ -170,6 +174,7 @@ class TurnQueue:
             finished = self.finished_turns()
             if finished < 0:
                 return False
+            # A wave is `at_once` turns. This many whole waves must end before this turn may begin.
             waves_ahead = (place - finished) // self._at_once
             if waves_ahead < 1:
                 return True

@@ -59,7 +59,7 @@ def _completed_future(value: T) -> Future[T]:
 
 
 class SnapshotWriter(SavePlanner):
-    """Copies the tensor shards that this rank saves into its `snapshot`, by a plan that is made once."""
+    """Copies the tensor shards that this rank saves into `snapshot`, in host memory. Its DCP plan is made once."""
 
     def __init__(self, shards: Mapping[str, TensorShard]) -> None:
         self.written = shards_to_save(shards)
@@ -154,6 +154,7 @@ class _SavedSlices:
         """Pairs each read with the rank that saved its slice, and sorts by rank so that each file is opened once."""
         reads = []
         for item in plan.items:
+            # `fqn` is DCP's word for a tensor's name, and `index` is the slice's position in that tensor's chunks.
             ranks = self._overlaps[item.storage_index.fqn].ranks
             reads.append((ranks[item.storage_index.index or 0], item))
         return sorted(reads, key=lambda read: read[0])
@@ -195,9 +196,10 @@ class _ShardLoadPlanner(LoadPlanner):
 
 
 def _copy_slice(name: str, target: TensorShard, file: ShardFile) -> None:
-    """Fills `target` from tensor `name` of one file. Its offset is relative to the slice that the file holds."""
+    """Fills `target` from tensor `name` of one file. `target.offset` counts from the start of the file's slice."""
     first_row = target.offset[0]
     for block_start, rows in file.blocks(name, first_row, first_row + len(target.data)):
+        # The file is read in blocks of whole rows, so they begin at 0 in every other dimension.
         overlap = target.overlap((block_start, *(0 for _ in rows.shape[1:])), rows.shape)
         assert overlap is not None
         destination, within_rows = overlap
@@ -216,6 +218,7 @@ class _ShardFileStorage(StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         for rank, item in self._saved.by_rank(plan):
+            # The full shape is left empty, since `_copy_slice` needs only the data and the offset.
             target = TensorShard(planner.resolve_tensor(item), (), tuple(item.storage_offsets))
             self._with_shard_file(shard_name(rank), functools.partial(_copy_slice, item.storage_index.fqn, target))
         return _completed_future(None)

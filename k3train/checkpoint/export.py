@@ -28,14 +28,15 @@ _RECORD_FORMAT = RecordFormat(version=1, name="k3train-export")
 class Export:
     """Converts a checkpoint to a Hugging Face folder, in the training precision or `packed` to MXFP4 like the release.
 
-    The multi-token prediction (MTP) layer is exported only if it was tuned as a draft model. `warnings` say what a
-    serving engine will not be able to do with the folder.
+    The multi-token prediction (MTP) layer is exported only if it was tuned as a draft model for speculative decoding.
+    `warnings` say what a serving engine will not be able to do with the folder.
     """
 
     def __init__(self, checkpoint: Checkpoint, *, packed: bool) -> None:
         self._reader = CheckpointReader(checkpoint)
         state = self._reader.state
         self._config = from_dict(state["config"])
+        # How many tokens the draft model was tuned to propose, or 0 if there is none.
         unroll = self._config.draft_tokens_at(checkpoint.step)
         model = model_of(state) if unroll else model_of(state).without_mtp
         self._serving = ServingFiles(model, TokenizerInfo.from_json(state["tokenizer"]), checkpoint.model_files)

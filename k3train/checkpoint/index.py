@@ -27,13 +27,14 @@ from k3train.model.shard import TensorShard
 def shards_to_save(shards: Mapping[str, TensorShard]) -> dict[str, TensorShard]:
     """Returns the shards that this rank saves: those that are not empty, and of which it has the primary replica.
 
-    Only one replica of a slice is primary, so no rank needs to know another's plan.
+    Of the ranks that have the same slice, as data-parallel ranks may, exactly one is marked as primary. So no rank
+    needs to know another's plan.
     """
     return {name: shard for name, shard in shards.items() if shard.primary and shard.data.numel()}
 
 
 class TensorFamily(NamedTuple):
-    """Tensors with the same full shape and dtype, of each of which a rank saves the same slice."""
+    """A group of tensors that have the same full shape and dtype, and that one rank slices in the same way."""
 
     shape: Sequence[int]
     dtype: str
@@ -49,7 +50,8 @@ class RankShardSpec:
 
     digest: str  # A hash of `families`.
     slices: list[list[int]]  # Each family's slice, as [offsets..., sizes...].
-    # Each is a `TensorFamily`, or its values after a trip through JSON. None if another rank with this digest has them.
+    # Each is a `TensorFamily`, or a plain list after a trip through JSON. None if another rank with this digest sends
+    # the families.
     families: Sequence[tuple[Sequence[int], str, list[str]]] | None
 
     @classmethod
@@ -66,7 +68,7 @@ class RankShardSpec:
 
 
 def gather_index(written: Mapping[str, TensorShard]) -> bytes | None:
-    """Returns the index of what all ranks save on rank 0, and None on the others. All call it, once in an attempt."""
+    """Returns the content of ``index.json`` on rank 0, and None on the others. All ranks call it once, at start-up."""
     own = RankShardSpec.of(written)
     if not is_first_to_claim(f"{fresh_prefix()}/{own.digest}"):
         own = replace(own, families=None)
@@ -103,10 +105,13 @@ def build_index(specs: Sequence[RankShardSpec]) -> bytes:
         if keys not in number_by_families:
             layout = sorted(saved for key in keys for saved in slices[key])
             shape = entry["shape"]
+            # A slice is [rank, offsets..., sizes...], so this adds up the slices' numbers of elements.
             covered = sum(math.prod(saved[1 + len(shape) :]) for saved in layout)
             assert covered == math.prod(shape), f"the ranks' shards do not tile {name}"
+            # Equal layouts get one number, even if they come from different families.
             number_by_families[keys] = number_by_json.setdefault(_compact(layout), len(number_by_json))
         entry["layout"] = number_by_families[keys]
+    # The keys of `number_by_json` are the layouts as JSON text already, in the order of their numbers.
     return f'{{"tensors":{_compact(tensors)},"layouts":[{",".join(number_by_json)}]}}'.encode()
 
 
@@ -155,6 +160,7 @@ class CheckpointIndex:
         self, layout: int, offset: Sequence[int], size: Sequence[int]
     ) -> tuple[list[ChunkStorageMetadata], list[int]]:
         """Returns the slices of a layout that overlap the slice at `offset` of `size`, and their ranks."""
+        # The layout has a row [rank, offsets..., sizes...] for each of n slices of a tensor with d dimensions.
         ranks, starts, sizes = np.split(self._layouts[layout], [1, 1 + len(offset)], 1)  # [n, 1], [n, d], [n, d]
         overlaps = ((starts < np.add(offset, size)) & (starts + sizes > offset)).all(1)
         chunks = [

@@ -89,7 +89,10 @@ class LocalTier:
         return {}
 
     def copies(self, step: int, holders: dict[str, list[str]]) -> Copies:
-        """Returns a function that lists a shard file's copies, this node's first. `holders` are each file's nodes."""
+        """Returns a function that lists a shard file's copies, this node's first.
+
+        `holders` maps the name of each shard file to the nodes that have it.
+        """
 
         def copies_of(name: str) -> list[Readable]:
             nodes = sorted(holders.get(name, ()), key=lambda node: node != self._node)
@@ -100,10 +103,10 @@ class LocalTier:
         return copies_of
 
     def prune(self, kept: int | None, before: int | None = None) -> None:
-        """Deletes this node's folders of steps before `before`, except that of `kept`. Only its first rank acts.
+        """Deletes this node's checkpoint folders of steps below `before`, except that of step `kept`.
 
-        Leave out `before` only while nothing is being written. Then all steps but `kept` go, and its temporary files
-        too.
+        Only a node's first rank acts. Leave out `before` only while nothing is being written: then all steps but `kept`
+        are deleted, and so are the temporary files in that one's folder.
         """
         if not self._is_first_on_node:
             return

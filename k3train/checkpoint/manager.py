@@ -1,4 +1,9 @@
-"""`CheckpointManager`: the training loop's interface for saving and resuming."""
+"""`CheckpointManager`: the training loop's interface for saving and resuming.
+
+After each step, rank 0's `SavePolicy` decides what is due, and one small all-reduce tells every rank. For a save, each
+rank copies its tensors into a *snapshot* in host memory. Background threads then write that to the ``local`` tier (the
+nodes' memory or disks) or the ``shared`` tier (the run directory), and upload it to the ``remote`` tier.
+"""
 
 from __future__ import annotations
 
@@ -81,15 +86,15 @@ class CheckpointManager:
             self._policy.committer.rollback_target = step
 
     def begin(self, step: int) -> None:
-        """Starts any save or upload that is owed. Call it once the state is that of `step`, resumed or new."""
+        """Starts any save or upload that was missed earlier. Call it once the state of `step` is loaded or made."""
         self._carry_out(step, self._policy.at_start(step) if self._policy else SaveDecision())
 
     def after_step(self, step: int, *, steady: bool, corrupted: bool = False) -> bool:
         """Starts any save or upload that is due, and returns whether the run should stop.
 
         While the run is not `steady` it may be diverging, and only requested saves are made. A signal to any one rank
-        stops all. If any one passes `corrupted`, all call `on_corruption`. Raises `RollingBack` if a rollback is
-        requested.
+        stops all. If any rank passes `corrupted`, for weights that it found damaged, all call `on_corruption`. Raises
+        `RollingBack` if a rollback is requested.
         """
         decision = self._policy.after_step(step, steady) if self._policy else SaveDecision()
         stop = decision.stop or self._reporter.signalled()
@@ -106,7 +111,7 @@ class CheckpointManager:
         failed for too long.
         """
         reporter = self._reporter
-        decision = SaveDecision(pruning=True)  # Assumed until the first all-reduce tells.
+        decision = SaveDecision(pruning=True)  # Until the first all-reduce, assume that some node is pruning.
         while not decision.done:
             reporter.set_deadline("main", "its last save", self._config.resilience.hang_timeout_seconds)
             will_requeue = reporter.requeues and reporter.signalled() and step < self._config.train.steps

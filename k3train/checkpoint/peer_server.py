@@ -1,4 +1,4 @@
-"""Serves a node's local shard files over HTTP, so that other ranks of the attempt can store and read copies."""
+"""Serves a node's local shard files over HTTP, so that the job's other ranks can store and read copies."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from k3train.network.addresses import listen
 from k3train.network.handshake import ServerHandshake, connect
 from k3train.storage import StoragePath
 
+# The only paths that are served, such as /step-00000100/rank-00003.safetensors.
 _SHARD_PATH = re.compile(r"/(step-\d+/rank-\d+\.safetensors)")
 _BLOCK_BYTES = 4 << 20
 _TIMEOUT_SECONDS = 60
@@ -31,7 +32,7 @@ class PeerAddress:
 
 
 class ShardServer:
-    """Serves the shards under `root`, as long as this process lives, to clients that prove the job's `token`."""
+    """Serves the shards under `root`, as long as this process lives, to clients that know the job's secret `token`."""
 
     def __init__(self, root: StoragePath, node: str, host: str, token: str) -> None:
         self.root = root
@@ -64,6 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._respond(HTTPStatus.FORBIDDEN)
             return
         file = self.server.root / shard[1]
+        # How many bytes of the request's body are still to be read.
         self._unread = int(self.headers.get("Content-Length", 0))
         try:
             if self.command == "PUT":
@@ -74,6 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
             elif self.command == "HEAD":
                 self._respond(HTTPStatus.OK, size=file.size())
             else:
+                # The header reads "bytes=FIRST-LAST", and both ends are included.
                 first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
                 self._respond(HTTPStatus.OK, file.read_range(first, last + 1 - first))
         except ConnectionError:

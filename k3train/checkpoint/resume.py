@@ -1,4 +1,10 @@
-"""Finds and loads the newest checkpoint that is intact for every rank, in any tier."""
+"""Finds and loads the newest checkpoint that is intact for every rank, in any tier.
+
+The tiers are ``local`` (the nodes' memory or disks), ``shared`` (the run directory) and ``remote`` (usually S3). Rank 0
+proposes one checkpoint at a time, and all ranks try to load it. *Damage* means missing or wrong bytes, and moves the
+search on to the next checkpoint. An I/O error may pass, so it first restarts the ranks a few times. An *attempt* is one
+such start of the ranks.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +27,8 @@ from k3train.rundir.lease import confirm_lease
 from k3train.rundir.reporter import RankReporter
 from k3train.storage.timeouts import in_background, within
 
-# Seconds for the remote tier to list its checkpoints: short before the first try of another tier, and long otherwise.
+# Seconds for the remote tier to list its checkpoints. The short timeout applies at first, if another tier has a
+# checkpoint to try.
 _SHORT_REMOTE_TIMEOUT = 3.0
 _LONG_REMOTE_TIMEOUT = 15.0
 _TRIES_TO_READ = 3  # Restarts after an I/O error, before a checkpoint is skipped.
@@ -123,9 +130,7 @@ class Resume:
             timeout = _LONG_REMOTE_TIMEOUT
 
     def _local_candidate(self, checkpoint: Checkpoint, holdings: list[_Holdings]) -> _Candidate | None:
-        """Returns a node-local checkpoint as a candidate if this attempt's nodes have all its shards. If not, notes
-        why.
-        """
+        """Returns a node-local checkpoint as a candidate, or notes its flaw if the current nodes lack any shard."""
         holders = defaultdict(list)
         for node, files in holdings:
             for name in files.get(checkpoint.folder.name, ()):
@@ -142,8 +147,8 @@ class Resume:
     def _list_remote(self, remote: Remote, seconds: float, *, is_last_resort: bool) -> list[Checkpoint] | None:
         """Returns the remote tier's checkpoint folders: None if it does not answer, and [] if it is another run's.
 
-        If it is the last resort of a run that has had checkpoints there, either case raises. Such a run must not start
-        over.
+        `is_last_resort` says that no other tier has a checkpoint left to try. If the run has had remote checkpoints,
+        both failures then raise instead, since such a run must not start over from step 1.
         """
 
         def list_folders() -> list[Checkpoint]:
@@ -162,6 +167,7 @@ class Resume:
 
     def _has_had_remote_checkpoints(self) -> bool:
         run = self._reporter.run
+        # Either this run directory has taken over an existing remote folder, or its event log shows a remote copy.
         return run.requested(ADOPTED) or any(
             isinstance(event, Synced) or (isinstance(event, Saved | Resumed) and event.tier == REMOTE)
             for event in run.events.backward()
@@ -211,7 +217,8 @@ class Resume:
     def _verdict(self, checkpoint: Checkpoint, flaw: _Flaw) -> _Flaw:
         """Returns the flaw for which the checkpoint is skipped, or raises `OSError` to restart the attempt.
 
-        Damage is final. After an I/O error, the storage gets a few restarts to come back.
+        Damage is final. After an I/O error, the storage gets a few restarts to come back. Once those are used up, the
+        error counts as damage, except in the remote tier.
         """
         if flaw.is_damage:
             return flaw

@@ -1,4 +1,9 @@
-"""Decides when to save, upload and stop. Only rank 0 reads clocks and requests, so the ranks cannot disagree."""
+"""Decides when to save, upload and stop. Only rank 0 reads clocks and requests, so the ranks cannot disagree.
+
+A *request* is a file that a command such as ``k3 save`` or ``k3 stop`` leaves in the run directory. A save goes to the
+``local`` tier (the nodes' memory or disks), the ``shared`` tier (the run directory), or both. An upload copies a shared
+checkpoint to the ``remote`` tier.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,8 @@ from k3train.rundir import profiles, rollbacks
 from k3train.rundir.events import SavePutOff, UploadAbandoned
 from k3train.rundir.reporter import RankReporter
 
-# A save that is due waits for the previous one only until that has run for this long. After that, it is postponed.
+# A save that is due blocks training until the previous save is this many seconds old, at most. If that one is still
+# running then, the new save is postponed.
 WAIT_SECONDS = 10.0
 # At the end of a run: how long a failing remote tier is retried, and how long pruning is waited for.
 _FINAL_RETRY_SECONDS = 30.0
@@ -104,6 +110,7 @@ class SavePolicy:
         if step > shared_step:
             saved_at = shared_tier.at(shared_step).summary()["time"] if shared_step else None
             self._saved_at = saved_at or 0.0
+            # A multiple of some interval lies after the last shared checkpoint, and at or before `step`.
             missed_an_interval = any(step // every > shared_step // every for every in self._intervals)
             self._shared.wanted = missed_an_interval or self._is_due_by_time()
         if self._uploader:
@@ -169,7 +176,8 @@ class SavePolicy:
     def _begin_due_saves(self, step: int) -> SaveDecision:
         """Marks the saves that are due and possible as begun, and returns the decision to make them.
 
-        There is one snapshot, so a save first waits for the previous one, up to `WAIT_SECONDS` from that one's start.
+        Each rank has one snapshot buffer in host memory. So a save first waits for the previous one, up to
+        `WAIT_SECONDS` from that one's start.
         """
         local = self._local
         shared = self._shared
@@ -221,7 +229,7 @@ class SavePolicy:
         )
 
     def _on_shared_commit(self) -> None:
-        """Runs in the committer's thread."""
+        """Clears a ``k3 save`` request that is now met, and wakes the uploader. Runs in the committer's thread."""
         if self._requested_save_has_begun:
             self._reporter.run.clear_request("save")
             self._requested_save_has_begun = False

@@ -20,7 +20,7 @@ from k3train.storage import StoragePath
 _GENERATION_FILE = "generation_config.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 # vLLM reads this file even for text alone. The values are those by which k3train prepares images and videos.
-# Importing the decoders for their limits would load Pillow and FFmpeg, so a test compares those instead.
+# The limits are repeated here, since importing the decoders would load Pillow and FFmpeg. A test compares the two.
 _PREPROCESSOR_FILE = "preprocessor_config.json"
 _PREPROCESSING = {
     "patch_size": PATCH,
@@ -38,7 +38,10 @@ _PREPROCESSING = {
 
 
 class ServingFiles:
-    """Prepares an export's files other than its weights, from the run's `model_files`.
+    """Prepares an export's files other than its weights.
+
+    `trained_with` describes the tokenizer and chat style of the run's data. `model_files` is the run's folder of
+    tokenizer and config files.
 
     `files` maps names to contents, with the chat template and stop tokens that the run was trained on. `model` has the
     matching end-of-sequence id. `first_config` is what ``config.json`` keeps from the model that the run began with,
@@ -56,6 +59,7 @@ class ServingFiles:
         self.model = model
         tokenizer = _load_run_tokenizer(trained_with, model_files)
         stop_ids = [model.eos_token_id, trained_with.eos_id]
+        # Only a model that was tuned on conversations has a chat style. It ends its turn with END_OF_MESSAGE.
         if style := style_of_run(trained_with.chat, model_files):
             self.files[STYLE_FILE] = style_bytes(style)
             if tokenizer and END_OF_MESSAGE in tokenizer.special:

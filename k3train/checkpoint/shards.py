@@ -21,7 +21,7 @@ from k3train.model.safetensors_io import SafetensorsFile, TensorSpec, as_bytes, 
 from k3train.storage import Readable
 from k3train.storage.timeouts import in_background
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 20  # A block is as many whole rows as fit in this size, and at least one.
 _BLOCKS_PER_READ = 8  # Fewer round trips to S3 or to another node.
 _DIGEST_LENGTH = 16  # Hexadecimal digits. A tensor's checksums are joined into one string.
 
@@ -61,6 +61,7 @@ class Snapshot:
         header, self._specs = blank_header(tensors)
         sizes = [len(header), *(spec.nbytes for spec in self._specs.values())]
         self._memory = torch.empty(sum(sizes), dtype=torch.uint8)
+        # Each tensor's place in the buffer, as a view with its dtype and shape. The header comes first.
         self._copies = {
             name: part.view(spec.dtype).view(spec.shape)
             for (name, spec), part in zip(self._specs.items(), self._memory.split(sizes)[1:], strict=True)
@@ -68,14 +69,15 @@ class Snapshot:
         self.bytes = as_bytes(self._memory)
         self._on_gpu = any(tensor.is_cuda for tensor in tensors.values())
         self._copied: torch.cuda.Event | None = None
-        # A page's first touch costs more than the copy, so the pages are touched in the background during start-up.
+        # A page's first fault costs more than the copy, so the pages are touched in the background during start-up.
         self._pages_touched = in_background(lambda: self._memory.numpy()[:: mmap.PAGESIZE].fill(0))
 
     @torch.no_grad()
     def take(self, tensors: Mapping[str, Tensor]) -> None:
-        """Copies the tensors' values. On a GPU the copies are only queued, ahead of whatever changes them next."""
+        """Copies the tensors' values. On a GPU this only queues the copies, which run before any later update."""
         self._pages_touched.result()
         if self._on_gpu and self._copied is None:
+            # Page-locked memory lets the copies run asynchronously. This is done once, at the first save.
             pin(self._memory)
         for name, copy in self._copies.items():
             copy.copy_(tensors[name], non_blocking=True)
@@ -90,6 +92,7 @@ class Snapshot:
         checksums = {}
         for name, spec in self._specs.items():
             data = as_bytes(self._copies[name])
+            # The bytes in one block: its rows times the bytes in a row.
             size = _block_starts(spec).step * spec.nbytes // spec.shape[0]
             checksums[name] = "".join(
                 xxhash.xxh3_64_hexdigest(data[at : at + size]) for at in range(0, len(data), size)
@@ -121,6 +124,7 @@ class ShardFile:
         Several blocks come at a time. They are whole, so they may reach beyond those rows.
         """
         starts = _block_starts(self._file.specs[name])
+        # The indices of the blocks to read. `starts.step` is the number of rows in a block.
         wanted = range(start // starts.step, math.ceil(stop / starts.step))
         for at in range(0, len(wanted), _BLOCKS_PER_READ):
             group = wanted[at : at + _BLOCKS_PER_READ]

@@ -12,7 +12,7 @@ _LONGEST_BACKOFF_SECONDS = 60.0
 
 
 class TierSaveState:
-    """Whether a tier's save is owed, in progress or failing.
+    """Tracks whether a save to one tier is wanted, in progress or failing.
 
     The main thread sets `wanted` and calls `begin`. The background thread that commits calls `succeed` or `fail`.
     """
@@ -20,18 +20,18 @@ class TierSaveState:
     def __init__(self, failing_before: float = 0.0) -> None:
         self._failing_before = failing_before  # For how many seconds saves had been failing in earlier attempts.
         self.step: int | None = None  # The newest committed step.
-        self.wanted = False  # Whether a save is owed.
+        self.wanted = False  # Whether a save should begin as soon as it can.
         self.idle = threading.Event()  # Set while no save is in progress.
         self.idle.set()
         self.error: str | None = None  # Why the last save failed. None once one has succeeded.
         # These three are readings of `time.monotonic`.
-        self.began = 0.0
-        self.retry_at = 0.0
+        self.began = 0.0  # When the last save began.
+        self.retry_at = 0.0  # When the backoff after a failure ends.
         self._failing_since = 0.0
         self._backoff: Backoff | None = None  # Only while saves are failing.
 
     def is_due(self) -> bool:
-        """Returns whether a save is owed and any backoff after a failure has passed."""
+        """Returns whether a save is wanted and any backoff after a failure has passed."""
         return self.wanted and time.monotonic() >= self.retry_at
 
     def begin(self) -> None:

@@ -1,4 +1,10 @@
-"""Keeps ``checkpoint.remote`` in step with the shared tier. A thread on rank 0 directs, and all ranks send shards."""
+"""Uploads checkpoints from the run directory (the shared tier) to ``checkpoint.remote`` (the remote tier).
+
+A thread on rank 0 directs the work. Each time it is woken it does a *catch-up*: it uploads one checkpoint after another
+until the remote tier has all that it should. For each one, it divides the missing shard files among the ranks, which
+take turns to send them, and then it writes the remote manifest. A remote folder has one owning run, which is checked
+throughout, since another run may take the folder over (*adopt* it).
+"""
 
 from __future__ import annotations
 
@@ -38,7 +44,7 @@ from k3train.rundir.rollbacks import awaited_steps
 from k3train.storage.timeouts import in_background, within
 
 _ANSWER_SECONDS = 20.0  # The timeout for a check of the remote folder's owner.
-_PRUNE_SECONDS = 3600.0
+_PRUNE_SECONDS = 3600.0  # The timeout for pruning the remote tier.
 # While the ranks send: how often rank 0 polls their progress, checks the folder's owner, and reports.
 _PROGRESS_POLL_SECONDS = 1.0
 _OWNER_CHECK_SECONDS = 60.0
@@ -94,13 +100,13 @@ class Uploader:
         self._step_was_taken = threading.Event()
         self._serial = 0  # Counts the rounds of sending, as `CheckpointManager` does on every rank.
         self._woken = threading.Event()
-        self._wakes = 0
+        self._wakes = 0  # Counts the calls of `wake`.
         self._wakes_served = 0  # The value of `_wakes` when the last successful catch-up began.
         self._damaged_steps: set[int] = set()  # These are never tried again.
         self._step: int | None = None  # The last step chosen in this catch-up.
         self._unfinished_step: int | None = None  # The step of the upload in progress. Retries keep it.
         self._first_tried_at = 0.0  # When that upload was first tried.
-        self._failed_ranks: set[int] = set()  # Those that failed in this upload. Other ranks send their shards.
+        self._failed_ranks: set[int] = set()  # Ranks that failed in this upload. Others send in their place.
         self._probe: Future[None] | None = None  # During a stop, tests whether the remote folder answers.
         self._probed_at = 0.0
         self._last_upload_seconds = _last_upload_seconds(reporter.run)
@@ -116,7 +122,7 @@ class Uploader:
         return self._wakes_served == self._wakes
 
     def reason_to_abandon(self, waited: float) -> str | None:
-        """Returns why a stop that has `waited` so many seconds should abandon the uploads, or None if they go well."""
+        """Returns why a stopping run should give up on its uploads after `waited` seconds, or None if they go well."""
         if self._probe is None or (self._probe.done() and time.monotonic() - self._probed_at > _PROBE_SECONDS):
             self._probe = in_background(self._remote.check_owner)
             self._probed_at = time.monotonic()
@@ -176,8 +182,8 @@ class Uploader:
     def _choose(self, wanted: list[Checkpoint], permanent: set[int], round_number: int) -> Checkpoint | None:
         """Returns the checkpoint to upload next, or None if none is missing.
 
-        An unfinished upload comes first. After that, the newest checkpoint and the `permanent` ones alternate, so that
-        neither kind starves when uploads are slower than saves.
+        An unfinished upload comes first. After that, the newest checkpoint alternates with those of the `permanent`
+        steps (milestones, pins and rollback targets), so that neither kind starves when uploads are slower than saves.
         """
         unfinished = self._remote.unfinished_upload()
         if unfinished and unfinished.step not in self._damaged_steps:
@@ -280,7 +286,7 @@ class Uploader:
         return self._await_receipts(checkpoint.step, shards, len(names), min(len(names), len(senders)))
 
     def _await_receipts(self, step: int, shards: int, missing: int, senders: int) -> dict[int, Receipt]:
-        """Waits for the receipts of `senders` ranks, which send `missing` of the checkpoint's `shards` files.
+        """Waits for every rank's receipt, while `senders` ranks send `missing` of the checkpoint's `shards` files.
 
         Meanwhile it reports progress, and cancels the remaining turns if another run has adopted the remote folder.
         """
@@ -302,6 +308,7 @@ class Uploader:
                 finished = count
                 self._note_progress()
             if now > report_at:
+                # An estimate, which assumes that each finished turn sent an equal share of the files.
                 sent = shards - missing + finished * missing // senders
                 self._reporter.record(
                     UploadUnderWay(step=step, sent=sent, shards=shards, has_advanced=finished > reported)
@@ -329,6 +336,9 @@ class Uploader:
 
 
 def _spread_order(ranks: list[int], at_once: int) -> list[int]:
-    """Orders the ranks so that each `at_once` that send together are spread evenly over the job, and so its nodes."""
+    """Orders the ranks so that each group of `at_once` that send together is spread evenly over the nodes.
+
+    For example, 8 ranks with 2 at once go in the order 0, 4, 1, 5, 2, 6, 3, 7.
+    """
     stride = math.ceil(len(ranks) / at_once)
     return [rank for first in range(stride) for rank in ranks[first::stride]]

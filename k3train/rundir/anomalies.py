@@ -1,8 +1,11 @@
 """Anomalies: events that make a run's later checkpoints suspect. They are loss spikes, divergence and corruption.
 
-While an anomaly is open, retention keeps a rollback target from before it. It is closed by a rollback to before it, by
-``k3 checkpoint release``, or, for a spike, by the loss recovering. The trainer writes ``anomalies.json`` and a person's
-command writes ``released.json``, so each file has one writer. A remote folder has a copy of both.
+While an anomaly is open, a checkpoint from before it is kept as a rollback target. A checkpoint is *sound* if the
+anomaly cannot have affected it. An anomaly is closed by a rollback to before it, by ``k3 checkpoint release``, or, for
+a spike, by the loss recovering.
+
+The trainer writes ``anomalies.json`` and a person's command writes ``released.json``, so each file has one writer. A
+remote folder has a copy of both.
 
 An ``anomalies.json`` that cannot be read is itself an anomaly, which keeps every checkpoint from before the damage.
 """
@@ -63,7 +66,7 @@ class Anomaly:
 def loss_anomaly(cause: Cause, step: int, branch: int, reason: str) -> Anomaly:
     """Makes the anomaly for a spike or divergence in the loss of `step`.
 
-    That loss comes from the weights of the step before, so the last sound step is two back.
+    That loss comes from the weights that were saved after `step` - 1, so the last sound step is `step` - 2.
     """
     return Anomaly(f"{cause}-{branch}-{step}", cause, step, step - 2, branch, time.time(), reason)
 
@@ -71,8 +74,9 @@ def loss_anomaly(cause: Cause, step: int, branch: int, reason: str) -> Anomaly:
 def last_sound_step(finding: Divergence, compare_every_steps: int) -> int:
     """Returns the last step whose checkpoint cannot contain the corruption in `finding`.
 
-    What a step finds may be in the checkpoint of the step before. Replicas may have differed since their last
-    comparison.
+    Corruption that is found in a step may already be in the checkpoint of the step before, so the answer is two steps
+    back. But ranks' copies of the same weights ("replicas") are compared only every `compare_every_steps`, and may
+    have differed since the last comparison.
     """
     return finding.step - (compare_every_steps if finding.check == "replicas" else 2)
 
@@ -217,6 +221,7 @@ def _corruption_in_event_log(run: RunDir) -> list[Anomaly]:
     newest = RollbackHistory.of(run).branch
     every = last_known_config(run).resilience.compare_every_steps
 
+    # The run was on the branch before the one that the first later rollback began.
     def branch_at(moment: float) -> int:
         return min((later.branch - 1 for later in rollbacks if later.time > moment), default=newest)
 

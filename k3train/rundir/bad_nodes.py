@@ -12,7 +12,7 @@ from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath, locate
 from k3train.storage.records import Moment, read_record
 
-REQUEST = "exclude"  # Tells a live supervisor to read the folder again.
+REQUEST = "exclude"  # The request that tells a live supervisor to read the folder again.
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class _Record:
     time: Moment | None = None
     reason: str | None = None
     by_hand: bool = False  # A person excluded it, and not the supervisor.
-    now: bool = False  # A live job leaves it without waiting for a save or a spare.
+    now: bool = False  # A live job leaves the node at once, without waiting for a checkpoint or a spare node.
 
 
 def _folder(run: RunDir) -> StoragePath:
@@ -41,7 +41,7 @@ def record_bad_node(run: RunDir, node: str, reason: str) -> bool:
 def record_by_hand(run: RunDir, node: str, reason: str, *, now: bool) -> None:
     """Excludes a node at a person's request. The supervisor never readmits such a node.
 
-    With `now`, a live job leaves it without waiting for a save or a spare.
+    With `now`, a live job leaves the node at once, without waiting for a checkpoint or a spare node.
     """
     (_folder(run) / node).write_json({"time": time.time(), "reason": reason, "by_hand": True, "now": now})
 

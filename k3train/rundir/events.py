@@ -2,6 +2,10 @@
 
 Writers and readers share these classes, so mypy holds them to the same fields. A line of the log has an event's fields
 and its `kind`. A field that a later release adds needs a default, so that earlier lines can still be read.
+
+An *attempt* is one start of the run's ranks, and the *supervisor* is the process that starts and restarts them. A
+*branch* is the run's course after a rollback: rollback N begins branch N. A checkpoint's *tier* is where it is kept:
+``local`` (on the nodes), ``shared`` (in the run directory) or ``remote`` (usually in S3).
 """
 
 from __future__ import annotations
@@ -70,7 +74,7 @@ class Start(Event, kind="start"):
     host: str
     job: str | None
     ranks: int
-    answers: bool = False  # Whether its supervisor answers requests for stacks and exclusions.
+    answers: bool = False  # Whether its supervisor answers requests to dump stack traces and to exclude nodes.
 
 
 class ConfigChanged(Event, kind="config_changed"):
@@ -80,7 +84,7 @@ class ConfigChanged(Event, kind="config_changed"):
 
 
 class CodeChanged(Event, kind="code_changed"):
-    """The attempt runs another k3train than the last one did. Each is named by its digest and its commit."""
+    """The attempt runs another k3train than the last one did. `code` is the digest of its code."""
 
     code: str
     commit: str | None
@@ -103,7 +107,7 @@ class Ready(Event, kind="ready"):
     active_parameters: int
     ranks: int
     device: str
-    course: str | None = None  # The determinism fingerprint. Attempts that share it must agree bit for bit.
+    course: str | None = None  # The determinism fingerprint. Attempts with the same one must agree bit for bit.
 
 
 class Signalled(Event, kind="signal"):
@@ -133,10 +137,10 @@ class PreemptedWithGrace(Event, kind="preempted_with_grace"):
 
 
 class JobHeld(Event, kind="job_held"):
-    """Slurm put the job on hold, so that it could not start. `restarts` tells one hold of a job from the next."""
+    """Slurm put the job on hold, so that it could not start."""
 
     job: str
-    restarts: int
+    restarts: int  # How often Slurm had requeued the job. It tells one hold of a job from the next.
     reason: str
     released: bool  # Whether the watchdog has lifted the hold.
 
@@ -234,11 +238,11 @@ class SlowHostFound(Event, kind="slow_host"):
     node: str
     ranks: list[int]
     ratio: float
-    swap: bool  # Whether a spare should take its place.
+    swap: bool  # Whether a spare node should take its place.
 
 
 class StacksSaved(Event, kind="stacks"):
-    """The stacks of `ranks` ranks were written to `file`."""
+    """The stack traces of `ranks` ranks were written to `file`."""
 
     file: str
     ranks: int
@@ -254,7 +258,7 @@ class KernelsChosen(Event, kind="kernels"):
     """A backend was selected for each operator."""
 
     choice: dict[str, str]  # The backend of each operator.
-    tried: bool  # Whether trials were run. If not, an earlier choice was read from the run directory.
+    tried: bool  # Whether the backends were tested now. If not, an earlier choice was read from the run directory.
 
 
 class KernelFailed(Event, kind="kernel_failed"):
@@ -390,10 +394,10 @@ class DataWarning(Event, kind="data_warning"):
 
     dataset: str
     reason: str
-    use: str | None = None
+    use: str | None = None  # What the conversations are for, such as "training".
     seq_len: int | None = None
     conversations: int | None = None
-    too_long: int | None = None
+    too_long: int | None = None  # How many of them are longer than `seq_len`, and so are left out.
 
 
 class RateChanged(Event, kind="rate_changed"):
@@ -401,10 +405,10 @@ class RateChanged(Event, kind="rate_changed"):
 
     step: int
     earlier_rate: float  # The rate of the step before.
-    rate: float
+    rate: float  # The new rate at `step`.
     top_step: int  # The step at which the new rate peaks.
     top_rate: float
-    last_step: int
+    last_step: int  # The schedule's last step.
     last_rate: float
     below_schedule: bool  # Whether it stays under the rates that the settings would give a new run.
 
@@ -459,12 +463,14 @@ class Divergence(Event, kind="divergence"):
     """A check found corrupted weights or a miscomputed step, or the loss has not come back from a spike."""
 
     step: int
+    # "weights": they changed with no optimizer update. "replicas": ranks' copies of the same tensors differ.
+    # "replay": a step that was re-run after a restart gave another result. "loss": it stayed high after a spike.
     check: Literal["weights", "replicas", "replay", "loss"]
     reason: str
     rank: int | None = None
     node: str | None = None
     tensor: str | None = None
-    ranks: list[int] | None = None
+    ranks: list[int] | None = None  # For "replicas", the ranks whose copies differ.
 
 
 class ReplayAgrees(Event, kind="replay_agrees"):
@@ -549,7 +555,7 @@ class RolloutsRestarted(Event, kind="rollouts_restarted"):
     reason: str
 
 
-# Sidecars
+# Metric sinks and alerts
 
 
 class MlflowBehind(Event, kind="mlflow_behind"):
@@ -564,14 +570,14 @@ class AlertFailed(Event, kind="alert_failed"):
     reason: str
 
 
-# Messages from rank 0 to a command that trains nothing, such as k3 eval. They reach no event log.
-
-
 class SinkFailed(Event, kind="sink_failed"):
     """A metric sink raised, hung or crashed. It is recorded once for each outage."""
 
     sink: str
     reason: str
+
+
+# Messages from rank 0 to a command that trains nothing, such as k3 eval. They reach no event log.
 
 
 class Answered(Event, kind="answers"):

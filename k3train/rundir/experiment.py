@@ -1,4 +1,9 @@
-"""Checks that a config describes the same experiment as the run directory that it names already holds."""
+"""Checks that a config describes the same experiment as the run directory that it names already holds.
+
+Two configs are the same experiment if they agree on every setting that decides what the model learns. The others, such
+as the parallel layout and the checkpoint intervals, are *operational*. The config's ``stages`` are training phases, and
+not pipeline stages.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +50,7 @@ _OPERATIONAL_KEYS = {
     "judge": {"url", "key_variable", "timeout_seconds", "retries", "concurrency"},
     "distill": {"keep_on_host"},
 }
-# What run.next_stage lets a config change.
+# What a config with run.next_stage may change when it continues a finished run. Each is a prefix of keys.
 _NEXT_STAGE_KEYS = ("data.sources", "data.seq_len", "train.global_batch", "stages", "optim.")
 # Returns a dataset's fingerprint from its path, or the path if it is not known.
 Fingerprints = Callable[[str], str]
@@ -79,6 +84,7 @@ def check_same_experiment(
         raise InputError(f"{problem} It began from other weights, so give the new experiment a new run.dir.")
     wanted = [_override(key, new) for key, (_, new) in all_changes.items() if key in changes or config.was_typed(key)]
     command = shlex.join(["k3", "resume", config.run.dir, *wanted])
+    # A secret value appears only as a <private:…> marker, and the run cannot resolve a marker that is new to it.
     if set(MARKER.findall(command)) - set(MARKER.findall(str(as_dict(saved)))):
         problem += " Values are not shown, so write each changed one in place of its <private:…>."
     raise InputError(f"{problem} Give the new experiment a new run.dir, or change this run on purpose: {command}")

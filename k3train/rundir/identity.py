@@ -29,8 +29,8 @@ class Original:
 
     dir: str
     remote: str | None  # Its checkpoint.remote, unless the copy has adopted that since.
-    attempts: int  # Attempts up to this number are the original's.
-    jobs: int  # Likewise for job records.
+    attempts: int  # The records in ``attempts/`` up to this number are the original's.
+    jobs: int  # Likewise for those in ``jobs/``.
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ def read_identity(folder: Path) -> Identity:
     """Returns the identity of a run directory. A copy that has not been started yet gets a provisional id."""
     stored = _read(folder)
     if _is_copy(folder, stored):
+        # The id is derived from the path, so that every reader gets the same one without writing anything.
         return _identity_of_copy(
             folder, stored, uuid.uuid5(uuid.NAMESPACE_URL, f"{stored['id']}:{folder.resolve()}").hex
         )

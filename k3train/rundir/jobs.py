@@ -20,9 +20,10 @@ from k3train.storage.records import UNREADABLE, Count, Moment, read_record
 class JobRecord:
     """One submitted Slurm job."""
 
+    # Slurm's job id: one word, which cannot begin with a dash.
     id: Annotated[str, Field(pattern=r"^\w[\w+.-]*$")]
     time: Moment
-    after_attempt: Count  # The number of the run's last attempt before the submission.
+    after_attempt: Count  # The number of the run's last attempt (start of its ranks) before the submission.
 
 
 def record_job(run: RunDir, job_id: str, after_attempt: int) -> None:
@@ -39,8 +40,8 @@ def newest_record(run: RunDir) -> JobRecord | None:
 def last_job(run: RunDir, attempt: Attempt | None = None) -> JobRecord | None:
     """Returns the last job, or None if the run has since been started in another way.
 
-    In a copy of a run directory, this may be the original's job. `attempt` is the latest one, if the caller has read it
-    already.
+    In a copy of a run directory, this may be the original's job. `attempt` is the run's latest attempt, if the caller
+    has read it already.
     """
     if not _record_names(run):
         return None

@@ -17,9 +17,9 @@ from typing import IO, Any, Generic, TypeVar
 
 from k3train.rundir import identity
 
-_BLOCK = 1 << 16
+_BLOCK = 1 << 16  # Bytes that are read at a time when going backward.
 _LONGEST_LINE = 1 << 23  # In bytes. Of a longer line, only the end is read.
-_MOST_DIGITS = 20
+_MOST_DIGITS = 20  # In an integer. A line with a longer one counts as damaged.
 Entry = dict[str, Any]  # One line's JSON object.
 Record = TypeVar("Record")
 
@@ -85,7 +85,7 @@ class Journal(Generic[Record]):
         return self.path.stat().st_size if self.path.exists() else 0
 
     def drop_torn_line(self) -> None:
-        """Truncates a last line that a crash left unfinished. The holder of the lease calls it before it appends."""
+        """Truncates a last line that a crash left unfinished. The run's lease holder calls it before it appends."""
         size = self.size()
         end = size
         for block in self._blocks_backward(size):
@@ -166,6 +166,7 @@ def _next_line(stream: IO[bytes]) -> tuple[bytes, int]:
 def parse_line(line: bytes) -> Entry | None:
     """Returns the JSON object in a line, or None. It skips NUL bytes or half a line that a crash left in front."""
     line = line.rpartition(b"\0")[2]
+    # If the whole line is not JSON, a record may have been appended to a torn one. Try from the last '{"'.
     return _parse(line) or _parse(line[max(line.rfind(b'{"'), 0) :])
 
 

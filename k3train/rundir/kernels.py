@@ -1,4 +1,7 @@
-"""``kernels.json``: the backend of each operator, and the trials that chose it. Checkpoints carry the choice too."""
+"""``kernels.json``: which backend, such as Triton or PyTorch, runs each operator. Checkpoints carry the choice too.
+
+The file also has the *trials* behind the choice, in which each backend was checked and timed on this run's sizes.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,10 @@ _FORMAT = RecordFormat(version=1, name="k3train-kernels", if_damaged="Delete it,
 class _RequiredFields:
     """What every ``kernels.json`` has. `read_kernels` validates these, and passes the other keys on unchecked."""
 
-    device: str
-    setting: str
-    choice: dict[str, Any]
-    checked_with: dict[str, Any]
+    device: str  # The kinds of device for which the choice holds.
+    setting: str  # The value of ``kernels.backend`` for which it holds.
+    choice: dict[str, Any]  # The backend of each operator.
+    checked_with: dict[str, Any]  # The library versions and sizes of the trials. If they change, the trials are re-run.
 
 
 def read_kernels(run: RunDir) -> dict[str, Any] | None:
@@ -58,8 +61,8 @@ def provisional_operators(record: dict[str, Any]) -> list[str]:
 def _is_in_doubt(chosen: str, trials: list[dict[str, Any]]) -> bool:
     """Returns whether an operator's trials show that an error or a missing library may have decided its backend.
 
-    Later trials overwrote such an error and kept the choice. The only sign then is that PyTorch was chosen although
-    another backend is faster.
+    In the first release, later trials could overwrite the record of such an error, and yet keep the choice. The only
+    sign then is that PyTorch was chosen although another backend is faster.
     """
     for trial in trials:
         problem = trial["problem"] or ""

@@ -1,8 +1,8 @@
 """The lease on a run directory, which keeps a second trainer out.
 
-Each start is an attempt. It is claimed by making the next numbered folder under ``attempts/``, which is atomic on any
-file system. The highest attempt holds the lease, and renews a heartbeat in its ``lease.json``. A trainer that was
-wrongly taken for dead sees the higher number before it commits anything.
+Each start or restart of the run is an *attempt*. It is claimed by making the next numbered folder under ``attempts/``,
+which is atomic on any file system. The highest attempt holds the lease, and renews a heartbeat in its ``lease.json``.
+A trainer that was wrongly taken for dead sees the higher number before it commits anything.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Attempt:
     pid: Count | None = None
     machine: str | None = None  # The boot and pid namespace in which `pid` is valid.
     process: str | None = None  # The process's start time, to tell it from a later one with its pid.
-    job: str | None = None
+    job: str | None = None  # Its Slurm job, if any.
     restarts: int = 0  # How often Slurm had requeued `job`.
 
     @property
@@ -85,6 +85,8 @@ def _process(pid: int) -> str | None:
         if process.status() == psutil.STATUS_ZOMBIE:
             return None
         if psutil.LINUX:  # Ticks since boot: unlike a date, they do not move when the clock is set.
+            # The start time is field 22. Counting resumes after field 2, the name in parentheses, which may have
+            # spaces.
             return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
         return str(process.create_time())
     except (psutil.Error, OSError, OverflowError):
@@ -167,6 +169,7 @@ def record_end(run: RunDir, attempt: Attempt, state: str, reason: str) -> None:
 
 def confirm_lease(run: RunDir, number: int) -> None:
     """Raises `K3Error` if attempt `number` has lost the lease. A failed or stale listing does not count as a loss."""
+    # Whether the folder was deleted or moved, and another run made in its place.
     is_replaced = run.is_replaced()
     try:
         latest = latest_number(run)

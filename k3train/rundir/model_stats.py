@@ -21,13 +21,14 @@ class ModelStats:
     step: int
     expert_layers: list[int]  # The indices of the MoE layers.
     expert_load: list[list[int]]  # For each of those layers, the tokens of the global batch that chose each expert.
-    # The mean AttnRes weight of each residual block. There is a row for each layer's attention, then for its MLP, and
-    # a last one for the output. In a row, the first is the embedding and the last is the newest block.
+    # With AttnRes, a sublayer's input is a weighted mix of the embedding and earlier outputs, summed in blocks.
+    # These are the mean weights. There is a row for each layer's attention, then for its MLP, and a last one for the
+    # output. In a row, the first weight is the embedding's and the last is the newest block's.
     attn_res: list[list[float]]
 
 
 def interval(steps: int) -> int:
-    """Returns the number of steps between two measurements, in a run of `steps`."""
+    """Returns the number of steps between two measurements: about 1% of a run of `steps`, from 10 to 200."""
     return min(max(steps // 1000 * 10, 10), 200)
 
 

@@ -16,7 +16,7 @@ class RankReporter:
     """Sends a rank's events and hang deadlines to its supervisor. Any thread may call it.
 
     This base class is for a rank with no supervisor: events go straight to the event log, and deadlines are ignored.
-    The node agent's workers use a subclass.
+    Ranks that a node agent (the process that launches one node's ranks) has started use a subclass.
     """
 
     address = "127.0.0.1"  # Where other nodes reach this one.
@@ -26,7 +26,8 @@ class RankReporter:
         self.run = run
         self.attempt = attempt
         self.node = socket.gethostname()
-        # The secret that the job's ports ask for. With no supervisor, it is the key that forked processes inherit.
+        # The secret that a client must know to connect to the job's servers. With no supervisor, it is the key that
+        # forked processes inherit.
         self.token = multiprocessing.current_process().authkey.hex()
 
     def signalled(self) -> bool:
@@ -38,7 +39,7 @@ class RankReporter:
         self.run.record(self.attempt, event)
 
     def log(self, text: str) -> None:
-        """Logs a message that many ranks may produce at once. Under an agent, a node's log has it only once."""
+        """Logs a message that many ranks may produce at once. With a node agent, the node logs it only once."""
         print(text.rstrip(), file=sys.stderr, flush=True)
 
     def set_deadline(self, thread: str, activity: str, seconds: float | None) -> None:

@@ -31,7 +31,7 @@ _REQUEST_FORMAT = RecordFormat(version=1, name="k3train-rollbacks")
 FILE = "rollbacks.json"
 REQUEST = "rollback"
 SkippedBatches = tuple[int, int]  # Skipped batches, as (step, count): `count` batches are skipped before `step`.
-Pair = Annotated[list[Count], Field(min_length=2, max_length=2)]
+Pair = Annotated[list[Count], Field(min_length=2, max_length=2)]  # Two numbers, as a JSON list.
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Rollback:
     in_remote: bool  # Whether only ``checkpoint.remote`` had that checkpoint.
     # The rest is filled in when it is carried out.
     from_step: int = 0  # The step that the abandoned branch had reached.
-    gaps: list[Pair] = field(default_factory=list)  # All skipped batches, those of earlier rollbacks included.
+    gaps: list[Pair] = field(default_factory=list)  # All `SkippedBatches`, those of earlier rollbacks included.
     line: Entry = field(default_factory=dict)  # The metrics record of step `to`.
     settled: bool = False  # Whether the abandoned branch's checkpoints have been moved away.
 
@@ -96,7 +96,7 @@ class RollbackHistory:
         return all(record["step"] <= rollback.to for rollback in self.rollbacks[record.get("branch", 0) :])
 
     def repeats(self, record: Entry) -> bool:
-        """Returns whether the current branch trains on the same batches as this record's did, up to its step."""
+        """Returns whether the current branch trains on the same batches as a metrics record's did, up to its step."""
         return all(
             not later.skip or record["step"] < later.skip[0] for later in self.rollbacks[record.get("branch", 0) :]
         )
@@ -124,7 +124,8 @@ def current_metrics_record(run: RunDir) -> Entry:
 def request_rollback(run: RunDir, rollback: Rollback, holder: str | None = None) -> None:
     """Requests a rollback.
 
-    If `holder` names the holder of the lease, only that process may begin it. Otherwise any later start does.
+    `holder` is the `Attempt.holder` id of the process that holds the run's lease. If it is given, only that process may
+    begin the rollback. Otherwise any later start does.
     """
     run.request(REQUEST, **_REQUEST_FORMAT.with_header({"rollback": asdict(rollback), "holder": holder}))
 
@@ -186,8 +187,11 @@ def add_skipped_batches(
 ) -> list[SkippedBatches]:
     """Returns `gaps` extended to skip the batches that steps `first` to `last` now train on.
 
-    `boundaries` are the steps at which other data settings begin. They stay where they are, so the batches that move up
-    after a skip are only those before the next boundary.
+    For example, skipping steps 101 to 110 adds the gap (101, 10). Every later batch is then trained on 10 steps sooner,
+    so an existing gap (200, 5) becomes (190, 5).
+
+    `boundaries` are the steps at which other data settings begin. They stay where they are, so a skip shifts only the
+    batches before the next boundary. A range that crosses a boundary becomes one gap on each side.
     """
     starts = [first, *sorted(step for step in boundaries if first < step <= last)]
     for start in starts:

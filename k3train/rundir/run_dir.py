@@ -36,12 +36,13 @@ class RunDir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.config_file = self.path / "config.yaml"
+        # A `Journal` takes its path, a function that encodes a record, and one that decodes and validates it.
         self.metrics = Journal[Entry](self.path / "metrics.jsonl", dict, sanitize_metrics)
         self.events = Journal(self.path / "events.jsonl", as_entry, from_entry)
         self.checkpoints = self.path / "checkpoints"
         self.model_files = self.path / "model-files"
         self.logs = self.path / "logs"
-        self._first_id: str | None = None
+        self._first_id: str | None = None  # The run's id at the first call of `is_replaced`.
 
     def __str__(self) -> str:
         return str(self.path)
@@ -126,7 +127,7 @@ class RunDir:
         return None
 
     def save_config(self, config: Config) -> None:
-        """Writes ``config.yaml``. Private values go to a file that only this user can read."""
+        """Writes ``config.yaml``. Private values, such as secrets, go to a file that only this user can read."""
         write_private(self.path, markers_of(config))
         locate(self.config_file).write_bytes(as_public_yaml(config).encode())
 

@@ -41,6 +41,7 @@ def write_samples(run: RunDir, step: int, attempt: int, samples: list[Sample]) -
     A step that is re-run replaces its file. A failure to write is ignored.
     """
     samples = samples[:_MAX_SAMPLES]
+    # Each sample gets an equal share of the file, less 100 bytes for the JSON around it.
     fitting = (_fitted(sample, MAX_BYTES // len(samples) - 100) for sample in samples)
     record = Samples(step, attempt, time.time(), [sample for sample in fitting if sample])
     with suppress(OSError):
@@ -95,6 +96,7 @@ def _shortened(value: Any, characters: int, items: int) -> Any:
         if len(value) > items + 1:
             value = [*value[: items // 2], f"[{len(value) - items:,} left out]", *value[-items // 2 :]]
         return [_shortened(item, characters, items) for item in value]
+    # The note takes up to about 40 characters itself, so a smaller cut would save nothing.
     if isinstance(value, str) and len(value) > characters + 40:
         return f"{value[: characters // 2]}[{len(value) - characters:,} characters left out]{value[-characters // 2 :]}"
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -29,12 +29,12 @@ class _Ranks:
     """A table with a column for each metric and a row for each rank. Times are in seconds."""
 
     node: list[str]
-    stage: list[int]
+    stage: list[int]  # The pipeline stage.
     compute: list[float]
-    wait: list[float]
-    data: list[float]
-    ratio: list[float]
-    expert_load: list[float]
+    wait: list[float]  # Blocked on communication.
+    data: list[float]  # Getting the batch.
+    ratio: list[float]  # `compute` over the median of the rank's pipeline stage.
+    expert_load: list[float]  # The tokens that its experts processed, over the median of its pipeline stage.
 
     def __post_init__(self) -> None:
         if len({len(column) for column in vars(self).values()}) != 1:
@@ -48,10 +48,10 @@ class _Timing:
     step: Count
     attempt: Count
     time: Moment
-    cause: str | None
-    summary: str
-    samples: Count
-    median: dict[str, float]
+    cause: str | None  # What slows the steps down, such as "slow_host" or "slow_data".
+    summary: str  # The diagnosis, as a sentence.
+    samples: Count  # The number of timed steps. Each rank's times are its medians over them.
+    median: dict[str, float]  # The compute, wait and data seconds of the median rank.
     slowest: _Slowest
     ranks: _Ranks
 

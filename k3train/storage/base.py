@@ -21,7 +21,7 @@ class Refused(OSError):
 
 
 class Readable(Protocol):
-    """The part of a file's interface that reading tensors needs. A shard on a peer node has it too."""
+    """The part of a file's interface that reading tensors needs. A shard file on another node offers it too."""
 
     def __hash__(self) -> int: ...
 

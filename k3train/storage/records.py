@@ -52,7 +52,7 @@ class RecordFormat:
         return value
 
     def read_as(self, file: StoragePath, kind: type[Record]) -> Record:
-        """Like `read`, and validates the content as a `kind`."""
+        """Like `read`, and validates the content as the type `kind`, such as a dataclass."""
         return self.validate(self.read(file), kind, file)
 
     def read_informational(self, file: StoragePath, kind: type[Record]) -> Record | None:

@@ -15,16 +15,17 @@ from k3train.storage.s3_client import request
 from k3train.storage.timeouts import in_background
 
 _READ_AHEAD_BYTES = 8 << 20
-_BODY_TRIES = 3
+_BODY_TRIES = 3  # For a download that breaks off partway.
 _PART_BYTES = 16 << 20
 _PARTS_AT_ONCE = 4
-_DELETES_AT_ONCE = 1000
+_DELETES_AT_ONCE = 1000  # S3's limit for one request.
 
 
 def _multipart_config() -> Any:
     """Returns boto3's settings for multipart uploads, with a bound on the parts held in memory."""
     from boto3.s3.transfer import TransferConfig
 
+    # The arguments are the size from which an upload goes in parts, the number of threads, and the size of a part.
     settings = TransferConfig(_PART_BYTES, _PARTS_AT_ONCE, _PART_BYTES, preferred_transfer_client="classic")
     settings.max_in_memory_upload_chunks = _PARTS_AT_ONCE
     return settings
@@ -60,7 +61,7 @@ class S3Path(StoragePath):
     def read_stamped(self, start: int, length: int) -> tuple[bytes, Stamp | None]:
         try:
             return self._get(Range=f"bytes={start}-{start + length - 1}") if length else (b"", None)
-        except EOFError:
+        except EOFError:  # The range begins past the end of the object.
             return b"", None
 
     def read_bytes(self) -> bytes:

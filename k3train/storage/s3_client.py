@@ -17,7 +17,9 @@ _BULK_RETRIES = {"mode": "adaptive", "total_max_attempts": 10}
 _SMALL_RETRIES = {"mode": "standard", "total_max_attempts": 4}
 # Codes for bad credentials that come with status 400. A HEAD response has no body, so its code is the bare status.
 _TOKEN_ERRORS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "400")
+# 416 means that a byte range begins past the end of the object.
 _ERROR_BY_STATUS: dict[int, type[Exception]] = {404: FileNotFoundError, 416: EOFError}
+# Bad request, method not allowed, length required, too large, not implemented, and out of storage.
 _ERROR_BY_STATUS |= dict.fromkeys((400, 405, 411, 413, 501, 507), Refused)
 
 

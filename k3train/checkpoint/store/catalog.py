@@ -1,4 +1,9 @@
-"""Lists, finds, pins and prunes a run's checkpoints across its tiers, for commands such as ``k3 checkpoint``."""
+"""Lists, finds, pins and prunes a run's checkpoints across its tiers, for commands such as ``k3 checkpoint``.
+
+The tiers are ``local`` (the nodes' memory or disks), ``shared`` (the run directory) and ``remote`` (usually S3). An
+*anomaly* is a loss spike, divergence or corruption. While one is open, the checkpoints that it may have affected are
+*suspect*, and some from before it are kept as rollback targets.
+"""
 
 from __future__ import annotations
 
@@ -31,13 +36,14 @@ from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath, locate
 from k3train.storage.timeouts import within
 
-_ANSWER_SECONDS = 15
+_ANSWER_SECONDS = 15  # How long the remote tier gets to answer before it is left out.
 
 
 class Catalog:
-    """The checkpoints at `path`: a run directory, its ``checkpoint.remote``, or one of its ``rolled-back-N``.
+    """The checkpoints at `path`: a run directory, its ``checkpoint.remote``, or a ``rolled-back-N`` folder.
 
-    A run's remote tier is contacted only when it is needed. If it has to be left out, `warn` is called with the reason.
+    The last kind has the checkpoints that a run's Nth rollback abandoned. A run's remote tier is contacted only when it
+    is needed. If it has to be left out, `warn` is called with the reason.
     """
 
     def __init__(self, path: str, warn: Callable[[str], None]) -> None:
@@ -122,7 +128,11 @@ class Catalog:
         return found
 
     def rows(self) -> list[dict[str, Any]]:
-        """Returns a row for each step: its tiers, what keeps it, and whether it is suspect. No shard file is read."""
+        """Returns a row for each step: its tiers, what keeps it, and whether it is suspect. No shard file is read.
+
+        ``held_for`` lists the other runs that need the checkpoint. ``way_back_from`` lists the steps of the anomalies
+        for which it is a rollback target.
+        """
         rows: dict[int, dict[str, Any]] = {}
         anomalies = self.anomalies()
         by_target = self._anomalies_by_target(anomalies)
@@ -173,7 +183,7 @@ class Catalog:
         return held
 
     def prune(self, settings: CheckpointConfig, *, dry_run: bool) -> list[Checkpoint]:
-        """Prunes the shared and remote tiers, and returns what is removed. A pin or milestone in one holds in both."""
+        """Prunes the shared and remote tiers, and returns what is removed. A pin or milestone in one counts in both."""
         spared = {c.step for c in self.copies(on_nodes=False) if c.is_pinned() or c.is_milestone()}
         spared.update(awaited_steps(self.run) if self.run else ())
         anomalies = self.anomalies()
@@ -192,7 +202,8 @@ def is_remote_folder(path: str) -> bool:
 def suspect_warnings(checkpoint: Checkpoint) -> list[str]:
     """Returns a warning for each open anomaly that may have affected a checkpoint.
 
-    One that is no longer in its run or remote folder is judged by the anomalies that were open when it was saved.
+    A checkpoint that is no longer in its run or remote folder is judged by the anomalies that were open when it was
+    saved.
     """
     root = checkpoint.folder.parent.parent
     is_current = checkpoint.folder.parent.name.startswith("checkpoints")

@@ -24,14 +24,16 @@ _FORMAT = RecordFormat(version=1, if_damaged="Delete it.")
 
 
 def saved_fingerprints(state: dict[str, Any]) -> dict[str, str]:
-    """Returns the fingerprint of each dataset or problem file in a checkpoint's `state`, by its path in the config."""
+    """Returns the fingerprint of each dataset or RL problem file in a checkpoint's `state`, by its config path."""
     if "fingerprints" in state:
         return state["fingerprints"]
     # The first release stored fingerprints only in the loader's state, which has an entry for each mixture.
+    # A mixture's "shares" are its sources, and a source's "dataset" is the fingerprint.
     mixtures = state.get("data", [])
     found = {source["path"]: source["dataset"] for mixture in mixtures for source in mixture["shares"]}
     if mixtures:
-        # An entry has the folder in which it began, which is not the config's path of a moved or built-in dataset.
+        # A stored source has the folder from which it was first read. For a moved or built-in dataset that is not the
+        # config's path, so the last mixture's sources are also matched to the config's by their position.
         phase = phase_at(from_dict(state["config"]), state["step"])
         configured = [source for source in phase.sources if source.weight != 0]
         stored = mixtures[-1]["shares"]

@@ -1,6 +1,9 @@
-"""Holds: a run's claims on the checkpoints of other runs that it reads, ``model.pretrained`` and its teachers.
+"""Keeps a checkpoint from being pruned while another run needs to read it.
 
-A hold is a file in the checkpoint's ``holds/``, named after the run that needs it. Retention skips such a checkpoint.
+A run may read other runs' checkpoints: the one that it starts from (``model.pretrained``), and its teachers for
+distillation. The reading run puts a *hold* on each: a file in the checkpoint's ``holds/`` folder, named after the
+reading run's id. The run that owns the checkpoint does not prune it while any hold is there. Throughout this module,
+`config` is the reading run's.
 """
 
 from __future__ import annotations
@@ -20,9 +23,10 @@ _FORMAT = RecordFormat(version=1)
 
 
 def checkpoints_needed(config: Config) -> list[str]:
-    """Returns the checkpoints of other runs that a start would read.
+    """Returns the paths of the other runs' checkpoints that this run would read at its next start.
 
-    Teachers are read at every start, and ``model.pretrained`` only until the run has a shared checkpoint.
+    Teachers are read at every start. ``model.pretrained`` is read only until this run has a checkpoint of its own on
+    the shared file system. Paths that are not ``step-N`` folders, such as Hugging Face models, are left out.
     """
     paths = [teacher.path for teacher in config.distill.teachers]
     if config.model.pretrained and Tier.shared(RunDir(config.run.dir)).newest_step() is None:
@@ -31,7 +35,11 @@ def checkpoints_needed(config: Config) -> list[str]:
 
 
 def held_path(config: Config, path: str) -> str:
-    """Returns where the checkpoint that the run holds as `path` is now. A rollback of its own run may have moved it."""
+    """Returns the current location of the checkpoint that `config` names as `path`.
+
+    If the run that owns the checkpoint has rolled back past it, it has moved into one of that run's ``rolled-back-N``
+    folders. The reading run's hold moved with it, and identifies it there.
+    """
     run = RunDir(config.run.dir)
     folder = locate(path)
     if isinstance(folder, LocalPath) and FOLDER_NAME.fullmatch(folder.name) and run.exists():
@@ -53,6 +61,7 @@ def hold(config: Config, path: str) -> str | None:
             raise InputError(f"the checkpoint {folder} is gone. Name one that k3 checkpoint list shows.")
     except OSError as error:
         with suppress(OSError):
+            # A pinned or milestone checkpoint is never pruned, so it needs no hold.
             if {PIN, MILESTONE} & set(folder.names()):
                 return None
         return (
@@ -70,7 +79,7 @@ def update_holds(config: Config, earlier: Config | None) -> list[str]:
 
 
 def release_unneeded_holds(config: Config, earlier: Config | None = None) -> None:
-    """Ends the run's holds on what `config` or `earlier` names, and no start would read any more."""
+    """Ends the run's holds on the checkpoints that `config` or `earlier` names, if no start would read them again."""
     named = set(_named_checkpoints(config))
     if earlier:
         named.update(_named_checkpoints(earlier))
@@ -96,7 +105,7 @@ def holders(checkpoint: Checkpoint) -> list[str]:
 
 
 def end_holds(checkpoint: Checkpoint) -> None:
-    """Ends all holds on a checkpoint, for runs that have been given up."""
+    """Ends all holds on a checkpoint. It is for when the runs that made them have been given up."""
     (checkpoint.folder / HOLDS).remove_tree()
 
 

@@ -57,6 +57,7 @@ def checkpoint_at(path: str) -> Checkpoint | None:
             f"the checkpoint {folder} {'has no manifest' if folder.names() else 'is not there'}. If its run has pruned "
             "it, name one that k3 checkpoint list shows, and keep that with k3 checkpoint pin."
         )
+    # run.json marks a run directory, and owner.json a run's remote folder.
     if not {"run.json", "owner.json"} & set(folder.names()):
         found = "has no config.json and no checkpoint" if folder.names() else "has no config.json, nor anything else"
         raise InputError(f"{folder} {found}. Name a run, one of its checkpoints, or a model in the released layout.")
@@ -83,9 +84,11 @@ def damaged_checkpoint_error(checkpoint: Checkpoint, damage: object) -> InputErr
 
 
 def model_of(state: dict[str, Any]) -> ModelConfig:
-    """Returns the model config in a checkpoint's state, without special ids that do not fit the run's tokenizer.
+    """Returns the model config in a checkpoint's state, with special token ids that fit the run's tokenizer.
 
-    An end id that is one above the tokenizer's fits too, since K3 ends a message with the id after its [EOS].
+    If a model that was trained from scratch has an EOS id that does not fit, it gets the tokenizer's, and no BOS or
+    padding id. An EOS id that is one above the tokenizer's fits too, since K3 ends a message with the id after its
+    [EOS].
     """
     model = state["config"]["model"]
     eos_id = state["tokenizer"]["eos_id"]
@@ -111,7 +114,7 @@ def _own_config(run_dir: str) -> Config | None:
 def sizes_of(path: str, run_dir: str) -> ModelConfig:
     """Returns the model config of ``model.pretrained=path``.
 
-    A run in `run_dir` that began from `path` knows it already, so `path` then need not exist any more.
+    If the run in `run_dir` began from `path`, its own config has the answer, so `path` need not exist any more.
     """
     path = str(locate(path))
     run_dir = str(locate(run_dir))
@@ -144,9 +147,10 @@ def _names_checkpoint(path: str, resolved: str) -> bool:
 
 
 def _resolve_runs(config: Config, own: Config | None) -> Config:
-    """Replaces each run that `config` names by one checkpoint's folder, since that run may train on.
+    """Replaces each run that `config` names by the folder of that run's newest checkpoint.
 
-    `own` is the config that this run has trained with, if any. The checkpoints that it began with are kept.
+    The named run may train on, and the weights must not change with it. `own` is the config that this run has already
+    trained with, if any. Where that has a checkpoint of the named run, the same one is kept.
     """
 
     def resolve(path: str, earlier: Iterable[str | None]) -> str:

@@ -1,4 +1,8 @@
-"""The remote tier, ``checkpoint.remote``: a copy of a run's checkpoints, from which another cluster can resume."""
+"""The remote tier, ``checkpoint.remote``: a copy of a run's checkpoints, from which another cluster can resume.
+
+The copies are made from the *shared* checkpoints, those in the run directory. One run owns a remote folder. Another run
+directory may *adopt* it, as ``k3 resume URL`` does, and then becomes the owner.
+"""
 
 from __future__ import annotations
 
@@ -34,23 +38,24 @@ from k3train.rundir.run_dir import RunDir
 from k3train.storage import StoragePath, locate
 from k3train.storage.timeouts import while_progressing
 
-# A request that marks a run directory as having adopted a remote folder, so that it must not start from step 1.
+# The name of a file in ``requests/``. It marks a run directory that has adopted a remote folder, and so must not start
+# from step 1.
 ADOPTED = "adopt"
 
 
 @dataclass(frozen=True)
 class RemoteTier(Tier):
-    """The checkpoints in a remote folder that belong to the current branch of the rollback `history`.
+    """The checkpoints in a remote folder that no rollback in `history` has undone.
 
-    S3 cannot rename, and may be unreachable during a rollback. So each branch uploads to a folder of its own, and
-    nothing is ever moved.
+    Each rollback begins a new *branch* of the run. S3 cannot rename, and may be unreachable during a rollback. So
+    branch N uploads to a folder of its own, ``checkpoints-branch-N``, and nothing is ever moved.
     """
 
     history: RollbackHistory
 
     @classmethod
     def published(cls, folder: StoragePath) -> RemoteTier:
-        """Returns the tier by the remote folder's own copy of the rollback history. It needs no run directory."""
+        """Returns the tier according to the remote folder's own copy of the rollback history, with no run directory."""
         return cls(REMOTE, folder / "checkpoints", RollbackHistory.read(folder))
 
     def _of_branch(self, branch: int) -> Tier:
@@ -61,6 +66,7 @@ class RemoteTier(Tier):
 
     def folders(self) -> list[Checkpoint]:
         found = [c for branch in range(self.history.branch + 1) for c in self._of_branch(branch).folders()]
+        # A folder counts only if it is in the branch that its step now belongs to.
         return sorted((c for c in found if c == self.at(c.step)), key=lambda checkpoint: checkpoint.step)
 
 
@@ -127,12 +133,13 @@ class Remote:
         history = self.check_adoptable().history
         folder = locate(self._run.path)
         if history.rollbacks and newest_step(self._run) is None:
-            # The metrics log and the abandoned checkpoints do not come with the folder.
+            # The metrics log and the abandoned checkpoints do not come with the folder. So each rollback is left with
+            # no metrics record (`line`), and with nothing to move away (`settled`).
             inherited = tuple(replace(rollback, line={}, settled=True) for rollback in history.rollbacks)
             RollbackHistory(inherited).write(folder)
         if (newest_step(self._run) or 0) < (self.tier.newest_step() or 0):
             _copy_anomalies(self._root, folder)
-        for checkpoint in committed(self._run):  # Their half-uploaded shards may be another run's by now.
+        for checkpoint in committed(self._run):  # Shards of an unfinished upload may be another run's by now.
             end_upload(checkpoint)
         self._run.request(ADOPTED)
         forget_original_remote(self._run.path)
@@ -149,7 +156,11 @@ class Remote:
             raise
 
     def wanted(self, settings: CheckpointConfig) -> tuple[list[Checkpoint], set[int]]:
-        """Returns the shared checkpoints that the remote tier should have, newest first, and their permanent steps."""
+        """Returns the shared checkpoints that the remote tier should have, newest first, and the permanent steps.
+
+        Those are the steps that no newer checkpoint displaces: milestones, pins and rollback targets. The newest
+        ``checkpoint.keep`` checkpoints are wanted as well.
+        """
         ours = committed(self._run)
         permanent = permanent_steps(ours, settings, anomalies.open_anomalies(self._run))
         return [c for c in reversed(ours) if c.step in permanent or c in ours[-settings.keep :]], permanent
@@ -233,7 +244,7 @@ class Remote:
                 send = partial((target / name).copy_from, (checkpoint.folder / name).path)
                 while_progressing(settings.remote_timeout_seconds, target / name, send)
             self.publish(checkpoint)
-        for checkpoint in committed(self._run):  # The run may have left one half sent that it no longer keeps.
+        for checkpoint in committed(self._run):  # One that is no longer wanted may still be marked as uploading.
             end_upload(checkpoint)
         return [checkpoint.step for checkpoint in backlog]
 

@@ -19,13 +19,13 @@ _FORMAT = RecordFormat(version=1, name="k3train-remote", if_damaged="Restore it,
 
 @dataclass(frozen=True)
 class Owner:
-    """The run that owns a remote folder, and its newest attempt when it last wrote there.
+    """The run that owns a remote folder, and its newest attempt (one start of its ranks) when it last wrote there.
 
     The attempt exposes a run directory that was restored from a backup: it has the same id, but lacks that attempt.
     """
 
-    id: str
-    dir: str
+    id: str  # The run's id, from its ``run.json``.
+    dir: str  # Its run directory, as `host` sees it.
     host: str
     attempt: int = 0
     attempt_started: float | None = None

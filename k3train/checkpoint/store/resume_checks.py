@@ -12,7 +12,7 @@ from k3train.errors import InputError
 def check_continues(config: Config, state: dict[str, Any]) -> None:
     """Raises `InputError` unless `config` can continue from a checkpoint's `state`.
 
-    The architecture, the first weights, the held-out data and whether the run is RL must all be unchanged.
+    The architecture, the initial weights, the held-out data and whether the run is RL must all be unchanged.
     """
     saved = state["config"]
     before = {"model": ModelConfig.model_validate(saved["model"]).architecture}

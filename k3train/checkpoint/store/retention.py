@@ -1,4 +1,9 @@
-"""Retention: which checkpoints a tier keeps, and how the others are removed so that no reader sees half of one."""
+"""Retention: which checkpoints a tier keeps, and how the others are removed so that no reader sees half of one.
+
+A tier keeps its newest ``checkpoint.keep`` checkpoints, and also: the *milestones*, one for each ``keep_every_steps``;
+those that a person has *pinned*; the rollback targets of each open *anomaly* (a loss spike, divergence or corruption);
+those that another run *holds* because it reads them; and any that is being uploaded.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +47,10 @@ def milestone_steps(checkpoints: Sequence[Checkpoint], settings: CheckpointConfi
 
 
 def _interval_when_saved(checkpoint: Checkpoint) -> int | None:
-    """Returns the ``keep_every_steps`` in a checkpoint's own config. It matters until a pruning has marked it."""
+    """Returns the ``keep_every_steps`` in the config that a checkpoint was saved with.
+
+    It identifies a milestone of earlier settings that no pruning has yet given its marker file.
+    """
     try:
         return checkpoint.state()["config"]["checkpoint"]["keep_every_steps"]
     except (DamagedCheckpoint, FileNotFoundError, KeyError):
@@ -80,6 +88,7 @@ def prunable(
     complete = list(islice(newest_first, settings.keep))
     if not complete:
         return []
+    # `complete` is newest first: [0] is the newest complete step, and [-1] the oldest of the `keep` newest.
     recent = [
         checkpoint.step for checkpoint in committed if len(complete) < settings.keep or checkpoint.step >= complete[-1]
     ]

@@ -1,7 +1,8 @@
-"""Carries out a rollback.
+"""Carries out a rollback: takes a run back to an earlier checkpoint, and perhaps skips some batches from there on.
 
-Adding it to ``rollbacks.json`` commits it. The abandoned branch's checkpoints are moved away afterwards, and if that is
-interrupted, the next holder of the lease finishes it.
+Each rollback begins a new *branch* of the run. Adding it to ``rollbacks.json`` commits it. The abandoned branch's
+checkpoints are moved to ``rolled-back-N`` afterwards. If that is interrupted, it is finished by the next process that
+holds the run's lease, which is the exclusive right to train in the run directory.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from k3train.rundir.run_dir import RunDir
 from k3train.storage import locate
 from k3train.storage.local import sync_folder
 
-_CLOCK_SKEW_SECONDS = 3600
+_CLOCK_SKEW_SECONDS = 3600  # The event log is searched from this long before a rollback, since hosts' clocks differ.
 
 
 def new_rollback(to: int, skip: tuple[int, int] | None, reason: str, *, automatic: bool, in_remote: bool) -> Rollback:
@@ -62,6 +63,7 @@ def carry_out_rollback(run: RunDir, config: Config, attempt: int, record: Callab
     history = RollbackHistory.of(run)
     if all(rollback.id != requested.id for rollback in history.rollbacks):
         here = any(tier.at(requested.to).is_committed() for tier in (Tier.shared(run), Tier.local(run)))
+        # A rollback to step 0 starts over, and needs no checkpoint.
         if requested.to and not (here or requested.in_remote):
             record(
                 RollbackFailed(
@@ -80,6 +82,7 @@ def _with_details(requested: Rollback, run: RunDir, config: Config, history: Rol
     """Returns the requested rollback with the fields that are known only when it is carried out."""
     gaps = history.skipped_batches()
     if requested.skip:
+        # The steps at which a training phase with other data settings begins.
         boundaries = [
             new.first_step
             for old, new in itertools.pairwise(phases_of(config))

@@ -1,4 +1,9 @@
-"""`Checkpoint` and `Tier`: a run's checkpoint folders. A folder is committed once it has its manifest."""
+"""`Checkpoint` and `Tier`: a run's checkpoint folders, and the places in which they are kept.
+
+A checkpoint is a folder ``step-N`` with a safetensors shard file for each rank, ``index.json`` (which file has which
+slice of each tensor), ``state.json`` (all that is not a tensor), and ``manifest.json`` (each file's size and checksum).
+The manifest is written last, and a folder is *committed* once it has one.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +27,11 @@ MANIFEST_FORMAT = RecordFormat(version=1, name="k3train-checkpoint")
 MANIFEST = "manifest.json"
 INDEX = "index.json"
 STATE = "state.json"
-# Markers in a checkpoint's folder that keep it from being pruned: three empty files, and a folder of other runs' holds.
-PIN = "pinned"
-UPLOADING = "uploading"
-MILESTONE = "milestone"
-HOLDS = "holds"
+# Markers in a checkpoint's folder that keep it from being pruned: three empty files, and one folder.
+PIN = "pinned"  # A person has asked to keep it.
+UPLOADING = "uploading"  # Its upload to the remote tier has begun and not ended.
+MILESTONE = "milestone"  # It is kept for ``checkpoint.keep_every_steps``.
+HOLDS = "holds"  # Has a file for each other run that reads it.
 # Marks a folder as an export that may be written again.
 UNFINISHED_EXPORT = ".unfinished-export"
 # The tiers: the nodes' own memory or disks, the run directory, and ``checkpoint.remote``.
@@ -162,16 +167,17 @@ class Tier:
 
     @classmethod
     def local(cls, run: RunDir) -> Tier:
-        """Returns the JSON files of the run's node-local checkpoints.
+        """Returns the tier with the JSON files of the run's node-local checkpoints, but not their shard files.
 
-        They are in the run directory, so that such a checkpoint has one commit, which a login node can see.
+        It is in the run directory, so that such a checkpoint has a single manifest, which a login node can see.
         """
         return _RunTier(LOCAL, locate(run.path / "local-checkpoints"), run)
 
     @classmethod
     def on_this_node(cls, run: RunDir, local_dir: str) -> Tier:
-        """Returns the shard files of node-local checkpoints that this node has. Runs may share a `local_dir`."""
+        """Returns the tier with this node's shard files of node-local checkpoints. Runs may share a `local_dir`."""
         path = os.path.expandvars(local_dir)
+        # `expandvars` leaves a $NAME or ${NAME} in place if the variable is not set.
         if unset := re.search(r"\$\{?\w+\}?", path):
             raise InputError(f"checkpoint.local_dir={local_dir} needs {unset[0]}, which is not set on this node")
         return cls(LOCAL, locate(path) / node_folder_name(run))
