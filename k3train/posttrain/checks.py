@@ -34,14 +34,14 @@ def check_tasks(config: Config, state: dict[str, Any] | None, notes: Notes | Non
     """Checks the tasks, the teachers and the judge, and returns the run's tokenizer.
 
     `state` is that of the checkpoint from which the run would resume, if any. Previews and warnings go into `notes`.
-    The judge is probed only if `notes` is given, so never inside a job.
+    The judge is probed (tested on answers of known quality) only if `notes` is given, so never inside a job.
     """
     _check_groups(config)
     check_complete("rl.tasks", [{"options": task.options} for task in config.rl.tasks])
     if any(task.judge_weight for task in config.rl.tasks):
         config.judge.resolved()
     files = locate(RunDir(config.run.dir).model_files)
-    if state and not files.names():  # They come with the checkpoint, from checkpoint.remote.
+    if state and not files.names():  # The tokenizer's files are still in checkpoint.remote.
         return TokenizerInfo.from_json(state["tokenizer"])
     transcript = Transcript.resumed(config, state, files) if state else Transcript.at_first(config)
     tokenizer = transcript.tokenizer.info
@@ -62,7 +62,7 @@ def check_tasks(config: Config, state: dict[str, Any] | None, notes: Notes | Non
 
 
 def _add_notes(config: Config, index: int, summary: TaskSummary, transcript: Transcript, notes: Notes) -> None:
-    """Notes a file's unread fields, and its first problem as the model will read it."""
+    """Adds a warning about the fields of a task's file that have no effect, and a preview of its first prompt."""
     task = config.rl.tasks[index]
     if summary.unread_fields:
         fields = some(summary.unread_fields, len(summary.unread_fields))
@@ -112,7 +112,11 @@ def _check_groups(config: Config) -> None:
 def _check_first_problem(
     config: Config, index: int, first: ResetResult, transcript: Transcript, references: ReferenceLengths
 ) -> None:
-    """Checks that a task's first problem can be posed at each effort, and has any reference length that is needed."""
+    """Checks that a task's first problem can be posed at each of the task's thinking efforts.
+
+    If an effort budget or the judge's length limit applies, the problem must also have a reference length, since both
+    are multiples of it.
+    """
     task = config.rl.tasks[index]
     for effort in task.effort or [None]:
         rollout = Rollout(PromptRef(0, index, 0, effort), 0)
@@ -129,6 +133,7 @@ def _check_first_problem(
 
 
 def _missing_lengths_error(config: Config, index: int, rule: str, counted: str) -> InputError:
+    """Returns the error for a task whose setting `rule` needs lengths of `counted` (thinking or generated) tokens."""
     file = config.rl.reference_lengths
     domain = config.rl.tasks[index].domain
     lacking = f": {file} has none of {counted} tokens in the domain {domain}" if file else ""

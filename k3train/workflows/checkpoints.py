@@ -18,7 +18,7 @@ class Verification:
     """The result of reading one copy of a checkpoint. The fields are the keys of ``k3 checkpoint verify --json``."""
 
     step: int
-    tier: str
+    tier: str  # Where the copy is stored, such as "shared" (the run directory) or "remote".
     damage: str | None  # What is wrong with it, or None if it is intact.
 
 

@@ -31,7 +31,9 @@ def load_doctor_config(name: str, overrides: list[str]) -> Config:
     config = load_config_or_run(name, overrides)
     if config.parallel.dp or config.parallel.ep == config.parallel.replicas == 1:
         check_layout(config)
-    else:  # Whether ep and replicas fit depends on the size of the job, and the kernels' sizes do not depend on them.
+    else:
+        # With parallel.dp unset, the size of the job is unknown. So the expert-parallel degree and the number of HSDP
+        # replicas cannot be checked against it. They are left out, since the kernels' sizes do not depend on them.
         check_layout(config.replace(parallel={"ep": 1, "replicas": 1}))
     return config
 
@@ -77,6 +79,7 @@ def _try_backends(config: Config, operator: str, device: torch.device) -> list[d
     from k3train.orchestrator.kernel_candidates import prescribed_backend, try_candidates, winner
 
     try:
+        # The last argument is a callback for the start of each backend's trial, which is not needed here.
         trials = try_candidates(config, operator, device, lambda _: None)
     except torch.OutOfMemoryError:
         raise K3Error(f"the GPU has no room to try {operator}. Free it, or lower data.seq_len.") from None

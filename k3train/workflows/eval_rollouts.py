@@ -42,9 +42,10 @@ def _sample(config: Config, make_stats: Callable[[], RolloutStats], task: Sample
     """
     config, job_env = fit_to_environment(config.replace(distill={"teachers": ()}, resilience={"preflight": False}))
     check_layout(config)
-    # Nothing is trained, so no rule of training applies.
+    # Nothing is trained, so the checks get a config without effort budgets or a judge, and with a valid rl.answers.
     bare = [task.model_copy(update={"effort_budget": None, "judge_weight": 0.0}) for task in config.rl.tasks]
     check_pretrained(config, check_tasks(config.replace(rl={"tasks": bare, "effort_budget": None, "answers": 2}), None))
+    # Under torchrun or srun, the other tasks only run their ranks under the first task's supervisor.
     if not job_env.leads:
         follow(job_env, Path.cwd(), config.parallel.timeout_seconds)
         return None
@@ -110,7 +111,10 @@ def _check_writable(file: StoragePath) -> None:
 
 
 def lengths(config: Config, out: str, answers: int, limit: int | None) -> dict[str, Any] | None:
-    """Writes each problem's reference length, the median of its `answers`, to the file `out`. Returns a summary.
+    """Writes each problem's reference length to the file `out`, and returns a summary.
+
+    That length is the median number of tokens over `answers` sampled answers. RL's limits on length are multiples of
+    it. `limit` caps the number of problems of each task.
 
     The answers so far are kept beside that file, so the same command continues after an interruption.
     """

@@ -1,4 +1,7 @@
-"""``k3 eval``: evaluates a checkpoint, or a model in Hugging Face format. It takes no lease and changes no run."""
+"""``k3 eval``: evaluates a checkpoint, or a model in Hugging Face format.
+
+It only reads a run directory, and does not take the lease by which a training job locks one.
+"""
 
 from __future__ import annotations
 
@@ -43,6 +46,7 @@ def evaluate(
     """
     task = Evaluate(sequences=sequences)
     state = None
+    # A Hugging Face folder has no run config. The recipe supplies defaults, and the folder the model's sizes.
     if (locate(source) / "config.json").is_file():
         config = load_config(
             "tiny", [f"model.pretrained={json.dumps(escape(source))}", "data.seq_len=2048", "train.device=auto"]
@@ -63,6 +67,7 @@ def evaluate(
     if config.rl.tasks and not (config.was_typed("data.sources") or config.was_typed("data.validation")):
         return _evaluate_rewards(config, trained_on, task)
     config = config.replace(rl={"tasks": ()}, distill={"teachers": ()})
+    # `was_typed` says whether the user set a key. Sources that the user named are evaluated as validation sets.
     if not config.was_typed("data.validation") and config.was_typed("data.sources"):
         config = config.replace(data={"validation": config.data.sources})
     elif state is None and not config.data.validation:
@@ -81,6 +86,7 @@ def evaluate(
     else:
         check_pretrained(config, tokenizer)
 
+    # Under torchrun or srun, the other tasks only run their ranks under the first task's supervisor.
     if not job_env.leads:
         follow(job_env, Path.cwd(), config.parallel.timeout_seconds)
         return None
@@ -102,7 +108,7 @@ def _warn(message: str) -> None:
 def _with_held_out_sources(config: Config, state: dict[str, Any]) -> Config:
     """Returns the config with the sources that the run validated on, which may be an earlier mixture's."""
     shares = saved_held_out(state)
-    paths = {}
+    paths = {}  # Where each dataset is now, by its fingerprint.
     for path in [*(share.path for share in shares), *(source.path for source in config.data.sources)]:
         with suppress(InputError, OSError):
             paths[find_dataset(path)[1].fingerprint] = path

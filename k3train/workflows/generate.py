@@ -196,6 +196,7 @@ class ModelSource:
         media: dict[str, Any] = {}
         if items := [item for _, item in prompt.items]:
             patches = torch.from_numpy(np.concatenate([item.patches for item in items]))
+            # Scales the pixels from 0..255 to -1..1.
             media = {"pixel_values": (patches / 255 - 0.5) / 0.5, "grid_thws": [item.grid for item in items]}
         sequence = generator.add(prompt.tokens.tolist(), **sampling, **media)
         while len(generator):

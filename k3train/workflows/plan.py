@@ -1,4 +1,8 @@
-"""``k3 plan``: works out the hardware and the number of GPUs, ranks the layouts, and rehearses one on fake tensors."""
+"""``k3 plan``: works out the hardware and the number of GPUs, ranks the layouts, and rehearses one on fake tensors.
+
+A layout is a choice of parallel degrees and memory settings. The ranking uses estimates. A rehearsal runs a real
+training step on tensors without storage, to measure its peak memory.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +65,11 @@ class PlanJob:
         return plan
 
     def rehearse(self, plan: dict[str, Any], progress: Callable[[str], None], *, given: bool) -> dict[str, Any] | None:
-        """Runs a step of the `given` layout, or else of the best, on fake tensors. None if there is no such layout."""
+        """Runs a training step on fake tensors, and returns its peak memory and whether that fits.
+
+        With `given` it uses the config's own layout, and otherwise the best of `plan`. It returns None if there is no
+        such layout.
+        """
         from k3train.planner.dry_run.rehearse import rehearse
 
         name = "given" if given else "best"
@@ -93,7 +101,11 @@ class PlanJob:
         return {"layout": layout, "peak_memory_gib": peak / GIB, "fits": peak <= self.hardware.usable_bytes} | measured
 
     def _gpus_asked_for(self) -> int:
-        """Returns the size of the job: from ``slurm.nodes``, unless only the parallel degrees say anything about it."""
+        """Returns the number of GPUs that the config asks for.
+
+        That comes from ``slurm.nodes``. It comes from the parallel degrees instead if the config describes no nodes, or
+        if the overrides set ``parallel.dp`` but not ``slurm.nodes``.
+        """
         slurm = self.config.slurm
         per_node = slurm.ranks_per_node or slurm.gres_gpus or slurm.gpus_per_node
         only_dp_is_fixed = "parallel.dp" in self._fixed_keys and "slurm.nodes" not in self._fixed_keys

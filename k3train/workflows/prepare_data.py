@@ -23,8 +23,9 @@ _MAX_FIELDS_NAMED = 200
 class DatasetBuilder:
     """Sets up a `Preparation` from names that the user gave, runs it, and tells `inform` what is worth knowing.
 
-    `wording_file` holds the texts of the chat format's option messages. Without it, the texts that lie beside the
-    tokenizer are used, or else k3train's own. They replace those in `options`.
+    `wording_file` holds the *wording*: the texts of the messages by which the chat format declares options such as the
+    thinking effort. Without it, the wording that lies beside the tokenizer is used, or else k3train's own. It replaces
+    the wording in `options`.
     """
 
     def __init__(

@@ -24,6 +24,7 @@ from k3train.storage import LocalPath, StoragePath
 
 VERSION = 1
 _SAVE_EVERY_SECONDS = 120.0
+# The settings of a task that must be unchanged for saved sums to be continued.
 _TASK_KEYS = ("environment", "path", "options", "domain", "effort", "max_new_tokens", "judge_weight")
 
 
@@ -84,6 +85,7 @@ class RolloutStats:
         scored = {} if row["score"] is None else {"scored": 1, "score": row["score"]}
         self.sums[task.domain].update(scored, answers=1, generated=row["generated"], truncated=row["truncated"])
         self.lengths[task.domain, row["counts_thinking"]][row["id"]].append(row["length"])
+        # The judge's length limit counts all generated tokens, so a judged task needs that length as well.
         if row["counts_thinking"] and task.judge_weight:
             self.lengths[task.domain, False][row["id"]].append(row["generated"])
 

@@ -25,9 +25,10 @@ def acceptance_loss(
 ) -> tuple[Tensor, Tensor]:
     """Returns the weighted sum of the losses, and each Σ min(p, q) as [steps, positions] without a gradient.
 
-    - `hidden` [1 + steps, tokens, d]: the model's input to the head, and then each draft step's for the same target.
+    - `hidden` [1 + steps, tokens, d]: inputs to the LM head. Index 0 is the model's, and the others are those of the
+      draft's unrolled steps, aligned so that all predict the same target at a position.
     - `head` [vocabulary of this rank, d]: the head's weight, of which `vocab` describes the shard.
-    - `positions` [positions]: the tokens that count.
+    - `positions` [positions]: the indices of the tokens that get a loss.
     - `weights` [steps, positions]: the weight of each loss.
 
     Neither the model's hidden states nor the head get a gradient.
@@ -38,6 +39,7 @@ def acceptance_loss(
 def _probabilities(hidden: Tensor, head: Tensor, vocab: VocabShard) -> Tensor:
     """Returns this rank's columns of the softmax over the whole vocabulary."""
     logits = widen(linear(hidden, head))
+    # The log of the softmax's denominator combines the logsumexp of every vocabulary shard.
     return logits.sub_(vocab.gather(logits.logsumexp(1, keepdim=True)).logsumexp(0)).exp_()
 
 

@@ -1,5 +1,8 @@
 """EAGLE-3's training-time attention, in which a chain of drafted tokens starts from every token at once.
 
+A chain is the run of tokens that the draft proposes, one for each unrolled step. In multi-head latent attention (MLA),
+a token's keys and values are expanded from one compressed latent, so only the latents of earlier steps are kept.
+
 Step s of the chain from token t attends to what it would see in generation: the first steps of the tokens up to t,
 which came from the model's own features, and steps 2 to s of its own chain.
 """
@@ -58,6 +61,11 @@ class UnrolledAttention(InnerAttention):
     def __call__(
         self, q: Tensor, latent: Tensor, expansion: Tensor, documents: Documents, peak: Tensor | None
     ) -> Tensor:
+        """Returns the heads' outputs [B, T, H, Dv] for one unrolled step.
+
+        `expansion` is the weight that expands a latent to keys and values. `peak` [H], if given, is raised in place to
+        each head's max attention logit.
+        """
         if not isinstance(documents, DraftStep):
             return self._fallback(q, latent, expansion, documents, peak)
         step = documents
@@ -70,6 +78,7 @@ class UnrolledAttention(InnerAttention):
         if not later:
             return past
         # Each token also attends to the later steps of its own chain.
+        # The key expansion is absorbed into the queries, so that they can be scored against the latents directly.
         folded, to_values = self.fold(q, expansion)
         latents = torch.stack(later, 2)  # [B, T, steps, rank + shared key]
         scores = widen(folded @ latents.mT) * q.shape[-1] ** -0.5  # [B, T, H, steps]

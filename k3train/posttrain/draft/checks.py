@@ -25,6 +25,7 @@ def check_draft(config: Config, state: dict[str, Any] | None) -> None:
                 f"draft.unroll={config.draft.unroll} steps. Set it to {config.draft.unroll + 1} or more."
             )
     tuned = set(tensor_names(config.model)) - frozen_backbone(config.model) - config.frozen
+    # That is the router's load-balancing bias, which does not count as a weight to tune.
     if all(name.endswith("e_score_correction_bias") for name in tuned):
         raise InputError("train.freeze leaves draft.tune=true no weight of the MTP layer. Add mtp to train.unfreeze.")
     if state:

@@ -19,9 +19,10 @@ from k3train.posttrain.draft.attention import DraftStep
 
 
 def draft_masks(batch: Batch, unroll: int) -> np.ndarray:
-    """Returns a mask [unroll, sequences, T] of the targets that each step of some chain predicts.
+    """Returns a mask [unroll, sequences, T] of the targets that each of the draft's `unroll` steps predicts.
 
-    As in generation, a chain starts after a token that the model wrote, and stays within what the model writes.
+    A chain is a run of drafted tokens, one for each step. As in generation, a chain starts after a token that the model
+    wrote, and stays within what the model writes. Here those are the tokens that have a loss.
     """
     written = batch.targets >= 0
     reached = written
@@ -38,7 +39,8 @@ def draft_hidden_states(
 ) -> Iterator[Tensor]:
     """Yields each step's input to the head, shifted to the position at which the model predicts the same target.
 
-    `sources` are the model's residual blocks, and `mix` is their last mix, before the final norm.
+    `sources` are the model's attention-residual (AttnRes) blocks: the token embeddings, and then the summed outputs of
+    each block of layers. `mix` is their last weighted combination, before the final norm.
     """
     assert model.mtp is not None
     feature = model.mtp.fuse(sources, mix)
@@ -55,7 +57,8 @@ def draft_hidden_states(
 class AcceptanceObjective:
     """The `Objective` that tunes the draft. `weight` is the weight of each drafted token's loss.
 
-    Its sums are the unweighted loss, and then each step's chances of acceptance.
+    It writes `terms` metrics into ``micro.sums``: the unweighted loss, and then, for each unrolled step, the sum of its
+    tokens' acceptance probabilities.
     """
 
     unroll: int
@@ -68,6 +71,7 @@ class AcceptanceObjective:
     def __call__(self, model: K3, micro: MicroBatch, sources: ResidualBlocks) -> Tensor:
         with torch.no_grad():
             mix, target = model.readout(sources)
+        # `layout.context` selects this context-parallel rank's positions.
         masks = draft_masks(micro.batch, self.unroll)[:, :, micro.layout.context].reshape(self.unroll, -1)
         wanted = np.flatnonzero(masks[0])  # The later steps' positions are a subset of the first step's.
         positions = torch.from_numpy(wanted).to(mix.device, non_blocking=True)

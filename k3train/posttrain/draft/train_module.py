@@ -23,8 +23,8 @@ from k3train.posttrain.draft.objective import AcceptanceObjective, draft_masks
 def accepted_length(sums: Sequence[float], counts: Sequence[float]) -> float:
     """Returns the tokens that one pass of the model is expected to yield under speculative decoding.
 
-    That is its own token, and each drafted one while all before it are accepted. `sums` and `counts` give the mean
-    chance of acceptance at each drafted position.
+    That is 1 + a₁ + a₁a₂ + …: the model's own token, and each drafted token if all before it are accepted too. The mean
+    acceptance probability aᵢ of the i-th drafted token is ``sums[i] / counts[i]``.
     """
     return 1 + float(np.cumprod(np.divide(sums, np.maximum(counts, 1))).sum())
 
@@ -43,6 +43,7 @@ class DraftTrainModule(LMTrainModule):
 
     def forward_backward(self) -> dict[str, Any]:
         tuning = self.step >= self._pretrain_steps
+        # Tuning freezes the model. Pre-training freezes the draft's input projection instead, as it does not use it.
         frozen = self._always_frozen | (frozen_backbone(self.config.model) if tuning else {DRAFT_INPUT})
         if frozen != self.model.frozen:
             self.model.frozen = frozen
@@ -55,6 +56,7 @@ class DraftTrainModule(LMTrainModule):
             return super()._batch_totals(batch)
         model = self.config.model
         flops = batch.ids.size * draft_flops(model, mean_keys(batch), self._unroll)
+        # The frozen vision tower runs only forward, which is a third of a training pass.
         flops += sum(image_flops(model, span.item.grid) for span in batch.media) / 3
         return BatchTotals(draft_masks(batch, self._unroll).sum((1, 2)).tolist(), round(flops / 1e6))
 
@@ -67,7 +69,7 @@ class DraftTrainModule(LMTrainModule):
         return {"loss": loss * weight, "tokens": targets[0], "accepted_length": accepted_length(accepted, targets)}
 
     def loss_regime(self) -> list[int]:
-        """The loss also jumps where pre-training ends and the draft's tuning begins."""
+        """Returns the key by which the spike detector groups losses. It also changes when the draft's tuning begins."""
         return [*super().loss_regime(), self._unroll if self.step > self._pretrain_steps else 0]
 
     def validation_is_due(self) -> bool:

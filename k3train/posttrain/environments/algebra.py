@@ -25,7 +25,7 @@ from k3train.posttrain.environments.protocol import STOP_SIGNALS
 
 SECONDS = 5.0  # Of CPU time, for one comparison.
 _MEMORY_BYTES = 2 << 30
-_RELATIVE_ERROR = 1e-4
+_RELATIVE_ERROR = 1e-4  # The tolerance for numbers below 0.1.
 _TRIES = 2  # A process that dies for another reason than the time limit is started once more.
 
 
@@ -42,11 +42,12 @@ class _Comparer:
                 try:
                     verdict = self._ask(json.dumps([answer, given, SECONDS]))
                 except BaseException:
-                    self.close()  # Its verdict would be taken for that of the next comparison.
+                    self.close()  # A late verdict would otherwise be read as the next comparison's.
                     raise
                 if verdict:
                     return json.loads(verdict)
                 status = self.close()
+                # The subprocess's CPU timer sends SIGPROF at the time limit.
                 if status == -signal.SIGPROF:
                     return False
         raise K3Error(f"the process that runs math-verify ended with status {status}. Is math-verify installed?")
@@ -121,7 +122,7 @@ def _verdict(answer: str, given: str) -> bool:
 
 def _serve() -> None:
     """Answers requests from stdin, one JSON line each. It is the main loop of the subprocess."""
-    for number in STOP_SIGNALS:  # A verdict must not depend on whether one arrived.
+    for number in STOP_SIGNALS:  # A verdict must not depend on whether the job was asked to stop.
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     logging.disable()

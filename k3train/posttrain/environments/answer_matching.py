@@ -66,9 +66,11 @@ def is_number(text: str) -> bool:
 def auto(response: str, answers: Sequence[str]) -> bool:
     """Checks the response's final answer, after any thinking.
 
-    That is a marked answer; else the whole response, if it is one formula; else a stated answer; else the last value.
+    The final answer is the first of these that exists: one that is marked with a box, ``####`` or ``<answer>``; the
+    whole response, if it is one formula; one that is stated, as in "the answer is 5"; the last value in the text.
     """
     response = response.rpartition("</think>")[2].strip()
+    # Thinking that never ended has no answer.
     if response.startswith("<think>"):
         return False
     accepted = list(map(read_answer, answers))
@@ -123,7 +125,9 @@ def _is_prose(text: str) -> bool:
     """Returns whether a text is more than one formula with its unit."""
     if len(text) > LONGEST_FORMULA or "\n" in text or is_words(text):
         return True
+    # Blanks out the words that a formula may contain: LaTeX commands, text in braces, "and" and "or".
     formula = re.sub(r"\\(?:text|mbox|begin|end)\{[^{}]*\}|\\[a-zA-Z]+| (?:and|or) ", ",", Quantity.of(text).latex)
+    # Signs of prose: a word with more text after it, a quote, a question mark, an arrow, or non-ASCII text.
     return bool(re.search(r'[a-zA-Z]{2}\W*[\s:]\S|["?]|->|=>|[^\x00-\x7f]', formula))
 
 
@@ -166,8 +170,10 @@ def _whole_word_pattern(answer: str) -> str:
     def is_word_character(letter: str) -> bool:
         return letter.isalnum() and unicodedata.east_asian_width(letter) != "W"
 
+    # The class is digits and Latin, Greek and Cyrillic letters. `\w` would also match Chinese.
     before = r"(?<![\da-zà-ӿ])" if is_word_character(answer[0]) else ""
     after = r"(?![\da-zà-ӿ])" if is_word_character(answer[-1]) else ""
+    # A number must not continue across a decimal point or a comma.
     if answer[0].isdigit():
         before += r"(?<!\d[.,])"
     if answer[-1].isdigit():

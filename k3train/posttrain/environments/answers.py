@@ -38,8 +38,8 @@ class AnswerEnvironment(Environment):
 class Answers(AnswerEnvironment):
     """An `AnswerEnvironment` over a file of problems. docs/environments.md explains the options.
 
-    `unread_fields` names the fields of its records that had no effect. `_store` is no option: it is the descriptor of
-    the cache file that the pool's workers share.
+    `unread_fields` names the fields of its records that had no effect. `_store` is not for users: it is the
+    descriptor of the `ProblemCache` file that a rank's environment workers share.
     """
 
     def __init__(

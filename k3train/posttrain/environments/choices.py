@@ -33,6 +33,7 @@ def readings(answer: Any, choices: dict[str, str]) -> dict[Notation, str]:
             text_agrees = not named[2] or normalized(named[2]) == normalized(choice)
             if text_agrees:
                 found[Notation.LABEL] = label
+        # Among choices that differ only in case or spacing, an exact match wins.
         if normalized(choice) == normalized(text) and (Notation.TEXT not in found or choice == text):
             found[Notation.TEXT] = label
     if re.fullmatch(r"\d{1,2}", text, re.ASCII):
@@ -43,7 +44,7 @@ def readings(answer: Any, choices: dict[str, str]) -> dict[Notation, str]:
 
 
 def several_labels(answer: str, choices: dict[str, str]) -> list[str]:
-    """Returns the accepted spellings of an answer that names several choices, such as "AD". Otherwise none."""
+    """Returns the accepted spellings of an answer that names several choices, such as "AD", or else an empty list."""
     labels = list(re.sub(r"[\s,]", "", answer))
     is_list_of_labels = len(labels) >= 2 and all(label in choices and label.isalpha() for label in labels)
     if not is_list_of_labels or readings(answer, choices):
@@ -65,6 +66,7 @@ def _differ_in_words_only(first: str, second: str) -> bool:
     """Returns whether two choices have the same numbers, as "5 boys" and "5 girls" do, and so could match as equal."""
 
     def without_words(text: str) -> str:
+        # Removes spaces and words, but keeps LaTeX commands.
         return re.sub(r"(?<!\\)\b[^\W\d]+|\s", "", text)
 
     return first != second and without_words(first) == without_words(second)

@@ -11,7 +11,7 @@ from k3train.posttrain.environments.algebra import are_equal
 from k3train.posttrain.environments.notation import normalized, without_markup
 from k3train.posttrain.environments.quantities import DECIMAL, Quantity, as_fraction
 
-LONGEST_FORMULA = 2000
+LONGEST_FORMULA = 2000  # In characters. A longer text is treated as prose.
 # The letter of a choice: "B", "(b)", "Option B".
 _LETTER = re.compile(r"(?:(?i:option|choice) )?[(\[]?([A-Z])[)\]]?\.?|[(\[]([a-z])[)\]]")
 # A LaTeX command, whose letters are no variables.
@@ -20,15 +20,18 @@ _COMMAND = re.compile(r"\\(?:begin|end|operatorname)\{[^{}]*\}|\\[a-zA-Z]+")
 _WORD = re.compile(r"(?!(?:and|sin|cos|tan|log|exp)\b)(?<![a-zA-Z])[a-zA-Z]{3,}(?![a-zA-Z\d^_(])|[^\x00-\x7f]")
 # Dates, chemical formulas and names with a number, which only look like formulas.
 _CODE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?([/.])\d\d?\1\d{2,4}|[A-Z][A-Za-z]*\d\w*|\d+ (?:[A-Z][a-z]{2,}|BCE?|AD|CE)")
+# A time of day. Group 1 leaves out a leading zero.
 _TIME = re.compile(r"0?(\d{1,2}:\d\d)")
 # The base of a number, as in 101_2.
 _BASE = re.compile(r"(?<=\d)_\{?(\d+)")
 # A space that means nothing: any but one between two digits.
 _INSIGNIFICANT_SPACE = re.compile(r"(?<!\d) | (?!\d)")
+# A decimal with an optional exponent or base, as in 2^{10} or 101_2, and then a \frac of two of those.
 _POWER = rf"{DECIMAL}(?:[_^]\{{?-?\d+\}}?)?"
 _FRACTION = rf"\\frac ?(?:\{{ ?-?{_POWER} ?\}}|\d) ?(?:\{{ ?-?{_POWER} ?\}}|\d)"
 # The ways to write one number. A sum or a product is left out, since it might only repeat the question.
 _NUMBER = re.compile(rf"\(?[-+]? ?(?:{_POWER}(?: ?/ ?{_POWER})?|\d* ?{_FRACTION})\)?%?")
+# A root of an integer, as in \sqrt{2} or \sqrt[3]{8}.
 _ROOT = re.compile(r"-?\\sqrt ?(?:\[\d\])?\{?\d+\}?")
 
 
@@ -78,8 +81,10 @@ def letter_in(text: str) -> str | None:
 def is_words(text: str) -> bool:
     """Returns whether a text is words, as opposed to a number or a formula."""
     bare = without_markup(text)
+    # Mathematics needs a digit, a backslash, an operator, or a difference of two variables such as "a - b".
     if _CODE.fullmatch(bare) or not re.search(r"[\d\\^+=<>/*]|\b[a-zA-Z] ?- ?[a-zA-Z]\b", bare):
         return True
+    # Otherwise it is words if an ordinary word is left without the unit, and it has no sign of algebra.
     value = _COMMAND.sub(" ", without_markup(Quantity.of(text).latex))
     return bool(_WORD.search(value)) and not re.search(r"[\\^+=<>]", bare)
 
@@ -95,12 +100,12 @@ def is_same(given: str, answer: Answer) -> bool:
     if given.strip() == answer.text:
         return True
     found = Quantity.of(given, letters_are_units=answer.kind is Kind.NUMBER)
-    if answer.has_variables and len(found.unit) < 3:  # What looked like a unit is its last variable.
+    if answer.has_variables and len(found.unit) < 3:  # A short "unit" is really the last variables.
         found = Quantity(found.latex + found.unit)
     if not found.has_unit_like(answer.quantity):
         return False
     if answer.kind is Kind.NUMBER:
-        # Some replies give one number in two forms.
+        # Some replies give one number in two forms, as in "1/2 or 0.5". Each form must be right.
         forms = re.split(r",? or |, ", found.latex)
         return all(_is_same_number(Quantity(_right_side(form)), answer.quantity) for form in forms)
     return _is_same_formula(found.latex, answer.quantity.latex)
@@ -110,6 +115,7 @@ def _right_side(latex: str) -> str:
     """Returns the value at the end of an equation. An unsolved one, like 2x = 4, or a list is returned whole."""
     sides = re.split(r"(?<![<>!])=|\\approx|≈", latex)
     is_unsolved = len(sides) > 1 and re.match(r" ?-?\d+[a-z]\b", sides[-2])
+    # A comma inside parentheses or between two digits does not make a list.
     is_list = "," in re.sub(r"\(.*\)|\d,\d", "", latex)
     return latex if is_unsolved or is_list else sides[-1].strip()
 

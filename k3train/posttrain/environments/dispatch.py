@@ -94,7 +94,10 @@ def act(environment: Environment, state: Any, reply: Message, last: bool, should
 
 
 def _errors_for(reply: Message) -> list[Message]:
-    """Returns an error message for each call of a reply with a malformed call. The environment sees none."""
+    """Returns a tool message with an error for each call of a reply that has a malformed call.
+
+    None of that reply's calls reaches the environment, not even the valid ones.
+    """
     reasons = {call["id"]: "it was not run, since another call is malformed" for call in reply["tool_calls"]}
     reasons |= {call["id"]: f"the call is malformed: {call['error']}" for call in reply["invalid_tool_calls"]}
     return [
@@ -134,6 +137,7 @@ def _check_prompt(prompt: Any) -> None:
         from k3train.posttrain.environments.problem_file import text_messages
 
         try:
+            # This only validates the messages. The empty object stands for a record with no other fields.
             text_messages(prompt, TrackedObject({}), "prompt")
         except BrokenRecord as error:
             raise EnvironmentFault(f"the prompt: {error}") from None
@@ -174,7 +178,7 @@ def _snapshot(environment: Environment) -> orjson.Fragment:
     state = environment.snapshot()
     try:
         text = orjson.dumps(state, option=_STRICT)
-        if b"null" in text:  # That is also what orjson makes of NaN.
+        if b"null" in text:  # orjson writes NaN as null, so the standard library checks for NaN.
             json.dumps(state, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise EnvironmentFault(f"the snapshot must be JSON: {error}") from None

@@ -17,13 +17,16 @@ _MOST_WORDS_OF_UNIT = 2
 
 # Marked answers: in a box, after "####", or between <answer> tags.
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])[ \t]*+")
+# A brace. Escaped characters are matched too, so that an escaped brace is skipped.
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 # The content of a box without braces, as in "\boxed 5".
 _BARE_BOX = re.compile(r"[^\s$]*")
 _DOUBT = "maybe|perhaps|possibly|probably"
 # What may stand between two boxes that form one list.
 _BETWEEN_BOXES = re.compile(rf"(?:[\s$,(]|\\[()\[\], ]|\\q?quad|\\text\{{|\}}|and|or|{_DOUBT})*+")
+# What makes the text between two boxes a separator of a list.
 _JOINS = re.compile(rf",|and|or|{_DOUBT}")
+# Exactly four hashes. Group 1 is the rest of their line, or the next line if theirs is empty.
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t:]*+\n?+([^\n]*+)")
 # What follows the hashes in a Markdown heading such as "#### 1. Set up".
 _NUMBERED_HEADING = re.compile(r"\**\d+(?:[.):]|st|nd|rd|th)\**\s+\**[^\W\d]")
@@ -34,14 +37,18 @@ _PHRASE = re.compile(
     r"|(?:^|(?<=[.!?] )|\b(?:final|the|correct) |[*#\"] ?)answer(?:\*\*|\")?\s*:|答案[是为:：])"
     r"[\s:：*\"]*+(?:approximately |about )?(?=([^\n]{0,400}+))"
 )
-# The end of a sentence. The full stop of an abbreviation or an initial is none.
+# The end of a sentence. The full stop of an abbreviation or an initial does not count.
 _SENTENCE_END = re.compile(r"(?<=\S)(?<!\b[A-Z][a-z])(?<!\b[A-Z])[.。!?](?:\s|$)|(?<=\b[A-Z])\.$")
 
-# A formula in prose is a run of `_SYMBOL`. Two letters make a word, except in a command or between its braces.
+# Balanced braces, nested up to three deep.
 _GROUP = r'\{(?:[^{}"]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}'
+# A formula in prose is a run of `_SYMBOL`. Two letters make a word, except in a command or between its braces.
 _SYMBOL = (
+    # A LaTeX command, a group in braces, a digit, punctuation inside a number, or a factorial before an operator.
     rf"\\(?![\[\]()])(?:[a-zA-Z]++|.)|{_GROUP}|\d|\.(?=\d)|(?<=\d)[,:](?=\d)|(?<=[\d)])!(?=\s*[=/*+-])"
+    # An operator or a bracket that is not part of an arrow or a table, or two letters after a digit, as in "2xy".
     rf"|-(?!>| [AI] )|=(?!>)|(?<![-=])>|[+*/^_<%()\[\]]|(?<=\S)\||\|(?=\S)|(?<=\d)[a-z]{{2}}(?![a-zA-Z])"
+    # A single letter, or a word such as "million" or "percent" after a number.
     rf"|(?<![a-zA-Z'’])[a-zA-Z](?![a-zA-Z'’])|(?<=\d )(?:{'|'.join(SCALE_WORDS)}|percent)s?\b"
 )
 # What joins the alternatives in "4 or 5" and in "4, maybe 5".
@@ -53,6 +60,7 @@ _DELIMITED = re.compile(
     r"|(?<![\\\d])\$((?:[^$\n\\]|\\.)++)\$(?!\d)",
     re.DOTALL,
 )
+# Three or more letters that do not directly follow a backslash or an opening brace.
 _PROSE_WORD = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}")
 _HAS_VALUE = re.compile(r"\d|\\(?:pi|infty|sqrt|frac)")
 _HAS_OPERATOR = re.compile(r"[-+*/^=<>\\]")
@@ -65,6 +73,7 @@ _DENIED_AFTER = re.compile(r" ?\?| (?:is|was|would be) (?:not (?:the|it|correct|
 _CHANGED_AFTER = re.compile(r" (?:squared|cubed|factorial|halves|thirds|quarters|(?!months)[a-z]+ths)\b")
 _RETRACTED = re.compile(r"(?i)\b(?:wait|actually|wrong|mistake|correction|or) ?[,:]?\D{0,80}\d")
 _BOLD = re.compile(r"\*\*([^*\n]++)\*\*")
+# A known unit after a value, as in "square feet" or "km per hour".
 _UNIT_AFTER = re.compile(rf" ?(?:square |sq |cubic )?{KNOWN_UNIT}(?:(?:/| per ){KNOWN_UNIT})?")
 # The words "a" and "I" at the edge of a formula, where they look like variables.
 _ARTICLES = re.compile(r"^(?:[aAI] (?=[-\d\\(]))|(?:,? [aAI])+$")
@@ -72,11 +81,13 @@ _ARTICLES = re.compile(r"^(?:[aAI] (?=[-\d\\(]))|(?:,? [aAI])+$")
 _REMARK = re.compile(r"(?<=[\d%}]) \([^()]*\)$")
 _RANGE = re.compile(r" ?(?:to|through) \d")
 
-# A choice at the start of a text; a second choice after it; and words that reject it.
+# The letter of a choice at the start of a text, as in "(B)", "B." or "Option B because".
 _NAMED_LETTER = re.compile(
     r"(?:(?i:option|choice) )?(?:[(\[]([A-Z])[)\]]|([A-Z])(?=[).:,]|$| \(| - | (?:because|since|as|is)\b))"
 )
+# A second choice after the first, as in "C)" or "or C", which makes the reply a hedge.
 _OTHER_LETTER = re.compile(r"(?<![\w\\])\(?[A-Z]\)|\b(?:[Oo]r|and) \(?[A-Z]\b|(?:^[.,)]? ?|\n)[A-Z](?:[.,]|$)|\b[A-Z]:")
+# Words that reject the choice that was just named.
 _DISMISSED = re.compile(r"(?i)\b(?:wrong|incorrect|not (?:correct|right|the answer))\b")
 
 
@@ -92,6 +103,7 @@ def last_boxed(text: str) -> str | None:
         between = text[end : box.start()]
         if after is None:
             return ""
+        # A box directly inside a box is unwrapped.
         if inner := _BOX.match(content):
             content = _box_content(content, inner.end())[0]
         if content.strip():
@@ -216,6 +228,7 @@ def chosen_letter(text: str) -> str | None:
     """
     lines = text.strip().splitlines() or [""]
     stated = [sentence for sentence, _ in _statements(text)]
+    # A first or last line that is short enough to hold only a letter and its markup.
     alone = [line for line in (lines[-1], lines[0]) if len(line.strip()) < 8]
     for passage in (*stated, *alone, text[:_SEARCHED_CHARACTERS]):
         bare = "\n".join(map(without_markup, passage.strip().splitlines()))
@@ -238,13 +251,14 @@ def formulas(text: str, *, symbolic: bool = False, lists: bool = False) -> list[
     found: list[str] = []
     for match in _FORMULA.finditer(plain):
         is_denied = _DENIED_BEFORE.search(plain[max(0, match.start() - 24) : match.start()])
-        # Two letters after a plus are variables, and a power after two letters is that of a unit.
+        # A match can be a mere piece of a value: "1 +" of "1 + xy", "^2" of "cm^2", or "5" of "5 squared".
         is_fragment = match[0].endswith("+") or match[0].startswith("^") or _CHANGED_AFTER.match(plain, match.end())
         if is_denied or is_fragment or _DENIED_AFTER.match(plain, match.end()):
             continue
         # A sign at the start of a line, in a text of several lines, is a Markdown bullet.
         starts_line = not plain[max(0, match.start() - 8) : match.start()].rpartition("\n")[2].strip()
         whole = re.sub(r"^[-*>+] ", "", match[0]) if starts_line and "\n" in plain else match[0]
+        # Commas outside brackets separate values, unless the text lists alternatives such as "4 or 5".
         items = [whole] if lists or re.search(_OR, whole) else re.split(r", (?![^(\[{]*[)\]}])", whole)
         unit = _UNIT_AFTER.match(plain, match.end())
         items = [_trimmed(item) for item in items]
@@ -265,6 +279,7 @@ def _undelimited(match: re.Match[str]) -> str:
     Prose between two amounts of dollars, as in "$5 and then $6", is left alone.
     """
     inner = next(group for group in match.groups() if group is not None)
+    # Group 4 of `_DELIMITED` is the text between single dollar signs.
     if match[4] and _PROSE_WORD.search(re.sub(_GROUP, "", inner)):
         return match[0]
     inner = " ".join(inner.split()).rstrip(".,")

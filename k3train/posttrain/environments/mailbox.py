@@ -165,6 +165,7 @@ class Mailbox(Environment):
         after = Counter(map(_comparable, self._events().values()))
         removed = before - after
         added = after - before
+        # Any change to the calendar that the task did not ask for scores 0.
         if removed - Counter(task.removed) or added - Counter(task.added):
             return 0.0
         if task.removed:
@@ -182,6 +183,7 @@ class Mailbox(Environment):
         told = _facts(expected.pattern, text)
         required = _facts(expected.pattern, expected.fact)
         allowed = required | _facts(expected.pattern, expected.also)
+        # Exactly one mail must go to the right person, with the required fact and no fact that is not allowed.
         is_right_mail = not more and to == expected.to and required <= told <= allowed
         # A mail that reports what was not done is false, so it earns nothing.
         return float(all(done) and is_right_mail)

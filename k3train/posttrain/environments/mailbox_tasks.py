@@ -178,7 +178,7 @@ def _book(week: _WeekBuilder) -> None:
     who = week.people[0]
     task = week.task
     wrong, day = week.shuffled(DAYS)[:2]
-    # One that begins before 13:00, so that a second cannot take the last free hour.
+    # The day's first meeting begins before 13:00, so that a second meeting cannot take the last free hour after it.
     task.events.append(
         CalendarEvent(week.new_topic(), day, week.choose(range(_DAY_START, 13 * 60, 30)), 60, (week.people[1],))
     )

@@ -39,18 +39,22 @@ _OPERAND = r" ?(?:\(([^()]*+)\)|\{([^{}]*+)\}|(\d++(?:\.\d+)?|[a-z]\b))"
 # Patterns and their replacements, applied in this order.
 _SPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"<<[^<>]*+>>": "",  # GSM8K's notes for a calculator.
+    # Roots, pi and functions that were typed without a backslash.
     rf"(?<![\\a-zA-Z])sqrt{_OPERAND}": r"\\sqrt{\1\2\3}",
     rf"(?<![\\a-zA-Z])cbrt{_OPERAND}": r"\\sqrt[3]{\1\2\3}",
     r"(?<![\\a-zA-Z])(pi(?![a-zA-Z])|(?:ln|log|sin|cos|tan|exp)(?= ?[\d(_^]| [a-z]\b))": r"\\\1 ",
+    # Constants set upright, as in \mathrm{e}.
     r"\\(?:mathrm|text)\{ ?(\\pi |[ie])\}": r"\1",
     r"\\varnothing": r"\\emptyset",
     r"<\|\w+\|>": "",  # An end token that was decoded.
     r"\b(?:USD|EUR|Rs\.?) ?(?=\d)": "",
     r"(?i)\b(?:negative|minus) (?=[\d.]*\d)": "-",
     r"(?<=\d) and a half\b": r"\\frac{1}{2}",
+    # Python's power operator. Any other "**" is Markdown, which the next pattern removes.
     r"(?<=[\da-z)])\*\*(?=[\d(])": "^",
     r"\*\*|`": "",
     r"(?i)\b([ap])\.m\b\.?": r"\1m",
+    # Exponents get braces: 2^(n+1), 2^-1 and 2^10.
     r"\^(?:\(([^()]*+)\)|(-\d++|\d{2,}+))": r"^{\1\2}",
     r"\\[dtc]frac": r"\\frac",
     # Thousands separators in LaTeX become commas.
@@ -60,10 +64,12 @@ _SPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"(?<![\d.,])\d{1,3}(?: \d{3}){1,9}(?![\d/])": lambda match: match[0].replace(" ", ","),
     # A mixed number, such as "2 1/2".
     r"(?<![\d./^_])(\d++) (\d++)/(\d++)": r"\1\\frac{\2}{\3}",
+    # LaTeX's spacing commands.
     r"(?<!\\)\\[,;: ]|\\q?quad|~": " ",
 }
 _REPLACEMENTS = [(re.compile(spelling), replacement) for spelling, replacement in _SPELLINGS.items()]
 TEXT_COMMAND = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox) ?\{([^{}]*+)\}")
+# What encloses mathematics: $, \( \) and \[ \]. An escaped dollar sign matches too.
 DELIMITERS = re.compile(r"\\?\$|\\[()]|(?<!\\)\\[\[\]]")
 
 

@@ -2,6 +2,9 @@
 
 Each call carries its episode's state. So any worker can run any call, and a lost worker fails only the call that it was
 running.
+
+Calls go to a worker in batches, each with a short deadline. The calls that have not begun by then return to the queue,
+so that a slow call does not hold up those behind it. If all workers are in slow calls, the pool starts extra ones.
 """
 
 from __future__ import annotations
@@ -69,8 +72,9 @@ class _Worker:
     since: float  # When it began its current activity: starting, running the first of `calls`, or idling.
     ready: bool = False  # Whether it has built its environments.
     calls: deque[_PendingCall] = field(default_factory=deque)
-    deadline: float = 0.0  # Of its current batch.
-    # It gets no new batch until this is 0. Calls that were taken back still count: one LATE reply covers them all.
+    deadline: float = 0.0  # After this time, it may begin no further call of its current batch.
+    # The replies still due for its batch. It gets no new batch until this is 0. Calls that went back to the queue after
+    # the deadline still count, until the worker's one LATE reply confirms that it has skipped them all.
     replies_owed: int = 0
 
 
@@ -214,6 +218,7 @@ class EnvironmentPool:
         events = self._selector.select(seconds)
         for key, _ in events:
             worker = key.data
+            # Only the wake-up socket is registered without a worker.
             if worker is None:
                 with self._lock:
                     self._wake_reader.recv(1)

@@ -63,6 +63,7 @@ class ProblemCache:
             shared = None  # TMPDIR is on a file system without locks, so each process fills a file of its own.
         self._file = tempfile.TemporaryFile() if shared is None else open(os.dup(shared), "r+b")  # noqa: SIM115
         try:
+            # A header that is missing or all zeros means that no process has filled the file yet.
             if not any(self._read(0, _HEADER.size)):
                 self._fill(open_source())
         except OSError as error:

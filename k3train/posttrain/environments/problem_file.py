@@ -34,10 +34,12 @@ _ANSWER_FIELDS = (
     *("correct_answer", "answer_key", "answer_idx", "answer_index"),
     *("target", "label", "solution", "output", "completion", "response", "correct"),
 )
+# The answer fields that hold the index of a choice, counted from 0.
 _INDEX_FIELDS = ("answer_idx", "answer_index")
+# Options for the message parser. Images are parsed (True) only so that `text_messages` can refuse them.
 _FIELDS = ParseOptions("text", True, locate("/"))
-_SHOWN_FAULTS = 20
-_MOST_UNREAD = 200
+_SHOWN_FAULTS = 20  # Bad records that an error lists. It lists only 3 while no record has been good.
+_MOST_UNREAD = 200  # Names of unused fields are collected until there are this many.
 # Fields that often hold a whole worked solution, which no response would equal. "" stands for a last assistant message.
 _SOLUTION_FIELDS = ("solution", "output", "completion", "response", "")
 # The longest unmarked answer that is accepted from such a field, and from any other.
@@ -251,6 +253,7 @@ class ProblemFile:
         if prompt.choices:
             answers = [accepted for answer in answers for accepted in self._accepted_choices(answer, prompt.choices)]
         wrong = [answer for answer in answers if not is_number(answer)] if self.check == "number" else []
+        # A choice is also accepted by its label, so with choices it is enough that one accepted answer is a number.
         if wrong and (not prompt.choices or wrong == answers):
             raise BrokenRecord(f"the answer {excerpt(wrong[0])} is not a number, which options.check=number needs")
         return answers

@@ -34,6 +34,7 @@ def all_calls(reply: Message) -> list[dict[str, Any]]:
     malformed = reply.get("invalid_tool_calls")
     if not malformed:
         return list(valid)
+    # A call's id ends in "_" and its number in the reply.
     return sorted([*valid, *malformed], key=lambda call: int(call["id"].rpartition("_")[2]))
 
 

@@ -18,6 +18,7 @@ _UNITS = (
 )
 _PLURALS = {f"{name}s": names.split()[0] for names in _UNITS for name in names.split() if len(name) > 1}
 _UNIT_NAMES = _PLURALS | {name: names.split()[0] for names in _UNITS for name in names.split()}
+# The optional exponent of a unit, as in cm^2.
 _POWER = r"(?:\^\{?-?\d\}?)?"
 KNOWN_UNIT = rf"(?i:{'|'.join(_UNIT_NAMES)})(?![a-zA-Z]){_POWER}"
 # Words after a number that change it or take it back, and so are no unit.
@@ -25,14 +26,17 @@ _NO_UNITS = re.compile(
     r"(?i)\b(?:or|not|no|maybe|plus|minus|less|fewer|half|halves|thirds|quarters|squared|cubed|factorial|wrong|incorrect|[a-z]+ths)\b"
 )
 
+# A degree sign. Group 1 or 2 is the C or F after it, if there is one.
 _DEGREES = re.compile(r"\^ ?\{? ?\\circ ?\}? ?(?:([CF])\b|\\(?:text|mathrm)\{ ?([CF])\})?")
+# An unsigned number, as in "1,200.5", "12", ".5" or "1e-5".
 DECIMAL = r"(?:\d{1,3}(?:,\d{3})++(?:\.\d*+)?|\d++(?:\.\d*+)?|\.\d++)(?:[eE][-+]?\d{1,3})?"
 # "1.2 thousand", "3 x 10^8" and the repeating decimal "0.1\overline{6}".
 _SCALED = re.compile(rf"({DECIMAL}) ?({'|'.join(SCALE_WORDS)})s?\b", re.IGNORECASE)
 _TIMES_TEN = re.compile(r"^([-+]?[\d.]+) ?(?:\\times|\\cdot|[*x]) ?10\^\{?(-?\d{1,3})(?!\d)\}?")
 _REPEATING = re.compile(r"(?<![\d.])(\d{0,30})\.(\d{0,30})\\overline\{(\d{1,30})\}")
 _WORD = rf"(?:[^\W\d_]++\.?{_POWER})"
-# A unit follows a value in a command for text, after a space, or at once if it is a known one or Chinese.
+# The unit at the end of a value. It is in a text command such as \text{cm}, or it is any words after a space or a
+# slash. A known unit, an ordinal's ending, or Chinese or Japanese text may also follow the value directly.
 _UNIT = re.compile(
     rf"(?:(?<=[\d}})%])|(?<=\\pi)|(?<=\\pi ))"
     rf"(?: ?(?:\\(?:text|textrm|mathrm|mbox) ?\{{[^{{}}\d]*+\}}{_POWER}[ /]*+)++"
@@ -56,6 +60,7 @@ class Quantity:
         latex = " ".join(latex.split()).rstrip(".。 ")
         if wrapped := TEXT_COMMAND.fullmatch(latex):
             latex = wrapped[1].strip()
+        # Moves a scale word or "percent" out of a \text{...}, so that it counts as part of the number.
         latex = re.sub(rf"\\text\{{ ?({'|'.join(SCALE_WORDS)}|percent)\b ?", r" \1\\text{", latex)
         latex = _SCALED.sub(_scaled, latex.replace("\\text{}", ""))
         latex = re.sub(r" ?(?:\\?%|percent\b)", "%", latex)
@@ -83,7 +88,7 @@ class Quantity:
             return ours[:shorter] == theirs[:shorter]
         if ours or theirs:
             return True
-        # Other words, such as "apples", agree if any two begin alike.
+        # Unknown units, such as "apples", agree if a word of each begins with the same three letters.
         stems = [{word[:3] for word in re.findall("[a-z]{3,}", unit.lower())} for unit in (self.unit, other.unit)]
         return not all(stems) or bool(stems[0] & stems[1])
 
@@ -105,6 +110,7 @@ def _is_unit(ending: str, letters_are_units: bool) -> bool:
     words = re.findall("[a-zA-Z]+", ending)
     if "\\" in ending or not words or max(map(len, words)) > 2 or ending in ("st", "nd", "rd", "th"):
         return True
+    # Only words of one or two letters are left. They could be variables, so they must be known units.
     is_known = all(word.lower() in (*_UNIT_NAMES, "sq", "in") for word in words)
     return is_known and (letters_are_units or len(words[0]) > 1 or ending.startswith(" "))
 

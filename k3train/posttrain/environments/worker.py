@@ -61,7 +61,8 @@ def _fault_line(reason: str) -> bytes:
 def _ignore_stop_signals(connection: socket.socket) -> None:
     """Makes this process ignore `STOP_SIGNALS`. Its children neither ignore them nor hold the connection open.
 
-    It installs empty handlers. Programs that an environment starts would inherit SIG_IGN, and could not be stopped.
+    It installs handlers that do nothing, because programs that an environment starts would inherit SIG_IGN, and could
+    then not be stopped.
     """
 
     def reset_in_child() -> None:

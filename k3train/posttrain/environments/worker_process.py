@@ -39,7 +39,7 @@ class WorkerProcess:
                 self._worker = subprocess.Popen(
                     [sys.executable, "-P", "-u", "-m", worker.__name__, str(workers_end.fileno())],
                     stdin=subprocess.DEVNULL,
-                    stdout=2,
+                    stdout=2,  # What an environment prints goes to the rank's stderr.
                     pass_fds=[workers_end.fileno(), *shared_descriptors],
                     process_group=self._guard.pid,
                     env=variables,
@@ -60,7 +60,10 @@ class WorkerProcess:
                 self.connection.shutdown(socket.SHUT_RDWR)
 
     def receive(self) -> list[WorkerReply] | None:
-        """Returns the complete replies that have arrived, or None if the worker is gone. Call it when readable."""
+        """Returns the complete replies that have arrived, or None if the worker is gone.
+
+        Call it only when `connection` is readable.
+        """
         try:
             data = self.connection.recv(1 << 16)
         except OSError:

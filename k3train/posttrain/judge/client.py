@@ -1,4 +1,4 @@
-"""Gets a verdict on one pair of answers, with retries and a circuit breaker."""
+"""Gets a verdict on one pair of answers (a *match*) from the judge model, with retries and a circuit breaker."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class JudgeClient:
         self._endpoint = Endpoint(settings)
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._health_lock = asyncio.Lock()
-        # 2 s at the default timeout.
+        # The first retry waits a sixtieth of the request timeout, and at most 2 s. The default timeout gives those 2 s.
         self._backoff = Backoff(min(self._settings.timeout_seconds / 60, 2.0), _LONGEST_BACKOFF_SECONDS)
         self._random = random.Random()  # For jitter. The global generator's state is part of a checkpoint.
         self._last_answered = float("-inf")  # When the endpoint last showed that it is up.
@@ -51,7 +51,8 @@ class JudgeClient:
     async def compare(self, task: Turns, a: Turns, b: Turns) -> JudgeResult:
         """Asks which of two answers to `task` is better.
 
-        A match keeps its slot while it waits to retry, so that a struggling server gets fewer requests.
+        A match still counts against ``judge.concurrency`` while it waits to retry, so that a struggling server gets
+        fewer requests.
         """
         async with self._slots:
             if self._down_reason:
@@ -62,6 +63,8 @@ class JudgeClient:
             for tries in range(self._settings.retries + 1):
                 try:
                     reply = await self._ask(prompt.messages(fault))
+                    # `prompt.code` is an id that no answer can know. The verdict must repeat it, so an answer cannot
+                    # forge one.
                     return JudgeResult(read_verdict(reply, prompt.code), tries)
                 except Malformed as error:
                     fault = str(error)
@@ -107,7 +110,7 @@ class JudgeClient:
         return self._backoff.delay(tries) * self._random.uniform(0.5, 1.5)
 
     async def _detect_outage(self, since: float) -> None:
-        """Marks the endpoint as down if it has answered nothing `since` then and also fails a health check.
+        """Marks the endpoint as down if it has answered nothing after the time `since`, and fails a health check too.
 
         The health check tells an outage from one match that the judge cannot handle.
         """

@@ -1,4 +1,8 @@
-"""Sends one request to an OpenAI-compatible server. No error from here contains the key or a private value."""
+"""Sends one request to an OpenAI-compatible server.
+
+No error from here contains the API key, or a private value of the judge's settings, such as one that came from an
+environment variable.
+"""
 
 from __future__ import annotations
 
@@ -64,6 +68,7 @@ class Endpoint:
         self._body = {**_with_json_types(settings.options), "model": settings.model}
         self._key = api_key(settings)
         scheme = "" if self._key.startswith(("Basic ", "Bearer ")) else "Bearer "
+        # A URL with "user:password@" brings its own credentials, so the key is not sent.
         self._headers = {"Authorization": scheme + self._key} if self._key and "@" not in parts.netloc else {}
         # The proxy is found here, since aiohttp's trust_env also takes credentials from ~/.netrc, which clash with
         # the key.
@@ -128,6 +133,7 @@ class Endpoint:
         value = without_values(value, self._private_values)
         secret = self._key.rpartition(" ")[2]
         words = value.replace(secret, "[key]").split() if secret else value.split()
+        # A word such as "sk-***abc" or "sk...abc" is a partly masked key.
         text = redact(" ".join("[key]" if re.search(r"\*{3}|\w\.{3}\w", word) else word for word in words[:60]))
         return ": " + "".join(filter(str.isprintable, text))[:300]
 

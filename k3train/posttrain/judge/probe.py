@@ -37,6 +37,7 @@ def probe_judge(settings: JudgeConfig) -> list[str]:
     """Raises `InputError` if the judge fails on half of the pairs or more. Returns a warning if it fails on any."""
     with ThreadPoolExecutor(1) as thread:  # The caller may have an event loop, as a notebook does.
         results = thread.submit(asyncio.run, _judge_known_pairs(settings)).result()
+    # The results alternate: the right answer first, and then the same pair with it second.
     found = Counter(map(_classify, results[::2], results[1::2]))
     judge = f"the judge {settings.model}"
     faults = {

@@ -1,7 +1,8 @@
 """Builds the prompt that asks the judge to compare two answers.
 
-All that the policy wrote stands between delimiters with a code that the policy cannot know. So an answer can neither
-close its own section nor supply a verdict.
+It guards against prompt injection by the policy, the model in training. All that the policy wrote stands between
+delimiters with a *code*, a hash of the task and both answers, which the policy cannot know. The verdict must repeat the
+code. So an answer can neither close its own section nor supply a verdict.
 """
 
 from __future__ import annotations

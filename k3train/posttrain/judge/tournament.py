@@ -1,4 +1,8 @@
-"""Scores the answers to one prompt by a tournament of pairwise matches."""
+"""Scores the answers to one prompt by a tournament of pairwise matches.
+
+In a match, the judge model compares two answers, shown as A and B. An answer's score is its mean over its matches, with
+1 for a win and 0.5 for a tie. A match is *lost* if it gets no verdict, and then counts for neither answer.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ class Entry:
 class Standings:
     """The result of a tournament."""
 
-    scores: list[float | None]  # Each entry's share of its decided matches, or none if it has none.
+    scores: list[float | None]  # Each entry's mean points, or None if all of its matches got no verdict.
     verdicts: list[dict[str, Any]]  # With the entries `a` and `b`, the `rubric`, their `totals` and the `winner`.
     asked: int  # Matches that needed a verdict.
     retried: int  # Requests after the first of a match.
@@ -45,8 +49,9 @@ def pairings(count: int, matches: int, seed: int) -> list[tuple[int, int]]:
     bias for one position. A small ring gives a round robin.
     """
     ring = random.Random(seed).sample(range(count), count)
-    reach = min(matches, count - 1) // 2
+    reach = min(matches, count - 1) // 2  # How many neighbours each entry plays on either side.
     pairs = [(ring[at], ring[(at + distance) % count]) for distance in range(1, reach + 1) for at in range(count)]
+    # With a match to spare, each entry of an even ring also plays the one opposite.
     if count % 2 == 0 and 2 * reach < matches:
         pairs += [(ring[at], ring[at + count // 2]) for at in range(count // 2)]
     return pairs
@@ -118,6 +123,7 @@ class Judge:
             for index, entry in enumerate(entries)
         ]
         matches = [(players[a], players[b]) for a, b in pairings(len(entries), self._settings.matches, seed)]
+        # Each pair of different players is judged once, in the order (A, B) of its first match.
         needed: dict[frozenset[int], tuple[int, int]] = {}
         for a, b in matches:
             if a is not None and b is not None and a != b:
@@ -148,6 +154,7 @@ def _scores(
                 points[player].append(1.0 if rival is None else 0.5)
             elif verdict := verdicts.get(frozenset((player, rival))):
                 points[player].append(0.5 if verdict["winner"] is None else float(verdict["winner"] == player))
+    # Answers over the length limit score 0, even against one another.
     points[None] = [0.0]
     return [sum(points[player]) / len(points[player]) if points[player] else None for player in players]
 

@@ -40,13 +40,15 @@ class Verdict:
 def read_verdict(reply: str, code: str) -> Verdict:
     """Parses the last JSON object after the judge's thinking whose id is `code`, or raises `Malformed`.
 
-    Any other object may be a quotation from an answer.
+    `code` is the id that the prompt gave the judge, and that no answer can know. An object without it is ignored, since
+    it may be a quotation from an answer.
     """
     found = None
     position = 0
     thinking = bool(_THINKING.match(reply))
     while start := _START.search(reply, position):
         position = start.end()
+        # The thinking ends here, so any verdict before this was only a draft.
         if start[0].startswith("<"):
             found = None
             thinking = False
@@ -63,6 +65,7 @@ def read_verdict(reply: str, code: str) -> Verdict:
     criteria, weights = (list(column) for column in zip(*map(_criterion, rubric), strict=True))
     if not isinstance(scores, dict):
         raise Malformed("it has no scores, as one object with A and B")
+    # The keys may be "A" and "B", or spellings such as "Answer A" and "answer_a".
     sides = _dict_marking_duplicates([(name.removeprefix("answer").strip(" _"), side) for name, side in scores.items()])
     return Verdict(criteria, weights, (_scores(sides, "A", criteria), _scores(sides, "B", criteria)))
 
@@ -90,7 +93,8 @@ def _object_at(reply: str, start: int, code: str) -> tuple[dict[str, Any], int] 
     try:
         value, end = _DECODER.raw_decode(reply, start)
     except (ValueError, RecursionError):
-        # Only an object that opens with the id is repaired, and not the prompt's own template if that is quoted.
+        # Trailing commas are repaired only in an object that opens with the id. The lookahead excludes a quotation of
+        # the prompt's own template, which has the id too.
         if not re.compile(rf'\{{\s*"id"\s*:\s*"{code}"(?!, "rubric": \[\{{"criterion": <)').match(reply, start):
             return None
         try:

@@ -1,4 +1,8 @@
-"""Samples the next token of each of a rank's rollouts, from the same sharded model that is being trained."""
+"""Samples the next token of each of a rank's rollouts, from the same sharded model that is being trained.
+
+There is no separate inference engine. The weights stay sharded, so all ranks must run the same number of forward
+passes, each through the same modules.
+"""
 
 from __future__ import annotations
 
@@ -38,13 +42,14 @@ class Decoder:
         self._forward = ChunkedForward(model.whole, self._cache)
         self._slots: dict[Rollout, CacheSlot] = {}
         self._samplings: dict[Rollout, Sampling] = {}
-        self._duplicates: dict[Rollout, list[Rollout]] = {}  # They get a copy of the key's cache once that is filled.
+        # For a rollout in prefill, the others with the same tokens. They get copies of its cache once that is filled.
+        self._duplicates: dict[Rollout, list[Rollout]] = {}
 
     def plan(self, writing: Sequence[Rollout]) -> list[Pass]:
-        """Returns the forward passes after which each rollout has exactly one new token.
+        """Returns the forward passes after which each of the `writing` rollouts has exactly one new token.
 
         Prefill is split into passes of at most ``rl.prefill_tokens``. Since every rollout advances by one token however
-        long its prompt is, the layout cannot change which rollouts finish first.
+        long its prompt is, the parallel layout cannot change which rollouts finish first.
         """
         self._open_slots(writing)
         limit = self._config.rl.prefill_tokens
@@ -73,7 +78,8 @@ class Decoder:
             if rollout in self._slots:
                 continue
             seed = salted(salted(self._config.run.seed, rollout.prompt_ref.serial), rollout.answer)
-            self._samplings[rollout] = Sampling(1, 1.0, None, 1.0, seed, ())  # `tempered` applies the temperature.
+            # One token at temperature 1, without top-k, top-p or stop ids. `tempered` applies the real temperature.
+            self._samplings[rollout] = Sampling(1, 1.0, None, 1.0, seed, ())
             first = first_with_tokens.setdefault(rollout.tokens.tobytes(), rollout)
             if first is rollout:
                 self._slots[rollout] = self._cache.open()
@@ -97,6 +103,7 @@ class Decoder:
                 alike = [rollout, *self._duplicates.get(rollout, ())]
                 ready += alike
                 rows += [end - 1] * len(alike)
+        # The head runs even if no rollout is ready, since all ranks must call the same modules.
         logits = self._logits({self._slots[rollout]: ids for rollout, ids in chunks.items()}, rows or [0])
         if not ready:
             return ()

@@ -1,4 +1,8 @@
-"""Samples rollouts on all ranks in lockstep. In each *tick*, every rollout that is writing gets one token."""
+"""Samples rollouts on all ranks in lockstep.
+
+In each *tick* of the loop, every rollout in which it is the model's turn (it is *writing*) gets one token. The other
+open rollouts, those that have not ended, wait for their environments.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +21,9 @@ from k3train.posttrain.rl.prompt_sampler import PromptRef
 from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 from k3train.posttrain.rl.transcript import Transcript
 
-_EXACT_PATIENCE_SECONDS = 10.0
+_EXACT_PATIENCE_SECONDS = 10.0  # The default of ``rl.patience_seconds`` in a run that must be reproducible.
 _HEARTBEAT_SECONDS = 0.5
+# Only this many forward passes of each call to `sample` are profiled.
 _TRACED_PASSES = 16  # A profiler keeps every operator in memory, and sampling may make 100,000 passes.
 
 
@@ -123,5 +128,5 @@ class RolloutEngine:
             ]
             share = wanted[ranks.rank * len(wanted) // ranks.size : (ranks.rank + 1) * len(wanted) // ranks.size]
             rollouts = [Rollout(*pair) for pair in share]
-            self.sample(rollouts, 1)
+            self.sample(rollouts, 1)  # Any step above 0 marks the tokens as generated.
             yield rollouts

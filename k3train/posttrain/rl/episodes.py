@@ -27,6 +27,7 @@ def begin_episode(rollout: Rollout, problem: ResetResult, transcript: Transcript
     if not 0 < len(ids) < room:
         raise EnvironmentFault(f"the prompt has {len(ids)} tokens, and needs from 1 to below data.seq_len={room}")
     _store_state(rollout, problem.state, config)
+    # An effort budget limits only the thinking tokens if the model thinks and has no tools, and else all it generates.
     rollout.counts_thinking = rollout.prompt_ref.effort is not None and not problem.tools
     rollout.turns_left = problem.max_turns
     own_limit = config.rl.tasks[rollout.prompt_ref.task].max_new_tokens or config.rl.max_new_tokens
@@ -45,7 +46,7 @@ class EpisodeRunner:
     """Connects rollouts to the environment pool.
 
     Calls run in the background while the model generates. Their results take effect only in `collect_results`, so a run
-    does not depend on their timing as long as they return within the patience.
+    does not depend on their timing as long as they return within ``rl.patience_seconds``.
     """
 
     def __init__(self, config: Config, pool: EnvironmentPool, transcript: Transcript) -> None:
@@ -144,6 +145,7 @@ class EpisodeRunner:
         if isinstance(result, ResetResult):
             begin_episode(rollout, result, self._transcript, self._config)
             return
+        # The episode is over: the result is the verifier's score, or a step after which the environment says nothing.
         if not isinstance(result, StepResult) or not result.messages:
             rollout.phase = RolloutPhase.DONE
             rollout.score = result.score if isinstance(result, StepResult) else result
@@ -156,5 +158,6 @@ class EpisodeRunner:
             rollout.messages += result.messages
             rollout.append_context(ids)
         else:
+            # The environment's messages leave no room for another turn, so the episode ends before them.
             rollout.phase = RolloutPhase.VERIFYING if self._uses_verifier(rollout) else RolloutPhase.DONE
             rollout.truncated = True

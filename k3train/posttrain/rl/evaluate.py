@@ -29,7 +29,8 @@ _ANSWERS_IN_A_MESSAGE = 256
 def _prompts_for_lengths(config: Config, sizes: Sequence[int], limit: int | None) -> tuple[int, Iterator[PromptRef]]:
     """Returns the number of prompts for ``k3 lengths``, and the prompts: up to `limit` of each task, evenly spaced.
 
-    Each has its task's highest effort, so that all of a task's reference lengths are comparable.
+    Each has its task's highest thinking effort, so that all of a task's reference lengths are comparable. Their serial
+    numbers are negative, which marks a prompt that is not for training.
     """
     counts = [min(size, limit or size) for size in sizes]
     efforts = [max(task.effort, key=("low", "high", "max").index, default=None) for task in config.rl.tasks]
@@ -42,8 +43,9 @@ def _prompts_for_scores(
 ) -> tuple[int, Iterator[PromptRef]]:
     """Returns the number of prompts for ``k3 eval``, and the prompts.
 
-    They are the held-out problems, and all problems of the `new` tasks. With a `limit`, they are those on which a run
-    with that ``train.eval_sequences`` validates.
+    They are the held-out problems, and all problems of the `new` tasks, on which the model was not trained. With a
+    `limit`, they are the prompts on which a run with ``train.eval_sequences=limit`` validates. `sizes` has each task's
+    number of problems.
     """
     sampler = PromptSampler(config, sizes)
     splits = [TaskSplit(size, config.data.holdout) for size in sizes]
@@ -103,6 +105,7 @@ def survey(
         engine = RolloutEngine(
             model, pool, Transcript.at_first(config), lambda: reporter.set_deadline("main", "answers", timeout)
         )
+        # A wave has as many rollouts as a training step. Rank 0 gathers and reports each wave before the next begins.
         while wave := list(itertools.islice(prompt_refs, max(1, settings.prompts * settings.answers // answers))):
             own = [rollout for rollouts in engine.complete(wave, answers) for rollout in rollouts]
             rows = [

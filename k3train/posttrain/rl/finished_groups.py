@@ -1,4 +1,8 @@
-"""The groups whose rollouts have all ended, with a few numbers for each rollout that every rank knows."""
+"""The groups whose rollouts have all ended, with a few numbers for each rollout that every rank knows.
+
+A group is all the rollouts (sampled answers) of one prompt, and may be spread over several ranks. Each rank writes its
+own rollouts' numbers into a table of zeros, and one all-reduce gives every rank the whole table.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from k3train.posttrain.rl.rollout import Rollout, RolloutPhase
 
 
 def summed(mesh: Mesh, values: np.ndarray) -> np.ndarray:
-    """All-reduces an array over the data-parallel ranks. It is exact where only one rank has each value."""
+    """Sums an array over the data-parallel ranks. An element is exact if it is nonzero on only one rank."""
     return mesh.dp.all_reduce(torch.from_numpy(values).to(mesh.device)).cpu().numpy()
 
 
@@ -101,7 +105,7 @@ class FinishedGroups:
         self.is_chat = facts["is_chat"].astype(bool)
         self.tokens = facts["tokens"].astype(np.int64)  # With the prompt and the environment's turns.
         self.generated = facts["generated"].astype(np.int64)
-        self.length = facts["length"].astype(np.int64)  # What an effort budget counts.
+        self.length = facts["length"].astype(np.int64)  # The tokens that count against an effort budget.
         self.calls = facts["calls"].astype(np.int64)  # Tool calls.
         self.malformed_calls = facts["malformed_calls"].astype(np.int64)
         self.tool_errors = facts["tool_errors"].astype(np.int64)

@@ -44,7 +44,8 @@ def means(
 def step_metrics(rounds: Sequence[tuple[FinishedGroups, Rewards]], config: Config) -> dict[str, float]:
     """Returns the metrics of all of a step's rounds of sampling, although the step trains only on the last.
 
-    The last alone would give too high a reward while most prompts fail, and too low a one once most are solved.
+    A step samples another round if no group's rewards differ. So the last round alone would give too high a reward
+    while most prompts fail, and too low a one once most are solved.
     """
     all_groups = [groups for groups, _ in rounds]
     rewards = [reward for _, reward in rounds]
@@ -105,9 +106,12 @@ def first_fault(mesh: Mesh, config: Config, rollouts: Sequence[Rollout]) -> dict
 
 
 def _choose_samples(groups: FinishedGroups, rewards: Rewards, config: Config) -> set[tuple[int, int]]:
-    """Returns up to ``rl.samples`` places: the best and the worst answer of some prompts, taking domains in turn."""
+    """Returns the (prompt, answer) indices of up to ``rl.samples`` rollouts to show.
+
+    They are the best and the worst answer of some prompts, which are taken from each domain in turn.
+    """
     seen: Counter[str] = Counter()
-    order = []  # Each prompt, after the number of earlier prompts in its domain.
+    order = []  # (number of earlier prompts in its domain, prompt). Sorting it interleaves the domains.
     for prompt in np.flatnonzero(rewards.known.any(1)).tolist():
         domain = config.rl.tasks[groups.prompt_refs[prompt].task].domain
         order.append((seen[domain], prompt))
@@ -137,6 +141,7 @@ def samples(groups: FinishedGroups, rewards: Rewards, config: Config, mesh: Mesh
             "reward": float(rewards.values[groups.place(rollout)]),
             "score": rollout.score,
             "length": rollout.generated,
+            # The number of updates since its first generated token. Other tokens have the step 0.
             "staleness": step - next(sampled_at for sampled_at in rollout.steps if sampled_at),
             "finish": "length" if rollout.truncated else "stop",
         }

@@ -1,7 +1,8 @@
 """K3's policy objective: for each group, the mean over its tokens of clip(ρ, α, β)·A − τ·(log ρ)².
 
-A step maximizes the mean of that over the groups. ρ is the importance ratio: a token's probability now, over its
-probability under the policy that sampled it. A is the advantage. Outside [α, β] the first term has no gradient,
+A group is all the answers to one prompt, and a step maximizes the mean over the groups. ρ is the importance ratio: a
+token's probability now, over its probability under the policy that sampled it. A is the advantage, [α, β] is
+``rl.ratio_bounds``, and τ is ``rl.log_ratio_penalty``. Unlike in PPO, the first term has no gradient outside [α, β],
 whatever the sign of A. In distillation, A is the clipped log-ratio of the teacher to the current policy.
 """
 
@@ -22,13 +23,16 @@ from k3train.posttrain.rl.packing import PackedRollouts
 @torch.no_grad()
 def log_probs_of(model: K3, hidden: Tensor, targets: Tensor) -> Tensor:
     """Returns the log-probability of each target, and 0 where there is no target."""
+    # The fused head returns the weighted loss and each token's cross-entropy. Only the second is needed.
     return -model.lm_head(hidden, targets, torch.zeros_like(targets, dtype=torch.float32))[1]
 
 
 class PolicyObjective:
     """The `Objective` of an RL or distillation step.
 
-    Its three sums are the loss, the number of clipped tokens, and the policy's log-probabilities minus the teachers'.
+    It writes three metrics into ``micro.sums``: the loss, the number of clipped tokens, and the sum of the policy's
+    log-probabilities minus the teachers'.
+
     `teacher_log_probs` is given in distillation, and is shaped like the arrays of `packed`.
     """
 
@@ -53,6 +57,7 @@ class PolicyObjective:
         advantages = micro.on_device(packed.advantages[micro.rows])
         weights = micro.on_device(packed.weights[micro.rows])
         targets = micro.on_device(micro.batch.targets)
+        # The loss uses the temperature of sampling, so that ρ compares like with like.
         hidden = tempered(model.readout(sources)[1], settings.temperature)
 
         log_probs = log_probs_of(model, hidden, targets)

@@ -48,7 +48,8 @@ class PackedRollouts:
 
     batch: Batch
     micro_batch: int
-    parts: dict[int, range]  # The rows of each part, which in distillation is a teacher. All ranks have the same.
+    # The rows of each part, the same on all ranks. A part is one teacher's rollouts, or without distillation all.
+    parts: dict[int, range]
     log_probs: np.ndarray  # Under the policy that sampled it.
     staleness: np.ndarray  # The number of updates since it was sampled.
     advantages: np.ndarray
@@ -89,12 +90,14 @@ def pack(
 ) -> PackedRollouts:
     """Sends the rollouts that have a reward to their ranks, and returns this rank's batch. All ranks call it together.
 
-    `parts` has a number for each prompt, and prompts with different numbers share no row.
+    `parts` has a number for each prompt, and prompts with different numbers share no row. In distillation that is the
+    index of the prompt's teacher, so that each teacher can run on whole rows.
     """
     seq_len = config.data.seq_len
     known = rewards.known
     destinations, part_rows = _assign_rows(groups, known, parts, seq_len, mesh.dp.size)
     rows = sum(map(len, part_rows.values()))
+    # Uses the fewest micro-batches that hold the rows, and makes them as small as that number allows.
     micro_batches = math.ceil(rows / config.train.micro_batch)
     micro_batch = math.ceil(rows / micro_batches)
 
@@ -132,9 +135,9 @@ def pack(
 def _padding_tokens(groups: FinishedGroups, known: np.ndarray, mesh: Mesh) -> np.ndarray:
     """Returns the document that is repeated to pad the rows: the beginning of the longest rollout.
 
-    The amount of padding depends on the layout, so it must have no effect on the run. This choice shows QK-Clip no
-    attention score that the rollouts do not already have, and no rank attends further in it than some rank does in a
-    rollout.
+    The amount of padding depends on the parallel layout, so it must have no effect on the run. QK-Clip rescales weights
+    by the max attention logit, and a prefix of a real rollout has no logit that the rollouts do not already have. Nor
+    does any rank attend over a longer span in it than some rank does in a rollout.
     """
     longest = np.unravel_index((groups.tokens * known).argmax(), known.shape)
     padding = np.zeros(min(groups.tokens[longest] - 1, _MAX_PADDING_DOCUMENT), np.int64)
@@ -147,12 +150,13 @@ def _padding_tokens(groups: FinishedGroups, known: np.ndarray, mesh: Mesh) -> np
 def hash_terms(groups: FinishedGroups, rewards: Rewards) -> list[int]:
     """Returns this rank's two terms of the batch hash. Summed over all ranks, they identify the batch in any layout.
 
-    The hash covers the rewards and the step of each token. In a re-run a judge may answer differently, and an
-    environment later, and neither must be mistaken for a miscomputed step.
+    The hash covers the rewards and the step of each token. When a step is run again, a judge may give
+    other verdicts, and an environment may answer later. That must show as another batch, and not as a miscomputed step.
     """
     values = []
     for rollout in groups.own:
         reward = str(rewards.values[groups.place(rollout)].item() + 0.0).encode()  # + 0.0 turns -0.0 into 0.0.
         content = b"".join([rollout.tokens, rollout.steps, reward])
         values.append(xxhash.xxh3_64_intdigest(content, seed=rollout.prompt_ref.serial << 16 ^ rollout.answer))
+    # The high and low 32 bits are summed apart, so that the sums stay exact in a float64 all-reduce.
     return [sum(value >> 32 for value in values), sum(value & 0xFFFFFFFF for value in values)]

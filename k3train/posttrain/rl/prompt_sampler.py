@@ -20,7 +20,7 @@ from k3train.config import Config
 from k3train.config.posttrain import RLTask
 from k3train.data.sampler import Mixture, permuted, salted
 
-_WEIGHT_UNITS = 1 << 32
+_WEIGHT_UNITS = 1 << 32  # The tasks' weights are scaled to integers with about this sum.
 
 
 class PromptRef(NamedTuple):
@@ -29,7 +29,7 @@ class PromptRef(NamedTuple):
     serial: int  # Its number in the run, which seeds its answers. Negative if it is not for training.
     task: int  # An index into ``rl.tasks``.
     problem: int  # An index into that task's environment.
-    effort: str | None
+    effort: str | None  # The thinking effort, or None if the model does not think.
 
 
 class TaskSplit:
@@ -59,8 +59,10 @@ class TaskSplit:
     def for_training(self, index: int) -> int:
         """Returns the training problem number `index`.
 
-        It counts as if the last problem of each span were held out. That one then stands in for the one that is.
+        It first finds the problem as if the last problem of each span were the held-out one. If that lands on the
+        problem that is really held out, it returns the span's last problem instead.
         """
+        # The key is the number of training problems up to and including p.
         problem = bisect.bisect_right(range(self._size), index, key=lambda p: p + 1 - self._held_below(p + 1))
         span = self._held_below(problem)
         is_held_out = span < self.held_out and problem == self.for_validation(span)
@@ -124,7 +126,7 @@ class PromptSampler:
     def remap(self, prompt_ref: PromptRef, identity: str) -> PromptRef | None:
         """Maps a prompt from before a resume to a task that is still trained and has that `identity`, or to None.
 
-        Several tasks may have the same problems. The prompt keeps its own if it can.
+        Several tasks may have the same problems. The prompt stays with its own task if it can.
         """
         tasks = [task for task in self._trained if self.identities[task] == identity]
         if not tasks:

@@ -1,6 +1,7 @@
 """Each problem's reference length, and the file from ``k3 lengths`` that holds them.
 
-An effort budget and the judge's length limit are multiples of a reference length.
+A reference length is the number of tokens that an answer to a problem usually takes. Two limits are multiples of it:
+the effort budget, beyond which an answer gets the reward -1, and the judge's length limit, beyond which it loses.
 """
 
 from __future__ import annotations
@@ -96,7 +97,7 @@ class ReferenceLengths:
     def of_generated(self, rollout: Rollout) -> float | None:
         """Returns the reference for the judge's length limit, which counts all generated tokens.
 
-        That limit is against wordy replies, which a count of the thinking alone would miss.
+        That limit is meant to catch wordy replies, which a count of the thinking alone would miss.
         """
         return self._find(rollout, False, None if rollout.counts_thinking else rollout.reference_length)
 

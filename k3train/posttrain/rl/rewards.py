@@ -1,4 +1,9 @@
-"""Computes rewards and advantages from the verifier's scores, the judge's scores and the effort budgets."""
+"""Computes rewards and advantages from the verifier's scores, the judge's scores and the effort budgets.
+
+The verifier is the environment's own check of an answer, and the judge is a model that compares answers in pairs
+(*matches*). An effort budget limits an answer's tokens to a multiple of its problem's reference length. An answer's
+advantage is its reward minus the mean reward of its group, which is all the answers to the same prompt.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,8 @@ if TYPE_CHECKING:
     from k3train.posttrain.judge.tournament import Judge
 
 _POLL_SECONDS = 0.2
-# Matches; further requests for them; those with no verdict; those with a winner; and those that the first answer won.
+# In order: matches sent to the judge, retries, matches that got no verdict, matches with a winner, and matches won by
+# the answer that was shown first.
 JUDGE_COUNTS = ("asked", "retried", "lost", "decided", "first_won")
 
 
@@ -66,10 +72,12 @@ def rewards_of(groups: FinishedGroups, config: Config, judged: JudgeScores) -> R
     """Mixes the verifier's and the judge's scores by ``judge_weight``. An answer over its budget gets -1."""
     tasks = [config.rl.tasks[prompt_ref.task] for prompt_ref in groups.prompt_refs]
     judge_weights = np.array([task.judge_weight for task in tasks])[:, None]
+    # A score with weight 0 is left out instead of multiplied, since it may be NaN.
     values = np.where(judge_weights < 1, (1 - judge_weights) * groups.score, 0) + np.where(
         judge_weights > 0, judge_weights * judged.scores, 0
     )
     budgets = np.array([config.rl.budget_of(task) or np.nan for task in tasks])[:, None]
+    # Without a budget or a reference length the limit is NaN, which nothing exceeds.
     over = groups.done & (groups.length > budgets * groups.reference)
     return Rewards(np.where(over, -1.0, np.where(groups.done, values, np.nan)), over, judged)
 

@@ -42,12 +42,12 @@ class Rollout:
     tokens: array[int] = field(default_factory=lambda: array("i"))
     log_probs: array[float] = field(default_factory=lambda: array("f"))
     steps: array[int] = field(default_factory=lambda: array("i"))
-    id: str = ""  # The problem's.
+    id: str = ""  # The id of its problem.
     prompt: str | list[Message] = ""
     messages: list[Message] = field(default_factory=list)  # All turns after the prompt.
-    state: Any = None  # The environment's snapshot from before any call under way, so that a resume can repeat that.
+    state: Any = None  # The environment's snapshot from before any pending call, so that a resume can repeat the call.
     reference_length: float | None = None  # The problem's own, if it has one.
-    counts_thinking: bool = False  # Whether an effort budget counts only `thought`.
+    counts_thinking: bool = False  # Whether only `thought` counts against its effort budget, a limit on length.
     turn_start: int = 0  # The index in `tokens` at which the model's current turn begins.
     turns_left: int = 0
     tokens_left: int = 0

@@ -1,7 +1,8 @@
 """Holds the prompts that are begun but not yet trained on, so that partial rollouts carry over between steps.
 
+A rollout is one sampled answer, and is *open* until it ends. A prompt is trained on once none of its rollouts is open.
 Every rank knows all the prompts, and holds some of their rollouts. In a checkpoint the rollouts are the rows of one
-table of bytes, which any layout can read as it reads a sharded weight.
+table of bytes, which any parallel layout can read as it reads a sharded weight.
 """
 
 from __future__ import annotations
@@ -48,6 +49,7 @@ class RolloutBuffer:
         settings = self._settings
         ranks = self._mesh.dp
         own = [sum(rollout.is_open for rollout in self.rollouts), len(self.rollouts)]
+        # For each rank: its open rollouts, and all that it holds, including those that have ended.
         under_way, held = ranks.stack(torch.tensor(own, device=self._mesh.device)).T.tolist()
         by_rollouts = settings.prompts - math.ceil(sum(under_way) / settings.answers)
         count = min(by_rollouts, settings.backlog * settings.prompts - len(self.prompt_refs))

@@ -1,4 +1,7 @@
-"""Computes the teachers' log-probabilities of the student's tokens. One teacher at a time is on the devices."""
+"""Computes the teachers' log-probabilities of the student's tokens, for on-policy distillation.
+
+Only one teacher at a time is on the devices. Its weights are loaded for its forward passes, and freed after them.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +61,7 @@ class _TeacherModel:
     def allocated(self) -> Iterator[None]:
         """Gives the weights zeroed storage for the length of the block."""
         for storage, size in self._storages:
-            storage.resize_(size).fill_(0)  # FSDP pads uneven shards.
+            storage.resize_(size).fill_(0)  # Loading does not write FSDP's padding of uneven shards.
         yield
         self._release()
 

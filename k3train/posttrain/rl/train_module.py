@@ -47,16 +47,18 @@ from k3train.rundir.samples import write_samples
 from k3train.storage.timeouts import in_background
 
 _MOST_FAILED_ROUNDS = 5  # The attempt fails after this many rounds of sampling in a row without any reward.
-# A fair judge gives one position this share of so many decided matches about once in a million times.
+# The judge is reported as biased if the answer in one position, first or second, wins `_BIASED_SHARE` of at least
+# `_MATCHES_FOR_BIAS` matches. A fair judge does that about once in a million times.
 _MATCHES_FOR_BIAS = 64
 _BIASED_SHARE = 0.8
-_LAST_WRITE_SECONDS = 2.0
+_LAST_WRITE_SECONDS = 2.0  # How long `close` waits for sample rollouts that are still being written.
 
 
 class RLTrainModule(TrainModule):
     """In each step, samples rollouts until enough are finished, rewards those, and trains on them.
 
-    Rollouts that are not finished stay in the buffer, and go on in the next step.
+    A rollout is one sampled answer to a prompt. Those that are not finished stay in the buffer, and go on in the next
+    step (partial rollouts). A step samples in several *rounds* if the rewards of the first give nothing to learn from.
     """
 
     _transcript: Transcript
@@ -76,7 +78,7 @@ class RLTrainModule(TrainModule):
         self._teachers = Teachers(config, mesh, on_teacher_load) if config.distill.teachers else None
         self._skipped_batches: dict[int, int] = {}  # How many batches a rollback skips before each step.
         self._first_step = 1
-        self._position_counts = Counter[str]()  # The judge's counts since they were last looked at.
+        self._position_counts = Counter[str]()  # The judge's counts since the last test for a position bias.
         self._has_chatted = False  # Whether any prompt has been in the chat format.
         self._sample_writes: list[Future[None]] = []
 
@@ -116,6 +118,7 @@ class RLTrainModule(TrainModule):
         style = self._transcript.style
         thinks = [bool(task.effort) for task in self.config.rl.tasks if task.weight]
         if style is None and self._has_chatted:
+            # The model thinks by default if at least half of the trained tasks have a thinking effort.
             style = ChatStyle(DEFAULT_WORDING, thinking=2 * sum(thinks) >= len(thinks), can_think=False)
         if style and any(thinks):
             style = replace(style, can_think=True)
@@ -125,6 +128,7 @@ class RLTrainModule(TrainModule):
         return self._transcript.tokenizer.files
 
     def loss_regime(self) -> None:
+        """Returns None, which tells the spike detector that this loss says nothing of the run's health."""
         return None
 
     def validation_is_due(self) -> bool:
@@ -161,6 +165,7 @@ class RLTrainModule(TrainModule):
             self._engine.episodes.forget(self.buffer.drop())
             for _ in range(skipped * config.rl.prompts * config.rl.max_rounds):
                 self._prompt_sampler.next()
+        # All of this block counts as `data_seconds`, so its collectives are not counted again as waits.
         with waits.ignored():
             rounds, counts = self._sample_rounds(step)
             finished, rewards = rounds[-1]
@@ -187,8 +192,8 @@ class RLTrainModule(TrainModule):
     def _sample_rounds(self, step: int) -> tuple[list[tuple[FinishedGroups, Rewards]], dict[str, int]]:
         """Samples until some answer has an advantage, or ``rl.max_rounds`` rounds have given rewards without one.
 
-        It returns the rounds, the last of which has rewards, and some counts. Of those, only the generated tokens are
-        this rank's alone.
+        It returns the rounds, the last of which has rewards, and counts for the metrics. ``generated_tokens`` is this
+        rank's own count, and ``paused`` and ``failed`` are totals over all ranks.
         """
         rounds: list[tuple[FinishedGroups, Rewards]] = []
         counts = Counter[str]()
@@ -237,7 +242,7 @@ class RLTrainModule(TrainModule):
         return finished, rewards_of(finished, config, judged), reason
 
     def _check_judge_bias(self, step: int, counts: Counter[str]) -> None:
-        """Reports a judge that goes by the order of the answers. The probe before the queue may have missed it."""
+        """Reports a judge that goes by the order of the answers, which its test before the job may have missed."""
         self._position_counts += counts
         decided = self._position_counts["decided"]
         if decided >= _MATCHES_FOR_BIAS:
@@ -257,6 +262,7 @@ class RLTrainModule(TrainModule):
         own: list[float] = [totals.targets[0], self.own_megaflops, generated, *hashes]
         own += [float(values.sum(dtype="float64")) for values in (packed.staleness, packed.log_probs)]
         totals_over_ranks = ranks.all_reduce(torch.cat([sums, sums.new_tensor(own)])).tolist()
+        # The objective's three sums come first, and then `own`. `high` and `low` are the two terms of the batch hash.
         loss, clipped, teacher_gap, tokens, megaflops, generated, high, low, staleness, log_probs = totals_over_ranks
         gap = objective.largest_gap
         largest_gap, stalest = ranks.all_max(torch.stack([gap, gap.new_tensor(packed.staleness.max())])).tolist()

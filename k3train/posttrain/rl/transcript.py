@@ -44,6 +44,7 @@ class Transcript:
     def __init__(self, tokenizer: Tokenizer, style: ChatStyle | None) -> None:
         self.tokenizer = tokenizer
         self.style = style
+        # Options for the message parser. Images are parsed (True) only so that `_conversation` can refuse them.
         self._fields = ParseOptions("text", True, locate("."))
         self._plain_stops = {tokenizer.info.eos_id}
         self._chat_stops = self._plain_stops | {tokenizer.special.get(END_OF_MESSAGE, tokenizer.info.eos_id)}
@@ -76,6 +77,7 @@ class Transcript:
         before = TokenizerInfo.from_json(state["tokenizer"])
         named = config.rl.tokenizer
         tokenizer = None
+        # If ``rl.tokenizer`` is unchanged, the checkpoint's files are tried first, and the named tokenizer second.
         if named and named == state["config"]["rl"]["tokenizer"]:
             with suppress(InputError):  # The files are those of model.pretrained, if that had any.
                 tokenizer = load_tokenizer(str(files), stored=before)
@@ -134,10 +136,14 @@ class Transcript:
         return conversation
 
     def _encode_chat(self, conversation: Conversation, effort: str | None, *, options: bool = True) -> list[int]:
-        """Encodes a conversation as a prompt. With `options`, it includes the chat format's option messages."""
+        """Encodes a conversation as a prompt.
+
+        With `options`, it includes the message that declares the thinking effort. Later turns do not repeat that.
+        """
         conversation.thinking = effort is not None
         conversation.effort = effort or "max"
         conversation.declares_options = options
+        # The 0 is the limit on image patches, which text does not need.
         encoder = Encoder(self.tokenizer, 0, DatasetKind.CHAT, self.style.wording if self.style else DEFAULT_WORDING)
         try:
             return encoder.prompt(conversation).tokens.tolist()

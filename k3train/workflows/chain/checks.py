@@ -1,4 +1,7 @@
-"""Checks a chain before its first step starts, and finds the steps that are still to do."""
+"""Checks a chain before its first step starts, and finds the steps that are still to do.
+
+A step here is one whole training run or export of ``k3 chain``. Chain files and messages call it a stage.
+"""
 
 from __future__ import annotations
 
@@ -142,6 +145,7 @@ def _start_time(step: ChainStep) -> float | None:
     if newest_step(run) is None:
         return None
     starts = (ready.time for ready in run.events_of(Ready) if ready.step == 0)
+    # If the log does not show the start, infinity keeps the step from looking older than the steps before it.
     return next(starts, float("inf"))
 
 

@@ -1,4 +1,7 @@
-"""Collects the validation metrics of a chain's steps, and compares each distilled student with its teachers."""
+"""Collects the validation metrics of a chain's steps, and compares each distilled student with its teachers.
+
+A step here is one whole training run or export of ``k3 chain``.
+"""
 
 from __future__ import annotations
 

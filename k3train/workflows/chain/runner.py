@@ -1,4 +1,7 @@
-"""Reads a chain, and runs its training steps on this machine or on Slurm."""
+"""Reads a chain, and runs its training steps on this machine or on Slurm.
+
+A step here is one whole training run or export of ``k3 chain``. Chain files and messages call it a stage.
+"""
 
 from __future__ import annotations
 

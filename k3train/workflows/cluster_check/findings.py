@@ -10,7 +10,10 @@ from k3train.rundir.events import Checked, Faulted, Resumed
 
 
 def rank_findings(run: RunDir) -> list[Finding]:
-    """Returns the checks that the ranks have reported so far. A restart repeats checks, and one failure stands."""
+    """Returns the checks that the ranks have reported so far.
+
+    A restart repeats checks. The latest result of each counts, except that a failure is never replaced.
+    """
     findings: dict[str, Finding] = {}
     for event in run.events.entries():
         if not isinstance(event, Checked):

@@ -53,6 +53,7 @@ def cluster_check_config(user_config: Config, *, keep_time: bool) -> Config:
     slurm = user_config.slurm
     device = user_config.train.device
     gpus = slurm.resolved().gres_gpus or slurm.gpus_per_node
+    # As in k3 submit, asking Slurm for GPUs overrules a recipe's train.device=cpu.
     if device == "cpu" and gpus and not user_config.was_typed("train.device"):
         device = "auto"
     name = f"doctor-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
@@ -62,6 +63,7 @@ def cluster_check_config(user_config: Config, *, keep_time: bool) -> Config:
         train={
             "device": device,
             "dtype": user_config.train.dtype,
+            # Two sequences for each rank. A node of unknown size is taken to have 8 ranks.
             "global_batch": 2 * NODES * (slurm.ranks_per_node or gpus or 8),
         },
         kernels={"backend": user_config.kernels.backend},
@@ -74,7 +76,7 @@ def check_cluster(config: Config, progress: Callable[[str], None]) -> tuple[str,
     run = RunDir(config.run.dir)
     submission = Submission(config)
     run.create()
-    run.request(CHECKUP)
+    run.request(CHECKUP)  # Marks the run as a check of the cluster.
     try:
         job_id = submission.submit(warnings.warn)
     except InputError:
