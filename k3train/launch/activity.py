@@ -1,6 +1,7 @@
 """Works out whether a run is queued, running or over, from its lease, its job record and Slurm.
 
-No damaged file makes it fail.
+The *lease* is the record in the run directory that the latest attempt (one start of the ranks) keeps alive with a
+heartbeat. The *job record* names the Slurm job that was submitted for the run. No damaged file makes this fail.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ def activity(run: RunDir, ask_slurm: AskSlurm | None = None) -> RunActivity:
     if attempt and attempt.state == "running":
         attempt = latest_attempt(run)  # It may have ended while Slurm was asked.
     if slurm and slurm.state == "GONE" and attempt and _has_fresh_heartbeat(attempt):
-        # Slurm hides a colleague's job where it has PrivateData, and knows none of another cluster.
+        # The job may only seem gone: Slurm's PrivateData hides a colleague's job, and it may be on another cluster.
         return RunActivity("running", None, attempt, job, None)
     return judged(run, attempt, job, slurm)
 
@@ -116,7 +117,7 @@ def _state(
 
 
 def _slurm_says_over(attempt: Attempt, job: JobRecord | None, slurm: JobState | None) -> bool:
-    """Whether Slurm knows the attempt to be over. One under the user's own srun has a job, but no job record."""
+    """Whether Slurm knows the attempt to be over. An attempt under the user's own srun has a job but no job record."""
     if slurm:
         return slurm.is_over
     return job is None and attempt.process_exists() is None and job_is_over(attempt)

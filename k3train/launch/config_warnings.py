@@ -71,12 +71,15 @@ def _lr_warnings_at_resume(config: Config, state: dict[str, Any]) -> list[str]:
     old = earlier.schedule
     new = schedule_at(config, step + 1)
     rewarm_steps = config.optim.rewarm_steps
+    # There is nothing to warn of if a new schedule begins here anyway, or if nothing has changed.
     if new.start == step or (new == old and rewarm_steps == state["config"]["optim"].get("rewarm_steps")):
         return []
     if rewarm_steps is not None:
         left = new.last_step - step
         too_long = f"optim.rewarm_steps={rewarm_steps} is no shorter than the {left} steps that are left. Shorten it"
         return [too_long] if rewarm_steps >= left else []
+    # `peak_step` ends a schedule's configured warm-up. `top_step` is where the rate really stops rising, which an
+    # earlier resume may have moved.
     if step < earlier.top_step and new.peak_step < min(old.peak_step, earlier.top_step):
         return [
             f"the warm-up that is under way keeps its pace, and ends at step {earlier.top_step}. To end "

@@ -37,7 +37,7 @@ class JobEnvironment:
     ranks: int  # How many each agent runs.
     rank: int = 0
     local_rank: int = 0
-    ranks_on_node: int = 0
+    ranks_on_node: int = 0  # How many run on this machine, under all of its agents.
     job: str | None = None  # Slurm's id.
     restarts: int = 0  # How often Slurm has requeued the job.
     launch_id: str = ""  # The same for all tasks of one job, if there are several. It is no secret.
@@ -124,14 +124,15 @@ def are_this_machine(hosts: Sequence[str]) -> bool:
 
 
 def _is_private(descriptor: int) -> bool:
-    """Whether only its owner may open the file. One that this process has opened is then no other user's."""
+    """Whether only its owner may open the file. If so, it is this user's own, since this process has opened it."""
     return not os.fstat(descriptor).st_mode & (stat.S_IRWXG | stat.S_IRWXO)
 
 
 class AddressFile:
     """The file in which rank 0's task of torchrun or srun gives the other tasks the supervisor's address.
 
-    It lies in a shared folder and holds the token, so only its owner may read it. Other jobs need no such file.
+    It lies in a shared folder and holds the job's secret token, so only its owner may read it. A job that torchrun or
+    srun did not start needs no such file, and `write` and `remove` then do nothing.
     """
 
     def __init__(self, job_env: JobEnvironment, folder: Path) -> None:

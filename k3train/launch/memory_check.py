@@ -21,7 +21,8 @@ from k3train.planner.hardware import GIB, KINDS, hardware_of, kinds_named
 # For a job on CPUs:
 _CPU_PROCESS_BYTES = GIB  # A rank's Python and torch.
 _LAUNCHER_BYTES = 2 * GIB  # The agent, the supervisor and its sidecars.
-_CPU_PEAK_RATIO = 2  # The heap, which never shrinks, over the tensors' peak.
+_CPU_PEAK_RATIO = 2  # The size of the heap, which never shrinks, as a multiple of the tensors' peak memory.
+# What the error message adds if memory peaks in one of these phases.
 _PHASES = {
     "sampling": " while it samples (the cache grows with rl.prompts, rl.answers and data.seq_len)",
     "teacher": " while a teacher's shards are beside the student's",
@@ -36,7 +37,10 @@ def kinds_asked_for(config: Config) -> set[str]:
 
 
 def conditions_of(config: Config, media_share: float = MEDIA_SHARE) -> Conditions:
-    """Returns the planner's conditions for the config, with the sizes of those teachers that exist already."""
+    """Returns what the memory planner assumes besides the config, with the sizes of the teachers that exist already.
+
+    `media_share` is the share of the tokens that are taken to come from images.
+    """
     sizes = []
     for teacher in config.distill.teachers:
         with suppress(InputError, OSError):

@@ -1,4 +1,8 @@
-"""Prepares the run directory when a user starts a run, locally or on Slurm, once validation has passed."""
+"""Prepares the run directory when a user starts a run, locally or on Slurm, once validation has passed.
+
+The *remote folder* is ``checkpoint.remote``. It belongs to one run, which claims it, or *adopts* it from an earlier
+owner. A *hold* is a file that keeps another run's retention from deleting a checkpoint which this run reads.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ _ANSWER_SECONDS = 5
 def claiming(config: Config, intent: Intent) -> Iterator[list[str]]:
     """Claims the remote folder, and holds the checkpoints of other runs that the run reads. Yields warnings.
 
-    If the block fails, an adopted folder has its earlier owner again.
+    If the ``with`` block fails, an adopted folder is given back to its earlier owner.
     """
     run = RunDir(config.run.dir)
     run.create()
@@ -40,7 +44,7 @@ def claiming(config: Config, intent: Intent) -> Iterator[list[str]]:
 
 @contextmanager
 def preparing_start(config: Config, intent: Intent) -> Iterator[list[str]]:
-    """Does `claiming`, and saves the config. If the block fails, the run has its earlier config again."""
+    """Does `claiming`, and saves the config. If the ``with`` block fails, the earlier config is restored."""
     run = RunDir(config.run.dir)
     with claiming(config, intent) as warnings:
         earlier = run.config_file.read_bytes() if run.config_file.exists() else None

@@ -1,4 +1,4 @@
-"""Starts the ranks once for an evaluation: with no lease, no run directory and no restart."""
+"""Starts the ranks once for an evaluation. Unlike training, this takes no run directory and never restarts them."""
 
 from __future__ import annotations
 

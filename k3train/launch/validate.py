@@ -77,7 +77,7 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = F
         config.alerts.url()
     check_layout(config)
     check_backend(config, on_cpu=config.train.device == "cpu")
-    read_kernels(run)
+    read_kernels(run)  # Raises if the run's record of its kernel selection is damaged.
     if not in_job:  # In the job, the ranks load their plugins themselves, and no sink may stop training.
         check_train_plugins(config)
         check_sinks(config)
@@ -100,8 +100,8 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = F
 def _check_remote(remote: Remote, own: dict[str, Any] | None, intent: Intent) -> dict[str, Any] | None:
     """Checks that ``checkpoint.remote`` is this run's and writable. Returns the state that the run would resume from.
 
-    `own` is the state of the run's newest checkpoint on disk. A store that refuses is an error. One that does not
-    answer is none, unless the run is to be taken over from it.
+    `own` is the state of the run's newest checkpoint on disk. It is an error if the store refuses access. If it does
+    not answer, that is an error only when the run is to be taken over from it.
     """
 
     def ask() -> dict[str, Any] | None:
@@ -233,6 +233,7 @@ def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
         raise InputError(f"model.pretrained: {error}") from None
     ours = config.model.architecture
     theirs = source.architecture
+    # The settings in which the two models may differ.
     free = {"num_nextn_predict_layers", "initializer_range", "media_placeholder_token_id"}
     free |= {part for part in ("vision", "draft_blocks") if not (ours[part] and theirs[part])}
     if changes := differences(*({"model": {k: v for k, v in m.items() if k not in free}} for m in (theirs, ours))):
@@ -256,7 +257,11 @@ def check_pretrained(config: Config, tokenizer: TokenizerInfo) -> None:
 
 
 def check_resolved(run: RunDir) -> None:
-    """Raises if a run has reached its last step with an open anomaly, so that it does not end as a success."""
+    """Raises if a run has reached its last step with an open anomaly, so that it does not end as a success.
+
+    An anomaly is a loss spike, divergence or corruption. It is open until it is rolled back, accepted or recovered
+    from.
+    """
     found = anomalies.open_anomalies(run)
     if not found:
         return
@@ -273,7 +278,7 @@ def check_resolved(run: RunDir) -> None:
 
 
 def check_chain_runs_exist(paths: Sequence[str]) -> None:
-    """Refuses paths that are runs of the built-in chain without a checkpoint yet. Some recipes start from those."""
+    """Refuses paths that name a run of the built-in ``k3 chain`` with no checkpoint yet. Some recipes start there."""
     named = [path for path in map(locate, paths) if path.parent == locate(BUILTIN_FOLDER)]
     steps = read_chain(None, BUILTIN_FOLDER) if named else []
     runs = [step for step in steps if isinstance(step, TrainStep) and step.folder in named]

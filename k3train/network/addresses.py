@@ -23,7 +23,7 @@ def listen(address: str) -> socket.socket:
     """Opens a free port on that address alone."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family, backlog=_BACKLOG)
-    if hasattr(socket, "TCP_DEFER_ACCEPT"):  # A connection that has sent nothing stays in the kernel.
+    if hasattr(socket, "TCP_DEFER_ACCEPT"):  # A connection that has sent nothing stays in the kernel, for 5 s.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 5)
     return listener
 

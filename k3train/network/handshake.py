@@ -1,7 +1,8 @@
 """The handshake in which both ends of a connection prove that they have the job's token, without sending it.
 
-The client sends a greeting: a constant prefix, a nonce and an HMAC. The server answers with another HMAC. Both cover
-the server's address and port, so a process that takes over a port learns nothing that is valid on another.
+The token is a random secret that the supervisor makes for each job. The client sends a greeting: a constant prefix, a
+nonce and an HMAC. The server answers with another HMAC. Both cover the server's address and port, so a process that
+takes over a port learns nothing that is valid on another.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ _PREFIX = b"k3train1"
 _NONCE_BYTES = 16
 _PROOF_BYTES = 32
 _GREETING_BYTES = len(_PREFIX) + _NONCE_BYTES + _PROOF_BYTES
-MOST_UNPROVEN = 64
+MOST_UNPROVEN = 64  # Connections whose greeting is incomplete. Beyond this many, the oldest is dropped.
 _ACCEPTS_AT_ONCE = 256
 _DISCARDED_BYTES = 1 << 16
 _CONNECT_TRIES = 8

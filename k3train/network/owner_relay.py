@@ -14,7 +14,7 @@ from typing import Any
 from k3train.network.addresses import LOOPBACK
 
 _CONNECTIONS = Path("/proc/net/tcp")
-_ESTABLISHED = "01"  # A socket that has been closed is listed as root's.
+_ESTABLISHED = "01"  # Only this TCP state counts, because a socket that has been closed is listed as root's.
 _BLOCK = 1 << 16
 
 
@@ -41,7 +41,7 @@ def _owner(client: tuple[str, int], server: tuple[str, int]) -> int | None:
     wanted = [_as_listed(client), _as_listed(server), _ESTABLISHED]
     for line in _CONNECTIONS.read_text().splitlines():
         columns = line.split()
-        if columns[1:4] == wanted:
+        if columns[1:4] == wanted:  # The local address, the remote address and the state. Column 7 is the uid.
             return int(columns[7])
     return None
 

@@ -2,6 +2,9 @@
 
 The supervisor decides for the whole job which nodes train and when they restart. The agent only carries that out. It
 has one thread, so that it can fork, and it keeps torch loaded, so that a restart imports nothing.
+
+The *preflight* is the node's test of its own storage and devices. A node that fails it is *unfit*. An *attempt* is one
+start of the ranks, and a *spare* is a node that stays ready while the others train.
 """
 
 from __future__ import annotations
@@ -139,7 +142,7 @@ class Agent:
         supervisor.heartbeat()
 
     def _reconnect(self) -> None:
-        """Calls the supervisor until the network is back. The job is over if that is gone, or the time runs out."""
+        """Tries to reconnect until the network is back. Shuts down if the supervisor is gone, or the time runs out."""
         timeouts = self._config.resilience
         deadline = time.monotonic() + max(timeouts.link_timeout_seconds, timeouts.start_timeout_seconds)
         with suppress(ConnectionRefusedError):
@@ -232,7 +235,7 @@ class Agent:
         return self._run_check(function, listener, check.slot * ranks) is None
 
     def _run_preflight(self) -> Fault | None:
-        """Runs the preflight, again if it was inconclusive. Returns the fault that makes this node unfit, if any."""
+        """Runs the preflight, and repeats an inconclusive one. Returns the fault that makes this node unfit, if any."""
         for _ in range(_PREFLIGHT_TRIES):
             listener = listen(LOOPBACK)
             rendezvous = tasks.Rendezvous(LOOPBACK, listener.getsockname()[1], self._context.ranks, listener)

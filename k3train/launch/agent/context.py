@@ -23,14 +23,15 @@ class NodeContext:
     private: bool  # Whether the whole job is on this machine, and listens on loopback only.
     requeues: bool  # Whether k3train submitted the job, so that a stop signal is followed by another start.
     signals: list[int] = field(default_factory=list)  # The stop signals so far. The signal handler appends to it.
-    compile_caches: list[Path] = field(default_factory=list)  # Those that k3train chose, and so may clear.
+    compile_caches: list[Path] = field(default_factory=list)  # The folders that k3train chose, and so may clear.
     address: str = LOOPBACK  # Where the other nodes reach this one. It listens on no other address.
-    token: str = field(default_factory=new_token, repr=False)  # The job's secret, which every port asks for.
+    token: str = field(default_factory=new_token, repr=False)  # The secret that guards k3train's own ports.
 
     @property
     def route(self) -> Route:
-        """The switches above this node.
+        """The network switches above this node, from the top down. The supervisor orders the nodes by them.
 
-        Under torchrun or srun it is the machine's name, so that the agents of one machine get neighbouring ranks.
+        In a job that k3train did not submit it is just the machine's name, so that under torchrun or srun the agents of
+        one machine get neighbouring ranks.
         """
         return route_in(os.environ) if self.requeues else (self.node,)

@@ -15,7 +15,7 @@ _MOST_REMEMBERED = 1000
 
 @dataclass
 class _SeenText:
-    current_metrics_record: str
+    current_metrics_record: str  # The text's last line, which stands for it in the list of other senders.
     ranks: dict[int, None] = field(default_factory=dict)  # A set, in the order in which they sent it.
 
 
@@ -30,6 +30,7 @@ class DedupLog:
         self._seen: dict[str, _SeenText] = {}  # By the text without its numbers.
 
     def add(self, rank: int, text: str) -> None:
+        # Removes hexadecimal addresses and all numbers, but keeps "line 12".
         key = re.sub(r"(line \d+)|0x[0-9a-f]+|\d+", r"\1", text)
         text = text.rstrip()
         if key not in self._seen:

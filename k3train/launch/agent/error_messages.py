@@ -5,16 +5,20 @@ from __future__ import annotations
 import re
 
 _LONGEST_LINE = 1000
+# The text after NCCL's "Last error:". That may be empty, so the look-ahead rules out what torch and C++ print next.
 _LAST_ERROR = re.compile(r"Last error:\s*(?!\s|Exception raised from|frame #|\[rank\d+\]|terminate called)(.+)")
-# What comes before the reason for an abort: by NCCL's watchdog, by its heartbeat monitor, and by C++ itself.
+# These two match just before the reason for an abort. The first is for NCCL's watchdog and its heartbeat monitor, and
+# the second for any other uncaught C++ exception.
 _BY_WATCHDOG = re.compile(
     r"watchdog thread terminated with exception: |(?=Watchdog caught collective operation timeout)"
     r"|(?=Terminating the process after attempting to dump debug info)"
 )
 _UNCAUGHT = re.compile(r"what\(\): +(?!.*watchdog thread terminated with exception)")
+# A line that no longer belongs to the message: a C++ or Python stack, or the next log entry.
 _END_OF_MESSAGE = re.compile(r"(?m)^(Exception raised from|Fatal Python error|terminate called|\[rank\d+\]:\[)")
 _LONGEST_MESSAGE = 8000
 _MOST_REASONS = 16
+# What a CUDA kernel prints at a device-side assert.
 _FAILED_ASSERTION = re.compile(r"block: \[[\d, ]+\], thread: \[[\d, ]+\] (Assertion `.{0,300}?` failed)")
 
 
@@ -44,7 +48,7 @@ def _messages_after(marker: re.Pattern[str], errors: str) -> list[str]:
 def with_failed_assertion(message: str, errors: str) -> str:
     """Adds to `message` the failed assertion that a kernel has printed in `errors`, if there is one.
 
-    The call that fails next, cuBLAS's for one, may not mention it.
+    The error surfaces in the next CUDA call, such as one of cuBLAS, whose message may not mention the assertion.
     """
     if assertion := _FAILED_ASSERTION.search(errors):
         return f"{message.rstrip('.')} (device-side assert: {assertion[1]})"

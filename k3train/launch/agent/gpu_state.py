@@ -1,4 +1,4 @@
-"""Finds out whether a rank's GPU waits for other ranks, is busy or is stuck. It runs beside the main thread.
+"""Finds out whether a rank's GPU waits for other ranks, is busy or is stuck. It is called from a background thread.
 
 The rank records a CUDA event (a *mark*) before and after each wait for other ranks. The last mark that the GPU has
 passed tells where it is.
@@ -61,6 +61,7 @@ def _state_from_marks(marks: StreamMarks, stuck_after: float) -> GpuState:
         return GpuState.UNKNOWN
     if time.monotonic() - position.next_mark.recorded_at < stuck_after:
         return GpuState.BUSY
-    # A GPU that has long waited for another has old marks ahead of it too, but it passes them.
+    # The next mark was recorded long ago. That is also so for a healthy GPU that has just come out of a long wait, so
+    # look again: a healthy one will have moved on.
     time.sleep(_SECOND_LOOK_SECONDS)
     return GpuState.STUCK if marks.position() == position else GpuState.BUSY

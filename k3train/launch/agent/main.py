@@ -1,5 +1,6 @@
 """The agent's entry point: connects to the supervisor, sets the environment, and imports all that a rank will need.
 
+The *agent* is the long-lived process on a node that forks the ranks whenever the job's one supervisor tells it to.
 Imports are inside functions because signals and variables must be set up before torch loads.
 """
 
@@ -38,8 +39,11 @@ _CUDA_ERROR_NOT_INITIALIZED = 3  # The driver's answer until something has start
 def main(name: str = "", local_rank: str = "0", ranks_on_node: str = "") -> int:
     """Runs the agent, and returns the job's exit status.
 
-    The arguments come from `start_agent`. An agent of a submitted job has none: it goes by its node's name, and runs
-    all of the node's ranks.
+    The arguments come from `start_agent`: the `name` by which the supervisor knows this agent, the `local_rank` of its
+    first rank, and the number of ranks on the whole machine. That exceeds `context.ranks`, the number that this agent
+    runs, under torchrun or srun, where each rank has an agent of its own.
+
+    An agent of a submitted job gets no arguments: it goes by its node's name, and runs all of the node's ranks.
     """
     signals: list[int] = []
     handle_stop_signals(signals.append)
@@ -90,21 +94,26 @@ def _set_threads(config: Config, context: NodeContext, ranks_on_node: int) -> No
 
 def _set_environment(context: NodeContext) -> None:
     """Sets defaults for torch, gloo and NCCL. The user's own values are kept."""
-    # By NVML, asking whether there is a GPU does not start CUDA.
+    # This has `torch.cuda.is_available` ask NVML and not start CUDA, which would not survive the fork of the ranks.
     defaults = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:  # Its older name.
-        defaults["TORCH_FR_BUFFER_SIZE"] = "2000"  # Not every torch has the flight recorder on by itself.
+    # The flight recorder is torch's log of recent collectives, which shows after a hang who waited for whom. Not every
+    # version of torch has it on by default.
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:  # The older name of the same variable.
+        defaults["TORCH_FR_BUFFER_SIZE"] = "2000"  # In entries.
     os.environ.update(defaults | _network_defaults(context) | dict(os.environ))
 
 
 def _network_defaults(context: NodeContext) -> dict[str, str]:
-    """Returns the variables that limit the sockets of gloo and NCCL, which ask for no token.
+    """Returns the variables that keep gloo and NCCL from listening more widely than the job needs.
 
-    In a job of several nodes, NCCL picks its own interface.
+    k3train's own ports admit only callers that have the job's secret token, but those of gloo and NCCL admit anyone.
+    Gloo is bound to the interface on which the agent reaches the supervisor. NCCL is bound to it only if the whole job
+    is on this machine (`context.private`), where that is loopback. In a job of several nodes, NCCL picks its own.
     """
     defaults = {
-        "NCCL_RAS_ENABLE": "0",  # It would tell the job's state to any user of the node.
-        # Each rank would ask the store every second whether to dump its flight recorder, which the agent asks for.
+        "NCCL_RAS_ENABLE": "0",  # NCCL's diagnostic port would tell the job's state to any user of the node.
+        # With this on, each rank would ask the key-value store every second whether to dump its flight recorder. There
+        # is no need, since the agent requests that dump itself.
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     }
     if interface := interface_of(context.address):

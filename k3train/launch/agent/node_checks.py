@@ -13,7 +13,7 @@ from k3train.orchestrator.distributed import choose_device, join, leave_together
 from k3train.storage import is_visible
 
 _STORAGE_SECONDS = 60.0
-# An exchange gets the hang timeout, clamped to this range. NCCL needs much of that time to start.
+# The all-reduce between two nodes gets the hang timeout, clamped to this range. NCCL needs much of that time to start.
 _LINK_SECONDS = {"cpu": (10.0, 20.0), "cuda": (60.0, 180.0)}
 
 

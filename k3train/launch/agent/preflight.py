@@ -26,11 +26,13 @@ from k3train.orchestrator.distributed import choose_device, join, leave_together
 
 _MATRIX_SIDE = {"cpu": 128, "cuda": 4096}
 _TIMEOUT_SECONDS = 300.0
-_TMP_MODE = 0o1777
+_TMP_MODE = 0o1777  # Writable by all, with the sticky bit, as /tmp is.
 
 
 def run(config: Config, rendezvous: Rendezvous, reporter: AgentReporter, *, check_storage: bool) -> int:
     """Runs one rank's preflight, and raises if it fails.
+
+    Each `set_deadline` tells the agent what the main thread does next, and after how long to report that as a hang.
 
     Only a node's first preflight should `check_storage`: later, an outage of the storage would fail every node.
     """

@@ -24,6 +24,7 @@ from k3train.launch.common.stacks import GpuState
 
 _MOST_FRAMES = 100
 _KEPT_COLLECTIVES = 200
+# A thread whose innermost frame is in one of these files is taken to wait for other ranks.
 _WAITING_FILES = ("distributed_c10d.py", "launch/agent/store_client.py", "network/handshake.py")
 
 
@@ -56,7 +57,10 @@ def _answer(agent: Connection, rank: int, request: DumpRankStack) -> None:
 
 
 def _format_stacks() -> tuple[str, bool]:
-    """Returns the other threads' stacks in faulthandler's format, main thread last, and whether that waits."""
+    """Returns the other threads' stacks, and whether the main thread waits for other ranks.
+
+    The stacks are in faulthandler's format, with the main thread last.
+    """
     innermost = sys._current_frames()
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     main = threading.main_thread().ident
@@ -73,7 +77,7 @@ def _waits(frame: FrameType) -> bool:
     """Whether the frame is in a call that waits for other ranks.
 
     This is judged from the code, since the flight recorder has none of gloo's sends and receives. It reads the bytecode
-    and no source file, because the file system may hang.
+    and no source file, because the file system may hang. Any line that names ``wait``, as in ``work.wait()``, counts.
     """
     code = frame.f_code
     line = (op for op in dis.get_instructions(code) if op.positions and op.positions.lineno == frame.f_lineno)
@@ -91,11 +95,15 @@ def _flight_record() -> dict[str, Any]:
 
 
 def _is_open(entry: dict[str, Any]) -> bool:
+    """Whether the collective of this entry of the flight recorder has not ended."""
     return not entry["retired"] and entry["state"] != "completed"
 
 
 def _progress(record: dict[str, Any]) -> dict[str, Any]:
-    """Returns the number of the last collective begun in each group, and the oldest that has not ended."""
+    """Returns the sequence number of the last collective begun in each process group, and the oldest unfinished one.
+
+    A point-to-point send or receive has None for its group.
+    """
     begun = dict[str, int]()
     oldest = None
     for entry in record["entries"]:

@@ -25,7 +25,7 @@ def _as_bytes(value: str | bytes) -> bytes:
 class JobStore(dist.Store):
     """A client of the store in `store_server`, which connects at its first use.
 
-    Keep a reference to it: a process group holds only its C++ part.
+    The caller must keep a reference to it: a process group keeps only the C++ base alive, not this Python object.
     """
 
     timeout: timedelta  # torch's stubs lack it.

@@ -1,6 +1,7 @@
 """The server of the ranks' key-value store. Unlike torch's `TCPStore`, it serves only clients with the job's token.
 
-It is a child process of rank 0, so that it does not compete with the steps for the GIL.
+The token is a random secret that all processes of the job share (see `network.handshake`). The server is a child
+process of rank 0, so that it does not compete with training for the GIL.
 """
 
 from __future__ import annotations
@@ -212,8 +213,8 @@ def fork_server(listener: socket.socket, token: str) -> int:
     Call it before CUDA starts.
     """
     parent = os.getpid()
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # The child takes no thread's lock.
-        child = os.fork()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # About forking with threads.
+        child = os.fork()  # It is safe here: the child takes no lock that another thread may hold.
     if child:
         return child
     try:

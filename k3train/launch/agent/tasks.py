@@ -62,7 +62,8 @@ def run_task(config: Config, rendezvous: Rendezvous, task: Task, reporter: Agent
             raise RuntimeError(f"a GPU is lost: {error}") from None
         raise
 
-    # The agent has these loaded already, unless they would have started CUDA in it. So they follow the device's choice.
+    # These are imported only once the device is chosen, because importing them may start CUDA. Where it does not, the
+    # agent has loaded them before the fork.
     from k3train.orchestrator.trainer import Trainer
     from k3train.posttrain.registry import train_module_for
 

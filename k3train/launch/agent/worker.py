@@ -28,7 +28,8 @@ from k3train.rundir import RunDir
 from k3train.rundir.events import Event, as_entry
 from k3train.rundir.reporter import RankReporter
 
-STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it is harmless to a rank that has no handler yet.
+# Has faulthandler print the rank's stacks. It is ignored by default, so it is harmless to a rank with no handler yet.
+STACK_SIGNAL = signal.SIGURG
 
 
 class AgentReporter(RankReporter):
@@ -58,7 +59,8 @@ class AgentReporter(RankReporter):
     def signalled(self) -> bool:
         """Whether this rank has had a stop signal.
 
-        The handler is inherited from the agent, and only notes the signal. The ranks agree on it after a step.
+        The handler is inherited from the agent, and only notes the signal. After a step, the ranks agree among
+        themselves whether to stop.
         """
         return bool(self.context.signals)
 
@@ -83,7 +85,7 @@ def run_worker(
     `stack_pipe` is where faulthandler writes at `STACK_SIGNAL`, and `error_pipe` becomes the standard error.
     """
     die_with(agent_pid)
-    reporter.context.supervisor.close()
+    reporter.context.supervisor.close()  # This is only the rank's inherited copy of the agent's connection.
     faulthandler.register(STACK_SIGNAL, stack_pipe)
     if log:
         with suppress(OSError), open(log, "ab") as stream:  # On a full disk, it shares the agent's output.

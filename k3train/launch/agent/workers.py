@@ -1,4 +1,8 @@
-"""The agent's side of one node's ranks: it forks them, watches their deadlines, collects stacks and kills them."""
+"""The agent's side of one node's ranks: it forks them, watches their deadlines, collects stacks and kills them.
+
+Hangs are found by *deadlines*. Before each piece of work, a rank's thread tells the agent what it is about to do and
+how long that may take. If no new deadline has come by then, the agent reports a fault.
+"""
 
 from __future__ import annotations
 
@@ -42,16 +46,16 @@ from k3train.launch.common.subprocesses import signals_held
 Part = TypeVar("Part", bound=DumpPart)
 _STACK_SECONDS = 3.0  # For a rank to send its stack.
 _RECORD_SECONDS = 8.0  # For it to send its GPU's state and its flight recorder too.
-_QUIET_SECONDS = 0.1
+_QUIET_SECONDS = 0.1  # One wait for output. A stack from faulthandler is complete after this much silence.
 _DEATH_SECONDS = 120.0  # For a rank to end after SIGKILL.
 _STOPPED_CHECK_SECONDS = 0.5
 _PIPE_BYTES = 1 << 16
-# Any other error in a compiler may come of a damaged file in its cache.
+# An error raised in Triton or torch.compile may come from a damaged file in their caches, unless it is of these kinds.
 _NOT_OF_CACHES = (FailureKind.GPU, FailureKind.OUT_OF_MEMORY)
 
 
 class _Deadline(NamedTuple):
-    """A thread hangs in `activity` if it sets no new deadline within `seconds` of `since`."""
+    """A thread's deadline. It counts as hung in `activity` if it sets no new one within `seconds` of `since`."""
 
     activity: str
     seconds: float
@@ -79,7 +83,7 @@ class _Rank:
     dump_parts: dict[type[DumpPart], DumpPart] = field(default_factory=dict)  # The latest of each kind.
     stopped_since: float | None = None
     has_exited: bool = False
-    has_fault: bool = False  # Whether one has been reported for it. It gets no second for its exit or a deadline.
+    has_fault: bool = False  # Once a fault is reported, its exit or a missed deadline is not reported as another.
 
     def is_stopped(self) -> bool:
         """Whether a signal such as SIGSTOP has stopped the process."""
@@ -88,7 +92,7 @@ class _Rank:
         return False
 
     def answer(self, kind: type[Part], serial: int) -> Part | None:
-        """Returns that part of its answer to the request `serial`, if it has come."""
+        """Returns the part `kind` of the rank's answer to the stack request numbered `serial`, if it has come."""
         part = self.dump_parts.get(kind)
         return part if isinstance(part, kind) and part.serial == serial else None
 
@@ -280,7 +284,7 @@ class LocalWorkers:
         return faults
 
     def _dump_by_signal(self, silent: list[_Rank], stopped: list[_Rank]) -> dict[int, str]:
-        """Gets the stacks of ranks that cannot answer from faulthandler, which needs no GIL. Returns them by pipe.
+        """Has faulthandler, which needs no GIL, print the stacks of ranks that cannot answer. Returns them by pipe.
 
         A `stopped` rank is continued for as long as that takes.
         """
@@ -344,7 +348,7 @@ def _condition(is_stopped: bool, stack: str, gpu_state: GpuState) -> str:
 def _describe_death(rank: _Rank, status: int) -> str:
     """Says how a rank ended that had no time to report it, from its exit status and its standard error.
 
-    Each process group has a watchdog that may have printed a reason. The likeliest root cause among them counts.
+    Each process group has an NCCL watchdog that may have printed a reason. The likeliest root cause among them counts.
     """
     errors = rank.errors.tail()
     reasons = [] if status == -signal.SIGKILL else reasons_for_abort(errors)

@@ -31,7 +31,7 @@ class FailureKind(StrEnum):
     USER_STOP = "user_stop"
     TIME_LIMIT = "time_limit"
     PREEMPTED = "preempted"
-    SPIKE = "spike"  # The ranks have exited for a rollback.
+    SPIKE = "spike"  # The ranks have exited to roll back to a checkpoint from before a loss spike.
     BAD_INPUT = "bad_input"
     NOT_FINITE = "not_finite"
     STORAGE_OUTAGE = "storage_outage"
@@ -43,7 +43,7 @@ class FailureKind(StrEnum):
     CRASH = "crash"
     HANG = "hang"
     NETWORK = "network"
-    ANOMALY = "anomaly"  # No rank failed, but the last step was made with a spike, divergence or corruption open.
+    ANOMALY = "anomaly"  # No rank failed, but the run ended with a spike, divergence or corruption unresolved.
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ BROKEN_GPU = re.compile(
     r"\bECC\b|ECC_UNCORRECTABLE|ECCUncorrectable|\bXid\b|fallen off the bus|GPU is lost|GPU requires reset"
     r"|NVLink(?! SHARP)|NVLINK_UNCORRECTABLE|no CUDA-capable device|busy or unavailable"
 )
-# A kernel's bug and a bad GPU both give these, and which of them it is depends on the call that comes next.
+# Errors that a kernel's bug and a bad GPU can both cause. Which of these texts appears depends on the next CUDA call.
 KERNEL_OR_GPU = re.compile(
     r"illegal memory access|misaligned address|illegal instruction|launch failure|invalid program counter"
     r"|hardware stack error|global/shared address space|STATUS_EXECUTION_FAILED|CUBLAS_STATUS_INTERNAL_ERROR"
@@ -132,14 +132,18 @@ def is_broken_gpu(fault: Fault) -> bool:
 
 
 def blame_order(fault: Fault) -> tuple[int, ...]:
-    """Returns a sort key. Of two faults, the one with the lower key is more likely to have caused the other."""
+    """Returns a sort key. Of two faults, the one with the lower key is more likely to have caused the other.
+
+    Faults go by their kind. Within a kind, a proven hardware defect comes first and a merely overdue rank last.
+    """
     return list(FailureKind).index(classify(fault)), not is_broken_gpu(fault), fault.seen == Symptom.OVERDUE
 
 
 def root_cause(faults: Sequence[Fault]) -> Fault:
     """Returns the fault that most likely caused the others: the lowest in `blame_order`, and then the earliest.
 
-    A rank that ends frees memory that its node's other GPUs have mapped, so their errors after that are consequences.
+    A rank that ends frees memory that its node's other GPUs have mapped. So a later GPU error on that node is taken for
+    a consequence and comes last, unless it proves a hardware defect.
     """
     first_end: dict[str | None, float] = {}
     for fault in faults:

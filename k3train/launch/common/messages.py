@@ -5,11 +5,11 @@ On the wire each message is one line of JSON: its fields, and its class's name u
     agent                       supervisor
     Hello               ->
                         <-      Setup
-    Ready               ->                      (after the preflight, and after every check or halt)
+    NodeReady           ->                      (after the preflight, and after every check or halt)
                         <-      StartRanks
     EventReport ...     ->
     FaultReport         ->
-                        <-      HaltRanks       (then Ready and StartRanks again)
+                        <-      HaltRanks       (then NodeReady and StartRanks again)
     RanksDone           ->
                         <-      Shutdown
 """
@@ -94,7 +94,8 @@ class SampleRollouts(Task):
 
     answers: int  # For each problem.
     limit: int | None  # The most problems to answer.
-    # With None, all problems are answered. Otherwise the held-out ones, and all of the tasks with these indices.
+    # The indices in ``rl.tasks`` of the tasks that the model was not trained on. All of their problems are answered,
+    # and of the other tasks only the held-out ones. With None, all problems are answered.
     new: list[int] | None
     done: int = 0  # Problems that an earlier, interrupted command has answered.
 
@@ -232,7 +233,7 @@ class Shutdown(RpcMessage):
 
 @dataclass(frozen=True)
 class RunDirMissing(RpcMessage):
-    """Tells the supervisor's monitor that the batch host does not see the run directory."""
+    """Tells `slurm.supervisor_monitor` that the batch host, where the supervisor runs, has lost the run directory."""
 
 
 # From a rank, through its agent, to the supervisor.
@@ -278,7 +279,10 @@ class LogText(RpcMessage):
 
 @dataclass(frozen=True)
 class SetDeadline(RpcMessage):
-    """Unless `thread` sends another within `seconds`, it hangs in `activity`. None clears the deadline."""
+    """Sets a thread's deadline: unless it sends another within `seconds`, it counts as hung in `activity`.
+
+    With `seconds` None, the deadline is cleared.
+    """
 
     thread: str
     activity: str

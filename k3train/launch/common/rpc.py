@@ -1,4 +1,8 @@
-"""Connections between the supervisor, its agents and their ranks. Each carries `messages` as lines of JSON."""
+"""Connections between the supervisor, its agents and their ranks. Each carries `messages` as lines of JSON.
+
+A connection to the supervisor begins with a handshake in which both ends prove that they have the job's *token*, a
+random secret (see `network.handshake`).
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from k3train.network.handshake import ClientHandshake
 
 # Holds the supervisor's address and token. They are in the environment because any user can read a command line.
 SUPERVISOR_VARIABLE = "K3_SUPERVISOR"
-MONITOR_PREFIX = "monitor "  # How the names of the supervisor's monitors begin. All other callers are agents.
+MONITOR_PREFIX = "monitor "  # How `slurm.supervisor_monitor` begins its name. All other callers are agents.
 HEARTBEAT_SECONDS = 1.0
 _RECONNECT_SECONDS = 5.0
 _UNREACHABLE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
@@ -153,7 +157,7 @@ class Connection:
 def try_reconnect(name: str, address: SupervisorAddress) -> Connection | None:
     """Tries once to reach the supervisor again, and returns None if the network is still down.
 
-    Raises `ConnectionRefusedError` if its host answers that it is gone.
+    Raises `ConnectionRefusedError` if the supervisor's host is reachable but the supervisor is gone.
     """
     try:
         return Connection.to_supervisor(name, address, is_reconnect=True)

@@ -17,7 +17,7 @@ REQUEST = "stacks"  # The name of the request that ``k3 stacks`` makes in the ru
 # Files in an attempt's log folder.
 TEXT = "stacks.txt"  # After a hang, for a person to read.
 FLIGHT = "flight-recorder"  # After a hang, a folder with each rank's recent collectives.
-HANG = "stacks.json"
+HANG = "stacks.json"  # After a hang.
 ASKED = "stacks-asked.json"  # The answer to the last request.
 STALL = "stacks-stall.json"  # Taken unasked when a step took unusually long.
 
@@ -31,7 +31,7 @@ class StackDump:
     hang: bool  # Whether the ranks were killed for it.
     stacks: list[Stack]
     suspects: list[int] = field(default_factory=list)  # The ranks that the others probably wait for.
-    collectives: dict[str, list[int]] = field(default_factory=dict)  # The ranks that wait in each kind.
+    collectives: dict[str, list[int]] = field(default_factory=dict)  # The ranks that wait, by the collective's name.
     unanswered: list[str] = field(default_factory=list)  # The nodes that sent no stacks in time.
 
     @classmethod
@@ -73,12 +73,12 @@ def _suspects(stacks: Sequence[Stack], progress: Mapping[int, dict[str, Any]], s
     if frozen:
         return sorted(frozen)
 
-    # Collectives are numbered within their process group.
+    # Collectives are numbered within their process group. An *open* one has begun on a rank and not ended there.
     open_collectives = {rank: entry["open"] for rank, entry in progress.items() if entry["open"]}
-    awaited: dict[str, int] = {}  # By group, the highest that a rank waits in.
+    awaited: dict[str, int] = {}  # By group, the highest number that a rank waits in.
     for collective in open_collectives.values():
         awaited[collective["group"]] = max(awaited.get(collective["group"], 0), collective["number"])
-    slowest: dict[str, int] = {}  # By group, the highest that all ranks have begun.
+    slowest: dict[str, int] = {}  # By group, the highest number that all ranks have begun.
     late = set()  # The ranks that have not begun a collective that others wait in.
     for rank, entry in progress.items():
         for group, number in entry["begun"].items():
@@ -99,7 +99,8 @@ def _suspects(stacks: Sequence[Stack], progress: Mapping[int, dict[str, Any]], s
     for rank, entry in progress.items():
         by_gpu[entry.get("gpu", GpuState.UNKNOWN)].add(rank)
 
-    # The strongest evidence first. A sound GPU's driver can block too, behind a call that waits for a collective.
+    # The strongest evidence first. An unresponsive driver is not the strongest, because a healthy GPU's driver can
+    # block too, behind a call that waits for a collective.
     candidates = (
         by_gpu[GpuState.STUCK],
         at_own_work & late,

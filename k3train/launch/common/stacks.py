@@ -12,13 +12,15 @@ from enum import StrEnum
 STOPPED = "was stopped by a signal"
 SILENT = "does not answer"
 STUCK_GPU = "with a stuck GPU"
-# A rank's own work begins inside these files. The last two are the first release's, whose logs are still read.
+# A rank's own work is called from these files, so `frames` leaves out all from there outwards. The last two are the
+# paths in k3train's first release, whose logs are still read.
 _OUTERMOST_FILES = (
     "k3train/launch/agent/tasks.py",
     "k3train/launch/agent/worker.py",
     "k3train/launch/node/work.py",
     "k3train/launch/node/rank.py",
 )
+# The line that begins a thread in faulthandler's output, and a frame there or in a traceback: file, line, function.
 _THREAD = re.compile(r"(?m)^(?:Current t|T)hread 0x.*")
 _FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+|\?+),? in (.*)$')
 # The innermost frame of a thread that has nothing to do.
@@ -80,6 +82,7 @@ def frames(text: str, *, is_traceback: bool = False) -> list[str]:
 
 @functools.cache
 def _short(file: str) -> str:
+    """Returns the path from its package on, without the folder in which that is installed."""
     return re.sub(r".*/(?:(?:site|dist)-packages/|python3\.\d+/|(?=k3train/))", "", file)
 
 

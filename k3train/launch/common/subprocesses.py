@@ -58,7 +58,8 @@ def on_stop_signal(handler: Callable[[int], None]) -> Iterator[None]:
 def spawn(module: str, arguments: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
     """Runs ``module.main(*arguments)`` in a new interpreter, with the stop signals blocked.
 
-    Unlike multiprocessing, this does not import the user's script again, so that needs no ``__main__`` guard.
+    The child is killed when this process ends. Unlike multiprocessing, this does not import the user's script again, so
+    the script needs no ``__main__`` guard.
     """
     with signals_held():
         return subprocess.Popen([sys.executable, "-P", "-m", __name__, str(os.getpid()), module, *arguments], **options)
@@ -104,7 +105,7 @@ def allow_many_files() -> None:
 def require_connections(count: int, who: str, whom: str) -> None:
     """Raises `InputError` unless this process may open `count` connections. `who` and `whom` word the message.
 
-    With too few descriptors, the last to connect would wait until they are taken for dead.
+    With too few file descriptors, the last peers to connect would wait until they are taken for dead.
     """
     allow_many_files()
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63

@@ -8,7 +8,7 @@ import psutil
 
 from k3train.config import ModelConfig
 
-# In a narrower model an operator is over before a second thread has woken.
+# The smallest hidden size that gets several threads. Below it, an operator is over before a second thread has woken.
 _NARROWEST_FOR_THREADS = 512
 
 

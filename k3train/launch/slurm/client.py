@@ -20,11 +20,13 @@ _WAITING = {"PENDING", "CONFIGURING", "EXPEDITING", "SPECIAL_EXIT"}
 _WAITING |= {"REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
 _RUNNING = {"RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING"}
 _ENDING = {"COMPLETING", "STAGE_OUT"}
+# The columns asked of squeue, in the order in which `_parse_state` takes them.
 _NUMBERS = ("RestartCnt", "StartTime", "PreemptTime", "EndTime", "cpus-per-task", "PriorityLong", "Requeue")
 _FIELDS = ("JobID", "State", *_NUMBERS, "Partition", "NodeList", "BatchHost", "Reason")
 # How a job ends that neither failed by itself nor was cancelled. From Slurm 23.02 on, a reason has details after it.
 _KILLED_STATES = ("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "TIMEOUT", "PREEMPTED")
 _KILLED_REASONS = ("RaisedSignal", "JobLaunchFailure", "OutOfMemory", "NodeDown")
+# Parts of the errors with which Slurm's commands say that the controller is busy or unreachable.
 _BUSY_WORDS = ("try again", "Unable to contact", "timed out", "Zero Bytes")
 _OUT_OF_SERVICE = ("down", "drain", "fail", "inval", "maint")
 
@@ -51,7 +53,7 @@ class JobState:
     nodes: str = ""  # In Slurm's short form.
     start: int | None = None  # A Unix time, like `end`. For a job that waits, it is Slurm's estimate.
     end: int | None = None
-    cpus: int = 0  # Of a node.
+    cpus: int = 0  # Per task, and the job has one task on each node.
     batch_host: str | None = None
     in_grace_time: bool = False  # Whether it has been preempted, and may run on for a while.
     has_priority: bool = True  # A held job has priority 0.
@@ -211,6 +213,8 @@ def nodes_in_service(partition: str | None) -> dict[str, bool] | None:
     answer = _call(
         "sinfo", "--noheader", "--Node", "--format=%N %T %P", *([f"--partition={partition}"] if partition else [])
     )
+    # A row is a node, its state and its partition. A star ends the name of the default partition, and the state of a
+    # node that does not respond.
     rows = [row for row in map(str.split, answer.stdout.splitlines()) if len(row) == 3]
     rows = [row for row in rows if partition or row[2].endswith("*")] or rows
     return {name: not (state.startswith(_OUT_OF_SERVICE) or state.endswith("*")) for name, state, _ in rows} or None
@@ -220,6 +224,7 @@ def node_kinds(partition: str | None) -> list[NodeKind]:
     """Returns each kind of node in the partition, or in the default one."""
     where = [f"--partition={partition}"] if partition else []
     answer = _call("sinfo", "--noheader", "--exact", "--format=%P|%m|%c|%G %f", *where)
+    # A row is a partition (the default one ends in a star), the memory in MiB, the CPUs, and the gres and features.
     rows = [line.split("|", 3) for line in answer.stdout.splitlines()]
     rows = [row for row in rows if len(row) == 4 and row[1].isdigit() and row[2].isdigit()]
     rows = [row for row in rows if partition or row[0].endswith("*")] or rows
@@ -245,7 +250,9 @@ def _is_busy(error: K3Error) -> bool:
 
 
 def requeue(job: str, restarts: int, *, even_if_failed: bool = False) -> bool:
-    """Requeues the job's start number `restarts`, and returns whether the job will start again.
+    """Requeues the job, and returns whether it will start again.
+
+    `restarts` is the job's restart count as the caller knows it. If Slurm's is higher, it has been requeued already.
 
     Slurm would revive a cancelled job too, so each try checks the state first. A failed job counts as cancelled, unless
     `even_if_failed`. Raises `RequeueRefused` if Slurm refuses, and `K3Error` if it does not answer for a minute.

@@ -1,4 +1,4 @@
-"""The copy of the code in the run directory, with which a run's jobs keep the code that it was submitted with.
+"""A copy of the code in the run directory, so that a run's jobs keep running the code that it was submitted with.
 
 A snapshot is a folder ``code/DIGEST/``. It holds ``k3train/``, and in ``user-code/`` the user's own modules that the
 config names, if there are any.
@@ -35,10 +35,12 @@ from k3train.rundir.jobs import last_job
 
 _USER_CODE = "user-code"  # No module can have this name.
 _K3TRAIN_DIGEST_FILE = "K3TRAIN_DIGEST"  # Beside user code, where the folder's name is not the digest of k3train alone.
+# Finds the snapshot's digest in a job's batch script.
 _IN_SCRIPT = re.compile(r"^export PYTHONPATH=.*/code/([0-9a-f]{16})\b", re.MULTILINE)
-# Any user can list a process's arguments, so these come on standard input. It works with every release.
+# Runs a snapshot's own ``k3`` command, of whichever release. The arguments come on standard input, because any user
+# can list those on a command line.
 _MAIN = f"import json, sys; sys.argv[1:] = json.load(sys.stdin); from {PACKAGE.name}.cli.main import main; main()"
-# What a job asks of the scheduler, which shows it to every user.
+# The settings that request resources. Slurm shows their values to every user, so they are no secrets.
 _RESOURCES = re.compile(
     r"slurm\.options\.(mem(-per-[cg]pu)?|gres|cpus-per-task|constraint|exclude|nodelist|reservation)"
 )
@@ -119,7 +121,8 @@ class CodeSnapshot:
     def check_keeps_secrets(self, run: RunDir, config: Config, warn: Callable[[str], None]) -> None:
         """Refuses to hand a config's new private values to a k3train that would not keep them private.
 
-        A release from before private values saves them for all to read, and would take their marker for the value.
+        Private values are settings that may hold a secret, which the saved config has only as markers (see
+        `config.private`). An older release saves them for all to read, and would take a marker for the value.
         """
         if (self.folder / PACKAGE.name / "config" / "private.py").is_file():
             return

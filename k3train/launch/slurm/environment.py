@@ -1,4 +1,4 @@
-"""Filters the environment that a job inherits from the submitting shell, without what would change the job."""
+"""Filters the environment that a job inherits from the submitting shell, removing what would change the job."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from k3train.errors import InputError, some
 _PREFIXES = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SALLOC_")
 # How Slurm's commands reach the cluster.
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
-# Sites tell their users to export these. Each counts if the config does not set it.
+# Sites tell their users to export these, as SBATCH_ACCOUNT and so on. Each is kept unless the config sets that option.
 _SITE_DEFAULTS = ("account", "partition", "qos", "reservation", "wckey")
 # What Slurm sets in a job besides its own variables.
 _OUTER_JOB_PREFIXES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "PMI_", "PMIX_")

@@ -1,4 +1,8 @@
-"""Keeps a run's jobs off its bad nodes, without ever asking for what the partition cannot give."""
+"""Keeps a run's jobs off its bad nodes, without ever asking for what the partition cannot give.
+
+*Bad nodes* are those that the run directory lists as failed, or as excluded by a person. *Spares* are the nodes that a
+job asks for beyond ``slurm.nodes``, to take the place of one that fails.
+"""
 
 from __future__ import annotations
 
@@ -30,10 +34,12 @@ def fit(slurm: SlurmConfig, bad: Sequence[str], in_service: Mapping[str, bool]) 
     """Returns how many nodes to ask for and which of `bad` to exclude, so that the partition can run the job.
 
     `bad` is ordered from the oldest failure on. Spares are given up first. If the job still cannot run, the nodes that
-    failed longest ago get another chance.
+    failed longest ago get another chance. `in_service` says for each node of the partition whether it takes jobs now.
     """
     bad = [node for node in bad if node in in_service]
+    # Leave enough nodes for the job in the partition as a whole, counting those that are out of service.
     bad = bad[max(0, len(bad) + slurm.nodes - len(in_service)) :]
+    # If too few good nodes are in service, admit bad ones that are, provided that this makes up the number.
     offered = [node for node in bad if in_service[node]]
     lacking = slurm.nodes + len(offered) - sum(in_service.values())
     if 0 < lacking <= len(offered):
@@ -71,7 +77,8 @@ def requeue(
 ) -> bool:
     """Puts the job back into the queue, off its bad nodes and off `avoid`. Returns whether it will start again.
 
-    `cpus` are those of a node. Slurm takes a list of nodes to exclude only from a job that waits.
+    `cpus` is the number of CPUs asked of each node. The job is requeued first and amended afterwards, because Slurm
+    changes the excluded nodes only of a job that waits.
     """
     now = client.job_state(job)
     wanted = request(run, slurm, now.partition if now else slurm.partition, avoid)

@@ -1,4 +1,9 @@
-"""Starts the agents of a submitted job with srun, and requeues the job and manages its watchdog for the supervisor."""
+"""Starts the agents of a submitted job with srun, and requeues the job and manages its watchdog for the supervisor.
+
+The supervisor runs in the batch script, on the *batch host*. Two things guard against its death. The *monitor* is a
+step of the same job, on another node if possible (see `supervisor_monitor`). The *watchdog* is a small Slurm job of its
+own that outlives this one (see `watchdog_job`).
+"""
 
 from __future__ import annotations
 
@@ -99,7 +104,7 @@ class SlurmLauncher(LocalLauncher):
     def requeue(self) -> None:
         if not self._is_requeued:
             self._is_requeued = exclusion.requeue(self._run, self._slurm, self.id, self.restarts, self._cpus)
-            # The watchdog now goes by the clock: if Slurm holds the requeued job, its end would never come.
+            # The watchdog now starts after a delay and not at the job's end, which never comes if Slurm holds the job.
             with self._watchdog_lock, suppress(K3Error, OSError):
                 self._watchdog.schedule(FIRST_LOOK_SECONDS if self._is_requeued else None)
 
@@ -119,7 +124,8 @@ class SlurmLauncher(LocalLauncher):
         with self._watchdog_lock:
             if is_end_reported:
                 self._watchdog.cancel()
-        # From Slurm 24.05 on, a job that has left in a preemption's grace time is requeued once more as it ends.
+        # From Slurm 24.05 on, a job that has left in a preemption's grace time is requeued once more as it ends. The
+        # run is over, so the job cancels itself to prevent that.
         state = None if was_preempted else self.job_state()
         if was_preempted or (state and state.in_grace_time):
             with suppress(K3Error):

@@ -10,7 +10,7 @@ from k3train.config.slurm import SlurmConfig
 from k3train.errors import InputError
 from k3train.launch.slurm.client import NodeKind
 
-USUAL_GPUS = 8  # Of a node, where Slurm cannot be asked.
+USUAL_GPUS = 8  # The GPUs that a node is assumed to have where Slurm cannot be asked.
 _CPUS_PER_GPU = 8
 _MIB = 1 << 20
 _GIB = 1 << 30
@@ -25,7 +25,7 @@ class NodeRequest:
     There are no `kinds` where Slurm cannot be asked. `needed_bytes` gives the memory that a node's processes need.
     """
 
-    slurm: SlurmConfig  # Resolved.
+    slurm: SlurmConfig  # As `SlurmConfig.resolved` returns it.
     gpus: int
     ranks: int
     kinds: Sequence[NodeKind]
@@ -101,6 +101,7 @@ class NodeRequest:
 
 def _gpus_in(description: str) -> int:
     """Counts the GPUs in gres such as ``gpu:8`` or ``gpu:h100:4(S:0-1),gpu:a100:2``."""
+    # The type after "gpu:" is optional. The count is the number that "(", a comma, a space or the end follows.
     return sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,\s]+:)??(\d+)(?![^(,\s])", description)))
 
 

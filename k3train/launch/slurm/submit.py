@@ -70,8 +70,8 @@ exit $status"""
 class _Executor(SlurmExecutor):
     """submitit's executor, with the wrapper around its command.
 
-    It saves its own script, which has markers for private values, with the run. sbatch gets the file `real_script`
-    instead.
+    submitit saves the script with the run, where others can read it. So that script has markers in place of private
+    values (settings that may hold a secret), and sbatch gets the file `real_script`, which has the values, instead.
     """
 
     real_script: str
@@ -93,7 +93,7 @@ class _Executor(SlurmExecutor):
 
 
 def as_job(config: Config) -> tuple[Config, int, int]:
-    """Returns the config with the job's device and number of ranks, and then a node's GPUs and its ranks."""
+    """Returns the config fitted to the job's device and number of ranks, the GPUs per node, and the ranks per node."""
     slurm = config.slurm.resolved()
     device = config.train.device
     gpus = slurm.gres_gpus or slurm.gpus_per_node
@@ -247,7 +247,10 @@ class Submission:
         return job_id
 
     def _queue_watchdog(self, job_id: str, warn: Callable[[str], None]) -> None:
-        """Queues the job's watchdog. Warns if that fails, or if a site's submit filter has forbidden requeues."""
+        """Queues the job's watchdog, a small second job that outlives it (see `watchdog_job`).
+
+        Warns if that fails, or if a site's submit filter has forbidden requeues.
+        """
         state = client.job_state(job_id)
         if state and not state.may_requeue:
             warn(f"Slurm will not requeue job {job_id}, so the run fails at its time limit or a preemption")

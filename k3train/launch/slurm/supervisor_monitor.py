@@ -1,7 +1,8 @@
-"""Watches the supervisor from another node, and requeues the job if that dies without recording its end.
+"""Watches the supervisor from another node, and requeues the job if the supervisor dies without recording its end.
 
-Slurm does not do so: with spares, a job whose batch host has died stays RUNNING with nothing in it, and a batch script
-that is killed leaves it FAILED. The monitor also requeues the job if only the batch host has lost the run directory.
+The supervisor runs in the batch script, on the job's *batch host*. Slurm does not requeue the job by itself: with spare
+nodes, a job whose batch host has died stays RUNNING with nothing in it, and a batch script that is killed leaves it
+FAILED. The monitor also requeues the job if only the batch host has lost the run directory.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ _ASK_SECONDS = 5
 
 
 class _MountComparison:
-    """Tells a batch host that has lost the run directory from an outage that ends on one node before another."""
+    """Distinguishes a batch host that has lost its mount from a general outage that ends on one node before another."""
 
     def __init__(self, run: RunDir, seconds: float) -> None:
         self._run = run
@@ -44,6 +45,7 @@ class _MountComparison:
         """
         is_mounted = self._run.is_mounted()
         now = time.monotonic()
+        # The count starts over if this node lacks the directory too, or if the supervisor's reports have paused.
         if not is_mounted or now - self._asked_at > _ASK_SECONDS:
             self._seen_since = now
         self._asked_at = now

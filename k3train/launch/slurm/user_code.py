@@ -100,7 +100,7 @@ def write_files(files: Mapping[Path, SourceFile], folder: Path) -> None:
 def importing_from(folder: Path | None) -> Iterator[None]:
     """Has imports look in `folder` first, in this process and in those that it starts, such as environment workers.
 
-    Afterwards this process has its earlier modules of those names again.
+    Modules that `folder` also has are unloaded for the ``with`` block, and put back afterwards.
     """
     if folder is None or not folder.is_dir():
         yield

@@ -18,7 +18,7 @@ from k3train.launch.slurm.code_snapshot import CodeSnapshot
 from k3train.launch.slurm.environment import for_sbatch, partition_of
 from k3train.rundir import RunDir
 
-FIRST_LOOK_SECONDS = 60
+FIRST_LOOK_SECONDS = 60  # From a submission or a requeue until the watchdog first checks the queued job.
 _SIZE = ("--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--time=15")
 _MEMORY = "--mem=2G"
 # Some sites refuse a job without these options.
@@ -96,7 +96,8 @@ class WatchdogJob:
             command=shlex.join([sys.executable, "-P", "-c", _CALL, *map(str, arguments)]),
         )
 
-        # Some sites schedule no memory, and some let no job into a GPU partition without a GPU.
+        # It is submitted with a memory request, failing that without one, and last with one GPU: some sites schedule no
+        # memory, and some let no job into a GPU partition without a GPU.
         gres = slurm.sbatch_flags.get("gres") if slurm.gres_gpus else None
         one_gpu = "--gpus-per-node=1"
         if gres:

@@ -1,6 +1,8 @@
 """Records a job's attempts in the run directory, and reads its earlier failures back after a requeue.
 
-An attempt is one start of the ranks. It has its own number, logs and copy of the config.
+An attempt is one start of the ranks. It has its own number, logs and copy of the config. The latest attempt holds the
+run's *lease*, which keeps a second trainer out of the run directory. *Sidecars* are the processes that feed MLflow, the
+metric sinks and the alert webhook.
 """
 
 from __future__ import annotations
@@ -142,9 +144,10 @@ class Attempts:
 
 
 def past_failures(run: RunDir, job: str | None) -> list[PastFailure]:
-    """Returns the failures of the job's earlier starts that count against its restarts, so a requeue resets no limit.
+    """Returns the failures of the job's earlier starts that count against its limit of restarts.
 
-    A rollback clears them, since the steps after it would not count as progress.
+    They are read back so that a requeue does not reset that limit. A rollback after a loss spike clears them, since the
+    repeated steps would not count as progress.
     """
     failures: list[PastFailure] = []
     for fault in (event for event in _events_of_job(run, job) if isinstance(event, Faulted)):

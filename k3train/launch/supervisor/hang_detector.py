@@ -1,4 +1,8 @@
-"""Collects the stacks of all ranks: after a hang, during a stall, and when ``k3 stacks`` asks for them."""
+"""Collects the stacks of all ranks: after a hang, during a stall, and when ``k3 stacks`` asks for them.
+
+In a *hang*, a rank has missed its deadline, and the ranks are about to be killed. A *stall* is only a step that takes
+unusually long, and ends nothing.
+"""
 
 from __future__ import annotations
 
@@ -123,10 +127,12 @@ class HangDetector:
         is_one_node = all(node_of[other] == node_of[rank] for other in others)
         seen = Symptom.FROZEN if is_one_node else Symptom.OVERDUE
         state = next(stack.state for stack in dump.stacks if rank in stack.ranks)
+        # Keeps "made no progress for N s", and replaces the overdue rank's activity with the suspect's.
         message = first.message.partition(", in ")[0] + state
         if others:
             message += f", like {len(others)} more"
-        # Ties go to the earliest fault. This one must beat the overdue ranks, but not one that an agent found frozen.
+        # `root_cause` breaks ties by time. As FROZEN, this fault beats the overdue ranks anyway, and a late time lets a
+        # rank that an agent found frozen beat it. As OVERDUE, it needs the earliest time to beat the overdue ranks.
         when = time.time() if is_one_node else 0.0
         return [Fault(seen, f"{message}, and the others waited", node_of[rank], rank, when)]
 

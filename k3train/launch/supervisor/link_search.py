@@ -25,6 +25,7 @@ class LinkDiagnosis:
 
 def pairs_of_round(names: Sequence[str], number: int) -> list[Pair]:
     """Returns round `number` of a round-robin tournament among the nodes. In the first, most pairs are far apart."""
+    # The circle method: one node stays, the others rotate, and opposite nodes are paired. None is a bye.
     circle: list[str | None] = [*names, None] if len(names) % 2 else [*names]
     shift = number % (len(circle) - 1)
     moving = circle[1:]
@@ -53,6 +54,7 @@ def find_bad_links(
         return LinkDiagnosis({})
     suspects = [node for pair in failed for node in pair]
     third_nodes = sorted(set(names) - set(suspects), key=lambda node: (node not in has_passed, node))
+    # Each third node tests one suspect at a time. If that would take too many rounds, the whole network is blamed.
     if len(names) > 2 and len(suspects) > _MOST_CROSS_CHECK_ROUNDS * len(third_nodes):
         return LinkDiagnosis({}, is_general=True)
 
@@ -67,6 +69,7 @@ def find_bad_links(
     place = {node: index for index, node in enumerate(names)}
     bad: dict[str, list[str]] = {}
     for pair in failed:
+        # A node is proven bad if it has also failed with a third node that has passed with another.
         proven = [node for node in pair if unreached.get(node) in has_passed]
         likelier = max(pair, key=lambda node: (node not in has_passed, node in doubted, place[node]))
         for node in proven or [likelier]:

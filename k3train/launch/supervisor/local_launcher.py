@@ -1,4 +1,8 @@
-"""Starts an agent on this machine: for ``k3 train``, or for one task of torchrun or srun."""
+"""Starts an agent on this machine: for ``k3 train``, or for one task of torchrun or srun.
+
+An *agent* is the process that forks a node's ranks at the supervisor's command. The *watchdog*, which only a submitted
+job has, is a small second Slurm job that outlives the run's own.
+"""
 
 from __future__ import annotations
 
@@ -133,8 +137,9 @@ class LocalLauncher:
         return self._processes[name].poll() if name in self._processes else None
 
     def close(self, *, wait: bool) -> None:
-        """Ends the agents. With `wait` they get a moment to exit by themselves, which is of no use to one still
-        loading.
+        """Ends the agents.
+
+        With `wait` they get a moment to exit by themselves, which is of no use to an agent that is still loading.
         """
         for process in self._processes.values():
             with suppress(subprocess.TimeoutExpired):

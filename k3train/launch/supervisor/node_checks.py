@@ -23,10 +23,10 @@ from k3train.launch.supervisor.node_pool import NodePool
 from k3train.rundir import RunDir, identity
 from k3train.rundir.events import Event, LinkFailed, NodeAwaited
 
-# The kinds of fault that a lost mount can cause, and those that a cut link can.
+# The kinds of fault that a lost mount can cause, and those that a failed network link (a *cut*) can.
 _LIKE_A_LOST_MOUNT = (FailureKind.BAD_INPUT, FailureKind.CRASH, FailureKind.STORAGE, FailureKind.STORAGE_OUTAGE)
 _LIKE_A_CUT = (FailureKind.NETWORK, FailureKind.HANG)
-_ROUNDS_AFTER_A_FAULT = 3
+_ROUNDS_AFTER_A_FAULT = 3  # In a round, the nodes are split into pairs and each pair runs an all-reduce.
 _MOST_MISSING_FILES = 8
 _RECHECK_SECONDS = 2.0
 
@@ -40,7 +40,7 @@ class _StorageResult(Enum):
 
 
 def needed_paths(config: Config) -> list[str]:
-    """Returns the absolute paths that the ranks read. One that no node has gets no node blamed."""
+    """Returns the absolute paths that the ranks read. If a path is missing on every node, no node is blamed for it."""
     paths = [
         f"{config.run.dir}/{identity.FILE}",
         *(path for _, path in named_sources(config)),
@@ -93,7 +93,7 @@ class NodeChecks:
         missed = list(dict.fromkeys(missed))[:_MOST_MISSING_FILES]
         if missed or (doubtful and len(self._launcher.names) > 1):
             result = self._check_storage(missed)
-            if result == _StorageResult.NODES_AT_FAULT:  # If they had another cause, they will come again.
+            if result == _StorageResult.NODES_AT_FAULT:  # A dropped fault that had another cause will come again.
                 faults = [fault for fault in faults if fault not in doubtful]
             elif result == _StorageResult.BACK:
                 faults = [_as_storage_fault(fault) if fault in doubtful else fault for fault in faults]
@@ -173,6 +173,7 @@ class NodeChecks:
         with suppress(OSError):
             failures = RunDir(self._config.run.dir).events_of(LinkFailed)
             doubted = {failure.peers[0] for failure in failures if len(failure.peers) == 1}
+        # A round robin of n nodes has only n - 1 different rounds, or n if n is odd.
         return find_bad_links(names, rounds[: len(names) - 1 + len(names) % 2], self._try_pairs, doubted)
 
     def _try_pairs(self, pairs: Sequence[Pair]) -> list[Pair]:

@@ -1,4 +1,8 @@
-"""The supervisor's view of a job's nodes: which are fit, which train, and which wait as spares."""
+"""The supervisor's view of a job's nodes: which are fit, which train, and which wait as spares.
+
+Each node runs an *agent*, which forks its ranks. A node's *slot* is its position in the order of ranks, and its *route*
+is the switches above it. A node is *cut off* if the network to it is down while its agent may still be alive.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +52,8 @@ _LONGEST_SILENCE_SECONDS = 60.0
 # Once enough nodes are ready for the first start, the others get this long, so that ranks follow the nodes' order.
 _STRAGGLER_SECONDS = 30.0
 _MOST_STARTS = 4  # Of an agent that keeps dying before it is ready.
-# Agents that are started again get a Slurm step each, which tells whose start failed. Beyond this many, they share.
+# Each agent that is started again gets a Slurm step of its own, so that a failed step names its node. Beyond this many
+# at once, several agents share a step.
 _MOST_STEPS = 32
 _FAULTS_THAT_RERUN_PREFLIGHT = (FailureKind.GPU, FailureKind.HANG, FailureKind.NETWORK)
 
@@ -68,14 +73,14 @@ class _Node:
     heard_at: float
     state: _State = _State.STARTING
     connected: bool = False
-    starts: int = 1  # Of its agent, since it was last ready.
-    loss_symptom: Symptom = Symptom.UNFIT  # Its fault's if it cannot be started: DEAD, once it has been ready.
+    starts: int = 1  # How often its agent has been started since the node was last ready.
+    # What is reported if its agent cannot be started: UNFIT at first, and DEAD once the node has been ready.
+    loss_symptom: Symptom = Symptom.UNFIT
     store: tuple[str, int] = ("", 0)  # Where it would serve the ranks' store.
     route: Route = ()
     has_own_step: bool = False  # Whether its agent was started again in a Slurm step of its own.
-    cut_off_reason: str | None = (
-        None  # Set while it may come back from a cut. It is its fault's message if it does not.
-    )
+    # Set while the node is cut off and may come back. If it does not, this becomes the message of its fault.
+    cut_off_reason: str | None = None
 
 
 @dataclass
@@ -93,7 +98,8 @@ class NodePool:
     `NodeCutOff`. `on_poll` is called at the end of every poll. A node that is cut off has `link_timeout` seconds to
     come back. A method that waits takes `give_up`, and returns early once that is true.
 
-    There may be a poll for every message. So only `_check_timeouts`, which goes by the clock, may visit every node.
+    `poll` may run once for every message, so it must not loop over all nodes. Only `_check_timeouts` may, since it runs
+    at most once in `_POLL_SECONDS`.
     """
 
     def __init__(

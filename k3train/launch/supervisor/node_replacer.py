@@ -89,7 +89,11 @@ class NodeReplacer:
             self._attempts.record(NodeExcluded(node=node, reason=reason, effect="swap"))
 
     def _exclude(self, node: str, record: dict[str, Any]) -> str:
-        """Acts on one exclusion, and returns its `NodeExcluded.effect`, which ``k3 exclude`` shows."""
+        """Acts on one exclusion, and returns its `NodeExcluded.effect`, which ``k3 exclude`` shows.
+
+        The job does not use the node ("absent"), or drops it: at once without a save ("now"), at once as it was idle
+        ("spare"), before the ranks next start ("start"), after a save ("swap"), or once a spare is free ("later").
+        """
         pool = self._pool
         self._unwanted.pop(node, None)
         if not pool.has(node):

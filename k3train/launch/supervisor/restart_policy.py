@@ -1,6 +1,7 @@
 """The restart policy: decides from an attempt's faults whether to restart, requeue, stop or fail.
 
-`decide` is a pure function. It reads no clock, file or process.
+An *attempt* is one start of the ranks. A restart begins another within the same job, and a requeue sends the job back
+to Slurm's queue. `decide` is a pure function. It reads no clock, file or process.
 """
 
 from __future__ import annotations
@@ -114,7 +115,7 @@ def decide(faults: Sequence[Fault], past: Sequence[PastFailure], now: JobSnapsho
     since_progress = _since_progress(past, now)
     kind = classify(cause)
     reason = str(cause)
-    alike = [failure for failure in since_progress if failure.kind == kind]
+    alike = [failure for failure in since_progress if failure.kind == kind]  # Earlier failures of the same kind.
     if kind == FailureKind.SPIKE:
         action = RestartAction.RESTART if now.viable and now.spares >= 0 else RestartAction.REQUEUE
         return Decision(kind, action, reason, cause, exclude)
@@ -139,6 +140,7 @@ def decide(faults: Sequence[Fault], past: Sequence[PastFailure], now: JobSnapsho
     if counts and len(since_progress) >= now.limit:
         bound = f"The run has used the {now.limit} restarts of resilience.max_restarts_without_progress."
         return _give_up(cause, bound, exclude)
+    # No wait after the first failure of a kind, and then 1, 3, 7, ... times the kind's first backoff.
     backoff = min(_FIRST_BACKOFF_SECONDS.get(kind, 0) * (2 ** len(alike) - 1), _LONGEST_BACKOFF_SECONDS)
     action = RestartAction.REQUEUE if lacks_nodes else RestartAction.RESTART
     return Decision(kind, action, reason, cause, exclude, counts, backoff)
@@ -200,9 +202,9 @@ def _earlier_failures_of_kernel_bug(
 def _is_suspect(cause: Fault, alike: Sequence[PastFailure], past: Sequence[PastFailure], now: JobSnapshot) -> bool:
     """Whether the node of `cause` should be excluded although it passes its preflight.
 
-    An error that moves from node to node is not theirs, so one that proves nothing by itself must have come on this
-    node before, and on no other. A GPU error is worth a requeue. A frozen rank's node is excluded only if there is a
-    spare.
+    An error that moves from node to node is not the nodes' fault. So unless it proves a hardware defect, it must have
+    come on this node before, and on no other. After a GPU error the node is excluded even if the job must then be
+    requeued. A frozen rank's node is excluded only if there is a spare.
     """
     if now.job and classify(cause) == FailureKind.GPU:
         return is_broken_gpu(cause) or {cause.node} in (
@@ -237,8 +239,9 @@ def _decide_interruption(faults: Sequence[Fault], now: JobSnapshot, exclude: tup
     if now.job in (None, SlurmJobStatus.CANCELLED):
         return Decision(FailureKind.USER_STOP, RestartAction.STOP, "scancel" if now.job else signal, exclude=exclude)
     lost = [fault for fault in faults if classify(fault) == FailureKind.NODE]
-    if lost and now.job == SlurmJobStatus.REQUEUED:  # NODE_FAIL
+    if lost and now.job == SlurmJobStatus.REQUEUED:  # Slurm has requeued the job for a failed node (NODE_FAIL).
         return Decision(FailureKind.NODE, RestartAction.REQUEUE, str(lost[0]), lost[0], exclude, counts=True)
+    # SIGUSR2 is Slurm's warning that the time limit is near.
     if now.job == SlurmJobStatus.TIMED_OUT or (now.signal == "SIGUSR2" and now.job == SlurmJobStatus.RUNNING):
         return Decision(FailureKind.TIME_LIMIT, RestartAction.REQUEUE, signal, exclude=exclude)
     return Decision(FailureKind.PREEMPTED, RestartAction.REQUEUE, signal, exclude=exclude)

@@ -1,4 +1,8 @@
-"""The supervisor's TCP server, which agents and monitors connect to. Only a caller with the job's token is heard."""
+"""The supervisor's TCP server, which agents and monitors connect to. It admits only callers that prove the job's token.
+
+The token is a random secret that is made here (see `network.handshake`). An agent runs a node's ranks, and a monitor
+watches the supervisor from another node.
+"""
 
 from __future__ import annotations
 

@@ -25,8 +25,8 @@ class RunDirState:
 class RunDirPoller:
     """Reads in a background thread, because stacks are wanted most when the file system hangs.
 
-    A read that takes longer than `timeout` counts as a lost mount. A hard mount blocks where another would fail, but so
-    does a busy file system, so the timeout must be long. Only a `submitted` job reads exclusions.
+    A read that takes longer than `timeout` counts as a lost mount. A hard NFS mount blocks where another would fail,
+    but so does a busy file system, so the timeout must be long. Only a `submitted` job reads exclusions.
     """
 
     def __init__(self, run: RunDir, timeout: float, *, submitted: bool) -> None:

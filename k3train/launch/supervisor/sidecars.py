@@ -104,7 +104,7 @@ class Sidecars:
         began = time.monotonic()
         for sidecar in self._sidecars:
             if sidecar.process and sidecar.process.stdin:
-                sidecar.process.stdin.close()
+                sidecar.process.stdin.close()  # The end of its input tells it to catch up and exit.
         is_up_to_date = True
         for sidecar in sorted(self._sidecars, key=lambda sidecar: sidecar.timeouts[state]):
             if sidecar.process is None:

@@ -1,7 +1,11 @@
 """The supervisor's main loop: starts the ranks, waits for their end or a fault, and does what the policy decides.
 
-A job has one supervisor: the ``k3 train`` process, or the batch script's. It holds the run's lease, and never loads
-torch.
+A job has one supervisor: the ``k3 train`` process, or the batch script's. It holds the run's *lease*, which keeps a
+second trainer out of the run directory, and never loads torch.
+
+An *attempt* is one start of the ranks. A job is *submitted* if k3train queued it on Slurm. Only such a job can be
+requeued, have spare nodes, and have a *watchdog*: a small second job that outlives it. In a *swap*, the ranks save and
+exit so that a spare can take a working node's place.
 """
 
 from __future__ import annotations
@@ -150,7 +154,7 @@ class Supervisor:
     def _run_attempts(self, inherited: list[Fault]) -> None:
         """Sets up the nodes, supervises until `_ending` is known, and records that.
 
-        `inherited` is the fault of a last start of this job that was killed, if any.
+        `inherited` has a fault if this job's previous start was killed before it could record its end.
         """
         config = self._config
         run = self._run
@@ -217,7 +221,7 @@ class Supervisor:
             raise
 
     def _drop_local_tier(self) -> str | None:
-        """Discards the node-local checkpoints if the shared tier has one as new, unless the run has failed.
+        """Discards the node-local checkpoints if one in shared storage is at least as new, unless the run has failed.
 
         Returns the name of their folder, for the agents to delete.
         """
@@ -318,7 +322,7 @@ class Supervisor:
         return faults
 
     def _finish(self) -> _Ending:
-        """Ends a run that has made its last step, and releases its holds on the teachers' checkpoints."""
+        """Ends a run that has made its last step, and lets retention delete the teachers' checkpoints it has held."""
         check_resolved(self._run)
         for teacher in self._config.distill.teachers:
             release_hold(self._config, teacher.path)
@@ -406,8 +410,8 @@ class Supervisor:
     def _snapshot(self, faults: Sequence[Fault]) -> JobSnapshot:
         """Collects what the restart policy needs to know.
 
-        A signal that came before the first start is left out. It waits for a step, so that even the shortest job
-        moves forward.
+        A signal that came before the first start is left out. The ranks act on it after their first step, so that even
+        the shortest job moves forward.
         """
         job = self._launcher.job_status()
         with suppress(OSError, InputError):  # The fault may be this very file system's.
@@ -455,7 +459,7 @@ class Supervisor:
         return decision
 
     def _readmit(self, cleared: Sequence[PastFailure]) -> None:
-        """Removes the nodes from the run's bad nodes that were excluded for one of these failures, and for no other."""
+        """Takes those nodes off the run's list of bad nodes that were excluded only for one of these failures."""
         with suppress(OSError):
             records = bad_node_records(self._run) if cleared else {}
             for node, record in records.items():

@@ -2,7 +2,7 @@
 
 Tensor-parallel and expert-parallel ranks have neighbouring numbers, so neighbouring nodes should share a switch. A
 *slot* is a node's position in the order of ranks. A *group* is the shortest run of slots that holds whole
-expert-parallel groups.
+expert-parallel groups. A node's *route* is the switches above it, from the top down to its *leaf* switch.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ def split_groups(parallel: ParallelConfig, nodes: int, ranks: int) -> list[str]:
     """Returns a warning for each of ``tp`` and ``ep`` whose process groups span more nodes than they should."""
 
     def most_nodes(size: int) -> int:
+        """Returns the most nodes that any process group of `size` consecutive ranks touches."""
         return max((first % ranks + size - 1) // ranks + 1 for first in range(0, nodes * ranks, size))
 
     tp = parallel.tp
@@ -61,7 +62,7 @@ def assign_slots(routes: Routes, before: Sequence[str | None], group_size: int) 
     slot only if groups then span fewer switches, and the node that needs its shards then reads them from it.
     """
     slots = [name if name in routes else None for name in before]
-    if not any(slots):
+    if not any(slots):  # No node has a slot to keep, so take the groups that span the fewest switches.
         order = {name: index for index, name in enumerate(_sorted_by_switch(routes))}
         groups = sorted(_form_groups(list(order), routes, group_size), key=lambda members: _span(members, routes))
         chosen = [sorted(members, key=order.__getitem__) for members in groups[: len(slots) // group_size]]
@@ -128,6 +129,7 @@ def _join_leftovers(parts: list[list[str]], size: int) -> tuple[list[list[str]],
         needed = 2 if 2 * length == size else 1  # Two halves come from the same list.
         while by_length[size - length] and len(by_length[length]) >= needed:
             groups.append(by_length[length].pop() + by_length[size - length].pop())
+    # Fill each further group from the shortest part that completes it, or else the longest. A part's rest goes back.
     for _ in range(sum(length * len(alike) for length, alike in by_length.items()) // size):
         members: list[str] = []
         while lacking := size - len(members):
@@ -154,6 +156,7 @@ def _fill_gaps(slots: Sequence[str | None], routes: Routes, group_size: int) -> 
     gaps = [index for index, name in enumerate(slots) if name is None]
     for done, index in enumerate(gaps):
         neighbours = [routes[name] for name in filled[index - index % group_size :][:group_size] if name]
+        # How many of the group's nodes are under each switch. A spare is nearer the more switches it shares with them.
         near = Counter(route[:depth] for route in neighbours for depth in range(len(route) + 1))
         scores = {}
         for route, names in spares.items():
