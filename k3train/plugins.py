@@ -54,7 +54,7 @@ def loaded_source_files(class_names: Iterable[str]) -> list[Path]:
         module = sys.modules.get(package) if ":" in class_name and package != __package__ else None
         if module is None:
             continue
-        # A module has its file, and a package its folders.
+        # A module has its file, and a package its folders. "-packages" matches site-packages and dist-packages.
         for place in map(Path, getattr(module, "__path__", None) or [module.__file__ or ""]):
             folders.add(place if "-packages" in str(place) else place.parent)
     files = set()
@@ -64,6 +64,7 @@ def loaded_source_files(class_names: Iterable[str]) -> list[Path]:
             continue
         package = name.partition(".")[0]
         homes = {Path(file), *Path(file).parents}
+        # The module counts if its top-level package lies directly in one of the folders, or is one of them.
         if any(homes & {folder / package, folder / f"{package}.py"} or folder.stem == package for folder in folders):
             files.add(Path(file))
     return sorted(file for file in files if file.is_file())
@@ -73,6 +74,7 @@ def load_class(setting: str, name: str, base: type[T], builtin: Mapping[str, str
     """Imports the class `name`, which is the value of `setting`, and checks that it implements `base`."""
     builtin = builtin or {}
     setting = f"{setting}={name}"
+    # A dotted module name, a colon and a class name. "file.py:Class" would match too, so it is refused separately.
     match = re.fullmatch(r"(\w+(?:\.\w+)*):(\w+)", builtin.get(name, name))
     if not match or ".py:" in name:
         choices = f"{', '.join(builtin)} or " if builtin else ""
@@ -131,8 +133,9 @@ def describe_error(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
     frames = [frame for frame in frames if not frame.filename.startswith(_PACKAGE_FOLDER)] or frames
     library = (os.path.dirname(os.__file__), _PACKAGE_FOLDER)
+    # These frames are in neither the standard library nor k3train: the user's code, and installed packages.
     own = [frame for frame in frames if "-packages" in frame.filename or not frame.filename.startswith(library)]
-    # The first is the user's own method, and the last may lie deep in a library.
+    # The outermost is the user's own method, and the innermost, shown first, may lie deep in a library.
     shown = [own[-1], own[0]] if own else frames[-1:]
     places = dict.fromkeys(f"{frame.filename}:{frame.lineno}" for frame in shown)
     message = without_values(str(error), _options_in_use)
@@ -147,6 +150,8 @@ def annotations_of(function: Callable[..., Any]) -> list[tuple[inspect.Parameter
     for parameter in inspect.signature(function).parameters.values():
         kind = type(parameter.default) if isinstance(parameter.default, bool | int | float | str) else Any
         if parameter.annotation is not parameter.empty:
+            # Each annotation is resolved alone, on a throwaway class. One that cannot be, such as a name that is
+            # imported only under TYPE_CHECKING, then does not spoil the others.
             holder = type("Holder", (), {"__annotations__": {"it": parameter.annotation}})
             try:  # noqa: SIM105
                 kind = typing.get_type_hints(holder, names, names, include_extras=True)["it"]
@@ -174,6 +179,7 @@ def _arguments(
         for parameter, kind in parameters
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and parameter.name[0] != "_"
     }
+    # The type of ``**kwargs``, if the factory has that, and so takes options of any name.
     rest = [kind for parameter, kind in parameters if parameter.kind is parameter.VAR_KEYWORD]
     if not rest and (unknown := [option for option in given if option not in named]):
         takes = f"It takes {', '.join(named)}." if named else "It takes nothing."

@@ -19,12 +19,13 @@ from k3train.kernels.trial_errors import TrialError, in_one_line, is_verdict
 # The most that a result may differ from the reference, relative to the reference's largest magnitude. bfloat16 rounds
 # by 2^−9 at every step, in both backends, and a float32 matmul on tensor cores by 2^−11.
 TOLERANCES = {"float32": 5e-3, "bfloat16": 4e-2}
-# Limits on the size of a trial.
+# Limits on the size of a trial: its tokens on a GPU, on a CPU and in Triton's interpreter, and its LM head on a CPU.
 _GPU_TOKENS = 8192
 _CPU_TOKENS = 256
 _INTERPRETED_TOKENS = 48
 _CPU_LM_HEAD_ELEMENTS = 1 << 24
-_COMPARED_AT_ONCE = 1 << 26  # Elements.
+_COMPARED_AT_ONCE = 1 << 26  # Results are compared in parts of this many elements.
+# A timing is the fastest of this many rounds. Each round after the first repeats the call for about this long.
 _ROUNDS = 3
 _ROUND_SECONDS = 0.02
 

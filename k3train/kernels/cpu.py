@@ -2,7 +2,8 @@
 
 torch sends these operations to MKL, which does not use AVX-512 on AMD. oneDNN, which torch also includes, multiplies
 twice as fast there. The choice depends on the processor and the shapes, never on a timing, so results repeat bit for
-bit. On other hardware, `linear`, `bmm`, `baddbmm` and `tanh` call the torch function of the same name.
+bit. On other hardware, `linear`, `bmm` and `baddbmm` call the torch function of the same name. `tanh(x, cap)` differs
+from torch's in that it divides by a soft cap first: it returns tanh(x/cap) on any hardware.
 """
 
 from __future__ import annotations
@@ -53,6 +54,7 @@ def uses_onednn(x: Tensor, weight: Tensor, groups: int = 1) -> bool:
 def _onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Returns a·b. oneDNN reads a row-major or column-major `b` in place, and copies an `a` that is not contiguous."""
     b = b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous()
+    # The operator takes b transposed, as `F.linear` does. The last four arguments ask for no bias and no activation.
     return torch.ops.mkldnn._linear_pointwise(a.detach(), b.detach().T, None, "none", [], "")
 
 
@@ -98,7 +100,7 @@ def baddbmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float, alpha: float = 1.0)
 
 
 def grouped_matmul(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    """Multiplies each group of rows of `x` [pairs, in] by its matrix in `weight` [E, in, out].
+    """Multiplies each group of rows of `x` [rows, in] by its matrix in `weight` [E, in, out].
 
     `counts` [E] gives the rows of each group. Call it only where `uses_onednn` is true.
     """
@@ -112,7 +114,7 @@ def grouped_matmul(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
 
 
 def grouped_transposed_matmul(a: Tensor, b: Tensor, counts: Tensor) -> Tensor:
-    """Returns aᵀ·b [E, m, n] for each group of rows of `a` [pairs, m] and `b` [pairs, n].
+    """Returns aᵀ·b [E, m, n] for each group of rows of `a` [rows, m] and `b` [rows, n].
 
     `counts` [E] gives the rows of each group. Call it only where `uses_onednn` is true.
     """
@@ -135,6 +137,7 @@ def tanh(x: Tensor, cap: float) -> Tensor:
     """Returns tanh(x/cap), for a tensor that needs no gradient."""
     if not (_is_eligible(x) and x.numel() >= _FEWEST_VALUES):
         return (x / cap).tanh_()
-    # ½ / (½ + 1/(e²ˣ − 1)) is exact at 0 and ±∞ and, unlike 2σ(2x) − 1, keeps its precision near 0.
+    # With z = x/cap, tanh(z) = ½ / (½ + 1/expm1(2z)). That is exact at 0 and ±∞ and, unlike 2σ(2z) − 1, it keeps its
+    # precision near 0.
     y = (x * (2 / cap)).expm1_().reciprocal_().add_(0.5)
     return torch.div(0.5, y, out=y)

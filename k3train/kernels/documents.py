@@ -12,7 +12,7 @@ from torch import Tensor
 
 from k3train.errors import InputError
 
-_SHORTEST_BUCKET = 16
+_SHORTEST_BUCKET = 16  # All documents of up to this many tokens share one group.
 
 
 @dataclass(frozen=True)

@@ -12,4 +12,5 @@ def pin(memory: Tensor) -> None:
     """Registers `memory` with CUDA until its storage is freed."""
     runtime = torch.cuda.cudart()
     torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+    # Nothing needs unregistering when the process exits, so the finalizer does not run then.
     weakref.finalize(memory.untyped_storage(), runtime.cudaHostUnregister, memory.data_ptr()).atexit = False

@@ -50,6 +50,7 @@ def kda(
     if cu_seqlens is not None:
         documents = Documents.from_cu_seqlens(cu_seqlens, q.shape[0], q.shape[1], q.device)
         documents.offsets[:, 0] = 1  # Each row continues a document, so that `initial_state` enters it.
+    # The chunked algorithms compute e^−(the log decay summed over DECAY_RUN tokens), which must fit float32.
     strongest = -float(log_decay.detach().min()) if log_decay.numel() else 0.0
     within_bound = strongest * DECAY_RUN <= MAX_EXPONENT
     auto_picks_triton = backend == "auto" and q.is_cuda and within_bound and _suits_triton(q, v)

@@ -1,6 +1,7 @@
 """The table of operators, and `ops`, which holds the backend that this process uses for each.
 
-The model calls operators as ``ops.gated_kda(...)``, so a backend can be swapped without touching the model.
+The model calls operators as ``ops.gated_kda(...)``, so a backend can be swapped without touching the model. The
+backends are ``torch`` (the reference), ``triton`` (our kernels) and ``fla`` (the flash-linear-attention library).
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ from k3train.kernels.reference import attention, attn_res, convolution, experts,
 class Operator(NamedTuple):
     """A group of functions for which one backend is selected."""
 
-    module: str  # It has the same name in every backend's package.
+    module: str  # The module that has the functions. It has the same name in every backend's package.
     functions: tuple[str, ...]
 
 
-# The keys are stored in kernels.json and in checkpoints.
+# The keys are stored in kernels.json and in checkpoints, so they cannot change. That is why "quantise" keeps its
+# British spelling, although its module is `quantize`.
 OPERATORS = {
     "kda": Operator("kda", ("gated_kda",)),
     "residuals": Operator("attn_res", ("mix_and_norm",)),
@@ -38,7 +40,8 @@ _PACKAGES = {"torch": "k3train.kernels.reference", "triton": "k3train.kernels.tr
 def load_backend(operator: str, backend: str) -> dict[str, Callable[..., Any]]:
     """Imports one backend of an operator, and returns its functions by name.
 
-    Raises `ImportError` if the backend is not installed or does not implement the operator.
+    Raises `ImportError` if the backend's library is not installed, or if its package has no module for the operator, as
+    fla has none for most. An unknown operator or backend is a `KeyError`.
     """
     entry = OPERATORS[operator]
     module = importlib.import_module(f"{_PACKAGES[backend]}.{entry.module}")

@@ -20,7 +20,11 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class KernelSizes:
-    """The sizes at which one rank calls the operators. The fields are stored in ``kernels.json``."""
+    """The sizes at which one rank calls the operators. The fields are stored in ``kernels.json``.
+
+    KDA is Kimi Delta Attention, the model's linear attention. AttnRes (Attention Residuals) gives each sublayer a
+    weighted mix of the outputs of earlier groups of layers. SiTU-GLU is the experts' activation.
+    """
 
     dtype: str
     rows: int  # Sequences in a micro-batch.
@@ -35,10 +39,10 @@ class KernelSizes:
     taps: int  # The kernel size of KDA's convolution.
     lower_bound: float  # Of KDA's log decay.
     segments: bool  # Whether context parallelism splits a row into two segments that continue from other ranks.
-    heads: int  # Of softmax attention, like the next two.
+    heads: int  # The heads of softmax attention. The next two fields are the channels of one of them.
     key_width: int
     value_width: int
-    blocks: bool  # Whether attention runs on one block of keys at a time.
+    blocks: bool  # Whether attention runs on one block of keys at a time, as in context parallelism without Ulysses.
     experts: int
     chosen: int  # Experts for each token: the k of top-k.
     bins: int  # Of the router's balancing histogram.
@@ -133,6 +137,7 @@ class _InputFactory:
             by_name = {f"the gradient of {name}": d for name, d in zip(inputs, gradients, strict=True)}
             return {f"the {name}": y.detach() for name, y in outputs.items()} | by_name
 
+        # Each input's gradient is written once. Each output is written once, and its gradient is read once.
         bytes_moved = (reads + 1) * sum(x.nbytes for x in leaves) + 2 * sum(y.nbytes for y in d_outputs.values())
         return Case(run, operations, bytes_moved)
 
@@ -168,6 +173,7 @@ def _kda(make: _InputFactory, sizes: KernelSizes) -> Case:
         output, state = functions["gated_kda"](*x[:7], sizes.lower_bound, documents, *x[7:])
         return {"output": output, "last state": state}
 
+    # A token reads the state twice and writes it once, at 2 FLOPs an element. The backward pass costs twice that.
     return make.case(inputs, forward, d_outputs, 18 * width * values * sizes.rows * sizes.length * heads)
 
 
@@ -193,6 +199,7 @@ def _attention(make: _InputFactory, sizes: KernelSizes) -> Case:
     k = make.normal(*tokens, sizes.key_width)
     v = make.normal(*tokens, sizes.value_width)
     d_output = make.normal(*tokens, sizes.value_width)
+    # A pair is a query and a key that it sees. It costs 2 FLOPs a channel, and twice that in the backward pass.
     flops_per_pair = 6 * sizes.heads * (sizes.key_width + sizes.value_width)
 
     def attend_all(functions: BackendFunctions, *qkv: Tensor) -> Tensors:
@@ -211,6 +218,7 @@ def _attention(make: _InputFactory, sizes: KernelSizes) -> Case:
 
     if sizes.blocks:
         pairs = int((documents.offsets[0, sizes.attended // 16 :] + 1).sum())
+        # q, k and v are each read twice and get a gradient. The output is written, and its gradient is read.
         return Case(attend_block, flops_per_pair * pairs, 6 * q[0].nbytes + 5 * v[0].nbytes)
     pairs = int((documents.offsets + 1).sum())
     return make.case({"q": q, "k": k, "v": v}, attend_all, {"output": d_output}, flops_per_pair * pairs)
@@ -280,7 +288,11 @@ def _permute(make: _InputFactory, sizes: KernelSizes) -> Case:
 
 
 def _router(make: _InputFactory, sizes: KernelSizes) -> Case:
-    """The histogram spans a prime number of 256ths, so no margin is near a bin's edge: counts must match exactly."""
+    """Returns the router's case, whose counts must match exactly, so rounding must not move a value to another bin.
+
+    Scores and biases are multiples of 1/256. With biases from 0 to 9/256 the histogram spans 521/256, and since 521 is
+    prime, no such multiple lies near an edge between two bins.
+    """
     scores = make.integers(1, 256, sizes.tokens, sizes.experts) / 256
     bias = make.integers(0, 10, sizes.experts) / 256
     bias[0] = 0
@@ -292,13 +304,14 @@ def _router(make: _InputFactory, sizes: KernelSizes) -> Case:
         ids = functions["choose_experts"](scores, bias, sizes.chosen, load, histogram)
         return {"the choice": ids, "the load": load, "the histogram": histogram}
 
+    # The ids are int64, and the int32 histogram is read and written.
     return Case(run, 0, scores.nbytes + 8 * sizes.tokens * sizes.chosen + 8 * sizes.experts * sizes.bins)
 
 
 def _loss(make: _InputFactory, sizes: KernelSizes) -> Case:
     tokens = sizes.rows * sizes.length
     targets = make.integers(0, sizes.vocabulary, tokens)
-    targets[1::7] = -1
+    targets[1::7] = -1  # Some targets are ignored.
     weights = (targets >= 0) / tokens
 
     def forward(functions: BackendFunctions, hidden: Tensor, head: Tensor) -> Tensors:
@@ -315,7 +328,7 @@ def _loss(make: _InputFactory, sizes: KernelSizes) -> Case:
 
 
 def _quantize(make: _InputFactory, sizes: KernelSizes) -> Case:
-    """The results are compared as integers, since the backends must agree bit for bit."""
+    """Returns the quantizer's case. Its results are viewed as integers, since the backends must agree bit for bit."""
     width = max(sizes.expert_width // GROUP, 1) * GROUP
     x = make.normal(sizes.tokens * sizes.chosen, width)
     weight = make.normal(sizes.latent, width, scale=0.02, wide=True)

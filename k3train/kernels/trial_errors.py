@@ -21,7 +21,8 @@ _VERDICT_WORDS = re.compile(
     r"|Mismatch in shape|returned an invalid gradient"
 )
 # Signs that the machine is at fault. They overrule the class of an error: Triton's compiler wraps every exception that
-# occurs while it runs, and ptxas can run out of memory or disk like any program.
+# occurs while it runs, and ptxas can run out of memory or disk like any program. The codes -9 and -15 mean that ptxas
+# was killed by SIGKILL or SIGTERM.
 _ENVIRONMENT_WORDS = re.compile(
     r"(?i)\[Errno \d+\]|No space left|quota exceeded|Stale file|out of memory|Memory ?(Error|allocation)"
     r"|error code -(9|15)\b|could not (be )?open"

@@ -12,8 +12,9 @@ from k3train.parallel.mesh import Mesh
 
 # torch reads the first of these that is set, when CUDA starts.
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-# For what takes memory outside torch later: the code and stacks of kernels, which load at their first launch, cuBLAS's
-# handles, and any algorithm of NCCL's that connecting did not reach.
+# GPU memory that is kept from torch, for what allocates outside it later: the code and stacks of kernels, which load at
+# their first launch, cuBLAS's handles, and the buffers of any NCCL algorithm that the warm-up of the process groups
+# (`parallel.connections.connect`) did not use.
 RESERVED_BYTES = 1 << 30
 
 
@@ -34,13 +35,14 @@ def default_to_expandable_segments() -> None:
 def cap_allocator(mesh: Mesh) -> None:
     """Limits torch to the GPU memory that is free now, less `RESERVED_BYTES`. All ranks call it together.
 
-    At its limit torch frees its own cache. Without one, it would leave other libraries to run out of memory.
+    When torch reaches this limit, it frees its cached blocks. Without a limit, its cache could fill the GPU, and other
+    libraries, such as NCCL, would run out of memory.
     """
     device = mesh.device
     sharers = _ranks_on_this_gpu(mesh)
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
-    _barrier(mesh)  # Other ranks may take memory on this GPU until they have connected.
+    _barrier(mesh)  # Other ranks may take memory on this GPU until they have warmed up NCCL.
     free, total = torch.cuda.mem_get_info(device)
     _barrier(mesh)  # Ranks that share a GPU all measure it before any builds its model.
     room = free // sharers - RESERVED_BYTES

@@ -1,7 +1,7 @@
 """Applies torch.compile, under ``kernels.compile``, to the memory-bound parts that use no kernel of their own.
 
-Those parts take tensors alone. They hold no collective, no hook of a layout and no document edges, which would break
-the graph or compile it again for every batch.
+Those parts are plain functions of tensors. They contain no collectives, no parallelism hooks and no document
+boundaries, any of which would break the graph or make it compile again for every batch.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from k3train.parallel.parallelize import ParallelModel
 
 # The operators to compile, and whether their shapes vary. An expert rank gets another number of rows in every layer.
 _DYNAMIC = {"residuals": False, "gated_norm": False, "situ_glu": True}
-# Each width, number of AttnRes blocks and training phase has a graph of its own.
+# Each width, each training phase and each number of inputs to the residual mix (AttnRes) has a graph of its own.
 _MAX_GRAPHS = 256
 
 
@@ -33,7 +33,7 @@ def compile_operators(choice: Mapping[str, str]) -> None:
 def _compiled_for_training(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
     """Returns a function that is compiled where gradients are enabled, and runs eagerly elsewhere.
 
-    Without gradients, Dynamo shifts the arguments of an autograd function that takes any number of them.
+    Without gradients, Dynamo misaligns the arguments of an autograd function whose `forward` takes ``*args``.
     """
     compiled = torch.compile(function, dynamic=dynamic)
     return lambda *arguments: (compiled if torch.is_grad_enabled() else function)(*arguments)

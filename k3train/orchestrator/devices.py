@@ -33,11 +33,12 @@ def _is_bound(local_rank: int, environment: Mapping[str, str]) -> bool:
         return False  # It is one of several ranks within a task, and they all see the task's GPUs.
     binding = environment.get("SLURM_GPU_BIND") or environment.get("SLURM_TRES_BIND", "").partition("gpu:")[2]
     if binding:
+        # The value is [verbose,]<type>, and "+" starts the binding of another resource. Any type but "none" binds.
         return binding.removeprefix("verbose,").partition("+")[0] != "none"
     if environment.get("SLURM_GPUS_PER_TASK") or environment.get("SLURM_NTASKS_PER_GPU"):
         return True
     if "gpu" in environment.get("SLURM_TRES_PER_TASK", ""):
         return True
-    # A wrapper script, which gives each task one of the node's GPUs.
+    # Otherwise a wrapper script may have given each task one of the node's GPUs.
     on_node = int(environment.get("SLURM_GPUS_ON_NODE") or 0)
     return "SLURM_LOCALID" in environment and len(_listed_gpus(environment)) == 1 and local_rank < on_node

@@ -18,7 +18,8 @@ from k3train.orchestrator.devices import gpu_index, shares_gpu
 from k3train.parallel.connections import connect
 from k3train.parallel.mesh import Mesh
 
-# M_TRIM_THRESHOLD and M_MMAP_MAX: never shrink the heap, and take everything from it.
+# Options for `mallopt`. M_TRIM_THRESHOLD (-1) is -1, so the heap never shrinks. M_MMAP_MAX (-4) is 0, so even large
+# allocations come from the heap.
 _MALLOC_OPTIONS = {-1: -1, -4: 0}
 
 
@@ -59,6 +60,7 @@ def join(config: Config, device: torch.device, store: dist.Store, rank: int, wor
         # NCCL refuses two ranks on one GPU of one host, so each process passes for a host of its own.
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.getpid()}"
     if config.train.deterministic:
+        # cuBLAS is deterministic only with a fixed workspace, here 8 buffers of 4096 KiB.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -74,7 +76,8 @@ def join(config: Config, device: torch.device, store: dist.Store, rank: int, wor
 def connected_mesh(config: Config, device: torch.device) -> Mesh:
     """Builds the process groups after `join`.
 
-    On a GPU it also connects them, so that NCCL takes its memory now, and limits torch to the rest.
+    On a GPU it also uses each group once, so that NCCL allocates its buffers now, and then limits torch to the memory
+    that is left.
     """
     mesh = Mesh(config.parallel, device)
     if device.type == "cuda":
@@ -86,7 +89,8 @@ def connected_mesh(config: Config, device: torch.device) -> Mesh:
 def leave_together(device: torch.device, store: dist.Store, rank: int, world_size: int) -> None:
     """Returns once every rank has finished its work. Rank 0, which serves the store, returns last.
 
-    A collective could not tell that: NCCL's kernel may end while its last bytes are still to be sent.
+    The ranks meet in the store, since a collective cannot show that all have finished: NCCL's kernel may end while its
+    last bytes are still to be sent.
     """
     if device.type == "cuda":
         torch.cuda.synchronize(device)

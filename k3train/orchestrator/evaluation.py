@@ -30,6 +30,7 @@ def evaluate(
         reader.fill(model_shards(model))
     else:
         fill_first_weights(model)
+    # The loader starts at step 0, with nothing read. Only its validation batches are used.
     loader = Loader(config, DataState(), 0, mesh.dp.rank, mesh.dp.size)
     timeout = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
     phase = phase_at(config, 1)

@@ -21,7 +21,8 @@ from k3train.model.shard import TensorShard
 from k3train.parallel.parallelize import ParallelModel
 from k3train.storage import locate
 
-# The parts that a model may have although its pretrained weights lack them.
+# The parts that a model may have although its pretrained weights lack them: the multi-token prediction (MTP) layer
+# and the vision tower.
 _ADDABLE = ("mtp.", "vision.")
 
 
@@ -31,6 +32,7 @@ def fill_first_weights(model: ParallelModel) -> None:
     shards = model.weights | model.biases
     filled: set[str] = set()
     if named := config.model.pretrained:
+        # If the weights are another run's checkpoint, a rollback of that run may have moved them.
         path = broadcast_from_rank0(lambda: held_path(config, named)) if dist.is_initialized() else named
         filled = fill_from(path, shards)
     initialize({name: shard for name, shard in shards.items() if name not in filled}, config.model, config.run.seed)

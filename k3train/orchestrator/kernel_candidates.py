@@ -18,7 +18,7 @@ from k3train.kernels.autoselect import Trial, limit_to_device, try_backends
 from k3train.kernels.selection_inputs import KernelSizes
 from k3train.model.balancing import BINS
 
-_IN_FLA = ("kda", "residuals")
+_IN_FLA = ("kda", "residuals")  # The operators that the flash-linear-attention (fla) library implements.
 
 
 def rank_sizes(config: Config) -> KernelSizes:
@@ -36,6 +36,8 @@ def rank_sizes(config: Config) -> KernelSizes:
         dtype=config.train.dtype,
         rows=phase.micro_batch,
         length=length,
+        # Ulysses attends over whole sequences. Otherwise context parallelism splits them in zigzag order, and
+        # attention runs on one of a rank's two segments at a time.
         attended=phase.seq_len if ulysses or cp == 1 else length // 2,
         tokens=phase.micro_batch * length // tp,
         hidden=model.hidden_size,

@@ -1,4 +1,9 @@
-"""Chooses the fastest correct backend of each operator: the same on all ranks, and the same again after a resume."""
+"""Chooses the fastest correct backend of each operator: the same on all ranks, and the same again after a resume.
+
+Every rank checks each backend against PyTorch and times it, and rank 0 merges these *trials*. The choice is recorded in
+``kernels.json`` and in checkpoints. Backends round differently, so a resumed run keeps its choice wherever it can. The
+exception is a *provisional* operator, which got PyTorch only because Triton was unavailable, and is chosen afresh.
+"""
 
 from __future__ import annotations
 
@@ -40,8 +45,8 @@ def tries_backends(device: torch.device) -> bool:
 class KernelSelection:
     """Tries the backends of each operator, and puts the winners to use.
 
-    All ranks build it before the model takes up the device's memory, and call `settle` before the first step. It reads
-    and writes the run directory only with `in_run`.
+    All ranks build it before the model takes up the device's memory, and call `settle` before the first step. If
+    `in_run` is false, as in ``k3 eval``, it neither reads nor writes ``kernels.json``.
     """
 
     def __init__(self, config: Config, mesh: Mesh, reporter: RankReporter, *, in_run: bool = True) -> None:
@@ -54,7 +59,7 @@ class KernelSelection:
         self._choice = dict.fromkeys(OPERATORS, "triton" if config.kernels.backend == "triton" else "torch")
         self._trials: list[Trial] = []
         self._provisional: list[str] = []  # Operators that use PyTorch only because Triton was unavailable.
-        self._recorded: dict[str, Any] | None = None
+        self._recorded: dict[str, Any] | None = None  # The run's kernels.json, if it has one.
         self._scope: dict[str, str] = {}  # The device and the setting for which a choice holds.
         if tries_backends(mesh.device) and config.kernels.backend != "torch":
             self._choose()
@@ -68,8 +73,9 @@ class KernelSelection:
         }
         self._recorded = broadcast_from_rank0(lambda: read_kernels(self._reporter.run) if self._in_run else None)
         record = self._in_scope(self._recorded)
-        # Provisional operators are tried again when the libraries change. A record from before that field existed may
-        # hide a passing failure of Triton, so its doubtful operators are tried again at once.
+        # Provisional operators are tried again when the libraries change. A record of an earlier release has no
+        # "provisional" key, and may have ruled out Triton after a transient error. The operators that this may have
+        # affected are left out of `recorded`, which makes the trials run again now.
         recorded = record["choice"] if "provisional" in record else _binding_choice(record)
         usable = gather_to_rank0(all(_loads(operator, recorded.get(operator)) for operator in OPERATORS))
         if broadcast_from_rank0(lambda: all(usable) and record.get("checked_with") == self._checked_with()):
@@ -134,7 +140,8 @@ class KernelSelection:
         if self._trials:
             passed = {(trial.operator, trial.backend) for trial in self._trials if not trial.problem}
             saved = self._in_scope((state or {}).get("kernels"))
-            # An earlier release's checkpoint does not say which of its choices were fair, and its trials do.
+            # An earlier release's checkpoint does not list its provisional operators. They can be inferred from the
+            # trials in kernels.json, so that file is then preferred.
             earlier = saved if "provisional" in saved else self._in_scope(self._recorded) or saved
             self._choice |= dict(pair for pair in _binding_choice(earlier).items() if pair in passed)
             if self._is_rank0 and self._in_run:

@@ -55,7 +55,7 @@ class LMTrainModule(TrainModule):
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self._custom_loss = build_custom_loss(config, mesh.device)  # First, so that a mistake in it shows at once.
         super().__init__(config, mesh)
-        self._held_out: tuple[SourceWeight, ...] = ()  # The datasets whose ends the run validates on.
+        self._held_out: tuple[SourceWeight, ...] = ()  # The datasets whose last part is kept for validation.
 
     def _open_data(self, reader: CheckpointReader | None) -> None:
         if reader is None:
@@ -66,6 +66,7 @@ class LMTrainModule(TrainModule):
             self._validation_set = self._next_validation_set()
             return
         state = reader.state
+        # Each gap is a step, and the number of batches that a rollback has skipped before that step.
         gaps = [(step, count) for step, count in state.get("gaps", ())]
         held_out = saved_held_out(state)
         self._open_loader(DataState.from_json(state["data"], gaps), held_out)
@@ -141,6 +142,7 @@ class LMTrainModule(TrainModule):
 
         own = self._batch_totals(batch)
         self.own_megaflops = own.megaflops
+        # These two numbers, summed over the ranks, give a hash of the global batch that is the same in every layout.
         own_hash = batch.hash_terms(self.loader.rows(step).start)
         megaflops, hash_high, hash_low, *targets = self._sum_unless_fault(
             [own.megaflops, *own_hash, *own.targets], fault
@@ -152,7 +154,8 @@ class LMTrainModule(TrainModule):
     def _sum_unless_fault(self, terms: list[int], fault: InputError | None) -> list[int]:
         """Sums `terms` over the data-parallel ranks. Raises `UnusableData` on all ranks if any has a `fault`.
 
-        One collective serves both. Ranks with the same rows read them separately, so it spans the world.
+        One all-reduce does both. It spans all ranks, because the model-parallel ranks that share a batch each read it
+        themselves, and any of them can fail. Their terms are equal, so the sums are divided by their number.
         """
         world = self.mesh.world
         own = torch.tensor([*terms, 1 if fault else 0], device=self.mesh.device)
@@ -169,7 +172,8 @@ class LMTrainModule(TrainModule):
     def _backpropagate(self, batch: Batch, micro_batch: int, targets: list[int]) -> dict[str, Any]:
         """Runs the forward and backward passes, and returns the losses.
 
-        `targets` counts those of the global batch. Each weighs one over that count, whichever rank has it.
+        `targets` has the global batch's number of targets for the next token, and for the multi-token prediction (MTP)
+        layer. Each target's loss is divided by that number, whichever rank has it.
         """
         next_targets, mtp_targets = (max(count, 1) for count in targets)
         mtp_weight = self.config.train.mtp_loss_weight / mtp_targets

@@ -16,7 +16,7 @@ from k3train.orchestrator.pretrained_source import read_held_pretrained
 from k3train.rundir import RunDir
 from k3train.storage import locate
 
-_BESIDE_WEIGHTS = (".py", ".jinja", "config.json", "LICENSE")
+_BESIDE_WEIGHTS = (".py", ".jinja", "config.json", "LICENSE")  # Endings of the names of files to copy.
 
 
 def copy_model_files(

@@ -59,7 +59,7 @@ def check_train_plugins(config: Config) -> None:
 def _main() -> None:
     """Checks the plugins on standard input, and writes the first problem to standard output."""
     result = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What the user's modules print is not a problem.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What the user's modules print must not be read as a problem.
     try:
         for key, values in json.load(sys.stdin).items():
             base: type = Loss if key == _LOSS_KEY else Callback
@@ -67,7 +67,7 @@ def _main() -> None:
     except InputError as error:
         result.write(str(error))
     result.close()
-    os._exit(0)  # Without waiting for any thread that an import has started.
+    os._exit(0)  # This does not wait for any thread that an import has started.
 
 
 if __name__ == "__main__":

@@ -25,12 +25,12 @@ class PretrainedSource:
 
     path: str  # For a run, the folder of one checkpoint.
     model: ModelConfig
-    files: StoragePath  # The tokenizer's, and whatever else an export has beside its weights.
+    files: StoragePath  # The folder with the tokenizer, and whatever else an export has beside its weights.
     style: ChatStyle | None
     dtype: str
     qat: bool = False  # Whether it was trained with quantization. A Hugging Face folder does not say.
     checkpoint: Checkpoint | None = None
-    trained_with: TokenizerInfo | None = None
+    trained_with: TokenizerInfo | None = None  # The tokenizer that a checkpoint records.
 
     @classmethod
     def of_hf_folder(cls, folder: StoragePath) -> PretrainedSource:
@@ -80,7 +80,7 @@ def read_pretrained(path: str) -> PretrainedSource:
 
 
 def read_held_pretrained(config: Config, path: str) -> PretrainedSource:
-    """Describes the run's ``model.pretrained`` or a teacher, even if a rollback of its own run has moved it."""
+    """Describes the run's ``model.pretrained`` or a teacher, even if a rollback of the source run has moved it."""
     return read_pretrained(held_path(config, path))
 
 
@@ -91,13 +91,13 @@ def _parent_state(config: Config) -> dict[str, Any]:
 
 
 def inherited_data_state(config: Config) -> DataState:
-    """Returns where a new run begins in each dataset: after what the run of its first weights has read."""
+    """Returns where a new run begins in each dataset: after what the run behind ``model.pretrained`` has read."""
     state = _parent_state(config)
     return DataState.from_json(state.get("data", []), state.get("gaps", ())).inherited_at(state.get("step", 0))
 
 
 def inherited_order(config: Config) -> dict[str, Any] | None:
-    """Returns where a new run begins in RL's prompts, if the run of its first weights has drawn any."""
+    """Returns where a new run begins in RL's prompts, if the run behind ``model.pretrained`` has drawn any."""
     return _parent_state(config).get("rl", {}).get("order")
 
 

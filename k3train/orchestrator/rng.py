@@ -10,7 +10,7 @@ from k3train.parallel.mesh import Mesh
 
 
 class RandomState:
-    """This rank's torch generators. In a checkpoint, their states are its row of a table with one for each rank."""
+    """This rank's torch generators. In a checkpoint, each one's state is this rank's row of a [ranks, bytes] tensor."""
 
     def __init__(self, mesh: Mesh, seed: int) -> None:
         self._seed = seed

@@ -56,11 +56,11 @@ class TrainModule(ABC):
         # This rank's shard of every tensor in a checkpoint.
         self.checkpoint_shards = self._model_and_optimizer | self._random.checkpoint_shards
         self.step = 0  # The last step done.
-        self.skipped_in_a_row = 0  # The latest steps whose gradient was not finite.
+        self.skipped_in_a_row = 0  # How many steps in a row, up to the last, had a non-finite gradient.
         self._tokens_seen = 0
-        self.fingerprints: dict[str, str] = {}  # Of the data that it has open, by the paths in the config.
+        self.fingerprints: dict[str, str] = {}  # The fingerprint of each open dataset, by its path in the config.
         self.has_gradient = True  # `forward_backward` clears it for a step that has nothing to learn from.
-        self._rewarmup: Rewarmup | None = None
+        self._rewarmup: Rewarmup | None = None  # Keeps the learning rate continuous if a resume changed its schedule.
         self._events: list[Event] = []
         # A context whose work stays out of a profiler trace. `ProfilerCallback` sets it.
         self.pause_profiler: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -181,7 +181,7 @@ class TrainModule(ABC):
         return metrics
 
     def train_step(self) -> dict[str, Any]:
-        """Runs a whole step without a `Trainer` and its callbacks, as rehearsals and checks do."""
+        """Runs a whole step without a `Trainer` and its callbacks, as checks and trial runs do."""
         start_time = time.perf_counter()
         return self.optim_step(self.forward_backward(), start_time)
 
@@ -218,7 +218,7 @@ class TrainModule(ABC):
 
     @abstractmethod
     def skip_batches(self, skips: Sequence[SkippedBatches]) -> None:
-        """Leaves out the batches that rollbacks have skipped, from now on. A checkpoint knows the earlier ones."""
+        """Leaves out the batches that rollbacks have skipped, from now on. A checkpoint records earlier skips."""
 
     @abstractmethod
     def loss_regime(self) -> list[int] | None:
@@ -244,6 +244,7 @@ def _rate_change_events(earlier: ResumableSchedule, resumed: ResumableSchedule, 
     """Returns the event for a changed schedule, or none if its rates are the same, as with a longer constant one."""
     first = step + 1
     last = resumed.schedule.last_step
+    # `top` is the step after which the rate no longer rises. The two schedules are compared at a few steps only.
     top = min(max(resumed.top_step, first), last)
     probes = first, top, (first + last) // 2, min(earlier.schedule.last_step, last), last
     if not resumed.detour and all(math.isclose(resumed.rate(probe), earlier.rate(probe)) for probe in probes):

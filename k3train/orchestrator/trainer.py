@@ -1,4 +1,8 @@
-"""The training loop of one rank."""
+"""The training loop of one rank.
+
+An *attempt* is one start of a run, and a *rollback* takes the run back to an earlier checkpoint, such as after a loss
+spike. Before each activity the rank sets a *deadline*: if that passes, its node's watchdog reports the rank as hung.
+"""
 
 from __future__ import annotations
 
@@ -160,7 +164,7 @@ class Trainer:
         resumed, state = self._resume_or_start()
         self.step = self.module.step
         self._check_ranks_share_data()
-        # It is read only now, since the resume may have fetched it from checkpoint.remote.
+        # The history of rollbacks is read only now, since the resume may have fetched it from checkpoint.remote.
         rollbacks = broadcast_from_rank0(lambda: RollbackHistory.of(reporter.run))
         self._branch = rollbacks.branch
         self.module.skip_batches(rollbacks.skipped_batches())
@@ -247,7 +251,7 @@ class Trainer:
         if self.rank != 0:
             return
         run = self.reporter.run
-        confirm_lease(run, self.reporter.attempt)
+        confirm_lease(run, self.reporter.attempt)  # This raises if a later attempt has taken over the run directory.
         branch = {"branch": self._branch} if self._branch else {}
         run.metrics.append({"attempt": self.reporter.attempt, **branch, **metrics, "time": time.time()})
 

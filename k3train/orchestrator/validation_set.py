@@ -13,7 +13,10 @@ from k3train.errors import some
 
 
 def saved_held_out(state: dict[str, Any]) -> tuple[SourceWeight, ...]:
-    """Returns the datasets on whose held-out ends a checkpoint's run validates. By default, its last mixture."""
+    """Returns the training datasets whose last part a checkpoint's run holds out for validation.
+
+    If the checkpoint does not list them, they are those of its last data mixture.
+    """
     return tuple(SourceWeight(**share) for share in state.get("held_out") or state["data"][-1]["shares"])
 
 
@@ -21,11 +24,11 @@ def saved_held_out(state: dict[str, Any]) -> tuple[SourceWeight, ...]:
 class ValidationSet:
     """All that decides the sequences on which ``val_loss`` is measured."""
 
-    datasets: tuple[tuple[str, float | None], ...]  # Fingerprints and weights.
-    is_held_out: bool
+    datasets: tuple[tuple[str, float | None], ...]  # Each dataset's fingerprint, and its weight in the mixture.
+    is_held_out: bool  # Whether these are the held-out ends of training datasets, rather than ``data.validation``.
     seq_len: int
     sequences: int
-    paths: tuple[str, ...] = field(compare=False)
+    paths: tuple[str, ...] = field(compare=False)  # For messages only.
 
     @classmethod
     def at(

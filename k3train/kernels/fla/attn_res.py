@@ -1,4 +1,4 @@
-"""Attention Residuals through fla's `fused_attnres`."""
+"""Attention Residuals through `fused_attnres` of the flash-linear-attention (fla) library."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Kimi Delta Attention through fla's `chunk_kda`.
+"""Kimi Delta Attention through `chunk_kda` of the flash-linear-attention (fla) library.
 
 fla takes packed documents as the variable-length sequences of one long row, each with its own state.
 """
@@ -75,6 +75,7 @@ def gated_kda(
 
     sequences = _sequences(documents)
     if state is not None:
+        # Only the first document of each row gets that row's initial state. The others start from zero.
         state = state.new_zeros(len(sequences.edges) - 1, *state.shape[1:]).index_copy(0, sequences.firsts, state)
     output, states = scan(
         *(x.flatten(0, 1)[None] for x in (q, k, v, forget, write)),

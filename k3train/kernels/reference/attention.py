@@ -15,7 +15,7 @@ from torch import Tensor
 from k3train.kernels.documents import Documents
 from k3train.kernels.precision import widen
 
-# The most scores that a tiled pass holds at once, by whether it runs on a CPU, where they should fit the cache.
+# The most attention scores that a tiled pass holds at once. The key is `is_cpu`: on a CPU, a tile should fit the cache.
 _TILE_SCORES = {True: 1 << 19, False: 1 << 27}
 
 
@@ -27,8 +27,8 @@ def tile_size(x: Tensor, batch: int) -> int:
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, peak: Tensor | None = None) -> Tensor:
     """Returns the attention output [B, T, H, Dv] for `q`, `k` [B, T, H, D] and `v` [B, T, H, Dv].
 
-    Scores are scaled by D^−½. If `peak` [H] is given, it is updated in place to the maximum of itself and each head's
-    largest score.
+    Scores are scaled by D^−½. `peak` [H], if given, is each head's running maximum attention logit. It is updated in
+    place to the maximum of itself and the head's largest score in this call.
     """
     if peak is not None:
         peak.clamp_(min=_largest_scores(q, k, documents))
@@ -165,6 +165,7 @@ def _score_tiles(q: Tensor, k: Tensor, offsets: Tensor, shift: int) -> Iterator[
         for key_start in range(max(earliest, 0), stop, side):
             columns = slice(key_start, min(key_start + side, stop))
             scores = q[:, rows] @ k[:, columns].mT
+            # Only a tile with keys before some query's document, or after some query, needs a mask.
             if key_start < latest or columns.stop > start + shift + 1:
                 masked = (positions[columns] < first_keys[rows]) | (positions[columns] > last_keys[rows])
                 scores.masked_fill_(masked, -torch.inf)

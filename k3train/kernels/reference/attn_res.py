@@ -1,6 +1,8 @@
 """Attention Residuals (AttnRes): a sublayer's input is a softmax-weighted mix of the residual blocks before it.
 
-The *sources* vᵢ are those blocks, and a learned query scores each of them for each token.
+In place of one residual stream, the model keeps a list of *blocks*: the token embeddings, and for each group of layers
+the sum of its sublayers' outputs so far. These are the *sources* vᵢ of the mix. A learned query scores each of them for
+each token.
 """
 
 from __future__ import annotations
@@ -67,6 +69,7 @@ class _Mix(torch.autograd.Function):
             del mixed
         d_probabilities = torch.stack([(d_mixed * source).sum(-1) for source in sources])
         d_dots = probabilities * (d_probabilities - (probabilities * d_probabilities).sum(0)) * inverse_rms
+        # A source gets three gradients: as a term of the mix, through its dot with the query, and through its RMS.
         through_rms = d_dots * scores * inverse_rms / -len(query)
         d_query = torch.zeros_like(query)
         d_sources = []

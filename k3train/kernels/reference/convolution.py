@@ -1,4 +1,4 @@
-"""The short depthwise causal convolution that KDA applies to q, k and v."""
+"""The short depthwise causal convolution that Kimi Delta Attention (KDA) applies to q, k and v."""
 
 from __future__ import annotations
 

@@ -1,7 +1,9 @@
 """The operators of the routed experts: token permutation, grouped matmuls, and the SiTU-GLU activation.
 
-A *pair* is a token with one of the experts chosen for it. A token has `copies` pairs, the k of top-k, numbered from
-token·copies. `order` [pairs] lists the pairs sorted by expert, and `inverse` [pairs] is each pair's index in `order`.
+A *pair* is a token with one of the experts chosen for it. `copies` is the k of top-k routing, so token t has the pairs
+t·copies to t·copies + copies − 1.
+
+`order` [pairs] lists the pairs sorted by expert, and `inverse` [pairs] is each pair's index in `order`.
 """
 
 from __future__ import annotations
@@ -68,10 +70,12 @@ class PermuteFunction(torch.autograd.Function):
 
 
 def _spread(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+    """The `Move` from [tokens, d] to [pairs, d] in expert order."""
     return x.index_select(0, order // copies if copies > 1 else order)
 
 
 def _collect(x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+    """The `Move` from [pairs, d] in expert order to each token's sum, [tokens, d]."""
     if copies == 1:
         return x.index_select(0, inverse)
     if x.is_cpu and x.dtype == torch.float32:  # In one pass, with no gathered copy.
@@ -112,6 +116,11 @@ class _SituGlu(torch.autograd.Function):
         gate_cap, up_cap = ctx.caps
         scale = 1.0 if weights is None else weights[..., None]
         capped_gate, sigmoid, capped_up = _factors(gate, up, gate_cap, up_cap)
+        # With a = tanh(gate/β₁), s = σ(gate), b = tanh(up/β₂) and w the routing weight, the lines below compute
+        #     d_up = d_y·s·w·β₁·a·(1 − b²)
+        #     d_gate = d_y·s·w·β₂·b·(1 − a² + β₁·a·(1 − s))
+        #     d_weights = β₁·β₂·Σ d_y·s·a·b
+        # `shared` starts as d_y·s, and is multiplied in place by b and then by a.
         shared = sigmoid * d_y
         d_up = shared * capped_gate
         torch.ops.aten.tanh_backward(d_up, capped_up, grad_input=d_up).mul_(gate_cap * scale)

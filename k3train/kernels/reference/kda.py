@@ -43,8 +43,9 @@ def gated_kda(
     `initial_state` [B, H, D, Dv] enters each row that continues a document. Returns the output [B, T, H, Dv] in `v`'s
     dtype, and the final state in float32 or wider.
 
-    The final state is affine in the initial one, which context parallelism uses. Given the initial state [0 | I] and
-    the values [V | 0], the final state is a segment's *summary*: its state from zero, beside its transition matrix.
+    The final state is affine in the initial one: S_final = A·S_initial + S₀. Context parallelism uses that to run the
+    segments of a sequence independently. Given the initial state [0 | I] and the values [V | 0], the final state is
+    [S₀ | A], the segment's *summary*: its final state when started from zero, beside its transition matrix.
     """
     q = l2_normalize(widen(q), L2_EPS, q.shape[-1] ** -0.5)
     k = l2_normalize(widen(k), L2_EPS)

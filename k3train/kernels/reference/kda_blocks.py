@@ -1,6 +1,7 @@
 """Blocks of chunks for KDA's PyTorch backend: their decays, document masks and scratch buffers.
 
-`kda_chunks` has the algorithm, and explains the symbols G, X, K⁻, L and A.
+Kimi Delta Attention (KDA) is computed a chunk of C tokens at a time, and a *block* is N consecutive chunks, few enough
+to fit a CPU's cache. `kda_chunks` has the algorithm, and explains the symbols G, X, K⁻, L and A.
 """
 
 from __future__ import annotations
@@ -78,7 +79,8 @@ class ChunkBlock:
             document = starts.flatten(1).cumsum(1).view_as(starts)
             self.document = document
             self.visible = self.visible & (document[..., None] == document[..., None, :])
-            # [N, B·H, C, 1]: 1 for tokens that read their chunk's initial state; for those that write its final one.
+            # Both are [N, B·H, C, 1]. `reads_state` is 1 for the tokens before any document starts in their chunk,
+            # which see its initial state. `writes_state` is 1 for the chunk's last document, which forms its final one.
             self.reads_state = self._by_head(starts.cumsum(2)[..., None] == 0).to(like.dtype)
             self.writes_state = self._by_head((document == document[..., -1:])[..., None]).to(like.dtype)
 
@@ -114,6 +116,7 @@ class ChunkBlock:
         The first two are multiplied by `CENTRE`, and K⁻ is divided by it.
         """
         # G comes from a masked matmul that restarts at each document, so other documents do not affect its rounding.
+        # The mask includes the factor log₂e, so that `exp2` gives e^G.
         summing = self._mask("summing", lambda: self.visible.to(g.dtype) * math.log2(math.e))
         decay_up = (summing @ g.flatten(3)).exp2_().view_as(g)
         decay = decay_up[:, :, -1].transpose(0, 1).clone(memory_format=torch.contiguous_format)
@@ -168,6 +171,7 @@ class ChunkBlock:
             return
         last = document[:, :, -1:]
         next_first = torch.cat([document[:, 1:, 0], document[:, -1:, -1]], 1)
+        # A chunk's last document may go on through later chunks. `carried` is its sum over those.
         carried = (later * (last == next_first[:, None])) @ next_sums
         torch.addcmul(inside, carried[:, :, None], (document == last)[..., None].to(x.dtype), out=out)
 

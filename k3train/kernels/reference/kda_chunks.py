@@ -1,4 +1,4 @@
-"""KDA's recurrence in PyTorch, computed a chunk of C tokens at a time, with an explicit backward pass.
+"""Kimi Delta Attention's recurrence in PyTorch, a chunk of C tokens at a time, with an explicit backward pass.
 
 `kda` has the recurrence for one token. Here Q, K, V and O hold a chunk's q, k, v and o as rows, S [D, Dv] is the state
 before the chunk, and [a; b] stacks rows. With the variables that hold them:

@@ -24,6 +24,7 @@ def gated_kda_step(
     """Computes `kda.gated_kda` at T = 1, without a gradient. It updates `initial_state` [B, H, D, Dv] in place."""
     query, key = (x * (x.square().sum(-1, keepdim=True) + L2_EPS).rsqrt() for x in (widen(q[:, 0]), widen(k[:, 0])))
     decay = (lower_bound * F.sigmoid(widen(A_log).exp()[:, None] * (widen(forget[:, 0]) + dt_bias))).exp_()
+    # The delta rule, with the state S: S ← Diag(decay)·S, then S ← S + σ(write)·k·(v − Sᵀk)ᵀ. The output is Sᵀq/√D.
     state = initial_state.mul_(decay[..., None])
     update = (v[:, 0, :, None] - key[:, :, None] @ state) * widen(write[:, 0, :, None, None]).sigmoid()
     state.addcmul_(key[..., None], update)

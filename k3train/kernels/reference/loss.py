@@ -12,7 +12,7 @@ from torch import Tensor
 from k3train.kernels.cpu import linear
 from k3train.kernels.precision import widen
 
-_CHUNK_LOGITS = 1 << 26
+_CHUNK_LOGITS = 1 << 26  # The logits in a chunk: 256 MiB in float32.
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,8 @@ def nearest(x: Tensor, element: Element) -> Tensor:
     Adding a large number and subtracting it again makes the hardware do the rounding.
     """
     clamped = x.clamp(-element.largest, element.largest)
+    # The mask keeps float32's exponent bits, which gives 2^e for a value in [2^e, 2^(e+1)). The lower clamp gives
+    # the element type's subnormals the spacing of its least normal values.
     exponents = (clamped.view(torch.int32) & (255 << _FRACTION_BITS)).clamp_(element.least_bits, element.largest_bits)
     large = exponents.add_(element.shift_bits).view(torch.float32)
     return clamped.add_(large).sub_(large).copysign_(x)
@@ -64,7 +66,7 @@ def nearest(x: Tensor, element: Element) -> Tensor:
 def quantize(x: Tensor, element: Element) -> tuple[Tensor, Tensor]:
     """Returns the quantized elements [..., groups, 32] in float32, and each group's exponent k [..., groups, 1]."""
     groups = x.float().unflatten(-1, (-1, GROUP))
-    largest = groups.abs().amax(-1, keepdim=True).view(torch.int32) & 0x7FFFFFFF
+    largest = groups.abs().amax(-1, keepdim=True).view(torch.int32) & 0x7FFFFFFF  # A NaN may have its sign bit set.
     # k = ceil(log2(largest / element.largest)), computed exactly on the bit patterns.
     exponents = ((largest - element.largest_bits + (1 << _FRACTION_BITS) - 1) >> _FRACTION_BITS).clamp_(-BIAS, BIAS - 1)
     return nearest(groups * _power_of_two(-exponents), element), exponents

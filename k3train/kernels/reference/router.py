@@ -1,4 +1,8 @@
-"""The router's top-k choice of experts, and the statistics that load balancing needs."""
+"""The router's top-k choice of experts, and the statistics that load balancing needs.
+
+Quantile Balancing (`model.balancing`) sets each expert's bias to the one that would have given all experts equal loads.
+It reads that bias from the histogram of margins that is filled here.
+"""
 
 from __future__ import annotations
 

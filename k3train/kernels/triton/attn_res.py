@@ -1,6 +1,7 @@
 """Attention Residuals fused with the RMSNorm after it. A token's whole hidden state stays in registers.
 
-For one token with the sources vᵢ [d], the scores s, the probabilities p, the mix m and the output y are
+The *sources* vᵢ [d] of a token are its embedding and the summed outputs of each group of layers so far. Its scores s,
+probabilities p, mix m and output y are
 
     sᵢ = query·vᵢ / rms(vᵢ);   p = softmax(s);   m = Σ pᵢ·vᵢ;   y = weight·m / rms(m)
 
@@ -188,7 +189,8 @@ def _mix_backward(
         d_normalized = d_output.to(tl.float32) * load_wide(weights + column, column < WIDTH)
         radial = row_sums(d_normalized * normalized)
         d_mixed = (d_normalized - normalized * (radial / WIDTH)) * inverse
-        # The softmax's backward pass needs Σ pᵢ·(dm·vᵢ) = dm·m. The norm ignores the length of m, so only eps is left.
+        # The softmax's backward pass needs Σ pᵢ·(dm·vᵢ) = dm·m. Without eps that would be 0, since RMSNorm ignores the
+        # length of m. This is the part that eps leaves.
         d_mean = radial * inverse * inverse * eps
         query = load_wide(queries + column, column < WIDTH)
         for i in tl.range(depth, num_stages=3):

@@ -1,4 +1,4 @@
-"""KDA's short causal convolution, fused with its SiLU.
+"""The short depthwise causal convolution of Kimi Delta Attention, with a kernel size of TAPS, fused with its SiLU.
 
 Each row of the batch is divided into *spans* of consecutive tokens. A thread walks along one span for a few channels,
 and keeps a *window* of the last TAPS inputs in registers. So every value is read once, and the backward pass recomputes
@@ -194,6 +194,7 @@ def _convolution_backward(
             )
         d_weights = next_d_weights
         d_window = next_d_window
+        # The position in the span of the oldest token in the window, whose gradient is now complete.
         leaving = tl.full((ROWS, 1), step - (TAPS - 1), tl.int32)
         complete = (leaving >= 0) & (leaving < remaining) & (column < WIDTH)
         tl.store(d_x + at - (TAPS - 1) * WIDTH, d_window[TAPS - 1], complete)

@@ -1,4 +1,13 @@
-"""Token permutation to and from expert order, and the SiTU-GLU activation. `reference.experts` explains the terms."""
+"""Token permutation to and from expert order, and the SiTU-GLU activation.
+
+A *pair* is a token with one of the experts chosen for it. `copies` is the k of top-k routing, so token t has the pairs
+t·copies to t·copies + copies − 1. `order` [pairs] lists the pairs sorted by expert, and `inverse` [pairs] is each
+pair's index in `order`.
+
+SiTU-GLU is a SwiGLU with the soft caps β₁ = `gate_cap` and β₂ = `up_cap`. With w a row's routing weight, or 1:
+
+    y = w · β₁·tanh(gate/β₁) · σ(gate) · β₂·tanh(up/β₂)
+"""
 
 from typing import Any
 
@@ -44,6 +53,7 @@ def _move(tokens: Tensor, pairs: Tensor, inverse: Tensor, copies: int, *, spread
     """Launches `_move_rows`, which writes `pairs` if `spread`, and otherwise `tokens`."""
     if tokens.numel():
         width = tokens.shape[1:].numel()
+        # A tile has 2048 elements, or 1024 if each goes to or comes from several rows, in at most 512 columns.
         rows, columns = tile(width, 2048 if copies == 1 else 1024, 512)
         grid = (triton.cdiv(len(tokens), rows) * triton.cdiv(width, columns),)
         _move_rows[grid](tokens, pairs, inverse.contiguous(), len(tokens), width, copies, spread, rows, columns)
@@ -88,7 +98,7 @@ class _SituGlu(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, weights: Tensor | None, gate_cap: float, up_cap: float) -> Tensor:
         count = gate.shape[:-1].numel()
         width = gate.shape[-1]
-        rows, columns = tile(width, 2048, 1024)
+        rows, columns = tile(width, 2048, 1024)  # A tile has 2048 elements, in at most 1024 columns.
         ctx.save_for_backward(gate, up, weights)
         ctx.grid = (triton.cdiv(count, rows),)
         ctx.settings = (count, gate_cap, up_cap, width, rows, columns)

@@ -1,4 +1,4 @@
-"""The gated RMSNorm of KDA's output, y = weight · x/rms(x) · σ(gate). It saves only its inputs."""
+"""The gated RMSNorm of Kimi Delta Attention's output, y = weight · x/rms(x) · σ(gate). It saves only its inputs."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ class _GatedNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, gate: Tensor, eps: float) -> Tensor:
         count = x.shape[:-1].numel()
         width = x.shape[-1]
-        rows, columns = tile(width, 2048)
+        rows, columns = tile(width, 2048)  # A tile has whole rows, and about 2048 elements.
         ctx.save_for_backward(x, weight, gate)
         ctx.tiles = triton.cdiv(count, rows)
         ctx.settings = (count, eps, width, rows, columns)

@@ -47,10 +47,15 @@ def _round_groups(
     bits = x.to(tl.int32, bitcast=True)
     # Magnitudes are compared as integers, since a maximum of floats would ignore a NaN.
     magnitudes = bits & 0x7FFFFFFF
+    # k = ceil(log2(the group's largest / the element type's largest)). A float32 has 23 fraction bits, so adding
+    # 0x7FFFFF before the shift rounds up. Its exponent's bias is 127, so (127 − k) << 23 is 2^−k.
     k = tl.minimum(tl.maximum((tl.max(magnitudes, 1, keep_dims=True) - LARGEST + 0x7FFFFF) >> 23, -127), 126)
     scaled = tl.abs(x) * ((127 - k) << 23).to(tl.float32, bitcast=True)
+    # 0x7F800000 keeps the exponent bits. Adding and subtracting `large` then rounds to the element type's spacing.
     exponents = tl.minimum(tl.maximum(scaled.to(tl.int32, bitcast=True) & 0x7F800000, LEAST), LARGEST)
     large = (exponents + SHIFT).to(tl.float32, bitcast=True)
+    # The factor is 2^k. 0x400000 is 2^−127, which is subnormal.
     rounded = (scaled + large - large) * tl.maximum((k + 127) << 23, 0x400000).to(tl.float32, bitcast=True)
+    # bits ^ magnitudes is the sign bit of x.
     signed = (rounded.to(tl.int32, bitcast=True) | (bits ^ magnitudes)).to(tl.float32, bitcast=True)
     tl.store(y + at, signed, inside)

@@ -1,4 +1,8 @@
-"""The router's top-k choice, expert load and balancing histogram, in one pass over the scores."""
+"""The router's top-k choice, expert load and balancing histogram, in one pass over the scores.
+
+The histogram counts each token's *margin* for each expert, cutoff − score, where the *cutoff* is the token's best
+biased score that was not chosen. Load balancing derives the next biases from it.
+"""
 
 import torch
 import triton
@@ -19,7 +23,7 @@ def choose_experts(scores: Tensor, bias: Tensor, k: int, load: Tensor | None, hi
     ids = scores.new_empty(tokens, k, dtype=torch.long)
     bins = 0 if histogram is None else histogram.shape[1]
     edges = bin_edges(bias, bins) if bins else (None, None)
-    # One warp holds whole rows, so the k rounds need no barrier.
+    # A tile has about 1024 scores. One warp holds its whole rows, so the k rounds need no barrier.
     rows, columns = tile(experts, 1024)
     tensors = scores.contiguous(), bias.contiguous(), ids, load, histogram, *edges
     _choose[(triton.cdiv(tokens, rows),)](*tensors, tokens, experts, k, bins, rows, columns, num_warps=1, maxnreg=255)
@@ -61,6 +65,7 @@ def _choose(
     keys = _sort_key(tl.where(biased == 0, 0, biased.to(tl.int32, bitcast=True)))
     keys = tl.where(expert < EXPERTS, tl.where(biased != biased, _HIGHEST, keys), _LOWEST)
     for rank in range(K):
+        # An argmax that gives a tie to the lowest expert id.
         best = tl.min(tl.where(keys == tl.max(keys, 1, keep_dims=True), expert, COLUMNS), 1, keep_dims=True)
         keys = tl.where(expert == best, _LOWEST, keys)
         tl.store(ids + row * K + rank, best, row < count)

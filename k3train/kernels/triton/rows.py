@@ -34,5 +34,6 @@ def row_sums(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def logistic(x: tl.tensor) -> tl.tensor:
     """Returns σ(x) to about 21 bits in five instructions. `tl.sigmoid` takes eleven, which is slower than memory."""
+    # 1 / (1 + e^−x), with e^−x as 2^(−x·log₂e) and the reciprocal as a squared rsqrt.
     root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
     return root * root

@@ -41,7 +41,7 @@ class Callback:
     """Code that runs around each training step. Subclass it, override any hooks, and name it in ``train.callbacks``.
 
     Every rank has an instance and calls every hook, so a hook may use collectives. The hooks are listed in the order in
-    which they run. An exception in one fails the attempt, as any bug in the step does.
+    which they run. An exception in one fails the attempt (this start of the run), as any bug in the step does.
     """
 
     def pre_train(self, trainer: TrainerView) -> None:

@@ -28,7 +28,7 @@ class CallbackList(Callback):
     Args:
         resumed: The checkpoint that the run has resumed from, if any.
         kernels: The chosen kernel backends, on which the run's exact numbers depend.
-        anomalies: The run's log of anomalies. Only rank 0 has it, and so the callbacks that write to it.
+        anomalies: The run's log of anomalies. Only rank 0 has it, so only rank 0 gets the callbacks that write to it.
     """
 
     def __init__(
@@ -46,13 +46,13 @@ class CallbackList(Callback):
         self.corruption = CorruptionReporter(trainer.config, trainer.reporter, rollbacks.branch, anomalies)
         self.weight_checksums = WeightChecksumCallback(trainer, nodes, self.corruption)
         self._callbacks: list[Callback] = [
-            # The first, so that its timing ends before the collectives of the others.
+            # This one comes first, so that its timing ends before the collectives of the others.
             StragglerCallback(trainer, nodes, self.profiler),
             self.profiler,
             ModelStatsCallback(),
             SystemStatsCallback(),
             *user_callbacks,
-            # After the user's, whose post_optim_step may change the weights.
+            # This one comes after the user's callbacks, whose post_optim_step may change the weights.
             self.weight_checksums,
         ]
         self.loss_spikes: LossSpikeCallback | None = None

@@ -24,11 +24,14 @@ class _Span(NamedTuple):
 
 
 class Checksums:
-    """Computes the sum of the bit patterns of each `_ROW` values of some tensors. Any change of one value shows."""
+    """Computes a checksum for each *row* of `_ROW` consecutive values of some tensors.
+
+    A checksum is the sum of the values' bit patterns as int32, which wraps around, so any change of one value shows.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
         self._device = device
-        self._batches: list[list[Tensor]] = []  # Each has a whole number of rows.
+        self._batches: list[list[Tensor]] = []  # Each is concatenated and summed at once, and is whole rows long.
         self._spans: list[_Span] = []  # In the order of their checksums.
         zeros = torch.zeros(_ROW, dtype=torch.int32, device=device)
         small = []
@@ -71,4 +74,5 @@ class Checksums:
 
 def digest(sums: Tensor) -> Tensor:
     """Combines checksums into one 64-bit number, which depends on their order."""
+    # Checksum i is multiplied by the odd number (2i + 1)·_ODD, and the sum wraps around.
     return (sums * (torch.arange(1, 2 * len(sums) + 1, 2, device=sums.device) * _ODD)).sum()

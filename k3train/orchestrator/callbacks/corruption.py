@@ -12,7 +12,11 @@ from k3train.rundir.reporter import RankReporter
 
 
 class CorruptionReporter:
-    """Turns a finding into an event and, on rank 0, into an anomaly, which keeps the last sound checkpoint."""
+    """Records each finding of corruption as an event and, on rank 0, as an anomaly.
+
+    An open anomaly marks later checkpoints as suspect, and keeps the last sound one from being pruned. `branch` is the
+    number of rollbacks that the run has had.
+    """
 
     def __init__(self, config: Config, reporter: RankReporter, branch: int, anomalies: AnomalyLog | None) -> None:
         self._compare_every_steps = config.resilience.compare_every_steps

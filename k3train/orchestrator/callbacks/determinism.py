@@ -1,7 +1,11 @@
 """Checks that the steps which a restart runs again give the results that they first gave.
 
-Only attempts with the same determinism fingerprint are compared. It is a hash of all that decides a run's exact
-numbers: the settings, the code and the kind of device, and each earlier change of those. A checkpoint carries it.
+A restart goes back to the last checkpoint, so the metrics log already has the next few steps. If they now give other
+results, the hardware may have corrupted one of the two runs silently.
+
+An *attempt* is one start of the run. Only attempts with the same determinism fingerprint are compared. That is a hash
+of all that decides a run's exact numbers: the settings, the code and the kind of device, and each earlier change of
+those. A checkpoint carries it.
 """
 
 from __future__ import annotations
@@ -70,6 +74,7 @@ class DeterminismCallback(Callback):
         corruption.add_listener(self._fork_fingerprint)
 
     def state_dict(self) -> dict[str, Any]:
+        # Checkpoints store these keys. The `Ready` event calls the fingerprint ``course`` too.
         return {"circumstances": self._setup_hash, "course": self.fingerprint}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -160,6 +165,7 @@ class DeterminismCallback(Callback):
         for finding in self._reporter.run.events_of(Divergence):
             if finding.check != "loss":
                 last = last_sound_step(finding, self._config.resilience.compare_every_steps)
+                # Keep the steps from before the corruption, and all that later attempts have recorded.
                 records = [each for each in records if each["step"] <= last or each["attempt"] > finding.attempt]
         return records
 

@@ -16,7 +16,12 @@ from k3train.rundir.rollbacks import REQUEST, RollbackHistory, request_rollback
 
 
 class LossSpikeCallback(Callback):
-    """Feeds each step's loss to a `LossSpikeDetector`, and acts on what that finds. It runs on rank 0."""
+    """Feeds each step's loss to a `LossSpikeDetector`, and acts on what that finds. It runs on rank 0.
+
+    A spike opens an *anomaly*, which keeps a checkpoint from before the spike from being pruned. A *regime* is a
+    stretch of steps whose losses can be compared, such as those on one data mixture. A *branch* is the part of the run
+    between two rollbacks. A rollback goes back a *margin* of ``resilience.rollback_margin_steps`` before the spike.
+    """
 
     def __init__(
         self, trainer: TrainerView, rollbacks: RollbackHistory, resumed: Checkpoint | None, anomalies: AnomalyLog
@@ -58,6 +63,7 @@ class LossSpikeCallback(Callback):
         if not (metrics["tokens"] and math.isfinite(loss)):
             return
         detector = self._detector
+        # The last argument is the loss of a uniform guess.
         detector.add(step, loss, self._settings.spike_threshold, math.log(trainer.config.model.vocab_size))
         if detector.has_diverged:
             self._report_divergence(f"is still {loss:.4f} at step {step}")
@@ -121,11 +127,12 @@ class LossSpikeCallback(Callback):
         # A node-local checkpoint counts only if an older durable one exists. Should the nodes lose theirs, the resume
         # takes that one and runs the steps between again.
         saved_steps += [saved for saved in local if oldest < saved <= target]
-        # Where the margin reaches beyond the oldest checkpoint, that one has to do.
+        # Where the margin reaches beyond the oldest checkpoint, the rollback goes to that checkpoint.
         to = max((saved for saved in saved_steps if saved <= target), default=oldest)
         if to >= first:
             self._reporter.record(RollbackFailed(step=step, reason=f"no checkpoint is from before step {first}"))
         elif not run.requested(REQUEST):
+            # The first and the last step whose batches are skipped.
             skip = (max(to, target) + 1, step)
             reason = f"the loss spiked at step {first}"
             request_rollback(

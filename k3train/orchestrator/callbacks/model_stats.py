@@ -1,4 +1,8 @@
-"""Records, in some steps, each expert's load and the weights with which AttnRes mixes its blocks at each depth."""
+"""Records, in some steps, each expert's load and the weights with which AttnRes mixes its blocks at each depth.
+
+With Attention Residuals (AttnRes), a sublayer's input is a softmax-weighted mix of *sources*: the token embeddings, and
+the summed outputs of each block of layers so far.
+"""
 
 from __future__ import annotations
 
@@ -75,8 +79,8 @@ class _StatsCollector:
     """Forward hooks that fill this rank's part of two tables, which are then summed over all ranks.
 
     `load` is [layers, experts]: the tokens routed to each expert. `weights` is [2·layers + 1, blocks + 2], with a row
-    for each AttnRes mix: before each attention, before each MLP, and before the output. Its last column counts the
-    ranks that have filled the row.
+    for each AttnRes mix: before each attention, before each MLP, and before the output. It has a column for the
+    embeddings and one for each block, and its last column counts the ranks that have filled the row.
     """
 
     def __init__(self, model: ParallelModel, hooks: ExitStack) -> None:
@@ -112,6 +116,7 @@ class _StatsCollector:
 
     def _before_mlp(self, index: int, layer: DecoderLayer, _: Any, __: Any, output: Tensor) -> None:
         if 2 * index + 1 not in self._seen:
+            # The sum of the current block so far, which includes this layer's attention output.
             running = _sample_tokens(output) if layer.opens_block else self._sources[-1] + _sample_tokens(output)
             self._record_mix(
                 2 * index + 1, (*layer.blocks(self._sources), running), layer.mlp_res_norm, layer.mlp_res_proj

@@ -41,7 +41,7 @@ class ProfilerCallback(Callback):
         return self._request is not None
 
     def accept_request(self) -> None:
-        """Takes the request that rank 0 has seen. All ranks call it. One made during a trace waits for its end."""
+        """Takes the request from rank 0, unless a trace is under way: the request then waits. All ranks call it."""
         if self._request is None:
             self._request = broadcast_from_rank0(self._take_request)
 

@@ -16,6 +16,7 @@ class RouterCollapseCallback(Callback):
     """
 
     def __init__(self, model: ModelConfig) -> None:
+        # Loads are relative to the mean, so an expert that every token chooses has the load experts / top-k.
         self._threshold = min(8.0, 0.9 * model.num_experts / model.num_experts_per_token)
         self._overloaded_steps = 0
 

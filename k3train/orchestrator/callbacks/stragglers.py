@@ -1,4 +1,8 @@
-"""Finds stragglers: hosts whose ranks compute more slowly than the others, and so hold up every step."""
+"""Finds stragglers: hosts whose ranks compute more slowly than the others, and so hold up every step.
+
+A step takes equally long on all ranks, since the fast ones wait for the slow. So each rank subtracts the time that it
+has waited for communication and for data, and rank 0 compares the compute times that remain.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,7 @@ class StragglerCallback(Callback):
             nodes, trainer.mesh.pp.size, self._settings.slow_host_ratio, sample=bool(trainer.config.rl.tasks)
         )
         self._measuring: ExitStack | None = None  # The hooks and the timer of the step that is being timed.
-        self._expert_rows = 0
+        self._expert_rows = 0  # The rows that this rank's experts have computed in that step.
         self._reported_nodes: set[str] = set()
         self._unwritten_step: int | None = None
         self._write: Future[None] | None = None

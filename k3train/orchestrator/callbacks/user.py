@@ -96,6 +96,7 @@ class UserCallback(Callback):
         buffer = io.BytesIO()
         try:
             torch.save(_without_numpy_scalars(state), buffer)
+            # This checks that a resume will be able to load the state.
             torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
         except Exception:
             raise InputError(

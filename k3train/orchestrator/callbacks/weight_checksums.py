@@ -16,7 +16,7 @@ from k3train.parallel.parallelize import ParallelModel
 from k3train.parallel.sharding import placements_of
 from k3train.rundir.events import Divergence
 
-# All weights of a kind have their copies on the same ranks.
+# Weights are grouped into kinds. All weights of a kind are replicated on the same ranks, so one digest covers them.
 _BIASES = "router biases"
 _EXPERTS = "experts"
 _TENSOR_PARALLEL = "tensor-parallel weights"
@@ -25,7 +25,10 @@ _KINDS = _BIASES, _EXPERTS, _TENSOR_PARALLEL, _OTHERS
 
 
 def _group_by_kind(model: ParallelModel) -> tuple[dict[str, dict[str, Tensor]], dict[str, int]]:
-    """Returns this rank's tensors by kind, and an id for each kind that only the ranks with the same shard share."""
+    """Returns this rank's tensors by kind, and a shard id for each kind.
+
+    Two ranks have the same id exactly if they hold replicas of the same shard, which must then be equal bit for bit.
+    """
     mesh = model.mesh
     tensors: dict[str, dict[str, Tensor]] = {kind: {} for kind in _KINDS}
     tensors[_BIASES] = {name: shard.data for name, shard in model.biases.items()}
@@ -39,6 +42,7 @@ def _group_by_kind(model: ParallelModel) -> tuple[dict[str, dict[str, Tensor]], 
         else:
             kind = _OTHERS
         tensors[kind][name] = shard.data
+        # This rank's index among the weight's tensor- or expert-parallel parts, and among its FSDP shards.
         first, second = (int(mesh.places[each.axis][mesh.stage.rank]) % each.parts for each in (split, fsdp_split))
         places[kind] = first * fsdp_split.parts + second
     return tensors, {kind: mesh.pp.rank * mesh.stage.size + place for kind, place in places.items()}
@@ -62,9 +66,8 @@ class WeightChecksumCallback(Callback):
         self._after_update: list[Tensor] = []
         self._before_update: list[Tensor] = []
         self.changed_at: int | None = None  # The first step in which this rank found its own weights changed.
-        self._reported: set[tuple[str, int]] = (
-            set()
-        )  # The kinds and ids of the shards whose copies are known to differ.
+        # The kinds and ids of the shards whose copies are known to differ.
+        self._reported: set[tuple[str, int]] = set()
 
     def pre_train(self, trainer: TrainerView) -> None:
         if self._checks_own_shards:
@@ -127,7 +130,11 @@ class WeightChecksumCallback(Callback):
                 self._reported |= {(kind, shard_id) for shard_id in new}
 
     def _report(self, step: int, kind: str, copies: dict[int, int], changed: Sequence[int]) -> None:
-        """Names the odd ranks: those outside the majority, or without one those whose own check has failed."""
+        """Reports the suspect ranks among `copies`, which maps each rank that holds one shard to its digest.
+
+        They are the ranks outside the majority. If there is no majority, they are those whose own check has failed,
+        according to `changed`, or else all of them.
+        """
         usual, votes = Counter(copies.values()).most_common(1)[0]
         if 2 * votes > len(copies):
             odd = [rank for rank, value in copies.items() if value != usual]

@@ -31,7 +31,7 @@ class CheckGroup:
     reporter: RankReporter
     rank: int
     size: int
-    _meetings: int = 0
+    _meetings: int = 0  # The number of calls to `_fresh_store`, which gives each its own key prefix.
 
     @property
     def per_node(self) -> int:
@@ -65,7 +65,7 @@ class CheckGroup:
         total.item()
 
     def share(self, value: Any) -> list[Any]:
-        """Returns every rank's `value`. They go through the store, since the link under test may be faulty."""
+        """All-gathers `value`. It goes through the key-value store, since the link under test may be faulty."""
         store: Any = self._fresh_store()  # torch's stubs lack `append`.
         store.append("values", json.dumps([self.rank, value]) + "\n")
         if store.add("count", 1) == self.size:

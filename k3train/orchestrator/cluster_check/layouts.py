@@ -1,4 +1,4 @@
-"""Checks one step of a small K3, under each layout that the ranks allow, against the same step in one process."""
+"""Checks one step of a small K3, in each parallel layout that fits the ranks, against the same step in one process."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from k3train.orchestrator.lm_module import LMTrainModule
 from k3train.parallel.mesh import Mesh
 from k3train.rundir.cluster_check import Finding
 
-# Relative to a tensor's largest value. Rounding stays far below it, and a fault of a layout far above.
+# The largest error allowed, relative to a tensor's largest value. Rounding errors are far smaller, and those of a
+# faulty parallel layout are far larger.
 TOLERANCE = 1e-3
 _SEEDS = 3
 
@@ -38,6 +39,7 @@ def _layouts(config: Config, ranks: int) -> Iterator[tuple[str, Config]]:
     degree = math.gcd(ranks, 4)
     experts = math.gcd(ranks, config.model.num_experts)
     on_host = {"optimizer": "host", "gradients": "host"}
+    # Each entry has the changes to the config's ``parallel`` section, and those to its ``memory`` section.
     wanted: list[tuple[dict[str, Any], dict[str, str]]] = [
         ({}, {}),
         ({"tp": degree}, {}),
@@ -68,7 +70,8 @@ def _step(config: Config, seed: int, device: torch.device) -> _Step:
     loads = {name: router.stats.load for name, router in model.modules(Router) if router.stats}
     routing = {name: model.mesh.stage.all_reduce(load.clone()).tolist() for name, load in loads.items()}
     module.optimizer.step(config.optim.lr)
-    # AdamW needs no other rank, and its first step turns a gradient's rounding into a whole step.
+    # Only the weights that Muon updates are compared. AdamW's update involves no other rank, and its first step moves
+    # by the gradient's sign, which would turn a rounding error near zero into a whole step.
     for name in module.optimizer.muon.momentum:
         values[f"the updated {name}"] = model.weights[name].holding(model.weights[name].data.cpu())
     module.close()

@@ -17,14 +17,14 @@ from k3train.orchestrator.cluster_check.group import CheckGroup
 from k3train.parallel.host_memory import host_like
 from k3train.rundir.cluster_check import Finding
 
-_VALUES = {"cuda": 1 << 26, "cpu": 1 << 21}
+_VALUES = {"cuda": 1 << 26, "cpu": 1 << 21}  # The float32 values in one transfer, by type of device.
 _REPEATS = 5
 
 
 class _LinkResult(NamedTuple):
-    rate: float
-    who: str
-    intact: bool
+    rate: float  # In bytes a second.
+    who: str  # The rank and its node.
+    intact: bool  # Whether the right data arrived.
 
 
 def check_links(group: CheckGroup) -> None:
@@ -45,7 +45,7 @@ def _pattern(group: CheckGroup, rank: int) -> Tensor:
 
 
 def _seconds(group: CheckGroup, transfer: Callable[[], object], repeats: int = _REPEATS) -> float:
-    """Returns the mean time of `transfer`. With repeats, one untimed call comes first, which also connects."""
+    """Returns the mean time of `transfer`. With repeats, an untimed call comes first, which sets up the link."""
     if repeats > 1:
         transfer()
     group.wait_for_all()
@@ -80,10 +80,12 @@ def _within_a_node(group: CheckGroup) -> None:
     dist.all_reduce(values, group=process_group)
     intact = torch.equal(values, sum((_pattern(group, rank) for rank in ranks[1:]), _pattern(group, ranks[0])))
     seconds = _seconds(group, lambda: dist.all_reduce(values, group=process_group))
+    # The rate is the bus bandwidth: in an all-reduce among n ranks, each sends 2(n − 1)/n times the buffer.
     _report(group, "within a node", "all-reduce", 2 * (count - 1) / count * values.nbytes / seconds, intact)
 
 
 def _between_nodes(group: CheckGroup) -> None:
+    """Has each rank swap data with its counterpart on the other node. The check always runs on two nodes."""
     peer = (group.rank + group.per_node) % group.size
     leaving = _pattern(group, group.rank)
     arriving = torch.zeros_like(leaving)
@@ -110,7 +112,7 @@ def _host_and_device(group: CheckGroup) -> None:
 
 
 def _file_system(group: CheckGroup) -> None:
-    """Has each rank write a file, and read one that another node wrote, which no cache of its own can have."""
+    """Has each rank write a file, and read one that another node wrote, so that it cannot be in the page cache."""
     peer = (group.rank + group.per_node) % group.size
     mine, theirs = (group.reporter.run.path / f"probe-{rank}" for rank in (group.rank, peer))
     values = _pattern(group, group.rank).cpu()

@@ -29,7 +29,8 @@ _TENSORS_PER_CHUNK = 4
 class CustomLoss:
     """A user's `Loss`, with the names of its metrics. `name` is its class, for messages.
 
-    It calls the loss once on made-up logits. That shows mistakes at once, and tells every pipeline stage the names.
+    It calls the loss once on made-up logits. That shows mistakes at once, and gives every pipeline stage the metrics'
+    names.
     """
 
     def __init__(self, name: str, loss: Loss, vocab_size: int, device: torch.device) -> None:
@@ -66,7 +67,8 @@ class CustomLoss:
 
     def of_chunk(self, logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the gradient of Σ weight·loss by the logits, and each token's metrics as [metrics, tokens]."""
-        # The activation policies must leave this short-lived graph alone, or they would quantize or offload it.
+        # These hooks do nothing but override any outer saved-tensor hooks, which would quantize or offload the
+        # activations of this short-lived graph.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
             logits = logits.detach().requires_grad_()
             values = self._by_name(self._loss(logits, targets), len(targets))
@@ -83,8 +85,8 @@ class CustomLoss:
     ) -> tuple[Tensor, Tensor]:
         """Returns Σ weight·loss, and without a gradient [1 + metrics, positions]: cross-entropy, then the metrics.
 
-        `hidden` is [tokens, d] and `head` is this rank's [vocabulary, d]. Only the tokens at `positions` count, and
-        `targets` and `weights` are theirs.
+        `hidden` is [tokens, d]. `head` [vocabulary, d] is this rank's tensor-parallel part of the LM head, which
+        `share` describes. Only the tokens at `positions` count, and `targets` and `weights` have an entry for each.
         """
         return _HeadAndLoss.apply(hidden, head, share, positions, targets, weights, self)
 
@@ -120,7 +122,7 @@ class _HeadAndLoss(torch.autograd.Function):
             d_logits = d_logits[:, share.first : share.first + len(head)].to(hidden.dtype).contiguous()
             d_hidden[positions[chunk]] = linear(d_logits, head.T)
             d_head += d_logits.T @ inputs
-            del logits, d_logits  # Before the next chunk's are made.
+            del logits, d_logits  # Free them before the next chunk's are allocated.
         ctx.save_for_backward(d_hidden, d_head.to(head.dtype))
         ctx.mark_non_differentiable(values)
         return values[1] @ weights, values

@@ -21,7 +21,9 @@ _CROSS_ENTROPY_TERMS = 2
 class NextTokenObjective:
     """The loss of predicting the next token and, with the multi-token prediction (MTP) layer, the one after it.
 
-    Its sums are the cross-entropy of each of the two, followed by any custom loss's metrics for the next token.
+    Calling it on a micro-batch returns the weighted loss to differentiate. It also fills `micro.sums` with `terms`
+    numbers for the metrics: the summed cross-entropy of each of the two predictions, followed by the sums of any custom
+    loss's metrics for the next token.
     """
 
     weight: float = 0.0
@@ -39,9 +41,10 @@ class NextTokenObjective:
         feature, hidden = model.readout(sources)
         targets = [micro.batch.targets]
         if model.mtp is not None:
-            # The embeddings are AttnRes block 0, so the last stage has them without a copy of the table.
+            # The MTP layer needs the next token's embedding. `sources`, the inputs of the final Attention Residuals
+            # mix, begin with the embeddings, so the last pipeline stage needs no copy of the embedding table.
             mtp_hidden = model.mtp(feature, micro.layout.shifted(sources[0], 1), micro.documents)[1]
-            # Its rows follow the others, so that the head is applied only once.
+            # The MTP layer's rows are appended to the batch, so that the LM head is applied only once.
             hidden = torch.cat([hidden, mtp_hidden])
             targets.append(micro.batch.second_targets())
         if self.custom_loss:
@@ -66,6 +69,7 @@ class NextTokenObjective:
         """Applies `loss` to the tokens that have a target. They are found on the host, so nothing waits for the GPU."""
         targets = np.concatenate(host_targets)[:, micro.layout.context].ravel()
         positions = np.flatnonzero(targets >= 0)
+        # The next-token targets come first, and those of the MTP layer after them.
         next_count = int((positions < len(targets) // len(host_targets)).sum())
         weights = np.full(len(positions), self.mtp_weight, np.float32)
         weights[:next_count] = self.weight

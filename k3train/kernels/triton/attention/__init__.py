@@ -1,7 +1,8 @@
 """Causal softmax attention within documents, fused as in FlashAttention.
 
 Tiles of keys outside a query's document are never read. Whole sequences and blocks of keys share the same kernels, in
-which query i sees the keys from first_keys[i] to i + shift. For whole sequences, `shift` is 0.
+which query i sees the keys from first_keys[i] to i + shift. `shift` is the position of the first query minus that of
+the first key, so it is 0 for whole sequences. `peak` [H] is each head's running maximum attention logit.
 """
 
 from __future__ import annotations

@@ -4,6 +4,9 @@ Both recompute the scaled scores S = Q·Kᵀ/√D. With O the output, P = exp(S 
 dO·O over each query's channels:
 
     dS = P·(dO Vᵀ − delta);    dQ = dS K/√D;    dK = dSᵀ Q/√D;    dV = Pᵀ dO
+
+Query i sees the keys from first_keys[i], where its document starts, to i + shift. A head's channels are loaded in two
+parts whose widths are powers of two, such as `q` and `q_rest`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Attention's forward pass, with an online softmax over the keys that a tile of queries can see."""
+"""Attention's forward pass, with an online softmax over the keys that a tile of queries can see.
+
+Query i sees the keys from first_keys[i], where its document starts, to i + shift. A head's channels are loaded in two
+parts whose widths are powers of two, such as `q` and `q_rest`.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,9 @@
 The package's docstring explains the symbols. A key has two roles, and its gradient sums both. As k it reads the state
 as q does, with −dV in the place of dO. As β·k (`written`) it is written to the state. The gradient of g at token t sums
 over every path from a write before t to a read at or after t.
+
+A *pair* is a token that reads and an earlier token of its chunk that wrote. `tiles` explains the three *levels* into
+which the pairs are divided, so that their decays do not overflow.
 """
 
 import triton

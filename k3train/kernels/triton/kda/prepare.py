@@ -1,4 +1,4 @@
-"""The first KDA kernel: the terms that do not depend on the state, for all chunks in parallel.
+"""The first Kimi Delta Attention kernel: the terms that do not depend on the state, for all chunks in parallel.
 
 The package's docstring explains the symbols.
 """
@@ -41,6 +41,7 @@ def _invert(lower: tl.tensor, WORK: tl.constexpr) -> tl.tensor:
     It starts with the inverses of the 2 × 2 diagonal blocks, and doubles their size five times: the lower left corner
     of [[A, 0], [C, B]]⁻¹ is −B⁻¹·C·A⁻¹. A series in the powers of `lower` would cancel badly when keys repeat.
     """
+    # The highest bit of i XOR j tells the smallest aligned block that holds both: it is bit n for a block of 2^(n+1).
     apart = tl.arange(0, CHUNK)[:, None] ^ tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
     negated = prefer_fp16(-lower, WORK)

@@ -143,6 +143,7 @@ def level_pairs(first: tl.tensor, level: tl.tensor) -> tl.tensor:
     """Returns a mask [C, C] of the level's pairs j < i that lie within one document."""
     i = tl.arange(0, CHUNK)
     run = _RUN << level
+    # `i & -run` is the start of i's run. Above level 0, j ends at the start of i's half of that run.
     return _span(tl.maximum(i & -run, first), tl.where(level == 0, i, i & -(run // 2)))
 
 
