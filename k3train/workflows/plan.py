@@ -140,8 +140,8 @@ def _choose_hardware(config: Config, gpu: str | None, changes: Mapping[str, Any]
     if gpu:
         kind = hardware_of(gpu)
     else:
-        pending_rollback = [KINDS[name] for name in kinds_asked_for(config)] or [KINDS["h100"]]
-        kind = min(pending_rollback, key=lambda candidate: candidate.memory_gib)
+        requested_gpus = [KINDS[name] for name in kinds_asked_for(config)] or [KINDS["h100"]]
+        kind = min(requested_gpus, key=lambda candidate: candidate.memory_gib)
     fields = _without_none({"tflops": config.train.peak_tflops, "gpus_per_node": _gpus_per_node(config)})
     fields |= _without_none(changes)
     if "memory_gib" in fields and not gpu:  # With another amount of memory, it is no longer the default kind.

@@ -15,7 +15,7 @@ _MOST_REMEMBERED = 1000
 
 @dataclass
 class _SeenText:
-    current_metrics_record: str  # The text's last line, which stands for it in the list of other senders.
+    last_line: str  # The text's last line, which stands for it in the list of other senders.
     ranks: dict[int, None] = field(default_factory=dict)  # A set, in the order in which they sent it.
 
 
@@ -44,7 +44,7 @@ class DedupLog:
         """Writes which other ranks sent each text, and forgets the texts."""
         for seen in self._seen.values():
             if others := list(seen.ranks)[1:]:
-                self._write(f"{format_ranks(others)} too: {seen.current_metrics_record:.200}")
+                self._write(f"{format_ranks(others)} too: {seen.last_line:.200}")
         self._seen = {}
 
     def _write(self, text: str) -> None:
