@@ -107,7 +107,7 @@ def _attempt(config, number, machine, stop_after):
         status = link.loop.fit()
     except K3Error as error:
         return SimpleNamespace(status=str(error))
-    choice = link.loop._backends.state().get("kernels", {}).get("choice", {})
+    choice = link.loop._kernels.state().get("kernels", {}).get("choice", {})
     own = {operator: backend for operator, backend in choice.items() if backend != "torch"}
     return SimpleNamespace(
         status=status, own=own, expected=link.expected, tried=any("backend of" in a for a in link.expected)

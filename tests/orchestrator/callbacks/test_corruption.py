@@ -50,7 +50,7 @@ def test_a_change_of_any_one_bit_changes_the_checksums_which_tell_where():
         bits = tensors[name].view(torch.int32)
         bits[index] ^= (mask := torch.tensor(1, dtype=torch.int32) << (bit + 2) % 32)
         (row,) = (checksums.take() != before).nonzero()[:, 0].tolist()
-        assert checksums.place(row) == (name, index // 1024 * 1024) and digest(checksums.take()) != digest(before)
+        assert checksums.locate(row) == (name, index // 1024 * 1024) and digest(checksums.take()) != digest(before)
         bits[index] ^= mask
     assert torch.equal(checksums.take(), before) and digest(before.flip(0)) != digest(before)
     assert digest(Checksums({}, torch.device("cpu")).take()) == 0
