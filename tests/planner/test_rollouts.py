@@ -86,7 +86,7 @@ def _sampling_peak(config):
         train_module.train_step()
         gc.collect()
         meter.restart()
-        train_module._collect(2)
+        train_module._sample_rounds(2)
         train_module.close()
     return meter.reading()["peak_bytes"]
 
