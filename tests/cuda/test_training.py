@@ -23,6 +23,7 @@ LAYOUTS = {
     "cp-ulysses": "parallel.cp=2 parallel.context_attention=ulysses",
     "pp": "parallel.pp=2 memory.activations=offload",
     "pp-zero-bubble": f"{FOUR_LAYERS} parallel.pp=2 parallel.virtual_stages=2 parallel.schedule=zero_bubble {HOST}",
+    "plugins": "parallel.tp=2 train.loss=k3train:ZLoss train.callbacks=tests.support.plugins:RunningLoss",
     "tp-cp-ep": "parallel.tp=2 parallel.cp=2 parallel.ep=4 parallel.balanced_experts=true",
     "dp-pp-ep": f"{EXPERTS} parallel.pp=2 parallel.sharding=zero3 train.global_batch=4",
 }

@@ -52,6 +52,10 @@ class RunningLoss(k3train.Callback):
         self.decay = decay
         self.state = {"by_step": {}, "total": torch.zeros(()), "mean": np.float64(0), "last": (0, 0.0)}
 
+    def pre_train(self, trainer):
+        if trainer.step == 0:  # After a resume, it must be on this rank's device already.
+            self.state["total"] = self.state["total"].to(trainer.device)
+
     def post_step(self, trainer, metrics):
         state = self.state
         assert state["last"] == (trainer.step - 1, state["by_step"].get(trainer.step - 1, 0.0))

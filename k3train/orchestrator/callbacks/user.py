@@ -109,15 +109,20 @@ class UserCallback(Callback):
                 f"{_MAX_STATE_BYTES >> 20}. Keep larger state in a file of its own."
             )
         encoded = base64.b64encode(buffer.getvalue()).decode()
-        return {"version": _STATE_VERSION, "device": str(self._device), "torch_save": encoded}
+        return {"version": _STATE_VERSION, "torch_save": encoded}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Decodes the state without running code from it. Tensors from rank 0's GPU go to this rank's device."""
         if state["version"] > _STATE_VERSION:
             raise InputError(f"the state of {self.name} was saved by a newer k3train. Upgrade to resume this run.")
-        devices = {state["device"]: str(self._device), "cpu": "cpu"}
         buffer = io.BytesIO(base64.b64decode(state["torch_save"]))
-        self._callback.load_state_dict(torch.load(buffer, map_location=devices, weights_only=True))
+        self._callback.load_state_dict(torch.load(buffer, map_location=self._place, weights_only=True))
+
+    def _place(self, storage: torch.UntypedStorage, saved_on: str) -> torch.UntypedStorage:
+        """Copies a loaded storage to this rank's device, unless it was saved from the host's memory."""
+        if saved_on == "cpu":
+            return storage
+        return torch.empty(0, dtype=torch.uint8).set_(storage).to(self._device).untyped_storage()
 
 
 def build_user_callbacks(config: Config, device: torch.device) -> list[UserCallback]:
