@@ -118,7 +118,7 @@ class UserCallback(Callback):
         buffer = io.BytesIO(base64.b64decode(state["torch_save"]))
         self._callback.load_state_dict(torch.load(buffer, map_location=self._place, weights_only=True))
 
-    def _place(self, storage: torch.UntypedStorage, saved_on: str) -> torch.UntypedStorage:
+    def _place(self, storage: Any, saved_on: str) -> Any:
         """Copies a loaded storage to this rank's device, unless it was saved from the host's memory."""
         if saved_on == "cpu":
             return storage
