@@ -120,7 +120,7 @@ def test_chromium_opens_on_the_loss_chart_of_the_restarted_run(troubled, browser
         page.set_default_timeout(180_000)
         page.goto(mlflow_link(RunDir(troubled.run)))
         card = page.get_by_test_id("experiment-view-compare-runs-card").filter(has_text="at_a_glance/loss")
-        card.locator(".js-plotly-plot .scatterlayer path.js-record").first.wait_for()
+        card.locator(".js-plotly-plot .scatterlayer path.js-line").first.wait_for()
         steps = card.locator(".js-plotly-plot").evaluate("plot => plot.data.find(trace => trace.x.length).x")
     assert steps == list(range(1, 101))
 
