@@ -210,7 +210,8 @@ def test_rl_refuses_changed_problems_and_a_child_draws_new_ones(tmp_path):
     def config(run, *more):
         task = f"rl.tasks=[{{path: {problems('1')}, options: {{chat: false}}, max_new_tokens: 2}}]"
         small = "rl.prompts=2", "rl.answers=2", "train.micro_batch=4", "train.eval_sequences=0", "train.steps=1"
-        return k3train.load_config("tiny-rl", [f"run.dir={tmp_path / run}", task, *small, *more])
+        # Random weights earn no reward, so a step would sample on through more rounds of prompts.
+        return k3train.load_config("tiny-rl", [f"run.dir={tmp_path / run}", task, "rl.max_rounds=1", *small, *more])
 
     def drawn(run):
         return json.loads(max(tmp_path.glob(f"{run}/checkpoints/*/state.json")).read_text())["rl"]["order"]["serial"]
