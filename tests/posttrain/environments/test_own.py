@@ -72,7 +72,16 @@ def test_on_slurm_the_ranks_find_it_and_a_signal_to_the_job_fails_no_rollout(fol
     task = ["rl.tasks=[{environment: guessing:Guessing}]", "data.seq_len=1024", "rl.prompts=1", "rl.answers=4"]
     task += ["model.num_hidden_layers=2", "model.attn_res_block_size=1", "train.micro_batch=1"]
     nodes = ["slurm.nodes=2", "slurm.gpus_per_node=0", "slurm.ranks_per_node=1", "train.eval_sequences=0"]
-    k3("submit", "tiny-rl", *task, *nodes, "run.dir=run", "train.steps=10000", "mlflow.enabled=false")
+    k3(
+        "submit",
+        "tiny-rl",
+        *task,
+        *nodes,
+        "rl.max_rounds=1",
+        "run.dir=run",
+        "train.steps=10000",
+        "mlflow.enabled=false",
+    )
     wait_for_step(run := folder / "run", 1)
     cluster("scancel", "--signal=USR2", k3_json("status", run)["job_id"])
     wait_for(lambda: events(run, "requeued"), "the requeue")
