@@ -1,12 +1,16 @@
 """Callbacks from train.callbacks, in real runs."""
 
 import json
+from pathlib import Path
 
 import pytest
+import torch
 
 import k3train
+from k3train.orchestrator.callbacks.user import UserCallback
 from k3train.rundir import RunDir
 from tests.support.commands import events, exact
+from tests.support.plugins import RunningLoss
 from tests.support.training import quick, resume, run_loop, start
 
 PLUGINS = "tests.support.plugins"
@@ -65,3 +69,10 @@ def test_weights_changed_after_the_update_are_not_taken_for_corruption(text_data
     assert run_loop(quick(tmp_path / "run", text_data, "train.steps=3", f"train.callbacks={PLUGINS}:ClampHead")) == 0
     assert [record["head_max"] for record in records(tmp_path / "run")] == pytest.approx([0.01] * 3)
     assert not events(tmp_path / "run", "divergence")
+
+
+def test_state_of_version_1_loads():
+    saved = json.loads((Path(__file__).parents[2] / "frozen/v1/callback_state.json").read_text())
+    callback = RunningLoss()
+    UserCallback("running", callback, torch.device("cpu")).load_state_dict(saved)
+    assert callback.state == {"by_step": {1: 2.5}, "total": torch.tensor(2.5), "last": (1, 2.5)}
