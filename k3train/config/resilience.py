@@ -97,6 +97,10 @@ class ResilienceConfig(Section):
         """How long a node may be the only one without the run directory before it is replaced."""
         return min(_LOST_MOUNT_SECONDS, self.hang_timeout_seconds)
 
+    def hang_timeout(self, *, warming_up: bool) -> float:
+        """Returns the seconds after which a rank counts as hung. It may get more while it loads or compiles."""
+        return max(self.hang_timeout_seconds, self.start_timeout_seconds) if warming_up else self.hang_timeout_seconds
+
     @model_validator(mode="after")
     def _can_find_slow_hosts(self) -> Self:
         if self.replace_slow_hosts and not self.timing_every_steps:

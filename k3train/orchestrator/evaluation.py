@@ -32,7 +32,7 @@ def evaluate(
         fill_first_weights(model)
     # The loader starts at step 0, with nothing read. Only its validation batches are used.
     loader = Loader(config, DataState(), 0, mesh.dp.rank, mesh.dp.size)
-    timeout = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
+    timeout = config.resilience.hang_timeout(warming_up=True)
     phase = phase_at(config, 1)
     batches = loader.validation(phase, sequences, phase.micro_batch)
     loss, tokens = validation_loss(

@@ -99,10 +99,7 @@ class KernelSelection:
         return versions() | {"deterministic": self._config.train.deterministic, "sizes": sizes}
 
     def _set_deadline(self, activity: str) -> None:
-        settings = self._config.resilience
-        self._reporter.set_deadline(
-            "main", activity, max(settings.start_timeout_seconds, settings.hang_timeout_seconds)
-        )
+        self._reporter.set_deadline("main", activity, self._config.resilience.hang_timeout(warming_up=True))
 
     def _try(self, operator: str, nodes: list[str]) -> None:
         """Tries the backends of `operator` on all ranks, and chooses the winner."""

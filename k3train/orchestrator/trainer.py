@@ -135,10 +135,7 @@ class Trainer:
 
     def _set_deadline(self, activity: str) -> None:
         """Tells the node's agent how long `activity` may take before this rank counts as hung."""
-        settings = self.config.resilience
-        seconds = settings.hang_timeout_seconds
-        if self.is_warmup_step:
-            seconds = max(seconds, settings.start_timeout_seconds)
+        seconds = self.config.resilience.hang_timeout(warming_up=self.is_warmup_step)
         self.reporter.set_deadline("main", activity, seconds)
 
     def _check_finite(self) -> None:

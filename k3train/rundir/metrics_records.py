@@ -17,6 +17,8 @@ _COUNTER_LIMITS = {"step": 10**12, "attempt": 2**31, "branch": 2**31, "stage": 2
 _CORE_METRIC_RANGES = {"seconds": (0, LATEST_TIME), "loss": (-_LARGEST, _LARGEST)}
 _NUMBERS = (int, float)
 _OTHER_TYPES = {"batch_hash": str, "skipped": bool}  # The values that are not numbers.
+# Keys that no callback or loss may add. The trainer adds them late, or only in some steps, and readers rely on them.
+RESERVED_KEYS = frozenset({"attempt", "branch", "time", "stage", "seq_len", "skipped", "val_loss"})
 
 
 def is_metrics_record(entry: Entry) -> bool:

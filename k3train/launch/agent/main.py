@@ -19,8 +19,9 @@ from k3train.launch.agent.context import NodeContext
 from k3train.launch.common.compile_caches import use_local_caches
 from k3train.launch.common.messages import Setup
 from k3train.launch.common.rpc import Connection, SupervisorAddress
-from k3train.launch.common.subprocesses import STOP_SIGNALS, allow_many_files, handle_stop_signals
+from k3train.launch.common.subprocesses import allow_many_files, handle_stop_signals
 from k3train.network.addresses import interface_of
+from k3train.signals import STOP_SIGNALS
 
 if TYPE_CHECKING:
     from k3train.config import Config

@@ -23,10 +23,11 @@ from k3train.launch.agent.stack_reporter import start_stack_reporter
 from k3train.launch.common.faults import Fault, Symptom
 from k3train.launch.common.messages import EventReport, FaultReport, LogText, SetDeadline
 from k3train.launch.common.rpc import Connection
-from k3train.launch.common.subprocesses import STOP_SIGNALS, die_with, leave
+from k3train.launch.common.subprocesses import die_with, leave
 from k3train.rundir import RunDir
 from k3train.rundir.events import Event, as_entry
 from k3train.rundir.reporter import RankReporter
+from k3train.signals import STOP_SIGNALS
 
 # Has faulthandler print the rank's stacks. It is ignored by default, so it is harmless to a rank with no handler yet.
 STACK_SIGNAL = signal.SIGURG

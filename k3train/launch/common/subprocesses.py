@@ -16,9 +16,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from k3train.errors import InputError
+from k3train.signals import STOP_SIGNALS
 
-# SIGUSR2 is Slurm's warning of the time limit; some sites send SIGUSR1 before they preempt.
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 _OWN_FILES = 128  # What a process has open besides its connections.
 

@@ -15,9 +15,8 @@ from k3train.config import Config
 from k3train.errors import InputError
 from k3train.orchestrator.callbacks.base import Callback, Metrics, TrainerView
 from k3train.plugins import build_plugin
+from k3train.rundir.metrics_records import RESERVED_KEYS
 
-# Keys of a step's record that k3train adds later, or only in some steps, and that its readers rely on.
-_RESERVED_KEYS = {"attempt", "branch", "time", "stage", "seq_len", "skipped", "val_loss"}
 _STATE_VERSION = 1
 # The state lies in a checkpoint's state.json, which every rank and many commands read whole.
 _MAX_STATE_BYTES = 4 << 20
@@ -70,7 +69,7 @@ class UserCallback(Callback):
             if key in metrics and metrics[key] is value:
                 continue
             number = _as_number(value)
-            if key in _RESERVED_KEYS or (key in metrics and key not in self._own_keys):
+            if key in RESERVED_KEYS or (key in metrics and key not in self._own_keys):
                 self._warn_once(trainer, key, "k3train or an earlier callback records a metric of that name")
             elif not isinstance(key, str):
                 self._warn_once(trainer, key, "its name is not a string")

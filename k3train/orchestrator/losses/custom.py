@@ -14,12 +14,14 @@ from k3train.kernels.precision import widen
 from k3train.kernels.reference.loss import LogitsChunk, VocabShard
 from k3train.orchestrator.losses.base import Loss
 from k3train.plugins import build_plugin, describe_error
+from k3train.rundir.metrics_records import RESERVED_KEYS
 
 # The metric that has the mean of the user's loss. The metric ``loss`` stays cross-entropy.
 _TOTAL = "total_loss"
 # Metrics of every step, which the loss must not replace.
 _TAKEN_NAMES = {
-    *(_TOTAL, "loss", "mtp_loss", "val_loss", "step", "attempt", "branch", "time", "stage", "seq_len", "skipped"),
+    *RESERVED_KEYS,
+    *(_TOTAL, "loss", "mtp_loss", "step"),
     *("tokens", "tokens_seen", "tokens_per_second", "seconds", "flops", "positions", "batch_hash", "grad_norm", "lr"),
 }
 # A loss and its backward pass hold a few tensors of a chunk's size, so chunks are smaller than cross-entropy's.

@@ -30,7 +30,7 @@ from k3train.planner.dry_run.shard_check import Shapes, plan_checkpoint
 from k3train.planner.dry_run.traffic import Traffic
 
 
-def distinct_phases(config: Config) -> list[PhaseSettings]:
+def phases_to_rehearse(config: Config) -> list[PhaseSettings]:
     """Returns the training phases to rehearse: of those with equal shapes, the one with the largest batch."""
     reached = [phase for phase in phases_of(config) if phase.first_step <= config.train.steps]
     by_shape = {(s.seq_len, s.micro_batch, s.qat): s for s in sorted(reached, key=lambda s: (s.global_batch, -s.index))}
@@ -67,7 +67,7 @@ class RankDryRun:
             raise RehearsalFault(f"{self._name}{where}, {explain(error, what)}") from error
 
     def rehearse(self, shapes: Shapes) -> list[dict[str, Any]]:
-        """Returns the measurements for each of the `distinct_phases`. `shapes` are those of the unsharded model."""
+        """Returns the measurements for each of the `phases_to_rehearse`. `shapes` are of the unsharded model."""
         config = self._config
         options = self._options
         ranks = world_size(self._config)
@@ -87,7 +87,7 @@ class RankDryRun:
         with self._meter:
             with self._doing("while its model is built"):
                 self._module = build_measured_module(config, mesh, self._meter, options.trainer)
-            readings = [self._rehearse_phase(phase) for phase in distinct_phases(config)]
+            readings = [self._rehearse_phase(phase) for phase in phases_to_rehearse(config)]
         with self._doing("in the checkpoint"):
             checkpoint = plan_checkpoint(self._module, shapes)
         return [{"rank": mesh.world.rank, "stage": self._index} | reading | checkpoint for reading in readings]

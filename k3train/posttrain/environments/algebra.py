@@ -21,7 +21,7 @@ from contextlib import suppress
 from typing import Any
 
 from k3train.errors import K3Error
-from k3train.posttrain.environments.protocol import STOP_SIGNALS
+from k3train.signals import STOP_SIGNALS
 
 SECONDS = 5.0  # Of CPU time, for one comparison.
 _MEMORY_BYTES = 2 << 30

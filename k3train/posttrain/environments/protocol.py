@@ -7,7 +7,6 @@ environment's state is any JSON value.
 
 from __future__ import annotations
 
-import signal
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -16,8 +15,6 @@ import orjson
 
 Message = dict[str, Any]
 TOOL_ERROR = "Error: "  # The prefix of the result of a tool call that was refused.
-# Slurm sends these to every process of a job. Workers ignore them, since the rank needs its workers until it has saved.
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
 
 class ToolError(Exception):

@@ -21,7 +21,6 @@ from k3train.posttrain.environments import dispatch
 from k3train.posttrain.environments.interface import Environment
 from k3train.posttrain.environments.loading import make_environment
 from k3train.posttrain.environments.protocol import (
-    STOP_SIGNALS,
     Call,
     CallBatch,
     EnvironmentFault,
@@ -29,6 +28,7 @@ from k3train.posttrain.environments.protocol import (
     TaskSpec,
     WorkerReply,
 )
+from k3train.signals import STOP_SIGNALS
 from k3train.text import replace_surrogates
 
 

@@ -14,7 +14,8 @@ from contextlib import suppress
 import psutil
 
 from k3train.posttrain.environments import worker
-from k3train.posttrain.environments.protocol import STOP_SIGNALS, CallBatch, TaskSpec, WorkerReply
+from k3train.posttrain.environments.protocol import CallBatch, TaskSpec, WorkerReply
+from k3train.signals import STOP_SIGNALS
 
 # A shell that leads the worker's process group, and kills the group when the rank's end of its stdin closes. Unlike a
 # parent-death signal, this also reaches the worker's children, and outlives the thread that started the worker.

@@ -91,7 +91,7 @@ def survey(
             reporter.record(event)
 
     settings = config.rl
-    timeout = max(config.resilience.start_timeout_seconds, config.resilience.hang_timeout_seconds)
+    timeout = config.resilience.hang_timeout(warming_up=True)
     with closing(EnvironmentPool(settings.tasks, settings.workers, settings.call_timeout_seconds)) as pool:
         if new is None:
             count, prompt_refs = _prompts_for_lengths(config, pool.sizes, limit)

@@ -112,7 +112,8 @@ def pack(
     trained = [rollout for rollout in groups.own if known[groups.place(rollout)]]
     for rollout in send_rollouts(mesh, ((destinations[groups.place(rollout)].rank, rollout) for rollout in trained)):
         prompt, answer = groups.place(rollout)
-        _, row, column = destinations[prompt, answer]
+        row = destinations[prompt, answer].row
+        column = destinations[prompt, answer].column
         tokens = np.array(rollout.tokens)
         steps = np.array(rollout.steps)[1:]
         is_generated = steps > 0

@@ -145,10 +145,7 @@ class RLTrainModule(TrainModule):
 
     def _set_deadline(self, activity: str, *, slow: bool = False, extra_seconds: float = 0) -> None:
         """Sets the hang deadline for `activity`. A `slow` one, and any in the first step, gets the start's timeout."""
-        settings = self.config.resilience
-        seconds = settings.hang_timeout_seconds
-        if slow or self.step + 1 == self._first_step:
-            seconds = max(seconds, settings.start_timeout_seconds)
+        seconds = self.config.resilience.hang_timeout(warming_up=slow or self.step + 1 == self._first_step)
         self._reporter.set_deadline("main", f"{activity} of step {self.step + 1}", seconds + extra_seconds)
 
     def _record(self, event: Event) -> None:

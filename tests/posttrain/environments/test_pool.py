@@ -15,7 +15,8 @@ from k3train.errors import InputError
 from k3train.posttrain.environments import pool as pools
 from k3train.posttrain.environments.loading import make_environment
 from k3train.posttrain.environments.pool import EnvironmentPool, inspect_tasks
-from k3train.posttrain.environments.protocol import STOP_SIGNALS, EnvironmentFault
+from k3train.posttrain.environments.protocol import EnvironmentFault
+from k3train.signals import STOP_SIGNALS
 from tests.support.services import ROOT, running, wait_for
 
 SAMPLES = "tests.posttrain.environments.samples"
