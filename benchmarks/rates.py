@@ -15,7 +15,7 @@ from k3train import load_config
 from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
 from k3train.kernels.pinning import pin
-from k3train.kernels.reference.experts import grouped_linear, grouped_weight_gradient
+from k3train.kernels.reference.grouped_linear import grouped_linear, grouped_weight_gradient
 from k3train.kernels.registry import load_backend
 from k3train.orchestrator.kernel_candidates import device_name
 

@@ -164,7 +164,7 @@ def _check_batch(config: Config, phase: PhaseSettings, require: Require) -> None
     usable = [n for n in range(1, dp) if phase.global_batch % (n * phase.micro_batch) == 0]
     other_way = f" (parallel.dp={usable[-1]} would do)" if usable else ""
     require(batch_key, phase.global_batch, lambda n: n % per_pass == 0, f"does not divide by {factors}{other_way}")
-    if parallel.virtual_stages > 1 or parallel.schedule == "zero_bubble":
+    if parallel.schedule == "zero_bubble" or (parallel.schedule == "1f1b" and parallel.virtual_stages > 1):
 
         def has_equal_rounds(batch: int) -> bool:
             micro_batches, remainder = divmod(batch, per_pass)

@@ -131,6 +131,8 @@ class TrainConfig(Section):
     """Sequences in one forward pass of a data-parallel rank."""
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     """The precision of the passes. Master weights, gradient sums and optimizer state are always float32."""
+    fp8_matmuls: bool = False
+    """Runs the large matmuls of the decoder layers in FP8, through torchao. It departs from Moonshot's recipe."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """A Slurm job that asks for GPUs uses them or fails, unless you set `cpu` yourself."""
     deterministic: bool = False
@@ -221,8 +223,8 @@ class ParallelConfig(Section):
     """Copies hot experts so that all expert ranks compute the same amount."""
     context_attention: Literal["auto", "ulysses", "latent"] = "auto"
     """How MLA runs under context parallelism."""
-    schedule: Literal["1f1b", "zero_bubble"] = "1f1b"
-    """The pipeline schedule."""
+    schedule: Literal["1f1b", "zero_bubble", "overlapped"] = "1f1b"
+    """The order of the passes. `overlapped` [hides communication](parallelism.md#overlap), also without a pipeline."""
     stage_layers: Annotated[tuple[Positive, ...], BeforeValidator(listed)] = ()
     """The number of layers in each pipeline stage. By default, they are balanced by FLOPs."""
     timeout_seconds: PositiveReal = 1800.0

@@ -10,7 +10,18 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from k3train.kernels.reference import attention, attn_res, convolution, experts, kda, loss, norms, quantize, router
+from k3train.kernels.reference import (
+    attention,
+    attn_res,
+    convolution,
+    kda,
+    loss,
+    norms,
+    permute,
+    quantize,
+    router,
+    situ_glu,
+)
 
 
 class Operator(NamedTuple):
@@ -28,8 +39,8 @@ OPERATORS = {
     "attention": Operator("attention", ("causal_attention", "block_attention", "block_attention_backward")),
     "convolution": Operator("convolution", ("short_convolution",)),
     "gated_norm": Operator("norms", ("gated_rms_norm",)),
-    "situ_glu": Operator("experts", ("situ_glu",)),
-    "permute": Operator("experts", ("permute", "combine")),
+    "situ_glu": Operator("situ_glu", ("situ_glu",)),
+    "permute": Operator("permute", ("permute", "combine")),
     "router": Operator("router", ("choose_experts",)),
     "loss": Operator("loss", ("linear_cross_entropy",)),
     "quantise": Operator("quantize", ("round_to_mx",)),
@@ -60,9 +71,9 @@ class Operators:
         self.causal_attention = attention.causal_attention
         self.block_attention = attention.block_attention
         self.block_attention_backward = attention.block_attention_backward
-        self.situ_glu = experts.situ_glu
-        self.permute = experts.permute
-        self.combine = experts.combine
+        self.situ_glu = situ_glu.situ_glu
+        self.permute = permute.permute
+        self.combine = permute.combine
         self.choose_experts = router.choose_experts
         self.round_to_mx = quantize.round_to_mx
 

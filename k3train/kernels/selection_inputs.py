@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from k3train.kernels.documents import Documents
-from k3train.kernels.reference.experts import inverse_permutation
 from k3train.kernels.reference.loss import VocabShard
+from k3train.kernels.reference.permute import inverse_permutation
 from k3train.kernels.reference.quantize import E2M1, E4M3, GROUP
 
 BackendFunctions = Mapping[str, Callable[..., Any]]  # One backend's functions for an operator, by name.

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from k3train.config import ModelConfig
-from k3train.kernels.reference.experts import count, grouped_linear, inverse_permutation, permute
+from k3train.kernels.reference.grouped_linear import grouped_linear
+from k3train.kernels.reference.permute import count, inverse_permutation, permute
 from k3train.kernels.reference.quantize import E4M3
 from k3train.kernels.reference.router_scores import router_scores
 from k3train.kernels.registry import ops

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from k3train.config import VisionConfig
 from k3train.config.parameters import MERGE, PATCH
 from k3train.kernels.precision import widen
-from k3train.kernels.reference.experts import inverse_permutation
+from k3train.kernels.reference.permute import inverse_permutation
 from k3train.kernels.registry import ops
 from k3train.model.injection import HasActivationPolicy, sublayer
 from k3train.model.layers import Linear, RMSNorm, Weight

@@ -35,8 +35,9 @@ from k3train.parallel.expert.dispatch import ExpertParallel
 from k3train.parallel.fsdp import FSDPStage, replicas_of
 from k3train.parallel.gradients import Gradients, local
 from k3train.parallel.mesh import Mesh
+from k3train.parallel.pipeline.actions import PipelineAction
 from k3train.parallel.pipeline.executor import LocalStage, PipelineExecutor
-from k3train.parallel.pipeline.schedule import PipelineAction, evaluation_order, training_order
+from k3train.parallel.pipeline.schedule import evaluation_order, training_order
 from k3train.parallel.pipeline.zero_bubble import DeferredWeights
 from k3train.parallel.qat import quantized_experts
 from k3train.parallel.sequence_layout import TokenLayout

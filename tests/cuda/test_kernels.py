@@ -3,7 +3,7 @@
 import torch
 
 from k3train.kernels import kda
-from k3train.kernels.reference.experts import grouped_linear
+from k3train.kernels.reference.grouped_linear import grouped_linear
 from tests.support.numerics import error
 from tests.support.ranks import on_ranks
 

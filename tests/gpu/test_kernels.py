@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from k3train.kernels.reference.experts import grouped_linear
+from k3train.kernels.reference.grouped_linear import grouped_linear
 from k3train.kernels.registry import OPERATORS, load_backend
 from k3train.kernels.selection_inputs import make_case
 from tests.support.gpu_sizes import RECIPES, checked_error, sizes_of

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from k3train.kernels import cpu
-from k3train.kernels.reference.experts import grouped_linear
+from k3train.kernels.reference.grouped_linear import grouped_linear
 from k3train.kernels.reference.loss import VocabShard, linear_cross_entropy
 from tests.support.numerics import error
 from tests.support.operator_checks import assert_same, leaves

@@ -12,6 +12,7 @@ from k3train.orchestrator.lm_module import LMTrainModule
 from k3train.planner.dry_run import measuring, stubs
 from k3train.planner.dry_run.job import rehearse_job
 from k3train.planner.dry_run.options import TRAINER, DryRunOptions
+from k3train.planner.dry_run.routing import route_evenly
 
 SMALL = ["model.num_hidden_layers=4", "model.attn_res_block_size=2", "data.seq_len=32"]
 MEDIA_SHARE = 0.25
@@ -52,7 +53,7 @@ def measured_on_even_data(config, kind=TRAINER):
         rows = config.train.global_batch // module.mesh.dp.size
         module.loader = stubs.StubLoader(config, rows, config.data.seq_len, MEDIA_SHARE)
         if config.parallel.balanced_experts:
-            stubs.route_evenly(module.mesh.ep, config, options(config))
+            route_evenly(module.mesh.ep, config, options(config))
 
     ops.choose_experts = in_turn
     LMTrainModule._open_data = open_rows

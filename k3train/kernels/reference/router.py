@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from k3train.kernels.reference.experts import count
+from k3train.kernels.reference.permute import count
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from k3train.kernels.reference.experts import count, inverse_permutation, permute
+from k3train.kernels.reference.permute import count, inverse_permutation, permute
 from k3train.kernels.registry import ops
 from k3train.model.moe import Experts, TokenDispatcher
 from k3train.parallel.activations.offload import read_later

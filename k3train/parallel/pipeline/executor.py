@@ -22,7 +22,7 @@ from torch import Tensor
 from k3train.parallel.comm_timer import waits
 from k3train.parallel.fsdp import FSDPStage
 from k3train.parallel.group import Group
-from k3train.parallel.pipeline.schedule import PipelineAction
+from k3train.parallel.pipeline.actions import PipelineAction
 from k3train.parallel.pipeline.zero_bubble import DeferredWeights, DeferredWork
 from k3train.parallel.stage import MicroBatch, PipelineStage
 

@@ -10,7 +10,10 @@ from __future__ import annotations
 
 import functools
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
+
+from k3train.parallel.pipeline.actions import PipelineAction
+from k3train.parallel.pipeline.overlapped import overlapped_slots
 
 # Our name for each of torch's actions. The rest are for FSDP, which `FSDPStage` drives itself.
 _KINDS = {
@@ -25,17 +28,15 @@ _KINDS = {
 }
 
 
-class PipelineAction(NamedTuple):
-    """One action of a schedule."""
-
-    kind: str  # A value of `_KINDS`.
-    stage: int  # In the whole pipeline. Rank r has stages r, r + pp, and so on.
-    micro: int  # The micro-batch.
-
-
 @functools.lru_cache(maxsize=8)
 def training_order(name: str, rank: int, ranks: int, virtual_stages: int, micro_batches: int) -> list[PipelineAction]:
-    """Returns one pipeline rank's actions for a training step, under the schedule `name`."""
+    """Returns one pipeline rank's actions for a training step, under the schedule `name`.
+
+    Of two passes that the overlapped schedule runs together, the forward pass is listed first.
+    """
+    if name == "overlapped":
+        slots = overlapped_slots(rank, ranks, virtual_stages, micro_batches)
+        return [action for slot in slots for half in slot for action in half.actions]
     if ranks == 1:
         return [PipelineAction(kind, 0, micro) for micro in range(micro_batches) for kind in ("forward", "backward")]
     from torch.distributed.pipelining import schedules

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from k3train.kernels.cpu import linear
-from k3train.kernels.reference.experts import grouped_linear, grouped_weight_gradient
+from k3train.kernels.reference.grouped_linear import grouped_linear, grouped_weight_gradient
 from k3train.model.layers import Linear
 from k3train.model.moe import Experts
 

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 
 import k3train
 from k3train.parallel.group import Group
-from k3train.parallel.pipeline.schedule import PipelineAction
+from k3train.parallel.pipeline.actions import PipelineAction
 
 _ROOT = f"{Path(k3train.__file__).parent}/"
 _OWN = f"{Path(__file__).parent}/"

@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from k3train.config.schema import ParallelConfig
-from k3train.parallel.pipeline.schedule import PipelineAction, training_order
+from k3train.parallel.pipeline.actions import PipelineAction
+from k3train.parallel.pipeline.schedule import training_order
 
 # The first micro-batch gathers the weights and the last reduces the gradients. Each further one adds the same traffic.
 FIRST_AND_LAST = 2

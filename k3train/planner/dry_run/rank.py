@@ -26,6 +26,7 @@ from k3train.planner.dry_run.measuring import build_measured_module, run_measure
 from k3train.planner.dry_run.measuring_mode import MeasuringMode
 from k3train.planner.dry_run.min_microbatches import FIRST_AND_LAST, enough_micro_batches
 from k3train.planner.dry_run.options import DryRunOptions, RehearsalFault
+from k3train.planner.dry_run.routing import route_evenly
 from k3train.planner.dry_run.shard_check import Shapes, plan_checkpoint
 from k3train.planner.dry_run.traffic import Traffic
 
@@ -83,7 +84,7 @@ class RankDryRun:
             ops.use(dict.fromkeys(OPERATORS, "torch"))
         with self._doing("while its groups are made"):
             mesh = Mesh(config.parallel, torch.device("cpu"))
-        stubs.route_evenly(mesh.ep, config, options)
+        route_evenly(mesh.ep, config, options)
         with self._meter:
             with self._doing("while its model is built"):
                 self._module = build_measured_module(config, mesh, self._meter, options.trainer)

@@ -8,8 +8,9 @@ from k3train.kernels.documents import Documents
 from k3train.kernels.reference import attention, loss
 from k3train.kernels.reference.attn_res import mix, mix_and_norm
 from k3train.kernels.reference.convolution import short_convolution
-from k3train.kernels.reference.experts import grouped_linear, grouped_weight_gradient, situ_glu
+from k3train.kernels.reference.grouped_linear import grouped_linear, grouped_weight_gradient
 from k3train.kernels.reference.norms import gated_rms_norm, l2_normalize, rms_normalize
+from k3train.kernels.reference.situ_glu import situ_glu
 from tests.support.numerics import error
 from tests.support.operator_checks import assert_same, leaves
 

@@ -83,7 +83,7 @@ def compilation_error(reason, during=None):
     return error
 
 
-def try_raising(error, monkeypatch, module="k3train.kernels.triton.experts"):
+def try_raising(error, monkeypatch, module="k3train.kernels.triton.situ_glu"):
     """Runs the trial of a Triton backend whose `module` raises `error`."""
     scope = {"__name__": module, "error": error}
     exec("def launch(*arguments): raise error", scope)
