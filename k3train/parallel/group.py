@@ -10,22 +10,32 @@ import torch.distributed as dist
 from torch import Tensor
 
 from k3train.parallel.comm_timer import waits
+from k3train.parallel.overlap import turns
 
 # Newer torch renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+# For the overlapped schedule's nominal time: about how much slower a byte is between nodes than within one, and the
+# most rows that a token sends, which is K3's number of experts for a token.
+_NETWORK_SLOWNESS = 8
+_MOST_ROWS_PER_TOKEN = 16
 
 
 class Group:
     """A process group, with collectives that count their bytes and their waiting time.
 
     `ranks` are the members' global ranks, and `rank` is this rank's index among them. `axis` names the group's role.
+    `spans_nodes` says whether its bytes cross the network, and must be the same for all groups of one role.
     """
 
-    def __init__(self, ranks: Sequence[int], process_group: Any, axis: str = "world") -> None:
+    def __init__(
+        self, ranks: Sequence[int], process_group: Any, axis: str = "world", *, spans_nodes: bool = False
+    ) -> None:
         self.ranks = list(ranks)
         self.process_group = process_group
         self.axis = axis
+        self.spans_nodes = spans_nodes
         self.size = len(ranks)
         self.rank = self.ranks.index(dist.get_rank())
         self.sent_bytes = 0  # The payload that this rank has sent to others.
@@ -50,18 +60,32 @@ class Group:
         return _CollectiveWithTranspose.apply(x, self._scatter, self._gather) if self.size > 1 else x[0]
 
     def _gather(self, x: Tensor) -> Tensor:
-        self.sent_bytes += x.nbytes
-        stacked = x.new_empty(self.size, *x.shape)
-        with waits:
-            _all_gather(stacked.view(-1), x.contiguous().view(-1), self.process_group)
+        stacked, wait = self.begin_all_gather(x)
+        wait()
         return stacked
 
     def _scatter(self, x: Tensor) -> Tensor:
+        total, wait = self.begin_reduce_scatter(x)
+        wait()
+        return total
+
+    def begin_all_gather(self, x: Tensor) -> tuple[Tensor, Callable[[], Any]]:
+        """Starts all-gathering `x` as [size, ...]. Returns the result's buffer and a call that waits."""
+        if self.size == 1:
+            return x[None], lambda: None
+        self.sent_bytes += x.nbytes
+        stacked = x.new_empty(self.size, *x.shape)
+        work = _all_gather(stacked.view(-1), x.contiguous().view(-1), self.process_group, async_op=True)
+        return stacked, self._waiter(work, stacked)
+
+    def begin_reduce_scatter(self, x: Tensor) -> tuple[Tensor, Callable[[], Any]]:
+        """Starts summing ``x[self.rank]`` over the ranks. Returns the result's buffer and a call that waits."""
+        if self.size == 1:
+            return x[0], lambda: None
         self.sent_bytes += x.nbytes - x[0].nbytes
         total = x.new_empty(x.shape[1:])
-        with waits:
-            _reduce_scatter(total.view(-1), x.contiguous().view(-1), group=self.process_group)
-        return total
+        work = _reduce_scatter(total.view(-1), x.contiguous().view(-1), group=self.process_group, async_op=True)
+        return total, self._waiter(work, x)
 
     def begin_all_to_all(self, x: Tensor, send: list[int], receive: list[int]) -> tuple[Tensor, Callable[[], Any]]:
         """Starts sending `send[r]` rows of `x` to each rank r. Returns the receive buffer and a call that waits."""
@@ -70,7 +94,25 @@ class Group:
         self.sent_bytes += x.nbytes - x[: send[self.rank]].nbytes
         arriving = x.new_empty(sum(receive), *x.shape[1:])
         work = dist.all_to_all_single(arriving, x.contiguous(), receive, send, self.process_group, async_op=True)
-        return arriving, waits.counting(work.wait)
+        return arriving, self._waiter(work, x)
+
+    def _waiter(self, work: Any, rows: Tensor) -> Callable[[], Any]:
+        """Returns a call that waits for `work`. Under the overlapped schedule, the other pass may run before that.
+
+        The collective's nominal cost is one of its `rows` for each token and peer. It must not depend on the number
+        of rows, which differs between ranks.
+        """
+        row_bytes = rows.shape[-1] * rows.element_size() if rows.ndim > 1 and rows.is_floating_point() else 1
+        slowness = _NETWORK_SLOWNESS if self.spans_nodes else 1
+        cost = row_bytes * min(self.size - 1, _MOST_ROWS_PER_TOKEN) * slowness
+        let_other_pass_run = turns.begin_collective(self.spans_nodes, cost)
+
+        def wait() -> None:
+            let_other_pass_run()
+            with waits:
+                work.wait()
+
+        return wait
 
     def send_and_receive(self, leaving: Mapping[int, Tensor], arriving: Mapping[int, Tensor]) -> None:
         """Sends `leaving` and receives into `arriving`, both keyed by rank in the group, in one batch.
