@@ -14,6 +14,7 @@ from k3train.kernels.reference import (
     attention,
     attn_res,
     convolution,
+    fp8,
     kda,
     loss,
     norms,
@@ -21,6 +22,7 @@ from k3train.kernels.reference import (
     quantize,
     router,
     situ_glu,
+    weight_gradient,
 )
 
 
@@ -44,6 +46,9 @@ OPERATORS = {
     "router": Operator("router", ("choose_experts",)),
     "loss": Operator("loss", ("linear_cross_entropy",)),
     "quantise": Operator("quantize", ("round_to_mx",)),
+    "rms_norm": Operator("norms", ("rms_norm",)),
+    "fp8": Operator("fp8", ("to_fp8", "from_fp8")),
+    "weight_gradient": Operator("weight_gradient", ("add_grouped_weight_gradient",)),
 }
 _PACKAGES = {"torch": "k3train.kernels.reference", "triton": "k3train.kernels.triton", "fla": "k3train.kernels.fla"}
 
@@ -76,6 +81,10 @@ class Operators:
         self.combine = permute.combine
         self.choose_experts = router.choose_experts
         self.round_to_mx = quantize.round_to_mx
+        self.rms_norm = norms.rms_norm
+        self.to_fp8 = fp8.to_fp8
+        self.from_fp8 = fp8.from_fp8
+        self.add_grouped_weight_gradient = weight_gradient.add_grouped_weight_gradient
 
     def use(self, choice: Mapping[str, str]) -> None:
         """Switches backends. `choice` maps operator names to backend names; other operators stay as they are."""

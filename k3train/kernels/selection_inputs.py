@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,8 @@ from k3train.kernels.reference.quantize import E2M1, E4M3, GROUP
 
 BackendFunctions = Mapping[str, Callable[..., Any]]  # One backend's functions for an operator, by name.
 Tensors = dict[str, Tensor]
+
+_MOST_EXPERTS = 8  # In the case of their weight gradient. More would take memory, and show nothing new.
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class KernelSizes:
     value_width: int
     blocks: bool  # Whether attention runs on one block of keys at a time, as in context parallelism without Ulysses.
     experts: int
+    local_experts: int  # The routed experts that this rank holds.
     chosen: int  # Experts for each token: the k of top-k.
     bins: int  # Of the router's balancing histogram.
     latent: int  # The width of a routed expert's input and output.
@@ -340,6 +344,49 @@ def _quantize(make: _InputFactory, sizes: KernelSizes) -> Case:
     return Case(run, 0, 2 * (x.nbytes + weight.nbytes))
 
 
+def _rms_norm(make: _InputFactory, sizes: KernelSizes) -> Case:
+    shape = sizes.tokens, sizes.latent
+    return make.case(
+        {"x": make.normal(*shape, scale=3), "weight": make.normal(sizes.latent, scale=0.2, mean=1)},
+        lambda functions, *x: {"output": functions["rms_norm"](*x, sizes.eps)},
+        {"output": make.normal(*shape)},
+    )
+
+
+def _fp8(make: _InputFactory, sizes: KernelSizes) -> Case:
+    """Returns the case of FP8 storage. Its results are viewed as integers, since backends must agree bit for bit."""
+    x = make.normal(sizes.tokens * sizes.hidden + 16)  # The last block is incomplete.
+
+    def run(functions: BackendFunctions) -> Tensors:
+        values, scales = functions["to_fp8"](x)
+        restored = functions["from_fp8"](values, scales, len(x))
+        results = {"the values": values, "the scales": scales, "the restored tensor": restored}
+        return {name: y.view(torch.int16) for name, y in results.items()}
+
+    return Case(run, 0, 2 * (x.nbytes + len(x)))
+
+
+def _weight_gradient(make: _InputFactory, sizes: KernelSizes) -> Case:
+    """Returns the case of two micro-batches, with a few experts of uneven loads. The first of several has no rows."""
+    experts = min(sizes.local_experts, _MOST_EXPERTS)
+    pairs = max(sizes.tokens * sizes.chosen * experts // sizes.local_experts, 1)
+    ends = [pairs * expert // (experts - 1) - expert % 2 for expert in range(experts - 1)] + [pairs]
+    ends = [max(end, 0) for end in ends]
+    counts = torch.tensor(ends).diff(prepend=torch.tensor([0])).to(make.device)
+    x = make.normal(pairs, sizes.latent)
+    d_y = make.normal(pairs, sizes.expert_width)
+    shape = experts, sizes.expert_width, sizes.latent
+
+    def run(functions: BackendFunctions) -> Tensors:
+        total = torch.full(shape, torch.nan, device=make.device)
+        for accumulate in (False, True):
+            functions["add_grouped_weight_gradient"](total, x, d_y, counts, accumulate)
+        return {"the sum": total}
+
+    # The float32 sum is written, read and written again.
+    return Case(run, 4 * d_y.numel() * sizes.latent, 2 * (x.nbytes + d_y.nbytes) + 12 * math.prod(shape))
+
+
 _CASES = {
     "kda": _kda,
     "residuals": _residuals,
@@ -351,6 +398,9 @@ _CASES = {
     "router": _router,
     "loss": _loss,
     "quantise": _quantize,
+    "rms_norm": _rms_norm,
+    "fp8": _fp8,
+    "weight_gradient": _weight_gradient,
 }
 
 

@@ -53,6 +53,7 @@ def rank_sizes(config: Config) -> KernelSizes:
         value_width=model.v_head_dim,
         blocks=cp > 1 and not ulysses,
         experts=model.num_experts,
+        local_experts=model.num_experts // config.parallel.ep,
         chosen=model.num_experts_per_token,
         bins=BINS,
         latent=model.routed_expert_hidden_size,

@@ -33,7 +33,7 @@ def test_the_backward_pass_works_from_copies_and_changes_none(operator, backend,
     def recording_contexts(function):
         def call(*arguments):
             result = function(*arguments)
-            nodes = [y.grad_fn for y in (result if isinstance(result, tuple) else [result])]
+            nodes = [y.grad_fn for y in (result if isinstance(result, tuple) else [result]) if y is not None]
             while nodes:
                 node = nodes.pop()
                 if node:

@@ -286,9 +286,10 @@ def _shapes(config):
 def test_trials_have_the_shapes_of_a_step(config, layout):
     sized = config("kernels.backend=torch", "data.seq_len=16", "model.first_k_dense_replace=0", *layout)
     seen = on_ranks(2, _shapes, sized)[0]
-    assert seen["step"] - seen["trial"] == set()
-    # This step does not quantise.
-    assert {shape[0] for shape in seen["trial"]} - {shape[0] for shape in seen["step"]} == {"round_to_mx"}
+    # These two take many shapes, of which one is tried.
+    assert {shape[0] for shape in seen["step"] - seen["trial"]} <= {"rms_norm", "add_grouped_weight_gradient"}
+    unused = {shape[0] for shape in seen["trial"]} - {shape[0] for shape in seen["step"]}
+    assert unused - {"rms_norm", "add_grouped_weight_gradient"} == {"round_to_mx", "to_fp8", "from_fp8"}
 
 
 def test_k3_is_tried_on_a_bounded_number_of_tokens():

@@ -15,6 +15,11 @@ def rms_normalize(x: Tensor, eps: float) -> Tensor:
     return _Normalize.apply(x, 1 / x.shape[-1], eps, 1.0)
 
 
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Returns weight · x/rms(x) for `x` [..., D] and `weight` [D], in the wider of their dtypes."""
+    return weight * rms_normalize(x, eps)
+
+
 def l2_normalize(x: Tensor, eps: float, scale: float = 1.0) -> Tensor:
     """Returns scale·x / √(Σx² + eps) over the last dimension."""
     return _Normalize.apply(x, 1.0, eps, scale)

@@ -6,6 +6,13 @@ holds a tile's offsets into the matrix, and `inside` masks those beyond its edge
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """Returns `x` [..., D] as [rows, D] with contiguous rows. Some columns of a wider matrix are not copied."""
+    matrix = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
 def tile(width: int, elements: int, widest: int | None = None) -> tuple[int, int]:

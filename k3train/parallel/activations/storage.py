@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from k3train.kernels.fp8 import from_fp8, to_fp8
+from k3train.kernels.registry import ops
 from k3train.parallel.activations.offload import InFlightCopies, to_device, to_host
 
 
@@ -45,7 +45,7 @@ class OffloadedStorage(SavedStorage):
         self._length = len(flat)
         self._device = flat.device
         self._rounded = rounded
-        self._parts: Sequence[Tensor] = to_fp8(flat) if rounded else (flat,)  # In FP8: values and scales.
+        self._parts: Sequence[Tensor] = ops.to_fp8(flat) if rounded else (flat,)  # In FP8: values and scales.
         self._on_host = False
         self._incoming: InFlightCopies | None = None
 
@@ -62,7 +62,7 @@ class OffloadedStorage(SavedStorage):
     def restore(self) -> None:
         self.prefetch()
         parts = self._incoming.finish() if self._incoming else self._parts
-        self.hold(from_fp8(parts[0], parts[1], self._length) if self._rounded else parts[0])
+        self.hold(ops.from_fp8(parts[0], parts[1], self._length) if self._rounded else parts[0])
 
     def hold(self, flat: Tensor) -> None:
         self.flat = flat

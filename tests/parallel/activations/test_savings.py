@@ -3,7 +3,7 @@ import torch
 
 from k3train import load_config
 from k3train.config.memory import KINDS
-from k3train.kernels.fp8 import from_fp8, to_fp8
+from k3train.kernels.reference.fp8 import from_fp8, to_fp8
 from tests.support.activations import saved_bytes, with_memory
 from tests.support.ranks import on_ranks
 
