@@ -132,7 +132,7 @@ def _check_pipeline(config: Config, require: Require) -> None:
     layers = config.model.num_hidden_layers
     parallel = config.parallel
     stages = parallel.pp * parallel.virtual_stages
-    if parallel.pp == 1 and (parallel.virtual_stages > 1 or parallel.schedule != "1f1b"):
+    if parallel.pp == 1 and (parallel.virtual_stages > 1 or parallel.schedule == "zero_bubble"):
         key = "virtual_stages" if parallel.virtual_stages > 1 else "schedule"
         raise InputError(f"parallel.{key}={getattr(parallel, key)} needs parallel.pp=2 or more")
     require("parallel.pp", parallel.pp, lambda pp: pp <= layers, f"is more than the model's {layers} layers")

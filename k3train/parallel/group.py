@@ -96,16 +96,19 @@ class Group:
         work = dist.all_to_all_single(arriving, x.contiguous(), receive, send, self.process_group, async_op=True)
         return arriving, self._waiter(work, x)
 
+    def announce(self, bytes_per_token: int) -> Callable[[], None]:
+        """Tells the overlapped schedule of a transfer. Returns a call in which the other pass may run meanwhile."""
+        slowness = _NETWORK_SLOWNESS if self.spans_nodes else 1
+        return turns.begin_collective(self.spans_nodes, bytes_per_token * slowness)
+
     def _waiter(self, work: Any, rows: Tensor) -> Callable[[], Any]:
-        """Returns a call that waits for `work`. Under the overlapped schedule, the other pass may run before that.
+        """Returns a call that waits for `work`.
 
         The collective's nominal cost is one of its `rows` for each token and peer. It must not depend on the number
         of rows, which differs between ranks.
         """
         row_bytes = rows.shape[-1] * rows.element_size() if rows.ndim > 1 and rows.is_floating_point() else 1
-        slowness = _NETWORK_SLOWNESS if self.spans_nodes else 1
-        cost = row_bytes * min(self.size - 1, _MOST_ROWS_PER_TOKEN) * slowness
-        let_other_pass_run = turns.begin_collective(self.spans_nodes, cost)
+        let_other_pass_run = self.announce(row_bytes * min(self.size - 1, _MOST_ROWS_PER_TOKEN))
 
         def wait() -> None:
             let_other_pass_run()

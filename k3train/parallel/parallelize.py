@@ -35,8 +35,11 @@ from k3train.parallel.expert.dispatch import ExpertParallel
 from k3train.parallel.fsdp import FSDPStage, replicas_of
 from k3train.parallel.gradients import Gradients, local
 from k3train.parallel.mesh import Mesh
-from k3train.parallel.pipeline.actions import PipelineAction
+from k3train.parallel.overlap.fsdp_states import separate_states
+from k3train.parallel.overlap.turns import PassOverlap
 from k3train.parallel.pipeline.executor import LocalStage, PipelineExecutor
+from k3train.parallel.pipeline.overlapped import overlapped_slots
+from k3train.parallel.pipeline.overlapped_executor import OverlappedExecutor
 from k3train.parallel.pipeline.schedule import evaluation_order, training_order
 from k3train.parallel.pipeline.zero_bubble import DeferredWeights
 from k3train.parallel.qat import quantized_experts
@@ -87,6 +90,7 @@ class ParallelModel:
             for model in self._models
             for name, bias in model.named_buffers()
         }
+        self._overlap = PassOverlap(mesh.device)
         self._token_layout = functools.lru_cache(maxsize=2)(functools.partial(TokenLayout, mesh))
 
     def _build(self, layers: range) -> LocalStage:
@@ -101,6 +105,8 @@ class ParallelModel:
         apply_memory_policy(model, memory_policy)
         stage = PipelineStage(model, memory_policy)
         sharding = FSDPStage(stage, self.mesh, fsdp_dims, config, self.dtype)
+        if config.parallel.schedule == "overlapped":
+            separate_states(stage)
         stage.to_empty(device=self.mesh.device)
         return LocalStage(stage, sharding, deferred)
 
@@ -178,11 +184,8 @@ class ParallelModel:
         gradient.
         """
         self._gradients.clear()
-        parallel = self.config.parallel
-        pp = self.mesh.pp
-        count = len(batch.ids) // micro_batch
-        order = training_order(parallel.schedule, pp.rank, pp.size, parallel.virtual_stages, count)
-        sums = self._run(batch, micro_batch, objective, order)
+        micros = self._micro_batches(batch, micro_batch, objective)
+        self._run_schedule(micros)
         self._free_weights()
         dense = [name for name in self.weights if not self.specs[name].is_expert_stack]
         experts = [name for name in self.weights if self.specs[name].is_expert_stack]
@@ -191,7 +194,19 @@ class ParallelModel:
         self._gradients.sum_over(self._expert_replicas, experts)
         # A weight that every tensor-parallel rank holds whole has seen only that rank's tokens or heads.
         self._gradients.sum_over(self.mesh.tp, self._replicated_over_tp)
-        return sums
+        return self._sums(micros)
+
+    def _run_schedule(self, micros: list[MicroBatch]) -> None:
+        """Runs the forward and backward passes of `micros` in the order of the configured schedule."""
+        parallel = self.config.parallel
+        pp = self.mesh.pp
+        place = (pp.rank, pp.size, parallel.virtual_stages, len(micros))
+        if parallel.schedule == "overlapped":
+            executor = OverlappedExecutor(self._stages, self._incoming, pp, micros, self._new_block, self._overlap)
+            executor.run_slots(overlapped_slots(*place))
+        else:
+            order = training_order(parallel.schedule, *place)
+            PipelineExecutor(self._stages, self._incoming, pp, micros, self._new_block).run(order)
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch], objective: Objective) -> Tensor:
@@ -200,7 +215,9 @@ class ParallelModel:
         sums = torch.zeros(objective.terms, dtype=torch.float64, device=self.mesh.device)
         with self._evaluating():
             for batch in batches:
-                sums += self._run(batch, len(batch.ids), objective, order)
+                micros = self._micro_batches(batch, len(batch.ids), objective)
+                PipelineExecutor(self._stages, self._incoming, self.mesh.pp, micros, self._new_block).run(order)
+                sums += self._sums(micros)
         return sums
 
     @property
@@ -241,14 +258,18 @@ class ParallelModel:
         """Returns the gradient of each weight that was used, in the shape of its shard and perhaps on the host."""
         return self._gradients.shards()
 
-    def _run(self, batch: Batch, micro_batch: int, objective: Objective, order: list[PipelineAction]) -> Tensor:
-        """Divides `batch` into micro-batches, executes the schedule `order`, and returns the sums."""
+    def _micro_batches(self, batch: Batch, micro_batch: int, objective: Objective) -> list[MicroBatch]:
         layout = self._token_layout(micro_batch, batch.ids.shape[1])
         parts = [slice(first, first + micro_batch) for first in range(0, len(batch.ids), micro_batch)]
-        micros = [MicroBatch(batch.rows(rows.start, rows.stop), rows, layout, objective) for rows in parts]
-        shape = (layout.rows, layout.local_length, self.config.model.hidden_size)
-        empty = functools.partial(torch.empty, shape, dtype=self.dtype, device=self.mesh.device)
-        PipelineExecutor(self._stages, self._incoming, self.mesh.pp, micros, empty).run(order)
+        return [MicroBatch(batch.rows(rows.start, rows.stop), rows, layout, objective) for rows in parts]
+
+    def _new_block(self, micro: MicroBatch) -> Tensor:
+        """Allocates a tensor in which to receive one of a micro-batch's AttnRes blocks, or its gradient."""
+        shape = (micro.layout.rows, micro.layout.local_length, self.config.model.hidden_size)
+        return torch.empty(shape, dtype=self.dtype, device=self.mesh.device)
+
+    def _sums(self, micros: list[MicroBatch]) -> Tensor:
+        """Returns this rank's terms of the objective's sums."""
         # Tensor-parallel ranks all compute the same losses, so only the first one's count.
         weight = 1 if self.mesh.tp.rank == 0 else 0
         return torch.stack([micro.sums for micro in micros]).sum(0) * weight

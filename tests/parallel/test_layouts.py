@@ -14,7 +14,16 @@ from k3train.config.parallel_checks import world_size
 from k3train.model.balancing import BINS
 from k3train.model.moe import Router
 from k3train.rundir import RunDir
-from tests.support.layouts import TWO_LAYERS, VARIANTS, beyond, configured, has_pipeline, random_layout, save
+from tests.support.layouts import (
+    OVERLAPPED,
+    TWO_LAYERS,
+    VARIANTS,
+    beyond,
+    configured,
+    has_pipeline,
+    random_layout,
+    save,
+)
 from tests.support.ranks import assemble, new_module, on_ranks, snapshot
 
 # On one worker, which makes each reference once.
@@ -161,14 +170,16 @@ def every_layout(*always, promise=None):
             return [pytest.mark.slow, pytest.mark.promise]
         return [] if layout in always else [pytest.mark.slow]
 
-    layouts = [*LAYOUTS, *VARIANTS, *map(random_layout, range(3))]
+    layouts = [*LAYOUTS, *VARIANTS, *OVERLAPPED, *map(random_layout, range(3))]
     return [pytest.param(layout, marks=marks(layout)) for layout in layouts]
 
 
 SINGLES = [f"{axis}=2" for axis in ("dp", "tp", "cp", "pp")]
 
 
-@pytest.mark.parametrize("layout", every_layout(*SINGLES, "tp=2 cp=2", *VARIANTS[1:], promise=FIVE_AXES), ids=str)
+@pytest.mark.parametrize(
+    "layout", every_layout(*SINGLES, "tp=2 cp=2", *VARIANTS[1:], *OVERLAPPED[:2], promise=FIVE_AXES), ids=str
+)
 def test_float32_matches_one_process(layout, mixed_data, reference_for):
     sizes = fewest_layers(layout)
     reference = reference_for(*sizes)

@@ -43,6 +43,14 @@ VARIANTS = [
     "pp=2 stage_layers=[1,4] schedule=zero_bubble",
     "pp=2 virtual_stages=2 schedule=zero_bubble dp=2 ep=2 balanced_experts=true sharding=zero3",
 ]
+OVERLAPPED = [
+    "schedule=overlapped dp=2 ep=2 sharding=zero3",
+    "schedule=overlapped pp=2 virtual_stages=2 tp=2 ep=2 balanced_experts=true sharding=zero1",
+    "schedule=overlapped pp=2 dp=2 ep=2",
+    "schedule=overlapped cp=2 context_attention=latent ep=2",
+    "schedule=overlapped pp=2 cp=2 dp=2 ep=4 balanced_experts=true sharding=zero3",
+    "schedule=overlapped pp=4",
+]
 
 
 @functools.cache

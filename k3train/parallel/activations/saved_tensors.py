@@ -8,6 +8,7 @@ sublayer that saves it. Unless it is kept, autograd holds a *stand-in* from `sto
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,24 +32,30 @@ from k3train.parallel.activations.storage import (
     unpack,
 )
 
-_active: SavedTensorManager | None = None
+
+class _ThreadState(threading.local):
+    """Each thread has its own, since the overlapped schedule runs a forward pass beside another's recomputation."""
+
+    active: SavedTensorManager | None = None
+
+
+_thread = _ThreadState()
 
 
 def active_manager() -> SavedTensorManager | None:
     """Returns the manager of the training forward pass under way. There is none inside a checkpointed call."""
-    return _active
+    return _thread.active
 
 
 @contextmanager
 def managed_by(manager: SavedTensorManager | None) -> Iterator[None]:
     """A context in which `manager` is the active one."""
-    global _active
-    before = _active
-    _active = manager
+    before = _thread.active
+    _thread.active = manager
     try:
         yield
     finally:
-        _active = before
+        _thread.active = before
 
 
 def is_weight(x: Tensor) -> bool:
@@ -204,11 +211,12 @@ class SavedTensorManager:
 
 def mark_recomputable(kind: str, x: Tensor, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """Returns `x`, marked as an activation of `kind` that ``function(*arguments)`` can compute again."""
-    if _active is not None:
-        _active.allow_fp8(x)
-        policy = _active.memory.policy(kind)
+    manager = active_manager()
+    if manager is not None:
+        manager.allow_fp8(x)
+        policy = manager.memory.policy(kind)
         if policy == "recompute":
-            _active.recompute_from(x, function, *arguments)
+            manager.recompute_from(x, function, *arguments)
         else:
-            _active.claim(x, policy)
+            manager.claim(x, policy)
     return x

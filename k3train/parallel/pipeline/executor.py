@@ -26,7 +26,7 @@ from k3train.parallel.pipeline.actions import PipelineAction
 from k3train.parallel.pipeline.zero_bubble import DeferredWeights, DeferredWork
 from k3train.parallel.stage import MicroBatch, PipelineStage
 
-_Key = tuple[int, int]  # A stage and a micro-batch.
+PassKey = tuple[int, int]  # A stage and a micro-batch.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class PipelineExecutor:
         incoming: For each stage of the pipeline, the indices of the AttnRes blocks that are sent to it.
         group: The pipeline-parallel group.
         micros: The step's micro-batches.
-        new_buffer: Allocates a tensor in which to receive one block or its gradient.
+        new_buffer: Allocates a tensor in which to receive one of a micro-batch's blocks, or its gradient.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class PipelineExecutor:
         incoming: Sequence[range],
         group: Group,
         micros: Sequence[MicroBatch],
-        new_buffer: Callable[[], Tensor],
+        new_buffer: Callable[[MicroBatch], Tensor],
     ) -> None:
         self._stages = stages
         self._incoming = incoming
@@ -80,16 +80,23 @@ class PipelineExecutor:
         self._new_buffer = new_buffer
         self._action_index = 0
         self._sends: list[_Transfer] = []
-        self._receives: dict[_Key, _Transfer] = {}
-        self._inputs: dict[_Key, list[Tensor]] = {}
-        self._outputs: dict[_Key, Sequence[Tensor]] = {}
-        self._input_gradients: dict[_Key, list[Tensor]] = {}
-        self._kept_gradients: dict[_Key, list[Tensor]] = {}  # For a stage, from this rank's next virtual stage.
-        self._weight_work: dict[_Key, DeferredWork] = {}
+        self._receives: dict[PassKey, _Transfer] = {}
+        self._inputs: dict[PassKey, list[Tensor]] = {}
+        self._outputs: dict[PassKey, Sequence[Tensor]] = {}
+        self._input_gradients: dict[PassKey, list[Tensor]] = {}
+        self._kept_gradients: dict[PassKey, list[Tensor]] = {}  # For a stage, from this rank's next virtual stage.
+        self._weight_work: dict[PassKey, DeferredWork] = {}
         self._backward_passes: Counter[int] = Counter()
 
     def run(self, order: Sequence[PipelineAction]) -> None:
         """Executes the actions in `order`, and waits for the last sends."""
+        for index, action in enumerate(order):
+            self._action_index = index
+            self.execute(action)
+        for send in self._sends:
+            send.wait()
+
+    def execute(self, action: PipelineAction) -> None:
         handlers: dict[str, Callable[[int, int], None]] = {
             "forward": self._forward,
             "backward": self._backward,
@@ -100,11 +107,7 @@ class PipelineExecutor:
             "send_backward": self._send_backward,
             "receive_backward": self._receive_backward,
         }
-        for index, action in enumerate(order):
-            self._action_index = index
-            handlers[action.kind](action.stage, action.micro)
-        for send in self._sends:
-            send.wait()
+        handlers[action.kind](action.stage, action.micro)
 
     def _forward(self, stage: int, micro: int) -> None:
         # The blocks that are not sent come from this rank's previous virtual stage, which is pp stages back.
@@ -157,14 +160,17 @@ class PipelineExecutor:
         self._send(stage - 1, self._input_gradients.pop((stage, micro)))
 
     def _receive_forward(self, stage: int, micro: int) -> None:
-        self._receives[stage, micro] = self._post(
-            dist.irecv, stage - 1, [self._new_buffer() for _ in self._incoming[stage]]
-        )
+        self._receive(stage - 1, (stage, micro), self._new_buffers(stage, micro))
 
     def _receive_backward(self, stage: int, micro: int) -> None:
-        self._receives[stage, micro] = self._post(
-            dist.irecv, stage + 1, [self._new_buffer() for _ in self._incoming[stage + 1]]
-        )
+        self._receive(stage + 1, (stage, micro), self._new_buffers(stage + 1, micro))
+
+    def _new_buffers(self, stage: int, micro: int) -> list[Tensor]:
+        """Returns a buffer for each block that is sent to `stage`."""
+        return [self._new_buffer(self._micros[micro]) for _ in self._incoming[stage]]
+
+    def _receive(self, from_stage: int, key: PassKey, buffers: list[Tensor]) -> None:
+        self._receives[key] = self._post(dist.irecv, from_stage, buffers)
 
     def _send(self, to_stage: int, tensors: Sequence[Tensor]) -> None:
         self._group.sent_bytes += sum(x.nbytes for x in tensors)
@@ -172,9 +178,12 @@ class PipelineExecutor:
 
     def _post(self, operation: Any, stage: int, tensors: list[Tensor]) -> _Transfer:
         """Starts `dist.isend` or `dist.irecv` of `tensors` with the rank that has `stage`."""
+        operations = self._operations(operation, stage, tensors)
+        return _Transfer(operations[0].peer, self._action_index, tensors, dist.batch_isend_irecv(operations))
+
+    def _operations(self, operation: Any, stage: int, tensors: Sequence[Tensor]) -> list[dist.P2POp]:
         peer = self._group.ranks[stage % self._group.size]
-        works = dist.batch_isend_irecv([dist.P2POp(operation, x, peer, self._group.process_group) for x in tensors])
-        return _Transfer(peer, self._action_index, tensors, works)
+        return [dist.P2POp(operation, x, peer, self._group.process_group) for x in tensors]
 
     def _wait_for_receive(self, stage: int, micro: int) -> list[Tensor]:
         """Returns the tensors that were sent for this pass, if any, and frees the sends that must be done by then."""

@@ -84,6 +84,6 @@ def axis() -> str:
 def action(frames: Iterable[FrameType] | None = None) -> PipelineAction | None:
     """Returns the action of the pipeline schedule that is under way, in `frames` or on the present stack."""
     for frame in _frames() if frames is None else frames:
-        if frame.f_code.co_qualname == "PipelineExecutor.run":
+        if frame.f_code.co_qualname == "PipelineExecutor.execute":
             return frame.f_locals.get("action")
     return None
