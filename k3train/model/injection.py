@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
-from torch import Tensor, nn
+from torch import Tensor
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -42,8 +42,8 @@ class ActivationPolicy:
     again in the backward pass, so every activation that the function reads must be among the arguments.
     """
 
-    def sublayer(self, kind: str, module: nn.Module, function: Callable[..., T], *arguments: Any) -> T:
-        """Runs a part of `module` under the policy ``memory.<kind>``."""
+    def sublayer(self, kind: str, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs a sublayer under the policy ``memory.<kind>``."""
         return function(*arguments)
 
     def elementwise(self, function: Callable[..., T], *arguments: Any, allow_fp8: bool = True) -> T:
@@ -61,6 +61,10 @@ class ActivationPolicy:
     def once(self, function: Callable[[], T]) -> T:
         """Makes a decision, such as the router's choice of experts, that a recomputation must reuse and not repeat."""
         return function()
+
+    def is_recomputing(self) -> bool:
+        """Returns whether the caller is being run again, and so must add nothing to the step's statistics."""
+        return False
 
     def stored_as(self, kind: str) -> AbstractContextManager[None]:
         """Returns a context whose saved tensors are stored as those of `kind`, but are never recomputed."""
@@ -83,7 +87,7 @@ def sublayer(kind: str) -> Callable[[Method], Method]:
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
         def under_policy(self: Any, *arguments: Any) -> Any:
-            return self.activations.sublayer(kind, self, functools.partial(method, self), *arguments)
+            return self.activations.sublayer(kind, functools.partial(method, self), *arguments)
 
         return cast(Method, under_policy)
 

@@ -91,6 +91,6 @@ class MLA(nn.Module, HasTensorParallel, HasActivationPolicy):
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         x = self.tp.gather(x)
         q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))).unflatten(-1, (-1, self.query_width))
-        peak = self.peak_scores if self.training else None
+        peak = self.peak_scores if self.training and not self.activations.is_recomputing() else None
         heads = self.attend(q, self.latent(x), self.kv_b_proj.weight, documents, peak)
         return self.tp.reduce_scatter(self.o_proj(heads.flatten(-2) * self.g_proj(x).sigmoid()))

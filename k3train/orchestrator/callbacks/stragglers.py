@@ -84,7 +84,7 @@ class StragglerCallback(Callback):
         self._flush()
 
     def _count_expert_rows(self, experts: Experts, arguments: tuple[Tensor, ...]) -> None:
-        if experts.training:
+        if experts.training and not experts.activations.is_recomputing():
             self._expert_rows += len(arguments[0])
 
     def _stop_measuring(self) -> None:

@@ -18,7 +18,7 @@ from k3train.model.injection import ActivationPolicy, HasActivationPolicy
 from k3train.model.kda import KDACore
 from k3train.model.mla import MLA
 from k3train.model.moe import LatentMoE
-from k3train.parallel.activations.recompute import once
+from k3train.parallel.activations.recompute import is_recomputing, once
 from k3train.parallel.activations.saved_tensors import (
     SavedTensorManager,
     active_manager,
@@ -59,7 +59,7 @@ class MemoryPolicy(ActivationPolicy):
             return None
         return active_manager() if torch.is_grad_enabled() else None
 
-    def sublayer(self, kind: str, module: nn.Module, function: Callable[..., T], *arguments: Any) -> T:
+    def sublayer(self, kind: str, function: Callable[..., T], *arguments: Any) -> T:
         manager = self._manager(kind)
         if manager is None:
             return function(*arguments)
@@ -70,7 +70,7 @@ class MemoryPolicy(ActivationPolicy):
                 return function(*arguments)
         manager.allow_fp8(arguments)
         manager.claim(arguments, self._memory.stored("vision" if kind == "vision" else "residuals"))
-        return manager.recompute(function, arguments, drop_results=False, eval_modules=list(module.modules()))
+        return manager.recompute(function, arguments, drop_results=False)
 
     def elementwise(self, function: Callable[..., T], *arguments: Any, allow_fp8: bool = True) -> T:
         """Runs a cheap operation, whose results and intermediates follow the policy ``memory.elementwise``.
@@ -112,6 +112,9 @@ class MemoryPolicy(ActivationPolicy):
 
     def once(self, function: Callable[[], T]) -> T:
         return once(function)
+
+    def is_recomputing(self) -> bool:
+        return is_recomputing()
 
     def stored_as(self, kind: str) -> AbstractContextManager[None]:
         manager = self._manager(kind)

@@ -7,6 +7,7 @@ Gradients flow through the forward pass's graph, so they are the same bit for bi
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,8 +21,21 @@ from torch.autograd.graph import saved_tensors_hooks
 from k3train.parallel.activations.storage import Saved, SavedStorage, flat_storage, unpack
 
 T = TypeVar("T")
-# Within a checkpointed call, this records or repeats the results of `once`.
-_decision_handler: Callable[[Callable[[], Any]], Any] | None = None
+
+
+class _CallState(threading.local):
+    """The checkpointed call that a thread is in. Each has its own, since two passes may alternate in two threads."""
+
+    decision_handler: Callable[[Callable[[], Any]], Any] | None = None  # Records or repeats the results of `once`.
+    recomputing = False
+
+
+_state = _CallState()
+
+
+def is_recomputing() -> bool:
+    """Returns whether this thread is repeating a forward pass, which must add nothing to the step's statistics."""
+    return _state.recomputing
 
 
 def once(decide: Callable[[], T]) -> T:
@@ -30,18 +44,18 @@ def once(decide: Callable[[], T]) -> T:
     It is for decisions such as the router's choice of experts. Whatever `decide` counts is counted once, and no shape
     that depends on its result can change.
     """
-    return decide() if _decision_handler is None else _decision_handler(decide)
+    return decide() if _state.decision_handler is None else _state.decision_handler(decide)
 
 
 @contextmanager
-def _handling_decisions(handler: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
-    global _decision_handler
-    before = _decision_handler
-    _decision_handler = handler
+def _in_call(decision_handler: Callable[[Callable[[], Any]], Any], *, recomputing: bool) -> Iterator[None]:
+    before = _state.decision_handler, _state.recomputing
+    _state.decision_handler = decision_handler
+    _state.recomputing = recomputing
     try:
         yield
     finally:
-        _decision_handler = before
+        _state.decision_handler, _state.recomputing = before
 
 
 @dataclass(frozen=True)
@@ -93,16 +107,12 @@ class RecomputedTensor(SavedStorage):
 class Recomputation:
     """One checkpointed call, and the tensors that were dropped from it.
 
-    `arguments` has an `Argument` in place of each tensor. The `eval_modules` are in evaluation mode during the
-    recomputation, so that they add nothing to the step's statistics.
+    `arguments` has an `Argument` in place of each tensor.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], arguments: Sequence[Any], eval_modules: Sequence[nn.Module] = ()
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._function = function
         self._arguments = arguments
-        self._eval_modules = eval_modules
         self._decisions: list[Any] = []
         self._dropped_saved: dict[int, weakref.ref[RecomputedTensor]] = {}
         self._dropped_results: dict[int, weakref.ref[RecomputedTensor]] = {}
@@ -127,7 +137,7 @@ class Recomputation:
             self._decisions.append(decide())
             return self._decisions[-1]
 
-        with _handling_decisions(record):
+        with _in_call(record, recomputing=False):
             yield
 
     def run(self) -> None:
@@ -152,23 +162,10 @@ class Recomputation:
 
         with (
             suppress(_StopEarly),
-            _evaluating(self._eval_modules),
-            _handling_decisions(lambda _: next(decisions)),
+            _in_call(lambda _: next(decisions), recomputing=True),
             torch.set_grad_enabled(bool(self._dropped_saved)),
             saved_tensors_hooks(capture, unpack),
         ):
             outputs = tensors_in(self._function(*arguments))
             for index, storage in results.items():
                 storage.hold(flat_storage(outputs[index]))
-
-
-@contextmanager
-def _evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
-    training = [module for module in modules if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

@@ -175,16 +175,15 @@ class SavedTensorManager:
         arguments: Sequence[Any],
         *,
         drop_results: bool,
-        eval_modules: Sequence[nn.Module] = (),
         copy_weights: bool = False,
     ) -> Any:
         """Checkpoints ``function(*arguments)``: saves the arguments, and drops the tensors that the call saves.
 
         With `drop_results`, later operations that save one of the results get it from the recomputation too.
-        `eval_modules` is as in `Recomputation`. `copy_weights` saves copies of the weights among the arguments; it is
-        for small ones that FSDP may have sharded again by the time that a result is needed.
+        `copy_weights` saves copies of the weights among the arguments; it is for small ones that FSDP may have sharded
+        again by the time that a result is needed.
         """
-        recomputation = Recomputation(function, self._save_arguments(arguments, copy_weights), eval_modules)
+        recomputation = Recomputation(function, self._save_arguments(arguments, copy_weights))
         dropped = WeakIdKeyDictionary()
         saved_indices = itertools.count()
 

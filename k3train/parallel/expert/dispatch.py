@@ -99,7 +99,7 @@ class ExpertParallel(TokenDispatcher):
         sizes = read_sizes()
         send = sizes[:, 0].tolist()
         receive = sizes[:, 1].tolist()
-        if experts.training:
+        if experts.training and not experts.activations.is_recomputing():
             self._computed += sum(receive)
             self._routed += ids.numel()
 
