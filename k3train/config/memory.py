@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from k3train.config.fields import Section
+from k3train.config.fields import Positive, Section
 
 Policy = Literal["keep", "recompute", "fp8", "offload", "fp8_offload"]
 Place = Literal["device", "host"]
@@ -36,6 +36,8 @@ class MemoryConfig(Section):
     """For the vision tower."""
     dispatch: Policy = "recompute"
     """For the tokens that arrive at the experts."""
+    offload_window: Positive = 2
+    """How many sublayers' offloaded activations [may be on the device](memory.md#offload), each way."""
     optimizer: Place = "device"
     """Where the optimizer's state is kept."""
     gradients: Place = "device"

@@ -28,6 +28,7 @@ from k3train.model.mla import MLA
 from k3train.model.moe import LatentMoE
 from k3train.model.shard import TensorShard
 from k3train.parallel.activations.policies import MemoryPolicy, apply_memory_policy
+from k3train.parallel.activations.window import OffloadWindow
 from k3train.parallel.context.kda import StateScan
 from k3train.parallel.context.latent import LatentExchange
 from k3train.parallel.context.ulysses import Ulysses
@@ -77,6 +78,7 @@ class ParallelModel:
             incoming_residuals(ranges, stage, mesh.pp.size, config.model.attn_res_block_size)
             for stage in range(1, len(ranges))
         ]
+        self._window = OffloadWindow(config.memory.offload_window)
         self._stages = {index: self._build(ranges[index]) for index in range(mesh.pp.rank, len(ranges), mesh.pp.size)}
         self._models = [stage.module.model for stage in self._stages.values()]
         self._parameters = {name: p for model in self._models for name, p in model.named_parameters()}
@@ -101,14 +103,14 @@ class ParallelModel:
         fsdp_dims = self._split_parameters(model)
         self._inject_parallelism(model)
         deferred = DeferredWeights(model) if config.parallel.schedule == "zero_bubble" else None
-        memory_policy = MemoryPolicy(config.memory)
+        memory_policy = MemoryPolicy(config.memory, self._window)
         apply_memory_policy(model, memory_policy)
         stage = PipelineStage(model, memory_policy)
         sharding = FSDPStage(stage, self.mesh, fsdp_dims, config, self.dtype)
         if config.parallel.schedule == "overlapped":
             separate_states(stage)
         stage.to_empty(device=self.mesh.device)
-        return LocalStage(stage, sharding, deferred)
+        return LocalStage(stage, sharding, deferred, self._window)
 
     def _split_parameters(self, model: K3) -> dict[nn.Parameter, int]:
         """Replaces each parameter by one of the size that tensor or expert parallelism leaves on this rank.

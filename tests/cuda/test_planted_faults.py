@@ -274,15 +274,15 @@ class _StreamThatNeverWaits(torch.cuda.Stream):
 
 
 def _offload_before_the_layer_is_done(module):
-    offload._side_stream = functools.cache(_StreamThatNeverWaits)
+    offload._side_stream = functools.cache(lambda device, to_host: _StreamThatNeverWaits(device))
 
 
 def _never_wait_for_offloads(module):
     begin_copies = offload._begin_copies
 
-    def begin_and_forget(targets, sources, device):
-        wait = begin_copies(targets, sources, device)
-        return wait if targets[0].is_cuda else lambda: None
+    def begin_and_forget(targets, sources, device, *, to_host):
+        wait = begin_copies(targets, sources, device, to_host=to_host)
+        return (lambda: None) if to_host else wait
 
     offload._begin_copies = begin_and_forget
 

@@ -9,6 +9,7 @@ from tests.support.policies import save_terse_model, talking
 from tests.support.training import quick
 
 HOST = "memory.optimizer=host memory.gradients=host"
+OFFLOAD = "memory.activations=offload memory.offload_window=3 train.micro_batch=1"
 EXPERTS = "parallel.dp=2 parallel.ep=2"
 FOUR_LAYERS = "model.num_hidden_layers=4 model.attn_res_block_size=2"
 # Without patience, a GPU would go on sampling past an environment that is slow, and two runs could differ.
@@ -23,6 +24,9 @@ LAYOUTS = {
     "cp-ulysses": "parallel.cp=2 parallel.context_attention=ulysses",
     "pp": "parallel.pp=2 memory.activations=offload",
     "pp-zero-bubble": f"{FOUR_LAYERS} parallel.pp=2 parallel.virtual_stages=2 parallel.schedule=zero_bubble {HOST}",
+    "overlapped": f"{EXPERTS} parallel.schedule=overlapped parallel.sharding=zero3 train.global_batch=6 {OFFLOAD}",
+    "pp-overlapped": f"{FOUR_LAYERS} parallel.pp=2 parallel.virtual_stages=2 parallel.schedule=overlapped "
+    f"parallel.tp=2 parallel.ep=2 parallel.balanced_experts=true train.global_batch=4 {OFFLOAD}",
     "plugins": "parallel.tp=2 train.loss=k3train:ZLoss train.callbacks=tests.support.plugins:RunningLoss",
     "tp-cp-ep": "parallel.tp=2 parallel.cp=2 parallel.ep=4 parallel.balanced_experts=true",
     "dp-pp-ep": f"{EXPERTS} parallel.pp=2 parallel.sharding=zero3 train.global_batch=4",

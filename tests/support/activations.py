@@ -12,7 +12,10 @@ def with_memory(config, policies):
 
 
 def saved_bytes(config):
-    """Returns the bytes that the first micro-batch's forward pass leaves on device and host, and the module."""
+    """Returns the bytes that the first micro-batch's forward pass leaves on device and host, and the module.
+
+    They are counted once the offload window has moved on.
+    """
     mesh = Mesh(config.parallel, torch.device("cpu"))
     readings = []
     with MeasuringMode(mesh.device) as meter:
@@ -20,6 +23,8 @@ def saved_bytes(config):
         train_module.start()
 
         def read(*_):
+            for sublayer in train_module.model._window._on_device:
+                sublayer.leave_device()
             trackers = meter.device, meter.host
             readings.append([sum(b.size for b in x.live.values() if b.use == "temporaries") for x in trackers])
 

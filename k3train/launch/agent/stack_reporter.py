@@ -21,6 +21,7 @@ from k3train.launch.agent.gpu_state import ask_driver, gpu_state, has_gpu
 from k3train.launch.common.messages import DumpDone, DumpRankStack, RankCollectives, RankGpuState, RankStack
 from k3train.launch.common.rpc import Connection
 from k3train.launch.common.stacks import GpuState
+from k3train.parallel.overlap.turns import thread_with_turn
 
 _MOST_FRAMES = 100
 _KEPT_COLLECTIVES = 200
@@ -59,11 +60,12 @@ def _answer(agent: Connection, rank: int, request: DumpRankStack) -> None:
 def _format_stacks() -> tuple[str, bool]:
     """Returns the other threads' stacks, and whether the main thread waits for other ranks.
 
-    The stacks are in faulthandler's format, with the main thread last.
+    The stacks are in faulthandler's format, with the main thread last. While the overlapped schedule runs two passes,
+    the thread that has the turn counts as the main one.
     """
     innermost = sys._current_frames()
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    main = threading.main_thread().ident
+    main = thread_with_turn() or threading.main_thread().ident
     parts = []
     del innermost[threading.get_ident()]
     for ident in sorted(innermost, key=lambda ident: ident == main):

@@ -1,28 +1,36 @@
-"""Asynchronous copies to the host and back. On a GPU they have a stream of their own, so they overlap with compute."""
+"""Asynchronous copies to the host and back. On a GPU each direction has a stream, so they overlap with compute."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from k3train.parallel.host_memory import host_like
 
+# torch rounds a pinned buffer up to a power of two, and reuses it only for that size. Pages waste next to nothing.
+PAGE_BYTES = 16 << 20
+HostPages = list[Tensor]  # The consecutive rows of one tensor, in pinned memory.
+
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def _side_stream(device: torch.device, to_host: bool) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _begin_copies(targets: Sequence[Tensor], sources: Sequence[Tensor], device: torch.device) -> Callable[[], None]:
+def _begin_copies(
+    targets: Sequence[Tensor], sources: Sequence[Tensor], device: torch.device, *, to_host: bool
+) -> Callable[[], None]:
     """Starts the copies, and returns a call that makes the current stream wait for them. The host never waits."""
     if device.type != "cuda":
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
         return lambda: None
-    side = _side_stream(device)
+    side = _side_stream(device, to_host)
     side.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(side):
         for target, source in zip(targets, sources, strict=True):
@@ -51,16 +59,25 @@ class InFlightCopies:
         self._wait()
 
 
-def to_host(tensors: Sequence[Tensor]) -> tuple[list[Tensor], InFlightCopies]:
-    """Starts copying `tensors` to pinned host memory. Returns the host tensors and the copies under way."""
-    copies = [host_like(x) for x in tensors]
-    return copies, InFlightCopies(tensors, _begin_copies(copies, tensors, tensors[0].device))
+def _pages(tensors: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
+    return [x.split(PAGE_BYTES // (math.prod(x.shape[1:]) * x.element_size())) for x in tensors]
 
 
-def to_device(tensors: Sequence[Tensor], device: torch.device) -> InFlightCopies:
-    """Starts copying `tensors` to `device`. The result's `finish` returns the new tensors."""
-    copies = [torch.empty(x.shape, dtype=x.dtype, device=device) for x in tensors]
-    return InFlightCopies(copies, _begin_copies(copies, tensors, device))
+def to_host(tensors: Sequence[Tensor]) -> tuple[list[HostPages], InFlightCopies]:
+    """Starts copying `tensors` to pinned host memory. Returns each one's pages there, and the copies under way."""
+    sources = _pages(tensors)
+    copies = [[host_like(page) for page in pages] for pages in sources]
+    wait = _begin_copies([*chain(*copies)], [*chain(*sources)], tensors[0].device, to_host=True)
+    return copies, InFlightCopies(tensors, wait)
+
+
+def to_device(copies: Sequence[HostPages], device: torch.device) -> InFlightCopies:
+    """Starts copying the results of `to_host` to `device`. The result's `finish` returns the tensors."""
+    tensors = [
+        torch.empty(sum(map(len, pages)), *pages[0].shape[1:], dtype=pages[0].dtype, device=device) for pages in copies
+    ]
+    wait = _begin_copies([*chain(*_pages(tensors))], [*chain(*copies)], device, to_host=False)
+    return InFlightCopies(tensors, wait)
 
 
 def read_later(x: Tensor) -> Callable[[], Tensor]:

@@ -25,6 +25,7 @@ from k3train.parallel.activations.saved_tensors import (
     managed_by,
     mark_recomputable,
 )
+from k3train.parallel.activations.window import OffloadWindow
 
 T = TypeVar("T")
 
@@ -32,11 +33,13 @@ T = TypeVar("T")
 class MemoryPolicy(ActivationPolicy):
     """Keeps, recomputes, rounds to FP8 or offloads each kind of activation, as `memory` says.
 
-    It acts only within `run_stage` and while gradients are enabled. Elsewhere every call is a plain call.
+    It acts only within `run_stage` and while gradients are enabled. Elsewhere every call is a plain call. The
+    stages of one rank share a `window`.
     """
 
-    def __init__(self, memory: MemoryConfig) -> None:
+    def __init__(self, memory: MemoryConfig, window: OffloadWindow | None = None) -> None:
         self._memory = memory
+        self._window = window or OffloadWindow(memory.offload_window)
         policies = {memory.policy(kind) for kind in KINDS if kind != "dispatch"}
         # The default keeps all but the dispatched tokens. Only the experts' saved tensors then pass through Python.
         self._experts_only = policies == {"keep"}
@@ -46,7 +49,7 @@ class MemoryPolicy(ActivationPolicy):
         """Runs one forward pass of a pipeline stage, with a manager of its own for the tensors that it saves."""
         if not torch.is_grad_enabled():
             return forward(*arguments)
-        manager = SavedTensorManager(self._memory)
+        manager = SavedTensorManager(self._memory, self._window)
         manager.claim(arguments, "keep")  # The pipeline holds a stage's inputs in any case.
         with managed_by(manager), nullcontext() if self._experts_only else manager.saving("keep"):
             outputs = forward(*arguments)

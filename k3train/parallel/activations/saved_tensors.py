@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,17 +19,16 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
 from k3train.config.memory import MemoryConfig, Policy
-from k3train.parallel.activations.offload import InFlightCopies
 from k3train.parallel.activations.recompute import Argument, Recomputation, map_nested, tensors_in
 from k3train.parallel.activations.storage import (
     OffloadedStorage,
-    PrefetchGroup,
     Saved,
     SavedStorage,
     SavedView,
     flat_storage,
     unpack,
 )
+from k3train.parallel.activations.window import OffloadWindow
 
 
 class _ThreadState(threading.local):
@@ -75,14 +73,12 @@ class _StorageInfo:
 class SavedTensorManager:
     """Applies the memory policies to the tensors that one forward pass of a stage saves, by autograd's hooks."""
 
-    def __init__(self, memory: MemoryConfig) -> None:
+    def __init__(self, memory: MemoryConfig, window: OffloadWindow) -> None:
         self.memory = memory
         self._infos = WeakIdKeyDictionary()  # A `_StorageInfo` for each live storage.
         self._policy: Policy = "keep"  # The current sublayer's.
-        self._prefetch_group = PrefetchGroup(None)
-        # The copies to the host that this sublayer and the previous one began.
-        self._copies: list[InFlightCopies] = []
-        self._previous_copies: list[InFlightCopies] = []
+        self._window = window
+        self._sublayer = window.begin_forward()
 
     def _info(self, x: Tensor) -> _StorageInfo:
         info: _StorageInfo = self._infos.setdefault(x.untyped_storage(), _StorageInfo())
@@ -111,17 +107,9 @@ class SavedTensorManager:
             if saved := self._info(x).saved:
                 saved.hold(flat_storage(x))
         self._infos.clear()
-        self._previous_copies = []
-        self._copies = []
 
     def next_sublayer(self) -> None:
-        """Begins a sublayer, and makes the device wait for the copies to the host of the sublayer before the last.
-
-        So a copy has one sublayer's time to finish, and at most two sublayers' activations are still on the device.
-        """
-        self._prefetch_group = PrefetchGroup(self._prefetch_group)
-        self._previous_copies = self._copies  # This drops the older copies, and `InFlightCopies.__del__` waits.
-        self._copies = []
+        self._sublayer = self._window.next_sublayer()
 
     @contextmanager
     def saving(self, policy: Policy) -> Iterator[None]:
@@ -144,15 +132,17 @@ class SavedTensorManager:
             rounded = info.allows_fp8 and "fp8" in info.policy
             offloaded = "offload" in info.policy
             if rounded or offloaded:
-                info.saved = OffloadedStorage(flat_storage(x), rounded=rounded)
+                storage = OffloadedStorage(flat_storage(x), rounded=rounded)
+                info.saved = storage
                 if offloaded:
-                    self._copies.append(info.saved.offload())
+                    storage.offload()
+                    self._sublayer.add_leaving(storage)
         if info.saved is None:
             info.policy = "keep"
             return x.detach()
         if "offload" in info.policy:
-            self._prefetch_group.storages.append(weakref.ref(info.saved))
-        return SavedView(info.saved, x, self._prefetch_group)
+            self._sublayer.add_needed(info.saved)
+        return SavedView(info.saved, x, self._sublayer)
 
     def _save_arguments(self, arguments: Sequence[Any], copy_weights: bool = False) -> Any:
         """Returns `arguments` with each tensor saved under its policy, as an `Argument`."""
@@ -195,7 +185,7 @@ class SavedTensorManager:
                 return self._pack(x)
             if storage not in dropped:
                 dropped[storage] = recomputation.drop_saved(saved_index, x)
-            return SavedView(dropped[storage], x, self._prefetch_group)
+            return SavedView(dropped[storage], x, self._sublayer)
 
         with managed_by(None), recomputation.first_pass(), saved_tensors_hooks(pack, unpack):
             results = function(*arguments)

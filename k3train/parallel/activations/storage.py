@@ -6,14 +6,14 @@ and restored once. It is freed with the last of those operations.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from k3train.kernels.registry import ops
-from k3train.parallel.activations.offload import InFlightCopies, to_device, to_host
+from k3train.parallel.activations.offload import HostPages, InFlightCopies, to_device, to_host
+from k3train.parallel.activations.window import Sublayer
 
 
 def flat_storage(x: Tensor) -> Tensor:
@@ -39,25 +39,31 @@ class SavedStorage:
 
 
 class OffloadedStorage(SavedStorage):
-    """A storage that is kept in FP8 (if `rounded`), on the host (after `offload`), or both."""
+    """A storage that is kept in FP8 (if `rounded`), on the host (after `offload` and `leave_device`), or both."""
 
     def __init__(self, flat: Tensor, *, rounded: bool) -> None:
         self._length = len(flat)
         self._device = flat.device
         self._rounded = rounded
         self._parts: Sequence[Tensor] = ops.to_fp8(flat) if rounded else (flat,)  # In FP8: values and scales.
-        self._on_host = False
+        self._on_host: list[HostPages] = []
+        self._outgoing: InFlightCopies | None = None
         self._incoming: InFlightCopies | None = None
 
-    def offload(self) -> InFlightCopies:
-        self._parts, copies = to_host(self._parts)
-        self._on_host = True
-        return copies
+    def offload(self) -> None:
+        """Starts the copy to the host. The device's memory is held until `leave_device`."""
+        self._on_host, self._outgoing = to_host(self._parts)
+
+    def leave_device(self) -> None:
+        self._outgoing = None  # This makes the device wait for the copy.
+        if self._on_host:
+            self._parts = ()
 
     def prefetch(self) -> None:
-        if self._on_host:
-            self._incoming = to_device(self._parts, self._device)
-            self._on_host = False
+        # One that is needed before it has left the device stays there, and is not copied back.
+        if self._on_host and not self._parts:
+            self._incoming = to_device(self._on_host, self._device)
+        self._on_host = []
 
     def restore(self) -> None:
         self.prefetch()
@@ -67,41 +73,22 @@ class OffloadedStorage(SavedStorage):
     def hold(self, flat: Tensor) -> None:
         self.flat = flat
         self._parts = ()
-        self._on_host = False
+        self._on_host = []
         self._incoming = None
-
-
-class PrefetchGroup:
-    """One sublayer's offloaded activations. Reaching them in the backward pass prefetches the previous sublayer's."""
-
-    def __init__(self, previous: PrefetchGroup | None) -> None:
-        if previous is not None and not previous.storages:
-            previous = previous._previous  # Skip a sublayer that offloaded nothing.
-        self._previous: PrefetchGroup | None = previous
-        self.storages: list[weakref.ref[SavedStorage]] = []
-
-    def prefetch(self) -> None:
-        """Starts the copies to the device for this sublayer and the previous one, if they have not begun."""
-        for group in (self, self._previous):
-            while group and group.storages:
-                # The second call follows the weak reference. It gives None if the storage has been freed.
-                storage = group.storages.pop()()
-                if storage:
-                    storage.prefetch()
 
 
 class SavedView:
     """One saved tensor, as a view of a `SavedStorage`."""
 
-    def __init__(self, storage: SavedStorage, x: Tensor, prefetch_group: PrefetchGroup) -> None:
+    def __init__(self, storage: SavedStorage, x: Tensor, sublayer: Sublayer) -> None:
         self._storage = storage
-        self._prefetch_group = prefetch_group
+        self._sublayer = sublayer
         self._dtype = x.dtype
         self._layout = (x.shape, x.stride(), x.storage_offset())
 
     def get(self) -> Tensor:
         """Returns the tensor, and restores its storage first if no other view has."""
-        self._prefetch_group.prefetch()
+        self._sublayer.begin_backward()
         if self._storage.flat is None:
             with torch.no_grad():
                 self._storage.restore()

@@ -10,8 +10,9 @@ are sent. The gradients of the kept blocks stay on the rank likewise.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from k3train.parallel.activations.window import OffloadWindow, Sublayer
 from k3train.parallel.comm_timer import waits
 from k3train.parallel.fsdp import FSDPStage
 from k3train.parallel.group import Group
@@ -36,6 +38,7 @@ class LocalStage:
     module: PipelineStage
     sharding: FSDPStage
     deferred: DeferredWeights | None
+    window: OffloadWindow
 
 
 @dataclass(frozen=True)
@@ -87,14 +90,22 @@ class PipelineExecutor:
         self._kept_gradients: dict[PassKey, list[Tensor]] = {}  # For a stage, from this rank's next virtual stage.
         self._weight_work: dict[PassKey, DeferredWork] = {}
         self._backward_passes: Counter[int] = Counter()
+        self._last_sublayers: dict[PassKey, Sublayer] = {}  # Where each pending backward pass will begin.
+        self._next_backward: dict[PassKey, PassKey] = {}
 
     def run(self, order: Sequence[PipelineAction]) -> None:
         """Executes the actions in `order`, and waits for the last sends."""
+        self._note_backward_order(order)
         for index, action in enumerate(order):
             self._action_index = index
             self.execute(action)
         for send in self._sends:
             send.wait()
+
+    def _note_backward_order(self, order: Iterable[PipelineAction]) -> None:
+        """Notes which backward pass follows which, so that each can prefetch the next one's activations."""
+        passes = [(action.stage, action.micro) for action in order if action.kind in ("backward", "backward_inputs")]
+        self._next_backward = dict(itertools.pairwise(passes))
 
     def execute(self, action: PipelineAction) -> None:
         handlers: dict[str, Callable[[int, int], None]] = {
@@ -115,9 +126,13 @@ class PipelineExecutor:
         residual_blocks = [*kept, *self._wait_for_receive(stage, micro)]
         self._inputs[stage, micro] = [x.detach().requires_grad_(torch.is_grad_enabled()) for x in residual_blocks]
         self._outputs[stage, micro] = self._stages[stage].module(self._micros[micro], *self._inputs[stage, micro])
+        self._last_sublayers[stage, micro] = self._stages[stage].window.newest
 
     def _backward(self, stage: int, micro: int, weights_follow: bool = False) -> None:
         """Runs a stage's backward pass. With `weights_follow` (zero-bubble), most weight gradients are deferred."""
+        following = self._next_backward.get((stage, micro))
+        following_sublayer = self._last_sublayers.get(following) if following else None
+        self._stages[stage].window.begin_backward(self._last_sublayers.pop((stage, micro)), following_sublayer)
         outputs = self._outputs.pop((stage, micro))
         inputs = self._inputs.pop((stage, micro))
         gradients: dict[int, Tensor | None] = {0: None}  # By output. The last stage's only output is the loss.

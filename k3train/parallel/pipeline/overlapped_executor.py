@@ -62,6 +62,7 @@ class OverlappedExecutor(PipelineExecutor):
 
     def run_slots(self, slots: Sequence[Slot]) -> None:
         """Executes `slots`, and waits for the last sends."""
+        self._note_backward_order(slot.backward.compute for slot in slots if slot.backward.compute)
         for slot in slots:
             self.run_slot(slot)
         for batch in self._batches.values():

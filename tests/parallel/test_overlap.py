@@ -1,0 +1,164 @@
+"""The overlapped schedule: its slots, the turns of its two passes, and that it changes no bit of the gradients."""
+
+import itertools
+import threading
+
+import pytest
+import torch
+
+from k3train.config.parallel_checks import world_size
+from k3train.kernels.matmul_hook import before_matmul
+from k3train.launch.agent import stack_reporter
+from k3train.parallel.overlap import turns
+from k3train.parallel.overlap.policy import PassCost, TurnPolicy
+from k3train.parallel.overlap.turns import PassOverlap, begin_collective, counting_cost
+from k3train.parallel.pipeline.overlapped import overlapped_slots
+from tests.support.activations import with_memory
+from tests.support.layouts import configured
+from tests.support.ranks import new_module, on_ranks
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(("ranks", "virtual", "micros"), list(itertools.product([2, 3, 8], [1, 3], [1, 5, 16])))
+def test_the_slots_do_all_the_work_even_if_every_batch_of_transfers_blocks(ranks, virtual, micros):
+    stages = ranks * virtual
+    halves = [[half for slot in overlapped_slots(r, ranks, virtual, micros) for half in slot] for r in range(ranks)]
+    done = []
+    posted = [set() for _ in range(ranks)]
+
+    def counterpart(action):
+        verb, direction = action.kind.split("_")
+        step = 1 if (verb == "send") == (direction == "forward") else -1
+        return (f"{'receive' if verb == 'send' else 'send'}_{direction}", action.stage + step, action.micro)
+
+    while any(halves):
+        before = sum(map(len, halves)), sum(map(len, posted))
+        for rank, waiting in enumerate(halves):
+            if waiting:
+                if waiting[0].compute and waiting[0].compute not in done:
+                    done.append(waiting[0].compute)
+                posted[rank] |= set(waiting[0].transfers)
+                if all(other in posted[other[1] % ranks] for other in map(counterpart, waiting[0].transfers)):
+                    waiting.pop(0)
+        assert (sum(map(len, halves)), sum(map(len, posted))) != before, "a deadlock"
+    for micro in range(micros):
+        route = [(action.kind, action.stage) for action in done if action.micro == micro]
+        assert route == [("forward", s) for s in range(stages)] + [("backward", s) for s in reversed(range(stages))]
+
+
+def scripted(name, script, log):
+    """Returns a pass in which "m" is a matmul and "x" an exchange that is waited for at once."""
+
+    def run():
+        for step in script:
+            if step == "m":
+                before_matmul(100)
+                log.append(f"{name}m")
+            else:
+                before_wait = begin_collective("network", 1)
+                log.append(f"{name}(")
+                before_wait()
+                log.append(f"{name})")
+
+    return run
+
+
+def run_pair(forward, backward):
+    with counting_cost() as cost:
+        scripted("", forward, [])()
+    log = []
+    PassOverlap(CPU).run(scripted("f", forward, log), scripted("b", backward, log), TurnPolicy(cost, cost))
+    return log
+
+
+def test_the_other_pass_computes_during_each_exchange():
+    log = run_pair("mmmxmmmxmm" * 3, "mmmmmxmmmmxmmmmxmmm" * 3)
+    for name, other in ("fb", "bf"):
+        starts = [index for index, entry in enumerate(log) if entry == f"{name}("]
+        assert len(starts) in (6, 9)
+        assert all(f"{other}m" in log[start : log.index(f"{name})", start)] for start in starts), log
+    assert log[-1] == "bm", "the forward pass ends first, so that its result is sent during the backward pass"
+
+
+def test_without_exchanges_the_passes_keep_pace():
+    log = run_pair("m" * 20, "m" * 40)
+    assert 5 <= log[:30].count("fm") <= 12
+
+
+@pytest.mark.parametrize("failing", [0, 1], ids=["forward", "backward"])
+def test_an_error_in_one_pass_unwinds_the_other_and_is_raised(failing):
+    unwound = []
+
+    def work(fails):
+        try:
+            for step in range(50):
+                before_matmul(1)
+                if fails and step == 20:
+                    raise ValueError("planted")
+            pytest.fail("the other pass went on")
+        finally:
+            unwound.append(fails)
+
+    overlap = PassOverlap(CPU)
+    cost = PassCost(matmuls=50)
+    with pytest.raises(ValueError, match="planted"):
+        overlap.run(lambda: work(failing == 0), lambda: work(failing == 1), TurnPolicy(cost, cost))
+    assert unwound == [True, False]
+    overlap.run(lambda: None, lambda: None, TurnPolicy(cost, cost))
+    assert turns.thread_with_turn() is None
+
+
+def test_a_hang_is_reported_where_the_pass_with_the_turn_stands():
+    reports = []
+
+    def stuck_forward():
+        reporter = threading.Thread(target=lambda: reports.append(stack_reporter._format_stacks()))
+        reporter.start()
+        reporter.join()
+
+    cost = PassCost(matmuls=1)
+    PassOverlap(CPU).run(stuck_forward, lambda: before_matmul(1), TurnPolicy(cost, cost))
+    ((text, _),) = reports
+    assert "in stuck_forward" in text.split("Thread 0x")[-1]
+
+
+def gradients_and_turns(config):
+    """Returns the names of the gradients that differ from 1F1B's, and every announcement of the overlapped passes."""
+    announced = []
+
+    def log_calls(name):
+        method = getattr(TurnPolicy, name)
+        setattr(TurnPolicy, name, lambda *arguments: announced.append((name, arguments[1:])) or method(*arguments))
+
+    log_calls("begin_collective")
+    log_calls("run_matmul")
+    gradients = []
+    for schedule in ("1f1b", "overlapped"):
+        module = new_module(config.replace(parallel={"schedule": schedule}))
+        module.start()
+        module.forward_backward()
+        gradients.append(module.model.gradients())
+    expected, ours = gradients
+    assert ours.keys() == expected.keys()
+    return [name for name in ours if not ours[name].equal(expected[name])], module.mesh.pp.rank, announced
+
+
+@pytest.mark.parametrize(
+    ("layout", "policies"),
+    [
+        ("cp=2 ep=2 context_attention=latent balanced_experts=true", "activations=recompute"),
+        pytest.param("dp=2 ep=2 sharding=zero3", "residuals=recompute activations=offload", marks=pytest.mark.slow),
+        pytest.param("tp=2 cp=2 ep=4 balanced_experts=true", "elementwise=recompute", marks=pytest.mark.slow),
+        pytest.param("pp=2 dp=2 tp=2 ep=4 balanced_experts=true", "activations=fp8_offload", marks=pytest.mark.slow),
+    ],
+)
+def test_all_ranks_of_a_stage_take_the_same_turns_and_get_the_gradients_of_1f1b(layout, policies, mixed_data):
+    """Images, packed documents and routing all differ between the ranks."""
+    config = with_memory(configured(mixed_data, layout, "train.micro_batch=1", "train.global_batch=4"), policies)
+    config = config.replace(train={"global_batch": 8}) if config.parallel.pp > 1 else config
+    first_of_stage = {}
+    for differing, stage, announced in on_ranks(world_size(config), gradients_and_turns, config):
+        assert differing == []
+        assert {name for name, _ in announced} == {"begin_collective", "run_matmul"}
+        assert announced == first_of_stage.setdefault(stage, announced)
