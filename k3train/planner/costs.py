@@ -35,12 +35,6 @@ LAUNCH_SECONDS = 5e-6  # For each operation.
 HOP_SECONDS = 5e-6  # For each rank in the ring of one of FSDP's collectives.
 IMBALANCE = 1.2  # Without balanced experts, the load of the busiest expert rank divided by the mean.
 BORROWED = 2  # With balanced experts, how many a rank copies in each layer.
-_FLOAT32_RATE = 1 / 16  # Relative to bfloat16, since float32 does not use the tensor cores.
-
-
-def flop_rate(hardware: Hardware, itemsize: int) -> float:
-    """Returns a GPU's peak FLOP/s for values of `itemsize` bytes."""
-    return hardware.tflops * 1e12 * (1 if itemsize == 2 else _FLOAT32_RATE)
 
 
 def network_shares(config: Config, hardware: Hardware) -> dict[str, float]:
@@ -138,7 +132,7 @@ def _traced_cost(sizes: MicroBatchSizes, hardware: Hardware) -> ComputeCost:
     model = sizes.model
     unsharded = Sharding()
     units = units_for(model, sizes.itemsize, sizes.tp, sizes.ep, unsharded, unsharded, frozenset())
-    arithmetic_rate = flop_rate(hardware, sizes.itemsize) * ARITHMETIC
+    arithmetic_rate = hardware.peak_flops(sizes.itemsize) * ARITHMETIC
     memory_rate = _memory_rate(hardware)
     shares = {
         "tp": hardware.network_share(sizes.tp, 1),
@@ -268,7 +262,7 @@ class WeightCost:
                 + _link_seconds(hardware, sent.among_replicas, replica_share)
             )
 
-        muon_seconds = muon.flops(config, units) / (flop_rate(hardware, itemsize) * ARITHMETIC)
+        muon_seconds = muon.flops(config, units) / (hardware.peak_flops(itemsize) * ARITHMETIC)
         update_seconds += muon_seconds + 2 * host_bytes * host_seconds_per_byte
         update_seconds += _link_seconds(
             hardware, optimizer_bytes(config, units), optimizer_share(config, hardware, units)

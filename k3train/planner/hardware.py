@@ -15,6 +15,31 @@ USABLE_HOST_SHARE = 0.9
 
 
 @dataclass(frozen=True)
+class Rates:
+    """What a GPU is assumed to reach, in FLOP/s, bytes a second, and seconds. No GPU has measured these."""
+
+    # Products in bfloat16, by the kinds of `trace.events.Work`.
+    matmul: float
+    grouped_matmul: float
+    attention: float
+    attention_backward: float
+    float32: float  # Any product in true float32, which does not use the tensor cores.
+    memory: float
+    # The links, for one GPU and one direction.
+    network: float
+    nvlink: float
+    host: float
+    float8_time: float = 0.68  # Of a product, relative to bfloat16.
+    tf32_time: float = 2.0
+    kda_slowness: float = 2.9  # A KDA kernel's time, over that of its memory traffic.
+    speed_beside_collective: float = 0.92
+    kernel_gap: float = 2e-6
+    ring_latency: float = 10e-6
+    hop_latency: float = 5e-6  # A ring takes at least this for each other member.
+    exchange_latency: float = 20e-6  # Of an all-to-all, or of a batch of sends and receives.
+
+
+@dataclass(frozen=True)
 class Hardware:
     """A GPU and its usual node. Bandwidths are data-sheet peaks in GB/s; a link's is for one GPU and one direction."""
 
@@ -36,6 +61,27 @@ class Hardware:
     @property
     def usable_host_bytes(self) -> float:
         return self.host_memory_gib * GIB * USABLE_HOST_SHARE
+
+    def peak_flops(self, itemsize: int) -> float:
+        """Returns the peak FLOP/s for values of `itemsize` bytes. Float32 does not use the tensor cores."""
+        return self.tflops * 1e12 * (1 if itemsize == 2 else 1 / 16)
+
+    @property
+    def rates(self) -> Rates:
+        """The rates of an H100, each scaled by this GPU's peak over the H100's."""
+        h100 = KINDS["h100"]
+        arithmetic = self.tflops / h100.tflops
+        return Rates(
+            matmul=643e12 * arithmetic,
+            grouped_matmul=600e12 * arithmetic,
+            attention=470e12 * arithmetic,
+            attention_backward=430e12 * arithmetic,
+            float32=50e12 * arithmetic,
+            memory=2680e9 * self.memory_bandwidth / h100.memory_bandwidth,
+            network=43e9 * self.network_bandwidth / h100.network_bandwidth,
+            nvlink=300e9 * self.nvlink_bandwidth / h100.nvlink_bandwidth,
+            host=25.6e9 * self.host_bandwidth / h100.host_bandwidth,
+        )
 
     def network_share(self, ranks: int, stride: int, *, all_to_all: bool = False) -> float:
         """Returns the share of a group's traffic that leaves its NVLink domain, for `ranks` ranks `stride` apart.

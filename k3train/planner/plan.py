@@ -144,7 +144,7 @@ class Planner:
             "step_seconds_by_use": spent,
             "bubble": spent["bubble"] / seconds,
             "tokens_per_second": tokens / seconds,
-            "mfu": tokens * flops / seconds / (costs.flop_rate(hardware, value_bytes(config)) * world_size(config)),
+            "mfu": tokens * flops / seconds / (hardware.peak_flops(value_bytes(config)) * world_size(config)),
             "checkpoint_bytes": checkpoint_bytes(config),
             "checkpoint_bytes_per_node": checkpoint_bytes(config) * hardware.gpus_per_node / world_size(config),
             "saving": saving,

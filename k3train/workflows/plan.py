@@ -1,7 +1,7 @@
 """``k3 plan``: works out the hardware and the number of GPUs, ranks the layouts, and rehearses one on fake tensors.
 
 A layout is a choice of parallel degrees and memory settings. The ranking uses estimates. A rehearsal runs a real
-training step on tensors without storage, to measure its peak memory.
+training step on tensors without storage, to measure its peak memory and to trace its time.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from k3train.launch.memory_check import conditions_of, kinds_asked_for
 from k3train.planner.checkpoint_interval import Reliability
 from k3train.planner.hardware import GIB, KINDS, Hardware, hardware_of
 from k3train.planner.plan import Planner
+from k3train.planner.trace.step_time import StepTime
 from k3train.workflows.config_source import load_config_or_run, names_a_run
 
 _DRAFT_TRAIN_MODULE = "k3train.posttrain.draft.train_module:DraftTrainModule"
@@ -65,7 +66,7 @@ class PlanJob:
         return plan
 
     def rehearse(self, plan: dict[str, Any], progress: Callable[[str], None], *, given: bool) -> dict[str, Any] | None:
-        """Runs a training step on fake tensors, and returns its peak memory and whether that fits.
+        """Runs a training step on fake tensors, and returns its peak memory, whether that fits, and its time.
 
         With `given` it uses the config's own layout, and otherwise the best of `plan`. It returns None if there is no
         such layout.
@@ -80,8 +81,10 @@ class PlanJob:
         seq_len = layout["seq_len"]
         # The plan rounds the share to whole images in a sequence, so the rehearsal must too.
         media_share = images_per_sequence(seq_len, self._media_share) * IMAGE_TOKENS / seq_len
-        measured = rehearse(config, media_share=media_share, progress=progress)
-        result = self._with_verdict(name, measured)
+        measured = rehearse(config, media_share=media_share, progress=progress, traced=True)
+        hardware = replace(self.hardware, gpus_per_node=plan["hardware"]["gpus_per_node"])
+        time = StepTime(measured.pop("trace"), hardware)
+        result = self._with_verdict(name, measured) | time.summary()
         if layout["rollouts"]:  # Only training is rehearsed. RL's other phases must fit as they were planned.
             for phase, gib in layout["rollouts"]["peak_memory_gib_by_phase"].items():
                 if phase != "training" and gib * GIB > self.hardware.usable_bytes:

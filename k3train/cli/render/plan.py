@@ -373,7 +373,32 @@ def rehearsal_text(plan: Values) -> str:
     )
     name = "the given layout" if measured["layout"] == "given" else "layout 1"
     title = f"Measured in a rehearsal of {name} on fake tensors, with how far the plan was out:"
-    return f"\n{title}\n{_table([header, *rows])}\n\n{textwrap.fill(summary, _WIDTH)}"
+    return f"\n{title}\n{_table([header, *rows])}\n\n{textwrap.fill(summary, _WIDTH)}\n\n{step_time_text(measured)}"
+
+
+def step_time_text(traced: Values) -> str:
+    """Returns the MFU of a traced step, and where its time goes."""
+    seconds = traced["step_seconds"]
+    uses = traced["step_seconds_by_use"]
+    parts = {
+        **uses["kernels"],
+        "kernels slowed by collectives": uses["slowdown"],
+        **{f"waiting for {axis}": spent for axis, spent in uses["waits"].items()},
+        "offload stalls": uses["offload_stalls"],
+        "pipeline bubble": uses["bubble"],
+        "update": uses["update"],
+    }
+    rows = [[name, f"{spent:.3g}", f"{spent / seconds:.1%}"] for name, spent in parts.items() if spent > seconds / 2000]
+    busy = traced["busy_seconds_by_stage"]
+    whose = f" on stage {traced['busiest_stage']}, the busiest" if len(busy) > 1 else ""
+    sizes = {link: amount(size, "B") for link, size in traced["link_bytes"].items()}
+    title = f"Its traced step takes {significant_duration(seconds)}, an MFU of {traced['mfu']:.1%}. The time{whose}:"
+    notes = (
+        f"Recomputation is {significant_duration(traced['recomputation_seconds'])} of the kernels' time. A GPU sends "
+        f"{sizes['network']} over the network and {sizes['nvlink']} over NVLink, and copies {sizes['to_host']} to the "
+        f"host and {sizes['from_host']} back."
+    )
+    return f"{title}\n{_table([['', 'seconds', 'share'], *rows])}\n\n{textwrap.fill(notes, _WIDTH)}"
 
 
 def draft_rehearsal_text(measured: Values, usable_bytes: float) -> str:

@@ -8,9 +8,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 
+import torch
+
 import k3train
 from k3train.parallel.group import Group
 from k3train.parallel.pipeline.actions import PipelineAction
+from k3train.planner.trace.events import Origin
 
 _ROOT = f"{Path(k3train.__file__).parent}/"
 _OWN = f"{Path(__file__).parent}/"
@@ -25,6 +28,8 @@ _USES = {
 # The axis under which traffic is reported, by a `Group`'s own axis, and by the folder of the calling code.
 _GROUPS = {"replicas": "dp"} | {name: name for name in ("tp", "cp", "ep", "pp", "sequence")}
 _AXES = {"optim/": "optimizer", "parallel/pipeline/": "pp", "parallel/context/": "cp"}
+# These only pass a call on, so a trace names their callers.
+_FORWARDERS = {"kernels/cpu.py", "parallel/group.py", "parallel/all_to_all.py"}
 
 
 @functools.cache
@@ -56,6 +61,27 @@ def allocator() -> tuple[str | None, str]:
         if (file := our_file(code.co_filename)) and file != "kernels/cpu.py":  # That only forwards a matmul.
             return frame.f_back and _use(frame.f_back.f_code), f"{file}:{frame.f_lineno}"
     return None, ""
+
+
+def origin() -> Origin:
+    """Returns the line that calls the present operator, and the part of a pass that it belongs to."""
+    site = ""
+    replayed = False
+    for frame in _frames():
+        code = frame.f_code
+        if code.co_name == "_engine_run_backward":
+            break
+        replayed = replayed or code.co_qualname == "Recomputation.run"
+        if site:
+            continue
+        if _FSDP in code.co_filename and code.co_name != "__call__":
+            site = f"fsdp {code.co_name}"
+        elif (file := our_file(code.co_filename)) and file not in _FORWARDERS:
+            site = f"{file}:{frame.f_lineno} {code.co_name}"
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return Origin(site, "forward")
+    return Origin(site or f"autograd {node.name()}", "replay" if replayed else "backward")
 
 
 def axis() -> str:

@@ -5,6 +5,7 @@ It rehearses each pipeline rank in a fork, and compares what the forks found.
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -13,7 +14,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -25,35 +26,55 @@ from k3train.planner.dry_run.errors import check_transfers
 from k3train.planner.dry_run.options import DryRunOptions
 from k3train.planner.dry_run.rank import RankDryRun
 from k3train.planner.dry_run.shard_check import Shapes, index_of, whole_shapes
+from k3train.planner.dry_run.tracing import trace_rank
+from k3train.planner.fit import distinct_phases
+from k3train.planner.trace.events import StepTrace
 
+T = TypeVar("T")
+Progress = Callable[[str], None]
 Reading = dict[str, Any]
 _EVIDENCE = "transfers", "outlines", "tensors"  # Keys that are only compared here, and not reported.
 
 
-def _rehearse_rank(config: Config, options: DryRunOptions, index: int, shapes: Shapes, pipe: Any) -> None:
+def rehearse_job(config: Config, options: DryRunOptions, progress: Progress) -> dict[str, Any]:
+    """Rehearses the pipeline ranks, `options.processes` at a time, and returns the job's results."""
+    torch.set_num_threads(1)
+    if uses_ulysses(config):
+        import_deepspeed()  # Once for all forks, and before tensors are faked.
+    found: dict[str, Any] = {}
+    if options.measured:
+        shapes = whole_shapes(config)
+
+        def measure(index: int, report: Progress) -> list[Reading]:
+            return RankDryRun(config, options, index, report).rehearse(shapes)
+
+        found = _compared(config, _in_forks(measure, options, progress), shapes)
+    if options.traced:
+        ranks = _in_forks(functools.partial(trace_rank, config, options), options, progress)
+        found["trace"] = StepTrace(config, distinct_phases(config)[0], options.media_share, ranks)
+    return found
+
+
+def _run_fork(work: Callable[[int, Progress], Any], index: int, pipe: Any) -> None:
     try:
-        pipe.send(RankDryRun(config, options, index, pipe.send).rehearse(shapes))
+        pipe.send(work(index, pipe.send))
     except K3Error as fault:
         pipe.send(fault)
     os._exit(0)
 
 
-def rehearse_job(config: Config, options: DryRunOptions, progress: Callable[[str], None]) -> dict[str, Any]:
-    """Rehearses the pipeline ranks, `options.processes` at a time, and returns the job's results."""
-    torch.set_num_threads(1)
-    if uses_ulysses(config):
-        import_deepspeed()  # Once for all forks, and before tensors are faked.
-    shapes = whole_shapes(config)
+def _in_forks(work: Callable[[int, Progress], T], options: DryRunOptions, progress: Progress) -> list[T]:
+    """Calls `work` for each of the pipeline ranks in a fork of its own, and returns the results in their order."""
     context = multiprocessing.get_context("fork")
     waiting = list(options.pipeline_ranks)
     running = dict[Any, tuple[int, Any]]()
-    by_rank = dict[int, list[Reading]]()
+    by_rank = dict[int, T]()
     try:
         while waiting or running:
             while waiting and len(running) < options.processes:
                 index = waiting.pop(0)
                 pipe, its_end = context.Pipe(duplex=False)
-                process = context.Process(target=_rehearse_rank, args=(config, options, index, shapes, its_end))
+                process = context.Process(target=_run_fork, args=(work, index, its_end))
                 process.start()
                 its_end.close()
                 running[pipe] = index, process
@@ -69,7 +90,7 @@ def rehearse_job(config: Config, options: DryRunOptions, progress: Callable[[str
         for _, process in running.values():
             process.kill()
             process.join()
-    return _compared(config, [by_rank[index] for index in sorted(by_rank)], shapes)
+    return [by_rank[index] for index in sorted(by_rank)]
 
 
 def _next_message(pipe: Any, index: int, process: Any) -> Any:

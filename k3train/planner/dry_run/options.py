@@ -26,3 +26,5 @@ class DryRunOptions:
     pipeline_ranks: tuple[int, ...]
     processes: int
     trainer: str = TRAINER  # The `TrainModule` class. It is given by name, since the caller has no torch.
+    measured: bool = True  # Whether to measure memory and traffic, and to plan a checkpoint.
+    traced: bool = False  # Whether to record the trace from which the step is timed.

@@ -38,6 +38,45 @@ def phases_to_rehearse(config: Config) -> list[PhaseSettings]:
     return sorted(by_shape.values(), key=lambda phase: phase.index)
 
 
+@contextmanager
+def doing(who: str, what: str) -> Iterator[None]:
+    """Turns an exception during `what` into a `RehearsalFault` that says where it happened."""
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        raise InputError(
+            f"this machine refused the rehearsal some memory ({error}). It maps, without using it, up to four "
+            "times the job's largest tensor: raise ulimit -v, or rehearse on a compute node."
+        ) from error
+    except Exception as error:
+        raise RehearsalFault(f"{who}, {explain(error, what)}") from error
+
+
+def join_as_rank(config: Config, options: DryRunOptions, index: int, on_launch: stubs.OnLaunch | None = None) -> Mesh:
+    """Makes this process the first rank of pipeline stage `index` in a fake job, and returns its groups."""
+    ranks = world_size(config)
+    gc.freeze()  # What has been imported need not be searched for garbage.
+    join_fake_group(index * ranks // config.parallel.pp, ranks)
+    allow_resizing()
+    if options.gpu:
+        stubs.pass_for_a_gpu()
+    if options.forms == "triton":
+        stubs.use_triton_without_launches(on_launch)
+    else:
+        ops.use(dict.fromkeys(OPERATORS, "torch"))
+    with doing(f"pipeline rank {index} of {config.parallel.pp}", "while its groups are made"):
+        mesh = Mesh(config.parallel, torch.device("cpu"))
+    route_evenly(mesh.ep, config, options)
+    return mesh
+
+
+def load_stub_rows(module: Any, phase: PhaseSettings, micro_batches: int, media_share: float) -> None:
+    """Makes the next step of `module` one of `phase`, on `micro_batches` of stub data."""
+    config = module.config
+    module.loader = stubs.StubLoader(config, micro_batches * phase.micro_batch, phase.seq_len, media_share)
+    module.step = max(phase.first_step - 1, config.steps_before_draft)
+
+
 class RankDryRun:
     """The rehearsal of the first rank of pipeline stage `index`. It patches its process for good."""
 
@@ -54,42 +93,17 @@ class RankDryRun:
     def _execute(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return (self._collectives if operator.namespace == "c10d" else self._fake_tensors)(operator, args, kwargs)
 
-    @contextmanager
-    def _doing(self, what: str, where: str = "") -> Iterator[None]:
-        """Turns an exception during `what` into a `RehearsalFault` that says where it happened."""
-        try:
-            yield
-        except (MemoryError, OSError) as error:
-            raise InputError(
-                f"this machine refused the rehearsal some memory ({error}). It maps, without using it, up to four "
-                "times the job's largest tensor: raise ulimit -v, or rehearse on a compute node."
-            ) from error
-        except Exception as error:
-            raise RehearsalFault(f"{self._name}{where}, {explain(error, what)}") from error
-
     def rehearse(self, shapes: Shapes) -> list[dict[str, Any]]:
         """Returns the measurements for each of the `phases_to_rehearse`. `shapes` are of the unsharded model."""
         config = self._config
         options = self._options
-        ranks = world_size(self._config)
-        gc.freeze()  # What has been imported need not be searched for garbage.
-        join_fake_group(self._index * ranks // config.parallel.pp, ranks)
-        allow_resizing()
         stubs.skip_like_blocks()
-        if options.gpu:
-            stubs.pass_for_a_gpu()
-        if options.forms == "triton":
-            stubs.use_triton_without_launches()
-        else:
-            ops.use(dict.fromkeys(OPERATORS, "torch"))
-        with self._doing("while its groups are made"):
-            mesh = Mesh(config.parallel, torch.device("cpu"))
-        route_evenly(mesh.ep, config, options)
+        mesh = join_as_rank(config, options, self._index)
         with self._meter:
-            with self._doing("while its model is built"):
+            with doing(self._name, "while its model is built"):
                 self._module = build_measured_module(config, mesh, self._meter, options.trainer)
             readings = [self._rehearse_phase(phase) for phase in phases_to_rehearse(config)]
-        with self._doing("in the checkpoint"):
+        with doing(self._name, "in the checkpoint"):
             checkpoint = plan_checkpoint(self._module, shapes)
         return [{"rank": mesh.world.rank, "stage": self._index} | reading | checkpoint for reading in readings]
 
@@ -97,7 +111,7 @@ class RankDryRun:
         """Measures a shortened step of one training phase, and extrapolates its traffic to the whole step."""
         where = f" at {phase.seq_len} tokens" if self._config.stages else ""
         count = phase.global_batch // (self._module.mesh.dp.size * phase.micro_batch)
-        with self._doing("in the step", where):
+        with doing(self._name + where, "in the step"):
             few = enough_micro_batches(self._config.parallel, self._index, count)
             self._progress(f"{self._name}{where}: {few} of {count} micro-batches")
             # The peak is that of the second step, which has all that a first one makes and keeps.
@@ -111,11 +125,7 @@ class RankDryRun:
 
     def _step(self, phase: PhaseSettings, micro_batches: int) -> Traffic:
         """Runs a step of `micro_batches` on stub data, and returns its traffic."""
-        count = micro_batches * phase.micro_batch
-        share = self._options.media_share
-        rows: Any = stubs.StubLoader(self._config, count, phase.seq_len, share)
-        self._module.loader = rows
-        self._module.step = max(phase.first_step - 1, self._config.steps_before_draft)
+        load_stub_rows(self._module, phase, micro_batches, self._options.media_share)
         self._collectives.transfers.clear()
         run_measured_step(self._module, self._meter)
         return self._meter.traffic

@@ -39,12 +39,16 @@ def rehearse(
     pipeline_ranks: Iterable[int] | None = None,
     progress: Callable[[str], None] = lambda line: None,
     trainer: str = TRAINER,
+    measured: bool = True,
+    traced: bool = False,
 ) -> dict[str, Any]:
     """Runs the step and a save of one rank of each pipeline stage on fake tensors. Raises `RehearsalFault`.
 
     `forms` is the kernel backend, ``triton`` or ``torch``. Without balanced experts, the rank computes `imbalance`
     times the mean number of token-expert pairs. With them it copies `borrowed` experts from another rank in each layer,
-    by default as many as it can.
+    by default as many as it can for the memory and a typical number for the trace.
+
+    If `measured`, the result has the memory, the traffic and the checkpoint. If `traced`, its "trace" is a `StepTrace`.
     """
     began = time.monotonic()
     gpu = config.train.device != "cpu" if gpu is None else gpu
@@ -61,11 +65,12 @@ def rehearse(
             notes.append(f"It used the operators' PyTorch forms, which take more memory: {reason}.")
     ranks = tuple(range(config.parallel.pp) if pipeline_ranks is None else sorted(set(pipeline_ranks)))
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    options = DryRunOptions(gpu, forms, imbalance, borrowed, media_share, ranks, min(cores, _MOST_PROCESSES), trainer)
+    processes = min(cores, _MOST_PROCESSES)
+    options = DryRunOptions(gpu, forms, imbalance, borrowed, media_share, ranks, processes, trainer, measured, traced)
     _check(config, options)
 
     found = _in_a_child(config.replace(kernels={"compile": False}), options, progress)
-    if found["peers"] > _MANY_PEERS:
+    if measured and found["peers"] > _MANY_PEERS:
         notes.append(
             f"Over {_MANY_PEERS} peers are many: NCCL connects each at every start, with its own sockets and queue "
             "pairs. An all-to-all spans all ranks of parallel.ep, or of parallel.tp x parallel.cp."

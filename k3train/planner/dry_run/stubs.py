@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from k3train.planner.dry_run.fake_tensors import on_device
 from k3train.planner.dry_run.options import IMAGE_PATCHES
 
 _LARGEST_GRID = 2**31 - 1, 65535, 65535  # CUDA's limits on a launch grid.
+OnLaunch = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]  # It gets a Triton kernel and its arguments.
 
 
 class StubLoader:
@@ -67,13 +68,15 @@ def pass_for_a_gpu() -> None:
     Tensor.is_cpu = property(lambda x: not on_device(x))  # type: ignore[assignment]
 
 
-def use_triton_without_launches() -> None:
-    """Uses the Triton backends, but only checks each launch. They allocate what they do on a GPU."""
+def use_triton_without_launches(on_launch: OnLaunch | None = None) -> None:
+    """Uses the Triton backends, but only checks and reports each launch. They allocate what they do on a GPU."""
     from triton.runtime.jit import JITFunction
 
     def check_grid(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:
         if not callable(grid) and any(size > most for size, most in zip(grid, _LARGEST_GRID, strict=False)):
             raise RuntimeError(f"the kernel {kernel.__name__} needs a grid of {list(grid)}, more than CUDA launches")
+        if on_launch:
+            on_launch(kernel, args, kwargs)
 
     JITFunction.run = check_grid
     ops.use(dict.fromkeys(OPERATORS, "triton"))

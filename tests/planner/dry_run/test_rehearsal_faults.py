@@ -68,7 +68,7 @@ IN_THE_EXPERTS = r"pipeline rank 0 of 1, stage 0, in the forward pass of layers\
         (
             experts_too_wide,
             "",
-            IN_THE_EXPERTS + r"\(k3train/kernels/reference/experts.py:\d+\): cannot multiply \[64, ",
+            IN_THE_EXPERTS + r"\(k3train/kernels/reference/grouped_linear.py:\d+\): cannot multiply \[64, ",
         ),
         *(
             pytest.param(*case, marks=pytest.mark.slow)

@@ -1,0 +1,103 @@
+"""Records the trace of the first GPU of one pipeline rank. It needs a process of its own, since it patches torch."""
+
+from __future__ import annotations
+
+import gc
+import pkgutil
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from k3train.config import Config
+from k3train.parallel import parallelize
+from k3train.parallel.pipeline import overlapped
+from k3train.parallel.pipeline.actions import PipelineAction
+from k3train.parallel.pipeline.executor import PipelineExecutor
+from k3train.parallel.pipeline.overlapped import HalfSlot
+from k3train.parallel.pipeline.overlapped_executor import OverlappedExecutor
+from k3train.planner.activation_model.rank_memory import micro_batches
+from k3train.planner.costs import BORROWED
+from k3train.planner.dry_run.options import DryRunOptions
+from k3train.planner.dry_run.rank import doing, join_as_rank, load_stub_rows
+from k3train.planner.dry_run.recording_mode import RecordingMode
+from k3train.planner.fit import distinct_phases
+from k3train.planner.trace.events import SETUP, UPDATE, Event, PassPoint, RankTrace, Section
+from k3train.planner.trace.slots import Sample, Slot, sample_of, slots_of
+
+
+def trace_rank(config: Config, options: DryRunOptions, index: int, progress: Callable[[str], None]) -> RankTrace:
+    """Runs a step with only the micro-batches that make a slot of every kind, and returns its events.
+
+    It is a step of the training phase with the largest micro-batch. Routing is typical, not the worst case.
+    """
+    name = f"pipeline rank {index} of {config.parallel.pp}"
+    phase = distinct_phases(config)[0]
+    count = micro_batches(config, phase)
+    slots = slots_of(config.parallel, index, count)
+    sample = sample_of(slots, count)
+    progress(f"{name}: tracing {len(sample.micro_batches)} of {count} micro-batches")
+    mode = RecordingMode()
+    mode.install()
+    typical = replace(options, borrowed=BORROWED if options.borrowed is None else options.borrowed)
+    mesh = join_as_rank(config, typical, index, mode.launch)
+    _run_only(sample, slots, (index, config.parallel.pp, config.parallel.virtual_stages, count), mode.streams.add)
+    with mode, doing(name, "in the traced step"):
+        module = pkgutil.resolve_name(options.trainer)(config, mesh)
+        load_stub_rows(module, phase, len(sample.micro_batches), options.media_share)
+        gc.disable()
+        mode.streams.clear()
+        mode.streams.add(Section(SETUP))
+        mode.recording = True
+        module.train_step()
+    return RankTrace(index, mesh.world.rank, mode.streams.events)
+
+
+def _run_only(sample: Sample, slots: Sequence[Slot], place: tuple[int, ...], add: Callable[[Event], None]) -> None:
+    """Leaves in the schedule only the actions of the sample's micro-batches, and marks its slots and passes.
+
+    `place` has the arguments of `overlapped_slots` for the whole step.
+    """
+    numbers = {micro: number for number, micro in enumerate(sample.micro_batches)}
+
+    def kept(actions: Iterable[PipelineAction | None]) -> tuple[PipelineAction, ...]:
+        return tuple(one._replace(micro=numbers[one.micro]) for one in actions if one and one.micro in numbers)
+
+    def kept_half(half: HalfSlot) -> HalfSlot:
+        return HalfSlot(next(iter(kept([half.compute])), None), kept(half.transfers))
+
+    def kept_slots(*_: int) -> list[overlapped.Slot]:
+        halved = (overlapped.Slot(*map(kept_half, slot)) for slot in overlapped.overlapped_slots(*place))
+        return [slot for slot in halved if slot.forward.actions or slot.backward.actions]
+
+    def kept_order(*_: Any) -> list[PipelineAction]:
+        return [one for slot in slots for batch in (slot.passes, *(b for _, b in slot.batches)) for one in kept(batch)]
+
+    labels = {kept(slots[index].passes): kind for index, kind in sample.timed.items()}
+    execute = PipelineExecutor.execute
+    run_slot = OverlappedExecutor.run_slot
+    run_schedule = parallelize.ParallelModel._run_schedule
+
+    def marking_execute(executor: PipelineExecutor, action: PipelineAction) -> None:
+        is_pass = not action.kind.startswith(("send", "receive"))
+        if is_pass and not isinstance(executor, OverlappedExecutor):
+            add(Section(labels.get((action,))))
+        execute(executor, action)
+        if is_pass:
+            add(PassPoint(action.kind, "ends"))
+
+    def marking_run_slot(executor: OverlappedExecutor, slot: overlapped.Slot) -> None:
+        add(Section(labels.get(tuple(half.compute for half in slot if half.compute))))
+        run_slot(executor, slot)
+
+    def marking_run_schedule(*arguments: Any) -> None:
+        run_schedule(*arguments)
+        add(Section(UPDATE))
+
+    for owner, name, replacement in (
+        (parallelize, "training_order", kept_order),
+        (parallelize, "overlapped_slots", kept_slots),
+        (PipelineExecutor, "execute", marking_execute),
+        (OverlappedExecutor, "run_slot", marking_run_slot),
+        (parallelize.ParallelModel, "_run_schedule", marking_run_schedule),
+    ):
+        setattr(owner, name, replacement)
