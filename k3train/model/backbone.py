@@ -150,15 +150,19 @@ class LMHead(Weight, HasTensorParallel):
         self.vocab_shard = VocabShard()
 
     def forward(
-        self, hidden: Tensor, targets: Tensor | HeadLoss | None = None, weights: Tensor | None = None
+        self,
+        hidden: Tensor | list[Tensor],
+        targets: Tensor | HeadLoss | None = None,
+        weights: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Returns the logits or a loss for `hidden` [B, T, d].
+        """Returns the logits or a loss for `hidden` [B, T, d], or for a list of such, joined along the batch.
 
         Without `targets`, it returns the logits. With `targets` and `weights` [B, T], it returns the weighted sum of
         the cross-entropy and each token's own. If `targets` is a `HeadLoss`, it returns that one's result. A custom
         loss has to come through this call, because FSDP gathers the weight only for its duration.
         """
-        hidden = self.tp.gather(hidden)
+        waits = [self.tp.start_gather(x) for x in (hidden if isinstance(hidden, list) else [hidden])]
+        hidden = torch.cat([wait() for wait in waits]) if len(waits) > 1 else waits[0]()
         if callable(targets):
             return targets(hidden, self.weight, self.vocab_shard)
         if targets is None or weights is None:

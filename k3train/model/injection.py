@@ -18,15 +18,25 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class TensorParallel:
-    """The two collectives around a tensor-parallel module. On one rank both are the identity."""
+    """The two collectives around a tensor-parallel module. On one rank both are the identity.
+
+    Each has a form that only starts it, and returns a call that waits for the result. Work between the two overlaps the
+    collective, in both passes.
+    """
+
+    def start_gather(self, x: Tensor) -> Callable[[], Tensor]:
+        return lambda: x
+
+    def start_reduce_scatter(self, y: Tensor) -> Callable[[], Tensor]:
+        return lambda: y
 
     def gather(self, x: Tensor) -> Tensor:
         """All-gathers the sequence: this rank's tokens [B, T / tp, d] to all tokens [B, T, d]."""
-        return x
+        return self.start_gather(x)()
 
     def reduce_scatter(self, y: Tensor) -> Tensor:
         """Sums the ranks' partial outputs [B, T, d], and returns this rank's tokens of the sum [B, T / tp, d]."""
-        return y
+        return self.start_reduce_scatter(y)()
 
 
 class HasTensorParallel:

@@ -80,8 +80,11 @@ class FeedForward(nn.Module, HasTensorParallel, HasActivationPolicy):
         self.up_proj = Linear(config.hidden_size, width)
         self.down_proj = Linear(width, config.hidden_size)
 
-    @sublayer("feed_forward")
     def forward(self, x: Tensor) -> Tensor:
-        x = self.tp.gather(x)
+        return self.tp.reduce_scatter(self.partial_output(self.tp.gather(x)))
+
+    @sublayer("feed_forward")
+    def partial_output(self, x: Tensor) -> Tensor:
+        """Returns the output's term from this rank's channels, for the gathered tokens `x`."""
         hidden = self.activations.elementwise(ops.situ_glu, self.gate_proj(x), self.up_proj(x), *self.caps)
-        return self.tp.reduce_scatter(self.down_proj(hidden))
+        return self.down_proj(hidden)

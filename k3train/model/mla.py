@@ -89,8 +89,12 @@ class MLA(nn.Module, HasTensorParallel, HasActivationPolicy):
 
     @sublayer("mla")
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
-        x = self.tp.gather(x)
-        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))).unflatten(-1, (-1, self.query_width))
+        wait_for_x = self.tp.start_gather(x)
+        # Every tensor-parallel rank has the two down-projections whole, so each applies them only to its own tokens.
+        wait_for_query = self.tp.start_gather(self.q_a_layernorm(self.q_a_proj(x)))
+        wait_for_latent = self.tp.start_gather(self.latent(x))
+        gate = self.g_proj(wait_for_x())
+        q = self.q_b_proj(wait_for_query()).unflatten(-1, (-1, self.query_width))
         peak = self.peak_scores if self.training and not self.activations.is_recomputing() else None
-        heads = self.attend(q, self.latent(x), self.kv_b_proj.weight, documents, peak)
-        return self.tp.reduce_scatter(self.o_proj(heads.flatten(-2) * self.g_proj(x).sigmoid()))
+        heads = self.attend(q, wait_for_latent(), self.kv_b_proj.weight, documents, peak)
+        return self.tp.reduce_scatter(self.o_proj(heads.flatten(-2) * gate.sigmoid()))

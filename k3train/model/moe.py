@@ -159,11 +159,16 @@ class LatentMoE(nn.Module):
         self.dispatch = TokenDispatcher()
 
     def forward(self, x: Tensor) -> Tensor:
+        shared_experts = self.shared_experts
+        wait_for_all_tokens = shared_experts.tp.start_gather(x)
         tokens = x.flatten(0, -2)
         ids, weights = self.gate(tokens)
         wait = self.dispatch.start(
             lambda: self.experts.as_input(self.routed_expert_down_proj(tokens)), ids, weights, self.experts
         )
-        shared = self.shared_experts(x)
-        routed = self.routed_expert_up_proj(self.routed_expert_norm(wait()))
+        wait_for_shared = shared_experts.tp.start_reduce_scatter(shared_experts.partial_output(wait_for_all_tokens()))
+        routed = wait()
+        # A recomputation ends at the up-projection's input, so this comes before it and leaves no collective open.
+        shared = wait_for_shared()
+        routed = self.routed_expert_up_proj(self.routed_expert_norm(routed))
         return shared + routed.view_as(x)

@@ -1,4 +1,4 @@
-"""A differentiable all-to-all with a separate start and wait, so that compute overlaps it in both passes."""
+"""Differentiable collectives with a separate start and wait, so that compute overlaps them in both passes."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+# Starts a collective on a tensor. Returns the buffer of its result, and a call that waits.
+Begin = Callable[[Tensor], tuple[Tensor, Callable[[], Any]]]
 
 
 class Transport(Protocol):
@@ -21,7 +24,19 @@ class Transport(Protocol):
 
 def start_exchange(transport: Transport, x: Tensor, send: list[int], receive: list[int]) -> Callable[[], Tensor]:
     """Starts sending `send[r]` rows of `x` to each rank r. Returns a call that waits and gives the rows received."""
-    exchange = _Exchange(transport, send, receive)
+    return start_collective(
+        x,
+        lambda rows: transport.begin_all_to_all(rows, send, receive),
+        lambda d_rows: transport.begin_all_to_all(d_rows, receive, send),
+    )
+
+
+def start_collective(x: Tensor, begin: Begin, begin_backward: Begin) -> Callable[[], Tensor]:
+    """Starts ``begin(x)``, and returns a call that waits and gives the result.
+
+    The backward pass starts `begin_backward` where the forward pass waited, and waits where that one started.
+    """
+    exchange = _Exchange(begin, begin_backward)
     placeholder = _Start.apply(x, exchange)
     return lambda: _Wait.apply(placeholder, exchange)
 
@@ -29,16 +44,15 @@ def start_exchange(transport: Transport, x: Tensor, send: list[int], receive: li
 class _Exchange:
     """The state that `_Start` and `_Wait` share. In the backward pass they swap roles, and the rows flow back."""
 
-    def __init__(self, transport: Transport, send: list[int], receive: list[int]) -> None:
-        self._transport = transport
-        self._send = send
-        self._receive = receive
+    def __init__(self, begin: Begin, begin_backward: Begin) -> None:
+        self._begin = begin
+        self._begin_backward = begin_backward
         self._under_way: list[tuple[Tensor, Callable[[], Any]]] = []
 
     def start(self, x: Tensor, backward: bool) -> Tensor:
         """Starts the transfer. Returns an empty tensor, which only links the two halves in the autograd graph."""
-        send, receive = (self._receive, self._send) if backward else (self._send, self._receive)
-        self._under_way.append(self._transport.begin_all_to_all(x, send, receive))
+        begin = self._begin_backward if backward else self._begin
+        self._under_way.append(begin(x))
         return x.new_empty(0)
 
     def wait_for_rows(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 Context parallelism uses the zigzag split: it divides a sequence into 2·cp segments and gives rank r segments r and
 2·cp − 1 − r. With an early and a late segment each, all ranks have the same amount of causal attention. Sequence
-parallelism then divides each rank's tokens by tp.
+parallelism then flattens each rank's tokens of the micro-batch, and divides them into tp contiguous parts.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class TokenLayout:
     """The division of a micro-batch of `rows` sequences of `length` tokens over the tp × cp ranks.
 
     `context` has the positions of this context-parallel rank, which a sublayer sees after its gather over tp. Between
-    sublayers a rank holds `local_length` of them.
+    sublayers a rank holds `rows` × `local_length` tokens.
     """
 
     def __init__(self, mesh: Mesh, rows: int, length: int) -> None:
@@ -67,13 +67,14 @@ class TokenLayout:
             positions = positions.reshape(2 * mesh.cp.size, -1)[segments_by_rank(mesh.cp.size)].flatten()
         self.context = positions.reshape(mesh.cp.size, -1)[mesh.cp.rank]
         self.local_length = length // mesh.sequence.size
-        # For each position in a sequence: the rank of the tp × cp group that has it, and its index on that rank.
-        self._holder, self._index = np.divmod(np.argsort(positions), self.local_length)
+        # For each position in a sequence: the context-parallel rank that has it, and its index there.
+        self._holder, self._index = np.divmod(np.argsort(positions), len(self.context))
         self._shifts: dict[int, RowExchange] = {}
 
     def place(self, row: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns, for tokens of the micro-batch, their rank in the sequence group and their index on that rank."""
-        return self._holder[column], row * self.local_length + self._index[column]
+        tp_rank, index = np.divmod(row * len(self.context) + self._index[column], self.rows * self.local_length)
+        return self._holder[column] * self.mesh.tp.size + tp_rank, index
 
     def shifted(self, x: Tensor, by: int) -> Tensor:
         """Returns `x` [B, local T, d] shifted across ranks: position t gets t + `by`, or zeros beyond the ends."""

@@ -38,20 +38,23 @@ class NextTokenObjective:
         return _CROSS_ENTROPY_TERMS + (len(self.custom_loss.metric_names) if self.custom_loss else 0)
 
     def __call__(self, model: K3, micro: MicroBatch, sources: ResidualBlocks) -> Tensor:
-        feature, hidden = model.readout(sources)
+        feature, normalized = model.readout(sources)
+        hidden = [normalized]
         targets = [micro.batch.targets]
         if model.mtp is not None:
             # The MTP layer needs the next token's embedding. `sources`, the inputs of the final Attention Residuals
             # mix, begin with the embeddings, so the last pipeline stage needs no copy of the embedding table.
             mtp_hidden = model.mtp(feature, micro.layout.shifted(sources[0], 1), micro.documents)[1]
             # The MTP layer's rows are appended to the batch, so that the LM head is applied only once.
-            hidden = torch.cat([hidden, mtp_hidden])
+            hidden.append(mtp_hidden)
             targets.append(micro.batch.second_targets())
         if self.custom_loss:
             return self._custom(model, micro, hidden, targets, self.custom_loss)
         return self._cross_entropy(model, micro, hidden, targets)
 
-    def _cross_entropy(self, model: K3, micro: MicroBatch, hidden: Tensor, host_targets: list[np.ndarray]) -> Tensor:
+    def _cross_entropy(
+        self, model: K3, micro: MicroBatch, hidden: list[Tensor], host_targets: list[np.ndarray]
+    ) -> Tensor:
         targets = micro.on_device(host_targets[0])
         weights = (targets >= 0) * self.weight
         if model.mtp is not None:
@@ -64,7 +67,7 @@ class NextTokenObjective:
         return objective
 
     def _custom(
-        self, model: K3, micro: MicroBatch, hidden: Tensor, host_targets: list[np.ndarray], loss: CustomLoss
+        self, model: K3, micro: MicroBatch, hidden: list[Tensor], host_targets: list[np.ndarray], loss: CustomLoss
     ) -> Tensor:
         """Applies `loss` to the tokens that have a target. They are found on the host, so nothing waits for the GPU."""
         targets = np.concatenate(host_targets)[:, micro.layout.context].ravel()
@@ -74,7 +77,7 @@ class NextTokenObjective:
         weights = np.full(len(positions), self.mtp_weight, np.float32)
         weights[:next_count] = self.weight
         arrays = (positions, targets[positions].astype(np.int64), weights)
-        on_device = [torch.from_numpy(array).to(hidden.device, non_blocking=True) for array in arrays]
+        on_device = [torch.from_numpy(array).to(hidden[0].device, non_blocking=True) for array in arrays]
 
         def apply_loss(hidden: Tensor, head: Tensor, share: VocabShard) -> tuple[Tensor, Tensor]:
             return loss.through_head(hidden.flatten(0, -2), head, share, *on_device)

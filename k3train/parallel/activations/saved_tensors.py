@@ -154,6 +154,10 @@ class SavedTensorManager:
 
         return map_nested(Tensor, keep, arguments)
 
+    def save(self, x: Tensor) -> Saved:
+        """Stores `x` under its policy, as if an operation had saved it. `unpack` gives it back."""
+        return self._pack(x)
+
     def recompute_from(self, x: Tensor, function: Callable[..., Tensor], *arguments: Any) -> None:
         """Drops `x`: any operation that saves it gets ``function(*arguments)`` in the backward pass instead."""
         recomputation = Recomputation(function, self._save_arguments(arguments))

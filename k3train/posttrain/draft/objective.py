@@ -82,7 +82,7 @@ class AcceptanceObjective:
             return acceptance_loss(by_step, head, positions, counted * self.weight, vocab)
 
         objective, accepted = model.lm_head(
-            torch.cat([target, *draft_hidden_states(model, micro, sources, mix, self.unroll)]), loss
+            [target, *draft_hidden_states(model, micro, sources, mix, self.unroll)], loss
         )
         micro.sums[0] = -(accepted.log() * counted).sum(dtype=torch.float64)
         micro.sums[1:] = (accepted * counted).sum(1, dtype=torch.float64)
