@@ -11,7 +11,7 @@ shard the weights, build a range of the layers, and assign its own objects to th
     `Embedding.lookup`, `LMHead.vocab_shard`: a part of the vocabulary
     `KDACore.recurrence`, `MLA.attend`: context parallelism, and the caches of generation
     `LatentMoE.dispatch`: expert parallelism
-    `Linear.matmul`, `Experts.matmul`: the zero-bubble schedule's deferred weight gradients
+    `module.matmuls`: weight gradients that are summed in float32 or deferred (`injection.py`)
 
 `k3train.config.parameters` lists every parameter with its sharding, optimizer and Hugging Face name.
 """

@@ -1,4 +1,4 @@
-"""The injection points of tensor parallelism and of the activation policies (checkpointing, FP8 and offload).
+"""The injection points of tensor parallelism, the matmuls and the activation policies (checkpointing, FP8, offload).
 
 The modules call these objects where a parallel layout or a policy has work to do. The classes here do none, so a model
 that is left alone is a plain model on one device. `k3train.parallel` assigns subclasses to the modules' attributes.
@@ -7,11 +7,14 @@ that is left alone is a plain model on one device. `k3train.parallel` assigns su
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
+
+from k3train.kernels.cpu import linear
+from k3train.kernels.reference.grouped_linear import grouped_linear
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -45,6 +48,24 @@ class HasTensorParallel:
     tp = TensorParallel()
 
 
+class Matmuls:
+    """Multiplies one input by one or more weights, and returns an output for each. This one leaves it to autograd."""
+
+    def linear(self, x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Returns x·weightᵀ [..., out], for `x` [..., in] and each weight [out, in]."""
+        return [linear(x, weight) for weight in weights]
+
+    def grouped(self, x: Tensor, stacks: Sequence[Tensor], counts: Tensor) -> Sequence[Tensor]:
+        """Applies each expert's matrix in each stack [E, out, in] to its `counts` [E] rows of `x` [pairs, in]."""
+        return [grouped_linear(x, stack, counts) for stack in stacks]
+
+
+class HasMatmuls:
+    """A module that multiplies by its weights through `matmuls`."""
+
+    matmuls = Matmuls()
+
+
 class ActivationPolicy:
     """Decides how activations are kept for the backward pass. This one leaves them to autograd.
 
@@ -60,9 +81,9 @@ class ActivationPolicy:
         """Runs an operation that is cheap to repeat, under the policy ``memory.elementwise``."""
         return function(*arguments)
 
-    def matmul(self, function: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
-        """Runs a matmul whose input and output may be stored in FP8."""
-        return function(x, weight)
+    def matmul(self, function: Callable[[Tensor, Sequence[Tensor]], T], x: Tensor, weights: Sequence[Tensor]) -> T:
+        """Runs matmuls whose input and outputs may be stored in FP8."""
+        return function(x, weights)
 
     def dispatch(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Runs the operation that copies tokens to their experts, under the policy ``memory.dispatch``."""

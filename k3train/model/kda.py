@@ -15,7 +15,7 @@ from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
 from k3train.kernels.registry import ops
 from k3train.model.injection import HasActivationPolicy, HasTensorParallel, sublayer
-from k3train.model.layers import Linear, RMSNorm, Weight
+from k3train.model.layers import Linear, RMSNorm, Weight, project
 
 
 class Decay(NamedTuple):
@@ -95,9 +95,9 @@ class KDA(nn.Module, HasTensorParallel, HasActivationPolicy):
     @sublayer("kda")
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         x = self.tp.gather(x)
-        q = self.q_proj(x)
-        k = self.k_proj(x)
-        v = self.v_proj(x)
-        forget = self.f_b_proj(self.f_a_proj(x))
-        heads = self.core(q, k, v, forget, self.b_proj(x), self.g_proj(x), documents)
+        layers = self.q_proj, self.k_proj, self.v_proj, self.f_a_proj, self.b_proj, self.g_proj
+        q, k, v, low_rank_forget, write, gate = project(x, *layers)
+        # This matmul has so few input channels that it is as cheap to repeat as an elementwise operation.
+        forget = self.activations.elementwise(self.f_b_proj, low_rank_forget)
+        heads = self.core(q, k, v, forget, write, gate, documents)
         return self.tp.reduce_scatter(self.o_proj(heads))

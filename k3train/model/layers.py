@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from k3train.config import ModelConfig
-from k3train.kernels.cpu import linear
-from k3train.kernels.reference.norms import rms_normalize
 from k3train.kernels.registry import ops
-from k3train.model.injection import HasActivationPolicy, HasTensorParallel, sublayer
+from k3train.model.injection import HasActivationPolicy, HasMatmuls, HasTensorParallel, sublayer
 
 
 class Weight(nn.Module):
@@ -26,18 +24,27 @@ class Weight(nn.Module):
         return " × ".join(map(str, self.weight.shape))
 
 
-class Linear(Weight, HasActivationPolicy):
+class Linear(Weight, HasActivationPolicy, HasMatmuls):
     """A linear layer without a bias. Unless `allow_fp8` is false, its input and output may be stored in FP8."""
 
     def __init__(self, in_width: int, out_width: int, *, allow_fp8: bool = True) -> None:
         super().__init__(out_width, in_width)
         self.allow_fp8 = allow_fp8
-        self.matmul: Callable[[Tensor, Tensor], Tensor] = linear
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.allow_fp8:
-            return self.activations.matmul(self.matmul, x, self.weight)
-        return self.matmul(x, self.weight)
+        return project(x, self)[0]
+
+
+def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
+    """Returns each layer's output for `x`. Given together, their backward pass needs no sums of the input's gradients.
+
+    The layers belong to one module, and the first one's settings apply to all. Their `forward` is not called.
+    """
+    first = layers[0]
+    weights = [layer.weight for layer in layers]
+    if first.allow_fp8:
+        return first.activations.matmul(first.matmuls.linear, x, weights)
+    return first.matmuls.linear(x, weights)
 
 
 class Embedding(Weight, HasTensorParallel):
@@ -51,20 +58,15 @@ class Embedding(Weight, HasTensorParallel):
         return self.tp.reduce_scatter(self.lookup(ids, self.weight))
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * rms_normalize(x, eps)
-
-
 class RMSNorm(Weight, HasActivationPolicy):
-    """RMS normalization over the last dimension, with a gain. ``kernels.compile`` compiles its `normalize`."""
+    """RMS normalization over the last dimension, with a gain."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__(width)
         self.eps = eps
-        self.normalize: Callable[[Tensor, Tensor, float], Tensor] = _rms_norm
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.activations.elementwise(lambda x: self.normalize(x, self.weight, self.eps), x)
+        return self.activations.elementwise(lambda x: ops.rms_norm(x, self.weight, self.eps), x)
 
 
 class FeedForward(nn.Module, HasTensorParallel, HasActivationPolicy):
@@ -86,5 +88,5 @@ class FeedForward(nn.Module, HasTensorParallel, HasActivationPolicy):
     @sublayer("feed_forward")
     def partial_output(self, x: Tensor) -> Tensor:
         """Returns the output's term from this rank's channels, for the gathered tokens `x`."""
-        hidden = self.activations.elementwise(ops.situ_glu, self.gate_proj(x), self.up_proj(x), *self.caps)
+        hidden = self.activations.elementwise(ops.situ_glu, *project(x, self.gate_proj, self.up_proj), *self.caps)
         return self.down_proj(hidden)

@@ -14,7 +14,7 @@ from k3train.config import ModelConfig
 from k3train.kernels.documents import Documents
 from k3train.kernels.registry import ops
 from k3train.model.injection import HasActivationPolicy, HasTensorParallel, sublayer
-from k3train.model.layers import Linear, RMSNorm, Weight
+from k3train.model.layers import Linear, RMSNorm, Weight, project
 
 # The released code gives these two norms their own ε, whatever the config says.
 _LATENT_EPS = 1e-6
@@ -84,17 +84,27 @@ class MLA(nn.Module, HasTensorParallel, HasActivationPolicy):
 
     def latent(self, x: Tensor) -> Tensor:
         """Returns the tokens' latents [B, T, rank + shared key]."""
-        compressed, shared_key = self.kv_a_proj_with_mqa(x).split(self.attend.latent_widths, -1)
+        return self._normalize_latent(self.kv_a_proj_with_mqa(x))
+
+    def _normalize_latent(self, projected: Tensor) -> Tensor:
+        compressed, shared_key = projected.split(self.attend.latent_widths, -1)
         return torch.cat([self.kv_a_layernorm(compressed), shared_key], -1)
 
     @sublayer("mla")
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         wait_for_x = self.tp.start_gather(x)
         # Every tensor-parallel rank has the two down-projections whole, so each applies them only to its own tokens.
-        wait_for_query = self.tp.start_gather(self.q_a_layernorm(self.q_a_proj(x)))
-        wait_for_latent = self.tp.start_gather(self.latent(x))
+        low_rank_query, latent = project(x, self.q_a_proj, self.kv_a_proj_with_mqa)
+        wait_for_query = self.tp.start_gather(self.q_a_layernorm(low_rank_query))
+        wait_for_latent = self.tp.start_gather(self._normalize_latent(latent))
         gate = self.g_proj(wait_for_x())
         q = self.q_b_proj(wait_for_query()).unflatten(-1, (-1, self.query_width))
         peak = self.peak_scores if self.training and not self.activations.is_recomputing() else None
         heads = self.attend(q, wait_for_latent(), self.kv_b_proj.weight, documents, peak)
-        return self.tp.reduce_scatter(self.o_proj(heads.flatten(-2) * gate.sigmoid()))
+        # Attention's backward pass needs exactly the `heads` that it gave, so they are not stored in FP8.
+        gated = self.activations.elementwise(_apply_gate, heads.flatten(-2), gate, allow_fp8=False)
+        return self.tp.reduce_scatter(self.o_proj(gated))
+
+
+def _apply_gate(heads: Tensor, gate: Tensor) -> Tensor:
+    return heads * gate.sigmoid()

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from k3train.config import ModelConfig
-from k3train.kernels.reference.grouped_linear import grouped_linear
 from k3train.kernels.reference.permute import count, inverse_permutation, permute
 from k3train.kernels.reference.quantize import E4M3
 from k3train.kernels.reference.router_scores import router_scores
 from k3train.kernels.registry import ops
 from k3train.model.balancing import RouterStats
-from k3train.model.injection import HasActivationPolicy, sublayer
+from k3train.model.injection import HasActivationPolicy, HasMatmuls, sublayer
 from k3train.model.layers import FeedForward, Linear, RMSNorm, Weight
 
 
@@ -70,7 +69,7 @@ class ReplicatedWeights(Protocol):
         """Starts sending experts from this rank's `stacks`. Returns a call that waits for the copies that it gets."""
 
 
-class Experts(nn.Module, HasActivationPolicy):
+class Experts(nn.Module, HasActivationPolicy, HasMatmuls):
     """The routed experts' matrices, stacked. As in the release, w1 is the gate projection, w3 up and w2 down."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -83,7 +82,6 @@ class Experts(nn.Module, HasActivationPolicy):
         self.w1 = nn.Parameter(torch.empty(experts, width, latent))
         self.w2 = nn.Parameter(torch.empty(experts, latent, width))
         self.w3 = nn.Parameter(torch.empty(experts, width, latent))
-        self.matmul: Callable[[Tensor, Tensor, Tensor], Tensor] = grouped_linear
         # Set while the weights are rounded to MXFP4. The inputs of the matmuls are then rounded to MXFP8.
         self.quantized = False
 
@@ -115,9 +113,9 @@ class Experts(nn.Module, HasActivationPolicy):
     @sublayer("experts")
     def feed_forward(self, x: Tensor, weights: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
         hidden = self.activations.elementwise(
-            ops.situ_glu, self.matmul(x, w1, counts), self.matmul(x, w3, counts), *self.caps, weights
+            ops.situ_glu, *self.matmuls.grouped(x, (w1, w3), counts), *self.caps, weights
         )
-        return self.matmul(self.as_input(hidden), w2, counts)
+        return self.matmuls.grouped(self.as_input(hidden), (w2,), counts)[0]
 
 
 class TokenDispatcher(HasActivationPolicy):

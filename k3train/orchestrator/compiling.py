@@ -12,11 +12,9 @@ from typing import Any
 import torch
 
 from k3train.kernels.registry import load_backend, ops
-from k3train.model.layers import RMSNorm
-from k3train.parallel.parallelize import ParallelModel
 
-# The operators to compile, and whether their shapes vary. An expert rank gets another number of rows in every layer.
-_DYNAMIC = {"residuals": False, "gated_norm": False, "situ_glu": True}
+# The operators to compile, and whether their shapes vary. The rows of the experts and of the vision tower do.
+_DYNAMIC = {"residuals": False, "gated_norm": False, "rms_norm": True, "situ_glu": True}
 # Each width, each training phase and each number of inputs to the residual mix (AttnRes) has a graph of its own.
 _MAX_GRAPHS = 256
 
@@ -37,10 +35,3 @@ def _compiled_for_training(function: Callable[..., Any], dynamic: bool) -> Calla
     """
     compiled = torch.compile(function, dynamic=dynamic)
     return lambda *arguments: (compiled if torch.is_grad_enabled() else function)(*arguments)
-
-
-def compile_norms(model: ParallelModel) -> None:
-    """Compiles the RMSNorms, except those of the vision tower, whose shapes change with every image."""
-    for name, norm in model.modules(RMSNorm):
-        if not name.startswith("vision."):
-            norm.normalize = torch.compile(norm.normalize, dynamic=False)

@@ -22,7 +22,6 @@ from k3train.data.manifest import TokenizerInfo
 from k3train.model.shard import TensorShard
 from k3train.optim.lr_resume import ResumableSchedule, Rewarmup, resumed_schedule
 from k3train.optim.optimizer import Optimizer
-from k3train.orchestrator.compiling import compile_norms
 from k3train.orchestrator.init_weights import fill_first_weights
 from k3train.orchestrator.kernel_candidates import device_name
 from k3train.orchestrator.rng import RandomState
@@ -47,8 +46,6 @@ class TrainModule(ABC):
         self.config = config
         self.mesh = mesh
         self.model = ParallelModel(config, mesh)
-        if config.kernels.compile:
-            compile_norms(self.model)
         self.optimizer = Optimizer(self.model)
         self._random = RandomState(mesh, config.run.seed)
         optimizer_state = {f"optimizer/{name}": shard for name, shard in self.optimizer.state().items()}

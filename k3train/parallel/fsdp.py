@@ -26,6 +26,7 @@ from k3train.model.vision import Vision
 from k3train.parallel.comm_timer import waits
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
+from k3train.parallel.weight_gradients import sum_gradients_in_float32
 
 # FSDP warns against changing such an output in place, which nothing here does.
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
@@ -140,6 +141,9 @@ class FSDPStage:
             # Each token's loss is already divided by the global count, so gradients are summed, never averaged.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+            # Autograd makes these two gradients in the compute dtype, and would copy them whole to change that.
+            if not isinstance(module, Embedding | LMHead):
+                sum_gradients_in_float32(unit)
             if shards.size() > 1:
                 _time_collectives(unit)
             self._units.append(unit)
@@ -182,10 +186,7 @@ class FSDPStage:
             while queue:
                 queue.pop()()
             for group in parameter_groups(unit):
-                # The first call accumulates into float32, and the second reduces across ranks.
-                for reducing in (False, last or unit in self._reduce_every_pass):
-                    unit.set_requires_gradient_sync(reducing, recurse=False)
-                    group.post_backward()
+                group.post_backward()
         self._units[-1]._get_fsdp_state()._root_post_backward_final_callback()
 
     def forget_passes(self) -> None:

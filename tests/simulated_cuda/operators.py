@@ -20,6 +20,8 @@ from tests.simulated_cuda.memory import (
 
 # Other composite operators are made of those with a CPU kernel, as on a GPU. These have CUDA kernels of their own.
 _WHOLE = {"_grouped_mm", "convolution", "convolution_backward"}
+# These multiply 16-bit matrices into a float32 result. The CPU has no kernel for them.
+_WIDE_PRODUCTS = {"aten::mm.dtype", "aten::addmm.dtype_out"}
 _INDEXING = {"index", "_index_put_impl_"}
 # These take a host tensor without dimensions as a number, as the pointwise operators do.
 _TAKES_NUMBERS = {"fill_", "masked_fill_", "index_fill_", "where", "floor_divide", "floor_divide_", "_index_put_impl_"}
@@ -91,6 +93,8 @@ class Kernel:
         return tuple(result) if len(self._operator._schema.returns) > 1 else result
 
     def _compute(self, args, kwargs):
+        if self._operator.name() in _WIDE_PRODUCTS:
+            return _wide_product(*args, **kwargs)
         if self._name == "mm" and args[0].dtype == torch.float16 and not kwargs:
             return (args[0].float() @ args[1].float()).half()  # As tensor cores do. A CPU would take minutes.
         # A number that torch had wrapped in a tensor reaches Python as a number, and few operators take it back so.
@@ -133,6 +137,14 @@ class Kernel:
         if self._name == "_grouped_mm":  # In any other dtype it loops over the groups on the host.
             return named["self"].dtype != torch.bfloat16
         return bool(self._reads_values)
+
+
+def _wide_product(*args, out=None):
+    *totals, a, b, dtype = args
+    if a.dtype != b.dtype or dtype not in (a.dtype, torch.float32) or any(x.dtype != dtype for x in totals):
+        refuse(Kind.REFUSED, f"CUDA cannot multiply {a.dtype} by {b.dtype} into {dtype}")
+    product = a.to(dtype) @ b.to(dtype)
+    return torch.add(*totals, product, out=out) if totals else product
 
 
 def _laid_out_alike(tensors):
@@ -180,7 +192,8 @@ def register():
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, full_name = qualified.partition("::")
         name, _, overload = full_name.partition(".")
-        if namespace != "aten" or not (qualified in special or name in _WHOLE or has_kernel(qualified, "CPU")):
+        is_listed = qualified in special or qualified in _WIDE_PRODUCTS or name in _WHOLE
+        if namespace != "aten" or not (is_listed or has_kernel(qualified, "CPU")):
             continue
         operator = getattr(getattr(torch.ops.aten, name), overload or "default")
         if qualified in special:

@@ -35,8 +35,8 @@ def grouped_weight_gradient(x: Tensor, d_y: Tensor, counts: Tensor) -> Tensor:
     return d_weight[:, : d_y.shape[1], : x.shape[1]]
 
 
-def _grouped_matmul(x: Tensor, weight: Tensor, counts: Tensor, *, transposed: bool) -> Tensor:
-    """Multiplies each group of rows by its matrix, or by its transpose, through oneDNN or `grouped_mm`."""
+def grouped_matmul(x: Tensor, weight: Tensor, counts: Tensor, *, transposed: bool) -> Tensor:
+    """Multiplies each group of rows by its matrix, or by its transpose, for tensors that need no gradient."""
     width = weight.shape[1 if transposed else 2]
     if not len(x):
         return x.new_empty(0, width)
@@ -53,13 +53,13 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight, counts)
-        return _grouped_matmul(x, weight, counts, transposed=True)
+        return grouped_matmul(x, weight, counts, transposed=True)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, counts = ctx.saved_tensors
         d_weight = grouped_weight_gradient(x, d_y, counts) if ctx.needs_input_grad[1] else None
-        return _grouped_matmul(d_y, weight, counts, transposed=False), d_weight, None
+        return grouped_matmul(d_y, weight, counts, transposed=False), d_weight, None
 
 
 def _aligned(x: Tensor, both: bool = False) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from k3train.kernels.cpu import linear
 from k3train.kernels.precision import widen
+from k3train.kernels.reference.add_matmul import add_matmul
 
 _CHUNK_LOGITS = 1 << 26  # The logits in a chunk: 256 MiB in float32.
 
@@ -98,10 +99,7 @@ class LinearCrossEntropy(torch.autograd.Function):
             if needs_gradient:
                 d_logits = logits.into_gradient(log_sum_exp, weights[chunk]).to(hidden.dtype)
                 d_hidden[chunk] = linear(d_logits, head.T)
-                if d_head.dtype == hidden.dtype:
-                    d_head.addmm_(d_logits.T, hidden[chunk])
-                else:
-                    d_head += d_logits.T @ hidden[chunk]
+                add_matmul(d_head, d_logits.T, hidden[chunk], d_head.dtype)
                 del d_logits
             del logits  # Free them before the next chunk's are allocated.
         if needs_gradient:

@@ -6,7 +6,7 @@ acts on that, through the `SavedTensorManager` of the forward pass that is under
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -89,8 +89,8 @@ class MemoryPolicy(ActivationPolicy):
             manager.allow_fp8(arguments)
         if policy == "recompute":
             # Weights are copied because FSDP may have freed them by the time of the recomputation. MLA's expansion of
-            # its latents has a weight too large to copy. It is the only operation that refuses FP8, so `allow_fp8` also
-            # tells it apart.
+            # its latents has a weight too large to copy. It is the only operation with weights that refuses FP8, so
+            # `allow_fp8` also tells it apart.
             return manager.recompute(function, arguments, drop_results=True, copy_weights=allow_fp8)
         with manager.saving(policy):
             results = function(*arguments)
@@ -99,12 +99,12 @@ class MemoryPolicy(ActivationPolicy):
             manager.allow_fp8(results)
         return results
 
-    def matmul(self, function: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
+    def matmul(self, function: Callable[[Tensor, Sequence[Tensor]], T], x: Tensor, weights: Sequence[Tensor]) -> T:
         manager = active_manager() if self._uses_fp8 and torch.is_grad_enabled() else None
         if manager is None:
-            return function(x, weight)
+            return function(x, weights)
         manager.allow_fp8(x)
-        y = function(x, weight)
+        y = function(x, weights)
         manager.allow_fp8(y)
         return y
 

@@ -23,7 +23,7 @@ _USES = {
     "unshard": "gathered_weights",
     "wait_for_unshard": "gathered_weights",
     "post_backward": "gradients",
-    "accumulate": "gradients",
+    "add_weight_gradient": "gradients",
 }
 # The axis under which traffic is reported, by a `Group`'s own axis, and by the folder of the calling code.
 _GROUPS = {"replicas": "dp"} | {name: name for name in ("tp", "cp", "ep", "pp", "sequence")}

@@ -80,7 +80,7 @@ def test_a_subclass_of_kda_gets_the_policy_of_kda(policy, passes):
     layer = DoubledKDA(model.config)
     layer.load_state_dict(model.layers["0"].self_attn.state_dict())
     calls = []
-    layer.q_proj.register_forward_hook(lambda *_: calls.append(None))
+    layer.core.register_forward_hook(lambda *_: calls.append(None))
     run_both_passes(layer, MemoryConfig(kda=policy))
     assert len(calls) == passes
 
