@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile, record_function
 
 from k3train.checkpoint.coordination import broadcast_from_rank0, gather_to_rank0
 from k3train.errors import InputError
@@ -29,6 +29,9 @@ class ProfilerCallback(Callback):
         self._rank = trainer.rank
         self._reporter = trainer.reporter
         self._export_timeout = trainer.config.resilience.save_timeout_seconds
+        # The overlapped schedule runs forward passes in a second thread. torch cannot pause a trace of all threads,
+        # which RL does while it samples, so there that thread's kernels are traced without their operators.
+        self._all_threads = trainer.config.parallel.schedule == "overlapped" and not trainer.config.rl.tasks
         self._request: ProfileRequest | None = None
         self._profiler: Any = None  # Only on the ranks that the request names.
         self._step_label = ExitStack()
@@ -56,7 +59,8 @@ class ProfilerCallback(Callback):
                 activities = [ProfilerActivity.CPU]
                 if trainer.device.type == "cuda":
                     activities.append(ProfilerActivity.CUDA)
-                profiler = profile(activities=activities, record_shapes=True)
+                threads = _ExperimentalConfig(profile_all_threads=True) if self._all_threads else None
+                profiler = profile(activities=activities, record_shapes=True, experimental_config=threads)
                 profiler.start()
                 self._profiler = profiler
         self._traced_steps.append(trainer.step)

@@ -6,11 +6,13 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from k3train.parallel.host_memory import host_like
+from k3train.parallel.overlap.turns import begin_collective
 
 # torch rounds a pinned buffer up to a power of two, and reuses it only for that size. Pages waste next to nothing.
 PAGE_BYTES = 16 << 20
@@ -18,25 +20,22 @@ HostPages = list[Tensor]  # The consecutive rows of one tensor, in pinned memory
 
 
 @functools.cache
-def _side_stream(device: torch.device, to_host: bool) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _side_stream(device: torch.device, to_host: bool) -> Any:
+    return torch.get_device_module(device).Stream(device)
 
 
 def _begin_copies(
     targets: Sequence[Tensor], sources: Sequence[Tensor], device: torch.device, *, to_host: bool
 ) -> Callable[[], None]:
     """Starts the copies, and returns a call that makes the current stream wait for them. The host never waits."""
-    if device.type != "cuda":
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
-        return lambda: None
+    module = torch.get_device_module(device)  # A CPU's streams and events do nothing.
     side = _side_stream(device, to_host)
-    side.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(side):
+    side.wait_stream(module.current_stream(device))
+    with module.stream(side):
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source, non_blocking=True)
     done = side.record_event()
-    return lambda: torch.cuda.current_stream(device).wait_event(done)
+    return lambda: module.current_stream(device).wait_event(done)
 
 
 class InFlightCopies:
@@ -82,12 +81,14 @@ def to_device(copies: Sequence[HostPages], device: torch.device) -> InFlightCopi
 
 def read_later(x: Tensor) -> Callable[[], Tensor]:
     """Starts copying `x` to the host. Returns a call that waits for that copy, but not for later work, and gives it."""
-    if not x.is_cuda:
-        return x.cpu
     copy = host_like(x).copy_(x, non_blocking=True)
-    done = torch.cuda.current_stream(x.device).record_event()
+    done = torch.get_device_module(x.device).Event()
+    done.record()
+    # The device's queue would run dry while the host waits, unless the overlapped schedule's other pass adds to it.
+    let_other_pass_run = begin_collective("host", 1)
 
     def read() -> Tensor:
+        let_other_pass_run()
         done.synchronize()
         return copy
 
