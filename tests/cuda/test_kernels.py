@@ -3,7 +3,9 @@
 import torch
 
 from k3train.kernels import kda
+from k3train.kernels.reference.add_matmul import add_matmul
 from k3train.kernels.reference.grouped_linear import grouped_linear
+from k3train.kernels.reference.router_scores import router_scores
 from tests.support.numerics import error
 from tests.support.ranks import on_ranks
 
@@ -27,3 +29,15 @@ def _product_of_an_unaligned_view():
 
 def test_the_experts_product_takes_a_view_that_starts_anywhere():
     assert on_ranks(1, _product_of_an_unaligned_view) == [[[8.0] * 8] * 4]
+
+
+def _errors_of_float32_results():
+    a, b = torch.randn(2, 24, 24, generator=torch.Generator().manual_seed(0)).bfloat16()
+    exact = a.double() @ b.double()
+    total = add_matmul(None, a.cuda(), b.cuda(), torch.float32)
+    assert add_matmul(total, a.cuda(), b.cuda(), torch.float32) is total
+    return error(total.cpu(), 2 * exact), error(router_scores(a.cuda(), b.T.cuda()).cpu(), exact.sigmoid())
+
+
+def test_weight_gradients_and_router_scores_are_not_rounded_to_bfloat16():
+    assert max(on_ranks(1, _errors_of_float32_results)[0]) < 1e-6

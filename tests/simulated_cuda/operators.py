@@ -147,6 +147,12 @@ def _wide_product(*args, out=None):
     return torch.add(*totals, product, out=out) if totals else product
 
 
+def give_the_cpu_wide_products():
+    """Lets host tensors take the products that only a GPU has, with the same bits as on the device."""
+    for name in _WIDE_PRODUCTS:
+        _library.impl(name, _wide_product, "CPU")
+
+
 def _laid_out_alike(tensors):
     strides = {tuple(step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1) for x in tensors}
     return len(strides) == 1 and torch.ops.aten.is_non_overlapping_and_dense(tensors[0])

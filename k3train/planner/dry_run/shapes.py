@@ -86,9 +86,17 @@ def _with_dtype_check(operator: Any) -> Any:
     return checked
 
 
+def _addmm_into(total: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype, *, out: Tensor) -> Tensor:
+    """The shape rule of `addmm` with an `out_dtype`, which torch 2.11 lacks."""
+    product = torch.mm(a, b, out_dtype=dtype)
+    if a.dtype != b.dtype or any((x.shape, x.dtype) != (product.shape, dtype) for x in (total, out)):
+        raise RuntimeError(f"cannot add a product of {list(a.shape)} and {list(b.shape)} to {list(total.shape)}")
+    return out
+
+
 _aten = torch.ops.aten
 # What runs in place of an operator whose meta kernel does not check its arguments as a real device would.
-_RULES = {_aten._grouped_mm.default: _grouped_mm} | {
+_RULES = {_aten._grouped_mm.default: _grouped_mm, _aten.addmm.dtype_out: _addmm_into} | {
     operator.default: _with_dtype_check(operator.default)
     for operator in (_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm)
 }
