@@ -14,6 +14,8 @@ from k3train import load_config
 from k3train.config.backends import why_unavailable
 from k3train.kernels import cpu
 from k3train.kernels.autoselect import best_seconds, try_backends
+from k3train.kernels.launch_settings import ALTERNATIVES, with_alternatives
+from k3train.kernels.libraries.limits import why_unsuited
 from k3train.kernels.registry import OPERATORS
 from k3train.kernels.selection_inputs import KernelSizes, make_case
 from k3train.orchestrator.distributed import choose_device, keep_freed_memory
@@ -60,6 +62,9 @@ def _measure(operator: str, sizes: KernelSizes, device: torch.device, rate: floa
     report(f"{operator}: the floor, by {bound}", f"{1000 * floor:9.3f} ms")
     # The interpreter's times say nothing.
     backends = [b for b in backends_of(operator) if b == "torch" or (on_gpu and not why_unavailable(b, on_cpu=False))]
+    backends = [backend for backend in backends if not why_unsuited(operator, backend, sizes, deterministic=False)]
+    if "triton" in backends:
+        backends += [with_alternatives([name]) for name in ALTERNATIVES.get(operator, {})]
     with candidates_compiled_in_parallel() if "fla" in backends else nullcontext():
         trials = try_backends(operator, backends, sizes, device, lambda _: None)
     seconds = {trial.backend: trial.seconds for trial in trials if trial.seconds}

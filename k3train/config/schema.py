@@ -234,9 +234,10 @@ class ParallelConfig(Section):
 class KernelsConfig(Section):
     """The ``kernels`` section: which implementation runs each operator."""
 
-    backend: Literal["auto", "triton", "fla", "torch"] = "auto"
-    """`auto` [checks and times the others](kernels.md#the-choice) on a GPU, and is `torch` on a CPU. `fla` has KDA and
-    AttnRes, and leaves the rest to `auto`. A named backend that fails the check is an error.
+    backend: Literal["auto", "triton", "torch", "fla", "cudnn", "flash3", "flash4", "flash_kda"] = "auto"
+    """`auto` [checks and times the others](kernels.md#the-choice) on a GPU, and is `torch` on a CPU. A
+    [library](kernels.md#other-libraries) leaves the operators that it lacks to `auto`. A named backend that fails the
+    check is an error.
     """
     compile: bool = False
     """Applies `torch.compile` to the RMSNorms, and to AttnRes, the gated norm and SiTU-GLU where they use `torch`."""

@@ -3,6 +3,8 @@
     reference/   PyTorch. It runs anywhere, documents each operator's contract, and is what the others must match.
     triton/      Our Triton kernels, under the same module names and signatures.
     fla/         Adapters for flash-linear-attention's Kimi Delta Attention (KDA) and Attention Residuals (AttnRes).
+    cudnn/, flash3/, flash4/, flash_kda/
+                 Adapters for those libraries' attention and KDA. libraries/ has what all adapters share.
     registry     `ops`, through which the model calls the backend that was selected.
     autoselect   Checks and times the backends on this device.
 

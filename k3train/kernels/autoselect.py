@@ -89,22 +89,23 @@ def _catch_failure(trial: Trial, device: torch.device, work: Callable[[], Trial]
 
     Any other error, or a GPU that is unusable afterwards, ends all trials with a `TrialError` or an `OSError`.
     """
+    remedy = f"kernels.backend={'torch' if trial.backend == 'triton' else 'triton'}"
     try:
         return work()
     except Exception as error:
         problem = f"it raised {in_one_line(error)}"
-        if not is_verdict(error):
+        if not is_verdict(error, trial.backend):
             # A storage error stays an OSError, because the restart policy waits for storage to recover.
             error_type = OSError if isinstance(error, OSError) else TrialError
             raise error_type(
                 f"the {trial.backend} backend of {trial.operator} could not be tried: {problem.rstrip('.')}. "
-                "If that lasts, kernels.backend=torch avoids it"
+                f"If that lasts, {remedy} avoids it"
             ) from error
     try:
         _synchronize(device)
     except RuntimeError:
         raise TrialError(
-            f"the {trial.backend} backend of {trial.operator} left the GPU unusable, which kernels.backend=torch would "
+            f"the {trial.backend} backend of {trial.operator} left the GPU unusable, which {remedy} would "
             f"avoid: {problem}"
         ) from None
     return replace(trial, error=None, problem=problem, failed=True)

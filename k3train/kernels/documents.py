@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -22,6 +22,21 @@ class Buckets:
     gather: list[Tensor]  # For each group, [documents, longest]: indices into the B·T tokens.
     real: list[Tensor]  # For each group, [documents, longest]: false on padding.
     scatter: Tensor  # [B·T]: each token's index in the groups, once they are flattened and concatenated.
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """The documents of all rows as the sequences of one long row, which is how other libraries take them."""
+
+    edges: Tensor  # [sequences + 1]: cu_seqlens in int64, on the device.
+    host_edges: Tensor  # The same on the host.
+    firsts: Tensor  # [B]: the first sequence of each row.
+    lasts: Tensor  # [B]: the last sequence of each row.
+    longest: int  # The most tokens in a sequence.
+
+    @property
+    def count(self) -> int:
+        return len(self.edges) - 1
 
 
 class Documents:
@@ -77,6 +92,17 @@ class Documents:
     def device_offsets(self) -> Tensor:
         """`offsets`, copied to the device once."""
         return self.offsets.to(self.device, non_blocking=True)
+
+    @cached_property
+    def sequences(self) -> Sequences:
+        """The documents as sequences. All layers get the same tensors, by whose identity fla caches its indices."""
+        starts = self.offsets == 0
+        starts[:, 0] = True
+        edges = torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([starts.numel()])])
+        ends = starts.sum(1).cumsum(0)
+        on_device = partial(Tensor.to, device=self.device, non_blocking=True)
+        firsts = on_device(ends - starts.sum(1))
+        return Sequences(on_device(edges), edges, firsts, on_device(ends - 1), int(edges.diff().max()))
 
     @cached_property
     def buckets(self) -> Buckets:

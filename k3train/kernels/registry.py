@@ -1,15 +1,18 @@
 """The table of operators, and `ops`, which holds the backend that this process uses for each.
 
 The model calls operators as ``ops.gated_kda(...)``, so a backend can be swapped without touching the model. The
-backends are ``torch`` (the reference), ``triton`` (our kernels) and ``fla`` (the flash-linear-attention library).
+backends are ``torch`` (the reference), ``triton`` (our kernels, also with other `launch_settings`), and the adapters
+for other libraries, each named as its package.
 """
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
+from k3train.kernels.launch_settings import launch_of, split_backend
 from k3train.kernels.reference import (
     attention,
     attn_res,
@@ -50,18 +53,22 @@ OPERATORS = {
     "fp8": Operator("fp8", ("to_fp8", "from_fp8")),
     "weight_gradient": Operator("weight_gradient", ("add_grouped_weight_gradient",)),
 }
-_PACKAGES = {"torch": "k3train.kernels.reference", "triton": "k3train.kernels.triton", "fla": "k3train.kernels.fla"}
 
 
 def load_backend(operator: str, backend: str) -> dict[str, Callable[..., Any]]:
     """Imports one backend of an operator, and returns its functions by name.
 
     Raises `ImportError` if the backend's library is not installed, or if its package has no module for the operator, as
-    fla has none for most. An unknown operator or backend is a `KeyError`.
+    the adapters have none for most. An unknown operator or launch setting is a `KeyError`.
     """
     entry = OPERATORS[operator]
-    module = importlib.import_module(f"{_PACKAGES[backend]}.{entry.module}")
-    return {name: getattr(module, name) for name in entry.functions}
+    plain, alternatives = split_backend(backend)
+    package = "reference" if plain == "torch" else plain
+    module = importlib.import_module(f"k3train.kernels.{package}.{entry.module}")
+    functions = {name: getattr(module, name) for name in entry.functions}
+    if not alternatives:
+        return functions
+    return {name: partial(function, launch=launch_of(operator, alternatives)) for name, function in functions.items()}
 
 
 class Operators:

@@ -66,7 +66,9 @@ class KernelSizes:
         return replace(self, rows=rows, length=length, attended=attended, tokens=min(self.tokens, tokens))
 
     def variants(self, operator: str) -> list[KernelSizes]:
-        """Returns these sizes, followed by the other way in which a run calls `operator`, if there is one."""
+        """Returns these sizes, followed by the other ways in which a run calls `operator`."""
+        if operator == "attention" and not self.blocks:  # A draft attends by blocks in any layout.
+            return [self, replace(self, packed=not self.packed), replace(self, blocks=True)]
         if operator in ("kda", "convolution", "attention"):
             return [self, replace(self, packed=not self.packed)]
         if operator == "situ_glu":

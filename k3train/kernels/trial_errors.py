@@ -2,7 +2,10 @@
 
 A *verdict* shows that the backend cannot work here, such as a kernel that the compiler rejects. The run records it and
 does without that backend. Any other error, such as a full disk, shows only that the backend could not be tried just
-now. Only the errors listed here are verdicts, so an unknown error never is.
+now. For our own kernels only the errors listed here are verdicts, so an unknown error never is.
+
+For another library, every error is a verdict unless it points to the machine. Libraries refuse a card, a shape or a
+version of torch with errors of all kinds, and one that merely happens to be installed must not stop a run.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ import traceback
 from collections.abc import Iterator
 
 from k3train.errors import InputError
+from k3train.kernels.launch_settings import split_backend
 
 # Triton's exception classes, by name, since Triton need not be installed.
 _COMPILER_ERRORS = {"CompilationError", "OutOfResources", "PTXASError", "InterpreterError"}
@@ -25,7 +29,7 @@ _VERDICT_WORDS = re.compile(
 # was killed by SIGKILL or SIGTERM.
 _ENVIRONMENT_WORDS = re.compile(
     r"(?i)\[Errno \d+\]|No space left|quota exceeded|Stale file|out of memory|Memory ?(Error|allocation)"
-    r"|error code -(9|15)\b|could not (be )?open"
+    r"|error code -(9|15)\b|could not (be )?open|uncorrectable ECC"
 )
 
 
@@ -33,18 +37,18 @@ class TrialError(RuntimeError):
     """A backend could not be tried. This does not mean that the backend is faulty."""
 
 
-def is_verdict(error: BaseException) -> bool:
-    """Returns whether `error` shows that the backend cannot work, rather than a fault of the machine."""
-    for cause in error_chain(error):
-        if isinstance(cause, OSError | MemoryError | ImportError) or _ENVIRONMENT_WORDS.search(str(cause)):
-            return False
+def is_verdict(error: BaseException, backend: str) -> bool:
+    """Returns whether `error` shows that `backend` cannot work, rather than a fault of the machine."""
+    causes = list(error_chain(error))
+    if any(isinstance(cause, OSError | MemoryError) or _ENVIRONMENT_WORDS.search(str(cause)) for cause in causes):
+        return False
+    if split_backend(backend)[0] not in ("torch", "triton"):
+        return True
+    if any(isinstance(cause, ImportError) for cause in causes):
+        return False
     if _COMPILER_ERRORS & {error_type.__name__ for error_type in type(error).__mro__}:
         return True
-    if isinstance(error, InputError | NotImplementedError) or _VERDICT_WORDS.search(str(error)):
-        return True
-    # fla rejects shapes with these two classes. Triton uses them too, for a missing libcuda, so the origin matters.
-    raised_by_fla = any(module.startswith("fla.") for module in modules_in(error)[-1:])
-    return raised_by_fla and type(error) in (AssertionError, ValueError)
+    return isinstance(error, InputError | NotImplementedError) or bool(_VERDICT_WORDS.search(str(error)))
 
 
 def error_chain(error: BaseException) -> Iterator[BaseException]:

@@ -5,20 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from importlib import metadata
 
 import torch
 
 from k3train.config import Config
-from k3train.config.backends import why_unavailable
+from k3train.config.backends import LIBRARIES, installed_version, why_unavailable
 from k3train.config.parallel_checks import uses_ulysses
 from k3train.config.phases import phases_of
 from k3train.errors import some
 from k3train.kernels.autoselect import Trial, limit_to_device, try_backends
+from k3train.kernels.launch_settings import ALTERNATIVES, kernel_of, split_backend, with_alternatives
+from k3train.kernels.libraries.limits import why_unsuited
 from k3train.kernels.selection_inputs import KernelSizes
 from k3train.model.balancing import BINS
 
-_IN_FLA = ("kda", "residuals")  # The operators that the flash-linear-attention (fla) library implements.
+# Other launch settings are timed only on sequences of this length or more. On shorter ones, the host sets the pace.
+_SHORTEST_TUNED = 1024
+# An alternative must save this share of its operator's time. Less may be noise.
+_LEAST_GAIN = 0.01
 
 
 def rank_sizes(config: Config) -> KernelSizes:
@@ -71,15 +75,13 @@ def device_name(device: torch.device) -> str:
 
 def versions() -> dict[str, str | None]:
     """Returns the versions of the kernel libraries, with None for one that is not installed."""
-    found: dict[str, str | None] = {"torch": str(torch.__version__)}
-    for name in ("triton", "fla-core"):
-        found[name] = next((distribution.version for distribution in metadata.distributions(name=name)), None)
-    return found
+    names = ["triton", *(library.distribution for library in LIBRARIES.values())]
+    return {"torch": str(torch.__version__)} | {name: installed_version(name) for name in names}
 
 
 def backends_of(operator: str) -> tuple[str, ...]:
     """Returns the backends that implement `operator`."""
-    return ("torch", "triton", "fla") if operator in _IN_FLA else ("torch", "triton")
+    return "torch", "triton", *(name for name, library in LIBRARIES.items() if operator in library.operators)
 
 
 def prescribed_backend(config: Config, operator: str) -> str | None:
@@ -92,10 +94,23 @@ def try_candidates(config: Config, operator: str, device: torch.device, begin: C
 
     A backend that may not or cannot be used gets a trial too, which has the reason.
     """
+    sizes = limit_to_device(rank_sizes(config), device)
     reasons = {backend: _why_untried(config, operator, backend, device) for backend in backends_of(operator)}
     usable = [backend for backend, reason in reasons.items() if not reason]
-    tried = try_backends(operator, usable, limit_to_device(rank_sizes(config), device), device, begin)
+    if "triton" in usable and _tunes(config, operator, sizes):
+        usable += [with_alternatives([name]) for name in ALTERNATIVES.get(operator, {})]
+    tried = try_backends(operator, usable, sizes, device, begin)
     return tried + [Trial(operator, backend, problem=reason) for backend, reason in reasons.items() if reason]
+
+
+def _tunes(config: Config, operator: str, sizes: KernelSizes) -> bool:
+    """Returns whether Triton's other launch settings are timed.
+
+    They round differently, and their times are close. So ``train.deterministic`` does without them, lest two runs of
+    one config choose differently. Float32 has fixed settings.
+    """
+    is_free = not (prescribed_backend(config, operator) or config.train.deterministic)
+    return is_free and sizes.dtype == "bfloat16" and sizes.length >= _SHORTEST_TUNED
 
 
 def _why_untried(config: Config, operator: str, backend: str, device: torch.device) -> str | None:
@@ -105,7 +120,8 @@ def _why_untried(config: Config, operator: str, backend: str, device: torch.devi
         return f"kernels.backend={wanted}"
     if backend == "fla" and not wanted and config.train.deterministic:
         return "it tunes itself anew at each start, and train.deterministic=true"
-    return why_unavailable(backend, on_cpu=device.type == "cpu")
+    unavailable = why_unavailable(backend, on_cpu=device.type == "cpu")
+    return unavailable or why_unsuited(operator, backend, rank_sizes(config), config.train.deterministic)
 
 
 def uneven_installation(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]) -> str | None:
@@ -125,7 +141,7 @@ def uneven_installation(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]
 def merge_trials(by_rank: Sequence[Sequence[Trial]], nodes: Sequence[str]) -> list[Trial]:
     """Merges the ranks' trials. A backend is as slow as on its slowest rank, and has failed if it has on any."""
     merged = []
-    for backend in backends_of(by_rank[0][0].operator):
+    for backend in (trial.backend for trial in by_rank[0]):
         trials = [next(trial for trial in own if trial.backend == backend) for own in by_rank]
         with_problem = [rank for rank, trial in enumerate(trials) if trial.problem]
         if not with_problem:
@@ -146,4 +162,25 @@ def winner(config: Config, trials: Sequence[Trial]) -> Trial:
     """Returns the fastest of one operator's trials. A backend that the config prescribes wins even if it failed."""
     if wanted := prescribed_backend(config, trials[0].operator):
         return next(trial for trial in trials if trial.backend == wanted)
-    return min(trials, key=lambda trial: math.inf if trial.seconds is None else trial.seconds)
+    plain = [_tuned(trial, trials) for trial in trials if not split_backend(trial.backend)[1]]
+    return min(plain, key=lambda trial: math.inf if trial.seconds is None else trial.seconds)
+
+
+def _tuned(default: Trial, trials: Sequence[Trial]) -> Trial:
+    """Returns a plain backend's trial as it would be with the best alternative of each kernel.
+
+    An operator's kernels run one after another, so what their alternatives save adds up.
+    """
+    if default.seconds is None:
+        return default
+    best: dict[str, tuple[float, str]] = {}  # For each kernel, the seconds saved and the alternative.
+    for trial in trials:
+        plain, alternatives = split_backend(trial.backend)
+        saved = 0.0 if trial.seconds is None else default.seconds - trial.seconds
+        if plain == default.backend and alternatives and saved >= _LEAST_GAIN * default.seconds:
+            kernel = kernel_of(alternatives[0])
+            best[kernel] = max(best.get(kernel, (0.0, "")), (saved, alternatives[0]))
+    if not best:
+        return default
+    backend = with_alternatives([name for _, name in best.values()])
+    return replace(default, backend=backend, seconds=default.seconds - sum(saved for saved, _ in best.values()))

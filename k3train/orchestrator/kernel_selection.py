@@ -18,6 +18,7 @@ from k3train.config import Config
 from k3train.config.backends import check_backend
 from k3train.errors import K3Error
 from k3train.kernels.autoselect import Trial
+from k3train.kernels.launch_settings import trials_behind
 from k3train.kernels.registry import OPERATORS, load_backend, ops
 from k3train.kernels.trial_errors import TrialError
 from k3train.orchestrator.compiling import compile_operators
@@ -38,7 +39,7 @@ from k3train.rundir.reporter import RankReporter
 
 
 def tries_backends(device: torch.device) -> bool:
-    """Returns whether backends are tried on `device`. On a CPU, Triton is only interpreted and fla does not run."""
+    """Returns whether backends are tried on `device`. On a CPU, Triton is only interpreted, and no library runs."""
     return device.type != "cpu"
 
 
@@ -119,8 +120,9 @@ class KernelSelection:
                 self._reporter.record(KernelFailed(operator=operator, backend=trial.backend, reason=trial.problem))
         best = winner(self._config, trials)
         if best.problem:
+            outcome = "failed the check" if best.failed else "cannot be used"
             raise K3Error(
-                f"kernels.backend={best.backend}, but its {operator} failed the check: {best.problem}. "
+                f"kernels.backend={best.backend}, but its {operator} {outcome}: {best.problem}. "
                 "kernels.backend=auto uses only the backends that pass."
             )
         self._choice[operator] = best.backend
@@ -140,7 +142,9 @@ class KernelSelection:
             # An earlier release's checkpoint does not list its provisional operators. They can be inferred from the
             # trials in kernels.json, so that file is then preferred.
             earlier = saved if "provisional" in saved else self._in_scope(self._recorded) or saved
-            self._choice |= dict(pair for pair in _binding_choice(earlier).items() if pair in passed)
+            for operator, backend in _binding_choice(earlier).items():
+                if all((operator, tried) in passed for tried in trials_behind(backend)):
+                    self._choice[operator] = backend
             if self._is_rank0 and self._in_run:
                 confirm_lease(self._reporter.run, self._reporter.attempt)
                 evidence = {"checked_with": self._checked_with(), "trials": [asdict(t) for t in self._trials]}

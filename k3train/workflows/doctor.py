@@ -75,6 +75,7 @@ def _try_backends(config: Config, operator: str, device: torch.device) -> list[d
     """Returns a row for each backend of an operator: its error and time, and whether a run would choose it."""
     import torch
 
+    from k3train.kernels.launch_settings import trials_behind
     from k3train.kernels.trial_errors import TrialError
     from k3train.orchestrator.kernel_candidates import prescribed_backend, try_candidates, winner
 
@@ -96,7 +97,7 @@ def _try_backends(config: Config, operator: str, device: torch.device) -> list[d
     for trial in trials:
         row = asdict(trial)
         problem = row.pop("problem")
-        row["chosen"] = trial.backend == best and not problem
+        row["chosen"] = trial.backend in trials_behind(best) and not problem
         row["why_not"] = None if row["chosen"] else problem or why_others_lose
         rows.append(row)
     return rows

@@ -44,8 +44,7 @@ class KitError(Exception):
 def requirements(names: list[str]) -> list[str]:
     """Each name with the versions that pyproject.toml allows, if it is named there."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = project["dependencies"] + project["optional-dependencies"]["fla"]
-    by_name = {re.split(r"[^\w.-]", requirement)[0]: requirement for requirement in declared}
+    by_name = {re.split(r"[^\w.-]", requirement)[0]: requirement for requirement in project["dependencies"]}
     return [by_name.get(name, name) for name in names]
 
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-_PACKAGES = ["triton", "fla-core", "deepspeed", "megatron-core", "numpy"]
+_KERNEL_LIBRARIES = ["fla-core", "nvidia-cudnn-frontend", "flash_attn_3", "flash-attn-4", "flash_kda"]
+_PACKAGES = ["triton", *_KERNEL_LIBRARIES, "deepspeed", "megatron-core", "numpy"]
 # Variables with these prefixes change what Triton compiles, or how NCCL connects.
 _SETTINGS = ("TRITON_", "DISABLE_MMA_", "DISABLE_PTXAS_", "NCCL_")
 

@@ -60,13 +60,13 @@ PARTS = [
         [pytest_command("tests/gpu/test_ranks.py::test_four_ranks", workers=3)],
     ),
     Part(
-        "fla",
-        "fla's kernels against the references",
-        [pytest_command("tests/gpu/test_fla.py", "tests/kernels/test_fla.py", workers=16)],
+        "libraries",
+        "the kernels of fla, cuDNN, FlashAttention and FlashKDA against the references",
+        [pytest_command("tests/gpu/test_libraries.py", "tests/kernels/test_fla.py", workers=16)],
     ),
     Part(
         "operators",
-        "the card's rates, attention timed beside SDPA, KDA beside fla, and each operator beside its floor",
+        "the card's rates, attention timed beside SDPA, and each backend and launch setting beside its floor",
         [benchmark_command("rates"), benchmark_command("attention"), benchmark_command("operators")],
     ),
     Part("step", "the step of k3-1gpu, timed with our kernels, with SDPA and with fla", [benchmark_command("step")]),

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from k3train.kernels.documents import Documents
+from k3train.kernels.launch_settings import ALTERNATIVES, DEFAULTS, with_alternatives
 from k3train.kernels.reference.grouped_linear import grouped_linear
 from k3train.kernels.registry import OPERATORS, load_backend
 from k3train.kernels.selection_inputs import make_case
@@ -24,7 +26,12 @@ def test_the_triton_form_matches_the_pytorch_form(operator, recipe, record_prope
     record_property("error", checked_error(operator, "triton", sizes_of(recipe)))
 
 
-@pytest.mark.parametrize("operator", ["kda", "attention", "residuals", "convolution"])
+@pytest.mark.parametrize(("operator", "name"), [(key, name) for key, names in ALTERNATIVES.items() for name in names])
+def test_other_launch_settings_match_the_pytorch_form(operator, name, record_property):
+    record_property("error", checked_error(operator, with_alternatives([name]), sizes_of("k3")))
+
+
+@pytest.mark.parametrize("operator", ["kda", "attention", "residuals", "convolution", "rms_norm", "weight_gradient"])
 def test_the_triton_form_repeats_bit_for_bit(operator, device):
     """With every multiprocessor busy. A race shows here, also where its error is within the tolerance."""
     case = make_case(operator, sizes_of("k3").within(4096), device)
@@ -32,6 +39,22 @@ def test_the_triton_form_repeats_bit_for_bit(operator, device):
     for _ in range(3):
         again = case.run(load_backend(operator, "triton"))
         assert [name for name in first if not torch.equal(first[name], again[name])] == []
+
+
+@pytest.mark.parametrize("scale", [1, 10])
+def test_the_largest_score_from_the_log_sum_exp_is_the_forward_kernels(scale, device):
+    """The libraries' adapters use this kernel, and so it is checked here even where none is installed."""
+    from k3train.kernels.triton.attention import attention_forward, first_keys_of
+    from k3train.kernels.triton.attention.largest import raise_peak
+
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, 2000, 8, width, dtype=torch.bfloat16, device=device) for width in (192, 192, 128))
+    q *= scale
+    first_keys = first_keys_of(Documents.from_cu_seqlens([0, 1, 700, 2300, 4000], 2, 2000, device).device_offsets, 0)
+    _, log_sum_exp, largest = attention_forward(q, k, v, first_keys, 0, DEFAULTS)
+    peak = torch.full_like(largest, -torch.inf)
+    raise_peak(peak, q, k, first_keys, log_sum_exp)
+    assert error(peak, largest) < 1e-5
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2**-7), (torch.float32, 1e-5)], ids=str)

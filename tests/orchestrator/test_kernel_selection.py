@@ -12,10 +12,11 @@ import torch
 import k3train
 from k3train.checkpoint.store.tiers import committed
 from k3train.errors import InputError
+from k3train.kernels.autoselect import Trial
 from k3train.kernels.registry import OPERATORS, ops
 from k3train.kernels.trial_errors import TrialError
 from k3train.launch.validate import check_run
-from k3train.orchestrator import kernel_selection
+from k3train.orchestrator import kernel_candidates, kernel_selection
 from k3train.orchestrator.evaluation import evaluate
 from k3train.orchestrator.kernel_candidates import rank_sizes, try_candidates
 from k3train.orchestrator.kernel_selection import KernelSelection
@@ -72,6 +73,54 @@ def test_the_fastest_form_that_passes_on_every_rank_is_chosen(config):
     assert result.expected["the triton backend of loss"] == two.resilience.start_timeout_seconds
     timed = {(t["backend"], t["operator"]): t["seconds"] for t in read_kernels(RunDir(two.run.dir))["trials"]}
     assert timed["triton", "gated_norm"] == 2.5 and timed["fla", "kda"] is None
+
+
+def test_the_best_launch_settings_of_each_kernel_are_joined_and_kept(config):
+    seconds = {
+        "triton attention": 1,
+        "triton+forward.128_keys attention": 0.9,
+        "triton+forward.64_queries attention": 0.7,
+        "triton+forward.64_queries attention on 1": 0.95,
+        "triton+queries.2_stages attention": 0.995,
+        "triton+keys.2_stages attention": 0.5,
+        "triton+keys.4_stages attention": 0.8,
+        "flash3 attention": 0.75,
+    }
+    machine = Machine(seconds, {"triton+keys.2_stages attention": "gradient"}, libraries=("flash3",))
+    tuned = config("parallel.dp=2", "train.dtype=bfloat16", "train.steps=3")
+    choice = {"attention": "triton+forward.128_keys+keys.4_stages"}
+    assert attempt(tuned, machine, stop_after=1).own == choice
+    assert list(failures(tuned)) == ["triton+keys.2_stages attention"]
+    # Now the defaults are the fastest.
+    slower = Machine({"triton attention": 1})
+    result = attempt(tuned, slower, stop_after=2)
+    assert (result.own, result.tried) == (choice, False)
+    (RunDir(tuned.run.dir).path / "kernels.json").unlink()
+    result = attempt(tuned, slower)
+    assert (result.own, result.tried) == (choice, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tried"),
+    [
+        ([], {"cudnn attention", "flash3 attention", "flash4 attention", "cudnn kda", "flash_kda kda", "tuned"}),
+        (["train.deterministic=true"], {"flash3 attention", "flash4 attention", "flash_kda kda"}),
+        (["parallel.cp=2", "parallel.context_attention=latent"], {"tuned"}),
+        (["model.kda_head_dim=64"], {"cudnn attention", "flash3 attention", "flash4 attention", "cudnn kda", "tuned"}),
+        (["train.dtype=float32"], set()),
+        (["kernels.backend=triton"], set()),
+    ],
+)
+def test_a_library_is_tried_only_on_a_run_that_it_can_serve(settings, tried, monkeypatch):
+    monkeypatch.setattr(kernel_candidates, "why_unavailable", lambda backend, on_cpu: None)
+    monkeypatch.setattr(kernel_candidates, "limit_to_device", lambda sizes, device: sizes)
+    monkeypatch.setattr(
+        kernel_candidates, "try_backends", lambda name, backends, *_: [Trial(name, b) for b in backends]
+    )
+    config = k3train.load_config("k3-1gpu", ["data.sources=[builtin:python-stdlib]", *settings])
+    trials = [trial for name in ("attention", "kda") for trial in try_candidates(config, name, CPU, lambda _: None)]
+    others = [trial for trial in trials if not trial.problem and trial.backend not in ("torch", "triton", "fla")]
+    assert {"tuned" if "+" in trial.backend else f"{trial.backend} {trial.operator}" for trial in others} == tried
 
 
 def _error_of_trials(config, machine):
@@ -221,7 +270,9 @@ def test_a_version_1_record_keeps_its_choice(config):
     run = RunDir(config().run.dir)
     run.create()
     shutil.copy(Path(__file__).parents[1] / "frozen" / "v1" / "kernels.json", run.path)
-    assert attempt(config(), SLOW).own == FAST_CHOICE
+    # The record has no choice for this operator, which is newer.
+    machine = replace(SLOW, seconds=SLOW.seconds | {"triton fp8": 1})
+    assert attempt(config(), machine).own == FAST_CHOICE | {"fp8": "triton"}
 
 
 @pytest.mark.parametrize(("change", "said"), [({"version": 2}, "Upgrade it"), ({"choice": 1}, "Delete it")])
@@ -286,10 +337,10 @@ def _shapes(config):
 def test_trials_have_the_shapes_of_a_step(config, layout):
     sized = config("kernels.backend=torch", "data.seq_len=16", "model.first_k_dense_replace=0", *layout)
     seen = on_ranks(2, _shapes, sized)[0]
-    # These two take many shapes, of which one is tried.
-    assert {shape[0] for shape in seen["step"] - seen["trial"]} <= {"rms_norm", "add_grouped_weight_gradient"}
+    many_shapes = {"rms_norm", "add_grouped_weight_gradient"}  # One of their shapes is tried.
+    assert {shape[0] for shape in seen["step"] - seen["trial"]} <= many_shapes
     unused = {shape[0] for shape in seen["trial"]} - {shape[0] for shape in seen["step"]}
-    assert unused - {"rms_norm", "add_grouped_weight_gradient"} == {"round_to_mx", "to_fp8", "from_fp8"}
+    assert unused <= {"round_to_mx", "to_fp8", "from_fp8", "block_attention", "block_attention_backward", *many_shapes}
 
 
 def test_k3_is_tried_on_a_bounded_number_of_tokens():
@@ -302,15 +353,17 @@ def test_k3_is_tried_on_a_bounded_number_of_tokens():
 @pytest.mark.parametrize(
     ("backend", "installed", "said"),
     [
-        ("triton", True, "triton needs a GPU, or TRITON_INTERPRET=1"),
-        ("triton", False, "triton is not installed"),
-        ("fla", True, "fla needs a GPU"),
-        ("fla", False, r"fla is not installed \(pip install 'k3train\[fla\]'\)"),
+        ("triton", "3.6.0", "triton needs a GPU, or TRITON_INTERPRET=1"),
+        ("triton", None, "triton is not installed"),
+        ("flash4", "4.0.0b43", "flash4 needs a GPU"),
+        ("fla", None, r"fla-core is not installed \(pip install fla-core\)"),
+        ("cudnn", "1.9.0", r"nvidia-cudnn-frontend 1\.9\.0 is older than 1\.35"),
     ],
 )
 def test_a_back_end_that_cannot_run_is_refused_at_once(config, monkeypatch, backend, installed, said):
     monkeypatch.delenv("TRITON_INTERPRET")
-    monkeypatch.setattr("k3train.config.backends.find_spec", lambda name: installed or None)
+    monkeypatch.setattr("k3train.config.backends.find_spec", lambda name: installed)
+    monkeypatch.setattr("k3train.config.backends.installed_version", lambda name: installed)
     with pytest.raises(InputError, match=said):
         check_run(config(f"kernels.backend={backend}"))
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from k3train.config.parallel_checks import world_size
 from k3train.errors import K3Error
 from k3train.kernels import autoselect
+from k3train.kernels.launch_settings import ALTERNATIVES, DEFAULTS, kernel_of
 from k3train.kernels.registry import OPERATORS, load_backend
 from k3train.orchestrator import kernel_candidates, kernel_selection
 from k3train.orchestrator.trainer import Trainer
@@ -49,6 +50,7 @@ class Machine:
     seconds: dict = field(default_factory=dict)
     flaws: dict = field(default_factory=dict)
     missing: tuple = ()
+    libraries: tuple = ("fla",)  # The libraries that are installed, unless they are `missing`.
     name: str = "Test GPU"
 
     def install(self):
@@ -59,11 +61,14 @@ class Machine:
         def look_up(table, key, default):
             return table.get(f"{key} on {rank}", table.get(key, default))
 
-        def stand_in(key, function):
-            flaw = FLAWS.get(look_up(self.flaws, key, None), lambda y: y)
-
-            def call(*arguments):
-                clock.now += look_up(self.seconds, key, 2 if key.startswith("torch") else 3)
+        def stand_in(backend, operator, function):
+            def call(*arguments, launch=DEFAULTS):
+                alternatives = [
+                    n for n, each in ALTERNATIVES.get(operator, {}).items() if launch.get(kernel_of(n)) is each
+                ]
+                key = f"{'+'.join([backend, *alternatives])} {operator}"
+                flaw = FLAWS.get(look_up(self.flaws, key, None), lambda y: y)
+                clock.now += look_up(self.seconds, key, 2 if backend == "torch" else 3)
                 result = function(*arguments)
                 return (flaw(result[0]), *result[1:]) if isinstance(result, tuple) else flaw(result)
 
@@ -75,7 +80,7 @@ class Machine:
             for backend in kernel_candidates.backends_of(operator):
                 name = f"k3train.kernels.{'reference' if backend == 'torch' else backend}.{module}"
                 whole = vars(importlib.import_module(f"k3train.kernels.reference.{module}"))
-                functions = {n: stand_in(f"{backend} {operator}", f) for n, f in real[operator].items()}
+                functions = {n: stand_in(backend, operator, f) for n, f in real[operator].items()}
                 if self._lacks(backend, rank):
                     made[name] = None  # Importing it raises.
                 else:
@@ -85,12 +90,14 @@ class Machine:
         kernel_candidates.why_unavailable = lambda backend, on_cpu: (
             "it is not installed" if self._lacks(backend, rank) else None
         )
+        kernel_candidates._SHORTEST_TUNED = 1
         kernel_selection.tries_backends = lambda device: True
         kernel_selection.check_backend = lambda config, on_cpu: None
         kernel_selection.device_name = lambda device: self.name
 
     def _lacks(self, backend, rank):
-        return backend in self.missing or f"{backend} on {rank}" in self.missing
+        exists = backend in ("torch", "triton", *self.libraries)
+        return not exists or backend in self.missing or f"{backend} on {rank}" in self.missing
 
 
 class _Link(StoppingLink):

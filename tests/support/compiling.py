@@ -68,14 +68,14 @@ def compile_launch(kernel, arguments, keywords, architecture):
     )
 
 
-def assert_fit(call, architectures=tuple(SHARED_MEMORY)):
-    """Asserts that each kernel of `call` fits shared memory, never spills, and uses tensor cores if it can."""
+def assert_fit(call, architectures=tuple(SHARED_MEMORY), spilled_bytes=0):
+    """Asserts that each kernel of `call` fits shared memory and registers, and uses tensor cores if it can."""
     results = {compile_launch(*launch, architecture) for launch in launches_of(call) for architecture in architectures}
     print(*sorted(map(str, results)), sep="\n")
     assert [
         kernel
         for kernel in results
-        if kernel.spilled_bytes
+        if kernel.spilled_bytes > spilled_bytes
         or (kernel.multiplies and kernel.registers < 16)  # One that overflows tensor memory is built as a bare trap.
         or kernel.shared_bytes > SHARED_MEMORY[kernel.architecture]
         or (kernel.multiplies and not kernel.tensor_core_instructions)

@@ -94,7 +94,7 @@ def check_triton(device: torch.device, reporter: AgentReporter) -> None:
 
         is_right = gives_right_result(device)
     except Exception as error:
-        if is_verdict(error):
+        if is_verdict(error, "triton"):
             return
         if classify(Fault(Symptom.RAISED, str(error))) in (FailureKind.GPU, FailureKind.OUT_OF_MEMORY):
             raise

@@ -160,8 +160,8 @@ def _visible_pairs(arguments: Arguments) -> int:
 
 
 def _weight_gradient(arguments: Arguments) -> Product:
-    x = arguments["xs"]
-    return "grouped_matmul", 2 * x.numel() * arguments["d_ys"].shape[-1], x
+    x = arguments["xs"].base
+    return "grouped_matmul", 2 * x.numel() * arguments["d_ys"].base.shape[-1], x
 
 
 # The Triton kernels that multiply matrices, by name. KDA's are priced by their bytes.

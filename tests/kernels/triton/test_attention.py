@@ -9,11 +9,14 @@ pytest.importorskip("triton")
 
 from k3train import load_config
 from k3train.kernels.documents import Documents
+from k3train.kernels.launch_settings import ALTERNATIVES, launch_of
 from k3train.kernels.reference import attention as plain
 from k3train.kernels.triton import attention as fused
+from k3train.kernels.triton.attention.largest import raise_peak
 from k3train.model.mla import InnerAttention
 from k3train.parallel.context import latent
 from tests.support.compiling import assert_fit
+from tests.support.kernel_checks import backward, meta
 from tests.support.numerics import error
 
 EDGES = [0, 1, 2, 5, 31, 32, 64, 65, 75, 150]
@@ -151,6 +154,47 @@ def test_the_latent_exchange_merges_fused_blocks(dtype, tolerance, device, monke
     gradients = torch.autograd.grad(output[0], ours, d_output), torch.autograd.grad(expected, theirs, d_output.double())
     for actual, wanted in zip(*gradients, strict=True):
         assert error(actual, wanted) < tolerance
+
+
+@pytest.mark.parametrize("scale", [0.1, 1, 20])
+def test_the_largest_score_follows_from_the_log_sum_exp(device, scale):
+    """At the largest scale most tiles are skipped. The last head already has a higher peak."""
+    q, k, v = inputs(device, 2, 75, 3, 24, 8)
+    q = q * scale
+    documents = Documents.from_cu_seqlens(EDGES, 2, 75, device)
+    by_row = (reference(*row, 0) for row in zip(q.double(), k.double(), v.double(), documents.offsets, strict=True))
+    _, totals, peaks = map(torch.stack, zip(*by_row, strict=True))
+    peak = torch.tensor([-torch.inf, -torch.inf, 999.0], device=device)
+    raise_peak(peak, q, k, fused.first_keys_of(documents.device_offsets, 0), totals.float())
+    assert error(peak[:2], peaks.amax((0, 2))[:2]) < 1e-5 and peak[2] == 999
+
+
+def test_scores_that_cannot_be_the_largest_are_not_computed_again(device):
+    """The log-sum-exps are false: they say that only the first tile matters, although the last has the large scores."""
+    q = torch.ones(1, 64, 1, 16, device=device)
+    q[:, 32:] = 9
+    log_sum_exp = torch.tensor([5.0] * 32 + [0.0] * 32, device=device)[None, None]
+    peak = torch.full((1,), -torch.inf, device=device)
+    raise_peak(peak, q, torch.ones_like(q), torch.zeros(1, 64, dtype=torch.int32, device=device), log_sum_exp)
+    assert peak.tolist() == [4.0]
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("alternative", ALTERNATIVES["attention"])
+def test_other_launch_settings_compile(alternative):
+    q, k, v = (meta(1, 8192, 96, width) for width in (192, 192, 128))
+    documents = Documents.from_cu_seqlens(None, 1, 8192, q.device)
+    launch = launch_of("attention", [alternative])
+    # 128 keys are meant for Hopper. On Blackwell they spill a few registers, which their timing then shows.
+    assert_fit(lambda: backward(fused.causal_attention(q, k, v, documents, launch=launch)), spilled_bytes=64)
+
+
+@pytest.mark.compiles
+def test_the_search_for_the_largest_score_compiles():
+    q = meta(1, 2**20, 96, 192)
+    log_sum_exp = torch.empty(1, 96, 2**20, device="meta")
+    first_keys = meta(1, 2**20, dtype=torch.int32)
+    assert_fit(lambda: raise_peak(torch.empty(96, device="meta"), q, q, first_keys, log_sum_exp))
 
 
 @pytest.mark.compiles

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 
 from k3train.kernels.documents import Documents
-from k3train.kernels.triton.kda import chunked_kda, gated_kda
+from k3train.kernels.launch_settings import ALTERNATIVES, launch_of
+from k3train.kernels.triton.kda import _Plan, chunked_kda, gated_kda
 from tests.support.compiling import assert_fit
 from tests.support.kernel_checks import strided
 from tests.support.numerics import error, recurrent_kda
@@ -133,6 +134,14 @@ def test_bfloat16(device, bias):
     assert (actual["output"].dtype, actual["state"].dtype) == (torch.bfloat16, torch.float32)
 
 
+def test_with_few_heads_two_programs_share_each(device):
+    inputs = gated_inputs(1, 70, 1, 16, 128)
+    inputs |= {name: inputs[name].bfloat16() for name in ("q", "k", "v", "forget", "write")}
+    assert_matches(inputs, starts_at(70, {30}), device, tolerance=4e-2)
+    shapes = [torch.empty(1, 1, heads, 128, dtype=torch.bfloat16) for heads in (48, 96)]
+    assert [_Plan(x, x, x, BOUND, x.dtype, {}).scan_grid for x in shapes] == [(48, 2), (96, 1)]
+
+
 def test_with_slow_decay_a_document_leaves_the_others_exactly_unchanged(device):
     inputs = gated_inputs(1, 140, 1, 16, 16, bias=-8.0)
     starts = starts_at(140, {21, 90})
@@ -163,13 +172,14 @@ def test_no_tokens_pass_the_state_through(device):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("case", ["gated", "summary", "plain"])
+@pytest.mark.parametrize("case", ["gated", "few heads", "summary", "plain", *ALTERNATIVES["kda"]])
 def test_compiles_at_the_real_sizes(case):
     def leaf(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
 
     def call():
-        shape = 1, 2**20, 96
+        heads = 48 if case == "few heads" else 96
+        shape = 1, 2**20, heads
         q, k, forget = (leaf(*shape, 128) for _ in range(3))
         v = leaf(*shape, 256 if case == "summary" else 128)
         write = leaf(*shape)
@@ -178,8 +188,9 @@ def test_compiles_at_the_real_sizes(case):
         if case == "plain":
             outputs = chunked_kda(q, k, v, leaf(*shape, 128, dtype=torch.float32), write, None)
         else:
-            gate = leaf(96, 128, dtype=torch.float32), leaf(96, dtype=torch.float32), BOUND
-            outputs = gated_kda(q, k, v, forget, write, *gate, documents, state)
+            gate = leaf(heads, 128, dtype=torch.float32), leaf(heads, dtype=torch.float32), BOUND
+            launch = launch_of("kda", [case] if case in ALTERNATIVES["kda"] else [])
+            outputs = gated_kda(q, k, v, forget, write, *gate, documents, state, launch=launch)
         torch.autograd.backward(outputs, [torch.empty_like(y) for y in outputs])
 
     assert_fit(call)

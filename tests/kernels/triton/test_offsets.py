@@ -40,6 +40,14 @@ def gated_norm(functions, x, gate):
     return [functions["gated_rms_norm"](x, torch.ones(128), gate, 1e-5)]
 
 
+def rms_norm(functions, x):
+    return [functions["rms_norm"](x, torch.ones(128, dtype=x.dtype), 1e-5)]
+
+
+def fp8(functions, x):
+    return [functions["from_fp8"](*functions["to_fp8"](x.detach().flatten()), x.numel()).view(x.shape)]
+
+
 def situ_glu(functions, gate, up):
     return [functions["situ_glu"](gate.flatten(1), up.flatten(1), 4.0, 25.0, torch.full([len(gate)], 0.5))]
 
@@ -81,6 +89,8 @@ CALLS = {
     "attention": Call(attention, inputs=3, programs=1),
     "convolution": Call(convolution, inputs=1, programs=1),
     "gated_norm": Call(gated_norm, inputs=2, programs=4),
+    "rms_norm": Call(rms_norm, inputs=1, programs=4),
+    "fp8": Call(fp8, inputs=1, programs=2),
     "situ_glu": Call(situ_glu, inputs=2, programs=1),
     "residuals": Call(residuals, inputs=2, programs=1),
     "permute": Call(permute, inputs=1, programs=16),
@@ -116,6 +126,7 @@ def test_the_last_row_is_as_it_is_alone(operator, monkeypatch):
     # The programs of this backward pass loop over the rows.
     monkeypatch.setattr("k3train.kernels.triton.attn_res.range", last_programs, raising=False)
     monkeypatch.setattr("k3train.kernels.triton.attn_res._PROGRAMS", 1)
+    monkeypatch.setattr("k3train.kernels.triton.kda._MULTIPROCESSORS", 0)  # The row alone gets the same tiles.
     try:
         in_the_batch = last_rows(operator, ROWS)
     except RuntimeError as error:

@@ -83,18 +83,19 @@ def compilation_error(reason, during=None):
     return error
 
 
-def try_raising(error, monkeypatch, module="k3train.kernels.triton.situ_glu"):
-    """Runs the trial of a Triton backend whose `module` raises `error`."""
-    scope = {"__name__": module, "error": error}
-    exec("def launch(*arguments): raise error", scope)
+def try_raising(error, monkeypatch, backend="triton"):
+    """Runs the trial of a backend that raises `error`."""
     real = autoselect.load_backend
 
+    def launch(*arguments):
+        raise error
+
     def load_backend(operator, backend):
-        return real(operator, backend) if backend == "torch" else {"situ_glu": scope["launch"]}
+        return real(operator, backend) if backend == "torch" else {"situ_glu": launch}
 
     monkeypatch.setattr(autoselect, "load_backend", load_backend)
     sizes = rank_sizes(load_config("tiny")).within(8)
-    return autoselect.try_backends("situ_glu", ["triton"], sizes, CPU, lambda _: None)[0]
+    return autoselect.try_backends("situ_glu", [backend], sizes, CPU, lambda _: None)[0]
 
 
 @pytest.mark.parametrize(
@@ -113,10 +114,13 @@ def test_the_compilers_refusal_fails_a_form(error, monkeypatch):
     assert trial.failed and type(error).__name__ in trial.problem
 
 
-def test_an_assertion_is_a_verdict_only_from_fla(monkeypatch):
-    assert try_raising(AssertionError("head dimension too large"), monkeypatch, "fla.ops.kda.chunk").failed
+def test_an_unknown_error_is_a_verdict_only_on_another_library(monkeypatch):
+    assert try_raising(AssertionError("head dimension too large"), monkeypatch, "fla").failed
+    assert try_raising(ImportError("_C.so: undefined symbol"), monkeypatch, "flash3").failed
+    with pytest.raises(OSError, match=r"Stale file handle.*kernels\.backend=triton avoids it"):
+        try_raising(STALE, monkeypatch, "flash3")
     with pytest.raises(TrialError, match=r"libcuda\.so cannot found"):
-        try_raising(AssertionError("libcuda.so cannot found!"), monkeypatch, "triton.backends.nvidia.driver")
+        try_raising(AssertionError("libcuda.so cannot found!"), monkeypatch)
 
 
 STALE = OSError(errno.ESTALE, "Stale file handle")

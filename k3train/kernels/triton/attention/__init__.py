@@ -14,38 +14,52 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from k3train.kernels.documents import Documents
+from k3train.kernels.launch_settings import DEFAULTS, Launch
 from k3train.kernels.triton.attention.backward import attention_backward, compute_delta
 from k3train.kernels.triton.attention.forward import attention_forward
-from k3train.kernels.triton.attention.tiles import aligned
+from k3train.kernels.triton.matmuls import aligned
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, peak: Tensor | None = None) -> Tensor:
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, peak: Tensor | None = None, *, launch: Launch = DEFAULTS
+) -> Tensor:
     """See `reference.attention.causal_attention`."""
-    return _CausalAttention.apply(q, k, v, _first_keys(documents.device_offsets, 0), peak)
+    return _CausalAttention.apply(q, k, v, first_keys_of(documents.device_offsets, 0), peak, launch)
 
 
 @torch.no_grad()
-def block_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, shift: int) -> tuple[Tensor, Tensor, Tensor]:
+def block_attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, shift: int, *, launch: Launch = DEFAULTS
+) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.attention.block_attention`."""
     q, k, v = (aligned(x[None]) for x in (q, k, v))
-    output, log_sum_exp, largest = attention_forward(q, k, v, _first_keys(offsets[None], shift), shift)
+    output, log_sum_exp, largest = attention_forward(q, k, v, first_keys_of(offsets[None], shift), shift, launch)
     return output[0], log_sum_exp[0], largest
 
 
 @torch.no_grad()
 def block_attention_backward(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, shift: int, d_output: Tensor, log_sum_exp: Tensor, delta: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    shift: int,
+    d_output: Tensor,
+    log_sum_exp: Tensor,
+    delta: Tensor,
+    *,
+    launch: Launch = DEFAULTS,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.attention.block_attention_backward`."""
     q, k, v, d_output = (aligned(x[None]) for x in (q, k, v, d_output))
-    first_keys = _first_keys(offsets[None], shift)
+    first_keys = first_keys_of(offsets[None], shift)
     d_q, d_k, d_v = attention_backward(
-        q, k, v, first_keys, shift, d_output, log_sum_exp.contiguous(), delta.contiguous()
+        q, k, v, first_keys, shift, d_output, log_sum_exp.contiguous(), delta.contiguous(), launch
     )
     return d_q[0], d_k[0], d_v[0]
 
 
-def _first_keys(offsets: Tensor, shift: int) -> Tensor:
+def first_keys_of(offsets: Tensor, shift: int) -> Tensor:
     """Returns the first key that each query sees [B, Tq], from its offset in its document.
 
     The result never decreases along a row, on which the backward pass relies.
@@ -56,9 +70,12 @@ def _first_keys(offsets: Tensor, shift: int) -> Tensor:
 
 class _CausalAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor, peak: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor, peak: Tensor | None, launch: Launch
+    ) -> Tensor:
         q, k, v = map(aligned, (q, k, v))
-        output, log_sum_exp, largest = attention_forward(q, k, v, first_keys, 0)
+        output, log_sum_exp, largest = attention_forward(q, k, v, first_keys, 0, launch)
+        ctx.launch = launch
         if peak is not None:
             peak.clamp_(min=largest)
         ctx.save_for_backward(first_keys, log_sum_exp, q, k, v, output)
@@ -69,8 +86,5 @@ class _CausalAttention(torch.autograd.Function):
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         first_keys, log_sum_exp, *tiled = ctx.saved_tensors
         q, k, v, output, d_output = map(aligned, (*tiled, d_output))  # Offloading may have changed their layout.
-        return (
-            *attention_backward(q, k, v, first_keys, 0, d_output, log_sum_exp, compute_delta(output, d_output)),
-            None,
-            None,
-        )
+        delta = compute_delta(output, d_output)
+        return *attention_backward(q, k, v, first_keys, 0, d_output, log_sum_exp, delta, ctx.launch), None, None, None

@@ -11,26 +11,28 @@ parts whose widths are powers of two, such as `q` and `q_rest`.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from k3train.kernels.launch_settings import Launch
 from k3train.kernels.triton.attention.tiles import (
     LOG2_E,
     Tiling,
-    aligned_empty,
     descriptor,
     head_start,
     load,
     load_split,
     mask_scores,
-    matmul,
     split_descriptors,
     store,
     visible_keys,
     zeros,
 )
+from k3train.kernels.triton.matmuls import aligned_empty, matmul
 
 _QUERY_TILING = Tiling(queries=128, keys=64, warps=8, stages=3)
 # At K3's widths, dK and dV take 160 of a thread's 255 registers.
@@ -57,6 +59,7 @@ def attention_backward(
     d_output: Tensor,
     log_sum_exp: Tensor,
     delta: Tensor,
+    launch: Launch,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the gradients of `q`, `k` and `v`. `log_sum_exp` and `delta` are [B, H, Tq]; see `attention_forward`."""
     rows, query_count, heads, width = q.shape
@@ -67,14 +70,14 @@ def attention_backward(
         by_query = *split_descriptors(q, tiling.queries), descriptor(d_output, tiling.queries), log_sum_exp, delta
         return *by_query, *split_descriptors(k, tiling.keys), descriptor(v, tiling.keys), query_count, key_count, shift
 
-    tiling = _QUERY_TILING.for_type(q)
+    tiling = replace(_QUERY_TILING, **launch.get("queries", {})).for_type(q)
     _query_gradient[triton.cdiv(query_count, tiling.queries), heads, rows](
         *inputs(tiling), first_keys, *split_descriptors(d_q, tiling.queries), SCALE=width**-0.5, **tiling.options
     )
     # [B, Tk]: one past the last query that sees each key, which is the first query whose document starts after it.
     keys = torch.arange(key_count, dtype=torch.int32, device=q.device).repeat(rows, 1)
     query_stops = torch.searchsorted(first_keys, keys, right=True, out_int32=True)
-    tiling = _KEY_TILING.for_type(q)
+    tiling = replace(_KEY_TILING, **launch.get("keys", {})).for_type(q)
     _key_gradients[triton.cdiv(key_count, tiling.keys), heads, rows](
         *inputs(tiling),
         query_stops,

@@ -6,37 +6,41 @@ parts whose widths are powers of two, such as `q` and `q_rest`.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from k3train.kernels.launch_settings import Launch
 from k3train.kernels.triton.attention.tiles import (
     LOG2_E,
     Tiling,
-    aligned_empty,
     descriptor,
     head_start,
     load,
     load_split,
     mask_scores,
-    matmul,
     split_descriptors,
     store,
     visible_keys,
     zeros,
 )
+from k3train.kernels.triton.matmuls import aligned_empty, matmul
 
 _TILING = Tiling(queries=128, keys=64, warps=8, stages=3)
 
 
-def attention_forward(q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor, shift: int) -> tuple[Tensor, Tensor, Tensor]:
+def attention_forward(
+    q: Tensor, k: Tensor, v: Tensor, first_keys: Tensor, shift: int, launch: Launch
+) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output [B, Tq, H, Dv], the log-sum-exp [B, H, Tq] and each head's largest score [H].
 
     `q` is [B, Tq, H, D], `k` is [B, Tk, H, D] and `v` is [B, Tk, H, Dv], all `aligned`. `first_keys` is [B, Tq].
     """
     rows, length, heads, width = q.shape
-    tiling = _TILING.for_type(q)
+    tiling = replace(_TILING, **launch.get("forward", {})).for_type(q)
     tiles = triton.cdiv(length, tiling.queries)
     output = aligned_empty(q, v.shape[-1])
     log_sum_exp, peaks = (q.new_empty(rows, heads, size, dtype=torch.float32) for size in (length, tiles))

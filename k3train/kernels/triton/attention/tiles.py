@@ -16,8 +16,6 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_ALIGNMENT = 16  # Bytes, for a descriptor's address and strides.
 _NARROWEST = 16  # The fewest channels that `tl.dot` takes.
 
 
@@ -42,22 +40,6 @@ class Tiling:
         """The keyword arguments for a launch."""
         compiler = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         return {"QUERIES": self.queries, "KEYS": self.keys, **compiler}
-
-
-def aligned_empty(like: Tensor, width: int) -> Tensor:
-    """Allocates [B, T, H, `width`] with the leading sizes of `like`, in a layout that a descriptor can address."""
-    padding = -width % (_ALIGNMENT // like.element_size())
-    x = like.new_empty(*like.shape[:-1], width + padding)
-    return x[..., :width] if padding else x
-
-
-def aligned(x: Tensor) -> Tensor:
-    """Returns `x` itself if a descriptor can address it, and otherwise a copy."""
-    steps = [stride * x.element_size() for stride in x.stride()[:-1]]
-    has_plain_strides = x.stride(-1) == 1 and all(steps)
-    if has_plain_strides and not any(place % _ALIGNMENT for place in (x.data_ptr(), *steps)):
-        return x
-    return aligned_empty(x, x.shape[-1]).copy_(x)
 
 
 def descriptor(x: Tensor, tokens: int) -> TensorDescriptor:
@@ -110,14 +92,6 @@ def zeros(tokens: tl.constexpr, x: tl.tensor_descriptor) -> tl.tensor:
 def head_start(length: tl.tensor) -> tl.tensor:
     """Returns the offset at which this program's row and head begin in a tensor [B, H, `length`]."""
     return (tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * length
-
-
-@triton.jit
-def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor | None = None) -> tl.tensor:
-    """Returns `total` + `a`·`b` in float32, with `a` first rounded to the dtype of `b`."""
-    if _INTERPRETED:  # The interpreter's bf16 matmuls are wrong.
-        b = b.to(tl.float32)
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
 
 
 @triton.jit

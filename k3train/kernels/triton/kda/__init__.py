@@ -24,6 +24,7 @@ q, k and v all are, and otherwise float32. Sums are float32.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -31,10 +32,15 @@ import triton
 from torch import Tensor
 
 from k3train.kernels.documents import Documents
+from k3train.kernels.launch_settings import DEFAULTS, Launch
 from k3train.kernels.triton.kda.gradients import chunk_gradients
 from k3train.kernels.triton.kda.prepare import prepare_chunks
 from k3train.kernels.triton.kda.scan import scan_backward, scan_forward
 from k3train.kernels.triton.kda.tiles import CHUNK, LEVELS, MASKS, describe_chunks
+
+Forward = Callable[[], tuple[Tensor, Tensor]]
+
+_MULTIPROCESSORS = 132  # Of an H100. Each holds one program of a scan.
 
 
 def gated_kda(
@@ -48,10 +54,32 @@ def gated_kda(
     lower_bound: float,
     documents: Documents | None,
     initial_state: Tensor | None = None,
+    *,
+    launch: Launch = DEFAULTS,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.kda.gated_kda`."""
+    plan = _Plan(q, k, v, float(lower_bound), v.dtype, launch)
     offsets = None if documents is None else documents.device_offsets
-    return _KDA.apply(float(lower_bound), v.dtype, q, k, forget, dt_bias, A_log, offsets, write, v, initial_state)
+    return _KDA.apply(plan, None, q, k, forget, dt_bias, A_log, offsets, write, v, initial_state)
+
+
+def with_triton_backward(
+    forward: Forward,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    forget: Tensor,
+    write: Tensor,
+    dt_bias: Tensor,
+    A_log: Tensor,
+    lower_bound: float,
+    documents: Documents | None,
+    initial_state: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """`gated_kda`, whose two results `forward` computes. Our backward pass needs only the inputs, so it suits any."""
+    plan = _Plan(q, k, v, float(lower_bound), v.dtype, DEFAULTS)
+    offsets = None if documents is None else documents.device_offsets
+    return _KDA.apply(plan, forward, q, k, forget, dt_bias, A_log, offsets, write, v, initial_state)
 
 
 def chunked_kda(
@@ -65,7 +93,9 @@ def chunked_kda(
 ) -> tuple[Tensor, Tensor]:
     """KDA without the normalization and the gates. `log_decay` must be within [−5, 0]. Both results are float32."""
     offsets = None if documents is None else documents.device_offsets
-    return _KDA.apply(0.0, torch.float32, q, k, log_decay, None, None, offsets, beta, v, initial_state)
+    return _KDA.apply(
+        _Plan(q, k, v, 0.0, torch.float32, DEFAULTS), None, q, k, log_decay, None, None, offsets, beta, v, initial_state
+    )
 
 
 class _Terms(NamedTuple):
@@ -87,10 +117,11 @@ def _padded(width: int) -> int:
 class _Plan:
     """The sizes and launch settings of one call, which its forward and backward pass share."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, lower_bound: float) -> None:
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, lower_bound: float, dtype: torch.dtype, launch: Launch) -> None:
         rows, length, heads, width = q.shape
         values = v.shape[-1]
         self.lower_bound = lower_bound
+        self.output_dtype = dtype
         self.device = q.device
         self.work = torch.bfloat16 if q.dtype == k.dtype == v.dtype == torch.bfloat16 else torch.float32
         self.length = length
@@ -100,7 +131,13 @@ class _Plan:
         self.width = _padded(width)
         # At K3's sizes, a program takes a whole head: 96 of them fit an H100 at once, and each term is read once.
         fits_whole_head = self.work == torch.bfloat16 and self.width <= 128
-        value_block = min(_padded(values), 128 if fits_whole_head else 32)
+        value_block = 32
+        if fits_whole_head:
+            # With few heads, two programs share each, so that fewer multiprocessors idle. The second finds the terms in
+            # the cache. Blocks below 64 would be too small for Hopper's matmul instruction.
+            are_few = rows * heads * triton.cdiv(values, 64) <= _MULTIPROCESSORS
+            value_block = launch.get("scan", {}).get("values", 64 if are_few else 128)
+        value_block = min(_padded(values), value_block)
         self.scan_grid = rows * heads, triton.cdiv(values, value_block)
         self.values = self.scan_grid[1] * value_block
 
@@ -112,9 +149,14 @@ class _Plan:
             "num_warps": 8 if value_block == 128 else 4,
             "num_stages": 2 if fits_whole_head else 1,
         }
-        self.prepare = keys | {"BD": min(self.width, 32), "num_warps": 4, "num_stages": 1}
+        self.prepare = keys | {"BD": 32, "num_warps": 4, "num_stages": 1}
         # Blocks of 32 channels just overflow the registers. Without maxnreg, ptxas may choose to spill even these.
-        self.gradients = both | {"BD": 16, "BV": min(value_block, 32), "num_warps": 4, "num_stages": 1, "maxnreg": 255}
+        self.gradients = both | {"BD": 16, "BV": 32, "num_warps": 4, "num_stages": 1, "maxnreg": 255}
+        self.prepare |= launch.get("prepare", {})
+        self.gradients |= launch.get("gradients", {})
+        self.gradients["BV"] = min(self.gradients["BV"], value_block)
+        for settings in (self.prepare, self.gradients):
+            settings["BD"] = min(settings["BD"], self.width)
 
     def per_tile(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Allocates [tiles, *shape], by default in the dtype of matmul operands."""
@@ -148,20 +190,21 @@ def _contiguous(tensors: tuple[Tensor | None, ...]) -> list[Any]:
 
 
 class _KDA(torch.autograd.Function):
-    """KDA's forward and backward pass. `dtype` is that of the output.
+    """KDA's forward and backward pass. A `forward` that is not None takes the place of our forward kernels.
 
     `tensors` are q, k, forget, dt_bias, A_log, the document offsets, write, v and the initial state. If dt_bias and
     A_log are None, q and k are used as given, and forget and write are g and β themselves.
     """
 
     @staticmethod
-    def forward(ctx: Any, lower_bound: float, dtype: torch.dtype, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
-        *inputs, offsets, write, v, initial = _contiguous(tensors)
-        plan = _Plan(inputs[0], inputs[1], v, lower_bound)
+    def forward(ctx: Any, plan: _Plan, forward: Forward | None, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
         ctx.plan = plan
         ctx.save_for_backward(*tensors)
+        if forward:
+            return forward()
+        *inputs, offsets, write, v, initial = _contiguous(tensors)
         inputs += plan.chunk_masks(offsets)
-        output = torch.empty_like(v, dtype=dtype)
+        output = torch.empty_like(v, dtype=plan.output_dtype)
         final = v.new_empty(plan.state_shape, dtype=torch.float32)
         _, terms = plan.terms(inputs, write)
         scan_forward[plan.scan_grid](*terms, v, initial, output, final, None, None, **plan.scan)

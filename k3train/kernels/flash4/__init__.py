@@ -1,0 +1,1 @@
+"""The adapter for FlashAttention 4."""

@@ -1,0 +1,1 @@
+"""The adapter for Moonshot's FlashKDA."""
