@@ -16,5 +16,6 @@ def test_a_trace_of_the_overlapped_schedule_has_every_forward_pass(text_data, tm
     run_loop(quick(run.path, text_data, *settings))
     (event,) = events(run.path, "profile")
     traced = json.loads(gzip.decompress((run.path / event["files"][0]).read_bytes()))["traceEvents"]
-    names = Counter(each["name"] for each in traced)
-    assert not event["errors"] and names["LinearCrossEntropy"] == names["LinearCrossEntropyBackward"] == 3
+    threads = Counter(each["tid"] for each in traced if each["name"] == "LinearCrossEntropy")
+    (main,) = {each["tid"] for each in traced if each["name"] == "LinearCrossEntropyBackward"}
+    assert not event["errors"] and [count for thread, count in threads.items() if thread != main] == [2]
