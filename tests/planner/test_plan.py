@@ -167,7 +167,9 @@ def test_a_rehearsal_is_shown_beside_the_plan():
     words = ["plan", "tiny-vision", *QUICK, "parallel.pp=2", "parallel.dp=2", "data.seq_len=1024", "--rehearse"]
     values = json.loads(k3(*words, "--json").stdout)
     assert values["rehearsal"]["peak_memory_gib"] == pytest.approx(values["given"]["peak_memory_gib"], rel=0.1)
-    assert "It fits: " in k3(*words).stdout
+    text = k3(*words).stdout
+    assert "It fits: " in text and "pipeline bubble" in text
+    assert 0 < values["rehearsal"]["mfu"] < 1 and f"an MFU of {values['rehearsal']['mfu']:.1%}" in text
     assert "It DOES NOT FIT" in k3(*words, "--gpu-memory", values["given"]["peak_memory_gib"], status=1).stdout
 
 

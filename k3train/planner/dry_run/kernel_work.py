@@ -143,12 +143,12 @@ def _attention(kind: str, key_products: int, value_products: int) -> Callable[[A
     def product(arguments: Arguments) -> Product:
         q = arguments["q"].base  # [B, H, T, D]
         channels = key_products * q.shape[-1] + value_products * arguments["v"].base.shape[-1]
-        return kind, 2 * q.shape[1] * _visible_pairs(arguments) * channels, q
+        return kind, 2 * q.shape[1] * visible_pairs(arguments) * channels, q
 
     return product
 
 
-def _visible_pairs(arguments: Arguments) -> int:
+def visible_pairs(arguments: Arguments) -> int:
     """Returns the pairs of a query and a key that the causal mask and the documents leave, for one head."""
     shift = arguments["shift"]
     keys = arguments["key_count"]
@@ -160,8 +160,8 @@ def _visible_pairs(arguments: Arguments) -> int:
 
 
 def _weight_gradient(arguments: Arguments) -> Product:
-    x = arguments["xs"].base
-    return "grouped_matmul", 2 * x.numel() * arguments["d_ys"].base.shape[-1], x
+    x, d_y = tensors_in([arguments["xs"], arguments["d_ys"]])
+    return "grouped_matmul", 2 * x.numel() * d_y.shape[-1], x
 
 
 # The Triton kernels that multiply matrices, by name. KDA's are priced by their bytes.

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import gc
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from k3train.config import Config
+from k3train.config.schema import ParallelConfig
 from k3train.parallel import parallelize
 from k3train.parallel.pipeline import overlapped
 from k3train.parallel.pipeline.actions import PipelineAction
 from k3train.parallel.pipeline.executor import PipelineExecutor
 from k3train.parallel.pipeline.overlapped import HalfSlot
 from k3train.parallel.pipeline.overlapped_executor import OverlappedExecutor
+from k3train.parallel.pipeline.schedule import training_order
 from k3train.planner.activation_model.rank_memory import micro_batches
 from k3train.planner.costs import BORROWED
 from k3train.planner.dry_run.options import DryRunOptions
@@ -22,7 +24,7 @@ from k3train.planner.dry_run.rank import doing, join_as_rank, load_stub_rows
 from k3train.planner.dry_run.recording_mode import RecordingMode
 from k3train.planner.fit import distinct_phases
 from k3train.planner.trace.events import SETUP, UPDATE, Event, PassPoint, RankTrace, Section
-from k3train.planner.trace.slots import Sample, Slot, sample_of, slots_of
+from k3train.planner.trace.slots import Sample, Slot, sample_of, slot_of_halves, slots_of_order
 
 
 def trace_rank(config: Config, options: DryRunOptions, index: int, progress: Callable[[str], None]) -> RankTrace:
@@ -33,14 +35,14 @@ def trace_rank(config: Config, options: DryRunOptions, index: int, progress: Cal
     name = f"pipeline rank {index} of {config.parallel.pp}"
     phase = distinct_phases(config)[0]
     count = micro_batches(config, phase)
-    slots = slots_of(config.parallel, index, count)
+    slots = schedule_slots(config.parallel, index, count)
     sample = sample_of(slots, count)
     progress(f"{name}: tracing {len(sample.micro_batches)} of {count} micro-batches")
     mode = RecordingMode()
     mode.install()
     typical = replace(options, borrowed=BORROWED if options.borrowed is None else options.borrowed)
     mesh = join_as_rank(config, typical, index, mode.launch)
-    _run_only(sample, slots, (index, config.parallel.pp, config.parallel.virtual_stages, count), mode.streams.add)
+    _run_only(sample, (index, config.parallel.pp, config.parallel.virtual_stages, count), mode.streams.add)
     with mode, doing(name, "in the traced step"):
         module = pkgutil.resolve_name(options.trainer)(config, mesh)
         load_stub_rows(module, phase, len(sample.micro_batches), options.media_share)
@@ -49,10 +51,18 @@ def trace_rank(config: Config, options: DryRunOptions, index: int, progress: Cal
         mode.streams.add(Section(SETUP))
         mode.recording = True
         module.train_step()
-    return RankTrace(index, mesh.world.rank, mode.streams.events)
+    return RankTrace(index, mesh.world.rank, mode.streams.events, slots)
 
 
-def _run_only(sample: Sample, slots: Sequence[Slot], place: tuple[int, ...], add: Callable[[Event], None]) -> None:
+def schedule_slots(parallel: ParallelConfig, rank: int, micro_batches: int) -> list[Slot]:
+    """Returns the slots of pipeline rank `rank` in a whole step."""
+    place = rank, parallel.pp, parallel.virtual_stages, micro_batches
+    if parallel.schedule == "overlapped":
+        return [slot_of_halves(halves) for halves in overlapped.overlapped_slots(*place)]
+    return slots_of_order(training_order(parallel.schedule, *place))
+
+
+def _run_only(sample: Sample, place: tuple[int, ...], add: Callable[[Event], None]) -> None:
     """Leaves in the schedule only the actions of the sample's micro-batches, and marks its slots and passes.
 
     `place` has the arguments of `overlapped_slots` for the whole step.
@@ -69,10 +79,10 @@ def _run_only(sample: Sample, slots: Sequence[Slot], place: tuple[int, ...], add
         halved = (overlapped.Slot(*map(kept_half, slot)) for slot in overlapped.overlapped_slots(*place))
         return [slot for slot in halved if slot.forward.actions or slot.backward.actions]
 
-    def kept_order(*_: Any) -> list[PipelineAction]:
-        return [one for slot in slots for batch in (slot.passes, *(b for _, b in slot.batches)) for one in kept(batch)]
+    def kept_order(schedule: str, *_: int) -> list[PipelineAction]:
+        return list(kept(training_order(schedule, *place)))
 
-    labels = {kept(slots[index].passes): kind for index, kind in sample.timed.items()}
+    labels = {kept(passes): kind for passes, kind in sample.timed.items()}
     execute = PipelineExecutor.execute
     run_slot = OverlappedExecutor.run_slot
     run_schedule = parallelize.ParallelModel._run_schedule

@@ -6,12 +6,13 @@ group has a stream of its own, as in NCCL. Events hold sizes and no times, so on
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from k3train.config import Config
 from k3train.config.phases import PhaseSettings
-from k3train.planner.trace.slots import SlotKind
+from k3train.planner.trace.slots import Slot, SlotKind
 
 COMPUTE_STREAM = 0
 
@@ -125,6 +126,7 @@ class RankTrace:
     pipeline_rank: int
     rank: int
     events: list[Event]
+    slots: Sequence[Slot] = ()  # Of the whole step.
 
     def sections(self) -> dict[SlotKind | str, list[Event]]:
         """Returns the events of each timed section."""

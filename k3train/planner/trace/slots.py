@@ -6,14 +6,13 @@ on the same shapes, so one traced example gives the time of all.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from k3train.config.schema import ParallelConfig
 from k3train.parallel.pipeline.actions import PipelineAction
-from k3train.parallel.pipeline.overlapped import HalfSlot, overlapped_slots
-from k3train.planner.activation_model import pipeline_order
+from k3train.parallel.pipeline.overlapped import HalfSlot
 
 Batch = tuple[PipelineAction, ...]
 
@@ -39,13 +38,10 @@ class PassKind(NamedTuple):
 SlotKind = tuple[PassKind, ...]
 
 
-def slots_of(parallel: ParallelConfig, rank: int, micro_batches: int) -> list[Slot]:
-    """Returns the slots of pipeline rank `rank` in a step."""
-    shape = parallel.pp, parallel.virtual_stages, micro_batches
-    if parallel.schedule == "overlapped":
-        return [_slot_of(halves) for halves in overlapped_slots(rank, *shape)]
+def slots_of_order(order: Iterable[PipelineAction]) -> list[Slot]:
+    """Returns the slots of a schedule that runs one action at a time. The first has no pass."""
     slots = [Slot((), ())]
-    for action in map(PipelineAction._make, pipeline_order.orders(parallel.schedule, *shape)[rank]):
+    for action in order:
         if action.kind.startswith(("send", "receive")):
             slots[-1] = _followed_by(slots[-1], (action,))
         else:
@@ -53,7 +49,8 @@ def slots_of(parallel: ParallelConfig, rank: int, micro_batches: int) -> list[Sl
     return slots
 
 
-def _slot_of(halves: Sequence[HalfSlot]) -> Slot:
+def slot_of_halves(halves: Iterable[HalfSlot]) -> Slot:
+    """Returns a slot of the overlapped schedule in this form."""
     slot = Slot((), ())
     for half in halves:
         if half.compute:
@@ -79,35 +76,47 @@ def kind_of(slot: Slot, micro_batches: int) -> SlotKind:
     return tuple(PassKind(action.kind, action.stage, place(action)) for action in slot.passes)
 
 
+def usual_predecessors(kinds: Sequence[SlotKind]) -> dict[SlotKind, SlotKind]:
+    """Returns, for each kind that recurs among `kinds`, the kind that most often precedes it."""
+    before: defaultdict[SlotKind, Counter[SlotKind]] = defaultdict(Counter)
+    for earlier, kind in itertools.pairwise(kinds):
+        before[kind][earlier] += 1
+    return {kind: counts.most_common(1)[0][0] for kind, counts in before.items() if counts.total() > 1}
+
+
 class Sample(NamedTuple):
-    """Some micro-batches of a step, and the slots among theirs that are timed, by index."""
+    """Some micro-batches of a step, and the slots among theirs that are timed, by their passes."""
 
     micro_batches: list[int]
-    timed: dict[int, SlotKind]
+    timed: dict[tuple[PipelineAction, ...], SlotKind]
 
 
 def sample_of(slots: Sequence[Slot], micro_batches: int) -> Sample:
     """Chooses few micro-batches whose passes make a slot of every kind.
 
-    Copies and transfers outlast their slot. So the example of a kind follows the kind of slot that most often precedes
-    it in the whole step.
+    Copies and transfers outlast their slot, so the example of a recurring kind comes after its usual predecessor. A
+    backward pass also prefetches for the next one, which is therefore part of the sample too.
     """
-    kinds = [kind_of(slot, micro_batches) for slot in slots]
-    examples: defaultdict[SlotKind, list[int]] = defaultdict(list)
-    for index, kind in enumerate(kinds):
-        if kind:
-            examples[kind].append(index)
+    passes = [slot.passes for slot in slots if slot.passes]
+    kinds = [kind_of(slot, micro_batches) for slot in slots if slot.passes]
+    usual = usual_predecessors(kinds)
+
+    def needs(index: int) -> set[int]:
+        if kinds[index] not in usual:
+            return {action.micro for action in passes[index]}
+        micros = {action.micro for action in (*passes[index - 1], *passes[index])}
+        if passes[index][-1].kind != "forward":
+            later = (
+                action.micro for slot in passes[index + 1 : index + 4] for action in slot if action.kind != "forward"
+            )
+            micros.update(itertools.islice(later, 1))
+        return micros
+
     chosen = {0, micro_batches - 1}
     timed = {}
-    for kind, indices in sorted(examples.items(), key=lambda entry: -len(entry[1])):
-        usual = Counter(kinds[index - 1] for index in indices).most_common(1)[0][0]
-        context = 1 if len(indices) > 1 else 0
-        needs = {
-            index: {action.micro for slot in slots[max(index - context, 0) : index + 1] for action in slot.passes}
-            for index in indices
-            if kinds[index - 1] == usual
-        }
-        best = min(needs, key=lambda index: len(needs[index] - chosen))
-        chosen |= needs[best]
-        timed[best] = kind
+    for kind, _ in Counter(kinds).most_common():
+        examples = [n for n, one in enumerate(kinds) if one == kind and usual.get(kind, kinds[n - 1]) == kinds[n - 1]]
+        best = min(examples, key=lambda index: len(needs(index) - chosen))
+        chosen |= needs(best)
+        timed[passes[best]] = kind
     return Sample(sorted(chosen), timed)

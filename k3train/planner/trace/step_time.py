@@ -13,10 +13,11 @@ from k3train.planner.activation_model.rank_memory import micro_batches
 from k3train.planner.activation_model.weights import value_bytes
 from k3train.planner.hardware import Hardware
 from k3train.planner.trace import pricing
+from k3train.planner.trace.copy_backlog import add_copy_backlog
 from k3train.planner.trace.events import SETUP, UPDATE, Collective, Event, HostCopy, Kernel, RankTrace, StepTrace
 from k3train.planner.trace.pipeline import finishing_time
 from k3train.planner.trace.playback import play
-from k3train.planner.trace.slots import kind_of, slots_of
+from k3train.planner.trace.slots import kind_of, usual_predecessors
 
 K = TypeVar("K")
 
@@ -30,9 +31,10 @@ class RankTime:
     def __init__(self, step: StepTrace, trace: RankTrace, hardware: Hardware) -> None:
         count = micro_batches(step.config, step.phase)
         self.trace = trace
-        self.slots = slots_of(step.config.parallel, trace.pipeline_rank, count)
-        self.repeats = Counter(kind_of(slot, count) for slot in self.slots if slot.passes)
+        kinds = [kind_of(slot, count) for slot in trace.slots if slot.passes]
+        self.repeats = Counter(kinds)
         self.sections = play(trace, hardware)
+        add_copy_backlog(self.sections, trace, usual_predecessors(kinds), hardware.rates.host)
         self.update = self.sections[SETUP].seconds + self.sections[UPDATE].seconds
         self.busy = 0.0
         self.slowdown = 0.0
@@ -83,7 +85,7 @@ class StepTime:
         passes = self.busiest.busy
         self.bubble = 0.0
         if self.complete and config.parallel.pp > 1:
-            slots = [rank.slots for rank in self.ranks]
+            slots = [rank.trace.slots for rank in self.ranks]
             times = [rank.sections for rank in self.ranks]
             count = micro_batches(config, step.phase)
             self.bubble = finishing_time(slots, times, count, instant_sends=True) - passes
