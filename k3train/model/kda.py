@@ -29,6 +29,20 @@ class Decay(NamedTuple):
 class InnerKDA(HasActivationPolicy):
     """The two steps of KDA that read earlier tokens. Context parallelism and generation replace them."""
 
+    def __call__(
+        self,
+        inputs: list[Tensor],
+        weights: list[Tensor],
+        forget: Tensor,
+        write: Tensor,
+        decay: Decay,
+        documents: Documents,
+    ) -> Tensor:
+        """Returns [B, T, H, D]: the `scan` of the `inputs` q, k and v, after their convolution with `weights`."""
+        convolved = self.convolve(inputs, weights, documents)
+        q, k, v, forget = (x.unflatten(-1, decay.dt_bias.shape) for x in (*convolved, forget))
+        return self.scan(q, k, v, forget, write, decay, documents)
+
     def convolve(self, inputs: list[Tensor], weights: list[Tensor], documents: Documents) -> list[Tensor]:
         """Applies a short causal convolution to each of q, k and v [B, T, H·D], with its weight [H·D, taps]."""
         return [
@@ -67,9 +81,8 @@ class KDACore(nn.Module, HasActivationPolicy):
     ) -> Tensor:
         """Returns [B, T, H·D], from inputs of that shape. `write` is [B, T, H], and `gate` is the output gate."""
         taps = [conv.weight[:, 0] for conv in (self.q_conv1d, self.k_conv1d, self.v_conv1d)]
-        q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in self.recurrence.convolve([q, k, v], taps, documents))
         decay = Decay(self.dt_bias.view(-1, self.head_dim), self.A_log, self.lower_bound)
-        output = self.recurrence.scan(q, k, v, forget.view_as(k), write, decay, documents)
+        output = self.recurrence([q, k, v], taps, forget, write, decay, documents)
         gate = gate.view_as(output)
         gated = self.activations.elementwise(ops.gated_rms_norm, output, self.o_norm.weight, gate, self.o_norm.eps)
         return gated.flatten(-2)

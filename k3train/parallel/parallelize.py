@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from k3train.config import Config
+from k3train.config.context_methods import exchanges_kda_heads
 from k3train.config.parallel_checks import uses_ulysses
 from k3train.config.parameters import parameter_specs
 from k3train.config.pipeline_split import incoming_residuals, stage_layers
@@ -30,6 +31,7 @@ from k3train.model.shard import TensorShard
 from k3train.parallel.activations.policies import MemoryPolicy, apply_memory_policy
 from k3train.parallel.activations.window import OffloadWindow
 from k3train.parallel.context.kda import StateScan
+from k3train.parallel.context.kda_heads import HeadExchange
 from k3train.parallel.context.latent import LatentExchange
 from k3train.parallel.context.ulysses import Ulysses
 from k3train.parallel.expert.dispatch import ExpertParallel
@@ -143,7 +145,8 @@ class ParallelModel:
             apply_tensor_parallel(model, mesh.tp, config.model.vocab_size)
         for module in model.modules():
             if mesh.cp.size > 1 and isinstance(module, KDACore):
-                module.recurrence = StateScan(mesh.cp)
+                recurrence_class = HeadExchange if exchanges_kda_heads(config) else StateScan
+                module.recurrence = recurrence_class(mesh.cp)
             elif mesh.cp.size > 1 and isinstance(module, MLA):
                 attention_class = Ulysses if uses_ulysses(config) else LatentExchange
                 module.attend = attention_class(config.model, mesh.cp)

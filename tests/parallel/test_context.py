@@ -8,6 +8,7 @@ from k3train.kernels.documents import Documents
 from k3train.kernels.reference import attention
 from k3train.model.mla import MLA
 from k3train.parallel.context.kda import StateScan
+from k3train.parallel.context.kda_heads import HeadExchange
 from k3train.parallel.context.latent import LatentExchange
 from k3train.parallel.context.segments import SplitDocuments
 from k3train.parallel.context.ulysses import Ulysses
@@ -22,11 +23,12 @@ CPU = torch.device("cpu")
 def mixer(kind, group=None):
     """Returns a KDA or MLA layer, parallel over `group` if given. KDA decays slowly, so that a leak does not fade."""
     model = new_model("model.num_hidden_layers=2", "model.initializer_range=0.2")
-    layer = model.layers["0" if kind == "kda" else "1"].self_attn
-    if kind == "kda":
+    is_kda = kind.startswith("kda")
+    layer = model.layers["0" if is_kda else "1"].self_attn
+    if is_kda:
         layer.core.dt_bias.data.fill_(-8.0)
         if group:
-            layer.core.recurrence = StateScan(group)
+            layer.core.recurrence = {"kda": StateScan, "kda by heads": HeadExchange}[kind](group)
     else:
         layer.peak_scores = torch.full((4,), -torch.inf)
         if group:
@@ -40,6 +42,7 @@ def context_mesh():
 
 def compare(kind):
     attention._TILE_SCORES[True] = 1
+    LatentExchange._block_shape = lambda *_: (3, 16)  # Groups of 3 heads and of 1.
     mesh = context_mesh()
     for segment in (1, 2, 19):
         length = 2 * mesh.cp.size * segment
@@ -69,7 +72,7 @@ def compare(kind):
         assert torch.equal(other[~changed], output[~changed])
 
 
-@pytest.mark.parametrize(("kind", "ranks"), [("kda", 3), ("ulysses", 4), ("latent", 3)])
+@pytest.mark.parametrize(("kind", "ranks"), [("kda", 3), ("kda by heads", 4), ("ulysses", 4), ("latent", 3)])
 def test_every_gradient_on_every_rank_and_no_leak_between_documents(kind, ranks):
     on_ranks(ranks, compare, kind)
 
@@ -85,12 +88,18 @@ def bytes_sent(kind, lengths):
     return sent
 
 
-def test_kda_sends_the_same_at_any_length():
-    short, long = on_ranks(2, bytes_sent, "kda", [4096, 65536])[0]
+@pytest.mark.parametrize("kind", ["kda", "kda by heads"])
+def test_kda_sends_the_same_at_any_length_beyond_short_segments(kind):
+    short, long = on_ranks(2, bytes_sent, kind, [132, 4096])[0]
     state = 4 * 16 * (16 + 16)
     halo = 3 * 3 * 64
-    # Two segments, in float32. The backward pass gathers the state again.
-    assert short == long == 2 * (3 * state + 2 * halo) * 4
+    # Two segments, in float32, in both passes.
+    assert short == long == 2 * (2 * state + 2 * halo) * 4
+
+
+def test_short_segments_exchange_heads():
+    # Half of q, k, v, the forget gate, the output and the write gate of 64 tokens, in both passes.
+    assert on_ranks(2, bytes_sent, "kda by heads", [128])[0] == [64 * (5 * 64 + 4) * 4]
 
 
 def test_the_latent_exchange_sends_only_the_latent():

@@ -6,21 +6,25 @@ but the ranks need not wait for each other's states.
 A segment's outputs and last state are affine in its entering state S:  O = O₀ + R·S  and  S' = S̃ + M·S. One pass from
 the state [0 | I], with values [V | 0], gives [O₀ | R] and [S̃ | M] together. An all-gather of [S̃ | M] and a scan over
 the segments then give each segment its S. The start of a document zeroes R and M from there on, so no state crosses it.
-Autograd derives the backward pass.
+
+The backward pass is the same scan in reverse, dS = Rᵀ·dO + Mᵀ·dS', after an all-gather of [Rᵀ·dO | Mᵀ].
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from k3train.kernels.documents import Documents
 from k3train.kernels.precision import widen
 from k3train.kernels.registry import ops
 from k3train.model.kda import Decay, InnerKDA
-from k3train.parallel.context.segments import SplitDocuments, gather_segments, own_segments
+from k3train.parallel.context.halo import convolve_segments, with_halos
+from k3train.parallel.context.segments import SplitDocuments, own_segments, segments_in_order
 from k3train.parallel.group import Group
 
 
@@ -35,48 +39,104 @@ class StateScan(InnerKDA):
     def __init__(self, group: Group) -> None:
         self._group = group
 
-    def convolve(self, inputs: list[Tensor], weights: list[Tensor], documents: Documents) -> list[Tensor]:
-        """Convolves each segment after prepending its halo: the taps − 1 tokens before it, from other ranks."""
-        assert isinstance(documents, SplitDocuments)
-        halo = weights[0].shape[1] - 1
-        if not halo:
-            return super().convolve(inputs, weights, Documents(documents.offsets[:, :1], documents.device))
-        # A segment shorter than the halo sends all of itself, and the halo then spans several segments.
-        tails = torch.cat([x.unflatten(1, (2, -1))[:, :, -halo:] for x in inputs], -1)
-        before = F.pad(gather_segments(tails, self._group).flatten(1, 2), (0, 0, halo, 0))
-        halos = torch.stack([before.narrow(1, n * tails.shape[2], halo) for n in own_segments(self._group)], 1)
-        extended = [
-            torch.cat([lead, _segments_as_batch(x)], 1)
-            for lead, x in zip(halos.flatten(0, 1).chunk(len(inputs), -1), inputs, strict=True)
-        ]
-        outputs = super().convolve(extended, weights, documents.haloed(halo))
-        return [y[:, halo:].reshape(x.shape) for x, y in zip(inputs, outputs, strict=True)]
-
-    def scan(
-        self, q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, decay: Decay, documents: Documents
+    def __call__(
+        self,
+        inputs: list[Tensor],
+        weights: list[Tensor],
+        forget: Tensor,
+        write: Tensor,
+        decay: Decay,
+        documents: Documents,
     ) -> Tensor:
         assert isinstance(documents, SplitDocuments)
-        rows, _, heads, keys = k.shape
-        widths = [v.shape[-1], keys]
-        # The entering state [0 | I] of the module's docstring. `padded` is [V | 0], and `summary` is [S̃ | M].
-        initial_state = F.pad(widen(torch.eye(keys, dtype=k.dtype, device=k.device)), (widths[0], 0)).expand(
-            2 * rows, heads, -1, -1
+        heads, keys = decay.dt_bias.shape
+        convolved = self._convolve_segments(list(map(_segments_as_batch, inputs)), weights, documents)
+        q, k, v, forget = (x.unflatten(-1, (heads, -1)) for x in (*convolved, _segments_as_batch(forget)))
+        # The entering state [0 | I] of the module's docstring, and the values [V | 0].
+        identity = widen(torch.eye(keys, dtype=k.dtype, device=k.device))
+        initial_state = F.pad(identity, (v.shape[-1], 0)).expand(len(k), heads, -1, -1)
+        outputs, summaries = ops.gated_kda(
+            q, k, F.pad(v, (0, keys)), forget, _segments_as_batch(write), *decay, documents.segments, initial_state
         )
-        q, k, padded, forget, write = map(_segments_as_batch, (q, k, F.pad(v, (0, keys)), forget, write))
-        output, summary = ops.gated_kda(q, k, padded, forget, write, *decay, documents.segments, initial_state)
+        return _AddEnteringStates.apply(outputs, summaries, self._group).view(*write.shape, -1)
 
-        # Gathering again in the backward pass keeps a layer's memory from growing with the number of ranks.
-        entering = checkpoint(self._entering_states, summary, widths, use_reentrant=False, preserve_rng_state=False)
-        # These are O₀ and R.
-        from_zero, response = output.split(widths, -1)
-        return (from_zero + torch.einsum("bthk,bhkv->bthv", response, entering.to(v.dtype))).reshape(v.shape)
+    def _convolve_segments(
+        self, inputs: list[Tensor], weights: list[Tensor], documents: SplitDocuments
+    ) -> list[Tensor]:
+        halo = weights[0].shape[1] - 1
+        if not halo:
+            return self.convolve(inputs, weights, documents.segments)
+        return [
+            self.activations.elementwise(convolve_segments, x, opening, weight, documents)
+            for (x, opening), weight in zip(with_halos(inputs, halo, self._group), weights, strict=True)
+        ]
 
-    def _entering_states(self, summary: Tensor, widths: list[int]) -> Tensor:
-        """Returns the entering states of this rank's segments, from their [S̃ | M] as [2·B, H, D, Dv + D]."""
-        early, late = own_segments(self._group)
-        summaries = gather_segments(summary.unflatten(0, (-1, 2)), self._group).unbind(1)
-        states = [torch.zeros_like(summaries[0][..., : widths[0]])]
-        for earlier in summaries[:late]:
-            from_zero, transition = earlier.split(widths, -1)
-            states.append(from_zero + transition @ states[-1])
-        return torch.stack([states[early], states[late]], 1).flatten(0, 1)
+
+def _split(x: Tensor, keys: int) -> Sequence[Tensor]:
+    """Splits [O₀ | R] or [S̃ | M] into its two parts."""
+    return x.split([x.shape[-1] - keys, keys], -1)
+
+
+def _scan(summaries: Sequence[Tensor], wanted: Sequence[int]) -> Tensor:
+    """Returns the states [2·B, H, D, Dv] before the two `wanted` steps of S ← S̃ + M·S, from S = 0.
+
+    Each step's [S̃ | M] is [B, H, D, Dv + D].
+    """
+    keys = summaries[0].shape[-2]
+    state = torch.zeros_like(_split(summaries[0], keys)[0])
+    states = {0: state}
+    for step, summary in enumerate(summaries[: max(wanted)], 1):
+        from_zero, transition = _split(summary, keys)
+        state = (transition @ state).add_(from_zero)
+        if step in wanted:
+            states[step] = state
+    return torch.stack([states[step] for step in wanted], 1).flatten(0, 1)
+
+
+def _multiply_heads(x: Tensor, matrices: Tensor, out: Tensor) -> Tensor:
+    """Writes to `out` [2·B, L, H, n] each head of `x` [2·B, L, H, m] times its matrix [2·B, H, m, n].
+
+    One batched matmul for each segment reads and writes the heads where they are.
+    """
+    for rows, matrix, result in zip(x.transpose(1, 2), matrices, out.transpose(1, 2), strict=True):
+        torch.bmm(rows, matrix, out=result)
+    return out
+
+
+class _AddEnteringStates(torch.autograd.Function):
+    """Returns O [2·B, L, H, Dv], from this rank's [O₀ | R] and its [S̃ | M] as [2·B, H, D, Dv + D].
+
+    It saves nothing of other ranks' segments, so a layer's memory does not grow with their number.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, summaries: Tensor, group: Group) -> Tensor:
+        keys = summaries.shape[2]
+        gathered, wait = group.begin_all_gather(summaries.unflatten(0, (-1, 2)))
+        wait()
+        entering = _scan(segments_in_order(gathered), own_segments(group))
+        ctx.save_for_backward(outputs, summaries, entering)
+        ctx.group = group
+        from_zero, response = _split(outputs, keys)
+        return _multiply_heads(response, entering.to(outputs.dtype), outputs.new_empty(from_zero.shape)).add_(from_zero)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None]:
+        outputs, summaries, entering = ctx.saved_tensors
+        group = ctx.group
+        keys = summaries.shape[2]
+        by_head = zip(_split(outputs, keys)[1].permute(0, 2, 3, 1), d_output.transpose(1, 2), strict=True)
+        from_outputs = torch.stack([response @ d_rows for response, d_rows in by_head]).to(summaries.dtype)
+        steps_back = torch.cat([from_outputs, _split(summaries, keys)[1].mT], -1)
+        gathered, wait = group.begin_all_gather(steps_back.unflatten(0, (-1, 2)))
+
+        d_outputs = outputs.new_empty(outputs.shape)
+        d_from_zero, d_response = _split(d_outputs, keys)
+        d_from_zero.copy_(d_output)
+        _multiply_heads(d_output, entering.to(outputs.dtype).mT, d_response)
+
+        wait()
+        # Counted from the end, the early segment has the late one's number, and the late one the early one's.
+        d_leaving = _scan(segments_in_order(gathered)[::-1], own_segments(group)[::-1])
+        return d_outputs, torch.cat([d_leaving, d_leaving @ entering.mT], -1), None

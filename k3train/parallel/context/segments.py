@@ -6,6 +6,7 @@ That gives every rank the same amount of causal attention.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -21,20 +22,30 @@ def own_segments(group: Group) -> tuple[int, int]:
     return group.rank, 2 * group.size - 1 - group.rank
 
 
-def in_sequence_order(x: Tensor, ranks: int) -> Tensor:
-    """Reorders the segments of `x` [B, 2·ranks, ...] from the order of an all-gather to that of the text."""
+def _in_text_order(segments: Sequence[Tensor]) -> list[Tensor]:
     # Each rank's early segment is at an even index, and its late one follows. The late ones are in reverse order.
-    return torch.cat([x[:, 0::2], x[:, 1::2].flip(1)], 1) if ranks > 1 else x
+    return [*segments[0::2], *reversed(segments[1::2])]
 
 
-def in_rank_order(x: Tensor, ranks: int) -> Tensor:
+def segments_in_order(gathered: Tensor) -> list[Tensor]:
+    """Returns views [B, ...] of all ranks' segments `gathered` [cp, B, 2, ...], in the order of the text."""
+    return _in_text_order([segment for pair in gathered.unbind() for segment in pair.unbind(1)])
+
+
+def in_sequence_order(x: Tensor) -> Tensor:
+    """Reorders the segments of `x` [B, 2·cp, ...] from the order of an all-gather to that of the text."""
+    return torch.stack(_in_text_order(x.unbind(1)), 1)
+
+
+def in_rank_order(x: Tensor) -> Tensor:
     """The inverse of `in_sequence_order`."""
-    return x[:, segments_by_rank(ranks)]
+    segments = x.unbind(1)
+    return torch.stack([segments[n] for n in segments_by_rank(len(segments) // 2)], 1)
 
 
 def gather_segments(x: Tensor, group: Group) -> Tensor:
     """All-gathers this rank's segments [B, 2, ...] as [B, 2·cp, ...], in the order of the text."""
-    return in_sequence_order(group.stack(x).movedim(0, 1).flatten(1, 2), group.size)
+    return in_sequence_order(group.stack(x).movedim(0, 1).flatten(1, 2))
 
 
 class SplitDocuments(Documents):
@@ -43,7 +54,7 @@ class SplitDocuments(Documents):
     def __init__(self, whole: Documents, group: Group) -> None:
         super().__init__(whole.offsets, whole.device)
         self._group = group
-        self._haloed: dict[int, Documents] = {}
+        self._openings: dict[int, Documents] = {}
 
     @cached_property
     def segments(self) -> Documents:
@@ -51,8 +62,9 @@ class SplitDocuments(Documents):
         by_segment = self.offsets.unflatten(1, (2 * self._group.size, -1))
         return Documents(by_segment[:, own_segments(self._group)].flatten(0, 1), self.device)
 
-    def haloed(self, halo: int) -> Documents:
-        """Returns `segments` with `halo` positions before each, for the preceding tokens that a convolution reads."""
-        if halo not in self._haloed:
-            self._haloed[halo] = Documents(torch.nn.functional.pad(self.segments.offsets, (halo, 0)), self.device)
-        return self._haloed[halo]
+    def openings(self, halo: int) -> Documents:
+        """Returns the first `halo` tokens of `segments`, after as many positions for the tokens that precede them."""
+        if halo not in self._openings:
+            offsets = torch.nn.functional.pad(self.segments.offsets[:, :halo], (halo, 0))
+            self._openings[halo] = Documents(offsets, self.device)
+        return self._openings[halo]

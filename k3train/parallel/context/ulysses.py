@@ -67,10 +67,8 @@ class Ulysses(InnerAttention):
             self._exchange(x, _HEAD_DIM, _TOKEN_DIM).unflatten(1, (2 * ranks, -1))
             for x in (q, *self.expand(latent, expansion))
         )
-        q, k, v = (in_sequence_order(x, ranks).flatten(1, 2) for x in by_segment)
+        q, k, v = (in_sequence_order(x).flatten(1, 2) for x in by_segment)
         # `peak` [H] records each head's maximum attention logit for QK-Clip. This rank computes only some heads.
         own_peak = None if peak is None else peak.chunk(ranks)[self._group.rank]
         output = ops.causal_attention(q, k, v, documents, own_peak)
-        return self._exchange(
-            in_rank_order(output.unflatten(1, (2 * ranks, -1)), ranks).flatten(1, 2), _TOKEN_DIM, _HEAD_DIM
-        )
+        return self._exchange(in_rank_order(output.unflatten(1, (2 * ranks, -1))).flatten(1, 2), _TOKEN_DIM, _HEAD_DIM)
