@@ -3,7 +3,7 @@
     python -m scripts.trace k3-pretrain parallel.tp=2               # all pipeline ranks, with the bubble
     python -m scripts.trace k3-pretrain --stages 7 --save step.pkl  # one pipeline rank, which is quicker
     python -m scripts.trace --load step.pkl --gpu b200 --match moe.py
-    python -m scripts.trace --load step.pkl --timeline forward      # one slot's events, in order
+    python -m scripts.trace --load step.pkl --timeline forward      # one slot's kernels, transfers and stalls
 
 It skips the memory, which ``k3 plan --rehearse`` measures too. A saved trace is a pickle: load only your own.
 """
@@ -21,11 +21,12 @@ from k3train.cli.render.plan import step_time_text
 from k3train.config.parallel_checks import fit_to_ranks
 from k3train.errors import K3Error
 from k3train.planner.dry_run.rehearse import rehearse
-from k3train.planner.hardware import Hardware, hardware_of
-from k3train.planner.trace import pricing
-from k3train.planner.trace.events import Collective, Event, HostCopy, HostWait, Kernel, StepTrace, Wait
+from k3train.planner.hardware import hardware_of
+from k3train.planner.trace.events import Collective, HostCopy, Kernel, StepTrace
 from k3train.planner.trace.step_time import RankTime, StepTime, grouped
 from k3train.workflows.config_source import load_config_or_run
+
+_SHORT_SECONDS = 50e-6
 
 
 def _record(options: argparse.Namespace) -> StepTrace:
@@ -59,33 +60,24 @@ def _top(title: str, seconds: Mapping[str, float], options: argparse.Namespace) 
         print(f"{spent:8.2f}  {name}")
 
 
-def _timeline(rank: RankTime, passes: str, hardware: Hardware) -> Iterator[str]:
-    """Yields the events of the commonest slot that has these `passes`, each with its stream and its time alone."""
+def _timeline(rank: RankTime, passes: str) -> Iterator[str]:
+    """Yields the tasks and the stalls of the commonest slot that has these `passes`, in the order of their starts."""
     kinds = [kind for kind, _ in rank.repeats.most_common() if "+".join(one.kind for one in kind) == passes]
     if not kinds:
         raise K3Error(f"no slot of this schedule has the passes {passes}")
-    yield f"\n{kinds[0]} takes {rank.sections[kinds[0]].seconds * 1e3:.2f} ms. Its events, by stream and in ms:"
-    for event in rank.trace.sections()[kinds[0]]:
-        if isinstance(event, Wait):
-            yield f"{event.stream:3} waits for stream {event.other}"
-        elif isinstance(event, HostWait):
-            yield f"    the host waits for stream {event.other}"
-        elif isinstance(event, Kernel | HostCopy | Collective):
-            yield f"{event.stream:3} {_alone(event, rank.trace.rank, hardware) * 1e3:7.3f} {_describe(event, True)}"
-
-
-def _alone(event: Event, rank: int, hardware: Hardware) -> float:
-    if isinstance(event, Kernel):
-        return pricing.kernel_seconds(event.work, hardware.rates)
-    if isinstance(event, Collective):
-        return pricing.collective_seconds(event, rank, hardware, hardware.rates).alone
-    assert isinstance(event, HostCopy)
-    return event.bytes / hardware.rates.host
+    section = rank.sections[kinds[0]]
+    stages = " and ".join(f"{one.kind} of stage {one.stage}" for one in kinds[0])
+    yield f"\nA slot with the {stages} takes {section.seconds * 1e3:.2f} ms. Short kernels and copies are left out."
+    yield "   start       ms  stream"
+    spans = sorted(section.spans, key=lambda span: span.began)
+    for began, ended, task, stall in spans:
+        if ended - began > _SHORT_SECONDS or (isinstance(task, Collective) and not stall):
+            where = "STALL" if stall else task.stream
+            yield f"{(began - spans[0].began) * 1e3:8.2f} {(ended - began) * 1e3:8.3f} {where:>7} {_describe(task, True)}"
 
 
 def _report(trace: StepTrace, options: argparse.Namespace) -> None:
-    hardware = hardware_of(options.gpu)
-    time = StepTime(trace, hardware)
+    time = StepTime(trace, hardware_of(options.gpu))
     rank = time.busiest
     print(step_time_text(time.summary()))
     if not time.complete:
@@ -93,7 +85,7 @@ def _report(trace: StepTrace, options: argparse.Namespace) -> None:
     if len(time.ranks) > 1:
         print("Busy seconds by stage:", *(f"{one.busy:.1f}" for one in time.ranks))
     if options.timeline:
-        print(*_timeline(rank, options.timeline, hardware), sep="\n")
+        print(*_timeline(rank, options.timeline), sep="\n")
         return
     products = {kernel: seconds for kernel, seconds in rank.kernels.items() if kernel.work.kind != "memory"}
     others = {kernel: seconds for kernel, seconds in rank.kernels.items() if kernel.work.kind == "memory"}

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from k3train.planner.hardware import Hardware
 from k3train.planner.trace import pricing
@@ -32,6 +33,15 @@ _FINISHED = 1e-12
 Task = Kernel | HostCopy | Collective
 
 
+class Span(NamedTuple):
+    """When a task ran, by the trace's clock. With `stall`, it is when the GPU was idle for the sake of that task."""
+
+    began: float
+    ended: float
+    task: Task
+    stall: bool = False
+
+
 @dataclass
 class SectionTime:
     """Where the time of one section went. Its `seconds` are the sum of `kernels`, `slowdown` and `waits`."""
@@ -43,6 +53,7 @@ class SectionTime:
     waits: defaultdict[HostCopy | Collective, float] = field(default_factory=lambda: defaultdict(float))
     points: dict[PassPoint, float] = field(default_factory=dict)  # In order, with their times from the start.
     sends: list[float] = field(default_factory=list)  # How long each batch that sends to another stage had the links.
+    spans: list[Span] = field(default_factory=list)  # Of the tasks that began in it, and of its stalls.
 
 
 @dataclass(slots=True)
@@ -52,6 +63,7 @@ class _Running:
     task: Task
     needs: dict[Hashable, float]
     began: float
+    section: SectionTime
 
 
 def play(trace: RankTrace, hardware: Hardware) -> dict[SlotKind | str, SectionTime]:
@@ -123,7 +135,7 @@ class _Playback:
         while queue and stream not in self._running:
             event = queue[0]
             if isinstance(event, Kernel | HostCopy | Collective):
-                self._running[stream] = _Running(event, dict(self._needs(event)), self._now)
+                self._running[stream] = _Running(event, dict(self._needs(event)), self._now, self._section)
                 break
             if isinstance(event, Wait) and not self._has_passed(event):
                 self._blocked[event.other].add(stream)
@@ -147,6 +159,7 @@ class _Playback:
 
     def _finish(self, stream: int) -> None:
         entry = self._running.pop(stream)
+        entry.section.spans.append(Span(entry.began, self._now, entry.task))
         if isinstance(entry.task, Collective) and entry.task.between_stages and entry.task.sent:
             self._senders.popleft().sends.append(self._now - entry.began)
         self._queues[stream].popleft()
@@ -191,7 +204,9 @@ class _Playback:
         section = self._section
         section.seconds += seconds
         if kernel_slowness is None:
-            section.waits[self._awaited()] += seconds
+            awaited = self._awaited()
+            section.waits[awaited] += seconds
+            section.spans.append(Span(self._now, self._now + seconds, awaited, stall=True))
             return
         section.slowdown += seconds
         for entry in self._running.values():
