@@ -21,7 +21,7 @@ class MemoryConfig(Section):
     activations: Policy = "keep"
     """The policy of each kind from `residuals` to `vision` that has none of its own."""
     residuals: Policy | None = None
-    """For AttnRes blocks and the router's scores. `recompute` checkpoints whole layers."""
+    """For AttnRes blocks and MoE's latents. `recompute` checkpoints whole layers."""
     kda: Policy | None = None
     """For the KDA sublayers."""
     mla: Policy | None = None
@@ -31,7 +31,7 @@ class MemoryConfig(Section):
     experts: Policy | None = None
     """For the routed experts."""
     elementwise: Policy | None = None
-    """For the results of norms, AttnRes mixes, convolutions and SiTU-GLU."""
+    """For the results of norms, AttnRes mixes, convolutions, gates and low-rank expansions."""
     vision: Policy | None = None
     """For the vision tower."""
     dispatch: Policy = "recompute"

@@ -95,10 +95,12 @@ class MLA(nn.Module, HasTensorParallel, HasActivationPolicy):
         wait_for_x = self.tp.start_gather(x)
         # Every tensor-parallel rank has the two down-projections whole, so each applies them only to its own tokens.
         low_rank_query, latent = project(x, self.q_a_proj, self.kv_a_proj_with_mqa)
-        wait_for_query = self.tp.start_gather(self.q_a_layernorm(low_rank_query))
+        # The queries may be computed again from this copy. Unlike the norm's own result, it is never stored in FP8.
+        wait_for_query = self.tp.start_gather(self.q_a_layernorm(low_rank_query).clone())
         wait_for_latent = self.tp.start_gather(self._normalize_latent(latent))
         gate = self.g_proj(wait_for_x())
-        q = self.q_b_proj(wait_for_query()).unflatten(-1, (-1, self.query_width))
+        q = self.activations.elementwise(self.q_b_proj, wait_for_query(), allow_fp8=False)
+        q = q.unflatten(-1, (-1, self.query_width))
         peak = self.peak_scores if self.training and not self.activations.is_recomputing() else None
         heads = self.attend(q, wait_for_latent(), self.kv_b_proj.weight, documents, peak)
         # Attention's backward pass needs exactly the `heads` that it gave, so they are not stored in FP8.

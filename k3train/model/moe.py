@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from k3train.config import ModelConfig
 from k3train.kernels.reference.permute import count, inverse_permutation, permute
 from k3train.kernels.reference.quantize import E4M3
-from k3train.kernels.reference.router_scores import router_scores
+from k3train.kernels.reference.router_scores import chosen_scores, router_scores
 from k3train.kernels.registry import ops
 from k3train.model.balancing import RouterStats
 from k3train.model.injection import HasActivationPolicy, HasMatmuls, sublayer
@@ -40,8 +40,8 @@ class Router(Weight, HasActivationPolicy):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each token's experts and their routing weights, both [tokens, k]."""
         scores = router_scores(x, self.weight)
-        ids = self.activations.once(lambda: self.choose(scores.detach()))
-        weights = scores.gather(1, ids)
+        ids = self.activations.once(lambda: self.choose(scores))
+        weights = chosen_scores(x, self.weight, scores, ids)
         if self.chosen > 1:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return ids, weights * self.scale

@@ -8,6 +8,7 @@ from k3train.config.parallel_checks import world_size
 from k3train.kernels.documents import Documents
 from k3train.kernels.registry import ops
 from k3train.model.kda import KDA
+from k3train.model.mla import MLA, InnerAttention
 from k3train.model.moe import Router
 from k3train.parallel.activations.policies import MemoryPolicy, apply_memory_policy
 from tests.support.activations import with_memory
@@ -83,6 +84,22 @@ def test_a_subclass_of_kda_gets_the_policy_of_kda(policy, passes):
     layer.core.register_forward_hook(lambda *_: calls.append(None))
     run_both_passes(layer, MemoryConfig(kda=policy))
     assert len(calls) == passes
+
+
+class SavesQueries(InnerAttention):
+    def __call__(self, q, *_):
+        return q.sin()[..., : self.head_widths[1]]
+
+
+def test_queries_are_recomputed_exactly_although_the_rest_is_in_fp8():
+    model = new_model()
+    layer = next(module for module in model.modules() if isinstance(module, MLA))
+    layer.attend = SavesQueries(model.config)
+    queries = []
+    layer.q_b_proj.register_forward_hook(lambda _, __, q: queries.append(q.detach().clone()))
+    run_both_passes(layer, MemoryConfig(activations="fp8", elementwise="recompute"))
+    first, again = queries
+    assert again.equal(first)
 
 
 def test_a_policy_patches_neither_methods_nor_operators():
