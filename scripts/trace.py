@@ -73,7 +73,8 @@ def _timeline(rank: RankTime, passes: str) -> Iterator[str]:
     for began, ended, task, stall in spans:
         if ended - began > _SHORT_SECONDS or (isinstance(task, Collective) and not stall):
             where = "STALL" if stall else task.stream
-            yield f"{(began - spans[0].began) * 1e3:8.2f} {(ended - began) * 1e3:8.3f} {where:>7} {_describe(task, True)}"
+            start = began - spans[0].began
+            yield f"{start * 1e3:8.2f} {(ended - began) * 1e3:8.3f} {where:>7} {_describe(task, shapes=True)}"
 
 
 def _report(trace: StepTrace, options: argparse.Namespace) -> None:
