@@ -24,6 +24,7 @@ from k3train.model.layers import Embedding
 from k3train.model.moe import Experts
 from k3train.model.vision import Vision
 from k3train.parallel.comm_timer import waits
+from k3train.parallel.gloo_pair import FSDPAllGather, FSDPReduceScatter, is_gloo_pair
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.weight_gradients import sum_gradients_in_float32
@@ -115,6 +116,8 @@ class FSDPStage:
         reduce_when_unsharded = config.memory.gradients == "host" or config.parallel.schedule == "zero_bubble"
         dense = _within_replica(mesh.dense_shards)
         expert = _within_replica(mesh.expert_shards)
+        # A tensor is asked, and not the device, because a rehearsal's tensors pass for a GPU's on the CPU.
+        on_cpu = torch.empty(1, device=mesh.device).is_cpu
         self._frees_weights = sharding == "zero3"
         self._reduce_every_pass: set[nn.Module] = set()  # The units that reduce after every micro-batch.
         unit_classes: tuple[type[nn.Module], ...] = (DecoderLayer, Experts, Embedding, Vision, FinalNorm, LMHead)
@@ -146,6 +149,9 @@ class FSDPStage:
                 sum_gradients_in_float32(unit)
             if shards.size() > 1:
                 _time_collectives(unit)
+            if is_gloo_pair(shards.size(), on_cpu):
+                unit.set_custom_all_gather(FSDPAllGather())
+                unit.set_custom_reduce_scatter(FSDPReduceScatter())
             self._units.append(unit)
         self._groups = [group for unit in self._units for group in parameter_groups(unit)]
         # Maps each module to the innermost unit that contains it: inner units come later, and overwrite outer ones.

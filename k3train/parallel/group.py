@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from k3train.parallel import gloo_pair
 from k3train.parallel.comm_timer import waits
 from k3train.parallel.overlap import turns
 
@@ -75,11 +76,11 @@ class Group:
             return x[None], lambda: None
         self.sent_bytes += x.nbytes
         stacked = x.new_empty(self.size, *x.shape)
-        if self._swaps(x):
-            work = self._begin_swap(x, stacked[1 - self.rank])
-            stacked[self.rank] = x
+        buffers = stacked.view(-1), x.contiguous().view(-1)
+        if gloo_pair.is_gloo_pair(self.size, x.is_cpu):
+            work = gloo_pair.begin_all_gather(*buffers, self.process_group)
         else:
-            work = _all_gather(stacked.view(-1), x.contiguous().view(-1), self.process_group, async_op=True)
+            work = _all_gather(*buffers, self.process_group, async_op=True)
         return stacked, self._waiter(work, stacked)
 
     def begin_reduce_scatter(self, x: Tensor) -> tuple[Tensor, Callable[[], Any]]:
@@ -88,30 +89,12 @@ class Group:
             return x[0], lambda: None
         self.sent_bytes += x.nbytes - x[0].nbytes
         total = x.new_empty(x.shape[1:])
-        if self._swaps(x):
-            wait = self._waiter(self._begin_swap(x[1 - self.rank], total), x)
-
-            def wait_and_add() -> None:
-                wait()
-                total.add_(x[self.rank])
-
-            return total, wait_and_add
-        work = _reduce_scatter(total.view(-1), x.contiguous().view(-1), group=self.process_group, async_op=True)
+        buffers = total.view(-1), x.contiguous().view(-1)
+        if gloo_pair.is_gloo_pair(self.size, x.is_cpu):
+            work: Any = gloo_pair.ReduceScatterWork(*buffers, self.process_group)
+        else:
+            work = _reduce_scatter(*buffers, group=self.process_group, async_op=True)
         return total, self._waiter(work, x)
-
-    def _swaps(self, x: Tensor) -> bool:
-        """Returns whether to gather or reduce-scatter `x` by one message each way.
-
-        gloo's own all-gather copies its result, and its reduce-scatter is an all-reduce of a copy. They take two to
-        three times as long.
-        """
-        return self.size == 2 and x.is_cpu
-
-    def _begin_swap(self, leaving: Tensor, arriving: Tensor) -> Any:
-        """Starts an exchange with the other rank of two. It is an all-to-all, which the flight recorder notes."""
-        sizes = [0 if rank == self.rank else leaving.numel() for rank in range(self.size)]
-        leaving = leaving.contiguous().view(-1)
-        return dist.all_to_all_single(arriving.view(-1), leaving, sizes, sizes, self.process_group, async_op=True)
 
     def begin_all_to_all(self, x: Tensor, send: list[int], receive: list[int]) -> tuple[Tensor, Callable[[], Any]]:
         """Starts sending `send[r]` rows of `x` to each rank r. Returns the receive buffer and a call that waits."""
