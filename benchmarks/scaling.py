@@ -14,7 +14,7 @@ from tests.support.ranks import new_module, on_ranks
 
 _APART = "two separate runs"
 _PHASES = "stages=[{steps: 1, seq_len: 64, global_batch: 2}, {steps: 1}]"
-_TARGETS = {"dp=2": "80%", "dp=2 ep=2": "80%", "cp=2": "75%", "tp=2": "", "pp=2": ""}
+_TARGETS = {"dp=2": "80%", "dp=2 ep=2": "80%", "cp=2": "75%", "tp=2": "75%", "pp=2": ""}
 
 
 def rate(config: Config) -> float:
