@@ -36,7 +36,7 @@ from k3train.kernels.launch_settings import DEFAULTS, Launch
 from k3train.kernels.triton.kda.gradients import chunk_gradients
 from k3train.kernels.triton.kda.prepare import prepare_chunks
 from k3train.kernels.triton.kda.scan import scan_backward, scan_forward
-from k3train.kernels.triton.kda.tiles import CHUNK, LEVELS, MASKS, describe_chunks
+from k3train.kernels.triton.kda.tiles import CHUNK, MASKS, describe_chunks
 
 Forward = Callable[[], tuple[Tensor, Tensor]]
 
@@ -230,7 +230,7 @@ class _KDA(torch.autograd.Function):
         # `inputs` grows into the leading arguments of `chunk_gradients`, in their order.
         inputs += scales, terms.decay, states, d_states, errors, d_output, d_v
         del terms
-        d_pairs = plan.per_tile(2, LEVELS.value, CHUNK.value, CHUNK.value)
+        d_pairs = plan.per_tile(2, CHUNK.value, CHUNK.value)
         d_diagonal = plan.per_tile(CHUNK.value, dtype=torch.float32)
         d_q, d_k, d_forget, d_write = (torch.empty_like(x) for x in (*inputs[:3], write))
         d_gate = None if inputs[3] is None else plan.per_tile(2, width, dtype=torch.float32)

@@ -15,6 +15,7 @@ from k3train.kernels.triton.kda.tiles import (
     CHUNK,
     LEVELS,
     MASKS,
+    all_pairs,
     block,
     decay_from_entry,
     decay_to_exit,
@@ -22,7 +23,7 @@ from k3train.kernels.triton.kda.tiles import (
     dot,
     gate_logits,
     level_factors,
-    level_pairs,
+    level_blocks,
     prefer_fp16,
     sum_to_the_end,
     token_scales,
@@ -44,7 +45,7 @@ def _pair_gradients(
     VP: tl.constexpr,
     BV: tl.constexpr,
 ) -> tl.tensor:
-    """Computes d_read·Eᵀ [C, C], stores it in `d_pairs` [LEVELS, C, C] masked for each level, and returns its diagonal.
+    """Computes d_read·Eᵀ [C, C], stores its pairs in `d_pairs` [C, C] with zeros elsewhere, and returns its diagonal.
 
     `d_read` points to the tile's dO for the pairs whose reader is a query, and to its dV for those whose reader is a
     key.
@@ -54,10 +55,7 @@ def _pair_gradients(
         present = valid[:, None] & (part + tl.arange(0, BV) < V)[None, :]
         error = tl.load(errors + part * CHUNK + block(BV, CHUNK, CHUNK))
         total = dot(tl.load(d_read + part + block(CHUNK, BV, H * V), present, 0), error, total)
-    rounded = total.to(d_pairs.dtype.element_ty)
-    for level in range(LEVELS):
-        kept = tl.where(level_pairs(first, level), rounded, 0.0)
-        tl.store(d_pairs + level * CHUNK * CHUNK + block(CHUNK, CHUNK, CHUNK), kept)
+    tl.store(d_pairs + block(CHUNK, CHUNK, CHUNK), tl.where(all_pairs(first), total, 0.0))
     return tl.sum(tl.where(tl.arange(0, CHUNK)[:, None] == tl.arange(0, CHUNK)[None, :], total, 0.0), 1)
 
 
@@ -106,7 +104,7 @@ def chunk_gradients(
 
     It has three phases, which pass their results on through memory, since the registers can hold only one phase:
 
-        1. The gradients of the pairs of tokens, into the scratch `d_pairs` [tiles, 2, LEVELS, C, C] and
+        1. The gradients of the pairs of tokens, into the scratch `d_pairs` [tiles, 2, C, C] and
            `d_diagonal` [tiles, C].
         2. The gradients of the normalized q and k, of g and of β, BD channels at a time.
         3. With gates only: back through the L2 norms and the forget gate. `d_gate` [tiles, 2, D] gets the tile's
@@ -124,8 +122,8 @@ def chunk_gradients(
     v_origin = (token * H + head) * V
     errors += tile * VP * CHUNK
     scales += tile * 3 * CHUNK
-    by_queries = d_pairs + tile * 2 * LEVELS * CHUNK * CHUNK
-    by_keys = by_queries + LEVELS * CHUNK * CHUNK
+    by_queries = d_pairs + tile * 2 * CHUNK * CHUNK
+    by_keys = by_queries + CHUNK * CHUNK
     if A_log is not None:
         rate = tl.exp(tl.load(A_log + head).to(tl.float32))
 
@@ -187,18 +185,19 @@ def chunk_gradients(
         # A pair adds to d_sum at its reader and subtracts at its writer. Both use the same rounded operands, so that
         # the two cancel in the sum for every token up to the writer.
         for level in range(LEVELS):
-            square = level * CHUNK * CHUNK + block(CHUNK, CHUNK, CHUNK)
+            square = block(CHUNK, CHUNK, CHUNK)
+            in_level = level_blocks(level)
             later, earlier = level_factors(g, masks, level)
             written = (earlier * beta[:, None] * keys).to(WORK)
 
-            by_query = tl.load(by_queries + square)
+            by_query = tl.load(by_queries + square, in_level, 0)
             query_operand = (queries * later).to(WORK)
             share = dot(by_query, written)
             d_query += share * later
             d_sum += share * query_operand
             column = dot(tl.trans(by_query), query_operand)
 
-            by_key = tl.load(by_keys + square)
+            by_key = tl.load(by_keys + square, in_level, 0)
             key_operand = (keys * -later).to(WORK)
             share = dot(by_key, written)
             d_key -= share * later

@@ -147,6 +147,20 @@ def level_pairs(first: tl.tensor, level: tl.tensor) -> tl.tensor:
     return _span(tl.maximum(i & -run, first), tl.where(level == 0, i, i & -(run // 2)))
 
 
+@triton.jit
+def all_pairs(first: tl.tensor) -> tl.tensor:
+    """Returns a mask [C, C] of the pairs j < i of all levels that lie within one document."""
+    return _span(first, tl.arange(0, CHUNK))
+
+
+@triton.jit
+def level_blocks(level: tl.tensor) -> tl.tensor:
+    """Returns a mask [C, C] that selects the level's pairs from `all_pairs`, in whole blocks that load as vectors."""
+    runs = tl.arange(0, CHUNK) // _RUN
+    # The XOR of two runs' numbers is 0 at level 0, 1 at level 1, and 2 or 3 at level 2.
+    return (tl.minimum(runs[:, None] ^ runs[None, :], 2) == level) & (runs[None, :] <= runs[:, None])
+
+
 @triton.jit(do_not_specialize=["length"])
 def describe_chunks(offsets: tl.tensor, firsts: tl.tensor, masks: tl.tensor, length: int) -> None:
     """One program writes one chunk's document starts and masks, which all heads share.
