@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 
 from k3train.kernels.documents import Documents
 from k3train.kernels.launch_settings import ALTERNATIVES, launch_of
-from k3train.kernels.triton.kda import _Plan, chunked_kda, gated_kda
+from k3train.kernels.triton.kda import _Plan, chunked_kda, gated_kda, spans
 from tests.support.compiling import assert_fit
 from tests.support.kernel_checks import strided
 from tests.support.numerics import error, recurrent_kda
@@ -139,7 +139,18 @@ def test_with_few_heads_two_programs_share_each(device):
     inputs |= {name: inputs[name].bfloat16() for name in ("q", "k", "v", "forget", "write")}
     assert_matches(inputs, starts_at(70, {30}), device, tolerance=4e-2)
     shapes = [torch.empty(1, 1, heads, 128, dtype=torch.bfloat16) for heads in (48, 96)]
-    assert [_Plan(x, x, x, BOUND, x.dtype, {}).scan_grid for x in shapes] == [(48, 2), (96, 1)]
+    assert [_Plan(x, x, x, None, BOUND, x.dtype, {}).scan_grid for x in shapes] == [(48, 2), (96, 1)]
+
+
+def test_rows_that_are_cut_at_documents_give_the_same_bits(device, monkeypatch):
+    inputs = gated_inputs(2, 260, 1, 16, 16, bias=-8.0)
+    starts = starts_at(260, {64, 170, 180}, {0, 127})
+    whole = results(kernels, inputs, starts, device)
+    monkeypatch.setattr(spans, "_FEWEST_CHUNKS", 1)
+    table, longest = spans.spans_of(documents_of(starts, device))
+    assert (table.tolist(), longest) == ([[1, 1, 5], [0, 2, 5], [0, 0, 2], [0, 1, 3], [1, 0, 2]], 4)
+    cut = results(kernels, inputs, starts, device)
+    assert [name for name in whole if not cut[name].equal(whole[name])] == []
 
 
 def test_with_slow_decay_a_document_leaves_the_others_exactly_unchanged(device):
@@ -172,7 +183,7 @@ def test_no_tokens_pass_the_state_through(device):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("case", ["gated", "few heads", "summary", "plain", *ALTERNATIVES["kda"]])
+@pytest.mark.parametrize("case", ["gated", "few heads", "packed", "summary", "plain", *ALTERNATIVES["kda"]])
 def test_compiles_at_the_real_sizes(case):
     def leaf(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
@@ -184,7 +195,9 @@ def test_compiles_at_the_real_sizes(case):
         v = leaf(*shape, 256 if case == "summary" else 128)
         write = leaf(*shape)
         state = leaf(1, 96, 128, 256, dtype=torch.float32) if case == "summary" else None
-        documents = Documents(torch.arange(shape[1])[None], torch.device("meta"))
+        documents = Documents(
+            torch.arange(shape[1])[None] % (3000 if case == "packed" else 2**20), torch.device("meta")
+        )
         if case == "plain":
             outputs = chunked_kda(q, k, v, leaf(*shape, 128, dtype=torch.float32), write, None)
         else:

@@ -36,6 +36,7 @@ from k3train.kernels.launch_settings import DEFAULTS, Launch
 from k3train.kernels.triton.kda.gradients import chunk_gradients
 from k3train.kernels.triton.kda.prepare import prepare_chunks
 from k3train.kernels.triton.kda.scan import scan_backward, scan_forward
+from k3train.kernels.triton.kda.spans import spans_of
 from k3train.kernels.triton.kda.tiles import CHUNK, MASKS, describe_chunks
 
 Forward = Callable[[], tuple[Tensor, Tensor]]
@@ -58,9 +59,8 @@ def gated_kda(
     launch: Launch = DEFAULTS,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.kda.gated_kda`."""
-    plan = _Plan(q, k, v, float(lower_bound), v.dtype, launch)
-    offsets = None if documents is None else documents.device_offsets
-    return _KDA.apply(plan, None, q, k, forget, dt_bias, A_log, offsets, write, v, initial_state)
+    plan = _Plan(q, k, v, documents, float(lower_bound), v.dtype, launch)
+    return _KDA.apply(plan, None, q, k, forget, dt_bias, A_log, *_boundaries(documents), write, v, initial_state)
 
 
 def with_triton_backward(
@@ -77,9 +77,8 @@ def with_triton_backward(
     initial_state: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """`gated_kda`, whose two results `forward` computes. Our backward pass needs only the inputs, so it suits any."""
-    plan = _Plan(q, k, v, float(lower_bound), v.dtype, DEFAULTS)
-    offsets = None if documents is None else documents.device_offsets
-    return _KDA.apply(plan, forward, q, k, forget, dt_bias, A_log, offsets, write, v, initial_state)
+    plan = _Plan(q, k, v, documents, float(lower_bound), v.dtype, DEFAULTS)
+    return _KDA.apply(plan, forward, q, k, forget, dt_bias, A_log, *_boundaries(documents), write, v, initial_state)
 
 
 def chunked_kda(
@@ -92,10 +91,14 @@ def chunked_kda(
     initial_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """KDA without the normalization and the gates. `log_decay` must be within [−5, 0]. Both results are float32."""
-    offsets = None if documents is None else documents.device_offsets
-    return _KDA.apply(
-        _Plan(q, k, v, 0.0, torch.float32, DEFAULTS), None, q, k, log_decay, None, None, offsets, beta, v, initial_state
-    )
+    plan = _Plan(q, k, v, documents, 0.0, torch.float32, DEFAULTS)
+    return _KDA.apply(plan, None, q, k, log_decay, None, None, *_boundaries(documents), beta, v, initial_state)
+
+
+def _boundaries(documents: Documents | None) -> tuple[Tensor | None, Tensor | None]:
+    """Returns the tokens' offsets in their documents, and the table of spans."""
+    spans = spans_of(documents)
+    return None if documents is None else documents.device_offsets, None if spans is None else spans.table
 
 
 class _Terms(NamedTuple):
@@ -117,7 +120,16 @@ def _padded(width: int) -> int:
 class _Plan:
     """The sizes and launch settings of one call, which its forward and backward pass share."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, lower_bound: float, dtype: torch.dtype, launch: Launch) -> None:
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        documents: Documents | None,
+        lower_bound: float,
+        dtype: torch.dtype,
+        launch: Launch,
+    ) -> None:
         rows, length, heads, width = q.shape
         values = v.shape[-1]
         self.lower_bound = lower_bound
@@ -132,13 +144,15 @@ class _Plan:
         # At K3's sizes, a program takes a whole head: 96 of them fit an H100 at once, and each term is read once.
         fits_whole_head = self.work == torch.bfloat16 and self.width <= 128
         value_block = 32
+        spans = spans_of(documents)
         if fits_whole_head:
-            # With few heads, two programs share each, so that fewer multiprocessors idle. The second finds the terms in
-            # the cache. Blocks below 64 would be too small for Hopper's matmul instruction.
-            are_few = rows * heads * triton.cdiv(values, 64) <= _MULTIPROCESSORS
+            # Two programs share a head if the multiprocessors would otherwise idle until the longest span is done. The
+            # second finds the terms in the cache. Blocks below 64 would be too small for Hopper's matmul instruction.
+            longest = triton.cdiv(length, CHUNK.value) if spans is None else spans.longest
+            are_few = self.tiles * triton.cdiv(values, 64) <= _MULTIPROCESSORS * longest
             value_block = launch.get("scan", {}).get("values", 64 if are_few else 128)
         value_block = min(_padded(values), value_block)
-        self.scan_grid = rows * heads, triton.cdiv(values, value_block)
+        self.scan_grid = (rows if spans is None else len(spans.table)) * heads, triton.cdiv(values, value_block)
         self.values = self.scan_grid[1] * value_block
 
         # The keyword arguments of each launch.
@@ -192,7 +206,7 @@ def _contiguous(tensors: tuple[Tensor | None, ...]) -> list[Any]:
 class _KDA(torch.autograd.Function):
     """KDA's forward and backward pass. A `forward` that is not None takes the place of our forward kernels.
 
-    `tensors` are q, k, forget, dt_bias, A_log, the document offsets, write, v and the initial state. If dt_bias and
+    `tensors` are q, k, forget, dt_bias, A_log, the two `_boundaries`, write, v and the initial state. If dt_bias and
     A_log are None, q and k are used as given, and forget and write are g and β themselves.
     """
 
@@ -202,17 +216,17 @@ class _KDA(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         if forward:
             return forward()
-        *inputs, offsets, write, v, initial = _contiguous(tensors)
+        *inputs, offsets, spans, write, v, initial = _contiguous(tensors)
         inputs += plan.chunk_masks(offsets)
         output = torch.empty_like(v, dtype=plan.output_dtype)
         final = v.new_empty(plan.state_shape, dtype=torch.float32)
         _, terms = plan.terms(inputs, write)
-        scan_forward[plan.scan_grid](*terms, v, initial, output, final, None, None, **plan.scan)
+        scan_forward[plan.scan_grid](*terms, v, initial, output, final, None, None, spans, **plan.scan)
         return output, final
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, offsets, write, v, initial = _contiguous(ctx.saved_tensors)
+        *inputs, offsets, spans, write, v, initial = _contiguous(ctx.saved_tensors)
         plan: _Plan = ctx.plan
         _, heads, width, _ = plan.state_shape
         # Recompute the forward pass, keeping each chunk's S and E this time.
@@ -220,12 +234,14 @@ class _KDA(torch.autograd.Function):
         scales, terms = plan.terms(inputs, write)
         states, d_states = (plan.per_tile(plan.values, plan.width) for _ in range(2))
         errors = plan.per_tile(plan.values, CHUNK.value)
-        scan_forward[plan.scan_grid](*terms, v, initial, None, None, states, errors, **plan.scan)
+        scan_forward[plan.scan_grid](*terms, v, initial, None, None, states, errors, spans, **plan.scan)
 
         d_output = d_output.to(plan.work).contiguous()
         d_v = torch.empty_like(d_output)
         d_initial = torch.empty_like(initial) if ctx.needs_input_grad[-1] else None
-        scan_backward[plan.scan_grid](*terms, d_output, d_final.contiguous(), d_v, d_initial, d_states, **plan.scan)
+        scan_backward[plan.scan_grid](
+            *terms, d_output, d_final.contiguous(), d_v, d_initial, d_states, spans, **plan.scan
+        )
 
         # `inputs` grows into the leading arguments of `chunk_gradients`, in their order.
         inputs += scales, terms.decay, states, d_states, errors, d_output, d_v
@@ -242,4 +258,4 @@ class _KDA(torch.autograd.Function):
         if d_gate is not None:
             d_dt_bias, by_channel = d_gate.view(plan.chunks, heads, 2, width).sum(0).unbind(1)
             d_A_log = by_channel.sum(1)
-        return None, None, d_q, d_k, d_forget, d_dt_bias, d_A_log, None, d_write, d_v, d_initial
+        return None, None, d_q, d_k, d_forget, d_dt_bias, d_A_log, None, None, d_write, d_v, d_initial
