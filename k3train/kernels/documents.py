@@ -83,6 +83,12 @@ class Documents:
             starts[edges] = True
         return cls.from_starts(starts[:-1].view(rows, length), device)
 
+    def part(self, row: int, tokens: slice) -> Documents:
+        """Returns the boundaries of some tokens of one row. They share this batch's offsets on the device."""
+        part = Documents(self.offsets[row : row + 1, tokens], self.device)
+        part.device_offsets = self.device_offsets[row : row + 1, tokens]
+        return part
+
     @cached_property
     def packed(self) -> bool:
         """Whether any document starts inside a row."""

@@ -207,15 +207,17 @@ def _attention(make: _InputFactory, sizes: KernelSizes) -> Case:
     d_output = make.normal(*tokens, sizes.value_width)
     # A pair is a query and a key that it sees. It costs 2 FLOPs a channel, and twice that in the backward pass.
     flops_per_pair = 6 * sizes.heads * (sizes.key_width + sizes.value_width)
+    shift = sizes.attended // 16
+    # The block has half of the keys, or more if its last query would see none.
+    keys = sizes.attended - min(sizes.attended // 2, int(documents.offsets[0, -1]))
 
     def attend_all(functions: BackendFunctions, *qkv: Tensor) -> Tensors:
         peak = torch.full((sizes.heads,), -torch.inf, device=make.device)
         return {"output": functions["causal_attention"](*qkv, documents, peak), "largest score": peak}
 
     def attend_block(functions: BackendFunctions) -> Tensors:
-        """Attends within the first row. Its first few queries are left out, so that the diagonal is shifted."""
-        shift = sizes.attended // 16
-        arguments = q[0, shift:], k[0], v[0], documents.device_offsets[0, shift:], shift
+        """Attends within the first row. The diagonal is shifted, and the later queries lie beyond the keys."""
+        arguments = q[0, shift:], k[0, :keys], v[0, :keys], documents.part(0, slice(shift, None)), shift
         output, log_sum_exp, largest = functions["block_attention"](*arguments)
         delta = torch.linalg.vecdot(d_output[0, shift:].float(), output.float()).T
         gradients = functions["block_attention_backward"](*arguments, d_output[0, shift:], log_sum_exp, delta)
@@ -223,9 +225,11 @@ def _attention(make: _InputFactory, sizes: KernelSizes) -> Case:
         return {"the output": output, "the log-sum-exp": log_sum_exp, "the largest score": largest} | by_name
 
     if sizes.blocks:
-        pairs = int((documents.offsets[0, sizes.attended // 16 :] + 1).sum())
+        beyond = (torch.arange(sizes.attended) + 1 - keys).clamp(min=0)
+        pairs = int((documents.offsets[0] + 1 - beyond)[shift:].clamp(min=0).sum())
         # q, k and v are each read twice and get a gradient. The output is written, and its gradient is read.
-        return Case(attend_block, flops_per_pair * pairs, 6 * q[0].nbytes + 5 * v[0].nbytes)
+        inputs = q[0, shift:].nbytes + k[0, :keys].nbytes + v[0, :keys].nbytes
+        return Case(attend_block, flops_per_pair * pairs, 3 * inputs + 2 * d_output[0, shift:].nbytes)
     pairs = int((documents.offsets + 1).sum())
     return make.case({"q": q, "k": k, "v": v}, attend_all, {"output": d_output}, flops_per_pair * pairs)
 

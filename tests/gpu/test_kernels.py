@@ -53,7 +53,7 @@ def test_the_largest_score_from_the_log_sum_exp_is_the_forward_kernels(scale, de
     first_keys = first_keys_of(Documents.from_cu_seqlens([0, 1, 700, 2300, 4000], 2, 2000, device).device_offsets, 0)
     _, log_sum_exp, largest = attention_forward(q, k, v, first_keys, 0, DEFAULTS)
     peak = torch.full_like(largest, -torch.inf)
-    raise_peak(peak, q, k, first_keys, log_sum_exp)
+    raise_peak(peak, q, k, first_keys, 0, log_sum_exp)
     assert error(peak, largest) < 1e-5
 
 

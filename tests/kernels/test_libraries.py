@@ -49,6 +49,32 @@ def test_attention_passes_its_trial(backend):
     assert trial_of("attention", backend).problem is None
 
 
+@pytest.mark.parametrize(
+    ("first_query", "keys"),
+    [(0, (0, 24)), (8, (2, 14)), (14, (2, 11)), (0, (5, 30)), (26, (0, 10)), (13, (3, 10)), (0, (30, 40))],
+    ids=["diagonal", "shifted", "all beyond", "some before", "other documents", "some documents", "all before"],
+)
+@pytest.mark.parametrize(("backend", "scale"), [("flash3", 1), ("flash4", 1e-25)])
+def test_a_block_of_keys_gets_its_share_of_a_merged_softmax(backend, scale, first_query, keys):
+    """The log-sum-exp and delta of the backward pass are not this block's own. `scale` is that of the gradients."""
+    torch.manual_seed(0)
+    documents = Documents.from_cu_seqlens([0, 4, 5, 9, 20, 60], 1, 60, CPU).part(
+        0, slice(first_query, first_query + 24)
+    )
+    q, d_output = torch.randn(2, 24, 2, 16).bfloat16()
+    d_output[3] = 0
+    k, v = torch.randn(2, keys[1] - keys[0], 2, 16).bfloat16()
+    arguments = q, k, v, documents, first_query - keys[0]
+    merged = d_output * scale, 4 + torch.rand(2, 24), d_output.float().sum(-1).T * scale
+    ours, theirs = (
+        [*functions["block_attention"](*arguments), *functions["block_attention_backward"](*arguments, *merged)]
+        for functions in (load_backend("attention", backend), load_backend("attention", "torch"))
+    )
+    for actual, expected in zip(ours, theirs, strict=True):
+        largest = float(expected.nan_to_num(neginf=0).abs().max())
+        torch.testing.assert_close(actual, expected, rtol=0, atol=largest / 64)
+
+
 @pytest.mark.parametrize(("backend", "capability"), KDA_BACKENDS)
 def test_kda_passes_its_trial(backend, capability, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)

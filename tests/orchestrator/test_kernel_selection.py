@@ -105,7 +105,7 @@ def test_the_best_launch_settings_of_each_kernel_are_joined_and_kept(config):
     [
         ([], {"cudnn attention", "flash3 attention", "flash4 attention", "cudnn kda", "flash_kda kda", "tuned"}),
         (["train.deterministic=true"], {"flash3 attention", "flash4 attention", "flash_kda kda"}),
-        (["parallel.cp=2", "parallel.context_attention=latent"], {"tuned"}),
+        (["parallel.cp=2", "parallel.context_attention=latent"], {"flash3 attention", "flash4 attention", "tuned"}),
         (["model.kda_head_dim=64"], {"cudnn attention", "flash3 attention", "flash4 attention", "cudnn kda", "tuned"}),
         (["train.dtype=float32"], set()),
         (["kernels.backend=triton"], set()),

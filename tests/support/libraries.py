@@ -14,16 +14,74 @@ from tests.support.numerics import recurrent_kda
 calls = []  # What a library would build a plan for, or do differently, in each call.
 
 
-def _attention(q, k, v, query_edges, key_edges, longest, causal):
-    """Returns the output [tokens, H, Dv] and the log-sum-exp [H, tokens]."""
-    assert q.dtype == k.dtype == v.dtype == torch.bfloat16 and q.ndim == 3
-    assert query_edges.dtype == torch.int32 and torch.equal(query_edges, key_edges)
-    assert query_edges[-1] == len(q) and query_edges.diff().min() >= 0 and query_edges.diff().max() <= longest
-    sequence = torch.repeat_interleave(query_edges.diff())
-    visible = sequence[:, None] == sequence
+def _scores(q, k, query_edges, key_edges, most_queries, most_keys, causal):
+    """Returns the masked scores [H, queries, keys]. A causal mask ends at each sequence's last query and key."""
+    assert q.dtype == k.dtype == torch.bfloat16 and q.ndim == 3
+    for x, edges, most in ((q, query_edges, most_queries), (k, key_edges, most_keys)):
+        assert edges.dtype == torch.int32 and edges[0] == 0 and edges[-1] == len(x) and edges.diff().max() <= most
+    of_query, of_key = (torch.repeat_interleave(edges.diff()) for edges in (query_edges, key_edges))
+    visible = of_query[:, None] == of_key
+    if causal:
+        last_keys = torch.arange(len(q)) + (key_edges - query_edges)[of_query + 1]
+        visible &= torch.arange(len(k)) <= last_keys[:, None]
     scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) * q.shape[-1] ** -0.5
-    scores = scores.masked_fill(~(visible.tril() if causal else visible), -torch.inf)
+    return scores.masked_fill(~visible, -torch.inf)
+
+
+def _attention(q, k, v, *layout):
+    """Returns the output [tokens, H, Dv] and the log-sum-exp [H, tokens]."""
+    scores = _scores(q, k, *layout)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.float()).bfloat16(), scores.logsumexp(-1)
+
+
+def _gradients(q, k, v, out, dout, lse, *layout):
+    """FlashAttention's backward pass, which trusts the output and the log-sum-exp that it is given."""
+    assert out.dtype == dout.dtype == q.dtype and lse.is_contiguous() and lse.dtype == torch.float32
+    weights = (_scores(q, k, *layout) - lse[..., None]).exp()
+    q, k, v, out, dout = (x.float().transpose(0, 1) for x in (q, k, v, out, dout))
+    d_scores = weights * (dout @ v.mT - (dout * out).sum(-1, keepdim=True)) * q.shape[-1] ** -0.5
+    return tuple(x.transpose(0, 1).bfloat16() for x in (d_scores @ k, d_scores.mT @ q, weights.mT @ dout))
+
+
+def _flash3_backward(
+    dout,
+    q,
+    k,
+    v,
+    out,
+    softmax_lse,
+    *,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    dq,
+    dk,
+    dv,
+    is_causal=False,
+    deterministic=False,
+):
+    layout = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, is_causal
+    for target, gradient in zip((dq, dk, dv), _gradients(q, k, v, out, dout, softmax_lse, *layout), strict=True):
+        target.copy_(gradient)
+
+
+def _flash4_backward(
+    q,
+    k,
+    v,
+    out,
+    dout,
+    lse,
+    *,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    causal=False,
+    deterministic=False,
+):
+    return _gradients(q, k, v, out, dout, lse, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal)
 
 
 def _flash3(
@@ -40,7 +98,7 @@ def _flash3(
     return_attn_probs=False,
 ):
     calls.append({"deterministic": deterministic})
-    results = _attention(q, k, v, cu_seqlens_q, cu_seqlens_k, min(max_seqlen_q, max_seqlen_k), causal)
+    results = _attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal)
     return results if return_attn_probs else results[0]
 
 
@@ -58,7 +116,7 @@ def _flash4(
     return_lse=False,
 ):
     calls.append({"deterministic": deterministic})
-    output, log_sum_exp = _attention(q, k, v, cu_seqlens_q, cu_seqlens_k, min(max_seqlen_q, max_seqlen_k), causal)
+    output, log_sum_exp = _attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal)
     return output, log_sum_exp if return_lse or q.requires_grad else None
 
 
@@ -66,8 +124,8 @@ def _cudnn_attention(
     query, key, value, *, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, max_seqlen_kv, is_causal=False, return_lse=False
 ):
     calls.append({"plan": (len(cu_seqlens_q), max_seqlen_q, max_seqlen_kv)})
-    longest = min(max_seqlen_q, max_seqlen_kv)
-    output, log_sum_exp = _attention(query, key, value, cu_seqlens_q, cu_seqlens_kv, longest, is_causal)
+    layout = cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, max_seqlen_kv, is_causal
+    output, log_sum_exp = _attention(query, key, value, *layout)
     return (output, log_sum_exp.detach().T[..., None].contiguous()) if return_lse else output
 
 
@@ -108,8 +166,8 @@ def _flash_kda(q, k, v, g, beta, scale, out, A_log, dt_bias, lower_bound, initia
 
 # For `sys.modules`.
 MODULES = {
-    "flash_attn_interface": SimpleNamespace(flash_attn_varlen_func=_flash3),
-    "flash_attn.cute": SimpleNamespace(flash_attn_varlen_func=_flash4),
+    "flash_attn_interface": SimpleNamespace(flash_attn_varlen_func=_flash3, _flash_attn_backward=_flash3_backward),
+    "flash_attn.cute.interface": SimpleNamespace(flash_attn_varlen_func=_flash4, _flash_attn_bwd=_flash4_backward),
     "cudnn": SimpleNamespace(sdpa_torch=_cudnn_attention),
     "cudnn.linear_attention.ops": SimpleNamespace(kimi_delta_attention=_cudnn_kda),
     "flash_kda": SimpleNamespace(fwd=_flash_kda),

@@ -1,4 +1,4 @@
-"""Attention over whole sequences through cuDNN. Blocks of keys, whose masks it lacks, stay with Triton."""
+"""Attention over whole sequences through cuDNN. Blocks of keys, for each of which it would plan anew, use Triton."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from cudnn import sdpa_torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from k3train.kernels.documents import Sequences
-from k3train.kernels.libraries.attention import attend_by_sequence
+from k3train.kernels.libraries.attention import Layout, attend_by_sequence
 from k3train.kernels.triton.attention import block_attention, block_attention_backward
 
 __all__ = ["block_attention", "block_attention_backward", "causal_attention"]
@@ -21,15 +20,16 @@ _FEWEST_SEQUENCES = 8
 _LEAST_LENGTH = 1024
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
-    count = max(next_power_of_2(sequences.count), _FEWEST_SEQUENCES)
-    longest = max(next_power_of_2(sequences.longest), _LEAST_LENGTH)
-    edges = F.pad(sequences.edges.int(), (0, count - sequences.count), value=len(q))
+def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """The queries and the keys have the same edges here."""
+    count = len(layout.query_edges) - 1
+    edges = F.pad(layout.query_edges, (0, max(next_power_of_2(count), _FEWEST_SEQUENCES) - count), value=len(q))
+    longest = max(next_power_of_2(layout.most_queries), _LEAST_LENGTH)
     output, log_sum_exp = sdpa_torch(
         q,
         k,
         v,
-        is_causal=True,
+        is_causal=layout.causal,
         cu_seqlens_q=edges,
         cu_seqlens_kv=edges,
         max_seqlen_q=longest,

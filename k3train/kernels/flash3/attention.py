@@ -1,34 +1,41 @@
-"""Attention over whole sequences through FlashAttention 3. Blocks of keys, whose masks it lacks, stay with Triton."""
+"""Attention through FlashAttention 3. A block's backward pass needs its private `_flash_attn_backward`."""
 
 from __future__ import annotations
 
 from functools import partial
 
 import torch
-from flash_attn_interface import flash_attn_varlen_func
+from flash_attn_interface import _flash_attn_backward, flash_attn_varlen_func
 from torch import Tensor
 
-from k3train.kernels.documents import Sequences
-from k3train.kernels.libraries.attention import attend_by_sequence
-from k3train.kernels.triton.attention import block_attention, block_attention_backward
-
-__all__ = ["block_attention", "block_attention_backward", "causal_attention"]
+from k3train.kernels.libraries.attention import Layout, attend_by_sequence
+from k3train.kernels.libraries.blocks import attend_to_block, differentiate_block
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
-    edges = sequences.edges.int()
-    return flash_attn_varlen_func(
-        q,
-        k,
-        v,
-        cu_seqlens_q=edges,
-        cu_seqlens_k=edges,
-        max_seqlen_q=sequences.longest,
-        max_seqlen_k=sequences.longest,
-        causal=True,
-        deterministic=torch.are_deterministic_algorithms_enabled(),
-        return_attn_probs=True,
-    )
+def _options(layout: Layout) -> dict[str, object]:
+    """Returns the keyword arguments that both passes take."""
+    return {
+        "cu_seqlens_q": layout.query_edges,
+        "cu_seqlens_k": layout.key_edges,
+        "max_seqlen_q": layout.most_queries,
+        "max_seqlen_k": layout.most_keys,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    return flash_attn_varlen_func(q, k, v, causal=layout.causal, return_attn_probs=True, **_options(layout))
+
+
+def _differentiate(
+    q: Tensor, k: Tensor, v: Tensor, output: Tensor, d_output: Tensor, log_sum_exp: Tensor, layout: Layout
+) -> tuple[Tensor, Tensor, Tensor]:
+    d_q, d_k, d_v = (x.new_empty(x.shape) for x in (q, k, v))
+    tensors = d_output, q, k, v, output, log_sum_exp
+    _flash_attn_backward(*tensors, dq=d_q, dk=d_k, dv=d_v, is_causal=layout.causal, **_options(layout))
+    return d_q, d_k, d_v
 
 
 causal_attention = partial(attend_by_sequence, _attend)
+block_attention = partial(attend_to_block, _attend)
+block_attention_backward = partial(differentiate_block, _differentiate)

@@ -16,8 +16,8 @@ def why_unsuited(operator: str, backend: str, sizes: KernelSizes, deterministic:
     if backend == "cudnn" and deterministic:
         # Its KDA promises no order of sums, and its attention keeps one only with memory that grows with length².
         return "its results need not repeat, and train.deterministic=true"
-    if operator == "attention" and sizes.blocks:
-        return "it cannot mask the blocks of keys that context parallelism has without Ulysses"
+    if operator == "attention" and backend == "cudnn" and sizes.blocks:
+        return "it would build a plan for each block of keys that context parallelism has without Ulysses"
     if operator == "kda" and sizes.segments:
         return "it does not take the values of twice the width that context parallelism needs"
     if operator == "kda" and sizes.kda_width not in _KDA_WIDTHS[backend]:

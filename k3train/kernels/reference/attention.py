@@ -89,11 +89,11 @@ def _largest_in_batch(q: Tensor, k: Tensor, real: Tensor | None) -> Tensor:
 
 
 @torch.no_grad()
-def block_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, shift: int) -> tuple[Tensor, Tensor, Tensor]:
+def block_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, shift: int) -> tuple[Tensor, Tensor, Tensor]:
     """Attends from one row's queries [Tq, H, D] to a block of its keys [Tk, H, D] and values [Tk, H, Dv].
 
-    `shift` is the position of the first query minus that of the first key, and `offsets` [Tq] is each query's distance
-    from the start of its document. So query i sees the keys from i + shift − offsets[i] to i + shift.
+    `shift` is the position of the first query minus that of the first key, and `documents` has one row, with the
+    queries' offsets in their documents. So query i sees the keys from i + shift − offsets[i] to i + shift.
 
     Returns the output [Tq, H, Dv], the scores' log-sum-exp [H, Tq] and each head's largest score [H]. A query that sees
     no key has the output 0 and the log-sum-exp −∞. The softmax is computed online, as in FlashAttention.
@@ -104,7 +104,7 @@ def block_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, shift: int
     output = scaled.new_zeros(*scaled.shape[:2], v.shape[-1])
     largest = torch.full_like(output[..., :1], -torch.inf)
     total = torch.zeros_like(output[..., :1])
-    for rows, columns, scores in _score_tiles(scaled, keys, offsets, shift):
+    for rows, columns, scores in _score_tiles(scaled, keys, documents.device_offsets[0], shift):
         new_largest = torch.maximum(largest[:, rows], scores.amax(-1, keepdim=True))
         base = new_largest.nan_to_num(neginf=0)
         rescale = (largest[:, rows] - base).exp_()
@@ -118,7 +118,14 @@ def block_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, shift: int
 
 @torch.no_grad()
 def block_attention_backward(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, shift: int, d_output: Tensor, log_sum_exp: Tensor, delta: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Documents,
+    shift: int,
+    d_output: Tensor,
+    log_sum_exp: Tensor,
+    delta: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns this block's contribution to the gradients of `q`, `k` and `v`. See `block_attention`.
 
@@ -132,7 +139,7 @@ def block_attention_backward(
     d_output = _by_head(d_output)
     d_q, d_k, d_v = map(torch.zeros_like, (scaled, keys, values))
     base = log_sum_exp.nan_to_num(neginf=0)
-    for rows, columns, scores in _score_tiles(scaled, keys, offsets, shift):
+    for rows, columns, scores in _score_tiles(scaled, keys, documents.device_offsets[0], shift):
         weights = scores.sub_(base[:, rows, None]).exp_()
         d_scores = (d_output[:, rows] @ values[:, columns].mT).sub_(delta[:, rows, None]).mul_(weights)
         d_q[:, rows] += d_scores @ keys[:, columns]

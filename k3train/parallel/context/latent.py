@@ -35,7 +35,7 @@ class _Queries:
     """The queries of one segment that see a block of keys, with their causal mask for `ops.block_attention`."""
 
     local: slice  # Their indices among this rank's tokens.
-    reach: Tensor  # Each query's distance from the start of its document, which is how far back it sees.
+    reach: Documents  # Each query's distance from the start of its document, which is how far back it sees.
     shift: int  # The position of the first query in the sequence, minus that of the block's first key.
 
 
@@ -96,7 +96,7 @@ class LatentExchange(InnerAttention):
                     high = int(torch.searchsorted(starts[half], block.stop))
                     if low < high:
                         local = slice(half * segment + low, half * segment + high)
-                        reach = documents.device_offsets[row, first + low : first + high]
+                        reach = documents.part(row, slice(first + low, first + high))
                         query_ranges.append(_Queries(local, reach, first + low - start))
                 if query_ranges:
                     yield row, block, query_ranges

@@ -121,13 +121,14 @@ def test_a_block_that_some_queries_cannot_see(backend, shift, device, monkeypatc
     theirs = float64_leaves(q, k, v)
     d_output = torch.randn(71, 2, 16, device=device)
     expected, totals, peaks = reference(*theirs, offsets, shift)
-    output, log_sum_exp, largest = backend.block_attention(q, k, v, offsets, shift)
+    documents = Documents(offsets.cpu()[None], device)
+    output, log_sum_exp, largest = backend.block_attention(q, k, v, documents, shift)
     blind = totals.isinf()
     assert blind.any() and torch.equal(log_sum_exp == -torch.inf, blind)
     assert error(output, expected) < 1e-4 and error(log_sum_exp[~blind], totals[~blind]) < 1e-5
     assert error(largest, peaks.amax(1)) < 1e-5
     ours = backend.block_attention_backward(
-        q, k, v, offsets, shift, d_output, log_sum_exp, (d_output * output).sum(-1).T
+        q, k, v, documents, shift, d_output, log_sum_exp, (d_output * output).sum(-1).T
     )
     for actual, wanted in zip(ours, torch.autograd.grad(expected, theirs, d_output.double()), strict=True):
         assert error(actual, wanted) < 1e-4
@@ -165,7 +166,7 @@ def test_the_largest_score_follows_from_the_log_sum_exp(device, scale):
     by_row = (reference(*row, 0) for row in zip(q.double(), k.double(), v.double(), documents.offsets, strict=True))
     _, totals, peaks = map(torch.stack, zip(*by_row, strict=True))
     peak = torch.tensor([-torch.inf, -torch.inf, 999.0], device=device)
-    raise_peak(peak, q, k, fused.first_keys_of(documents.device_offsets, 0), totals.float())
+    raise_peak(peak, q, k, fused.first_keys_of(documents.device_offsets, 0), 0, totals.float())
     assert error(peak[:2], peaks.amax((0, 2))[:2]) < 1e-5 and peak[2] == 999
 
 
@@ -175,7 +176,7 @@ def test_scores_that_cannot_be_the_largest_are_not_computed_again(device):
     q[:, 32:] = 9
     log_sum_exp = torch.tensor([5.0] * 32 + [0.0] * 32, device=device)[None, None]
     peak = torch.full((1,), -torch.inf, device=device)
-    raise_peak(peak, q, torch.ones_like(q), torch.zeros(1, 64, dtype=torch.int32, device=device), log_sum_exp)
+    raise_peak(peak, q, torch.ones_like(q), torch.zeros(1, 64, dtype=torch.int32, device=device), 0, log_sum_exp)
     assert peak.tolist() == [4.0]
 
 
@@ -194,7 +195,7 @@ def test_the_search_for_the_largest_score_compiles():
     q = meta(1, 2**20, 96, 192)
     log_sum_exp = torch.empty(1, 96, 2**20, device="meta")
     first_keys = meta(1, 2**20, dtype=torch.int32)
-    assert_fit(lambda: raise_peak(torch.empty(96, device="meta"), q, q, first_keys, log_sum_exp))
+    assert_fit(lambda: raise_peak(torch.empty(96, device="meta"), q, q, first_keys, 0, log_sum_exp))
 
 
 @pytest.mark.compiles

@@ -29,11 +29,13 @@ def causal_attention(
 
 @torch.no_grad()
 def block_attention(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, shift: int, *, launch: Launch = DEFAULTS
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, shift: int, *, launch: Launch = DEFAULTS
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.attention.block_attention`."""
     q, k, v = (aligned(x[None]) for x in (q, k, v))
-    output, log_sum_exp, largest = attention_forward(q, k, v, first_keys_of(offsets[None], shift), shift, launch)
+    output, log_sum_exp, largest = attention_forward(
+        q, k, v, first_keys_of(documents.device_offsets, shift), shift, launch
+    )
     return output[0], log_sum_exp[0], largest
 
 
@@ -42,7 +44,7 @@ def block_attention_backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    offsets: Tensor,
+    documents: Documents,
     shift: int,
     d_output: Tensor,
     log_sum_exp: Tensor,
@@ -52,7 +54,7 @@ def block_attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.attention.block_attention_backward`."""
     q, k, v, d_output = (aligned(x[None]) for x in (q, k, v, d_output))
-    first_keys = first_keys_of(offsets[None], shift)
+    first_keys = first_keys_of(documents.device_offsets, shift)
     d_q, d_k, d_v = attention_backward(
         q, k, v, first_keys, shift, d_output, log_sum_exp.contiguous(), delta.contiguous(), launch
     )

@@ -26,14 +26,14 @@ from k3train.kernels.triton.matmuls import aligned, matmul
 _TILING = Tiling(queries=128, keys=128, warps=8, stages=3)
 
 
-def raise_peak(peak: Tensor, q: Tensor, k: Tensor, first_keys: Tensor, log_sum_exp: Tensor) -> None:
+def raise_peak(peak: Tensor, q: Tensor, k: Tensor, first_keys: Tensor, shift: int, log_sum_exp: Tensor) -> None:
     """Raises `peak` [H] in place to each head's largest score.
 
-    `q` and `k` are [B, T, H, D], `first_keys` is [B, T], and `log_sum_exp` is [B, H, T].
+    `log_sum_exp` is [B, H, Tq], and the other arguments are those of `attention_forward`.
     """
     rows, length, heads, width = q.shape
     log_sum_exp = log_sum_exp.contiguous()
-    bound = peak.clamp(min=log_sum_exp.amax((0, 2)) - math.log(length))
+    bound = peak.clamp(min=log_sum_exp.amax((0, 2)) - math.log(k.shape[1]))
     tiling = _TILING.for_type(q)
     tiles = triton.cdiv(length, tiling.queries)
     peaks = log_sum_exp.new_empty(rows, heads, tiles)
@@ -45,13 +45,15 @@ def raise_peak(peak: Tensor, q: Tensor, k: Tensor, first_keys: Tensor, log_sum_e
         peaks,
         first_keys,
         length,
+        k.shape[1],
+        shift,
         SCALE=width**-0.5,
         **tiling.options,
     )
     peak.copy_(peaks.amax((0, 2)))
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["length", "key_count", "shift"])
 def _largest_scores(
     q: tl.tensor_descriptor,
     q_rest: tl.tensor_descriptor,
@@ -62,6 +64,8 @@ def _largest_scores(
     peaks: tl.tensor,
     first_keys: tl.tensor,
     length: tl.tensor,
+    key_count: tl.tensor,
+    shift: tl.tensor,
     SCALE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -72,7 +76,7 @@ def _largest_scores(
     queries = start + tl.arange(0, QUERIES)
     peak = tl.load(bounds + tl.program_id(1))
     if tl.max(tl.load(log_sum_exp + head_start(length) + queries, queries < length, -float("inf"))) > peak:
-        first, stop = visible_keys(first_keys, queries, length, length, 0)
+        first, stop = visible_keys(first_keys, queries, length, key_count, shift)
         unmasked_first = tl.max(first)
         unmasked_stop = tl.min(stop)
         query, query_rest = load_split(q, q_rest, start)
