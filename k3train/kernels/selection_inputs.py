@@ -42,6 +42,7 @@ class KernelSizes:
     taps: int  # The kernel size of KDA's convolution.
     lower_bound: float  # Of KDA's log decay.
     segments: bool  # Whether context parallelism splits a row into two segments that continue from other ranks.
+    kda_ranks: int  # The ranks that instead trade tokens for KDA's heads, so that each scans whole rows, or 1.
     heads: int  # The heads of softmax attention. The next two fields are the channels of one of them.
     key_width: int
     value_width: int
@@ -149,10 +150,10 @@ class _InputFactory:
 
 
 def _kda(make: _InputFactory, sizes: KernelSizes) -> Case:
-    heads = sizes.kda_heads
+    heads = sizes.kda_heads // sizes.kda_ranks
     width = sizes.kda_width
     rows = sizes.rows
-    length = sizes.length
+    length = sizes.length * sizes.kda_ranks
     values = width
     if sizes.segments:  # Each segment is a row, with values of twice the width for its summary. See `gated_kda`.
         rows *= 2
@@ -180,7 +181,7 @@ def _kda(make: _InputFactory, sizes: KernelSizes) -> Case:
         return {"output": output, "last state": state}
 
     # A token reads the state twice and writes it once, at 2 FLOPs an element. The backward pass costs twice that.
-    return make.case(inputs, forward, d_outputs, 18 * width * values * sizes.rows * sizes.length * heads)
+    return make.case(inputs, forward, d_outputs, 18 * width * values * rows * length * heads)
 
 
 def _residuals(make: _InputFactory, sizes: KernelSizes) -> Case:
@@ -236,11 +237,11 @@ def _attention(make: _InputFactory, sizes: KernelSizes) -> Case:
 
 def _convolution(make: _InputFactory, sizes: KernelSizes) -> Case:
     rows = sizes.rows
-    length = sizes.length
-    if sizes.segments:  # Each segment is a row, preceded by the tokens that its first output reads.
+    length = sizes.length * sizes.kda_ranks
+    if sizes.segments:  # Each segment is a row.
         rows *= 2
-        length = length // 2 + sizes.taps - 1
-    shape = (rows, length, sizes.kda_heads * sizes.kda_width)
+        length //= 2
+    shape = (rows, length, sizes.kda_heads // sizes.kda_ranks * sizes.kda_width)
     documents = make.documents(rows, length)
     return make.case(
         {"x": make.normal(*shape), "weight": make.normal(shape[-1], sizes.taps, scale=0.5, wide=True)},

@@ -10,6 +10,7 @@ import torch
 
 from k3train.config import Config
 from k3train.config.backends import LIBRARIES, installed_version, why_unavailable
+from k3train.config.context_methods import exchanges_kda_heads, is_short_kda_segment
 from k3train.config.parallel_checks import uses_ulysses
 from k3train.config.phases import phases_of
 from k3train.errors import some
@@ -36,6 +37,7 @@ def rank_sizes(config: Config) -> KernelSizes:
     phase = max(phases_of(config), key=lambda phase: (phase.seq_len, phase.micro_batch))
     length = phase.seq_len // cp
     ulysses = uses_ulysses(config)
+    trades_heads = exchanges_kda_heads(config) and is_short_kda_segment(length // 2, model.kda_head_dim)
     return KernelSizes(
         dtype=config.train.dtype,
         rows=phase.micro_batch,
@@ -51,7 +53,8 @@ def rank_sizes(config: Config) -> KernelSizes:
         kda_width=model.kda_head_dim,
         taps=model.short_conv_kernel_size,
         lower_bound=model.gate_lower_bound,
-        segments=cp > 1,
+        segments=cp > 1 and not trades_heads,
+        kda_ranks=cp if trades_heads else 1,
         heads=model.num_attention_heads // (tp * cp if ulysses else tp),
         key_width=model.qk_nope_head_dim + model.qk_rope_head_dim,
         value_width=model.v_head_dim,

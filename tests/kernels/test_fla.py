@@ -69,9 +69,8 @@ def adapters(device, monkeypatch):
 @pytest.mark.parametrize(("operator", "cp"), [("kda", 1), ("kda", 2), ("residuals", 1)])
 def test_it_passes_its_trial(adapters, device, operator, cp):
     dtype = "bfloat16" if device.type == "cuda" else "float32"
-    config = load_config(
-        "tiny", [f"parallel.cp={cp}", f"train.dtype={dtype}", "data.seq_len=40", "train.micro_batch=2"]
-    )
+    layout = [f"parallel.cp={cp}", "parallel.context_attention=latent"]  # So KDA runs on segments, from a state.
+    config = load_config("tiny", [*layout, f"train.dtype={dtype}", "data.seq_len=40", "train.micro_batch=2"])
     (trial,) = try_backends(operator, ["fla"], rank_sizes(config), device, lambda _: None)
     assert trial.problem is None and (device.type == "cuda" or trial.error < 1e-4)
 

@@ -137,7 +137,7 @@ def test_a_block_that_some_queries_cannot_see(backend, shift, device, monkeypatc
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)])
 def test_the_latent_exchange_merges_fused_blocks(dtype, tolerance, device, monkeypatch):
     monkeypatch.setitem(plain._TILE_SCORES, True, 1)
-    monkeypatch.setattr(latent, "_BLOCK_KEYS", 16)
+    monkeypatch.setattr(latent, "latent_block", lambda queries, heads: (1, 16))
     monkeypatch.setattr(latent, "ops", fused)
     torch.manual_seed(0)
     config = load_config("tiny").model
