@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 from k3train.config import Config
-from k3train.config.parallel_checks import uses_ulysses
 from k3train.config.parameters import parameter_specs
 from k3train.config.phases import phases_of
 from k3train.parallel.fsdp import replicas_of, shards_of
@@ -42,8 +41,7 @@ def connect(config: Config, mesh: Mesh) -> None:
 
     _connect_all_gather(mesh.ep, [mesh.ep.size * 2 * config.model.num_experts], device)  # Counts, in int64.
     _connect_all_to_all(mesh.ep, device)
-    if uses_ulysses(config):
-        _connect_all_to_all(mesh.cp, device)
+    _connect_all_to_all(mesh.cp, device)
     if config.model.vision or config.model.num_nextn_predict_layers:
         _connect_all_to_all(mesh.sequence, device)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from k3train import load_config
+from k3train.config.context_methods import latent_block
 from k3train.kernels.documents import Documents
 from k3train.kernels.reference import attention
 from k3train.model.mla import MLA
@@ -72,7 +73,7 @@ def compare(kind):
         assert torch.equal(other[~changed], output[~changed])
 
 
-@pytest.mark.parametrize(("kind", "ranks"), [("kda", 3), ("kda by heads", 4), ("ulysses", 4), ("latent", 3)])
+@pytest.mark.parametrize(("kind", "ranks"), [("kda", 5), ("kda by heads", 4), ("ulysses", 4), ("latent", 3)])
 def test_every_gradient_on_every_rank_and_no_leak_between_documents(kind, ranks):
     on_ranks(ranks, compare, kind)
 
@@ -91,10 +92,26 @@ def bytes_sent(kind, lengths):
 @pytest.mark.parametrize("kind", ["kda", "kda by heads"])
 def test_kda_sends_the_same_at_any_length_beyond_short_segments(kind):
     short, long = on_ranks(2, bytes_sent, kind, [132, 4096])[0]
-    state = 4 * 16 * (16 + 16)
+    state = 2 * 16 * (32 + 16)  # The summaries of two of the four heads leave, and the states of the other two.
     halo = 3 * 3 * 64
     # Two segments, in float32, in both passes.
     assert short == long == 2 * (2 * state + 2 * halo) * 4
+
+
+def fewer_heads_than_ranks():
+    mesh = context_mesh()
+    torch.manual_seed(0)
+    x = torch.randn(1, 4 * mesh.cp.size, 64, requires_grad=True)
+    documents = Documents.from_cu_seqlens(None, 1, x.shape[1], CPU)
+    mine = TokenLayout(mesh, 1, x.shape[1]).context
+    local = x.detach()[:, mine].requires_grad_()
+    mixer("kda")(x, documents).square().sum().backward()
+    mixer("kda", mesh.cp)(local, SplitDocuments(documents, mesh.cp)).square().sum().backward()
+    return error(local.grad, x.grad[:, mine])
+
+
+def test_a_rank_may_scan_no_head():
+    assert max(on_ranks(5, fewer_heads_than_ranks)) < 1e-4
 
 
 def test_short_segments_exchange_heads():
@@ -104,3 +121,10 @@ def test_short_segments_exchange_heads():
 
 def test_the_latent_exchange_sends_only_the_latent():
     assert on_ranks(2, bytes_sent, "latent", [256])[0] == [2 * 128 * (16 + 8) * 4]
+
+
+@pytest.mark.parametrize(
+    ("queries", "heads", "block"), [(16384, 24, (4, 49152)), (512, 96, (24, 8192)), (1 << 17, 24, (1, 196608))]
+)
+def test_a_block_of_latents_has_fewer_heads_and_more_keys_for_longer_segments(queries, heads, block):
+    assert latent_block(queries, heads) == block

@@ -4,15 +4,18 @@ A sequence has a zigzag split into 2·cp segments, of which each rank has an ear
 but the ranks need not wait for each other's states.
 
 A segment's outputs and last state are affine in its entering state S:  O = O₀ + R·S  and  S' = S̃ + M·S. One pass from
-the state [0 | I], with values [V | 0], gives [O₀ | R] and [S̃ | M] together. An all-gather of [S̃ | M] and a scan over
-the segments then give each segment its S. The start of a document zeroes R and M from there on, so no state crosses it.
+the state [0 | I], with values [V | 0], gives [O₀ | R] and [S̃ | M] together. A scan over the segments then gives each
+its S. The start of a document zeroes R and M from there on, so no state crosses it. The backward pass is the same scan
+in reverse: dS = Rᵀ·dO + Mᵀ·dS'.
 
-The backward pass is the same scan in reverse, dS = Rᵀ·dO + Mᵀ·dS', after an all-gather of [Rᵀ·dO | Mᵀ].
+The ranks divide that scan by head. An all-to-all takes all segments' [S̃ | M] of a head to one rank, and another returns
+their states. So a rank's messages do not grow with the number of ranks either.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -24,7 +27,7 @@ from k3train.kernels.precision import widen
 from k3train.kernels.registry import ops
 from k3train.model.kda import Decay, InnerKDA
 from k3train.parallel.context.halo import convolve_segments, with_halos
-from k3train.parallel.context.segments import SplitDocuments, own_segments, segments_in_order
+from k3train.parallel.context.segments import SplitDocuments, segments_in_order
 from k3train.parallel.group import Group
 
 
@@ -77,20 +80,30 @@ def _split(x: Tensor, keys: int) -> Sequence[Tensor]:
     return x.split([x.shape[-1] - keys, keys], -1)
 
 
-def _scan(summaries: Sequence[Tensor], wanted: Sequence[int]) -> Tensor:
-    """Returns the states [2·B, H, D, Dv] before the two `wanted` steps of S ← S̃ + M·S, from S = 0.
+def _start_scan(summaries: Tensor, group: Group, *, backward: bool) -> Callable[[], Tensor]:
+    """Starts the scan S ← S̃ + M·S over all ranks' segments, from S = 0, and from the last segment if `backward`.
 
-    Each step's [S̃ | M] is [B, H, D, Dv + D].
+    `summaries` [2·B, H, D, Dv + D] has this rank's [S̃ | M]. The returned call gives S before each of them.
     """
-    keys = summaries[0].shape[-2]
-    state = torch.zeros_like(_split(summaries[0], keys)[0])
-    states = {0: state}
-    for step, summary in enumerate(summaries[: max(wanted)], 1):
-        from_zero, transition = _split(summary, keys)
-        state = (transition @ state).add_(from_zero)
-        if step in wanted:
-            states[step] = state
-    return torch.stack([states[step] for step in wanted], 1).flatten(0, 1)
+    _, heads, keys, _ = summaries.shape
+    by_head = summaries.unflatten(0, (-1, 2)).transpose(1, 2).flatten(0, 1)  # [B·H, 2, D, Dv + D]
+    shares = [len(range(rank, len(by_head), group.size)) for rank in range(group.size)]
+    from_each = [shares[group.rank]] * group.size
+    arrived, wait = group.begin_all_to_all(by_head, shares, from_each)
+
+    def finish() -> Tensor:
+        wait()
+        by_rank = arrived.unflatten(0, (group.size, shares[group.rank]))
+        states = by_rank.new_zeros(_split(by_rank, keys)[0].shape)
+        order = slice(None, None, -1 if backward else 1)
+        steps = segments_in_order(by_rank)[order]
+        for summary, (before, after) in zip(steps, pairwise(segments_in_order(states)[order]), strict=False):
+            torch.baddbmm(*_split(summary, keys), before, out=after)
+        own, wait_for_own = group.begin_all_to_all(states.flatten(0, 1), from_each, shares)
+        wait_for_own()
+        return own.unflatten(0, (-1, heads)).transpose(1, 2).flatten(0, 1)
+
+    return finish
 
 
 def _multiply_heads(x: Tensor, matrices: Tensor, out: Tensor) -> Tensor:
@@ -104,17 +117,12 @@ def _multiply_heads(x: Tensor, matrices: Tensor, out: Tensor) -> Tensor:
 
 
 class _AddEnteringStates(torch.autograd.Function):
-    """Returns O [2·B, L, H, Dv], from this rank's [O₀ | R] and its [S̃ | M] as [2·B, H, D, Dv + D].
-
-    It saves nothing of other ranks' segments, so a layer's memory does not grow with their number.
-    """
+    """Returns O [2·B, L, H, Dv], from this rank's [O₀ | R] and its [S̃ | M] as [2·B, H, D, Dv + D]."""
 
     @staticmethod
     def forward(ctx: Any, outputs: Tensor, summaries: Tensor, group: Group) -> Tensor:
         keys = summaries.shape[2]
-        gathered, wait = group.begin_all_gather(summaries.unflatten(0, (-1, 2)))
-        wait()
-        entering = _scan(segments_in_order(gathered), own_segments(group))
+        entering = _start_scan(summaries, group, backward=False)()
         ctx.save_for_backward(outputs, summaries, entering)
         ctx.group = group
         from_zero, response = _split(outputs, keys)
@@ -129,14 +137,12 @@ class _AddEnteringStates(torch.autograd.Function):
         by_head = zip(_split(outputs, keys)[1].permute(0, 2, 3, 1), d_output.transpose(1, 2), strict=True)
         from_outputs = torch.stack([response @ d_rows for response, d_rows in by_head]).to(summaries.dtype)
         steps_back = torch.cat([from_outputs, _split(summaries, keys)[1].mT], -1)
-        gathered, wait = group.begin_all_gather(steps_back.unflatten(0, (-1, 2)))
+        finish_scan = _start_scan(steps_back, group, backward=True)
 
         d_outputs = outputs.new_empty(outputs.shape)
         d_from_zero, d_response = _split(d_outputs, keys)
         d_from_zero.copy_(d_output)
         _multiply_heads(d_output, entering.to(outputs.dtype).mT, d_response)
 
-        wait()
-        # Counted from the end, the early segment has the late one's number, and the late one the early one's.
-        d_leaving = _scan(segments_in_order(gathered)[::-1], own_segments(group)[::-1])
+        d_leaving = finish_scan()
         return d_outputs, torch.cat([d_leaving, d_leaving @ entering.mT], -1), None
