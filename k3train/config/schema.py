@@ -220,7 +220,9 @@ class ParallelConfig(Section):
     replicas: Positive = 1
     """Hybrid sharding: this many copies, each sharded over its part of dp."""
     balanced_experts: bool = False
-    """Copies hot experts so that all expert ranks compute the same amount."""
+    """Copies hot experts so that a node's expert ranks all compute the same amount."""
+    ranks_per_node: Positive | None = None
+    """How many consecutive ranks [count as one node](parallelism.md#nodes). By default, those that share a host."""
     context_attention: Literal["auto", "ulysses", "latent"] = "auto"
     """How MLA runs under context parallelism."""
     schedule: Literal["1f1b", "zero_bubble", "overlapped"] = "1f1b"

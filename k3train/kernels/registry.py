@@ -45,7 +45,7 @@ OPERATORS = {
     "convolution": Operator("convolution", ("short_convolution",)),
     "gated_norm": Operator("norms", ("gated_rms_norm",)),
     "situ_glu": Operator("situ_glu", ("situ_glu",)),
-    "permute": Operator("permute", ("permute", "combine")),
+    "permute": Operator("permute", ("permute", "combine", "spread", "collect")),
     "router": Operator("router", ("choose_experts",)),
     "loss": Operator("loss", ("linear_cross_entropy",)),
     "quantise": Operator("quantize", ("round_to_mx",)),
@@ -86,6 +86,8 @@ class Operators:
         self.situ_glu = situ_glu.situ_glu
         self.permute = permute.permute
         self.combine = permute.combine
+        self.spread = permute.spread
+        self.collect = permute.collect
         self.choose_experts = router.choose_experts
         self.round_to_mx = quantize.round_to_mx
         self.rms_norm = norms.rms_norm

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from k3train.kernels.documents import Documents
 from k3train.kernels.reference.loss import VocabShard
-from k3train.kernels.reference.permute import inverse_permutation
+from k3train.kernels.reference.permute import RowMap, inverse_permutation
 from k3train.kernels.reference.quantize import E2M1, E4M3, GROUP
 
 BackendFunctions = Mapping[str, Callable[..., Any]]  # One backend's functions for an operator, by name.
@@ -280,9 +280,12 @@ def _permute(make: _InputFactory, sizes: KernelSizes) -> Case:
     pairs = sizes.tokens * sizes.chosen
     order = make.integers(0, sizes.experts, pairs).argsort(stable=True)
     inverse = inverse_permutation(order)
+    row_map = RowMap.of(make.integers(0, sizes.tokens, pairs), sizes.tokens)
 
     def forward(functions: BackendFunctions, x: Tensor, outputs: Tensor) -> Tensors:
         return {
+            "spread rows": functions["spread"](x, row_map)[0],
+            "collected rows": functions["collect"](outputs.tensor_split(2), row_map),
             "permuted rows": functions["permute"](x, order, inverse),
             "combined rows": functions["combine"](outputs, order, inverse, sizes.chosen),
         }
@@ -292,6 +295,8 @@ def _permute(make: _InputFactory, sizes: KernelSizes) -> Case:
         "the experts' output": make.normal(pairs, sizes.latent),
     }
     d_outputs = {
+        "spread rows": make.normal(pairs, sizes.latent),
+        "collected rows": make.normal(sizes.tokens, sizes.latent),
         "permuted rows": make.normal(pairs, sizes.latent),
         "combined rows": make.normal(sizes.tokens, sizes.latent),
     }

@@ -61,9 +61,7 @@ class Router(Weight, HasActivationPolicy):
 
 
 class ReplicatedWeights(Protocol):
-    """Temporary copies of other ranks' experts, with which this rank computes `rows` pairs for them."""
-
-    rows: int
+    """Temporary copies of other ranks' experts, with which this rank computes some of their pairs."""
 
     def start(self, stacks: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         """Starts sending experts from this rank's `stacks`. Returns a call that waits for the copies that it gets."""
@@ -92,23 +90,25 @@ class Experts(nn.Module, HasActivationPolicy, HasMatmuls):
         """
         return self.activations.elementwise(ops.round_to_mx, x, E4M3) if self.quantized else x
 
-    def forward(self, x: Tensor, weights: Tensor, counts: Tensor, replicas: ReplicatedWeights | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        counts: Sequence[Tensor],
+        replicas: ReplicatedWeights | None = None,
+    ) -> list[Tensor]:
         """Returns each pair's output [pairs, latent], already multiplied by its routing weight.
 
         `x` [pairs, latent] and the routing `weights` [pairs] are sorted by expert, and `counts` has each expert's
-        number of rows. The experts of `replicas`, and their rows, come after this rank's own.
+        number of rows. The three, and the result, have one tensor for this rank's own experts and, with `replicas`, a
+        second for those. The two are kept apart because joining them would copy every row.
         """
         stacks = (self.w1, self.w2, self.w3)
         if replicas is None:
-            return self.feed_forward(x, weights, counts, *stacks)
-        own_counts = counts[: len(self.w1)]
-        replica_counts = counts[len(self.w1) :]
-        own_x, replica_x = x.tensor_split([len(x) - replicas.rows])
-        own_weights, replica_weights = weights.tensor_split([len(own_x)])
+            return [self.feed_forward(x[0], weights[0], counts[0], *stacks)]
         wait_for_copies = replicas.start(stacks)
-        own_output = self.feed_forward(own_x, own_weights, own_counts, *stacks)
-        replica_output = self.feed_forward(replica_x, replica_weights, replica_counts, *wait_for_copies())
-        return torch.cat([own_output, replica_output])
+        own_output = self.feed_forward(x[0], weights[0], counts[0], *stacks)
+        return [own_output, self.feed_forward(x[1], weights[1], counts[1], *wait_for_copies())]
 
     @sublayer("experts")
     def feed_forward(self, x: Tensor, weights: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ class TokenDispatcher(HasActivationPolicy):
         row_weights = permute(weights.flatten(), order, inverse)
 
         def finish() -> Tensor:
-            outputs = experts(rows, row_weights, count(ids, len(experts.w1)))
+            (outputs,) = experts([rows], [row_weights], [count(ids, len(experts.w1))])
             return ops.combine(outputs, order, inverse, ids.shape[1])
 
         return finish

@@ -39,8 +39,12 @@ def connect(config: Config, mesh: Mesh) -> None:
         _connect_all_gather(group, sizes, device)
         _connect_reduce_scatter(group, sizes, device)
 
-    _connect_all_gather(mesh.ep, [mesh.ep.size * 2 * config.model.num_experts], device)  # Counts, in int64.
-    _connect_all_to_all(mesh.ep, device)
+    # The counts of a dispatch, in int32: of rows for each node and rank, of pairs for each expert, or of both.
+    rows = mesh.ep_across_nodes.size + mesh.ep.size
+    pairs = config.model.num_experts
+    _connect_all_gather(mesh.ep, [mesh.ep.size * counts for counts in (rows, pairs, rows + pairs)], device)
+    _connect_all_to_all(mesh.ep_across_nodes, device)
+    _connect_all_to_all(mesh.ep_in_node, device)
     _connect_all_to_all(mesh.cp, device)
     if config.model.vision or config.model.num_nextn_predict_layers:
         _connect_all_to_all(mesh.sequence, device)

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from k3train.config.schema import ParallelConfig
 from k3train.parallel.group import Group
 from k3train.parallel.megatron import RankGenerator
+from k3train.parallel.nodes import detect_ranks_per_node
 
 _ORDER = "tp-cp-ep-dp-pp"
 
@@ -26,6 +27,7 @@ class Mesh:
 
     Attributes:
         world, tp, cp, dp, pp, ep: The whole job, and this rank's group along each axis.
+        ep_in_node, ep_across_nodes: The ranks of `ep` in this rank's node, and those at its index in every node.
         sequence: The tp × cp ranks that share the tokens of a sequence.
         stage: The tp × cp × dp ranks that share a pipeline stage's layers.
         expert_shards, dense_shards: FSDP's meshes, for the routed experts and for all other weights.
@@ -46,8 +48,14 @@ class Mesh:
 
         self.world = Group(range(dist.get_world_size()), dist.group.WORLD)
         self._process_groups: dict[tuple[int, ...], Any] = {tuple(self.world.ranks): dist.group.WORLD}
+        self._ranks_per_node = parallel.ranks_per_node or detect_ranks_per_node(self.world, device)
         self.tp, self.cp, self.dp, self.pp = (self._group(dense, axis) for axis in ("tp", "cp", "dp", "pp"))
         self.ep = self._group(folded, "ep")
+        in_node = math.gcd(ep, self._ranks_per_node)
+        # `ep` as a grid, with the generator's fastest axis, tp, for the ranks of one node.
+        by_node = RankGenerator(tp=in_node, ep=ep // in_node, dp=folded.dp, pp=pp, cp=1, order=_ORDER)
+        self.ep_in_node = self._group(by_node, "tp", "ep")
+        self.ep_across_nodes = self._group(by_node, "ep")
         self.sequence = self._group(dense, "tp-cp", "sequence")
         self.stage = self._group(dense, "tp-cp-dp", "stage")
         if device.type == "cuda":
@@ -77,7 +85,9 @@ class Mesh:
         ranks = _own_ranks(generator, axes)
         if len(ranks) > 1 and tuple(ranks) not in self._process_groups:
             self._process_groups[tuple(ranks)] = self._process_group(ranks)
-        return Group(ranks, self._process_groups.get(tuple(ranks)), name or axes)
+        node = self._ranks_per_node
+        spans_nodes = any(group[0] // node != group[-1] // node for group in generator.get_ranks(axes))
+        return Group(ranks, self._process_groups.get(tuple(ranks)), name or axes, spans_nodes=spans_nodes)
 
     def _shard_mesh(self, ranks: list[int], replicas: int) -> DeviceMesh:
         """Returns FSDP's mesh: `ranks` in `replicas` groups of neighbours, each sharding a full copy (HSDP)."""

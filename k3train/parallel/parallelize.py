@@ -152,7 +152,8 @@ class ParallelModel:
                 module.attend = attention_class(config.model, mesh.cp)
             elif mesh.ep.size > 1 and isinstance(module, LatentMoE):
                 balanced = config.parallel.balanced_experts
-                module.dispatch = ExpertParallel(mesh.ep, config.model.num_experts, balanced=balanced)
+                nodes = mesh.ep_across_nodes, mesh.ep_in_node
+                module.dispatch = ExpertParallel(mesh.ep, config.model.num_experts, balanced=balanced, nodes=nodes)
 
     def _shard(self, name: str, parameter: Tensor) -> TensorShard:
         """Returns this rank's shard of an FSDP parameter. The two share their storage."""

@@ -81,8 +81,8 @@ class PlanJob:
         seq_len = layout["seq_len"]
         # The plan rounds the share to whole images in a sequence, so the rehearsal must too.
         media_share = images_per_sequence(seq_len, self._media_share) * IMAGE_TOKENS / seq_len
-        measured = rehearse(config, media_share=media_share, progress=progress, traced=True)
         hardware = replace(self.hardware, gpus_per_node=plan["hardware"]["gpus_per_node"])
+        measured = rehearse(on_nodes_of(config, hardware), media_share=media_share, progress=progress, traced=True)
         time = StepTime(measured.pop("trace"), hardware)
         result = self._with_verdict(name, measured) | time.summary()
         if layout["rollouts"]:  # Only training is rehearsed. RL's other phases must fit as they were planned.
@@ -95,7 +95,7 @@ class PlanJob:
         """Rehearses the tuning of a draft model in the config's own layout. The planner has no model of that step."""
         from k3train.planner.dry_run.rehearse import rehearse
 
-        config = fit_to_ranks(self.config, self._gpus, "--gpus")
+        config = on_nodes_of(fit_to_ranks(self.config, self._gpus, "--gpus"), self.hardware)
         measured = rehearse(config, media_share=self._media_share, progress=progress, trainer=_DRAFT_TRAIN_MODULE)
         return self._with_verdict("given", measured)
 
@@ -118,6 +118,11 @@ class PlanJob:
         if not per_node:
             per_node = 1 if self.config.train.device == "cpu" else self.hardware.gpus_per_node
         return slurm.nodes * per_node
+
+
+def on_nodes_of(config: Config, hardware: Hardware) -> Config:
+    """Returns `config` with the ``parallel.ranks_per_node`` that its job would find on `hardware`."""
+    return config.replace(parallel={"ranks_per_node": config.parallel.ranks_per_node or hardware.gpus_per_node})
 
 
 def _fixed_keys(overrides: list[str]) -> frozenset[str]:

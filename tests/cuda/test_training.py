@@ -29,6 +29,8 @@ LAYOUTS = {
     f"parallel.tp=2 parallel.ep=2 parallel.balanced_experts=true train.global_batch=4 {OFFLOAD}",
     "plugins": "parallel.tp=2 train.loss=k3train:ZLoss train.callbacks=tests.support.plugins:RunningLoss",
     "tp-cp-ep": "parallel.tp=2 parallel.cp=2 parallel.ep=4 parallel.balanced_experts=true",
+    "ep-nodes": "parallel.dp=4 parallel.ep=4 parallel.ranks_per_node=2 parallel.balanced_experts=true "
+    "train.global_batch=4",
     "dp-pp-ep": f"{EXPERTS} parallel.pp=2 parallel.sharding=zero3 train.global_batch=4",
 }
 

@@ -60,6 +60,7 @@ def connected_and_used(config):
         "dp=2 tp=2 ep=2 replicas=2 model.num_nextn_predict_layers=1",
         "pp=3 virtual_stages=2 model.num_hidden_layers=6 train.global_batch=3",
         pytest.param("cp=2 pp=2 ep=2 balanced_experts=true", marks=pytest.mark.slow),
+        pytest.param("dp=2 tp=2 ep=4 ranks_per_node=2 balanced_experts=true", marks=pytest.mark.slow),
         pytest.param("cp=2 dp=2 context_attention=latent sharding=zero3", marks=pytest.mark.slow),
     ],
 )

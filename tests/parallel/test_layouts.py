@@ -185,7 +185,7 @@ def test_float32_matches_one_process(layout, mixed_data, reference_for):
     reference = reference_for(*sizes)
     seen = observed(economical(mixed_data, layout, *sizes), reference.start)
     assert_same_run(seen, reference.seen)
-    if "balanced_experts=true" in layout and "ep=1" not in layout:
+    if "balanced_experts=true" in layout and "ep=1" not in layout and "ranks_per_node" not in layout:
         assert [record["expert_rank_load"] for record in seen["records"]] == [1.0] * 3
 
 

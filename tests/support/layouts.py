@@ -42,6 +42,7 @@ VARIANTS = [
     "pp=2 virtual_stages=2 dp=2 sharding=zero1",
     "pp=2 stage_layers=[1,4] schedule=zero_bubble",
     "pp=2 virtual_stages=2 schedule=zero_bubble dp=2 ep=2 balanced_experts=true sharding=zero3",
+    "dp=2 cp=2 ep=4 ranks_per_node=2 balanced_experts=true",
 ]
 OVERLAPPED = [
     "schedule=overlapped dp=2 ep=2 sharding=zero3",
@@ -50,6 +51,7 @@ OVERLAPPED = [
     "schedule=overlapped cp=2 context_attention=latent ep=2",
     "schedule=overlapped pp=2 cp=2 dp=2 ep=4 balanced_experts=true sharding=zero3",
     "schedule=overlapped pp=4",
+    "schedule=overlapped dp=2 tp=2 ep=4 ranks_per_node=2 balanced_experts=true",
 ]
 
 

@@ -52,9 +52,8 @@ def measured_on_even_data(config, kind=TRAINER):
     def open_rows(module, *_):
         rows = config.train.global_batch // module.mesh.dp.size
         module.loader = stubs.StubLoader(config, rows, config.data.seq_len, MEDIA_SHARE)
-        if config.parallel.balanced_experts:
-            route_evenly(module.mesh.ep, config, options(config))
 
+    route_evenly(options(config))
     ops.choose_experts = in_turn
     LMTrainModule._open_data = open_rows
     LMTrainModule.close = lambda _: None

@@ -83,9 +83,9 @@ class StragglerCallback(Callback):
         self._stop_measuring()
         self._flush()
 
-    def _count_expert_rows(self, experts: Experts, arguments: tuple[Tensor, ...]) -> None:
+    def _count_expert_rows(self, experts: Experts, arguments: tuple[Sequence[Tensor], ...]) -> None:
         if experts.training and not experts.activations.is_recomputing():
-            self._expert_rows += len(arguments[0])
+            self._expert_rows += sum(map(len, arguments[0]))
 
     def _stop_measuring(self) -> None:
         if self._measuring is not None:

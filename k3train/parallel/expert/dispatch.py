@@ -1,60 +1,56 @@
-"""Sends each token-expert pair to the rank that computes it by all-to-all, and brings the result back.
+"""Sends each token to the ranks that compute its experts, and brings back the sum of their results.
 
-A *pair* is one token with one of its top-k experts, and is one row of the all-to-all. No pair is dropped: there is no
-capacity limit.
+A token crosses the network once for each node that needs it, to the rank with its sender's index in that node. That
+rank sends it once to each rank of the node that needs it, where it is copied for each expert. The results return the
+same way, and are summed at each of those three points. No token-expert *pair* is dropped: there is no capacity limit.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from k3train.kernels.reference.permute import count, inverse_permutation, permute
+from k3train.kernels.reference.permute import RowMap
 from k3train.kernels.registry import ops
 from k3train.model.moe import Experts, TokenDispatcher
-from k3train.parallel.activations.offload import read_later
 from k3train.parallel.activations.recompute import once
-from k3train.parallel.activations.saved_tensors import mark_recomputable
-from k3train.parallel.all_to_all import Transport, start_exchange
-from k3train.parallel.expert.plan import balanced_quota, home_quota, overlap
+from k3train.parallel.activations.saved_tensors import active_manager, mark_recomputable
+from k3train.parallel.all_to_all import Transport
+from k3train.parallel.expert.hop import AllToAllHop, Hop, as_choices, slots_among
+from k3train.parallel.expert.plan import Placement, Sizes, plan_dispatch
+from k3train.parallel.expert.repeat import RepeatedDispatch
 from k3train.parallel.expert.replication import ExpertReplicas
 from k3train.parallel.group import Group
-
-
-def _sorted_by(keys: Tensor, sizes: Tensor, total: int) -> Tensor:
-    """Returns the stable permutation that sorts `total` rows by their keys.
-
-    The rows come in consecutive runs, whose lengths are `sizes` [a, b] in row-major order. All rows of run (i, j) have
-    the key ``keys[j]``.
-    """
-    return keys.repeat(len(sizes)).repeat_interleave(sizes.flatten(), output_size=total).argsort(stable=True)
-
-
-class _Plan(NamedTuple):
-    """The numbers of pairs in one dispatch. The tensors are [rank, expert], on the device."""
-
-    leaving: Tensor  # That this rank sends to each rank.
-    arriving: Tensor  # That this rank receives from each rank.
-    quota: Tensor  # That each rank computes.
-    # Waits for a copy on the host, [rank, 2 + experts]: the row sums of `leaving` and `arriving`, and then `quota`.
-    read_sizes: Callable[[], Tensor]
 
 
 class ExpertParallel(TokenDispatcher):
     """The token dispatcher for an expert-parallel `group` that holds `experts` experts in all.
 
-    If `balanced`, every rank computes the same number of pairs, with temporary copies (replicas) of other ranks'
-    experts where needed. `transport` does the all-to-alls, and is the group itself by default.
+    Args:
+        balanced: Whether a node's ranks all compute the same number of pairs, with temporary copies (replicas) of each
+            other's experts where needed.
+        nodes: The ranks of `group` at this rank's index in every node, and those in its own node. Without them, the
+            group counts as one node.
+        transport: Does the all-to-alls within the node, in place of its group.
     """
 
-    def __init__(self, group: Group, experts: int, *, balanced: bool, transport: Transport | None = None) -> None:
+    def __init__(
+        self,
+        group: Group,
+        experts: int,
+        *,
+        balanced: bool,
+        nodes: tuple[Group, Group] | None = None,
+        transport: Transport | None = None,
+    ) -> None:
         self._group = group
-        self._experts = experts
-        self._balanced = balanced
-        self._transport = transport or group
+        self._across_nodes, in_node = nodes or (group, group)
+        self._in_node = transport or in_node
+        self._placement = Placement(
+            experts, group.size // in_node.size, in_node.size, group.rank, balanced and in_node.size > 1
+        )
         self._computed = 0  # Pairs that this rank's experts have computed.
         self._routed = 0  # Pairs that this rank's tokens have made, which is the same on every rank.
 
@@ -65,71 +61,75 @@ class ExpertParallel(TokenDispatcher):
         self._routed = 0
         return load
 
-    def _plan(self, ids: Tensor) -> _Plan:
-        """All-gathers the ranks' counts for each expert, and decides where this rank's pairs go."""
-        ranks = self._group.size
-        rank = self._group.rank
-        wanted = self._group.stack(count(ids, self._experts))  # [source rank, expert]
-        assign = balanced_quota if self._balanced else home_quota
-        quota = assign(wanted.sum(0), ranks)  # [computing rank, expert]
-        # An expert's pairs are ordered by source rank, and the computing ranks take consecutive ranges of them.
-        wanted_ends = wanted.cumsum(0)
-        quota_ends = quota.cumsum(0)
-        leaving = overlap(wanted_ends[rank], wanted[rank], quota_ends, quota)
-        arriving = overlap(wanted_ends, wanted, quota_ends[rank], quota[rank])
-        sizes = torch.cat([leaving.sum(1, keepdim=True), arriving.sum(1, keepdim=True), quota], 1)
-        return _Plan(leaving, arriving, quota, read_later(sizes))
+    def _hops(self, sizes: Sizes) -> list[Hop]:
+        """Returns the hops that take a token from its own rank to the ranks that compute it."""
+        placement = self._placement
+        node_slots = placement.node_slots
+        hops: list[Hop] = []
+        if placement.nodes > 1:
+            hops.append(AllToAllHop(self._across_nodes, range(placement.nodes * node_slots), sizes.across_nodes))
+        if placement.node_ranks > 1:
+            first = placement.node * node_slots
+            hops.append(AllToAllHop(self._in_node, range(first, first + node_slots), sizes.in_node))
+        return hops
 
     def start(
         self, project: Callable[[], Tensor], ids: Tensor, weights: Tensor, experts: Experts
     ) -> Callable[[], Tensor]:
-        ranks = self._group.size
-        rank = self._group.rank
+        placement = self._placement
         # Under activation checkpointing, `once` gives the recomputation the forward pass's plan.
-        leaving, arriving, quota, read_sizes = once(lambda: self._plan(ids))
-        # Sort the pairs by the rank that computes them. Without balancing, sorting by expert does that.
-        order = ids.flatten().argsort(stable=True)
-        if self._balanced:
-            order = order[_sorted_by(torch.arange(ranks, device=order.device), leaving.T, len(order))]
-        inverse = inverse_permutation(order)
+        slots, read_sizes = once(lambda: plan_dispatch(ids, placement, self._group))
+        # NCCL takes the sizes of an all-to-all from the host. This keeps the device busy while they are copied there.
         latent = project()
-        outgoing = ops.permute(latent, order, inverse)
-        # NCCL takes the sizes of an all-to-all from the host. The work above keeps the device busy while they are
-        # copied there.
+        choices = as_choices(weights, slots)
         sizes = read_sizes()
-        send = sizes[:, 0].tolist()
-        receive = sizes[:, 1].tolist()
-        if experts.training and not experts.activations.is_recomputing():
-            self._computed += sum(receive)
-            self._routed += ids.numel()
+        hops = self._hops(sizes)
+        under_way = [hops[0].start(latent, choices)]
 
-        wait = start_exchange(self._transport, outgoing, send, receive)
-        # The routing weights have their own all-to-all. Joining them to the rows would copy every row twice more.
-        wait_for_weights = start_exchange(self._transport, permute(weights.flatten(), order, inverse), send, receive)
-
-        # Rows arrive by source rank and must be sorted by slot: this rank's own experts, and then the replicas.
-        experts_per_rank = self._experts // ranks
-        expert_ids = torch.arange(rank * experts_per_rank, (rank + 1) * experts_per_rank)
+        # The pairs for each of this rank's own experts, and then for each replica.
+        counts = [sizes.quota[placement.local_rank].view(placement.node_ranks, -1)[placement.local_rank]]
         replicas = None
-        if self._balanced:
-            replicas = ExpertReplicas(sizes[:, 2:], rank, self._transport, latent.device)
-            expert_ids = torch.cat([expert_ids, replicas.experts])
-        slots = expert_ids.to(latent.device, non_blocking=True)
-        slot_of = torch.zeros_like(quota[0]).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
-        by_slot = _sorted_by(slot_of, arriving, sum(receive))
-        by_source = inverse_permutation(by_slot)
-
-        # Under memory.dispatch=recompute, the backward pass calls this in place of saving the dispatched rows.
-        def dispatch_again(latent: Tensor) -> Tensor:
-            arrived = start_exchange(self._transport, ops.permute(latent, order, inverse), send, receive)()
-            return ops.permute(arrived, by_slot, by_source)
+        if placement.balanced:
+            replicas = ExpertReplicas(sizes.quota, placement.local_rank, self._in_node, latent.device)
+            counts.append(replicas.counts)
+        pairs = [int(part.sum()) for part in counts]
+        if experts.training and not experts.activations.is_recomputing():
+            self._computed += sum(pairs)
+            self._routed += ids.numel()
 
         def finish() -> Tensor:
             # One name for all, so that each of these large tensors is freed as soon as the next is made.
-            rows = mark_recomputable("dispatch", ops.permute(wait(), by_slot, by_source), dispatch_again, latent)
-            rows = experts(rows, permute(wait_for_weights(), by_slot, by_source), quota[rank, slots], replicas)
-            rows = ops.permute(rows, by_source, by_slot)
-            rows = start_exchange(self._transport, rows, receive, send)()
-            return ops.combine(rows, order, inverse, ids.shape[1])
+            rows, choices = under_way.pop()()
+            for hop in hops[1:]:
+                rows, choices = hop.start(rows, choices)()
+            by_slot, pair_weights = self._sort_by_slot(choices, sum(pairs))
+            rows = ops.spread(rows, by_slot, pairs[0] if replicas else None)
+            repeated = RepeatedDispatch(hops, by_slot)
+            mark_recomputable("dispatch", rows[0], repeated.finish)  # Its storage has the replicas' rows too.
+            on_device = [part.to(latent.device, non_blocking=True) for part in counts]
+            rows = experts(rows, pair_weights.split(pairs), on_device, replicas)
+            rows = ops.collect(rows, by_slot)
+            for hop in reversed(hops[1:]):
+                rows = hop.send_back(rows)
+            if _repeats_dispatch():
+                rows = repeated.start_with_gradient_of(rows, latent)
+            return hops[0].send_back(rows)
 
         return finish
+
+    def _sort_by_slot(self, choices: Tensor, pairs: int) -> tuple[RowMap, Tensor]:
+        """Returns the map from the rows that have arrived to this rank's `pairs` in slot order, and their weights."""
+        first = self._placement.rank * self._placement.rank_slots
+        slots = slots_among(choices, range(first, first + self._placement.rank_slots))
+        chosen = slots.shape[1]
+        order = slots.flatten().argsort(stable=True)[:pairs]
+        sources = order // chosen
+        # No weight is picked twice, so the gradient is exact although it is added with atomics.
+        weights = choices.flatten().index_select(0, (order + sources * chosen).int())
+        return RowMap.of(sources, len(choices)), weights
+
+
+def _repeats_dispatch() -> bool:
+    """Returns whether the pass under way drops the dispatched rows, so that its backward pass must send them again."""
+    manager = active_manager()
+    return manager is not None and torch.is_grad_enabled() and manager.memory.policy("dispatch") == "recompute"

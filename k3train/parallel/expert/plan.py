@@ -1,51 +1,138 @@
-"""Decides how many of each expert's token-expert pairs each rank computes. It runs on the device, without a sync.
+"""Decides where each token-expert pair is computed, and counts the rows of the all-to-alls that take it there.
 
-A *pair* is one token with one of its top-k experts, and a *quota* [R, E] counts them by computing rank and expert.
-Letters in shapes: R ranks, E experts. Rank r owns (is the *home* of) experts r·E/R to (r + 1)·E/R − 1.
+A rank has a *slot* for each of its own experts and, if the experts are balanced, one for each expert of the rank that
+it borrows from. The slots of all ranks are numbered in the ranks' order, so a pair's slot also tells its rank and node.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-
-def overlap(ends_a: Tensor, sizes_a: Tensor, ends_b: Tensor, sizes_b: Tensor) -> Tensor:
-    """Returns the length of the intersection of intervals, each given by its end and its size."""
-    return (torch.minimum(ends_a, ends_b) - torch.maximum(ends_a - sizes_a, ends_b - sizes_b)).clamp(min=0)
-
-
-def home_quota(pairs: Tensor, ranks: int) -> Tensor:
-    """Returns the quota [R, E] in which each expert's `pairs` [E], from the whole group, are computed by its owner."""
-    at_home = torch.eye(ranks, dtype=pairs.dtype, device=pairs.device).repeat_interleave(len(pairs) // ranks, 1)
-    return at_home * pairs
+from k3train.kernels.reference.permute import count, inverse_permutation
+from k3train.parallel.activations.offload import read_later
+from k3train.parallel.expert.quota import balanced_quota, home_quota, overlap
+from k3train.parallel.group import Group
 
 
-def balanced_quota(pairs: Tensor, ranks: int) -> Tensor:
-    """Returns a quota [R, E] in which every rank computes exactly the mean number of pairs, as in MoonEP.
+@dataclass(frozen=True)
+class Placement:
+    """How `experts` experts lie on `nodes` nodes of `node_ranks` ranks each, as seen from the group's rank `rank`."""
 
-    A rank takes pairs from at most one other rank, its donor. The shortfalls of the underloaded ranks are laid end to
-    end, and so are the excesses of the overloaded ones. An underloaded rank is filled wholly by the overloaded rank
-    within whose excess its shortfall begins. That may leave the donor short in turn, and the next overloaded rank then
-    fills it. A donor gives from its busiest experts first, so that few experts have to be replicated.
-    """
-    by_home = pairs.view(ranks, -1)
-    surplus = by_home.sum(1) - pairs.sum() // ranks
-    shortfall = (-surplus).clamp(min=0)
-    excess = surplus.clamp(min=0)
-    shortfall_ends = shortfall.cumsum(0)
-    excess_ends = excess.cumsum(0)
-    # How much an overloaded rank gives beyond its excess, to finish filling the last rank that it fills.
-    overdrawn = shortfall_ends[torch.searchsorted(shortfall_ends, excess_ends).clamp(max=ranks - 1)] - excess_ends
-    heavy = excess > 0
-    # The pairs that each rank takes, and the point along the excesses at which that need begins.
-    taken = torch.where(heavy, overdrawn, shortfall)
-    begins = torch.where(heavy, excess_ends, shortfall_ends - shortfall)
-    donor = torch.searchsorted(excess_ends, begins, right=True).clamp(max=ranks - 1)
+    experts: int
+    nodes: int
+    node_ranks: int
+    rank: int
+    balanced: bool
 
-    asked = taken[:, None] * (donor[:, None] == torch.arange(ranks, device=pairs.device))  # [taker, donor]
-    busiest, order = by_home.sort(dim=1, descending=True, stable=True)
-    # Each donor's experts, busiest first, are dealt out to its takers in order: [taker, donor, donor's expert].
-    moved = overlap(asked.cumsum(0)[..., None], asked[..., None], busiest.cumsum(1), busiest)
-    moved = torch.zeros_like(moved).scatter_(2, order.expand_as(moved), moved).flatten(1)
-    return moved + home_quota(pairs - moved.sum(0), ranks)
+    @property
+    def node(self) -> int:
+        return self.rank // self.node_ranks
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.node_ranks
+
+    @property
+    def rank_experts(self) -> int:
+        return self.experts // (self.nodes * self.node_ranks)
+
+    @property
+    def rank_slots(self) -> int:
+        return self.rank_experts * (2 if self.balanced else 1)
+
+    @property
+    def node_slots(self) -> int:
+        return self.rank_slots * self.node_ranks
+
+
+class Splits(NamedTuple):
+    """The rows that this rank sends to each peer in an all-to-all, and receives from it."""
+
+    send: list[int]
+    receive: list[int]
+
+
+class Sizes(NamedTuple):
+    """What the host must know of one dispatch."""
+
+    across_nodes: Splits
+    in_node: Splits
+    quota: Tensor  # [node's rank, node's expert]: the pairs that each computes.
+
+
+class Plan(NamedTuple):
+    slots: Tensor  # [tokens, k]: where each of this rank's pairs is computed.
+    read_sizes: Callable[[], Sizes]  # Its first call waits for a copy to the host.
+
+
+def distinct(peers: Tensor, filler: int) -> Tensor:
+    """Returns each row of `peers` sorted, with `filler` in place of its repeats."""
+    peers = peers.sort(dim=1).values
+    peers[:, 1:].masked_fill_(peers[:, 1:] == peers[:, :-1], filler)
+    return peers
+
+
+def plan_dispatch(ids: Tensor, placement: Placement, group: Group) -> Plan:
+    """Plans the dispatch of this rank's tokens to their experts `ids` [tokens, k]. All of `group` call it together."""
+    nodes = placement.nodes
+    node_ranks = placement.node_ranks
+    ids = ids.int()
+    pairs = count(ids, placement.experts)
+    if placement.balanced:
+        # A token's rows depend on the quota, and the quota on every rank's pairs. So it takes two all-gathers.
+        wanted = group.stack(pairs)
+        quotas = balanced_quota(wanted.sum(0).view(nodes, -1), node_ranks)
+        slots = _balanced_slots(ids, wanted, quotas, placement)
+        rows = group.stack(_count_rows(slots, placement))
+        quota = quotas[placement.node]
+    else:
+        slots = ids
+        table = group.stack(torch.cat([pairs, _count_rows(slots, placement)]))
+        wanted, rows = table.tensor_split([placement.experts], 1)
+        quota = home_quota(wanted.unflatten(1, (nodes, -1))[:, placement.node].sum(0), node_ranks)
+
+    to_nodes, to_ranks = rows.unflatten(0, (nodes, node_ranks)).tensor_split([nodes], 2)
+    # A row enters a node at its sender's local rank, which passes it on: [that rank, the rank that computes it].
+    in_node = to_ranks.unflatten(2, (nodes, node_ranks))[:, :, placement.node].sum(0)
+    local = placement.local_rank
+    splits = [to_nodes[placement.node, local], to_nodes[:, local, placement.node], in_node[local], in_node[:, local]]
+    read = read_later(torch.cat([*splits, quota.flatten()]))
+    lengths = [nodes, nodes, node_ranks, node_ranks, quota.numel()]
+
+    @functools.cache
+    def read_sizes() -> Sizes:
+        *on_host, quota = read().split(lengths)
+        lists = [part.tolist() for part in on_host]
+        return Sizes(Splits(*lists[:2]), Splits(*lists[2:]), quota.view(node_ranks, -1))
+
+    return Plan(slots, read_sizes)
+
+
+def _count_rows(slots: Tensor, placement: Placement) -> Tensor:
+    """Returns how many of this rank's tokens go to each node, and then how many go to each rank."""
+    ranks = placement.nodes * placement.node_ranks
+    counts = [
+        count(distinct(slots // span, peers), peers + 1)[:peers]
+        for span, peers in ((placement.node_slots, placement.nodes), (placement.rank_slots, ranks))
+    ]
+    return torch.cat(counts)
+
+
+def _balanced_slots(ids: Tensor, wanted: Tensor, quotas: Tensor, placement: Placement) -> Tensor:
+    """Returns each pair's slot, given `wanted` [source rank, expert] and `quotas` [node, its rank, its expert]."""
+    each = placement.rank_experts
+    quota = quotas.mT.flatten(0, 1)  # [expert, node's rank]
+    # An expert's pairs are ordered by source rank, and the node's ranks take consecutive ranges of them.
+    own_ends = wanted[: placement.rank + 1].sum(0)
+    leaving = overlap(own_ends[:, None], wanted[placement.rank, :, None], quota.cumsum(1), quota)
+    position = inverse_permutation(ids.flatten().argsort(stable=True)).view_as(ids)
+    taker = torch.searchsorted(leaving.flatten().cumsum(0), position, right=True, out_int32=True) % placement.node_ranks
+    home = ids // each
+    rank = home - home % placement.node_ranks + taker
+    return (2 * rank + (rank != home)) * each + ids % each

@@ -1,4 +1,4 @@
-"""Temporary replicas of busy experts, on the ranks that take over some of their tokens (``balanced_experts``).
+"""Temporary replicas of busy experts, on the ranks of their node that take over some tokens (``balanced_experts``).
 
 The replicas exist only while their layer computes: they are freed after the forward pass and fetched again for the
 backward pass. So all layers and micro-batches share the same spare memory, at most the size of one rank's experts.
@@ -7,28 +7,31 @@ backward pass. So all layers and micro-batches share the same spare memory, at m
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from k3train.parallel.activations.saved_tensors import active_manager
 from k3train.parallel.all_to_all import Transport, start_exchange
+from k3train.parallel.weight_gradients import add_to_gradient_rows
 
 
 class ExpertReplicas:
-    """One MoE layer's all-to-all of expert weights, for one micro-batch.
+    """One MoE layer's all-to-all of expert weights within a node, for one micro-batch.
 
-    `quota` [ranks, E], on the host, says how many of each expert's token-expert pairs each rank computes. `experts` has
-    the ids of the other ranks' experts that this rank computes with, and `rows` the number of their pairs.
+    `quota` [node's rank, node's expert], on the host, says how many of each expert's token-expert pairs each rank
+    computes. `counts` has that number for each replica that this rank computes with.
     """
 
     def __init__(self, quota: Tensor, rank: int, transport: Transport, device: torch.device) -> None:
         ranks = len(quota)
         # The pairs that are computed away from their expert's owner: [computing rank, owner, the owner's expert].
         remote = quota.view(ranks, ranks, -1) * (1 - torch.eye(ranks, dtype=quota.dtype))[..., None]
-        self.experts = remote[rank].flatten().nonzero()[:, 0]
-        self.rows = int(remote[rank].sum())
-        self._sent_experts = remote[:, rank].nonzero()[:, 1].to(device, non_blocking=True)
+        self.counts = remote[rank][remote[rank] > 0]
+        lent = remote[:, rank].nonzero()[:, 1]
+        self._lent = lent.tolist()
+        self._lent_on_device = lent.to(device, non_blocking=True)
         self._send_sizes = remote[:, rank].count_nonzero(1).tolist()
         self._receive_sizes = remote[rank].count_nonzero(1).tolist()
         self._transport = transport
@@ -52,5 +55,20 @@ class ExpertReplicas:
         return wait
 
     def _send(self, stack: Tensor) -> Callable[[], Tensor]:
-        weights = stack.index_select(0, self._sent_experts)
+        weights = _SelectExperts.apply(stack, self._lent, self._lent_on_device)
         return start_exchange(self._transport, weights, self._send_sizes, self._receive_sizes)
+
+
+class _SelectExperts(torch.autograd.Function):
+    """Copies some `experts` of a stack. The backward pass adds to their rows of its gradient, and touches no others."""
+
+    @staticmethod
+    def forward(ctx: Any, stack: nn.Parameter, experts: list[int], experts_on_device: Tensor) -> Tensor:
+        ctx.stack = stack
+        ctx.experts = experts
+        return stack.index_select(0, experts_on_device)
+
+    @staticmethod
+    def backward(ctx: Any, d_copies: Tensor) -> tuple[None, None, None]:
+        add_to_gradient_rows(ctx.stack, ctx.experts, d_copies)
+        return None, None, None

@@ -26,7 +26,7 @@ from k3train.planner.dry_run.measuring import build_measured_module, run_measure
 from k3train.planner.dry_run.measuring_mode import MeasuringMode
 from k3train.planner.dry_run.min_microbatches import FIRST_AND_LAST, enough_micro_batches
 from k3train.planner.dry_run.options import DryRunOptions, RehearsalFault
-from k3train.planner.dry_run.routing import route_evenly
+from k3train.planner.dry_run.routing import route_evenly, with_planned_nodes
 from k3train.planner.dry_run.shard_check import Shapes, plan_checkpoint
 from k3train.planner.dry_run.traffic import Traffic
 
@@ -65,8 +65,8 @@ def join_as_rank(config: Config, options: DryRunOptions, index: int, on_launch: 
     else:
         ops.use(dict.fromkeys(OPERATORS, "torch"))
     with doing(f"pipeline rank {index} of {config.parallel.pp}", "while its groups are made"):
-        mesh = Mesh(config.parallel, torch.device("cpu"))
-    route_evenly(mesh.ep, config, options)
+        mesh = Mesh(with_planned_nodes(config, options.gpu).parallel, torch.device("cpu"))
+    route_evenly(options)
     return mesh
 
 

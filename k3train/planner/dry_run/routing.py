@@ -1,57 +1,81 @@
-"""A stub for the routers' choices in a rehearsal. Its patches last as long as their process."""
+"""A stub for the routers' choices in a rehearsal. Its patch lasts as long as its process."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from k3train.config import Config
-from k3train.kernels.registry import ops
+from k3train.config.parallel_checks import world_size
 from k3train.parallel.expert import dispatch
-from k3train.parallel.expert.plan import balanced_quota, home_quota
+from k3train.parallel.expert.plan import Placement, Plan, Sizes, Splits, plan_dispatch
 from k3train.parallel.group import Group
 from k3train.planner.dry_run.options import DryRunOptions
+from k3train.planner.expert_rows import chance_of_any
+from k3train.planner.hardware import Hardware
 
 
-def route_evenly(group: Group, config: Config, options: DryRunOptions) -> None:
-    """Makes up the experts' token counts, which the ranks of `group` would gather from their routers.
+def with_planned_nodes(config: Config, gpu: bool) -> Config:
+    """Returns `config` with the ``parallel.ranks_per_node`` that its job would find."""
+    slurm = config.slurm
+    asked = config.parallel.ranks_per_node or slurm.ranks_per_node or slurm.gres_gpus or slurm.gpus_per_node
+    default = Hardware.gpus_per_node if gpu else 1 if slurm.nodes > 1 else world_size(config)
+    return config.replace(parallel={"ranks_per_node": asked or default})
 
-    With balanced experts, each rank also computes some experts of the next rank.
+
+def route_evenly(options: DryRunOptions) -> None:
+    """Gives each dispatch the sizes of `even_sizes`. The real plan still runs, for its operators and collectives."""
+    sizes_for = functools.cache(even_sizes)
+
+    def plan(ids: Tensor, placement: Placement, group: Group) -> Plan:
+        real = plan_dispatch(ids, placement, group)
+        tokens, chosen = ids.shape
+
+        def read_sizes() -> Sizes:
+            real.read_sizes()
+            across_nodes, in_node, quota = sizes_for(tokens, chosen, placement, options.imbalance, options.borrowed)
+            return Sizes(across_nodes, in_node, torch.from_numpy(quota))
+
+        return Plan(real.slots, read_sizes)
+
+    dispatch.plan_dispatch = plan
+
+
+def even_sizes(
+    tokens: int, chosen: int, placement: Placement, imbalance: float, borrowed: int | None
+) -> tuple[Splits, Splits, np.ndarray]:
+    """Returns the expected fields of `Sizes`, if each rank's `tokens` choose `chosen` experts at random.
+
+    With balanced experts, each rank computes `borrowed` experts of the next rank in its node, or all of them if that is
+    None. Without, this rank's experts are chosen `imbalance` times as often as the mean.
     """
-    experts = config.model.num_experts
-    choose = ops.choose_experts
-    gather = group.stack
-    each = experts // group.size
-    pairs = 0  # This rank's tokens times top-k, from the router's latest call.
-    shares = np.ones(experts)
-    if not config.parallel.balanced_experts and group.size > 1:
-        busiest = min(options.imbalance, group.size)
-        shares *= (group.size - busiest) / (group.size - 1)
-        shares[group.rank * each : (group.rank + 1) * each] = busiest
-    # A rank's pairs are cut at the experts' cumulative shares. Each rank rounds at another offset, so that the rounding
-    # evens out over the group.
-    ends = np.append(0, shares.cumsum()) / shares.sum()
-    roundings = (np.arange(group.size)[:, None] + 0.5) / group.size
+    nodes = placement.nodes
+    node_ranks = placement.node_ranks
+    ranks = nodes * node_ranks
+    each = placement.rank_experts
+    loads = np.ones(ranks)
+    if not placement.balanced:
+        busiest = min(imbalance, ranks)
+        loads *= (ranks - busiest) / (ranks - 1)
+        loads[placement.rank] = busiest
+    loads = loads.reshape(nodes, node_ranks)
 
-    def choose_and_count(*arguments: Any) -> Tensor:
-        nonlocal pairs
-        ids = choose(*arguments)
-        pairs = ids.numel()
-        return ids
+    def rows(load: float) -> int:
+        """Returns the rows that one rank sends to experts that have the load of `load` mean ranks."""
+        return math.ceil(round(tokens * chance_of_any(placement.experts, chosen, load * each), 6))
 
-    def gather_counts(counts: Tensor) -> Tensor:
-        gather(counts)
-        return torch.from_numpy(np.diff(np.floor(pairs * ends + roundings)).astype(np.int64))
+    to_nodes = [rows(load) for load in loads.sum(1)]
+    to_ranks = [nodes * rows(load) for load in loads[placement.node]]
+    across_nodes = Splits(to_nodes, [to_nodes[placement.node]] * nodes)
+    in_node = Splits(to_ranks, [to_ranks[placement.local_rank]] * node_ranks)
 
-    def lend(totals: Tensor, ranks: int) -> Tensor:
-        # The real plan runs for its allocations. The one returned moves the lent experts to the previous rank.
-        balanced_quota(totals, ranks)
-        lent = torch.arange(experts) % each < (each if options.borrowed is None else options.borrowed)
-        return home_quota(totals * ~lent, ranks) + home_quota(totals * lent, ranks).roll(-1, 0)
-
-    ops.choose_experts = choose_and_count  # type: ignore[assignment]
-    group.stack = gather_counts  # type: ignore[assignment,method-assign]
-    dispatch.balanced_quota = lend  # type: ignore[assignment]
+    # A rank's pairs are cut into equal parts for its experts: [node's rank, its expert].
+    pairs = np.diff(np.floor(loads[placement.node, :, None] * tokens * chosen * np.arange(each + 1) / each + 1e-6))
+    lent = np.arange(each) < (each if borrowed is None else borrowed) * placement.balanced
+    at_home = np.eye(node_ranks)[..., None]
+    quota = at_home * pairs * ~lent + np.roll(at_home, -1, 0) * pairs * lent
+    return across_nodes, in_node, quota.reshape(node_ranks, -1).astype(np.int64)

@@ -116,7 +116,7 @@ def overloads_the_last_experts(module):
         real = router.choose
         router.choose = lambda scores, real=real: real(scores + 9 * (torch.arange(scores.shape[1]) >= 4))
     for _, experts in module.model.modules(Experts):
-        experts.register_forward_hook(lambda _, inputs, __: time.sleep(len(inputs[0]) / 200))
+        experts.register_forward_hook(lambda _, inputs, __: time.sleep(len(inputs[0][0]) / 200))
 
 
 def test_a_hot_expert_is_not_taken_for_a_slow_host(text_data, tmp_path):

@@ -69,6 +69,7 @@ def slow(*layouts):
             "dp=2 sharding=zero3 train.global_batch=10",
             "dp=4 replicas=2 ep=2 train.global_batch=20",
             "dp=2 ep=2 balanced_experts=true",
+            "dp=4 ep=4 ranks_per_node=2 balanced_experts=true train.global_batch=20",
             "cp=2 model.num_nextn_predict_layers=1 train.global_batch=4",
             "cp=2 context_attention=latent train.micro_batch=2",
             "cp=2 context_attention=latent data.seq_len=4096 train.global_batch=4",
