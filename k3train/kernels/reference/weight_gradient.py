@@ -9,7 +9,7 @@ from k3train.kernels.reference.grouped_linear import grouped_weight_gradient
 
 
 def add_grouped_weight_gradient(total: Tensor, x: Tensor, d_y: Tensor, counts: Tensor, accumulate: bool) -> None:
-    """Adds each expert's d_yᵀ·x to its matrix in `total` [E, out, in], which is float32 or wider.
+    """Adds each expert's d_yᵀ·x to its matrix in `total` [E, out, in], which may have a wider dtype.
 
     `x` [pairs, in] and `d_y` [pairs, out] are sorted by expert, and `counts` [E] gives each expert's number of rows.
     Unless `accumulate`, the products replace what `total` holds, which may then be uninitialized, and an expert without

@@ -22,7 +22,7 @@ _FLOAT32_SETTINGS = {"OUTPUTS": 64, "INPUTS": 64, "ROWS": 16, "num_warps": 4, "n
 def add_grouped_weight_gradient(
     total: Tensor, x: Tensor, d_y: Tensor, counts: Tensor, accumulate: bool, *, launch: Launch = DEFAULTS
 ) -> None:
-    """See `reference.weight_gradient.add_grouped_weight_gradient`. This backend does not round the products."""
+    """See `reference.weight_gradient.add_grouped_weight_gradient`. Products are rounded only to the sum's dtype."""
     if not (len(x) and total.numel()):  # A descriptor cannot be empty.
         if not accumulate:
             total.zero_()
@@ -75,10 +75,10 @@ def _add_weight_gradient(
         product = matmul(tl.where(own, d_y, tl.zeros_like(d_y)).T, tl.where(own, x, tl.zeros_like(x)))
     for row in range(start, rest, ROWS):
         product = matmul(d_ys.load([row, output]).T, xs.load([row, column]), product)
-    tile = product.reshape(1, OUTPUTS, INPUTS)
+    tile = product.to(totals.dtype).reshape(1, OUTPUTS, INPUTS)
     if not ACCUMULATE:
         totals.store([expert, output, column], tile)
     elif INTERPRETED:  # The interpreter cannot add through a descriptor.
-        totals.store([expert, output, column], totals.load([expert, output, column]) + tile)
+        totals.store([expert, output, column], totals.load([expert, output, column]).to(tl.float32) + tile)
     else:
         totals.atomic_add([expert, output, column], tile)

@@ -46,6 +46,14 @@ def test_it_overwrites_and_then_adds(backend, counts, inputs, outputs, dtype, de
     assert buffer.isnan().sum() == buffer.numel() - total.numel()
 
 
+def test_a_sum_in_bfloat16(device):
+    arguments, products = operands([3, 70], 16, 24, torch.bfloat16, device)
+    total = torch.empty(2, 24, 16, dtype=torch.bfloat16, device=device)
+    for accumulate in (False, True):
+        add_grouped_weight_gradient(total, *arguments, accumulate)
+    assert error(total.cpu(), 2 * products) < 2**-7
+
+
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_an_experts_nan_stays_its_own(device):
     (x, d_y, counts), products = operands([5, 4], 16, 16, torch.float32, device)
@@ -57,10 +65,10 @@ def test_an_experts_nan_stays_its_own(device):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("case", ["default", *ALTERNATIVES["weight_gradient"]])
+@pytest.mark.parametrize("case", ["default", "a sum in bfloat16", *ALTERNATIVES["weight_gradient"]])
 def test_it_fits_at_full_size(case):
     x, d_y = (torch.empty(2**20, width, dtype=torch.bfloat16, device="meta") for width in (3584, 3072))
-    total = torch.empty(896, 3072, 3584, device="meta")
+    total = torch.empty(896, 3072, 3584, dtype=torch.bfloat16 if "bfloat16" in case else torch.float32, device="meta")
     counts = torch.empty(896, dtype=torch.long, device="meta")
     launch = launch_of("weight_gradient", [case] if "." in case else [])
 
