@@ -1,5 +1,7 @@
 """The compiled kernels at the recipes' sizes, and the operators that rest on CUDA's own libraries."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -24,6 +26,10 @@ def memory_goes_back_to_the_other_tests():
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_the_triton_form_matches_the_pytorch_form(operator, recipe, record_property):
     record_property("error", checked_error(operator, "triton", sizes_of(recipe)))
+
+
+def test_kda_on_rows_long_enough_to_be_cut_at_documents(record_property):
+    record_property("error", checked_error("kda", "triton", replace(sizes_of("k3"), kda_heads=8), tokens=8192))
 
 
 @pytest.mark.parametrize(("operator", "name"), [(key, name) for key, names in ALTERNATIVES.items() for name in names])

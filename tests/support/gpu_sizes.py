@@ -22,10 +22,10 @@ def sizes_of(name):
     return rank_sizes(load_config(recipe, ["data.sources=[builtin:python-stdlib]", *settings]))
 
 
-def checked_error(operator, backend, sizes):
+def checked_error(operator, backend, sizes, tokens=_TOKENS):
     """How far a form is from the PyTorch one, in the check that a run makes as it starts. It must pass that check."""
     device = choose_device(load_config("tiny", ["train.device=cuda"]), 0)  # It also sets SDPA up as a run has it.
-    sizes = limit_to_device(sizes, device).within(_TOKENS)
+    sizes = limit_to_device(sizes, device).within(tokens)
     (trial,) = try_backends(operator, [backend], sizes, device, lambda _: None)
     assert trial.problem is None
     return trial.error
