@@ -11,15 +11,14 @@ from torch import Tensor
 
 from k3train.parallel import gloo_pair
 from k3train.parallel.comm_timer import waits
-from k3train.parallel.overlap import turns
+from k3train.parallel.overlap.script import Link
+from k3train.parallel.overlap.turns import begin_transfer
 
 # Newer torch renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-# For the overlapped schedule's nominal time: about how much slower a byte is between nodes than within one, and the
-# most rows that a token sends, which is K3's number of experts for a token.
-_NETWORK_SLOWNESS = 8
+# For the overlapped schedule's plan: the most rows that a token sends, which is K3's number of experts for a token.
 _MOST_ROWS_PER_TOKEN = 16
 
 
@@ -107,8 +106,7 @@ class Group:
 
     def announce(self, bytes_per_token: int) -> Callable[[], None]:
         """Tells the overlapped schedule of a transfer. Returns a call in which the other pass may run meanwhile."""
-        slowness = _NETWORK_SLOWNESS if self.spans_nodes else 1
-        return turns.begin_collective(self.spans_nodes, bytes_per_token * slowness)
+        return begin_transfer(Link.NETWORK if self.spans_nodes else Link.NODE, bytes_per_token)
 
     def _waiter(self, work: Any, rows: Tensor) -> Callable[[], Any]:
         """Returns a call that waits for `work`.

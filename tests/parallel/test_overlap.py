@@ -10,8 +10,9 @@ from k3train.config.parallel_checks import world_size
 from k3train.kernels.matmul_hook import before_matmul
 from k3train.launch.agent import stack_reporter
 from k3train.parallel.overlap import turns
-from k3train.parallel.overlap.policy import PassCost, TurnPolicy
-from k3train.parallel.overlap.turns import PassOverlap, begin_collective, counting_cost
+from k3train.parallel.overlap.script import Link, Segment
+from k3train.parallel.overlap.turn_plan import BACKWARD, FORWARD, plan_turns
+from k3train.parallel.overlap.turns import Pass, PassOverlap, begin_transfer
 from k3train.parallel.pipeline.overlapped import overlapped_slots
 from tests.support.activations import with_memory
 from tests.support.layouts import configured
@@ -56,34 +57,49 @@ def scripted(name, script, log):
                 before_matmul(100)
                 log.append(f"{name}m")
             else:
-                before_wait = begin_collective("network", 1)
+                before_wait = begin_transfer(Link.NETWORK, 1)
                 log.append(f"{name}(")
                 before_wait()
                 log.append(f"{name})")
 
-    return run
+    return Pass(name, run)
 
 
-def run_pair(forward, backward):
-    with counting_cost() as cost:
-        scripted("", forward, [])()
-    log = []
-    PassOverlap(CPU).run(scripted("f", forward, log), scripted("b", backward, log), TurnPolicy(cost, cost))
-    return log
+def run_pairs(forward, backward):
+    """Returns the logs of two pairs: the first has no plan, and the second has one from the first's scripts."""
+    overlap = PassOverlap(CPU)
+    logs = [[], []]
+    for log in logs:
+        overlap.run_pair(scripted("f", forward, log), scripted("b", backward, log))
+    return logs
 
 
-def test_the_other_pass_computes_during_each_exchange():
-    log = run_pair("mmmxmmmxmm" * 3, "mmmmmxmmmmxmmmmxmmm" * 3)
-    for name, other in ("fb", "bf"):
-        starts = [index for index, entry in enumerate(log) if entry == f"{name}("]
-        assert len(starts) in (6, 9)
-        assert all(f"{other}m" in log[start : log.index(f"{name})", start)] for start in starts), log
-    assert log[-1] == "bm", "the forward pass ends first, so that its result is sent during the backward pass"
+def exposed(log):
+    """Counts the exchanges during which nothing computes."""
+    starts = [(index, entry[0]) for index, entry in enumerate(log) if entry.endswith("(")]
+    return sum(not {"fm", "bm"} & set(log[index : log.index(f"{name})", index)]) for index, name in starts)
 
 
-def test_without_exchanges_the_passes_keep_pace():
-    log = run_pair("m" * 20, "m" * 40)
-    assert 5 <= log[:30].count("fm") <= 12
+def test_the_plan_hides_exchanges_that_switching_at_every_wait_leaves_exposed():
+    unplanned, planned = run_pairs("mmmmxxmmxxm" * 3, "mmxxmmmmxxmmxmmmm" * 3)
+    assert sorted(planned) == sorted(unplanned)
+    assert exposed(planned) == 0 and exposed(unplanned) >= 6
+
+
+def test_a_plan_keeps_the_passes_in_step_and_has_every_segment():
+    layer = (Segment(matmul=5, begins=((Link.NODE, 100),)), Segment(matmul=9))
+    plan = plan_turns(layer * 200, layer * 400)
+    assert (plan.count(FORWARD), plan.count(BACKWARD)) == (400, 800)
+    assert 160 < plan[:600].count(FORWARD) < 240
+
+
+def test_a_pass_that_strays_from_its_script_still_runs_whole():
+    overlap = PassOverlap(CPU)
+    for forward, backward in (("mxm" * 4, "mxmm" * 4), ("x", "mxmm" * 9), ("xm" * 20, "")):
+        log = []
+        overlap.run_pair(scripted("f", forward, log), scripted("b", backward, log))
+        for name, script in (("f", forward), ("b", backward)):
+            assert "".join(entry[1] for entry in log if entry[0] == name) == script.replace("x", "()")
 
 
 @pytest.mark.parametrize("failing", [0, 1], ids=["forward", "backward"])
@@ -93,7 +109,7 @@ def test_an_error_in_one_pass_unwinds_the_other_and_is_raised(failing):
     def work(fails):
         try:
             for step in range(50):
-                before_matmul(1)
+                begin_transfer(Link.NODE, 1)()
                 if fails and step == 20:
                     raise ValueError("planted")
             pytest.fail("the other pass went on")
@@ -101,11 +117,10 @@ def test_an_error_in_one_pass_unwinds_the_other_and_is_raised(failing):
             unwound.append(fails)
 
     overlap = PassOverlap(CPU)
-    cost = PassCost(matmuls=50)
     with pytest.raises(ValueError, match="planted"):
-        overlap.run(lambda: work(failing == 0), lambda: work(failing == 1), TurnPolicy(cost, cost))
+        overlap.run_pair(Pass("f", lambda: work(failing == 0)), Pass("b", lambda: work(failing == 1)))
     assert unwound == [True, False]
-    overlap.run(lambda: None, lambda: None, TurnPolicy(cost, cost))
+    overlap.run_pair(scripted("f", "m", []), scripted("b", "m", []))
     assert turns.thread_with_turn() is None
 
 
@@ -117,22 +132,13 @@ def test_a_hang_is_reported_where_the_pass_with_the_turn_stands():
         reporter.start()
         reporter.join()
 
-    cost = PassCost(matmuls=1)
-    PassOverlap(CPU).run(stuck_forward, lambda: before_matmul(1), TurnPolicy(cost, cost))
+    PassOverlap(CPU).run_pair(Pass("f", stuck_forward), scripted("b", "x", []))
     ((text, _),) = reports
     assert "in stuck_forward" in text.split("Thread 0x")[-1]
 
 
-def gradients_and_turns(config):
-    """Returns the names of the gradients that differ from 1F1B's, and every announcement of the overlapped passes."""
-    announced = []
-
-    def log_calls(name):
-        method = getattr(TurnPolicy, name)
-        setattr(TurnPolicy, name, lambda *arguments: announced.append((name, arguments[1:])) or method(*arguments))
-
-    log_calls("begin_collective")
-    log_calls("run_matmul")
+def gradients_and_scripts(config):
+    """Returns the names of the gradients that differ from 1F1B's, and the scripts of the overlapped passes."""
     gradients = []
     for schedule in ("1f1b", "overlapped"):
         module = new_module(config.replace(parallel={"schedule": schedule}))
@@ -141,7 +147,8 @@ def gradients_and_turns(config):
         gradients.append(module.model.gradients())
     expected, ours = gradients
     assert ours.keys() == expected.keys()
-    return [name for name in ours if not ours[name].equal(expected[name])], module.mesh.pp.rank, announced
+    differing = [name for name in ours if not ours[name].equal(expected[name])]
+    return differing, module.mesh.pp.rank, module.model._overlap._scripts
 
 
 @pytest.mark.parametrize(
@@ -158,7 +165,7 @@ def test_all_ranks_of_a_stage_take_the_same_turns_and_get_the_gradients_of_1f1b(
     config = with_memory(configured(mixed_data, layout, "train.micro_batch=1", "train.global_batch=4"), policies)
     config = config.replace(train={"global_batch": 8}) if config.parallel.pp > 1 else config
     first_of_stage = {}
-    for differing, stage, announced in on_ranks(world_size(config), gradients_and_turns, config):
+    for differing, stage, scripts in on_ranks(world_size(config), gradients_and_scripts, config):
         assert differing == []
-        assert {name for name, _ in announced} == {"begin_collective", "run_matmul"}
-        assert announced == first_of_stage.setdefault(stage, announced)
+        assert all(any(s.matmul for s in script) and any(s.begins for s in script) for script in scripts.values())
+        assert scripts and scripts == first_of_stage.setdefault(stage, scripts)

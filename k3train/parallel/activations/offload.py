@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from k3train.parallel.host_memory import host_like
-from k3train.parallel.overlap.turns import begin_collective
+from k3train.parallel.overlap.script import Link
+from k3train.parallel.overlap.turns import begin_transfer
 
 # torch rounds a pinned buffer up to a power of two, and reuses it only for that size. Pages waste next to nothing.
 PAGE_BYTES = 16 << 20
@@ -85,7 +86,7 @@ def read_later(x: Tensor) -> Callable[[], Tensor]:
     done = torch.get_device_module(x.device).Event()
     done.record()
     # The device's queue would run dry while the host waits, unless the overlapped schedule's other pass adds to it.
-    let_other_pass_run = begin_collective("host", 1)
+    let_other_pass_run = begin_transfer(Link.HOST, 0)
 
     def read() -> Tensor:
         let_other_pass_run()

@@ -2,27 +2,27 @@
 
 Only one of the two threads runs at any time, and both queue their kernels in the same stream. The threads only hold
 the two call stacks, so the model is written once and knows nothing of the overlap. A pass may give up its turn before
-it waits for a collective and before a large matmul, and `policy.py` decides whether it does.
+it waits for a collective and before a large matmul, and the plan from `turn_plan.py` says whether it does.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from k3train.kernels.matmul_hook import matmul_hook
-from k3train.parallel.overlap.policy import BACKWARD, FORWARD, PassCost, TurnPolicy
+from k3train.parallel.overlap.script import Link, Script, ScriptRecorder
 from k3train.parallel.overlap.thread_modes import inherited_modes
+from k3train.parallel.overlap.turn_plan import BACKWARD, FORWARD, plan_turns
 
 
 class _ThreadState(threading.local):
     is_second = False  # Whether this is the thread for the forward passes of pairs.
-    cost: PassCost | None = None  # Of the pass under way, if it is being counted.
+    recorder: ScriptRecorder | None = None  # Of the pass under way, under the overlapped schedule.
     pair: _Pair | None = None
 
 
@@ -40,37 +40,30 @@ def thread_with_turn() -> int | None:
     return _thread_with_turn
 
 
-def begin_collective(link: Hashable, cost: float) -> Callable[[], None]:
-    """Announces a collective on `link`. Returns a call to make before waiting for it, in which the other pass may run.
+def begin_transfer(link: Link, bytes_per_token: int) -> Callable[[], None]:
+    """Announces a transfer. Returns a call to make before waiting for it, in which the other pass may run.
 
-    `cost` is its bytes for one token, weighted by the link's slowness. As with `before_matmul`, all ranks of a pipeline
-    stage must make the same calls with the same values.
+    As with `before_matmul`, all ranks of a pipeline stage must make the same calls with the same values.
     """
-    if _thread.cost is not None:
-        _thread.cost.collectives += cost
-    pair = _thread.pair
-    if pair is None:
+    recorder = _thread.recorder
+    if recorder is None:
         return lambda: None
-    return partial(pair.before_wait, pair.policy.begin_collective(link, cost))
+    number = recorder.begin(link, bytes_per_token)
+
+    def before_wait() -> None:
+        if _thread.recorder is recorder:  # A recomputation may ask again for what its forward pass waited for.
+            recorder.wait(number)
+            if _thread.pair is not None:
+                _thread.pair.next_turn(at_wait=True)
+
+    return before_wait
 
 
 def _before_matmul(cost: int) -> None:
-    if _thread.cost is not None:
-        _thread.cost.matmuls += cost
+    if _thread.recorder is not None:
+        _thread.recorder.matmul(cost)
     if _thread.pair is not None:
-        _thread.pair.before_matmul(cost)
-
-
-@contextmanager
-def counting_cost() -> Iterator[PassCost]:
-    """A context that adds up the nominal cost of this thread's work."""
-    cost = PassCost()
-    _thread.cost = cost
-    try:
-        with matmul_hook(_before_matmul):
-            yield cost
-    finally:
-        _thread.cost = None
+        _thread.pair.next_turn(at_wait=False)
 
 
 class _OtherPassFailed(BaseException):
@@ -78,24 +71,20 @@ class _OtherPassFailed(BaseException):
 
 
 class _Pair:
-    """The turns of one forward and one backward pass."""
+    """The turns of one forward and one backward pass. Where the `plan` has none, they switch at every wait."""
 
-    def __init__(self, policy: TurnPolicy) -> None:
-        self.policy = policy
+    def __init__(self, plan: Sequence[int]) -> None:
+        self._plan: Iterator[int] = iter(plan)
         self._turns = (threading.Semaphore(0), threading.Semaphore(0))
+        self._one_has_ended = False
         self.error: BaseException | None = None  # The first exception of either pass.
 
-    def before_wait(self, until: float) -> None:
-        self._give_turn_to(self.policy.at_wait(_direction(), until))
-
-    def before_matmul(self, cost: int) -> None:
-        self._give_turn_to(self.policy.at_matmul(_direction()))
-        self.policy.run_matmul(_direction(), cost)
-
-    def _give_turn_to(self, direction: int) -> None:
+    def next_turn(self, *, at_wait: bool) -> None:
+        """Ends a segment of this thread's pass, and returns when its next one may run."""
         if self.error is not None:
             raise _OtherPassFailed
-        if direction != _direction():
+        direction = next(self._plan, _other_direction() if at_wait else _direction())
+        if direction != _direction() and not self._one_has_ended:
             self._turns[direction].release()
             self._await_turn()
 
@@ -107,49 +96,70 @@ class _Pair:
             raise _OtherPassFailed
 
     def give_first_turn(self) -> None:
-        self._turns[BACKWARD].release()
+        self._turns[next(self._plan, BACKWARD)].release()
 
     def run(self, work: Callable[[], None]) -> None:
         """Runs this thread's pass, and leaves all further turns to the other. An exception is kept in `error`."""
-        direction = _direction()
         _thread.pair = self
         try:
             self._await_turn()
-            # Otherwise autograd would run a GPU's backward pass in a thread of its own, which has no turns.
-            with matmul_hook(_before_matmul), torch.autograd.set_multithreading_enabled(False):
-                work()
+            work()
         except BaseException as error:
             self.error = self.error or error
         finally:
             _thread.pair = None
-            self.policy.finish(direction)
-            self._turns[FORWARD if direction == BACKWARD else BACKWARD].release()
+            self._one_has_ended = True
+            self._turns[_other_direction()].release()
 
 
 def _direction() -> int:
     return FORWARD if _thread.is_second else BACKWARD
 
 
+def _other_direction() -> int:
+    return BACKWARD if _thread.is_second else FORWARD
+
+
+class Pass(NamedTuple):
+    """A forward or a backward pass. Passes of one `kind` run the same code, so the last one's script plans the next."""
+
+    kind: Hashable
+    run: Callable[[], None]
+
+
 class PassOverlap:
-    """Runs pairs of passes on `device`, and owns the second thread."""
+    """Runs passes on `device`, alone or in pairs. It owns the second thread, and the script of each kind of pass."""
 
     def __init__(self, device: torch.device) -> None:
         self._second_thread = ThreadPoolExecutor(1, "forward pass", _start_second_thread, (device,))
+        self._scripts: dict[Hashable, Script] = {}
 
-    def run(self, forward: Callable[[], None], backward: Callable[[], None], policy: TurnPolicy) -> None:
+    def run_alone(self, one: Pass) -> None:
+        recorder = ScriptRecorder()
+        _thread.recorder = recorder
+        try:
+            # Otherwise autograd would run a GPU's backward pass in a thread of its own.
+            with matmul_hook(_before_matmul), torch.autograd.set_multithreading_enabled(False):
+                one.run()
+        finally:
+            _thread.recorder = None
+        self._scripts[one.kind] = recorder.script()
+
+    def run_pair(self, forward: Pass, backward: Pass) -> None:
         """Runs both passes to their ends. If one raises an exception, the other is unwound and that one is raised."""
         global _thread_with_turn
-        pair = _Pair(policy)
+        known = forward.kind in self._scripts and backward.kind in self._scripts
+        pair = _Pair(plan_turns(self._scripts[forward.kind], self._scripts[backward.kind]) if known else ())
         modes = inherited_modes()
 
         def run_forward() -> None:
             with modes:
-                pair.run(forward)
+                pair.run(lambda: self.run_alone(forward))
 
         forward_ended = self._second_thread.submit(run_forward)
         pair.give_first_turn()
         try:
-            pair.run(backward)
+            pair.run(lambda: self.run_alone(backward))
             forward_ended.result()
         finally:
             _thread_with_turn = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,8 +12,7 @@ from torch import Tensor
 
 from k3train.parallel.comm_timer import waits
 from k3train.parallel.group import Group
-from k3train.parallel.overlap.policy import PassCost, TurnPolicy
-from k3train.parallel.overlap.turns import PassOverlap, counting_cost
+from k3train.parallel.overlap.turns import Pass, PassOverlap
 from k3train.parallel.pipeline.executor import LocalStage, PassKey, PipelineExecutor
 from k3train.parallel.pipeline.overlapped import HalfSlot, Slot
 from k3train.parallel.stage import MicroBatch
@@ -55,7 +53,6 @@ class OverlappedExecutor(PipelineExecutor):
     ) -> None:
         super().__init__(stages, incoming, group, micros, new_buffer)
         self._overlap = overlap
-        self._costs: defaultdict[int, PassCost] = defaultdict(PassCost)  # Of each stage's last forward pass.
         self._batches = {"forward": _Batch(), "backward": _Batch()}  # The last of each direction.
         self._filling = _Batch()
         self._arriving: dict[PassKey, tuple[list[Tensor], _Batch]] = {}
@@ -71,22 +68,30 @@ class OverlappedExecutor(PipelineExecutor):
     def run_slot(self, slot: Slot) -> None:
         forward = slot.forward.compute
         backward = slot.backward.compute
-        if forward and backward:
-            policy = TurnPolicy(self._costs[forward.stage], self._costs[backward.stage])
-            self._overlap.run(partial(self._run_forward_half, slot.forward), partial(self.execute, backward), policy)
+        forward_pass = forward and Pass(("forward", forward.stage), partial(self._run_forward_half, slot.forward))
+        backward_pass = backward and Pass(("backward", backward.stage), partial(self.execute, backward))
+        if forward_pass and backward_pass:
+            self._overlap.run_pair(forward_pass, backward_pass)
         else:
-            self._run_forward_half(slot.forward)
-            if backward:
-                self.execute(backward)
+            if forward_pass:
+                self._overlap.run_alone(forward_pass)
+            else:
+                self._post_transfers("forward", slot.forward)
+            if backward_pass:
+                self._overlap.run_alone(backward_pass)
         self._post_transfers("backward", slot.backward)
 
     def _run_forward_half(self, half: HalfSlot) -> None:
         """Runs the forward pass and sends its result at once, while the backward pass still has work to hide that."""
-        if half.compute:
-            with counting_cost() as cost:
-                self.execute(half.compute)
-            self._costs[half.compute.stage] = cost
+        assert half.compute is not None
+        self.execute(half.compute)
         self._post_transfers("forward", half)
+        self._announce([operation.tensor for operation in self._filling.operations if operation.op is dist.isend])
+
+    def _announce(self, blocks: Sequence[Tensor]) -> None:
+        """Tells the plan of turns that `blocks` are under way, and that the other pass has to hide their transfer."""
+        if blocks:
+            self._group.announce(sum(x.shape[-1] * x.element_size() for x in blocks))()
 
     def _post_transfers(self, direction: str, half: HalfSlot) -> None:
         # A batch that only sends has had no pass wait for it.
@@ -111,6 +116,6 @@ class OverlappedExecutor(PipelineExecutor):
         buffers, batch = self._arriving.pop((stage, micro))
         if batch is self._batches["backward"]:
             # The gradients were sent only at the end of the last slot, so the forward pass runs while they arrive.
-            self._group.announce(sum(x.shape[-1] * x.element_size() for x in buffers))()
+            self._announce(buffers)
         batch.wait()
         return buffers

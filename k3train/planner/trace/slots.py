@@ -70,8 +70,7 @@ def kind_of(slot: Slot, micro_batches: int) -> SlotKind:
     def place(action: PipelineAction) -> str:
         if action.kind != "forward" and action.micro == micro_batches - 1:
             return "last"
-        # A first backward pass differs only in that it makes the gradients' sums. That is not worth tracing in a pair.
-        return "first" if action.micro == 0 and (action.kind == "forward" or len(slot.passes) == 1) else ""
+        return "first" if action.micro == 0 else ""
 
     return tuple(PassKind(action.kind, action.stage, place(action)) for action in slot.passes)
 
