@@ -1,10 +1,11 @@
 """Plans the turns of a forward and a backward pass: the merge of their scripts in which the device waits least.
 
 It is a shortest path through a grid, in which point (f, b) has run f segments of the forward pass and b of the backward
-pass. Each point keeps the best timeline that reaches it. All arithmetic is in integers, so all ranks get the same plan.
+pass. Each point keeps those timelines that no other beats on both the device and the links. All arithmetic is in
+integers, so all ranks get the same plan.
 
-No rate of any GPU or link is used. The transfers are stretched until together they last about as long as the matmuls.
-A plan that hides those also hides the real ones, which are shorter on any cluster that is worth training on.
+No rate of any GPU or link is used. The transfers are stretched until together they last nearly as long as the
+matmuls. A plan that hides those also hides shorter ones, and much longer ones cannot be hidden.
 """
 
 from __future__ import annotations
@@ -22,10 +23,11 @@ BACKWARD = 1
 _SLOWNESS = {Link.NODE: 1, Link.NETWORK: 7, Link.HOST: 1}
 _LATENCY_BYTES = 2048
 # All transfers' time, as a percentage of all matmuls'.
-_TRANSFER_PERCENT = 100
+_TRANSFER_PERCENT = 80
 # How many segments the forward pass may be ahead of an even pace, or behind it. A layer has about 40. This bounds the
 # search, and the memory that the forward pass takes before the backward pass has freed as much.
 _MOST_DRIFT = 32
+_MOST_TIMELINES = 8  # At one point of the grid.
 
 
 class _Step(NamedTuple):
@@ -44,9 +46,10 @@ class _Timeline(NamedTuple):
     transfer_ends: dict[tuple[int, int], int]  # Of those that have not been waited for.
     turns: tuple[object, int] | None
 
-    def lateness(self) -> int:
-        """Returns the measure by which timelines at one point are compared. Queued transfers count half."""
-        return 2 * self.now + sum(free - self.now for free in self.link_free_at if free > self.now)
+    def beats(self, later: _Timeline) -> bool:
+        """Returns whether every link is free as early as in `later`, a timeline whose device is no further ahead."""
+        links = zip(self.link_free_at, later.link_free_at, strict=True)
+        return all(ours <= theirs or ours <= later.now for ours, theirs in links)
 
     def after(self, step: _Step, direction: int) -> _Timeline:
         now = self.now + step.matmul
@@ -91,26 +94,32 @@ def _steps(scripts: tuple[Script, Script]) -> list[list[_Step]]:
     return [converted(FORWARD), converted(BACKWARD)]
 
 
+def _unbeaten(timelines: list[_Timeline]) -> list[_Timeline]:
+    """Returns the timelines that no other beats, earliest first."""
+    kept: list[_Timeline] = []
+    for timeline in sorted(timelines, key=lambda each: (each.now, each.link_free_at)):
+        if not any(earlier.beats(timeline) for earlier in kept):
+            kept.append(timeline)
+    return kept[:_MOST_TIMELINES]
+
+
 @functools.lru_cache(maxsize=64)
 def plan_turns(forward: Script, backward: Script) -> tuple[int, ...]:
     """Returns, for all segments of both passes in the order in which they run, `FORWARD` or `BACKWARD`."""
     forward_steps, backward_steps = _steps((forward, backward))
-    earlier: dict[int, _Timeline] = {}  # The grid's previous row, by f.
+    earlier: dict[int, list[_Timeline]] = {}  # The grid's previous row, by f.
     for b in range(len(backward) + 1):
-        row = {} if b else {0: _Timeline(0, (0,) * len(Link), {}, None)}
+        row = {} if b else {0: [_Timeline(0, (0,) * len(Link), {}, None)]}
         first = max(0, (b - 1) * len(forward) // len(backward) - _MOST_DRIFT)
         last = min(len(forward), (b + 1) * len(forward) // len(backward) + _MOST_DRIFT)
         for f in range(first, last + 1):
-            ways = []
-            if f in earlier:
-                ways.append(earlier[f].after(backward_steps[b - 1], BACKWARD))
-            if f - 1 in row:
-                ways.append(row[f - 1].after(forward_steps[f - 1], FORWARD))
+            ways = [timeline.after(backward_steps[b - 1], BACKWARD) for timeline in earlier.get(f, ())]
+            ways += [timeline.after(forward_steps[f - 1], FORWARD) for timeline in row.get(f - 1, ())]
             if ways:
-                row[f] = min(ways, key=_Timeline.lateness)
+                row[f] = _unbeaten(ways)
         earlier = row
     turns = []
-    linked: object = earlier[len(forward)].turns
+    linked: object = earlier[len(forward)][0].turns
     while isinstance(linked, tuple):
         linked, direction = linked
         turns.append(direction)
