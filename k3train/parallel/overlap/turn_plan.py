@@ -4,7 +4,7 @@ It is a shortest path through a grid, in which point (f, b) has run f segments o
 pass. Each point keeps those timelines that no other beats on both the device and the links. All arithmetic is in
 integers, so all ranks get the same plan.
 
-No rate of any GPU or link is used. The transfers are stretched until together they last nearly as long as the
+No rate of any GPU or link is used. The transfers are stretched until together they last over half as long as the
 matmuls. A plan that hides those also hides shorter ones, and much longer ones cannot be hidden.
 """
 
@@ -23,7 +23,7 @@ BACKWARD = 1
 _SLOWNESS = {Link.NODE: 1, Link.NETWORK: 7, Link.HOST: 1}
 _LATENCY_BYTES = 2048
 # All transfers' time, as a percentage of all matmuls'.
-_TRANSFER_PERCENT = 80
+_TRANSFER_PERCENT = 60
 # How many segments the forward pass may be ahead of an even pace, or behind it. A layer has about 40. This bounds the
 # search, and the memory that the forward pass takes before the backward pass has freed as much.
 _MOST_DRIFT = 32
