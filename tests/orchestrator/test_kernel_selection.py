@@ -316,7 +316,9 @@ def _shapes(config):
 
     def note(where, name, function):
         def call(first, *rest):
-            seen[where].add((name, *((len(first), first[0].numel()) if name == "mix_and_norm" else first.shape)))
+            seen[where].add(
+                (name, *((len(first), first[0].numel()) if isinstance(first, list | tuple) else first.shape))
+            )
             return function(first, *rest)
 
         return call
@@ -340,7 +342,9 @@ def test_trials_have_the_shapes_of_a_step(config, layout):
     many_shapes = {"rms_norm", "add_grouped_weight_gradient"}  # One of their shapes is tried.
     assert {shape[0] for shape in seen["step"] - seen["trial"]} <= many_shapes
     unused = {shape[0] for shape in seen["trial"]} - {shape[0] for shape in seen["step"]}
-    assert unused <= {"round_to_mx", "to_fp8", "from_fp8", "block_attention", "block_attention_backward", *many_shapes}
+    # This step does not quantize, compress, attend by blocks or send tokens to other ranks' experts.
+    optional = "round_to_mx to_fp8 from_fp8 block_attention block_attention_backward spread collect"
+    assert unused <= {*optional.split(), *many_shapes}
 
 
 def test_k3_is_tried_on_a_bounded_number_of_tokens():
