@@ -19,6 +19,12 @@ def world_size(config: Config) -> int:
     return (parallel.dp or 1) * parallel.tp * parallel.cp * parallel.pp
 
 
+def ranks_per_node_asked(config: Config) -> int | None:
+    """Returns the ranks of one node, if the config gives their number."""
+    slurm = config.slurm
+    return config.parallel.ranks_per_node or slurm.ranks_per_node or slurm.gres_gpus or slurm.gpus_per_node or None
+
+
 def fit_to_ranks(config: Config, ranks: int, source: str) -> Config:
     """Returns the config with the ``parallel.dp`` that uses all `ranks`. Errors say that `source` gave them."""
     parallel = config.parallel

@@ -223,6 +223,8 @@ class ParallelConfig(Section):
     """Copies hot experts so that a node's expert ranks all compute the same amount."""
     ranks_per_node: Positive | None = None
     """How many consecutive ranks [count as one node](parallelism.md#nodes). By default, those that share a host."""
+    dispatcher: Literal["all_to_all", "deepep"] = "all_to_all"
+    """What sends the tokens to their experts in training: NCCL's all-to-alls, or [DeepEP](parallelism.md#deepep)."""
     context_attention: Literal["auto", "ulysses", "latent"] = "auto"
     """How MLA runs under context parallelism."""
     schedule: Literal["1f1b", "zero_bubble", "overlapped"] = "1f1b"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,9 +16,10 @@ from k3train.checkpoint.store.tiers import Tier, committed, newest_run_state, ne
 from k3train.config import Config
 from k3train.config.backends import check_backend
 from k3train.config.chain import BUILTIN_FOLDER, TrainStep, read_chain
+from k3train.config.deepep_checks import check_deepep
 from k3train.config.errors import known_keys
 from k3train.config.loader import from_dict
-from k3train.config.parallel_checks import check_layout
+from k3train.config.parallel_checks import check_layout, ranks_per_node_asked
 from k3train.config.serialize import describe, differences
 from k3train.data.manifest import TokenizerInfo
 from k3train.data.sources import check_sources, current_fingerprints, find_dataset
@@ -76,6 +78,7 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = F
     if config.alerts.webhook and config.was_typed("alerts.webhook"):
         config.alerts.url()
     check_layout(config)
+    check_deepep(config)
     check_backend(config, on_cpu=config.train.device == "cpu")
     read_kernels(run)  # Raises if the run's record of its kernel selection is damaged.
     if not in_job:  # In the job, the ranks load their plugins themselves, and no sink may stop training.
@@ -169,7 +172,11 @@ def _unused_settings(config: Config) -> dict[str, str | None]:
     unused_if(not config.checkpoint.local_dir, "without checkpoint.local_dir", "checkpoint.local_every_steps")
     for name in ("remote_ranks", "remote_timeout_seconds", "remote_outage_minutes"):
         unused_if(not config.checkpoint.remote, "without checkpoint.remote", f"checkpoint.{name}")
-    unused_if(parallel.balanced_experts and parallel.ep == 1, "without parallel.ep", "parallel.balanced_experts")
+    unused_if(
+        parallel.balanced_experts and math.gcd(parallel.ep, ranks_per_node_asked(config) or parallel.ep) == 1,
+        "without parallel.ep" if parallel.ep == 1 else "while parallel.ep and a node's ranks have no common factor",
+        "parallel.balanced_experts",
+    )
     unused_if(
         parallel.context_attention != "auto" and parallel.cp == 1, "without parallel.cp", "parallel.context_attention"
     )

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from k3train.config import Config
 from k3train.config.parameters import parameter_specs
 from k3train.config.phases import phases_of
+from k3train.parallel.expert.deepep import DeepEP
 from k3train.parallel.fsdp import replicas_of, shards_of
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
@@ -45,6 +46,8 @@ def connect(config: Config, mesh: Mesh) -> None:
     _connect_all_gather(mesh.ep, [mesh.ep.size * counts for counts in (rows, pairs, rows + pairs)], device)
     _connect_all_to_all(mesh.ep_across_nodes, device)
     _connect_all_to_all(mesh.ep_in_node, device)
+    if config.parallel.dispatcher == "deepep" and mesh.ep.size > 1:
+        mesh.deepep = DeepEP(config, mesh.ep)
     _connect_all_to_all(mesh.cp, device)
     if config.model.vision or config.model.num_nextn_predict_layers:
         _connect_all_to_all(mesh.sequence, device)

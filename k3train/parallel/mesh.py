@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from k3train.config.schema import ParallelConfig
+from k3train.parallel.expert.deepep import DeepEP
 from k3train.parallel.group import Group
 from k3train.parallel.megatron import RankGenerator
 from k3train.parallel.nodes import detect_ranks_per_node
@@ -28,6 +29,7 @@ class Mesh:
     Attributes:
         world, tp, cp, dp, pp, ep: The whole job, and this rank's group along each axis.
         ep_in_node, ep_across_nodes: The ranks of `ep` in this rank's node, and those at its index in every node.
+        deepep: DeepEP's buffer for `ep`, if the run uses it. `connections.connect` makes it.
         sequence: The tp × cp ranks that share the tokens of a sequence.
         stage: The tp × cp × dp ranks that share a pipeline stage's layers.
         expert_shards, dense_shards: FSDP's meshes, for the routed experts and for all other weights.
@@ -56,6 +58,7 @@ class Mesh:
         by_node = RankGenerator(tp=in_node, ep=ep // in_node, dp=folded.dp, pp=pp, cp=1, order=_ORDER)
         self.ep_in_node = self._group(by_node, "tp", "ep")
         self.ep_across_nodes = self._group(by_node, "ep")
+        self.deepep: DeepEP | None = None
         self.sequence = self._group(dense, "tp-cp", "sequence")
         self.stage = self._group(dense, "tp-cp-dp", "stage")
         if device.type == "cuda":

@@ -153,7 +153,9 @@ class ParallelModel:
             elif mesh.ep.size > 1 and isinstance(module, LatentMoE):
                 balanced = config.parallel.balanced_experts
                 nodes = mesh.ep_across_nodes, mesh.ep_in_node
-                module.dispatch = ExpertParallel(mesh.ep, config.model.num_experts, balanced=balanced, nodes=nodes)
+                module.dispatch = ExpertParallel(
+                    mesh.ep, config.model.num_experts, balanced=balanced, nodes=nodes, deepep=mesh.deepep
+                )
 
     def _shard(self, name: str, parameter: Tensor) -> TensorShard:
         """Returns this rank's shard of an FSDP parameter. The two share their storage."""

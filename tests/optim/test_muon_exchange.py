@@ -156,15 +156,17 @@ LIMITS = dict.fromkeys(["k3-pretrain", "k3-64k", "k3-256k", "k3-1m", "k3-continu
 LIMITS["k3-pretrain-4096"] = 600
 
 
-@pytest.mark.parametrize("name", LIMITS)
+@pytest.mark.parametrize("name", [*LIMITS, "k3-rl"])
 def test_every_rank_of_a_recipe_has_few_peers(name):
     parallel = recipe(name).parallel
     grid = RankGrid.of(parallel.dp * parallel.tp * parallel.cp)
     for rank in range(grid.ranks):
         peers = set(grid.peers(rank))
-        for size in (parallel.ep, parallel.tp * parallel.cp):  # The groups with an all-to-all.
-            peers.update(range(rank - rank % size, rank - rank % size + size))
-        assert len(peers - {rank}) + min(2, parallel.pp - 1) <= LIMITS[name]
+        # The groups with an all-to-all, as their extent and stride.
+        in_node = math.gcd(parallel.ep, 8)
+        for size, stride in ((in_node, 1), (parallel.ep, in_node), (parallel.tp * parallel.cp, 1)):
+            peers.update(range(rank - rank % size + rank % stride, rank - rank % size + size, stride))
+        assert len(peers - {rank}) + min(2, parallel.pp - 1) <= LIMITS.get(name, 256)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ import stat
 import subprocess
 import sys
 import threading
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -28,6 +27,7 @@ from k3train.network.owner_relay import OwnerRelay
 from k3train.rundir import RunDir
 from tests.support.commands import K3, events, k3, last_step, started, submission, training, wait_for_step
 from tests.support.faults import ENDLESS, agents_of, assert_as_if_unbroken, ranks_of
+from tests.support.namespaces import ip, linked_hosts
 from tests.support.ports import BAD_INPUT, idle_connections, listeners, reply_to
 from tests.support.services import running, unavailable, wait_for
 
@@ -250,23 +250,9 @@ def test_a_submitted_job_keeps_its_token_out_of_command_lines_and_files(cluster,
 @pytest.fixture
 def two_hosts():
     """Network namespaces on one link, by address. Each also has an address that the other cannot reach."""
-    names = [f"k3-{uuid.uuid4().hex[:8]}" for _ in range(2)]
-    if not shutil.which("ip") or os.geteuid() != 0:
-        unavailable("this needs iproute2, and root to make network namespaces")
-
-    def ip(command):
-        subprocess.run(["ip", *command.split()], check=True)
-
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            ip(f"netns add {name}")
-            stack.callback(ip, f"netns delete {name}")
-        ip(f"link add link0 netns {names[0]} type veth peer name link0 netns {names[1]}")
+    with linked_hosts() as names:
         for number, name in enumerate(names, 1):
             ip(f"-n {name} address add 10.{number}.0.1/32 dev lo")
-            ip(f"-n {name} address add 10.0.0.{number}/24 dev link0")
-            ip(f"-n {name} link set lo up")
-            ip(f"-n {name} link set link0 up")
         yield {f"10.0.0.{number}": ["ip", "netns", "exec", name] for number, name in enumerate(names, 1)}
 
 

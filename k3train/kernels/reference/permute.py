@@ -17,6 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from k3train.kernels.precision import widen
+
 
 def count(ids: Tensor, bins: int) -> Tensor:
     """Returns how often each of 0 to `bins` − 1 occurs in `ids`. Unlike `bincount`, it does not wait for the device."""
@@ -158,4 +160,6 @@ def _sum_copies(parts: Sequence[Tensor], row_map: RowMap) -> Tensor:
     copies = torch.cat(list(parts)) if len(parts) > 1 else parts[0].contiguous()
     if not len(copies):
         return copies.new_zeros(len(row_map.starts) - 1, copies.shape[1])
-    return F.embedding_bag(row_map.copies, copies.detach(), row_map.starts[:-1], mode="sum")
+    # In 16 bits, the CPU's kernel does not round its sums to the nearest even value.
+    table = widen(copies) if copies.is_cpu else copies
+    return F.embedding_bag(row_map.copies, table.detach(), row_map.starts[:-1], mode="sum").to(copies.dtype)

@@ -18,6 +18,7 @@ from k3train.model.moe import Experts, TokenDispatcher
 from k3train.parallel.activations.recompute import once
 from k3train.parallel.activations.saved_tensors import active_manager, mark_recomputable
 from k3train.parallel.all_to_all import Transport
+from k3train.parallel.expert.deepep import DeepEP, DeepEPHop
 from k3train.parallel.expert.hop import AllToAllHop, Hop, as_choices, slots_among
 from k3train.parallel.expert.plan import Placement, Sizes, plan_dispatch
 from k3train.parallel.expert.repeat import RepeatedDispatch
@@ -34,6 +35,7 @@ class ExpertParallel(TokenDispatcher):
         nodes: The ranks of `group` at this rank's index in every node, and those in its own node. Without them, the
             group counts as one node.
         transport: Does the all-to-alls within the node, in place of its group.
+        deepep: Sends the tokens in training, in place of the all-to-alls.
     """
 
     def __init__(
@@ -44,10 +46,12 @@ class ExpertParallel(TokenDispatcher):
         balanced: bool,
         nodes: tuple[Group, Group] | None = None,
         transport: Transport | None = None,
+        deepep: DeepEP | None = None,
     ) -> None:
         self._group = group
         self._across_nodes, in_node = nodes or (group, group)
         self._in_node = transport or in_node
+        self._deepep = deepep
         self._placement = Placement(
             experts, group.size // in_node.size, in_node.size, group.rank, balanced and in_node.size > 1
         )
@@ -61,9 +65,12 @@ class ExpertParallel(TokenDispatcher):
         self._routed = 0
         return load
 
-    def _hops(self, sizes: Sizes) -> list[Hop]:
+    def _hops(self, sizes: Sizes, tokens: int, training: bool) -> list[Hop]:
         """Returns the hops that take a token from its own rank to the ranks that compute it."""
         placement = self._placement
+        # Only in training do all ranks have the same number of tokens, and so agree on whether DeepEP has room.
+        if self._deepep and training and tokens <= self._deepep.most_tokens:
+            return [DeepEPHop(self._deepep, placement)]
         node_slots = placement.node_slots
         hops: list[Hop] = []
         if placement.nodes > 1:
@@ -83,7 +90,7 @@ class ExpertParallel(TokenDispatcher):
         latent = project()
         choices = as_choices(weights, slots)
         sizes = read_sizes()
-        hops = self._hops(sizes)
+        hops = self._hops(sizes, len(latent), experts.training)
         under_way = [hops[0].start(latent, choices)]
 
         # The pairs for each of this rank's own experts, and then for each replica.

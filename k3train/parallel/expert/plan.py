@@ -89,11 +89,11 @@ def plan_dispatch(ids: Tensor, placement: Placement, group: Group) -> Plan:
         wanted = group.stack(pairs)
         quotas = balanced_quota(wanted.sum(0).view(nodes, -1), node_ranks)
         slots = _balanced_slots(ids, wanted, quotas, placement)
-        rows = group.stack(_count_rows(slots, placement))
+        rows = group.stack(count_rows(slots, placement))
         quota = quotas[placement.node]
     else:
         slots = ids
-        table = group.stack(torch.cat([pairs, _count_rows(slots, placement)]))
+        table = group.stack(torch.cat([pairs, count_rows(slots, placement)]))
         wanted, rows = table.tensor_split([placement.experts], 1)
         quota = home_quota(wanted.unflatten(1, (nodes, -1))[:, placement.node].sum(0), node_ranks)
 
@@ -114,7 +114,7 @@ def plan_dispatch(ids: Tensor, placement: Placement, group: Group) -> Plan:
     return Plan(slots, read_sizes)
 
 
-def _count_rows(slots: Tensor, placement: Placement) -> Tensor:
+def count_rows(slots: Tensor, placement: Placement) -> Tensor:
     """Returns how many of this rank's tokens go to each node, and then how many go to each rank."""
     ranks = placement.nodes * placement.node_ranks
     counts = [

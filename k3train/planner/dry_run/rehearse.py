@@ -73,7 +73,7 @@ def rehearse(
     if measured and found["peers"] > _MANY_PEERS:
         notes.append(
             f"Over {_MANY_PEERS} peers are many: NCCL connects each at every start, with its own sockets and queue "
-            "pairs. An all-to-all spans all ranks of parallel.ep, or of parallel.tp x parallel.cp."
+            "pairs. An all-to-all spans one rank in each node of parallel.ep, or all of parallel.tp x parallel.cp."
         )
     return found | {"forms": forms, "notes": notes + _assumptions(config, options), "seconds": time.monotonic() - began}
 
@@ -105,6 +105,8 @@ def _assumptions(config: Config, options: DryRunOptions) -> list[str]:
         notes.append(f"In each layer a rank borrows and lends {count} of a rank's {each} experts.")
     elif parallel.ep > 1:
         notes.append(f"A rank computes {min(options.imbalance, parallel.ep):g} times the mean of token-expert pairs.")
+    if parallel.dispatcher == "deepep":
+        notes.append("It ran the all-to-alls in place of DeepEP, whose buffer takes more memory.")
     if config.model.vision:
         side = IMAGE_PATCHES
         notes.append(f"Images of {side} x {side} patches make up {options.media_share:.0%} of the tokens.")

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from k3train.config import Config
-from k3train.config.parallel_checks import world_size
+from k3train.config.parallel_checks import ranks_per_node_asked, world_size
 from k3train.parallel.expert import dispatch
 from k3train.parallel.expert.plan import Placement, Plan, Sizes, Splits, plan_dispatch
 from k3train.parallel.group import Group
@@ -21,10 +20,8 @@ from k3train.planner.hardware import Hardware
 
 def with_planned_nodes(config: Config, gpu: bool) -> Config:
     """Returns `config` with the ``parallel.ranks_per_node`` that its job would find."""
-    slurm = config.slurm
-    asked = config.parallel.ranks_per_node or slurm.ranks_per_node or slurm.gres_gpus or slurm.gpus_per_node
-    default = Hardware.gpus_per_node if gpu else 1 if slurm.nodes > 1 else world_size(config)
-    return config.replace(parallel={"ranks_per_node": asked or default})
+    default = Hardware.gpus_per_node if gpu else 1 if config.slurm.nodes > 1 else world_size(config)
+    return config.replace(parallel={"ranks_per_node": ranks_per_node_asked(config) or default})
 
 
 def route_evenly(options: DryRunOptions) -> None:
@@ -64,14 +61,12 @@ def even_sizes(
         loads[placement.rank] = busiest
     loads = loads.reshape(nodes, node_ranks)
 
-    def rows(load: float) -> int:
+    def rows(load: float) -> float:
         """Returns the rows that one rank sends to experts that have the load of `load` mean ranks."""
-        return math.ceil(round(tokens * chance_of_any(placement.experts, chosen, load * each), 6))
+        return tokens * chance_of_any(placement.experts, chosen, load * each)
 
-    to_nodes = [rows(load) for load in loads.sum(1)]
-    to_ranks = [nodes * rows(load) for load in loads[placement.node]]
-    across_nodes = Splits(to_nodes, [to_nodes[placement.node]] * nodes)
-    in_node = Splits(to_ranks, [to_ranks[placement.local_rank]] * node_ranks)
+    across_nodes = _whole_splits([rows(load) for load in loads.sum(1)], placement.node)
+    in_node = _whole_splits([nodes * rows(load) for load in loads[placement.node]], placement.local_rank)
 
     # A rank's pairs are cut into equal parts for its experts: [node's rank, its expert].
     pairs = np.diff(np.floor(loads[placement.node, :, None] * tokens * chosen * np.arange(each + 1) / each + 1e-6))
@@ -79,3 +74,18 @@ def even_sizes(
     at_home = np.eye(node_ranks)[..., None]
     quota = at_home * pairs * ~lent + np.roll(at_home, -1, 0) * pairs * lent
     return across_nodes, in_node, quota.reshape(node_ranks, -1).astype(np.int64)
+
+
+def _whole_splits(expected: list[float], rank: int) -> Splits:
+    """Returns `rank`'s splits in an all-to-all in which every rank sends the `expected` rows to each.
+
+    The rounding goes by the distance from sender to receiver, so that two ranks agree, and keeps the totals.
+    """
+    peers = len(expected)
+
+    def rounded(by_distance: np.ndarray) -> np.ndarray:
+        return np.diff(np.ceil(by_distance.cumsum().round(6)), prepend=0).astype(int)
+
+    send = rounded(np.roll(expected, -rank))[(np.arange(peers) - rank) % peers]
+    receive = rounded(np.full(peers, expected[rank]))[(rank - np.arange(peers)) % peers]
+    return Splits(send.tolist(), receive.tolist())

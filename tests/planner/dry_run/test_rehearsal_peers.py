@@ -28,6 +28,11 @@ def test_an_all_to_all_counts_its_whole_group():
     assert rehearsed(configured(layout))["peers"] == len(expert_peers | muons_column) - 1
 
 
+def test_a_dispatch_has_one_peer_in_each_other_node():
+    layout = f"{SHORT} dp=256 ep=256 ranks_per_node=8 model.num_experts=256 replicas=256 train.global_batch=256"
+    assert rehearsed(configured(layout))["peers"] == 7 + 31
+
+
 def reduce_a_transpose():
     LMTrainModule.train_step = lambda module: module.mesh.world.all_reduce(torch.zeros(2, 3).T)
 
@@ -40,6 +45,7 @@ def test_an_all_reduce_must_be_contiguous():
 @pytest.mark.slow
 def test_the_command_warns_of_a_wide_all_to_all():
     layout = "parallel.dp=320 parallel.ep=320 model.num_experts=320 train.global_batch=320 train.eval_sequences=0"
+    layout += " parallel.ranks_per_node=1"
     found = json.loads(k3("plan", "tiny", *f"{SHORT} {layout} --rehearse --json".split()).stdout)["rehearsal"]
     assert found["peers"] == 319
     assert any("Over 256 peers" in note for note in found["notes"])
