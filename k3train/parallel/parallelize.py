@@ -151,10 +151,13 @@ class ParallelModel:
                 attention_class = Ulysses if uses_ulysses(config) else LatentExchange
                 module.attend = attention_class(config.model, mesh.cp)
             elif mesh.ep.size > 1 and isinstance(module, LatentMoE):
-                balanced = config.parallel.balanced_experts
-                nodes = mesh.ep_across_nodes, mesh.ep_in_node
                 module.dispatch = ExpertParallel(
-                    mesh.ep, config.model.num_experts, balanced=balanced, nodes=nodes, deepep=mesh.deepep
+                    mesh.ep,
+                    config.model.num_experts,
+                    balanced=config.parallel.balanced_experts,
+                    nodes=(mesh.ep_across_nodes, mesh.ep_in_node),
+                    deepep=mesh.deepep,
+                    weights_stay_gathered=config.parallel.sharding != "zero3",
                 )
 
     def _shard(self, name: str, parameter: Tensor) -> TensorShard:

@@ -18,7 +18,7 @@ from k3train.config.phases import phases_of
 from k3train.errors import InputError
 from k3train.parallel.all_to_all import start_collective
 from k3train.parallel.comm_timer import waits
-from k3train.parallel.expert.hop import as_choices
+from k3train.parallel.expert.hop import as_choices, followed_by
 from k3train.parallel.expert.plan import Placement
 from k3train.parallel.group import Group
 
@@ -79,8 +79,9 @@ class DeepEPHop:
     def start_again(self, rows: Tensor) -> Callable[[], Tensor]:
         return start_collective(rows, self._begin_dispatch_again, self._begin_combine)
 
-    def send_back(self, results: Tensor) -> Tensor:
-        return start_collective(results, self._begin_combine, self._begin_dispatch_again)()
+    def send_back(self, results: Tensor, behind_gradient: Callable[[], None]) -> Tensor:
+        begin_gradient = followed_by(self._begin_dispatch_again, behind_gradient)
+        return start_collective(results, self._begin_combine, begin_gradient)()
 
     def begin_dispatch(self, rows: Tensor, weights: Tensor, slots: Tensor) -> None:
         """Starts the first dispatch. The host waits until DeepEP knows how many rows will arrive."""

@@ -7,6 +7,7 @@ same way, and are summed at each of those three points. No token-expert *pair* i
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -36,6 +37,7 @@ class ExpertParallel(TokenDispatcher):
             group counts as one node.
         transport: Does the all-to-alls within the node, in place of its group.
         deepep: Sends the tokens in training, in place of the all-to-alls.
+        weights_stay_gathered: Whether the experts' weights can be read before FSDP reaches them in the backward pass.
     """
 
     def __init__(
@@ -47,11 +49,13 @@ class ExpertParallel(TokenDispatcher):
         nodes: tuple[Group, Group] | None = None,
         transport: Transport | None = None,
         deepep: DeepEP | None = None,
+        weights_stay_gathered: bool = False,
     ) -> None:
         self._group = group
         self._across_nodes, in_node = nodes or (group, group)
         self._in_node = transport or in_node
         self._deepep = deepep
+        self._weights_stay_gathered = weights_stay_gathered
         self._placement = Placement(
             experts, group.size // in_node.size, in_node.size, group.rank, balanced and in_node.size > 1
         )
@@ -116,11 +120,11 @@ class ExpertParallel(TokenDispatcher):
             on_device = [part.to(latent.device, non_blocking=True) for part in counts]
             rows = experts(rows, pair_weights.split(pairs), on_device, replicas)
             rows = ops.collect(rows, by_slot)
-            for hop in reversed(hops[1:]):
-                rows = hop.send_back(rows)
-            if _repeats_dispatch():
-                rows = repeated.start_with_gradient_of(rows, latent)
-            return hops[0].send_back(rows)
+            repeats = _repeats_dispatch()
+            prefetch = _prefetcher(repeated if repeats else None, replicas if self._weights_stay_gathered else None)
+            for hop in reversed(hops):
+                rows = hop.send_back(rows, prefetch)
+            return repeated.save_tokens(rows, latent) if repeats else rows
 
         return finish
 
@@ -140,3 +144,16 @@ def _repeats_dispatch() -> bool:
     """Returns whether the pass under way drops the dispatched rows, so that its backward pass must send them again."""
     manager = active_manager()
     return manager is not None and torch.is_grad_enabled() and manager.memory.policy("dispatch") == "recompute"
+
+
+def _prefetcher(repeated: RepeatedDispatch | None, replicas: ExpertReplicas | None) -> Callable[[], None]:
+    """Returns the call that starts, behind each of the gradient's hops, what the experts' backward pass will need."""
+    repeated_if_needed = weakref.ref(repeated) if repeated else lambda: None
+
+    def prefetch() -> None:
+        if needed := repeated_if_needed():
+            needed.start_next_hop()
+        if replicas:
+            replicas.start_again()
+
+    return prefetch

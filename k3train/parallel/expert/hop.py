@@ -7,14 +7,14 @@ says what a slot is. The slots are exact as floats, and this way they need no al
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from k3train.kernels.reference.permute import RowMap
 from k3train.kernels.registry import ops
-from k3train.parallel.all_to_all import Transport, start_exchange
+from k3train.parallel.all_to_all import Begin, Transport, start_collective, start_exchange
 from k3train.parallel.expert.plan import Splits, distinct
 
 
@@ -38,8 +38,22 @@ class Hop(Protocol):
     def start_again(self, rows: Tensor) -> Callable[[], Tensor]:
         """Starts sending the same `rows` the same way, without their choices and with no gradient."""
 
-    def send_back(self, results: Tensor) -> Tensor:
-        """Sends the `results` of the rows that arrived back. Returns their sum for each row that left this rank."""
+    def send_back(self, results: Tensor, behind_gradient: Callable[[], None]) -> Tensor:
+        """Sends the `results` of the rows that arrived back. Returns their sum for each row that left this rank.
+
+        The backward pass calls `behind_gradient` once it has started this hop, and before it waits.
+        """
+
+
+def followed_by(begin: Begin, call: Callable[[], None]) -> Begin:
+    """Returns a `Begin` that makes `call` once `begin` has started its collective."""
+
+    def begin_and_call(x: Tensor) -> tuple[Tensor, Callable[[], Any]]:
+        under_way = begin(x)
+        call()
+        return under_way
+
+    return begin_and_call
 
 
 class AllToAllHop:
@@ -64,6 +78,9 @@ class AllToAllHop:
         (copies,) = ops.spread(rows, self._row_map)
         return start_exchange(self._transport, copies, self._splits.send, self._splits.receive)
 
-    def send_back(self, results: Tensor) -> Tensor:
-        returned = start_exchange(self._transport, results, self._splits.receive, self._splits.send)()
+    def send_back(self, results: Tensor, behind_gradient: Callable[[], None]) -> Tensor:
+        begin = self._transport.begin_all_to_all
+        send, receive = self._splits
+        begin_gradient = followed_by(lambda d_rows: begin(d_rows, send, receive), behind_gradient)
+        returned = start_collective(results, lambda rows: begin(rows, receive, send), begin_gradient)()
         return ops.collect([returned], self._row_map)

@@ -17,29 +17,32 @@ from k3train.parallel.expert.hop import Hop
 class RepeatedDispatch:
     """A dispatch over `hops`, whose arrivals `by_slot` copies to the experts' order.
 
-    The first hop is the slow one. It starts as soon as the gradient has made that hop, and so runs beside the
-    gradient's next hop and the backward pass of the experts' last matmul, which needs no tokens.
+    Each hop starts right behind the gradient's same hop, at `start_next_hop`. So the hop across nodes runs beside the
+    gradient's hop within the node, and the last hop beside the backward pass of the experts' last matmul.
+
+    Only the saved tensors that need the rows should keep this object alive. If there are none, nothing is sent.
     """
 
     def __init__(self, hops: Sequence[Hop], by_slot: RowMap) -> None:
-        self._hops = hops
+        self._hops_left = list(hops)
         self._by_slot = by_slot
-        self._under_way: list[Callable[[], Tensor]] = []
+        self._wait_for_rows: list[Callable[[], Tensor]] = []
 
-    def start_with_gradient_of(self, x: Tensor, latent: Tensor) -> Tensor:
-        """Returns `x`. When the backward pass has its gradient, the first hop starts from the tokens `latent`."""
-        # Only the saved tensors that need the rows keep this object alive. If there are none, nothing is sent.
-        return _CallInBackward.apply(x, latent.detach(), weakref.WeakMethod(self._start))
+    def save_tokens(self, output: Tensor, latent: Tensor) -> Tensor:
+        """Returns the layer's `output`, whose backward pass hands this object the tokens `latent`."""
+        return _CallInBackward.apply(output, latent.detach(), weakref.WeakMethod(self._take_tokens))
 
-    def _start(self, latent: Tensor) -> None:
-        self._under_way.append(self._hops[0].start_again(latent))
+    def _take_tokens(self, latent: Tensor) -> None:
+        self._wait_for_rows.append(lambda: latent)
+
+    def start_next_hop(self) -> None:
+        rows = self._wait_for_rows.pop()()
+        self._wait_for_rows.append(self._hops_left.pop(0).start_again(rows))
 
     def finish(self) -> Tensor:
-        """Makes the remaining hops, and returns the rows of all experts."""
-        rows = self._under_way.pop()()
-        for hop in self._hops[1:]:
-            rows = hop.start_again(rows)()
-        return ops.spread(rows, self._by_slot)[0]
+        """Waits for the last hop, and returns the rows of all experts."""
+        assert not self._hops_left
+        return ops.spread(self._wait_for_rows.pop()(), self._by_slot)[0]
 
 
 class _CallInBackward(torch.autograd.Function):

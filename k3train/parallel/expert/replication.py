@@ -7,6 +7,7 @@ backward pass. So all layers and micro-batches share the same spare memory, at m
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ class ExpertReplicas:
         self._send_sizes = remote[:, rank].count_nonzero(1).tolist()
         self._receive_sizes = remote[rank].count_nonzero(1).tolist()
         self._transport = transport
+        self._to_send_again: Sequence[Tensor] = ()
+        self._under_way: dict[int, Callable[[], Tensor]] = {}  # The backward pass's, by the index of their stack.
 
     def start(self, stacks: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         """Starts an all-to-all for each of `stacks`, and returns a call that waits and gives the replicas.
@@ -48,11 +51,21 @@ class ExpertReplicas:
             copies = [wait_for_one() for wait_for_one in waits]
             # Autograd does not keep the replicas: the backward pass fetches them again.
             if manager := active_manager():
-                for copy, stack in zip(copies, stacks, strict=True):
-                    manager.recompute_from(copy, lambda stack: self._send(stack)(), stack)
+                self._to_send_again = stacks
+                for index, copy in enumerate(copies):
+                    manager.recompute_from(copy, partial(self._fetch_again, index))
             return copies
 
         return wait
+
+    def start_again(self) -> None:
+        """Starts the all-to-alls for the backward pass, unless that has been done or the replicas were kept."""
+        self._under_way |= {index: self._send(stack) for index, stack in enumerate(self._to_send_again)}
+        self._to_send_again = ()
+
+    def _fetch_again(self, index: int) -> Tensor:
+        self.start_again()
+        return self._under_way.pop(index)()
 
     def _send(self, stack: Tensor) -> Callable[[], Tensor]:
         weights = _SelectExperts.apply(stack, self._lent, self._lent_on_device)

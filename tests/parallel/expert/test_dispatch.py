@@ -52,7 +52,7 @@ def test_a_hot_ranks_work_is_shared_within_its_node_only():
 
 
 class Recording:
-    """A transport of the user's own. It logs the exchanges of rows that are `width` wide."""
+    """A transport of the user's own. It logs the exchanges of rows that are `width` wide, and of replicas."""
 
     def __init__(self, group, log, name, width=32):
         self.begin = group.begin_all_to_all
@@ -62,6 +62,8 @@ class Recording:
 
     def begin_all_to_all(self, x, send, receive):
         arriving, wait = self.begin(x, send, receive)
+        if x.ndim == 3:
+            self.log.append("start replicas")
         if x.shape[1:] != (self.width,):
             return arriving, wait
         self.log.append(f"start {self.name}")
@@ -103,11 +105,18 @@ def order_of_a_pass():
 
 
 def test_the_network_hops_run_beside_compute_and_the_host_reads_once():
-    within = "start within, wait within"
     for forward, backward in on_ranks(4, order_of_a_pass):
-        assert forward == f"read, start across, shared, wait across, {within}, {within}, start across, wait across"
-        gradient, repeated = "start across, wait across", f"start across, {within}, experts, wait across, {within}"
-        assert backward == f"{gradient}, {repeated}, {within}, start across, shared, wait across"
+        assert forward.split(", ") == [
+            *("read", "start across", "shared", "wait across", "start within", "wait within"),
+            *("start replicas", "start replicas", "start replicas"),
+            *("start within", "wait within", "start across", "wait across"),
+        ]
+        assert backward.split(", ") == [
+            *("start across", "start across", *["start replicas"] * 3, "wait across"),  # The gradient, then the tokens.
+            *("start within", "wait across", "start within", "wait within"),
+            *("experts", "wait within", *["start replicas"] * 3),  # The last are the replicas' gradients.
+            *("start within", "wait within", "start across", "shared", "wait across"),
+        ]
 
 
 @pytest.mark.parametrize(
