@@ -1,7 +1,7 @@
 """Traces a config's step on fake tensors, and prints its MFU and the kernels and waits that take the most time.
 
     python -m scripts.trace k3-pretrain parallel.tp=2               # all pipeline ranks, with the bubble
-    python -m scripts.trace k3-pretrain --stages 7 --save step.pkl  # one pipeline rank, which is quicker
+    python -m scripts.trace k3-pretrain --stages 13 --save step.pkl  # one pipeline rank, which is quicker
     python -m scripts.trace --load step.pkl --gpu b200 --match moe.py
     python -m scripts.trace --load step.pkl --timeline forward      # one slot's kernels, transfers and stalls
 

@@ -40,7 +40,7 @@ class _Work(FakeWork):
 
 
 class RecordingMode(TorchDispatchMode):
-    """A dispatch mode that runs operators on fake tensors, and once `recording` adds them to its `streams`.
+    """A dispatch mode that runs operators on fake tensors, and while `recording` adds them to its `streams`.
 
     The index tensors that a rehearsal computes for real all count as the GPU's.
     """
@@ -133,6 +133,8 @@ class RecordingMode(TorchDispatchMode):
     def _start(self, group: Any, name: str, **sizes: Any) -> _Work:
         """Queues a collective on its group's stream, after all that the current stream has been given."""
         work = _Work(self.streams)
+        # A slot that is recorded may wait for a receive that an earlier one has posted.
+        work.brings_input = name == "send_receive" and bool(sizes.get("received")) and attribution.axis() == "pp"
         if self.recording and group.size() > 1:
             if group.group_name not in self._communicators:
                 self._communicators[group.group_name] = self.streams.new()
@@ -141,7 +143,6 @@ class RecordingMode(TorchDispatchMode):
             stream.wait_stream(self.streams.current())
             self.streams.add(collective)
             work.done.record(stream)
-            work.brings_input = collective.between_stages and bool(collective.received)
         self._works.append(work)
         return work
 

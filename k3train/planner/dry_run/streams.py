@@ -33,11 +33,6 @@ class Streams:
         if not isinstance(event, HostWait):
             self._lengths[event.stream] += 1
 
-    def clear(self) -> None:
-        """Forgets the events so far."""
-        self.events.clear()
-        self._lengths.clear()
-
     def end_of(self, stream: Stream) -> tuple[int, int]:
         """Returns a stream's number, and that of its events so far."""
         return stream.number, self._lengths[stream.number]
