@@ -159,6 +159,12 @@ def visible_pairs(arguments: Arguments) -> int:
     return int(seen.clip(min=0).sum())
 
 
+def _largest_scores(arguments: Arguments) -> Product:
+    """Returns the work of the search for QK-Clip's largest scores, if it can skip no tile."""
+    q = arguments["q"].base
+    return "attention", 2 * q.shape[1] * visible_pairs({**arguments, "query_count": q.shape[2]}) * q.shape[-1], q
+
+
 def _weight_gradient(arguments: Arguments) -> Product:
     x, d_y = tensors_in([arguments["xs"], arguments["d_ys"]])
     return "grouped_matmul", 2 * x.numel() * d_y.shape[-1], x
@@ -169,5 +175,6 @@ TRITON_PRODUCTS: dict[str, Callable[[Arguments], Product]] = {
     "_attend": _attention("attention", 1, 1),
     "_query_gradient": _attention("attention_backward", 2, 1),
     "_key_gradients": _attention("attention_backward", 2, 2),
+    "_largest_scores": _largest_scores,
     "_add_weight_gradient": _weight_gradient,
 }
