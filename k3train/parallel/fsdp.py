@@ -119,6 +119,10 @@ class FSDPStage:
         # A tensor is asked, and not the device, because a rehearsal's tensors pass for a GPU's on the CPU.
         on_cpu = torch.empty(1, device=mesh.device).is_cpu
         self._frees_weights = sharding == "zero3"
+        # A pipeline's first micro-batch visits the stages one after another, and so does its last. If they gathered
+        # and reduced on their way, each stage's collectives would hold up all the others.
+        self._gathers_first = mesh.pp.size > 1 and not self._frees_weights
+        self._reduces_last = self._gathers_first and config.parallel.schedule != "zero_bubble"
         self._reduce_every_pass: set[nn.Module] = set()  # The units that reduce after every micro-batch.
         unit_classes: tuple[type[nn.Module], ...] = (DecoderLayer, Experts, Embedding, Vision, FinalNorm, LMHead)
         if dtype != torch.float32:
@@ -171,13 +175,25 @@ class FSDPStage:
             unit.set_requires_gradient_sync(reducing, recurse=False)
             unit.set_reshard_after_backward(last or self._frees_weights, recurse=False)
 
+    def before_passes(self) -> None:
+        """Begins a training step. Under a pipeline, it gathers the weights that the step will keep."""
+        if self._gathers_first:
+            self._units[-1]._get_fsdp_state()._lazy_init()
+            for unit in self._units:
+                unit.unshard()
+
+    def after_passes(self) -> None:
+        """Ends a training step's passes. Under a pipeline, it reduces the gradients that are still whole."""
+        if self._reduces_last:
+            self.add_weight_gradients({}, last=True)
+
     def before_backward(self, *, last: bool, weights_follow: bool) -> None:
         """Prepares a backward pass, which may be the step's `last`.
 
         `weights_follow` is for the zero-bubble schedule, in which this pass computes the input gradients and most
         weight gradients come later. The reduction is then left to `add_weight_gradients`.
         """
-        self._configure(reduce=not weights_follow, last=last)
+        self._configure(reduce=not weights_follow, last=last and not self._reduces_last)
 
     def add_weight_gradients(self, work: dict[nn.Module, list[Callable[[], None]]], *, last: bool) -> None:
         """Computes and reduces deferred weight gradients a unit at a time, so that only one unit's are unsharded.

@@ -198,7 +198,11 @@ class ParallelModel:
         """
         self._gradients.clear()
         micros = self._micro_batches(batch, micro_batch, objective)
+        for stage in self._stages.values():
+            stage.sharding.before_passes()
         self._run_schedule(micros)
+        for stage in self._stages.values():
+            stage.sharding.after_passes()
         self._free_weights()
         dense = [name for name in self.weights if not self.specs[name].is_expert_stack]
         experts = [name for name in self.weights if self.specs[name].is_expert_stack]

@@ -6,6 +6,7 @@ import torch
 
 from k3train.config.parallel_checks import world_size
 from k3train.parallel.fsdp import parameter_groups
+from k3train.parallel.gloo_pair import FSDPAllGather, FSDPReduceScatter
 from k3train.parallel.pipeline.schedule import training_order
 from tests.support.ranks import new_module, on_ranks
 from tests.support.training import quick
@@ -53,6 +54,35 @@ def test_block_traffic_follows_the_cached_formula(ranks, virtual, text_data, tmp
     # The published count also sends a rank, on each later visit, the block that it made itself on the visit before.
     blocks = published - (virtual - 1) * ranks + (ranks - 1)
     assert sent == blocks * 2 * (2 * 32) * 64 * 4  # Both ways, for two rows of 32 tokens, 64 wide, in float32.
+
+
+def collectives_around_the_schedule(config):
+    """Returns how many of FSDP's gathers and reductions come before the schedule, within it and after it."""
+    module = new_module(config)
+    module.start()
+    counts = [0]
+    run_schedule = module.model._run_schedule
+
+    def marking(micros):
+        counts.append(0)
+        run_schedule(micros)
+        counts.append(0)
+
+    def counting(collective, *arguments, **keywords):
+        counts[-1] += 1
+        return collective(*arguments, **keywords)
+
+    module.model._run_schedule = marking
+    for kind in (FSDPAllGather, FSDPReduceScatter):
+        kind.__call__ = functools.partialmethod(lambda *a, call=kind.__call__, **k: counting(call, *a, **k))
+    module.forward_backward()
+    return counts
+
+
+def test_under_zero1_no_stage_waits_for_the_gathers_and_reductions_of_another(text_data, tmp_path):
+    layout = ["parallel.pp=2", "parallel.dp=2", "parallel.sharding=zero1", "train.global_batch=4"]
+    for before, within, after in on_ranks(4, collectives_around_the_schedule, quick(tmp_path, text_data, *layout)):
+        assert before == after > 0 and within == 0
 
 
 def gradient_memory(config):

@@ -31,13 +31,13 @@ class _PerThread:
 
 
 @functools.cache
-def _class_with_per_thread(base: type, name: str) -> type:
+def _class_with_per_thread(base: Any, name: str) -> type:
     return type(base.__name__, (base,), {name: _PerThread(name)})
 
 
 def _make_per_thread(owner: Any, name: str) -> None:
     vars(owner)[name] = [vars(owner)[name]] * 2
-    owner.__class__ = _class_with_per_thread(type(owner), name)
+    owner.__class__ = _class_with_per_thread(owner.__class__, name)
 
 
 def _keep_weights_in_use(group: Any) -> None:
