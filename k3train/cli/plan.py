@@ -89,6 +89,7 @@ def plan(
         "gpus_per_node": gpus_per_node,
         "nvlink_gpus": nvlink_gpus,
         "host_memory_gib": host_memory,
+        "host_budget_gib": host_memory,
     }
     job = PlanJob(config, overrides, gpus=gpus, gpu=gpu, hardware=hardware, media_share=media_share)
     if job.config.draft.tune:

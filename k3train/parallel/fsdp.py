@@ -194,6 +194,10 @@ class FSDPStage:
         weight gradients come later. The reduction is then left to `add_weight_gradients`.
         """
         self._configure(reduce=not weights_follow, last=last and not self._reduces_last)
+        if last:
+            # The unit that ends a backward pass prefetches for the next one. There is none now.
+            for group in self._groups[0].comm_ctx.post_forward_order[:1]:
+                group._post_forward_indices.clear()
 
     def add_weight_gradients(self, work: dict[nn.Module, list[Callable[[], None]]], *, last: bool) -> None:
         """Computes and reduces deferred weight gradients a unit at a time, so that only one unit's are unsharded.

@@ -11,7 +11,6 @@ from k3train.config.parallel_checks import world_size
 from k3train.planner.activation_model.rank_memory import state_bytes
 from k3train.planner.activation_model.rollouts import table_bytes
 from k3train.planner.activation_model.weights import Unit, units_of
-from k3train.planner.costs import host_rate
 from k3train.planner.hardware import Hardware
 
 # The copies of a shard in the node-local checkpoint tier. A node holds its own shards and its peer's, of the newest
@@ -55,7 +54,7 @@ def saving_plan(
     all work since the last written save.
     """
     between_faults = reliability.mtbf_hours * 3600 / world_size(config)
-    stall = shard / host_rate(hardware)
+    stall = shard / hardware.rates.host
     writing = checkpoint_bytes(config) / (reliability.storage_bandwidth * 1e9)
 
     def steps_in(seconds: float) -> int:

@@ -14,7 +14,7 @@ from k3train.planner.activation_model.usage import Usage
 from k3train.planner.checkpoint_interval import LOCAL_COPIES, shard_bytes
 from k3train.planner.hardware import GIB, Hardware
 
-PINNED_OVERHEAD = 1.4  # PyTorch rounds the pinned buffer of each offloaded activation up to a power of two.
+PINNED_OVERHEAD = 1.1  # PyTorch rounds the last pinned page of each offloaded activation up to a power of two.
 PROCESS_BYTES = 4 * GIB  # Python, torch, and the libraries of CUDA.
 
 
@@ -59,6 +59,11 @@ class PeakMemory:
             by_use["paused_rollouts"] = rollouts.table_bytes(config)
             by_use["teachers"] = rollouts.kept_teacher_bytes(self.rank)
         return by_use
+
+    def within_budget(self, hardware: Hardware) -> bool:
+        """Whether a node's worth of such ranks keeps its tensors and its snapshots within the host's budget."""
+        on_node = (self.phases["training"].host_peak + self.shard) * hardware.gpus_per_node
+        return on_node < hardware.host_budget_gib * GIB
 
     def fits(self, hardware: Hardware) -> bool:
         """Whether the rank fits a GPU, and a node's worth of such ranks fits the host's memory."""

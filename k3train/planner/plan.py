@@ -11,7 +11,7 @@ from k3train.config.flops import parameters, token_flops, tower_flops
 from k3train.config.memory import KINDS
 from k3train.config.parallel_checks import check_layout, fit_to_ranks, world_size
 from k3train.errors import InputError
-from k3train.planner import costs, fit
+from k3train.planner import fit
 from k3train.planner.activation_model import rollouts
 from k3train.planner.activation_model.rank_memory import micro_batches
 from k3train.planner.activation_model.sizes import Conditions
@@ -19,6 +19,11 @@ from k3train.planner.activation_model.traffic import sharding_bytes, step_traffi
 from k3train.planner.activation_model.usage import USES
 from k3train.planner.activation_model.weights import value_bytes
 from k3train.planner.checkpoint_interval import LOCAL_COPIES, Reliability, checkpoint_bytes, saving_plan
+from k3train.planner.costs import links
+from k3train.planner.costs.compute import ComputeCost
+from k3train.planner.costs.pipeline import PipelineCost
+from k3train.planner.costs.step import IMBALANCE, step_seconds, uneven_seconds
+from k3train.planner.costs.weights import WeightCost
 from k3train.planner.hardware import GIB, Hardware
 from k3train.planner.search import FP8_PENALTY, Search, rounds_activations
 from k3train.planner.search_space import SEARCHED, divisors, setting
@@ -96,9 +101,9 @@ class Planner:
                 "device": "cuda" if self.conditions.gpu else "cpu",
                 "forms": "triton" if self.conditions.triton else "torch",
                 "media_share": self.conditions.media_share if self.config.model.vision else None,
-                "share_of_peak_flops": costs.ARITHMETIC,
-                "share_of_peak_bandwidth": costs.BANDWIDTH,
-                "expert_imbalance": costs.IMBALANCE,
+                "share_of_peak_flops": hardware.rates.matmul / hardware.peak_flops(2),
+                "rates": asdict(hardware.rates),
+                "expert_imbalance": IMBALANCE,
                 **asdict(self.reliability),
             },
         }, configs
@@ -107,12 +112,14 @@ class Planner:
         """Returns one layout's settings, memory, traffic, step time and checkpoints, as a plan lists them."""
         parallel = config.parallel
         hardware = self._hardware_for(world_size(config))
-        peaks = sorted(fit.peak_memories(config, self.conditions), key=lambda peak: peak.rank.number)
+        conditions = replace(self.conditions, ranks_per_node=hardware.gpus_per_node)
+        peaks = sorted(fit.peak_memories(config, conditions), key=lambda peak: peak.rank.number)
         phase = fit.distinct_phases(config)[0]
         stages = [self._describe_rank(peak, hardware) for peak in peaks]
-        compute = costs.ComputeCost.of(config, phase, self.conditions, hardware)
-        weights = costs.WeightCost.of(config, hardware)
-        spent = costs.step_seconds(compute, weights, costs.PipelineCost.of(config, phase, hardware))
+        compute = ComputeCost.of(config, phase, conditions, hardware)
+        weights = WeightCost.of(config, conditions, hardware)
+        pipeline = PipelineCost.of(config, phase, conditions, hardware)
+        spent = step_seconds(compute, weights, pipeline, hardware.rates)._asdict()
         seconds = sum(spent.values())
         tokens = phase.global_batch * phase.seq_len
         flops = token_flops(config.model, phase.seq_len / 2)
@@ -142,6 +149,7 @@ class Planner:
             ),
             "step_seconds": seconds,
             "step_seconds_by_use": spent,
+            "uneven_routing_seconds": uneven_seconds(compute, weights, pipeline),
             "bubble": spent["bubble"] / seconds,
             "tokens_per_second": tokens / seconds,
             "mfu": tokens * flops / seconds / (hardware.peak_flops(value_bytes(config)) * world_size(config)),
@@ -158,14 +166,15 @@ class Planner:
         config = peak.rank.config
         sent = step_traffic(rank)
         count = micro_batches(config, rank.phase)
-        network = {axis: sent[axis] * share for axis, share in costs.network_shares(config, hardware).items()} | {
-            "optimizer": sent["optimizer"] * costs.optimizer_share(config, hardware, peak.rank.units),
+        network = {axis: sent[axis] * share for axis, share in links.network_shares(config, hardware).items()} | {
+            "ep": sent["ep"] * links.expert_share(rank, hardware),
+            "optimizer": sent["optimizer"] * links.optimizer_share(config, hardware, peak.rank.units),
             "dp": 0.0,
         }
         for unit, copies in rank.units.items():
             fsdp = sharding_bytes(config, unit)
             is_experts = unit.kind == "experts"
-            shard_share, replica_share = costs.sharding_shares(config, hardware, unit.sharding, experts=is_experts)
+            shard_share, replica_share = links.sharding_shares(config, hardware, unit.sharding, experts=is_experts)
             among_shards = fsdp.per_micro_batch * count + fsdp.per_step
             network["dp"] += copies * (among_shards * shard_share + fsdp.among_replicas * replica_share)
         return {
@@ -202,7 +211,7 @@ class Planner:
         return [f"{key}={_as_override_text(value)}" for key, value in values.items()]
 
 
-def _describe_rollouts(peak: fit.PeakMemory, weights: costs.WeightCost) -> Values:
+def _describe_rollouts(peak: fit.PeakMemory, weights: WeightCost) -> Values:
     config = peak.rank.config
     return {
         "sequences": rollouts.sequences(config),
@@ -214,11 +223,11 @@ def _describe_rollouts(peak: fit.PeakMemory, weights: costs.WeightCost) -> Value
 
 
 def _score(layout: Values) -> float:
-    """Returns the time by which layouts are ranked: a step, with its fetching of weights in RL and its penalty."""
+    """Returns the time by which layouts are ranked: a step with uneven routing, RL's fetches, and its penalty."""
     sampled = layout["rollouts"]
     fetching = sampled["max_new_tokens"] * sampled["fetching_seconds"] if sampled else 0
     penalty = 1 + FP8_PENALTY if layout["rounds_activations"] else 1
-    return (layout["step_seconds"] + fetching) * penalty
+    return (layout["step_seconds"] + layout["uneven_routing_seconds"] + fetching) * penalty
 
 
 def _as_override_text(value: Any) -> str:

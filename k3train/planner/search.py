@@ -1,6 +1,6 @@
 """Finds the fastest layouts that fit.
 
-The rough estimates of `costs.py` rank all layouts. The best are then checked, one by one, with the activation model.
+The rough estimates of `costs` rank all layouts. The best are then checked, one by one, with the activation model.
 
 A layout's *shape* is its dp, tp, cp and pp. Its *placement* is how its weights are sharded (ep, replicas, ZeRO stage,
 balanced experts), and whether gradients and optimizer state are on the host. Its *policies* say which activations are
@@ -23,9 +23,12 @@ from k3train.config.parallel_checks import is_valid, world_size
 from k3train.planner.activation_model import rollouts
 from k3train.planner.activation_model.sizes import Conditions
 from k3train.planner.checkpoint_interval import checkpoint_bytes
-from k3train.planner.costs import ComputeCost, PipelineCost, WeightCost, step_seconds
-from k3train.planner.fit import PINNED_OVERHEAD, PROCESS_BYTES, distinct_phases, peak_memories
-from k3train.planner.hardware import Hardware
+from k3train.planner.costs.compute import ComputeCost
+from k3train.planner.costs.pipeline import PipelineCost
+from k3train.planner.costs.step import step_seconds, uneven_seconds
+from k3train.planner.costs.weights import WeightCost
+from k3train.planner.fit import PROCESS_BYTES, distinct_phases, peak_memories
+from k3train.planner.hardware import GIB, Hardware
 from k3train.planner.search_space import SearchSpace, setting
 
 MOST_GPUS = 1 << 16
@@ -48,6 +51,8 @@ class _Candidate(NamedTuple):
     policy: MemoryConfig
     placed: Config
     scheduled: Config
+    slower: Iterator[_Candidate]
+    """The same with each slower placement, which needs less memory. They are timed only if this one does not fit."""
 
     def samples_like(self, other: _Candidate) -> bool:
         """Whether the two differ only in memory policies, which change nothing in sampling or a teacher's pass."""
@@ -59,7 +64,7 @@ class _Candidate(NamedTuple):
         return self.placed.replace(
             parallel={"virtual_stages": parallel.virtual_stages, "schedule": parallel.schedule},
             train={"micro_batch": self.scheduled.train.micro_batch},
-            memory={name: getattr(self.policy, name) for name in ("activations", *KINDS)},
+            memory={name: getattr(self.policy, name) for name in ("activations", "offload_window", *KINDS)},
         )
 
 
@@ -89,7 +94,21 @@ class _ShapeSearch:
     """The candidates that are left, as a heap."""
     errors: dict[tuple[str, str], float] = field(default_factory=dict)
     """How far the rough estimate of memory was too low, by schedule and sharding. It barely depends on the policies."""
+    unfit: list[_Candidate] = field(default_factory=list)
+    """Those that do not fit while they sample, or in a teacher's pass."""
     tries: int = _TRIES
+
+    def pop(self) -> _Candidate:
+        """Removes the fastest candidate and returns it."""
+        candidate = heapq.heappop(self.queue)
+        if slower := next(candidate.slower, None):
+            heapq.heappush(self.queue, slower)
+        return candidate
+
+    def keep_only_smallest(self) -> None:
+        """Drops all candidates but the one that needs the least memory."""
+        left = (each for candidate in self.queue for each in (candidate, *candidate.slower))
+        self.queue = [min(left, key=lambda candidate: candidate.rough_bytes)]
 
 
 class Search:
@@ -97,7 +116,8 @@ class Search:
 
     def __init__(self, config: Config, fixed: frozenset[str], hardware: Hardware, conditions: Conditions) -> None:
         self.hardware = hardware
-        self._conditions = conditions
+        self._rates = hardware.rates
+        self._conditions = replace(conditions, ranks_per_node=hardware.gpus_per_node)
         self._fixed = fixed
         self.space = SearchSpace(config, fixed, hardware.nvlink_gpus or hardware.gpus_per_node)
         self._policies = self.space.policies()
@@ -109,17 +129,17 @@ class Search:
     def best(self, gpus: int) -> Iterator[Config]:
         """Yields the fastest layout that fits for each shape, the fastest of them first."""
         searches = [_ShapeSearch(self._candidates(shape, gpus)) for shape in self.space.shapes(gpus)]
-        heads = [(heapq.heappop(search.queue), search) for search in searches if search.queue]
+        heads = [(search.pop(), search) for search in searches if search.queue]
         heapq.heapify(heads)
         while heads:
             candidate, search = heapq.heappop(heads)
             if config := self._try(candidate, search):
                 yield config
                 continue
-            if search.queue and search.tries == 0:  # One last try, with the candidate that needs the least memory.
-                search.queue = [min(search.queue, key=lambda other: other.rough_bytes)]
+            if search.queue and search.tries == 0:  # One last try.
+                search.keep_only_smallest()
             if search.queue and search.tries >= 0:
-                heapq.heappush(heads, (heapq.heappop(search.queue), search))
+                heapq.heappush(heads, (search.pop(), search))
 
     def _try(self, candidate: _Candidate, search: _ShapeSearch) -> Config | None:
         """Returns the candidate's config if it fits. If not, it notes in `search` what that says about the others."""
@@ -127,17 +147,19 @@ class Search:
         family = candidate.scheduled.parallel.schedule, candidate.placed.parallel.sharding
         if candidate.rough_bytes + search.errors.get(family, -math.inf) > usable:
             return None
+        if any(map(candidate.samples_like, search.unfit)):
+            return None
         config = candidate.config()
         if not is_valid(config):
             return None
-        too_full = next(
-            (rank for rank in peak_memories(config, self._conditions) if not rank.fits(self.hardware)), None
-        )
+        hardware = self.hardware
+        ranks = peak_memories(config, self._conditions)
+        too_full = next((rank for rank in ranks if not (rank.fits(hardware) and rank.within_budget(hardware))), None)
         if too_full is None:
             return config
         training_peak = too_full.phases["training"].peak
         if training_peak <= usable < too_full.usage.peak:  # Only sampling or a teacher's pass does not fit.
-            search.queue = sorted(other for other in search.queue if not other.samples_like(candidate))
+            search.unfit.append(candidate)
         else:
             search.errors[family] = training_peak - candidate.rough_bytes
             search.tries -= 1
@@ -201,7 +223,7 @@ class Search:
             memory.gradients,
         )
         if key not in self._weight_costs:
-            self._weight_costs[key] = WeightCost.of(config, self.hardware)
+            self._weight_costs[key] = WeightCost.of(config, self._conditions, self.hardware)
         return self._weight_costs[key]
 
     def _placements(self, shape: Config, limit: float, host_limit: float) -> list[_Placement]:
@@ -227,73 +249,98 @@ class Search:
         """Returns a heap of the shape's layouts that may fit by the rough estimate."""
         hardware = self.hardware
         limit = hardware.usable_bytes * _SLACK
-        host_limit = hardware.usable_host_bytes / hardware.gpus_per_node - self._checkpoint / gpus - PROCESS_BYTES
+        on_node = min(
+            hardware.usable_host_bytes - hardware.gpus_per_node * PROCESS_BYTES, hardware.host_budget_gib * GIB
+        )
+        host_limit = on_node / hardware.gpus_per_node - self._checkpoint / gpus
         placements = self._placements(shape, limit, host_limit)
-        found: list[_Candidate] = []
-        for batched in self.space.batches(shape):
-            # The compute cost depends only on whether there is expert parallelism, and not on its degree.
-            for has_ep in (False, True):
-                if alike := [each for each in placements if (each.config.parallel.ep > 1) == has_ep]:
-                    found += self._combine(batched, alike, limit, host_limit)
+        batches = self.space.batches(shape) if placements else []
+        found = [each for batched in batches for each in self._combine(batched, placements, limit, host_limit)]
         heapq.heapify(found)
         return found
 
     def _combine(
         self, batched: Config, placements: list[_Placement], limit: float, host_limit: float
     ) -> Iterator[_Candidate]:
-        """Yields each combination of memory policies, schedule and placement that is within the limits."""
+        """Yields each combination of memory policies and schedule, with the fastest placement within the limits."""
         phase = distinct_phases(batched)[0]
-        schedules = [(each, PipelineCost.of(each, phase, self.hardware)) for each in self.space.schedules(batched)]
-        if not schedules:
-            return
-        example = batched.replace(parallel={"ep": min(placements[0].config.parallel.ep, 2)})
+        conditions = self._conditions
         computes = [
-            ComputeCost.of(example.model_copy(update={"memory": policy}), phase, self._conditions, self.hardware)
+            ComputeCost.of(batched.model_copy(update={"memory": policy}), phase, conditions, self.hardware)
             for policy in self._policies
         ]
         # A deferred weight gradient holds its matmul's input and its output's gradient, under any policy.
         deferred_bytes = max(compute.saved_bytes + compute.offloaded_bytes for compute in computes)
-        frontier = _pareto_frontier(placements, computes[-1], schedules[0][1], self._decode_steps)
-        for policy, compute in zip(self._policies, computes, strict=True):
-            policy_penalty = _penalty(compute.offloaded_bytes > 0, policy.dispatch == "keep")
-            if rounds_activations(policy):
-                policy_penalty += FP8_PENALTY
-            for scheduled, pipeline in schedules:
+        penalties = [_policy_penalty(compute) for compute in computes]
+        frontiers: dict[bool, list[_Placement]] = {}  # Without the overlapped schedule, and with it.
+        for scheduled in self.space.schedules(batched):
+            pipeline = PipelineCost.of(scheduled, phase, conditions, self.hardware)
+            schedule = scheduled.parallel.schedule
+            overlapped = schedule == "overlapped"
+            if overlapped not in frontiers:
+                frontiers[overlapped] = self._pareto_frontier(placements, computes[0], pipeline)
+            # Each stage keeps the buffer of its last reduction.
+            buffers = (1 + scheduled.parallel.virtual_stages) / 2
+            share = pipeline.layer_share
+            sizes = [
+                (
+                    each,
+                    each.cost.resident_bytes * share + each.cost.buffer_bytes * buffers,
+                    each.cost.host_bytes * share,
+                )
+                for each in frontiers[overlapped]
+            ]
+            for compute, policy_penalty in zip(computes, penalties, strict=True):
                 activations = max(
                     pipeline.layers_in_flight * compute.saved_bytes, pipeline.layers_deferred * deferred_bytes
                 )
-                activations += compute.working_bytes + pipeline.residuals_in_flight * compute.residual_bytes
-                # Each stage keeps the buffer of its last reduction.
-                buffers = (1 + scheduled.parallel.virtual_stages) / 2
-                host_room = host_limit - PINNED_OVERHEAD * _SLACK * pipeline.layers_in_flight * compute.offloaded_bytes
-                for placed, weights, placement_penalty in frontier:
-                    rough_bytes = (
-                        activations + weights.resident_bytes * pipeline.layer_share + weights.buffer_bytes * buffers
-                    )
-                    if rough_bytes <= limit and weights.host_bytes * pipeline.layer_share <= host_room:
-                        seconds = _seconds(compute, weights, pipeline, self._decode_steps)
-                        score = seconds * policy_penalty * placement_penalty * _penalty(pipeline.layers_deferred > 0)
-                        yield _Candidate(score, next(self._serials), rough_bytes, policy, placed, scheduled)
+                activations += (1 + overlapped / 2) * compute.working_bytes + compute.window_bytes
+                activations += pipeline.residuals_in_flight * compute.residual_bytes
+                host_room = host_limit - pipeline.layers_in_flight * compute.offloaded_bytes
+                fitting = [
+                    (each, activations + size)
+                    for each, size, on_host in sizes
+                    if activations + size <= limit and on_host <= host_room
+                ]
+                if fitting:
+                    penalty = policy_penalty * _penalty(schedule != "1f1b")
+                    yield next(self._timed(iter(fitting), scheduled, compute, pipeline, penalty))
+
+    def _timed(
+        self,
+        placements: Iterator[tuple[_Placement, float]],
+        scheduled: Config,
+        compute: ComputeCost,
+        pipeline: PipelineCost,
+        penalty: float,
+    ) -> Iterator[_Candidate]:
+        """Yields a candidate for each of the `placements`, which come with their rough memory."""
+        for placement, rough_bytes in placements:
+            score = self._seconds(compute, placement.cost, pipeline) * penalty * placement.penalty
+            slower = self._timed(placements, scheduled, compute, pipeline, penalty)
+            yield _Candidate(
+                score, next(self._serials), rough_bytes, compute.memory, placement.config, scheduled, slower
+            )
+
+    def _seconds(self, compute: ComputeCost, weights: WeightCost, pipeline: PipelineCost) -> float:
+        """Returns the time of a step. In RL, a layout that fetches weights in every pass does so for each token."""
+        seconds = sum(step_seconds(compute, weights, pipeline, self._rates))
+        return seconds + uneven_seconds(compute, weights, pipeline) + self._decode_steps * weights.fetch_seconds
+
+    def _pareto_frontier(
+        self, placements: list[_Placement], compute: ComputeCost, pipeline: PipelineCost
+    ) -> list[_Placement]:
+        """Returns the placements that need less of the GPU's memory, or of the host's, than every faster one."""
+        frontier: list[tuple[_Placement, float]] = []
+        for placement in sorted(placements, key=lambda one: self._seconds(compute, one.cost, pipeline) * one.penalty):
+            cost = placement.cost
+            size = cost.resident_bytes * pipeline.layer_share + cost.buffer_bytes
+            if all(size < its_size or cost.host_bytes < faster.cost.host_bytes for faster, its_size in frontier):
+                frontier.append((placement, size))
+        return [placement for placement, _ in frontier]
 
 
-def _seconds(compute: ComputeCost, weights: WeightCost, pipeline: PipelineCost, decode_steps: int) -> float:
-    """Returns the time of a step. In RL, a layout that fetches weights in every pass does so for each sampled token."""
-    return sum(step_seconds(compute, weights, pipeline).values()) + decode_steps * weights.fetch_seconds
-
-
-def _pareto_frontier(
-    placements: list[_Placement], compute: ComputeCost, pipeline: PipelineCost, decode_steps: int
-) -> list[_Placement]:
-    """Returns the placements that need less memory than every faster one."""
-
-    def score(placement: _Placement) -> float:
-        return _seconds(compute, placement.cost, pipeline, decode_steps) * placement.penalty
-
-    frontier = []
-    least = math.inf
-    for placement in sorted(placements, key=score):
-        size = placement.cost.resident_bytes * pipeline.layer_share + placement.cost.buffer_bytes
-        if size < least:
-            least = size
-            frontier.append(placement)
-    return frontier
+def _policy_penalty(compute: ComputeCost) -> float:
+    memory = compute.memory
+    penalty = _penalty(compute.offloaded_bytes > 0, memory.dispatch == "keep")
+    return penalty + FP8_PENALTY if rounds_activations(memory) else penalty

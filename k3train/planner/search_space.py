@@ -32,14 +32,20 @@ _POLICIES: list[dict[str, Any]] = [
     {"dispatch": "keep"},
     {},
     _CHEAP_RECOMPUTE,
+    _CHEAP_RECOMPUTE | {"activations": "fp8"},
     _CHEAP_RECOMPUTE | {"experts": "recompute"},
     _CHEAP_RECOMPUTE | {"activations": "fp8", "experts": "recompute"},
+    _CHEAP_RECOMPUTE | {"activations": "offload"},
     _CHEAP_RECOMPUTE | {"activations": "offload", "experts": "recompute"},
+    _CHEAP_RECOMPUTE | {"activations": "fp8_offload", "residuals": "fp8", "feed_forward": "fp8"},
     _CHEAP_RECOMPUTE | {"activations": "fp8_offload"},
+    _CHEAP_RECOMPUTE | {"activations": "fp8_offload", "experts": "recompute"},
     {"activations": "recompute", "residuals": "keep"},
+    {"activations": "recompute", "residuals": "offload", "mla": "offload"},  # Attention is not replayed.
     _FULL_RECOMPUTE,
     _FULL_RECOMPUTE | {"activations": "offload"},
 ]
+_WINDOWS = (2, 5, 7)  # The default, about one layer's sublayers, and half as many again.
 # The range of the tokens of a micro-batch on one rank, where there is a choice.
 _FEWEST_TOKENS = 1024
 _MOST_TOKENS = 16384
@@ -110,8 +116,9 @@ class SearchSpace:
         """Returns the shape with each way to place the weights, their gradients and the optimizer state."""
         parallel = shape.parallel
         degrees = divisors(math.gcd(shape.model.num_experts, world_size(shape) // parallel.pp))
-        # The largest values of ep need the least memory, and the largest within NVLink sends least over the network.
-        degrees = sorted({*degrees[-3:], max(ep for ep in degrees if ep <= self.domain)})
+        # The largest values of ep need the least memory, and those of a few NVLink domains send least over the network.
+        near = (max(ep for ep in degrees if ep <= domains * self.domain) for domains in (1, 2, 4))
+        degrees = sorted({*degrees[-3:], *near})
         # Try one replica, one for each NVLink domain, and as few as keep FSDP's rings short.
         holders = (parallel.dp or 1) * parallel.cp
         dp = parallel.dp or 1
@@ -142,18 +149,27 @@ class SearchSpace:
 
     def schedules(self, batched: Config) -> list[Config]:
         """Returns the config with each valid pipeline schedule and number of virtual stages."""
-        if batched.parallel.pp == 1:
-            return [batched] if is_valid(batched) else []
-        options = self._combinations(
-            batched, "parallel", virtual_stages=(1, 2, 3, 4, 6), schedule=("1f1b", "zero_bubble")
-        )
+        has_pipeline = batched.parallel.pp > 1
+        virtual_stages = (1, 2, 3, 4, 6) if has_pipeline else (1,)
+        schedules = ["1f1b", *["zero_bubble"] * has_pipeline, "overlapped"]
+        options = self._combinations(batched, "parallel", virtual_stages=virtual_stages, schedule=schedules)
         return list(filter(is_valid, options))
 
     def policies(self) -> list[MemoryConfig]:
-        """Returns the sets of memory policies to try. With ``memory.activations`` fixed, that is only the config's."""
+        """Returns the sets of memory policies to try. With ``memory.activations`` fixed, only the window varies."""
         memory = self.config.memory
-        if "memory.activations" in self.fixed:
-            return [memory]
-        kept = {kind: getattr(memory, kind) for kind in KINDS if f"memory.{kind}" in self.fixed}
-        unused = {} if self.config.model.vision else {"vision": None}
-        return list(dict.fromkeys(MemoryConfig(**policy | unused | kept) for policy in _POLICIES))
+        policies = [memory]
+        if "memory.activations" not in self.fixed:
+            kept = {kind: getattr(memory, kind) for kind in KINDS if f"memory.{kind}" in self.fixed}
+            unused = {} if self.config.model.vision else {"vision": None}
+            policies = list(dict.fromkeys(MemoryConfig(**policy | unused | kept) for policy in _POLICIES))
+        return [
+            policy.model_copy(update={"offload_window": window})
+            for policy in policies
+            for window in self._values("memory.offload_window", _WINDOWS if offloads(policy) else _WINDOWS[:1])
+        ]
+
+
+def offloads(memory: MemoryConfig) -> bool:
+    """Whether any activation waits on the host."""
+    return any("offload" in policy for policy in (memory.activations, *map(memory.policy, KINDS)))

@@ -14,6 +14,8 @@ from tests.support.ranks import on_ranks
 # One layer of each kind. Sequences are long enough that activations outweigh the weights.
 SHORT = "model.num_hidden_layers=3 model.attn_res_block_size=2 data.seq_len=256 train.global_batch=2"
 BF16 = "train.dtype=bfloat16"
+# A token goes once to each rank with any of its experts. With two of eight, a new router moves that 3% from the mean.
+MANY_CHOSEN = "model.num_experts_per_token=4"
 QUICK = [
     f"{SHORT} {layout}"
     for layout in (
@@ -23,13 +25,15 @@ QUICK = [
         "memory.activations=offload memory.optimizer=host memory.gradients=host",
         "data.seq_len=32 train.global_batch=1",
         "parallel.dp=2 parallel.sharding=zero3 data.seq_len=64 train.global_batch=4",
-        "parallel.dp=2 parallel.ep=2 parallel.sharding=zero1 memory.experts=recompute "
+        f"parallel.dp=2 parallel.ep=2 parallel.sharding=zero1 memory.experts=recompute {MANY_CHOSEN} "
         "data.seq_len=32 train.global_batch=256 train.micro_batch=64",  # Many documents, so both ranks route alike.
         "parallel.tp=2 train.micro_batch=2 model.num_nextn_predict_layers=1 memory.elementwise=recompute",
         "parallel.cp=2 train.global_batch=1 memory.mla=recompute",
         f"parallel.cp=2 parallel.context_attention=latent train.global_batch=1 memory.kda=recompute {BF16}",
         "parallel.pp=2 parallel.schedule=zero_bubble",
         "parallel.pp=2 parallel.virtual_stages=2 model.num_hidden_layers=4 memory.activations=fp8_offload",
+        "parallel.schedule=overlapped train.global_batch=4 memory.activations=offload memory.offload_window=4",
+        "parallel.pp=2 parallel.schedule=overlapped train.global_batch=6",
     )
 ]
 SLOW = [
@@ -40,6 +44,11 @@ SLOW = [
     "parallel.pp=2 parallel.dp=2 parallel.schedule=zero_bubble parallel.sharding=zero3 train.freeze=[self_attn]",
     f"parallel.tp=2 parallel.cp=2 parallel.ep=4 data.seq_len=1024 train.global_batch=2 memory.dispatch=keep {BF16}",
     "parallel.dp=2 parallel.tp=2 parallel.pp=2 memory.activations=recompute memory.residuals=keep train.global_batch=4",
+    f"parallel.dp=4 parallel.ep=4 parallel.ranks_per_node=2 parallel.schedule=overlapped {MANY_CHOSEN} "
+    "data.seq_len=32 train.global_batch=512 train.micro_batch=32",
+    "parallel.pp=2 parallel.virtual_stages=2 parallel.dp=2 parallel.sharding=zero1 parallel.schedule=overlapped "
+    f"train.global_batch=16 memory.activations=fp8_offload memory.elementwise=recompute memory.offload_window=5 {BF16}",
+    f"{SHORT} parallel.cp=2 data.seq_len=64 train.micro_batch=8 train.global_batch=8 model.num_nextn_predict_layers=1",
     "model.preset=tiny-vision data.sources=[builtin:colours] train.micro_batch=2 train.global_batch=4",
     f"model.preset=demo parallel.dp=2 memory.activations=offload memory.residuals=recompute data.seq_len=512 {BF16} "
     "train.global_batch=4",

@@ -69,6 +69,8 @@ def _memory_policy(memory: dict[str, str], has_vision: bool) -> str:
         words = ["recompute sublayers"]
     else:
         words = _default_and_exceptions(memory, kinds)
+    if any("offload" in memory[kind] for kind in KINDS):
+        words.append(f"window {memory['offload_window']}")
     if on_host := [name for name in ("optimizer", "gradients") if memory[name] == "host"]:
         words.append(f"{'+'.join(on_host)} on host")
     return ", ".join(words)
@@ -105,6 +107,7 @@ def _ranking(plan: Values, layouts: dict[str, Values]) -> str:
     marks = {
         "x after pp: virtual stages": any(layout["virtual_stages"] > 1 for layout in layouts.values()),
         "z: zero-bubble": any(layout["schedule"] == "zero_bubble" for layout in layouts.values()),
+        "o: overlapped": any(layout["schedule"] == "overlapped" for layout in layouts.values()),
         "b: balanced experts": any(layout["balanced_experts"] for layout in layouts.values()),
         "x after sharding: replicas": any(layout["replicas"] > 1 for layout in layouts.values()),
     }
@@ -116,8 +119,7 @@ def _layout_cells(layout: Values, has_vision: bool) -> list[object]:
     pp = str(layout["pp"])
     if layout["virtual_stages"] > 1:
         pp += f"x{layout['virtual_stages']}"
-    if layout["schedule"] == "zero_bubble":
-        pp += "z"
+    pp += {"zero_bubble": "z", "overlapped": "o"}.get(layout["schedule"], "")
     ep = f"{layout['ep']}b" if layout["balanced_experts"] else layout["ep"]
     sharding = layout["sharding"]
     if layout["replicas"] > 1:
@@ -222,8 +224,15 @@ def _costs(plan: Values, layout: Values) -> str:
     }
     if layout["pp"] == 1:
         del facts["Pipeline"]
+    if uneven := layout["uneven_routing_seconds"]:
+        facts["Routing"] = (
+            f"the step takes {significant_duration(uneven)} longer if the busiest expert rank has "
+            f"{assumed['expert_imbalance']:g} times the mean load"
+        )
     if layout["rounds_activations"]:
-        facts["Gradients"] = "are not exact: activations wait in FP8"
+        facts["Gradients"] = (
+            "are not exact: activations wait in FP8. For exact ones, plan with another memory.activations"
+        )
     if sampled := layout["rollouts"]:
         facts["Step"] += ". That leaves sampling out, and has every rollout fill a row"
         facts["Rollouts"] = _rollouts(sampled)
@@ -322,9 +331,9 @@ def _assumptions(plan: Values) -> str:
     text = (
         f"Memory and traffic are worked out from the code, with the operators' {backend} forms, "
         f"even routing{images} and one document a row. Times are estimates that no GPU has checked: "
-        f"{assumed['share_of_peak_flops']:.0%} of {hardware['tflops']:g} TFLOP/s, and "
-        f"{assumed['share_of_peak_bandwidth']:.0%} of {hardware['nvlink_bandwidth']:g} GB/s on NVLink and of "
-        f"{hardware['network_bandwidth']:g} GB/s on the network."
+        f"{assumed['share_of_peak_flops']:.0%} of {hardware['tflops']:g} TFLOP/s in matmuls, "
+        f"{assumed['rates']['nvlink'] / 1e9:.3g} GB/s on NVLink and {assumed['rates']['network'] / 1e9:.3g} GB/s on "
+        "the network."
     )
     return textwrap.fill(text, _WIDTH)
 

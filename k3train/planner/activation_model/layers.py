@@ -8,14 +8,19 @@ the running sum of the current block.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
+from typing import Literal
 
 from k3train.config.flops import IMAGE_GRID, images_per_sequence
 from k3train.planner.activation_model.attention import SymbolicAttention
 from k3train.planner.activation_model.passes import Passes, play, play_forward
 from k3train.planner.activation_model.sizes import MicroBatchSizes
-from k3train.planner.activation_model.tape import Sent, Value
+from k3train.planner.activation_model.tape import Cost, Sent, Value
 from k3train.planner.activation_model.weights import LayerUnits, Unit, Units
+from k3train.planner.expert_rows import hop_rows
+
+Part = int | Literal["embedding", "head"]  # A layer, all before the layers, or all after them.
 
 
 def residuals_before(layer: int, block_size: int) -> int:
@@ -36,14 +41,24 @@ def trace_inference(sizes: MicroBatchSizes, units: Units) -> Passes:
     return play_forward(stage.tape)
 
 
-def trace_layer(sizes: MicroBatchSizes, units: Units, index: int) -> Passes:
-    """Returns the training passes of one layer, with as many residuals as a layer has in the middle of the model."""
+def trace_part(sizes: MicroBatchSizes, units: Units, part: Part) -> Passes:
+    """Returns the training passes of one part of the model.
+
+    A layer has as many residuals as one in the middle of the model.
+    """
     stage = _SymbolicStage(sizes, units)
     model = sizes.model
     count = residuals_before(max(1, model.num_hidden_layers // 2), model.attn_res_block_size)
     residuals = [stage.tape.given(sizes.local_tokens * model.hidden_size) for _ in range(count)]
-    output = stage.layer(residuals, units.layers[index], mla=index in model.mla_layers, opens_block=False)
-    return play(stage.tape, [output], zero_bubble=False)
+    if part == "embedding":
+        outputs = [stage.embed()]
+    elif part == "head":
+        with stage.tape.unit(units.mtp):
+            outputs = [stage.head(residuals)]
+    else:
+        running = stage.layer(residuals, units.layers[part], mla=part in model.mla_layers, opens_block=False)
+        outputs = [*residuals[:-1], running]
+    return play(stage.tape, outputs, zero_bubble=False)
 
 
 class _SymbolicStage(SymbolicAttention):
@@ -56,7 +71,7 @@ class _SymbolicStage(SymbolicAttention):
         last = layers.stop == model.num_hidden_layers
         with self.tape.unit(self.units.mtp if last and model.num_nextn_predict_layers else None):
             if layers.start == 0:
-                residuals = [self._embed()]
+                residuals = [self.embed()]
             else:
                 count = residuals_before(layers.start, model.attn_res_block_size)
                 residuals = [self.tape.given(self.sizes.local_tokens * model.hidden_size) for _ in range(count)]
@@ -64,7 +79,7 @@ class _SymbolicStage(SymbolicAttention):
                 opens_block = index % model.attn_res_block_size == 0
                 running = self.layer(residuals, self.units.layers[index], mla=index in mla, opens_block=opens_block)
                 residuals = [*(residuals if opens_block else residuals[:-1]), running]
-            return [self._loss(residuals)] if last else residuals
+            return [self.head(residuals)] if last else residuals
 
     def layer(self, outer: Sequence[Value], units: LayerUnits, *, mla: bool, opens_block: bool) -> Value:
         """Records a decoder layer, and returns the new running sum.
@@ -80,27 +95,56 @@ class _SymbolicStage(SymbolicAttention):
                 x = self.attn_res_and_norm(residuals)
             else:  # There is nothing to mix.
                 x = self.rms_norm(residuals[0], model.hidden_size)
-            running = self.tp_sublayer("mla" if mla else "kda", attention, x)
+            running = self.tape.sublayer("mla" if mla else "kda", functools.partial(attention, x), x)
             running = running if opens_block else self.add(residuals[-1], running)
             x = self.attn_res_and_norm([*(residuals if opens_block else residuals[:-1]), running])
-            return self.add(
-                running,
-                self._moe(x, units.experts) if units.experts else self._feed_forward(x, model.intermediate_size),
-            )
+            if units.experts:
+                return self.add(running, self._moe(x, units.experts))
+            gathered = self.all_gather(x)
+            partial = self._feed_forward(gathered, model.intermediate_size)
+            return self.add(running, self.reduce_scatter(partial, [gathered]))
 
+        self.in_decoder_layer = True
         with self.tape.unit(units.own):
             residuals = [self.tape.view(x) for x in outer]  # FSDP's hook collects their gradients afresh.
-            return self.tape.sublayer("residuals", call, *residuals)
+            running = self.tape.sublayer("residuals", call, *residuals)
+        self.in_decoder_layer = False
+        return running
 
     def _feed_forward(self, x: Value, width: int) -> Value:
+        """Records a gated MLP on the gathered tokens `x`, and returns this rank's term of its output."""
         d = self.model.hidden_size
         inner = width // self.sizes.tp
 
-        def call(x: Value) -> Value:
-            gate, up = (self.linear(name, x, d, inner) for name in ("gate_proj", "up_proj"))
-            return self.linear("down_proj", self.situ_glu(gate, up), inner, d)
+        def call() -> Value:
+            return self.linear(
+                "down_proj", self.situ_glu(*self.project(x, d, gate_proj=inner, up_proj=inner)), inner, d
+            )
 
-        return self.tp_sublayer("feed_forward", call, x)
+        return self.tape.sublayer("feed_forward", call, x)
+
+    def _route(self, x: Value) -> Value:
+        """Records the router, and returns the float32 routing weights: one for each token and chosen expert."""
+        model = self.model
+        sizes = self.sizes
+        tokens = sizes.local_tokens
+        pairs = tokens * model.num_experts_per_token
+        weights = model.num_experts * model.hidden_size
+        scores = tokens * model.num_experts
+        upcast = 0 if sizes.conditions.gpu else (x.count + weights) * sizes.upcast_bytes
+        return self.op(
+            [x],
+            pairs,
+            4,
+            saves=[x],
+            extra_saved=4 * (pairs + tokens),
+            saved_indices=8 * pairs,
+            weights=weights,
+            term_width=4,
+            scratch=4 * scores + max(upcast, 0 if self.triton else 24 * scores),
+            backward_scratch=scores * sizes.itemsize + upcast,
+            cost=Cost("matmul", 2 * tokens * weights, 4 * tokens * weights),
+        )
 
     def _moe(self, x: Value, unit: Unit) -> Value:
         """Records a mixture-of-experts sublayer: router, shared experts, dispatch, routed experts and combine."""
@@ -108,48 +152,41 @@ class _SymbolicStage(SymbolicAttention):
         sizes = self.sizes
         d = model.hidden_size
         width = model.routed_expert_hidden_size
+        chosen = model.num_experts_per_token
         tokens = sizes.local_tokens
-        experts = model.num_experts
-        pairs = tokens * model.num_experts_per_token  # One for each token and expert that it is routed to.
-        upcast = (x.count + experts * d) * sizes.upcast_bytes
-        # The router's scores, and the routing weights below, are float32: 4 bytes a value.
-        scores = self.op(
-            [x],
-            tokens * experts,
-            4,
-            saves=[x],
-            saves_output=True,
-            weights=experts * d,
-            scratch=upcast,
-            backward_scratch=upcast,
-        )
-        top_k_scratch = 0 if self.triton else 24 * scores.count
-        weights = self.op(
-            [scores], pairs, 4, extra_saved=4 * (pairs + tokens), saved_indices=8 * pairs, scratch=top_k_scratch
-        )
-        # The token-expert pairs that this rank computes, if it is the busiest.
-        arriving = pairs * (sizes.conditions.imbalance if sizes.ep > 1 and not sizes.balanced else 1)
-        latent = self.to_mxfp8(self.linear("routed_expert_down_proj", x, d, width))
+        pairs = tokens * chosen
+        hops = hop_rows(model, sizes.ep, sizes.ep_in_node)
 
-        def all_to_all(rows: Value, count: float, extra: float = 0) -> Value:
-            sent = min(count, rows.count) * rows.storage.itemsize * (1 - 1 / sizes.ep)
-            return self.op([rows], count, rows.storage.itemsize, sent=Sent("ep", sent + extra, sent))
+        def exchange(rows: Value, peers: int, extra: float = 0) -> Value:
+            sent = rows.size * (1 - 1 / peers)
+            return self.op([rows], rows.count, rows.storage.itemsize, sent=Sent("ep", sent + extra, sent))
 
         def dispatch() -> Value:
-            rows = self.permute(latent, pairs * width)
-            return self.permute(all_to_all(rows, arriving * width), arriving * width) if sizes.ep > 1 else rows
+            rows = latent
+            for hop in hops:
+                rows = exchange(self.spread(rows, hop.rows * tokens * width, width), hop.peers)
+            return self.spread(rows, pairs * width, width) if hops else self.permute(rows, pairs * width)
 
-        shared = self._feed_forward(x, model.num_shared_experts * model.moe_intermediate_size)
+        gathered = self.all_gather(x, hidden=True)
+        weights = self._route(x)
+        latent = self.to_mxfp8(self.linear("routed_expert_down_proj", x, d, width))
+        partial = self._feed_forward(gathered, model.num_shared_experts * model.moe_intermediate_size)
+        # The ranks gather their counts of pairs and rows. A row then travels with its token's weights and slots.
+        counts = 4 * (model.num_experts + sizes.ep // sizes.ep_in_node + sizes.ep) * (sizes.ep - 1)
+        for hop in hops:
+            choices = self.op([weights], hop.rows * tokens * 2 * chosen, 4)
+            weights = exchange(choices, hop.peers, counts if hop is hops[0] else 0)
+        weights = self.op([weights], pairs, 4, saved_indices=(4 if hops else 16) * pairs)
         rows = self.tape.derived(sizes.memory.dispatch, dispatch, latent)
-        weights = self.permute(weights, pairs, saved_indices=16 * pairs)
-        if sizes.ep > 1:
-            weights = self.permute(all_to_all(weights, arriving, 8 * experts * (sizes.ep - 1)), arriving, 16 * arriving)
         with self.tape.unit(unit):
             outputs = self._experts(rows, weights)
         self.tape.hold(rows)
-        if sizes.ep > 1:
-            outputs = all_to_all(self.permute(outputs, outputs.count), pairs * width)
-        combined = self.permute(outputs, latent.count)
+        for hop in reversed(hops):
+            outputs = exchange(self.spread(outputs, hop.rows * tokens * width, width, saves_map=False), hop.peers)
+        combined = (
+            self.spread(outputs, latent.count, width, saves_map=False) if hops else self.permute(outputs, latent.count)
+        )
+        shared = self.reduce_scatter(partial, [gathered], hidden=True)
         routed = self.linear("routed_expert_up_proj", self.rms_norm(combined, width), width, d)
         return self.add(shared, routed)
 
@@ -157,42 +194,42 @@ class _SymbolicStage(SymbolicAttention):
         """Records the routed experts.
 
         With ``parallel.balanced_experts`` a rank also *borrows* hot experts: it copies their weights from their owner.
+        It needs the most memory if it computes only borrowed ones, and lends all of its own.
         """
         model = self.model
         sizes = self.sizes
         width = model.routed_expert_hidden_size
         inner = model.moe_intermediate_size
-        local_experts = model.num_experts // sizes.ep
+        experts = model.num_experts // sizes.ep
 
-        def call() -> Value:
-            gate, up = (
-                self.linear(name, rows, width, inner, fp8_allowed=False, experts=local_experts) for name in ("w1", "w3")
-            )
-            hidden = self.to_mxfp8(self.situ_glu(gate, up, weights))
-            return self.linear("w2", hidden, inner, width, fp8_allowed=False, experts=local_experts)
+        def feed_forward(rows: Value, weights: Value, **replicas: Value) -> Value:
+            def matmul(name: str, x: Value, *features: int) -> Value:
+                return self.linear(name, x, *features, fp8_allowed=False, experts=experts, replica=replicas.get(name))
+
+            def call() -> Value:
+                hidden = self.situ_glu(matmul("w1", rows, width, inner), matmul("w3", rows, width, inner), weights)
+                return matmul("w2", self.to_mxfp8(hidden), inner, width)
+
+            return self.tape.sublayer("experts", call, rows, weights, *replicas.values())
 
         if not sizes.balanced:
-            return self.tape.sublayer("experts", call, rows, weights)
-        borrowed = local_experts if sizes.conditions.borrowed is None else min(local_experts, sizes.conditions.borrowed)
-        matrix = width * inner * sizes.itemsize
+            return feed_forward(rows, weights)
+        size = experts * width * inner * sizes.itemsize
 
-        def copy_experts() -> Value:
-            """Records the copy of one weight. Its gradient is spread over a whole stack of zeros when it returns."""
-            size = borrowed * matrix
-            return self.op(
-                [],
-                size / sizes.itemsize,
-                scratch=size,
-                backward_scratch=size + local_experts * matrix,
-                sent=Sent("expert_copies", size, size),
-            )
+        def borrow() -> Value:
+            sent = Sent("expert_copies", size, size)
+            return self.op([], size / sizes.itemsize, scratch=size, backward_scratch=size, sent=sent)
 
-        # One for each of the three weights of an expert.
-        copies = [self.tape.derived("recompute", copy_experts) for _ in range(3)]
-        outputs = self.tape.sublayer("experts", call, rows, weights)
-        return self.op([outputs, *copies], outputs.count, saves=copies)
+        replicas = {name: self.tape.derived("recompute", borrow) for name in ("w1", "w2", "w3")}
+        # The rank's own experts run while all three stacks travel, and again while their gradients do.
+        in_flight = self.op([], 3 * size / sizes.itemsize)
+        own = feed_forward(Value(rows.storage, width, needs_gradient=False), self.op([], 1, 4))
+        own = self.op([own, in_flight], 0)
+        outputs = feed_forward(rows, weights, **replicas)
+        self.tape.hold(*replicas.values())
+        return self.tape.after(outputs, own)
 
-    def _embed(self) -> Value:
+    def embed(self) -> Value:
         """Records the token embedding, and the vision tower if there is one."""
         sizes = self.sizes
         d = self.model.hidden_size
@@ -228,8 +265,9 @@ class _SymbolicStage(SymbolicAttention):
             q, k = (self.op([y], y.count, scratch=y.count * (4 + 2 * self.sizes.upcast_bytes)) for y in (q, k))
             extra_saved = 4 * patches * vision.num_attention_heads
             flops = 4 * q.count * min(patches, IMAGE_GRID[1] * IMAGE_GRID[2])
+            cost = Cost("attention", flops, 2.5 * flops)
             attended = self.op(
-                [q, k, v], q.count, saves=[q, k, v], saves_output=True, extra_saved=extra_saved, flops=flops
+                [q, k, v], q.count, saves=[q, k, v], saves_output=True, extra_saved=extra_saved, cost=cost
             )
             x = self.add(x, self.linear("wo", self.copy(attended), inner, width))
             hidden = self.linear("fc0", self.rms_norm(x, width), width, vision.intermediate_size)
@@ -254,15 +292,17 @@ class _SymbolicStage(SymbolicAttention):
             feature = self.attn_res([self.tape.view(x) for x in residuals])
             return feature, self.rms_norm(feature, self.model.hidden_size)
 
-    def _loss(self, residuals: Sequence[Value]) -> Value:
+    def head(self, residuals: Sequence[Value]) -> Value:
         """Records what follows the last layer: the final norm, the MTP layer, and the LM head with its loss."""
         sizes = self.sizes
         d = self.model.hidden_size
-        feature, hidden = self._final_norm(residuals, self.units.readout)
+        feature, *hidden = self._final_norm(residuals, self.units.readout)
         if self.model.num_nextn_predict_layers:
             # The MTP layer needs each token's successor, which is on another rank only at the end of a rank's span.
-            ends = sizes.tp * sizes.cp - 1 if sizes.tp % 2 == 0 or sizes.cp == 1 else (sizes.tp + 1) * sizes.cp - 2
-            sent = ends / (sizes.tp * sizes.cp) * sizes.sequences * d * sizes.itemsize
+            inside_segments = sizes.cp * (sizes.tp - math.gcd(sizes.tp, 2 * sizes.sequences))
+            at_turn = math.gcd(sizes.tp, 2 * sizes.sequences) - math.gcd(sizes.tp, sizes.sequences)
+            ends = 2 * (sizes.cp - 1) * sizes.sequences + inside_segments + at_turn
+            sent = ends / (sizes.tp * sizes.cp) * d * sizes.itemsize
             following = self.op(
                 [residuals[0]], feature.count, scratch=2 * feature.size, sent=Sent("sequence", sent, sent)
             )
@@ -270,8 +310,9 @@ class _SymbolicStage(SymbolicAttention):
             x = self.linear("input_proj", joined, 2 * d, d)
             running = self.layer([x], self.units.mtp_layer, mla=True, opens_block=True)
             _, mtp_hidden = self._final_norm([x, running], self.units.mtp_readout)
-            hidden = self.op([hidden, mtp_hidden], 2 * hidden.count)
+            hidden.append(mtp_hidden)
         with self.tape.unit(self.units.head):
-            loss = self.loss(self.all_gather(hidden))
-        self.tape.hold(feature, hidden)
+            gathered = [self.all_gather(x) for x in hidden]
+            loss = self.loss(self.op(gathered, 2 * gathered[0].count) if len(gathered) > 1 else gathered[0])
+        self.tape.hold(feature, *hidden)
         return loss

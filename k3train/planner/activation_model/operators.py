@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from k3train.planner.activation_model.sizes import MicroBatchSizes
-from k3train.planner.activation_model.tape import Sent, Tape, Value
+from k3train.planner.activation_model.tape import Cost, Sent, Tape, Value
 from k3train.planner.activation_model.weights import Units
 
 # The chunk and block lengths of KDA's backends, and the chunk sizes of the loss, as in `kernels`.
@@ -14,6 +14,7 @@ _TORCH_BLOCK = 256
 _TRITON_CHUNK = 64
 _LOSS_LOGITS = 1 << 26
 _LOSS_ROWS = 4096
+_NARROW_RATIO = 16  # As in `parallel/matmuls.py`: narrower weights than the model's width over this get no FP8 matmuls.
 
 
 class SymbolicOperators:
@@ -30,26 +31,55 @@ class SymbolicOperators:
         self.tape = Tape(sizes.memory, sizes.itemsize)
         self.triton = sizes.conditions.triton
         self.op = self.tape.op
+        self.in_decoder_layer = False
 
     def linear(
-        self, name: str, x: Value, in_features: int, out_features: int, *, fp8_allowed: bool = True, experts: int = 0
+        self,
+        name: str,
+        x: Value,
+        in_features: int,
+        out_features: int,
+        *,
+        fp8_allowed: bool = True,
+        experts: int = 0,
+        replica: Value | None = None,
+        sibling: bool = False,
     ) -> Value:
-        """Records a matmul with the weight `name`, or a grouped one over `experts` such weights.
+        """Records a matmul with the weight `name`, or a grouped one over `experts` such weights or their `replica`.
 
-        With a frozen weight, only the grouped matmul still saves its input.
+        A `sibling` is followed by another matmul of `x`, and adds to that one's gradient of it. A frozen weight saves
+        no input.
         """
+        sizes = self.sizes
         trains = self.tape.trains(name)
         flops = 2 * x.count * out_features
-        saves = [x] if trains or experts else []
-        weights = max(experts, 1) * in_features * out_features if trains else 0
+        is_wide = min(in_features, out_features) >= self.model.hidden_size // _NARROW_RATIO
+        float8 = sizes.fp8_matmuls and self.in_decoder_layer and is_wide
+        weights = max(experts, 1) * in_features * out_features
+        adds_in_kernel = self.triton if experts else sizes.conditions.gpu
+        replicas = [replica] if replica else []
         if fp8_allowed:
             self.tape.allow_fp8(x)
         y = self.op(
-            [x], x.count / in_features * out_features, saves=saves, weights=weights, is_matmul=True, flops=flops
+            [x, *replicas],
+            x.count / in_features * out_features,
+            saves=[x, *replicas] if trains else replicas,
+            weights=weights if trains and not replica else 0,
+            is_matmul=True,
+            adds_gradient=sibling and not float8,
+            term_width=0 if adds_in_kernel else None,
+            scratch=x.count + weights if float8 else 0,
+            backward_scratch=x.count / in_features * out_features + weights if float8 else 0,
+            cost=Cost("grouped_matmul" if experts else "matmul", flops, flops, float8=float8),
         )
         if fp8_allowed:
             self.tape.allow_fp8(y)
         return y
+
+    def project(self, x: Value, in_features: int, **out_features: int) -> list[Value]:
+        """Records the matmuls of `x` with several weights, which are given by name."""
+        last = list(out_features)[-1]
+        return [self.linear(name, x, in_features, width, sibling=name != last) for name, width in out_features.items()]
 
     def add(self, a: Value, b: Value) -> Value:
         return self.op([a, b], a.count, passes_gradient=True)
@@ -76,6 +106,8 @@ class SymbolicOperators:
 
     def rms_norm(self, x: Value, size: int) -> Value:
         def call() -> list[Value]:
+            if self.triton:
+                return [self.op([x], x.count, x.storage.itemsize, saves=[x], weights=size)]
             y = self._normalise(x, size)
             return [self.op([y], y.count, saves=[y], weights=size, backward_scratch=y.size)]
 
@@ -140,7 +172,7 @@ class SymbolicOperators:
         scratch = 0 if self.triton else 8 * x.count
         return self.tape.elementwise(lambda: [self.op([x], x.count, passes_gradient=True, scratch=scratch)], x)[0]
 
-    def kda(self, q: Value, k: Value, v: Value, forget: Value, write: Value, sequences: int) -> Value:
+    def kda(self, q: Value, k: Value, v: Value, forget: Value, write: Value, sequences: int, heads: int) -> Value:
         """Records Kimi Delta Attention. Under context parallelism, the values are wider than the keys.
 
         `forget` is the input of the decay gate, and `write` that of the write strength β.
@@ -149,17 +181,18 @@ class SymbolicOperators:
         itemsize = self.sizes.itemsize
         head_tokens = q.count / size  # Tokens times heads.
         values = size * v.count / q.count  # The width of a head's values.
-        heads = self.model.kda_num_heads // self.sizes.tp
         length = head_tokens / heads / sequences
-        flops = 6 * head_tokens * size * values
         if self.triton:
             inputs = [q, k, v, forget, write]
             chunk = _TRITON_CHUNK
             head_tokens = -(-length // chunk) * chunk * sequences * heads
             terms = head_tokens * (itemsize * (3 * size + 2 * chunk) + 4 * size / chunk + 12)
             states = head_tokens * itemsize * values * (2 * size / chunk + 1)
-            backward_scratch = states + max(terms - 3 * q.size, head_tokens * itemsize * 6 * chunk)
-            return self.op(inputs, v.count, saves=inputs, scratch=terms, backward_scratch=backward_scratch, flops=flops)
+            pairs = head_tokens * itemsize * 2 * chunk
+            # The backward pass makes the terms again and reads them twice, and writes and reads the states.
+            cost = Cost("kda", traffic=2 * terms, backward_traffic=3 * (terms + q.size) + 2 * states + pairs + v.size)
+            backward_scratch = states + max(terms - 3 * q.size, pairs)
+            return self.op(inputs, v.count, saves=inputs, scratch=terms, backward_scratch=backward_scratch, cost=cost)
         q, k = (self._normalise(self.cast(x, 4), size) for x in (q, k))
         shifted = self.op([self.cast(forget, 4)], q.count, 4, passes_gradient=True)
         scaled = self.op([shifted], q.count, 4, saves=[shifted], backward_scratch=shifted.size)
@@ -181,7 +214,7 @@ class SymbolicOperators:
             extra_saved=4 * head_tokens * (3 * _TORCH_CHUNK + values) + state * -(-length // _TORCH_BLOCK),
             scratch=block * (4 * size + 3 * values) * (2 if length > _TORCH_BLOCK else 1) + 2 * state,
             backward_scratch=block * (9 * size + 3 * values + 2 * _TORCH_CHUNK) + 4 * state,
-            flops=flops,
+            cost=Cost("float32", 6 * head_tokens * size * values, 18 * head_tokens * size * values),
         )
         return self.cast(output, itemsize)
 
@@ -190,15 +223,21 @@ class SymbolicOperators:
         scores = 1 << 27 if self.sizes.conditions.gpu else 1 << 19
         return max(16, int((scores / batch) ** 0.5) // 16 * 16)
 
+    def attention_cost(self, pairs: float, key_width: int, value_width: int) -> Cost:
+        """Returns the cost of attention over `pairs` of a query and a key, summed over the heads."""
+        again = 4 * key_width + 3 * value_width if self.triton else 3 * key_width + 2 * value_width
+        return Cost("attention", 2 * pairs * (key_width + value_width), 2 * pairs * again)
+
     def attention(self, q: Value, k: Value, v: Value) -> Value:
         """Records MLA's causal attention over whole sequences."""
         model = self.model
         size = model.qk_nope_head_dim + model.qk_rope_head_dim
         head_tokens = q.count / size
-        flops = head_tokens * self.sizes.length * (size + model.v_head_dim)
+        pairs = head_tokens * self.sizes.length / 2
+        cost = self.attention_cost(pairs, size, model.v_head_dim if self.triton else size)
         if self.triton:
             return self.op(
-                [q, k, v], v.count, saves=[q, k, v], saves_output=True, extra_saved=4 * head_tokens, flops=flops
+                [q, k, v], v.count, saves=[q, k, v], saves_output=True, extra_saved=4 * head_tokens, cost=cost
             )
         common = head_tokens * max(size, model.v_head_dim)  # Queries, keys and values are padded to one width.
         count = v.count
@@ -208,7 +247,7 @@ class SymbolicOperators:
         # QK-Clip finds the largest score in a pass of its own.
         self.tape.hold(q, k, scratch=2 * q.size + tiles * self.sizes.itemsize if self.sizes.qk_clip else 0)
         inputs = [self.copy(x, common) if x.count < common else x for x in (q, k, v)]
-        output = self.op(inputs, common, saves=inputs, saves_output=True, extra_saved=4 * head_tokens, flops=flops)
+        output = self.op(inputs, common, saves=inputs, saves_output=True, extra_saved=4 * head_tokens, cost=cost)
         return self.copy(output, count) if count < common else output
 
     def permute(self, x: Value, count: float, saved_indices: float = 0) -> Value:
@@ -230,6 +269,20 @@ class SymbolicOperators:
             backward_scratch=backward_scratch,
         )
 
+    def spread(self, x: Value, count: float, width: int, *, saves_map: bool = True) -> Value:
+        """Records `spread` or `collect` of rows of `width` values, which give `count` values."""
+        rows, copies = sorted((x.count / width, count / width))
+        # A CPU sums in float32.
+        wide = 0 if self.triton or self.sizes.conditions.gpu or x.storage.itemsize == 4 else 4 * (x.count + count)
+        return self.op(
+            [x],
+            count,
+            x.storage.itemsize,
+            saved_indices=4 * (2 * copies + rows) if saves_map else 0,
+            scratch=wide if count < x.count else 0,
+            backward_scratch=wide if count > x.count else 0,
+        )
+
     def loss(self, hidden: Value) -> Value:
         """Records the LM head with its loss. It computes both gradients in the forward pass, a chunk of logits at a
         time.
@@ -241,12 +294,15 @@ class SymbolicOperators:
         rows = min(tokens, _LOSS_ROWS if self.triton else max(1, _LOSS_LOGITS // vocabulary))
         logits = rows * vocabulary * (sizes.itemsize + (0 if self.triton else sizes.upcast_bytes))
         head = vocabulary * d
+        self.op([], 0, cost=Cost(traffic=3 * tokens * vocabulary * sizes.itemsize))  # The softmax and its gradient.
+        if sizes.conditions.gpu and sizes.upcast_bytes:  # The logits are freed before the head's gradient is rounded.
+            logits = max(0, logits - head * sizes.itemsize)
         return self.op(
             [hidden],
             1,
             extra_saved=hidden.size + head * sizes.itemsize,
             weights=head,
             scratch=logits + head * sizes.upcast_bytes + rows * d * sizes.itemsize,
-            flops=2 * tokens * head,
+            cost=Cost("matmul", 6 * tokens * head),
             sent=Sent("tp", 8 * tokens * (sizes.tp - 1), 0),
         )

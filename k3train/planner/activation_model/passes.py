@@ -9,21 +9,25 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from k3train.planner.activation_model.tape import (
-    FSDPEvent,
-    Op,
-    Storage,
-    SymbolicPrefetchGroup,
-    SymbolicRecomputation,
-    Tape,
-    Value,
-)
+from k3train.planner.activation_model.tape import FREE, FSDPEvent, Op, Storage, SymbolicRecomputation, Tape, Value
 from k3train.planner.activation_model.usage import ACTIVATIONS, TEMPORARIES, Usage
 from k3train.planner.activation_model.weights import Unit
 
-# Spans of memory use, each ended by something for FSDP to do, or by the end of the pass.
-Pass = list[tuple[Usage, FSDPEvent | None]]
+# Something for FSDP to do, or the start of a sublayer, at which the offload window moves.
+Event = FSDPEvent | Literal["sublayer"]
+# Spans of memory use, each ended by an event or by the end of the pass.
+Pass = list[tuple[Usage, Event | None]]
+
+
+class Launch(NamedTuple):
+    """A kernel, with the `kind` of `trace.events.Work`. Its `bytes` leave out the weights."""
+
+    kind: str
+    bytes: float
+    flops: float = 0
+    float8: bool = False
 
 
 @dataclass
@@ -36,12 +40,14 @@ class Passes:
     """The pass for the weight gradients that a zero-bubble schedule defers."""
     sent: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """The bytes sent along each parallel axis."""
-    work: list[tuple[Op, int]] = field(default_factory=list)
-    """Each operation that runs, with its cost as a multiple of its forward pass."""
-    offloaded: float = 0
-    """The bytes that are copied to the host."""
-    fp8_bytes: float = 0
-    """The bytes that are stored in FP8."""
+    exposed: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The part of `sent` for which the pass waits at once."""
+    launches: list[Launch] = field(default_factory=list)
+    """The kernels of both passes."""
+    forward_launches: int = 0
+    """How many of them are the forward pass's."""
+    offloaded: list[float] = field(default_factory=list)
+    """The bytes that each sublayer copies to the host. `window.py` says when they leave the device and return."""
 
 
 @dataclass(slots=True)
@@ -55,7 +61,7 @@ class _Gradient:
 def play(tape: Tape, outputs: Sequence[Value], *, zero_bubble: bool) -> Passes:
     """Returns the passes of a training step over the tape, whose last results are `outputs`."""
     tape.close(outputs)
-    player = _Player()
+    player = _Player(tape.sublayers)
     player.forward(tape.ops)
     player.backward(tape.ops, outputs, zero_bubble)
     return player.passes
@@ -66,7 +72,7 @@ def play_forward(tape: Tape) -> Passes:
     for op in tape.ops:
         for storage in op.made:
             storage.references = 0
-    player = _Player()
+    player = _Player(0)
     player.forward(tape.ops)
     return player.passes
 
@@ -88,14 +94,15 @@ def _last_uses(ops: Sequence[Op]) -> dict[int, list[Storage]]:
 class _Player:
     """Simulates the allocator and autograd over a tape, and collects the result in `passes`."""
 
-    def __init__(self) -> None:
-        self.passes = Passes()
+    def __init__(self, sublayers: int) -> None:
+        self.passes = Passes(offloaded=[0.0] * sublayers)
         self._usage = Usage()
         self._pass = self.passes.forward
-        self._on_device: dict[Storage, int] = {}  # The stashed copies that are on the device, each with its use.
-        self._on_host: set[Storage] = set()
+        self._stashes: set[Storage] = set()  # The storages whose stash exists.
+        self._reached = sublayers  # The first sublayer that the backward pass has reached.
+        self._spent: list[Storage] = []  # Those that were restored before their sublayer came back.
 
-    def _end_span(self, event: FSDPEvent | None) -> None:
+    def _end_span(self, event: Event | None) -> None:
         """Ends the current span of the pass with `event`, and starts the next."""
         self._pass.append((self._usage, event))
         self._usage = Usage()
@@ -110,97 +117,117 @@ class _Player:
             storage.present = False
             self._usage.add(storage.use, -storage.size)
 
-    def _free_stash(self, storage: Storage, *, host: bool = True) -> None:
-        """Frees the stashed copy of a storage on the device, and with `host` also the one on the host."""
-        if storage in self._on_device:
-            self._usage.add(self._on_device.pop(storage), -storage.stashed)
-        if host and storage in self._on_host:
-            self._on_host.remove(storage)
+    def _add_stash(self, storage: Storage) -> None:
+        self._stashes.add(storage)
+        self._usage.add(ACTIVATIONS, storage.stashed)
+        if storage.offloaded:
+            self._usage.add_on_host(storage.stashed)
+
+    def _free_stash(self, storage: Storage) -> None:
+        if storage not in self._stashes:
+            return
+        if storage.offloaded and storage.sublayer < self._reached:
+            self._spent.append(storage)
+            return
+        self._stashes.remove(storage)
+        self._usage.add(ACTIVATIONS, -storage.stashed)
+        if storage.offloaded:
             self._usage.add_on_host(-storage.stashed)
 
-    def _run(self, op: Op) -> None:
-        self._usage.add_briefly(op.scratch)
-        if op.made:
-            self.passes.work.append((op, 1))
+    def _send(self, op: Op, *, backward: bool, early: bool = False) -> None:
         if op.sent:
-            self.passes.sent[op.sent.axis] += op.sent.forward
+            size = op.sent.backward if backward else op.sent.forward
+            self.passes.sent[op.sent.axis] += size
+            self.passes.exposed[op.sent.axis] += 0 if early or op.sent.hidden else size
+
+    def _run(self, op: Op, *, early: bool = False) -> None:
+        self._usage.add_briefly(op.scratch)
+        self._send(op, backward=False, early=early)
+        cost = op.cost
+        if cost is not FREE:
+            moved = sum(x.size for x in op.inputs) + sum(storage.size for storage in op.made) + cost.traffic
+            self.passes.launches.append(Launch(cost.kind, moved, cost.flops, cost.float8))
+            if cost.float8 and not op.adds_gradient:  # Matmuls with one input share its cast.
+                self.passes.launches.append(Launch("memory", 3 * op.inputs[0].count))
+
+    def _run_backward(self, op: Op, output: Value) -> None:
+        cost = op.cost
+        self._send(op, backward=True)
+        if cost is FREE or op.passes_gradient:
+            return
+        launches = self.passes.launches
+        moved = output.size + sum(x.size for x in op.inputs) + cost.backward_traffic
+        if not op.is_matmul:
+            kind = "attention_backward" if cost.kind == "attention" else cost.kind
+            launches.append(Launch(kind, moved + sum(storage.size for storage in op.saved), cost.backward_flops))
+            return
+        launches.append(Launch(cost.kind, moved, cost.backward_flops, cost.float8))
+        if op.saved:
+            launches.append(Launch(cost.kind, moved, cost.flops))
+        if cost.float8:
+            launches.append(Launch("memory", 3 * output.count))
 
     def forward(self, ops: Sequence[Op]) -> None:
-        """Plays the forward pass. A sublayer's copies to the host are taken to end when the next sublayer does."""
+        """Plays the forward pass.
+
+        A storage that is offloaded as it is becomes its own stash after its last use, or when a later sublayer ends.
+        """
         last_uses = _last_uses(ops)
-        prefetch_group = None
-        previous_copies: list[Storage] = []  # What the previous sublayer is offloading.
-        current_copies: list[Storage] = []
-        being_copied: set[Storage] = set()  # These cannot be freed until their copy ends.
-        past_last_use: set[Storage] = set()
-
-        def finish_copies(storages: list[Storage]) -> None:
-            for storage in storages:
-                being_copied.discard(storage)
-                self._free_stash(storage, host=False)
-                if storage in past_last_use:
-                    self._free(storage)
-
+        sublayer = -1
+        in_use: list[Storage] = []  # Such storages, before that point.
         for index, op in enumerate(ops):
-            if op.prefetch_group is not prefetch_group:
-                finish_copies(previous_copies)
-                prefetch_group = op.prefetch_group
-                previous_copies = current_copies
-                current_copies = []
+            if sublayer < op.sublayer < len(self.passes.offloaded):
+                while in_use and in_use[0].sublayer < sublayer:
+                    self._add_stash(in_use.pop(0))
+                sublayer = op.sublayer
+                self._end_span("sublayer")
             if op.event:
                 self._end_span(op.event)
             for storage in op.made:
                 saved_as_it_is = storage.references and not (storage.stashed or storage.recomputation)
                 self._allocate(storage, ACTIVATIONS if storage.held or saved_as_it_is else TEMPORARIES)
             self._run(op)
-            for storage in op.stashes:
-                if storage.stashed < storage.size:  # It is converted to FP8.
-                    use = TEMPORARIES if storage.offloaded else ACTIVATIONS
-                    self._on_device[storage] = use
-                    self._usage.add(use, storage.stashed)
-                    self._usage.add_briefly(storage.size)
-                    self.passes.fp8_bytes += storage.stashed
-                else:
-                    being_copied.add(storage)
+            for storage in (each for each in op.stashes if each.references and not each.held):
                 if storage.offloaded:
-                    self._on_host.add(storage)
-                    self._usage.add_on_host(storage.stashed)
-                    self.passes.offloaded += storage.stashed
-                    current_copies.append(storage)
+                    self.passes.offloaded[storage.sublayer] += storage.stashed
+                if storage.stashed == storage.size:
+                    in_use.append(storage)
+                else:  # It is converted to FP8 here, and back in the backward pass.
+                    self._add_stash(storage)
+                    self.passes.launches.append(Launch("memory", storage.size + storage.stashed))
             for storage in last_uses.get(index, ()):
-                if storage.use != TEMPORARIES:
-                    continue
-                if storage in being_copied:
-                    past_last_use.add(storage)
-                else:
+                if storage.use == TEMPORARIES:
                     self._free(storage)
-        finish_copies(previous_copies + current_copies)
-        for storage in (*self._on_device, *self._on_host):
-            if storage.held or not storage.references:
-                self._free_stash(storage)
+            for storage in [each for each in in_use if not each.present]:
+                in_use.remove(storage)
+                self._add_stash(storage)
+        self.passes.forward_launches = len(self.passes.launches)
         self._end_span(None)
 
-    def _prefetch(self, storage: Storage) -> None:
-        """Copies an offloaded storage back to the device, still in its stashed precision."""
-        if storage in self._on_host and storage not in self._on_device:
-            self._on_device[storage] = TEMPORARIES
-            self._usage.add(TEMPORARIES, storage.stashed)
+    def _reach(self, sublayer: int) -> None:
+        """Moves the backward pass on to a sublayer, whose offloaded storages are then on the device."""
+        while self._reached > sublayer:
+            self._reached -= 1
+            self._end_span("sublayer")
+            spent = self._spent
+            self._spent = []
+            for storage in spent:
+                self._free_stash(storage)
 
-    def _fetch(self, storages: Sequence[Storage], prefetch_group: SymbolicPrefetchGroup) -> None:
+    def _fetch(self, storages: Sequence[Storage], sublayer: int) -> None:
         """Makes saved storages present for the backward pass, by copying back, widening or recomputing them."""
         for storage in storages:
             if storage.stashed or storage.recomputation:
-                for reached in (prefetch_group, prefetch_group.before):
-                    while reached and reached.stored:
-                        self._prefetch(reached.stored.pop())
+                self._reach(sublayer)
             if storage.present:
                 continue
             if storage.recomputation:
                 self._recompute(storage.recomputation)
                 continue
-            self._prefetch(storage)
             if storage.stashed == storage.size:
                 self._free_stash(storage)
+            else:
+                self.passes.launches.append(Launch("memory", storage.size + storage.stashed))
             self._allocate(storage, TEMPORARIES)
             self._free_stash(storage)
 
@@ -214,7 +241,7 @@ class _Player:
 
     def _recompute(self, recomputation: SymbolicRecomputation) -> None:
         """Runs the operations again, and keeps only those of their results that are still needed."""
-        self._fetch(recomputation.arguments, recomputation.prefetch_group)
+        self._fetch(recomputation.arguments, recomputation.sublayer)
         last_uses = _last_uses(recomputation.ops)
         wanted = {s for s in recomputation.dropped if s.references and not s.present}
         for index, op in enumerate(recomputation.ops):
@@ -226,7 +253,7 @@ class _Player:
                 else:
                     self._usage.add(TEMPORARIES, storage.size)
             if op.made:
-                self._run(op)
+                self._run(op, early=recomputation.early)
             self._usage.add(TEMPORARIES, -sum(s.size for s in last_uses.get(index, ()) if s not in wanted))
         self._release(recomputation.arguments)
 
@@ -245,6 +272,7 @@ class _Player:
         if before is None:
             gradients[x] = arriving
             return
+        self.passes.launches.append(Launch("memory", 3 * x.size))
         gradients[x] = self._new_gradient(x.size)
         self._release_gradient(before)
         self._release_gradient(arriving)
@@ -254,21 +282,23 @@ class _Player:
         self._pass = self.passes.backward
         gradients = {x: _Gradient(0) for x in outputs}  # The pipeline has received these, and holds them.
         deferred: dict[Unit, list[tuple[Op, _Gradient]]] = {}
+        self._reach(self._reached - 1 if self._reached else 0)
         for op in reversed(ops):
             if op.event:
                 self._end_span(op.event)
             if op.output is None or op.output not in gradients:
                 continue
             incoming = gradients.pop(op.output)
-            self._fetch(op.saved, op.prefetch_group)
             inputs = [x for x in op.inputs if x.needs_gradient]
+            if op.adds_gradient and inputs[0] in gradients:
+                del inputs[0]
             if op.passes_gradient:
                 incoming.holders += len(inputs)
+            # A matmul needs its saved input only after it has computed that input's gradient.
+            self._fetch(() if op.is_matmul else op.saved, op.sublayer)
             results = [incoming if op.passes_gradient else self._new_gradient(x.size) for x in inputs]
-            if op.made and not op.passes_gradient:
-                self.passes.work.append((op, 2))
-            if op.sent:
-                self.passes.sent[op.sent.axis] += op.sent.backward
+            self._fetch(op.saved, op.sublayer)
+            self._run_backward(op, op.output)
             if op.gradient and op.is_matmul and zero_bubble:
                 deferred.setdefault(op.gradient.unit, []).append((op, incoming))
             else:
@@ -279,6 +309,7 @@ class _Player:
                 self._release_gradient(incoming)
             for x, result in zip(inputs, results, strict=True):
                 self._accumulate(gradients, x, result)
+        self._reach(0)
         # From here on, `rank_memory` counts the gradients of the stage's inputs.
         for gradient in gradients.values():
             self._release_gradient(gradient)

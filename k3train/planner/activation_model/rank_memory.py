@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from k3train.planner.activation_model.muon import working_bytes
 from k3train.planner.activation_model.passes import Passes
 from k3train.planner.activation_model.sizes import Conditions, MicroBatchSizes
 from k3train.planner.activation_model.usage import ACTIVATIONS, GATHERED, OPTIMIZER, TEMPORARIES, WEIGHTS, Usage
-from k3train.planner.activation_model.weights import Unit, units_of
+from k3train.planner.activation_model.weights import Unit, Units, units_of
+from k3train.planner.activation_model.window import Moves, SymbolicWindow
 
 _HISTOGRAM_BINS = 1000  # For each expert, in Quantile Balancing.
 _cached_trace = functools.lru_cache(maxsize=256)(trace_stage)
@@ -26,6 +28,16 @@ _cached_trace = functools.lru_cache(maxsize=256)(trace_stage)
 def micro_batches(config: Config, phase: PhaseSettings) -> int:
     """Returns the number of micro-batches that each data-parallel rank runs in a step."""
     return phase.global_batch // ((config.parallel.dp or 1) * phase.micro_batch)
+
+
+def _first_alike(units: Units, layers: range, block_size: int) -> range:
+    """Returns the earliest layers of the same kinds within the same AttnRes block, whose trace is the same."""
+    first = layers.start - layers.start % block_size + 1
+    if layers.stop < len(units.layers) and layers.stop <= first - 1 + block_size:
+        for start in range(first, layers.start):
+            if units.layers[start : start + len(layers)] == units.layers[layers.start : layers.stop]:
+                return range(start, start + len(layers))
+    return layers
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,11 @@ class RankMemory:
         ranges = stage_layers(config)
         own = range(number, len(ranges), config.parallel.pp)
         zero_bubble = config.parallel.schedule == "zero_bubble"
-        passes = {index: _cached_trace(sizes, units, ranges[index], zero_bubble=zero_bubble) for index in own}
+        block = config.model.attn_res_block_size
+        passes = {
+            index: _cached_trace(sizes, units, _first_alike(units, ranges[index], block), zero_bubble=zero_bubble)
+            for index in own
+        }
         own_units = Counter(unit for index in own for unit in units.of_stage(ranges[index]))
         return cls(config, phase, sizes, number, ranges, passes, own_units)
 
@@ -137,13 +153,19 @@ class _PipelineSimulation:
         self._rank = rank
         self._usage = usage
         parallel = rank.config.parallel
-        in_rounds = parallel.virtual_stages > 1 or parallel.schedule == "zero_bubble"
-        count = micro_batches(rank.config, rank.phase)
-        self._count = pipeline_order.enough_micro_batches(parallel.pp, count, in_rounds=in_rounds)
-        orders = pipeline_order.orders(parallel.schedule, parallel.pp, parallel.virtual_stages, self._count)
-        self._order = orders[rank.number]
+        shape = parallel.pp, parallel.virtual_stages
+        count = pipeline_order.enough_micro_batches(parallel.schedule, *shape, micro_batches(rank.config, rank.phase))
+        self._count = count
+        self._order = pipeline_order.orders(parallel.schedule, *shape, count)[rank.number]
+        slots = pipeline_order.slots(parallel.schedule, rank.number, *shape, count)
+        self._paired = {slot[0] for slot in slots if len(slot) > 1}  # The forward passes that wait for a backward pass.
+        self._beside: list[Usage] = []  # The layers of such a pass, until that one comes.
+        backward = [action[1:] for action in self._order if action.kind in ("backward", "backward_inputs")]
+        self._following = dict(itertools.pairwise(backward))
+        offloaded = {index: passes.offloaded for index, passes in rank.passes.items()}
+        self._window = SymbolicWindow(rank.config.memory.offload_window, offloaded)
         self._stages = {index: ShardedStage(rank.config, passes) for index, passes in rank.passes.items()}
-        self._steady: dict[tuple[str, int], Usage] = {}
+        self._steady: dict[tuple[str, int, Moves], list[Usage]] = {}
         self._receives: dict[tuple[int, int], _Transfer] = {}  # Those that are posted, by stage and micro-batch.
         self._sends: list[_Transfer] = []  # Gradients that are sent, and not yet known to have arrived.
 
@@ -155,6 +177,7 @@ class _PipelineSimulation:
         """Appends the whole schedule to the usage."""
         rank = self._rank
         ranks = rank.config.parallel.pp
+        self._usage.extend(Usage.of(stage.before_passes() for stage in self._stages.values()))
         for turn, (kind, stage, micro_batch) in enumerate(self._order):
             inputs = rank.sent_to(stage)
             outputs = rank.sent_to(stage + 1)
@@ -167,16 +190,40 @@ class _PipelineSimulation:
             elif kind == "send_backward":
                 self._sends.append(_Transfer((stage - 1) % ranks, turn, len(inputs)))
             elif kind != "send_forward":
+                if kind == "backward" and rank.config.parallel.schedule == "overlapped":
+                    self._free_sends(self._sends)  # They were in one batch with this pass's receive.
                 if kind != "backward_weights" and (stage, micro_batch) in self._receives:
                     self._free_sends_before(self._receives.pop((stage, micro_batch)))
-                self._usage.extend(self._pass(kind, stage, micro_batch))
+                if (kind, stage, micro_batch) in self._paired:
+                    self._beside = self._pass(kind, stage, micro_batch)
+                else:
+                    self._extend(self._pass(kind, stage, micro_batch))
                 if kind in ("backward", "backward_inputs"):
                     self._end_backward(stage, inputs, outputs)
-        self._hold(-sum(send.tensors for send in self._sends), TEMPORARIES)
+        self._free_sends(self._sends)
+        self._usage.extend(Usage.of(stage.after_passes() for stage in self._stages.values()))
+
+    def _extend(self, layers: list[Usage]) -> None:
+        """Appends a pass, and the forward pass beside it if there is one.
+
+        Their turns are planned so that the forward pass is less than a layer ahead of an even pace. This takes it to be
+        a whole layer ahead, and adds the peaks of the layers that run together.
+        """
+        done = 0
+        for number, layer in enumerate(layers, 1):
+            stop = min(len(self._beside), -(-number * len(self._beside) // len(layers)) + 1)
+            if done < stop:
+                self._usage.extend_together(Usage.of(self._beside[done:stop]), layer)
+            else:
+                self._usage.extend(layer)
+            done = stop
+        self._beside = []
 
     def _free_sends_before(self, receive: _Transfer) -> None:
         """Frees the gradients that were sent to a peer before a receive from it that has now finished."""
-        arrived = [send for send in self._sends if send.peer == receive.peer and send.turn < receive.turn]
+        self._free_sends([send for send in self._sends if send.peer == receive.peer and send.turn < receive.turn])
+
+    def _free_sends(self, arrived: list[_Transfer]) -> None:
         self._sends = [send for send in self._sends if send not in arrived]
         self._hold(-sum(send.tensors for send in arrived), TEMPORARIES)
 
@@ -193,18 +240,23 @@ class _PipelineSimulation:
             finished += 1
         self._hold(-len(inputs) - (finished if outputs else 0))
 
-    def _pass(self, kind: str, stage: int, micro_batch: int) -> Usage:
-        """Returns the memory of one pass. Between the first and the last micro-batch all are alike, so it is cached."""
+    def _pass(self, kind: str, stage: int, micro_batch: int) -> list[Usage]:
+        """Returns the memory of a pass's layers. Those between the first and the last micro-batch are cached."""
         last = micro_batch == self._count - 1
         sharded = self._stages[stage]
-        if not last and (kind, stage) in self._steady:
-            return self._steady[kind, stage]
+        moves: Moves = ()
         if kind == "forward":
-            usage = sharded.forward()
+            moves = self._window.forward((stage, micro_batch))
+        elif kind != "backward_weights":
+            moves = self._window.backward((stage, micro_batch), self._following.get((stage, micro_batch)))
+        if not last and (kind, stage, moves) in self._steady:
+            return self._steady[kind, stage, moves]
+        if kind == "forward":
+            layers = sharded.forward(moves)
         elif kind == "backward_weights":
-            usage = sharded.weights(last=last)
+            layers = sharded.weights(last=last)
         else:
-            usage = sharded.backward(last=last, weights_follow=kind == "backward_inputs")
+            layers = sharded.backward(moves, last=last, weights_follow=kind == "backward_inputs")
         if micro_batch and kind in ("forward", "backward"):
-            self._steady[kind, stage] = usage
-        return usage
+            self._steady[kind, stage, moves] = layers
+        return layers

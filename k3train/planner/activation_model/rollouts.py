@@ -71,7 +71,7 @@ def _forward_usage(rank: RankMemory, config: Config, count: int, length: int) ->
     It leaves the weights gathered, except under zero3.
     """
     sizes = replace(rank.sizes, model=_text_only(config.model), memory=MemoryConfig(), sequences=count, length=length)
-    return ShardedStage(config, _cached_trace(sizes, units_of(config))).forward()
+    return Usage.of(ShardedStage(config, _cached_trace(sizes, units_of(config))).forward())
 
 
 def _text_only(model: ModelConfig) -> ModelConfig:

@@ -35,6 +35,8 @@ class FSDPEvent(NamedTuple):
     size: float = 0
     reduces: bool = False
     """For "enter": whether the backward pass reduces the unit's gradients here, and not at its end."""
+    term: float = 0
+    """For "gradient": the bytes of a temporary tensor that has the gradient before it is added to the sum."""
 
 
 class Sent(NamedTuple):
@@ -43,6 +45,8 @@ class Sent(NamedTuple):
     axis: str
     forward: float
     backward: float
+    hidden: bool = False
+    """Whether the pass has other work to do while it travels."""
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +61,8 @@ class Storage:
     """Whether code outside a recomputed call has seen it. A recomputed call drops only untracked storages."""
     fp8_allowed: bool = False
     """Whether an FP8 policy may round it."""
+    sublayer: int = 0
+    """The number of the sublayer with which it is offloaded, if it is."""
     stashed: float = 0
     """The bytes of the copy that waits for the backward pass in FP8, on the host, or both. 0 if there is none."""
     recomputation: SymbolicRecomputation | None = None
@@ -92,12 +98,22 @@ class Value:
         return self.count * self.storage.itemsize
 
 
-@dataclass(slots=True, eq=False)
-class SymbolicPrefetchGroup:
-    """What one sublayer has offloaded. Reaching it in the backward pass also prefetches the group `before` it."""
+class Cost(NamedTuple):
+    """What an operation computes, beyond reading its inputs and writing its results."""
 
-    before: SymbolicPrefetchGroup | None
-    stored: list[Storage] = field(default_factory=list)
+    kind: str = "memory"
+    """As in `trace.events.Work`."""
+    flops: float = 0
+    backward_flops: float = 0
+    """Without those of a matmul's weight gradient, which are `flops` again."""
+    traffic: float = 0
+    """The further bytes that it reads and writes."""
+    backward_traffic: float = 0
+    float8: bool = False
+    """Whether it multiplies in FP8, except for its weight gradient."""
+
+
+FREE = Cost("free")  # Of an operation that launches no kernel, such as a view or a collective.
 
 
 @dataclass(slots=True, eq=False)
@@ -106,7 +122,8 @@ class Op:
 
     inputs: Sequence[Value]
     output: Value | None
-    prefetch_group: SymbolicPrefetchGroup
+    sublayer: int
+    """The number of its sublayer, among those that offload anything."""
     made: list[Storage] = field(default_factory=list)
     """The storages that it allocates: its output first."""
     saved: list[Storage] = field(default_factory=list)
@@ -123,8 +140,10 @@ class Op:
     """Its weight gradient, if it has a weight that is trained."""
     is_matmul: bool = False
     """Whether it is a linear layer's matmul, whose weight gradient a zero-bubble schedule defers."""
+    adds_gradient: bool = False
+    """Whether it adds its first input's gradient in place to the one that is there."""
     event: FSDPEvent | None = None
-    flops: float = 0
+    cost: Cost = FREE
     sent: Sent | None = None
 
 
@@ -133,11 +152,13 @@ class SymbolicRecomputation:
     """The `ops` that run again in the backward pass, to make the `dropped` storages from the `arguments`."""
 
     arguments: list[Storage]
-    prefetch_group: SymbolicPrefetchGroup
+    sublayer: int
     ops: list[Op] = field(default_factory=list)
     dropped: list[Storage] = field(default_factory=list)
     last: int = 0
     """The length of the tape at the point where all that is dropped has been made."""
+    early: bool = False
+    """Whether it starts before it is needed, so that other work hides its collectives."""
 
 
 class Tape:
@@ -149,7 +170,8 @@ class Tape:
         self.ops: list[Op] = []
         self.recomputations: list[SymbolicRecomputation] = []
         self._policy = "keep"
-        self._prefetch_group = SymbolicPrefetchGroup(None)
+        self.sublayers = 0  # How many need offloaded storages.
+        self._sublayer = 0
         self._recomputation: SymbolicRecomputation | None = None
         self._stashes: list[Storage] = []
         self._units: list[Unit] = []
@@ -174,10 +196,12 @@ class Tape:
         saved_indices: float = 0,
         weights: float = 0,
         is_matmul: bool = False,
+        adds_gradient: bool = False,
+        term_width: int | None = None,
         passes_gradient: bool = False,
         scratch: float = 0,
         backward_scratch: float = 0,
-        flops: float = 0,
+        cost: Cost | None = None,
         sent: Sent | None = None,
     ) -> Value:
         """Records an operation, and returns its output of `count` values.
@@ -187,6 +211,8 @@ class Tape:
         - `extra_saved`: the bytes of other float32 tensors that it saves, such as a norm's statistics.
         - `saved_indices`: the bytes of the indices that it saves. They always stay on the device.
         - `weights`: the number of values of the weights for which it computes a gradient.
+        - `term_width`: the bytes per value of that gradient's `term`, by default those of the weights.
+        - `cost`: by default it only moves its tensors and its scratch, and a collective has none.
 
         The other arguments are the fields of `Op`.
         """
@@ -199,18 +225,20 @@ class Tape:
         op = Op(
             inputs,
             output,
-            self._prefetch_group,
+            self._sublayer,
             made=[output.storage, *extras],
             scratch=scratch,
             backward_scratch=backward_scratch,
             passes_gradient=passes_gradient,
             is_matmul=is_matmul,
-            flops=flops,
+            adds_gradient=adds_gradient,
+            cost=cost or (FREE if sent and not scratch else Cost("memory", 0, 0, 2 * scratch, 2 * backward_scratch)),
             sent=sent,
         )
         if weights and self._units[-1].trained:
             unit = self._units[-1]
-            op.gradient = FSDPEvent("gradient", unit, weights * unit.width)
+            term = weights * (unit.width if term_width is None else term_width)
+            op.gradient = FSDPEvent("gradient", unit, weights * unit.gradient_width, term=term)
         self.ops.append(op)
         to_save = [value.storage for value in saves] + (op.made if saves_output else extras)
         op.saved = [self._save(storage) for storage in to_save]
@@ -221,7 +249,22 @@ class Tape:
     def view(self, x: Value, count: float | None = None) -> Value:
         """Returns a view of `x`, or of `count` of its values. The gradient of such a part is as large as `x`."""
         output = Value(x.storage, count or x.count, x.needs_gradient)
-        self.ops.append(Op([x], output, self._prefetch_group, passes_gradient=count is None))
+        self.ops.append(Op([x], output, self._sublayer, passes_gradient=count is None))
+        return output
+
+    def split(self, x: Value, counts: Sequence[float]) -> list[Value]:
+        """Returns views of consecutive parts of `x`. Their gradients are joined once all are there."""
+        link = Value(x.storage, 0)
+        parts = [Value(x.storage, count) for count in counts]
+        self.ops.append(Op([x], link, self._sublayer))
+        self.ops += [Op([link], part, self._sublayer, passes_gradient=True) for part in parts]
+        return parts
+
+    def after(self, x: Value, other: Value) -> Value:
+        """Returns a view of `x` whose backward pass also gives `other` a gradient."""
+        output = Value(x.storage, x.count)
+        self.ops.append(Op([other], link := Value(other.storage, 0), self._sublayer))
+        self.ops.append(Op([x, link], output, self._sublayer, passes_gradient=True))
         return output
 
     def hold(self, *values: Value, scratch: float = 0) -> None:
@@ -229,7 +272,7 @@ class Tape:
 
         `scratch` is the memory of a measurement made here, which a recomputation does not repeat.
         """
-        self.ops.append(Op(values, None, self._prefetch_group, scratch=scratch))
+        self.ops.append(Op(values, None, self._sublayer, scratch=scratch))
 
     @contextmanager
     def unit(self, unit: Unit | None, *, last_to_reduce: bool = False) -> Iterator[None]:
@@ -243,9 +286,13 @@ class Tape:
             return
         unit = copy(unit)  # Layers that are alike share one Unit, but FSDP keeps a state for each.
         self._units.append(unit)
-        self.ops.append(Op((), None, self._prefetch_group, event=FSDPEvent("enter", unit, reduces=not last_to_reduce)))
+        self.ops.append(Op((), None, self._sublayer, event=FSDPEvent("enter", unit, reduces=not last_to_reduce)))
         yield
-        self.ops.append(Op((), None, self._prefetch_group, event=FSDPEvent("leave", self._units.pop())))
+        self.ops.append(Op((), None, self._sublayer, event=FSDPEvent("leave", self._units.pop())))
+
+    def dropped(self, values: Sequence[Value]) -> list[Value]:
+        """Returns those of `values` that earlier operations save and that are made again in the backward pass."""
+        return [x for x in values if self._recomputation is None and x.storage.recomputation and x.storage.references]
 
     def allow_fp8(self, *values: Value) -> None:
         """Lets an FP8 policy round these tensors. Inside a recomputed call nothing is stored, so it does nothing."""
@@ -282,9 +329,10 @@ class Tape:
             else:
                 storage.policy = "keep"
             if storage.stashed:
+                storage.sublayer = self._sublayer
                 self._stashes.append(storage)
         if storage.offloaded:
-            self._prefetch_group.stored.append(storage)
+            self.sublayers = self._sublayer + 1
         return storage
 
     @contextmanager
@@ -296,9 +344,9 @@ class Tape:
         self._policy = before
 
     def _begin_recomputation(self, arguments: Sequence[Value]) -> SymbolicRecomputation:
-        recomputation = SymbolicRecomputation([self._save(x.storage) for x in arguments], self._prefetch_group)
+        recomputation = SymbolicRecomputation([self._save(x.storage) for x in arguments], self._sublayer)
         self.recomputations.append(recomputation)
-        self.ops.append(Op(arguments, None, self._prefetch_group, stashes=self._stashes))
+        self.ops.append(Op(arguments, None, self._sublayer, stashes=self._stashes))
         self._stashes = []
         return recomputation
 
@@ -322,11 +370,10 @@ class Tape:
         return made
 
     def sublayer(self, kind: str, call: Callable[[], Value], *arguments: Value) -> Value:
-        """Records a sublayer under the memory policy of its `kind`, with a prefetch group of its own."""
+        """Records a sublayer under the memory policy of its `kind`. One that offloads nothing joins the next."""
         if self._recomputation is not None:
             return call()
-        before = self._prefetch_group if self._prefetch_group.stored else self._prefetch_group.before
-        self._prefetch_group = SymbolicPrefetchGroup(before)
+        self._sublayer = self.sublayers
         policy = self.memory.policy(kind)
         if policy != "recompute":
             with self.saving(policy):
@@ -364,6 +411,7 @@ class Tape:
                 ops = self.ops[first:]
                 recomputation = self._begin_recomputation(arguments)
                 recomputation.ops = ops
+                recomputation.early = True
                 recomputation.dropped = [x.storage]
                 x.storage.recomputation = recomputation
             self._set_policy([x], policy)

@@ -12,7 +12,7 @@ from k3train.config import Config
 from k3train.planner.activation_model.fsdp import reduces_each_time
 from k3train.planner.activation_model.muon import relayed_bytes, travelling_values
 from k3train.planner.activation_model.rank_memory import RankMemory, micro_batches, router_stats_bytes
-from k3train.planner.activation_model.weights import Unit, units_of
+from k3train.planner.activation_model.weights import Unit
 
 # "sequence" is tp and cp together, the ranks that share a sequence. "dp" is FSDP.
 AXES = ("dp", "tp", "cp", "ep", "pp", "sequence", "optimizer")
@@ -40,10 +40,6 @@ def step_traffic(rank: RankMemory) -> dict[str, float]:
         if unit.kind != "experts":
             replicated = sum(w.rows * w.columns for w in unit.weights if not w.cut) / unit.sharding.shards
             sent["tp"] += copies * all_reduced(4 * replicated, parallel.tp)
-    if count > 1 and rank.number == parallel.pp - 1 and parallel.schedule == "1f1b":
-        # In the last backward pass FSDP prefetches one unit that nothing uses.
-        spare = units_of(config).mtp if config.model.num_nextn_predict_layers else units_of(config).head
-        sent["dp"] += (spare.whole - spare.shard) * spare.width
     sent["optimizer"] = optimizer_bytes(config, rank.units)
     return sent
 

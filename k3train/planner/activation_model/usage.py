@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 USES = ("weights", "gathered_weights", "gradients", "optimizer", "activations", "temporaries")
 WEIGHTS, GATHERED, GRADIENTS, OPTIMIZER, ACTIVATIONS, TEMPORARIES = range(len(USES))
 
@@ -23,6 +25,14 @@ class Usage:
         self.host = 0.0
         self.host_peak = 0.0
 
+    @classmethod
+    def of(cls, spans: Iterable[Usage]) -> Usage:
+        """Returns the `spans`, one after another."""
+        whole = cls()
+        for span in spans:
+            whole.extend(span)
+        return whole
+
     def add(self, use: int, size: float) -> None:
         """Allocates `size` bytes for one of the `USES`. A negative size frees them."""
         self.now[use] += size
@@ -40,6 +50,13 @@ class Usage:
     def add_on_host(self, size: float) -> None:
         self.host += size
         self.host_peak = max(self.host_peak, self.host)
+
+    def extend_together(self, one: Usage, other: Usage) -> None:
+        """Appends two spans that run at the same time, as if they reached their peaks together."""
+        self.extend(one)
+        self.add(TEMPORARIES, one.peak - one.total)
+        self.extend(other)
+        self.add(TEMPORARIES, one.total - one.peak)
 
     def extend(self, later: Usage) -> None:
         """Appends a span that comes right after this one."""

@@ -58,6 +58,11 @@ class Unit:
     by_rows: bool  # Whether FSDP shards each expert's rows. Gathering then needs a copy, to put them in order.
 
     @property
+    def gradient_width(self) -> int:
+        """The bytes per value of the gradient that a backward pass leaves."""
+        return self.width if self.kind == "table" else 4
+
+    @property
     def shard(self) -> int:
         return self.whole // self.sharding.shards
 

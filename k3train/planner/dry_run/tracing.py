@@ -19,7 +19,7 @@ from k3train.parallel.pipeline.overlapped import HalfSlot
 from k3train.parallel.pipeline.overlapped_executor import OverlappedExecutor
 from k3train.parallel.pipeline.schedule import training_order
 from k3train.planner.activation_model.rank_memory import micro_batches
-from k3train.planner.costs import BORROWED
+from k3train.planner.costs.dispatch import BORROWED
 from k3train.planner.dry_run.options import DryRunOptions
 from k3train.planner.dry_run.rank import doing, join_as_rank, load_stub_rows
 from k3train.planner.dry_run.recording_mode import RecordingMode

@@ -1,0 +1,99 @@
+"""Combines the parts of the estimate into a step's time, by deciding what overlaps.
+
+The shares below are measured on traces, and tests/planner/test_step_time.py holds the result to those.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from k3train.planner.costs.compute import ComputeCost
+from k3train.planner.costs.pipeline import PipelineCost
+from k3train.planner.costs.weights import WeightCost
+from k3train.planner.hardware import Rates
+
+IMBALANCE = 1.2  # Without balanced experts, the load of the busiest expert rank divided by the mean.
+# Of the exchanges for which a pass would wait, the share that the overlapped schedule fails to hide: this much, and
+# the second figure more for each time that they last as long as the kernels.
+_UNHIDDEN = 0.05
+_UNHIDDEN_WHEN_LONG = 0.35
+# Of FSDP's collectives, the share for which the passes wait even if the network is otherwise idle.
+_FSDP_UNHIDDEN = 0.15
+
+
+class StepSeconds(NamedTuple):
+    """The time of a step on the busiest rank, by what it is spent on."""
+
+    compute: float
+    exchanges: float
+    """Waiting for tp, cp and ep."""
+    waiting: float
+    """Waiting for FSDP and for copies to and from the host."""
+    bubble: float
+    update: float
+
+
+def step_seconds(compute: ComputeCost, weights: WeightCost, pipeline: PipelineCost, rates: Rates) -> StepSeconds:
+    """Returns the time of a step in which every expert has the same load."""
+    # All but the last lines are about one micro-batch through the whole model.
+    whole = compute.whole
+    dispatch = weights.dispatch
+    tokens = compute.tokens
+    replayed = compute.memory.policy("residuals") == "recompute"
+    repeated = not replayed and compute.memory.dispatch == "recompute"
+    exchanges = 4 + 2 * replayed + repeated
+    kernels = whole.launch_seconds + whole.kernel_seconds + weights.handling_seconds
+    kernels += exchanges * tokens * dispatch.kernel_seconds
+    # An expert's weight gradient reads and writes its float32 sum, which is four times the traffic of its weights.
+    kernels += max(0.0, 4 * weights.expert_read_seconds - whole.expert_seconds / 3)
+    kernels += max(0.0, 2 * weights.expert_read_seconds - whole.expert_seconds * 2 / 3)
+
+    dispatching = exchanges * (tokens * dispatch.link_seconds + dispatch.latency_seconds)
+    travelling = whole.exchange_seconds + dispatching + 3 * dispatch.copy_seconds
+    hidden = (1 + replayed) * dispatch.beside_shared_seconds + repeated * dispatch.beside_gradient_seconds
+    exposed = whole.exposed_seconds + dispatching - tokens * hidden + dispatch.copy_seconds
+    network = whole.network_seconds + exchanges * tokens * dispatch.network_seconds
+
+    # FSDP shares the network card, so each holds the other up for the share of the time in which it is busy.
+    fsdp = weights.fsdp_seconds
+    sharing = network * min(1.0, weights.fsdp_network_seconds / (kernels + exposed))
+    unhidden = min(1.0, _UNHIDDEN + _UNHIDDEN_WHEN_LONG * (exposed + sharing) / kernels)
+    remaining = 1 - pipeline.paired * (1 - unhidden)
+    exposed *= remaining
+    waiting = _FSDP_UNHIDDEN * fsdp + sharing * remaining
+    kernels += min(kernels, travelling + fsdp - exposed - waiting) * (1 / rates.speed_beside_collective - 1)
+    waiting = max(waiting, max(fsdp, network + weights.fsdp_network_seconds) - kernels - exposed)
+    waiting += _offload_stalls(compute, weights, pipeline, kernels + exposed + waiting)
+    return StepSeconds(
+        compute=pipeline.passes * kernels,
+        exchanges=pipeline.passes * exposed,
+        waiting=pipeline.passes * waiting,
+        bubble=pipeline.bubble * (kernels + exposed + waiting),
+        update=pipeline.layer_share * weights.update_seconds,
+    )
+
+
+def uneven_seconds(compute: ComputeCost, weights: WeightCost, pipeline: PipelineCost) -> float:
+    """Returns what `IMBALANCE` adds to a step: more pairs to compute, and more rows to receive."""
+    if not weights.uneven:
+        return 0.0
+    dispatching = 4 * compute.tokens * weights.dispatch.link_seconds * (1 - pipeline.paired)
+    return (IMBALANCE - 1) * (compute.whole.expert_seconds + dispatching) * (pipeline.passes + pipeline.bubble)
+
+
+def _offload_stalls(compute: ComputeCost, weights: WeightCost, pipeline: PipelineCost, seconds: float) -> float:
+    """Returns the waits for PCIe of one micro-batch, which would otherwise take `seconds`."""
+    whole = compute.whole
+    copying = compute.offload_seconds
+    least = copying + weights.host_seconds - seconds
+    if not copying:
+        return max(0.0, least)
+    # Balanced experts add a sublayer, for the borrowed ones.
+    window = (compute.memory.offload_window - 1) / (compute.sublayers + (weights.dispatch.copy_seconds > 0))  # Layers.
+    burst = copying * whole.burst_bytes / whole.offloaded_bytes
+    # What is in the window at a pass's end, or at its start, travels during another pass.
+    within_pass = copying * (1 - window * pipeline.stages / compute.layers)
+    forward = seconds * whole.forward_seconds / whole.kernel_seconds
+    alone = sum(max(0.0, within_pass - own, burst - window * own) for own in (forward, seconds - forward))
+    together = 2 * max(0.0, burst - window * seconds)
+    return max(least, alone + pipeline.paired * (together - alone))
