@@ -132,7 +132,7 @@ class TrainConfig(Section):
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     """The precision of the passes. Master weights, gradient sums and optimizer state are always float32."""
     fp8_matmuls: bool = False
-    """Runs the large matmuls of the decoder layers in FP8, through torchao. It departs from Moonshot's recipe."""
+    """Runs the decoder layers' large [matmuls in FP8](model.md#fp8-matmuls), which departs from Moonshot's recipe."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """A Slurm job that asks for GPUs uses them or fails, unless you set `cpu` yourself."""
     deterministic: bool = False
@@ -339,6 +339,12 @@ class Config(Section):
                 f"qat=true scales runs of {MX_BLOCK_SIZE} values, "
                 f"so {self.model.width_unfit_for_mxfp4} must be a multiple"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _can_multiply_in_fp8(self) -> Self:
+        if self.train.fp8_matmuls and self.train.dtype != "bfloat16":
+            raise ValueError(f"train.fp8_matmuls=true needs train.dtype=bfloat16, not {self.train.dtype}")
         return self
 
     @model_validator(mode="after")

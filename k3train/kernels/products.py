@@ -6,6 +6,7 @@ each matmul runs, and where its result goes.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -23,7 +24,8 @@ class Products(Protocol):
     A method that takes a `total` adds to it in place and returns it, or returns a new tensor if it is None.
     """
 
-    def output(self, x: Tensor, weight: Tensor) -> Tensor: ...
+    def multiplier(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """Returns a call that gives x·weightᵀ, for any of the weights that share the input."""
 
     def add_input_gradient(self, total: Tensor | None, d_y: Tensor, weight: Tensor) -> Tensor: ...
 
@@ -33,8 +35,8 @@ class Products(Protocol):
 class DenseProducts:
     """The `Products` of a linear layer."""
 
-    def output(self, x: Tensor, weight: Tensor) -> Tensor:
-        return cpu.linear(x, weight)
+    def multiplier(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        return lambda weight: cpu.linear(x, weight)
 
     def add_input_gradient(self, total: Tensor | None, d_y: Tensor, weight: Tensor) -> Tensor:
         return add_matmul(total, d_y, weight, d_y.dtype)
@@ -47,20 +49,20 @@ class GroupedProducts:
     """The `Products` of a stack of experts. The rows are sorted by expert, and `counts` [E] has each one's number."""
 
     def __init__(self, counts: Tensor) -> None:
-        self._counts = counts
+        self.counts = counts
 
-    def output(self, x: Tensor, weight: Tensor) -> Tensor:
-        return grouped_matmul(x, weight, self._counts, transposed=True)
+    def multiplier(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        return lambda weight: grouped_matmul(x, weight, self.counts, transposed=True)
 
     def add_input_gradient(self, total: Tensor | None, d_y: Tensor, weight: Tensor) -> Tensor:
-        d_x = grouped_matmul(d_y, weight, self._counts, transposed=False)
+        d_x = grouped_matmul(d_y, weight, self.counts, transposed=False)
         return d_x if total is None else total.add_(d_x)
 
     def add_weight_gradient(self, total: Tensor | None, x: Tensor, d_y: Tensor, dtype: torch.dtype) -> Tensor:
         accumulate = total is not None
         if total is None:
             if x.is_cpu:  # The operator would copy the product into a new tensor.
-                return grouped_weight_gradient(x, d_y, self._counts).to(dtype).contiguous()
-            total = x.new_empty(len(self._counts), d_y.shape[1], x.shape[1], dtype=dtype)
-        ops.add_grouped_weight_gradient(total, x, d_y, self._counts, accumulate)
+                return grouped_weight_gradient(x, d_y, self.counts).to(dtype).contiguous()
+            total = x.new_empty(len(self.counts), d_y.shape[1], x.shape[1], dtype=dtype)
+        ops.add_grouped_weight_gradient(total, x, d_y, self.counts, accumulate)
         return total

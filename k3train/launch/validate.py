@@ -18,6 +18,7 @@ from k3train.config.backends import check_backend
 from k3train.config.chain import BUILTIN_FOLDER, TrainStep, read_chain
 from k3train.config.deepep_checks import check_deepep
 from k3train.config.errors import known_keys
+from k3train.config.float8 import check_torchao
 from k3train.config.loader import from_dict
 from k3train.config.parallel_checks import check_layout, ranks_per_node_asked
 from k3train.config.serialize import describe, differences
@@ -80,6 +81,7 @@ def check_run(config: Config, intent: Intent = Intent.TRAIN, *, in_job: bool = F
     check_layout(config)
     check_deepep(config)
     check_backend(config, on_cpu=config.train.device == "cpu")
+    check_torchao(config)
     read_kernels(run)  # Raises if the run's record of its kernel selection is damaged.
     if not in_job:  # In the job, the ranks load their plugins themselves, and no sink may stop training.
         check_train_plugins(config)

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from k3train.config import Config
 from k3train.kernels.matmul_hook import before_matmul
 from k3train.kernels.products import DenseProducts, GroupedProducts, Products
 from k3train.model.backbone import DecoderLayer
@@ -33,6 +34,14 @@ from k3train.parallel.pipeline.zero_bubble import DeferredWeights
 from k3train.parallel.weight_gradients import gradient_dtype
 
 Defer = Callable[[Callable[[], None]], None]
+Precision = Callable[[Products], Products]
+# Under FP8, a weight stays in bfloat16 if the model is wider than this many times its shorter side. In K3 those are the
+# projections of KDA's forget and write gates.
+_NARROW_RATIO = 16
+
+
+def _plain(products: Products) -> Products:
+    return products
 
 
 class TrainingMatmuls(Matmuls):
@@ -41,17 +50,19 @@ class TrainingMatmuls(Matmuls):
     Args:
         rows_per_token: The rows of its input for each of the rank's own tokens. With 0, no matmul is announced.
         defer: If given, it takes each call that computes a weight's gradient, to make it later.
+        precision: Returns the products to use in place of the plain ones, such as those in FP8.
     """
 
-    def __init__(self, rows_per_token: int, defer: Defer | None = None) -> None:
+    def __init__(self, rows_per_token: int, defer: Defer | None = None, precision: Precision = _plain) -> None:
         self._rows_per_token = rows_per_token
         self._defer = defer
+        self._precision = precision
 
     def linear(self, x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
-        return self._multiply(DenseProducts(), x, weights)
+        return self._multiply(self._precision(DenseProducts()), x, weights)
 
     def grouped(self, x: Tensor, stacks: Sequence[Tensor], counts: Tensor) -> Sequence[Tensor]:
-        return self._multiply(GroupedProducts(counts), x, stacks)
+        return self._multiply(self._precision(GroupedProducts(counts)), x, stacks)
 
     def _multiply(self, products: Products, x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         # Copies of other ranks' experts are not announced, since not every rank has some. Their gradients are not
@@ -78,11 +89,11 @@ class _Call:
             before_matmul(self.rows_per_token * weight.shape[-2] * weight.shape[-1])
 
     def outputs(self, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        rows = _rows(x)
+        multiply = self.products.multiplier(_rows(x))
         outputs = []
         for weight in weights:
             self.announce(weight)
-            outputs.append(self.products.output(rows, weight).view(*x.shape[:-1], weight.shape[-2]))
+            outputs.append(multiply(weight).view(*x.shape[:-1], weight.shape[-2]))
         return tuple(outputs)
 
     def accumulate(self, weight: Tensor, x: Tensor, d_y: Tensor) -> None:
@@ -146,19 +157,39 @@ class _Outputs(torch.autograd.Function):
         return None, None, d_x, *itertools.compress(d_ys, ctx.is_trained)
 
 
-def apply_training_matmuls(model: K3, tp: int, deferred: DeferredWeights | None) -> None:
-    """Gives the model's linear layers and experts their `TrainingMatmuls`, under tensor parallelism of degree `tp`."""
-    # Only the decoder layers announce their matmuls. The vision tower's depend on a rank's images.
-    rows_per_token: dict[nn.Module, int] = {}
-    for module in model.modules():  # Outer modules come first.
-        if isinstance(module, DecoderLayer):
-            rows_per_token |= dict.fromkeys(module.modules(), 1)
-        elif isinstance(module, HasTensorParallel):
-            rows_per_token |= dict.fromkeys(module.modules(), tp)
-            if isinstance(module, MLA):  # These two see only the rank's own tokens.
-                rows_per_token |= {module.q_a_proj: 1, module.kv_a_proj_with_mqa: 1}
-        elif isinstance(module, Experts):
-            rows_per_token[module] = model.config.num_experts_per_token
+def precision_of(config: Config, device: torch.device) -> Precision:
+    """Returns the precision of the decoder layers' matmuls. Raises `InputError` if `device` lacks it."""
+    if not config.train.fp8_matmuls:
+        return _plain
+    from k3train.kernels import float8  # torchao is optional.
+
+    narrowest = config.model.hidden_size // _NARROW_RATIO
+    return partial(float8.Float8Products, casts=float8.casts_for(device), narrowest=narrowest)
+
+
+def apply_training_matmuls(model: K3, tp: int, deferred: DeferredWeights | None, precision: Precision = _plain) -> None:
+    """Gives the model's linear layers and experts their `TrainingMatmuls`, under tensor parallelism of degree `tp`.
+
+    Only those of the decoder layers get `precision`, and are announced: the vision tower's depend on a rank's images.
+    """
+    rows_per_token = _rows_per_token(model, tp)
+    for module in model.modules():
         if isinstance(module, HasMatmuls):
             defer = partial(deferred.add, module) if deferred else None
-            module.matmuls = TrainingMatmuls(rows_per_token.get(module, 0), defer)
+            rows = rows_per_token.get(module, 0)
+            module.matmuls = TrainingMatmuls(rows, defer, precision if rows else _plain)
+
+
+def _rows_per_token(model: K3, tp: int) -> dict[nn.Module, int]:
+    """Returns, for each module within a decoder layer, the rows of its input for each of the rank's own tokens."""
+    rows: dict[nn.Module, int] = {}
+    for module in model.modules():  # Outer modules come first, and inner ones overwrite their entries.
+        if isinstance(module, DecoderLayer):
+            rows |= dict.fromkeys(module.modules(), 1)
+        elif module in rows and isinstance(module, HasTensorParallel):
+            rows |= dict.fromkeys(module.modules(), tp)
+            if isinstance(module, MLA):  # These two come before the gather.
+                rows |= {module.q_a_proj: 1, module.kv_a_proj_with_mqa: 1}
+        elif isinstance(module, Experts):
+            rows[module] = model.config.num_experts_per_token
+    return rows

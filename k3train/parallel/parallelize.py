@@ -37,7 +37,7 @@ from k3train.parallel.context.ulysses import Ulysses
 from k3train.parallel.expert.dispatch import ExpertParallel
 from k3train.parallel.fsdp import FSDPStage, replicas_of
 from k3train.parallel.gradients import Gradients, local
-from k3train.parallel.matmuls import apply_training_matmuls
+from k3train.parallel.matmuls import apply_training_matmuls, precision_of
 from k3train.parallel.mesh import Mesh
 from k3train.parallel.overlap.fsdp_states import separate_states
 from k3train.parallel.overlap.turns import PassOverlap
@@ -106,7 +106,7 @@ class ParallelModel:
         fsdp_dims = self._split_parameters(model)
         self._inject_parallelism(model)
         deferred = DeferredWeights() if config.parallel.schedule == "zero_bubble" else None
-        apply_training_matmuls(model, self.mesh.tp.size, deferred)
+        apply_training_matmuls(model, self.mesh.tp.size, deferred, precision_of(config, self.mesh.device))
         memory_policy = MemoryPolicy(config.memory, self._window)
         apply_memory_policy(model, memory_policy)
         stage = PipelineStage(model, memory_policy)

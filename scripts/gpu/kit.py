@@ -28,7 +28,7 @@ _WITH_DEPENDENCIES = [
     "zarr",
 ]
 # These come alone, since they depend on torch.
-_ALONE = ["fla-core", "megatron-core"]
+_ALONE = ["fla-core", "megatron-core", "torchao"]
 # Published only as source. Its wheel is pure Python, so one that is built here suits any machine.
 _FROM_SOURCE = ["deepspeed"]
 # Dependencies that the machine has. A copy in the kit would hide the one that its torch was installed with.
@@ -44,7 +44,8 @@ class KitError(Exception):
 def requirements(names: list[str]) -> list[str]:
     """Each name with the versions that pyproject.toml allows, if it is named there."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    by_name = {re.split(r"[^\w.-]", requirement)[0]: requirement for requirement in project["dependencies"]}
+    named = [*project["dependencies"], *project["optional-dependencies"]["fp8"]]
+    by_name = {re.split(r"[^\w.-]", requirement)[0]: requirement for requirement in named}
     return [by_name.get(name, name) for name in names]
 
 

@@ -45,8 +45,10 @@ def test_a_layout(layout, text_data, tmp_path):
     assert_trains_as_on_the_cpu(quick(tmp_path, text_data, *SETTINGS, *LAYOUTS[layout].split()))
 
 
-def test_the_settings_of_k3_pretrain_in_bfloat16(text_data, tmp_path):
-    config = quick(tmp_path, text_data, *SETTINGS, *AS_K3_PRETRAIN.split(), "train.global_batch=4")
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_settings_of_k3_pretrain_in_bfloat16(fp8, text_data, tmp_path):
+    settings = [*AS_K3_PRETRAIN.split(), "train.global_batch=4", f"train.fp8_matmuls={fp8}"]
+    config = quick(tmp_path, text_data, *SETTINGS, *settings)
     assert_trains_as_on_the_cpu(config, rounds_coarsely=True)
 
 

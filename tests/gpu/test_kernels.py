@@ -86,3 +86,26 @@ def test_the_experts_products(counts, inputs, outputs, dtype, tolerance, device)
     expected_gradients = torch.autograd.grad(expected, exact, d_y.double())
     for gradient, wanted in zip(torch.autograd.grad(actual, ours, d_y.to(device)), expected_gradients, strict=True):
         assert error(gradient.cpu(), wanted) < tolerance
+
+
+@pytest.mark.parametrize("counts", [None, [0, 3, 0, 130, 1, 0], [2341] * 4], ids=["dense", "idle experts", "many rows"])
+def test_the_fp8_matmuls_match_their_emulation(counts, device):
+    from k3train.kernels.float8 import Float8Products
+    from k3train.kernels.products import DenseProducts, GroupedProducts
+    from k3train.kernels.reference import float8_casts as torchao_casts
+    from k3train.kernels.triton import float8_casts
+
+    if torch.cuda.get_device_capability(device)[0] != 9:
+        pytest.skip("FP8 matmuls need Hopper")
+    torch.manual_seed(0)
+    x, d_y = (torch.randn(sum(counts or [131]), width).bfloat16() for width in (512, 256))
+    weight = torch.randn(*([len(counts)] if counts else []), 256, 512).bfloat16()
+
+    def multiply(place, casts):
+        plain = GroupedProducts(torch.tensor(counts, device=place)) if counts else DenseProducts()
+        products = Float8Products(plain, casts, narrowest=16)
+        matrices = weight.to(place)
+        return products.multiplier(x.to(place))(matrices), products.add_input_gradient(None, d_y.to(place), matrices)
+
+    for actual, expected in zip(multiply(device, float8_casts), multiply("cpu", torchao_casts), strict=True):
+        assert error(actual.cpu(), expected) < 2**-6

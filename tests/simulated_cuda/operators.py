@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tests.simulated_cuda import context, copies, driver, streams
 from tests.simulated_cuda.findings import Kind, refuse
+from tests.simulated_cuda.gpu_products import GPU_PRODUCTS
 from tests.simulated_cuda.memory import (
     HOST,
     POISON,
@@ -20,8 +21,6 @@ from tests.simulated_cuda.memory import (
 
 # Other composite operators are made of those with a CPU kernel, as on a GPU. These have CUDA kernels of their own.
 _WHOLE = {"_grouped_mm", "convolution", "convolution_backward"}
-# These multiply 16-bit matrices into a float32 result. The CPU has no kernel for them.
-_WIDE_PRODUCTS = {"aten::mm.dtype", "aten::addmm.dtype_out"}
 _INDEXING = {"index", "_index_put_impl_"}
 # These take a host tensor without dimensions as a number, as the pointwise operators do.
 _TAKES_NUMBERS = {"fill_", "masked_fill_", "index_fill_", "where", "floor_divide", "floor_divide_", "_index_put_impl_"}
@@ -93,8 +92,8 @@ class Kernel:
         return tuple(result) if len(self._operator._schema.returns) > 1 else result
 
     def _compute(self, args, kwargs):
-        if self._operator.name() in _WIDE_PRODUCTS:
-            return _wide_product(*args, **kwargs)
+        if product := GPU_PRODUCTS.get(self._operator.name()):
+            return product(*args, **kwargs)
         if self._name == "mm" and args[0].dtype == torch.float16 and not kwargs:
             return (args[0].float() @ args[1].float()).half()  # As tensor cores do. A CPU would take minutes.
         # A number that torch had wrapped in a tensor reaches Python as a number, and few operators take it back so.
@@ -137,20 +136,6 @@ class Kernel:
         if self._name == "_grouped_mm":  # In any other dtype it loops over the groups on the host.
             return named["self"].dtype != torch.bfloat16
         return bool(self._reads_values)
-
-
-def _wide_product(*args, out=None):
-    *totals, a, b, dtype = args
-    if a.dtype != b.dtype or dtype not in (a.dtype, torch.float32) or any(x.dtype != dtype for x in totals):
-        refuse(Kind.REFUSED, f"CUDA cannot multiply {a.dtype} by {b.dtype} into {dtype}")
-    product = a.to(dtype) @ b.to(dtype)
-    return torch.add(*totals, product, out=out) if totals else product
-
-
-def give_the_cpu_wide_products():
-    """Lets host tensors take the products that only a GPU has, with the same bits as on the device."""
-    for name in _WIDE_PRODUCTS:
-        _library.impl(name, _wide_product, "CPU")
 
 
 def _laid_out_alike(tensors):
@@ -198,7 +183,7 @@ def register():
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, full_name = qualified.partition("::")
         name, _, overload = full_name.partition(".")
-        is_listed = qualified in special or qualified in _WIDE_PRODUCTS or name in _WHOLE
+        is_listed = qualified in special or qualified in GPU_PRODUCTS or name in _WHOLE
         if namespace != "aten" or not (is_listed or has_kernel(qualified, "CPU")):
             continue
         operator = getattr(getattr(torch.ops.aten, name), overload or "default")

@@ -7,7 +7,7 @@ import torch
 
 from k3train import Run
 from k3train.errors import EXIT_STOPPED
-from tests.simulated_cuda.operators import give_the_cpu_wide_products
+from tests.simulated_cuda.gpu_products import give_to_the_cpu
 from tests.support.commands import events
 from tests.support.training import run_loop
 
@@ -45,7 +45,7 @@ def assert_same_figures(run, reference, tolerance=1e-4):
 def _add_in_the_gpus_order(module):
     """Makes a rank on the CPU take the branches of the PyTorch forms that are meant for a GPU."""
     torch.Tensor.is_cpu = False
-    give_the_cpu_wide_products()
+    give_to_the_cpu()
     torch.backends.cuda.enable_flash_sdp(False)  # The CPU's own too, which the simulated device does not have.
 
 

@@ -50,4 +50,5 @@ class _ChosenScores(torch.autograd.Function):
         d_logits = weight.new_zeros(len(x), len(weight)).scatter_(1, ids, d_chosen_logits)
         # Autograd casts this to the weight's `grad_dtype`, which is float32 in training.
         d_weight = _wide_matmul(d_logits.T, x) if ctx.needs_input_grad[1] else None
-        return (d_logits @ weight).to(x.dtype), d_weight, None, None
+        d_x = _wide_matmul(d_logits, weight) if x.is_cpu else d_logits @ weight  # Few CPUs are fast in bfloat16.
+        return d_x.to(x.dtype), d_weight, None, None

@@ -44,22 +44,33 @@ def _to_fp8(
     row = rows_of(tl.program_id(0), ROWS)
     at = row * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     x = load_wide(xs + at, at < length)
-    # Magnitudes are compared as integers, since a maximum of floats would ignore a NaN.
-    largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
+    largest = tl.max(magnitude_bits(x), 1, keep_dims=True)
     # The scale's biased exponent. FP8's largest value is 1.75·2⁸, and 0x200000 carries from a fraction of 0.75 on.
     exponent = tl.maximum(((tl.minimum(largest, 0x7F800000) + 0x200000) >> 23) - 8, 1)
     # 0x7F800000 is infinity, and 0x7FC00000 a NaN.
     scale = tl.where(largest < 0x7F800000, exponent << 23, 0x7FC00000).to(tl.float32, bitcast=True)
     inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
     tl.store(scales + row, scale, row * COLUMNS < length)
-    scaled = tl.abs(x) * inverse
+    tl.store(values + at, e4m3_bits(x, inverse), row * COLUMNS < length)
+
+
+@triton.jit
+def magnitude_bits(x: tl.tensor) -> tl.tensor:
+    """Returns the bits of |x|. Magnitudes are compared as integers, since a maximum of floats would ignore a NaN."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def e4m3_bits(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """Returns the byte of the E4M3 value nearest to x·factor, for a power of two by which it does not overflow."""
+    scaled = tl.abs(x) * factor
     # Adding and subtracting 2²⁰ times the leading bit rounds to 3 bits of fraction. Below 2⁻⁶ the spacing stays.
     large = (tl.maximum(scaled.to(tl.int32, bitcast=True) & 0x7F800000, 121 << 23) + (20 << 23)).to(
         tl.float32, bitcast=True
     )
     bits = ((scaled + large - large) * _TO_FP8_BIAS).to(tl.int32, bitcast=True) >> 20
     sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
-    tl.store(values + at, bits | sign, row * COLUMNS < length)
+    return bits | sign
 
 
 @triton.jit

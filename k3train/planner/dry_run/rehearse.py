@@ -20,6 +20,7 @@ from typing import Any
 
 from k3train.config import Config
 from k3train.config.backends import why_unavailable
+from k3train.config.float8 import check_torchao
 from k3train.config.parallel_checks import check_layout, fit_to_ranks
 from k3train.errors import InputError, K3Error
 from k3train.planner.dry_run.options import IMAGE_PATCHES, TRAINER, DryRunOptions
@@ -55,6 +56,7 @@ def rehearse(
     if config.parallel.dp is None and gpu and config.slurm.gpus_per_node and config.slurm.nodes > 1:
         config = fit_to_ranks(config, config.slurm.nodes * config.slurm.gpus_per_node, "slurm.nodes")
     check_layout(config)
+    check_torchao(config)
     notes = []
     if forms is None:
         forms = (
