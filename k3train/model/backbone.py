@@ -92,10 +92,14 @@ class FinalNorm(nn.Module):
         self.output_attn_res_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.output_attn_res_proj = Weight(1, config.hidden_size)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.has_mtp = config.num_nextn_predict_layers > 0
 
-    def forward(self, residual_blocks: ResidualBlocks) -> tuple[Tensor, Tensor]:
-        """Returns the mix, which the MTP layer reads, and the normalized mix, which the head reads."""
-        feature = mix(residual_blocks, _mix_query(self.output_attn_res_norm, self.output_attn_res_proj), self.norm.eps)
+    def forward(self, residual_blocks: ResidualBlocks) -> tuple[Tensor | None, Tensor]:
+        """Returns the mix, or None if there is no MTP layer to read it, and the normalized mix, for the head."""
+        query = _mix_query(self.output_attn_res_norm, self.output_attn_res_proj)
+        if not self.has_mtp:
+            return None, ops.mix_and_norm(residual_blocks, query, self.norm.weight, self.norm.eps)
+        feature = mix(residual_blocks, query, self.norm.eps)
         return feature, self.norm(feature)
 
 

@@ -89,7 +89,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         rows = logits_type.rows(len(head))
         if needs_gradient:
             d_hidden = torch.empty_like(hidden)
-            d_head = torch.zeros_like(head, dtype=weights.dtype)
+            d_head = None if len(hidden) else torch.zeros_like(head)  # The first chunk's matmul makes it.
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = logits_type(linear(hidden[chunk], head), targets[chunk] - shard.first)
@@ -99,10 +99,11 @@ class LinearCrossEntropy(torch.autograd.Function):
             if needs_gradient:
                 d_logits = logits.into_gradient(log_sum_exp, weights[chunk]).to(hidden.dtype)
                 d_hidden[chunk] = linear(d_logits, head.T)
-                add_matmul(d_head, d_logits.T, hidden[chunk], d_head.dtype)
+                d_head = add_matmul(d_head, d_logits.T, hidden[chunk], weights.dtype)
                 del d_logits
             del logits  # Free them before the next chunk's are allocated.
         if needs_gradient:
+            assert d_head is not None
             ctx.save_for_backward(d_hidden, d_head.to(head.dtype))
         ctx.mark_non_differentiable(losses)
         return losses @ weights, losses

@@ -52,7 +52,7 @@ def test_a_reading_is_what_the_model_did_and_changes_nothing(alone, text_data, t
     load = np.array(reading.expert_load)
     assert (load.max(1) / load.mean(1)).max() == pytest.approx(lines[1]["expert_load"])
     assert [len(row) for row in reading.attn_res] == [1, 2, 2, 2, 2, 3, 3, 3, 3]
-    assert np.concatenate(reading.attn_res[1:-1]) == pytest.approx(np.concatenate(mixes), abs=1e-4)
+    assert np.concatenate(reading.attn_res[1:]) == pytest.approx(np.concatenate(mixes), abs=1e-4)
     assert max(abs(row[0] - 1 / len(row)) for row in reading.attn_res) > 0.01  # They have left their start.
 
 
