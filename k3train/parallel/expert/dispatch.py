@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -110,6 +111,7 @@ class ExpertParallel(TokenDispatcher):
 
         def finish() -> Tensor:
             # One name for all, so that each of these large tensors is freed as soon as the next is made.
+            rows: Any
             rows, choices = under_way.pop()()
             for hop in hops[1:]:
                 rows, choices = hop.start(rows, choices)()

@@ -54,12 +54,11 @@ def even_sizes(
     node_ranks = placement.node_ranks
     ranks = nodes * node_ranks
     each = placement.rank_experts
-    loads = np.ones(ranks)
+    loads = np.ones((nodes, node_ranks))
     if not placement.balanced:
         busiest = min(imbalance, ranks)
         loads *= (ranks - busiest) / (ranks - 1)
-        loads[placement.rank] = busiest
-    loads = loads.reshape(nodes, node_ranks)
+        loads[placement.node, placement.local_rank] = busiest
 
     def rows(load: float) -> float:
         """Returns the rows that one rank sends to experts that have the load of `load` mean ranks."""

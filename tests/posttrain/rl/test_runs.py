@@ -48,10 +48,12 @@ def test_a_share_of_one_waits_for_all(tmp_path, terse):
 
 
 BALANCED = "parallel.dp=2", "parallel.ep=2", "parallel.balanced_experts=true"
+TWO_NODES = "parallel.dp=4", "parallel.ep=4", "parallel.ranks_per_node=2", "parallel.balanced_experts=true"
 LAYOUTS = [
     ((*BALANCED, "memory.activations=recompute", "rl.prefill_tokens=50"), ()),
     pytest.param((), ("parallel.dp=3", "parallel.sharding=zero3", "train.micro_batch=1"), marks=pytest.mark.slow),
     pytest.param(("parallel.dp=8", "parallel.ep=4", "parallel.replicas=2"), BALANCED, marks=pytest.mark.slow),
+    pytest.param(TWO_NODES, BALANCED, marks=pytest.mark.slow, id="two nodes"),
 ]
 
 
