@@ -27,8 +27,9 @@ from k3train.kernels.precision import widen
 from k3train.kernels.registry import ops
 from k3train.model.kda import Decay, InnerKDA
 from k3train.parallel.context.halo import convolve_segments, with_halos
-from k3train.parallel.context.segments import SplitDocuments, segments_in_order
+from k3train.parallel.context.segments import SplitDocuments
 from k3train.parallel.group import Group
+from k3train.parallel.sequence_layout import segments_by_rank
 
 
 def _segments_as_batch(x: Tensor) -> Tensor:
@@ -93,13 +94,15 @@ def _start_scan(summaries: Tensor, group: Group, *, backward: bool) -> Callable[
 
     def finish() -> Tensor:
         wait()
-        by_rank = arrived.unflatten(0, (group.size, shares[group.rank]))
-        states = by_rank.new_zeros(_split(by_rank, keys)[0].shape)
-        order = slice(None, None, -1 if backward else 1)
-        steps = segments_in_order(by_rank)[order]
-        for summary, (before, after) in zip(steps, pairwise(segments_in_order(states)[order]), strict=False):
-            torch.baddbmm(*_split(summary, keys), before, out=after)
-        own, wait_for_own = group.begin_all_to_all(states.flatten(0, 1), from_each, shares)
+        by_segment = arrived.unflatten(0, (group.size, shares[group.rank])).transpose(1, 2).flatten(0, 1)
+        from_zero, transitions = (part.unbind() for part in _split(by_segment, keys))
+        states = by_segment.new_zeros(len(by_segment), *from_zero[0].shape)
+        entering = states.unbind()
+        numbers = segments_by_rank(group.size)
+        for this, following in pairwise(sorted(range(len(numbers)), key=numbers.__getitem__, reverse=backward)):
+            torch.baddbmm(from_zero[this], transitions[this], entering[this], out=entering[following])
+        leaving = states.unflatten(0, (group.size, 2)).transpose(1, 2).flatten(0, 1)
+        own, wait_for_own = group.begin_all_to_all(leaving, from_each, shares)
         wait_for_own()
         return own.unflatten(0, (-1, heads)).transpose(1, 2).flatten(0, 1)
 
