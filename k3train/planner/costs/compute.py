@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from k3train.planner.trace.events import Work
 from k3train.planner.trace.pricing import kernel_seconds
 
 # The kernels of a layer that are too small for the activation model, such as those that sort the tokens.
-_SMALL_KERNELS = 200
+_SMALL_KERNELS = 300
 
 
 class PartCost(NamedTuple):
@@ -35,6 +34,8 @@ class PartCost(NamedTuple):
     """The forward pass's part of `kernel_seconds`."""
     expert_seconds: float
     """The part of `kernel_seconds` in the routed experts' matmuls."""
+    attention_seconds: float
+    """The part of `kernel_seconds` in attention."""
     exchange_seconds: float
     """The time of the collectives along tp and cp."""
     exposed_seconds: float
@@ -154,6 +155,9 @@ def _traced(sizes: MicroBatchSizes, units: Units, part: Part, hardware: Hardware
     saved = usage.total
     usage.extend(Usage.of(span for span, _ in passes.backward))
     seconds = [_seconds(launch, sizes.itemsize, rates) for launch in passes.launches]
+    by_kind: defaultdict[str, float] = defaultdict(float)
+    for launch, its_seconds in zip(passes.launches, seconds, strict=True):
+        by_kind[launch.kind] += its_seconds
     is_layer = isinstance(part, int)
     shares = {
         "tp": hardware.network_share(sizes.tp, 1),
@@ -163,7 +167,8 @@ def _traced(sizes: MicroBatchSizes, units: Units, part: Part, hardware: Hardware
         launch_seconds=(len(seconds) + is_layer * _SMALL_KERNELS) * rates.kernel_gap,
         kernel_seconds=sum(seconds),
         forward_seconds=sum(seconds[: passes.forward_launches]),
-        expert_seconds=sum(itertools.compress(seconds, (each.kind == "grouped_matmul" for each in passes.launches))),
+        expert_seconds=by_kind["grouped_matmul"],
+        attention_seconds=by_kind["attention"] + by_kind["attention_backward"],
         exchange_seconds=sum(link_seconds(rates, passes.sent[axis], share) for axis, share in shares.items()),
         exposed_seconds=sum(link_seconds(rates, passes.exposed[axis], share) for axis, share in shares.items()),
         network_seconds=sum(passes.sent[axis] * share for axis, share in shares.items()) / rates.network,

@@ -18,6 +18,7 @@ from k3train.planner.hardware import Hardware
 
 # Each kind of pass's share of a stage's time.
 _SHARES = {"forward": 0.3, "backward": 0.7, "backward_inputs": 0.44, "backward_weights": 0.26}
+_UNHIDDEN_SEND = 0.7  # Of a gradient's message between two pairs of passes, measured on traces.
 _ROUNDS = 4  # A schedule is run for this many rounds of micro-batches. Later ones take as long as the second.
 
 
@@ -88,7 +89,7 @@ def _run_schedule(
     """Returns when a step of `count` micro-batches ends, and the time that each takes in its second round.
 
     `work` has each stage's time, and `sends` that of a message to it. A pass begins when its rank is free and its input
-    has arrived. Two passes that run together hide the sends, and both give their results at the end.
+    has arrived. Of two passes that run together, the forward pass ends early enough to hide its send.
     """
     last = len(work) - 1
     waiting = [deque(pipeline_order.slots(schedule, rank, ranks, len(work) // ranks, count)) for rank in range(ranks)]
@@ -105,14 +106,14 @@ def _run_schedule(
                 slots.popleft()
                 now = max(clocks[rank], *inputs) + sum(_SHARES[kind] * work[stage] for kind, stage, _ in slot)
                 clocks[rank] = now
-                exposed = len(slot) == 1
+                is_alone = len(slot) == 1
                 for kind, stage, micro in slot:
                     if kind == "forward" and stage == last:
                         arrivals[False, stage, micro] = now
                     elif kind == "forward":
-                        arrivals[True, stage + 1, micro] = now + exposed * sends[stage + 1]
+                        arrivals[True, stage + 1, micro] = now + is_alone * sends[stage + 1]
                     elif kind != "backward_weights":
-                        arrivals[False, stage - 1, micro] = now + exposed * sends[stage]
+                        arrivals[False, stage - 1, micro] = now + (1 if is_alone else _UNHIDDEN_SEND) * sends[stage]
     if count < _ROUNDS * ranks:
         return max(clocks), 0.0
     return max(clocks), (arrivals[False, -1, 2 * ranks - 1] - arrivals[False, -1, ranks - 1]) / ranks

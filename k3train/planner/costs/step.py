@@ -5,6 +5,7 @@ The shares below are measured on traces, and tests/planner/test_step_time.py hol
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from k3train.planner.costs.compute import ComputeCost
@@ -15,10 +16,13 @@ from k3train.planner.hardware import Rates
 IMBALANCE = 1.2  # Without balanced experts, the load of the busiest expert rank divided by the mean.
 # Of the exchanges for which a pass would wait, the share that the overlapped schedule fails to hide: this much, and
 # the second figure more for each time that they last as long as the kernels.
-_UNHIDDEN = 0.05
-_UNHIDDEN_WHEN_LONG = 0.35
-# Of FSDP's collectives, the share for which the passes wait even if the network is otherwise idle.
-_FSDP_UNHIDDEN = 0.15
+_UNHIDDEN = 0.1
+_UNHIDDEN_WHEN_LONG = 0.3
+# The share of FSDP's time for the experts that nothing hides. The backward pass needs them right after it asks.
+_EXPERTS_UNHIDDEN = 0.2
+# Transfers that run beside the passes show before they fill their link. The two times add as a norm of this order.
+_FSDP_ORDER = 2.0
+_PCIE_ORDER = 14.0
 
 
 class StepSeconds(NamedTuple):
@@ -54,15 +58,12 @@ def step_seconds(compute: ComputeCost, weights: WeightCost, pipeline: PipelineCo
     exposed = whole.exposed_seconds + dispatching - tokens * hidden + dispatch.copy_seconds
     network = whole.network_seconds + exchanges * tokens * dispatch.network_seconds
 
-    # FSDP shares the network card, so each holds the other up for the share of the time in which it is busy.
-    fsdp = weights.fsdp_seconds
-    sharing = network * min(1.0, weights.fsdp_network_seconds / (kernels + exposed))
-    unhidden = min(1.0, _UNHIDDEN + _UNHIDDEN_WHEN_LONG * (exposed + sharing) / kernels)
-    remaining = 1 - pipeline.paired * (1 - unhidden)
-    exposed *= remaining
-    waiting = _FSDP_UNHIDDEN * fsdp + sharing * remaining
-    kernels += min(kernels, travelling + fsdp - exposed - waiting) * (1 / rates.speed_beside_collective - 1)
-    waiting = max(waiting, max(fsdp, network + weights.fsdp_network_seconds) - kernels - exposed)
+    # Two passes take turns only at matmuls and exchanges, so attention hides nothing.
+    unhidden = min(1.0, _UNHIDDEN + _UNHIDDEN_WHEN_LONG * exposed / (kernels - whole.attention_seconds))
+    exposed = max(exposed * (1 - pipeline.paired * (1 - unhidden)), network - kernels)
+    waiting = _fsdp_waits(weights, network, kernels + exposed)
+    beside = travelling + weights.fsdp_seconds - exposed - waiting
+    kernels += min(kernels, max(0.0, beside)) * (1 / rates.speed_beside_collective - 1)
     waiting += _offload_stalls(compute, weights, pipeline, kernels + exposed + waiting)
     return StepSeconds(
         compute=pipeline.passes * kernels,
@@ -81,18 +82,33 @@ def uneven_seconds(compute: ComputeCost, weights: WeightCost, pipeline: Pipeline
     return (IMBALANCE - 1) * (compute.whole.expert_seconds + dispatching) * (pipeline.passes + pipeline.bubble)
 
 
+def _side_by_side(seconds: float, transfers: float, order: float) -> float:
+    """Returns the time of work that would take `seconds`, with `transfers` beside it. It is at least the longer one."""
+    return math.pow(seconds**order + transfers**order, 1 / order)
+
+
+def _fsdp_waits(weights: WeightCost, network: float, seconds: float) -> float:
+    """Returns what FSDP adds to a micro-batch of `seconds`, whose own exchanges have the network card for `network`."""
+    if not weights.fsdp_seconds:
+        return 0.0
+    unhidden = _EXPERTS_UNHIDDEN * weights.expert_fsdp_seconds
+    shared = _side_by_side(seconds, network + weights.fsdp_seconds - unhidden, _FSDP_ORDER)
+    return unhidden + shared - _side_by_side(seconds, network, _FSDP_ORDER)
+
+
 def _offload_stalls(compute: ComputeCost, weights: WeightCost, pipeline: PipelineCost, seconds: float) -> float:
     """Returns the waits for PCIe of one micro-batch, which would otherwise take `seconds`."""
     whole = compute.whole
     copying = compute.offload_seconds
-    least = copying + weights.host_seconds - seconds
+    least = _side_by_side(seconds, copying + weights.host_seconds, _PCIE_ORDER) - seconds
     if not copying:
-        return max(0.0, least)
-    # Balanced experts add a sublayer, for the borrowed ones.
-    window = (compute.memory.offload_window - 1) / (compute.sublayers + (weights.dispatch.copy_seconds > 0))  # Layers.
+        return least
+    # The window in layers, without most of the sublayer that is running. Balanced experts add a sublayer.
+    window = (compute.memory.offload_window - 0.75) / (compute.sublayers + (weights.dispatch.copy_seconds > 0))
     burst = copying * whole.burst_bytes / whole.offloaded_bytes
-    # What is in the window at a pass's end, or at its start, travels during another pass.
-    within_pass = copying * (1 - window * pipeline.stages / compute.layers)
+    # What is in the window at a pass's end, or at its start, travels during another pass. But a pass's
+    # first layer has little to copy until it ends.
+    within_pass = copying * (1 - (window - 1) * pipeline.stages / compute.layers)
     forward = seconds * whole.forward_seconds / whole.kernel_seconds
     alone = sum(max(0.0, within_pass - own, burst - window * own) for own in (forward, seconds - forward))
     together = 2 * max(0.0, burst - window * seconds)

@@ -35,8 +35,6 @@ class WeightCost:
     """The time to read the routed experts' weights once. With few tokens, that is what their matmuls take."""
     fsdp_seconds: float
     """The time of FSDP's all-gathers and reductions."""
-    fsdp_network_seconds: float
-    """The part of that on the network."""
     expert_fsdp_seconds: float
     """The part of `fsdp_seconds` for the routed experts."""
     host_seconds: float
@@ -74,7 +72,6 @@ class WeightCost:
             handling_seconds=sums.handled_bytes / rates.memory + dispatch.copy_kernel_seconds,
             expert_read_seconds=sums.expert_bytes / rates.memory,
             fsdp_seconds=sums.fsdp_seconds,
-            fsdp_network_seconds=sums.network_bytes / rates.network,
             expert_fsdp_seconds=sums.expert_fsdp_seconds,
             host_seconds=sums.to_host_bytes / rates.host,
             update_seconds=update + sums.update_seconds,
@@ -90,7 +87,6 @@ class _UnitCost(NamedTuple):
     resident_bytes: float
     handled_bytes: float
     expert_bytes: float
-    network_bytes: float
     to_host_bytes: float
     fsdp_seconds: float
     expert_fsdp_seconds: float
@@ -128,7 +124,6 @@ def _unit_cost(config: Config, hardware: Hardware, rates: Rates, unit: Unit) -> 
         resident_bytes=(0 if zero3 else unit.whole * unit.width) + gradient,
         handled_bytes=handled,
         expert_bytes=is_experts * unit.whole * unit.width,
-        network_bytes=sent.per_micro_batch * shard_share,
         to_host_bytes=4 * unit.trained_shard if eager and on_host else 0,
         fsdp_seconds=fsdp,
         expert_fsdp_seconds=is_experts * fsdp,
