@@ -5,6 +5,7 @@ A rehearsal (``--rehearse``) runs a layout on fake tensors, to measure the memor
 
 from __future__ import annotations
 
+import gc
 import math
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +16,9 @@ from k3train.errors import EXIT_FAILED, InputError
 
 if TYPE_CHECKING:
     from k3train.workflows.plan import PlanJob
+
+# A search keeps millions of small objects. At Python's default, looking for garbage among them takes a fifth of it.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def _positive_option(help: str) -> Any:
@@ -96,6 +100,7 @@ def plan(
         _plan_draft(job, rehearse=rehearse, json=json)
         return
     reliability = {"mtbf_hours": mtbf_hours, "restart_seconds": restart_seconds, "storage_bandwidth": storage_bandwidth}
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     result = job.rank_layouts(top, reliability)
     if given and not result["given"]:
         raise InputError(result["given_fault"])

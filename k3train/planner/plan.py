@@ -25,10 +25,11 @@ from k3train.planner.costs.pipeline import PipelineCost
 from k3train.planner.costs.step import IMBALANCE, step_seconds, uneven_seconds
 from k3train.planner.costs.weights import WeightCost
 from k3train.planner.hardware import GIB, Hardware
-from k3train.planner.search import FP8_PENALTY, Search, rounds_activations
+from k3train.planner.search import Search, rounding_penalty, rounds_activations
 from k3train.planner.search_space import SEARCHED, divisors, setting
 
 Values = dict[str, Any]
+_SHAPE = ("dp", "tp", "cp", "pp")
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Planner:
         counts = parameters(self.config.model)
         hardware = self._hardware_for(gpus)
         search = Search(self.config, self.fixed, hardware, self.conditions)
-        found = [(self.describe(config), config) for config in itertools.islice(search.best(gpus), top)]
+        found = [(self._describe(peaks), peaks[0].rank.config) for peaks in itertools.islice(search.best(gpus), top)]
         given: Config | None
         given_values = None
         fault = None
@@ -68,12 +69,13 @@ class Planner:
         except InputError as error:
             given = None
             fault = str(error)
-        found.sort(key=lambda entry: _score(entry[0]))
+        found.sort(key=lambda entry: self._score(entry[0]))
         if given and given_values and given_values["fits"]:
             # The config's own layout can win, if it has a setting that the search does not try.
-            is_best = not found or _score(given_values) < 0.99 * _score(found[0][0])
+            is_best = not found or self._score(given_values) < self._score(found[0][0])
             if is_best:
-                found = [(given_values, given), *found][:top]
+                others = (entry for entry in found if any(entry[0][name] != given_values[name] for name in _SHAPE))
+                found = [(given_values, given), *others][:top]
         # If nothing fits, the plan names the fewest GPUs that would do, and the most below `gpus` that would.
         fewest = None
         below = None
@@ -108,12 +110,25 @@ class Planner:
             },
         }, configs
 
+    def _score(self, layout: Values) -> float:
+        """Returns the time by which layouts are ranked: a step with uneven routing and RL's fetches, penalized."""
+        sampled = layout["rollouts"]
+        fetching = sampled["max_new_tokens"] * sampled["fetching_seconds"] if sampled else 0
+        seconds: float = layout["step_seconds"] + layout["uneven_routing_seconds"] + fetching
+        return seconds * rounding_penalty(self.config, layout["rounds_activations"])
+
     def describe(self, config: Config) -> Values:
         """Returns one layout's settings, memory, traffic, step time and checkpoints, as a plan lists them."""
+        conditions = replace(self.conditions, ranks_per_node=self._hardware_for(world_size(config)).gpus_per_node)
+        return self._describe(list(fit.peak_memories(config, conditions)))
+
+    def _describe(self, peaks: list[fit.PeakMemory]) -> Values:
+        """Describes the layout whose pipeline ranks have these `peaks`."""
+        peaks = sorted(peaks, key=lambda peak: peak.rank.number)
+        config = peaks[0].rank.config
+        conditions = peaks[0].rank.sizes.conditions
         parallel = config.parallel
         hardware = self._hardware_for(world_size(config))
-        conditions = replace(self.conditions, ranks_per_node=hardware.gpus_per_node)
-        peaks = sorted(fit.peak_memories(config, conditions), key=lambda peak: peak.rank.number)
         phase = fit.distinct_phases(config)[0]
         stages = [self._describe_rank(peak, hardware) for peak in peaks]
         compute = ComputeCost.of(config, phase, conditions, hardware)
@@ -220,14 +235,6 @@ def _describe_rollouts(peak: fit.PeakMemory, weights: WeightCost) -> Values:
         "max_new_tokens": rollouts.decode_steps(config),
         "fetching_seconds": weights.fetch_seconds,
     }
-
-
-def _score(layout: Values) -> float:
-    """Returns the time by which layouts are ranked: a step with uneven routing, RL's fetches, and its penalty."""
-    sampled = layout["rollouts"]
-    fetching = sampled["max_new_tokens"] * sampled["fetching_seconds"] if sampled else 0
-    penalty = 1 + FP8_PENALTY if layout["rounds_activations"] else 1
-    return (layout["step_seconds"] + layout["uneven_routing_seconds"] + fetching) * penalty
 
 
 def _as_override_text(value: Any) -> str:

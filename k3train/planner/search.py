@@ -27,13 +27,13 @@ from k3train.planner.costs.compute import ComputeCost
 from k3train.planner.costs.pipeline import PipelineCost
 from k3train.planner.costs.step import step_seconds, uneven_seconds
 from k3train.planner.costs.weights import WeightCost
-from k3train.planner.fit import PROCESS_BYTES, distinct_phases, peak_memories
+from k3train.planner.fit import PROCESS_BYTES, PeakMemory, distinct_phases, peak_memories
 from k3train.planner.hardware import GIB, Hardware
 from k3train.planner.search_space import SearchSpace, setting
 
 MOST_GPUS = 1 << 16
 # The share of a step that a setting must save to be chosen, if it changes the gradients or adds to what can go wrong.
-FP8_PENALTY = 0.05
+_FP8_PENALTY = 0.05
 _COMPLEXITY_PENALTY = 0.003
 _SLACK = 1.05  # The rough estimate of memory may be too high by this factor.
 _TRIES = 8  # How many candidates of a shape may fail the exact check of memory.
@@ -51,8 +51,11 @@ class _Candidate(NamedTuple):
     policy: MemoryConfig
     placed: Config
     scheduled: Config
-    slower: Iterator[_Candidate]
-    """The same with each slower placement, which needs less memory. They are timed only if this one does not fit."""
+
+    @property
+    def family(self) -> tuple[str, str]:
+        """Its schedule and its sharding."""
+        return self.scheduled.parallel.schedule, self.placed.parallel.sharding
 
     def samples_like(self, other: _Candidate) -> bool:
         """Whether the two differ only in memory policies, which change nothing in sampling or a teacher's pass."""
@@ -73,9 +76,23 @@ def rounds_activations(memory: MemoryConfig) -> bool:
     return any("fp8" in policy for policy in (memory.stored("residuals"), *map(memory.policy, KINDS)))
 
 
+def rounding_penalty(given: Config, rounds: bool) -> float:
+    """Returns the factor on the step time of a layout that `rounds` activations, unless the `given` config does too."""
+    return 1 + _FP8_PENALTY if rounds and not rounds_activations(given.memory) else 1
+
+
 def _penalty(*unusual: bool) -> float:
     """Returns the factor on a step time for those of the `unusual` features that a layout has."""
     return 1 + _COMPLEXITY_PENALTY * unusual.count(True)
+
+
+class _Untimed(NamedTuple):
+    """The candidates that differ only in their placement. They are timed once no other can beat their bound."""
+
+    score: float
+    """The score of the likely best of them, without the pipeline's bubble."""
+    serial: int
+    candidates: Iterator[_Candidate]
 
 
 class _Placement(NamedTuple):
@@ -90,24 +107,17 @@ class _Placement(NamedTuple):
 class _ShapeSearch:
     """The state of the search within one shape."""
 
-    queue: list[_Candidate]
+    queue: list[_Candidate | _Untimed]
     """The candidates that are left, as a heap."""
     errors: dict[tuple[str, str], float] = field(default_factory=dict)
-    """How far the rough estimate of memory was too low, by schedule and sharding. It barely depends on the policies."""
+    """How far the rough estimate of memory was too low, by family. It barely depends on the policies."""
     unfit: list[_Candidate] = field(default_factory=list)
     """Those that do not fit while they sample, or in a teacher's pass."""
     tries: int = _TRIES
 
-    def pop(self) -> _Candidate:
-        """Removes the fastest candidate and returns it."""
-        candidate = heapq.heappop(self.queue)
-        if slower := next(candidate.slower, None):
-            heapq.heappush(self.queue, slower)
-        return candidate
-
     def keep_only_smallest(self) -> None:
         """Drops all candidates but the one that needs the least memory."""
-        left = (each for candidate in self.queue for each in (candidate, *candidate.slower))
+        left = (each for entry in self.queue for each in (entry.candidates if isinstance(entry, _Untimed) else [entry]))
         self.queue = [min(left, key=lambda candidate: candidate.rough_bytes)]
 
 
@@ -126,44 +136,49 @@ class Search:
         self._decode_steps = rollouts.decode_steps(config)
         self._serials = itertools.count()
 
-    def best(self, gpus: int) -> Iterator[Config]:
-        """Yields the fastest layout that fits for each shape, the fastest of them first."""
+    def best(self, gpus: int) -> Iterator[list[PeakMemory]]:
+        """Yields the ranks of the fastest layout that fits for each shape, the fastest of them first."""
         searches = [_ShapeSearch(self._candidates(shape, gpus)) for shape in self.space.shapes(gpus)]
-        heads = [(search.pop(), search) for search in searches if search.queue]
+        heads = [(heapq.heappop(search.queue), search) for search in searches if search.queue]
         heapq.heapify(heads)
         while heads:
             candidate, search = heapq.heappop(heads)
-            if config := self._try(candidate, search):
-                yield config
+            if isinstance(candidate, _Untimed):
+                for timed in candidate.candidates:
+                    heapq.heappush(search.queue, timed)
+            elif peaks := self._try(candidate, search):
+                yield peaks
                 continue
             if search.queue and search.tries == 0:  # One last try.
                 search.keep_only_smallest()
             if search.queue and search.tries >= 0:
-                heapq.heappush(heads, (search.pop(), search))
+                heapq.heappush(heads, (heapq.heappop(search.queue), search))
 
-    def _try(self, candidate: _Candidate, search: _ShapeSearch) -> Config | None:
-        """Returns the candidate's config if it fits. If not, it notes in `search` what that says about the others."""
-        usable = self.hardware.usable_bytes
-        family = candidate.scheduled.parallel.schedule, candidate.placed.parallel.sharding
-        if candidate.rough_bytes + search.errors.get(family, -math.inf) > usable:
+    def _try(self, candidate: _Candidate, search: _ShapeSearch) -> list[PeakMemory] | None:
+        """Returns the candidate's ranks if it fits. If not, it notes in `search` what that says about the others."""
+        if candidate.rough_bytes + search.errors.get(candidate.family, -math.inf) > self.hardware.usable_bytes:
             return None
         if any(map(candidate.samples_like, search.unfit)):
             return None
         config = candidate.config()
         if not is_valid(config):
             return None
-        hardware = self.hardware
-        ranks = peak_memories(config, self._conditions)
-        too_full = next((rank for rank in ranks if not (rank.fits(hardware) and rank.within_budget(hardware))), None)
-        if too_full is None:
-            return config
+        peaks = []
+        for peak in peak_memories(config, self._conditions):
+            if not (peak.fits(self.hardware) and peak.within_budget(self.hardware)):
+                self._note_failure(candidate, search, peak)
+                return None
+            peaks.append(peak)
+        return peaks
+
+    def _note_failure(self, candidate: _Candidate, search: _ShapeSearch, too_full: PeakMemory) -> None:
+        usable = self.hardware.usable_bytes
         training_peak = too_full.phases["training"].peak
         if training_peak <= usable < too_full.usage.peak:  # Only sampling or a teacher's pass does not fit.
             search.unfit.append(candidate)
         else:
-            search.errors[family] = training_peak - candidate.rough_bytes
+            search.errors[candidate.family] = training_peak - candidate.rough_bytes
             search.tries -= 1
-        return None
 
     def fewest(self) -> Config | None:
         """Returns the best layout on the fewest GPUs on which one fits: a part of a node, or whole nodes."""
@@ -197,10 +212,8 @@ class Search:
         return [*range(1, min(node, stop)), *range(node, stop, node)]
 
     def _first_that_fits(self, counts: Iterable[int]) -> Config | None:
-        return next(
-            (config for n in counts for config in self._with_node_size(min(n, self.hardware.gpus_per_node)).best(n)),
-            None,
-        )
+        found = (peaks for n in counts for peaks in self._with_node_size(min(n, self.hardware.gpus_per_node)).best(n))
+        return next((peaks[0].rank.config for peaks in found), None)
 
     def _with_node_size(self, gpus_per_node: int) -> Search:
         if gpus_per_node == self.hardware.gpus_per_node:
@@ -245,7 +258,7 @@ class Search:
             found.append(_Placement(config, cost, penalty))
         return found
 
-    def _candidates(self, shape: Config, gpus: int) -> list[_Candidate]:
+    def _candidates(self, shape: Config, gpus: int) -> list[_Candidate | _Untimed]:
         """Returns a heap of the shape's layouts that may fit by the rough estimate."""
         hardware = self.hardware
         limit = hardware.usable_bytes * _SLACK
@@ -255,14 +268,16 @@ class Search:
         host_limit = on_node / hardware.gpus_per_node - self._checkpoint / gpus
         placements = self._placements(shape, limit, host_limit)
         batches = self.space.batches(shape) if placements else []
-        found = [each for batched in batches for each in self._combine(batched, placements, limit, host_limit)]
+        found: list[_Candidate | _Untimed] = [
+            each for batched in batches for each in self._combine(batched, placements, limit, host_limit)
+        ]
         heapq.heapify(found)
         return found
 
     def _combine(
         self, batched: Config, placements: list[_Placement], limit: float, host_limit: float
-    ) -> Iterator[_Candidate]:
-        """Yields each combination of memory policies and schedule, with the fastest placement within the limits."""
+    ) -> Iterator[_Untimed]:
+        """Yields each combination of memory policies and schedule, with the placements that are within the limits."""
         phase = distinct_phases(batched)[0]
         conditions = self._conditions
         computes = [
@@ -271,10 +286,10 @@ class Search:
         ]
         # A deferred weight gradient holds its matmul's input and its output's gradient, under any policy.
         deferred_bytes = max(compute.saved_bytes + compute.offloaded_bytes for compute in computes)
-        penalties = [_policy_penalty(compute) for compute in computes]
+        penalties = [self._policy_penalty(compute) for compute in computes]
         frontiers: dict[bool, list[_Placement]] = {}  # Without the overlapped schedule, and with it.
         for scheduled in self.space.schedules(batched):
-            pipeline = PipelineCost.of(scheduled, phase, conditions, self.hardware)
+            pipeline = PipelineCost.of(scheduled, phase, conditions, self.hardware, run=False)
             schedule = scheduled.parallel.schedule
             overlapped = schedule == "overlapped"
             if overlapped not in frontiers:
@@ -304,23 +319,17 @@ class Search:
                 ]
                 if fitting:
                     penalty = policy_penalty * _penalty(schedule != "1f1b")
-                    yield next(self._timed(iter(fitting), scheduled, compute, pipeline, penalty))
+                    bound = self._seconds(compute, fitting[0][0].cost, pipeline) * penalty
+                    yield _Untimed(bound, next(self._serials), self._timed(fitting, scheduled, compute, penalty))
 
     def _timed(
-        self,
-        placements: Iterator[tuple[_Placement, float]],
-        scheduled: Config,
-        compute: ComputeCost,
-        pipeline: PipelineCost,
-        penalty: float,
+        self, placements: list[tuple[_Placement, float]], scheduled: Config, compute: ComputeCost, penalty: float
     ) -> Iterator[_Candidate]:
         """Yields a candidate for each of the `placements`, which come with their rough memory."""
-        for placement, rough_bytes in placements:
-            score = self._seconds(compute, placement.cost, pipeline) * penalty * placement.penalty
-            slower = self._timed(placements, scheduled, compute, pipeline, penalty)
-            yield _Candidate(
-                score, next(self._serials), rough_bytes, compute.memory, placement.config, scheduled, slower
-            )
+        pipeline = PipelineCost.of(scheduled, distinct_phases(scheduled)[0], self._conditions, self.hardware)
+        for (placed, weights, its_penalty), rough_bytes in placements:
+            score = self._seconds(compute, weights, pipeline) * penalty * its_penalty
+            yield _Candidate(score, next(self._serials), rough_bytes, compute.memory, placed, scheduled)
 
     def _seconds(self, compute: ComputeCost, weights: WeightCost, pipeline: PipelineCost) -> float:
         """Returns the time of a step. In RL, a layout that fetches weights in every pass does so for each token."""
@@ -339,8 +348,7 @@ class Search:
                 frontier.append((placement, size))
         return [placement for placement, _ in frontier]
 
-
-def _policy_penalty(compute: ComputeCost) -> float:
-    memory = compute.memory
-    penalty = _penalty(compute.offloaded_bytes > 0, memory.dispatch == "keep")
-    return penalty + FP8_PENALTY if rounds_activations(memory) else penalty
+    def _policy_penalty(self, compute: ComputeCost) -> float:
+        memory = compute.memory
+        rounding = rounding_penalty(self.space.config, rounds_activations(memory))
+        return rounding * _penalty(compute.offloaded_bytes > 0, memory.dispatch == "keep")

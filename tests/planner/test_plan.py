@@ -3,6 +3,7 @@ import math
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
@@ -13,8 +14,11 @@ from k3train.config.parallel_checks import check_layout, world_size
 from k3train.config.pipeline_split import stage_layers
 from k3train.errors import InputError
 from k3train.launch.slurm.submit import Submission
+from k3train.planner.activation_model.sizes import Conditions
 from k3train.planner.checkpoint_interval import Reliability, saving_plan
-from k3train.planner.hardware import KINDS, kinds_named
+from k3train.planner.fit import PINNED_OVERHEAD
+from k3train.planner.hardware import GIB, KINDS, kinds_named
+from k3train.planner.search import Search
 from tests.support.commands import QUICK, k3
 
 DEGREES = ("dp", "tp", "cp", "pp", "ep")
@@ -40,7 +44,12 @@ def test_the_full_model_is_planned_without_torch_or_data():
     assert len(layouts) == 5
     assert [layout["step_seconds"] for layout in layouts] == sorted(layout["step_seconds"] for layout in layouts)
     assert layouts[0]["step_seconds"] <= values["given"]["step_seconds"]
+    assert (layouts[0]["schedule"], layouts[0]["virtual_stages"] > 1) == ("overlapped", True)
     for layout in layouts:
+        on_host = layout["host_memory_gib_by_use"]
+        assert (
+            on_host["checkpoint_snapshot"] + on_host["state"] + on_host["activations"] / PINNED_OVERHEAD
+        ) * GIB < 1e12
         config = load_config("k3-pretrain", ["data.sources=[x]", *layout["overrides"]])
         check_layout(config)
         assert world_size(config) == config.slurm.nodes * config.slurm.gpus_per_node == 1024
@@ -71,6 +80,32 @@ def test_what_is_typed_stays_and_less_memory_costs_time():
     assert {(each["tp"], each["sharding"], each["memory"]["kda"]) for each in roomy + tight} == {(2, "zero2", "keep")}
     assert max(layout["peak_memory_gib"] for layout in tight) < roomy[0]["peak_memory_gib"] / 2
     assert tight[0]["step_seconds"] > roomy[0]["step_seconds"]
+
+
+# The full model's shape, in which FP8 storage saves less than 5% and the host's memory limits the offload.
+FULL = (
+    "tiny model.preset=k3 data.seq_len=8192 train.global_batch=8192 train.dtype=bfloat16 train.device=cuda --gpus 1024 "
+    "--top 1 parallel.cp=1 parallel.pp=16 parallel.virtual_stages=3 parallel.schedule=overlapped"
+)
+
+
+def test_activations_are_rounded_for_a_small_gain_only_if_the_config_rounds_them(tmp_path):
+    (tmp_path / "rounding.yaml").write_text("extends: tiny\nmemory: {activations: fp8}\n")
+    exact = plan(f"{FULL} parallel.tp=4")["layouts"][0]
+    rounding = plan(f"{FULL} parallel.tp=4".replace("tiny", str(tmp_path / "rounding.yaml")))["layouts"][0]
+    assert (exact["rounds_activations"], rounding["rounds_activations"]) == (False, True)
+    assert 1 < exact["step_seconds"] / rounding["step_seconds"] < 1.05
+    assert rounding["memory"]["offload_window"] > 2
+
+
+def test_the_search_takes_more_than_a_terabyte_of_a_node_only_if_it_is_told_of_it():
+    words = f"{FULL} parallel.tp=2 memory.activations=offload memory.elementwise=recompute"
+    assert plan(f"{words} --host-memory 4000")["layouts"][0]["host_memory_gib"] * GIB > 1.5e12
+    config = load_config("tiny", [word for word in words.split() if "=" in word])
+    fixed = frozenset(word.partition("=")[0] for word in words.split())
+    assert not list(
+        Search(config, fixed, replace(KINDS["h100"], host_memory_gib=4000), Conditions.of(config)).best(1024)
+    )
 
 
 @pytest.mark.slow

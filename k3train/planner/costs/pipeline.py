@@ -35,6 +35,8 @@ class PipelineCost:
     """The time for which it waits for other stages and their messages."""
     paired: float
     """The share of the passes that the overlapped schedule runs together with another."""
+    send_seconds: float
+    """The time of one token's messages between all stages, in both directions."""
     layer_share: float
     """The largest share of the layers that one rank has."""
     stages: int
@@ -46,7 +48,10 @@ class PipelineCost:
     """The most residual tensors that one rank has received and still holds."""
 
     @classmethod
-    def of(cls, config: Config, phase: PhaseSettings, conditions: Conditions, hardware: Hardware) -> PipelineCost:
+    def of(
+        cls, config: Config, phase: PhaseSettings, conditions: Conditions, hardware: Hardware, *, run: bool = True
+    ) -> PipelineCost:
+        """Returns the cost. Unless it may `run` the schedule, which takes some time, the `bubble` is 0."""
         parallel = config.parallel
         model = config.model
         pp = parallel.pp
@@ -61,29 +66,34 @@ class PipelineCost:
         # The residual tensors that are sent to each stage.
         sent = [0, *(len(incoming_residuals(stages, n, pp, model.attn_res_block_size)) for n in range(1, len(stages)))]
         send = link_seconds(hardware.rates, model.hidden_size * sizes.itemsize, network_shares(config, hardware)["pp"])
-        simulated = min(count, _ROUNDS * pp)
-        end, period = _run_schedule(schedule, pp, simulated, work, tuple(n * send / whole for n in sent))
         passes = count * max(sum(work[rank::pp]) for rank in range(pp))
+        bubble = 0.0
+        if run and pp > 1:
+            few = min(count, _ROUNDS * pp)
+            end, period = run_schedule(schedule, pp, few, work, tuple(n * send / whole for n in sent))
+            bubble = max(0.0, end + (count - few) * period - passes)
         # These two are by rank.
         layers = [sum(map(len, stages[rank::pp])) for rank in range(pp)]
         in_flight = [
             min(count, (pipeline_order.warm_up(schedule, rank, pp, virtual, count) + 1) / virtual) for rank in range(pp)
         ]
+        # A backward pass frees its layers while the forward pass beside it fills its own.
+        freed = model.num_hidden_layers / len(stages) - 1 if schedule == "overlapped" and count > 1 else 0
         return cls(
             passes=passes,
-            bubble=max(0.0, end + (count - simulated) * period - passes) if pp > 1 else 0.0,
+            bubble=bubble,
             paired=max(0.0, 1 - pp / count) if schedule == "overlapped" else 0.0,
+            send_seconds=2 * sum(sent) * send,
             layer_share=max(layers) / model.num_hidden_layers,
             stages=len(stages),
-            layers_in_flight=max(n * held for n, held in zip(layers, in_flight, strict=True))
-            - (schedule == "overlapped") * (len(seconds) / len(stages) - 1),
+            layers_in_flight=max(n * held for n, held in zip(layers, in_flight, strict=True)) - freed,
             layers_deferred=layers[-1] * min(count, pp / virtual) if schedule == "zero_bubble" else 0,
             residuals_in_flight=max(sum(sent[rank::pp]) * held for rank, held in enumerate(in_flight)),
         )
 
 
 @functools.lru_cache(maxsize=1024)
-def _run_schedule(
+def run_schedule(
     schedule: str, ranks: int, count: int, work: tuple[float, ...], sends: tuple[float, ...]
 ) -> tuple[float, float]:
     """Returns when a step of `count` micro-batches ends, and the time that each takes in its second round.

@@ -53,10 +53,11 @@ def step_seconds(compute: ComputeCost, weights: WeightCost, pipeline: PipelineCo
     kernels += max(0.0, 2 * weights.expert_read_seconds - whole.expert_seconds * 2 / 3)
 
     dispatching = exchanges * (tokens * dispatch.link_seconds + dispatch.latency_seconds)
-    travelling = whole.exchange_seconds + dispatching + 3 * dispatch.copy_seconds
+    sending = tokens * pipeline.send_seconds
+    travelling = whole.exchange_seconds + dispatching + 3 * dispatch.copy_seconds + sending
     hidden = (1 + replayed) * dispatch.beside_shared_seconds + repeated * dispatch.beside_gradient_seconds
     exposed = whole.exposed_seconds + dispatching - tokens * hidden + dispatch.copy_seconds
-    network = whole.network_seconds + exchanges * tokens * dispatch.network_seconds
+    network = whole.network_seconds + exchanges * tokens * dispatch.network_seconds + sending
 
     # Two passes take turns only at matmuls and exchanges, so attention hides nothing.
     unhidden = min(1.0, _UNHIDDEN + _UNHIDDEN_WHEN_LONG * exposed / (kernels - whole.attention_seconds))
