@@ -84,11 +84,12 @@ def test_layouts_rank_as_their_traces_do():
 @pytest.mark.parametrize("virtual_stages", [1, 3])
 def test_equal_stages_have_the_textbook_bubble(virtual_stages):
     stages = 4 * virtual_stages
-    end, period = run_schedule("1f1b", 4, 16, (1 / stages,) * stages, (0.0,) * stages)
+    end, period = run_schedule("1f1b", 4, 16, (0.25 / stages,) * stages, (0.75 / stages,) * stages, (0.0,) * stages)
     assert (end, period) == pytest.approx(((16 + 3 / virtual_stages) / 4, 1 / 4))
 
 
 def test_under_the_overlapped_schedule_a_slow_stage_holds_up_more_than_its_rank():
-    work = (1.5, 1.0, 1.0, 1.0, 0.5, 1.0, 1.0, 1.0)  # Each of the four ranks has 2 in all.
-    assert run_schedule("overlapped", 4, 16, (1.0,) * 8, (0.0,) * 8)[1] == pytest.approx(2)
-    assert run_schedule("overlapped", 4, 16, work, (0.0,) * 8)[1] > 2.1
+    even = (0.5,) * 8
+    uneven = (0.75, 0.5, 0.5, 0.5, 0.25, 0.5, 0.5, 0.5)  # Each of the four ranks has as much in all.
+    assert run_schedule("overlapped", 4, 16, even, even, (0.0,) * 8)[1] == pytest.approx(2)
+    assert run_schedule("overlapped", 4, 16, uneven, uneven, (0.0,) * 8)[1] > 2.1

@@ -289,7 +289,10 @@ class _SymbolicStage(SymbolicAttention):
     def _final_norm(self, residuals: Sequence[Value], unit: Unit) -> tuple[Value, Value]:
         """Records the last AttnRes mix and the norm after it, and returns the result of each."""
         with self.tape.unit(unit):
-            feature = self.attn_res([self.tape.view(x) for x in residuals])
+            residuals = [self.tape.view(x) for x in residuals]
+            feature = self.attn_res(residuals)
+            if not self.model.num_nextn_predict_layers:  # Nothing reads the mix, so one operator does both.
+                return feature, feature
             return feature, self.rms_norm(feature, self.model.hidden_size)
 
     def head(self, residuals: Sequence[Value]) -> Value:

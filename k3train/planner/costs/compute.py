@@ -97,21 +97,24 @@ class ComputeCost(NamedTuple):
         )
 
 
-def layer_seconds(sizes: MicroBatchSizes, frozen: frozenset[str], hardware: Hardware) -> tuple[float, ...]:
-    """Returns the kernels' time for one token in each layer, without parallelism and with nothing recomputed.
+def layer_seconds(sizes: MicroBatchSizes, frozen: frozenset[str], hardware: Hardware) -> list[list[float]]:
+    """Returns one token's time in each layer's forward pass, and in each one's backward pass, without parallelism.
 
-    The first includes the embedding and the vision tower, and the last the head.
+    The first layer includes the embedding and the vision tower, and the last the head.
     """
     plain = replace(_alike(sizes), memory=MemoryConfig(), tp=1, cp=1, ulysses=False, kda_by_heads=False)
     return _layer_seconds(plain, frozen, hardware)
 
 
 @functools.lru_cache(maxsize=64)
-def _layer_seconds(sizes: MicroBatchSizes, frozen: frozenset[str], hardware: Hardware) -> tuple[float, ...]:
-    embedding, *layers, head = (part.cost.kernel_seconds / sizes.length for part in _parts(sizes, frozen, hardware))
-    layers[0] += embedding
-    layers[-1] += head
-    return tuple(layers)
+def _layer_seconds(sizes: MicroBatchSizes, frozen: frozenset[str], hardware: Hardware) -> list[list[float]]:
+    costs = [part.cost for part in _parts(sizes, frozen, hardware)]
+    forward = [cost.forward_seconds / sizes.length for cost in costs]
+    backward = [(cost.kernel_seconds - cost.forward_seconds) / sizes.length for cost in costs]
+    for seconds in (forward, backward):
+        seconds[:2] = [sum(seconds[:2])]
+        seconds[-2:] = [sum(seconds[-2:])]
+    return [forward, backward]
 
 
 def _alike(sizes: MicroBatchSizes) -> MicroBatchSizes:

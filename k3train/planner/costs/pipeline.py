@@ -16,10 +16,10 @@ from k3train.planner.costs.compute import layer_seconds
 from k3train.planner.costs.links import link_seconds, network_shares
 from k3train.planner.hardware import Hardware
 
-# Each kind of pass's share of a stage's time.
-_SHARES = {"forward": 0.3, "backward": 0.7, "backward_inputs": 0.44, "backward_weights": 0.26}
+_DEFERRED = 0.37  # The weight gradients' share of a backward pass.
 _UNHIDDEN_SEND = 0.7  # Of a gradient's message between two pairs of passes, measured on traces.
 _ROUNDS = 4  # A schedule is run for this many rounds of micro-batches. Later ones take as long as the second.
+ByStage = tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -61,16 +61,16 @@ class PipelineCost:
         stages = stage_layers(config)
         sizes = MicroBatchSizes.of(config, phase, conditions)
         seconds = layer_seconds(sizes, config.frozen, hardware)
-        whole = sum(seconds)
-        work = tuple(sum(seconds[stage.start : stage.stop]) / whole for stage in stages)
+        whole = sum(map(sum, seconds))
+        forward, backward = (tuple(sum(one[stage.start : stage.stop]) / whole for stage in stages) for one in seconds)
         # The residual tensors that are sent to each stage.
         sent = [0, *(len(incoming_residuals(stages, n, pp, model.attn_res_block_size)) for n in range(1, len(stages)))]
         send = link_seconds(hardware.rates, model.hidden_size * sizes.itemsize, network_shares(config, hardware)["pp"])
-        passes = count * max(sum(work[rank::pp]) for rank in range(pp))
+        passes = count * max(sum(forward[rank::pp]) + sum(backward[rank::pp]) for rank in range(pp))
         bubble = 0.0
         if run and pp > 1:
             few = min(count, _ROUNDS * pp)
-            end, period = run_schedule(schedule, pp, few, work, tuple(n * send / whole for n in sent))
+            end, period = run_schedule(schedule, pp, few, forward, backward, tuple(n * send / whole for n in sent))
             bubble = max(0.0, end + (count - few) * period - passes)
         # These two are by rank.
         layers = [sum(map(len, stages[rank::pp])) for rank in range(pp)]
@@ -94,15 +94,23 @@ class PipelineCost:
 
 @functools.lru_cache(maxsize=1024)
 def run_schedule(
-    schedule: str, ranks: int, count: int, work: tuple[float, ...], sends: tuple[float, ...]
+    schedule: str, ranks: int, count: int, forward: ByStage, backward: ByStage, sends: ByStage
 ) -> tuple[float, float]:
     """Returns when a step of `count` micro-batches ends, and the time that each takes in its second round.
 
-    `work` has each stage's time, and `sends` that of a message to it. A pass begins when its rank is free and its input
-    has arrived. Of two passes that run together, the forward pass ends early enough to hide its send.
+    `forward` and `backward` have each stage's times, and `sends` that of a message to it. A pass begins when its rank
+    is free and its input has arrived. Of two that run together, the forward pass ends early enough to hide its send.
     """
-    last = len(work) - 1
-    waiting = [deque(pipeline_order.slots(schedule, rank, ranks, len(work) // ranks, count)) for rank in range(ranks)]
+    last = len(forward) - 1
+    work = {
+        "forward": forward,
+        "backward": backward,
+        "backward_inputs": tuple((1 - _DEFERRED) * seconds for seconds in backward),
+        "backward_weights": tuple(_DEFERRED * seconds for seconds in backward),
+    }
+    waiting = [
+        deque(pipeline_order.slots(schedule, rank, ranks, len(forward) // ranks, count)) for rank in range(ranks)
+    ]
     clocks = [0.0] * ranks
     # When each input arrives, by whether it is a forward pass's, its stage and its micro-batch.
     arrivals = {(True, 0, micro): 0.0 for micro in range(count)}
@@ -114,7 +122,7 @@ def run_schedule(
                 if min(inputs) < 0:
                     break
                 slots.popleft()
-                now = max(clocks[rank], *inputs) + sum(_SHARES[kind] * work[stage] for kind, stage, _ in slot)
+                now = max(clocks[rank], *inputs) + sum(work[kind][stage] for kind, stage, _ in slot)
                 clocks[rank] = now
                 is_alone = len(slot) == 1
                 for kind, stage, micro in slot:

@@ -14,15 +14,17 @@ from k3train.planner.costs.weights import WeightCost
 from k3train.planner.hardware import Rates
 
 IMBALANCE = 1.2  # Without balanced experts, the load of the busiest expert rank divided by the mean.
-# Of the exchanges for which a pass would wait, the share that the overlapped schedule fails to hide: this much, and
-# the second figure more for each time that they last as long as the kernels.
-_UNHIDDEN = 0.1
-_UNHIDDEN_WHEN_LONG = 0.3
-# The share of FSDP's time for the experts that nothing hides. The backward pass needs them right after it asks.
-_EXPERTS_UNHIDDEN = 0.2
+# Of the exchanges for which a pass would wait, the share that the overlapped schedule fails to hide. The second figure
+# is added to it, times the square of their time over the kernels'.
+_UNHIDDEN = 0.12
+_UNHIDDEN_WHEN_LONG = 0.45
+# The share of FSDP's time for the experts that nothing hides, since a backward pass needs them right after it asks.
+_EXPERTS_UNHIDDEN = 0.3
 # Transfers that run beside the passes show before they fill their link. The two times add as a norm of this order.
-_FSDP_ORDER = 2.0
-_PCIE_ORDER = 14.0
+_FSDP_ORDER = 2.2
+_PCIE_ORDER = 9.0
+# The sublayers next to the one that offloads the most are short: they take this share of the mean.
+_BESIDE_BURST = 0.5
 
 
 class StepSeconds(NamedTuple):
@@ -60,9 +62,9 @@ def step_seconds(compute: ComputeCost, weights: WeightCost, pipeline: PipelineCo
     network = whole.network_seconds + exchanges * tokens * dispatch.network_seconds + sending
 
     # Two passes take turns only at matmuls and exchanges, so attention hides nothing.
-    unhidden = min(1.0, _UNHIDDEN + _UNHIDDEN_WHEN_LONG * exposed / (kernels - whole.attention_seconds))
+    unhidden = min(1.0, _UNHIDDEN + _UNHIDDEN_WHEN_LONG * (exposed / (kernels - whole.attention_seconds)) ** 2)
     exposed = max(exposed * (1 - pipeline.paired * (1 - unhidden)), network - kernels)
-    waiting = _fsdp_waits(weights, network, kernels + exposed)
+    waiting = _fsdp_waits(weights, pipeline, network, kernels + exposed)
     beside = travelling + weights.fsdp_seconds - exposed - waiting
     kernels += min(kernels, max(0.0, beside)) * (1 / rates.speed_beside_collective - 1)
     waiting += _offload_stalls(compute, weights, pipeline, kernels + exposed + waiting)
@@ -88,11 +90,12 @@ def _side_by_side(seconds: float, transfers: float, order: float) -> float:
     return math.pow(seconds**order + transfers**order, 1 / order)
 
 
-def _fsdp_waits(weights: WeightCost, network: float, seconds: float) -> float:
+def _fsdp_waits(weights: WeightCost, pipeline: PipelineCost, network: float, seconds: float) -> float:
     """Returns what FSDP adds to a micro-batch of `seconds`, whose own exchanges have the network card for `network`."""
     if not weights.fsdp_seconds:
         return 0.0
-    unhidden = _EXPERTS_UNHIDDEN * weights.expert_fsdp_seconds
+    # The zero-bubble schedule reduces a stage's units one right after another.
+    unhidden = (1 if pipeline.layers_deferred else _EXPERTS_UNHIDDEN) * weights.expert_fsdp_seconds
     shared = _side_by_side(seconds, network + weights.fsdp_seconds - unhidden, _FSDP_ORDER)
     return unhidden + shared - _side_by_side(seconds, network, _FSDP_ORDER)
 
@@ -111,6 +114,8 @@ def _offload_stalls(compute: ComputeCost, weights: WeightCost, pipeline: Pipelin
     # first layer has little to copy until it ends.
     within_pass = copying * (1 - (window - 1) * pipeline.stages / compute.layers)
     forward = seconds * whole.forward_seconds / whole.kernel_seconds
-    alone = sum(max(0.0, within_pass - own, burst - window * own) for own in (forward, seconds - forward))
+    alone = sum(
+        max(0.0, within_pass - own, burst - _BESIDE_BURST * window * own) for own in (forward, seconds - forward)
+    )
     together = 2 * max(0.0, burst - window * seconds)
-    return max(least, alone + pipeline.paired * (together - alone))
+    return (1 - pipeline.paired) * max(least, alone) + pipeline.paired * max(least, together)
