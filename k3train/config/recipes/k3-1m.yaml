@@ -17,6 +17,14 @@ optim:
   decay_fraction: 0.003984
   min_lr_ratio: 0
 parallel:
-  tp: 4
-  cp: 32
-  ep: 32
+  tp: 8
+  cp: 16
+  pp: 1
+  virtual_stages: 1
+  ep: 64
+  sharding: zero3
+memory:
+  activations: recompute
+  mla: offload
+  offload_window: 2
+  optimizer: device

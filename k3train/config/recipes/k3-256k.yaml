@@ -17,6 +17,9 @@ optim:
   decay_fraction: 0.02
   min_lr_ratio: 0.25
 parallel:
-  tp: 4
-  cp: 8
-  ep: 32
+  tp: 8
+  cp: 16
+  pp: 8
+  ep: 64
+memory:
+  feed_forward: recompute

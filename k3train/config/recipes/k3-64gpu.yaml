@@ -9,7 +9,7 @@ data:
 train:
   steps: 60000
   global_batch: 1024
-  micro_batch: 2
+  micro_batch: 1
   dtype: bfloat16
   device: cuda
 optim:
@@ -17,12 +17,17 @@ optim:
   weight_decay: 0.1
   schedule: cosine
 parallel:
+  pp: 4
+  virtual_stages: 4
   ep: 8
+  schedule: overlapped
   balanced_experts: true
-  sharding: zero3
+  sharding: zero1
 memory:
-  activations: recompute
-  residuals: keep
+  activations: offload
+  experts: recompute
+  elementwise: recompute
+  offload_window: 7
 slurm:
   nodes: 8
   gpus_per_node: 8

@@ -1,7 +1,8 @@
 # The 64K phase, on 1,024 H100s. Give it the run.dir of k3-pretrain, and long documents in data.sources.
 #
 # Moonshot's: the length, and that it is the second phase of pre-training.
-# Ours: 15,000 more steps of the same 64M tokens, at the rate at which k3-pretrain ends; the layout.
+# Ours: 15,000 more steps of the same 64M tokens, at the rate at which k3-pretrain ends; the layout, whose 24
+# pipeline stages have one MLA layer each.
 extends: k3-pretrain
 run:
   next_stage: true
@@ -15,5 +16,6 @@ optim:
   lr: 2e-5
   schedule: constant
 parallel:
-  tp: 2
-  cp: 4
+  cp: 8
+  pp: 8
+  ep: 64

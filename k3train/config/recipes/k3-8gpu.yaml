@@ -18,6 +18,7 @@ optim:
   schedule: cosine
 parallel:
   ep: 8
+  schedule: overlapped
   balanced_experts: true
   sharding: zero1
 slurm:

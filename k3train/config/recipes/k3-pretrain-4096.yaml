@@ -1,16 +1,12 @@
-# k3-pretrain on 4,096 H100s: the same run, in another layout. Set data.sources.
+# k3-pretrain on 4,096 H100s: the same run, with its activations stored exactly. Set data.sources.
 #
 # Moonshot's: as in k3-pretrain.
 # Ours: all that is below.
 extends: k3-pretrain
 train:
-  micro_batch: 2
   eval_sequences: 4096
-parallel:
-  ep: 32
 memory:
-  residuals: recompute
+  activations: offload
   optimizer: device
-  gradients: device
 slurm:
   nodes: 512

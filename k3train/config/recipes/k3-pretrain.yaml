@@ -1,6 +1,7 @@
 # The full 2.8T-parameter model at 8K tokens, on 1,024 H100s. Set data.sources.
 #
-# Moonshot's: the model, the length, the cosine schedule with 1% warm-up, the weight decay.
+# Moonshot's: the model, the length, the cosine schedule with 1% warm-up, the weight decay; activations offloaded in
+# FP8, which rounds the gradients (see docs/memory.md).
 # Ours: all the rest, which was not published. The layout is from k3 plan, and has not run on GPUs.
 model:
   preset: k3
@@ -18,14 +19,19 @@ optim:
   weight_decay: 0.1
   schedule: cosine
 parallel:
-  ep: 64
+  tp: 4
+  pp: 16
+  virtual_stages: 3
+  ep: 32
+  schedule: overlapped
   balanced_experts: true
-  sharding: zero3
+  sharding: zero1
 memory:
-  activations: recompute
-  residuals: keep
+  activations: fp8_offload
+  residuals: offload
+  elementwise: recompute
+  offload_window: 7
   optimizer: host
-  gradients: host
 slurm:
   nodes: 128
   gpus_per_node: 8

@@ -23,11 +23,18 @@ optim:
   schedule: constant
   warmup_steps: 10
 parallel:
+  tp: 1
+  pp: 1
+  virtual_stages: 1
   ep: 896
+  schedule: 1f1b
   balanced_experts: false
+  sharding: zero3
   replicas: 14
 memory:
+  activations: recompute
   residuals: recompute
+  gradients: host
 slurm:
   nodes: 112
 alerts:

@@ -16,9 +16,14 @@ optim:
   weight_decay: 0
   warmup_steps: 25
 parallel:
-  tp: 2
-  cp: 2
+  tp: 8
+  pp: 8
+  ep: 64
+  sharding: zero2
 memory:
-  residuals: recompute
+  activations: recompute
+  mla: offload
+  offload_window: 2
+  gradients: host
 slurm:
   nodes: 64
