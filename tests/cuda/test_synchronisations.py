@@ -13,7 +13,7 @@ from k3train.kernels.registry import OPERATORS, load_backend
 from k3train.kernels.selection_inputs import make_case
 from k3train.orchestrator.kernel_candidates import rank_sizes
 from tests.simulated_cuda.streams import synchronisations
-from tests.support.cuda_runs import AS_K3_PRETRAIN
+from tests.support.cuda_runs import ZERO3_WITH_HOST_STATE
 from tests.support.ranks import on_ranks
 from tests.support.training import quick, run_loop
 
@@ -23,7 +23,7 @@ BUDGETS = {
     "train.dtype=bfloat16 parallel.tp=2 memory.activations=offload": 12,
     "train.dtype=bfloat16 parallel.cp=2 parallel.context_attention=latent": 12,
     "train.dtype=bfloat16 parallel.pp=2": 12,
-    f"{AS_K3_PRETRAIN} train.global_batch=4": 14,  # One more for each layer of experts and micro-batch.
+    f"{ZERO3_WITH_HOST_STATE} train.global_batch=4": 14,  # One more for each layer of experts and micro-batch.
 }
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from k3train import Run
+from k3train import Run, load_config
 from tests.support.chats import numbered_chats
-from tests.support.cuda_runs import AS_K3_PRETRAIN, SETTINGS, assert_trains_as_on_the_cpu
+from tests.support.cuda_runs import SETTINGS, ZERO3_WITH_HOST_STATE, assert_trains_as_on_the_cpu
 from tests.support.policies import save_terse_model, talking
 from tests.support.training import quick
 
@@ -25,8 +25,6 @@ LAYOUTS = {
     "pp": "parallel.pp=2 memory.activations=offload",
     "pp-zero-bubble": f"{FOUR_LAYERS} parallel.pp=2 parallel.virtual_stages=2 parallel.schedule=zero_bubble {HOST}",
     "overlapped": f"{EXPERTS} parallel.schedule=overlapped parallel.sharding=zero3 train.global_batch=6 {OFFLOAD}",
-    "pp-overlapped": f"{FOUR_LAYERS} parallel.pp=2 parallel.virtual_stages=2 parallel.schedule=overlapped "
-    f"parallel.tp=2 parallel.ep=2 parallel.balanced_experts=true train.global_batch=4 {OFFLOAD}",
     "plugins": "parallel.tp=2 train.loss=k3train:ZLoss train.callbacks=tests.support.plugins:RunningLoss",
     "tp-cp-ep": "parallel.tp=2 parallel.cp=2 parallel.ep=4 parallel.balanced_experts=true",
     "ep-nodes": "parallel.dp=4 parallel.ep=4 parallel.ranks_per_node=2 parallel.balanced_experts=true "
@@ -46,9 +44,17 @@ def test_a_layout(layout, text_data, tmp_path):
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-def test_the_settings_of_k3_pretrain_in_bfloat16(fp8, text_data, tmp_path):
-    settings = [*AS_K3_PRETRAIN.split(), "train.global_batch=4", f"train.fp8_matmuls={fp8}"]
+def test_zero3_with_state_on_the_host_in_bfloat16(fp8, text_data, tmp_path):
+    settings = [*ZERO3_WITH_HOST_STATE.split(), "train.global_batch=4", f"train.fp8_matmuls={fp8}"]
     config = quick(tmp_path, text_data, *SETTINGS, *settings)
+    assert_trains_as_on_the_cpu(config, rounds_coarsely=True)
+
+
+def test_the_settings_of_k3_pretrain(text_data, tmp_path):
+    recipe = load_config("k3-pretrain", ["data.sources=[x]"])
+    layout = recipe.parallel.model_dump() | {"dp": 1, "tp": 2, "pp": 2, "virtual_stages": 2, "ep": 2}
+    config = quick(tmp_path, text_data, *SETTINGS, *FOUR_LAYERS.split(), "train.global_batch=4", "train.dtype=bfloat16")
+    config = config.replace(parallel=layout, memory=recipe.memory.model_dump() | {"offload_window": 3})
     assert_trains_as_on_the_cpu(config, rounds_coarsely=True)
 
 

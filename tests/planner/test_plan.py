@@ -157,7 +157,7 @@ def test_figures_must_make_sense(flag):
 
 
 def test_the_best_interval_is_the_best():
-    config = load_config("k3-pretrain", ["data.sources=[x]", "parallel.dp=16384"])
+    config = load_config("k3-pretrain", ["data.sources=[x]", "parallel.dp=256"])
     step = 2.0
 
     def saving(steps):

@@ -25,7 +25,7 @@ SETTINGS = [
     "resilience.compare_every_steps=2",
     "parallel.timeout_seconds=90",
 ]
-AS_K3_PRETRAIN = (
+ZERO3_WITH_HOST_STATE = (
     "parallel.dp=2 parallel.ep=2 parallel.balanced_experts=true parallel.sharding=zero3 train.dtype=bfloat16 "
     "memory.activations=recompute memory.residuals=keep memory.optimizer=host memory.gradients=host"
 )
