@@ -53,7 +53,7 @@ class Hardware:
     gpus_per_node: int = 8
     nvlink_gpus: int = 0  # The GPUs in one NVLink domain, if that is more than a node.
     host_memory_gib: float = 2000
-    host_budget_gib: float = 1e12 / GIB  # What a search gives a node's tensors at most. Many nodes have only 1 TB.
+    host_budget_gib: float = 1e12 / GIB  # What a search stays within if it can, since many nodes have only 1 TB.
 
     @property
     def usable_bytes(self) -> float:

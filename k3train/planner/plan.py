@@ -57,8 +57,9 @@ class Planner:
         """
         counts = parameters(self.config.model)
         hardware = self._hardware_for(gpus)
-        search = Search(self.config, self.fixed, hardware, self.conditions)
-        found = [(self._describe(peaks), peaks[0].rank.config) for peaks in itertools.islice(search.best(gpus), top)]
+        # The host's budget is only a preference.
+        best = self._best(hardware, gpus, top) or self._best(_without_budget(hardware), gpus, top)
+        found = [(self._describe(peaks), peaks[0].rank.config) for peaks in best]
         given: Config | None
         given_values = None
         fault = None
@@ -80,7 +81,7 @@ class Planner:
         fewest = None
         below = None
         if not found:
-            search = Search(self.config, self.fixed, self.hardware, self.conditions)
+            search = Search(self.config, self.fixed, _without_budget(self.hardware), self.conditions)
             fewest = search.fewest()
             if fault and not fewest and not search.space.shapes(gpus):
                 raise InputError(fault)
@@ -109,6 +110,9 @@ class Planner:
                 **asdict(self.reliability),
             },
         }, configs
+
+    def _best(self, hardware: Hardware, gpus: int, top: int) -> list[list[fit.PeakMemory]]:
+        return list(itertools.islice(Search(self.config, self.fixed, hardware, self.conditions).best(gpus), top))
 
     def _score(self, layout: Values) -> float:
         """Returns the time by which layouts are ranked: a step with uneven routing and RL's fetches, penalized."""
@@ -224,6 +228,10 @@ class Planner:
         if (slurm.ranks_per_node or gpus or 1) != per_node:
             values["slurm.ranks_per_node"] = per_node
         return [f"{key}={_as_override_text(value)}" for key, value in values.items()]
+
+
+def _without_budget(hardware: Hardware) -> Hardware:
+    return replace(hardware, host_budget_gib=hardware.host_memory_gib)
 
 
 def _describe_rollouts(peak: fit.PeakMemory, weights: WeightCost) -> Values:

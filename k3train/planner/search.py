@@ -297,14 +297,8 @@ class Search:
             # Each stage keeps the buffer of its last reduction.
             buffers = (1 + scheduled.parallel.virtual_stages) / 2
             share = pipeline.layer_share
-            sizes = [
-                (
-                    each,
-                    each.cost.resident_bytes * share + each.cost.buffer_bytes * buffers,
-                    each.cost.host_bytes * share,
-                )
-                for each in frontiers[overlapped]
-            ]
+            frontier = frontiers[overlapped]
+            sizes = [each.cost.resident_bytes * share + each.cost.buffer_bytes * buffers for each in frontier]
             for compute, policy_penalty in zip(computes, penalties, strict=True):
                 activations = max(
                     pipeline.layers_in_flight * compute.saved_bytes, pipeline.layers_deferred * deferred_bytes
@@ -314,8 +308,8 @@ class Search:
                 host_room = host_limit - pipeline.layers_in_flight * compute.offloaded_bytes
                 fitting = [
                     (each, activations + size)
-                    for each, size, on_host in sizes
-                    if activations + size <= limit and on_host <= host_room
+                    for each, size in zip(frontier, sizes, strict=True)
+                    if activations + size <= limit and each.cost.host_bytes * share <= host_room
                 ]
                 if fitting:
                     penalty = policy_penalty * _penalty(schedule != "1f1b")

@@ -3,7 +3,6 @@ import math
 import shlex
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
@@ -14,11 +13,9 @@ from k3train.config.parallel_checks import check_layout, world_size
 from k3train.config.pipeline_split import stage_layers
 from k3train.errors import InputError
 from k3train.launch.slurm.submit import Submission
-from k3train.planner.activation_model.sizes import Conditions
 from k3train.planner.checkpoint_interval import Reliability, saving_plan
 from k3train.planner.fit import PINNED_OVERHEAD
 from k3train.planner.hardware import GIB, KINDS, kinds_named
-from k3train.planner.search import Search
 from tests.support.commands import QUICK, k3
 
 DEGREES = ("dp", "tp", "cp", "pp", "ep")
@@ -98,14 +95,12 @@ def test_activations_are_rounded_for_a_small_gain_only_if_the_config_rounds_them
     assert rounding["memory"]["offload_window"] > 2
 
 
-def test_the_search_takes_more_than_a_terabyte_of_a_node_only_if_it_is_told_of_it():
-    words = f"{FULL} parallel.tp=2 memory.activations=offload memory.elementwise=recompute"
-    assert plan(f"{words} --host-memory 4000")["layouts"][0]["host_memory_gib"] * GIB > 1.5e12
-    config = load_config("tiny", [word for word in words.split() if "=" in word])
-    fixed = frozenset(word.partition("=")[0] for word in words.split())
-    assert not list(
-        Search(config, fixed, replace(KINDS["h100"], host_memory_gib=4000), Conditions.of(config)).best(1024)
-    )
+def test_the_search_stays_within_a_terabyte_of_a_node_if_it_can():
+    def host_bytes(words):
+        return plan(f"{FULL} parallel.tp=2 {words}")["layouts"][0]["host_memory_gib"] * GIB
+
+    assert host_bytes("") < 1.1e12 < host_bytes("--host-memory 4000")
+    assert host_bytes("memory.activations=offload memory.elementwise=recompute") > 1.1e12
 
 
 @pytest.mark.slow

@@ -48,11 +48,7 @@ def step_seconds(compute: ComputeCost, weights: WeightCost, pipeline: PipelineCo
     replayed = compute.memory.policy("residuals") == "recompute"
     repeated = not replayed and compute.memory.dispatch == "recompute"
     exchanges = 4 + 2 * replayed + repeated
-    kernels = whole.launch_seconds + whole.kernel_seconds + weights.handling_seconds
-    kernels += exchanges * tokens * dispatch.kernel_seconds
-    # An expert's weight gradient reads and writes its float32 sum, which is four times the traffic of its weights.
-    kernels += max(0.0, 4 * weights.expert_read_seconds - whole.expert_seconds / 3)
-    kernels += max(0.0, 2 * weights.expert_read_seconds - whole.expert_seconds * 2 / 3)
+    kernels = _kernel_seconds(compute, weights) + exchanges * tokens * dispatch.kernel_seconds
 
     dispatching = exchanges * (tokens * dispatch.link_seconds + dispatch.latency_seconds)
     sending = tokens * pipeline.send_seconds
@@ -85,6 +81,15 @@ def uneven_seconds(compute: ComputeCost, weights: WeightCost, pipeline: Pipeline
     return (IMBALANCE - 1) * (compute.whole.expert_seconds + dispatching) * (pipeline.passes + pipeline.bubble)
 
 
+def _kernel_seconds(compute: ComputeCost, weights: WeightCost) -> float:
+    """Returns a micro-batch's kernels' time. With few tokens, the experts' matmuls wait for their weights."""
+    whole = compute.whole
+    # The weight gradient reads and writes its float32 sum, which is four times the traffic of the weights.
+    weight_gradients = max(0.0, 4 * weights.expert_read_seconds - whole.expert_seconds / 3)
+    others = max(0.0, 2 * weights.expert_read_seconds - whole.expert_seconds * 2 / 3)
+    return whole.launch_seconds + whole.kernel_seconds + weights.handling_seconds + weight_gradients + others
+
+
 def _side_by_side(seconds: float, transfers: float, order: float) -> float:
     """Returns the time of work that would take `seconds`, with `transfers` beside it. It is at least the longer one."""
     return math.pow(seconds**order + transfers**order, 1 / order)
@@ -110,8 +115,8 @@ def _offload_stalls(compute: ComputeCost, weights: WeightCost, pipeline: Pipelin
     # The window in layers, without most of the sublayer that is running. Balanced experts add a sublayer.
     window = (compute.memory.offload_window - 0.75) / (compute.sublayers + (weights.dispatch.copy_seconds > 0))
     burst = copying * whole.burst_bytes / whole.offloaded_bytes
-    # What is in the window at a pass's end, or at its start, travels during another pass. But a pass's
-    # first layer has little to copy until it ends.
+    # What is in the window at a pass's end, or at its start, travels during another pass. But there is little to copy
+    # until the first layer ends.
     within_pass = copying * (1 - (window - 1) * pipeline.stages / compute.layers)
     forward = seconds * whole.forward_seconds / whole.kernel_seconds
     alone = sum(
