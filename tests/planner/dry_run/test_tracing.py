@@ -5,12 +5,17 @@ from dataclasses import replace
 
 import pytest
 
+from k3train.planner import dry_run
 from k3train.planner.hardware import KINDS
 from k3train.planner.trace.events import COMPUTE_STREAM, Collective, HostCopy, Kernel
 from k3train.planner.trace.step_time import StepTime
 from tests.support.rehearsing import configured, rehearsed
 
 H100 = KINDS["h100"]
+
+
+def measure_every_micro_batch():
+    dry_run.rank.enough_micro_batches = lambda parallel, index, count: count
 
 
 @pytest.mark.parametrize(
@@ -21,7 +26,7 @@ H100 = KINDS["h100"]
             pytest.param(layout, marks=pytest.mark.slow)
             for layout in (
                 "pp=2 virtual_stages=2 tp=2 dp=2 ep=4 schedule=overlapped train.global_batch=24",
-                "pp=2 virtual_stages=2 dp=2 sharding=zero3 train.global_batch=24",
+                "pp=2 virtual_stages=2 dp=2 sharding=zero1 train.global_batch=24",
                 "pp=4 dp=2 ep=2 schedule=zero_bubble sharding=zero2 train.global_batch=24",
                 "dp=2 cp=2 ep=2 sharding=zero3 train.global_batch=12",
             )
@@ -29,7 +34,7 @@ H100 = KINDS["h100"]
     ],
 )
 def test_the_repeated_slots_send_what_the_whole_step_does(layout):
-    found = rehearsed(configured(layout), traced=True)
+    found = rehearsed(configured(layout), measure_every_micro_batch, traced=True)
     time = StepTime(found["trace"], H100)
     for stage, rank in zip(found["stages"], time.ranks, strict=True):
         sent = Counter()
@@ -37,7 +42,7 @@ def test_the_repeated_slots_send_what_the_whole_step_does(layout):
             if isinstance(event, Collective):
                 sent[event.axis] += repeats * (event.ring_bytes + sum(size for _, size in event.sent))
         measured = Counter({axis: traffic["bytes"] for axis, traffic in stage["traffic"].items()})
-        # FSDP's backward pass ends by prefetching for whichever forward pass came before, so a few slots differ.
+        # What FSDP prefetches, and which units have a gradient to reduce, depends on the passes before.
         assert sent.pop("dp") == pytest.approx(measured.pop("dp"), rel=0.1)
         assert +sent == +measured
     uses = time.summary()["step_seconds_by_use"].values()
