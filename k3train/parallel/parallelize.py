@@ -157,7 +157,6 @@ class ParallelModel:
                     balanced=config.parallel.balanced_experts,
                     nodes=(mesh.ep_across_nodes, mesh.ep_in_node),
                     deepep=mesh.deepep,
-                    weights_stay_gathered=config.parallel.sharding != "zero3",
                 )
 
     def _shard(self, name: str, parameter: Tensor) -> TensorShard:

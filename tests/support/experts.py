@@ -27,7 +27,7 @@ class TwoLayers:
         for name, stack in list(self.split.experts.named_parameters()):
             own = stack.detach().chunk(mesh.ep.size)[mesh.ep.rank]
             setattr(self.split.experts, name, torch.nn.Parameter(own.clone()))
-        dispatcher = {"nodes": (mesh.ep_across_nodes, mesh.ep_in_node), "weights_stay_gathered": True} | dispatcher
+        dispatcher = {"nodes": (mesh.ep_across_nodes, mesh.ep_in_node)} | dispatcher
         self.split.dispatch = ExpertParallel(mesh.ep, len(self.whole.experts.w1), balanced=balanced, **dispatcher)
         self.policy = MemoryPolicy(MemoryConfig(**memory or {}))
         apply_memory_policy(self.split, self.policy)

@@ -38,7 +38,6 @@ class ExpertParallel(TokenDispatcher):
             group counts as one node.
         transport: Does the all-to-alls within the node, in place of its group.
         deepep: Sends the tokens in training, in place of the all-to-alls.
-        weights_stay_gathered: Whether the experts' weights can be read before FSDP reaches them in the backward pass.
     """
 
     def __init__(
@@ -50,13 +49,11 @@ class ExpertParallel(TokenDispatcher):
         nodes: tuple[Group, Group] | None = None,
         transport: Transport | None = None,
         deepep: DeepEP | None = None,
-        weights_stay_gathered: bool = False,
     ) -> None:
         self._group = group
         self._across_nodes, in_node = nodes or (group, group)
         self._in_node = transport or in_node
         self._deepep = deepep
-        self._weights_stay_gathered = weights_stay_gathered
         self._placement = Placement(
             experts, group.size // in_node.size, in_node.size, group.rank, balanced and in_node.size > 1
         )
@@ -123,7 +120,7 @@ class ExpertParallel(TokenDispatcher):
             rows = experts(rows, pair_weights.split(pairs), on_device, replicas)
             rows = ops.collect(rows, by_slot)
             repeats = _repeats_dispatch()
-            prefetch = _prefetcher(repeated if repeats else None, replicas if self._weights_stay_gathered else None)
+            prefetch = _prefetcher(repeated if repeats else None, replicas)
             for hop in reversed(hops):
                 rows = hop.send_back(rows, prefetch)
             return repeated.save_tokens(rows, latent) if repeats else rows
@@ -156,6 +153,6 @@ def _prefetcher(repeated: RepeatedDispatch | None, replicas: ExpertReplicas | No
         if needed := repeated_if_needed():
             needed.start_next_hop()
         if replicas:
-            replicas.start_again()
+            replicas.prefetch()
 
     return prefetch

@@ -58,13 +58,21 @@ class ExpertReplicas:
 
         return wait
 
-    def start_again(self) -> None:
+    def prefetch(self) -> None:
+        """Starts the backward pass's all-to-alls early, unless FSDP has freed the stacks.
+
+        It has under ``zero3``, and between the uses of a layer that runs several times. That is so on all ranks alike.
+        """
+        if all(stack.untyped_storage().size() for stack in self._to_send_again):
+            self._start_again()
+
+    def _start_again(self) -> None:
         """Starts the all-to-alls for the backward pass, unless that has been done or the replicas were kept."""
         self._under_way |= {index: self._send(stack) for index, stack in enumerate(self._to_send_again)}
         self._to_send_again = ()
 
     def _fetch_again(self, index: int) -> Tensor:
-        self.start_again()
+        self._start_again()
         return self._under_way.pop(index)()
 
     def _send(self, stack: Tensor) -> Callable[[], Tensor]:
