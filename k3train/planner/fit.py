@@ -61,9 +61,8 @@ class PeakMemory:
         return by_use
 
     def within_budget(self, hardware: Hardware) -> bool:
-        """Whether a node's worth of such ranks keeps its tensors and its snapshots within the host's budget."""
-        on_node = (self.phases["training"].host_peak + self.shard) * hardware.gpus_per_node
-        return on_node < hardware.host_budget_gib * GIB
+        """Whether a node's worth of such ranks stays within the host's budget."""
+        return sum(self.host().values()) * hardware.gpus_per_node <= hardware.host_budget_gib * GIB
 
     def fits(self, hardware: Hardware) -> bool:
         """Whether the rank fits a GPU, and a node's worth of such ranks fits the host's memory."""

@@ -27,7 +27,7 @@ from k3train.planner.costs.compute import ComputeCost
 from k3train.planner.costs.pipeline import PipelineCost
 from k3train.planner.costs.step import step_seconds, uneven_seconds
 from k3train.planner.costs.weights import WeightCost
-from k3train.planner.fit import PROCESS_BYTES, PeakMemory, distinct_phases, peak_memories
+from k3train.planner.fit import PINNED_OVERHEAD, PROCESS_BYTES, PeakMemory, distinct_phases, peak_memories
 from k3train.planner.hardware import GIB, Hardware
 from k3train.planner.search_space import SearchSpace, setting
 
@@ -262,10 +262,8 @@ class Search:
         """Returns a heap of the shape's layouts that may fit by the rough estimate."""
         hardware = self.hardware
         limit = hardware.usable_bytes * _SLACK
-        on_node = min(
-            hardware.usable_host_bytes - hardware.gpus_per_node * PROCESS_BYTES, hardware.host_budget_gib * GIB
-        )
-        host_limit = on_node / hardware.gpus_per_node - self._checkpoint / gpus
+        on_node = min(hardware.usable_host_bytes, hardware.host_budget_gib * GIB)
+        host_limit = on_node / hardware.gpus_per_node - self._checkpoint / gpus - PROCESS_BYTES
         placements = self._placements(shape, limit, host_limit)
         batches = self.space.batches(shape) if placements else []
         found: list[_Candidate | _Untimed] = [
@@ -305,7 +303,7 @@ class Search:
                 )
                 activations += (1 + overlapped / 2) * compute.working_bytes + compute.window_bytes
                 activations += pipeline.residuals_in_flight * compute.residual_bytes
-                host_room = host_limit - pipeline.layers_in_flight * compute.offloaded_bytes
+                host_room = host_limit - PINNED_OVERHEAD * pipeline.layers_in_flight * compute.offloaded_bytes
                 fitting = [
                     (each, activations + size)
                     for each, size in zip(frontier, sizes, strict=True)

@@ -156,16 +156,16 @@ class SearchSpace:
         return list(filter(is_valid, options))
 
     def policies(self) -> list[MemoryConfig]:
-        """Returns the sets of memory policies to try. With ``memory.activations`` fixed, only the window varies."""
+        """Returns the memory policies to try: the config's, and others unless ``memory.activations`` is fixed."""
         memory = self.config.memory
-        policies = [memory]
+        policies = [MemoryConfig(**{name: getattr(memory, name) for name in ("activations", *KINDS)})]
         if "memory.activations" not in self.fixed:
             kept = {kind: getattr(memory, kind) for kind in KINDS if f"memory.{kind}" in self.fixed}
             unused = {} if self.config.model.vision else {"vision": None}
-            policies = list(dict.fromkeys(MemoryConfig(**policy | unused | kept) for policy in _POLICIES))
+            policies = [*(MemoryConfig(**policy | unused | kept) for policy in _POLICIES), *policies]
         return [
             policy.model_copy(update={"offload_window": window})
-            for policy in policies
+            for policy in dict.fromkeys(policies)
             for window in self._values("memory.offload_window", _WINDOWS if offloads(policy) else _WINDOWS[:1])
         ]
 

@@ -14,7 +14,6 @@ from k3train.config.pipeline_split import stage_layers
 from k3train.errors import InputError
 from k3train.launch.slurm.submit import Submission
 from k3train.planner.checkpoint_interval import Reliability, saving_plan
-from k3train.planner.fit import PINNED_OVERHEAD
 from k3train.planner.hardware import GIB, KINDS, kinds_named
 from tests.support.commands import QUICK, k3
 
@@ -43,10 +42,7 @@ def test_the_full_model_is_planned_without_torch_or_data():
     assert layouts[0]["step_seconds"] <= values["given"]["step_seconds"]
     assert (layouts[0]["schedule"], layouts[0]["virtual_stages"] > 1) == ("overlapped", True)
     for layout in layouts:
-        on_host = layout["host_memory_gib_by_use"]
-        assert (
-            on_host["checkpoint_snapshot"] + on_host["state"] + on_host["activations"] / PINNED_OVERHEAD
-        ) * GIB < 1e12
+        assert layout["host_memory_gib"] * GIB <= 1e12
         config = load_config("k3-pretrain", ["data.sources=[x]", *layout["overrides"]])
         check_layout(config)
         assert world_size(config) == config.slurm.nodes * config.slurm.gpus_per_node == 1024
@@ -79,7 +75,7 @@ def test_what_is_typed_stays_and_less_memory_costs_time():
     assert tight[0]["step_seconds"] > roomy[0]["step_seconds"]
 
 
-# The full model's shape, in which FP8 storage saves less than 5% and the host's memory limits the offload.
+# The full model in a pipeline, where it has to offload its activations.
 FULL = (
     "tiny model.preset=k3 data.seq_len=8192 train.global_batch=8192 train.dtype=bfloat16 train.device=cuda --gpus 1024 "
     "--top 1 parallel.cp=1 parallel.pp=16 parallel.virtual_stages=3 parallel.schedule=overlapped"
@@ -88,8 +84,9 @@ FULL = (
 
 def test_activations_are_rounded_for_a_small_gain_only_if_the_config_rounds_them(tmp_path):
     (tmp_path / "rounding.yaml").write_text("extends: tiny\nmemory: {activations: fp8}\n")
-    exact = plan(f"{FULL} parallel.tp=4")["layouts"][0]
-    rounding = plan(f"{FULL} parallel.tp=4".replace("tiny", str(tmp_path / "rounding.yaml")))["layouts"][0]
+    words = f"{FULL} parallel.tp=4 --host-memory 4000"
+    exact = plan(words)["layouts"][0]
+    rounding = plan(words.replace("tiny", str(tmp_path / "rounding.yaml")))["layouts"][0]
     assert (exact["rounds_activations"], rounding["rounds_activations"]) == (False, True)
     assert 1 < exact["step_seconds"] / rounding["step_seconds"] < 1.05
     assert rounding["memory"]["offload_window"] > 2
@@ -99,8 +96,8 @@ def test_the_search_stays_within_a_terabyte_of_a_node_if_it_can():
     def host_bytes(words):
         return plan(f"{FULL} parallel.tp=2 {words}")["layouts"][0]["host_memory_gib"] * GIB
 
-    assert host_bytes("") < 1.1e12 < host_bytes("--host-memory 4000")
-    assert host_bytes("memory.activations=offload memory.elementwise=recompute") > 1.1e12
+    assert host_bytes("") <= 1e12 < host_bytes("--host-memory 4000")
+    assert host_bytes("memory.activations=offload memory.elementwise=recompute") > 1e12
 
 
 @pytest.mark.slow
