@@ -25,6 +25,7 @@ from k3train.kernels.reference import (
     quantize,
     router,
     situ_glu,
+    situ_glu_fp8,
     weight_gradient,
 )
 
@@ -52,6 +53,7 @@ OPERATORS = {
     "rms_norm": Operator("norms", ("rms_norm",)),
     "fp8": Operator("fp8", ("to_fp8", "from_fp8")),
     "weight_gradient": Operator("weight_gradient", ("add_grouped_weight_gradient",)),
+    "situ_glu_fp8": Operator("situ_glu_fp8", ("situ_glu_to_fp8", "situ_glu_from_fp8")),
 }
 
 
@@ -94,6 +96,8 @@ class Operators:
         self.to_fp8 = fp8.to_fp8
         self.from_fp8 = fp8.from_fp8
         self.add_grouped_weight_gradient = weight_gradient.add_grouped_weight_gradient
+        self.situ_glu_to_fp8 = situ_glu_fp8.situ_glu_to_fp8
+        self.situ_glu_from_fp8 = situ_glu_fp8.situ_glu_from_fp8
 
     def use(self, choice: Mapping[str, str]) -> None:
         """Switches backends. `choice` maps operator names to backend names; other operators stay as they are."""

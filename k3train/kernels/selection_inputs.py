@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from k3train.kernels.documents import Documents
+from k3train.kernels.reference.fp8 import BLOCK
 from k3train.kernels.reference.loss import VocabShard
 from k3train.kernels.reference.permute import RowMap, inverse_permutation
 from k3train.kernels.reference.quantize import E2M1, E4M3, GROUP
@@ -72,7 +73,7 @@ class KernelSizes:
             return [self, replace(self, packed=not self.packed), replace(self, blocks=True)]
         if operator in ("kda", "convolution", "attention"):
             return [self, replace(self, packed=not self.packed)]
-        if operator == "situ_glu":
+        if operator in ("situ_glu", "situ_glu_fp8"):
             return [self, replace(self, routed=not self.routed)]
         if operator == "residuals" and self.sources > 2:
             return [self, replace(self, sources=2)]
@@ -260,20 +261,34 @@ def _gated_norm(make: _InputFactory, sizes: KernelSizes) -> Case:
     )
 
 
-def _situ_glu(make: _InputFactory, sizes: KernelSizes) -> Case:
-    shape = (
-        (sizes.tokens * sizes.chosen, sizes.expert_width)
-        if sizes.routed
-        else (sizes.rows, sizes.length, sizes.dense_width)
-    )
+def _situ_glu_inputs(make: _InputFactory, sizes: KernelSizes, multiple: int = 1) -> Tensors:
+    """Returns the gate, up and routing weights, with the width rounded up to `multiple`."""
+    rows = (sizes.tokens * sizes.chosen,) if sizes.routed else (sizes.rows, sizes.length)
+    width = sizes.expert_width if sizes.routed else sizes.dense_width
+    shape = *rows, width + -width % multiple
     inputs = {"gate": make.normal(*shape, scale=sizes.caps[0]), "up": make.normal(*shape, scale=sizes.caps[1] / 2)}
     if sizes.routed:
-        inputs["weights"] = make.normal(shape[0], wide=True).sigmoid()
+        inputs["weights"] = make.normal(*rows, wide=True).sigmoid()
+    return inputs
+
+
+def _situ_glu(make: _InputFactory, sizes: KernelSizes) -> Case:
+    inputs = _situ_glu_inputs(make, sizes)
     return make.case(
         inputs,
         lambda functions, gate, up, *weights: {"output": functions["situ_glu"](gate, up, *sizes.caps, *weights)},
-        {"output": make.normal(*shape)},
+        {"output": make.normal(*inputs["gate"].shape)},
     )
+
+
+def _situ_glu_fp8(make: _InputFactory, sizes: KernelSizes) -> Case:
+    inputs = _situ_glu_inputs(make, sizes, BLOCK)
+
+    def forward(functions: BackendFunctions, gate: Tensor, up: Tensor, weights: Tensor | None = None) -> Tensors:
+        y, *compressed = functions["situ_glu_to_fp8"](gate, up, sizes.caps, weights)
+        return {"output": y, "recomputed output": functions["situ_glu_from_fp8"](compressed, sizes.caps, weights)}
+
+    return make.case(inputs, forward, {"output": make.normal(*inputs["gate"].shape)})
 
 
 def _permute(make: _InputFactory, sizes: KernelSizes) -> Case:
@@ -413,6 +428,7 @@ _CASES = {
     "rms_norm": _rms_norm,
     "fp8": _fp8,
     "weight_gradient": _weight_gradient,
+    "situ_glu_fp8": _situ_glu_fp8,
 }
 
 

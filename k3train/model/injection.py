@@ -15,6 +15,7 @@ from torch import Tensor
 
 from k3train.kernels.cpu import linear
 from k3train.kernels.reference.grouped_linear import grouped_linear
+from k3train.kernels.registry import ops
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -80,6 +81,10 @@ class ActivationPolicy:
     def elementwise(self, function: Callable[..., T], *arguments: Any, allow_fp8: bool = True) -> T:
         """Runs an operation that is cheap to repeat, under the policy ``memory.elementwise``."""
         return function(*arguments)
+
+    def situ_glu(self, inputs: Sequence[Tensor], caps: tuple[float, float], weights: Tensor | None = None) -> Tensor:
+        """Runs SiTU-GLU as an elementwise operation, on the gate and up projections in `inputs`."""
+        return self.elementwise(ops.situ_glu, *inputs, *caps, weights)
 
     def matmul(self, function: Callable[[Tensor, Sequence[Tensor]], T], x: Tensor, weights: Sequence[Tensor]) -> T:
         """Runs matmuls whose input and outputs may be stored in FP8."""

@@ -88,5 +88,5 @@ class FeedForward(nn.Module, HasTensorParallel, HasActivationPolicy):
     @sublayer("feed_forward")
     def partial_output(self, x: Tensor) -> Tensor:
         """Returns the output's term from this rank's channels, for the gathered tokens `x`."""
-        hidden = self.activations.elementwise(ops.situ_glu, *project(x, self.gate_proj, self.up_proj), *self.caps)
+        hidden = self.activations.situ_glu(project(x, self.gate_proj, self.up_proj), self.caps)
         return self.down_proj(hidden)

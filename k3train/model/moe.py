@@ -112,9 +112,7 @@ class Experts(nn.Module, HasActivationPolicy, HasMatmuls):
 
     @sublayer("experts")
     def feed_forward(self, x: Tensor, weights: Tensor, counts: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
-        hidden = self.activations.elementwise(
-            ops.situ_glu, *self.matmuls.grouped(x, (w1, w3), counts), *self.caps, weights
-        )
+        hidden = self.activations.situ_glu(self.matmuls.grouped(x, (w1, w3), counts), self.caps, weights)
         return self.matmuls.grouped(self.as_input(hidden), (w2,), counts)[0]
 
 

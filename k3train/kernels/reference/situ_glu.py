@@ -41,18 +41,25 @@ class _SituGlu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weights = ctx.saved_tensors
-        gate_cap, up_cap = ctx.caps
-        scale = 1.0 if weights is None else weights[..., None]
-        capped_gate, sigmoid, capped_up = _factors(gate, up, gate_cap, up_cap)
-        # With a = tanh(gate/β₁), s = σ(gate), b = tanh(up/β₂) and w the routing weight, the lines below compute
-        #     d_up = d_y·s·w·β₁·a·(1 − b²)
-        #     d_gate = d_y·s·w·β₂·b·(1 − a² + β₁·a·(1 − s))
-        #     d_weights = β₁·β₂·Σ d_y·s·a·b
-        # `shared` starts as d_y·s, and is multiplied in place by b and then by a.
-        shared = sigmoid * d_y
-        d_up = shared * capped_gate
-        torch.ops.aten.tanh_backward(d_up, capped_up, grad_input=d_up).mul_(gate_cap * scale)
-        d_gate = torch.ops.aten.tanh_backward(shared.mul_(capped_up), capped_gate, grad_input=capped_up)
-        d_gate.addcmul_(shared.mul_(capped_gate), sigmoid.sub_(1), value=-gate_cap).mul_(up_cap * scale)
-        d_weights = None if weights is None else shared.sum(-1).mul_(gate_cap * up_cap)
-        return d_gate.to(gate.dtype), d_up.to(up.dtype), None, None, d_weights
+        d_gate, d_up, d_weights = situ_glu_gradients(gate, up, *ctx.caps, weights, d_y)
+        return d_gate, d_up, None, None, d_weights
+
+
+def situ_glu_gradients(
+    gate: Tensor, up: Tensor, gate_cap: float, up_cap: float, weights: Tensor | None, d_y: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns the gradients of `situ_glu`'s gate, up and weights."""
+    scale = 1.0 if weights is None else weights[..., None]
+    capped_gate, sigmoid, capped_up = _factors(gate, up, gate_cap, up_cap)
+    # With a = tanh(gate/β₁), s = σ(gate), b = tanh(up/β₂) and w the routing weight, the lines below compute
+    #     d_up = d_y·s·w·β₁·a·(1 − b²)
+    #     d_gate = d_y·s·w·β₂·b·(1 − a² + β₁·a·(1 − s))
+    #     d_weights = β₁·β₂·Σ d_y·s·a·b
+    # `shared` starts as d_y·s, and is multiplied in place by b and then by a.
+    shared = sigmoid * d_y
+    d_up = shared * capped_gate
+    torch.ops.aten.tanh_backward(d_up, capped_up, grad_input=d_up).mul_(gate_cap * scale)
+    d_gate = torch.ops.aten.tanh_backward(shared.mul_(capped_up), capped_gate, grad_input=capped_up)
+    d_gate.addcmul_(shared.mul_(capped_gate), sigmoid.sub_(1), value=-gate_cap).mul_(up_cap * scale)
+    d_weights = None if weights is None else shared.sum(-1).mul_(gate_cap * up_cap)
+    return d_gate.to(gate.dtype), d_up.to(up.dtype), d_weights

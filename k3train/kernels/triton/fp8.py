@@ -43,15 +43,20 @@ def _to_fp8(
     """One program compresses ROWS blocks of `xs` [length] into `values` [blocks, COLUMNS] and `scales` [blocks]."""
     row = rows_of(tl.program_id(0), ROWS)
     at = row * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    x = load_wide(xs + at, at < length)
+    store_fp8(values + at, scales + row, load_wide(xs + at, at < length), row * COLUMNS < length)
+
+
+@triton.jit
+def store_fp8(values: tl.tensor, scales: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
+    """Compresses each row of the float32 `x` as one block, to the pointers `values` and `scales` [ROWS, 1]."""
     largest = tl.max(magnitude_bits(x), 1, keep_dims=True)
     # The scale's biased exponent. FP8's largest value is 1.75·2⁸, and 0x200000 carries from a fraction of 0.75 on.
     exponent = tl.maximum(((tl.minimum(largest, 0x7F800000) + 0x200000) >> 23) - 8, 1)
     # 0x7F800000 is infinity, and 0x7FC00000 a NaN.
     scale = tl.where(largest < 0x7F800000, exponent << 23, 0x7FC00000).to(tl.float32, bitcast=True)
     inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-    tl.store(scales + row, scale, row * COLUMNS < length)
-    tl.store(values + at, e4m3_bits(x, inverse), row * COLUMNS < length)
+    tl.store(scales, scale, inside)
+    tl.store(values, e4m3_bits(x, inverse), inside)
 
 
 @triton.jit
@@ -80,8 +85,12 @@ def _from_fp8(
     """One program restores ROWS blocks of `xs` [length] from `values` [blocks, COLUMNS] and `scales` [blocks]."""
     row = rows_of(tl.program_id(0), ROWS)
     at = row * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = row * COLUMNS < length
+    tl.store(xs + at, load_fp8(values + at, scales + row, row * COLUMNS < length), at < length)
+
+
+@triton.jit
+def load_fp8(values: tl.tensor, scales: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Inverts `store_fp8`, and returns float32."""
     # The byte is signed, so its sign extends to bit 31. The mask clears the four bits in between.
-    bits = (tl.load(values + at, inside, other=0).to(tl.int32) << 20) & ~0x78000000
-    x = bits.to(tl.float32, bitcast=True) * _FROM_FP8_BIAS * load_wide(scales + row, inside)
-    tl.store(xs + at, x, at < length)
+    bits = (tl.load(values, inside, other=0).to(tl.int32) << 20) & ~0x78000000
+    return bits.to(tl.float32, bitcast=True) * _FROM_FP8_BIAS * load_wide(scales, inside)

@@ -56,6 +56,28 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def activation(
+    gate: tl.tensor, up: tl.tensor, weight: tl.tensor, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr
+) -> tl.tensor:
+    return _tanh(gate * (1 / GATE_CAP)) * logistic(gate) * _tanh(up * (1 / UP_CAP)) * (weight * GATE_CAP * UP_CAP)
+
+
+@triton.jit
+def activation_gradients(
+    gate: tl.tensor, up: tl.tensor, weight: tl.tensor, d_y: tl.tensor, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the gradients of `gate` and `up`, and the terms of the weight's gradient without their factor β₁·β₂."""
+    capped_gate = _tanh(gate * (1 / GATE_CAP))
+    sigmoid = logistic(gate)
+    capped_up = _tanh(up * (1 / UP_CAP))
+    shared = d_y * sigmoid
+    slope = 1 - capped_gate * capped_gate + GATE_CAP * capped_gate * (1 - sigmoid)
+    d_gate = shared * capped_up * slope * (weight * UP_CAP)
+    d_up = shared * capped_gate * (1 - capped_up * capped_up) * (weight * GATE_CAP)
+    return d_gate, d_up, shared * capped_gate * capped_up
+
+
+@triton.jit
 def _situ_forward(
     gates: tl.tensor,
     ups: tl.tensor,
@@ -80,8 +102,7 @@ def _situ_forward(
         inside = (row < count) & (column < WIDTH)
         gate = load_wide(gates + at, inside)
         up = load_wide(ups + at, inside)
-        activation = _tanh(gate * (1 / GATE_CAP)) * logistic(gate) * _tanh(up * (1 / UP_CAP))
-        tl.store(y + at, activation * (weight * GATE_CAP * UP_CAP), inside)
+        tl.store(y + at, activation(gate, up, weight, GATE_CAP, UP_CAP), inside)
 
 
 @triton.jit
@@ -111,13 +132,9 @@ def _situ_backward(
         gate = load_wide(gates + at, inside)
         up = load_wide(ups + at, inside)
         d_output = load_wide(d_y + at, inside)
-        capped_gate = _tanh(gate * (1 / GATE_CAP))
-        sigmoid = logistic(gate)
-        capped_up = _tanh(up * (1 / UP_CAP))
-        shared = d_output * sigmoid
-        slope = 1 - capped_gate * capped_gate + GATE_CAP * capped_gate * (1 - sigmoid)
-        tl.store(d_gates + at, shared * capped_up * slope * (weight * UP_CAP), inside)
-        tl.store(d_ups + at, shared * capped_gate * (1 - capped_up * capped_up) * (weight * GATE_CAP), inside)
-        d_weight += shared * capped_gate * capped_up
+        d_gate, d_up, d_weight_terms = activation_gradients(gate, up, weight, d_output, GATE_CAP, UP_CAP)
+        tl.store(d_gates + at, d_gate, inside)
+        tl.store(d_ups + at, d_up, inside)
+        d_weight += d_weight_terms
     if weights is not None:
         tl.store(d_weights + row, row_sums(d_weight) * (GATE_CAP * UP_CAP), row < count)

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from k3train.config.memory import KINDS, MemoryConfig
+from k3train.kernels.reference.fp8 import BLOCK
+from k3train.kernels.registry import ops
 from k3train.model.injection import ActivationPolicy, HasActivationPolicy
 from k3train.model.kda import KDACore
 from k3train.model.mla import MLA
@@ -98,6 +100,15 @@ class MemoryPolicy(ActivationPolicy):
         if allow_fp8:
             manager.allow_fp8(results)
         return results
+
+    def situ_glu(self, inputs: Sequence[Tensor], caps: tuple[float, float], weights: Tensor | None = None) -> Tensor:
+        """Runs SiTU-GLU. If the sublayer stores its inputs in FP8, the operator itself compresses and reads them."""
+        gate, up = inputs
+        manager = self._manager("elementwise")
+        if manager is None or "fp8" not in manager.policy or gate.shape[-1] % BLOCK:
+            return super().situ_glu(inputs, caps, weights)
+        y, *compressed = ops.situ_glu_to_fp8(gate, up, caps, weights)
+        return mark_recomputable("elementwise", y, ops.situ_glu_from_fp8, compressed, caps, weights)
 
     def matmul(self, function: Callable[[Tensor, Sequence[Tensor]], T], x: Tensor, weights: Sequence[Tensor]) -> T:
         manager = active_manager() if self._uses_fp8 and torch.is_grad_enabled() else None

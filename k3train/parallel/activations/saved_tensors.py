@@ -76,7 +76,7 @@ class SavedTensorManager:
     def __init__(self, memory: MemoryConfig, window: OffloadWindow) -> None:
         self.memory = memory
         self._infos = WeakIdKeyDictionary()  # A `_StorageInfo` for each live storage.
-        self._policy: Policy = "keep"  # The current sublayer's.
+        self.policy: Policy = "keep"  # The current sublayer's.
         self._window = window
         self._sublayer = window.begin_forward()
 
@@ -87,7 +87,7 @@ class SavedTensorManager:
     def claim(self, tensors: Any, policy: Policy | None = None) -> None:
         """Gives `policy`, or the current sublayer's, to those of the nested `tensors` that have none yet."""
         for info in map(self._info, tensors_in(tensors)):
-            info.policy = info.policy or policy or self._policy
+            info.policy = info.policy or policy or self.policy
 
     def allow_fp8(self, tensors: Any) -> None:
         """Marks `tensors` as safe to store in FP8.
@@ -114,20 +114,20 @@ class SavedTensorManager:
     @contextmanager
     def saving(self, policy: Policy) -> Iterator[None]:
         """A context in which saved tensors that nothing has claimed get `policy`."""
-        before = self._policy
-        self._policy = policy
+        before = self.policy
+        self.policy = policy
         try:
             with saved_tensors_hooks(self._pack, unpack):
                 yield
         finally:
-            self._policy = before
+            self.policy = before
 
     def _pack(self, x: Tensor) -> Saved:
         """The pack hook: returns `x` itself if it is kept, and otherwise a view of its stand-in."""
         if is_weight(x):
             return x.detach()
         info = self._info(x)
-        info.policy = info.policy or self._policy
+        info.policy = info.policy or self.policy
         if info.saved is None and info.policy != "keep" and x.is_floating_point():
             rounded = info.allows_fp8 and "fp8" in info.policy
             offloaded = "offload" in info.policy

@@ -118,7 +118,7 @@ class _SymbolicStage(SymbolicAttention):
 
         def call() -> Value:
             return self.linear(
-                "down_proj", self.situ_glu(*self.project(x, d, gate_proj=inner, up_proj=inner)), inner, d
+                "down_proj", self.situ_glu(inner, *self.project(x, d, gate_proj=inner, up_proj=inner)), inner, d
             )
 
         return self.tape.sublayer("feed_forward", call, x)
@@ -207,7 +207,9 @@ class _SymbolicStage(SymbolicAttention):
                 return self.linear(name, x, *features, fp8_allowed=False, experts=experts, replica=replicas.get(name))
 
             def call() -> Value:
-                hidden = self.situ_glu(matmul("w1", rows, width, inner), matmul("w3", rows, width, inner), weights)
+                hidden = self.situ_glu(
+                    inner, matmul("w1", rows, width, inner), matmul("w3", rows, width, inner), weights
+                )
                 return matmul("w2", self.to_mxfp8(hidden), inner, width)
 
             return self.tape.sublayer("experts", call, rows, weights, *replicas.values())

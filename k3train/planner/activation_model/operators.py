@@ -155,11 +155,14 @@ class SymbolicOperators:
             gate,
         )[0]
 
-    def situ_glu(self, gate: Value, up: Value, *weights: Value) -> Value:
+    def situ_glu(self, width: int, gate: Value, up: Value, *weights: Value) -> Value:
         upcast = gate.count * self.sizes.upcast_bytes
         inputs = [gate, up, *weights]
         scratch = 0 if self.triton else 8 * gate.count + 2 * upcast
         backward_scratch = 0 if self.triton else 12 * gate.count + 2 * upcast
+        if self.tape.compresses(width):
+            restored = 0 if self.triton else gate.size + up.size
+            return self.tape.compressing([gate, up], weights, scratch, backward_scratch, restored)
         return self.tape.elementwise(
             lambda: [self.op(inputs, gate.count, saves=inputs, scratch=scratch, backward_scratch=backward_scratch)],
             *inputs,

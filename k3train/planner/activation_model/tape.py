@@ -401,6 +401,38 @@ class Tape:
             self.allow_fp8(*results)
         return results
 
+    def compresses(self, width: int) -> bool:
+        """Whether SiTU-GLU, on rows of `width`, saves its inputs in FP8 itself."""
+        return self._recomputation is None and "fp8" in self._policy and width % _FP8_BLOCK == 0
+
+    def compressing(
+        self, inputs: Sequence[Value], exact: Sequence[Value], scratch: float, backward_scratch: float, restored: float
+    ) -> Value:
+        """Records an elementwise operator that saves FP8 copies of its `inputs`, and the `exact` ones as they are.
+
+        Its recomputation and its backward pass read the copies, and need `restored` more bytes of scratch for that.
+        """
+        y = self.op(
+            [*inputs, *exact],
+            inputs[0].count,
+            saves=exact,
+            extra_saved=sum(x.count + x.size / _FP8_BLOCK for x in inputs),
+            scratch=scratch,
+            backward_scratch=backward_scratch + restored,
+        )
+        copies = self.ops[-1].made[-1]
+        arguments = [Value(copies, copies.count), *exact]
+        policy = self.memory.policy("elementwise")
+        if policy == "recompute":
+            recomputation = self._begin_recomputation(arguments)
+            cost = Cost(traffic=2 * (scratch + restored))
+            recomputation.ops = [Op(arguments, y, self._sublayer, [y.storage], scratch=scratch + restored, cost=cost)]
+            recomputation.dropped = [y.storage]
+            y.storage.recomputation = recomputation
+        self.allow_fp8(y)
+        self._set_policy([y], policy)
+        return y
+
     def derived(self, policy: str, make: Callable[[], Value], *arguments: Value) -> Value:
         """Records an activation with a `policy` of its own. Under "recompute" it is made again from `arguments`."""
         first = len(self.ops)

@@ -6,8 +6,11 @@ import torch
 from k3train.config.memory import KINDS, MemoryConfig
 from k3train.config.parallel_checks import world_size
 from k3train.kernels.documents import Documents
+from k3train.kernels.reference.fp8 import to_fp8
 from k3train.kernels.registry import ops
+from k3train.model.injection import ActivationPolicy
 from k3train.model.kda import KDA
+from k3train.model.layers import FeedForward
 from k3train.model.mla import MLA, InnerAttention
 from k3train.model.moe import Router
 from k3train.parallel.activations.policies import MemoryPolicy, apply_memory_policy
@@ -100,6 +103,30 @@ def test_queries_are_recomputed_exactly_although_the_rest_is_in_fp8():
     run_both_passes(layer, MemoryConfig(activations="fp8", elementwise="recompute"))
     first, again = queries
     assert again.equal(first)
+
+
+@pytest.mark.parametrize("elementwise", ["recompute", "keep", "fp8_offload"])
+@pytest.mark.parametrize("policy", ["fp8", "fp8_offload"])
+def test_situ_glu_that_compresses_its_inputs_gives_the_same_gradients(policy, elementwise, monkeypatch):
+    layer = FeedForward(new_model("model.num_hidden_layers=2").config, 256)
+    for weight in layer.parameters():
+        torch.nn.init.normal_(weight, std=0.2)
+    x = torch.randn(1, 8, 64)
+    compressed_sizes = []
+    monkeypatch.setattr(ops, "to_fp8", lambda flat: compressed_sizes.append(len(flat)) or to_fp8(flat))
+
+    def run():
+        compressed_sizes.clear()
+        memory = MemoryPolicy(MemoryConfig(activations=policy, elementwise=elementwise))
+        apply_memory_policy(layer, memory)
+        gradients = torch.autograd.grad(memory.run_stage(layer, x).square().sum(), list(layer.parameters()))
+        return gradients, compressed_sizes.count(8 * 256)
+
+    fused, fused_passes = run()
+    monkeypatch.setattr(MemoryPolicy, "situ_glu", ActivationPolicy.situ_glu)
+    separate, separate_passes = run()
+    torch.testing.assert_close(fused, separate, rtol=0, atol=0)
+    assert fused_passes == separate_passes - 2
 
 
 def test_a_policy_patches_neither_methods_nor_operators():
