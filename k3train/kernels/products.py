@@ -55,8 +55,10 @@ class GroupedProducts:
         return lambda weight: grouped_matmul(x, weight, self.counts, transposed=True)
 
     def add_input_gradient(self, total: Tensor | None, d_y: Tensor, weight: Tensor) -> Tensor:
-        d_x = grouped_matmul(d_y, weight, self.counts, transposed=False)
-        return d_x if total is None else total.add_(d_x)
+        if total is None:
+            return grouped_matmul(d_y, weight, self.counts, transposed=False)
+        ops.add_grouped_input_gradient(total, d_y, weight, self.counts)
+        return total
 
     def add_weight_gradient(self, total: Tensor | None, x: Tensor, d_y: Tensor, dtype: torch.dtype) -> Tensor:
         accumulate = total is not None

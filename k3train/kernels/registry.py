@@ -18,6 +18,7 @@ from k3train.kernels.reference import (
     attn_res,
     convolution,
     fp8,
+    input_gradient,
     kda,
     loss,
     norms,
@@ -54,6 +55,7 @@ OPERATORS = {
     "fp8": Operator("fp8", ("to_fp8", "from_fp8")),
     "weight_gradient": Operator("weight_gradient", ("add_grouped_weight_gradient",)),
     "situ_glu_fp8": Operator("situ_glu_fp8", ("situ_glu_to_fp8", "situ_glu_from_fp8")),
+    "input_gradient": Operator("input_gradient", ("add_grouped_input_gradient",)),
 }
 
 
@@ -98,6 +100,7 @@ class Operators:
         self.add_grouped_weight_gradient = weight_gradient.add_grouped_weight_gradient
         self.situ_glu_to_fp8 = situ_glu_fp8.situ_glu_to_fp8
         self.situ_glu_from_fp8 = situ_glu_fp8.situ_glu_from_fp8
+        self.add_grouped_input_gradient = input_gradient.add_grouped_input_gradient
 
     def use(self, choice: Mapping[str, str]) -> None:
         """Switches backends. `choice` maps operator names to backend names; other operators stay as they are."""

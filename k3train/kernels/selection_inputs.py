@@ -19,7 +19,7 @@ from k3train.kernels.reference.quantize import E2M1, E4M3, GROUP
 BackendFunctions = Mapping[str, Callable[..., Any]]  # One backend's functions for an operator, by name.
 Tensors = dict[str, Tensor]
 
-_MOST_EXPERTS = 8  # In the case of their weight gradient. More would take memory, and show nothing new.
+_MOST_EXPERTS = 8  # In the cases of their matmuls. More would take memory, and show nothing new.
 
 
 @dataclass(frozen=True)
@@ -393,16 +393,36 @@ def _fp8(make: _InputFactory, sizes: KernelSizes) -> Case:
     return Case(run, 0, 2 * (x.nbytes + len(x)))
 
 
-def _weight_gradient(make: _InputFactory, sizes: KernelSizes) -> Case:
-    """Returns the case of two micro-batches, with a few experts of uneven loads. The first of several has no rows."""
+def _uneven_loads(make: _InputFactory, sizes: KernelSizes) -> tuple[Tensor, int]:
+    """Returns the rows of each of a few experts, and their sum. The first of several has none."""
     experts = min(sizes.local_experts, _MOST_EXPERTS)
     pairs = max(sizes.tokens * sizes.chosen * experts // sizes.local_experts, 1)
     ends = [pairs * expert // (experts - 1) - expert % 2 for expert in range(experts - 1)] + [pairs]
     ends = [max(end, 0) for end in ends]
-    counts = torch.tensor(ends).diff(prepend=torch.tensor([0])).to(make.device)
+    return torch.tensor(ends).diff(prepend=torch.tensor([0])).to(make.device), pairs
+
+
+def _input_gradient(make: _InputFactory, sizes: KernelSizes) -> Case:
+    counts, pairs = _uneven_loads(make, sizes)
+    first_term = make.normal(pairs, sizes.latent)
+    d_y = make.normal(pairs, sizes.expert_width)
+    weight = make.normal(len(counts), sizes.expert_width, sizes.latent, scale=sizes.expert_width**-0.5)
+
+    def run(functions: BackendFunctions) -> Tensors:
+        total = first_term.clone()
+        functions["add_grouped_input_gradient"](total, d_y, weight, counts)
+        return {"the sum": total}
+
+    # The sum is copied, and then read and written again.
+    return Case(run, 2 * d_y.numel() * sizes.latent, d_y.nbytes + weight.nbytes + 4 * first_term.nbytes)
+
+
+def _weight_gradient(make: _InputFactory, sizes: KernelSizes) -> Case:
+    """Returns the case of two micro-batches."""
+    counts, pairs = _uneven_loads(make, sizes)
     x = make.normal(pairs, sizes.latent)
     d_y = make.normal(pairs, sizes.expert_width)
-    shape = experts, sizes.expert_width, sizes.latent
+    shape = len(counts), sizes.expert_width, sizes.latent
 
     def run(functions: BackendFunctions) -> Tensors:
         total = torch.full(shape, torch.nan, device=make.device)
@@ -429,6 +449,7 @@ _CASES = {
     "fp8": _fp8,
     "weight_gradient": _weight_gradient,
     "situ_glu_fp8": _situ_glu_fp8,
+    "input_gradient": _input_gradient,
 }
 
 

@@ -339,7 +339,7 @@ def _shapes(config):
 def test_trials_have_the_shapes_of_a_step(config, layout):
     sized = config("kernels.backend=torch", "data.seq_len=16", "model.first_k_dense_replace=0", *layout)
     seen = on_ranks(2, _shapes, sized)[0]
-    many_shapes = {"rms_norm", "add_grouped_weight_gradient"}  # One of their shapes is tried.
+    many_shapes = {"rms_norm", "add_grouped_weight_gradient", "add_grouped_input_gradient"}  # One shape is tried.
     assert {shape[0] for shape in seen["step"] - seen["trial"]} <= many_shapes
     unused = {shape[0] for shape in seen["trial"]} - {shape[0] for shape in seen["step"]}
     # This step does not quantize, compress, attend by blocks or send tokens to other ranks' experts.

@@ -204,7 +204,11 @@ class _SymbolicStage(SymbolicAttention):
 
         def feed_forward(rows: Value, weights: Value, **replicas: Value) -> Value:
             def matmul(name: str, x: Value, *features: int) -> Value:
-                return self.linear(name, x, *features, fp8_allowed=False, experts=experts, replica=replicas.get(name))
+                replica = replicas.get(name)
+                sibling = name == "w1" and self.triton
+                return self.linear(
+                    name, x, *features, fp8_allowed=False, experts=experts, replica=replica, sibling=sibling
+                )
 
             def call() -> Value:
                 hidden = self.situ_glu(

@@ -170,6 +170,11 @@ def _weight_gradient(arguments: Arguments) -> Product:
     return "grouped_matmul", 2 * x.numel() * d_y.shape[-1], x
 
 
+def _input_gradient(arguments: Arguments) -> Product:
+    total, d_y = tensors_in([arguments["totals"], arguments["d_ys"]])
+    return "grouped_matmul", 2 * total.numel() * d_y.shape[-1], d_y
+
+
 # The Triton kernels that multiply matrices, by name. KDA's are priced by their bytes.
 TRITON_PRODUCTS: dict[str, Callable[[Arguments], Product]] = {
     "_attend": _attention("attention", 1, 1),
@@ -177,4 +182,5 @@ TRITON_PRODUCTS: dict[str, Callable[[Arguments], Product]] = {
     "_key_gradients": _attention("attention_backward", 2, 2),
     "_largest_scores": _largest_scores,
     "_add_weight_gradient": _weight_gradient,
+    "_add_input_gradient": _input_gradient,
 }

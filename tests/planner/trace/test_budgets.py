@@ -95,7 +95,7 @@ def test_weight_gradients_are_summed_within_their_matmuls(pair):
 
 def test_the_bytes_outside_matmuls_attention_and_kda(pair):
     moved = sum(kernel.work.bytes for kernel in pair.kernels if kernel.work.kind == "memory")
-    assert moved / LAYERS / TOKENS < 6.6e6
+    assert moved / LAYERS / TOKENS < 5.3e6
 
 
 def test_the_launches_and_the_reads_by_the_host(pair):
