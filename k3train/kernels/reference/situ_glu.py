@@ -41,7 +41,8 @@ class _SituGlu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weights = ctx.saved_tensors
-        d_gate, d_up, d_weights = situ_glu_gradients(gate, up, *ctx.caps, weights, d_y)
+        gate_cap, up_cap = ctx.caps
+        d_gate, d_up, d_weights = situ_glu_gradients(gate, up, gate_cap, up_cap, weights, d_y)
         return d_gate, d_up, None, None, d_weights
 
 
