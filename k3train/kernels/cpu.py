@@ -2,8 +2,8 @@
 
 torch sends these operations to MKL, which does not use AVX-512 on AMD. oneDNN, which torch also includes, multiplies
 twice as fast there. The choice depends on the processor and the shapes, never on a timing, so results repeat bit for
-bit. On other hardware, `linear`, `bmm` and `baddbmm` call the torch function of the same name. `tanh(x, cap)` differs
-from torch's in that it divides by a soft cap first: it returns tanh(x/cap) on any hardware.
+bit. On other hardware, `linear`, `mm`, `bmm` and `baddbmm` call the torch function of the same name. `tanh(x, cap)`
+differs from torch's in that it divides by a soft cap first: it returns tanh(x/cap) on any hardware.
 """
 
 from __future__ import annotations
@@ -80,6 +80,11 @@ class _Linear(torch.autograd.Function):
         d_x = None if weight is None else linear(d_y, weight.T)
         d_weight = None if x is None else linear(d_y.T, x.T)
         return d_x, d_weight
+
+
+def mm(a: Tensor, b: Tensor) -> Tensor:
+    """`torch.mm`, for tensors that need no gradient."""
+    return _onednn_matmul(a, b) if uses_onednn(a, b) else torch.mm(a, b)
 
 
 def bmm(a: Tensor, b: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class DenseProducts:
     """The `Products` of a linear layer."""
 
     def multiplier(self, x: Tensor) -> Callable[[Tensor], Tensor]:
-        return lambda weight: cpu.linear(x, weight)
+        return lambda weight: cpu.mm(x, weight.T)
 
     def add_input_gradient(self, total: Tensor | None, d_y: Tensor, weight: Tensor) -> Tensor:
         return add_matmul(total, d_y, weight, d_y.dtype)

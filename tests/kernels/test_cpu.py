@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from k3train.kernels import cpu
+from k3train.kernels.reference.add_matmul import add_matmul
 from k3train.kernels.reference.grouped_linear import grouped_linear
 from k3train.kernels.reference.loss import VocabShard, linear_cross_entropy
 from tests.support.numerics import error
@@ -56,6 +57,13 @@ def test_the_loss(matmuls):
     weights = torch.rand(70)
     total, _ = linear_cross_entropy(hidden, head, targets, weights, VocabShard())
     assert_same(total, F.cross_entropy(hidden @ head.T, targets, reduction="none") @ weights, inputs)
+    assert len(matmuls) == 2
+
+
+def test_a_product_is_added_to_a_sum_by_onednn(matmuls):
+    x, d_y = torch.randn(2, 130, 140)
+    total = add_matmul(add_matmul(None, d_y.T, x, torch.float32), d_y.T, x, torch.float32)
+    torch.testing.assert_close(total, 2 * d_y.T @ x, rtol=1e-4, atol=1e-4)
     assert len(matmuls) == 2
 
 

@@ -15,7 +15,7 @@ def add_matmul(total: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype) -
     there the product is first rounded to the operands' dtype. The tensors are matrices, and need no gradient.
     """
     if a.is_cpu:
-        product = cpu.linear(a, b.T)
+        product = cpu.mm(a, b)
         return product.to(dtype) if total is None else total.add_(product)
     if dtype == a.dtype:
         return torch.mm(a, b) if total is None else total.addmm_(a, b)
