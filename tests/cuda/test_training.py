@@ -53,7 +53,9 @@ def test_zero3_with_state_on_the_host_in_bfloat16(fp8, text_data, tmp_path):
 def test_the_settings_of_k3_pretrain(text_data, tmp_path):
     recipe = load_config("k3-pretrain", ["data.sources=[x]"])
     layout = recipe.parallel.model_dump() | {"dp": 1, "tp": 2, "pp": 2, "virtual_stages": 2, "ep": 2}
-    config = quick(tmp_path, text_data, *SETTINGS, *FOUR_LAYERS.split(), "train.global_batch=4", "train.dtype=bfloat16")
+    # At this width, SiTU-GLU saves its inputs in FP8 itself.
+    settings = [*FOUR_LAYERS.split(), "model.moe_intermediate_size=128", "train.global_batch=4", "train.dtype=bfloat16"]
+    config = quick(tmp_path, text_data, *SETTINGS, *settings)
     config = config.replace(parallel=layout, memory=recipe.memory.model_dump() | {"offload_window": 3})
     assert_trains_as_on_the_cpu(config, rounds_coarsely=True)
 

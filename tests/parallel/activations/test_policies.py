@@ -162,3 +162,11 @@ def test_under_a_layout(layout, dtype, mixed_data):
     batch = "train.global_batch=2" if "dp" not in layout else "train.global_batch=4"
     sizes = [] if has_pipeline(layout) else THREE_LAYERS
     check(configured(mixed_data, layout, f"train.dtype={dtype}", batch, *sizes), EXACT, ROUNDED)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("qat", [False, True])
+def test_experts_that_are_wide_enough_to_compress_their_own_activations(qat, mixed_data):
+    settings = ["model.moe_intermediate_size=128", f"train.qat={qat}", "train.global_batch=2", *THREE_LAYERS]
+    config = configured(mixed_data, "tp=2 ep=2 balanced_experts=true", *settings)
+    check(config, [], {"activations=fp8": 0.1, "activations=fp8_offload elementwise=recompute": 0.1})
