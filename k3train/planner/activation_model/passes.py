@@ -290,7 +290,7 @@ class _Player:
                 continue
             incoming = gradients.pop(op.output)
             inputs = [x for x in op.inputs if x.needs_gradient]
-            if op.adds_gradient and inputs[0] in gradients:
+            if op.adds_gradient and op.inputs[0] in gradients:
                 del inputs[0]
             if op.passes_gradient:
                 incoming.holders += len(inputs)
