@@ -128,3 +128,14 @@ def test_matmuls_are_queued_between_the_start_of_an_exchange_and_its_wait(pair):
 def test_the_gpu_seldom_waits(pair):
     time = pair.rank.sections[pair.kind]
     assert sum(time.waits.values()) < 0.07 * time.seconds
+
+
+@pytest.mark.slow
+def test_fp8_matmuls_leave_little_but_the_weight_gradients_in_bfloat16(pair):
+    pytest.importorskip("torchao")
+    flops = Counter()
+    for kernel in Pair("train.fp8_matmuls=true").kernels:
+        if kernel.work.kind.endswith("matmul"):
+            flops[kernel.work.precision] += kernel.work.flops
+    assert flops.total() == pytest.approx((pair.flops("matmul") + pair.flops("grouped_matmul")).total(), rel=0.02)
+    assert flops["float8"] == pytest.approx(2 / 3 * flops.total(), rel=0.03)
