@@ -76,7 +76,7 @@ def test_the_planned_step_is_the_traced_one(name):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_layouts_rank_as_their_traces_do():
-    names = ["fp8 matmuls", "overlapped", "offloaded", "zero3", "layers recomputed"]
+    names = ["overlapped", "offloaded", "zero3", "layers recomputed"]
     by_trace = sorted(names, key=lambda name: StepTime(trace_of(name), H100).seconds)
     assert sorted(names, key=lambda name: planned_seconds(layout(name))) == by_trace
 

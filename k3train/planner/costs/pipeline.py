@@ -72,6 +72,10 @@ class PipelineCost:
             few = min(count, _ROUNDS * pp)
             end, period = run_schedule(schedule, pp, few, forward, backward, tuple(n * send / whole for n in sent))
             bubble = max(0.0, end + (count - few) * period - passes)
+        if run and schedule == "1f1b" and virtual > 1:
+            # Its order of sends and receives keeps the ranks in step: each pass takes as long as the slowest one then.
+            slowest = sum(max(one[n : n + pp]) for one in (forward, backward) for n in range(0, len(stages), pp))
+            bubble = max(bubble, (count + (pp - 1) / virtual) * slowest - passes)
         # These two are by rank.
         layers = [sum(map(len, stages[rank::pp])) for rank in range(pp)]
         in_flight = [

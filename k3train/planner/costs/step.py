@@ -24,7 +24,8 @@ _EXPERTS_UNHIDDEN = 0.3
 _FSDP_ORDER = 2.2
 _PCIE_ORDER = 9.0
 # The sublayers next to the one that offloads the most are short: they take this share of the mean.
-_BESIDE_BURST = 0.5
+_BESIDE_BURST = 0.6
+_FIRST_COPY = 0.7  # The layers of a pass that have run before it has much to copy.
 
 
 class StepSeconds(NamedTuple):
@@ -115,9 +116,8 @@ def _offload_stalls(compute: ComputeCost, weights: WeightCost, pipeline: Pipelin
     # The window in layers, without most of the sublayer that is running. Balanced experts add a sublayer.
     window = (compute.memory.offload_window - 0.75) / (compute.sublayers + (weights.dispatch.copy_seconds > 0))
     burst = copying * whole.burst_bytes / whole.offloaded_bytes
-    # What is in the window at a pass's end, or at its start, travels during another pass. But there is little to copy
-    # until the first layer ends.
-    within_pass = copying * (1 - (window - 1) * pipeline.stages / compute.layers)
+    # What is in the window at a pass's end, or at its start, travels during another pass.
+    within_pass = copying * (1 - (window - _FIRST_COPY) * pipeline.stages / compute.layers)
     forward = seconds * whole.forward_seconds / whole.kernel_seconds
     alone = sum(
         max(0.0, within_pass - own, burst - _BESIDE_BURST * window * own) for own in (forward, seconds - forward)
