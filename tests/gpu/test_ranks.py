@@ -46,10 +46,12 @@ TWO_RANKS = [
     "cp=2 context_attention=ulysses",
     "cp=2 context_attention=latent",
     "pp=2",
+    "dp=2 ep=2 schedule=overlapped",
     "bfloat16 dp=2 ep=2",
     "bfloat16 cp=2 context_attention=latent",
 ]
 FOUR_RANKS = [
+    "pp=2 virtual_stages=2 schedule=overlapped tp=2 ep=2 balanced_experts=true sharding=zero1",
     "dp=2 tp=2 ep=4 balanced_experts=true",
     "pp=2 virtual_stages=2 schedule=zero_bubble dp=2 ep=2 sharding=zero3",
     "bfloat16 tp=2 cp=2 ep=2 context_attention=ulysses",

@@ -9,6 +9,8 @@ from tests.support.corpora import prepare, sentences, write_jsonl
 from tests.support.training import differing, quick, run_loop, saved_tensors, saved_weights
 
 TWO_NODES = "parallel.dp=2 parallel.tp=2 parallel.ep=4 parallel.ranks_per_node=2 parallel.balanced_experts=true"
+# A resumed run has no plan of turns at first, so its passes take turns in another order than the unbroken run's.
+OVERLAPPED = "parallel.pp=2 parallel.tp=2 parallel.ep=2 parallel.schedule=overlapped memory.activations=fp8_offload"
 
 
 def lines(run):
@@ -27,8 +29,9 @@ def draws_random_numbers(module):
         pytest.param([], marks=pytest.mark.slow),
         ["parallel.dp=2", "parallel.ep=2", "train.dtype=bfloat16"],
         pytest.param([*TWO_NODES.split(), "train.dtype=bfloat16"], marks=pytest.mark.slow),
+        pytest.param([*OVERLAPPED.split(), "train.dtype=bfloat16"], marks=pytest.mark.slow),
     ],
-    ids=["one", "two", "two nodes"],
+    ids=["one", "two", "two nodes", "overlapped"],
 )
 def test_stops_before_on_and_after_an_epochs_end_are_invisible(layout, tmp_path):
     data = prepare(write_jsonl(tmp_path / "a.jsonl", [f"{n:015d}" for n in range(12)]), tmp_path / "data").folder

@@ -51,7 +51,7 @@ def test_it_names_the_checks_that_a_faulty_node_fails_and_passes_the_rest(cluste
     assert others == {"within a node": "skipped", "dp=1 tp=2": "failed", "after SIGKILL of a rank": "failed"}
     assert not report["passed"] and "dp=1 tp=2" in done.stderr.splitlines()[-1]
     assert "differs from an unbroken run's" in checks["after SIGKILL of a rank"]["detail"]
-    assert [check["error"] < 1e-4 for check in checks.values() if check["check"] == "layout"].count(True) == 6
+    assert [check["error"] < 1e-4 for check in checks.values() if check["check"] == "layout"].count(True) == 7
     assert checks["between nodes"]["bytes_per_second"] > 0 and checks["shared files, read"]["bytes_per_second"] > 0
 
 
@@ -59,7 +59,7 @@ def test_it_names_the_checks_that_a_faulty_node_fails_and_passes_the_rest(cluste
 def test_a_sound_cluster_passes(cluster, tmp_path):
     done = k3(*doctor(tmp_path, "slurm.ranks_per_node=2", "train.dtype=bfloat16"))
     rows = done.stdout.splitlines()[1:]
-    assert [row.split()[0] for row in rows] == ["link"] * 6 + ["layout"] * 7 + ["resume"]
+    assert [row.split()[0] for row in rows] == ["link"] * 6 + ["layout"] * 8 + ["resume"]
     assert all(" passed " in row for row in rows) and "resumed after" in rows[-1] and "B/s a rank" in rows[0]
     assert "Submitted job" in done.stderr and not list(tmp_path.glob("runs/doctor-*/probe-*"))
 

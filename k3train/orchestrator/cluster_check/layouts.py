@@ -47,6 +47,7 @@ def _layouts(config: Config, ranks: int) -> Iterator[tuple[str, Config]]:
         ({"pp": 2}, {}),
         ({"ep": experts, "balanced_experts": True}, {}),
         ({"pp": 2, "virtual_stages": 2, "schedule": "zero_bubble", "sharding": "zero3"}, {}),
+        ({"pp": 2, "ep": math.gcd(ranks // 2, experts), "schedule": "overlapped"}, {"activations": "offload"}),
         ({"replicas": 2}, on_host),
         ({"tp": 2, "cp": 2, "pp": 2, "ep": 4}, {}),
     ]
