@@ -17,6 +17,9 @@ from k3train.parallel.pipeline.executor import LocalStage, PassKey, PipelineExec
 from k3train.parallel.pipeline.overlapped import HalfSlot, Slot
 from k3train.parallel.stage import MicroBatch
 
+# A transfer between stages begins only when both have posted it, so it is planned as this much longer than its bytes.
+_PEER_MARGIN = 1.5
+
 
 @dataclass
 class _Batch:
@@ -91,7 +94,8 @@ class OverlappedExecutor(PipelineExecutor):
     def _announce(self, blocks: Sequence[Tensor]) -> None:
         """Tells the plan of turns that `blocks` are under way, and that the other pass has to hide their transfer."""
         if blocks:
-            self._group.announce(sum(x.shape[-1] * x.element_size() for x in blocks))()
+            size = sum(x.shape[-1] * x.element_size() for x in blocks)
+            self._group.announce(int(_PEER_MARGIN * size))()
 
     def _post_transfers(self, direction: str, half: HalfSlot) -> None:
         # A batch that only sends has had no pass wait for it.
