@@ -27,6 +27,7 @@ from k3train.parallel.activations.saved_tensors import SavedTensorManager, activ
 from k3train.parallel.activations.storage import Saved, unpack
 from k3train.parallel.all_to_all import Begin, start_collective
 from k3train.parallel.group import Group
+from k3train.parallel.overlap.turns import unannounced_transfers
 
 
 class SequenceParallel(TensorParallel):
@@ -116,7 +117,16 @@ def apply_tensor_parallel(model: nn.Module, group: Group, vocab_size: int) -> No
         if isinstance(module, Embedding):
             module.lookup = functools.partial(_lookup_in_shard, first_id, shard_size)
         elif isinstance(module, LMHead):
-            module.vocab_shard = VocabShard(first_id, group.stack)
+            module.vocab_shard = VocabShard(first_id, functools.partial(_gather_from_shards, group))
+
+
+def _gather_from_shards(group: Group, x: Tensor) -> Tensor:
+    """All-gathers for a loss, which may do so for each chunk of the tokens that have a target.
+
+    Their number differs between data-parallel ranks, so the overlapped schedule's turns must not depend on it.
+    """
+    with unannounced_transfers():
+        return group.stack(x)
 
 
 def _lookup_in_shard(first_id: int, shard_size: int, ids: Tensor, table: Tensor) -> Tensor:

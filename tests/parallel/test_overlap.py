@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from k3train.config.parallel_checks import world_size
+from k3train.data.loader import Loader
 from k3train.kernels.matmul_hook import before_matmul
+from k3train.kernels.reference import loss
 from k3train.launch.agent import stack_reporter
 from k3train.parallel.overlap import turns
 from k3train.parallel.overlap.script import Link, Segment
@@ -15,7 +17,7 @@ from k3train.parallel.overlap.turn_plan import BACKWARD, FORWARD, plan_turns
 from k3train.parallel.overlap.turns import Pass, PassOverlap, begin_transfer
 from k3train.parallel.pipeline.overlapped import overlapped_slots
 from tests.support.activations import with_memory
-from tests.support.layouts import configured
+from tests.support.layouts import TWO_LAYERS, configured
 from tests.support.ranks import new_module, on_ranks
 
 CPU = torch.device("cpu")
@@ -169,3 +171,28 @@ def test_all_ranks_of_a_stage_take_the_same_turns_and_get_the_gradients_of_1f1b(
         assert differing == []
         assert all(any(s.matmul for s in script) and any(s.begins for s in script) for script in scripts.values())
         assert scripts and scripts == first_of_stage.setdefault(stage, scripts)
+
+
+def with_a_chunk_for_each_token(config):
+    """The second data-parallel rank gets fewer targets than the first."""
+    read_batch = Loader.batch
+
+    def masked_batch(loader, step):
+        batch = read_batch(loader, step)
+        batch.targets[:, : 24 * (torch.distributed.get_rank() // 2)] = -1
+        return batch
+
+    Loader.batch = masked_batch
+    loss._CHUNK_LOGITS = 1
+    return gradients_and_scripts(config)
+
+
+@pytest.mark.slow
+def test_the_turns_do_not_depend_on_how_many_tokens_have_a_loss(mixed_data):
+    """A custom loss gathers once for each chunk of those tokens. The draft's does likewise."""
+    settings = ["train.micro_batch=1", "train.global_batch=8", "train.loss=k3train:ZLoss"]
+    config = configured(mixed_data, "dp=2 tp=2 ep=4", *TWO_LAYERS, *settings)
+    results = on_ranks(4, with_a_chunk_for_each_token, config)
+    for differing, _, scripts in results:
+        assert differing == []
+        assert scripts == results[0][2]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -57,6 +58,20 @@ def begin_transfer(link: Link, bytes_per_token: int) -> Callable[[], None]:
                 _thread.pair.next_turn(at_wait=True)
 
     return before_wait
+
+
+@contextmanager
+def unannounced_transfers() -> Iterator[None]:
+    """A context whose transfers are left out of the plan, and in which this pass keeps its turn while it waits.
+
+    It is for collectives whose number or size depends on data. All members of their group must have the same data.
+    """
+    recorder = _thread.recorder
+    _thread.recorder = None
+    try:
+        yield
+    finally:
+        _thread.recorder = recorder
 
 
 def _before_matmul(cost: int) -> None:
