@@ -6,11 +6,12 @@ float32 sum. Instead the weight's `grad_dtype` is float32, and the matmuls add t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 
 def sum_gradients_in_float32(unit: nn.Module) -> None:
@@ -21,12 +22,20 @@ def sum_gradients_in_float32(unit: nn.Module) -> None:
     """
 
     def set_dtypes(*_: Any) -> None:
-        for weight in unit.parameters():
+        for weight in _own_parameters(unit):
             if weight.dtype != torch.float32:
                 weight.grad_dtype = torch.float32
         handle.remove()
 
     handle = unit.register_forward_pre_hook(set_dtypes)
+
+
+def _own_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
+    """Yields a module's parameters, but not those of the FSDP units within it."""
+    yield from module.parameters(recurse=False)
+    for child in module.children():
+        if not isinstance(child, FSDPModule):
+            yield from _own_parameters(child)
 
 
 def gradient_dtype(weight: Tensor) -> torch.dtype:

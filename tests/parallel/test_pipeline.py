@@ -85,6 +85,20 @@ def test_under_zero1_no_stage_waits_for_the_gathers_and_reductions_of_another(te
         assert before == after > 0 and within == 0
 
 
+def gathered_gradient_dtypes(config):
+    module = new_module(config)
+    module.start()
+    module.forward_backward()
+    (stage,) = module.model._stages.values()
+    weights = [p for unit in stage.sharding._units for group in parameter_groups(unit) for p in group.fsdp_params]
+    return {p._param_fqn for p in weights if p.unsharded_param.grad_dtype != torch.float32}
+
+
+def test_gathering_all_units_at_once_leaves_each_its_own_dtype_of_gradient(text_data, tmp_path):
+    config = quick(tmp_path, text_data, "parallel.pp=2", "train.dtype=bfloat16")
+    assert on_ranks(2, gathered_gradient_dtypes, config) == [{"model.embed_tokens.weight"}, {"model.lm_head.weight"}]
+
+
 def gradient_memory(config):
     """Returns the bytes of the gradients' shards, the most that is ever unsharded, and the gathers per unit."""
     module = new_module(config)
