@@ -131,6 +131,13 @@ class _Playback:
 
     def _start(self, stream: int) -> None:
         """Starts a stream's next task, unless it is busy or has to wait. Then does so for those that wait for it."""
+        streams = [stream]
+        while streams:
+            stream = streams.pop()
+            self._start_one(stream)
+            streams += self._unblock(stream)
+
+    def _start_one(self, stream: int) -> None:
         queue = self._queues[stream]
         while queue and stream not in self._running:
             event = queue[0]
@@ -146,16 +153,13 @@ class _Playback:
                 self._section.points[event] = self._section.seconds
             queue.popleft()
             self._finished[stream] += 1
-        self._wake(stream)
 
-    def _wake(self, stream: int) -> None:
-        for waiting in list(self._blocked[stream]):
-            if waiting in self._blocked[stream]:
-                wait = self._queues[waiting][0]
-                assert isinstance(wait, Wait)
-                if self._has_passed(wait):
-                    self._blocked[stream].remove(waiting)
-                    self._start(waiting)
+    def _unblock(self, stream: int) -> list[int]:
+        """Returns the streams whose wait for `stream` is over, and takes them off its list."""
+        heads = {waiting: self._queues[waiting][0] for waiting in self._blocked[stream]}
+        free = [waiting for waiting, wait in heads.items() if isinstance(wait, Wait) and self._has_passed(wait)]
+        self._blocked[stream].difference_update(free)
+        return free
 
     def _finish(self, stream: int) -> None:
         entry = self._running.pop(stream)

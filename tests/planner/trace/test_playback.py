@@ -151,3 +151,9 @@ def test_rates_scale_with_the_data_sheet():
     rates = replace(H100, tflops=2 * 989, network_bandwidth=100).rates
     assert (rates.grouped_matmul, rates.network) == (1200e12, 86e9)
     assert (rates.nvlink, rates.memory, rates.host, rates.speed_beside_collective) == (300e9, 2680e9, 25.6e9, 0.92)
+
+
+def test_two_streams_may_wait_for_each_other_thousands_of_times():
+    back_and_forth = [wait for turn in range(1, 3001) for wait in (Wait(2, 1, turn), Wait(1, 2, turn))]
+    time = play(RankTrace(0, 0, [Section("only"), kernel(3, stream=1), *back_and_forth, Wait(0, 1, 3001)]), UNIT)
+    assert time["only"].seconds == 3
