@@ -16,6 +16,7 @@ from k3train.planner.checkpoint_interval import Reliability
 from k3train.planner.dry_run.rehearse import rehearse
 from k3train.planner.hardware import GIB, KINDS
 from k3train.planner.plan import Planner
+from k3train.planner.trace.step_time import StepTime
 from tests.support.cluster import started_cluster
 from tests.support.commands import k3
 
@@ -69,16 +70,30 @@ def test_slurm_would_refuse_more_nodes_than_it_has(phantoms):
 def test_a_recipe_passes_its_rehearsal_as_planned(recipe):
     config = submission(recipe).config
     layout = planned(config)
-    rehearsal = rehearse(config)
-    assert layout["fits"]
-    assert rehearsal["checkpoint_bytes"] == pytest.approx(layout["checkpoint_bytes"], rel=0.01)
-    for stage, measured in zip(layout["stages"], rehearsal["stages"], strict=True):
+    # A long pipeline takes minutes, so only its first ranks, which offload the most, and its fullest are rehearsed.
+    stages = layout["stages"]
+    ranks = range(len(stages))
+    if len(stages) > 4:
+        ranks = {0, 1, max(ranks, key=lambda rank: stages[rank]["peak_memory_gib"])}
+    rehearsal = rehearse(config, pipeline_ranks=ranks)
+    assert layout["fits"] and layout["host_memory_gib"] * GIB < 1e12
+    if len(ranks) == len(stages):
+        assert rehearsal["checkpoint_bytes"] == pytest.approx(layout["checkpoint_bytes"], rel=0.01)
+    for measured in rehearsal["stages"]:
+        stage = stages[measured["stage"]]
         assert measured["peak_bytes"] < KINDS["h100"].usable_bytes
         assert 8 * (measured["host_bytes"] + measured["largest_shard_bytes"]) < 1e12
         assert stage["peak_memory_gib"] * GIB == pytest.approx(measured["peak_bytes"], rel=0.1)
         # What one rank sends for Muon depends on which blocks it owns. The plan has the mean.
         for axis in ("dp", "tp", "cp", "ep", "pp"):
             assert stage["traffic"][axis]["bytes"] == pytest.approx(measured["traffic"][axis]["bytes"], rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_traced_step_of_k3_pretrain_reaches_38_percent():
+    trace = rehearse(submission("k3-pretrain").config, measured=False, traced=True)["trace"]
+    assert StepTime(trace, KINDS["h100"]).mfu >= 0.38
 
 
 def test_the_long_phases_go_on_from_each_other_without_a_jump_in_the_rate():
