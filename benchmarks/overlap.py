@@ -1,7 +1,8 @@
 """how much of the experts' exchanges each schedule hides, on a rate-limited link between two network namespaces
 
-It needs root. Each figure is for the steady state: the difference between steps of two sizes. With a pipeline there are
-more ranks than cores, so a waiting rank would lend its core to another. There a small model sleeps in each matmul.
+It needs root. Each figure is for the steady state: the difference between steps of two sizes. A small model that sleeps
+in each matmul stands for a GPU, whose compute takes no core from the transfers. Only one direction is limited, because
+gloo's all-to-all often sends the two directions one after the other.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from tests.support.namespaces import LINK, bytes_on_link, join_on, linked_hosts,
 from tests.support.ranks import new_module, on_ranks
 
 _EXPERTS = "parallel.dp=2 parallel.ep=2 parallel.ranks_per_node=1 parallel.sharding=zero1 train.device=cpu"
-_MICRO_BATCHES = (4, 12)
+_MICRO_BATCHES = (3, 9)
 # The link is slowed until its bytes take this share of the compute's time. For k3-pretrain it is about a fifth.
 _WIRE_SHARE = 0.25
 
@@ -33,9 +34,12 @@ class Case(NamedTuple):
     sleep_per_multiply_add: float
 
 
+_WIDE_ROWS = "model.routed_expert_hidden_size=256 model.num_hidden_layers=3 data.seq_len=64"
 _CASES = {
-    "no pipeline": Case("small", "model.num_hidden_layers=4 data.seq_len=256", 0),
-    "pp=2, matmuls that sleep": Case("tiny", "model.num_hidden_layers=4 data.seq_len=64 parallel.pp=2", 1e-6),
+    "no pipeline": Case("tiny", _WIDE_ROWS, 6e-7),
+    # The first stage has only the dense layer, so all the exchanges are those of the slower stage.
+    "pp=2": Case("tiny", f"{_WIDE_ROWS} parallel.pp=2 parallel.stage_layers=[1,2]", 6e-7),
+    "no pipeline, real matmuls": Case("small", "model.num_hidden_layers=4 data.seq_len=256", 0),
 }
 
 
@@ -54,7 +58,7 @@ def passes(config: Config, sleep_per_multiply_add: float) -> tuple[float, float]
     module.start()
     times = []
     before = bytes_on_link()
-    for _ in range(3):
+    for _ in range(2):
         dist.barrier()
         times.append(seconds(module.forward_backward))
     return min(times), (bytes_on_link() - before) / (2 * len(times))
@@ -80,7 +84,7 @@ def main(_: Path) -> None:
             free = {schedule: per_micro_batch(case, schedule, hosts) for schedule in ("1f1b", "overlapped")}
             compute, size = free["1f1b"]
             wire = _WIRE_SHARE * compute
-            run_on_both(hosts, f"tc qdisc add dev {LINK} root tbf rate {8 * size / wire:.0f}bit burst 2kb limit 64mb")
+            run_on_both(hosts[:1], f"tc qdisc add dev {LINK} root tbf rate {8 * size / wire:.0f}bit burst 4kb limit 64mb")
             report(f"{name}: a micro-batch", f"{compute:.3f} s of compute, {wire:.3f} s on the wire")
             for schedule, (unshaped, _) in free.items():
                 shaped, _ = per_micro_batch(case, schedule, hosts)
