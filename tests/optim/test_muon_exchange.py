@@ -174,7 +174,7 @@ def test_every_rank_of_a_recipe_has_few_peers(name):
 )
 def test_the_real_plan_keeps_to_the_grid_and_a_relay_holds_little(name):
     config = recipe(name)
-    grid = RankGrid.of(world_size(config))
+    grid = RankGrid.of(world_size(config) // config.parallel.pp)
     plan = planner_of(config)
     for rank in (0, grid.ranks - 3):
         rounds = plan(rank)

@@ -77,7 +77,7 @@ IN_THE_EXPERTS = r"pipeline rank 0 of 1, stage 0, in the forward pass of layers\
                 (
                     an_exchange_leaves_a_row_out,
                     "dp=2 ep=2",
-                    r"_moe .* cannot split 64 input rows as \[31, ",
+                    r"_moe .* cannot split 51 input rows as \[25, ",
                 ),
                 (one_rank_has_the_wrong_box, "dp=4", r"in the checkpoint: 2 of .* hold embed_tokens.weight\[63, 0\]"),
                 (a_layer_on_no_stage, "pp=2 model.attn_res_block_size=4", r"no pipeline stage has layers\.2\."),
