@@ -84,7 +84,8 @@ def main(_: Path) -> None:
             free = {schedule: per_micro_batch(case, schedule, hosts) for schedule in ("1f1b", "overlapped")}
             compute, size = free["1f1b"]
             wire = _WIRE_SHARE * compute
-            run_on_both(hosts[:1], f"tc qdisc add dev {LINK} root tbf rate {8 * size / wire:.0f}bit burst 4kb limit 64mb")
+            limit = f"tbf rate {8 * size / wire:.0f}bit burst 4kb limit 64mb"
+            run_on_both(hosts[:1], f"tc qdisc add dev {LINK} root {limit}")
             report(f"{name}: a micro-batch", f"{compute:.3f} s of compute, {wire:.3f} s on the wire")
             for schedule, (unshaped, _) in free.items():
                 shaped, _ = per_micro_batch(case, schedule, hosts)
