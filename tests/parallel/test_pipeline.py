@@ -117,7 +117,7 @@ def gradient_memory(config):
         group.post_backward = functools.partial(measuring, group.post_backward)
     with torch.profiler.profile() as profile:
         module.forward_backward()
-    gathers = sum(event.count for event in profile.key_averages() if event.key == "c10d::_allgather_base_")
+    gathers = sum(event.count for event in profile.key_averages() if event.key.startswith("FSDP::all_gather_copy_out"))
     return sum(g.nbytes for g in module.model.gradients().values()), max(held), gathers / len(groups)
 
 

@@ -21,9 +21,9 @@ def plant():
         from k3train.orchestrator.lm_module import LMTrainModule
         from k3train.parallel.group import Group
 
-        scatter = Group._scatter
+        scatter = Group.begin_reduce_scatter
         load = LMTrainModule.load_checkpoint
-        Group._scatter = lambda group, x: scatter(group, x * 1.05 if group.axis == "tp" else x)
+        Group.begin_reduce_scatter = lambda group, x: scatter(group, x * 1.05 if group.axis == "tp" else x)
 
         def forgetful(train_module, reader):
             load(train_module, reader)
