@@ -4,27 +4,15 @@ from __future__ import annotations
 
 from functools import partial
 
-import torch
 from flash_attn_interface import _flash_attn_backward, flash_attn_varlen_func
 from torch import Tensor
 
-from k3train.kernels.libraries.attention import Layout, attend_by_sequence
+from k3train.kernels.libraries.attention import Layout, attend_by_sequence, flash_options
 from k3train.kernels.libraries.blocks import attend_to_block, differentiate_block
 
 
-def _options(layout: Layout) -> dict[str, object]:
-    """Returns the keyword arguments that both passes take."""
-    return {
-        "cu_seqlens_q": layout.query_edges,
-        "cu_seqlens_k": layout.key_edges,
-        "max_seqlen_q": layout.most_queries,
-        "max_seqlen_k": layout.most_keys,
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-    }
-
-
 def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    return flash_attn_varlen_func(q, k, v, causal=layout.causal, return_attn_probs=True, **_options(layout))
+    return flash_attn_varlen_func(q, k, v, causal=layout.causal, return_attn_probs=True, **flash_options(layout))
 
 
 def _differentiate(
@@ -32,7 +20,7 @@ def _differentiate(
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_q, d_k, d_v = (x.new_empty(x.shape) for x in (q, k, v))
     tensors = d_output, q, k, v, output, log_sum_exp
-    _flash_attn_backward(*tensors, dq=d_q, dk=d_k, dv=d_v, is_causal=layout.causal, **_options(layout))
+    _flash_attn_backward(*tensors, dq=d_q, dk=d_k, dv=d_v, is_causal=layout.causal, **flash_options(layout))
     return d_q, d_k, d_v
 
 

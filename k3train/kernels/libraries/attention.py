@@ -40,3 +40,14 @@ def attend_by_sequence(
             by_row = log_sum_exp.unflatten(1, q.shape[:2]).transpose(0, 1)
             raise_peak(peak, q, k, first_keys_of(documents.device_offsets, 0), 0, by_row)
     return output.unflatten(0, q.shape[:2])
+
+
+def flash_options(layout: Layout) -> dict[str, object]:
+    """Returns the keyword arguments that both passes of FlashAttention 3 and 4 take."""
+    return {
+        "cu_seqlens_q": layout.query_edges,
+        "cu_seqlens_k": layout.key_edges,
+        "max_seqlen_q": layout.most_queries,
+        "max_seqlen_k": layout.most_keys,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
