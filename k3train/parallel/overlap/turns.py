@@ -149,7 +149,8 @@ class PassOverlap:
         self._second_thread = ThreadPoolExecutor(1, "forward pass", _start_second_thread, (device,))
         self._scripts: dict[Hashable, Script] = {}
 
-    def run_alone(self, one: Pass) -> None:
+    def run_recorded(self, one: Pass) -> None:
+        """Runs one pass in this thread, and keeps its script."""
         recorder = ScriptRecorder()
         _thread.recorder = recorder
         try:
@@ -169,12 +170,12 @@ class PassOverlap:
 
         def run_forward() -> None:
             with modes:
-                pair.run(lambda: self.run_alone(forward))
+                pair.run(lambda: self.run_recorded(forward))
 
         forward_ended = self._second_thread.submit(run_forward)
         pair.give_first_turn()
         try:
-            pair.run(lambda: self.run_alone(backward))
+            pair.run(lambda: self.run_recorded(backward))
             forward_ended.result()
         finally:
             _thread_with_turn = None

@@ -77,11 +77,11 @@ class OverlappedExecutor(PipelineExecutor):
             self._overlap.run_pair(forward_pass, backward_pass)
         else:
             if forward_pass:
-                self._overlap.run_alone(forward_pass)
+                self._overlap.run_recorded(forward_pass)
             else:
                 self._post_transfers("forward", slot.forward)
             if backward_pass:
-                self._overlap.run_alone(backward_pass)
+                self._overlap.run_recorded(backward_pass)
         self._post_transfers("backward", slot.backward)
 
     def _run_forward_half(self, half: HalfSlot) -> None:
