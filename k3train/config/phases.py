@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from k3train.config.schema import Config, DataSource, TrainingPhase
+from k3train.config.data import DataSource
+from k3train.config.schema import Config
+from k3train.config.training import TrainingPhase
 
 
 @dataclass(frozen=True)

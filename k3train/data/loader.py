@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from k3train.config import Config
+from k3train.config.data import DataSource
 from k3train.config.phases import PhaseSettings
-from k3train.config.schema import DataSource
 from k3train.data.batch import Batch
 from k3train.data.dataset import Dataset
 from k3train.data.mixture import plan_phases, source_weights

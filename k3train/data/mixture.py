@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from k3train.config import Config
+from k3train.config.data import DataSource
 from k3train.config.phases import phase_at, phases_of
-from k3train.config.schema import DataSource
 from k3train.data.manifest import Manifest, training_tokens
 from k3train.data.state import DataState, MixturePhase, SourceWeight
 from k3train.storage import StoragePath

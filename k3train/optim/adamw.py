@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from k3train.config.schema import OptimConfig
+from k3train.config.optim import OptimConfig
 from k3train.model.shard import TensorShard
 from k3train.parallel.state_offload import StateOffload, row_chunks
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from k3train.config.schema import Config, OptimConfig
+from k3train.config.optim import OptimConfig
+from k3train.config.schema import Config
 
 _DEFAULT_WARMUP_FRACTION = 0.01
 _STYLES = {"cosine": "cosine", "wsd": "WSD", "constant": "constant"}

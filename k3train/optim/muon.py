@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k3train.config.schema import OptimConfig
+from k3train.config.optim import OptimConfig
 from k3train.kernels import cpu
 from k3train.model.shard import TensorShard
 from k3train.optim.muon_exchange import MuonExchange

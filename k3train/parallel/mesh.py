@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from k3train.config.schema import ParallelConfig
+from k3train.config.parallel import ParallelConfig
 from k3train.parallel.expert.deepep import DeepEP
 from k3train.parallel.group import Group
 from k3train.parallel.megatron import RankGenerator

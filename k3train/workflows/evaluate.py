@@ -17,11 +17,11 @@ from k3train.checkpoint.store.catalog import choose
 from k3train.checkpoint.store.fingerprints import changed_paths
 from k3train.checkpoint.store.resume_checks import check_continues, check_same_tokenizer
 from k3train.config import Config, load_config
+from k3train.config.data import DataSource
 from k3train.config.loader import from_dict, with_overrides
 from k3train.config.parallel_checks import check_layout
 from k3train.config.phases import phase_at
 from k3train.config.posttrain import RLTask
-from k3train.config.schema import DataSource
 from k3train.config.serialize import escape
 from k3train.data.manifest import Manifest
 from k3train.data.sources import check_sources, current_fingerprints, data_warnings, find_dataset, prepared

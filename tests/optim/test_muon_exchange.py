@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from k3train import load_config
+from k3train.config.optim import OptimConfig
 from k3train.config.parallel_checks import fit_to_ranks, world_size
 from k3train.config.parameters import parameter_specs
-from k3train.config.schema import OptimConfig
 from k3train.model.shard import TensorShard
 from k3train.optim import muon_plan
 from k3train.optim.muon import Muon

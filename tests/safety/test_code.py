@@ -22,7 +22,7 @@ def test_a_colleagues_checkout_runs_only_when_it_is_asked_for(cluster, text_data
     run = tmp_path / "run"
     checkout = tmp_path / "checkout"
     shutil.copytree(PACKAGE, checkout / "k3train")
-    with open(checkout / "k3train/config/schema.py", "r+") as schema:  # It has a setting that the run's code lacks.
+    with open(checkout / "k3train/config/run.py", "r+") as schema:  # It has a setting that the run's code lacks.
         text = schema.read().replace("    seed: Count = 0\n", "    seed: Count = 0\n    colour: Count = 0\n")
         schema.seek(0)
         schema.write(text)

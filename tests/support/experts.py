@@ -3,7 +3,7 @@
 import torch
 
 from k3train.config.memory import MemoryConfig
-from k3train.config.schema import ParallelConfig
+from k3train.config.parallel import ParallelConfig
 from k3train.parallel.activations.policies import MemoryPolicy, apply_memory_policy
 from k3train.parallel.expert.dispatch import ExpertParallel
 from k3train.parallel.mesh import Mesh

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from k3train.config.schema import ParallelConfig
+from k3train.config.parallel import ParallelConfig
 from k3train.parallel.pipeline.actions import PipelineAction
 from k3train.parallel.pipeline.schedule import training_order
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from k3train.config import Config
-from k3train.config.schema import ParallelConfig
+from k3train.config.parallel import ParallelConfig
 from k3train.parallel import parallelize
 from k3train.parallel.pipeline import overlapped
 from k3train.parallel.pipeline.actions import PipelineAction

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from k3train.config.schema import ParallelConfig
+from k3train.config.parallel import ParallelConfig
 from k3train.launch.job_environment import route_in
 from k3train.launch.supervisor.topology import assign_slots, nodes_per_group, split_groups
 from k3train.rundir import RunDir

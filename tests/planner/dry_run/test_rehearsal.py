@@ -11,8 +11,8 @@ import torch
 from k3train import load_config
 from k3train.checkpoint.index import gather_index, shards_to_save
 from k3train.checkpoint.shards import Snapshot
+from k3train.config.parallel import ParallelConfig
 from k3train.config.parallel_checks import world_size
-from k3train.config.schema import ParallelConfig
 from k3train.errors import InputError
 from k3train.parallel.host_memory import host_like
 from k3train.planner.dry_run.measuring_mode import MeasuringMode

@@ -2,7 +2,7 @@
 
 import pytest
 
-from k3train.config.schema import ParallelConfig
+from k3train.config.parallel import ParallelConfig
 from k3train.planner.dry_run.tracing import schedule_slots
 from k3train.planner.trace.events import PassPoint
 from k3train.planner.trace.pipeline import finishing_time

@@ -1,7 +1,7 @@
 import torch
 import torch.distributed as dist
 
-from k3train.config.schema import ParallelConfig
+from k3train.config.parallel import ParallelConfig
 from k3train.parallel.mesh import Mesh
 from k3train.posttrain.rl.exchange import send_rollouts
 from k3train.posttrain.rl.prompt_sampler import PromptRef
