@@ -12,7 +12,21 @@ from typing import Annotated
 
 import typer
 
-from k3train.cli import chain, checkpoint, control, data, debug, doctor, generate, lengths, oncall, plan, report, train
+from k3train.cli import (
+    chain,
+    checkpoint,
+    control,
+    data,
+    debug,
+    doctor,
+    evaluate,
+    generate,
+    lengths,
+    oncall,
+    plan,
+    report,
+    train,
+)
 from k3train.cli.common import group, inform
 from k3train.errors import EXIT_BAD_INPUT, EXIT_FAILED, K3Error
 
@@ -46,7 +60,7 @@ _COMMANDS: list[Callable[..., None]] = [
 for command in _COMMANDS:
     app.command()(command)
 app.command("list")(oncall.list_runs)
-app.command("eval")(checkpoint.evaluate)
+app.command("eval")(evaluate.evaluate)
 app.add_typer(data.app, name="data")
 app.add_typer(checkpoint.app, name="checkpoint")
 
