@@ -14,6 +14,7 @@ from k3train.config.plugins import PLUGIN_KEYS
 from k3train.config.private import OPTION_KEYS, is_sensitive, lies_under, without_indices
 from k3train.config.schema import Config
 from k3train.config.secrets import redact
+from k3train.config.tracking import TAGS_KEY
 from k3train.config.yaml_reader import Setting
 from k3train.errors import InputError
 
@@ -63,8 +64,8 @@ def _suggestion(key: str) -> str:
 
 
 def check_known(setting: Setting) -> None:
-    """Refuses a setting whose key the schema does not have. Any key is allowed inside a mapping of options."""
-    if without_indices(setting.key) not in known_keys() and not lies_under(setting.key, OPTION_KEYS):
+    """Refuses a setting whose key the schema does not have. Any key is allowed inside a mapping of options or tags."""
+    if without_indices(setting.key) not in known_keys() and not lies_under(setting.key, (*OPTION_KEYS, TAGS_KEY)):
         raise InputError(f"{setting.origin}: unknown key {setting.key}. {_suggestion(setting.key)}")
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
+from typing import Annotated, Any
 
-from pydantic import field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from k3train.config.deferred import is_deferred, resolved
 from k3train.config.fields import (
@@ -13,6 +15,49 @@ from k3train.config.fields import (
 )
 from k3train.config.plugins import Plugins
 from k3train.errors import InputError
+
+# A setting whose keys the user chooses. Unlike those of `private.OPTION_KEYS`, its values are public.
+TAGS_KEY = "mlflow.tags"
+_TAG_NAME = re.compile(r"[\w -]+([./][\w -]+)*")
+_LONGEST_TAG_NAME = 250
+_LONGEST_TEXT = 4000  # Of a tag or the notes. MLflow's limit is 5,000, and links to other runs follow the notes.
+
+
+def _flat_tags(value: Any, prefix: str = "") -> dict[str, Any]:
+    """Returns tags by their dotted names, which the loader has split. A tag without a value is left out."""
+    if not isinstance(value, dict | None):
+        raise ValueError("takes names with values, as in mlflow.tags.team=pretraining")
+    tags = {}
+    for name, item in (value or {}).items():
+        if isinstance(item, dict):
+            tags |= _flat_tags(item, f"{prefix}{name}.")
+        elif item is not None:
+            tags[f"{prefix}{name}"] = item
+    return tags
+
+
+def _check_tags(tags: dict[str, str]) -> dict[str, str]:
+    for name, value in tags.items():
+        if name.startswith(("k3.", "mlflow.")):
+            raise ValueError(f"cannot set {name}: names that begin with k3. or mlflow. are reserved")
+        if not _TAG_NAME.fullmatch(name) or len(name) > _LONGEST_TAG_NAME:
+            raise ValueError(
+                f"cannot have the name {name[:_LONGEST_TAG_NAME]!r}: MLflow takes up to {_LONGEST_TAG_NAME} letters, "
+                "digits, spaces, _ and -, with single dots or slashes between them"
+            )
+        if len(value) > _LONGEST_TEXT:
+            raise ValueError(f"has {len(value):,} characters in {name}, and the limit is {_LONGEST_TEXT:,}")
+    return tags
+
+
+def _check_notes(text: str) -> str:
+    if not "".join(text.split()).isprintable():
+        raise ValueError("must be printable text")
+    return text.strip()
+
+
+Tags = Annotated[dict[str, Line], BeforeValidator(_flat_tags), AfterValidator(_check_tags)]
+Notes = Annotated[str, Field(max_length=_LONGEST_TEXT), AfterValidator(_check_notes)]
 
 
 class MlflowConfig(Section):
@@ -26,6 +71,12 @@ class MlflowConfig(Section):
     """
     experiment: Line = "k3train"
     """The experiment's name. On Databricks, a path."""
+    group: Line | None = None
+    """Runs of one group and experiment are nested under an MLflow run of this name."""
+    tags: Tags = Field(default_factory=dict)
+    """The MLflow run's [tags](monitoring.md#tags-and-notes), as in `mlflow.tags.team=pretraining`. They are public."""
+    notes: Notes | None = None
+    """The MLflow run's description, in Markdown."""
 
     @field_validator("uri")
     @classmethod

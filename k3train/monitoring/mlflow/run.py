@@ -5,6 +5,7 @@ A training run has one MLflow run, and another for each rollback, so that no cha
 
 from __future__ import annotations
 
+import hashlib
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -61,7 +62,7 @@ class MlflowRun:
 
     def _cache(self, run: Run) -> None:
         self.tags: dict[str, str] = dict(run.data.tags)
-        self._status = run.info.status
+        self.status = run.info.status
         self._parameters = set(run.data.params)
         self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
         self._end_time: int | None = run.info.end_time
@@ -129,12 +130,20 @@ class MlflowRun:
         """Sets MLflow's status. `ended` is the end time in seconds, and applies only to a status that is final."""
         end_time = int(1000 * ended)
         if status in ("RUNNING", "SCHEDULED"):
-            if status != self._status:
+            if status != self.status:
                 self.client.update_run(self.id, status)
-        elif status != self._status or end_time != self._end_time:
+        elif status != self.status or end_time != self._end_time:
             self.client.set_terminated(self.id, status, end_time)
             self._end_time = end_time
-        self._status = status
+        self.status = status
+
+
+def group_run(client: MlflowClient, experiment: str, name: str, began: float) -> MlflowRun:
+    """Returns the MLflow run under which the runs of an ``mlflow.group`` are nested. It creates it if there is none."""
+    group = MlflowRun(client, experiment, f"group-{hashlib.sha256(name.encode()).hexdigest()[:32]}", name, began)
+    if group.status == "RUNNING":  # It trains nothing, so nothing else would end it.
+        group.set_status("FINISHED", began)
+    return group
 
 
 def _search(client: MlflowClient, experiment: str, identity: str) -> list[Run]:

@@ -31,7 +31,8 @@ from k3train.monitoring.history import RunHistory
 from k3train.monitoring.metric_names import GOODPUT
 from k3train.monitoring.mlflow import artifacts, metrics
 from k3train.monitoring.mlflow.client import artifact_root, connect, databricks_host
-from k3train.monitoring.mlflow.run import MlflowRun, find_or_create_experiment
+from k3train.monitoring.mlflow.labels import send_labels, with_note
+from k3train.monitoring.mlflow.run import MlflowRun, find_or_create_experiment, group_run
 from k3train.monitoring.mlflow.tags import attempt_tags, dataset_inputs
 from k3train.monitoring.mlflow.url import save_mlflow_url
 from k3train.monitoring.report.report import Report
@@ -54,7 +55,7 @@ _MLFLOW_STATUS = {
     "failed": "FAILED",
 }
 _CURSOR_TAG = "k3.cursor"
-_NOTE_TAG = "mlflow.note.content"
+_PARENT_TAG = "mlflow.parentRunId"  # The page nests a run under that one.
 _RECORDS_PER_BATCH = 500
 # How often the report of a run that goes on is drawn again: if there is a new event, and if there are only new steps.
 _REDRAW_AFTER_EVENT_SECONDS = 30.0
@@ -113,7 +114,7 @@ class MlflowSync:
         self._root = self._run_of_branch(0)
         self.run_id = self._root.id
         self._cursor = _Cursor()
-        self._tagged_attempt = 0
+        self._config_stamp: tuple[int, int] | None = None
         self._last_goodput_row = -1
         self._drawn_inputs: _ReportInputs | None = None
         self._drawn_at = -math.inf
@@ -126,9 +127,11 @@ class MlflowSync:
         self._history.update()
         self._root.refresh()
         self._cursor = as_record(json.loads(self._root.tags.get(_CURSOR_TAG, "{}")), _Cursor, _CURSOR_TAG)
-        if attempt and attempt.number != self._tagged_attempt:
-            self._config = self._run.config()
+        self._reload_config()
         newest = self._link_branches()
+        self._send_group()
+        for mlflow_run in self._branch_runs.values():
+            send_labels(mlflow_run, self._config.mlflow)
         self._send_configs(attempt.number if attempt else 0, newest)
         self._send_code_changes()
         self._send_steps()
@@ -148,6 +151,25 @@ class MlflowSync:
 
     def _relative_url(self, run_id: str) -> str:
         return f"#/experiments/{self.experiment_id}/runs/{run_id}/model-metrics?workflowType=machine_learning"
+
+    def _reload_config(self) -> None:
+        """Reads the config again if its file has changed."""
+        file = self._run.config_file.stat()
+        if (file.st_ino, file.st_mtime_ns) != self._config_stamp:
+            self._config = self._run.config()
+            self._config_stamp = (file.st_ino, file.st_mtime_ns)
+
+    def _send_group(self) -> None:
+        """Nests the run under that of its ``mlflow.group``, or takes it out of the group that it has left."""
+        name = self._config.mlflow.group
+        if name == self._root.tags.get("k3.group"):
+            return
+        if name:
+            group = group_run(self._client, self.experiment_id, name, self._run.identity().time)
+            self._root.set_tags({_PARENT_TAG: group.id, "k3.group": name})
+        else:
+            self._root.delete_tag(_PARENT_TAG)
+            self._root.delete_tag("k3.group")
 
     def _advance_cursor(self, **fields: int) -> None:
         cursor = replace(self._cursor, **fields)
@@ -199,7 +221,7 @@ class MlflowSync:
             new.set_tags(
                 {f"k3.rollback_{name}": one_line(value) for name, value in details.items() if value is not None}
             )
-            new.set_tags({"mlflow.parentRunId": self._root.id, "k3.run_dir": self._run.path})
+            new.set_tags({_PARENT_TAG: self._root.id, "k3.run_dir": self._run.path})
             if "k3.continued_in" not in old.tags:  # The notes are written only once, because people edit them too.
                 back = (
                     f"A rollback to step {rollback.step} began this run, from [another]({self._relative_url(old.id)})."
@@ -207,8 +229,8 @@ class MlflowSync:
                 onward = (
                     f"Rolled back to step {rollback.step}. It goes on in [a new run]({self._relative_url(new.id)})."
                 )
-                new.set_tags({_NOTE_TAG: back})
-                old.set_tags({_NOTE_TAG: f"{old.tags.get(_NOTE_TAG, '')}\n\n{onward}".strip()})
+                new.set_tags(with_note(new, back))
+                old.set_tags(with_note(old, onward))
             old.set_tags({"k3.continued_in": new.id, "k3.state": "rolled back"})
             old.set_status("KILLED", rollback.time)
             old = new
@@ -337,7 +359,6 @@ class MlflowSync:
             mlflow_run.set_tags({"k3.reason": one_line(state.reason)})
         else:
             mlflow_run.delete_tag("k3.reason")
-        self._tagged_attempt = attempt.number if attempt else 0
         is_unstarted = attempt is None and state.name == "stopped"
         ended = attempt.heartbeat if attempt else self._run.identity().time
         mlflow_run.set_status("SCHEDULED" if is_unstarted else _MLFLOW_STATUS[state.name], ended)

@@ -13,20 +13,12 @@ from k3train.monitoring.mlflow.client import connect
 from k3train.monitoring.mlflow.run import MlflowRun
 from k3train.monitoring.mlflow.sync import MlflowSync
 from tests.support.mlflow_servers import relay, runs_of
-from tests.support.services import MLFLOW_PASSWORD
 from tests.support.written_runs import FakeRun
 
 pytestmark = pytest.mark.xdist_group("slurm")  # That worker has the MLflow server.
 
 
-@pytest.fixture(params=["mlflow_server", "old_mlflow_server"])
-def server(request, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "admin")
-    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", MLFLOW_PASSWORD)
-    return request.getfixturevalue(request.param)
-
-
-def test_a_sync_that_dies_between_each_batch_and_its_cursor_is_continued(server, tmp_path, monkeypatch):
+def test_a_sync_that_dies_between_each_batch_and_its_cursor_is_continued(any_mlflow_server, tmp_path, monkeypatch):
     monkeypatch.setattr(artifacts, "upload_report", lambda *_: None)
     fake = FakeRun(tmp_path / "run", f"mlflow.experiment={tmp_path.name}").start().steps(1, 300)
     fake.steps(301, 302, loss=math.nan)
@@ -47,20 +39,22 @@ def test_a_sync_that_dies_between_each_batch_and_its_cursor_is_continued(server,
     monkeypatch.setattr(MlflowSync, "_advance_cursor", dying)
     for _ in ("attempt", "offset", "events"):
         with pytest.raises(KeyboardInterrupt):
-            MlflowSync(fake.run, server).sync()
+            MlflowSync(fake.run, any_mlflow_server).sync()
     fake.save(50, after=1)
-    MlflowSync(fake.run, server).sync()
-    (run,), chart = runs_of(server, fake)
+    MlflowSync(fake.run, any_mlflow_server).sync()
+    (run,), chart = runs_of(any_mlflow_server, fake)
     assert chart(run, "loss/train")[:300] == [(step, 1 / step) for step in range(1, 301)]
     assert len(chart(run, "loss/train")) == 302 and run.info.status == "FINISHED"
     assert [step for step, _ in chart(run, "checkpoints/gigabytes")] == sorted([50, *saves])
 
 
-def test_the_report_reaches_every_server(server, tmp_path):
+def test_the_report_reaches_every_server(any_mlflow_server, tmp_path):
     fake = FakeRun(tmp_path / "run", f"mlflow.experiment={tmp_path.name}").start().steps(1, 3).end("finished")
-    mlflow_sync = MlflowSync(fake.run, server)
+    mlflow_sync = MlflowSync(fake.run, any_mlflow_server)
     mlflow_sync.sync()
-    assert {"config.yaml", "report.html"} <= {file.path for file in connect(server).list_artifacts(mlflow_sync.run_id)}
+    assert {"config.yaml", "report.html"} <= {
+        file.path for file in connect(any_mlflow_server).list_artifacts(mlflow_sync.run_id)
+    }
 
 
 def test_parameters_that_were_cut_short_are_completed_and_no_others_added(mlflow_server, tmp_path):
