@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from k3train.config.fields import (
     AnyPath,
@@ -14,6 +23,17 @@ from k3train.config.fields import (
     listed,
 )
 
+LONGEST_NAME = 100
+
+
+def _metric_name(name: str) -> str:
+    if len(name) > LONGEST_NAME or not re.fullmatch(r"\w[\w.-]*", name):
+        raise ValueError(
+            f"names a metric, so it takes up to {LONGEST_NAME} letters, digits and underscores, "
+            "with dots and hyphens after the first"
+        )
+    return name
+
 
 class DataSource(Section):
     """One dataset of a mixture. A path alone is short for ``{path: PATH}``."""
@@ -22,11 +42,17 @@ class DataSource(Section):
     """A prepared dataset. Required."""
     weight: Real | None = None
     """Its weight in the mixture. With no weights, sources mix by size; beside a weight, a missing one is 1."""
+    name: Annotated[str, AfterValidator(_metric_name)] | None = None
+    """Its [name](evaluation.md#names) in `val_loss/NAME` and in reports. By default, its folder's."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
+
+    @model_serializer(mode="wrap")
+    def _without_absent_name(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if key != "name" or value is not None}
 
 
 DataSources = Annotated[tuple[DataSource, ...], BeforeValidator(listed)]
@@ -46,7 +72,7 @@ class DataConfig(Section):
     """The ``data`` section: what the run trains and validates on."""
 
     sources: DataSources = ()
-    """The datasets to train on, each a path or `{path, weight}`."""
+    """The datasets to train on, each a path or `{path, weight, name}`."""
     seq_len: Annotated[Positive, Field(ge=2)] = 8192
     """Tokens in a sequence."""
     validation: DataSources = ()

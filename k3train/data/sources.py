@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from k3train.config import Config
 from k3train.config.fields import BUILTIN_PREFIX
 from k3train.config.phases import key_of, phases_of
+from k3train.config.source_names import check_names
 from k3train.data.chat.system_prompts import default_wording_warning, style_in_folder
 from k3train.data.manifest import BYTES, MANIFEST, VERSION, ChatStyle, Manifest, TokenizerInfo
 from k3train.errors import InputError, did_you_mean
@@ -115,6 +116,7 @@ def check_sources(config: Config) -> TokenizerInfo:
     It refuses a missing or damaged dataset, a blend of tokenizers, ids or images that the model cannot take, and a
     source none of whose conversations fits the sequence length.
     """
+    check_names(config)
     model = config.model
     tokenizers: dict[str, str] = {}
     for key, path in named_sources(config):
