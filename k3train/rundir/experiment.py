@@ -39,6 +39,7 @@ _OPERATIONAL_SECTIONS = (
     "mlflow",
     "monitoring",
     "alerts",
+    "budget",
 )
 _OPERATIONAL_KEYS = {
     "run": {"name", "dir", "next_stage"},
