@@ -21,6 +21,11 @@ class PhaseSettings:
     sources: tuple[DataSource, ...]
     qat: bool
 
+    @property
+    def tokens_per_step(self) -> int:
+        """The tokens in one step's batch, with any padding."""
+        return self.global_batch * self.seq_len
+
 
 def phases_of(config: Config) -> list[PhaseSettings]:
     """Returns the run's phases. A run without ``stages`` has one. The last phase lasts until the run ends."""
@@ -51,6 +56,31 @@ def phases_of(config: Config) -> list[PhaseSettings]:
 def phase_at(config: Config, step: int) -> PhaseSettings:
     """Returns the phase to which a step belongs."""
     return [phase for phase in phases_of(config) if phase.first_step <= max(step, 1)][-1]
+
+
+def segments_of(config: Config) -> list[PhaseSettings]:
+    """Returns the run's segments: its phases, cut wherever the batch size changes within one.
+
+    Each has its phase's `index`, and its own `first_step` and `global_batch`.
+    """
+    return phases_of(config)
+
+
+def steps_by_segment(config: Config, after: int = 0, until: int | None = None) -> list[tuple[PhaseSettings, int]]:
+    """Returns each segment with its number of steps after step `after`, up to `until` or else the run's last step."""
+    last_step = config.train.steps if until is None else until
+    segments = segments_of(config)
+    ends = [*(segment.first_step - 1 for segment in segments[1:]), last_step]
+    counts = [min(end, last_step) - max(each.first_step - 1, after) for each, end in zip(segments, ends, strict=True)]
+    return [(segment, count) for segment, count in zip(segments, counts, strict=True) if count > 0]
+
+
+def tokens_between(config: Config, after: int = 0, until: int | None = None) -> int:
+    """Returns the tokens in the batches after step `after`, up to `until` or else the run's last step.
+
+    It knows only this config. What a run read before a resume changed its batch is in its checkpoints' data state.
+    """
+    return sum(segment.tokens_per_step * steps for segment, steps in steps_by_segment(config, after, until))
 
 
 def key_of(config: Config, phase: PhaseSettings, field: str) -> str:

@@ -1,45 +1,49 @@
-"""The learning rate that the config gives each step, by Megatron's scheduler. Only computing a rate imports torch."""
+"""The learning rate that the config gives each step. The values are those of Megatron's scheduler, bit for bit."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 from k3train.config.optim import OptimConfig
 from k3train.config.schema import Config
 
 _DEFAULT_WARMUP_FRACTION = 0.01
-_STYLES = {"cosine": "cosine", "wsd": "WSD", "constant": "constant"}
 DECAY_KEYS = {"schedule", "decay_fraction", "min_lr_ratio"}
+# The rate's height above the floor, from 1 to 0, as the decay's progress goes from 0 to 1.
+_SHAPES: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1.0 - progress,
+    "cosine": lambda progress: 0.5 * (math.cos(math.pi * progress) + 1.0),
+}
 
 
 def _warmup_steps(settings: OptimConfig, steps: int) -> int:
     return round(_DEFAULT_WARMUP_FRACTION * steps) if settings.warmup_steps is None else settings.warmup_steps
 
 
-def learning_rate(settings: OptimConfig, steps: int, step: int) -> float:
-    """Returns the rate of `step`, from 1 to `steps`. It peaks at the warm-up's end and is lowest at the last step."""
-    from k3train.parallel.megatron import OptimizerParamScheduler
-
+def _decay(settings: OptimConfig, steps: int) -> tuple[int, int]:
+    """Returns the last step before the decay, and the step at which it reaches the floor."""
     warmup = _warmup_steps(settings, steps)
     end = max(steps, warmup + 1)
-    scheduler = OptimizerParamScheduler(
-        SimpleNamespace(param_groups=[]),
-        init_lr=0.0,
-        max_lr=settings.lr,
-        min_lr=settings.lr * settings.min_lr_ratio,
-        lr_warmup_steps=warmup,
-        lr_decay_steps=end,
-        lr_decay_style=_STYLES[settings.schedule],
-        start_wd=0.0,
-        end_wd=0.0,
-        wd_incr_steps=1,
-        wd_incr_style="constant",
-        wsd_decay_steps=min(max(1, round(settings.decay_fraction * steps)), end - warmup),
-        lr_wsd_decay_style="linear",
-    )
-    scheduler.num_steps = step
-    return scheduler.get_lr({})
+    if settings.schedule != "wsd":
+        return warmup, end
+    return max(end - max(1, round(settings.decay_fraction * steps)), warmup), end
+
+
+def learning_rate(settings: OptimConfig, steps: int, step: int) -> float:
+    """Returns the rate of `step`, from 1 to `steps`. It peaks at the warm-up's end and is lowest at the last step."""
+    warmup = _warmup_steps(settings, steps)
+    if warmup and step <= warmup:
+        return settings.lr * step / warmup
+    if settings.schedule == "constant":
+        return settings.lr
+    floor = settings.lr * settings.min_lr_ratio
+    start, end = _decay(settings, steps)
+    if step > end:
+        return floor
+    shape = _SHAPES["cosine" if settings.schedule == "cosine" else "linear"]
+    return floor + shape(max(step - start, 0) / (end - start)) * (settings.lr - floor)
 
 
 @dataclass(frozen=True)
