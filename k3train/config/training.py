@@ -71,6 +71,10 @@ class TrainConfig(Section):
     """How often to validate. There is also a validation after the last step."""
     eval_sequences: Count = 64
     """Sequences in a validation: evenly spaced, and the same each time. 0 turns validation off."""
+    eval_source_sequences: Count | None = None
+    """Sequences for each dataset's [`val_loss/NAME`](evaluation.md#cost). By default, `eval_sequences`. 0 leaves only
+    `val_loss`.
+    """
     peak_tflops: PositiveReal | None = None
     """A device's peak rate. It is known for A100, H100, H200, B200 and GB200 in bfloat16. Without one, no model FLOPs
     utilization (MFU) is reported.

@@ -11,6 +11,7 @@ train:
   steps: 251000
   global_batch: 64
   eval_sequences: 8
+  eval_source_sequences: 1
 optim:
   lr: 5e-6
   schedule: wsd

@@ -11,6 +11,7 @@ train:
   steps: 250000
   global_batch: 256
   eval_sequences: 32
+  eval_source_sequences: 4
 optim:
   lr: 2e-5
   schedule: wsd

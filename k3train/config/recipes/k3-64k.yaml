@@ -12,6 +12,7 @@ train:
   steps: 245000
   global_batch: 1024
   eval_sequences: 128
+  eval_source_sequences: 16
 optim:
   lr: 2e-5
   schedule: constant

@@ -14,6 +14,7 @@ train:
   dtype: bfloat16
   device: cuda
   eval_sequences: 1024
+  eval_source_sequences: 128
 optim:
   lr: 2e-4
   weight_decay: 0.1

@@ -17,6 +17,7 @@ train:
   freeze: [vision]
   eval_every_steps: 50
   eval_sequences: 896
+  eval_source_sequences: null
 optim:
   lr: 1e-6
   weight_decay: 0
