@@ -157,9 +157,12 @@ def _training_line(event: Event) -> str | None:
             change = f"fingerprint {event.earlier_fingerprint[:8]} -> {event.fingerprint[:8]}"
             return f"from step {event.step}, {event.path} holds other data, as accepted by --new-data ({change})"
         case events.ValidationChanged():
-            return f"warning: from step {event.step}, val_loss is on another validation set: {event.reason}"
+            return f"warning: from step {event.step}, {event.metric} is on another validation set: {event.reason}"
         case events.ValidationSkipped():
-            return f"warning: step {event.step} has no validation: {event.reason}"
+            return f"warning: step {event.step} has no {', '.join(event.metrics) or 'validation'}: {event.reason}"
+        case events.Evaluating():
+            activity = "evaluating" if event.step is None else f"validating step {event.step}"
+            return f"{activity}: {event.done:,} of {event.total:,} {event.unit}"
         case events.StepSkipped():
             return f"warning: step {event.step} had a gradient that was not finite, and changed nothing"
         case events.ExpertCollapse():

@@ -17,6 +17,7 @@ GOODPUT = "goodput/share"
 _TRAINING_NAMES = {
     "loss": "loss/train",
     "val_loss": "loss/validation",
+    "val_bits_per_byte": "loss/validation_bits_per_byte",
     "mtp_loss": "loss/mtp",
     "accepted_length": "draft/accepted_length",
     "val_accepted_length": "draft/validation_accepted_length",

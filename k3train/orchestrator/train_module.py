@@ -61,6 +61,8 @@ class TrainModule(ABC):
         self._events: list[Event] = []
         # A context whose work stays out of a profiler trace. `ProfilerCallback` sets it.
         self.pause_profiler: Callable[[], AbstractContextManager[None]] = nullcontext
+        # Takes how many units of a validation are done, of how many, and their name. The trainer sets it.
+        self.on_validation_progress: Callable[[int, int, str], None] = lambda done, total, unit: None
         # This rank's time to get its batch, and its share of the model's operations, in the last step.
         self.data_seconds = 0.0
         self.own_megaflops = 0

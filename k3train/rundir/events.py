@@ -423,10 +423,11 @@ class DataChanged(Event, kind="data_changed"):
 
 
 class ValidationChanged(Event, kind="validation_changed"):
-    """From `step` on, ``val_loss`` is measured on other sequences."""
+    """From `step` on, `metric` is measured on other sequences."""
 
     step: int
     reason: str
+    metric: str = "val_loss"
 
 
 class ValidationSkipped(Event, kind="validation_skipped"):
@@ -434,6 +435,16 @@ class ValidationSkipped(Event, kind="validation_skipped"):
 
     step: int
     reason: str
+    metrics: list[str] = field(default_factory=list)  # Those that are missing, if not all.
+
+
+class Evaluating(Event, kind="evaluating"):
+    """A long evaluation has done `done` of `total` units. `step` is set for a validation inside a run."""
+
+    done: int
+    total: int
+    unit: str  # In the plural, such as "sequences".
+    step: int | None = None
 
 
 class StepSkipped(Event, kind="step_skipped"):

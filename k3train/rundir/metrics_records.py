@@ -18,7 +18,7 @@ _CORE_METRIC_RANGES = {"seconds": (0, LATEST_TIME), "loss": (-_LARGEST, _LARGEST
 _NUMBERS = (int, float)
 _OTHER_TYPES = {"batch_hash": str, "skipped": bool}  # The values that are not numbers.
 # Keys that no callback or loss may add. The trainer adds them late, or only in some steps, and readers rely on them.
-RESERVED_KEYS = frozenset({"attempt", "branch", "time", "stage", "seq_len", "skipped", "val_loss"})
+RESERVED_KEYS = frozenset({"attempt", "branch", "time", "stage", "seq_len", "skipped", "val_loss", "val_bits_per_byte"})
 
 
 def is_metrics_record(entry: Entry) -> bool:
