@@ -71,6 +71,10 @@ class ModelConfig(Section):
     """The layers with multi-head latent attention (MLA), counted from 1. By default, every fourth and the last. The
     others have Kimi Delta Attention (KDA).
     """
+    attn_res: bool = True
+    """`false` gives a [plain residual stream](sweeps.md#without-attnres) in place of attention residuals. Such a model
+    cannot be exported.
+    """
     attn_res_block_size: Positive = 12
     """Layers in one block of attention residuals (AttnRes)."""
     rms_norm_eps: PositiveReal = 1e-5
@@ -175,6 +179,23 @@ class ModelConfig(Section):
     def blocks(self) -> int:
         """The number of AttnRes blocks, not counting the embeddings."""
         return -(-self.num_hidden_layers // self.attn_res_block_size)
+
+    def opens_block(self, layer: int) -> bool:
+        """Whether the running sum that enters a layer, counted from 0, is kept from then on as a finished block."""
+        return self.finished_blocks(layer) > self.finished_blocks(layer - 1)
+
+    def finished_blocks(self, layer: int) -> int:
+        """Returns the number of blocks that are finished once a layer has begun. The embeddings are the first.
+
+        A plain residual stream has none, unless the MTP layer needs the embeddings.
+        """
+        if self.attn_res:
+            return layer // self.attn_res_block_size + 1
+        return self.num_nextn_predict_layers if layer >= 0 else 0
+
+    def residuals_before(self, layer: int) -> int:
+        """Returns the number of residual tensors that enter a layer: the finished blocks and the running sum."""
+        return self.finished_blocks(layer - 1) + 1
 
     @property
     def mla_layers(self) -> tuple[int, ...]:

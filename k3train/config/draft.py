@@ -33,6 +33,8 @@ class DraftConfig(Section):
         """
         if not self.tune:
             return model.model_copy(update={"draft_blocks": ()}) if model.draft_blocks else model
+        if not model.attn_res:
+            raise ValueError("draft.tune=true needs model.attn_res=true, since a draft reads the AttnRes blocks")
         # By default the draft reads the first, the middle and the last AttnRes block, counted from 1.
         usual = tuple(sorted({1, -(-model.blocks // 2), model.blocks}))
         return model.model_copy(update={"num_nextn_predict_layers": 1, "draft_blocks": model.draft_blocks or usual})

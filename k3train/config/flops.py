@@ -67,6 +67,11 @@ def _attention_parameters(model: ModelConfig, mla: bool) -> int:
     return projections + channels * (3 * model.short_conv_kernel_size + 1) + model.kda_num_heads + model.kda_head_dim
 
 
+def _input_parameters(model: ModelConfig) -> int:
+    """Returns the parameters before a sublayer or the head: its norm, and the norm and the query of its AttnRes mix."""
+    return (3 if model.attn_res else 1) * model.hidden_size
+
+
 def _layer_parameters(model: ModelConfig, experts: int, *, mla: bool, dense: bool) -> int:
     """Returns the parameters of one decoder layer, counting only `experts` of its routed experts."""
     width = model.hidden_size
@@ -77,8 +82,7 @@ def _layer_parameters(model: ModelConfig, experts: int, *, mla: bool, dense: boo
         # The router with its bias, and the projections into and out of the experts' latent width, with one norm.
         routing = model.num_experts * (width + 1) + latent * (2 * width + 1)
         feed_forward = routing + 3 * model.moe_intermediate_size * (experts * latent + model.num_shared_experts * width)
-    # Each of the two sublayers has three vectors: its own norm, and the norm and the query of its AttnRes mix.
-    return 6 * width + _attention_parameters(model, mla) + feed_forward
+    return 2 * _input_parameters(model) + _attention_parameters(model, mla) + feed_forward
 
 
 def _parameters_by_layer(model: ModelConfig, experts: int) -> list[int]:
@@ -91,10 +95,10 @@ def _parameters_by_layer(model: ModelConfig, experts: int) -> list[int]:
 
 def _mtp_parameters(model: ModelConfig, experts: int) -> int:
     layer = _layer_parameters(model, experts, mla=True, dense=False)
-    # Beside its decoder layer it has an input projection, a projection of the blocks that a draft reads, and 5 vectors:
-    # two input norms and the three of a final norm.
+    # Beside its decoder layer it has an input projection, a projection of the blocks that a draft reads, two input
+    # norms and a final norm.
     return model.num_nextn_predict_layers * (
-        layer + model.hidden_size * ((2 + len(model.draft_blocks)) * model.hidden_size + 5)
+        layer + model.hidden_size * ((2 + len(model.draft_blocks)) * model.hidden_size + 2) + _input_parameters(model)
     )
 
 
@@ -110,7 +114,7 @@ def _vision_parameters(vision: VisionConfig, text_width: int) -> tuple[int, int]
 def parameters(model: ModelConfig) -> ParameterCounts:
     """Counts the model's parameters."""
     table = model.vocab_size * model.hidden_size
-    final_norm = 3 * model.hidden_size  # The norm itself, and the norm and the query of the last AttnRes mix.
+    final_norm = _input_parameters(model)
     vision = 0
     if tower := model.vision:
         positions = tower.pos_emb_height * tower.pos_emb_width * tower.hidden_size

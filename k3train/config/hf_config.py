@@ -41,7 +41,7 @@ _OPTIONAL = {"initializer_range", "max_position_embeddings", "num_nextn_predict_
 _TEXT_FIELDS = [
     name
     for name in ModelConfig.model_fields
-    if name not in {"preset", "pretrained", "vision", "draft_blocks", *_KDA_FIELDS, *_TOKEN_IDS}
+    if name not in {"preset", "pretrained", "vision", "draft_blocks", "attn_res", *_KDA_FIELDS, *_TOKEN_IDS}
 ]
 REQUIRED_FIELDS = {*_TEXT_FIELDS, *_KDA_FIELDS} - _OPTIONAL
 
@@ -113,6 +113,15 @@ _MXFP4: dict[str, Any] = {
         }
     },
 }
+
+
+def check_exportable(model: ModelConfig) -> None:
+    """Refuses a model that ``config.json`` cannot describe."""
+    if not model.attn_res:
+        raise InputError(
+            "a model with model.attn_res=false cannot be exported: Kimi K3's Hugging Face format always has AttnRes. "
+            "k3 eval, k3 generate and model.pretrained read its run directory as it is."
+        )
 
 
 def weight_files(folder: StoragePath) -> dict[str, str]:

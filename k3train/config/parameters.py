@@ -192,23 +192,25 @@ def _decoder_layer(config: ModelConfig, *, mla: bool, dense: bool) -> Specs:
     else:
         mlp = _nested("block_sparse_moe.", _latent_moe(config))
     return {
-        "self_attention_res_norm.weight": _gain(width),
-        "self_attention_res_proj.weight": _attn_res_query(width),
+        **_attn_res_mix(config, "self_attention_res"),
         "input_layernorm.weight": _gain(width),
         **_nested("self_attn.", _mla(config) if mla else _kda(config)),
-        "mlp_res_norm.weight": _gain(width),
-        "mlp_res_proj.weight": _attn_res_query(width),
+        **_attn_res_mix(config, "mlp_res"),
         "post_attention_layernorm.weight": _gain(width),
         **mlp,
     }
 
 
-def _final_norm(width: int) -> Specs:
-    return {
-        "output_attn_res_norm.weight": _gain(width),
-        "output_attn_res_proj.weight": _attn_res_query(width),
-        "norm.weight": _gain(width),
-    }
+def _attn_res_mix(config: ModelConfig, name: str) -> Specs:
+    """The norm and the query of one AttnRes mix. A plain residual stream has neither."""
+    if not config.attn_res:
+        return {}
+    width = config.hidden_size
+    return {f"{name}_norm.weight": _gain(width), f"{name}_proj.weight": _attn_res_query(width)}
+
+
+def _final_norm(config: ModelConfig) -> Specs:
+    return {**_attn_res_mix(config, "output_attn_res"), "norm.weight": _gain(config.hidden_size)}
 
 
 def _mtp_layer(config: ModelConfig) -> Specs:
@@ -218,7 +220,7 @@ def _mtp_layer(config: ModelConfig) -> Specs:
         "embedding_norm.weight": _gain(width),
         "input_proj.weight": _muon(width, 2 * width),
         **_nested("layer.", _decoder_layer(config, mla=True, dense=False)),
-        **_nested("readout.", _final_norm(width)),
+        **_nested("readout.", _final_norm(config)),
     }
     if config.draft_blocks:
         feature_proj = _muon(width, len(config.draft_blocks) * width)
@@ -275,7 +277,7 @@ def parameter_specs(config: ModelConfig, layers: range | None = None) -> Mapping
         layer = _decoder_layer(config, mla=index in mla_layers, dense=index < config.first_k_dense_replace)
         specs |= _nested(f"layers.{index}.", layer, f"{text}layers.{index}.")
     if layers.stop == config.num_hidden_layers:
-        specs |= _nested("readout.", _final_norm(config.hidden_size), text)
+        specs |= _nested("readout.", _final_norm(config), text)
         specs |= _nested("lm_head.", vocabulary, "language_model.lm_head.")
         if config.num_nextn_predict_layers:
             specs |= _nested("mtp.", _mtp_layer(config), f"{text}mtp.")

@@ -57,12 +57,12 @@ def _balanced_split(costs: tuple[float, ...], parts: int) -> tuple[int, ...]:
     return best[len(costs)][1]
 
 
-def incoming_residuals(stages: Sequence[range], stage: int, ranks: int, block_size: int) -> range:
+def incoming_residuals(stages: Sequence[range], stage: int, ranks: int, model: ModelConfig) -> range:
     """Returns the indices of the residual tensors that are sent to `stage`, among `ranks` pipeline ranks.
 
     A stage's inputs are the finished AttnRes blocks, and then the running sum. With virtual stages, its rank already
     has the first of them: the blocks that were finished when the rank's previous stage ended.
     """
-    inputs = -(-stages[stage].start // block_size) + 1
-    already_held = stages[stage - ranks].stop // block_size + 1 if stage >= ranks else 0
+    inputs = model.residuals_before(stages[stage].start)
+    already_held = model.finished_blocks(stages[stage - ranks].stop) if stage >= ranks else 0
     return range(already_held, inputs)

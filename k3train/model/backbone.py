@@ -3,6 +3,8 @@
 There is no residual stream. The layers are grouped in blocks, and a token carries the summed outputs of each finished
 block (the embedding is the first) and the running sum of the current block. Each sublayer reads a learned softmax mix
 of those. They are passed as one tuple, `residual_blocks`, with the running sum last.
+
+With ``model.attn_res=false``, the running sum is a plain residual stream, and nothing else is read.
 """
 
 from __future__ import annotations
@@ -48,12 +50,15 @@ class DecoderLayer(nn.Module, HasActivationPolicy):
         eps = config.rms_norm_eps
         self.dense = dense
         self.opens_block = opens_block
-        self.self_attention_res_norm = RMSNorm(width, eps)
-        self.self_attention_res_proj = Weight(1, width)
+        self.attn_res = config.attn_res
+        if self.attn_res:
+            self.self_attention_res_norm = RMSNorm(width, eps)
+            self.self_attention_res_proj = Weight(1, width)
         self.input_layernorm = RMSNorm(width, eps)
         self.self_attn = MLA(config) if mla else KDA(config)
-        self.mlp_res_norm = RMSNorm(width, eps)
-        self.mlp_res_proj = Weight(1, width)
+        if self.attn_res:
+            self.mlp_res_norm = RMSNorm(width, eps)
+            self.mlp_res_proj = Weight(1, width)
         self.post_attention_layernorm = RMSNorm(width, eps)
         if dense:
             self.mlp = FeedForward(config, config.intermediate_size)
@@ -67,13 +72,20 @@ class DecoderLayer(nn.Module, HasActivationPolicy):
     @sublayer("residuals")
     def forward(self, residual_blocks: ResidualBlocks, documents: Documents) -> Tensor:
         """Returns the running sum [B, T, d], with this layer's two outputs added."""
+        if not self.attn_res:
+            running = residual_blocks[-1]
+            running = running + self.self_attn(self.input_layernorm(running), documents)
+            return running + self._feed_forward(self.post_attention_layernorm(running))
         x = self._mix(residual_blocks, self.self_attention_res_norm, self.self_attention_res_proj, self.input_layernorm)
         running = self.self_attn(x, documents)
         if not self.opens_block:
             running = residual_blocks[-1] + running
         with_running = (*self.blocks(residual_blocks), running)
         x = self._mix(with_running, self.mlp_res_norm, self.mlp_res_proj, self.post_attention_layernorm)
-        return running + (self.mlp(x) if self.dense else self.block_sparse_moe(x))
+        return running + self._feed_forward(x)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return self.mlp(x) if self.dense else self.block_sparse_moe(x)
 
     def _mix(self, residual_blocks: ResidualBlocks, key_norm: RMSNorm, query: Weight, input_norm: RMSNorm) -> Tensor:
         """Returns a sublayer's input: the softmax mix of the blocks, normalized by `input_norm`."""
@@ -89,13 +101,17 @@ class FinalNorm(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.output_attn_res_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.output_attn_res_proj = Weight(1, config.hidden_size)
+        self.attn_res = config.attn_res
+        if self.attn_res:
+            self.output_attn_res_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+            self.output_attn_res_proj = Weight(1, config.hidden_size)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.has_mtp = config.num_nextn_predict_layers > 0
 
     def forward(self, residual_blocks: ResidualBlocks) -> tuple[Tensor | None, Tensor]:
         """Returns the mix, or None if there is no MTP layer to read it, and the normalized mix, for the head."""
+        if not self.attn_res:
+            return residual_blocks[-1] if self.has_mtp else None, self.norm(residual_blocks[-1])
         query = _mix_query(self.output_attn_res_norm, self.output_attn_res_proj)
         if not self.has_mtp:
             return None, ops.mix_and_norm(residual_blocks, query, self.norm.weight, self.norm.eps)

@@ -43,7 +43,7 @@ class K3(nn.Module):
                     config,
                     mla=index in mla_layers,
                     dense=index < config.first_k_dense_replace,
-                    opens_block=index % config.attn_res_block_size == 0,
+                    opens_block=config.opens_block(index),
                 )
                 for index in layers
             }

@@ -78,8 +78,7 @@ class ParallelModel:
         ranges = stage_layers(config)
         # For each stage, the indices of the residual tensors (AttnRes blocks) that the stage before it sends.
         self._incoming = [range(0)] + [
-            incoming_residuals(ranges, stage, mesh.pp.size, config.model.attn_res_block_size)
-            for stage in range(1, len(ranges))
+            incoming_residuals(ranges, stage, mesh.pp.size, config.model) for stage in range(1, len(ranges))
         ]
         self._window = OffloadWindow(config.memory.offload_window)
         self._stages = {index: self._build(ranges[index]) for index in range(mesh.pp.rank, len(ranges), mesh.pp.size)}

@@ -189,6 +189,20 @@ def test_float32_matches_one_process(layout, mixed_data, reference_for):
         assert [record["expert_rank_load"] for record in seen["records"]] == [1.0] * 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "more"),
+    [
+        ("pp=2 virtual_stages=2 schedule=zero_bubble tp=2", "memory.residuals=recompute"),
+        ("pp=2 schedule=overlapped cp=2 ep=2", "memory.activations=offload"),
+    ],
+)
+def test_a_plain_residual_stream_matches_one_process(layout, more, mixed_data, reference_for):
+    reference = reference_for("model.attn_res=false")
+    seen = observed(economical(mixed_data, layout, "model.attn_res=false", more), reference.start)
+    assert_same_run(seen, reference.seen)
+
+
 def test_the_micro_batch_does_not_matter(mixed_data, reference_for):
     reference = reference_for(*TWO_LAYERS)
     config = configured(mixed_data, "", *TWO_LAYERS, "train.micro_batch=4")

@@ -41,6 +41,9 @@ SLOW = [
         f"{SHORT} model.moe_intermediate_size=256 memory.activations={policies} {BF16}"
         for policies in ("fp8", "fp8_offload memory.elementwise=recompute")
     ),
+    f"{SHORT} model.attn_res=false parallel.pp=2",
+    f"{SHORT} model.attn_res=false parallel.pp=2 parallel.virtual_stages=2 model.num_hidden_layers=4 "
+    "model.num_nextn_predict_layers=1 memory.residuals=recompute",
     "parallel.dp=3 train.global_batch=6 parallel.sharding=zero3 data.seq_len=40 model.num_nextn_predict_layers=1",
     f"parallel.dp=4 parallel.replicas=2 parallel.sharding=zero1 {BF16}",
     "parallel.pp=4 train.global_batch=16 data.seq_len=128",

@@ -40,6 +40,7 @@ class HFLayout:
     def __init__(
         self, config: ModelConfig, dtype: torch.dtype, *, packed: bool, single_file_bytes: int = 0, unroll: int = 1
     ) -> None:
+        hf_config.check_exportable(config)
         if packed and config.width_unfit_for_mxfp4:
             raise InputError(f"MXFP4 needs {config.width_unfit_for_mxfp4} to be a multiple of {GROUP}")
         self.config = config

@@ -94,14 +94,16 @@ class _StatsCollector:
         for name, layer in model.modules(DecoderLayer):
             if name.startswith("layers."):
                 index = int(name.removeprefix("layers."))
-                hooks.enter_context(layer.register_forward_pre_hook(functools.partial(self._before_attention, index)))
-                after = functools.partial(self._before_mlp, index, layer)
-                hooks.enter_context(layer.self_attn.register_forward_hook(after))
+                if sizes.attn_res:
+                    before = functools.partial(self._before_attention, index)
+                    hooks.enter_context(layer.register_forward_pre_hook(before))
+                    after = functools.partial(self._before_mlp, index, layer)
+                    hooks.enter_context(layer.self_attn.register_forward_hook(after))
                 if not layer.dense:
                     routed = functools.partial(self._after_router, index)
                     hooks.enter_context(layer.block_sparse_moe.gate.register_forward_hook(routed))
         for name, readout in model.modules(FinalNorm):
-            if name == "readout":
+            if name == "readout" and sizes.attn_res:
                 hooks.enter_context(readout.register_forward_pre_hook(functools.partial(self._before_output, depth)))
 
     def _after_router(self, index: int, router: Router, *_: Any) -> None:

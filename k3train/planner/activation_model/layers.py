@@ -23,11 +23,6 @@ from k3train.planner.expert_rows import hop_rows
 Part = int | Literal["embedding", "head"]  # A layer, all before the layers, or all after them.
 
 
-def residuals_before(layer: int, block_size: int) -> int:
-    """Returns the number of residual tensors that enter a layer: the finished AttnRes blocks and the running sum."""
-    return -(-layer // block_size) + 1
-
-
 def trace_stage(sizes: MicroBatchSizes, units: Units, layers: range, *, zero_bubble: bool) -> Passes:
     """Returns the training passes of one micro-batch through the stage that has `layers`."""
     stage = _SymbolicStage(sizes, units)
@@ -48,7 +43,7 @@ def trace_part(sizes: MicroBatchSizes, units: Units, part: Part) -> Passes:
     """
     stage = _SymbolicStage(sizes, units)
     model = sizes.model
-    count = residuals_before(max(1, model.num_hidden_layers // 2), model.attn_res_block_size)
+    count = model.residuals_before(max(1, model.num_hidden_layers // 2))
     residuals = [stage.tape.given(sizes.local_tokens * model.hidden_size) for _ in range(count)]
     if part == "embedding":
         outputs = [stage.embed()]
@@ -73,10 +68,10 @@ class _SymbolicStage(SymbolicAttention):
             if layers.start == 0:
                 residuals = [self.embed()]
             else:
-                count = residuals_before(layers.start, model.attn_res_block_size)
+                count = model.residuals_before(layers.start)
                 residuals = [self.tape.given(self.sizes.local_tokens * model.hidden_size) for _ in range(count)]
             for index in layers:
-                opens_block = index % model.attn_res_block_size == 0
+                opens_block = model.opens_block(index)
                 running = self.layer(residuals, self.units.layers[index], mla=index in mla, opens_block=opens_block)
                 residuals = [*(residuals if opens_block else residuals[:-1]), running]
             return [self.head(residuals)] if last else residuals
@@ -90,14 +85,16 @@ class _SymbolicStage(SymbolicAttention):
         model = self.model
         attention = self.mla_sublayer if mla else functools.partial(self.kda_sublayer, units.core)
 
+        def sublayer_input(sources: Sequence[Value]) -> Value:
+            if model.attn_res and len(sources) > 1:
+                return self.attn_res_and_norm(sources)
+            return self.rms_norm(sources[-1], model.hidden_size)  # There is nothing to mix.
+
         def call() -> Value:
-            if len(residuals) > 1:
-                x = self.attn_res_and_norm(residuals)
-            else:  # There is nothing to mix.
-                x = self.rms_norm(residuals[0], model.hidden_size)
+            x = sublayer_input(residuals)
             running = self.tape.sublayer("mla" if mla else "kda", functools.partial(attention, x), x)
-            running = running if opens_block else self.add(residuals[-1], running)
-            x = self.attn_res_and_norm([*(residuals if opens_block else residuals[:-1]), running])
+            running = running if opens_block and model.attn_res else self.add(residuals[-1], running)
+            x = sublayer_input([*(residuals if opens_block else residuals[:-1]), running])
             if units.experts:
                 return self.add(running, self._moe(x, units.experts))
             gathered = self.all_gather(x)
@@ -296,6 +293,8 @@ class _SymbolicStage(SymbolicAttention):
         """Records the last AttnRes mix and the norm after it, and returns the result of each."""
         with self.tape.unit(unit):
             residuals = [self.tape.view(x) for x in residuals]
+            if not self.model.attn_res:
+                return residuals[-1], self.rms_norm(residuals[-1], self.model.hidden_size)
             feature = self.attn_res(residuals)
             if not self.model.num_nextn_predict_layers:  # Nothing reads the mix, so one operator does both.
                 return feature, feature

@@ -13,7 +13,7 @@ from k3train.config.phases import PhaseSettings
 from k3train.config.pipeline_split import incoming_residuals, stage_layers
 from k3train.planner.activation_model import pipeline_order
 from k3train.planner.activation_model.fsdp import ShardedStage
-from k3train.planner.activation_model.layers import residuals_before, trace_stage
+from k3train.planner.activation_model.layers import trace_stage
 from k3train.planner.activation_model.muon import working_bytes
 from k3train.planner.activation_model.passes import Passes
 from k3train.planner.activation_model.sizes import Conditions, MicroBatchSizes
@@ -80,7 +80,7 @@ class RankMemory:
         """Returns the indices of the residual tensors that are sent to a stage."""
         if not 0 < stage < len(self.ranges):
             return range(0)
-        return incoming_residuals(self.ranges, stage, self.config.parallel.pp, self.config.model.attn_res_block_size)
+        return incoming_residuals(self.ranges, stage, self.config.parallel.pp, self.config.model)
 
 
 def state_bytes(units: Counter[Unit]) -> tuple[float, float, float]:
@@ -230,14 +230,14 @@ class _PipelineSimulation:
     def _end_backward(self, stage: int, inputs: range, outputs: range) -> None:
         """Frees a micro-batch's inputs, outputs and received gradients, and counts the gradients of its inputs."""
         layers = self._rank.ranges[stage]
-        block = self._rank.config.model.attn_res_block_size
+        model = self._rank.config.model
         # The rank's next virtual stage is not sent the first `kept` residuals, since the rank has them already.
         kept = self._rank.sent_to(stage + self._rank.config.parallel.pp).start
         self._hold(inputs.stop - len(outputs) - kept, TEMPORARIES)
         # The running sum, and the blocks that were finished here.
-        finished = residuals_before(layers.stop, block) - layers.start // block - 1
-        if layers.start == 0:  # The embeddings are a block too.
-            finished += 1
+        finished = model.residuals_before(layers.stop) - model.finished_blocks(layers.start)
+        if layers.start == 0:  # The embeddings, if they are a block too.
+            finished += model.finished_blocks(0)
         self._hold(-len(inputs) - (finished if outputs else 0))
 
     def _pass(self, kind: str, stage: int, micro_batch: int) -> list[Usage]:

@@ -64,7 +64,7 @@ class PipelineCost:
         whole = sum(map(sum, seconds))
         forward, backward = (tuple(sum(one[stage.start : stage.stop]) / whole for stage in stages) for one in seconds)
         # The residual tensors that are sent to each stage.
-        sent = [0, *(len(incoming_residuals(stages, n, pp, model.attn_res_block_size)) for n in range(1, len(stages)))]
+        sent = [0, *(len(incoming_residuals(stages, n, pp, model)) for n in range(1, len(stages)))]
         send = link_seconds(hardware.rates, model.hidden_size * sizes.itemsize, network_shares(config, hardware)["pp"])
         passes = count * max(sum(forward[rank::pp]) + sum(backward[rank::pp]) for rank in range(pp))
         bubble = 0.0

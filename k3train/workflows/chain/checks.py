@@ -15,6 +15,7 @@ from k3train.checkpoint.store.pretrained import is_inside, load_config, sizes_of
 from k3train.checkpoint.store.tiers import UNFINISHED_EXPORT, Tier, newest_step
 from k3train.config import Config, ModelConfig, loader
 from k3train.config.chain import ChainStep, ExportStep, TrainStep
+from k3train.config.hf_config import check_exportable
 from k3train.config.parallel_checks import check_layout
 from k3train.config.serialize import as_written, describe, differences
 from k3train.data.sources import check_sources
@@ -74,6 +75,7 @@ def predict_configs(steps: Sequence[ChainStep]) -> dict[str, Config]:
                 model = models.get(str(locate(step.source)))
                 if model is None:
                     continue
+                check_exportable(model)
                 if step.format == "mxfp4" and model.width_unfit_for_mxfp4:
                     raise InputError(f"format=mxfp4 does not fit {model.width_unfit_for_mxfp4}")
                 models[str(step.folder)] = model.without_mtp
