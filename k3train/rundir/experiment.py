@@ -66,6 +66,12 @@ _NEXT_STAGE_KEYS = ("data.sources", "data.seq_len", "train.global_batch", "stage
 Fingerprints = Callable[[str], str]
 
 
+def is_operational(key: str) -> bool:
+    """Returns whether a dotted key may differ within one experiment."""
+    section, name, *_ = (*key.split("."), "")
+    return section in _OPERATIONAL_SECTIONS or name in _OPERATIONAL_KEYS.get(section, ())
+
+
 def check_same_experiment(
     saved: Config, config: Config, step: int, saved_fingerprint: Fingerprints, new_fingerprint: Fingerprints
 ) -> None:
