@@ -19,16 +19,16 @@ from k3train.launch.supervisor.local_launcher import LocalLauncher
 from k3train.launch.supervisor.node_pool import NodePool
 from k3train.monitoring.event_text import event_line
 from k3train.monitoring.format import printable
-from k3train.rundir.events import Answered, Evaluated, KernelFailed, Progressed
+from k3train.rundir.events import Answered, Evaluated, Evaluating, KernelFailed, Progressed
 
 
 def run_once(
     config: Config,
     job_env: JobEnvironment,
     task: Evaluate | SampleRollouts,
-    on_answers: Callable[[Answered | Progressed], None] = lambda _: None,
+    on_event: Callable[[Answered | Progressed | Evaluating], None] = lambda _: None,
 ) -> dict[str, Any]:
-    """Runs `task` on new ranks, and returns rank 0's result. `on_answers` gets the events of sampling as they come.
+    """Runs `task` on new ranks, and returns rank 0's result. `on_event` gets the answers and the progress as they come.
 
     If the ranks fail, their logs are kept and the error says where.
     """
@@ -43,8 +43,8 @@ def run_once(
         event = message.event() if isinstance(message, EventReport) else None
         if isinstance(event, KernelFailed):
             print(printable(str(event_line(event))), file=sys.stderr, flush=True)
-        elif isinstance(event, Answered | Progressed):
-            on_answers(event)
+        elif isinstance(event, Answered | Progressed | Evaluating):
+            on_event(event)
         elif isinstance(event, Evaluated):
             result.update(event.result)
 
