@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from k3train.config.alerts import AlertsConfig
 from k3train.config.architecture import MX_BLOCK_SIZE, ModelConfig
+from k3train.config.benchmarks import BenchmarksConfig
 from k3train.config.budget import BudgetConfig
 from k3train.config.data import NO_DATA, DataConfig
 from k3train.config.draft import DraftConfig
@@ -56,6 +57,7 @@ class Config(Section):
     mlflow: MlflowConfig = Field(default_factory=MlflowConfig)
     monitoring: MonitoringConfig = Field(default_factory=MonitoringConfig)
     alerts: AlertsConfig = Field(default_factory=AlertsConfig)
+    benchmarks: BenchmarksConfig = Field(default_factory=BenchmarksConfig)
     budget: BudgetConfig = Field(default_factory=BudgetConfig)
 
     # The keys that the user gave, in a file or on the command line.

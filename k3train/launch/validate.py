@@ -194,6 +194,7 @@ def _unused_settings(config: Config) -> dict[str, str | None]:
     for kind in ("kda", "mla", "feed_forward", "experts", "dispatch"):
         unused_if(recomputes_layers, "while memory.residuals=recompute replays whole layers", f"memory.{kind}")
     unused_if(not model.vision, "without a vision tower", "memory.vision")
+    unused_if(not model.attn_res, "with model.attn_res=false", "model.attn_res_block_size")
     unused.update(_unused_in_rl(config))
     unused_if(
         not config.draft.tune, "without draft.tune=true", "draft.unroll", "draft.pretrain_steps", "model.draft_blocks"

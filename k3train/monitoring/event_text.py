@@ -15,7 +15,13 @@ _ACTION_PHRASES = {"restart": "Going on", "requeue": "The job needs other nodes"
 
 def event_line(event: Event) -> str | None:
     """Returns the event's line for the log and the terminal, or None if the event is not shown."""
-    return _attempt_line(event) or _node_line(event) or _checkpoint_line(event) or _training_line(event)
+    return (
+        _attempt_line(event)
+        or _node_line(event)
+        or _checkpoint_line(event)
+        or _training_line(event)
+        or _benchmarks_line(event)
+    )
 
 
 def safe_event_text(event: Event) -> str | None:
@@ -203,6 +209,21 @@ def _training_line(event: Event) -> str | None:
         case events.RolloutsRestarted():
             prompts = f"{event.prompts} {_plural(event.prompts, 'prompt')}"
             return f"the paused rollouts of {prompts} start again in step {event.step}: {event.reason}"
+    return None
+
+
+def _benchmarks_line(event: Event) -> str | None:
+    match event:
+        case events.BenchmarksStarted():
+            return f"{event.job} scores step {event.step} on the benchmarks"
+        case events.BenchmarksScored():
+            scores = ", ".join(f"{name} {value:.4g}" for name, value in event.scores.items())
+            return f"benchmarks at step {event.step}: {scores}"
+        case events.BenchmarksFailed(step=None):
+            return f"warning: the benchmarks' sidecar failed: {event.reason}"
+        case events.BenchmarksFailed():
+            outcome = "; it is given up, and no longer held" if event.gave_up else ""
+            return f"warning: step {event.step} has no benchmark scores: {event.reason}{outcome}"
     return None
 
 

@@ -566,6 +566,37 @@ class RolloutsRestarted(Event, kind="rollouts_restarted"):
     reason: str
 
 
+# Benchmarks. These may follow the run's end.
+
+
+class BenchmarksStarted(Event, kind="benchmarks_started"):
+    """A side job was started to score the checkpoint of `step`. `job` names it, as in "job 17" or "process 4711"."""
+
+    step: int
+    branch: int
+    number: int  # Of the try, from 1.
+    job: str
+
+
+class BenchmarksScored(Event, kind="benchmarks_scored"):
+    """A side job has scored the checkpoint of `step`. `scores` leaves out the subtasks of groups."""
+
+    step: int
+    branch: int
+    number: int
+    scores: dict[str, float]
+
+
+class BenchmarksFailed(Event, kind="benchmarks_failed"):
+    """A side job has ended without scores, or could not start. With `gave_up`, its checkpoint is no longer held."""
+
+    step: int | None = None
+    branch: int = 0
+    number: int = 0
+    reason: str
+    gave_up: bool = False
+
+
 # Metric sinks and alerts
 
 

@@ -39,6 +39,7 @@ _OPERATIONAL_SECTIONS = (
     "mlflow",
     "monitoring",
     "alerts",
+    "benchmarks",
     "budget",
 )
 _OPERATIONAL_KEYS = {
