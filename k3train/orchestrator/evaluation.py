@@ -19,10 +19,8 @@ from k3train.parallel.parallelize import ParallelModel
 from k3train.rundir.reporter import RankReporter
 
 
-def evaluate(
-    config: Config, mesh: Mesh, reporter: RankReporter, checkpoint: Checkpoint | None, sequences: int | None
-) -> dict[str, Any]:
-    """Returns the step, the mean loss and the count of targets. Without `checkpoint`, it loads ``model.pretrained``."""
+def load_model(config: Config, mesh: Mesh, reporter: RankReporter, checkpoint: Checkpoint | None) -> ParallelModel:
+    """Returns this rank's part of the model in `checkpoint`, or else in ``model.pretrained``."""
     reader = CheckpointReader(checkpoint) if checkpoint else None
     KernelSelection(config, mesh, reporter, in_run=False).settle(reader.state if reader else None)
     model = ParallelModel(config, mesh)
@@ -30,6 +28,14 @@ def evaluate(
         reader.fill(model_shards(model))
     else:
         fill_first_weights(model)
+    return model
+
+
+def evaluate(
+    config: Config, mesh: Mesh, reporter: RankReporter, checkpoint: Checkpoint | None, sequences: int | None
+) -> dict[str, Any]:
+    """Returns the step, the mean loss and the count of targets. Without `checkpoint`, it loads ``model.pretrained``."""
+    model = load_model(config, mesh, reporter, checkpoint)
     # The loader starts at step 0, with nothing read. Only its validation batches are used.
     loader = Loader(config, DataState(), 0, mesh.dp.rank, mesh.dp.size)
     timeout = config.resilience.hang_timeout(warming_up=True)
